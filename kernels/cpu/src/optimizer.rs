@@ -1,0 +1,112 @@
+//! Optimizer updates, each in one pass over memory.
+
+use rayon::prelude::*;
+
+use crate::GRAIN;
+use crate::simd::multiversion;
+
+/// PyTorch's AdamW, on `gradient * gradient_factor`.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamW {
+    pub learning_rate: f32,
+    pub beta1: f32,
+    pub beta2: f32,
+    pub epsilon: f32,
+    pub weight_decay: f32,
+    /// 1 on the first update.
+    pub step: i64,
+    pub gradient_factor: f32,
+}
+
+/// The parts of an AdamW update that are the same for every element.
+struct AdamWFactors {
+    decay: f32,
+    step_size: f32,
+    deviation_correction: f32,
+}
+
+/// One AdamW update, in place.
+pub fn adamw(settings: &AdamW, gradient: &[f32], weight: &mut [f32], exp_avg: &mut [f32], exp_avg_sq: &mut [f32]) {
+    assert_eq!([weight.len(), exp_avg.len(), exp_avg_sq.len()], [gradient.len(); 3], "adamw: the lengths differ");
+    let correction = |beta: f32| 1.0 - f64::from(beta).powf(settings.step as f64);
+    let learning_rate = f64::from(settings.learning_rate);
+    let factors = AdamWFactors {
+        decay: (1.0 - learning_rate * f64::from(settings.weight_decay)) as f32,
+        step_size: (learning_rate / correction(settings.beta1)) as f32,
+        deviation_correction: correction(settings.beta2).sqrt().recip() as f32,
+    };
+    let state = exp_avg.par_chunks_mut(GRAIN).zip(exp_avg_sq.par_chunks_mut(GRAIN));
+    gradient.par_chunks(GRAIN).zip(weight.par_chunks_mut(GRAIN)).zip(state).for_each(
+        |((gradient, weight), (mean, square))| adamw_chunk(settings, &factors, gradient, weight, mean, square),
+    );
+}
+
+multiversion! {
+    fn adamw_chunk<V>(
+        settings: &AdamW,
+        factors: &AdamWFactors,
+        gradient: &[f32],
+        weight: &mut [f32],
+        mean: &mut [f32],
+        square: &mut [f32],
+    ) {
+        let AdamW { beta1, beta2, epsilon, gradient_factor, .. } = *settings;
+        for (((gradient, weight), mean), square) in gradient.iter().zip(weight).zip(mean).zip(square) {
+            let gradient = gradient * gradient_factor;
+            *mean += (gradient - *mean) * (1.0 - beta1);
+            *square = *square * beta2 + (1.0 - beta2) * gradient * gradient;
+            let deviation = square.sqrt() * factors.deviation_correction + epsilon;
+            *weight = *weight * factors.decay - factors.step_size * *mean / deviation;
+        }
+    }
+}
+
+/// PyTorch's SGD, on `gradient * gradient_factor`.
+#[derive(Clone, Copy, Debug)]
+pub struct Sgd {
+    pub learning_rate: f32,
+    pub momentum: f32,
+    pub weight_decay: f32,
+    pub gradient_factor: f32,
+}
+
+impl Sgd {
+    #[inline(always)]
+    fn direction(&self, gradient: f32, weight: f32) -> f32 {
+        let gradient = gradient * self.gradient_factor;
+        // Zero times an infinite weight would be NaN.
+        if self.weight_decay == 0.0 { gradient } else { gradient + self.weight_decay * weight }
+    }
+}
+
+/// One SGD update, in place. Nothing is fused, so plain SGD is exactly `w - learning_rate * g`.
+pub fn sgd(settings: &Sgd, gradient: &[f32], weight: &mut [f32], momentum_buffer: Option<&mut [f32]>) {
+    assert_eq!(weight.len(), gradient.len(), "sgd: the lengths differ");
+    let chunks = gradient.par_chunks(GRAIN).zip(weight.par_chunks_mut(GRAIN));
+    match momentum_buffer {
+        None => chunks.for_each(|(gradient, weight)| plain_chunk(settings, gradient, weight)),
+        Some(buffer) => {
+            assert_eq!(buffer.len(), gradient.len(), "sgd: the momentum buffer's length differs");
+            chunks
+                .zip(buffer.par_chunks_mut(GRAIN))
+                .for_each(|((gradient, weight), buffer)| momentum_chunk(settings, gradient, weight, buffer));
+        }
+    }
+}
+
+multiversion! {
+    fn plain_chunk<V>(settings: &Sgd, gradient: &[f32], weight: &mut [f32]) {
+        for (&gradient, weight) in gradient.iter().zip(weight) {
+            *weight -= settings.learning_rate * settings.direction(gradient, *weight);
+        }
+    }
+}
+
+multiversion! {
+    fn momentum_chunk<V>(settings: &Sgd, gradient: &[f32], weight: &mut [f32], buffer: &mut [f32]) {
+        for ((&gradient, weight), buffer) in gradient.iter().zip(weight).zip(buffer) {
+            *buffer = settings.momentum * *buffer + settings.direction(gradient, *weight);
+            *weight -= settings.learning_rate * *buffer;
+        }
+    }
+}

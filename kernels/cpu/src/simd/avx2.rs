@@ -1,0 +1,122 @@
+//! Eight lanes, with AVX2 and FMA.
+
+use std::arch::x86_64::*;
+
+use super::{MAX_LANES, Vector};
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Avx2(__m256);
+
+// SAFETY, for every block below: `multiversion!` uses this type only where the processor has these instructions, and
+// callers of `read` and `write` vouch for the lanes that the mask leaves on.
+impl Vector for Avx2 {
+    const LANES: usize = 8;
+    const TILE_VECTORS: usize = 2;
+    type Mask = __m256;
+
+    #[inline(always)]
+    unsafe fn read(source: *const f32, count: usize) -> Self {
+        unsafe {
+            Self(if count == Self::LANES {
+                _mm256_loadu_ps(source)
+            } else {
+                _mm256_maskload_ps(source, first_lanes(count))
+            })
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, destination: *mut f32, count: usize) {
+        unsafe {
+            if count == Self::LANES {
+                _mm256_storeu_ps(destination, self.0)
+            } else {
+                _mm256_maskstore_ps(destination, first_lanes(count), self.0)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        unsafe { Self(_mm256_set1_ps(value)) }
+    }
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        unsafe { Self(_mm256_add_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn subtract(self, other: Self) -> Self {
+        unsafe { Self(_mm256_sub_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn multiply(self, other: Self) -> Self {
+        unsafe { Self(_mm256_mul_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn divide(self, other: Self) -> Self {
+        unsafe { Self(_mm256_div_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, factor: Self, addend: Self) -> Self {
+        unsafe { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+    }
+
+    #[inline(always)]
+    fn round_ties_even(self) -> Self {
+        unsafe { Self(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
+    }
+
+    #[inline(always)]
+    fn clamp(self, min: Self, max: Self) -> Self {
+        // These return their second operand when either is NaN.
+        unsafe { Self(_mm256_min_ps(max.0, _mm256_max_ps(min.0, self.0))) }
+    }
+
+    #[inline(always)]
+    fn equals(self, other: Self) -> Self::Mask {
+        unsafe { _mm256_cmp_ps::<_CMP_EQ_OQ>(self.0, other.0) }
+    }
+
+    #[inline(always)]
+    fn exceeds(self, other: Self) -> Self::Mask {
+        unsafe { _mm256_and_ps(other.equals(other), _mm256_cmp_ps::<_CMP_NLE_UQ>(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn select(mask: Self::Mask, if_set: Self, if_clear: Self) -> Self {
+        unsafe { Self(_mm256_blendv_ps(if_clear.0, if_set.0, mask)) }
+    }
+
+    #[inline(always)]
+    fn transpose(block: &mut [Self; MAX_LANES]) {
+        unsafe {
+            // Transpose each 4x4 square within its 128 bits, then move the squares.
+            for square in 0..2 {
+                let rows = &mut block[square * 4..][..4];
+                let low = [_mm256_unpacklo_ps(rows[0].0, rows[1].0), _mm256_unpacklo_ps(rows[2].0, rows[3].0)];
+                let high = [_mm256_unpackhi_ps(rows[0].0, rows[1].0), _mm256_unpackhi_ps(rows[2].0, rows[3].0)];
+                rows[0].0 = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
+                rows[1].0 = _mm256_shuffle_ps::<0xee>(low[0], low[1]);
+                rows[2].0 = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
+                rows[3].0 = _mm256_shuffle_ps::<0xee>(high[0], high[1]);
+            }
+            for row in 0..4 {
+                let (top, bottom) = (block[row].0, block[row + 4].0);
+                block[row].0 = _mm256_permute2f128_ps::<0x20>(top, bottom);
+                block[row + 4].0 = _mm256_permute2f128_ps::<0x31>(top, bottom);
+            }
+        }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn first_lanes(count: usize) -> __m256i {
+    _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+}

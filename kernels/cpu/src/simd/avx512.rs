@@ -1,0 +1,113 @@
+//! Sixteen lanes, with AVX-512F.
+
+use std::arch::x86_64::*;
+
+use super::{MAX_LANES, Vector};
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Avx512(__m512);
+
+// SAFETY, for every block below: `multiversion!` uses this type only where the processor has these instructions, and
+// callers of `read` and `write` vouch for the lanes that the mask leaves on.
+impl Vector for Avx512 {
+    const LANES: usize = 16;
+    const TILE_VECTORS: usize = 4;
+    type Mask = __mmask16;
+
+    #[inline(always)]
+    unsafe fn read(source: *const f32, count: usize) -> Self {
+        unsafe { Self(_mm512_maskz_loadu_ps(first_lanes(count), source)) }
+    }
+
+    #[inline(always)]
+    unsafe fn write(self, destination: *mut f32, count: usize) {
+        unsafe { _mm512_mask_storeu_ps(destination, first_lanes(count), self.0) }
+    }
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        unsafe { Self(_mm512_set1_ps(value)) }
+    }
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        unsafe { Self(_mm512_add_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn subtract(self, other: Self) -> Self {
+        unsafe { Self(_mm512_sub_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn multiply(self, other: Self) -> Self {
+        unsafe { Self(_mm512_mul_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn divide(self, other: Self) -> Self {
+        unsafe { Self(_mm512_div_ps(self.0, other.0)) }
+    }
+
+    #[inline(always)]
+    fn multiply_add(self, factor: Self, addend: Self) -> Self {
+        unsafe { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+    }
+
+    #[inline(always)]
+    fn round_ties_even(self) -> Self {
+        unsafe { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
+    }
+
+    #[inline(always)]
+    fn clamp(self, min: Self, max: Self) -> Self {
+        // These return their second operand when either is NaN.
+        unsafe { Self(_mm512_min_ps(max.0, _mm512_max_ps(min.0, self.0))) }
+    }
+
+    #[inline(always)]
+    fn equals(self, other: Self) -> Self::Mask {
+        unsafe { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0) }
+    }
+
+    #[inline(always)]
+    fn exceeds(self, other: Self) -> Self::Mask {
+        unsafe { _mm512_mask_cmp_ps_mask::<_CMP_NLE_UQ>(other.equals(other), self.0, other.0) }
+    }
+
+    #[inline(always)]
+    fn select(mask: Self::Mask, if_set: Self, if_clear: Self) -> Self {
+        unsafe { Self(_mm512_mask_blend_ps(mask, if_clear.0, if_set.0)) }
+    }
+
+    #[inline(always)]
+    fn transpose(block: &mut [Self; MAX_LANES]) {
+        unsafe {
+            // Transpose each 4x4 square within its 128 bits, then move the squares.
+            for square in 0..4 {
+                let rows = &mut block[square * 4..][..4];
+                let low = [_mm512_unpacklo_ps(rows[0].0, rows[1].0), _mm512_unpacklo_ps(rows[2].0, rows[3].0)];
+                let high = [_mm512_unpackhi_ps(rows[0].0, rows[1].0), _mm512_unpackhi_ps(rows[2].0, rows[3].0)];
+                rows[0].0 = _mm512_shuffle_ps::<0x44>(low[0], low[1]);
+                rows[1].0 = _mm512_shuffle_ps::<0xee>(low[0], low[1]);
+                rows[2].0 = _mm512_shuffle_ps::<0x44>(high[0], high[1]);
+                rows[3].0 = _mm512_shuffle_ps::<0xee>(high[0], high[1]);
+            }
+            for row in 0..4 {
+                let (a, b, c, d) = (block[row].0, block[row + 4].0, block[row + 8].0, block[row + 12].0);
+                let even = [_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0x88>(c, d)];
+                let odd = [_mm512_shuffle_f32x4::<0xdd>(a, b), _mm512_shuffle_f32x4::<0xdd>(c, d)];
+                block[row].0 = _mm512_shuffle_f32x4::<0x88>(even[0], even[1]);
+                block[row + 4].0 = _mm512_shuffle_f32x4::<0x88>(odd[0], odd[1]);
+                block[row + 8].0 = _mm512_shuffle_f32x4::<0xdd>(even[0], even[1]);
+                block[row + 12].0 = _mm512_shuffle_f32x4::<0xdd>(odd[0], odd[1]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn first_lanes(count: usize) -> __mmask16 {
+    ((1u32 << count) - 1) as __mmask16
+}

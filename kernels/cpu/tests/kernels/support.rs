@@ -1,0 +1,94 @@
+use qat_kernels_cpu::WindowAxis;
+
+/// A seeded linear congruential generator.
+pub struct Random(pub u64);
+
+impl Random {
+    /// Both bounds are included.
+    pub fn between(&mut self, low: usize, high: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        low + (self.0 >> 33) as usize % (high - low + 1)
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.between(0, choices.len() - 1)]
+    }
+
+    /// Values in `[-1, 1]`.
+    pub fn floats(&mut self, length: usize) -> Vec<f32> {
+        (0..length).map(|_| self.between(0, 2_000_000) as f32 / 1e6 - 1.0).collect()
+    }
+
+    /// Small integers, whose sums and products are exact in any order.
+    pub fn integers(&mut self, length: usize) -> Vec<f32> {
+        (0..length).map(|_| self.between(0, 8) as f32 - 4.0).collect()
+    }
+
+    /// Windows of rank 1 to 3, which may stop short of the input's end or lie wholly in padding.
+    pub fn axes(&mut self) -> [WindowAxis; 3] {
+        let rank = self.between(1, 3);
+        let mut axes = [axis(1, 1, 1, 0); 3];
+        for axis in &mut axes[3 - rank..] {
+            let (input, kernel) = (self.between(1, [70, 14, 5][rank - 1]), self.between(1, 4));
+            let (stride, dilation, pad) = (self.pick(&[1, 1, 2, 3]), self.pick(&[1, 1, 2, 3]), self.between(0, 3));
+            let output = (input + pad + self.between(0, 4)).saturating_sub((kernel - 1) * dilation + 2) / stride + 1;
+            *axis = WindowAxis { input, output, kernel, stride, dilation, pad };
+        }
+        axes
+    }
+}
+
+pub fn axis(input: usize, kernel: usize, stride: usize, pad: usize) -> WindowAxis {
+    WindowAxis { input, output: (input + 2 * pad - kernel) / stride + 1, kernel, stride, dilation: 1, pad }
+}
+
+pub fn square(input: usize, kernel: usize, stride: usize, pad: usize) -> [WindowAxis; 3] {
+    [axis(1, 1, 1, 0), axis(input, kernel, stride, pad), axis(input, kernel, stride, pad)]
+}
+
+/// Elements in an input plane, an output plane and a window.
+pub fn sizes(axes: &[WindowAxis; 3]) -> [usize; 3] {
+    axes.iter()
+        .fold([1; 3], |[input, output, taps], axis| [input * axis.input, output * axis.output, taps * axis.kernel])
+}
+
+/// Every `[output, tap, input]` of a plane that is not padding. Each output's taps come in row-major order.
+pub fn connections(axes: &[WindowAxis; 3]) -> Vec<[usize; 3]> {
+    let mut all = vec![[0; 3]];
+    for axis in axes {
+        let mut finer = Vec::new();
+        for [output, tap, input] in all {
+            for (o, k) in (0..axis.output).flat_map(|o| (0..axis.kernel).map(move |k| (o, k))) {
+                if let Some(i) = (o * axis.stride + k * axis.dilation).checked_sub(axis.pad).filter(|&i| i < axis.input)
+                {
+                    finer.push([output * axis.output + o, tap * axis.kernel + k, input * axis.input + i]);
+                }
+            }
+        }
+        all = finer;
+    }
+    all
+}
+
+/// An output buffer that shows any element left unwritten.
+pub fn garbage(length: usize) -> Vec<f32> {
+    vec![f32::NAN; length]
+}
+
+/// NaN passes only where NaN is expected.
+#[track_caller]
+pub fn assert_close(actual: &[f32], expected: &[f32], tolerance: f32, context: &str) {
+    assert_eq!(actual.len(), expected.len(), "{context}");
+    for (index, (a, e)) in actual.iter().zip(expected).enumerate() {
+        let close = a == e || (a.is_nan() && e.is_nan()) || (e.is_finite() && (a - e).abs() <= tolerance);
+        assert!(close, "element {index} is {a}, expected {e}: {context}");
+    }
+}
+
+pub fn bits(values: &[f32]) -> Vec<u32> {
+    values.iter().map(|value| if value.is_nan() { f32::NAN } else { *value }.to_bits()).collect()
+}
+
+pub fn with_threads<T: Send>(threads: usize, body: impl FnOnce() -> T + Send) -> T {
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(body)
+}
