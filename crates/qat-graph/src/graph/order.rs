@@ -1,0 +1,107 @@
+//! Ordering and pruning the nodes of a graph.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap, HashSet};
+
+use anyhow::{Result, bail, ensure};
+
+use super::Graph;
+
+impl Graph {
+    /// Puts each node after those that it reads, and otherwise keeps the order.
+    /// Refuses cycles, names that are defined twice and names that are not defined.
+    pub fn sort(&mut self) -> Result<()> {
+        let order = self.running_order()?;
+        let mut nodes: Vec<_> = self.nodes.drain(..).map(Some).collect();
+        self.nodes = order.into_iter().filter_map(|index| nodes[index].take()).collect();
+        Ok(())
+    }
+
+    fn running_order(&self) -> Result<Vec<usize>> {
+        let given = self.inputs.iter().map(|info| &info.name).chain(self.initializers.keys());
+        let mut producers: HashMap<&str, Option<usize>> = given.map(|name| (name.as_str(), None)).collect();
+        for (index, node) in self.nodes.iter().enumerate() {
+            for name in node.outputs.iter().filter(|name| !name.is_empty()) {
+                let earlier = producers.insert(name, Some(index));
+                ensure!(earlier.is_none(), "{} defines '{name}', which is already defined", node.describe());
+            }
+        }
+        if let Some(missing) = self.output_names().into_iter().find(|name| !producers.contains_key(name)) {
+            bail!("nothing in the graph makes its output '{missing}'");
+        }
+
+        let (mut waiting_for, mut dependents) = (vec![0; self.nodes.len()], vec![Vec::new(); self.nodes.len()]);
+        for (index, node) in self.nodes.iter().enumerate() {
+            for name in node.reads() {
+                let Some(&producer) = producers.get(name) else {
+                    bail!("{} reads '{name}', which has no value anywhere in the model", node.describe());
+                };
+                if let Some(producer) = producer {
+                    waiting_for[index] += 1;
+                    dependents[producer].push(index);
+                }
+            }
+        }
+        let mut ready: BinaryHeap<_> = (0..self.nodes.len()).filter(|&i| waiting_for[i] == 0).map(Reverse).collect();
+        let mut order = Vec::with_capacity(self.nodes.len());
+        while let Some(Reverse(index)) = ready.pop() {
+            order.push(index);
+            for &dependent in &dependents[index] {
+                waiting_for[dependent] -= 1;
+                if waiting_for[dependent] == 0 {
+                    ready.push(Reverse(dependent));
+                }
+            }
+        }
+        if let Some(stuck) = waiting_for.iter().position(|&count| count > 0) {
+            bail!("the graph has a cycle: {} can never run", self.nodes[stuck].describe());
+        }
+        Ok(order)
+    }
+
+    /// Drops the nodes and initializers that no output depends on. The graph must be sorted.
+    pub fn prune(&mut self) {
+        let mut live: HashSet<String> = self.outputs.iter().map(|info| info.name.clone()).collect();
+        self.nodes.reverse();
+        self.nodes.retain(|node| {
+            let needed = node.outputs.iter().any(|name| live.contains(name));
+            if needed {
+                live.extend(node.reads().into_iter().map(str::to_owned));
+            }
+            needed
+        });
+        self.nodes.reverse();
+        self.initializers.retain(|name, _| live.contains(name));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{DType, Graph, Node, ValueInfo};
+
+    fn graph(links: &[(&str, &str)]) -> Graph {
+        Graph {
+            nodes: links.iter().map(|&(from, to)| Node::new("Relu", &[from], &[to])).collect(),
+            inputs: vec![ValueInfo::fixed("x", DType::Float32, &[1])],
+            outputs: vec![ValueInfo::fixed("y", DType::Float32, &[1])],
+            ..Graph::default()
+        }
+    }
+
+    #[test]
+    fn sorts_and_prunes() {
+        let mut shuffled = graph(&[("a", "y"), ("x", "unused"), ("x", "a")]);
+        shuffled.sort().unwrap();
+        shuffled.prune();
+        assert_eq!(shuffled, graph(&[("x", "a"), ("a", "y")]));
+    }
+
+    #[test]
+    fn refuses_broken_wiring() {
+        let error = |links| graph(links).sort().unwrap_err().to_string();
+        assert!(error(&[("a", "y"), ("y", "a")]).contains("cycle"));
+        assert!(error(&[("x", "y"), ("x", "y")]).contains("'y', which is already defined"));
+        assert!(error(&[("lost", "y")]).contains("'lost', which has no value"));
+        assert!(error(&[("x", "a")]).contains("output 'y'"));
+    }
+}

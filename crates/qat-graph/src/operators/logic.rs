@@ -1,0 +1,60 @@
+//! Comparisons, boolean operators and Where.
+
+use anyhow::{Result, ensure};
+
+use super::broadcast::{broadcast_inputs, common_type, stretched, zip_numbers};
+use super::slice::joined;
+use super::{Operator, Role};
+use crate::{DType, Fact, Site, Tensor};
+
+const fn predicate(kind: &'static str, inputs: usize) -> Operator {
+    Operator::new(kind, inputs..=inputs, |site| {
+        common_type(site.present())?;
+        Ok(vec![Fact::new(DType::Bool, broadcast_inputs(site)?)])
+    })
+    .role(Role::Elementwise)
+    .zero_gradient()
+}
+
+macro_rules! comparison {
+    ($kind:literal, $operator:tt) => {
+        predicate($kind, 2).evaluate(|site, dtype, shape| {
+            zip_numbers(site, dtype, shape, |a, b| u8::from(a $operator b).into(), |a, b| Some((a $operator b).into()))
+        })
+    };
+}
+
+pub const OPERATORS: &[Operator] = &[
+    comparison!("Equal", ==),
+    comparison!("Less", <),
+    comparison!("LessOrEqual", <=),
+    comparison!("Greater", >),
+    comparison!("GreaterOrEqual", >=),
+    comparison!("Xor", !=),
+    predicate("And", 2).evaluate(|site, dtype, shape| zip_numbers(site, dtype, shape, f64::min, |a, b| Some(a & b))),
+    predicate("Or", 2).evaluate(|site, dtype, shape| zip_numbers(site, dtype, shape, f64::max, |a, b| Some(a | b))),
+    predicate("Not", 1).evaluate(|site, dtype, shape| {
+        Ok(Tensor::from_integers(dtype, shape, site.value(0)?.to_i64().iter().map(|&x| (x == 0).into()).collect()))
+    }),
+    predicate("IsNaN", 1),
+    Operator::new("Where", 3..=3, infer_where).role(Role::Elementwise).evaluate(evaluate_where).gradient_of(
+        &[1, 2],
+        |g, input| {
+            let (dy, zero) = (g.dy(), g.float(0.0));
+            let (if_true, if_false) = if input == 1 { (&dy, &zero) } else { (&zero, &dy) };
+            Ok(g.unbroadcast(&g.op("Where", &[g.x(0), if_true, if_false]), input))
+        },
+    ),
+];
+
+fn infer_where(site: &Site) -> Result<Vec<Fact>> {
+    ensure!(site.input(0).dtype == DType::Bool, "its condition is {}, but must be bool", site.input(0).dtype);
+    Ok(vec![Fact::new(common_type(site.present().skip(1))?, broadcast_inputs(site)?)])
+}
+
+fn evaluate_where(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let condition = stretched(site.value(0)?, shape);
+    let both = joined(dtype, &[stretched(site.value(1)?, shape), stretched(site.value(2)?, shape)]);
+    let count = condition.len();
+    Ok(both.take(shape, condition.to_i64().iter().enumerate().map(|(at, &on)| if on != 0 { at } else { count + at })))
+}

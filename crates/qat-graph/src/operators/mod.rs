@@ -1,0 +1,82 @@
+//! The operators, by family. Each has its attributes, shape rule and gradient rule in one place.
+
+mod activation;
+mod arithmetic;
+mod backward;
+mod broadcast;
+mod cast;
+pub mod conv;
+mod definition;
+pub mod gather;
+mod generate;
+mod logic;
+pub mod loss;
+mod math;
+mod matmul;
+mod normalization;
+pub mod optimizer;
+pub mod pad;
+mod pool;
+pub mod quantize;
+pub mod reduce;
+pub mod reshape;
+pub mod slice;
+mod softmax;
+pub mod window;
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result};
+
+use crate::Node;
+pub use backward::Backward;
+pub use definition::{Declared, Derivative, MANY, Operator, Role};
+
+const FAMILIES: &[&[Operator]] = &[
+    activation::OPERATORS,
+    arithmetic::OPERATORS,
+    broadcast::OPERATORS,
+    cast::OPERATORS,
+    conv::OPERATORS,
+    gather::OPERATORS,
+    generate::OPERATORS,
+    logic::OPERATORS,
+    loss::OPERATORS,
+    math::OPERATORS,
+    matmul::OPERATORS,
+    normalization::OPERATORS,
+    optimizer::OPERATORS,
+    pad::OPERATORS,
+    pool::OPERATORS,
+    quantize::OPERATORS,
+    reduce::OPERATORS,
+    reshape::OPERATORS,
+    slice::OPERATORS,
+    softmax::OPERATORS,
+];
+
+pub fn all() -> impl Iterator<Item = &'static Operator> {
+    FAMILIES.iter().copied().flatten()
+}
+
+pub fn find(node: &Node) -> Option<&'static Operator> {
+    static BY_KIND: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| all().map(|op| (op.kind, op)).collect());
+    BY_KIND.get(node.kind().as_str()).copied().filter(|operator| node.is(operator.kind))
+}
+
+pub fn role(node: &Node) -> Role {
+    find(node).map_or(Role::Other, |operator| operator.role)
+}
+
+/// Whether the node's first output holds only elements of its first input.
+pub fn moves_elements(node: &Node) -> bool {
+    matches!(role(node), Role::Reshape | Role::Move)
+}
+
+/// The node's operator, if it is supported with these inputs, outputs and attributes.
+pub fn check(node: &Node) -> Result<&'static Operator> {
+    let operator = find(node).context("this operator is not supported")?;
+    operator.check(node)?;
+    Ok(operator)
+}

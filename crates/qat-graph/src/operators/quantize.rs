@@ -1,0 +1,139 @@
+//! QuantizeLinear and DequantizeLinear, which the fusion pass removes, and FakeQuant, which takes their place.
+
+use anyhow::{Result, ensure};
+
+use super::Declared::{self, Float, Int};
+use super::broadcast::{agree, sum_to_shape};
+use super::gather::{positions, scatter_flat};
+use super::{Backward, Operator};
+use crate::{Builder, DType, Fact, Node, QuantSpec, Site, Tensor};
+
+const ATTRIBUTES: &[Declared] = &[Int("dtype"), Float("quant_min"), Float("quant_max"), Int("axis"), Int("block_size")];
+
+pub const OPERATORS: &[Operator] = &[
+    Operator::new("QuantizeLinear", 2..=3, |site| Ok(vec![site.input(0).with_dtype(linear_spec(site)?.dtype)]))
+        .attributes(&[Int("axis"), Int("block_size"), Int("output_dtype"), Int("precision"), Int("saturate")])
+        .settings(&[1, 2]),
+    Operator::new("DequantizeLinear", 2..=3, |site| {
+        linear_spec(site)?;
+        Ok(vec![site.input(0).with_dtype(output_dtype(site.node).unwrap_or(site.input(1).dtype))])
+    })
+    .attributes(&[Int("axis"), Int("block_size"), Int("output_dtype")])
+    .settings(&[1, 2]),
+    // Inputs: x, scale and zero point.
+    Operator::new("qat.FakeQuant", 3..=3, |site| Ok(vec![check_fake_quant(site, 0)?.like()]))
+        .attributes(ATTRIBUTES)
+        .settings(&[1, 2])
+        .gradient_of(&[0, 1], fake_quant_gradient)
+        .body(|node, b| {
+            let levels = Levels::write(node, b, 0)?;
+            Ok(vec![b.mul(&levels.centred, &levels.scale)])
+        }),
+    // Inputs: dy, x, scale and zero point. Outputs: the gradient of x and, if asked for, of the scale.
+    Operator::new("qat.FakeQuantGrad", 4..=4, |site| {
+        let x = check_fake_quant(site, 1)?;
+        agree(&site.float_input(0)?.shape, &x.shape)?;
+        Ok(vec![x.like(), site.input(2).like()])
+    })
+    .outputs(2)
+    .attributes(ATTRIBUTES)
+    .body(fake_quant_gradient_body),
+    // Marks a value, such as a derived scale, that takes no gradient.
+    Operator::new("qat.StopGradient", 1..=1, |site| Ok(vec![site.input(0).like()]))
+        .zero_gradient()
+        .body(|node, _| Ok(vec![node.inputs[0].clone()])),
+];
+
+fn output_dtype(node: &Node) -> Option<DType> {
+    node.int("output_dtype").filter(|&number| number != 0).map(DType::from_onnx)
+}
+
+/// The quantizer that a QuantizeLinear or DequantizeLinear node describes.
+pub fn linear_spec(site: &Site) -> Result<QuantSpec> {
+    let (node, x, scale, zero_point) = (site.node, site.input(0), site.float_input(1)?, site.optional(2));
+    let dtype = match node.is("QuantizeLinear") {
+        true => output_dtype(node).or(zero_point.map(|fact| fact.dtype)).unwrap_or(DType::UInt8),
+        false => x.dtype,
+    };
+    let saturates = node.int("saturate") != Some(0);
+    ensure!(saturates || dtype.mini_float().is_none(), "quantizing to {dtype} with saturate = 0 is not supported");
+    let spec = QuantSpec::of_linear(node, dtype, x, scale)?;
+    if let Some(zero_point) = zero_point {
+        let (name, given) = (site.name(2), zero_point.dtype);
+        ensure!(given == dtype, "its zero point '{name}' is {given}, but the quantized values are {dtype}");
+        // onnxruntime's quantizer can pair per-channel scales with one zero point.
+        if zero_point.count() != Some(1) {
+            spec.check_shapes(&x.shape, &zero_point.shape)?;
+        }
+    }
+    Ok(spec)
+}
+
+/// Checks x, scale and zero point, which start at input `first`, and returns x.
+fn check_fake_quant<'a>(site: &Site<'a>, first: usize) -> Result<&'a Fact> {
+    let (spec, x) = (QuantSpec::of_fake_quant(site.node)?, site.float_input(first)?);
+    spec.check_shapes(&x.shape, &site.float_input(first + 1)?.shape)?;
+    spec.check_shapes(&x.shape, &site.input(first + 2).shape)?;
+    Ok(x)
+}
+
+/// The straight-through estimator for x, and LSQ's estimator for the scale.
+fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
+    let (dy, outputs) = (g.dy(), 1 + usize::from(g.needed[1]));
+    let mut gradients = g.multi("qat.FakeQuantGrad", &[&dy, g.x(0), g.x(1), g.x(2)], &g.site.node.attributes, outputs);
+    if input == 0 {
+        return Ok(gradients.remove(0));
+    }
+    // LSQ divides by the root of the top level times the elements under one scale, counted in one sample.
+    let per_scale = g.div(&g.count(g.x(0)), &g.count(g.x(1)));
+    let per_sample = g.samples.as_ref().map_or(per_scale.clone(), |samples| g.div(&per_scale, samples));
+    let top_level = QuantSpec::of_fake_quant(g.site.node)?.max.max(1.0);
+    Ok(g.div(&gradients[1], &g.op("Sqrt", &[&g.scaled(&per_sample, top_level)])))
+}
+
+/// Shapes a scale or zero point so that it broadcasts over `x`.
+pub fn spread(b: &Builder, spec: &QuantSpec, parameter: &str, x: &str) -> String {
+    let Some(axis) = spec.axis.map(|axis| axis as i64) else { return b.reshape(parameter, &b.ints(&[])) };
+    if spec.block_size > 0 {
+        return b.gather(parameter, &b.div(&b.range(&b.dim(x, axis)), &b.int(spec.block_size as i64)), axis);
+    }
+    let trailing_ones = b.filled(&b.shape(&b.dims(x, axis + 1, None)), Tensor::vector(&[1]));
+    b.reshape_to(parameter, &[&b.ints(&[-1]), &trailing_ones])
+}
+
+/// The values that FakeQuant and its gradient share, in a function body.
+struct Levels {
+    spec: QuantSpec,
+    scale: String,
+    /// `x / scale`.
+    ratio: String,
+    /// The clamped level, less the zero point.
+    centred: String,
+    /// Where clamping changed nothing.
+    inside: String,
+}
+
+impl Levels {
+    fn write(node: &Node, b: &Builder, first: usize) -> Result<Self> {
+        let (spec, x) = (QuantSpec::of_fake_quant(node)?, node.inputs[first].as_str());
+        let scale = spread(b, &spec, &node.inputs[first + 1], x);
+        let zero_point = spread(b, &spec, &b.cast(&node.inputs[first + 2], DType::Float32), x);
+        let (ratio, is_integer) = (b.div(x, &scale), spec.dtype.is_integer());
+        let unclamped = b.add(&if is_integer { b.op("Round", &[&ratio]) } else { ratio.clone() }, &zero_point);
+        let clamped = b.op("Clip", &[&unclamped, &b.float(spec.min), &b.float(spec.max)]);
+        let level = if is_integer { clamped.clone() } else { b.cast(&b.cast(&clamped, spec.dtype), DType::Float32) };
+        let (centred, inside) = (b.sub(&level, &zero_point), b.op("Equal", &[&clamped, &unclamped]));
+        Ok(Self { spec, scale, ratio, centred, inside })
+    }
+}
+
+fn fake_quant_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
+    let [dy, x, scale] = [0, 1, 2].map(|index| node.inputs[index].as_str());
+    let (levels, shape) = (Levels::write(node, b, 1)?, b.shape(scale));
+    let terms = b.mul(dy, &b.sub(&levels.centred, &b.only_where(&levels.inside, &levels.ratio)));
+    let sums = match levels.spec.block_size {
+        0 => b.reshape(&sum_to_shape(b, &terms, &b.shape(&levels.scale)), &shape),
+        _ => scatter_flat(b, &terms, &spread(b, &levels.spec, &positions(b, &shape), x), &shape),
+    };
+    Ok(vec![b.only_where(&levels.inside, dy), sums])
+}

@@ -1,0 +1,184 @@
+//! Cutting tensors apart and joining them.
+
+use anyhow::{Context, Result, ensure};
+
+use super::Declared::Int;
+use super::broadcast::{agree, common_type, strided_positions, strides};
+use super::gather::{positions, scatter_flat};
+use super::reshape::distinct_axes;
+use super::{Backward, MANY, Operator, Role};
+use crate::{Builder, DType, Dim, Fact, Site, Tensor, show_dims};
+
+pub const OPERATORS: &[Operator] = &[
+    Operator::new("Slice", 3..=5, |site| Ok(vec![site.input(0).with_shape(sliced(site, &site.input(0).shape)?)]))
+        .role(Role::Move)
+        .evaluate(evaluate_slice)
+        .gradient_of(&[0], |g, _| {
+            // The shape comes last, so that the bounds keep the positions that they have in Slice.
+            let (dy, shape) = (g.dy(), g.shape(g.x(0)));
+            let all_axes = || g.range(&g.shape(g.x(1)));
+            let unit_steps = || g.filled(&g.shape(g.x(1)), Tensor::vector(&[1]));
+            let given = |index| g.site.node.input(index).map(|name| g.cast(name, DType::Int64));
+            let [starts, ends] = [1, 2].map(|index| g.cast(g.x(index), DType::Int64));
+            let (axes, steps) = (given(3).unwrap_or_else(all_axes), given(4).unwrap_or_else(unit_steps));
+            Ok(g.op("qat.SliceGrad", &[&dy, &starts, &ends, &axes, &steps, &shape]))
+        }),
+    Operator::new("qat.SliceGrad", 6..=6, |site| {
+        let (dy, shape) = (site.float_input(0)?, site.input(5).as_shape()?);
+        agree(&sliced(site, &shape)?, &dy.shape)?;
+        Ok(vec![dy.with_shape(shape)])
+    })
+    .body(|node, b| {
+        let [dy, starts, ends, axes, steps, shape] = [0, 1, 2, 3, 4, 5].map(|index| node.inputs[index].as_str());
+        Ok(vec![scatter_flat(b, dy, &b.op("Slice", &[&positions(b, shape), starts, ends, axes, steps]), shape)])
+    }),
+    Operator::new("Concat", 1..=MANY, infer_concat)
+        .attributes(&[Int("axis")])
+        .evaluate(evaluate_concat)
+        .gradient(concat_gradient),
+    Operator::new("Split", 1..=2, |site| {
+        let (x, axis) = (site.input(0), site.axis(0)?);
+        let part = |size| x.with_shape((0..x.rank()).map(|at| if at == axis { size } else { x.shape[at] }));
+        Ok(split_sizes(site)?.into_iter().map(part).collect())
+    })
+    .outputs(MANY)
+    .attributes(&[Int("axis"), Int("num_outputs")])
+    .role(Role::Move)
+    .gradient_of(&[0], |g, _| {
+        let parts: Vec<String> = (0..g.output_gradients.len()).map(|index| g.output_gradient(index)).collect();
+        Ok(g.concat(&parts.iter().map(String::as_str).collect::<Vec<_>>(), g.site.axis(0)? as i64))
+    }),
+];
+
+/// The positions that a slice takes from one axis.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Span {
+    pub start: usize,
+    pub count: usize,
+    pub step: isize,
+}
+
+impl Span {
+    pub fn whole(size: usize) -> Self {
+        Self { start: 0, count: size, step: 1 }
+    }
+
+    fn clamped(size: usize, start: i64, end: i64, step: i64) -> Self {
+        let (size, step) = (size as i128, i128::from(step));
+        let absolute = |bound: i64| i128::from(bound) + if bound < 0 { size } else { 0 };
+        let (start, end) = match step > 0 {
+            true => (absolute(start).clamp(0, size), absolute(end).clamp(0, size)),
+            false => (absolute(start).max(0).min(size - 1), absolute(end).clamp(-1, size - 1)),
+        };
+        let count = ((end - start + step - step.signum()) / step).max(0);
+        Self { start: start.max(0) as usize, count: count as usize, step: if count > 1 { step as isize } else { 1 } }
+    }
+}
+
+/// The span of each axis under the bounds in inputs 1 to 4; `None` where it is not known yet.
+fn known_spans(site: &Site, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
+    let (starts, ends) = (site.input(1).elements()?, site.input(2).elements()?);
+    let axes = distinct_axes(&site.ints(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), shape.len())?;
+    let steps = site.optional(4).map_or_else(|| Ok(vec![Some(1); starts.len()]), Fact::elements)?;
+    ensure!([ends.len(), axes.len(), steps.len()] == [starts.len(); 3], "its bounds differ in length");
+    ensure!(!steps.contains(&Some(0)), "a step is 0");
+    let mut spans: Vec<_> = shape.iter().map(|size| size.map(Span::whole)).collect();
+    for (at, &axis) in axes.iter().enumerate() {
+        spans[axis] = (|| Some(Span::clamped(shape[axis]?, starts[at]?, ends[at]?, steps[at]?)))();
+    }
+    Ok(spans)
+}
+
+/// The spans that a Slice or SliceGrad takes from a tensor of this shape.
+pub fn spans(site: &Site, shape: &[usize]) -> Result<Vec<Span>> {
+    let spans: Option<_> =
+        known_spans(site, &shape.iter().copied().map(Some).collect::<Vec<_>>())?.into_iter().collect();
+    spans.context("its bounds must follow from constants and shapes")
+}
+
+fn sliced(site: &Site, shape: &[Dim]) -> Result<Vec<Dim>> {
+    Ok(known_spans(site, shape)?.into_iter().map(|span| span.map(|span| span.count)).collect())
+}
+
+fn evaluate_slice(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
+    let x = site.value(0)?;
+    let axes: Vec<_> = spans(site, x.shape())?.into_iter().zip(strides(x.shape())).collect();
+    let steps: Vec<isize> = axes.iter().map(|(span, stride)| span.step * stride).collect();
+    let offset = axes.iter().map(|(span, stride)| span.start * *stride as usize).sum();
+    Ok(x.take(shape, strided_positions(shape, &steps, offset)))
+}
+
+/// Positions `start` up to `end` of one axis. The bounds are vectors of length 1.
+pub fn slice_axis(b: &Builder, x: &str, axis: i64, start: &str, end: &str) -> String {
+    b.op("Slice", &[x, start, end, &b.ints(&[axis])])
+}
+
+fn infer_concat(site: &Site) -> Result<Vec<Fact>> {
+    let axis = site.input(0).axis(site.node.int("axis").context("it lacks the attribute 'axis'")?)?;
+    let mut shape = site.input(0).shape.clone();
+    for fact in site.present() {
+        let mismatch = || format!("cannot join {} and {}", show_dims(&site.input(0).shape), show_dims(&fact.shape));
+        shape[axis] = None;
+        shape = agree(&shape, &fact.shape).ok().with_context(mismatch)?;
+    }
+    shape[axis] = site.present().map(|fact| fact.shape[axis]).sum();
+    Ok(vec![Fact::new(common_type(site.present())?, shape)])
+}
+
+/// The elements of several tensors, one after the other.
+pub fn joined(dtype: DType, parts: &[Tensor]) -> Tensor {
+    let count = parts.iter().map(Tensor::len).sum();
+    match dtype.is_integer() {
+        true => Tensor::from_integers(dtype, &[count], parts.iter().flat_map(|p| p.to_i64().into_owned()).collect()),
+        false => Tensor::from_reals(dtype, &[count], parts.iter().flat_map(Tensor::to_f64)),
+    }
+}
+
+fn evaluate_concat(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let parts: Vec<Tensor> = (0..site.inputs.len()).map(|index| site.value(index).cloned()).collect::<Result<_>>()?;
+    let rows: usize = shape[..site.axis(0)?].iter().product();
+    let mut positions = Vec::new();
+    for row in 0..rows {
+        let mut offset = 0;
+        for part in &parts {
+            let width = part.len() / rows;
+            positions.extend(offset + row * width..offset + (row + 1) * width);
+            offset += part.len();
+        }
+    }
+    Ok(joined(dtype, &parts).take(shape, positions))
+}
+
+fn concat_gradient(g: &Backward, input: usize) -> Result<String> {
+    let axis = g.site.axis(0)? as i64;
+    let end_of = |count| (0..count).fold(g.ints(&[0]), |offset, index| g.add(&offset, &g.dim(g.x(index), axis)));
+    Ok(slice_axis(g, &g.dy(), axis, &end_of(input), &end_of(input + 1)))
+}
+
+fn split_sizes(site: &Site) -> Result<Vec<Dim>> {
+    let (total, parts) = (site.input(0).shape[site.axis(0)?], site.node.outputs.len());
+    let sizes = match site.optional(1) {
+        Some(given) => given.as_shape()?,
+        None => {
+            let end = |part: usize| total.map(|total| total.min(part * total.div_ceil(parts)));
+            (0..parts).map(|part| Some(end(part + 1)? - end(part)?)).collect()
+        }
+    };
+    let sum = sizes.iter().try_fold(0usize, |sum, size| Some(sum.saturating_add((*size)?)));
+    let fits = sizes.len() == parts && (sum.is_none() || total.is_none() || sum == total);
+    ensure!(fits, "cannot split {} into {parts} parts of sizes {}", show_dims(&[total]), show_dims(&sizes));
+    Ok(sizes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bounds_are_clamped_as_onnx_says() {
+        assert_eq!(Span::clamped(10, -3, i64::MAX, 2), Span { start: 7, count: 2, step: 2 });
+        assert_eq!(Span::clamped(4, -1, i64::MIN, -1), Span { start: 3, count: 4, step: -1 });
+        assert_eq!(Span::clamped(4, 1000, 1000, 1).count, 0);
+        assert_eq!(Span::clamped(0, -1, i64::MIN, -1).count, 0);
+    }
+}

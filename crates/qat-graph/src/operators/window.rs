@@ -1,0 +1,181 @@
+//! The sliding window that convolution and pooling share.
+
+use anyhow::{Context, Result, ensure};
+
+use super::Declared::{self, Choice};
+use crate::{AttributeValue, Builder, Dim, Node};
+
+pub const AUTO_PAD: Declared = Choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]);
+
+#[derive(Clone, Debug)]
+pub struct Window {
+    pub kernel: Vec<usize>,
+    pub strides: Vec<usize>,
+    pub dilations: Vec<usize>,
+    padding: Padding,
+    ceil_mode: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Padding {
+    /// The amounts before each axis, then the amounts after.
+    Explicit(Vec<usize>),
+    /// Enough to give one output per stride. An odd amount puts the extra position first if `lower`.
+    Same { lower: bool },
+}
+
+/// One spatial axis with all its sizes. Output `o`, tap `k` reads input `o * stride + k * dilation - pad_before`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WindowAxis {
+    pub input: usize,
+    pub output: usize,
+    pub kernel: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub pad_before: usize,
+    pub pad_after: usize,
+}
+
+impl WindowAxis {
+    /// How many positions the windows span, from the start of the padding.
+    pub fn reach(&self) -> usize {
+        (self.output - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+    }
+}
+
+/// A list of small sizes, one or two for each spatial axis.
+pub fn sizes_attribute(node: &Node, name: &str, count: usize, least: usize) -> Result<Vec<usize>> {
+    let Some(given) = node.ints(name).filter(|given| !given.is_empty()) else { return Ok(vec![least; count]) };
+    ensure!(given.len() == count, "{name} {given:?} must have {count} values");
+    let valid = |&size: &i64| usize::try_from(size).ok().filter(|size| (least..1 << 24).contains(size));
+    given.iter().map(valid).collect::<Option<_>>().with_context(|| format!("{name} {given:?} is out of range"))
+}
+
+impl Window {
+    /// `weight` gives the spatial sizes of a convolution's weight, where `kernel_shape` is optional.
+    pub fn parse(node: &Node, weight: Option<&[Dim]>) -> Result<Self> {
+        let from_weight: Option<Vec<usize>> = weight.and_then(|sizes| sizes.iter().copied().collect());
+        let kernel = match node.ints("kernel_shape") {
+            Some(given) => sizes_attribute(node, "kernel_shape", given.len(), 1)?,
+            None => from_weight.clone().context("it lacks the attribute 'kernel_shape'")?,
+        };
+        let fits = from_weight.is_none_or(|sizes| sizes == kernel) && !kernel.contains(&0);
+        ensure!(fits, "kernel_shape {kernel:?} does not fit its weight");
+        let rank = kernel.len();
+        ensure!((1..=3).contains(&rank), "it has {rank} spatial axes, and 1 to 3 are supported");
+        let auto_pad = node.text("auto_pad").unwrap_or("NOTSET");
+        let padding = match auto_pad {
+            "SAME_UPPER" | "SAME_LOWER" => Padding::Same { lower: auto_pad == "SAME_LOWER" },
+            "VALID" => Padding::Explicit(vec![0; 2 * rank]),
+            _ => Padding::Explicit(sizes_attribute(node, "pads", 2 * rank, 0)?),
+        };
+        Ok(Self {
+            kernel,
+            strides: sizes_attribute(node, "strides", rank, 1)?,
+            dilations: sizes_attribute(node, "dilations", rank, 1)?,
+            padding,
+            ceil_mode: node.flag("ceil_mode"),
+        })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.kernel.len()
+    }
+
+    /// The distance that the taps of one window cover.
+    pub fn extent(&self, axis: usize) -> usize {
+        (self.kernel[axis] - 1) * self.dilations[axis] + 1
+    }
+
+    fn axis(&self, axis: usize, input: usize) -> Result<WindowAxis> {
+        let (extent, stride) = (self.extent(axis), self.strides[axis]);
+        ensure!(input > 0, "its input is empty along spatial axis {axis}");
+        let (pad_before, pad_after) = match &self.padding {
+            Padding::Explicit(pads) => (pads[axis], pads[self.rank() + axis]),
+            Padding::Same { lower } => {
+                let total = ((input.div_ceil(stride) - 1) * stride + extent).saturating_sub(input);
+                let before = (total + usize::from(*lower)) / 2;
+                (before, total - before)
+            }
+        };
+        let overhang = if self.ceil_mode { stride - 1 } else { 0 };
+        let room = (input + pad_before + pad_after + overhang).checked_sub(extent);
+        let mut output =
+            room.with_context(|| format!("a window of {extent} does not fit an axis of {input}"))? / stride + 1;
+        // A last window that would start in the padding is dropped.
+        if self.ceil_mode && (output - 1) * stride >= input + pad_before {
+            output -= 1;
+        }
+        let (kernel, dilation) = (self.kernel[axis], self.dilations[axis]);
+        Ok(WindowAxis { input, output, kernel, stride, dilation, pad_before, pad_after })
+    }
+
+    /// The spatial axes of an input of this shape, batch and channels included.
+    pub fn axes(&self, input: &[usize]) -> Result<Vec<WindowAxis>> {
+        self.check_rank(input.len())?;
+        input[2..].iter().enumerate().map(|(axis, &size)| self.axis(axis, size)).collect()
+    }
+
+    /// The shape of the output, with `channels` channels.
+    pub fn output_shape(&self, input: &[Dim], channels: Dim) -> Result<Vec<Dim>> {
+        self.check_rank(input.len())?;
+        let output = |(axis, size): (usize, &Dim)| size.map(|size| Ok(self.axis(axis, size)?.output)).transpose();
+        [Ok(input[0]), Ok(channels)].into_iter().chain(input[2..].iter().enumerate().map(output)).collect()
+    }
+
+    fn check_rank(&self, rank: usize) -> Result<()> {
+        ensure!(rank == self.rank() + 2, "a window of shape {:?} does not fit an input of rank {rank}", self.kernel);
+        Ok(())
+    }
+
+    /// The strides and dilations, for an operator in a function body.
+    pub fn spacing(&self) -> Vec<(&'static str, AttributeValue)> {
+        vec![("strides", self.strides.as_slice().into()), ("dilations", self.dilations.as_slice().into())]
+    }
+
+    /// Writes the geometry as nodes, for an input of `input_shape` and its output `output`.
+    pub fn write_geometry(&self, b: &Builder, input_shape: &str, output: &str) -> Geometry {
+        let input = b.gather(input_shape, &b.indices(2..self.rank() + 2), 0);
+        let last_start = b.mul(&b.sub(&b.dims(output, 2, None), &b.int(1)), &b.indices(self.strides.clone()));
+        let reach = b.add(&last_start, &b.indices((0..self.rank()).map(|axis| self.extent(axis))));
+        let (before, after) = match &self.padding {
+            Padding::Explicit(pads) => {
+                (b.indices(pads[..self.rank()].to_vec()), b.indices(pads[self.rank()..].to_vec()))
+            }
+            Padding::Same { lower } => {
+                let total = b.op("Max", &[&b.sub(&reach, &input), &b.int(0)]);
+                let before = b.div(&b.add(&total, &b.int((*lower).into())), &b.int(2));
+                (before.clone(), b.sub(&total, &before))
+            }
+        };
+        Geometry { rank: self.rank(), input, reach, before, after }
+    }
+}
+
+/// The sizes of a window's spatial axes, as values in a function body. See [`WindowAxis`].
+pub struct Geometry {
+    rank: usize,
+    pub input: String,
+    pub reach: String,
+    pub before: String,
+    pub after: String,
+}
+
+impl Geometry {
+    /// Pads the spatial axes of `x` with zeros, and then keeps `size` positions from `start`.
+    pub fn reframe(&self, b: &Builder, x: &str, before: &str, start: &str, size: &str) -> String {
+        let (axes, end) = (b.indices(2..self.rank + 2), b.add(start, size));
+        let after = b.op("Max", &[&b.sub(&end, &b.add(before, &b.dims(x, 2, None))), &b.int(0)]);
+        b.op("Slice", &[&b.op("Pad", &[x, &b.concat(&[before, &after], 0), "", &axes]), start, &end, &axes])
+    }
+
+    /// From the input to the positions that the windows span.
+    pub fn input_to_reach(&self, b: &Builder, x: &str) -> String {
+        self.reframe(b, x, &self.before, &b.ints(&vec![0; self.rank]), &self.reach)
+    }
+
+    /// The reverse of [`Geometry::input_to_reach`].
+    pub fn reach_to_input(&self, b: &Builder, x: &str) -> String {
+        self.reframe(b, x, &b.ints(&vec![0; self.rank]), &self.before, &self.input)
+    }
+}

@@ -1,0 +1,269 @@
+//! A tensor in host memory. Clones share the data.
+
+mod dtype;
+mod mini_float;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use half::{bf16, f16};
+
+pub use dtype::DType;
+pub use mini_float::MiniFloat;
+
+#[cfg(target_endian = "big")]
+compile_error!("tensors are kept in ONNX's little-endian layout");
+
+#[derive(Clone)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    data: Data,
+}
+
+/// The two types that computation uses are aligned; the rest stay in the layout of ONNX's `raw_data`.
+#[derive(Clone)]
+enum Data {
+    Float32(Arc<Vec<f32>>),
+    Int64(Arc<Vec<i64>>),
+    Packed(Arc<Vec<u8>>),
+}
+
+/// Far above any tensor that fits in memory, and low enough that sizes in bits cannot overflow.
+const MAX_ELEMENTS: u64 = 1 << 48;
+
+/// The number of elements in a shape that came from outside.
+pub fn element_count(shape: &[usize]) -> Result<usize> {
+    let bound = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+    bound.filter(|&count| count as u64 <= MAX_ELEMENTS).with_context(|| format!("the shape {shape:?} is too large"))?;
+    Ok(shape.iter().product())
+}
+
+impl Tensor {
+    /// Panics if the length does not match the shape.
+    pub fn from_f32(shape: &[usize], values: Vec<f32>) -> Self {
+        assert_eq!(shape.iter().product::<usize>(), values.len(), "shape {shape:?}");
+        Self { dtype: DType::Float32, shape: shape.to_vec(), data: Data::Float32(Arc::new(values)) }
+    }
+
+    /// Panics if the length does not match the shape.
+    pub fn from_i64(shape: &[usize], values: Vec<i64>) -> Self {
+        assert_eq!(shape.iter().product::<usize>(), values.len(), "shape {shape:?}");
+        Self { dtype: DType::Int64, shape: shape.to_vec(), data: Data::Int64(Arc::new(values)) }
+    }
+
+    pub fn scalar(value: f32) -> Self {
+        Self::from_f32(&[], vec![value])
+    }
+
+    pub fn vector(values: &[i64]) -> Self {
+        Self::from_i64(&[values.len()], values.to_vec())
+    }
+
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Self {
+        Self::encode(dtype, shape, vec![0; (shape.iter().product::<usize>() * dtype.bits()).div_ceil(8)].into())
+    }
+
+    /// Takes little-endian elements in row-major order. 4-bit elements come two to a byte, low half first.
+    pub fn from_bytes<'a>(dtype: DType, shape: &[usize], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
+        let (bytes, needed) = (bytes.into(), (element_count(shape)? * dtype.bits()).div_ceil(8));
+        ensure!(
+            bytes.len() == needed || matches!(dtype, DType::Other(_)),
+            "it holds {} bytes, but {dtype} of shape {shape:?} needs {needed}",
+            bytes.len()
+        );
+        Ok(Self::encode(dtype, shape, bytes))
+    }
+
+    fn encode(dtype: DType, shape: &[usize], bytes: Cow<[u8]>) -> Self {
+        let data = match dtype {
+            DType::Float32 => Data::Float32(Arc::new(elements(&bytes, f32::from_le_bytes))),
+            DType::Int64 => Data::Int64(Arc::new(elements(&bytes, i64::from_le_bytes))),
+            _ => Data::Packed(Arc::new(bytes.into_owned())),
+        };
+        Self { dtype, shape: shape.to_vec(), data }
+    }
+
+    /// Converts as ONNX's Cast does: integers wrap.
+    pub fn from_integers(dtype: DType, shape: &[usize], values: Vec<i64>) -> Self {
+        let bytes: Vec<u8> = match (dtype, dtype.bits()) {
+            (DType::Int64, _) => return Self::from_i64(shape, values),
+            (DType::Bool, _) => values.iter().map(|&value| u8::from(value != 0)).collect(),
+            _ if !dtype.is_integer() => return Self::from_reals(dtype, shape, values.iter().map(|&v| v as f64)),
+            (_, 4) => values.chunks(2).map(|pair| pair.iter().rfold(0, |byte, &v| byte << 4 | v as u8 & 15)).collect(),
+            (_, 8) => values.iter().map(|&value| value as u8).collect(),
+            (_, bits) => values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(bits / 8)).collect(),
+        };
+        Self::encode(dtype, shape, bytes.into())
+    }
+
+    /// Converts as ONNX's Cast does: to the nearest float, or toward zero for integers.
+    pub fn from_reals(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
+        let values = values.into_iter();
+        let bytes: Vec<u8> = match (dtype, dtype.mini_float()) {
+            (DType::Float32, _) => return Self::from_f32(shape, values.map(|value| value as f32).collect()),
+            (DType::Float64, _) => values.flat_map(f64::to_le_bytes).collect(),
+            (DType::Float16, _) => values.flat_map(|value| f16::from_f64(value).to_le_bytes()).collect(),
+            (DType::BFloat16, _) => values.flat_map(|value| bf16::from_f64(value).to_le_bytes()).collect(),
+            (DType::Bool, _) => values.map(|value| u8::from(value != 0.0)).collect(),
+            (DType::Other(_), _) => Vec::new(),
+            (_, Some(format)) => values.map(|value| format.encode(value as f32)).collect(),
+            _ => return Self::from_integers(dtype, shape, values.map(|value| value as i64).collect()),
+        };
+        Self::encode(dtype, shape, bytes.into())
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The layout of [`Tensor::from_bytes`].
+    pub fn bytes(&self) -> &[u8] {
+        match &self.data {
+            Data::Float32(values) => bytemuck::cast_slice(values),
+            Data::Int64(values) => bytemuck::cast_slice(values),
+            Data::Packed(bytes) => bytes,
+        }
+    }
+
+    pub fn to_f32(&self) -> Cow<'_, [f32]> {
+        match (&self.data, self.dtype) {
+            (Data::Float32(values), _) => Cow::Borrowed(values),
+            (_, DType::UInt8) => self.bytes().iter().map(|&value| f32::from(value)).collect(),
+            _ => self.to_f64().into_iter().map(|value| value as f32).collect(),
+        }
+    }
+
+    /// Like [`Tensor::to_f32`], with no copy if this is the only handle on float32 data.
+    pub fn into_f32(self) -> Vec<f32> {
+        match self.data {
+            Data::Float32(values) => Arc::unwrap_or_clone(values),
+            _ => self.to_f32().into_owned(),
+        }
+    }
+
+    pub fn to_f64(&self) -> Vec<f64> {
+        let bytes = self.bytes();
+        match (self.dtype, self.dtype.mini_float()) {
+            (DType::Float32, _) => elements(bytes, |b| f32::from_le_bytes(b).into()),
+            (DType::Float64, _) => elements(bytes, f64::from_le_bytes),
+            (DType::Float16, _) => elements(bytes, |b| f16::from_le_bytes(b).into()),
+            (DType::BFloat16, _) => elements(bytes, |b| bf16::from_le_bytes(b).into()),
+            (DType::UInt64, _) => elements(bytes, |b| u64::from_le_bytes(b) as f64),
+            (DType::Other(_), _) => vec![f64::NAN; self.len()],
+            (_, Some(format)) => bytes.iter().map(|&code| format.decode(code).into()).collect(),
+            _ => self.to_i64().iter().map(|&value| value as f64).collect(),
+        }
+    }
+
+    /// Floats are cut toward zero.
+    pub fn to_i64(&self) -> Cow<'_, [i64]> {
+        if let Data::Int64(values) = &self.data {
+            return Cow::Borrowed(values);
+        }
+        let bytes = self.bytes();
+        let nibbles = || bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).take(self.len());
+        Cow::Owned(match self.dtype {
+            DType::UInt4 => nibbles().map(i64::from).collect(),
+            DType::Int4 => nibbles().map(|nibble| i64::from((nibble << 4) as i8 >> 4)).collect(),
+            DType::Bool => bytes.iter().map(|&byte| i64::from(byte != 0)).collect(),
+            DType::UInt8 => bytes.iter().map(|&byte| byte.into()).collect(),
+            DType::Int8 => bytes.iter().map(|&byte| (byte as i8).into()).collect(),
+            DType::UInt16 => elements(bytes, |b| u16::from_le_bytes(b).into()),
+            DType::Int16 => elements(bytes, |b| i16::from_le_bytes(b).into()),
+            DType::UInt32 => elements(bytes, |b| u32::from_le_bytes(b).into()),
+            DType::Int32 => elements(bytes, |b| i32::from_le_bytes(b).into()),
+            DType::UInt64 => elements(bytes, i64::from_le_bytes),
+            _ => self.to_f64().into_iter().map(|value| value as i64).collect(),
+        })
+    }
+
+    pub fn cast(&self, dtype: DType) -> Self {
+        if dtype == self.dtype {
+            self.clone()
+        } else if dtype == DType::Float32 {
+            Self::from_f32(&self.shape, self.to_f32().into_owned())
+        } else if self.dtype.is_integer() {
+            Self::from_integers(dtype, &self.shape, self.to_i64().into_owned())
+        } else {
+            Self::from_reals(dtype, &self.shape, self.to_f64())
+        }
+    }
+
+    /// Panics if the number of elements would change.
+    pub fn reshaped(&self, shape: &[usize]) -> Self {
+        assert_eq!(shape.iter().product::<usize>(), self.len(), "{:?} as {shape:?}", self.shape);
+        Self { shape: shape.to_vec(), ..self.clone() }
+    }
+
+    /// A tensor of the elements at these row-major positions.
+    pub fn take(&self, shape: &[usize], positions: impl IntoIterator<Item = usize>) -> Self {
+        let (positions, width) = (positions.into_iter(), self.dtype.bits() / 8);
+        if self.dtype.bits() == 4 {
+            let values = self.to_i64();
+            return Self::from_integers(self.dtype, shape, positions.map(|at| values[at]).collect());
+        }
+        let bytes = self.bytes();
+        Self::encode(self.dtype, shape, positions.flat_map(|at| &bytes[at * width..][..width]).copied().collect())
+    }
+}
+
+fn elements<T, const WIDTH: usize>(bytes: &[u8], decode: impl Fn([u8; WIDTH]) -> T) -> Vec<T> {
+    bytes.as_chunks().0.iter().map(|&chunk| decode(chunk)).collect()
+}
+
+/// Bit for bit, so NaN equals itself.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.shape == other.shape && self.bytes() == other.bytes()
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)?;
+        if self.len() <= 32 { write!(f, " {:?}", self.to_f64()) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn four_bit_values_pack_low_half_first() {
+        let tensor = Tensor::from_integers(DType::Int4, &[3], vec![-8, 7, -1]);
+        assert_eq!(tensor.bytes(), [0x78, 0x0f]);
+        assert_eq!(*tensor.to_i64(), [-8, 7, -1]);
+        assert_eq!(*tensor.take(&[2], [2, 0]).to_i64(), [-1, -8]);
+    }
+
+    #[test]
+    fn casts_wrap_integers_and_truncate_floats() {
+        assert_eq!(*Tensor::vector(&[200, -1]).cast(DType::Int8).to_i64(), [-56, -1]);
+        assert_eq!(*Tensor::from_f32(&[2], vec![-1.9, 2.9]).cast(DType::Int32).to_i64(), [-1, 2]);
+        assert_eq!(*Tensor::scalar(0.1).cast(DType::Float16).to_f32(), [0.099975586]);
+        assert_eq!(*Tensor::vector(&[i64::MAX]).cast(DType::UInt64).to_i64(), [i64::MAX]);
+    }
+
+    #[test]
+    fn bytes_must_match_the_shape() {
+        let error = Tensor::from_bytes(DType::Float32, &[2, 2], vec![0; 12]).unwrap_err();
+        assert_eq!(error.to_string(), "it holds 12 bytes, but float32 of shape [2, 2] needs 16");
+        assert!(Tensor::from_bytes(DType::Int8, &[usize::MAX, 0, 2], vec![]).is_err());
+    }
+}
