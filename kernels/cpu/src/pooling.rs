@@ -6,7 +6,7 @@ use crate::items_per_task;
 use crate::scratch::Scratch;
 use crate::simd::transpose::{deinterleave, interleave};
 use crate::simd::{Vector, lanes, multiversion};
-use crate::window::{Band, Bands, Sizes, WindowAxis};
+use crate::window::{Band, Bands, Sizes, WINDOWS, WindowAxis, store_windows};
 
 const BAND_OUTPUTS: usize = 384;
 
@@ -98,17 +98,27 @@ fn find_maxima<V: Vector, const POSITIONS: bool>(band: &Band, inputs: &[V], resu
             results[outputs].fill(V::splat(if POSITIONS { f32::from_bits(NOWHERE) } else { f32::NEG_INFINITY }));
             continue;
         };
-        for (step, result) in results[outputs].iter_mut().enumerate() {
-            let shift = step * band.stride;
-            let mut maximum = inputs[first.input + shift];
-            let mut winner = V::splat(f32::from_bits((first.input + shift) as u32));
-            for tap in others {
-                let position = tap.input + shift;
-                let wins = inputs[position].exceeds(maximum);
-                maximum = V::select(wins, inputs[position], maximum);
-                winner = V::select(wins, V::splat(f32::from_bits(position as u32)), winner);
+        for (index, results) in results[outputs.clone()].chunks_mut(WINDOWS).enumerate() {
+            let shifts = band.shifts(index * WINDOWS, outputs.len());
+            let (mut maxima, mut winners) = ([V::zero(); WINDOWS], [V::zero(); WINDOWS]);
+            for window in 0..WINDOWS {
+                maxima[window] = inputs[first.input + shifts[window]];
+                winners[window] = as_lanes(first.input + shifts[window]);
             }
-            *result = if POSITIONS { winner } else { maximum };
+            for tap in others {
+                for window in 0..WINDOWS {
+                    let value = inputs[tap.input + shifts[window]];
+                    let wins = value.exceeds(maxima[window]);
+                    maxima[window] = V::select(wins, value, maxima[window]);
+                    winners[window] = V::select(wins, as_lanes(tap.input + shifts[window]), winners[window]);
+                }
+            }
+            store_windows(if POSITIONS { winners } else { maxima }, results);
         }
     }
+}
+
+#[inline(always)]
+fn as_lanes<V: Vector>(position: usize) -> V {
+    V::splat(f32::from_bits(position as u32))
 }

@@ -8,10 +8,10 @@ use super::ConvShape;
 use crate::scratch::Scratch;
 use crate::simd::transpose::{deinterleave, interleave};
 use crate::simd::{Vector, lanes, multiversion};
-use crate::window::{Bands, Sizes};
+use crate::window::{Bands, Sizes, WINDOWS, store_windows};
 use crate::{items_per_task, sum_channels};
 
-const BAND_OUTPUTS: usize = 1024;
+const BAND_OUTPUTS: usize = 512;
 
 /// Runs `body` on each vector's worth of channels in an `[images, channels, plane]` output, with the indices of those
 /// planes in the whole tensor and of those channels in an image.
@@ -80,12 +80,15 @@ multiversion! {
         for band in &bands.bands {
             interleave(&x[band.inputs.start..], sizes.input, count, band.inputs.len(), inputs, 1);
             for (outputs, taps) in band.runs() {
-                for (step, result) in sums[outputs].iter_mut().enumerate() {
-                    let mut sum = bias;
+                for (index, results) in sums[outputs.clone()].chunks_mut(WINDOWS).enumerate() {
+                    let shifts = band.shifts(index * WINDOWS, outputs.len());
+                    let mut sums = [bias; WINDOWS];
                     for tap in taps {
-                        sum = inputs[tap.input + step * band.stride].multiply_add(weights[tap.index], sum);
+                        for (sum, shift) in sums.iter_mut().zip(shifts) {
+                            *sum = inputs[tap.input + shift].multiply_add(weights[tap.index], *sum);
+                        }
                     }
-                    *result = sum;
+                    store_windows(sums, results);
                 }
             }
             deinterleave(&sums[..band.outputs.len()], &mut y[band.outputs.start..], sizes.output, count);

@@ -1,12 +1,14 @@
 //! One task of a product: a block of rows, one register tile wide.
 
-use super::pack::{pack, unpack};
+use std::hint::black_box;
+
+use super::pack::{pack, prefetch_lines, unpack};
 use super::{Block, Product, SharedOutput, TILE_ROWS};
 use crate::scratch::Scratch;
 use crate::simd::{MAX_LANES, Vector, multiversion};
 
-/// The depth of one packed panel.
-const PANEL_DEPTH: usize = 256;
+/// The depth of one packed panel, which should stay in L1: 32 KB with AVX-512.
+const PANEL_DEPTH: usize = 128;
 
 multiversion! {
     /// The product has passed `check_bounds` against this output.
@@ -49,13 +51,27 @@ fn compute_tiles<V: Vector, const WIDTH: usize>(product: &Product, block: &Block
         let range = pass * step..depth.min((pass + 1) * step);
         pack(right, &right_layout.lines[range.clone()], columns, right_layout.column_stride, panel);
         let writes_output = pass + 1 == passes && output_layout.column_stride == 1;
-        for (index, saved) in sums.as_chunks_mut::<TILE_ROWS>().0.iter_mut().enumerate() {
+        // Hiding the length stops the compiler from working it out again on each turn of the innermost loop.
+        let offsets = black_box(&left.depth[range.clone()]);
+        let panel = &panel[..offsets.len()];
+
+        // The tiles share out the prefetching of what comes next: another panel, or the output.
+        let (next, next_lines, next_stride) = if pass + 1 < passes {
+            (right.as_ptr(), &right_layout.lines[range.end..depth.min(range.end + step)], right_layout.column_stride)
+        } else {
+            (output.cast_const(), output_rows, output_layout.column_stride)
+        };
+        let tiles = sums.as_chunks_mut::<TILE_ROWS>().0;
+        let mut shares = next_lines.chunks(next_lines.len().div_ceil(tiles.len()));
+        let mut fetched = usize::MAX;
+        for (index, saved) in tiles.iter_mut().enumerate() {
+            prefetch_lines(next, shares.next().unwrap_or_default(), columns, next_stride, &mut fetched);
             // A short last tile repeats its last row.
             let row = |within: usize| (index * TILE_ROWS + within).min(rows.len() - 1);
             let starts = std::array::from_fn(|within| left_data.wrapping_add(rows[row(within)]));
             let initial = if pass == 0 { [bias; TILE_ROWS] } else { *saved };
             // SAFETY: `check_bounds` covered every row's offset plus every depth's offset.
-            let tile = unsafe { accumulate(initial, starts, &left.depth[range.clone()], panel) };
+            let tile = unsafe { accumulate(initial, starts, offsets, panel) };
             if !writes_output {
                 *saved = tile;
                 continue;

@@ -2,10 +2,23 @@
 
 use super::adjacent;
 use crate::simd::transpose::{deinterleave, deinterleave_raw, interleave};
-use crate::simd::{MAX_LANES, Vector};
+use crate::simd::{LINE_FLOATS, MAX_LANES, Vector, prefetch};
 
 /// Runs shorter than this are cheaper to move a scalar at a time than to transpose.
 const MIN_RUN: usize = 3;
+
+/// Prefetches every column of some lines. `fetched` remembers the last line, so that its neighbours are skipped.
+#[inline(always)]
+pub(super) fn prefetch_lines(base: *const f32, lines: &[usize], columns: usize, stride: usize, fetched: &mut usize) {
+    let (step, count) =
+        if stride < LINE_FLOATS { (LINE_FLOATS, (columns * stride).div_ceil(LINE_FLOATS)) } else { (stride, columns) };
+    for &line in lines {
+        if line / LINE_FLOATS != *fetched {
+            *fetched = line / LINE_FLOATS;
+            (0..count).for_each(|index| prefetch(base.wrapping_add(line + index * step)));
+        }
+    }
+}
 
 /// Sets `panel[k]` to `source[lines[k] + column * column_stride]` for each column, filled up with zeros.
 #[inline(always)]
@@ -28,6 +41,16 @@ pub(super) fn pack<V: Vector, const WIDTH: usize>(
     let mut k = 0;
     while k < lines.len() {
         let run = adjacent(&lines[k..]);
+        if run < MIN_RUN {
+            for (vectors, &line) in panel[k..].iter_mut().zip(&lines[k..k + run]) {
+                for (index, vector) in vectors.iter_mut().enumerate() {
+                    let count = V::LANES.min(columns - index * V::LANES);
+                    *vector = V::gather(&source[line + index * V::LANES * column_stride..], column_stride, count);
+                }
+            }
+            k += run;
+            continue;
+        }
         for index in 0..WIDTH {
             let count = V::LANES.min(columns - index * V::LANES);
             let source = &source[lines[k] + index * V::LANES * column_stride..];

@@ -94,6 +94,15 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn sum(self) -> f32 {
+        unsafe {
+            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
     fn transpose(block: &mut [Self; MAX_LANES]) {
         unsafe {
             // Transpose each 4x4 square within its 128 bits, then move the squares.

@@ -82,6 +82,11 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    fn sum(self) -> f32 {
+        unsafe { _mm512_reduce_add_ps(self.0) }
+    }
+
+    #[inline(always)]
     fn transpose(block: &mut [Self; MAX_LANES]) {
         unsafe {
             // Transpose each 4x4 square within its 128 bits, then move the squares.

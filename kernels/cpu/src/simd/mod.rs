@@ -14,6 +14,9 @@ pub(crate) use dispatch::{InstructionSet, multiversion, selected};
 /// The widest vector, for arrays that a generic `LANES` cannot size.
 pub(crate) const MAX_LANES: usize = 16;
 
+/// Floats in a cache line.
+pub(crate) const LINE_FLOATS: usize = 16;
+
 /// A register of `LANES` floats, and nothing else in memory.
 ///
 /// The methods are safe because only [`multiversion!`] names an implementation, after checking the processor. Code that
@@ -51,6 +54,8 @@ pub(crate) trait Vector: Copy {
     fn exceeds(self, other: Self) -> Self::Mask;
     /// Keeps every bit, so lanes may carry integers.
     fn select(mask: Self::Mask, if_set: Self, if_clear: Self) -> Self;
+    /// Adds the lanes in a fixed order.
+    fn sum(self) -> f32;
     /// Transposes the first `LANES` vectors.
     fn transpose(block: &mut [Self; MAX_LANES]);
 
@@ -72,6 +77,20 @@ pub(crate) trait Vector: Copy {
         }
     }
 
+    /// Loads `count` floats that lie `stride` apart; the other lanes are zero.
+    #[inline(always)]
+    fn gather(source: &[f32], stride: usize, count: usize) -> Self {
+        assert!(count > 0 && (count - 1).saturating_mul(stride) < source.len());
+        let mut lanes = [0.0; MAX_LANES];
+        for (lane, value) in lanes[..Self::LANES].iter_mut().enumerate() {
+            if lane < count {
+                // SAFETY: the assertion covers the last lane.
+                *value = unsafe { *source.get_unchecked(lane * stride) };
+            }
+        }
+        Self::load(&lanes)
+    }
+
     /// Stores as many lanes as fit.
     #[inline(always)]
     fn store(self, destination: &mut [f32]) {
@@ -83,19 +102,6 @@ pub(crate) trait Vector: Copy {
                 self.write(destination.as_mut_ptr(), destination.len())
             }
         }
-    }
-
-    #[inline(always)]
-    fn sum(self) -> f32 {
-        let mut lanes = [0.0; MAX_LANES];
-        self.store(&mut lanes);
-        for halving in 1..=Self::LANES.ilog2() {
-            let half = Self::LANES >> halving;
-            for lane in 0..half {
-                lanes[lane] += lanes[lane + half];
-            }
-        }
-        lanes[0]
     }
 
     /// Views aligned scratch memory as vectors.

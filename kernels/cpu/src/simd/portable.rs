@@ -93,6 +93,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn sum(self) -> f32 {
+        (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
+    }
+
+    #[inline(always)]
     fn transpose(block: &mut [Self; MAX_LANES]) {
         let columns: [Self; 4] = from_fn(|column| Self(from_fn(|row| block[row].0[column])));
         block[..4].copy_from_slice(&columns);

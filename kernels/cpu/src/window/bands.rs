@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use super::WindowAxis;
 
+/// Windows that a kernel works on at once, since each is one long chain of dependent instructions.
+pub(crate) const WINDOWS: usize = 4;
+
 /// A plane's windows, in bands of adjacent outputs whose inputs fit in cache.
 pub(crate) struct Bands {
     pub bands: Vec<Band>,
@@ -102,9 +105,26 @@ impl Band {
         Self { inputs: start..end, outputs, stride: width.stride, runs, taps }
     }
 
+    /// How far each of [`WINDOWS`] windows from `first` lies from the start of a run of `length`. Those past the end
+    /// repeat the last one.
+    #[inline(always)]
+    pub fn shifts(&self, first: usize, length: usize) -> [usize; WINDOWS] {
+        std::array::from_fn(|window| (first + window).min(length - 1) * self.stride)
+    }
+
     /// Each run's outputs, and its taps in row-major order.
     #[inline(always)]
     pub fn runs(&self) -> impl Iterator<Item = (Range<usize>, &[Tap])> {
         self.runs.iter().map(|run| (run.outputs.clone(), &self.taps[run.taps.clone()]))
+    }
+}
+
+/// Stores as many results as fit. A loop of constant length keeps them in registers, where `copy_from_slice` would not.
+#[inline(always)]
+pub(crate) fn store_windows<T: Copy>(values: [T; WINDOWS], results: &mut [T]) {
+    for (window, value) in values.into_iter().enumerate() {
+        if let Some(result) = results.get_mut(window) {
+            *result = value;
+        }
     }
 }

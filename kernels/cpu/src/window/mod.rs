@@ -2,7 +2,7 @@
 
 mod bands;
 
-pub(crate) use bands::{Band, Bands};
+pub(crate) use bands::{Band, Bands, WINDOWS, store_windows};
 
 /// One spatial axis of a sliding window.
 ///
