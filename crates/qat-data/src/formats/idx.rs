@@ -1,0 +1,89 @@
+//! IDX, the format of MNIST: two zero bytes, a type, a rank, big-endian 32-bit sizes, and the elements.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use flate2::bufread::MultiGzDecoder;
+use qat_graph::{DType, Tensor};
+
+use super::payload::{DAMAGED, read_tensor};
+use super::{ADVICE, Contents};
+
+const GZIP: &[u8] = &[0x1f, 0x8b];
+const UNSIGNED_BYTE: u8 = 0x08;
+
+pub fn recognizes(start: &[u8]) -> bool {
+    start.starts_with(GZIP) || start.starts_with(&[0, 0])
+}
+
+pub fn read_images(path: &Path, file: impl BufRead) -> Result<Contents> {
+    let pixels = read_array(file)?;
+    if let [count] = pixels.shape() {
+        let name = file_name(path).replace("labels", "images").replace("idx1", "idx3");
+        let hint = if name == file_name(path) { String::new() } else { format!(" ({name})") };
+        bail!("it is an IDX file of {count} labels; give the images file{hint}, and its labels are found beside it");
+    }
+    let found = find_labels(path);
+    let has_labels = found.is_ok();
+    let labels = found.and_then(|labels| {
+        read_labels(&labels, pixels.shape()[0]).with_context(|| format!("cannot use its labels, {}", labels.display()))
+    });
+    Ok(Contents::Images { pixels, labels: labels.map_err(|error| format!("{error:#}")), has_labels })
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn find_labels(images: &Path) -> Result<PathBuf> {
+    let own = file_name(images);
+    let Some((before, after)) = own.rsplit_once("images") else {
+        bail!(
+            "labels are needed, but the file's name does not tell where they are; name the two files as MNIST does, \
+             NAME-images-idx3-ubyte and NAME-labels-idx1-ubyte"
+        )
+    };
+    let name = format!(
+        "{before}labels{}",
+        ["idx2", "idx3", "idx4"].iter().fold(after.to_owned(), |s, idx| s.replace(idx, "idx1"))
+    );
+    let other = name.strip_suffix(".gz").map_or_else(|| format!("{name}.gz"), str::to_owned);
+    let candidates = [&name, &other].map(|name| images.with_file_name(name));
+    candidates.into_iter().find(|path| path.is_file()).with_context(|| {
+        format!("labels are needed, but neither {name} nor {other} lies beside it; put one in the same folder")
+    })
+}
+
+fn read_labels(path: &Path, images: usize) -> Result<Tensor> {
+    let labels = read_array(BufReader::new(File::open(path)?))?;
+    ensure!(
+        labels.shape() == [images],
+        "it has shape {:?}, but {images} images need [{images}]; use the labels that came with these images",
+        labels.shape()
+    );
+    Ok(labels)
+}
+
+fn read_array(mut file: impl BufRead) -> Result<Tensor> {
+    if file.fill_buf()?.starts_with(GZIP) { parse(MultiGzDecoder::new(file)) } else { parse(file) }
+}
+
+fn parse(mut reader: impl Read) -> Result<Tensor> {
+    let mut word = || {
+        let mut bytes = [0; 4];
+        reader.read_exact(&mut bytes).map(|()| bytes).with_context(|| format!("cannot read an IDX header; {DAMAGED}"))
+    };
+    let rank = match word()? {
+        [0, 0, UNSIGNED_BYTE, rank @ 1..=4] => rank,
+        [0, 0, kind @ (0x09 | 0x0b..=0x0e), _] => {
+            bail!("its IDX element type is {kind:#04x}, but only unsigned bytes (0x08) are read; convert it to .npz")
+        }
+        start => {
+            bail!("it is not an IDX file of images or labels (it starts with \"{}\"); {ADVICE}", start.escape_ascii())
+        }
+    };
+    let shape = (0..rank).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<Vec<_>>>()?;
+    read_tensor(&mut reader, DType::UInt8, &shape, false)
+}

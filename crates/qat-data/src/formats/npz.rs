@@ -1,0 +1,44 @@
+//! numpy's format for named arrays: a zip archive of `NAME.npy` files.
+
+use std::io::{Read, Seek, Write};
+
+use anyhow::{Context, Result};
+use qat_graph::Tensor;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, DateTime, System, ZipArchive, ZipWriter};
+
+use super::payload::DAMAGED;
+use super::{Array, npy};
+
+/// Arrays this long may pass 4 GiB once widened, which needs zip64.
+const LARGE_ELEMENTS: usize = 1 << 28;
+
+pub(super) fn read(file: impl Read + Seek) -> Result<Vec<(String, Array)>> {
+    let mut archive = ZipArchive::new(file).with_context(|| format!("cannot read it as .npz; {DAMAGED}"))?;
+    let mut arrays = Vec::new();
+    for index in 0..archive.len() {
+        let Some(Ok(entry)) = archive.name_for_index(index) else { continue };
+        let name = entry.strip_suffix(".npy").unwrap_or(&entry).to_owned();
+        let entry = archive.by_index(index).context("cannot unpack it; save it with numpy.savez or savez_compressed");
+        let array = entry.and_then(|mut entry| npy::read(&mut entry));
+        arrays.push((name, array.map_err(|error| format!("{error:#}"))));
+    }
+    Ok(arrays)
+}
+
+/// Writes an uncompressed `.npz` with the arrays in this order. The same arrays give the same bytes. Types that numpy
+/// lacks are written as [`DType::widened`](qat_graph::DType::widened).
+pub fn write_npz(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> Result<()> {
+    let options = SimpleFileOptions::default()
+        .compression_method(CompressionMethod::Stored)
+        .last_modified_time(DateTime::default())
+        .system(System::Unix);
+    let mut archive = ZipWriter::new(writer);
+    for (name, tensor) in arrays {
+        let failed = || format!("cannot write the array '{name}'");
+        let options = options.large_file(tensor.len() >= LARGE_ELEMENTS);
+        archive.start_file(format!("{name}.npy"), options).with_context(failed)?;
+        npy::write(&mut archive, tensor).with_context(failed)?;
+    }
+    Ok(archive.finish()?.flush()?)
+}

@@ -1,0 +1,120 @@
+//! Arrays that match a graph's inputs, cut into batches.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use qat_graph::{DType, Tensor, ValueInfo};
+
+use crate::conform::{conform, declared_type};
+
+/// One array for each input of a graph. Made by [`Dataset::select`](crate::Dataset::select).
+#[derive(Clone, Debug)]
+pub struct Samples {
+    pub(crate) origin: Arc<str>,
+    pub(crate) columns: Vec<Column>,
+}
+
+impl Samples {
+    /// The common length of the first axis; an error if the arrays disagree, one is a scalar, or it is 0.
+    pub fn count(&self) -> Result<usize> {
+        let origin = &self.origin;
+        let length = |column: &Column| match column.stored.shape().first() {
+            Some(&length) => Ok(length),
+            None => bail!(
+                "{origin}: the array '{}' is a scalar, but batches need a first axis with one entry a sample; add one",
+                column.name
+            ),
+        };
+        let Some((first, others)) = self.columns.split_first() else {
+            bail!("{origin}: the model has no inputs, so there are no samples to count")
+        };
+        let count = length(first)?;
+        for other in others {
+            let other_count = length(other)?;
+            ensure!(
+                other_count == count,
+                "{origin}: the array '{}' has {count} samples, but '{}' has {other_count}; give every array the same \
+                 length on its first axis",
+                first.name,
+                other.name
+            );
+        }
+        ensure!(count > 0, "{origin}: the array '{}' has 0 samples; give at least one", first.name);
+        Ok(count)
+    }
+
+    /// One tensor per input, in the inputs' order and of their declared types.
+    ///
+    /// Panics unless every row is below [`Samples::count`].
+    pub fn batch(&self, rows: &[usize]) -> Vec<Tensor> {
+        self.columns.iter().map(|column| column.rows(rows)).collect()
+    }
+
+    /// Every array whole. They may have unrelated shapes, or be scalars.
+    pub fn whole(&self) -> Vec<Tensor> {
+        self.columns.iter().map(Column::whole).collect()
+    }
+}
+
+/// The array of one input.
+#[derive(Clone, Debug)]
+pub(crate) struct Column {
+    name: String,
+    stored: Tensor,
+    dtype: DType,
+    /// Set when bytes become floats. That is done per batch, so that the data takes a quarter of the memory.
+    divisor: Option<f32>,
+}
+
+impl Column {
+    /// Unsigned bytes that feed a float input are divided by `byte_divisor`.
+    pub fn new(array: &Tensor, input: &ValueInfo, byte_divisor: f32) -> Result<Self> {
+        let (name, dtype) = (input.name.clone(), declared_type(input)?);
+        if array.dtype() == DType::UInt8 && (dtype.is_float() || dtype.mini_float().is_some()) {
+            return Ok(Self { name, stored: array.clone(), dtype, divisor: Some(byte_divisor) });
+        }
+        let conformed = conform(array, input)?;
+        // A row of 4-bit values need not start on a byte.
+        let stored = if dtype.bits() == 4 { conformed.cast(dtype.widened()) } else { conformed };
+        Ok(Self { name, stored, dtype, divisor: None })
+    }
+
+    fn rows(&self, rows: &[usize]) -> Tensor {
+        let stored = &self.stored;
+        let mut shape = stored.shape().to_vec();
+        shape[0] = rows.len();
+        let width: usize = shape[1..].iter().product();
+        let batch = match (self.divisor, stored.dtype()) {
+            (Some(divisor), _) => {
+                let mut values = Vec::with_capacity(rows.len() * width);
+                for row in rows {
+                    values.extend(divided(&stored.bytes()[row * width..][..width], divisor));
+                }
+                Tensor::from_f32(&shape, values)
+            }
+            (None, DType::Float32) => Tensor::from_f32(&shape, gather(&stored.to_f32(), width, rows)),
+            (None, DType::Int64) => Tensor::from_i64(&shape, gather(&stored.to_i64(), width, rows)),
+            (None, dtype) => Tensor::from_bytes(dtype, &shape, gather(stored.bytes(), width * dtype.bits() / 8, rows))
+                .expect("whole rows were copied"),
+        };
+        if batch.dtype() == self.dtype { batch } else { batch.cast(self.dtype) }
+    }
+
+    fn whole(&self) -> Tensor {
+        let Some(divisor) = self.divisor else { return self.stored.cast(self.dtype) };
+        Tensor::from_f32(self.stored.shape(), divided(self.stored.bytes(), divisor).collect()).cast(self.dtype)
+    }
+}
+
+/// Multiplying by the reciprocal would round some values differently from numpy and torchvision.
+fn divided(bytes: &[u8], divisor: f32) -> impl Iterator<Item = f32> {
+    bytes.iter().map(move |&byte| f32::from(byte) / divisor)
+}
+
+fn gather<T: Copy>(values: &[T], width: usize, rows: &[usize]) -> Vec<T> {
+    let mut gathered = Vec::with_capacity(rows.len() * width);
+    for row in rows {
+        gathered.extend_from_slice(&values[row * width..][..width]);
+    }
+    gathered
+}
