@@ -1,105 +1,112 @@
-//! Four lanes in plain Rust, which the compiler maps to NEON or SSE2.
+//! Four lanes through the `wide` crate: NEON, SSE2, or plain Rust. The compiler does not vectorize plain arrays here.
 
-use std::array::from_fn;
+use wide::f32x4;
 
 use super::{MAX_LANES, Vector};
 
-/// NEON always has a fused multiply-add and 32 registers. Elsewhere `mul_add` may be a library call.
-const NEON: bool = cfg!(target_arch = "aarch64");
-
 #[derive(Clone, Copy)]
-#[repr(C, align(16))]
-pub(crate) struct Portable([f32; 4]);
+#[repr(transparent)]
+pub(crate) struct Portable(f32x4);
 
 impl Vector for Portable {
     const LANES: usize = 4;
-    const TILE_VECTORS: usize = if NEON { 4 } else { 2 };
-    type Mask = [bool; 4];
+    /// NEON has 32 registers.
+    const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
+    type Mask = f32x4;
 
     #[inline(always)]
     unsafe fn read(source: *const f32, count: usize) -> Self {
         // SAFETY: the caller vouches for `count` floats.
-        Self(from_fn(|lane| if lane < count { unsafe { *source.add(lane) } } else { 0.0 }))
+        Self(f32x4::from_array(unsafe {
+            match count {
+                0 => [0.0; 4],
+                1 => [*source, 0.0, 0.0, 0.0],
+                2 => [*source, *source.add(1), 0.0, 0.0],
+                3 => [*source, *source.add(1), *source.add(2), 0.0],
+                _ => *source.cast(),
+            }
+        }))
     }
 
     #[inline(always)]
     unsafe fn write(self, destination: *mut f32, count: usize) {
-        for (lane, value) in self.0.into_iter().enumerate() {
-            if lane < count {
-                // SAFETY: the caller vouches for `count` floats.
-                unsafe { *destination.add(lane) = value };
+        let lanes = self.0.to_array();
+        // SAFETY: the caller vouches for `count` floats.
+        unsafe {
+            match count {
+                0 => {}
+                1 => *destination = lanes[0],
+                2 => *destination.cast() = [lanes[0], lanes[1]],
+                3 => *destination.cast() = [lanes[0], lanes[1], lanes[2]],
+                _ => *destination.cast() = lanes,
             }
         }
     }
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
-        Self([value; 4])
+        Self(f32x4::splat(value))
     }
 
     #[inline(always)]
     fn add(self, other: Self) -> Self {
-        Self(from_fn(|lane| self.0[lane] + other.0[lane]))
+        Self(self.0 + other.0)
     }
 
     #[inline(always)]
     fn subtract(self, other: Self) -> Self {
-        Self(from_fn(|lane| self.0[lane] - other.0[lane]))
+        Self(self.0 - other.0)
     }
 
     #[inline(always)]
     fn multiply(self, other: Self) -> Self {
-        Self(from_fn(|lane| self.0[lane] * other.0[lane]))
+        Self(self.0 * other.0)
     }
 
     #[inline(always)]
     fn divide(self, other: Self) -> Self {
-        Self(from_fn(|lane| self.0[lane] / other.0[lane]))
+        Self(self.0 / other.0)
     }
 
     #[inline(always)]
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
-        if NEON {
-            Self(from_fn(|lane| self.0[lane].mul_add(factor.0[lane], addend.0[lane])))
-        } else {
-            self.multiply(factor).add(addend)
-        }
+        Self(self.0.mul_add(factor.0, addend.0))
     }
 
     #[inline(always)]
     fn round_ties_even(self) -> Self {
-        Self(self.0.map(f32::round_ties_even))
+        Self(self.0.round_ties_even())
     }
 
     #[inline(always)]
     fn clamp(self, min: Self, max: Self) -> Self {
-        let raised = Self::select(from_fn(|lane| self.0[lane] < min.0[lane]), min, self);
-        Self::select(from_fn(|lane| raised.0[lane] > max.0[lane]), max, raised)
+        let raised = Self::select(self.0.simd_lt(min.0), min, self);
+        Self::select(raised.0.simd_gt(max.0), max, raised)
     }
 
     #[inline(always)]
     fn equals(self, other: Self) -> Self::Mask {
-        from_fn(|lane| self.0[lane] == other.0[lane])
+        self.0.simd_eq(other.0)
     }
 
     #[inline(always)]
     fn exceeds(self, other: Self) -> Self::Mask {
-        from_fn(|lane| (self.0[lane] > other.0[lane]) | (self.0[lane].is_nan() & !other.0[lane].is_nan()))
+        other.equals(other) & !self.0.simd_le(other.0)
     }
 
     #[inline(always)]
     fn select(mask: Self::Mask, if_set: Self, if_clear: Self) -> Self {
-        Self(from_fn(|lane| if mask[lane] { if_set.0[lane] } else { if_clear.0[lane] }))
+        Self(mask.select(if_set.0, if_clear.0))
     }
 
     #[inline(always)]
     fn sum(self) -> f32 {
-        (self.0[0] + self.0[2]) + (self.0[1] + self.0[3])
+        self.0.reduce_add()
     }
 
     #[inline(always)]
     fn transpose(block: &mut [Self; MAX_LANES]) {
-        let columns: [Self; 4] = from_fn(|column| Self(from_fn(|row| block[row].0[column])));
-        block[..4].copy_from_slice(&columns);
+        [block[0].0, block[1].0, block[2].0, block[3].0] =
+            f32x4::transpose([block[0].0, block[1].0, block[2].0, block[3].0]);
     }
 }

@@ -94,3 +94,16 @@ fn nan_stays_and_infinity_clamps() {
     assert_close(&y, &[f32::NAN, 127.0, -128.0, 127.0, 127.0, -128.0], 0.0, "y");
     assert_eq!(dx, [0.0, 0.0, 0.0, 1.0, 0.0, 1.0]);
 }
+
+#[test]
+fn rounding_is_right_at_every_magnitude() {
+    let x = [0.49999997, -0.3, -0.0, 8388607.5, -8388609.0, 2147483648.0, -3e9, 1e30, 1e-40];
+    let layout = QuantLayout { outer: 1, channels: 1, inner: x.len(), block: 0 };
+    let mut y = x;
+    fake_quant(
+        Source::InPlace,
+        &Quantizer { layout, scale: &[1.0], zero_point: &[0.0], min: f32::MIN, max: f32::MAX },
+        &mut y,
+    );
+    assert_eq!(bits(&y), bits(&x.map(|value| value.round_ties_even() + 0.0)));
+}
