@@ -5,10 +5,16 @@ use std::hint::black_box;
 use super::pack::{pack, prefetch_lines, unpack};
 use super::{Block, Product, SharedOutput, TILE_ROWS};
 use crate::scratch::Scratch;
-use crate::simd::{MAX_LANES, Vector, multiversion};
+use crate::simd::{MAX_LANES, Vector, multiversion, prefetch};
 
 /// The depth of one packed panel, which should stay in L1: 32 KB with AVX-512.
 const PANEL_DEPTH: usize = 128;
+
+/// A left operand up to this size stays in L2, where prefetching it only costs time.
+const CACHED_FLOATS: usize = 1 << 18;
+
+/// Just under the nine taps of a 3x3 kernel, so that every channel is touched.
+const LEFT_PREFETCH_STEP: usize = 8;
 
 multiversion! {
     /// The product has passed `check_bounds` against this output.
@@ -69,6 +75,11 @@ fn compute_tiles<V: Vector, const WIDTH: usize>(product: &Product, block: &Block
             // A short last tile repeats its last row.
             let row = |within: usize| (index * TILE_ROWS + within).min(rows.len() - 1);
             let starts = std::array::from_fn(|within| left_data.wrapping_add(rows[row(within)]));
+            // Hardware prefetchers do not follow the left operand's jumps from channel to channel.
+            if left.data.len() > CACHED_FLOATS {
+                let ahead = left_data.wrapping_add(rows[row(3 * TILE_ROWS)]);
+                offsets.iter().step_by(LEFT_PREFETCH_STEP).for_each(|&offset| prefetch(ahead.wrapping_add(offset)));
+            }
             let initial = if pass == 0 { [bias; TILE_ROWS] } else { *saved };
             // SAFETY: `check_bounds` covered every row's offset plus every depth's offset.
             let tile = unsafe { accumulate(initial, starts, offsets, panel) };
