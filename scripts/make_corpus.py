@@ -1,0 +1,502 @@
+"""Rebuilds scripts/corpus from real exporters and quantizers: python make_corpus.py [CASE ...]"""
+
+import sys
+from collections.abc import Callable, Container
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import onnx
+import torch
+from corpus_tools import Arrays, export, quantize, record
+from onnx import TensorProto as T
+from onnx import helper, numpy_helper
+from onnxruntime.quantization import QuantType as Q
+from torch import nn
+from torch_reference import OPS
+
+# The model, one batch, a description and, for some, options of `record`.
+Case = tuple[onnx.ModelProto, Arrays, str] | tuple[onnx.ModelProto, Arrays, str, dict[str, Any]]
+
+FLOAT_WEIGHTS = {"AddQDQPairToWeight": True, "QuantizeBias": False}
+BEFORE_13 = {"Softmax": lambda a, x: x.flatten(a.get("axis", 1)).softmax(-1).reshape(x.shape)}
+CASES: dict[str, Callable[[], Case]] = {}
+
+
+def case(function: Callable[[], Case]) -> Callable[[], Case]:
+    CASES[function.__name__] = function
+    return function
+
+
+def noise(*shape: int, name: str = "input") -> Arrays:
+    return {name: torch.randn(*shape).numpy()}
+
+
+def tokens(batch: int = 3, length: int = 8, vocabulary: int = 50) -> Arrays:
+    mask = np.ones((batch, length), np.int64)
+    mask[1, length - 3 :] = 0
+    return {"input_ids": torch.randint(1, vocabulary, (batch, length)).numpy(), "attention_mask": mask}
+
+
+def settled(module: nn.Module, *shape: int) -> nn.Module:
+    """Gives biases, norm gains and running statistics the uneven values of a trained model."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+        for _ in range(30 if shape else 0):
+            module.train()(torch.randn(*shape))
+    return module.eval()
+
+
+def mlp(width: int = 32) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
+class Residual(nn.Module):
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*layers)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.body(x)
+
+
+def conv_bn(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False), nn.BatchNorm2d(outputs)
+    )
+
+
+def head(width: int) -> nn.Module:
+    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
+
+
+def resnet() -> nn.Module:
+    net = nn.Sequential(
+        conv_bn(3, 8),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+        Residual(conv_bn(8, 8), nn.ReLU(), conv_bn(8, 8)),
+        nn.ReLU(),
+        conv_bn(8, 12, stride=2),
+        nn.ReLU(),
+        head(12),
+    )
+    return settled(net, 4, 3, 12, 12)
+
+
+class Logits(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = settled(model)
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=input_ids, attention_mask=attention_mask).logits
+
+
+def bert() -> nn.Module:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    config = BertConfig(
+        vocab_size=50,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=32,
+        max_position_embeddings=16,
+        num_labels=3,
+        initializer_range=0.2,
+        attn_implementation="eager",
+    )
+    return Logits(BertForSequenceClassification(config))
+
+
+def poc_mlp(opset: int = 14) -> tuple[onnx.ModelProto, Arrays]:
+    feeds = noise(8, 32, name="input-0")
+    model = export(mlp(), feeds, opset, output="output-0")
+    return quantize(model, feeds, extra_options=FLOAT_WEIGHTS), feeds
+
+
+def quantizers(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [n for n in model.graph.node if n.op_type in ("QuantizeLinear", "DequantizeLinear")]
+
+
+def drop_initializers(model: onnx.ModelProto, names: Container[str]) -> list[onnx.TensorProto]:
+    dropped = [t for t in model.graph.initializer if t.name in names]
+    for tensor in dropped:
+        model.graph.initializer.remove(tensor)
+    return dropped
+
+
+@case
+def ort_float_weights() -> Case:
+    return *poc_mlp(), "quantize_static with AddQDQPairToWeight and no bias quantization, as in ORT's QAT example."
+
+
+@case
+def ort_defaults() -> Case:
+    feeds = noise(8, 32)
+    return (
+        quantize(export(mlp(), feeds), feeds),
+        feeds,
+        "quantize_static defaults: int8 weights and int32 biases behind a lone DQ.",
+    )
+
+
+@case
+def zero_point_omitted() -> Case:
+    feeds = {"input": torch.rand(8, 32).numpy()}
+    model = quantize(export(mlp(), feeds), feeds, activation_type=Q.QUInt8, per_channel=True)
+    zeros = {
+        t.name for t in model.graph.initializer if t.name.endswith("zero_point") and not numpy_helper.to_array(t).any()
+    }
+    for node in quantizers(model):
+        if node.input[2] in zeros:
+            del node.input[2]
+    drop_initializers(model, zeros)
+    return model, feeds, "Every all-zero zero point is left out, per tensor and per channel."
+
+
+@case
+def zero_point_constant_node() -> Case:
+    model, feeds = poc_mlp()
+    for tensor in drop_initializers(model, {n.input[2] for n in quantizers(model)}):
+        model.graph.node.insert(0, helper.make_node("Constant", [], [f"{tensor.name}_source"], value=tensor))
+        model.graph.node.insert(1, helper.make_node("Identity", [f"{tensor.name}_source"], [tensor.name]))
+    return model, feeds, "Zero points come from Constant nodes through Identity, not from initializers."
+
+
+@case
+def initializers_as_inputs() -> Case:
+    model, feeds = poc_mlp()
+    model.graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
+    )
+    return model, feeds, "Weights, scales and zero points are listed as graph inputs too."
+
+
+@case
+def one_q_two_dq() -> Case:
+    feeds = noise(8, 16)
+    net = nn.Sequential(nn.Linear(16, 16), Residual(nn.Linear(16, 16), nn.Tanh()), nn.Linear(16, 4))
+    model = quantize(export(net, feeds), feeds, extra_options=FLOAT_WEIGHTS)
+    add = next(n for n in model.graph.node if n.op_type == "Add")
+    shared = next(n for n in model.graph.node if n.output[0] == add.input[0])
+    add.input[0] = "second_dq"
+    model.graph.node.insert(
+        list(model.graph.node).index(add), helper.make_node("DequantizeLinear", shared.input, ["second_dq"])
+    )
+    return model, feeds, "One QuantizeLinear feeds two DequantizeLinear nodes."
+
+
+@case
+def ort_resnet_per_channel() -> Case:
+    feeds = noise(4, 3, 12, 12)
+    model = quantize(export(resnet(), feeds), feeds, per_channel=True, activation_type=Q.QUInt8)
+    return model, feeds, "Residual CNN, per-channel int8 weights, uint8 activations, Relu absorbed by the quantizers."
+
+
+@case
+def external_data() -> Case:
+    feeds = noise(4, 3, 12, 12)
+    model = quantize(export(resnet(), feeds), feeds, weight_type=Q.QUInt8, activation_type=Q.QUInt8)
+    return (
+        model,
+        feeds,
+        "uint8 weights with non-zero zero points, stored in a file beside the model.",
+        {"external": True},
+    )
+
+
+@case
+def ort_mobilenet() -> Case:
+    from torchvision.ops import SqueezeExcitation
+
+    block = Residual(
+        conv_bn(8, 16, 1),
+        nn.ReLU6(),
+        conv_bn(16, 16, groups=16),
+        nn.Hardswish(),
+        SqueezeExcitation(16, 4, scale_activation=nn.Hardsigmoid),
+        conv_bn(16, 8, 1),
+    )
+    net, feeds = (
+        settled(nn.Sequential(conv_bn(3, 8, stride=2), nn.SiLU(), block, head(8)), 4, 3, 10, 10),
+        noise(4, 3, 10, 10),
+    )
+    return (
+        quantize(export(net, feeds), feeds, per_channel=True),
+        feeds,
+        "Depthwise Conv, ReLU6, HardSwish, SiLU and squeeze-excite.",
+    )
+
+
+@case
+def torch_qat_per_channel() -> Case:
+    from torch.ao import quantization as tq
+
+    net = nn.Sequential(tq.QuantStub(), resnet()).train()
+    net.qconfig = tq.QConfig(activation=tq.default_fake_quant, weight=tq.default_per_channel_weight_fake_quant)
+    tq.prepare_qat(net, inplace=True)
+    feeds = noise(4, 3, 12, 12)
+    net.eval()(torch.from_numpy(feeds["input"]))
+    net.apply(tq.disable_observer)
+    return (
+        export(net, feeds, 13),
+        feeds,
+        "PyTorch prepare_qat exported at opset 13: per-channel weights, "
+        "7-bit activations, unfolded BatchNormalization.",
+    )
+
+
+@case
+def brevitas_w4a4() -> Case:
+    import io
+
+    import brevitas.nn as qnn
+    from brevitas.export import export_onnx_qcdq
+
+    net = nn.Sequential(
+        qnn.QuantIdentity(bit_width=8),
+        qnn.QuantConv2d(3, 8, 3, weight_bit_width=4, weight_scaling_per_output_channel=True),
+        nn.BatchNorm2d(8),
+        qnn.QuantReLU(bit_width=4),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        qnn.QuantLinear(72, 10, weight_bit_width=4),
+    )
+    feeds, file = noise(4, 3, 8, 8), io.BytesIO()
+    export_onnx_qcdq(
+        settled(net, 4, 3, 8, 8),
+        torch.from_numpy(feeds["input"]),
+        file,
+        opset_version=13,
+        dynamo=False,
+        input_names=["input"],
+        output_names=["logits"],
+        dynamic_axes={"input": {0: "batch"}},
+    )
+    return onnx.load_from_string(file.getvalue()), feeds, "Brevitas 4-bit export: Q, Clip on the integers, DQ."
+
+
+@case
+def ort_int4_int16() -> Case:
+    feeds = noise(8, 32)
+    model = quantize(export(mlp(), feeds, 20), feeds, weight_type=Q.QInt4, activation_type=Q.QUInt16, per_channel=True)
+    return model, feeds, "Opset 21: packed int4 weights and uint16 activations."
+
+
+@case
+def ort_contrib_domain() -> Case:
+    feeds = noise(8, 32)
+    model = quantize(export(mlp(), feeds), feeds, activation_type=Q.QInt16, extra_options={"UseQDQContribOps": True})
+    return model, feeds, "Q and DQ from the com.microsoft domain, int16 activations."
+
+
+def two_layers(nodes: list[onnx.NodeProto], tensors: Arrays, opset: int) -> onnx.ModelProto:
+    tensors["head"] = (torch.randn(12, 5) / 3).numpy()
+    nodes += [
+        helper.make_node("MatMul", ["x", "w"], ["h"]),
+        helper.make_node("Tanh", ["h"], ["t"]),
+        helper.make_node("MatMul", ["t", "head"], ["logits"]),
+    ]
+    inputs, outputs = [
+        [helper.make_tensor_value_info(name, T.FLOAT, ["batch", width])]
+        for name, width in (("input", 40), ("logits", 5))
+    ]
+    graph = helper.make_graph(
+        nodes, "two_layers", inputs, outputs, [numpy_helper.from_array(v, k) for k, v in tensors.items()]
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+@case
+def blocked_int4() -> Case:
+    import ml_dtypes
+
+    tensors = {
+        "weight": torch.randint(-8, 8, (40, 12)).numpy().astype(ml_dtypes.int4),
+        "scale": (0.02 + torch.rand(3, 12) / 40).numpy(),
+    }
+    nodes = [
+        helper.make_node("Identity", ["input"], ["x"]),
+        helper.make_node("DequantizeLinear", ["weight", "scale"], ["w"], axis=0, block_size=16),
+    ]
+    return (
+        two_layers(nodes, tensors, 21),
+        noise(8, 40),
+        "Weight-only blocked int4 with a short last block and no zero point.",
+    )
+
+
+@case
+def float8() -> Case:
+    import ml_dtypes
+
+    tensors = {
+        "weight": (torch.randn(40, 12) / 6).numpy(),
+        "input_scale": np.array(0.005, np.float32),
+        "weight_scale": np.array(0.001, np.float32),
+        "zero": np.zeros((), ml_dtypes.float8_e4m3fn),
+    }
+    nodes = []
+    for source, result in (("input", "x"), ("weight", "w")):
+        nodes += [
+            helper.make_node("QuantizeLinear", [source, f"{source}_scale", "zero"], [f"{source}_q"]),
+            helper.make_node("DequantizeLinear", [f"{source}_q", f"{source}_scale", "zero"], [result]),
+        ]
+    return (
+        two_layers(nodes, tensors, 19),
+        noise(8, 40),
+        "Saturating float8 e4m3fn weights and activations that share one zero point.",
+    )
+
+
+@case
+def ort_bert() -> Case:
+    feeds = tokens()
+    model = quantize(export(bert(), feeds), feeds, per_channel=True, op_types_to_quantize=["MatMul", "Gemm", "Gather"])
+    return model, feeds, "Hugging Face BERT with dynamic batch and sequence, quantized embeddings and MatMuls."
+
+
+@case
+def ort_bert_fused() -> Case:
+    tensors = {
+        name: (torch.randn(*shape) * spread + (name.startswith("gain"))).numpy()
+        for name, shape, spread in (
+            ("embedding", (50, 16), 1),
+            ("qkv", (16, 48), 0.3),
+            ("qkv_bias", (48,), 0.1),
+            ("out", (16, 16), 0.3),
+            ("out_bias", (16,), 0.1),
+            ("gain1", (16,), 0.1),
+            ("shift1", (16,), 0.1),
+            ("up", (16, 32), 0.3),
+            ("up_bias", (32,), 0.1),
+            ("down", (32, 16), 0.2),
+            ("gain2", (16,), 0.1),
+            ("shift2", (16,), 0.1),
+            ("classifier", (16, 3), 0.3),
+        )
+    } | {"first": np.array(0)}
+    node, fused = helper.make_node, {"domain": "com.microsoft"}
+    nodes = [
+        node("Gather", ["embedding", "input_ids"], ["x"]),
+        node("Cast", ["attention_mask"], ["mask"], to=T.INT32),
+        node("Attention", ["x", "qkv", "qkv_bias", "mask"], ["context"], num_heads=2, **fused),
+        node("MatMul", ["context", "out"], ["mixed"]),
+        node(
+            "SkipLayerNormalization", ["mixed", "x", "gain1", "shift1", "out_bias"], ["normed"], epsilon=1e-5, **fused
+        ),
+        node("MatMul", ["normed", "up"], ["wide"]),
+        node("BiasGelu", ["wide", "up_bias"], ["active"], **fused),
+        node("MatMul", ["active", "down"], ["narrow"]),
+        node("SkipLayerNormalization", ["narrow", "normed", "gain2", "shift2"], ["hidden"], epsilon=1e-5, **fused),
+        node("Gather", ["hidden", "first"], ["pooled"], axis=1),
+        node("MatMul", ["pooled", "classifier"], ["logits"]),
+    ]
+    feeds = tokens()
+    inputs = [helper.make_tensor_value_info(name, T.INT64, ["batch", "sequence"]) for name in feeds]
+    graph = helper.make_graph(
+        nodes,
+        "fused_bert",
+        inputs,
+        [helper.make_tensor_value_info("logits", T.FLOAT, ["batch", 3])],
+        [numpy_helper.from_array(v, k) for k, v in tensors.items()],
+    )
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 13), helper.make_opsetid("com.microsoft", 1)], ir_version=8
+    )
+    model = quantize(model, feeds, op_types_to_quantize=["MatMul"], extra_options={"DefaultTensorType": T.FLOAT})
+    return (
+        model,
+        feeds,
+        "A BERT layer in ORT's fused operators (Attention, SkipLayerNormalization, BiasGelu), "
+        "whose shapes ONNX cannot infer.",
+    )
+
+
+@case
+def dynamo_vit() -> Case:
+    from timm.models.vision_transformer import VisionTransformer
+
+    net, feeds = (
+        settled(VisionTransformer(8, 4, 3, 5, embed_dim=16, depth=1, num_heads=2, mlp_ratio=2)),
+        noise(3, 3, 8, 8),
+    )
+    with torch.no_grad():
+        for parameter in (p for p in net.parameters() if p.dim() == 2):
+            parameter.normal_(0, 0.25)
+    model = quantize(export(net, feeds, 20, dynamo=True), feeds, op_types_to_quantize=["Conv", "MatMul", "Gemm"])
+    return model, feeds, "timm vision transformer from PyTorch's default exporter."
+
+
+@case
+def ort_unet() -> Case:
+    class Unet(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.down = nn.Sequential(nn.Conv2d(3, 6, 3, 2, 1), nn.LeakyReLU(0.1))
+            self.up, self.out = nn.ConvTranspose2d(6, 4, 2, 2), nn.Conv2d(10, 3, 3, padding=2, dilation=2)
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            low = self.down(x)
+            return self.out(torch.cat([self.up(low), nn.functional.interpolate(low, scale_factor=2.0)], 1))
+
+    feeds = noise(2, 3, 8, 8)
+    return (
+        quantize(export(Unet(), feeds, output="image"), feeds),
+        feeds,
+        "ConvTranspose, Resize, Concat and a dilated Conv under an MSE loss.",
+        {"loss": "mse"},
+    )
+
+
+@case
+def opset_11() -> Case:
+    tensors = {
+        name: (torch.randn(*shape) / 2).numpy()
+        for name, shape in (("w", (6, 4)), ("b", (4,)), ("head", (4, 5)), ("head_bias", (5,)))
+    }
+    node = helper.make_node
+    nodes = [
+        node("MatMul", ["input", "w"], ["product"]),
+        node("Add", ["product", "b"], ["h"]),
+        node("Softmax", ["h"], ["p"]),
+        node("Unsqueeze", ["p"], ["raised"], axes=[1]),
+        node("ReduceSum", ["raised"], ["total"], axes=[2]),
+        node("Squeeze", ["total"], ["pooled"], axes=[1, 2]),
+        node("Gemm", ["pooled", "head", "head_bias"], ["logits"]),
+    ]
+    inputs, outputs = [
+        [helper.make_tensor_value_info(name, T.FLOAT, ["batch", *shape])]
+        for name, shape in (("input", (3, 6)), ("logits", (5,)))
+    ]
+    graph = helper.make_graph(
+        nodes, "opset_11", inputs, outputs, [numpy_helper.from_array(v, k) for k, v in tensors.items()]
+    )
+    model, feeds = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=6), noise(8, 3, 6)
+    return (
+        quantize(model, feeds),
+        feeds,
+        "Opset 11: Softmax flattens from axis 1; Squeeze, Unsqueeze and ReduceSum have axes as attributes.",
+    )
+
+
+def build(cases: dict[str, Callable[[], Case]], root: Path) -> None:
+    """Records each case with the first seed that keeps values clear enough of rounding boundaries."""
+    for name in sys.argv[1:] or cases:
+        for seed in range(20):
+            torch.manual_seed(seed)
+            model, feeds, about, *options = cases[name]()
+            with patch.dict(OPS, BEFORE_13 if any(not o.domain and o.version < 13 for o in model.opset_import) else {}):
+                if record(root / name, model, feeds, about, **(options[0] if options else {})) <= 0.02:
+                    break
+        else:
+            raise SystemExit(f"{name}: no seed gives a usable tolerance")
+
+
+if __name__ == "__main__":
+    build(CASES, Path(__file__).resolve().parent / "corpus")
