@@ -1,0 +1,19 @@
+//! The passes from a user's model to training artifacts, and back. Each takes a graph by reference and returns a new
+//! one, and none keeps state.
+//!
+//! Internal to `qat`: this crate has no stable API.
+
+pub mod backward;
+pub mod expand;
+pub mod export;
+pub mod functions;
+pub mod loss;
+pub mod normalize;
+pub mod optimizer;
+pub mod parameters;
+pub mod pipeline;
+pub mod quantizers;
+mod rewrite;
+
+#[cfg(test)]
+mod testing;

@@ -103,6 +103,12 @@ impl Builder {
         self.multi(kind, inputs, &like.attributes, 1).remove(0)
     }
 
+    /// What `node` does, with `x` as its first input.
+    pub fn redo(&self, node: &Node, x: &str) -> String {
+        let inputs: Vec<&str> = [x].into_iter().chain(node.inputs[1..].iter().map(String::as_str)).collect();
+        self.op_like(&node.kind(), &inputs, node)
+    }
+
     /// An operation with any number of outputs.
     pub fn multi(&self, kind: &str, inputs: &[&str], attributes: &[Attribute], outputs: usize) -> Vec<String> {
         let mut key = format!("{kind}{inputs:?}{outputs}");

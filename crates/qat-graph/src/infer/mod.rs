@@ -21,16 +21,27 @@ const UNKNOWN: i64 = i64::MIN + 0x5a5a_5a5a;
 
 /// What is known about each value of a graph.
 #[derive(Default)]
-pub struct Facts(HashMap<String, Fact>);
+pub struct Facts {
+    by_name: HashMap<String, Fact>,
+    folds_any_size: bool,
+}
 
 impl Facts {
     /// The facts of a sorted graph, from the declared shapes of its inputs.
     pub fn of(graph: &Graph) -> Result<Self> {
-        let mut facts = Self::of_sources(graph)?;
+        Self::of_sources(graph)?.through(graph)
+    }
+
+    /// Like [`Facts::of`], with the values of large constant expressions too.
+    pub fn with_all_constants(graph: &Graph) -> Result<Self> {
+        Self { folds_any_size: true, ..Self::of_sources(graph)? }.through(graph)
+    }
+
+    fn through(mut self, graph: &Graph) -> Result<Self> {
         for node in &graph.nodes {
-            facts.infer(node)?;
+            self.infer(node)?;
         }
-        Ok(facts)
+        Ok(self)
     }
 
     /// The facts of the inputs and initializers alone.
@@ -46,11 +57,11 @@ impl Facts {
     }
 
     pub fn insert(&mut self, name: &str, fact: Fact) {
-        self.0.insert(name.into(), fact);
+        self.by_name.insert(name.into(), fact);
     }
 
     pub fn get(&self, name: &str) -> Option<&Fact> {
-        self.0.get(name)
+        self.by_name.get(name)
     }
 
     pub fn value(&self, name: &str) -> Option<&Tensor> {
@@ -86,7 +97,9 @@ impl Facts {
         for fact in &outputs {
             element_count(&fact.shape.iter().map(|dim| dim.unwrap_or(1)).collect::<Vec<_>>())?;
         }
-        if let [output] = outputs.as_mut_slice() {
+        if let [output] = outputs.as_mut_slice()
+            && (self.folds_any_size || operator.role == Role::Reshape || output.count() <= Some(FOLDING_LIMIT))
+        {
             fold(operator, &site, output)?;
         }
         Ok(outputs)
@@ -97,7 +110,7 @@ impl Index<&str> for Facts {
     type Output = Fact;
 
     fn index(&self, name: &str) -> &Fact {
-        &self.0[name]
+        &self.by_name[name]
     }
 }
 
@@ -112,7 +125,7 @@ fn infer_by_expansion(operator: &Operator, site: &Site) -> Result<Vec<Fact>> {
     let results = operator.expanded(site, &builder)?.context("it has no shape rule")?;
     for node in builder.take_nodes() {
         let outputs = inner.outputs_of(&node)?;
-        inner.0.extend(node.outputs.into_iter().zip(outputs));
+        inner.by_name.extend(node.outputs.into_iter().zip(outputs));
     }
     Ok(results.iter().map(|name| inner[name].clone()).collect())
 }
@@ -120,8 +133,7 @@ fn infer_by_expansion(operator: &Operator, site: &Site) -> Result<Vec<Fact>> {
 /// Computes the output if the inputs allow.
 fn fold(operator: &Operator, site: &Site, output: &mut Fact) -> Result<()> {
     let (Some(evaluate), Ok(shape)) = (operator.evaluate, output.sizes()) else { return Ok(()) };
-    let is_view = operator.role == Role::Reshape;
-    if output.value.is_some() || !is_view && output.count() > Some(FOLDING_LIMIT) {
+    if output.value.is_some() {
         return Ok(());
     }
     if site.present().all(|fact| fact.value.is_some()) {
@@ -129,7 +141,7 @@ fn fold(operator: &Operator, site: &Site, output: &mut Fact) -> Result<()> {
         return Ok(());
     }
 
-    let moves_elements = is_view || operator.role == Role::Move || site.node.is_any(&["Concat", "Cast"]);
+    let moves_elements = operators::moves_elements(site.node) || site.node.is_any(&["Concat", "Cast"]);
     if !moves_elements || output.dtype != DType::Int64 || site.present().all(|fact| fact.partial.is_none()) {
         return Ok(());
     }

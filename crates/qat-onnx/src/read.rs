@@ -1,0 +1,175 @@
+//! Protobuf messages to the graph type. Each function takes out the fields that it models and encodes the rest.
+
+use std::mem::take;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use prost::Message;
+use qat_graph::{
+    Attribute, AttributeValue, DType, Encoding, Extent, Function, Graph, Model, Node, Opaque, Stored, Tensor,
+    ValueInfo, element_count,
+};
+
+use crate::proto::attribute_proto::AttributeType;
+use crate::proto::tensor_proto::DataLocation;
+use crate::proto::tensor_shape_proto::dimension;
+use crate::proto::{self, type_proto};
+use crate::{external, tensor};
+
+pub struct Reader<'a> {
+    /// Where external data is.
+    pub folder: Option<&'a Path>,
+}
+
+/// Takes a text, but leaves an empty one in place, so that "present and empty" survives.
+fn text(field: &mut Option<String>) -> String {
+    field.take_if(|text| !text.is_empty()).unwrap_or_default()
+}
+
+fn rest(message: &impl Message) -> Opaque {
+    Opaque(message.encode_to_vec())
+}
+
+fn opsets(imports: Vec<proto::OperatorSetIdProto>) -> Vec<(String, i64)> {
+    imports.iter().map(|import| (import.domain().to_owned(), import.version())).collect()
+}
+
+impl Reader<'_> {
+    pub fn model(&self, mut model: proto::ModelProto) -> Result<Model> {
+        Ok(Model {
+            ir_version: model.ir_version.take().unwrap_or_default(),
+            opsets: opsets(take(&mut model.opset_import)),
+            producer: text(&mut model.producer_name),
+            graph: self.graph(model.graph.take().unwrap_or_default())?,
+            functions: take(&mut model.functions).into_iter().map(|f| self.function(f)).collect::<Result<_>>()?,
+            rest: rest(&model),
+        })
+    }
+
+    fn function(&self, mut function: proto::FunctionProto) -> Result<Function> {
+        Ok(Function {
+            name: text(&mut function.name),
+            domain: text(&mut function.domain),
+            overload: text(&mut function.overload),
+            inputs: take(&mut function.input),
+            outputs: take(&mut function.output),
+            attributes: take(&mut function.attribute),
+            defaults: self.attributes(take(&mut function.attribute_proto))?,
+            nodes: self.nodes(take(&mut function.node))?,
+            opsets: opsets(take(&mut function.opset_import)),
+            rest: rest(&function),
+        })
+    }
+
+    fn graph(&self, mut graph: proto::GraphProto) -> Result<Graph> {
+        let mut sparse = graph.sparse_initializer.iter().flat_map(|sparse| sparse.values.iter().chain(&sparse.indices));
+        let all_inside = sparse.all(|part| part.data_location() != DataLocation::External);
+        ensure!(all_inside, "sparse initializers with external data are not supported");
+        let infos = |infos: &mut Vec<proto::ValueInfoProto>| take(infos).into_iter().map(value_info).collect();
+        let mut read = Graph {
+            name: text(&mut graph.name),
+            nodes: self.nodes(take(&mut graph.node))?,
+            inputs: infos(&mut graph.input),
+            outputs: infos(&mut graph.output),
+            value_infos: infos(&mut graph.value_info),
+            ..Graph::default()
+        };
+        for mut initializer in take(&mut graph.initializer) {
+            let name = text(&mut initializer.name);
+            let stored = self.tensor(initializer).with_context(|| format!("the tensor '{name}'"))?;
+            ensure!(!read.initializers.contains_key(&name), "two initializers are named '{name}'");
+            read.initializers.insert(name, stored);
+        }
+        Ok(Graph { rest: rest(&graph), ..read })
+    }
+
+    fn nodes(&self, nodes: Vec<proto::NodeProto>) -> Result<Vec<Node>> {
+        let read = |mut node: proto::NodeProto| {
+            let read = Node {
+                name: text(&mut node.name),
+                op_type: text(&mut node.op_type),
+                domain: text(&mut node.domain),
+                overload: text(&mut node.overload),
+                inputs: take(&mut node.input),
+                outputs: take(&mut node.output),
+                ..Node::default()
+            };
+            let attributes = self.attributes(take(&mut node.attribute)).with_context(|| read.describe())?;
+            Ok(Node { attributes, rest: rest(&node), ..read })
+        };
+        nodes.into_iter().map(read).collect()
+    }
+
+    fn attributes(&self, attributes: Vec<proto::AttributeProto>) -> Result<Vec<Attribute>> {
+        let read = |mut attribute: proto::AttributeProto| {
+            let (name, value) = (text(&mut attribute.name), self.attribute_value(&mut attribute)?);
+            Ok(Attribute { name, value, rest: rest(&attribute) })
+        };
+        attributes.into_iter().map(read).collect()
+    }
+
+    fn attribute_value(&self, attribute: &mut proto::AttributeProto) -> Result<AttributeValue> {
+        let reference = text(&mut attribute.ref_attr_name);
+        if !reference.is_empty() {
+            return Ok(AttributeValue::Reference(reference));
+        }
+        let is_text = attribute.s.iter().chain(&attribute.strings).all(|bytes| str::from_utf8(bytes).is_ok());
+        let decode = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap_or_default();
+        let value = match attribute.r#type() {
+            AttributeType::Int => AttributeValue::Int(attribute.i.take().unwrap_or_default()),
+            AttributeType::Float => AttributeValue::Float(attribute.f.take().unwrap_or_default()),
+            AttributeType::Ints => AttributeValue::Ints(take(&mut attribute.ints)),
+            AttributeType::Floats => AttributeValue::Floats(take(&mut attribute.floats)),
+            AttributeType::String if is_text => AttributeValue::Text(decode(attribute.s.take().unwrap_or_default())),
+            AttributeType::Strings if is_text => {
+                AttributeValue::Texts(take(&mut attribute.strings).into_iter().map(decode).collect())
+            }
+            AttributeType::Tensor => AttributeValue::Tensor(self.tensor(attribute.t.take().unwrap_or_default())?),
+            AttributeType::Graph => self.graph(attribute.g.take().unwrap_or_default())?.into(),
+            _ => return Ok(AttributeValue::Other),
+        };
+        attribute.r#type = None;
+        Ok(value)
+    }
+
+    fn tensor(&self, mut proto: proto::TensorProto) -> Result<Stored> {
+        let (dtype, dims) =
+            (DType::from_onnx(proto.data_type.take().unwrap_or_default().into()), take(&mut proto.dims));
+        let shape: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
+        let shape = shape.with_context(|| format!("its shape {dims:?} has a negative size"))?;
+        let (encoding, tensor) = if proto.data_location() == DataLocation::External {
+            proto.data_location = None;
+            let size = (element_count(&shape)? * dtype.bits()).div_ceil(8) as u64;
+            let bytes =
+                external::read(&take(&mut proto.external_data), self.folder, (dtype.bits() > 0).then_some(size))?;
+            (Encoding::External, Tensor::from_bytes(dtype, &shape, bytes)?)
+        } else {
+            let typed = tensor::take_typed(&mut proto, dtype);
+            match proto.raw_data.take_if(|raw| !raw.is_empty() || typed.is_empty()) {
+                Some(raw) => (Encoding::Raw, Tensor::from_bytes(dtype, &shape, &raw[..])?),
+                None => (Encoding::Typed, Tensor::from_bytes(dtype, &shape, typed)?),
+            }
+        };
+        Ok(Stored { tensor, encoding, rest: rest(&proto) })
+    }
+}
+
+/// The type stays in `rest` too, because it can hold more than a tensor's element type and shape.
+fn value_info(mut info: proto::ValueInfoProto) -> ValueInfo {
+    let (dtype, shape) = declared_type(&info);
+    ValueInfo { name: text(&mut info.name), dtype, shape, rest: rest(&info) }
+}
+
+pub fn declared_type(info: &proto::ValueInfoProto) -> (Option<DType>, Option<Vec<Extent>>) {
+    let Some(type_proto::Value::TensorType(tensor)) = info.r#type.as_ref().and_then(|kind| kind.value.as_ref()) else {
+        return (None, None);
+    };
+    // Some exporters write -1 or 0 for a size that varies.
+    let extent = |dimension: &proto::tensor_shape_proto::Dimension| match &dimension.value {
+        Some(dimension::Value::DimValue(size)) if *size > 0 => Extent::Fixed(*size as usize),
+        Some(dimension::Value::DimParam(name)) if !name.is_empty() => Extent::Named(name.clone()),
+        _ => Extent::Unknown,
+    };
+    let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(extent).collect());
+    (Some(DType::from_onnx(tensor.elem_type().into())), shape)
+}

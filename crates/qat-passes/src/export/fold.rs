@@ -1,0 +1,71 @@
+//! Stores as integers each weight that the model would quantize on every run.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use qat_graph::operators::quantize::linear_spec;
+use qat_graph::{Encoding, Facts, Links, Model, Stored};
+
+use crate::normalize::normalize;
+use crate::quantizers::resolve_zero_points;
+
+/// Turns float weight, Q, DQ into integers, DQ. The integers take the name of the Q's output.
+pub fn fold_weights(source: &Model) -> Result<Model> {
+    let working = resolve_zero_points(&normalize(source)?.graph)?.graph;
+    let (facts, links, mut model) = (Facts::with_all_constants(&working)?, Links::new(&source.graph), source.clone());
+    let mut folded = HashSet::new();
+    for node in working.nodes.iter().filter(|node| node.is("QuantizeLinear")) {
+        let (site, name) = (facts.site(node), &node.outputs[0]);
+        let (Ok(weight), Ok(scale), Ok(zero_point), Some(_)) =
+            (site.value(0), site.value(1), site.value(2), links.producer(name))
+        else {
+            continue;
+        };
+        let was_external =
+            source.graph.initializers.get(&node.inputs[0]).is_some_and(|s| s.encoding == Encoding::External);
+        let encoding = if was_external { Encoding::External } else { Encoding::Raw };
+        let levels = linear_spec(&site)?.quantize(weight, scale, zero_point);
+        model.graph.initializers.insert(name.clone(), Stored { encoding, ..levels.into() });
+        folded.insert(name.as_str());
+    }
+    if folded.is_empty() {
+        return Ok(model);
+    }
+
+    let graph = &mut model.graph;
+    graph.nodes.retain(|node| !node.output(0).is_some_and(|name| folded.contains(name)));
+    graph.sort()?;
+    graph.prune();
+    let initializers = &graph.initializers;
+    graph.inputs.retain(|info| source.graph.constant(&info.name).is_none() || initializers.contains_key(&info.name));
+    let defined: HashSet<String> = graph.defined_names().map(str::to_owned).collect();
+    graph.value_infos.retain(|info| defined.contains(&info.name));
+    Ok(model)
+}
+
+#[cfg(test)]
+mod tests {
+    use qat_graph::{DType, Tensor, ValueInfo};
+
+    use super::*;
+    use crate::testing::{graph, integers, model, node, operators};
+
+    #[test]
+    fn float_weights_become_integers_and_activations_keep_their_pairs() {
+        let constants = [("w", Tensor::from_f32(&[1, 2], vec![0.3, 99.0])), ("s", Tensor::scalar(0.1))];
+        let nodes = [
+            "t = Transpose w",
+            "wq = QuantizeLinear t s",
+            "wd = DequantizeLinear wq s",
+            "xq = QuantizeLinear x s",
+            "xd = DequantizeLinear xq s",
+            "y = MatMul xd wd",
+        ];
+        let mut source = graph(&[2], &constants, nodes.map(node));
+        source.inputs.push(ValueInfo::fixed("w", DType::Float32, &[1, 2]));
+        let graph = fold_weights(&model(source, 13)).unwrap().graph;
+        assert_eq!(operators(&graph), ["DequantizeLinear", "QuantizeLinear", "DequantizeLinear", "MatMul"]);
+        assert_eq!(graph.constant("wq"), Some(&integers(DType::UInt8, &[2, 1], &[3, 255])));
+        assert_eq!((graph.constant("w"), graph.inputs.len()), (None, 1));
+    }
+}

@@ -1,0 +1,199 @@
+//! Adds a loss: the input `labels` or `target`, and the outputs `loss` and `loss_terms`.
+
+mod class_axis;
+
+use anyhow::{Context, Result, ensure};
+use qat_graph::operators::loss::IGNORED_LABEL;
+use qat_graph::operators::{self, Role};
+use qat_graph::{Builder, DType, Extent, Facts, Graph, Links, Node, ValueInfo};
+use serde::{Deserialize, Serialize};
+
+use crate::rewrite::free_names;
+
+pub const LOSS: &str = "loss";
+pub const LOSS_TERMS: &str = "loss_terms";
+
+/// Part of the artifact format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LossKind {
+    #[default]
+    CrossEntropy,
+    Mse,
+    L1,
+    BceWithLogits,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct LossOptions {
+    pub kind: LossKind,
+    pub class_axis: Option<i64>,
+}
+
+/// An output that the loss reads. Part of the artifact format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Head {
+    pub output: String,
+    /// The input that holds its labels or targets.
+    pub expected: String,
+    /// For cross-entropy.
+    pub class_axis: Option<usize>,
+    /// `Softmax` or `Sigmoid`, if the output comes from one and the loss reads its input instead.
+    pub logits_of: Option<String>,
+}
+
+/// The loss reads the graph's first output.
+pub fn add_loss(source: &Graph, options: &LossOptions) -> Result<(Graph, Vec<Head>)> {
+    let mut graph = source.clone();
+    let expected = if options.kind == LossKind::CrossEntropy { "labels" } else { "target" };
+    free_names(&mut graph, &[LOSS, LOSS_TERMS, expected].map(str::to_owned))?;
+    let (facts, links, b) = (Facts::of(&graph)?, Links::new(&graph), Builder::beside(&graph));
+    b.enter(LOSS);
+
+    let writer = Writer { facts: &facts, links: &links, options, b: &b };
+    let written = writer.head(&graph.outputs[0].name, expected)?;
+    let divisor = b.cast(&b.op("Max", &[&written.count, &b.int(1)]), DType::Float32);
+    b.define(LOSS, &b.div(&b.sum_all(&written.terms), &divisor));
+    b.define(LOSS_TERMS, &written.count);
+
+    graph.nodes.extend(b.take_nodes());
+    graph.inputs.push(written.input);
+    graph.outputs.splice(..0, [ValueInfo::new(LOSS, DType::Float32, []), ValueInfo::new(LOSS_TERMS, DType::Int64, [])]);
+    Ok((graph, vec![written.head]))
+}
+
+struct Writer<'a> {
+    facts: &'a Facts,
+    links: &'a Links<'a>,
+    options: &'a LossOptions,
+    b: &'a Builder,
+}
+
+struct Written {
+    head: Head,
+    input: ValueInfo,
+    /// The loss of each term, and how many of them count.
+    terms: String,
+    count: String,
+}
+
+impl<'a> Writer<'a> {
+    fn head(&self, output: &'a str, expected: &str) -> Result<Written> {
+        let (fact, kind, b) = (&self.facts[output], self.options.kind, self.b);
+        ensure!(fact.dtype.is_float(), "the loss reads the output '{output}', which is {} and not float", fact.dtype);
+        let is_classifier = matches!(kind, LossKind::CrossEntropy | LossKind::BceWithLogits);
+        let logits = self.logits(output).filter(|_| is_classifier);
+        // A float16 output is cast from float32, and the loss takes it from before that.
+        let unrounded = self
+            .links
+            .trace_back(output, |node| node.is("Cast") && self.facts[&node.outputs[0]].dtype != DType::Float32)
+            .0;
+        let y = logits.as_ref().map_or(unrounded, |(logits, _)| logits);
+        let mut head = Head {
+            output: output.into(),
+            expected: expected.into(),
+            class_axis: None,
+            logits_of: logits.as_ref().map(|(_, activation)| activation.op_type.clone()),
+        };
+
+        let mut shape: Vec<Extent> = fact.shape.iter().map(|&dim| dim.into()).collect();
+        let declared =
+            self.links.graph.outputs.iter().find(|info| info.name == output).and_then(|info| info.shape.as_ref());
+        for (extent, declared) in shape.iter_mut().zip(declared.into_iter().flatten()) {
+            if let (Extent::Unknown, Extent::Named(_)) = (&extent, declared) {
+                extent.clone_from(declared);
+            }
+        }
+        if kind == LossKind::CrossEntropy {
+            let axis = self.class_axis(output)?;
+            head.class_axis = Some(axis);
+            shape.remove(axis);
+            let counted = b.op("Not", &[&b.op("Equal", &[expected, &b.int(IGNORED_LABEL)])]);
+            let terms = b.op_with("qat.CrossEntropy", &[y, expected], &[("axis", axis.into())]);
+            let count = b.sum_all(&b.cast(&counted, DType::Int64));
+            return Ok(Written { head, input: ValueInfo::new(expected, DType::Int64, shape), terms, count });
+        }
+
+        // Reshaping refuses a target of another size, which would otherwise broadcast.
+        let target = b.reshape(expected, &b.shape(y));
+        let error = || b.sub(y, &target);
+        let terms = match kind {
+            LossKind::Mse => b.op("Pow", &[&error(), &b.float(2.0)]),
+            LossKind::L1 => b.op("Abs", &[&error()]),
+            _ => b.sub(&b.op("Softplus", &[y]), &b.mul(y, &target)),
+        };
+        Ok(Written { head, input: ValueInfo::new(expected, DType::Float32, shape), terms, count: b.op("Size", &[y]) })
+    }
+
+    /// If the output comes from a Softmax or Sigmoid: that node's input in the output's layout, and the node.
+    fn logits(&self, output: &'a str) -> Option<(String, &'a Node)> {
+        let rearranges = |node: &Node| operators::role(node) == Role::Reshape || node.is("Transpose");
+        let (name, path) =
+            self.links.trace_back(output, |node| rearranges(node) || node.is_any(&["qat.FakeQuant", "Cast"]));
+        let activation = self.links.producer(name).filter(|node| node.is_any(&["Softmax", "Sigmoid"]))?;
+        let logits = path.into_iter().filter(|node| rearranges(node));
+        Some((logits.fold(activation.inputs[0].clone(), |x, node| self.b.redo(node, &x)), activation))
+    }
+
+    fn class_axis(&self, output: &str) -> Result<usize> {
+        let fact = &self.facts[output];
+        let shape = qat_graph::show_dims(&fact.shape);
+        let axis = match self.options.class_axis {
+            Some(axis) => {
+                fact.axis(axis).with_context(|| format!("--class-axis does not fit '{output}', of shape {shape}"))?
+            }
+            None => *class_axis::class_axes(self.links.graph, self.facts).get(output).with_context(|| {
+                format!(
+                    "cannot tell which axis of '{output}', of shape {shape}, holds the classes; name it with \
+                     --class-axis, or choose another --loss"
+                )
+            })?,
+        };
+        ensure!(
+            fact.shape[axis] != Some(1),
+            "'{output}', of shape {shape}, has one class on axis {axis}, so cross-entropy would always be 0; \
+             use --loss bce-with-logits or mse, or name another --class-axis"
+        );
+        Ok(axis)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{graph, node, weights};
+
+    fn with_loss(kind: LossKind, classes: usize, tail: &str) -> Result<(Graph, Vec<Head>)> {
+        let nodes = [node("loss = MatMul x w"), node(tail), node("y = Identity p")];
+        add_loss(&graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes), &LossOptions { kind, class_axis: None })
+    }
+
+    #[test]
+    fn labels_have_the_shape_of_the_output_without_its_class_axis() {
+        let (graph, heads) = with_loss(LossKind::CrossEntropy, 3, "p = Relu loss").unwrap();
+        assert_eq!((graph.inputs[1].name.as_str(), graph.inputs[1].show_shape()), ("labels", "[?, 7]".into()));
+        assert_eq!((graph.output_names(), heads[0].class_axis), (vec!["loss", "loss_terms", "y"], Some(2)));
+        assert!(Facts::of(&graph).unwrap()["loss"].shape.is_empty());
+    }
+
+    #[test]
+    fn only_classification_losses_read_logits() {
+        for (kind, tail, logits_of) in [
+            (LossKind::CrossEntropy, "p = Softmax loss", Some("Softmax")),
+            (LossKind::BceWithLogits, "p = Sigmoid loss", Some("Sigmoid")),
+            (LossKind::Mse, "p = Sigmoid loss", None),
+        ] {
+            let (mut graph, heads) = with_loss(kind, 3, tail).unwrap();
+            assert_eq!(heads[0].logits_of.as_deref(), logits_of);
+            graph.outputs.truncate(1);
+            graph.prune();
+            assert_eq!(graph.defined_names().any(|name| name == "p"), logits_of.is_none());
+        }
+    }
+
+    #[test]
+    fn cross_entropy_over_one_class_is_refused() {
+        let error = with_loss(LossKind::CrossEntropy, 1, "p = Relu loss").unwrap_err();
+        assert!(error.to_string().contains("--loss bce-with-logits"));
+    }
+}

@@ -1,0 +1,63 @@
+//! Makes every float inside the graph a float32. Inputs and outputs keep their types, behind a Cast.
+
+use anyhow::Result;
+use qat_graph::{Builder, DType, Graph, Node};
+
+use crate::rewrite::rewrite_nodes;
+
+fn is_other_float(dtype: DType) -> bool {
+    dtype.is_float() && dtype != DType::Float32
+}
+
+pub fn widen(source: &Graph) -> Result<Graph> {
+    let mut graph = rewrite_nodes(source, |node, b| {
+        b.push(widen_attributes(node.clone()));
+        Ok(())
+    })?;
+    for stored in graph.initializers.values_mut().filter(|stored| is_other_float(stored.tensor.dtype())) {
+        stored.tensor = stored.tensor.cast(DType::Float32);
+    }
+
+    let cast = |from: &str, to: &str, dtype: DType| Node::new("Cast", &[from], &[to]).with("to", dtype.to_onnx());
+    let names = Builder::beside(&graph);
+    let is_input = |name: &str| source.inputs.iter().any(|info| info.name == name);
+    for info in source.inputs.iter().chain(source.outputs.iter().filter(|info| !is_input(&info.name))) {
+        let Some(dtype) = info.dtype.filter(|&dtype| is_other_float(dtype)) else { continue };
+        let inner = names.fresh(&format!("{}_float32", info.name));
+        graph.rename(&info.name, &inner);
+        match is_input(&info.name) {
+            true => graph.nodes.insert(0, cast(&info.name, &inner, DType::Float32)),
+            false => graph.nodes.push(cast(&inner, &info.name, dtype)),
+        }
+    }
+    Ok(Graph { inputs: source.inputs.clone(), outputs: source.outputs.clone(), ..graph })
+}
+
+fn widen_attributes(mut node: Node) -> Node {
+    for name in ["to", "output_dtype", "precision"] {
+        if node.int(name).is_some_and(|number| is_other_float(DType::from_onnx(number))) {
+            node = node.with(name, DType::Float32.to_onnx());
+        }
+    }
+    match node.tensor("value").filter(|value| is_other_float(value.dtype())).map(|value| value.cast(DType::Float32)) {
+        Some(value) => node.with("value", value),
+        None => node,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use qat_graph::Facts;
+
+    use super::*;
+    use crate::testing::{graph, node, weights};
+
+    #[test]
+    fn a_float16_model_computes_in_float32_and_keeps_its_interface() {
+        let mut source = graph(&[2], &[("w", weights(&[2]).cast(DType::Float16))], [node("y = Mul x w")]);
+        (source.inputs[0].dtype, source.outputs[0].dtype) = (Some(DType::Float16), Some(DType::Float16));
+        let facts = Facts::of(&widen(&source).unwrap()).unwrap();
+        let types = ["x", "w", "y_float32", "y"].map(|name| facts[name].dtype);
+        assert_eq!(types, [DType::Float16, DType::Float32, DType::Float32, DType::Float16]);
+    }
+}

@@ -1,0 +1,145 @@
+//! Writes the optimizer graph: one update of every parameter.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use qat_graph::{Attribute, Builder, DType, Graph, Tensor, ValueInfo};
+use serde::{Deserialize, Serialize};
+
+use crate::backward::gradient_name;
+
+pub const LEARNING_RATE: &str = "learning_rate";
+pub const STEP: &str = "step";
+
+/// The name of the output that holds a tensor after the update.
+pub fn next_name(name: &str) -> String {
+    format!("{name}_next")
+}
+
+/// Part of the artifact format, for display only: the graph is what runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OptimizerKind {
+    #[default]
+    AdamW,
+    Sgd,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct OptimizerOptions {
+    pub kind: OptimizerKind,
+    /// `None` is PyTorch's default: 0.01 for AdamW, and 0 for SGD.
+    pub weight_decay: Option<f32>,
+    pub momentum: f32,
+    pub max_gradient_norm: Option<f32>,
+}
+
+pub struct Parameter<'a> {
+    pub name: &'a str,
+    pub shape: &'a [usize],
+    pub is_scale: bool,
+}
+
+/// `taken` holds the names of the checkpoint, which the optimizer's state must not use.
+pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &OptimizerOptions) -> Result<Graph> {
+    check(options)?;
+    let (b, mut graph) = (Builder::default(), Graph { name: "optimizer".into(), ..Graph::default() });
+    graph.inputs = vec![ValueInfo::new(LEARNING_RATE, DType::Float32, []), ValueInfo::new(STEP, DType::Int64, [])];
+    let mut fixed_names: Vec<String> = vec![LEARNING_RATE.into(), STEP.into()];
+    fixed_names
+        .extend(parameters.iter().flat_map(|parameter| [gradient_name(parameter.name), next_name(parameter.name)]));
+    let checkpoint: HashSet<&str> = taken.iter().copied().collect();
+    for name in &fixed_names {
+        ensure!(
+            !checkpoint.contains(name.as_str()),
+            "the model's weight '{name}' has a name that training needs; rename it"
+        );
+    }
+    fixed_names.iter().map(String::as_str).chain(taken.iter().copied()).for_each(|name| _ = b.fresh(name));
+
+    b.enter("clipping");
+    let factor = options.max_gradient_norm.map_or_else(|| b.float(1.0), |limit| clipping_factor(&b, parameters, limit));
+    let (kind, default_decay, state): (_, _, &[&str]) = match options.kind {
+        OptimizerKind::AdamW => ("qat.AdamW", 0.01, &["exp_avg", "exp_avg_sq"]),
+        OptimizerKind::Sgd => ("qat.SGD", 0.0, if options.momentum > 0.0 { &["momentum"] } else { &[] }),
+    };
+    for &Parameter { name, shape, is_scale } in parameters {
+        b.enter(name);
+        let state: Vec<String> = state.iter().map(|suffix| b.fresh(&format!("{name}_{suffix}"))).collect();
+        let decay = if is_scale { 0.0 } else { options.weight_decay.unwrap_or(default_decay) };
+        let attributes = match options.kind {
+            OptimizerKind::AdamW => vec![("beta1", 0.9), ("beta2", 0.999), ("epsilon", 1e-8), ("weight_decay", decay)],
+            OptimizerKind::Sgd => vec![("momentum", options.momentum), ("weight_decay", decay)],
+        };
+        let attributes: Vec<_> = attributes.into_iter().map(|(name, value)| Attribute::new(name, value)).collect();
+
+        // A scale takes the step that a weight of 0 would take, as a change of its logarithm. So it moves in
+        // proportion to its size, and stays positive.
+        let (start, gradient) = (
+            if is_scale { b.constant(Tensor::zeros(DType::Float32, shape)) } else { name.into() },
+            gradient_name(name),
+        );
+        let inputs =
+            [LEARNING_RATE, STEP, &factor, &gradient, &start].into_iter().chain(state.iter().map(String::as_str));
+        let mut results = b.multi(kind, &inputs.collect::<Vec<_>>(), &attributes, 1 + state.len());
+        if is_scale {
+            let moved = b.mul(name, &b.op("Exp", &[&results[0]]));
+            results[0] = b.op("Clip", &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(f32::MAX)]);
+        }
+
+        let info = |name: &str| ValueInfo::fixed(name, DType::Float32, shape);
+        graph.inputs.extend([name, &gradient].into_iter().chain(state.iter().map(String::as_str)).map(info));
+        for (updated, result) in [name].into_iter().chain(state.iter().map(String::as_str)).zip(&results) {
+            b.define(&next_name(updated), result);
+            graph.outputs.push(info(&next_name(updated)));
+        }
+    }
+    graph.nodes = b.take_nodes();
+    Ok(graph)
+}
+
+fn check(options: &OptimizerOptions) -> Result<()> {
+    let OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm } = *options;
+    let (decay, norm) = (weight_decay.unwrap_or(0.0), max_gradient_norm.unwrap_or(1.0));
+    ensure!(decay >= 0.0 && decay.is_finite(), "the weight decay is {decay}, but must be 0 or more");
+    ensure!(norm > 0.0 && norm.is_finite(), "the gradient norm limit is {norm}, but must be positive");
+    ensure!((0.0..1.0).contains(&momentum), "the momentum is {momentum}, but must be at least 0 and below 1");
+    ensure!(momentum == 0.0 || kind == OptimizerKind::Sgd, "momentum is a setting of SGD; add --optimizer sgd");
+    Ok(())
+}
+
+/// As PyTorch's `clip_grad_norm_`: the norm is that of all gradients together.
+fn clipping_factor(b: &Builder, parameters: &[Parameter], limit: f32) -> String {
+    let squares = parameters.iter().map(|parameter| gradient_name(parameter.name)).map(|g| b.sum_all(&b.mul(&g, &g)));
+    let norm = b.op("Sqrt", &[&squares.fold(b.float(0.0), |total, square| b.add(&total, &square))]);
+    b.op("Min", &[&b.div(&b.float(limit), &b.add(&norm, &b.float(1e-6))), &b.float(1.0)])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn interface(options: &OptimizerOptions, taken: &[&str]) -> Result<(Vec<String>, Vec<String>)> {
+        let graph = optimizer_graph(&[Parameter { name: "w", shape: &[2], is_scale: false }], taken, options)?;
+        qat_graph::Facts::of(&graph)?;
+        let names = |infos: &[ValueInfo]| infos.iter().map(|info| info.name.clone()).collect();
+        Ok((names(&graph.inputs), names(&graph.outputs)))
+    }
+
+    #[test]
+    fn inputs_and_outputs_follow_the_contract() {
+        let sgd = OptimizerOptions { kind: OptimizerKind::Sgd, ..Default::default() };
+        let (inputs, outputs) = interface(&sgd, &["w"]).unwrap();
+        assert_eq!((inputs.join(" "), outputs.join(" ")), ("learning_rate step w w_grad".into(), "w_next".into()));
+        let (_, outputs) = interface(&OptimizerOptions::default(), &["w", "w_exp_avg"]).unwrap();
+        assert_eq!(outputs, ["w_next", "w_exp_avg_2_next", "w_exp_avg_sq_next"]);
+    }
+
+    #[test]
+    fn bad_settings_and_clashing_names_are_refused() {
+        let error = |options, taken| interface(&options, taken).unwrap_err().to_string();
+        assert!(error(OptimizerOptions { momentum: 0.9, ..Default::default() }, &[]).contains("--optimizer sgd"));
+        assert!(error(OptimizerOptions { weight_decay: Some(f32::NAN), ..Default::default() }, &[]).contains("NaN"));
+        assert!(error(OptimizerOptions::default(), &["step"]).contains("'step'"));
+    }
+}

@@ -1,0 +1,195 @@
+//! Tells weights from the other constants, by their use and values and never by name.
+
+mod selection;
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use qat_graph::operators::{self, Role, moves_elements};
+use qat_graph::{Facts, Graph, Links, Node, Tensor};
+
+use crate::backward::reaching;
+pub use selection::Selection;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    /// A weight, bias or embedding. It trains by default.
+    Weight,
+    /// A scalar, mask, table or statistic that has a gradient. It trains only if it is named exactly.
+    Fixed,
+}
+
+/// The float constants that the outputs have a gradient for, and normalization statistics, in the graph's order.
+/// `hoisted` holds those that were `Constant` nodes.
+pub fn classify(graph: &Graph, hoisted: &HashSet<String>) -> Result<Vec<(String, Usage)>> {
+    let judge = Judge { links: Links::new(graph), facts: Facts::of(graph)? };
+    let reaching = reaching(graph, &judge.facts, &graph.output_names());
+    let floats = || graph.initializers.iter().filter(|(_, stored)| stored.tensor.dtype().is_float());
+
+    // Most exporters use Constant nodes for fixed tables only, but some keep all weights there.
+    let layer_weights = floats().filter(|(name, _)| judge.uses(name).iter().any(is_layer_input));
+    let balance: i64 = layer_weights.map(|(name, _)| if hoisted.contains(name) { 1 } else { -1 }).sum();
+    let classify = |(name, stored): (&String, &qat_graph::Stored)| {
+        let uses = judge.uses(name);
+        let usage = if !reaching.contains(name.as_str()) || uses.iter().all(is_setting) {
+            uses.iter().any(|&(node, index)| node.is("BatchNormalization") && index > 2).then_some(Usage::Fixed)?
+        } else if judge.is_weight(name, &stored.tensor, &uses, hoisted.contains(name) && balance <= 0) {
+            Usage::Weight
+        } else {
+            Usage::Fixed
+        };
+        Some((name.clone(), usage))
+    };
+    Ok(floats().filter_map(classify).collect())
+}
+
+/// A node that reads a value, and the position among its inputs.
+type Use<'a> = (&'a Node, usize);
+
+fn is_layer_input(&(node, index): &Use) -> bool {
+    operators::find(node).is_some_and(|operator| operator.parameters.contains(&index))
+}
+
+fn is_setting(&(node, index): &Use) -> bool {
+    operators::find(node).is_some_and(|operator| operator.settings.contains(&index))
+}
+
+fn keeps_values(node: &Node) -> bool {
+    moves_elements(node) || node.is_any(&["qat.FakeQuant", "Cast"])
+}
+
+struct Judge<'a> {
+    links: Links<'a>,
+    facts: Facts,
+}
+
+impl<'a> Judge<'a> {
+    /// Where a constant's values are computed with. A lookup by the data counts as such a place.
+    fn uses(&self, name: &str) -> Vec<Use<'a>> {
+        let is_lookup = |node: &Node| node.is("Gather") && self.facts.value(&node.inputs[1]).is_none();
+        let mut uses = self.links.readers_past(name, |node| keeps_values(node) && !is_lookup(node));
+        uses.retain(|(node, _)| !node.is_any(&["Shape", "Size"]));
+        uses
+    }
+
+    fn is_weight(&self, name: &str, tensor: &Tensor, uses: &[Use<'a>], is_literal: bool) -> bool {
+        let is_bias = |&(node, index): &Use<'a>| match node.is("Add") {
+            true => self.layer_before(&node.inputs[1 - index]).is_some_and(|outputs| outputs == Some(tensor.len())),
+            false => index == 2 && is_layer_input(&(node, index)),
+        };
+        if tensor.len() <= 1 {
+            return !tensor.shape().is_empty() && uses.iter().any(is_bias);
+        }
+        let in_layer = uses.iter().any(is_layer_input);
+        let in_product = uses.iter().any(|used| is_layer_input(used) && !used.0.is("Gather"));
+        !(self.is_rotary(name, tensor)
+            || !in_product && is_mask(tensor)
+            || uses.iter().all(|used| self.normalizes_input(used))
+            || is_literal && !in_layer && !uses.iter().any(is_bias))
+    }
+
+    /// If a value comes straight from a layer, how many output channels that has.
+    fn layer_before(&self, name: &'a str) -> Option<Option<usize>> {
+        let layer = self.links.producer(self.links.trace_back(name, keeps_values).0)?;
+        let shape = &self.facts[&layer.outputs[0]].shape;
+        match layer.op_type.as_str() {
+            "MatMul" | "Gemm" => shape.last().copied(),
+            "Conv" | "ConvTranspose" => shape.get(1).copied(),
+            _ => None,
+        }
+    }
+
+    /// A mean or deviation that the model applies to its raw input.
+    fn normalizes_input(&self, &(node, index): &Use<'a>) -> bool {
+        let before_any_layer = |node: &Node| keeps_values(node) || operators::role(node) == Role::Elementwise;
+        let (origin, _) = self.links.trace_back(&node.inputs[0], before_any_layer);
+        node.is_any(&["Sub", "Div"]) && index == 1 && self.links.graph.inputs.iter().any(|info| info.name == origin)
+    }
+
+    /// Frequencies on their way to Sin and Cos, or a table of sines or cosines whose first position has angle 0.
+    fn is_rotary(&self, name: &str, tensor: &Tensor) -> bool {
+        let values = tensor.to_f32();
+        let (first_row, later_rows) = values.split_at(tensor.shape()[tensor.shape().len() - 1]);
+        let starts_flat = [0.0, 1.0].iter().any(|&flat| first_row.iter().all(|value| (value - flat).abs() < 0.01));
+        let reaches_one = later_rows.iter().any(|value| value.abs() > 0.8 && value.abs() < 0.999);
+        if starts_flat && reaches_one && values.iter().all(|value| value.abs() <= 1.01) {
+            let uses = self.links.readers_past(name, |node| keeps_values(node) || node.is("Concat"));
+            return uses.iter().all(|(node, _)| node.is_any(&["Mul", "Concat", "Shape"]));
+        }
+        let is_descending = values.is_sorted_by(|a, b| a >= b) && values[0] > values[values.len() - 1];
+        is_descending && values[values.len() - 1] >= 0.0 && self.only_feeds_angles(name)
+    }
+
+    fn only_feeds_angles(&self, name: &str) -> bool {
+        let (mut pending, mut seen) = (vec![name], HashSet::new());
+        while let Some(name) = pending.pop() {
+            for (node, _) in self.links.readers(name).iter().filter(|(node, _)| !node.is_any(&["Sin", "Cos", "Shape"]))
+            {
+                if !keeps_values(node) && !node.is_any(&["Mul", "Div", "MatMul", "Einsum", "Concat"]) {
+                    return false;
+                }
+                pending.extend(node.outputs.iter().map(String::as_str).filter(|output| seen.insert(*output)));
+            }
+        }
+        seen.is_disjoint(&self.links.graph.output_names().into_iter().collect())
+    }
+}
+
+/// Only zeros and ones, or zeros and huge negative numbers. All zeros or all ones is a fresh bias or gain.
+fn is_mask(tensor: &Tensor) -> bool {
+    let values = tensor.to_f32();
+    let has_only =
+        |other: fn(f32) -> bool| values.iter().all(|&v| v == 0.0 || other(v)) && values.iter().any(|&v| other(v));
+    has_only(|value| value <= -100.0) || has_only(|value| value == 1.0) && values.contains(&0.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{graph, node, weights};
+
+    fn trained(graph: &Graph, hoisted: &[&str]) -> Vec<String> {
+        let constants = classify(graph, &hoisted.iter().map(|name| name.to_string()).collect()).unwrap();
+        Selection::new(&[], &[]).apply(&constants, &[]).unwrap()
+    }
+
+    #[test]
+    fn weights_train_and_scalars_masks_statistics_and_frequencies_do_not() {
+        let constants = [
+            ("input_mean", weights(&[2])),
+            ("w", weights(&[2, 2])),
+            ("fresh_bias", Tensor::from_f32(&[2], vec![0.0; 2])),
+            ("half", Tensor::from_f32(&[1], vec![0.5])),
+            ("mask", Tensor::from_f32(&[2], vec![0.0, -1e4])),
+            ("frequencies", Tensor::from_f32(&[2], vec![1.0, 0.01])),
+            ("gain", weights(&[2])),
+            ("statistic", weights(&[2])),
+            ("head", weights(&[2, 1])),
+            ("single_bias", weights(&[1])),
+        ];
+        let nodes = [
+            "centred = Sub x input_mean",
+            "a = Gemm centred w fresh_bias",
+            "b = Mul a half",
+            "c = Add b mask",
+            "angles = Mul x frequencies",
+            "cosines = Cos angles",
+            "d = Mul c cosines",
+            "e = BatchNormalization d gain gain statistic statistic",
+            "f = MatMul e head",
+            "y = Add f single_bias",
+        ];
+        assert_eq!(
+            trained(&graph(&[2], &constants, nodes.map(node)), &[]),
+            ["w", "fresh_bias", "gain", "head", "single_bias"]
+        );
+    }
+
+    #[test]
+    fn constant_nodes_train_in_layers_or_if_the_model_keeps_its_weights_there() {
+        let constants = [("w", weights(&[2, 2])), ("b", weights(&[2])), ("gain", weights(&[2]))];
+        let graph = graph(&[2], &constants, ["a = MatMul x w", "c = Add a b", "y = Mul c gain"].map(node));
+        assert_eq!(trained(&graph, &["b", "gain"]), ["w", "b"]);
+        assert_eq!(trained(&graph, &["w", "b", "gain"]), ["w", "b", "gain"]);
+    }
+}

@@ -1,0 +1,91 @@
+//! Narrows or widens what trains, by name.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, bail};
+use globset::{Glob, GlobMatcher};
+
+use super::Usage;
+
+/// The user's `--train` and `--freeze` patterns.
+pub struct Selection {
+    train: Vec<Pattern>,
+    freeze: Vec<Pattern>,
+}
+
+struct Pattern {
+    text: String,
+    /// `None` if the text is no valid glob, and can only be a name.
+    glob: Option<GlobMatcher>,
+}
+
+impl Pattern {
+    fn matches(&self, name: &str) -> bool {
+        self.text == name || self.glob.as_ref().is_some_and(|glob| glob.is_match(name))
+    }
+}
+
+impl Selection {
+    pub fn new(train: &[String], freeze: &[String]) -> Self {
+        let parse =
+            |text: &String| Pattern { text: text.clone(), glob: Glob::new(text).ok().map(|g| g.compile_matcher()) };
+        Self { train: train.iter().map(parse).collect(), freeze: freeze.iter().map(parse).collect() }
+    }
+
+    pub fn is_frozen(&self, name: &str) -> bool {
+        self.freeze.iter().any(|pattern| pattern.matches(name))
+    }
+
+    /// The constants that train. `scales` are only there for `--freeze` to match.
+    ///
+    /// A `--train` pattern narrows training to its matches, less what `--freeze` matches. If that would leave none
+    /// of them, it is an exception to `--freeze` instead.
+    pub fn apply(&self, constants: &[(String, Usage)], scales: &[&str]) -> Result<Vec<String>> {
+        let weights = || constants.iter().filter(|(_, usage)| *usage == Usage::Weight).map(|(name, _)| name.as_str());
+        let unmatched = |flag: &str, pattern: &Pattern| {
+            let examples: Vec<&str> = weights().take(5).collect();
+            format!("{flag} '{}' matches no parameter; the names are like {}", pattern.text, examples.join(", "))
+        };
+        for pattern in &self.freeze {
+            let mut names = constants.iter().map(|(name, _)| name.as_str()).chain(scales.iter().copied());
+            names.find(|name| pattern.matches(name)).with_context(|| unmatched("--freeze", pattern))?;
+        }
+        let (mut narrowed, mut added) = (None::<HashSet<&str>>, HashSet::new());
+        for pattern in &self.train {
+            let matched: Vec<&str> = weights().filter(|name| pattern.matches(name)).collect();
+            if matched.iter().any(|name| !self.is_frozen(name)) {
+                narrowed.get_or_insert_default().extend(matched);
+            } else if !matched.is_empty() {
+                added.extend(matched);
+            } else if constants.iter().any(|(name, _)| *name == pattern.text) {
+                added.insert(&pattern.text);
+            } else {
+                bail!(unmatched("--train", pattern));
+            }
+        }
+        let by_default = |name: &str| !self.is_frozen(name) && narrowed.as_ref().is_none_or(|only| only.contains(name));
+        let trains = |(name, usage): &&(String, Usage)| {
+            added.contains(name.as_str()) || *usage == Usage::Weight && by_default(name)
+        };
+        Ok(constants.iter().filter(trains).map(|(name, _)| name.clone()).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_narrow_freeze_and_make_exceptions() {
+        let mut constants =
+            ["body/0.w", "body/0.b", "body/1.w", "head.w"].map(|n| (n.to_owned(), Usage::Weight)).to_vec();
+        constants.push(("body/temperature".into(), Usage::Fixed));
+        let owned = |patterns: &[&str]| patterns.iter().map(|pattern| pattern.to_string()).collect::<Vec<_>>();
+        let select = |train, freeze| Selection::new(&owned(train), &owned(freeze)).apply(&constants, &[]);
+        assert_eq!(select(&[], &["body*"]).unwrap(), ["head.w"]);
+        assert_eq!(select(&["body*"], &["*.b"]).unwrap(), ["body/0.w", "body/1.w"]);
+        assert_eq!(select(&["body/1*"], &["body*"]).unwrap(), ["body/1.w", "head.w"]);
+        assert_eq!(select(&["body/temperature"], &["*.?"]).unwrap(), ["body/temperature"]);
+        assert!(select(&[], &["tail*"]).unwrap_err().to_string().starts_with("--freeze 'tail*' matches no parameter"));
+    }
+}

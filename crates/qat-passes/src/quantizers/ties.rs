@@ -1,0 +1,276 @@
+//! The ties between scales that deployment engines need in order to fuse, and which scales can be learned.
+//!
+//! Scales that must stay equal become one tensor. An int32 bias whose scale is its layer's input scale times its
+//! weight scale gets a FakeQuant per layer, which derives that scale if the others are learned.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use indexmap::{IndexMap, IndexSet};
+use qat_graph::operators::moves_elements;
+use qat_graph::{Builder, DType, Graph, Links, Node, QuantSpec, Tensor};
+use serde::{Deserialize, Serialize};
+
+use super::{Fused, Origin, Quantizer};
+use crate::rewrite::rewrite_nodes;
+
+/// What export needs in order to keep the ties. Part of the artifact format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ties {
+    /// Tensors of the source, each with the scale whose value it takes.
+    pub scale_copies: Vec<(String, String)>,
+    pub biases: Vec<BiasTie>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BiasTie {
+    /// The output of the bias's DequantizeLinear.
+    pub dequantized: String,
+    /// The first output of the node that reads it.
+    pub reader: String,
+    pub input_scale: String,
+    pub weight_scale: String,
+    /// 1, or Gemm's `beta`.
+    pub factor: f32,
+}
+
+pub struct Tied {
+    pub graph: Graph,
+    /// With the names that their scales have in `graph`.
+    pub quantizers: Vec<Quantizer>,
+    pub ties: Ties,
+    /// The scales that `learn` chose.
+    pub learned: Vec<String>,
+}
+
+/// `source` is the graph before fusion, and `fixed` holds the scales that export could not write.
+pub fn tie_scales(
+    fused: &Fused,
+    source: &Graph,
+    fixed: &HashSet<String>,
+    learn: impl Fn(&str) -> bool,
+) -> Result<Tied> {
+    let links = Links::new(&fused.graph);
+    let by_output = fused.quantizers.iter().map(|quantizer| (quantizer.output.as_str(), quantizer)).collect();
+    let mut finder = Finder { links: &links, source: Links::new(source), by_output, leaders: IndexMap::new() };
+    finder.join_equal_scales(&fused.quantizers);
+    let biases: Vec<_> = fused.quantizers.iter().flat_map(|bias| finder.bias_ties(bias)).collect();
+    let pinned = finder.pinned_scales(&fused.quantizers, &biases, fixed);
+    let biases: Vec<BiasTie> = biases.into_iter().filter(|tie| !pinned.contains(tie.weight_scale.as_str())).collect();
+
+    let quantizers: Vec<Quantizer> =
+        fused.quantizers.iter().map(|q| Quantizer { scale: finder.leader(&q.scale).into(), ..q.clone() }).collect();
+    let candidates = quantizers.iter().filter(|q| q.spec.dtype != DType::Int32).map(|q| q.scale.as_str());
+    let learned: IndexSet<&str> = candidates.filter(|scale| !pinned.contains(scale) && learn(scale)).collect();
+
+    let mut graph = rewrite_nodes(&fused.graph, |node, b| {
+        let mut node = node.clone();
+        if node.is("qat.FakeQuant") {
+            node.inputs[1] = finder.leader(&node.inputs[1]).into();
+        }
+        for tie in biases.iter().filter(|tie| tie.reader == node.outputs[0]) {
+            let is_derived = learned.contains(tie.input_scale.as_str()) || learned.contains(tie.weight_scale.as_str());
+            let own = finder.write_tied_bias(tie, is_derived, b);
+            node.inputs.iter_mut().filter(|name| **name == tie.dequantized).for_each(|name| name.clone_from(&own));
+        }
+        b.push(node);
+        Ok(())
+    })?;
+    graph.prune();
+    let copies = finder.leaders.keys().map(|&copy| (copy.to_owned(), finder.leader(copy).to_owned()));
+    let learned = learned.into_iter().map(str::to_owned).collect();
+    Ok(Tied { graph, ties: Ties { scale_copies: copies.collect(), biases }, quantizers, learned })
+}
+
+struct Finder<'a> {
+    links: &'a Links<'a>,
+    source: Links<'a>,
+    by_output: HashMap<&'a str, &'a Quantizer>,
+    /// A forest in which each scale points toward the one that stands for its group.
+    leaders: IndexMap<&'a str, &'a str>,
+}
+
+impl<'a> Finder<'a> {
+    fn leader<'n>(&self, mut scale: &'n str) -> &'n str
+    where
+        'a: 'n,
+    {
+        while let Some(next) = self.leaders.get(scale) {
+            scale = next;
+        }
+        scale
+    }
+
+    /// Joins the groups of two scales, if they hold the same numbers.
+    fn join(&mut self, first: &'a str, second: &'a str) {
+        let (first, second) = (self.leader(first), self.leader(second));
+        let values = self.source.graph.constant(first).zip(self.source.graph.constant(second));
+        if first != second && values.is_some_and(|(a, b)| a.bytes() == b.bytes() && (a.len() == 1 || a == b)) {
+            self.leaders.insert(second, first);
+        }
+    }
+
+    /// The quantizer that a value last went through, if it has only been moved since.
+    fn quantizer_before(&self, mut name: &'a str) -> Option<&'a Quantizer> {
+        let passes = |node: &Node| moves_elements(node) || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"]);
+        while let Some(node) = self.links.producer(name).filter(|node| passes(node)) {
+            name = &node.inputs[0];
+        }
+        self.by_output.get(name).copied()
+    }
+
+    fn join_equal_scales(&mut self, quantizers: &'a [Quantizer]) {
+        let mut by_weight = HashMap::new();
+        for quantizer in quantizers.iter().filter(|quantizer| quantizer.spec.dtype != DType::Int32) {
+            let before = match quantizer.origin {
+                Origin::IntegerWeight => Some(*by_weight.entry(&quantizer.tensor).or_insert(quantizer)),
+                _ => self.quantizer_before(&quantizer.tensor),
+            };
+            if let Some(before) = before {
+                self.join(&before.scale, &quantizer.scale);
+            }
+            quantizer.scale_copies.iter().for_each(|copy| self.join(&quantizer.scale, copy));
+        }
+    }
+
+    /// The layers in which this quantizer is an int32 bias with the product scale.
+    fn bias_ties(&self, bias: &'a Quantizer) -> Vec<BiasTie> {
+        let is_direct = || self.source.producer(&bias.output).is_some();
+        if bias.spec.dtype != DType::Int32 || bias.origin != Origin::IntegerWeight || !is_direct() {
+            return Vec::new();
+        }
+        let tie = |&(reader, index): &(&'a Node, usize)| {
+            let (mut user, mut index) = (reader, index);
+            while moves_elements(user) {
+                (user, index) = *self.links.readers(&user.outputs[0]).first()?;
+            }
+            // The bias is the third input of a layer, or is added to a layer's output.
+            let layer = match (user.is("Add"), index) {
+                (true, _) => {
+                    let quantized = |node: &Node| node.is_any(&["qat.FakeQuant", "Identity"]);
+                    self.links.producer(self.links.trace_back(&user.inputs[1 - index], quantized).0)?
+                }
+                (false, 2) => user,
+                _ => return None,
+            };
+            let (input, weight) = (self.quantizer_before(layer.input(0)?)?, self.quantizer_before(layer.input(1)?)?);
+            let [x, w, b] = [input, weight, bias].map(|quantizer| self.source.graph.constant(&quantizer.scale));
+            let (x, w, b) = (x?, w?, b?);
+            let factors = [1.0, layer.float("beta").unwrap_or(1.0)];
+            Some(BiasTie {
+                dequantized: bias.output.clone(),
+                reader: reader.outputs[0].clone(),
+                input_scale: self.leader(&input.scale).into(),
+                weight_scale: self.leader(&weight.scale).into(),
+                factor: factors.into_iter().find(|&factor| is_product(x, w, factor, b))?,
+            })
+        };
+        self.links.readers(&bias.output).iter().filter_map(tie).collect()
+    }
+
+    /// The groups whose value must not change.
+    fn pinned_scales(
+        &self,
+        quantizers: &'a [Quantizer],
+        ties: &[BiasTie],
+        fixed: &'a HashSet<String>,
+    ) -> HashSet<&'a str> {
+        let tied: HashSet<_> = ties.iter().map(|tie| (tie.dequantized.as_str(), tie.reader.as_str())).collect();
+        let mut pinned = HashSet::new();
+        for quantizer in quantizers {
+            let has_other_use = |scale: &&String| {
+                let mut readers = self.links.readers(scale).iter();
+                fixed.contains(*scale) || readers.any(|(reader, index)| !reader.is("qat.FakeQuant") || *index != 1)
+            };
+            let is_tied = |(reader, _): &(&Node, usize)| tied.contains(&(&quantizer.output, &reader.outputs[0]));
+            let is_free_int32 =
+                quantizer.spec.dtype == DType::Int32 && !self.links.readers(&quantizer.output).iter().all(is_tied);
+            // Engines give a quantized Softmax the fixed range 0 to 1.
+            let (maker, _) = self.links.trace_back(&quantizer.tensor, moves_elements);
+            let follows_softmax = self.links.producer(maker).is_some_and(|node| node.is("Softmax"));
+            let mut scales = [&quantizer.scale].into_iter().chain(&quantizer.scale_copies);
+            if is_free_int32 || follows_softmax || scales.find(has_other_use).is_some() {
+                pinned.insert(self.leader(&quantizer.scale));
+            }
+        }
+        pinned
+    }
+
+    /// The FakeQuant never clips: if the bias outgrows int32, export widens the weight's scale instead.
+    fn write_tied_bias(&self, tie: &BiasTie, is_derived: bool, b: &Builder) -> String {
+        let bias = self.by_output[tie.dequantized.as_str()];
+        let mut scale = self.leader(&bias.scale).to_owned();
+        if let (true, Some(stored)) = (is_derived, self.source.graph.constant(&bias.scale)) {
+            let flat = |scale: &str| b.reshape(&b.op("qat.StopGradient", &[scale]), &b.ints(&[-1]));
+            let product = b.scaled(&b.mul(&flat(&tie.input_scale), &flat(&tie.weight_scale)), tie.factor);
+            let normal = b.op("Clip", &[&product, &b.float(f32::MIN_POSITIVE)]);
+            scale =
+                b.reshape(&b.op("Expand", &[&normal, &b.indices([stored.len()])]), &b.indices(stored.shape().to_vec()));
+        }
+        let attributes = QuantSpec { min: f32::MIN, max: f32::MAX, ..bias.spec }.to_attributes();
+        b.multi("qat.FakeQuant", &[&bias.tensor, &scale, &bias.zero_point], &attributes, 1).remove(0)
+    }
+}
+
+fn is_product(input: &Tensor, weight: &Tensor, factor: f32, bias: &Tensor) -> bool {
+    // A float16 model stores each of the three scales to 11 bits, and a subnormal one to fewer.
+    let is_half = [input, weight].iter().all(|scale| scale.cast(DType::Float16).cast(DType::Float32) == **scale);
+    let (relative, absolute) = if is_half { (1e-3, 6e-8) } else { (1e-5, 0.0) };
+    let (input, weight) = (input.to_f32(), weight.to_f32());
+    let is_close =
+        |(&bias, &weight): (&f32, &f32)| (input[0] * weight * factor - bias).abs() <= relative * bias + absolute;
+    input.len() == 1
+        && [1, bias.len()].contains(&weight.len())
+        && bias.to_f32().iter().zip(weight.iter().cycle()).all(is_close)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::quantizers::{fuse, resolve_zero_points};
+    use crate::testing::{graph, node, producer, quantized_layer};
+
+    fn tied(graph: &Graph) -> Tied {
+        let resolved = resolve_zero_points(graph).unwrap();
+        tie_scales(&fuse(&resolved).unwrap(), &resolved.graph, &resolved.computed_scales, |_| true).unwrap()
+    }
+
+    /// `x`, quantized with the scale `a`, through `middle`, and quantized with `b`. The two scales are equal.
+    fn around(middle: &str) -> Tied {
+        let nodes = [
+            node("q1 = QuantizeLinear x a"),
+            node("d1 = DequantizeLinear q1 a"),
+            node(middle),
+            node("q2 = QuantizeLinear m b"),
+            node("y = DequantizeLinear q2 b"),
+        ];
+        tied(&graph(&[4], &[("a", Tensor::scalar(0.1)), ("b", Tensor::scalar(0.1))], nodes))
+    }
+
+    #[test]
+    fn a_bias_scale_that_is_the_product_is_derived_and_any_other_stays() {
+        let Tied { graph, ties, learned, .. } = tied(&quantized_layer());
+        assert_eq!(learned, ["x_scale", "w_scale"]);
+        assert_eq!((ties.biases[0].input_scale.as_str(), ties.biases[0].weight_scale.as_str()), ("x_scale", "w_scale"));
+        assert!(graph.constant("b_scale").is_none());
+
+        let mut unrelated = quantized_layer();
+        unrelated.set_constant("b_scale", Tensor::from_f32(&[2], vec![0.3, 0.3]));
+        let Tied { graph, ties, learned, .. } = tied(&unrelated);
+        assert_eq!((ties.biases.len(), learned.len()), (0, 2));
+        assert_eq!(producer(&graph, "bd").inputs[1], "b_scale");
+    }
+
+    #[test]
+    fn equal_scales_around_a_move_become_one() {
+        let moved = around("m = Flatten d1");
+        assert_eq!((moved.learned, moved.ties.scale_copies), (vec!["a".into()], vec![("b".into(), "a".into())]));
+        assert_eq!(around("m = Tanh d1").learned, ["a", "b"]);
+    }
+
+    #[test]
+    fn a_softmax_range_and_a_scale_with_another_use_are_not_learned() {
+        assert_eq!(around("m = Softmax d1").learned, ["a"]);
+        assert_eq!(around("m = Mul d1 a").learned, ["b"]);
+    }
+}

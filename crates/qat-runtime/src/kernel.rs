@@ -1,0 +1,109 @@
+//! What a step of a plan becomes on a device.
+
+use anyhow::Result;
+use burn_backend::Backend;
+use qat_graph::{DType, Fact, Node, Site, Tensor};
+
+use crate::array::Array;
+
+/// Returns the step's outputs in row-major order; the program gives them their planned shapes.
+pub type Kernel<B> = Box<dyn Fn(&mut Operands<B>) -> Result<Vec<Array<B>>> + Send + Sync>;
+
+/// The inputs of one call. A kernel that takes an input nobody else reads may overwrite it.
+pub struct Operands<B: Backend>(pub Vec<Option<Array<B>>>);
+
+impl<B: Backend> Operands<B> {
+    pub fn take(&mut self, index: usize) -> Array<B> {
+        self.optional(index).expect("the shape rule has required this input")
+    }
+
+    pub fn optional(&mut self, index: usize) -> Option<Array<B>> {
+        self.0.get_mut(index)?.take()
+    }
+
+    pub fn get(&self, index: usize) -> Option<&Array<B>> {
+        self.0.get(index)?.as_ref()
+    }
+}
+
+/// All that is known when a kernel is chosen. Work done here is done once per plan.
+pub struct Setup<'a, B: Backend> {
+    pub site: Site<'a>,
+    pub results: Vec<&'a Fact>,
+    /// Which results are read. A kernel may leave out unwanted ones at the end.
+    pub wanted: &'a [bool],
+    pub device: &'a B::Device,
+}
+
+pub fn sizes(fact: &Fact) -> Vec<usize> {
+    fact.shape.iter().map(|size| size.expect("a plan knows every size")).collect()
+}
+
+impl<'a, B: Backend> Setup<'a, B> {
+    pub fn node(&self) -> &'a Node {
+        self.site.node
+    }
+
+    pub fn input_shape(&self, index: usize) -> Vec<usize> {
+        sizes(self.site.input(index))
+    }
+
+    pub fn output_shape(&self) -> Vec<usize> {
+        sizes(self.results[0])
+    }
+
+    pub fn output_dtype(&self) -> DType {
+        self.results[0].dtype
+    }
+
+    pub fn upload(&self, tensor: Tensor) -> Array<B> {
+        Array::upload(tensor, self.device)
+    }
+}
+
+/// A kernel with one output.
+pub fn single<B: Backend>(run: impl Fn(&mut Operands<B>) -> Array<B> + Send + Sync + 'static) -> Kernel<B> {
+    Box::new(move |operands| Ok(vec![run(operands)]))
+}
+
+/// A kernel with one output, which reads only its first input.
+pub fn unary<B: Backend>(run: impl Fn(Array<B>) -> Array<B> + Send + Sync + 'static) -> Kernel<B> {
+    single(move |operands| run(operands.take(0)))
+}
+
+pub fn binary<B: Backend>(run: impl Fn(Array<B>, Array<B>) -> Array<B> + Send + Sync + 'static) -> Kernel<B> {
+    single(move |operands| run(operands.take(0), operands.take(1)))
+}
+
+/// A kernel that always gives the same array.
+pub fn constant<B: Backend>(array: Array<B>) -> Kernel<B> {
+    single(move |_| array.clone())
+}
+
+/// A burn backend, and what a device adds to it.
+pub trait Engine: Send + Sync + 'static {
+    type Backend: Backend;
+
+    fn device(&self) -> &<Self::Backend as burn_backend::BackendTypes>::Device;
+
+    /// A kernel of the device's own for this step. The plain operator is its reference.
+    fn fused_kernel(&self, _: &Setup<Self::Backend>) -> Result<Option<Kernel<Self::Backend>>> {
+        Ok(None)
+    }
+
+    /// Offers the memory of an array that the program no longer needs.
+    fn recycle(&self, _: Array<Self::Backend>) {}
+
+    fn finish_run(&self) {}
+}
+
+/// A backend with nothing added.
+pub struct Plain<B: Backend>(pub B::Device);
+
+impl<B: Backend> Engine for Plain<B> {
+    type Backend = B;
+
+    fn device(&self) -> &B::Device {
+        &self.0
+    }
+}

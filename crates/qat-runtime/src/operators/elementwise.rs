@@ -1,0 +1,109 @@
+//! Arithmetic, activations, comparisons and casts.
+
+use anyhow::Result;
+use burn_backend::Backend;
+use qat_graph::DType;
+
+use super::quantize::round_to_mini_float;
+use crate::array::Array;
+use crate::kernel::{Kernel, Setup, binary, single, unary};
+
+pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
+    let dtype = setup.output_dtype();
+    let float = |function: fn(_) -> _| unary(move |x: Array<B>| x.map(function));
+    Ok(Some(match kind {
+        "Add" => binary(move |a, b| wrap(a + b, dtype)),
+        "Sub" => binary(move |a, b| wrap(a - b, dtype)),
+        "Mul" => binary(move |a, b| wrap(a * b, dtype)),
+        "Div" if dtype.is_float() => binary(|a, b| a / b),
+        "Pow" if dtype.is_float() => pow(setup),
+        "Max" => binary(Array::maximum),
+        "Min" => binary(Array::minimum),
+        "Neg" => unary(move |x: Array<B>| wrap(-x, dtype)),
+        "Abs" => unary(|x| x.map_number(B::float_abs, B::int_abs)),
+        "Sign" => unary(|x| x.map_number(B::float_sign, B::int_sign)),
+        "Floor" => float(B::float_floor),
+        "Ceil" => float(B::float_ceil),
+        "Round" => float(B::float_round),
+        "Sqrt" => float(B::float_sqrt),
+        "Reciprocal" => float(B::float_recip),
+        "Exp" => float(B::float_exp),
+        "Log" => float(B::float_log),
+        "Sin" => float(B::float_sin),
+        "Cos" => float(B::float_cos),
+        "Erf" => float(B::float_erf),
+
+        "Relu" => unary(|x| x.map_number(B::relu, |x| B::int_clamp_min(x, 0.into()))),
+        "Clip" => clip(setup),
+        "Sigmoid" => float(B::sigmoid),
+        "Tanh" => float(B::float_tanh),
+        // max(x, 0) + log(1 + exp(-|x|)) cannot overflow.
+        "Softplus" => {
+            unary(|x: Array<B>| x.clone().map(B::relu) + (-x.map(B::float_abs)).map(B::float_exp).map(B::float_log1p))
+        }
+        "HardSwish" => unary(|x: Array<B>| (x.clone() * (1.0 / 6.0) + 0.5).clamp(0.0, 1.0) * x),
+
+        "Equal" => binary(Array::equal),
+        "Greater" => binary(Array::greater),
+        "GreaterOrEqual" => binary(Array::at_least),
+        "Less" => binary(|a, b| b.greater(a)),
+        "LessOrEqual" => binary(|a, b| b.at_least(a)),
+        "And" => binary(Array::and),
+        "Or" => binary(Array::or),
+        "Xor" => binary(|a: Array<B>, b| a.equal(b).inverted()),
+        "Not" => unary(Array::inverted),
+        "IsNaN" => unary(|x: Array<B>| x.is_nan()),
+        "Where" => single(|operands| operands.take(2).replaced(operands.take(0), operands.take(1))),
+
+        "Cast" => return Ok(cast(dtype)),
+        _ => return Ok(None),
+    }))
+}
+
+/// Makes an int64 result overflow as its narrower type would.
+fn wrap<B: Backend>(x: Array<B>, dtype: DType) -> Array<B> {
+    let Some((min, max)) = dtype.integer_range().filter(|_| dtype.bits() < 64) else { return x };
+    let offset = B::bitwise_and_scalar(B::int_sub_scalar(x.int(), min.into()), (max - min).into());
+    Array::Int(B::int_add_scalar(offset, min.into()))
+}
+
+/// `None` for the 16-bit floats, which the host rounds.
+fn cast<B: Backend>(to: DType) -> Option<Kernel<B>> {
+    Some(match (to, to.mini_float()) {
+        (DType::Float32 | DType::Float64, _) => unary(|x: Array<B>| x.to_float()),
+        (DType::Bool, _) => unary(|x: Array<B>| Array::Bool(x.bool())),
+        (_, Some(format)) => unary(move |x: Array<B>| round_to_mini_float(x.to_float(), format)),
+        _ if to.is_integer() => unary(move |x: Array<B>| wrap(Array::Int(x.int()), to)),
+        _ => return None,
+    })
+}
+
+fn known_number<B: Backend>(setup: &Setup<B>, index: usize) -> Option<f32> {
+    setup.site.value(index).ok().filter(|value| value.len() == 1).map(|value| value.to_f32()[0])
+}
+
+fn pow<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
+    match known_number(setup, 1) {
+        Some(1.0) => unary(|x| x),
+        Some(2.0) => unary(|x: Array<B>| x.clone() * x),
+        Some(3.0) => unary(|x: Array<B>| x.clone() * x.clone() * x),
+        _ => binary(|base: Array<B>, exponent: Array<B>| {
+            let (base, exponent) = base.broadcast_with(exponent.to_float());
+            base.map(|base| B::float_powf(base, exponent.float()))
+        }),
+    }
+}
+
+fn clip<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
+    let bound =
+        |index, open| if setup.site.optional(index).is_some() { known_number(setup, index) } else { Some(open) };
+    match (bound(1, f32::NEG_INFINITY), bound(2, f32::INFINITY)) {
+        (Some(min), Some(max)) if min <= max && setup.output_dtype().is_float() => {
+            unary(move |x: Array<B>| x.clamp(min, max))
+        }
+        _ => single(|operands| {
+            let (x, min, max) = (operands.take(0), operands.optional(1), operands.optional(2));
+            max.into_iter().fold(min.into_iter().fold(x, Array::maximum), Array::minimum)
+        }),
+    }
+}

@@ -1,0 +1,40 @@
+//! Picking elements by index, and the gradient of that.
+
+use anyhow::Result;
+use burn_backend::Backend;
+use burn_backend::tensor::IndexingUpdateOp;
+use qat_graph::Tensor;
+use qat_graph::operators::gather::checked_index;
+
+use crate::array::Array;
+use crate::kernel::{Kernel, Setup};
+
+pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
+    Ok(Some(match kind {
+        "Gather" => {
+            let axis = setup.site.axis(0)?;
+            let size = setup.input_shape(0)[axis];
+            Box::new(move |operands| Ok(vec![operands.take(0).select(axis, checked(operands.take(1), size)?)]))
+        }
+        "qat.GatherGrad" => {
+            let (shape, axis) = (setup.output_shape(), setup.results[0].axis(setup.node().int("axis").unwrap_or(0))?);
+            let mut picked = shape.clone();
+            picked[axis] = setup.input_shape(1).iter().product();
+            Box::new(move |operands| {
+                let (dy, indices) = (operands.take(0).reshape(&picked), checked(operands.take(1), shape[axis])?);
+                let add = |zeros| {
+                    B::float_select_assign(zeros, axis, indices.int(), dy.clone().float(), IndexingUpdateOp::Add)
+                };
+                Ok(vec![dy.zeros(&shape).map(add)])
+            })
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// The indices as a vector with none negative. They come from the user's data, and burn would panic on a bad one.
+pub fn checked<B: Backend>(indices: Array<B>, size: usize) -> Result<Array<B>> {
+    let (device, given) = (indices.device(), indices.download()?);
+    let valid = given.to_i64().iter().map(|&index| Ok(checked_index(index, size)? as i64)).collect::<Result<_>>()?;
+    Ok(Array::upload(Tensor::from_i64(&[given.len()], valid), &device))
+}

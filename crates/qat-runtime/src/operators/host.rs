@@ -1,0 +1,27 @@
+//! The graph crate's evaluator, for rare forms that burn lacks or cannot refuse cleanly, such as integer division.
+
+use anyhow::Result;
+use burn_backend::Backend;
+use qat_graph::{Fact, Site, Tensor, operators};
+
+use crate::array::Array;
+use crate::kernel::{Kernel, Setup, constant, sizes};
+
+pub fn kernel<B: Backend>(_: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
+    let Some(evaluate) = operators::find(setup.node()).and_then(|operator| operator.evaluate) else { return Ok(None) };
+    let (dtype, shape) = (setup.output_dtype(), setup.output_shape());
+    if setup.site.present().all(|fact| fact.value.is_some()) {
+        return Ok(Some(constant(setup.upload(evaluate(&setup.site, dtype, &shape)?))));
+    }
+    let (node, device) = (setup.node().clone(), setup.device.clone());
+    let planned: Vec<Option<Fact>> = setup.site.inputs.iter().map(|fact| fact.map(Fact::like)).collect();
+    Ok(Some(Box::new(move |operands| {
+        let mut inputs = planned.clone();
+        for (index, fact) in inputs.iter_mut().enumerate().filter_map(|(index, fact)| Some((index, fact.as_mut()?))) {
+            let tensor: Tensor = operands.take(index).download()?;
+            fact.value = Some(tensor.reshaped(&sizes(fact)).cast(fact.dtype));
+        }
+        let site = Site { node: &node, inputs: inputs.iter().map(Option::as_ref).collect() };
+        Ok(vec![Array::upload(evaluate(&site, dtype, &shape)?, &device)])
+    })))
+}

@@ -1,0 +1,68 @@
+//! Matrix products.
+
+use anyhow::Result;
+use burn_backend::Backend;
+
+use crate::array::Array;
+use crate::kernel::{Kernel, Operands, Setup, binary, single};
+
+pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
+    let node = setup.node();
+    Ok(Some(match kind {
+        "MatMul" => {
+            let shapes = MatMulShapes::of(setup);
+            binary(move |a, b| {
+                let (a, b) = shapes.align(a, b);
+                product(a, b)
+            })
+        }
+        "Gemm" => {
+            let order = |name| if node.flag(name) { [1, 0] } else { [0, 1] };
+            let (order_a, order_b) = (order("transA"), order("transB"));
+            let (alpha, beta) = (node.float("alpha").unwrap_or(1.0), node.float("beta").unwrap_or(1.0));
+            single(move |operands: &mut Operands<B>| {
+                let y = product(operands.take(0).permute(&order_a), operands.take(1).permute(&order_b));
+                let y = if alpha == 1.0 { y } else { y * alpha };
+                operands.optional(2).into_iter().fold(y, |y, bias| y + bias * beta)
+            })
+        }
+        _ => return Ok(None),
+    }))
+}
+
+fn product<B: Backend>(a: Array<B>, b: Array<B>) -> Array<B> {
+    a.map(|a| B::float_matmul(a, b.float()))
+}
+
+/// A MatMul as a batch of products of true matrices.
+pub struct MatMulShapes {
+    a: Vec<usize>,
+    b: Vec<usize>,
+    batch: Vec<usize>,
+}
+
+impl MatMulShapes {
+    pub fn of<B: Backend>(setup: &Setup<B>) -> Self {
+        let (mut a, mut b) = (setup.input_shape(0), setup.input_shape(1));
+        let batch_rank = a.len().max(b.len()).saturating_sub(2);
+        if b.len() == 1 {
+            b.push(1);
+        }
+        // With one matrix on the right, all of the left is one tall matrix.
+        if b.len() == 2 {
+            let depth = a.pop().unwrap_or(1);
+            return Self { a: vec![a.iter().product(), depth], b, batch: Vec::new() };
+        }
+        if a.len() == 1 {
+            a.insert(0, 1);
+        }
+        Self { a, b, batch: setup.output_shape()[..batch_rank].to_vec() }
+    }
+
+    /// Gives both operands the same batch axes.
+    pub fn align<B: Backend>(&self, a: Array<B>, b: Array<B>) -> (Array<B>, Array<B>) {
+        let align =
+            |x: Array<B>, shape: &[usize]| x.reshape(shape).expand(&[&self.batch, &shape[shape.len() - 2..]].concat());
+        (align(a, &self.a), align(b, &self.b))
+    }
+}

@@ -1,0 +1,44 @@
+//! Each operator over burn's backend trait, so that it runs on every device. Shape rules have checked the inputs.
+
+mod conv;
+mod elementwise;
+mod gather;
+mod host;
+mod layout;
+mod loss;
+mod matmul;
+mod optimizer;
+mod pool;
+mod quantize;
+mod reduce;
+
+use anyhow::{Result, bail};
+use burn_backend::Backend;
+
+use crate::kernel::{Kernel, Setup};
+pub use conv::ConvGeometry;
+pub use matmul::MatMulShapes;
+pub use reduce::summed_axes;
+
+pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
+    let families = [
+        conv::kernel,
+        elementwise::kernel,
+        gather::kernel,
+        layout::kernel,
+        loss::kernel,
+        matmul::kernel,
+        optimizer::kernel,
+        pool::kernel,
+        quantize::kernel,
+        reduce::kernel,
+        host::kernel,
+    ];
+    let kind = setup.node().kind();
+    for family in families {
+        if let Some(kernel) = family(&kind, setup)? {
+            return Ok(kernel);
+        }
+    }
+    bail!("the runtime has no kernel for this operator")
+}

@@ -1,0 +1,67 @@
+//! Reductions, and the softmax operators that rest on them.
+
+use anyhow::Result;
+use burn_backend::{Backend, IntDType};
+use qat_graph::Tensor;
+use qat_graph::operators::reduce::axes;
+
+use crate::array::Array;
+use crate::kernel::{Kernel, Setup, constant, unary};
+
+pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
+    let site = &setup.site;
+    let over_axes = |along: fn(Array<B>, usize) -> Array<B>| -> Result<Kernel<B>> {
+        let axes = axes(site)?;
+        Ok(unary(move |x: Array<B>| x.reduce(&axes, along)))
+    };
+    Ok(Some(match kind {
+        // The host knows what each reduction gives for no elements, and reduces integers and booleans.
+        "ReduceSum" | "ReduceProd" | "ReduceMax" | "ReduceMin" if site.input(0).count() == Some(0) => return Ok(None),
+        "ReduceProd" | "ReduceMax" | "ReduceMin" if !site.input(0).dtype.is_float() => return Ok(None),
+        "ReduceSum" => over_axes(|x, axis| x.sum(&[axis]))?,
+        "ReduceProd" => over_axes(|x, axis| x.map(|x| B::float_prod_dim(x, axis)))?,
+        "ReduceMax" => over_axes(|x, axis| x.map(|x| B::float_max_dim(x, axis)))?,
+        "ReduceMin" => over_axes(|x, axis| x.map(|x| B::float_min_dim(x, axis)))?,
+        "ReduceMean" => {
+            let (axes, shape) = (axes(site)?, setup.input_shape(0));
+            let (count, is_float) =
+                (axes.iter().map(|&axis| shape[axis]).product::<usize>(), setup.output_dtype().is_float());
+            unary(move |x: Array<B>| {
+                let mean = x.sum(&axes) / count as f32;
+                if is_float { mean } else { Array::Int(mean.int()) }
+            })
+        }
+        "qat.SumToShape" if site.input(0).count() == Some(0) => {
+            constant(setup.upload(Tensor::zeros(setup.output_dtype(), &setup.output_shape())))
+        }
+        "qat.SumToShape" => {
+            let axes = summed_axes(&setup.input_shape(0), &setup.output_shape());
+            unary(move |x: Array<B>| x.sum(&axes))
+        }
+        "ArgMax" | "ArgMin" => arg_extremum(setup, kind == "ArgMin")?,
+        "Softmax" | "LogSoftmax" => {
+            let (axis, function) = (site.axis(-1)?, if kind == "Softmax" { B::softmax } else { B::log_softmax });
+            unary(move |x: Array<B>| x.map(|x| function(x, axis)))
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// The axes of `shape` that a sum down to `target` removes.
+pub fn summed_axes(shape: &[usize], target: &[usize]) -> Vec<usize> {
+    let added = shape.len() - target.len();
+    (0..shape.len()).filter(|&axis| axis < added || target[axis - added] == 1).collect()
+}
+
+/// burn gives the first of equal maxima.
+fn arg_extremum<B: Backend>(setup: &Setup<B>, minimum: bool) -> Result<Kernel<B>> {
+    let (axis, from_end) = (setup.site.axis(0)?, setup.node().flag("select_last_index"));
+    let last = setup.input_shape(0)[axis] as i64 - 1;
+    Ok(unary(move |x: Array<B>| {
+        let x = if minimum { -x } else { x };
+        let x = if from_end { x.map_number(|x| B::float_flip(x, &[axis]), |x| B::int_flip(x, &[axis])) } else { x };
+        let first =
+            if x.is_float() { B::float_argmax(x.float(), axis, IntDType::I64) } else { B::int_argmax(x.int(), axis) };
+        Array::Int(if from_end { B::int_add_scalar(B::int_neg(first), last.into()) } else { first })
+    }))
+}
