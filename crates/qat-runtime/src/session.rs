@@ -28,6 +28,10 @@ impl Session {
         &self.graph
     }
 
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     pub fn plans_held(&self) -> usize {
         self.programs.len()
     }

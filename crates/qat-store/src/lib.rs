@@ -1,0 +1,40 @@
+//! What lies on disk: artifact folders, checkpoints and exported models. No write leaves half a file.
+//!
+//! Internal to `qat`: this crate has no stable API.
+
+mod atomic;
+mod checkpoint;
+mod folder;
+
+pub use atomic::{Staging, ensure_distinct, write_file, write_model};
+pub use checkpoint::{Checkpoint, Header, Property};
+pub use folder::{Folder, GraphFile};
+
+/// The version of artifact folders and checkpoints. Every later release must open those of every earlier one.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// Reads JSON that has a `format_version`, and refuses a newer one before looking at the rest.
+fn parse_versioned<T: serde::de::DeserializeOwned>(json: &[u8]) -> anyhow::Result<T> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        format_version: u32,
+    }
+    let version = serde_json::from_slice::<Versioned>(json)?.format_version;
+    anyhow::ensure!(
+        version <= FORMAT_VERSION,
+        "it has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade qat"
+    );
+    Ok(serde_json::from_slice(json)?)
+}
+
+/// The reverse of [`parse_versioned`].
+#[derive(serde::Serialize)]
+struct WithVersion<'a, T> {
+    format_version: u32,
+    #[serde(flatten)]
+    content: &'a T,
+}
+
+fn with_version<T>(content: &T) -> WithVersion<'_, T> {
+    WithVersion { format_version: FORMAT_VERSION, content }
+}

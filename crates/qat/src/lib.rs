@@ -1,0 +1,60 @@
+//! Quantization-aware training for ONNX models, with no training code.
+//!
+//! [`generate_artifacts`] turns a QDQ model into training, eval and optimizer graphs and a checkpoint. From there,
+//! a [`Trainer`] does the rest, or you write the loop:
+//!
+//! ```
+//! use qat::{Batch, CheckpointState, ExportOptions, GenerateOptions, Module, Optimizer};
+//!
+//! # let scratch = tempfile::tempdir()?;
+//! # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/model.onnx");
+//! # let (artifacts, exported) = (scratch.path().join("artifacts"), scratch.path().join("trained.onnx"));
+//! # let (pixels, labels) = ((0..2 * 784).map(|at| (at % 5) as f32 / 4.0).collect::<Vec<_>>(), [3_i64, 7]);
+//! qat::generate_artifacts(model, &artifacts, &GenerateOptions::default())?;
+//! let state = CheckpointState::load(artifacts.join("checkpoint.safetensors"))?;
+//! let mut module = Module::new(&artifacts, &state)?;
+//! let mut optimizer = Optimizer::new(&module)?;
+//!
+//! let batch = Batch::new().with("input", &[2, 784], &pixels)?.with("labels", &[2], &labels)?;
+//! let loss_before = module.eval_step(&batch)?.loss;
+//! for _ in 0..20 {
+//!     module.train_step(&batch)?;
+//!     optimizer.step()?;
+//!     module.lazy_reset_grad();
+//! }
+//! assert!(module.eval_step(&batch)?.loss < loss_before);
+//!
+//! state.save(artifacts.join("trained.safetensors"))?;
+//! module.export_model_for_inferencing(&exported, &ExportOptions::default())?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The names follow ONNX Runtime's training API. Each command of the `qat` binary is also a function here:
+//! [`evaluate`], [`export`], [`inspect`], [`benchmark`] and [`Model::run`].
+
+#![warn(missing_docs)]
+
+mod batch;
+mod dataset;
+mod device;
+mod error;
+mod evaluate;
+mod export;
+mod generate;
+mod model;
+mod summary;
+mod training;
+
+pub use batch::{Batch, Element, Tensor};
+pub use dataset::Dataset;
+pub use device::{Device, DeviceKind, DeviceOptions, Precision};
+pub use error::{Error, Result};
+pub use evaluate::{EvalOptions, Evaluation, evaluate};
+pub use export::{ExportOptions, export};
+pub use generate::{GenerateOptions, Loss, LossOptions, OptimizerKind, generate_artifacts};
+pub use model::{Model, ModelSource};
+pub use summary::{QuantizerSummary, Summary, TensorSummary, inspect};
+pub use training::{
+    Benchmark, CheckpointState, Event, Module, Optimizer, Progress, Property, Schedule, Scheduler, StepOutput,
+    TrainOptions, TrainReport, Trainer, benchmark,
+};

@@ -15,6 +15,7 @@ pub type Evaluate = fn(&Site, DType, &[usize]) -> Result<Tensor>;
 pub type Gradient = fn(&Backward, usize) -> Result<String>;
 /// Writes the node in terms of other operators, and returns its outputs.
 pub type Expand = fn(&Site, &Builder) -> Result<Vec<String>>;
+type Applies = fn(&Node) -> bool;
 /// Writes one of our operators in standard ones, for any rank and size, and returns its outputs.
 pub type Body = fn(&Node, &Builder) -> Result<Vec<String>>;
 
@@ -32,7 +33,7 @@ pub struct Operator {
     pub infer: Option<Infer>,
     pub evaluate: Option<Evaluate>,
     pub derivative: Derivative,
-    expansion: Option<(fn(&Node) -> bool, Expand)>,
+    expansion: Option<(Applies, Expand)>,
     pub body: Option<Body>,
     /// The inputs that hold a layer's weight, gain or bias.
     pub parameters: &'static [usize],
@@ -136,7 +137,7 @@ impl Operator {
     }
 
     /// Makes some forms of an operator composite.
-    pub const fn expand_when(self, applies: fn(&Node) -> bool, expand: Expand) -> Self {
+    pub const fn expand_when(self, applies: Applies, expand: Expand) -> Self {
         Self { expansion: Some((applies, expand)), ..self }
     }
 

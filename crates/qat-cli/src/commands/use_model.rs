@@ -1,0 +1,101 @@
+//! The commands that compute without training: `eval`, `run` and `bench`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use qat::{Dataset, EvalOptions};
+
+use crate::flags::{DeviceFlags, LossFlags, at_least_one};
+use crate::{Outcome, output, report};
+
+/// Print the loss and accuracy of an artifact folder or a model
+#[derive(Args)]
+#[command(after_help = "Examples:
+  qat eval artifacts/ --data t10k-images-idx3-ubyte.gz
+  qat eval trained.onnx --data test.npz --loss mse --json")]
+pub struct Eval {
+    /// A folder, scored with its trained.safetensors if it has one; or an ONNX model
+    #[arg(value_name = "DIR|MODEL")]
+    path: PathBuf,
+    /// An .npz or IDX file, as for `qat train`
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// Samples per step; it affects only speed and memory
+    #[arg(long, value_name = "N", default_value_t = EvalOptions::default().batch_size, value_parser = at_least_one::<usize>())]
+    batch_size: usize,
+    /// Print JSON, with loss, accuracy (0 to 1) and samples
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "For a model")]
+    loss: LossFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Eval {
+    pub fn run(self) -> Outcome {
+        let mut options = EvalOptions::default();
+        (options.batch_size, options.loss) = (self.batch_size, self.loss.options());
+        let scores = qat::evaluate(&self.path, &Dataset::open(&self.data)?, &self.device.open()?, &options)?;
+        output::result(if self.json { serde_json::to_string(&scores)? } else { report::scores(&scores) })
+    }
+}
+
+/// Run a model, and write every output to an .npz file
+#[derive(Args)]
+#[command(after_help = "Example:\n  qat run trained.onnx --data inputs.npz --out outputs.npz --batch-size 64")]
+pub struct Run {
+    /// The ONNX model
+    model: PathBuf,
+    /// An .npz file with arrays named after the inputs, or an IDX image file
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// The .npz file to write
+    #[arg(long, value_name = "FILE")]
+    out: PathBuf,
+    /// Samples per step [default: the arrays go in whole]
+    #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
+    batch_size: Option<usize>,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Run {
+    pub fn run(self) -> Outcome {
+        let mut model = qat::Model::load(&self.model, &self.device.open()?)?;
+        let outputs = model.run_to_npz(&Dataset::open(&self.data)?, self.batch_size, &self.out)?;
+        let shapes: Vec<String> = outputs.iter().map(|(name, tensor)| format!("{name} {:?}", tensor.shape())).collect();
+        output::result(format_args!("Wrote {}: {}", self.out.display(), shapes.join(", ")))
+    }
+}
+
+/// Time a whole training step. Nothing is saved
+#[derive(Args)]
+#[command(after_help = "Example:\n  qat bench artifacts/ --data batch.npz --json")]
+pub struct Bench {
+    /// The folder that qat-gen wrote
+    #[arg(value_name = "DIR")]
+    artifacts: PathBuf,
+    /// One batch, as an .npz or IDX file
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// Print JSON, with step_ms (the median) and first_loss
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Bench {
+    pub fn run(self) -> Outcome {
+        let device = self.device.open()?;
+        let timing = qat::benchmark(&self.artifacts, &Dataset::open(&self.data)?, &device)?;
+        if self.json {
+            return output::result(serde_json::to_string(&timing)?);
+        }
+        let qat::Benchmark { step_ms, first_loss, steps, batch_size, .. } = timing;
+        output::result(format_args!(
+            "{step_ms:.3} ms a step at batch size {batch_size}, the median of {steps} on {device}; first loss {first_loss:.4}"
+        ))
+    }
+}

@@ -1,0 +1,88 @@
+//! Flags that several commands share.
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+
+use crate::output;
+
+pub fn at_least_one<T: TryFrom<u64>>() -> RangedU64ValueParser<T> {
+    RangedU64ValueParser::new().range(1..)
+}
+
+pub fn non_negative(text: &str) -> Result<f32, String> {
+    text.parse()
+        .ok()
+        .filter(|value: &f32| *value >= 0.0 && value.is_finite())
+        .ok_or("expected a number of 0 or more".into())
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceFlags {
+    /// auto, cpu, cuda[:N] or wgpu. This version computes on the CPU only
+    #[arg(long, env = "QAT_DEVICE", default_value = "auto")]
+    device: qat::DeviceKind,
+    /// CPU threads [default: one per core]
+    #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
+    threads: Option<usize>,
+    /// The least precision of matrix products [default: f32]
+    #[arg(long)]
+    precision: Option<Precision>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    F32,
+    Tf32,
+    Bf16,
+}
+
+impl DeviceFlags {
+    pub fn open(&self) -> qat::Result<qat::Device> {
+        let mut options = qat::DeviceOptions::default();
+        (options.kind, options.threads) = (self.device, self.threads);
+        options.precision = self.precision.map(|precision| match precision {
+            Precision::F32 => qat::Precision::F32,
+            Precision::Tf32 => qat::Precision::Tf32,
+            Precision::Bf16 => qat::Precision::Bf16,
+        });
+        let device = qat::Device::new(&options)?;
+        if options.precision.is_some_and(|asked| asked != device.precision()) {
+            output::notice("this device has no kernels for that precision, and computes in f32");
+        }
+        Ok(device)
+    }
+}
+
+#[derive(Args)]
+pub struct LossFlags {
+    /// The loss: cross-entropy reads the array `labels`, and the others `target` [default: cross-entropy]
+    #[arg(long)]
+    loss: Option<Loss>,
+    /// The axis of the output that holds the classes [default: worked out from the graph]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    class_axis: Option<i64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Loss {
+    CrossEntropy,
+    Mse,
+    L1,
+    BceWithLogits,
+}
+
+impl LossFlags {
+    /// `None` if no flag was given.
+    pub fn options(&self) -> Option<qat::LossOptions> {
+        let mut options = qat::LossOptions::default();
+        options.class_axis = self.class_axis;
+        options.kind = match self.loss {
+            None | Some(Loss::CrossEntropy) => qat::Loss::CrossEntropy,
+            Some(Loss::Mse) => qat::Loss::Mse,
+            Some(Loss::L1) => qat::Loss::L1,
+            Some(Loss::BceWithLogits) => qat::Loss::BceWithLogits,
+        };
+        (self.loss.is_some() || self.class_axis.is_some()).then_some(options)
+    }
+}

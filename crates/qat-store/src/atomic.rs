@@ -1,0 +1,104 @@
+//! Files are written beside their targets, synced, and then renamed.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use qat_graph::Model;
+use tempfile::NamedTempFile;
+
+/// Files that take their places together, once all are complete. Dropping it changes nothing on disk.
+#[derive(Default)]
+pub struct Staging(Vec<(NamedTempFile, PathBuf)>);
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+impl Staging {
+    /// Starts a file, and returns a handle to write it through.
+    pub fn create(&mut self, target: &Path) -> Result<File> {
+        let folder = folder_of(target);
+        ensure!(!target.is_dir(), "{}: it is a folder; name a file", cannot_write(target));
+        ensure!(folder.is_dir(), "{}: the folder {} does not exist", cannot_write(target), folder.display());
+        // `File::create_new` gives the usual permissions, where tempfile's own would be private.
+        let temporary = tempfile::Builder::new().prefix(".qat-").make_in(folder, |path| File::create_new(path));
+        let temporary = temporary.with_context(|| cannot_write(target))?;
+        let handle = temporary.as_file().try_clone()?;
+        self.0.push((temporary, target.to_owned()));
+        Ok(handle)
+    }
+
+    pub fn add(&mut self, target: &Path, bytes: &[u8]) -> Result<()> {
+        self.create(target)?.write_all(bytes).with_context(|| cannot_write(target))
+    }
+
+    /// Adds a model, and `<target>.data` if it has external data. Returns whether it has.
+    pub fn add_model(&mut self, target: &Path, model: &Model) -> Result<bool> {
+        let name = target.file_name().with_context(|| format!("{}: name a file", cannot_write(target)))?;
+        let data_name = format!("{}.data", name.to_string_lossy());
+        let encoded = qat_onnx::encode(model, &data_name).with_context(|| cannot_write(target))?;
+        if let Some(data) = &encoded.data {
+            self.add(&target.with_file_name(data_name), data)?;
+        }
+        self.add(target, &encoded.model)?;
+        Ok(encoded.data.is_some())
+    }
+
+    pub fn commit(self) -> Result<()> {
+        for (temporary, target) in &self.0 {
+            temporary.as_file().sync_all().with_context(|| cannot_write(target))?;
+        }
+        let folder = self.0.last().map(|(_, target)| folder_of(target).to_owned());
+        for (temporary, target) in self.0 {
+            temporary.persist(&target).map_err(|failure| failure.error).with_context(|| cannot_write(&target))?;
+        }
+        // Makes the renames durable, on the systems that can sync a folder.
+        _ = folder.map(|folder| File::open(folder).and_then(|folder| folder.sync_all()));
+        Ok(())
+    }
+}
+
+pub fn write_file(target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+    let mut staging = Staging::default();
+    let mut file = BufWriter::new(staging.create(target)?);
+    write(&mut file).and_then(|()| Ok(file.flush()?)).with_context(|| cannot_write(target))?;
+    staging.commit()
+}
+
+pub fn write_model(target: &Path, model: &Model) -> Result<()> {
+    let mut staging = Staging::default();
+    staging.add_model(target, model)?;
+    staging.commit()
+}
+
+/// Refuses an output that would replace an input, under whatever spelling.
+pub fn ensure_distinct(output: &Path, input: &Path) -> Result<()> {
+    let is_same = matches!((fs::canonicalize(output), fs::canonicalize(input)), (Ok(a), Ok(b)) if a == b);
+    ensure!(!is_same, "{}: it is an input of this command; choose another place", cannot_write(output));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_write_leaves_the_old_file_and_nothing_else() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        write_file(&path, |file| Ok(file.write_all(b"old")?)).unwrap();
+        let failure = write_file(&path, |file| {
+            file.write_all(&[0; 100_000])?;
+            anyhow::bail!("the disk is full")
+        });
+        assert!(format!("{:#}", failure.unwrap_err()).ends_with("file: the disk is full"));
+        assert_eq!((fs::read(&path).unwrap(), fs::read_dir(&folder).unwrap().count()), (b"old".to_vec(), 1));
+        assert!(ensure_distinct(&folder.path().join("./file"), &path).is_err());
+    }
+}

@@ -1,0 +1,159 @@
+//! The artifact folder. docs/artifacts.md describes its files.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use qat_graph::{Graph, Model};
+use qat_passes::functions::portable_model;
+use qat_passes::pipeline::{Artifacts, Description};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::{Checkpoint, Header, Staging, ensure_distinct, parse_versioned, with_version};
+
+const MANIFEST: &str = "qat_manifest.json";
+const CHECKPOINT: &str = "checkpoint.safetensors";
+const TRAINED: &str = "trained.safetensors";
+const SOURCE: &str = "source_model.onnx";
+const SOURCE_DATA: &str = "source_model.onnx.data";
+
+#[derive(Clone, Copy)]
+pub enum GraphFile {
+    Training,
+    Eval,
+    Optimizer,
+}
+
+impl GraphFile {
+    const fn name(self) -> &'static str {
+        match self {
+            Self::Training => "training_model.onnx",
+            Self::Eval => "eval_model.onnx",
+            Self::Optimizer => "optimizer_model.onnx",
+        }
+    }
+}
+
+/// What `qat-gen` writes, in the order in which it is hashed. The last is there only for a source with external data.
+const GENERATED: [&str; 7] = [
+    MANIFEST,
+    GraphFile::Training.name(),
+    GraphFile::Eval.name(),
+    GraphFile::Optimizer.name(),
+    CHECKPOINT,
+    SOURCE,
+    SOURCE_DATA,
+];
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Manifest {
+    source_has_external_data: bool,
+    #[serde(flatten)]
+    description: Description,
+}
+
+#[derive(Clone)]
+pub struct Folder {
+    path: PathBuf,
+    manifest: Manifest,
+}
+
+impl Folder {
+    /// Writes the generated files, all or none, and touches no others.
+    pub fn create(path: &Path, source: &Model, artifacts: &Artifacts) -> Result<Self> {
+        ensure!(!path.is_file(), "cannot write the artifacts to {}: it is a file; name a folder", path.display());
+        fs::create_dir_all(path).with_context(|| format!("cannot create the folder {}", path.display()))?;
+        let mut staging = Staging::default();
+        for (file, graph) in [
+            (GraphFile::Training, &artifacts.training),
+            (GraphFile::Eval, &artifacts.eval),
+            (GraphFile::Optimizer, &artifacts.optimizer),
+        ] {
+            staging.add_model(&path.join(file.name()), &portable_model(graph)?)?;
+        }
+        let checkpoint = Checkpoint { tensors: artifacts.checkpoint.clone(), header: Header::default() };
+        staging.add(&path.join(CHECKPOINT), &checkpoint.to_bytes()?)?;
+        let source_has_external_data = staging.add_model(&path.join(SOURCE), source)?;
+        let manifest = Manifest { source_has_external_data, description: artifacts.description.clone() };
+        staging.add(&path.join(MANIFEST), &serde_json::to_vec_pretty(&with_version(&manifest))?)?;
+        staging.commit()?;
+        Ok(Self { path: path.to_owned(), manifest })
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let (file, shown) = (path.join(MANIFEST), path.display());
+        ensure!(path.exists(), "the artifact folder {shown} does not exist; make it with qat-gen");
+        ensure!(file.exists(), "{shown} is not an artifact folder, as it has no {MANIFEST}; make one with qat-gen");
+        let manifest = fs::read(&file).map_err(Into::into).and_then(|json| parse_versioned(&json));
+        Ok(Self {
+            path: path.to_owned(),
+            manifest: manifest.with_context(|| format!("cannot read {}", file.display()))?,
+        })
+    }
+
+    /// Refuses a path that is one of the files of the artifact folder at `folder`.
+    pub fn ensure_not_own_file(folder: &Path, other: &Path) -> Result<()> {
+        GENERATED.iter().chain(&[TRAINED]).try_for_each(|name| ensure_distinct(&folder.join(name), other))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.manifest.description
+    }
+
+    pub fn graph(&self, file: GraphFile) -> Result<Graph> {
+        Ok(qat_onnx::read(&self.path.join(file.name()))?.graph)
+    }
+
+    pub fn source(&self) -> Result<Model> {
+        qat_onnx::read(&self.path.join(SOURCE))
+    }
+
+    pub fn initial_checkpoint(&self) -> PathBuf {
+        self.path.join(CHECKPOINT)
+    }
+
+    pub fn trained_checkpoint(&self) -> PathBuf {
+        self.path.join(TRAINED)
+    }
+
+    /// The trained checkpoint if there is one, and else the initial one.
+    pub fn latest_checkpoint(&self) -> PathBuf {
+        Some(self.trained_checkpoint()).filter(|path| path.exists()).unwrap_or_else(|| self.initial_checkpoint())
+    }
+
+    /// SHA-256 over the generated files, each behind its length.
+    pub fn hash(&self) -> Result<String> {
+        let (mut hasher, mut block) = (Sha256::new(), vec![0; 1 << 18]);
+        for name in GENERATED.iter().filter(|&&name| name != SOURCE_DATA || self.manifest.source_has_external_data) {
+            let path = self.path.join(name);
+            let mut feed = || {
+                let mut file = File::open(&path)?;
+                hasher.update(file.metadata()?.len().to_le_bytes());
+                while let length @ 1.. = file.read(&mut block)? {
+                    hasher.update(&block[..length]);
+                }
+                std::io::Result::Ok(())
+            };
+            feed().with_context(|| format!("cannot read {}; run qat-gen again", path.display()))?;
+        }
+        Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    /// Refuses a state that was trained with other artifacts. Returns the hash of these.
+    pub fn check_owns(&self, header: &Header) -> Result<String> {
+        let hash = self.hash()?;
+        ensure!(
+            header.artifacts.as_ref().is_none_or(|recorded| *recorded == hash),
+            "the trained checkpoint belongs to other artifacts than those in {}; generate those again, or replace \
+             {TRAINED} with `qat train --overwrite`",
+            self.path.display()
+        );
+        Ok(hash)
+    }
+}

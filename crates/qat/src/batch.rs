@@ -1,0 +1,152 @@
+//! Tensors and named sets of them, as the API takes and returns them.
+
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use qat_graph::{DType, ValueInfo};
+use qat_runtime::Buffer;
+
+use crate::Result;
+use crate::error::public;
+
+/// An array of numbers with a shape, in row-major order. Clones share the data.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tensor(pub(crate) qat_graph::Tensor);
+
+/// The types that a [`Tensor`] can be made from. They are converted to the type that the model takes.
+pub trait Element: sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed: Sized {
+        fn tensor(shape: &[usize], values: &[Self]) -> super::Tensor;
+    }
+}
+
+macro_rules! elements {
+    ($($element:ty => |$shape:ident, $values:ident| $make:expr;)*) => {$(
+        impl Element for $element {}
+
+        impl sealed::Sealed for $element {
+            fn tensor($shape: &[usize], $values: &[Self]) -> Tensor {
+                Tensor($make)
+            }
+        }
+    )*};
+}
+elements! {
+    f32 => |shape, values| qat_graph::Tensor::from_f32(shape, values.to_vec());
+    f64 => |shape, values| qat_graph::Tensor::from_reals(DType::Float64, shape, values.iter().copied());
+    i64 => |shape, values| qat_graph::Tensor::from_i64(shape, values.to_vec());
+    i32 => |shape, values| integers(DType::Int32, shape, values);
+    i8 => |shape, values| integers(DType::Int8, shape, values);
+    u8 => |shape, values| integers(DType::UInt8, shape, values);
+    bool => |shape, values| integers(DType::Bool, shape, values);
+}
+
+fn integers<T: Copy + Into<i64>>(dtype: DType, shape: &[usize], values: &[T]) -> qat_graph::Tensor {
+    qat_graph::Tensor::from_integers(dtype, shape, values.iter().map(|&value| value.into()).collect())
+}
+
+impl Tensor {
+    /// Copies `values`, whose length must be the product of `shape`.
+    ///
+    /// ```
+    /// let tensor = qat::Tensor::new(&[2, 2], &[1_u8, 2, 3, 4])?;
+    /// assert_eq!(tensor.to_f32(), [1.0, 2.0, 3.0, 4.0]);
+    /// assert!(qat::Tensor::new(&[3], &[1.0_f32]).is_err());
+    /// # Ok::<(), qat::Error>(())
+    /// ```
+    pub fn new<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
+        public(|| {
+            let (needed, given) = (qat_graph::element_count(shape)?, values.len());
+            ensure!(needed == given, "the shape {shape:?} needs {needed} values, but {given} were given");
+            Ok(T::tensor(shape, values))
+        })
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.0.shape()
+    }
+
+    /// The values as floats.
+    pub fn to_f32(&self) -> Vec<f32> {
+        self.0.to_f32().into_owned()
+    }
+
+    /// The values as integers. Floats are cut toward zero.
+    pub fn to_i64(&self) -> Vec<i64> {
+        self.0.to_i64().into_owned()
+    }
+}
+
+/// Tensors by name: the inputs of a step, or its outputs.
+///
+/// A batch for training holds each of the model's inputs, and `labels` or `target`.
+///
+/// ```
+/// let batch = qat::Batch::new().with("input", &[2, 3], &[0.5_f32; 6])?.with("labels", &[2], &[0_i64, 1])?;
+/// assert_eq!(batch.get("labels").unwrap().to_i64(), [0, 1]);
+/// # Ok::<(), qat::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Batch(Vec<(String, Tensor)>);
+
+impl Batch {
+    /// A batch with no tensors yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a copy of `values`, whose length must be the product of `shape`.
+    pub fn with<T: Element>(mut self, name: &str, shape: &[usize], values: &[T]) -> Result<Self> {
+        self.insert(name, public(|| Tensor::new(shape, values).with_context(|| format!("the array '{name}'")))?);
+        Ok(self)
+    }
+
+    /// Adds a tensor, in place of any that has this name.
+    pub fn insert(&mut self, name: &str, tensor: Tensor) {
+        self.0.retain(|(other, _)| other != name);
+        self.0.push((name.into(), tensor));
+    }
+
+    /// The tensor of this name.
+    pub fn get(&self, name: &str) -> Option<&Tensor> {
+        self.iter().find(|(other, _)| *other == name).map(|(_, tensor)| tensor)
+    }
+
+    /// The names and tensors, in the order in which they were added.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// Writes the tensors as a numpy `.npz` file.
+    pub fn save_npz(&self, path: impl AsRef<Path>) -> Result<()> {
+        public(|| qat_store::write_file(path.as_ref(), |file| qat_data::write_npz(file, &self.arrays())))
+    }
+
+    pub(crate) fn from_arrays(arrays: impl IntoIterator<Item = (String, qat_graph::Tensor)>) -> Self {
+        Self(arrays.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect())
+    }
+
+    pub(crate) fn download(outputs: impl IntoIterator<Item = (String, Buffer)>) -> anyhow::Result<Self> {
+        let download = |(name, buffer): (String, Buffer)| Ok((name, Tensor(buffer.into_host()?)));
+        Ok(Self(outputs.into_iter().map(download).collect::<anyhow::Result<_>>()?))
+    }
+
+    pub(crate) fn arrays(&self) -> Vec<(String, qat_graph::Tensor)> {
+        self.iter().map(|(name, tensor)| (name.to_owned(), tensor.0.clone())).collect()
+    }
+
+    /// A tensor for each of these inputs, of its type.
+    pub(crate) fn select(&self, inputs: &[ValueInfo]) -> anyhow::Result<Vec<qat_graph::Tensor>> {
+        let select = |input: &ValueInfo| {
+            let tensor = self.get(&input.name).with_context(|| {
+                let names: Vec<&str> = self.iter().map(|(name, _)| name).collect();
+                format!("the batch lacks '{}', of shape {}; it has {names:?}", input.name, input.show_shape())
+            })?;
+            qat_data::conform(&tensor.0, input)
+        };
+        inputs.iter().map(select).collect()
+    }
+}

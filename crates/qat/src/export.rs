@@ -1,0 +1,44 @@
+//! From a checkpoint back to the user's model.
+
+use std::path::Path;
+
+use qat_store::{Checkpoint, Folder};
+
+use crate::Result;
+use crate::error::public;
+
+/// The settings of an export.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExportOptions {
+    /// Stores float weights that lie behind a Q and a DQ as integers behind the DQ, which makes the file smaller.
+    pub fold_weights: bool,
+}
+
+/// Writes the source model of an artifact folder with the numbers of `trained.safetensors`, or of the initial
+/// checkpoint if there is none. Returns how many steps those were trained for.
+///
+/// Tensors that the source kept as external data go to `<out>.data`.
+pub fn export(artifacts: impl AsRef<Path>, out: impl AsRef<Path>, options: &ExportOptions) -> Result<u64> {
+    public(|| {
+        let folder = Folder::open(artifacts.as_ref())?;
+        let checkpoint = Checkpoint::load(&folder.latest_checkpoint())?;
+        folder.check_owns(&checkpoint.header)?;
+        write_export(&folder, &checkpoint, out.as_ref(), options)?;
+        Ok(checkpoint.header.step)
+    })
+}
+
+pub(crate) fn write_export(
+    folder: &Folder,
+    checkpoint: &Checkpoint,
+    out: &Path,
+    options: &ExportOptions,
+) -> anyhow::Result<()> {
+    Folder::ensure_not_own_file(folder.path(), out)?;
+    let mut model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)?;
+    if options.fold_weights {
+        model = qat_passes::export::fold_weights(&model)?;
+    }
+    qat_store::write_model(out, &model)
+}

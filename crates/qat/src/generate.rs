@@ -1,0 +1,139 @@
+//! From a model to an artifact folder.
+
+use std::path::Path;
+
+use anyhow::Context;
+use qat_passes::loss::LossKind;
+use qat_passes::optimizer::OptimizerOptions;
+use qat_passes::pipeline;
+use qat_store::{Checkpoint, Folder};
+
+use crate::error::public;
+use crate::{ModelSource, Result, Summary};
+
+/// A loss. Each is a mean over its terms.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Loss {
+    /// Softmax cross-entropy against the int64 input `labels`. The label -100 is ignored.
+    #[default]
+    CrossEntropy,
+    /// Squared error against the float input `target`.
+    Mse,
+    /// Absolute error against `target`.
+    L1,
+    /// Binary cross-entropy of logits against `target`.
+    BceWithLogits,
+}
+
+/// What a loss reads, and how.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LossOptions {
+    /// Which loss.
+    pub kind: Loss,
+    /// The axis of the output that holds the classes. `None` works it out from the graph.
+    pub class_axis: Option<i64>,
+}
+
+impl LossOptions {
+    pub(crate) fn to_pass_options(&self) -> qat_passes::loss::LossOptions {
+        let kind = match self.kind {
+            Loss::CrossEntropy => LossKind::CrossEntropy,
+            Loss::Mse => LossKind::Mse,
+            Loss::L1 => LossKind::L1,
+            Loss::BceWithLogits => LossKind::BceWithLogits,
+        };
+        qat_passes::loss::LossOptions { kind, class_axis: self.class_axis }
+    }
+}
+
+/// An update rule. Both follow PyTorch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OptimizerKind {
+    /// AdamW, with betas 0.9 and 0.999 and epsilon 1e-8.
+    #[default]
+    AdamW,
+    /// Stochastic gradient descent. With no other setting it is exactly `w -= lr * g`.
+    Sgd,
+}
+
+/// The settings of [`generate_artifacts`]. Each is also a flag of `qat-gen`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct GenerateOptions {
+    /// The loss.
+    pub loss: LossOptions,
+    /// The update rule.
+    pub optimizer: OptimizerKind,
+    /// `None` is 0.01 for AdamW and 0 for SGD. Scales never decay.
+    pub weight_decay: Option<f32>,
+    /// SGD's momentum.
+    pub momentum: f32,
+    /// Scales the gradients down together where their norm is above this.
+    pub max_grad_norm: Option<f32>,
+    /// Trains the quantizers' scales too, by LSQ.
+    pub learn_scales: bool,
+    /// Globs for the parameters to train, instead of all. One whose matches are all frozen is an exception to
+    /// `freeze`. An exact name also adds a constant that would not train by default.
+    pub train: Vec<String>,
+    /// Globs for parameters and scales that must not train.
+    pub freeze: Vec<String>,
+    /// Values of the model that each step also returns, in [`StepOutput::outputs`](crate::StepOutput::outputs).
+    pub extra_outputs: Vec<String>,
+}
+
+/// Writes the training, eval and optimizer graphs and the initial checkpoint into `folder`, which is created if need
+/// be. Other files in it are left alone, and after an error all are.
+///
+/// ```
+/// # let scratch = tempfile::tempdir()?;
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/model.onnx");
+/// let mut options = qat::GenerateOptions::default();
+/// options.learn_scales = true;
+/// let bytes = std::fs::read(path)?;
+/// let summary = qat::generate_artifacts(&bytes, scratch.path().join("artifacts"), &options)?;
+/// assert_eq!(summary.quantizers.iter().filter(|quantizer| quantizer.zero_point_created).count(), 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn generate_artifacts<'a>(
+    model: impl Into<ModelSource<'a>>,
+    folder: impl AsRef<Path>,
+    options: &GenerateOptions,
+) -> Result<Summary> {
+    let (source, folder) = (model.into(), folder.as_ref());
+    public(|| {
+        if let ModelSource::Path(path) = source {
+            Folder::ensure_not_own_file(folder, path)?;
+        }
+        let model = source.read()?;
+        let artifacts = pipeline::generate(&model, &options.to_pass_options()).with_context(|| source.describe())?;
+        let folder = Folder::create(folder, &model, &artifacts)?;
+        let mut summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
+        let trained = folder.trained_checkpoint();
+        if Checkpoint::load(&trained).is_ok_and(|old| folder.check_owns(&old.header).is_err()) {
+            let path = trained.display();
+            summary.notices.push(format!("{path} belongs to earlier artifacts; `qat train --overwrite` replaces it"));
+        }
+        Ok(summary)
+    })
+}
+
+impl GenerateOptions {
+    fn to_pass_options(&self) -> pipeline::Options {
+        let kind = match self.optimizer {
+            OptimizerKind::AdamW => qat_passes::optimizer::OptimizerKind::AdamW,
+            OptimizerKind::Sgd => qat_passes::optimizer::OptimizerKind::Sgd,
+        };
+        let Self { weight_decay, momentum, max_grad_norm, learn_scales, .. } = *self;
+        pipeline::Options {
+            loss: self.loss.to_pass_options(),
+            optimizer: OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm: max_grad_norm },
+            learn_scales,
+            train: self.train.clone(),
+            freeze: self.freeze.clone(),
+            extra_outputs: self.extra_outputs.clone(),
+        }
+    }
+}

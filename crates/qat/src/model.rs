@@ -1,0 +1,120 @@
+//! Running an ONNX model as it is.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use qat_runtime::{Buffer, Session};
+
+use crate::dataset::checked_batch_size;
+use crate::error::public;
+use crate::{Batch, Dataset, Device, Result};
+
+/// An ONNX model, as a file or in memory. Paths, strings and byte slices convert to it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum ModelSource<'a> {
+    /// A file. Its external data, if any, lies beside it.
+    Path(&'a Path),
+    /// A serialized model with no external data.
+    Bytes(&'a [u8]),
+}
+
+macro_rules! sources {
+    ($variant:ident: $($source:ty),*) => {$(
+        impl<'a> From<&'a $source> for ModelSource<'a> {
+            fn from(source: &'a $source) -> Self {
+                Self::$variant(source.as_ref())
+            }
+        }
+    )*};
+}
+sources!(Path: Path, PathBuf, str, String);
+sources!(Bytes: [u8], Vec<u8>);
+
+impl ModelSource<'_> {
+    pub(crate) fn read(self) -> anyhow::Result<qat_graph::Model> {
+        match self {
+            Self::Path(path) => qat_onnx::read(path),
+            Self::Bytes(bytes) => qat_onnx::from_bytes(bytes).with_context(|| self.describe()),
+        }
+    }
+
+    pub(crate) fn describe(self) -> String {
+        if let Self::Path(path) = self { path.display().to_string() } else { "the model in memory".into() }
+    }
+}
+
+/// A model that is ready to run, with each quantizer computed as ONNX defines it.
+///
+/// ```
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/model.onnx");
+/// let mut model = qat::Model::load(path, &qat::Device::auto()?)?;
+/// let outputs = model.run(&qat::Batch::new().with("input", &[3, 784], &[0.0_f32; 3 * 784])?)?;
+/// assert_eq!(outputs.get("logits").unwrap().shape(), [3, 10]);
+/// # Ok::<(), qat::Error>(())
+/// ```
+pub struct Model {
+    session: Session,
+    path: Option<PathBuf>,
+}
+
+impl Model {
+    /// Reads and prepares a model.
+    pub fn load<'a>(model: impl Into<ModelSource<'a>>, device: &Device) -> Result<Self> {
+        let source = model.into();
+        public(|| {
+            let graph = qat_passes::pipeline::inference_graph(&source.read()?).with_context(|| source.describe())?;
+            let path = if let ModelSource::Path(path) = source { Some(path.to_owned()) } else { None };
+            Ok(Self { session: Session::new(graph, &device.0)?, path })
+        })
+    }
+
+    /// Returns every output by name.
+    pub fn run(&mut self, inputs: &Batch) -> Result<Batch> {
+        public(|| self.run_tensors(inputs.select(&self.session.graph().inputs)?))
+    }
+
+    /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays go in whole.
+    pub fn run_to_npz(&mut self, data: &Dataset, batch_size: Option<usize>, out: impl AsRef<Path>) -> Result<Batch> {
+        let outputs = public(|| {
+            for input in self.path.as_deref().into_iter().chain(data.path()) {
+                qat_store::ensure_distinct(out.as_ref(), input)?;
+            }
+            let samples = data.arrays.select(&self.session.graph().inputs)?;
+            let outputs = match batch_size {
+                None => self.run_tensors(samples.whole()),
+                Some(size) => self.run_in_batches(&samples, checked_batch_size(size)?),
+            };
+            outputs.with_context(|| format!("running on {}", data.describe()))
+        })?;
+        outputs.save_npz(out)?;
+        Ok(outputs)
+    }
+
+    fn run_tensors(&mut self, inputs: Vec<qat_graph::Tensor>) -> anyhow::Result<Batch> {
+        let outputs = self.session.run(inputs.into_iter().map(Buffer::from).collect())?;
+        Batch::download(self.session.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))
+    }
+
+    fn run_in_batches(&mut self, samples: &qat_data::Samples, size: usize) -> anyhow::Result<Batch> {
+        let rows: Vec<usize> = (0..samples.count()?).collect();
+        let mut parts = vec![Vec::new(); self.session.graph().outputs.len()];
+        for rows in rows.chunks(size) {
+            for ((name, output), parts) in self.run_tensors(samples.batch(rows))?.arrays().into_iter().zip(&mut parts) {
+                let (first, shape): (&qat_graph::Tensor, _) = (parts.first().unwrap_or(&output), output.shape());
+                ensure!(
+                    shape.first() == Some(&rows.len()) && shape[1..] == first.shape()[1..],
+                    "the output '{name}' has shape {shape:?} for {} samples, so batches cannot be joined; run without \
+                     a batch size",
+                    rows.len()
+                );
+                parts.push(output);
+            }
+        }
+        let join = |(info, parts): (&qat_graph::ValueInfo, &Vec<qat_graph::Tensor>)| {
+            let joined = qat_graph::operators::slice::joined(parts[0].dtype(), parts);
+            (info.name.clone(), joined.reshaped(&[&[rows.len()], &parts[0].shape()[1..]].concat()))
+        };
+        Ok(Batch::from_arrays(self.session.graph().outputs.iter().zip(&parts).map(join)))
+    }
+}

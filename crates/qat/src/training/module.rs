@@ -1,0 +1,253 @@
+//! The training and eval graphs, bound to a state.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use qat_graph::ValueInfo;
+use qat_passes::backward::gradient_name;
+use qat_passes::loss::{LOSS, LOSS_TERMS};
+use qat_runtime::{Buffer, Session};
+use qat_store::{Folder, GraphFile};
+
+use super::state::State;
+use crate::error::public;
+use crate::evaluate::Scorer;
+use crate::export::write_export;
+use crate::{Batch, CheckpointState, Dataset, Device, Evaluation, ExportOptions, Result};
+
+/// What one step returns.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepOutput {
+    /// The mean loss of the batch.
+    pub loss: f32,
+    /// How many terms that mean is over.
+    pub loss_terms: u64,
+    /// The [extra outputs](crate::GenerateOptions::extra_outputs) and, after an eval step, the model's own.
+    pub outputs: Batch,
+}
+
+impl StepOutput {
+    pub(crate) fn download(outputs: impl IntoIterator<Item = (String, Buffer)>) -> anyhow::Result<Self> {
+        let (scalars, others): (Vec<_>, Vec<_>) =
+            outputs.into_iter().partition(|(name, _)| [LOSS, LOSS_TERMS].contains(&name.as_str()));
+        let scalars = Batch::download(scalars)?;
+        let scalar = |name| {
+            let value = scalars.get(name).and_then(|tensor| tensor.0.to_f64().pop());
+            value.with_context(|| format!("the graph does not return '{name}'; run qat-gen again"))
+        };
+        Ok(Self {
+            loss: scalar(LOSS)? as f32,
+            loss_terms: scalar(LOSS_TERMS)? as u64,
+            outputs: Batch::download(others)?,
+        })
+    }
+}
+
+/// Runs the training and eval graphs of an artifact folder on a [`CheckpointState`].
+///
+/// Gradients add up over training steps until [`Module::lazy_reset_grad`], so several batches can make one update:
+///
+/// ```
+/// # let scratch = tempfile::tempdir()?;
+/// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/model.onnx");
+/// # qat::generate_artifacts(model, &scratch, &Default::default())?;
+/// # let state = qat::CheckpointState::load(scratch.path().join("checkpoint.safetensors"))?;
+/// # let batch = qat::Batch::new().with("input", &[1, 784], &[0.1_f32; 784])?.with("labels", &[1], &[4])?;
+/// let mut module = qat::Module::new(&scratch, &state)?;
+/// let name = module.trainable_names().remove(0);
+/// module.train_step(&batch)?;
+/// let doubled: Vec<f32> = state.gradient(&name)?.unwrap().to_f32().iter().map(|g| 2.0 * g).collect();
+/// module.train_step(&batch)?;
+/// assert_eq!(state.gradient(&name)?.unwrap().to_f32(), doubled);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Module {
+    pub(crate) folder: Folder,
+    pub(crate) state: CheckpointState,
+    pub(crate) device: Device,
+    training: Session,
+    eval: Session,
+    data_inputs: Vec<ValueInfo>,
+    /// The parameter of each output that is a gradient.
+    gradient_of: HashMap<String, String>,
+}
+
+impl Module {
+    /// Opens an artifact folder on the default device. A state that was trained with other artifacts is refused.
+    pub fn new(artifacts: impl AsRef<Path>, state: &CheckpointState) -> Result<Self> {
+        Self::on_device(artifacts, state, &Device::auto()?)
+    }
+
+    /// Like [`Module::new`], on a device of your choice.
+    pub fn on_device(artifacts: impl AsRef<Path>, state: &CheckpointState, device: &Device) -> Result<Self> {
+        public(|| {
+            let folder = Folder::open(artifacts.as_ref())?;
+            let hash = folder.check_owns(&state.lock().header)?;
+            let session = |file| Session::new(folder.graph(file)?, &device.0);
+            let (training, eval, description) =
+                (session(GraphFile::Training)?, session(GraphFile::Eval)?, folder.description());
+            let is_data = |info: &&ValueInfo| description.data_inputs.contains(&info.name);
+            let mut locked = state.lock();
+            for info in training.graph().inputs.iter().filter(|info| !is_data(info)) {
+                let (name, tensor) = (&info.name, locked.tensor(&info.name).context("it belongs to other artifacts")?);
+                let (given, shape, needed) = (tensor.dtype(), tensor.shape(), info.show_shape());
+                ensure!(
+                    info.dtype == Some(given) && info.accepts(shape),
+                    "the checkpoint has '{name}' as {given} {shape:?}, but these artifacts need the shape {needed}"
+                );
+            }
+            locked.header.artifacts = Some(hash);
+            Ok(Self {
+                data_inputs: training.graph().inputs.iter().filter(is_data).cloned().collect(),
+                gradient_of: description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect(),
+                state: state.clone(),
+                device: device.clone(),
+                folder,
+                training,
+                eval,
+            })
+        })
+    }
+
+    /// Runs forward and backward, and adds the gradients to those in the state.
+    /// A loss that is not finite is an error, and adds nothing.
+    pub fn train_step(&mut self, batch: &Batch) -> Result<StepOutput> {
+        public(|| self.train_on(batch.select(&self.data_inputs)?))
+    }
+
+    /// Runs forward only.
+    pub fn eval_step(&mut self, batch: &Batch) -> Result<StepOutput> {
+        public(|| eval_on(&mut self.eval, &self.state, &self.data_inputs, batch.select(&self.data_inputs)?))
+    }
+
+    /// Makes the next training step overwrite the gradients. They stay readable until then.
+    pub fn lazy_reset_grad(&mut self) {
+        self.state.lock().reset_pending = true;
+    }
+
+    /// The loss and accuracy over a whole dataset.
+    pub fn evaluate(&mut self, data: &Dataset, batch_size: usize) -> Result<Evaluation> {
+        let (description, inputs) = (self.folder.description(), &self.data_inputs);
+        let scorer = Scorer { loss: description.loss, heads: &description.heads, inputs };
+        public(|| scorer.score(data, batch_size, |tensors| eval_on(&mut self.eval, &self.state, inputs, tensors)))
+    }
+
+    /// What a [`Batch`] must hold: the model's inputs, then `labels` or `target`.
+    pub fn input_names(&self) -> Vec<String> {
+        self.data_inputs.iter().map(|info| info.name.clone()).collect()
+    }
+
+    /// What [`StepOutput::outputs`] holds after an eval step.
+    pub fn output_names(&self) -> Vec<String> {
+        let names = self.eval.graph().output_names().into_iter();
+        names.filter(|name| ![LOSS, LOSS_TERMS].contains(name)).map(str::to_owned).collect()
+    }
+
+    /// The parameters that train, learned scales included.
+    pub fn trainable_names(&self) -> Vec<String> {
+        self.flat_order(true).map(|(name, _)| name.to_owned()).collect()
+    }
+
+    /// The length of [`Module::contiguous_parameters`].
+    pub fn parameters_size(&self, trainable_only: bool) -> usize {
+        self.flat_order(trainable_only).map(|(_, size)| size).sum()
+    }
+
+    /// The trainable parameters, or all float tensors that the graphs take, one after the other in the order of the
+    /// training graph's inputs.
+    pub fn contiguous_parameters(&self, trainable_only: bool) -> Result<Vec<f32>> {
+        let mut flat = Vec::with_capacity(self.parameters_size(trainable_only));
+        for (name, _) in self.flat_order(trainable_only) {
+            flat.extend(self.state.parameter(name)?.to_f32());
+        }
+        Ok(flat)
+    }
+
+    /// The reverse of [`Module::contiguous_parameters`].
+    pub fn copy_buffer_to_parameters(&mut self, mut buffer: &[f32], trainable_only: bool) -> Result<()> {
+        public(|| {
+            let (given, needed) = (buffer.len(), self.parameters_size(trainable_only));
+            ensure!(given == needed, "the buffer has {given} values, but the parameters have {needed}");
+            let mut state = self.state.lock();
+            self.flat_order(trainable_only)
+                .try_for_each(|(name, size)| state.set_values(name, buffer.split_off(..size).unwrap_or_default()))
+        })
+    }
+
+    /// Writes the source model with the state's numbers. Its operators, names, opset and types stay as they were.
+    pub fn export_model_for_inferencing(&self, path: impl AsRef<Path>, options: &ExportOptions) -> Result<()> {
+        public(|| write_export(&self.folder, &self.state.snapshot()?, path.as_ref(), options))
+    }
+
+    pub(crate) fn data_inputs(&self) -> &[ValueInfo] {
+        &self.data_inputs
+    }
+
+    fn flat_order(&self, trainable_only: bool) -> impl Iterator<Item = (&str, usize)> {
+        let chosen = move |info: &&ValueInfo| match trainable_only {
+            true => self.gradient_of.contains_key(&gradient_name(&info.name)),
+            false => !self.data_inputs.contains(info) && info.dtype.is_some_and(|dtype| dtype.is_float()),
+        };
+        let size = |info: &ValueInfo| info.shape.iter().flatten().map(|extent| extent.size().unwrap_or(0)).product();
+        self.training.graph().inputs.iter().filter(chosen).map(move |info| (info.name.as_str(), size(info)))
+    }
+
+    /// `data` holds a tensor of the right type for each of [`Module::data_inputs`].
+    pub(crate) fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
+        let (state, device) = (&mut *self.state.lock(), &self.device.0);
+        let inputs = bind(&self.training, state, &self.data_inputs, data)?;
+        self.training.prepare(&inputs.iter().collect::<Vec<_>>())?;
+        if state.reset_pending {
+            state.gradients.drain().for_each(|(_, gradient)| device.release(gradient));
+        }
+        let outputs = self.training.run(inputs)?;
+        let named = self.training.graph().outputs.iter().map(|info| &info.name).zip(outputs);
+        let (gradients, others): (Vec<_>, Vec<_>) = named.partition(|(name, _)| self.gradient_of.contains_key(*name));
+        let output = StepOutput::download(others.into_iter().map(|(name, buffer)| (name.clone(), buffer)))?;
+        ensure!(
+            output.loss.is_finite(),
+            "the loss is {}; check the data for NaN or infinity, or lower the learning rate",
+            output.loss
+        );
+        for (name, gradient) in gradients {
+            let (parameter, earlier) = (&self.gradient_of[name], state.gradients.remove(&self.gradient_of[name]));
+            let total =
+                earlier.into_iter().try_fold(gradient, |gradient, earlier| device.accumulate(earlier, gradient))?;
+            state.gradients.insert(parameter.clone(), total);
+        }
+        state.reset_pending = false;
+        Ok(output)
+    }
+}
+
+fn eval_on(
+    eval: &mut Session,
+    state: &CheckpointState,
+    names: &[ValueInfo],
+    data: Vec<qat_graph::Tensor>,
+) -> anyhow::Result<StepOutput> {
+    let inputs = bind(eval, &mut state.lock(), names, data)?;
+    let outputs = eval.run(inputs)?;
+    StepOutput::download(eval.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))
+}
+
+/// The inputs of a graph in its order. Tensors of the state move to the device for good.
+fn bind(
+    session: &Session,
+    state: &mut State,
+    names: &[ValueInfo],
+    data: Vec<qat_graph::Tensor>,
+) -> anyhow::Result<Vec<Buffer>> {
+    let mut data: HashMap<&str, _> = names.iter().map(|info| info.name.as_str()).zip(data).collect();
+    let bind = |info: &ValueInfo| match data.remove(info.name.as_str()) {
+        Some(tensor) => Ok(tensor.into()),
+        None => {
+            let held = session.device().hold(state.tensor(&info.name)?.clone())?;
+            state.tensors[&info.name] = held.clone();
+            Ok(held)
+        }
+    };
+    session.graph().inputs.iter().map(bind).collect()
+}

@@ -1,0 +1,247 @@
+//! The whole training loop.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use qat_data::Samples;
+use qat_store::{Folder, Staging};
+
+use super::metrics::MetricsFile;
+use crate::dataset::{checked_batch_size, epoch_order};
+use crate::error::public;
+use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Schedule, Scheduler};
+
+/// The settings of [`Trainer::fit`]. Each is also a flag of `qat train`. The defaults suit fine-tuning a trained model.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct TrainOptions {
+    /// Passes over the data; 1 by default.
+    pub epochs: u64,
+    /// A number of updates, instead of `epochs`. It may run into further epochs.
+    pub steps: Option<u64>,
+    /// Samples per update; 32 by default. The last batch of an epoch may be short.
+    pub batch_size: usize,
+    /// The peak rate; 1e-4 by default.
+    pub learning_rate: f32,
+    /// Cosine by default.
+    pub schedule: Schedule,
+    /// Updates over which the rate rises from 0; none by default.
+    pub warmup_steps: u64,
+    /// Whether each epoch has a new order; true by default.
+    pub shuffle: bool,
+    /// Decides those orders; 0 by default.
+    pub seed: u64,
+    /// Data to score before training, after each epoch and at the end.
+    pub eval_data: Option<Dataset>,
+    /// A file for one JSON line per step, with `step`, `epoch`, `loss` and `lr`.
+    pub metrics_file: Option<PathBuf>,
+    /// Whether an existing `trained.safetensors` may be replaced.
+    pub overwrite: bool,
+}
+
+impl Default for TrainOptions {
+    fn default() -> Self {
+        Self {
+            epochs: 1,
+            steps: None,
+            batch_size: 32,
+            learning_rate: 1e-4,
+            schedule: Schedule::default(),
+            warmup_steps: 0,
+            shuffle: true,
+            seed: 0,
+            eval_data: None,
+            metrics_file: None,
+            overwrite: false,
+        }
+    }
+}
+
+/// Something that has just happened in [`Trainer::fit_with`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// An update was made.
+    Step(&'a Progress),
+    /// The eval data was scored.
+    #[non_exhaustive]
+    Evaluated {
+        /// How many updates had been made.
+        step: u64,
+        /// The scores.
+        evaluation: &'a Evaluation,
+    },
+}
+
+/// Where training stands after an update.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The number of the update, from 1.
+    pub step: u64,
+    /// How many the run will make.
+    pub total_steps: u64,
+    /// The number of its epoch, from 1.
+    pub epoch: u64,
+    /// The loss of its batch, before the update.
+    pub loss: f32,
+    /// Its learning rate.
+    pub learning_rate: f32,
+}
+
+/// The outcome of a run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrainReport {
+    /// How many updates were made.
+    pub steps: u64,
+    /// The mean loss over the batches of the last epoch.
+    pub loss: f64,
+    /// The final scores on the eval data, if there was any.
+    pub evaluation: Option<Evaluation>,
+    /// Where the trained state was saved.
+    pub checkpoint: PathBuf,
+}
+
+/// Trains an artifact folder from its initial checkpoint, and saves `trained.safetensors` in it. `qat train` is this.
+///
+/// ```
+/// # let (folder, mnist) = (tempfile::tempdir()?, concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist"));
+/// # qat::generate_artifacts(&format!("{mnist}/model.onnx"), &folder, &Default::default())?;
+/// let digits = qat::Dataset::open(format!("{mnist}/train-images-idx3-ubyte.gz"))?;
+/// let mut options = qat::TrainOptions::default();
+/// options.steps = Some(10);
+/// let report = qat::Trainer::new(&folder, &qat::Device::auto()?)?.fit(&digits, &options)?;
+/// assert!(report.steps == 10 && report.checkpoint.exists());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub struct Trainer {
+    pub(super) module: Module,
+    pub(super) optimizer: Optimizer,
+}
+
+impl Trainer {
+    /// Opens an artifact folder.
+    pub fn new(artifacts: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        let folder = public(|| Folder::open(artifacts.as_ref()))?;
+        let module = Module::on_device(artifacts, &CheckpointState::load(folder.initial_checkpoint())?, device)?;
+        Ok(Self { optimizer: Optimizer::new(&module)?, module })
+    }
+
+    /// Runs the training. After an error, no existing file has changed.
+    pub fn fit(self, data: &Dataset, options: &TrainOptions) -> Result<TrainReport> {
+        self.fit_with(data, options, |_| {})
+    }
+
+    /// Like [`Trainer::fit`], and tells `observe` of each [`Event`].
+    pub fn fit_with(
+        mut self,
+        data: &Dataset,
+        options: &TrainOptions,
+        mut observe: impl FnMut(Event),
+    ) -> Result<TrainReport> {
+        public(|| self.run(data, options, &mut observe))
+    }
+
+    fn run(
+        &mut self,
+        data: &Dataset,
+        options: &TrainOptions,
+        observe: &mut dyn FnMut(Event),
+    ) -> anyhow::Result<TrainReport> {
+        let checkpoint = self.check_outputs(data, options)?;
+        let (samples, batch_size) =
+            (data.arrays.select(self.module.data_inputs())?, checked_batch_size(options.batch_size)?);
+        let count = samples.count()?;
+        let total_steps = options.steps.unwrap_or(options.epochs.saturating_mul(count.div_ceil(batch_size) as u64));
+        ensure!(total_steps > 0, "there is nothing to do; train for at least one step or epoch");
+        let scheduler =
+            Scheduler::new(options.schedule, options.learning_rate, total_steps).with_warmup(options.warmup_steps);
+
+        // Scoring first gives the baseline, and finds bad eval data before any work is done.
+        let mut evaluation = self.evaluate(options, 0, observe)?;
+        let (mut metrics, mut step, mut loss) = (None, 0, 0.0);
+        for epoch in 0.. {
+            let order = epoch_order(count, options.shuffle.then_some(options.seed), epoch);
+            let (mut taken, mut total_loss) = (0, 0.0);
+            for rows in order.chunks(batch_size).take((total_steps - step).try_into().unwrap_or(usize::MAX)) {
+                step += 1;
+                scheduler.step(&mut self.optimizer);
+                let loss = self.step(&samples, rows).with_context(|| format!("step {step}, on {}", data.describe()))?;
+                (taken, total_loss) = (taken + rows.len(), total_loss + f64::from(loss) * rows.len() as f64);
+
+                let learning_rate = self.optimizer.learning_rate();
+                let progress = Progress { step, total_steps, epoch: epoch + 1, loss, learning_rate };
+                observe(Event::Step(&progress));
+                evaluation =
+                    if taken == count || step == total_steps { self.evaluate(options, step, observe)? } else { None };
+                if step == 1 {
+                    metrics = options.metrics_file.as_deref().map(MetricsFile::create).transpose()?;
+                }
+                metrics.as_mut().map(|file| file.record(&progress, evaluation.as_ref())).transpose()?;
+            }
+            let header = &mut self.module.state.lock().header;
+            (header.epoch, header.samples_into_epoch) = (epoch + (taken / count) as u64, (taken % count) as u64);
+            (header.seed, loss) = (options.seed, total_loss / taken as f64);
+            if step == total_steps {
+                break;
+            }
+        }
+        self.save(&checkpoint)?;
+        metrics.map(MetricsFile::finish).transpose()?;
+        Ok(TrainReport { steps: step, loss, evaluation, checkpoint })
+    }
+
+    /// One whole step: gather the batch, run forward and backward, update. Returns the loss before the update.
+    pub(super) fn step(&mut self, samples: &Samples, rows: &[usize]) -> anyhow::Result<f32> {
+        self.module.device.0.clone().install(|| {
+            self.module.lazy_reset_grad();
+            let loss = self.module.train_on(samples.batch(rows))?.loss;
+            self.optimizer.step()?;
+            Ok(loss)
+        })
+    }
+
+    fn evaluate(
+        &mut self,
+        options: &TrainOptions,
+        step: u64,
+        observe: &mut dyn FnMut(Event),
+    ) -> Result<Option<Evaluation>> {
+        let Some(data) = &options.eval_data else { return Ok(None) };
+        let evaluation = self.module.evaluate(data, options.batch_size)?;
+        observe(Event::Evaluated { step, evaluation: &evaluation });
+        Ok(Some(evaluation))
+    }
+
+    /// Finds what would stop the results from being saved before the work is done. Returns the checkpoint's path.
+    fn check_outputs(&self, data: &Dataset, options: &TrainOptions) -> anyhow::Result<PathBuf> {
+        let (folder, rate) = (&self.module.folder, options.learning_rate);
+        ensure!(rate >= 0.0 && rate.is_finite(), "the learning rate is {rate}, but must be 0 or more");
+        let checkpoint = folder.trained_checkpoint();
+        ensure!(
+            options.overwrite || !checkpoint.exists(),
+            "{} exists; add --overwrite to replace it",
+            checkpoint.display()
+        );
+        Staging::default().create(&checkpoint)?;
+        if let Some(metrics) = &options.metrics_file {
+            Folder::ensure_not_own_file(folder.path(), metrics)?;
+            let mut inputs = [data].into_iter().chain(&options.eval_data).filter_map(Dataset::path);
+            inputs.try_for_each(|input| qat_store::ensure_distinct(metrics, input))?;
+        }
+        Ok(checkpoint)
+    }
+
+    /// No loss has seen the last update, so it is checked here.
+    fn save(&self, path: &Path) -> anyhow::Result<()> {
+        let checkpoint = self.module.state.snapshot()?;
+        for name in &self.module.folder.description().parameters {
+            let values = checkpoint.tensors.get(name).map(|tensor| tensor.to_f32()).unwrap_or_default();
+            if let Some(bad) = values.iter().find(|value| !value.is_finite()) {
+                bail!("the parameter '{name}' became {bad}, so nothing was saved; lower the learning rate");
+            }
+        }
+        checkpoint.save(path)
+    }
+}
