@@ -1,0 +1,10 @@
+//! Each operator's gradient against finite differences, and its kernels against each other. `harness` has the method.
+
+mod elementwise;
+mod harness;
+mod layout;
+mod linear;
+mod quantize;
+mod reduce;
+mod training;
+mod window;
