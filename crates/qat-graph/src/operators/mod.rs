@@ -6,11 +6,14 @@ mod backward;
 mod broadcast;
 mod cast;
 pub mod conv;
+pub mod cumulative;
 mod definition;
 pub mod gather;
 mod generate;
+mod indexing;
 mod logic;
 pub mod loss;
+mod mask;
 mod math;
 mod matmul;
 mod normalization;
@@ -18,6 +21,7 @@ pub mod optimizer;
 pub mod pad;
 mod pool;
 pub mod quantize;
+mod rearrange;
 pub mod reduce;
 pub mod reshape;
 pub mod slice;
@@ -39,10 +43,13 @@ const FAMILIES: &[&[Operator]] = &[
     broadcast::OPERATORS,
     cast::OPERATORS,
     conv::OPERATORS,
+    cumulative::OPERATORS,
     gather::OPERATORS,
     generate::OPERATORS,
+    indexing::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,
+    mask::OPERATORS,
     math::OPERATORS,
     matmul::OPERATORS,
     normalization::OPERATORS,
@@ -50,6 +57,7 @@ const FAMILIES: &[&[Operator]] = &[
     pad::OPERATORS,
     pool::OPERATORS,
     quantize::OPERATORS,
+    rearrange::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     slice::OPERATORS,

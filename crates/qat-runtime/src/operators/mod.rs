@@ -1,6 +1,7 @@
 //! Each operator over burn's backend trait, so that it runs on every device. Shape rules have checked the inputs.
 
 mod conv;
+mod cumulative;
 mod elementwise;
 mod gather;
 mod host;
@@ -23,6 +24,7 @@ pub use reduce::summed_axes;
 pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
     let families = [
         conv::kernel,
+        cumulative::kernel,
         elementwise::kernel,
         gather::kernel,
         layout::kernel,

@@ -44,3 +44,19 @@ fn gathering() {
     let error = case("Gather").x(&[5, 3]).input(indices(&[1], &[5])).error();
     assert!(error.contains("the index 5 is out of range for an axis of size 5"), "{error}");
 }
+
+#[test]
+fn tiling() {
+    case("Tile").x(&[2, 3, 2]).ints(&[2, 1, 3]).check();
+    case("Tile").x(&[2]).ints(&[1]).check();
+    assert!(case("Tile").x(&[2, 3]).ints(&[2]).error().contains("1 repeats for 2 axes"));
+}
+
+#[test]
+fn moving_blocks() {
+    for mode in ["DCR", "CRD"] {
+        case("DepthToSpace").x(&[2, 8, 2, 3]).with("blocksize", 2).with("mode", mode).check();
+    }
+    case("SpaceToDepth").x(&[2, 2, 6, 3]).with("blocksize", 3).check();
+    assert!(case("DepthToSpace").x(&[1, 6, 2, 2]).with("blocksize", 2).error().contains("cannot reshape"));
+}

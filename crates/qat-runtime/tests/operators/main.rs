@@ -2,6 +2,7 @@
 
 mod elementwise;
 mod harness;
+mod indexing;
 mod layout;
 mod linear;
 mod quantize;
