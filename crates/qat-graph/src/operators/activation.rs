@@ -24,13 +24,13 @@ pub const OPERATORS: &[Operator] = &[
     unary("Sigmoid").gradient(|g, _| times(g, &g.mul(g.y(), &g.sub(&g.float(1.0), g.y())))),
     unary("Tanh").gradient(|g, _| times(g, &g.sub(&g.float(1.0), &g.mul(g.y(), g.y())))),
     unary("Softplus").gradient(|g, _| times(g, &g.op("Sigmoid", &[g.x(0)]))),
-    composite("LeakyRelu", |site, b| Ok(vec![leaky(site, b, &b.float(site.node.float("alpha").unwrap_or(0.01)))]))
+    composite("LeakyRelu", |site, b| Ok(vec![leaky(site, b, &b.float(alpha(site, 0.01)))]))
         .attributes(&[Float("alpha")]),
     Operator::composite("PRelu", 2..=2, |site, b| Ok(vec![leaky(site, b, site.name(1))]))
         .role(Role::Elementwise)
         .parameters(&[1]),
     composite("HardSigmoid", |site, b| {
-        let (alpha, beta) = (site.node.float("alpha").unwrap_or(0.2), site.node.float("beta").unwrap_or(0.5));
+        let (alpha, beta) = (alpha(site, 0.2), site.node.float("beta").unwrap_or(0.5));
         let line = b.add(&b.scaled(site.name(0), alpha), &b.float(beta));
         Ok(vec![b.op("Clip", &[&line, &b.float(0.0), &b.float(1.0)])])
     })
@@ -41,6 +41,30 @@ pub const OPERATORS: &[Operator] = &[
         let above_low = g.only_where(&g.op("Greater", &[x, &g.float(-3.0)]), &inner);
         times(g, &g.op("Where", &[&g.op("Less", &[x, &g.float(3.0)]), &above_low, &g.float(1.0)]))
     }),
+    composite("Elu", |site, b| Ok(vec![exponential(site, b, alpha(site, 1.0), 1.0)])).attributes(&[Float("alpha")]),
+    composite("Selu", |site, b| {
+        let gamma = site.node.float("gamma").unwrap_or(1.050_701);
+        Ok(vec![b.scaled(&exponential(site, b, alpha(site, 1.673_263_2), 1.0), gamma)])
+    })
+    .attributes(&[Float("alpha"), Float("gamma")]),
+    composite("Celu", |site, b| {
+        let alpha = alpha(site, 1.0);
+        ensure!(alpha != 0.0, "alpha = 0 is not valid");
+        Ok(vec![exponential(site, b, alpha, alpha.recip())])
+    })
+    .attributes(&[Float("alpha")]),
+    composite("Mish", |site, b| Ok(vec![b.mul(site.name(0), &b.op("Tanh", &[&b.op("Softplus", &[site.name(0)])]))])),
+    composite("Softsign", |site, b| {
+        Ok(vec![b.div(site.name(0), &b.add(&b.op("Abs", &[site.name(0)]), &b.float(1.0)))])
+    }),
+    composite("Swish", |site, b| Ok(vec![swish(site, b, alpha(site, 1.0))])).attributes(&[Float("alpha")]),
+    composite("com.microsoft.QuickGelu", |site, b| Ok(vec![swish(site, b, alpha(site, 1.702))]))
+        .attributes(&[Float("alpha")]),
+    // Nothing passes at the threshold.
+    composite("ThresholdedRelu", |site, b| {
+        Ok(vec![b.only_where(&b.op("Greater", &[site.name(0), &b.float(alpha(site, 1.0))]), site.name(0))])
+    })
+    .attributes(&[Float("alpha")]),
     // The model trains as it is deployed, so Dropout does nothing.
     Operator::composite("Dropout", 1..=3, |site, b| {
         let training = site.ints(2)?.is_some_and(|mode| mode.iter().any(|&on| on != 0));
@@ -54,6 +78,10 @@ pub const OPERATORS: &[Operator] = &[
     .settings(&[1, 2]),
 ];
 
+fn alpha(site: &Site, default: f32) -> f32 {
+    site.node.float("alpha").unwrap_or(default)
+}
+
 fn positive(b: &Builder, x: &str) -> String {
     b.op("Greater", &[x, &b.float(0.0)])
 }
@@ -62,6 +90,19 @@ fn positive(b: &Builder, x: &str) -> String {
 fn leaky(site: &Site, b: &Builder, slope: &str) -> String {
     let x = site.name(0);
     b.op("Where", &[&positive(b, x), x, &b.mul(x, slope)])
+}
+
+/// `x` above 0, and `alpha * (exp(rate * x) - 1)` elsewhere, whose slope applies at 0.
+fn exponential(site: &Site, b: &Builder, alpha: f32, rate: f32) -> String {
+    let (x, above) = (site.name(0), positive(b, site.name(0)));
+    // An overflow in the branch that is not taken would still make the gradient NaN.
+    let below = b.op("Where", &[&above, &b.float(0.0), x]);
+    let curve = b.sub(&b.op("Exp", &[&b.scaled(&below, rate)]), &b.float(1.0));
+    b.op("Where", &[&above, x, &b.scaled(&curve, alpha)])
+}
+
+fn swish(site: &Site, b: &Builder, alpha: f32) -> String {
+    b.mul(site.name(0), &b.op("Sigmoid", &[&b.scaled(site.name(0), alpha)]))
 }
 
 fn infer_clip(site: &Site) -> Result<Vec<Fact>> {

@@ -2,10 +2,11 @@
 
 use anyhow::{Result, ensure};
 
+use super::Declared::Int;
 use super::broadcast::{broadcast_inputs, common_type, stretched, zip_numbers};
 use super::slice::joined;
 use super::{Operator, Role};
-use crate::{DType, Fact, Site, Tensor};
+use crate::{Builder, DType, Fact, Site, Tensor};
 
 const fn predicate(kind: &'static str, inputs: usize) -> Operator {
     Operator::new(kind, inputs..=inputs, |site| {
@@ -37,6 +38,10 @@ pub const OPERATORS: &[Operator] = &[
         Ok(Tensor::from_integers(dtype, shape, site.value(0)?.to_i64().iter().map(|&x| (x == 0).into()).collect()))
     }),
     predicate("IsNaN", 1),
+    Operator::composite("IsInf", 1..=1, expand_is_inf)
+        .attributes(&[Int("detect_negative"), Int("detect_positive")])
+        .role(Role::Elementwise)
+        .zero_gradient(),
     Operator::new("Where", 3..=3, infer_where).role(Role::Elementwise).evaluate(evaluate_where).gradient_of(
         &[1, 2],
         |g, input| {
@@ -46,6 +51,15 @@ pub const OPERATORS: &[Operator] = &[
         },
     ),
 ];
+
+fn expand_is_inf(site: &Site, b: &Builder) -> Result<Vec<String>> {
+    let x = b.cast(site.name(0), DType::Float32);
+    // Nothing equals NaN, so it stands for a sign that is not looked for.
+    let detect = |name, infinity| {
+        b.op("Equal", &[&x, &b.float(if site.node.int(name) == Some(0) { f32::NAN } else { infinity })])
+    };
+    Ok(vec![b.op("Or", &[&detect("detect_negative", f32::NEG_INFINITY), &detect("detect_positive", f32::INFINITY)])])
+}
 
 fn infer_where(site: &Site) -> Result<Vec<Fact>> {
     ensure!(site.input(0).dtype == DType::Bool, "its condition is {}, but must be bool", site.input(0).dtype);

@@ -9,6 +9,7 @@ pub mod conv;
 pub mod cumulative;
 mod definition;
 pub mod gather;
+pub mod gelu;
 mod generate;
 mod indexing;
 mod logic;
@@ -26,6 +27,7 @@ pub mod reduce;
 pub mod reshape;
 pub mod slice;
 mod softmax;
+mod standardize;
 pub mod window;
 
 use std::collections::HashMap;
@@ -45,6 +47,7 @@ const FAMILIES: &[&[Operator]] = &[
     conv::OPERATORS,
     cumulative::OPERATORS,
     gather::OPERATORS,
+    gelu::OPERATORS,
     generate::OPERATORS,
     indexing::OPERATORS,
     logic::OPERATORS,
@@ -62,6 +65,7 @@ const FAMILIES: &[&[Operator]] = &[
     reshape::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
+    standardize::OPERATORS,
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Operator> {

@@ -4,14 +4,19 @@ use anyhow::{Result, ensure};
 
 use super::Declared::{self, Int};
 use super::broadcast::{strided_positions, strides};
+use super::definition::Expand;
 use super::reshape::distinct_axes;
 use super::{Backward, Operator};
-use crate::{DType, Fact, Site, Tensor};
+use crate::{Builder, DType, Fact, Node, Site, Tensor};
 
 pub const ATTRIBUTES: &[Declared] = &[Int("keepdims"), Int("noop_with_empty_axes")];
 
 const fn reduction(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=2, |site| Ok(vec![reduced(site, &axes(site)?)])).attributes(ATTRIBUTES)
+}
+
+const fn composite(kind: &'static str, expand: Expand) -> Operator {
+    Operator::composite(kind, 1..=2, expand).attributes(ATTRIBUTES)
 }
 
 const fn arg_extremum(kind: &'static str) -> Operator {
@@ -39,6 +44,11 @@ pub const OPERATORS: &[Operator] = &[
     reduction("ReduceProd")
         .evaluate(|site, _, shape| evaluate(site, shape, 1.0, |a, b| a * b))
         .gradient_of(&[0], product_gradient),
+    composite("ReduceL1", |site, b| Ok(vec![total(site, b, &b.op("Abs", &[site.name(0)]))])),
+    composite("ReduceSumSquare", |site, b| Ok(vec![total(site, b, &b.mul(site.name(0), site.name(0)))])),
+    composite("ReduceL2", |site, b| in_floats(site, b, |x| root_of_squares(b, &total(site, b, &b.mul(x, x))))),
+    composite("ReduceLogSum", |site, b| in_floats(site, b, |x| b.op("Log", &[&total(site, b, x)]))),
+    composite("ReduceLogSumExp", |site, b| in_floats(site, b, |x| log_sum_exp(site, b, x))),
     arg_extremum("ArgMax"),
     arg_extremum("ArgMin"),
 ];
@@ -112,4 +122,34 @@ fn product_gradient(g: &Backward, _: usize) -> Result<String> {
     let others = g.div(&reduce_alike(g, "ReduceProd", &factors)?, &factors);
     let no_other_zero = g.op("Equal", &[&reduce_alike(g, "ReduceSum", &zeros)?, &zeros]);
     Ok(g.mul(&restore_axes(g, &g.dy())?, &g.only_where(&no_other_zero, &others)))
+}
+
+/// Another reduction over the axes of `node`.
+fn reduce_as(node: &Node, b: &Builder, kind: &str, x: &str) -> String {
+    b.op_like(kind, &[x].into_iter().chain(node.input(1)).collect::<Vec<_>>(), node)
+}
+
+fn total(site: &Site, b: &Builder, terms: &str) -> String {
+    reduce_as(site.node, b, "ReduceSum", terms)
+}
+
+/// Applies a function of floats to the first input, which may hold integers.
+fn in_floats(site: &Site, b: &Builder, function: impl Fn(&str) -> String) -> Result<Vec<String>> {
+    let (x, dtype) = (site.name(0), site.input(0).dtype);
+    Ok(vec![if dtype.is_float() { function(x) } else { b.cast(&function(&b.cast(x, DType::Float32)), dtype) }])
+}
+
+/// The square root of a sum of squares. As in PyTorch, a zero vector passes nothing, where Sqrt would pass NaN.
+pub fn root_of_squares(b: &Builder, sum: &str) -> String {
+    let (zero, one) = (b.float(0.0), b.float(1.0));
+    let is_zero = b.op("Equal", &[sum, &zero]);
+    b.op("Where", &[&is_zero, &zero, &b.op("Sqrt", &[&b.op("Where", &[&is_zero, &one, sum])])])
+}
+
+/// Any shift near the maximum keeps Exp in range. Rounding it spares the gradient a path that would cancel.
+fn log_sum_exp(site: &Site, b: &Builder, x: &str) -> String {
+    let peak = b.op("Floor", &[&reduce_as(&site.node.clone().with("keepdims", 1), b, "ReduceMax", x)]);
+    let shift = b.only_where(&b.op("Less", &[&b.op("Abs", &[&peak]), &b.float(f32::INFINITY)]), &peak);
+    let logarithm = b.op("Log", &[&total(site, b, &b.op("Exp", &[&b.sub(x, &shift)]))]);
+    b.add(&logarithm, &b.reshape(&shift, &b.shape(&logarithm)))
 }

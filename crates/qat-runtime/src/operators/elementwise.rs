@@ -1,8 +1,11 @@
 //! Arithmetic, activations, comparisons and casts.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
 use anyhow::Result;
 use burn_backend::Backend;
 use qat_graph::DType;
+use qat_graph::operators::gelu;
 
 use super::quantize::round_to_mini_float;
 use crate::array::Array;
@@ -42,6 +45,20 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             unary(|x: Array<B>| x.clone().map(B::relu) + (-x.map(B::float_abs)).map(B::float_exp).map(B::float_log1p))
         }
         "HardSwish" => unary(|x: Array<B>| (x.clone() * (1.0 / 6.0) + 0.5).clamp(0.0, 1.0) * x),
+        "Gelu" if gelu::is_approximate(setup.node()) => {
+            unary(|x: Array<B>| gelu_cubic(&x, gelu::CUBIC).map(B::sigmoid) * x)
+        }
+        "Gelu" => float(B::gelu),
+        "qat.GeluGrad" if gelu::is_approximate(setup.node()) => binary(|dy, x: Array<B>| {
+            let gate = gelu_cubic(&x, gelu::CUBIC).map(B::sigmoid);
+            (((-gate.clone() + 1.0) * gelu_cubic(&x, 3.0 * gelu::CUBIC) + 1.0) * gate) * dy
+        }),
+        // On most backends, burn's `gelu_backward` is the slope of the approximation.
+        "qat.GeluGrad" => binary(|dy, x: Array<B>| {
+            let scaled = x * FRAC_1_SQRT_2;
+            let bell = (-(scaled.clone() * scaled.clone())).map(B::float_exp) * FRAC_2_SQRT_PI;
+            (bell * scaled.clone() + scaled.map(B::float_erf) + 1.0) * 0.5 * dy
+        }),
 
         "Equal" => binary(Array::equal),
         "Greater" => binary(Array::greater),
@@ -58,6 +75,10 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "Cast" => return Ok(cast(dtype)),
         _ => return Ok(None),
     }))
+}
+
+fn gelu_cubic<B: Backend>(x: &Array<B>, factor: f32) -> Array<B> {
+    (x.clone() * x.clone() * factor + gelu::LINEAR) * x.clone()
 }
 
 /// Makes an int64 result overflow as its narrower type would.

@@ -12,6 +12,7 @@ mod optimizer;
 mod pool;
 mod quantize;
 mod reduce;
+mod standardize;
 
 use anyhow::{Result, bail};
 use burn_backend::Backend;
@@ -34,6 +35,7 @@ pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
         pool::kernel,
         quantize::kernel,
         reduce::kernel,
+        standardize::kernel,
         host::kernel,
     ];
     let kind = setup.node().kind();

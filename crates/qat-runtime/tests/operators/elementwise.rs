@@ -22,6 +22,38 @@ fn functions_of_one_number() {
 }
 
 #[test]
+fn smooth_activations() {
+    for kind in ["Gelu", "Elu", "Selu", "Celu", "Mish", "Softsign", "com.microsoft.Gelu", "com.microsoft.QuickGelu"] {
+        case(kind).within(&[3, 5], -5.0, 5.0).check();
+    }
+    for kind in ["Elu", "Selu", "Celu", "ThresholdedRelu", "com.microsoft.QuickGelu"] {
+        case(kind).x(&[9]).with("alpha", 0.6).check();
+    }
+    case("Swish").x(&[9]).with("alpha", 0.6).opset(24).check();
+    case("Gelu").within(&[15], -5.0, 5.0).with("approximate", "tanh").check();
+    case("com.microsoft.FastGelu").x(&[2, 3]).check();
+    for kind in ["com.microsoft.BiasGelu", "com.microsoft.FastGelu"] {
+        case(kind).x(&[2, 2, 3]).x(&[3]).check();
+    }
+}
+
+#[test]
+fn large_inputs_keep_finite_slopes() {
+    let far = |kind| case(kind).input(floats(&[2], &[-200.0, 200.0]));
+    for case in [far("Elu"), far("Celu"), far("Mish"), far("Gelu"), far("Gelu").with("approximate", "tanh")] {
+        let slopes = case.slopes(0);
+        assert!(slopes[0].abs() < 1e-6 && (slopes[1] - 1.0).abs() < 1e-6, "{slopes:?}");
+    }
+}
+
+#[test]
+fn infinities_by_sign() {
+    let is_inf = case("IsInf").input(floats(&[4], &[f32::NEG_INFINITY, f32::MAX, f32::NAN, f32::INFINITY]));
+    assert_eq!(is_inf.values(), [1.0, 0.0, 0.0, 1.0]);
+    assert_eq!(is_inf.with("detect_negative", 0).values(), [0.0, 0.0, 0.0, 1.0]);
+}
+
+#[test]
 fn broadcasting_arithmetic() {
     let shapes: [(&[usize], &[usize]); 5] =
         [(&[2, 3], &[2, 3]), (&[2, 3, 4], &[4]), (&[3, 1], &[2, 1, 4]), (&[], &[5]), (&[2, 3, 2], &[3, 1])];
@@ -48,6 +80,8 @@ fn kinks_follow_the_contract() {
     assert_eq!(at("Abs", &[0.0]).slopes(0), [0.0]);
     assert_eq!(at("LeakyRelu", &[0.0]).with("alpha", 0.25).slopes(0), [0.25]);
     assert_eq!(at("PRelu", &[0.0]).constant(floats(&[1], &[0.5])).slopes(0), [0.5]);
+    assert_eq!(at("Elu", &[0.0]).with("alpha", 0.25).slopes(0), [0.25]);
+    assert_eq!(at("ThresholdedRelu", &[1.0]).slopes(0), [0.0]);
     let relu6 = at("Clip", &[-0.1, 0.0, 6.0, 6.1]).constant(Tensor::scalar(0.0)).constant(Tensor::scalar(6.0));
     assert_eq!(relu6.slopes(0), [0.0, 1.0, 1.0, 0.0]);
     assert_eq!(at("HardSwish", &[-3.0, 3.0]).slopes(0), [0.0, 1.0]);

@@ -5,6 +5,7 @@ mod harness;
 mod indexing;
 mod layout;
 mod linear;
+mod normalization;
 mod quantize;
 mod reduce;
 mod training;

@@ -1,0 +1,64 @@
+//! Gelu, exact and with tanh, and ONNX Runtime's fused forms of it.
+
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use anyhow::Result;
+
+use super::Declared::{self, Choice};
+use super::broadcast::{agree, common_type};
+use super::math::unary;
+use super::normalization::{check_fits, with_bias};
+use super::{Operator, Role};
+use crate::{Builder, Node, Site};
+
+/// The approximation is `x * sigmoid(x * (LINEAR + CUBIC * x * x))`, which equals the usual form with tanh.
+pub const LINEAR: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+pub const CUBIC: f32 = 0.044715 * LINEAR;
+
+const ATTRIBUTES: &[Declared] = &[Choice("approximate", &["none", "tanh"])];
+
+pub const OPERATORS: &[Operator] = &[
+    unary("Gelu")
+        .attributes(ATTRIBUTES)
+        .gradient(|g, _| Ok(g.op_like("qat.GeluGrad", &[&g.dy(), g.x(0)], g.site.node))),
+    // Inputs: dy and x.
+    Operator::new("qat.GeluGrad", 2..=2, |site| {
+        common_type(site.present())?;
+        Ok(vec![site.float_input(0)?.with_shape(agree(&site.input(0).shape, &site.input(1).shape)?)])
+    })
+    .attributes(ATTRIBUTES)
+    .role(Role::Elementwise)
+    .body(|node, b| {
+        let slope = if is_approximate(node) { approximate_slope } else { exact_slope };
+        Ok(vec![b.mul(&node.inputs[0], &slope(b, &node.inputs[1]))])
+    }),
+    Operator::composite("com.microsoft.Gelu", 1..=1, |site, b| biased(site, b, "none")).role(Role::Elementwise),
+    Operator::composite("com.microsoft.BiasGelu", 2..=2, |site, b| biased(site, b, "none"))
+        .role(Role::Elementwise)
+        .parameters(&[1]),
+    Operator::composite("com.microsoft.FastGelu", 1..=2, |site, b| biased(site, b, "tanh"))
+        .role(Role::Elementwise)
+        .parameters(&[1]),
+];
+
+pub fn is_approximate(node: &Node) -> bool {
+    node.text("approximate") == Some("tanh")
+}
+
+fn biased(site: &Site, b: &Builder, approximate: &str) -> Result<Vec<String>> {
+    check_fits(site, &[1], &site.input(0).shape)?;
+    let x = with_bias(b, site.name(0), site.node.input(1));
+    Ok(vec![b.op_with("Gelu", &[&x], &[("approximate", approximate.into())])])
+}
+
+fn exact_slope(b: &Builder, x: &str) -> String {
+    let share = b.scaled(&b.add(&b.op("Erf", &[&b.scaled(x, FRAC_1_SQRT_2)]), &b.float(1.0)), 0.5);
+    let density = b.scaled(&b.op("Exp", &[&b.scaled(&b.mul(x, x), -0.5)]), 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+    b.add(&share, &b.mul(x, &density))
+}
+
+fn approximate_slope(b: &Builder, x: &str) -> String {
+    let cubic = |factor| b.mul(x, &b.add(&b.scaled(&b.mul(x, x), factor), &b.float(LINEAR)));
+    let gate = b.op("Sigmoid", &[&cubic(CUBIC)]);
+    b.add(&gate, &b.mul(&b.mul(&gate, &b.sub(&b.float(1.0), &gate)), &cubic(3.0 * CUBIC)))
+}

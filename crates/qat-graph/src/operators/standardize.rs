@@ -1,0 +1,76 @@
+//! The core of every normalization layer: zero mean and unit variance over the last axes.
+//!
+//! As one operator it keeps only its result for the backward pass, where a composition would keep every step.
+
+use anyhow::{Result, ensure};
+
+use super::Declared::{Float, Int};
+use super::broadcast::{agree, common_type};
+use super::{Backward, Operator};
+use crate::{Attribute, Builder, Fact, Node, Site};
+
+pub const OPERATORS: &[Operator] = &[
+    // Outputs: the result, and the reciprocal of each row's deviation. `axis` is the first one of a row, from the end.
+    Operator::new("qat.Standardize", 1..=1, |site| Ok(vec![site.float_input(0)?.like(), per_row(site)?]))
+        .outputs(2)
+        .attributes(&[Int("axis"), Int("center"), Float("epsilon")])
+        .gradient(|g, _| Ok(gradient(g)))
+        .body(|node, b| Ok(body(node, b))),
+    // Inputs: dy, and both outputs of Standardize.
+    Operator::new("qat.StandardizeGrad", 3..=3, |site| {
+        common_type(site.present())?;
+        agree(&per_row(site)?.shape, &site.input(2).shape)?;
+        Ok(vec![site.float_input(0)?.with_shape(agree(&site.input(0).shape, &site.input(1).shape)?)])
+    })
+    .attributes(&[Int("axis"), Int("center")])
+    .body(|node, b| {
+        let [dy, y, inverse_deviation] = [0, 1, 2].map(|index| node.inputs[index].as_str());
+        let along_y = b.mul(y, &row_mean(b, node, &b.mul(dy, y)));
+        Ok(vec![b.mul(&b.sub(&centered(b, node, dy), &along_y), inverse_deviation)])
+    }),
+];
+
+/// Standardizes over the last `axes` axes, and also returns the reciprocal of the deviation.
+/// Without `center`, the mean stays and the root mean square stands for the deviation.
+pub fn standardize(b: &Builder, x: &str, axes: usize, center: bool, epsilon: f32) -> (String, String) {
+    let attributes =
+        [Attribute::new("axis", -(axes as i64)), Attribute::new("center", center), Attribute::new("epsilon", epsilon)];
+    let mut outputs = b.multi("qat.Standardize", &[x], &attributes, 2);
+    (outputs.remove(0), outputs.remove(0))
+}
+
+fn first_axis(node: &Node) -> i64 {
+    node.int("axis").unwrap_or(-1)
+}
+
+fn per_row(site: &Site) -> Result<Fact> {
+    ensure!(first_axis(site.node) < 0, "its axis must count from the end");
+    let (x, first) = (site.input(0), site.axis(-1)?);
+    Ok(x.with_shape((0..x.rank()).map(|axis| if axis < first { x.shape[axis] } else { Some(1) })))
+}
+
+fn row_mean(b: &Builder, node: &Node, x: &str) -> String {
+    b.reduce("ReduceMean", x, &(first_axis(node)..0).collect::<Vec<_>>(), true)
+}
+
+fn centered(b: &Builder, node: &Node, x: &str) -> String {
+    if node.flag("center") { b.sub(x, &row_mean(b, node, x)) } else { x.into() }
+}
+
+fn body(node: &Node, b: &Builder) -> Vec<String> {
+    let x = centered(b, node, &node.inputs[0]);
+    let variance = b.add(&row_mean(b, node, &b.mul(&x, &x)), &b.float(node.float("epsilon").unwrap_or(0.0)));
+    let deviation = b.op("Sqrt", &[&variance]);
+    vec![b.div(&x, &deviation), b.op("Reciprocal", &[&deviation])]
+}
+
+fn gradient(g: &Backward) -> String {
+    let node = g.site.node;
+    let inverse_deviation = node.output(1).unwrap_or_default();
+    let attributes = [("axis", first_axis(node).into()), ("center", node.flag("center").into())];
+    let through_result = g.op_with("qat.StandardizeGrad", &[&g.dy(), g.y(), inverse_deviation], &attributes);
+    let Some(Some(of_inverse)) = g.output_gradients.get(1) else { return through_result };
+    let width = g.div(&g.count(g.y()), &g.count(inverse_deviation));
+    let factor = g.div(&g.mul(of_inverse, &g.mul(inverse_deviation, inverse_deviation)), &width);
+    g.sub(&through_result, &g.mul(g.y(), &factor))
+}

@@ -1,0 +1,37 @@
+use crate::harness::{case, floats};
+
+#[test]
+fn layer_normalization() {
+    case("LayerNormalization").x(&[2, 3, 5]).x(&[5]).x(&[5]).check();
+    case("LayerNormalization").x(&[2, 3, 4]).x(&[3, 4]).with("axis", 1).with("epsilon", 0.1).outputs(3).check();
+    case("LayerNormalization").x(&[3, 4]).x(&[4]).x(&[3, 1]).with("axis", 0).check();
+    let error = case("LayerNormalization").x(&[2, 1]).known_axes(&[1]).x(&[4]).error();
+    assert!(error.contains("'x1' of shape [4] does not fit"), "{error}");
+}
+
+#[test]
+fn root_mean_square_normalization() {
+    case("RMSNormalization").x(&[2, 3, 5]).x(&[5]).opset(23).check();
+    case("RMSNormalization").x(&[2, 3, 4]).x(&[3, 4]).with("axis", -2).with("epsilon", 0.1).opset(23).check();
+    case("SimplifiedLayerNormalization").x(&[2, 3, 5]).x(&[5]).outputs(2).check();
+}
+
+#[test]
+fn instance_and_group_normalization() {
+    case("InstanceNormalization").x(&[2, 3, 5]).x(&[3]).x(&[3]).check();
+    case("InstanceNormalization").x(&[2, 2, 3, 2]).x(&[2]).x(&[2]).with("epsilon", 0.1).check();
+    let grouped = |shape: &[usize], gains| case("GroupNormalization").x(shape).x(&[gains]).x(&[gains]);
+    grouped(&[2, 6, 2, 2], 6).with("num_groups", 2).check();
+    grouped(&[2, 6, 3], 3).with("num_groups", 3).opset(18).check();
+    assert!(grouped(&[2, 6, 3], 6).known_axes(&[1]).with("num_groups", 4).error().contains("6 channels"));
+    assert!(grouped(&[2, 6, 3], 6).with("num_groups", 0).error().contains("num_groups"));
+}
+
+#[test]
+fn unit_vectors() {
+    case("LpNormalization").x(&[3, 4]).check();
+    case("LpNormalization").x(&[3, 2, 2]).with("p", 1).with("axis", 0).check();
+    let zero = case("LpNormalization").input(floats(&[1, 2], &[0.0; 2]));
+    assert_eq!(zero.values(), [0.0; 2]);
+    assert!(zero.slopes(0).iter().all(|slope| slope.is_finite()));
+}
