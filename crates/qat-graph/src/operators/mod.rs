@@ -8,6 +8,7 @@ mod cast;
 pub mod conv;
 pub mod cumulative;
 mod definition;
+mod einsum;
 pub mod gather;
 pub mod gelu;
 mod generate;
@@ -46,6 +47,7 @@ const FAMILIES: &[&[Operator]] = &[
     cast::OPERATORS,
     conv::OPERATORS,
     cumulative::OPERATORS,
+    einsum::OPERATORS,
     gather::OPERATORS,
     gelu::OPERATORS,
     generate::OPERATORS,

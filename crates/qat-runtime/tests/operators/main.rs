@@ -1,5 +1,6 @@
 //! Each operator's gradient against finite differences, and its kernels against each other. `harness` has the method.
 
+mod einsum;
 mod elementwise;
 mod harness;
 mod indexing;
