@@ -24,6 +24,7 @@ pub mod pad;
 mod pool;
 pub mod quantize;
 mod rearrange;
+pub mod recurrent;
 pub mod reduce;
 pub mod reshape;
 pub mod slice;
@@ -63,6 +64,7 @@ const FAMILIES: &[&[Operator]] = &[
     pool::OPERATORS,
     quantize::OPERATORS,
     rearrange::OPERATORS,
+    recurrent::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     slice::OPERATORS,

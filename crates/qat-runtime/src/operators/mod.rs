@@ -11,6 +11,7 @@ mod matmul;
 mod optimizer;
 mod pool;
 mod quantize;
+mod recurrent;
 mod reduce;
 mod standardize;
 
@@ -34,6 +35,7 @@ pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
         optimizer::kernel,
         pool::kernel,
         quantize::kernel,
+        recurrent::kernel,
         reduce::kernel,
         standardize::kernel,
         host::kernel,

@@ -8,6 +8,7 @@ mod layout;
 mod linear;
 mod normalization;
 mod quantize;
+mod recurrent;
 mod reduce;
 mod training;
 mod window;

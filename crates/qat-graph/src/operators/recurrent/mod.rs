@@ -1,0 +1,74 @@
+//! LSTM, GRU and RNN.
+//!
+//! A layer expands to input projections and one `qat.Recurrence` for each direction. That is a [`TimeLoop`] over the
+//! graph of one cell, and `qat.RecurrenceGrad` is the opposite loop over that graph's derivative. Shape rules,
+//! kernels and bodies all come from these loops, so each cell's equations are written once.
+
+mod activation;
+mod cell;
+mod gradient;
+mod layer;
+mod time_loop;
+
+use anyhow::Result;
+
+use super::Declared::{Choice, Float, Floats, Int, Texts};
+use super::{Declared, MANY, Operator};
+use crate::Node;
+pub use time_loop::TimeLoop;
+
+/// The attributes that all layers have, and these.
+macro_rules! layer_attributes {
+    ($($more:expr),*) => {
+        &[
+            Texts("activations"),
+            Floats("activation_alpha"),
+            Floats("activation_beta"),
+            Float("clip"),
+            Choice("direction", &["forward", "reverse", "bidirectional"]),
+            Int("hidden_size"),
+            Int("layout"),
+            $($more),*
+        ]
+    };
+}
+
+const LOOP_ATTRIBUTES: &[Declared] = &[
+    Choice("cell", &["LSTM", "GRU", "RNN"]),
+    Texts("activations"),
+    Floats("activation_alpha"),
+    Floats("activation_beta"),
+    Float("clip"),
+    Int("input_forget"),
+    Int("linear_before_reset"),
+    Int("masked"),
+    Int("peepholes"),
+    Int("reverse"),
+];
+
+pub const OPERATORS: &[Operator] = &[
+    Operator::composite("LSTM", 3..=8, layer::expand)
+        .outputs(3)
+        .attributes(layer_attributes![Int("input_forget")])
+        .parameters(&[1, 2, 3, 7]),
+    Operator::composite("GRU", 3..=6, layer::expand)
+        .outputs(2)
+        .attributes(layer_attributes![Int("linear_before_reset")])
+        .parameters(&[1, 2, 3]),
+    Operator::composite("RNN", 3..=6, layer::expand).outputs(2).attributes(layer_attributes![]).parameters(&[1, 2, 3]),
+    looping("qat.Recurrence").gradient(gradient::rule),
+    looping("qat.RecurrenceGrad"),
+];
+
+const fn looping(kind: &'static str) -> Operator {
+    Operator::new(kind, 1..=MANY, |site| time_loop(site.node)?.infer(site))
+        .outputs(MANY)
+        .attributes(LOOP_ATTRIBUTES)
+        .body(|node, b| time_loop(node)?.as_scan(node, b))
+}
+
+/// The loop that a Recurrence or RecurrenceGrad node stands for.
+pub fn time_loop(node: &Node) -> Result<TimeLoop> {
+    let forward = cell::forward_loop(node)?;
+    if node.is("qat.Recurrence") { Ok(forward) } else { Ok(gradient::backward_loop(&forward)?.0) }
+}
