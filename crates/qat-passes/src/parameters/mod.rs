@@ -84,6 +84,7 @@ impl<'a> Judge<'a> {
         let in_product = uses.iter().any(|used| is_layer_input(used) && !used.0.is("Gather"));
         !(self.is_rotary(name, tensor)
             || !in_product && is_mask(tensor)
+            || is_default_state(tensor, uses)
             || uses.iter().all(|used| self.normalizes_input(used))
             || is_literal && !in_layer && !uses.iter().any(is_bias))
     }
@@ -135,6 +136,12 @@ impl<'a> Judge<'a> {
     }
 }
 
+/// The zeros that exporters store for a recurrent layer that was given no initial state.
+fn is_default_state(tensor: &Tensor, uses: &[Use]) -> bool {
+    uses.iter().all(|(node, index)| node.is_any(&["LSTM", "GRU", "RNN"]) && matches!(index, 5 | 6))
+        && tensor.to_f32().iter().all(|&value| value == 0.0)
+}
+
 /// Only zeros and ones, or zeros and huge negative numbers. All zeros or all ones is a fresh bias or gain.
 fn is_mask(tensor: &Tensor) -> bool {
     let values = tensor.to_f32();
@@ -183,6 +190,18 @@ mod tests {
             trained(&graph(&[2], &constants, nodes.map(node)), &[]),
             ["w", "fresh_bias", "gain", "head", "single_bias"]
         );
+    }
+
+    #[test]
+    fn an_initial_state_trains_unless_it_is_zero() {
+        let constants = [
+            ("w", weights(&[1, 4, 2])),
+            ("r", weights(&[1, 4, 1])),
+            ("h", weights(&[1, 3, 1])),
+            ("c", Tensor::from_f32(&[1, 3, 1], vec![0.0; 3])),
+        ];
+        let layer = Node::new("LSTM", &["x", "w", "r", "", "", "h", "c"], &["y"]);
+        assert_eq!(trained(&graph(&[3, 2], &constants, [layer]), &[]), ["w", "r", "h"]);
     }
 
     #[test]
