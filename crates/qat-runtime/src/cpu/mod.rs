@@ -12,6 +12,7 @@ use burn_flex::{Flex, FlexDevice};
 
 use crate::array::Array;
 use crate::kernel::{Engine, Kernel, Setup};
+use crate::operators::recurrent;
 use memory::Memory;
 
 #[derive(Default)]
@@ -36,7 +37,8 @@ impl Engine for Cpu {
                 return Ok(Some(kernel));
             }
         }
-        Ok(None)
+        // A time loop finishes a run in every step, so it gets memory that ages by itself.
+        recurrent::kernel_on(&kind, setup, Self::default)
     }
 
     fn recycle(&self, array: Array<Flex>) {

@@ -11,7 +11,7 @@ mod matmul;
 mod optimizer;
 mod pool;
 mod quantize;
-mod recurrent;
+pub mod recurrent;
 mod reduce;
 mod standardize;
 
