@@ -2,6 +2,7 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod backward;
 mod broadcast;
 mod cast;
@@ -9,9 +10,12 @@ pub mod conv;
 pub mod cumulative;
 mod definition;
 mod einsum;
+mod fused_attention;
+mod fused_layers;
 pub mod gather;
 pub mod gelu;
 mod generate;
+mod heads;
 mod indexing;
 mod logic;
 pub mod loss;
@@ -27,6 +31,7 @@ mod rearrange;
 pub mod recurrent;
 pub mod reduce;
 pub mod reshape;
+mod rotary;
 pub mod slice;
 mod softmax;
 mod standardize;
@@ -44,11 +49,14 @@ pub use definition::{Declared, Derivative, MANY, Operator, Role};
 const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     arithmetic::OPERATORS,
+    attention::OPERATORS,
     broadcast::OPERATORS,
     cast::OPERATORS,
     conv::OPERATORS,
     cumulative::OPERATORS,
     einsum::OPERATORS,
+    fused_attention::OPERATORS,
+    fused_layers::OPERATORS,
     gather::OPERATORS,
     gelu::OPERATORS,
     generate::OPERATORS,
@@ -67,6 +75,7 @@ const FAMILIES: &[&[Operator]] = &[
     recurrent::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
+    rotary::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
     standardize::OPERATORS,

@@ -1,7 +1,9 @@
 //! Each operator's gradient against finite differences, and its kernels against each other. `harness` has the method.
 
+mod attention;
 mod einsum;
 mod elementwise;
+mod fused;
 mod harness;
 mod indexing;
 mod layout;
