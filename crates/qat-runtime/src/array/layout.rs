@@ -95,6 +95,11 @@ impl<B: Backend> Array<B> {
 
     /// Takes the slices at `indices`, a vector of valid positions along `axis`.
     pub fn select(self, axis: usize, indices: Self) -> Self {
-        by_kind!(self, float_select | int_select | bool_select(axis, indices.int()))
+        match self {
+            Self::Float(tensor) => Self::Float(B::float_select(tensor, axis, indices.int())),
+            Self::Int(tensor) => Self::Int(B::int_select(tensor, axis, indices.int())),
+            // burn-flex's `bool_select` returns bytes, which its boolean operators then refuse.
+            Self::Bool(_) => Self::Bool(Self::Int(self.int()).select(axis, indices).bool()),
+        }
     }
 }
