@@ -206,6 +206,11 @@ def resize(
     return F.interpolate(x, size, mode="bilinear", align_corners=corners)
 
 
+def constant_of_shape(a: Attributes, shape: Ints) -> Tensor:
+    value = to_torch(a["value"]) if "value" in a else torch.zeros(())
+    return value.reshape(()).expand(ints(shape))
+
+
 def reducer(function: Callable[..., Tensor]) -> Operator:
     return lambda a, x, axes=None: function(x, axes_of(a, axes), keepdim=bool(a.get("keepdims", 1)))
 
@@ -225,6 +230,38 @@ def skip_layer_norm(
 ) -> Tensor:
     total = x + skip if bias is None else x + skip + bias
     return F.layer_norm(total, gamma.shape, gamma, beta, a.get("epsilon", 1e-12))
+
+
+def lstm_cell(x: Tensor, h: Tensor, c: Tensor, r: Tensor, r_bias: Tensor) -> tuple[Tensor, Tensor]:
+    enter, leave, forget, new = (x + F.linear(h, r, r_bias)).chunk(4, -1)
+    c = forget.sigmoid() * c + enter.sigmoid() * new.tanh()
+    return leave.sigmoid() * c.tanh(), c
+
+
+def gru_cell(x: Tensor, h: Tensor, r: Tensor, r_bias: Tensor) -> tuple[Tensor]:
+    (x_keep, x_reset, x_new), (h_keep, h_reset, h_new) = x.chunk(3, -1), F.linear(h, r, r_bias).chunk(3, -1)
+    keep, new = (x_keep + h_keep).sigmoid(), (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return ((1 - keep) * new + keep * h,)
+
+
+def recurrent(cell: Callable[..., tuple[Tensor, ...]]) -> Operator:
+    """LSTM or GRU as PyTorch exports them: with biases and initial states, and without sequence lengths."""
+
+    def run(a: Attributes, x: Tensor, w: Tensor, r: Tensor, b: Tensor, lengths: None, *initial: Tensor) -> Any:
+        assert lengths is None and not a.get("layout") and a.get("direction") != b"reverse"
+        assert cell is lstm_cell or a.get("linear_before_reset")
+        directions = []
+        for d in range(len(w)):
+            w_bias, r_bias = b[d].chunk(2)
+            state, steps = tuple(s[d] for s in initial), {}
+            for t in range(len(x))[:: -1 if d else 1]:
+                state = cell(F.linear(x[t], w[d], w_bias), *state, r[d], r_bias)
+                steps[t] = state[0]
+            directions.append((torch.stack([steps[t] for t in range(len(x))]), *state))
+        sequences, *finals = zip(*directions)
+        return torch.stack(sequences, 1), *map(torch.stack, finals)
+
+    return run
 
 
 def plain(function: Callable[..., Tensor]) -> Operator:
@@ -277,6 +314,7 @@ OPS: dict[str, Any] = {
         "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, ints(shape))),
         "Tile": lambda x, repeats: x.repeat(ints(repeats)),
         "GatherND": lambda x, index: x[tuple(index.unbind(-1))],
+        "ScatterND": lambda x, index, updates: x.index_put(tuple(index.unbind(-1)), updates),
         "GlobalAveragePool": lambda x: x.mean(tuple(range(2, x.dim())), keepdim=True),
     }.items()
 } | {
@@ -294,10 +332,13 @@ OPS: dict[str, Any] = {
     "Resize": resize,
     "Attention": attention,
     "SkipLayerNormalization": skip_layer_norm,
+    "LSTM": recurrent(lstm_cell),
+    "GRU": recurrent(gru_cell),
+    "ReduceL2": reducer(lambda x, axes, keepdim: torch.linalg.vector_norm(x, dim=axes, keepdim=keepdim)),
     "ReduceMean": reducer(torch.mean),
     "ReduceSum": reducer(torch.sum),
     "ReduceMax": reducer(torch.amax),
-    "ConstantOfShape": lambda a, shape: to_torch(a["value"]).reshape(()).expand(ints(shape)),
+    "ConstantOfShape": constant_of_shape,
     "Shape": lambda a, x: torch.tensor(x.shape[a.get("start", 0) : a.get("end")], dtype=torch.int64),
     "Cast": lambda a, x: x.to(CASTS.get(a["to"], torch.float32)),
     "Concat": lambda a, *xs: torch.cat(xs, a["axis"]),
