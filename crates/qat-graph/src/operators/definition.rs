@@ -15,9 +15,15 @@ pub type Evaluate = fn(&Site, DType, &[usize]) -> Result<Tensor>;
 pub type Gradient = fn(&Backward, usize) -> Result<String>;
 /// Writes the node in terms of other operators, and returns its outputs.
 pub type Expand = fn(&Site, &Builder) -> Result<Vec<String>>;
-type Applies = fn(&Node) -> bool;
 /// Writes one of our operators in standard ones, for any rank and size, and returns its outputs.
 pub type Body = fn(&Node, &Builder) -> Result<Vec<String>>;
+
+/// Which forms of an operator are composite.
+#[derive(Clone, Copy)]
+enum Applies {
+    Nodes(fn(&Node) -> bool),
+    Sites(fn(&Site) -> bool),
+}
 
 /// No upper limit on the number of inputs or outputs.
 pub const MANY: usize = usize::MAX;
@@ -137,8 +143,13 @@ impl Operator {
     }
 
     /// Makes some forms of an operator composite.
-    pub const fn expand_when(self, applies: Applies, expand: Expand) -> Self {
-        Self { expansion: Some((applies, expand)), ..self }
+    pub const fn expand_when(self, applies: fn(&Node) -> bool, expand: Expand) -> Self {
+        Self { expansion: Some((Applies::Nodes(applies), expand)), ..self }
+    }
+
+    /// Like [`Operator::expand_when`], for forms that only the shapes of the inputs tell apart.
+    pub const fn expand_for(self, applies: fn(&Site) -> bool, expand: Expand) -> Self {
+        Self { expansion: Some((Applies::Sites(applies), expand)), ..self }
     }
 
     pub const fn body(self, body: Body) -> Self {
@@ -159,7 +170,11 @@ impl Operator {
 
     /// Writes the node's expansion and returns its outputs, if it has one.
     pub fn expanded(&self, site: &Site, builder: &Builder) -> Result<Option<Vec<String>>> {
-        self.expansion.filter(|(applies, _)| applies(site.node)).map(|(_, expand)| expand(site, builder)).transpose()
+        let applies = |&(applies, _): &(Applies, Expand)| match applies {
+            Applies::Nodes(applies) => applies(site.node),
+            Applies::Sites(applies) => applies(site),
+        };
+        self.expansion.filter(applies).map(|(_, expand)| expand(site, builder)).transpose()
     }
 
     /// Whether a gradient can flow from the outputs into the input at this position.
