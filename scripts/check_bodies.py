@@ -7,20 +7,35 @@ must give the numbers that our runtime got. A source that onnxruntime has no ker
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime as ort
 from check_corpus import run_in_onnxruntime
 from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
+
+
+def run(path: Path, values: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Runs in onnxruntime, or in ONNX's reference if onnxruntime does not load the model's opset yet."""
+    try:
+        return run_in_onnxruntime(path, values)
+    except Fail as error:
+        if path.stem != "source" or "ValidateOpsetForDomain" not in str(error):
+            raise
+    reference = ReferenceEvaluator(str(path))
+    feeds = {name: values[name] for name in reference.input_names}
+    return dict(zip(reference.output_names, reference.run(None, feeds)))
 
 
 def check(path: Path) -> None:
     values = {t.name: numpy_helper.to_array(t) for t in onnx.load(path.with_name("values.onnx")).graph.initializer}
     if path.stem == "training":
         onnx.checker.check_model(path)
-    for name, theirs in run_in_onnxruntime(path, values).items():
+    for name, theirs in run(path, values).items():
         np.testing.assert_allclose(values[name], theirs, rtol=1e-4, atol=1e-4, err_msg=name, strict=True)
 
 
