@@ -5,13 +5,14 @@ use anyhow::{Result, ensure};
 use super::Declared::{Float, Int};
 use super::broadcast::{agree, broadcast, common_type};
 use super::{Backward, Operator};
-use crate::{Dim, Fact, Site, show_dims};
+use crate::{Builder, Dim, Fact, Site, show_dims};
 
 pub const OPERATORS: &[Operator] = &[
     Operator::new("MatMul", 2..=2, infer_matmul).parameters(&[0, 1]).gradient(|g, input| Ok(matmul_gradient(g, input))),
     Operator::new("Gemm", 2..=3, infer_gemm)
         .attributes(&[Float("alpha"), Float("beta"), Int("transA"), Int("transB")])
         .parameters(&[0, 1, 2])
+        .expand_for(|site| site.input(0).rank() != 2, |site, b| Ok(vec![gemm_as_matmul(site, b)]))
         .gradient(|g, input| Ok(gemm_gradient(g, input))),
 ];
 
@@ -55,19 +56,31 @@ fn matmul_gradient(g: &Backward, input: usize) -> String {
 
 fn infer_gemm(site: &Site) -> Result<Vec<Fact>> {
     let (a, b) = (site.float_input(0)?, site.input(1));
-    ensure!(
-        a.rank() == 2 && b.rank() == 2,
-        "it needs matrices, not {} and {}",
-        show_dims(&a.shape),
-        show_dims(&b.shape)
-    );
-    let (trans_a, trans_b) = (usize::from(site.node.flag("transA")), usize::from(site.node.flag("transB")));
-    check_depth(site, a.shape[1 - trans_a], b.shape[trans_b])?;
-    let shape = [a.shape[trans_a], b.shape[1 - trans_b]];
+    ensure!(a.rank() > 0 && b.rank() == 2, "cannot multiply {} by {}", show_dims(&a.shape), show_dims(&b.shape));
+    let (mut shape, last, trans_b) = (a.shape.clone(), a.rank() - 1, usize::from(site.node.flag("transB")));
+    if site.node.flag("transA") {
+        shape.swap(last.saturating_sub(1), last);
+    }
+    check_depth(site, shape[last], b.shape[trans_b])?;
+    shape[last] = b.shape[1 - trans_b];
     if let Some(bias) = site.optional(2) {
         agree(&broadcast(&shape, &bias.shape)?, &shape)?;
     }
     Ok(vec![Fact::new(common_type(site.present())?, shape)])
+}
+
+/// From opset 29, the left operand need not be a matrix.
+fn gemm_as_matmul(site: &Site, b: &Builder) -> String {
+    let operand = |index: usize, transpose: &str| match site.input(index).rank() {
+        rank @ 2.. if site.node.flag(transpose) => b.swap_axes(site.name(index), rank, rank - 2, rank - 1),
+        _ => site.name(index).into(),
+    };
+    let [alpha, beta] = ["alpha", "beta"].map(|name| site.node.float(name).unwrap_or(1.0));
+    let product = b.scaled(&b.op("MatMul", &[&operand(0, "transA"), &operand(1, "transB")]), alpha);
+    match site.node.input(2) {
+        Some(bias) if beta != 0.0 => b.add(&product, &b.scaled(bias, beta)),
+        _ => product,
+    }
 }
 
 fn gemm_gradient(g: &Backward, input: usize) -> String {

@@ -23,7 +23,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             single(move |operands: &mut Operands<B>| {
                 let y = product(operands.take(0).permute(&order_a), operands.take(1).permute(&order_b));
                 let y = if alpha == 1.0 { y } else { y * alpha };
-                operands.optional(2).into_iter().fold(y, |y, bias| y + bias * beta)
+                operands.optional(2).filter(|_| beta != 0.0).into_iter().fold(y, |y, bias| y + bias * beta)
             })
         }
         _ => return Ok(None),

@@ -34,3 +34,11 @@ fn batch_normalization() {
         case("BatchNormalization").x(shape).x(&[3]).x(&[3]).x(&[3]).within(&[3], 0.5, 2.0).check();
     }
 }
+
+#[test]
+fn gemm_with_a_left_operand_of_any_rank() {
+    let product = |a: &[usize], b: &[usize]| case("Gemm").x(a).x(b).opset(29);
+    product(&[4], &[4, 5]).x(&[5]).with("transA", 1).check();
+    product(&[2, 3, 4], &[5, 4]).x(&[3, 1]).with("transB", 1).with("alpha", 0.5).with("beta", 2.0).check();
+    product(&[2, 1, 4, 3], &[4, 5]).with("transA", 1).check();
+}
