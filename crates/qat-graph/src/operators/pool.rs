@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::Declared::{self, Int, Ints};
 use super::broadcast::agree;
 use super::gather::scatter_flat;
-use super::window::{AUTO_PAD, Window};
+use super::window::{AUTO_PAD, Window, WindowAxis};
 use super::{Operator, Role};
 use crate::{Builder, DType, Dim, Fact, Node, Site, Tensor};
 
@@ -46,6 +46,7 @@ pub const OPERATORS: &[Operator] = &[
             Ok(vec![scatter_flat(b, dy, &winners[1], &b.shape(x))])
         }),
     Operator::new("AveragePool", 1..=1, |site| {
+        check_overhang(site)?;
         Ok(vec![site.float_input(0)?.with_shape(pooled(site.node, &site.input(0).shape)?)])
     })
     .attributes(AVERAGE_ATTRIBUTES)
@@ -77,6 +78,20 @@ fn spatial_axes(site: &Site) -> Result<Vec<i64>> {
 
 fn pooled(node: &Node, x: &[Dim]) -> Result<Vec<Dim>> {
     Window::parse(node, None)?.output_shape(x, x.get(1).copied().flatten())
+}
+
+/// With `count_include_pad`, ONNX's reference also counts what `ceil_mode` adds beyond the padding, and onnxruntime does
+/// not. PyTorch, which such pools come from, sides with onnxruntime. It has no dilated average, so nothing settles those.
+fn check_overhang(site: &Site) -> Result<()> {
+    let (Ok(shape), true) = (site.input(0).sizes(), site.node.flag("count_include_pad")) else { return Ok(()) };
+    let is_disputed =
+        |axis: &WindowAxis| axis.dilation > 1 && axis.reach() > axis.pad_before + axis.input + axis.pad_after;
+    ensure!(
+        !Window::parse(site.node, None)?.axes(&shape)?.iter().any(is_disputed),
+        "ONNX and onnxruntime disagree on count_include_pad for a dilated window that ceil_mode takes past the \
+         padding; pad the input explicitly"
+    );
+    Ok(())
 }
 
 fn infer_gradient(site: &Site, x: Vec<Dim>) -> Result<Vec<Fact>> {
