@@ -20,6 +20,13 @@ pub const OPERATORS: &[Operator] = &[
         Ok(vec![site.float_input(0)?.with_shape(x)])
     })
     .attributes(ATTRIBUTES)
+    // ConvTranspose trains through this.
+    .gradient_of(&[0, 1], |g, input| {
+        Ok(match input {
+            0 => g.op_like("Conv", &[&g.dy(), g.x(1)], g.site.node),
+            _ => g.op_like("qat.ConvWeightGrad", &[g.x(0), &g.dy(), &g.shape(g.x(1))], g.site.node),
+        })
+    })
     .body(input_gradient_body),
     // Inputs: dy, x, and the shape of the weight.
     Operator::new("qat.ConvWeightGrad", 3..=3, |site| {

@@ -7,6 +7,7 @@ mod backward;
 mod broadcast;
 mod cast;
 pub mod conv;
+mod conv_transpose;
 pub mod cumulative;
 mod definition;
 mod einsum;
@@ -31,10 +32,13 @@ mod rearrange;
 pub mod recurrent;
 pub mod reduce;
 pub mod reshape;
+pub mod resize;
 mod rotary;
+pub mod scatter;
 pub mod slice;
 mod softmax;
 mod standardize;
+mod top_k;
 pub mod window;
 
 use std::collections::HashMap;
@@ -53,6 +57,7 @@ const FAMILIES: &[&[Operator]] = &[
     broadcast::OPERATORS,
     cast::OPERATORS,
     conv::OPERATORS,
+    conv_transpose::OPERATORS,
     cumulative::OPERATORS,
     einsum::OPERATORS,
     fused_attention::OPERATORS,
@@ -75,10 +80,13 @@ const FAMILIES: &[&[Operator]] = &[
     recurrent::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
+    resize::OPERATORS,
     rotary::OPERATORS,
+    scatter::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
     standardize::OPERATORS,
+    top_k::OPERATORS,
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Operator> {

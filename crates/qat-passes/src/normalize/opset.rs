@@ -13,6 +13,8 @@ pub fn raise(graph: &Graph, version: i64) -> Result<Graph> {
         match node.kind().as_str() {
             "Clip" if version < 11 => attributes_to_inputs(&mut node, b, &["min", "max"]),
             "Pad" if version < 11 => attributes_to_inputs(&mut node, b, &["pads", "value"]),
+            "Resize" if version < 11 => node = asymmetric_resize(node, b),
+            "Scatter" => node.op_type = "ScatterElements".into(),
             "Dropout" if version < 12 => attributes_to_inputs(&mut node, b, &["ratio"]),
             "Squeeze" | "Unsqueeze" | "ReduceSum" if version < 13 => attributes_to_inputs(&mut node, b, &["axes"]),
             "Split" if version < 18 => {
@@ -43,6 +45,19 @@ fn attributes_to_inputs(node: &mut Node, b: &Builder, names: &[&str]) {
         node.remove_attribute(name);
         node.set_input(position + 1, &input);
     }
+}
+
+/// Resize of opset 10. Its nearest neighbour is the one before where an axis grows, and the one after where it
+/// shrinks. Returns the last of the new nodes.
+fn asymmetric_resize(node: Node, b: &Builder) -> Node {
+    let (Some(x), Some(scales)) = (node.input(0), node.input(1)) else { return node };
+    let like = node.clone().with("coordinate_transformation_mode", "asymmetric");
+    if node.text("mode") == Some("linear") {
+        return Node { inputs: vec![x.into(), String::new(), scales.into()], ..like };
+    }
+    let [shrinking, growing] = ["Min", "Max"].map(|limit| b.op(limit, &[scales, &b.float(1.0)]));
+    let shrunk = b.op_like("Resize", &[x, "", &shrinking], &like.clone().with("nearest_mode", "ceil"));
+    Node { inputs: vec![shrunk, String::new(), growing], ..like.with("nearest_mode", "floor") }
 }
 
 /// Before opset 13, Softmax normalized over all axes from `axis` on. Returns the last of the new nodes.

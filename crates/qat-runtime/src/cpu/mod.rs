@@ -3,6 +3,7 @@
 mod matmul;
 mod memory;
 mod pointwise;
+mod resize;
 mod window;
 
 use std::sync::Arc;
@@ -32,7 +33,7 @@ impl Engine for Cpu {
             return Ok(None);
         }
         let kind = setup.node().kind();
-        for family in [matmul::kernel, pointwise::kernel, window::kernel] {
+        for family in [matmul::kernel, pointwise::kernel, resize::kernel, window::kernel] {
             if let Some(kernel) = family(&kind, setup, Arc::clone(&self.memory))? {
                 return Ok(Some(kernel));
             }

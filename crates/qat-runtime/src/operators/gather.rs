@@ -1,13 +1,14 @@
-//! Picking elements by index, and the gradient of that.
+//! Picking and updating elements by index.
 
 use anyhow::Result;
 use burn_backend::Backend;
 use burn_backend::tensor::IndexingUpdateOp;
 use qat_graph::Tensor;
 use qat_graph::operators::gather::checked_index;
+use qat_graph::operators::scatter::reduction;
 
 use crate::array::Array;
-use crate::kernel::{Kernel, Setup};
+use crate::kernel::{Kernel, Setup, unary};
 
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     Ok(Some(match kind {
@@ -26,6 +27,24 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
                     B::float_select_assign(zeros, axis, indices.int(), dy.clone().float(), IndexingUpdateOp::Add)
                 };
                 Ok(vec![dy.zeros(&shape).map(add)])
+            })
+        }
+        "qat.ScatterRows" if setup.site.input(1).count() == Some(0) => unary(|x| x),
+        "qat.ScatterRows" => {
+            let height = setup.output_shape()[0];
+            let update = match reduction(setup.node()) {
+                "add" => IndexingUpdateOp::Add,
+                "mul" => IndexingUpdateOp::Mul,
+                "max" => IndexingUpdateOp::Max,
+                "min" => IndexingUpdateOp::Min,
+                _ => IndexingUpdateOp::Assign,
+            };
+            Box::new(move |operands| {
+                let (x, rows, updates) = (operands.take(0), checked(operands.take(1), height)?.int(), operands.take(2));
+                Ok(vec![match x {
+                    Array::Float(x) => Array::Float(B::float_select_assign(x, 0, rows, updates.float(), update)),
+                    _ => Array::Int(B::int_select_assign(x.int(), 0, rows, updates.int(), update)),
+                }])
             })
         }
         _ => return Ok(None),

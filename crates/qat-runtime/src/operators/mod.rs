@@ -13,6 +13,7 @@ mod pool;
 mod quantize;
 pub mod recurrent;
 mod reduce;
+mod resize;
 mod standardize;
 
 use anyhow::{Result, bail};
@@ -22,6 +23,7 @@ use crate::kernel::{Kernel, Setup};
 pub use conv::ConvGeometry;
 pub use matmul::MatMulShapes;
 pub use reduce::summed_axes;
+pub use resize::resize_weights;
 
 pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
     let families = [
@@ -37,6 +39,7 @@ pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
         quantize::kernel,
         recurrent::kernel,
         reduce::kernel,
+        resize::kernel,
         standardize::kernel,
         host::kernel,
     ];

@@ -1,6 +1,6 @@
 use qat_graph::{DType, Tensor};
 
-use crate::harness::{case, floats, integers};
+use crate::harness::{Case, case, floats, integers};
 
 fn indices(shape: &[usize], values: &[i64]) -> Tensor {
     integers(DType::Int64, shape, values)
@@ -48,4 +48,43 @@ fn running_sums() {
             assert_eq!(sum.constant(indices(&[], &[0])).values(), expected.map(|value| value as f32));
         }
     }
+}
+
+#[test]
+fn scattering() {
+    case("ScatterND").x(&[3, 4, 2]).input(indices(&[2, 2], &[0, 1, -1, -4])).x(&[2, 2]).check();
+    case("ScatterND").x(&[3, 2]).input(indices(&[0, 1], &[])).x(&[0, 2]).run();
+    case("ScatterElements").x(&[3, 4]).input(indices(&[2, 2], &[0, -1, 2, 1])).x(&[2, 2]).with("axis", 1).check();
+    for reduction in ["add", "mul", "max", "min"] {
+        let rows = case("ScatterND").x(&[3, 2]).input(indices(&[3, 1], &[2, 0, -1])).within(&[3, 2], -1.5, 1.7);
+        rows.with("reduction", reduction).check();
+        let elements = case("ScatterElements").x(&[3, 2]).input(indices(&[2, 2], &[1, 0, 1, 2])).x(&[2, 2]);
+        elements.with("reduction", reduction).check();
+    }
+    let error = case("ScatterND").x(&[2, 2]).input(indices(&[1, 2], &[0, 2])).x(&[1]).error();
+    assert!(error.contains("the index 2 is out of range for an axis of size 2"), "{error}");
+}
+
+#[test]
+fn scattering_constants_zeros_and_means() {
+    let scatter = |x: Tensor, updates: Tensor, reduction: &str| {
+        let case = case("ScatterElements").input(x).constant(indices(&[2], &[0, 0])).input(updates);
+        case.with("reduction", reduction)
+    };
+    let product = scatter(floats(&[2], &[2.0, 5.0]), floats(&[2], &[0.0, 3.0]), "mul");
+    assert_eq!([product.slopes(0), product.slopes(1)], [[0.0, 1.0], [6.0, 0.0]]);
+    let folded = case("ScatterND").ints(&[1, 2, 3]).constant(indices(&[1, 1], &[-1])).ints(&[9]);
+    assert_eq!(folded.values(), [1.0, 2.0, 9.0]);
+
+    let mean = |case: Case| case.constant(indices(&[2, 1], &[0, 0])).with("reduction", "mean").opset(29);
+    mean(case("ScatterND").x(&[2, 3])).x(&[2, 3]).check();
+    assert_eq!(mean(case("ScatterND").input(indices(&[2], &[-1, 5]))).ints(&[-1, -2]).values(), [-2.0, 5.0]);
+}
+
+#[test]
+fn top_elements() {
+    case("TopK").x(&[2, 5, 3]).ints(&[2]).with("axis", 1).outputs(2).check();
+    case("TopK").x(&[2, 4]).ints(&[4]).with("largest", 0).outputs(2).check();
+    let tied = case("TopK").input(floats(&[4], &[-1.0, 2.0, -1.0, 2.0])).ints(&[3]).outputs(2);
+    assert_eq!(*tied.run().outputs[1].to_i64(), [1, 3, 0]);
 }

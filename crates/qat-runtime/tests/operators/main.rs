@@ -12,5 +12,6 @@ mod normalization;
 mod quantize;
 mod recurrent;
 mod reduce;
+mod resize;
 mod training;
 mod window;

@@ -45,3 +45,27 @@ fn the_first_maximum_takes_the_gradient() {
     assert_eq!(pool.slopes(0), [0.0, 2.0, 0.0, 0.0, 0.0, 0.0]);
     assert_eq!(case("GlobalMaxPool").input(tied).slopes(0), [0.0, 1.0, 0.0, 0.0, 0.0, 0.0]);
 }
+
+#[test]
+fn transposed_convolution() {
+    for (groups, weight) in [(1, [4, 3, 3, 2]), (2, [4, 3, 3, 2]), (4, [4, 1, 3, 2])] {
+        let layer = case("ConvTranspose").x(&[2, 4, 3, 4]).x(&weight).x(&[weight[1] * groups]).with("group", groups);
+        placements(&layer).iter().for_each(Case::check);
+        let strided = layer.with("strides", vec![3, 2]);
+        strided.clone().with("output_padding", vec![2, 1]).with("pads", vec![1, 0, 0, 1]).check();
+        strided.clone().with("output_shape", vec![10, 7]).check();
+        strided.with("output_shape", vec![8, 7]).with("auto_pad", "SAME_UPPER").check();
+    }
+    let line = case("ConvTranspose").x(&[2, 2, 4]).x(&[2, 3, 2]).with("pads", vec![1, 0]);
+    line.with("dilations", vec![3]).with("strides", vec![2]).with("output_padding", vec![1]).check();
+    case("ConvTranspose").x(&[1, 2, 2, 3, 2]).x(&[2, 2, 2, 1, 3]).with("strides", vec![2, 2, 1]).check();
+    assert!(case("ConvTranspose").x(&[1, 3, 4]).x(&[2, 2, 1]).known_axes(&[1]).error().contains("does not fit"));
+}
+
+#[test]
+fn an_average_that_engines_disagree_on_is_refused() {
+    let pool = case("AveragePool").with("kernel_shape", vec![2]).with("strides", vec![2]).with("dilations", vec![2]);
+    let pool = pool.with("ceil_mode", 1).with("count_include_pad", 1);
+    pool.clone().x(&[1, 1, 5]).check();
+    assert!(pool.x(&[1, 1, 6]).error().contains("disagree"));
+}

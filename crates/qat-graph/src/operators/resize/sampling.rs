@@ -1,0 +1,131 @@
+//! Which input positions each output position of a Resize reads, and with what weights.
+
+use anyhow::{Context, Result, ensure};
+
+use super::is_nearest;
+use super::target::{Target, crops, resized_axes};
+use crate::{Node, Site};
+
+/// Dividing by a rounded scale moves a coordinate off the half that it should be on. onnxruntime allows as much.
+const TIE_TOLERANCE: f32 = 1e-6;
+
+/// A sparse matrix that takes one axis from `input` positions to one for each row.
+#[derive(Clone)]
+pub struct AxisWeights {
+    pub axis: usize,
+    pub input: usize,
+    /// Positions and their weights. The row of an extrapolated position is empty.
+    pub rows: Vec<Vec<(usize, f32)>>,
+}
+
+impl AxisWeights {
+    pub fn transposed(&self) -> Self {
+        let mut rows = vec![Vec::new(); self.input];
+        for (output, row) in self.rows.iter().enumerate() {
+            for &(input, weight) in row {
+                rows[input].push((output, weight));
+            }
+        }
+        Self { axis: self.axis, input: self.rows.len(), rows }
+    }
+}
+
+/// The steps of a Resize or its gradient, for an `x` of this shape. Axes that stay as they are have none.
+pub fn axis_weights(site: &Site, shape: &[usize]) -> Result<Vec<AxisWeights>> {
+    let target = Target::of(site, &shape.iter().copied().map(Some).collect::<Vec<_>>())?;
+    let axes = resized_axes(site.node, shape.len())?;
+    let roi = crops(site.node).then(|| site.value(1)).transpose()?.map(|roi| roi.to_f32());
+    ensure!(roi.iter().flat_map(|roi| roi.iter()).all(|bound| bound.is_finite()), "its roi must be finite");
+    let mut steps = Vec::new();
+    for (at, &axis) in axes.iter().enumerate() {
+        let (output, scale) = (target.shape[axis].zip(target.scales[axis]))
+            .context("its scales or sizes must follow from constants and shapes")?;
+        let (input, region) = (shape[axis], roi.as_ref().map_or((0.0, 1.0), |roi| (roi[at], roi[axes.len() + at])));
+        if (output, scale, region) != (input, 1.0, (0.0, 1.0)) {
+            let sampler = Sampler { node: site.node, input, output, scale, region };
+            steps.push(AxisWeights { axis, input, rows: (0..output).map(|at| sampler.row(at)).collect() });
+        }
+    }
+    // Inner axes cost the most for each element, so they go while the tensor is smallest.
+    steps.sort_by_key(|step| if step.rows.len() > step.input { shape.len() * 2 - step.axis } else { step.axis });
+    Ok(match site.node.is("Resize") {
+        true => steps,
+        false => steps.iter().rev().map(AxisWeights::transposed).collect(),
+    })
+}
+
+/// Coordinates are float32, and computed in onnxruntime's order, since rounding decides which neighbour is nearest.
+struct Sampler<'a> {
+    node: &'a Node,
+    input: usize,
+    output: usize,
+    scale: f32,
+    region: (f32, f32),
+}
+
+impl Sampler<'_> {
+    fn row(&self, at: usize) -> Vec<(usize, f32)> {
+        let source = self.source(at as f32);
+        if crops(self.node) && !(0.0..=self.input as f32 - 1.0).contains(&source) {
+            Vec::new()
+        } else if is_nearest(self.node) {
+            vec![(self.clamped(self.nearest(source) as i64), 1.0)]
+        } else {
+            self.filtered(source.into())
+        }
+    }
+
+    /// Where an output position lies in the input.
+    fn source(&self, at: f32) -> f32 {
+        let (input, output, scale, (start, end)) = (self.input as f32, self.output as f32, self.scale, self.region);
+        match self.node.text("coordinate_transformation_mode").unwrap_or("half_pixel") {
+            "pytorch_half_pixel" | "align_corners" if self.output == 1 => 0.0,
+            "align_corners" => at * (input - 1.0) / (output - 1.0),
+            "asymmetric" => at / scale,
+            "tf_half_pixel_for_nn" => (at + 0.5) / scale,
+            "tf_crop_and_resize" if self.output == 1 => 0.5 * (start + end) * (input - 1.0),
+            "tf_crop_and_resize" => start * (input - 1.0) + at * (end - start) * (input - 1.0) / (output - 1.0),
+            "half_pixel_symmetric" => input / 2.0 * (1.0 - output / (scale * input)) + (at + 0.5) / scale - 0.5,
+            _ => (at + 0.5) / scale - 0.5,
+        }
+    }
+
+    fn nearest(&self, source: f32) -> f32 {
+        let is_tie = (source.fract() - 0.5).abs() <= TIE_TOLERANCE;
+        match self.node.text("nearest_mode") {
+            Some("floor") => source.floor(),
+            Some("ceil") => source.ceil(),
+            Some("round_prefer_ceil") if is_tie => source.ceil(),
+            _ if is_tie => source.floor(),
+            _ => source.round(),
+        }
+    }
+
+    fn clamped(&self, position: i64) -> usize {
+        position.clamp(0, self.input as i64 - 1) as usize
+    }
+
+    /// Antialiasing widens the filter by the factor by which the axis shrinks.
+    fn filtered(&self, source: f64) -> Vec<(usize, f32)> {
+        let is_cubic = self.node.text("mode") == Some("cubic");
+        let a = f64::from(self.node.float("cubic_coeff_a").unwrap_or(-0.75));
+        let filter = |distance: f64| match distance {
+            ..1.0 if is_cubic => ((a + 2.0) * distance - (a + 3.0)) * distance * distance + 1.0,
+            ..2.0 if is_cubic => a * (((distance - 5.0) * distance + 8.0) * distance - 4.0),
+            _ => (1.0 - distance).max(0.0),
+        };
+        let narrowing = if self.node.flag("antialias") { f64::from(self.scale).min(1.0) } else { 1.0 };
+        let (radius, excludes) = (if is_cubic { 2.0 } else { 1.0 } / narrowing, self.node.flag("exclude_outside"));
+        let mut taps: Vec<(usize, f64)> = Vec::new();
+        for position in (source - radius).ceil() as i64..=(source + radius).floor() as i64 {
+            let (inside, weight) = (self.clamped(position), filter((position as f64 - source).abs() * narrowing));
+            match taps.last_mut() {
+                _ if weight == 0.0 || excludes && inside as i64 != position => {}
+                Some((last, total)) if *last == inside => *total += weight,
+                _ => taps.push((inside, weight)),
+            }
+        }
+        let total: f64 = taps.iter().map(|(_, weight)| weight).sum();
+        taps.into_iter().map(|(position, weight)| (position, (weight / total) as f32)).collect()
+    }
+}

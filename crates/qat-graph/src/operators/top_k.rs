@@ -1,0 +1,61 @@
+//! The largest or smallest elements along an axis.
+
+use anyhow::{Result, ensure};
+
+use super::Declared::{self, Int};
+use super::Operator;
+use crate::{DType, Fact, Site, Tensor};
+
+const ATTRIBUTES: &[Declared] = &[Int("axis"), Int("largest"), Int("sorted")];
+
+pub const OPERATORS: &[Operator] = &[
+    // `sorted = 0` allows any order, so the results are always sorted.
+    Operator::composite("TopK", 2..=2, |site, b| {
+        let (x, like) = (site.name(0), site.node.clone().with("sorted", 1));
+        let indices = b.op_like("qat.TopKIndices", &[x, site.name(1)], &like);
+        Ok(vec![b.op_with("GatherElements", &[x, &indices], &[("axis", site.axis(-1)?.into())]), indices])
+    })
+    .outputs(2)
+    .attributes(ATTRIBUTES),
+    // It runs on the host: burn's sort does not keep equal elements in their order.
+    Operator::new("qat.TopKIndices", 2..=2, infer_indices)
+        .attributes(ATTRIBUTES)
+        .evaluate(evaluate_indices)
+        .zero_gradient()
+        .body(|node, b| Ok(vec![b.multi("TopK", &[&node.inputs[0], &node.inputs[1]], &node.attributes, 2).remove(1)])),
+];
+
+fn infer_indices(site: &Site) -> Result<Vec<Fact>> {
+    let (mut indices, axis) = (site.input(0).with_dtype(DType::Int64), site.axis(-1)?);
+    ensure!(site.input(1).shape == [Some(1)], "its K must be a vector of one number");
+    let count = site.input(1).as_shape()?[0];
+    if let (Some(count), Some(size)) = (count, indices.shape[axis]) {
+        ensure!(count <= size, "it cannot take {count} elements from an axis of size {size}");
+    }
+    indices.shape[axis] = count;
+    Ok(vec![indices])
+}
+
+fn evaluate_indices(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
+    let (x, axis, largest) = (site.value(0)?, site.axis(-1)?, site.node.int("largest") != Some(0));
+    let keys = if x.dtype().is_float() { x.to_f64().into_iter().map(sort_key).collect() } else { x.to_i64() };
+    let (size, count, stride) = (x.shape()[axis], shape[axis], shape[axis + 1..].iter().product::<usize>());
+    let mut indices = vec![0; shape.iter().product()];
+    for line in 0..indices.len() / count.max(1) {
+        let place = |length: usize, at: usize| (line / stride * length + at) * stride + line % stride;
+        let ranked = |at| (if largest { !keys[place(size, at)] } else { keys[place(size, at)] }, at);
+        let mut order: Vec<(i64, usize)> = (0..size).map(ranked).collect();
+        order.select_nth_unstable(count - 1);
+        order[..count].sort_unstable();
+        for (at, &(_, index)) in order[..count].iter().enumerate() {
+            indices[place(count, at)] = index as i64;
+        }
+    }
+    Ok(Tensor::from_i64(shape, indices))
+}
+
+/// An integer that orders as the float does. Both zeros are equal, and NaN is the largest.
+fn sort_key(value: f64) -> i64 {
+    let magnitude = value.abs().to_bits() as i64;
+    if value < 0.0 { -magnitude } else { magnitude }
+}
