@@ -59,6 +59,10 @@ pub struct LossFlags {
     /// The loss: cross-entropy reads the array `labels`, and the others `target` [default: cross-entropy]
     #[arg(long)]
     loss: Option<Loss>,
+    /// The value that the loss reads, or the model's own loss [default: the first output]. If repeated, each value
+    /// has its own array, named TENSOR_labels or TENSOR_target
+    #[arg(long, value_name = "TENSOR")]
+    loss_on: Vec<String>,
     /// The axis of the output that holds the classes [default: worked out from the graph]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     class_axis: Option<i64>,
@@ -77,12 +81,13 @@ impl LossFlags {
     pub fn options(&self) -> Option<qat::LossOptions> {
         let mut options = qat::LossOptions::default();
         options.class_axis = self.class_axis;
+        options.on.clone_from(&self.loss_on);
         options.kind = match self.loss {
             None | Some(Loss::CrossEntropy) => qat::Loss::CrossEntropy,
             Some(Loss::Mse) => qat::Loss::Mse,
             Some(Loss::L1) => qat::Loss::L1,
             Some(Loss::BceWithLogits) => qat::Loss::BceWithLogits,
         };
-        (self.loss.is_some() || self.class_axis.is_some()).then_some(options)
+        (self.loss.is_some() || self.class_axis.is_some() || !self.loss_on.is_empty()).then_some(options)
     }
 }

@@ -9,7 +9,8 @@ pub fn expand_composites(graph: &Graph) -> Result<Graph> {
     let mut expander =
         Expander { builder: Builder::beside(graph), facts: Facts::of_sources(graph)?, nodes: Vec::new() };
     for node in &graph.nodes {
-        expander.builder.enter(node.output(0).unwrap_or_default());
+        // Errors in a plan name a part by its output, which thus tells the user's operator too.
+        expander.builder.enter(&format!("{}/{}", node.output(0).unwrap_or_default(), node.op_type));
         expander.add(node.clone())?;
     }
     let mut expanded = with_nodes(graph, expander.nodes);

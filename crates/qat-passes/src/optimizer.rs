@@ -37,7 +37,8 @@ pub struct OptimizerOptions {
 pub struct Parameter<'a> {
     pub name: &'a str,
     pub shape: &'a [usize],
-    pub is_scale: bool,
+    /// For a learned scale, the most that it may become.
+    pub scale_limit: Option<f32>,
 }
 
 /// `taken` holds the names of the checkpoint, which the optimizer's state must not use.
@@ -63,7 +64,8 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
         OptimizerKind::AdamW => ("qat.AdamW", 0.01, &["exp_avg", "exp_avg_sq"]),
         OptimizerKind::Sgd => ("qat.SGD", 0.0, if options.momentum > 0.0 { &["momentum"] } else { &[] }),
     };
-    for &Parameter { name, shape, is_scale } in parameters {
+    for &Parameter { name, shape, scale_limit } in parameters {
+        let is_scale = scale_limit.is_some();
         b.enter(name);
         let state: Vec<String> = state.iter().map(|suffix| b.fresh(&format!("{name}_{suffix}"))).collect();
         let decay = if is_scale { 0.0 } else { options.weight_decay.unwrap_or(default_decay) };
@@ -82,9 +84,9 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
         let inputs =
             [LEARNING_RATE, STEP, &factor, &gradient, &start].into_iter().chain(state.iter().map(String::as_str));
         let mut results = b.multi(kind, &inputs.collect::<Vec<_>>(), &attributes, 1 + state.len());
-        if is_scale {
+        if let Some(limit) = scale_limit {
             let moved = b.mul(name, &b.op("Exp", &[&results[0]]));
-            results[0] = b.op("Clip", &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(f32::MAX)]);
+            results[0] = b.op("Clip", &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(limit)]);
         }
 
         let info = |name: &str| ValueInfo::fixed(name, DType::Float32, shape);
@@ -120,7 +122,7 @@ mod tests {
     use super::*;
 
     fn interface(options: &OptimizerOptions, taken: &[&str]) -> Result<(Vec<String>, Vec<String>)> {
-        let graph = optimizer_graph(&[Parameter { name: "w", shape: &[2], is_scale: false }], taken, options)?;
+        let graph = optimizer_graph(&[Parameter { name: "w", shape: &[2], scale_limit: None }], taken, options)?;
         qat_graph::Facts::of(&graph)?;
         let names = |infos: &[ValueInfo]| infos.iter().map(|info| info.name.clone()).collect();
         Ok((names(&graph.inputs), names(&graph.outputs)))

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use qat_graph::{Facts, Graph, Model, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use crate::backward::differentiate;
 use crate::expand::expand_composites;
 use crate::loss::{Head, LOSS, LossKind, LossOptions, add_loss};
-use crate::normalize::normalize;
+use crate::normalize::{Unsupported, normalize, to_inference_mode};
 use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, optimizer_graph};
-use crate::parameters::{Selection, classify};
-use crate::quantizers::{Origin, Quantizer, Ties, fuse, resolve_zero_points, tie_scales};
+use crate::parameters::{Selection, Usage, classify};
+use crate::quantizers::{Limits, Origin, Quantizer, Ties, fuse, keep_reduced_range, resolve_zero_points, tie_scales};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -39,6 +39,8 @@ pub struct Description {
     pub parameters: Vec<String>,
     pub quantizers: Vec<Quantizer>,
     pub ties: Ties,
+    /// Decisions that the user should know of.
+    pub notices: Vec<String>,
 }
 
 pub struct Artifacts {
@@ -62,58 +64,98 @@ pub fn scoring_graph(model: &Model, loss: &LossOptions) -> Result<(Graph, Vec<He
 
 /// The fused model, and what in it would train. It has no loss yet.
 pub struct Prepared {
+    /// The scales that must not grow.
+    capped: HashSet<String>,
     pub graph: Graph,
     pub checkpoint: IndexMap<String, Tensor>,
     pub description: Description,
 }
 
 pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
-    let normalized = normalize(model)?;
+    let switched = to_inference_mode(model);
+    let normalized = normalize(switched.as_ref().unwrap_or(model))?;
     let resolved = resolve_zero_points(&normalized.graph)?;
-    if let Some(problem) = resolved.without_value.first() {
-        bail!("{problem}; training needs static quantization, with scales and zero points stored as constants");
-    }
+    refuse(
+        &resolved.without_value,
+        "training needs static quantization, with scales and zero points stored as constants",
+    )?;
     let fused = fuse(&resolved)?;
-    if let Some(problem) = fused.integer_paths.first() {
-        bail!("{problem}, which no gradient can cross; put a DequantizeLinear before it and a QuantizeLinear after");
-    }
+    refuse(
+        &fused.integer_paths,
+        "no gradient can cross that; put a DequantizeLinear before it and a QuantizeLinear after",
+    )?;
+    let reduced = keep_reduced_range(&fused);
+
     let selection = Selection::new(&options.train, &options.freeze);
-    let learn = |scale: &str| options.learn_scales && !selection.is_frozen(scale);
-    let tied = tie_scales(&fused, &resolved.graph, &resolved.computed_scales, learn)?;
+    let fixed = resolved.fixed_scales.iter().chain(&normalized.unwritable).map(String::as_str).collect();
+    let (limits, learn) = (Limits { fixed, source_names: &normalized.source_names }, |scale: &str| {
+        options.learn_scales && !selection.is_frozen(scale)
+    });
+    let tied = tie_scales(reduced.as_ref().unwrap_or(&fused), &resolved.graph, &limits, learn)?;
 
     let scales: Vec<&str> = tied.quantizers.iter().map(|quantizer| quantizer.scale.as_str()).collect();
-    let mut stored: HashSet<&str> = scales.iter().copied().collect();
-    let mut constants = classify(&tied.graph, &normalized.hoisted)?;
-    constants.retain(|(name, _)| !stored.contains(name.as_str()));
-    let mut parameters = selection.apply(&constants, &scales)?;
-    parameters.extend(tied.learned);
+    let is_scale: HashSet<&str> = scales.iter().copied().collect();
+    let (unwritable, constants): (Vec<_>, Vec<_>) = (classify(&tied.graph, &normalized.hoisted)?.into_iter())
+        .filter(|(name, _)| !is_scale.contains(name.as_str()))
+        .partition(|(name, _)| normalized.unwritable.contains(name));
+    let parameters = [selection.apply(&constants, &scales)?, tied.learned].concat();
 
-    // Plain scalars stay in the graph, where the planner can see their values.
-    let is_tensor = |name: &&str| tied.graph.constant(name).is_some_and(|tensor| tensor.len() > 1);
-    stored.extend(constants.iter().map(|(name, _)| name.as_str()).filter(is_tensor));
-    stored.extend(
-        constants.iter().filter(|(_, usage)| *usage == crate::parameters::Usage::Weight).map(|(name, _)| name.as_str()),
+    let mut notices = normalized.notices.clone();
+    let lost = unwritable.iter().find(|(_, usage)| *usage == Usage::Weight).map(|(name, _)| name);
+    notices.extend(
+        lost.map(|name| format!("weights inside a function, such as '{name}', cannot be exported and do not train")),
     );
-    stored.extend(parameters.iter().map(String::as_str));
-    for quantizer in &tied.quantizers {
-        stored.insert(&quantizer.zero_point);
-        stored.extend((quantizer.origin == Origin::IntegerWeight).then_some(quantizer.tensor.as_str()));
+    for (applies, notice) in [
+        (tied.quantizers.is_empty(), "the model has no quantizers, so it trains in float"),
+        (switched.is_some(), "layers that were exported in training mode train and export in inference mode"),
+        (reduced.is_some(), "the weights were quantized with reduce_range, and stay within -64 to 64"),
+    ] {
+        notices.extend(applies.then(|| notice.to_owned()));
     }
-    let checkpoint = tied.graph.initializers.iter().filter(|(name, _)| stored.contains(name.as_str()));
-    let checkpoint = checkpoint.map(|(name, stored)| (name.clone(), stored.tensor.clone())).collect();
     let description = Description {
         data_inputs: tied.graph.inputs.iter().map(|info| info.name.clone()).collect(),
         parameters,
         quantizers: tied.quantizers,
         ties: tied.ties,
+        notices,
         ..Description::default()
     };
-    Ok(Prepared { graph: tied.graph, checkpoint, description })
+    let checkpoint = initial_checkpoint(&tied.graph, &constants, &description);
+    Ok(Prepared { graph: tied.graph, checkpoint, description, capped: tied.capped })
+}
+
+fn refuse(nodes: &[String], advice: &str) -> Result<(), Unsupported> {
+    if nodes.is_empty() { Ok(()) } else { Err(Unsupported { nodes: nodes.to_vec(), advice: advice.into() }) }
+}
+
+/// Plain scalars stay in the graph, where the planner can see their values.
+fn initial_checkpoint(
+    graph: &Graph,
+    constants: &[(String, Usage)],
+    description: &Description,
+) -> IndexMap<String, Tensor> {
+    let is_scalar = |name: &str| graph.constant(name).is_some_and(|tensor| tensor.len() <= 1);
+    let tensors = constants.iter().filter(|(name, usage)| *usage == Usage::Weight || !is_scalar(name));
+    let mut stored: HashSet<&String> = tensors.map(|(name, _)| name).chain(&description.parameters).collect();
+    for quantizer in &description.quantizers {
+        stored.extend([&quantizer.scale, &quantizer.zero_point]);
+        stored.extend((quantizer.origin == Origin::IntegerWeight).then_some(&quantizer.tensor));
+    }
+    let entries = graph.initializers.iter().filter(|(name, _)| stored.contains(name));
+    entries.map(|(name, stored)| (name.clone(), stored.tensor.clone())).collect()
 }
 
 pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
-    let Prepared { graph, checkpoint, mut description } = prepare(model, options)?;
+    let Prepared { graph, checkpoint, mut description, capped } = prepare(model, options)?;
     let (mut graph, heads) = add_loss(&graph, &options.loss)?;
+    if let ([head], true) = (heads.as_slice(), options.loss.on.is_empty() && model.graph.outputs.len() > 1) {
+        description
+            .notices
+            .push(format!("the loss reads only the first output, '{}'; --loss-on chooses others", head.output));
+    }
+    description.notices.extend(heads.iter().filter_map(|head| {
+        Some(format!("'{}' comes from a {}, so the loss reads its logits", head.output, head.logits_of.as_ref()?))
+    }));
     description.data_inputs = graph.inputs.iter().map(|info| info.name.clone()).collect();
     let extra_outputs = declare_outputs(&mut graph, &options.extra_outputs)?;
 
@@ -128,13 +170,18 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
     ensure!(!parameters.is_empty(), "nothing would train: the loss depends on no weight that is not frozen");
 
     let scales: HashSet<&str> = description.quantizers.iter().map(|quantizer| quantizer.scale.as_str()).collect();
+    let limit = |name: &String| if capped.contains(name) { checkpoint[name].to_f32()[0] } else { f32::MAX };
     let updated: Vec<Parameter> = (parameters.iter())
-        .map(|name| Parameter { name, shape: checkpoint[name].shape(), is_scale: scales.contains(name.as_str()) })
+        .map(|name| Parameter {
+            name,
+            shape: checkpoint[name].shape(),
+            scale_limit: scales.contains(name.as_str()).then(|| limit(name)),
+        })
         .collect();
     let optimizer =
         optimizer_graph(&updated, &checkpoint.keys().map(String::as_str).collect::<Vec<_>>(), &options.optimizer)?;
     let description = Description {
-        loss: options.loss.kind,
+        loss: if heads.is_empty() { LossKind::Own } else { options.loss.kind },
         heads,
         optimizer: options.optimizer.kind,
         extra_outputs: options.extra_outputs.clone(),

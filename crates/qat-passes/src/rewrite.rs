@@ -24,13 +24,26 @@ pub fn with_nodes(graph: &Graph, nodes: Vec<Node>) -> Graph {
     }
 }
 
+/// Applies a pass to each subgraph, innermost first, and then to the graph itself.
+pub fn with_subgraphs(graph: &Graph, pass: &impl Fn(&Graph) -> Result<Graph>) -> Result<Graph> {
+    let mut graph = graph.clone();
+    for inner in graph.nodes.iter_mut().flat_map(Node::subgraphs_mut) {
+        *inner = with_subgraphs(inner, pass)?;
+    }
+    pass(&graph)
+}
+
 /// Renames any inner value that has one of the names that the artifact contract fixes.
 pub fn free_names(graph: &mut Graph, reserved: &[String]) -> Result<()> {
     let defined: std::collections::HashSet<&str> = graph.defined_names().collect();
     let taken: Vec<&String> = reserved.iter().filter(|name| defined.contains(name.as_str())).collect();
     for name in taken {
         let is_public = graph.inputs.iter().chain(&graph.outputs).any(|info| info.name == *name);
-        ensure!(!is_public, "the model's input, output or weight '{name}' has a name that training needs; rename it");
+        ensure!(
+            !is_public,
+            "the model's input, output or weight '{name}' has a name that training needs; rename it, or if the model \
+             computes its own loss, name that with --loss-on"
+        );
         let other = Builder::beside(graph).fresh(name);
         graph.rename(name, &other);
     }

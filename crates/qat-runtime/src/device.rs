@@ -60,9 +60,9 @@ impl Device {
         self.engine.release(buffer);
     }
 
-    /// Adds two float buffers of one shape.
-    pub fn accumulate(&self, total: Buffer, addend: Buffer) -> Result<Buffer> {
-        self.install(|| self.engine.accumulate(total, addend))
+    /// Of two float buffers of one shape.
+    pub fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
+        self.install(|| self.engine.weighted_sum(total, addend, weights))
     }
 
     /// Does `work` on the device's threads. Runs inside it start at once, without waking a thread each.
@@ -80,7 +80,7 @@ trait AnyEngine: Send + Sync {
     fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>>;
     fn hold(&self, buffer: Buffer) -> Result<Buffer>;
     fn release(&self, buffer: Buffer);
-    fn accumulate(&self, total: Buffer, addend: Buffer) -> Result<Buffer>;
+    fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer>;
 }
 
 impl<E: Engine> AnyEngine for E {
@@ -98,10 +98,15 @@ impl<E: Engine> AnyEngine for E {
         }
     }
 
-    fn accumulate(&self, total: Buffer, addend: Buffer) -> Result<Buffer> {
+    fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
         let (dtype, shape) = (total.dtype(), total.shape().to_vec());
-        let addend = addend.into_array::<E::Backend>(self.device())?;
-        let sum = total.into_array(self.device())? + addend.clone();
+        let weighted = |buffer: Buffer, weight: f32| {
+            buffer
+                .into_array::<E::Backend>(self.device())
+                .map(|array| if weight == 1.0 { array } else { array * weight })
+        };
+        let addend = weighted(addend, weights[1])?;
+        let sum = weighted(total, weights[0])? + addend.clone();
         self.recycle(addend);
         Ok(Buffer::new(dtype, shape, sum))
     }

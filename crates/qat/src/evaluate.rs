@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use crate::dataset::checked_batch_size;
 use crate::error::public;
+use crate::fixed_batch::fixed_batch_size;
 use crate::{CheckpointState, Dataset, Device, LossOptions, Module, Result, StepOutput};
 
 /// The settings of [`evaluate`].
@@ -58,7 +59,9 @@ pub fn evaluate(path: impl AsRef<Path>, data: &Dataset, device: &Device, options
         if path.is_dir() {
             let folder = Folder::open(path)?;
             let is_own = |loss: &LossOptions| {
-                loss.to_pass_options().kind == folder.description().loss && loss.class_axis.is_none()
+                loss.to_pass_options().kind == folder.description().loss
+                    && loss.class_axis.is_none()
+                    && loss.on.is_empty()
             };
             ensure!(
                 options.loss.as_ref().is_none_or(is_own),
@@ -97,7 +100,7 @@ impl Scorer<'_> {
         let samples = data.arrays.select(self.inputs)?;
         let rows: Vec<usize> = (0..samples.count()?).collect();
         let (mut total, mut terms, mut answers) = (0.0, 0, Answers::default());
-        for rows in rows.chunks(checked_batch_size(batch_size)?) {
+        for rows in rows.chunks(fixed_batch_size(self.inputs).unwrap_or(checked_batch_size(batch_size)?)) {
             let place = || format!("{}, samples {} to {}", data.describe(), rows[0], rows[rows.len() - 1]);
             let tensors = samples.batch(rows);
             let result = step(tensors.clone()).with_context(place)?;

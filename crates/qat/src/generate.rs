@@ -34,6 +34,9 @@ pub struct LossOptions {
     pub kind: Loss,
     /// The axis of the output that holds the classes. `None` works it out from the graph.
     pub class_axis: Option<i64>,
+    /// The values that the loss reads, instead of the first output. With several, each has its own input, named
+    /// `<value>_labels` or `<value>_target`. A single number is taken as the loss itself.
+    pub on: Vec<String>,
 }
 
 impl LossOptions {
@@ -44,7 +47,7 @@ impl LossOptions {
             Loss::L1 => LossKind::L1,
             Loss::BceWithLogits => LossKind::BceWithLogits,
         };
-        qat_passes::loss::LossOptions { kind, class_axis: self.class_axis }
+        qat_passes::loss::LossOptions { kind, class_axis: self.class_axis, on: self.on.clone() }
     }
 }
 

@@ -40,6 +40,7 @@ mod device;
 mod error;
 mod evaluate;
 mod export;
+mod fixed_batch;
 mod generate;
 mod model;
 mod summary;
@@ -58,3 +59,8 @@ pub use training::{
     Benchmark, CheckpointState, Event, Module, Optimizer, Progress, Property, Schedule, Scheduler, StepOutput,
     TrainOptions, TrainReport, Trainer, benchmark,
 };
+
+/// Compiles the README's Rust example with the tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
+use qat_graph::ValueInfo;
 use qat_runtime::{Buffer, Session};
 
 use crate::dataset::checked_batch_size;
 use crate::error::public;
+use crate::fixed_batch::{join_outputs, split_for};
 use crate::{Batch, Dataset, Device, Result};
 
 /// An ONNX model, as a file or in memory. Paths, strings and byte slices convert to it.
@@ -55,6 +57,7 @@ impl ModelSource<'_> {
 /// ```
 pub struct Model {
     session: Session,
+    inputs: Vec<ValueInfo>,
     path: Option<PathBuf>,
 }
 
@@ -65,13 +68,13 @@ impl Model {
         public(|| {
             let graph = qat_passes::pipeline::inference_graph(&source.read()?).with_context(|| source.describe())?;
             let path = if let ModelSource::Path(path) = source { Some(path.to_owned()) } else { None };
-            Ok(Self { session: Session::new(graph, &device.0)?, path })
+            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.0)?, path })
         })
     }
 
     /// Returns every output by name.
     pub fn run(&mut self, inputs: &Batch) -> Result<Batch> {
-        public(|| self.run_tensors(inputs.select(&self.session.graph().inputs)?))
+        public(|| self.run_tensors(inputs.select(&self.inputs)?))
     }
 
     /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays go in whole.
@@ -80,7 +83,7 @@ impl Model {
             for input in self.path.as_deref().into_iter().chain(data.path()) {
                 qat_store::ensure_distinct(out.as_ref(), input)?;
             }
-            let samples = data.arrays.select(&self.session.graph().inputs)?;
+            let samples = data.arrays.select(&self.inputs)?;
             let outputs = match batch_size {
                 None => self.run_tensors(samples.whole()),
                 Some(size) => self.run_in_batches(&samples, checked_batch_size(size)?),
@@ -92,29 +95,17 @@ impl Model {
     }
 
     fn run_tensors(&mut self, inputs: Vec<qat_graph::Tensor>) -> anyhow::Result<Batch> {
-        let outputs = self.session.run(inputs.into_iter().map(Buffer::from).collect())?;
-        Batch::download(self.session.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))
+        let run = |part: Vec<qat_graph::Tensor>| {
+            let outputs = self.session.run(part.into_iter().map(Buffer::from).collect())?;
+            Batch::download(self.session.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))
+        };
+        join_outputs(split_for(&self.inputs, inputs).into_iter().map(run).collect::<anyhow::Result<_>>()?)
     }
 
     fn run_in_batches(&mut self, samples: &qat_data::Samples, size: usize) -> anyhow::Result<Batch> {
         let rows: Vec<usize> = (0..samples.count()?).collect();
-        let mut parts = vec![Vec::new(); self.session.graph().outputs.len()];
-        for rows in rows.chunks(size) {
-            for ((name, output), parts) in self.run_tensors(samples.batch(rows))?.arrays().into_iter().zip(&mut parts) {
-                let (first, shape): (&qat_graph::Tensor, _) = (parts.first().unwrap_or(&output), output.shape());
-                ensure!(
-                    shape.first() == Some(&rows.len()) && shape[1..] == first.shape()[1..],
-                    "the output '{name}' has shape {shape:?} for {} samples, so batches cannot be joined; run without \
-                     a batch size",
-                    rows.len()
-                );
-                parts.push(output);
-            }
-        }
-        let join = |(info, parts): (&qat_graph::ValueInfo, &Vec<qat_graph::Tensor>)| {
-            let joined = qat_graph::operators::slice::joined(parts[0].dtype(), parts);
-            (info.name.clone(), joined.reshaped(&[&[rows.len()], &parts[0].shape()[1..]].concat()))
-        };
-        Ok(Batch::from_arrays(self.session.graph().outputs.iter().zip(&parts).map(join)))
+        join_outputs(
+            rows.chunks(size).map(|rows| self.run_tensors(samples.batch(rows))).collect::<anyhow::Result<_>>()?,
+        )
     }
 }

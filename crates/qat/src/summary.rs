@@ -114,11 +114,11 @@ fn inspect_model(path: &Path) -> anyhow::Result<Summary> {
     let model = qat_onnx::read(path)?;
     match pipeline::prepare(&model, &pipeline::Options::default()).map_err(anyhow::Error::downcast) {
         Ok(prepared) => Ok(Summary::new(&prepared.graph, &prepared.checkpoint, &prepared.description)),
-        Err(Ok(Unsupported(unsupported))) => {
+        Err(Ok(Unsupported { nodes, advice })) => {
             let inputs = model.graph.inputs.iter().filter(|info| model.graph.constant(&info.name).is_none());
             let (inputs, outputs) =
                 (inputs.map(declared).collect(), model.graph.outputs.iter().map(declared).collect());
-            Ok(Summary { inputs, outputs, unsupported, ..Summary::default() })
+            Ok(Summary { inputs, outputs, unsupported: nodes, notices: vec![advice], ..Summary::default() })
         }
         Err(Err(error)) => Err(error).with_context(|| path.display().to_string()),
     }
@@ -160,7 +160,6 @@ impl Summary {
                 zero_point_created: quantizer.zero_point_created,
             }
         });
-        let no_quantizers = "the model has no quantizers, so it trains in float";
         Self {
             inputs: graph
                 .inputs
@@ -173,7 +172,7 @@ impl Summary {
             trained: tensors(false, true),
             learned_scales: tensors(true, true),
             frozen: tensors(false, false),
-            notices: description.quantizers.is_empty().then(|| no_quantizers.into()).into_iter().collect(),
+            notices: description.notices.clone(),
             ..Self::default()
         }
     }
@@ -181,21 +180,12 @@ impl Summary {
     pub(crate) fn of_artifacts(eval: &Graph, checkpoint: &IndexMap<String, Tensor>, description: &Description) -> Self {
         let mut summary = Self::new(eval, checkpoint, description);
         summary.outputs.retain(|output| ![LOSS, LOSS_TERMS].contains(&output.name.as_str()));
-        for head in &description.heads {
-            if let Some(activation) = &head.logits_of {
-                let output = &head.output;
-                summary.notices.push(format!("'{output}' comes from a {activation}, so the loss reads its logits"));
-            }
-        }
-        let outputs = summary.outputs.iter().filter(|output| !description.extra_outputs.contains(&output.name)).count();
-        if let ([head], 2..) = (description.heads.as_slice(), outputs) {
-            summary.notices.push(format!("the model has {outputs} outputs, and the loss reads only '{}'", head.output));
-        }
         summary.loss = Some(match description.loss {
             LossKind::CrossEntropy => "cross-entropy".into(),
             LossKind::Mse => "mse".into(),
             LossKind::L1 => "l1".into(),
             LossKind::BceWithLogits => "bce-with-logits".into(),
+            LossKind::Own => "the model's own".into(),
         });
         summary.optimizer = Some(if description.optimizer == OptimizerKind::Sgd { "sgd" } else { "adamw" }.into());
         summary

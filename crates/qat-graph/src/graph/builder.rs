@@ -17,21 +17,12 @@ pub struct Names {
 impl Names {
     pub fn of(graph: &Graph) -> Self {
         let mut names = Self::default();
-        names.reserve_all(graph);
-        names
-    }
-
-    fn reserve_all(&mut self, graph: &Graph) {
-        self.taken.extend(graph.defined_names().map(str::to_owned));
-        self.taken.extend(graph.value_infos.iter().map(|info| info.name.clone()));
-        for node in &graph.nodes {
-            self.taken.insert(node.name.clone());
-            for attribute in &node.attributes {
-                if let AttributeValue::Graph(inner) = &attribute.value {
-                    self.reserve_all(inner);
-                }
-            }
+        for graph in graph.with_nested() {
+            names.taken.extend(graph.defined_names().map(str::to_owned));
+            names.taken.extend(graph.value_infos.iter().map(|info| info.name.clone()));
+            names.taken.extend(graph.nodes.iter().map(|node| node.name.clone()));
         }
+        names
     }
 
     /// `stem` if it is free, or else `stem_2`, `stem_3` and so on.
@@ -74,9 +65,11 @@ impl Builder {
         self.0.borrow_mut().names.fresh(stem)
     }
 
-    /// Removes and returns the nodes written so far. Later nodes may read their outputs.
+    /// Removes and returns the nodes written so far. Later requests do not reuse them, as they may be placed later.
     pub fn take_nodes(&self) -> Vec<Node> {
-        std::mem::take(&mut self.0.borrow_mut().nodes)
+        let state = &mut *self.0.borrow_mut();
+        state.known.clear();
+        std::mem::take(&mut state.nodes)
     }
 
     /// Adds a node as it is.

@@ -186,13 +186,20 @@ impl Graph {
 
     /// Gives a value another name wherever it appears.
     pub fn rename(&mut self, old: &str, new: &str) {
-        let declared = self.inputs.iter_mut().chain(&mut self.outputs).chain(&mut self.value_infos);
-        let wired = self.nodes.iter_mut().flat_map(|node| node.inputs.iter_mut().chain(&mut node.outputs));
-        for name in declared.map(|info| &mut info.name).chain(wired).filter(|name| *name == old) {
-            *name = new.into();
+        self.rename_values(&|name| (name == old).then(|| new.to_owned()));
+    }
+
+    fn rename_values(&mut self, new_name: &impl Fn(&str) -> Option<String>) {
+        let renamed = |name: String| new_name(&name).unwrap_or(name);
+        for info in self.inputs.iter_mut().chain(&mut self.outputs).chain(&mut self.value_infos) {
+            info.name = renamed(std::mem::take(&mut info.name));
         }
-        if let Some((position, _, stored)) = self.initializers.shift_remove_full(old) {
-            self.initializers.shift_insert(position, new.into(), stored);
-        }
+        self.initializers = self.initializers.drain(..).map(|(name, stored)| (renamed(name), stored)).collect();
+        self.nodes.iter_mut().for_each(|node| node.rename_values(new_name));
+    }
+
+    /// This graph and all those inside it.
+    pub fn with_nested(&self) -> Vec<&Self> {
+        [self].into_iter().chain(self.nodes.iter().flat_map(Node::subgraphs).flat_map(Self::with_nested)).collect()
     }
 }

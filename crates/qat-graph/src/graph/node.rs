@@ -133,12 +133,32 @@ impl Node {
     /// Every name that the node reads, also from inside its subgraphs.
     pub fn reads(&self) -> Vec<&str> {
         let mut names: Vec<&str> = self.inputs.iter().map(String::as_str).filter(|name| !name.is_empty()).collect();
-        for attribute in &self.attributes {
-            if let AttributeValue::Graph(graph) = &attribute.value {
-                names.extend(graph.captured_names());
+        names.extend(self.subgraphs().flat_map(Graph::captured_names));
+        names
+    }
+
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
+        self.attributes.iter().filter_map(|attribute| match &attribute.value {
+            AttributeValue::Graph(graph) => Some(&**graph),
+            _ => None,
+        })
+    }
+
+    pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
+        self.attributes.iter_mut().filter_map(|attribute| match &mut attribute.value {
+            AttributeValue::Graph(graph) => Some(&mut **graph),
+            _ => None,
+        })
+    }
+
+    /// Replaces each name that `new_name` has another for, in subgraphs too.
+    pub fn rename_values(&mut self, new_name: &impl Fn(&str) -> Option<String>) {
+        for name in self.inputs.iter_mut().chain(&mut self.outputs) {
+            if let Some(new) = new_name(name) {
+                *name = new;
             }
         }
-        names
+        self.subgraphs_mut().for_each(|graph| graph.rename_values(new_name));
     }
 
     pub fn attribute(&self, name: &str) -> Option<&AttributeValue> {

@@ -81,7 +81,8 @@ impl Facts {
         Ok(outputs)
     }
 
-    fn outputs_of(&self, node: &Node) -> Result<Vec<Fact>> {
+    /// Like [`Facts::infer`], without adding anything.
+    pub fn outputs_of(&self, node: &Node) -> Result<Vec<Fact>> {
         let operator = operators::check(node)?;
         for name in node.inputs.iter().filter(|name| !name.is_empty()) {
             let dtype = self.get(name).with_context(|| format!("its input '{name}' has no value"))?.dtype;

@@ -1,8 +1,8 @@
-//! Softmax cross-entropy, term by term. The other losses are written in standard operators.
+//! Our softmax cross-entropy, term by term, and ONNX's loss operators, for models that compute their own loss.
 
 use anyhow::{Context, Result, ensure};
 
-use super::Declared::Int;
+use super::Declared::{self, Choice, Int};
 use super::Operator;
 use super::broadcast::agree;
 use crate::{Builder, DType, Fact, Node, Site, Tensor, show_dims};
@@ -10,7 +10,19 @@ use crate::{Builder, DType, Fact, Node, Site, Tensor, show_dims};
 /// Terms with this label count for nothing, as in PyTorch.
 pub const IGNORED_LABEL: i64 = -100;
 
+const ONNX_ATTRIBUTES: &[Declared] = &[Int("ignore_index"), Choice("reduction", &["none", "sum", "mean"])];
+
 pub const OPERATORS: &[Operator] = &[
+    Operator::composite("NegativeLogLikelihoodLoss", 2..=3, |site, b| Ok(vec![likelihood_loss(site, b, site.name(0))]))
+        .attributes(ONNX_ATTRIBUTES)
+        .settings(&[2]),
+    Operator::composite("SoftmaxCrossEntropyLoss", 2..=3, |site, b| {
+        let log_probabilities = b.op_with("LogSoftmax", &[site.name(0)], &[("axis", 1.into())]);
+        Ok(vec![likelihood_loss(site, b, &log_probabilities), log_probabilities])
+    })
+    .outputs(2)
+    .attributes(ONNX_ATTRIBUTES)
+    .settings(&[2]),
     // Inputs: logits and labels. The output is shaped like the labels, and is 0 where they are ignored.
     Operator::new("qat.CrossEntropy", 2..=2, |site| Ok(vec![terms(site)?]))
         .attributes(&[Int("axis")])
@@ -35,6 +47,24 @@ pub const OPERATORS: &[Operator] = &[
         Ok(vec![b.mul(&b.sub(&b.op_like("Softmax", &[logits], node), &one_hot), &weights)])
     }),
 ];
+
+/// The classes are on axis 1, and input 2 may weigh them.
+fn likelihood_loss(site: &Site, b: &Builder, log_probabilities: &str) -> String {
+    let labels = b.cast(site.name(1), DType::Int64);
+    let counted = match site.node.int("ignore_index") {
+        Some(ignored) => b.op("Not", &[&b.op("Equal", &[&labels, &b.int(ignored)])]),
+        None => b.op("Equal", &[&labels, &labels]),
+    };
+    let classes = b.op("Where", &[&counted, &labels, &b.int(0)]);
+    let weights = site.node.input(2).map_or_else(|| b.float(1.0), |weights| b.gather(weights, &classes, 0));
+    let picked = b.op_with("GatherElements", &[log_probabilities, &b.unsqueeze(&classes, &[1])], &[("axis", 1.into())]);
+    let terms = b.only_where(&counted, &b.mul(&b.op("Neg", &[&b.op("Squeeze", &[&picked, &b.ints(&[1])])]), &weights));
+    match site.node.text("reduction") {
+        Some("none") => terms,
+        Some("sum") => b.sum_all(&terms),
+        _ => b.div(&b.sum_all(&terms), &b.sum_all(&b.only_where(&counted, &weights))),
+    }
+}
 
 fn terms(site: &Site) -> Result<Fact> {
     let (logits, labels) = (site.float_input(0)?, site.input(1));

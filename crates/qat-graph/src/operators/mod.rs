@@ -6,6 +6,7 @@ mod attention;
 mod backward;
 mod broadcast;
 mod cast;
+mod control;
 pub mod conv;
 mod conv_transpose;
 pub mod cumulative;
@@ -56,6 +57,7 @@ const FAMILIES: &[&[Operator]] = &[
     attention::OPERATORS,
     broadcast::OPERATORS,
     cast::OPERATORS,
+    control::OPERATORS,
     conv::OPERATORS,
     conv_transpose::OPERATORS,
     cumulative::OPERATORS,

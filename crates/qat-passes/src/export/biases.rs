@@ -78,15 +78,14 @@ impl<'a> Exporter<'a> {
             if known.iter().all(|(earlier, _)| *earlier != scale) {
                 let position = self.position_of(&bias.output)?;
                 let mut node = self.sources.graph.nodes[position].clone();
-                for (input, (name, value)) in
-                    [(&bias.tensor, self.levels(bias, &scale)?), (&bias.scale, scale.clone())].iter().enumerate()
-                {
-                    if self.sources.original(name).is_some() && !self.sources.would_conflict(name, value) {
-                        self.sources.write(name, value);
-                    } else if input == 0 || self.scale(name)? != *value || self.sources.original(name).is_some() {
-                        node.inputs[input] = names.fresh(name);
+                let values = [(&bias.tensor, self.levels(bias, &scale)?), (&bias.scale, scale.clone())];
+                for (input, (name, value)) in node.inputs.iter_mut().zip(&values) {
+                    if self.sources.would_conflict(name, value) {
+                        *input = names.fresh(name);
                         let copy = self.sources.like(name, value).unwrap_or_else(|| value.clone());
-                        self.sources.graph.set_constant(&node.inputs[input], copy);
+                        self.sources.graph.set_constant(input, copy);
+                    } else {
+                        self.sources.write(name, value);
                     }
                 }
                 if known.is_empty() {

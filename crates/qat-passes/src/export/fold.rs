@@ -16,9 +16,12 @@ pub fn fold_weights(source: &Model) -> Result<Model> {
     let mut folded = HashSet::new();
     for node in working.nodes.iter().filter(|node| node.is("QuantizeLinear")) {
         let (site, name) = (facts.site(node), &node.outputs[0]);
-        let (Ok(weight), Ok(scale), Ok(zero_point), Some(_)) =
-            (site.value(0), site.value(1), site.value(2), links.producer(name))
-        else {
+        let (Ok(weight), Ok(scale), Ok(zero_point), Some(_)) = (
+            site.value(0),
+            site.value(1),
+            site.value(2),
+            links.producer(name).filter(|maker| maker.op_type == node.op_type),
+        ) else {
             continue;
         };
         let was_external =

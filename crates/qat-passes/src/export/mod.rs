@@ -4,17 +4,21 @@ mod biases;
 mod fold;
 mod sources;
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, bail};
 use indexmap::IndexMap;
-use qat_graph::{Model, Tensor};
+use qat_graph::{Model, QuantSpec, Tensor};
 
+use crate::normalize::to_inference_mode;
 use crate::pipeline::Description;
 use crate::quantizers::{Origin, Quantizer};
 pub use fold::fold_weights;
 use sources::Sources;
+pub(crate) use sources::writable_constants;
 
 pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<String, Tensor>) -> Result<Model> {
-    let mut model = source.clone();
+    let mut model = to_inference_mode(source).unwrap_or_else(|| source.clone());
     let mut exporter = Exporter { sources: Sources::new(&mut model.graph), description, values: checkpoint.clone() };
     exporter.check_and_round()?;
     exporter.make_room_for_biases()?;
@@ -29,7 +33,7 @@ pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<S
             exporter.sources.write(copy, value);
         }
     }
-    let mut written = std::collections::HashSet::new();
+    let mut written = HashSet::new();
     for quantizer in description.quantizers.iter().filter(|quantizer| quantizer.origin == Origin::IntegerWeight) {
         // A second quantizer on the same integers agrees with the first, or reads its levels.
         if exporter.has_untied_use(quantizer) && written.insert(&quantizer.tensor) {
@@ -38,6 +42,7 @@ pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<S
         }
     }
     exporter.write_tied_biases()?;
+    exporter.sources.finish();
     Ok(model)
 }
 
@@ -90,14 +95,11 @@ impl Exporter<'_> {
             quantizer.spec.check_shapes(&dims(master), &dims(parameter)).with_context(|| quantizer.tensor.clone())?;
         }
         // Any Clip on the integers is still in the model, and other readers may clip differently.
-        let whole = qat_graph::QuantSpec::per_tensor(quantizer.spec.dtype)?;
+        let whole = QuantSpec::per_tensor(quantizer.spec.dtype)?;
         let is_shared =
             self.description.quantizers.iter().any(|q| q.tensor == quantizer.tensor && q.spec != quantizer.spec);
-        let spec = if is_shared {
-            qat_graph::QuantSpec { min: whole.min, max: whole.max, ..quantizer.spec }
-        } else {
-            quantizer.spec
-        };
+        let spec =
+            if is_shared { QuantSpec { min: whole.min, max: whole.max, ..quantizer.spec } } else { quantizer.spec };
         let original = self.sources.original(&quantizer.tensor).filter(|original| original.shape() == master.shape());
         let unchanged = original.filter(|original| spec.dequantize(original, scale, zero_point) == *master);
         Ok(unchanged.unwrap_or_else(|| spec.quantize(master, scale, zero_point)))

@@ -1,31 +1,35 @@
 //! The constants of the user's graph, whether they are initializers or `Constant` nodes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use qat_graph::{AttributeValue, DType, Graph, Tensor};
+
+/// The constants that a name identifies: those of the graph and of its branches, unless two places define the name.
+pub fn writable_constants(graph: &Graph) -> HashMap<String, Tensor> {
+    let (mut constants, mut seen) = (HashMap::new(), HashSet::new());
+    for graph in graph.with_nested() {
+        let stored = graph.initializers.iter().map(|(name, stored)| (name, Some(stored.tensor.clone())));
+        let made = graph.nodes.iter().flat_map(|node| node.outputs.iter().map(|name| (name, node.constant_value())));
+        for (name, value) in stored.chain(made) {
+            match (seen.insert(name), value) {
+                (true, Some(value)) => constants.insert(name.clone(), value),
+                _ => constants.remove(name),
+            };
+        }
+    }
+    constants
+}
 
 pub struct Sources<'a> {
     pub graph: &'a mut Graph,
     originals: HashMap<String, Tensor>,
-    /// The values written so far.
+    /// The new values, which [`Sources::finish`] puts in the graph.
     written: HashMap<String, Tensor>,
-    /// The position of each `Constant` node.
-    constant_nodes: HashMap<String, usize>,
 }
 
 impl<'a> Sources<'a> {
-    /// Nodes must keep their positions for as long as values are written.
     pub fn new(graph: &'a mut Graph) -> Self {
-        let mut originals: HashMap<_, _> =
-            graph.initializers.iter().map(|(name, s)| (name.clone(), s.tensor.clone())).collect();
-        let mut constant_nodes = HashMap::new();
-        for (position, node) in graph.nodes.iter().enumerate() {
-            if let Some((name, tensor)) = node.output(0).zip(node.constant_value()) {
-                originals.insert(name.into(), tensor);
-                constant_nodes.insert(name.into(), position);
-            }
-        }
-        Self { graph, originals, written: HashMap::new(), constant_nodes }
+        Self { originals: writable_constants(graph), graph, written: HashMap::new() }
     }
 
     pub fn original(&self, name: &str) -> Option<Tensor> {
@@ -55,14 +59,26 @@ impl<'a> Sources<'a> {
 
     /// Replaces the numbers of a constant, and keeps its type, shape and place in the file.
     pub fn write(&mut self, name: &str, value: &Tensor) {
-        let Some(value) = self.like(name, value) else { return };
-        self.written.insert(name.into(), value.clone());
-        match self.constant_nodes.get(name).map(|&position| &mut self.graph.nodes[position].attributes[0].value) {
-            Some(AttributeValue::Tensor(stored)) => stored.tensor = value,
-            Some(AttributeValue::Float(number)) => *number = value.to_f32()[0],
-            Some(AttributeValue::Floats(numbers)) => *numbers = value.into_f32(),
-            Some(_) => {}
-            None => self.graph.initializers[name].tensor = value,
+        self.written.extend(self.like(name, value).map(|value| (name.to_owned(), value)));
+    }
+
+    pub fn finish(mut self) {
+        store(self.graph, &mut self.written);
+    }
+}
+
+fn store(graph: &mut Graph, values: &mut HashMap<String, Tensor>) {
+    for (name, stored) in &mut graph.initializers {
+        stored.tensor = values.remove(name).unwrap_or_else(|| stored.tensor.clone());
+    }
+    for node in &mut graph.nodes {
+        node.subgraphs_mut().for_each(|branch| store(branch, values));
+        let Some(value) = node.output(0).and_then(|name| values.remove(name)) else { continue };
+        match &mut node.attributes[0].value {
+            AttributeValue::Tensor(stored) => stored.tensor = value,
+            AttributeValue::Float(number) => *number = value.to_f32()[0],
+            AttributeValue::Floats(numbers) => *numbers = value.into_f32(),
+            _ => {}
         }
     }
 }

@@ -3,6 +3,7 @@
 mod class_axis;
 
 use anyhow::{Context, Result, ensure};
+use indexmap::IndexSet;
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::operators::{self, Role};
 use qat_graph::{Builder, DType, Extent, Facts, Graph, Links, Node, ValueInfo};
@@ -22,12 +23,16 @@ pub enum LossKind {
     Mse,
     L1,
     BceWithLogits,
+    /// The model computes it.
+    Own,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct LossOptions {
     pub kind: LossKind,
     pub class_axis: Option<i64>,
+    /// The values that the loss reads; none means the first output.
+    pub on: Vec<String>,
 }
 
 /// An output that the loss reads. Part of the artifact format.
@@ -42,24 +47,65 @@ pub struct Head {
     pub logits_of: Option<String>,
 }
 
-/// The loss reads the graph's first output.
+/// Every value that the loss reads becomes an output, so that it can be scored. There are no heads if the model
+/// computes its own loss.
 pub fn add_loss(source: &Graph, options: &LossOptions) -> Result<(Graph, Vec<Head>)> {
-    let mut graph = source.clone();
-    let expected = if options.kind == LossKind::CrossEntropy { "labels" } else { "target" };
-    free_names(&mut graph, &[LOSS, LOSS_TERMS, expected].map(str::to_owned))?;
+    let (mut graph, facts) = (source.clone(), Facts::of(source)?);
+    let read: IndexSet<&String> =
+        if options.on.is_empty() { [&source.outputs[0].name].into() } else { options.on.iter().collect() };
+    for &name in read.iter().filter(|name| !source.output_names().contains(&name.as_str())) {
+        let outputs = source.output_names();
+        let fact = facts
+            .get(name)
+            .with_context(|| format!("--loss-on '{name}' names no value of the model; its outputs are {outputs:?}"))?;
+        graph.outputs.push(fact.to_info(name));
+    }
+    if !options.on.is_empty() && read.len() == 1 && facts[read[0]].count() == Some(1) && facts[read[0]].rank() <= 1 {
+        return Ok((add_own_loss(graph, read[0])?, Vec::new()));
+    }
+
+    let noun = if options.kind == LossKind::CrossEntropy { "labels" } else { "target" };
+    let expected: Vec<String> =
+        read.iter().map(|name| if read.len() == 1 { noun.into() } else { format!("{name}_{noun}") }).collect();
+    free_names(&mut graph, &[&[LOSS.into(), LOSS_TERMS.into()], &expected[..]].concat())?;
     let (facts, links, b) = (Facts::of(&graph)?, Links::new(&graph), Builder::beside(&graph));
     b.enter(LOSS);
-
     let writer = Writer { facts: &facts, links: &links, options, b: &b };
-    let written = writer.head(&graph.outputs[0].name, expected)?;
-    let divisor = b.cast(&b.op("Max", &[&written.count, &b.int(1)]), DType::Float32);
-    b.define(LOSS, &b.div(&b.sum_all(&written.terms), &divisor));
-    b.define(LOSS_TERMS, &written.count);
+    let written: Vec<Written> =
+        read.iter().zip(&expected).map(|(name, expected)| writer.head(name, expected)).collect::<Result<_>>()?;
+    let total = |part: &dyn Fn(&Written) -> String| {
+        written[1..].iter().fold(part(&written[0]), |sum, head| b.add(&sum, &part(head)))
+    };
+    let count = total(&|head| head.count.clone());
+    let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
+    let loss = b.div(&total(&|head| b.sum_all(&head.terms)), &divisor);
 
+    let (inputs, heads): (Vec<_>, _) = written.into_iter().map(|written| (written.input, written.head)).unzip();
+    graph.inputs.extend(inputs);
+    Ok((with_loss_outputs(graph, &b, &loss, &count), heads))
+}
+
+/// Each sample counts as one term.
+fn add_own_loss(mut graph: Graph, name: &str) -> Result<Graph> {
+    ensure!(Facts::of(&graph)?[name].dtype.is_float(), "--loss-on '{name}' is not a float");
+    let own = Builder::beside(&graph).fresh(name);
+    graph.outputs.retain(|info| info.name != name);
+    ensure!(graph.inputs.iter().all(|info| info.name != name), "--loss-on '{name}' is an input of the model");
+    graph.nodes.iter_mut().for_each(|node| node.rename_values(&|other| (other == name).then(|| own.clone())));
+    free_names(&mut graph, &[LOSS.into(), LOSS_TERMS.into()])?;
+    let b = Builder::beside(&graph);
+    b.enter(LOSS);
+    let batched = graph.inputs.iter().find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty()));
+    let count = batched.map_or_else(|| b.int(1), |info| b.gather(&b.shape(&info.name), &b.int(0), 0));
+    Ok(with_loss_outputs(graph, &b, &b.reshape(&b.cast(&own, DType::Float32), &b.ints(&[])), &count))
+}
+
+fn with_loss_outputs(mut graph: Graph, b: &Builder, loss: &str, count: &str) -> Graph {
+    b.define(LOSS, loss);
+    b.define(LOSS_TERMS, count);
     graph.nodes.extend(b.take_nodes());
-    graph.inputs.push(written.input);
     graph.outputs.splice(..0, [ValueInfo::new(LOSS, DType::Float32, []), ValueInfo::new(LOSS_TERMS, DType::Int64, [])]);
-    Ok((graph, vec![written.head]))
+    graph
 }
 
 struct Writer<'a> {
@@ -165,7 +211,10 @@ mod tests {
 
     fn with_loss(kind: LossKind, classes: usize, tail: &str) -> Result<(Graph, Vec<Head>)> {
         let nodes = [node("loss = MatMul x w"), node(tail), node("y = Identity p")];
-        add_loss(&graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes), &LossOptions { kind, class_axis: None })
+        add_loss(
+            &graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes),
+            &LossOptions { kind, ..LossOptions::default() },
+        )
     }
 
     #[test]

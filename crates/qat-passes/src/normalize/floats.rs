@@ -1,36 +1,42 @@
 //! Makes every float inside the graph a float32. Inputs and outputs keep their types, behind a Cast.
 
-use anyhow::Result;
-use qat_graph::{Builder, DType, Graph, Node};
+use std::collections::HashMap;
 
-use crate::rewrite::rewrite_nodes;
+use qat_graph::{DType, Graph, Names, Node};
+
+use crate::rewrite::with_nodes;
 
 fn is_other_float(dtype: DType) -> bool {
     dtype.is_float() && dtype != DType::Float32
 }
 
-pub fn widen(source: &Graph) -> Result<Graph> {
-    let mut graph = rewrite_nodes(source, |node, b| {
-        b.push(widen_attributes(node.clone()));
-        Ok(())
-    })?;
+/// Widens the constants, and the types that nodes ask for.
+pub fn widen(source: &Graph) -> Graph {
+    let mut graph = with_nodes(source, source.nodes.iter().cloned().map(widen_attributes).collect());
     for stored in graph.initializers.values_mut().filter(|stored| is_other_float(stored.tensor.dtype())) {
         stored.tensor = stored.tensor.cast(DType::Float32);
     }
+    graph
+}
 
+/// Also returns the inner name of each input and output that got a Cast.
+pub fn cast_at_interface(source: &Graph) -> (Graph, HashMap<String, String>) {
+    let (mut graph, mut names, mut renamed) = (source.clone(), Names::of(source), HashMap::new());
     let cast = |from: &str, to: &str, dtype: DType| Node::new("Cast", &[from], &[to]).with("to", dtype.to_onnx());
-    let names = Builder::beside(&graph);
     let is_input = |name: &str| source.inputs.iter().any(|info| info.name == name);
-    for info in source.inputs.iter().chain(source.outputs.iter().filter(|info| !is_input(&info.name))) {
-        let Some(dtype) = info.dtype.filter(|&dtype| is_other_float(dtype)) else { continue };
+    for info in source.inputs.iter().chain(&source.outputs).filter(|info| source.constant(&info.name).is_none()) {
+        let Some(dtype) = info.dtype.filter(|&dtype| is_other_float(dtype) && !renamed.contains_key(&info.name)) else {
+            continue;
+        };
         let inner = names.fresh(&format!("{}_float32", info.name));
         graph.rename(&info.name, &inner);
         match is_input(&info.name) {
             true => graph.nodes.insert(0, cast(&info.name, &inner, DType::Float32)),
             false => graph.nodes.push(cast(&inner, &info.name, dtype)),
         }
+        renamed.insert(info.name.clone(), inner);
     }
-    Ok(Graph { inputs: source.inputs.clone(), outputs: source.outputs.clone(), ..graph })
+    (Graph { inputs: source.inputs.clone(), outputs: source.outputs.clone(), ..graph }, renamed)
 }
 
 fn widen_attributes(mut node: Node) -> Node {
@@ -56,7 +62,7 @@ mod tests {
     fn a_float16_model_computes_in_float32_and_keeps_its_interface() {
         let mut source = graph(&[2], &[("w", weights(&[2]).cast(DType::Float16))], [node("y = Mul x w")]);
         (source.inputs[0].dtype, source.outputs[0].dtype) = (Some(DType::Float16), Some(DType::Float16));
-        let facts = Facts::of(&widen(&source).unwrap()).unwrap();
+        let facts = Facts::of(&cast_at_interface(&widen(&source)).0).unwrap();
         let types = ["x", "w", "y_float32", "y"].map(|name| facts[name].dtype);
         assert_eq!(types, [DType::Float16, DType::Float32, DType::Float32, DType::Float16]);
     }

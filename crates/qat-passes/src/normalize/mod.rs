@@ -1,15 +1,23 @@
-//! From a user's model to the working graph: sorted, at one opset, in float32, with its constants as initializers.
+//! From a user's model to the working graph: flat, sorted, at one opset, in float32, with its constants as
+//! initializers and its batch size free.
 
+mod batch;
+mod branches;
 mod constants;
 mod floats;
+mod functions;
+mod inference_mode;
 mod opset;
+mod probe;
 mod support;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use qat_graph::{Graph, Model, Node, Opaque};
 
+use crate::rewrite::{with_nodes, with_subgraphs};
+pub use inference_mode::to_inference_mode;
 pub use support::Unsupported;
 
 /// The opsets that a model may have.
@@ -19,6 +27,11 @@ pub struct Normalized {
     pub graph: Graph,
     /// The initializers that were `Constant` nodes.
     pub hoisted: HashSet<String>,
+    /// The initializers that export cannot find in the source, such as those of a function's body.
+    pub unwritable: HashSet<String>,
+    /// For the output of each node that stands in the source's main graph, its name there.
+    pub source_names: HashMap<String, String>,
+    pub notices: Vec<String>,
 }
 
 /// Fails with [`Unsupported`] if the model has operators or attributes that we lack.
@@ -29,14 +42,31 @@ pub fn normalize(model: &Model) -> Result<Normalized> {
         OPSETS.contains(&version),
         "the model has opset {version}, and {oldest} to {newest} are supported; convert it with onnx.version_converter"
     );
-    let mut graph = crate::rewrite::with_nodes(&model.graph, model.graph.nodes.iter().map(plain_node).collect());
-    ensure!(!graph.outputs.is_empty(), "the model has no outputs");
+    ensure!(!model.graph.outputs.is_empty(), "the model has no outputs");
+    let mut graph = with_subgraphs(&functions::inline(model)?, &|graph| {
+        let plain = with_nodes(graph, graph.nodes.iter().map(plain_node).collect());
+        Ok(floats::widen(&opset::raise(&plain, version)?))
+    })?;
     graph.sort()?;
-    let (mut graph, hoisted) = constants::hoist(&graph);
+    let (graph, renamed) = floats::cast_at_interface(&graph);
+    let (mut graph, mut hoisted) = constants::hoist(&graph);
     graph.prune();
-    let graph = opset::raise(&graph, version)?;
     support::check(&graph)?;
-    Ok(Normalized { graph: floats::widen(&graph)?, hoisted })
+    let (mut graph, from_branches) = constants::hoist(&branches::inline(&graph)?);
+    hoisted.extend(from_branches);
+    graph.prune();
+    let (graph, notice) = batch::free(&graph);
+
+    let (writable, functions) = (crate::export::writable_constants(&model.graph), functions::by_call(model));
+    let in_main_graph = model.graph.nodes.iter().filter(|node| !node.is("If") && functions.get(node).is_none());
+    let names = |name: &String| (renamed.get(name).unwrap_or(name).clone(), name.clone());
+    Ok(Normalized {
+        unwritable: graph.initializers.keys().filter(|name| !writable.contains_key(*name)).cloned().collect(),
+        source_names: in_main_graph.flat_map(|node| &node.outputs).map(names).collect(),
+        notices: notice.into_iter().collect(),
+        graph,
+        hoisted,
+    })
 }
 
 /// Drops what does not affect results, and the other spellings of standard operators.
@@ -45,9 +75,9 @@ fn plain_node(node: &Node) -> Node {
     if node.domain == "ai.onnx" || node.is_any(&["com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"]) {
         node.domain.clear();
     }
-    for names in [&mut node.inputs, &mut node.outputs] {
-        while names.pop_if(|name| name.is_empty()).is_some() {}
-    }
+    while node.inputs.pop_if(|name| name.is_empty()).is_some() {}
+    // Split counts its outputs, read or not.
+    while !node.is("Split") && node.outputs.pop_if(|name| name.is_empty()).is_some() {}
     node
 }
 

@@ -15,6 +15,7 @@ use super::trace::Trace;
 use super::{LINEAR, Origin, Quantizer, WithZeroPoints};
 use crate::rewrite::rewrite_nodes;
 
+#[derive(Clone)]
 pub struct Fused {
     pub graph: Graph,
     pub quantizers: Vec<Quantizer>,

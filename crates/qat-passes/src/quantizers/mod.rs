@@ -1,6 +1,7 @@
 //! From QuantizeLinear and DequantizeLinear to FakeQuant: zero points, fusion, and the ties between scales.
 
 mod fuse;
+mod reduced_range;
 mod ties;
 mod trace;
 mod zero_points;
@@ -9,7 +10,8 @@ use qat_graph::QuantSpec;
 use serde::{Deserialize, Serialize};
 
 pub use fuse::{Fused, fuse};
-pub use ties::{BiasTie, Tied, Ties, tie_scales};
+pub use reduced_range::keep_reduced_range;
+pub use ties::{BiasTie, Limits, Tied, Ties, tie_scales};
 pub use zero_points::{WithZeroPoints, resolve_zero_points};
 
 /// One FakeQuant, and where it came from. Part of the artifact format.

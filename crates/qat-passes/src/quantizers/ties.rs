@@ -41,22 +41,35 @@ pub struct Tied {
     pub ties: Ties,
     /// The scales that `learn` chose.
     pub learned: Vec<String>,
+    /// Those of them that must not grow, because the top of their range stands for a Clip that was deleted.
+    pub capped: HashSet<String>,
 }
 
-/// `source` is the graph before fusion, and `fixed` holds the scales that export could not write.
-pub fn tie_scales(
-    fused: &Fused,
-    source: &Graph,
-    fixed: &HashSet<String>,
-    learn: impl Fn(&str) -> bool,
-) -> Result<Tied> {
+/// What export can change.
+pub struct Limits<'a> {
+    /// The constants that must keep their values.
+    pub fixed: HashSet<&'a str>,
+    /// The name in the source of each value whose node export can rewire.
+    pub source_names: &'a HashMap<String, String>,
+}
+
+/// `source` is the graph before fusion.
+pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn(&str) -> bool) -> Result<Tied> {
     let links = Links::new(&fused.graph);
     let by_output = fused.quantizers.iter().map(|quantizer| (quantizer.output.as_str(), quantizer)).collect();
     let mut finder = Finder { links: &links, source: Links::new(source), by_output, leaders: IndexMap::new() };
     finder.join_equal_scales(&fused.quantizers);
     let biases: Vec<_> = fused.quantizers.iter().flat_map(|bias| finder.bias_ties(bias)).collect();
-    let pinned = finder.pinned_scales(&fused.quantizers, &biases, fixed);
-    let biases: Vec<BiasTie> = biases.into_iter().filter(|tie| !pinned.contains(tie.weight_scale.as_str())).collect();
+    let mut pinned = finder.pinned_scales(&fused.quantizers, &biases, &limits.fixed);
+    // A tie that export could not maintain holds as long as neither scale moves.
+    let (mut biases, rigid): (Vec<_>, Vec<_>) = biases.into_iter().partition(|tie: &BiasTie| {
+        let bias = finder.by_output[tie.dequantized.as_str()];
+        !pinned.contains(tie.weight_scale.as_str())
+            && [&bias.tensor, &bias.scale].iter().all(|name| !limits.fixed.contains(name.as_str()))
+            && limits.source_names.get(&tie.dequantized) == Some(&tie.dequantized)
+            && limits.source_names.contains_key(&tie.reader)
+    });
+    pinned.extend(rigid.iter().flat_map(|tie| [tie.input_scale.as_str(), &tie.weight_scale]));
 
     let quantizers: Vec<Quantizer> =
         fused.quantizers.iter().map(|q| Quantizer { scale: finder.leader(&q.scale).into(), ..q.clone() }).collect();
@@ -79,7 +92,10 @@ pub fn tie_scales(
     graph.prune();
     let copies = finder.leaders.keys().map(|&copy| (copy.to_owned(), finder.leader(copy).to_owned()));
     let learned = learned.into_iter().map(str::to_owned).collect();
-    Ok(Tied { graph, ties: Ties { scale_copies: copies.collect(), biases }, quantizers, learned })
+    let capped =
+        quantizers.iter().filter(|quantizer| finder.stands_for_clip(quantizer)).map(|q| q.scale.clone()).collect();
+    biases.iter_mut().for_each(|tie| tie.reader = limits.source_names[&tie.reader].clone());
+    Ok(Tied { graph, ties: Ties { scale_copies: copies.collect(), biases }, quantizers, learned, capped })
 }
 
 struct Finder<'a> {
@@ -141,7 +157,7 @@ impl<'a> Finder<'a> {
         }
         let tie = |&(reader, index): &(&'a Node, usize)| {
             let (mut user, mut index) = (reader, index);
-            while moves_elements(user) {
+            while moves_elements(user) || user.is("Cast") {
                 (user, index) = *self.links.readers(&user.outputs[0]).first()?;
             }
             // The bias is the third input of a layer, or is added to a layer's output.
@@ -169,31 +185,41 @@ impl<'a> Finder<'a> {
     }
 
     /// The groups whose value must not change.
-    fn pinned_scales(
-        &self,
-        quantizers: &'a [Quantizer],
-        ties: &[BiasTie],
-        fixed: &'a HashSet<String>,
-    ) -> HashSet<&'a str> {
+    fn pinned_scales(&self, quantizers: &'a [Quantizer], ties: &[BiasTie], fixed: &HashSet<&str>) -> HashSet<&'a str> {
         let tied: HashSet<_> = ties.iter().map(|tie| (tie.dequantized.as_str(), tie.reader.as_str())).collect();
         let mut pinned = HashSet::new();
         for quantizer in quantizers {
-            let has_other_use = |scale: &&String| {
-                let mut readers = self.links.readers(scale).iter();
-                fixed.contains(*scale) || readers.any(|(reader, index)| !reader.is("qat.FakeQuant") || *index != 1)
-            };
             let is_tied = |(reader, _): &(&Node, usize)| tied.contains(&(&quantizer.output, &reader.outputs[0]));
             let is_free_int32 =
                 quantizer.spec.dtype == DType::Int32 && !self.links.readers(&quantizer.output).iter().all(is_tied);
             // Engines give a quantized Softmax the fixed range 0 to 1.
             let (maker, _) = self.links.trace_back(&quantizer.tensor, moves_elements);
             let follows_softmax = self.links.producer(maker).is_some_and(|node| node.is("Softmax"));
-            let mut scales = [&quantizer.scale].into_iter().chain(&quantizer.scale_copies);
-            if is_free_int32 || follows_softmax || scales.find(has_other_use).is_some() {
+            let integers = (quantizer.origin == Origin::IntegerWeight).then_some(&quantizer.tensor);
+            let mut written = [&quantizer.scale].into_iter().chain(&quantizer.scale_copies).chain(integers);
+            let is_spelled_out = [&quantizer.scale].into_iter().chain(&quantizer.scale_copies).any(|scale| {
+                self.links.readers(scale).iter().any(|(reader, index)| !reader.is("qat.FakeQuant") || *index != 1)
+            });
+            if is_free_int32 || follows_softmax || is_spelled_out || written.any(|name| fixed.contains(name.as_str())) {
                 pinned.insert(self.leader(&quantizer.scale));
             }
         }
         pinned
+    }
+
+    /// Whether a layer's output is quantized from exactly 0 to a whole number, as after ReLU6.
+    fn stands_for_clip(&self, quantizer: &Quantizer) -> bool {
+        let constant =
+            |name| self.links.graph.constant(name).filter(|value| value.len() == 1).map(|value| value.to_f32()[0]);
+        let (Some(scale), Some(zero_point)) = (constant(&quantizer.scale), constant(&quantizer.zero_point)) else {
+            return false;
+        };
+        let (top, layers) = (
+            scale * (quantizer.spec.max - zero_point),
+            ["Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormalization"],
+        );
+        let follows_layer = self.links.producer(&quantizer.tensor).is_some_and(|node| node.is_any(&layers));
+        follows_layer && zero_point == quantizer.spec.min && top <= 32.5 && (top - top.round()).abs() < 1e-5 * top
     }
 
     /// The FakeQuant never clips: if the bias outgrows int32, export widens the weight's scale instead.
@@ -232,7 +258,10 @@ mod tests {
 
     fn tied(graph: &Graph) -> Tied {
         let resolved = resolve_zero_points(graph).unwrap();
-        tie_scales(&fuse(&resolved).unwrap(), &resolved.graph, &resolved.computed_scales, |_| true).unwrap()
+        let source_names = graph.defined_names().map(|name| (name.to_owned(), name.to_owned())).collect();
+        let limits =
+            Limits { fixed: resolved.fixed_scales.iter().map(String::as_str).collect(), source_names: &source_names };
+        tie_scales(&fuse(&resolved).unwrap(), &resolved.graph, &limits, |_| true).unwrap()
     }
 
     /// `x`, quantized with the scale `a`, through `middle`, and quantized with `b`. The two scales are equal.

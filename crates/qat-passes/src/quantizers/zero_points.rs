@@ -13,8 +13,8 @@ pub struct WithZeroPoints {
     pub graph: Graph,
     /// The zero points that the model had left out.
     pub created: HashSet<String>,
-    /// The scales that the model computes from other constants. They exist only in the working graph.
-    pub computed_scales: HashSet<String>,
+    /// The scales that must not change: the model computes them from other constants, or has another use for them.
+    pub fixed_scales: HashSet<String>,
     /// One line for each scale or zero point that is known only at run time, which training cannot use.
     pub without_value: Vec<String>,
 }
@@ -24,7 +24,7 @@ pub fn resolve_zero_points(source: &Graph) -> Result<WithZeroPoints> {
     let result = WithZeroPoints {
         graph: source.clone(),
         created: HashSet::new(),
-        computed_scales: HashSet::new(),
+        fixed_scales: HashSet::new(),
         without_value: Vec::new(),
     };
     let mut resolver = Resolver { facts, links, names: Names::of(source), claimed: HashSet::new(), result };
@@ -55,10 +55,14 @@ impl<'a> Resolver<'a> {
             bail!("its scale '{root}' holds {bad}, but a scale must be positive and finite; quantize the model again");
         }
         if self.links.graph.constant(root).is_some() {
+            let readers = self.links.readers_past(root, is_copy);
+            if !readers.iter().all(|(reader, index)| reader.is_any(&LINEAR) && *index == 1 || reader.is("Shape")) {
+                self.result.fixed_scales.insert(root.into());
+            }
             return Ok(root.into());
         }
         let name = self.add(root, value);
-        self.result.computed_scales.insert(name.clone());
+        self.result.fixed_scales.insert(name.clone());
         Ok(name)
     }
 

@@ -19,6 +19,21 @@ fn cross_entropy_on_any_axis_with_ignored_labels() {
     }
 }
 
+#[test]
+fn onnx_losses() {
+    for kind in ["SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"] {
+        let loss = case(kind).x(&[2, 3, 2]).input(integers(DType::Int64, &[2, 2], &[2, 1, 0, 1]));
+        loss.check();
+        for reduction in ["none", "sum", "mean"] {
+            loss.clone()
+                .constant(floats(&[3], &[0.5, 1.0, 2.0]))
+                .with("ignore_index", 0)
+                .with("reduction", reduction)
+                .check();
+        }
+    }
+}
+
 /// The third update of the weights 1 and -2, at a rate of 0.1, with gradients that clipping halves to 0.5 and -1.
 fn update(kind: &str, state: &[[f32; 2]]) -> Case {
     let scalars =

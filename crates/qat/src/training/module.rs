@@ -14,6 +14,7 @@ use super::state::State;
 use crate::error::public;
 use crate::evaluate::Scorer;
 use crate::export::write_export;
+use crate::fixed_batch::{join_outputs, split_for};
 use crate::{Batch, CheckpointState, Dataset, Device, Evaluation, ExportOptions, Result};
 
 /// What one step returns.
@@ -29,6 +30,21 @@ pub struct StepOutput {
 }
 
 impl StepOutput {
+    /// The result of a batch, from those of its parts.
+    fn join(parts: Vec<Self>) -> anyhow::Result<Self> {
+        if let [whole] = parts.as_slice() {
+            return Ok(whole.clone());
+        }
+        let loss_terms: u64 = parts.iter().map(|part| part.loss_terms).sum();
+        let loss = parts.iter().map(|part| f64::from(part.loss) * part.loss_terms as f64).sum::<f64>()
+            / loss_terms.max(1) as f64;
+        Ok(Self {
+            loss: loss as f32,
+            loss_terms,
+            outputs: join_outputs(parts.into_iter().map(|part| part.outputs).collect())?,
+        })
+    }
+
     pub(crate) fn download(outputs: impl IntoIterator<Item = (String, Buffer)>) -> anyhow::Result<Self> {
         let (scalars, others): (Vec<_>, Vec<_>) =
             outputs.into_iter().partition(|(name, _)| [LOSS, LOSS_TERMS].contains(&name.as_str()));
@@ -119,7 +135,14 @@ impl Module {
 
     /// Runs forward only.
     pub fn eval_step(&mut self, batch: &Batch) -> Result<StepOutput> {
-        public(|| eval_on(&mut self.eval, &self.state, &self.data_inputs, batch.select(&self.data_inputs)?))
+        public(|| {
+            let parts = split_for(&self.data_inputs, batch.select(&self.data_inputs)?).into_iter();
+            StepOutput::join(
+                parts
+                    .map(|part| eval_on(&mut self.eval, &self.state, &self.data_inputs, part))
+                    .collect::<anyhow::Result<_>>()?,
+            )
+        })
     }
 
     /// Makes the next training step overwrite the gradients. They stay readable until then.
@@ -196,30 +219,58 @@ impl Module {
 
     /// `data` holds a tensor of the right type for each of [`Module::data_inputs`].
     pub(crate) fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
-        let (state, device) = (&mut *self.state.lock(), &self.device.0);
-        let inputs = bind(&self.training, state, &self.data_inputs, data)?;
-        self.training.prepare(&inputs.iter().collect::<Vec<_>>())?;
+        let (shared, device) = (self.state.clone(), self.device.0.clone());
+        let (state, parts) = (&mut *shared.lock(), split_for(&self.data_inputs, data));
         if state.reset_pending {
             state.gradients.drain().for_each(|(_, gradient)| device.release(gradient));
         }
-        let outputs = self.training.run(inputs)?;
-        let named = self.training.graph().outputs.iter().map(|info| &info.name).zip(outputs);
-        let (gradients, others): (Vec<_>, Vec<_>) = named.partition(|(name, _)| self.gradient_of.contains_key(*name));
-        let output = StepOutput::download(others.into_iter().map(|(name, buffer)| (name.clone(), buffer)))?;
-        ensure!(
-            output.loss.is_finite(),
-            "the loss is {}; check the data for NaN or infinity, or lower the learning rate",
-            output.loss
-        );
-        for (name, gradient) in gradients {
-            let (parameter, earlier) = (&self.gradient_of[name], state.gradients.remove(&self.gradient_of[name]));
-            let total =
-                earlier.into_iter().try_fold(gradient, |gradient, earlier| device.accumulate(earlier, gradient))?;
-            state.gradients.insert(parameter.clone(), total);
+        let (mut outputs, mut gradients, mut terms) = (Vec::new(), HashMap::new(), 0);
+        for part in parts {
+            let (output, part_gradients) = self.run_training(state, part)?;
+            // A running mean over the terms so far.
+            terms += output.loss_terms;
+            let share = output.loss_terms as f32 / terms.max(1) as f32;
+            accumulate(&device, &mut gradients, part_gradients, [1.0 - share, share])?;
+            outputs.push(output);
         }
+        let output = StepOutput::join(outputs)?;
+        accumulate(&device, &mut state.gradients, gradients, [1.0, 1.0])?;
         state.reset_pending = false;
         Ok(output)
     }
+
+    fn run_training(
+        &mut self,
+        state: &mut State,
+        data: Vec<qat_graph::Tensor>,
+    ) -> anyhow::Result<(StepOutput, Gradients)> {
+        let outputs = self.training.run(bind(&self.training, state, &self.data_inputs, data)?)?;
+        let named = self.training.graph().outputs.iter().map(|info| &info.name).zip(outputs);
+        let (gradients, others): (Vec<_>, Vec<_>) = named.partition(|(name, _)| self.gradient_of.contains_key(*name));
+        let output = StepOutput::download(others.into_iter().map(|(name, buffer)| (name.clone(), buffer)))?;
+        let loss = output.loss;
+        ensure!(loss.is_finite(), "the loss is {loss}; check the data for NaN or infinity, or lower the learning rate");
+        Ok((output, gradients.into_iter().map(|(name, gradient)| (self.gradient_of[name].clone(), gradient)).collect()))
+    }
+}
+
+type Gradients = HashMap<String, Buffer>;
+
+/// Replaces each total by a weighted sum of itself and the new gradient. One that is not there yet is the new gradient.
+fn accumulate(
+    device: &qat_runtime::Device,
+    totals: &mut Gradients,
+    new: Gradients,
+    weights: [f32; 2],
+) -> anyhow::Result<()> {
+    for (name, gradient) in new {
+        let total = match totals.remove(&name) {
+            Some(earlier) => device.weighted_sum(earlier, gradient, weights)?,
+            None => gradient,
+        };
+        totals.insert(name, total);
+    }
+    Ok(())
 }
 
 fn eval_on(
@@ -240,6 +291,7 @@ fn bind(
     names: &[ValueInfo],
     data: Vec<qat_graph::Tensor>,
 ) -> anyhow::Result<Vec<Buffer>> {
+    ensure!(data.first().is_none_or(|tensor| tensor.shape().first() != Some(&0)), "the batch has no samples");
     let mut data: HashMap<&str, _> = names.iter().map(|info| info.name.as_str()).zip(data).collect();
     let bind = |info: &ValueInfo| match data.remove(info.name.as_str()) {
         Some(tensor) => Ok(tensor.into()),

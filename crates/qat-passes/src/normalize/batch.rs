@@ -1,0 +1,315 @@
+//! Lets a model that was exported at one batch size take any.
+//!
+//! The graph is followed at its own batch size and at a multiple of it. The axis that grows is where the samples
+//! are. Sizes that should have grown are rewritten, and any node that might mix samples stops the attempt.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use qat_graph::operators::{self, Role};
+use qat_graph::{Builder, Extent, Fact, Facts, Graph, Node, Site, Tensor};
+
+use super::probe;
+use crate::rewrite::with_nodes;
+
+/// A prime, so that the grown size is unlikely to fit by chance.
+const GROWTH: usize = 7;
+
+/// Returns the graph as it was, with the reason, if its batch size must stay.
+pub fn free(graph: &Graph) -> (Graph, Option<String>) {
+    let leading: Option<Vec<&Extent>> = graph.inputs.iter().map(|info| info.shape.as_ref()?.first()).collect();
+    let Some([first, others @ ..]) = leading.as_deref() else { return (graph.clone(), None) };
+    let batch = first.size().unwrap_or(1);
+    let probe = || probe::SIZES.into_iter().find_map(|size| Some((size, probe::facts(graph, Some(batch), size)?)));
+    let agree = others.iter().all(|other| other.size() == first.size());
+    let Some((size, base)) = agree.then(probe).flatten() else { return (graph.clone(), None) };
+
+    // Declaring the batch axis dynamic after the export leaves the 1 in the graph.
+    let grows = |facts: Facts| graph.output_names().iter().any(|name| facts[name].shape.first() != Some(&Some(1)));
+    if first.size().is_none() && probe::facts(graph, Some(GROWTH), size).is_some_and(grows) {
+        return (graph.clone(), None);
+    }
+    match Rewriter::run(graph, batch, size, &base) {
+        Ok(freed) => (freed, None),
+        Err(_) if first.size().is_none() => (graph.clone(), None),
+        Err(reason) => {
+            let effect = if batch == 1 {
+                "batches run one sample at a time, which is slower"
+            } else {
+                "every batch must have that size"
+            };
+            (graph.clone(), Some(format!("the model is tied to batch size {batch} ({reason:#}), so {effect}")))
+        }
+    }
+}
+
+/// Where the samples are in a tensor: along `axis`, whose size is `outer` times the batch size times what is left.
+#[derive(Clone, Copy, PartialEq)]
+struct Place {
+    axis: usize,
+    outer: usize,
+}
+
+struct Rewriter<'a> {
+    batch: usize,
+    /// The facts as declared, at the model's batch size, and at the larger one.
+    declared: Facts,
+    base: &'a Facts,
+    grown: Facts,
+    places: HashMap<String, Place>,
+    /// The values that are computed from the samples, and not only from their number.
+    from_data: HashSet<String>,
+    b: Builder,
+    first_input: &'a str,
+    nodes: Vec<Node>,
+}
+
+impl<'a> Rewriter<'a> {
+    fn run(graph: &'a Graph, batch: usize, size: usize, base: &'a Facts) -> Result<Graph> {
+        let inputs = || graph.inputs.iter().map(|info| info.name.clone());
+        let mut rewriter = Self {
+            batch,
+            declared: Facts::of(graph)?,
+            base,
+            grown: probe::sources(graph, batch.checked_mul(GROWTH), size).context("its inputs have no shapes")?,
+            places: inputs().map(|name| (name, Place { axis: 0, outer: 1 })).collect(),
+            from_data: inputs().collect(),
+            b: Builder::beside(graph),
+            first_input: &graph.inputs[0].name,
+            nodes: Vec::new(),
+        };
+        for node in &graph.nodes {
+            rewriter.b.enter(&node.outputs[0]);
+            rewriter.add(node).with_context(|| node.describe())?;
+        }
+        for name in graph.output_names() {
+            let is_first = rewriter.places.get(name) == Some(&Place { axis: 0, outer: 1 });
+            ensure!(is_first && base[name].shape[0] == Some(batch), "the output '{name}' has no batch axis");
+        }
+        let mut freed = with_nodes(graph, rewriter.nodes);
+        for info in freed.inputs.iter_mut().chain(&mut freed.outputs) {
+            info.shape
+                .iter_mut()
+                .flat_map(|shape| shape.first_mut())
+                .for_each(|extent| *extent = Extent::Named("batch".into()));
+        }
+        freed.prune();
+        Facts::of(&freed)?;
+        Ok(freed)
+    }
+
+    fn add(&mut self, source: &Node) -> Result<()> {
+        let site = self.base.site(source);
+        let reads_data =
+            !source.is_any(&["Shape", "Size"]) && source.inputs.iter().any(|name| self.from_data.contains(name));
+        let (mut node, mut expected) = (source.clone(), None);
+        if let Some(place) = self.places.get(site.name(0)).copied().filter(|_| self.is_reshape(&site)) {
+            expected = Some(self.rewrite_reshape(&mut node, place)?);
+        } else if reads_data {
+            self.rewrite_other(&mut node)?;
+        }
+        for part in self.b.take_nodes().into_iter().chain([node.clone()]) {
+            self.grown.infer(&part)?;
+            self.nodes.push(part);
+        }
+
+        let mut outers = source.inputs.iter().filter_map(|name| self.places.get(name)).map(|place| place.outer);
+        let outer = outers.next().unwrap_or(1);
+        ensure!(!reads_data || outers.all(|other| other == outer), "its inputs order their samples differently");
+        for name in source.outputs.iter().filter(|name| !name.is_empty()) {
+            let (before, after) = (self.base[name].sizes()?, self.grown[name].sizes()?);
+            ensure!(before.len() == after.len(), "its rank depends on the batch size");
+            let changed: Vec<usize> = (0..before.len()).filter(|&axis| before[axis] != after[axis]).collect();
+            match changed[..] {
+                [] if !reads_data => {}
+                [axis] if after[axis] == before[axis] * GROWTH && expected.is_none_or(|place| place.axis == axis) => {
+                    self.places.insert(name.clone(), expected.unwrap_or(Place { axis, outer }));
+                }
+                _ => bail!("it may mix samples"),
+            }
+            if reads_data {
+                self.from_data.insert(name.clone());
+            }
+        }
+        ensure!(!reads_data || expected.is_some() || self.keeps_samples_apart(&site), "it may mix samples");
+        Ok(())
+    }
+
+    /// Whether the node keeps all elements in their order. At batch 1 that includes picking sample 0.
+    fn is_reshape(&self, site: &Site) -> bool {
+        let is_identity = || {
+            let (evaluate, output) = (operators::find(site.node)?.evaluate?, self.declared.get(site.node.output(0)?)?);
+            let (shape, count) = (self.declared[site.name(0)].sizes().ok()?, output.count()?);
+            (count == shape.iter().product() && site.present().skip(1).all(|fact| fact.value.is_some()))
+                .then_some(())?;
+            let positions = Fact::constant(Tensor::from_i64(&shape, (0..count as i64).collect()));
+            let inputs = [Some(&positions)].into_iter().chain(site.inputs[1..].iter().copied()).collect();
+            let picked = evaluate(&Site { node: site.node, inputs }, positions.dtype, &output.sizes().ok()?).ok()?;
+            Some(picked.to_i64().iter().copied().eq(0..count as i64))
+        };
+        match operators::role(site.node) {
+            Role::Reshape => site.node.outputs.len() == 1,
+            _ => site.node.is_any(&["Gather", "GatherND", "Slice"]) && is_identity() == Some(true),
+        }
+    }
+
+    /// The sizes in `shape`, with the one at `axis` in proportion to the batch.
+    fn in_proportion(&self, shape: &str, rank: usize, axis: usize) -> String {
+        let (b, at_axis) = (&self.b, self.b.indices((0..rank).map(|at| usize::from(at == axis))));
+        let per_sample = b.div(&b.mul(shape, &at_axis), &b.indices([self.batch]));
+        b.add(shape, &b.mul(&per_sample, &b.sub(&b.dim(self.first_input, 0), &b.indices([self.batch]))))
+    }
+
+    /// Makes a reshaping node carry the samples, and returns where they end up.
+    fn rewrite_reshape(&mut self, node: &mut Node, from: Place) -> Result<Place> {
+        let (input, output) = (self.base[&node.inputs[0]].sizes()?, self.base[&node.outputs[0]].sizes()?);
+        let before = input[..from.axis].iter().product::<usize>() * from.outer;
+        let place_at = |axis: usize| {
+            let skipped: usize = output[..axis].iter().product();
+            let outer = before.checked_div(skipped).filter(|&outer| outer > 0 && outer * skipped == before)?;
+            (output[axis] % (outer * self.batch) == 0).then_some(Place { axis, outer })
+        };
+        let places: Vec<Place> = (0..output.len()).filter_map(place_at).collect();
+        let unchanged = self.grown.outputs_of(node).ok().and_then(|facts| facts[0].sizes().ok());
+        let grows_at = |place: &&Place| {
+            let grown = (0..output.len()).map(|axis| output[axis] * if axis == place.axis { GROWTH } else { 1 });
+            unchanged.as_ref().is_some_and(|unchanged| grown.eq(unchanged.iter().copied()))
+        };
+        // A literal shape is suspect even if it fits: `[1, -1]` would put all samples in one row.
+        let is_literal = node.is("Reshape") && self.base.value(&node.inputs[1]) == self.grown.value(&node.inputs[1]);
+        if let Some(place) = places.iter().find(grows_at).filter(|_| !is_literal) {
+            return Ok(*place);
+        }
+
+        // An axis of their own is best. Else samples join the axes before them if those after them stay as they are.
+        let own_axis = places.iter().find(|place| output[place.axis] == self.batch && place.outer == 1);
+        let keeps_rest = places.iter().find(|place| output[place.axis + 1..] == input[from.axis + 1..]);
+        let place = own_axis.or(keeps_rest).or(places.last()).context("it splits the batch")?;
+        if grows_at(&place) {
+            return Ok(*place);
+        }
+        let shape = match self.declared[&node.outputs[0]].sizes() {
+            Ok(sizes) => self.b.indices(sizes),
+            Err(_) if node.is("Reshape") => node.inputs[1].clone(),
+            Err(unknown) => return Err(unknown),
+        };
+        let shape = self.in_proportion(&shape, output.len(), place.axis);
+        *node =
+            Node { name: node.name.clone(), ..Node::new("Reshape", &[&node.inputs[0], &shape], &[&node.outputs[0]]) };
+        Ok(*place)
+    }
+
+    /// Repeats for each sample the constants that hold one sample's worth, such as a class token or an initial state.
+    fn rewrite_other(&mut self, node: &mut Node) -> Result<()> {
+        let Some(place) = node.inputs.iter().find_map(|name| self.places.get(name)).copied() else { return Ok(()) };
+        let repeated = match node.op_type.as_str() {
+            "Concat" => 0..node.inputs.len(),
+            "LSTM" | "GRU" | "RNN" => 4..node.inputs.len().min(7),
+            "Resize" => {
+                if let Some(sizes) = node
+                    .input(3)
+                    .filter(|&sizes| self.base.value(sizes) == self.grown.value(sizes) && node.ints("axes").is_none())
+                {
+                    node.inputs[3] = self.in_proportion(sizes, self.base[&node.inputs[0]].rank(), place.axis);
+                }
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        for name in node.inputs.iter_mut().take(repeated.end).skip(repeated.start) {
+            if let (false, Some(fact)) = (self.places.contains_key(name), self.base.get(name)) {
+                let (b, axis) = (&self.b, place.axis.min(fact.rank().saturating_sub(1)));
+                ensure!(fact.shape.get(axis) == Some(&Some(1)), "'{name}' holds values for a whole batch");
+                *name = b.op(
+                    "Expand",
+                    &[name, &b.concat(&[&b.dim(self.first_input, 0), &b.ints(&vec![1; fact.rank() - axis - 1])], 0)],
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Shapes show most ways of mixing samples. These are the ways that they do not show.
+    fn keeps_samples_apart(&self, site: &Site) -> bool {
+        let node = site.node;
+        let uses_count = |name: &String| {
+            let differs = self.base.value(name).is_some() && self.base.value(name) != self.grown.value(name);
+            differs && !self.places.contains_key(name) && !node.is_any(&["Expand", "Resize"])
+        };
+        if node.inputs.iter().any(uses_count) {
+            return false;
+        }
+        let Some(Place { axis, .. }) = self.places.get(site.name(0)).copied() else { return true };
+        let own_axis = |default| site.axis(default).ok();
+        let listed = |index| {
+            site.ints(index).ok().flatten().map(|axes| axes.iter().any(|&at| site.input(0).axis(at).ok() == Some(axis)))
+        };
+        match node.op_type.as_str() {
+            "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => own_axis(-1) != Some(axis),
+            "Concat" | "Split" | "Gather" | "GatherElements" | "ScatterElements" => own_axis(0) != Some(axis),
+            "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization" => own_axis(-1) > Some(axis),
+            "CumSum" => listed(1) == Some(false),
+            "Slice" => listed(3) == Some(false),
+            "Trilu" => axis + 2 < site.input(0).rank(),
+            "LSTM" | "GRU" | "RNN" => axis == usize::from(!node.flag("layout")),
+            "GatherND" | "ScatterND" => false,
+            "Transpose" | "Expand" | "MatMul" | "Gemm" | "QuantizeLinear" | "DequantizeLinear" => true,
+            kind => kind.starts_with("Reduce") || operators::role(node) == Role::Elementwise || axis == 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{graph, node, weights};
+
+    /// Frees a graph whose input is `[1, 4, 6]`. Returns the notice, and the output's shape at batch 5.
+    fn freed(nodes: &[Node]) -> (Option<String>, Option<Vec<usize>>) {
+        let shapes: [(_, &[i64]); 6] = [
+            ("flat", &[1, -1]),
+            ("rows", &[4, 6]),
+            ("heads", &[4, 2, 3]),
+            ("back", &[4, 1, 6]),
+            ("whole", &[1, 4, 6]),
+            ("zero", &[0]),
+        ];
+        let mut constants = shapes.map(|(name, values)| (name, Tensor::vector(values))).to_vec();
+        constants.extend([("w", weights(&[6, 6])), ("token", weights(&[1, 1, 6]))]);
+        let mut source = graph(&[4, 6], &constants, nodes);
+        source.inputs[0].shape.as_mut().unwrap()[0] = Extent::Fixed(1);
+        let (graph, notice) = free(&source);
+        let facts = graph.inputs[0].accepts(&[5, 4, 6]).then(|| probe::facts(&graph, Some(5), 0).unwrap());
+        (notice, facts.map(|facts| facts["y"].sizes().unwrap()))
+    }
+
+    #[test]
+    fn baked_sizes_and_tokens_follow_the_batch() {
+        assert_eq!(freed(&[node("y = Reshape x flat")]), (None, Some(vec![5, 24])));
+        assert_eq!(freed(&[node("y = Concat token x").with("axis", 1)]), (None, Some(vec![5, 5, 6])));
+        let through_rows = ["r = Squeeze x zero", "p = Gemm r w", "y = Reshape p whole"];
+        assert_eq!(freed(&through_rows.map(node)), (None, Some(vec![5, 4, 6])));
+    }
+
+    #[test]
+    fn samples_are_followed_where_the_sequence_comes_first() {
+        let swap = |text| node(text).with("perm", vec![1, 0, 2]);
+        let middle =
+            ["r = Reshape t rows", "p = Gemm r w", "h = Reshape p heads", "s = Softmax h", "u = Reshape s back"];
+        let nodes = [&[swap("t = Transpose x")], &middle.map(node)[..], &[swap("y = Transpose u")]].concat();
+        assert_eq!(freed(&nodes), (None, Some(vec![5, 4, 6])));
+    }
+
+    #[test]
+    fn a_graph_that_would_mix_samples_keeps_its_batch_size() {
+        for nodes in [
+            vec![node("y = Softmax x").with("axis", 0)],
+            vec![node("m = ReduceMean x"), node("y = Sub x m")],
+            vec![node("r = Reshape x rows"), node("s = Softmax r").with("axis", 0), node("y = Reshape s whole")],
+            vec![node("n = Size x"), node("f = Cast n").with("to", 1), node("y = Div x f")],
+        ] {
+            let (notice, shape) = freed(&nodes);
+            assert!(shape.is_none() && notice.unwrap().starts_with("the model is tied to batch size 1"));
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Trying a graph at made-up input sizes, to learn what its shape arithmetic does.
+
+use qat_graph::{Extent, Fact, Facts, Graph};
+
+/// Sizes for the axes that vary, other than the batch. Images need multiples of their network's total stride.
+pub const SIZES: [usize; 4] = [12, 64, 224, 512];
+
+/// The facts of a graph's sources, with this batch size and with `size` for every other axis that varies.
+pub fn sources(graph: &Graph, batch: Option<usize>, size: usize) -> Option<Facts> {
+    let mut facts = Facts::of_sources(graph).ok()?;
+    for info in &graph.inputs {
+        let probed = |(axis, extent): (usize, &Extent)| batch.filter(|_| axis == 0).or(extent.size()).unwrap_or(size);
+        let shape: Vec<usize> = info.shape.iter().flatten().enumerate().map(probed).collect();
+        facts.insert(&info.name, Fact::fixed(info.dtype?, &shape));
+    }
+    Some(facts)
+}
+
+/// The facts of the whole graph at such sizes, if it takes them.
+pub fn facts(graph: &Graph, batch: Option<usize>, size: usize) -> Option<Facts> {
+    let mut facts = sources(graph, batch, size)?;
+    graph.nodes.iter().all(|node| facts.infer(node).is_ok()).then_some(facts)
+}

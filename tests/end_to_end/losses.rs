@@ -1,0 +1,105 @@
+use qat::Loss;
+use qat_graph::{DType, Extent, Tensor, ValueInfo};
+
+use crate::support::{Opened, assert_close, batch, bytes, model, node, noise, options};
+
+/// The loss and the gradient of a bias, for one sample whose output, before `tail`, is `[1, -2]`.
+fn loss_and_slopes(kind: Loss, tail: &str, expected: (&str, Tensor)) -> Vec<f32> {
+    let constants = [("w", Tensor::zeros(DType::Float32, &[1, 2])), ("b", Tensor::from_f32(&[2], vec![1.0, -2.0]))];
+    let source = model(&[1], &constants, [node("h = Gemm x w b"), node(tail)]);
+    let mut opened = Opened::new(&bytes(&source), &options(|options| options.loss.kind = kind));
+    let loss = opened.module.train_step(&batch(&[("x", noise(&[1, 1])), expected])).unwrap().loss;
+    [vec![loss], opened.gradient("b")].concat()
+}
+
+/// The expected values follow from each loss's definition in PyTorch.
+#[test]
+fn the_four_losses_and_their_gradients() {
+    let (target, label) = (("target", Tensor::from_f32(&[1, 2], vec![0.0, 1.0])), ("labels", Tensor::vector(&[1])));
+    for (kind, tail, given, expected) in [
+        (Loss::Mse, "y = Identity h", &target, [5.0, 1.0, -3.0]),
+        (Loss::L1, "y = Identity h", &target, [2.0, 0.5, -0.5]),
+        (Loss::BceWithLogits, "y = Identity h", &target, [1.720_095, 0.365_529, -0.440_399]),
+        (Loss::BceWithLogits, "y = Sigmoid h", &target, [1.720_095, 0.365_529, -0.440_399]),
+        (Loss::CrossEntropy, "y = Identity h", &label, [3.048_587, 0.952_574, -0.952_574]),
+        (Loss::CrossEntropy, "y = Softmax h", &label, [3.048_587, 0.952_574, -0.952_574]),
+    ] {
+        assert_close(
+            &format!("{kind:?} after {tail}"),
+            &loss_and_slopes(kind, tail, given.clone()),
+            &expected,
+            1e-5,
+            0.0,
+        );
+    }
+}
+
+#[test]
+fn a_language_model_ignores_the_label_minus_100() {
+    let mut source = model(
+        &[1],
+        &[("table", noise(&[5, 3])), ("head", noise(&[3, 5]))],
+        ["h = Gather table x", "y = MatMul h head"].map(node),
+    );
+    source.graph.inputs = vec![ValueInfo::new("x", DType::Int64, [Extent::Unknown, Extent::Unknown])];
+    let mut opened = Opened::new(&bytes(&source), &Default::default());
+    let mut step = |tokens: &[i64], labels: &[i64]| {
+        let row = |values: &[i64]| Tensor::vector(values).reshaped(&[1, values.len()]);
+        opened.module.lazy_reset_grad();
+        let output = opened.module.train_step(&batch(&[("x", row(tokens)), ("labels", row(labels))])).unwrap();
+        [vec![output.loss, output.loss_terms as f32], opened.gradient("table")].concat()
+    };
+    assert_close("with padding", &step(&[1, 4, 0, 0], &[4, 2, -100, -100]), &step(&[1, 4], &[4, 2]), 1e-6, 0.0);
+    assert_eq!(step(&[1], &[-100]), [0.0; 17]);
+}
+
+#[test]
+fn two_outputs_have_their_own_labels_and_share_the_mean() {
+    let nodes = [
+        node("h = MatMul x w"),
+        node("t = Transpose h").with("perm", vec![2, 0, 1]),
+        node("start = Gather t zero"),
+        node("end = Gather t one"),
+    ];
+    let constants =
+        [("w", noise(&[3, 2])), ("zero", Tensor::from_i64(&[], vec![0])), ("one", Tensor::from_i64(&[], vec![1]))];
+    let mut source = model(&[4, 3], &constants, nodes);
+    source.graph.outputs.push(ValueInfo { name: "start".into(), ..source.graph.outputs[0].clone() });
+    let error =
+        qat::generate_artifacts(&bytes(&source), tempfile::tempdir().unwrap(), &Default::default()).unwrap_err();
+    assert!(error.to_string().contains("--class-axis"));
+
+    let loss = |on: &[&str], labels: &[(&str, i64)]| {
+        let settings =
+            options(|o| (o.loss.on, o.loss.class_axis) = (on.iter().map(|name| name.to_string()).collect(), Some(1)));
+        let arrays: Vec<_> = labels
+            .iter()
+            .map(|&(name, label)| (name, Tensor::vector(&[label])))
+            .chain([("x", noise(&[1, 4, 3]))])
+            .collect();
+        Opened::new(&bytes(&source), &settings).module.train_step(&batch(&arrays)).unwrap().loss
+    };
+    let mean = (loss(&["start"], &[("labels", 3)]) + loss(&["end"], &[("labels", 1)])) / 2.0;
+    assert_close("the loss", &[loss(&["start", "end"], &[("start_labels", 3), ("end_labels", 1)])], &[mean], 1e-6, 0.0);
+}
+
+#[test]
+fn a_model_can_compute_its_own_loss() {
+    let plain = model(&[4], &[("w", noise(&[4, 3]))], [node("y = MatMul x w")]);
+    let mut own =
+        model(&[4], &[("w", noise(&[4, 3]))], ["y = MatMul x w", "loss = SoftmaxCrossEntropyLoss y labels"].map(node));
+    own.graph.inputs.push(ValueInfo::new("labels", DType::Int64, [Extent::Unknown]));
+    let step = |source, settings| {
+        let mut opened = Opened::new(&bytes(source), &settings);
+        let output =
+            opened.module.train_step(&batch(&[("x", noise(&[2, 4])), ("labels", Tensor::vector(&[2, 0]))])).unwrap();
+        [vec![output.loss, output.loss_terms as f32], opened.gradient("w")].concat()
+    };
+    assert_close(
+        "the step",
+        &step(&own, options(|o| o.loss.on = vec!["loss".into()])),
+        &step(&plain, Default::default()),
+        1e-6,
+        0.0,
+    );
+}

@@ -1,0 +1,11 @@
+//! The product as users meet it: through the binaries and the public API.
+
+mod api;
+mod bad_input;
+mod commands;
+mod corpus;
+mod losses;
+mod operator_page;
+mod quantizer_traps;
+mod shapes;
+mod support;

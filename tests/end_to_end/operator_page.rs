@@ -1,0 +1,64 @@
+//! Keeps docs/operators.md current. With `QAT_UPDATE_DOCS=1` the test rewrites it.
+
+use std::fs;
+
+use qat_graph::operators::{self, Declared, Derivative, Operator};
+
+use crate::support::repository;
+
+const INTRODUCTION: &str = "# Operators
+
+This page is generated from the code, by `QAT_UPDATE_DOCS=1 cargo test`.
+
+Each operator is read in all its forms from opset 10 to 29. Any other operator or attribute is an error that lists every such node.
+Inputs that decide a shape, such as Reshape's target or a reduction's axes, must follow from constants and input shapes.
+
+A *composite* is expanded into other operators, and has their gradients. *Zero* means that the result is flat in the inputs.
+";
+
+fn row(operator: &Operator) -> String {
+    let name = operator.kind.rsplit('.').next().unwrap();
+    let gradient = match operator.derivative {
+        _ if ["QuantizeLinear", "DequantizeLinear"].contains(&name) => "fused to FakeQuant",
+        _ if name == "If" => "inlined",
+        _ if operator.is_composite() => "composite",
+        Derivative::Rule(..) => "yes",
+        Derivative::Zero => "zero",
+        Derivative::Missing => "none",
+    };
+    let attribute = |declared: &Declared| match declared {
+        Declared::Choice(name, choices) => format!("`{name}` ({})", choices.join(", ")),
+        other => format!("`{}`", other.name()),
+    };
+    format!("| {name} | {gradient} | {} |\n", operator.attributes.iter().map(attribute).collect::<Vec<_>>().join(", "))
+}
+
+fn page() -> String {
+    let sections = [
+        ("", "Standard"),
+        (
+            "com.microsoft",
+            "ONNX Runtime's, in `com.microsoft`\n\nThey stay fused in the export. This domain's QuantizeLinear and DequantizeLinear are read too.",
+        ),
+        (
+            "qat",
+            "Ours, in `qat`\n\nThey appear only in the artifacts, each with a function body in standard operators.",
+        ),
+    ];
+    sections.iter().fold(INTRODUCTION.to_owned(), |page, (domain, heading)| {
+        let in_domain = |operator: &&Operator| operator.kind.rsplit_once('.').unwrap_or_default().0 == *domain;
+        let mut rows: Vec<String> = operators::all().filter(in_domain).map(row).collect();
+        rows.sort_by_key(|row| row.to_lowercase());
+        format!("{page}\n## {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}", rows.concat())
+    })
+}
+
+#[test]
+fn the_operator_page_is_current() {
+    let path = repository("docs/operators.md");
+    if std::env::var_os("QAT_UPDATE_DOCS").is_some() {
+        fs::write(&path, page()).unwrap();
+    }
+    let written = fs::read_to_string(&path).unwrap().replace("\r\n", "\n");
+    assert!(written == page(), "docs/operators.md is out of date; run `QAT_UPDATE_DOCS=1 cargo test`");
+}
