@@ -50,7 +50,11 @@ def export(
             dynamic_axes=axes | {output: {0: "batch"}},
             **options,
         )
-        return onnx.load(path)
+        model = onnx.load(path)
+    # The default exporter records stack traces, which are large and hold local paths.
+    for item in (model.graph, *model.graph.node):
+        del item.metadata_props[:]
+    return model
 
 
 def quantize(model: onnx.ModelProto, feeds: Arrays, **options: Any) -> onnx.ModelProto:

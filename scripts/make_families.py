@@ -26,11 +26,8 @@ def case(function: Callable[[], Case]) -> Callable[[], Case]:
 
 
 def dynamo(module: nn.Module, feeds: Arrays, opset: int = 20, **options: Any) -> onnx.ModelProto:
-    """Uses PyTorch's default exporter, and drops its stack traces, which are large and hold local paths."""
-    model = export(module, feeds, opset, dynamo=True, **options)
-    for item in (model.graph, *model.graph.node):
-        del item.metadata_props[:]
-    return model
+    """Uses PyTorch's default exporter."""
+    return export(module, feeds, opset, dynamo=True, **options)
 
 
 def lively(module: nn.Module, *shape: int) -> nn.Module:

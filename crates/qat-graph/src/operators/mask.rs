@@ -40,8 +40,6 @@ fn expand_one_hot(site: &Site, b: &Builder) -> Result<Vec<String>> {
     let (rank, values) = (site.input(0).rank() + 1, site.input(2));
     ensure!(values.rank() == 1 && values.count().is_none_or(|count| count == 2), "it needs two values, off and on");
     let axis = normalize_axis(site.node.int("axis").unwrap_or(-1), rank)?;
-    // A depth that comes from the data is refused only by the plan, whose message then shows these names.
-    b.enter(&format!("{}/OneHot", site.node.outputs[0]));
     let (given, depth) = (b.cast(site.name(0), DType::Int64), single_integer(site, b, 1)?);
     let indices = b.op("Where", &[&b.op("Less", &[&given, &b.int(0)]), &b.add(&given, &depth), &given]);
     let classes = b.unsqueeze(&b.range(&depth), &(1..(rank - axis) as i64).collect::<Vec<_>>());

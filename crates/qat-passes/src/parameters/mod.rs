@@ -80,11 +80,18 @@ impl<'a> Judge<'a> {
         if tensor.len() <= 1 {
             return !tensor.shape().is_empty() && uses.iter().any(is_bias);
         }
+        // A normalization with no gain or shift of its own is exported with literal ones and zeros in their place.
+        let is_stand_in = is_literal && uses.iter().all(|(node, _)| node.op_type.ends_with("Normalization"));
+        if is_stand_in && is_uniform(tensor) {
+            return false;
+        }
         let in_layer = uses.iter().any(is_layer_input);
         let in_product = uses.iter().any(|used| is_layer_input(used) && !used.0.is("Gather"));
         !(self.is_rotary(name, tensor)
             || !in_product && is_mask(tensor)
             || is_default_state(tensor, uses)
+            || self.links.readers_past(name, keeps_values).iter().any(|(node, _)| node.is("Trilu"))
+                && is_uniform(tensor)
             || uses.iter().all(|used| self.normalizes_input(used))
             || is_literal && !in_layer && !uses.iter().any(is_bias))
     }
@@ -140,6 +147,10 @@ impl<'a> Judge<'a> {
 fn is_default_state(tensor: &Tensor, uses: &[Use]) -> bool {
     uses.iter().all(|(node, index)| node.is_any(&["LSTM", "GRU", "RNN"]) && matches!(index, 5 | 6))
         && tensor.to_f32().iter().all(|&value| value == 0.0)
+}
+
+fn is_uniform(tensor: &Tensor) -> bool {
+    tensor.to_f32().windows(2).all(|pair| pair[0] == pair[1])
 }
 
 /// Only zeros and ones, or zeros and huge negative numbers. All zeros or all ones is a fresh bias or gain.
