@@ -10,11 +10,13 @@ use crate::{Buffer, Device};
 /// Data of varying sequence length would otherwise collect plans without end.
 const PLANS_KEPT: usize = 32;
 
+type InputShapes = Vec<Vec<usize>>;
+
 pub struct Session {
     graph: Graph,
     device: Device,
     /// The most recently used comes last.
-    programs: Vec<(Vec<Vec<usize>>, Box<dyn Runnable>)>,
+    programs: Vec<(InputShapes, Box<dyn Runnable>)>,
 }
 
 impl Session {

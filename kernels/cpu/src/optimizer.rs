@@ -5,6 +5,13 @@ use rayon::prelude::*;
 use crate::GRAIN;
 use crate::simd::multiversion;
 
+/// The state of a weight whose gradient has stopped decays into the subnormal range and sticks there, where many CPUs
+/// are a hundred times slower. Values this small cannot move a weight.
+#[inline(always)]
+fn flushed(state: f32) -> f32 {
+    if state.abs() < 1e-30 { 0.0 } else { state }
+}
+
 /// PyTorch's AdamW, on `gradient * gradient_factor`.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
@@ -53,8 +60,8 @@ multiversion! {
         let AdamW { beta1, beta2, epsilon, gradient_factor, .. } = *settings;
         for (((gradient, weight), mean), square) in gradient.iter().zip(weight).zip(mean).zip(square) {
             let gradient = gradient * gradient_factor;
-            *mean += (gradient - *mean) * (1.0 - beta1);
-            *square = *square * beta2 + (1.0 - beta2) * gradient * gradient;
+            *mean = flushed(*mean + (gradient - *mean) * (1.0 - beta1));
+            *square = flushed(*square * beta2 + (1.0 - beta2) * gradient * gradient);
             let deviation = square.sqrt() * factors.deviation_correction + epsilon;
             *weight = *weight * factors.decay - factors.step_size * *mean / deviation;
         }
@@ -105,7 +112,7 @@ multiversion! {
 multiversion! {
     fn momentum_chunk<V>(settings: &Sgd, gradient: &[f32], weight: &mut [f32], buffer: &mut [f32]) {
         for ((&gradient, weight), buffer) in gradient.iter().zip(weight).zip(buffer) {
-            *buffer = settings.momentum * *buffer + settings.direction(gradient, *weight);
+            *buffer = flushed(settings.momentum * *buffer + settings.direction(gradient, *weight));
             *weight -= settings.learning_rate * *buffer;
         }
     }

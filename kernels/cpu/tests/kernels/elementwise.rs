@@ -82,3 +82,22 @@ fn sgd_is_exact() {
         assert!(weight == expected && buffer == direction);
     }
 }
+
+#[test]
+fn optimizer_state_decays_to_zero_without_turning_subnormal() {
+    let settings = AdamW {
+        learning_rate: 1e-3,
+        beta1: 0.9,
+        beta2: 0.9,
+        epsilon: 1e-8,
+        weight_decay: 0.0,
+        step: 1,
+        gradient_factor: 1.0,
+    };
+    let (mut weight, mut mean, mut square) = ([1.0], [1.0_f32], [1.0_f32]);
+    for _ in 0..1000 {
+        adamw(&settings, &[0.0], &mut weight, &mut mean, &mut square);
+        assert!(!mean[0].is_subnormal() && !square[0].is_subnormal());
+    }
+    assert_eq!([mean, square], [[0.0]; 2]);
+}
