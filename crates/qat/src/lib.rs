@@ -44,6 +44,7 @@ mod fixed_batch;
 mod generate;
 mod model;
 mod summary;
+mod survey;
 mod training;
 
 pub use batch::{Batch, Element, Tensor};

@@ -16,6 +16,7 @@ use serde::Serialize;
 
 use crate::Result;
 use crate::error::public;
+use crate::survey::survey;
 
 /// The quantizers and parameters of a model, as training sees them.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -115,10 +116,11 @@ fn inspect_model(path: &Path) -> anyhow::Result<Summary> {
     match pipeline::prepare(&model, &pipeline::Options::default()).map_err(anyhow::Error::downcast) {
         Ok(prepared) => Ok(Summary::new(&prepared.graph, &prepared.checkpoint, &prepared.description)),
         Err(Ok(Unsupported { nodes, advice })) => {
-            let inputs = model.graph.inputs.iter().filter(|info| model.graph.constant(&info.name).is_none());
-            let (inputs, outputs) =
-                (inputs.map(declared).collect(), model.graph.outputs.iter().map(declared).collect());
-            Ok(Summary { inputs, outputs, unsupported: nodes, notices: vec![advice], ..Summary::default() })
+            let (tensors, description) = survey(&model.graph).with_context(|| path.display().to_string())?;
+            let caveat =
+                "the model cannot train as it is, so its quantizers and parameters are listed from the file alone";
+            let notices = vec![caveat.into(), advice];
+            Ok(Summary { unsupported: nodes, notices, ..Summary::new(&model.graph, &tensors, &description) })
         }
         Err(Err(error)) => Err(error).with_context(|| path.display().to_string()),
     }
