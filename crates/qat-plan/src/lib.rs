@@ -4,10 +4,14 @@
 //! Internal to `qat`: this crate has no stable API.
 
 use std::collections::HashMap;
+use std::hint::black_box;
 
 use anyhow::{Context, Result, ensure};
 use qat_graph::operators::{self, Role};
-use qat_graph::{Fact, Facts, Graph, Node, Site};
+use qat_graph::{Fact, Facts, Graph, Node, Site, show_dims};
+
+/// Results below this size are taken to fit in memory.
+const LARGE_BYTES: usize = 1 << 28;
 
 /// A position in [`Plan::values`].
 pub type Slot = usize;
@@ -58,6 +62,7 @@ impl Plan {
         let outputs = graph.output_names().into_iter().map(slot).collect::<Result<_>>()?;
         let mut plan = Self { values: planner.values, inputs, steps: planner.steps, outputs };
         plan.mark_liveness();
+        plan.check_memory()?;
         Ok(plan)
     }
 
@@ -74,6 +79,22 @@ impl Plan {
         slots.sort_unstable();
         slots.dedup();
         slots
+    }
+
+    /// A failed allocation would abort the process, so the largest result is tried first. Reserving touches no page.
+    fn check_memory(&self) -> Result<()> {
+        let bytes = |fact: &Fact| fact.count().unwrap_or(0).saturating_mul(fact.dtype.bits().div_ceil(8));
+        let results =
+            self.steps.iter().flat_map(|step| step.results.iter().map(move |&slot| (step, &self.values[slot])));
+        let Some((step, largest)) = results.rev().max_by_key(|(_, fact)| bytes(fact)) else { return Ok(()) };
+        ensure!(
+            bytes(largest) < LARGE_BYTES || can_reserve(bytes(largest)),
+            "{}: its result of shape {} takes {} MiB, which does not fit in memory; use a smaller batch size",
+            step.node.describe(),
+            show_dims(&largest.shape),
+            bytes(largest) >> 20
+        );
+        Ok(())
     }
 
     /// Drops the steps that nothing depends on, and finds each value's last use.
@@ -133,6 +154,14 @@ impl<'a> Planner<'a> {
         }
         Ok(())
     }
+}
+
+fn can_reserve(bytes: usize) -> bool {
+    let mut trial = Vec::<u8>::new();
+    let fits = trial.try_reserve_exact(bytes).is_ok();
+    // An allocation that nothing reads may be optimized away.
+    black_box(trial);
+    fits
 }
 
 /// Whether, at these shapes, the node's output is its first input.
