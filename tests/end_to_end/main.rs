@@ -5,6 +5,7 @@ mod bad_input;
 mod commands;
 mod corpus;
 mod losses;
+mod mishaps;
 mod operator_page;
 mod quantizer_traps;
 mod shapes;

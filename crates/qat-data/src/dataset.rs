@@ -1,6 +1,6 @@
 //! What a data file holds, and how it is matched to a graph's inputs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -19,6 +19,7 @@ pub struct Dataset {
     /// What errors call the data.
     origin: Arc<str>,
     contents: Arc<Contents>,
+    files: Vec<PathBuf>,
 }
 
 impl Dataset {
@@ -29,12 +30,21 @@ impl Dataset {
     pub fn open(path: &Path) -> Result<Self> {
         let origin: Arc<str> = path.display().to_string().into();
         let contents = formats::read(path).map_err(|error| anyhow!("{origin}: {error:#}"))?;
-        Ok(Self { origin, contents: Arc::new(contents) })
+        let mut files = vec![path.to_owned()];
+        if let Contents::Images { labels_file, .. } = &contents {
+            files.extend(labels_file.clone());
+        }
+        Ok(Self { origin, contents: Arc::new(contents), files })
     }
 
     pub fn from_arrays(arrays: Vec<(String, Tensor)>) -> Self {
         let arrays = arrays.into_iter().map(|(name, tensor)| (name, Ok(tensor))).collect();
-        Self { origin: "the data".into(), contents: Arc::new(Contents::Named(arrays)) }
+        Self { origin: "the data".into(), contents: Arc::new(Contents::Named(arrays)), files: Vec::new() }
+    }
+
+    /// The files that were read: the one that was named, and any labels beside it.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     /// Whether there is an array for an input of this name, even one that [`Dataset::select`] will refuse. Images answer
@@ -42,7 +52,7 @@ impl Dataset {
     pub fn has(&self, name: &str) -> bool {
         match &*self.contents {
             Contents::Named(arrays) => arrays.iter().any(|(found, _)| found == name),
-            Contents::Images { has_labels, .. } if name == LABELS => *has_labels,
+            Contents::Images { labels_file, .. } if name == LABELS => labels_file.is_some(),
             Contents::Images { .. } => name != TARGET,
         }
     }
@@ -81,9 +91,13 @@ fn checked_column(array: &Tensor, input: &ValueInfo) -> Result<Column> {
     if let (Some(first), Some(batch)) = (shape.first_mut(), batch) {
         *first = batch;
     }
+    let advice = match input.name.ends_with(LABELS) && input.dtype.is_some_and(|dtype| dtype.is_integer()) {
+        true => "give class numbers, not one-hot rows, with samples on the first axis and no axis for the classes",
+        false => "reshape or transpose it, with samples on the first axis",
+    };
     ensure!(
         input.accepts(&shape),
-        "the array '{}' has shape {:?}, but the model needs {}; reshape or transpose it, with samples on the first axis",
+        "the array '{}' has shape {:?}, but the model needs {}; {advice}",
         input.name,
         array.shape(),
         input.show_shape()

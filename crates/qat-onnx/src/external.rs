@@ -2,14 +2,14 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::proto::StringStringEntryProto as Entry;
 
-/// `size` is the length that the tensor's type and shape give, if they do.
-pub fn read(entries: &[Entry], folder: Option<&Path>, size: Option<u64>) -> Result<Vec<u8>> {
+/// Returns the bytes and their file. `size` is the length that the tensor's type and shape give, if they do.
+pub fn read(entries: &[Entry], folder: Option<&Path>, size: Option<u64>) -> Result<(Vec<u8>, PathBuf)> {
     let entry = |key| entries.iter().find(|entry| entry.key() == key).map(Entry::value);
     let number = |key| {
         let parse =
@@ -30,7 +30,7 @@ pub fn read(entries: &[Entry], folder: Option<&Path>, size: Option<u64>) -> Resu
     ensure!(end <= available, "its data ends at byte {end}, but {} has only {available}", path.display());
     let mut bytes = vec![0; usize::try_from(length)?];
     file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).with_context(unreadable)?;
-    Ok(bytes)
+    Ok((bytes, path))
 }
 
 /// Adds a tensor's bytes to the data file, and returns the entries that point at them.

@@ -14,7 +14,7 @@ mod proto {
 }
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
@@ -26,16 +26,24 @@ const NEWEST_IR_VERSION: i64 = proto::Version::IrVersion as i64;
 
 /// Reads a model, and any external data from the folder that it is in.
 pub fn read(path: &Path) -> Result<Model> {
+    Ok(read_with_files(path)?.0)
+}
+
+/// Like [`read`], and also returns every file that the model consists of, so that no output replaces one.
+pub fn read_with_files(path: &Path) -> Result<(Model, Vec<PathBuf>)> {
+    ensure!(!path.is_dir(), "cannot read the model {}: it is a folder; name an .onnx file", path.display());
+    let reader = read::Reader { folder: path.parent(), files: vec![path.to_owned()].into() };
     let bytes = fs::read(path).with_context(|| format!("cannot read the model {}", path.display()))?;
-    parse(bytes.into(), path.parent()).with_context(|| path.display().to_string())
+    let model = parse(bytes.into(), &reader).with_context(|| path.display().to_string())?;
+    Ok((model, reader.files.into_inner()))
 }
 
 /// Reads a model that has no external data.
 pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
-    parse(Bytes::copy_from_slice(bytes), None)
+    parse(Bytes::copy_from_slice(bytes), &read::Reader::default())
 }
 
-fn parse(bytes: Bytes, folder: Option<&Path>) -> Result<Model> {
+fn parse(bytes: Bytes, reader: &read::Reader) -> Result<Model> {
     const NOT_ONNX: &str = "this is not an ONNX model, or it was cut short; export or copy it again";
     ensure!(!bytes.starts_with(b"version https://git-lfs"), "this is a Git LFS pointer; run `git lfs pull`");
     let model = proto::ModelProto::decode(bytes).ok().context(NOT_ONNX)?;
@@ -45,7 +53,7 @@ fn parse(bytes: Bytes, folder: Option<&Path>) -> Result<Model> {
         version <= NEWEST_IR_VERSION,
         "its IR version is {version}, and the newest supported is {NEWEST_IR_VERSION}"
     );
-    read::Reader { folder }.model(model)
+    reader.model(model)
 }
 
 /// The files of a model.

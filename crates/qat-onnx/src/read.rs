@@ -1,7 +1,8 @@
 //! Protobuf messages to the graph type. Each function takes out the fields that it models and encodes the rest.
 
+use std::cell::RefCell;
 use std::mem::take;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
@@ -16,9 +17,12 @@ use crate::proto::tensor_shape_proto::dimension;
 use crate::proto::{self, type_proto};
 use crate::{external, tensor};
 
+#[derive(Default)]
 pub struct Reader<'a> {
     /// Where external data is.
     pub folder: Option<&'a Path>,
+    /// The files that were read.
+    pub files: RefCell<Vec<PathBuf>>,
 }
 
 /// Takes a text, but leaves an empty one in place, so that "present and empty" survives.
@@ -140,8 +144,12 @@ impl Reader<'_> {
         let (encoding, tensor) = if proto.data_location() == DataLocation::External {
             proto.data_location = None;
             let size = (element_count(&shape)? * dtype.bits()).div_ceil(8) as u64;
-            let bytes =
+            let (bytes, file) =
                 external::read(&take(&mut proto.external_data), self.folder, (dtype.bits() > 0).then_some(size))?;
+            let mut files = self.files.borrow_mut();
+            if !files.contains(&file) {
+                files.push(file);
+            }
             (Encoding::External, Tensor::from_bytes(dtype, &shape, bytes)?)
         } else {
             let typed = tensor::take_typed(&mut proto, dtype);

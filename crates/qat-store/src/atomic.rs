@@ -1,8 +1,9 @@
 //! Files are written beside their targets, synced, and then renamed.
 
+use std::env;
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf, is_separator};
 
 use anyhow::{Context, Result, ensure};
 use qat_graph::Model;
@@ -16,6 +17,17 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
+/// Where a path leads, through any links, even if there is no file yet.
+fn resolved(path: &Path) -> PathBuf {
+    let in_folder = || Some(fs::canonicalize(folder_of(path)).ok()?.join(path.file_name()?));
+    fs::canonicalize(path).ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())
+}
+
+/// A pipe or a device, such as /dev/null. It is written to, because a rename would put a plain file in its place.
+fn is_stream(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir())
+}
+
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
@@ -23,9 +35,11 @@ fn cannot_write(path: &Path) -> String {
 impl Staging {
     /// Starts a file, and returns a handle to write it through.
     pub fn create(&mut self, target: &Path) -> Result<File> {
+        let names_folder = target.is_dir() || target.to_string_lossy().ends_with(is_separator);
+        ensure!(!names_folder, "{}: it is a folder; name a file", cannot_write(target));
         let folder = folder_of(target);
-        ensure!(!target.is_dir(), "{}: it is a folder; name a file", cannot_write(target));
         ensure!(folder.is_dir(), "{}: the folder {} does not exist", cannot_write(target), folder.display());
+        let folder = if is_stream(target) { env::temp_dir() } else { folder_of(&resolved(target)).to_owned() };
         // `File::create_new` gives the usual permissions, where tempfile's own would be private.
         let temporary = tempfile::Builder::new().prefix(".qat-").make_in(folder, |path| File::create_new(path));
         let temporary = temporary.with_context(|| cannot_write(target))?;
@@ -54,14 +68,25 @@ impl Staging {
         for (temporary, target) in &self.0 {
             temporary.as_file().sync_all().with_context(|| cannot_write(target))?;
         }
-        let folder = self.0.last().map(|(_, target)| folder_of(target).to_owned());
+        let folder = self.0.last().map(|(_, target)| folder_of(&resolved(target)).to_owned());
         for (temporary, target) in self.0 {
-            temporary.persist(&target).map_err(|failure| failure.error).with_context(|| cannot_write(&target))?;
+            put_in_place(temporary, &target).with_context(|| cannot_write(&target))?;
         }
         // Makes the renames durable, on the systems that can sync a folder.
         _ = folder.map(|folder| File::open(folder).and_then(|folder| folder.sync_all()));
         Ok(())
     }
+}
+
+fn put_in_place(temporary: NamedTempFile, target: &Path) -> io::Result<()> {
+    if is_stream(target) {
+        return io::copy(&mut File::open(temporary.path())?, &mut File::create(target)?).map(drop);
+    }
+    if let Ok(old) = fs::metadata(target) {
+        // A private file stays private, where the file system has permissions.
+        _ = temporary.as_file().set_permissions(old.permissions());
+    }
+    temporary.persist(resolved(target)).map(drop).map_err(|failure| failure.error)
 }
 
 pub fn write_file(target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
@@ -79,7 +104,7 @@ pub fn write_model(target: &Path, model: &Model) -> Result<()> {
 
 /// Refuses an output that would replace an input, under whatever spelling.
 pub fn ensure_distinct(output: &Path, input: &Path) -> Result<()> {
-    let is_same = matches!((fs::canonicalize(output), fs::canonicalize(input)), (Ok(a), Ok(b)) if a == b);
+    let is_same = resolved(output) == resolved(input);
     ensure!(!is_same, "{}: it is an input of this command; choose another place", cannot_write(output));
     Ok(())
 }

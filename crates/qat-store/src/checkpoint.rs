@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use qat_graph::{DType, Tensor};
 use safetensors::{Dtype, SafeTensors, View};
@@ -82,8 +82,11 @@ impl View for Entry<'_> {
 
 impl Checkpoint {
     pub fn load(path: &Path) -> Result<Self> {
-        let bytes = fs::read(path).with_context(|| format!("cannot read the checkpoint {}", path.display()))?;
-        Self::from_bytes(&bytes).with_context(|| path.display().to_string())
+        let shown = path.display();
+        ensure!(!path.is_dir(), "{shown} is a folder; name a checkpoint in it, such as checkpoint.safetensors");
+        ensure!(path.exists(), "the checkpoint {shown} does not exist; check the path, or run qat-gen again");
+        let bytes = fs::read(path).with_context(|| format!("cannot read the checkpoint {shown}"))?;
+        Self::from_bytes(&bytes).with_context(|| shown.to_string())
     }
 
     /// Tensors come in the order of their names. A file with no header of ours is a state before any step.

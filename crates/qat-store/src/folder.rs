@@ -85,6 +85,7 @@ impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
         let (file, shown) = (path.join(MANIFEST), path.display());
         ensure!(path.exists(), "the artifact folder {shown} does not exist; make it with qat-gen");
+        ensure!(path.is_dir(), "{shown} is a file, not an artifact folder; make one with `qat-gen MODEL --out DIR`");
         ensure!(file.exists(), "{shown} is not an artifact folder, as it has no {MANIFEST}; make one with qat-gen");
         let manifest = fs::read(&file).map_err(Into::into).and_then(|json| parse_versioned(&json));
         Ok(Self {
@@ -107,11 +108,27 @@ impl Folder {
     }
 
     pub fn graph(&self, file: GraphFile) -> Result<Graph> {
-        Ok(qat_onnx::read(&self.path.join(file.name()))?.graph)
+        Ok(self.model(file.name())?.graph)
     }
 
     pub fn source(&self) -> Result<Model> {
-        qat_onnx::read(&self.path.join(SOURCE))
+        self.model(SOURCE)
+    }
+
+    fn model(&self, name: &str) -> Result<Model> {
+        qat_onnx::read(&self.path.join(name)).with_context(|| self.damaged())
+    }
+
+    /// What to say of files that are unreadable, or that do not fit each other.
+    pub fn damaged(&self) -> String {
+        format!("the artifacts in {} are damaged or mixed with others; run qat-gen again", self.path.display())
+    }
+
+    /// Refuses to save a state that has met its artifacts over one of their files, which would change their hash.
+    pub fn ensure_not_generated(path: &Path) -> Result<()> {
+        let is_generated = GENERATED.iter().any(|name| path.ends_with(name)) && path.with_file_name(MANIFEST).exists();
+        ensure!(!is_generated, "cannot write {}: it is one of the artifacts; save as {TRAINED}", path.display());
+        Ok(())
     }
 
     pub fn initial_checkpoint(&self) -> PathBuf {

@@ -6,6 +6,8 @@ mod atomic;
 mod checkpoint;
 mod folder;
 
+use anyhow::Context;
+
 pub use atomic::{Staging, ensure_distinct, write_file, write_model};
 pub use checkpoint::{Checkpoint, Header, Property};
 pub use folder::{Folder, GraphFile};
@@ -19,12 +21,13 @@ fn parse_versioned<T: serde::de::DeserializeOwned>(json: &[u8]) -> anyhow::Resul
     struct Versioned {
         format_version: u32,
     }
-    let version = serde_json::from_slice::<Versioned>(json)?.format_version;
+    const DAMAGED: &str = "it is damaged; restore it, or generate or train again";
+    let version = serde_json::from_slice::<Versioned>(json).context(DAMAGED)?.format_version;
     anyhow::ensure!(
         version <= FORMAT_VERSION,
         "it has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade qat"
     );
-    Ok(serde_json::from_slice(json)?)
+    serde_json::from_slice(json).context(DAMAGED)
 }
 
 /// The reverse of [`parse_versioned`].

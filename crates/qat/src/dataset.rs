@@ -1,6 +1,7 @@
 //! Data in memory, cut into batches.
 
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::path::Path;
 
 use anyhow::ensure;
 
@@ -13,15 +14,13 @@ use crate::{Batch, Module, Result};
 #[derive(Clone)]
 pub struct Dataset {
     pub(crate) arrays: qat_data::Dataset,
-    path: Option<PathBuf>,
 }
 
 impl Dataset {
     /// Reads an `.npz` file, with arrays named after the model's inputs and `labels` or `target`; or an IDX image
     /// file, gzipped or not, with its labels beside it. IDX bytes are scaled to 0..1 and shaped as the model's input.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        public(|| Ok(Self { arrays: qat_data::Dataset::open(path)?, path: Some(path.to_owned()) }))
+        public(|| Ok(Self { arrays: qat_data::Dataset::open(path.as_ref())? }))
     }
 
     /// One pass over the data, in batches for `module`. The last may be short. With a seed, the order is shuffled.
@@ -54,19 +53,21 @@ impl Dataset {
         })
     }
 
-    pub(crate) fn path(&self) -> Option<&Path> {
-        self.path.as_deref()
-    }
-
     /// How messages name the data.
     pub(crate) fn describe(&self) -> String {
-        self.path().map_or("the data".into(), |path| path.display().to_string())
+        self.arrays.files().first().map_or("the data".into(), |path| path.display().to_string())
+    }
+}
+
+impl fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Dataset({})", self.describe())
     }
 }
 
 impl From<Batch> for Dataset {
     fn from(samples: Batch) -> Self {
-        Self { arrays: qat_data::Dataset::from_arrays(samples.arrays()), path: None }
+        Self { arrays: qat_data::Dataset::from_arrays(samples.arrays()) }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use anyhow::Context;
 use qat_store::{Checkpoint, Folder};
 
 use crate::Result;
@@ -36,7 +37,8 @@ pub(crate) fn write_export(
     options: &ExportOptions,
 ) -> anyhow::Result<()> {
     Folder::ensure_not_own_file(folder.path(), out)?;
-    let mut model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)?;
+    let mut model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
+        .with_context(|| format!("cannot export the artifacts in {}", folder.path().display()))?;
     if options.fold_weights {
         model = qat_passes::export::fold_weights(&model)?;
     }

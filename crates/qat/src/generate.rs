@@ -107,10 +107,8 @@ pub fn generate_artifacts<'a>(
 ) -> Result<Summary> {
     let (source, folder) = (model.into(), folder.as_ref());
     public(|| {
-        if let ModelSource::Path(path) = source {
-            Folder::ensure_not_own_file(folder, path)?;
-        }
-        let model = source.read()?;
+        let (model, files) = source.read()?;
+        files.iter().try_for_each(|file| Folder::ensure_not_own_file(folder, file))?;
         let artifacts = pipeline::generate(&model, &options.to_pass_options()).with_context(|| source.describe())?;
         let folder = Folder::create(folder, &model, &artifacts)?;
         let mut summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);

@@ -34,10 +34,11 @@ sources!(Path: Path, PathBuf, str, String);
 sources!(Bytes: [u8], Vec<u8>);
 
 impl ModelSource<'_> {
-    pub(crate) fn read(self) -> anyhow::Result<qat_graph::Model> {
+    /// The model, and the files that it came from.
+    pub(crate) fn read(self) -> anyhow::Result<(qat_graph::Model, Vec<PathBuf>)> {
         match self {
-            Self::Path(path) => qat_onnx::read(path),
-            Self::Bytes(bytes) => qat_onnx::from_bytes(bytes).with_context(|| self.describe()),
+            Self::Path(path) => qat_onnx::read_with_files(path),
+            Self::Bytes(bytes) => Ok((qat_onnx::from_bytes(bytes).with_context(|| self.describe())?, Vec::new())),
         }
     }
 
@@ -58,7 +59,7 @@ impl ModelSource<'_> {
 pub struct Model {
     session: Session,
     inputs: Vec<ValueInfo>,
-    path: Option<PathBuf>,
+    files: Vec<PathBuf>,
 }
 
 impl Model {
@@ -66,9 +67,9 @@ impl Model {
     pub fn load<'a>(model: impl Into<ModelSource<'a>>, device: &Device) -> Result<Self> {
         let source = model.into();
         public(|| {
-            let graph = qat_passes::pipeline::inference_graph(&source.read()?).with_context(|| source.describe())?;
-            let path = if let ModelSource::Path(path) = source { Some(path.to_owned()) } else { None };
-            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.0)?, path })
+            let (model, files) = source.read()?;
+            let graph = qat_passes::pipeline::inference_graph(&model).with_context(|| source.describe())?;
+            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.0)?, files })
         })
     }
 
@@ -80,7 +81,7 @@ impl Model {
     /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays go in whole.
     pub fn run_to_npz(&mut self, data: &Dataset, batch_size: Option<usize>, out: impl AsRef<Path>) -> Result<Batch> {
         let outputs = public(|| {
-            for input in self.path.as_deref().into_iter().chain(data.path()) {
+            for input in self.files.iter().chain(data.arrays.files()) {
                 qat_store::ensure_distinct(out.as_ref(), input)?;
             }
             let samples = data.arrays.select(&self.inputs)?;

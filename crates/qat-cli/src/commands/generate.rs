@@ -7,7 +7,7 @@ use crate::{Outcome, output, report};
 
 /// Turns a QDQ ONNX model into training, eval and optimizer graphs and a checkpoint, for `qat train`.
 #[derive(Parser)]
-#[command(name = "qat-gen", version, after_help = EXAMPLES)]
+#[command(name = "qat-gen", version, allow_negative_numbers = true, after_help = EXAMPLES)]
 pub struct Generate {
     /// The ONNX model
     model: PathBuf,

@@ -8,7 +8,7 @@ use crate::{Outcome, output, progress, report};
 
 /// Train an artifact folder, and save trained.safetensors in it
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(allow_negative_numbers = true, after_help = EXAMPLES)]
 pub struct Train {
     /// The folder that qat-gen wrote
     #[arg(value_name = "DIR")]

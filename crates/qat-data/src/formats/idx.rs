@@ -26,11 +26,11 @@ pub fn read_images(path: &Path, file: impl BufRead) -> Result<Contents> {
         bail!("it is an IDX file of {count} labels; give the images file{hint}, and its labels are found beside it");
     }
     let found = find_labels(path);
-    let has_labels = found.is_ok();
+    let labels_file = found.as_ref().ok().cloned();
     let labels = found.and_then(|labels| {
         read_labels(&labels, pixels.shape()[0]).with_context(|| format!("cannot use its labels, {}", labels.display()))
     });
-    Ok(Contents::Images { pixels, labels: labels.map_err(|error| format!("{error:#}")), has_labels })
+    Ok(Contents::Images { pixels, labels: labels.map_err(|error| format!("{error:#}")), labels_file })
 }
 
 fn file_name(path: &Path) -> String {

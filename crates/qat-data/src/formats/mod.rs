@@ -7,7 +7,7 @@ mod payload;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::Tensor;
@@ -21,11 +21,11 @@ pub type Array = Result<Tensor, String>;
 #[derive(Debug)]
 pub enum Contents {
     Named(Vec<(String, Array)>),
-    /// Unsigned bytes with samples on the first axis, and no name. `has_labels` holds for damaged labels too.
+    /// Unsigned bytes with samples on the first axis, and no name. `labels_file` is set for damaged labels too.
     Images {
         pixels: Tensor,
         labels: Array,
-        has_labels: bool,
+        labels_file: Option<PathBuf>,
     },
 }
 

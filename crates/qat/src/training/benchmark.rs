@@ -35,7 +35,7 @@ pub fn benchmark(artifacts: impl AsRef<Path>, batch: &Dataset, device: &Device) 
         let rows: Vec<usize> = (0..samples.count()?).collect();
         let mut step = || trainer.step(&samples, &rows).with_context(|| format!("a step on {}", batch.describe()));
         // The first step plans, and the second still finds some of its memory fresh.
-        let first_loss = step()?;
+        let first_loss = step()?.loss;
         step()?;
         let (began, mut times) = (Instant::now(), Vec::new());
         while times.len() < LEAST_STEPS || began.elapsed() < LEAST_TIME {

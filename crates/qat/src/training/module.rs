@@ -1,12 +1,13 @@
 //! The training and eval graphs, bound to a state.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use qat_graph::ValueInfo;
+use qat_graph::{Graph, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
+use qat_passes::pipeline::Description;
 use qat_runtime::{Buffer, Session};
 use qat_store::{Folder, GraphFile};
 
@@ -106,14 +107,14 @@ impl Module {
                 (session(GraphFile::Training)?, session(GraphFile::Eval)?, folder.description());
             let is_data = |info: &&ValueInfo| description.data_inputs.contains(&info.name);
             let mut locked = state.lock();
-            for info in training.graph().inputs.iter().filter(|info| !is_data(info)) {
-                let (name, tensor) = (&info.name, locked.tensor(&info.name).context("it belongs to other artifacts")?);
-                let (given, shape, needed) = (tensor.dtype(), tensor.shape(), info.show_shape());
-                ensure!(
-                    info.dtype == Some(given) && info.accepts(shape),
-                    "the checkpoint has '{name}' as {given} {shape:?}, but these artifacts need the shape {needed}"
-                );
-            }
+            check_graphs(training.graph(), eval.graph(), description).with_context(|| folder.damaged())?;
+            let mut stored = training.graph().inputs.iter().filter(|info| !is_data(info));
+            stored.try_for_each(|info| locked.check_holds(info)).with_context(|| {
+                let path = folder.path().display();
+                format!(
+                    "the checkpoint belongs to other artifacts than those in {path}; load theirs, or run qat-gen again"
+                )
+            })?;
             locked.header.artifacts = Some(hash);
             Ok(Self {
                 data_inputs: training.graph().inputs.iter().filter(is_data).cloned().collect(),
@@ -252,6 +253,22 @@ impl Module {
         ensure!(loss.is_finite(), "the loss is {loss}; check the data for NaN or infinity, or lower the learning rate");
         Ok((output, gradients.into_iter().map(|(name, gradient)| (self.gradient_of[name].clone(), gradient)).collect()))
     }
+}
+
+/// Refuses graphs that were not generated together with this description.
+fn check_graphs(training: &Graph, eval: &Graph, description: &Description) -> anyhow::Result<()> {
+    let inputs: HashSet<&String> = training.inputs.iter().map(|info| &info.name).collect();
+    let outputs: HashSet<&str> = training.output_names().into_iter().collect();
+    for name in description.data_inputs.iter().chain(&description.parameters) {
+        ensure!(inputs.contains(name), "the training graph does not take '{name}'");
+    }
+    for name in &description.parameters {
+        ensure!(outputs.contains(gradient_name(name).as_str()), "the training graph has no gradient for '{name}'");
+    }
+    for info in &eval.inputs {
+        ensure!(inputs.contains(&info.name), "the eval graph takes '{}', and the training graph does not", info.name);
+    }
+    Ok(())
 }
 
 type Gradients = HashMap<String, Buffer>;

@@ -1,8 +1,8 @@
 //! The optimizer graph, bound to a state.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use qat_graph::{DType, Extent, Tensor};
 use qat_passes::backward::gradient_name;
 use qat_passes::optimizer::{LEARNING_RATE, STEP, next_name};
@@ -37,6 +37,10 @@ impl Optimizer {
             let graph = module.folder.graph(GraphFile::Optimizer)?;
             let parameters = &module.folder.description().parameters;
             let gradients: HashMap<_, _> = parameters.iter().map(|name| (gradient_name(name), name)).collect();
+            let taken: HashSet<&String> = graph.inputs.iter().map(|info| &info.name).collect();
+            if let Some(name) = parameters.iter().find(|name| !taken.contains(&gradient_name(name))) {
+                bail!("{}: the optimizer graph does not update '{name}'", module.folder.damaged());
+            }
             let (mut inputs, mut updates, mut state) = (Vec::new(), HashMap::new(), module.state.lock());
             for info in &graph.inputs {
                 inputs.push(match (info.name.as_str(), gradients.get(&info.name)) {
@@ -50,6 +54,7 @@ impl Optimizer {
                         qat_graph::element_count(&shape)?;
                         let zeros = || Tensor::zeros(info.dtype.unwrap_or(DType::Float32), &shape).into();
                         state.tensors.entry(name.into()).or_insert_with(zeros);
+                        state.check_holds(info).with_context(|| module.folder.damaged())?;
                         updates.insert(next_name(name), name.to_owned());
                         Input::State(name.into())
                     }

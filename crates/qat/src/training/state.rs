@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, ensure};
 use indexmap::IndexMap;
 use qat_runtime::Buffer;
-use qat_store::{Checkpoint, Header};
+use qat_store::{Checkpoint, Folder, Header};
 
 use crate::error::public;
 use crate::{Result, Tensor};
@@ -75,8 +75,15 @@ impl CheckpointState {
 
     /// Writes every tensor, the optimizer's state, the step and the properties, but no gradients. If it fails, any
     /// earlier file is still there. `qat eval` and `qat export` look for `trained.safetensors` in the artifact folder.
+    /// The state of a [`Module`](crate::Module) cannot replace that folder's `checkpoint.safetensors`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        public(|| self.snapshot()?.save(path.as_ref()))
+        public(|| {
+            let checkpoint = self.snapshot()?;
+            if checkpoint.header.artifacts.is_some() {
+                Folder::ensure_not_generated(path.as_ref())?;
+            }
+            checkpoint.save(path.as_ref())
+        })
     }
 
     /// The names of all tensors: weights, scales, zero points and, once it exists, the optimizer's state.
@@ -147,6 +154,19 @@ impl CheckpointState {
 impl State {
     pub fn tensor(&self, name: &str) -> anyhow::Result<&Buffer> {
         self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor '{name}'"))
+    }
+
+    /// Checks that there is a tensor for this input of a graph.
+    pub fn check_holds(&self, input: &qat_graph::ValueInfo) -> anyhow::Result<()> {
+        let (name, tensor) = (&input.name, self.tensor(&input.name)?);
+        let (dtype, shape) = (tensor.dtype(), tensor.shape());
+        let needed = input.dtype.map(|dtype| dtype.to_string()).unwrap_or_default();
+        ensure!(
+            input.dtype == Some(dtype) && input.accepts(shape),
+            "the checkpoint has '{name}' as {dtype} {shape:?}, where {needed} {} is needed",
+            input.show_shape()
+        );
+        Ok(())
     }
 
     pub fn set_values(&mut self, name: &str, values: &[f32]) -> anyhow::Result<()> {

@@ -4,15 +4,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use qat_data::Samples;
+use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_store::{Folder, Staging};
 
 use super::metrics::MetricsFile;
 use crate::dataset::{checked_batch_size, epoch_order};
 use crate::error::public;
-use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Schedule, Scheduler};
+use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Schedule, Scheduler, StepOutput};
 
 /// The settings of [`Trainer::fit`]. Each is also a flag of `qat train`. The defaults suit fine-tuning a trained model.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TrainOptions {
     /// Passes over the data; 1 by default.
@@ -160,15 +161,17 @@ impl Trainer {
 
         // Scoring first gives the baseline, and finds bad eval data before any work is done.
         let mut evaluation = self.evaluate(options, 0, observe)?;
-        let (mut metrics, mut step, mut loss) = (None, 0, 0.0);
+        let (mut metrics, mut step, mut loss, mut has_learned) = (None, 0, 0.0, false);
         for epoch in 0.. {
             let order = epoch_order(count, options.shuffle.then_some(options.seed), epoch);
-            let (mut taken, mut total_loss) = (0, 0.0);
+            let (mut taken, mut terms, mut total_loss) = (0, 0, 0.0);
             for rows in order.chunks(batch_size).take((total_steps - step).try_into().unwrap_or(usize::MAX)) {
                 step += 1;
                 scheduler.step(&mut self.optimizer);
-                let loss = self.step(&samples, rows).with_context(|| format!("step {step}, on {}", data.describe()))?;
-                (taken, total_loss) = (taken + rows.len(), total_loss + f64::from(loss) * rows.len() as f64);
+                let StepOutput { loss, loss_terms, .. } =
+                    self.step(&samples, rows).with_context(|| format!("step {step}, on {}", data.describe()))?;
+                (taken, terms) = (taken + rows.len(), terms + loss_terms);
+                total_loss += f64::from(loss) * loss_terms as f64;
 
                 let learning_rate = self.optimizer.learning_rate();
                 let progress = Progress { step, total_steps, epoch: epoch + 1, loss, learning_rate };
@@ -180,9 +183,15 @@ impl Trainer {
                 }
                 metrics.as_mut().map(|file| file.record(&progress, evaluation.as_ref())).transpose()?;
             }
+            has_learned |= terms > 0;
+            ensure!(
+                has_learned,
+                "every label that was read from {} is {IGNORED_LABEL}, which skips it, so there is nothing to learn",
+                data.describe()
+            );
             let header = &mut self.module.state.lock().header;
             (header.epoch, header.samples_into_epoch) = (epoch + (taken / count) as u64, (taken % count) as u64);
-            (header.seed, loss) = (options.seed, total_loss / taken as f64);
+            (header.seed, loss) = (options.seed, total_loss / terms.max(1) as f64);
             if step == total_steps {
                 break;
             }
@@ -192,13 +201,13 @@ impl Trainer {
         Ok(TrainReport { steps: step, loss, evaluation, checkpoint })
     }
 
-    /// One whole step: gather the batch, run forward and backward, update. Returns the loss before the update.
-    pub(super) fn step(&mut self, samples: &Samples, rows: &[usize]) -> anyhow::Result<f32> {
+    /// One whole step: gather the batch, run forward and backward, update. The loss is that before the update.
+    pub(super) fn step(&mut self, samples: &Samples, rows: &[usize]) -> anyhow::Result<StepOutput> {
         self.module.device.0.clone().install(|| {
             self.module.lazy_reset_grad();
-            let loss = self.module.train_on(samples.batch(rows))?.loss;
+            let output = self.module.train_on(samples.batch(rows))?;
             self.optimizer.step()?;
-            Ok(loss)
+            Ok(output)
         })
     }
 
@@ -227,8 +236,9 @@ impl Trainer {
         Staging::default().create(&checkpoint)?;
         if let Some(metrics) = &options.metrics_file {
             Folder::ensure_not_own_file(folder.path(), metrics)?;
-            let mut inputs = [data].into_iter().chain(&options.eval_data).filter_map(Dataset::path);
+            let mut inputs = [data].into_iter().chain(&options.eval_data).flat_map(|data| data.arrays.files());
             inputs.try_for_each(|input| qat_store::ensure_distinct(metrics, input))?;
+            Staging::default().create(metrics)?;
         }
         Ok(checkpoint)
     }
