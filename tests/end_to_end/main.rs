@@ -2,6 +2,7 @@
 
 mod api;
 mod bad_input;
+mod batch_of_one;
 mod commands;
 mod corpus;
 mod losses;

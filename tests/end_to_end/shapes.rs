@@ -37,10 +37,11 @@ fn a_baked_batch_size_trains_at_another_and_exports_as_it_was() {
 
 #[test]
 fn a_model_that_needs_batch_1_runs_sample_by_sample() {
-    let centred = |mean: &str| [node(mean), node("c = Sub x m"), node("flat = Flatten c")];
-    let mut per_sample = classifier(&centred("m = ReduceMean x axes"), None);
+    let centred =
+        |mean: &str, keep: i64| [node(mean).with("keepdims", keep), node("c = Sub x m"), node("flat = Flatten c")];
+    let mut per_sample = classifier(&centred("m = ReduceMean x axes", 1), None);
     per_sample.graph.set_constant("axes", Tensor::vector(&[1, 2]));
-    let (opened, results) = step(&classifier(&centred("m = ReduceMean x"), Some(1)));
+    let (opened, results) = step(&classifier(&centred("m = ReduceMean x", 0), Some(1)));
     assert!(opened.summary.notices.iter().any(|notice| notice.contains("one sample at a time")));
     assert_close("the step", &results, &step(&per_sample).1, 1e-5, 0.0);
 }

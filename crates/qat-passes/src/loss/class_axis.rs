@@ -48,6 +48,11 @@ fn carried(site: &Site, index: usize, axis: usize, output: &[Dim]) -> Option<usi
         _ if index > 0 && !node.is("Concat") => None,
         Role::Reshape => reshaped_axis(input, axis, output),
         _ if node.is("Transpose") => reshape::permutation(site).ok()?.iter().position(|&from| from == axis),
+        _ if node.is("GatherND") => {
+            let indexed =
+                usize::try_from(node.int("batch_dims").unwrap_or(0)).ok()? + (*site.input(1).shape.last()?)?;
+            (axis >= indexed).then(|| axis + output.len() - input.len())
+        }
         _ if input.len() == output.len() => Some(axis),
         _ if node.is("Gather") => match axis.cmp(&site.axis(0).ok()?) {
             std::cmp::Ordering::Less => Some(axis),

@@ -1,11 +1,14 @@
 //! Lets a model that was exported at one batch size take any.
 //!
 //! The graph is followed at its own batch size and at a multiple of it. The axis that grows is where the samples
-//! are. Sizes that should have grown are rewritten, and any node that might mix samples stops the attempt.
+//! are. Sizes that should have grown are rewritten, and any node that might mix samples stops the attempt,
+//! unless the model takes one sample and the node can run on a stack of them.
+
+mod stacked;
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use qat_graph::operators::{self, Role};
 use qat_graph::{Builder, Extent, Fact, Facts, Graph, Node, Site, Tensor};
 
@@ -26,10 +29,14 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
 
     // Declaring the batch axis dynamic after the export leaves the 1 in the graph.
     let grows = |facts: Facts| graph.output_names().iter().any(|name| facts[name].shape.first() != Some(&Some(1)));
-    if first.size().is_none() && probe::facts(graph, Some(GROWTH), size).is_some_and(grows) {
+    let as_declared = first.size().is_none().then(|| probe::facts(graph, Some(GROWTH), size)).flatten();
+    // A graph that takes a longer first axis as it is may work along it on purpose.
+    let takes_one_sample = batch == 1 && as_declared.is_none();
+    if as_declared.is_some_and(grows) {
         return (graph.clone(), None);
     }
-    match Rewriter::run(graph, batch, size, &base) {
+    let fixed = if takes_one_sample { &with_batch_size(graph.clone(), &Extent::Fixed(1)) } else { graph };
+    match Rewriter::run(fixed, batch, size, &base) {
         Ok(freed) => (freed, None),
         Err(_) if first.size().is_none() => (graph.clone(), None),
         Err(reason) => {
@@ -43,6 +50,12 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
     }
 }
 
+fn with_batch_size(mut graph: Graph, size: &Extent) -> Graph {
+    let shapes = graph.inputs.iter_mut().chain(&mut graph.outputs).flat_map(|info| &mut info.shape);
+    shapes.flat_map(|shape| shape.first_mut()).for_each(|extent| extent.clone_from(size));
+    graph
+}
+
 /// Where the samples are in a tensor: along `axis`, whose size is `outer` times the batch size times what is left.
 #[derive(Clone, Copy, PartialEq)]
 struct Place {
@@ -50,9 +63,14 @@ struct Place {
     outer: usize,
 }
 
+impl Place {
+    const FIRST: Self = Self { axis: 0, outer: 1 };
+}
+
 struct Rewriter<'a> {
     batch: usize,
-    /// The facts as declared, at the model's batch size, and at the larger one.
+    /// The facts at the model's batch size: as declared, and with made-up sizes for the other axes that vary.
+    /// Then those at the larger batch size.
     declared: Facts,
     base: &'a Facts,
     grown: Facts,
@@ -60,7 +78,7 @@ struct Rewriter<'a> {
     /// The values that are computed from the samples, and not only from their number.
     from_data: HashSet<String>,
     b: Builder,
-    first_input: &'a str,
+    graph: &'a Graph,
     nodes: Vec<Node>,
 }
 
@@ -72,10 +90,10 @@ impl<'a> Rewriter<'a> {
             declared: Facts::of(graph)?,
             base,
             grown: probe::sources(graph, batch.checked_mul(GROWTH), size).context("its inputs have no shapes")?,
-            places: inputs().map(|name| (name, Place { axis: 0, outer: 1 })).collect(),
+            places: inputs().map(|name| (name, Place::FIRST)).collect(),
             from_data: inputs().collect(),
             b: Builder::beside(graph),
-            first_input: &graph.inputs[0].name,
+            graph,
             nodes: Vec::new(),
         };
         for node in &graph.nodes {
@@ -83,22 +101,77 @@ impl<'a> Rewriter<'a> {
             rewriter.add(node).with_context(|| node.describe())?;
         }
         for name in graph.output_names() {
-            let is_first = rewriter.places.get(name) == Some(&Place { axis: 0, outer: 1 });
+            let is_first = rewriter.places.get(name) == Some(&Place::FIRST);
             ensure!(is_first && base[name].shape[0] == Some(batch), "the output '{name}' has no batch axis");
         }
-        let mut freed = with_nodes(graph, rewriter.nodes);
-        for info in freed.inputs.iter_mut().chain(&mut freed.outputs) {
-            info.shape
-                .iter_mut()
-                .flat_map(|shape| shape.first_mut())
-                .for_each(|extent| *extent = Extent::Named("batch".into()));
-        }
+        let mut freed = with_batch_size(with_nodes(graph, rewriter.nodes), &Extent::Named("batch".into()));
         freed.prune();
         Facts::of(&freed)?;
         Ok(freed)
     }
 
     fn add(&mut self, source: &Node) -> Result<()> {
+        let reads_samples = source.inputs.iter().any(|name| self.places.contains_key(name));
+        if self.takes_one_sample() && reads_samples && source.is_any(&["Shape", "Size"]) {
+            self.write_sizes_of_one_sample(source);
+            return self.keep_written();
+        }
+        let kept = self.nodes.len();
+        let Err(reason) = self.add_in_place(source) else { return Ok(()) };
+        self.nodes.truncate(kept);
+        self.b.take_nodes();
+        if !self.takes_one_sample() || self.write_stacked(source).and_then(|()| self.keep_written()).is_err() {
+            return Err(reason);
+        }
+        for name in source.outputs.iter().filter(|name| !name.is_empty()) {
+            self.places.insert(name.clone(), Place::FIRST);
+            self.from_data.insert(name.clone());
+        }
+        Ok(())
+    }
+
+    /// Then whatever the graph computes belongs to one sample, and can be done for each.
+    fn takes_one_sample(&self) -> bool {
+        self.declared[&self.graph.inputs[0].name].shape[0] == Some(1)
+    }
+
+    fn keep_written(&mut self) -> Result<()> {
+        for node in self.b.take_nodes() {
+            self.grown.infer(&node).map_err(|_| anyhow!("its shapes fit one batch size only"))?;
+            self.nodes.push(node);
+        }
+        Ok(())
+    }
+
+    /// Positions, masks and divisors that a model computes from sizes must stay those of one sample.
+    fn write_sizes_of_one_sample(&self, source: &Node) {
+        let (b, x, output) = (&self.b, source.inputs[0].as_str(), &source.outputs[0]);
+        if let Some(sizes) = self.declared.value(output) {
+            return b.define(output, &b.constant(sizes.clone()));
+        }
+        let size = |(axis, known): (usize, &Option<usize>)| match known {
+            Some(size) => b.indices([*size]),
+            None if axis == self.places[x].axis => b.div(&b.dim(x, axis as i64), &self.count()),
+            None => b.dim(x, axis as i64),
+        };
+        let sizes: Vec<String> = self.declared[x].shape.iter().enumerate().map(size).collect();
+        let shape = b.concat(&sizes.iter().map(String::as_str).collect::<Vec<_>>(), 0);
+        let result = if source.is("Size") {
+            b.reduce("ReduceProd", &shape, &[], false)
+        } else {
+            let [start, end] = [("start", 0), ("end", i64::MAX)].map(|(name, all)| source.int(name).unwrap_or(all));
+            b.op("Slice", &[&shape, &b.ints(&[start]), &b.ints(&[end])])
+        };
+        b.define(output, &result);
+    }
+
+    /// The number of samples, as a vector of length 1.
+    fn count(&self) -> String {
+        self.b.dim(&self.graph.inputs[0].name, 0)
+    }
+
+    /// Adds a node that leaves the samples along the axis where they are.
+    fn add_in_place(&mut self, source: &Node) -> Result<()> {
         let site = self.base.site(source);
         let reads_data =
             !source.is_any(&["Shape", "Size"]) && source.inputs.iter().any(|name| self.from_data.contains(name));
@@ -108,10 +181,8 @@ impl<'a> Rewriter<'a> {
         } else if reads_data {
             self.rewrite_other(&mut node)?;
         }
-        for part in self.b.take_nodes().into_iter().chain([node.clone()]) {
-            self.grown.infer(&part)?;
-            self.nodes.push(part);
-        }
+        self.b.push(node);
+        self.keep_written()?;
 
         let mut outers = source.inputs.iter().filter_map(|name| self.places.get(name)).map(|place| place.outer);
         let outer = outers.next().unwrap_or(1);
@@ -123,10 +194,17 @@ impl<'a> Rewriter<'a> {
             match changed[..] {
                 [] if !reads_data => {}
                 [axis] if after[axis] == before[axis] * GROWTH && expected.is_none_or(|place| place.axis == axis) => {
+                    // Joining, repeating or resizing along their axis would reorder or blend the samples.
+                    let keeps_length = |input: &String| {
+                        self.places.get(input).is_none_or(|at| self.base[input].shape[at.axis] == Some(before[axis]))
+                    };
+                    ensure!(expected.is_some() || source.inputs.iter().all(keeps_length), "it may mix samples");
                     self.places.insert(name.clone(), expected.unwrap_or(Place { axis, outer }));
                 }
                 _ => bail!("it may mix samples"),
             }
+            let is_late = self.places.get(name).is_some_and(|&place| place != Place::FIRST);
+            ensure!(!is_late || self.graph.outputs.iter().all(|info| info.name != *name), "its samples are not first");
             if reads_data {
                 self.from_data.insert(name.clone());
             }
@@ -155,9 +233,15 @@ impl<'a> Rewriter<'a> {
 
     /// The sizes in `shape`, with the one at `axis` in proportion to the batch.
     fn in_proportion(&self, shape: &str, rank: usize, axis: usize) -> String {
-        let (b, at_axis) = (&self.b, self.b.indices((0..rank).map(|at| usize::from(at == axis))));
-        let per_sample = b.div(&b.mul(shape, &at_axis), &b.indices([self.batch]));
-        b.add(shape, &b.mul(&per_sample, &b.sub(&b.dim(self.first_input, 0), &b.indices([self.batch]))))
+        let b = &self.b;
+        let size = |at: usize| {
+            let size = b.gather(shape, &b.indices([at]), 0);
+            let grown = || b.div(&b.mul(&size, &self.count()), &b.indices([self.batch]));
+            // A size of -1 stays.
+            if at == axis { b.op("Max", &[&grown(), &b.ints(&[-1])]) } else { size.clone() }
+        };
+        let sizes: Vec<String> = (0..rank).map(size).collect();
+        b.concat(&sizes.iter().map(String::as_str).collect::<Vec<_>>(), 0)
     }
 
     /// Makes a reshaping node carry the samples, and returns where they end up.
@@ -170,7 +254,9 @@ impl<'a> Rewriter<'a> {
             (output[axis] % (outer * self.batch) == 0).then_some(Place { axis, outer })
         };
         let places: Vec<Place> = (0..output.len()).filter_map(place_at).collect();
-        let unchanged = self.grown.outputs_of(node).ok().and_then(|facts| facts[0].sizes().ok());
+        // A node that picks the one sample there is may pick in another order among several.
+        let is_view = operators::role(node) == Role::Reshape;
+        let unchanged = self.grown.outputs_of(node).ok().filter(|_| is_view).and_then(|facts| facts[0].sizes().ok());
         let grows_at = |place: &&Place| {
             let grown = (0..output.len()).map(|axis| output[axis] * if axis == place.axis { GROWTH } else { 1 });
             unchanged.as_ref().is_some_and(|unchanged| grown.eq(unchanged.iter().copied()))
@@ -184,7 +270,9 @@ impl<'a> Rewriter<'a> {
         // An axis of their own is best. Else samples join the axes before them if those after them stay as they are.
         let own_axis = places.iter().find(|place| output[place.axis] == self.batch && place.outer == 1);
         let keeps_rest = places.iter().find(|place| output[place.axis + 1..] == input[from.axis + 1..]);
-        let place = own_axis.or(keeps_rest).or(places.last()).context("it splits the batch")?;
+        // Layers compute along the last axis.
+        let before_last = places.iter().rfind(|place| place.axis + 1 < output.len());
+        let place = own_axis.or(keeps_rest).or(before_last).or(places.last()).context("it splits the batch")?;
         if grows_at(&place) {
             return Ok(*place);
         }
@@ -220,10 +308,8 @@ impl<'a> Rewriter<'a> {
             if let (false, Some(fact)) = (self.places.contains_key(name), self.base.get(name)) {
                 let (b, axis) = (&self.b, place.axis.min(fact.rank().saturating_sub(1)));
                 ensure!(fact.shape.get(axis) == Some(&Some(1)), "'{name}' holds values for a whole batch");
-                *name = b.op(
-                    "Expand",
-                    &[name, &b.concat(&[&b.dim(self.first_input, 0), &b.ints(&vec![1; fact.rank() - axis - 1])], 0)],
-                );
+                *name =
+                    b.op("Expand", &[name, &b.concat(&[&self.count(), &b.ints(&vec![1; fact.rank() - axis - 1])], 0)]);
             }
         }
         Ok(())
@@ -237,6 +323,12 @@ impl<'a> Rewriter<'a> {
             differs && !self.places.contains_key(name) && !node.is_any(&["Expand", "Resize"])
         };
         if node.inputs.iter().any(uses_count) {
+            return false;
+        }
+        // These pair each element of their indices with a place in their first input.
+        if node.is_any(&["GatherElements", "ScatterElements"])
+            && !node.inputs.iter().all(|x| self.places.contains_key(x))
+        {
             return false;
         }
         let Some(Place { axis, .. }) = self.places.get(site.name(0)).copied() else { return true };
@@ -302,12 +394,9 @@ mod tests {
 
     #[test]
     fn a_graph_that_would_mix_samples_keeps_its_batch_size() {
-        for nodes in [
-            vec![node("y = Softmax x").with("axis", 0)],
-            vec![node("m = ReduceMean x"), node("y = Sub x m")],
-            vec![node("r = Reshape x rows"), node("s = Softmax r").with("axis", 0), node("y = Reshape s whole")],
-            vec![node("n = Size x"), node("f = Cast n").with("to", 1), node("y = Div x f")],
-        ] {
+        for nodes in
+            [vec![node("m = ReduceMean x").with("keepdims", 0), node("y = Sub x m")], vec![node("y = CumSum x zero")]]
+        {
             let (notice, shape) = freed(&nodes);
             assert!(shape.is_none() && notice.unwrap().starts_with("the model is tied to batch size 1"));
         }
