@@ -8,6 +8,7 @@ mod corpus;
 mod losses;
 mod mishaps;
 mod operator_page;
+mod quantizer_forms;
 mod quantizer_traps;
 mod shapes;
 mod support;

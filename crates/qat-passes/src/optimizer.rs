@@ -67,7 +67,7 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
     for &Parameter { name, shape, scale_limit } in parameters {
         let is_scale = scale_limit.is_some();
         b.enter(name);
-        let state: Vec<String> = state.iter().map(|suffix| b.fresh(&format!("{name}_{suffix}"))).collect();
+        let state: Vec<String> = state.iter().map(|suffix| state_name(&b, &format!("{name}_{suffix}"))).collect();
         let decay = if is_scale { 0.0 } else { options.weight_decay.unwrap_or(default_decay) };
         let attributes = match options.kind {
             OptimizerKind::AdamW => vec![("beta1", 0.9), ("beta2", 0.999), ("epsilon", 1e-8), ("weight_decay", decay)],
@@ -98,6 +98,16 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
     }
     graph.nodes = b.take_nodes();
     Ok(graph)
+}
+
+/// A free name that is also free as an output, and reserves both.
+fn state_name(b: &Builder, stem: &str) -> String {
+    loop {
+        let name = b.fresh(stem);
+        if b.fresh(&next_name(&name)) == next_name(&name) {
+            return name;
+        }
+    }
 }
 
 fn check(options: &OptimizerOptions) -> Result<()> {
@@ -135,6 +145,8 @@ mod tests {
         assert_eq!((inputs.join(" "), outputs.join(" ")), ("learning_rate step w w_grad".into(), "w_next".into()));
         let (_, outputs) = interface(&OptimizerOptions::default(), &["w", "w_exp_avg"]).unwrap();
         assert_eq!(outputs, ["w_next", "w_exp_avg_2_next", "w_exp_avg_sq_next"]);
+        let (_, outputs) = interface(&OptimizerOptions::default(), &["w", "w_exp_avg_next"]).unwrap();
+        assert_eq!(outputs[1], "w_exp_avg_2_next");
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! The passes in their order.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
-use qat_graph::{Facts, Graph, Model, Tensor, ValueInfo};
+use qat_graph::{DType, Facts, Graph, Model, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::backward::differentiate;
@@ -13,7 +13,10 @@ use crate::loss::{Head, LOSS, LossKind, LossOptions, add_loss};
 use crate::normalize::{Unsupported, normalize, to_inference_mode};
 use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, optimizer_graph};
 use crate::parameters::{Selection, Usage, classify};
-use crate::quantizers::{Limits, Origin, Quantizer, Ties, fuse, keep_reduced_range, resolve_zero_points, tie_scales};
+use crate::quantizers::{
+    Fused, Limits, Origin, Quantizer, Ties, dequantize_output, fuse, keep_reduced_range, resolve_zero_points,
+    scale_names, tie_scales,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -39,6 +42,9 @@ pub struct Description {
     pub parameters: Vec<String>,
     pub quantizers: Vec<Quantizer>,
     pub ties: Ties,
+    /// Whether the int8 weights train within a narrower range than the model enforces.
+    #[serde(default)]
+    pub reduced_range: bool,
     /// Decisions that the user should know of.
     pub notices: Vec<String>,
 }
@@ -58,8 +64,21 @@ pub fn inference_graph(model: &Model) -> Result<Graph> {
 
 /// [`inference_graph`] with a loss.
 pub fn scoring_graph(model: &Model, loss: &LossOptions) -> Result<(Graph, Vec<Head>)> {
+    let real = with_real_output(model, loss);
+    let (model, loss) = real.as_ref().map_or((model, loss), |(model, loss)| (model, loss));
     let (graph, heads) = add_loss(&fuse(&resolve_zero_points(&normalize(model)?.graph)?)?.graph, loss)?;
     Ok((expand_composites(&graph)?, heads))
+}
+
+/// If the loss would read quantized integers, a model and options with which it reads what they stand for.
+fn with_real_output(model: &Model, loss: &LossOptions) -> Option<(Model, LossOptions)> {
+    let output = match loss.on.as_slice() {
+        [] => &model.graph.outputs.first()?.name,
+        [only] => only,
+        _ => return None,
+    };
+    let (model, real) = dequantize_output(model, output)?;
+    Some((model, LossOptions { on: vec![real], ..loss.clone() }))
 }
 
 /// The fused model, and what in it would train. It has no loss yet.
@@ -87,14 +106,16 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     let reduced = keep_reduced_range(&fused);
 
     let selection = Selection::new(&options.train, &options.freeze);
-    let fixed = resolved.fixed_scales.iter().chain(&normalized.unwritable).map(String::as_str).collect();
+    let of_tables = if options.learn_scales { scales_of_tables(&fused, &normalized.hoisted)? } else { Vec::new() };
+    let fixed =
+        resolved.fixed_scales.iter().chain(&normalized.unwritable).chain(&of_tables).map(String::as_str).collect();
     let (limits, learn) = (Limits { fixed, source_names: &normalized.source_names }, |scale: &str| {
         options.learn_scales && !selection.is_frozen(scale)
     });
     let tied = tie_scales(reduced.as_ref().unwrap_or(&fused), &resolved.graph, &limits, learn)?;
 
     let scales: Vec<&str> = tied.quantizers.iter().map(|quantizer| quantizer.scale.as_str()).collect();
-    let is_scale: HashSet<&str> = scales.iter().copied().collect();
+    let is_scale: HashSet<&str> = scale_names(&resolved.graph).collect();
     let (unwritable, constants): (Vec<_>, Vec<_>) = (classify(&tied.graph, &normalized.hoisted)?.into_iter())
         .filter(|(name, _)| !is_scale.contains(name.as_str()))
         .partition(|(name, _)| normalized.unwritable.contains(name));
@@ -105,6 +126,9 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     notices.extend(
         lost.map(|name| format!("weights inside a function, such as '{name}', cannot be exported and do not train")),
     );
+    notices.extend(fused.without_master.first().map(|name| {
+        format!("integer weights such as '{name}' do not train, as they are reworked before their DequantizeLinear")
+    }));
     for (applies, notice) in [
         (tied.quantizers.is_empty(), "the model has no quantizers, so it trains in float"),
         (switched.is_some(), "layers that were exported in training mode train and export in inference mode"),
@@ -117,11 +141,19 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
         parameters,
         quantizers: tied.quantizers,
         ties: tied.ties,
+        reduced_range: reduced.is_some(),
         notices,
         ..Description::default()
     };
     let checkpoint = initial_checkpoint(&tied.graph, &constants, &description);
     Ok(Prepared { graph: tied.graph, checkpoint, description, capped: tied.capped })
+}
+
+/// The scales of quantized scalars, masks and tables. Learning one would change a constant that must not train.
+fn scales_of_tables(fused: &Fused, hoisted: &HashSet<String>) -> Result<Vec<String>> {
+    let usages: HashMap<String, Usage> = classify(&fused.graph, hoisted)?.into_iter().collect();
+    let is_table = |q: &&Quantizer| q.spec.dtype != DType::Int32 && usages.get(&q.tensor) == Some(&Usage::Fixed);
+    Ok(fused.quantizers.iter().filter(is_table).map(|quantizer| quantizer.scale.clone()).collect())
 }
 
 fn refuse(nodes: &[String], advice: &str) -> Result<(), Unsupported> {
@@ -141,11 +173,18 @@ fn initial_checkpoint(
         stored.extend([&quantizer.scale, &quantizer.zero_point]);
         stored.extend((quantizer.origin == Origin::IntegerWeight).then_some(&quantizer.tensor));
     }
+    stored.extend(description.ties.biases.iter().map(|tie| &tie.input_scale));
     let entries = graph.initializers.iter().filter(|(name, _)| stored.contains(name));
     entries.map(|(name, stored)| (name.clone(), stored.tensor.clone())).collect()
 }
 
 pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
+    if let Some((model, loss)) = with_real_output(model, &options.loss) {
+        let notice = format!("the output is quantized, so the loss reads its real values, '{}'", loss.on[0]);
+        let mut artifacts = generate(&model, &Options { loss, ..options.clone() })?;
+        artifacts.description.notices.push(notice);
+        return Ok(artifacts);
+    }
     let Prepared { graph, checkpoint, mut description, capped } = prepare(model, options)?;
     let (mut graph, heads) = add_loss(&graph, &options.loss)?;
     if let ([head], true) = (heads.as_slice(), options.loss.on.is_empty() && model.graph.outputs.len() > 1) {

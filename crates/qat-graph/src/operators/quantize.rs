@@ -85,10 +85,23 @@ fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
         return Ok(gradients.remove(0));
     }
     // LSQ divides by the root of the top level times the elements under one scale, counted in one sample.
-    let per_scale = g.div(&g.count(g.x(0)), &g.count(g.x(1)));
-    let per_sample = g.samples.as_ref().map_or(per_scale.clone(), |samples| g.div(&per_scale, samples));
-    let top_level = QuantSpec::of_fake_quant(g.site.node)?.max.max(1.0);
-    Ok(g.div(&gradients[1], &g.op("Sqrt", &[&g.scaled(&per_sample, top_level)])))
+    let spec = QuantSpec::of_fake_quant(g.site.node)?;
+    let elements = match spec.axis.filter(|_| spec.block_size > 0) {
+        Some(axis) => block_lengths(g, spec, axis as i64),
+        None => {
+            let per_scale = g.div(&g.count(g.x(0)), &g.count(g.x(1)));
+            g.samples.as_ref().map_or(per_scale.clone(), |samples| g.div(&per_scale, samples))
+        }
+    };
+    Ok(g.div(&gradients[1], &g.op("Sqrt", &[&g.scaled(&elements, spec.max.max(1.0))])))
+}
+
+/// How many elements each block holds, shaped to broadcast over the scale. The last block may be short.
+fn block_lengths(g: &Backward, spec: QuantSpec, axis: i64) -> String {
+    let size = g.int(spec.block_size as i64);
+    let remaining = g.sub(&g.dim(g.x(0), axis), &g.mul(&g.range(&g.dim(g.x(1), axis)), &size));
+    let lengths = g.cast(&g.op("Min", &[&remaining, &size]), DType::Float32);
+    spread(g, &QuantSpec { block_size: 0, ..spec }, &lengths, g.x(0))
 }
 
 /// Shapes a scale or zero point so that it broadcasts over `x`.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use qat_graph::operators::quantize::linear_spec;
-use qat_graph::{Encoding, Facts, Links, Model, Stored};
+use qat_graph::{Encoding, Facts, Links, Model, Stored, ValueInfo};
 
 use crate::normalize::normalize;
 use crate::quantizers::resolve_zero_points;
@@ -28,6 +28,10 @@ pub fn fold_weights(source: &Model) -> Result<Model> {
             source.graph.initializers.get(&node.inputs[0]).is_some_and(|s| s.encoding == Encoding::External);
         let encoding = if was_external { Encoding::External } else { Encoding::Raw };
         let levels = linear_spec(&site)?.quantize(weight, scale, zero_point);
+        // Before IR version 4, every initializer is also an input.
+        if source.ir_version < 4 {
+            model.graph.inputs.push(ValueInfo::fixed(name, levels.dtype(), levels.shape()));
+        }
         model.graph.initializers.insert(name.clone(), Stored { encoding, ..levels.into() });
         folded.insert(name.as_str());
     }
@@ -66,9 +70,12 @@ mod tests {
         ];
         let mut source = graph(&[2], &constants, nodes.map(node));
         source.inputs.push(ValueInfo::fixed("w", DType::Float32, &[1, 2]));
-        let graph = fold_weights(&model(source, 13)).unwrap().graph;
+        let graph = fold_weights(&model(source.clone(), 13)).unwrap().graph;
         assert_eq!(operators(&graph), ["DequantizeLinear", "QuantizeLinear", "DequantizeLinear", "MatMul"]);
         assert_eq!(graph.constant("wq"), Some(&integers(DType::UInt8, &[2, 1], &[3, 255])));
         assert_eq!((graph.constant("w"), graph.inputs.len()), (None, 1));
+
+        let graph = fold_weights(&Model { ir_version: 3, ..model(source, 10) }).unwrap().graph;
+        assert_eq!(graph.inputs[1..], [ValueInfo::fixed("wq", DType::UInt8, &[2, 1])]);
     }
 }

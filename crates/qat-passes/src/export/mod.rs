@@ -12,7 +12,7 @@ use qat_graph::{Model, QuantSpec, Tensor};
 
 use crate::normalize::to_inference_mode;
 use crate::pipeline::Description;
-use crate::quantizers::{Origin, Quantizer};
+use crate::quantizers::{Origin, Quantizer, has_reduced_range};
 pub use fold::fold_weights;
 use sources::Sources;
 pub(crate) use sources::writable_constants;
@@ -22,6 +22,9 @@ pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<S
     let mut exporter = Exporter { sources: Sources::new(&mut model.graph), description, values: checkpoint.clone() };
     exporter.check_and_round()?;
     exporter.make_room_for_biases()?;
+    if description.reduced_range {
+        exporter.clamp_reduced_weights()?;
+    }
 
     for (name, value) in exporter.values.iter().filter(|(_, value)| value.dtype().is_float()) {
         if exporter.sources.original(name).is_some_and(|original| original.dtype().is_float()) {
@@ -87,13 +90,31 @@ impl Exporter<'_> {
         Ok(())
     }
 
+    /// The model's own Q would let a float weight out of the reduced range that it trained in.
+    fn clamp_reduced_weights(&mut self) -> Result<()> {
+        let is_reduced = |q: &&Quantizer| q.origin == Origin::FloatWeight && has_reduced_range(&q.spec);
+        for quantizer in self.description.quantizers.iter().filter(is_reduced) {
+            let Quantizer { tensor: name, spec, .. } = quantizer;
+            let (weight, scale, zero_point) =
+                (self.value(name)?, self.value(&quantizer.scale)?, self.value(&quantizer.zero_point)?);
+            check_shapes(quantizer, weight, [scale, zero_point])?;
+            let stored = self.sources.like(name, weight).unwrap_or_else(|| weight.clone());
+            let (scale, zero_point, whole) = (scale.to_f32(), zero_point.to_f32(), QuantSpec::per_tensor(spec.dtype)?);
+            let clamp = |(value, at): (f32, usize)| {
+                let [level, free] = [spec, &whole].map(|spec| spec.level(value, scale[at], zero_point[at]));
+                if level == free { value } else { (level - zero_point[at]) * scale[at] }
+            };
+            let values = stored.into_f32().into_iter().zip(spec.scale_positions(weight.shape())).map(clamp).collect();
+            let clamped = Tensor::from_f32(weight.shape(), values);
+            self.values.insert(name.clone(), clamped);
+        }
+        Ok(())
+    }
+
     /// A weight as integers. An untouched one keeps those that it had: above 2²⁴ a float cannot give them back.
     fn levels(&self, quantizer: &Quantizer, scale: &Tensor) -> Result<Tensor> {
         let (master, zero_point) = (self.value(&quantizer.tensor)?, self.value(&quantizer.zero_point)?);
-        let dims = |tensor: &Tensor| tensor.shape().iter().copied().map(Some).collect::<Vec<_>>();
-        for parameter in [scale, zero_point] {
-            quantizer.spec.check_shapes(&dims(master), &dims(parameter)).with_context(|| quantizer.tensor.clone())?;
-        }
+        check_shapes(quantizer, master, [scale, zero_point])?;
         // Any Clip on the integers is still in the model, and other readers may clip differently.
         let whole = QuantSpec::per_tensor(quantizer.spec.dtype)?;
         let is_shared =
@@ -104,6 +125,12 @@ impl Exporter<'_> {
         let unchanged = original.filter(|original| spec.dequantize(original, scale, zero_point) == *master);
         Ok(unchanged.unwrap_or_else(|| spec.quantize(master, scale, zero_point)))
     }
+}
+
+fn check_shapes(quantizer: &Quantizer, weight: &Tensor, parameters: [&Tensor; 2]) -> Result<()> {
+    let dims = |tensor: &Tensor| tensor.shape().iter().copied().map(Some).collect::<Vec<_>>();
+    let check = |parameter| quantizer.spec.check_shapes(&dims(weight), &dims(parameter));
+    parameters.into_iter().try_for_each(check).with_context(|| quantizer.tensor.clone())
 }
 
 #[cfg(test)]

@@ -6,11 +6,12 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use qat_graph::operators::moves_elements;
 use qat_graph::operators::quantize::{linear_spec, spread};
 use qat_graph::{Builder, DType, Facts, Graph, Links, Node, QuantSpec, Tensor};
 
+use super::float_levels::FloatLevels;
 use super::trace::Trace;
 use super::{LINEAR, Origin, Quantizer, WithZeroPoints};
 use crate::rewrite::rewrite_nodes;
@@ -21,6 +22,8 @@ pub struct Fused {
     pub quantizers: Vec<Quantizer>,
     /// One line for each place where the model computes with quantized integers, which no gradient can cross.
     pub integer_paths: Vec<String>,
+    /// The integer constants that are dequantized but got no float master, and so cannot train.
+    pub without_master: Vec<String>,
 }
 
 pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
@@ -37,27 +40,23 @@ pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
         links: &links,
         quantizers: Vec::new(),
         by_source: HashMap::new(),
+        floats: FloatLevels::default(),
     };
 
-    let (mut quantized, mut integer_paths) = (HashSet::new(), Vec::new());
+    let mut integer_paths = IndexSet::new();
     let mut graph = rewrite_nodes(source, |node, b| {
-        let mut outputs = node.outputs.iter().filter(|name| !name.is_empty());
         if let Some((_, trace)) = traces.get(node.outputs[0].as_str()) {
-            if let Some(maker) = links.producer(trace.source).filter(|maker| !maker.is("QuantizeLinear"))
-                && quantized.contains(trace.source)
-            {
-                integer_paths.push(format!("{} computes with quantized integers", maker.describe()));
+            if let Some(maker) = links.producer(trace.source).filter(|_| fuser.floats.is_lost(trace.source)) {
+                integer_paths.insert(format!("{} computes with quantized integers", maker.describe()));
             }
-            return fuser.dequantize(node, trace, b);
-        }
-        let reads_levels = node.inputs.iter().any(|name| quantized.contains(name)) && !node.is_any(&["Shape", "Size"]);
-        if node.is("QuantizeLinear") || reads_levels && !outputs.any(|name| facts[name].dtype.is_float()) {
-            quantized.extend(node.outputs.iter().cloned());
-        }
-        if node.is("QuantizeLinear") {
+            fuser.dequantize(node, trace, b)?;
+        } else if node.is("QuantizeLinear") {
             let side = fuser.side(node)?;
-            b.define(&node.outputs[0], &b.cast(&fuser.levels(&side, b), side.spec.dtype));
+            let levels = fuser.levels(&side, b);
+            b.define(&node.outputs[0], &b.cast(&levels, side.spec.dtype));
+            fuser.floats.start(&node.outputs[0], levels);
         } else {
+            fuser.floats.follow(node, &facts, b);
             b.push(node.clone());
         }
         Ok(())
@@ -74,9 +73,12 @@ pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
         }
     }
     graph.prune();
+    let roots = traces.values().map(|(_, trace)| links.trace_back(trace.source, |node| !node.is_any(&LINEAR)).0);
+    let is_integer_table = |name: &&str| graph.constant(name).is_some_and(|t| t.len() > 1 && !t.dtype().is_float());
+    let without_master = roots.filter(is_integer_table).map(str::to_owned).collect();
     let (mut unlisted, mut quantizers) = (graph.defined_names().collect::<HashSet<_>>(), fuser.quantizers);
     quantizers.retain(|quantizer| unlisted.remove(quantizer.output.as_str()));
-    Ok(Fused { graph, quantizers, integer_paths })
+    Ok(Fused { graph, quantizers, integer_paths: integer_paths.into_iter().collect(), without_master })
 }
 
 /// How a float tensor becomes levels.
@@ -123,6 +125,7 @@ struct Fuser<'a> {
     quantizers: Vec<Quantizer>,
     /// The quantizers made so far for the output of each QuantizeLinear.
     by_source: HashMap<&'a str, Vec<usize>>,
+    floats: FloatLevels,
 }
 
 impl<'a> Fuser<'a> {
@@ -136,11 +139,12 @@ impl<'a> Fuser<'a> {
         let Some(mut side) =
             quantize.map(|node| self.side(node)).transpose()?.or(self.masters.get(trace.source).copied())
         else {
-            b.define(y, &self.rescale(node, &b.cast(&node.inputs[0], DType::Float32), b)?);
+            let levels = self.floats.get(&node.inputs[0]).cloned();
+            b.define(y, &self.rescale(node, &levels.unwrap_or_else(|| b.cast(&node.inputs[0], DType::Float32)), b)?);
             return Ok(());
         };
         (side.spec.min, side.spec.max) = (own.spec.min, own.spec.max);
-        let moved = |start: String| trace.moves.iter().fold(start, |x, node| b.redo(node, &x));
+        let moved = |start: String| trace.redo_moves(start, b);
         let same = |a: &str, b: &str| {
             let values = self.facts.value(a).zip(self.facts.value(b));
             a == b || values.is_some_and(|(a, b)| a.to_f32() == b.to_f32())

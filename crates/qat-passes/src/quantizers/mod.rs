@@ -1,6 +1,8 @@
 //! From QuantizeLinear and DequantizeLinear to FakeQuant: zero points, fusion, and the ties between scales.
 
+mod float_levels;
 mod fuse;
+mod integer_output;
 mod reduced_range;
 mod ties;
 mod trace;
@@ -10,9 +12,10 @@ use qat_graph::QuantSpec;
 use serde::{Deserialize, Serialize};
 
 pub use fuse::{Fused, fuse};
-pub use reduced_range::keep_reduced_range;
+pub use integer_output::dequantize_output;
+pub use reduced_range::{has_reduced_range, keep_reduced_range};
 pub use ties::{BiasTie, Limits, Tied, Ties, tie_scales};
-pub use zero_points::{WithZeroPoints, resolve_zero_points};
+pub use zero_points::{WithZeroPoints, resolve_zero_points, scale_names};
 
 /// One FakeQuant, and where it came from. Part of the artifact format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

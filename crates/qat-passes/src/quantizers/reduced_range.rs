@@ -3,11 +3,15 @@
 //! Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which weights beyond ±64 can overflow. The model
 //! does not record the choice, but its weights show it: each one peaks at the narrower limit.
 
-use qat_graph::{DType, QuantSpec};
+use qat_graph::{DType, Links, Node, QuantSpec};
 
 use super::{Fused, Origin, Quantizer};
 
 const LIMIT: f32 = 64.0;
+
+pub fn has_reduced_range(spec: &QuantSpec) -> bool {
+    (spec.dtype, spec.min, spec.max) == (DType::Int8, -LIMIT, LIMIT)
+}
 
 /// `None` if the model uses the whole range.
 pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
@@ -17,7 +21,13 @@ pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
         let is_matrix = fused.graph.constant(&quantizer.tensor).is_some_and(|tensor| tensor.shape().len() >= 2);
         quantizer.origin != Origin::Activation && is_matrix && (dtype, min, max) == (whole.dtype, whole.min, whole.max)
     };
+    let links = Links::new(&fused.graph);
     let peaks_at_limit = |quantizer: &Quantizer| {
+        // Export clamps a float weight, which no other reader may notice.
+        let is_alike = |(node, _): &(&Node, usize)| node.is("qat.FakeQuant") && node.inputs[1] == quantizer.scale;
+        if quantizer.origin == Origin::FloatWeight && !links.readers(&quantizer.tensor).iter().all(is_alike) {
+            return None;
+        }
         let [weight, scale, zero_point] =
             [&quantizer.tensor, &quantizer.scale, &quantizer.zero_point].map(|name| fused.graph.constant(name));
         let dims = |tensor: &qat_graph::Tensor| tensor.shape().iter().copied().map(Some).collect::<Vec<_>>();

@@ -11,7 +11,7 @@ use qat_graph::operators::moves_elements;
 use qat_graph::{Builder, DType, Graph, Links, Node, QuantSpec, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Fused, Origin, Quantizer};
+use super::{Fused, LINEAR, Origin, Quantizer, scale_names};
 use crate::rewrite::rewrite_nodes;
 
 /// What export needs in order to keep the ties. Part of the artifact format.
@@ -59,12 +59,13 @@ pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn
     let by_output = fused.quantizers.iter().map(|quantizer| (quantizer.output.as_str(), quantizer)).collect();
     let mut finder = Finder { links: &links, source: Links::new(source), by_output, leaders: IndexMap::new() };
     finder.join_equal_scales(&fused.quantizers);
-    let biases: Vec<_> = fused.quantizers.iter().flat_map(|bias| finder.bias_ties(bias)).collect();
+    let biases: Vec<_> = source.nodes.iter().flat_map(|node| finder.bias_ties(node)).collect();
     let mut pinned = finder.pinned_scales(&fused.quantizers, &biases, &limits.fixed);
     // A tie that export could not maintain holds as long as neither scale moves.
     let (mut biases, rigid): (Vec<_>, Vec<_>) = biases.into_iter().partition(|tie: &BiasTie| {
-        let bias = finder.by_output[tie.dequantized.as_str()];
-        !pinned.contains(tie.weight_scale.as_str())
+        let Some(bias) = finder.by_output.get(tie.dequantized.as_str()) else { return false };
+        bias.origin == Origin::IntegerWeight
+            && !pinned.contains(tie.weight_scale.as_str())
             && [&bias.tensor, &bias.scale].iter().all(|name| !limits.fixed.contains(name.as_str()))
             && limits.source_names.get(&tie.dequantized) == Some(&tie.dequantized)
             && limits.source_names.contains_key(&tie.reader)
@@ -127,12 +128,14 @@ impl<'a> Finder<'a> {
     }
 
     /// The quantizer that a value last went through, if it has only been moved since.
-    fn quantizer_before(&self, mut name: &'a str) -> Option<&'a Quantizer> {
-        let passes = |node: &Node| moves_elements(node) || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"]);
-        while let Some(node) = self.links.producer(name).filter(|node| passes(node)) {
-            name = &node.inputs[0];
-        }
-        self.by_output.get(name).copied()
+    fn quantizer_before(&self, name: &'a str) -> Option<&'a Quantizer> {
+        self.by_output.get(before_moves(self.links, name)).copied()
+    }
+
+    /// The scale that last dequantized a value, if it has only been moved since. Its DQ need not have been fused.
+    fn scale_before(&self, name: &'a str) -> Option<&'a str> {
+        let maker = self.source.producer(before_moves(&self.source, name));
+        maker.filter(|node| node.is("DequantizeLinear"))?.input(1)
     }
 
     fn join_equal_scales(&mut self, quantizers: &'a [Quantizer]) {
@@ -149,45 +152,49 @@ impl<'a> Finder<'a> {
         }
     }
 
-    /// The layers in which this quantizer is an int32 bias with the product scale.
-    fn bias_ties(&self, bias: &'a Quantizer) -> Vec<BiasTie> {
-        let is_direct = || self.source.producer(&bias.output).is_some();
-        if bias.spec.dtype != DType::Int32 || bias.origin != Origin::IntegerWeight || !is_direct() {
+    /// The layers in which this node of the source gives an int32 bias with the product scale.
+    fn bias_ties(&self, bias: &'a Node) -> Vec<BiasTie> {
+        let zero_point = bias.input(2).and_then(|name| self.source.graph.constant(name));
+        if !bias.is("DequantizeLinear") || zero_point.is_none_or(|value| value.dtype() != DType::Int32) {
             return Vec::new();
         }
         let tie = |&(reader, index): &(&'a Node, usize)| {
             let (mut user, mut index) = (reader, index);
             while moves_elements(user) || user.is("Cast") {
-                (user, index) = *self.links.readers(&user.outputs[0]).first()?;
+                (user, index) = *self.source.readers(&user.outputs[0]).first()?;
             }
             // The bias is the third input of a layer, or is added to a layer's output.
             let layer = match (user.is("Add"), index) {
                 (true, _) => {
-                    let quantized = |node: &Node| node.is_any(&["qat.FakeQuant", "Identity"]);
-                    self.links.producer(self.links.trace_back(&user.inputs[1 - index], quantized).0)?
+                    let quantizes = |node: &Node| node.is_any(&LINEAR) || node.is_any(&["Identity", "Cast", "Clip"]);
+                    self.source.producer(self.source.trace_back(&user.inputs[1 - index], quantizes).0)?
                 }
                 (false, 2) => user,
                 _ => return None,
             };
-            let (input, weight) = (self.quantizer_before(layer.input(0)?)?, self.quantizer_before(layer.input(1)?)?);
-            let [x, w, b] = [input, weight, bias].map(|quantizer| self.source.graph.constant(&quantizer.scale));
+            let (input, weight) = (self.scale_before(layer.input(0)?)?, self.scale_before(layer.input(1)?)?);
+            let [x, w, b] = [input, weight, &bias.inputs[1]].map(|scale| self.source.graph.constant(scale));
             let (x, w, b) = (x?, w?, b?);
             let factors = [1.0, layer.float("beta").unwrap_or(1.0)];
             Some(BiasTie {
-                dequantized: bias.output.clone(),
+                dequantized: bias.outputs[0].clone(),
                 reader: reader.outputs[0].clone(),
-                input_scale: self.leader(&input.scale).into(),
-                weight_scale: self.leader(&weight.scale).into(),
+                input_scale: self.leader(input).into(),
+                weight_scale: self.leader(weight).into(),
                 factor: factors.into_iter().find(|&factor| is_product(x, w, factor, b))?,
             })
         };
-        self.links.readers(&bias.output).iter().filter_map(tie).collect()
+        self.source.readers(&bias.outputs[0]).iter().filter_map(tie).collect()
     }
 
     /// The groups whose value must not change.
     fn pinned_scales(&self, quantizers: &'a [Quantizer], ties: &[BiasTie], fixed: &HashSet<&str>) -> HashSet<&'a str> {
         let tied: HashSet<_> = ties.iter().map(|tie| (tie.dequantized.as_str(), tie.reader.as_str())).collect();
-        let mut pinned = HashSet::new();
+        let is_spelled_out = |scale: &&str| {
+            self.links.readers(scale).iter().any(|(reader, index)| !reader.is("qat.FakeQuant") || *index != 1)
+        };
+        let mut pinned: HashSet<_> =
+            scale_names(self.source.graph).filter(is_spelled_out).map(|scale| self.leader(scale)).collect();
         for quantizer in quantizers {
             let is_tied = |(reader, _): &(&Node, usize)| tied.contains(&(&quantizer.output, &reader.outputs[0]));
             let is_free_int32 =
@@ -197,10 +204,7 @@ impl<'a> Finder<'a> {
             let follows_softmax = self.links.producer(maker).is_some_and(|node| node.is("Softmax"));
             let integers = (quantizer.origin == Origin::IntegerWeight).then_some(&quantizer.tensor);
             let mut written = [&quantizer.scale].into_iter().chain(&quantizer.scale_copies).chain(integers);
-            let is_spelled_out = [&quantizer.scale].into_iter().chain(&quantizer.scale_copies).any(|scale| {
-                self.links.readers(scale).iter().any(|(reader, index)| !reader.is("qat.FakeQuant") || *index != 1)
-            });
-            if is_free_int32 || follows_softmax || is_spelled_out || written.any(|name| fixed.contains(name.as_str())) {
+            if is_free_int32 || follows_softmax || written.any(|name| fixed.contains(name.as_str())) {
                 pinned.insert(self.leader(&quantizer.scale));
             }
         }
@@ -236,6 +240,15 @@ impl<'a> Finder<'a> {
         let attributes = QuantSpec { min: f32::MIN, max: f32::MAX, ..bias.spec }.to_attributes();
         b.multi("qat.FakeQuant", &[&bias.tensor, &scale, &bias.zero_point], &attributes, 1).remove(0)
     }
+}
+
+/// Goes back through the operators whose output can share its input's quantizer.
+fn before_moves<'a>(links: &Links<'a>, mut name: &'a str) -> &'a str {
+    let passes = |node: &&Node| moves_elements(node) || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"]);
+    while let Some(node) = links.producer(name).filter(passes) {
+        name = &node.inputs[0];
+    }
+    name
 }
 
 fn is_product(input: &Tensor, weight: &Tensor, factor: f32, bias: &Tensor) -> bool {

@@ -20,7 +20,18 @@ pub struct WithZeroPoints {
 }
 
 pub fn resolve_zero_points(source: &Graph) -> Result<WithZeroPoints> {
-    let (facts, links) = (Facts::of(source)?, Links::new(source));
+    let resolved = resolve(source, Facts::of(source)?)?;
+    // Large constant expressions are costly, and are computed only if a scale or zero point may be one.
+    if resolved.without_value.is_empty() { Ok(resolved) } else { resolve(source, Facts::with_all_constants(source)?) }
+}
+
+/// The scale of every quantizer.
+pub fn scale_names(graph: &Graph) -> impl Iterator<Item = &str> {
+    graph.nodes.iter().filter(|node| node.is_any(&LINEAR)).filter_map(|node| node.input(1))
+}
+
+fn resolve(source: &Graph, facts: Facts) -> Result<WithZeroPoints> {
+    let links = Links::new(source);
     let result = WithZeroPoints {
         graph: source.clone(),
         created: HashSet::new(),
