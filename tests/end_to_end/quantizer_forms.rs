@@ -123,3 +123,31 @@ fn a_short_last_block_counts_its_own_elements_for_lsq() {
     opened.module.train_step(&batch(&[("x", x), ("target", target)])).unwrap();
     assert_close("the gradient", &opened.gradient("s"), &[254f32.sqrt(), 127f32.sqrt()], 1e-6, 0.0);
 }
+
+#[test]
+fn frozen_and_prescribed_scales_are_not_learned() {
+    let learned = |middle: &str, scale: f32, frozen: &[&str]| {
+        let constants = [("w", noise(&[2, 2])), ("first", Tensor::scalar(scale)), ("second", Tensor::scalar(scale))];
+        let nodes = [
+            "h = MatMul x w",
+            "q = QuantizeLinear h first",
+            "d = DequantizeLinear q first",
+            middle,
+            "r = QuantizeLinear m second",
+            "y = DequantizeLinear r second",
+        ];
+        let freeze = frozen.iter().map(|name| name.to_string()).collect();
+        let options =
+            options(|options| (options.learn_scales, options.freeze, options.loss.kind) = (true, freeze, Loss::Mse));
+        Opened::new(&bytes(&model(&[2], &constants, nodes.map(node))), &options).summary.learned_scales.len()
+    };
+    assert_eq!([learned("m = Flatten d", 0.1, &[]), learned("m = Flatten d", 0.1, &["second"])], [1, 0]);
+    assert_eq!([0.1, 2f32.powi(-16)].map(|scale| learned("m = Sigmoid d", scale, &[])), [2, 1]);
+}
+
+#[test]
+fn a_weight_with_the_name_of_the_labels_is_refused() {
+    let source = bytes(&model(&[2], &[("labels", noise(&[2, 2]))], [node("y = MatMul x labels")]));
+    let error = qat::generate_artifacts(&source, tempfile::tempdir().unwrap(), &Default::default()).unwrap_err();
+    assert!(error.to_string().contains("'labels' has a name that training needs"), "{error}");
+}

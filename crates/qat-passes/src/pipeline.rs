@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
 use qat_graph::{DType, Facts, Graph, Model, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
@@ -114,8 +114,8 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     });
     let tied = tie_scales(reduced.as_ref().unwrap_or(&fused), &resolved.graph, &limits, learn)?;
 
-    let scales: Vec<&str> = tied.quantizers.iter().map(|quantizer| quantizer.scale.as_str()).collect();
-    let is_scale: HashSet<&str> = scale_names(&resolved.graph).collect();
+    let scales: Vec<&str> = scale_names(&resolved.graph).collect();
+    let is_scale: HashSet<&str> = scales.iter().copied().collect();
     let (unwritable, constants): (Vec<_>, Vec<_>) = (classify(&tied.graph, &normalized.hoisted)?.into_iter())
         .filter(|(name, _)| !is_scale.contains(name.as_str()))
         .partition(|(name, _)| normalized.unwritable.contains(name));
@@ -196,6 +196,9 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
         Some(format!("'{}' comes from a {}, so the loss reads its logits", head.output, head.logits_of.as_ref()?))
     }));
     description.data_inputs = graph.inputs.iter().map(|info| info.name.clone()).collect();
+    if let Some(name) = checkpoint.keys().find(|name| graph.constant(name).is_none()) {
+        bail!("the model's weight '{name}' has a name that training needs; rename it");
+    }
     let extra_outputs = declare_outputs(&mut graph, &options.extra_outputs)?;
 
     graph.initializers.retain(|name, _| !checkpoint.contains_key(name));

@@ -71,6 +71,7 @@ pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn
             && limits.source_names.contains_key(&tie.reader)
     });
     pinned.extend(rigid.iter().flat_map(|tie| [tie.input_scale.as_str(), &tie.weight_scale]));
+    pinned.extend(finder.leaders.keys().filter(|copy| !learn(copy)).map(|copy| finder.leader(copy)));
 
     let quantizers: Vec<Quantizer> =
         fused.quantizers.iter().map(|q| Quantizer { scale: finder.leader(&q.scale).into(), ..q.clone() }).collect();
@@ -199,16 +200,24 @@ impl<'a> Finder<'a> {
             let is_tied = |(reader, _): &(&Node, usize)| tied.contains(&(&quantizer.output, &reader.outputs[0]));
             let is_free_int32 =
                 quantizer.spec.dtype == DType::Int32 && !self.links.readers(&quantizer.output).iter().all(is_tied);
-            // Engines give a quantized Softmax the fixed range 0 to 1.
-            let (maker, _) = self.links.trace_back(&quantizer.tensor, moves_elements);
-            let follows_softmax = self.links.producer(maker).is_some_and(|node| node.is("Softmax"));
             let integers = (quantizer.origin == Origin::IntegerWeight).then_some(&quantizer.tensor);
             let mut written = [&quantizer.scale].into_iter().chain(&quantizer.scale_copies).chain(integers);
-            if is_free_int32 || follows_softmax || written.any(|name| fixed.contains(name.as_str())) {
+            if is_free_int32 || self.has_fixed_range(quantizer) || written.any(|name| fixed.contains(name.as_str())) {
                 pinned.insert(self.leader(&quantizer.scale));
             }
         }
         pinned
+    }
+
+    /// Engines give a quantized Softmax the range 0 to 1, and Qualcomm's fix that of a 16-bit Sigmoid or Tanh too.
+    fn has_fixed_range(&self, quantizer: &'a Quantizer) -> bool {
+        let Some(maker) = self.links.producer(self.links.trace_back(&quantizer.tensor, moves_elements).0) else {
+            return false;
+        };
+        let is_prescribed = |scale: &Tensor| [[2f32.powi(-16)], [2f32.powi(-15)]].iter().any(|v| *scale.to_f32() == *v);
+        maker.is("Softmax")
+            || maker.is_any(&["Sigmoid", "Tanh"])
+                && self.links.graph.constant(&quantizer.scale).is_some_and(is_prescribed)
     }
 
     /// Whether a layer's output is quantized from exactly 0 to a whole number, as after ReLU6.

@@ -81,6 +81,9 @@ impl<'a> Resolver<'a> {
         let site = self.facts.site(node);
         let (dtype, shape) = (linear_spec(&site)?.dtype, site.input(1).sizes());
         let Some(given) = node.input(2) else {
+            // The scale's shape may depend on the data, and one zero point serves a DQ of any length.
+            let broadcasts = node.is("DequantizeLinear") && node.int("block_size").unwrap_or(0) == 0;
+            let shape = shape.or_else(|error| if broadcasts { Ok(Vec::new()) } else { Err(error) });
             let name = self.add(&format!("{}_zero_point", node.inputs[0]), Tensor::zeros(dtype, &shape?));
             self.result.created.insert(name.clone());
             return Ok(name);
