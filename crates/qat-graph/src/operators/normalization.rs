@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::Declared::{self, Float, Int};
 use super::Operator;
 use super::broadcast::{agree, broadcast};
+use super::indexing::product_of_sizes;
 use super::reduce::root_of_squares;
 use super::standardize::standardize;
 use crate::{Builder, Dim, Node, Site, show_dims};
@@ -41,6 +42,12 @@ pub const OPERATORS: &[Operator] = &[
         .attributes(&[Float("epsilon"), Int("num_groups"), Int("stash_type")])
         .parameters(&[1, 2]),
     Operator::composite("LpNormalization", 1..=1, expand_lp_normalization).attributes(&[Int("axis"), Int("p")]),
+    Operator::composite("LRN", 1..=1, expand_local_response).attributes(&[
+        Float("alpha"),
+        Float("beta"),
+        Float("bias"),
+        Int("size"),
+    ]),
 ];
 
 /// Checks that those of these inputs that are present broadcast to `shape`, and do not enlarge it.
@@ -123,6 +130,20 @@ fn expand_group_normalization(site: &Site, b: &Builder) -> Result<Vec<String>> {
     let layer = Layer { axes: x.rank() - 1, center: true, epsilon: epsilon(site), gain: &gain, bias: Some(&bias) };
     let [y, ..] = layer.apply(b, &grouped);
     Ok(vec![b.reshape(&y, &b.shape(input))])
+}
+
+/// Divides by a power of the mean square over neighbouring channels.
+fn expand_local_response(site: &Site, b: &Builder) -> Result<Vec<String>> {
+    let (fact, x, size) = (site.float_input(0)?, site.name(0), positive_count(site.node, "size")? as i64);
+    ensure!(fact.rank() > 1, "its input of shape {} has no channel axis", show_dims(&fact.shape));
+    let setting = |name, default| site.node.float(name).unwrap_or(default);
+    let shape = [b.dim(x, 0), b.ints(&[1]), b.dim(x, 1), product_of_sizes(b, x, 2, None)];
+    let squares = b.reshape_to(&b.mul(x, x), &shape.each_ref().map(String::as_str));
+    let padded = b.op("Pad", &[&squares, &b.ints(&[0, 0, (size - 1) / 2, 0, 0, 0, size / 2, 0])]);
+    let means = b.op_with("AveragePool", &[&padded], &[("kernel_shape", vec![size, 1].into())]);
+    let base =
+        b.add(&b.scaled(&b.reshape(&means, &b.shape(x)), setting("alpha", 1e-4)), &b.float(setting("bias", 1.0)));
+    Ok(vec![b.div(x, &b.op("Pow", &[&base, &b.float(setting("beta", 0.75))]))])
 }
 
 /// A zero vector stays as it is.

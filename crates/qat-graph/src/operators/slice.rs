@@ -122,7 +122,16 @@ fn infer_concat(site: &Site) -> Result<Vec<Fact>> {
         shape = agree(&shape, &fact.shape).ok().with_context(mismatch)?;
     }
     shape[axis] = site.present().map(|fact| fact.shape[axis]).sum();
-    Ok(vec![Fact::new(common_type(site.present())?, shape)])
+    let joined = Fact::new(common_type(site.present())?, shape);
+
+    // A shape keeps its known sizes beside those that are computed.
+    if joined.dtype == DType::Int64 && joined.rank() == 1 && site.present().any(|fact| fact.value.is_none()) {
+        let parts: Result<Vec<_>> = site.present().map(Fact::elements).collect();
+        if let Ok(elements) = parts.map(|parts| parts.concat()) {
+            return Ok(vec![Fact::integers(&[elements.len()], elements)]);
+        }
+    }
+    Ok(vec![joined])
 }
 
 /// The elements of several tensors, one after the other.

@@ -9,6 +9,7 @@ use qat_graph::operators::{self, Role};
 use qat_graph::{Builder, DType, Extent, Facts, Graph, Links, Node, ValueInfo};
 use serde::{Deserialize, Serialize};
 
+use crate::normalize::probe;
 use crate::rewrite::free_names;
 
 pub const LOSS: &str = "loss";
@@ -150,6 +151,9 @@ impl<'a> Writer<'a> {
                 extent.clone_from(declared);
             }
         }
+        if let Some((first, size)) = shape.first_mut().zip(self.tied_batch_size(output, declared)) {
+            *first = Extent::Fixed(size);
+        }
         if kind == LossKind::CrossEntropy {
             let axis = self.class_axis(output)?;
             head.class_axis = Some(axis);
@@ -181,6 +185,23 @@ impl<'a> Writer<'a> {
         Some((logits.fold(activation.inputs[0].clone(), |x, node| self.b.redo(node, &x)), activation))
     }
 
+    /// Where too few sizes are known to follow an axis through a reshape, made-up ones show it.
+    fn find_class_axis(&self, output: &str) -> Option<usize> {
+        let under = |facts: &Facts| class_axis::class_axes(self.links.graph, facts).get(output).copied();
+        under(self.facts).or_else(|| under(&probe::any_facts(self.links.graph)?))
+    }
+
+    /// The first size of an output, if the inputs are tied to a batch size and the output has it too.
+    fn tied_batch_size(&self, output: &str, declared: Option<&Vec<Extent>>) -> Option<usize> {
+        let mut sizes = self.links.graph.inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
+        let batch = sizes.next()?.filter(|&first| sizes.all(|size| size == Some(first)))?;
+        let own = match probe::any_facts(self.links.graph) {
+            Some(facts) => *facts[output].shape.first()?,
+            None => declared?.first()?.size(),
+        };
+        own.filter(|&own| own == batch)
+    }
+
     fn class_axis(&self, output: &str) -> Result<usize> {
         let fact = &self.facts[output];
         let shape = qat_graph::show_dims(&fact.shape);
@@ -188,7 +209,7 @@ impl<'a> Writer<'a> {
             Some(axis) => {
                 fact.axis(axis).with_context(|| format!("--class-axis does not fit '{output}', of shape {shape}"))?
             }
-            None => *class_axis::class_axes(self.links.graph, self.facts).get(output).with_context(|| {
+            None => self.find_class_axis(output).with_context(|| {
                 format!(
                     "cannot tell which axis of '{output}', of shape {shape}, holds the classes; name it with \
                      --class-axis, or choose another --loss"
@@ -223,6 +244,15 @@ mod tests {
         assert_eq!((graph.inputs[1].name.as_str(), graph.inputs[1].show_shape()), ("labels", "[?, 7]".into()));
         assert_eq!((graph.output_names(), heads[0].class_axis), (vec!["loss", "loss_terms", "y"], Some(2)));
         assert!(Facts::of(&graph).unwrap()["loss"].shape.is_empty());
+    }
+
+    #[test]
+    fn computed_shapes_hide_neither_the_class_axis_nor_a_fixed_batch() {
+        let nodes = ["h = MatMul x w", "sizes = Shape h", "same = Max sizes sizes", "y = Reshape h same"];
+        let mut source = graph(&[7, 4], &[("w", weights(&[4, 3]))], nodes.map(node));
+        source.inputs[0].shape = Some(vec![Extent::Fixed(1), Extent::Unknown, Extent::Fixed(4)]);
+        let (graph, heads) = add_loss(&source, &LossOptions::default()).unwrap();
+        assert_eq!((graph.inputs[1].show_shape(), heads[0].class_axis), ("[1, ?]".into(), Some(2)));
     }
 
     #[test]

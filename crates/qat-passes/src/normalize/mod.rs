@@ -8,7 +8,7 @@ mod floats;
 mod functions;
 mod inference_mode;
 mod opset;
-mod probe;
+pub(crate) mod probe;
 mod support;
 
 use std::collections::{HashMap, HashSet};

@@ -21,3 +21,9 @@ pub fn facts(graph: &Graph, batch: Option<usize>, size: usize) -> Option<Facts> 
     let mut facts = sources(graph, batch, size)?;
     graph.nodes.iter().all(|node| facts.infer(node).is_ok()).then_some(facts)
 }
+
+/// The facts at the first made-up sizes that the graph takes, with a batch of several samples if it may vary.
+pub fn any_facts(graph: &Graph) -> Option<Facts> {
+    let varies = graph.inputs.iter().all(|info| info.shape.iter().flatten().next().and_then(Extent::size).is_none());
+    SIZES.into_iter().find_map(|size| facts(graph, varies.then_some(7), size))
+}

@@ -35,3 +35,10 @@ fn unit_vectors() {
     assert_eq!(zero.values(), [0.0; 2]);
     assert!(zero.slopes(0).iter().all(|slope| slope.is_finite()));
 }
+
+#[test]
+fn local_response() {
+    case("LRN").x(&[2, 5, 2, 3]).with("size", 3).with("alpha", 0.5).check();
+    let even = case("LRN").input(floats(&[1, 2, 1], &[1.0, 1.0])).with("size", 2).with("alpha", 2.0).with("beta", 1.0);
+    assert_eq!(even.values(), [1.0 / 3.0, 0.5]);
+}

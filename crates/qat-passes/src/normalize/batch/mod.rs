@@ -7,6 +7,7 @@
 mod stacked;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use qat_graph::operators::{self, Role};
@@ -149,13 +150,7 @@ impl<'a> Rewriter<'a> {
         if let Some(sizes) = self.declared.value(output) {
             return b.define(output, &b.constant(sizes.clone()));
         }
-        let size = |(axis, known): (usize, &Option<usize>)| match known {
-            Some(size) => b.indices([*size]),
-            None if axis == self.places[x].axis => b.div(&b.dim(x, axis as i64), &self.count()),
-            None => b.dim(x, axis as i64),
-        };
-        let sizes: Vec<String> = self.declared[x].shape.iter().enumerate().map(size).collect();
-        let shape = b.concat(&sizes.iter().map(String::as_str).collect::<Vec<_>>(), 0);
+        let shape = self.sizes_of_one_sample(x, 0..self.declared[x].rank());
         let result = if source.is("Size") {
             b.reduce("ReduceProd", &shape, &[], false)
         } else {
@@ -163,6 +158,18 @@ impl<'a> Rewriter<'a> {
             b.op("Slice", &[&shape, &b.ints(&[start]), &b.ints(&[end])])
         };
         b.define(output, &result);
+    }
+
+    /// The sizes that these axes of a value have at batch 1.
+    fn sizes_of_one_sample(&self, x: &str, axes: Range<usize>) -> String {
+        let b = &self.b;
+        let size = |axis: usize| match (self.declared[x].shape[axis], self.places.get(x)) {
+            (Some(size), _) => b.indices([size]),
+            (None, Some(place)) if place.axis == axis => b.div(&b.dim(x, axis as i64), &self.count()),
+            (None, _) => b.dim(x, axis as i64),
+        };
+        let sizes: Vec<String> = axes.map(size).collect();
+        if sizes.is_empty() { b.ints(&[]) } else { b.concat(&sizes.iter().map(String::as_str).collect::<Vec<_>>(), 0) }
     }
 
     /// The number of samples, as a vector of length 1.

@@ -15,9 +15,10 @@ impl Rewriter<'_> {
         node.outputs = source.outputs.iter().map(|name| self.b.fresh(name)).collect();
         self.b.push(node.clone());
         for (name, stack) in source.outputs.iter().zip(&node.outputs).filter(|(name, _)| !name.is_empty()) {
-            let sizes = self.declared[name].sizes()?;
-            ensure!(!sizes.is_empty(), "its result has no axis for the samples");
-            let shape = self.in_proportion(&self.b.indices(sizes.clone()), sizes.len(), 0);
+            let (b, fact) = (&self.b, &self.declared[name]);
+            ensure!(fact.rank() > 0, "its result has no axis for the samples");
+            let sizes = fact.sizes().map_or_else(|_| b.dims(stack, 1, None), |sizes| b.indices(sizes));
+            let shape = self.in_proportion(&sizes, fact.rank(), 0);
             self.b.push(Node::new("Reshape", &[stack, &shape], &[name]));
         }
         Ok(())
@@ -65,10 +66,10 @@ impl Rewriter<'_> {
                 2
             }
             "ScatterND" => {
-                let tuples = site.input(1).sizes()?;
-                let samples = b.unsqueeze(&b.range(&self.count()), &(1..=tuples.len() as i64).collect::<Vec<_>>());
-                let column = self.stack_shape(&[&tuples[..tuples.len() - 1], &[1]].concat());
                 node.inputs = (0..3).map(|index| self.stack(site.name(index), 0)).collect::<Result<_>>()?;
+                let axes: Vec<i64> = (1..=site.input(1).rank() as i64).collect();
+                let samples = b.unsqueeze(&b.range(&self.count()), &axes);
+                let column = b.concat(&[&b.dims(&node.inputs[1], 0, Some(-1)), &b.ints(&[1])], 0);
                 node.inputs[1] = b.concat(&[&b.op("Expand", &[&samples, &column]), &node.inputs[1]], -1);
                 return Ok(node);
             }
@@ -81,13 +82,14 @@ impl Rewriter<'_> {
                 1
             }
             "Expand" if !varies(1) => {
-                node.inputs = vec![self.stack(site.name(0), output.rank())?, b.indices(output.sizes()?)];
+                node.inputs[0] = self.stack(site.name(0), output.rank())?;
                 return Ok(node);
             }
-            _ if operators::role(site.node) == Role::Reshape
-                && site.node.outputs.len() == 1
-                && !site.node.is("qat.Assume") =>
-            {
+            "Reshape" => {
+                node.inputs[1] = b.concat(&[&self.count(), site.name(1)], 0);
+                1
+            }
+            "Identity" | "Flatten" | "Squeeze" | "Unsqueeze" if output.count().is_some() => {
                 return Ok(Node::new("Identity", &[&self.stack(site.name(0), 0)?], &[]));
             }
             "Transpose" => {
@@ -114,21 +116,21 @@ impl Rewriter<'_> {
         Ok(node)
     }
 
-    fn stack_shape(&self, sample: &[usize]) -> String {
-        self.b.concat(&[&self.count(), &self.b.indices(sample.iter().copied())], 0)
-    }
-
     /// The value for each sample, along a new first axis. Axes of size 1 bring each up to `rank`.
     fn stack(&self, name: &str, rank: usize) -> Result<String> {
-        let (b, sizes) = (&self.b, self.declared[name].sizes()?);
-        let shape = self.stack_shape(&[vec![1; rank.saturating_sub(sizes.len())], sizes.clone()].concat());
+        let (b, fact) = (&self.b, &self.declared[name]);
+        let padding = b.ints(&vec![1; rank.saturating_sub(fact.rank())]);
+        let shape = b.concat(&[&self.count(), &padding, &self.sizes_of_one_sample(name, 0..fact.rank())], 0);
         let Some(&Place { axis, outer }) = self.places.get(name) else { return Ok(b.op("Expand", &[name, &shape])) };
-        let before = sizes[..axis].iter().product::<usize>() * outer;
-        if before <= 1 {
+        if outer == 1 && fact.shape[..axis].iter().all(|&size| size == Some(1)) {
             return Ok(b.reshape(name, &shape));
         }
-        let after = sizes.iter().product::<usize>() / before;
-        let split = b.reshape_to(name, &[&b.indices([before]), &self.count(), &b.indices([after])]);
+        ensure!(outer == 1 || fact.shape[axis].is_some(), "the order of its samples depends on a size that varies");
+        let before = b.concat(&[&b.indices([outer]), &self.sizes_of_one_sample(name, 0..axis)], 0);
+        let split = b.op(
+            "Reshape",
+            &[name, &b.concat(&[&b.reduce("ReduceProd", &before, &[0], true), &self.count(), &b.ints(&[-1])], 0)],
+        );
         Ok(b.reshape(&b.transpose(&split, &[1, 0, 2]), &shape))
     }
 }
