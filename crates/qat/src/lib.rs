@@ -29,7 +29,19 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The names follow ONNX Runtime's training API. Each command of the `qat` binary is also a function here:
+//! The names follow ONNX Runtime's training API. Where they differ:
+//!
+//! | ONNX Runtime | Here |
+//! |---|---|
+//! | `load_checkpoint`, `save_checkpoint` | [`CheckpointState::load`], [`CheckpointState::save`], always with the optimizer's state |
+//! | A parameter's `data`, `grad` and `requires_grad` | [`CheckpointState::parameter`], [`CheckpointState::gradient`], [`Module::trainable_names`] |
+//! | `module(*inputs)` after `train()` or `eval()` | [`Module::train_step`], [`Module::eval_step`], with inputs by name |
+//! | The paths of the three graphs | The artifact folder |
+//! | `get_parameters_size` and the other getters | The same without `get_` |
+//! | `LinearLRScheduler` | [`Scheduler`] with [`Schedule::Linear`]; step it before each update |
+//! | `graph_output_names` in an export | None: the export is the source graph, with all its outputs |
+//!
+//! Each command of the `qat` binary is also a function here:
 //! [`evaluate`], [`export`], [`inspect`], [`benchmark`] and [`Model::run`].
 
 #![warn(missing_docs)]
