@@ -88,6 +88,16 @@ fn data_with_only_ignored_labels_is_refused() {
 }
 
 #[test]
+fn a_weight_that_is_not_finite_is_named_before_any_step() {
+    let scratch = Scratch::new();
+    let constants = [("w", noise(&[4, 2])), ("b", Tensor::from_f32(&[2], vec![0.0, f32::NAN]))];
+    scratch.write("nan.onnx", bytes(&model(&[4], &constants, [node("y = Gemm x w b")])));
+    batch(&[("x", noise(&[1, 4])), ("labels", Tensor::vector(&[0]))]).save_npz(scratch.path("d.npz")).unwrap();
+    scratch.succeeds("qat-gen nan.onnx --out a");
+    scratch.fails("qat train a --data d.npz", &["'b' holds NaN before any training"]);
+}
+
+#[test]
 fn a_tensor_too_large_for_memory_is_an_error() {
     let scratch = Scratch::new();
     let nodes = [node("big = Expand x sizes"), node("y = Relu big")];

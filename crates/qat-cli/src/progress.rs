@@ -27,9 +27,9 @@ impl Display {
         match event {
             Event::Step(progress) => self.show_step(progress),
             Event::Evaluated { step, evaluation, .. } => {
-                self.bar.suspend(|| {
-                    output::message(format_args!("step {step}, eval data: {}", report::scores(evaluation)))
-                });
+                let show = || output::message(format_args!("step {step}, eval data: {}", report::scores(evaluation)));
+                // Suspending would draw the bar before it has a length.
+                if self.last_shown.is_some() { self.bar.suspend(show) } else { show() }
             }
             _ => {}
         }

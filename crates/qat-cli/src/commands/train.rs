@@ -88,6 +88,9 @@ impl Train {
         output::message(format_args!("device: {device}"));
         let mut display = progress::Display::new();
         let outcome = trainer.fit_with(&data, &options, move |event| display.show(event))?;
+        if self.warmup_steps >= outcome.steps {
+            output::notice("the run ended within its warm-up, below the rate of --lr; lower --warmup-steps");
+        }
         let steps = report::counted(outcome.steps as usize, "step");
         output::result(format_args!("Trained for {steps}, with a mean loss of {:.4} in the last epoch", outcome.loss))?;
         if let Some(evaluation) = &outcome.evaluation {

@@ -151,6 +151,12 @@ impl Trainer {
         observe: &mut dyn FnMut(Event),
     ) -> anyhow::Result<TrainReport> {
         let checkpoint = self.check_outputs(data, options)?;
+        if let Some((name, bad)) = self.first_not_finite()? {
+            bail!(
+                "the parameter '{name}' holds {bad} before any training; mend the model, or if that is meant, \
+                 freeze it with `qat-gen --freeze`"
+            );
+        }
         let (samples, batch_size) =
             (data.arrays.select(self.module.data_inputs())?, checked_batch_size(options.batch_size)?);
         let count = samples.count()?;
@@ -245,13 +251,20 @@ impl Trainer {
 
     /// No loss has seen the last update, so it is checked here.
     fn save(&self, path: &Path) -> anyhow::Result<()> {
-        let checkpoint = self.module.state.snapshot()?;
+        if let Some((name, bad)) = self.first_not_finite()? {
+            bail!("the parameter '{name}' became {bad}, so nothing was saved; lower the learning rate");
+        }
+        self.module.state.snapshot()?.save(path)
+    }
+
+    /// A parameter that holds NaN or infinity, and that value.
+    fn first_not_finite(&self) -> anyhow::Result<Option<(&str, f32)>> {
+        let state = self.module.state.lock();
         for name in &self.module.folder.description().parameters {
-            let values = checkpoint.tensors.get(name).map(|tensor| tensor.to_f32()).unwrap_or_default();
-            if let Some(bad) = values.iter().find(|value| !value.is_finite()) {
-                bail!("the parameter '{name}' became {bad}, so nothing was saved; lower the learning rate");
+            if let Some(&bad) = state.tensor(name)?.to_host()?.to_f32().iter().find(|value| !value.is_finite()) {
+                return Ok(Some((name, bad)));
             }
         }
-        checkpoint.save(path)
+        Ok(None)
     }
 }
