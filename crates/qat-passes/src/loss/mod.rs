@@ -1,6 +1,7 @@
 //! Adds a loss: the input `labels` or `target`, and the outputs `loss` and `loss_terms`.
 
 mod class_axis;
+mod squeeze;
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexSet;
@@ -51,7 +52,7 @@ pub struct Head {
 /// Every value that the loss reads becomes an output, so that it can be scored. There are no heads if the model
 /// computes its own loss.
 pub fn add_loss(source: &Graph, options: &LossOptions) -> Result<(Graph, Vec<Head>)> {
-    let (mut graph, facts) = (source.clone(), Facts::of(source)?);
+    let (mut graph, facts) = (squeeze::with_fixed_axes(source)?, Facts::of(source)?);
     let read: IndexSet<&String> =
         if options.on.is_empty() { [&source.outputs[0].name].into() } else { options.on.iter().collect() };
     for &name in read.iter().filter(|name| !source.output_names().contains(&name.as_str())) {

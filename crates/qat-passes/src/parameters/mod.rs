@@ -89,6 +89,8 @@ impl<'a> Judge<'a> {
         let in_product = uses.iter().any(|used| is_layer_input(used) && !used.0.is("Gather"));
         !(self.is_rotary(name, tensor)
             || !in_product && is_mask(tensor)
+            || is_alibi(tensor)
+            || is_uniform(tensor) && uses.iter().all(|used| self.is_open_side_of_mask(used))
             || is_default_state(tensor, uses)
             || self.links.readers_past(name, keeps_values).iter().any(|(node, _)| node.is("Trilu"))
                 && is_uniform(tensor)
@@ -105,6 +107,12 @@ impl<'a> Judge<'a> {
             "Conv" | "ConvTranspose" => shape.get(1).copied(),
             _ => None,
         }
+    }
+
+    /// The zeros in `Where(hidden, -inf, zeros)`.
+    fn is_open_side_of_mask(&self, &(node, index): &Use<'a>) -> bool {
+        let other = || self.facts.value(self.links.trace_back(&node.inputs[3 - index], keeps_values).0);
+        node.is("Where") && index > 0 && other().is_some_and(|other| other.to_f32().iter().all(|&value| hides(value)))
     }
 
     /// A mean or deviation that the model applies to its raw input.
@@ -158,7 +166,22 @@ fn is_mask(tensor: &Tensor) -> bool {
     let values = tensor.to_f32();
     let has_only =
         |other: fn(f32) -> bool| values.iter().all(|&v| v == 0.0 || other(v)) && values.iter().any(|&v| other(v));
-    has_only(|value| value <= -100.0) || has_only(|value| value == 1.0) && values.contains(&0.0)
+    has_only(hides) || has_only(|value| (value - 1.0).abs() < 1e-6) && values.contains(&0.0)
+}
+
+/// Whether adding this to a score hides it. The mildest masks use -100, which quantization may round up.
+fn hides(value: f32) -> bool {
+    value <= -99.0
+}
+
+/// ALiBi's slopes, or distances times them: each head is the one before times 2^(-8 / heads).
+fn is_alibi(tensor: &Tensor) -> bool {
+    let Some(&heads) = tensor.shape().iter().find(|&&size| size > 1) else { return false };
+    let (values, regular) = (tensor.to_f32(), 1usize << heads.ilog2());
+    let (length, ratio) = (values.len() / heads, (-8.0 / regular as f32).exp2());
+    let mut pairs = values.iter().zip(&values[length..length * regular]);
+    values[..length].iter().any(|&value| value != 0.0)
+        && pairs.all(|(before, after)| (before * ratio - after).abs() <= 2e-3 * after.abs())
 }
 
 #[cfg(test)]
@@ -201,6 +224,24 @@ mod tests {
             trained(&graph(&[2], &constants, nodes.map(node)), &[]),
             ["w", "fresh_bias", "gain", "head", "single_bias"]
         );
+    }
+
+    #[test]
+    fn alibi_and_the_parts_of_a_mask_do_not_train() {
+        let constants = [
+            ("slopes", Tensor::from_f32(&[2], vec![0.0625, 0.003_906_25])),
+            ("rounded_mask", Tensor::from_f32(&[2], vec![0.0, -99.999_99])),
+            ("lowest", Tensor::scalar(f32::NEG_INFINITY)),
+            ("open", Tensor::from_f32(&[2], vec![0.0; 2])),
+            ("fresh_token", Tensor::from_f32(&[2], vec![0.0; 2])),
+        ];
+        let nodes = [
+            "hidden = IsNaN x",
+            "mask = Where hidden lowest open",
+            "filled = Where hidden fresh_token x",
+            "y = Sum filled mask slopes rounded_mask",
+        ];
+        assert_eq!(trained(&graph(&[2], &constants, nodes.map(node)), &[]), ["fresh_token"]);
     }
 
     #[test]

@@ -311,15 +311,30 @@ impl<'a> Rewriter<'a> {
             }
             _ => return Ok(()),
         };
+        let is_state = !node.is("Concat");
         for name in node.inputs.iter_mut().take(repeated.end).skip(repeated.start) {
             if let (false, Some(fact)) = (self.places.contains_key(name), self.base.get(name)) {
                 let (b, axis) = (&self.b, place.axis.min(fact.rank().saturating_sub(1)));
-                ensure!(fact.shape.get(axis) == Some(&Some(1)), "'{name}' holds values for a whole batch");
+                let is_zero = || fact.value.as_ref().is_some_and(|value| value.to_f32().iter().all(|&v| v == 0.0));
+                if self.batch > 1 && (self.is_broadcast(name, axis) || is_state && is_zero()) {
+                    ensure!(fact.shape.get(axis) == Some(&Some(self.batch)), "'{name}' does not fit the batch");
+                    *name = b.gather(name, &b.ints(&[0]), axis as i64);
+                } else {
+                    ensure!(fact.shape.get(axis) == Some(&Some(1)), "'{name}' holds values for a whole batch");
+                }
                 *name =
                     b.op("Expand", &[name, &b.concat(&[&self.count(), &b.ints(&vec![1; fact.rank() - axis - 1])], 0)]);
             }
         }
         Ok(())
+    }
+
+    /// Whether the value is one row that an Expand repeats along this axis.
+    fn is_broadcast(&self, name: &str, axis: usize) -> bool {
+        self.nodes.iter().rfind(|node| node.is("Expand") && node.outputs[0] == name).is_some_and(|node| {
+            let row = &self.grown[&node.inputs[0]].shape;
+            (axis + row.len()).checked_sub(self.base[name].rank()).is_none_or(|at| row.get(at) == Some(&Some(1)))
+        })
     }
 
     /// Shapes show most ways of mixing samples. These are the ways that they do not show.
@@ -388,6 +403,14 @@ mod tests {
         assert_eq!(freed(&[node("y = Concat token x").with("axis", 1)]), (None, Some(vec![5, 5, 6])));
         let through_rows = ["r = Squeeze x zero", "p = Gemm r w", "y = Reshape p whole"];
         assert_eq!(freed(&through_rows.map(node)), (None, Some(vec![5, 4, 6])));
+    }
+
+    #[test]
+    fn a_token_that_was_repeated_for_a_larger_batch_follows_it_too() {
+        let constants = [("token", weights(&[1, 6])), ("pair", Tensor::vector(&[2, 1, 6]))];
+        let nodes = [node("tokens = Expand token pair"), node("y = Concat tokens x").with("axis", 1)];
+        let (graph, notice) = free(&with_batch_size(graph(&[4, 6], &constants, nodes), &Extent::Fixed(2)));
+        assert_eq!((notice, probe::facts(&graph, Some(3), 0).unwrap()["y"].sizes().unwrap()), (None, vec![3, 5, 6]));
     }
 
     #[test]

@@ -1,0 +1,35 @@
+//! A Squeeze that names no axes would also drop the batch axis of a last batch of one sample.
+
+use anyhow::Result;
+use qat_graph::{Facts, Graph};
+
+use crate::rewrite::rewrite_nodes;
+
+/// Makes each such node drop only the axes whose size is always 1, so that the loss meets one rank.
+pub fn with_fixed_axes(graph: &Graph) -> Result<Graph> {
+    let facts = Facts::of(graph)?;
+    rewrite_nodes(graph, |node, b| {
+        if node.is("Squeeze") && node.input(1).is_none() {
+            let (x, shape) = (&node.inputs[0], &facts[&node.inputs[0]].shape);
+            let axes: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] == Some(1)).collect();
+            let squeezed = if axes.is_empty() { x.clone() } else { b.op("Squeeze", &[x, &b.indices(axes)]) };
+            b.define(&node.outputs[0], &squeezed);
+        } else {
+            b.push(node.clone());
+        }
+        Ok(())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::normalize::probe;
+    use crate::testing::{graph, node};
+
+    #[test]
+    fn a_batch_of_one_keeps_its_axis() {
+        let fixed = with_fixed_axes(&graph(&[5, 1], &[], [node("y = Squeeze x")])).unwrap();
+        assert_eq!(probe::facts(&fixed, Some(1), 0).unwrap()["y"].shape, [Some(1), Some(5)]);
+    }
+}
