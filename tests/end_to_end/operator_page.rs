@@ -10,10 +10,17 @@ const INTRODUCTION: &str = "# Operators
 
 This page is generated from the code, by `QAT_UPDATE_DOCS=1 cargo test`.
 
-Each operator is read in all its forms from opset 10 to 29. Any other operator or attribute is an error that lists every such node.
+Operators are read from opset 10 to 29. Any other operator or attribute is an error that lists every such node.
 Inputs that decide a shape, such as Reshape's target or a reduction's axes, must follow from constants and input shapes.
 
 A *composite* is expanded into other operators, and has their gradients. *Zero* means that the result is flat in the inputs.
+
+These forms are refused by name:
+
+- float8 with `saturate = 0`;
+- AveragePool with `count_include_pad` where a dilated window overhangs the padding, on which ONNX and onnxruntime disagree;
+- linear or cubic Resize of integers, whose rounding is unspecified;
+- the decoding and GPU forms of ONNX Runtime's attention operators: rotary positions, shared past buffers, packed inputs and 4-D masks.
 ";
 
 fn row(operator: &Operator) -> String {

@@ -110,6 +110,7 @@ impl Checkpoint {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut entries = Vec::new();
         for (name, tensor) in &self.tensors {
+            ensure!(name != "__metadata__", "safetensors reserves the name '{name}'; rename that weight in the model");
             let dtype = TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype());
             let dtype = dtype.with_context(|| format!("a checkpoint cannot hold '{name}' as {}", tensor.dtype()))?.1;
             entries.push((name, Entry(tensor, dtype)));
@@ -139,6 +140,13 @@ mod tests {
     #[test]
     fn a_checkpoint_comes_back_whole() {
         assert_eq!(Checkpoint::from_bytes(&sample().to_bytes().unwrap()).unwrap(), sample());
+    }
+
+    #[test]
+    fn the_name_that_safetensors_reserves_is_refused() {
+        let mut checkpoint = sample();
+        checkpoint.tensors.insert("__metadata__".into(), Tensor::scalar(1.0));
+        assert!(checkpoint.to_bytes().unwrap_err().to_string().contains("reserves the name '__metadata__'"));
     }
 
     #[test]

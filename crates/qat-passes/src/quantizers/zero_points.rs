@@ -63,7 +63,11 @@ impl<'a> Resolver<'a> {
         let (root, _) = self.links.trace_back(&node.inputs[1], is_copy);
         let Some(value) = self.facts.value(root).cloned() else { return Ok(self.unknown(node, 1)) };
         if let Some(bad) = value.to_f32().iter().find(|scale| !(**scale > 0.0 && scale.is_finite())) {
-            bail!("its scale '{root}' holds {bad}, but a scale must be positive and finite; quantize the model again");
+            // A calibrator that meets an attention mask of -inf writes an infinite scale.
+            let how = if bad.is_infinite() { ", and exclude any node that reads an infinite mask" } else { "" };
+            bail!(
+                "its scale '{root}' holds {bad}, but a scale must be positive and finite; quantize the model again{how}"
+            );
         }
         if self.links.graph.constant(root).is_some() {
             let readers = self.links.readers_past(root, is_copy);

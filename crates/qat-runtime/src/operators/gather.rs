@@ -1,6 +1,6 @@
 //! Picking and updating elements by index.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use burn_backend::Backend;
 use burn_backend::tensor::IndexingUpdateOp;
 use qat_graph::Tensor;
@@ -54,6 +54,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
 /// The indices as a vector with none negative. They come from the user's data, and burn would panic on a bad one.
 pub fn checked<B: Backend>(indices: Array<B>, size: usize) -> Result<Array<B>> {
     let (device, given) = (indices.device(), indices.download()?);
-    let valid = given.to_i64().iter().map(|&index| Ok(checked_index(index, size)? as i64)).collect::<Result<_>>()?;
+    let valid: Result<_> = given.to_i64().iter().map(|&index| Ok(checked_index(index, size)? as i64)).collect();
+    let valid = valid.context("the data does not fit the model; check its token ids and sequence length")?;
     Ok(Array::upload(Tensor::from_i64(&[given.len()], valid), &device))
 }
