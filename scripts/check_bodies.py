@@ -18,13 +18,16 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
+# Its messages for valid ONNX that it lacks: the newest opset, and LRN with an even size.
+BEYOND_ONNXRUNTIME = ("ValidateOpsetForDomain", "size_ % 2 == 1")
+
 
 def run(path: Path, values: dict[str, np.ndarray]) -> dict[str, Any]:
-    """Runs in onnxruntime, or in ONNX's reference if onnxruntime does not load the model's opset yet."""
+    """Runs in onnxruntime, or in ONNX's reference for a source that onnxruntime does not load."""
     try:
         return run_in_onnxruntime(path, values)
     except Fail as error:
-        if path.stem != "source" or "ValidateOpsetForDomain" not in str(error):
+        if path.stem != "source" or not any(refusal in str(error) for refusal in BEYOND_ONNXRUNTIME):
             raise
     reference = ReferenceEvaluator(str(path))
     feeds = {name: values[name] for name in reference.input_names}

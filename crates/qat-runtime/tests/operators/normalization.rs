@@ -39,6 +39,7 @@ fn unit_vectors() {
 #[test]
 fn local_response() {
     case("LRN").x(&[2, 5, 2, 3]).with("size", 3).with("alpha", 0.5).check();
-    let even = case("LRN").input(floats(&[1, 2, 1], &[1.0, 1.0])).with("size", 2).with("alpha", 2.0).with("beta", 1.0);
+    let even =
+        case("LRN").input(floats(&[1, 2, 1, 1], &[1.0, 1.0])).with("size", 2).with("alpha", 2.0).with("beta", 1.0);
     assert_eq!(even.values(), [1.0 / 3.0, 0.5]);
 }
