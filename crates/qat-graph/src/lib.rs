@@ -12,7 +12,7 @@ pub use graph::{
     Attribute, AttributeValue, Builder, Encoding, Extent, Function, Graph, Links, Model, Names, Node, Opaque, Stored,
     ValueInfo,
 };
-pub use infer::{Dim, Fact, Facts, Site, normalize_axis, show_dims};
+pub use infer::{Dim, Fact, Facts, Site, known_dims, normalize_axis, show_dims};
 pub use quantize::QuantSpec;
 pub use tensor::{DType, MiniFloat, Tensor, element_count};
 

@@ -123,10 +123,14 @@ impl QuantSpec {
         (rounded + zero_point).clamp(self.min, self.max)
     }
 
+    /// The greatest value of the type. That of int32 is not a float32, so `max` and levels can lie just above it.
+    pub fn top_level(&self) -> f64 {
+        self.dtype.integer_range().map_or(f64::INFINITY, |(_, max)| max as f64)
+    }
+
     /// QuantizeLinear. The shapes must have passed [`QuantSpec::check_shapes`].
     pub fn quantize(&self, x: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Tensor {
-        // 2³¹ − 1 is not a float32, so the top level of int32 needs clamping again.
-        let top = self.dtype.integer_range().map_or(f64::INFINITY, |(_, max)| max as f64);
+        let top = self.top_level();
         let levels = self.map(x, scale, zero_point, |x, scale, zero_point| self.level(x, scale, zero_point));
         Tensor::from_reals(self.dtype, x.shape(), levels.into_iter().map(|level| f64::from(level).min(top)))
     }

@@ -57,16 +57,20 @@ pub struct Artifacts {
     pub description: Description,
 }
 
+fn fused_graph(model: &Model) -> Result<Graph> {
+    Ok(fuse(&resolve_zero_points(&normalize(model)?.graph)?)?.graph)
+}
+
 /// The model's outputs, ready for the runtime.
 pub fn inference_graph(model: &Model) -> Result<Graph> {
-    expand_composites(&fuse(&resolve_zero_points(&normalize(model)?.graph)?)?.graph)
+    expand_composites(&fused_graph(model)?)
 }
 
 /// [`inference_graph`] with a loss.
 pub fn scoring_graph(model: &Model, loss: &LossOptions) -> Result<(Graph, Vec<Head>)> {
     let real = with_real_output(model, loss);
     let (model, loss) = real.as_ref().map_or((model, loss), |(model, loss)| (model, loss));
-    let (graph, heads) = add_loss(&fuse(&resolve_zero_points(&normalize(model)?.graph)?)?.graph, loss)?;
+    let (graph, heads) = add_loss(&fused_graph(model)?, loss)?;
     Ok((expand_composites(&graph)?, heads))
 }
 

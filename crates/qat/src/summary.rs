@@ -146,21 +146,17 @@ impl Summary {
             });
             chosen.map(|(name, tensor)| declared(&ValueInfo::fixed(name, tensor.dtype(), tensor.shape()))).collect()
         };
-        let quantizers = quantizers.iter().map(|quantizer| {
-            // 2³¹ − 1 is not a float32.
-            let top = quantizer.spec.dtype.integer_range().map_or(f64::INFINITY, |(_, max)| max as f64);
-            QuantizerSummary {
-                tensor: quantizer.tensor.clone(),
-                is_weight: quantizer.origin != Origin::Activation,
-                dtype: quantizer.spec.dtype.to_string(),
-                min: quantizer.spec.min.into(),
-                max: f64::from(quantizer.spec.max).min(top),
-                axis: quantizer.spec.axis,
-                block_size: Some(quantizer.spec.block_size).filter(|&size| size > 0),
-                scale: quantizer.scale.clone(),
-                zero_point: quantizer.zero_point.clone(),
-                zero_point_created: quantizer.zero_point_created,
-            }
+        let quantizers = quantizers.iter().map(|quantizer| QuantizerSummary {
+            tensor: quantizer.tensor.clone(),
+            is_weight: quantizer.origin != Origin::Activation,
+            dtype: quantizer.spec.dtype.to_string(),
+            min: quantizer.spec.min.into(),
+            max: f64::from(quantizer.spec.max).min(quantizer.spec.top_level()),
+            axis: quantizer.spec.axis,
+            block_size: Some(quantizer.spec.block_size).filter(|&size| size > 0),
+            scale: quantizer.scale.clone(),
+            zero_point: quantizer.zero_point.clone(),
+            zero_point_created: quantizer.zero_point_created,
         });
         Self {
             inputs: graph

@@ -23,7 +23,7 @@ impl Fact {
     }
 
     pub fn fixed(dtype: DType, shape: &[usize]) -> Self {
-        Self::new(dtype, shape.iter().copied().map(Some))
+        Self::new(dtype, known_dims(shape))
     }
 
     pub fn constant(tensor: Tensor) -> Self {
@@ -106,6 +106,11 @@ pub fn normalize_axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
     ensure!((-rank..rank).contains(&axis), "axis {axis} is out of range for a tensor of rank {rank}");
     Ok(axis.rem_euclid(rank) as usize)
+}
+
+/// A shape of which every size is known.
+pub fn known_dims(shape: &[usize]) -> Vec<Dim> {
+    shape.iter().copied().map(Some).collect()
 }
 
 /// A shape as messages show it: `[?, 784]`.

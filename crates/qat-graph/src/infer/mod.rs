@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::operators::{self, Operator, Role};
 use crate::{Builder, DType, Graph, Node, Tensor, element_count};
-pub use fact::{Dim, Fact, normalize_axis, show_dims};
+pub use fact::{Dim, Fact, known_dims, normalize_axis, show_dims};
 pub use site::Site;
 
 /// Values above this size are left to the device, unless computing them is only a change of view.

@@ -7,7 +7,7 @@ use super::broadcast::{agree, common_type, strided_positions, strides};
 use super::gather::{positions, scatter_flat};
 use super::reshape::distinct_axes;
 use super::{Backward, MANY, Operator, Role};
-use crate::{Builder, DType, Dim, Fact, Site, Tensor, show_dims};
+use crate::{Builder, DType, Dim, Fact, Site, Tensor, known_dims, show_dims};
 
 pub const OPERATORS: &[Operator] = &[
     Operator::new("Slice", 3..=5, |site| Ok(vec![site.input(0).with_shape(sliced(site, &site.input(0).shape)?)]))
@@ -91,8 +91,7 @@ fn known_spans(site: &Site, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
 
 /// The spans that a Slice or SliceGrad takes from a tensor of this shape.
 pub fn spans(site: &Site, shape: &[usize]) -> Result<Vec<Span>> {
-    let spans: Option<_> =
-        known_spans(site, &shape.iter().copied().map(Some).collect::<Vec<_>>())?.into_iter().collect();
+    let spans: Option<_> = known_spans(site, &known_dims(shape))?.into_iter().collect();
     spans.context("its bounds must follow from constants and shapes")
 }
 

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
 use indexmap::IndexMap;
-use qat_graph::{Model, QuantSpec, Tensor};
+use qat_graph::{Model, QuantSpec, Tensor, known_dims};
 
 use crate::normalize::to_inference_mode;
 use crate::pipeline::Description;
@@ -128,8 +128,8 @@ impl Exporter<'_> {
 }
 
 fn check_shapes(quantizer: &Quantizer, weight: &Tensor, parameters: [&Tensor; 2]) -> Result<()> {
-    let dims = |tensor: &Tensor| tensor.shape().iter().copied().map(Some).collect::<Vec<_>>();
-    let check = |parameter| quantizer.spec.check_shapes(&dims(weight), &dims(parameter));
+    let check =
+        |parameter: &Tensor| quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(parameter.shape()));
     parameters.into_iter().try_for_each(check).with_context(|| quantizer.tensor.clone())
 }
 

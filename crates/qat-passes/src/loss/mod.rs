@@ -63,6 +63,7 @@ pub fn add_loss(source: &Graph, options: &LossOptions) -> Result<(Graph, Vec<Hea
         graph.outputs.push(fact.to_info(name));
     }
     if !options.on.is_empty() && read.len() == 1 && facts[read[0]].count() == Some(1) && facts[read[0]].rank() <= 1 {
+        ensure!(facts[read[0]].dtype.is_float(), "--loss-on '{}' is not a float", read[0]);
         return Ok((add_own_loss(graph, read[0])?, Vec::new()));
     }
 
@@ -89,7 +90,6 @@ pub fn add_loss(source: &Graph, options: &LossOptions) -> Result<(Graph, Vec<Hea
 
 /// Each sample counts as one term.
 fn add_own_loss(mut graph: Graph, name: &str) -> Result<Graph> {
-    ensure!(Facts::of(&graph)?[name].dtype.is_float(), "--loss-on '{name}' is not a float");
     let own = Builder::beside(&graph).fresh(name);
     graph.outputs.retain(|info| info.name != name);
     ensure!(graph.inputs.iter().all(|info| info.name != name), "--loss-on '{name}' is an input of the model");

@@ -52,9 +52,9 @@ pub fn inline(source: &Graph) -> Result<Graph> {
             };
             pending.push(copy);
         }
-        for inner in branch.nodes.iter().rev() {
-            pending.push(inner.clone());
-            pending.last_mut().into_iter().for_each(|inner| inner.rename_values(&|name| renamed.get(name).cloned()));
+        for mut inner in branch.nodes.iter().rev().cloned() {
+            inner.rename_values(&|name| renamed.get(name).cloned());
+            pending.push(inner);
         }
     }
     Ok(graph)

@@ -3,7 +3,7 @@
 //! Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which weights beyond ±64 can overflow. The model
 //! does not record the choice, but its weights show it: each one peaks at the narrower limit.
 
-use qat_graph::{DType, Links, Node, QuantSpec};
+use qat_graph::{DType, Links, Node, QuantSpec, known_dims};
 
 use super::{Fused, Origin, Quantizer};
 
@@ -30,8 +30,7 @@ pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
         }
         let [weight, scale, zero_point] =
             [&quantizer.tensor, &quantizer.scale, &quantizer.zero_point].map(|name| fused.graph.constant(name));
-        let dims = |tensor: &qat_graph::Tensor| tensor.shape().iter().copied().map(Some).collect::<Vec<_>>();
-        quantizer.spec.check_shapes(&dims(weight?), &dims(scale?)).ok()?;
+        quantizer.spec.check_shapes(&known_dims(weight?.shape()), &known_dims(scale?.shape())).ok()?;
         let levels = quantizer.spec.quantize(weight?, scale?, zero_point?);
         let peak = levels.bytes().iter().map(|&level| (level as i8).unsigned_abs()).max()?;
         (LIMIT - 1.0..=LIMIT).contains(&peak.into()).then_some(())

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use burn_backend::Backend;
 use burn_backend::ops::{ConvOptions, ConvTransposeOptions};
+use qat_graph::known_dims;
 use qat_graph::operators::conv::{groups, window};
 use qat_graph::operators::window::WindowAxis;
 
@@ -28,7 +29,7 @@ impl ConvGeometry {
             "qat.ConvWeightGrad" => (setup.input_shape(1), setup.output_shape()),
             _ => return Ok(None),
         };
-        let axes = window(setup.node(), &weight.iter().copied().map(Some).collect::<Vec<_>>())?.axes(&x)?;
+        let axes = window(setup.node(), &known_dims(&weight))?.axes(&x)?;
         Ok(Some(Self { x, weight, groups: groups(setup.node())?, axes }))
     }
 

@@ -71,8 +71,7 @@ impl Optimizer {
     /// Makes one update. The gradients stay; [`Module::lazy_reset_grad`] clears them.
     pub fn step(&mut self) -> Result<()> {
         public(|| {
-            let (state, rate) = (&mut *self.state.lock(), self.learning_rate);
-            ensure!(rate >= 0.0 && rate.is_finite(), "the learning rate is {rate}, but must be 0 or more");
+            let (state, rate) = (&mut *self.state.lock(), checked_rate(self.learning_rate)?);
             let step = state.header.step.saturating_add(1);
             let bind = |input: &Input| match input {
                 Input::LearningRate => Ok(Tensor::scalar(rate).into()),
@@ -109,4 +108,9 @@ impl Optimizer {
     pub(crate) fn completed_steps(&self) -> u64 {
         self.state.step()
     }
+}
+
+pub(super) fn checked_rate(rate: f32) -> anyhow::Result<f32> {
+    ensure!(rate >= 0.0 && rate.is_finite(), "the learning rate is {rate}, but must be 0 or more");
+    Ok(rate)
 }

@@ -8,6 +8,7 @@ use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_store::{Folder, Staging};
 
 use super::metrics::MetricsFile;
+use super::optimizer::checked_rate;
 use crate::dataset::{checked_batch_size, epoch_order};
 use crate::error::public;
 use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Schedule, Scheduler, StepOutput};
@@ -150,6 +151,7 @@ impl Trainer {
         options: &TrainOptions,
         observe: &mut dyn FnMut(Event),
     ) -> anyhow::Result<TrainReport> {
+        let peak_rate = checked_rate(options.learning_rate)?;
         let checkpoint = self.check_outputs(data, options)?;
         if let Some((name, bad)) = self.first_not_finite()? {
             bail!(
@@ -162,8 +164,7 @@ impl Trainer {
         let count = samples.count()?;
         let total_steps = options.steps.unwrap_or(options.epochs.saturating_mul(count.div_ceil(batch_size) as u64));
         ensure!(total_steps > 0, "there is nothing to do; train for at least one step or epoch");
-        let scheduler =
-            Scheduler::new(options.schedule, options.learning_rate, total_steps).with_warmup(options.warmup_steps);
+        let scheduler = Scheduler::new(options.schedule, peak_rate, total_steps).with_warmup(options.warmup_steps);
 
         // Scoring first gives the baseline, and finds bad eval data before any work is done.
         let mut evaluation = self.evaluate(options, 0, observe)?;
@@ -231,8 +232,7 @@ impl Trainer {
 
     /// Finds what would stop the results from being saved before the work is done. Returns the checkpoint's path.
     fn check_outputs(&self, data: &Dataset, options: &TrainOptions) -> anyhow::Result<PathBuf> {
-        let (folder, rate) = (&self.module.folder, options.learning_rate);
-        ensure!(rate >= 0.0 && rate.is_finite(), "the learning rate is {rate}, but must be 0 or more");
+        let folder = &self.module.folder;
         let checkpoint = folder.trained_checkpoint();
         ensure!(
             options.overwrite || !checkpoint.exists(),

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::is_nearest;
 use super::target::{Target, crops, resized_axes};
-use crate::{Node, Site};
+use crate::{Node, Site, known_dims};
 
 /// Dividing by a rounded scale moves a coordinate off the half that it should be on. onnxruntime allows as much.
 const TIE_TOLERANCE: f32 = 1e-6;
@@ -32,7 +32,7 @@ impl AxisWeights {
 
 /// The steps of a Resize or its gradient, for an `x` of this shape. Axes that stay as they are have none.
 pub fn axis_weights(site: &Site, shape: &[usize]) -> Result<Vec<AxisWeights>> {
-    let target = Target::of(site, &shape.iter().copied().map(Some).collect::<Vec<_>>())?;
+    let target = Target::of(site, &known_dims(shape))?;
     let axes = resized_axes(site.node, shape.len())?;
     let roi = crops(site.node).then(|| site.value(1)).transpose()?.map(|roi| roi.to_f32());
     ensure!(roi.iter().flat_map(|roi| roi.iter()).all(|bound| bound.is_finite()), "its roi must be finite");
