@@ -19,13 +19,13 @@ pub fn non_negative(text: &str) -> Result<f32, String> {
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
-    /// auto, cpu, cuda[:N] or wgpu. This version computes on the CPU only
+    /// auto, cpu, cuda[:N] or wgpu; `qat devices` lists them
     #[arg(long, env = "QAT_DEVICE", default_value = "auto")]
     device: qat::DeviceKind,
     /// CPU threads [default: one per core]
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     threads: Option<usize>,
-    /// The least precision of matrix products [default: f32]
+    /// The precision of the gradients' matrix products [default: tf32 on CUDA, and otherwise f32]
     #[arg(long)]
     precision: Option<Precision>,
 }
@@ -47,9 +47,8 @@ impl DeviceFlags {
             Precision::Bf16 => qat::Precision::Bf16,
         });
         let device = qat::Device::new(&options)?;
-        if options.precision.is_some_and(|asked| asked != device.precision()) {
-            output::notice("this device has no kernels for that precision, and computes in f32");
-        }
+        device.notices().iter().for_each(output::notice);
+        output::message(format_args!("device: {device}"));
         Ok(device)
     }
 }

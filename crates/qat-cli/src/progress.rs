@@ -23,6 +23,11 @@ impl Display {
         Self { bar: ProgressBar::no_length().with_style(style), last_shown: None, losses: Vec::new() }
     }
 
+    /// How often it shows a step.
+    pub fn interval(&self) -> Duration {
+        if self.bar.is_hidden() { LOG_INTERVAL } else { BAR_INTERVAL }
+    }
+
     pub fn show(&mut self, event: Event) {
         match event {
             Event::Step(progress) => self.show_step(progress),
@@ -38,8 +43,7 @@ impl Display {
     fn show_step(&mut self, progress: &Progress) {
         let Progress { step, total_steps, epoch, loss, learning_rate, .. } = *progress;
         self.losses.push(loss);
-        let interval = if self.bar.is_hidden() { LOG_INTERVAL } else { BAR_INTERVAL };
-        if step < total_steps && self.last_shown.is_some_and(|shown| shown.elapsed() < interval) {
+        if step < total_steps && self.last_shown.is_some_and(|shown| shown.elapsed() < self.interval()) {
             return;
         }
         let loss = self.losses.iter().sum::<f32>() / self.losses.len() as f32;

@@ -3,12 +3,17 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-use std::collections::HashMap;
+pub mod chain;
+mod fusion;
+mod planner;
+
 use std::hint::black_box;
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::operators::{self, Role};
-use qat_graph::{Fact, Facts, Graph, Node, Site, show_dims};
+use qat_graph::{Fact, Graph, Node, Site, show_dims};
+
+pub use fusion::{Fused, Fusions, Parameter, Update};
+use planner::Planner;
 
 /// Results below this size are taken to fit in memory.
 const LARGE_BYTES: usize = 1 << 28;
@@ -25,11 +30,30 @@ pub struct Plan {
 }
 
 pub struct Step {
+    /// Of a fused step, only for messages.
     pub node: Node,
+    pub fused: Option<Fused>,
     pub operands: Vec<Option<Operand>>,
     pub results: Vec<Slot>,
     /// Which results something reads.
     pub wanted: Vec<bool>,
+    /// Only gradients depend on it, so it may trade precision for speed.
+    pub is_backward: bool,
+}
+
+impl Step {
+    fn new(node: Node, operands: impl IntoIterator<Item = Option<Slot>>, results: Vec<Slot>) -> Self {
+        let operands = operands.into_iter().map(|slot| Some(Operand { slot: slot?, is_last_use: false })).collect();
+        Self { node, fused: None, operands, wanted: vec![true; results.len()], results, is_backward: false }
+    }
+
+    pub fn operand(&self, index: usize) -> Option<Slot> {
+        Some(self.operands.get(index).copied()??.slot)
+    }
+
+    pub fn reads(&self) -> impl Iterator<Item = Slot> {
+        self.operands.iter().flatten().map(|operand| operand.slot)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,9 +95,23 @@ impl Plan {
         Site { node: &step.node, inputs: inputs.collect() }
     }
 
+    /// Marks the steps that serve none but the outputs for which `is_gradient` holds, given their position.
+    pub fn mark_backward(&mut self, is_gradient: impl Fn(usize) -> bool) {
+        let mut is_forward = vec![false; self.values.len()];
+        self.outputs.iter().enumerate().for_each(|(index, &slot)| is_forward[slot] |= !is_gradient(index));
+        for step in self.steps.iter_mut().rev() {
+            step.is_backward = !step.results.iter().any(|&slot| is_forward[slot]);
+            step.reads().for_each(|slot| is_forward[slot] |= !step.is_backward);
+        }
+    }
+
+    pub fn shape(&self, slot: Slot) -> Vec<usize> {
+        self.values[slot].shape.iter().map(|size| size.expect("a plan knows every size")).collect()
+    }
+
     /// The slots of the constants that a step or an output needs.
     pub fn constants(&self) -> Vec<Slot> {
-        let operands = self.steps.iter().flat_map(|step| step.operands.iter().flatten().map(|operand| operand.slot));
+        let operands = self.steps.iter().flat_map(Step::reads);
         let mut slots: Vec<Slot> = operands.chain(self.outputs.iter().copied()).collect();
         slots.retain(|&slot| self.values[slot].value.is_some());
         slots.sort_unstable();
@@ -114,61 +152,12 @@ impl Plan {
     }
 }
 
-#[derive(Default)]
-struct Planner<'a> {
-    facts: Facts,
-    slots: HashMap<&'a str, Slot>,
-    values: Vec<Fact>,
-    steps: Vec<Step>,
-}
-
-impl<'a> Planner<'a> {
-    fn add_source(&mut self, name: &'a str, fact: Fact) -> Slot {
-        self.facts.insert(name, fact.clone());
-        self.add_value(name, fact)
-    }
-
-    fn add_value(&mut self, name: &'a str, fact: Fact) -> Slot {
-        self.slots.insert(name, self.values.len());
-        self.values.push(fact);
-        self.values.len() - 1
-    }
-
-    fn add_node(&mut self, node: &'a Node) -> Result<()> {
-        let results = self.facts.infer(node)?;
-        for fact in &results {
-            fact.sizes().with_context(|| node.describe())?;
-        }
-        let operand = |index| Some(Operand { slot: self.slots[node.input(index)?], is_last_use: false });
-        let operands: Vec<_> = (0..node.inputs.len()).map(operand).collect();
-        if let ([Some(first), ..], [result]) = (operands.as_slice(), results.as_slice())
-            && is_identity(node, &self.values[first.slot], result)
-        {
-            self.slots.insert(&node.outputs[0], first.slot);
-            return Ok(());
-        }
-        let is_folded = results.iter().all(|fact| fact.value.is_some());
-        let results = node.outputs.iter().zip(results).map(|(name, fact)| self.add_value(name, fact)).collect();
-        if !is_folded {
-            self.steps.push(Step { node: node.clone(), operands, results, wanted: Vec::new() });
-        }
-        Ok(())
-    }
-}
-
 fn can_reserve(bytes: usize) -> bool {
     let mut trial = Vec::<u8>::new();
     let fits = trial.try_reserve_exact(bytes).is_ok();
     // An allocation that nothing reads may be optimized away.
     black_box(trial);
     fits
-}
-
-/// Whether, at these shapes, the node's output is its first input.
-fn is_identity(node: &Node, input: &Fact, output: &Fact) -> bool {
-    let may_be = operators::role(node) == Role::Reshape
-        || node.is_any(&["Cast", "Expand", "qat.SumToShape", "qat.StopGradient"]);
-    may_be && input.dtype == output.dtype && input.shape == output.shape
 }
 
 #[cfg(test)]
@@ -207,6 +196,19 @@ mod tests {
             plan.steps.iter().map(last_uses).collect::<Vec<Vec<_>>>(),
             [&[false][..], &[false, true], &[true, true]]
         );
+    }
+
+    #[test]
+    fn a_step_is_backward_if_only_gradients_need_it() {
+        let mut graph = graph(|b| {
+            let shared = b.op("Relu", &["x"]);
+            b.define("gradient", &b.op("Neg", &[&shared]));
+            b.op("Exp", &[&shared])
+        });
+        graph.outputs.push(ValueInfo::new("gradient", DType::Float32, []));
+        let mut plan = Plan::new(&graph, &[&[1, 6]]).unwrap();
+        plan.mark_backward(|output| output == 1);
+        assert_eq!(plan.steps.iter().map(|step| step.is_backward).collect::<Vec<_>>(), [false, true, false]);
     }
 
     #[test]

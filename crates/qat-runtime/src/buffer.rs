@@ -3,10 +3,10 @@
 use std::any::Any;
 
 use anyhow::Result;
-use burn_backend::Backend;
 use qat_graph::{DType, Tensor};
 
 use crate::array::Array;
+use crate::kernel::Engine;
 
 /// Clones share the data. A run overwrites a buffer only if it was given the last handle on it.
 pub struct Buffer {
@@ -30,13 +30,15 @@ impl Storage for Tensor {
     }
 }
 
-impl<B: Backend> Storage for Array<B> {
+struct OnDevice<E: Engine>(Array<E::Backend>);
+
+impl<E: Engine> Storage for OnDevice<E> {
     fn share(&self) -> Box<dyn Storage> {
-        Box::new(self.clone())
+        Box::new(Self(self.0.clone()))
     }
 
     fn into_host(self: Box<Self>) -> Result<Tensor> {
-        self.download()
+        E::download(self.0)
     }
 }
 
@@ -57,16 +59,33 @@ impl Buffer {
         Ok(self.storage.into_host()?.reshaped(&self.shape).cast(self.dtype))
     }
 
-    pub(crate) fn new<B: Backend>(dtype: DType, shape: Vec<usize>, array: Array<B>) -> Self {
-        Self { dtype, shape, storage: Box::new(array) }
+    pub(crate) fn new<E: Engine>(dtype: DType, shape: Vec<usize>, array: Array<E::Backend>) -> Self {
+        Self { dtype, shape, storage: Box::new(OnDevice::<E>(array)) }
     }
 
-    /// Copies the data unless it is already on this backend.
-    pub(crate) fn into_array<B: Backend>(self, device: &B::Device) -> Result<Array<B>> {
-        match (&*self.storage as &dyn Any).downcast_ref::<Array<B>>() {
+    /// The data, if it is on this engine's device.
+    pub(crate) fn own_array<E: Engine>(&self, engine: &E) -> Option<&Array<E::Backend>> {
+        let OnDevice(array) = (&*self.storage as &dyn Any).downcast_ref::<OnDevice<E>>()?;
+        (array.device() == *engine.device()).then_some(array)
+    }
+
+    pub(crate) fn into_own_array<E: Engine>(self, engine: &E) -> Option<Array<E::Backend>> {
+        self.own_array(engine).cloned()
+    }
+
+    /// Copies the data unless it is already on this engine's device.
+    pub(crate) fn into_array<E: Engine>(self, engine: &E) -> Result<Array<E::Backend>> {
+        match self.own_array(engine) {
             Some(array) => Ok(array.clone()),
-            None => Ok(Array::upload(self.into_host()?, device)),
+            None => Ok(engine.upload(self.into_host()?)),
         }
+    }
+
+    pub(crate) fn held_by<E: Engine>(self, engine: &E) -> Result<Self> {
+        if self.own_array(engine).is_some() {
+            return Ok(self);
+        }
+        Ok(Self::new::<E>(self.dtype, self.shape.clone(), self.into_array(engine)?))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Where graphs run: an engine and its threads.
+//! Where graphs run.
 
 use std::sync::Arc;
 
@@ -10,104 +10,161 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use crate::Buffer;
 use crate::cpu::Cpu;
 use crate::kernel::{Engine, Plain};
+use crate::losses::{HostLosses, LossLog};
 use crate::program::{Program, Runnable};
+
+/// What the products of the backward pass may round their operands to. The forward pass is always float32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    F32,
+    Tf32,
+    Bf16,
+}
 
 /// Clones share the threads and the memory.
 #[derive(Clone)]
 pub struct Device {
     name: String,
-    engine: Arc<dyn AnyEngine>,
-    threads: Arc<ThreadPool>,
+    precision: Precision,
+    pub(crate) executor: Arc<dyn Executor>,
 }
 
 impl Device {
     /// burn-flex with our own kernels. `None` takes one thread per core.
     pub fn cpu(threads: Option<usize>) -> Result<Self> {
-        Self::new(format!("cpu ({})", qat_kernels_cpu::instruction_set()), Cpu::default(), threads)
+        Self::on_host(format!("cpu ({})", qat_kernels_cpu::instruction_set()), Cpu::default(), threads)
     }
 
-    /// burn-flex alone: the reference that our CPU kernels are tested against.
+    /// burn-flex alone: the reference that our kernels are tested against.
     pub fn reference(threads: Option<usize>) -> Result<Self> {
-        Self::new("burn-flex".into(), Plain::<Flex>(FlexDevice), threads)
+        Self::on_host("burn-flex".into(), Plain::<Flex>(FlexDevice), threads)
     }
 
     #[cfg(feature = "ndarray")]
     #[allow(deprecated, reason = "it is an independent second opinion, never the default")]
     pub fn ndarray(threads: Option<usize>) -> Result<Self> {
-        Self::new("burn-ndarray".into(), Plain::<burn_ndarray::NdArray>(Default::default()), threads)
+        Self::on_host("burn-ndarray".into(), Plain::<burn_ndarray::NdArray>(Default::default()), threads)
     }
 
-    fn new(name: String, engine: impl Engine, threads: Option<usize>) -> Result<Self> {
+    fn on_host(name: String, engine: impl Engine, threads: Option<usize>) -> Result<Self> {
         let pool = ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).build();
-        Ok(Self { name, engine: Arc::new(engine), threads: Arc::new(pool.context("cannot start the worker threads")?) })
+        let threads = pool.context("cannot start the worker threads")?;
+        Ok(Self::new(name, Precision::F32, Host { engine: Arc::new(engine), threads }))
+    }
+
+    pub(crate) fn new(name: String, precision: Precision, executor: impl Executor + 'static) -> Self {
+        Self { name, precision, executor: Arc::new(executor) }
     }
 
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    pub fn thread_count(&self) -> usize {
-        self.threads.current_num_threads()
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    /// `None` for a GPU.
+    pub fn thread_count(&self) -> Option<usize> {
+        self.executor.thread_count()
     }
 
     /// Moves a buffer here, so that runs need not copy it.
     pub fn hold(&self, buffer: Buffer) -> Result<Buffer> {
-        self.engine.hold(buffer)
+        self.executor.hold(buffer)
     }
 
     /// Lets later runs reuse the memory of a buffer that is no longer needed.
     pub fn release(&self, buffer: Buffer) {
-        self.engine.release(buffer);
+        self.executor.release(buffer);
     }
 
     /// Of two float buffers of one shape.
     pub fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
-        self.install(|| self.engine.weighted_sum(total, addend, weights))
+        self.install(|| self.executor.weighted_sum(total, addend, weights))
     }
 
-    /// Does `work` on the device's threads. Runs inside it start at once, without waking a thread each.
+    /// Does `work` on the CPU's threads, or with the GPU to itself. Runs inside it start at once.
     pub fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        self.threads.install(work)
+        let (mut work, mut result) = (Some(work), None);
+        self.executor.enter(&mut || result = work.take().map(|work| work()));
+        result.expect("the executor has done the work")
     }
 
-    pub(crate) fn compile(&self, plan: Plan) -> Result<Box<dyn Runnable>> {
-        Arc::clone(&self.engine).compile(plan)
+    /// Reports what went wrong in the runs that were only [started](crate::Session::start). Call it in the same
+    /// [`Device::install`], or on a device from [`Device::with_loss_log`], where nobody else can take the error.
+    pub fn check(&self) -> Result<()> {
+        self.install(|| self.executor.check())
+    }
+
+    /// The same device with errors of its own, and a log for the losses of the runs on it.
+    pub fn with_loss_log(&self) -> (Self, Box<dyn LossLog>) {
+        let (executor, log) = self.install(|| Arc::clone(&self.executor).with_loss_log());
+        (Self { executor, ..self.clone() }, log)
     }
 }
 
-/// An [`Engine`] with its backend erased.
-trait AnyEngine: Send + Sync {
-    fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>>;
+/// An [`Engine`] with its backend erased, and the way to run it.
+pub(crate) trait Executor: Send + Sync {
+    fn enter(&self, work: &mut (dyn FnMut() + Send));
+    fn thread_count(&self) -> Option<usize>;
+    fn compile(&self, plan: Plan) -> Result<Box<dyn Runnable>>;
     fn hold(&self, buffer: Buffer) -> Result<Buffer>;
     fn release(&self, buffer: Buffer);
     fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer>;
+    fn check(&self) -> Result<()>;
+    fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>);
 }
 
-impl<E: Engine> AnyEngine for E {
-    fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>> {
-        Ok(Box::new(Program::new(self, plan)?))
+/// An engine on the CPU, whose runs end before they return.
+struct Host<E> {
+    engine: Arc<E>,
+    threads: ThreadPool,
+}
+
+impl<E: Engine> Executor for Host<E> {
+    fn enter(&self, work: &mut (dyn FnMut() + Send)) {
+        self.threads.install(work);
+    }
+
+    fn thread_count(&self) -> Option<usize> {
+        Some(self.threads.current_num_threads())
+    }
+
+    fn compile(&self, plan: Plan) -> Result<Box<dyn Runnable>> {
+        Ok(Box::new(Program::new(Arc::clone(&self.engine), plan)?))
     }
 
     fn hold(&self, buffer: Buffer) -> Result<Buffer> {
-        Ok(Buffer::new(buffer.dtype(), buffer.shape().to_vec(), buffer.into_array::<E::Backend>(self.device())?))
+        buffer.held_by(&*self.engine)
     }
 
     fn release(&self, buffer: Buffer) {
-        if let Ok(array) = buffer.into_array(self.device()) {
-            self.recycle(array);
+        if let Some(array) = buffer.into_own_array(&*self.engine) {
+            self.engine.recycle(array);
         }
     }
 
     fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
-        let (dtype, shape) = (total.dtype(), total.shape().to_vec());
-        let weighted = |buffer: Buffer, weight: f32| {
-            buffer
-                .into_array::<E::Backend>(self.device())
-                .map(|array| if weight == 1.0 { array } else { array * weight })
-        };
-        let addend = weighted(addend, weights[1])?;
-        let sum = weighted(total, weights[0])? + addend.clone();
-        self.recycle(addend);
-        Ok(Buffer::new(dtype, shape, sum))
+        weighted_sum(&*self.engine, total, addend, weights)
     }
+
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>) {
+        (self, Box::new(HostLosses::default()))
+    }
+}
+
+pub(crate) fn weighted_sum<E: Engine>(engine: &E, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
+    let (dtype, shape) = (total.dtype(), total.shape().to_vec());
+    let weighted = |buffer: Buffer, weight: f32| {
+        buffer.into_array(engine).map(|array| if weight == 1.0 { array } else { array * weight })
+    };
+    let addend = weighted(addend, weights[1])?;
+    let sum = weighted(total, weights[0])? + addend.clone();
+    engine.recycle(addend);
+    Ok(Buffer::new::<E>(dtype, shape, sum))
 }

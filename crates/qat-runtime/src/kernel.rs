@@ -3,14 +3,20 @@
 use anyhow::Result;
 use burn_backend::Backend;
 use qat_graph::{DType, Fact, Node, Site, Tensor};
+use qat_plan::{Plan, Step};
 
 use crate::array::Array;
+use crate::check::Check;
 
 /// Returns the step's outputs in row-major order; the program gives them their planned shapes.
 pub type Kernel<B> = Box<dyn Fn(&mut Operands<B>) -> Result<Vec<Array<B>>> + Send + Sync>;
 
 /// The inputs of one call. A kernel that takes an input nobody else reads may overwrite it.
-pub struct Operands<B: Backend>(pub Vec<Option<Array<B>>>);
+pub struct Operands<B: Backend> {
+    pub inputs: Vec<Option<Array<B>>>,
+    /// For each result, a dense array that the kernel may write it to, which saves a copy.
+    pub destinations: Vec<Option<Array<B>>>,
+}
 
 impl<B: Backend> Operands<B> {
     pub fn take(&mut self, index: usize) -> Array<B> {
@@ -18,21 +24,21 @@ impl<B: Backend> Operands<B> {
     }
 
     pub fn optional(&mut self, index: usize) -> Option<Array<B>> {
-        self.0.get_mut(index)?.take()
+        self.inputs.get_mut(index)?.take()
     }
 
     pub fn get(&self, index: usize) -> Option<&Array<B>> {
-        self.0.get(index)?.as_ref()
+        self.inputs.get(index)?.as_ref()
     }
 }
 
 /// All that is known when a kernel is chosen. Work done here is done once per plan.
 pub struct Setup<'a, B: Backend> {
     pub site: Site<'a>,
+    pub step: &'a Step,
     pub results: Vec<&'a Fact>,
-    /// Which results are read. A kernel may leave out unwanted ones at the end.
-    pub wanted: &'a [bool],
     pub device: &'a B::Device,
+    pub uploader: &'a dyn Fn(Tensor) -> Array<B>,
 }
 
 pub fn sizes(fact: &Fact) -> Vec<usize> {
@@ -42,6 +48,11 @@ pub fn sizes(fact: &Fact) -> Vec<usize> {
 impl<'a, B: Backend> Setup<'a, B> {
     pub fn node(&self) -> &'a Node {
         self.site.node
+    }
+
+    /// Whether a result is read. A kernel may leave out unwanted ones at the end.
+    pub fn wants(&self, result: usize) -> bool {
+        self.step.wanted.get(result) == Some(&true)
     }
 
     pub fn input_shape(&self, index: usize) -> Vec<usize> {
@@ -57,7 +68,7 @@ impl<'a, B: Backend> Setup<'a, B> {
     }
 
     pub fn upload(&self, tensor: Tensor) -> Array<B> {
-        Array::upload(tensor, self.device)
+        (self.uploader)(tensor)
     }
 }
 
@@ -85,6 +96,28 @@ pub trait Engine: Send + Sync + 'static {
     type Backend: Backend;
 
     fn device(&self) -> &<Self::Backend as burn_backend::BackendTypes>::Device;
+
+    fn upload(&self, tensor: Tensor) -> Array<Self::Backend> {
+        Array::upload(tensor, self.device())
+    }
+
+    /// As float32 or int64.
+    fn download(array: Array<Self::Backend>) -> Result<Tensor> {
+        array.download()
+    }
+
+    /// Fuses the steps that the device has kernels for, and refuses a plan that it cannot hold.
+    fn adapt(&self, _: &mut Plan) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fails, now or when the device is next checked, unless all `lengths` lie in `0..=steps`.
+    fn check_lengths(&self, _node: &Node, lengths: Array<Self::Backend>, steps: usize) -> Result<()> {
+        match lengths.download()?.to_i64().iter().find(|&&length| !(0..=steps as i64).contains(&length)) {
+            Some(&length) => Err(Check::SequenceLength { steps }.error([length, 0])),
+            None => Ok(()),
+        }
+    }
 
     /// A kernel of the device's own for this step. The plain operator is its reference.
     fn fused_kernel(&self, _: &Setup<Self::Backend>) -> Result<Option<Kernel<Self::Backend>>> {

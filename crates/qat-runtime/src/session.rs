@@ -15,6 +15,8 @@ type InputShapes = Vec<Vec<usize>>;
 pub struct Session {
     graph: Graph,
     device: Device,
+    /// For each output, whether it is a gradient.
+    gradients: Vec<bool>,
     /// The most recently used comes last.
     programs: Vec<(InputShapes, Box<dyn Runnable>)>,
 }
@@ -23,7 +25,13 @@ impl Session {
     /// The graph must hold no composite operators.
     pub fn new(mut graph: Graph, device: &Device) -> Result<Self> {
         graph.sort()?;
-        Ok(Self { graph, device: device.clone(), programs: Vec::new() })
+        Ok(Self { gradients: vec![false; graph.outputs.len()], graph, device: device.clone(), programs: Vec::new() })
+    }
+
+    /// Says which outputs are gradients. What only they need is computed in the device's precision.
+    #[must_use]
+    pub fn with_gradients(self, is_gradient: impl Fn(&str) -> bool) -> Self {
+        Self { gradients: self.graph.output_names().into_iter().map(is_gradient).collect(), ..self }
     }
 
     pub fn graph(&self) -> &Graph {
@@ -47,22 +55,43 @@ impl Session {
             ensure!(given == declared, "'{name}' is {given}, but the model takes {declared}");
         }
         let shapes: Vec<&[usize]> = inputs.iter().map(|buffer| buffer.shape()).collect();
-        if let Some(position) = self.programs.iter().rposition(|(known, _)| *known == shapes) {
-            self.programs[position..].rotate_left(1);
-            return Ok(());
+        let position = self.programs.iter().rposition(|(known, _)| *known == shapes);
+        if position.is_none_or(|position| position + 1 < self.programs.len()) {
+            self.programs.last_mut().into_iter().for_each(|(_, program)| program.rest());
         }
-        let program = self.device.compile(Plan::new(&self.graph, &shapes)?)?;
-        if self.programs.len() == PLANS_KEPT {
-            self.programs.remove(0);
-        }
-        self.programs.push((shapes.into_iter().map(<[usize]>::to_vec).collect(), program));
-        Ok(())
+        let position = position.map_or_else(|| self.add_program(&shapes), Ok)?;
+        self.programs[position..].rotate_left(1);
+        self.current().wake()
     }
 
     /// Takes the graph's inputs, and returns its outputs, both in the graph's order.
     pub fn run(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
+        let device = self.device.clone();
+        device.install(|| {
+            let outputs = self.start(inputs);
+            device.check().and(outputs)
+        })
+    }
+
+    /// Like [`Session::run`], but does not wait for a GPU. Bad data then shows in [`Device::check`].
+    pub fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
         self.prepare(&inputs.iter().collect::<Vec<_>>())?;
-        let (_, program) = &self.programs[self.programs.len() - 1];
-        self.device.install(|| program.run(inputs))
+        self.device.clone().install(|| self.current().start(inputs))
+    }
+
+    /// Returns its position.
+    fn add_program(&mut self, shapes: &[&[usize]]) -> Result<usize> {
+        let mut plan = Plan::new(&self.graph, shapes)?;
+        plan.mark_backward(|output| self.gradients[output]);
+        let program = self.device.executor.compile(plan)?;
+        if self.programs.len() == PLANS_KEPT {
+            self.programs.remove(0);
+        }
+        self.programs.push((shapes.iter().map(|shape| shape.to_vec()).collect(), program));
+        Ok(self.programs.len() - 1)
+    }
+
+    fn current(&mut self) -> &mut dyn Runnable {
+        &mut *self.programs.last_mut().expect("a plan has been prepared").1
     }
 }

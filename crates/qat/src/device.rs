@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{bail, ensure};
 
+use crate::discovery::{open_best, open_cuda, open_wgpu};
 use crate::error::public;
 use crate::{Error, Result};
 
@@ -15,14 +16,14 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// The best device that this build and this machine have.
+    /// The first of these that the build and the machine have: CUDA, a hardware adapter of wgpu, the CPU.
     #[default]
     Auto,
     /// The CPU, with SIMD kernels chosen at run time.
     Cpu,
-    /// The NVIDIA GPU of this index. This version has no GPU support, and refuses it.
+    /// The NVIDIA GPU of this index. It needs the feature `cuda`.
     Cuda(usize),
-    /// A GPU through wgpu. This version has no GPU support, and refuses it.
+    /// wgpu's best adapter, even one that only emulates a GPU. It needs the feature `wgpu`.
     Wgpu,
     /// burn's `ndarray` backend, if built with that feature. It is slow, and serves as a second opinion.
     NdArray,
@@ -44,7 +45,8 @@ impl FromStr for DeviceKind {
     }
 }
 
-/// The least precision that matrix products may have. A device that lacks a format computes in float32.
+/// What the matrix products and convolutions of the backward pass may round their operands to. The forward pass, all
+/// sums and the weights are always float32, and a device that lacks a format computes in float32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -52,7 +54,7 @@ pub enum Precision {
     F32,
     /// NVIDIA's TensorFloat-32.
     Tf32,
-    /// bfloat16, with float32 master weights.
+    /// bfloat16.
     Bf16,
 }
 
@@ -64,7 +66,7 @@ pub struct DeviceOptions {
     pub kind: DeviceKind,
     /// The number of CPU threads. `None` takes one per core.
     pub threads: Option<usize>,
-    /// `None` takes the device's default, which is float32 on a CPU.
+    /// `None` takes the device's default: TF32 on an NVIDIA GPU that has it, and otherwise float32.
     pub precision: Option<Precision>,
 }
 
@@ -72,12 +74,15 @@ pub struct DeviceOptions {
 ///
 /// ```
 /// let mut options = qat::DeviceOptions::default();
-/// options.threads = Some(1);
+/// (options.kind, options.threads) = (qat::DeviceKind::Cpu, Some(1));
 /// assert!(qat::Device::new(&options)?.to_string().ends_with("1 thread"));
 /// # Ok::<(), qat::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Device(pub(crate) qat_runtime::Device);
+pub struct Device {
+    pub(crate) runtime: qat_runtime::Device,
+    pub(crate) notices: Vec<String>,
+}
 
 impl Device {
     /// The device that [`DeviceOptions::default`] gives.
@@ -90,28 +95,53 @@ impl Device {
         public(|| {
             let threads = options.threads.unwrap_or(1);
             ensure!((1..=MAX_THREADS).contains(&threads), "cannot use {threads} threads; choose 1 to {MAX_THREADS}");
-            Ok(Self(match options.kind {
-                DeviceKind::Auto | DeviceKind::Cpu => qat_runtime::Device::cpu(options.threads)?,
-                DeviceKind::Cuda(_) => bail!("this build has no CUDA support; use the device cpu"),
-                DeviceKind::Wgpu => bail!("this build has no wgpu support; use the device cpu"),
+            let precision = options.precision.map(|precision| match precision {
+                Precision::F32 => qat_runtime::Precision::F32,
+                Precision::Tf32 => qat_runtime::Precision::Tf32,
+                Precision::Bf16 => qat_runtime::Precision::Bf16,
+            });
+            let (cpu, mut notices) = (|| qat_runtime::Device::cpu(options.threads), Vec::new());
+            let runtime = match options.kind {
+                DeviceKind::Auto => open_best(precision, &mut notices).map_or_else(cpu, Ok)?,
+                DeviceKind::Cpu => cpu()?,
+                DeviceKind::Cuda(index) => open_cuda(index, precision)?,
+                DeviceKind::Wgpu => open_wgpu(precision)?,
                 #[cfg(feature = "ndarray")]
                 DeviceKind::NdArray => qat_runtime::Device::ndarray(options.threads)?,
                 #[cfg(not(feature = "ndarray"))]
                 DeviceKind::NdArray => bail!("this build has no ndarray backend; build with --features ndarray"),
-            }))
+            };
+            if precision.is_some_and(|asked| asked != runtime.precision()) {
+                notices.push("this device has no kernels for that precision, and computes in f32".into());
+            }
+            Ok(Self { runtime, notices })
         })
     }
 
     /// The precision in use, which can be higher than the one asked for.
     pub fn precision(&self) -> Precision {
-        Precision::F32
+        match self.runtime.precision() {
+            qat_runtime::Precision::F32 => Precision::F32,
+            qat_runtime::Precision::Tf32 => Precision::Tf32,
+            qat_runtime::Precision::Bf16 => Precision::Bf16,
+        }
+    }
+
+    /// What the user should know, such as why [`DeviceKind::Auto`] passed over a GPU that is there.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let threads = self.0.thread_count();
-        write!(f, "{}, {threads} thread{}", self.0.name(), if threads == 1 { "" } else { "s" })
+        let name = self.runtime.name();
+        match (self.runtime.thread_count(), self.precision()) {
+            (Some(threads), _) => write!(f, "{name}, {threads} thread{}", if threads == 1 { "" } else { "s" }),
+            (None, Precision::F32) => write!(f, "{name}, f32"),
+            (None, Precision::Tf32) => write!(f, "{name}, tf32 gradients"),
+            (None, Precision::Bf16) => write!(f, "{name}, bf16 gradients"),
+        }
     }
 }
 

@@ -75,7 +75,7 @@ pub fn evaluate(path: impl AsRef<Path>, data: &Dataset, device: &Device, options
         let scoring = qat_passes::pipeline::scoring_graph(&qat_onnx::read(path)?, &loss);
         let (graph, heads) = scoring.with_context(|| path.display().to_string())?;
         let (inputs, outputs) = (graph.inputs.clone(), graph.outputs.clone());
-        let mut session = Session::new(graph, &device.0)?;
+        let mut session = Session::new(graph, &device.runtime)?;
         Scorer { loss: loss.kind, heads: &heads, inputs: &inputs }.score(data, options.batch_size, |tensors| {
             let results = session.run(tensors.into_iter().map(Buffer::from).collect())?;
             StepOutput::download(outputs.iter().map(|info| info.name.clone()).zip(results))

@@ -13,15 +13,22 @@ pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
     sizes.all(|size| size == Some(first)).then_some(first)
 }
 
+fn sample_count(data: &[Tensor]) -> usize {
+    data.first().and_then(|tensor| tensor.shape().first()).copied().unwrap_or(0)
+}
+
+/// Whether a graph with these inputs takes this batch sample by sample.
+pub fn is_split(inputs: &[ValueInfo], data: &[Tensor]) -> bool {
+    let count = sample_count(data);
+    count > 1 && fixed_batch_size(inputs) == Some(1) && data.iter().all(|tensor| tensor.shape().first() == Some(&count))
+}
+
 /// The parts in which a graph with these inputs takes a batch: usually one.
 pub fn split_for(inputs: &[ValueInfo], data: Vec<Tensor>) -> Vec<Vec<Tensor>> {
-    let count = data.first().and_then(|tensor| tensor.shape().first()).copied().unwrap_or(0);
-    if count < 2
-        || fixed_batch_size(inputs) != Some(1)
-        || data.iter().any(|tensor| tensor.shape().first() != Some(&count))
-    {
+    if !is_split(inputs, &data) {
         return vec![data];
     }
+    let count = sample_count(&data);
     let sample = |tensor: &Tensor, row: usize| {
         let size = tensor.len() / count;
         tensor.take(&[&[1], &tensor.shape()[1..]].concat(), row * size..(row + 1) * size)

@@ -42,19 +42,21 @@
 //! | `graph_output_names` in an export | None: the export is the source graph, with all its outputs |
 //!
 //! Each command of the `qat` binary is also a function here:
-//! [`evaluate`], [`export`], [`inspect`], [`benchmark`] and [`Model::run`].
+//! [`evaluate`], [`export`], [`inspect`], [`benchmark`], [`devices`], [`selftest`] and [`Model::run`].
 
 #![warn(missing_docs)]
 
 mod batch;
 mod dataset;
 mod device;
+mod discovery;
 mod error;
 mod evaluate;
 mod export;
 mod fixed_batch;
 mod generate;
 mod model;
+mod selftest;
 mod summary;
 mod survey;
 mod training;
@@ -62,11 +64,13 @@ mod training;
 pub use batch::{Batch, Element, Tensor};
 pub use dataset::Dataset;
 pub use device::{Device, DeviceKind, DeviceOptions, Precision};
+pub use discovery::{DeviceInfo, devices};
 pub use error::{Error, Result};
 pub use evaluate::{EvalOptions, Evaluation, evaluate};
 pub use export::{ExportOptions, export};
 pub use generate::{GenerateOptions, Loss, LossOptions, OptimizerKind, generate_artifacts};
 pub use model::{Model, ModelSource};
+pub use selftest::{SelfTest, SelfTestCheck, selftest};
 pub use summary::{QuantizerSummary, Summary, TensorSummary, inspect};
 pub use training::{
     Benchmark, CheckpointState, Event, Module, Optimizer, Progress, Property, Schedule, Scheduler, StepOutput,

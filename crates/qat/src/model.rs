@@ -69,7 +69,7 @@ impl Model {
         public(|| {
             let (model, files) = source.read()?;
             let graph = qat_passes::pipeline::inference_graph(&model).with_context(|| source.describe())?;
-            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.0)?, files })
+            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.runtime)?, files })
         })
     }
 

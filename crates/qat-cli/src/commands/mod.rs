@@ -2,6 +2,7 @@
 
 mod files;
 mod generate;
+mod machine;
 mod train;
 mod use_model;
 
@@ -20,6 +21,8 @@ pub enum Qat {
     Run(use_model::Run),
     Inspect(files::Inspect),
     Bench(use_model::Bench),
+    Devices(machine::Devices),
+    Selftest(machine::Selftest),
 }
 
 const EXAMPLE: &str = "Example:
@@ -37,6 +40,8 @@ impl Qat {
             Self::Run(command) => command.run(),
             Self::Inspect(command) => command.run(),
             Self::Bench(command) => command.run(),
+            Self::Devices(command) => command.run(),
+            Self::Selftest(command) => command.run(),
         }
     }
 }

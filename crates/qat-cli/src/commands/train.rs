@@ -85,8 +85,12 @@ impl Train {
         options.metrics_file = self.metrics;
         options.overwrite = self.overwrite;
 
-        output::message(format_args!("device: {device}"));
         let mut display = progress::Display::new();
+        // A metrics file is followed while it grows.
+        options.report_interval = match options.metrics_file {
+            Some(_) => display.interval().min(options.report_interval),
+            None => display.interval(),
+        };
         let outcome = trainer.fit_with(&data, &options, move |event| display.show(event))?;
         if self.warmup_steps >= outcome.steps {
             output::notice("the run ended within its warm-up, below the rate of --lr; lower --warmup-steps");

@@ -25,7 +25,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// The attributes of either rule.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hyperparameters {
     pub beta1: f32,
     pub beta2: f32,

@@ -153,3 +153,9 @@ fn log_sum_exp(site: &Site, b: &Builder, x: &str) -> String {
     let logarithm = b.op("Log", &[&total(site, b, &b.op("Exp", &[&b.sub(x, &shift)]))]);
     b.add(&logarithm, &b.reshape(&shift, &b.shape(&logarithm)))
 }
+
+/// The axes of `shape` that a sum down to `target` removes.
+pub fn summed_axes(shape: &[usize], target: &[usize]) -> Vec<usize> {
+    let added = shape.len() - target.len();
+    (0..shape.len()).filter(|&axis| axis < added || target[axis - added] == 1).collect()
+}

@@ -68,10 +68,9 @@ impl<B: Backend> Array<B> {
         matches!(self, Self::Float(_))
     }
 
-    /// One number of the same kind, on the same device.
+    /// One number of the same kind, made on the same device: a captured step cannot upload.
     pub fn scalar_like(&self, value: f32) -> Self {
-        let dtype = if self.is_float() { DType::Float32 } else { DType::Int64 };
-        Self::upload(Tensor::scalar(value).cast(dtype), &self.device()).same_kind_as(self)
+        Self::Float(B::float_full(burn_shape(&[]), value.into(), &self.device(), FloatDType::F32)).same_kind_as(self)
     }
 
     /// Float zeros on the same device.
@@ -130,7 +129,11 @@ impl<B: Backend> Array<B> {
         if self.is_float() { self.map(float) } else { Self::Int(int(self.int())) }
     }
 
+    /// Our GPU kernels take words, where CUDA's default would be bytes.
     fn bool_dtype(&self) -> BoolDType {
-        burn_backend::get_device_settings::<B>(&self.device()).bool_dtype
+        match burn_backend::get_device_settings::<B>(&self.device()).bool_dtype {
+            BoolDType::Native => BoolDType::Native,
+            _ => BoolDType::U32,
+        }
     }
 }

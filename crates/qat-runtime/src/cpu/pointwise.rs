@@ -11,7 +11,6 @@ use qat_kernels_cpu::{self as kernels, QuantLayout, Quantizer, Source};
 
 use super::memory::{Memory, Owned, read};
 use crate::kernel::{Kernel, Operands, Setup, single};
-use crate::operators::summed_axes;
 
 pub fn kernel(kind: &str, setup: &Setup<Flex>, memory: Arc<Memory>) -> Result<Option<Kernel<Flex>>> {
     Ok(match kind {
@@ -24,7 +23,7 @@ pub fn kernel(kind: &str, setup: &Setup<Flex>, memory: Arc<Memory>) -> Result<Op
         })),
         "ReduceSum" => sum(&setup.input_shape(0), &reduce::axes(&setup.site)?, memory),
         "qat.SumToShape" => {
-            sum(&setup.input_shape(0), &summed_axes(&setup.input_shape(0), &setup.output_shape()), memory)
+            sum(&setup.input_shape(0), &reduce::summed_axes(&setup.input_shape(0), &setup.output_shape()), memory)
         }
         _ => None,
     })
@@ -47,8 +46,7 @@ fn fake_quant(setup: &Setup<Flex>, is_gradient: bool, memory: Arc<Memory>) -> Re
     if !spec.dtype.is_integer() {
         return Ok(None);
     }
-    let ([outer, channels, inner], wants_scale) =
-        (spec.split(&setup.output_shape()), setup.wanted.get(1) == Some(&true));
+    let ([outer, channels, inner], wants_scale) = (spec.split(&setup.output_shape()), setup.wants(1));
     let layout = QuantLayout { outer, channels, inner, block: spec.block_size };
     Ok(Some(Box::new(move |operands| {
         let first = usize::from(is_gradient);

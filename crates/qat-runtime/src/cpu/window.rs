@@ -31,7 +31,7 @@ pub fn kernel(kind: &str, setup: &Setup<Flex>, memory: Arc<Memory>) -> Result<Op
         ("qat.ConvWeightGrad", Some(shape)) => Box::new(move |operands, dw| {
             kernels::conv_weight_gradient(&shape, &read(operands, 0), &read(operands, 1), dw)
         }),
-        ("MaxPool", _) if setup.wanted.get(1) != Some(&true) => {
+        ("MaxPool", _) if !setup.wants(1) => {
             let (planes, axes) = pool(setup.input_shape(0))?;
             Box::new(move |operands, y| kernels::max_pool(planes, &axes, &read(operands, 0), y))
         }

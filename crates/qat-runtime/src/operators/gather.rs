@@ -1,6 +1,6 @@
 //! Picking and updating elements by index.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use burn_backend::Backend;
 use burn_backend::tensor::IndexingUpdateOp;
 use qat_graph::Tensor;
@@ -8,6 +8,7 @@ use qat_graph::operators::gather::checked_index;
 use qat_graph::operators::scatter::reduction;
 
 use crate::array::Array;
+use crate::check::Check;
 use crate::kernel::{Kernel, Setup, unary};
 
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
@@ -54,7 +55,8 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
 /// The indices as a vector with none negative. They come from the user's data, and burn would panic on a bad one.
 pub fn checked<B: Backend>(indices: Array<B>, size: usize) -> Result<Array<B>> {
     let (device, given) = (indices.device(), indices.download()?);
-    let valid: Result<_> = given.to_i64().iter().map(|&index| Ok(checked_index(index, size)? as i64)).collect();
-    let valid = valid.context("the data does not fit the model; check its token ids and sequence length")?;
+    let valid =
+        |&index| checked_index(index, size).map(|at| at as i64).map_err(|_| Check::Index { size }.error([index, 0]));
+    let valid = given.to_i64().iter().map(valid).collect::<Result<_>>()?;
     Ok(Array::upload(Tensor::from_i64(&[given.len()], valid), &device))
 }

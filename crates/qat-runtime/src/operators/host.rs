@@ -10,8 +10,15 @@ use crate::kernel::{Kernel, Setup, constant, sizes};
 pub fn kernel<B: Backend>(_: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     let Some(evaluate) = operators::find(setup.node()).and_then(|operator| operator.evaluate) else { return Ok(None) };
     let (dtype, shape) = (setup.output_dtype(), setup.output_shape());
-    if setup.site.present().all(|fact| fact.value.is_some()) {
-        return Ok(Some(constant(setup.upload(evaluate(&setup.site, dtype, &shape)?))));
+    // An empty tensor's value follows from its shape.
+    let settle = |fact: &Fact| match fact.count() {
+        Some(0) => Fact::constant(Tensor::zeros(fact.dtype, &sizes(fact))),
+        _ => fact.clone(),
+    };
+    let settled: Vec<Option<Fact>> = setup.site.inputs.iter().map(|fact| fact.map(settle)).collect();
+    if settled.iter().flatten().all(|fact| fact.value.is_some()) {
+        let site = Site { node: setup.node(), inputs: settled.iter().map(Option::as_ref).collect() };
+        return Ok(Some(constant(setup.upload(evaluate(&site, dtype, &shape)?))));
     }
     let (node, device) = (setup.node().clone(), setup.device.clone());
     let planned: Vec<Option<Fact>> = setup.site.inputs.iter().map(|fact| fact.map(Fact::like)).collect();

@@ -1,12 +1,13 @@
 //! Softmax cross-entropy and its gradient.
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use burn_backend::Backend;
 use burn_backend::tensor::IndexingUpdateOp;
 use qat_graph::Tensor;
 use qat_graph::operators::loss::IGNORED_LABEL;
 
 use crate::array::Array;
+use crate::check::Check;
 use crate::kernel::{Kernel, Setup};
 
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
@@ -39,11 +40,7 @@ fn checked_labels<B: Backend>(labels: Array<B>, classes: usize) -> Result<(Array
     let (device, given) = (labels.device(), labels.download()?);
     let labels = given.to_i64();
     if let Some(label) = labels.iter().find(|&&label| label != IGNORED_LABEL && !(0..classes as i64).contains(&label)) {
-        bail!(
-            "the label {label} is out of range: the model has {classes} classes, so labels run from 0 to {} \
-             ({IGNORED_LABEL} skips a sample)",
-            classes - 1
-        );
+        return Err(Check::Label { classes }.error([*label, 0]));
     }
     let upload = |each: fn(i64) -> i64| {
         Array::upload(Tensor::from_i64(given.shape(), labels.iter().copied().map(each).collect()), &device)

@@ -22,7 +22,6 @@ use burn_backend::Backend;
 use crate::kernel::{Kernel, Setup};
 pub use conv::ConvGeometry;
 pub use matmul::MatMulShapes;
-pub use reduce::summed_axes;
 pub use resize::resize_weights;
 
 pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {

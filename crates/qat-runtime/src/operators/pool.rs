@@ -120,7 +120,7 @@ impl Pool {
 
 fn max_pool<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
     let pool = Pool::new(setup, setup.input_shape(0))?;
-    if setup.wanted.get(1) != Some(&true) {
+    if !setup.wants(1) {
         return Ok(unary(move |x| pool.maxima(x).0));
     }
     let (mut shape, mut order) = (pool.shape.clone(), (0..pool.shape.len()).collect::<Vec<_>>());

@@ -18,7 +18,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             })
         }
         "qat.FakeQuantGrad" => {
-            let (quantizer, wants_scale) = (Quantizer::new(setup)?, setup.wanted.get(1) == Some(&true));
+            let (quantizer, wants_scale) = (Quantizer::new(setup)?, setup.wants(1));
             Box::new(move |operands| {
                 let (dy, levels) = (operands.take(0).reshape(&quantizer.shape), quantizer.levels(operands, 1));
                 let mut gradients = vec![dy.clone().only_where(levels.inside.clone())];

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use burn_backend::Backend;
 use qat_graph::operators::recurrent::{TimeLoop, time_loop};
-use qat_graph::{DType, Fact};
+use qat_graph::{DType, Fact, Node};
 use qat_plan::Plan;
 
-use crate::Buffer;
 use crate::array::Array;
 use crate::kernel::{Engine, Kernel, Plain, Setup, sizes};
-use crate::program::{Program, Runnable};
+use crate::program::Program;
 
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     kernel_on(kind, setup, || Plain(setup.device.clone()))
@@ -30,11 +29,13 @@ pub fn kernel_on<E: Engine>(
     let inputs = time_loop.step_inputs(&setup.site);
     ensure!(inputs.iter().all(|fact| fact.count() != Some(0)), "the batch is empty");
     let shapes: Vec<Vec<usize>> = inputs.iter().map(sizes).collect();
-    let plan = Plan::new(&time_loop.step, &shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+    let mut plan = Plan::new(&time_loop.step, &shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+    plan.mark_backward(|_| setup.step.is_backward);
     let steps = Steps {
         program: Program::new(Arc::new(engine()), plan)?,
         count: setup.input_shape(time_loop.states)[0],
-        wanted: setup.wanted.to_vec(),
+        wanted: setup.step.wanted.to_vec(),
+        node: setup.node().clone(),
         time_loop,
         inputs,
     };
@@ -42,6 +43,7 @@ pub fn kernel_on<E: Engine>(
 }
 
 struct Steps<E: Engine> {
+    node: Node,
     time_loop: TimeLoop,
     program: Program<E>,
     /// As one step sees them.
@@ -52,9 +54,9 @@ struct Steps<E: Engine> {
 
 impl<E: Engine> Steps<E> {
     fn run(&self, mut operands: Vec<Array<E::Backend>>) -> Result<Vec<Array<E::Backend>>> {
-        let (TimeLoop { states, reverse, .. }, device) = (&self.time_loop, operands[0].device());
+        let TimeLoop { states, reverse, .. } = &self.time_loop;
         if let Some(remaining) = self.inputs.iter().position(|fact| fact.dtype == DType::Int64) {
-            self.check_lengths(operands[remaining].clone().narrow(0, 0, 1))?;
+            self.program.engine.check_lengths(&self.node, operands[remaining].clone().narrow(0, 0, 1), self.count)?;
         }
         let mut stacks = vec![Vec::new(); self.wanted.len()];
         for step in 0..self.count {
@@ -62,14 +64,14 @@ impl<E: Engine> Steps<E> {
             let input = |(index, (operand, fact)): (usize, (&Array<E::Backend>, &Fact))| {
                 let (whole, shape) = (operand.clone(), sizes(fact));
                 let part = if self.time_loop.is_sequence(index) { whole.narrow(0, time, 1) } else { whole };
-                Buffer::new(fact.dtype, shape.clone(), part.reshape(&shape))
+                part.reshape(&shape)
             };
-            let results = self.program.run(operands.iter().zip(&self.inputs).enumerate().map(input).collect())?;
+            let results = self.program.run(operands.iter().zip(&self.inputs).enumerate().map(input).collect(), &[])?;
             for (index, result) in results.into_iter().enumerate() {
                 if index < *states {
-                    operands[index] = result.into_array(&device)?;
+                    operands[index] = result;
                 } else if self.wanted[index] {
-                    stacks[index].push(result.into_array(&device)?);
+                    stacks[index].push(result);
                 }
             }
         }
@@ -86,14 +88,5 @@ impl<E: Engine> Steps<E> {
             }
         };
         Ok(stacks.into_iter().enumerate().map(output).collect())
-    }
-
-    /// The lengths come from the user's data.
-    fn check_lengths(&self, lengths: Array<E::Backend>) -> Result<()> {
-        for &length in lengths.download()?.to_i64().iter() {
-            let most = self.count as i64;
-            ensure!((0..=most).contains(&length), "sequence_lens has {length}, but the input has {most} steps");
-        }
-        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use burn_backend::{Backend, IntDType};
 use qat_graph::Tensor;
-use qat_graph::operators::reduce::axes;
+use qat_graph::operators::reduce::{axes, summed_axes};
 
 use crate::array::Array;
 use crate::kernel::{Kernel, Setup, constant, unary};
@@ -15,13 +15,18 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         Ok(unary(move |x: Array<B>| x.reduce(&axes, along)))
     };
     Ok(Some(match kind {
-        // The host knows what each reduction gives for no elements, and reduces integers and booleans.
+        // The host knows what each reduction gives for no elements.
         "ReduceSum" | "ReduceProd" | "ReduceMax" | "ReduceMin" if site.input(0).count() == Some(0) => return Ok(None),
-        "ReduceProd" | "ReduceMax" | "ReduceMin" if !site.input(0).dtype.is_float() => return Ok(None),
         "ReduceSum" => over_axes(|x, axis| x.sum(&[axis]))?,
-        "ReduceProd" => over_axes(|x, axis| x.map(|x| B::float_prod_dim(x, axis)))?,
-        "ReduceMax" => over_axes(|x, axis| x.map(|x| B::float_max_dim(x, axis)))?,
-        "ReduceMin" => over_axes(|x, axis| x.map(|x| B::float_min_dim(x, axis)))?,
+        "ReduceProd" => {
+            over_axes(|x, axis| x.map_number(|x| B::float_prod_dim(x, axis), |x| B::int_prod_dim(x, axis)))?
+        }
+        "ReduceMax" => over_axes(|x, axis| {
+            x.clone().map_number(|x| B::float_max_dim(x, axis), |x| B::int_max_dim(x, axis)).same_kind_as(&x)
+        })?,
+        "ReduceMin" => over_axes(|x, axis| {
+            x.clone().map_number(|x| B::float_min_dim(x, axis), |x| B::int_min_dim(x, axis)).same_kind_as(&x)
+        })?,
         "ReduceMean" => {
             let (axes, shape) = (axes(site)?, setup.input_shape(0));
             let (count, is_float) =
@@ -45,12 +50,6 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         }
         _ => return Ok(None),
     }))
-}
-
-/// The axes of `shape` that a sum down to `target` removes.
-pub fn summed_axes(shape: &[usize], target: &[usize]) -> Vec<usize> {
-    let added = shape.len() - target.len();
-    (0..shape.len()).filter(|&axis| axis < added || target[axis - added] == 1).collect()
 }
 
 /// burn gives the first of equal maxima.

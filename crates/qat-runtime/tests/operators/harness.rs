@@ -2,7 +2,7 @@
 //!
 //! [`Case::check`] runs the node and its gradient graph, and demands that
 //! - each gradient matches central differences along random directions;
-//! - our CPU kernels, plain burn-flex and, with the feature `ndarray`, burn-ndarray agree.
+//! - our CPU kernels, plain burn-flex and, with those features, burn-ndarray and wgpu agree.
 //!
 //! If `QAT_DUMP_CASES` names a folder, each case is also written there, for `scripts/check_bodies.py` to run in
 //! onnxruntime.
@@ -28,6 +28,8 @@ static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         Device::reference(Some(1)),
         #[cfg(feature = "ndarray")]
         Device::ndarray(Some(1)),
+        #[cfg(feature = "wgpu")]
+        qat_runtime::gpu::wgpu_adapter().expect("an adapter; Mesa has one in software").open(None),
     ];
     devices.into_iter().map(Result::unwrap).collect()
 });
@@ -198,13 +200,17 @@ impl Case {
         self.run_weighted(true).gradients[index].1.to_f32().into_owned()
     }
 
-    /// The message with which the passes or the runtime refuse the case.
+    /// The message with which the passes or the runtime refuse the case, on every device.
     #[track_caller]
     pub fn error(&self) -> String {
-        let inputs = self.inputs.iter().map(|(_, value)| value.clone().into()).collect();
-        let outcome =
-            expand_composites(&self.untyped_source()).and_then(|graph| Session::new(graph, &DEVICES[0])?.run(inputs));
-        format!("{:#}", outcome.err().expect("an error"))
+        let refusal = |device| {
+            let inputs = self.inputs.iter().map(|(_, value)| value.clone().into()).collect();
+            let run = |graph| Session::new(graph, device)?.run(inputs);
+            format!("{:#}", expand_composites(&self.untyped_source()).and_then(run).err().expect("an error"))
+        };
+        let message = refusal(&DEVICES[0]);
+        DEVICES[1..].iter().for_each(|device| assert_eq!(refusal(device), message, "on {}", device.name()));
+        message
     }
 
     fn untyped_source(&self) -> Graph {

@@ -11,6 +11,9 @@ use crate::{Dataset, Device, Result, Trainer};
 
 const LEAST_STEPS: usize = 5;
 const LEAST_TIME: Duration = Duration::from_secs(2);
+/// A GPU captures its step within so many, and is timed over runs of steps that take about so long.
+const GPU_WARM_UP_STEPS: usize = 4;
+const GPU_RUN_TIME: Duration = Duration::from_millis(50);
 
 /// The result of [`benchmark`].
 #[derive(Clone, Debug, Serialize)]
@@ -33,18 +36,27 @@ pub fn benchmark(artifacts: impl AsRef<Path>, batch: &Dataset, device: &Device) 
     public(|| {
         let samples = batch.arrays.select(trainer.module.data_inputs())?;
         let rows: Vec<usize> = (0..samples.count()?).collect();
-        let mut step = || trainer.step(&samples, &rows).with_context(|| format!("a step on {}", batch.describe()));
+        let capacity = trainer.losses.capacity();
+        // The first loss, and the time of a step.
+        let mut run = |steps: usize| {
+            let start = Instant::now();
+            let started = (0..steps).try_for_each(|_| trainer.start_step(&samples, &rows));
+            let (losses, error) = trainer.losses.take();
+            error.map_or(started, Err).with_context(|| format!("a step on {}", batch.describe()))?;
+            anyhow::Ok((losses[0].loss, start.elapsed() / steps as u32))
+        };
         // The first step plans, and the second still finds some of its memory fresh.
-        let first_loss = step()?.loss;
-        step()?;
+        let (first_loss, _) = run(1)?;
+        let mut length = 1;
+        for _ in 0..GPU_WARM_UP_STEPS.min(capacity) {
+            length = (GPU_RUN_TIME.div_duration_f64(run(1)?.1) as usize).clamp(1, capacity);
+        }
         let (began, mut times) = (Instant::now(), Vec::new());
         while times.len() < LEAST_STEPS || began.elapsed() < LEAST_TIME {
-            let start = Instant::now();
-            step()?;
-            times.push(start.elapsed());
+            times.push(run(length)?.1);
         }
         times.sort_unstable();
         let step_ms = times[times.len() / 2].as_secs_f64() * 1000.0;
-        Ok(Benchmark { step_ms, first_loss, steps: times.len(), batch_size: rows.len() })
+        Ok(Benchmark { step_ms, first_loss, steps: times.len() * length, batch_size: rows.len() })
     })
 }

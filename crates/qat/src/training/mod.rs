@@ -4,6 +4,7 @@ mod benchmark;
 mod metrics;
 mod module;
 mod optimizer;
+mod reporting;
 mod schedule;
 mod state;
 mod trainer;

@@ -8,14 +8,14 @@ use qat_graph::{Graph, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_passes::pipeline::Description;
-use qat_runtime::{Buffer, Session};
+use qat_runtime::{Buffer, Session, ensure_finite_loss};
 use qat_store::{Folder, GraphFile};
 
 use super::state::State;
 use crate::error::public;
 use crate::evaluate::Scorer;
 use crate::export::write_export;
-use crate::fixed_batch::{join_outputs, split_for};
+use crate::fixed_batch::{is_split, join_outputs, split_for};
 use crate::{Batch, CheckpointState, Dataset, Device, Evaluation, ExportOptions, Result};
 
 /// What one step returns.
@@ -52,7 +52,7 @@ impl StepOutput {
         let scalars = Batch::download(scalars)?;
         let scalar = |name| {
             let value = scalars.get(name).and_then(|tensor| tensor.0.to_f64().pop());
-            value.with_context(|| format!("the graph does not return '{name}'; run qat-gen again"))
+            value.with_context(|| not_returned(name))
         };
         Ok(Self {
             loss: scalar(LOSS)? as f32,
@@ -102,9 +102,12 @@ impl Module {
         public(|| {
             let folder = Folder::open(artifacts.as_ref())?;
             let hash = folder.check_owns(&state.lock().header)?;
-            let session = |file| Session::new(folder.graph(file)?, &device.0);
+            let session = |file| Session::new(folder.graph(file)?, &device.runtime);
             let (training, eval, description) =
                 (session(GraphFile::Training)?, session(GraphFile::Eval)?, folder.description());
+            let gradient_of: HashMap<_, _> =
+                description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect();
+            let training = training.with_gradients(|output| gradient_of.contains_key(output));
             let is_data = |info: &&ValueInfo| description.data_inputs.contains(&info.name);
             let mut locked = state.lock();
             check_graphs(training.graph(), eval.graph(), description).with_context(|| folder.damaged())?;
@@ -118,7 +121,7 @@ impl Module {
             locked.header.artifacts = Some(hash);
             Ok(Self {
                 data_inputs: training.graph().inputs.iter().filter(is_data).cloned().collect(),
-                gradient_of: description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect(),
+                gradient_of,
                 state: state.clone(),
                 device: device.clone(),
                 folder,
@@ -219,15 +222,18 @@ impl Module {
     }
 
     /// `data` holds a tensor of the right type for each of [`Module::data_inputs`].
-    pub(crate) fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
-        let (shared, device) = (self.state.clone(), self.device.0.clone());
+    fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
+        let (shared, device) = (self.state.clone(), self.device.runtime.clone());
         let (state, parts) = (&mut *shared.lock(), split_for(&self.data_inputs, data));
         if state.reset_pending {
             state.gradients.drain().for_each(|(_, gradient)| device.release(gradient));
         }
         let (mut outputs, mut gradients, mut terms) = (Vec::new(), HashMap::new(), 0);
         for part in parts {
-            let (output, part_gradients) = self.run_training(state, part)?;
+            let results = self.training.run(bind(&self.training, state, &self.data_inputs, part)?)?;
+            let (part_gradients, others) = self.sort_results(results);
+            let output = StepOutput::download(others)?;
+            ensure_finite_loss(output.loss)?;
             // A running mean over the terms so far.
             terms += output.loss_terms;
             let share = output.loss_terms as f32 / terms.max(1) as f32;
@@ -240,19 +246,42 @@ impl Module {
         Ok(output)
     }
 
-    fn run_training(
-        &mut self,
-        state: &mut State,
-        data: Vec<qat_graph::Tensor>,
-    ) -> anyhow::Result<(StepOutput, Gradients)> {
-        let outputs = self.training.run(bind(&self.training, state, &self.data_inputs, data)?)?;
-        let named = self.training.graph().outputs.iter().map(|info| &info.name).zip(outputs);
-        let (gradients, others): (Vec<_>, Vec<_>) = named.partition(|(name, _)| self.gradient_of.contains_key(*name));
-        let output = StepOutput::download(others.into_iter().map(|(name, buffer)| (name.clone(), buffer)))?;
-        let loss = output.loss;
-        ensure!(loss.is_finite(), "the loss is {loss}; check the data for NaN or infinity, or lower the learning rate");
-        Ok((output, gradients.into_iter().map(|(name, gradient)| (self.gradient_of[name].clone(), gradient)).collect()))
+    /// Replaces the gradients by those of this batch, without waiting for a GPU. Returns the loss and its terms.
+    pub(crate) fn start_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<[Buffer; 2]> {
+        self.lazy_reset_grad();
+        if is_split(&self.data_inputs, &data) {
+            // The host weighs the parts by their terms.
+            let StepOutput { loss, loss_terms, .. } = self.train_on(data)?;
+            let terms = qat_graph::Tensor::from_i64(&[], vec![loss_terms as i64]);
+            return Ok([qat_graph::Tensor::scalar(loss).into(), terms.into()]);
+        }
+        let state = &mut *self.state.lock();
+        state.gradients.drain().for_each(|(_, gradient)| self.device.runtime.release(gradient));
+        let results = self.training.start(bind(&self.training, state, &self.data_inputs, data)?)?;
+        let (gradients, others) = self.sort_results(results);
+        (state.gradients, state.reset_pending) = (gradients, false);
+        let scalar = |name| others.iter().find(|(output, _)| output == name).map(|(_, buffer)| buffer.clone());
+        Ok([
+            scalar(LOSS).with_context(|| not_returned(LOSS))?,
+            scalar(LOSS_TERMS).with_context(|| not_returned(LOSS_TERMS))?,
+        ])
     }
+
+    /// The gradients by their parameters, and the other outputs of the training graph by their names.
+    fn sort_results(&self, results: Vec<Buffer>) -> (Gradients, Vec<(String, Buffer)>) {
+        let (mut gradients, mut others) = (HashMap::new(), Vec::new());
+        for (info, buffer) in self.training.graph().outputs.iter().zip(results) {
+            match self.gradient_of.get(&info.name) {
+                Some(parameter) => _ = gradients.insert(parameter.clone(), buffer),
+                None => others.push((info.name.clone(), buffer)),
+            }
+        }
+        (gradients, others)
+    }
+}
+
+fn not_returned(name: &str) -> String {
+    format!("the graph does not return '{name}'; run qat-gen again")
 }
 
 /// Refuses graphs that were not generated together with this description.

@@ -63,36 +63,43 @@ impl Optimizer {
             let updated =
                 |name| updates.remove(name).with_context(|| format!("the optimizer's output '{name}' updates nothing"));
             let updated = graph.output_names().into_iter().map(updated).collect::<anyhow::Result<_>>()?;
-            let session = Session::new(graph, &module.device.0)?;
+            let session = Session::new(graph, &module.device.runtime)?;
             Ok(Self { session, state: module.state.clone(), inputs, updated, learning_rate: 1e-3 })
         })
     }
 
     /// Makes one update. The gradients stay; [`Module::lazy_reset_grad`] clears them.
+    /// On a GPU, a gradient that is not finite is an error, and changes nothing.
     pub fn step(&mut self) -> Result<()> {
-        public(|| {
-            let (state, rate) = (&mut *self.state.lock(), checked_rate(self.learning_rate)?);
-            let step = state.header.step.saturating_add(1);
-            let bind = |input: &Input| match input {
-                Input::LearningRate => Ok(Tensor::scalar(rate).into()),
-                Input::Step => Ok(Tensor::from_i64(&[], vec![step as i64]).into()),
-                Input::GradientOf(name) => {
-                    state.gradients.get(name).cloned().context("there are no gradients yet; call train_step first")
-                }
-                Input::State(name) => state.tensor(name).cloned(),
-            };
-            let inputs: Vec<Buffer> = self.inputs.iter().map(bind).collect::<anyhow::Result<_>>()?;
-            self.session.prepare(&inputs.iter().collect::<Vec<_>>())?;
+        public(|| self.update(qat_runtime::Device::check))
+    }
 
-            // Nothing fails past this point. Dropping the state's handles lets the update work in place.
-            let placeholder = Buffer::from(Tensor::scalar(f32::NAN));
-            self.updated.iter().for_each(|name| state.tensors[name] = placeholder.clone());
-            for (name, buffer) in self.updated.iter().zip(self.session.run(inputs)?) {
+    /// `wait` may ask the device whether the update went well.
+    pub(super) fn update(&mut self, wait: fn(&qat_runtime::Device) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        let (state, rate) = (&mut *self.state.lock(), checked_rate(self.learning_rate)?);
+        let (step, device) = (state.header.step.saturating_add(1), self.session.device().clone());
+        let bind = |input: &Input| match input {
+            Input::LearningRate => Ok(Tensor::scalar(rate).into()),
+            Input::Step => Ok(Tensor::from_i64(&[], vec![step as i64]).into()),
+            Input::GradientOf(name) => {
+                state.gradients.get(name).cloned().context("there are no gradients yet; call train_step first")
+            }
+            Input::State(name) => state.tensor(name).cloned(),
+        };
+        let inputs: Vec<Buffer> = self.inputs.iter().map(bind).collect::<anyhow::Result<_>>()?;
+        self.session.prepare(&inputs.iter().collect::<Vec<_>>())?;
+
+        // Only a broken device fails to start now. Dropping the state's handles lets the update work in place.
+        let placeholder = Buffer::from(Tensor::scalar(f32::NAN));
+        self.updated.iter().for_each(|name| state.tensors[name] = placeholder.clone());
+        device.install(|| {
+            for (name, buffer) in self.updated.iter().zip(self.session.start(inputs)?) {
                 state.tensors[name] = buffer;
             }
-            state.header.step = step;
-            Ok(())
-        })
+            wait(&device)
+        })?;
+        state.header.step = step;
+        Ok(())
     }
 
     /// The rate of the next update.

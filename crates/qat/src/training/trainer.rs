@@ -1,17 +1,18 @@
 //! The whole training loop.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use qat_data::Samples;
-use qat_graph::operators::loss::IGNORED_LABEL;
+use qat_runtime::LossLog;
 use qat_store::{Folder, Staging};
 
-use super::metrics::MetricsFile;
 use super::optimizer::checked_rate;
+use super::reporting::Reporter;
 use crate::dataset::{checked_batch_size, epoch_order};
 use crate::error::public;
-use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Schedule, Scheduler, StepOutput};
+use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Schedule, Scheduler};
 
 /// The settings of [`Trainer::fit`]. Each is also a flag of `qat train`. The defaults suit fine-tuning a trained model.
 #[derive(Clone, Debug)]
@@ -39,6 +40,9 @@ pub struct TrainOptions {
     pub metrics_file: Option<PathBuf>,
     /// Whether an existing `trained.safetensors` may be replaced.
     pub overwrite: bool,
+    /// About how long a GPU runs on before its losses are fetched, for [`Event::Step`] and the metrics; one second by
+    /// default. Fetching makes it wait. A CPU reports each step at once.
+    pub report_interval: Duration,
 }
 
 impl Default for TrainOptions {
@@ -55,6 +59,7 @@ impl Default for TrainOptions {
             eval_data: None,
             metrics_file: None,
             overwrite: false,
+            report_interval: Duration::from_secs(1),
         }
     }
 }
@@ -120,19 +125,23 @@ pub struct TrainReport {
 pub struct Trainer {
     pub(super) module: Module,
     pub(super) optimizer: Optimizer,
+    pub(super) losses: Box<dyn LossLog>,
 }
 
 impl Trainer {
     /// Opens an artifact folder.
     pub fn new(artifacts: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let folder = public(|| Folder::open(artifacts.as_ref()))?;
-        let module = Module::on_device(artifacts, &CheckpointState::load(folder.initial_checkpoint())?, device)?;
-        Ok(Self { optimizer: Optimizer::new(&module)?, module })
+        let (runtime, losses) = device.runtime.with_loss_log();
+        let device = Device { runtime, ..device.clone() };
+        let module = Module::on_device(artifacts, &CheckpointState::load(folder.initial_checkpoint())?, &device)?;
+        Ok(Self { optimizer: Optimizer::new(&module)?, module, losses })
     }
 
     /// Runs the training. After an error, no existing file has changed.
     pub fn fit(self, data: &Dataset, options: &TrainOptions) -> Result<TrainReport> {
-        self.fit_with(data, options, |_| {})
+        let report_interval = if options.metrics_file.is_some() { options.report_interval } else { Duration::MAX };
+        self.fit_with(data, &TrainOptions { report_interval, ..options.clone() }, |_| {})
     }
 
     /// Like [`Trainer::fit`], and tells `observe` of each [`Event`].
@@ -167,66 +176,58 @@ impl Trainer {
         let scheduler = Scheduler::new(options.schedule, peak_rate, total_steps).with_warmup(options.warmup_steps);
 
         // Scoring first gives the baseline, and finds bad eval data before any work is done.
-        let mut evaluation = self.evaluate(options, 0, observe)?;
-        let (mut metrics, mut step, mut loss, mut has_learned) = (None, 0, 0.0, false);
+        let mut reporter = Reporter::new(data, options, observe);
+        let (mut evaluation, mut step) = (self.evaluate(options, &mut reporter, 0)?, 0);
         for epoch in 0.. {
-            let order = epoch_order(count, options.shuffle.then_some(options.seed), epoch);
-            let (mut taken, mut terms, mut total_loss) = (0, 0, 0.0);
+            let (order, mut taken) = (epoch_order(count, options.shuffle.then_some(options.seed), epoch), 0);
             for rows in order.chunks(batch_size).take((total_steps - step).try_into().unwrap_or(usize::MAX)) {
-                step += 1;
+                (step, taken) = (step + 1, taken + rows.len());
                 scheduler.step(&mut self.optimizer);
-                let StepOutput { loss, loss_terms, .. } =
-                    self.step(&samples, rows).with_context(|| format!("step {step}, on {}", data.describe()))?;
-                (taken, terms) = (taken + rows.len(), terms + loss_terms);
-                total_loss += f64::from(loss) * loss_terms as f64;
-
-                let learning_rate = self.optimizer.learning_rate();
-                let progress = Progress { step, total_steps, epoch: epoch + 1, loss, learning_rate };
-                observe(Event::Step(&progress));
-                evaluation =
-                    if taken == count || step == total_steps { self.evaluate(options, step, observe)? } else { None };
-                if step == 1 {
-                    metrics = options.metrics_file.as_deref().map(MetricsFile::create).transpose()?;
+                if let Err(error) = self.start_step(&samples, rows) {
+                    reporter.report(&mut *self.losses)?;
+                    return Err(reporter.at_step(step, error));
                 }
-                metrics.as_mut().map(|file| file.record(&progress, evaluation.as_ref())).transpose()?;
+                let (learning_rate, ends_epoch) =
+                    (self.optimizer.learning_rate(), taken == count || step == total_steps);
+                reporter.expect(Progress { step, total_steps, epoch: epoch + 1, loss: 0.0, learning_rate }, ends_epoch);
+                let is_scored = ends_epoch && options.eval_data.is_some();
+                if is_scored || step == total_steps || reporter.is_due() {
+                    reporter.report(&mut *self.losses)?;
+                }
+                if is_scored {
+                    evaluation = self.evaluate(options, &mut reporter, step)?;
+                }
             }
-            has_learned |= terms > 0;
-            ensure!(
-                has_learned,
-                "every label that was read from {} is {IGNORED_LABEL}, which skips it, so there is nothing to learn",
-                data.describe()
-            );
             let header = &mut self.module.state.lock().header;
             (header.epoch, header.samples_into_epoch) = (epoch + (taken / count) as u64, (taken % count) as u64);
-            (header.seed, loss) = (options.seed, total_loss / terms.max(1) as f64);
+            header.seed = options.seed;
             if step == total_steps {
                 break;
             }
         }
         self.save(&checkpoint)?;
-        metrics.map(MetricsFile::finish).transpose()?;
-        Ok(TrainReport { steps: step, loss, evaluation, checkpoint })
+        Ok(TrainReport { steps: step, loss: reporter.finish()?, evaluation, checkpoint })
     }
 
-    /// One whole step: gather the batch, run forward and backward, update. The loss is that before the update.
-    pub(super) fn step(&mut self, samples: &Samples, rows: &[usize]) -> anyhow::Result<StepOutput> {
-        self.module.device.0.clone().install(|| {
-            self.module.lazy_reset_grad();
-            let output = self.module.train_on(samples.batch(rows))?;
-            self.optimizer.step()?;
-            Ok(output)
+    /// One whole step: gather the batch, run forward and backward, log the loss, update. It does not wait for a GPU,
+    /// so the next batch is gathered while that works.
+    pub(super) fn start_step(&mut self, samples: &Samples, rows: &[usize]) -> anyhow::Result<()> {
+        self.module.device.runtime.clone().install(|| {
+            let [loss, terms] = self.module.start_on(samples.batch(rows))?;
+            self.losses.add(loss, terms)?;
+            self.optimizer.update(|_| Ok(()))
         })
     }
 
     fn evaluate(
         &mut self,
         options: &TrainOptions,
+        reporter: &mut Reporter,
         step: u64,
-        observe: &mut dyn FnMut(Event),
-    ) -> Result<Option<Evaluation>> {
+    ) -> anyhow::Result<Option<Evaluation>> {
         let Some(data) = &options.eval_data else { return Ok(None) };
         let evaluation = self.module.evaluate(data, options.batch_size)?;
-        observe(Event::Evaluated { step, evaluation: &evaluation });
+        reporter.report_evaluation(step, &evaluation)?;
         Ok(Some(evaluation))
     }
 

@@ -1,0 +1,52 @@
+//! The ways in which a user's data can fail a run. A CPU finds them at once and a GPU later; both say the same.
+
+use anyhow::{Error, anyhow};
+use qat_graph::operators::gather::checked_index;
+use qat_graph::operators::loss::IGNORED_LABEL;
+
+#[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(not(feature = "gpu"), allow(dead_code, reason = "the CPU's evaluator words some of these itself"))]
+pub enum Check {
+    Index {
+        size: usize,
+    },
+    Label {
+        classes: usize,
+    },
+    SequenceLength {
+        steps: usize,
+    },
+    /// Of two integers.
+    Undefined,
+    /// The value is the loss's bits.
+    Loss,
+    /// The values are the position of a parameter among these, and the gradient's bits.
+    Gradient(Vec<String>),
+}
+
+const NOT_FINITE_REMEDY: &str = "check the data for NaN or infinity, or lower the learning rate";
+
+impl Check {
+    pub fn error(&self, [value, other]: [i64; 2]) -> Error {
+        match self {
+            Self::Index { size } => (checked_index(value, *size).err().unwrap_or_else(|| anyhow!("a bad index")))
+                .context("the data does not fit the model; check its token ids and sequence length"),
+            Self::Label { classes } => anyhow!(
+                "the label {value} is out of range: the model has {classes} classes, so labels run from 0 to {} \
+                 ({IGNORED_LABEL} skips a sample)",
+                classes - 1
+            ),
+            Self::SequenceLength { steps } => anyhow!("sequence_lens has {value}, but the input has {steps} steps"),
+            Self::Undefined => anyhow!("it is undefined for {value} and {other}"),
+            Self::Loss => anyhow!("the loss is {}; {NOT_FINITE_REMEDY}", f32::from_bits(value as u32)),
+            Self::Gradient(names) => {
+                let (name, bad) = (&names[value as usize], f32::from_bits(other as u32));
+                anyhow!("the gradient of '{name}' holds {bad}, so no weight was updated; {NOT_FINITE_REMEDY}")
+            }
+        }
+    }
+}
+
+pub fn ensure_finite_loss(loss: f32) -> anyhow::Result<()> {
+    if loss.is_finite() { Ok(()) } else { Err(Check::Loss.error([loss.to_bits().into(), 0])) }
+}

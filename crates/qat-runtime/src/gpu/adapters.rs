@@ -1,0 +1,157 @@
+//! Finds GPUs, and opens one. CubeCL panics on a device that is absent or lacks something, so all is probed first.
+
+use anyhow::{Result, ensure};
+use burn_cubecl::CubeDevice;
+use cubecl::ir::{ElemType, FloatKind, IntKind};
+use cubecl::prelude::Client;
+use qat_kernels_gpu::{Gpu, TensorCores, Traits};
+
+use super::engine::GpuEngine;
+use super::exclusive;
+use crate::{Device, Precision};
+
+/// The most that a processor of an NVIDIA GPU runs at once.
+const THREADS_PER_PROCESSOR: usize = 2048;
+/// wgpu does not tell. These suit a mid-range card, and a few CPU cores.
+const WGPU_THREADS: usize = 1 << 16;
+const SOFTWARE_THREADS: usize = 1 << 11;
+/// The smallest chain, a FakeQuant gradient, with the buffers that every chain binds.
+const LEAST_BINDINGS: u32 = 8;
+
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    /// As `--device` takes it.
+    pub id: String,
+    /// It only emulates a GPU, on the CPU.
+    pub is_software: bool,
+    device: CubeDevice,
+}
+
+/// NVIDIA's GPUs by their index. It is empty without a driver or a GPU; an error says what else is missing.
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code, reason = "cudarc marks loading a library as unsafe")]
+pub fn cuda_adapters() -> Result<Vec<Adapter>> {
+    use cudarc::{driver, nvrtc};
+
+    // SAFETY: both only load NVIDIA's libraries, which any use of CUDA does.
+    let count = match unsafe { driver::sys::is_culib_present() }.then(driver::CudaContext::device_count) {
+        None | Some(Ok(0) | Err(driver::DriverError(driver::sys::CUresult::CUDA_ERROR_NO_DEVICE))) => {
+            return Ok(Vec::new());
+        }
+        Some(Ok(count)) => count,
+        Some(Err(error)) => anyhow::bail!("the NVIDIA driver reports {:?}; see what nvidia-smi says", error.0),
+    };
+    ensure!(
+        unsafe { nvrtc::sys::is_culib_present() },
+        "there is an NVIDIA GPU, but no libnvrtc.so to compile kernels with; install the CUDA toolkit, and add its \
+         lib64 to LD_LIBRARY_PATH"
+    );
+    ensure!(
+        cubecl::cuda::install::cuda_path().is_some_and(|path| path.join("include/cuda_runtime.h").is_file()),
+        "there is an NVIDIA GPU, but no CUDA headers to compile kernels with; install the CUDA toolkit, and set \
+         CUDA_PATH to the folder that holds include/cuda_runtime.h"
+    );
+    let adapter =
+        |index| Ok(Adapter { id: format!("cuda:{index}"), is_software: false, device: CubeDevice::cuda(index)? });
+    (0..count as usize).map(adapter).collect()
+}
+
+/// The best one, if wgpu finds any.
+#[cfg(feature = "wgpu")]
+pub fn wgpu_adapter() -> Option<Adapter> {
+    use cubecl::device::WgpuDeviceKind::{Cpu, DiscreteGpu, IntegratedGpu, Other, VirtualGpu};
+
+    let kinds = [DiscreteGpu(0), IntegratedGpu(0), VirtualGpu(0), Other(0), Cpu];
+    let found = CubeDevice::enumerate_all();
+    kinds.into_iter().find_map(|kind| {
+        let device = CubeDevice::Wgpu(kind.clone().into());
+        found.contains(&device).then(|| Adapter { id: "wgpu".into(), is_software: kind == Cpu, device })
+    })
+}
+
+impl Adapter {
+    /// Without tensor cores, any precision gives float32. `None` takes TF32 where there are some.
+    pub fn open(&self, precision: Option<Precision>) -> Result<Device> {
+        exclusive(|| {
+            let client = self.client()?;
+            let (properties, is_cuda) = (client.properties(), matches!(self.device, CubeDevice::Cuda(_)));
+            let processors = properties.hardware.num_streaming_multiprocessors.map(|count| count as usize);
+            let guess = if self.is_software { SOFTWARE_THREADS } else { WGPU_THREADS };
+            let takes = |kind| properties.features.matmul.cmma.iter().any(|mma| mma.a_type == ElemType::Float(kind));
+            let has_tensor_cores = is_cuda && takes(FloatKind::TF32) && takes(FloatKind::BF16);
+            let threads = processors.map_or(guess, |count| count * THREADS_PER_PROCESSOR);
+            let traits = Traits { divides_exactly: is_cuda, has_tensor_cores, threads };
+            Ok(self.device_on(Gpu::new(client, traits), precision))
+        })
+    }
+
+    /// Allocates here, but chooses kernels as a GPU with these traits would, and compiles them for CUDA in place of
+    /// running them. Its results mean nothing.
+    #[cfg(feature = "cuda")]
+    pub fn open_offline(
+        &self,
+        traits: Traits,
+        precision: Precision,
+        collector: &std::sync::Arc<qat_kernels_gpu::offline::Collector>,
+    ) -> Result<Device> {
+        exclusive(|| Ok(self.device_on(Gpu::collecting(self.client()?, traits, collector), Some(precision))))
+    }
+
+    fn device_on(&self, gpu: Gpu, precision: Option<Precision>) -> Device {
+        let precision =
+            if gpu.traits().has_tensor_cores { precision.unwrap_or(Precision::Tf32) } else { Precision::F32 };
+        let cores = match precision {
+            Precision::F32 => None,
+            Precision::Tf32 => Some(TensorCores::Tf32),
+            Precision::Bf16 => Some(TensorCores::Bf16),
+        };
+        let name = format!("{} ({})", self.id, gpu.client().properties().identity.name);
+        Device::new(name, precision, GpuEngine::new(gpu, self.device.clone(), cores))
+    }
+
+    fn client(&self) -> Result<Client> {
+        self.probe()?;
+        let client = self.device.client();
+        let properties = client.properties();
+        let name = &properties.identity.name;
+        ensure!(properties.supports_type(ElemType::Int(IntKind::I64)), "{name} has no 64-bit integers, which we need");
+        let bindings = properties.hardware.max_bindings;
+        ensure!(
+            bindings >= LEAST_BINDINGS,
+            "{name} binds {bindings} buffers to a kernel, and we need {LEAST_BINDINGS}"
+        );
+        Ok(client)
+    }
+
+    /// Starts the device in a way that can fail.
+    fn probe(&self) -> Result<()> {
+        static STARTED: parking_lot::Mutex<Vec<CubeDevice>> = parking_lot::Mutex::new(Vec::new());
+        let mut started = STARTED.lock();
+        match &self.device {
+            device if started.contains(device) => return Ok(()),
+            #[cfg(feature = "cuda")]
+            CubeDevice::Cuda(device) => {
+                let context = cudarc::driver::CudaContext::new(device.index).map_err(|error| {
+                    anyhow::anyhow!(
+                        "the NVIDIA driver reports {:?}; see whether another process fills the GPU",
+                        error.0
+                    )
+                })?;
+                // CubeCL is about to use the same context, and would otherwise have to build it again.
+                std::mem::forget(context);
+            }
+            #[cfg(feature = "wgpu")]
+            CubeDevice::Wgpu(device) => {
+                use cubecl::wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuInitError, try_init_setup};
+                match try_init_setup::<AutoGraphicsApi>(device, RuntimeOptions::try_default()?) {
+                    // The program that we are part of may use CubeCL too.
+                    Ok(_) | Err(WgpuInitError::Registration { .. }) => {}
+                    Err(error) => return Err(error.into()),
+                }
+            }
+            _ => {}
+        }
+        started.push(self.device.clone());
+        Ok(())
+    }
+}

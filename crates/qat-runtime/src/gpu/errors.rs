@@ -1,0 +1,28 @@
+//! CubeCL's errors, in words that say what to do.
+
+use anyhow::{Error, anyhow};
+use cubecl::server::{IoError, LaunchError, ServerError};
+
+pub fn explain(error: &ServerError) -> Error {
+    match error {
+        ServerError::Unwritten { root, .. } => explain(root),
+        ServerError::Several { errors, .. } if !errors.is_empty() => explain(&errors[0]),
+        ServerError::Io(
+            IoError::OutOfMemory { size, .. }
+            | IoError::BufferTooBig { size, .. }
+            | IoError::PageSizesExhausted { size, .. },
+        ) => out_of_memory(&format!(", when asked for {} MiB more", size.div_ceil(1 << 20))),
+        ServerError::Launch(LaunchError::OutOfMemory { .. }) => out_of_memory(""),
+        _ => {
+            // The rest is a backtrace or a kernel's whole source.
+            let text = error.to_string();
+            let lines = text.lines().map(str::trim).take_while(|line| !["Backtrace:", "[Source]"].contains(line));
+            let cause = lines.filter(|line| !line.is_empty()).take(8).collect::<Vec<_>>().join(" ");
+            anyhow!("the GPU failed ({cause}); `qat selftest` checks it, and the device cpu always works")
+        }
+    }
+}
+
+fn out_of_memory(detail: &str) -> Error {
+    anyhow!("the GPU ran out of memory{detail}; use a smaller batch size, or the device cpu")
+}

@@ -1,0 +1,138 @@
+//! Between arrays and the buffers that our kernels take.
+
+use anyhow::Result;
+use burn_backend::{BoolDType, DType, Shape};
+use burn_cubecl::CubeBackend;
+use burn_cubecl::tensor::CubeTensor;
+use cubecl::bytes::Bytes;
+use cubecl::server::Handle;
+use qat_graph::Tensor;
+use qat_kernels_gpu::View;
+use qat_plan::chain::{Chain, Kind};
+
+use super::engine::GpuEngine;
+use super::errors::explain;
+use super::traffic::{self, Event};
+use crate::array::Array;
+
+pub type GpuArray = Array<CubeBackend>;
+
+/// No device binds an empty buffer.
+pub const LEAST_BYTES: usize = 8;
+
+pub fn of(array: &GpuArray) -> &CubeTensor {
+    let (Array::Float(tensor) | Array::Int(tensor) | Array::Bool(tensor)) = array;
+    tensor
+}
+
+pub fn kind(array: &GpuArray) -> Kind {
+    match array {
+        Array::Float(_) => Kind::Float,
+        Array::Int(_) => Kind::Int,
+        Array::Bool(_) => Kind::Bool,
+    }
+}
+
+pub fn view(array: &GpuArray) -> View<'_> {
+    let tensor = of(array);
+    View { handle: &tensor.handle, shape: tensor.meta.shape(), strides: tensor.meta.strides() }
+}
+
+/// Of 32 bits, in one element.
+pub fn words(kind: Kind) -> usize {
+    if kind == Kind::Int { 2 } else { 1 }
+}
+
+pub fn byte_count(kind: Kind, shape: &[usize]) -> usize {
+    (4 * words(kind) * shape.iter().product::<usize>()).max(LEAST_BYTES * usize::from(shape.contains(&0)))
+}
+
+/// Tells where an array lies, without keeping it alive. No later allocation has the same.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    allocation: Allocation,
+    offset: u64,
+    strides: Vec<usize>,
+}
+
+pub type Allocation = usize;
+
+pub fn allocation(handle: &Handle) -> Allocation {
+    handle.memory.descriptor().id.value
+}
+
+pub fn address(array: &GpuArray) -> Address {
+    let View { handle, shape, strides } = view(array);
+    let strides = shape.iter().zip(strides).filter(|(size, _)| **size != 1).map(|(_, stride)| *stride).collect();
+    Address { allocation: allocation(handle), offset: handle.offset_start.unwrap_or(0), strides }
+}
+
+/// A tensor as the device stores it.
+pub fn bytes(tensor: Tensor) -> Bytes {
+    match Kind::of(tensor.dtype()) {
+        Kind::Float => Bytes::from_elems(tensor.into_f32()),
+        Kind::Int => Bytes::from_elems(tensor.to_i64().into_owned()),
+        Kind::Bool => Bytes::from_elems(tensor.to_i64().iter().map(|&flag| flag as u32).collect::<Vec<_>>()),
+    }
+}
+
+pub fn download(array: GpuArray) -> Result<Tensor> {
+    let (kind, shape) = (kind(&array), array.shape());
+    if shape.contains(&0) {
+        return Ok(Tensor::from_f32(&shape, Vec::new()));
+    }
+    traffic::count(Event::Readback);
+    let tensor = burn_cubecl::kernel::into_contiguous(of(&array).clone());
+    let bytes = tensor.client.read_one(tensor.handle).map_err(|error| explain(&error))?;
+    let bytes = &bytes[..byte_count(kind, &shape)];
+    Ok(match kind {
+        Kind::Float => Tensor::from_f32(&shape, bytemuck::pod_collect_to_vec(bytes)),
+        Kind::Int => Tensor::from_i64(&shape, bytemuck::pod_collect_to_vec(bytes)),
+        Kind::Bool => Tensor::from_i64(&shape, bytes.chunks(4).map(|word| (word != [0; 4]).into()).collect()),
+    })
+}
+
+impl GpuEngine {
+    /// A dense array on this memory.
+    pub fn array(&self, kind: Kind, shape: &[usize], handle: Handle) -> GpuArray {
+        let shape = if shape.is_empty() { Shape::from([1]) } else { Shape::from(shape.to_vec()) };
+        let tensor =
+            |dtype| CubeTensor::new_contiguous(self.gpu.client().clone(), self.device.clone(), shape, handle, dtype);
+        match kind {
+            Kind::Float => Array::Float(tensor(DType::F32)),
+            Kind::Int => Array::Int(tensor(DType::I64)),
+            Kind::Bool => Array::Bool(tensor(DType::Bool(BoolDType::U32))),
+        }
+    }
+
+    pub fn allocate(&self, kind: Kind, shape: &[usize]) -> GpuArray {
+        self.array(kind, shape, self.gpu.client().empty(byte_count(kind, shape)))
+    }
+
+    pub fn write(&self, handle: &Handle, bytes: Bytes) {
+        if !bytes.is_empty() {
+            traffic::count(Event::Upload);
+            self.gpu.client().write(handle, bytes);
+        }
+    }
+
+    /// `to` is dense, and has the same number of elements.
+    pub fn copy(&self, from: &GpuArray, to: &GpuArray) {
+        let shape = from.shape();
+        if !shape.contains(&0) && address(from) != address(to) {
+            self.gpu.chain(&Chain::copy(&shape, &shape, kind(from)), &[view(from)], &[&of(to).handle], 0);
+        }
+    }
+
+    /// burn transposes and broadcasts by strides, and pads the rows of what it allocates on CUDA.
+    pub fn dense(&self, array: GpuArray) -> GpuArray {
+        let View { shape, strides, .. } = view(&array);
+        let is_dense = |axis: usize| shape[axis] == 1 || strides[axis] == shape[axis + 1..].iter().product::<usize>();
+        if (0..shape.len()).all(is_dense) {
+            return array;
+        }
+        let dense = self.allocate(kind(&array), shape);
+        self.copy(&array, &dense);
+        dense
+    }
+}

@@ -1,0 +1,140 @@
+//! The optimizers, and whole steps. There are enough of them for a GPU to capture one and replay it.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use qat_graph::{DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
+use qat_passes::backward::gradient_name;
+use qat_passes::loss::LOSS;
+use qat_passes::optimizer::{
+    LEARNING_RATE, OptimizerKind, OptimizerOptions, Parameter, STEP, next_name, optimizer_graph,
+};
+use qat_passes::pipeline::{Options, generate};
+
+use super::case::Case;
+use super::{CLOSE, Check};
+use crate::{Buffer, Device, Session};
+
+const STEPS: i64 = 7;
+const BATCH: usize = 12;
+/// One activation that rounds to its neighbouring level moves a loss by about a tenth of this.
+const LEVELS_APART: f64 = 2e-3;
+
+type Values = HashMap<String, Buffer>;
+
+pub fn checks(products: f64) -> Result<Vec<Check>> {
+    let adamw = OptimizerOptions::default();
+    let sgd = OptimizerOptions { kind: OptimizerKind::Sgd, ..adamw.clone() };
+    let clipped = |options: &OptimizerOptions| OptimizerOptions { max_gradient_norm: Some(0.5), ..options.clone() };
+    let momentum = OptimizerOptions { momentum: 0.9, weight_decay: Some(0.1), ..clipped(&sgd) };
+    let limit = products.max(LEVELS_APART);
+    Ok(vec![
+        updates("AdamW", &adamw)?,
+        updates("AdamW with norm clipping", &clipped(&adamw))?,
+        updates("SGD", &sgd)?,
+        updates("SGD with momentum, decay and clipping", &momentum)?,
+        steps("Training steps with AdamW", limit, &Options::default())?,
+        steps(
+            "Training steps with SGD and learned scales",
+            limit,
+            &Options { optimizer: momentum, learn_scales: true, ..Options::default() },
+        )?,
+    ])
+}
+
+/// Runs a graph on named values, and stores its outputs among them: each `_next` in place of what it follows.
+fn advance(session: &mut Session, values: &mut Values) -> Result<()> {
+    let graph = session.graph();
+    let outputs: Vec<String> = graph.outputs.iter().map(|info| info.name.clone()).collect();
+    let input = |info: &ValueInfo| match values.get(&info.name) {
+        Some(value) => Ok(value.clone()),
+        None => Ok(Tensor::zeros(DType::Float32, &qat_graph::Fact::declared(info)?.sizes()?).into()),
+    };
+    let inputs = graph.inputs.iter().map(input).collect::<Result<_>>()?;
+    let names: Vec<&str> = outputs.iter().map(|name| name.strip_suffix(&next_name("")).unwrap_or(name)).collect();
+    names.iter().for_each(|&name| _ = values.remove(name));
+    values.extend(names.into_iter().map(str::to_owned).zip(session.run(inputs)?));
+    Ok(())
+}
+
+fn set_scalars(values: &mut Values, rate: f32, step: i64) {
+    // A replay must see each step's own rate.
+    values.insert(LEARNING_RATE.into(), Tensor::scalar(rate / step as f32).into());
+    values.insert(STEP.into(), Tensor::from_i64(&[], vec![step]).into());
+}
+
+fn updates(name: &str, options: &OptimizerOptions) -> Result<Check> {
+    const PARAMETERS: [Parameter; 4] = [
+        Parameter { name: "weight", shape: &[70, 71], scale_limit: None },
+        Parameter { name: "bias", shape: &[3], scale_limit: None },
+        Parameter { name: "scale", shape: &[], scale_limit: Some(f32::MAX) },
+        Parameter { name: "capped", shape: &[9], scale_limit: Some(0.7) },
+    ];
+    let graph = optimizer_graph(&PARAMETERS, &[], options)?;
+    let run = move |device: &Device| {
+        let (c, mut session) = (Case::new(), Session::new(graph.clone(), device)?);
+        let mut values: Values =
+            PARAMETERS.iter().map(|p| (p.name.into(), c.random(p.shape, 0.5, 0.7).into())).collect();
+        for step in 1..=STEPS {
+            set_scalars(&mut values, 0.05, step);
+            values.extend(PARAMETERS.iter().map(|p| (gradient_name(p.name), c.random(p.shape, -1.0, 1.0).into())));
+            advance(&mut session, &mut values)?;
+        }
+        PARAMETERS.iter().map(|parameter| values[parameter.name].to_host()).collect()
+    };
+    Ok(Check::new(name, CLOSE, Box::new(run)))
+}
+
+/// Compares the losses, which fall by far more than the limit.
+fn steps(name: &str, limit: f64, options: &Options) -> Result<Check> {
+    let artifacts = generate(&model(), options)?;
+    let rate = if options.optimizer.kind == OptimizerKind::Sgd { 0.1 } else { 3e-3 };
+    let run = move |device: &Device| {
+        let (c, is_gradient) = (Case::new(), |name: &str| name.ends_with(&gradient_name("")));
+        let mut training = Session::new(artifacts.training.clone(), device)?.with_gradients(is_gradient);
+        let mut optimizer = Session::new(artifacts.optimizer.clone(), device)?;
+        let held = |(name, tensor): (&String, &Tensor)| Ok((name.clone(), device.hold(tensor.clone().into())?));
+        let mut values: Values = artifacts.checkpoint.iter().map(held).collect::<Result<_>>()?;
+        let batches = [(); 2].map(|()| (c.random(&[BATCH, 3, 8, 8], -1.0, 1.0), c.random_integers(&[BATCH], 0, 10)));
+        let mut losses = Vec::new();
+        for step in 1..=STEPS {
+            let (images, labels) = batches[step as usize % 2].clone();
+            values.extend([("images".into(), images.into()), ("labels".into(), labels.into())]);
+            set_scalars(&mut values, rate, step);
+            advance(&mut training, &mut values)?;
+            advance(&mut optimizer, &mut values)?;
+            losses.push(values.get(LOSS).context("there is no loss")?.to_host()?);
+        }
+        Ok(losses)
+    };
+    Ok(Check { reference: Device::cpu, ..Check::new(name, limit, Box::new(run)) })
+}
+
+/// A QDQ classifier with one of each common layer.
+fn model() -> Model {
+    let c = Case::new();
+    let quantized = |x: &str, dtype: DType, scale: f32| {
+        let [scale, zero_point] = [Tensor::scalar(scale), Tensor::zeros(dtype, &[])].map(|value| c.constant(value));
+        c.op("DequantizeLinear", &[&c.op("QuantizeLinear", &[x, &scale, &zero_point]), &scale, &zero_point])
+    };
+    let floats = |shape: &[usize]| c.constant(c.random(shape, -0.3, 0.3));
+    let weight = |shape: &[usize]| quantized(&floats(shape), DType::Int8, 0.003);
+    let conv = |x: &str, shape: &[usize], groups| {
+        c.windowed("Conv", &[x, &weight(shape), &floats(&shape[..1])], &[("pads", &[1; 4])], &[("group", groups)])
+    };
+    let x = conv(&quantized("images", DType::Int8, 0.008), &[16, 3, 3, 3], 1);
+    let x = conv(&quantized(&c.op("Relu", &[&x]), DType::UInt8, 0.007), &[16, 1, 3, 3], 16);
+    let x = quantized(&c.op("Clip", &[&x, &c.float(0.0), &c.float(1.0)]), DType::UInt8, 0.004);
+    let x = c.op("Flatten", &[&c.windowed("MaxPool", &[&x], &[("kernel_shape", &[2, 2]), ("strides", &[2, 2])], &[])]);
+    let x = c.op("Gemm", &[&x, &weight(&[256, 24]), &floats(&[24])]);
+    let x = c.op("LayerNormalization", &[&x, &c.constant(c.random(&[24], 0.8, 1.2)), &floats(&[24])]);
+    let logits = c.op("MatMul", &[&quantized(&c.op("Gelu", &[&x]), DType::Int8, 0.02), &weight(&[24, 10])]);
+
+    let batched = |name, sample: &[usize]| {
+        let sizes = sample.iter().map(|&size| Extent::Fixed(size));
+        vec![ValueInfo::new(name, DType::Float32, [Extent::Named("batch".into())].into_iter().chain(sizes))]
+    };
+    let (inputs, outputs) = (batched("images", &[3, 8, 8]), batched(&logits, &[10]));
+    let graph = Graph { nodes: c.take_nodes(), inputs, outputs, ..Graph::default() };
+    Model { ir_version: 10, opsets: vec![(String::new(), OPSET)], graph, ..Model::default() }
+}

@@ -1,0 +1,115 @@
+//! Tells of the steps of a run, which on a GPU happens for several at a time and some while after they started.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use anyhow::{Error, Result, ensure};
+use qat_graph::operators::loss::IGNORED_LABEL;
+use qat_runtime::{LossLog, StepLoss};
+
+use super::metrics::MetricsFile;
+use crate::{Dataset, Evaluation, Event, Progress, TrainOptions};
+
+pub struct Reporter<'a> {
+    data: &'a Dataset,
+    options: &'a TrainOptions,
+    observe: &'a mut dyn FnMut(Event),
+    metrics: Option<MetricsFile>,
+    /// The steps whose losses are still to come, and whether each ends its epoch.
+    expected: VecDeque<(Progress, bool)>,
+    /// How many of them make a report due. Counting steps, not time, keeps the host from running far ahead.
+    steps_per_report: usize,
+    last_report: Instant,
+    /// A step whose line in the metrics waits for its scores.
+    unrecorded: Option<Progress>,
+    /// The sum of the epoch's losses, weighted by their terms, and the sum of the terms.
+    epoch_totals: (f64, u64),
+    last_epoch_loss: Option<f64>,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(data: &'a Dataset, options: &'a TrainOptions, observe: &'a mut dyn FnMut(Event)) -> Self {
+        let (metrics, expected, unrecorded, epoch_totals, last_epoch_loss) = Default::default();
+        let (steps_per_report, last_report) = (1, Instant::now());
+        Self {
+            data,
+            options,
+            observe,
+            metrics,
+            expected,
+            steps_per_report,
+            last_report,
+            unrecorded,
+            epoch_totals,
+            last_epoch_loss,
+        }
+    }
+
+    pub fn expect(&mut self, progress: Progress, ends_epoch: bool) {
+        self.expected.push_back((progress, ends_epoch));
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.expected.len() >= self.steps_per_report
+    }
+
+    /// Waits for the steps that have started.
+    pub fn report(&mut self, log: &mut dyn LossLog) -> Result<()> {
+        let (losses, error) = log.take();
+        let pace = self.last_report.elapsed().as_secs_f64() / losses.len().max(1) as f64;
+        self.steps_per_report = ((self.options.report_interval.as_secs_f64() / pace) as usize).clamp(1, log.capacity());
+        self.last_report = Instant::now();
+        for loss in losses {
+            if let Some((progress, ends_epoch)) = self.expected.pop_front() {
+                self.report_step(progress, loss, ends_epoch)?;
+            }
+        }
+        match (error, self.expected.front()) {
+            (Some(error), Some((progress, _))) => Err(self.at_step(progress.step, error)),
+            (error, _) => error.map_or(Ok(()), Err),
+        }
+    }
+
+    pub fn report_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
+        (self.observe)(Event::Evaluated { step, evaluation });
+        self.unrecorded.take().map_or(Ok(()), |progress| self.record(&progress, Some(evaluation)))
+    }
+
+    pub fn at_step(&self, step: u64, error: Error) -> Error {
+        error.context(format!("step {step}, on {}", self.data.describe()))
+    }
+
+    /// Returns the mean loss of the last epoch.
+    pub fn finish(self) -> Result<f64> {
+        self.metrics.map(MetricsFile::finish).transpose()?;
+        Ok(self.last_epoch_loss.unwrap_or_default())
+    }
+
+    fn report_step(&mut self, progress: Progress, StepLoss { loss, terms }: StepLoss, ends_epoch: bool) -> Result<()> {
+        let progress = Progress { loss, ..progress };
+        (self.observe)(Event::Step(&progress));
+        match ends_epoch && self.options.eval_data.is_some() {
+            true => self.unrecorded = Some(progress),
+            false => self.record(&progress, None)?,
+        }
+        self.epoch_totals = (self.epoch_totals.0 + f64::from(loss) * terms as f64, self.epoch_totals.1 + terms);
+        if ends_epoch {
+            let (total, terms) = std::mem::take(&mut self.epoch_totals);
+            ensure!(
+                terms > 0 || self.last_epoch_loss.is_some(),
+                "every label that was read from {} is {IGNORED_LABEL}, which skips it, so there is nothing to learn",
+                self.data.describe()
+            );
+            self.last_epoch_loss = Some(total / terms.max(1) as f64);
+        }
+        Ok(())
+    }
+
+    /// The file is created only once a step has gone well.
+    fn record(&mut self, progress: &Progress, evaluation: Option<&Evaluation>) -> Result<()> {
+        if self.metrics.is_none() {
+            self.metrics = self.options.metrics_file.as_deref().map(MetricsFile::create).transpose()?;
+        }
+        self.metrics.as_mut().map_or(Ok(()), |file| file.record(progress, evaluation))
+    }
+}

@@ -1,0 +1,89 @@
+//! The arithmetic of FakeQuant, equal bit for bit to the CPU's.
+
+use cubecl::prelude::*;
+use qat_plan::chain::FloatFormat;
+
+use super::functions::{INFINITY, MAGNITUDE, is_nan, maximum, minimum};
+
+const MANTISSA: u32 = 0x007f_ffff;
+const HIDDEN_BIT: u32 = 0x0080_0000;
+/// Eight times the error that a graphics API allows a quotient.
+const NEAR: f32 = 2.5e-6;
+
+/// A device that may be off by a few bits divides again, in integers, where that could change the level.
+#[cube]
+pub fn ratio(x: f32, scale: f32, #[comptime] is_integer: bool, #[comptime] divides_exactly: bool) -> f32 {
+    let mut quotient = x / scale;
+    if !divides_exactly {
+        let mut may_matter = true;
+        if is_integer {
+            may_matter = (quotient - quotient.floor() - 0.5).abs() <= quotient.abs() * NEAR;
+        }
+        if may_matter && is_normal(x) && is_normal(scale) && is_normal(quotient * 0.25) && is_normal(quotient * 4.0) {
+            quotient = divide_exactly(x, scale);
+        }
+    }
+    quotient
+}
+
+#[cube]
+fn is_normal(x: f32) -> bool {
+    (u32::reinterpret(x) & MAGNITUDE) - HIDDEN_BIT < INFINITY - HIDDEN_BIT
+}
+
+/// Both operands and the result must be normal. Their quotient never lies halfway between two floats.
+#[cube]
+fn divide_exactly(dividend: f32, divisor: f32) -> f32 {
+    let (a, b) = (u32::reinterpret(dividend), u32::reinterpret(divisor));
+    let (top, bottom) = ((a & MANTISSA) | HIDDEN_BIT, (b & MANTISSA) | HIDDEN_BIT);
+    let borrow = u32::cast_from(top < bottom);
+    let doubled = u32::cast_from((i64::cast_from(top << borrow) << 24) / i64::cast_from(bottom));
+    // The mantissa's leading bit adds the last 1 to the exponent.
+    let exponent = (a & INFINITY) - (b & INFINITY) + ((126 - borrow) << 23);
+    f32::reinterpret(((a ^ b) & !MAGNITUDE) | (exponent + ((doubled + 1) >> 1)))
+}
+
+#[cube]
+fn unclamped(ratio: f32, zero_point: f32, #[comptime] format: Option<FloatFormat>) -> f32 {
+    if comptime!(format.is_none()) { ratio.round() + zero_point } else { ratio + zero_point }
+}
+
+#[cube]
+pub fn level(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format: Option<FloatFormat>) -> f32 {
+    let mut level = minimum(maximum(unclamped(ratio, zero_point, format), min), max);
+    if comptime!(format.is_some()) {
+        level = narrow(level, comptime!(format.unwrap()));
+    }
+    level - zero_point
+}
+
+#[cube]
+pub fn is_inside(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format: Option<FloatFormat>) -> bool {
+    let level = unclamped(ratio, zero_point, format);
+    (level >= min) & (level <= max) & !is_nan(level)
+}
+
+/// A compiler would merge a bare product with a following sum, and skip its rounding. That flips ties in the next
+/// quantizer. Changing a NaN's bits hides the product from it.
+#[cube]
+pub fn dequantize(level: f32, scale: f32) -> f32 {
+    f32::reinterpret(u32::reinterpret(level * scale) | u32::cast_from(is_nan(level)))
+}
+
+/// Works on the bits, as a driver may simplify float arithmetic that rounds on purpose.
+#[cube]
+pub fn narrow(x: f32, #[comptime] format: FloatFormat) -> f32 {
+    let (bits, dropped) = (u32::reinterpret(x), comptime!(23 - format.mantissa_bits));
+    let magnitude = bits & MAGNITUDE;
+    let below_half = comptime!((1u32 << (dropped - 1)) - 1);
+    let mut rounded = (magnitude + below_half + ((magnitude >> dropped) & 1)) >> dropped << dropped;
+    if comptime!(format.min_normal > HIDDEN_BIT) {
+        // Subnormal values lie on a fixed grid.
+        let step = comptime!(f32::from_bits(format.min_normal - (format.mantissa_bits << 23)));
+        let on_grid = (f32::reinterpret(magnitude) * comptime!(step.recip())).round() * step;
+        rounded = select(magnitude < comptime!(format.min_normal), u32::reinterpret(on_grid), rounded);
+    }
+    let beyond = comptime!(if format.saturates { format.max } else { INFINITY });
+    rounded = select(rounded > comptime!(format.max), beyond, rounded);
+    f32::reinterpret(select(is_nan(x), bits, (bits & !MAGNITUDE) | rounded))
+}

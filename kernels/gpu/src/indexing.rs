@@ -1,0 +1,148 @@
+//! Picking and updating slices by indices that come from the user's data.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use qat_plan::chain::{Function, Kind};
+
+use crate::chain::{apply_pair, load_at, store};
+use crate::divisor::{Divisor, by};
+use crate::gpu::{MOST_TURNS, THREADS, buffer, launch};
+use crate::status::raise;
+use crate::{CheckId, Gpu, Lines};
+
+/// Each owner reads all indices, so more of them would cost more than they save.
+const MOST_OWNERS: usize = 256;
+
+/// How [`Gpu::scatter`] updates a tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Scatter {
+    pub lines: Lines,
+    pub indices: usize,
+    pub kind: Kind,
+    /// `None` overwrites.
+    pub function: Option<Function>,
+}
+
+impl Gpu {
+    /// `lines.inner` counts words. An index that is out of range raises `check`, here and in [`Gpu::scatter`].
+    pub fn gather(&self, lines: Lines, [x, indices]: [&Handle; 2], count: usize, y: &Handle, check: CheckId) {
+        let words = lines.outer * count * lines.inner;
+        let [x, indices, y, status] = [x, indices, y, &self.status].map(|handle| || buffer(handle));
+        let cubes = words.div_ceil(THREADS);
+        launch!(
+            self,
+            gather,
+            cubes,
+            x(),
+            indices(),
+            y(),
+            status(),
+            check,
+            words,
+            by(count),
+            lines.length,
+            by(lines.inner)
+        );
+    }
+
+    /// Applies the updates to `y` in the order of the indices.
+    pub fn scatter(&self, scatter: Scatter, [indices, updates]: [&Handle; 2], y: &Handle, check: CheckId) {
+        let Scatter { lines: Lines { outer, length, inner }, indices: count, kind, function } = scatter;
+        let owners = (self.traits.threads / (outer * inner)).min(length).min(MOST_OWNERS).next_power_of_two();
+        let [indices, updates, y, status] = [indices, updates, y, &self.status].map(|handle| || buffer(handle));
+        for start in (0..count).step_by(MOST_TURNS) {
+            let work = || WorkLaunch::new(outer, length, inner, owners, count, start, count.min(start + MOST_TURNS));
+            let cubes = (outer * owners * inner).div_ceil(THREADS);
+            launch!(self, scatter_in_order, cubes, indices(), updates(), y(), status(), check, work(), kind, function);
+        }
+    }
+
+    /// Raises `check` unless all `count` integers lie in `0..=most`.
+    pub fn check_range(&self, values: &Handle, count: usize, most: usize, check: CheckId) {
+        launch!(self, check_range, count.div_ceil(THREADS), buffer(values), buffer(&self.status), check, count, most);
+    }
+}
+
+/// Counts a negative index from the end, and gives 0 for a bad one.
+#[cube]
+fn position(index: i64, length: usize, status: &mut [Atomic<u32>], check: u32) -> usize {
+    let size = i64::cast_from(length);
+    let mut position = select(index < 0, index + size, index);
+    if position < 0 || position >= size {
+        raise(status, check, index, 0i64);
+        position = 0;
+    }
+    usize::cast_from(position)
+}
+
+#[cube(launch, create_dummy_kernel)]
+fn gather(
+    x: &[u32],
+    indices: &[i64],
+    y: &mut [u32],
+    status: &mut [Atomic<u32>],
+    check: u32,
+    words: usize,
+    count: &Divisor,
+    length: usize,
+    inner: &Divisor,
+) {
+    let own = CUBE_POS * THREADS + UNIT_POS as usize;
+    if own < words {
+        let (slice, within) = inner.div_mod(own);
+        let (outer, index) = count.div_mod(slice);
+        y[own] = x[(outer * length + position(indices[index], length, status, check)) * inner.value + within];
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Work {
+    outer: usize,
+    length: usize,
+    inner: usize,
+    /// A power of two.
+    owners: usize,
+    count: usize,
+    start: usize,
+    end: usize,
+}
+
+/// Each element has one thread that owns it, so there are no atomics, and sums have a fixed order.
+#[cube(launch, create_dummy_kernel)]
+fn scatter_in_order(
+    indices: &[i64],
+    updates: &[u32],
+    y: &mut [u32],
+    status: &mut [Atomic<u32>],
+    check: u32,
+    work: &Work,
+    #[comptime] kind: Kind,
+    #[comptime] function: Option<Function>,
+) {
+    let own = CUBE_POS * THREADS + UNIT_POS as usize;
+    let (within, rest) = (own % work.inner, own / work.inner);
+    let (owner, outer) = (rest % work.owners, rest / work.owners);
+    if outer < work.outer {
+        for index in range(work.start, work.end) {
+            let row = position(indices[index], work.length, status, check);
+            if row & (work.owners - 1) == owner {
+                let at = (outer * work.length + row) * work.inner + within;
+                let update = load_at(updates, (outer * work.count + index) * work.inner + within, kind);
+                if comptime!(function.is_some()) {
+                    let value = apply_pair(load_at(&*y, at, kind), update, comptime!(function.unwrap()), kind);
+                    store(y, at, value, kind);
+                } else {
+                    store(y, at, update, kind);
+                }
+            }
+        }
+    }
+}
+
+#[cube(launch, create_dummy_kernel)]
+fn check_range(values: &[i64], status: &mut [Atomic<u32>], check: u32, count: usize, most: usize) {
+    let own = CUBE_POS * THREADS + UNIT_POS as usize;
+    if own < count && (values[own] < 0 || values[own] > i64::cast_from(most)) {
+        raise(status, check, values[own], 0i64);
+    }
+}

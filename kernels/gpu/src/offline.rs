@@ -1,0 +1,117 @@
+//! Compiles kernels for NVIDIA GPUs that are not there.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, anyhow};
+use cubecl::cuda::{CudaCompilationOptions, CudaCompiler, CudaRuntime};
+use cubecl::ir::features::{Plane, TypeUsage};
+use cubecl::ir::nvidia::SmArch;
+use cubecl::ir::{DeviceProperties, ElemType, FloatKind, TargetProperties};
+use cubecl::prelude::*;
+use cubecl::{Compiler, CubeKernel, define_kernel};
+use cubecl_cpp::cuda::arch::CudaArchitecture;
+use cubecl_cpp::cuda::mma::CudaCmmaCompiler;
+use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures, register_wmma_features};
+use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
+
+use crate::{Gpu, Traits};
+
+/// Takes the launches of a [`Gpu`] in place of its device, and keeps each distinct kernel.
+pub struct Collector {
+    architectures: Vec<u32>,
+    seen: Mutex<HashSet<(u32, KernelId)>>,
+ kernels: Mutex<Vec<Collected>>,
+}
+
+pub struct Collected {
+    /// 80 for `sm_80`.
+    pub architecture: u32,
+    kernel: Box<dyn CubeKernel>,
+}
+
+impl Gpu {
+    /// Allocates with `client`, but launches nothing. `traits` choose the kernels.
+    pub fn collecting(client: Client, traits: Traits, collector: &Arc<Collector>) -> Self {
+        Self { offline: Some(Arc::clone(collector)), ..Self::new(client, traits) }
+    }
+}
+
+impl Collector {
+    pub fn new(architectures: &[u32]) -> Arc<Self> {
+        Arc::new(Self { architectures: architectures.to_vec(), seen: Mutex::default(), kernels: Mutex::default() })
+    }
+
+    pub(crate) fn add(
+        &self,
+        client: &Client,
+        create: impl Fn(Arc<DeviceProperties>, Arc<TargetProperties>) -> Box<dyn CubeKernel>,
+    ) {
+        let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
+let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        for &architecture in &self.architectures {
+            let target = <CudaRuntime as cubecl::__private::Runtime>::target_properties();
+            let kernel = create(Arc::new(properties(client.properties(), architecture)), Arc::new(target));
+            if seen.insert((architecture, kernel.id())) {
+                kernels.push(Collected { architecture, kernel });
+            }
+        }
+    }
+
+    /// The kernels that are new since the last call.
+    pub fn take(&self) -> Vec<Collected> {
+        std::mem::take(&mut self.kernels.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Collected {
+    /// With the values that it is compiled for.
+    pub fn describe(&self) -> String {
+        format!("{:?}", self.kernel.id())
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.kernel.name()
+    }
+
+    pub fn source(&self) -> Result<String> {
+        let is_hopper = self.architecture >= 90;
+        let supports_features = CppSupportedFeatures {
+            fast_math: true,
+            dp4a: true,
+            grid_constants: true,
+            fast_tanh: true,
+            clusters: is_hopper,
+            elect_sync: is_hopper,
+        };
+        let cpp = CompilationOptions { warp_size: 32, supports_features, ..Default::default() };
+        let options =
+            CudaCompilationOptions { cpp, arch: Some(SmArch::new(self.architecture, true)), ptx_version: None };
+        Ok(CudaCompiler::default().compile(define_kernel(&*self.kernel)?, &options)?.to_string())
+    }
+
+    /// Runs NVRTC as CubeCL would, and returns the PTX. A real architecture makes it assemble that too.
+    pub fn compile(&self) -> Result<String> {
+        let headers = cubecl::cuda::install::cuda_path().context("set CUDA_PATH to a folder with CUDA's headers")?;
+        let include_paths = ["include", "include/cccl"].map(|folder| headers.join(folder).display().to_string()).into();
+        let suffix = if self.architecture >= 90 { "a" } else { "" };
+        let options = vec![format!("--gpu-architecture=sm_{}{suffix}", self.architecture)];
+        let ptx =
+            compile_ptx_with_opts(self.source()?, CompileOptions { include_paths, options, ..Default::default() });
+        Ok(ptx.map_err(|error| anyhow!("NVRTC refuses {}: {error}", self.describe()))?.to_src())
+    }
+}
+
+/// What CubeCL's CUDA runtime would report, as far as our kernels ask.
+fn properties(template: &DeviceProperties, version: u32) -> DeviceProperties {
+    let mut properties = template.clone();
+    properties.features = Default::default();
+    (properties.hardware.plane_size_min, properties.hardware.plane_size_max) = (32, 32);
+    cubecl_cpp::register_supported_types(&mut properties);
+    properties.register_type_usage(ElemType::Float(FloatKind::TF32), TypeUsage::Conversion);
+    properties.features.plane.insert(Plane::Ops);
+    (properties.features.memory_reinterpret, properties.features.alignment) = (true, true);
+    let architecture = CudaArchitecture { version, tensor_cores: true };
+    register_wmma_features(CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture), &mut properties);
+    properties
+}

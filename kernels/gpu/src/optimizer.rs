@@ -1,0 +1,199 @@
+//! AdamW, SGD and the gradients' norm, over all the parameters that lie in the same buffers in one launch.
+
+use cubecl::prelude::*;
+use cubecl::server::Handle;
+use qat_plan::{Parameter, Update};
+
+use crate::chain::{is_finite, maximum, minimum};
+use crate::gpu::{THREADS, buffer, launch};
+use crate::group::sum_across;
+use crate::status::{is_raised, raise};
+use crate::{CheckId, Gpu};
+
+/// The most elements of one cube.
+const PIECE: usize = 8 * THREADS;
+
+/// Enough for float32 where [`one_less_exp`] uses its series.
+const SERIES_TERMS: usize = 6;
+
+// The words of a piece's row. The first four are where its gradient, value and two moments start.
+const LENGTH: usize = 4;
+const PARAMETER: usize = 5;
+const DECAY: usize = 6;
+const IS_SCALE: usize = 7;
+const LEAST: usize = 8;
+const MOST: usize = 9;
+const ROW: usize = 10;
+
+/// Where one parameter's tensors lie, each in the buffer of its sort.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Span {
+    /// Its number, which a fault reports.
+    pub parameter: usize,
+    /// In elements: the gradient, the value, and the state.
+    pub starts: [usize; 4],
+    pub length: usize,
+}
+
+/// A table on the device that tells each cube its piece of a parameter.
+#[derive(Clone)]
+pub struct Pieces {
+    table: Handle,
+    pub count: usize,
+}
+
+impl Gpu {
+    /// Uploads the table. Without `parameters`, it serves only [`Gpu::sum_of_squares`].
+    pub fn pieces(&self, spans: &[Span], parameters: &[Parameter]) -> Pieces {
+        let mut table: Vec<u32> = Vec::new();
+        for span in spans {
+            let parameter = parameters.get(span.parameter);
+            let (decay, range) = parameter.map_or((0.0, None), |p| (p.weight_decay, p.scale_range));
+            let (least, most) = range.unwrap_or_default();
+            for first in (0..span.length).step_by(PIECE) {
+                table.extend(span.starts.map(|start| (start + first) as u32));
+                table.extend([PIECE.min(span.length - first) as u32, span.parameter as u32, decay.to_bits()]);
+                table.extend([range.is_some().into(), least.to_bits(), most.to_bits()]);
+            }
+        }
+        Pieces { table: self.client.create_from_slice(bytemuck::cast_slice(&table)), count: table.len() / ROW }
+    }
+
+    /// Writes a sum for each piece into `sums`, from `first` on. A gradient that is not finite raises `check`, with
+    /// its parameter and its bits.
+    pub fn sum_of_squares(&self, pieces: &Pieces, gradients: &Handle, sums: &Handle, first: usize, check: CheckId) {
+        let [table, gradients, sums, status] = [&pieces.table, gradients, sums, &self.status].map(|h| || buffer(h));
+        launch!(self, sum_of_squares, pieces.count, table(), gradients(), sums(), status(), check, pieces.count, first);
+    }
+
+    /// Updates in place, unless there has been a fault. `scalars` are the learning rate, the step and the gradients'
+    /// factor; `tensors` the gradients, the values and the state.
+    pub fn update(&self, update: &Update, pieces: &Pieces, scalars: [&Handle; 3], tensors: &[&Handle]) {
+        let settings = update.settings;
+        let logarithm = |beta: f32| f64::from(beta).ln().max(-1e30) as f32;
+        let rule = || {
+            let [rate, step, factor] = scalars.map(buffer);
+            let [log1, log2] = [settings.beta1, settings.beta2].map(logarithm);
+            let first = if update.is_adamw { settings.beta1 } else { settings.momentum };
+            RuleLaunch::new(rate, step, factor, first, settings.beta2, log1, log2, settings.epsilon)
+        };
+        let state = || tensors[1..].iter().map(|handle| buffer(handle)).collect();
+        let [table, gradients, status] = [&pieces.table, tensors[0], &self.status].map(|handle| || buffer(handle));
+        launch!(
+            self,
+            apply,
+            pieces.count,
+            table(),
+            gradients(),
+            state(),
+            status(),
+            rule(),
+            pieces.count,
+            update.is_adamw
+        );
+    }
+}
+
+#[cube(launch, create_dummy_kernel)]
+fn sum_of_squares(
+    table: &[u32],
+    gradients: &[f32],
+    sums: &mut [f32],
+    status: &mut [Atomic<u32>],
+    check: u32,
+    count: usize,
+    first: usize,
+) {
+    let row = min(CUBE_POS, count - 1) * ROW;
+    let mut sum = 0f32;
+    let mut worst = 0f32;
+    for at in range_stepped(UNIT_POS, table[row + LENGTH], THREADS as u32) {
+        let gradient = gradients[(table[row] + at) as usize];
+        sum += gradient * gradient;
+        worst = select(is_finite(gradient), worst, gradient);
+    }
+    if !is_finite(worst) {
+        raise(status, check, i64::cast_from(table[row + PARAMETER]), i64::cast_from(u32::reinterpret(worst)));
+    }
+    sum = sum_across(sum, THREADS);
+    if UNIT_POS == 0 && CUBE_POS < count {
+        sums[first + CUBE_POS] = sum;
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Rule {
+    rate: Box<[f32]>,
+    step: Box<[i64]>,
+    factor: Box<[f32]>,
+    /// SGD's momentum.
+    beta1: f32,
+    beta2: f32,
+    log_beta1: f32,
+    log_beta2: f32,
+    epsilon: f32,
+}
+
+/// `1 - exp(x)` for `x <= 0`. Near 0, where AdamW's first steps are, the plain form would lose most of its digits.
+#[cube]
+fn one_less_exp(x: f32) -> f32 {
+    let mut series = 1f32;
+    #[unroll]
+    for term in 0..SERIES_TERMS {
+        series = 1f32 + series * x * comptime!(1.0 / (SERIES_TERMS + 1 - term) as f32);
+    }
+    select(x > -0.25f32, -x * series, 1f32 - x.exp())
+}
+
+#[cube(launch, create_dummy_kernel)]
+fn apply(
+    table: &[u32],
+    gradients: &[f32],
+    tensors: &mut Sequence<Box<[f32]>>,
+    status: &mut [Atomic<u32>],
+    rule: &Rule,
+    count: usize,
+    #[comptime] is_adamw: bool,
+) {
+    // One thread asks, as atomics on one address take turns.
+    let mut has_failed = Shared::<[u32]>::new_slice(1usize);
+    if UNIT_POS == 0 {
+        has_failed[0] = u32::cast_from(is_raised(status));
+    }
+    sync_cube();
+    if CUBE_POS >= count || has_failed[0] != 0 {
+        terminate!();
+    }
+    let row = CUBE_POS * ROW;
+    let (rate, factor, step) = (rule.rate[0], rule.factor[0], f32::cast_from(rule.step[0]));
+    let (decay, is_scale) = (f32::reinterpret(table[row + DECAY]), table[row + IS_SCALE] != 0);
+    let (correction1, correction2) = (one_less_exp(step * rule.log_beta1), one_less_exp(step * rule.log_beta2));
+
+    for at in range_stepped(UNIT_POS, table[row + LENGTH], THREADS as u32) {
+        let gradient = gradients[(table[row] + at) as usize] * factor;
+        let (value_at, first_at) = ((table[row + 1] + at) as usize, (table[row + 2] + at) as usize);
+        let value = tensors[0usize][value_at];
+        let mut weight = select(is_scale, 0f32, value);
+        if is_adamw {
+            let second_at = (table[row + 3] + at) as usize;
+            let mean = tensors[1usize][first_at] * rule.beta1 + gradient * (1.0 - rule.beta1);
+            let square = tensors[2usize][second_at] * rule.beta2 + gradient * gradient * (1.0 - rule.beta2);
+            tensors.index_mut(1usize)[first_at] = mean;
+            tensors.index_mut(2usize)[second_at] = square;
+            let change = mean / ((square / correction2).sqrt() + rule.epsilon) * (rate / correction1);
+            weight = weight * (1.0 - rate * decay) - change;
+        } else {
+            let mut direction = select(decay == 0.0, gradient, gradient + weight * decay);
+            if comptime!(tensors.len() == 2) {
+                direction += tensors[1usize][first_at] * rule.beta1;
+                tensors.index_mut(1usize)[first_at] = direction;
+            }
+            weight -= direction * rate;
+        }
+        if is_scale {
+            let (least, most) = (f32::reinterpret(table[row + LEAST]), f32::reinterpret(table[row + MOST]));
+            weight = minimum(maximum(value * weight.exp(), least), most);
+        }
+        tensors.index_mut(0usize)[value_at] = weight;
+    }
+}
