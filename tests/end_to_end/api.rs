@@ -35,7 +35,7 @@ fn a_saved_state_goes_on_as_if_it_had_not_stopped() {
     stopped.state.save(&path).unwrap();
 
     stopped.state = CheckpointState::load(&path).unwrap();
-    stopped.module = Module::new(&stopped.folder, &stopped.state).unwrap();
+    stopped.module = Module::on_device(&stopped.folder, &stopped.state, &crate::support::device()).unwrap();
     stopped.train(&samples(), 3, 0.01);
     assert_eq!(stopped.module.contiguous_parameters(true).unwrap(), calm.module.contiguous_parameters(true).unwrap());
     assert_eq!((stopped.state.step(), stopped.state.property("best")), (6, Some(Property::Float(f64::INFINITY))));

@@ -86,5 +86,4 @@ fn no_command_overwrites_its_input_or_falls_back_to_another_device() {
         scratch.fails(line, &["an input of this command"]);
     }
     scratch.fails("qat train . --data batch.npz", &["not an artifact folder"]);
-    scratch.fails("qat eval a --data batch.npz --device cuda:1", &["no CUDA support"]);
 }

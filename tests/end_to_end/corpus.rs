@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use qat::{Dataset, Device, Loss};
+use qat::{Dataset, Loss};
 
-use crate::support::{Opened, assert_close, norm, options, read_array, repository};
+use crate::support::{Opened, assert_close, device, norm, options, read_array, repository};
 
 fn check(case: &Path) {
     let facts: serde_json::Value = serde_json::from_slice(&fs::read(case.join("case.json")).unwrap()).unwrap();
@@ -53,7 +53,7 @@ fn a_trained_export_scores_what_training_did_folded_or_not() {
         "ort_int4_int16",
         "brevitas_w4a4",
     ] {
-        let (case, device) = (repository("scripts/corpus").join(name), Device::auto().unwrap());
+        let (case, device) = (repository("scripts/corpus").join(name), device());
         let mut opened = Opened::new(&case.join("model.onnx"), &options(|options| options.learn_scales = true));
         let data = Dataset::open(case.join("batch.npz")).unwrap();
         let before = opened.module.evaluate(&data, 64).unwrap();
@@ -78,7 +78,8 @@ fn burn_ndarray_takes_the_same_step() {
             Opened::new(&case.join("model.onnx"), &options(|options| options.optimizer = qat::OptimizerKind::Sgd));
         let mut device = qat::DeviceOptions::default();
         device.kind = kind;
-        opened.module = qat::Module::on_device(&opened.folder, &opened.state, &Device::new(&device).unwrap()).unwrap();
+        opened.module =
+            qat::Module::on_device(&opened.folder, &opened.state, &qat::Device::new(&device).unwrap()).unwrap();
         let batch =
             Dataset::open(case.join("batch.npz")).unwrap().batches(&opened.module, 64, None).unwrap().next().unwrap();
         let before = opened.module.contiguous_parameters(true).unwrap();

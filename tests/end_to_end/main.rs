@@ -5,6 +5,9 @@ mod bad_input;
 mod batch_of_one;
 mod commands;
 mod corpus;
+mod devices;
+#[cfg(feature = "wgpu")]
+mod gpu;
 mod losses;
 mod mishaps;
 mod operator_page;

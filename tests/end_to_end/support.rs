@@ -12,6 +12,13 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
+/// The one that `QAT_DEVICE` names, as for the binaries.
+pub fn device() -> Device {
+    let mut options = qat::DeviceOptions::default();
+    options.kind = std::env::var("QAT_DEVICE").map_or(qat::DeviceKind::Auto, |name| name.parse().unwrap());
+    Device::new(&options).unwrap()
+}
+
 /// A node from its text, such as `y = Gemm x w b` or `a b = Split x`. `_` leaves out an input.
 pub fn node(text: &str) -> Node {
     let words: Vec<&str> = text.split_whitespace().map(|word| if word == "_" { "" } else { word }).collect();
@@ -65,7 +72,7 @@ pub fn read_array(file: &Path, name: &str) -> Tensor {
 
 /// The first output of a model.
 pub fn run(model: &Model, inputs: &Batch) -> Vec<f32> {
-    let outputs = qat::Model::load(&bytes(model), &Device::auto().unwrap()).unwrap().run(inputs).unwrap();
+    let outputs = qat::Model::load(&bytes(model), &device()).unwrap().run(inputs).unwrap();
     outputs.iter().next().unwrap().1.to_f32()
 }
 
@@ -100,7 +107,7 @@ impl Opened {
         let folder = tempfile::tempdir().unwrap();
         let summary = qat::generate_artifacts(model, &folder, options).unwrap();
         let state = CheckpointState::load(folder.path().join("checkpoint.safetensors")).unwrap();
-        Self { module: Module::new(&folder, &state).unwrap(), folder, summary, state }
+        Self { module: Module::on_device(&folder, &state, &device()).unwrap(), folder, summary, state }
     }
 
     pub fn gradient(&self, name: &str) -> Vec<f32> {
@@ -167,7 +174,7 @@ impl Scratch {
     pub fn call(&self, line: &str) -> Output {
         let (program, arguments) = line.split_once(' ').unwrap();
         let binary = if program == "qat" { env!("CARGO_BIN_EXE_qat") } else { env!("CARGO_BIN_EXE_qat-gen") };
-        Command::new(binary).args(arguments.split(' ')).current_dir(&self.0).env_remove("QAT_DEVICE").output().unwrap()
+        Command::new(binary).args(arguments.split(' ')).current_dir(&self.0).output().unwrap()
     }
 
     /// Returns stdout.

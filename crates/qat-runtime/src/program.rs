@@ -28,7 +28,7 @@ pub struct Program<E: Engine> {
     pub engine: Arc<E>,
     pub plan: Plan,
     shapes: Vec<Vec<usize>>,
-    kernels: Vec<Kernel<E::Backend>>,
+    pub kernels: Vec<Kernel<E::Backend>>,
     constants: Vec<(Slot, Array<E::Backend>)>,
 }
 

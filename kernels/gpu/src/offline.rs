@@ -1,10 +1,9 @@
 //! Compiles kernels for NVIDIA GPUs that are not there.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow};
-use cubecl::cuda::{CudaCompilationOptions, CudaCompiler, CudaRuntime};
 use cubecl::ir::features::{Plane, TypeUsage};
 use cubecl::ir::nvidia::SmArch;
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind, TargetProperties};
@@ -13,6 +12,7 @@ use cubecl::{Compiler, CubeKernel, define_kernel};
 use cubecl_cpp::cuda::arch::CudaArchitecture;
 use cubecl_cpp::cuda::mma::CudaCmmaCompiler;
 use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures, register_wmma_features};
+use cubecl_cuda::{CudaCompilationOptions, CudaCompiler, CudaRuntime};
 use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
 
 use crate::{Gpu, Traits};
@@ -20,8 +20,8 @@ use crate::{Gpu, Traits};
 /// Takes the launches of a [`Gpu`] in place of its device, and keeps each distinct kernel.
 pub struct Collector {
     architectures: Vec<u32>,
-    seen: Mutex<HashSet<(u32, KernelId)>>,
- kernels: Mutex<Vec<Collected>>,
+    seen: Mutex<HashMap<(u32, KernelId), &'static str>>,
+    kernels: Mutex<Vec<Collected>>,
 }
 
 pub struct Collected {
@@ -48,14 +48,19 @@ impl Collector {
         create: impl Fn(Arc<DeviceProperties>, Arc<TargetProperties>) -> Box<dyn CubeKernel>,
     ) {
         let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
-let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
         for &architecture in &self.architectures {
             let target = <CudaRuntime as cubecl::__private::Runtime>::target_properties();
             let kernel = create(Arc::new(properties(client.properties(), architecture)), Arc::new(target));
-            if seen.insert((architecture, kernel.id())) {
+            if seen.insert((architecture, kernel.id()), kernel.name()).is_none() {
                 kernels.push(Collected { architecture, kernel });
             }
         }
+    }
+
+    /// The Rust paths of all kernels so far.
+    pub fn names(&self) -> Vec<&'static str> {
+        self.seen.lock().unwrap_or_else(PoisonError::into_inner).values().copied().collect()
     }
 
     /// The kernels that are new since the last call.
@@ -70,11 +75,7 @@ impl Collected {
         format!("{:?}", self.kernel.id())
     }
 
-    pub fn name(&self) -> &'static str {
-        self.kernel.name()
-    }
-
-    pub fn source(&self) -> Result<String> {
+    fn source(&self) -> Result<String> {
         let is_hopper = self.architecture >= 90;
         let supports_features = CppSupportedFeatures {
             fast_math: true,
@@ -92,7 +93,7 @@ impl Collected {
 
     /// Runs NVRTC as CubeCL would, and returns the PTX. A real architecture makes it assemble that too.
     pub fn compile(&self) -> Result<String> {
-        let headers = cubecl::cuda::install::cuda_path().context("set CUDA_PATH to a folder with CUDA's headers")?;
+        let headers = cubecl_cuda::install::cuda_path().context("set CUDA_PATH to a folder with CUDA's headers")?;
         let include_paths = ["include", "include/cccl"].map(|folder| headers.join(folder).display().to_string()).into();
         let suffix = if self.architecture >= 90 { "a" } else { "" };
         let options = vec![format!("--gpu-architecture=sm_{}{suffix}", self.architecture)];

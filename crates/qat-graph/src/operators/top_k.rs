@@ -17,7 +17,7 @@ pub const OPERATORS: &[Operator] = &[
     })
     .outputs(2)
     .attributes(ATTRIBUTES),
-    // It runs on the host: burn's sort does not keep equal elements in their order.
+    // A CPU evaluates it, as burn's sort does not keep equal elements in their order.
     Operator::new("qat.TopKIndices", 2..=2, infer_indices)
         .attributes(ATTRIBUTES)
         .evaluate(evaluate_indices)

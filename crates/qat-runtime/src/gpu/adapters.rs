@@ -72,21 +72,11 @@ pub fn wgpu_adapter() -> Option<Adapter> {
 impl Adapter {
     /// Without tensor cores, any precision gives float32. `None` takes TF32 where there are some.
     pub fn open(&self, precision: Option<Precision>) -> Result<Device> {
-        exclusive(|| {
-            let client = self.client()?;
-            let (properties, is_cuda) = (client.properties(), matches!(self.device, CubeDevice::Cuda(_)));
-            let processors = properties.hardware.num_streaming_multiprocessors.map(|count| count as usize);
-            let guess = if self.is_software { SOFTWARE_THREADS } else { WGPU_THREADS };
-            let takes = |kind| properties.features.matmul.cmma.iter().any(|mma| mma.a_type == ElemType::Float(kind));
-            let has_tensor_cores = is_cuda && takes(FloatKind::TF32) && takes(FloatKind::BF16);
-            let threads = processors.map_or(guess, |count| count * THREADS_PER_PROCESSOR);
-            let traits = Traits { divides_exactly: is_cuda, has_tensor_cores, threads };
-            Ok(self.device_on(Gpu::new(client, traits), precision))
-        })
+        exclusive(|| Ok(self.device_on(self.engine(precision)?)))
     }
 
-    /// Allocates here, but chooses kernels as a GPU with these traits would, and compiles them for CUDA in place of
-    /// running them. Its results mean nothing.
+    /// Allocates here, but chooses kernels as a GPU with these traits would, and hands them to `collector` in place
+    /// of running them. Its results mean nothing.
     #[cfg(feature = "cuda")]
     pub fn open_offline(
         &self,
@@ -94,19 +84,42 @@ impl Adapter {
         precision: Precision,
         collector: &std::sync::Arc<qat_kernels_gpu::offline::Collector>,
     ) -> Result<Device> {
-        exclusive(|| Ok(self.device_on(Gpu::collecting(self.client()?, traits, collector), Some(precision))))
+        exclusive(|| {
+            let gpu = Gpu::collecting(self.client()?, traits, collector);
+            // Otherwise only a failed capture launches this kernel.
+            gpu.vouch_for(&[]);
+            Ok(self.device_on(self.engine_on(gpu, Some(precision))))
+        })
     }
 
-    fn device_on(&self, gpu: Gpu, precision: Option<Precision>) -> Device {
-        let precision =
-            if gpu.traits().has_tensor_cores { precision.unwrap_or(Precision::Tf32) } else { Precision::F32 };
+    pub(super) fn engine(&self, precision: Option<Precision>) -> Result<GpuEngine> {
+        let client = self.client()?;
+        let (properties, is_cuda) = (client.properties(), matches!(self.device, CubeDevice::Cuda(_)));
+        let processors = properties.hardware.num_streaming_multiprocessors.map(|count| count as usize);
+        let guess = if self.is_software { SOFTWARE_THREADS } else { WGPU_THREADS };
+        let takes = |kind| properties.features.matmul.cmma.iter().any(|mma| mma.a_type == ElemType::Float(kind));
+        let has_tensor_cores = is_cuda && takes(FloatKind::TF32) && takes(FloatKind::BF16);
+        let threads = processors.map_or(guess, |count| count * THREADS_PER_PROCESSOR);
+        Ok(self.engine_on(Gpu::new(client, Traits { divides_exactly: is_cuda, has_tensor_cores, threads }), precision))
+    }
+
+    fn engine_on(&self, gpu: Gpu, precision: Option<Precision>) -> GpuEngine {
         let cores = match precision {
-            Precision::F32 => None,
-            Precision::Tf32 => Some(TensorCores::Tf32),
-            Precision::Bf16 => Some(TensorCores::Bf16),
+            Some(Precision::F32) => None,
+            Some(Precision::Tf32) | None => Some(TensorCores::Tf32),
+            Some(Precision::Bf16) => Some(TensorCores::Bf16),
         };
-        let name = format!("{} ({})", self.id, gpu.client().properties().identity.name);
-        Device::new(name, precision, GpuEngine::new(gpu, self.device.clone(), cores))
+        let cores = cores.filter(|_| gpu.traits().has_tensor_cores);
+        GpuEngine::new(gpu, self.device.clone(), cores)
+    }
+
+    fn device_on(&self, engine: GpuEngine) -> Device {
+        let precision = match engine.cores {
+            None => Precision::F32,
+            Some(TensorCores::Tf32) => Precision::Tf32,
+            Some(TensorCores::Bf16) => Precision::Bf16,
+        };
+        Device::new(format!("{} ({})", self.id, engine.gpu.client().properties().identity.name), precision, engine)
     }
 
     fn client(&self) -> Result<Client> {

@@ -16,7 +16,7 @@ use super::engine::GpuEngine;
 use super::errors::explain;
 use super::exclusive;
 use super::tensors::{self, Address, GpuArray, address};
-use super::traffic::{self, Event};
+use super::traffic;
 use crate::Buffer;
 use crate::program::{Program, Runnable};
 
@@ -34,8 +34,13 @@ pub struct Replayer {
     /// Of the inputs of the last run.
     addresses: Vec<Address>,
     /// Of a run with those inputs and these outputs.
-    graph: Option<CubeGraph>,
+    graph: Option<Recording>,
     attempts_left: u32,
+}
+
+struct Recording {
+    graph: CubeGraph,
+    launches: u64,
 }
 
 #[allow(clippy::large_enum_variant, reason = "nearly all inputs are on the device")]
@@ -129,15 +134,15 @@ impl Replayer {
     }
 
     /// Runs once, as the warm-up that a capture needs, and then records the same launches without running them.
-    fn launch_and_capture(&self, inputs: &[GpuArray], outputs: &[GpuArray]) -> Result<Option<CubeGraph>> {
+    fn launch_and_capture(&self, inputs: &[GpuArray], outputs: &[GpuArray]) -> Result<Option<Recording>> {
         let device = &self.program.engine.device;
         let is_prepared = CubeBackend::graph_prepare(device).is_ok();
         let warm_up = self.launch(inputs, outputs).and_then(|()| self.check(outputs));
-        let is_recording = is_prepared && warm_up.is_ok() && CubeBackend::graph_start_capture(device).is_ok();
-        let is_recorded = is_recording && self.launch(inputs, outputs).is_ok();
+        let mut is_recorded = is_prepared && warm_up.is_ok() && CubeBackend::graph_start_capture(device).is_ok();
+        let launches = traffic::recorded_launches(|| is_recorded = is_recorded && self.launch(inputs, outputs).is_ok());
         // Stopping also ends a capture that was only prepared.
         let graph = CubeBackend::graph_stop_capture(device).ok().filter(|_| is_recorded);
-        warm_up.map(|()| graph)
+        warm_up.map(|()| graph.map(|graph| Recording { graph, launches }))
     }
 
     /// Finds a failed allocation or compilation, without waiting for the device.
@@ -148,8 +153,8 @@ impl Replayer {
     }
 
     #[allow(unsafe_code, reason = "CubeCL cannot know that a graph's buffers are still alive")]
-    fn replay(&self, graph: &CubeGraph) -> Result<()> {
-        traffic::count(Event::Replay);
+    fn replay(&self, Recording { graph, launches }: &Recording) -> Result<()> {
+        traffic::count_replay(*launches);
         // SAFETY: the inputs are held by the caller, at the addresses of the capture. The outputs, the constants and
         // the shared buffers are held by `self`, and the graph guards the pages of everything in between. All work
         // is on one stream, under one lock.
@@ -212,5 +217,40 @@ impl Runnable for Replayer {
 impl Drop for Replayer {
     fn drop(&mut self) {
         self.rest();
+    }
+}
+
+#[cfg(all(test, feature = "wgpu"))]
+mod tests {
+    use std::sync::Arc;
+
+    use qat_graph::{DType, Graph, Node, ValueInfo};
+    use qat_plan::Plan;
+
+    use super::*;
+    use crate::kernel::Engine;
+
+    #[test]
+    fn a_run_that_cannot_be_captured_still_gives_its_results() {
+        let [inputs, outputs] = ["x", "y"].map(|name| vec![ValueInfo::fixed(name, DType::Float32, &[2])]);
+        let graph = Graph { nodes: vec![Node::new("Neg", &["x"], &["y"])], inputs, outputs, ..Graph::default() };
+        exclusive(|| {
+            let engine = crate::gpu::wgpu_adapter().unwrap().engine(None).unwrap();
+            let mut program = Program::new(Arc::new(engine.clone()), Plan::new(&graph, &[&[2]]).unwrap()).unwrap();
+            let (negate, uploader) = (program.kernels.remove(0), engine.clone());
+            program.kernels.push(Box::new(move |operands| {
+                let results = negate(operands);
+                uploader.upload(Tensor::scalar(0.0));
+                results
+            }));
+            let mut replayer = Replayer::new(program);
+            for run in 1..=2 + CAPTURE_ATTEMPTS {
+                let x = Tensor::from_f32(&[2], vec![run as f32, 0.5]);
+                let y = replayer.start(vec![x.into()]).unwrap().remove(0).into_host().unwrap();
+                assert_eq!(*y.to_f32(), [-(run as f32), -0.5]);
+                assert!(replayer.graph.is_none() && engine.read_status().unwrap().fault().is_none());
+            }
+            assert_eq!(replayer.attempts_left, 0);
+        });
     }
 }

@@ -1,4 +1,5 @@
 //! The graph crate's evaluator, for rare forms that burn lacks or cannot refuse cleanly, such as integer division.
+//! A GPU has kernels of its own for them.
 
 use anyhow::Result;
 use burn_backend::Backend;

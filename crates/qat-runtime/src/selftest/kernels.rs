@@ -10,7 +10,7 @@ use super::{CLOSE, Check};
 /// `products` is the limit where gradients may round their operands.
 pub fn checks(products: f64) -> Result<Vec<Check>> {
     type Build = fn(&Case) -> Vec<String>;
-    let table: [(&str, f64, Build); 17] = [
+    let table: [(&str, f64, Build); 18] = [
         ("Elementwise chains", CLOSE, elementwise),
         ("Activations", CLOSE, activations),
         ("Comparisons, integers and casts", 0.0, integers),
@@ -30,6 +30,7 @@ pub fn checks(products: f64) -> Result<Vec<Check>> {
         }),
         ("Depthwise Conv", products, depthwise),
         ("Conv in one and three dimensions", products, other_convolutions),
+        ("GRU", products, recurrent),
     ];
     table.into_iter().map(|(name, limit, build)| check(name, limit, build)).collect()
 }
@@ -207,4 +208,11 @@ fn other_convolutions(c: &Case) -> Vec<String> {
         conv(&[1, 8, 5, 6, 7], &[9, 8, 3, 2, 3]),
         conv(&[2, 2, 6, 6, 7], &[3, 2, 3, 3, 3]),
     ]
+}
+
+fn recurrent(c: &Case) -> Vec<String> {
+    let weight = |shape: &[usize]| c.varying(c.random(shape, -0.5, 0.5));
+    let lengths = c.given(c.random_integers(&[9], 0, 5).cast(DType::Int32));
+    let inputs = [c.x(&[4, 9, 10]), weight(&[1, 24, 10]), weight(&[1, 24, 8]), weight(&[1, 48]), lengths];
+    vec![c.op_with("GRU", &inputs.each_ref().map(String::as_str), &[("hidden_size", 8.into())])]
 }

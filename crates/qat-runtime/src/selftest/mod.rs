@@ -47,6 +47,7 @@ impl Check {
     /// The largest difference of any element, over the largest magnitude in its tensor.
     pub fn difference(&self, device: &Device) -> Result<f64> {
         let (results, expected) = (self.run(device)?, self.run(&(self.reference)(None)?)?);
+        ensure!(results.len() == expected.len(), "there are {} results, not {}", results.len(), expected.len());
         let mut worst = 0.0_f64;
         for (index, (result, expected)) in results.iter().zip(&expected).enumerate() {
             let (result, expected) = (result.to_f64(), expected.to_f64());

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use qat_graph::{DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
 use qat_passes::backward::gradient_name;
-use qat_passes::loss::LOSS;
+use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_passes::optimizer::{
     LEARNING_RATE, OptimizerKind, OptimizerOptions, Parameter, STEP, next_name, optimizer_graph,
 };
@@ -90,22 +90,23 @@ fn steps(name: &str, limit: f64, options: &Options) -> Result<Check> {
     let artifacts = generate(&model(), options)?;
     let rate = if options.optimizer.kind == OptimizerKind::Sgd { 0.1 } else { 3e-3 };
     let run = move |device: &Device| {
-        let (c, is_gradient) = (Case::new(), |name: &str| name.ends_with(&gradient_name("")));
+        let ((device, mut log), c) = (device.with_loss_log(), Case::new());
+        let (device, is_gradient) = (&device, |name: &str| name.ends_with(&gradient_name("")));
         let mut training = Session::new(artifacts.training.clone(), device)?.with_gradients(is_gradient);
         let mut optimizer = Session::new(artifacts.optimizer.clone(), device)?;
         let held = |(name, tensor): (&String, &Tensor)| Ok((name.clone(), device.hold(tensor.clone().into())?));
         let mut values: Values = artifacts.checkpoint.iter().map(held).collect::<Result<_>>()?;
         let batches = [(); 2].map(|()| (c.random(&[BATCH, 3, 8, 8], -1.0, 1.0), c.random_integers(&[BATCH], 0, 10)));
-        let mut losses = Vec::new();
         for step in 1..=STEPS {
             let (images, labels) = batches[step as usize % 2].clone();
             values.extend([("images".into(), images.into()), ("labels".into(), labels.into())]);
             set_scalars(&mut values, rate, step);
             advance(&mut training, &mut values)?;
+            log.add(values[LOSS].clone(), values[LOSS_TERMS].clone())?;
             advance(&mut optimizer, &mut values)?;
-            losses.push(values.get(LOSS).context("there is no loss")?.to_host()?);
         }
-        Ok(losses)
+        let (losses, error) = log.take();
+        error.map_or_else(|| Ok(losses.iter().map(|step| Tensor::scalar(step.loss)).collect()), Err)
     };
     Ok(Check { reference: Device::cpu, ..Check::new(name, limit, Box::new(run)) })
 }

@@ -1,0 +1,35 @@
+//! Choosing, listing and checking devices, in any build.
+
+use crate::support::Scratch;
+
+#[test]
+fn a_missing_device_is_an_error_with_its_remedy() {
+    let scratch = Scratch::generated();
+    let remedy = if cfg!(feature = "cuda") { "NVIDIA GPU" } else { "build with --features cuda" };
+    for command in ["qat eval a --data batch.npz", "qat train a --data batch.npz", "qat selftest"] {
+        scratch.fails(&format!("{command} --device cuda:99"), &["cannot use the device cuda:99", remedy]);
+    }
+    if !cfg!(feature = "wgpu") {
+        scratch.fails("qat eval a --data batch.npz --device wgpu", &["build with --features wgpu"]);
+    }
+}
+
+#[test]
+fn auto_takes_the_device_that_the_list_marks_and_says_so() {
+    let scratch = Scratch::generated();
+    let listed = scratch.json("qat devices --json");
+    let listed = listed.as_array().unwrap();
+    assert!(listed.iter().any(|device| device["id"] == "cpu" && device["available"] == true));
+    let defaults: Vec<_> = listed.iter().filter(|device| device["default"] == true).collect();
+    let [default] = defaults[..] else { panic!("{listed:?}") };
+    assert!(!default["description"].as_str().unwrap().contains("llvmpipe"));
+
+    let said = String::from_utf8(scratch.call("qat eval a --data batch.npz --device auto").stderr).unwrap();
+    assert!(said.contains(&format!("device: {} (", default["id"].as_str().unwrap())), "{said}");
+}
+
+#[test]
+fn the_self_test_passes() {
+    let test = Scratch::new().json("qat selftest --json");
+    assert!(test["passed"] == true && test["checks"].as_array().unwrap().len() >= 40, "{test}");
+}
