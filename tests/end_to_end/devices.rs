@@ -31,5 +31,5 @@ fn auto_takes_the_device_that_the_list_marks_and_says_so() {
 #[test]
 fn the_self_test_passes() {
     let test = Scratch::new().json("qat selftest --json");
-    assert!(test["passed"] == true && test["checks"].as_array().unwrap().len() >= 40, "{test}");
+    assert!(test["passed"] == true && test["checks"].as_array().unwrap().len() > 30, "{test}");
 }

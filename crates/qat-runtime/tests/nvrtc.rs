@@ -18,8 +18,8 @@ use qat_runtime::{Buffer, Device, Precision, Session, selftest};
 use rayon::prelude::*;
 
 const ARCHITECTURES: [u32; 2] = [80, 90];
-/// An H100's, and so few that small products take large tiles.
-const THREADS: [usize; 2] = [132 * 2048, 2048];
+/// An H100's, and so few that every product takes large tiles and no work is split.
+const THREADS: [usize; 2] = [132 * 2048, 0];
 
 fn device(collector: &Arc<Collector>, threads: usize, precision: Precision) -> Device {
     let traits = Traits { divides_exactly: true, has_tensor_cores: true, threads };

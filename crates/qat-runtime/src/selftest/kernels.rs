@@ -10,7 +10,7 @@ use super::{CLOSE, Check};
 /// `products` is the limit where gradients may round their operands.
 pub fn checks(products: f64) -> Result<Vec<Check>> {
     type Build = fn(&Case) -> Vec<String>;
-    let table: [(&str, f64, Build); 18] = [
+    let table: [(&str, f64, Build); 17] = [
         ("Elementwise chains", CLOSE, elementwise),
         ("Activations", CLOSE, activations),
         ("Comparisons, integers and casts", 0.0, integers),
@@ -23,11 +23,8 @@ pub fn checks(products: f64) -> Result<Vec<Check>> {
         ("MaxPool and AveragePool", CLOSE, pooling),
         ("Transposes, slices and the like", CLOSE, layout),
         ("MatMul and Gemm", products, matrix_products),
-        ("MatMul in large tiles", products, |c| vec![c.op("MatMul", &[&c.x(&[1540, 9]), &c.x(&[9, 1540])])]),
         ("Conv", products, convolutions),
-        ("Conv in large tiles", products, |c| {
-            vec![c.windowed("Conv", &[&c.x(&[2, 1, 97, 97]), &c.x(&[130, 1, 3, 3])], &[("pads", &[1; 4])], &[])]
-        }),
+        ("MatMul and Conv in large tiles", products, large_tiles),
         ("Depthwise Conv", products, depthwise),
         ("Conv in one and three dimensions", products, other_convolutions),
         ("GRU", products, recurrent),
@@ -42,9 +39,9 @@ fn elementwise(c: &Case) -> Vec<String> {
     let of_positive = ["Sqrt", "Log", "Reciprocal"].map(|kind| c.op(kind, &[&positive]));
     let of_any = ["Exp", "Sin", "Cos", "Erf", "Floor", "Ceil", "Round", "Sign"].map(|kind| c.op(kind, &[&x]));
     let pairs = ["Max", "Min", "Pow"].map(|kind| c.op(kind, &[&positive, &row]));
-    let rest = c.op_with("Mod", &[&x, &column], &[("fmod", 1.into())]);
+    let [rest, modulo] = [1, 0].map(|fmod| c.op_with("Mod", &[&x, &column], &[("fmod", fmod.into())]));
     let sum = |terms: &[String]| c.op("Sum", &terms.iter().map(String::as_str).collect::<Vec<_>>());
-    vec![mixed, sum(&of_positive), sum(&of_any), sum(&pairs), rest, c.op("Pow", &[&x, &c.float(5.0)])]
+    vec![mixed, sum(&of_positive), sum(&of_any), sum(&pairs), rest, modulo, c.op("Pow", &[&x, &c.float(5.0)])]
 }
 
 fn activations(c: &Case) -> Vec<String> {
@@ -187,6 +184,13 @@ fn convolutions(c: &Case) -> Vec<String> {
         conv(&[20, 9, 3, 2], &[("strides", &[2, 3]), ("dilations", &[2, 2]), ("pads", &[2, 0, 1, 1])]),
         conv(&[12, 18, 1, 1], &[("strides", &[2, 2])]),
     ]
+}
+
+/// Enough tiles for the largest GPU, in the forward pass and then in a gradient.
+fn large_tiles(c: &Case) -> Vec<String> {
+    let product = |depth, columns| c.op("MatMul", &[&c.x(&[1540, depth]), &c.x(&[depth, columns])]);
+    let conv = |inputs, outputs| c.op("Conv", &[&c.x(&[2, inputs, 97, 97]), &c.x(&[outputs, inputs, 1, 2])]);
+    vec![product(9, 1540), product(1540, 9), conv(1, 130), conv(130, 1)]
 }
 
 fn depthwise(c: &Case) -> Vec<String> {

@@ -165,7 +165,8 @@ fn of_floats(a: f32, b: f32, #[comptime] function: Function) -> Value {
         Function::Remainder => float(remainder(a, b)),
         Function::Modulo => {
             let rest = remainder(a, b);
-            float(select((rest != 0.0) & ((rest < 0.0) != (b < 0.0)), rest + b, rest))
+            let signs_differ = u32::reinterpret(rest) ^ u32::reinterpret(b) > MAGNITUDE;
+            float(select((rest != 0.0) & signs_differ, rest + b, rest))
         }
         Function::Pow => float(power(a, b)),
         Function::Max => float(maximum(a, b)),
@@ -219,7 +220,7 @@ fn of_ints(a: i64, b: i64, #[comptime] function: Function) -> Value {
         Function::Remainder => int(a - quotient(a, b) * b),
         Function::Modulo => {
             let rest = a - quotient(a, b) * b;
-            int(select((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest))
+            int(select((rest != 0) & (rest ^ b < 0i64), rest + b, rest))
         }
         Function::Pow => int(integer_power(a, b)),
         Function::Max => int(max(a, b)),

@@ -35,7 +35,7 @@ impl Gpu {
     /// Large tiles load half as much, but only pay where they are full and keep the device busy.
     pub(super) fn tile_size(&self, batch: usize, rows: usize, columns: usize) -> usize {
         let tiles = batch * (rows / LARGE_TILE) * (columns / LARGE_TILE);
-        if tiles > 0 && 8 * tiles * THREADS >= self.traits.threads { LARGE_TILE } else { SMALL_TILE }
+        if 8 * tiles * THREADS >= self.traits.threads { LARGE_TILE } else { SMALL_TILE }
     }
 
     pub(super) fn tiled_product(
