@@ -101,7 +101,7 @@ pub struct View<'a> {
     pub strides: &'a [usize],
 }
 
-/// Kernels are launched with bounds checks, which take the length from the handle.
+/// On CUDA nothing checks a kernel's accesses against this length, so each kernel keeps within its buffers itself.
 pub fn buffer(handle: &Handle) -> BufferArg {
     let shape = [handle.size_in_used() as usize / 4].into();
     TensorBinding { handle: handle.clone().binding(), strides: [1].into(), shape, tiling: Tiling::UNTILED }
