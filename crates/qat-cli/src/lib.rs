@@ -5,6 +5,7 @@
 mod commands;
 mod flags;
 mod output;
+mod profile_table;
 mod progress;
 mod report;
 

@@ -47,7 +47,13 @@ impl Samples {
     ///
     /// Panics unless every row is below [`Samples::count`].
     pub fn batch(&self, rows: &[usize]) -> Vec<Tensor> {
-        self.columns.iter().map(|column| column.rows(rows)).collect()
+        self.next_batch(rows, Vec::new())
+    }
+
+    /// Like [`Samples::batch`], in the memory of an earlier batch where nothing else holds that.
+    pub fn next_batch(&self, rows: &[usize], earlier: Vec<Tensor>) -> Vec<Tensor> {
+        let mut earlier = earlier.into_iter();
+        self.columns.iter().map(|column| column.rows(rows, earlier.next())).collect()
     }
 
     /// Every array whole. They may have unrelated shapes, or be scalars.
@@ -79,24 +85,27 @@ impl Column {
         Ok(Self { name, stored, dtype, divisor: None })
     }
 
-    fn rows(&self, rows: &[usize]) -> Tensor {
-        let stored = &self.stored;
-        let mut shape = stored.shape().to_vec();
-        shape[0] = rows.len();
-        let width: usize = shape[1..].iter().product();
-        let batch = match (self.divisor, stored.dtype()) {
-            (Some(divisor), _) => {
-                let mut values = Vec::with_capacity(rows.len() * width);
-                for row in rows {
-                    values.extend(divided(&stored.bytes()[row * width..][..width], divisor));
-                }
-                Tensor::from_f32(&shape, values)
-            }
-            (None, DType::Float32) => Tensor::from_f32(&shape, gather(&stored.to_f32(), width, rows)),
-            (None, DType::Int64) => Tensor::from_i64(&shape, gather(&stored.to_i64(), width, rows)),
-            (None, dtype) => Tensor::from_bytes(dtype, &shape, gather(stored.bytes(), width * dtype.bits() / 8, rows))
-                .expect("whole rows were copied"),
+    fn rows(&self, rows: &[usize], earlier: Option<Tensor>) -> Tensor {
+        let (stored, shape) = (&self.stored, [&[rows.len()], &self.stored.shape()[1..]].concat());
+        let dtype = if self.divisor.is_some() { DType::Float32 } else { stored.dtype() };
+        let fits = |mut batch: Tensor| {
+            (batch.shape() == shape && batch.dtype() == dtype && batch.bytes_mut().is_some()).then_some(batch)
         };
+        let mut batch = earlier.and_then(fits).unwrap_or_else(|| Tensor::zeros(dtype, &shape));
+        let (bytes, width) = (batch.bytes_mut().unwrap_or_default(), stored.bytes().len() / stored.shape()[0]);
+        for (to, row) in bytes.chunks_mut((bytes.len() / rows.len().max(1)).max(1)).zip(rows) {
+            let from = &stored.bytes()[row * width..][..width];
+            match self.divisor {
+                Some(divisor) => {
+                    to.as_chunks_mut()
+                        .0
+                        .iter_mut()
+                        .zip(divided(from, divisor))
+                        .for_each(|(to, x)| *to = x.to_le_bytes());
+                }
+                None => to.copy_from_slice(from),
+            }
+        }
         if batch.dtype() == self.dtype { batch } else { batch.cast(self.dtype) }
     }
 
@@ -109,12 +118,4 @@ impl Column {
 /// Multiplying by the reciprocal would round some values differently from numpy and torchvision.
 fn divided(bytes: &[u8], divisor: f32) -> impl Iterator<Item = f32> {
     bytes.iter().map(move |&byte| f32::from(byte) / divisor)
-}
-
-fn gather<T: Copy>(values: &[T], width: usize, rows: &[usize]) -> Vec<T> {
-    let mut gathered = Vec::with_capacity(rows.len() * width);
-    for row in rows {
-        gathered.extend_from_slice(&values[row * width..][..width]);
-    }
-    gathered
 }

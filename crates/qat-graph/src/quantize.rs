@@ -142,11 +142,25 @@ impl QuantSpec {
     }
 
     fn map(&self, x: &Tensor, scale: &Tensor, zero_point: &Tensor, f: impl Fn(f32, f32, f32) -> f32) -> Vec<f32> {
-        let (values, scale, zero_point) = (x.to_f32(), scale.to_f32(), zero_point.to_f32());
-        let mut results = Vec::with_capacity(values.len());
-        self.scale_positions(x.shape())
-            .for_each(|at| results.push(f(values[results.len()], scale[at], zero_point[at])));
-        results
+        let (mut values, scale, zero_point) = (x.to_f32().into_owned(), scale.to_f32(), zero_point.to_f32());
+        let [_, channels, inner] = self.split(x.shape());
+        if self.block_size > 0 {
+            let positions = values.iter_mut().zip(self.scale_positions(x.shape()));
+            positions.for_each(|(value, at)| *value = f(*value, scale[at], zero_point[at]));
+            return values;
+        }
+        // These two loops vectorize.
+        let parameters = || scale.iter().zip(zero_point.iter());
+        for slices in values.chunks_mut((channels * inner).max(1)) {
+            if inner == 1 {
+                slices.iter_mut().zip(parameters()).for_each(|(value, (&s, &z))| *value = f(*value, s, z));
+                continue;
+            }
+            for (slice, (&s, &z)) in slices.chunks_mut(inner).zip(parameters()) {
+                slice.iter_mut().for_each(|value| *value = f(*value, s, z));
+            }
+        }
+        values
     }
 }
 

@@ -1,15 +1,18 @@
 //! Tensor data that lies in another file.
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use prost::bytes::Bytes;
+use qat_graph::{DType, Tensor, element_count};
 
 use crate::proto::StringStringEntryProto as Entry;
 
-/// Returns the bytes and their file. `size` is the length that the tensor's type and shape give, if they do.
-pub fn read(entries: &[Entry], folder: Option<&Path>, size: Option<u64>) -> Result<(Vec<u8>, PathBuf)> {
+/// Returns the tensor and its file.
+pub fn read(entries: &[Entry], folder: Option<&Path>, dtype: DType, shape: &[usize]) -> Result<(Tensor, PathBuf)> {
+    let size = (dtype.bits() > 0).then_some((element_count(shape)? * dtype.bits()).div_ceil(8) as u64);
     let entry = |key| entries.iter().find(|entry| entry.key() == key).map(Entry::value);
     let number = |key| {
         let parse =
@@ -28,17 +31,25 @@ pub fn read(entries: &[Entry], folder: Option<&Path>, size: Option<u64>) -> Resu
     let length = number("length")?.or(size).unwrap_or(available.saturating_sub(offset));
     let end = offset.saturating_add(length);
     ensure!(end <= available, "its data ends at byte {end}, but {} has only {available}", path.display());
-    let mut bytes = vec![0; usize::try_from(length)?];
-    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).with_context(unreadable)?;
-    Ok((bytes, path))
+    file.seek(SeekFrom::Start(offset)).with_context(unreadable)?;
+    Ok((Tensor::read(dtype, shape, &mut file, length)?, path))
 }
 
-/// Adds a tensor's bytes to the data file, and returns the entries that point at them.
-pub fn append(data: &mut Vec<u8>, name: &str, bytes: &[u8]) -> Vec<Entry> {
-    // Runtimes map large tensors straight from the file, which needs whole pages.
-    data.resize(data.len().next_multiple_of(if bytes.len() >= 1 << 20 { 4096 } else { 64 }), 0);
-    let entries =
-        [("location", name.to_owned()), ("offset", data.len().to_string()), ("length", bytes.len().to_string())];
-    data.extend_from_slice(bytes);
-    entries.into_iter().map(|(key, value)| Entry { key: Some(key.into()), value: Some(value) }).collect()
+#[derive(Default)]
+pub struct DataFile {
+    pub pieces: Vec<Bytes>,
+    length: usize,
+}
+
+impl DataFile {
+    /// Adds a tensor's bytes, and returns the entries that point at them.
+    pub fn append(&mut self, name: &str, bytes: Bytes) -> Vec<Entry> {
+        // Runtimes map large tensors straight from the file, which needs whole pages.
+        let offset = self.length.next_multiple_of(if bytes.len() >= 1 << 20 { 4096 } else { 64 });
+        let entries =
+            [("location", name.to_owned()), ("offset", offset.to_string()), ("length", bytes.len().to_string())];
+        let padding = vec![0; offset - std::mem::replace(&mut self.length, offset + bytes.len())];
+        self.pieces.extend([padding.into(), bytes]);
+        entries.into_iter().map(|(key, value)| Entry { key: Some(key.into()), value: Some(value) }).collect()
+    }
 }

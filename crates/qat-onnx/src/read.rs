@@ -1,28 +1,36 @@
 //! Protobuf messages to the graph type. Each function takes out the fields that it models and encodes the rest.
 
 use std::cell::RefCell;
+use std::io::{self, SeekFrom};
 use std::mem::take;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use prost::Message;
+use prost::bytes::{Buf, Bytes};
 use qat_graph::{
-    Attribute, AttributeValue, DType, Encoding, Extent, Function, Graph, Model, Node, Opaque, Stored, Tensor,
-    ValueInfo, element_count,
+    Attribute, AttributeValue, DType, Encoding, Extent, Function, Graph, Model, Node, Opaque, Stored, Tensor, ValueInfo,
 };
 
 use crate::proto::attribute_proto::AttributeType;
 use crate::proto::tensor_proto::DataLocation;
 use crate::proto::tensor_shape_proto::dimension;
 use crate::proto::{self, type_proto};
+use crate::wire::Source;
 use crate::{external, tensor};
 
-#[derive(Default)]
 pub struct Reader<'a> {
     /// Where external data is.
     pub folder: Option<&'a Path>,
     /// The files that were read.
-    pub files: RefCell<Vec<PathBuf>>,
+    pub files: RefCell<&'a mut Vec<PathBuf>>,
+}
+
+/// Passes over a weight's bytes, and returns where they lie.
+pub fn note_span(source: &mut dyn Source, length: u64) -> io::Result<Bytes> {
+    let start = source.stream_position()?;
+    source.seek_relative(length.try_into().map_err(io::Error::other)?)?;
+    Ok([start, length].map(u64::to_le_bytes).concat().into())
 }
 
 /// Takes a text, but leaves an empty one in place, so that "present and empty" survives.
@@ -39,12 +47,13 @@ fn opsets(imports: Vec<proto::OperatorSetIdProto>) -> Vec<(String, i64)> {
 }
 
 impl Reader<'_> {
-    pub fn model(&self, mut model: proto::ModelProto) -> Result<Model> {
+    /// In place of each `raw_data` of its main graph's initializers, the model has the [`note_span`] in `source`.
+    pub fn model(&self, mut model: proto::ModelProto, source: &mut dyn Source) -> Result<Model> {
         Ok(Model {
             ir_version: model.ir_version.take().unwrap_or_default(),
             opsets: opsets(take(&mut model.opset_import)),
             producer: text(&mut model.producer_name),
-            graph: self.graph(model.graph.take().unwrap_or_default())?,
+            graph: self.graph(model.graph.take().unwrap_or_default(), Some(source))?,
             functions: take(&mut model.functions).into_iter().map(|f| self.function(f)).collect::<Result<_>>()?,
             rest: rest(&model),
         })
@@ -65,7 +74,7 @@ impl Reader<'_> {
         })
     }
 
-    fn graph(&self, mut graph: proto::GraphProto) -> Result<Graph> {
+    fn graph(&self, mut graph: proto::GraphProto, mut source: Option<&mut dyn Source>) -> Result<Graph> {
         let mut sparse = graph.sparse_initializer.iter().flat_map(|sparse| sparse.values.iter().chain(&sparse.indices));
         let all_inside = sparse.all(|part| part.data_location() != DataLocation::External);
         ensure!(all_inside, "sparse initializers with external data are not supported");
@@ -80,7 +89,8 @@ impl Reader<'_> {
         };
         for mut initializer in take(&mut graph.initializer) {
             let name = text(&mut initializer.name);
-            let stored = self.tensor(initializer).with_context(|| format!("the tensor '{name}'"))?;
+            let source = source.as_mut().map(|source| &mut **source as &mut dyn Source);
+            let stored = self.tensor(initializer, source).with_context(|| format!("the tensor '{name}'"))?;
             ensure!(!read.initializers.contains_key(&name), "two initializers are named '{name}'");
             read.initializers.insert(name, stored);
         }
@@ -128,34 +138,40 @@ impl Reader<'_> {
             AttributeType::Strings if is_text => {
                 AttributeValue::Texts(take(&mut attribute.strings).into_iter().map(decode).collect())
             }
-            AttributeType::Tensor => AttributeValue::Tensor(self.tensor(attribute.t.take().unwrap_or_default())?),
-            AttributeType::Graph => self.graph(attribute.g.take().unwrap_or_default())?.into(),
+            AttributeType::Tensor => AttributeValue::Tensor(self.tensor(attribute.t.take().unwrap_or_default(), None)?),
+            AttributeType::Graph => self.graph(attribute.g.take().unwrap_or_default(), None)?.into(),
             _ => return Ok(AttributeValue::Other),
         };
         attribute.r#type = None;
         Ok(value)
     }
 
-    fn tensor(&self, mut proto: proto::TensorProto) -> Result<Stored> {
+    fn tensor(&self, mut proto: proto::TensorProto, source: Option<&mut dyn Source>) -> Result<Stored> {
         let (dtype, dims) =
             (DType::from_onnx(proto.data_type.take().unwrap_or_default().into()), take(&mut proto.dims));
         let shape: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
         let shape = shape.with_context(|| format!("its shape {dims:?} has a negative size"))?;
+        let raw = proto.raw_data.take();
         let (encoding, tensor) = if proto.data_location() == DataLocation::External {
             proto.data_location = None;
-            let size = (element_count(&shape)? * dtype.bits()).div_ceil(8) as u64;
-            let (bytes, file) =
-                external::read(&take(&mut proto.external_data), self.folder, (dtype.bits() > 0).then_some(size))?;
+            let (tensor, file) = external::read(&take(&mut proto.external_data), self.folder, dtype, &shape)?;
             let mut files = self.files.borrow_mut();
             if !files.contains(&file) {
                 files.push(file);
             }
-            (Encoding::External, Tensor::from_bytes(dtype, &shape, bytes)?)
+            (Encoding::External, tensor)
         } else {
             let typed = tensor::take_typed(&mut proto, dtype);
-            match proto.raw_data.take_if(|raw| !raw.is_empty() || typed.is_empty()) {
-                Some(raw) => (Encoding::Raw, Tensor::from_bytes(dtype, &shape, &raw[..])?),
-                None => (Encoding::Typed, Tensor::from_bytes(dtype, &shape, typed)?),
+            let span = raw.clone().zip(source).map(|(mut span, source)| (span.get_u64_le(), span.get_u64_le(), source));
+            match (span, raw) {
+                (Some((start, length, source)), _) if length > 0 || typed.is_empty() => {
+                    source.seek(SeekFrom::Start(start))?;
+                    (Encoding::Raw, Tensor::read(dtype, &shape, source, length)?)
+                }
+                (None, Some(raw)) if !raw.is_empty() || typed.is_empty() => {
+                    (Encoding::Raw, Tensor::from_bytes(dtype, &shape, &raw[..])?)
+                }
+                _ => (Encoding::Typed, Tensor::from_bytes(dtype, &shape, typed)?),
             }
         };
         Ok(Stored { tensor, encoding, rest: rest(&proto) })

@@ -15,7 +15,7 @@ use crate::{external, read, tensor};
 
 pub struct Writer<'a> {
     pub data_name: &'a str,
-    pub data: Option<Vec<u8>>,
+    pub data: Option<external::DataFile>,
 }
 
 fn restore<M: Message + Default>(rest: &Opaque) -> Result<M> {
@@ -145,7 +145,7 @@ impl Writer<'_> {
             Encoding::External => {
                 proto.set_data_location(DataLocation::External);
                 proto.external_data =
-                    external::append(self.data.get_or_insert_default(), self.data_name, value.bytes());
+                    self.data.get_or_insert_default().append(self.data_name, Bytes::from_owner(Lent(value.clone())));
             }
         }
         Ok(proto)

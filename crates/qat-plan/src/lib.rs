@@ -5,6 +5,7 @@
 
 pub mod chain;
 mod fusion;
+pub mod memory;
 mod planner;
 
 use std::hint::black_box;
@@ -12,7 +13,7 @@ use std::hint::black_box;
 use anyhow::{Context, Result, ensure};
 use qat_graph::{Fact, Graph, Node, Site, show_dims};
 
-pub use fusion::{Fused, Fusions, Parameter, Update};
+pub use fusion::{Fused, Fusions, Layer, Levels, Parameter, Update};
 use planner::Planner;
 
 /// Results below this size are taken to fit in memory.
@@ -21,6 +22,7 @@ const LARGE_BYTES: usize = 1 << 28;
 /// A position in [`Plan::values`].
 pub type Slot = usize;
 
+#[derive(Clone)]
 pub struct Plan {
     /// Every size is known. A value that the fact holds is a constant, which no step computes.
     pub values: Vec<Fact>,
@@ -29,6 +31,7 @@ pub struct Plan {
     pub outputs: Vec<Slot>,
 }
 
+#[derive(Clone)]
 pub struct Step {
     /// Of a fused step, only for messages.
     pub node: Node,
@@ -103,6 +106,11 @@ impl Plan {
             step.is_backward = !step.results.iter().any(|&slot| is_forward[slot]);
             step.reads().for_each(|slot| is_forward[slot] |= !step.is_backward);
         }
+    }
+
+    fn add_value(&mut self, fact: Fact) -> Slot {
+        self.values.push(fact);
+        self.values.len() - 1
     }
 
     pub fn shape(&self, slot: Slot) -> Vec<usize> {

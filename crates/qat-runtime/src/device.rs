@@ -8,10 +8,10 @@ use qat_plan::Plan;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::Buffer;
-use crate::cpu::Cpu;
+use crate::cpu::{Cpu, Profiler};
 use crate::kernel::{Engine, Plain};
 use crate::losses::{HostLosses, LossLog};
-use crate::program::{Program, Runnable};
+use crate::program::Runnable;
 
 /// What the products of the backward pass may round their operands to. The forward pass is always float32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +30,20 @@ pub struct Device {
 }
 
 impl Device {
-    /// burn-flex with our own kernels. `None` takes one thread per core.
+    /// Our own kernels, and burn-flex for the rest. `None` takes one thread per core.
     pub fn cpu(threads: Option<usize>) -> Result<Self> {
-        Self::on_host(format!("cpu ({})", qat_kernels_cpu::instruction_set()), Cpu::default(), threads)
+        Self::cpu_with(threads, Precision::F32, None)
+    }
+
+    /// A precision that the CPU has no instructions for gives float32.
+    pub fn cpu_with(threads: Option<usize>, precision: Precision, profiler: Option<Arc<Profiler>>) -> Result<Self> {
+        let precision =
+            if precision == Precision::Bf16 && qat_kernels_cpu::has_bf16() { precision } else { Precision::F32 };
+        let engine = Cpu::new(precision == Precision::Bf16, profiler);
+        Ok(Self {
+            precision,
+            ..Self::on_host(format!("cpu ({})", qat_kernels_cpu::instruction_set()), engine, threads)?
+        })
     }
 
     /// burn-flex alone: the reference that our kernels are tested against.
@@ -132,7 +143,7 @@ impl<E: Engine> Executor for Host<E> {
     }
 
     fn compile(&self, plan: Plan) -> Result<Box<dyn Runnable>> {
-        Ok(Box::new(Program::new(Arc::clone(&self.engine), plan)?))
+        Arc::clone(&self.engine).compile(plan)
     }
 
     fn hold(&self, buffer: Buffer) -> Result<Buffer> {

@@ -1,5 +1,7 @@
 //! What a step of a plan becomes on a device.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use burn_backend::Backend;
 use qat_graph::{DType, Fact, Node, Site, Tensor};
@@ -7,6 +9,7 @@ use qat_plan::{Plan, Step};
 
 use crate::array::Array;
 use crate::check::Check;
+use crate::program::{Program, Runnable};
 
 /// Returns the step's outputs in row-major order; the program gives them their planned shapes.
 pub type Kernel<B> = Box<dyn Fn(&mut Operands<B>) -> Result<Vec<Array<B>>> + Send + Sync>;
@@ -92,10 +95,14 @@ pub fn constant<B: Backend>(array: Array<B>) -> Kernel<B> {
 }
 
 /// A burn backend, and what a device adds to it.
-pub trait Engine: Send + Sync + 'static {
+pub trait Engine: Sized + Send + Sync + 'static {
     type Backend: Backend;
 
     fn device(&self) -> &<Self::Backend as burn_backend::BackendTypes>::Device;
+
+    fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>> {
+        Ok(Box::new(Program::new(self, plan)?))
+    }
 
     fn upload(&self, tensor: Tensor) -> Array<Self::Backend> {
         Array::upload(tensor, self.device())
@@ -126,8 +133,6 @@ pub trait Engine: Send + Sync + 'static {
 
     /// Offers the memory of an array that the program no longer needs.
     fn recycle(&self, _: Array<Self::Backend>) {}
-
-    fn finish_run(&self) {}
 }
 
 /// A backend with nothing added.

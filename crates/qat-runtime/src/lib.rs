@@ -19,6 +19,8 @@ mod session;
 
 pub use buffer::Buffer;
 pub use check::ensure_finite_loss;
+pub use cpu::{Profiler, StepTime};
 pub use device::{Device, Precision};
 pub use losses::{LossLog, StepLoss};
+pub use qat_kernels_cpu::Peaks;
 pub use session::Session;

@@ -73,7 +73,6 @@ impl<E: Engine> Program<E> {
             }
             operands.inputs.drain(..).flatten().for_each(|array| self.engine.recycle(array));
         }
-        self.engine.finish_run();
         let output = |&slot: &Slot| slots[slot].clone().context("a kernel left out one of its outputs");
         self.plan.outputs.iter().map(output).collect()
     }
@@ -86,7 +85,7 @@ impl<E: Engine> Program<E> {
     }
 }
 
-fn choose_kernel<E: Engine>(engine: &E, plan: &Plan, step: &Step) -> Result<Kernel<E::Backend>> {
+pub fn choose_kernel<E: Engine>(engine: &E, plan: &Plan, step: &Step) -> Result<Kernel<E::Backend>> {
     let results: Vec<&Fact> = step.results.iter().map(|&slot| &plan.values[slot]).collect();
     let upload = |tensor| engine.upload(tensor);
     let setup = Setup { site: plan.site(step), step, results, device: engine.device(), uploader: &upload };

@@ -48,19 +48,26 @@ impl Staging {
         Ok(handle)
     }
 
-    pub fn add(&mut self, target: &Path, bytes: &[u8]) -> Result<()> {
-        self.create(target)?.write_all(bytes).with_context(|| cannot_write(target))
+    /// Writes a whole file, and syncs it.
+    pub fn add(&mut self, target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+        let mut file = BufWriter::with_capacity(1 << 16, self.create(target)?);
+        write(&mut file).and_then(|()| Ok(file.into_inner()?.sync_all()?)).with_context(|| cannot_write(target))
+    }
+
+    /// Takes over the files that another thread has written.
+    pub fn join(&mut self, other: Self) {
+        self.0.extend(other.0);
     }
 
     /// Adds a model, and `<target>.data` if it has external data. Returns whether it has.
     pub fn add_model(&mut self, target: &Path, model: &Model) -> Result<bool> {
         let name = target.file_name().with_context(|| format!("{}: name a file", cannot_write(target)))?;
         let data_name = format!("{}.data", name.to_string_lossy());
-        let encoded = qat_onnx::encode(model, &data_name).with_context(|| cannot_write(target))?;
+        let encoded = qat_onnx::encode_in_pieces(model, &data_name).with_context(|| cannot_write(target))?;
         if let Some(data) = &encoded.data {
-            self.add(&target.with_file_name(data_name), data)?;
+            self.add(&target.with_file_name(data_name), |file| write_pieces(file, data))?;
         }
-        self.add(target, &encoded.model)?;
+        self.add(target, |file| write_pieces(file, &encoded.model))?;
         Ok(encoded.data.is_some())
     }
 
@@ -78,6 +85,10 @@ impl Staging {
     }
 }
 
+fn write_pieces(file: &mut impl Write, pieces: &[impl AsRef<[u8]>]) -> Result<()> {
+    Ok(pieces.iter().try_for_each(|piece| file.write_all(piece.as_ref()))?)
+}
+
 fn put_in_place(temporary: NamedTempFile, target: &Path) -> io::Result<()> {
     if is_stream(target) {
         return io::copy(&mut File::open(temporary.path())?, &mut File::create(target)?).map(drop);
@@ -91,8 +102,7 @@ fn put_in_place(temporary: NamedTempFile, target: &Path) -> io::Result<()> {
 
 pub fn write_file(target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
     let mut staging = Staging::default();
-    let mut file = BufWriter::new(staging.create(target)?);
-    write(&mut file).and_then(|()| Ok(file.flush()?)).with_context(|| cannot_write(target))?;
+    staging.add(target, write)?;
     staging.commit()
 }
 

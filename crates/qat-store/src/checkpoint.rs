@@ -1,17 +1,19 @@
 //! Checkpoints: safetensors files, with our header as JSON under one metadata key.
 
-use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::File;
+use std::io::{BufReader, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use qat_graph::{DType, Tensor};
-use safetensors::{Dtype, SafeTensors, View};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::{Staging, parse_versioned, with_version};
+use crate::{parse_versioned, with_version, write_file};
 
 /// One key, because safetensors writes several in an order that varies from run to run.
 const HEADER_KEY: &str = "qat";
@@ -60,75 +62,76 @@ pub enum Property {
     Text(String),
 }
 
-struct Entry<'a>(&'a Tensor, Dtype);
-
-impl View for Entry<'_> {
-    fn dtype(&self) -> Dtype {
-        self.1
-    }
-
-    fn shape(&self) -> &[usize] {
-        self.0.shape()
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        self.0.bytes().into()
-    }
-
-    fn data_len(&self) -> usize {
-        self.0.bytes().len()
-    }
-}
-
 impl Checkpoint {
     pub fn load(path: &Path) -> Result<Self> {
         let shown = path.display();
         ensure!(!path.is_dir(), "{shown} is a folder; name a checkpoint in it, such as checkpoint.safetensors");
         ensure!(path.exists(), "the checkpoint {shown} does not exist; check the path, or run qat-gen again");
-        let bytes = fs::read(path).with_context(|| format!("cannot read the checkpoint {shown}"))?;
-        Self::from_bytes(&bytes).with_context(|| shown.to_string())
+        let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
+        let (length, file) = opened.with_context(|| format!("cannot read the checkpoint {shown}"))?;
+        Self::read(&mut BufReader::new(file), length).with_context(|| shown.to_string())
     }
 
     /// Tensors come in the order of their names. A file with no header of ours is a state before any step.
-    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+    pub fn read(file: &mut dyn Read, length: u64) -> Result<Self> {
         const DAMAGED: &str = "this is not a checkpoint, or it was cut short; restore it, or generate or train again";
-        let (file, (_, metadata)) = SafeTensors::deserialize(bytes)
-            .and_then(|file| Ok((file, SafeTensors::read_metadata(bytes)?)))
-            .context(DAMAGED)?;
-        let json = metadata.metadata().as_ref().and_then(|entries| entries.get(HEADER_KEY));
+        let (mut prefix, mut json) = ([0; 8], Vec::new());
+        file.read_exact(&mut prefix).ok().context(DAMAGED)?;
+        let data_length = length.checked_sub(u64::from_le_bytes(prefix).saturating_add(8)).context(DAMAGED)?;
+        file.take(u64::from_le_bytes(prefix)).read_to_end(&mut json)?;
+        let index: Metadata = serde_json::from_slice(&json).ok().context(DAMAGED)?;
+        ensure!(index.data_len() as u64 == data_length, DAMAGED);
+        let json = index.metadata().as_ref().and_then(|entries| entries.get(HEADER_KEY));
         let header = json.map(|json| parse_versioned(json.as_bytes())).transpose()?.unwrap_or_default();
-        let mut tensors = IndexMap::new();
-        for (name, view) in file.iter() {
-            let dtype = TYPES.iter().find(|(_, stored)| *stored == view.dtype());
-            let dtype = dtype.with_context(|| format!("the tensor '{name}' has the type {}", view.dtype()))?.0;
-            tensors.insert(name.to_owned(), Tensor::from_bytes(dtype, view.shape(), view.data())?);
+
+        let (mut tensors, mut entries) = (IndexMap::new(), Vec::from_iter(index.tensors()));
+        entries.sort_by_key(|(_, info)| info.data_offsets);
+        for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in entries {
+            let known = TYPES.iter().find(|(_, stored)| stored == dtype);
+            let dtype = known.with_context(|| format!("the tensor '{name}' has the type {dtype}"))?.0;
+            let tensor = Tensor::read(dtype, shape, file, (end - start) as u64);
+            tensors.insert(name.clone(), tensor.with_context(|| format!("the tensor '{name}'"))?);
         }
         tensors.sort_keys();
         Ok(Self { tensors, header })
     }
 
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let mut entries = Vec::new();
-        for (name, tensor) in &self.tensors {
+    /// The widest types come first, so that each tensor is aligned.
+    pub fn write(&self, file: &mut dyn Write) -> Result<()> {
+        let (mut tensors, mut entries, mut end) = (Vec::from_iter(&self.tensors), Vec::new(), 0);
+        tensors.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().bits()), *name));
+        for &(name, tensor) in &tensors {
             ensure!(name != "__metadata__", "safetensors reserves the name '{name}'; rename that weight in the model");
             let dtype = TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype());
             let dtype = dtype.with_context(|| format!("a checkpoint cannot hold '{name}' as {}", tensor.dtype()))?.1;
-            entries.push((name, Entry(tensor, dtype)));
+            let data_offsets = (end, end + tensor.bytes().len());
+            entries.push((name.clone(), TensorInfo { dtype, shape: tensor.shape().to_vec(), data_offsets }));
+            end = data_offsets.1;
         }
-        let header = serde_json::to_string(&with_version(&self.header))?;
-        Ok(safetensors::serialize(entries, Some([(HEADER_KEY.to_owned(), header)].into_iter().collect()))?)
+        let header = [(HEADER_KEY.to_owned(), serde_json::to_string(&with_version(&self.header))?)];
+        let mut json = serde_json::to_vec(&Metadata::new(Some(header.into_iter().collect()), entries)?)?;
+        json.resize(json.len().next_multiple_of(8), b' ');
+        file.write_all(&[&(json.len() as u64).to_le_bytes(), &json[..]].concat())?;
+        Ok(tensors.into_iter().try_for_each(|(_, tensor)| file.write_all(tensor.bytes()))?)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
-        let mut staging = Staging::default();
-        staging.add(path, &self.to_bytes()?)?;
-        staging.commit()
+        write_file(path, |file| self.write(file))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn to_bytes(checkpoint: &Checkpoint) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        checkpoint.write(&mut bytes).map(|()| bytes)
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Checkpoint> {
+        Checkpoint::read(&mut { bytes }, bytes.len() as u64)
+    }
 
     fn sample() -> Checkpoint {
         let tensors = [("scale", Tensor::scalar(0.5)), ("zero", Tensor::zeros(DType::UInt16, &[2, 1]))];
@@ -139,28 +142,23 @@ mod tests {
 
     #[test]
     fn a_checkpoint_comes_back_whole() {
-        assert_eq!(Checkpoint::from_bytes(&sample().to_bytes().unwrap()).unwrap(), sample());
+        assert_eq!(from_bytes(&to_bytes(&sample()).unwrap()).unwrap(), sample());
     }
 
     #[test]
     fn the_name_that_safetensors_reserves_is_refused() {
         let mut checkpoint = sample();
         checkpoint.tensors.insert("__metadata__".into(), Tensor::scalar(1.0));
-        assert!(checkpoint.to_bytes().unwrap_err().to_string().contains("reserves the name '__metadata__'"));
+        assert!(to_bytes(&checkpoint).unwrap_err().to_string().contains("reserves the name '__metadata__'"));
     }
 
     #[test]
     fn a_short_file_and_a_newer_format_are_refused() {
-        let mut bytes = sample().to_bytes().unwrap();
-        assert!(Checkpoint::from_bytes(&bytes[..bytes.len() - 1]).unwrap_err().to_string().contains("cut short"));
+        let mut bytes = to_bytes(&sample()).unwrap();
+        assert!(from_bytes(&bytes[..bytes.len() - 1]).unwrap_err().to_string().contains("cut short"));
         let marker = br#"format_version\":"#;
         let at = bytes.windows(marker.len()).position(|window| window == marker).unwrap();
         bytes[at + marker.len()] = b'9';
-        assert!(
-            Checkpoint::from_bytes(&bytes)
-                .unwrap_err()
-                .to_string()
-                .contains("version 9, and this release reads up to 1")
-        );
+        assert!(from_bytes(&bytes).unwrap_err().to_string().contains("version 9, and this release reads up to 1"));
     }
 }

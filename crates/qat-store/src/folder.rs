@@ -65,19 +65,24 @@ impl Folder {
     pub fn create(path: &Path, source: &Model, artifacts: &Artifacts) -> Result<Self> {
         ensure!(!path.is_file(), "cannot write the artifacts to {}: it is a file; name a folder", path.display());
         fs::create_dir_all(path).with_context(|| format!("cannot create the folder {}", path.display()))?;
-        let mut staging = Staging::default();
-        for (file, graph) in [
-            (GraphFile::Training, &artifacts.training),
-            (GraphFile::Eval, &artifacts.eval),
-            (GraphFile::Optimizer, &artifacts.optimizer),
-        ] {
-            staging.add_model(&path.join(file.name()), &portable_model(graph)?)?;
-        }
+        let (mut staging, mut beside) = (Staging::default(), Staging::default());
         let checkpoint = Checkpoint { tensors: artifacts.checkpoint.clone(), header: Header::default() };
-        staging.add(&path.join(CHECKPOINT), &checkpoint.to_bytes()?)?;
-        let source_has_external_data = staging.add_model(&path.join(SOURCE), source)?;
+        // Much of the time goes to waiting for the disk, so the largest file has a thread of its own.
+        let source_has_external_data = std::thread::scope(|scope| {
+            let saving = scope.spawn(|| beside.add(&path.join(CHECKPOINT), |file| checkpoint.write(file)));
+            for (file, graph) in [
+                (GraphFile::Training, &artifacts.training),
+                (GraphFile::Eval, &artifacts.eval),
+                (GraphFile::Optimizer, &artifacts.optimizer),
+            ] {
+                staging.add_model(&path.join(file.name()), &portable_model(graph)?)?;
+            }
+            let has_data = staging.add_model(&path.join(SOURCE), source)?;
+            saving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|()| has_data)
+        })?;
+        staging.join(beside);
         let manifest = Manifest { source_has_external_data, description: artifacts.description.clone() };
-        staging.add(&path.join(MANIFEST), &serde_json::to_vec_pretty(&with_version(&manifest))?)?;
+        staging.add(&path.join(MANIFEST), |file| Ok(serde_json::to_writer_pretty(file, &with_version(&manifest))?))?;
         staging.commit()?;
         Ok(Self { path: path.to_owned(), manifest })
     }

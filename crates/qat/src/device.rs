@@ -100,7 +100,16 @@ impl Device {
                 Precision::Tf32 => qat_runtime::Precision::Tf32,
                 Precision::Bf16 => qat_runtime::Precision::Bf16,
             });
-            let (cpu, mut notices) = (|| qat_runtime::Device::cpu(options.threads), Vec::new());
+            let (cpu, mut notices) = (
+                || {
+                    qat_runtime::Device::cpu_with(
+                        options.threads,
+                        precision.unwrap_or(qat_runtime::Precision::F32),
+                        None,
+                    )
+                },
+                Vec::new(),
+            );
             let runtime = match options.kind {
                 DeviceKind::Auto => open_best(precision, &mut notices).map_or_else(cpu, Ok)?,
                 DeviceKind::Cpu => cpu()?,
@@ -112,7 +121,7 @@ impl Device {
                 DeviceKind::NdArray => bail!("this build has no ndarray backend; build with --features ndarray"),
             };
             if precision.is_some_and(|asked| asked != runtime.precision()) {
-                notices.push("this device has no kernels for that precision, and computes in f32".into());
+                notices.push("this device has no instructions for that precision, and computes in f32".into());
             }
             Ok(Self { runtime, notices })
         })
@@ -137,7 +146,10 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let name = self.runtime.name();
         match (self.runtime.thread_count(), self.precision()) {
-            (Some(threads), _) => write!(f, "{name}, {threads} thread{}", if threads == 1 { "" } else { "s" }),
+            (Some(threads), precision) => {
+                let rounding = if precision == Precision::Bf16 { ", bf16 gradients" } else { "" };
+                write!(f, "{name}{rounding}, {threads} thread{}", if threads == 1 { "" } else { "s" })
+            }
             (None, Precision::F32) => write!(f, "{name}, f32"),
             (None, Precision::Tf32) => write!(f, "{name}, tf32 gradients"),
             (None, Precision::Bf16) => write!(f, "{name}, bf16 gradients"),

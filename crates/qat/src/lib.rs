@@ -42,7 +42,7 @@
 //! | `graph_output_names` in an export | None: the export is the source graph, with all its outputs |
 //!
 //! Each command of the `qat` binary is also a function here:
-//! [`evaluate`], [`export`], [`inspect`], [`benchmark`], [`devices`], [`selftest`] and [`Model::run`].
+//! [`evaluate`], [`export`], [`inspect`], [`benchmark`], [`profile`], [`devices`], [`selftest`] and [`Model::run`].
 
 #![warn(missing_docs)]
 
@@ -73,8 +73,8 @@ pub use model::{Model, ModelSource};
 pub use selftest::{SelfTest, SelfTestCheck, selftest};
 pub use summary::{QuantizerSummary, Summary, TensorSummary, inspect};
 pub use training::{
-    Benchmark, CheckpointState, Event, Module, Optimizer, Progress, Property, Schedule, Scheduler, StepOutput,
-    TrainOptions, TrainReport, Trainer, benchmark,
+    Benchmark, CheckpointState, Event, Module, Optimizer, Profile, ProfileRow, Progress, Property, Schedule, Scheduler,
+    StepOutput, TrainOptions, TrainReport, Trainer, benchmark, profile,
 };
 
 /// Compiles the README's Rust example with the tests.

@@ -117,3 +117,18 @@ multiversion! {
         }
     }
 }
+
+/// Adds in a fixed order, whatever the number of threads.
+pub fn sum_of_squares(values: &[f32]) -> f64 {
+    values.par_chunks(GRAIN).map(chunk_squares).collect::<Vec<_>>().into_iter().map(f64::from).sum()
+}
+
+multiversion! {
+    fn chunk_squares<V>(values: &[f32]) -> f32 {
+        let mut sum = V::zero();
+        for lanes in values.chunks(V::LANES) {
+            sum = V::load(lanes).multiply_add(V::load(lanes), sum);
+        }
+        sum.sum()
+    }
+}

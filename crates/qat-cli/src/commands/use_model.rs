@@ -6,7 +6,7 @@ use clap::Args;
 use qat::{Dataset, EvalOptions};
 
 use crate::flags::{DeviceFlags, LossFlags, at_least_one};
-use crate::{Outcome, output, report};
+use crate::{Outcome, output, profile_table, report};
 
 /// Print the loss and accuracy of an artifact folder or a model
 #[derive(Args)]
@@ -82,6 +82,9 @@ pub struct Bench {
     /// Print JSON, with step_ms (the median) and first_loss
     #[arg(long)]
     json: bool,
+    /// Also list the time of each kernel and layer beside the machine's peaks, and the peak memory. For the CPU
+    #[arg(long)]
+    profile: bool,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -89,10 +92,18 @@ pub struct Bench {
 impl Bench {
     pub fn run(self) -> Outcome {
         let device = self.device.open()?;
-        let timing = qat::benchmark(&self.artifacts, &Dataset::open(&self.data)?, &device)?;
+        let batch = Dataset::open(&self.data)?;
+        // First, so that its peak memory is that of one run.
+        let profile = self.profile.then(|| qat::profile(&self.artifacts, &batch, &device)).transpose()?;
+        let timing = qat::benchmark(&self.artifacts, &batch, &device)?;
         if self.json {
-            return output::result(serde_json::to_string(&timing)?);
+            let mut json = serde_json::to_value(&timing)?;
+            if let Some(profile) = &profile {
+                json["profile"] = serde_json::to_value(profile)?;
+            }
+            return output::result(json);
         }
+        profile.as_ref().map(|profile| output::result(profile_table::show(profile))).transpose()?;
         let qat::Benchmark { step_ms, first_loss, steps, batch_size, .. } = timing;
         output::result(format_args!(
             "{step_ms:.3} ms a step at batch size {batch_size}, the median of {steps} on {device}; first loss {first_loss:.4}"

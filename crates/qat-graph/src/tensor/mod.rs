@@ -5,6 +5,7 @@ mod mini_float;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::io::Read;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -41,6 +42,15 @@ pub fn element_count(shape: &[usize]) -> Result<usize> {
     Ok(shape.iter().product())
 }
 
+fn check_length(dtype: DType, shape: &[usize], length: u64) -> Result<()> {
+    let needed = (element_count(shape)? * dtype.bits()).div_ceil(8) as u64;
+    ensure!(
+        length == needed || matches!(dtype, DType::Other(_)),
+        "it holds {length} bytes, but {dtype} of shape {shape:?} needs {needed}"
+    );
+    Ok(())
+}
+
 impl Tensor {
     /// Panics if the length does not match the shape.
     pub fn from_f32(shape: &[usize], values: Vec<f32>) -> Self {
@@ -63,18 +73,35 @@ impl Tensor {
     }
 
     pub fn zeros(dtype: DType, shape: &[usize]) -> Self {
-        Self::encode(dtype, shape, vec![0; (shape.iter().product::<usize>() * dtype.bits()).div_ceil(8)].into())
+        let count: usize = shape.iter().product();
+        match dtype {
+            DType::Float32 => Self::from_f32(shape, vec![0.0; count]),
+            _ => Self::encode(dtype, shape, vec![0; (count * dtype.bits()).div_ceil(8)].into()),
+        }
     }
 
     /// Takes little-endian elements in row-major order. 4-bit elements come two to a byte, low half first.
     pub fn from_bytes<'a>(dtype: DType, shape: &[usize], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
-        let (bytes, needed) = (bytes.into(), (element_count(shape)? * dtype.bits()).div_ceil(8));
-        ensure!(
-            bytes.len() == needed || matches!(dtype, DType::Other(_)),
-            "it holds {} bytes, but {dtype} of shape {shape:?} needs {needed}",
-            bytes.len()
-        );
+        let bytes = bytes.into();
+        check_length(dtype, shape, bytes.len() as u64)?;
         Ok(Self::encode(dtype, shape, bytes))
+    }
+
+    /// Like [`Tensor::from_bytes`], straight from the next `length` bytes of a file.
+    pub fn read(dtype: DType, shape: &[usize], file: &mut dyn Read, length: u64) -> Result<Self> {
+        fn read_all<T: bytemuck::Pod>(file: &mut dyn Read, length: u64) -> Result<Arc<Vec<T>>> {
+            let values = bytemuck::try_zeroed_vec(usize::try_from(length)? / size_of::<T>()).ok();
+            let mut values = values.with_context(|| format!("its {} MiB do not fit in memory", length >> 20))?;
+            file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read its data")?;
+            Ok(Arc::new(values))
+        }
+        check_length(dtype, shape, length)?;
+        let data = match dtype {
+            DType::Float32 => Data::Float32(read_all(file, length)?),
+            DType::Int64 => Data::Int64(read_all(file, length)?),
+            _ => Data::Packed(read_all(file, length)?),
+        };
+        Ok(Self { dtype, shape: shape.to_vec(), data })
     }
 
     fn encode(dtype: DType, shape: &[usize], bytes: Cow<[u8]>) -> Self {
@@ -140,10 +167,20 @@ impl Tensor {
         }
     }
 
+    /// Its bytes, to be overwritten, if no clone shares them.
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        match &mut self.data {
+            Data::Float32(values) => Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values)),
+            Data::Int64(values) => Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values)),
+            Data::Packed(bytes) => Arc::get_mut(bytes).map(Vec::as_mut_slice),
+        }
+    }
+
     pub fn to_f32(&self) -> Cow<'_, [f32]> {
         match (&self.data, self.dtype) {
             (Data::Float32(values), _) => Cow::Borrowed(values),
             (_, DType::UInt8) => self.bytes().iter().map(|&value| f32::from(value)).collect(),
+            (_, DType::Int8) => self.bytes().iter().map(|&value| f32::from(value as i8)).collect(),
             _ => self.to_f64().into_iter().map(|value| value as f32).collect(),
         }
     }

@@ -3,26 +3,15 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::{DType, Names, Node, Tensor};
+use qat_graph::{DType, Names, Tensor};
 
 use super::Exporter;
 use crate::quantizers::{BiasTie, Quantizer};
 
 impl<'a> Exporter<'a> {
     fn bias_of(&self, tie: &BiasTie) -> Result<&'a Quantizer> {
-        let bias = self.description.quantizers.iter().find(|quantizer| quantizer.output == tie.dequantized);
+        let bias = self.index.quantizers.get(tie.dequantized.as_str()).copied();
         bias.with_context(|| format!("the manifest lists no quantizer for '{}'", tie.dequantized))
-    }
-
-    /// Whether anything reads the quantizer's output with the scale that the source gives it.
-    pub(super) fn has_untied_use(&self, quantizer: &Quantizer) -> bool {
-        let ties = self.description.ties.biases.iter().filter(|tie| tie.dequantized == quantizer.output);
-        let tied: Vec<&String> = ties.map(|tie| &tie.reader).collect();
-        let is_untied = |node: &Node| node.inputs.contains(&quantizer.output) && !tied.contains(&&node.outputs[0]);
-        let graph = &*self.sources.graph;
-        tied.is_empty()
-            || graph.nodes.iter().any(is_untied)
-            || graph.output_names().contains(&quantizer.output.as_str())
     }
 
     /// The product of the two scales if either has changed, and else the scale that the bias had.
@@ -72,7 +61,7 @@ impl<'a> Exporter<'a> {
         for tie in &self.description.ties.biases {
             let bias = self.bias_of(tie)?;
             let (scale, known) = (self.bias_scale(tie, bias)?, variants.entry(&bias.output).or_default());
-            if known.is_empty() && self.has_untied_use(bias) {
+            if known.is_empty() && self.index.has_untied_use(bias) {
                 known.push((self.scale(&bias.scale)?.cast(DType::Float32), bias.output.clone()));
             }
             if known.iter().all(|(earlier, _)| *earlier != scale) {
@@ -110,7 +99,7 @@ impl<'a> Exporter<'a> {
     }
 
     fn position_of(&self, output: &str) -> Result<usize> {
-        let position = self.sources.graph.nodes.iter().position(|node| node.output(0) == Some(output));
+        let position = self.index.positions.get(output).copied();
         position.with_context(|| format!("the source model has no node that makes '{output}'"))
     }
 }

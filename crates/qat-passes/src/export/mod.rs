@@ -2,6 +2,7 @@
 
 mod biases;
 mod fold;
+mod index;
 mod sources;
 
 use std::collections::HashSet;
@@ -14,12 +15,15 @@ use crate::normalize::to_inference_mode;
 use crate::pipeline::Description;
 use crate::quantizers::{Origin, Quantizer, has_reduced_range};
 pub use fold::fold_weights;
+use index::Index;
 use sources::Sources;
 pub(crate) use sources::writable_constants;
 
 pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<String, Tensor>) -> Result<Model> {
     let mut model = to_inference_mode(source).unwrap_or_else(|| source.clone());
-    let mut exporter = Exporter { sources: Sources::new(&mut model.graph), description, values: checkpoint.clone() };
+    let index = Index::new(&model.graph, description);
+    let mut exporter =
+        Exporter { sources: Sources::new(&mut model.graph), description, index, values: checkpoint.clone() };
     exporter.check_and_round()?;
     exporter.make_room_for_biases()?;
     if description.reduced_range {
@@ -39,7 +43,7 @@ pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<S
     let mut written = HashSet::new();
     for quantizer in description.quantizers.iter().filter(|quantizer| quantizer.origin == Origin::IntegerWeight) {
         // A second quantizer on the same integers agrees with the first, or reads its levels.
-        if exporter.has_untied_use(quantizer) && written.insert(&quantizer.tensor) {
+        if exporter.index.has_untied_use(quantizer) && written.insert(&quantizer.tensor) {
             let levels = exporter.levels(quantizer, &exporter.scale(&quantizer.scale)?)?;
             exporter.sources.write(&quantizer.tensor, &levels);
         }
@@ -52,6 +56,7 @@ pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<S
 struct Exporter<'a> {
     sources: Sources<'a>,
     description: &'a Description,
+    index: Index<'a>,
     /// The checkpoint, with each scale as it will be stored.
     values: IndexMap<String, Tensor>,
 }
@@ -117,8 +122,7 @@ impl Exporter<'_> {
         check_shapes(quantizer, master, [scale, zero_point])?;
         // Any Clip on the integers is still in the model, and other readers may clip differently.
         let whole = QuantSpec::per_tensor(quantizer.spec.dtype)?;
-        let is_shared =
-            self.description.quantizers.iter().any(|q| q.tensor == quantizer.tensor && q.spec != quantizer.spec);
+        let is_shared = self.index.differently_quantized.contains(quantizer.tensor.as_str());
         let spec =
             if is_shared { QuantSpec { min: whole.min, max: whole.max, ..quantizer.spec } } else { quantizer.spec };
         let original = self.sources.original(&quantizer.tensor).filter(|original| original.shape() == master.shape());

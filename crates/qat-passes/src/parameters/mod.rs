@@ -127,8 +127,8 @@ impl<'a> Judge<'a> {
         let values = tensor.to_f32();
         let (first_row, later_rows) = values.split_at(tensor.shape()[tensor.shape().len() - 1]);
         let starts_flat = [0.0, 1.0].iter().any(|&flat| first_row.iter().all(|value| (value - flat).abs() < 0.01));
-        let reaches_one = later_rows.iter().any(|value| value.abs() > 0.8 && value.abs() < 0.999);
-        if starts_flat && reaches_one && values.iter().all(|value| value.abs() <= 1.01) {
+        let reaches_one = || later_rows.iter().any(|value| value.abs() > 0.8 && value.abs() < 0.999);
+        if starts_flat && reaches_one() && values.iter().all(|value| value.abs() <= 1.01) {
             let uses = self.links.readers_past(name, |node| keeps_values(node) || node.is("Concat"));
             return uses.iter().all(|(node, _)| node.is_any(&["Mul", "Concat", "Shape"]));
         }

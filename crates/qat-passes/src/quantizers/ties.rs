@@ -78,12 +78,14 @@ pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn
     let candidates = quantizers.iter().filter(|q| q.spec.dtype != DType::Int32).map(|q| q.scale.as_str());
     let learned: IndexSet<&str> = candidates.filter(|scale| !pinned.contains(scale) && learn(scale)).collect();
 
+    let mut by_reader = HashMap::<&str, Vec<&BiasTie>>::new();
+    biases.iter().for_each(|tie| by_reader.entry(&tie.reader).or_default().push(tie));
     let mut graph = rewrite_nodes(&fused.graph, |node, b| {
         let mut node = node.clone();
         if node.is("qat.FakeQuant") {
             node.inputs[1] = finder.leader(&node.inputs[1]).into();
         }
-        for tie in biases.iter().filter(|tie| tie.reader == node.outputs[0]) {
+        for tie in by_reader.get(node.outputs[0].as_str()).into_iter().flatten() {
             let is_derived = learned.contains(tie.input_scale.as_str()) || learned.contains(tie.weight_scale.as_str());
             let own = finder.write_tied_bias(tie, is_derived, b);
             node.inputs.iter_mut().filter(|name| **name == tie.dequantized).for_each(|name| name.clone_from(&own));

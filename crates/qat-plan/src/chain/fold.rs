@@ -20,11 +20,24 @@ pub struct Fold {
     pub inner: usize,
     /// Each result is divided by this.
     pub divisor: f32,
+    /// The same in terms of the chain's axes: a bit for each that is folded whole, and the one that has blocks.
+    pub axes: u64,
+    pub blocked_axis: Option<usize>,
 }
 
 impl Fold {
     pub fn sum([outer, kept, length, inner]: [usize; 4]) -> Self {
-        Self { folding: Folding::Sum, outer, kept, length, block: length, inner, divisor: 1.0 }
+        Self {
+            folding: Folding::Sum,
+            outer,
+            kept,
+            length,
+            block: length,
+            inner,
+            divisor: 1.0,
+            axes: 0,
+            blocked_axis: None,
+        }
     }
 
     /// `None` if kept and folded axes alternate too often.
@@ -37,7 +50,8 @@ impl Fold {
             }
             sizes[place] *= size;
         }
-        Some(Self { folding, ..Self::sum(sizes) })
+        let axes = axes.iter().try_fold(0, |bits, &axis| Some(bits | 1_u64.checked_shl(axis as u32)?))?;
+        Some(Self { folding, axes, ..Self::sum(sizes) })
     }
 
     pub fn results(&self) -> usize {

@@ -41,6 +41,10 @@ pub enum Function {
     /// To the nearest value of the format, ties to even.
     Narrow(FloatFormat),
 
+    /// Over [`Chain::row_axes`](super::Chain::row_axes). Each element gets its row's result.
+    RowSum,
+    RowMax,
+
     // FakeQuant, in parts that its gradient shares. The format is `None` for integer levels.
     /// `x / scale`, as exact as rounding it to a level needs.
     Ratio(Option<FloatFormat>),

@@ -7,34 +7,37 @@ use qat_graph::{DType, QuantSpec};
 
 use super::Function::{self, *};
 use super::{Chain, FloatFormat, Fold, Folding, Kind, Read, Store, TermId, Write};
-use crate::{Plan, Step};
+use crate::{Fusions, Plan, Step};
 
 /// `None` if the step is no elementwise operator or float reduction, or has no elements.
-pub fn lower(plan: &Plan, step: &Step) -> Option<Chain> {
+pub fn lower(plan: &Plan, step: &Step, target: Fusions) -> Option<Chain> {
     let is_empty = |slot: usize| plan.values[slot].count() == Some(0);
-    if step.fused.is_some() || step.reads().chain(step.results.iter().copied()).any(is_empty) {
+    // A reduction's list of axes may well be empty.
+    let data = step.reads().take(if step.node.op_type.starts_with("Reduce") { 1 } else { usize::MAX });
+    if step.fused.is_some() || data.chain(step.results.iter().copied()).any(is_empty) {
         return None;
     }
     let mut lowering = Lowering { plan, step, chain: Chain::over(&plan.shape(step.results[0])) };
     let kind = step.node.kind();
     match kind.as_str() {
+        _ if target.rows && lowering.along_rows(&kind).is_some() => {}
         "qat.FakeQuant" => lowering.fake_quant()?,
         "qat.FakeQuantGrad" => lowering.fake_quant_gradient()?,
         "ReduceSum" | "ReduceMean" | "ReduceProd" | "ReduceMax" | "ReduceMin" | "qat.SumToShape" => {
-            lowering.reduction(&kind)?;
+            lowering.reduction(&kind, target.integer_sums)?;
         }
         _ => {
             let term = lowering.elementwise(&kind)?;
             lowering.write(0, term, Store::Each);
         }
     }
-    Some(lowering.chain)
+    Some(lowering.chain).filter(|chain| target.failures || !chain.may_fail())
 }
 
-struct Lowering<'a> {
-    plan: &'a Plan,
-    step: &'a Step,
-    chain: Chain,
+pub(super) struct Lowering<'a> {
+    pub plan: &'a Plan,
+    pub step: &'a Step,
+    pub chain: Chain,
 }
 
 impl Lowering<'_> {
@@ -154,9 +157,10 @@ impl Lowering<'_> {
         self.apply(Wrap, &[x, least, span])
     }
 
-    fn reduction(&mut self, kind: &str) -> Option<()> {
+    fn reduction(&mut self, kind: &str, integer_sums: bool) -> Option<()> {
         let site = self.plan.site(self.step);
-        site.input(0).dtype.is_float().then_some(())?;
+        let dtype = site.input(0).dtype;
+        (dtype.is_float() || integer_sums && kind == "ReduceSum" && dtype == DType::Int64).then_some(())?;
         let shape = self.plan.shape(self.step.operand(0)?);
         let axes = match kind {
             "qat.SumToShape" => reduce::summed_axes(&shape, &self.chain.shape),
@@ -192,10 +196,11 @@ impl Lowering<'_> {
             let slope = self.apply(Sub, &[levels.level, passed]);
             let (term, [outer, channels, inner]) =
                 (self.apply(Mul, &[dy, slope]), levels.spec.split(&self.chain.shape));
+            let others: Vec<usize> =
+                (0..self.chain.shape.len()).filter(|&axis| Some(axis) != levels.spec.axis).collect();
             let fold = match levels.spec.block_size {
-                0 if inner == 1 => Fold::sum([1, 1, outer, channels]),
-                0 => Fold::sum([outer, channels, inner, 1]),
-                block => Fold { block, ..Fold::sum([1, outer, channels, inner]) },
+                0 => Fold::over_axes(Folding::Sum, &self.chain.shape, &others)?,
+                block => Fold { block, blocked_axis: levels.spec.axis, ..Fold::sum([1, outer, channels, inner]) },
             };
             self.write(1, term, Store::Fold(fold));
         }
@@ -229,7 +234,7 @@ impl Lowering<'_> {
         self.convert(term, Kind::Float)
     }
 
-    fn input(&mut self, index: usize) -> TermId {
+    pub fn input(&mut self, index: usize) -> TermId {
         let slot = self.step.operand(index).expect("the shape rule has required this input");
         let fact = &self.plan.values[slot];
         match (fact.value.as_ref().filter(|value| value.len() == 1), Kind::of(fact.dtype)) {
@@ -248,16 +253,16 @@ impl Lowering<'_> {
         self.with(Add, scaled, offset)
     }
 
-    fn with(&mut self, function: Function, x: TermId, number: f32) -> TermId {
+    pub fn with(&mut self, function: Function, x: TermId, number: f32) -> TermId {
         let number = self.chain.float(number);
         self.apply(function, &[x, number])
     }
 
-    fn apply(&mut self, function: Function, arguments: &[TermId]) -> TermId {
+    pub fn apply(&mut self, function: Function, arguments: &[TermId]) -> TermId {
         self.chain.apply(function, arguments)
     }
 
-    fn write(&mut self, result: usize, term: TermId, store: Store) {
+    pub fn write(&mut self, result: usize, term: TermId, store: Store) {
         self.chain.writes.push(Write { slot: self.step.results[result], term, store });
     }
 }

@@ -3,6 +3,7 @@
 mod fold;
 mod function;
 mod lower;
+mod rows;
 
 use qat_graph::DType;
 
@@ -66,6 +67,10 @@ pub enum Store {
     Each,
     /// One bit for each element. Only chains read it.
     Packed,
+    /// A whole number from 0 to 255, in a byte.
+    Level,
+    /// A term that is the same along each row, once for the row.
+    PerRow,
     Fold(Fold),
 }
 
@@ -82,6 +87,8 @@ pub fn packed_words(elements: usize) -> usize {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Chain {
     pub shape: Vec<usize>,
+    /// The axes that [`Function::RowSum`] and [`Function::RowMax`] fold, if the chain has any.
+    pub row_axes: Vec<usize>,
     pub reads: Vec<Read>,
     /// The bits of each float32 or int64. They stand apart so that chains which differ only in them share a kernel.
     pub numbers: Vec<i64>,
@@ -116,6 +123,19 @@ impl Chain {
         self.writes.iter().find_map(|write| if let Store::Fold(fold) = write.store { Some(fold) } else { None })
     }
 
+    pub fn stores_levels(&self) -> bool {
+        self.writes.iter().any(|write| write.store == Store::Level)
+    }
+
+    /// The shape with one element for each row.
+    pub fn row_shape(&self) -> Vec<usize> {
+        self.shape
+            .iter()
+            .enumerate()
+            .map(|(axis, &size)| if self.row_axes.contains(&axis) { 1 } else { size })
+            .collect()
+    }
+
     /// A chain that can fail holds one operator.
     pub fn may_fail(&self) -> bool {
         self.terms.iter().any(|(term, kind)| matches!(term, Term::Apply(function, _) if function.may_fail(*kind)))
@@ -133,6 +153,14 @@ impl Chain {
 
     pub(crate) fn over(shape: &[usize]) -> Self {
         Self { shape: shape.to_vec(), ..Self::default() }
+    }
+
+    pub fn number_of(&self, term: TermId) -> Option<f32> {
+        match self.terms[term] {
+            (Term::Number(number), Kind::Float) => Some(f32::from_bits(self.numbers[number] as u32)),
+            (Term::Number(number), _) => Some(self.numbers[number] as f32),
+            _ => None,
+        }
     }
 
     pub(crate) fn kind(&self, term: TermId) -> Kind {
@@ -172,6 +200,9 @@ impl Chain {
 
     /// Takes over the writes of a chain of the same shape that runs after this one.
     pub(crate) fn absorb(&mut self, other: &Self) {
+        if !other.row_axes.is_empty() {
+            self.row_axes.clone_from(&other.row_axes);
+        }
         let terms = self.import_all(other, &other.writes.iter().map(|write| write.term).collect::<Vec<_>>());
         self.writes.extend(other.writes.iter().zip(terms).map(|(write, term)| Write { term, ..write.clone() }));
     }
@@ -187,7 +218,8 @@ impl Chain {
     /// The term that a read stands for, if this chain writes that very element.
     pub(crate) fn written(&self, read: &Read) -> Option<TermId> {
         let write = self.writes.iter().find(|write| write.slot == read.slot)?;
-        (!matches!(write.store, Store::Fold(_)) && read.shape == self.shape).then_some(write.term)
+        let shape = if write.store == Store::PerRow { self.row_shape() } else { self.shape.clone() };
+        (!matches!(write.store, Store::Fold(_)) && read.shape == shape && read.block.is_none()).then_some(write.term)
     }
 
     fn import_all(&mut self, other: &Self, wanted: &[TermId]) -> Vec<TermId> {

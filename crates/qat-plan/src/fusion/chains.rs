@@ -70,9 +70,14 @@ impl Merger<'_> {
     fn join(&self, first: &Placed, second: &Placed) -> Option<Chain> {
         let (mut chain, next) = (first.step.chain()?.clone(), second.step.chain()?);
         let reads_elements = |read: &Read| !first.step.results.contains(&read.slot) || chain.written(read).is_some();
+        let rows_agree = chain.row_axes == next.row_axes || chain.row_axes.is_empty() || next.row_axes.is_empty();
         // A failure must name its own node.
-        (chain.shape == next.shape && next.reads.iter().all(reads_elements) && !chain.may_fail() && !next.may_fail())
-            .then_some(())?;
+        (chain.shape == next.shape
+            && next.reads.iter().all(reads_elements)
+            && rows_agree
+            && !chain.may_fail()
+            && !next.may_fail())
+        .then_some(())?;
         chain.absorb(next);
 
         let is_member = |step: &usize| first.members.contains(step) || second.members.contains(step);

@@ -27,8 +27,7 @@ fn save_mask(plan: &mut Plan, uses: &Uses, backward: usize) -> Option<()> {
         (mask, last) = (chain.apply(Function::And, &[mask, passes]), activation);
     }
 
-    let slot = plan.values.len();
-    plan.values.push(Fact::fixed(DType::Bool, &[packed_words(chain.shape.iter().product())]));
+    let slot = plan.add_value(Fact::fixed(DType::Bool, &[packed_words(chain.shape.iter().product())]));
     chain.writes.push(Write { slot, term: mask, store: Store::Packed });
 
     let mut masked = Chain::over(&chain.shape);
@@ -83,5 +82,6 @@ fn next_gate<'a>(plan: &'a Plan, uses: &Uses, forward: usize, first: &Gate) -> O
     let condition = plan.steps[(*uses.makers.get(gate.slot_of(gate.condition)?)?)?].chain()?;
     let is_early = |read: &Read| uses.makers.get(read.slot).is_some_and(|maker| maker.is_none_or(|at| at < forward));
     let fits = [&gate.chain, condition].iter().all(|chain| chain.shape == first.chain.shape && chain.writes.len() == 1);
-    (fits && !condition.may_fail() && condition.reads.iter().all(is_early)).then_some((step, condition))
+    (fits && !condition.may_fail() && condition.row_axes.is_empty() && condition.reads.iter().all(is_early))
+        .then_some((step, condition))
 }

@@ -1,11 +1,15 @@
 //! Joins steps, so that a device makes fewer passes over memory.
 
 mod chains;
+mod layers;
+mod levels;
 mod masks;
 #[cfg(test)]
 mod tests;
 mod updates;
 
+pub use layers::Layer;
+pub use levels::Levels;
 pub use updates::{Parameter, Update};
 
 use crate::chain::{Chain, lower};
@@ -18,13 +22,23 @@ pub enum Fused {
     /// The sum of the squares of all elements of all operands, which are the gradients of these parameters.
     SumOfSquares(Vec<String>),
     Update(Update),
+    Layer(Layer),
 }
 
-/// A device's limits on fused steps.
-#[derive(Clone, Copy, Debug)]
+/// What a device's kernels can do.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Fusions {
     /// The most tensors that a chain may read and write.
     pub chain_tensors: usize,
+    /// Chains may hold integer functions that can fail.
+    pub failures: bool,
+    pub integer_sums: bool,
+    /// Chains may fold rows, and so hold softmax and normalization.
+    pub rows: bool,
+    /// Products and max pooling become a [`Layer`].
+    pub layers: bool,
+    /// Results of quantizers with at most 256 levels are stored as [`Levels`]. It needs `layers`.
+    pub levels: bool,
 }
 
 impl Plan {
@@ -33,7 +47,7 @@ impl Plan {
         updates::fuse(self);
         self.mark_liveness();
         for index in 0..self.steps.len() {
-            if let Some(chain) = lower(self, &self.steps[index]) {
+            if let Some(chain) = lower(self, &self.steps[index], limits) {
                 let step = &self.steps[index];
                 let is_wanted = |slot| step.results.iter().zip(&step.wanted).any(|pair| pair == (&slot, &true));
                 let chain = chain.keeping(is_wanted);
@@ -43,6 +57,12 @@ impl Plan {
         masks::save(self);
         self.mark_liveness();
         chains::merge(self, limits);
+        if limits.layers {
+            layers::wrap(self);
+        }
+        if limits.levels {
+            levels::store(self);
+        }
         self.mark_liveness();
     }
 
@@ -53,11 +73,11 @@ impl Plan {
 }
 
 impl Step {
-    fn chain(&self) -> Option<&Chain> {
+    pub(crate) fn chain(&self) -> Option<&Chain> {
         if let Some(Fused::Chain(chain)) = &self.fused { Some(chain) } else { None }
     }
 
-    fn set_chain(&mut self, chain: Chain) {
+    pub(crate) fn set_chain(&mut self, chain: Chain) {
         let (reads, writes) = (chain.reads.iter().map(|read| Some(read.slot)), chain.writes.iter().map(|w| w.slot));
         let step = Self::new(self.node.clone(), reads, writes.collect());
         *self = Self { fused: Some(Fused::Chain(chain)), is_backward: self.is_backward, ..step };
@@ -65,14 +85,14 @@ impl Step {
 }
 
 /// Which steps make and read each value, by position.
-struct Uses {
-    makers: Vec<Option<usize>>,
-    readers: Vec<Vec<usize>>,
-    is_output: Vec<bool>,
+pub(crate) struct Uses {
+    pub makers: Vec<Option<usize>>,
+    pub readers: Vec<Vec<usize>>,
+    pub is_output: Vec<bool>,
 }
 
 impl Uses {
-    fn of(plan: &Plan) -> Self {
+    pub fn of(plan: &Plan) -> Self {
         let count = plan.values.len();
         let mut uses =
             Self { makers: vec![None; count], readers: vec![Vec::new(); count], is_output: vec![false; count] };
@@ -86,7 +106,7 @@ impl Uses {
     }
 
     /// The one step that needs a value.
-    fn only_reader(&self, slot: Slot) -> Option<usize> {
+    pub fn only_reader(&self, slot: Slot) -> Option<usize> {
         if let (&[reader], false) = (self.readers[slot].as_slice(), self.is_output[slot]) { Some(reader) } else { None }
     }
 }

@@ -12,7 +12,7 @@ fn fused(chain_tensors: usize, build: impl Fn(&Builder) -> Vec<String>) -> Plan 
     let inputs = ["x", "dy", "w"].map(|name| ValueInfo::fixed(name, DType::Float32, &SHAPE)).into();
     let graph = Graph { nodes: b.take_nodes(), inputs, outputs, ..Graph::default() };
     let mut plan = Plan::new(&graph, &[&SHAPE[..]; 3]).unwrap();
-    plan.fuse(Fusions { chain_tensors });
+    plan.fuse(Fusions { chain_tensors, ..Fusions::default() });
     plan
 }
 
@@ -21,6 +21,8 @@ fn steps(plan: &Plan) -> Vec<String> {
     let letter = |store| match store {
         Store::Each => 'e',
         Store::Packed => 'p',
+        Store::Level => 'l',
+        Store::PerRow => 'r',
         Store::Fold(_) => 'f',
     };
     let show = |step: &Step| match step.chain() {

@@ -6,7 +6,7 @@ use anyhow::Result;
 use burn_flex::Flex;
 use rayon::prelude::*;
 
-use super::memory::{Memory, Owned, read};
+use super::pool::{Owned, Pool, read};
 use crate::kernel::{Kernel, Setup, single};
 use crate::operators::resize_weights;
 
@@ -15,7 +15,7 @@ const TASK_LENGTH: usize = 1 << 14;
 
 type Rows = [Vec<(usize, f32)>];
 
-pub fn kernel(kind: &str, setup: &Setup<Flex>, memory: Arc<Memory>) -> Result<Option<Kernel<Flex>>> {
+pub fn kernel(kind: &str, setup: &Setup<Flex>, pool: Arc<Pool>) -> Result<Option<Kernel<Flex>>> {
     let Some(steps) = resize_weights(kind, setup)? else { return Ok(None) };
     let extrapolates = kind == "Resize" && steps.iter().any(|step| step.rows.iter().any(Vec::is_empty));
     let input_shape = setup.input_shape(0);
@@ -26,7 +26,7 @@ pub fn kernel(kind: &str, setup: &Setup<Flex>, memory: Arc<Memory>) -> Result<Op
         let (x, mut shape, mut latest) = (read(operands, 0), input_shape.clone(), None::<Owned>);
         for step in &steps {
             shape[step.axis] = step.rows.len();
-            let (mut y, inner) = (memory.take(shape.iter().product()), shape[step.axis + 1..].iter().product());
+            let (mut y, inner) = (pool.take(shape.iter().product()), shape[step.axis + 1..].iter().product());
             let (from, to) = (step.input * inner, step.rows.len() * inner);
             let planes = latest.as_deref().unwrap_or(&x).par_chunks(from).zip(y.par_chunks_mut(to));
             planes.with_min_len(TASK_LENGTH.div_ceil(to)).for_each(|(x, y)| match inner {
@@ -34,7 +34,7 @@ pub fn kernel(kind: &str, setup: &Setup<Flex>, memory: Arc<Memory>) -> Result<Op
                 _ => mix_lines(&step.rows, inner, x, y),
             });
             if let Some(used) = latest.replace(y) {
-                memory.give_back(used.into_array().float());
+                pool.give_back(used.into_array().float());
             }
         }
         latest.expect("there is a step").into_array()

@@ -142,7 +142,11 @@ impl Engine for GpuEngine {
 
     fn adapt(&self, plan: &mut Plan) -> Result<()> {
         let bindings = self.gpu.client().properties().hardware.max_bindings as usize;
-        plan.fuse(Fusions { chain_tensors: bindings.saturating_sub(OTHER_BINDINGS).min(MOST_CHAIN_TENSORS) });
+        plan.fuse(Fusions {
+            chain_tensors: bindings.saturating_sub(OTHER_BINDINGS).min(MOST_CHAIN_TENSORS),
+            failures: true,
+            ..Fusions::default()
+        });
         let most = self.largest_buffer();
         for step in &plan.steps {
             for fact in step.reads().chain(step.results.iter().copied()).map(|slot| &plan.values[slot]) {

@@ -1,6 +1,6 @@
 //! The time loops of recurrent layers. A step is a small program of its own, planned once.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
 use burn_backend::Backend;
@@ -8,9 +8,10 @@ use qat_graph::operators::recurrent::{TimeLoop, time_loop};
 use qat_graph::{DType, Fact, Node};
 use qat_plan::Plan;
 
+use crate::Buffer;
 use crate::array::Array;
 use crate::kernel::{Engine, Kernel, Plain, Setup, sizes};
-use crate::program::Program;
+use crate::program::Runnable;
 
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     kernel_on(kind, setup, || Plain(setup.device.clone()))
@@ -31,8 +32,10 @@ pub fn kernel_on<E: Engine>(
     let shapes: Vec<Vec<usize>> = inputs.iter().map(sizes).collect();
     let mut plan = Plan::new(&time_loop.step, &shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
     plan.mark_backward(|_| setup.step.is_backward);
+    let engine = Arc::new(engine());
     let steps = Steps {
-        program: Program::new(Arc::new(engine()), plan)?,
+        program: Mutex::new(Arc::clone(&engine).compile(plan)?),
+        engine,
         count: setup.input_shape(time_loop.states)[0],
         wanted: setup.step.wanted.to_vec(),
         node: setup.node().clone(),
@@ -45,7 +48,8 @@ pub fn kernel_on<E: Engine>(
 struct Steps<E: Engine> {
     node: Node,
     time_loop: TimeLoop,
-    program: Program<E>,
+    engine: Arc<E>,
+    program: Mutex<Box<dyn Runnable>>,
     /// As one step sees them.
     inputs: Vec<Fact>,
     count: usize,
@@ -56,22 +60,23 @@ impl<E: Engine> Steps<E> {
     fn run(&self, mut operands: Vec<Array<E::Backend>>) -> Result<Vec<Array<E::Backend>>> {
         let TimeLoop { states, reverse, .. } = &self.time_loop;
         if let Some(remaining) = self.inputs.iter().position(|fact| fact.dtype == DType::Int64) {
-            self.program.engine.check_lengths(&self.node, operands[remaining].clone().narrow(0, 0, 1), self.count)?;
+            self.engine.check_lengths(&self.node, operands[remaining].clone().narrow(0, 0, 1), self.count)?;
         }
+        let mut program = self.program.lock().unwrap_or_else(PoisonError::into_inner);
         let mut stacks = vec![Vec::new(); self.wanted.len()];
         for step in 0..self.count {
             let time = if *reverse { self.count - 1 - step } else { step };
             let input = |(index, (operand, fact)): (usize, (&Array<E::Backend>, &Fact))| {
                 let (whole, shape) = (operand.clone(), sizes(fact));
                 let part = if self.time_loop.is_sequence(index) { whole.narrow(0, time, 1) } else { whole };
-                part.reshape(&shape)
+                Buffer::new::<E>(fact.dtype, shape.clone(), part.reshape(&shape))
             };
-            let results = self.program.run(operands.iter().zip(&self.inputs).enumerate().map(input).collect(), &[])?;
+            let results = program.start(operands.iter().zip(&self.inputs).enumerate().map(input).collect())?;
             for (index, result) in results.into_iter().enumerate() {
                 if index < *states {
-                    operands[index] = result;
+                    operands[index] = result.into_array(&*self.engine)?;
                 } else if self.wanted[index] {
-                    stacks[index].push(result);
+                    stacks[index].push(result.into_array(&*self.engine)?);
                 }
             }
         }

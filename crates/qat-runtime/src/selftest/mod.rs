@@ -22,6 +22,7 @@ pub struct Check {
     /// For [`Check::difference`].
     pub limit: f64,
     run: Run,
+    /// For a GPU. The CPU is always compared with burn alone.
     reference: fn(Option<usize>) -> Result<Device>,
 }
 
@@ -46,7 +47,8 @@ impl Check {
 
     /// The largest difference of any element, over the largest magnitude in its tensor.
     pub fn difference(&self, device: &Device) -> Result<f64> {
-        let (results, expected) = (self.run(device)?, self.run(&(self.reference)(None)?)?);
+        let reference = if device.thread_count().is_some() { Device::reference } else { self.reference };
+        let (results, expected) = (self.run(device)?, self.run(&reference(None)?)?);
         ensure!(results.len() == expected.len(), "there are {} results, not {}", results.len(), expected.len());
         let mut worst = 0.0_f64;
         for (index, (result, expected)) in results.iter().zip(&expected).enumerate() {

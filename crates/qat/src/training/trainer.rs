@@ -126,6 +126,8 @@ pub struct Trainer {
     pub(super) module: Module,
     pub(super) optimizer: Optimizer,
     pub(super) losses: Box<dyn LossLog>,
+    /// The last one, whose memory the next takes over.
+    batch: Vec<qat_graph::Tensor>,
 }
 
 impl Trainer {
@@ -135,7 +137,7 @@ impl Trainer {
         let (runtime, losses) = device.runtime.with_loss_log();
         let device = Device { runtime, ..device.clone() };
         let module = Module::on_device(artifacts, &CheckpointState::load(folder.initial_checkpoint())?, &device)?;
-        Ok(Self { optimizer: Optimizer::new(&module)?, module, losses })
+        Ok(Self { optimizer: Optimizer::new(&module)?, module, losses, batch: Vec::new() })
     }
 
     /// Runs the training. After an error, no existing file has changed.
@@ -213,7 +215,8 @@ impl Trainer {
     /// so the next batch is gathered while that works.
     pub(super) fn start_step(&mut self, samples: &Samples, rows: &[usize]) -> anyhow::Result<()> {
         self.module.device.runtime.clone().install(|| {
-            let [loss, terms] = self.module.start_on(samples.batch(rows))?;
+            self.batch = samples.next_batch(rows, std::mem::take(&mut self.batch));
+            let [loss, terms] = self.module.start_on(self.batch.clone())?;
             self.losses.add(loss, terms)?;
             self.optimizer.update(|_| Ok(()))
         })

@@ -1,160 +1,191 @@
-//! The one matrix product behind `gemm` and all three passes of convolution.
+//! The one matrix product behind MatMul, Gemm and all passes of a convolution, in float32, integers or bfloat16.
 //!
-//! Operands are addressed through tables of offsets. The left one is read where it lies, a scalar at a time, so a
-//! convolution's patches need no im2col buffer: an element of a patch is at "position's offset + tap's offset". The
-//! right one is packed, a cache-sized panel at a time, by the task that uses it. Each output is summed by one task in
-//! order of depth, so the bits do not depend on how the work is split.
+//! A task takes a block of the result. For each chunk of the depth it copies both operands into matrices of 32-bit
+//! words, each of one float, four bytes or two numbers of 16 bits, and multiplies them tile by tile. A convolution's patches
+//! exist only in those copies. The finished block goes to a sink.
 
-mod block;
-mod gemm;
+mod blocking;
+mod finish;
+mod halves;
 mod pack;
+mod source;
+mod tiles;
+mod upcoming;
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::simd::multiversion;
-pub use gemm::{Matrix, gemm};
+use crate::chain::{Sink, Writer};
+use crate::scratch::Scratch;
+use crate::simd::features;
+use crate::{Levels, Values};
+use blocking::Blocking;
+pub(crate) use finish::Rows;
+use pack::Packer;
+pub(crate) use source::{Matrix, PatchAxis, Patches, Side, Source};
+pub(crate) use tiles::{Format, TILE_ROWS, Words, multiply};
+use upcoming::Upcoming;
 
-/// Rows of the register tile.
-const TILE_ROWS: usize = 6;
-/// Rows of one task: enough to pay for packing, and few enough for their sums to stay in L2.
-pub(crate) const BLOCK_ROWS: usize = 810;
-/// Multiply-adds that are worth waking another thread for.
-pub(crate) const TASK_WORK: usize = 1 << 20;
+/// Beyond it, a sum of products of bytes could overflow 32 bits.
+const DEEPEST_INTEGERS: usize = 1 << 15;
 
-/// Element `(row, k)` of a group is `data[group * group_stride + rows[row] + depth[k]]`.
-pub(crate) struct Left<'a> {
-    pub data: &'a [f32],
-    pub group_stride: usize,
-    pub rows: &'a [usize],
-    pub depth: &'a [usize],
-}
-
-/// Element `(line, column)` of a group is at `group * group_stride + lines[line] + column * column_stride`.
-pub(crate) struct Layout<'a> {
-    pub group_stride: usize,
-    pub lines: &'a [usize],
-    pub column_stride: usize,
-}
-
-impl Layout<'_> {
-    /// The offset of a block's first column.
-    fn start(&self, block: &Block) -> usize {
-        block.group * self.group_stride + block.columns.start * self.column_stride
-    }
-}
-
-/// `output = left * right + bias`, for each of several groups.
-pub(crate) struct Product<'a> {
-    pub groups: usize,
+#[derive(Clone, Debug)]
+pub(crate) struct Product {
+    pub rows: usize,
     pub columns: usize,
-    pub left: Left<'a>,
-    pub right: &'a [f32],
-    pub right_layout: Layout<'a>,
-    /// Shaped `[groups, columns]`.
-    pub bias: Option<&'a [f32]>,
-    pub output_layout: Layout<'a>,
+    pub depth: usize,
+    pub left: Side,
+    pub right: Side,
+    pub batch: Vec<Starts>,
+    pub output: Rows,
+    pub allows_bf16: bool,
 }
 
-/// One task's share of the output.
+/// Where one product of a batch begins.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Starts {
+    pub left: usize,
+    pub right: usize,
+    pub output: usize,
+    /// Among the right operand's scales.
+    pub channel: usize,
+}
+
 struct Block {
-    group: usize,
+    starts: Starts,
     rows: Range<usize>,
     columns: Range<usize>,
 }
 
-/// The output, of which each task writes its own elements.
-struct SharedOutput(*mut f32);
+/// Where a product's results go.
+pub(crate) trait Output {
+    /// # Safety
+    /// No other call takes any of these elements.
+    unsafe fn put(&mut self, start: usize, values: &[f32]);
+}
 
-// SAFETY: blocks are disjoint, and the caller of `Product::run` vouches that their elements are too.
-unsafe impl Sync for SharedOutput {}
+impl Output for Writer<'_> {
+    unsafe fn put(&mut self, start: usize, values: &[f32]) {
+        unsafe { Writer::put(self, start, values) }
+    }
+}
 
-impl Product<'_> {
-    /// Splits the work for `threads` threads.
+impl Product {
+    pub fn multiply_adds(&self) -> usize {
+        self.batch.len() * self.rows * self.columns * self.depth
+    }
+
+    pub fn format(&self, left: &Values, right: &Values) -> Format {
+        let is_whole = matches!((left, right), (Values::Levels(_), Values::Levels(Levels { scales, .. }))
+            if self.depth <= DEEPEST_INTEGERS && (scales.len() == 1 || self.right.has_free_channels()));
+        let of_floats = if self.allows_bf16 && features().has_bf16 { Format::Bf16 } else { Format::Float };
+        Format::for_levels().filter(|_| is_whole).unwrap_or(of_floats)
+    }
+
+    /// # Safety
+    /// Each result has an element of the sink to itself.
+    pub unsafe fn run(&self, left: Values, right: Values, sink: &mut Sink) {
+        let job = Job::new(self, left, right, sink.row_length() > 1, true);
+        let partials = job.partials();
+        sink.share(job.blocks(), job.blocking.least_blocks, |blocks, writer| unsafe {
+            job.work(blocks, &partials, writer)
+        });
+    }
+
+    /// Hands the results to an output that `output` makes for each task.
     ///
     /// # Safety
-    /// The output layout gives each group, row and column an element of its own. Bounds are checked here.
-    pub unsafe fn run(&self, threads: usize, output: &mut [f32]) {
-        let rows = self.left.rows.len();
-        if self.groups == 0 || rows == 0 || self.columns == 0 {
-            return;
+    /// Each result has an element of the output to itself.
+    pub unsafe fn run_into<O: Output>(&self, left: Values, right: Values, output: impl Fn() -> O + Sync) {
+        let job = Job::new(self, left, right, false, false);
+        let task = |block: usize| unsafe { job.work(block..block + 1, &None, &mut output()) };
+        (0..job.blocks()).into_par_iter().with_max_len(1).for_each(task);
+    }
+}
+
+/// A product with its operands.
+struct Job<'a> {
+    product: &'a Product,
+    left: Values<'a>,
+    right: Values<'a>,
+    format: Format,
+    blocking: Blocking,
+}
+
+impl<'a> Job<'a> {
+    fn new(product: &'a Product, left: Values<'a>, right: Values<'a>, needs_rows: bool, may_split: bool) -> Self {
+        assert!(!matches!(left, Values::Levels(Levels { scales: [_, _, ..], .. })), "only weights have channels");
+        let format = product.format(&left, &right);
+        Self { product, left, right, format, blocking: Blocking::of(product, format, needs_rows, may_split) }
+    }
+
+    fn blocks(&self) -> usize {
+        let Blocking { rows, columns, .. } = self.blocking;
+        self.product.batch.len() * self.product.rows.div_ceil(rows) * self.product.columns.div_ceil(columns)
+    }
+
+    fn block(&self, index: usize) -> Block {
+        let (product, Blocking { rows, columns, .. }) = (self.product, self.blocking);
+        let (across, down) = (product.columns.div_ceil(columns), product.rows.div_ceil(rows));
+        let (row, column) = (index / across % down * rows, index % across * columns);
+        let starts = product.batch[index / across / down];
+        Block {
+            starts,
+            rows: row..product.rows.min(row + rows),
+            columns: column..product.columns.min(column + columns),
         }
-        self.check_bounds(output.len());
+    }
 
-        let width = panel_width();
-        let panels = self.columns.div_ceil(width);
-        let work = self.groups * rows * self.columns.max(width / 2) * self.left.depth.len();
-        let threads = threads.min(work / TASK_WORK).max(1);
-        let row_blocks = row_blocks(rows, self.groups * panels, threads);
-        let height = rows.div_ceil(row_blocks).next_multiple_of(TILE_ROWS);
-        let row_blocks = rows.div_ceil(height);
+    /// Where the depth is split between tasks: the sums of each block, for each share of it.
+    fn partials(&self) -> Option<Scratch> {
+        let (Blocking { splits, .. }, each) = (self.blocking, self.blocking.sums());
+        let mut partials = (splits > 1).then(|| Scratch::new(self.blocks() * splits * each))?;
+        let share = self.product.depth.div_ceil(splits);
+        partials.par_chunks_mut(each).enumerate().with_max_len(1).for_each(|(index, sums)| {
+            let first = (index % splits * share).min(self.product.depth);
+            let depth = first..self.product.depth.min(first + share);
+            self.accumulate((&self.block(index / splits), None), depth, &mut Packer::new(self), sums, None);
+        });
+        Some(partials)
+    }
 
-        let output = SharedOutput(output.as_mut_ptr());
-        let task = |index: usize| {
-            let (row, column) = (index / panels % row_blocks * height, index % panels * width);
-            let block = Block {
-                group: index / panels / row_blocks,
-                rows: row..rows.min(row + height),
-                columns: column..self.columns.min(column + width),
+    unsafe fn work(&self, blocks: Range<usize>, partials: &Option<Scratch>, output: &mut impl Output) {
+        let (each, splits) = (self.blocking.sums(), self.blocking.splits);
+        let (mut packer, mut sums) = (Packer::new(self), Scratch::new(each));
+        let mut totals = self.format.is_integer().then(|| finish::Totals::new(self));
+        for index in blocks {
+            let (block, next) = (self.block(index), (index + 1 < self.blocks()).then(|| self.block(index + 1)));
+            match partials {
+                Some(partials) => finish::add_partials(&partials[index * splits * each..][..splits * each], &mut sums),
+                None => self.accumulate((&block, next), 0..self.product.depth, &mut packer, &mut sums, totals.as_mut()),
+            }
+            unsafe { finish::emit(self, &block, &mut sums, totals.as_mut(), output) };
+        }
+    }
+
+    fn accumulate(
+        &self,
+        (block, next): (&Block, Option<Block>),
+        depth: Range<usize>,
+        packer: &mut Packer,
+        sums: &mut [f32],
+        mut totals: Option<&mut finish::Totals>,
+    ) {
+        if depth.is_empty() {
+            sums.fill(0.0);
+            totals.iter_mut().for_each(|totals| totals.clear());
+        }
+        let (step, pitch) = (self.blocking.chunk(depth.len(), self.format), self.blocking.pitch());
+        for start in depth.clone().step_by(step) {
+            let chunk = |start: usize| start..depth.end.min(start + step);
+            let upcoming = match start + step < depth.end {
+                true => Upcoming::new(self, block, chunk(start + step)),
+                false => next.as_ref().map(|next| Upcoming::new(self, next, chunk(0))).unwrap_or_default(),
             };
-            block::compute(self, &block, &output);
-        };
-        let tasks = 0..self.groups * row_blocks * panels;
-        if work < 2 * TASK_WORK { tasks.for_each(task) } else { tasks.into_par_iter().for_each(task) }
-    }
-
-    /// Everything that the blocks' unchecked accesses rely on.
-    fn check_bounds(&self, output_length: usize) {
-        let last = |offsets: &[usize]| offsets.iter().copied().max().unwrap_or(0) as u128;
-        let reach = |count: usize, stride: usize| (count - 1) as u128 * stride as u128;
-        let fits = |layout: &Layout, length: usize| {
-            let corner = reach(self.groups, layout.group_stride) + reach(self.columns, layout.column_stride);
-            corner + last(layout.lines) < length as u128
-        };
-        let left = &self.left;
-        assert!(left.rows.len() == self.output_layout.lines.len() && left.depth.len() == self.right_layout.lines.len());
-        assert!(fits(&self.output_layout, output_length), "a product's output is too short");
-        if !left.depth.is_empty() {
-            let corner = reach(self.groups, left.group_stride) + last(left.rows) + last(left.depth);
-            assert!(corner < left.data.len() as u128, "a product's left operand is too short");
-            assert!(fits(&self.right_layout, self.right.len()), "a product's right operand is too short");
+            let (left, right) = packer.pack(self, block, chunk(start));
+            tiles::multiply_fetching(self.format, [&left, &right], sums, pitch, start == depth.start, upcoming);
+            totals.iter_mut().for_each(|totals| totals.add(&left, &right, start == depth.start));
         }
     }
-}
-
-/// The fewest row blocks that fit the cache and load the threads evenly. Each further one packs the panels again.
-fn row_blocks(rows: usize, panels: usize, threads: usize) -> usize {
-    let fewest = rows.div_ceil(BLOCK_ROWS);
-    let most = fewest.max(rows / (2 * TILE_ROWS));
-    let balanced = |blocks: &usize| {
-        let tasks = blocks * panels;
-        8 * tasks >= 7 * tasks.next_multiple_of(threads)
-    };
-    (fewest..most).find(balanced).unwrap_or(most)
-}
-
-multiversion! {
-    fn panel_width<V>() -> usize {
-        V::LANES * V::TILE_VECTORS
-    }
-}
-
-/// The offsets of a grid in row-major order, given each axis as `(count, stride)`.
-pub(crate) fn grid(axes: &[(usize, usize)]) -> Vec<usize> {
-    let mut offsets = vec![0];
-    for &(count, stride) in axes.iter().filter(|(count, _)| *count != 1) {
-        let mut finer = Vec::with_capacity(offsets.len() * count);
-        for offset in offsets {
-            finer.extend((0..count).map(|index| offset + index * stride));
-        }
-        offsets = finer;
-    }
-    offsets
-}
-
-/// How many offsets at the start are adjacent in memory.
-#[inline(always)]
-fn adjacent(offsets: &[usize]) -> usize {
-    offsets.iter().zip(offsets[0]..).take_while(|&(&offset, expected)| offset == expected).count()
 }

@@ -6,7 +6,7 @@ use super::{MAX_LANES, Vector};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct Avx2(__m256);
+pub(crate) struct Avx2(pub __m256);
 
 // SAFETY, for every block below: `multiversion!` uses this type only where the processor has these instructions, and
 // callers of `read` and `write` vouch for the lanes that the mask leaves on.
@@ -38,6 +38,30 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn read_bytes(source: *const u8, count: usize) -> Self {
+        unsafe {
+            let bytes = match count {
+                Self::LANES => source.cast::<i64>().read_unaligned(),
+                _ => (0..count).fold(0, |bytes, at| bytes | i64::from(*source.add(at)) << (8 * at)),
+            };
+            Self(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes))))
+        }
+    }
+
+    #[inline(always)]
+    fn to_bits(self) -> u32 {
+        unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NEQ_UQ>(self.0, _mm256_setzero_ps())) as u32 }
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: u32) -> Self {
+        unsafe {
+            let shifted = _mm256_srlv_epi32(_mm256_set1_epi32(bits as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            Self(_mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(1))))
+        }
+    }
+
+    #[inline(always)]
     fn splat(value: f32) -> Self {
         unsafe { Self(_mm256_set1_ps(value)) }
     }
@@ -58,24 +82,8 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    fn divide(self, other: Self) -> Self {
-        unsafe { Self(_mm256_div_ps(self.0, other.0)) }
-    }
-
-    #[inline(always)]
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
         unsafe { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
-    }
-
-    #[inline(always)]
-    fn round_ties_even(self) -> Self {
-        unsafe { Self(_mm256_round_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
-    }
-
-    #[inline(always)]
-    fn clamp(self, min: Self, max: Self) -> Self {
-        // These return their second operand when either is NaN.
-        unsafe { Self(_mm256_min_ps(max.0, _mm256_max_ps(min.0, self.0))) }
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! Sixteen lanes, with AVX-512F.
+//! Sixteen lanes, with AVX-512 as every CPU since Skylake has it.
 
 use std::arch::x86_64::*;
 
@@ -6,7 +6,7 @@ use super::{MAX_LANES, Vector};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(crate) struct Avx512(__m512);
+pub(crate) struct Avx512(pub __m512);
 
 // SAFETY, for every block below: `multiversion!` uses this type only where the processor has these instructions, and
 // callers of `read` and `write` vouch for the lanes that the mask leaves on.
@@ -23,6 +23,35 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn write(self, destination: *mut f32, count: usize) {
         unsafe { _mm512_mask_storeu_ps(destination, first_lanes(count), self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_bytes(source: *const u8, count: usize) -> Self {
+        unsafe {
+            Self(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first_lanes(count), source.cast()))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_bytes(source: *const u8, destination: *mut u8, count: usize) {
+        let mut done = 0;
+        while done < count {
+            let mask = u64::MAX >> 64_usize.saturating_sub(count - done);
+            unsafe {
+                _mm512_storeu_epi8(destination.add(done).cast(), _mm512_maskz_loadu_epi8(mask, source.add(done).cast()))
+            };
+            done += 64;
+        }
+    }
+
+    #[inline(always)]
+    fn to_bits(self) -> u32 {
+        unsafe { _mm512_cmp_ps_mask::<_CMP_NEQ_UQ>(self.0, _mm512_setzero_ps()).into() }
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: u32) -> Self {
+        unsafe { Self(_mm512_maskz_mov_ps(bits as __mmask16, _mm512_set1_ps(1.0))) }
     }
 
     #[inline(always)]
@@ -46,24 +75,8 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    fn divide(self, other: Self) -> Self {
-        unsafe { Self(_mm512_div_ps(self.0, other.0)) }
-    }
-
-    #[inline(always)]
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
         unsafe { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
-    }
-
-    #[inline(always)]
-    fn round_ties_even(self) -> Self {
-        unsafe { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
-    }
-
-    #[inline(always)]
-    fn clamp(self, min: Self, max: Self) -> Self {
-        // These return their second operand when either is NaN.
-        unsafe { Self(_mm512_min_ps(max.0, _mm512_max_ps(min.0, self.0))) }
     }
 
     #[inline(always)]

@@ -11,33 +11,55 @@ pub(crate) enum InstructionSet {
     Avx512,
 }
 
-fn detect() -> InstructionSet {
+/// What the processor has and `QAT_CPU_ISA` allows.
+#[derive(Clone, Copy)]
+pub(crate) struct Features {
+    pub set: InstructionSet,
+    /// VNNI, which adds four products of bytes exactly. Older instructions saturate at 16 bits.
+    pub has_int8: bool,
+    pub has_bf16: bool,
+}
+
+fn detect() -> Features {
     #[cfg(target_arch = "x86_64")]
     {
+        use std::arch::is_x86_feature_detected as has;
         let cap = std::env::var("QAT_CPU_ISA").unwrap_or_default();
-        if cap != "portable" && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-            let wide = cap != "avx2" && is_x86_feature_detected!("avx512f");
-            return if wide { InstructionSet::Avx512 } else { InstructionSet::Avx2 };
+        let is_wide = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
+        if is_wide && !["portable", "avx2", "avx2vnni"].contains(&cap.as_str()) {
+            let has_int8 = cap != "avx512" && has!("avx512vnni");
+            return Features { set: InstructionSet::Avx512, has_int8, has_bf16: has_int8 && has!("avx512bf16") };
+        }
+        if cap != "portable" && has!("avx2") && has!("fma") {
+            return Features { set: InstructionSet::Avx2, has_int8: cap != "avx2" && has!("avxvnni"), has_bf16: false };
         }
     }
-    InstructionSet::Portable
+    Features { set: InstructionSet::Portable, has_int8: false, has_bf16: false }
 }
 
-pub(crate) fn selected() -> InstructionSet {
-    static SELECTED: LazyLock<InstructionSet> = LazyLock::new(detect);
-    *SELECTED
+pub(crate) fn features() -> Features {
+    static FEATURES: LazyLock<Features> = LazyLock::new(detect);
+    *FEATURES
 }
 
-/// The name of the instruction set in use: "avx512", "avx2", "neon" or "portable".
+/// The name of the instruction set in use: "avx512vnni", "avx512", "avx2vnni", "avx2", "neon" or "portable".
 pub fn instruction_set() -> &'static str {
-    match selected() {
+    match (features().set, features().has_int8) {
         #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx512 => "avx512",
+        (InstructionSet::Avx512, true) => "avx512vnni",
         #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx2 => "avx2",
-        InstructionSet::Portable if cfg!(target_arch = "aarch64") => "neon",
-        InstructionSet::Portable => "portable",
+        (InstructionSet::Avx512, false) => "avx512",
+        #[cfg(target_arch = "x86_64")]
+        (InstructionSet::Avx2, true) => "avx2vnni",
+        #[cfg(target_arch = "x86_64")]
+        (InstructionSet::Avx2, false) => "avx2",
+        (InstructionSet::Portable, _) if cfg!(target_arch = "aarch64") => "neon",
+        (InstructionSet::Portable, _) => "portable",
     }
+}
+
+pub fn has_bf16() -> bool {
+    features().has_bf16
 }
 
 /// Turns `fn name<V>(..)`, where `V` is a [`Vector`](super::Vector), into a plain function that runs the body as
@@ -52,7 +74,7 @@ macro_rules! multiversion {
             fn generic<$vector: $crate::simd::Vector>($($argument: $type),*) $(-> $result)? $body
 
             #[cfg(target_arch = "x86_64")]
-            #[target_feature(enable = "avx512f,avx2,fma")]
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")]
             fn avx512($($argument: $type),*) $(-> $result)? {
                 generic::<$crate::simd::avx512::Avx512>($($argument),*)
             }
@@ -63,8 +85,8 @@ macro_rules! multiversion {
                 generic::<$crate::simd::avx2::Avx2>($($argument),*)
             }
 
-            match $crate::simd::selected() {
-                // SAFETY: `selected` returns only what the processor supports.
+            match $crate::simd::features().set {
+                // SAFETY: `features` returns only what the processor supports.
                 #[cfg(target_arch = "x86_64")]
                 $crate::simd::InstructionSet::Avx512 => unsafe { avx512($($argument),*) },
                 // SAFETY: as above.

@@ -6,10 +6,9 @@ pub(crate) mod avx2;
 pub(crate) mod avx512;
 mod dispatch;
 pub(crate) mod portable;
-pub(crate) mod transpose;
 
-pub use dispatch::instruction_set;
-pub(crate) use dispatch::{InstructionSet, multiversion, selected};
+pub(crate) use dispatch::{Features, InstructionSet, features, multiversion};
+pub use dispatch::{has_bf16, instruction_set};
 
 /// The widest vector, for arrays that a generic `LANES` cannot size.
 pub(crate) const MAX_LANES: usize = 16;
@@ -26,6 +25,8 @@ pub(crate) trait Vector: Copy {
     const LANES: usize;
     /// How many vectors wide a matrix product's tile can be without spilling registers.
     const TILE_VECTORS: usize;
+    /// Whether `f32::mul_add` is one instruction.
+    const HAS_FMA: bool = true;
     type Mask: Copy;
 
     fn splat(value: f32) -> Self;
@@ -40,15 +41,29 @@ pub(crate) trait Vector: Copy {
     /// `count <= LANES`, and that many floats are writable.
     unsafe fn write(self, destination: *mut f32, count: usize);
 
+    /// Reads `count` bytes as numbers; the other lanes are zero.
+    ///
+    /// # Safety
+    /// `count <= LANES`, and that many bytes are readable.
+    unsafe fn read_bytes(source: *const u8, count: usize) -> Self;
+    /// Copies bytes, and may overwrite up to 64 more after them.
+    ///
+    /// # Safety
+    /// `count` bytes are readable, and 64 more than that are writable.
+    #[inline(always)]
+    unsafe fn copy_bytes(source: *const u8, destination: *mut u8, count: usize) {
+        unsafe { std::ptr::copy_nonoverlapping(source, destination, count) }
+    }
+    /// A bit for each lane that is not 0.
+    fn to_bits(self) -> u32;
+    /// 1 in the lanes whose bit is set, and 0 in the others.
+    fn from_bits(bits: u32) -> Self;
+
     fn add(self, other: Self) -> Self;
     fn subtract(self, other: Self) -> Self;
     fn multiply(self, other: Self) -> Self;
-    fn divide(self, other: Self) -> Self;
     /// `self * factor + addend`, fused where the hardware can.
     fn multiply_add(self, factor: Self, addend: Self) -> Self;
-    fn round_ties_even(self) -> Self;
-    /// NaN stays NaN.
-    fn clamp(self, min: Self, max: Self) -> Self;
     fn equals(self, other: Self) -> Self::Mask;
     /// `self > other`, where NaN is greater than every number and equal to itself.
     fn exceeds(self, other: Self) -> Self::Mask;
@@ -77,18 +92,17 @@ pub(crate) trait Vector: Copy {
         }
     }
 
-    /// Loads `count` floats that lie `stride` apart; the other lanes are zero.
+    /// Like [`Vector::load`], of bytes as numbers.
     #[inline(always)]
-    fn gather(source: &[f32], stride: usize, count: usize) -> Self {
-        assert!(count > 0 && (count - 1).saturating_mul(stride) < source.len());
-        let mut lanes = [0.0; MAX_LANES];
-        for (lane, value) in lanes[..Self::LANES].iter_mut().enumerate() {
-            if lane < count {
-                // SAFETY: the assertion covers the last lane.
-                *value = unsafe { *source.get_unchecked(lane * stride) };
+    fn load_bytes(source: &[u8]) -> Self {
+        // SAFETY: the count is within both the slice and the vector.
+        unsafe {
+            if source.len() >= Self::LANES {
+                Self::read_bytes(source.as_ptr(), Self::LANES)
+            } else {
+                Self::read_bytes(source.as_ptr(), source.len())
             }
         }
-        Self::load(&lanes)
     }
 
     /// Stores as many lanes as fit.
@@ -103,31 +117,26 @@ pub(crate) trait Vector: Copy {
             }
         }
     }
-
-    /// Views aligned scratch memory as vectors.
-    #[inline(always)]
-    fn view(floats: &mut [f32]) -> &mut [Self] {
-        // SAFETY: a vector is plain floats, and every bit pattern is valid for both.
-        let (before, vectors, _) = unsafe { floats.align_to_mut() };
-        assert!(before.is_empty(), "scratch memory is not aligned");
-        vectors
-    }
 }
 
-/// Asks for a cache line that will be needed soon. Any address is allowed.
+/// Asks for bytes that will be needed soon. Any address is allowed.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const f32) {
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+pub(crate) fn prefetch(address: usize, length: usize) {
+    const LINE: usize = 4 * LINE_FLOATS;
+    for line in address / LINE..(address + length).div_ceil(LINE) {
+        // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(line * LINE));
+        }
+        let _ = line;
     }
-    let _ = address;
 }
 
 multiversion! {
-    /// The number of lanes in the selected instruction set.
-    pub(crate) fn lanes<V>() -> usize {
-        V::LANES
+    /// Of the selected instruction set: the lanes of a vector, and the vectors across a product's tile.
+    pub(crate) fn widths<V>() -> (usize, usize) {
+        (V::LANES, V::TILE_VECTORS)
     }
 }

@@ -12,6 +12,7 @@ impl Vector for Portable {
     const LANES: usize = 4;
     /// NEON has 32 registers.
     const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
+    const HAS_FMA: bool = cfg!(target_arch = "aarch64");
     type Mask = f32x4;
 
     #[inline(always)]
@@ -44,6 +45,23 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    unsafe fn read_bytes(source: *const u8, count: usize) -> Self {
+        // SAFETY: the caller vouches for `count` bytes.
+        let lane = |at: usize| if at < count { f32::from(unsafe { *source.add(at) }) } else { 0.0 };
+        Self(f32x4::from_array([lane(0), lane(1), lane(2), lane(3)]))
+    }
+
+    #[inline(always)]
+    fn to_bits(self) -> u32 {
+        !self.0.simd_eq(f32x4::ZERO).to_bitmask() & 0xf
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: u32) -> Self {
+        Self(f32x4::from_array([0, 1, 2, 3].map(|lane| ((bits >> lane) & 1) as f32)))
+    }
+
+    #[inline(always)]
     fn splat(value: f32) -> Self {
         Self(f32x4::splat(value))
     }
@@ -64,24 +82,8 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
-    fn divide(self, other: Self) -> Self {
-        Self(self.0 / other.0)
-    }
-
-    #[inline(always)]
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
         Self(self.0.mul_add(factor.0, addend.0))
-    }
-
-    #[inline(always)]
-    fn round_ties_even(self) -> Self {
-        Self(self.0.round_ties_even())
-    }
-
-    #[inline(always)]
-    fn clamp(self, min: Self, max: Self) -> Self {
-        let raised = Self::select(self.0.simd_lt(min.0), min, self);
-        Self::select(raised.0.simd_gt(max.0), max, raised)
     }
 
     #[inline(always)]

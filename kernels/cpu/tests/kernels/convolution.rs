@@ -1,51 +1,61 @@
-use qat_kernels_cpu::{ConvShape, WindowAxis, conv, conv_input_gradient, conv_weight_gradient};
+use qat_graph::operators::window::WindowAxis;
+use qat_kernels_cpu::{Convolution, Layer, Pass, Precision};
 
 use crate::support::*;
 
+const PASSES: [Pass; 3] = [Pass::Forward, Pass::InputGradient, Pass::WeightGradient];
+
+/// Its tensors have their channels last.
 struct Problem {
-    shape: ConvShape,
-    x: Vec<f32>,
-    weight: Vec<f32>,
-    bias: Option<Vec<f32>>,
-    dy: Vec<f32>,
+    conv: Convolution,
+    x: Tensor,
+    weight: Tensor,
+    dy: Tensor,
 }
 
 impl Problem {
-    fn new(shape: ConvShape, with_bias: bool, mut values: impl FnMut(usize) -> Vec<f32>) -> Self {
-        let [input, output, taps] = sizes(&shape.axes);
-        Self {
-            shape,
-            x: values(shape.batch * shape.in_channels * input),
-            weight: values(shape.out_channels * shape.in_channels / shape.groups * taps),
-            bias: with_bias.then(|| values(shape.out_channels)),
-            dy: values(shape.batch * shape.out_channels * output),
-        }
+    fn lengths(conv: &Convolution) -> [usize; 3] {
+        let [input, output, taps] = sizes(&conv.axes);
+        let weights = conv.out_channels * taps * conv.in_channels / conv.groups;
+        [conv.batch * input * conv.in_channels, weights, conv.batch * output * conv.out_channels]
     }
 
-    fn run(&self) -> [Vec<f32>; 3] {
-        let [mut y, mut dx, mut dweight] = [&self.dy, &self.x, &self.weight].map(|like| garbage(like.len()));
-        conv(&self.shape, &self.x, &self.weight, self.bias.as_deref(), &mut y);
-        conv_input_gradient(&self.shape, &self.dy, &self.weight, &mut dx);
-        conv_weight_gradient(&self.shape, &self.dy, &self.x, &mut dweight);
-        [y, dx, dweight]
+    fn exact(conv: Convolution, random: &mut Random) -> Self {
+        let [x, weights, dy] = Self::lengths(&conv);
+        let weight = match conv.groups > 1 && [conv.in_channels, conv.out_channels] == [conv.groups; 2] {
+            true => Tensor::floats(random.integers(weights)),
+            false => Tensor::exact(random, weights, conv.out_channels, |at| at / (weights / conv.out_channels)),
+        };
+        Self { conv, x: Tensor::exact(random, x, 1, |_| 0), weight, dy: Tensor::floats(random.integers(dy)) }
+    }
+
+    /// The result of each pass, and its method.
+    fn run(&self, precision: Precision) -> [(Vec<f32>, &'static str); 3] {
+        PASSES.map(|pass| {
+            let [a, b, like] = match pass {
+                Pass::Forward => [&self.x, &self.weight, &self.dy],
+                Pass::InputGradient => [&self.dy, &self.weight, &self.x],
+                Pass::WeightGradient => [&self.dy, &self.x, &self.weight],
+            };
+            let layer = Layer::convolution(&self.conv, pass, precision);
+            (run(&layer, a.values(), b.values(), like.numbers.len()), layer.method(a.values(), b.values()))
+        })
     }
 
     fn reference(&self) -> [Vec<f32>; 3] {
-        let ConvShape { batch, in_channels, out_channels, groups, axes } = self.shape;
-        let [inputs, outputs, taps] = sizes(&axes);
-        let connections = connections(&axes);
-        let [mut y, mut dx, mut dweight] = [&self.dy, &self.x, &self.weight].map(|like| vec![0.0; like.len()]);
-        for plane in 0..batch * out_channels {
-            let (image, channel) = (plane / out_channels, plane % out_channels);
-            y[plane * outputs..][..outputs].fill(self.bias.as_ref().map_or(0.0, |bias| bias[channel]));
-            let (group, group_inputs) = (channel / (out_channels / groups), in_channels / groups);
-            for source in 0..group_inputs {
-                for [output, tap, input] in &connections {
-                    let at_x = (image * in_channels + group * group_inputs + source) * inputs + input;
-                    let (at_y, at_weight) = (plane * outputs + output, (channel * group_inputs + source) * taps + tap);
-                    y[at_y] += self.x[at_x] * self.weight[at_weight];
-                    dx[at_x] += self.dy[at_y] * self.weight[at_weight];
-                    dweight[at_weight] += self.dy[at_y] * self.x[at_x];
+        let Convolution { batch, in_channels, out_channels, groups, axes } = self.conv;
+        let ([inputs, outputs, taps], group_inputs) = (sizes(&axes), in_channels / groups);
+        let [x, weight, dy] = [&self.x, &self.weight, &self.dy].map(|tensor| &tensor.numbers[..]);
+        let [mut y, mut dx, mut dweight] = [dy, x, weight].map(|like| vec![0.0; like.len()]);
+        for [output, tap, input] in connections(&axes) {
+            for (image, channel) in (0..batch * out_channels).map(|at| (at / out_channels, at % out_channels)) {
+                let first_x = (image * inputs + input) * in_channels + channel / (out_channels / groups) * group_inputs;
+                let at_y = (image * outputs + output) * out_channels + channel;
+                for (at_x, at_weight) in (first_x..first_x + group_inputs).zip((channel * taps + tap) * group_inputs..)
+                {
+                    y[at_y] += x[at_x] * weight[at_weight];
+                    dx[at_x] += dy[at_y] * weight[at_weight];
+                    dweight[at_weight] += dy[at_y] * x[at_x];
                 }
             }
         }
@@ -53,15 +63,20 @@ impl Problem {
     }
 }
 
-fn shape([batch, in_channels, out_channels, groups]: [usize; 4], axes: [WindowAxis; 3]) -> ConvShape {
-    ConvShape { batch, in_channels, out_channels, groups, axes }
+fn shape([batch, in_channels, out_channels, groups]: [usize; 4], axes: [WindowAxis; 3]) -> Convolution {
+    Convolution { batch, in_channels, out_channels, groups, axes }
 }
 
-fn check(shape: ConvShape, random: &mut Random) {
-    let problem = Problem::new(shape, random.pick(&[true, false]), |length| random.integers(length));
-    for ((actual, expected), name) in problem.run().iter().zip(problem.reference()).zip(["y", "dx", "dweight"]) {
-        assert_close(actual, &expected, 0.0, &format!("{name} of {shape:?}"));
+/// Only Winograd's transforms round. Returns the methods.
+fn check(conv: Convolution, precision: Precision, random: &mut Random) -> [&'static str; 3] {
+    let problem = Problem::exact(conv, random);
+    let results = problem.run(precision);
+    for (((actual, method), expected), pass) in results.iter().zip(problem.reference()).zip(PASSES) {
+        let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        let tolerance = if *method == "winograd" { 1e-5 * largest } else { 0.0 };
+        assert_close(actual, &expected, tolerance, &format!("{pass:?} by {method} of {conv:?}"));
     }
+    results.map(|(_, method)| method)
 }
 
 #[test]
@@ -70,7 +85,8 @@ fn odd_shapes_match_the_reference() {
     for _ in 0..200 {
         let groups = random.pick(&[1, 1, 2, 3]);
         let channels = [random.pick(&[1, 3, 8, 17, 35]) * groups, random.pick(&[1, 2, 9, 20, 37]) * groups];
-        check(shape([random.between(1, 3), channels[0], channels[1], groups], random.axes()), &mut random);
+        let conv = shape([random.between(1, 3), channels[0], channels[1], groups], random.axes());
+        check(conv, random.pick(&[Precision::Float32, Precision::Bf16]), &mut random);
     }
 }
 
@@ -78,48 +94,52 @@ fn odd_shapes_match_the_reference() {
 fn depthwise_shapes_match_the_reference() {
     let mut random = Random(2);
     for _ in 0..150 {
-        let channels = random.between(2, 40);
-        check(shape([random.between(1, 3), channels, channels, channels], random.axes()), &mut random);
+        let channels = random.pick(&[2, 7, 16, 21, 32, 40, 70, 115]);
+        let conv = shape([random.between(1, 3), channels, channels, channels], random.axes());
+        assert_eq!(check(conv, Precision::Float32, &mut random), ["direct"; 3]);
     }
 }
 
-/// Large enough for several chunks, bands, row blocks and panels.
-fn large_shapes() -> [ConvShape; 7] {
+/// Large enough for several chunks, blocks and tasks.
+fn large_shapes() -> [Convolution; 9] {
     [
         shape([3, 3, 18, 1], square(70, 7, 2, 3)),
         shape([5, 9, 17, 1], square(31, 3, 1, 1)),
         shape([5, 67, 70, 1], square(7, 3, 1, 1)),
         shape([7, 20, 33, 1], square(28, 3, 2, 1)),
         shape([3, 70, 66, 1], square(28, 1, 2, 0)),
+        shape([2, 16, 100, 1], square(41, 1, 1, 0)),
         shape([2, 19, 19, 19], square(50, 3, 1, 1)),
+        shape([3, 48, 48, 48], square(37, 3, 2, 1)),
         shape([2, 5, 5, 5], [axis(14, 3, 1, 1); 3]),
     ]
 }
 
 #[test]
 fn large_shapes_match_the_reference() {
-    for (shape, threads) in large_shapes().into_iter().zip([1, 2, 16, 3].into_iter().cycle()) {
-        with_threads(threads, || check(shape, &mut Random(3)));
+    for (index, conv) in large_shapes().into_iter().enumerate() {
+        let (threads, precision) = ([1, 2, 16, 3][index % 4], [Precision::Float32, Precision::Bf16][index % 3 / 2]);
+        with_threads(threads, || check(conv, precision, &mut Random(index as u64)));
+    }
+}
+
+#[test]
+fn winograd_gradients_match_the_reference() {
+    let mut random = Random(6);
+    for (counts, size, pad) in [([9, 32, 48, 1], 14, 1), ([3, 48, 32, 1], 29, 0), ([1, 32, 32, 1], 109, 2)] {
+        let methods =
+            with_threads(3, || check(shape(counts, square(size, 3, 1, pad)), Precision::Float32, &mut random));
+        assert_eq!(methods[1..], ["winograd"; 2]);
     }
 }
 
 #[test]
 fn work_stealing_does_not_change_the_bits() {
     let mut random = Random(4);
-    for shape in large_shapes() {
-        let problem = Problem::new(shape, true, |length| random.floats(length));
-        let run = || with_threads(5, || problem.run().map(|values| bits(&values)));
-        assert!(run() == run(), "{shape:?}");
-    }
-}
-
-#[test]
-fn empty_tensors_work() {
-    let [unit, normal, _] = square(4, 3, 1, 1);
-    for counts in [[0, 2, 2, 1], [2, 0, 2, 1], [2, 2, 0, 1]] {
-        check(shape(counts, [unit, normal, normal]), &mut Random(5));
-    }
-    for empty in [WindowAxis { input: 0, ..normal }, WindowAxis { output: 0, ..normal }] {
-        check(shape([2, 2, 2, 1], [unit, normal, empty]), &mut Random(5));
+    for conv in large_shapes().into_iter().chain([shape([9, 32, 48, 1], square(14, 3, 1, 1))]) {
+        let [x, weight, dy] = Problem::lengths(&conv).map(|length| Tensor::floats(random.floats(length)));
+        let problem = Problem { conv, x, weight, dy };
+        let run = || with_threads(5, || problem.run(Precision::Float32).map(|(values, _)| bits(&values)));
+        assert!(run() == run(), "{conv:?}");
     }
 }

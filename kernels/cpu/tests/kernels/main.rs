@@ -1,29 +1,26 @@
 //! Compares every kernel with a plain reference, on every instruction set that the processor has.
 
+mod chains;
 mod convolution;
-mod elementwise;
-mod gemm;
+mod loss;
+mod optimizer;
 mod pooling;
-mod quantize;
+mod products;
 mod support;
 
-use std::process::Command;
-
-use qat_kernels_cpu::instruction_set;
-
-/// The instruction set is fixed for a process, so the suite runs itself again under the next lower cap.
+/// The instruction set is fixed for a process, so the suite runs itself again under each cap.
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn narrower_instruction_sets_pass_too() {
-    let current = instruction_set();
+    use std::arch::is_x86_feature_detected as has;
     if let Ok(expected) = std::env::var("QAT_TEST_EXPECTED_ISA") {
-        assert_eq!(current, expected);
+        return assert_eq!(qat_kernels_cpu::instruction_set(), expected);
     }
-    let next = match current {
-        "avx512" => "avx2",
-        "avx2" => "portable",
-        _ => return,
-    };
-    let mut suite = Command::new(std::env::current_exe().unwrap());
-    let output = suite.env("QAT_CPU_ISA", next).env("QAT_TEST_EXPECTED_ISA", next).output().unwrap();
-    assert!(output.status.success(), "with {next}: {}\n{}", output.status, String::from_utf8_lossy(&output.stdout));
+    let caps =
+        [("avx512", has!("avx512vl")), ("avx2vnni", has!("avxvnni")), ("avx2", has!("avx2")), ("portable", true)];
+    for (cap, _) in caps.into_iter().filter(|&(cap, runs)| runs && cap != qat_kernels_cpu::instruction_set()) {
+        let mut suite = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = suite.env("QAT_CPU_ISA", cap).env("QAT_TEST_EXPECTED_ISA", cap).output().unwrap();
+        assert!(output.status.success(), "with {cap}: {}\n{}", output.status, String::from_utf8_lossy(&output.stdout));
+    }
 }

@@ -1,23 +1,27 @@
-use qat_kernels_cpu::{WindowAxis, max_pool, max_pool_gradient};
+use qat_graph::operators::window::WindowAxis;
+use qat_kernels_cpu::{Layer, Values};
 
 use crate::support::*;
 
-fn check(random: &mut Random, planes: usize, axes: [WindowAxis; 3]) {
+fn check(random: &mut Random, [batch, channels]: [usize; 2], axes: [WindowAxis; 3]) {
     let [inputs, outputs, _] = sizes(&axes);
-    let mut x = random.integers(planes * inputs);
-    for value in &mut x {
-        *value = match random.between(0, 40) {
-            0 => f32::NAN,
-            1..8 => f32::NEG_INFINITY,
-            _ => *value,
-        };
+    let mut given = Tensor::exact(random, batch * inputs * channels, 1, |_| 0);
+    if matches!(given.values(), Values::Floats(_)) {
+        for value in &mut given.numbers {
+            *value = match random.between(0, 40) {
+                0 => f32::NAN,
+                1..8 => f32::NEG_INFINITY,
+                _ => *value,
+            };
+        }
     }
-    let dy = random.integers(planes * outputs);
+    let (x, dy) = (&given.numbers, random.integers(batch * outputs * channels));
 
     let mut winners: Vec<Option<usize>> = vec![None; dy.len()];
     for [output, _, input] in connections(&axes) {
-        for plane in 0..planes {
-            let (winner, at) = (&mut winners[plane * outputs + output], plane * inputs + input);
+        for (image, channel) in (0..batch * channels).map(|at| (at / channels, at % channels)) {
+            let winner = &mut winners[(image * outputs + output) * channels + channel];
+            let at = (image * inputs + input) * channels + channel;
             if winner.is_none_or(|best| x[at] > x[best] || (x[at].is_nan() && !x[best].is_nan())) {
                 *winner = Some(at);
             }
@@ -31,25 +35,25 @@ fn check(random: &mut Random, planes: usize, axes: [WindowAxis; 3]) {
         }
     }
 
-    let (mut y, mut dx) = (vec![99.0; dy.len()], garbage(x.len()));
-    max_pool(planes, &axes, &x, &mut y);
-    max_pool_gradient(planes, &axes, &dy, &x, &mut dx);
-    assert_close(&y, &expected_y, 0.0, &format!("y of {planes} x {axes:?}"));
-    assert_close(&dx, &expected_dx, 0.0, &format!("dx of {planes} x {axes:?}"));
+    let y = run(&Layer::max_pool(batch, channels, &axes, false), given.values(), given.values(), dy.len());
+    let dx = run(&Layer::max_pool(batch, channels, &axes, true), Values::Floats(&dy), given.values(), x.len());
+    assert_close(&y, &expected_y, 0.0, &format!("y of {channels} x {axes:?}"));
+    assert_close(&dx, &expected_dx, 0.0, &format!("dx of {channels} x {axes:?}"));
 }
 
 #[test]
 fn odd_shapes_with_ties_and_nan_match_the_reference() {
     let mut random = Random(1);
-    for _ in 0..300 {
-        let (planes, axes) = (random.between(0, 36), random.axes());
-        check(&mut random, planes, axes);
+    for _ in 0..200 {
+        let (counts, axes) = ([random.between(1, 2), random.pick(&[1, 3, 16, 37, 115])], random.axes());
+        check(&mut random, counts, axes);
     }
 }
 
 #[test]
-fn planes_of_several_bands_match_the_reference() {
+fn images_of_several_tasks_match_the_reference() {
+    let mut random = Random(2);
     for axes in [square(75, 3, 2, 1), square(61, 2, 2, 0), square(90, 2, 3, 0), [axis(12, 3, 1, 1); 3]] {
-        check(&mut Random(2), 35, axes);
+        with_threads(3, || check(&mut random, [2, 35], axes));
     }
 }

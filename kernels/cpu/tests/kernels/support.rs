@@ -1,4 +1,6 @@
-use qat_kernels_cpu::WindowAxis;
+use qat_graph::operators::window::WindowAxis;
+use qat_kernels_cpu::{Expression, Layer, Levels, Values};
+use qat_plan::chain::{Chain, Kind};
 
 /// A seeded linear congruential generator.
 pub struct Random(pub u64);
@@ -32,14 +34,15 @@ impl Random {
             let (input, kernel) = (self.between(1, [70, 14, 5][rank - 1]), self.between(1, 4));
             let (stride, dilation, pad) = (self.pick(&[1, 1, 2, 3]), self.pick(&[1, 1, 2, 3]), self.between(0, 3));
             let output = (input + pad + self.between(0, 4)).saturating_sub((kernel - 1) * dilation + 2) / stride + 1;
-            *axis = WindowAxis { input, output, kernel, stride, dilation, pad };
+            *axis = WindowAxis { input, output, kernel, stride, dilation, pad_before: pad, pad_after: 0 };
         }
         axes
     }
 }
 
 pub fn axis(input: usize, kernel: usize, stride: usize, pad: usize) -> WindowAxis {
-    WindowAxis { input, output: (input + 2 * pad - kernel) / stride + 1, kernel, stride, dilation: 1, pad }
+    let output = (input + 2 * pad - kernel) / stride + 1;
+    WindowAxis { input, output, kernel, stride, dilation: 1, pad_before: pad, pad_after: pad }
 }
 
 pub fn square(input: usize, kernel: usize, stride: usize, pad: usize) -> [WindowAxis; 3] {
@@ -59,7 +62,8 @@ pub fn connections(axes: &[WindowAxis; 3]) -> Vec<[usize; 3]> {
         let mut finer = Vec::new();
         for [output, tap, input] in all {
             for (o, k) in (0..axis.output).flat_map(|o| (0..axis.kernel).map(move |k| (o, k))) {
-                if let Some(i) = (o * axis.stride + k * axis.dilation).checked_sub(axis.pad).filter(|&i| i < axis.input)
+                if let Some(i) =
+                    (o * axis.stride + k * axis.dilation).checked_sub(axis.pad_before).filter(|&i| i < axis.input)
                 {
                     finer.push([output * axis.output + o, tap * axis.kernel + k, input * axis.input + i]);
                 }
@@ -68,6 +72,49 @@ pub fn connections(axes: &[WindowAxis; 3]) -> Vec<[usize; 3]> {
         all = finer;
     }
     all
+}
+
+/// An operand, with the numbers that it stands for.
+pub struct Tensor {
+    pub numbers: Vec<f32>,
+    /// Bytes, scales and zeros.
+    levels: Option<(Vec<u8>, Vec<f32>, Vec<f32>)>,
+}
+
+impl Tensor {
+    pub fn floats(numbers: Vec<f32>) -> Self {
+        Self { numbers, levels: None }
+    }
+
+    /// Floats or levels, with `channels` scales or one. Sums of their products are exact in any order and format.
+    pub fn exact(random: &mut Random, length: usize, channels: usize, channel_of: impl Fn(usize) -> usize) -> Self {
+        let (integers, channels) = (random.integers(length), random.pick(&[0, 1, channels, channels]));
+        if channels == 0 {
+            return Self::floats(integers);
+        }
+        let common = random.pick(&[None, Some(0), Some(128), Some(255)]);
+        let zeros: Vec<f32> = (0..channels).map(|_| common.unwrap_or(random.between(0, 255)) as f32).collect();
+        let scales: Vec<f32> = (0..channels).map(|_| random.pick(&[0.5, 1.0, 2.0])).collect();
+        let of = |all: &[f32], at: usize| all[channel_of(at) % channels];
+        let bytes: Vec<u8> = (0..length).map(|at| (of(&zeros, at) + integers[at]) as u8).collect();
+        let numbers = (0..length).map(|at| (f32::from(bytes[at]) - of(&zeros, at)) * of(&scales, at)).collect();
+        Self { numbers, levels: Some((bytes, scales, zeros)) }
+    }
+
+    pub fn values(&self) -> Values<'_> {
+        match &self.levels {
+            Some((bytes, scales, zeros)) => Values::Levels(Levels { bytes, scales, zeros }),
+            None => Values::Floats(&self.numbers),
+        }
+    }
+}
+
+/// A layer's results as they come.
+pub fn run(layer: &Layer, a: Values, b: Values, length: usize) -> Vec<f32> {
+    let (copy, mut results) =
+        (Expression::new(&Chain::copy(&[length], &[length], Kind::Float), &[0], &[None]), garbage(length));
+    assert!(layer.run(a, b, copy.bind(vec![&[]], vec![bytemuck::cast_slice_mut(&mut results)])));
+    results
 }
 
 /// An output buffer that shows any element left unwritten.

@@ -29,6 +29,7 @@ impl Program {
         let target = |store| match store {
             Store::Each => Target::Each,
             Store::Packed => Target::Packed,
+            Store::Level | Store::PerRow => unreachable!("a GPU asks for neither"),
             Store::Fold(fold) => Target::Fold(fold.folding),
         };
         Self {

@@ -26,7 +26,7 @@ pub fn kernel(engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
         Some(Fused::Chain(chain)) => return Ok(Some(chain_kernel(engine, setup, chain.clone()))),
         Some(Fused::SumOfSquares(names)) => return Ok(Some(optimizer::sum_of_squares(engine, setup, names))),
         Some(Fused::Update(update)) => return Ok(Some(optimizer::update(engine, setup, update.clone()))),
-        None => {}
+        Some(Fused::Layer(_)) | None => {}
     }
     if operators::role(setup.node()) == Role::Reshape {
         let (engine, keeps_order) = (engine.clone(), squeezed(setup.input_shape(0)) == squeezed(setup.output_shape()));

@@ -1,0 +1,82 @@
+//! Where each value lies, for a device that owns its memory: its strides, and its place in one arena.
+//!
+//! Transposes, broadcasts and most reshapes become views. Convolutions keep their tensors channels-last, and a chain
+//! works in the order of what it reads, so that order spreads. A copy is added only where a step cannot do without.
+
+mod arena;
+mod layouts;
+mod strides;
+#[cfg(test)]
+mod tests;
+
+use crate::chain::Kind;
+use crate::{Plan, Slot};
+pub use strides::dense_strides;
+
+/// The steps other than chains and layers that work on the arena. They take dense operands, but for the logits of a
+/// loss, whose classes must come last.
+const SLICE_STEPS: [&str; 4] = ["Gather", SPARSE_STEP, "qat.CrossEntropy", "qat.CrossEntropyGrad"];
+/// Its result is mostly zeros, and stays outside the arena so that they need not be written again.
+pub const SPARSE_STEP: &str = "qat.GatherGrad";
+
+/// How one element is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Element {
+    Float,
+    Int,
+    /// A boolean or a level.
+    Byte,
+    /// In the order of the chain that wrote it, from the lowest bit of each byte.
+    Bit,
+}
+
+impl Element {
+    pub fn of(kind: Kind) -> Self {
+        match kind {
+            Kind::Float => Self::Float,
+            Kind::Int => Self::Int,
+            Kind::Bool => Self::Byte,
+        }
+    }
+
+    pub fn bytes(self, count: usize) -> usize {
+        match self {
+            Self::Float => 4 * count,
+            Self::Int => 8 * count,
+            Self::Byte => count,
+            Self::Bit => count.div_ceil(8),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct View {
+    /// The value that owns the memory.
+    pub storage: Slot,
+    pub element: Element,
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+}
+
+pub struct Memory {
+    /// By slot.
+    pub views: Vec<View>,
+    /// By step: the axes of its chain or epilogue, from the slowest to the fastest.
+    pub orders: Vec<Vec<usize>>,
+    /// By step: whether it works on slices. The others take and return whole dense tensors.
+    pub is_sliced: Vec<bool>,
+    /// By slot: the first byte in the arena. Inputs, outputs, constants and what the other steps touch lie outside.
+    pub offsets: Vec<Option<usize>>,
+    pub arena_bytes: usize,
+    /// By step: the storages that no later step needs.
+    pub dying: Vec<Vec<Slot>>,
+}
+
+impl Memory {
+    /// Rewrites a fused plan. Its steps' operands then only say what they read, and no longer what dies.
+    pub fn plan(plan: &mut Plan) -> Self {
+        let mut memory = layouts::assign(plan);
+        arena::place(plan, &mut memory);
+        memory
+    }
+}

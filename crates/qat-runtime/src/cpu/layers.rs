@@ -1,0 +1,125 @@
+//! Products, convolutions and max pooling, with their epilogues.
+
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::Result;
+use qat_graph::known_dims;
+use qat_graph::operators::conv::{groups, window};
+use qat_graph::operators::window::Window;
+use qat_kernels_cpu::{Convolution, Layer, Matrices, Pass, Precision, Values};
+use qat_plan::memory::Memory;
+use qat_plan::{Levels, Plan, Slot, Step};
+
+use super::slices::Readable;
+use super::steps::{BoundChain, SlicedKernel};
+
+pub fn kernel(
+    plan: &Plan,
+    memory: &Memory,
+    step: &Step,
+    fused: &qat_plan::Layer,
+    epilogue: BoundChain,
+    allows_bf16: bool,
+) -> Result<SlicedKernel> {
+    let precision = match (step.is_backward, allows_bf16) {
+        (false, _) => Precision::Direct,
+        (true, false) => Precision::Float32,
+        (true, true) => Precision::Bf16,
+    };
+    // Max pooling has one operand, and ignores the second.
+    let second = usize::from(!step.node.is("MaxPool"));
+    let slots = [0, second].map(|index| step.operand(index).expect("the shape rule has required this input"));
+    let layer = layer(plan, memory, step, slots, fused, precision)?;
+    let operand = |index: usize| {
+        let channels = |levels: Levels| levels.axis.map_or(1, |axis| memory.views[slots[index]].shape[axis]);
+        Operand {
+            slot: slots[index],
+            levels: fused.levels[index],
+            numbers: vec![0.0; 2 * fused.levels[index].map_or(0, channels)],
+        }
+    };
+    let (multiply_adds, operands) = (layer.multiply_adds(), Mutex::new([operand(0), operand(second)]));
+    let run = Box::new(move |call: super::slices::Call| {
+        let [a, b] = &mut *operands.lock().unwrap_or_else(PoisonError::into_inner);
+        let (Some(a), Some(b)) = (a.values(&call.operands), b.values(&call.operands)) else { return Ok(None) };
+        Ok(layer.run(a, b, epilogue.sink(&call.operands, call.results)).then(|| layer.method(a, b)))
+    });
+    Ok(SlicedKernel { run, multiply_adds })
+}
+
+struct Operand {
+    slot: Slot,
+    levels: Option<Levels>,
+    /// Room for the scales, and then the zeros.
+    numbers: Vec<f32>,
+}
+
+impl Operand {
+    /// `None` if the scales or zero points are none that the kernels take.
+    fn values<'a>(&'a mut self, operands: &Readable<'a>) -> Option<Values<'a>> {
+        let Some(levels) = self.levels else { return Some(Values::Floats(operands.get(self.slot))) };
+        let channels = self.numbers.len() / 2;
+        let (scales, zeros) = self.numbers.split_at_mut(channels);
+        operands.read_numbers(levels.scale, scales);
+        operands.read_numbers(levels.zero_point, zeros);
+        zeros.iter_mut().for_each(|zero| *zero += f32::from(levels.offset));
+        // Two scales are multiplied, which must neither overflow nor vanish.
+        let is_valid = scales.iter().all(|scale| (1e-18..1e18).contains(scale))
+            && zeros.iter().all(|&zero| f32::from(zero as u8) == zero);
+        is_valid.then(|| Values::Levels(qat_kernels_cpu::Levels { bytes: operands.bytes(self.slot), scales, zeros }))
+    }
+}
+
+fn layer(
+    plan: &Plan,
+    memory: &Memory,
+    step: &Step,
+    slots: [Slot; 2],
+    fused: &qat_plan::Layer,
+    precision: Precision,
+) -> Result<Layer> {
+    let (node, [first, second], result) = (&step.node, slots.map(|slot| plan.shape(slot)), plan.shape(fused.raw));
+    let (pass, x, weight) = match node.kind().as_str() {
+        "Conv" => (Pass::Forward, first, second),
+        "qat.ConvInputGrad" => (Pass::InputGradient, result, second),
+        "qat.ConvWeightGrad" => (Pass::WeightGradient, second, result),
+        "MatMul" | "Gemm" => {
+            let [a, b] = matrices(memory, step, slots, fused.levels[1].and_then(|levels| levels.axis));
+            return Ok(Layer::matrix_product(a, b, precision));
+        }
+        kind => {
+            return Ok(Layer::max_pool(
+                second[0],
+                second[1],
+                &Window::parse(node, None)?.axes(&second)?,
+                kind != "MaxPool",
+            ));
+        }
+    };
+    let axes = window(node, &known_dims(&weight))?.axes(&x)?;
+    Ok(Layer::convolution(&Convolution::new(x[0], [x[1], weight[0]], groups(node)?, &axes), pass, precision))
+}
+
+/// Both operands with the same batch axes.
+fn matrices(memory: &Memory, step: &Step, slots: [Slot; 2], channel_axis: Option<usize>) -> [Matrices; 2] {
+    let rank = slots.iter().map(|&slot| memory.views[slot].shape.len()).fold(2, usize::max);
+    let [mut a, mut b] = [0, 1].map(|index| {
+        let view = &memory.views[slots[index]];
+        // A vector is one row on the left, and one column on the right.
+        let own = [view.shape.clone(), vec![1; usize::from(index == 1 && view.shape.len() == 1)]].concat();
+        let shape = [vec![1; rank - own.len()], own].concat();
+        let mut matrices =
+            Matrices { strides: view.strides_as(&shape), shape, channel_axis: channel_axis.unwrap_or(0) };
+        if step.node.flag(["transA", "transB"][index]) {
+            matrices.shape.swap(0, 1);
+            matrices.strides.swap(0, 1);
+            matrices.channel_axis ^= 1;
+        }
+        matrices
+    });
+    for axis in 0..rank - 2 {
+        let size = a.shape[axis].max(b.shape[axis]);
+        (a.shape[axis], b.shape[axis]) = (size, size);
+    }
+    [a, b]
+}

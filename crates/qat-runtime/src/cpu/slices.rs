@@ -1,0 +1,143 @@
+//! A step's operands and results as slices, wherever they lie.
+
+use anyhow::Result;
+use burn_backend::DType;
+use burn_flex::{Flex, FlexTensor};
+use qat_graph::Tensor;
+use qat_plan::memory::{Element, Memory};
+use qat_plan::{Slot, Step};
+
+use super::Cpu;
+use crate::Buffer;
+use crate::array::Array;
+use crate::kernel::Engine;
+
+/// A value outside the arena.
+#[derive(Clone)]
+pub enum Stored {
+    /// An input that is read where the caller has it.
+    Host(Tensor),
+    Array(Array<Flex>),
+}
+
+impl Stored {
+    pub fn of_buffer(buffer: Buffer, engine: &Cpu) -> Result<Self> {
+        use qat_graph::DType::{Bool, Float32, Int64};
+        if buffer.own_array(engine).is_some() || ![Float32, Int64, Bool].contains(&buffer.dtype()) {
+            return buffer.into_array(engine).map(Self::Array);
+        }
+        buffer.into_host().map(Self::Host)
+    }
+
+    pub fn into_array(self, engine: &Cpu) -> Array<Flex> {
+        match self {
+            Self::Host(tensor) => engine.upload(tensor),
+            Self::Array(array) => array,
+        }
+    }
+
+    /// burn's results may be views with any strides.
+    pub fn make_dense(&mut self) {
+        if let Self::Array(Array::Float(tensor) | Array::Int(tensor) | Array::Bool(tensor)) = self
+            && tensor.layout().contiguous_offsets().is_none()
+        {
+            *tensor = tensor.to_contiguous();
+        }
+    }
+
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Host(tensor) => tensor.bytes(),
+            Self::Array(Array::Float(tensor) | Array::Int(tensor) | Array::Bool(tensor)) => {
+                let ((start, end), size) =
+                    (tensor.layout().contiguous_offsets().unwrap_or_default(), tensor.dtype().size());
+                &tensor.bytes()[start * size..end * size]
+            }
+        }
+    }
+}
+
+pub struct Call<'a> {
+    pub operands: Readable<'a>,
+    /// In the step's order.
+    pub results: Vec<&'a mut [u8]>,
+}
+
+pub struct Readable<'a> {
+    memory: &'a Memory,
+    stored: &'a [Option<Box<Stored>>],
+    /// What the results leave of the arena, each with its offset.
+    gaps: Vec<(usize, &'a [u8])>,
+}
+
+impl<'a> Call<'a> {
+    /// `outside` has a tensor for each result that is not in the arena.
+    pub fn new(
+        memory: &'a Memory,
+        step: &Step,
+        stored: &'a [Option<Box<Stored>>],
+        mut arena: &'a mut [u8],
+        outside: &'a mut [(Slot, FlexTensor)],
+    ) -> Self {
+        let mut results: Vec<(Slot, &mut [u8])> =
+            outside.iter_mut().map(|(slot, tensor)| (*slot, bytes_mut(tensor))).collect();
+        let mut inside: Vec<_> = step.results.iter().filter_map(|&slot| Some((memory.offsets[slot]?, slot))).collect();
+        inside.sort_unstable();
+        let (mut gaps, mut passed) = (Vec::new(), 0);
+        for (offset, slot) in inside {
+            let (gap, rest) = arena.split_at_mut(offset - passed);
+            let (result, rest) = rest.split_at_mut(memory.views[slot].bytes());
+            gaps.push((passed, &*gap));
+            (arena, passed) = (rest, offset + result.len());
+            results.push((slot, result));
+        }
+        gaps.push((passed, arena));
+        results.sort_by_key(|(slot, _)| step.results.iter().position(|result| result == slot));
+        Self {
+            operands: Readable { memory, stored, gaps },
+            results: results.into_iter().map(|(_, bytes)| bytes).collect(),
+        }
+    }
+}
+
+fn bytes_mut(tensor: &mut FlexTensor) -> &mut [u8] {
+    match tensor.dtype() {
+        DType::F32 => bytemuck::cast_slice_mut(tensor.storage_mut::<f32>()),
+        DType::I64 => bytemuck::cast_slice_mut(tensor.storage_mut::<i64>()),
+        _ => tensor.storage_mut::<u8>(),
+    }
+}
+
+impl<'a> Readable<'a> {
+    /// The whole storage that a value is a view of.
+    pub fn bytes(&self, slot: Slot) -> &'a [u8] {
+        let storage = self.memory.views[slot].storage;
+        let Some(offset) = self.memory.offsets[storage] else {
+            return self.stored[storage].as_ref().expect("an operand is alive").bytes();
+        };
+        let (start, gap) = self.gaps.iter().rfind(|(start, _)| *start <= offset).expect("the first gap starts at 0");
+        &gap[offset - start..][..self.memory.views[storage].bytes()]
+    }
+
+    pub fn get<T: bytemuck::Pod>(&self, slot: Slot) -> &'a [T] {
+        bytemuck::cast_slice(self.bytes(slot))
+    }
+
+    /// Fills `numbers` from a vector of any kind.
+    pub fn read_numbers(&self, slot: Slot, numbers: &mut [f32]) {
+        let view = &self.memory.views[slot];
+        let stride =
+            view.shape.iter().zip(&view.strides).find(|(size, _)| **size != 1).map_or(0, |(_, stride)| *stride);
+        let numbers = numbers.iter_mut().enumerate();
+        match view.element {
+            Element::Int => {
+                let given = self.get::<i64>(slot);
+                numbers.for_each(|(at, number)| *number = given[at * stride] as f32);
+            }
+            _ => {
+                let given = self.get::<f32>(slot);
+                numbers.for_each(|(at, number)| *number = given[at * stride]);
+            }
+        }
+    }
+}

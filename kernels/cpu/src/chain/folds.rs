@@ -1,0 +1,168 @@
+//! Reductions within a chain: of rows, and of the whole into a tensor.
+
+use std::slice::from_raw_parts;
+
+use qat_plan::chain::{Fold, Folding};
+
+use super::access::{Access, Run};
+use super::functions::{BLOCK, maximum, minimum};
+use super::transfer::fill;
+use crate::scratch::Scratch;
+use crate::simd::Vector;
+
+pub struct FoldState {
+    pub write: usize,
+    /// Of each element's result.
+    pub access: Access,
+    pub results: usize,
+    pub fold: Fold,
+    /// Integers are only summed.
+    pub is_int: bool,
+}
+
+/// Evaluates the body with `$combine` as the folding's function, so that it is compiled for each.
+macro_rules! with_function {
+    ($folding:expr, |$combine:ident| $body:expr) => {
+        match $folding {
+            Folding::Sum => {
+                let $combine = |a: f32, b: f32| a + b;
+                $body
+            }
+            Folding::Product => {
+                let $combine = |a: f32, b: f32| a * b;
+                $body
+            }
+            Folding::Max => {
+                let $combine = maximum;
+                $body
+            }
+            Folding::Min => {
+                let $combine = minimum;
+                $body
+            }
+        }
+    };
+}
+
+fn neutral(folding: Folding) -> f32 {
+    match folding {
+        Folding::Sum => 0.0,
+        Folding::Product => 1.0,
+        Folding::Max => f32::NEG_INFINITY,
+        Folding::Min => f32::INFINITY,
+    }
+}
+
+impl FoldState {
+    /// Of one task's results. Whole cache lines keep the tasks apart.
+    pub fn floats(&self) -> usize {
+        (self.results * (1 + usize::from(self.is_int))).next_multiple_of(BLOCK)
+    }
+
+    pub fn start(&self, tasks: usize) -> Scratch {
+        let mut partials = Scratch::new(tasks * self.floats());
+        partials.fill(neutral(self.fold.folding));
+        partials
+    }
+
+    /// # Safety
+    /// The register holds `length` elements.
+    #[inline(always)]
+    pub unsafe fn add(&self, register: *const f32, start: usize, length: usize, partials: &mut [f32]) {
+        let (runs, neutral) = (self.access.runs(start, length), neutral(self.fold.folding));
+        if self.is_int {
+            let values = unsafe { from_raw_parts(register.cast::<i64>(), length) };
+            return accumulate(runs, values, bytemuck::cast_slice_mut(partials), 0, i64::wrapping_add);
+        }
+        let values = unsafe { from_raw_parts(register, length) };
+        with_function!(self.fold.folding, |combine| accumulate(runs, values, partials, neutral, combine));
+    }
+
+    /// Combines the tasks' results in their order.
+    pub fn finish(&self, partials: &[f32], output: &mut [u8]) {
+        if self.is_int {
+            let output = &mut bytemuck::cast_slice_mut(output)[..self.results];
+            return merge(bytemuck::cast_slice(partials), self.floats() / 2, output, i64::wrapping_add);
+        }
+        let output: &mut [f32] = &mut bytemuck::cast_slice_mut(output)[..self.results];
+        with_function!(self.fold.folding, |combine| merge(partials, self.floats(), output, combine));
+        output.iter_mut().for_each(|result| *result /= self.fold.divisor);
+    }
+}
+
+fn merge<T: Copy>(partials: &[T], each: usize, output: &mut [T], combine: impl Fn(T, T) -> T) {
+    output.copy_from_slice(&partials[..output.len()]);
+    for task in partials.chunks(each).skip(1) {
+        output.iter_mut().zip(task).for_each(|(result, &partial)| *result = combine(*result, partial));
+    }
+}
+
+#[inline(always)]
+fn accumulate<T: Copy>(
+    runs: impl Iterator<Item = Run>,
+    values: &[T],
+    partials: &mut [T],
+    neutral: T,
+    combine: impl Fn(T, T) -> T,
+) {
+    for Run { to, from, length, stride } in runs {
+        let values = &values[to..][..length];
+        match stride {
+            0 => partials[from] = combine(partials[from], reduce(values, neutral, &combine)),
+            1 => {
+                for (partial, &value) in partials[from..][..length].iter_mut().zip(values) {
+                    *partial = combine(*partial, value);
+                }
+            }
+            _ => {
+                for (partial, &value) in partials[from..].iter_mut().step_by(stride).zip(values) {
+                    *partial = combine(*partial, value);
+                }
+            }
+        }
+    }
+}
+
+/// In an order that does not depend on the instruction set.
+#[inline(always)]
+pub fn reduce<T: Copy>(values: &[T], neutral: T, combine: impl Fn(T, T) -> T) -> T {
+    let ((blocks, rest), mut lanes) = (values.as_chunks::<BLOCK>(), [neutral; BLOCK]);
+    for block in blocks {
+        for lane in 0..BLOCK {
+            lanes[lane] = combine(lanes[lane], block[lane]);
+        }
+    }
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    rest.iter().fold(lanes[0], |total, &value| combine(total, value))
+}
+
+/// Gives each element its row's sum or maximum.
+///
+/// # Safety
+/// `to` has room for the values and a vector more.
+#[inline(always)]
+pub unsafe fn spread_rows<V: Vector>(is_max: bool, values: &[f32], row: usize, to: *mut f32) {
+    for (index, values) in values.chunks(row).enumerate() {
+        let result = if is_max { row_maximum(values) } else { row_sum::<V>(values) };
+        unsafe { fill::<V>(result, to.add(index * row), row) };
+    }
+}
+
+#[inline(always)]
+pub fn row_sum<V: Vector>(values: &[f32]) -> f32 {
+    let mut sum = V::zero();
+    for lanes in values.chunks(V::LANES) {
+        sum = sum.add(V::load(lanes));
+    }
+    sum.sum()
+}
+
+/// It may miss a NaN, which then spoils the row's sum instead.
+#[inline(always)]
+pub fn row_maximum(values: &[f32]) -> f32 {
+    reduce(values, f32::NEG_INFINITY, |a, b| if b > a { b } else { a })
+}

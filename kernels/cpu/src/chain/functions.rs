@@ -1,0 +1,161 @@
+//! Each function of a chain, as a loop over blocks that the compiler vectorizes.
+
+use qat_plan::chain::{FloatFormat, Function, Kind};
+
+use super::math;
+use crate::simd::Vector;
+
+/// Elements of one turn of a loop.
+pub const BLOCK: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct Argument {
+    pub floats: *const f32,
+    /// For a block's index: 0 if one block stands for all.
+    pub mask: usize,
+}
+
+impl Argument {
+    #[inline(always)]
+    pub unsafe fn block<T: Copy>(self, index: usize) -> [T; BLOCK] {
+        unsafe { self.floats.cast::<[T; BLOCK]>().add(index & self.mask).read_unaligned() }
+    }
+}
+
+/// NaN wins.
+#[inline(always)]
+pub fn maximum(a: f32, b: f32) -> f32 {
+    if (b > a) | b.is_nan() { b } else { a }
+}
+
+#[inline(always)]
+pub fn minimum(a: f32, b: f32) -> f32 {
+    if (b < a) | b.is_nan() { b } else { a }
+}
+
+#[inline(always)]
+pub fn flag(is_set: bool) -> f32 {
+    if is_set { 1.0 } else { 0.0 }
+}
+
+/// NaN stays NaN.
+#[inline(always)]
+pub fn clamp(x: f32, min: f32, max: f32) -> f32 {
+    let raised = if x < min { min } else { x };
+    if raised > max { max } else { raised }
+}
+
+#[inline(always)]
+fn float_level(unclamped: f32, min: f32, max: f32, format: FloatFormat) -> f32 {
+    math::narrow(clamp(unclamped, min, max), format)
+}
+
+/// # Safety
+/// There is room for a block.
+#[inline(always)]
+pub unsafe fn fill(bits: i64, is_int: bool, to: *mut f32) {
+    match is_int {
+        true => unsafe { to.cast::<[i64; BLOCK]>().write([bits; BLOCK]) },
+        false => unsafe { to.cast::<[u32; BLOCK]>().write([bits as u32; BLOCK]) },
+    }
+}
+
+/// # Safety
+/// `from` holds a block, and `to` has room for so many.
+#[inline(always)]
+pub unsafe fn spread(from: *const f32, is_int: bool, to: *mut f32, blocks: usize) {
+    let floats = BLOCK * (1 + usize::from(is_int));
+    (0..blocks).for_each(|block| unsafe { to.add(block * floats).copy_from_nonoverlapping(from, floats) });
+}
+
+/// # Safety
+/// The function's arguments hold so many blocks of their kinds, and `to` has room for as many.
+#[inline(always)]
+pub unsafe fn apply<V: Vector>(
+    function: Function,
+    is_int: bool,
+    arguments: &[Argument; 4],
+    to: *mut f32,
+    blocks: usize,
+) {
+    macro_rules! each {
+        (|$($name:ident: $type:ty),*| -> $result:ty { $body:expr }) => {{
+            let [$($name,)* ..] = *arguments;
+            for block in 0..blocks {
+                $(let $name = unsafe { $name.block::<$type>(block) };)*
+                let mut results = [<$result>::default(); BLOCK];
+                for lane in 0..BLOCK {
+                    $(let $name = $name[lane];)*
+                    results[lane] = $body;
+                }
+                unsafe { to.cast::<[$result; BLOCK]>().add(block).write(results) };
+            }
+        }};
+        (|$($name:ident),*| $body:expr) => { each!(|$($name: f32),*| -> f32 { $body }) };
+    }
+    macro_rules! integers {
+        (|$($name:ident),*| $body:expr) => { each!(|$($name: i64),*| -> i64 { $body }) };
+    }
+    use Function::*;
+    match (function, is_int) {
+        (Add, false) => each!(|a, b| a + b),
+        (Sub, false) => each!(|a, b| a - b),
+        (Mul | Dequantize | And, false) => each!(|a, b| a * b),
+        (Div | Ratio(_), _) => each!(|a, b| a / b),
+        (Remainder, _) => each!(|a, b| a % b),
+        (Modulo, _) => each!(|a, b| if a % b != 0.0 && (a % b < 0.0) != (b < 0.0) { a % b + b } else { a % b }),
+        (Pow, _) => each!(|a, b| a.powf(b)),
+        (Max | Or, false) => each!(|a, b| maximum(a, b)),
+        (Min, false) => each!(|a, b| minimum(a, b)),
+        (Neg, false) => each!(|x| -x),
+        (Abs, false) => each!(|x| x.abs()),
+        (Sign, false) => each!(|x| if x.is_nan() { x } else { flag(x > 0.0) - flag(x < 0.0) }),
+        (Floor, _) => each!(|x| x.floor()),
+        (Ceil, _) => each!(|x| x.ceil()),
+        (Round, _) => each!(|x| x.round_ties_even()),
+        (Sqrt, _) => each!(|x| x.sqrt()),
+        (Exp, _) => each!(|x| math::exp::<V>(x)),
+        (Log, _) => each!(|x| x.ln()),
+        (Sin, _) => each!(|x| x.sin()),
+        (Cos, _) => each!(|x| x.cos()),
+        (Erf, _) => each!(|x| math::erf::<V>(x)),
+        (Sigmoid, _) => each!(|x| math::sigmoid::<V>(x)),
+        (Tanh, _) => each!(|x| math::tanh::<V>(x)),
+        (Softplus, _) => each!(|x| maximum(x, 0.0) + math::exp::<V>(-x.abs()).ln_1p()),
+        (IsNaN, _) => each!(|x| flag(x.is_nan())),
+        (Narrow(format), _) => each!(|x| math::narrow(x, format)),
+        (Level(None), _) => each!(|ratio, zero, min, max| clamp(ratio.round_ties_even() + zero, min, max) - zero),
+        (Level(Some(format)), _) => each!(|ratio, zero, min, max| float_level(ratio + zero, min, max, format) - zero),
+        (Inside(None), _) => each!(|ratio, zero, min, max| {
+            let level = ratio.round_ties_even() + zero;
+            flag((level >= min) & (level <= max))
+        }),
+        (Inside(Some(_)), _) => each!(|ratio, zero, min, max| flag((ratio + zero >= min) & (ratio + zero <= max))),
+        (Equal, false) => each!(|a, b| flag(a == b)),
+        (Greater, false) => each!(|a, b| flag(a > b)),
+        (AtLeast, false) => each!(|a, b| flag(a >= b)),
+        (Select, false) => each!(|condition, a, b| if condition != 0.0 { a } else { b }),
+        (Not, _) => each!(|x| 1.0 - x),
+        (To(Kind::Float), false) => each!(|x| x),
+        (To(Kind::Bool), false) => each!(|x| flag(x != 0.0)),
+        (To(Kind::Int), false) => each!(|x: f32| -> i64 { x as i64 }),
+
+        (Add, true) => integers!(|a, b| a.wrapping_add(b)),
+        (Sub, true) => integers!(|a, b| a.wrapping_sub(b)),
+        (Mul, true) => integers!(|a, b| a.wrapping_mul(b)),
+        (Max, true) => integers!(|a, b| a.max(b)),
+        (Min, true) => integers!(|a, b| a.min(b)),
+        (Neg, true) => integers!(|x| x.wrapping_neg()),
+        (Abs, true) => integers!(|x| x.wrapping_abs()),
+        (Sign, true) => integers!(|x| x.signum()),
+        (Wrap, _) => integers!(|x, least, span| (x.wrapping_sub(least) & span).wrapping_add(least)),
+        (To(Kind::Int), true) => integers!(|x| x),
+        (Equal, true) => each!(|a: i64, b: i64| -> f32 { flag(a == b) }),
+        (Greater, true) => each!(|a: i64, b: i64| -> f32 { flag(a > b) }),
+        (AtLeast, true) => each!(|a: i64, b: i64| -> f32 { flag(a >= b) }),
+        (Select, true) => each!(|condition: f32, a: i64, b: i64| -> i64 { if condition != 0.0 { a } else { b } }),
+        (To(Kind::Float), true) => each!(|x: i64| -> f32 { x as f32 }),
+        (To(Kind::Bool), true) => each!(|x: i64| -> f32 { flag(x != 0) }),
+        (RowSum | RowMax, _) | (Dequantize | And | Or, true) => unreachable!("{function:?} is no function of these"),
+    }
+}

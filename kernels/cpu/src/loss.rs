@@ -1,0 +1,63 @@
+//! Softmax cross-entropy and its gradient, on rows of logits.
+
+use rayon::prelude::*;
+
+use crate::GRAIN;
+use crate::chain::{exp, row_maximum, row_sum};
+use crate::simd::{Vector, multiversion};
+
+/// Exponentials are summed so many at a time.
+const PIECE: usize = 256;
+
+/// A row whose label is negative counts for nothing.
+pub fn cross_entropy(logits: &[f32], labels: &[i64], losses: &mut [f32]) {
+    let classes = classes(logits, labels, losses.len());
+    let rows = logits.par_chunks(classes).zip(labels).zip(losses).with_min_len(GRAIN.div_ceil(classes));
+    rows.for_each(|((logits, &label), loss)| {
+        *loss = usize::try_from(label).map_or(0.0, |label| row_loss(logits, label))
+    });
+}
+
+pub fn cross_entropy_gradient(logits: &[f32], labels: &[i64], dy: &[f32], dx: &mut [f32]) {
+    let classes = classes(logits, labels, dy.len());
+    assert_eq!(dx.len(), logits.len());
+    let rows = logits.par_chunks(classes).zip(dx.par_chunks_mut(classes)).zip(labels).zip(dy);
+    rows.with_min_len(GRAIN.div_ceil(classes)).for_each(|(((logits, dx), &label), &dy)| match usize::try_from(label) {
+        Ok(label) => row_gradient(logits, label, dy, dx),
+        Err(_) => dx.fill(0.0),
+    });
+}
+
+fn classes(logits: &[f32], labels: &[i64], terms: usize) -> usize {
+    assert!(terms == labels.len() && logits.len().is_multiple_of(terms), "the labels do not fit the logits");
+    logits.len() / terms
+}
+
+/// Returns their sum.
+#[inline(always)]
+fn exponentials<V: Vector>(logits: &[f32], peak: f32, results: &mut [f32]) -> f32 {
+    for (result, logit) in results.iter_mut().zip(logits) {
+        *result = exp::<V>(logit - peak);
+    }
+    row_sum::<V>(&results[..logits.len()])
+}
+
+multiversion! {
+    fn row_loss<V>(logits: &[f32], label: usize) -> f32 {
+        let (peak, mut piece, mut sum) = (row_maximum(logits), [0.0; PIECE], 0.0);
+        for logits in logits.chunks(PIECE) {
+            sum += exponentials::<V>(logits, peak, &mut piece);
+        }
+        sum.ln() - (logits[label] - peak)
+    }
+}
+
+multiversion! {
+    fn row_gradient<V>(logits: &[f32], label: usize, dy: f32, dx: &mut [f32]) {
+        let factor = dy / exponentials::<V>(logits, row_maximum(logits), dx);
+        for slope in dx.iter_mut() {
+            *slope *= factor;
+        }
+        dx[label] -= dy;
+    }
+}
