@@ -20,7 +20,9 @@ use anyhow::{Result, bail};
 use burn_backend::Backend;
 
 use crate::kernel::{Kernel, Setup};
+#[cfg(feature = "gpu")]
 pub use conv::ConvGeometry;
+#[cfg(feature = "gpu")]
 pub use matmul::MatMulShapes;
 pub use resize::resize_weights;
 
