@@ -4,7 +4,6 @@ MNIST_FOLDER holds the four gzipped IDX files. The same package versions on the 
 """
 
 import argparse
-import tempfile
 from collections import OrderedDict
 from pathlib import Path
 
@@ -76,18 +75,17 @@ def main(mnist: Path, out: Path) -> None:
 
     images, labels = read_digits(mnist, "train")
     model, path = export(train_float(images, labels), {"input": images[:2]}), out / "model.onnx"
-    with tempfile.TemporaryDirectory() as scratch:
-        float_path = Path(scratch) / "float.onnx"
-        onnx.save(model, float_path)
-        options = {"AddQDQPairToWeight": True, "QuantizeBias": False}
-        quantize(model, path, images[:CALIBRATION_DIGITS], activation_type=QuantType.QUInt8, extra_options=options)
-        model = onnx.load(path)
-        narrow_weights(model)
-        omit_input_zero_point(model)
-        onnx.checker.check_model(model, full_check=True)
-        onnx.save(model, path)
-        test = read_digits(out, "t10k")
-        print(f"float {accuracy(float_path, *test):.2f}%, quantized {accuracy(path, *test):.2f}%")
+    float_path = out / "float.onnx"
+    onnx.save(model, float_path)
+    options = {"AddQDQPairToWeight": True, "QuantizeBias": False}
+    quantize(model, path, images[:CALIBRATION_DIGITS], activation_type=QuantType.QUInt8, extra_options=options)
+    model = onnx.load(path)
+    narrow_weights(model)
+    omit_input_zero_point(model)
+    onnx.checker.check_model(model, full_check=True)
+    onnx.save(model, path)
+    test = read_digits(out, "t10k")
+    print(f"float {accuracy(float_path, *test):.2f}%, quantized {accuracy(path, *test):.2f}%")
 
 
 if __name__ == "__main__":

@@ -32,12 +32,18 @@ impl Display {
         match event {
             Event::Step(progress) => self.show_step(progress),
             Event::Evaluated { step, evaluation, .. } => {
-                let show = || output::message(format_args!("step {step}, eval data: {}", report::scores(evaluation)));
-                // Suspending would draw the bar before it has a length.
-                if self.last_shown.is_some() { self.bar.suspend(show) } else { show() }
+                self.beside_bar(|| {
+                    output::message(format_args!("step {step}, eval data: {}", report::scores(evaluation)))
+                });
             }
+            Event::Notice(text) => self.beside_bar(|| output::notice(text)),
             _ => {}
         }
+    }
+
+    fn beside_bar(&self, print: impl FnOnce()) {
+        // Suspending would draw the bar before it has a length.
+        if self.last_shown.is_some() { self.bar.suspend(print) } else { print() }
     }
 
     fn show_step(&mut self, progress: &Progress) {
@@ -47,10 +53,13 @@ impl Display {
             return;
         }
         let loss = self.losses.iter().sum::<f32>() / self.losses.len() as f32;
-        let pace = self.bar.elapsed().as_secs_f64() / step as f64;
+        if self.last_shown.is_none() {
+            // What came before the first step says nothing about the pace.
+            self.bar.reset_elapsed();
+        }
+        let pace = self.bar.elapsed().as_secs_f64() / (step - 1).max(1) as f64;
         let left = Duration::try_from_secs_f64(pace * (total_steps - step) as f64).unwrap_or_default();
         let mut status = format!("epoch {epoch}  loss {loss:.4}  lr {learning_rate:.2e}");
-        // The first step plans too, so it says little about the pace.
         if (2..total_steps).contains(&step) {
             status += &format!("  {:.1} steps/s  {} left", 1.0 / pace, HumanDuration(left));
         }

@@ -1,11 +1,45 @@
 //! Results as text for people.
 
-use indicatif::HumanCount;
-use qat::{Evaluation, QuantizerSummary, Summary, TensorSummary};
+use indicatif::{DecimalBytes, HumanCount};
+use qat::{Evaluation, Finding, Finetuned, QuantizerSummary, Scored, Summary, Target, TensorSummary, Verdict};
 
 pub fn scores(evaluation: &Evaluation) -> String {
-    let accuracy = evaluation.accuracy.map(|accuracy| format!(", accuracy {:.2}%", 100.0 * accuracy));
-    format!("loss {:.4}{} on {}", evaluation.loss, accuracy.unwrap_or_default(), counted(evaluation.samples, "sample"))
+    let shares: String = shares(evaluation).map(|(name, share)| format!(", {name} {share}")).collect();
+    format!("loss {:.4}{shares} on {}", evaluation.loss, counted(evaluation.samples, "sample"))
+}
+
+fn shares(evaluation: &Evaluation) -> impl Iterator<Item = (&'static str, String)> {
+    let all = [("accuracy", evaluation.accuracy), ("agreement with float", evaluation.agreement)];
+    all.into_iter().filter_map(|(name, share)| Some((name, format!("{:.2}%", 100.0 * share?))))
+}
+
+/// What `qat finetune` ends with.
+pub fn comparison(outcome: &Finetuned) -> String {
+    let (start, models) =
+        (&outcome.quantized.evaluation, [outcome.float.as_ref(), Some(&outcome.quantized), Some(&outcome.trained)]);
+    let head = ["", "loss"]
+        .into_iter()
+        .chain(shares(start).map(|(name, _)| name))
+        .chain(["size"])
+        .map(str::to_owned)
+        .collect();
+    let row = |(name, scored): (&str, Option<&Scored>)| {
+        let Scored { evaluation, bytes, .. } = scored?;
+        let mut cells = vec![name.to_owned(), format!("{:.4}", evaluation.loss)];
+        cells.extend(shares(evaluation).map(|(_, share)| share).chain([DecimalBytes(*bytes).to_string()]));
+        Some(cells)
+    };
+    let rows = ["float", "quantized", "trained"].into_iter().zip(models).filter_map(row);
+    format!("On {}:\n{}", counted(start.samples, "sample"), table([head].into_iter().chain(rows)).join("\n"))
+}
+
+/// What `qat inspect --target` adds.
+pub fn findings(target: Target, findings: &[Finding]) -> String {
+    let verdict = |finding: &Finding| if finding.verdict == Verdict::Refused { "refused" } else { "unfused" };
+    let lines = table(
+        findings.iter().map(|finding| vec![verdict(finding).into(), format!("{}: {}", finding.node, finding.reason)]),
+    );
+    format!("Target {target}\n{}", if lines.is_empty() { "  no findings".into() } else { lines.join("\n") })
 }
 
 pub fn counted(count: usize, noun: &str) -> String {
@@ -25,7 +59,7 @@ fn sized(tensors: &[TensorSummary]) -> String {
 /// Aligns the columns of indented rows.
 fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
     let rows: Vec<Vec<String>> = rows.into_iter().collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     let line = |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}")).collect();
     rows.iter().map(line).map(|line: String| line.trim_end().to_owned()).collect()

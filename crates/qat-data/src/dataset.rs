@@ -7,8 +7,8 @@ use anyhow::{Result, anyhow, bail, ensure};
 use qat_graph::{Extent, Tensor, ValueInfo};
 
 use crate::formats::{self, Array, Contents};
-use crate::image_shape;
 use crate::samples::{Column, Samples};
+use crate::{image_shape, shuffled};
 
 const LABELS: &str = "labels";
 const TARGET: &str = "target";
@@ -20,6 +20,8 @@ pub struct Dataset {
     origin: Arc<str>,
     contents: Arc<Contents>,
     files: Vec<PathBuf>,
+    /// The samples that belong to it, if not all do.
+    rows: Option<Arc<[usize]>>,
 }
 
 impl Dataset {
@@ -34,17 +36,34 @@ impl Dataset {
         if let Contents::Images { labels_file, .. } = &contents {
             files.extend(labels_file.clone());
         }
-        Ok(Self { origin, contents: Arc::new(contents), files })
+        Ok(Self { origin, contents: Arc::new(contents), files, rows: None })
     }
 
     pub fn from_arrays(arrays: Vec<(String, Tensor)>) -> Self {
         let arrays = arrays.into_iter().map(|(name, tensor)| (name, Ok(tensor))).collect();
-        Self { origin: "the data".into(), contents: Arc::new(Contents::Named(arrays)), files: Vec::new() }
+        Self { origin: "the data".into(), contents: Arc::new(Contents::Named(arrays)), files: Vec::new(), rows: None }
     }
 
     /// The files that were read: the one that was named, and any labels beside it.
     pub fn files(&self) -> &[PathBuf] {
         &self.files
+    }
+
+    /// Draws `chosen` of its `count` samples at random, and returns them and the rest, each in the file's order.
+    pub fn split(&self, count: usize, chosen: usize, seed: u64) -> [Self; 2] {
+        // No epoch has this number, so the draw is unrelated to the order of training.
+        let order = shuffled(count, seed, u64::MAX);
+        <[_; 2]>::from(order.split_at(chosen.min(count))).map(|rows| {
+            let mut rows: Vec<usize> = rows.iter().map(|&row| self.rows.as_ref().map_or(row, |own| own[row])).collect();
+            rows.sort_unstable();
+            Self { rows: Some(rows.into()), ..self.clone() }
+        })
+    }
+
+    /// At most so many of its `count` samples, and the same ones each time.
+    pub fn sample(&self, count: usize, most: usize) -> Self {
+        let [chosen, _] = self.split(count, most, 0);
+        chosen
     }
 
     /// Whether there is an array for an input of this name, even one that [`Dataset::select`] will refuse. Images answer
@@ -67,7 +86,7 @@ impl Dataset {
             Contents::Images { pixels, labels, .. } => image_columns(pixels, labels, inputs),
         };
         let columns = columns.map_err(|error| anyhow!("{}: {error:#}", self.origin))?;
-        Ok(Samples { origin: self.origin.clone(), columns })
+        Ok(Samples { origin: self.origin.clone(), columns, rows: self.rows.clone() })
     }
 }
 

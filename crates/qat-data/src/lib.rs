@@ -12,5 +12,5 @@ mod shuffle;
 pub use conform::conform;
 pub use dataset::Dataset;
 pub use formats::npz::write_npz;
-pub use samples::Samples;
+pub use samples::{Samples, fixed_batch_size};
 pub use shuffle::shuffled;

@@ -12,6 +12,7 @@ use crate::conform::{conform, declared_type};
 pub struct Samples {
     pub(crate) origin: Arc<str>,
     pub(crate) columns: Vec<Column>,
+    pub(crate) rows: Option<Arc<[usize]>>,
 }
 
 impl Samples {
@@ -40,7 +41,23 @@ impl Samples {
             );
         }
         ensure!(count > 0, "{origin}: the array '{}' has 0 samples; give at least one", first.name);
-        Ok(count)
+        let Some(rows) = &self.rows else { return Ok(count) };
+        ensure!(
+            rows.last().is_some_and(|&last| last < count),
+            "{origin}: the array '{}' has too few samples",
+            first.name
+        );
+        Ok(rows.len())
+    }
+
+    /// What errors call the data.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// It differs from `row` in a part of a dataset.
+    pub fn row_in_file(&self, row: usize) -> usize {
+        self.rows.as_ref().map_or(row, |rows| rows[row])
     }
 
     /// One tensor per input, in the inputs' order and of their declared types.
@@ -52,14 +69,21 @@ impl Samples {
 
     /// Like [`Samples::batch`], in the memory of an earlier batch where nothing else holds that.
     pub fn next_batch(&self, rows: &[usize], earlier: Vec<Tensor>) -> Vec<Tensor> {
-        let mut earlier = earlier.into_iter();
-        self.columns.iter().map(|column| column.rows(rows, earlier.next())).collect()
+        let (mut earlier, rows) = (earlier.into_iter(), rows.iter().map(|&row| self.row_in_file(row)));
+        self.columns.iter().map(|column| column.rows(rows.clone(), earlier.next())).collect()
     }
 
-    /// Every array whole. They may have unrelated shapes, or be scalars.
+    /// Every array whole, also of a part of a dataset. They may have unrelated shapes, or be scalars.
     pub fn whole(&self) -> Vec<Tensor> {
         self.columns.iter().map(Column::whole).collect()
     }
+}
+
+/// The size that the first axis of every input must have, if there is one.
+pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
+    let mut sizes = inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
+    let first = sizes.next()??;
+    sizes.all(|size| size == Some(first)).then_some(first)
 }
 
 /// The array of one input.
@@ -85,7 +109,7 @@ impl Column {
         Ok(Self { name, stored, dtype, divisor: None })
     }
 
-    fn rows(&self, rows: &[usize], earlier: Option<Tensor>) -> Tensor {
+    fn rows(&self, rows: impl ExactSizeIterator<Item = usize>, earlier: Option<Tensor>) -> Tensor {
         let (stored, shape) = (&self.stored, [&[rows.len()], &self.stored.shape()[1..]].concat());
         let dtype = if self.divisor.is_some() { DType::Float32 } else { stored.dtype() };
         let fits = |mut batch: Tensor| {

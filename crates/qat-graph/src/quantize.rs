@@ -102,6 +102,13 @@ impl QuantSpec {
         }
     }
 
+    /// The shape of the scale for a tensor of this shape.
+    pub fn scale_shape(&self, shape: &[usize]) -> Vec<usize> {
+        let in_blocks =
+            |axis: usize| [&shape[..axis], &[shape[axis].div_ceil(self.block_size)], &shape[axis + 1..]].concat();
+        self.axis.map_or_else(Vec::new, |axis| if self.block_size == 0 { vec![shape[axis]] } else { in_blocks(axis) })
+    }
+
     /// For each element of a tensor of this shape, the position of its scale.
     pub fn scale_positions(&self, shape: &[usize]) -> impl Iterator<Item = usize> + use<> {
         let ([outer, channels, inner], block) = (self.split(shape), self.block_size);

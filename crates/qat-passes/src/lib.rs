@@ -4,8 +4,10 @@
 //! Internal to `qat`: this crate has no stable API.
 
 pub mod backward;
+pub mod batch_norm;
 pub mod expand;
 pub mod export;
+pub mod float_model;
 pub mod functions;
 pub mod loss;
 pub mod normalize;

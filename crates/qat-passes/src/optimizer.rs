@@ -32,13 +32,23 @@ pub struct OptimizerOptions {
     pub weight_decay: Option<f32>,
     pub momentum: f32,
     pub max_gradient_norm: Option<f32>,
+    /// The learning rate of scales and zero points, as a multiple of the weights'. `None` is 1.
+    pub scale_rate_factor: Option<f32>,
 }
 
 pub struct Parameter<'a> {
     pub name: &'a str,
     pub shape: &'a [usize],
-    /// For a learned scale, the most that it may become.
-    pub scale_limit: Option<f32>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Weight,
+    /// With the most that it may become.
+    Scale(f32),
+    /// With the span of its levels. A step moves it by the share of those that it would change a scale by.
+    ZeroPoint(f32),
 }
 
 /// `taken` holds the names of the checkpoint, which the optimizer's state must not use.
@@ -64,15 +74,20 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
         OptimizerKind::AdamW => ("qat.AdamW", 0.01, &["exp_avg", "exp_avg_sq"]),
         OptimizerKind::Sgd => ("qat.SGD", 0.0, if options.momentum > 0.0 { &["momentum"] } else { &[] }),
     };
-    for &Parameter { name, shape, scale_limit } in parameters {
-        let is_scale = scale_limit.is_some();
+    for &Parameter { name, shape, role } in parameters {
+        let is_scale = matches!(role, Role::Scale(_));
         b.enter(name);
         let state: Vec<String> = state.iter().map(|suffix| state_name(&b, &format!("{name}_{suffix}"))).collect();
-        let decay = if is_scale { 0.0 } else { options.weight_decay.unwrap_or(default_decay) };
-        let attributes = match options.kind {
+        let (decay, rate_factor) = match (role, options.scale_rate_factor.unwrap_or(1.0)) {
+            (Role::Weight, _) => (options.weight_decay.unwrap_or(default_decay), 1.0),
+            (Role::Scale(_), factor) => (0.0, factor),
+            (Role::ZeroPoint(span), factor) => (0.0, factor * span),
+        };
+        let mut attributes = match options.kind {
             OptimizerKind::AdamW => vec![("beta1", 0.9), ("beta2", 0.999), ("epsilon", 1e-8), ("weight_decay", decay)],
             OptimizerKind::Sgd => vec![("momentum", options.momentum), ("weight_decay", decay)],
         };
+        attributes.extend((rate_factor != 1.0).then_some(("rate_factor", rate_factor)));
         let attributes: Vec<_> = attributes.into_iter().map(|(name, value)| Attribute::new(name, value)).collect();
 
         // A scale takes the step that a weight of 0 would take, as a change of its logarithm. So it moves in
@@ -84,7 +99,7 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
         let inputs =
             [LEARNING_RATE, STEP, &factor, &gradient, &start].into_iter().chain(state.iter().map(String::as_str));
         let mut results = b.multi(kind, &inputs.collect::<Vec<_>>(), &attributes, 1 + state.len());
-        if let Some(limit) = scale_limit {
+        if let Role::Scale(limit) = role {
             let moved = b.mul(name, &b.op("Exp", &[&results[0]]));
             results[0] = b.op("Clip", &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(limit)]);
         }
@@ -111,7 +126,9 @@ fn state_name(b: &Builder, stem: &str) -> String {
 }
 
 fn check(options: &OptimizerOptions) -> Result<()> {
-    let OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm } = *options;
+    let OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm, scale_rate_factor } = *options;
+    let factor = scale_rate_factor.unwrap_or(1.0);
+    ensure!(factor >= 0.0 && factor.is_finite(), "the factor of the scales' rate is {factor}, but must be 0 or more");
     let (decay, norm) = (weight_decay.unwrap_or(0.0), max_gradient_norm.unwrap_or(1.0));
     ensure!(decay >= 0.0 && decay.is_finite(), "the weight decay is {decay}, but must be 0 or more");
     ensure!(norm > 0.0 && norm.is_finite(), "the gradient norm limit is {norm}, but must be positive");
@@ -132,7 +149,7 @@ mod tests {
     use super::*;
 
     fn interface(options: &OptimizerOptions, taken: &[&str]) -> Result<(Vec<String>, Vec<String>)> {
-        let graph = optimizer_graph(&[Parameter { name: "w", shape: &[2], scale_limit: None }], taken, options)?;
+        let graph = optimizer_graph(&[Parameter { name: "w", shape: &[2], role: Role::Weight }], taken, options)?;
         qat_graph::Facts::of(&graph)?;
         let names = |infos: &[ValueInfo]| infos.iter().map(|info| info.name.clone()).collect();
         Ok((names(&graph.inputs), names(&graph.outputs)))

@@ -4,25 +4,35 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
-use qat_graph::{DType, Facts, Graph, Model, Tensor, ValueInfo};
+use qat_graph::{DType, Facts, Graph, Model, Stored, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::backward::differentiate;
 use crate::expand::expand_composites;
-use crate::loss::{Head, LOSS, LossKind, LossOptions, add_loss};
+use crate::float_model::{PREFIX, Teacher, start_from};
+use crate::loss::{Distillation, Head, LOSS, LossKind, LossOptions, add_loss};
 use crate::normalize::{Unsupported, normalize, to_inference_mode};
-use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, optimizer_graph};
+use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, Role, optimizer_graph};
 use crate::parameters::{Selection, Usage, classify};
 use crate::quantizers::{
-    Fused, Limits, Origin, Quantizer, Ties, dequantize_output, fuse, keep_reduced_range, resolve_zero_points,
-    scale_names, tie_scales,
+    Fused, Limits, Origin, Quantizer, Ties, dequantize_output, free_zero_points, fuse, keep_reduced_range,
+    learn_zero_points, resolve_zero_points, scale_names, tie_scales,
 };
+
+/// A float constant that is no longer may be a setting, such as the scales of a Resize, which the planner must see.
+const MOST_SETTINGS: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub loss: LossOptions,
     pub optimizer: OptimizerOptions,
     pub learn_scales: bool,
+    pub learn_zero_points: bool,
+    /// Masters start from its weights, and distillation imitates it.
+    pub float_model: Option<Model>,
+    /// See [`Distillation`].
+    pub distill_weight: f32,
+    pub inner_distill_weight: f32,
     pub train: Vec<String>,
     pub freeze: Vec<String>,
     /// Values that the training and eval graphs also return.
@@ -57,7 +67,8 @@ pub struct Artifacts {
     pub description: Description,
 }
 
-fn fused_graph(model: &Model) -> Result<Graph> {
+/// The working graph with FakeQuant in place of Q and DQ. It still has composite operators.
+pub fn fused_graph(model: &Model) -> Result<Graph> {
     Ok(fuse(&resolve_zero_points(&normalize(model)?.graph)?)?.graph)
 }
 
@@ -66,12 +77,23 @@ pub fn inference_graph(model: &Model) -> Result<Graph> {
     expand_composites(&fused_graph(model)?)
 }
 
-/// [`inference_graph`] with a loss.
-pub fn scoring_graph(model: &Model, loss: &LossOptions) -> Result<(Graph, Vec<Head>)> {
+/// [`inference_graph`] with a loss. Only distillation reads the float model.
+pub fn scoring_graph(model: &Model, loss: &LossOptions, float: Option<&Model>) -> Result<(Graph, Vec<Head>)> {
     let real = with_real_output(model, loss);
     let (model, loss) = real.as_ref().map_or((model, loss), |(model, loss)| (model, loss));
-    let (graph, heads) = add_loss(&fused_graph(model)?, loss)?;
+    let (mut graph, float) = (fused_graph(model)?, float.filter(|_| loss.kind == LossKind::Distill));
+    let teacher = float
+        .map(|float| Teacher::attach(&mut graph, &deployed_graph(float)?))
+        .transpose()
+        .context("the float model")?;
+    let distillation =
+        teacher.as_ref().map(|teacher| Distillation { teacher, weight: 1.0, inner_weight: 0.0, quantizers: &[] });
+    let (graph, heads) = add_loss(&graph, loss, distillation.as_ref())?;
     Ok((expand_composites(&graph)?, heads))
+}
+
+fn deployed_graph(model: &Model) -> Result<Graph> {
+    fused_graph(to_inference_mode(model).as_ref().unwrap_or(model))
 }
 
 /// If the loss would read quantized integers, a model and options with which it reads what they stand for.
@@ -116,14 +138,20 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     let (limits, learn) = (Limits { fixed, source_names: &normalized.source_names }, |scale: &str| {
         options.learn_scales && !selection.is_frozen(scale)
     });
-    let tied = tie_scales(reduced.as_ref().unwrap_or(&fused), &resolved.graph, &limits, learn)?;
+    let mut tied = tie_scales(reduced.as_ref().unwrap_or(&fused), &resolved.graph, &limits, learn)?;
+    tied.ties.zero_points = free_zero_points(&tied, &normalized.graph, &resolved.graph, &normalized.unwritable);
 
     let scales: Vec<&str> = scale_names(&resolved.graph).collect();
     let is_scale: HashSet<&str> = scales.iter().copied().collect();
     let (unwritable, constants): (Vec<_>, Vec<_>) = (classify(&tied.graph, &normalized.hoisted)?.into_iter())
         .filter(|(name, _)| !is_scale.contains(name.as_str()))
         .partition(|(name, _)| normalized.unwritable.contains(name));
-    let parameters = [selection.apply(&constants, &scales)?, tied.learned].concat();
+    ensure!(
+        options.learn_scales || !options.learn_zero_points,
+        "zero points train only with their scales; add --learn-scales"
+    );
+    let zero_points = if options.learn_zero_points { learn_zero_points(&mut tied)? } else { Vec::new() };
+    let parameters = [selection.apply(&constants, &scales)?, tied.learned, zero_points].concat();
 
     let mut notices = normalized.notices.clone();
     let lost = unwritable.iter().find(|(_, usage)| *usage == Usage::Weight).map(|(name, _)| name);
@@ -189,8 +217,22 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
         artifacts.description.notices.push(notice);
         return Ok(artifacts);
     }
-    let Prepared { graph, checkpoint, mut description, capped } = prepare(model, options)?;
-    let (mut graph, heads) = add_loss(&graph, &options.loss)?;
+    let mut prepared = prepare(model, options)?;
+    let teacher = use_float_model(&mut prepared, options).context("the float model")?;
+    let Prepared { graph, mut checkpoint, mut description, capped } = prepared;
+    let (weight, inner_weight, quantizers) =
+        (options.distill_weight, options.inner_distill_weight, &description.quantizers);
+    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight, inner_weight, quantizers });
+    let (mut graph, heads) = add_loss(&graph, &options.loss, distillation.as_ref())?;
+    if teacher.is_some() {
+        // The two graphs then share one copy of its weights.
+        let is_weight = |(name, stored): &(&String, &Stored)| {
+            name.starts_with(PREFIX) && stored.tensor.dtype().is_float() && stored.tensor.len() > MOST_SETTINGS
+        };
+        checkpoint.extend(
+            graph.initializers.iter().filter(is_weight).map(|(name, stored)| (name.clone(), stored.tensor.clone())),
+        );
+    }
     if let ([head], true) = (heads.as_slice(), options.loss.on.is_empty() && model.graph.outputs.len() > 1) {
         description
             .notices
@@ -215,13 +257,18 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
     let (training, parameters) = differentiate(&forward, LOSS, &description.parameters, &description.data_inputs)?;
     ensure!(!parameters.is_empty(), "nothing would train: the loss depends on no weight that is not frozen");
 
-    let scales: HashSet<&str> = description.quantizers.iter().map(|quantizer| quantizer.scale.as_str()).collect();
     let limit = |name: &String| if capped.contains(name) { checkpoint[name].to_f32()[0] } else { f32::MAX };
+    let mut roles = HashMap::new();
+    for Quantizer { scale, zero_point, spec, .. } in
+        description.quantizers.iter().filter(|q| checkpoint.contains_key(&q.scale))
+    {
+        roles.extend([(scale, Role::Scale(limit(scale))), (zero_point, Role::ZeroPoint(spec.max - spec.min))]);
+    }
     let updated: Vec<Parameter> = (parameters.iter())
         .map(|name| Parameter {
             name,
             shape: checkpoint[name].shape(),
-            scale_limit: scales.contains(name.as_str()).then(|| limit(name)),
+            role: roles.get(name).copied().unwrap_or(Role::Weight),
         })
         .collect();
     let optimizer =
@@ -235,6 +282,25 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
         ..description
     };
     Ok(Artifacts { training, eval, optimizer, checkpoint, description })
+}
+
+/// Starts the masters from its weights, and returns it as a teacher if the loss needs one.
+fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<Teacher>> {
+    let (weight, inner) = (options.distill_weight, options.inner_distill_weight);
+    ensure!((0.0..=1.0).contains(&weight), "its weight in the loss is {weight}, but must be from 0 to 1");
+    ensure!(inner >= 0.0 && inner.is_finite(), "the weight of its activations is {inner}, but must be 0 or more");
+    let teaches = options.loss.kind == LossKind::Distill || weight > 0.0 || inner > 0.0;
+    let Some(model) = &options.float_model else {
+        ensure!(!teaches, "distillation needs it; name it with --float-model");
+        return Ok(None);
+    };
+    let float = deployed_graph(model)?;
+    let unmatched = start_from(&float, &prepared.description.quantizers, &mut prepared.checkpoint);
+    prepared.description.notices.extend(unmatched.first().map(|name| {
+        let count = unmatched.len();
+        format!("weights that match none in the float model start from their integers: {count}, such as '{name}'")
+    }));
+    teaches.then(|| Teacher::attach(&mut prepared.graph, &float)).transpose()
 }
 
 /// Adds the extra outputs and returns them. Outputs take the types that they really have, as ONNX's checker demands.

@@ -51,6 +51,24 @@ pub struct Header {
     pub samples_into_epoch: u64,
     pub seed: u64,
     pub properties: BTreeMap<String, Property>,
+    #[serde(skip_serializing_if = "History::is_empty")]
+    pub history: History,
+}
+
+/// How a run went, for its report.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// Steps, each with the mean training loss since the one before.
+    pub losses: Vec<(u64, f64)>,
+    /// Steps, each with the loss and any accuracy on the eval data.
+    pub scores: Vec<(u64, f64, Option<f64>)>,
+}
+
+impl History {
+    fn is_empty(&self) -> bool {
+        self.losses.is_empty() && self.scores.is_empty()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -141,7 +141,11 @@ impl Folder {
     }
 
     pub fn trained_checkpoint(&self) -> PathBuf {
-        self.path.join(TRAINED)
+        Self::trained_checkpoint_in(&self.path)
+    }
+
+    pub fn trained_checkpoint_in(folder: &Path) -> PathBuf {
+        folder.join(TRAINED)
     }
 
     /// The trained checkpoint if there is one, and else the initial one.

@@ -9,7 +9,7 @@ mod folder;
 use anyhow::Context;
 
 pub use atomic::{Staging, ensure_distinct, write_file, write_model};
-pub use checkpoint::{Checkpoint, Header, Property};
+pub use checkpoint::{Checkpoint, Header, History, Property};
 pub use folder::{Folder, GraphFile};
 
 /// The version of artifact folders and checkpoints. Every later release must open those of every earlier one.

@@ -53,6 +53,13 @@ impl Dataset {
         })
     }
 
+    /// At most so many samples for a graph with these inputs, in whole batches if it is tied to a batch size.
+    pub(crate) fn sample(&self, inputs: &[qat_graph::ValueInfo], most: usize) -> anyhow::Result<Self> {
+        let (count, unit) =
+            (self.arrays.select(inputs)?.count()?, qat_data::fixed_batch_size(inputs).unwrap_or(1).max(1));
+        Ok(Self { arrays: self.arrays.sample(count, (most.min(count) / unit).max(1) * unit) })
+    }
+
     /// How messages name the data.
     pub(crate) fn describe(&self) -> String {
         self.arrays.files().first().map_or("the data".into(), |path| path.display().to_string())

@@ -1,10 +1,11 @@
 //! Loss and accuracy over a dataset.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use qat_data::fixed_batch_size;
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_graph::{Tensor, ValueInfo};
+use qat_graph::{DType, Model, Tensor, ValueInfo};
 use qat_passes::loss::{Head, LossKind};
 use qat_runtime::{Buffer, Session};
 use qat_store::Folder;
@@ -12,7 +13,6 @@ use serde::Serialize;
 
 use crate::dataset::checked_batch_size;
 use crate::error::public;
-use crate::fixed_batch::fixed_batch_size;
 use crate::{CheckpointState, Dataset, Device, LossOptions, Module, Result, StepOutput};
 
 /// The settings of [`evaluate`].
@@ -23,11 +23,13 @@ pub struct EvalOptions {
     pub batch_size: usize,
     /// The loss for a model file; cross-entropy by default. An artifact folder has its own, and refuses another.
     pub loss: Option<LossOptions>,
+    /// For a model file and [`Loss::Distill`](crate::Loss::Distill), the float model to compare it with.
+    pub float_model: Option<PathBuf>,
 }
 
 impl Default for EvalOptions {
     fn default() -> Self {
-        Self { batch_size: 64, loss: None }
+        Self { batch_size: 64, loss: None, float_model: None }
     }
 }
 
@@ -42,6 +44,20 @@ pub struct Evaluation {
     pub accuracy: Option<f64>,
     /// How many samples the data has.
     pub samples: usize,
+    /// With distillation, the share of classes that are also the float model's answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<f64>,
+}
+
+impl Evaluation {
+    /// By the labels, or else by the float model.
+    pub(crate) fn share_right(&self) -> Option<f64> {
+        self.accuracy.or(self.agreement)
+    }
+
+    pub(crate) fn is_better_than(&self, other: &Self) -> bool {
+        (self.share_right(), -self.loss) > (other.share_right(), -other.loss)
+    }
 }
 
 /// Scores a model file, or an artifact folder with its trained checkpoint if it has one.
@@ -64,7 +80,7 @@ pub fn evaluate(path: impl AsRef<Path>, data: &Dataset, device: &Device, options
                     && loss.on.is_empty()
             };
             ensure!(
-                options.loss.as_ref().is_none_or(is_own),
+                options.loss.as_ref().is_none_or(is_own) && options.float_model.is_none(),
                 "{} has its loss built in; choose another with qat-gen",
                 path.display()
             );
@@ -72,14 +88,30 @@ pub fn evaluate(path: impl AsRef<Path>, data: &Dataset, device: &Device, options
             return Ok(Module::on_device(path, &state, device)?.evaluate(data, options.batch_size)?);
         }
         let loss = options.loss.clone().unwrap_or_default().to_pass_options();
-        let scoring = qat_passes::pipeline::scoring_graph(&qat_onnx::read(path)?, &loss);
-        let (graph, heads) = scoring.with_context(|| path.display().to_string())?;
-        let (inputs, outputs) = (graph.inputs.clone(), graph.outputs.clone());
-        let mut session = Session::new(graph, &device.runtime)?;
-        Scorer { loss: loss.kind, heads: &heads, inputs: &inputs }.score(data, options.batch_size, |tensors| {
-            let results = session.run(tensors.into_iter().map(Buffer::from).collect())?;
-            StepOutput::download(outputs.iter().map(|info| info.name.clone()).zip(results))
-        })
+        ensure!(
+            options.float_model.is_none() || loss.kind == LossKind::Distill,
+            "only the loss 'distill' reads the float model; add `--loss distill`"
+        );
+        let (model, float) = (qat_onnx::read(path)?, options.float_model.as_deref().map(qat_onnx::read).transpose()?);
+        score_model(&model, &loss, float.as_ref(), data, options.batch_size, device)
+            .with_context(|| path.display().to_string())
+    })
+}
+
+pub(crate) fn score_model(
+    model: &Model,
+    loss: &qat_passes::loss::LossOptions,
+    float: Option<&Model>,
+    data: &Dataset,
+    batch_size: usize,
+    device: &Device,
+) -> anyhow::Result<Evaluation> {
+    let (graph, heads) = qat_passes::pipeline::scoring_graph(model, loss, float)?;
+    let (inputs, outputs) = (graph.inputs.clone(), graph.outputs.clone());
+    let mut session = Session::new(graph, &device.runtime)?;
+    Scorer { loss: loss.kind, heads: &heads, inputs: &inputs }.score(data, batch_size, |tensors| {
+        let results = session.run(tensors.into_iter().map(Buffer::from).collect())?;
+        StepOutput::download(outputs.iter().map(|info| info.name.clone()).zip(results))
     })
 }
 
@@ -99,7 +131,14 @@ impl Scorer<'_> {
     ) -> anyhow::Result<Evaluation> {
         let samples = data.arrays.select(self.inputs)?;
         let rows: Vec<usize> = (0..samples.count()?).collect();
-        let (mut total, mut terms, mut answers) = (0.0, 0, Answers::default());
+        let (mut total, mut terms, mut answers, mut agreed) = (0.0, 0, Answers::default(), Answers::default());
+        // Distillation reads no labels, but they tell the accuracy if the data has them.
+        let labels = [ValueInfo { shape: None, ..ValueInfo::new("labels", DType::Int64, []) }];
+        let spare_labels = data
+            .arrays
+            .select(&labels)
+            .ok()
+            .filter(|labels| self.loss == LossKind::Distill && labels.count().ok() == Some(rows.len()));
         for rows in rows.chunks(fixed_batch_size(self.inputs).unwrap_or(checked_batch_size(batch_size)?)) {
             let place = || format!("{}, samples {} to {}", data.describe(), rows[0], rows[rows.len() - 1]);
             let tensors = samples.batch(rows);
@@ -111,16 +150,26 @@ impl Scorer<'_> {
                 result.loss
             );
             (total, terms) = (total + f64::from(result.loss) * result.loss_terms as f64, terms + result.loss_terms);
-            for head in self.heads {
-                let expected = self.inputs.iter().position(|input| input.name == head.expected);
-                if let Some((output, expected)) = result.outputs.get(&head.output).zip(expected) {
-                    answers.count(self.loss, head, &output.0, &tensors[expected]);
+            for (position, head) in self.heads.iter().enumerate() {
+                let Some(output) = result.outputs.get(&head.output) else { continue };
+                let given = self.inputs.iter().position(|input| Some(&input.name) == head.expected.as_ref());
+                let spare = || spare_labels.as_ref().filter(|_| position == 0)?.batch(rows).pop();
+                if let Some(expected) = given.map(|at| tensors[at].clone()).or_else(spare) {
+                    answers.count(self.loss, head, &output.0, &expected);
                 }
+                let float = head.float_output.as_ref().and_then(|name| head.classes(&result.outputs.get(name)?.0));
+                float
+                    .into_iter()
+                    .for_each(|classes| agreed.count(self.loss, head, &output.0, &Tensor::vector(&classes)));
             }
         }
         ensure!(terms > 0, "every label in {} is {IGNORED_LABEL}, so there is nothing to score", data.describe());
-        let accuracy = (answers.given > 0).then(|| answers.right as f64 / answers.given as f64);
-        Ok(Evaluation { loss: total / terms as f64, accuracy, samples: rows.len() })
+        Ok(Evaluation {
+            loss: total / terms as f64,
+            accuracy: answers.share(),
+            samples: rows.len(),
+            agreement: agreed.share(),
+        })
     }
 }
 
@@ -131,17 +180,21 @@ struct Answers {
 }
 
 impl Answers {
+    fn share(&self) -> Option<f64> {
+        (self.given > 0).then(|| self.right as f64 / self.given as f64)
+    }
+
     fn count(&mut self, loss: LossKind, head: &Head, output: &Tensor, expected: &Tensor) {
         let values = output.to_f32();
         let mut record =
             |is_right: bool| (self.right, self.given) = (self.right + usize::from(is_right), self.given + 1);
-        if let Some(axis) = head.class_axis.filter(|&axis| axis < output.shape().len()) {
-            let (classes, inner) = (output.shape()[axis], output.shape()[axis + 1..].iter().product::<usize>());
-            for (term, &label) in expected.to_i64().iter().enumerate().filter(|(_, label)| **label != IGNORED_LABEL) {
-                let score = |class: usize| values.get((term / inner * classes + class) * inner + term % inner);
-                let best = (1..classes).fold(0, |best, class| if score(class) > score(best) { class } else { best });
-                record(best as i64 == label);
-            }
+        if let Some(classes) = head.classes(output) {
+            let labels = expected.to_i64();
+            let pairs = classes
+                .iter()
+                .zip(labels.iter())
+                .filter(|(_, label)| **label != IGNORED_LABEL && classes.len() == labels.len());
+            pairs.for_each(|(class, label)| record(class == label));
         } else if loss == LossKind::BceWithLogits {
             let threshold = if head.logits_of.is_some() { 0.5 } else { 0.0 };
             values
@@ -158,7 +211,8 @@ mod tests {
 
     #[test]
     fn the_first_maximum_wins_and_ignored_labels_do_not_count() {
-        let head = Head { output: "y".into(), expected: "labels".into(), class_axis: Some(1), logits_of: None };
+        let head =
+            Head { output: "y".into(), expected: None, class_axis: Some(1), logits_of: None, float_output: None };
         // Two classes at three positions: a tie, a clear 1, and one that is ignored.
         let output = Tensor::from_f32(&[1, 2, 3], vec![5.0, 0.0, 9.0, 5.0, 1.0, 0.0]);
         for (labels, right) in [([0, 1, IGNORED_LABEL], 2), ([1, 1, IGNORED_LABEL], 1)] {

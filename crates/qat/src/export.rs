@@ -37,10 +37,15 @@ pub(crate) fn write_export(
     options: &ExportOptions,
 ) -> anyhow::Result<()> {
     Folder::ensure_not_own_file(folder.path(), out)?;
-    let mut model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
+    qat_store::write_model(out, &exported(folder, checkpoint, options)?)
+}
+
+pub(crate) fn exported(
+    folder: &Folder,
+    checkpoint: &Checkpoint,
+    options: &ExportOptions,
+) -> anyhow::Result<qat_graph::Model> {
+    let model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
         .with_context(|| format!("cannot export the artifacts in {}", folder.path().display()))?;
-    if options.fold_weights {
-        model = qat_passes::export::fold_weights(&model)?;
-    }
-    qat_store::write_model(out, &model)
+    if options.fold_weights { qat_passes::export::fold_weights(&model) } else { Ok(model) }
 }

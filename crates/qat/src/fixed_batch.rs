@@ -1,17 +1,11 @@
 //! Models that are tied to their batch size. One of batch 1 takes a larger batch sample by sample.
 
 use anyhow::{Result, ensure};
+use qat_data::fixed_batch_size;
 use qat_graph::operators::slice::joined;
 use qat_graph::{Tensor, ValueInfo};
 
 use crate::Batch;
-
-/// The size that the first axis of every input must have, if there is one.
-pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
-    let mut sizes = inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
-    let first = sizes.next()??;
-    sizes.all(|size| size == Some(first)).then_some(first)
-}
 
 fn sample_count(data: &[Tensor]) -> usize {
     data.first().and_then(|tensor| tensor.shape().first()).copied().unwrap_or(0)

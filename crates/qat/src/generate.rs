@@ -1,8 +1,9 @@
 //! From a model to an artifact folder.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use qat_graph::Model;
 use qat_passes::loss::LossKind;
 use qat_passes::optimizer::OptimizerOptions;
 use qat_passes::pipeline;
@@ -24,6 +25,8 @@ pub enum Loss {
     L1,
     /// Binary cross-entropy of logits against `target`.
     BceWithLogits,
+    /// The difference from the [float model](GenerateOptions::float_model)'s outputs. It needs no labels.
+    Distill,
 }
 
 /// What a loss reads, and how.
@@ -46,6 +49,7 @@ impl LossOptions {
             Loss::Mse => LossKind::Mse,
             Loss::L1 => LossKind::L1,
             Loss::BceWithLogits => LossKind::BceWithLogits,
+            Loss::Distill => LossKind::Distill,
         };
         qat_passes::loss::LossOptions { kind, class_axis: self.class_axis, on: self.on.clone() }
     }
@@ -63,6 +67,7 @@ pub enum OptimizerKind {
 }
 
 /// The settings of [`generate_artifacts`]. Each is also a flag of `qat-gen`.
+/// [`finetune`](crate::finetune) makes its own choice for each number that is `None`.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GenerateOptions {
@@ -78,6 +83,17 @@ pub struct GenerateOptions {
     pub max_grad_norm: Option<f32>,
     /// Trains the quantizers' scales too, by LSQ.
     pub learn_scales: bool,
+    /// Also trains the activations' zero points, by LSQ+, where the model shows that its engine takes any.
+    pub learn_zero_points: bool,
+    /// The learning rate of scales and zero points, as a multiple of the weights'. `None` is 1.
+    pub scale_lr_factor: Option<f32>,
+    /// The model that this one was quantized from. Weights that are stored as integers start from its values.
+    pub float_model: Option<PathBuf>,
+    /// The share of a label loss that goes to imitating the float model's output instead, from 0 to 1. `None` is 0.
+    pub distill_weight: Option<f32>,
+    /// Adds so many times the mean relative squared error of the quantized activations that the float model has under
+    /// the same names. `None` is 0.
+    pub inner_distill_weight: Option<f32>,
     /// Globs for the parameters to train, instead of all. One whose matches are all frozen is an exception to
     /// `freeze`. An exact name also adds a constant that would not train by default.
     pub train: Vec<String>,
@@ -107,11 +123,10 @@ pub fn generate_artifacts<'a>(
 ) -> Result<Summary> {
     let (source, folder) = (model.into(), folder.as_ref());
     public(|| {
-        let (model, files) = source.read()?;
+        let (model, mut files) = source.read()?;
+        let float = options.read_float_model(&mut files)?;
         files.iter().try_for_each(|file| Folder::ensure_not_own_file(folder, file))?;
-        let artifacts = pipeline::generate(&model, &options.to_pass_options()).with_context(|| source.describe())?;
-        let folder = Folder::create(folder, &model, &artifacts)?;
-        let mut summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
+        let (folder, mut summary) = create_artifacts(&model, float, folder, options, &source.describe())?;
         let trained = folder.trained_checkpoint();
         if Checkpoint::load(&trained).is_ok_and(|old| folder.check_owns(&old.header).is_err()) {
             let path = trained.display();
@@ -121,17 +136,49 @@ pub fn generate_artifacts<'a>(
     })
 }
 
+/// `name` is what errors call the model.
+pub(crate) fn create_artifacts(
+    model: &Model,
+    float: Option<Model>,
+    folder: &Path,
+    options: &GenerateOptions,
+    name: &str,
+) -> anyhow::Result<(Folder, Summary)> {
+    let artifacts = pipeline::generate(model, &options.to_pass_options(float)).with_context(|| name.to_owned())?;
+    let summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
+    Ok((Folder::create(folder, model, &artifacts)?, summary))
+}
+
 impl GenerateOptions {
-    fn to_pass_options(&self) -> pipeline::Options {
+    /// Adds the files that it consists of.
+    pub(crate) fn read_float_model(&self, files: &mut Vec<PathBuf>) -> anyhow::Result<Option<Model>> {
+        let Some(path) = &self.float_model else { return Ok(None) };
+        let (model, own_files) = qat_onnx::read_with_files(path)?;
+        files.extend(own_files);
+        Ok(Some(model))
+    }
+
+    fn to_pass_options(&self, float_model: Option<Model>) -> pipeline::Options {
         let kind = match self.optimizer {
             OptimizerKind::AdamW => qat_passes::optimizer::OptimizerKind::AdamW,
             OptimizerKind::Sgd => qat_passes::optimizer::OptimizerKind::Sgd,
         };
-        let Self { weight_decay, momentum, max_grad_norm, learn_scales, .. } = *self;
+        let Self { weight_decay, momentum, max_grad_norm, learn_scales, learn_zero_points, scale_lr_factor, .. } =
+            *self;
         pipeline::Options {
             loss: self.loss.to_pass_options(),
-            optimizer: OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm: max_grad_norm },
+            optimizer: OptimizerOptions {
+                kind,
+                weight_decay,
+                momentum,
+                max_gradient_norm: max_grad_norm,
+                scale_rate_factor: scale_lr_factor,
+            },
             learn_scales,
+            learn_zero_points,
+            float_model,
+            distill_weight: self.distill_weight.unwrap_or(0.0),
+            inner_distill_weight: self.inner_distill_weight.unwrap_or(0.0),
             train: self.train.clone(),
             freeze: self.freeze.clone(),
             extra_outputs: self.extra_outputs.clone(),

@@ -1,5 +1,7 @@
 //! Quantization-aware training for ONNX models, with no training code.
 //!
+//! [`finetune`] takes a float or a QDQ model and some data, and does the whole job. Its parts are public too.
+//! [`quantize`] makes a QDQ model of a float one.
 //! [`generate_artifacts`] turns a QDQ model into training, eval and optimizer graphs and a checkpoint. From there,
 //! a [`Trainer`] does the rest, or you write the loop:
 //!
@@ -42,7 +44,8 @@
 //! | `graph_output_names` in an export | None: the export is the source graph, with all its outputs |
 //!
 //! Each command of the `qat` binary is also a function here:
-//! [`evaluate`], [`export`], [`inspect`], [`benchmark`], [`profile`], [`devices`], [`selftest`] and [`Model::run`].
+//! [`evaluate`], [`export`], [`inspect`], [`check_target`], [`report`],
+//! [`benchmark`], [`profile`], [`devices`], [`selftest`] and [`Model::run`].
 
 #![warn(missing_docs)]
 
@@ -53,9 +56,12 @@ mod discovery;
 mod error;
 mod evaluate;
 mod export;
+mod finetune;
 mod fixed_batch;
 mod generate;
 mod model;
+mod quantize;
+mod report;
 mod selftest;
 mod summary;
 mod survey;
@@ -68,8 +74,12 @@ pub use discovery::{DeviceInfo, devices};
 pub use error::{Error, Result};
 pub use evaluate::{EvalOptions, Evaluation, evaluate};
 pub use export::{ExportOptions, export};
+pub use finetune::{FinetuneOptions, Finetuned, Scored, finetune};
 pub use generate::{GenerateOptions, Loss, LossOptions, OptimizerKind, generate_artifacts};
 pub use model::{Model, ModelSource};
+pub use qat_quantize::{Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict};
+pub use quantize::{Quantized, check_target, quantize};
+pub use report::report;
 pub use selftest::{SelfTest, SelfTestCheck, selftest};
 pub use summary::{QuantizerSummary, Summary, TensorSummary, inspect};
 pub use training::{

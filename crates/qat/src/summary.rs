@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 use indexmap::IndexMap;
 use qat_graph::{Graph, Tensor, ValueInfo};
+use qat_passes::float_model::PREFIX;
 use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind};
 use qat_passes::normalize::Unsupported;
 use qat_passes::optimizer::OptimizerKind;
@@ -142,7 +143,10 @@ impl Summary {
         let trained: HashSet<&String> = description.parameters.iter().collect();
         let tensors = |is_scale: bool, trains: bool| {
             let chosen = checkpoint.iter().filter(|(name, _)| {
-                scales.contains(name) == is_scale && trained.contains(name) == trains && !zero_points.contains(name)
+                !name.starts_with(PREFIX)
+                    && scales.contains(name) == is_scale
+                    && trained.contains(name) == trains
+                    && !zero_points.contains(name)
             });
             chosen.map(|(name, tensor)| declared(&ValueInfo::fixed(name, tensor.dtype(), tensor.shape()))).collect()
         };
@@ -177,12 +181,15 @@ impl Summary {
 
     pub(crate) fn of_artifacts(eval: &Graph, checkpoint: &IndexMap<String, Tensor>, description: &Description) -> Self {
         let mut summary = Self::new(eval, checkpoint, description);
-        summary.outputs.retain(|output| ![LOSS, LOSS_TERMS].contains(&output.name.as_str()));
+        summary
+            .outputs
+            .retain(|output| ![LOSS, LOSS_TERMS].contains(&output.name.as_str()) && !output.name.starts_with(PREFIX));
         summary.loss = Some(match description.loss {
             LossKind::CrossEntropy => "cross-entropy".into(),
             LossKind::Mse => "mse".into(),
             LossKind::L1 => "l1".into(),
             LossKind::BceWithLogits => "bce-with-logits".into(),
+            LossKind::Distill => "distill".into(),
             LossKind::Own => "the model's own".into(),
         });
         summary.optimizer = Some(if description.optimizer == OptimizerKind::Sgd { "sgd" } else { "adamw" }.into());

@@ -23,7 +23,8 @@ const DECAY: usize = 6;
 const IS_SCALE: usize = 7;
 const LEAST: usize = 8;
 const MOST: usize = 9;
-const ROW: usize = 10;
+const RATE_FACTOR: usize = 10;
+const ROW: usize = 11;
 
 /// Where one parameter's tensors lie, each in the buffer of its sort.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,12 +49,13 @@ impl Gpu {
         let mut table: Vec<u32> = Vec::new();
         for span in spans {
             let parameter = parameters.get(span.parameter);
-            let (decay, range) = parameter.map_or((0.0, None), |p| (p.weight_decay, p.scale_range));
+            let (decay, factor, range) =
+                parameter.map_or((0.0, 1.0, None), |p| (p.weight_decay, p.rate_factor, p.scale_range));
             let (least, most) = range.unwrap_or_default();
             for first in (0..span.length).step_by(PIECE) {
                 table.extend(span.starts.map(|start| (start + first) as u32));
                 table.extend([PIECE.min(span.length - first) as u32, span.parameter as u32, decay.to_bits()]);
-                table.extend([range.is_some().into(), least.to_bits(), most.to_bits()]);
+                table.extend([range.is_some().into(), least.to_bits(), most.to_bits(), factor.to_bits()]);
             }
         }
         Pieces { table: self.client.create_from_slice(bytemuck::cast_slice(&table)), count: table.len() / ROW }
@@ -165,7 +167,8 @@ fn apply(
         terminate!();
     }
     let row = CUBE_POS * ROW;
-    let (rate, factor, step) = (rule.rate[0], rule.factor[0], f32::cast_from(rule.step[0]));
+    let rate = rule.rate[0] * f32::reinterpret(table[row + RATE_FACTOR]);
+    let (factor, step) = (rule.factor[0], f32::cast_from(rule.step[0]));
     let (decay, is_scale) = (f32::reinterpret(table[row + DECAY]), table[row + IS_SCALE] != 0);
     let (correction1, correction2) = (one_less_exp(step * rule.log_beta1), one_less_exp(step * rule.log_beta2));
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use crate::flags::{TARGETS, one_of};
 use crate::{Outcome, output, report};
 
 /// Write the source model with its trained numbers
@@ -38,11 +39,14 @@ impl Export {
 
 /// Show the quantizers and parameters of a model or an artifact folder
 #[derive(Args)]
-#[command(after_help = "Examples:\n  qat inspect model.onnx\n  qat inspect artifacts/ --json")]
+#[command(after_help = "Examples:\n  qat inspect model.onnx --target tensorrt\n  qat inspect artifacts/ --json")]
 pub struct Inspect {
     /// An ONNX model, or a folder that qat-gen wrote
     #[arg(value_name = "MODEL|DIR")]
     path: PathBuf,
+    /// Also list what this engine would refuse or leave unfused
+    #[arg(long, value_parser = one_of(&TARGETS))]
+    target: Option<qat::Target>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -50,8 +54,26 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self) -> Outcome {
-        let summary = qat::inspect(&self.path)?;
-        summary.notices.iter().for_each(output::notice);
-        output::result(if self.json { serde_json::to_string(&summary)? } else { report::details(&summary) })
+        let summary = qat::inspect(&self.path);
+        let Some(target) = self.target else {
+            let summary = summary?;
+            summary.notices.iter().for_each(output::notice);
+            return output::result(if self.json {
+                serde_json::to_string(&summary)?
+            } else {
+                report::details(&summary)
+            });
+        };
+        // What stops a model from training is often the very thing that the engine refuses.
+        let findings = qat::check_target(&self.path, target)?;
+        let summary = summary.inspect_err(|error| output::notice(format_args!("it cannot train: {error}"))).ok();
+        summary.iter().flat_map(|summary| &summary.notices).for_each(output::notice);
+        if self.json {
+            let mut json = serde_json::to_value(summary.unwrap_or_default())?;
+            (json["target"], json["findings"]) = (target.to_string().into(), serde_json::to_value(findings)?);
+            return output::result(json);
+        }
+        let sections = summary.iter().map(report::details).chain([report::findings(target, &findings)]);
+        output::result(sections.collect::<Vec<_>>().join("\n\n"))
     }
 }

@@ -1,4 +1,4 @@
-//! The commands that compute without training: `eval`, `run` and `bench`.
+//! The commands that compute without training: `eval`, `run`, `report` and `bench`.
 
 use std::path::PathBuf;
 
@@ -28,6 +28,9 @@ pub struct Eval {
     json: bool,
     #[command(flatten, next_help_heading = "For a model")]
     loss: LossFlags,
+    /// The float model, for --loss distill
+    #[arg(long, value_name = "FLOAT")]
+    float_model: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -35,7 +38,8 @@ pub struct Eval {
 impl Eval {
     pub fn run(self) -> Outcome {
         let mut options = EvalOptions::default();
-        (options.batch_size, options.loss) = (self.batch_size, self.loss.options());
+        (options.batch_size, options.loss, options.float_model) =
+            (self.batch_size, self.loss.options(), self.float_model);
         let scores = qat::evaluate(&self.path, &Dataset::open(&self.data)?, &self.device.open()?, &options)?;
         output::result(if self.json { serde_json::to_string(&scores)? } else { report::scores(&scores) })
     }
@@ -66,6 +70,31 @@ impl Run {
         let outputs = model.run_to_npz(&Dataset::open(&self.data)?, self.batch_size, &self.out)?;
         let shapes: Vec<String> = outputs.iter().map(|(name, tensor)| format!("{name} {:?}", tensor.shape())).collect();
         output::result(format_args!("Wrote {}: {}", self.out.display(), shapes.join(", ")))
+    }
+}
+
+/// Write an HTML report: the curves of a run, each layer's error, and the layers that cost most
+#[derive(Args)]
+#[command(after_help = "Example:\n  qat report artifacts/ --data test.npz --out report.html")]
+pub struct Report {
+    /// The folder that qat-gen wrote, or that `qat finetune --artifacts` kept
+    #[arg(value_name = "DIR")]
+    artifacts: PathBuf,
+    /// An .npz or IDX file, of which 64 samples are measured. It needs no labels
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// The file to write [default: DIR/report.html]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Report {
+    pub fn run(self) -> Outcome {
+        let out = self.out.unwrap_or_else(|| self.artifacts.join("report.html"));
+        qat::report(&self.artifacts, &Dataset::open(&self.data)?, &out, &self.device.open()?)?;
+        output::result(format_args!("Wrote {}", out.display()))
     }
 }
 

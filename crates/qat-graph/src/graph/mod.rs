@@ -5,7 +5,7 @@ mod links;
 mod node;
 mod order;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use indexmap::IndexMap;
@@ -184,12 +184,31 @@ impl Graph {
         read.filter(|name| !defined.contains(name)).collect()
     }
 
+    /// How often each value is read: by nodes, by their subgraphs, and as an output.
+    pub fn read_counts(&self) -> HashMap<&str, usize> {
+        let mut counts = HashMap::new();
+        self.nodes
+            .iter()
+            .flat_map(Node::reads)
+            .chain(self.output_names())
+            .for_each(|name| *counts.entry(name).or_default() += 1);
+        counts
+    }
+
+    /// After a rewrite of `source`, drops what it declared of values and constants that are gone.
+    pub fn drop_stale_declarations(&mut self, source: &Self) {
+        let initializers = &self.initializers;
+        self.inputs.retain(|info| source.constant(&info.name).is_none() || initializers.contains_key(&info.name));
+        let defined: HashSet<String> = self.defined_names().map(str::to_owned).collect();
+        self.value_infos.retain(|info| defined.contains(&info.name));
+    }
+
     /// Gives a value another name wherever it appears.
     pub fn rename(&mut self, old: &str, new: &str) {
         self.rename_values(&|name| (name == old).then(|| new.to_owned()));
     }
 
-    fn rename_values(&mut self, new_name: &impl Fn(&str) -> Option<String>) {
+    pub fn rename_values(&mut self, new_name: &impl Fn(&str) -> Option<String>) {
         let renamed = |name: String| new_name(&name).unwrap_or(name);
         for info in self.inputs.iter_mut().chain(&mut self.outputs).chain(&mut self.value_infos) {
             info.name = renamed(std::mem::take(&mut info.name));

@@ -16,11 +16,11 @@ pub const PARAMETER: usize = 4;
 pub const OPERATORS: &[Operator] = &[
     Operator::new("qat.AdamW", 7..=7, infer_update)
         .outputs(3)
-        .attributes(&[Float("beta1"), Float("beta2"), Float("epsilon"), Float("weight_decay")])
+        .attributes(&[Float("beta1"), Float("beta2"), Float("epsilon"), Float("weight_decay"), Float("rate_factor")])
         .body(adamw_body),
     Operator::new("qat.SGD", 5..=6, infer_update)
         .outputs(2)
-        .attributes(&[Float("momentum"), Float("weight_decay")])
+        .attributes(&[Float("momentum"), Float("weight_decay"), Float("rate_factor")])
         .body(sgd_body),
 ];
 
@@ -32,6 +32,8 @@ pub struct Hyperparameters {
     pub epsilon: f32,
     pub momentum: f32,
     pub weight_decay: f32,
+    /// Of the learning rate, for this parameter.
+    pub rate_factor: f32,
 }
 
 impl Hyperparameters {
@@ -43,6 +45,7 @@ impl Hyperparameters {
             epsilon: value("epsilon", 1e-8),
             momentum: value("momentum", 0.0),
             weight_decay: value("weight_decay", 0.0),
+            rate_factor: value("rate_factor", 1.0),
         }
     }
 }
@@ -56,7 +59,8 @@ fn infer_update(site: &Site) -> Result<Vec<Fact>> {
 
 fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [rate, step, factor, gradient, weight, mean, square] = [0, 1, 2, 3, 4, 5, 6].map(|i| node.inputs[i].as_str());
-    let Hyperparameters { beta1, beta2, epsilon, weight_decay, .. } = Hyperparameters::of(node);
+    let Hyperparameters { beta1, beta2, epsilon, weight_decay, rate_factor, .. } = Hyperparameters::of(node);
+    let rate = &b.scaled(rate, rate_factor);
     let (gradient, one) = (b.mul(gradient, factor), b.float(1.0));
     let average = |old: &str, new: &str, beta: f32| b.add(&b.scaled(old, beta), &b.scaled(new, 1.0 - beta));
     let (mean, square) = (average(mean, &gradient, beta1), average(square, &b.mul(&gradient, &gradient), beta2));
@@ -69,7 +73,8 @@ fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
 
 fn sgd_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [rate, factor, gradient, weight] = [0, 2, 3, 4].map(|index| node.inputs[index].as_str());
-    let Hyperparameters { momentum, weight_decay, .. } = Hyperparameters::of(node);
+    let Hyperparameters { momentum, weight_decay, rate_factor, .. } = Hyperparameters::of(node);
+    let rate = &b.scaled(rate, rate_factor);
     let mut direction = b.mul(gradient, factor);
     if weight_decay != 0.0 {
         direction = b.add(&direction, &b.scaled(weight, weight_decay));

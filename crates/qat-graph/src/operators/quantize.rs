@@ -24,7 +24,7 @@ pub const OPERATORS: &[Operator] = &[
     Operator::new("qat.FakeQuant", 3..=3, |site| Ok(vec![check_fake_quant(site, 0)?.like()]))
         .attributes(ATTRIBUTES)
         .settings(&[1, 2])
-        .gradient_of(&[0, 1], fake_quant_gradient)
+        .gradient(fake_quant_gradient)
         .body(|node, b| {
             let levels = Levels::write(node, b, 0)?;
             Ok(vec![b.mul(&levels.centred, &levels.scale)])
@@ -77,7 +77,7 @@ fn check_fake_quant<'a>(site: &Site<'a>, first: usize) -> Result<&'a Fact> {
     Ok(x)
 }
 
-/// The straight-through estimator for x, and LSQ's estimator for the scale.
+/// The straight-through estimator for x, LSQ's estimator for the scale, and that of LSQ+ for a zero point.
 fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
     let (dy, outputs) = (g.dy(), 1 + usize::from(g.needed[1]));
     let mut gradients = g.multi("qat.FakeQuantGrad", &[&dy, g.x(0), g.x(1), g.x(2)], &g.site.node.attributes, outputs);
@@ -93,7 +93,14 @@ fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
             g.samples.as_ref().map_or(per_scale.clone(), |samples| g.div(&per_scale, samples))
         }
     };
-    Ok(g.div(&gradients[1], &g.op("Sqrt", &[&g.scaled(&elements, spec.max.max(1.0))])))
+    let gradient = match input {
+        1 => gradients.remove(1),
+        _ => {
+            ensure!(spec.axis.is_none(), "only a zero point for the whole tensor has a gradient");
+            g.reshape(&g.mul(&g.sum_all(&g.sub(&gradients[0], &dy)), g.x(1)), &g.shape(g.x(2)))
+        }
+    };
+    Ok(g.div(&gradient, &g.op("Sqrt", &[&g.scaled(&elements, spec.max.max(1.0))])))
 }
 
 /// How many elements each block holds, shaped to broadcast over the scale. The last block may be short.

@@ -43,10 +43,7 @@ pub fn fold_weights(source: &Model) -> Result<Model> {
     graph.nodes.retain(|node| !node.output(0).is_some_and(|name| folded.contains(name)));
     graph.sort()?;
     graph.prune();
-    let initializers = &graph.initializers;
-    graph.inputs.retain(|info| source.graph.constant(&info.name).is_none() || initializers.contains_key(&info.name));
-    let defined: HashSet<String> = graph.defined_names().map(str::to_owned).collect();
-    graph.value_infos.retain(|info| defined.contains(&info.name));
+    graph.drop_stale_declarations(&source.graph);
     Ok(model)
 }
 

@@ -5,7 +5,7 @@ mod fold;
 mod index;
 mod sources;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail};
 use indexmap::IndexMap;
@@ -39,6 +39,14 @@ pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<S
         if let Some(value) = exporter.values.get(scale) {
             exporter.sources.write(copy, value);
         }
+    }
+    let first_with: HashMap<_, _> = description.quantizers.iter().rev().map(|q| (&q.scale, q)).collect();
+    for (free, quantizer) in
+        description.ties.zero_points.iter().filter_map(|free| Some((free, first_with.get(&free.scale)?)))
+    {
+        let (value, QuantSpec { min, max, .. }) = (exporter.value(&quantizer.zero_point)?.to_f32(), quantizer.spec);
+        let level = Tensor::scalar(value.first().map_or(0.0, |z| z.round_ties_even().clamp(min, max)));
+        free.copies.iter().for_each(|copy| exporter.sources.write(copy, &level));
     }
     let mut written = HashSet::new();
     for quantizer in description.quantizers.iter().filter(|quantizer| quantizer.origin == Origin::IntegerWeight) {

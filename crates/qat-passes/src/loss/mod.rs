@@ -1,17 +1,19 @@
 //! Adds a loss: the input `labels` or `target`, and the outputs `loss` and `loss_terms`.
 
 mod class_axis;
+mod distill;
 mod squeeze;
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexSet;
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::operators::{self, Role};
-use qat_graph::{Builder, DType, Extent, Facts, Graph, Links, Node, ValueInfo};
+use qat_graph::{Builder, DType, Extent, Facts, Graph, Links, Node, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::normalize::probe;
 use crate::rewrite::free_names;
+pub use distill::Distillation;
 
 pub const LOSS: &str = "loss";
 pub const LOSS_TERMS: &str = "loss_terms";
@@ -25,6 +27,8 @@ pub enum LossKind {
     Mse,
     L1,
     BceWithLogits,
+    /// Against the float model alone.
+    Distill,
     /// The model computes it.
     Own,
 }
@@ -41,20 +45,45 @@ pub struct LossOptions {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Head {
     pub output: String,
-    /// The input that holds its labels or targets.
-    pub expected: String,
+    /// The input that holds its labels or targets, unless it only imitates the float model.
+    pub expected: Option<String>,
     /// For cross-entropy.
     pub class_axis: Option<usize>,
     /// `Softmax` or `Sigmoid`, if the output comes from one and the loss reads its input instead.
     pub logits_of: Option<String>,
+    /// The output of the eval graph that holds the float model's value for it.
+    #[serde(default)]
+    pub float_output: Option<String>,
+}
+
+impl Head {
+    /// The class that the output gives for each term. The first of equal maxima wins.
+    pub fn classes(&self, output: &Tensor) -> Option<Vec<i64>> {
+        let (axis, values) = (self.class_axis.filter(|&axis| axis < output.shape().len())?, output.to_f32());
+        let (classes, inner) = (output.shape()[axis], output.shape()[axis + 1..].iter().product::<usize>());
+        let best = |term: usize| {
+            let score = |class: usize| values[(term / inner * classes + class) * inner + term % inner];
+            (1..classes).fold(0, |best, class| if score(class) > score(best) { class } else { best }) as i64
+        };
+        Some((0..values.len() / classes.max(1)).map(best).collect())
+    }
 }
 
 /// Every value that the loss reads becomes an output, so that it can be scored. There are no heads if the model
 /// computes its own loss.
-pub fn add_loss(source: &Graph, options: &LossOptions) -> Result<(Graph, Vec<Head>)> {
+pub fn add_loss(
+    source: &Graph,
+    options: &LossOptions,
+    distillation: Option<&Distillation>,
+) -> Result<(Graph, Vec<Head>)> {
     let (mut graph, facts) = (squeeze::with_fixed_axes(source)?, Facts::of(source)?);
-    let read: IndexSet<&String> =
-        if options.on.is_empty() { [&source.outputs[0].name].into() } else { options.on.iter().collect() };
+    let (all, is_unlabelled) = (source.outputs.iter().map(|info| &info.name), options.kind == LossKind::Distill);
+    let read: IndexSet<&String> = match options.on[..] {
+        [] if is_unlabelled => all.filter(|name| facts[name].dtype.is_float()).collect(),
+        [] => all.take(1).collect(),
+        _ => options.on.iter().collect(),
+    };
+    ensure!(!read.is_empty(), "the model has no float output to compare with the float model's");
     for &name in read.iter().filter(|name| !source.output_names().contains(&name.as_str())) {
         let outputs = source.output_names();
         let fact = facts
@@ -68,24 +97,39 @@ pub fn add_loss(source: &Graph, options: &LossOptions) -> Result<(Graph, Vec<Hea
     }
 
     let noun = if options.kind == LossKind::CrossEntropy { "labels" } else { "target" };
-    let expected: Vec<String> =
-        read.iter().map(|name| if read.len() == 1 { noun.into() } else { format!("{name}_{noun}") }).collect();
+    let expected = read.iter().map(|name| if read.len() == 1 { noun.into() } else { format!("{name}_{noun}") });
+    let expected: Vec<String> = expected.filter(|_| !is_unlabelled).collect();
     free_names(&mut graph, &[&[LOSS.into(), LOSS_TERMS.into()], &expected[..]].concat())?;
     let (facts, links, b) = (Facts::of(&graph)?, Links::new(&graph), Builder::beside(&graph));
     b.enter(LOSS);
-    let writer = Writer { facts: &facts, links: &links, options, b: &b };
-    let written: Vec<Written> =
-        read.iter().zip(&expected).map(|(name, expected)| writer.head(name, expected)).collect::<Result<_>>()?;
-    let total = |part: &dyn Fn(&Written) -> String| {
-        written[1..].iter().fold(part(&written[0]), |sum, head| b.add(&sum, &part(head)))
+    let writer =
+        Writer { facts: &facts, links: &links, options, b: &b, distillation, own_outputs: source.outputs.len() };
+    let sum = |parts: Vec<String>| parts.into_iter().reduce(|sum, part| b.add(&sum, &part)).unwrap_or_default();
+    let (heads, inputs, loss, count): (Vec<Head>, Vec<ValueInfo>, _, _) = if is_unlabelled {
+        let teacher =
+            distillation.context("the loss 'distill' needs the float model; name it with --float-model")?.teacher;
+        let (heads, means) = read.iter().map(|name| writer.imitation(teacher, name)).collect::<Result<_>>()?;
+        (heads, Vec::new(), sum(means), sample_count(&graph, &b))
+    } else {
+        let written: Vec<Written> =
+            read.iter().zip(&expected).map(|(name, expected)| writer.head(name, expected)).collect::<Result<_>>()?;
+        let count = sum(written.iter().map(|head| head.count.clone()).collect());
+        let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
+        let loss = b.div(&sum(written.iter().map(|head| b.sum_all(&head.terms)).collect()), &divisor);
+        let (heads, inputs) = written.into_iter().map(|written| (written.head, written.input)).unzip();
+        (heads, inputs, loss, count)
     };
-    let count = total(&|head| head.count.clone());
-    let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
-    let loss = b.div(&total(&|head| b.sum_all(&head.terms)), &divisor);
-
-    let (inputs, heads): (Vec<_>, _) = written.into_iter().map(|written| (written.input, written.head)).unzip();
+    let loss =
+        sum([loss].into_iter().chain(distillation.and_then(|settings| settings.inner_loss(&b, &facts))).collect());
+    let float_outputs: IndexSet<&String> = heads.iter().flat_map(|head| &head.float_output).collect();
+    graph.outputs.extend(float_outputs.into_iter().map(|name| facts[name].to_info(name)));
     graph.inputs.extend(inputs);
     Ok((with_loss_outputs(graph, &b, &loss, &count), heads))
+}
+
+fn sample_count(graph: &Graph, b: &Builder) -> String {
+    let batched = graph.inputs.iter().find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty()));
+    batched.map_or_else(|| b.int(1), |info| b.gather(&b.shape(&info.name), &b.int(0), 0))
 }
 
 /// Each sample counts as one term.
@@ -97,8 +141,7 @@ fn add_own_loss(mut graph: Graph, name: &str) -> Result<Graph> {
     free_names(&mut graph, &[LOSS.into(), LOSS_TERMS.into()])?;
     let b = Builder::beside(&graph);
     b.enter(LOSS);
-    let batched = graph.inputs.iter().find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty()));
-    let count = batched.map_or_else(|| b.int(1), |info| b.gather(&b.shape(&info.name), &b.int(0), 0));
+    let count = sample_count(&graph, &b);
     Ok(with_loss_outputs(graph, &b, &b.reshape(&b.cast(&own, DType::Float32), &b.ints(&[])), &count))
 }
 
@@ -110,11 +153,18 @@ fn with_loss_outputs(mut graph: Graph, b: &Builder, loss: &str, count: &str) -> 
     graph
 }
 
+fn counted(b: &Builder, labels: &str) -> String {
+    b.op("Not", &[&b.op("Equal", &[labels, &b.int(IGNORED_LABEL)])])
+}
+
 struct Writer<'a> {
     facts: &'a Facts,
     links: &'a Links<'a>,
     options: &'a LossOptions,
     b: &'a Builder,
+    distillation: Option<&'a Distillation<'a>>,
+    /// How many of the graph's outputs are the model's own.
+    own_outputs: usize,
 }
 
 struct Written {
@@ -126,20 +176,43 @@ struct Written {
 }
 
 impl<'a> Writer<'a> {
+    /// What a loss of this kind reads for an output.
+    fn loss_input(&self, output: &'a str, kind: LossKind) -> String {
+        let is_classifier = matches!(kind, LossKind::CrossEntropy | LossKind::BceWithLogits);
+        // A float16 output is cast from float32, and the loss takes it from before that.
+        let is_rounding = |node: &Node| node.is("Cast") && self.facts[&node.outputs[0]].dtype != DType::Float32;
+        let logits = self.logits(output).filter(|_| is_classifier);
+        logits.map_or_else(|| self.links.trace_back(output, is_rounding).0.into(), |(logits, _)| logits)
+    }
+
+    /// With any share of distillation in its terms.
     fn head(&self, output: &'a str, expected: &str) -> Result<Written> {
+        let (mut written, kind, b) = (self.labelled_head(output, expected)?, self.options.kind, self.b);
+        let Some(&Distillation { teacher, weight, .. }) = self.distillation.filter(|settings| settings.weight > 0.0)
+        else {
+            return Ok(written);
+        };
+        let float = self.counterpart(teacher, output)?;
+        let mut terms =
+            distill::terms(b, kind, [output, float].map(|name| self.loss_input(name, kind)), written.head.class_axis);
+        if kind == LossKind::CrossEntropy {
+            terms = b.only_where(&counted(b, expected), &terms);
+        }
+        written.terms = b.add(&b.scaled(&written.terms, 1.0 - weight), &b.scaled(&terms, weight));
+        written.head.float_output = Some(float.into());
+        Ok(written)
+    }
+
+    fn labelled_head(&self, output: &'a str, expected: &str) -> Result<Written> {
         let (fact, kind, b) = (&self.facts[output], self.options.kind, self.b);
         ensure!(fact.dtype.is_float(), "the loss reads the output '{output}', which is {} and not float", fact.dtype);
         let is_classifier = matches!(kind, LossKind::CrossEntropy | LossKind::BceWithLogits);
         let logits = self.logits(output).filter(|_| is_classifier);
-        // A float16 output is cast from float32, and the loss takes it from before that.
-        let unrounded = self
-            .links
-            .trace_back(output, |node| node.is("Cast") && self.facts[&node.outputs[0]].dtype != DType::Float32)
-            .0;
-        let y = logits.as_ref().map_or(unrounded, |(logits, _)| logits);
+        let y = &self.loss_input(output, kind);
         let mut head = Head {
             output: output.into(),
-            expected: expected.into(),
+            expected: Some(expected.into()),
+            float_output: None,
             class_axis: None,
             logits_of: logits.as_ref().map(|(_, activation)| activation.op_type.clone()),
         };
@@ -159,9 +232,8 @@ impl<'a> Writer<'a> {
             let axis = self.class_axis(output)?;
             head.class_axis = Some(axis);
             shape.remove(axis);
-            let counted = b.op("Not", &[&b.op("Equal", &[expected, &b.int(IGNORED_LABEL)])]);
             let terms = b.op_with("qat.CrossEntropy", &[y, expected], &[("axis", axis.into())]);
-            let count = b.sum_all(&b.cast(&counted, DType::Int64));
+            let count = b.sum_all(&b.cast(&counted(b, expected), DType::Int64));
             return Ok(Written { head, input: ValueInfo::new(expected, DType::Int64, shape), terms, count });
         }
 
@@ -252,7 +324,7 @@ mod tests {
         let nodes = ["h = MatMul x w", "sizes = Shape h", "same = Max sizes sizes", "y = Reshape h same"];
         let mut source = graph(&[7, 4], &[("w", weights(&[4, 3]))], nodes.map(node));
         source.inputs[0].shape = Some(vec![Extent::Fixed(1), Extent::Unknown, Extent::Fixed(4)]);
-        let (graph, heads) = add_loss(&source, &LossOptions::default()).unwrap();
+        let (graph, heads) = add_loss(&source, &LossOptions::default(), None).unwrap();
         assert_eq!((graph.inputs[1].show_shape(), heads[0].class_axis), ("[1, ?]".into(), Some(2)));
     }
 

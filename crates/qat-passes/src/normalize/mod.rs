@@ -13,7 +13,7 @@ mod support;
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{Graph, Model, Node, Opaque};
 
 use crate::rewrite::{with_nodes, with_subgraphs};
@@ -67,6 +67,39 @@ pub fn normalize(model: &Model) -> Result<Normalized> {
         graph,
         hoisted,
     })
+}
+
+/// The user's model without functions, sorted, and at this opset if it had a lower one. All else stays as it was.
+pub fn flattened(source: &Model, least_opset: i64) -> Result<Model> {
+    let (mut model, version) = (source.clone(), source.opset().context("the model imports no standard operators")?);
+    model.graph = functions::inline(source)?;
+    for import in source.functions.iter().flat_map(|function| &function.opsets) {
+        model.opsets.extend(model.opsets.iter().all(|(domain, _)| *domain != import.0).then(|| import.clone()));
+    }
+    let called: HashSet<String> =
+        model.graph.with_nested().iter().flat_map(|graph| &graph.nodes).map(Node::kind).collect();
+    let is_called = |function: &qat_graph::Function| called.contains(&format!("{}.{}", function.domain, function.name));
+    if !model.functions.iter().any(is_called) {
+        model.functions.clear();
+    }
+    if version < least_opset {
+        let is_grouped = |node: &&Node| node.is("GroupNormalization") && least_opset >= 21;
+        if let Some(node) = model.graph.nodes.iter().find(is_grouped) {
+            bail!("{} means something else at opset {least_opset}; export the model at that opset", node.describe());
+        }
+        let raise =
+            |graph: &Graph| Ok(Graph { nodes: opset::raise_to(graph, version, least_opset)?.nodes, ..graph.clone() });
+        model.graph = with_subgraphs(&model.graph, &raise)?;
+        let standard = model.opsets.iter_mut().filter(|(domain, _)| domain.is_empty() || domain == "ai.onnx");
+        standard.for_each(|(_, version)| *version = least_opset);
+        model.ir_version = model.ir_version.max(match least_opset {
+            21.. => 10,
+            19.. => 9,
+            _ => 7,
+        });
+    }
+    model.graph.sort()?;
+    Ok(model)
 }
 
 /// Drops what does not affect results, and the other spellings of standard operators.

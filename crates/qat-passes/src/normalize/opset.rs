@@ -8,6 +8,11 @@ use qat_graph::{AttributeValue, Builder, Graph, Node};
 use crate::rewrite::rewrite_nodes;
 
 pub fn raise(graph: &Graph, version: i64) -> Result<Graph> {
+    raise_to(graph, version, qat_graph::OPSET)
+}
+
+/// The target is at least 13.
+pub fn raise_to(graph: &Graph, version: i64, target: i64) -> Result<Graph> {
     rewrite_nodes(graph, |node, b| {
         let mut node = node.clone();
         match node.kind().as_str() {
@@ -17,14 +22,20 @@ pub fn raise(graph: &Graph, version: i64) -> Result<Graph> {
             "Scatter" => node.op_type = "ScatterElements".into(),
             "Dropout" if version < 12 => attributes_to_inputs(&mut node, b, &["ratio"]),
             "Squeeze" | "Unsqueeze" | "ReduceSum" if version < 13 => attributes_to_inputs(&mut node, b, &["axes"]),
-            "Split" if version < 18 => {
+            "Split" if version < 13 && target < 18 => attributes_to_inputs(&mut node, b, &["split"]),
+            "Split" if version < 18 && target >= 18 => {
                 attributes_to_inputs(&mut node, b, &["split"]);
                 if node.input(1).is_none() {
                     node = node.clone().with("num_outputs", node.outputs.len());
                 }
             }
-            kind if kind.starts_with("Reduce") && version < 18 => attributes_to_inputs(&mut node, b, &["axes"]),
-            "Softmax" | "LogSoftmax" if version < 13 => node = softmax_over_flattened(node, b),
+            kind if kind.starts_with("Reduce") && version < 18 && target >= 18 => {
+                attributes_to_inputs(&mut node, b, &["axes"])
+            }
+            "Softmax" | "LogSoftmax" if version < 13 => {
+                node = softmax_over_flattened(node, b);
+                node.attributes.retain(|attribute| attribute.name != "allowzero" || target >= 14);
+            }
             "Cast" | "CastLike" => _ = node.remove_attribute("round_mode"),
             "Range" => _ = node.remove_attribute("stash_type"),
             _ => {}

@@ -9,7 +9,7 @@ use qat_graph::operators::{self, Role, moves_elements};
 use qat_graph::{Facts, Graph, Links, Node, Tensor};
 
 use crate::backward::reaching;
-pub use selection::Selection;
+pub use selection::{Pattern, Selection};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {

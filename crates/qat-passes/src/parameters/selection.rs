@@ -13,22 +13,26 @@ pub struct Selection {
     freeze: Vec<Pattern>,
 }
 
-struct Pattern {
-    text: String,
+/// A name or a glob.
+pub struct Pattern {
+    pub text: String,
     /// `None` if the text is no valid glob, and can only be a name.
     glob: Option<GlobMatcher>,
 }
 
 impl Pattern {
-    fn matches(&self, name: &str) -> bool {
+    pub fn new(text: &str) -> Self {
+        Self { text: text.into(), glob: Glob::new(text).ok().map(|glob| glob.compile_matcher()) }
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
         self.text == name || self.glob.as_ref().is_some_and(|glob| glob.is_match(name))
     }
 }
 
 impl Selection {
     pub fn new(train: &[String], freeze: &[String]) -> Self {
-        let parse =
-            |text: &String| Pattern { text: text.clone(), glob: Glob::new(text).ok().map(|g| g.compile_matcher()) };
+        let parse = |text: &String| Pattern::new(text);
         Self { train: train.iter().map(parse).collect(), freeze: freeze.iter().map(parse).collect() }
     }
 

@@ -1,6 +1,7 @@
 //! From QuantizeLinear and DequantizeLinear to FakeQuant: zero points, fusion, and the ties between scales.
 
 mod float_levels;
+mod free_zero_points;
 mod fuse;
 mod integer_output;
 mod reduced_range;
@@ -11,6 +12,7 @@ mod zero_points;
 use qat_graph::QuantSpec;
 use serde::{Deserialize, Serialize};
 
+pub use free_zero_points::{FreeZeroPoint, free_zero_points, learn_zero_points};
 pub use fuse::{Fused, fuse};
 pub use integer_output::dequantize_output;
 pub use reduced_range::{has_reduced_range, keep_reduced_range};

@@ -11,7 +11,7 @@ use qat_graph::operators::moves_elements;
 use qat_graph::{Builder, DType, Graph, Links, Node, QuantSpec, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::{Fused, LINEAR, Origin, Quantizer, scale_names};
+use super::{FreeZeroPoint, Fused, LINEAR, Origin, Quantizer, scale_names};
 use crate::rewrite::rewrite_nodes;
 
 /// What export needs in order to keep the ties. Part of the artifact format.
@@ -20,6 +20,8 @@ pub struct Ties {
     /// Tensors of the source, each with the scale whose value it takes.
     pub scale_copies: Vec<(String, String)>,
     pub biases: Vec<BiasTie>,
+    #[serde(default)]
+    pub zero_points: Vec<FreeZeroPoint>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,7 +101,13 @@ pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn
     let capped =
         quantizers.iter().filter(|quantizer| finder.stands_for_clip(quantizer)).map(|q| q.scale.clone()).collect();
     biases.iter_mut().for_each(|tie| tie.reader = limits.source_names[&tie.reader].clone());
-    Ok(Tied { graph, ties: Ties { scale_copies: copies.collect(), biases }, quantizers, learned, capped })
+    Ok(Tied {
+        graph,
+        ties: Ties { scale_copies: copies.collect(), biases, zero_points: Vec::new() },
+        quantizers,
+        learned,
+        capped,
+    })
 }
 
 struct Finder<'a> {

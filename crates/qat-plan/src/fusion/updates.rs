@@ -16,7 +16,7 @@ const SHARED: usize = PARAMETER - 1;
 #[derive(Clone, Debug)]
 pub struct Update {
     pub is_adamw: bool,
-    /// But for the weight decay, which each parameter has for itself.
+    /// But for the weight decay and the rate's factor, which each parameter has for itself.
     pub settings: Hyperparameters,
     /// How many results each parameter has.
     pub tensors: usize,
@@ -29,6 +29,7 @@ pub struct Update {
 pub struct Parameter {
     pub name: String,
     pub weight_decay: f32,
+    pub rate_factor: f32,
     /// Of a learned scale: the step that a weight of 0 would take changes its logarithm, and it stays in this range.
     pub scale_range: Option<(f32, f32)>,
 }
@@ -43,7 +44,7 @@ pub fn fuse(plan: &mut Plan) -> Option<()> {
     let is_update = |step: &&Step| step.node.is_any(&["qat.AdamW", "qat.SGD"]);
     let (first, uses) = (plan.steps.iter().find(is_update)?, Uses::of(plan));
     let rule = |step: &Step| {
-        let settings = Hyperparameters { weight_decay: 0.0, ..Hyperparameters::of(&step.node) };
+        let settings = Hyperparameters { weight_decay: 0.0, rate_factor: 1.0, ..Hyperparameters::of(&step.node) };
         (step.node.kind(), settings, step.results.len(), step.reads().take(SHARED).collect::<Vec<_>>())
     };
     let (kind, settings, tensors, shared) = rule(first);
@@ -69,9 +70,9 @@ pub fn fuse(plan: &mut Plan) -> Option<()> {
 fn member(plan: &Plan, uses: &Uses, step: &Step) -> Option<Member> {
     let (mut operands, mut results) = (step.reads().skip(SHARED).collect::<Vec<_>>(), step.results.clone());
     let gradient = &step.node.inputs[SHARED];
-    let (name, weight_decay) =
-        (gradient.strip_suffix("_grad").unwrap_or(gradient).into(), Hyperparameters::of(&step.node).weight_decay);
-    let mut parameter = Parameter { name, weight_decay, scale_range: None };
+    let Hyperparameters { weight_decay, rate_factor, .. } = Hyperparameters::of(&step.node);
+    let name = gradient.strip_suffix("_grad").unwrap_or(gradient).into();
+    let mut parameter = Parameter { name, weight_decay, rate_factor, scale_range: None };
     if let Some((scale, clip)) = scale_move(plan, uses, step) {
         (operands[1], results[0]) = (scale, clip.results[0]);
         parameter.scale_range = Some((number(plan, clip.operand(1)?)?, number(plan, clip.operand(2)?)?));

@@ -29,6 +29,7 @@ pub fn update(update: Update, pool: Arc<Pool>) -> Kernel<Flex> {
         let mut results = Vec::with_capacity(update.parameters.len() * update.tensors);
         for (index, parameter) in update.parameters.iter().enumerate() {
             let (first, weight_decay) = (SCALARS + index * (1 + update.tensors), parameter.weight_decay);
+            let learning_rate = learning_rate * parameter.rate_factor;
             let (gradient, start) = (read(operands, first), results.len());
             results.extend((1..=update.tensors).map(|tensor| pool.own(operands, first + tensor)));
             let [value, state @ ..] = &mut results[start..] else { unreachable!("an update has a result") };

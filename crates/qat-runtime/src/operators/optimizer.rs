@@ -7,12 +7,13 @@ use qat_graph::operators::optimizer::Hyperparameters;
 use crate::kernel::{Kernel, Setup};
 
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
-    let Hyperparameters { beta1, beta2, epsilon, momentum, weight_decay } = Hyperparameters::of(setup.node());
+    let Hyperparameters { beta1, beta2, epsilon, momentum, weight_decay, rate_factor } =
+        Hyperparameters::of(setup.node());
     Ok(Some(match kind {
         "qat.AdamW" => Box::new(move |operands| {
             let [rate, step, factor, gradient, weight, mean, square] =
                 std::array::from_fn(|index| operands.take(index));
-            let gradient = gradient * factor;
+            let (gradient, rate) = (gradient * factor, rate * rate_factor);
             let mean = mean * beta1 + gradient.clone() * (1.0 - beta1);
             let square = square * beta2 + gradient.clone() * gradient * (1.0 - beta2);
             let correction = |beta| -rate.scalar_like(beta).map(|beta| B::float_powf(beta, step.clone().float())) + 1.0;
@@ -29,7 +30,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             if let Some(buffer) = operands.optional(5) {
                 direction = buffer * momentum + direction;
             }
-            Ok(vec![weight - direction.clone() * rate, direction])
+            Ok(vec![weight - direction.clone() * (rate * rate_factor), direction])
         }),
         _ => return Ok(None),
     }))

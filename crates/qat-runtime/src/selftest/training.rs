@@ -7,7 +7,7 @@ use qat_graph::{DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_passes::optimizer::{
-    LEARNING_RATE, OptimizerKind, OptimizerOptions, Parameter, STEP, next_name, optimizer_graph,
+    LEARNING_RATE, OptimizerKind, OptimizerOptions, Parameter, Role, STEP, next_name, optimizer_graph,
 };
 use qat_passes::pipeline::{Options, generate};
 
@@ -25,7 +25,11 @@ type Values = HashMap<String, Buffer>;
 pub fn checks(products: f64) -> Result<Vec<Check>> {
     let adamw = OptimizerOptions::default();
     let sgd = OptimizerOptions { kind: OptimizerKind::Sgd, ..adamw.clone() };
-    let clipped = |options: &OptimizerOptions| OptimizerOptions { max_gradient_norm: Some(0.5), ..options.clone() };
+    let clipped = |options: &OptimizerOptions| OptimizerOptions {
+        max_gradient_norm: Some(0.5),
+        scale_rate_factor: Some(3.0),
+        ..options.clone()
+    };
     let momentum = OptimizerOptions { momentum: 0.9, weight_decay: Some(0.1), ..clipped(&sgd) };
     let limit = products.max(LEVELS_APART);
     Ok(vec![
@@ -64,11 +68,12 @@ fn set_scalars(values: &mut Values, rate: f32, step: i64) {
 }
 
 fn updates(name: &str, options: &OptimizerOptions) -> Result<Check> {
-    const PARAMETERS: [Parameter; 4] = [
-        Parameter { name: "weight", shape: &[70, 71], scale_limit: None },
-        Parameter { name: "bias", shape: &[3], scale_limit: None },
-        Parameter { name: "scale", shape: &[], scale_limit: Some(f32::MAX) },
-        Parameter { name: "capped", shape: &[9], scale_limit: Some(0.7) },
+    const PARAMETERS: [Parameter; 5] = [
+        Parameter { name: "weight", shape: &[70, 71], role: Role::Weight },
+        Parameter { name: "bias", shape: &[3], role: Role::Weight },
+        Parameter { name: "scale", shape: &[], role: Role::Scale(f32::MAX) },
+        Parameter { name: "capped", shape: &[9], role: Role::Scale(0.7) },
+        Parameter { name: "zero_point", shape: &[], role: Role::ZeroPoint(15.0) },
     ];
     let graph = optimizer_graph(&PARAMETERS, &[], options)?;
     let run = move |device: &Device| {

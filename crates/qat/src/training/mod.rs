@@ -1,19 +1,27 @@
 //! The training API: a state, the module and optimizer that work on it, and a trainer on top of those.
 
+mod averaging;
 mod benchmark;
+mod best;
+mod dampening;
 mod metrics;
 mod module;
 mod optimizer;
+mod options;
 mod profile;
+mod rate_search;
 mod reporting;
 mod schedule;
+mod start;
 mod state;
 mod trainer;
 
 pub use benchmark::{Benchmark, benchmark};
 pub use module::{Module, StepOutput};
 pub use optimizer::Optimizer;
+pub use options::TrainOptions;
 pub use profile::{Profile, ProfileRow, profile};
 pub use schedule::{Schedule, Scheduler};
+pub(crate) use start::PROBE_BATCH;
 pub use state::{CheckpointState, Property};
-pub use trainer::{Event, Progress, TrainOptions, TrainReport, Trainer};
+pub use trainer::{Event, Progress, TrainReport, Trainer};

@@ -7,16 +7,27 @@ use anyhow::{Error, Result, ensure};
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_runtime::{LossLog, StepLoss};
 
+use qat_store::History;
+
 use super::metrics::MetricsFile;
 use crate::{Dataset, Evaluation, Event, Progress, TrainOptions};
+
+/// The history keeps about so many points of each curve.
+const HISTORY_POINTS: u64 = 200;
+
+/// A step whose loss is still to come.
+pub struct Expected {
+    pub progress: Progress,
+    pub ends_epoch: bool,
+    pub is_scored: bool,
+}
 
 pub struct Reporter<'a> {
     data: &'a Dataset,
     options: &'a TrainOptions,
     observe: &'a mut dyn FnMut(Event),
     metrics: Option<MetricsFile>,
-    /// The steps whose losses are still to come, and whether each ends its epoch.
-    expected: VecDeque<(Progress, bool)>,
+    expected: VecDeque<Expected>,
     /// How many of them make a report due. Counting steps, not time, keeps the host from running far ahead.
     steps_per_report: usize,
     last_report: Instant,
@@ -25,10 +36,19 @@ pub struct Reporter<'a> {
     /// The sum of the epoch's losses, weighted by their terms, and the sum of the terms.
     epoch_totals: (f64, u64),
     last_epoch_loss: Option<f64>,
+    history: History,
+    steps_per_point: u64,
+    /// The sum of the losses since the history's last point.
+    point_total: f64,
 }
 
 impl<'a> Reporter<'a> {
-    pub fn new(data: &'a Dataset, options: &'a TrainOptions, observe: &'a mut dyn FnMut(Event)) -> Self {
+    pub fn new(
+        data: &'a Dataset,
+        options: &'a TrainOptions,
+        total_steps: u64,
+        observe: &'a mut dyn FnMut(Event),
+    ) -> Self {
         let (metrics, expected, unrecorded, epoch_totals, last_epoch_loss) = Default::default();
         let (steps_per_report, last_report) = (1, Instant::now());
         Self {
@@ -42,11 +62,22 @@ impl<'a> Reporter<'a> {
             unrecorded,
             epoch_totals,
             last_epoch_loss,
+            history: History { losses: Vec::with_capacity(HISTORY_POINTS as usize), scores: Vec::new() },
+            steps_per_point: total_steps.div_ceil(HISTORY_POINTS),
+            point_total: 0.0,
         }
     }
 
-    pub fn expect(&mut self, progress: Progress, ends_epoch: bool) {
-        self.expected.push_back((progress, ends_epoch));
+    pub fn expect(&mut self, step: Expected) {
+        self.expected.push_back(step);
+    }
+
+    pub fn notice(&mut self, text: &str) {
+        (self.observe)(Event::Notice(text));
+    }
+
+    pub fn take_history(&mut self) -> History {
+        std::mem::take(&mut self.history)
     }
 
     pub fn is_due(&self) -> bool {
@@ -60,18 +91,26 @@ impl<'a> Reporter<'a> {
         self.steps_per_report = ((self.options.report_interval.as_secs_f64() / pace) as usize).clamp(1, log.capacity());
         self.last_report = Instant::now();
         for loss in losses {
-            if let Some((progress, ends_epoch)) = self.expected.pop_front() {
-                self.report_step(progress, loss, ends_epoch)?;
+            if let Some(step) = self.expected.pop_front() {
+                self.report_step(step, loss)?;
             }
         }
         match (error, self.expected.front()) {
-            (Some(error), Some((progress, _))) => Err(self.at_step(progress.step, error)),
+            (Some(error), Some(step)) => Err(self.at_step(step.progress.step, error)),
             (error, _) => error.map_or(Ok(()), Err),
         }
     }
 
     pub fn report_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
         (self.observe)(Event::Evaluated { step, evaluation });
+        if self
+            .history
+            .scores
+            .last()
+            .is_none_or(|(last, ..)| last.div_ceil(self.steps_per_point) < step.div_ceil(self.steps_per_point))
+        {
+            self.history.scores.push((step, evaluation.loss, evaluation.share_right()));
+        }
         self.unrecorded.take().map_or(Ok(()), |progress| self.record(&progress, Some(evaluation)))
     }
 
@@ -85,10 +124,16 @@ impl<'a> Reporter<'a> {
         Ok(self.last_epoch_loss.unwrap_or_default())
     }
 
-    fn report_step(&mut self, progress: Progress, StepLoss { loss, terms }: StepLoss, ends_epoch: bool) -> Result<()> {
+    fn report_step(&mut self, step: Expected, StepLoss { loss, terms }: StepLoss) -> Result<()> {
+        let Expected { progress, ends_epoch, is_scored } = step;
         let progress = Progress { loss, ..progress };
         (self.observe)(Event::Step(&progress));
-        match ends_epoch && self.options.eval_data.is_some() {
+        self.point_total += f64::from(loss);
+        if progress.step.is_multiple_of(self.steps_per_point) || progress.step == progress.total_steps {
+            let steps = progress.step - self.history.losses.last().map_or(0, |(last, _)| *last);
+            self.history.losses.push((progress.step, std::mem::take(&mut self.point_total) / steps as f64));
+        }
+        match is_scored {
             true => self.unrecorded = Some(progress),
             false => self.record(&progress, None)?,
         }

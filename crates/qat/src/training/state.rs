@@ -42,6 +42,12 @@ pub(crate) struct State {
     pub header: Header,
 }
 
+/// A state to go back to. It shares its memory with the live one until an update replaces that.
+pub(crate) struct Saved {
+    tensors: IndexMap<String, Buffer>,
+    header: Header,
+}
+
 /// A value that the user keeps with a checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -152,6 +158,14 @@ impl CheckpointState {
 }
 
 impl State {
+    pub fn saved(&self) -> Saved {
+        Saved { tensors: self.tensors.clone(), header: self.header.clone() }
+    }
+
+    pub fn restore(&mut self, saved: Saved) {
+        Saved { tensors: self.tensors, header: self.header } = saved;
+    }
+
     pub fn tensor(&self, name: &str) -> anyhow::Result<&Buffer> {
         self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor '{name}'"))
     }

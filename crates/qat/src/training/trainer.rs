@@ -8,61 +8,14 @@ use qat_data::Samples;
 use qat_runtime::LossLog;
 use qat_store::{Folder, Staging};
 
+use super::averaging::Average;
+use super::best::Best;
+use super::dampening::Dampening;
 use super::optimizer::checked_rate;
-use super::reporting::Reporter;
+use super::reporting::{Expected, Reporter};
 use crate::dataset::{checked_batch_size, epoch_order};
 use crate::error::public;
-use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Schedule, Scheduler};
-
-/// The settings of [`Trainer::fit`]. Each is also a flag of `qat train`. The defaults suit fine-tuning a trained model.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct TrainOptions {
-    /// Passes over the data; 1 by default.
-    pub epochs: u64,
-    /// A number of updates, instead of `epochs`. It may run into further epochs.
-    pub steps: Option<u64>,
-    /// Samples per update; 32 by default. The last batch of an epoch may be short.
-    pub batch_size: usize,
-    /// The peak rate; 1e-4 by default.
-    pub learning_rate: f32,
-    /// Cosine by default.
-    pub schedule: Schedule,
-    /// Updates over which the rate rises from 0; none by default.
-    pub warmup_steps: u64,
-    /// Whether each epoch has a new order; true by default.
-    pub shuffle: bool,
-    /// Decides those orders; 0 by default.
-    pub seed: u64,
-    /// Data to score before training, after each epoch and at the end.
-    pub eval_data: Option<Dataset>,
-    /// A file for one JSON line per step, with `step`, `epoch`, `loss` and `lr`.
-    pub metrics_file: Option<PathBuf>,
-    /// Whether an existing `trained.safetensors` may be replaced.
-    pub overwrite: bool,
-    /// About how long a GPU runs on before its losses are fetched, for [`Event::Step`] and the metrics; one second by
-    /// default. Fetching makes it wait. A CPU reports each step at once.
-    pub report_interval: Duration,
-}
-
-impl Default for TrainOptions {
-    fn default() -> Self {
-        Self {
-            epochs: 1,
-            steps: None,
-            batch_size: 32,
-            learning_rate: 1e-4,
-            schedule: Schedule::default(),
-            warmup_steps: 0,
-            shuffle: true,
-            seed: 0,
-            eval_data: None,
-            metrics_file: None,
-            overwrite: false,
-            report_interval: Duration::from_secs(1),
-        }
-    }
-}
+use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, Scheduler, TrainOptions};
 
 /// Something that has just happened in [`Trainer::fit_with`].
 #[derive(Clone, Copy, Debug)]
@@ -78,6 +31,8 @@ pub enum Event<'a> {
         /// The scores.
         evaluation: &'a Evaluation,
     },
+    /// A decision was made that the user should know of.
+    Notice(&'a str),
 }
 
 /// Where training stands after an update.
@@ -104,7 +59,7 @@ pub struct TrainReport {
     pub steps: u64,
     /// The mean loss over the batches of the last epoch.
     pub loss: f64,
-    /// The final scores on the eval data, if there was any.
+    /// The scores of the saved state on the eval data, if there was any.
     pub evaluation: Option<Evaluation>,
     /// Where the trained state was saved.
     pub checkpoint: PathBuf,
@@ -153,16 +108,23 @@ impl Trainer {
         options: &TrainOptions,
         mut observe: impl FnMut(Event),
     ) -> Result<TrainReport> {
-        public(|| self.run(data, options, &mut observe))
+        public(|| self.run(data, options, false, &mut observe))
     }
 
-    fn run(
+    /// With `searches_rate`, the rate of the options is only where a search starts.
+    pub(crate) fn run(
         &mut self,
         data: &Dataset,
         options: &TrainOptions,
+        searches_rate: bool,
         observe: &mut dyn FnMut(Event),
     ) -> anyhow::Result<TrainReport> {
-        let peak_rate = checked_rate(options.learning_rate)?;
+        let mut peak_rate = checked_rate(options.peak_rate())?;
+        ensure!(options.eval_every != Some(0), "cannot score after every 0 steps");
+        ensure!(
+            options.eval_data.is_some() || !options.keep_best,
+            "the best state is judged on eval data; name some with --eval-data"
+        );
         let checkpoint = self.check_outputs(data, options)?;
         if let Some((name, bad)) = self.first_not_finite()? {
             bail!(
@@ -173,13 +135,31 @@ impl Trainer {
         let (samples, batch_size) =
             (data.arrays.select(self.module.data_inputs())?, checked_batch_size(options.batch_size)?);
         let count = samples.count()?;
-        let total_steps = options.steps.unwrap_or(options.epochs.saturating_mul(count.div_ceil(batch_size) as u64));
+        let total_steps = options.total_steps(count);
         ensure!(total_steps > 0, "there is nothing to do; train for at least one step or epoch");
-        let scheduler = Scheduler::new(options.schedule, peak_rate, total_steps).with_warmup(options.warmup_steps);
+        let mut dampening = Dampening::new(&self.module, options.dampening.unwrap_or(0.0))?;
+        let mut average = Average::new(options.average_steps.unwrap_or(0));
 
         // Scoring first gives the baseline, and finds bad eval data before any work is done.
-        let mut reporter = Reporter::new(data, options, observe);
-        let (mut evaluation, mut step) = (self.evaluate(options, &mut reporter, 0)?, 0);
+        let mut reporter = Reporter::new(data, options, total_steps, observe);
+        self.module.state.lock().header.seed = options.seed;
+        let mut evaluation = self.evaluate(options, &mut reporter, 0)?;
+        let mut best = evaluation.clone().filter(|_| options.keep_best).map(|scores| Best::new(&self.module, scores));
+        let changes = self.module.improve_start(data, options)?;
+        changes.iter().for_each(|text| reporter.notice(text));
+        if let (Some(best), Some(judge), false) = (&mut best, &options.eval_data, changes.is_empty()) {
+            let scores = self.module.evaluate(judge, batch_size)?;
+            best.consider(&self.module, &scores);
+        }
+        if searches_rate {
+            let (rate, account) = self.search_rate(&samples, options.eval_data.as_ref().unwrap_or(data), options)?;
+            peak_rate = rate;
+            reporter.notice(&account);
+        }
+
+        let scheduler =
+            Scheduler::new(options.schedule, peak_rate, total_steps).with_warmup(options.warmup_steps.unwrap_or(0));
+        let mut step = 0;
         for epoch in 0.. {
             let (order, mut taken) = (epoch_order(count, options.shuffle.then_some(options.seed), epoch), 0);
             for rows in order.chunks(batch_size).take((total_steps - step).try_into().unwrap_or(usize::MAX)) {
@@ -189,26 +169,43 @@ impl Trainer {
                     reporter.report(&mut *self.losses)?;
                     return Err(reporter.at_step(step, error));
                 }
-                let (learning_rate, ends_epoch) =
-                    (self.optimizer.learning_rate(), taken == count || step == total_steps);
-                reporter.expect(Progress { step, total_steps, epoch: epoch + 1, loss: 0.0, learning_rate }, ends_epoch);
-                let is_scored = ends_epoch && options.eval_data.is_some();
-                if is_scored || step == total_steps || reporter.is_due() {
+                let (learning_rate, is_last) = (self.optimizer.learning_rate(), step == total_steps);
+                dampening.iter_mut().try_for_each(|pull| pull.step(&self.module, learning_rate, step, total_steps))?;
+                average.add(&self.module, step)?;
+                self.note_position(epoch + (taken / count) as u64, taken % count);
+
+                let is_due = options.eval_every.map_or(taken == count, |interval| step.is_multiple_of(interval));
+                let is_scored = options.eval_data.is_some() && (is_due || is_last);
+                let progress = Progress { step, total_steps, epoch: epoch + 1, loss: 0.0, learning_rate };
+                reporter.expect(Expected { progress, ends_epoch: taken == count || is_last, is_scored });
+                if is_scored || is_last || reporter.is_due() {
                     reporter.report(&mut *self.losses)?;
                 }
                 if is_scored {
+                    let training = average.install(&self.module);
                     evaluation = self.evaluate(options, &mut reporter, step)?;
+                    best.iter_mut().zip(&evaluation).for_each(|(best, scores)| best.consider(&self.module, scores));
+                    self.module.state.lock().restore(training);
                 }
             }
-            let header = &mut self.module.state.lock().header;
-            (header.epoch, header.samples_into_epoch) = (epoch + (taken / count) as u64, (taken % count) as u64);
-            header.seed = options.seed;
             if step == total_steps {
                 break;
             }
         }
+        average.install(&self.module);
+        if let Some(best) = best {
+            self.module.state.lock().restore(best.state);
+            evaluation = Some(best.evaluation);
+            reporter.notice(&format!("the best state on the eval data is that of step {}", self.module.state.step()));
+        }
+        self.module.state.lock().header.history = reporter.take_history();
         self.save(&checkpoint)?;
         Ok(TrainReport { steps: step, loss: reporter.finish()?, evaluation, checkpoint })
+    }
+
+    fn note_position(&self, epoch: u64, samples_into_epoch: usize) {
+        let header = &mut self.module.state.lock().header;
+        (header.epoch, header.samples_into_epoch) = (epoch, samples_into_epoch as u64);
     }
 
     /// One whole step: gather the batch, run forward and backward, log the loss, update. It does not wait for a GPU,

@@ -1,9 +1,25 @@
 //! Flags that several commands share.
 
-use clap::builder::RangedU64ValueParser;
+mod generate;
+mod quantize;
+mod train;
+
+use std::fmt::Display;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use crate::output;
+pub use generate::GenerateFlags;
+pub use quantize::{QuantizeFlags, TARGETS};
+pub use train::TrainFlags;
+
+/// Each value is spelled as it displays.
+pub fn one_of<T: Copy + Display + Send + Sync>(values: &'static [T]) -> impl TypedValueParser<Value = T> {
+    let find =
+        move |name: String| values.iter().copied().find(|value| value.to_string() == name).ok_or("no such value");
+    PossibleValuesParser::new(values.iter().map(T::to_string)).try_map(find)
+}
 
 pub fn at_least_one<T: TryFrom<u64>>() -> RangedU64ValueParser<T> {
     RangedU64ValueParser::new().range(1..)
@@ -55,7 +71,8 @@ impl DeviceFlags {
 
 #[derive(Args)]
 pub struct LossFlags {
-    /// The loss: cross-entropy reads the array `labels`, and the others `target` [default: cross-entropy]
+    /// The loss: cross-entropy reads the array `labels`, distill only the float model, and the others `target`
+    /// [default: cross-entropy]
     #[arg(long)]
     loss: Option<Loss>,
     /// The value that the loss reads, or the model's own loss [default: the first output]. If repeated, each value
@@ -73,9 +90,14 @@ enum Loss {
     Mse,
     L1,
     BceWithLogits,
+    Distill,
 }
 
 impl LossFlags {
+    pub fn names_kind(&self) -> bool {
+        self.loss.is_some()
+    }
+
     /// `None` if no flag was given.
     pub fn options(&self) -> Option<qat::LossOptions> {
         let mut options = qat::LossOptions::default();
@@ -86,6 +108,7 @@ impl LossFlags {
             Some(Loss::Mse) => qat::Loss::Mse,
             Some(Loss::L1) => qat::Loss::L1,
             Some(Loss::BceWithLogits) => qat::Loss::BceWithLogits,
+            Some(Loss::Distill) => qat::Loss::Distill,
         };
         (self.loss.is_some() || self.class_axis.is_some() || !self.loss_on.is_empty()).then_some(options)
     }

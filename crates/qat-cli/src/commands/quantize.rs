@@ -1,0 +1,51 @@
+use std::path::PathBuf;
+
+use clap::Args;
+use indicatif::DecimalBytes;
+use qat::Dataset;
+
+use crate::flags::{DeviceFlags, QuantizeFlags, at_least_one};
+use crate::{Outcome, output, report};
+
+/// Calibrate a float model on some data, and write it as a QDQ model
+#[derive(Args)]
+#[command(after_help = "Examples:
+  qat quantize float.onnx --data samples.npz --out model.onnx
+  qat quantize float.onnx --data samples.npz --out model.onnx --weights int4 --layer 'stem*=int8'
+  qat quantize float.onnx --data samples.npz --out model.onnx --target qnn --activations uint16")]
+pub struct Quantize {
+    /// The float ONNX model
+    #[arg(value_name = "FLOAT")]
+    model: PathBuf,
+    /// An .npz file with arrays named after the inputs, or an IDX image file. It needs no labels
+    #[arg(long, value_name = "FILE")]
+    data: PathBuf,
+    /// The model to write
+    #[arg(long, value_name = "MODEL")]
+    out: PathBuf,
+    /// It changes nothing: the model sees one sample at a time, so that no range depends on a batch size
+    #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
+    batch_size: Option<usize>,
+    #[command(flatten)]
+    flags: QuantizeFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+impl Quantize {
+    pub fn run(self) -> Outcome {
+        let (options, data) = (self.flags.options()?, Dataset::open(&self.data)?);
+        let quantized = qat::quantize(&self.model, &data, &self.device.open()?, &options)?;
+        quantized.notices.iter().for_each(output::notice);
+        let size = DecimalBytes(quantized.save(&self.out)?);
+        output::result(format_args!(
+            "Wrote {} for {}, {size}: {} of {} and {} quantized, calibrated on {}",
+            self.out.display(),
+            options.target,
+            quantized.quantized_layers,
+            report::counted(quantized.layers, "layer"),
+            report::counted(quantized.activations, "activation"),
+            report::counted(quantized.samples, "sample"),
+        ))
+    }
+}

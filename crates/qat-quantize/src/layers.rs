@@ -1,0 +1,67 @@
+//! The operators that multiply their first input by a weight, which is their second.
+
+use qat_graph::{Graph, Names, Node};
+
+const CONVOLUTIONS: [&str; 2] = ["Conv", "ConvTranspose"];
+const PRODUCTS: [&str; 4] = ["Gemm", "MatMul", "com.microsoft.FusedMatMul", "com.microsoft.Attention"];
+
+pub fn is_layer(node: &Node) -> bool {
+    node.is_any(&CONVOLUTIONS) || node.is_any(&PRODUCTS)
+}
+
+/// The axis of a layer's weight that holds the output channels, if one does.
+pub fn channel_axis(node: &Node, rank: usize) -> Option<usize> {
+    match node.op_type.as_str() {
+        "Conv" => Some(0),
+        "ConvTranspose" => (node.int("group").unwrap_or(1) == 1).then_some(1),
+        _ => (rank == 2 && node.is_any(&PRODUCTS)).then(|| usize::from(!node.flag("transB"))),
+    }
+}
+
+/// The axis of a matrix that its product sums over, along which blocks lie.
+pub fn depth_axis(node: &Node, rank: usize) -> Option<usize> {
+    channel_axis(node, rank).filter(|_| node.is_any(&PRODUCTS)).map(|axis| 1 - axis)
+}
+
+/// Whether the node's third input is added to the plain product, so that it can join the integer sum.
+pub fn adds_bias_to_sum(node: &Node) -> bool {
+    let is_unscaled = ["alpha", "beta"].iter().all(|factor| node.float(factor).is_none_or(|value| value == 1.0));
+    node.is_any(&CONVOLUTIONS) || node.is("Gemm") && is_unscaled || is_normalization(node)
+}
+
+/// Qualcomm's engine treats these as layers, with the gain as their weight.
+pub fn is_normalization(node: &Node) -> bool {
+    node.is_any(&["LayerNormalization", "InstanceNormalization"])
+}
+
+/// The operators whose output has the quantizer of their first input.
+pub fn shares_quantizer(node: &Node) -> bool {
+    const MOVES: [&str; 15] = [
+        "Reshape",
+        "Flatten",
+        "Transpose",
+        "Squeeze",
+        "Unsqueeze",
+        "Slice",
+        "Split",
+        "Gather",
+        "GatherElements",
+        "MaxPool",
+        "AveragePool",
+        "Resize",
+        "Identity",
+        "DepthToSpace",
+        "SpaceToDepth",
+    ];
+    node.is_any(&MOVES)
+        || node.is("Pad") && node.input(2).is_none() && node.float("value").is_none_or(|value| value == 0.0)
+}
+
+/// Names a nameless layer after its output. Folding renames outputs, and flags and reports need a name that stays.
+pub fn name_layers(graph: &mut Graph) {
+    let named = graph.nodes.iter().map(|node| Node { name: node.name.clone(), ..Node::default() });
+    let mut names = Names::of(&Graph { nodes: named.collect(), ..Graph::default() });
+    for node in graph.nodes.iter_mut().filter(|node| node.name.is_empty() && is_layer(node)) {
+        node.name = names.fresh(node.output(0).unwrap_or(&node.op_type));
+    }
+}

@@ -1,0 +1,219 @@
+//! Decides which values get a quantizer, and of what type. The numbers come later.
+
+mod between;
+mod masks;
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use indexmap::IndexMap;
+use qat_graph::{DType, Node, QuantSpec};
+
+use crate::layers::{adds_bias_to_sum, channel_axis, depth_axis, is_layer, is_normalization};
+use crate::options::Rules;
+use crate::range::{Fit, Grid};
+use crate::source::Source;
+use crate::target::{Types, is_byte};
+use crate::{Granularity, Target};
+pub use masks::HIDING;
+
+/// A smaller table is not worth its error.
+const LEAST_TABLE: usize = 1 << 16;
+
+/// A node by its first output, and the position among its inputs.
+pub type Read<'a> = (&'a str, usize);
+
+#[derive(Default)]
+pub struct Plan<'a> {
+    pub activations: IndexMap<&'a str, Activation<'a>>,
+    /// The inputs that take the quantized value of an activation that keeps its float value too.
+    pub reads: HashSet<Read<'a>>,
+    pub weights: IndexMap<Read<'a>, Grid>,
+    /// The layers whose bias becomes an int32.
+    pub biases: HashSet<&'a str>,
+    /// The lookups that read an int8 table, and dequantize the rows that they take.
+    pub tables: HashSet<&'a str>,
+    /// For the input of each Relu or Clip that a quantizer replaces, that node's output.
+    pub absorbed: HashMap<&'a str, &'a str>,
+    /// The values on their way into a Softmax, which may hold a mask.
+    pub scores: HashSet<&'a str>,
+    /// How many layers are quantized, and how many there are.
+    pub layer_counts: [usize; 2],
+    pub notices: Vec<String>,
+}
+
+pub struct Activation<'a> {
+    pub dtype: DType,
+    pub range: Range<'a>,
+    /// Whether every reader takes the quantized value, so that the node that makes it can end in integers.
+    pub replaces_float: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Range<'a> {
+    /// `ceiling` is the bound of a Clip that the quantizer replaces.
+    Calibrated {
+        ceiling: f32,
+    },
+    Fixed(Fit),
+    SameAs(&'a str),
+}
+
+struct Placer<'a, 'r> {
+    source: &'r Source<'a>,
+    rules: &'r Rules<'r>,
+    /// The values that hold an attention mask, or scores with one applied.
+    masked: HashSet<&'a str>,
+    plan: Plan<'a>,
+}
+
+pub fn place<'a>(source: &Source<'a>, rules: &Rules) -> Result<Plan<'a>> {
+    let (scores, masked) = masks::find(source);
+    let mut placer = Placer { source, rules, masked, plan: Plan { scores, ..Plan::default() } };
+    let nodes = &source.graph.nodes;
+    rules.check_all_match(&nodes.iter().map(|node| (node, placer.weight_name(node))).collect::<Vec<_>>())?;
+
+    let is_live = |node: &&Node| node.output(0).is_some_and(|name| source.is_activation(name));
+    let live: Vec<&Node> = nodes.iter().filter(is_live).collect();
+    for &node in &live {
+        if is_layer(node) || rules.target == Target::Qnn && is_normalization(node) {
+            placer.place_layer(node)?;
+        } else if rules.target == Target::Ort && placer.types(node).weights.is_some() && placer.is_lookup(node) {
+            let is_large = source.weight(node, 0).is_some_and(|table| table.len() >= LEAST_TABLE);
+            placer.plan.tables.extend(is_large.then_some(node.outputs[0].as_str()));
+        }
+    }
+    match rules.target {
+        Target::Ort => placer.place_between_layers(&live),
+        Target::TensorRt => placer.place_on_skip_connections(&live),
+        Target::Qnn => placer.place_around_all(&live)?,
+    }
+    let has_layers = |node: &&Node| {
+        node.subgraphs().flat_map(|graph| graph.with_nested()).any(|graph| graph.nodes.iter().any(is_layer))
+    };
+    let stays_float = nodes.iter().find(|node| has_layers(node) || node.is_any(&["LSTM", "GRU", "RNN"]));
+    placer.plan.notices.extend(stays_float.map(|node| {
+        format!("recurrent layers and those inside a branch or loop stay float, as in {}", node.describe())
+    }));
+    Ok(placer.plan)
+}
+
+impl<'a> Placer<'a, '_> {
+    fn is_lookup(&self, node: &Node) -> bool {
+        node.is("Gather") && self.source.weight(node, 0).is_some()
+    }
+
+    fn weight_name(&self, node: &'a Node) -> Option<&'a str> {
+        let index = usize::from(!self.is_lookup(node));
+        node.input(index).filter(|_| (index == 0 || is_layer(node)) && self.source.weight(node, index).is_some())
+    }
+
+    fn types(&self, node: &'a Node) -> Types {
+        self.rules.exception_for(node, self.weight_name(node)).unwrap_or(self.rules.types)
+    }
+
+    fn place_layer(&mut self, node: &'a Node) -> Result<()> {
+        let (source, target, id) = (self.source, self.rules.target, node.outputs[0].as_str());
+        let (mut types, weight) = (self.types(node), source.weight(node, 1));
+        if !node.input(0).is_some_and(|name| source.is_activation(name)) {
+            return Ok(());
+        }
+        let Some(weight) = weight else {
+            // Attention multiplies two activations. It does not survive 4 bits, and no engine would gain from them.
+            let is_product = node.is("MatMul") && source.is_activation(&node.inputs[1]);
+            if let Some(dtype) = types.activations.filter(|dtype| is_product && dtype.bits() >= 8) {
+                (0..2).for_each(|index| self.quantize_input(node, index, dtype));
+            }
+            return Ok(());
+        };
+        if is_normalization(node) {
+            types = Types { weights: types.weights.and(Some(DType::UInt8)), block_size: 0, ..types };
+        } else if target == Target::TensorRt && types.block_size > 0 && depth_axis(node, weight.shape().len()).is_none()
+        {
+            types = Types::FLOAT;
+        }
+        if is_layer(node) {
+            self.plan.layer_counts[0] += usize::from(types != Types::FLOAT);
+            self.plan.layer_counts[1] += 1;
+        }
+        types.activations.into_iter().for_each(|dtype| self.quantize_input(node, 0, dtype));
+        let Some(dtype) = types.weights else { return Ok(()) };
+        let grid = self.weight_grid(node, dtype, types.block_size, weight.shape().len())?;
+        self.plan.weights.insert((id, 1), grid);
+
+        // With more bits, or float16 scales, the product of the two scales is too small for a bias.
+        let is_narrow = |input: DType| input.is_integer() && dtype.is_integer() && input.bits() + dtype.bits() <= 24;
+        let channels = grid.spec.axis.map(|axis| weight.shape()[axis]);
+        let is_vector = source
+            .weight(node, 2)
+            .is_some_and(|bias| bias.shape().len() == 1 && channels.is_none_or(|count| count == bias.len()));
+        let joins_sum = adds_bias_to_sum(node)
+            && is_vector
+            && grid.spec.block_size == 0
+            && types.activations.is_some_and(is_narrow);
+        if joins_sum && target != Target::TensorRt && source.float_type(id) == Some(DType::Float32) {
+            self.plan.biases.insert(id);
+        }
+        Ok(())
+    }
+
+    fn weight_grid(&self, node: &Node, dtype: DType, block_size: usize, rank: usize) -> Result<Grid> {
+        let (mut spec, options) = (QuantSpec::per_tensor(dtype)?, self.rules.options);
+        let is_signed = spec.min < 0.0;
+        let takes_channels = match self.rules.target {
+            Target::Qnn => is_signed && (dtype == DType::Int4 || depth_axis(node, rank).is_none()),
+            _ => true,
+        };
+        match depth_axis(node, rank).filter(|_| block_size > 0) {
+            Some(axis) => (spec.axis, spec.block_size) = (Some(axis), block_size),
+            None => {
+                spec.axis =
+                    channel_axis(node, rank).filter(|_| takes_channels && options.granularity != Granularity::PerTensor)
+            }
+        }
+        if options.reduce_range && dtype == DType::Int8 {
+            (spec.min, spec.max) = (-64.0, 64.0);
+        }
+        // The channels of a layer must share one zero point.
+        let is_symmetric = is_signed || spec.axis.is_some() && spec.block_size == 0;
+        Ok(if is_symmetric { Grid::symmetric(spec) } else { Grid { spec, zero_point: None } })
+    }
+
+    /// Of two layers that read one value, the one with the wider type decides.
+    fn quantize_input(&mut self, node: &'a Node, index: usize, dtype: DType) {
+        let name = node.inputs[index].as_str();
+        if self.plan.activations.get(name).is_none_or(|known| known.dtype.bits() < dtype.bits() && is_layer(node)) {
+            let activation =
+                Activation { dtype, range: self.own_range(name, dtype, f32::INFINITY), replaces_float: false };
+            self.plan.activations.insert(name, activation);
+        }
+        self.plan.reads.insert((&node.outputs[0], index));
+    }
+
+    fn own_range(&self, name: &'a str, dtype: DType, ceiling: f32) -> Range<'a> {
+        let (origin, _) = self.source.links.trace_back(name, qat_graph::operators::moves_elements);
+        let fixed = self.source.links.producer(origin).and_then(|node| self.rules.target.fixed_fit(node, dtype));
+        fixed.map_or(Range::Calibrated { ceiling }, Range::Fixed)
+    }
+
+    /// Ends a node in integers, of the type that its readers want or else of this one. A Relu or Clip that alone reads
+    /// the output goes, as the quantizer's clamp does its work. With `shared`, it has that activation's range.
+    fn quantize_output(&mut self, output: &'a str, dtype: DType, shared: Option<&'a str>) {
+        let reader =
+            self.source.only_reader(output).filter(|node| shared.is_none() && self.types(node) != Types::FLOAT);
+        let rectifier = reader.and_then(|node| Some((node.output(0)?, self.source.rectifier_bound(node)?)));
+        let rectifier = rectifier.filter(|(name, _)| self.source.is_activation(name));
+        let (name, ceiling) = rectifier.unwrap_or((output, f32::INFINITY));
+        let wanted = self.plan.activations.get(name).map_or(dtype, |known| known.dtype);
+        if !wanted.is_integer() || self.rules.target == Target::Ort && !is_byte(wanted) {
+            return;
+        }
+        let range = match shared.filter(|_| wanted == dtype) {
+            Some(input) => Range::SameAs(input),
+            None if rectifier.is_some() => Range::Calibrated { ceiling },
+            None => self.own_range(name, wanted, ceiling),
+        };
+        self.plan.absorbed.extend(rectifier.map(|_| (output, name)));
+        self.plan.activations.insert(name, Activation { dtype: wanted, range, replaces_float: true });
+    }
+}

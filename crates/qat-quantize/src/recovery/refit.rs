@@ -1,0 +1,85 @@
+//! Fits the scales that may change, and the zero points that may, to the least squared error.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use indexmap::IndexMap;
+use qat_graph::{Tensor, known_dims};
+use qat_passes::quantizers::Origin;
+use rayon::prelude::*;
+
+use super::{Site, Subject, Updates};
+use crate::Calibration;
+use crate::probe::Probe;
+use crate::range::{Grid, Histogram, refit_weight};
+
+impl<'a> Subject<'a> {
+    /// The quantizers under each learned scale, where all are alike and of this kind.
+    fn groups<'s>(&self, sites: &'s [Site<'a>], of_activations: bool) -> Vec<Vec<&'s Site<'a>>> {
+        let (learned, mut groups): (HashSet<_>, _) =
+            (self.description.parameters.iter().collect(), IndexMap::<_, Vec<&Site>>::new());
+        for site in sites.iter().filter(|site| learned.contains(&site.quantizer.scale)) {
+            groups.entry(&site.quantizer.scale).or_default().push(site);
+        }
+        let is_like = |site: &Site, first: &Site| {
+            let is_same_weight = site.input == first.input && site.quantizer.origin != Origin::Activation;
+            let is_of_kind = if of_activations { site.quantizer.origin == Origin::Activation } else { is_same_weight };
+            is_of_kind && (site.quantizer.spec, &site.zero_points) == (first.quantizer.spec, &first.zero_points)
+        };
+        groups.into_values().filter(|group| group.iter().all(|site| is_like(site, group[0]))).collect()
+    }
+
+    /// A weight that was recovered from integers has no error, so this needs the float model's.
+    pub fn refit_weights(&self) -> Updates {
+        let refit = |group: &Vec<&Site>| {
+            let (Site { quantizer, scales, zero_points, .. }, weight) = (group[0], self.tensors.get(group[0].input)?);
+            let shape = self.tensors[&quantizer.scale].shape();
+            quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(shape)).ok()?;
+            Some((
+                quantizer.scale.clone(),
+                Tensor::from_f32(shape, refit_weight(weight, &quantizer.spec, scales, zero_points)),
+            ))
+        };
+        self.device.install(|| self.groups(&self.sites(), false).iter().filter_map(refit).collect())
+    }
+
+    /// Ranges only shrink, since either end may stand for a Relu or Clip that was deleted. The values come from a run
+    /// without the rounding of activations, which at bad ranges would leave nothing to measure in later layers.
+    pub fn refit_activations(&self) -> Result<Updates> {
+        let sites = self.sites();
+        let mut groups = self.groups(&sites, true);
+        groups.retain(|group| group[0].ends().is_some());
+        let inputs: Vec<&str> = groups.iter().map(|group| group[0].input).collect();
+        if inputs.is_empty() {
+            return Ok(Updates::new());
+        }
+        let graph = self.without_rounding(sites.iter().filter(|site| site.quantizer.origin == Origin::Activation));
+        let mut histograms: Vec<Histogram> =
+            groups.iter().filter_map(|group| group[0].ends()).map(Histogram::new).collect();
+        Probe::new(&graph, &inputs, self.data, self.device)?.for_each(self.batch_size, |_, values| {
+            histograms.par_iter_mut().zip(&values).for_each(|(bins, value)| bins.add(&value.to_f32()));
+            Ok(())
+        })?;
+
+        let refit = |(group, bins): (&Vec<&Site>, &Histogram)| {
+            let (first, mut updates) = (group[0].quantizer, Updates::new());
+            let is_free = self.description.ties.zero_points.iter().any(|free| free.scale == first.scale);
+            let fit = bins.fit(
+                &Grid { spec: first.spec, zero_point: (!is_free).then(|| group[0].zero_points[0]) },
+                Calibration::Mse,
+            );
+            let like = |name: &String, value: f32| {
+                (
+                    name.clone(),
+                    Tensor::from_reals(self.tensors[name].dtype(), self.tensors[name].shape(), [value.into()]),
+                )
+            };
+            if fit.scale.is_normal() {
+                updates.push(like(&first.scale, fit.scale));
+                updates.extend(group.iter().map(|site| like(&site.quantizer.zero_point, fit.zero_point)));
+            }
+            updates
+        };
+        Ok(self.device.install(|| groups.par_iter().zip(&histograms).flat_map_iter(refit).collect()))
+    }
+}

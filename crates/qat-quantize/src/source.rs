@@ -1,0 +1,75 @@
+//! The float graph that quantizers go into, with what our own shape rules know of its values.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use qat_graph::{DType, Facts, Graph, Links, Model, Node, Tensor};
+use qat_passes::batch_norm::fold_batch_norm;
+
+pub struct Source<'a> {
+    pub graph: &'a Graph,
+    pub links: Links<'a>,
+    pub read_counts: HashMap<&'a str, usize>,
+    /// Of the working graph, where every float is a float32.
+    facts: Facts,
+    /// The type that each float has in the model.
+    floats: HashMap<&'a str, DType>,
+}
+
+impl<'a> Source<'a> {
+    /// `working` is the model as the runtime takes it.
+    pub fn new(model: &'a Model, working: &Graph) -> Result<Self> {
+        let (graph, facts) = (&model.graph, Facts::with_all_constants(working)?);
+        let declared = graph.inputs.iter().filter_map(|info| Some((info.name.as_str(), info.dtype?)));
+        let stored = graph.initializers.iter().map(|(name, stored)| (name.as_str(), stored.tensor.dtype()));
+        let mut floats: HashMap<_, _> = declared.chain(stored).filter(|(_, dtype)| dtype.is_float()).collect();
+        for node in &graph.nodes {
+            let stated = node.int("to").map(DType::from_onnx).or(node.tensor("value").map(Tensor::dtype));
+            let mut models = node.inputs.iter().skip(usize::from(node.is("CastLike")));
+            let dtype = stated.or_else(|| models.find_map(|name| floats.get(name.as_str()).copied()));
+            let outputs = node.outputs.iter().filter(|name| facts.get(name).is_some_and(|fact| fact.dtype.is_float()));
+            floats.extend(outputs.map(|name| (name.as_str(), dtype.unwrap_or(DType::Float32))));
+        }
+        Ok(Self { graph, links: Links::new(graph), read_counts: graph.read_counts(), facts, floats })
+    }
+
+    /// The type of a value that QuantizeLinear takes, and that an output depends on.
+    pub fn float_type(&self, name: &str) -> Option<DType> {
+        self.facts.get(name)?;
+        self.floats.get(name).copied().filter(|dtype| matches!(dtype, DType::Float32 | DType::Float16))
+    }
+
+    /// Floats come as float32.
+    pub fn constant(&self, name: &str) -> Option<&Tensor> {
+        self.facts.value(name)
+    }
+
+    pub fn is_activation(&self, name: &str) -> bool {
+        self.float_type(name).is_some() && self.constant(name).is_none()
+    }
+
+    /// The float constant that a node takes at this input.
+    pub fn weight(&self, node: &Node, index: usize) -> Option<&Tensor> {
+        let name = node.input(index).filter(|name| self.float_type(name).is_some())?;
+        self.constant(name).filter(|weight| !weight.is_empty())
+    }
+
+    /// The node that reads a value, if nothing else does.
+    pub fn only_reader(&self, name: &str) -> Option<&'a Node> {
+        self.links.readers(name).first().filter(|_| self.read_counts.get(name) == Some(&1)).map(|(node, _)| *node)
+    }
+
+    /// The upper bound of a Relu, or of a Clip whose lower bound is 0.
+    pub fn rectifier_bound(&self, node: &Node) -> Option<f32> {
+        let bound = |index: usize, attribute: &str, absent: f32| match node.input(index) {
+            Some(name) => self.constant(name)?.to_f32().first().copied(),
+            None => Some(node.float(attribute).unwrap_or(absent)),
+        };
+        let is_rectifier = node.is("Relu") || node.is("Clip") && bound(1, "min", f32::MIN)? == 0.0;
+        bound(2, "max", f32::INFINITY).filter(|&top| is_rectifier && top > 0.0)
+    }
+
+    pub fn with_batch_norm_folded(&self) -> Option<Graph> {
+        fold_batch_norm(self.graph, |name| Some(self.constant(name)?.cast(*self.floats.get(name)?)))
+    }
+}

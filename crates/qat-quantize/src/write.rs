@@ -1,0 +1,226 @@
+//! Puts the planned quantizers into the graph. Weights become integers behind a DequantizeLinear.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail};
+use qat_graph::{DType, Graph, Names, Node, QuantSpec, Tensor};
+
+use crate::Calibration;
+use crate::options::Rules;
+use crate::placement::{Plan, Range};
+use crate::range::{Fit, Grid, fit_weight, storable};
+use crate::source::Source;
+
+pub fn write(source: &Source, plan: &Plan, rules: &Rules, fits: &HashMap<&str, Fit>) -> Result<Graph> {
+    let graph = Graph { nodes: Vec::new(), ..source.graph.clone() };
+    let (names, dequantized, parameters, weights) =
+        (Names::of(source.graph), HashMap::new(), HashMap::new(), Vec::new());
+    let mut writer = Writer { source, plan, rules, fits, graph, names, dequantized, parameters, weights };
+    for info in &source.graph.inputs {
+        writer.quantize_activation(&info.name, &info.name)?;
+    }
+    for node in &source.graph.nodes {
+        if !node.input(0).is_some_and(|name| plan.absorbed.contains_key(name)) {
+            writer.add(node).with_context(|| node.describe())?;
+        }
+    }
+    let mut graph = writer.graph;
+    graph.prune();
+    graph.drop_stale_declarations(source.graph);
+    Ok(graph)
+}
+
+struct Writer<'a> {
+    source: &'a Source<'a>,
+    plan: &'a Plan<'a>,
+    rules: &'a Rules<'a>,
+    fits: &'a HashMap<&'a str, Fit>,
+    graph: Graph,
+    names: Names,
+    /// For each quantized activation, the output of its DequantizeLinear.
+    dequantized: HashMap<&'a str, String>,
+    /// The scale and zero point of each activation that has its own.
+    parameters: HashMap<&'a str, [String; 2]>,
+    /// Those written so far, which layers share where they can.
+    weights: Vec<Weight<'a>>,
+}
+
+#[derive(Clone)]
+struct Weight<'a> {
+    name: &'a str,
+    spec: QuantSpec,
+    scales: Vec<f32>,
+    /// The integers, the scale and the zero point.
+    constants: [String; 3],
+}
+
+impl<'a> Writer<'a> {
+    fn add(&mut self, old: &'a Node) -> Result<()> {
+        let (mut node, id, plan) = (old.clone(), old.output(0).unwrap_or_default(), self.plan);
+        if plan.tables.contains(id) {
+            let table = self.weight(&old.inputs[0], &Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?), &[])?;
+            let ([levels, scale, zero_point], rows) = (table.constants, self.names.fresh(&format!("{id}_quantized")));
+            (node.inputs[0], node.outputs[0]) = (levels, rows.clone());
+            self.graph.nodes.push(node);
+            self.linear("DequantizeLinear", id, &[rows, scale, zero_point], id, &table.spec);
+            return self.quantize_activation(id, id);
+        }
+        for (index, name) in old.inputs.iter().enumerate() {
+            let activation = plan.activations.get(name.as_str());
+            if activation.is_some_and(|activation| activation.replaces_float || plan.reads.contains(&(id, index))) {
+                node.inputs[index].clone_from(&self.dequantized[name.as_str()]);
+            } else if let Some(grid) = plan.weights.get(&(id, index)) {
+                self.quantize_weight(old, index, grid, &mut node)?;
+            }
+        }
+        let own_name = |name: &'a String| plan.absorbed.get(name.as_str()).copied().unwrap_or(name);
+        let outputs: Vec<&str> = old.outputs.iter().map(own_name).collect();
+        node.outputs = outputs.iter().map(|name| self.name_before_quantizer(name)).collect();
+        self.graph.nodes.push(node.clone());
+        outputs.into_iter().zip(&node.outputs).try_for_each(|(name, float)| self.quantize_activation(name, float))
+    }
+
+    /// Outputs and subgraphs cannot be rewired, so there the quantized value takes over the name.
+    fn name_before_quantizer(&mut self, name: &str) -> String {
+        let is_pinned =
+            self.source.read_counts.get(name).is_some_and(|&count| count > self.source.links.readers(name).len());
+        match is_pinned && self.plan.activations.get(name).is_some_and(|activation| activation.replaces_float) {
+            true => self.names.fresh(&format!("{name}_float")),
+            false => name.into(),
+        }
+    }
+
+    /// The activation whose range this one has.
+    fn owner(&self, mut name: &'a str) -> &'a str {
+        while let Range::SameAs(input) = self.plan.activations[name].range {
+            name = input;
+        }
+        name
+    }
+
+    fn fit(&self, name: &'a str) -> Fit {
+        let fit = self.fits[self.owner(name)];
+        Fit { scale: storable(fit.scale, self.float_type(name)), ..fit }
+    }
+
+    fn float_type(&self, name: &str) -> DType {
+        self.source.float_type(name).unwrap_or(DType::Float32)
+    }
+
+    fn quantize_activation(&mut self, name: &'a str, float: &str) -> Result<()> {
+        let Some(activation) = self.plan.activations.get(name) else { return Ok(()) };
+        let (spec, owner) = (QuantSpec::per_tensor(activation.dtype)?, self.owner(name));
+        if !self.parameters.contains_key(owner) {
+            let tensors = parameter_tensors(&[self.fit(name)], &[], self.float_type(name), spec.dtype);
+            let stored = self.store_parameters(owner, tensors);
+            self.parameters.insert(owner, stored);
+        }
+        let ([scale, zero_point], levels) =
+            (self.parameters[owner].clone(), self.names.fresh(&format!("{name}_quantized")));
+        let output = if float == name { self.names.fresh(&format!("{name}_dequantized")) } else { name.into() };
+        self.linear("QuantizeLinear", name, &[float.into(), scale.clone(), zero_point.clone()], &levels, &spec);
+        self.linear("DequantizeLinear", name, &[levels, scale, zero_point], &output, &spec);
+        self.dequantized.insert(name, output);
+        Ok(())
+    }
+
+    /// With the layer's bias, of which each layer has its own copy, as its scale depends on the layer's input.
+    fn quantize_weight(&mut self, old: &'a Node, index: usize, grid: &Grid, node: &mut Node) -> Result<()> {
+        let has_bias = self.plan.biases.contains(old.outputs[0].as_str())
+            && self.plan.activations.contains_key(old.inputs[0].as_str());
+        let bias =
+            if has_bias { Some((self.finite_constant(&old.inputs[2])?, self.fit(&old.inputs[0]).scale)) } else { None };
+        // The weight's scale must be so large that the bias fits an int32, and that the product is a normal float.
+        let floor = |value: f32, input: f32| {
+            (1.0001 * f64::from(value.abs()) / f64::from(i32::MAX)).max(2e-38) / f64::from(input)
+        };
+        let floors: Vec<f32> = bias
+            .iter()
+            .flat_map(|(bias, input)| {
+                bias.to_f32().iter().map(|&value| floor(value, *input) as f32).collect::<Vec<_>>()
+            })
+            .collect();
+        let weight = self.weight(&old.inputs[index], grid, &floors)?;
+        node.inputs[index] = self.dequantize(weight.name, &weight.constants, &weight.spec);
+
+        let Some((bias, input_scale)) = bias else { return Ok(()) };
+        let (name, spec) =
+            (&old.inputs[2], QuantSpec { axis: weight.spec.axis.map(|_| 0), ..QuantSpec::per_tensor(DType::Int32)? });
+        let fits: Vec<Fit> =
+            weight.scales.iter().map(|scale| Fit { scale: scale * input_scale, zero_point: 0.0 }).collect();
+        let constants = self.store_quantized(name, bias, &spec, &fits);
+        node.inputs[2] = self.dequantize(name, &constants, &spec);
+        Ok(())
+    }
+
+    fn finite_constant(&self, name: &str) -> Result<&'a Tensor> {
+        let tensor = self.source.constant(name).with_context(|| format!("'{name}' is no constant"))?;
+        match tensor.to_f32().iter().find(|value| !value.is_finite()) {
+            Some(bad) => bail!("its constant '{name}' holds {bad}; mend the model, or --exclude the node"),
+            None => Ok(tensor),
+        }
+    }
+
+    /// `floors` holds the least scale for each output channel, or nothing.
+    fn weight(&mut self, name: &'a str, grid: &Grid, floors: &[f32]) -> Result<Weight<'a>> {
+        let suits = |known: &&Weight| {
+            known.name == name
+                && known.spec == grid.spec
+                && floors.iter().zip(known.scales.iter().cycle()).all(|(floor, scale)| floor <= scale)
+        };
+        if let Some(known) = self.weights.iter().find(suits) {
+            return Ok(known.clone());
+        }
+        let (tensor, float) = (self.finite_constant(name)?, self.float_type(name));
+        let mut fits = fit_weight(tensor, grid, self.rules.method_for(grid.spec.dtype) == Calibration::Mse);
+        for (channel, floor) in floors.iter().enumerate() {
+            let scale = &mut fits[if grid.spec.axis.is_some() { channel } else { 0 }].scale;
+            *scale = scale.max(*floor);
+        }
+        let least = 1.0001 * self.rules.target.least_range() / grid.steps();
+        fits.iter_mut().for_each(|fit| fit.scale = storable(fit.scale.max(least), float));
+        let constants = self.store_quantized(name, tensor, &grid.spec, &fits);
+        let weight = Weight { name, spec: grid.spec, scales: fits.iter().map(|fit| fit.scale).collect(), constants };
+        self.weights.push(weight.clone());
+        Ok(weight)
+    }
+
+    fn store_quantized(&mut self, name: &str, tensor: &Tensor, spec: &QuantSpec, fits: &[Fit]) -> [String; 3] {
+        let [scale, zero_point] =
+            parameter_tensors(fits, &spec.scale_shape(tensor.shape()), self.float_type(name), spec.dtype);
+        let levels = self.store(&format!("{name}_quantized"), spec.quantize(tensor, &scale, &zero_point));
+        let [scale, zero_point] = self.store_parameters(name, [scale, zero_point]);
+        [levels, scale, zero_point]
+    }
+
+    fn store_parameters(&mut self, name: &str, [scale, zero_point]: [Tensor; 2]) -> [String; 2] {
+        [self.store(&format!("{name}_scale"), scale), self.store(&format!("{name}_zero_point"), zero_point)]
+    }
+
+    fn store(&mut self, stem: &str, tensor: Tensor) -> String {
+        let name = self.names.fresh(stem);
+        self.graph.set_constant(&name, tensor);
+        name
+    }
+
+    fn dequantize(&mut self, name: &str, constants: &[String; 3], spec: &QuantSpec) -> String {
+        let output = self.names.fresh(&format!("{name}_dequantized"));
+        self.linear("DequantizeLinear", name, constants, &output, spec);
+        output
+    }
+
+    fn linear(&mut self, kind: &str, name: &str, inputs: &[String; 3], output: &str, spec: &QuantSpec) {
+        let mut node = Node::new(kind, &inputs.each_ref().map(String::as_str), &[output]);
+        node.name = self.names.fresh(&format!("{name}_{kind}"));
+        node.attributes = spec.to_attributes();
+        node.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
+        self.graph.nodes.push(node);
+    }
+}
+
+fn parameter_tensors(fits: &[Fit], shape: &[usize], float: DType, dtype: DType) -> [Tensor; 2] {
+    [
+        Tensor::from_reals(float, shape, fits.iter().map(|fit| fit.scale.into())),
+        Tensor::from_reals(dtype, shape, fits.iter().map(|fit| fit.zero_point.into())),
+    ]
+}

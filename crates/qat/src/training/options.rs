@@ -1,0 +1,89 @@
+//! The settings of a run.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::{Dataset, Schedule};
+
+/// The settings of [`Trainer::fit`](crate::Trainer::fit). Each is also a flag of `qat train`. The defaults suit
+/// fine-tuning a trained model. [`finetune`](crate::finetune) makes its own choice for each that is `None`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrainOptions {
+    /// Passes over the data; 1 by default.
+    pub epochs: u64,
+    /// A number of updates, instead of `epochs`. It may run into further epochs.
+    pub steps: Option<u64>,
+    /// Samples per update; 32 by default. The last batch of an epoch may be short.
+    pub batch_size: usize,
+    /// The peak rate. `None` is 1e-4.
+    pub learning_rate: Option<f32>,
+    /// Cosine by default.
+    pub schedule: Schedule,
+    /// Updates over which the rate rises from 0. `None` is 0.
+    pub warmup_steps: Option<u64>,
+    /// Whether each epoch has a new order; true by default.
+    pub shuffle: bool,
+    /// Decides those orders; 0 by default.
+    pub seed: u64,
+    /// Data to score before training, after each epoch and at the end.
+    pub eval_data: Option<Dataset>,
+    /// Scores it after every so many updates, instead of after each epoch.
+    pub eval_every: Option<u64>,
+    /// Saves the state with the least loss on the eval data, among those that are no less accurate there than the
+    /// initial one, instead of the last.
+    pub keep_best: bool,
+    /// Before training, fits the learned scales and the free zero points to the least squared error, if that lowers
+    /// the loss. It needs [`learn_scales`](crate::GenerateOptions::learn_scales).
+    pub refit: bool,
+    /// Before training, measures the statistics of each BatchNormalization anew, if that lowers the loss.
+    pub reestimate_batch_norm: bool,
+    /// Scores and saves a moving average of the parameters over about so many updates. `None` is 0, for none.
+    pub average_steps: Option<u64>,
+    /// Pulls 4-bit weights toward their levels, so that they stop flipping between two. The pull grows from a quarter
+    /// of the run on, to this many times the learning rate for a weight that is a whole step away. `None` is 0.
+    pub dampening: Option<f32>,
+    /// A file for one JSON line per step, with `step`, `epoch`, `loss` and `lr`.
+    pub metrics_file: Option<PathBuf>,
+    /// Whether an existing `trained.safetensors` may be replaced.
+    pub overwrite: bool,
+    /// About how long a GPU runs on before its losses are fetched, for [`Event::Step`](crate::Event::Step) and the
+    /// metrics; one second by default. Fetching makes it wait. A CPU reports each step at once.
+    pub report_interval: Duration,
+}
+
+impl Default for TrainOptions {
+    fn default() -> Self {
+        Self {
+            epochs: 1,
+            steps: None,
+            batch_size: 32,
+            learning_rate: None,
+            schedule: Schedule::default(),
+            warmup_steps: None,
+            shuffle: true,
+            seed: 0,
+            eval_data: None,
+            eval_every: None,
+            keep_best: false,
+            refit: false,
+            reestimate_batch_norm: false,
+            average_steps: None,
+            dampening: None,
+            metrics_file: None,
+            overwrite: false,
+            report_interval: Duration::from_secs(1),
+        }
+    }
+}
+
+impl TrainOptions {
+    pub(crate) fn peak_rate(&self) -> f32 {
+        self.learning_rate.unwrap_or(1e-4)
+    }
+
+    /// On so many samples. The batch size must not be 0.
+    pub(crate) fn total_steps(&self, count: usize) -> u64 {
+        self.steps.unwrap_or(self.epochs.saturating_mul(count.div_ceil(self.batch_size) as u64))
+    }
+}
