@@ -6,12 +6,16 @@ mod batch_of_one;
 mod commands;
 mod corpus;
 mod devices;
+mod float_models;
 #[cfg(feature = "wgpu")]
 mod gpu;
 mod losses;
 mod mishaps;
 mod operator_page;
+mod placement;
+mod quantize;
 mod quantizer_forms;
 mod quantizer_traps;
+mod recovery;
 mod shapes;
 mod support;

@@ -4,7 +4,8 @@ use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 use qat_graph::DType::{self, Float8E4M3FN, Int4, Int8, Int16, UInt4, UInt8, UInt16};
-use qat_graph::Node;
+use qat_graph::operators::moves_elements;
+use qat_graph::{Links, Node};
 
 use crate::range::Fit;
 
@@ -164,6 +165,23 @@ impl Target {
                 name(activations)
             )
         })
+    }
+
+    /// The node that onnxruntime 1.32's optimizer would wrongly merge with a quantizer of this value. It takes 4-bit
+    /// and float8 quantizers for 8-bit ones: a MaxPool or Clip then stops the model from loading, and a Relu is dropped.
+    pub(crate) fn wrongly_merged<'a>(
+        self,
+        links: &Links<'a>,
+        name: &'a str,
+        dtype: DType,
+        zero_point: f32,
+    ) -> Option<&'a Node> {
+        (self == Self::Ort && (dtype.bits() == 4 || dtype.mini_float().is_some())).then_some(())?;
+        let is_crossed =
+            |node: &Node| moves_elements(node) && !node.is("MaxPool") || node.is_any(&["Identity", "Dropout"]);
+        let (origin, _) = links.trace_back(name, is_crossed);
+        let stops_negatives = dtype.integer_range().is_some_and(|(min, _)| zero_point == min as f32);
+        links.producer(origin).filter(|node| node.is_any(&["MaxPool", "Clip"]) || node.is("Relu") && !stops_negatives)
     }
 
     /// The quantizer that the engine prescribes for this node's output.

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
+use qat_graph::operators::moves_elements;
 use qat_graph::{DType, Graph, Names, Node, QuantSpec, Tensor};
 
-use crate::Calibration;
 use crate::options::Rules;
 use crate::placement::{Plan, Range};
 use crate::range::{Fit, Grid, fit_weight, storable};
 use crate::source::Source;
+use crate::{Calibration, Target};
 
 pub fn write(source: &Source, plan: &Plan, rules: &Rules, fits: &HashMap<&str, Fit>) -> Result<Graph> {
     let graph = Graph { nodes: Vec::new(), ..source.graph.clone() };
@@ -66,8 +67,7 @@ impl<'a> Writer<'a> {
             return self.quantize_activation(id, id);
         }
         for (index, name) in old.inputs.iter().enumerate() {
-            let activation = plan.activations.get(name.as_str());
-            if activation.is_some_and(|activation| activation.replaces_float || plan.reads.contains(&(id, index))) {
+            if plan.reads_quantized(old, index) {
                 node.inputs[index].clone_from(&self.dequantized[name.as_str()]);
             } else if let Some(grid) = plan.weights.get(&(id, index)) {
                 self.quantize_weight(old, index, grid, &mut node)?;
@@ -99,8 +99,11 @@ impl<'a> Writer<'a> {
     }
 
     fn fit(&self, name: &'a str) -> Fit {
-        let fit = self.fits[self.owner(name)];
-        Fit { scale: storable(fit.scale, self.float_type(name)), ..fit }
+        let owner = self.owner(name);
+        match (self.fits[owner], self.plan.activations[owner].range) {
+            (fit, Range::Fixed(_)) => fit,
+            (fit, _) => Fit { scale: storable(fit.scale, self.float_type(name)), ..fit },
+        }
     }
 
     fn float_type(&self, name: &str) -> DType {
@@ -118,10 +121,37 @@ impl<'a> Writer<'a> {
         let ([scale, zero_point], levels) =
             (self.parameters[owner].clone(), self.names.fresh(&format!("{name}_quantized")));
         let output = if float == name { self.names.fresh(&format!("{name}_dequantized")) } else { name.into() };
-        self.linear("QuantizeLinear", name, &[float.into(), scale.clone(), zero_point.clone()], &levels, &spec);
+        let float = self.shielded(name, float, spec.dtype);
+        self.linear("QuantizeLinear", name, &[float, scale.clone(), zero_point.clone()], &levels, &spec);
         self.linear("DequantizeLinear", name, &[levels, scale, zero_point], &output, &spec);
         self.dequantized.insert(name, output);
         Ok(())
+    }
+
+    /// A Sum of one input changes nothing, and keeps onnxruntime's optimizer from joining a quantizer to what is before.
+    fn shielded(&mut self, name: &'a str, float: &str, dtype: DType) -> String {
+        let (links, target) = (&self.source.links, self.rules.target);
+        let (origin, _) = links.trace_back(name, |node| moves_elements(node) || node.is_any(&["Relu", "Clip"]));
+        let is_exposed = links.producer(origin).is_some_and(|layer| self.would_be_requantized(layer));
+        if !is_exposed && target.wrongly_merged(links, name, dtype, self.fit(name).zero_point).is_none() {
+            return float.into();
+        }
+        let copy = self.names.fresh(&format!("{name}_copy"));
+        self.graph
+            .nodes
+            .push(Node { name: self.names.fresh(&format!("{name}_Sum")), ..Node::new("Sum", &[float], &[&copy]) });
+        copy
+    }
+
+    /// Between a DQ and a Q, onnxruntime quantizes a layer's float weight or bias as it loads the model. That undoes an
+    /// exclusion, and a bias can overflow.
+    fn would_be_requantized(&self, layer: &Node) -> bool {
+        let (id, plan) = (layer.outputs[0].as_str(), self.plan);
+        let has_float_bias = layer.input(2).is_some() && !plan.biases.contains(id);
+        layer.is_any(&["Conv", "ConvTranspose", "Gemm"])
+            && self.rules.target != Target::TensorRt
+            && plan.reads_quantized(layer, 0)
+            && plan.weights.get(&(id, 1)).is_none_or(|grid| has_float_bias && grid.spec.block_size == 0)
     }
 
     /// With the layer's bias, of which each layer has its own copy, as its scale depends on the layer's input.

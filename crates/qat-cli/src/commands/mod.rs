@@ -30,7 +30,7 @@ pub enum Qat {
     Selftest(machine::Selftest),
 }
 
-const EXAMPLE: &str = "In one command:
+const EXAMPLE: &str = "Example, in one command:
   qat finetune float.onnx --data train.npz --out trained.onnx
 
 Or step by step:

@@ -1,7 +1,7 @@
 //! The terms that make a model imitate the float one.
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::{Builder, Dim, Facts, show_dims};
+use qat_graph::{Builder, Dim, Facts, Links, show_dims};
 
 use super::{Head, LossKind, Writer};
 use crate::float_model::Teacher;
@@ -87,9 +87,10 @@ pub fn terms(b: &Builder, kind: LossKind, [y, float]: [String; 2], class_axis: O
 impl Distillation<'_> {
     /// The mean, over samples and the quantized activations that the float model has by name, of the squared error
     /// as a share of the float model's squared values.
-    pub fn inner_loss(&self, b: &Builder, facts: &Facts) -> Option<String> {
+    pub fn inner_loss(&self, b: &Builder, links: &Links, facts: &Facts) -> Option<String> {
         let error = |quantizer: &Quantizer| {
-            let float = self.teacher.value(&quantizer.tensor).filter(|float| *float != quantizer.tensor)?;
+            let (name, _) = links.trace_back(&quantizer.tensor, |node| node.is("Sum") && node.inputs.len() == 1);
+            let float = self.teacher.value(name).filter(|float| *float != name)?;
             let (ours, theirs) = (facts.get(&quantizer.output)?, facts.get(float)?);
             (ours.rank() > 1 && theirs.dtype.is_float() && could_be_equal(&ours.shape, &theirs.shape)).then_some(())?;
             let axes: Vec<i64> = (1..ours.rank() as i64).collect();

@@ -92,12 +92,14 @@ pub fn flattened(source: &Model, least_opset: i64) -> Result<Model> {
         model.graph = with_subgraphs(&model.graph, &raise)?;
         let standard = model.opsets.iter_mut().filter(|(domain, _)| domain.is_empty() || domain == "ai.onnx");
         standard.for_each(|(_, version)| *version = least_opset);
-        model.ir_version = model.ir_version.max(match least_opset {
-            21.. => 10,
-            19.. => 9,
-            _ => 7,
-        });
     }
+    // The types that come with an opset need its IR version, and from 4 on a constant need not be an input.
+    model.ir_version = model.ir_version.max(match least_opset {
+        21.. => 10,
+        19.. => 9,
+        13.. => 7,
+        _ => 4,
+    });
     model.graph.sort()?;
     Ok(model)
 }

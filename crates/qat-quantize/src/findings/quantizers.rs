@@ -61,6 +61,17 @@ impl<'a> Reader<'a> {
             ));
         }
         let quantize = node.input(0).and_then(|name| self.links.producer(name)).filter(|node| is_quantize(node));
+        let zero_point = zero_points.first().copied().unwrap_or(0.0);
+        let merged = quantize.and_then(|node| target.wrongly_merged(&self.links, node.input(0)?, *dtype, zero_point));
+        reasons.extend(merged.map(|node| {
+            let kind = &node.op_type;
+            (
+                Refused,
+                format!(
+                    "onnxruntime's optimizations mishandle {dtype} after a {kind}; turn them off, or put a Sum between"
+                ),
+            )
+        }));
         let maker = quantize.and_then(|node| self.links.producer(node.input(0)?));
         if let Some((maker, fit)) = maker.and_then(|maker| Some((maker, target.fixed_fit(maker, *dtype)?))) {
             // Quantizers divide a Softmax's range by the number of levels, or by one less.

@@ -42,6 +42,15 @@ pub struct Plan<'a> {
     pub notices: Vec<String>,
 }
 
+impl Plan<'_> {
+    pub fn reads_quantized(&self, node: &Node, index: usize) -> bool {
+        let is_read = || self.reads.contains(&(node.output(0).unwrap_or_default(), index));
+        self.activations
+            .get(node.inputs[index].as_str())
+            .is_some_and(|activation| activation.replaces_float || is_read())
+    }
+}
+
 pub struct Activation<'a> {
     pub dtype: DType,
     pub range: Range<'a>,
@@ -141,8 +150,10 @@ impl<'a> Placer<'a, '_> {
         let grid = self.weight_grid(node, dtype, types.block_size, weight.shape().len())?;
         self.plan.weights.insert((id, 1), grid);
 
-        // With more bits, or float16 scales, the product of the two scales is too small for a bias.
-        let is_narrow = |input: DType| input.is_integer() && dtype.is_integer() && input.bits() + dtype.bits() <= 24;
+        // With more bits, or float16 scales, the product of the two scales is too small for a bias. QNN needs one anyway.
+        let most_bits = if target == Target::Qnn { 32 } else { 24 };
+        let is_narrow =
+            |input: DType| input.is_integer() && dtype.is_integer() && input.bits() + dtype.bits() <= most_bits;
         let channels = grid.spec.axis.map(|axis| weight.shape()[axis]);
         let is_vector = source
             .weight(node, 2)
