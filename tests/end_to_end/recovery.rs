@@ -105,7 +105,6 @@ fn distillation_is_the_softened_divergence_and_mixes_with_the_labels() {
         loss(&samples(8, &IMAGE), |options| (options.loss.kind, options.loss.class_axis) = (Loss::Distill, Some(1)));
     let (plain, mixed) = (loss(&data, |_| {}), loss(&data, |options| options.distill_weight = Some(0.25)));
     assert_close("the losses", &[alone, mixed], &[divergence, 0.75 * plain + 0.25 * divergence], 1e-3, 0.0);
-    assert!(loss(&data, |options| options.inner_distill_weight = Some(1.0)) > plain);
 }
 
 #[test]
@@ -149,6 +148,29 @@ fn only_an_offset_that_the_target_allows_and_no_relu_needs_is_learned() {
         };
         assert_eq!([moved("h"), moved("y")], [moves, false], "{target}");
         assert_close("the export", &run(&after, &ramp(-1.0)), &opened.output(&ramp(-1.0)), 1e-6, 0.0);
+    }
+}
+
+#[test]
+fn refitting_gives_a_level_to_the_negative_values_of_a_gelu_but_never_to_a_relu() {
+    let spelled_out = ["e = Erf h", "s = Add e one", "m = Mul h s", "a = Mul m half"].map(node).to_vec();
+    let tails = [(vec![node("a = Gelu h")], true), (spelled_out, true), (vec![node("a = Relu h")], false)];
+    let values = (0..8192).map(|at| if at == 0 { 6.0 } else { (at as f32).sin() - 0.4 }).collect();
+    let data = batch(&[("x", Tensor::from_f32(&[256, 32], values))]);
+    let identity = Tensor::from_f32(&[32, 32], (0..1024).map(|at| f32::from(at % 33 == 0)).collect());
+    let constants = [("w", identity), ("one", Tensor::scalar(1.0_f32)), ("half", Tensor::scalar(0.5_f32))];
+    for (tail, moves) in tails {
+        let float =
+            model(&[32], &constants, [vec![node("h = MatMul x w")], tail, vec![node("y = MatMul a w")]].concat());
+        let start = quantized(&float, &data, |options| {
+            options.layers = vec![qat::LayerTypes::new("y", QuantType::Int8, Some(QuantType::UInt4))];
+            options.calibration = Some(qat::Calibration::MinMax);
+        });
+        assert_eq!(quantizer(&start, "y", 0).unwrap().zero_points, [0.0]);
+        let opened =
+            Pair::new(&float, &start).open(|options| (options.loss.kind, options.learn_scales) = (Loss::Distill, true));
+        let (state, ..) = fit(&opened, &data, |options| (options.refit, options.learning_rate) = (true, Some(0.0)));
+        assert_eq!(parameter(&state, "a_zero_point")[0] > 0.0, moves);
     }
 }
 

@@ -32,7 +32,6 @@ pub struct Options {
     pub float_model: Option<Model>,
     /// See [`Distillation`].
     pub distill_weight: f32,
-    pub inner_distill_weight: f32,
     pub train: Vec<String>,
     pub freeze: Vec<String>,
     /// Values that the training and eval graphs also return.
@@ -86,8 +85,7 @@ pub fn scoring_graph(model: &Model, loss: &LossOptions, float: Option<&Model>) -
         .map(|float| Teacher::attach(&mut graph, &deployed_graph(float)?))
         .transpose()
         .context("the float model")?;
-    let distillation =
-        teacher.as_ref().map(|teacher| Distillation { teacher, weight: 1.0, inner_weight: 0.0, quantizers: &[] });
+    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight: 1.0 });
     let (graph, heads) = add_loss(&graph, loss, distillation.as_ref())?;
     Ok((expand_composites(&graph)?, heads))
 }
@@ -220,9 +218,7 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
     let mut prepared = prepare(model, options)?;
     let teacher = use_float_model(&mut prepared, options).context("the float model")?;
     let Prepared { graph, mut checkpoint, mut description, capped } = prepared;
-    let (weight, inner_weight, quantizers) =
-        (options.distill_weight, options.inner_distill_weight, &description.quantizers);
-    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight, inner_weight, quantizers });
+    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight: options.distill_weight });
     let (mut graph, heads) = add_loss(&graph, &options.loss, distillation.as_ref())?;
     if teacher.is_some() {
         // The two graphs then share one copy of its weights.
@@ -286,10 +282,9 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
 
 /// Starts the masters from its weights, and returns it as a teacher if the loss needs one.
 fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<Teacher>> {
-    let (weight, inner) = (options.distill_weight, options.inner_distill_weight);
+    let weight = options.distill_weight;
     ensure!((0.0..=1.0).contains(&weight), "its weight in the loss is {weight}, but must be from 0 to 1");
-    ensure!(inner >= 0.0 && inner.is_finite(), "the weight of its activations is {inner}, but must be 0 or more");
-    let teaches = options.loss.kind == LossKind::Distill || weight > 0.0 || inner > 0.0;
+    let teaches = options.loss.kind == LossKind::Distill || weight > 0.0;
     let Some(model) = &options.float_model else {
         ensure!(!teaches, "distillation needs it; name it with --float-model");
         return Ok(None);

@@ -91,9 +91,6 @@ pub struct GenerateOptions {
     pub float_model: Option<PathBuf>,
     /// The share of a label loss that goes to imitating the float model's output instead, from 0 to 1. `None` is 0.
     pub distill_weight: Option<f32>,
-    /// Adds so many times the mean relative squared error of the quantized activations that the float model has under
-    /// the same names. `None` is 0.
-    pub inner_distill_weight: Option<f32>,
     /// Globs for the parameters to train, instead of all. One whose matches are all frozen is an exception to
     /// `freeze`. An exact name also adds a constant that would not train by default.
     pub train: Vec<String>,
@@ -178,7 +175,6 @@ impl GenerateOptions {
             learn_zero_points,
             float_model,
             distill_weight: self.distill_weight.unwrap_or(0.0),
-            inner_distill_weight: self.inner_distill_weight.unwrap_or(0.0),
             train: self.train.clone(),
             freeze: self.freeze.clone(),
             extra_outputs: self.extra_outputs.clone(),

@@ -15,9 +15,6 @@ pub struct GenerateFlags {
     /// The share of a label loss that goes to imitating the float model instead, from 0 to 1
     #[arg(long, value_name = "X", value_parser = non_negative)]
     distill_weight: Option<f32>,
-    /// The weight of the quantized activations' errors against the float model's
-    #[arg(long, value_name = "X", value_parser = non_negative)]
-    inner_distill_weight: Option<f32>,
     /// Also return this value from the training and eval graphs. May be repeated
     #[arg(long, value_name = "TENSOR")]
     extra_output: Vec<String>,
@@ -77,7 +74,6 @@ impl GenerateFlags {
         options.loss = self.loss.options().unwrap_or_default();
         options.float_model = self.float_model;
         options.distill_weight = self.distill_weight;
-        options.inner_distill_weight = self.inner_distill_weight;
         options.extra_outputs = self.extra_output;
         options.learn_scales = parameters.learn_scales.unwrap_or(options.learn_scales);
         options.learn_zero_points = parameters.learn_zero_points.unwrap_or(options.learn_zero_points);

@@ -39,7 +39,7 @@ pub struct TrainFlags {
     /// Decides the order of the samples
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// First fit the learned scales and free zero points to the least squared error
+    /// First fit the learned scales and free zero points to the least rounding and clipping error
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
     refit: Option<bool>,
     /// First measure the statistics of BatchNormalization anew

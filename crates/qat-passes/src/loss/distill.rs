@@ -1,11 +1,10 @@
 //! The terms that make a model imitate the float one.
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::{Builder, Dim, Facts, Links, show_dims};
+use qat_graph::{Builder, Dim, show_dims};
 
 use super::{Head, LossKind, Writer};
 use crate::float_model::Teacher;
-use crate::quantizers::{Origin, Quantizer};
 
 /// It softens both models' class scores, so that the unlikely classes count too.
 const TEMPERATURE: f32 = 2.0;
@@ -14,9 +13,6 @@ pub struct Distillation<'a> {
     pub teacher: &'a Teacher,
     /// Its share of each term of a label loss.
     pub weight: f32,
-    /// Of the quantized activations' errors, beside the outputs'.
-    pub inner_weight: f32,
-    pub quantizers: &'a [Quantizer],
 }
 
 fn could_be_equal(a: &[Dim], b: &[Dim]) -> bool {
@@ -82,25 +78,4 @@ pub fn terms(b: &Builder, kind: LossKind, [y, float]: [String; 2], class_axis: O
     };
     // This undoes what the temperature takes from the gradient.
     b.scaled(&divergence, TEMPERATURE * TEMPERATURE)
-}
-
-impl Distillation<'_> {
-    /// The mean, over samples and the quantized activations that the float model has by name, of the squared error
-    /// as a share of the float model's squared values.
-    pub fn inner_loss(&self, b: &Builder, links: &Links, facts: &Facts) -> Option<String> {
-        let error = |quantizer: &Quantizer| {
-            let (name, _) = links.trace_back(&quantizer.tensor, |node| node.is("Sum") && node.inputs.len() == 1);
-            let float = self.teacher.value(name).filter(|float| *float != name)?;
-            let (ours, theirs) = (facts.get(&quantizer.output)?, facts.get(float)?);
-            (ours.rank() > 1 && theirs.dtype.is_float() && could_be_equal(&ours.shape, &theirs.shape)).then_some(())?;
-            let axes: Vec<i64> = (1..ours.rank() as i64).collect();
-            let energy = |x: &str| b.reduce("ReduceMean", &b.op("Pow", &[x, &b.float(2.0)]), &axes, false);
-            let share = b.div(&energy(&b.sub(&quantizer.output, float)), &b.add(&energy(float), &b.float(1e-6)));
-            Some(b.reduce("ReduceMean", &share, &[], false))
-        };
-        let activations = self.quantizers.iter().filter(|q| q.origin == Origin::Activation && self.inner_weight > 0.0);
-        let errors: Vec<String> = activations.filter_map(error).collect();
-        let factor = self.inner_weight / errors.len() as f32;
-        errors.into_iter().reduce(|sum, error| b.add(&sum, &error)).map(|sum| b.scaled(&sum, factor))
-    }
 }

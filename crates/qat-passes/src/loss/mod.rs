@@ -119,10 +119,6 @@ pub fn add_loss(
         let (heads, inputs) = written.into_iter().map(|written| (written.head, written.input)).unzip();
         (heads, inputs, loss, count)
     };
-    let loss = sum([loss]
-        .into_iter()
-        .chain(distillation.and_then(|settings| settings.inner_loss(&b, &links, &facts)))
-        .collect());
     let float_outputs: IndexSet<&String> = heads.iter().flat_map(|head| &head.float_output).collect();
     graph.outputs.extend(float_outputs.into_iter().map(|name| facts[name].to_info(name)));
     graph.inputs.extend(inputs);

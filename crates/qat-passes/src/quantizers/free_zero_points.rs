@@ -18,8 +18,8 @@ pub struct FreeZeroPoint {
     pub copies: Vec<String>,
 }
 
-/// Those of activations, where the model shows that its engine takes any. One at the lowest level stays, as it may be
-/// all that is left of a Relu. `written` is the graph as the user has it, and `resolved` the same with its scales traced.
+/// Those of activations, where the model shows that its engine takes any. One at the lowest level stays where it may
+/// be all that is left of a Relu. `written` is the user's graph, and `resolved` the same with its scales traced.
 pub fn free_zero_points(
     tied: &Tied,
     written: &Graph,
@@ -65,11 +65,12 @@ pub fn free_zero_points(
             _ => {}
         }
     }
-    let mut firsts = HashMap::new();
+    let (mut firsts, fused) = (HashMap::new(), Links::new(&tied.graph));
     for quantizer in &tied.quantizers {
         let first: &Quantizer = firsts.entry(&quantizer.scale).or_insert(quantizer);
         let is_alike = (quantizer.spec, value(quantizer)) == (first.spec, value(first));
-        if !(is_alike && is_activation(quantizer) && value(quantizer).is_some_and(|z| z != quantizer.spec.min)) {
+        let is_no_relu = |z: f32| z != quantizer.spec.min || dips_below_zero(&fused, &quantizer.tensor);
+        if !(is_alike && is_activation(quantizer) && value(quantizer).is_some_and(is_no_relu)) {
             groups.get_mut(&quantizer.scale).into_iter().for_each(|group| *group = None);
         }
     }
@@ -77,6 +78,23 @@ pub fn free_zero_points(
         .into_iter()
         .filter_map(|(scale, copies)| Some(FreeZeroPoint { scale: scale.clone(), copies: copies? }))
         .collect()
+}
+
+/// Whether a value comes from an activation that lets some negatives through on purpose, fused or spelled out.
+fn dips_below_zero(links: &Links, name: &str) -> bool {
+    const ACTIVATIONS: [&str; 8] =
+        ["Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish", "HardSwish", "Mish", "LeakyRelu"];
+    let Some(last) = links.producer(name) else { return false };
+    let makers = |node: &Node| node.inputs.iter().filter_map(|name| links.producer(name)).collect::<Vec<_>>();
+    let gates_itself = |gate: &&Node| gate.is_any(&["Sigmoid", "HardSigmoid"]) && last.inputs.contains(&gate.inputs[0]);
+    // Gelu spelled out is x · (1 + Erf(..)) · 0.5, in any order.
+    let mut arithmetic = vec![last];
+    for _ in 0..3 {
+        let passed = arithmetic.iter().filter(|node| node.is_any(&["Mul", "Add"]));
+        arithmetic.extend(passed.flat_map(|node| makers(node)).collect::<Vec<_>>());
+    }
+    ACTIVATIONS.contains(&last.op_type.as_str())
+        || last.is("Mul") && (makers(last).iter().any(gates_itself) || arithmetic.iter().any(|node| node.is("Erf")))
 }
 
 /// Gives each group of [`Ties::zero_points`](super::Ties) one float zero point, which its FakeQuants read rounded.

@@ -46,7 +46,7 @@ impl Histogram {
     pub fn fit(&self, grid: &Grid, method: Calibration) -> Fit {
         let [low, high] = match method {
             Calibration::MinMax => [self.low, self.high],
-            Calibration::Mse => return self.least_error(grid),
+            Calibration::Mse => return self.least_error(grid, 2.0),
             Calibration::Percentile(percent) => self.percentile(percent),
             Calibration::Entropy => {
                 let zero = (-self.low / self.width().max(f32::MIN_POSITIVE)) as usize;
@@ -73,12 +73,12 @@ impl Histogram {
         }
     }
 
-    /// Shrinks both limits together, and then each alone.
-    fn least_error(&self, grid: &Grid) -> Fit {
+    /// By the sum of the errors to this power. It shrinks both limits together, and then each alone.
+    pub fn least_error(&self, grid: &Grid, power: f64) -> Fit {
         let filled = self.counts.iter().enumerate().filter(|(_, count)| **count > 0);
         let bins: Vec<(f32, f64)> =
             filled.map(|(bin, &count)| (self.edge(bin) + self.width() / 2.0, count as f64)).collect();
-        let error = |[low, high]: [f32; 2]| self.squared_error(&bins, grid, grid.covering(low, high));
+        let error = |[low, high]: [f32; 2]| self.error(&bins, grid, grid.covering(low, high), power);
         let reach = self.high.max(-self.low);
         let mut best = ([self.low, self.high], error([self.low, self.high]));
         let sides: &[[bool; 2]] = match grid.zero_point {
@@ -102,13 +102,18 @@ impl Histogram {
         grid.covering(best.0[0], best.0[1])
     }
 
-    fn squared_error(&self, bins: &[(f32, f64)], grid: &Grid, fit: Fit) -> f64 {
+    fn error(&self, bins: &[(f32, f64)], grid: &Grid, fit: Fit, power: f64) -> f64 {
         let ([low, high], Fit { scale, zero_point }) = (grid.ends(fit), fit);
         // Where a bin spans several levels, its centre says nothing about rounding.
         let is_fine = grid.spec.dtype.is_integer() && scale < 2.0 * self.width();
+        let raised = |error: f32| match f64::from(error.abs()) {
+            error if power == 2.0 => error * error,
+            error => error.powf(power),
+        };
+        let rounding = raised(scale / 2.0) / (power + 1.0);
         let error = |value: f32| match is_fine && (low..=high).contains(&value) {
-            true => f64::from(scale).powi(2) / 12.0,
-            false => f64::from(value - (grid.spec.level(value, scale, zero_point) - zero_point) * scale).powi(2),
+            true => rounding,
+            false => raised(value - (grid.spec.level(value, scale, zero_point) - zero_point) * scale),
         };
         bins.iter().map(|&(value, count)| count * error(value)).sum()
     }

@@ -37,13 +37,16 @@ struct Site<'a> {
     input: &'a str,
     scales: Vec<f32>,
     zero_points: Vec<f32>,
+    has_free_zero_point: bool,
 }
 
 impl Site<'_> {
-    /// The least and greatest value, if it has one scale.
+    /// The least and greatest value that it stands for, if it has one scale.
     fn ends(&self) -> Option<[f32; 2]> {
         let (&[scale], &[zero_point]) = (self.scales.as_slice(), self.zero_points.as_slice()) else { return None };
-        Some(Grid { spec: self.quantizer.spec, zero_point: None }.ends(Fit { scale, zero_point }))
+        let [low, high] = Grid { spec: self.quantizer.spec, zero_point: None }.ends(Fit { scale, zero_point });
+        // A free zero point is at the lowest level where the negative values were under half a step, as after a Gelu.
+        Some([if self.has_free_zero_point && low == 0.0 { -scale / 2.0 } else { low }, high])
     }
 }
 
@@ -64,6 +67,7 @@ impl<'a> Subject<'a> {
                 input: &node.inputs[0],
                 scales,
                 zero_points,
+                has_free_zero_point: self.description.ties.zero_points.iter().any(|free| free.scale == quantizer.scale),
             })
         };
         self.description

@@ -1,4 +1,4 @@
-//! Fits the scales that may change, and the zero points that may, to the least squared error.
+//! Fits the scales that may change, and the zero points that may, to the least error.
 
 use std::collections::HashSet;
 
@@ -9,9 +9,11 @@ use qat_passes::quantizers::Origin;
 use rayon::prelude::*;
 
 use super::{Site, Subject, Updates};
-use crate::Calibration;
 use crate::probe::Probe;
 use crate::range::{Grid, Histogram, refit_weight};
+
+/// Squared error favours a few outliers, for which it can round all other values to 0. Lower powers clip them.
+const POWERS: [f64; 3] = [2.0, 1.5, 1.0];
 
 impl<'a> Subject<'a> {
     /// The quantizers under each learned scale, where all are alike and of this kind.
@@ -45,13 +47,14 @@ impl<'a> Subject<'a> {
 
     /// Ranges only shrink, since either end may stand for a Relu or Clip that was deleted. The values come from a run
     /// without the rounding of activations, which at bad ranges would leave nothing to measure in later layers.
-    pub fn refit_activations(&self) -> Result<Updates> {
+    /// Returns one choice for each of [`POWERS`].
+    pub fn refit_activations(&self) -> Result<Vec<Updates>> {
         let sites = self.sites();
         let mut groups = self.groups(&sites, true);
         groups.retain(|group| group[0].ends().is_some());
         let inputs: Vec<&str> = groups.iter().map(|group| group[0].input).collect();
         if inputs.is_empty() {
-            return Ok(Updates::new());
+            return Ok(Vec::new());
         }
         let graph = self.without_rounding(sites.iter().filter(|site| site.quantizer.origin == Origin::Activation));
         let mut histograms: Vec<Histogram> =
@@ -61,13 +64,10 @@ impl<'a> Subject<'a> {
             Ok(())
         })?;
 
-        let refit = |(group, bins): (&Vec<&Site>, &Histogram)| {
+        let refit = |group: &Vec<&Site>, bins: &Histogram, power: f64| {
             let (first, mut updates) = (group[0].quantizer, Updates::new());
-            let is_free = self.description.ties.zero_points.iter().any(|free| free.scale == first.scale);
-            let fit = bins.fit(
-                &Grid { spec: first.spec, zero_point: (!is_free).then(|| group[0].zero_points[0]) },
-                Calibration::Mse,
-            );
+            let zero_point = (!group[0].has_free_zero_point).then(|| group[0].zero_points[0]);
+            let fit = bins.least_error(&Grid { spec: first.spec, zero_point }, power);
             let like = |name: &String, value: f32| {
                 (
                     name.clone(),
@@ -80,6 +80,9 @@ impl<'a> Subject<'a> {
             }
             updates
         };
-        Ok(self.device.install(|| groups.par_iter().zip(&histograms).flat_map_iter(refit).collect()))
+        let choice = |power| {
+            groups.par_iter().zip(&histograms).flat_map_iter(|(group, bins)| refit(group, bins, power)).collect()
+        };
+        Ok(self.device.install(|| POWERS.map(choice).into()))
     }
 }

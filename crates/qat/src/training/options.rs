@@ -33,8 +33,8 @@ pub struct TrainOptions {
     /// Saves the state with the least loss on the eval data, among those that are no less accurate there than the
     /// initial one, instead of the last.
     pub keep_best: bool,
-    /// Before training, fits the learned scales and the free zero points to the least squared error, if that lowers
-    /// the loss. It needs [`learn_scales`](crate::GenerateOptions::learn_scales).
+    /// Before training, fits the learned scales and the free zero points to the least rounding and clipping error, if
+    /// that lowers the loss. It needs [`learn_scales`](crate::GenerateOptions::learn_scales).
     pub refit: bool,
     /// Before training, measures the statistics of each BatchNormalization anew, if that lowers the loss.
     pub reestimate_batch_norm: bool,

@@ -28,21 +28,15 @@ impl Module {
         let (graph, device) = (self.folder.graph(GraphFile::Eval)?, self.device.runtime.clone());
         let few = data.sample(self.data_inputs(), REFIT_SAMPLES)?;
         let (mut loss, mut notices) = (self.evaluate(&few, options.batch_size)?.loss, Vec::new());
-        let mut attempt = |module: &mut Self, what: &str, updates: Updates| {
-            if updates.is_empty() {
-                return anyhow::Ok(());
+        let mut attempt = |module: &mut Self, what: &str, choices: Vec<Updates>| {
+            let before = loss;
+            if choices.iter().any(|updates| !updates.is_empty()) {
+                loss = module.take_best(choices, before, &few, options.batch_size);
+                notices.push(match loss < before {
+                    true => format!("{what} lowers the loss from {before:.4} to {loss:.4}"),
+                    false => format!("{what} does not lower the loss, and is left out"),
+                });
             }
-            let before = module.state.lock().tensors.clone();
-            module.state.lock().tensors.extend(updates.into_iter().map(|(name, tensor)| (name, tensor.into())));
-            match module.evaluate(&few, options.batch_size).map(|scores| scores.loss) {
-                Ok(new) if new < loss => notices
-                    .push(format!("{what} lowers the loss from {:.4} to {new:.4}", std::mem::replace(&mut loss, new))),
-                _ => {
-                    module.state.lock().tensors = before;
-                    notices.push(format!("{what} does not lower the loss, and is left out"));
-                }
-            }
-            Ok(())
         };
         for of_weights in [false, true].into_iter().filter(|_| options.refit) {
             let tensors = &self.state.snapshot()?.tensors;
@@ -54,13 +48,10 @@ impl Module {
                 batch_size: PROBE_BATCH,
                 device: &device,
             };
-            let mut updates = if of_weights { subject.refit_weights() } else { subject.refit_activations()? };
-            updates.retain(|(name, new)| tensors[name] != *new);
-            attempt(
-                self,
-                &format!("re-fitting the ranges of the {}", if of_weights { "weights" } else { "activations" }),
-                updates,
-            )?;
+            let mut choices = if of_weights { vec![subject.refit_weights()] } else { subject.refit_activations()? };
+            choices.iter_mut().for_each(|updates| updates.retain(|(name, new)| tensors[name] != *new));
+            let noun = if of_weights { "weights" } else { "activations" };
+            attempt(self, &format!("re-fitting the ranges of the {noun}"), choices);
         }
         if has_batch_norm {
             let tensors = self.state.snapshot()?.tensors;
@@ -68,8 +59,24 @@ impl Module {
             let many = data.sample(self.data_inputs(), options.batch_size.saturating_mul(BATCH_NORM_BATCHES))?;
             let mut updates = estimate_batch_norm(&model, &many.arrays, options.batch_size, &device)?;
             updates.retain(|(name, new)| tensors.get(name).is_some_and(|old| old.shape() == new.shape()));
-            attempt(self, "re-estimating BatchNormalization", updates)?;
+            attempt(self, "re-estimating BatchNormalization", vec![updates]);
         }
         Ok(notices)
+    }
+
+    /// Makes the change that gives the least loss, if that is under the present one. Returns the loss as it then is.
+    fn take_best(&mut self, choices: Vec<Updates>, mut loss: f64, data: &Dataset, batch_size: usize) -> f64 {
+        let start = self.state.lock().tensors.clone();
+        let mut best = start.clone();
+        for updates in choices.into_iter().filter(|updates| !updates.is_empty()) {
+            let mut changed = start.clone();
+            changed.extend(updates.into_iter().map(|(name, tensor)| (name, tensor.into())));
+            self.state.lock().tensors = changed.clone();
+            if let Some(scores) = self.evaluate(data, batch_size).ok().filter(|scores| scores.loss < loss) {
+                (best, loss) = (changed, scores.loss);
+            }
+        }
+        self.state.lock().tensors = best;
+        loss
     }
 }
