@@ -306,6 +306,7 @@ mod tests {
         add_loss(
             &graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes),
             &LossOptions { kind, ..LossOptions::default() },
+            None,
         )
     }
 
