@@ -37,7 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for epoch in 1..=EPOCHS {
         let mut total_loss = 0.0;
         for batch in train.batches(&module, BATCH_SIZE, Some(epoch))? {
-            total_loss += module.train_step(&batch)?.loss;
+            total_loss += module.train_step(&batch?)?.loss;
             scheduler.step(&mut optimizer);
             optimizer.step()?;
             module.lazy_reset_grad();

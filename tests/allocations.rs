@@ -69,7 +69,7 @@ fn a_steady_step_allocates_no_tensor() {
         let mut inputs = qat_onnx::read(&model).unwrap().graph.inputs;
         inputs.push(ValueInfo { shape: None, ..ValueInfo::new("labels", DType::Int64, []) });
         let names = inputs.iter().map(|input| input.name.clone());
-        let arrays: Vec<_> = names.zip(batch.select(&inputs).unwrap().whole()).collect();
+        let arrays: Vec<_> = names.zip(batch.select(&inputs).unwrap().whole().unwrap()).collect();
         assert_eq!(steady_bytes(&model, &arrays, 2), steady_bytes(&model, &arrays, 5), "{case}");
     }
     let arrays = [("x".into(), Tensor::zeros(DType::Int64, &[2, 6, 6])), ("labels".into(), Tensor::vector(&[1, 2]))];

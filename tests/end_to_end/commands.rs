@@ -112,7 +112,7 @@ fn a_float_model_trains_with_a_notice_and_other_files_are_left_alone() {
 #[test]
 fn help_has_examples_and_bad_usage_exits_with_2() {
     let scratch = Scratch::new();
-    let commands = ["finetune", "quantize", "train", "eval", "export", "run", "inspect", "report", "bench"];
+    let commands = ["finetune", "quantize", "train", "eval", "export", "import", "run", "inspect", "report", "bench"];
     for command in commands.map(|name| format!("qat {name}")).into_iter().chain(["qat".into(), "qat-gen".into()]) {
         assert!(scratch.succeeds(&format!("{command} --help")).contains("Example"), "{command}");
     }

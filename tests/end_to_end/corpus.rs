@@ -18,7 +18,7 @@ fn check(case: &Path) {
     };
     let mut opened = Opened::new(&case.join("model.onnx"), &options(|options| options.loss.kind = loss));
     let data = Dataset::open(case.join("batch.npz")).unwrap();
-    let batch = data.batches(&opened.module, usize::MAX, None).unwrap().next().unwrap();
+    let batch = data.batches(&opened.module, usize::MAX, None).unwrap().next().unwrap().unwrap();
 
     let expected = |name: &str| read_array(&case.join("expected.npz"), name).into_f32();
     assert_close(&what, &opened.output(&batch), &expected("output"), number("output_tolerance"), 0.0);
@@ -57,7 +57,7 @@ fn a_trained_export_scores_what_training_did_folded_or_not() {
         let mut opened = Opened::new(&case.join("model.onnx"), &options(|options| options.learn_scales = true));
         let data = Dataset::open(case.join("batch.npz")).unwrap();
         let before = opened.module.evaluate(&data, 64).unwrap();
-        opened.train(&data.batches(&opened.module, 64, None).unwrap().next().unwrap(), 20, 2e-3);
+        opened.train(&data.batches(&opened.module, 64, None).unwrap().next().unwrap().unwrap(), 20, 2e-3);
         let after = opened.module.evaluate(&data, 64).unwrap();
         assert!(after.loss < before.loss, "{name}");
         for fold_weights in [false, true] {
@@ -80,8 +80,13 @@ fn burn_ndarray_takes_the_same_step() {
         device.kind = kind;
         opened.module =
             qat::Module::on_device(&opened.folder, &opened.state, &qat::Device::new(&device).unwrap()).unwrap();
-        let batch =
-            Dataset::open(case.join("batch.npz")).unwrap().batches(&opened.module, 64, None).unwrap().next().unwrap();
+        let batch = Dataset::open(case.join("batch.npz"))
+            .unwrap()
+            .batches(&opened.module, 64, None)
+            .unwrap()
+            .next()
+            .unwrap()
+            .unwrap();
         let before = opened.module.contiguous_parameters(true).unwrap();
         opened.train(&batch, 1, 1.0);
         before

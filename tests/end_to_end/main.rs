@@ -2,6 +2,7 @@
 
 mod api;
 mod bad_input;
+mod bad_models;
 mod batch_of_one;
 mod commands;
 mod corpus;
@@ -18,4 +19,6 @@ mod quantizer_forms;
 mod quantizer_traps;
 mod recovery;
 mod shapes;
+mod stored;
 mod support;
+mod survival;

@@ -53,6 +53,14 @@ pub fn noise(shape: &[usize]) -> Tensor {
     )
 }
 
+/// Gives seeded numbers below its argument.
+pub fn random(mut state: u64) -> impl FnMut(usize) -> usize {
+    move |bound| {
+        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (state >> 33) as usize % bound
+    }
+}
+
 pub fn integers(dtype: DType, shape: &[usize], values: &[i64]) -> Tensor {
     Tensor::from_integers(dtype, shape, values.to_vec())
 }
@@ -67,7 +75,7 @@ pub fn batch(arrays: &[(&str, Tensor)]) -> Batch {
 
 pub fn read_array(file: &Path, name: &str) -> Tensor {
     let info = ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
-    qat_data::Dataset::open(file).unwrap().select(&[info]).unwrap().whole().remove(0)
+    qat_data::Dataset::open(file).unwrap().select(&[info]).unwrap().whole().unwrap().remove(0)
 }
 
 /// The first output of a model.
@@ -171,10 +179,29 @@ impl Scratch {
         fs::write(self.path(name), bytes).unwrap();
     }
 
-    pub fn call(&self, line: &str) -> Output {
+    pub fn command(&self, line: &str) -> Command {
         let (program, arguments) = line.split_once(' ').unwrap();
-        let binary = if program == "qat" { env!("CARGO_BIN_EXE_qat") } else { env!("CARGO_BIN_EXE_qat-gen") };
-        Command::new(binary).args(arguments.split(' ')).current_dir(&self.0).output().unwrap()
+        let mut command =
+            Command::new(if program == "qat" { env!("CARGO_BIN_EXE_qat") } else { env!("CARGO_BIN_EXE_qat-gen") });
+        command.args(arguments.split(' ')).current_dir(&self.0);
+        command
+    }
+
+    pub fn call(&self, line: &str) -> Output {
+        self.command(line).output().unwrap()
+    }
+
+    /// Under these arguments of `ulimit`. A write past the limit on files fails, as on a full disk.
+    #[cfg(unix)]
+    pub fn call_limited(&self, limit: &str, line: &str) -> Output {
+        let (inner, script) = (self.command(line), format!("trap '' XFSZ; ulimit {limit}; exec \"$0\" \"$@\""));
+        Command::new("sh")
+            .args(["-c", &script])
+            .arg(inner.get_program())
+            .args(inner.get_args())
+            .current_dir(&self.0)
+            .output()
+            .unwrap()
     }
 
     /// Returns stdout.

@@ -8,6 +8,7 @@ mod output;
 mod profile_table;
 mod progress;
 mod report;
+mod signals;
 
 use std::process::ExitCode;
 

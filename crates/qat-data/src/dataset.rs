@@ -3,50 +3,88 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail, ensure};
-use qat_graph::{Extent, Tensor, ValueInfo};
+use anyhow::{Result, anyhow, bail};
+use qat_graph::{Tensor, ValueInfo};
 
-use crate::formats::{self, Array, Contents};
-use crate::samples::{Column, Samples};
-use crate::{image_shape, shuffled};
+use crate::DataOptions;
+use crate::array::{Array, Named};
+use crate::classes::listed;
+use crate::formats::{self, Contents, Found};
+use crate::matching::{LABELS, TARGET, assign, spare_answer};
+use crate::samples::Samples;
+use crate::shuffle::shuffled;
 
-const LABELS: &str = "labels";
-const TARGET: &str = "target";
-
-/// Named arrays in memory. Clones share them.
+/// Clones share the data.
 #[derive(Clone, Debug)]
 pub struct Dataset {
     /// What errors call the data.
     origin: Arc<str>,
-    contents: Arc<Contents>,
-    files: Vec<PathBuf>,
+    found: Arc<Found>,
+    options: Arc<DataOptions>,
     /// The samples that belong to it, if not all do.
     rows: Option<Arc<[usize]>>,
 }
 
 impl Dataset {
-    /// Reads an `.npz` file or an IDX image file, gzipped or not, told apart by content.
-    ///
-    /// IDX labels lie beside the images. Labels that are absent, and arrays that cannot be read, are errors only when
-    /// [`Dataset::select`] asks for them.
     pub fn open(path: &Path) -> Result<Self> {
-        let origin: Arc<str> = path.display().to_string().into();
-        let contents = formats::read(path).map_err(|error| anyhow!("{origin}: {error:#}"))?;
-        let mut files = vec![path.to_owned()];
-        if let Contents::Images { labels_file, .. } = &contents {
-            files.extend(labels_file.clone());
+        Self::open_with(path, &DataOptions::default())
+    }
+
+    /// Labels that are absent, and arrays that cannot be read, are errors only when [`Dataset::select`] asks for them.
+    pub fn open_with(path: &Path, options: &DataOptions) -> Result<Self> {
+        options.check()?;
+        let data = Self::read(path, options.clone())?;
+        let (for_images, for_tables) =
+            (options.image_flag().zip(Some("images")), options.table_flag().zip(Some("tables")));
+        let for_names =
+            (!options.classes.is_empty() && data.found.classes.is_empty()).then_some(("--classes", "named classes"));
+        let misplaced = match data.found.contents {
+            Contents::Named(_) => for_images.or(for_tables),
+            Contents::Images(_) => for_tables,
+            Contents::Table(_) => for_images,
+        };
+        match misplaced.or(for_names) {
+            Some((flag, kind)) => bail!("{}: {flag} is for {kind}, and this data has none", data.origin),
+            None => Ok(data),
         }
-        Ok(Self { origin, contents: Arc::new(contents), files, rows: None })
+    }
+
+    /// With the same options, and the same numbers for the classes even if some are missing there.
+    pub fn open_alike(&self, path: &Path) -> Result<Self> {
+        Self::read(path, DataOptions { classes: self.found.classes.clone(), ..DataOptions::clone(&self.options) })
+    }
+
+    fn read(path: &Path, options: DataOptions) -> Result<Self> {
+        let origin: Arc<str> = path.display().to_string().into();
+        let mut found = formats::read(path, &options).map_err(|error| anyhow!("{origin}: {error:#}"))?;
+        found.files.insert(0, path.to_owned());
+        if !found.classes.is_empty() && options.classes.is_empty() {
+            found
+                .notices
+                .push(format!("its classes, from 0 on, are {}; --classes gives another order", listed(&found.classes)));
+        }
+        found.notices.iter_mut().for_each(|text| *text = format!("{origin}: {text}"));
+        Ok(Self { origin, found: Arc::new(found), options: Arc::new(options), rows: None })
     }
 
     pub fn from_arrays(arrays: Vec<(String, Tensor)>) -> Self {
-        let arrays = arrays.into_iter().map(|(name, tensor)| (name, Ok(tensor))).collect();
-        Self { origin: "the data".into(), contents: Arc::new(Contents::Named(arrays)), files: Vec::new(), rows: None }
+        let arrays = arrays.into_iter().map(|(name, tensor)| Named::new(&name, Ok(Array::Loaded(tensor)))).collect();
+        Self {
+            origin: "the data".into(),
+            found: Arc::new(Contents::Named(arrays).into()),
+            options: Arc::default(),
+            rows: None,
+        }
     }
 
-    /// The files that were read: the one that was named, and any labels beside it.
+    /// The path that was named, and the files that were read with it, but for images.
     pub fn files(&self) -> &[PathBuf] {
-        &self.files
+        &self.found.files
+    }
+
+    /// What was decided in reading it.
+    pub fn notices(&self) -> &[String] {
+        &self.found.notices
     }
 
     /// Draws `chosen` of its `count` samples at random, and returns them and the rest, each in the file's order.
@@ -66,100 +104,30 @@ impl Dataset {
         chosen
     }
 
-    /// Whether there is an array for an input of this name, even one that [`Dataset::select`] will refuse. Images answer
-    /// to every name but `labels` and `target`.
-    pub fn has(&self, name: &str) -> bool {
-        match &*self.contents {
-            Contents::Named(arrays) => arrays.iter().any(|(found, _)| found == name),
-            Contents::Images { labels_file, .. } if name == LABELS => labels_file.is_some(),
-            Contents::Images { .. } => name != TARGET,
+    /// Whether it has `labels` or a `target` beside the model's own inputs, even ones that cannot be read. Their names
+    /// start with `prefix`.
+    pub fn answers(&self, inputs: &[ValueInfo], prefix: &str) -> Option<&'static str> {
+        let among = |arrays: &[Named]| {
+            let is_there = |noun: &&str| arrays.iter().any(|array| array.name == format!("{prefix}{noun}"));
+            [LABELS, TARGET].into_iter().find(is_there).or_else(|| spare_answer(arrays, inputs))
+        };
+        match &self.found.contents {
+            Contents::Named(arrays) => among(arrays),
+            Contents::Images(images) => (images.labels.array().is_ok() || self.files().len() > 1).then_some(LABELS),
+            Contents::Table(table) => among(&table.arrays_for(inputs, &self.options).ok()?),
         }
     }
 
-    /// Matches arrays to inputs by name, and ignores the rest. Checks rank, every fixed size but the first, and that
-    /// types [`conform`](crate::conform).
-    ///
-    /// Images go to the one input that is not `labels` or `target`, in its shape, and divided by 255 if it is a float.
+    /// Finds an array for each input, and ignores the rest. Checks rank, every fixed size but the first, and that types
+    /// [`conform`](crate::conform).
     pub fn select(&self, inputs: &[ValueInfo]) -> Result<Samples> {
-        let columns = match &*self.contents {
-            Contents::Named(arrays) => inputs.iter().map(|input| named_column(arrays, input)).collect(),
-            Contents::Images { pixels, labels, .. } => image_columns(pixels, labels, inputs),
+        let among = |arrays: &[Named]| Ok(assign(arrays, inputs)?.into_iter().map(|(_, column)| column).collect());
+        let columns = match &self.found.contents {
+            Contents::Named(arrays) => among(arrays),
+            Contents::Images(images) => images.columns(inputs, &self.options),
+            Contents::Table(table) => table.arrays_for(inputs, &self.options).and_then(|arrays| among(&arrays)),
         };
         let columns = columns.map_err(|error| anyhow!("{}: {error:#}", self.origin))?;
         Ok(Samples { origin: self.origin.clone(), columns, rows: self.rows.clone() })
     }
-}
-
-fn named_column(arrays: &[(String, Array)], input: &ValueInfo) -> Result<Column> {
-    let name = &input.name;
-    match arrays.iter().find(|(found, _)| found == name) {
-        Some((_, Ok(array))) => checked_column(array, input),
-        Some((_, Err(reason))) => bail!("cannot read the array '{name}': {reason}"),
-        None => bail!(
-            "there is no array named '{name}'; it holds {}. Add or rename one, of shape {}",
-            quoted(arrays.iter().map(|(found, _)| found)),
-            input.show_shape()
-        ),
-    }
-}
-
-fn checked_column(array: &Tensor, input: &ValueInfo) -> Result<Column> {
-    // The first axis counts samples, so any length will do.
-    let mut shape = array.shape().to_vec();
-    let batch = input.shape.iter().flatten().next().and_then(Extent::size);
-    if let (Some(first), Some(batch)) = (shape.first_mut(), batch) {
-        *first = batch;
-    }
-    let advice = match input.name.ends_with(LABELS) && input.dtype.is_some_and(|dtype| dtype.is_integer()) {
-        true => "give class numbers, not one-hot rows, with samples on the first axis and no axis for the classes",
-        false => "reshape or transpose it, with samples on the first axis",
-    };
-    ensure!(
-        input.accepts(&shape),
-        "the array '{}' has shape {:?}, but the model needs {}; {advice}",
-        input.name,
-        array.shape(),
-        input.show_shape()
-    );
-    Column::new(array, input, 1.0)
-}
-
-fn image_columns(pixels: &Tensor, labels: &Array, inputs: &[ValueInfo]) -> Result<Vec<Column>> {
-    let own: Vec<_> = inputs.iter().map(|input| &input.name).filter(|&name| name != LABELS && name != TARGET).collect();
-    ensure!(
-        own.len() <= 1,
-        "images feed one input, but the model has {}; give an .npz file with an array for each",
-        quoted(own)
-    );
-    let column = |input: &ValueInfo| match input.name.as_str() {
-        LABELS => checked_column(labels.as_ref().map_err(|reason| anyhow!("{reason}"))?, input),
-        TARGET => bail!(
-            "it holds images and class labels, but the loss needs '{TARGET}', of shape {}; give an .npz file with that \
-             array, or use the cross-entropy loss",
-            input.show_shape()
-        ),
-        _ => pixel_column(pixels, input),
-    };
-    inputs.iter().map(column).collect()
-}
-
-fn pixel_column(pixels: &Tensor, input: &ValueInfo) -> Result<Column> {
-    let (count, image) = pixels.shape().split_at(1);
-    let fitted = match &input.shape {
-        None => Some(image.to_vec()),
-        Some(declared) => declared.get(1..).and_then(|sample| image_shape::fit(image, sample)),
-    };
-    let Some(fitted) = fitted else {
-        bail!(
-            "its images have shape {image:?}, but the input '{}' needs {}; give an .npz file with an array of that shape",
-            input.name,
-            input.show_shape()
-        )
-    };
-    Column::new(&pixels.reshaped(&[count, &fitted].concat()), input, 255.0)
-}
-
-fn quoted<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    let names: Vec<_> = names.into_iter().map(|name| format!("'{name}'")).collect();
-    if names.is_empty() { "no arrays".into() } else { names.join(", ") }
 }

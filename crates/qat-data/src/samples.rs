@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, Tensor, ValueInfo};
 
+use crate::array::Array;
 use crate::conform::{conform, declared_type};
+use crate::images::Pipeline;
 
 /// One array for each input of a graph. Made by [`Dataset::select`](crate::Dataset::select).
 #[derive(Clone, Debug)]
@@ -19,11 +21,11 @@ impl Samples {
     /// The common length of the first axis; an error if the arrays disagree, one is a scalar, or it is 0.
     pub fn count(&self) -> Result<usize> {
         let origin = &self.origin;
-        let length = |column: &Column| match column.stored.shape().first() {
-            Some(&length) => Ok(length),
+        let length = |column: &Column| match column.length() {
+            Some(length) => Ok(length),
             None => bail!(
                 "{origin}: the array '{}' is a scalar, but batches need a first axis with one entry a sample; add one",
-                column.name
+                column.input.name
             ),
         };
         let Some((first, others)) = self.columns.split_first() else {
@@ -36,16 +38,16 @@ impl Samples {
                 other_count == count,
                 "{origin}: the array '{}' has {count} samples, but '{}' has {other_count}; give every array the same \
                  length on its first axis",
-                first.name,
-                other.name
+                first.input.name,
+                other.input.name
             );
         }
-        ensure!(count > 0, "{origin}: the array '{}' has 0 samples; give at least one", first.name);
+        ensure!(count > 0, "{origin}: the array '{}' has 0 samples; give at least one", first.input.name);
         let Some(rows) = &self.rows else { return Ok(count) };
         ensure!(
             rows.last().is_some_and(|&last| last < count),
             "{origin}: the array '{}' has too few samples",
-            first.name
+            first.input.name
         );
         Ok(rows.len())
     }
@@ -63,19 +65,49 @@ impl Samples {
     /// One tensor per input, in the inputs' order and of their declared types.
     ///
     /// Panics unless every row is below [`Samples::count`].
-    pub fn batch(&self, rows: &[usize]) -> Vec<Tensor> {
-        self.next_batch(rows, Vec::new())
+    pub fn batch(&self, rows: &[usize]) -> Result<Vec<Tensor>> {
+        self.next_batch(rows, None, Vec::new())
     }
 
-    /// Like [`Samples::batch`], in the memory of an earlier batch where nothing else holds that.
-    pub fn next_batch(&self, rows: &[usize], earlier: Vec<Tensor>) -> Vec<Tensor> {
+    /// In the memory of an earlier batch where nothing else holds that. With a seed and an epoch, it is augmented.
+    pub(crate) fn next_batch(
+        &self,
+        rows: &[usize],
+        chance: Option<[u64; 2]>,
+        earlier: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let (mut earlier, rows) = (earlier.into_iter(), rows.iter().map(|&row| self.row_in_file(row)));
-        self.columns.iter().map(|column| column.rows(rows.clone(), earlier.next())).collect()
+        let cut = |column: &Column| column.rows(rows.clone(), chance, earlier.next());
+        self.columns.iter().map(cut).collect::<Result<_>>().with_context(|| self.origin.clone())
     }
 
     /// Every array whole, also of a part of a dataset. They may have unrelated shapes, or be scalars.
-    pub fn whole(&self) -> Vec<Tensor> {
-        self.columns.iter().map(Column::whole).collect()
+    pub fn whole(&self) -> Result<Vec<Tensor>> {
+        self.columns.iter().map(Column::whole).collect::<Result<_>>().with_context(|| self.origin.clone())
+    }
+
+    /// Without the other inputs.
+    pub fn only_last(mut self) -> Self {
+        self.columns.drain(..self.columns.len().saturating_sub(1));
+        self
+    }
+
+    /// Whether a batch is only a copy of memory.
+    pub fn is_loaded(&self) -> bool {
+        self.columns.iter().all(|column| matches!(column.source, Source::Array { array: Array::Loaded(_), .. }))
+    }
+
+    /// Tells this data from other data, wherever it lies. Images count by their names, sizes and options.
+    pub fn checksum(&self) -> Result<u32> {
+        let mut sum = crc32fast::Hasher::new();
+        self.rows.iter().flat_map(|rows| rows.iter()).for_each(|&row| sum.update(&(row as u64).to_le_bytes()));
+        for column in &self.columns {
+            match &column.source {
+                Source::Array { array, .. } => array.add_to_checksum(&mut sum)?,
+                Source::Images(pipeline) => pipeline.add_to_checksum(&mut sum)?,
+            }
+        }
+        Ok(sum.finalize())
     }
 }
 
@@ -86,56 +118,90 @@ pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
     sizes.all(|size| size == Some(first)).then_some(first)
 }
 
-/// The array of one input.
+/// What feeds one input.
 #[derive(Clone, Debug)]
 pub(crate) struct Column {
-    name: String,
-    stored: Tensor,
-    dtype: DType,
-    /// Set when bytes become floats. That is done per batch, so that the data takes a quarter of the memory.
-    divisor: Option<f32>,
+    /// Under the name that it has in the data.
+    input: ValueInfo,
+    source: Source,
+}
+
+#[derive(Clone, Debug)]
+enum Source {
+    /// `divisor` is set when bytes become floats. That is done per batch, so the data takes a quarter of the memory.
+    Array {
+        array: Array,
+        divisor: Option<f32>,
+    },
+    Images(Arc<Pipeline>),
 }
 
 impl Column {
-    /// Unsigned bytes that feed a float input are divided by `byte_divisor`.
-    pub fn new(array: &Tensor, input: &ValueInfo, byte_divisor: f32) -> Result<Self> {
-        let (name, dtype) = (input.name.clone(), declared_type(input)?);
-        if array.dtype() == DType::UInt8 && (dtype.is_float() || dtype.mini_float().is_some()) {
-            return Ok(Self { name, stored: array.clone(), dtype, divisor: Some(byte_divisor) });
-        }
-        let conformed = conform(array, input)?;
-        // A row of 4-bit values need not start on a byte.
-        let stored = if dtype.bits() == 4 { conformed.cast(dtype.widened()) } else { conformed };
-        Ok(Self { name, stored, dtype, divisor: None })
+    /// Unsigned bytes that feed a float input are divided by `byte_divisor`. An array on disk conforms batch by batch.
+    pub fn new(array: Array, input: &ValueInfo, byte_divisor: f32) -> Result<Self> {
+        let dtype = declared_type(input)?;
+        let is_real = dtype.is_float() || dtype.mini_float().is_some();
+        let divisor = (array.dtype() == DType::UInt8 && is_real).then_some(byte_divisor);
+        let array = match array {
+            Array::Loaded(tensor) if divisor.is_none() => {
+                let conformed = conform(&tensor, input)?;
+                // A row of 4-bit values need not start on a byte.
+                Array::Loaded(if dtype.bits() == 4 { conformed.cast(dtype.widened()) } else { conformed })
+            }
+            array => array,
+        };
+        Ok(Self { input: input.clone(), source: Source::Array { array, divisor } })
     }
 
-    fn rows(&self, rows: impl ExactSizeIterator<Item = usize>, earlier: Option<Tensor>) -> Tensor {
-        let (stored, shape) = (&self.stored, [&[rows.len()], &self.stored.shape()[1..]].concat());
-        let dtype = if self.divisor.is_some() { DType::Float32 } else { stored.dtype() };
+    pub fn of_images(pipeline: Pipeline, input: &ValueInfo) -> Self {
+        Self { input: input.clone(), source: Source::Images(Arc::new(pipeline)) }
+    }
+
+    /// `None` for a scalar.
+    fn length(&self) -> Option<usize> {
+        match &self.source {
+            Source::Array { array, .. } => array.shape().first().copied(),
+            Source::Images(pipeline) => Some(pipeline.count()),
+        }
+    }
+
+    fn rows(
+        &self,
+        rows: impl ExactSizeIterator<Item = usize>,
+        chance: Option<[u64; 2]>,
+        earlier: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let (array, divisor) = match &self.source {
+            Source::Array { array, divisor } => (array, *divisor),
+            Source::Images(pipeline) => {
+                return conform(&pipeline.batch(&rows.collect::<Vec<_>>(), chance)?, &self.input);
+            }
+        };
+        let shape = [&[rows.len()], &array.shape()[1..]].concat();
+        let dtype = if divisor.is_some() { DType::Float32 } else { array.dtype() };
         let fits = |mut batch: Tensor| {
             (batch.shape() == shape && batch.dtype() == dtype && batch.bytes_mut().is_some()).then_some(batch)
         };
-        let mut batch = earlier.and_then(fits).unwrap_or_else(|| Tensor::zeros(dtype, &shape));
-        let (bytes, width) = (batch.bytes_mut().unwrap_or_default(), stored.bytes().len() / stored.shape()[0]);
+        let mut batch = earlier.and_then(fits).map_or_else(|| Tensor::try_zeros(dtype, &shape), Ok)?;
+        let (bytes, mut levels) =
+            (batch.bytes_mut().unwrap_or_default(), vec![0; divisor.map_or(0, |_| array.row_bytes())]);
         for (to, row) in bytes.chunks_mut((bytes.len() / rows.len().max(1)).max(1)).zip(rows) {
-            let from = &stored.bytes()[row * width..][..width];
-            match self.divisor {
-                Some(divisor) => {
-                    to.as_chunks_mut()
-                        .0
-                        .iter_mut()
-                        .zip(divided(from, divisor))
-                        .for_each(|(to, x)| *to = x.to_le_bytes());
-                }
-                None => to.copy_from_slice(from),
-            }
+            array.copy_row(row, if divisor.is_some() { &mut levels } else { to })?;
+            let floats = divided(&levels, divisor.unwrap_or(1.0));
+            to.as_chunks_mut().0.iter_mut().zip(floats).for_each(|(to, x)| *to = x.to_le_bytes());
         }
-        if batch.dtype() == self.dtype { batch } else { batch.cast(self.dtype) }
+        conform(&batch, &self.input)
     }
 
-    fn whole(&self) -> Tensor {
-        let Some(divisor) = self.divisor else { return self.stored.cast(self.dtype) };
-        Tensor::from_f32(self.stored.shape(), divided(self.stored.bytes(), divisor).collect()).cast(self.dtype)
+    fn whole(&self) -> Result<Tensor> {
+        let tensor = match &self.source {
+            Source::Images(pipeline) => return self.rows(0..pipeline.count(), None, None),
+            Source::Array { array, divisor: None } => array.load()?,
+            Source::Array { array, divisor: Some(divisor) } => {
+                Tensor::from_f32(array.shape(), divided(array.load()?.bytes(), *divisor).collect())
+            }
+        };
+        conform(&tensor, &self.input)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The order of the samples in an epoch.
+//! The order of the samples in an epoch, and the chance in their augmentation.
 
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
@@ -8,17 +8,32 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 /// It must never change between releases, because a resumed run rebuilds its order from the seed. ChaCha's stream is
 /// fixed, but `rand`'s shuffle is not, so the Fisher-Yates here is our own.
 pub fn shuffled(count: usize, seed: u64, epoch: u64) -> Vec<usize> {
-    let mut key = [0; 32];
-    key[..8].copy_from_slice(&seed.to_le_bytes());
-    let mut random = ChaCha8Rng::from_seed(key);
-    random.set_stream(epoch);
-    let mut order: Vec<usize> = (0..count).collect();
-    for last in (1..count).rev() {
-        // Scaling 64 random bits is biased by at most count / 2^64.
-        let chosen = (u128::from(random.next_u64()) * (last as u128 + 1)) >> 64;
-        order.swap(last, chosen as usize);
-    }
+    let (mut random, mut order): (_, Vec<usize>) = (Random::new([seed, 0], epoch), (0..count).collect());
+    (1..count).rev().for_each(|last| order.swap(last, random.up_to(last)));
     order
+}
+
+pub struct Random(ChaCha8Rng);
+
+impl Random {
+    /// The same in every run for one sample in one epoch, whichever batch or thread it falls to.
+    pub fn for_sample(seed: u64, epoch: u64, row: usize) -> Self {
+        Self::new([seed, row as u64 + 1], epoch)
+    }
+
+    fn new(words: [u64; 2], stream: u64) -> Self {
+        let mut key = [0; 32];
+        key[..16].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        let mut random = ChaCha8Rng::from_seed(key);
+        random.set_stream(stream);
+        Self(random)
+    }
+
+    /// From 0 to `most`, both included.
+    pub fn up_to(&mut self, most: usize) -> usize {
+        // Scaling 64 random bits is biased by at most `most` / 2^64.
+        ((u128::from(self.0.next_u64()) * (most as u128 + 1)) >> 64) as usize
+    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Tensor data that lies in another file.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
@@ -10,8 +10,8 @@ use qat_graph::{DType, Tensor, element_count};
 
 use crate::proto::StringStringEntryProto as Entry;
 
-/// Returns the tensor and its file.
-pub fn read(entries: &[Entry], folder: Option<&Path>, dtype: DType, shape: &[usize]) -> Result<(Tensor, PathBuf)> {
+/// Returns the tensor and its file. `model` is the path of the model.
+pub fn read(entries: &[Entry], model: Option<&Path>, dtype: DType, shape: &[usize]) -> Result<(Tensor, PathBuf)> {
     let size = (dtype.bits() > 0).then_some((element_count(shape)? * dtype.bits()).div_ceil(8) as u64);
     let entry = |key| entries.iter().find(|entry| entry.key() == key).map(Entry::value);
     let number = |key| {
@@ -22,11 +22,22 @@ pub fn read(entries: &[Entry], folder: Option<&Path>, dtype: DType, shape: &[usi
     let location = entry("location").context("its external data has no location")?;
     let inside = Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     ensure!(inside, "its data is at '{location}', outside the model's folder");
-    let folder = folder.with_context(|| format!("its data is in the file '{location}'; load the model by its path"))?;
+    let model = model.with_context(|| format!("its data is in the file '{location}'; load the model by its path"))?;
 
-    let path = folder.join(location);
+    let path = model.with_file_name(location);
     let unreadable = || format!("cannot read its data from {}; keep that file beside the model", path.display());
-    let mut file = File::open(&path).with_context(unreadable)?;
+    // In a Hugging Face cache the model is a link too, and both lead to the same folder.
+    let real = fs::canonicalize(&path).with_context(unreadable)?;
+    let folders = [
+        fs::canonicalize(model.with_file_name(".")).ok(),
+        fs::canonicalize(model).ok().map(|real| real.with_file_name("")),
+    ];
+    ensure!(
+        folders.iter().flatten().any(|folder| real.starts_with(folder)),
+        "its data '{location}' is a link that leads outside the model's folder; put the file itself there"
+    );
+    ensure!(real.is_file(), "its data '{location}' is no plain file");
+    let mut file = File::open(&real).with_context(unreadable)?;
     let (available, offset) = (file.metadata().with_context(unreadable)?.len(), number("offset")?.unwrap_or(0));
     let length = number("length")?.or(size).unwrap_or(available.saturating_sub(offset));
     let end = offset.saturating_add(length);

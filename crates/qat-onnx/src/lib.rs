@@ -18,7 +18,7 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Cursor, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 use qat_graph::Model;
@@ -44,7 +44,7 @@ pub fn read_with_files(path: &Path) -> Result<(Model, Vec<PathBuf>)> {
     };
     let mut source = open().with_context(|| format!("cannot read the model {}", path.display()))?;
     let mut files = vec![path.to_owned()];
-    let model = parse(&mut source, path.parent(), &mut files).with_context(|| path.display().to_string())?;
+    let model = parse(&mut source, Some(path), &mut files).with_context(|| path.display().to_string())?;
     Ok((model, files))
 }
 
@@ -53,21 +53,28 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
     parse(&mut Cursor::new(bytes), None, &mut Vec::new())
 }
 
-fn parse(source: &mut dyn Source, folder: Option<&Path>, files: &mut Vec<PathBuf>) -> Result<Model> {
+fn parse(source: &mut dyn Source, path: Option<&Path>, files: &mut Vec<PathBuf>) -> Result<Model> {
     const NOT_ONNX: &str = "this is not an ONNX model, or it was cut short; export or copy it again";
     let length = source.seek(SeekFrom::End(0))?;
     source.rewind()?;
     let is_pointer = source.fill_buf()?.starts_with(b"version https://git-lfs");
     ensure!(!is_pointer, "this is a Git LFS pointer; run `git lfs pull`");
     let pieces = wire::replace_raw_data(source, length, &mut read::note_span).ok().context(NOT_ONNX)?;
-    let model = proto::ModelProto::decode(Bytes::from(pieces.concat())).ok().context(NOT_ONNX)?;
+    let model = proto::ModelProto::decode(Bytes::from(pieces.concat())).map_err(|error| {
+        // prost takes 100 messages within each other, and a subgraph adds three.
+        anyhow!(if error.to_string().contains("recursion limit") {
+            "its graphs or types nest deeper than the limit of 30"
+        } else {
+            NOT_ONNX
+        })
+    })?;
     ensure!(model.graph.is_some() && model.ir_version.is_some() && !model.opset_import.is_empty(), NOT_ONNX);
     let version = model.ir_version();
     ensure!(
         version <= NEWEST_IR_VERSION,
         "its IR version is {version}, and the newest supported is {NEWEST_IR_VERSION}"
     );
-    read::Reader { folder, files: files.into() }.model(model, source)
+    read::Reader { path, files: files.into() }.model(model, source)
 }
 
 /// The files of a model.

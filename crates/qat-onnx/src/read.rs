@@ -1,11 +1,12 @@
 //! Protobuf messages to the graph type. Each function takes out the fields that it models and encodes the rest.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::io::{self, SeekFrom};
 use std::mem::take;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use prost::Message;
 use prost::bytes::{Buf, Bytes};
 use qat_graph::{
@@ -20,8 +21,8 @@ use crate::wire::Source;
 use crate::{external, tensor};
 
 pub struct Reader<'a> {
-    /// Where external data is.
-    pub folder: Option<&'a Path>,
+    /// External data lies beside it.
+    pub path: Option<&'a Path>,
     /// The files that were read.
     pub files: RefCell<&'a mut Vec<PathBuf>>,
 }
@@ -79,6 +80,10 @@ impl Reader<'_> {
         let all_inside = sparse.all(|part| part.data_location() != DataLocation::External);
         ensure!(all_inside, "sparse initializers with external data are not supported");
         let infos = |infos: &mut Vec<proto::ValueInfoProto>| take(infos).into_iter().map(value_info).collect();
+        let mut seen = HashSet::new();
+        if let Some(twice) = graph.input.iter().find(|info| !seen.insert(info.name())) {
+            bail!("two inputs are named '{}'", twice.name());
+        }
         let mut read = Graph {
             name: text(&mut graph.name),
             nodes: self.nodes(take(&mut graph.node))?,
@@ -154,7 +159,7 @@ impl Reader<'_> {
         let raw = proto.raw_data.take();
         let (encoding, tensor) = if proto.data_location() == DataLocation::External {
             proto.data_location = None;
-            let (tensor, file) = external::read(&take(&mut proto.external_data), self.folder, dtype, &shape)?;
+            let (tensor, file) = external::read(&take(&mut proto.external_data), self.path, dtype, &shape)?;
             let mut files = self.files.borrow_mut();
             if !files.contains(&file) {
                 files.push(file);

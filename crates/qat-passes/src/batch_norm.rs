@@ -1,8 +1,9 @@
-//! Folds BatchNormalization into the weights of the layer before it.
+//! Folds BatchNormalization into the weights of the layer before it, or makes it use the statistics of its batch.
 
 use std::collections::HashMap;
 
-use qat_graph::{DType, Graph, Links, Names, Node, Stored, Tensor};
+use anyhow::Result;
+use qat_graph::{Builder, DType, Facts, Graph, Links, Names, Node, Stored, Tensor};
 
 /// `None` if there is nothing to fold. The graph must be sorted, and `value` knows its constants.
 pub fn fold_batch_norm(source: &Graph, value: impl Fn(&str) -> Option<Tensor>) -> Option<Graph> {
@@ -61,4 +62,38 @@ fn fold(layer: &Node, norm: &Node, value: impl Fn(&str) -> Option<Tensor>) -> Op
     let tensors = [Tensor::from_reals(dtype, shape, scaled), Tensor::from_reals(dtype, &[channels], bias)];
     let is_finite = |tensor: &Tensor| tensor.to_f32().iter().all(|value| value.is_finite());
     (dtype != DType::Float64 && tensors.iter().all(is_finite)).then_some(tensors)
+}
+
+/// A running mean or variance.
+pub struct Statistic {
+    pub stored: String,
+    /// The batch's value, which takes its place.
+    pub measured: String,
+    /// The share of the stored value that an update keeps.
+    pub momentum: f32,
+}
+
+/// Each BatchNormalization that has statistics of its own normalizes by those of the batch instead.
+pub fn with_batch_statistics(source: &Graph) -> Result<(Graph, Vec<Statistic>)> {
+    let (facts, links, reads, b) =
+        (Facts::of(source)?, Links::new(source), source.read_counts(), Builder::beside(source));
+    let mut statistics = Vec::new();
+    for mut node in source.nodes.iter().cloned() {
+        let is_own = |name: &String| links.producer(name).is_none() && reads[name.as_str()] == 1;
+        if node.is("BatchNormalization") && node.inputs[3..].iter().all(is_own) {
+            let (x, momentum) = (node.inputs[0].clone(), node.float("momentum").unwrap_or(0.9));
+            let axes: Vec<i64> = (0..facts[&x].rank() as i64).filter(|&axis| axis != 1).collect();
+            let centred = b.sub(&x, &b.reduce("ReduceMean", &x, &axes, true));
+            for (index, terms) in [(3, x), (4, b.mul(&centred, &centred))] {
+                let measured = b.reduce("ReduceMean", &terms, &axes, false);
+                statistics.push(Statistic {
+                    stored: std::mem::replace(&mut node.inputs[index], measured.clone()),
+                    measured,
+                    momentum,
+                });
+            }
+        }
+        b.push(node);
+    }
+    Ok((Graph { nodes: b.take_nodes(), ..source.clone() }, statistics))
 }

@@ -12,6 +12,7 @@ pub mod functions;
 pub mod loss;
 pub mod normalize;
 pub mod optimizer;
+pub mod ort;
 pub mod parameters;
 pub mod pipeline;
 pub mod quantizers;

@@ -1,8 +1,9 @@
 //! Writes the optimizer graph: one update of every parameter.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
+use qat_graph::operators::optimizer::PARAMETER;
 use qat_graph::{Attribute, Builder, DType, Graph, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
@@ -34,6 +35,8 @@ pub struct OptimizerOptions {
     pub max_gradient_norm: Option<f32>,
     /// The learning rate of scales and zero points, as a multiple of the weights'. `None` is 1.
     pub scale_rate_factor: Option<f32>,
+    /// Attributes of AdamW, in place of PyTorch's.
+    pub adamw: Vec<Attribute>,
 }
 
 pub struct Parameter<'a> {
@@ -88,7 +91,9 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
             OptimizerKind::Sgd => vec![("momentum", options.momentum), ("weight_decay", decay)],
         };
         attributes.extend((rate_factor != 1.0).then_some(("rate_factor", rate_factor)));
-        let attributes: Vec<_> = attributes.into_iter().map(|(name, value)| Attribute::new(name, value)).collect();
+        attributes.retain(|(name, _)| options.adamw.iter().all(|given| given.name != *name));
+        let own = attributes.into_iter().map(|(name, value)| Attribute::new(name, value));
+        let attributes: Vec<_> = own.chain(options.adamw.iter().cloned()).collect();
 
         // A scale takes the step that a weight of 0 would take, as a change of its logarithm. So it moves in
         // proportion to its size, and stays positive.
@@ -115,6 +120,14 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
     Ok(graph)
 }
 
+/// The names of each parameter's state in an optimizer graph: its two moments, its momentum, or nothing.
+pub fn state_names<'a>(graph: &'a Graph, parameters: &[String]) -> Vec<&'a [String]> {
+    let updates = graph.nodes.iter().filter(|node| node.is_any(&["qat.AdamW", "qat.SGD"]));
+    let by_gradient: HashMap<_, _> =
+        updates.filter_map(|node| Some((node.input(PARAMETER - 1)?, node.inputs.get(PARAMETER + 1..)?))).collect();
+    parameters.iter().map(|name| by_gradient.get(gradient_name(name).as_str()).copied().unwrap_or_default()).collect()
+}
+
 /// A free name that is also free as an output, and reserves both.
 fn state_name(b: &Builder, stem: &str) -> String {
     loop {
@@ -126,7 +139,7 @@ fn state_name(b: &Builder, stem: &str) -> String {
 }
 
 fn check(options: &OptimizerOptions) -> Result<()> {
-    let OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm, scale_rate_factor } = *options;
+    let OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm, scale_rate_factor, .. } = *options;
     let factor = scale_rate_factor.unwrap_or(1.0);
     ensure!(factor >= 0.0 && factor.is_finite(), "the factor of the scales' rate is {factor}, but must be 0 or more");
     let (decay, norm) = (weight_decay.unwrap_or(0.0), max_gradient_norm.unwrap_or(1.0));

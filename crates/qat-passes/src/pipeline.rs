@@ -4,20 +4,22 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
-use qat_graph::{DType, Facts, Graph, Model, Stored, Tensor, ValueInfo};
+use qat_graph::{Builder, DType, Facts, Graph, Model, Stored, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::backward::differentiate;
+use crate::batch_norm::{Statistic, with_batch_statistics};
 use crate::expand::expand_composites;
 use crate::float_model::{PREFIX, Teacher, start_from};
 use crate::loss::{Distillation, Head, LOSS, LossKind, LossOptions, add_loss};
 use crate::normalize::{Unsupported, normalize, to_inference_mode};
-use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, Role, optimizer_graph};
+use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, Role, next_name, optimizer_graph};
 use crate::parameters::{Selection, Usage, classify};
 use crate::quantizers::{
     Fused, Limits, Origin, Quantizer, Ties, dequantize_output, free_zero_points, fuse, keep_reduced_range,
     learn_zero_points, resolve_zero_points, scale_names, tie_scales,
 };
+use crate::rewrite::free_names;
 
 /// A float constant that is no longer may be a setting, such as the scales of a Resize, which the planner must see.
 const MOST_SETTINGS: usize = 64;
@@ -36,6 +38,8 @@ pub struct Options {
     pub freeze: Vec<String>,
     /// Values that the training and eval graphs also return.
     pub extra_outputs: Vec<String>,
+    /// Whether training normalizes by each batch's statistics, and returns the running ones as `<name>_next`.
+    pub trains_batch_norm: bool,
 }
 
 /// What the passes found and decided. Part of the artifact format.
@@ -54,6 +58,9 @@ pub struct Description {
     /// Whether the int8 weights train within a narrower range than the model enforces.
     #[serde(default)]
     pub reduced_range: bool,
+    /// For artifacts that came from ONNX Runtime, the frozen tensors that its graphs take from its checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ort_frozen: Option<Vec<String>>,
     /// Decisions that the user should know of.
     pub notices: Vec<String>,
 }
@@ -196,7 +203,10 @@ fn initial_checkpoint(
     constants: &[(String, Usage)],
     description: &Description,
 ) -> IndexMap<String, Tensor> {
-    let is_scalar = |name: &str| graph.constant(name).is_some_and(|tensor| tensor.len() <= 1);
+    let norms = graph.nodes.iter().filter(|node| node.is("BatchNormalization"));
+    let statistics: HashSet<&str> = norms.flat_map(|node| node.inputs.iter().skip(3)).map(String::as_str).collect();
+    let is_scalar =
+        |name: &str| graph.constant(name).is_some_and(|tensor| tensor.len() <= 1) && !statistics.contains(name);
     let tensors = constants.iter().filter(|(name, usage)| *usage == Usage::Weight || !is_scalar(name));
     let mut stored: HashSet<&String> = tensors.map(|(name, _)| name).chain(&description.parameters).collect();
     for quantizer in &description.quantizers {
@@ -247,9 +257,11 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
     graph.inputs.extend(checkpoint.iter().map(|(name, tensor)| ValueInfo::fixed(name, tensor.dtype(), tensor.shape())));
     let eval = Graph { name: "eval".into(), ..expand_composites(&graph)? };
 
-    let mut forward = Graph { name: "training".into(), ..eval.clone() };
+    let (forward, updated) =
+        if options.trains_batch_norm { updating_statistics(&graph, &checkpoint)? } else { (eval.clone(), Vec::new()) };
+    let mut forward = Graph { name: "training".into(), ..forward };
     forward.outputs.truncate(2);
-    forward.outputs.extend(extra_outputs);
+    forward.outputs.extend(extra_outputs.into_iter().chain(updated));
     let (training, parameters) = differentiate(&forward, LOSS, &description.parameters, &description.data_inputs)?;
     ensure!(!parameters.is_empty(), "nothing would train: the loss depends on no weight that is not frozen");
 
@@ -278,6 +290,22 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
         ..description
     };
     Ok(Artifacts { training, eval, optimizer, checkpoint, description })
+}
+
+/// The expanded graph with BatchNormalization in training mode, and the values that follow its running statistics.
+fn updating_statistics(graph: &Graph, checkpoint: &IndexMap<String, Tensor>) -> Result<(Graph, Vec<ValueInfo>)> {
+    let (mut graph, mut statistics) = with_batch_statistics(graph)?;
+    statistics.retain(|statistic| checkpoint.contains_key(&statistic.stored));
+    let names: Vec<String> = statistics.iter().map(|statistic| next_name(&statistic.stored)).collect();
+    free_names(&mut graph, &names)?;
+    let (b, mut outputs) = (Builder::beside(&graph), Vec::new());
+    for (Statistic { stored, measured, momentum }, name) in statistics.iter().zip(&names) {
+        b.define(name, &b.add(&b.scaled(stored, *momentum), &b.scaled(measured, 1.0 - momentum)));
+        outputs.push(ValueInfo::fixed(name, DType::Float32, checkpoint[stored].shape()));
+    }
+    graph.nodes.extend(b.take_nodes());
+    graph.outputs.extend(outputs.clone());
+    Ok((expand_composites(&graph)?, outputs))
 }
 
 /// Starts the masters from its weights, and returns it as a teacher if the loss needs one.

@@ -18,6 +18,7 @@ use planner::Planner;
 
 /// Results below this size are taken to fit in memory.
 const LARGE_BYTES: usize = 1 << 28;
+pub const MEMORY_ADVICE: &str = "use a smaller batch size, or in training split each batch with --accumulate N";
 
 /// A position in [`Plan::values`].
 pub type Slot = usize;
@@ -135,7 +136,7 @@ impl Plan {
         let Some((step, largest)) = results.rev().max_by_key(|(_, fact)| bytes(fact)) else { return Ok(()) };
         ensure!(
             bytes(largest) < LARGE_BYTES || can_reserve(bytes(largest)),
-            "{}: its result of shape {} takes {} MiB, which does not fit in memory; use a smaller batch size",
+            "{}: its result of shape {} takes {} MiB, which does not fit in memory; {MEMORY_ADVICE}",
             step.node.describe(),
             show_dims(&largest.shape),
             bytes(largest) >> 20
@@ -160,7 +161,7 @@ impl Plan {
     }
 }
 
-fn can_reserve(bytes: usize) -> bool {
+pub fn can_reserve(bytes: usize) -> bool {
     let mut trial = Vec::<u8>::new();
     let fits = trial.try_reserve_exact(bytes).is_ok();
     // An allocation that nothing reads may be optimized away.

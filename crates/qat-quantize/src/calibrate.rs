@@ -39,7 +39,7 @@ pub fn calibrate<'a>(source: &Source<'a>, plan: &mut Plan<'a>, rules: &Rules, ru
     let is_calibrated = |(_, activation): &(&&str, &Activation)| matches!(activation.range, Range::Calibrated { .. });
     let names: Vec<&str> = plan.activations.iter().filter(is_calibrated).map(|(name, _)| *name).collect();
     if !names.is_empty() {
-        let count = check_data(&run, plan, &mut ranges.notices)?;
+        let count = check_data(&run, plan, rules.options.calibration_samples, &mut ranges.notices)?;
         ranges.samples = count.min(rules.options.calibration_samples);
         ranges.notices.extend((ranges.samples < count).then(|| {
             format!("calibrating on {} of the {count} samples; --calibration-samples sets how many", ranges.samples)
@@ -98,13 +98,14 @@ fn grid_of(dtype: DType, target: Target) -> Result<Grid> {
     })
 }
 
-/// Looks at all samples, also those that calibration leaves out. Returns how many there are.
-fn check_data(run: &Run, plan: &Plan, notices: &mut Vec<String>) -> Result<usize> {
+/// Looks at all samples if they are in memory, and else at the `most` that calibration takes. Returns how many there are.
+fn check_data(run: &Run, plan: &Plan, most: usize, notices: &mut Vec<String>) -> Result<usize> {
     let (inputs, samples) = (&run.working.inputs, run.data.select(&run.working.inputs)?);
     let (count, origin) = (samples.count()?, samples.origin());
-    let (first, mut varies, mut differs) = (samples.batch(&[0]), false, count == 1);
-    for row in 0..count {
-        let sample = samples.batch(&[row]);
+    let samples = if samples.is_loaded() { samples.clone() } else { run.data.sample(count, most).select(inputs)? };
+    let (first, mut varies, mut differs) = (samples.batch(&[0])?, false, samples.count()? == 1);
+    for row in 0..samples.count()? {
+        let sample = samples.batch(&[row])?;
         for (input, tensor) in inputs.iter().zip(&sample) {
             let (values, name) = (tensor.to_f32(), &input.name);
             let is_mask = |value: f32| value == f32::NEG_INFINITY && plan.scores.contains(name.as_str());

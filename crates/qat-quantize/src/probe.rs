@@ -42,7 +42,7 @@ impl Probe {
             let end = if fixed.is_some() { start + size } else { count.min(start + size) };
             let (rows, first): (Vec<usize>, _) =
                 ((start..end).map(|row| row % count).collect(), self.samples.row_in_file(start));
-            let values = self.session.run(self.samples.batch(&rows).into_iter().map(Buffer::from).collect());
+            let values = self.session.run(self.samples.batch(&rows)?.into_iter().map(Buffer::from).collect());
             let values = values.with_context(|| format!("running on sample {first} of {}", self.samples.origin()))?;
             let values = values.into_iter().map(Buffer::into_host).collect::<Result<_>>()?;
             device.install(|| visit(first, values))?;

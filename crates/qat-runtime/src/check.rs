@@ -1,5 +1,7 @@
 //! The ways in which a user's data can fail a run. A CPU finds them at once and a GPU later; both say the same.
 
+use std::fmt;
+
 use anyhow::{Error, anyhow};
 use qat_graph::operators::gather::checked_index;
 use qat_graph::operators::loss::IGNORED_LABEL;
@@ -38,7 +40,7 @@ impl Check {
             ),
             Self::SequenceLength { steps } => anyhow!("sequence_lens has {value}, but the input has {steps} steps"),
             Self::Undefined => anyhow!("it is undefined for {value} and {other}"),
-            Self::Loss => anyhow!("the loss is {}; {NOT_FINITE_REMEDY}", f32::from_bits(value as u32)),
+            Self::Loss => NotFiniteLoss { loss: f32::from_bits(value as u32), cause: None }.into(),
             Self::Gradient(names) => {
                 let (name, bad) = (&names[value as usize], f32::from_bits(other as u32));
                 anyhow!("the gradient of '{name}' holds {bad}, so no weight was updated; {NOT_FINITE_REMEDY}")
@@ -46,6 +48,23 @@ impl Check {
         }
     }
 }
+
+#[derive(Debug)]
+pub struct NotFiniteLoss {
+    pub loss: f32,
+    /// The first tensor that is not finite either, and its value.
+    pub cause: Option<(String, f32)>,
+}
+
+impl fmt::Display for NotFiniteLoss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause =
+            self.cause.as_ref().map(|(name, bad)| format!(", and the first tensor affected is '{name}', with {bad}"));
+        write!(f, "the loss is {}{}; {NOT_FINITE_REMEDY}", self.loss, cause.unwrap_or_default())
+    }
+}
+
+impl std::error::Error for NotFiniteLoss {}
 
 pub fn ensure_finite_loss(loss: f32) -> anyhow::Result<()> {
     if loss.is_finite() { Ok(()) } else { Err(Check::Loss.error([loss.to_bits().into(), 0])) }

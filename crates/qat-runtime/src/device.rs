@@ -1,5 +1,6 @@
 //! Where graphs run.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -8,6 +9,8 @@ use qat_plan::Plan;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::Buffer;
+use crate::array::Array;
+use crate::check::Check;
 use crate::cpu::{Cpu, Profiler};
 use crate::kernel::{Engine, Plain};
 use crate::losses::{HostLosses, LossLog};
@@ -95,6 +98,12 @@ impl Device {
         self.install(|| self.executor.weighted_sum(total, addend, weights))
     }
 
+    /// Refuses a gradient that is not finite. A GPU does that in the update itself, and [`Device::check`] tells of it.
+    pub fn check_gradient(&self, parameter: &str, gradient: &Buffer) -> Result<()> {
+        let bad = self.executor.first_not_finite(gradient)?;
+        bad.map_or(Ok(()), |bad| Err(Check::Gradient(vec![parameter.into()]).error([0, bad.to_bits().into()])))
+    }
+
     /// Does `work` on the CPU's threads, or with the GPU to itself. Runs inside it start at once.
     pub fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let (mut work, mut result) = (Some(work), None);
@@ -124,6 +133,9 @@ pub(crate) trait Executor: Send + Sync {
     fn release(&self, buffer: Buffer);
     fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer>;
     fn check(&self) -> Result<()>;
+    fn first_not_finite(&self, _: &Buffer) -> Result<Option<f32>> {
+        Ok(None)
+    }
     fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>);
 }
 
@@ -162,6 +174,14 @@ impl<E: Engine> Executor for Host<E> {
 
     fn check(&self) -> Result<()> {
         Ok(())
+    }
+
+    fn first_not_finite(&self, buffer: &Buffer) -> Result<Option<f32>> {
+        let array = buffer.own_array(&*self.engine).and_then(|array| (array as &dyn Any).downcast_ref::<Array<Flex>>());
+        Ok(match array.and_then(|array| if let Array::Float(tensor) = array { tensor.as_slice() } else { None }) {
+            Some(values) => qat_kernels_cpu::first_not_finite(values),
+            None => qat_kernels_cpu::first_not_finite(&buffer.to_host()?.to_f32()),
+        })
     }
 
     fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>) {

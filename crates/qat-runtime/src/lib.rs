@@ -18,7 +18,7 @@ pub mod selftest;
 mod session;
 
 pub use buffer::Buffer;
-pub use check::ensure_finite_loss;
+pub use check::{NotFiniteLoss, ensure_finite_loss};
 pub use cpu::{Profiler, StepTime};
 pub use device::{Device, Precision};
 pub use losses::{LossLog, StepLoss};

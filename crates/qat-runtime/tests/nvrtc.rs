@@ -94,10 +94,13 @@ fn the_chains_of_real_models_compile() {
             ["batch.npz", "expected.npz"].map(|file| qat_data::Dataset::open(&case.join(file)).unwrap()).into();
         let input = |info: &ValueInfo| match Fact::declared(info).unwrap().sizes() {
             Ok(shape) => Tensor::zeros(info.dtype.unwrap(), &shape),
-            Err(_) if info.name == "target" => {
-                output.select(&[ValueInfo { name: "output".into(), ..info.clone() }]).unwrap().whole().remove(0)
-            }
-            Err(_) => data.select(std::slice::from_ref(info)).unwrap().whole().remove(0),
+            Err(_) if info.name == "target" => output
+                .select(&[ValueInfo { name: "output".into(), ..info.clone() }])
+                .unwrap()
+                .whole()
+                .unwrap()
+                .remove(0),
+            Err(_) => data.select(std::slice::from_ref(info)).unwrap().whole().unwrap().remove(0),
         };
         let inputs = graph.inputs.iter().map(input).map(Buffer::from).collect();
         Session::new(graph, &device).unwrap().run(inputs).unwrap();

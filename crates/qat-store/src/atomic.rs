@@ -24,12 +24,24 @@ fn resolved(path: &Path) -> PathBuf {
 }
 
 /// A pipe or a device, such as /dev/null. It is written to, because a rename would put a plain file in its place.
-fn is_stream(path: &Path) -> bool {
+pub fn is_stream(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir())
 }
 
 fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
+}
+
+fn temporary_prefix(target: &Path) -> String {
+    let name: String = target.file_name().unwrap_or_default().to_string_lossy().chars().take(40).collect();
+    format!(".qat-{name}-")
+}
+
+/// Deletes the unfinished copies that killed writers have left. Nobody else may be writing this target.
+pub fn remove_leftovers(target: &Path) {
+    let entries = fs::read_dir(folder_of(&resolved(target))).into_iter().flatten().flatten();
+    let leftovers = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&temporary_prefix(target)));
+    leftovers.for_each(|entry| _ = fs::remove_file(entry.path()));
 }
 
 impl Staging {
@@ -41,7 +53,8 @@ impl Staging {
         ensure!(folder.is_dir(), "{}: the folder {} does not exist", cannot_write(target), folder.display());
         let folder = if is_stream(target) { env::temp_dir() } else { folder_of(&resolved(target)).to_owned() };
         // `File::create_new` gives the usual permissions, where tempfile's own would be private.
-        let temporary = tempfile::Builder::new().prefix(".qat-").make_in(folder, |path| File::create_new(path));
+        let temporary =
+            tempfile::Builder::new().prefix(&temporary_prefix(target)).make_in(folder, |path| File::create_new(path));
         let temporary = temporary.with_context(|| cannot_write(target))?;
         let handle = temporary.as_file().try_clone()?;
         self.0.push((temporary, target.to_owned()));

@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 use qat_graph::{DType, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::{parse_versioned, with_version, write_file};
@@ -53,6 +54,39 @@ pub struct Header {
     pub properties: BTreeMap<String, Property>,
     #[serde(skip_serializing_if = "History::is_empty")]
     pub history: History,
+    /// What `qat train` needs to go on from here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<serde_json::Value>,
+}
+
+/// A header as a file has it.
+#[derive(Serialize, Deserialize)]
+struct Sealed {
+    /// See [`checksum`]. A file that another program has written may lack it.
+    checksum: Option<String>,
+    #[serde(flatten)]
+    header: Header,
+    #[serde(flatten, skip_serializing)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+/// Stands in a header while its checksum is computed.
+const BLANK: &str = "00000000";
+
+/// CRC-32 of the header's text, and of each tensor's name, type, shape and bytes in the order of the names.
+fn checksum(header: &str, tensors: &IndexMap<String, Tensor>) -> String {
+    let mut sum = crc32fast::Hasher::new();
+    sum.update(header.as_bytes());
+    for (name, tensor) in BTreeMap::from_iter(tensors) {
+        sum.update(format!("{name}\0{}\0", tensor.dtype()).as_bytes());
+        tensor.shape().iter().for_each(|&size| sum.update(&(size as u64).to_le_bytes()));
+        sum.update(tensor.bytes());
+    }
+    format!("{:08x}", sum.finalize())
+}
+
+fn with_checksum(header: &str, old: &str, new: &str) -> String {
+    header.replacen(&format!("\"checksum\":\"{old}\""), &format!("\"checksum\":\"{new}\""), 1)
 }
 
 /// How a run went, for its report.
@@ -99,8 +133,9 @@ impl Checkpoint {
         file.take(u64::from_le_bytes(prefix)).read_to_end(&mut json)?;
         let index: Metadata = serde_json::from_slice(&json).ok().context(DAMAGED)?;
         ensure!(index.data_len() as u64 == data_length, DAMAGED);
-        let json = index.metadata().as_ref().and_then(|entries| entries.get(HEADER_KEY));
-        let header = json.map(|json| parse_versioned(json.as_bytes())).transpose()?.unwrap_or_default();
+        let metadata = index.metadata().clone().unwrap_or_default();
+        let sealed: Option<Sealed> =
+            metadata.get(HEADER_KEY).map(|json| parse_versioned(json.as_bytes())).transpose()?;
 
         let (mut tensors, mut entries) = (IndexMap::new(), Vec::from_iter(index.tensors()));
         entries.sort_by_key(|(_, info)| info.data_offsets);
@@ -111,7 +146,16 @@ impl Checkpoint {
             tensors.insert(name.clone(), tensor.with_context(|| format!("the tensor '{name}'"))?);
         }
         tensors.sort_keys();
-        Ok(Self { tensors, header })
+        // Damage can also hit the very names that announce a checksum.
+        let is_whole = match &sealed {
+            Some(Sealed { checksum: Some(stated), .. }) => {
+                *stated == checksum(&with_checksum(&metadata[HEADER_KEY], stated, BLANK), &tensors)
+            }
+            Some(Sealed { others, .. }) => others.keys().all(|key| key == "format_version"),
+            None => metadata.values().all(|text| !text.starts_with("{\"format_version\"")),
+        };
+        ensure!(is_whole, "it is damaged, as its checksum does not match; restore it, or generate or train again");
+        Ok(Self { tensors, header: sealed.map(|sealed| sealed.header).unwrap_or_default() })
     }
 
     /// The widest types come first, so that each tensor is aligned.
@@ -126,7 +170,9 @@ impl Checkpoint {
             entries.push((name.clone(), TensorInfo { dtype, shape: tensor.shape().to_vec(), data_offsets }));
             end = data_offsets.1;
         }
-        let header = [(HEADER_KEY.to_owned(), serde_json::to_string(&with_version(&self.header))?)];
+        let sealed = Sealed { checksum: Some(BLANK.into()), header: self.header.clone(), others: BTreeMap::new() };
+        let blank = serde_json::to_string(&with_version(&sealed))?;
+        let header = [(HEADER_KEY.to_owned(), with_checksum(&blank, BLANK, &checksum(&blank, &self.tensors)))];
         let mut json = serde_json::to_vec(&Metadata::new(Some(header.into_iter().collect()), entries)?)?;
         json.resize(json.len().next_multiple_of(8), b' ');
         file.write_all(&[&(json.len() as u64).to_le_bytes(), &json[..]].concat())?;
@@ -161,6 +207,16 @@ mod tests {
     #[test]
     fn a_checkpoint_comes_back_whole() {
         assert_eq!(from_bytes(&to_bytes(&sample()).unwrap()).unwrap(), sample());
+    }
+
+    #[test]
+    fn no_flipped_bit_and_no_cut_goes_unnoticed() {
+        let bytes = to_bytes(&sample()).unwrap();
+        for (at, bit) in (0..bytes.len()).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
+            let mut flipped = bytes.clone();
+            flipped[at] ^= 1 << bit;
+            assert!(from_bytes(&flipped).is_err() && from_bytes(&bytes[..at]).is_err(), "byte {at}, bit {bit}");
+        }
     }
 
     #[test]

@@ -11,7 +11,8 @@ use qat_passes::pipeline::{Artifacts, Description};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Checkpoint, Header, Staging, ensure_distinct, parse_versioned, with_version};
+use crate::atomic::remove_leftovers;
+use crate::{Checkpoint, Header, Lock, Staging, ensure_distinct, parse_versioned, with_version};
 
 const MANIFEST: &str = "qat_manifest.json";
 const CHECKPOINT: &str = "checkpoint.safetensors";
@@ -62,11 +63,12 @@ pub struct Folder {
 
 impl Folder {
     /// Writes the generated files, all or none, and touches no others.
-    pub fn create(path: &Path, source: &Model, artifacts: &Artifacts) -> Result<Self> {
+    pub fn create(path: &Path, source: &Model, artifacts: &Artifacts, header: Header) -> Result<Self> {
         ensure!(!path.is_file(), "cannot write the artifacts to {}: it is a file; name a folder", path.display());
         fs::create_dir_all(path).with_context(|| format!("cannot create the folder {}", path.display()))?;
+        let _lock = Self::lock(path)?;
         let (mut staging, mut beside) = (Staging::default(), Staging::default());
-        let checkpoint = Checkpoint { tensors: artifacts.checkpoint.clone(), header: Header::default() };
+        let checkpoint = Checkpoint { tensors: artifacts.checkpoint.clone(), header };
         // Much of the time goes to waiting for the disk, so the largest file has a thread of its own.
         let source_has_external_data = std::thread::scope(|scope| {
             let saving = scope.spawn(|| beside.add(&path.join(CHECKPOINT), |file| checkpoint.write(file)));
@@ -97,6 +99,19 @@ impl Folder {
             path: path.to_owned(),
             manifest: manifest.with_context(|| format!("cannot read {}", file.display()))?,
         })
+    }
+
+    /// Keeps other writers out of the folder, and clears up after any that were killed.
+    pub fn lock(path: &Path) -> Result<Lock> {
+        let lock = Lock::on(path)?;
+        GENERATED.iter().chain(&[TRAINED]).for_each(|name| remove_leftovers(&path.join(name)));
+        Ok(lock)
+    }
+
+    /// Deletes the artifacts and the trained checkpoint, and the folder if it holds nothing else.
+    pub fn remove(path: &Path) {
+        GENERATED.iter().chain(&[TRAINED, crate::lock::FILE]).for_each(|name| _ = fs::remove_file(path.join(name)));
+        _ = fs::remove_dir(path);
     }
 
     /// Refuses a path that is one of the files of the artifact folder at `folder`.

@@ -5,12 +5,15 @@
 mod atomic;
 mod checkpoint;
 mod folder;
+mod lock;
+pub mod ort;
 
 use anyhow::Context;
 
-pub use atomic::{Staging, ensure_distinct, write_file, write_model};
+pub use atomic::{Staging, ensure_distinct, is_stream, write_file, write_model};
 pub use checkpoint::{Checkpoint, Header, History, Property};
 pub use folder::{Folder, GraphFile};
+pub use lock::Lock;
 
 /// The version of artifact folders and checkpoints. Every later release must open those of every earlier one.
 pub const FORMAT_VERSION: u32 = 1;

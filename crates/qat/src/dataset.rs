@@ -1,12 +1,13 @@
-//! Data in memory, cut into batches.
+//! Data, cut into batches.
 
 use std::fmt;
 use std::path::Path;
 
 use anyhow::ensure;
+use qat_data::{Feed, Order};
 
 use crate::error::public;
-use crate::{Batch, Module, Result};
+use crate::{Batch, DataOptions, Module, Result};
 
 /// Samples for training or evaluation: arrays whose first axis counts the samples.
 ///
@@ -17,13 +18,30 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads an `.npz` file, with arrays named after the model's inputs and `labels` or `target`; or an IDX image
-    /// file, gzipped or not, with its labels beside it. IDX bytes are scaled to 0..1 and shaped as the model's input.
+    /// Reads an `.npz` or `.safetensors` file or a folder of `.npy` files, with arrays named after the model's inputs
+    /// and `labels` or `target`; an IDX image file, with its labels beside it; a folder of images, with a subfolder for
+    /// each class; or a `.csv` or `.tsv` table. Large uncompressed arrays and images are read as they are needed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        public(|| Ok(Self { arrays: qat_data::Dataset::open(path.as_ref())? }))
+        Self::open_with(path, &DataOptions::default())
     }
 
-    /// One pass over the data, in batches for `module`. The last may be short. With a seed, the order is shuffled.
+    /// Like [`Dataset::open`], with settings for images, tables and text.
+    pub fn open_with(path: impl AsRef<Path>, options: &DataOptions) -> Result<Self> {
+        public(|| Ok(Self { arrays: qat_data::Dataset::open_with(path.as_ref(), options)? }))
+    }
+
+    /// Opens other data, such as that for scoring, with the settings and the class numbers of this.
+    pub fn open_alike(&self, path: impl AsRef<Path>) -> Result<Self> {
+        public(|| Ok(Self { arrays: self.arrays.open_alike(path.as_ref())? }))
+    }
+
+    /// What was decided in reading it, such as the order of the classes.
+    pub fn notices(&self) -> &[String] {
+        self.arrays.notices()
+    }
+
+    /// One pass over the data, in batches for `module`. The last may be short. With a seed, the order is shuffled,
+    /// and images are flipped and cropped at random if the options ask for that.
     ///
     /// ```
     /// # let (scratch, mnist) = (tempfile::tempdir()?, concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist"));
@@ -33,7 +51,7 @@ impl Dataset {
     /// let digits = qat::Dataset::open(format!("{mnist}/t10k-images-idx3-ubyte.gz"))?;
     /// let mut samples = 0;
     /// for batch in digits.batches(&module, 300, Some(0))? {
-    ///     samples += module.eval_step(&batch)?.loss_terms;
+    ///     samples += module.eval_step(&batch?)?.loss_terms;
     /// }
     /// assert_eq!(samples, 2000);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -43,14 +61,23 @@ impl Dataset {
         module: &Module,
         batch_size: usize,
         shuffle_seed: Option<u64>,
-    ) -> Result<impl ExactSizeIterator<Item = Batch> + use<>> {
+    ) -> Result<impl ExactSizeIterator<Item = Result<Batch>> + use<>> {
         public(|| {
             let (samples, names) = (self.arrays.select(module.data_inputs())?, module.input_names());
-            let rows = epoch_order(samples.count()?, shuffle_seed, 0);
-            let batches: Vec<Vec<usize>> =
-                rows.chunks(checked_batch_size(batch_size)?).map(<[usize]>::to_vec).collect();
-            Ok(batches.into_iter().map(move |rows| Batch::from_arrays(names.iter().cloned().zip(samples.batch(&rows)))))
+            let (plain, is_random) =
+                (Order::plain(samples.count()?, checked_batch_size(batch_size)?), shuffle_seed.is_some());
+            let order = Order { seed: shuffle_seed.unwrap_or(0), shuffles: is_random, augments: is_random, ..plain };
+            let mut feed = Feed::new(&samples, order, 0..order.steps_per_epoch())?;
+            let next = move |_| public(|| Ok(Batch::from_arrays(names.iter().cloned().zip(feed.next_batch()?))));
+            Ok((0..order.steps_per_epoch() as usize).map(next))
         })
+    }
+
+    /// All of it as one batch, again and again, and the size of that batch.
+    pub(crate) fn repeated(&self, inputs: &[qat_graph::ValueInfo]) -> anyhow::Result<(Feed, usize)> {
+        let samples = self.arrays.select(inputs)?;
+        let count = samples.count()?;
+        Ok((Feed::new(&samples, Order::plain(count, count), 0..u64::MAX)?, count))
     }
 
     /// At most so many samples for a graph with these inputs, in whole batches if it is tied to a batch size.
@@ -76,10 +103,6 @@ impl From<Batch> for Dataset {
     fn from(samples: Batch) -> Self {
         Self { arrays: qat_data::Dataset::from_arrays(samples.arrays()) }
     }
-}
-
-pub(crate) fn epoch_order(count: usize, shuffle_seed: Option<u64>, epoch: u64) -> Vec<usize> {
-    shuffle_seed.map_or_else(|| (0..count).collect(), |seed| qat_data::shuffled(count, seed, epoch))
 }
 
 pub(crate) fn checked_batch_size(size: usize) -> anyhow::Result<usize> {

@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use qat_data::fixed_batch_size;
+use qat_data::{Feed, Order, fixed_batch_size};
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{DType, Model, Tensor, ValueInfo};
 use qat_passes::loss::{Head, LossKind};
 use qat_runtime::{Buffer, Session};
 use qat_store::Folder;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::dataset::checked_batch_size;
 use crate::error::public;
@@ -34,7 +34,7 @@ impl Default for EvalOptions {
 }
 
 /// How well a model does on a dataset.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evaluation {
     /// The mean over all terms that are not ignored.
@@ -134,14 +134,16 @@ impl Scorer<'_> {
         let (mut total, mut terms, mut answers, mut agreed) = (0.0, 0, Answers::default(), Answers::default());
         // Distillation reads no labels, but they tell the accuracy if the data has them.
         let labels = [ValueInfo { shape: None, ..ValueInfo::new("labels", DType::Int64, []) }];
-        let spare_labels = data
-            .arrays
-            .select(&labels)
-            .ok()
-            .filter(|labels| self.loss == LossKind::Distill && labels.count().ok() == Some(rows.len()));
-        for rows in rows.chunks(fixed_batch_size(self.inputs).unwrap_or(checked_batch_size(batch_size)?)) {
+        let spare_labels = (self.loss == LossKind::Distill)
+            .then(|| data.arrays.select(&[self.inputs, &labels].concat()).ok())
+            .flatten();
+        let spare_labels =
+            spare_labels.filter(|with_labels| with_labels.count().is_ok()).map(qat_data::Samples::only_last);
+        let order = Order::plain(rows.len(), fixed_batch_size(self.inputs).unwrap_or(checked_batch_size(batch_size)?));
+        let mut feed = Feed::new(&samples, order, 0..order.steps_per_epoch())?;
+        for rows in rows.chunks(order.batch_size) {
             let place = || format!("{}, samples {} to {}", data.describe(), rows[0], rows[rows.len() - 1]);
-            let tensors = samples.batch(rows);
+            let tensors = feed.next_batch()?;
             let result = step(tensors.clone()).with_context(place)?;
             ensure!(
                 result.loss.is_finite(),
@@ -153,7 +155,7 @@ impl Scorer<'_> {
             for (position, head) in self.heads.iter().enumerate() {
                 let Some(output) = result.outputs.get(&head.output) else { continue };
                 let given = self.inputs.iter().position(|input| Some(&input.name) == head.expected.as_ref());
-                let spare = || spare_labels.as_ref().filter(|_| position == 0)?.batch(rows).pop();
+                let spare = || spare_labels.as_ref().filter(|_| position == 0)?.batch(rows).ok()?.pop();
                 if let Some(expected) = given.map(|at| tensors[at].clone()).or_else(spare) {
                     answers.count(self.loss, head, &output.0, &expected);
                 }

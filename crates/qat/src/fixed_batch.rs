@@ -1,4 +1,4 @@
-//! Models that are tied to their batch size. One of batch 1 takes a larger batch sample by sample.
+//! Batches in parts: to save memory, or for a model that is tied to batch 1.
 
 use anyhow::{Result, ensure};
 use qat_data::fixed_batch_size;
@@ -11,23 +11,24 @@ fn sample_count(data: &[Tensor]) -> usize {
     data.first().and_then(|tensor| tensor.shape().first()).copied().unwrap_or(0)
 }
 
-/// Whether a graph with these inputs takes this batch sample by sample.
-pub fn is_split(inputs: &[ValueInfo], data: &[Tensor]) -> bool {
-    let count = sample_count(data);
-    count > 1 && fixed_batch_size(inputs) == Some(1) && data.iter().all(|tensor| tensor.shape().first() == Some(&count))
+/// Whether a graph with these inputs takes this batch in several parts, if so many are wanted.
+pub fn is_split(inputs: &[ValueInfo], data: &[Tensor], parts: usize) -> bool {
+    let (count, is_wanted) = (sample_count(data), parts > 1 || fixed_batch_size(inputs) == Some(1));
+    count > 1 && is_wanted && data.iter().all(|tensor| tensor.shape().first() == Some(&count))
 }
 
-/// The parts in which a graph with these inputs takes a batch: usually one.
-pub fn split_for(inputs: &[ValueInfo], data: Vec<Tensor>) -> Vec<Vec<Tensor>> {
-    if !is_split(inputs, &data) {
+/// At most so many parts, or single samples if the graph takes no more.
+pub fn split_for(inputs: &[ValueInfo], data: Vec<Tensor>, parts: usize) -> Vec<Vec<Tensor>> {
+    if !is_split(inputs, &data, parts) {
         return vec![data];
     }
     let count = sample_count(&data);
-    let sample = |tensor: &Tensor, row: usize| {
-        let size = tensor.len() / count;
-        tensor.take(&[&[1], &tensor.shape()[1..]].concat(), row * size..(row + 1) * size)
+    let size = if fixed_batch_size(inputs) == Some(1) { 1 } else { count.div_ceil(parts) };
+    let part = |tensor: &Tensor, start: usize| {
+        let (width, end) = (tensor.len() / count, count.min(start + size));
+        tensor.take(&[&[end - start], &tensor.shape()[1..]].concat(), start * width..end * width)
     };
-    (0..count).map(|row| data.iter().map(|tensor| sample(tensor, row)).collect()).collect()
+    (0..count).step_by(size).map(|start| data.iter().map(|tensor| part(tensor, start)).collect()).collect()
 }
 
 /// Joins the outputs of consecutive batches along their first axis.

@@ -7,7 +7,7 @@ use qat_graph::Model;
 use qat_passes::loss::LossKind;
 use qat_passes::optimizer::OptimizerOptions;
 use qat_passes::pipeline;
-use qat_store::{Checkpoint, Folder};
+use qat_store::{Checkpoint, Folder, Header};
 
 use crate::error::public;
 use crate::{ModelSource, Result, Summary};
@@ -124,13 +124,17 @@ pub fn generate_artifacts<'a>(
         let float = options.read_float_model(&mut files)?;
         files.iter().try_for_each(|file| Folder::ensure_not_own_file(folder, file))?;
         let (folder, mut summary) = create_artifacts(&model, float, folder, options, &source.describe())?;
-        let trained = folder.trained_checkpoint();
-        if Checkpoint::load(&trained).is_ok_and(|old| folder.check_owns(&old.header).is_err()) {
-            let path = trained.display();
-            summary.notices.push(format!("{path} belongs to earlier artifacts; `qat train --overwrite` replaces it"));
-        }
+        note_stale_checkpoint(&folder, &mut summary);
         Ok(summary)
     })
+}
+
+pub(crate) fn note_stale_checkpoint(folder: &Folder, summary: &mut Summary) {
+    let trained = folder.trained_checkpoint();
+    if Checkpoint::load(&trained).is_ok_and(|old| folder.check_owns(&old.header).is_err()) {
+        let path = trained.display();
+        summary.notices.push(format!("{path} belongs to earlier artifacts; `qat train --overwrite` replaces it"));
+    }
 }
 
 /// `name` is what errors call the model.
@@ -143,7 +147,7 @@ pub(crate) fn create_artifacts(
 ) -> anyhow::Result<(Folder, Summary)> {
     let artifacts = pipeline::generate(model, &options.to_pass_options(float)).with_context(|| name.to_owned())?;
     let summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
-    Ok((Folder::create(folder, model, &artifacts)?, summary))
+    Ok((Folder::create(folder, model, &artifacts, Header::default())?, summary))
 }
 
 impl GenerateOptions {
@@ -170,6 +174,7 @@ impl GenerateOptions {
                 momentum,
                 max_gradient_norm: max_grad_norm,
                 scale_rate_factor: scale_lr_factor,
+                adamw: Vec::new(),
             },
             learn_scales,
             learn_zero_points,
@@ -178,6 +183,7 @@ impl GenerateOptions {
             train: self.train.clone(),
             freeze: self.freeze.clone(),
             extra_outputs: self.extra_outputs.clone(),
+            trains_batch_norm: false,
         }
     }
 }

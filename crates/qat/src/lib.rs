@@ -31,20 +31,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The names follow ONNX Runtime's training API. Where they differ:
-//!
-//! | ONNX Runtime | Here |
-//! |---|---|
-//! | `load_checkpoint`, `save_checkpoint` | [`CheckpointState::load`], [`CheckpointState::save`], always with the optimizer's state |
-//! | A parameter's `data`, `grad` and `requires_grad` | [`CheckpointState::parameter`], [`CheckpointState::gradient`], [`Module::trainable_names`] |
-//! | `module(*inputs)` after `train()` or `eval()` | [`Module::train_step`], [`Module::eval_step`], with inputs by name |
-//! | The paths of the three graphs | The artifact folder |
-//! | `get_parameters_size` and the other getters | The same without `get_` |
-//! | `LinearLRScheduler` | [`Scheduler`] with [`Schedule::Linear`]; step it before each update |
-//! | `graph_output_names` in an export | None: the export is the source graph, with all its outputs |
+//! The names follow ONNX Runtime's training API. `docs/from-onnx-runtime.md` maps each of its calls to ours.
 //!
 //! Each command of the `qat` binary is also a function here:
-//! [`evaluate`], [`export`], [`inspect`], [`check_target`], [`report`],
+//! [`evaluate`], [`export`], [`import_ort`], [`export_ort_checkpoint`], [`inspect`], [`check_target`], [`report`],
 //! [`benchmark`], [`profile`], [`devices`], [`selftest`] and [`Model::run`].
 
 #![warn(missing_docs)]
@@ -60,6 +50,7 @@ mod finetune;
 mod fixed_batch;
 mod generate;
 mod model;
+mod ort;
 mod quantize;
 mod report;
 mod selftest;
@@ -77,6 +68,8 @@ pub use export::{ExportOptions, export};
 pub use finetune::{FinetuneOptions, Finetuned, Scored, finetune};
 pub use generate::{GenerateOptions, Loss, LossOptions, OptimizerKind, generate_artifacts};
 pub use model::{Model, ModelSource};
+pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
+pub use qat_data::{DataOptions, Resize};
 pub use qat_quantize::{Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict};
 pub use quantize::{Quantized, check_target, quantize};
 pub use report::report;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use qat_data::{Feed, Order};
 use qat_graph::ValueInfo;
 use qat_runtime::{Buffer, Session};
 
@@ -86,7 +87,7 @@ impl Model {
             }
             let samples = data.arrays.select(&self.inputs)?;
             let outputs = match batch_size {
-                None => self.run_tensors(samples.whole()),
+                None => self.run_tensors(samples.whole()?),
                 Some(size) => self.run_in_batches(&samples, checked_batch_size(size)?),
             };
             outputs.with_context(|| format!("running on {}", data.describe()))
@@ -100,13 +101,16 @@ impl Model {
             let outputs = self.session.run(part.into_iter().map(Buffer::from).collect())?;
             Batch::download(self.session.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))
         };
-        join_outputs(split_for(&self.inputs, inputs).into_iter().map(run).collect::<anyhow::Result<_>>()?)
+        join_outputs(split_for(&self.inputs, inputs, 1).into_iter().map(run).collect::<anyhow::Result<_>>()?)
     }
 
     fn run_in_batches(&mut self, samples: &qat_data::Samples, size: usize) -> anyhow::Result<Batch> {
-        let rows: Vec<usize> = (0..samples.count()?).collect();
+        let order = Order::plain(samples.count()?, size);
+        let mut feed = Feed::new(samples, order, 0..order.steps_per_epoch())?;
         join_outputs(
-            rows.chunks(size).map(|rows| self.run_tensors(samples.batch(rows))).collect::<anyhow::Result<_>>()?,
+            (0..order.steps_per_epoch())
+                .map(|_| self.run_tensors(feed.next_batch()?))
+                .collect::<anyhow::Result<_>>()?,
         )
     }
 }

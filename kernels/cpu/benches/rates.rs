@@ -114,8 +114,16 @@ fn updates(length: usize) {
     let gradient = floats(length);
     let (mut weight, mut mean, mut square) = (floats(length), vec![0.0; length], vec![0.0; length]);
     let (learning_rate, weight_decay, gradient_factor) = (1e-3, 0.01, 1.0);
-    let settings =
-        AdamW { learning_rate, beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weight_decay, step: 1, gradient_factor };
+    let settings = AdamW {
+        learning_rate,
+        beta1: 0.9,
+        beta2: 0.999,
+        epsilon: 1e-8,
+        weight_decay,
+        step: 1,
+        gradient_factor,
+        decays_last: false,
+    };
     let name = |kernel| format!("{kernel} {length}");
     report(&name("adamw"), 28 * length, "GB/s", || adamw(&settings, &gradient, &mut weight, &mut mean, &mut square));
     let settings = Sgd { learning_rate, momentum: 0.0, weight_decay, gradient_factor };

@@ -22,7 +22,7 @@ mod winograd;
 pub use chain::{Expression, Operand, Sink};
 pub use layer::{Convolution, Layer, Matrices, Pass, Precision};
 pub use loss::{cross_entropy, cross_entropy_gradient};
-pub use optimizer::{AdamW, Sgd, adamw, sgd, sum_of_squares};
+pub use optimizer::{AdamW, Sgd, adamw, first_not_finite, sgd, sum_of_squares};
 pub use peaks::Peaks;
 pub use scratch::{Scratch, with_huge_pages};
 pub use simd::{has_bf16, instruction_set};

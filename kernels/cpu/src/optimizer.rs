@@ -23,6 +23,8 @@ pub struct AdamW {
     /// 1 on the first update.
     pub step: i64,
     pub gradient_factor: f32,
+    /// As in ONNX Runtime: epsilon is added before the bias correction, and the weight decays after its step.
+    pub decays_last: bool,
 }
 
 /// The parts of an AdamW update that are the same for every element.
@@ -30,6 +32,7 @@ struct AdamWFactors {
     decay: f32,
     step_size: f32,
     deviation_correction: f32,
+    epsilon: f32,
 }
 
 /// One AdamW update, in place.
@@ -37,10 +40,14 @@ pub fn adamw(settings: &AdamW, gradient: &[f32], weight: &mut [f32], exp_avg: &m
     assert_eq!([weight.len(), exp_avg.len(), exp_avg_sq.len()], [gradient.len(); 3], "adamw: the lengths differ");
     let correction = |beta: f32| 1.0 - f64::from(beta).powf(settings.step as f64);
     let learning_rate = f64::from(settings.learning_rate);
+    let (decay, deviation_correction) =
+        (1.0 - learning_rate * f64::from(settings.weight_decay), correction(settings.beta2).sqrt().recip());
+    let (step_factor, epsilon_factor) = if settings.decays_last { (decay, deviation_correction) } else { (1.0, 1.0) };
     let factors = AdamWFactors {
-        decay: (1.0 - learning_rate * f64::from(settings.weight_decay)) as f32,
-        step_size: (learning_rate / correction(settings.beta1)) as f32,
-        deviation_correction: correction(settings.beta2).sqrt().recip() as f32,
+        decay: decay as f32,
+        step_size: (step_factor * learning_rate / correction(settings.beta1)) as f32,
+        deviation_correction: deviation_correction as f32,
+        epsilon: (epsilon_factor * f64::from(settings.epsilon)) as f32,
     };
     let state = exp_avg.par_chunks_mut(GRAIN).zip(exp_avg_sq.par_chunks_mut(GRAIN));
     gradient.par_chunks(GRAIN).zip(weight.par_chunks_mut(GRAIN)).zip(state).for_each(
@@ -57,7 +64,7 @@ multiversion! {
         mean: &mut [f32],
         square: &mut [f32],
     ) {
-        let AdamW { beta1, beta2, epsilon, gradient_factor, .. } = *settings;
+        let (AdamW { beta1, beta2, gradient_factor, .. }, epsilon) = (*settings, factors.epsilon);
         for (((gradient, weight), mean), square) in gradient.iter().zip(weight).zip(mean).zip(square) {
             let gradient = gradient * gradient_factor;
             *mean = flushed(*mean + (gradient - *mean) * (1.0 - beta1));
@@ -121,6 +128,12 @@ multiversion! {
 /// Adds in a fixed order, whatever the number of threads.
 pub fn sum_of_squares(values: &[f32]) -> f64 {
     values.par_chunks(GRAIN).map(chunk_squares).collect::<Vec<_>>().into_iter().map(f64::from).sum()
+}
+
+/// The first value that is NaN or infinite.
+pub fn first_not_finite(values: &[f32]) -> Option<f32> {
+    let search = |chunk: &[f32]| chunk.iter().copied().find(|value| !value.is_finite());
+    values.par_chunks(GRAIN).filter(|chunk| !chunk_squares(chunk).is_finite()).find_map_first(search)
 }
 
 multiversion! {

@@ -72,12 +72,22 @@ impl Gpu {
     /// factor; `tensors` the gradients, the values and the state.
     pub fn update(&self, update: &Update, pieces: &Pieces, scalars: [&Handle; 3], tensors: &[&Handle]) {
         let settings = update.settings;
-        let logarithm = |beta: f32| f64::from(beta).ln().max(-1e30) as f32;
+        let logarithm = |beta: f32| if settings.corrects_bias { f64::from(beta).ln().max(-1e30) as f32 } else { -1e30 };
         let rule = || {
             let [rate, step, factor] = scalars.map(buffer);
             let [log1, log2] = [settings.beta1, settings.beta2].map(logarithm);
             let first = if update.is_adamw { settings.beta1 } else { settings.momentum };
-            RuleLaunch::new(rate, step, factor, first, settings.beta2, log1, log2, settings.epsilon)
+            RuleLaunch::new(
+                rate,
+                step,
+                factor,
+                first,
+                settings.beta2,
+                log1,
+                log2,
+                settings.epsilon,
+                settings.decays_last.into(),
+            )
         };
         let state = || tensors[1..].iter().map(|handle| buffer(handle)).collect();
         let [table, gradients, status] = [&pieces.table, tensors[0], &self.status].map(|handle| || buffer(handle));
@@ -134,6 +144,7 @@ struct Rule {
     log_beta1: f32,
     log_beta2: f32,
     epsilon: f32,
+    decays_last: u32,
 }
 
 /// `1 - exp(x)` for `x <= 0`. Near 0, where AdamW's first steps are, the plain form would lose most of its digits.
@@ -171,6 +182,8 @@ fn apply(
     let (factor, step) = (rule.factor[0], f32::cast_from(rule.step[0]));
     let (decay, is_scale) = (f32::reinterpret(table[row + DECAY]), table[row + IS_SCALE] != 0);
     let (correction1, correction2) = (one_less_exp(step * rule.log_beta1), one_less_exp(step * rule.log_beta2));
+    let epsilon = select(rule.decays_last != 0, rule.epsilon / correction2.sqrt(), rule.epsilon);
+    let step_size = rate / correction1 * select(rule.decays_last != 0, 1.0 - rate * decay, 1f32);
 
     for at in range_stepped(UNIT_POS, table[row + LENGTH], THREADS as u32) {
         let gradient = gradients[(table[row] + at) as usize] * factor;
@@ -183,7 +196,7 @@ fn apply(
             let square = tensors[2usize][second_at] * rule.beta2 + gradient * gradient * (1.0 - rule.beta2);
             tensors.index_mut(1usize)[first_at] = mean;
             tensors.index_mut(2usize)[second_at] = square;
-            let change = mean / ((square / correction2).sqrt() + rule.epsilon) * (rate / correction1);
+            let change = mean / ((square / correction2).sqrt() + epsilon) * step_size;
             weight = weight * (1.0 - rate * decay) - change;
         } else {
             let mut direction = select(decay == 0.0, gradient, gradient + weight * decay);

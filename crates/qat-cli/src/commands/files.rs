@@ -1,4 +1,4 @@
-//! The commands that only read and write files: `export` and `inspect`.
+//! The commands that only read and write files: `export`, `import` and `inspect`.
 
 use std::path::PathBuf;
 
@@ -11,7 +11,8 @@ use crate::{Outcome, output, report};
 #[derive(Args)]
 #[command(after_help = "Examples:
   qat export artifacts/ --out trained.onnx
-  qat export artifacts/ --out small.onnx --fold-weights")]
+  qat export artifacts/ --out small.onnx --fold-weights
+  qat export artifacts/ --ort-checkpoint checkpoint")]
 pub struct Export {
     /// The folder that qat-gen wrote
     #[arg(value_name = "DIR")]
@@ -22,18 +23,64 @@ pub struct Export {
     /// Store float weights that lie behind Q and DQ as integers, for a smaller file
     #[arg(long)]
     fold_weights: bool,
+    /// Write a checkpoint for ONNX Runtime's training API; and the model too only with --out
+    #[arg(long, value_name = "FILE")]
+    ort_checkpoint: Option<PathBuf>,
 }
 
 impl Export {
     pub fn run(self) -> Outcome {
-        let out = self.out.unwrap_or_else(|| self.artifacts.join("trained.onnx"));
+        let wrote = |path: &PathBuf, steps: u64| {
+            if steps == 0 {
+                output::notice("these artifacts have not been trained, so the export has the source's numbers");
+            }
+            output::result(format_args!(
+                "Wrote {}, trained for {}",
+                path.display(),
+                report::counted(steps as usize, "step")
+            ))
+        };
+        if let Some(path) = &self.ort_checkpoint {
+            if self.out.as_ref() == Some(path) {
+                return Err(format!("--out and --ort-checkpoint both name {}", path.display()).into());
+            }
+            wrote(path, qat::export_ort_checkpoint(&self.artifacts, path)?)?;
+        }
+        let default = self.ort_checkpoint.is_none().then(|| self.artifacts.join("trained.onnx"));
+        let Some(out) = self.out.or(default) else { return Ok(()) };
         let mut options = qat::ExportOptions::default();
         options.fold_weights = self.fold_weights;
-        let steps = qat::export(&self.artifacts, &out, &options)?;
-        if steps == 0 {
-            output::notice("these artifacts have not been trained, so the export has the source's numbers");
-        }
-        output::result(format_args!("Wrote {}, trained for {}", out.display(), report::counted(steps as usize, "step")))
+        wrote(&out, qat::export(&self.artifacts, &out, &options)?)
+    }
+}
+
+/// Take over the artifacts and a checkpoint of ONNX Runtime's training API
+#[derive(Args)]
+#[command(after_help = "Examples:
+  qat import ort_artifacts/ --out artifacts/
+  qat import ort_artifacts/ --out artifacts/ --prefix mnist_ --checkpoint saved/epoch3")]
+pub struct Import {
+    /// The folder with its training, eval and optimizer graphs
+    #[arg(value_name = "ORT_DIR")]
+    folder: PathBuf,
+    /// The folder for our artifacts
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// What stands before each file's name
+    #[arg(long, value_name = "P", default_value = "", hide_default_value = true)]
+    prefix: String,
+    /// A checkpoint that was saved later [default: the folder's `checkpoint`]
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Option<PathBuf>,
+}
+
+impl Import {
+    pub fn run(self) -> Outcome {
+        let mut options = qat::ImportOptions::default();
+        (options.prefix, options.checkpoint) = (self.prefix, self.checkpoint);
+        let summary = qat::import_ort(&self.folder, &self.out, &options)?;
+        summary.notices.iter().for_each(output::notice);
+        output::result(format_args!("Wrote {}\n{}", self.out.display(), report::overview(&summary)))
     }
 }
 

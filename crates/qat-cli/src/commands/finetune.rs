@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use qat::{Dataset, FinetuneOptions};
+use qat::FinetuneOptions;
 
-use crate::flags::{DeviceFlags, GenerateFlags, QuantizeFlags, TrainFlags};
-use crate::{Outcome, output, progress, report};
+use crate::flags::{DataFlags, DeviceFlags, GenerateFlags, QuantizeFlags, TrainFlags};
+use crate::{Outcome, output, progress, report, signals};
 
 /// Do the whole job: quantize a float model if need be, train it, and write the best result
 #[derive(Args)]
@@ -12,16 +12,13 @@ use crate::{Outcome, output, progress, report};
 pub struct Finetune {
     /// A float or a QDQ ONNX model
     model: PathBuf,
-    /// An .npz or IDX file, as for `qat train`. Without labels, the model learns from the float model alone
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
     /// The model to write
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
     /// Also write an HTML report
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Keep the artifacts in this folder [default: a temporary one]
+    /// Keep the artifacts in this folder [default: MODEL.qat-run beside --out, until the run has ended]
     #[arg(long, value_name = "DIR")]
     artifacts: Option<PathBuf>,
     /// Store float weights that lie behind Q and DQ as integers, for a smaller file
@@ -37,12 +34,15 @@ pub struct Finetune {
     #[command(flatten)]
     train: TrainFlags,
     #[command(flatten)]
+    data: DataFlags,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
 const DEFAULTS: &str =
     "It makes 1000 updates, holds back some data unless there is --eval-data, and chooses the loss, the \
 learning rate and the other numbers that are not given. Every switch that takes =BOOL is on, and =false turns it off.
+Without labels, the model learns from the float model alone.
 
 Examples:
   qat finetune float.onnx --data train.npz --weights int4 --out trained.onnx --report report.html
@@ -61,13 +61,13 @@ impl Finetune {
         options.quantize = self.quantize.options()?;
         options.choose_loss = !self.generate.loss.names_kind();
         self.generate.apply(&mut options.generate);
-        self.train.apply(&mut options.train, display.interval())?;
+        let (data, device) = (self.data.open()?, self.device.open()?);
+        self.train.apply(&mut options.train, &data, display.interval())?;
         (options.artifacts, options.report, options.export.fold_weights) =
             (self.artifacts, self.report, self.fold_weights);
 
-        let (data, device) = (Dataset::open(&self.data)?, self.device.open()?);
-        let outcome =
-            qat::finetune(&self.model, &data, &self.out, &device, &options, move |event| display.show(event))?;
+        let observe = signals::stopping(&mut options.train, move |event| display.show(event));
+        let outcome = qat::finetune(&self.model, &data, &self.out, &device, &options, observe)?;
         if self.json {
             return output::result(serde_json::to_string(&outcome)?);
         }

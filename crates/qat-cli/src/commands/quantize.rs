@@ -2,9 +2,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use indicatif::DecimalBytes;
-use qat::Dataset;
 
-use crate::flags::{DeviceFlags, QuantizeFlags, at_least_one};
+use crate::flags::{DataFlags, DeviceFlags, QuantizeFlags, at_least_one};
 use crate::{Outcome, output, report};
 
 /// Calibrate a float model on some data, and write it as a QDQ model
@@ -17,9 +16,6 @@ pub struct Quantize {
     /// The float ONNX model
     #[arg(value_name = "FLOAT")]
     model: PathBuf,
-    /// An .npz file with arrays named after the inputs, or an IDX image file. It needs no labels
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
     /// The model to write
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
@@ -29,12 +25,14 @@ pub struct Quantize {
     #[command(flatten)]
     flags: QuantizeFlags,
     #[command(flatten)]
+    data: DataFlags,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
 impl Quantize {
     pub fn run(self) -> Outcome {
-        let (options, data) = (self.flags.options()?, Dataset::open(&self.data)?);
+        let (options, data) = (self.flags.options()?, self.data.open()?);
         let quantized = qat::quantize(&self.model, &data, &self.device.open()?, &options)?;
         quantized.notices.iter().for_each(output::notice);
         let size = DecimalBytes(quantized.save(&self.out)?);

@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use qat::{Dataset, TrainOptions, Trainer};
+use qat::{TrainOptions, Trainer};
 
-use crate::flags::{DeviceFlags, TrainFlags};
-use crate::{Outcome, output, progress, report};
+use crate::flags::{DataFlags, DeviceFlags, TrainFlags};
+use crate::{Outcome, output, progress, report, signals};
 
 /// Train an artifact folder, and save trained.safetensors in it
 #[derive(Args)]
@@ -13,26 +13,28 @@ pub struct Train {
     /// The folder that qat-gen wrote
     #[arg(value_name = "DIR")]
     artifacts: PathBuf,
-    /// An .npz file with arrays named after the inputs, or an IDX image file with its labels beside it
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
     #[command(flatten)]
     flags: TrainFlags,
+    #[command(flatten)]
+    data: DataFlags,
     #[command(flatten)]
     device: DeviceFlags,
 }
 
 const EXAMPLES: &str = "Examples:
   qat train artifacts/ --data train.npz --eval-data test.npz
-  qat train artifacts/ --data train-images-idx3-ubyte.gz --epochs 5 --batch-size 64 --lr 1e-3";
+  qat train artifacts/ --data train-images-idx3-ubyte.gz --epochs 5 --batch-size 64 --lr 1e-3
+  qat train artifacts/ --data photos/ --resize 256 --random-crop --flip --save-every 500 --resume
+  qat train artifacts/ --data reviews.csv --tokenizer tokenizer.json";
 
 impl Train {
     pub fn run(self) -> Outcome {
         let device = self.device.open()?;
-        let (trainer, data) = (Trainer::new(&self.artifacts, &device)?, Dataset::open(&self.data)?);
+        let (trainer, data) = (Trainer::new(&self.artifacts, &device)?, self.data.open()?);
         let (mut options, mut display) = (TrainOptions::default(), progress::Display::new());
-        self.flags.apply(&mut options, display.interval())?;
-        let outcome = trainer.fit_with(&data, &options, move |event| display.show(event))?;
+        self.flags.apply(&mut options, &data, display.interval())?;
+        let observe = signals::stopping(&mut options, move |event| display.show(event));
+        let outcome = trainer.fit_with(&data, &options, observe)?;
         if options.warmup_steps >= Some(outcome.steps) {
             output::notice("the run ended within its warm-up, below the rate of --lr; lower --warmup-steps");
         }

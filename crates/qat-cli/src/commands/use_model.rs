@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use qat::{Dataset, EvalOptions};
+use qat::EvalOptions;
 
-use crate::flags::{DeviceFlags, LossFlags, at_least_one};
+use crate::flags::{DataFlags, DeviceFlags, LossFlags, at_least_one};
 use crate::{Outcome, output, profile_table, report};
 
 /// Print the loss and accuracy of an artifact folder or a model
@@ -17,9 +17,6 @@ pub struct Eval {
     /// A folder, scored with its trained.safetensors if it has one; or an ONNX model
     #[arg(value_name = "DIR|MODEL")]
     path: PathBuf,
-    /// An .npz or IDX file, as for `qat train`
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
     /// Samples per step; it affects only speed and memory
     #[arg(long, value_name = "N", default_value_t = EvalOptions::default().batch_size, value_parser = at_least_one::<usize>())]
     batch_size: usize,
@@ -32,6 +29,8 @@ pub struct Eval {
     #[arg(long, value_name = "FLOAT")]
     float_model: Option<PathBuf>,
     #[command(flatten)]
+    data: DataFlags,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
@@ -40,7 +39,7 @@ impl Eval {
         let mut options = EvalOptions::default();
         (options.batch_size, options.loss, options.float_model) =
             (self.batch_size, self.loss.options(), self.float_model);
-        let scores = qat::evaluate(&self.path, &Dataset::open(&self.data)?, &self.device.open()?, &options)?;
+        let scores = qat::evaluate(&self.path, &self.data.open()?, &self.device.open()?, &options)?;
         output::result(if self.json { serde_json::to_string(&scores)? } else { report::scores(&scores) })
     }
 }
@@ -51,9 +50,6 @@ impl Eval {
 pub struct Run {
     /// The ONNX model
     model: PathBuf,
-    /// An .npz file with arrays named after the inputs, or an IDX image file
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
     /// The .npz file to write
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
@@ -61,13 +57,15 @@ pub struct Run {
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     batch_size: Option<usize>,
     #[command(flatten)]
+    data: DataFlags,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
 impl Run {
     pub fn run(self) -> Outcome {
         let mut model = qat::Model::load(&self.model, &self.device.open()?)?;
-        let outputs = model.run_to_npz(&Dataset::open(&self.data)?, self.batch_size, &self.out)?;
+        let outputs = model.run_to_npz(&self.data.open()?, self.batch_size, &self.out)?;
         let shapes: Vec<String> = outputs.iter().map(|(name, tensor)| format!("{name} {:?}", tensor.shape())).collect();
         output::result(format_args!("Wrote {}: {}", self.out.display(), shapes.join(", ")))
     }
@@ -80,12 +78,11 @@ pub struct Report {
     /// The folder that qat-gen wrote, or that `qat finetune --artifacts` kept
     #[arg(value_name = "DIR")]
     artifacts: PathBuf,
-    /// An .npz or IDX file, of which 64 samples are measured. It needs no labels
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
     /// The file to write [default: DIR/report.html]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    data: DataFlags,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -93,7 +90,7 @@ pub struct Report {
 impl Report {
     pub fn run(self) -> Outcome {
         let out = self.out.unwrap_or_else(|| self.artifacts.join("report.html"));
-        qat::report(&self.artifacts, &Dataset::open(&self.data)?, &out, &self.device.open()?)?;
+        qat::report(&self.artifacts, &self.data.open()?, &out, &self.device.open()?)?;
         output::result(format_args!("Wrote {}", out.display()))
     }
 }
@@ -105,9 +102,6 @@ pub struct Bench {
     /// The folder that qat-gen wrote
     #[arg(value_name = "DIR")]
     artifacts: PathBuf,
-    /// One batch, as an .npz or IDX file
-    #[arg(long, value_name = "FILE")]
-    data: PathBuf,
     /// Print JSON, with step_ms (the median) and first_loss
     #[arg(long)]
     json: bool,
@@ -115,13 +109,15 @@ pub struct Bench {
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
+    data: DataFlags,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
 impl Bench {
     pub fn run(self) -> Outcome {
         let device = self.device.open()?;
-        let batch = Dataset::open(&self.data)?;
+        let batch = self.data.open()?;
         // First, so that its peak memory is that of one run.
         let profile = self.profile.then(|| qat::profile(&self.artifacts, &batch, &device)).transpose()?;
         let timing = qat::benchmark(&self.artifacts, &batch, &device)?;

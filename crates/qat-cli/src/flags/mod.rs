@@ -1,5 +1,6 @@
 //! Flags that several commands share.
 
+mod data;
 mod generate;
 mod quantize;
 mod train;
@@ -10,6 +11,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, ValueEnum};
 
 use crate::output;
+pub use data::DataFlags;
 pub use generate::GenerateFlags;
 pub use quantize::{QuantizeFlags, TARGETS};
 pub use train::TrainFlags;

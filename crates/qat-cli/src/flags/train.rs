@@ -9,8 +9,8 @@ use super::{at_least_one, non_negative};
 #[derive(Args)]
 #[command(next_help_heading = "Training")]
 pub struct TrainFlags {
-    /// Data to score before training and after each epoch
-    #[arg(long, value_name = "FILE")]
+    /// Data to score before training and after each epoch, read like that of --data
+    #[arg(long, value_name = "PATH")]
     eval_data: Option<PathBuf>,
     /// Score it after every N updates instead
     #[arg(long, value_name = "N", value_parser = at_least_one::<u64>())]
@@ -57,7 +57,16 @@ pub struct TrainFlags {
     /// Write a JSON line per step, with step, epoch, loss and lr
     #[arg(long, value_name = "FILE")]
     metrics: Option<PathBuf>,
-    /// Replace an existing trained.safetensors. Training starts from checkpoint.safetensors either way
+    /// Run each batch in N parts, which takes less memory and gives the same update
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = at_least_one::<usize>())]
+    accumulate: usize,
+    /// Also save after every STEPS updates. Ctrl-C and SIGTERM always save
+    #[arg(long, value_name = "STEPS", value_parser = at_least_one::<u64>())]
+    save_every: Option<u64>,
+    /// Go on from trained.safetensors, if it exists, to the result that the run would have had
+    #[arg(long, conflicts_with = "overwrite")]
+    resume: bool,
+    /// Replace an existing trained.safetensors. Training then starts from checkpoint.safetensors
     #[arg(long)]
     overwrite: bool,
 }
@@ -71,7 +80,7 @@ enum Schedule {
 
 impl TrainFlags {
     /// `options` holds the command's defaults, and `shown_every` is how often progress is shown.
-    pub fn apply(self, options: &mut TrainOptions, shown_every: Duration) -> qat::Result<()> {
+    pub fn apply(self, options: &mut TrainOptions, data: &Dataset, shown_every: Duration) -> qat::Result<()> {
         options.steps = self.steps.or(options.steps.filter(|_| self.epochs.is_none()));
         options.epochs = self.epochs.unwrap_or(options.epochs);
         options.batch_size = self.batch_size;
@@ -84,7 +93,8 @@ impl TrainFlags {
         options.warmup_steps = self.warmup_steps;
         options.shuffle = !self.no_shuffle;
         options.seed = self.seed;
-        options.eval_data = self.eval_data.map(Dataset::open).transpose()?;
+        options.eval_data = self.eval_data.map(|path| data.open_alike(path)).transpose()?;
+        options.eval_data.iter().flat_map(Dataset::notices).for_each(crate::output::notice);
         options.eval_every = self.eval_every;
         options.refit = self.refit.unwrap_or(options.refit);
         options.reestimate_batch_norm = self.reestimate_batch_norm.unwrap_or(options.reestimate_batch_norm);
@@ -95,7 +105,8 @@ impl TrainFlags {
         options.report_interval =
             if self.metrics.is_some() { shown_every.min(options.report_interval) } else { shown_every };
         options.metrics_file = self.metrics;
-        options.overwrite = self.overwrite;
+        (options.accumulate, options.save_every) = (self.accumulate, self.save_every);
+        (options.resume, options.overwrite) = (self.resume, self.overwrite);
         Ok(())
     }
 }

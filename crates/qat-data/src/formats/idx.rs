@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
-use qat_graph::{DType, Tensor};
+use qat_graph::DType;
 
-use super::payload::{DAMAGED, read_tensor};
-use super::{ADVICE, Contents};
+use super::ADVICE;
+use super::payload::DAMAGED;
+use crate::array::{Array, Layout, Named, Region};
+use crate::images::{Images, Source};
 
 const GZIP: &[u8] = &[0x1f, 0x8b];
 const UNSIGNED_BYTE: u8 = 0x08;
@@ -18,8 +20,9 @@ pub fn recognizes(start: &[u8]) -> bool {
     start.starts_with(GZIP) || start.starts_with(&[0, 0])
 }
 
-pub fn read_images(path: &Path, file: impl BufRead) -> Result<Contents> {
-    let pixels = read_array(file)?;
+/// Also returns the file of its labels, even if that is damaged.
+pub fn read_images(path: &Path, file: impl BufRead, region: Option<Region>) -> Result<(Images, Option<PathBuf>)> {
+    let pixels = read_array(file, region)?;
     if let [count] = pixels.shape() {
         let name = file_name(path).replace("labels", "images").replace("idx1", "idx3");
         let hint = if name == file_name(path) { String::new() } else { format!(" ({name})") };
@@ -30,7 +33,7 @@ pub fn read_images(path: &Path, file: impl BufRead) -> Result<Contents> {
     let labels = found.and_then(|labels| {
         read_labels(&labels, pixels.shape()[0]).with_context(|| format!("cannot use its labels, {}", labels.display()))
     });
-    Ok(Contents::Images { pixels, labels: labels.map_err(|error| format!("{error:#}")), labels_file })
+    Ok((Images { source: Source::Pixels(pixels), labels: Named::new("labels", labels) }, labels_file))
 }
 
 fn file_name(path: &Path) -> String {
@@ -56,8 +59,8 @@ fn find_labels(images: &Path) -> Result<PathBuf> {
     })
 }
 
-fn read_labels(path: &Path, images: usize) -> Result<Tensor> {
-    let labels = read_array(BufReader::new(File::open(path)?))?;
+fn read_labels(path: &Path, images: usize) -> Result<Array> {
+    let labels = read_array(BufReader::new(File::open(path)?), None)?;
     ensure!(
         labels.shape() == [images],
         "it has shape {:?}, but {images} images need [{images}]; use the labels that came with these images",
@@ -66,11 +69,11 @@ fn read_labels(path: &Path, images: usize) -> Result<Tensor> {
     Ok(labels)
 }
 
-fn read_array(mut file: impl BufRead) -> Result<Tensor> {
-    if file.fill_buf()?.starts_with(GZIP) { parse(MultiGzDecoder::new(file)) } else { parse(file) }
+pub fn read_array(mut file: impl BufRead, region: Option<Region>) -> Result<Array> {
+    if file.fill_buf()?.starts_with(GZIP) { parse(MultiGzDecoder::new(file), None) } else { parse(file, region) }
 }
 
-fn parse(mut reader: impl Read) -> Result<Tensor> {
+fn parse(mut reader: impl Read, region: Option<Region>) -> Result<Array> {
     let mut word = || {
         let mut bytes = [0; 4];
         reader.read_exact(&mut bytes).map(|()| bytes).with_context(|| format!("cannot read an IDX header; {DAMAGED}"))
@@ -85,5 +88,6 @@ fn parse(mut reader: impl Read) -> Result<Tensor> {
         }
     };
     let shape = (0..rank).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<Vec<_>>>()?;
-    read_tensor(&mut reader, DType::UInt8, &shape, false)
+    let region = region.map(|region| region.after(4 + 4 * u64::from(rank)));
+    Array::read(&mut reader, Layout { dtype: DType::UInt8, shape, big_endian: false }, region)
 }

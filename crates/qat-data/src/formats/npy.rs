@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, Tensor};
 
 use super::payload::{DAMAGED, read_tensor};
+use crate::array::{Array, Layout, Region};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -27,33 +28,38 @@ const TYPES: [(&str, DType); 12] = [
     ("b1", DType::Bool),
 ];
 
-pub fn read(reader: &mut impl Read) -> Result<Tensor> {
-    let header = read_header(reader)?;
+/// `region` is where the same bytes lie uncompressed, if they do.
+pub fn read(reader: &mut impl Read, region: Option<Region>) -> Result<Array> {
+    let (header, header_bytes) = read_header(reader)?;
     let malformed = || format!("its header, {:?}, is not one that numpy writes; {DAMAGED}", header.trim_end());
     let (dtype, big_endian) = parse_type(field(&header, "descr").with_context(malformed)?)?;
     let shape = field(&header, "shape").and_then(parse_shape).with_context(malformed)?;
     let column_major = field(&header, "fortran_order").and_then(parse_bool).with_context(malformed)?;
-    let tensor = read_tensor(reader, dtype, &shape, big_endian)?;
-    Ok(if column_major { from_column_major(&tensor) } else { tensor })
+    if column_major && shape.len() > 1 {
+        return Ok(Array::Loaded(from_column_major(&read_tensor(reader, dtype, &shape, big_endian)?)));
+    }
+    Array::read(reader, Layout { dtype, shape, big_endian }, region.map(|region| region.after(header_bytes)))
 }
 
-fn read_header(reader: &mut impl Read) -> Result<String> {
+/// Also returns how many bytes come before the elements.
+fn read_header(reader: &mut impl Read) -> Result<(String, u64)> {
     let mut fill = |bytes: &mut [u8]| reader.read_exact(bytes).context(DAMAGED);
     let (mut start, mut length) = ([0; 8], [0; 4]);
     fill(&mut start)?;
-    match start.strip_prefix(MAGIC) {
-        Some([1, _]) => fill(&mut length[..2])?,
-        Some([2 | 3, _]) => fill(&mut length)?,
+    let width = match start.strip_prefix(MAGIC) {
+        Some([1, _]) => 2,
+        Some([2 | 3, _]) => 4,
         _ => bail!(
             "it starts with \"{}\", and not as a numpy array does; save it with numpy.savez",
             start.escape_ascii()
         ),
-    }
+    };
+    fill(&mut length[..width])?;
     let length = u32::from_le_bytes(length) as usize;
     ensure!(length <= MAX_HEADER_BYTES, "its header claims {length} bytes; {DAMAGED}");
     let mut header = vec![0; length];
     fill(&mut header)?;
-    Ok(String::from_utf8_lossy(&header).into_owned())
+    Ok((String::from_utf8_lossy(&header).into_owned(), (start.len() + width + length) as u64))
 }
 
 /// The header from the start of this key's value.
@@ -117,7 +123,8 @@ mod tests {
 
     fn parse(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Result<Tensor> {
         let header = format!("{{'descr': {descr}, 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
-        read(&mut &*[MAGIC, &[2, 0], &(header.len() as u32).to_le_bytes(), header.as_bytes(), data].concat())
+        read(&mut &*[MAGIC, &[2, 0], &(header.len() as u32).to_le_bytes(), header.as_bytes(), data].concat(), None)?
+            .load()
     }
 
     #[test]

@@ -1,11 +1,11 @@
-//! The update of one parameter. Both rules follow PyTorch.
+//! The update of one parameter. Both rules follow PyTorch, and AdamW also has ONNX Runtime's variants.
 //!
 //! Inputs: the learning rate, the step, a factor for the gradient (from norm clipping), the gradient, the parameter
 //! and its state. Outputs: the parameter and its state after the update.
 
 use anyhow::{Result, ensure};
 
-use super::Declared::Float;
+use super::Declared::{Float, Int};
 use super::Operator;
 use super::broadcast::agree;
 use crate::{Builder, DType, Fact, Node, Site};
@@ -16,7 +16,15 @@ pub const PARAMETER: usize = 4;
 pub const OPERATORS: &[Operator] = &[
     Operator::new("qat.AdamW", 7..=7, infer_update)
         .outputs(3)
-        .attributes(&[Float("beta1"), Float("beta2"), Float("epsilon"), Float("weight_decay"), Float("rate_factor")])
+        .attributes(&[
+            Float("beta1"),
+            Float("beta2"),
+            Float("epsilon"),
+            Float("weight_decay"),
+            Float("rate_factor"),
+            Int("adam_mode"),
+            Int("correct_bias"),
+        ])
         .body(adamw_body),
     Operator::new("qat.SGD", 5..=6, infer_update)
         .outputs(2)
@@ -34,6 +42,9 @@ pub struct Hyperparameters {
     pub weight_decay: f32,
     /// Of the learning rate, for this parameter.
     pub rate_factor: f32,
+    /// `adam_mode` 1: epsilon is added before the bias correction, and the weight decays after its step.
+    pub decays_last: bool,
+    pub corrects_bias: bool,
 }
 
 impl Hyperparameters {
@@ -46,6 +57,8 @@ impl Hyperparameters {
             momentum: value("momentum", 0.0),
             weight_decay: value("weight_decay", 0.0),
             rate_factor: value("rate_factor", 1.0),
+            decays_last: node.flag("adam_mode"),
+            corrects_bias: node.int("correct_bias") != Some(0),
         }
     }
 }
@@ -59,16 +72,24 @@ fn infer_update(site: &Site) -> Result<Vec<Fact>> {
 
 fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [rate, step, factor, gradient, weight, mean, square] = [0, 1, 2, 3, 4, 5, 6].map(|i| node.inputs[i].as_str());
-    let Hyperparameters { beta1, beta2, epsilon, weight_decay, rate_factor, .. } = Hyperparameters::of(node);
+    let Hyperparameters { beta1, beta2, epsilon, weight_decay, rate_factor, decays_last, corrects_bias, .. } =
+        Hyperparameters::of(node);
     let rate = &b.scaled(rate, rate_factor);
     let (gradient, one) = (b.mul(gradient, factor), b.float(1.0));
     let average = |old: &str, new: &str, beta: f32| b.add(&b.scaled(old, beta), &b.scaled(new, 1.0 - beta));
     let (mean, square) = (average(mean, &gradient, beta1), average(square, &b.mul(&gradient, &gradient), beta2));
-    let correction = |beta: f32| b.sub(&one, &b.op("Pow", &[&b.float(beta), &b.cast(step, DType::Float32)]));
-    let spread = b.add(&b.op("Sqrt", &[&b.div(&square, &correction(beta2))]), &b.float(epsilon));
+    let correction = |beta: f32| match corrects_bias {
+        true => b.sub(&one, &b.op("Pow", &[&b.float(beta), &b.cast(step, DType::Float32)])),
+        false => one.clone(),
+    };
+    let epsilon =
+        if decays_last { b.div(&b.float(epsilon), &b.op("Sqrt", &[&correction(beta2)])) } else { b.float(epsilon) };
+    let spread = b.add(&b.op("Sqrt", &[&b.div(&square, &correction(beta2))]), &epsilon);
     let change = b.mul(&b.div(rate, &correction(beta1)), &b.div(&mean, &spread));
-    let decayed = b.mul(weight, &b.sub(&one, &b.mul(rate, &b.float(weight_decay))));
-    Ok(vec![b.sub(&decayed, &change), mean, square])
+    let kept = b.sub(&one, &b.mul(rate, &b.float(weight_decay)));
+    let updated =
+        if decays_last { b.mul(&b.sub(weight, &change), &kept) } else { b.sub(&b.mul(weight, &kept), &change) };
+    Ok(vec![updated, mean, square])
 }
 
 fn sgd_body(node: &Node, b: &Builder) -> Result<Vec<String>> {

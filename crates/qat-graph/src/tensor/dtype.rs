@@ -57,6 +57,17 @@ const TYPES: [(DType, i32, &str, usize); 19] = [
 ];
 
 impl DType {
+    /// By its name in a safetensors file, if it is at least a byte wide.
+    pub fn from_safetensors(name: &str) -> Option<Self> {
+        let spelled = match name.split_at_checked(1)? {
+            ("F", bits) => format!("float{bits}"),
+            ("I", bits) => format!("int{bits}"),
+            ("U", bits) => format!("uint{bits}"),
+            _ => name.replace("BF", "bfloat").to_lowercase(),
+        };
+        TYPES.iter().find(|(_, _, own, bits)| *own == spelled && *bits >= 8).map(|row| row.0)
+    }
+
     pub fn from_onnx(number: i64) -> Self {
         let known = TYPES.iter().find(|row| i64::from(row.1) == number);
         known.map_or(Self::Other(number as i32), |row| row.0)

@@ -35,8 +35,12 @@ enum Data {
 /// Far above any tensor that fits in memory, and low enough that sizes in bits cannot overflow.
 const MAX_ELEMENTS: u64 = 1 << 48;
 
+/// Real models stay within 8.
+const MAX_RANK: usize = 32;
+
 /// The number of elements in a shape that came from outside.
 pub fn element_count(shape: &[usize]) -> Result<usize> {
+    ensure!(shape.len() <= MAX_RANK, "a shape has {} axes, and the limit is {MAX_RANK}", shape.len());
     let bound = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     bound.filter(|&count| count as u64 <= MAX_ELEMENTS).with_context(|| format!("the shape {shape:?} is too large"))?;
     Ok(shape.iter().product())
@@ -80,6 +84,11 @@ impl Tensor {
         }
     }
 
+    /// For a size that came from outside.
+    pub fn try_zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::filled(dtype, shape, (element_count(shape)? * dtype.bits()).div_ceil(8) as u64, None)
+    }
+
     /// Takes little-endian elements in row-major order. 4-bit elements come two to a byte, low half first.
     pub fn from_bytes<'a>(dtype: DType, shape: &[usize], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
         let bytes = bytes.into();
@@ -89,17 +98,22 @@ impl Tensor {
 
     /// Like [`Tensor::from_bytes`], straight from the next `length` bytes of a file.
     pub fn read(dtype: DType, shape: &[usize], file: &mut dyn Read, length: u64) -> Result<Self> {
-        fn read_all<T: bytemuck::Pod>(file: &mut dyn Read, length: u64) -> Result<Arc<Vec<T>>> {
+        Self::filled(dtype, shape, length, Some(file))
+    }
+
+    fn filled(dtype: DType, shape: &[usize], length: u64, file: Option<&mut dyn Read>) -> Result<Self> {
+        fn allocate<T: bytemuck::Pod>(length: u64, file: Option<&mut dyn Read>) -> Result<Arc<Vec<T>>> {
             let values = bytemuck::try_zeroed_vec(usize::try_from(length)? / size_of::<T>()).ok();
             let mut values = values.with_context(|| format!("its {} MiB do not fit in memory", length >> 20))?;
-            file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read its data")?;
+            let read = file.map(|file| file.read_exact(bytemuck::cast_slice_mut(&mut values)));
+            read.transpose().context("cannot read its data")?;
             Ok(Arc::new(values))
         }
         check_length(dtype, shape, length)?;
         let data = match dtype {
-            DType::Float32 => Data::Float32(read_all(file, length)?),
-            DType::Int64 => Data::Int64(read_all(file, length)?),
-            _ => Data::Packed(read_all(file, length)?),
+            DType::Float32 => Data::Float32(allocate(length, file)?),
+            DType::Int64 => Data::Int64(allocate(length, file)?),
+            _ => Data::Packed(allocate(length, file)?),
         };
         Ok(Self { dtype, shape: shape.to_vec(), data })
     }

@@ -10,7 +10,7 @@ mod strides;
 mod tests;
 
 use crate::chain::Kind;
-use crate::{Plan, Slot};
+use crate::{Fused, Plan, Slot};
 pub use strides::dense_strides;
 
 /// The steps other than chains and layers that work on the arena. They take dense operands, but for the logits of a
@@ -78,5 +78,23 @@ impl Memory {
         let mut memory = layouts::assign(plan);
         arena::place(plan, &mut memory);
         memory
+    }
+
+    /// The arena, and the most that the results outside it take at one time.
+    pub fn peak_bytes(&self, plan: &Plan) -> usize {
+        let (mut outside, mut live, mut peak) = (vec![0; self.views.len()], 0_usize, 0);
+        for (index, step) in plan.steps.iter().enumerate() {
+            // An update works in place.
+            let results = step.results.iter().filter(|_| !matches!(step.fused, Some(Fused::Update(_))));
+            let new = results.filter(|&&slot| self.offsets[slot].is_none()).fold(0_usize, |sum, &slot| {
+                outside[slot] = self.views[slot].bytes();
+                sum.saturating_add(outside[slot])
+            });
+            live = live.saturating_add(new);
+            // burn's operators make temporaries of about their result's size.
+            peak = live.saturating_add(if self.is_sliced[index] { 0 } else { new.saturating_mul(2) }).max(peak);
+            live = self.dying[index].iter().fold(live, |live, &slot| live.saturating_sub(outside[slot]));
+        }
+        peak.saturating_add(self.arena_bytes)
     }
 }

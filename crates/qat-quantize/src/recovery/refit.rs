@@ -47,7 +47,7 @@ impl<'a> Subject<'a> {
 
     /// Ranges only shrink, since either end may stand for a Relu or Clip that was deleted. The values come from a run
     /// without the rounding of activations, which at bad ranges would leave nothing to measure in later layers.
-    /// Returns one choice for each of [`POWERS`].
+    /// Returns one choice for each of three powers of the error.
     pub fn refit_activations(&self) -> Result<Vec<Updates>> {
         let sites = self.sites();
         let mut groups = self.groups(&sites, true);

@@ -7,6 +7,7 @@ mod pool;
 mod profile;
 mod program;
 mod resize;
+mod room;
 mod slices;
 mod steps;
 

@@ -23,7 +23,7 @@ pub fn sum_of_squares(pool: Arc<Pool>) -> Kernel<Flex> {
 }
 
 pub fn update(update: Update, pool: Arc<Pool>) -> Kernel<Flex> {
-    let Hyperparameters { beta1, beta2, epsilon, momentum, .. } = update.settings;
+    let Hyperparameters { beta1, beta2, epsilon, momentum, decays_last, corrects_bias, .. } = update.settings;
     Box::new(move |operands| {
         let [learning_rate, step, gradient_factor] = [0, 1, 2].map(|index| read(operands, index)[0]);
         let mut results = Vec::with_capacity(update.parameters.len() * update.tensors);
@@ -41,8 +41,10 @@ pub fn update(update: Update, pool: Arc<Pool>) -> Kernel<Flex> {
                         beta2,
                         epsilon,
                         weight_decay,
-                        step: step as i64,
+                        // After so many steps no bias is left to correct.
+                        step: if corrects_bias { step as i64 } else { i64::MAX },
                         gradient_factor,
+                        decays_last,
                     };
                     kernels::adamw(&settings, &gradient, weight, mean, square);
                 }

@@ -43,9 +43,14 @@ impl Pool {
     pub fn take_arena(&self, bytes: usize) -> Result<Scratch> {
         let kept =
             self.arena.lock().unwrap_or_else(PoisonError::into_inner).take().filter(|arena| 4 * arena.len() >= bytes);
-        kept.or_else(|| Scratch::unpooled(bytes.div_ceil(4))).with_context(|| {
-            format!("a step needs {} MiB, which does not fit in memory; use a smaller batch size", bytes >> 20)
-        })
+        kept.or_else(|| Scratch::unpooled(bytes.div_ceil(4))).with_context(|| super::room::too_much(bytes))
+    }
+
+    /// What is kept for the next run.
+    pub fn held_bytes(&self) -> usize {
+        let arena = self.arena.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map_or(0, |arena| arena.len());
+        4 * (arena
+            + self.shelves().iter().map(|(length, shelf)| length * shelf.lent.max(shelf.free.len())).sum::<usize>())
     }
 
     pub fn give_back_arena(&self, arena: Scratch) {

@@ -86,6 +86,7 @@ impl Schedule {
             levels,
         });
         let memory = Memory::plan(&mut plan);
+        super::room::ensure_fits(memory.peak_bytes(&plan), engine.pool.held_bytes())?;
         let kernel = |(index, step): (usize, &Step)| {
             let kernel = match memory.is_sliced[index] {
                 true if step.node.is(SPARSE_STEP) && step.fused.is_none() => {

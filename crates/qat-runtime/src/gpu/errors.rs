@@ -30,5 +30,7 @@ pub fn explain(error: &ServerError) -> Error {
 }
 
 fn out_of_memory(detail: &str) -> Error {
-    anyhow!("the GPU ran out of memory{detail}; use a smaller batch size, or the device cpu")
+    anyhow!(
+        "the GPU ran out of memory{detail}; use a smaller batch size, --accumulate N in training, or the device cpu"
+    )
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use qat_graph::{DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
+use qat_graph::{Attribute, DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_passes::optimizer::{
@@ -31,10 +31,19 @@ pub fn checks(products: f64) -> Result<Vec<Check>> {
         ..options.clone()
     };
     let momentum = OptimizerOptions { momentum: 0.9, weight_decay: Some(0.1), ..clipped(&sgd) };
+    let variant = |switches: [(&str, i64); 2]| {
+        let attributes = switches
+            .map(|(name, value)| Attribute::new(name, value))
+            .into_iter()
+            .chain([Attribute::new("epsilon", 0.01_f32)]);
+        OptimizerOptions { adamw: attributes.collect(), weight_decay: Some(2.0), ..adamw.clone() }
+    };
     let limit = products.max(LEVELS_APART);
     Ok(vec![
         updates("AdamW", &adamw)?,
         updates("AdamW with norm clipping", &clipped(&adamw))?,
+        updates("ONNX Runtime's AdamW", &variant([("adam_mode", 1), ("correct_bias", 1)]))?,
+        updates("AdamW without bias correction", &variant([("adam_mode", 0), ("correct_bias", 0)]))?,
         updates("SGD", &sgd)?,
         updates("SGD with momentum, decay and clipping", &momentum)?,
         steps("Training steps with AdamW", limit, &Options::default())?,

@@ -1,6 +1,7 @@
 //! The whole job in one call: quantize, generate, choose a rate, train, keep the best, export.
 
 mod recipe;
+mod workplace;
 
 use std::path::{Path, PathBuf};
 
@@ -20,6 +21,7 @@ use crate::{
     Dataset, Device, Evaluation, Event, ExportOptions, GenerateOptions, Loss, ModelSource, QuantizeOptions, Result,
     TrainOptions, Trainer,
 };
+use workplace::Workplace;
 
 /// Of the samples, at most a tenth and this many are held back.
 const MOST_HELD_BACK: usize = 2000;
@@ -42,7 +44,7 @@ pub struct FinetuneOptions {
     /// Whether the data decides the kind of loss, as it does by default: cross-entropy if it has `labels`, squared
     /// error if it has `target`, and otherwise distillation alone.
     pub choose_loss: bool,
-    /// A folder to keep the artifacts in, instead of a temporary one.
+    /// A folder to keep the artifacts in. Otherwise they lie in `<out>.qat-run`, until there is nothing left to resume.
     pub artifacts: Option<PathBuf>,
     /// A file for the [`report`](crate::report).
     pub report: Option<PathBuf>,
@@ -114,12 +116,21 @@ pub fn finetune<'a>(
     mut observe: impl FnMut(Event),
 ) -> Result<Finetuned> {
     let source = model.into();
-    public(|| Job { data, out: out.as_ref(), device, options: options.clone(), observe: &mut observe }.run(source))
+    let out = out.as_ref();
+    public(|| {
+        let workplace = Workplace::new(options.artifacts.as_deref(), out)?;
+        let job = Job { data, out, folder: workplace.path(), device, options: options.clone(), observe: &mut observe };
+        let outcome = job.run(source);
+        workplace.clear_up(outcome.is_ok());
+        outcome
+    })
 }
 
 struct Job<'a> {
     data: &'a Dataset,
     out: &'a Path,
+    /// For the artifacts.
+    folder: &'a Path,
     device: &'a Device,
     options: FinetuneOptions,
     observe: &'a mut dyn FnMut(Event),
@@ -136,9 +147,9 @@ impl Job<'_> {
         self.check_outputs(files)?;
         let is_quantized = qat_quantize::is_quantized(&given);
         float = float.or_else(|| (!is_quantized).then(|| given.clone()));
-        self.choose_loss(float.is_some())?;
-
         let inputs = pipeline::fused_graph(&given).with_context(|| source.describe())?.inputs;
+        self.choose_loss(&inputs, float.is_some())?;
+
         let (training, held_back) = self.split(&inputs)?;
         let start = if is_quantized {
             given
@@ -146,7 +157,7 @@ impl Job<'_> {
             self.quantize(&given, &training).with_context(|| format!("cannot quantize {}", source.describe()))?
         };
         let (loss, batch_size, device, out) =
-            (self.options.generate.loss.to_pass_options(), self.options.train.batch_size, self.device, self.out);
+            (self.options.generate.loss.to_pass_options(), self.options.train.part_size(), self.device, self.out);
         let score = |model: &Model| {
             let evaluation = score_model(model, &loss, float.as_ref(), &held_back, batch_size, device)?;
             anyhow::Ok(Scored { evaluation, bytes: file_size(model, out)? })
@@ -154,30 +165,17 @@ impl Job<'_> {
         let quantized = score(&start).with_context(|| source.describe())?;
         let float_scores = float.as_ref().map(score).transpose().context("the float model")?;
 
-        let scratch = self
-            .options
-            .artifacts
-            .is_none()
-            .then(tempfile::tempdir)
-            .transpose()
-            .context("cannot make a temporary folder; name one with --artifacts")?;
-        let path = self
-            .options
-            .artifacts
-            .clone()
-            .or(scratch.as_ref().map(|scratch| scratch.path().to_owned()))
-            .unwrap_or_default();
         let steps = self.options.train.total_steps(training.arrays.select(&inputs)?.count()?);
         let searches_rate = self.options.train.learning_rate.is_none();
         let prepared = pipeline::prepare(&start, &pipeline::Options::default()).with_context(|| source.describe())?;
         recipe::complete(&mut self.options.generate, &mut self.options.train, &prepared, steps, float.is_some());
         drop(prepared);
         let (folder, summary) =
-            create_artifacts(&start, float.clone(), &path, &self.options.generate, &source.describe())?;
+            create_artifacts(&start, float.clone(), self.folder, &self.options.generate, &source.describe())?;
         summary.notices.iter().for_each(|text| self.notice(text));
         self.options.train.refit &= !summary.learned_scales.is_empty();
         self.options.train.eval_data = Some(held_back.clone());
-        Trainer::new(&path, device)?.run(&training, &self.options.train, searches_rate, self.observe)?;
+        Trainer::new(self.folder, device)?.run(&training, &self.options.train, searches_rate, self.observe)?;
 
         // The export itself is scored, so that the promise holds for the file.
         let mut model = exported(&folder, &Checkpoint::load(&folder.trained_checkpoint())?, &self.options.export)?;
@@ -208,22 +206,21 @@ impl Job<'_> {
             }
             taken.push(path.to_owned());
         }
-        let Some(folder) = artifacts else { return Ok(()) };
-        let trained = Folder::trained_checkpoint_in(folder);
-        ensure!(train.overwrite || !trained.exists(), "{} exists; add --overwrite to replace it", trained.display());
-        taken.iter().try_for_each(|path| Folder::ensure_not_own_file(folder, path))
+        train.check_may_write(&Folder::trained_checkpoint_in(self.folder))?;
+        taken.iter().try_for_each(|path| Folder::ensure_not_own_file(self.folder, path))
     }
 
-    fn choose_loss(&mut self, has_float: bool) -> anyhow::Result<()> {
+    fn choose_loss(&mut self, inputs: &[ValueInfo], has_float: bool) -> anyhow::Result<()> {
         let (loss, data) = (&mut self.options.generate.loss, self.data);
-        let has = |noun: &str| {
-            data.arrays.has(&if loss.on.len() > 1 { format!("{}_{noun}", loss.on[0]) } else { noun.into() })
-        };
-        if !self.options.choose_loss || has("labels") {
+        let answers =
+            data.arrays.answers(inputs, &if loss.on.len() > 1 { format!("{}_", loss.on[0]) } else { String::new() });
+        if !self.options.choose_loss || answers == Some("labels") {
             return Ok(());
         }
-        let (kind, choice) = match has("target") {
-            true => (Loss::Mse, "has the array 'target', so the loss is its squared error; --loss chooses another"),
+        let (kind, choice) = match answers.is_some() {
+            true => {
+                (Loss::Mse, "has targets and no labels, so the loss is their squared error; --loss chooses another")
+            }
             // The value may be the model's own loss.
             false if !has_float && !loss.on.is_empty() => return Ok(()),
             false => (Loss::Distill, "has no 'labels' or 'target', so the model learns to imitate the float model"),

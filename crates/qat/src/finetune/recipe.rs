@@ -7,7 +7,7 @@ use qat_passes::pipeline::Prepared;
 use crate::{GenerateOptions, OptimizerKind, TrainOptions};
 
 /// As a step in the logarithm of a scale.
-const SCALE_RATE: f32 = 3e-3;
+const SCALE_RATE: f32 = 1e-2;
 /// Of a typical weight, over the root of the number of weights that one output sums.
 const RELATIVE_RATE: f32 = 0.05;
 /// 8 bits lose little, and the weights should stay near where they are.

@@ -12,8 +12,8 @@ const SAMPLES_PER_WINDOW: u64 = 16;
 pub struct Average {
     /// In steps; 0 for no average.
     window: u64,
-    samples: u64,
-    values: Vec<Buffer>,
+    pub samples: u64,
+    pub values: Vec<Buffer>,
 }
 
 impl Average {

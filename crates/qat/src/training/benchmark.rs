@@ -34,13 +34,12 @@ pub fn benchmark(artifacts: impl AsRef<Path>, batch: &Dataset, device: &Device) 
     let mut trainer = Trainer::new(artifacts, device)?;
     trainer.optimizer.set_learning_rate(1e-5);
     public(|| {
-        let samples = batch.arrays.select(trainer.module.data_inputs())?;
-        let rows: Vec<usize> = (0..samples.count()?).collect();
+        let (mut feed, batch_size) = batch.repeated(trainer.module.data_inputs())?;
         let capacity = trainer.losses.capacity();
         // The first loss, and the time of a step.
         let mut run = |steps: usize| {
             let start = Instant::now();
-            let started = (0..steps).try_for_each(|_| trainer.start_step(&samples, &rows));
+            let started = (0..steps).try_for_each(|_| trainer.start_step(&mut feed));
             let (losses, error) = trainer.losses.take();
             error.map_or(started, Err).with_context(|| format!("a step on {}", batch.describe()))?;
             anyhow::Ok((losses[0].loss, start.elapsed() / steps as u32))
@@ -57,6 +56,6 @@ pub fn benchmark(artifacts: impl AsRef<Path>, batch: &Dataset, device: &Device) 
         }
         times.sort_unstable();
         let step_ms = times[times.len() / 2].as_secs_f64() * 1000.0;
-        Ok(Benchmark { step_ms, first_loss, steps: times.len() * length, batch_size: rows.len() })
+        Ok(Benchmark { step_ms, first_loss, steps: times.len() * length, batch_size })
     })
 }

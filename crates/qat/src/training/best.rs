@@ -5,7 +5,7 @@ use crate::{Evaluation, Module};
 
 pub struct Best {
     /// The initial state's share of right answers, which a better one must reach.
-    least_share: Option<f64>,
+    pub least_share: Option<f64>,
     pub evaluation: Evaluation,
     pub state: Saved,
 }

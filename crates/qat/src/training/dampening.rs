@@ -21,7 +21,7 @@ pub struct Dampening {
     session: Session,
     weights: Vec<String>,
     strength: f32,
-    pending: f32,
+    pub pending: f32,
 }
 
 impl Dampening {

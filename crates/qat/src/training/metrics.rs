@@ -1,7 +1,7 @@
 //! The file with one JSON line per step.
 
-use std::fs::File;
-use std::io::{LineWriter, Write};
+use std::fs::{self, File};
+use std::io::{self, LineWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -10,7 +10,8 @@ use serde::Serialize;
 
 use crate::{Evaluation, Progress};
 
-/// A new file is written in place, so that it can be followed. One that exists is replaced only by a run that ends well.
+/// A new file is written in place, so that it can be followed. One that exists is replaced only by a run that
+/// ends well, unless the run can be resumed: then the file must outlast a kill, and is written in place too.
 pub struct MetricsFile {
     path: PathBuf,
     lines: LineWriter<File>,
@@ -30,11 +31,13 @@ struct Line {
 }
 
 impl MetricsFile {
-    pub fn create(path: &Path) -> Result<Self> {
-        let mut staging = Staging::default();
-        let file = match path.is_file() {
-            true => staging.create(path)?,
-            false => File::create(path).with_context(|| format!("cannot write {}", path.display()))?,
+    /// A run that can be resumed gives `kept_steps`, and goes on after the lines for so many.
+    pub fn create(path: &Path, kept_steps: Option<u64>) -> Result<Self> {
+        let (mut staging, cannot_write) = (Staging::default(), || format!("cannot write {}", path.display()));
+        let file = match (path.is_file(), kept_steps) {
+            (true, Some(steps)) => cut_after(path, steps).with_context(cannot_write)?,
+            (true, None) => staging.create(path)?,
+            (false, _) => File::create(path).with_context(cannot_write)?,
         };
         Ok(Self { path: path.to_owned(), lines: LineWriter::new(file), staging })
     }
@@ -50,4 +53,16 @@ impl MetricsFile {
     pub fn finish(self) -> Result<()> {
         self.staging.commit()
     }
+}
+
+/// Drops the lines of later steps, which a killed run may have left, and opens the file to append.
+fn cut_after(path: &Path, last_step: u64) -> io::Result<File> {
+    let is_kept = |line: &&[u8]| {
+        let step = serde_json::from_slice::<serde_json::Value>(line).ok().and_then(|line| line.get("step")?.as_u64());
+        line.ends_with(b"\n") && step.is_some_and(|step| step <= last_step)
+    };
+    let length: usize =
+        fs::read(path)?.split_inclusive(|&byte| byte == b'\n').take_while(is_kept).map(<[u8]>::len).sum();
+    File::options().write(true).open(path)?.set_len(length as u64)?;
+    File::options().append(true).open(path)
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use qat_graph::{Graph, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
+use qat_passes::optimizer::next_name;
 use qat_passes::pipeline::Description;
 use qat_runtime::{Buffer, Session, ensure_finite_loss};
 use qat_store::{Folder, GraphFile};
@@ -89,6 +90,10 @@ pub struct Module {
     data_inputs: Vec<ValueInfo>,
     /// The parameter of each output that is a gradient.
     gradient_of: HashMap<String, String>,
+    /// The tensor that each of some other outputs replaces: a running statistic.
+    successor_of: HashMap<String, String>,
+    /// Into how many parts a training step cuts its batch.
+    parts: usize,
 }
 
 impl Module {
@@ -119,7 +124,11 @@ impl Module {
                 )
             })?;
             locked.header.artifacts = Some(hash);
+            let inputs = training.graph().inputs.iter().filter(|info| !is_data(info));
+            let successors = inputs.map(|info| (next_name(&info.name), info.name.clone()));
             Ok(Self {
+                successor_of: successors.filter(|(name, _)| !description.extra_outputs.contains(name)).collect(),
+                parts: 1,
                 data_inputs: training.graph().inputs.iter().filter(is_data).cloned().collect(),
                 gradient_of,
                 state: state.clone(),
@@ -140,7 +149,7 @@ impl Module {
     /// Runs forward only.
     pub fn eval_step(&mut self, batch: &Batch) -> Result<StepOutput> {
         public(|| {
-            let parts = split_for(&self.data_inputs, batch.select(&self.data_inputs)?).into_iter();
+            let parts = self.parts_of(batch.select(&self.data_inputs)?).into_iter();
             StepOutput::join(
                 parts
                     .map(|part| eval_on(&mut self.eval, &self.state, &self.data_inputs, part))
@@ -212,6 +221,22 @@ impl Module {
         &self.data_inputs
     }
 
+    pub(super) fn split_batches(&mut self, parts: usize) -> anyhow::Result<()> {
+        ensure!(parts > 0, "cannot split a batch into 0 parts");
+        let fixed = qat_data::fixed_batch_size(&self.data_inputs).filter(|&size| size > 1 && parts > 1);
+        ensure!(
+            fixed.is_none(),
+            "the model takes only batches of {}, so --accumulate cannot split them",
+            fixed.unwrap_or(0)
+        );
+        self.parts = parts;
+        Ok(())
+    }
+
+    pub(super) fn parts_of(&self, data: Vec<qat_graph::Tensor>) -> Vec<Vec<qat_graph::Tensor>> {
+        split_for(&self.data_inputs, data, self.parts)
+    }
+
     fn flat_order(&self, trainable_only: bool) -> impl Iterator<Item = (&str, usize)> {
         let chosen = move |info: &&ValueInfo| match trainable_only {
             true => self.gradient_of.contains_key(&gradient_name(&info.name)),
@@ -224,16 +249,17 @@ impl Module {
     /// `data` holds a tensor of the right type for each of [`Module::data_inputs`].
     fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
         let (shared, device) = (self.state.clone(), self.device.runtime.clone());
-        let (state, parts) = (&mut *shared.lock(), split_for(&self.data_inputs, data));
+        let (state, parts) = (&mut *shared.lock(), self.parts_of(data));
         if state.reset_pending {
             state.gradients.drain().for_each(|(_, gradient)| device.release(gradient));
         }
         let (mut outputs, mut gradients, mut terms) = (Vec::new(), HashMap::new(), 0);
         for part in parts {
             let results = self.training.run(bind(&self.training, state, &self.data_inputs, part)?)?;
-            let (part_gradients, others) = self.sort_results(results);
+            let (part_gradients, statistics, others) = self.sort_results(results);
             let output = StepOutput::download(others)?;
             ensure_finite_loss(output.loss)?;
+            state.tensors.extend(statistics);
             // A running mean over the terms so far.
             terms += output.loss_terms;
             let share = output.loss_terms as f32 / terms.max(1) as f32;
@@ -249,7 +275,7 @@ impl Module {
     /// Replaces the gradients by those of this batch, without waiting for a GPU. Returns the loss and its terms.
     pub(crate) fn start_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<[Buffer; 2]> {
         self.lazy_reset_grad();
-        if is_split(&self.data_inputs, &data) {
+        if is_split(&self.data_inputs, &data, self.parts) {
             // The host weighs the parts by their terms.
             let StepOutput { loss, loss_terms, .. } = self.train_on(data)?;
             let terms = qat_graph::Tensor::from_i64(&[], vec![loss_terms as i64]);
@@ -258,7 +284,8 @@ impl Module {
         let state = &mut *self.state.lock();
         state.gradients.drain().for_each(|(_, gradient)| self.device.runtime.release(gradient));
         let results = self.training.start(bind(&self.training, state, &self.data_inputs, data)?)?;
-        let (gradients, others) = self.sort_results(results);
+        let (gradients, statistics, others) = self.sort_results(results);
+        state.tensors.extend(statistics);
         (state.gradients, state.reset_pending) = (gradients, false);
         let scalar = |name| others.iter().find(|(output, _)| output == name).map(|(_, buffer)| buffer.clone());
         Ok([
@@ -267,16 +294,17 @@ impl Module {
         ])
     }
 
-    /// The gradients by their parameters, and the other outputs of the training graph by their names.
-    fn sort_results(&self, results: Vec<Buffer>) -> (Gradients, Vec<(String, Buffer)>) {
-        let (mut gradients, mut others) = (HashMap::new(), Vec::new());
+    /// The gradients and the new statistics by their tensors, and the other outputs by their own names.
+    fn sort_results(&self, results: Vec<Buffer>) -> (Gradients, Named, Named) {
+        let (mut gradients, mut statistics, mut others) = (HashMap::new(), Vec::new(), Vec::new());
         for (info, buffer) in self.training.graph().outputs.iter().zip(results) {
-            match self.gradient_of.get(&info.name) {
-                Some(parameter) => _ = gradients.insert(parameter.clone(), buffer),
-                None => others.push((info.name.clone(), buffer)),
+            match (self.gradient_of.get(&info.name), self.successor_of.get(&info.name)) {
+                (Some(parameter), _) => _ = gradients.insert(parameter.clone(), buffer),
+                (None, Some(statistic)) => statistics.push((statistic.clone(), buffer)),
+                (None, None) => others.push((info.name.clone(), buffer)),
             }
         }
-        (gradients, others)
+        (gradients, statistics, others)
     }
 }
 
@@ -301,6 +329,7 @@ fn check_graphs(training: &Graph, eval: &Graph, description: &Description) -> an
 }
 
 type Gradients = HashMap<String, Buffer>;
+type Named = Vec<(String, Buffer)>;
 
 /// Replaces each total by a weighted sum of itself and the new gradient. One that is not there yet is the new gradient.
 fn accumulate(

@@ -51,9 +51,13 @@ impl Optimizer {
                         let shape: Option<Vec<usize>> = info.shape.iter().flatten().map(Extent::size).collect();
                         let shape =
                             shape.with_context(|| format!("the optimizer's input '{name}' has no fixed shape"))?;
-                        qat_graph::element_count(&shape)?;
-                        let zeros = || Tensor::zeros(info.dtype.unwrap_or(DType::Float32), &shape).into();
-                        state.tensors.entry(name.into()).or_insert_with(zeros);
+                        if !state.tensors.contains_key(name) {
+                            let zeros = Tensor::try_zeros(info.dtype.unwrap_or(DType::Float32), &shape);
+                            state.tensors.insert(
+                                name.into(),
+                                zeros.with_context(|| format!("the optimizer's '{name}'"))?.into(),
+                            );
+                        }
                         state.check_holds(info).with_context(|| module.folder.damaged())?;
                         updates.insert(next_name(name), name.to_owned());
                         Input::State(name.into())
@@ -69,7 +73,7 @@ impl Optimizer {
     }
 
     /// Makes one update. The gradients stay; [`Module::lazy_reset_grad`] clears them.
-    /// On a GPU, a gradient that is not finite is an error, and changes nothing.
+    /// A gradient that is not finite is an error, and changes nothing.
     pub fn step(&mut self) -> Result<()> {
         public(|| self.update(qat_runtime::Device::check))
     }
@@ -87,6 +91,12 @@ impl Optimizer {
             Input::State(name) => state.tensor(name).cloned(),
         };
         let inputs: Vec<Buffer> = self.inputs.iter().map(bind).collect::<anyhow::Result<_>>()?;
+        device.install(|| {
+            let check = |(input, buffer): (&Input, _)| {
+                if let Input::GradientOf(name) = input { device.check_gradient(name, buffer) } else { Ok(()) }
+            };
+            self.inputs.iter().zip(&inputs).try_for_each(check)
+        })?;
         self.session.prepare(&inputs.iter().collect::<Vec<_>>())?;
 
         // Only a broken device fails to start now. Dropping the state's handles lets the update work in place.

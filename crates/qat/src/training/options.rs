@@ -1,6 +1,8 @@
 //! The settings of a run.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::{Dataset, Schedule};
@@ -45,6 +47,15 @@ pub struct TrainOptions {
     pub dampening: Option<f32>,
     /// A file for one JSON line per step, with `step`, `epoch`, `loss` and `lr`.
     pub metrics_file: Option<PathBuf>,
+    /// Runs each batch in so many parts, which takes less memory and gives the same update; 1 by default.
+    pub accumulate: usize,
+    /// Also saves after every so many updates, and not only at the end.
+    pub save_every: Option<u64>,
+    /// Goes on from an existing `trained.safetensors`, to the same result as if that run had never stopped. The data
+    /// and the other options must be those of that run.
+    pub resume: bool,
+    /// Once this is set, as by a signal handler, the run saves after its current step and ends with an error.
+    pub stop: Option<Arc<AtomicBool>>,
     /// Whether an existing `trained.safetensors` may be replaced.
     pub overwrite: bool,
     /// About how long a GPU runs on before its losses are fetched, for [`Event::Step`](crate::Event::Step) and the
@@ -71,6 +82,10 @@ impl Default for TrainOptions {
             average_steps: None,
             dampening: None,
             metrics_file: None,
+            accumulate: 1,
+            save_every: None,
+            resume: false,
+            stop: None,
             overwrite: false,
             report_interval: Duration::from_secs(1),
         }
@@ -80,6 +95,17 @@ impl Default for TrainOptions {
 impl TrainOptions {
     pub(crate) fn peak_rate(&self) -> f32 {
         self.learning_rate.unwrap_or(1e-4)
+    }
+
+    /// How many samples run at once.
+    pub(crate) fn part_size(&self) -> usize {
+        self.batch_size.div_ceil(self.accumulate.max(1))
+    }
+
+    pub(crate) fn check_may_write(&self, checkpoint: &Path) -> anyhow::Result<()> {
+        let (is_allowed, shown) = (self.overwrite || self.resume || !checkpoint.exists(), checkpoint.display());
+        anyhow::ensure!(is_allowed, "{shown} exists; add --resume to go on from it, or --overwrite to replace it");
+        Ok(())
     }
 
     /// On so many samples. The batch size must not be 0.

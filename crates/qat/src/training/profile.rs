@@ -66,10 +66,10 @@ pub fn profile(artifacts: impl AsRef<Path>, batch: &Dataset, device: &Device) ->
     let mut trainer = Trainer::new(artifacts, &Device { runtime: runtime.clone(), notices: Vec::new() })?;
     trainer.optimizer.set_learning_rate(1e-5);
     let runs = public(|| {
-        let samples = batch.arrays.select(trainer.module.data_inputs())?;
-        let (rows, began, mut runs) = ((0..samples.count()?).collect::<Vec<_>>(), Instant::now(), Vec::new());
+        let ((mut feed, _), began, mut runs) =
+            (batch.repeated(trainer.module.data_inputs())?, Instant::now(), Vec::new());
         while runs.len() < WARM_UP_STEPS + LEAST_STEPS || began.elapsed() < LEAST_TIME {
-            trainer.start_step(&samples, &rows).with_context(|| format!("a step on {}", batch.describe()))?;
+            trainer.start_step(&mut feed).with_context(|| format!("a step on {}", batch.describe()))?;
             runs.push(profiler.take());
         }
         Ok(runs.split_off(WARM_UP_STEPS))

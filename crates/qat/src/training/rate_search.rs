@@ -1,9 +1,8 @@
 //! Chooses a learning rate by short runs from the same start.
 
 use anyhow::Result;
-use qat_data::Samples;
+use qat_data::{Feed, Order, Samples};
 
-use crate::dataset::epoch_order;
 use crate::{Dataset, Schedule, Scheduler, TrainOptions, Trainer};
 
 /// Between one rate and the next.
@@ -20,14 +19,17 @@ impl Trainer {
     pub(super) fn search_rate(
         &mut self,
         samples: &Samples,
+        order: Order,
         judge: &Dataset,
         options: &TrainOptions,
     ) -> Result<(f32, String)> {
-        let steps = (options.total_steps(samples.count()?) / SHARE).clamp(TRIAL_STEPS[0], TRIAL_STEPS[1]);
+        let steps = (options.total_steps(order.count) / SHARE).clamp(TRIAL_STEPS[0], TRIAL_STEPS[1]);
         // Judging should cost less than the trial.
         let judged = JUDGING_SAMPLES.min(options.batch_size.saturating_mul(steps as usize / 2)).max(64);
         let judge = judge.sample(self.module.data_inputs(), judged)?;
-        let mut trial = |rate: f32| anyhow::Ok((rate, self.trial(samples, &judge, rate, steps, options)?));
+        let mut trial = |rate: f32| {
+            anyhow::Ok((rate, self.trial(Feed::new(samples, order, 0..steps)?, &judge, rate, steps, options)?))
+        };
         let mut trials = vec![trial(options.peak_rate())?];
         let mut best = trials[0];
         for factor in [1.0 / FACTOR, FACTOR] {
@@ -53,24 +55,13 @@ impl Trainer {
     }
 
     /// The loss is infinite if the run fails. A fault in the data fails the real run too, and is reported there.
-    fn trial(
-        &mut self,
-        samples: &Samples,
-        judge: &Dataset,
-        rate: f32,
-        steps: u64,
-        options: &TrainOptions,
-    ) -> Result<f64> {
-        let (start, count) = (self.module.state.lock().saved(), samples.count()?);
+    fn trial(&mut self, mut feed: Feed, judge: &Dataset, rate: f32, steps: u64, options: &TrainOptions) -> Result<f64> {
+        let start = self.module.state.lock().saved();
         let scheduler = Scheduler::new(Schedule::Cosine, rate, steps).with_warmup(steps / 8);
-        let batches = (0..).flat_map(|epoch| {
-            let order = epoch_order(count, Some(options.seed), epoch);
-            order.chunks(options.batch_size).map(<[usize]>::to_vec).collect::<Vec<_>>()
-        });
         let mut went_well = true;
-        for (step, rows) in (1..=steps).zip(batches) {
-            scheduler.step(&mut self.optimizer);
-            went_well = self.start_step(samples, &rows).is_ok();
+        for step in 1..=steps {
+            self.optimizer.set_learning_rate(scheduler.rate_at(step - 1));
+            went_well = self.start_step(&mut feed).is_ok();
             if !went_well || step == steps || step % self.losses.capacity() as u64 == 0 {
                 went_well &= self.losses.take().1.is_none();
             }
@@ -78,7 +69,7 @@ impl Trainer {
                 break;
             }
         }
-        let scores = went_well.then(|| self.module.evaluate(judge, options.batch_size).ok()).flatten();
+        let scores = went_well.then(|| self.module.evaluate(judge, options.part_size()).ok()).flatten();
         self.module.state.lock().restore(start);
         Ok(scores.map_or(f64::INFINITY, |scores| scores.loss))
     }

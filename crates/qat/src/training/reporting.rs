@@ -6,8 +6,8 @@ use std::time::Instant;
 use anyhow::{Error, Result, ensure};
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_runtime::{LossLog, StepLoss};
-
 use qat_store::History;
+use serde::{Deserialize, Serialize};
 
 use super::metrics::MetricsFile;
 use crate::{Dataset, Evaluation, Event, Progress, TrainOptions};
@@ -33,13 +33,20 @@ pub struct Reporter<'a> {
     last_report: Instant,
     /// A step whose line in the metrics waits for its scores.
     unrecorded: Option<Progress>,
-    /// The sum of the epoch's losses, weighted by their terms, and the sum of the terms.
-    epoch_totals: (f64, u64),
-    last_epoch_loss: Option<f64>,
-    history: History,
+    last_step: u64,
+    pub totals: Totals,
+    pub history: History,
     steps_per_point: u64,
+}
+
+/// Part of the checkpoint format.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// The sum of the epoch's losses, weighted by their terms, and the sum of the terms.
+    epoch: (f64, u64),
+    last_epoch_loss: Option<f64>,
     /// The sum of the losses since the history's last point.
-    point_total: f64,
+    point: f64,
 }
 
 impl<'a> Reporter<'a> {
@@ -49,7 +56,7 @@ impl<'a> Reporter<'a> {
         total_steps: u64,
         observe: &'a mut dyn FnMut(Event),
     ) -> Self {
-        let (metrics, expected, unrecorded, epoch_totals, last_epoch_loss) = Default::default();
+        let (metrics, expected, unrecorded, last_step, totals) = Default::default();
         let (steps_per_report, last_report) = (1, Instant::now());
         Self {
             data,
@@ -60,11 +67,10 @@ impl<'a> Reporter<'a> {
             steps_per_report,
             last_report,
             unrecorded,
-            epoch_totals,
-            last_epoch_loss,
+            last_step,
+            totals,
             history: History { losses: Vec::with_capacity(HISTORY_POINTS as usize), scores: Vec::new() },
             steps_per_point: total_steps.div_ceil(HISTORY_POINTS),
-            point_total: 0.0,
         }
     }
 
@@ -76,16 +82,21 @@ impl<'a> Reporter<'a> {
         (self.observe)(Event::Notice(text));
     }
 
-    pub fn take_history(&mut self) -> History {
-        std::mem::take(&mut self.history)
+    pub fn resume(&mut self, last_step: u64, totals: Totals, history: History) {
+        (self.last_step, self.totals, self.history) = (last_step, totals, history);
+    }
+
+    /// The last that was reported.
+    pub fn last_step(&self) -> u64 {
+        self.last_step
     }
 
     pub fn is_due(&self) -> bool {
         self.expected.len() >= self.steps_per_report
     }
 
-    /// Waits for the steps that have started.
-    pub fn report(&mut self, log: &mut dyn LossLog) -> Result<()> {
+    /// Waits for the steps that have started. Returns what stopped the one after those that went well.
+    pub fn report(&mut self, log: &mut dyn LossLog) -> Result<Option<Error>> {
         let (losses, error) = log.take();
         let pace = self.last_report.elapsed().as_secs_f64() / losses.len().max(1) as f64;
         self.steps_per_report = ((self.options.report_interval.as_secs_f64() / pace) as usize).clamp(1, log.capacity());
@@ -95,10 +106,7 @@ impl<'a> Reporter<'a> {
                 self.report_step(step, loss)?;
             }
         }
-        match (error, self.expected.front()) {
-            (Some(error), Some(step)) => Err(self.at_step(step.progress.step, error)),
-            (error, _) => error.map_or(Ok(()), Err),
-        }
+        Ok(error)
     }
 
     pub fn report_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
@@ -114,38 +122,35 @@ impl<'a> Reporter<'a> {
         self.unrecorded.take().map_or(Ok(()), |progress| self.record(&progress, Some(evaluation)))
     }
 
-    pub fn at_step(&self, step: u64, error: Error) -> Error {
-        error.context(format!("step {step}, on {}", self.data.describe()))
-    }
-
     /// Returns the mean loss of the last epoch.
     pub fn finish(self) -> Result<f64> {
         self.metrics.map(MetricsFile::finish).transpose()?;
-        Ok(self.last_epoch_loss.unwrap_or_default())
+        Ok(self.totals.last_epoch_loss.unwrap_or_default())
     }
 
     fn report_step(&mut self, step: Expected, StepLoss { loss, terms }: StepLoss) -> Result<()> {
         let Expected { progress, ends_epoch, is_scored } = step;
         let progress = Progress { loss, ..progress };
+        self.last_step = progress.step;
         (self.observe)(Event::Step(&progress));
-        self.point_total += f64::from(loss);
+        self.totals.point += f64::from(loss);
         if progress.step.is_multiple_of(self.steps_per_point) || progress.step == progress.total_steps {
             let steps = progress.step - self.history.losses.last().map_or(0, |(last, _)| *last);
-            self.history.losses.push((progress.step, std::mem::take(&mut self.point_total) / steps as f64));
+            self.history.losses.push((progress.step, std::mem::take(&mut self.totals.point) / steps as f64));
         }
         match is_scored {
             true => self.unrecorded = Some(progress),
             false => self.record(&progress, None)?,
         }
-        self.epoch_totals = (self.epoch_totals.0 + f64::from(loss) * terms as f64, self.epoch_totals.1 + terms);
+        self.totals.epoch = (self.totals.epoch.0 + f64::from(loss) * terms as f64, self.totals.epoch.1 + terms);
         if ends_epoch {
-            let (total, terms) = std::mem::take(&mut self.epoch_totals);
+            let (total, terms) = std::mem::take(&mut self.totals.epoch);
             ensure!(
-                terms > 0 || self.last_epoch_loss.is_some(),
+                terms > 0 || self.totals.last_epoch_loss.is_some(),
                 "every label that was read from {} is {IGNORED_LABEL}, which skips it, so there is nothing to learn",
                 self.data.describe()
             );
-            self.last_epoch_loss = Some(total / terms.max(1) as f64);
+            self.totals.last_epoch_loss = Some(total / terms.max(1) as f64);
         }
         Ok(())
     }
@@ -153,7 +158,9 @@ impl<'a> Reporter<'a> {
     /// The file is created only once a step has gone well.
     fn record(&mut self, progress: &Progress, evaluation: Option<&Evaluation>) -> Result<()> {
         if self.metrics.is_none() {
-            self.metrics = self.options.metrics_file.as_deref().map(MetricsFile::create).transpose()?;
+            let kept_steps = (self.options.resume || self.options.save_every.is_some()).then_some(progress.step - 1);
+            self.metrics =
+                self.options.metrics_file.as_deref().map(|path| MetricsFile::create(path, kept_steps)).transpose()?;
         }
         self.metrics.as_mut().map_or(Ok(()), |file| file.record(progress, evaluation))
     }

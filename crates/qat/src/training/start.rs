@@ -27,11 +27,11 @@ impl Module {
         }
         let (graph, device) = (self.folder.graph(GraphFile::Eval)?, self.device.runtime.clone());
         let few = data.sample(self.data_inputs(), REFIT_SAMPLES)?;
-        let (mut loss, mut notices) = (self.evaluate(&few, options.batch_size)?.loss, Vec::new());
+        let (mut loss, mut notices) = (self.evaluate(&few, options.part_size())?.loss, Vec::new());
         let mut attempt = |module: &mut Self, what: &str, choices: Vec<Updates>| {
             let before = loss;
             if choices.iter().any(|updates| !updates.is_empty()) {
-                loss = module.take_best(choices, before, &few, options.batch_size);
+                loss = module.take_best(choices, before, &few, options.part_size());
                 notices.push(match loss < before {
                     true => format!("{what} lowers the loss from {before:.4} to {loss:.4}"),
                     false => format!("{what} does not lower the loss, and is left out"),
@@ -57,7 +57,7 @@ impl Module {
             let tensors = self.state.snapshot()?.tensors;
             let model = qat_passes::export::export(&self.folder.source()?, &description, &tensors)?;
             let many = data.sample(self.data_inputs(), options.batch_size.saturating_mul(BATCH_NORM_BATCHES))?;
-            let mut updates = estimate_batch_norm(&model, &many.arrays, options.batch_size, &device)?;
+            let mut updates = estimate_batch_norm(&model, &many.arrays, options.part_size(), &device)?;
             updates.retain(|(name, new)| tensors.get(name).is_some_and(|old| old.shape() == new.shape()));
             attempt(self, "re-estimating BatchNormalization", vec![updates]);
         }

@@ -12,6 +12,9 @@ use qat_store::{Checkpoint, Folder, Header};
 use crate::error::public;
 use crate::{Result, Tensor};
 
+/// Before the names of the tensors that only an unfinished run has.
+pub const RUN_PREFIX: &str = "qat_run/";
+
 /// All that training changes. A [`Module`](crate::Module) and its [`Optimizer`](crate::Optimizer) work on it in
 /// place, and clones are handles on the same state.
 ///
@@ -44,8 +47,8 @@ pub(crate) struct State {
 
 /// A state to go back to. It shares its memory with the live one until an update replaces that.
 pub(crate) struct Saved {
-    tensors: IndexMap<String, Buffer>,
-    header: Header,
+    pub tensors: IndexMap<String, Buffer>,
+    pub header: Header,
 }
 
 /// A value that the user keeps with a checkpoint.
@@ -75,7 +78,10 @@ impl CheckpointState {
     /// Reads `checkpoint.safetensors`, `trained.safetensors` or any file that [`CheckpointState::save`] wrote.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let Checkpoint { tensors, header } = public(|| Checkpoint::load(path.as_ref()))?;
-        let tensors = tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
+        // What happens to the state from here on is no longer the run that saved it.
+        let (header, own) =
+            (Header { run: None, ..header }, tensors.into_iter().filter(|(name, _)| !name.starts_with(RUN_PREFIX)));
+        let tensors = own.map(|(name, tensor)| (name, tensor.into())).collect();
         Ok(Self(Arc::new(Mutex::new(State { tensors, gradients: HashMap::new(), reset_pending: true, header }))))
     }
 
@@ -164,6 +170,10 @@ impl State {
 
     pub fn restore(&mut self, saved: Saved) {
         Saved { tensors: self.tensors, header: self.header } = saved;
+    }
+
+    pub fn note_position(&mut self, epoch: u64, samples_into_epoch: usize) {
+        (self.header.epoch, self.header.samples_into_epoch) = (epoch, samples_into_epoch as u64);
     }
 
     pub fn tensor(&self, name: &str) -> anyhow::Result<&Buffer> {

@@ -31,6 +31,7 @@ fn adamw_matches_the_reference() {
                 }
             }
             let settings = AdamW {
+                decays_last: false,
                 learning_rate: 0.01,
                 beta1: 0.9,
                 beta2: 0.99,
@@ -68,6 +69,7 @@ fn sgd_is_exact() {
 #[test]
 fn optimizer_state_decays_to_zero_without_turning_subnormal() {
     let settings = AdamW {
+        decays_last: false,
         learning_rate: 1e-3,
         beta1: 0.9,
         beta2: 0.9,

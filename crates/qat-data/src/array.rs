@@ -1,0 +1,158 @@
+//! An array of a data file: in memory, or left on disk if it is large.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use qat_graph::{DType, Tensor, element_count};
+
+use crate::formats::payload::{DAMAGED, read_tensor};
+
+#[derive(Clone, Debug)]
+pub enum Array {
+    Loaded(Tensor),
+    OnDisk(Layout, Region),
+}
+
+/// Row-major elements of at least a byte each.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub big_endian: bool,
+}
+
+/// Some bytes of an open file. Mapping them instead would count against a memory cap, and crash if the file shrank.
+#[derive(Clone, Debug)]
+pub struct Region {
+    file: Arc<Mutex<File>>,
+    start: u64,
+    length: u64,
+    /// An array of more bytes than this stays here.
+    most_loaded: u64,
+}
+
+impl Region {
+    /// `None` for a pipe.
+    pub fn whole(file: File, most_loaded: u64) -> Option<Self> {
+        let length = file.metadata().ok().filter(|found| found.is_file())?.len();
+        Some(Self { file: Arc::new(Mutex::new(file)), start: 0, length, most_loaded })
+    }
+
+    pub fn part(self, offset: u64, length: u64) -> Option<Self> {
+        (offset.checked_add(length)? <= self.length).then(|| Self { start: self.start + offset, length, ..self })
+    }
+
+    pub fn after(self, offset: u64) -> Self {
+        Self { start: self.start + offset, length: self.length.saturating_sub(offset), ..self }
+    }
+
+    pub fn reading<T>(&self, offset: u64, read: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(self.start + offset))?;
+        read(&mut file)
+    }
+}
+
+impl Array {
+    /// The elements come next in `reader`, and also fill `region`.
+    pub fn read(reader: &mut impl Read, layout: Layout, region: Option<Region>) -> Result<Self> {
+        let Layout { dtype, shape, big_endian } = &layout;
+        let bytes = (element_count(shape).context(DAMAGED)? * dtype.bits() / 8) as u64;
+        let Some(region) = region.filter(|region| bytes > region.most_loaded && !shape.is_empty()) else {
+            return Ok(Self::Loaded(read_tensor(reader, *dtype, shape, *big_endian)?));
+        };
+        let fault = if region.length < bytes { "the data ends sooner" } else { "more data follows" };
+        ensure!(
+            region.length == bytes,
+            "the header promises {dtype} of shape {shape:?} ({bytes} bytes), but {fault}; {DAMAGED}"
+        );
+        Ok(Self::OnDisk(layout, region))
+    }
+
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::Loaded(tensor) => tensor.dtype(),
+            Self::OnDisk(layout, _) => layout.dtype,
+        }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Loaded(tensor) => tensor.shape(),
+            Self::OnDisk(layout, _) => &layout.shape,
+        }
+    }
+
+    /// The number of elements must stay.
+    pub fn reshaped(&self, shape: &[usize]) -> Self {
+        match self {
+            Self::Loaded(tensor) => Self::Loaded(tensor.reshaped(shape)),
+            Self::OnDisk(layout, region) => {
+                Self::OnDisk(Layout { shape: shape.into(), ..layout.clone() }, region.clone())
+            }
+        }
+    }
+
+    pub fn load(&self) -> Result<Tensor> {
+        match self {
+            Self::Loaded(tensor) => Ok(tensor.clone()),
+            Self::OnDisk(Layout { dtype, shape, big_endian }, region) => {
+                region.reading(0, |file| read_tensor(&mut file.take(region.length), *dtype, shape, *big_endian))
+            }
+        }
+    }
+
+    /// The bytes of one entry of the first axis, which must be there.
+    pub fn row_bytes(&self) -> usize {
+        self.shape()[1..].iter().product::<usize>() * self.dtype().bits() / 8
+    }
+
+    /// Little-endian, into [`Array::row_bytes`] bytes.
+    pub fn copy_row(&self, row: usize, to: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Loaded(tensor) => to.copy_from_slice(&tensor.bytes()[row * to.len()..][..to.len()]),
+            Self::OnDisk(layout, region) => {
+                let read = region.reading(row as u64 * to.len() as u64, |file| Ok(file.read_exact(to)?));
+                read.with_context(|| format!("cannot read sample {row}; the file must stay as it is during a run"))?;
+                if layout.big_endian {
+                    to.chunks_exact_mut(layout.dtype.bits() / 8).for_each(<[u8]>::reverse);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Of an array on disk it reads only some rows, spread evenly.
+    pub fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
+        const MOST_BYTES: usize = 64 << 20;
+        sum.update(format!("{} {:?}", self.dtype(), self.shape()).as_bytes());
+        if let Self::Loaded(tensor) = self {
+            sum.update(tensor.bytes());
+            return Ok(());
+        }
+        let (count, mut bytes) = (self.shape()[0], vec![0; self.row_bytes()]);
+        let rows = (MOST_BYTES / bytes.len().max(1)).clamp(1, 1 << 16);
+        (0..count)
+            .step_by(count.div_ceil(rows).max(1))
+            .try_for_each(|row| self.copy_row(row, &mut bytes).map(|()| sum.update(&bytes)))
+    }
+}
+
+/// An array with its name, or why it could not be read. The reason is reported only if the array is asked for.
+#[derive(Clone, Debug)]
+pub struct Named {
+    pub name: String,
+    array: Result<Array, String>,
+}
+
+impl Named {
+    pub fn new(name: &str, array: Result<Array>) -> Self {
+        Self { name: name.into(), array: array.map_err(|error| format!("{error:#}")) }
+    }
+
+    pub fn array(&self) -> Result<&Array> {
+        self.array.as_ref().map_err(|reason| anyhow!("{reason}"))
+    }
+}

@@ -1,0 +1,32 @@
+//! safetensors: the length of a JSON index, that index, and the elements.
+
+use std::io::Read;
+
+use anyhow::{Context, Result};
+use qat_graph::DType;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::payload::DAMAGED;
+use crate::array::{Array, Layout, Named, Region};
+
+pub fn recognizes(start: &[u8]) -> bool {
+    matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
+pub fn read(mut file: impl Read, whole: Option<Region>) -> Result<Vec<Named>> {
+    let (whole, mut prefix, mut json) = (whole.context("safetensors cannot come from a pipe")?, [0; 8], Vec::new());
+    file.read_exact(&mut prefix)?;
+    file.take(u64::from_le_bytes(prefix)).read_to_end(&mut json)?;
+    let index: Metadata = serde_json::from_slice(&json).with_context(|| format!("cannot read its index; {DAMAGED}"))?;
+    let data = whole.after(8 + json.len() as u64);
+    let read = |TensorInfo { dtype, shape, data_offsets: (start, end) }: &TensorInfo| {
+        let known = DType::from_safetensors(&dtype.to_string());
+        let dtype = known.with_context(|| format!("its type is {dtype}; convert it to F32 or I64"))?;
+        let (layout, length) = (Layout { dtype, shape: shape.clone(), big_endian: false }, (end - start) as u64);
+        let region = data.clone().part(*start as u64, length).context(DAMAGED)?;
+        region.reading(0, |file| Array::read(&mut file.take(length), layout, Some(region.clone())))
+    };
+    let mut arrays: Vec<Named> = index.tensors().iter().map(|(name, info)| Named::new(name, read(info))).collect();
+    arrays.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(arrays)
+}

@@ -1,0 +1,149 @@
+//! Which array feeds which input, and the forms that labels come in.
+
+use anyhow::{Context, Result, bail, ensure};
+use qat_graph::{Extent, Tensor, ValueInfo};
+
+use crate::array::{Array, Named};
+use crate::classes::listed;
+use crate::samples::Column;
+
+pub const LABELS: &str = "labels";
+pub const TARGET: &str = "target";
+
+/// Trying every assignment must stay cheap.
+const MOST_UNNAMED: usize = 4;
+
+/// Whether the loss reads this input, and not the model.
+pub fn is_answer(input: &ValueInfo) -> bool {
+    [LABELS, TARGET].contains(&input.name.as_str())
+}
+
+/// Whether an array whose name says little may stand for an input or an answer.
+fn may_stand_for(name: &str, is_answer: bool) -> bool {
+    name.eq_ignore_ascii_case(if is_answer { "y" } else { "x" })
+        || name.strip_prefix("arr_").is_some_and(|number| number.parse::<u8>().is_ok())
+}
+
+/// For each input, the position of its array and the column made of that. An input without an array of its name takes
+/// `x`, `y` or `arr_N`, if only one assignment fits.
+pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<(usize, Column)>> {
+    let unnamed = inputs.iter().filter(|input| arrays.iter().all(|array| array.name != input.name)).count();
+    let choices_for = |input: &ValueInfo| {
+        let make = |at: usize| anyhow::Ok((at, column(&arrays[at], input)?));
+        if let Some(at) = arrays.iter().position(|array| array.name == input.name) {
+            return Ok(vec![make(at)?]);
+        }
+        let is_spare = |at: &usize| {
+            let name = &arrays[*at].name;
+            unnamed <= MOST_UNNAMED
+                && may_stand_for(name, is_answer(input))
+                && inputs.iter().all(|input| input.name != *name)
+        };
+        match (0..arrays.len()).filter(is_spare).collect::<Vec<_>>()[..] {
+            [only] if !arrays[only].name.starts_with("arr_") || inputs.len() == 1 => {
+                make(only).map(|choice| vec![choice]).with_context(|| missing(arrays, input))
+            }
+            ref spare => Ok(spare.iter().filter_map(|&at| make(at).ok()).take(2 * MOST_UNNAMED).collect()),
+        }
+    };
+    let mut assignments: Vec<Vec<(usize, Column)>> = vec![Vec::new()];
+    for input in inputs {
+        let choices: Vec<(usize, Column)> = choices_for(input)?;
+        let extended = assignments.iter().flat_map(|so_far| {
+            let free = choices.iter().filter(|(at, _)| so_far.iter().all(|(taken, _)| taken != at));
+            free.map(|choice| [so_far.as_slice(), std::slice::from_ref(choice)].concat())
+        });
+        assignments = extended.collect();
+        ensure!(!assignments.is_empty(), missing(arrays, input));
+    }
+    if let [first, second, ..] = assignments.as_slice()
+        && let Some(position) = (0..inputs.len()).find(|&position| first[position].0 != second[position].0)
+    {
+        let [one, other] = [first, second].map(|assignment| &arrays[assignment[position].0].name);
+        bail!("both '{one}' and '{other}' would fit '{}'; name the arrays after the inputs", inputs[position].name);
+    }
+    Ok(assignments.swap_remove(0))
+}
+
+fn missing(arrays: &[Named], input: &ValueInfo) -> String {
+    let names: Vec<&str> = arrays.iter().map(|array| array.name.as_str()).collect();
+    format!(
+        "there is no array named '{}'; it holds {}. Add or rename one, of shape {}",
+        input.name,
+        listed(&names),
+        input.show_shape()
+    )
+}
+
+/// Whether the one array that these inputs leave over, if there is one, holds classes or other targets.
+pub fn spare_answer(arrays: &[Named], inputs: &[ValueInfo]) -> Option<&'static str> {
+    let taken = assign(arrays, inputs).ok()?;
+    let is_spare =
+        |(at, array): &(usize, &Named)| may_stand_for(&array.name, true) && taken.iter().all(|(own, _)| own != at);
+    let [(_, spare)] = arrays.iter().enumerate().filter(is_spare).collect::<Vec<_>>()[..] else { return None };
+    let are_classes = match spare.array().ok()? {
+        Array::Loaded(tensor) if tensor.dtype().is_float() => match tensor.shape() {
+            [_] | [_, 1] => tensor.to_f32().iter().all(|value| value.fract() == 0.0 && *value >= 0.0),
+            shape => shape.len() == 2 && from_one_hot(tensor, 1).is_ok(),
+        },
+        array => !array.dtype().is_float(),
+    };
+    Some(if are_classes { LABELS } else { TARGET })
+}
+
+pub fn column(named: &Named, input: &ValueInfo) -> Result<Column> {
+    let array = named.array().with_context(|| format!("cannot read the array '{}'", named.name))?;
+    let wants_classes = input.name.ends_with(LABELS) && input.dtype.is_some_and(|dtype| dtype.is_integer());
+    let fitted = match (input.shape.as_ref().map(Vec::len), array.shape()) {
+        (Some(rank), shape) if wants_classes && rank > 0 && shape.len() == rank + 1 => {
+            class_numbers(array).with_context(|| misfit(named, array, input))?
+        }
+        (Some(2), &[count]) if input.name.ends_with(TARGET) => array.reshaped(&[count, 1]),
+        (Some(1), &[count, 1]) if input.name.ends_with(TARGET) => array.reshaped(&[count]),
+        _ => array.clone(),
+    };
+    // The first axis counts samples, so any length will do.
+    let mut shape = fitted.shape().to_vec();
+    let batch = input.shape.iter().flatten().next().and_then(Extent::size);
+    if let (Some(first), Some(batch)) = (shape.first_mut(), batch) {
+        *first = batch;
+    }
+    ensure!(
+        input.accepts(&shape),
+        "{}; reshape or transpose it, with samples on the first axis",
+        misfit(named, array, input)
+    );
+    Column::new(fitted, &ValueInfo { name: named.name.clone(), ..input.clone() }, 1.0)
+}
+
+fn misfit(named: &Named, array: &Array, input: &ValueInfo) -> String {
+    format!("the array '{}' has shape {:?}, but the model needs {}", named.name, array.shape(), input.show_shape())
+}
+
+/// Of labels with one axis too many: the second or the last, which is of size 1 or one-hot.
+fn class_numbers(array: &Array) -> Result<Array> {
+    let (shape, last) = (array.shape(), array.shape().len() - 1);
+    if let Some(axis) = [last, 1].into_iter().find(|&axis| shape[axis] == 1) {
+        return Ok(array.reshaped(&[&shape[..axis], &shape[axis + 1..]].concat()));
+    }
+    let tensor = array.load()?;
+    match (from_one_hot(&tensor, last), (last > 1).then(|| from_one_hot(&tensor, 1).ok()).flatten()) {
+        (Ok(_), Some(_)) => bail!("it is one-hot along both axis 1 and axis {last}; give class numbers"),
+        (by_last, by_second) => by_second.map_or(by_last, Ok).map(Array::Loaded),
+    }
+}
+
+fn from_one_hot(tensor: &Tensor, axis: usize) -> Result<Tensor> {
+    let (shape, values) = (tensor.shape(), tensor.to_f32());
+    let (rest, inner) = ([&shape[..axis], &shape[axis + 1..]].concat(), shape[axis + 1..].iter().product::<usize>());
+    let class_of = |term: usize| {
+        let value = |class: usize| values[(term / inner * shape[axis] + class) * inner + term % inner];
+        let mut set = (0..shape[axis]).filter(|&class| value(class) != 0.0);
+        let only = set.next().filter(|&class| value(class) == 1.0 && set.next().is_none());
+        only.map(|class| class as i64).with_context(|| {
+            let sample = term / rest[1..].iter().product::<usize>();
+            format!("sample {sample} is not one-hot, with a single 1 among 0s; give class numbers, or for several classes a sample `--loss bce-with-logits`")
+        })
+    };
+    Ok(Tensor::from_i64(&rest, (0..rest.iter().product()).map(class_of).collect::<Result<_>>()?))
+}

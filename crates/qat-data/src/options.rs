@@ -1,0 +1,116 @@
+//! How to read data that is not already the model's arrays.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+/// The size that an image is scaled to before it is cropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resize {
+    /// The shorter side gets this length, and the proportions stay.
+    ShorterSide(u32),
+    /// The height and the width.
+    Exact(u32, u32),
+}
+
+/// The settings for reading data. Each but the last is also a flag of the commands that take `--data`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DataOptions {
+    /// For images. With neither this nor `crop`, each is scaled until it just covers the model's input.
+    pub resize: Option<Resize>,
+    /// The height and width to cut from an image's centre. `None` is those of the model's input.
+    pub crop: Option<[u32; 2]>,
+    /// Subtracted from pixels of 0 to 1: one number, or one for each channel.
+    pub mean: Vec<f32>,
+    /// The standard deviation that pixels are then divided by.
+    pub std: Vec<f32>,
+    /// In training, mirrors half of the images left to right.
+    pub flip: bool,
+    /// In training, crops at a random place, after adding so many black pixels on each side.
+    pub random_crop: Option<u32>,
+    /// The names of the classes in the model's order, for image folders and tables. Empty is the names found, sorted.
+    pub classes: Vec<String>,
+    /// The columns of a table that hold the label or the targets, each by its name or its number from 1.
+    pub label_columns: Vec<String>,
+    /// Columns to ignore.
+    pub skip_columns: Vec<String>,
+    /// A `tokenizer.json`, which makes the table one of texts.
+    pub tokenizer: Option<PathBuf>,
+    /// The column that holds the text, or the two that hold a pair.
+    pub text_columns: Vec<String>,
+    /// The most tokens in a sample. `None` is the model's fixed length, or else the tokenizer's limit, or 512.
+    pub max_length: Option<usize>,
+    /// An uncompressed array of more bytes stays on disk, and is read batch by batch; 64 MiB by default.
+    pub most_loaded_bytes: u64,
+}
+
+impl Default for DataOptions {
+    fn default() -> Self {
+        Self {
+            resize: None,
+            crop: None,
+            mean: Vec::new(),
+            std: Vec::new(),
+            flip: false,
+            random_crop: None,
+            classes: Vec::new(),
+            label_columns: Vec::new(),
+            skip_columns: Vec::new(),
+            tokenizer: None,
+            text_columns: Vec::new(),
+            max_length: None,
+            most_loaded_bytes: 64 << 20,
+        }
+    }
+}
+
+fn first_given<const N: usize>(flags: [(&'static str, bool); N]) -> Option<&'static str> {
+    flags.into_iter().find(|(_, is_given)| *is_given).map(|(flag, _)| flag)
+}
+
+impl DataOptions {
+    /// One of the given flags that only images take.
+    pub(crate) fn image_flag(&self) -> Option<&'static str> {
+        first_given([
+            ("--resize", self.resize.is_some()),
+            ("--crop", self.crop.is_some()),
+            ("--mean", !self.mean.is_empty()),
+            ("--std", !self.std.is_empty()),
+            ("--flip", self.flip),
+            ("--random-crop", self.random_crop.is_some()),
+        ])
+    }
+
+    pub(crate) fn table_flag(&self) -> Option<&'static str> {
+        first_given([
+            ("--label-column", !self.label_columns.is_empty()),
+            ("--skip-column", !self.skip_columns.is_empty()),
+            ("--tokenizer", self.tokenizer.is_some()),
+        ])
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let sides = match self.resize {
+            Some(Resize::ShorterSide(side)) => [side; 2],
+            Some(Resize::Exact(height, width)) => [height, width],
+            None => [1; 2],
+        };
+        ensure!(sides.iter().chain(self.crop.iter().flatten()).all(|&side| side > 0), "an image's size cannot be 0");
+        ensure!(self.mean.iter().all(|mean| mean.is_finite()), "the mean is {:?}, but must be finite", self.mean);
+        ensure!(
+            self.std.iter().all(|&std| std > 0.0 && std.is_finite()),
+            "--std is {:?}, but must be positive",
+            self.std
+        );
+        ensure!(
+            self.text_columns.len() <= 2,
+            "a sample has one text or a pair, but {} columns are named",
+            self.text_columns.len()
+        );
+        let is_text = !self.text_columns.is_empty() || self.max_length.is_some();
+        ensure!(!is_text || self.tokenizer.is_some(), "--text-column and --max-length need --tokenizer");
+        Ok(())
+    }
+}

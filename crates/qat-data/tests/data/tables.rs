@@ -1,0 +1,156 @@
+//! CSV and TSV, of numbers and of text.
+
+use anyhow::Result;
+use qat_data::{DataOptions, Dataset};
+use qat_graph::{DType, Extent, Tensor, ValueInfo};
+
+use crate::{assert_error, folder, input, labels, open, open_with, options};
+
+fn features() -> ValueInfo {
+    input("x", DType::Float32, &[2])
+}
+
+fn read(text: &str, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<Tensor>> {
+    open_with(&[("t.csv", text.as_bytes())], change)?.select(&[features(), labels()])?.whole()
+}
+
+fn names(names: &[&str]) -> Vec<String> {
+    names.iter().map(ToString::to_string).collect()
+}
+
+#[test]
+fn every_dialect_reads_as_the_clean_file_does() {
+    let clean = [Tensor::from_f32(&[3, 2], vec![0.5, 1.0, -2.0, 3.25, 4.0, 0.125]), Tensor::vector(&[1, 0, 1])];
+    let plain = "a,b,label\n0.5,1,1\n-2,3.25,0\n4,0.125,1\n";
+    let rows = plain.split_once('\n').unwrap().1;
+    for text in [
+        plain.into(),
+        plain.trim_end().into(),
+        format!("\u{feff}{}", plain.replace('\n', "\r\n")),
+        plain.replace('\n', "\r"),
+        plain.replace(',', "\t"),
+        plain.replace(',', " | "),
+        plain.replace(',', ";"),
+        plain.replace(',', ";").replace('.', ","),
+        format!("sep=;\n{}", plain.replace(',', ";")),
+        plain.replace('\n', "\n\n,,\n  \n"),
+        plain.replace('\n', ",\n"),
+        format!("Measurements of May\n\n{plain}"),
+        format!("Measurements,,\nfrom May, and from June\n{plain}"),
+        format!("\"a, or so\",\"b\",\"Label\"\n{}", rows.replace("3.25", "\"3.25\"")),
+        rows.into(),
+        "label,a,b\n1.0,0.5,1\n0.0,-2,3.25\n1.0,4,0.125\n".into(),
+        ",a,b,species\n0,0.5,1,rose\n1,-2,3.25,iris\n2,4,0.125,rose\n".into(),
+        "0,1,2\n0.5,1,true\n-2,3.25,False\n4,0.125,TRUE\n".into(),
+    ] {
+        assert_eq!(read(&text, |_| {}).map_err(|error| error.to_string()), Ok(clean.to_vec()), "{text:?}");
+    }
+    let wide: Vec<u8> =
+        format!("\u{feff}{}", plain.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(open(&[("t.TSV", &wide)]).unwrap().select(&[features(), labels()]).unwrap().whole().unwrap(), clean);
+}
+
+#[test]
+fn flags_choose_columns_and_the_order_of_classes() {
+    let table = "id,kind,a,b\n7,rose,1,2\n8,iris,3,4\n";
+    let whole = read(table, |options| {
+        (options.skip_columns, options.label_columns, options.classes) =
+            (names(&["1"]), names(&["kind"]), names(&["rose", "iris"]))
+    });
+    assert_eq!(whole.unwrap(), [Tensor::from_f32(&[2, 2], vec![1.0, 2.0, 3.0, 4.0]), Tensor::vector(&[0, 1])]);
+
+    let data = open_with(&[("t.csv", b"u,a,v,b\n0.5,1,1.5,2\n")], |options| options.label_columns = names(&["v", "u"]))
+        .unwrap();
+    let by_name =
+        [input("b", DType::Int64, &[]), input("a", DType::Float32, &[1]), input("target", DType::Float32, &[2])];
+    assert_eq!(data.answers(&by_name[..2], ""), Some("target"));
+    let whole = data.select(&by_name).unwrap().whole().unwrap();
+    assert_eq!(
+        whole,
+        [Tensor::vector(&[2]), Tensor::from_f32(&[1, 1], vec![1.0]), Tensor::from_f32(&[1, 2], vec![1.5, 0.5])]
+    );
+}
+
+#[test]
+fn a_table_with_only_features_has_no_labels() {
+    let data = open(&[("t.csv", b"a,b\n0.5,1\n1.5,0\n")]).unwrap();
+    assert_eq!((data.answers(&[features()], ""), data.select(&[features()]).unwrap().count().unwrap()), (None, 2));
+    assert_error(data.select(&[features(), labels()]), &["all its columns feed the input 'x'"]);
+}
+
+#[test]
+fn what_is_ambiguous_or_missing_is_named_with_its_line() {
+    for (text, parts) in [
+        ("1,2,0\n3,4,1\n", &["any of the columns '1', '2', '3'", "--label-column"][..]),
+        ("a,b,c\n0.5,1.5,2.5\n", &["none of the columns", "--label-column"]),
+        ("a,label,class\n0.5,1,1\n", &["any of the columns 'label', 'class'"]),
+        ("id,a,b,label\n1,0.5,1,1\n", &["takes 2 numbers", "3 columns", "'id', 'a', 'b'", "--skip-column"]),
+        ("a,b,label\n1,2,0\n\n3,,1\n5,6,0\n", &["line 4", "column 'b'", "number is needed"]),
+        ("a,b,label\r\n1,2,0\r\n3,NaN,1\r\n5,6,0\r\n", &["line 3 has 'NaN'"]),
+        ("a,b,label\n1,2,0\n3,4,x\n5,6,0\n", &["line 3 has 'x' in the column 'label'"]),
+        ("a,b,label\n1,2,rose\n3,4,\n", &["line 3 has no label"]),
+        ("a,b,label\n1,2,0\n3,4\n5,6,0\n", &["line 3 has 2 cells, but most have 3"]),
+        ("a,b,label\n1,2,0.5\n", &["holds 0.5"]),
+        ("a,b,label\n", &["no rows"]),
+        ("\n\n", &["no rows"]),
+    ] {
+        assert_error(read(text, |_| {}), &[parts, &["t.csv"]].concat());
+    }
+    assert_error(
+        read("a,b,c\n1,2,3\n", |options| options.label_columns = names(&["d"])),
+        &["no column 'd'", "'a', 'b', 'c'"],
+    );
+    assert_error(open(&[("t.csv", b"a,b\n1,caf\xe9\n")]), &["line 2 is not UTF-8"]);
+}
+
+const TOKENIZER: &str = r#"{"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"},
+    "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+    "model": {"type": "WordLevel", "unk_token": "[UNK]",
+              "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "good": 4, "bad": 5, "film": 6, ",": 7, "\"": 8}}}"#;
+
+/// The ids, the mask, the token types and the labels. A length of 0 may vary.
+fn tokenized(name: &str, text: &str, length: usize, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<Vec<i64>>> {
+    let files = folder(&[(name, text.as_bytes()), ("tokenizer.json", TOKENIZER.as_bytes())]);
+    let mut given = options(|options| options.tokenizer = Some(files.path().join("tokenizer.json")));
+    change(&mut given);
+    let tokens =
+        |name| ValueInfo::new(name, DType::Int32, [Extent::Unknown, Extent::from((length > 0).then_some(length))]);
+    let inputs = [tokens("input_ids"), tokens("attention_mask"), tokens("token_type_ids"), labels()];
+    let whole = Dataset::open_with(&files.path().join(name), &given)?.select(&inputs)?.whole()?;
+    Ok(whole.iter().map(|tensor| tensor.to_i64().to_vec()).collect())
+}
+
+#[test]
+fn text_is_tokenized_padded_and_cut_to_the_models_length() {
+    let expected = [vec![1, 4, 7, 6, 2, 1, 5, 2, 3, 3], vec![1, 1, 1, 1, 1, 1, 1, 1, 0, 0], vec![0; 10], vec![1, 0]];
+    for (name, text) in [
+        ("t.csv", "text,label\n\"good,\nfilm\",positive\nbad,negative\n"),
+        ("t.csv", "id,sentence,stars\nr1,\"good, film\",1\nr2,bad,0\n"),
+        ("t.tsv", "good, film\t1\nbad\t0\n"),
+        ("t.tsv", "label\tsentence\n1\t\"good, film\"\n0\tbad\n"),
+    ] {
+        assert_eq!(tokenized(name, text, 0, |_| {}).unwrap(), expected, "{text}");
+    }
+    let table = "good, film\t1\nbad\t0\n";
+    assert_eq!(tokenized("t.tsv", table, 4, |_| {}).unwrap()[0], [1, 4, 7, 2, 1, 5, 2, 3]);
+    assert_eq!(
+        tokenized("t.tsv", table, 4, |options| options.max_length = Some(3)).unwrap()[0],
+        [1, 4, 2, 3, 1, 5, 2, 3]
+    );
+    assert_eq!(tokenized("t.tsv", "\"good\t1\nbad\t0\n", 0, |_| {}).unwrap()[0], [1, 8, 4, 2, 1, 5, 2, 3]);
+}
+
+#[test]
+fn two_texts_are_a_pair_only_when_both_are_named() {
+    let table = "first,second,label\ngood,bad film,1\n";
+    assert_error(tokenized("t.csv", table, 0, |_| {}), &["'first', 'second'", "--text-column"]);
+    let pair = tokenized("t.csv", table, 0, |options| options.text_columns = names(&["first", "second"])).unwrap();
+    assert_eq!((&pair[0][..], &pair[2][..]), (&[1, 4, 2, 5, 6, 2][..], &[0, 0, 0, 1, 1, 1][..]));
+
+    assert_error(tokenized("t.tsv", "good\t1\n", 2, |_| {}), &["length of 2", "2 special tokens"]);
+    assert_error(
+        tokenized("t.csv", table, 0, |options| options.tokenizer = Some("vocab.txt".into())),
+        &["vocab.txt", "tokenizer.json"],
+    );
+    assert_error(read("text,label\ngood,1\n", |_| {}), &["--tokenizer"]);
+}

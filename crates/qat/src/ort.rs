@@ -1,0 +1,126 @@
+//! To and from the artifacts of ONNX Runtime's training API.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail, ensure};
+use qat_graph::Tensor;
+use qat_passes::optimizer::state_names;
+use qat_passes::ort::OrtArtifacts;
+use qat_store::ort::OrtCheckpoint;
+use qat_store::{Checkpoint, Folder, GraphFile, Header};
+
+use crate::error::public;
+use crate::generate::note_stale_checkpoint;
+use crate::{Result, Summary};
+
+/// The settings of [`import_ort`]. Each is also a flag of `qat import`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ImportOptions {
+    /// What stands before each file's name, as given to `generate_artifacts` there.
+    pub prefix: String,
+    /// A checkpoint that was saved later, instead of the folder's `checkpoint`.
+    pub checkpoint: Option<PathBuf>,
+}
+
+/// Turns ONNX Runtime's training artifacts into ours, with the same loss, trainable parameters and optimizer. Its
+/// weights, moments, step and properties go to `checkpoint.safetensors`.
+///
+/// ```
+/// # let scratch = tempfile::tempdir()?;
+/// # let theirs = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/ort/mlp_qdq");
+/// let summary = qat::import_ort(theirs, scratch.path(), &Default::default())?;
+/// assert_eq!(summary.trained.len(), 4);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn import_ort(ort_folder: impl AsRef<Path>, out: impl AsRef<Path>, options: &ImportOptions) -> Result<Summary> {
+    let (folder, out) = (ort_folder.as_ref(), out.as_ref());
+    public(|| {
+        let file = |name: &str| folder.join(format!("{}{name}", options.prefix));
+        let [training, eval, optimizer] =
+            ["training", "eval", "optimizer"].map(|graph| file(&format!("{graph}_model.onnx")));
+        ensure!(
+            training.exists(),
+            "{} does not exist; name the folder that ONNX Runtime wrote, and any --prefix",
+            training.display()
+        );
+        // Its graphs have the same names as ours.
+        [&training, &eval, &optimizer].into_iter().try_for_each(|path| Folder::ensure_not_own_file(out, path))?;
+        let given = options
+            .checkpoint
+            .as_ref()
+            .map(|path| if path.exists() || !folder.join(path).exists() { path.clone() } else { folder.join(path) });
+        let OrtCheckpoint { trainable, frozen, step, moments, properties } =
+            OrtCheckpoint::load(&given.unwrap_or_else(|| file("checkpoint")))?;
+        let theirs = OrtArtifacts {
+            training: qat_onnx::read(&training)?.graph,
+            eval: qat_onnx::read(&eval)?,
+            optimizer: optimizer.exists().then(|| qat_onnx::read(&optimizer)).transpose()?.map(|model| model.graph),
+            parameters: trainable.into_iter().chain(frozen).collect(),
+        };
+        let (model, mut artifacts) = qat_passes::ort::import(&theirs).with_context(|| folder.display().to_string())?;
+
+        let parameters = &artifacts.description.parameters;
+        for (name, state) in
+            parameters.iter().zip(state_names(&artifacts.optimizer, parameters)).filter(|_| !moments.is_empty())
+        {
+            let (own, stored) = (artifacts.checkpoint[name].clone(), moments.get(name).map_or(&[][..], Vec::as_slice));
+            let fits = stored.iter().all(|moment| (moment.dtype(), moment.shape()) == (own.dtype(), own.shape()));
+            ensure!(
+                fits && stored.len() >= state.len(),
+                "the checkpoint's optimizer state for '{name}' does not suit this optimizer graph"
+            );
+            artifacts.checkpoint.extend(state.iter().cloned().zip(stored.iter().cloned()));
+        }
+        let mut summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
+        let ours = Folder::create(out, &model, &artifacts, Header { step, properties, ..Header::default() })?;
+        note_stale_checkpoint(&ours, &mut summary);
+        Ok(summary)
+    })
+}
+
+/// Writes the latest state of an artifact folder as a checkpoint of ONNX Runtime, with the optimizer's state and the
+/// properties. It suits that runtime's graphs for the same model and trainable parameters. Returns the step.
+pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>) -> Result<u64> {
+    public(|| {
+        let folder = Folder::open(artifacts.as_ref())?;
+        Folder::ensure_not_own_file(folder.path(), out.as_ref())?;
+        let (Checkpoint { tensors, header }, description) =
+            (Checkpoint::load(&folder.latest_checkpoint())?, folder.description());
+        folder.check_owns(&header)?;
+        if let Some(learned) = description.quantizers.iter().find(|q| description.parameters.contains(&q.scale)) {
+            bail!(
+                "ONNX Runtime keeps scales in its graphs, so it would miss the learned '{}'; export the model instead",
+                learned.scale
+            );
+        }
+        let (source, optimizer) = (folder.source()?, folder.graph(GraphFile::Optimizer)?);
+        let value = |name: &String| {
+            let tensor = tensors.get(name).or(source.graph.constant(name)).with_context(|| folder.damaged())?;
+            anyhow::Ok((name.clone(), tensor.clone()))
+        };
+        let is_frozen = |name: &&String| {
+            !description.parameters.contains(name)
+                && source.graph.constant(name).is_some()
+                && description.quantizers.iter().all(|q| ![&q.scale, &q.zero_point].contains(name))
+        };
+        let frozen =
+            description.ort_frozen.clone().unwrap_or_else(|| tensors.keys().filter(is_frozen).cloned().collect());
+        let trainable: Vec<_> = description.parameters.iter().map(value).collect::<anyhow::Result<_>>()?;
+
+        let moments_of = |((name, weight), state): (&(String, Tensor), &[String])| {
+            let moments: Vec<Tensor> = state.iter().map(|name| tensors.get(name).cloned()).collect::<Option<_>>()?;
+            // Its SGD stores a moment that it never reads.
+            Some((
+                name.clone(),
+                if moments.is_empty() { vec![Tensor::zeros(weight.dtype(), weight.shape())] } else { moments },
+            ))
+        };
+        let moments =
+            trainable.iter().zip(state_names(&optimizer, &description.parameters)).filter_map(moments_of).collect();
+        let frozen = frozen.iter().map(value).collect::<anyhow::Result<_>>()?;
+        OrtCheckpoint { trainable, frozen, step: header.step, moments, properties: header.properties }
+            .save(out.as_ref())?;
+        Ok(header.step)
+    })
+}

@@ -1,0 +1,176 @@
+//! What a checkpoint holds beside the state, so that a run goes on from it as if it had never stopped.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
+use qat_data::Samples;
+use qat_runtime::Buffer;
+use qat_store::{Checkpoint, Header};
+use serde::{Deserialize, Serialize};
+
+use super::best::Best;
+use super::reporting::Totals;
+use super::run::Run;
+use super::state::Saved;
+use crate::{Evaluation, Schedule, TrainOptions};
+
+/// Both start with [`RUN_PREFIX`](super::state::RUN_PREFIX).
+const AVERAGE: &str = "qat_run/average/";
+const BEST: &str = "qat_run/best/";
+const STEPS: &str = "the number of steps";
+
+/// All that decides a run's result, under the names that messages use. Part of the checkpoint format.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Settings(BTreeMap<String, String>);
+
+impl Settings {
+    pub fn new(options: &TrainOptions, total_steps: u64, data: &Samples, eval_data: Option<&Samples>) -> Result<Self> {
+        let identity = |samples: &Samples| {
+            anyhow::Ok(format!("{} samples with the checksum {:08x}", samples.count()?, samples.checksum()?))
+        };
+        let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
+        let schedule = match options.schedule {
+            Schedule::Constant => "constant",
+            Schedule::Linear => "linear",
+            Schedule::Cosine => "cosine",
+        };
+        let settings = [
+            ("--data", identity(data)?),
+            ("--eval-data", eval_data.map_or(Ok("none".into()), identity)?),
+            (STEPS, total_steps.to_string()),
+            ("--batch-size", options.batch_size.to_string()),
+            ("--lr", options.peak_rate().to_string()),
+            ("--schedule", schedule.into()),
+            ("--warmup-steps", options.warmup_steps.unwrap_or(0).to_string()),
+            ("--no-shuffle", switch(!options.shuffle)),
+            ("--seed", options.seed.to_string()),
+            ("--eval-every", options.eval_every.map_or("each epoch".into(), |steps| steps.to_string())),
+            ("--keep-best", switch(options.keep_best)),
+            ("--refit", switch(options.refit)),
+            ("--reestimate-batch-norm", switch(options.reestimate_batch_norm)),
+            ("--average-steps", options.average_steps.unwrap_or(0).to_string()),
+            ("--dampening", options.dampening.unwrap_or(0.0).to_string()),
+        ];
+        Ok(Self(settings.map(|(name, value)| (name.to_owned(), value)).into()))
+    }
+
+    fn differences_from(&self, old: &Self) -> Vec<String> {
+        let differing =
+            old.0.iter().filter_map(|(name, old)| Some((name, old, self.0.get(name).filter(|new| *new != old)?)));
+        differing.map(|(name, old, new)| format!("{name} was {old}, and is now {new}")).collect()
+    }
+}
+
+/// The header's `run`. Part of the checkpoint format.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    settings: Settings,
+    completed: u64,
+    peak_rate: f32,
+    totals: Totals,
+    evaluation: Option<Evaluation>,
+    average_samples: u64,
+    pending_pull: f32,
+    best: Option<BestRecord>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct BestRecord {
+    least_share: Option<f64>,
+    evaluation: Evaluation,
+    header: Header,
+}
+
+impl Run<'_> {
+    pub fn save(&self) -> Result<()> {
+        let module = &self.trainer.module;
+        // No loss has seen the last update.
+        if let Some((name, bad)) = module.first_not_finite_parameter()? {
+            bail!("the parameter '{name}' became {bad}, so nothing was saved; lower the learning rate");
+        }
+        let Checkpoint { mut tensors, header } = module.state.snapshot()?;
+        for (name, buffer) in self.best.iter().flat_map(|best| &best.state.tensors) {
+            let tensor = buffer.to_host()?;
+            if tensors[name] != tensor {
+                tensors.insert(format!("{BEST}{name}"), tensor);
+            }
+        }
+        for (name, buffer) in module.folder.description().parameters.iter().zip(&self.average.values) {
+            tensors.insert(format!("{AVERAGE}{name}"), buffer.to_host()?);
+        }
+        let best = |best: &Best| BestRecord {
+            least_share: best.least_share,
+            evaluation: best.evaluation.clone(),
+            header: best.state.header.clone(),
+        };
+        let record = Record {
+            settings: self.settings.clone(),
+            completed: self.completed,
+            peak_rate: self.peak_rate,
+            totals: self.reporter.totals,
+            evaluation: self.evaluation.clone(),
+            average_samples: self.average.samples,
+            pending_pull: self.dampening.as_ref().map_or(0.0, |pull| pull.pending),
+            best: self.best.as_ref().map(best),
+        };
+        let header =
+            Header { run: Some(serde_json::to_value(record)?), history: self.reporter.history.clone(), ..header };
+        Checkpoint { tensors, header }.save(&module.folder.trained_checkpoint())
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        let path = self.trainer.module.folder.trained_checkpoint();
+        let checkpoint = Checkpoint::load(&path)?;
+        self.take_over(checkpoint).with_context(|| format!("cannot resume from {}", path.display()))?;
+        self.reporter.notice(&match self.completed {
+            steps if steps == self.total_steps => "the saved run has ended, so there is nothing left to do".into(),
+            steps => format!("resuming after step {steps} of {}", self.total_steps),
+        });
+        Ok(())
+    }
+
+    fn take_over(&mut self, Checkpoint { tensors, mut header }: Checkpoint) -> Result<()> {
+        const ANEW: &str = "start anew with --overwrite in place of --resume";
+        self.trainer.module.folder.check_owns(&header)?;
+        let record =
+            header.run.take().with_context(|| format!("`qat train` did not save it, so it holds no run; {ANEW}"))?;
+        let record: Record = serde_json::from_value(record).context("it is damaged")?;
+        match self.settings.differences_from(&record.settings).as_slice() {
+            [] => ensure!(record.completed <= self.total_steps, "it is damaged"),
+            [only] if only.starts_with(STEPS) && self.can_change_length() && record.completed <= self.total_steps => {
+                self.reporter.notice(only)
+            }
+            differences => bail!("{}; repeat the run's command, or {ANEW}", differences.join("; ")),
+        }
+
+        let module = &self.trainer.module;
+        let stored = |prefix: &str, name: &str, like: &Buffer| {
+            let tensor = tensors.get(&format!("{prefix}{name}")).or(tensors.get(name));
+            let fitting = tensor.filter(|tensor| (tensor.dtype(), tensor.shape()) == (like.dtype(), like.shape()));
+            fitting.map(|tensor| Buffer::from(tensor.clone())).with_context(|| format!("it lacks the tensor '{name}'"))
+        };
+        let mut state = module.state.lock();
+        let all = |prefix: &str| -> Result<IndexMap<_, _>> {
+            state.tensors.iter().map(|(name, like)| Ok((name.clone(), stored(prefix, name, like)?))).collect()
+        };
+        if let Some(BestRecord { least_share, evaluation, header }) = record.best {
+            self.best = Some(Best { least_share, evaluation, state: Saved { tensors: all(BEST)?, header } });
+        }
+        let (own, averaged) =
+            (all("")?, module.folder.description().parameters.iter().filter(|_| record.average_samples > 0));
+        self.average.values = averaged.map(|name| stored(AVERAGE, name, &own[name])).collect::<Result<_>>()?;
+        self.average.samples = record.average_samples;
+        self.dampening.iter_mut().for_each(|pull| pull.pending = record.pending_pull);
+        self.reporter.resume(record.completed, record.totals, std::mem::take(&mut header.history));
+        state.restore(Saved { tensors: own, header });
+        (self.completed, self.peak_rate, self.evaluation) = (record.completed, record.peak_rate, record.evaluation);
+        Ok(())
+    }
+
+    /// Whether the steps so far would have been the same in a run of another length.
+    fn can_change_length(&self) -> bool {
+        let TrainOptions { schedule, keep_best, average_steps, .. } = *self.options;
+        schedule == Schedule::Constant && !keep_best && average_steps.unwrap_or(0) == 0 && self.dampening.is_none()
+    }
+}

@@ -1,0 +1,207 @@
+//! One run of a [`Trainer`], from its first step or from where it was saved.
+
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+use qat_data::{Feed, Order, Samples};
+use qat_runtime::NotFiniteLoss;
+
+use super::averaging::Average;
+use super::best::Best;
+use super::dampening::Dampening;
+use super::optimizer::checked_rate;
+use super::reporting::{Expected, Reporter};
+use super::resume::Settings;
+use crate::dataset::checked_batch_size;
+use crate::{Dataset, Evaluation, Event, Progress, Scheduler, TrainOptions, TrainReport, Trainer};
+
+pub struct Run<'a> {
+    pub trainer: &'a mut Trainer,
+    pub options: &'a TrainOptions,
+    data: &'a Dataset,
+    pub samples: Samples,
+    pub order: Order,
+    pub settings: Settings,
+    pub reporter: Reporter<'a>,
+    pub total_steps: u64,
+    pub completed: u64,
+    pub peak_rate: f32,
+    pub average: Average,
+    pub dampening: Option<Dampening>,
+    pub best: Option<Best>,
+    /// The latest scores on the eval data.
+    pub evaluation: Option<Evaluation>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(
+        trainer: &'a mut Trainer,
+        data: &'a Dataset,
+        options: &'a TrainOptions,
+        observe: &'a mut dyn FnMut(Event),
+    ) -> Result<Self> {
+        let (module, peak_rate) = (&mut trainer.module, checked_rate(options.peak_rate())?);
+        ensure!(options.eval_every != Some(0), "cannot score after every 0 steps");
+        ensure!(options.save_every != Some(0), "cannot save after every 0 steps");
+        ensure!(
+            options.eval_data.is_some() || !options.keep_best,
+            "the best state is judged on eval data; name some with --eval-data"
+        );
+        module.split_batches(options.accumulate)?;
+        let (samples, batch_size) =
+            (data.arrays.select(module.data_inputs())?, checked_batch_size(options.batch_size)?);
+        let order = Order {
+            count: samples.count()?,
+            batch_size,
+            seed: options.seed,
+            shuffles: options.shuffle,
+            augments: true,
+        };
+        let total_steps = options.total_steps(order.count);
+        ensure!(total_steps > 0, "there is nothing to do; train for at least one step or epoch");
+        let eval_samples =
+            options.eval_data.as_ref().map(|data| data.arrays.select(module.data_inputs())).transpose()?;
+        Ok(Self {
+            settings: Settings::new(options, total_steps, &samples, eval_samples.as_ref())?,
+            reporter: Reporter::new(data, options, total_steps, observe),
+            average: Average::new(options.average_steps.unwrap_or(0)),
+            dampening: Dampening::new(module, options.dampening.unwrap_or(0.0))?,
+            completed: 0,
+            best: None,
+            evaluation: None,
+            trainer,
+            options,
+            data,
+            samples,
+            order,
+            total_steps,
+            peak_rate,
+        })
+    }
+
+    /// What comes before the first step. With `searches_rate`, the rate of the options is only where a search starts.
+    pub fn begin(&mut self, searches_rate: bool) -> Result<()> {
+        let options = self.options;
+        if let Some((name, bad)) = self.trainer.module.first_not_finite_parameter()? {
+            bail!(
+                "the parameter '{name}' holds {bad} before any training; mend the model, or if that is meant, \
+                 freeze it with `qat-gen --freeze`"
+            );
+        }
+        self.trainer.module.state.lock().header.seed = options.seed;
+        // Scoring first gives the baseline, and finds bad eval data before any work is done.
+        self.evaluate()?;
+        let module = &mut self.trainer.module;
+        self.best = self.evaluation.clone().filter(|_| options.keep_best).map(|scores| Best::new(module, scores));
+        let changes = module.improve_start(self.data, options)?;
+        changes.iter().for_each(|text| self.reporter.notice(text));
+        if let (Some(best), Some(judge), false) = (&mut self.best, &options.eval_data, changes.is_empty()) {
+            let scores = module.evaluate(judge, options.part_size())?;
+            best.consider(module, &scores);
+        }
+        if searches_rate {
+            let judge = options.eval_data.as_ref().unwrap_or(self.data);
+            let (rate, account) = self.trainer.search_rate(&self.samples, self.order, judge, options)?;
+            self.peak_rate = rate;
+            self.reporter.notice(&account);
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<TrainReport> {
+        let (options, total_steps) = (self.options, self.total_steps);
+        let scheduler = Scheduler::new(options.schedule, self.peak_rate, total_steps)
+            .with_warmup(options.warmup_steps.unwrap_or(0));
+        let mut feed = Feed::new(&self.samples, self.order, self.completed..total_steps)?;
+        let checkpoint = self.trainer.module.folder.trained_checkpoint();
+        while self.completed < total_steps {
+            self.step(&mut feed, scheduler.rate_at(self.completed))?;
+            let (step, is_stopped) =
+                (self.completed, options.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed)));
+            if step == total_steps {
+                self.choose_result();
+            }
+            if step == total_steps
+                || is_stopped
+                || options.save_every.is_some_and(|interval| step.is_multiple_of(interval))
+            {
+                self.report()?;
+                self.save().with_context(|| format!("after step {step}"))?;
+            }
+            if is_stopped && step < total_steps {
+                self.reporter.finish()?;
+                bail!(
+                    "stopped after step {step} of {total_steps}, and saved {}; add --resume to go on",
+                    checkpoint.display()
+                );
+            }
+        }
+        Ok(TrainReport { steps: total_steps, loss: self.reporter.finish()?, evaluation: self.evaluation, checkpoint })
+    }
+
+    fn step(&mut self, feed: &mut Feed, learning_rate: f32) -> Result<()> {
+        let (options, total_steps, step) = (self.options, self.total_steps, self.completed + 1);
+        self.trainer.optimizer.set_learning_rate(learning_rate);
+        if let Err(error) = self.trainer.start_step(feed) {
+            self.report()?;
+            return Err(self.explained(error));
+        }
+        let (module, (epoch, places)) = (&self.trainer.module, self.order.position(self.completed));
+        self.dampening.iter_mut().try_for_each(|pull| pull.step(module, learning_rate, step, total_steps))?;
+        self.average.add(module, step)?;
+        let (next_epoch, next_places) = self.order.position(step);
+        module.state.lock().note_position(next_epoch, next_places.start);
+        self.completed = step;
+
+        let (ends_epoch, is_last) = (places.end == self.order.count, step == total_steps);
+        let is_due = options.eval_every.map_or(ends_epoch, |interval| step.is_multiple_of(interval));
+        let is_scored = options.eval_data.is_some() && (is_due || is_last);
+        let progress = Progress { step, total_steps, epoch: epoch + 1, loss: 0.0, learning_rate };
+        self.reporter.expect(Expected { progress, ends_epoch: ends_epoch || is_last, is_scored });
+        if is_scored || is_last || self.reporter.is_due() {
+            self.report()?;
+        }
+        if is_scored {
+            let training = self.average.install(&self.trainer.module);
+            self.evaluate()?;
+            let module = &self.trainer.module;
+            self.best.iter_mut().zip(&self.evaluation).for_each(|(best, scores)| best.consider(module, scores));
+            module.state.lock().restore(training);
+        }
+        Ok(())
+    }
+
+    /// Waits for the steps that have started.
+    fn report(&mut self) -> Result<()> {
+        let failure = self.reporter.report(&mut *self.trainer.losses)?;
+        failure.map_or(Ok(()), |error| Err(self.explained(error)))
+    }
+
+    /// Of the first step that has not been reported. That has changed no weight, so it can be looked at again.
+    fn explained(&self, mut error: Error) -> Error {
+        let step = self.reporter.last_step();
+        if let Some(NotFiniteLoss { loss, .. }) = error.downcast_ref() {
+            let batch = Feed::new(&self.samples, self.order, step..step + 1).and_then(|mut feed| feed.next_batch());
+            let cause = batch.and_then(|batch| self.trainer.module.first_not_finite_value(batch)).ok().flatten();
+            error = NotFiniteLoss { loss: *loss, cause }.into();
+        }
+        error.context(format!("step {}, on {}", step + 1, self.data.describe()))
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
+        let Some(data) = &self.options.eval_data else { return Ok(()) };
+        let evaluation = self.trainer.module.evaluate(data, self.options.part_size())?;
+        self.reporter.report_evaluation(self.completed, self.evaluation.insert(evaluation))
+    }
+
+    /// Puts the average or the best state in place of the last.
+    fn choose_result(&mut self) {
+        let module = &self.trainer.module;
+        std::mem::replace(&mut self.average, Average::new(0)).install(module);
+        if let Some(best) = self.best.take() {
+            module.state.lock().restore(best.state);
+            self.evaluation = Some(best.evaluation);
+            self.reporter.notice(&format!("the best state on the eval data is that of step {}", module.state.step()));
+        }
+    }
+}

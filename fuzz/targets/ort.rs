@@ -1,0 +1,3 @@
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = qat_store::ort::OrtCheckpoint::from_bytes(bytes, None));
