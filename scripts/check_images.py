@@ -1,0 +1,65 @@
+"""Compares how qat reads image folders with Pillow: python check_images.py BIN_FOLDER
+
+Each image is turned upright, made RGB, resized and cropped at its centre as torchvision does it. JPEG decoders and
+resampling round differently, so pixels may differ by a few levels.
+"""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from check_quantize import call
+from onnx import helper
+from PIL import ExifTags, Image, ImageOps
+
+RESIZE, CROP = 40, 32
+# Of 255.
+MEAN_LIMIT = 1.0
+
+
+def write_images(folder: Path) -> None:
+    random = np.random.default_rng(0)
+    kinds = [("RGB", "jpg"), ("L", "JPEG"), ("CMYK", "jpg"), ("RGBA", "png"), ("P", "PNG"), ("LA", "png"), ("1", "png")]
+    for number, (mode, extension) in enumerate(kinds * 4):
+        coarse = Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8))
+        image = coarse.resize((int(random.integers(30, 150)), int(random.integers(30, 150)))).convert(mode)
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = number % 8 + 1
+        image.save(folder / f"{number:02}.{extension}", exif=exif, quality=95, progressive=number % 2)
+
+
+def by_pillow(path: Path) -> Any:
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    width, height = (RESIZE * side // min(image.size) for side in image.size)
+    left, top = round((width - CROP) / 2), round((height - CROP) / 2)
+    return np.asarray(
+        image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + CROP, top + CROP))
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("binaries", type=Path)
+    qat = parser.parse_args().binaries / "qat"
+    with tempfile.TemporaryDirectory() as scratch:
+        images, model, out = (Path(scratch) / name for name in ("images", "same.onnx", "out.npz"))
+        images.mkdir()
+        write_images(images)
+        x, y = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n", CROP, CROP, 3])] for name in "xy")
+        onnx.save(helper.make_model(helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "g", x, y)), model)
+        call(qat, "run", model, "--data", images, "--resize", RESIZE, "--out", out)
+        errors = {
+            path.name: np.abs(255 * ours - by_pillow(path)).mean()
+            for path, ours in zip(sorted(images.iterdir()), np.load(out)["y"], strict=True)
+        }
+    worst = max(errors, key=errors.__getitem__)
+    print(f"{len(errors)} images; the worst, {worst}, differs by {errors[worst]:.2f} levels on average")
+    sys.exit(0 if errors[worst] <= MEAN_LIMIT else 1)
+
+
+if __name__ == "__main__":
+    main()
