@@ -1,7 +1,7 @@
 """Takes a model of over 2 GiB through every command: python check_large_model.py BIN_FOLDER WORK_FOLDER
 
-It needs Linux, 16 GiB of memory and 25 GiB of disk, so it is not in CI. Holds when the export scores in onnxruntime what it
-scored here, and qat-gen peaks below twice the float weights' size.
+It needs Linux, 12 GiB of memory and 15 GiB of disk, so it is not in CI. Holds when the export scores in onnxruntime
+what it scored here, and qat-gen peaks below twice the float weights' size.
 """
 
 import argparse
@@ -57,22 +57,24 @@ def main() -> None:
         output = child.stdout.read() if child.stdout else b""
         _, status, usage = os.wait4(child.pid, 0)
         assert status == 0, line
-        print(
-            f"{line}: {time.monotonic() - start:.0f} s, {(peak := 1024 * usage.ru_maxrss / FLOAT_BYTES):.2f} times the float weights",
-            flush=True,
-        )
+        peak = 1024 * usage.ru_maxrss / FLOAT_BYTES
+        print(f"{line}: {time.monotonic() - start:.0f} s, {peak:.2f} times the float weights", flush=True)
         return peak, output
 
     measured("qat quantize float.onnx --data d.npz --out int8.onnx")
-    for source in ("int8.onnx --float-model float.onnx", "int8.onnx", "float.onnx"):
-        holds &= measured(f"qat-gen {source} --out a --loss mse --optimizer sgd")[0] < 2
-        if "--float-model" not in source:
-            measured("qat train a --data d.npz --steps 2 --lr 0.02 --overwrite")
-            ours = json.loads(measured("qat eval a --data d.npz --json")[1])["loss"]
-            measured("qat export a --out trained.onnx")
-            theirs = float(np.mean(run(args.folder / "trained.onnx", args.folder / "d.npz") ** 2))
-            print(f"the loss is {ours:.5f} here, and {theirs:.5f} in onnxruntime")
-            holds &= abs(ours / theirs - 1) < 1e-2
+    # It holds two models, so the limit is not for it.
+    measured("qat-gen int8.onnx --float-model float.onnx --out a --loss mse --optimizer sgd")
+    losses = {}
+    for source in ("int8", "float"):
+        holds &= measured(f"qat-gen {source}.onnx --out a --loss mse --optimizer sgd")[0] < 2
+        measured("qat train a --data d.npz --steps 2 --lr 0.02 --overwrite")
+        losses[source] = json.loads(measured("qat eval a --data d.npz --json")[1])["loss"]
+        measured(f"qat export a --out trained_{source}.onnx")
+    # Last, because a child's peak starts at this process's.
+    for source, ours in losses.items():
+        theirs = float(np.mean(run(args.folder / f"trained_{source}.onnx", args.folder / "d.npz") ** 2))
+        print(f"{source}: the loss is {ours:.5f} here, and {theirs:.5f} in onnxruntime")
+        holds &= abs(ours / theirs - 1) < 1e-2
     sys.exit(0 if holds else 1)
 
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use qat_graph::{Graph, Names, QuantSpec, Tensor, known_dims};
+use qat_graph::{DType, Graph, Names, QuantSpec, Tensor, known_dims};
 
 use crate::batch_norm::fold_batch_norm;
 use crate::quantizers::{Origin, Quantizer};
@@ -40,7 +40,7 @@ pub fn start_from(float: &Graph, quantizers: &[Quantizer], checkpoint: &mut Inde
             .into_iter()
             .min_by_key(|(name, (_, misses))| (*misses, !quantizer.tensor.starts_with(name.as_str())))
         {
-            Some((_, (values, _))) => checkpoint[&quantizer.tensor] = Tensor::from_f32(grid.master.shape(), values),
+            Some((_, (moved, _))) => checkpoint[&quantizer.tensor] = moved,
             None => unmatched.extend((grid.master.shape().len() > 1).then(|| quantizer.tensor.clone())),
         }
     }
@@ -66,15 +66,22 @@ impl Grid {
     }
 
     /// The candidate's values where they have the master's level, and how many do not. A matrix may be transposed.
-    fn moved_to(&self, candidate: &Tensor) -> Option<(Vec<f32>, usize)> {
+    fn moved_to(&self, candidate: &Tensor) -> Option<(Tensor, usize)> {
         let (values, shape) = (candidate.to_f32(), self.master.shape());
         let straight = self.moved(|at| values[at]);
-        match *shape {
+        let (moved, misses) = match *shape {
             [rows, columns] if candidate.shape() == [columns, rows] && straight.is_none() => {
                 self.moved(|at| values[at % columns * rows + at / columns])
             }
             _ => straight,
-        }
+        }?;
+        // Sharing its memory spares a large model a copy.
+        let tensor = if moved == *values {
+            candidate.cast(DType::Float32).reshaped(shape)
+        } else {
+            Tensor::from_f32(shape, moved)
+        };
+        Some((tensor, misses))
     }
 
     fn moved(&self, candidate: impl Fn(usize) -> f32) -> Option<(Vec<f32>, usize)> {

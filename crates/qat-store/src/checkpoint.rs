@@ -114,29 +114,44 @@ pub enum Property {
     Text(String),
 }
 
+fn read_index(file: &mut dyn Read, length: u64) -> Result<(Metadata, Option<Sealed>)> {
+    const DAMAGED: &str = "this is not a checkpoint, or it was cut short; restore it, or generate or train again";
+    let (mut prefix, mut json) = ([0; 8], Vec::new());
+    file.read_exact(&mut prefix).ok().context(DAMAGED)?;
+    let data_length = length.checked_sub(u64::from_le_bytes(prefix).saturating_add(8)).context(DAMAGED)?;
+    file.take(u64::from_le_bytes(prefix)).read_to_end(&mut json)?;
+    let index: Metadata = serde_json::from_slice(&json).ok().context(DAMAGED)?;
+    ensure!(index.data_len() as u64 == data_length, DAMAGED);
+    let json = index.metadata().as_ref().and_then(|entries| entries.get(HEADER_KEY));
+    let sealed = json.map(|json| parse_versioned(json.as_bytes())).transpose()?;
+    Ok((index, sealed))
+}
+
 impl Checkpoint {
     pub fn load(path: &Path) -> Result<Self> {
+        Self::opening(path, Self::read)
+    }
+
+    /// Reads no tensors, and so cannot verify the checksum.
+    pub fn load_header(path: &Path) -> Result<Header> {
+        Self::opening(path, |file, length| {
+            Ok(read_index(file, length)?.1.map(|sealed| sealed.header).unwrap_or_default())
+        })
+    }
+
+    fn opening<T>(path: &Path, read: fn(&mut dyn Read, u64) -> Result<T>) -> Result<T> {
         let shown = path.display();
         ensure!(!path.is_dir(), "{shown} is a folder; name a checkpoint in it, such as checkpoint.safetensors");
         ensure!(path.exists(), "the checkpoint {shown} does not exist; check the path, or run qat-gen again");
         let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (length, file) = opened.with_context(|| format!("cannot read the checkpoint {shown}"))?;
-        Self::read(&mut BufReader::new(file), length).with_context(|| shown.to_string())
+        read(&mut BufReader::new(file), length).with_context(|| shown.to_string())
     }
 
     /// Tensors come in the order of their names. A file with no header of ours is a state before any step.
     pub fn read(file: &mut dyn Read, length: u64) -> Result<Self> {
-        const DAMAGED: &str = "this is not a checkpoint, or it was cut short; restore it, or generate or train again";
-        let (mut prefix, mut json) = ([0; 8], Vec::new());
-        file.read_exact(&mut prefix).ok().context(DAMAGED)?;
-        let data_length = length.checked_sub(u64::from_le_bytes(prefix).saturating_add(8)).context(DAMAGED)?;
-        file.take(u64::from_le_bytes(prefix)).read_to_end(&mut json)?;
-        let index: Metadata = serde_json::from_slice(&json).ok().context(DAMAGED)?;
-        ensure!(index.data_len() as u64 == data_length, DAMAGED);
+        let (index, sealed) = read_index(file, length)?;
         let metadata = index.metadata().clone().unwrap_or_default();
-        let sealed: Option<Sealed> =
-            metadata.get(HEADER_KEY).map(|json| parse_versioned(json.as_bytes())).transpose()?;
-
         let (mut tensors, mut entries) = (IndexMap::new(), Vec::from_iter(index.tensors()));
         entries.sort_by_key(|(_, info)| info.data_offsets);
         for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in entries {

@@ -131,7 +131,7 @@ pub fn generate_artifacts<'a>(
 
 pub(crate) fn note_stale_checkpoint(folder: &Folder, summary: &mut Summary) {
     let trained = folder.trained_checkpoint();
-    if Checkpoint::load(&trained).is_ok_and(|old| folder.check_owns(&old.header).is_err()) {
+    if Checkpoint::load_header(&trained).is_ok_and(|old| folder.check_owns(&old).is_err()) {
         let path = trained.display();
         summary.notices.push(format!("{path} belongs to earlier artifacts; `qat train --overwrite` replaces it"));
     }
