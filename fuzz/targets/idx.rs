@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = qat_data::read_idx(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    _ = qat_data::read_idx(bytes);
+});

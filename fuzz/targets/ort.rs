@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = qat_store::ort::OrtCheckpoint::from_bytes(bytes, None));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    _ = qat_store::ort::OrtCheckpoint::from_bytes(bytes, None);
+});
