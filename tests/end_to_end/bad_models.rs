@@ -1,8 +1,8 @@
 //! Models that are damaged or past the limits are refused quickly, under a memory cap.
 #![cfg(unix)]
 
-use std::fs;
 use std::os::unix::fs::symlink;
+use std::{fs, thread};
 
 use qat_graph::{DType, Encoding, Graph, Model, Tensor};
 
@@ -73,7 +73,9 @@ fn malformed_graphs_and_those_past_the_limits_are_refused_by_name() {
         (nested(40), &["nest deeper than the limit of 30"]),
     ];
     for (bad, parts) in cases {
-        scratch.write("m.onnx", bytes(&bad));
+        // Unoptimized, the writer outgrows a test's stack on nesting that no reader would pass to it.
+        let writer = thread::Builder::new().stack_size(16 << 20).spawn(move || bytes(&bad));
+        scratch.write("m.onnx", writer.unwrap().join().unwrap());
         assert_refused(&scratch, RUN, parts);
     }
     assert!(qat_onnx::from_bytes(&bytes(&nested(30))).is_ok());
