@@ -141,9 +141,10 @@ mod tests {
 
     #[test]
     fn mse_finds_the_known_limit_for_a_laplace_distribution() {
-        // Banner et al. give 5.03 for the outer edge of 16 bins, so the outer levels lie 15/16 of that from 0.
+        // By exhaustive search in numpy: of 16 levels with one at 0, the best lie 0.662 apart, eight on one side.
         let [low, high] = ends(&laplace(), DType::UInt4, Calibration::Mse);
-        assert!(((high - low) / 2.0 - 4.72).abs() < 0.25, "{low} {high}");
+        assert!(((high - low) / 15.0 - 0.662).abs() < 0.02, "{low} {high}");
+        assert!((high.max(-low) / high.min(-low) - 8.0 / 7.0).abs() < 1e-3, "{low} {high}");
     }
 
     #[test]
