@@ -49,6 +49,7 @@ fn assert_ends_as_the_calm_run(scratch: &Scratch, flags: &str) {
     assert!(scratch.read("m.jsonl") == scratch.read("calm.jsonl"));
 }
 
+#[cfg(unix)]
 #[test]
 fn a_run_that_is_killed_again_and_again_ends_with_the_bits_of_a_calm_one() {
     // A software GPU takes seconds to start.
@@ -62,7 +63,7 @@ fn a_run_that_is_killed_again_and_again_ends_with_the_bits_of_a_calm_one() {
         std::thread::sleep(Duration::from_micros(random(3000) as u64));
         child.kill().unwrap();
         let output = child.wait_with_output().unwrap();
-        assert!(!String::from_utf8_lossy(&output.stderr).contains("error"), "{output:?}");
+        assert!(matches!(output.status.code(), None | Some(0)), "it failed by itself: {output:?}");
     }
     assert!(lines_of(&scratch) > 0);
     assert_ends_as_the_calm_run(&scratch, &flags);
