@@ -33,7 +33,7 @@ impl Dataset {
     /// Labels that are absent, and arrays that cannot be read, are errors only when [`Dataset::select`] asks for them.
     pub fn open_with(path: &Path, options: &DataOptions) -> Result<Self> {
         options.check()?;
-        let data = Self::read(path, options.clone())?;
+        let data = Self::read(path, options.clone(), None)?;
         let (for_images, for_tables) =
             (options.image_flag().zip(Some("images")), options.table_flag().zip(Some("tables")));
         let for_names =
@@ -49,15 +49,19 @@ impl Dataset {
         }
     }
 
-    /// With the same options, and the same numbers for the classes even if some are missing there.
+    /// With the same options and order of columns, and the same numbers for the classes even if some are missing there.
     pub fn open_alike(&self, path: &Path) -> Result<Self> {
-        Self::read(path, DataOptions { classes: self.found.classes.clone(), ..DataOptions::clone(&self.options) })
+        let options = DataOptions { classes: self.found.classes.clone(), ..DataOptions::clone(&self.options) };
+        Self::read(path, options, Some(&self.found.contents))
     }
 
-    fn read(path: &Path, options: DataOptions) -> Result<Self> {
+    fn read(path: &Path, options: DataOptions, like: Option<&Contents>) -> Result<Self> {
         let origin: Arc<str> = path.display().to_string().into();
         let mut found = formats::read(path, &options).map_err(|error| anyhow!("{origin}: {error:#}"))?;
         found.files.insert(0, path.to_owned());
+        if let (Contents::Table(table), Some(Contents::Table(first))) = (&mut found.contents, like) {
+            table.order_like(first);
+        }
         if !found.classes.is_empty() && options.classes.is_empty() {
             found
                 .notices

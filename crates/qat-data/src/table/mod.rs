@@ -85,6 +85,14 @@ impl Table {
         Ok(Found { contents: Contents::Table(Box::new(table)), files, classes, notices })
     }
 
+    /// Features are matched to an input by their place, so columns with the other table's names take its order.
+    pub fn order_like(&mut self, other: &Self) {
+        let place = |column: &usize| other.names.iter().position(|name| *name == self.names[*column]);
+        if self.used.iter().all(|column| place(column).is_some()) {
+            self.used.sort_by_cached_key(place);
+        }
+    }
+
     fn number(&self, cell: &str) -> Option<f64> {
         let truth = || ["false", "true"].iter().position(|word| cell.eq_ignore_ascii_case(word)).map(|at| at as f64);
         let with_comma = || self.has_decimal_comma.then(|| cell.replace(',', ".").parse().ok())?;

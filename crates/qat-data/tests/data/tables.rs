@@ -51,6 +51,16 @@ fn every_dialect_reads_as_the_clean_file_does() {
 }
 
 #[test]
+fn eval_data_takes_the_order_of_the_training_columns() {
+    let first = open(&[("t.csv", b"a,b,label\n1,2,0\n")]).unwrap();
+    for text in ["label,b,a\n1,4,3\n", "c,a,label\n3,4,1\n"] {
+        let second = first.open_alike(&folder(&[("e.csv", text.as_bytes())]).path().join("e.csv")).unwrap();
+        let whole = second.select(&[features(), labels()]).unwrap().whole().unwrap();
+        assert_eq!(whole, [Tensor::from_f32(&[1, 2], vec![3.0, 4.0]), Tensor::vector(&[1])], "{text:?}");
+    }
+}
+
+#[test]
 fn flags_choose_columns_and_the_order_of_classes() {
     let table = "id,kind,a,b\n7,rose,1,2\n8,iris,3,4\n";
     let whole = read(table, |options| {
