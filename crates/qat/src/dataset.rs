@@ -30,7 +30,7 @@ impl Dataset {
         public(|| Ok(Self { arrays: qat_data::Dataset::open_with(path.as_ref(), options)? }))
     }
 
-    /// Opens other data, such as that for scoring, with the settings and the class numbers of this.
+    /// Opens other data, such as that for scoring, with the settings, the class numbers and the column order of this.
     pub fn open_alike(&self, path: impl AsRef<Path>) -> Result<Self> {
         public(|| Ok(Self { arrays: self.arrays.open_alike(path.as_ref())? }))
     }
