@@ -85,11 +85,14 @@ impl Table {
         Ok(Found { contents: Contents::Table(Box::new(table)), files, classes, notices })
     }
 
-    /// Features are matched to an input by their place, so columns with the other table's names take its order.
+    /// Features are matched to an input by their place, so columns with the other table's names take its order. Those
+    /// that share a name keep theirs among each other.
     pub fn order_like(&mut self, other: &Self) {
-        let place = |column: &usize| other.names.iter().position(|name| *name == self.names[*column]);
-        if self.used.iter().all(|column| place(column).is_some()) {
-            self.used.sort_by_cached_key(place);
+        let mut left = self.used.clone();
+        let take = |name: &String| Some(left.remove(left.iter().position(|&column| self.names[column] == *name)?));
+        let ordered = other.names.iter().filter_map(take).collect();
+        if left.is_empty() {
+            self.used = ordered;
         }
     }
 

@@ -61,6 +61,15 @@ fn eval_data_takes_the_order_of_the_training_columns() {
 }
 
 #[test]
+fn eval_columns_that_share_a_name_stay_in_their_order() {
+    let files = folder(&[("t.csv", b"a,b,a,label\n1,2,3,0\n")]);
+    let path = files.path().join("t.csv");
+    let second = Dataset::open(&path).unwrap().open_alike(&path).unwrap();
+    let whole = second.select(&[input("x", DType::Float32, &[3])]).unwrap().whole().unwrap();
+    assert_eq!(whole, [Tensor::from_f32(&[1, 3], vec![1.0, 2.0, 3.0])]);
+}
+
+#[test]
 fn flags_choose_columns_and_the_order_of_classes() {
     let table = "id,kind,a,b\n7,rose,1,2\n8,iris,3,4\n";
     let whole = read(table, |options| {
