@@ -4,7 +4,7 @@
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(model) = qat_onnx::from_bytes(bytes) else { return };
     _ = qat_onnx::encode(&model, "data");
-    let Ok(mut graph) = qat_passes::pipeline::inference_graph(&model) else { return };
+    let Ok(mut graph) = qat_passes::pipeline::inference_graph(&model, &[]) else { return };
     let sizes = graph.inputs.iter().map(|info| info.shape.iter().flatten().map(|extent| extent.size().unwrap_or(2)));
     let shapes: Vec<Vec<usize>> = sizes.map(Iterator::collect).collect();
     if graph.sort().is_ok() {

@@ -1,36 +1,62 @@
 //! Results as text for people.
 
 use indicatif::{DecimalBytes, HumanCount};
-use qat::{Evaluation, Finding, Finetuned, QuantizerSummary, Scored, Summary, Target, TensorSummary, Verdict};
+use qat::{Evaluation, Finding, Finetuned, Metric, QuantizerSummary, Scored, Summary, Target, TensorSummary, Verdict};
 
 pub fn scores(evaluation: &Evaluation) -> String {
-    let shares: String = shares(evaluation).map(|(name, share)| format!(", {name} {share}")).collect();
-    format!("loss {:.4}{shares} on {}", evaluation.loss, counted(evaluation.samples, "sample"))
+    let values: Vec<String> = values(evaluation).map(|(name, value)| format!("{name} {value}")).collect();
+    format!("{} on {}", values.join(", "), counted(evaluation.samples, "sample"))
 }
 
-fn shares(evaluation: &Evaluation) -> impl Iterator<Item = (&'static str, String)> {
-    let all = [("accuracy", evaluation.accuracy), ("agreement with float", evaluation.agreement)];
-    all.into_iter().filter_map(|(name, share)| Some((name, format!("{:.2}%", 100.0 * share?))))
+fn percent(share: f64) -> String {
+    format!("{:.2}%", 100.0 * share)
+}
+
+fn values(evaluation: &Evaluation) -> impl Iterator<Item = (String, String)> {
+    evaluation.values().map(|(metric, value)| match metric {
+        Metric::Agreement => ("agreement with float".into(), percent(value)),
+        Metric::Accuracy | Metric::BalancedAccuracy => (metric.to_string(), percent(value)),
+        Metric::Perplexity => (metric.to_string(), format!("{value:.2}")),
+        _ => (metric.to_string(), format!("{value:.4}")),
+    })
+}
+
+/// A line for each output that was compared with the float model's.
+pub fn outputs(evaluation: &Evaluation) -> Vec<String> {
+    table(evaluation.outputs.iter().map(|own| {
+        vec![
+            format!("{}:", own.output),
+            format!("cosine {:.4}", own.cosine),
+            own.sqnr_db.map_or("equal to float".into(), |decibels| format!("SQNR {decibels:.1} dB")),
+            own.agreement.map(|share| format!("agreement {}", percent(share))).unwrap_or_default(),
+        ]
+    }))
 }
 
 /// What `qat finetune` ends with.
 pub fn comparison(outcome: &Finetuned) -> String {
     let (start, models) =
         (&outcome.quantized.evaluation, [outcome.float.as_ref(), Some(&outcome.quantized), Some(&outcome.trained)]);
-    let head = ["", "loss"]
-        .into_iter()
-        .chain(shares(start).map(|(name, _)| name))
-        .chain(["size"])
-        .map(str::to_owned)
-        .collect();
+    let head = [String::new()].into_iter().chain(values(start).map(|(name, _)| name)).chain(["size".into()]).collect();
     let row = |(name, scored): (&str, Option<&Scored>)| {
         let Scored { evaluation, bytes, .. } = scored?;
-        let mut cells = vec![name.to_owned(), format!("{:.4}", evaluation.loss)];
-        cells.extend(shares(evaluation).map(|(_, share)| share).chain([DecimalBytes(*bytes).to_string()]));
-        Some(cells)
+        let cells = values(evaluation).map(|(_, value)| value).chain([DecimalBytes(*bytes).to_string()]);
+        Some([name.to_owned()].into_iter().chain(cells).collect())
     };
     let rows = ["float", "quantized", "trained"].into_iter().zip(models).filter_map(row);
-    format!("On {}:\n{}", counted(start.samples, "sample"), table([head].into_iter().chain(rows)).join("\n"))
+    let mut lines = vec![format!("On {}:", counted(start.samples, "sample"))];
+    lines.extend(table([head].into_iter().chain(rows)));
+    if start.outputs.len() > 1 {
+        lines.push("Each output of the result, beside the float model's:".into());
+        lines.extend(outputs(&outcome.trained.evaluation));
+    }
+    lines.extend(
+        outcome
+            .missing_kernels
+            .iter()
+            .map(|reason| format!("Smaller, but no faster: {reason}, so it computes such layers in float.")),
+    );
+    lines.join("\n")
 }
 
 /// What `qat inspect --target` adds.

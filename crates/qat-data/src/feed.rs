@@ -12,6 +12,25 @@ use crate::shuffle::shuffled;
 /// How many batches wait, beside the one that is being made.
 const AHEAD: usize = 2;
 
+/// One of several readers that divide each batch among them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share {
+    pub index: usize,
+    pub readers: usize,
+}
+
+impl Share {
+    pub const WHOLE: Self = Self { index: 0, readers: 1 };
+
+    /// The first readers take what does not divide evenly. It may be empty.
+    pub fn of(self, places: Range<usize>) -> Range<usize> {
+        let start = |index: usize| {
+            places.start + index * (places.len() / self.readers) + index.min(places.len() % self.readers)
+        };
+        start(self.index)..start(self.index + 1)
+    }
+}
+
 /// Neither number may be 0.
 #[derive(Clone, Copy, Debug)]
 pub struct Order {
@@ -21,12 +40,14 @@ pub struct Order {
     pub shuffles: bool,
     /// Whether images are flipped and cropped at random, if their options ask for it.
     pub augments: bool,
+    /// An empty share of a batch has no tensors.
+    pub share: Share,
 }
 
 impl Order {
     /// That of the file, for scoring.
     pub fn plain(count: usize, batch_size: usize) -> Self {
-        Self { count, batch_size, seed: 0, shuffles: false, augments: false }
+        Self { count, batch_size, seed: 0, shuffles: false, augments: false, share: Share::WHOLE }
     }
 
     pub fn steps_per_epoch(&self) -> u64 {
@@ -64,6 +85,10 @@ impl Iterator for Cutter {
     fn next(&mut self) -> Option<Self::Item> {
         let Order { count, seed, shuffles, augments, .. } = self.order;
         let (epoch, places) = self.order.position(self.steps.next()?);
+        let places = self.order.share.of(places);
+        if places.is_empty() {
+            return Some(Ok(Vec::new()));
+        }
         self.rows.take_if(|(own, _)| shuffles && *own != epoch);
         let (_, rows) = self
             .rows

@@ -3,23 +3,38 @@
 //!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
+// What the readers share has no use in a build without them.
+#![cfg_attr(not(all(feature = "npz", feature = "images", feature = "text")), allow(dead_code))]
+
 mod array;
 mod classes;
 mod conform;
+mod contents;
 mod dataset;
+mod derived;
 mod feed;
 mod formats;
+#[cfg(feature = "images")]
 mod images;
 mod matching;
 mod options;
+mod preprocessing;
 mod samples;
 mod shuffle;
+#[cfg(feature = "tables")]
 mod table;
+#[cfg(feature = "text")]
+mod text;
 
 pub use conform::conform;
 pub use dataset::Dataset;
-pub use feed::{Feed, Order};
+pub use derived::{derive, is_derivable};
+pub use feed::{Feed, Order, Share};
+#[cfg(feature = "images")]
+pub use formats::idx::read_idx;
+#[cfg(feature = "npz")]
 pub use formats::npz::write_npz;
-pub use formats::read_idx;
+pub use matching::{SAMPLE_WEIGHT, checked_weights};
 pub use options::{DataOptions, Resize};
+pub use preprocessing::Preprocessing;
 pub use samples::{Samples, fixed_batch_size};

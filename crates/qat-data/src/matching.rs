@@ -9,6 +9,7 @@ use crate::samples::Column;
 
 pub const LABELS: &str = "labels";
 pub const TARGET: &str = "target";
+pub const SAMPLE_WEIGHT: &str = "sample_weight";
 
 /// Trying every assignment must stay cheap.
 const MOST_UNNAMED: usize = 4;
@@ -31,6 +32,9 @@ pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<(usize, Colu
     let choices_for = |input: &ValueInfo| {
         let make = |at: usize| anyhow::Ok((at, column(&arrays[at], input)?));
         if let Some(at) = arrays.iter().position(|array| array.name == input.name) {
+            return Ok(vec![make(at)?]);
+        }
+        if let Some(at) = arrays.iter().position(|array| array.name == LABELS && are_binary_target(array, input)) {
             return Ok(vec![make(at)?]);
         }
         let is_spare = |at: &usize| {
@@ -63,6 +67,28 @@ pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<(usize, Colu
         bail!("both '{one}' and '{other}' would fit '{}'; name the arrays after the inputs", inputs[position].name);
     }
     Ok(assignments.swap_remove(0))
+}
+
+/// Labels of 0 and 1 are also the target of a model with one output.
+pub fn are_binary_target(labels: &Named, input: &ValueInfo) -> bool {
+    let are_binary = |tensor: Tensor| tensor.to_f32().iter().all(|&label| label == 0.0 || label == 1.0);
+    let has_one_a_sample = |array: &&Array| matches!(array.shape(), [_] | [_, 1]);
+    input.name == TARGET
+        && column(labels, input).is_ok()
+        && labels.array().ok().filter(has_one_a_sample).is_some_and(|array| array.load().is_ok_and(are_binary))
+}
+
+/// The values of a `sample_weight` for so many samples.
+pub fn checked_weights(array: &Tensor, count: usize) -> Result<Vec<f32>> {
+    let (shape, weights) = (array.shape(), array.to_f32());
+    ensure!(
+        shape == [count] || shape == [count, 1],
+        "'{SAMPLE_WEIGHT}' has shape {shape:?}, but {count} samples need [{count}]"
+    );
+    match weights.iter().position(|weight| *weight < 0.0 || !weight.is_finite()) {
+        Some(at) => bail!("'{SAMPLE_WEIGHT}' is {} for sample {at}, but must be 0 or more", weights[at]),
+        None => Ok(weights.into_owned()),
+    }
 }
 
 fn missing(arrays: &[Named], input: &ValueInfo) -> String {

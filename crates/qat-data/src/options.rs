@@ -22,7 +22,14 @@ pub struct DataOptions {
     pub resize: Option<Resize>,
     /// The height and width to cut from an image's centre. `None` is those of the model's input.
     pub crop: Option<[u32; 2]>,
-    /// Subtracted from pixels of 0 to 1: one number, or one for each channel.
+    /// Scales each image until it just fits into the model's input, and fills the rest with this grey level.
+    pub letterbox: Option<u8>,
+    /// What black and white become. A folder of images needs it for a float input, unless a `mean` or `std` below 1
+    /// shows it to be 0 to 1.
+    pub pixel_range: Option<[f32; 2]>,
+    /// Whether the model takes blue first and red last.
+    pub bgr: bool,
+    /// Subtracted from the pixels in their range: one number, or one for each of the model's channels.
     pub mean: Vec<f32>,
     /// The standard deviation that pixels are then divided by.
     pub std: Vec<f32>,
@@ -42,6 +49,8 @@ pub struct DataOptions {
     pub text_columns: Vec<String>,
     /// The most tokens in a sample. `None` is the model's fixed length, or else the tokenizer's limit, or 512.
     pub max_length: Option<usize>,
+    /// Labels each token of a text with the next, even if the graph does not show the model to be a language model.
+    pub next_token: bool,
     /// An uncompressed array of more bytes stays on disk, and is read batch by batch; 64 MiB by default.
     pub most_loaded_bytes: u64,
 }
@@ -51,6 +60,9 @@ impl Default for DataOptions {
         Self {
             resize: None,
             crop: None,
+            letterbox: None,
+            pixel_range: None,
+            bgr: false,
             mean: Vec::new(),
             std: Vec::new(),
             flip: false,
@@ -61,6 +73,7 @@ impl Default for DataOptions {
             tokenizer: None,
             text_columns: Vec::new(),
             max_length: None,
+            next_token: false,
             most_loaded_bytes: 64 << 20,
         }
     }
@@ -76,6 +89,9 @@ impl DataOptions {
         first_given([
             ("--resize", self.resize.is_some()),
             ("--crop", self.crop.is_some()),
+            ("--letterbox", self.letterbox.is_some()),
+            ("--pixel-range", self.pixel_range.is_some()),
+            ("--bgr", self.bgr),
             ("--mean", !self.mean.is_empty()),
             ("--std", !self.std.is_empty()),
             ("--flip", self.flip),
@@ -98,6 +114,16 @@ impl DataOptions {
             None => [1; 2],
         };
         ensure!(sides.iter().chain(self.crop.iter().flatten()).all(|&side| side > 0), "an image's size cannot be 0");
+        ensure!(
+            self.letterbox.is_none() || self.crop.is_none(),
+            "--letterbox keeps the whole image, so leave out --crop"
+        );
+        if let Some([low, high]) = self.pixel_range {
+            ensure!(
+                low != high && (high - low).is_finite(),
+                "--pixel-range is {low}..{high}, but needs two different, finite numbers"
+            );
+        }
         ensure!(self.mean.iter().all(|mean| mean.is_finite()), "the mean is {:?}, but must be finite", self.mean);
         ensure!(
             self.std.iter().all(|&std| std > 0.0 && std.is_finite()),
@@ -109,8 +135,8 @@ impl DataOptions {
             "a sample has one text or a pair, but {} columns are named",
             self.text_columns.len()
         );
-        let is_text = !self.text_columns.is_empty() || self.max_length.is_some();
-        ensure!(!is_text || self.tokenizer.is_some(), "--text-column and --max-length need --tokenizer");
+        let is_text = !self.text_columns.is_empty() || self.max_length.is_some() || self.next_token;
+        ensure!(!is_text || self.tokenizer.is_some(), "--text-column, --max-length and --next-token need --tokenizer");
         Ok(())
     }
 }

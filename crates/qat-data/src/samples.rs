@@ -1,5 +1,6 @@
 //! Arrays that match a graph's inputs, cut into batches.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -7,19 +8,40 @@ use qat_graph::{DType, Tensor, ValueInfo};
 
 use crate::array::Array;
 use crate::conform::{conform, declared_type};
-use crate::images::Pipeline;
+use crate::derived::derive;
 
 /// One array for each input of a graph. Made by [`Dataset::select`](crate::Dataset::select).
 #[derive(Clone, Debug)]
 pub struct Samples {
-    pub(crate) origin: Arc<str>,
-    pub(crate) columns: Vec<Column>,
-    pub(crate) rows: Option<Arc<[usize]>>,
+    origin: Arc<str>,
+    /// By the names of their inputs.
+    columns: Vec<(String, Column)>,
+    /// The graph's inputs, if they are not just those of the columns.
+    inputs: Option<Arc<[ValueInfo]>>,
+    rows: Option<Arc<[usize]>>,
+    weights: Option<Arc<[f32]>>,
 }
 
 impl Samples {
+    pub(crate) fn new(
+        origin: Arc<str>,
+        columns: Vec<(String, Column)>,
+        inputs: &[ValueInfo],
+        rows: Option<Arc<[usize]>>,
+    ) -> Self {
+        let are_same = columns.iter().map(|(name, _)| name).eq(inputs.iter().map(|input| &input.name));
+        Self { origin, columns, inputs: (!are_same).then(|| inputs.into()), rows, weights: None }
+    }
+
     /// The common length of the first axis; an error if the arrays disagree, one is a scalar, or it is 0.
     pub fn count(&self) -> Result<usize> {
+        let count = self.count_in_file()?;
+        let Some(rows) = &self.rows else { return Ok(count) };
+        ensure!(rows.last().is_some_and(|&last| last < count), "{}: it has too few samples", self.origin);
+        Ok(rows.len())
+    }
+
+    pub(crate) fn count_in_file(&self) -> Result<usize> {
         let origin = &self.origin;
         let length = |column: &Column| match column.length() {
             Some(length) => Ok(length),
@@ -28,11 +50,11 @@ impl Samples {
                 column.input.name
             ),
         };
-        let Some((first, others)) = self.columns.split_first() else {
+        let Some(((_, first), others)) = self.columns.split_first() else {
             bail!("{origin}: the model has no inputs, so there are no samples to count")
         };
         let count = length(first)?;
-        for other in others {
+        for (_, other) in others {
             let other_count = length(other)?;
             ensure!(
                 other_count == count,
@@ -43,13 +65,7 @@ impl Samples {
             );
         }
         ensure!(count > 0, "{origin}: the array '{}' has 0 samples; give at least one", first.input.name);
-        let Some(rows) = &self.rows else { return Ok(count) };
-        ensure!(
-            rows.last().is_some_and(|&last| last < count),
-            "{origin}: the array '{}' has too few samples",
-            first.input.name
-        );
-        Ok(rows.len())
+        Ok(count)
     }
 
     /// What errors call the data.
@@ -76,35 +92,58 @@ impl Samples {
         chance: Option<[u64; 2]>,
         earlier: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let (mut earlier, rows) = (earlier.into_iter(), rows.iter().map(|&row| self.row_in_file(row)));
-        let cut = |column: &Column| column.rows(rows.clone(), chance, earlier.next());
-        self.columns.iter().map(cut).collect::<Result<_>>().with_context(|| self.origin.clone())
+        let (mut earlier, in_file) = (earlier.into_iter(), rows.iter().map(|&row| self.row_in_file(row)));
+        let mut batch = self.each_input(|column| column.rows(in_file.clone(), chance, earlier.next()))?;
+        let weights = |all: &Arc<[f32]>| Tensor::from_f32(&[rows.len()], rows.iter().map(|&row| all[row]).collect());
+        batch.extend(self.weights.as_ref().map(weights));
+        Ok(batch)
     }
 
     /// Every array whole, also of a part of a dataset. They may have unrelated shapes, or be scalars.
     pub fn whole(&self) -> Result<Vec<Tensor>> {
-        self.columns.iter().map(Column::whole).collect::<Result<_>>().with_context(|| self.origin.clone())
+        self.each_input(Column::whole)
+    }
+
+    fn each_input(&self, mut read: impl FnMut(&Column) -> Result<Tensor>) -> Result<Vec<Tensor>> {
+        let tensors = self.columns.iter().map(|(_, column)| read(column)).collect::<Result<Vec<_>>>();
+        let tensors = tensors.with_context(|| self.origin.clone())?;
+        let Some(inputs) = &self.inputs else { return Ok(tensors) };
+        let given: Vec<(&str, &Tensor)> = self.columns.iter().map(|(name, _)| name.as_str()).zip(&tensors).collect();
+        let feed = |input: &ValueInfo| match given.iter().find(|(name, _)| *name == input.name) {
+            Some((_, tensor)) => Ok(Tensor::clone(tensor)),
+            None => derive(input, &given),
+        };
+        inputs.iter().map(feed).collect::<Result<_>>().with_context(|| self.origin.clone())
     }
 
     /// Without the other inputs.
-    pub fn only_last(mut self) -> Self {
-        self.columns.drain(..self.columns.len().saturating_sub(1));
-        self
+    pub fn only(&self, input: &str) -> Self {
+        let columns = self.columns.iter().filter(|(name, _)| name == input).cloned().collect();
+        Self { columns, inputs: None, weights: None, ..self.clone() }
+    }
+
+    /// Each batch then ends in its part of these, which are one for each sample.
+    pub fn with_weights(self, weights: Vec<f32>) -> Self {
+        Self { weights: Some(weights.into()), ..self }
     }
 
     /// Whether a batch is only a copy of memory.
     pub fn is_loaded(&self) -> bool {
-        self.columns.iter().all(|column| matches!(column.source, Source::Array { array: Array::Loaded(_), .. }))
+        self.columns.iter().all(|(_, column)| match &column.source {
+            Source::Array { array, .. } => matches!(array, Array::Loaded(_)),
+            Source::Made(maker) => maker.is_loaded(),
+        })
     }
 
     /// Tells this data from other data, wherever it lies. Images count by their names, sizes and options.
     pub fn checksum(&self) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
         self.rows.iter().flat_map(|rows| rows.iter()).for_each(|&row| sum.update(&(row as u64).to_le_bytes()));
-        for column in &self.columns {
+        self.weights.iter().for_each(|weights| sum.update(bytemuck::cast_slice(weights)));
+        for (_, column) in &self.columns {
             match &column.source {
                 Source::Array { array, .. } => array.add_to_checksum(&mut sum)?,
-                Source::Images(pipeline) => pipeline.add_to_checksum(&mut sum)?,
+                Source::Made(maker) => maker.add_to_checksum(&mut sum)?,
             }
         }
         Ok(sum.finalize())
@@ -116,6 +155,18 @@ pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
     let mut sizes = inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
     let first = sizes.next()??;
     sizes.all(|size| size == Some(first)).then_some(first)
+}
+
+/// Makes an input's batches from something that is no array of it.
+pub(crate) trait Maker: Debug + Send + Sync {
+    fn count(&self) -> usize;
+
+    /// `chance` is a seed and an epoch, for training.
+    fn batch(&self, rows: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor>;
+
+    fn is_loaded(&self) -> bool;
+
+    fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()>;
 }
 
 /// What feeds one input.
@@ -133,7 +184,7 @@ enum Source {
         array: Array,
         divisor: Option<f32>,
     },
-    Images(Arc<Pipeline>),
+    Made(Arc<dyn Maker>),
 }
 
 impl Column {
@@ -153,15 +204,15 @@ impl Column {
         Ok(Self { input: input.clone(), source: Source::Array { array, divisor } })
     }
 
-    pub fn of_images(pipeline: Pipeline, input: &ValueInfo) -> Self {
-        Self { input: input.clone(), source: Source::Images(Arc::new(pipeline)) }
+    pub fn made_by(maker: impl Maker + 'static, input: &ValueInfo) -> Self {
+        Self { input: input.clone(), source: Source::Made(Arc::new(maker)) }
     }
 
     /// `None` for a scalar.
     fn length(&self) -> Option<usize> {
         match &self.source {
             Source::Array { array, .. } => array.shape().first().copied(),
-            Source::Images(pipeline) => Some(pipeline.count()),
+            Source::Made(maker) => Some(maker.count()),
         }
     }
 
@@ -173,8 +224,8 @@ impl Column {
     ) -> Result<Tensor> {
         let (array, divisor) = match &self.source {
             Source::Array { array, divisor } => (array, *divisor),
-            Source::Images(pipeline) => {
-                return conform(&pipeline.batch(&rows.collect::<Vec<_>>(), chance)?, &self.input);
+            Source::Made(maker) => {
+                return conform(&maker.batch(&rows.collect::<Vec<_>>(), chance)?, &self.input);
             }
         };
         let shape = [&[rows.len()], &array.shape()[1..]].concat();
@@ -195,7 +246,7 @@ impl Column {
 
     fn whole(&self) -> Result<Tensor> {
         let tensor = match &self.source {
-            Source::Images(pipeline) => return self.rows(0..pipeline.count(), None, None),
+            Source::Made(maker) => return self.rows(0..maker.count(), None, None),
             Source::Array { array, divisor: None } => array.load()?,
             Source::Array { array, divisor: Some(divisor) } => {
                 Tensor::from_f32(array.shape(), divided(array.load()?.bytes(), *divisor).collect())

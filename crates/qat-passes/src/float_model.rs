@@ -134,10 +134,12 @@ impl Teacher {
         self.values.get(name).map(String::as_str)
     }
 
-    /// The counterpart of an output: by its name, or else by its position.
-    pub fn output(&self, name: &str, position: usize) -> Option<&str> {
-        let named = self.value(name).filter(|own| self.outputs.iter().any(|output| output == own));
-        named.or_else(|| self.outputs.get(position).map(String::as_str))
+    pub fn output(&self, name: &str) -> Option<&str> {
+        self.value(name).filter(|own| self.outputs.iter().any(|output| output == own))
+    }
+
+    pub fn output_at(&self, position: usize) -> Option<&str> {
+        self.outputs.get(position).map(String::as_str)
     }
 }
 

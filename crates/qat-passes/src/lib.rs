@@ -3,6 +3,7 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
+pub mod anatomy;
 pub mod backward;
 pub mod batch_norm;
 pub mod expand;

@@ -121,10 +121,10 @@ fn without_loss(whole: &Model, loss: &str) -> Result<Option<(Model, LossOptions)
     }
     model.graph.inputs.retain(|info| info.name != expected);
     if declared.is_none() {
-        model.graph.outputs[0] = Facts::of(&fused_graph(&model)?)?[output].to_info(output);
+        model.graph.outputs[0] = Facts::of(&fused_graph(&model, &Default::default())?)?[output].to_info(output);
     }
     let class_axis = (kind == LossKind::CrossEntropy).then_some(1);
-    Ok(Some((model, LossOptions { kind, class_axis, on: vec![output.into()] })))
+    Ok(Some((model, LossOptions { kind, class_axis, on: vec![output.into()], ..LossOptions::default() })))
 }
 
 /// Takes the words of one expression.

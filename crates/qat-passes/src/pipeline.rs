@@ -4,15 +4,16 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use indexmap::IndexMap;
-use qat_graph::{Builder, DType, Facts, Graph, Model, Stored, Tensor, ValueInfo};
+use qat_graph::{Builder, DType, Facts, Graph, Links, Model, Stored, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
+use crate::anatomy::{Anatomy, Profile};
 use crate::backward::differentiate;
 use crate::batch_norm::{Statistic, with_batch_statistics};
 use crate::expand::expand_composites;
 use crate::float_model::{PREFIX, Teacher, start_from};
-use crate::loss::{Distillation, Head, LOSS, LossKind, LossOptions, add_loss};
-use crate::normalize::{Unsupported, normalize, to_inference_mode};
+use crate::loss::{Distillation, Head, LOSS, LossKind, LossOptions, add_loss, read_values};
+use crate::normalize::{Scope, Unsupported, normalize, to_inference_mode};
 use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, Role, next_name, optimizer_graph};
 use crate::parameters::{Selection, Usage, classify};
 use crate::quantizers::{
@@ -61,6 +62,14 @@ pub struct Description {
     /// For artifacts that came from ONNX Runtime, the frozen tensors that its graphs take from its checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ort_frozen: Option<Vec<String>>,
+    #[serde(default)]
+    pub scope: Scope,
+    /// Those that the graphs hold, if any.
+    #[serde(default)]
+    pub class_weights: Vec<f32>,
+    /// Whether each run weighs the classes by their counts in its data, unless it is told otherwise.
+    #[serde(default)]
+    pub balances_classes: bool,
     /// Decisions that the user should know of.
     pub notices: Vec<String>,
 }
@@ -74,31 +83,69 @@ pub struct Artifacts {
 }
 
 /// The working graph with FakeQuant in place of Q and DQ. It still has composite operators.
-pub fn fused_graph(model: &Model) -> Result<Graph> {
-    Ok(fuse(&resolve_zero_points(&normalize(model)?.graph)?)?.graph)
+pub fn fused_graph(model: &Model, scope: &Scope) -> Result<Graph> {
+    with_fake_quants(&normalize(model, scope)?.graph)
 }
 
-/// The model's outputs, ready for the runtime.
-pub fn inference_graph(model: &Model) -> Result<Graph> {
-    expand_composites(&fused_graph(model)?)
+pub fn with_fake_quants(normalized: &Graph) -> Result<Graph> {
+    Ok(fuse(&resolve_zero_points(normalized)?)?.graph)
 }
 
-/// [`inference_graph`] with a loss. Only distillation reads the float model.
+/// All of the model's outputs, ready for the runtime.
+pub fn inference_graph(model: &Model, fixed_inputs: &[(String, String)]) -> Result<Graph> {
+    let scope = Scope { fixed_inputs: fixed_inputs.into(), ends: Vec::new(), is_whole: true };
+    expand_composites(&fused_graph(model, &scope)?)
+}
+
+/// What a model takes and gives, for the choice of its loss.
+pub struct Outline {
+    pub inputs: Vec<ValueInfo>,
+    /// Of the first value that a label loss would read.
+    pub profile: Profile,
+    pub has_one_number_a_sample: bool,
+    pub predicts_next_token: bool,
+}
+
+pub fn outline(model: &Model, loss: &LossOptions) -> Result<Outline> {
+    let real = with_real_output(model, loss);
+    let (model, loss) = real.as_ref().map_or((model, loss), |(model, loss)| (model, loss));
+    let graph = fused_graph(model, &loss.scope())?;
+    let facts = Facts::of(&graph)?;
+    let anatomy = Anatomy::new(&graph, &facts);
+    let read = read_values(&anatomy, &LossOptions { on: loss.on.clone(), ..LossOptions::default() })?.swap_remove(0);
+    let outputs = graph.output_names();
+    let fact = facts
+        .get(&read)
+        .with_context(|| format!("--loss-on '{read}' names no value of the model; its outputs are {outputs:?}"))?;
+    Ok(Outline {
+        inputs: graph.inputs.clone(),
+        profile: anatomy.profile(&read),
+        has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Some(1)]),
+        predicts_next_token: anatomy.predicts_next_token(&read),
+    })
+}
+
+/// A graph for the runtime with a loss. Beside a label loss, the float model only gives its outputs.
 pub fn scoring_graph(model: &Model, loss: &LossOptions, float: Option<&Model>) -> Result<(Graph, Vec<Head>)> {
     let real = with_real_output(model, loss);
     let (model, loss) = real.as_ref().map_or((model, loss), |(model, loss)| (model, loss));
-    let (mut graph, float) = (fused_graph(model)?, float.filter(|_| loss.kind == LossKind::Distill));
-    let teacher = float
-        .map(|float| Teacher::attach(&mut graph, &deployed_graph(float)?))
-        .transpose()
-        .context("the float model")?;
-    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight: 1.0 });
+    let mut graph = fused_graph(model, &loss.scope())?;
+    let attach = |float| deployed_graph(float, &graph, loss).and_then(|float| Teacher::attach(&mut graph, &float));
+    let teacher = float.map(attach).transpose().context("the float model")?;
+    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight: 0.0 });
     let (graph, heads) = add_loss(&graph, loss, distillation.as_ref())?;
     Ok((expand_composites(&graph)?, heads))
 }
 
-fn deployed_graph(model: &Model) -> Result<Graph> {
-    fused_graph(to_inference_mode(model).as_ref().unwrap_or(model))
+/// The part of a float model that matches the quantized graph.
+fn deployed_graph(float: &Model, quantized: &Graph, loss: &LossOptions) -> Result<Graph> {
+    let (mut scope, links) = (loss.scope(), Links::new(quantized));
+    let has = |name: &str| float.graph.defined_names().any(|own| own == name);
+    for name in scope.ends.iter_mut().filter(|name| !has(name)) {
+        *name = links.trace_back(name, |node| node.is("qat.FakeQuant")).0.to_owned();
+    }
+    scope.fixed_inputs.retain(|(name, _)| has(name));
+    fused_graph(to_inference_mode(float).as_ref().unwrap_or(float), &scope)
 }
 
 /// If the loss would read quantized integers, a model and options with which it reads what they stand for.
@@ -109,7 +156,9 @@ fn with_real_output(model: &Model, loss: &LossOptions) -> Option<(Model, LossOpt
         _ => return None,
     };
     let (model, real) = dequantize_output(model, output)?;
-    Some((model, LossOptions { on: vec![real], ..loss.clone() }))
+    let distill =
+        loss.distill.iter().map(|(name, meaning)| (if name == output { real.clone() } else { name.clone() }, *meaning));
+    Some((model, LossOptions { distill: distill.collect(), on: vec![real], ..loss.clone() }))
 }
 
 /// The fused model, and what in it would train. It has no loss yet.
@@ -123,7 +172,7 @@ pub struct Prepared {
 
 pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     let switched = to_inference_mode(model);
-    let normalized = normalize(switched.as_ref().unwrap_or(model))?;
+    let normalized = normalize(switched.as_ref().unwrap_or(model), &options.loss.scope())?;
     let resolved = resolve_zero_points(&normalized.graph)?;
     refuse(
         &resolved.without_value,
@@ -179,6 +228,7 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
         quantizers: tied.quantizers,
         ties: tied.ties,
         reduced_range: reduced.is_some(),
+        scope: options.loss.scope(),
         notices,
         ..Description::default()
     };
@@ -223,12 +273,14 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
         let notice = format!("the output is quantized, so the loss reads its real values, '{}'", loss.on[0]);
         let mut artifacts = generate(&model, &Options { loss, ..options.clone() })?;
         artifacts.description.notices.push(notice);
+        artifacts.description.scope = options.loss.scope();
         return Ok(artifacts);
     }
     let mut prepared = prepare(model, options)?;
     let teacher = use_float_model(&mut prepared, options).context("the float model")?;
     let Prepared { graph, mut checkpoint, mut description, capped } = prepared;
     let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight: options.distill_weight });
+    let other_outputs = graph.outputs.len() > 1;
     let (mut graph, heads) = add_loss(&graph, &options.loss, distillation.as_ref())?;
     if teacher.is_some() {
         // The two graphs then share one copy of its weights.
@@ -239,14 +291,12 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
             graph.initializers.iter().filter(is_weight).map(|(name, stored)| (name.clone(), stored.tensor.clone())),
         );
     }
-    if let ([head], true) = (heads.as_slice(), options.loss.on.is_empty() && model.graph.outputs.len() > 1) {
-        description
-            .notices
-            .push(format!("the loss reads only the first output, '{}'; --loss-on chooses others", head.output));
-    }
-    description.notices.extend(heads.iter().filter_map(|head| {
-        Some(format!("'{}' comes from a {}, so the loss reads its logits", head.output, head.logits_of.as_ref()?))
-    }));
+    description.notices.extend(loss_notices(
+        &heads,
+        &options.loss,
+        other_outputs,
+        teacher.as_ref().map(|_| options.distill_weight),
+    ));
     description.data_inputs = graph.inputs.iter().map(|info| info.name.clone()).collect();
     if let Some(name) = checkpoint.keys().find(|name| graph.constant(name).is_none()) {
         bail!("the model's weight '{name}' has a name that training needs; rename it");
@@ -255,7 +305,7 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
 
     graph.initializers.retain(|name, _| !checkpoint.contains_key(name));
     graph.inputs.extend(checkpoint.iter().map(|(name, tensor)| ValueInfo::fixed(name, tensor.dtype(), tensor.shape())));
-    let eval = Graph { name: "eval".into(), ..expand_composites(&graph)? };
+    let mut eval = Graph { name: "eval".into(), ..expand_composites(&graph)? };
 
     let (forward, updated) =
         if options.trains_batch_norm { updating_statistics(&graph, &checkpoint)? } else { (eval.clone(), Vec::new()) };
@@ -281,7 +331,13 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
         .collect();
     let optimizer =
         optimizer_graph(&updated, &checkpoint.keys().map(String::as_str).collect::<Vec<_>>(), &options.optimizer)?;
+    if options.loss.kind == LossKind::External && !heads.is_empty() {
+        eval.outputs.drain(..2);
+        eval.prune();
+        eval.inputs.retain(|info| heads.iter().all(|head| head.expected.as_ref() != Some(&info.name)));
+    }
     let description = Description {
+        class_weights: options.loss.class_weights.clone(),
         loss: if heads.is_empty() { LossKind::Own } else { options.loss.kind },
         heads,
         optimizer: options.optimizer.kind,
@@ -290,6 +346,40 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
         ..description
     };
     Ok(Artifacts { training, eval, optimizer, checkpoint, description })
+}
+
+/// `distill_weight` is there if a float model teaches.
+fn loss_notices(
+    heads: &[Head],
+    loss: &LossOptions,
+    has_several_outputs: bool,
+    distill_weight: Option<f32>,
+) -> Vec<String> {
+    let mut notices = Vec::new();
+    for Head { output, logits_of, profile, .. } in heads {
+        if loss.kind.reads_labels() && loss.on.is_empty() && has_several_outputs {
+            notices.push(format!("the loss reads only the first output, '{output}'; --loss-on chooses others"));
+        }
+        notices.extend(
+            logits_of.iter().map(|kind| format!("'{output}' comes from a {kind}, so the loss reads its logits")),
+        );
+        if let Some(profile) = profile.as_ref().filter(|_| loss.kind == LossKind::Distill) {
+            let padding =
+                profile.mask.as_ref().map(|mask| format!(", where '{mask}' shows no padding")).unwrap_or_default();
+            notices.push(format!(
+                "'{output}' is distilled by {}{padding}; --distill chooses another way",
+                profile.meaning
+            ));
+        } else if let Some(weight) = distill_weight {
+            let way = match loss.kind {
+                LossKind::CrossEntropy => "KL divergence",
+                LossKind::BceWithLogits => "binary KL divergence",
+                _ => "its difference from the float model's",
+            };
+            notices.push(format!("'{output}' is also distilled, by {way}, as {weight} of the loss"));
+        }
+    }
+    notices
 }
 
 /// The expanded graph with BatchNormalization in training mode, and the values that follow its running statistics.
@@ -313,11 +403,12 @@ fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<
     let weight = options.distill_weight;
     ensure!((0.0..=1.0).contains(&weight), "its weight in the loss is {weight}, but must be from 0 to 1");
     let teaches = options.loss.kind == LossKind::Distill || weight > 0.0;
+    ensure!(!teaches || options.loss.kind != LossKind::External, "an external loss takes no share of distillation");
     let Some(model) = &options.float_model else {
         ensure!(!teaches, "distillation needs it; name it with --float-model");
         return Ok(None);
     };
-    let float = deployed_graph(model)?;
+    let float = deployed_graph(model, &prepared.graph, &options.loss)?;
     let unmatched = start_from(&float, &prepared.description.quantizers, &mut prepared.checkpoint);
     prepared.description.notices.extend(unmatched.first().map(|name| {
         let count = unmatched.len();

@@ -18,6 +18,7 @@ use crate::range::{Fit, Grid, Histogram, extremes, storable};
 use crate::source::Source;
 use crate::{Calibration, Target};
 
+#[derive(Clone, Copy)]
 pub struct Run<'a> {
     /// The model as the runtime takes it.
     pub working: &'a Graph,
@@ -29,8 +30,24 @@ pub struct Run<'a> {
 pub struct Ranges<'a> {
     /// For each activation that does not share another's.
     pub fits: HashMap<&'a str, Fit>,
+    /// The least and the greatest value of those that were calibrated.
+    limits: HashMap<&'a str, [f32; 2]>,
     pub samples: usize,
     pub notices: Vec<String>,
+}
+
+impl<'a> Ranges<'a> {
+    /// Gives an activation whose type has changed a fit that covers all of its values.
+    pub fn cover(&mut self, name: &'a str, activation: &Activation, source: &Source, target: Target) -> Result<()> {
+        let (grid, [low, high]) =
+            (grid_of(activation.dtype, target)?, self.limits.get(name).copied().unwrap_or([0.0, 1.0]));
+        let fit = match activation.range {
+            Range::Fixed(fit) => fit,
+            _ => usable(grid.covering(low, high), &grid, activation, source.float_type(name), target),
+        };
+        self.fits.insert(name, fit);
+        Ok(())
+    }
 }
 
 /// Takes the quantizers of masked scores out of the plan.
@@ -70,6 +87,7 @@ pub fn calibrate<'a>(source: &Source<'a>, plan: &mut Plan<'a>, rules: &Rules, ru
             Ok((names[at], usable(fit, &grid, activation, source.float_type(names[at]), rules.target)))
         };
         ranges.fits = run.device.install(|| (0..names.len()).into_par_iter().map(fit).collect::<Result<_>>())?;
+        ranges.limits = names.iter().copied().zip(limits.iter().copied()).collect();
         let dead =
             names.iter().zip(&limits).find(|(name, limits)| **limits == [0.0, 0.0] && !plan.scores.contains(**name));
         ranges

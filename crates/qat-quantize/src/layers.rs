@@ -1,5 +1,7 @@
 //! The operators that multiply their first input by a weight, which is their second.
 
+use std::collections::HashSet;
+
 use qat_graph::{Graph, Names, Node};
 
 const CONVOLUTIONS: [&str; 2] = ["Conv", "ConvTranspose"];
@@ -57,8 +59,20 @@ pub fn shares_quantizer(node: &Node) -> bool {
         || node.is("Pad") && node.input(2).is_none() && node.float("value").is_none_or(|value| value == 0.0)
 }
 
+/// The values that some layer depends on. The nodes must be sorted.
+pub fn before_layers<'a>(nodes: impl DoubleEndedIterator<Item = &'a Node>) -> HashSet<&'a String> {
+    let mut found = HashSet::new();
+    for node in nodes.rev() {
+        if is_layer(node) || node.outputs.iter().any(|name| found.contains(name)) {
+            found.extend(&node.inputs);
+        }
+    }
+    found
+}
+
 /// Names a nameless layer after its output. Folding renames outputs, and flags and reports need a name that stays.
 pub fn name_layers(graph: &mut Graph) {
+    graph.nodes.iter_mut().flat_map(Node::subgraphs_mut).for_each(name_layers);
     let named = graph.nodes.iter().map(|node| Node { name: node.name.clone(), ..Node::default() });
     let mut names = Names::of(&Graph { nodes: named.collect(), ..Graph::default() });
     for node in graph.nodes.iter_mut().filter(|node| node.name.is_empty() && is_layer(node)) {

@@ -5,6 +5,7 @@
 
 mod calibrate;
 mod findings;
+mod harm;
 mod layers;
 mod options;
 mod placement;
@@ -13,19 +14,22 @@ mod range;
 pub mod recovery;
 mod source;
 mod target;
+mod view;
+mod working;
 mod write;
 
 use anyhow::{Result, bail, ensure};
 use qat_data::Dataset;
 use qat_graph::{DType, Encoding, Model, Node};
-use qat_passes::normalize::{flattened, to_inference_mode};
-use qat_passes::pipeline::fused_graph;
+use qat_passes::normalize::{Scope, flattened, to_inference_mode};
 use qat_runtime::Device;
 
-pub use findings::{Finding, Verdict, findings};
+pub use findings::{Finding, Verdict, findings, missing_kernels};
 pub use options::{Calibration, Granularity, LayerTypes, QuantType, QuantizeOptions};
 use source::Source;
 pub use target::Target;
+use view::View;
+use working::Working;
 
 /// A larger model keeps its tensors beside the file, which cannot pass 2 GiB.
 const MOST_INLINE_BYTES: usize = 3 << 29;
@@ -36,6 +40,8 @@ pub struct Quantized {
     pub layers: [usize; 2],
     pub activations: usize,
     pub samples: usize,
+    /// Why the target has no integer kernels for these types, if it has none.
+    pub missing_kernels: Option<String>,
     pub notices: Vec<String>,
 }
 
@@ -63,7 +69,9 @@ pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &Quanti
     };
     let opset = rules.least_opset().max(if has_halves(float) { 19 } else { 0 });
     let mut model = flattened(to_inference_mode(float).as_ref().unwrap_or(float), opset)?;
-    let mut notices = rules.notices();
+    let missing_kernels = rules.missing_kernels();
+    let in_float = |reason: &String| format!("{reason}, so it computes such layers in float on the rounded values");
+    let mut notices: Vec<String> = missing_kernels.iter().map(in_float).collect();
     notices.extend(
         float
             .opset()
@@ -71,24 +79,33 @@ pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &Quanti
             .map(|old| format!("the opset goes from {old} to {opset}, which quantizers of this kind need")),
     );
     layers::name_layers(&mut model.graph);
-    if !options.keep_batch_norm {
-        model.graph = Source::new(&model, &fused_graph(&model)?)?.with_batch_norm_folded().unwrap_or(model.graph);
+    let scope = Scope { fixed_inputs: options.fixed_inputs.clone(), ends: options.loss_on.clone(), is_whole: false };
+    if !options.keep_batch_norm && model.graph.nodes.iter().any(|node| node.is("BatchNormalization")) {
+        let working = Working::new(&model, &scope)?;
+        model.graph = Source::new(&model.graph, &working)?.with_batch_norm_folded().unwrap_or(model.graph);
     }
-
-    let working = fused_graph(&model)?;
-    let source = Source::new(&model, &working)?;
+    let working = Working::new(&model, &scope)?;
+    let ends: Vec<&str> =
+        working.results.iter().map(|(name, _)| name.as_str()).chain(working.graph.output_names()).collect();
+    let view = View::new(&model.graph, &working.conditions, &ends);
+    let source = Source::new(&view.graph, &working)?;
     let mut plan = placement::place(&source, &rules)?;
     ensure!(
         !plan.weights.is_empty() || !plan.activations.is_empty() || !plan.tables.is_empty(),
         "nothing would be quantized: no Conv, ConvTranspose, Gemm or MatMul in its main graph is left to quantize"
     );
-    let ranges = calibrate::calibrate(&source, &mut plan, &rules, calibrate::Run { working: &working, data, device })?;
-    notices.extend(ranges.notices.iter().cloned().chain(plan.notices.iter().cloned()));
-    let graph = device.install(|| write::write(&source, &plan, &rules, &ranges.fits))?;
+    let run = calibrate::Run { working: &working.graph, data, device };
+    let (mut ranges, weights) = (calibrate::calibrate(&source, &mut plan, &rules, run)?, range::WeightFits::default());
+    let checked =
+        harm::Check { source: &source, rules: &rules, weights: &weights, run, opset: model.opset().unwrap_or(0) };
+    let harms = checked.mend(&mut plan, &mut ranges)?;
+    notices.extend([&working.notices, &ranges.notices, &plan.notices, &harms].into_iter().flatten().cloned());
+    let numbers = write::Numbers { activations: &ranges.fits, weights: &weights };
+    let graph = device.install(|| write::write(&model.graph, &view, &source, &plan, &rules, numbers))?;
     let (layers, activations) = (plan.layer_counts, plan.activations.len());
     let (samples, mut model) = (ranges.samples, Model { graph, ..model.clone() });
     choose_encoding(&mut model);
-    Ok(Quantized { model, layers, activations, samples, notices })
+    Ok(Quantized { model, layers, activations, samples, missing_kernels, notices })
 }
 
 /// One file if that can hold the model, wherever the float model kept its tensors.

@@ -122,6 +122,13 @@ pub struct QuantizeOptions {
     pub reduce_range: bool,
     /// Leaves BatchNormalization unfolded.
     pub keep_batch_norm: bool,
+    /// Keeps every type as it was asked for. Otherwise a quantizer that harms the outputs far more than the others is
+    /// widened or left out.
+    pub strict: bool,
+    /// Values that end the part to quantize. What follows them may be unsupported, and stays as it is.
+    pub loss_on: Vec<String>,
+    /// Inputs such as switches, each with its value as text. The model keeps them.
+    pub fixed_inputs: Vec<(String, String)>,
 }
 
 impl Default for QuantizeOptions {
@@ -137,6 +144,9 @@ impl Default for QuantizeOptions {
             exclude: Vec::new(),
             reduce_range: false,
             keep_batch_norm: false,
+            strict: false,
+            loss_on: Vec::new(),
+            fixed_inputs: Vec::new(),
         }
     }
 }
@@ -213,12 +223,8 @@ impl Rules<'_> {
         self.all_types().filter_map(needs).max().unwrap_or(0)
     }
 
-    pub fn notices(&self) -> Vec<String> {
-        let unfused = self.all_types().find_map(|types| self.target.runs_in_float(types));
-        unfused
-            .map(|reason| format!("{reason}, so it computes such layers in float on the rounded values"))
-            .into_iter()
-            .collect()
+    pub fn missing_kernels(&self) -> Option<String> {
+        self.all_types().find_map(|types| self.target.runs_in_float(types))
     }
 
     pub fn method_for(&self, dtype: DType) -> Calibration {

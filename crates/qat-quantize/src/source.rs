@@ -3,11 +3,14 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use qat_graph::{DType, Facts, Graph, Links, Model, Node, Tensor};
+use qat_graph::{DType, Facts, Graph, Links, Node, Tensor};
 use qat_passes::batch_norm::fold_batch_norm;
+
+use crate::working::Working;
 
 pub struct Source<'a> {
     pub graph: &'a Graph,
+    pub working: &'a Working,
     pub links: Links<'a>,
     pub read_counts: HashMap<&'a str, usize>,
     /// Of the working graph, where every float is a float32.
@@ -17,9 +20,8 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// `working` is the model as the runtime takes it.
-    pub fn new(model: &'a Model, working: &Graph) -> Result<Self> {
-        let (graph, facts) = (&model.graph, Facts::with_all_constants(working)?);
+    pub fn new(graph: &'a Graph, working: &'a Working) -> Result<Self> {
+        let facts = Facts::with_all_constants(&working.graph)?;
         let declared = graph.inputs.iter().filter_map(|info| Some((info.name.as_str(), info.dtype?)));
         let stored = graph.initializers.iter().map(|(name, stored)| (name.as_str(), stored.tensor.dtype()));
         let mut floats: HashMap<_, _> = declared.chain(stored).filter(|(_, dtype)| dtype.is_float()).collect();
@@ -30,7 +32,7 @@ impl<'a> Source<'a> {
             let outputs = node.outputs.iter().filter(|name| facts.get(name).is_some_and(|fact| fact.dtype.is_float()));
             floats.extend(outputs.map(|name| (name.as_str(), dtype.unwrap_or(DType::Float32))));
         }
-        Ok(Self { graph, links: Links::new(graph), read_counts: graph.read_counts(), facts, floats })
+        Ok(Self { graph, working, links: Links::new(graph), read_counts: graph.read_counts(), facts, floats })
     }
 
     /// The type of a value that QuantizeLinear takes, and that an output depends on.

@@ -46,6 +46,8 @@ impl Types {
 }
 
 const TENSORRT_BLOCK_SIZE: usize = 128;
+/// Part of every reason that [`Target::runs_in_float`] gives.
+pub const NO_KERNEL: &str = "has no kernel for";
 
 pub fn least_opset(dtype: DType, is_per_axis: bool, is_blocked: bool) -> i64 {
     match dtype.bits() {
@@ -150,6 +152,11 @@ impl Target {
     pub(crate) fn runs_in_float(self, types: Types) -> Option<String> {
         let name = |dtype: Option<DType>| dtype.map_or("float".into(), |dtype| dtype.to_string());
         let Types { weights, activations, block_size } = types;
+        if self == Self::Ort && block_size > 0 && !(block_size.is_power_of_two() && (16..=256).contains(&block_size)) {
+            return Some(format!(
+                "the target {self} {NO_KERNEL} blocks of {block_size}, but for 16, 32, 64, 128 or 256"
+            ));
+        }
         let has_kernel = match (self, weights, activations) {
             (_, None, None) => true,
             (Self::Ort | Self::TensorRt, Some(weights), None) => block_size > 0 && weights.bits() <= 8,
@@ -159,11 +166,7 @@ impl Target {
             _ => weights.is_some() && activations.is_some(),
         };
         (!has_kernel).then(|| {
-            format!(
-                "the target {self} has no kernel for {} weights with {} activations",
-                name(weights),
-                name(activations)
-            )
+            format!("the target {self} {NO_KERNEL} {} weights with {} activations", name(weights), name(activations))
         })
     }
 

@@ -57,6 +57,9 @@ pub struct Header {
     /// What `qat train` needs to go on from here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<serde_json::Value>,
+    /// How the training data was read, unless it was arrays.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub preprocessing: Option<serde_json::Value>,
 }
 
 /// A header as a file has it.
@@ -95,8 +98,10 @@ fn with_checksum(header: &str, old: &str, new: &str) -> String {
 pub struct History {
     /// Steps, each with the mean training loss since the one before.
     pub losses: Vec<(u64, f64)>,
-    /// Steps, each with the loss and any accuracy on the eval data.
+    /// Steps, each with the loss on the eval data and the value of any other metric.
     pub scores: Vec<(u64, f64, Option<f64>)>,
+    /// The name of that metric.
+    pub metric: String,
 }
 
 impl History {

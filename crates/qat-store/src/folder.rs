@@ -1,8 +1,10 @@
 //! The artifact folder. docs/artifacts.md describes its files.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use qat_graph::{Graph, Model};
@@ -17,6 +19,7 @@ use crate::{Checkpoint, Header, Lock, Staging, ensure_distinct, parse_versioned,
 const MANIFEST: &str = "qat_manifest.json";
 const CHECKPOINT: &str = "checkpoint.safetensors";
 const TRAINED: &str = "trained.safetensors";
+const TOKENIZER: &str = "qat_tokenizer.json";
 const SOURCE: &str = "source_model.onnx";
 const SOURCE_DATA: &str = "source_model.onnx.data";
 
@@ -59,6 +62,8 @@ struct Manifest {
 pub struct Folder {
     path: PathBuf,
     manifest: Manifest,
+    /// The files by their names, if they are not on disk.
+    in_memory: Option<Arc<HashMap<String, Vec<u8>>>>,
 }
 
 impl Folder {
@@ -86,7 +91,7 @@ impl Folder {
         let manifest = Manifest { source_has_external_data, description: artifacts.description.clone() };
         staging.add(&path.join(MANIFEST), |file| Ok(serde_json::to_writer_pretty(file, &with_version(&manifest))?))?;
         staging.commit()?;
-        Ok(Self { path: path.to_owned(), manifest })
+        Ok(Self { path: path.to_owned(), manifest, in_memory: None })
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -98,25 +103,40 @@ impl Folder {
         Ok(Self {
             path: path.to_owned(),
             manifest: manifest.with_context(|| format!("cannot read {}", file.display()))?,
+            in_memory: None,
         })
+    }
+
+    /// Each file comes with its name in the folder. Others than the generated ones are ignored.
+    pub fn from_bytes(files: &[(&str, &[u8])]) -> Result<Self> {
+        let own = files.iter().filter(|(name, _)| GENERATED.contains(name));
+        let files: HashMap<String, Vec<u8>> = own.map(|(name, bytes)| ((*name).to_owned(), bytes.to_vec())).collect();
+        if let Some(name) = GENERATED.iter().find(|&&name| name != SOURCE_DATA && !files.contains_key(name)) {
+            anyhow::bail!("the artifacts in memory lack {name}; give every file that qat-gen wrote");
+        }
+        let manifest = parse_versioned(&files[MANIFEST]).with_context(|| format!("cannot read {MANIFEST}"))?;
+        Ok(Self { path: "memory".into(), manifest, in_memory: Some(Arc::new(files)) })
     }
 
     /// Keeps other writers out of the folder, and clears up after any that were killed.
     pub fn lock(path: &Path) -> Result<Lock> {
         let lock = Lock::on(path)?;
-        GENERATED.iter().chain(&[TRAINED]).for_each(|name| remove_leftovers(&path.join(name)));
+        GENERATED.iter().chain(&[TRAINED, TOKENIZER]).for_each(|name| remove_leftovers(&path.join(name)));
         Ok(lock)
     }
 
     /// Deletes the artifacts and the trained checkpoint, and the folder if it holds nothing else.
     pub fn remove(path: &Path) {
-        GENERATED.iter().chain(&[TRAINED, crate::lock::FILE]).for_each(|name| _ = fs::remove_file(path.join(name)));
+        GENERATED
+            .iter()
+            .chain(&[TRAINED, TOKENIZER, crate::lock::FILE])
+            .for_each(|name| _ = fs::remove_file(path.join(name)));
         _ = fs::remove_dir(path);
     }
 
     /// Refuses a path that is one of the files of the artifact folder at `folder`.
     pub fn ensure_not_own_file(folder: &Path, other: &Path) -> Result<()> {
-        GENERATED.iter().chain(&[TRAINED]).try_for_each(|name| ensure_distinct(&folder.join(name), other))
+        GENERATED.iter().chain(&[TRAINED, TOKENIZER]).try_for_each(|name| ensure_distinct(&folder.join(name), other))
     }
 
     pub fn path(&self) -> &Path {
@@ -136,7 +156,11 @@ impl Folder {
     }
 
     fn model(&self, name: &str) -> Result<Model> {
-        qat_onnx::read(&self.path.join(name)).with_context(|| self.damaged())
+        match &self.in_memory {
+            Some(files) => qat_onnx::from_bytes(&files[name]).context(name.to_owned()),
+            None => qat_onnx::read(&self.path.join(name)),
+        }
+        .with_context(|| self.damaged())
     }
 
     /// What to say of files that are unreadable, or that do not fit each other.
@@ -163,6 +187,11 @@ impl Folder {
         folder.join(TRAINED)
     }
 
+    /// Where the tokenizer of the training data is kept.
+    pub fn tokenizer(&self) -> PathBuf {
+        self.path.join(TOKENIZER)
+    }
+
     /// The trained checkpoint if there is one, and else the initial one.
     pub fn latest_checkpoint(&self) -> PathBuf {
         Some(self.trained_checkpoint()).filter(|path| path.exists()).unwrap_or_else(|| self.initial_checkpoint())
@@ -174,6 +203,12 @@ impl Folder {
         for name in GENERATED.iter().filter(|&&name| name != SOURCE_DATA || self.manifest.source_has_external_data) {
             let path = self.path.join(name);
             let mut feed = || {
+                if let Some(files) = &self.in_memory {
+                    let bytes = files.get(*name).ok_or(std::io::ErrorKind::NotFound)?;
+                    hasher.update((bytes.len() as u64).to_le_bytes());
+                    hasher.update(bytes);
+                    return Ok(());
+                }
                 let mut file = File::open(&path)?;
                 hasher.update(file.metadata()?.len().to_le_bytes());
                 while let length @ 1.. = file.read(&mut block)? {

@@ -1,7 +1,5 @@
 //! Tensors and named sets of them, as the API takes and returns them.
 
-use std::path::Path;
-
 use anyhow::{Context, ensure};
 use qat_graph::{DType, ValueInfo};
 use qat_runtime::Buffer;
@@ -82,7 +80,8 @@ impl Tensor {
 
 /// Tensors by name: the inputs of a step, or its outputs.
 ///
-/// A batch for training holds each of the model's inputs, and `labels` or `target`.
+/// A batch for training holds each of the model's inputs, and `labels` or `target`. It may hold a
+/// `sample_weight`. A decoder's cache and `position_ids` may be left out.
 ///
 /// ```
 /// let batch = qat::Batch::new().with("input", &[2, 3], &[0.5_f32; 6])?.with("labels", &[2], &[0_i64, 1])?;
@@ -121,7 +120,8 @@ impl Batch {
     }
 
     /// Writes the tensors as a numpy `.npz` file.
-    pub fn save_npz(&self, path: impl AsRef<Path>) -> Result<()> {
+    #[cfg(feature = "npz")]
+    pub fn save_npz(&self, path: impl AsRef<std::path::Path>) -> Result<()> {
         public(|| qat_store::write_file(path.as_ref(), |file| qat_data::write_npz(file, &self.arrays())))
     }
 
@@ -141,6 +141,10 @@ impl Batch {
     /// A tensor for each of these inputs, of its type.
     pub(crate) fn select(&self, inputs: &[ValueInfo]) -> anyhow::Result<Vec<qat_graph::Tensor>> {
         let select = |input: &ValueInfo| {
+            if self.get(&input.name).is_none() && qat_data::is_derivable(input) {
+                let given = inputs.iter().filter_map(|input| Some((input.name.as_str(), &self.get(&input.name)?.0)));
+                return qat_data::derive(input, &given.collect::<Vec<_>>());
+            }
             let tensor = self.get(&input.name).with_context(|| {
                 let names: Vec<&str> = self.iter().map(|(name, _)| name).collect();
                 format!("the batch lacks '{}', of shape {}; it has {names:?}", input.name, input.show_shape())

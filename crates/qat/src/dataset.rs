@@ -3,8 +3,10 @@
 use std::fmt;
 use std::path::Path;
 
-use anyhow::ensure;
-use qat_data::{Feed, Order};
+use anyhow::{Context, ensure};
+use qat_data::{Feed, Order, Preprocessing};
+use qat_graph::{DType, ValueInfo};
+use qat_store::{Checkpoint, Folder};
 
 use crate::error::public;
 use crate::{Batch, DataOptions, Module, Result};
@@ -20,7 +22,8 @@ pub struct Dataset {
 impl Dataset {
     /// Reads an `.npz` or `.safetensors` file or a folder of `.npy` files, with arrays named after the model's inputs
     /// and `labels` or `target`; an IDX image file, with its labels beside it; a folder of images, with a subfolder for
-    /// each class; or a `.csv` or `.tsv` table. Large uncompressed arrays and images are read as they are needed.
+    /// each class or none; or a `.csv`, `.tsv`, `.jsonl` or `.txt` file. Large uncompressed arrays and images are read as
+    /// they are needed.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_with(path, &DataOptions::default())
     }
@@ -28,6 +31,21 @@ impl Dataset {
     /// Like [`Dataset::open`], with settings for images, tables and text.
     pub fn open_with(path: impl AsRef<Path>, options: &DataOptions) -> Result<Self> {
         public(|| Ok(Self { arrays: qat_data::Dataset::open_with(path.as_ref(), options)? }))
+    }
+
+    /// Like [`Dataset::open_with`], but what the options leave open is as it was when this artifact folder was trained on
+    /// data of the same kind. A `pixel_range` or a `tokenizer` in the options starts afresh.
+    pub fn open_for(artifacts: impl AsRef<Path>, path: impl AsRef<Path>, options: &DataOptions) -> Result<Self> {
+        public(|| {
+            let stored = stored_preprocessing(artifacts.as_ref())?;
+            Ok(Self { arrays: qat_data::Dataset::open_as_before(path.as_ref(), options, stored.as_ref())? })
+        })
+    }
+
+    /// `observe` hears, once each, of what is decided when the data meets a model, such as the layout of images.
+    #[must_use]
+    pub fn with_observer(self, observe: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { arrays: self.arrays.with_observer(Box::new(observe)) }
     }
 
     /// Opens other data, such as that for scoring, with the settings, the class numbers and the column order of this.
@@ -63,7 +81,19 @@ impl Dataset {
         shuffle_seed: Option<u64>,
     ) -> Result<impl ExactSizeIterator<Item = Result<Batch>> + use<>> {
         public(|| {
-            let (samples, names) = (self.arrays.select(module.data_inputs())?, module.input_names());
+            let (data, mut inputs) = (module.objective().adapted(self).arrays, module.data_inputs().to_vec());
+            let any_shape = |name: &str, dtype| ValueInfo { shape: None, ..ValueInfo::new(name, dtype, []) };
+            if let Some(name) = data.answers(&inputs, "").filter(|_| module.is_external()) {
+                inputs.push(any_shape(name, if name == "labels" { DType::Int64 } else { DType::Float32 }));
+            }
+            let (mut samples, mut names) =
+                (data.select(&inputs)?, Vec::from_iter(inputs.into_iter().map(|input| input.name)));
+            if !names.iter().any(|name| name == qat_data::SAMPLE_WEIGHT)
+                && let Some(weights) = data.sample_weights(&samples)?
+            {
+                samples = samples.with_weights(weights);
+                names.push(qat_data::SAMPLE_WEIGHT.into());
+            }
             let (plain, is_random) =
                 (Order::plain(samples.count()?, checked_batch_size(batch_size)?), shuffle_seed.is_some());
             let order = Order { seed: shuffle_seed.unwrap_or(0), shuffles: is_random, augments: is_random, ..plain };
@@ -74,14 +104,14 @@ impl Dataset {
     }
 
     /// All of it as one batch, again and again, and the size of that batch.
-    pub(crate) fn repeated(&self, inputs: &[qat_graph::ValueInfo]) -> anyhow::Result<(Feed, usize)> {
+    pub(crate) fn repeated(&self, inputs: &[ValueInfo]) -> anyhow::Result<(Feed, usize)> {
         let samples = self.arrays.select(inputs)?;
         let count = samples.count()?;
         Ok((Feed::new(&samples, Order::plain(count, count), 0..u64::MAX)?, count))
     }
 
     /// At most so many samples for a graph with these inputs, in whole batches if it is tied to a batch size.
-    pub(crate) fn sample(&self, inputs: &[qat_graph::ValueInfo], most: usize) -> anyhow::Result<Self> {
+    pub(crate) fn sample(&self, inputs: &[ValueInfo], most: usize) -> anyhow::Result<Self> {
         let (count, unit) =
             (self.arrays.select(inputs)?.count()?, qat_data::fixed_batch_size(inputs).unwrap_or(1).max(1));
         Ok(Self { arrays: self.arrays.sample(count, (most.min(count) / unit).max(1) * unit) })
@@ -103,6 +133,19 @@ impl From<Batch> for Dataset {
     fn from(samples: Batch) -> Self {
         Self { arrays: qat_data::Dataset::from_arrays(samples.arrays()) }
     }
+}
+
+/// What is wrong with the folder is left for the command itself to report.
+fn stored_preprocessing(artifacts: &Path) -> anyhow::Result<Option<Preprocessing>> {
+    let Ok(folder) = Folder::open(artifacts) else { return Ok(None) };
+    let header = Checkpoint::load_header(&folder.trained_checkpoint()).unwrap_or_default();
+    let Some(json) = header.preprocessing.clone().filter(|_| folder.check_owns(&header).is_ok()) else {
+        return Ok(None);
+    };
+    let mut stored: Preprocessing = serde_json::from_value(json)
+        .with_context(|| format!("{} is damaged", folder.trained_checkpoint().display()))?;
+    stored.tokenizer = stored.has_tokenizer.then(|| folder.tokenizer());
+    Ok(Some(stored))
 }
 
 pub(crate) fn checked_batch_size(size: usize) -> anyhow::Result<usize> {

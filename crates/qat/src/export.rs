@@ -47,5 +47,11 @@ pub(crate) fn exported(
 ) -> anyhow::Result<qat_graph::Model> {
     let model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
         .with_context(|| format!("cannot export the artifacts in {}", folder.path().display()))?;
-    if options.fold_weights { qat_passes::export::fold_weights(&model) } else { Ok(model) }
+    if options.fold_weights { qat_passes::export::fold_weights(&model, &folder.description().scope) } else { Ok(model) }
+}
+
+pub(crate) fn model_bytes(model: &qat_graph::Model) -> anyhow::Result<Vec<u8>> {
+    let encoded = qat_onnx::encode(model, "")?;
+    anyhow::ensure!(encoded.data.is_none(), "the model keeps tensors in a second file, so it can only be saved");
+    Ok(encoded.model)
 }

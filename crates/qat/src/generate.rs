@@ -4,56 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use qat_graph::Model;
-use qat_passes::loss::LossKind;
+
 use qat_passes::optimizer::OptimizerOptions;
 use qat_passes::pipeline;
 use qat_store::{Checkpoint, Folder, Header};
 
 use crate::error::public;
-use crate::{ModelSource, Result, Summary};
-
-/// A loss. Each is a mean over its terms.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Loss {
-    /// Softmax cross-entropy against the int64 input `labels`. The label -100 is ignored.
-    #[default]
-    CrossEntropy,
-    /// Squared error against the float input `target`.
-    Mse,
-    /// Absolute error against `target`.
-    L1,
-    /// Binary cross-entropy of logits against `target`.
-    BceWithLogits,
-    /// The difference from the [float model](GenerateOptions::float_model)'s outputs. It needs no labels.
-    Distill,
-}
-
-/// What a loss reads, and how.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct LossOptions {
-    /// Which loss.
-    pub kind: Loss,
-    /// The axis of the output that holds the classes. `None` works it out from the graph.
-    pub class_axis: Option<i64>,
-    /// The values that the loss reads, instead of the first output. With several, each has its own input, named
-    /// `<value>_labels` or `<value>_target`. A single number is taken as the loss itself.
-    pub on: Vec<String>,
-}
-
-impl LossOptions {
-    pub(crate) fn to_pass_options(&self) -> qat_passes::loss::LossOptions {
-        let kind = match self.kind {
-            Loss::CrossEntropy => LossKind::CrossEntropy,
-            Loss::Mse => LossKind::Mse,
-            Loss::L1 => LossKind::L1,
-            Loss::BceWithLogits => LossKind::BceWithLogits,
-            Loss::Distill => LossKind::Distill,
-        };
-        qat_passes::loss::LossOptions { kind, class_axis: self.class_axis, on: self.on.clone() }
-    }
-}
+use crate::{ClassWeights, LossOptions, ModelSource, Result, Summary};
 
 /// An update rule. Both follow PyTorch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -145,7 +102,12 @@ pub(crate) fn create_artifacts(
     options: &GenerateOptions,
     name: &str,
 ) -> anyhow::Result<(Folder, Summary)> {
-    let artifacts = pipeline::generate(model, &options.to_pass_options(float)).with_context(|| name.to_owned())?;
+    let mut artifacts = pipeline::generate(model, &options.to_pass_options(float)).with_context(|| name.to_owned())?;
+    let description = &mut artifacts.description;
+    description.balances_classes = options.loss.class_weights == Some(ClassWeights::Balanced);
+    if options.loss.class_weights.is_some() {
+        crate::loss::ensure_has_classes(description.loss)?;
+    }
     let summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
     Ok((Folder::create(folder, model, &artifacts, Header::default())?, summary))
 }

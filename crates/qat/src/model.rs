@@ -2,15 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use qat_data::{Feed, Order};
+use anyhow::{Context, ensure};
 use qat_graph::ValueInfo;
+use qat_passes::normalize::Scope;
 use qat_runtime::{Buffer, Session};
 
-use crate::dataset::checked_batch_size;
 use crate::error::public;
 use crate::fixed_batch::{join_outputs, split_for};
-use crate::{Batch, Dataset, Device, Result};
+use crate::{Batch, Device, Result};
 
 /// An ONNX model, as a file or in memory. Paths, strings and byte slices convert to it.
 #[derive(Clone, Copy, Debug)]
@@ -48,6 +47,14 @@ impl ModelSource<'_> {
     }
 }
 
+/// The settings of [`Model::load_with`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ModelOptions {
+    /// See [`LossOptions::fixed_inputs`](crate::LossOptions::fixed_inputs).
+    pub fixed_inputs: Vec<(String, String)>,
+}
+
 /// A model that is ready to run, with each quantizer computed as ONNX defines it.
 ///
 /// ```
@@ -60,40 +67,50 @@ impl ModelSource<'_> {
 pub struct Model {
     session: Session,
     inputs: Vec<ValueInfo>,
+    /// The inputs that have become constants.
+    fixed: Vec<(String, qat_graph::Tensor)>,
+    #[cfg_attr(not(feature = "npz"), allow(dead_code))]
     files: Vec<PathBuf>,
 }
 
 impl Model {
     /// Reads and prepares a model.
     pub fn load<'a>(model: impl Into<ModelSource<'a>>, device: &Device) -> Result<Self> {
+        Self::load_with(model, device, &ModelOptions::default())
+    }
+
+    /// Like [`Model::load`], with values for the inputs that switch between branches.
+    pub fn load_with<'a>(model: impl Into<ModelSource<'a>>, device: &Device, options: &ModelOptions) -> Result<Self> {
         let source = model.into();
         public(|| {
             let (model, files) = source.read()?;
-            let graph = qat_passes::pipeline::inference_graph(&model).with_context(|| source.describe())?;
-            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.runtime)?, files })
+            let graph = qat_passes::pipeline::inference_graph(&model, &options.fixed_inputs)
+                .with_context(|| source.describe())?;
+            let fixed =
+                Scope { fixed_inputs: options.fixed_inputs.clone(), ..Scope::default() }.constants(&model.graph)?;
+            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.runtime)?, fixed, files })
         })
     }
 
     /// Returns every output by name.
     pub fn run(&mut self, inputs: &Batch) -> Result<Batch> {
-        public(|| self.run_tensors(inputs.select(&self.inputs)?))
+        public(|| {
+            self.check_fixed(|name| Ok(inputs.get(name).map(|given| given.0.clone())))?;
+            self.run_tensors(inputs.select(&self.inputs)?)
+        })
     }
 
-    /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays go in whole.
-    pub fn run_to_npz(&mut self, data: &Dataset, batch_size: Option<usize>, out: impl AsRef<Path>) -> Result<Batch> {
-        let outputs = public(|| {
-            for input in self.files.iter().chain(data.arrays.files()) {
-                qat_store::ensure_distinct(out.as_ref(), input)?;
-            }
-            let samples = data.arrays.select(&self.inputs)?;
-            let outputs = match batch_size {
-                None => self.run_tensors(samples.whole()?),
-                Some(size) => self.run_in_batches(&samples, checked_batch_size(size)?),
-            };
-            outputs.with_context(|| format!("running on {}", data.describe()))
-        })?;
-        outputs.save_npz(out)?;
-        Ok(outputs)
+    fn check_fixed(&self, given: impl Fn(&str) -> anyhow::Result<Option<qat_graph::Tensor>>) -> anyhow::Result<()> {
+        for (name, fixed) in &self.fixed {
+            let (values, fixed) =
+                (given(name)?.map(|given| given.to_f32().into_owned()).unwrap_or_default(), fixed.to_f32());
+            let agrees = values.iter().zip(fixed.iter().cycle()).all(|(given, fixed)| given == fixed);
+            ensure!(
+                agrees,
+                "the data has another '{name}' than {fixed:?}, with which the model was loaded; give it with --fix-input {name}=VALUE"
+            );
+        }
+        Ok(())
     }
 
     fn run_tensors(&mut self, inputs: Vec<qat_graph::Tensor>) -> anyhow::Result<Batch> {
@@ -103,14 +120,36 @@ impl Model {
         };
         join_outputs(split_for(&self.inputs, inputs, 1).into_iter().map(run).collect::<anyhow::Result<_>>()?)
     }
+}
+
+#[cfg(feature = "npz")]
+impl Model {
+    /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays go in whole.
+    pub fn run_to_npz(
+        &mut self,
+        data: &crate::Dataset,
+        batch_size: Option<usize>,
+        out: impl AsRef<Path>,
+    ) -> Result<Batch> {
+        let outputs = public(|| {
+            for input in self.files.iter().chain(data.arrays.files()) {
+                qat_store::ensure_distinct(out.as_ref(), input)?;
+            }
+            let samples = data.arrays.padded_alike().select(&self.inputs)?;
+            let outputs = self.check_fixed(|name| data.arrays.array(name)).and_then(|()| match batch_size {
+                None => self.run_tensors(samples.whole()?),
+                Some(size) => self.run_in_batches(&samples, crate::dataset::checked_batch_size(size)?),
+            });
+            outputs.with_context(|| format!("running on {}", data.describe()))
+        })?;
+        outputs.save_npz(out)?;
+        Ok(outputs)
+    }
 
     fn run_in_batches(&mut self, samples: &qat_data::Samples, size: usize) -> anyhow::Result<Batch> {
-        let order = Order::plain(samples.count()?, size);
-        let mut feed = Feed::new(samples, order, 0..order.steps_per_epoch())?;
-        join_outputs(
-            (0..order.steps_per_epoch())
-                .map(|_| self.run_tensors(feed.next_batch()?))
-                .collect::<anyhow::Result<_>>()?,
-        )
+        let order = qat_data::Order::plain(samples.count()?, size);
+        let mut feed = qat_data::Feed::new(samples, order, 0..order.steps_per_epoch())?;
+        let outputs = (0..order.steps_per_epoch()).map(|_| self.run_tensors(feed.next_batch()?));
+        join_outputs(outputs.collect::<anyhow::Result<_>>()?)
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use crate::error::public;
 use crate::{Dataset, Device, Finding, ModelSource, QuantizeOptions, Result, Target};
@@ -50,8 +50,9 @@ pub fn quantize<'a>(
     public(|| {
         let (float, mut inputs) = source.read()?;
         let done = qat_quantize::quantize(&float, &data.arrays, &device.runtime, options);
-        let qat_quantize::Quantized { model, layers: [quantized_layers, layers], activations, samples, notices } =
-            done.with_context(|| format!("cannot quantize {}", source.describe()))?;
+        let qat_quantize::Quantized {
+            model, layers: [quantized_layers, layers], activations, samples, notices, ..
+        } = done.with_context(|| format!("cannot quantize {}", source.describe()))?;
         inputs.extend_from_slice(data.arrays.files());
         Ok(Quantized { model, inputs, layers, quantized_layers, activations, samples, notices })
     })
@@ -69,11 +70,7 @@ impl Quantized {
 
     /// The model as a file would hold it. One of over 1.5 GiB can only be saved.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        public(|| {
-            let encoded = qat_onnx::encode(&self.model, "")?;
-            ensure!(encoded.data.is_none(), "the model is too large for one buffer; save it to a file");
-            Ok(encoded.model)
-        })
+        public(|| crate::export::model_bytes(&self.model))
     }
 }
 

@@ -190,6 +190,7 @@ impl Summary {
             LossKind::L1 => "l1".into(),
             LossKind::BceWithLogits => "bce-with-logits".into(),
             LossKind::Distill => "distill".into(),
+            LossKind::External => "external".into(),
             LossKind::Own => "the model's own".into(),
         });
         summary.optimizer = Some(if description.optimizer == OptimizerKind::Sgd { "sgd" } else { "adamw" }.into());

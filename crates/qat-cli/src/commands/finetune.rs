@@ -61,7 +61,7 @@ impl Finetune {
         options.quantize = self.quantize.options()?;
         options.choose_loss = !self.generate.loss.names_kind();
         self.generate.apply(&mut options.generate);
-        let (data, device) = (self.data.open()?, self.device.open()?);
+        let (data, device) = (self.data.open(&self.model)?, self.device.open()?);
         self.train.apply(&mut options.train, &data, display.interval())?;
         (options.artifacts, options.report, options.export.fold_weights) =
             (self.artifacts, self.report, self.fold_weights);

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::Args;
 use indicatif::DecimalBytes;
 
-use crate::flags::{DataFlags, DeviceFlags, QuantizeFlags, at_least_one};
+use crate::flags::{DataFlags, DeviceFlags, QuantizeFlags, SwitchFlags, at_least_one};
 use crate::{Outcome, output, report};
 
 /// Calibrate a float model on some data, and write it as a QDQ model
@@ -22,6 +22,11 @@ pub struct Quantize {
     /// It changes nothing: the model sees one sample at a time, so that no range depends on a batch size
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     batch_size: Option<usize>,
+    /// Quantize only up to this value. What follows it may be unsupported, and stays as it is. May be repeated
+    #[arg(long, value_name = "TENSOR")]
+    loss_on: Vec<String>,
+    #[command(flatten)]
+    switches: SwitchFlags,
     #[command(flatten)]
     flags: QuantizeFlags,
     #[command(flatten)]
@@ -32,7 +37,8 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn run(self) -> Outcome {
-        let (options, data) = (self.flags.options()?, self.data.open()?);
+        let (mut options, data) = (self.flags.options()?, self.data.open(&self.model)?);
+        (options.loss_on, options.fixed_inputs) = (self.loss_on, self.switches.fix_input);
         let quantized = qat::quantize(&self.model, &data, &self.device.open()?, &options)?;
         quantized.notices.iter().for_each(output::notice);
         let size = DecimalBytes(quantized.save(&self.out)?);

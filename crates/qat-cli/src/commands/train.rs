@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::Args;
 use qat::{TrainOptions, Trainer};
 
-use crate::flags::{DataFlags, DeviceFlags, TrainFlags};
+use crate::flags::{DataFlags, DeviceFlags, TrainFlags, class_weights};
 use crate::{Outcome, output, progress, report, signals};
 
 /// Train an artifact folder, and save trained.safetensors in it
@@ -15,6 +15,9 @@ pub struct Train {
     artifacts: PathBuf,
     #[command(flatten)]
     flags: TrainFlags,
+    /// How much each class counts: inversely to its frequency, or a number for each [default: as given to qat-gen]
+    #[arg(long, value_name = "balanced|LIST", value_parser = class_weights)]
+    class_weights: Option<qat::ClassWeights>,
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
@@ -24,15 +27,16 @@ pub struct Train {
 const EXAMPLES: &str = "Examples:
   qat train artifacts/ --data train.npz --eval-data test.npz
   qat train artifacts/ --data train-images-idx3-ubyte.gz --epochs 5 --batch-size 64 --lr 1e-3
-  qat train artifacts/ --data photos/ --resize 256 --random-crop --flip --save-every 500 --resume
+  qat train artifacts/ --data photos/ --pixel-range 0..1 --resize 256 --random-crop --flip --save-every 500 --resume
   qat train artifacts/ --data reviews.csv --tokenizer tokenizer.json";
 
 impl Train {
     pub fn run(self) -> Outcome {
         let device = self.device.open()?;
-        let (trainer, data) = (Trainer::new(&self.artifacts, &device)?, self.data.open()?);
+        let (trainer, data) = (Trainer::new(&self.artifacts, &device)?, self.data.open(&self.artifacts)?);
         let (mut options, mut display) = (TrainOptions::default(), progress::Display::new());
         self.flags.apply(&mut options, &data, display.interval())?;
+        options.class_weights = self.class_weights;
         let observe = signals::stopping(&mut options, move |event| display.show(event));
         let outcome = trainer.fit_with(&data, &options, observe)?;
         if options.warmup_steps >= Some(outcome.steps) {

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use clap::Args;
 use qat::EvalOptions;
 
-use crate::flags::{DataFlags, DeviceFlags, LossFlags, at_least_one};
+use crate::flags::{DataFlags, DeviceFlags, LossFlags, METRICS, SwitchFlags, at_least_one, one_of};
 use crate::{Outcome, output, profile_table, report};
 
-/// Print the loss and accuracy of an artifact folder or a model
+/// Print the loss and other metrics of an artifact folder or a model
 #[derive(Args)]
 #[command(after_help = "Examples:
   qat eval artifacts/ --data t10k-images-idx3-ubyte.gz
-  qat eval trained.onnx --data test.npz --loss mse --json")]
+  qat eval trained.onnx --data test.npz --metric f1 --json
+  qat eval trained.onnx --data unlabelled.npz --float-model float.onnx")]
 pub struct Eval {
     /// A folder, scored with its trained.safetensors if it has one; or an ONNX model
     #[arg(value_name = "DIR|MODEL")]
@@ -20,12 +21,15 @@ pub struct Eval {
     /// Samples per step; it affects only speed and memory
     #[arg(long, value_name = "N", default_value_t = EvalOptions::default().batch_size, value_parser = at_least_one::<usize>())]
     batch_size: usize,
-    /// Print JSON, with loss, accuracy (0 to 1) and samples
+    /// What to judge by [default: what suits the model and the data]
+    #[arg(long, value_parser = one_of(&METRICS))]
+    metric: Option<qat::Metric>,
+    /// Print JSON, with loss, accuracy (0 to 1), samples, metric and value
     #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "For a model")]
     loss: LossFlags,
-    /// The float model, for --loss distill
+    /// The float model, to compare each output with
     #[arg(long, value_name = "FLOAT")]
     float_model: Option<PathBuf>,
     #[command(flatten)]
@@ -37,10 +41,11 @@ pub struct Eval {
 impl Eval {
     pub fn run(self) -> Outcome {
         let mut options = EvalOptions::default();
-        (options.batch_size, options.loss, options.float_model) =
-            (self.batch_size, self.loss.options(), self.float_model);
-        let scores = qat::evaluate(&self.path, &self.data.open()?, &self.device.open()?, &options)?;
-        output::result(if self.json { serde_json::to_string(&scores)? } else { report::scores(&scores) })
+        (options.batch_size, options.metric, options.float_model) = (self.batch_size, self.metric, self.float_model);
+        (options.choose_loss, options.loss) = (!self.loss.names_kind(), Some(self.loss.options()));
+        let scores = qat::evaluate(&self.path, &self.data.open(&self.path)?, &self.device.open()?, &options)?;
+        let lines = [report::scores(&scores)].into_iter().chain(report::outputs(&scores));
+        output::result(if self.json { serde_json::to_string(&scores)? } else { lines.collect::<Vec<_>>().join("\n") })
     }
 }
 
@@ -57,6 +62,8 @@ pub struct Run {
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     batch_size: Option<usize>,
     #[command(flatten)]
+    switches: SwitchFlags,
+    #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
     device: DeviceFlags,
@@ -64,8 +71,10 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Outcome {
-        let mut model = qat::Model::load(&self.model, &self.device.open()?)?;
-        let outputs = model.run_to_npz(&self.data.open()?, self.batch_size, &self.out)?;
+        let mut options = qat::ModelOptions::default();
+        options.fixed_inputs = self.switches.fix_input;
+        let mut model = qat::Model::load_with(&self.model, &self.device.open()?, &options)?;
+        let outputs = model.run_to_npz(&self.data.open(&self.model)?, self.batch_size, &self.out)?;
         let shapes: Vec<String> = outputs.iter().map(|(name, tensor)| format!("{name} {:?}", tensor.shape())).collect();
         output::result(format_args!("Wrote {}: {}", self.out.display(), shapes.join(", ")))
     }
@@ -90,7 +99,7 @@ pub struct Report {
 impl Report {
     pub fn run(self) -> Outcome {
         let out = self.out.unwrap_or_else(|| self.artifacts.join("report.html"));
-        qat::report(&self.artifacts, &self.data.open()?, &out, &self.device.open()?)?;
+        qat::report(&self.artifacts, &self.data.open(&self.artifacts)?, &out, &self.device.open()?)?;
         output::result(format_args!("Wrote {}", out.display()))
     }
 }
@@ -117,7 +126,7 @@ pub struct Bench {
 impl Bench {
     pub fn run(self) -> Outcome {
         let device = self.device.open()?;
-        let batch = self.data.open()?;
+        let batch = self.data.open(&self.artifacts)?;
         // First, so that its peak memory is that of one run.
         let profile = self.profile.then(|| qat::profile(&self.artifacts, &batch, &device)).transpose()?;
         let timing = qat::benchmark(&self.artifacts, &batch, &device)?;

@@ -71,7 +71,7 @@ impl GenerateFlags {
     /// `options` holds the command's defaults.
     pub fn apply(self, options: &mut GenerateOptions) {
         let Self { parameters, optimizer, .. } = self;
-        options.loss = self.loss.options().unwrap_or_default();
+        options.loss = self.loss.options();
         options.float_model = self.float_model;
         options.distill_weight = self.distill_weight;
         options.extra_outputs = self.extra_output;

@@ -2,6 +2,7 @@
 
 mod data;
 mod generate;
+mod loss;
 mod quantize;
 mod train;
 
@@ -13,6 +14,7 @@ use clap::{Args, ValueEnum};
 use crate::output;
 pub use data::DataFlags;
 pub use generate::GenerateFlags;
+pub use loss::{LossFlags, METRICS, SwitchFlags, class_weights};
 pub use quantize::{QuantizeFlags, TARGETS};
 pub use train::TrainFlags;
 
@@ -68,50 +70,5 @@ impl DeviceFlags {
         device.notices().iter().for_each(output::notice);
         output::message(format_args!("device: {device}"));
         Ok(device)
-    }
-}
-
-#[derive(Args)]
-pub struct LossFlags {
-    /// The loss: cross-entropy reads the array `labels`, distill only the float model, and the others `target`
-    /// [default: cross-entropy]
-    #[arg(long)]
-    loss: Option<Loss>,
-    /// The value that the loss reads, or the model's own loss [default: the first output]. If repeated, each value
-    /// has its own array, named TENSOR_labels or TENSOR_target
-    #[arg(long, value_name = "TENSOR")]
-    loss_on: Vec<String>,
-    /// The axis of the output that holds the classes [default: worked out from the graph]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    class_axis: Option<i64>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Loss {
-    CrossEntropy,
-    Mse,
-    L1,
-    BceWithLogits,
-    Distill,
-}
-
-impl LossFlags {
-    pub fn names_kind(&self) -> bool {
-        self.loss.is_some()
-    }
-
-    /// `None` if no flag was given.
-    pub fn options(&self) -> Option<qat::LossOptions> {
-        let mut options = qat::LossOptions::default();
-        options.class_axis = self.class_axis;
-        options.on.clone_from(&self.loss_on);
-        options.kind = match self.loss {
-            None | Some(Loss::CrossEntropy) => qat::Loss::CrossEntropy,
-            Some(Loss::Mse) => qat::Loss::Mse,
-            Some(Loss::L1) => qat::Loss::L1,
-            Some(Loss::BceWithLogits) => qat::Loss::BceWithLogits,
-            Some(Loss::Distill) => qat::Loss::Distill,
-        };
-        (self.loss.is_some() || self.class_axis.is_some() || !self.loss_on.is_empty()).then_some(options)
     }
 }

@@ -48,6 +48,9 @@ pub struct QuantizeFlags {
     /// Do not fold BatchNormalization into the layer before it
     #[arg(long)]
     keep_batch_norm: bool,
+    /// Keep every type as it was asked for, and only warn of a quantizer that harms the outputs
+    #[arg(long)]
+    strict: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -95,7 +98,8 @@ impl QuantizeFlags {
             (Some(Method::Entropy), None) => Some(qat::Calibration::Entropy),
         };
         options.calibration_samples = self.calibration_samples.unwrap_or(options.calibration_samples);
-        (options.reduce_range, options.keep_batch_norm) = (self.reduce_range, self.keep_batch_norm);
+        (options.reduce_range, options.keep_batch_norm, options.strict) =
+            (self.reduce_range, self.keep_batch_norm, self.strict);
         Ok(options)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use qat::{Dataset, TrainOptions};
 
-use super::{at_least_one, non_negative};
+use super::{METRICS, at_least_one, non_negative, one_of};
 
 #[derive(Args)]
 #[command(next_help_heading = "Training")]
@@ -15,6 +15,9 @@ pub struct TrainFlags {
     /// Score it after every N updates instead
     #[arg(long, value_name = "N", value_parser = at_least_one::<u64>())]
     eval_every: Option<u64>,
+    /// What it is judged by, and the best state chosen by [default: what suits the model and the data]
+    #[arg(long, value_parser = one_of(&METRICS))]
+    metric: Option<qat::Metric>,
     /// Passes over the data. `qat train` makes one
     #[arg(long, value_name = "N", value_parser = at_least_one::<u64>())]
     epochs: Option<u64>,
@@ -95,7 +98,7 @@ impl TrainFlags {
         options.seed = self.seed;
         options.eval_data = self.eval_data.map(|path| data.open_alike(path)).transpose()?;
         options.eval_data.iter().flat_map(Dataset::notices).for_each(crate::output::notice);
-        options.eval_every = self.eval_every;
+        (options.eval_every, options.metric) = (self.eval_every, self.metric);
         options.refit = self.refit.unwrap_or(options.refit);
         options.reestimate_batch_norm = self.reestimate_batch_norm.unwrap_or(options.reestimate_batch_norm);
         options.average_steps = self.average_steps;

@@ -8,24 +8,24 @@ use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
 use qat_graph::DType;
 
-use super::ADVICE;
 use super::payload::DAMAGED;
+use super::{ADVICE, GZIP, name_of};
 use crate::array::{Array, Layout, Named, Region};
+use crate::contents::Found;
 use crate::images::{Images, Source};
 
-const GZIP: &[u8] = &[0x1f, 0x8b];
 const UNSIGNED_BYTE: u8 = 0x08;
 
-pub fn recognizes(start: &[u8]) -> bool {
-    start.starts_with(GZIP) || start.starts_with(&[0, 0])
+/// An IDX array, gzipped or not.
+pub fn read_idx(bytes: &[u8]) -> Result<qat_graph::Tensor> {
+    read_array(bytes, None)?.load()
 }
 
-/// Also returns the file of its labels, even if that is damaged.
-pub fn read_images(path: &Path, file: impl BufRead, region: Option<Region>) -> Result<(Images, Option<PathBuf>)> {
+pub(super) fn read_images(path: &Path, file: impl BufRead, region: Option<Region>) -> Result<Found> {
     let pixels = read_array(file, region)?;
     if let [count] = pixels.shape() {
-        let name = file_name(path).replace("labels", "images").replace("idx1", "idx3");
-        let hint = if name == file_name(path) { String::new() } else { format!(" ({name})") };
+        let name = name_of(path).replace("labels", "images").replace("idx1", "idx3");
+        let hint = if name == name_of(path) { String::new() } else { format!(" ({name})") };
         bail!("it is an IDX file of {count} labels; give the images file{hint}, and its labels are found beside it");
     }
     let found = find_labels(path);
@@ -33,15 +33,16 @@ pub fn read_images(path: &Path, file: impl BufRead, region: Option<Region>) -> R
     let labels = found.and_then(|labels| {
         read_labels(&labels, pixels.shape()[0]).with_context(|| format!("cannot use its labels, {}", labels.display()))
     });
-    Ok((Images { source: Source::Pixels(pixels), labels: Named::new("labels", labels) }, labels_file))
-}
-
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    let images = Images {
+        source: Source::Pixels(pixels),
+        labels: Named::new("labels", labels),
+        is_labelled: labels_file.is_some(),
+    };
+    Ok(Found { files: Vec::from_iter(labels_file), ..Found::new(images) })
 }
 
 fn find_labels(images: &Path) -> Result<PathBuf> {
-    let own = file_name(images);
+    let own = name_of(images);
     let Some((before, after)) = own.rsplit_once("images") else {
         bail!(
             "labels are needed, but the file's name does not tell where they are; name the two files as MNIST does, \
@@ -69,7 +70,7 @@ fn read_labels(path: &Path, images: usize) -> Result<Array> {
     Ok(labels)
 }
 
-pub fn read_array(mut file: impl BufRead, region: Option<Region>) -> Result<Array> {
+fn read_array(mut file: impl BufRead, region: Option<Region>) -> Result<Array> {
     if file.fill_buf()?.starts_with(GZIP) { parse(MultiGzDecoder::new(file), None) } else { parse(file, region) }
 }
 

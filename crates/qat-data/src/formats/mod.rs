@@ -1,12 +1,14 @@
 //! One file for each format of arrays, and the choice among all formats.
 
-mod idx;
+#[cfg(feature = "images")]
+pub mod idx;
 mod npy;
+#[cfg(feature = "npz")]
 pub mod npz;
 pub mod payload;
 mod safetensors;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
@@ -14,63 +16,79 @@ use anyhow::{Context, Result, bail};
 
 use crate::DataOptions;
 use crate::array::{Named, Region};
-use crate::images::{self, Images};
-use crate::table::Table;
+use crate::contents::{Found, Kind};
 
-const ADVICE: &str =
-    "give an .npz, .safetensors, .csv or .tsv file, an IDX image file, or a folder of images or .npy files";
+const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a folder of \
+                      images or .npy files";
 const PICKLED: &str =
     "it is a Python pickle, which could run any code and is never loaded; save its arrays with numpy.savez";
-
-#[derive(Debug)]
-pub enum Contents {
-    Named(Vec<Named>),
-    Images(Images),
-    Table(Box<Table>),
-}
-
-#[derive(Debug)]
-pub struct Found {
-    pub contents: Contents,
-    /// Those that were read beside the path itself.
-    pub files: Vec<PathBuf>,
-    /// The names behind the labels, if they had any.
-    pub classes: Vec<String>,
-    pub notices: Vec<String>,
-}
-
-impl From<Contents> for Found {
-    fn from(contents: Contents) -> Self {
-        Self { contents, files: Vec::new(), classes: Vec::new(), notices: Vec::new() }
-    }
-}
+const GZIP: &[u8] = &[0x1f, 0x8b];
+pub const JSON_LINES: [&str; 2] = ["jsonl", "ndjson"];
 
 pub fn has_extension(path: &Path, known: &[&str]) -> bool {
     path.extension().is_some_and(|own| known.iter().any(|known| own.eq_ignore_ascii_case(known)))
 }
 
+pub fn is_plain_text(path: &Path) -> bool {
+    has_extension(path, &["txt"])
+}
+
 /// Tables are told by their extension, and the other files by their content.
-pub fn read(path: &Path, options: &DataOptions) -> Result<Found> {
+fn kind_of_file(path: &Path, start: &[u8]) -> Kind {
+    if has_extension(path, &["csv", "tsv"]) || has_extension(path, &JSON_LINES) || is_plain_text(path) {
+        Kind::Table
+    } else if !safetensors::recognizes(start) && (start.starts_with(GZIP) || start.starts_with(&[0, 0])) {
+        Kind::Images
+    } else {
+        Kind::Arrays
+    }
+}
+
+/// It takes nothing from a pipe.
+pub fn kind_of(path: &Path, options: &DataOptions) -> Result<Kind> {
+    match path {
+        _ if path.is_dir() => Ok(if array_files(path)?.is_empty() { Kind::Images } else { Kind::Arrays }),
+        _ if path.is_file() => Ok(kind_of_file(path, open(path, options)?.0.fill_buf()?)),
+        _ => Ok(kind_of_file(path, &[])),
+    }
+}
+
+/// A table with the columns of `column_order` takes that order.
+#[cfg_attr(not(feature = "tables"), allow(unused_variables))]
+pub fn read(path: &Path, options: &DataOptions, column_order: &[String]) -> Result<(Kind, Found)> {
     if path.is_dir() {
         return read_folder(path, options);
     }
     let (mut file, region) = open(path, options)?;
-    let arrays = match file.fill_buf()? {
-        [] => bail!("the file is empty; {ADVICE}"),
-        _ if has_extension(path, &["csv", "tsv"]) => return Table::read(file, options),
-        [b'P', b'K', 3 | 5, ..] => npz::read(file, region)?,
-        start if safetensors::recognizes(start) => safetensors::read(file, region)?,
-        start if idx::recognizes(start) => {
-            let (images, labels_file) = idx::read_images(path, file, region)?;
-            return Ok(Found { files: Vec::from_iter(labels_file), ..Contents::Images(images).into() });
+    let kind = kind_of_file(path, file.fill_buf()?);
+    let found = match (kind, file.fill_buf()?) {
+        (_, []) => bail!("the file is empty; {ADVICE}"),
+        #[cfg(feature = "text")]
+        (Kind::Table, _) if options.tokenizer.is_some() => crate::text::read(path, file, options)?,
+        #[cfg(not(feature = "text"))]
+        (Kind::Table, _) if options.tokenizer.is_some() => bail!("reading it needs the feature 'text'"),
+        #[cfg(feature = "tables")]
+        (Kind::Table, _) => crate::table::read(path, file, options, column_order)?,
+        #[cfg(not(feature = "tables"))]
+        (Kind::Table, _) => bail!("reading it needs the feature 'tables'"),
+        #[cfg(feature = "images")]
+        (Kind::Images, _) => idx::read_images(path, file, region)?,
+        #[cfg(not(feature = "images"))]
+        (Kind::Images, _) => bail!("reading it needs the feature 'images'"),
+        #[cfg(feature = "npz")]
+        (_, [b'P', b'K', 3 | 5, ..]) => Found::new(npz::read(file, region)?),
+        #[cfg(not(feature = "npz"))]
+        (_, [b'P', b'K', 3 | 5, ..]) => bail!("reading it needs the feature 'npz'"),
+        (_, start) if safetensors::recognizes(start) => Found::new(safetensors::read(file, region)?),
+        (_, start) if start.starts_with(npy::MAGIC) => {
+            Found::new(vec![Named::new("arr_0", Ok(npy::read(&mut file, region)?))])
         }
-        start if start.starts_with(npy::MAGIC) => vec![Named::new("arr_0", Ok(npy::read(&mut file, region)?))],
-        [0x80, 2..=5, ..] => bail!(PICKLED),
-        start => {
+        (_, [0x80, 2..=5, ..]) => bail!(PICKLED),
+        (_, start) => {
             bail!("its format is unknown (it starts with \"{}\"); {ADVICE}", start[..start.len().min(8)].escape_ascii())
         }
     };
-    Ok(Contents::Named(arrays).into())
+    Ok((kind, found))
 }
 
 /// The region has a handle of its own, as a clone would share the reader's position.
@@ -80,13 +98,39 @@ fn open(path: &Path, options: &DataOptions) -> Result<(BufReader<File>, Option<R
     Ok((BufReader::new(open()?), region))
 }
 
-fn read_folder(folder: &Path, options: &DataOptions) -> Result<Found> {
-    let mut files = images::visible_entries(folder)?;
+pub fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Sorted, and without what archivers, notebooks and file managers leave behind.
+pub fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    paths.retain(|path| {
+        !name_of(path).starts_with('.') && !["__MACOSX", "__pycache__", "@eaDir"].contains(&&*name_of(path))
+    });
+    paths.sort();
+    Ok(paths)
+}
+
+fn array_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = visible_entries(folder)?;
     files.retain(|path| has_extension(path, &["npy"]) && path.is_file());
-    let images = images::read_folder(folder, options);
+    Ok(files)
+}
+
+fn read_folder(folder: &Path, options: &DataOptions) -> Result<(Kind, Found)> {
+    #[cfg(feature = "images")]
+    let images = crate::images::read_folder(folder, options);
+    #[cfg(not(feature = "images"))]
+    let images: Result<Option<Found>> =
+        Err(anyhow::anyhow!("the folder holds no .npy file, and images need the feature 'images'"));
+    let files = array_files(folder)?;
     match (files.first(), images) {
         (None, images) => {
-            images?.with_context(|| format!("the folder holds no .npy file, and no JPEG or PNG image; {ADVICE}"))
+            let found =
+                images?.with_context(|| format!("the folder holds no .npy file, and no JPEG or PNG image; {ADVICE}"));
+            Ok((Kind::Images, found?))
         }
         // An image beside arrays is a preview, but folders of them may be the data.
         (Some(array), Ok(Some(found))) if !found.classes.is_empty() => {
@@ -100,17 +144,8 @@ fn read_folder(folder: &Path, options: &DataOptions) -> Result<Found> {
                 let array = open(path, options).and_then(|(mut file, region)| npy::read(&mut file, region));
                 Named::new(&path.file_stem().unwrap_or_default().to_string_lossy(), array)
             };
-            Ok(Found {
-                contents: Contents::Named(files.iter().map(read).collect()),
-                files,
-                classes: Vec::new(),
-                notices: Vec::new(),
-            })
+            let found = Found::new(files.iter().map(read).collect::<Vec<_>>());
+            Ok((Kind::Arrays, Found { files, ..found }))
         }
     }
-}
-
-/// An IDX array, gzipped or not.
-pub fn read_idx(bytes: &[u8]) -> Result<qat_graph::Tensor> {
-    idx::read_array(bytes, None)?.load()
 }

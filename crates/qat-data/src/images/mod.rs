@@ -1,22 +1,24 @@
-//! Images with one class each: in a folder, or as the bytes of an IDX file.
+//! Images with one class each, or none: in a folder, or as the bytes of an IDX file.
 
+mod decode;
 mod pipeline;
+mod pixels;
 mod reshape;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use qat_graph::ValueInfo;
 
 use crate::DataOptions;
 use crate::array::{Array, Named};
 use crate::classes::{self, listed};
-use crate::formats::{Contents, Found, has_extension};
+use crate::contents::{Contents, Found, Reading};
+use crate::formats::{has_extension, name_of, visible_entries};
 use crate::matching::{self, LABELS, TARGET, is_answer};
 use crate::samples::Column;
-pub use pipeline::Pipeline;
+use pipeline::Pipeline;
 
 /// Links can make a circle of folders.
 const MOST_NESTING: usize = 16;
@@ -25,6 +27,8 @@ const MOST_NESTING: usize = 16;
 pub struct Images {
     pub source: Source,
     pub labels: Named,
+    /// Whether there are labels, even ones that cannot be read.
+    pub is_labelled: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -34,9 +38,13 @@ pub enum Source {
     Pixels(Array),
 }
 
-impl Images {
-    /// They go to the one input that is not `labels` or `target`, and are divided by 255 if it is a float.
-    pub fn columns(&self, inputs: &[ValueInfo], options: &DataOptions) -> Result<Vec<Column>> {
+impl Contents for Images {
+    fn answers(&self, _: &[ValueInfo], _: &str, _: &Reading) -> Option<&'static str> {
+        self.is_labelled.then_some(LABELS)
+    }
+
+    /// They go to the one input that is not `labels` or `target`.
+    fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>> {
         let own: Vec<&str> = inputs.iter().filter(|input| !is_answer(input)).map(|input| input.name.as_str()).collect();
         ensure!(
             own.len() <= 1,
@@ -45,13 +53,18 @@ impl Images {
         );
         let column = |input: &ValueInfo| match (input.name.as_str(), &self.source) {
             (LABELS, _) => self.labels.array().and_then(|_| matching::column(&self.labels, input)),
+            (TARGET, _) if matching::are_binary_target(&self.labels, input) => matching::column(&self.labels, input),
             (TARGET, _) => bail!(
                 "it holds images and class labels, but the loss needs '{TARGET}', of shape {}; give an .npz file with \
                  that array, or use the cross-entropy loss",
                 input.show_shape()
             ),
-            (_, Source::Pixels(pixels)) if options.image_flag().is_none() => pixel_column(pixels, input),
-            _ => Ok(Column::of_images(Pipeline::new(self.source.clone(), input, options)?, input)),
+            (_, Source::Pixels(pixels)) if reading.options.image_flag().is_none() => pixel_column(pixels, input),
+            _ => {
+                let pipeline = Pipeline::new(self.source.clone(), input, reading.options)?;
+                (reading.tell)(format!("images feed '{}' as {pipeline}", input.name));
+                Ok(Column::made_by(pipeline, input))
+            }
         };
         inputs.iter().map(column).collect()
     }
@@ -72,21 +85,6 @@ fn pixel_column(pixels: &Array, input: &ValueInfo) -> Result<Column> {
         )
     };
     Column::new(pixels.reshaped(&[count, &fitted].concat()), input, 255.0)
-}
-
-/// Sorted, and without what archivers, notebooks and file managers leave behind.
-pub fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", folder.display()))?;
-    paths.retain(|path| {
-        !name_of(path).starts_with('.') && !["__MACOSX", "__pycache__", "@eaDir"].contains(&&*name_of(path))
-    });
-    paths.sort();
-    Ok(paths)
-}
-
-fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 fn is_image(path: &Path) -> bool {
@@ -144,7 +142,10 @@ pub fn read_folder(folder: &Path, options: &DataOptions) -> Result<Option<Found>
             name_of(first)
         )
     };
-    let contents =
-        Contents::Images(Images { source: Source::Files(images.into()), labels: Named::new(LABELS, labels) });
-    Ok(Some(Found { contents, files: Vec::new(), classes, notices: skipped.first().map(notice).into_iter().collect() }))
+    let images = Images {
+        source: Source::Files(images.into()),
+        is_labelled: labels.is_ok(),
+        labels: Named::new(LABELS, labels),
+    };
+    Ok(Some(Found { classes, notices: skipped.first().map(notice).into_iter().collect(), ..Found::new(images) }))
 }

@@ -1,21 +1,20 @@
 //! From an image to a sample: decode, turn upright, resize, crop, flip and normalize. The sizes and rounding are
 //! torchvision's.
 
-use std::path::Path;
+use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
 use image::imageops::{self, FilterType};
-use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader, RgbImage};
+use image::{DynamicImage, GrayImage};
 use qat_graph::{DType, Extent, Tensor, ValueInfo};
 use rayon::prelude::*;
 
 use super::Source;
-use crate::conform::declared_type;
+use super::decode::checked_size;
+use super::pixels::Pixels;
+use crate::samples::Maker;
 use crate::shuffle::Random;
 use crate::{DataOptions, Resize};
-
-/// Of a resized image. A photograph has a few tens of millions.
-const MOST_PIXELS: u64 = 1 << 27;
 
 #[derive(Debug)]
 pub struct Pipeline {
@@ -26,8 +25,7 @@ pub struct Pipeline {
     channels: usize,
     channels_last: bool,
     sample_shape: Vec<usize>,
-    /// For each channel, what each byte becomes.
-    values: Vec<[f32; 256]>,
+    pixels: Pixels,
 }
 
 impl Pipeline {
@@ -67,7 +65,7 @@ impl Pipeline {
             own[1]
         );
         Ok(Self {
-            values: values(input, channels, options)?,
+            pixels: Pixels::new(input, channels, options, matches!(source, Source::Pixels(_)))?,
             source,
             options: options.clone(),
             size,
@@ -75,26 +73,6 @@ impl Pipeline {
             channels_last,
             sample_shape,
         })
-    }
-
-    pub fn count(&self) -> usize {
-        match &self.source {
-            Source::Files(paths) => paths.len(),
-            Source::Pixels(pixels) => pixels.shape()[0],
-        }
-    }
-
-    /// `chance` is a seed and an epoch, for training.
-    pub fn batch(&self, rows: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor> {
-        let mut batch = Tensor::try_zeros(DType::Float32, &[&[rows.len()], &self.sample_shape[..]].concat())?;
-        let values: &mut [f32] =
-            bytemuck::try_cast_slice_mut(batch.bytes_mut().unwrap_or_default()).unwrap_or_default();
-        let samples = values.par_chunks_mut(self.sample_shape.iter().product()).zip(rows);
-        let fill = |(sample, &row): (&mut [f32], &usize)| {
-            self.fill(sample, row, chance.map(|[seed, epoch]| Random::for_sample(seed, epoch, row)))
-        };
-        samples.map(fill).collect::<Vec<_>>().into_iter().collect::<Result<()>>()?;
-        Ok(batch)
     }
 
     fn fill(&self, sample: &mut [f32], row: usize, mut random: Option<Random>) -> Result<()> {
@@ -122,11 +100,12 @@ impl Pipeline {
         for (y, x) in (0..rows).flat_map(|y| (0..columns).map(move |x| (y, x))) {
             let (from_y, from_x) = (top + y as i64, left + if is_flipped { columns - 1 - x } else { x } as i64);
             let is_inside = (0..i64::from(height)).contains(&from_y) && (0..i64::from(width)).contains(&from_x);
-            for (channel, values) in self.values.iter().enumerate() {
+            for (channel, values) in self.pixels.tables.iter().enumerate() {
+                let from_channel = if self.options.bgr { channels - 1 - channel } else { channel };
                 let byte = if is_inside {
-                    pixels[(from_y * i64::from(width) + from_x) as usize * channels + channel]
+                    pixels[(from_y * i64::from(width) + from_x) as usize * channels + from_channel]
                 } else {
-                    0
+                    self.options.letterbox.unwrap_or(0)
                 };
                 let at = if self.channels_last {
                     (y * columns + x) * channels + channel
@@ -148,21 +127,84 @@ impl Pipeline {
                 [columns * height / width, columns]
             }
         };
+        let inside = || {
+            let ratio = [0, 1].map(|axis| f64::from(self.size[axis]) / f64::from(own[axis].max(1)));
+            own.map(|side| (f64::from(side) * ratio[0].min(ratio[1])).round_ties_even().max(1.0) as u64)
+        };
         checked_size(match (self.options.resize, self.options.crop) {
+            _ if self.options.letterbox.is_some() => inside(),
             (Some(Resize::Exact(height, width)), _) => [height.into(), width.into()],
             (Some(Resize::ShorterSide(side)), _) => covering([side; 2]),
             (None, Some(_)) => return Ok(own),
             (None, None) => covering(self.size),
         })
     }
+}
 
-    pub fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
-        let DataOptions { resize, crop, mean, std, flip, random_crop, .. } = &self.options;
+impl fmt::Display for Pipeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ([height, width], options) = (self.size, &self.options);
+        let layout = match self.sample_shape.len() {
+            1 => "flat",
+            2 => "NHW",
+            _ if self.channels_last => "NHWC",
+            _ => "NCHW",
+        };
+        let colours = if self.channels == 1 {
+            "grey"
+        } else if options.bgr {
+            "BGR"
+        } else {
+            "RGB"
+        };
+        let sizing = match (options.letterbox, options.resize) {
+            (Some(level), _) => format!("letterboxed with the level {level}"),
+            (_, Some(Resize::Exact(height, width))) => format!("from the centre after a resize to {height}x{width}"),
+            (_, Some(Resize::ShorterSide(side))) => {
+                format!("from the centre after a resize of the shorter side to {side}")
+            }
+            _ if options.crop.is_some() => "from the centre".into(),
+            _ => "from the centre after a resize that covers it".into(),
+        };
+        write!(f, "{layout} {colours}, {height}x{width} {sizing}, {}", self.pixels)
+    }
+}
+
+impl Maker for Pipeline {
+    fn count(&self) -> usize {
+        match &self.source {
+            Source::Files(paths) => paths.len(),
+            Source::Pixels(pixels) => pixels.shape()[0],
+        }
+    }
+
+    fn batch(&self, rows: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor> {
+        let mut batch = Tensor::try_zeros(DType::Float32, &[&[rows.len()], &self.sample_shape[..]].concat())?;
+        let values: &mut [f32] =
+            bytemuck::try_cast_slice_mut(batch.bytes_mut().unwrap_or_default()).unwrap_or_default();
+        let samples = values.par_chunks_mut(self.sample_shape.iter().product()).zip(rows);
+        let fill = |(sample, &row): (&mut [f32], &usize)| {
+            self.fill(sample, row, chance.map(|[seed, epoch]| Random::for_sample(seed, epoch, row)))
+        };
+        samples.map(fill).collect::<Vec<_>>().into_iter().collect::<Result<()>>()?;
+        Ok(batch)
+    }
+
+    fn is_loaded(&self) -> bool {
+        false
+    }
+
+    fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
+        let DataOptions { resize, crop, mean, std, flip, random_crop, pixel_range, bgr, letterbox, .. } = &self.options;
         let resize = resize.map(|resize| match resize {
             Resize::ShorterSide(side) => [side, 0],
             Resize::Exact(height, width) => [height, width],
         });
-        sum.update(serde_json::json!([resize, crop, mean, std, flip, random_crop]).to_string().as_bytes());
+        sum.update(
+            serde_json::json!([resize, crop, mean, std, flip, random_crop, pixel_range, bgr, letterbox])
+                .to_string()
+                .as_bytes(),
+        );
         let paths = match &self.source {
             Source::Pixels(pixels) => return pixels.add_to_checksum(sum),
             Source::Files(paths) => paths,
@@ -173,37 +215,6 @@ impl Pipeline {
         }
         Ok(())
     }
-}
-
-fn checked_size([height, width]: [u64; 2]) -> Result<[u32; 2]> {
-    let is_within = (1..=MOST_PIXELS).contains(&height.saturating_mul(width));
-    ensure!(is_within, "an image would have {height} by {width} pixels, but must have from 1 to {MOST_PIXELS}");
-    Ok([height as u32, width as u32])
-}
-
-fn values(input: &ValueInfo, channels: usize, options: &DataOptions) -> Result<Vec<[f32; 256]>> {
-    let dtype = declared_type(input)?;
-    for (flag, numbers) in [("--mean", &options.mean), ("--std", &options.std)] {
-        let (name, count) = (&input.name, numbers.len());
-        ensure!(
-            count == 0 || dtype.is_float(),
-            "the input '{name}' is {dtype} and takes plain pixels, so leave out {flag}"
-        );
-        ensure!(
-            count <= 1 || count == channels,
-            "{flag} has {count} numbers, but the input '{name}' has {channels} channels"
-        );
-    }
-    let of = |numbers: &[f32], channel: usize, absent: f32| {
-        numbers.get(channel).or(numbers.first()).copied().unwrap_or(absent)
-    };
-    let divisor = if dtype.is_float() { 255.0 } else { 1.0 };
-    let table = |channel| {
-        std::array::from_fn(|byte| {
-            (byte as f32 / divisor - of(&options.mean, channel, 0.0)) / of(&options.std, channel, 1.0)
-        })
-    };
-    Ok((0..channels).map(table).collect())
 }
 
 fn resize<P: image::Pixel<Subpixel = u8> + 'static>(
@@ -226,48 +237,4 @@ fn grey(image: DynamicImage) -> GrayImage {
         let [red, green, blue] = colour.get_pixel(x, y).0.map(u32::from);
         [((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16) as u8].into()
     })
-}
-
-impl Source {
-    fn describe(&self, row: usize) -> String {
-        match self {
-            Self::Files(paths) => paths[row].display().to_string(),
-            Self::Pixels(_) => format!("sample {row}"),
-        }
-    }
-
-    fn decode(&self, row: usize) -> Result<DynamicImage> {
-        let pixels = match self {
-            Self::Files(paths) => {
-                return decode_file(&paths[row])
-                    .with_context(|| format!("cannot read the image {}", self.describe(row)));
-            }
-            Self::Pixels(pixels) => pixels,
-        };
-        let (&[(1..), height, width] | &[(1..), height, width, 1 | 3]) = pixels.shape() else {
-            bail!(
-                "its shape is {:?}, but images need [samples, height, width], or with 3 channels last",
-                pixels.shape()
-            )
-        };
-        let [height, width] = checked_size([height as u64, width as u64])?;
-        let mut bytes = vec![0; pixels.row_bytes()];
-        pixels.copy_row(row, &mut bytes)?;
-        let image = match pixels.shape().get(3) {
-            Some(3) => RgbImage::from_raw(width, height, bytes).map(DynamicImage::from),
-            _ => GrayImage::from_raw(width, height, bytes).map(DynamicImage::from),
-        };
-        image.context("the image is cut short")
-    }
-}
-
-/// The content tells the format, as scraped files often have the wrong extension.
-fn decode_file(path: &Path) -> Result<DynamicImage> {
-    ensure!(path.metadata()?.is_file(), "it is no file");
-    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
-    checked_size(<[u32; 2]>::from(decoder.dimensions()).map(u64::from))?;
-    let orientation = decoder.orientation()?;
-    let mut image = DynamicImage::from_decoder(decoder)?;
-    image.apply_orientation(orientation);
-    Ok(image)
 }

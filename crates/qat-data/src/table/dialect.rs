@@ -13,6 +13,8 @@ const MOST_TITLE_ROWS: usize = 10;
 
 pub struct Rows {
     pub records: Vec<StringRecord>,
+    /// Of the columns, where the format leaves no doubt about them.
+    pub names: Vec<String>,
     pub has_decimal_comma: bool,
     pub title_rows: usize,
 }
@@ -21,9 +23,7 @@ pub fn line_of(record: &StringRecord) -> u64 {
     record.position().map_or(0, csv::Position::line)
 }
 
-pub fn parse(bytes: Vec<u8>) -> Result<Rows> {
-    let text = decode(bytes)?;
-    let text = text.trim_start_matches('\u{feff}');
+pub fn parse(text: &str) -> Result<Rows> {
     // Excel's way of naming the separator. Its line stays, as an empty one, so that line numbers hold.
     let (named, text) = match text.strip_prefix("sep=").map(|rest| (rest.as_bytes(), rest)) {
         Some(([separator @ ..=127, b'\r' | b'\n', ..], rest)) => (Some(*separator), &rest[1..]),
@@ -58,7 +58,7 @@ pub fn parse(bytes: Vec<u8>) -> Result<Rows> {
         );
         record.truncate(width);
     }
-    Ok(Rows { records, has_decimal_comma: separator == b';', title_rows })
+    Ok(Rows { records, names: Vec::new(), has_decimal_comma: separator == b';', title_rows })
 }
 
 /// The most frequent width, and how frequent it is.
@@ -99,7 +99,7 @@ fn has_regular_quotes(text: &str) -> bool {
     pieces.len() % 2 == 1 && pieces.iter().enumerate().step_by(2).all(is_between_cells)
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String> {
+pub fn decode(bytes: Vec<u8>) -> Result<String> {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (units, odd) = rest.as_chunks();
         let text = char::decode_utf16(units.iter().map(|&pair| unit(pair))).collect::<Result<String, _>>();

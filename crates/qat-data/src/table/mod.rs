@@ -1,10 +1,11 @@
-//! A table with one sample a row: which columns hold what, and the arrays that they make.
+//! A table with one sample a row, and which of its columns hold what.
 
 mod dialect;
-mod text;
+mod features;
+mod lines;
 
 use std::io::Read;
-use std::sync::{Mutex, PoisonError};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::StringRecord;
@@ -13,13 +14,14 @@ use qat_graph::{DType, Extent, Tensor, ValueInfo};
 use crate::DataOptions;
 use crate::array::{Array, Named};
 use crate::classes::{self, listed};
-use crate::formats::{Contents, Found};
-use crate::matching::is_answer;
-use dialect::line_of;
-use text::Texts;
+use crate::contents::{Contents, Found};
+use crate::formats::{JSON_LINES, has_extension, is_plain_text};
+use crate::matching::SAMPLE_WEIGHT;
+pub use dialect::line_of;
+pub use features::read;
 
-const LABEL_NAMES: [&str; 5] = ["label", "labels", "target", "class", "y"];
-const TEXT_NAMES: [&str; 2] = ["text", "sentence"];
+const LABEL_NAMES: [&str; 7] = ["label", "labels", "target", "class", "tags", "ner_tags", "y"];
+const TEXT_NAMES: [&str; 4] = ["text", "sentence", "tokens", "words"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -31,66 +33,87 @@ enum Kind {
 
 #[derive(Debug)]
 pub struct Table {
-    rows: Vec<StringRecord>,
+    pub rows: Vec<StringRecord>,
     has_decimal_comma: bool,
     /// Without a header, the numbers from 1.
-    names: Vec<String>,
+    pub names: Vec<String>,
     kinds: Vec<Kind>,
     /// The columns that are not skipped.
     used: Vec<usize>,
+    weights: Option<usize>,
     /// The columns of the answer, or why that is not known.
-    answer: Result<Vec<usize>, String>,
+    pub answer: Result<Vec<usize>, String>,
     /// Then those columns may be features after all.
     is_guessed: bool,
-    classes: Vec<String>,
-    texts: Option<Texts>,
-    /// The arrays for the inputs that were asked for so far.
-    made: Mutex<Vec<(Vec<ValueInfo>, Vec<Named>)>>,
+    pub classes: Vec<String>,
+    notices: Vec<String>,
 }
 
 impl Table {
-    pub fn read(mut file: impl Read, options: &DataOptions) -> Result<Found> {
+    pub fn read(path: &Path, mut file: impl Read, options: &DataOptions) -> Result<Self> {
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
-        let dialect::Rows { records: rows, has_decimal_comma, title_rows } = dialect::parse(bytes)?;
-        let texts = options.tokenizer.as_deref().map(Texts::open).transpose()?;
-        let (names, kinds, used, classes, made) = Default::default();
+        let text = dialect::decode(bytes)?;
+        let text = text.trim_start_matches('\u{feff}');
+        let dialect::Rows { records: rows, names, has_decimal_comma, title_rows } = match path {
+            _ if is_plain_text(path) => {
+                ensure!(
+                    options.tokenizer.is_some(),
+                    "a .txt file holds one text on each line; name its tokenizer.json with --tokenizer"
+                );
+                lines::plain(text)?
+            }
+            _ if has_extension(path, &JSON_LINES) => lines::json(text)?,
+            _ => dialect::parse(text)?,
+        };
+        let (kinds, used, classes, notices) = Default::default();
         let mut table = Self {
             rows,
             has_decimal_comma,
             names,
             kinds,
             used,
+            weights: None,
             answer: Ok(Vec::new()),
             is_guessed: false,
             classes,
-            texts,
-            made,
+            notices,
         };
-        table.take_header(options)?;
-        let skipped = table.find_all(&options.skip_columns)?;
-        table.used =
-            (0..table.names.len()).filter(|at| !skipped.contains(at) && !table.names[*at].is_empty()).collect();
-        table.find_answer(options)?;
-
-        let mut notices =
-            Vec::from_iter((title_rows > 0).then(|| format!("the table starts at line {}", line_of(&table.rows[0]))));
-        if let (Ok([column]), true) = (table.answer.as_deref(), table.is_guessed) {
-            notices.push(format!(
-                "any labels are taken from the column '{}'; --label-column names another",
-                table.names[*column]
-            ));
+        if table.names.is_empty() {
+            table.take_header(options)?;
+        } else {
+            table.kinds = (0..table.names.len()).map(|column| table.kind_of(&table.rows, column)).collect();
         }
-        let (files, classes) = (Vec::from_iter(options.tokenizer.clone()), table.classes.clone());
-        Ok(Found { contents: Contents::Table(Box::new(table)), files, classes, notices })
+        let skipped = table.find_all(&options.skip_columns)?;
+        let is_used = |at: &usize| !skipped.contains(at) && !["", SAMPLE_WEIGHT].contains(&table.names[*at].as_str());
+        table.used = (0..table.names.len()).filter(is_used).collect();
+        table.weights = table.names.iter().position(|name| name == SAMPLE_WEIGHT).filter(|at| !skipped.contains(at));
+        table.find_answer(options)?;
+        table.notices.extend((title_rows > 0).then(|| format!("the table starts at line {}", line_of(&table.rows[0]))));
+        if let (Ok([column]), true) = (table.answer.as_deref(), table.is_guessed) {
+            let name = &table.names[*column];
+            table.notices.push(format!("any labels are taken from the column '{name}'; --label-column names another"));
+        }
+        Ok(table)
+    }
+
+    /// `contents` makes a model's inputs of it.
+    pub fn found<C: Contents + 'static>(self, contents: impl FnOnce(Self) -> C) -> Found {
+        let column_order = self.used.iter().map(|&column| self.names[column].clone()).collect();
+        Found {
+            classes: self.classes.clone(),
+            notices: self.notices.clone(),
+            column_order,
+            ..Found::new(contents(self))
+        }
     }
 
     /// Features are matched to an input by their place, so columns with the other table's names take its order. Those
     /// that share a name keep theirs among each other.
-    pub fn order_like(&mut self, other: &Self) {
+    fn order_like(&mut self, other: &[String]) {
         let mut left = self.used.clone();
         let take = |name: &String| Some(left.remove(left.iter().position(|&column| self.names[column] == *name)?));
-        let ordered = other.names.iter().filter_map(take).collect();
+        let ordered = other.iter().filter_map(take).collect();
         if left.is_empty() {
             self.used = ordered;
         }
@@ -161,8 +184,9 @@ impl Table {
         let of_kind = |kind| self.used_where(|column| self.kinds[column] == kind);
         // `y` may be a coordinate, so it counts only where no other name does.
         let named =
-            [&LABEL_NAMES[..4], &LABEL_NAMES[4..]].map(|names| self.used_where(|column| is_named(names, column)));
-        let guesses = [if self.texts.is_some() { Vec::new() } else { of_kind(Kind::Words) }, of_kind(Kind::Whole)];
+            [&LABEL_NAMES[..6], &LABEL_NAMES[6..]].map(|names| self.used_where(|column| is_named(names, column)));
+        let guesses =
+            [if options.tokenizer.is_some() { Vec::new() } else { of_kind(Kind::Words) }, of_kind(Kind::Whole)];
         let (given, guess) = (self.find_all(&options.label_columns)?, named.iter().all(Vec::is_empty));
         self.is_guessed = given.is_empty() && guess;
         self.answer = match named.into_iter().chain(guesses).find(|columns| !columns.is_empty()) {
@@ -177,6 +201,11 @@ impl Table {
                 self.names_of(&self.used)
             )),
         };
+        Ok(())
+    }
+
+    /// If the answer is one column of names.
+    pub fn find_classes(&mut self, options: &DataOptions) -> Result<()> {
         if let Ok(&[column]) = self.answer.as_deref()
             && (self.kinds[column] == Kind::Words || !options.classes.is_empty())
         {
@@ -188,68 +217,25 @@ impl Table {
         Ok(())
     }
 
-    /// An array for each of the model's own inputs, and any answers as `y`.
-    pub fn arrays_for(&self, inputs: &[ValueInfo], options: &DataOptions) -> Result<Vec<Named>> {
-        let own: Vec<ValueInfo> = inputs.iter().filter(|input| !is_answer(input)).cloned().collect();
-        let mut made = self.made.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = made.iter().position(|(known, _)| *known == own);
-        if known.is_none() {
-            let arrays = self.make_arrays(&own, options)?;
-            made.push((own, arrays));
-        }
-        let arrays = made[known.unwrap_or(made.len() - 1)].1.clone();
-        match arrays.last().map(Named::array) {
-            Some(Err(reason)) if inputs.iter().any(is_answer) => Err(reason),
-            _ => Ok(arrays),
-        }
-    }
-
-    fn make_arrays(&self, inputs: &[ValueInfo], options: &DataOptions) -> Result<Vec<Named>> {
-        let (mut answer, names) = (self.answer.clone(), inputs.iter().map(|input| input.name.clone()));
-        let rest = self.used_where(|column| !answer.iter().flatten().any(|own| *own == column));
-        let tensors = match (&self.texts, inputs) {
-            (_, []) => Vec::new(),
-            (Some(texts), _) => texts.encode(&self.text_cells(&rest, options)?, inputs, options.max_length)?,
-            (None, [input]) => {
-                let wanted = sample_shape(input).map(|shape| shape.iter().product());
-                if self.is_guessed && answer.is_ok() && wanted == Some(self.used.len()) {
-                    answer =
-                        Err(format!("all its columns feed the input '{}', so none is left for the labels", input.name));
-                }
-                let columns = if answer.is_ok() { &rest } else { &self.used };
-                if let Some(wanted) = wanted.filter(|&wanted| wanted != columns.len()) {
-                    let advice = answer
-                        .err()
-                        .filter(|_| wanted < columns.len())
-                        .unwrap_or("--skip-column leaves one out, and --tokenizer reads text".into());
-                    bail!(
-                        "the input '{}' takes {wanted} numbers a sample, but {} columns are there for it: {}; {advice}",
-                        input.name,
-                        columns.len(),
-                        self.names_of(columns)
-                    );
-                }
-                vec![self.numbers(columns, input)?]
-            }
-            (None, _) => {
-                let columns = self
-                    .find_all(&names.clone().collect::<Vec<_>>())
-                    .context("the model has several inputs, so each needs a column of its name, or else --tokenizer")?;
-                columns
-                    .iter()
-                    .zip(inputs)
-                    .map(|(&column, input)| self.numbers(&[column], input))
-                    .collect::<Result<_>>()?
-            }
-        };
-        let answer = answer.map_err(|reason| anyhow!(reason)).and_then(|columns| match columns[..] {
+    /// The answers, as an array that stands for `labels` or `target`.
+    pub fn answers(&self, columns: Result<Vec<usize>, String>) -> Named {
+        let answers = columns.map_err(|reason| anyhow!(reason)).and_then(|columns| match columns[..] {
             [column] if !self.classes.is_empty() => {
                 classes::labels(self.rows.iter().map(|row| &row[column]), &self.classes)
             }
-            _ => self.numbers(&columns, &ValueInfo { shape: None, ..ValueInfo::fixed("y", DType::Float64, &[]) }),
+            _ => self.numbers(&columns, &any_numbers()),
         });
-        let arrays = names.zip(tensors).map(|(name, tensor)| Named::new(&name, Ok(Array::Loaded(tensor))));
-        Ok(arrays.chain([Named::new("y", answer.map(Array::Loaded))]).collect())
+        Named::new("y", answers.map(Array::Loaded))
+    }
+
+    /// Only the weights go by their name alone.
+    pub fn named(&self, name: &str) -> Option<Named> {
+        let column = self.weights.filter(|_| name == SAMPLE_WEIGHT)?;
+        Some(Named::new(name, self.numbers(&[column], &any_numbers()).map(Array::Loaded)))
+    }
+
+    fn beside_answer(&self) -> Vec<usize> {
+        self.used_where(|column| !self.answer.iter().flatten().any(|own| *own == column))
     }
 
     /// In the input's shape, or else as a matrix.
@@ -270,9 +256,9 @@ impl Table {
         Ok(Tensor::from_reals(if is_single { DType::Float32 } else { DType::Float64 }, &shape, values))
     }
 
-    /// Each sample's text, and the second of a pair.
-    fn text_cells(&self, rest: &[usize], options: &DataOptions) -> Result<Vec<(&str, Option<&str>)>> {
-        let mut columns = self.find_all(&options.text_columns)?;
+    /// That of each sample's text, and that of the second of a pair.
+    pub fn text_columns(&self, options: &DataOptions) -> Result<Vec<usize>> {
+        let (mut columns, rest) = (self.find_all(&options.text_columns)?, self.beside_answer());
         if columns.is_empty() {
             columns = self.used_where(|column| rest.contains(&column) && self.kinds[column] == Kind::Words);
             let named =
@@ -284,8 +270,12 @@ impl Table {
                 self.names_of(&columns)
             );
         }
-        Ok(self.rows.iter().map(|row| (&row[columns[0]], columns.get(1).map(|&second| &row[second]))).collect())
+        Ok(columns)
     }
+}
+
+fn any_numbers() -> ValueInfo {
+    ValueInfo { shape: None, ..ValueInfo::fixed("y", DType::Float64, &[]) }
 }
 
 /// If every size after the batch's is fixed.

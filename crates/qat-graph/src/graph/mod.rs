@@ -1,6 +1,7 @@
 //! Models and graphs. They mirror ONNX closely enough that reading and writing loses nothing.
 
 mod builder;
+mod cache;
 mod links;
 mod node;
 mod order;

@@ -6,12 +6,12 @@ use anyhow::Result;
 use qat_graph::operators::quantize::linear_spec;
 use qat_graph::{Encoding, Facts, Links, Model, Stored, ValueInfo};
 
-use crate::normalize::normalize;
+use crate::normalize::{Scope, normalize};
 use crate::quantizers::resolve_zero_points;
 
 /// Turns float weight, Q, DQ into integers, DQ. The integers take the name of the Q's output.
-pub fn fold_weights(source: &Model) -> Result<Model> {
-    let working = resolve_zero_points(&normalize(source)?.graph)?.graph;
+pub fn fold_weights(source: &Model, scope: &Scope) -> Result<Model> {
+    let working = resolve_zero_points(&normalize(source, scope)?.graph)?.graph;
     let (facts, links, mut model) = (Facts::with_all_constants(&working)?, Links::new(&source.graph), source.clone());
     let mut folded = HashSet::new();
     for node in working.nodes.iter().filter(|node| node.is("QuantizeLinear")) {
@@ -67,12 +67,12 @@ mod tests {
         ];
         let mut source = graph(&[2], &constants, nodes.map(node));
         source.inputs.push(ValueInfo::fixed("w", DType::Float32, &[1, 2]));
-        let graph = fold_weights(&model(source.clone(), 13)).unwrap().graph;
+        let graph = fold_weights(&model(source.clone(), 13), &Scope::default()).unwrap().graph;
         assert_eq!(operators(&graph), ["DequantizeLinear", "QuantizeLinear", "DequantizeLinear", "MatMul"]);
         assert_eq!(graph.constant("wq"), Some(&integers(DType::UInt8, &[2, 1], &[3, 255])));
         assert_eq!((graph.constant("w"), graph.inputs.len()), (None, 1));
 
-        let graph = fold_weights(&Model { ir_version: 3, ..model(source, 10) }).unwrap().graph;
+        let graph = fold_weights(&Model { ir_version: 3, ..model(source, 10) }, &Scope::default()).unwrap().graph;
         assert_eq!(graph.inputs[1..], [ValueInfo::fixed("wq", DType::UInt8, &[2, 1])]);
     }
 }

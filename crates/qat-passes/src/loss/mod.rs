@@ -1,19 +1,24 @@
 //! Adds a loss: the input `labels` or `target`, and the outputs `loss` and `loss_terms`.
 
-mod class_axis;
 mod distill;
+mod labelled;
 mod squeeze;
+mod weights;
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexSet;
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_graph::operators::{self, Role};
-use qat_graph::{Builder, DType, Extent, Facts, Graph, Links, Node, Tensor, ValueInfo};
+use qat_graph::{Builder, DType, Facts, Graph, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::normalize::probe;
+use crate::anatomy::{Anatomy, Meaning, Profile, keeps_values};
+use crate::backward::gradient_name;
+use crate::normalize::Scope;
 use crate::rewrite::free_names;
+use labelled::Written;
+
 pub use distill::Distillation;
+pub use weights::Weighting;
 
 pub const LOSS: &str = "loss";
 pub const LOSS_TERMS: &str = "loss_terms";
@@ -31,6 +36,14 @@ pub enum LossKind {
     Distill,
     /// The model computes it.
     Own,
+    /// The caller computes it, and gives the gradients of the outputs.
+    External,
+}
+
+impl LossKind {
+    pub fn reads_labels(self) -> bool {
+        !matches!(self, Self::Distill | Self::Own | Self::External)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -39,10 +52,23 @@ pub struct LossOptions {
     pub class_axis: Option<i64>,
     /// The values that the loss reads; none means the first output.
     pub on: Vec<String>,
+    /// How some outputs are imitated, whatever the graph says; `None` for not at all.
+    pub distill: Vec<(String, Option<Meaning>)>,
+    /// See [`Weighting::classes`].
+    pub class_weights: Vec<f32>,
+    /// See [`Scope::fixed_inputs`].
+    pub fixed_inputs: Vec<(String, String)>,
+}
+
+impl LossOptions {
+    pub fn scope(&self) -> Scope {
+        Scope { fixed_inputs: self.fixed_inputs.clone(), ends: self.on.clone(), is_whole: false }
+    }
 }
 
 /// An output that the loss reads. Part of the artifact format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Head {
     pub output: String,
     /// The input that holds its labels or targets, unless it only imitates the float model.
@@ -52,11 +78,34 @@ pub struct Head {
     /// `Softmax` or `Sigmoid`, if the output comes from one and the loss reads its input instead.
     pub logits_of: Option<String>,
     /// The output of the eval graph that holds the float model's value for it.
-    #[serde(default)]
     pub float_output: Option<String>,
+    /// With a float model, how the two are compared.
+    pub profile: Option<Profile>,
+    pub class_count: Option<usize>,
+    /// Whether a text is its own labels, one token later.
+    pub predicts_next_token: bool,
+    /// The value by which a label loss multiplies its terms.
+    pub term_weights: Option<String>,
 }
 
 impl Head {
+    pub fn check_class_weights(&self, kind: LossKind, weights: &[f32]) -> Result<()> {
+        if weights.is_empty() {
+            return Ok(());
+        }
+        let classes = match kind {
+            LossKind::CrossEntropy => self.class_count.unwrap_or(weights.len()),
+            LossKind::BceWithLogits => 2,
+            _ => anyhow::bail!("--class-weights is for the losses cross-entropy and bce-with-logits"),
+        };
+        let (given, output) = (weights.len(), &self.output);
+        ensure!(given == classes, "--class-weights has {given} numbers, but '{output}' has {classes} classes");
+        let are_valid = weights.iter().all(|weight| *weight >= 0.0 && weight.is_finite())
+            && weights.iter().any(|weight| *weight > 0.0);
+        ensure!(are_valid, "--class-weights is {weights:?}, but each must be 0 or more, and one above 0");
+        Ok(())
+    }
+
     /// The class that the output gives for each term. The first of equal maxima wins.
     pub fn classes(&self, output: &Tensor) -> Option<Vec<i64>> {
         let (axis, values) = (self.class_axis.filter(|&axis| axis < output.shape().len())?, output.to_f32());
@@ -77,52 +126,112 @@ pub fn add_loss(
     distillation: Option<&Distillation>,
 ) -> Result<(Graph, Vec<Head>)> {
     let (mut graph, facts) = (squeeze::with_fixed_axes(source)?, Facts::of(source)?);
-    let (all, is_unlabelled) = (source.outputs.iter().map(|info| &info.name), options.kind == LossKind::Distill);
-    let read: IndexSet<&String> = match options.on[..] {
-        [] if is_unlabelled => all.filter(|name| facts[name].dtype.is_float()).collect(),
-        [] => all.take(1).collect(),
-        _ => options.on.iter().collect(),
-    };
-    ensure!(!read.is_empty(), "the model has no float output to compare with the float model's");
-    for &name in read.iter().filter(|name| !source.output_names().contains(&name.as_str())) {
+    let own_outputs = source.outputs.len();
+    let read = read_values(&Anatomy::new(source, &facts), options)?;
+    for name in read.iter().filter(|name| !source.output_names().contains(&name.as_str())) {
         let outputs = source.output_names();
         let fact = facts
             .get(name)
             .with_context(|| format!("--loss-on '{name}' names no value of the model; its outputs are {outputs:?}"))?;
         graph.outputs.push(fact.to_info(name));
     }
-    if !options.on.is_empty() && read.len() == 1 && facts[read[0]].count() == Some(1) && facts[read[0]].rank() <= 1 {
-        ensure!(facts[read[0]].dtype.is_float(), "--loss-on '{}' is not a float", read[0]);
-        return Ok((add_own_loss(graph, read[0])?, Vec::new()));
+    if let [only] = read.as_slice()
+        && !options.on.is_empty()
+        && facts[only].count() == Some(1)
+        && facts[only].rank() <= 1
+    {
+        ensure!(facts[only].dtype.is_float(), "--loss-on '{only}' is not a float");
+        return Ok((add_own_loss(graph, only)?, Vec::new()));
     }
 
     let noun = if options.kind == LossKind::CrossEntropy { "labels" } else { "target" };
-    let expected = read.iter().map(|name| if read.len() == 1 { noun.into() } else { format!("{name}_{noun}") });
-    let expected: Vec<String> = expected.filter(|_| !is_unlabelled).collect();
+    let expected = read.iter().filter(|_| options.kind != LossKind::Distill).map(|name| match options.kind {
+        LossKind::External => gradient_name(name),
+        _ if read.len() == 1 => noun.into(),
+        _ => format!("{name}_{noun}"),
+    });
+    let expected: Vec<String> = expected.collect();
     free_names(&mut graph, &[&[LOSS.into(), LOSS_TERMS.into()], &expected[..]].concat())?;
-    let (facts, links, b) = (Facts::of(&graph)?, Links::new(&graph), Builder::beside(&graph));
+
+    let (facts, b) = (Facts::of(&graph)?, Builder::beside(&graph));
     b.enter(LOSS);
-    let writer =
-        Writer { facts: &facts, links: &links, options, b: &b, distillation, own_outputs: source.outputs.len() };
+    let writer = Writer { anatomy: &Anatomy::new(&graph, &facts), options, b: &b, distillation, own_outputs };
     let sum = |parts: Vec<String>| parts.into_iter().reduce(|sum, part| b.add(&sum, &part)).unwrap_or_default();
-    let (heads, inputs, loss, count): (Vec<Head>, Vec<ValueInfo>, _, _) = if is_unlabelled {
-        let teacher =
-            distillation.context("the loss 'distill' needs the float model; name it with --float-model")?.teacher;
-        let (heads, means) = read.iter().map(|name| writer.imitation(teacher, name)).collect::<Result<_>>()?;
-        (heads, Vec::new(), sum(means), sample_count(&graph, &b))
-    } else {
-        let written: Vec<Written> =
-            read.iter().zip(&expected).map(|(name, expected)| writer.head(name, expected)).collect::<Result<_>>()?;
-        let count = sum(written.iter().map(|head| head.count.clone()).collect());
-        let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
-        let loss = b.div(&sum(written.iter().map(|head| b.sum_all(&head.terms)).collect()), &divisor);
-        let (heads, inputs) = written.into_iter().map(|written| (written.head, written.input)).unzip();
-        (heads, inputs, loss, count)
+    let (heads, inputs, loss, count): (Vec<Head>, Vec<ValueInfo>, _, _) = match options.kind {
+        LossKind::Distill => {
+            let teacher =
+                distillation.context("the loss 'distill' needs the float model; name it with --float-model")?.teacher;
+            let (heads, means) = read.iter().map(|name| writer.imitation(teacher, name)).collect::<Result<_>>()?;
+            (heads, Vec::new(), sum(means), sample_count(&graph, &b))
+        }
+        // The gradient of this sum of products, for each output, is what the caller gave.
+        LossKind::External => {
+            let pairs = || read.iter().zip(&expected);
+            let product = |at: usize| {
+                let (name, gradient) = (&read[at], &expected[at]);
+                ensure!(facts[name].dtype.is_float(), "'{name}' is {}, and has no gradient", facts[name].dtype);
+                Ok(b.sum_all(&b.mul(&writer.loss_input(name, options.kind), gradient)))
+            };
+            let head = |(name, gradient): (&String, &String)| Head {
+                output: name.clone(),
+                expected: Some(gradient.clone()),
+                ..Head::default()
+            };
+            let inputs = pairs().map(|(name, gradient)| facts[name].with_dtype(DType::Float32).to_info(gradient));
+            let products = (0..read.len()).map(product).collect::<Result<_>>()?;
+            (pairs().map(head).collect(), inputs.collect(), sum(products), sample_count(&graph, &b))
+        }
+        _ => {
+            let written: Vec<Written> = read
+                .iter()
+                .zip(&expected)
+                .map(|(name, expected)| writer.head(name, expected))
+                .collect::<Result<_>>()?;
+            let count = sum(written.iter().map(|head| head.count.clone()).collect());
+            let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
+            let loss = b.div(&sum(written.iter().map(|head| b.sum_all(&head.terms)).collect()), &divisor);
+            let (heads, inputs) = written.into_iter().map(|written| (written.head, written.input)).unzip();
+            (heads, inputs, loss, count)
+        }
     };
     let float_outputs: IndexSet<&String> = heads.iter().flat_map(|head| &head.float_output).collect();
     graph.outputs.extend(float_outputs.into_iter().map(|name| facts[name].to_info(name)));
     graph.inputs.extend(inputs);
     Ok((with_loss_outputs(graph, &b, &loss, &count), heads))
+}
+
+/// The values that the loss reads.
+pub fn read_values(anatomy: &Anatomy, options: &LossOptions) -> Result<Vec<String>> {
+    let (outputs, is_distill) = (anatomy.links.graph.output_names(), options.kind == LossKind::Distill);
+    ensure!(
+        is_distill || options.distill.is_empty(),
+        "--distill says how outputs are imitated without labels; add `--loss distill`"
+    );
+    ensure!(
+        options.kind.reads_labels() || options.class_weights.is_empty(),
+        "--class-weights is for the losses cross-entropy and bce-with-logits"
+    );
+    let first = outputs[0];
+    // The greatest scores alone are no classes, though a regression may well read them.
+    let is_selected = || {
+        let maker = anatomy.links.producer(anatomy.links.trace_back(first, keeps_values).0);
+        options.kind == LossKind::CrossEntropy && maker.is_some_and(|node| node.is("TopK"))
+    };
+    let mut read: IndexSet<&str> = match options.on[..] {
+        [] if !options.kind.reads_labels() => anatomy.compared(&outputs).into_iter().collect(),
+        [] if !anatomy.facts[first].dtype.is_float() || is_selected() || anatomy.is_cache(first) => {
+            IndexSet::from([anatomy.compared(&outputs).first().copied().unwrap_or(first)])
+        }
+        [] => IndexSet::from([first]),
+        _ => options.on.iter().map(String::as_str).collect(),
+    };
+    for (name, meaning) in &options.distill {
+        let is_known = anatomy.facts.get(name).is_some_and(|fact| fact.dtype.is_float());
+        ensure!(is_known, "--distill '{name}' names no float value of the model; its outputs are {outputs:?}");
+        _ = if meaning.is_some() { read.insert(name) } else { read.shift_remove(name.as_str()) };
+    }
+    ensure!(!read.is_empty(), "the model has no float output that a loss could read; name a value with --loss-on");
+    Ok(read.into_iter().map(str::to_owned).collect())
 }
 
 fn sample_count(graph: &Graph, b: &Builder) -> String {
@@ -156,8 +265,7 @@ fn counted(b: &Builder, labels: &str) -> String {
 }
 
 struct Writer<'a> {
-    facts: &'a Facts,
-    links: &'a Links<'a>,
+    anatomy: &'a Anatomy<'a>,
     options: &'a LossOptions,
     b: &'a Builder,
     distillation: Option<&'a Distillation<'a>>,
@@ -165,139 +273,10 @@ struct Writer<'a> {
     own_outputs: usize,
 }
 
-struct Written {
-    head: Head,
-    input: ValueInfo,
-    /// The loss of each term, and how many of them count.
-    terms: String,
-    count: String,
-}
-
-impl<'a> Writer<'a> {
-    /// What a loss of this kind reads for an output.
-    fn loss_input(&self, output: &'a str, kind: LossKind) -> String {
-        let is_classifier = matches!(kind, LossKind::CrossEntropy | LossKind::BceWithLogits);
-        // A float16 output is cast from float32, and the loss takes it from before that.
-        let is_rounding = |node: &Node| node.is("Cast") && self.facts[&node.outputs[0]].dtype != DType::Float32;
-        let logits = self.logits(output).filter(|_| is_classifier);
-        logits.map_or_else(|| self.links.trace_back(output, is_rounding).0.into(), |(logits, _)| logits)
-    }
-
-    /// With any share of distillation in its terms.
-    fn head(&self, output: &'a str, expected: &str) -> Result<Written> {
-        let (mut written, kind, b) = (self.labelled_head(output, expected)?, self.options.kind, self.b);
-        let Some(&Distillation { teacher, weight, .. }) = self.distillation.filter(|settings| settings.weight > 0.0)
-        else {
-            return Ok(written);
-        };
-        let float = self.counterpart(teacher, output)?;
-        let mut terms =
-            distill::terms(b, kind, [output, float].map(|name| self.loss_input(name, kind)), written.head.class_axis);
-        if kind == LossKind::CrossEntropy {
-            terms = b.only_where(&counted(b, expected), &terms);
-        }
-        written.terms = b.add(&b.scaled(&written.terms, 1.0 - weight), &b.scaled(&terms, weight));
-        written.head.float_output = Some(float.into());
-        Ok(written)
-    }
-
-    fn labelled_head(&self, output: &'a str, expected: &str) -> Result<Written> {
-        let (fact, kind, b) = (&self.facts[output], self.options.kind, self.b);
-        ensure!(fact.dtype.is_float(), "the loss reads the output '{output}', which is {} and not float", fact.dtype);
-        let is_classifier = matches!(kind, LossKind::CrossEntropy | LossKind::BceWithLogits);
-        let logits = self.logits(output).filter(|_| is_classifier);
-        let y = &self.loss_input(output, kind);
-        let mut head = Head {
-            output: output.into(),
-            expected: Some(expected.into()),
-            float_output: None,
-            class_axis: None,
-            logits_of: logits.as_ref().map(|(_, activation)| activation.op_type.clone()),
-        };
-
-        let mut shape: Vec<Extent> = fact.shape.iter().map(|&dim| dim.into()).collect();
-        let declared =
-            self.links.graph.outputs.iter().find(|info| info.name == output).and_then(|info| info.shape.as_ref());
-        for (extent, declared) in shape.iter_mut().zip(declared.into_iter().flatten()) {
-            if let (Extent::Unknown, Extent::Named(_)) = (&extent, declared) {
-                extent.clone_from(declared);
-            }
-        }
-        if let Some((first, size)) = shape.first_mut().zip(self.tied_batch_size(output, declared)) {
-            *first = Extent::Fixed(size);
-        }
-        if kind == LossKind::CrossEntropy {
-            let axis = self.class_axis(output)?;
-            head.class_axis = Some(axis);
-            shape.remove(axis);
-            let terms = b.op_with("qat.CrossEntropy", &[y, expected], &[("axis", axis.into())]);
-            let count = b.sum_all(&b.cast(&counted(b, expected), DType::Int64));
-            return Ok(Written { head, input: ValueInfo::new(expected, DType::Int64, shape), terms, count });
-        }
-
-        // Reshaping refuses a target of another size, which would otherwise broadcast.
-        let target = b.reshape(expected, &b.shape(y));
-        let error = || b.sub(y, &target);
-        let terms = match kind {
-            LossKind::Mse => b.op("Pow", &[&error(), &b.float(2.0)]),
-            LossKind::L1 => b.op("Abs", &[&error()]),
-            _ => b.sub(&b.op("Softplus", &[y]), &b.mul(y, &target)),
-        };
-        Ok(Written { head, input: ValueInfo::new(expected, DType::Float32, shape), terms, count: b.op("Size", &[y]) })
-    }
-
-    /// If the output comes from a Softmax or Sigmoid: that node's input in the output's layout, and the node.
-    fn logits(&self, output: &'a str) -> Option<(String, &'a Node)> {
-        let rearranges = |node: &Node| operators::role(node) == Role::Reshape || node.is("Transpose");
-        let (name, path) =
-            self.links.trace_back(output, |node| rearranges(node) || node.is_any(&["qat.FakeQuant", "Cast"]));
-        let activation = self.links.producer(name).filter(|node| node.is_any(&["Softmax", "Sigmoid"]))?;
-        let logits = path.into_iter().filter(|node| rearranges(node));
-        Some((logits.fold(activation.inputs[0].clone(), |x, node| self.b.redo(node, &x)), activation))
-    }
-
-    /// Where too few sizes are known to follow an axis through a reshape, made-up ones show it.
-    fn find_class_axis(&self, output: &str) -> Option<usize> {
-        let under = |facts: &Facts| class_axis::class_axes(self.links.graph, facts).get(output).copied();
-        under(self.facts).or_else(|| under(&probe::any_facts(self.links.graph)?))
-    }
-
-    /// The first size of an output, if the inputs are tied to a batch size and the output has it too.
-    fn tied_batch_size(&self, output: &str, declared: Option<&Vec<Extent>>) -> Option<usize> {
-        let mut sizes = self.links.graph.inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
-        let batch = sizes.next()?.filter(|&first| sizes.all(|size| size == Some(first)))?;
-        let own = match probe::any_facts(self.links.graph) {
-            Some(facts) => *facts[output].shape.first()?,
-            None => declared?.first()?.size(),
-        };
-        own.filter(|&own| own == batch)
-    }
-
-    fn class_axis(&self, output: &str) -> Result<usize> {
-        let fact = &self.facts[output];
-        let shape = qat_graph::show_dims(&fact.shape);
-        let axis = match self.options.class_axis {
-            Some(axis) => {
-                fact.axis(axis).with_context(|| format!("--class-axis does not fit '{output}', of shape {shape}"))?
-            }
-            None => self.find_class_axis(output).with_context(|| {
-                format!(
-                    "cannot tell which axis of '{output}', of shape {shape}, holds the classes; name it with \
-                     --class-axis, or choose another --loss"
-                )
-            })?,
-        };
-        ensure!(
-            fact.shape[axis] != Some(1),
-            "'{output}', of shape {shape}, has one class on axis {axis}, so cross-entropy would always be 0; \
-             use --loss bce-with-logits or mse, or name another --class-axis"
-        );
-        Ok(axis)
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use qat_graph::Extent;
+
     use super::*;
     use crate::testing::{graph, node, weights};
 

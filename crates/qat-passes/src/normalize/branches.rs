@@ -1,16 +1,19 @@
-//! Replaces each If by the branch that its condition picks. The condition must follow from constants and shapes.
+//! Replaces each If by the branch that its condition picks. The condition must follow from constants, fixed
+//! inputs and shapes.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::{AttributeValue, Facts, Graph, Names, Node};
+use qat_graph::{AttributeValue, DType, Facts, Graph, Names, Node, ValueInfo};
 
 use super::{probe, support};
 use crate::rewrite::with_nodes;
 
-pub fn inline(source: &Graph) -> Result<Graph> {
+/// Also returns the condition of each If, by its first output.
+pub fn inline(source: &Graph) -> Result<(Graph, HashMap<String, bool>)> {
+    let mut conditions = HashMap::new();
     if !source.nodes.iter().any(|node| node.is("If")) {
-        return Ok(source.clone());
+        return Ok((source.clone(), conditions));
     }
     let (mut graph, mut facts) = (with_nodes(source, Vec::new()), Facts::of_sources(source)?);
     let (mut names, mut defined) =
@@ -26,10 +29,12 @@ pub fn inline(source: &Graph) -> Result<Graph> {
         let known = truth(&facts, condition);
         let taken = known.or_else(|| usual_truth(&graph, condition)).with_context(|| {
             format!(
-                "{}: its condition '{condition}' does not follow from shapes; export one branch only",
-                node.describe()
+                "{}: its condition '{condition}' does not follow from shapes; {}",
+                node.describe(),
+                remedy(&graph, condition)
             )
         })?;
+        conditions.extend(node.output(0).map(|name| (name.to_owned(), taken)));
         let Some(AttributeValue::Graph(branch)) = node.attribute(if taken { "then_branch" } else { "else_branch" })
         else {
             anyhow::bail!("{} lacks a branch", node.describe());
@@ -57,7 +62,18 @@ pub fn inline(source: &Graph) -> Result<Graph> {
             pending.push(inner);
         }
     }
-    Ok(graph)
+    Ok((graph, conditions))
+}
+
+fn remedy(graph: &Graph, condition: &str) -> String {
+    let mut before = Graph { outputs: vec![ValueInfo::new(condition, DType::Bool, [])], ..graph.clone() };
+    before.prune();
+    let reads = before.read_counts();
+    let is_switch = |info: &&ValueInfo| {
+        reads.contains_key(info.name.as_str()) && info.shape.as_ref().is_some_and(|shape| shape.len() <= 1)
+    };
+    let switch = graph.inputs.iter().find(is_switch);
+    switch.map_or("export one branch only".into(), |info| format!("settle it with --fix-input {}=VALUE", info.name))
 }
 
 fn truth(facts: &Facts, condition: &str) -> Option<bool> {
@@ -89,6 +105,7 @@ mod tests {
             &[("three", Tensor::vector(&[3]))],
             [subject, node("is_three = Equal subject three"), choice],
         ))
+        .map(|(graph, _)| graph)
     }
 
     #[test]

@@ -9,6 +9,8 @@ mod functions;
 mod inference_mode;
 mod opset;
 pub(crate) mod probe;
+mod scope;
+mod softmax;
 mod support;
 
 use std::collections::{HashMap, HashSet};
@@ -18,10 +20,15 @@ use qat_graph::{Graph, Model, Node, Opaque};
 
 use crate::rewrite::{with_nodes, with_subgraphs};
 pub use inference_mode::to_inference_mode;
+pub use scope::Scope;
 pub use support::Unsupported;
 
 /// The opsets that a model may have.
 pub const OPSETS: std::ops::RangeInclusive<i64> = 10..=29;
+
+/// The operators that cannot be carried across an opset, and that opset.
+const CHANGED: [(&str, i64); 5] =
+    [("GroupNormalization", 21), ("DFT", 20), ("GridSample", 20), ("RoiAlign", 16), ("Hardmax", 13)];
 
 pub struct Normalized {
     pub graph: Graph,
@@ -31,11 +38,13 @@ pub struct Normalized {
     pub unwritable: HashSet<String>,
     /// For the output of each node that stands in the source's main graph, its name there.
     pub source_names: HashMap<String, String>,
+    /// For each If by its first output, the value of its condition.
+    pub conditions: HashMap<String, bool>,
     pub notices: Vec<String>,
 }
 
 /// Fails with [`Unsupported`] if the model has operators or attributes that we lack.
-pub fn normalize(model: &Model) -> Result<Normalized> {
+pub fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
     let version = model.opset().context("the model imports no standard operators")?;
     let (oldest, newest) = (OPSETS.start(), OPSETS.end());
     ensure!(
@@ -43,7 +52,9 @@ pub fn normalize(model: &Model) -> Result<Normalized> {
         "the model has opset {version}, and {oldest} to {newest} are supported; convert it with onnx.version_converter"
     );
     ensure!(!model.graph.outputs.is_empty(), "the model has no outputs");
-    let mut graph = with_subgraphs(&functions::inline(model)?, &|graph| {
+    let mut graph = functions::inline(model)?;
+    let switch = scope.fix_inputs(&mut graph)?;
+    let mut graph = with_subgraphs(&graph, &|graph| {
         let plain = with_nodes(graph, graph.nodes.iter().map(plain_node).collect());
         Ok(floats::widen(&opset::raise(&plain, version)?))
     })?;
@@ -51,11 +62,16 @@ pub fn normalize(model: &Model) -> Result<Normalized> {
     let (graph, renamed) = floats::cast_at_interface(&graph);
     let (mut graph, mut hoisted) = constants::hoist(&graph);
     graph.prune();
-    support::check(&graph)?;
-    let (mut graph, from_branches) = constants::hoist(&branches::inline(&graph)?);
+    let cut = scope.cut_tail(&mut graph)?;
+    let (graph, mut conditions) = branches::inline(&graph)?;
+    let (graph, from_branches) = constants::hoist(&graph);
     hoisted.extend(from_branches);
-    graph.prune();
-    let (graph, notice) = batch::free(&graph);
+    hoisted.extend(
+        model.graph.inputs.iter().map(|info| info.name.clone()).filter(|name| model.graph.constant(name).is_none()),
+    );
+    let (graph, tied) = batch::free(&softmax::recognize(&graph)?);
+    let outer = renamed.iter().filter_map(|(outer, inner)| Some((outer.clone(), *conditions.get(inner)?)));
+    conditions.extend(outer.collect::<Vec<_>>());
 
     let (writable, functions) = (crate::export::writable_constants(&model.graph), functions::by_call(model));
     let in_main_graph = model.graph.nodes.iter().filter(|node| !node.is("If") && functions.get(node).is_none());
@@ -63,7 +79,8 @@ pub fn normalize(model: &Model) -> Result<Normalized> {
     Ok(Normalized {
         unwritable: graph.initializers.keys().filter(|name| !writable.contains_key(*name)).cloned().collect(),
         source_names: in_main_graph.flat_map(|node| &node.outputs).map(names).collect(),
-        notices: notice.into_iter().collect(),
+        notices: [switch, cut, tied].into_iter().flatten().collect(),
+        conditions,
         graph,
         hoisted,
     })
@@ -83,8 +100,9 @@ pub fn flattened(source: &Model, least_opset: i64) -> Result<Model> {
         model.functions.clear();
     }
     if version < least_opset {
-        let is_grouped = |node: &&Node| node.is("GroupNormalization") && least_opset >= 21;
-        if let Some(node) = model.graph.nodes.iter().find(is_grouped) {
+        let changes =
+            |node: &&Node| CHANGED.iter().any(|(kind, at)| node.is(kind) && (version + 1..=least_opset).contains(at));
+        if let Some(node) = model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes).find(changes) {
             bail!("{} means something else at opset {least_opset}; export the model at that opset", node.describe());
         }
         let raise =
@@ -123,7 +141,7 @@ mod tests {
 
     #[test]
     fn opsets_out_of_range_are_refused() {
-        let error = normalize(&model(graph(&[2], &[], [node("y = Relu x")]), 9)).err().unwrap();
+        let error = normalize(&model(graph(&[2], &[], [node("y = Relu x")]), 9), &Scope::default()).err().unwrap();
         assert!(error.to_string().contains("opset 9, and 10 to 29 are supported"));
     }
 }

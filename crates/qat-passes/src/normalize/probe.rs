@@ -11,6 +11,8 @@ pub fn sources(graph: &Graph, batch: Option<usize>, size: usize) -> Option<Facts
     for info in &graph.inputs {
         let probed = |(axis, extent): (usize, &Extent)| batch.filter(|_| axis == 0).or(extent.size()).unwrap_or(size);
         let shape: Vec<usize> = info.shape.iter().flatten().enumerate().map(probed).collect();
+        // The mask then has as many columns as there are new tokens.
+        let shape = info.empty_cache_shape(batch.or(shape.first().copied()).unwrap_or(1)).unwrap_or(shape);
         facts.insert(&info.name, Fact::fixed(info.dtype?, &shape));
     }
     Some(facts)
@@ -24,6 +26,7 @@ pub fn facts(graph: &Graph, batch: Option<usize>, size: usize) -> Option<Facts> 
 
 /// The facts at the first made-up sizes that the graph takes, with a batch of several samples if it may vary.
 pub fn any_facts(graph: &Graph) -> Option<Facts> {
-    let varies = graph.inputs.iter().all(|info| info.shape.iter().flatten().next().and_then(Extent::size).is_none());
+    let mut data = graph.inputs.iter().filter(|info| info.empty_cache_shape(1).is_none());
+    let varies = data.all(|info| info.shape.iter().flatten().next().and_then(Extent::size).is_none());
     SIZES.into_iter().find_map(|size| facts(graph, varies.then_some(7), size))
 }

@@ -5,9 +5,10 @@ mod selection;
 use std::collections::HashSet;
 
 use anyhow::Result;
-use qat_graph::operators::{self, Role, moves_elements};
+use qat_graph::operators::{self, Role};
 use qat_graph::{Facts, Graph, Links, Node, Tensor};
 
+use crate::anatomy::{Anatomy, Regions, keeps_values};
 use crate::backward::reaching;
 pub use selection::{Pattern, Selection};
 
@@ -22,8 +23,10 @@ pub enum Usage {
 /// The float constants that the outputs have a gradient for, and normalization statistics, in the graph's order.
 /// `hoisted` holds those that were `Constant` nodes.
 pub fn classify(graph: &Graph, hoisted: &HashSet<String>) -> Result<Vec<(String, Usage)>> {
-    let judge = Judge { links: Links::new(graph), facts: Facts::of(graph)? };
-    let reaching = reaching(graph, &judge.facts, &graph.output_names());
+    let facts = Facts::of(graph)?;
+    let anatomy = Anatomy::new(graph, &facts);
+    let judge = Judge { regions: anatomy.regions(), links: anatomy.links, facts: &facts };
+    let reaching = reaching(graph, judge.facts, &graph.output_names());
     let floats = || graph.initializers.iter().filter(|(_, stored)| stored.tensor.dtype().is_float());
 
     // Most exporters use Constant nodes for fixed tables only, but some keep all weights there.
@@ -54,13 +57,10 @@ fn is_setting(&(node, index): &Use) -> bool {
     operators::find(node).is_some_and(|operator| operator.settings.contains(&index))
 }
 
-fn keeps_values(node: &Node) -> bool {
-    moves_elements(node) || node.is_any(&["qat.FakeQuant", "Cast"])
-}
-
 struct Judge<'a> {
     links: Links<'a>,
-    facts: Facts,
+    facts: &'a Facts,
+    regions: Regions<'a>,
 }
 
 impl<'a> Judge<'a> {
@@ -77,6 +77,13 @@ impl<'a> Judge<'a> {
             true => self.layer_before(&node.inputs[1 - index]).is_some_and(|outputs| outputs == Some(tensor.len())),
             false => index == 2 && is_layer_input(&(node, index)),
         };
+        let is_table = |used: &Use<'a>| {
+            self.regions.fixed_layers.contains(used.0.outputs[0].as_str())
+                || !is_layer_input(used) && !is_bias(used) && self.regions.holds_table(used.0, tensor)
+        };
+        if !uses.is_empty() && uses.iter().all(is_table) {
+            return false;
+        }
         if tensor.len() <= 1 {
             return !tensor.shape().is_empty() && uses.iter().any(is_bias);
         }

@@ -70,6 +70,12 @@ pub fn findings(model: &Model, target: Target) -> Result<Vec<Finding>> {
     Ok(found)
 }
 
+/// Why the types of a QDQ model's layers give no integer kernels, if they give none.
+pub fn missing_kernels(model: &Model, target: Target) -> Option<String> {
+    let mut reasons = findings(model, target).ok()?.into_iter().map(|finding| finding.reason);
+    reasons.find(|reason| reason.contains(crate::target::NO_KERNEL))
+}
+
 type Reasons = Vec<(Verdict, String)>;
 
 struct Reader<'a> {

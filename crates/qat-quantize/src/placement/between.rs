@@ -6,7 +6,7 @@ use anyhow::Result;
 use qat_graph::{Node, QuantSpec, operators};
 
 use super::Placer;
-use crate::layers::{is_layer, is_normalization, shares_quantizer};
+use crate::layers::{before_layers, is_layer, is_normalization, shares_quantizer};
 use crate::range::Grid;
 use crate::target::{Types, is_byte};
 
@@ -45,12 +45,7 @@ impl<'a> Placer<'a, '_> {
     /// For onnxruntime: an 8-bit Conv ends in integers, and so does what only connects such layers. Matrix products
     /// fuse without that, and what follows the last layers is better off in float.
     pub(super) fn place_between_layers(&mut self, nodes: &[&'a Node]) {
-        let mut before_layer = HashSet::new();
-        for node in nodes.iter().rev() {
-            if is_layer(node) || node.outputs.iter().any(|name| before_layer.contains(name)) {
-                before_layer.extend(&node.inputs);
-            }
-        }
+        let before_layer = before_layers(nodes.iter().copied());
         for &node in nodes {
             let Some(dtype) = self.types(node).activations.filter(|&dtype| is_byte(dtype) && !self.is_absorbed(node))
             else {

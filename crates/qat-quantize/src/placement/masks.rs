@@ -12,11 +12,15 @@ pub const HIDING: f32 = -1000.0;
 
 /// The values from which a Softmax's input is put together, and those of them that a constant makes a mask.
 pub fn find<'a>(source: &Source<'a>) -> (HashSet<&'a str>, HashSet<&'a str>) {
-    let (mut scores, mut masked) = (HashSet::new(), HashSet::new());
+    let (working, mut masked) = (source.working, HashSet::new());
+    // The source may spell a Softmax out.
+    let softmaxes = working.graph.nodes.iter().filter(|node| node.is("Softmax"));
+    let inputs = softmaxes.map(|node| working.source_name(&node.inputs[0]));
+    let mut scores: HashSet<&str> = inputs.filter(|name| source.float_type(name).is_some()).collect();
     for node in source.graph.nodes.iter().rev() {
         let combines = moves_elements(node)
             || node.is_any(&["Add", "Sub", "Mul", "Div", "Where", "Cast", "Max", "Min", "Trilu", "Concat"]);
-        if node.is("Softmax") || combines && node.outputs.iter().any(|name| scores.contains(name.as_str())) {
+        if combines && node.outputs.iter().any(|name| scores.contains(name.as_str())) {
             scores.extend(node.inputs.iter().map(String::as_str).filter(|name| source.float_type(name).is_some()));
         }
     }

@@ -14,6 +14,7 @@ use crate::options::Rules;
 use crate::range::{Fit, Grid};
 use crate::source::Source;
 use crate::target::{Types, is_byte};
+use crate::view::{BRIDGE, has_layers};
 use crate::{Granularity, Target};
 pub use masks::HIDING;
 
@@ -37,12 +38,22 @@ pub struct Plan<'a> {
     pub absorbed: HashMap<&'a str, &'a str>,
     /// The values on their way into a Softmax, which may hold a mask.
     pub scores: HashSet<&'a str>,
+    /// The nodes whose types the user has named.
+    pub chosen: HashSet<&'a str>,
     /// How many layers are quantized, and how many there are.
     pub layer_counts: [usize; 2],
     pub notices: Vec<String>,
 }
 
-impl Plan<'_> {
+impl<'a> Plan<'a> {
+    /// The activation whose range this one has.
+    pub fn owner(&self, mut name: &'a str) -> &'a str {
+        while let Range::SameAs(input) = self.activations[name].range {
+            name = input;
+        }
+        name
+    }
+
     pub fn reads_quantized(&self, node: &Node, index: usize) -> bool {
         let is_read = || self.reads.contains(&(node.output(0).unwrap_or_default(), index));
         self.activations
@@ -82,9 +93,11 @@ pub fn place<'a>(source: &Source<'a>, rules: &Rules) -> Result<Plan<'a>> {
     let nodes = &source.graph.nodes;
     rules.check_all_match(&nodes.iter().map(|node| (node, placer.weight_name(node))).collect::<Vec<_>>())?;
 
-    let is_live = |node: &&Node| node.output(0).is_some_and(|name| source.is_activation(name));
+    let is_live = |node: &&Node| !node.is(BRIDGE) && node.output(0).is_some_and(|name| source.is_activation(name));
     let live: Vec<&Node> = nodes.iter().filter(is_live).collect();
     for &node in &live {
+        let is_chosen = rules.exception_for(node, placer.weight_name(node)).is_some();
+        placer.plan.chosen.extend(is_chosen.then_some(node.outputs[0].as_str()));
         if is_layer(node) || rules.target == Target::Qnn && is_normalization(node) {
             placer.place_layer(node)?;
         } else if rules.target == Target::Ort && placer.types(node).weights.is_some() && placer.is_lookup(node) {
@@ -97,12 +110,9 @@ pub fn place<'a>(source: &Source<'a>, rules: &Rules) -> Result<Plan<'a>> {
         Target::TensorRt => placer.place_on_skip_connections(&live),
         Target::Qnn => placer.place_around_all(&live)?,
     }
-    let has_layers = |node: &&Node| {
-        node.subgraphs().flat_map(|graph| graph.with_nested()).any(|graph| graph.nodes.iter().any(is_layer))
-    };
     let stays_float = nodes.iter().find(|node| has_layers(node) || node.is_any(&["LSTM", "GRU", "RNN"]));
     placer.plan.notices.extend(stays_float.map(|node| {
-        format!("recurrent layers and those inside a branch or loop stay float, as in {}", node.describe())
+        format!("recurrent layers and those inside a loop or an unsettled branch stay float, as in {}", node.describe())
     }));
     Ok(placer.plan)
 }
@@ -118,7 +128,12 @@ impl<'a> Placer<'a, '_> {
     }
 
     fn types(&self, node: &'a Node) -> Types {
-        self.rules.exception_for(node, self.weight_name(node)).unwrap_or(self.rules.types)
+        let stays_float = node.output(0).is_some_and(|id| self.source.working.left_float.contains(id));
+        self.rules.exception_for(node, self.weight_name(node)).unwrap_or(if stays_float {
+            Types::FLOAT
+        } else {
+            self.rules.types
+        })
     }
 
     fn place_layer(&mut self, node: &'a Node) -> Result<()> {
@@ -147,7 +162,7 @@ impl<'a> Placer<'a, '_> {
         }
         types.activations.into_iter().for_each(|dtype| self.quantize_input(node, 0, dtype));
         let Some(dtype) = types.weights else { return Ok(()) };
-        let grid = self.weight_grid(node, dtype, types.block_size, weight.shape().len())?;
+        let grid = weight_grid(self.rules, node, dtype, types.block_size, weight.shape().len())?;
         self.plan.weights.insert((id, 1), grid);
 
         // With more bits, or float16 scales, the product of the two scales is too small for a bias. QNN needs one anyway.
@@ -168,43 +183,18 @@ impl<'a> Placer<'a, '_> {
         Ok(())
     }
 
-    fn weight_grid(&self, node: &Node, dtype: DType, block_size: usize, rank: usize) -> Result<Grid> {
-        let (mut spec, options) = (QuantSpec::per_tensor(dtype)?, self.rules.options);
-        let is_signed = spec.min < 0.0;
-        let takes_channels = match self.rules.target {
-            Target::Qnn => is_signed && (dtype == DType::Int4 || depth_axis(node, rank).is_none()),
-            _ => true,
-        };
-        match depth_axis(node, rank).filter(|_| block_size > 0) {
-            Some(axis) => (spec.axis, spec.block_size) = (Some(axis), block_size),
-            None => {
-                spec.axis =
-                    channel_axis(node, rank).filter(|_| takes_channels && options.granularity != Granularity::PerTensor)
-            }
-        }
-        if options.reduce_range && dtype == DType::Int8 {
-            (spec.min, spec.max) = (-64.0, 64.0);
-        }
-        // The channels of a layer must share one zero point.
-        let is_symmetric = is_signed || spec.axis.is_some() && spec.block_size == 0;
-        Ok(if is_symmetric { Grid::symmetric(spec) } else { Grid { spec, zero_point: None } })
-    }
-
     /// Of two layers that read one value, the one with the wider type decides.
     fn quantize_input(&mut self, node: &'a Node, index: usize, dtype: DType) {
         let name = node.inputs[index].as_str();
         if self.plan.activations.get(name).is_none_or(|known| known.dtype.bits() < dtype.bits() && is_layer(node)) {
-            let activation =
-                Activation { dtype, range: self.own_range(name, dtype, f32::INFINITY), replaces_float: false };
+            let activation = Activation {
+                dtype,
+                range: own_range(self.source, self.rules.target, name, dtype, f32::INFINITY),
+                replaces_float: false,
+            };
             self.plan.activations.insert(name, activation);
         }
         self.plan.reads.insert((&node.outputs[0], index));
-    }
-
-    fn own_range(&self, name: &'a str, dtype: DType, ceiling: f32) -> Range<'a> {
-        let (origin, _) = self.source.links.trace_back(name, qat_graph::operators::moves_elements);
-        let fixed = self.source.links.producer(origin).and_then(|node| self.rules.target.fixed_fit(node, dtype));
-        fixed.map_or(Range::Calibrated { ceiling }, Range::Fixed)
     }
 
     /// Ends a node in integers, of the type that its readers want or else of this one. A Relu or Clip that alone reads
@@ -222,9 +212,37 @@ impl<'a> Placer<'a, '_> {
         let range = match shared.filter(|_| wanted == dtype) {
             Some(input) => Range::SameAs(input),
             None if rectifier.is_some() => Range::Calibrated { ceiling },
-            None => self.own_range(name, wanted, ceiling),
+            None => own_range(self.source, self.rules.target, name, wanted, ceiling),
         };
         self.plan.absorbed.extend(rectifier.map(|_| (output, name)));
         self.plan.activations.insert(name, Activation { dtype: wanted, range, replaces_float: true });
     }
+}
+
+pub fn weight_grid(rules: &Rules, node: &Node, dtype: DType, block_size: usize, rank: usize) -> Result<Grid> {
+    let (mut spec, options) = (QuantSpec::per_tensor(dtype)?, rules.options);
+    let is_signed = spec.min < 0.0;
+    let takes_channels = match rules.target {
+        Target::Qnn => is_signed && (dtype == DType::Int4 || depth_axis(node, rank).is_none()),
+        _ => true,
+    };
+    match depth_axis(node, rank).filter(|_| block_size > 0) {
+        Some(axis) => (spec.axis, spec.block_size) = (Some(axis), block_size),
+        None => {
+            spec.axis =
+                channel_axis(node, rank).filter(|_| takes_channels && options.granularity != Granularity::PerTensor)
+        }
+    }
+    if options.reduce_range && dtype == DType::Int8 {
+        (spec.min, spec.max) = (-64.0, 64.0);
+    }
+    // The channels of a layer must share one zero point.
+    let is_symmetric = is_signed || spec.axis.is_some() && spec.block_size == 0;
+    Ok(if is_symmetric { Grid::symmetric(spec) } else { Grid { spec, zero_point: None } })
+}
+
+pub fn own_range<'a>(source: &Source<'a>, target: Target, name: &'a str, dtype: DType, ceiling: f32) -> Range<'a> {
+    let (origin, _) = source.links.trace_back(name, qat_graph::operators::moves_elements);
+    let fixed = source.links.producer(origin).and_then(|node| target.fixed_fit(node, dtype));
+    fixed.map_or(Range::Calibrated { ceiling }, Range::Fixed)
 }

@@ -7,7 +7,7 @@ mod weights;
 use qat_graph::{DType, QuantSpec, Tensor};
 
 pub use histogram::Histogram;
-pub use weights::{fit_weight, refit_weight};
+pub use weights::{WeightFits, refit_weight};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Fit {
@@ -15,8 +15,16 @@ pub struct Fit {
     pub zero_point: f32,
 }
 
+/// The scales and the zero points as tensors.
+pub fn parameter_tensors(fits: &[Fit], shape: &[usize], float: DType, dtype: DType) -> [Tensor; 2] {
+    [
+        Tensor::from_reals(float, shape, fits.iter().map(|fit| fit.scale.into())),
+        Tensor::from_reals(dtype, shape, fits.iter().map(|fit| fit.zero_point.into())),
+    ]
+}
+
 /// The levels that a quantizer may use.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Grid {
     pub spec: QuantSpec,
     /// `None` if it is free.

@@ -1,15 +1,35 @@
 //! The scales of a weight, whose values are all at hand.
 
+use std::sync::{Mutex, PoisonError};
+
 use qat_graph::{QuantSpec, Tensor};
 use rayon::prelude::*;
 
 use super::{Fit, Grid, extremes};
+use crate::Calibration;
+use crate::options::Rules;
 
 /// The search tries this many limits, evenly from all of the range down to a quarter.
 const CANDIDATES: usize = 31;
 
+/// Fits each weight once for each grid.
+#[derive(Default)]
+pub struct WeightFits(Mutex<Vec<(String, Grid, Vec<Fit>)>>);
+
+impl WeightFits {
+    pub fn of(&self, name: &str, weight: &Tensor, grid: &Grid, rules: &Rules) -> Vec<Fit> {
+        let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((.., fits)) = known().iter().find(|(own, own_grid, _)| own == name && own_grid == grid) {
+            return fits.clone();
+        }
+        let fits = fit_weight(weight, grid, rules.method_for(grid.spec.dtype) == Calibration::Mse);
+        known().push((name.into(), *grid, fits.clone()));
+        fits
+    }
+}
+
 /// One fit for each scale, by min-max or else by least squared error. None has a scale of 0.
-pub fn fit_weight(weight: &Tensor, grid: &Grid, searches: bool) -> Vec<Fit> {
+fn fit_weight(weight: &Tensor, grid: &Grid, searches: bool) -> Vec<Fit> {
     let fit = |values: &Vec<f32>| {
         let [low, high] = extremes(values);
         if searches { least_error(values, grid, grid.covering(low, high)) } else { grid.covering(low, high) }

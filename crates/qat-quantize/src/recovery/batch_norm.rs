@@ -4,6 +4,7 @@ use anyhow::Result;
 use qat_data::Dataset;
 use qat_graph::{Model, Tensor};
 use qat_passes::batch_norm::with_batch_statistics;
+use qat_passes::normalize::Scope;
 use qat_passes::pipeline::fused_graph;
 use qat_runtime::Device;
 
@@ -11,8 +12,14 @@ use super::Updates;
 use crate::probe::Probe;
 
 /// The plain means over the batches, with the quantizers on and every layer normalizing by its batch's own statistics.
-pub fn estimate_batch_norm(model: &Model, data: &Dataset, batch_size: usize, device: &Device) -> Result<Updates> {
-    let (graph, statistics) = with_batch_statistics(&fused_graph(model)?)?;
+pub fn estimate_batch_norm(
+    model: &Model,
+    scope: &Scope,
+    data: &Dataset,
+    batch_size: usize,
+    device: &Device,
+) -> Result<Updates> {
+    let (graph, statistics) = with_batch_statistics(&fused_graph(model, scope)?)?;
     if statistics.is_empty() {
         return Ok(Updates::new());
     }

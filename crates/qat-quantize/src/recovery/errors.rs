@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use qat_graph::operators::moves_elements;
 use qat_graph::{Links, Model, Tensor};
+use qat_passes::normalize::Scope;
 use qat_passes::pipeline::fused_graph;
 use qat_passes::quantizers::Quantizer;
 use rayon::prelude::*;
@@ -62,8 +63,8 @@ pub struct LayerCost {
 }
 
 /// For each layer by its name, the outputs of the quantizers on its input and its weight.
-pub fn layers_of(model: &Model) -> Result<IndexMap<String, Vec<String>>> {
-    let graph = fused_graph(model)?;
+pub fn layers_of(model: &Model, scope: &Scope) -> Result<IndexMap<String, Vec<String>>> {
+    let graph = fused_graph(model, scope)?;
     let (links, mut layers) = (Links::new(&graph), IndexMap::new());
     for node in graph.nodes.iter().filter(|node| is_layer(node)) {
         let sources = node.inputs.iter().take(2).map(|name| links.trace_back(name, moves_elements).0);

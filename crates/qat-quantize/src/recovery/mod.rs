@@ -16,6 +16,7 @@ use qat_runtime::Device;
 use crate::range::{Fit, Grid};
 pub use batch_norm::estimate_batch_norm;
 pub use errors::{LayerCost, QuantizerError, layers_of};
+pub use refit::Refit;
 
 /// New values for some tensors of the checkpoint.
 pub type Updates = Vec<(String, Tensor)>;

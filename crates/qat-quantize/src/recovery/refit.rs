@@ -9,11 +9,20 @@ use qat_passes::quantizers::Origin;
 use rayon::prelude::*;
 
 use super::{Site, Subject, Updates};
+use crate::layers::before_layers;
 use crate::probe::Probe;
 use crate::range::{Grid, Histogram, refit_weight};
 
 /// Squared error favours a few outliers, for which it can round all other values to 0. Lower powers clip them.
 const POWERS: [f64; 3] = [2.0, 1.5, 1.0];
+
+/// New numbers for the activations under one scale.
+pub struct Refit {
+    /// One for each power of the error.
+    pub choices: [Updates; POWERS.len()],
+    /// Whether no layer follows. Rare large values are then often the very results.
+    pub is_last: bool,
+}
 
 impl<'a> Subject<'a> {
     /// The quantizers under each learned scale, where all are alike and of this kind.
@@ -47,8 +56,7 @@ impl<'a> Subject<'a> {
 
     /// Ranges only shrink, since either end may stand for a Relu or Clip that was deleted. The values come from a run
     /// without the rounding of activations, which at bad ranges would leave nothing to measure in later layers.
-    /// Returns one choice for each of three powers of the error.
-    pub fn refit_activations(&self) -> Result<Vec<Updates>> {
+    pub fn refit_activations(&self) -> Result<Vec<Refit>> {
         let sites = self.sites();
         let mut groups = self.groups(&sites, true);
         groups.retain(|group| group[0].ends().is_some());
@@ -80,9 +88,11 @@ impl<'a> Subject<'a> {
             }
             updates
         };
-        let choice = |power| {
-            groups.par_iter().zip(&histograms).flat_map_iter(|(group, bins)| refit(group, bins, power)).collect()
+        let inner = before_layers(self.graph.nodes.iter());
+        let choices = |(group, bins): (&Vec<&Site>, &Histogram)| Refit {
+            choices: POWERS.map(|power| refit(group, bins, power)),
+            is_last: group.iter().all(|site| !inner.contains(&site.quantizer.output)),
         };
-        Ok(self.device.install(|| POWERS.map(choice).into()))
+        Ok(self.device.install(|| groups.par_iter().zip(&histograms).map(choices).collect()))
     }
 }

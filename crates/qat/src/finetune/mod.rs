@@ -1,38 +1,34 @@
 //! The whole job in one call: quantize, generate, choose a rate, train, keep the best, export.
 
+mod hold_back;
 mod recipe;
 mod workplace;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
-use qat_graph::{Model, ValueInfo};
-use qat_passes::pipeline;
+use anyhow::Context;
+use qat_graph::Model;
+use qat_passes::pipeline::{self, Outline};
 use qat_store::{Checkpoint, Folder, Staging};
 use serde::Serialize;
 
-use crate::dataset::checked_batch_size;
 use crate::error::public;
-use crate::evaluate::score_model;
 use crate::export::exported;
 use crate::generate::create_artifacts;
+use crate::loss::choose_loss;
 use crate::quantize::{ensure_not_input, file_size};
+use crate::scoring::score_model;
 use crate::{
-    Dataset, Device, Evaluation, Event, ExportOptions, GenerateOptions, Loss, ModelSource, QuantizeOptions, Result,
+    Dataset, Device, Evaluation, Event, ExportOptions, GenerateOptions, ModelSource, QuantizeOptions, Result,
     TrainOptions, Trainer,
 };
 use workplace::Workplace;
-
-/// Of the samples, at most a tenth and this many are held back.
-const MOST_HELD_BACK: usize = 2000;
-/// With fewer samples than this, none can be spared.
-const LEAST_SAMPLES: usize = 20;
 
 /// The settings of [`finetune`]. Each is also a flag of `qat finetune`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FinetuneOptions {
-    /// For a float model. A QDQ model keeps its quantizers.
+    /// For a float model. A QDQ model keeps its quantizers. Its `loss_on` and `fixed_inputs` are those of the loss.
     pub quantize: QuantizeOptions,
     /// By default, scales and zero points are learned. A float model is its own `float_model`.
     pub generate: GenerateOptions,
@@ -41,8 +37,8 @@ pub struct FinetuneOptions {
     pub train: TrainOptions,
     /// How the result is written.
     pub export: ExportOptions,
-    /// Whether the data decides the kind of loss, as it does by default: cross-entropy if it has `labels`, squared
-    /// error if it has `target`, and otherwise distillation alone.
+    /// Whether the data decides the kind of loss, as it does by default: cross-entropy if it has `labels`, binary for a
+    /// model with one score; squared error if it has `target`; and otherwise distillation alone.
     pub choose_loss: bool,
     /// A folder to keep the artifacts in. Otherwise they lie in `<out>.qat-run`, until there is nothing left to resume.
     pub artifacts: Option<PathBuf>,
@@ -82,6 +78,8 @@ pub struct Finetuned {
     pub trained: Scored,
     /// Whether that has trained numbers. If training found nothing better, it is the quantized model.
     pub improved: bool,
+    /// Why the target has no integer kernels for the model's types, if it has none.
+    pub missing_kernels: Option<String>,
 }
 
 /// One model's result on the held-back data.
@@ -95,7 +93,7 @@ pub struct Scored {
 }
 
 /// Takes a float or a QDQ model, and writes a trained QDQ model to `out`. That is never worse on the held-back data
-/// than the QDQ model that training started from: by accuracy, and by loss where that is equal or there is none.
+/// than the QDQ model that training started from: by the [metric](TrainOptions::metric), and by loss where that is equal.
 ///
 /// ```
 /// # let (scratch, mnist) = (tempfile::tempdir()?, concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist"));
@@ -119,7 +117,14 @@ pub fn finetune<'a>(
     let out = out.as_ref();
     public(|| {
         let workplace = Workplace::new(options.artifacts.as_deref(), out)?;
-        let job = Job { data, out, folder: workplace.path(), device, options: options.clone(), observe: &mut observe };
+        let job = Job {
+            data: data.clone(),
+            out,
+            folder: workplace.path(),
+            device,
+            options: options.clone(),
+            observe: &mut observe,
+        };
         let outcome = job.run(source);
         workplace.clear_up(outcome.is_ok());
         outcome
@@ -127,7 +132,7 @@ pub fn finetune<'a>(
 }
 
 struct Job<'a> {
-    data: &'a Dataset,
+    data: Dataset,
     out: &'a Path,
     /// For the artifacts.
     folder: &'a Path,
@@ -147,27 +152,29 @@ impl Job<'_> {
         self.check_outputs(files)?;
         let is_quantized = qat_quantize::is_quantized(&given);
         float = float.or_else(|| (!is_quantized).then(|| given.clone()));
-        let inputs = pipeline::fused_graph(&given).with_context(|| source.describe())?.inputs;
-        self.choose_loss(&inputs, float.is_some())?;
-
-        let (training, held_back) = self.split(&inputs)?;
+        let outline = pipeline::outline(&given, &self.options.generate.loss.to_pass_options())
+            .with_context(|| source.describe())?;
+        self.adapt_to(&outline, float.is_some())?;
+        let (training, held_back, notice) = hold_back::split(&self.data, &outline.inputs, &self.options.train)?;
+        notice.iter().for_each(|text| self.notice(text));
         let start = if is_quantized {
             given
         } else {
             self.quantize(&given, &training).with_context(|| format!("cannot quantize {}", source.describe()))?
         };
-        let (loss, batch_size, device, out) =
-            (self.options.generate.loss.to_pass_options(), self.options.train.part_size(), self.device, self.out);
+        let (loss, scoring, device, out) =
+            (self.options.generate.loss.clone(), self.options.train.scoring(), self.device, self.out);
         let score = |model: &Model| {
-            let evaluation = score_model(model, &loss, float.as_ref(), &held_back, batch_size, device)?;
+            let evaluation = score_model(model, &loss, float.as_ref(), &held_back, scoring, device)?;
             anyhow::Ok(Scored { evaluation, bytes: file_size(model, out)? })
         };
         let quantized = score(&start).with_context(|| source.describe())?;
         let float_scores = float.as_ref().map(score).transpose().context("the float model")?;
 
-        let steps = self.options.train.total_steps(training.arrays.select(&inputs)?.count()?);
+        let steps = self.options.train.total_steps(training.arrays.select(&outline.inputs)?.count()?);
         let searches_rate = self.options.train.learning_rate.is_none();
-        let prepared = pipeline::prepare(&start, &pipeline::Options::default()).with_context(|| source.describe())?;
+        let scoped = pipeline::Options { loss: loss.to_pass_options(), ..pipeline::Options::default() };
+        let prepared = pipeline::prepare(&start, &scoped).with_context(|| source.describe())?;
         recipe::complete(&mut self.options.generate, &mut self.options.train, &prepared, steps, float.is_some());
         drop(prepared);
         let (folder, summary) =
@@ -183,11 +190,16 @@ impl Job<'_> {
         let improved = trained.evaluation.is_better_than(&quantized.evaluation);
         if !improved {
             self.notice("training found nothing better on the held-back data, so the result has the numbers that it started with");
-            model = if self.options.export.fold_weights { qat_passes::export::fold_weights(&start)? } else { start };
+            model = if self.options.export.fold_weights {
+                qat_passes::export::fold_weights(&start, &scoped.loss.scope())?
+            } else {
+                start
+            };
             trained = Scored { bytes: file_size(&model, out)?, ..quantized.clone() };
         }
         qat_store::write_model(out, &model)?;
-        let outcome = Finetuned { float: float_scores, quantized, trained, improved };
+        let missing_kernels = qat_quantize::missing_kernels(&model, self.options.quantize.target);
+        let outcome = Finetuned { float: float_scores, quantized, trained, improved, missing_kernels };
         if let Some(report) = &self.options.report {
             crate::report::write(&folder, &held_back, report, device, Some((&outcome, &source.describe())))?;
         }
@@ -197,7 +209,7 @@ impl Job<'_> {
     /// Finds what would stop the results from being saved before the work is done.
     fn check_outputs(&self, mut taken: Vec<PathBuf>) -> anyhow::Result<()> {
         let FinetuneOptions { train, artifacts, report, .. } = &self.options;
-        taken.extend([self.data].into_iter().chain(&train.eval_data).flat_map(|data| data.arrays.files()).cloned());
+        taken.extend([&self.data].into_iter().chain(&train.eval_data).flat_map(|data| data.arrays.files()).cloned());
         for path in [self.out].into_iter().chain(report.as_deref()).chain(train.metrics_file.as_deref()) {
             ensure_not_input(path, &taken)?;
             // The artifact folder may not be there yet.
@@ -210,52 +222,21 @@ impl Job<'_> {
         taken.iter().try_for_each(|path| Folder::ensure_not_own_file(self.folder, path))
     }
 
-    fn choose_loss(&mut self, inputs: &[ValueInfo], has_float: bool) -> anyhow::Result<()> {
-        let (loss, data) = (&mut self.options.generate.loss, self.data);
-        let answers =
-            data.arrays.answers(inputs, &if loss.on.len() > 1 { format!("{}_", loss.on[0]) } else { String::new() });
-        if !self.options.choose_loss || answers == Some("labels") {
-            return Ok(());
+    /// Settles what depends on the kind of model, and the options that stand in two places.
+    fn adapt_to(&mut self, model: &Outline, has_float: bool) -> anyhow::Result<()> {
+        let FinetuneOptions { quantize, generate: GenerateOptions { loss, .. }, train, choose_loss: chooses, .. } =
+            &mut self.options;
+        (quantize.loss_on, quantize.fixed_inputs) = (loss.on.clone(), loss.fixed_inputs.clone());
+        loss.class_weights = train.class_weights.take().or(loss.class_weights.take());
+        for data in [&mut self.data].into_iter().chain(&mut train.eval_data) {
+            data.arrays = data.arrays.predicting_next_token(model.predicts_next_token);
         }
-        let (kind, choice) = match answers.is_some() {
-            true => {
-                (Loss::Mse, "has targets and no labels, so the loss is their squared error; --loss chooses another")
-            }
-            // The value may be the model's own loss.
-            false if !has_float && !loss.on.is_empty() => return Ok(()),
-            false => (Loss::Distill, "has no 'labels' or 'target', so the model learns to imitate the float model"),
-        };
-        ensure!(
-            has_float || kind != Loss::Distill,
-            "{} has no array 'labels' or 'target'; add one, or name the float model with --float-model",
-            data.describe()
-        );
-        loss.kind = kind;
-        self.notice(&format!("{} {choice}", data.describe()));
+        if *chooses {
+            let reason;
+            (loss.kind, reason) = choose_loss(loss, model, &self.data, has_float)?;
+            reason.into_iter().for_each(|reason| self.notice(&format!("{} {reason}", self.data.describe())));
+        }
         Ok(())
-    }
-
-    /// The data to train on, and that to score on.
-    fn split(&mut self, inputs: &[ValueInfo]) -> anyhow::Result<(Dataset, Dataset)> {
-        let (count, train) = (self.data.arrays.select(inputs)?.count()?, &self.options.train);
-        let batch_size = checked_batch_size(train.batch_size)?;
-        if let Some(eval_data) = &train.eval_data {
-            return Ok((self.data.clone(), eval_data.clone()));
-        }
-        // Scoring should stay a small part of a short run.
-        let affordable =
-            usize::try_from(train.total_steps(count)).unwrap_or(usize::MAX).saturating_mul(batch_size) / 16;
-        let unit = qat_data::fixed_batch_size(inputs).unwrap_or(1).max(1);
-        let held = (count / 10).min(MOST_HELD_BACK).min(affordable.max(256)) / unit * unit;
-        if count < LEAST_SAMPLES || held == 0 {
-            self.notice(&format!(
-                "with {count} samples none is held back, so the scores are those of the training data"
-            ));
-            return Ok((self.data.clone(), self.data.clone()));
-        }
-        let [held_back, training] = self.data.arrays.split(count, held, train.seed).map(|arrays| Dataset { arrays });
-        self.notice(&format!("{held} of the {count} samples are held back for scoring; --eval-data names others"));
-        Ok((training, held_back))
     }
 
     fn quantize(&mut self, float: &Model, data: &Dataset) -> anyhow::Result<Model> {

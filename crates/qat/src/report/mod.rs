@@ -92,7 +92,7 @@ pub(crate) fn write(
         device: &device.runtime,
     };
     let latest: &IndexMap<String, Tensor> = &trained.as_ref().unwrap_or(&initial).tensors;
-    let (layers, before) = (layers_of(&source)?, subject(&initial.tensors).quantizer_errors()?);
+    let (layers, before) = (layers_of(&source, &description.scope)?, subject(&initial.tensors).quantizer_errors()?);
     let after = trained.as_ref().map(|_| subject(latest).quantizer_errors()).transpose()?;
 
     let reader_of: HashMap<&String, &str> =

@@ -6,7 +6,7 @@ use qat_store::History;
 
 use super::Contents;
 use super::chart::chart;
-use crate::{Finetuned, Scored};
+use crate::{Evaluation, Finetuned, Metric, Scored};
 
 const COSTS_SHOWN: usize = 10;
 
@@ -65,32 +65,37 @@ fn scores(outcome: &Finetuned) -> String {
     ];
     let row = |(name, scored): (&str, Option<&Scored>)| {
         let Scored { evaluation, bytes } = scored?;
-        Some(vec![
-            name.into(),
-            format!("{:.4}", evaluation.loss),
-            percent(evaluation.share_right()),
-            format!("{:.3} MB", *bytes as f64 / 1e6),
-        ])
+        let values = evaluation.values().map(|(metric, value)| match metric {
+            Metric::Accuracy | Metric::BalancedAccuracy | Metric::Agreement => percent(Some(value)),
+            _ => format!("{value:.4}"),
+        });
+        Some([name.into()].into_iter().chain(values).chain([format!("{:.3} MB", *bytes as f64 / 1e6)]).collect())
     };
-    let start = &outcome.quantized.evaluation;
-    let share = if start.accuracy.is_none() && start.agreement.is_some() { "Agreement with float" } else { "Accuracy" };
+    let start: &Evaluation = &outcome.quantized.evaluation;
+    let names: Vec<String> = start.values().map(|(metric, _)| title(&metric.to_string())).collect();
+    let heads: Vec<&str> = ["Model"].into_iter().chain(names.iter().map(String::as_str)).chain(["Size"]).collect();
     let caveat =
         if outcome.improved { "" } else { " Training found nothing better, so the result is the quantized model." };
-    let table = table(&["Model", "Loss", share, "Size"], 1..4, models.into_iter().filter_map(row));
+    let table = table(&heads, 1..heads.len(), models.into_iter().filter_map(row));
     format!("<h2>Scores</h2>\n<p>On {} samples of the eval data.{caveat}</p>\n{table}", start.samples)
 }
 
-fn curves(History { losses, scores }: &History) -> String {
+/// Of a metric.
+fn title(name: &str) -> String {
+    let mut title = escaped(&name.replace('-', " ").replace("auc", "AUC").replace("agreement", "agreement with float"));
+    title.get_mut(..1).into_iter().for_each(str::make_ascii_uppercase);
+    title
+}
+
+fn curves(History { losses, scores, metric }: &History) -> String {
     let eval_losses: Vec<_> = scores.iter().map(|&(step, loss, _)| (step, loss)).collect();
-    let shares: Vec<_> = scores.iter().filter_map(|&(step, _, share)| Some((step, 100.0 * share?))).collect();
-    let charts = [
-        ("Training loss", losses),
-        ("Loss on the eval data", &eval_losses),
-        ("Accuracy on the eval data, in %", &shares),
-    ];
+    let (factor, unit) = if metric == "perplexity" { (1.0, "") } else { (100.0, ", in %") };
+    let values: Vec<_> = scores.iter().filter_map(|&(step, _, value)| Some((step, factor * value?))).collect();
+    let caption = format!("{} on the eval data{unit}", title(metric));
+    let charts = [("Training loss", losses), ("Loss on the eval data", &eval_losses), (caption.as_str(), &values)];
     let note = match scores.is_empty() {
         true => "The run had no eval data; <code>--eval-data</code> adds its loss and accuracy.",
-        false => "Losses include any distillation. Without labels, accuracy is agreement with the float model.",
+        false => "Losses include any distillation.",
     };
     format!(
         "<h2>Training</h2>\n<p>{note}</p>\n<div class=\"charts\">{}</div>",

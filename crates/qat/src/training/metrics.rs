@@ -1,5 +1,6 @@
 //! The file with one JSON line per step.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, LineWriter, Write};
 use std::path::{Path, PathBuf};
@@ -24,10 +25,9 @@ struct Line {
     epoch: u64,
     loss: f32,
     lr: f32,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    eval_loss: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    eval_accuracy: Option<f64>,
+    /// Each metric of the eval data, as `eval_<name>`.
+    #[serde(flatten)]
+    scores: BTreeMap<String, f64>,
 }
 
 impl MetricsFile {
@@ -44,9 +44,9 @@ impl MetricsFile {
 
     pub fn record(&mut self, progress: &Progress, evaluation: Option<&Evaluation>) -> Result<()> {
         let Progress { step, epoch, loss, learning_rate: lr, .. } = *progress;
-        let (eval_loss, eval_accuracy) =
-            (evaluation.map(|scores| scores.loss), evaluation.and_then(|scores| scores.accuracy));
-        let line = serde_json::to_string(&Line { step, epoch, loss, lr, eval_loss, eval_accuracy })?;
+        let values = evaluation.into_iter().flat_map(Evaluation::values);
+        let scores = values.map(|(metric, value)| (format!("eval_{metric}").replace('-', "_"), value)).collect();
+        let line = serde_json::to_string(&Line { step, epoch, loss, lr, scores })?;
         writeln!(self.lines, "{line}").with_context(|| format!("cannot write {}", self.path.display()))
     }
 

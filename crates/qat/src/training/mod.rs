@@ -4,6 +4,7 @@ mod averaging;
 mod benchmark;
 mod best;
 mod dampening;
+mod external;
 mod metrics;
 mod module;
 mod not_finite;

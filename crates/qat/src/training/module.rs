@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, ensure};
 use qat_graph::{Graph, ValueInfo};
 use qat_passes::backward::gradient_name;
-use qat_passes::loss::{LOSS, LOSS_TERMS};
+use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind, Weighting};
 use qat_passes::optimizer::next_name;
 use qat_passes::pipeline::Description;
 use qat_runtime::{Buffer, Session, ensure_finite_loss};
@@ -14,10 +14,11 @@ use qat_store::{Folder, GraphFile};
 
 use super::state::State;
 use crate::error::public;
-use crate::evaluate::Scorer;
-use crate::export::write_export;
+use crate::export::{exported, model_bytes, write_export};
 use crate::fixed_batch::{is_split, join_outputs, split_for};
-use crate::{Batch, CheckpointState, Dataset, Device, Evaluation, ExportOptions, Result};
+use crate::loss::{LossSession, Objective};
+use crate::scoring::Scoring;
+use crate::{Batch, CheckpointState, ClassWeights, Dataset, Device, Evaluation, ExportOptions, Result};
 
 /// What one step returns.
 #[derive(Clone, Debug)]
@@ -85,9 +86,14 @@ pub struct Module {
     pub(crate) folder: Folder,
     pub(crate) state: CheckpointState,
     pub(crate) device: Device,
-    training: Session,
-    eval: Session,
+    pub(crate) class_weights: Option<ClassWeights>,
+    training: LossSession,
+    pub(super) eval: LossSession,
     data_inputs: Vec<ValueInfo>,
+    /// Those, and then the samples' weights or the gradients of an external loss.
+    pub(super) fed_inputs: Vec<ValueInfo>,
+    /// What the last forward pass of an external loss took, and the shapes that it gave.
+    pub(super) forwarded: Option<(Vec<qat_graph::Tensor>, Vec<Vec<usize>>)>,
     /// The parameter of each output that is a gradient.
     gradient_of: HashMap<String, String>,
     /// The tensor that each of some other outputs replaces: a running statistic.
@@ -104,57 +110,82 @@ impl Module {
 
     /// Like [`Module::new`], on a device of your choice.
     pub fn on_device(artifacts: impl AsRef<Path>, state: &CheckpointState, device: &Device) -> Result<Self> {
-        public(|| {
-            let folder = Folder::open(artifacts.as_ref())?;
-            let hash = folder.check_owns(&state.lock().header)?;
-            let session = |file| Session::new(folder.graph(file)?, &device.runtime);
-            let (training, eval, description) =
-                (session(GraphFile::Training)?, session(GraphFile::Eval)?, folder.description());
-            let gradient_of: HashMap<_, _> =
-                description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect();
-            let training = training.with_gradients(|output| gradient_of.contains_key(output));
-            let is_data = |info: &&ValueInfo| description.data_inputs.contains(&info.name);
-            let mut locked = state.lock();
-            check_graphs(training.graph(), eval.graph(), description).with_context(|| folder.damaged())?;
-            let mut stored = training.graph().inputs.iter().filter(|info| !is_data(info));
-            stored.try_for_each(|info| locked.check_holds(info)).with_context(|| {
-                let path = folder.path().display();
-                format!(
-                    "the checkpoint belongs to other artifacts than those in {path}; load theirs, or run qat-gen again"
-                )
-            })?;
-            locked.header.artifacts = Some(hash);
-            let inputs = training.graph().inputs.iter().filter(|info| !is_data(info));
-            let successors = inputs.map(|info| (next_name(&info.name), info.name.clone()));
-            Ok(Self {
-                successor_of: successors.filter(|(name, _)| !description.extra_outputs.contains(name)).collect(),
-                parts: 1,
-                data_inputs: training.graph().inputs.iter().filter(is_data).cloned().collect(),
-                gradient_of,
-                state: state.clone(),
-                device: device.clone(),
-                folder,
-                training,
-                eval,
-            })
+        public(|| Self::open(Folder::open(artifacts.as_ref())?, state, device))
+    }
+
+    /// Like [`Module::on_device`], for artifacts that are not on disk. Each file that `qat-gen` wrote comes with its name.
+    pub fn from_bytes(files: &[(&str, &[u8])], state: &CheckpointState, device: &Device) -> Result<Self> {
+        public(|| Self::open(Folder::from_bytes(files)?, state, device))
+    }
+
+    fn open(folder: Folder, state: &CheckpointState, device: &Device) -> anyhow::Result<Self> {
+        let (hash, description) = (folder.check_owns(&state.lock().header)?, folder.description());
+        let gradient_of: HashMap<_, _> =
+            description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect();
+        let training = LossSession::new(
+            folder.graph(GraphFile::Training)?,
+            gradient_of.keys().cloned().collect(),
+            &device.runtime,
+        )?;
+        let (eval, graph) =
+            (LossSession::new(folder.graph(GraphFile::Eval)?, Vec::new(), &device.runtime)?, training.session.graph());
+        let is_data = |info: &&ValueInfo| description.data_inputs.contains(&info.name);
+        let mut locked = state.lock();
+        check_graphs(graph, eval.session.graph(), description).with_context(|| folder.damaged())?;
+        let mut stored = graph.inputs.iter().filter(|info| !is_data(info));
+        stored.try_for_each(|info| locked.check_holds(info)).with_context(|| {
+            let path = folder.path().display();
+            format!("the checkpoint belongs to other artifacts than those in {path}; load theirs, or run qat-gen again")
+        })?;
+        locked.header.artifacts = Some(hash);
+        let inputs = graph.inputs.iter().filter(|info| !is_data(info));
+        let successors = inputs.map(|info| (next_name(&info.name), info.name.clone()));
+        let is_external = description.loss == LossKind::External;
+        let mut fed_inputs: Vec<ValueInfo> = graph.inputs.iter().filter(is_data).cloned().collect();
+        let own = fed_inputs.len().saturating_sub(if is_external { description.heads.len() } else { 0 });
+        let data_inputs = fed_inputs[..own].to_vec();
+        fed_inputs.push(Weighting::sample_input());
+        let listed =
+            (!description.class_weights.is_empty()).then(|| ClassWeights::Listed(description.class_weights.clone()));
+        Ok(Self {
+            successor_of: successors.filter(|(name, _)| !description.extra_outputs.contains(name)).collect(),
+            class_weights: listed.or(description.balances_classes.then_some(ClassWeights::Balanced)),
+            parts: 1,
+            data_inputs,
+            fed_inputs,
+            forwarded: None,
+            gradient_of,
+            state: state.clone(),
+            device: device.clone(),
+            folder,
+            training,
+            eval,
         })
     }
 
     /// Runs forward and backward, and adds the gradients to those in the state.
     /// A loss that is not finite is an error, and adds nothing.
     pub fn train_step(&mut self, batch: &Batch) -> Result<StepOutput> {
-        public(|| self.train_on(batch.select(&self.data_inputs)?))
+        public(|| {
+            self.ensure_has_loss()?;
+            let (data, weighted) = self.objective().tensors(batch, self.class_weights.as_ref())?;
+            self.training
+                .weigh(weighted, &self.folder.description().heads, || self.folder.graph(GraphFile::Training))?;
+            self.train_on(data)
+        })
     }
 
     /// Runs forward only.
     pub fn eval_step(&mut self, batch: &Batch) -> Result<StepOutput> {
         public(|| {
-            let parts = self.parts_of(batch.select(&self.data_inputs)?).into_iter();
-            StepOutput::join(
-                parts
-                    .map(|part| eval_on(&mut self.eval, &self.state, &self.data_inputs, part))
-                    .collect::<anyhow::Result<_>>()?,
-            )
+            self.ensure_has_loss()?;
+            let (data, weighted) = self.objective().tensors(batch, self.class_weights.as_ref())?;
+            self.eval.weigh(weighted, &self.folder.description().heads, || self.folder.graph(GraphFile::Eval))?;
+            let parts = self.parts_of(data).into_iter();
+            let outputs = parts.map(|part| {
+                StepOutput::download(eval_on(&mut self.eval.session, &self.state, &self.fed_inputs, part)?)
+            });
+            StepOutput::join(outputs.collect::<anyhow::Result<_>>()?)
         })
     }
 
@@ -163,11 +194,37 @@ impl Module {
         self.state.lock().reset_pending = true;
     }
 
-    /// The loss and accuracy over a whole dataset.
+    /// The loss over a whole dataset, and the metric that suits it.
     pub fn evaluate(&mut self, data: &Dataset, batch_size: usize) -> Result<Evaluation> {
-        let (description, inputs) = (self.folder.description(), &self.data_inputs);
-        let scorer = Scorer { loss: description.loss, heads: &description.heads, inputs };
-        public(|| scorer.score(data, batch_size, |tensors| eval_on(&mut self.eval, &self.state, inputs, tensors)))
+        public(|| self.score(data, Scoring { batch_size, metric: None }))
+    }
+
+    pub(crate) fn score(&mut self, data: &Dataset, scoring: Scoring) -> anyhow::Result<Evaluation> {
+        self.ensure_has_loss()?;
+        let (description, eval) = (self.folder.description(), &mut self.eval);
+        let objective = Objective { loss: description.loss, heads: &description.heads, inputs: &self.data_inputs };
+        let (samples, weighted) = objective.samples(data, self.class_weights.as_ref())?;
+        eval.weigh(weighted, objective.heads, || self.folder.graph(GraphFile::Eval))?;
+        scoring.run(objective, data, &samples, self.class_weights.is_some(), |tensors| {
+            StepOutput::download(eval_on(&mut eval.session, &self.state, &self.fed_inputs, tensors)?)
+        })
+    }
+
+    /// The samples of a run. Balanced class weights follow from them, and then also hold for scoring.
+    pub(super) fn prepare_training(
+        &mut self,
+        data: &Dataset,
+        class_weights: Option<&ClassWeights>,
+    ) -> anyhow::Result<qat_data::Samples> {
+        let (samples, weighted) = self.objective().samples(data, class_weights.or(self.class_weights.as_ref()))?;
+        self.class_weights = weighted.clone().filter(|classes| !classes.is_empty()).map(ClassWeights::Listed);
+        self.training.weigh(weighted, &self.folder.description().heads, || self.folder.graph(GraphFile::Training))?;
+        Ok(samples)
+    }
+
+    pub(crate) fn objective(&self) -> Objective<'_> {
+        let description = self.folder.description();
+        Objective { loss: description.loss, heads: &description.heads, inputs: &self.data_inputs }
     }
 
     /// What a [`Batch`] must hold: the model's inputs, then `labels` or `target`.
@@ -177,7 +234,7 @@ impl Module {
 
     /// What [`StepOutput::outputs`] holds after an eval step.
     pub fn output_names(&self) -> Vec<String> {
-        let names = self.eval.graph().output_names().into_iter();
+        let names = self.eval.session.graph().output_names().into_iter();
         names.filter(|name| ![LOSS, LOSS_TERMS].contains(name)).map(str::to_owned).collect()
     }
 
@@ -217,6 +274,11 @@ impl Module {
         public(|| write_export(&self.folder, &self.state.snapshot()?, path.as_ref(), options))
     }
 
+    /// The same model as a file would hold it.
+    pub fn export_to_bytes(&self, options: &ExportOptions) -> Result<Vec<u8>> {
+        public(|| model_bytes(&exported(&self.folder, &self.state.snapshot()?, options)?))
+    }
+
     pub(crate) fn data_inputs(&self) -> &[ValueInfo] {
         &self.data_inputs
     }
@@ -240,14 +302,14 @@ impl Module {
     fn flat_order(&self, trainable_only: bool) -> impl Iterator<Item = (&str, usize)> {
         let chosen = move |info: &&ValueInfo| match trainable_only {
             true => self.gradient_of.contains_key(&gradient_name(&info.name)),
-            false => !self.data_inputs.contains(info) && info.dtype.is_some_and(|dtype| dtype.is_float()),
+            false => !self.fed_inputs.contains(info) && info.dtype.is_some_and(|dtype| dtype.is_float()),
         };
         let size = |info: &ValueInfo| info.shape.iter().flatten().map(|extent| extent.size().unwrap_or(0)).product();
-        self.training.graph().inputs.iter().filter(chosen).map(move |info| (info.name.as_str(), size(info)))
+        self.training.session.graph().inputs.iter().filter(chosen).map(move |info| (info.name.as_str(), size(info)))
     }
 
-    /// `data` holds a tensor of the right type for each of [`Module::data_inputs`].
-    fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
+    /// `data` holds a tensor of the right type for each input that is fed.
+    pub(super) fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
         let (shared, device) = (self.state.clone(), self.device.runtime.clone());
         let (state, parts) = (&mut *shared.lock(), self.parts_of(data));
         if state.reset_pending {
@@ -255,7 +317,7 @@ impl Module {
         }
         let (mut outputs, mut gradients, mut terms) = (Vec::new(), HashMap::new(), 0);
         for part in parts {
-            let results = self.training.run(bind(&self.training, state, &self.data_inputs, part)?)?;
+            let results = self.training.session.run(bind(&self.training.session, state, &self.fed_inputs, part)?)?;
             let (part_gradients, statistics, others) = self.sort_results(results);
             let output = StepOutput::download(others)?;
             ensure_finite_loss(output.loss)?;
@@ -263,7 +325,12 @@ impl Module {
             // A running mean over the terms so far.
             terms += output.loss_terms;
             let share = output.loss_terms as f32 / terms.max(1) as f32;
-            accumulate(&device, &mut gradients, part_gradients, [1.0 - share, share])?;
+            accumulate(
+                &device,
+                &mut gradients,
+                part_gradients,
+                if self.is_external() { [1.0; 2] } else { [1.0 - share, share] },
+            )?;
             outputs.push(output);
         }
         let output = StepOutput::join(outputs)?;
@@ -283,7 +350,7 @@ impl Module {
         }
         let state = &mut *self.state.lock();
         state.gradients.drain().for_each(|(_, gradient)| self.device.runtime.release(gradient));
-        let results = self.training.start(bind(&self.training, state, &self.data_inputs, data)?)?;
+        let results = self.training.session.start(bind(&self.training.session, state, &self.fed_inputs, data)?)?;
         let (gradients, statistics, others) = self.sort_results(results);
         state.tensors.extend(statistics);
         (state.gradients, state.reset_pending) = (gradients, false);
@@ -297,7 +364,7 @@ impl Module {
     /// The gradients and the new statistics by their tensors, and the other outputs by their own names.
     fn sort_results(&self, results: Vec<Buffer>) -> (Gradients, Named, Named) {
         let (mut gradients, mut statistics, mut others) = (HashMap::new(), Vec::new(), Vec::new());
-        for (info, buffer) in self.training.graph().outputs.iter().zip(results) {
+        for (info, buffer) in self.training.session.graph().outputs.iter().zip(results) {
             match (self.gradient_of.get(&info.name), self.successor_of.get(&info.name)) {
                 (Some(parameter), _) => _ = gradients.insert(parameter.clone(), buffer),
                 (None, Some(statistic)) => statistics.push((statistic.clone(), buffer)),
@@ -348,15 +415,15 @@ fn accumulate(
     Ok(())
 }
 
-fn eval_on(
+pub(super) fn eval_on(
     eval: &mut Session,
     state: &CheckpointState,
     names: &[ValueInfo],
     data: Vec<qat_graph::Tensor>,
-) -> anyhow::Result<StepOutput> {
+) -> anyhow::Result<Named> {
     let inputs = bind(eval, &mut state.lock(), names, data)?;
     let outputs = eval.run(inputs)?;
-    StepOutput::download(eval.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))
+    Ok(eval.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs).collect())
 }
 
 /// The inputs of a graph in its order. Tensors of the state move to the device for good.

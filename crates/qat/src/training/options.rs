@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use crate::{Dataset, Schedule};
+use crate::scoring::Scoring;
+use crate::{ClassWeights, Dataset, Metric, Schedule};
 
 /// The settings of [`Trainer::fit`](crate::Trainer::fit). Each is also a flag of `qat train`. The defaults suit
 /// fine-tuning a trained model. [`finetune`](crate::finetune) makes its own choice for each that is `None`.
@@ -32,8 +33,12 @@ pub struct TrainOptions {
     pub eval_data: Option<Dataset>,
     /// Scores it after every so many updates, instead of after each epoch.
     pub eval_every: Option<u64>,
-    /// Saves the state with the least loss on the eval data, among those that are no less accurate there than the
-    /// initial one, instead of the last.
+    /// What the eval data is judged by. `None` takes what suits the model and the data.
+    pub metric: Option<Metric>,
+    /// Instead of those that the artifacts were generated with.
+    pub class_weights: Option<ClassWeights>,
+    /// Saves the state that does best on the eval data, instead of the last: by the `metric` if there is one, and otherwise
+    /// by the loss, among the states that the usual metric finds no worse than the initial one.
     pub keep_best: bool,
     /// Before training, fits the learned scales and the free zero points to the least rounding and clipping error, if
     /// that lowers the loss. It needs [`learn_scales`](crate::GenerateOptions::learn_scales).
@@ -76,6 +81,8 @@ impl Default for TrainOptions {
             seed: 0,
             eval_data: None,
             eval_every: None,
+            metric: None,
+            class_weights: None,
             keep_best: false,
             refit: false,
             reestimate_batch_norm: false,
@@ -100,6 +107,15 @@ impl TrainOptions {
     /// How many samples run at once.
     pub(crate) fn part_size(&self) -> usize {
         self.batch_size.div_ceil(self.accumulate.max(1))
+    }
+
+    pub(crate) fn scoring(&self) -> Scoring {
+        Scoring { batch_size: self.part_size(), metric: self.metric }
+    }
+
+    /// For trials, which only the loss judges.
+    pub(crate) fn loss_scoring(&self) -> Scoring {
+        Scoring { metric: Some(Metric::Loss), ..self.scoring() }
     }
 
     pub(crate) fn check_may_write(&self, checkpoint: &Path) -> anyhow::Result<()> {

@@ -26,7 +26,7 @@ impl Trainer {
         let steps = (options.total_steps(order.count) / SHARE).clamp(TRIAL_STEPS[0], TRIAL_STEPS[1]);
         // Judging should cost less than the trial.
         let judged = JUDGING_SAMPLES.min(options.batch_size.saturating_mul(steps as usize / 2)).max(64);
-        let judge = judge.sample(self.module.data_inputs(), judged)?;
+        let judge = self.module.objective().adapted(judge).sample(self.module.data_inputs(), judged)?;
         let mut trial = |rate: f32| {
             anyhow::Ok((rate, self.trial(Feed::new(samples, order, 0..steps)?, &judge, rate, steps, options)?))
         };
@@ -69,7 +69,7 @@ impl Trainer {
                 break;
             }
         }
-        let scores = went_well.then(|| self.module.evaluate(judge, options.part_size()).ok()).flatten();
+        let scores = went_well.then(|| self.module.score(judge, options.loss_scoring()).ok()).flatten();
         self.module.state.lock().restore(start);
         Ok(scores.map_or(f64::INFINITY, |scores| scores.loss))
     }

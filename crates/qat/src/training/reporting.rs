@@ -10,7 +10,7 @@ use qat_store::History;
 use serde::{Deserialize, Serialize};
 
 use super::metrics::MetricsFile;
-use crate::{Dataset, Evaluation, Event, Progress, TrainOptions};
+use crate::{Dataset, Evaluation, Event, Metric, Progress, TrainOptions};
 
 /// The history keeps about so many points of each curve.
 const HISTORY_POINTS: u64 = 200;
@@ -69,7 +69,7 @@ impl<'a> Reporter<'a> {
             unrecorded,
             last_step,
             totals,
-            history: History { losses: Vec::with_capacity(HISTORY_POINTS as usize), scores: Vec::new() },
+            history: History { losses: Vec::with_capacity(HISTORY_POINTS as usize), ..History::default() },
             steps_per_point: total_steps.div_ceil(HISTORY_POINTS),
         }
     }
@@ -117,7 +117,12 @@ impl<'a> Reporter<'a> {
             .last()
             .is_none_or(|(last, ..)| last.div_ceil(self.steps_per_point) < step.div_ceil(self.steps_per_point))
         {
-            self.history.scores.push((step, evaluation.loss, evaluation.share_right()));
+            self.history.metric = evaluation.metric.to_string();
+            self.history.scores.push((
+                step,
+                evaluation.loss,
+                (evaluation.metric != Metric::Loss).then_some(evaluation.value),
+            ));
         }
         self.unrecorded.take().map_or(Ok(()), |progress| self.record(&progress, Some(evaluation)))
     }

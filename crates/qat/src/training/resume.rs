@@ -13,7 +13,7 @@ use super::best::Best;
 use super::reporting::Totals;
 use super::run::Run;
 use super::state::Saved;
-use crate::{Evaluation, Schedule, TrainOptions};
+use crate::{ClassWeights, Evaluation, Schedule, TrainOptions};
 
 /// Both start with [`RUN_PREFIX`](super::state::RUN_PREFIX).
 const AVERAGE: &str = "qat_run/average/";
@@ -46,6 +46,15 @@ impl Settings {
             ("--no-shuffle", switch(!options.shuffle)),
             ("--seed", options.seed.to_string()),
             ("--eval-every", options.eval_every.map_or("each epoch".into(), |steps| steps.to_string())),
+            ("--metric", options.metric.map_or("the usual one".into(), |metric| metric.to_string())),
+            (
+                "--class-weights",
+                match &options.class_weights {
+                    None => "those of the artifacts".into(),
+                    Some(ClassWeights::Balanced) => "balanced".into(),
+                    Some(ClassWeights::Listed(weights)) => format!("{weights:?}"),
+                },
+            ),
             ("--keep-best", switch(options.keep_best)),
             ("--refit", switch(options.refit)),
             ("--reestimate-batch-norm", switch(options.reestimate_batch_norm)),
@@ -77,7 +86,7 @@ struct Record {
 
 #[derive(Serialize, Deserialize)]
 struct BestRecord {
-    least_share: Option<f64>,
+    least_merit: Option<f64>,
     evaluation: Evaluation,
     header: Header,
 }
@@ -100,7 +109,7 @@ impl Run<'_> {
             tensors.insert(format!("{AVERAGE}{name}"), buffer.to_host()?);
         }
         let best = |best: &Best| BestRecord {
-            least_share: best.least_share,
+            least_merit: best.least_merit,
             evaluation: best.evaluation.clone(),
             header: best.state.header.clone(),
         };
@@ -116,7 +125,15 @@ impl Run<'_> {
         };
         let header =
             Header { run: Some(serde_json::to_value(record)?), history: self.reporter.history.clone(), ..header };
+        self.keep_tokenizer()?;
         Checkpoint { tensors, header }.save(&module.folder.trained_checkpoint())
+    }
+
+    /// Later commands then find it, wherever the folder is moved.
+    fn keep_tokenizer(&self) -> Result<()> {
+        let Some(source) = self.data.arrays.preprocessing().and_then(|own| own.tokenizer) else { return Ok(()) };
+        let (copy, Ok(bytes)) = (self.trainer.module.folder.tokenizer(), std::fs::read(source)) else { return Ok(()) };
+        qat_store::write_file(&copy, |file| Ok(std::io::Write::write_all(file, &bytes)?))
     }
 
     pub fn resume(&mut self) -> Result<()> {
@@ -154,8 +171,8 @@ impl Run<'_> {
         let all = |prefix: &str| -> Result<IndexMap<_, _>> {
             state.tensors.iter().map(|(name, like)| Ok((name.clone(), stored(prefix, name, like)?))).collect()
         };
-        if let Some(BestRecord { least_share, evaluation, header }) = record.best {
-            self.best = Some(Best { least_share, evaluation, state: Saved { tensors: all(BEST)?, header } });
+        if let Some(BestRecord { least_merit, evaluation, header }) = record.best {
+            self.best = Some(Best { least_merit, evaluation, state: Saved { tensors: all(BEST)?, header } });
         }
         let (own, averaged) =
             (all("")?, module.folder.description().parameters.iter().filter(|_| record.average_samples > 0));

@@ -18,7 +18,7 @@ use crate::{Dataset, Evaluation, Event, Progress, Scheduler, TrainOptions, Train
 pub struct Run<'a> {
     pub trainer: &'a mut Trainer,
     pub options: &'a TrainOptions,
-    data: &'a Dataset,
+    pub data: &'a Dataset,
     pub samples: Samples,
     pub order: Order,
     pub settings: Settings,
@@ -48,19 +48,16 @@ impl<'a> Run<'a> {
             "the best state is judged on eval data; name some with --eval-data"
         );
         module.split_batches(options.accumulate)?;
-        let (samples, batch_size) =
-            (data.arrays.select(module.data_inputs())?, checked_batch_size(options.batch_size)?);
-        let order = Order {
-            count: samples.count()?,
-            batch_size,
-            seed: options.seed,
-            shuffles: options.shuffle,
-            augments: true,
-        };
+        let samples = module.prepare_training(data, options.class_weights.as_ref())?;
+        let plain = Order::plain(samples.count()?, checked_batch_size(options.batch_size)?);
+        let order = Order { seed: options.seed, shuffles: options.shuffle, augments: true, ..plain };
         let total_steps = options.total_steps(order.count);
         ensure!(total_steps > 0, "there is nothing to do; train for at least one step or epoch");
-        let eval_samples =
-            options.eval_data.as_ref().map(|data| data.arrays.select(module.data_inputs())).transpose()?;
+        let eval_samples = options
+            .eval_data
+            .as_ref()
+            .map(|data| module.objective().adapted(data).arrays.select(module.data_inputs()))
+            .transpose()?;
         Ok(Self {
             settings: Settings::new(options, total_steps, &samples, eval_samples.as_ref())?,
             reporter: Reporter::new(data, options, total_steps, observe),
@@ -88,15 +85,22 @@ impl<'a> Run<'a> {
                  freeze it with `qat-gen --freeze`"
             );
         }
-        self.trainer.module.state.lock().header.seed = options.seed;
+        let preprocessing = self.data.arrays.preprocessing().map(serde_json::to_value).transpose()?;
+        let mut state = self.trainer.module.state.lock();
+        (state.header.seed, state.header.preprocessing) = (options.seed, preprocessing);
+        drop(state);
         // Scoring first gives the baseline, and finds bad eval data before any work is done.
         self.evaluate()?;
         let module = &mut self.trainer.module;
-        self.best = self.evaluation.clone().filter(|_| options.keep_best).map(|scores| Best::new(module, scores));
+        self.best = self
+            .evaluation
+            .clone()
+            .filter(|_| options.keep_best)
+            .map(|scores| Best::new(module, scores, options.metric.is_some()));
         let changes = module.improve_start(self.data, options)?;
         changes.iter().for_each(|text| self.reporter.notice(text));
         if let (Some(best), Some(judge), false) = (&mut self.best, &options.eval_data, changes.is_empty()) {
-            let scores = module.evaluate(judge, options.part_size())?;
+            let scores = module.score(judge, options.scoring())?;
             best.consider(module, &scores);
         }
         if searches_rate {
@@ -190,7 +194,7 @@ impl<'a> Run<'a> {
 
     fn evaluate(&mut self) -> Result<()> {
         let Some(data) = &self.options.eval_data else { return Ok(()) };
-        let evaluation = self.trainer.module.evaluate(data, self.options.part_size())?;
+        let evaluation = self.trainer.module.score(data, self.options.scoring())?;
         self.reporter.report_evaluation(self.completed, self.evaluation.insert(evaluation))
     }
 

@@ -1,18 +1,36 @@
 //! What makes a better start than the initial checkpoint, without a training step.
 
 use anyhow::{Result, ensure};
-use qat_quantize::recovery::{Subject, Updates, estimate_batch_norm};
+use indexmap::IndexMap;
+use qat_graph::Tensor;
+use qat_quantize::recovery::{Refit, Subject, Updates, estimate_batch_norm};
 use qat_store::GraphFile;
 
+use crate::scoring::Scoring;
 use crate::{Dataset, Module, TrainOptions};
 
-const REFIT_SAMPLES: usize = 256;
+/// At most so many, and no more than this share of what the run trains on.
+const REFIT_SAMPLES: [usize; 2] = [64, 256];
+const SHARE: usize = 16;
 /// All activations of a batch are held at once.
 pub const PROBE_BATCH: usize = 16;
 const BATCH_NORM_BATCHES: usize = 50;
+/// The inner activations are also tried in so many groups.
+const GROUPS: usize = 4;
+const MOST_LAST_GROUPS: usize = 8;
+
+/// Keeps a change only if it lowers the loss on some of the training data.
+struct Trials<'a> {
+    module: &'a mut Module,
+    data: &'a Dataset,
+    scoring: Scoring,
+    loss: f64,
+    tried: usize,
+    notices: Vec<String>,
+}
 
 impl Module {
-    /// Each change is kept only if it lowers the loss on some of the training data. Returns what came of each.
+    /// Returns what came of each change.
     pub(super) fn improve_start(&mut self, data: &Dataset, options: &TrainOptions) -> Result<Vec<String>> {
         let description = self.folder.description().clone();
         let learns_scales = description.quantizers.iter().any(|q| description.parameters.contains(&q.scale));
@@ -26,20 +44,17 @@ impl Module {
             return Ok(Vec::new());
         }
         let (graph, device) = (self.folder.graph(GraphFile::Eval)?, self.device.runtime.clone());
-        let few = data.sample(self.data_inputs(), REFIT_SAMPLES)?;
-        let (mut loss, mut notices) = (self.evaluate(&few, options.part_size())?.loss, Vec::new());
-        let mut attempt = |module: &mut Self, what: &str, choices: Vec<Updates>| {
-            let before = loss;
-            if choices.iter().any(|updates| !updates.is_empty()) {
-                loss = module.take_best(choices, before, &few, options.part_size());
-                notices.push(match loss < before {
-                    true => format!("{what} lowers the loss from {before:.4} to {loss:.4}"),
-                    false => format!("{what} does not lower the loss, and is left out"),
-                });
-            }
-        };
+        let (data, inputs, scoring) =
+            (self.objective().adapted(data), self.data_inputs().to_vec(), options.loss_scoring());
+        let trained = usize::try_from(options.total_steps(data.arrays.select(&inputs)?.count()?)).unwrap_or(usize::MAX);
+        let few = data.sample(
+            &inputs,
+            (trained.saturating_mul(options.batch_size) / SHARE).clamp(REFIT_SAMPLES[0], REFIT_SAMPLES[1]),
+        )?;
+        let loss = self.score(&few, scoring)?.loss;
+        let mut trials = Trials { module: self, data: &few, scoring, loss, tried: 0, notices: Vec::new() };
         for of_weights in [false, true].into_iter().filter(|_| options.refit) {
-            let tensors = &self.state.snapshot()?.tensors;
+            let tensors = &trials.module.state.snapshot()?.tensors;
             let subject = Subject {
                 graph: &graph,
                 description: &description,
@@ -48,35 +63,78 @@ impl Module {
                 batch_size: PROBE_BATCH,
                 device: &device,
             };
-            let mut choices = if of_weights { vec![subject.refit_weights()] } else { subject.refit_activations()? };
-            choices.iter_mut().for_each(|updates| updates.retain(|(name, new)| tensors[name] != *new));
-            let noun = if of_weights { "weights" } else { "activations" };
-            attempt(self, &format!("re-fitting the ranges of the {noun}"), choices);
-        }
-        if has_batch_norm {
-            let tensors = self.state.snapshot()?.tensors;
-            let model = qat_passes::export::export(&self.folder.source()?, &description, &tensors)?;
-            let many = data.sample(self.data_inputs(), options.batch_size.saturating_mul(BATCH_NORM_BATCHES))?;
-            let mut updates = estimate_batch_norm(&model, &many.arrays, options.part_size(), &device)?;
-            updates.retain(|(name, new)| tensors.get(name).is_some_and(|old| old.shape() == new.shape()));
-            attempt(self, "re-estimating BatchNormalization", vec![updates]);
-        }
-        Ok(notices)
-    }
-
-    /// Makes the change that gives the least loss, if that is under the present one. Returns the loss as it then is.
-    fn take_best(&mut self, choices: Vec<Updates>, mut loss: f64, data: &Dataset, batch_size: usize) -> f64 {
-        let start = self.state.lock().tensors.clone();
-        let mut best = start.clone();
-        for updates in choices.into_iter().filter(|updates| !updates.is_empty()) {
-            let mut changed = start.clone();
-            changed.extend(updates.into_iter().map(|(name, tensor)| (name, tensor.into())));
-            self.state.lock().tensors = changed.clone();
-            if let Some(scores) = self.evaluate(data, batch_size).ok().filter(|scores| scores.loss < loss) {
-                (best, loss) = (changed, scores.loss);
+            if of_weights {
+                let updates = changed(subject.refit_weights(), tensors);
+                trials.attempt("re-fitting the ranges of the weights", |trials| _ = trials.keep_if_better(updates));
+            } else {
+                let refits = subject.refit_activations()?;
+                trials.attempt("re-fitting the ranges of the activations", |trials| trials.refit(refits, tensors));
             }
         }
-        self.state.lock().tensors = best;
-        loss
+        if has_batch_norm {
+            let tensors = trials.module.state.snapshot()?.tensors;
+            let model = qat_passes::export::export(&trials.module.folder.source()?, &description, &tensors)?;
+            let many = data.sample(&inputs, options.batch_size.saturating_mul(BATCH_NORM_BATCHES))?;
+            let mut updates =
+                estimate_batch_norm(&model, &description.scope, &many.arrays, options.part_size(), &device)?;
+            updates.retain(|(name, new)| tensors.get(name).is_some_and(|old| old.shape() == new.shape()));
+            trials.attempt("re-estimating BatchNormalization", |trials| _ = trials.keep_if_better(updates));
+        }
+        Ok(trials.notices)
+    }
+}
+
+fn changed(mut updates: Updates, tensors: &IndexMap<String, Tensor>) -> Updates {
+    updates.retain(|(name, new)| tensors[name] != *new);
+    updates
+}
+
+impl Trials<'_> {
+    fn attempt(&mut self, what: &str, change: impl FnOnce(&mut Self)) {
+        let (before, tried) = (self.loss, self.tried);
+        change(self);
+        if self.loss < before {
+            self.notices.push(format!("{what} lowers the loss from {before:.4} to {:.4}", self.loss));
+        } else if self.tried > tried {
+            self.notices.push(format!("{what} does not lower the loss, and is left out"));
+        }
+    }
+
+    fn keep_if_better(&mut self, updates: Updates) -> bool {
+        if updates.is_empty() {
+            return false;
+        }
+        self.tried += 1;
+        let before = self.module.state.lock().tensors.clone();
+        self.module.state.lock().tensors.extend(updates.into_iter().map(|(name, tensor)| (name, tensor.into())));
+        let lower =
+            self.module.score(self.data, self.scoring).ok().map(|scores| scores.loss).filter(|&loss| loss < self.loss);
+        match lower {
+            Some(loss) => self.loss = loss,
+            None => self.module.state.lock().tensors = before,
+        }
+        lower.is_some()
+    }
+
+    /// First all inner ranges together, then each group of them the other way, then those that no layer follows.
+    fn refit(&mut self, mut refits: Vec<Refit>, old: &IndexMap<String, Tensor>) {
+        refits.retain(|refit| refit.choices.iter().any(|updates| !changed(updates.clone(), old).is_empty()));
+        let (last, inner): (Vec<Refit>, Vec<Refit>) = refits.into_iter().partition(|refit| refit.is_last);
+        let together = |refits: &[Refit], choice: usize| {
+            refits.iter().flat_map(|refit| refit.choices[choice].clone()).collect::<Updates>()
+        };
+        let choices = 0..last.iter().chain(&inner).next().map_or(0, |refit| refit.choices.len());
+        let best = choices
+            .clone()
+            .fold(None, |best, choice| self.keep_if_better(together(&inner, choice)).then_some(choice).or(best));
+        for group in inner.chunks(inner.len().div_ceil(GROUPS).max(1)).filter(|_| inner.len() > 1) {
+            let fitted = together(group, best.unwrap_or(0));
+            let undone = || fitted.iter().map(|(name, _)| (name.clone(), old[name].clone())).collect();
+            self.keep_if_better(if best.is_some() { undone() } else { fitted.clone() });
+        }
+        for group in last.chunks(last.len().div_ceil(MOST_LAST_GROUPS).max(1)) {
+            // Each choice clips more than the one before.
+            _ = choices.clone().all(|choice| self.keep_if_better(together(group, choice)));
+        }
     }
 }

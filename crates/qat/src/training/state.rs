@@ -77,12 +77,27 @@ properties!(i64 => Int, i32 => Int, f64 => Float, f32 => Float, &str => Text, St
 impl CheckpointState {
     /// Reads `checkpoint.safetensors`, `trained.safetensors` or any file that [`CheckpointState::save`] wrote.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let Checkpoint { tensors, header } = public(|| Checkpoint::load(path.as_ref()))?;
+        public(|| Checkpoint::load(path.as_ref())).map(Self::of)
+    }
+
+    /// Reads the bytes of such a file.
+    pub fn from_bytes(mut bytes: &[u8]) -> Result<Self> {
+        let length = bytes.len() as u64;
+        public(|| Checkpoint::read(&mut bytes, length).context("the checkpoint in memory")).map(Self::of)
+    }
+
+    /// What [`CheckpointState::save`] would write.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        public(|| self.snapshot()?.write(&mut bytes)).map(|()| bytes)
+    }
+
+    fn of(Checkpoint { tensors, header }: Checkpoint) -> Self {
         // What happens to the state from here on is no longer the run that saved it.
         let (header, own) =
             (Header { run: None, ..header }, tensors.into_iter().filter(|(name, _)| !name.starts_with(RUN_PREFIX)));
         let tensors = own.map(|(name, tensor)| (name, tensor.into())).collect();
-        Ok(Self(Arc::new(Mutex::new(State { tensors, gradients: HashMap::new(), reset_pending: true, header }))))
+        Self(Arc::new(Mutex::new(State { tensors, gradients: HashMap::new(), reset_pending: true, header })))
     }
 
     /// Writes every tensor, the optimizer's state, the step and the properties, but no gradients. If it fails, any

@@ -84,6 +84,7 @@ impl Trainer {
         let (runtime, losses) = device.runtime.with_loss_log();
         let device = Device { runtime, ..device.clone() };
         let module = Module::on_device(artifacts, &CheckpointState::load(folder.initial_checkpoint())?, &device)?;
+        public(|| module.ensure_has_loss())?;
         Ok(Self { optimizer: Optimizer::new(&module)?, module, losses })
     }
 

@@ -1,41 +1,54 @@
 //! Puts the planned quantizers into the graph. Weights become integers behind a DequantizeLinear.
 
+mod branches;
+
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
 use qat_graph::operators::moves_elements;
 use qat_graph::{DType, Graph, Names, Node, QuantSpec, Tensor};
 
+use crate::Target;
 use crate::options::Rules;
 use crate::placement::{Plan, Range};
-use crate::range::{Fit, Grid, fit_weight, storable};
+use crate::range::{Fit, Grid, WeightFits, parameter_tensors, storable};
 use crate::source::Source;
-use crate::{Calibration, Target};
+use crate::view::View;
 
-pub fn write(source: &Source, plan: &Plan, rules: &Rules, fits: &HashMap<&str, Fit>) -> Result<Graph> {
-    let graph = Graph { nodes: Vec::new(), ..source.graph.clone() };
-    let (names, dequantized, parameters, weights) =
-        (Names::of(source.graph), HashMap::new(), HashMap::new(), Vec::new());
-    let mut writer = Writer { source, plan, rules, fits, graph, names, dequantized, parameters, weights };
-    for info in &source.graph.inputs {
+pub struct Numbers<'a> {
+    pub activations: &'a HashMap<&'a str, Fit>,
+    pub weights: &'a WeightFits,
+}
+
+/// `source` is of the view.
+pub fn write(
+    original: &Graph,
+    view: &View,
+    source: &Source,
+    plan: &Plan,
+    rules: &Rules,
+    numbers: Numbers,
+) -> Result<Graph> {
+    let graph = Graph { nodes: Vec::new(), ..original.clone() };
+    let (dequantized, parameters, weights) = Default::default();
+    let names = Names::of(original);
+    let mut writer = Writer { view, source, plan, rules, numbers, graph, names, dequantized, parameters, weights };
+    for info in &original.inputs {
         writer.quantize_activation(&info.name, &info.name)?;
     }
-    for node in &source.graph.nodes {
-        if !node.input(0).is_some_and(|name| plan.absorbed.contains_key(name)) {
-            writer.add(node).with_context(|| node.describe())?;
-        }
-    }
+    writer.add_all(original)?;
     let mut graph = writer.graph;
     graph.prune();
-    graph.drop_stale_declarations(source.graph);
+    graph.drop_stale_declarations(original);
     Ok(graph)
 }
 
 struct Writer<'a> {
+    view: &'a View,
     source: &'a Source<'a>,
     plan: &'a Plan<'a>,
     rules: &'a Rules<'a>,
-    fits: &'a HashMap<&'a str, Fit>,
+    numbers: Numbers<'a>,
     graph: Graph,
     names: Names,
     /// For each quantized activation, the output of its DequantizeLinear.
@@ -56,6 +69,13 @@ struct Weight<'a> {
 }
 
 impl<'a> Writer<'a> {
+    fn add_all(&mut self, graph: &'a Graph) -> Result<()> {
+        let plan = self.plan;
+        let mut kept =
+            graph.nodes.iter().filter(|node| !node.input(0).is_some_and(|name| plan.absorbed.contains_key(name)));
+        kept.try_for_each(|node| self.add(node).with_context(|| node.describe()))
+    }
+
     fn add(&mut self, old: &'a Node) -> Result<()> {
         let (mut node, id, plan) = (old.clone(), old.output(0).unwrap_or_default(), self.plan);
         if plan.tables.contains(id) {
@@ -65,6 +85,9 @@ impl<'a> Writer<'a> {
             self.graph.nodes.push(node);
             self.linear("DequantizeLinear", id, &[rows, scale, zero_point], id, &table.spec);
             return self.quantize_activation(id, id);
+        }
+        if let Some(taken) = self.view.branches.get(id) {
+            self.write_branches(old, taken, &mut node)?;
         }
         for (index, name) in old.inputs.iter().enumerate() {
             if plan.reads_quantized(old, index) {
@@ -90,17 +113,9 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// The activation whose range this one has.
-    fn owner(&self, mut name: &'a str) -> &'a str {
-        while let Range::SameAs(input) = self.plan.activations[name].range {
-            name = input;
-        }
-        name
-    }
-
     fn fit(&self, name: &'a str) -> Fit {
-        let owner = self.owner(name);
-        match (self.fits[owner], self.plan.activations[owner].range) {
+        let owner = self.plan.owner(name);
+        match (self.numbers.activations[owner], self.plan.activations[owner].range) {
             (fit, Range::Fixed(_)) => fit,
             (fit, _) => Fit { scale: storable(fit.scale, self.float_type(name)), ..fit },
         }
@@ -112,7 +127,7 @@ impl<'a> Writer<'a> {
 
     fn quantize_activation(&mut self, name: &'a str, float: &str) -> Result<()> {
         let Some(activation) = self.plan.activations.get(name) else { return Ok(()) };
-        let (spec, owner) = (QuantSpec::per_tensor(activation.dtype)?, self.owner(name));
+        let (spec, owner) = (QuantSpec::per_tensor(activation.dtype)?, self.plan.owner(name));
         if !self.parameters.contains_key(owner) {
             let tensors = parameter_tensors(&[self.fit(name)], &[], self.float_type(name), spec.dtype);
             let stored = self.store_parameters(owner, tensors);
@@ -202,7 +217,7 @@ impl<'a> Writer<'a> {
             return Ok(known.clone());
         }
         let (tensor, float) = (self.finite_constant(name)?, self.float_type(name));
-        let mut fits = fit_weight(tensor, grid, self.rules.method_for(grid.spec.dtype) == Calibration::Mse);
+        let mut fits = self.numbers.weights.of(name, tensor, grid, self.rules);
         for (channel, floor) in floors.iter().enumerate() {
             let scale = &mut fits[if grid.spec.axis.is_some() { channel } else { 0 }].scale;
             *scale = scale.max(*floor);
@@ -246,11 +261,4 @@ impl<'a> Writer<'a> {
         node.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
         self.graph.nodes.push(node);
     }
-}
-
-fn parameter_tensors(fits: &[Fit], shape: &[usize], float: DType, dtype: DType) -> [Tensor; 2] {
-    [
-        Tensor::from_reals(float, shape, fits.iter().map(|fit| fit.scale.into())),
-        Tensor::from_reals(dtype, shape, fits.iter().map(|fit| fit.zero_point.into())),
-    ]
 }

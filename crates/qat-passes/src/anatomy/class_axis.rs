@@ -68,7 +68,7 @@ fn carried(site: &Site, index: usize, axis: usize, output: &[Dim]) -> Option<usi
 }
 
 /// An axis survives a reshape where its size does, with as many elements after it or before it.
-fn reshaped_axis(input: &[Dim], axis: usize, output: &[Dim]) -> Option<usize> {
+pub fn reshaped_axis(input: &[Dim], axis: usize, output: &[Dim]) -> Option<usize> {
     let count = |dims: &[Dim]| dims.iter().copied().product::<Dim>();
     let equal = |a: &[Dim], b: &[Dim]| count(a).is_some() && count(a) == count(b);
     let aligned = |&at: &usize| equal(&input[axis + 1..], &output[at + 1..]) || equal(&input[..axis], &output[..at]);

@@ -1,0 +1,61 @@
+//! From a file, or a row of an IDX array, to an upright image.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader, RgbImage};
+
+use super::Source;
+
+/// Also of a resized image. A photograph has a few tens of millions.
+const MOST_PIXELS: u64 = 1 << 27;
+
+pub fn checked_size([height, width]: [u64; 2]) -> Result<[u32; 2]> {
+    let is_within = (1..=MOST_PIXELS).contains(&height.saturating_mul(width));
+    ensure!(is_within, "an image would have {height} by {width} pixels, but must have from 1 to {MOST_PIXELS}");
+    Ok([height as u32, width as u32])
+}
+
+impl Source {
+    pub fn describe(&self, row: usize) -> String {
+        match self {
+            Self::Files(paths) => paths[row].display().to_string(),
+            Self::Pixels(_) => format!("sample {row}"),
+        }
+    }
+
+    pub fn decode(&self, row: usize) -> Result<DynamicImage> {
+        let pixels = match self {
+            Self::Files(paths) => {
+                return decode_file(&paths[row])
+                    .with_context(|| format!("cannot read the image {}", self.describe(row)));
+            }
+            Self::Pixels(pixels) => pixels,
+        };
+        let (&[(1..), height, width] | &[(1..), height, width, 1 | 3]) = pixels.shape() else {
+            bail!(
+                "its shape is {:?}, but images need [samples, height, width], or with 3 channels last",
+                pixels.shape()
+            )
+        };
+        let [height, width] = checked_size([height as u64, width as u64])?;
+        let mut bytes = vec![0; pixels.row_bytes()];
+        pixels.copy_row(row, &mut bytes)?;
+        let image = match pixels.shape().get(3) {
+            Some(3) => RgbImage::from_raw(width, height, bytes).map(DynamicImage::from),
+            _ => GrayImage::from_raw(width, height, bytes).map(DynamicImage::from),
+        };
+        image.context("the image is cut short")
+    }
+}
+
+/// The content tells the format, as scraped files often have the wrong extension.
+fn decode_file(path: &Path) -> Result<DynamicImage> {
+    ensure!(path.metadata()?.is_file(), "it is no file");
+    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
+    checked_size(<[u32; 2]>::from(decoder.dimensions()).map(u64::from))?;
+    let orientation = decoder.orientation()?;
+    let mut image = DynamicImage::from_decoder(decoder)?;
+    image.apply_orientation(orientation);
+    Ok(image)
+}

@@ -1,0 +1,101 @@
+//! An If with layers in it. A merged decoder has the same layers in both branches, and only one was calibrated.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use qat_graph::{AttributeValue, Graph, Links, Node};
+
+use super::Writer;
+use crate::layers::is_layer;
+
+impl<'a> Writer<'a> {
+    /// Quantizes the branch that is taken by the plan, and the other's layers like those with the same constants.
+    pub(super) fn write_branches(&mut self, old: &'a Node, taken: &str, node: &mut Node) -> Result<()> {
+        let Some(AttributeValue::Graph(branch)) = old.attribute(taken) else { return Ok(()) };
+        let outer = std::mem::take(&mut self.graph.nodes);
+        self.add_all(branch)?;
+        let written = Graph { nodes: std::mem::take(&mut self.graph.nodes), ..Graph::clone(branch) };
+        for attribute in &mut node.attributes {
+            if let AttributeValue::Graph(graph) = &mut attribute.value {
+                let mut new =
+                    if attribute.name == taken { written.clone() } else { self.mirrored(graph, branch, &written) };
+                new.prune();
+                new.drop_stale_declarations(graph);
+                **graph = new;
+            }
+        }
+        self.graph.nodes = outer;
+        Ok(())
+    }
+
+    fn mirrored(&mut self, other: &Graph, branch: &Graph, written: &Graph) -> Graph {
+        let links = Links::new(written);
+        let by_name: HashMap<&str, &Node> = written.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+        let is_own = |name: &String| other.defined_names().any(|own| own == name);
+        for node in &other.nodes {
+            let weight = usize::from(is_layer(node));
+            let is_twin = |twin: &&Node| {
+                twin.is(&node.kind()) && twin.input(weight) == node.input(weight) && twin.attributes == node.attributes
+            };
+            let has_shared_weight = (is_layer(node) || node.is("Gather"))
+                && node.inputs.get(weight).is_some_and(|name| self.source.constant(name).is_some() && !is_own(name));
+            let (mut copy, twin) = (node.clone(), branch.nodes.iter().filter(|_| has_shared_weight).find(is_twin));
+            match twin {
+                Some(twin) if self.plan.tables.contains(twin.outputs[0].as_str()) => {
+                    let dequantize = links.producer(&twin.outputs[0]).filter(|node| node.is("DequantizeLinear"));
+                    if let Some((dequantize, gather)) =
+                        dequantize.and_then(|own| Some((own, links.producer(&own.inputs[0])?)))
+                    {
+                        let rows = self.names.fresh(&format!("{}_quantized", node.outputs[0]));
+                        (copy.inputs[0], copy.outputs[0]) = (gather.inputs[0].clone(), rows.clone());
+                        self.graph.nodes.push(copy);
+                        copy = self.like(dequantize, &rows);
+                        copy.outputs.clone_from(&node.outputs);
+                    }
+                }
+                Some(twin) if is_layer(twin) => {
+                    for (index, name) in by_name[twin.name.as_str()].inputs.iter().enumerate().take(node.inputs.len()) {
+                        if index == 0 || node.inputs[index] == twin.inputs[index] {
+                            copy.inputs[index] = self.repeat_quantizer(&links, name, &node.inputs[index]);
+                        }
+                    }
+                }
+                _ => {}
+            }
+            self.graph.nodes.push(copy);
+        }
+        Graph { nodes: std::mem::take(&mut self.graph.nodes), ..other.clone() }
+    }
+
+    /// Quantizes `value` as `name` was in the written branch, if it was. Returns the result.
+    fn repeat_quantizer(&mut self, links: &Links, name: &str, value: &str) -> String {
+        let Some(dequantize) = links.producer(name).filter(|node| node.is("DequantizeLinear")) else {
+            return value.into();
+        };
+        let levels = match links.producer(&dequantize.inputs[0]) {
+            None => dequantize.inputs[0].clone(),
+            Some(quantize) if quantize.is("QuantizeLinear") => {
+                let is_shielded =
+                    links.producer(&quantize.inputs[0]).filter(|node| node.is("Sum") && node.inputs.len() == 1);
+                let float = is_shielded.map_or_else(|| value.into(), |shield| self.push_like(shield, value));
+                self.push_like(quantize, &float)
+            }
+            Some(_) => return value.into(),
+        };
+        self.push_like(dequantize, &levels)
+    }
+
+    fn like(&mut self, model: &Node, input: &str) -> Node {
+        let (name, outputs) = (self.names.fresh(&model.name), vec![self.names.fresh(&model.outputs[0])]);
+        let mut node = Node { name, outputs, ..model.clone() };
+        node.inputs[0] = input.into();
+        node
+    }
+
+    fn push_like(&mut self, model: &Node, input: &str) -> String {
+        let node = self.like(model, input);
+        let output = node.outputs[0].clone();
+        self.graph.nodes.push(node);
+        output
+    }
+}

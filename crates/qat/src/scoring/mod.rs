@@ -1,0 +1,158 @@
+//! The loss and other metrics over a dataset.
+
+mod answers;
+mod comparison;
+mod metric;
+mod tally;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use qat_data::{Feed, Order, Samples, fixed_batch_size};
+use qat_graph::{Model, Tensor};
+use qat_passes::loss::LossKind;
+use qat_passes::pipeline;
+use qat_runtime::Buffer;
+use qat_store::Folder;
+
+use crate::dataset::checked_batch_size;
+use crate::error::public;
+use crate::loss::{LossSession, Objective, choose_loss};
+use crate::{CheckpointState, Dataset, Device, Loss, LossOptions, Module, Result, StepOutput};
+pub use comparison::Comparison;
+pub use metric::{Evaluation, Metric};
+use tally::Tally;
+
+/// The settings of [`evaluate`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EvalOptions {
+    /// Samples per step; 64 by default. It affects only speed and memory.
+    pub batch_size: usize,
+    /// The loss for a model file. An artifact folder has its own, and takes only other class weights.
+    pub loss: Option<LossOptions>,
+    /// Whether the model and the data decide the kind of loss, as in [`finetune`](crate::finetune), even though there
+    /// is a `loss`.
+    pub choose_loss: bool,
+    /// For a model file, the float model to compare its outputs with.
+    pub float_model: Option<PathBuf>,
+    /// `None` takes the one that suits the model and the data.
+    pub metric: Option<Metric>,
+}
+
+impl Default for EvalOptions {
+    fn default() -> Self {
+        Self { batch_size: 64, loss: None, choose_loss: false, float_model: None, metric: None }
+    }
+}
+
+/// Scores a model file, or an artifact folder with its trained checkpoint if it has one.
+///
+/// ```
+/// # let mnist = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
+/// let digits = qat::Dataset::open(mnist.join("t10k-images-idx3-ubyte.gz"))?;
+/// let scores = qat::evaluate(mnist.join("model.onnx"), &digits, &qat::Device::auto()?, &Default::default())?;
+/// assert!(scores.samples == 2000 && scores.accuracy > Some(0.7));
+/// # Ok::<(), qat::Error>(())
+/// ```
+pub fn evaluate(path: impl AsRef<Path>, data: &Dataset, device: &Device, options: &EvalOptions) -> Result<Evaluation> {
+    let path = path.as_ref();
+    let (mut loss, chooses) = (options.loss.clone().unwrap_or_default(), options.choose_loss || options.loss.is_none());
+    let scoring = Scoring { batch_size: options.batch_size, metric: options.metric };
+    public(|| {
+        if path.is_dir() {
+            let folder = Folder::open(path)?;
+            let is_own = (chooses || loss.to_pass_options().kind == folder.description().loss)
+                && loss.class_axis.is_none()
+                && loss.on.len() + loss.distill.len() + loss.fixed_inputs.len() == 0;
+            ensure!(
+                is_own && options.float_model.is_none(),
+                "{} has its loss built in; choose another with qat-gen",
+                path.display()
+            );
+            let mut module = Module::on_device(path, &CheckpointState::load(folder.latest_checkpoint())?, device)?;
+            module.class_weights = loss.class_weights.or(module.class_weights);
+            return module.score(data, scoring);
+        }
+        let (model, float) = (qat_onnx::read(path)?, options.float_model.as_deref().map(qat_onnx::read).transpose()?);
+        if chooses {
+            let outline =
+                pipeline::outline(&model, &loss.to_pass_options()).with_context(|| path.display().to_string())?;
+            let data = Dataset { arrays: data.arrays.predicting_next_token(outline.predicts_next_token) };
+            let reason;
+            (loss.kind, reason) = choose_loss(&loss, &outline, &data, float.is_some())?;
+            reason.into_iter().for_each(|reason| data.arrays.tell(format!("it {reason}")));
+        }
+        score_model(&model, &loss, float.as_ref(), data, scoring, device).with_context(|| path.display().to_string())
+    })
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Scoring {
+    pub batch_size: usize,
+    pub metric: Option<Metric>,
+}
+
+pub(crate) fn score_model(
+    model: &Model,
+    options: &LossOptions,
+    float: Option<&Model>,
+    data: &Dataset,
+    scoring: Scoring,
+    device: &Device,
+) -> anyhow::Result<Evaluation> {
+    ensure!(
+        options.kind != Loss::External,
+        "an external loss is computed by your own program, so there is none to score here"
+    );
+    let loss = options.to_pass_options();
+    let (graph, heads) = pipeline::scoring_graph(model, &loss, float)?;
+    let objective = Objective {
+        loss: if heads.is_empty() { LossKind::Own } else { loss.kind },
+        heads: &heads,
+        inputs: &graph.inputs,
+    };
+    let (samples, weighted) = objective.samples(data, options.class_weights.as_ref())?;
+    let mut runner = LossSession::new(graph.clone(), Vec::new(), &device.runtime)?;
+    runner.weigh(weighted, &heads, || Ok(graph.clone()))?;
+    scoring.run(objective, data, &samples, options.class_weights.is_some(), |tensors| {
+        let results = runner.session.run(tensors.into_iter().map(Buffer::from).collect())?;
+        StepOutput::download(graph.outputs.iter().map(|info| info.name.clone()).zip(results))
+    })
+}
+
+impl Scoring {
+    /// `step` runs an eval graph on a batch of the samples.
+    pub fn run(
+        self,
+        objective: Objective,
+        data: &Dataset,
+        samples: &Samples,
+        weighs_classes: bool,
+        mut step: impl FnMut(Vec<Tensor>) -> anyhow::Result<StepOutput>,
+    ) -> anyhow::Result<Evaluation> {
+        let (inputs, count) = (objective.inputs, samples.count()?);
+        // Distillation reads no labels, but they tell the accuracy if the data has them.
+        let spare_labels =
+            (objective.loss == LossKind::Distill).then(|| objective.adapted(data).arrays.labels(inputs)).flatten();
+        let order =
+            Order::plain(count, fixed_batch_size(inputs).unwrap_or(checked_batch_size(self.batch_size)?).max(1));
+        let (mut feed, mut tally) =
+            (Feed::new(samples, order, 0..order.steps_per_epoch())?, Tally::new(objective, self.metric));
+        for number in 0..order.steps_per_epoch() {
+            let (rows, tensors) = (Vec::from_iter(order.share.of(order.position(number).1)), feed.next_batch()?);
+            let (Some(&first), Some(&last)) = (rows.first(), rows.last()) else { continue };
+            let place = || format!("{}, samples {first} to {last}", data.describe());
+            let result = step(tensors.clone()).with_context(place)?;
+            ensure!(
+                result.loss.is_finite(),
+                "{}: the loss is {}; check the data for NaN or infinity",
+                place(),
+                result.loss
+            );
+            let spare = spare_labels.as_ref().and_then(|labels| labels.batch(&rows).ok()?.pop());
+            tally.add(objective, &tensors, spare.as_ref(), &result)?;
+        }
+        tally.evaluation(objective, count, weighs_classes).with_context(|| data.describe())
+    }
+}
