@@ -1,7 +1,7 @@
 """Compares how qat reads image folders with Pillow: python check_images.py BIN_FOLDER
 
-Each image is turned upright, made RGB, resized and cropped at its centre as torchvision does it. JPEG decoders and
-resampling round differently, so pixels may differ by a few levels.
+Each image is turned upright, made RGB, resized and cropped at its centre as torchvision does it; and then, as
+detectors take it, fitted into a grey box with blue first. JPEG decoders and resampling round differently, so pixels may differ by a few levels.
 """
 
 import argparse
@@ -32,8 +32,14 @@ def write_images(folder: Path) -> None:
         image.save(folder / f"{number:02}.{extension}", exif=exif, quality=95, progressive=number % 2)
 
 
-def by_pillow(path: Path) -> Any:
-    image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+def boxed(image: Image.Image) -> Any:
+    width, height = (round(CROP * side / max(image.size)) for side in image.size)
+    box = Image.new("RGB", (CROP, CROP), (114, 114, 114))
+    box.paste(image.resize((width, height), Image.Resampling.BILINEAR), ((CROP - width) // 2, (CROP - height) // 2))
+    return np.asarray(box)[..., ::-1]
+
+
+def cropped(image: Image.Image) -> Any:
     width, height = (RESIZE * side // min(image.size) for side in image.size)
     left, top = round((width - CROP) / 2), round((height - CROP) / 2)
     return np.asarray(
@@ -51,11 +57,12 @@ def main() -> None:
         write_images(images)
         x, y = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n", CROP, CROP, 3])] for name in "xy")
         onnx.save(helper.make_model(helper.make_graph([helper.make_node("Identity", ["x"], ["y"])], "g", x, y)), model)
-        call(qat, "run", model, "--data", images, "--resize", RESIZE, "--out", out)
-        errors = {
-            path.name: np.abs(255 * ours - by_pillow(path)).mean()
-            for path, ours in zip(sorted(images.iterdir()), np.load(out)["y"], strict=True)
-        }
+        errors = {}
+        for by_pillow, flags in [(cropped, ["--resize", str(RESIZE)]), (boxed, ["--letterbox", "--bgr"])]:
+            call(qat, "run", model, "--data", images, "--pixel-range", "0..255", *flags, "--out", out)
+            for path, ours in zip(sorted(images.iterdir()), np.load(out)["y"], strict=True):
+                theirs = by_pillow(ImageOps.exif_transpose(Image.open(path)).convert("RGB"))
+                errors[f"{path.name} with {flags[0]}"] = np.abs(ours - theirs).mean()
     worst = max(errors, key=errors.__getitem__)
     print(f"{len(errors)} images; the worst, {worst}, differs by {errors[worst]:.2f} levels on average")
     sys.exit(0 if errors[worst] <= MEAN_LIMIT else 1)

@@ -103,3 +103,37 @@ fn a_model_can_compute_its_own_loss() {
         0.0,
     );
 }
+
+#[test]
+fn a_weight_counts_as_so_many_copies_of_a_sample() {
+    let source = bytes(&model(&[2], &[("w", noise(&[2, 2]))], [node("y = MatMul x w")]));
+    let rows = |rows: &[usize], kind: Loss| {
+        let of = |width: usize, values: Vec<f32>| {
+            let taken = rows.iter().flat_map(|row| values[row * width..][..width].to_vec()).collect();
+            Tensor::from_f32(&[rows.len(), width], taken)
+        };
+        let answers = match kind {
+            Loss::CrossEntropy => {
+                ("labels", Tensor::vector(&Vec::from_iter(rows.iter().map(|row| [0, 1, -100][*row]))))
+            }
+            _ => ("target", of(2, vec![0.0, 0.0, 1.0, 1.0, 0.0, 0.0])),
+        };
+        batch(&[("x", of(2, noise(&[3, 2]).into_f32())), answers])
+    };
+    let step = |kind: Loss, classes: Option<Vec<f32>>, data: qat::Batch| {
+        let classes = classes.map(qat::ClassWeights::Listed);
+        let mut opened =
+            Opened::new(&source, &options(|options| (options.loss.kind, options.loss.class_weights) = (kind, classes)));
+        let losses = [opened.module.train_step(&data), opened.module.eval_step(&data)].map(|step| step.unwrap().loss);
+        [losses.into(), opened.gradient("w")].concat()
+    };
+    for kind in [Loss::CrossEntropy, Loss::BceWithLogits, Loss::Mse, Loss::L1] {
+        let copies = step(kind, None, rows(&[0, 1, 1, 1, 2], kind));
+        let weighted = rows(&[0, 1, 2], kind).with("sample_weight", &[3], &[2.0_f32, 6.0, 2.0]).unwrap();
+        assert_close(&format!("{kind:?} by sample"), &step(kind, None, weighted), &copies, 1e-5, 0.0);
+        if matches!(kind, Loss::CrossEntropy | Loss::BceWithLogits) {
+            let by_class = step(kind, Some(vec![1.0, 3.0]), rows(&[0, 1, 2], kind));
+            assert_close(&format!("{kind:?} by class"), &by_class, &copies, 1e-5, 0.0);
+        }
+    }
+}

@@ -6,12 +6,15 @@ mod bad_models;
 mod batch_of_one;
 mod commands;
 mod corpus;
+mod decoders;
 mod devices;
+mod embedded;
 mod float_models;
 #[cfg(feature = "wgpu")]
 mod gpu;
 mod losses;
 mod mishaps;
+mod model_kinds;
 mod operator_page;
 mod placement;
 mod quantize;

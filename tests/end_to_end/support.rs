@@ -41,6 +41,12 @@ pub fn model(sample: &[usize], constants: &[(&str, Tensor)], nodes: impl Into<Ve
     Model { ir_version: 10, opsets: vec![(String::new(), 21)], graph, ..Model::default() }
 }
 
+/// With these in place of `x`.
+pub fn with_inputs(mut model: Model, inputs: impl IntoIterator<Item = ValueInfo>) -> Model {
+    model.graph.inputs = inputs.into_iter().collect();
+    model
+}
+
 pub fn bytes(model: &Model) -> Vec<u8> {
     qat_onnx::encode(model, "").unwrap().model
 }
@@ -59,6 +65,12 @@ pub fn random(mut state: u64) -> impl FnMut(usize) -> usize {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (state >> 33) as usize % bound
     }
+}
+
+/// Seeded values between `-limit` and `limit`.
+pub fn uniform(shape: &[usize], limit: f32, seed: u64) -> Tensor {
+    let mut below = random(seed);
+    Tensor::from_f32(shape, (0..shape.iter().product()).map(|_| limit * (below(20_001) as f32 / 1e4 - 1.0)).collect())
 }
 
 pub fn integers(dtype: DType, shape: &[usize], values: &[i64]) -> Tensor {

@@ -7,7 +7,7 @@ use image::{DynamicImage, GrayImage, ImageFormat, RgbImage, RgbaImage};
 use qat_data::{DataOptions, Dataset, Feed, Order, Resize};
 use qat_graph::{DType, Tensor};
 
-use crate::{assert_error, folder, input, labels, options};
+use crate::{assert_error, folder, input, labels, names, options};
 
 fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
@@ -23,7 +23,9 @@ fn ramp(height: u32, width: u32) -> Vec<u8> {
 /// One image, for an input of this type and shape.
 fn read(file: &[u8], dtype: DType, shape: &[usize], change: impl FnOnce(&mut DataOptions)) -> Result<Vec<f32>> {
     let files = folder(&[("only/image.png", file)]);
-    let samples = Dataset::open_with(files.path(), &options(change))?.select(&[input("x", dtype, shape)])?;
+    let mut given = options(|options| options.pixel_range = dtype.is_float().then_some([0.0, 1.0]));
+    change(&mut given);
+    let samples = Dataset::open_with(files.path(), &given)?.select(&[input("x", dtype, shape)])?;
     Ok(samples.whole()?.remove(0).into_f32())
 }
 
@@ -42,7 +44,7 @@ fn subfolders_are_classes_whatever_the_files_look_like() {
         ("__MACOSX/cat/e.jpg", b"stray"),
         ("preview.jpg", &jpeg),
     ]);
-    let data = Dataset::open(files.path()).unwrap();
+    let data = Dataset::open_with(files.path(), &options(|options| options.pixel_range = Some([0.0, 1.0]))).unwrap();
     let whole = data.select(&[input("x", DType::Float32, &[3, 2, 2]), labels()]).unwrap().whole().unwrap();
     assert_eq!(whole, [Tensor::from_f32(&[4, 3, 2, 2], vec![0.2; 48]), Tensor::vector(&[0, 0, 1, 1])]);
     let notices = data.notices().join("\n");
@@ -73,6 +75,24 @@ fn the_layout_and_the_channels_follow_the_model() {
     let square = encoded(RgbImage::from_pixel(2, 2, [255, 0, 51].into()), ImageFormat::Png);
     let normalize = |options: &mut DataOptions| (options.mean, options.std) = (vec![0.5, 0.25, 0.2], vec![0.5]);
     assert_eq!(read(&square, DType::Float32, &[2, 2, 3], normalize).unwrap(), [1.0, -0.5, 0.0].repeat(4));
+}
+
+#[test]
+fn the_range_must_be_stated_and_the_order_of_the_channels_may_be() {
+    let file = encoded(RgbImage::from_pixel(1, 1, [255, 0, 51].into()), ImageFormat::Png);
+    let pixel = |change: fn(&mut DataOptions)| read(&file, DType::Float32, &[3, 1, 1], change);
+    assert_error(pixel(|options| options.pixel_range = None), &["--pixel-range"]);
+    assert_eq!(pixel(|options| options.pixel_range = Some([-5.0, 250.0])).unwrap(), [250.0, -5.0, 46.0]);
+    let caffe = |options: &mut DataOptions| {
+        (options.pixel_range, options.bgr, options.mean) = (Some([0.0, 255.0]), true, vec![1.0, 2.0, 3.0]);
+    };
+    assert_eq!(pixel(caffe).unwrap(), [50.0, -2.0, 252.0]);
+}
+
+#[test]
+fn a_letterbox_keeps_the_whole_image() {
+    let boxed = read(&ramp(1, 3), DType::UInt8, &[1, 3, 3], |options| options.letterbox = Some(114)).unwrap();
+    assert_eq!(boxed, [114.0, 114.0, 114.0, 0.0, 1.0, 2.0, 114.0, 114.0, 114.0]);
 }
 
 #[test]
@@ -118,7 +138,7 @@ fn what_is_ambiguous_or_damaged_is_named() {
     let (image, x) = (ramp(2, 2), input("x", DType::Float32, &[1, 2, 2]));
     let open = |files: &[(&str, &[u8])], classes: &[&str]| {
         let files = folder(files);
-        let given = options(|options| options.classes = classes.iter().map(ToString::to_string).collect());
+        let given = options(|options| (options.classes, options.pixel_range) = (names(classes), Some([0.0, 1.0])));
         Dataset::open_with(files.path(), &given)?.select(&[x.clone(), labels()])?.whole()
     };
     let numbered: [(&str, &[u8]); 3] = [("10/a.png", &image), ("9/a.png", &image), ("logs/a.txt", b"")];

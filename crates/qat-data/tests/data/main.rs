@@ -3,6 +3,7 @@
 mod arrays;
 mod images;
 mod tables;
+mod text;
 
 use std::fs;
 
@@ -18,6 +19,10 @@ fn input(name: &str, dtype: DType, sample: &[usize]) -> ValueInfo {
 
 fn labels() -> ValueInfo {
     input("labels", DType::Int64, &[])
+}
+
+fn names(names: &[&str]) -> Vec<String> {
+    names.iter().map(ToString::to_string).collect()
 }
 
 fn counting(dtype: DType, shape: &[usize]) -> Tensor {

@@ -1,10 +1,10 @@
-//! CSV and TSV, of numbers and of text.
+//! Tables of numbers.
 
 use anyhow::Result;
-use qat_data::{DataOptions, Dataset};
-use qat_graph::{DType, Extent, Tensor, ValueInfo};
+use qat_data::DataOptions;
+use qat_graph::{DType, Tensor, ValueInfo};
 
-use crate::{assert_error, folder, input, labels, open, open_with, options};
+use crate::{assert_error, input, labels, names, open, open_with};
 
 fn features() -> ValueInfo {
     input("x", DType::Float32, &[2])
@@ -12,10 +12,6 @@ fn features() -> ValueInfo {
 
 fn read(text: &str, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<Tensor>> {
     open_with(&[("t.csv", text.as_bytes())], change)?.select(&[features(), labels()])?.whole()
-}
-
-fn names(names: &[&str]) -> Vec<String> {
-    names.iter().map(ToString::to_string).collect()
 }
 
 #[test]
@@ -120,56 +116,4 @@ fn what_is_ambiguous_or_missing_is_named_with_its_line() {
         &["no column 'd'", "'a', 'b', 'c'"],
     );
     assert_error(open(&[("t.csv", b"a,b\n1,caf\xe9\n")]), &["line 2 is not UTF-8"]);
-}
-
-const TOKENIZER: &str = r#"{"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"},
-    "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
-    "model": {"type": "WordLevel", "unk_token": "[UNK]",
-              "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "good": 4, "bad": 5, "film": 6, ",": 7, "\"": 8}}}"#;
-
-/// The ids, the mask, the token types and the labels. A length of 0 may vary.
-fn tokenized(name: &str, text: &str, length: usize, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<Vec<i64>>> {
-    let files = folder(&[(name, text.as_bytes()), ("tokenizer.json", TOKENIZER.as_bytes())]);
-    let mut given = options(|options| options.tokenizer = Some(files.path().join("tokenizer.json")));
-    change(&mut given);
-    let tokens =
-        |name| ValueInfo::new(name, DType::Int32, [Extent::Unknown, Extent::from((length > 0).then_some(length))]);
-    let inputs = [tokens("input_ids"), tokens("attention_mask"), tokens("token_type_ids"), labels()];
-    let whole = Dataset::open_with(&files.path().join(name), &given)?.select(&inputs)?.whole()?;
-    Ok(whole.iter().map(|tensor| tensor.to_i64().to_vec()).collect())
-}
-
-#[test]
-fn text_is_tokenized_padded_and_cut_to_the_models_length() {
-    let expected = [vec![1, 4, 7, 6, 2, 1, 5, 2, 3, 3], vec![1, 1, 1, 1, 1, 1, 1, 1, 0, 0], vec![0; 10], vec![1, 0]];
-    for (name, text) in [
-        ("t.csv", "text,label\n\"good,\nfilm\",positive\nbad,negative\n"),
-        ("t.csv", "id,sentence,stars\nr1,\"good, film\",1\nr2,bad,0\n"),
-        ("t.tsv", "good, film\t1\nbad\t0\n"),
-        ("t.tsv", "label\tsentence\n1\t\"good, film\"\n0\tbad\n"),
-    ] {
-        assert_eq!(tokenized(name, text, 0, |_| {}).unwrap(), expected, "{text}");
-    }
-    let table = "good, film\t1\nbad\t0\n";
-    assert_eq!(tokenized("t.tsv", table, 4, |_| {}).unwrap()[0], [1, 4, 7, 2, 1, 5, 2, 3]);
-    assert_eq!(
-        tokenized("t.tsv", table, 4, |options| options.max_length = Some(3)).unwrap()[0],
-        [1, 4, 2, 3, 1, 5, 2, 3]
-    );
-    assert_eq!(tokenized("t.tsv", "\"good\t1\nbad\t0\n", 0, |_| {}).unwrap()[0], [1, 8, 4, 2, 1, 5, 2, 3]);
-}
-
-#[test]
-fn two_texts_are_a_pair_only_when_both_are_named() {
-    let table = "first,second,label\ngood,bad film,1\n";
-    assert_error(tokenized("t.csv", table, 0, |_| {}), &["'first', 'second'", "--text-column"]);
-    let pair = tokenized("t.csv", table, 0, |options| options.text_columns = names(&["first", "second"])).unwrap();
-    assert_eq!((&pair[0][..], &pair[2][..]), (&[1, 4, 2, 5, 6, 2][..], &[0, 0, 0, 1, 1, 1][..]));
-
-    assert_error(tokenized("t.tsv", "good\t1\n", 2, |_| {}), &["length of 2", "2 special tokens"]);
-    assert_error(
-        tokenized("t.csv", table, 0, |options| options.tokenizer = Some("vocab.txt".into())),
-        &["vocab.txt", "tokenizer.json"],
-    );
-    assert_error(read("text,label\ngood,1\n", |_| {}), &["--tokenizer"]);
 }

@@ -1,0 +1,125 @@
+//! A language model with a key-value cache, and a switch between its two branches.
+
+use qat::{Batch, Granularity, QuantType};
+use qat_graph::{DType, Extent, Graph, Model, Node, Tensor, ValueInfo};
+
+use crate::float_models::{outline, quantized};
+use crate::support::{Scratch, batch, bytes, integers, model, node, random, uniform, with_inputs};
+
+const WIDTH: usize = 32;
+const VOCABULARY: usize = 24;
+
+/// `cached` joins the keys of earlier tokens to those of these.
+fn body(cached: bool) -> Vec<Node> {
+    let present = match cached {
+        true => node("present.0.key = Concat past_key_values.0.key keys").with("axis", 1),
+        false => node("present.0.key = Identity keys"),
+    };
+    vec![
+        node("embedded = Gather words input_ids"),
+        node("place = Gather places position_ids"),
+        node("h = Add embedded place"),
+        node("keys = MatMul h key.weight"),
+        present,
+        node("turned = Transpose present.0.key").with("perm", vec![0_i64, 2, 1]),
+        node("scores = MatMul h turned"),
+        node("shares = Softmax scores"),
+        node("mixed = MatMul shares present.0.key"),
+        node("sum = Add mixed h"),
+        node("logits = MatMul sum head.weight"),
+    ]
+}
+
+fn decoder(nodes: Vec<Node>, switch: Option<&str>) -> Model {
+    let constants = [
+        ("words", uniform(&[VOCABULARY, WIDTH], 1.0, 1)),
+        ("places", uniform(&[8, WIDTH], 0.3, 2)),
+        ("key.weight", uniform(&[WIDTH, WIDTH], 0.1, 3)),
+        ("head.weight", uniform(&[WIDTH, VOCABULARY], 0.5, 4)),
+    ];
+    let named = |name: &str| Extent::Named(name.into());
+    let tokens = |name| ValueInfo::new(name, DType::Int64, [named("batch"), named("length")]);
+    let past =
+        ValueInfo::new("past_key_values.0.key", DType::Float32, [named("batch"), named("past"), Extent::Fixed(WIDTH)]);
+    let switch = switch.map(|name| ValueInfo::fixed(name, DType::Bool, &[1]));
+    let inputs = [tokens("input_ids"), tokens("position_ids"), past].into_iter().chain(switch);
+    let mut decoder = with_inputs(model(&[], &constants, nodes), inputs);
+    decoder.graph.outputs = outputs("");
+    decoder
+}
+
+fn outputs(suffix: &str) -> Vec<ValueInfo> {
+    let info = |name| ValueInfo { shape: None, ..ValueInfo::new(&format!("{name}{suffix}"), DType::Float32, []) };
+    ["logits", "present.0.key"].map(info).into()
+}
+
+fn merged(switch: &str) -> Model {
+    let branch = |cached: bool| {
+        let (mut nodes, suffix) = (body(cached), if cached { "/cached" } else { "/first" });
+        let own: Vec<String> = nodes.iter().flat_map(|node| node.outputs.clone()).collect();
+        let renamed = |name: &str| own.iter().any(|own| own == name).then(|| format!("{name}{suffix}"));
+        nodes.iter_mut().for_each(|node| node.rename_values(&renamed));
+        Graph { nodes, outputs: outputs(suffix), ..Graph::default() }
+    };
+    let choice = node(&format!("logits present.0.key = If {switch}"));
+    decoder(vec![choice.with("then_branch", branch(true)).with("else_branch", branch(false))], Some(switch))
+}
+
+fn token_ids() -> Batch {
+    let mut below = random(5);
+    let ids: Vec<i64> = (0..100 * 6).map(|_| below(VOCABULARY) as i64).collect();
+    batch(&[("input_ids", integers(DType::Int64, &[100, 6], &ids))])
+}
+
+fn scratch(float: &Model) -> Scratch {
+    let scratch = Scratch::new();
+    scratch.write("float.onnx", bytes(float));
+    token_ids().save_npz(scratch.path("data.npz")).unwrap();
+    scratch
+}
+
+const WEIGHT_ONLY: &str = "--data data.npz --activations none --weights int4 --block-size 16 --out out.onnx";
+
+#[test]
+fn token_ids_are_enough_and_the_cache_does_not_count() {
+    let scratch = scratch(&decoder(body(true), None));
+    let outcome = scratch.json(&format!("qat finetune float.onnx {WEIGHT_ONLY} --steps 60 --json"));
+    let [before, after] = ["quantized", "trained"].map(|name| &outcome[name]["evaluation"]);
+    assert!(after["loss"].as_f64() < before["loss"].as_f64(), "{outcome}");
+    assert!(after["outputs"].as_array().unwrap().len() == 1 && after["outputs"][0]["output"] == "logits");
+    assert!(!outline(&qat_onnx::read(&scratch.path("out.onnx")).unwrap()).contains('Q'));
+}
+
+#[test]
+fn no_quantizer_touches_the_cache() {
+    let quantized = quantized(&decoder(body(true), None), &token_ids(), |options| {
+        (options.weights, options.granularity) = (Some(QuantType::Int8), Some(Granularity::PerChannel));
+    });
+    let mut quantizers = quantized.graph.nodes.iter().filter(|node| node.is("QuantizeLinear"));
+    assert!(quantizers.clone().count() > 0);
+    assert!(quantizers.all(|node| !["present.0.key", "past_key_values.0.key", "turned"].contains(&&*node.inputs[0])));
+}
+
+#[test]
+fn both_branches_of_a_merged_decoder_get_the_trained_weights() {
+    let (plain, merged) = (scratch(&decoder(body(true), None)), scratch(&merged("use_cache_branch")));
+    for scratch in [&plain, &merged] {
+        scratch.succeeds(&format!("qat finetune float.onnx {WEIGHT_ONLY} --steps 20 --lr 1e-3"));
+    }
+    let logits = |scratch: &Scratch, flags: &str| -> Tensor {
+        scratch.succeeds(&format!("qat run out.onnx --data data.npz --out y.npz{flags}"));
+        crate::support::read_array(&scratch.path("y.npz"), "logits")
+    };
+    let expected = logits(&plain, "");
+    assert!(logits(&merged, "") == expected && logits(&merged, " --fix-input use_cache_branch=true") == expected);
+    assert_eq!(outline(&qat_onnx::read(&merged.path("out.onnx")).unwrap()), "If");
+}
+
+#[test]
+fn another_switch_must_be_settled() {
+    let scratch = scratch(&merged("is_later"));
+    scratch.fails(&format!("qat quantize float.onnx {WEIGHT_ONLY}"), &["is_later", "--fix-input"]);
+    scratch.fails(&format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input is_later=maybe"), &["'maybe'"]);
+    scratch.fails(&format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input later=1"), &["'later'"]);
+    scratch.succeeds(&format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input is_later=false"));
+}
