@@ -1,7 +1,8 @@
 """Compares how qat reads image folders with Pillow: python check_images.py BIN_FOLDER
 
 Each image is turned upright, made RGB, resized and cropped at its centre as torchvision does it; and then, as
-detectors take it, fitted into a grey box with blue first. JPEG decoders and resampling round differently, so pixels may differ by a few levels.
+detectors take it, fitted into a grey box with blue first. JPEG decoders and resampling round differently, so pixels
+may differ by a few levels.
 """
 
 import argparse

@@ -93,7 +93,7 @@ fn token_ids_are_enough_and_the_cache_does_not_count() {
 #[test]
 fn no_quantizer_touches_the_cache() {
     let quantized = quantized(&decoder(body(true), None), &token_ids(), |options| {
-        (options.weights, options.granularity) = (Some(QuantType::Int8), Some(Granularity::PerChannel));
+        (options.weights, options.granularity) = (Some(QuantType::Int8), Granularity::PerChannel);
     });
     let mut quantizers = quantized.graph.nodes.iter().filter(|node| node.is("QuantizeLinear"));
     assert!(quantizers.clone().count() > 0);

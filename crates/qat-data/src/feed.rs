@@ -85,16 +85,20 @@ impl Iterator for Cutter {
     fn next(&mut self) -> Option<Self::Item> {
         let Order { count, seed, shuffles, augments, .. } = self.order;
         let (epoch, places) = self.order.position(self.steps.next()?);
-        let places = self.order.share.of(places);
-        if places.is_empty() {
+        let own = self.order.share.of(places.clone());
+        if own.is_empty() {
             return Some(Ok(Vec::new()));
         }
         self.rows.take_if(|(own, _)| shuffles && *own != epoch);
         let (_, rows) = self
             .rows
             .get_or_insert_with(|| (epoch, if shuffles { shuffled(count, seed, epoch) } else { (0..count).collect() }));
-        let batch =
-            self.samples.next_batch(&rows[places], augments.then_some([seed, epoch]), std::mem::take(&mut self.last));
+        let batch = self.samples.next_batch(
+            &rows[own],
+            &rows[places],
+            augments.then_some([seed, epoch]),
+            std::mem::take(&mut self.last),
+        );
         Some(batch.inspect(|batch| self.last.clone_from(batch)))
     }
 }

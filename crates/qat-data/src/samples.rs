@@ -82,18 +82,22 @@ impl Samples {
     ///
     /// Panics unless every row is below [`Samples::count`].
     pub fn batch(&self, rows: &[usize]) -> Result<Vec<Tensor>> {
-        self.next_batch(rows, None, Vec::new())
+        self.next_batch(rows, rows, None, Vec::new())
     }
 
     /// In the memory of an earlier batch where nothing else holds that. With a seed and an epoch, it is augmented.
+    /// The rows are some of `whole`, and are padded as they would be among those.
     pub(crate) fn next_batch(
         &self,
         rows: &[usize],
+        whole: &[usize],
         chance: Option<[u64; 2]>,
         earlier: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
         let (mut earlier, in_file) = (earlier.into_iter(), rows.iter().map(|&row| self.row_in_file(row)));
-        let mut batch = self.each_input(|column| column.rows(in_file.clone(), chance, earlier.next()))?;
+        let whole = whole.iter().map(|&row| self.row_in_file(row));
+        let mut batch =
+            self.each_input(|column| column.rows(in_file.clone(), whole.clone(), chance, earlier.next()))?;
         let weights = |all: &Arc<[f32]>| Tensor::from_f32(&[rows.len()], rows.iter().map(|&row| all[row]).collect());
         batch.extend(self.weights.as_ref().map(weights));
         Ok(batch)
@@ -135,6 +139,11 @@ impl Samples {
         })
     }
 
+    /// For messages and checkpoints.
+    pub fn identity(&self) -> Result<String> {
+        Ok(format!("{} samples with the checksum {:08x}", self.count()?, self.checksum()?))
+    }
+
     /// Tells this data from other data, wherever it lies. Images count by their names, sizes and options.
     pub fn checksum(&self) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
@@ -161,8 +170,8 @@ pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
 pub(crate) trait Maker: Debug + Send + Sync {
     fn count(&self) -> usize;
 
-    /// `chance` is a seed and an epoch, for training.
-    fn batch(&self, rows: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor>;
+    /// The rows are some of `whole`, which decide the shape of a sample. `chance` is a seed and an epoch, for training.
+    fn batch(&self, rows: &[usize], whole: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor>;
 
     fn is_loaded(&self) -> bool;
 
@@ -219,13 +228,14 @@ impl Column {
     fn rows(
         &self,
         rows: impl ExactSizeIterator<Item = usize>,
+        whole: impl Iterator<Item = usize>,
         chance: Option<[u64; 2]>,
         earlier: Option<Tensor>,
     ) -> Result<Tensor> {
         let (array, divisor) = match &self.source {
             Source::Array { array, divisor } => (array, *divisor),
             Source::Made(maker) => {
-                return conform(&maker.batch(&rows.collect::<Vec<_>>(), chance)?, &self.input);
+                return conform(&maker.batch(&Vec::from_iter(rows), &Vec::from_iter(whole), chance)?, &self.input);
             }
         };
         let shape = [&[rows.len()], &array.shape()[1..]].concat();
@@ -246,7 +256,7 @@ impl Column {
 
     fn whole(&self) -> Result<Tensor> {
         let tensor = match &self.source {
-            Source::Made(maker) => return self.rows(0..maker.count(), None, None),
+            Source::Made(maker) => return self.rows(0..maker.count(), 0..maker.count(), None, None),
             Source::Array { array, divisor: None } => array.load()?,
             Source::Array { array, divisor: Some(divisor) } => {
                 Tensor::from_f32(array.shape(), divided(array.load()?.bytes(), *divisor).collect())

@@ -110,6 +110,27 @@ pub fn differentiate(
     Ok((graph, reached))
 }
 
+/// Moves what follows a gradient's last product up to that. Many models quantize all their weights first, so that no
+/// gradient would be finished before the end. The graph must be sorted.
+pub fn finish_gradients_early(graph: &mut Graph) {
+    let mut feeds_product: HashSet<&str> = HashSet::new();
+    let mut stays = vec![false; graph.nodes.len()];
+    for (position, node) in graph.nodes.iter().enumerate().rev() {
+        let is_product = node.is_any(&["Gemm", "MatMul"]) || node.op_type.contains("Conv");
+        stays[position] = is_product || node.outputs.iter().any(|name| feeds_product.contains(name.as_str()));
+        feeds_product.extend(node.reads().into_iter().filter(|_| stays[position]));
+    }
+    let (mut made_at, mut places) = (HashMap::new(), Vec::new());
+    for (position, node) in graph.nodes.iter().enumerate() {
+        let ready = node.reads().into_iter().filter_map(|name| made_at.get(name).copied()).max().unwrap_or(0);
+        places.push(if stays[position] { position } else { ready });
+        made_at.extend(node.outputs.iter().map(|name| (name.as_str(), places[position])));
+    }
+    let mut placed: Vec<_> = places.into_iter().zip(std::mem::take(&mut graph.nodes)).collect();
+    placed.sort_by_key(|(place, _)| *place);
+    graph.nodes = placed.into_iter().map(|(_, node)| node).collect();
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,6 +148,14 @@ mod tests {
         let (graph, reached) = differentiate(&two_layers(), "loss", &parameters, &["x".into()]).unwrap();
         graph.clone().sort().unwrap();
         (operators(&graph).iter().filter(|&&kind| kind == "Gemm").count() - 2, reached)
+    }
+
+    #[test]
+    fn a_gradient_can_be_finished_before_the_next_product() {
+        let lines = ["a = Gemm x w", "b = Gemm a w", "size = Size w", "c = Div a size", "d = Neg b"];
+        let mut graph = graph(&[2], &[("w", weights(&[2, 2]))], lines.map(node));
+        finish_gradients_early(&mut graph);
+        assert_eq!(operators(&graph), ["Gemm", "Size", "Div", "Gemm", "Neg"]);
     }
 
     #[test]

@@ -2,10 +2,11 @@
 
 use std::any::Any;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use qat_graph::{DType, Tensor};
 
 use crate::array::Array;
+use crate::cpu::Cpu;
 use crate::kernel::Engine;
 
 /// Clones share the data. A run overwrites a buffer only if it was given the last handle on it.
@@ -57,6 +58,23 @@ impl Buffer {
 
     pub fn into_host(self) -> Result<Tensor> {
         Ok(self.storage.into_host()?.reshaped(&self.shape).cast(self.dtype))
+    }
+
+    /// The values of a float32 buffer, to read or overwrite. That copies them unless they lie in the CPU's memory, in
+    /// order, and this is the only handle on them.
+    pub fn floats_mut(&mut self) -> Result<&mut [f32]> {
+        ensure!(self.dtype == DType::Float32, "a gradient is {}, and not float32", self.dtype);
+        let count = self.shape.iter().product();
+        let on_cpu = (&*self.storage as &dyn Any).downcast_ref::<OnDevice<Cpu>>();
+        if !matches!(on_cpu, Some(OnDevice(Array::Float(own))) if own.layout().contiguous_offsets() == Some((0, count)))
+        {
+            let copy = Cpu::new(false, None).upload(self.to_host()?);
+            self.storage = Box::new(OnDevice::<Cpu>(copy));
+        }
+        match (&mut *self.storage as &mut dyn Any).downcast_mut() {
+            Some(OnDevice::<Cpu>(Array::Float(own))) => Ok(&mut own.storage_mut()[..count]),
+            _ => unreachable!("the values have been put there"),
+        }
     }
 
     pub(crate) fn new<E: Engine>(dtype: DType, shape: Vec<usize>, array: Array<E::Backend>) -> Self {

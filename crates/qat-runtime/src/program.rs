@@ -10,6 +10,8 @@ use crate::array::Array;
 use crate::kernel::{Engine, Kernel, Operands, Setup, sizes};
 use crate::{Buffer, operators};
 
+pub type Take<'a> = dyn FnMut(usize, Buffer) + Send + 'a;
+
 /// A [`Program`] for any engine.
 pub trait Runnable: Send + Sync {
     /// Gets ready for a run, so that the run itself is not short of memory for its outputs.
@@ -22,6 +24,11 @@ pub trait Runnable: Send + Sync {
 
     /// May return before the device has finished.
     fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>>;
+
+    /// Gives outputs to `take`, with their positions, as soon as the run is done with them. Returns those that it kept.
+    fn stream(&mut self, inputs: Vec<Buffer>, _take: &mut Take) -> Result<Vec<(usize, Buffer)>> {
+        Ok(self.start(inputs)?.into_iter().enumerate().collect())
+    }
 }
 
 pub struct Program<E: Engine> {

@@ -79,6 +79,19 @@ impl Session {
         self.device.clone().install(|| self.current().start(inputs))
     }
 
+    /// Like [`Session::run`], but gives each output to `take`, with its position. The CPU does that while it still
+    /// computes the others, so some may have come before an error.
+    pub fn stream(&mut self, inputs: Vec<Buffer>, take: &mut (dyn FnMut(usize, Buffer) + Send)) -> Result<()> {
+        self.prepare(&inputs.iter().collect::<Vec<_>>())?;
+        let device = self.device.clone();
+        let kept = device.install(|| {
+            let kept = self.current().stream(inputs, take);
+            device.check().and(kept)
+        })?;
+        kept.into_iter().for_each(|(position, output)| take(position, output));
+        Ok(())
+    }
+
     /// Returns its position.
     fn add_program(&mut self, shapes: &[&[usize]]) -> Result<usize> {
         let mut plan = Plan::new(&self.graph, shapes)?;

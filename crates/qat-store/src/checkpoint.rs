@@ -199,6 +199,16 @@ impl Checkpoint {
         Ok(tensors.into_iter().try_for_each(|(_, tensor)| file.write_all(tensor.bytes()))?)
     }
 
+    pub fn from_bytes(mut bytes: &[u8]) -> Result<Self> {
+        let length = bytes.len() as u64;
+        Self::read(&mut bytes, length).context("the checkpoint in memory")
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.write(&mut bytes).map(|()| bytes)
+    }
+
     pub fn save(&self, path: &Path) -> Result<()> {
         write_file(path, |file| self.write(file))
     }

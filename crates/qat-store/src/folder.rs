@@ -110,7 +110,19 @@ impl Folder {
     /// Each file comes with its name in the folder. Others than the generated ones are ignored.
     pub fn from_bytes(files: &[(&str, &[u8])]) -> Result<Self> {
         let own = files.iter().filter(|(name, _)| GENERATED.contains(name));
-        let files: HashMap<String, Vec<u8>> = own.map(|(name, bytes)| ((*name).to_owned(), bytes.to_vec())).collect();
+        Self::in_memory(own.map(|(name, bytes)| ((*name).to_owned(), bytes.to_vec())).collect())
+    }
+
+    /// A copy in memory of a folder on another machine. `fetch` gets the path of each file that it may have.
+    pub fn copied(path: &Path, mut fetch: impl FnMut(&Path) -> Result<Option<Vec<u8>>>) -> Result<Option<Self>> {
+        let mut files = HashMap::new();
+        for name in GENERATED {
+            files.extend(fetch(&path.join(name))?.map(|bytes| (name.to_owned(), bytes)));
+        }
+        (!files.is_empty()).then(|| Ok(Self { path: path.into(), ..Self::in_memory(files)? })).transpose()
+    }
+
+    fn in_memory(files: HashMap<String, Vec<u8>>) -> Result<Self> {
         if let Some(name) = GENERATED.iter().find(|&&name| name != SOURCE_DATA && !files.contains_key(name)) {
             anyhow::bail!("the artifacts in memory lack {name}; give every file that qat-gen wrote");
         }
@@ -177,6 +189,13 @@ impl Folder {
 
     pub fn initial_checkpoint(&self) -> PathBuf {
         self.path.join(CHECKPOINT)
+    }
+
+    pub fn load_initial(&self) -> Result<Checkpoint> {
+        match &self.in_memory {
+            Some(files) => Checkpoint::from_bytes(&files[CHECKPOINT]),
+            None => Checkpoint::load(&self.initial_checkpoint()),
+        }
     }
 
     pub fn trained_checkpoint(&self) -> PathBuf {

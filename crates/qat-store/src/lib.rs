@@ -4,6 +4,7 @@
 
 mod atomic;
 mod checkpoint;
+mod contents;
 mod folder;
 mod lock;
 pub mod ort;
@@ -12,6 +13,7 @@ use anyhow::Context;
 
 pub use atomic::{Staging, ensure_distinct, is_stream, write_file, write_model};
 pub use checkpoint::{Checkpoint, Header, History, Property};
+pub use contents::describe_contents;
 pub use folder::{Folder, GraphFile};
 pub use lock::Lock;
 

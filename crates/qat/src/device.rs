@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{bail, ensure};
 
-use crate::discovery::{open_best, open_cuda, open_wgpu};
+use crate::discovery::{local_cuda, open_best, open_cuda, open_wgpu, share_of_cores};
 use crate::error::public;
 use crate::{Error, Result};
 
@@ -16,13 +16,15 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// The first of these that the build and the machine have: CUDA, a hardware adapter of wgpu, the CPU.
+    /// The first of these that the build and the machine have: [`Self::LocalCuda`], a hardware adapter of wgpu, the CPU.
     #[default]
     Auto,
     /// The CPU, with SIMD kernels chosen at run time.
     Cpu,
     /// The NVIDIA GPU of this index. It needs the feature `cuda`.
     Cuda(usize),
+    /// What `cuda` parses to: the first NVIDIA GPU, or among several [ranks](crate::Ranks) that of the local rank.
+    LocalCuda,
     /// wgpu's best adapter, even one that only emulates a GPU. It needs the feature `wgpu`.
     Wgpu,
     /// burn's `ndarray` backend, if built with that feature. It is slow, and serves as a second opinion.
@@ -36,7 +38,7 @@ impl FromStr for DeviceKind {
         public(|| match (text, text.strip_prefix("cuda:").map(str::parse)) {
             ("auto", _) => Ok(Self::Auto),
             ("cpu", _) => Ok(Self::Cpu),
-            ("cuda", _) => Ok(Self::Cuda(0)),
+            ("cuda", _) => Ok(Self::LocalCuda),
             (_, Some(Ok(index))) => Ok(Self::Cuda(index)),
             ("wgpu", _) => Ok(Self::Wgpu),
             ("ndarray", _) => Ok(Self::NdArray),
@@ -64,7 +66,7 @@ pub enum Precision {
 pub struct DeviceOptions {
     /// Which device.
     pub kind: DeviceKind,
-    /// The number of CPU threads. `None` takes one per core.
+    /// The number of CPU threads. `None` takes one per core, or among several [ranks](crate::Ranks) a share of the cores.
     pub threads: Option<usize>,
     /// `None` takes the device's default: TF32 on an NVIDIA GPU that has it, and otherwise float32.
     pub precision: Option<Precision>,
@@ -100,23 +102,16 @@ impl Device {
                 Precision::Tf32 => qat_runtime::Precision::Tf32,
                 Precision::Bf16 => qat_runtime::Precision::Bf16,
             });
-            let (cpu, mut notices) = (
-                || {
-                    qat_runtime::Device::cpu_with(
-                        options.threads,
-                        precision.unwrap_or(qat_runtime::Precision::F32),
-                        None,
-                    )
-                },
-                Vec::new(),
-            );
+            let (threads, mut notices) = (options.threads.or_else(share_of_cores), Vec::new());
+            let cpu = || qat_runtime::Device::cpu_with(threads, precision.unwrap_or(qat_runtime::Precision::F32), None);
             let runtime = match options.kind {
                 DeviceKind::Auto => open_best(precision, &mut notices).map_or_else(cpu, Ok)?,
                 DeviceKind::Cpu => cpu()?,
                 DeviceKind::Cuda(index) => open_cuda(index, precision)?,
+                DeviceKind::LocalCuda => open_cuda(local_cuda(), precision)?,
                 DeviceKind::Wgpu => open_wgpu(precision)?,
                 #[cfg(feature = "ndarray")]
-                DeviceKind::NdArray => qat_runtime::Device::ndarray(options.threads)?,
+                DeviceKind::NdArray => qat_runtime::Device::ndarray(threads)?,
                 #[cfg(not(feature = "ndarray"))]
                 DeviceKind::NdArray => bail!("this build has no ndarray backend; build with --features ndarray"),
             };

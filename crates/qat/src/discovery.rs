@@ -1,6 +1,7 @@
 //! Which devices this build and this machine have, and why the others are missing.
 
 use anyhow::{Context, Result, bail};
+use qat_ranks::{Group, Neighbours};
 use qat_runtime::{Device, Precision};
 use serde::Serialize;
 
@@ -39,13 +40,29 @@ pub fn devices() -> Vec<DeviceInfo> {
 pub fn open_best(precision: Option<Precision>, notices: &mut Vec<String>) -> Option<Device> {
     let mut note = |opened: Result<Device>| opened.map_err(|error| notices.push(format!("{error:#}"))).ok();
     let has_cuda = cfg!(feature = "cuda") && !matches!(cuda_count(), Ok(0));
-    let cuda = has_cuda.then(|| note(open_cuda(0, precision))).flatten();
+    let cuda = has_cuda.then(|| note(open_cuda(local_cuda(), precision))).flatten();
     #[cfg(feature = "wgpu")]
     let cuda = cuda.or_else(|| {
         let adapter = qat_runtime::gpu::wgpu_adapter().filter(|adapter| !adapter.is_software)?;
         note(adapter.open(precision).context("cannot use the device wgpu"))
     });
     cuda
+}
+
+/// Ranks that cannot reach each other are refused only when they would train.
+fn neighbours() -> Neighbours {
+    Group::world().unwrap_or(Group::alone()).neighbours()
+}
+
+/// A launcher may show each rank only its own GPU, and ranks may outnumber the GPUs.
+pub fn local_cuda() -> usize {
+    neighbours().local_rank % cuda_count().unwrap_or(0).max(1)
+}
+
+/// `None` for a process that has its cores to itself.
+pub fn share_of_cores() -> Option<usize> {
+    let ranks = Some(neighbours().on_same_cores).filter(|&ranks| ranks > 1)?;
+    Some((std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1))
 }
 
 pub fn open_cuda(index: usize, precision: Option<Precision>) -> Result<Device> {

@@ -36,6 +36,8 @@
 //! Each command of the `qat` binary is also a function here:
 //! [`evaluate`], [`export`], [`import_ort`], [`export_ort_checkpoint`], [`inspect`], [`check_target`], [`report`],
 //! [`benchmark`], [`profile`], [`devices`], [`selftest`] and [`Model::run`].
+//!
+//! With the feature `mpi`, the processes that `mpirun` or `srun` starts train one model together; see [`Ranks`].
 
 #![warn(missing_docs)]
 
@@ -44,7 +46,6 @@ mod dataset;
 mod device;
 mod discovery;
 mod error;
-
 mod export;
 mod finetune;
 mod fixed_batch;
@@ -53,6 +54,7 @@ mod loss;
 mod model;
 mod ort;
 mod quantize;
+mod ranks;
 mod report;
 mod scoring;
 mod selftest;
@@ -65,7 +67,6 @@ pub use dataset::Dataset;
 pub use device::{Device, DeviceKind, DeviceOptions, Precision};
 pub use discovery::{DeviceInfo, devices};
 pub use error::{Error, Result};
-
 pub use export::{ExportOptions, export};
 pub use finetune::{FinetuneOptions, Finetuned, Scored, finetune};
 pub use generate::{GenerateOptions, OptimizerKind, generate_artifacts};
@@ -75,6 +76,7 @@ pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
 pub use qat_data::{DataOptions, Resize};
 pub use qat_quantize::{Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict};
 pub use quantize::{Quantized, check_target, quantize};
+pub use ranks::Ranks;
 pub use report::report;
 pub use scoring::{Comparison, EvalOptions, Evaluation, Metric, evaluate};
 pub use selftest::{SelfTest, SelfTestCheck, selftest};

@@ -10,7 +10,7 @@ mod use_model;
 
 use clap::Parser;
 
-use crate::Outcome;
+use crate::{Outcome, output};
 pub use generate::Generate;
 
 /// Wins back the accuracy that quantization took from an ONNX model. Start with `qat finetune`.
@@ -44,18 +44,31 @@ Or step by step:
 impl Qat {
     pub fn run(self) -> Outcome {
         match self {
-            Self::Finetune(command) => command.run(),
+            Self::Finetune(command) => on_all_ranks(|| command.run()),
             Self::Quantize(command) => command.run(),
             Self::Report(command) => command.run(),
-            Self::Train(command) => command.run(),
-            Self::Eval(command) => command.run(),
+            Self::Train(command) => on_all_ranks(|| command.run()),
+            // Copies of it do each other no harm.
+            Self::Eval(command) if qat::Ranks::join().is_err() => command.run(false),
+            Self::Eval(command) => on_all_ranks(|| command.run(true)),
             Self::Export(command) => command.run(),
             Self::Import(command) => command.run(),
             Self::Run(command) => command.run(),
             Self::Inspect(command) => command.run(),
-            Self::Bench(command) => command.run(),
+            Self::Bench(command) => on_all_ranks(|| command.run()),
             Self::Devices(command) => command.run(),
             Self::Selftest(command) => command.run(),
         }
     }
+}
+
+/// Rank 0 speaks for all, also of the others' errors.
+fn on_all_ranks(command: impl FnOnce() -> Outcome) -> Outcome {
+    let ranks = qat::Ranks::join()?;
+    match (ranks.index(), ranks.count()) {
+        (0, 1) => {}
+        (0, count) => output::message(format_args!("ranks: {count}")),
+        _ => output::mute(),
+    }
+    Ok(ranks.together(command)?)
 }

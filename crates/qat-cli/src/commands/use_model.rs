@@ -39,8 +39,9 @@ pub struct Eval {
 }
 
 impl Eval {
-    pub fn run(self) -> Outcome {
+    pub fn run(self, is_shared: bool) -> Outcome {
         let mut options = EvalOptions::default();
+        options.shared = is_shared;
         (options.batch_size, options.metric, options.float_model) = (self.batch_size, self.metric, self.float_model);
         (options.choose_loss, options.loss) = (!self.loss.names_kind(), Some(self.loss.options()));
         let scores = qat::evaluate(&self.path, &self.data.open(&self.path)?, &self.device.open()?, &options)?;

@@ -42,7 +42,7 @@ pub struct DeviceFlags {
     /// auto, cpu, cuda[:N] or wgpu; `qat devices` lists them
     #[arg(long, env = "QAT_DEVICE", default_value = "auto")]
     device: qat::DeviceKind,
-    /// CPU threads [default: one per core]
+    /// CPU threads [default: one per core, divided among the ranks that share them]
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     threads: Option<usize>,
     /// The precision of the gradients' matrix products [default: tf32 on CUDA, and otherwise f32]

@@ -178,7 +178,7 @@ impl Maker for Pipeline {
         }
     }
 
-    fn batch(&self, rows: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor> {
+    fn batch(&self, rows: &[usize], _: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor> {
         let mut batch = Tensor::try_zeros(DType::Float32, &[&[rows.len()], &self.sample_shape[..]].concat())?;
         let values: &mut [f32] =
             bytemuck::try_cast_slice_mut(batch.bytes_mut().unwrap_or_default()).unwrap_or_default();

@@ -62,8 +62,8 @@ impl Maker for Padded {
         self.samples.len()
     }
 
-    fn batch(&self, rows: &[usize], _: Option<[u64; 2]>) -> Result<Tensor> {
-        let needed = rows.iter().map(|&row| self.samples[row].ids.len()).max().filter(|_| self.is_trimmed);
+    fn batch(&self, rows: &[usize], whole: &[usize], _: Option<[u64; 2]>) -> Result<Tensor> {
+        let needed = whole.iter().map(|&row| self.samples[row].ids.len()).max().filter(|_| self.is_trimmed);
         let length = needed.map_or(self.longest, |needed| rounded_up(needed).min(self.longest));
         let mut batch = Tensor::try_zeros(DType::Int64, &[rows.len(), length])?;
         let values: &mut [i64] =
@@ -77,6 +77,6 @@ impl Maker for Padded {
     }
 
     fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
-        (0..self.count()).try_for_each(|row| self.batch(&[row], None).map(|batch| sum.update(batch.bytes())))
+        (0..self.count()).try_for_each(|row| self.batch(&[row], &[row], None).map(|batch| sum.update(batch.bytes())))
     }
 }

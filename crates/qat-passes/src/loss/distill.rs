@@ -175,7 +175,7 @@ impl<'a> Writer<'a> {
             b.reduce("ReduceSum", &over_places(&terms(b, LossKind::BceWithLogits, logits, None)), &[axis], true);
         let squares = b.div(&over_places(&b.mul(&square(b, &b.sub(&y, &float)), &found)), &count);
         let ratio = b.div(&squares, &variance(b, &float, None, &places));
-        let parts = [b.div(&divergence, &count), b.scaled(&damped(b, &ratio), BOX_WEIGHT())];
+        let parts = [b.div(&divergence, &count), damped(b, &ratio)];
         let [scores, boxes] = parts.map(|part| b.reduce("ReduceMean", &part, &[], false));
         b.add(&scores, &boxes)
     }
@@ -199,11 +199,6 @@ impl<'a> Writer<'a> {
         let inputs: Vec<&str> = inputs.iter().map(String::as_str).collect();
         b.multi(&node.kind(), &inputs, &node.attributes, node.outputs.len()).swap_remove(position)
     }
-}
-
-#[allow(non_snake_case)]
-fn BOX_WEIGHT() -> f32 {
-    std::env::var("BOXW").map_or(1.0, |v| v.parse().unwrap())
 }
 
 fn square(b: &Builder, x: &str) -> String {

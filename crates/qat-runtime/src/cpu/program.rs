@@ -6,7 +6,7 @@
 use std::sync::OnceLock;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use burn_backend::{BoolDType, DType, Shape};
 use burn_flex::{Flex, FlexTensor};
 use qat_plan::memory::{Element, Memory, SPARSE_STEP};
@@ -18,7 +18,7 @@ use super::{Cpu, embedding};
 use crate::Buffer;
 use crate::array::Array;
 use crate::kernel::{Engine, Kernel, Operands};
-use crate::program::{Runnable, choose_kernel};
+use crate::program::{Runnable, Take, choose_kernel};
 
 /// More would no longer find their registers in L1.
 const CHAIN_TENSORS: usize = 12;
@@ -39,6 +39,8 @@ struct Schedule {
     constants: Vec<(Slot, Stored)>,
     /// Then a run keeps its inputs, as it may need them again.
     has_levels: bool,
+    /// The outputs' positions, each after how many steps nothing writes or reads it any more, in that order.
+    handovers: Vec<(usize, usize)>,
 }
 
 enum StepKernel {
@@ -61,17 +63,37 @@ impl CpuProgram {
 
 impl Runnable for CpuProgram {
     fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
+        let mut outputs = vec![None; self.plan.outputs.len()];
+        self.run(inputs, &mut |position, output| outputs[position] = Some(output))?;
+        Ok(outputs.into_iter().flatten().collect())
+    }
+
+    fn stream(&mut self, inputs: Vec<Buffer>, take: &mut Take) -> Result<Vec<(usize, Buffer)>> {
+        let mut is_given = vec![false; self.plan.outputs.len()];
+        let mut take_once = |position: usize, output| {
+            if !std::mem::replace(&mut is_given[position], true) {
+                take(position, output);
+            }
+        };
+        self.run(inputs, &mut take_once).map(|()| Vec::new())
+    }
+}
+
+impl CpuProgram {
+    /// A run that starts again gives some outputs twice.
+    fn run(&self, inputs: Vec<Buffer>, take: &mut Take) -> Result<()> {
         let inputs =
             inputs.into_iter().map(|buffer| Stored::of_buffer(buffer, &self.engine)).collect::<Result<Vec<_>>>()?;
         let kept = self.with_levels.has_levels.then(|| inputs.clone());
-        if let Some(outputs) = self.with_levels.run(&self.engine, inputs)? {
-            return Ok(outputs);
+        if self.with_levels.run(&self.engine, inputs, take)? {
+            return Ok(());
         }
         if self.with_floats.get().is_none() {
             _ = self.with_floats.set(Schedule::new(&self.engine, self.plan.clone(), false)?);
         }
-        let outputs = self.with_floats.get().zip(kept).map(|(schedule, inputs)| schedule.run(&self.engine, inputs));
-        outputs.transpose()?.flatten().context("a run with floats alone asked for floats")
+        let again = self.with_floats.get().zip(kept).map(|(schedule, inputs)| schedule.run(&self.engine, inputs, take));
+        ensure!(again.transpose()? == Some(true), "a run with floats alone asked for floats");
+        Ok(())
     }
 }
 
@@ -106,24 +128,25 @@ impl Schedule {
         let constant = |slot: Slot| Some((slot, Stored::Array(engine.upload(plan.values[slot].value.clone()?))));
         let constants = storages.into_iter().filter_map(constant).collect();
         let has_levels = plan.steps.iter().filter_map(Step::any_chain).any(qat_plan::chain::Chain::stores_levels);
-        Ok(Self { plan, memory, kernels, constants, has_levels })
+        Ok(Self { handovers: handovers(&plan, &memory), plan, memory, kernels, constants, has_levels })
     }
 
-    /// `None` if a value cannot be stored as levels.
-    fn run(&self, engine: &Cpu, inputs: Vec<Stored>) -> Result<Option<Vec<Buffer>>> {
+    /// False if a value cannot be stored as levels.
+    fn run(&self, engine: &Cpu, inputs: Vec<Stored>, take: &mut Take) -> Result<bool> {
         let mut arena = engine.pool.take_arena(self.memory.arena_bytes)?;
-        let outputs = self.run_in(engine, inputs, bytemuck::cast_slice_mut(&mut arena));
+        let outcome = self.run_in(engine, inputs, bytemuck::cast_slice_mut(&mut arena), take);
         engine.pool.give_back_arena(arena);
         engine.pool.age();
-        outputs
+        outcome
     }
 
-    fn run_in(&self, engine: &Cpu, inputs: Vec<Stored>, arena: &mut [u8]) -> Result<Option<Vec<Buffer>>> {
+    fn run_in(&self, engine: &Cpu, inputs: Vec<Stored>, arena: &mut [u8], take: &mut Take) -> Result<bool> {
         let mut stored: Vec<Option<Box<Stored>>> = vec![None; self.plan.values.len()];
         let given = self.plan.inputs.iter().copied().zip(inputs);
         self.constants.iter().cloned().chain(given).for_each(|(slot, value)| stored[slot] = Some(Box::new(value)));
 
         for (index, (step, kernel)) in self.plan.steps.iter().zip(&self.kernels).enumerate() {
+            self.hand_over(engine, index, &mut stored, take)?;
             let began = engine.profiler.is_some().then(Instant::now);
             for slot in step.reads().filter(|_| self.memory.is_sliced[index]) {
                 stored[self.memory.views[slot].storage].iter_mut().for_each(|value| value.make_dense());
@@ -139,7 +162,7 @@ impl Schedule {
                 StepKernel::Sliced(kernel) => self.run_sliced(engine, step, kernel, &mut stored, arena),
                 StepKernel::Whole(kernel) => self.run_whole(engine, index, kernel, &mut stored).map(|()| Some("")),
             };
-            let Some(method) = outcome.with_context(|| step.node.describe())? else { return Ok(None) };
+            let Some(method) = outcome.with_context(|| step.node.describe())? else { return Ok(false) };
             for value in self.memory.dying[index].iter().filter_map(|&slot| stored[slot].take()) {
                 if let Stored::Array(array) = *value {
                     engine.recycle(array);
@@ -150,12 +173,22 @@ impl Schedule {
                 profiler.record(began.elapsed(), step, &self.memory, method, multiply_adds);
             }
         }
-        let output = |&slot: &Slot| {
-            let (view, dtype) = (&self.memory.views[slot], self.plan.values[slot].dtype);
-            let value = stored[view.storage].clone().context("a kernel left out one of its outputs")?;
-            Ok(Buffer::new::<Cpu>(dtype, view.shape.clone(), value.into_array(engine).reshape(&view.shape)))
-        };
-        self.plan.outputs.iter().map(output).collect::<Result<_>>().map(Some)
+        self.hand_over(engine, self.plan.steps.len(), &mut stored, take).map(|()| true)
+    }
+
+    /// The run keeps no handle on them, so whoever takes them may write to them without a copy.
+    fn hand_over(&self, engine: &Cpu, steps: usize, stored: &mut [Option<Box<Stored>>], take: &mut Take) -> Result<()> {
+        let first = self.handovers.partition_point(|(after, _)| *after < steps);
+        let mut due = self.handovers[first..].iter().take_while(|(after, _)| *after == steps).peekable();
+        let view = |position: usize| &self.memory.views[self.plan.outputs[position]];
+        while let Some(&(_, position)) = due.next() {
+            let (own, dtype) = (view(position), self.plan.values[self.plan.outputs[position]].dtype);
+            let is_shared = due.peek().is_some_and(|(_, next)| view(*next).storage == own.storage);
+            let value = if is_shared { stored[own.storage].clone() } else { stored[own.storage].take() };
+            let array = value.context("a kernel left out one of its outputs")?.into_array(engine);
+            take(position, Buffer::new::<Cpu>(dtype, own.shape.clone(), array.reshape(&own.shape)));
+        }
+        Ok(())
     }
 
     fn run_sliced(
@@ -215,4 +248,19 @@ impl Schedule {
         operands.inputs.into_iter().flatten().for_each(|array| engine.recycle(array));
         Ok(())
     }
+}
+
+/// Outputs that share their memory are neighbours.
+fn handovers(plan: &Plan, memory: &Memory) -> Vec<(usize, usize)> {
+    let mut done_after = vec![0; plan.values.len()];
+    for (index, step) in plan.steps.iter().enumerate() {
+        step.reads()
+            .chain(step.results.iter().copied())
+            .for_each(|slot| done_after[memory.views[slot].storage] = index + 1);
+    }
+    let storage = |position: usize| memory.views[plan.outputs[position]].storage;
+    let mut handovers: Vec<_> =
+        (0..plan.outputs.len()).map(|position| (done_after[storage(position)], position)).collect();
+    handovers.sort_by_key(|&(after, position)| (after, storage(position)));
+    handovers
 }

@@ -1,27 +1,21 @@
 //! The whole job in one call: quantize, generate, choose a rate, train, keep the best, export.
 
 mod hold_back;
+mod job;
 mod recipe;
 mod workplace;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use qat_graph::Model;
-use qat_passes::pipeline::{self, Outline};
-use qat_store::{Checkpoint, Folder, Staging};
-use serde::Serialize;
+use qat_ranks::Group;
+use serde::{Deserialize, Serialize};
 
 use crate::error::public;
-use crate::export::exported;
-use crate::generate::create_artifacts;
-use crate::loss::choose_loss;
-use crate::quantize::{ensure_not_input, file_size};
-use crate::scoring::score_model;
 use crate::{
     Dataset, Device, Evaluation, Event, ExportOptions, GenerateOptions, ModelSource, QuantizeOptions, Result,
-    TrainOptions, Trainer,
+    TrainOptions,
 };
+use job::Job;
 use workplace::Workplace;
 
 /// The settings of [`finetune`]. Each is also a flag of `qat finetune`.
@@ -67,7 +61,7 @@ impl Default for FinetuneOptions {
 }
 
 /// The outcome of [`finetune`]. The losses are those of [`evaluate`](crate::evaluate), with no share of distillation.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finetuned {
     /// The float model, if there is one.
@@ -83,7 +77,7 @@ pub struct Finetuned {
 }
 
 /// One model's result on the held-back data.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Scored {
     /// Its scores.
@@ -94,6 +88,8 @@ pub struct Scored {
 
 /// Takes a float or a QDQ model, and writes a trained QDQ model to `out`. That is never worse on the held-back data
 /// than the QDQ model that training started from: by the [metric](TrainOptions::metric), and by loss where that is equal.
+///
+/// Several [ranks](crate::Ranks) share the training, as in a [`Trainer`](crate::Trainer). Rank 0 does what comes before and after.
 ///
 /// ```
 /// # let (scratch, mnist) = (tempfile::tempdir()?, concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist"));
@@ -115,133 +111,19 @@ pub fn finetune<'a>(
 ) -> Result<Finetuned> {
     let source = model.into();
     let out = out.as_ref();
-    public(|| {
+    let mut run = |ranks: &'static Group| {
         let workplace = Workplace::new(options.artifacts.as_deref(), out)?;
-        let job = Job {
-            data: data.clone(),
-            out,
-            folder: workplace.path(),
-            device,
-            options: options.clone(),
-            observe: &mut observe,
-        };
-        let outcome = job.run(source);
-        workplace.clear_up(outcome.is_ok());
-        outcome
-    })
-}
-
-struct Job<'a> {
-    data: Dataset,
-    out: &'a Path,
-    /// For the artifacts.
-    folder: &'a Path,
-    device: &'a Device,
-    options: FinetuneOptions,
-    observe: &'a mut dyn FnMut(Event),
-}
-
-impl Job<'_> {
-    fn notice(&mut self, text: &str) {
-        (self.observe)(Event::Notice(text));
-    }
-
-    fn run(mut self, source: ModelSource) -> anyhow::Result<Finetuned> {
-        let (given, mut files) = source.read()?;
-        let mut float = self.options.generate.read_float_model(&mut files)?;
-        self.check_outputs(files)?;
-        let is_quantized = qat_quantize::is_quantized(&given);
-        float = float.or_else(|| (!is_quantized).then(|| given.clone()));
-        let outline = pipeline::outline(&given, &self.options.generate.loss.to_pass_options())
-            .with_context(|| source.describe())?;
-        self.adapt_to(&outline, float.is_some())?;
-        let (training, held_back, notice) = hold_back::split(&self.data, &outline.inputs, &self.options.train)?;
-        notice.iter().for_each(|text| self.notice(text));
-        let start = if is_quantized {
-            given
-        } else {
-            self.quantize(&given, &training).with_context(|| format!("cannot quantize {}", source.describe()))?
-        };
-        let (loss, scoring, device, out) =
-            (self.options.generate.loss.clone(), self.options.train.scoring(), self.device, self.out);
-        let score = |model: &Model| {
-            let evaluation = score_model(model, &loss, float.as_ref(), &held_back, scoring, device)?;
-            anyhow::Ok(Scored { evaluation, bytes: file_size(model, out)? })
-        };
-        let quantized = score(&start).with_context(|| source.describe())?;
-        let float_scores = float.as_ref().map(score).transpose().context("the float model")?;
-
-        let steps = self.options.train.total_steps(training.arrays.select(&outline.inputs)?.count()?);
-        let searches_rate = self.options.train.learning_rate.is_none();
-        let scoped = pipeline::Options { loss: loss.to_pass_options(), ..pipeline::Options::default() };
-        let prepared = pipeline::prepare(&start, &scoped).with_context(|| source.describe())?;
-        recipe::complete(&mut self.options.generate, &mut self.options.train, &prepared, steps, float.is_some());
-        drop(prepared);
-        let (folder, summary) =
-            create_artifacts(&start, float.clone(), self.folder, &self.options.generate, &source.describe())?;
-        summary.notices.iter().for_each(|text| self.notice(text));
-        self.options.train.refit &= !summary.learned_scales.is_empty();
-        self.options.train.eval_data = Some(held_back.clone());
-        Trainer::new(self.folder, device)?.run(&training, &self.options.train, searches_rate, self.observe)?;
-
-        // The export itself is scored, so that the promise holds for the file.
-        let mut model = exported(&folder, &Checkpoint::load(&folder.trained_checkpoint())?, &self.options.export)?;
-        let mut trained = score(&model)?;
-        let improved = trained.evaluation.is_better_than(&quantized.evaluation);
-        if !improved {
-            self.notice("training found nothing better on the held-back data, so the result has the numbers that it started with");
-            model = if self.options.export.fold_weights {
-                qat_passes::export::fold_weights(&start, &scoped.loss.scope())?
-            } else {
-                start
-            };
-            trained = Scored { bytes: file_size(&model, out)?, ..quantized.clone() };
-        }
-        qat_store::write_model(out, &model)?;
-        let missing_kernels = qat_quantize::missing_kernels(&model, self.options.quantize.target);
-        let outcome = Finetuned { float: float_scores, quantized, trained, improved, missing_kernels };
-        if let Some(report) = &self.options.report {
-            crate::report::write(&folder, &held_back, report, device, Some((&outcome, &source.describe())))?;
-        }
-        Ok(outcome)
-    }
-
-    /// Finds what would stop the results from being saved before the work is done.
-    fn check_outputs(&self, mut taken: Vec<PathBuf>) -> anyhow::Result<()> {
-        let FinetuneOptions { train, artifacts, report, .. } = &self.options;
-        taken.extend([&self.data].into_iter().chain(&train.eval_data).flat_map(|data| data.arrays.files()).cloned());
-        for path in [self.out].into_iter().chain(report.as_deref()).chain(train.metrics_file.as_deref()) {
-            ensure_not_input(path, &taken)?;
-            // The artifact folder may not be there yet.
-            if artifacts.as_ref().is_none_or(|folder| path.parent() != Some(folder)) {
-                Staging::default().create(path)?;
+        let mut observe = |event: Event| {
+            if ranks.is_lead() {
+                observe(event);
             }
-            taken.push(path.to_owned());
+        };
+        let (data, folder, options) = (data.clone(), workplace.path(), options.clone());
+        let outcome = Job { source, data, out, folder, device, ranks, options, observe: &mut observe }.run();
+        if ranks.is_lead() {
+            workplace.clear_up(outcome.is_ok());
         }
-        train.check_may_write(&Folder::trained_checkpoint_in(self.folder))?;
-        taken.iter().try_for_each(|path| Folder::ensure_not_own_file(self.folder, path))
-    }
-
-    /// Settles what depends on the kind of model, and the options that stand in two places.
-    fn adapt_to(&mut self, model: &Outline, has_float: bool) -> anyhow::Result<()> {
-        let FinetuneOptions { quantize, generate: GenerateOptions { loss, .. }, train, choose_loss: chooses, .. } =
-            &mut self.options;
-        (quantize.loss_on, quantize.fixed_inputs) = (loss.on.clone(), loss.fixed_inputs.clone());
-        loss.class_weights = train.class_weights.take().or(loss.class_weights.take());
-        for data in [&mut self.data].into_iter().chain(&mut train.eval_data) {
-            data.arrays = data.arrays.predicting_next_token(model.predicts_next_token);
-        }
-        if *chooses {
-            let reason;
-            (loss.kind, reason) = choose_loss(loss, model, &self.data, has_float)?;
-            reason.into_iter().for_each(|reason| self.notice(&format!("{} {reason}", self.data.describe())));
-        }
-        Ok(())
-    }
-
-    fn quantize(&mut self, float: &Model, data: &Dataset) -> anyhow::Result<Model> {
-        let quantized = qat_quantize::quantize(float, &data.arrays, &self.device.runtime, &self.options.quantize)?;
-        quantized.notices.iter().for_each(|text| self.notice(text));
-        Ok(quantized.model)
-    }
+        outcome
+    };
+    public(|| Group::world().and_then(|ranks| ranks.together(|| run(ranks))))
 }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use qat_graph::Graph;
+use qat_passes::backward::finish_gradients_early;
 use qat_passes::loss::{Head, Weighting};
 use qat_runtime::{Device, Session};
 
@@ -11,6 +12,7 @@ pub struct LossSession {
     pub session: Session,
     weighted: Weighted,
     gradients: Vec<String>,
+    is_hurried: bool,
 }
 
 impl LossSession {
@@ -18,7 +20,22 @@ impl LossSession {
     pub fn new(graph: Graph, gradients: Vec<String>, device: &Device) -> Result<Self> {
         let is_gradient: std::collections::HashSet<&str> = gradients.iter().map(String::as_str).collect();
         let session = Session::new(graph, device)?.with_gradients(|output| is_gradient.contains(output));
-        Ok(Self { session, weighted: None, gradients })
+        Ok(Self { session, weighted: None, gradients, is_hurried: false })
+    }
+
+    /// Finishes each gradient as early as it can, so that it can travel while the others are computed.
+    pub fn hurry(&mut self) -> Result<()> {
+        self.is_hurried = true;
+        self.replace_graph(self.session.graph().clone())
+    }
+
+    fn replace_graph(&mut self, mut graph: Graph) -> Result<()> {
+        if self.is_hurried {
+            graph.sort()?;
+            finish_gradients_early(&mut graph);
+        }
+        self.session = Self::new(graph, self.gradients.clone(), self.session.device())?.session;
+        Ok(())
     }
 
     /// `source` gives the graph as it first was.
@@ -30,7 +47,8 @@ impl LossSession {
                 }
                 None => source()?,
             };
-            *self = Self { weighted, ..Self::new(graph, self.gradients.clone(), self.session.device())? };
+            self.replace_graph(graph)?;
+            self.weighted = weighted;
         }
         Ok(())
     }

@@ -125,6 +125,19 @@ impl Answers {
         Ok(())
     }
 
+    pub fn merge(&mut self, other: Self) {
+        (self.right, self.given) = (self.right + other.right, self.given + other.given);
+        self.surprise = self.surprise.zip(other.surprise).map(|(own, other)| (own.0 + other.0, own.1 + other.1));
+        self.are_exclusive |= other.are_exclusive;
+        self.classes.resize(other.classes.len().max(self.classes.len()), Class::default());
+        for (own, other) in self.classes.iter_mut().zip(other.classes) {
+            own.labelled += other.labelled;
+            own.answered += other.answered;
+            own.hits += other.hits;
+            own.scores.extend(other.scores);
+        }
+    }
+
     /// The share of the labels that the most frequent class has.
     pub fn top_share(&self) -> Option<f64> {
         let labelled = self.classes.iter().map(|class| class.labelled);

@@ -91,6 +91,16 @@ impl Differences {
         }
     }
 
+    pub fn merge(&mut self, other: &Self) {
+        *self = Self {
+            agreed: self.agreed + other.agreed,
+            answers: self.answers + other.answers,
+            places: self.places + other.places,
+            cosines: (self.cosines.0 + other.cosines.0, self.cosines.1 + other.cosines.1),
+            whole: self.whole.plus(other.whole),
+        };
+    }
+
     pub fn cosine(&self) -> Option<f64> {
         let (sum, count) = self.cosines;
         (self.places > 0).then(|| if count > 0 { sum / count as f64 } else { self.whole.cosine() })

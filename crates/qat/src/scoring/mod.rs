@@ -8,10 +8,11 @@ mod tally;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use qat_data::{Feed, Order, Samples, fixed_batch_size};
+use qat_data::{Feed, Order, Samples, Share, fixed_batch_size};
 use qat_graph::{Model, Tensor};
 use qat_passes::loss::LossKind;
 use qat_passes::pipeline;
+use qat_ranks::Group;
 use qat_runtime::Buffer;
 use qat_store::Folder;
 
@@ -38,11 +39,13 @@ pub struct EvalOptions {
     pub float_model: Option<PathBuf>,
     /// `None` takes the one that suits the model and the data.
     pub metric: Option<Metric>,
+    /// Whether the [ranks](crate::Ranks) divide the data among them, as in `qat eval`. All must then make the call.
+    pub shared: bool,
 }
 
 impl Default for EvalOptions {
     fn default() -> Self {
-        Self { batch_size: 64, loss: None, choose_loss: false, float_model: None, metric: None }
+        Self { batch_size: 64, loss: None, choose_loss: false, float_model: None, metric: None, shared: false }
     }
 }
 
@@ -56,40 +59,59 @@ impl Default for EvalOptions {
 /// # Ok::<(), qat::Error>(())
 /// ```
 pub fn evaluate(path: impl AsRef<Path>, data: &Dataset, device: &Device, options: &EvalOptions) -> Result<Evaluation> {
-    let path = path.as_ref();
-    let (mut loss, chooses) = (options.loss.clone().unwrap_or_default(), options.choose_loss || options.loss.is_none());
-    let scoring = Scoring { batch_size: options.batch_size, metric: options.metric };
     public(|| {
-        if path.is_dir() {
-            let folder = Folder::open(path)?;
-            let is_own = (chooses || loss.to_pass_options().kind == folder.description().loss)
-                && loss.class_axis.is_none()
-                && loss.on.len() + loss.distill.len() + loss.fixed_inputs.len() == 0;
-            ensure!(
-                is_own && options.float_model.is_none(),
-                "{} has its loss built in; choose another with qat-gen",
-                path.display()
-            );
-            let mut module = Module::on_device(path, &CheckpointState::load(folder.latest_checkpoint())?, device)?;
-            module.class_weights = loss.class_weights.or(module.class_weights);
-            return module.score(data, scoring);
-        }
-        let (model, float) = (qat_onnx::read(path)?, options.float_model.as_deref().map(qat_onnx::read).transpose()?);
-        if chooses {
-            let outline =
-                pipeline::outline(&model, &loss.to_pass_options()).with_context(|| path.display().to_string())?;
-            let data = Dataset { arrays: data.arrays.predicting_next_token(outline.predicts_next_token) };
-            let reason;
-            (loss.kind, reason) = choose_loss(&loss, &outline, &data, float.is_some())?;
-            reason.into_iter().for_each(|reason| data.arrays.tell(format!("it {reason}")));
-        }
-        score_model(&model, &loss, float.as_ref(), data, scoring, device).with_context(|| path.display().to_string())
+        let ranks = if options.shared { Group::world()? } else { Group::alone() };
+        let scoring = Scoring { batch_size: options.batch_size, metric: options.metric, ranks };
+        ranks.together(|| score_path(path.as_ref(), data, device, options, scoring))
     })
+}
+
+fn score_path(
+    path: &Path,
+    data: &Dataset,
+    device: &Device,
+    options: &EvalOptions,
+    scoring: Scoring,
+) -> anyhow::Result<Evaluation> {
+    let (mut loss, chooses) = (options.loss.clone().unwrap_or_default(), options.choose_loss || options.loss.is_none());
+    scoring.ranks.ensure_same(|| {
+        let files = match path.is_dir() {
+            true => vec![Folder::open(path)?.latest_checkpoint()],
+            false => [path.to_owned()].into_iter().chain(options.float_model.clone()).collect(),
+        };
+        Ok([("the model".into(), qat_store::describe_contents(&files)?), ("the loss".into(), format!("{loss:?}"))]
+            .into())
+    })?;
+    if path.is_dir() {
+        let folder = Folder::open(path)?;
+        let is_own = (chooses || loss.to_pass_options().kind == folder.description().loss)
+            && loss.class_axis.is_none()
+            && loss.on.len() + loss.distill.len() + loss.fixed_inputs.len() == 0;
+        ensure!(
+            is_own && options.float_model.is_none(),
+            "{} has its loss built in; choose another with qat-gen",
+            path.display()
+        );
+        let mut module = Module::on_device(path, &CheckpointState::load(folder.latest_checkpoint())?, device)?;
+        module.class_weights = loss.class_weights.or(module.class_weights);
+        return module.score(data, scoring);
+    }
+    let (model, float) = (qat_onnx::read(path)?, options.float_model.as_deref().map(qat_onnx::read).transpose()?);
+    if chooses {
+        let outline = pipeline::outline(&model, &loss.to_pass_options()).with_context(|| path.display().to_string())?;
+        let data = Dataset { arrays: data.arrays.predicting_next_token(outline.predicts_next_token) };
+        let reason;
+        (loss.kind, reason) = choose_loss(&loss, &outline, &data, float.is_some())?;
+        reason.into_iter().for_each(|reason| data.arrays.tell(format!("it {reason}")));
+    }
+    score_model(&model, &loss, float.as_ref(), data, scoring, device).with_context(|| path.display().to_string())
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scoring {
+    /// Of all ranks together.
     pub batch_size: usize,
+    pub ranks: &'static Group,
     pub metric: Option<Metric>,
 }
 
@@ -135,13 +157,22 @@ impl Scoring {
         // Distillation reads no labels, but they tell the accuracy if the data has them.
         let spare_labels =
             (objective.loss == LossKind::Distill).then(|| objective.adapted(data).arrays.labels(inputs)).flatten();
-        let order =
-            Order::plain(count, fixed_batch_size(inputs).unwrap_or(checked_batch_size(self.batch_size)?).max(1));
-        let (mut feed, mut tally) =
-            (Feed::new(samples, order, 0..order.steps_per_epoch())?, Tally::new(objective, self.metric));
-        for number in 0..order.steps_per_epoch() {
-            let (rows, tensors) = (Vec::from_iter(order.share.of(order.position(number).1)), feed.next_batch()?);
-            let (Some(&first), Some(&last)) = (rows.first(), rows.last()) else { continue };
+        let (ranks, batch_size) = (self.ranks, checked_batch_size(self.batch_size)?);
+        ranks.ensure_same(|| {
+            let facts = [
+                ("the data", samples.identity()?),
+                ("--batch-size", batch_size.to_string()),
+                ("--metric", format!("{:?}", self.metric)),
+            ];
+            Ok(facts.map(|(name, value)| (name.into(), value)).into())
+        })?;
+        let order = Order::plain(count, fixed_batch_size(inputs).unwrap_or(batch_size.div_ceil(ranks.size())).max(1));
+        let own = Share { index: ranks.rank(), readers: ranks.size() }.of(0..order.steps_per_epoch() as usize);
+        let own = own.start as u64..own.end as u64;
+        let (mut feed, mut tally) = (Feed::new(samples, order, own.clone())?, Tally::new(objective, self.metric));
+        for number in own {
+            let (rows, tensors) = (Vec::from_iter(order.position(number).1), feed.next_batch()?);
+            let (first, last) = (rows[0], rows[rows.len() - 1]);
             let place = || format!("{}, samples {first} to {last}", data.describe());
             let result = step(tensors.clone()).with_context(place)?;
             ensure!(
@@ -153,6 +184,9 @@ impl Scoring {
             let spare = spare_labels.as_ref().and_then(|labels| labels.batch(&rows).ok()?.pop());
             tally.add(objective, &tensors, spare.as_ref(), &result)?;
         }
+        let mut tallies = ranks.gather("adds up scores", tally)?.into_iter();
+        let mut tally = tallies.next().context("no rank has scored")?;
+        tallies.for_each(|other| tally.merge(other));
         tally.evaluation(objective, count, weighs_classes).with_context(|| data.describe())
     }
 }

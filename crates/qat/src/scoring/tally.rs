@@ -87,6 +87,13 @@ impl Tally {
         Ok(())
     }
 
+    /// Adds that of other samples.
+    pub fn merge(&mut self, other: Self) {
+        (self.loss, self.terms) = (self.loss + other.loss, self.terms + other.terms);
+        self.answers.iter_mut().zip(other.answers).for_each(|(own, other)| own.merge(other));
+        self.differences.iter_mut().zip(other.differences).for_each(|(own, other)| own.merge(&other));
+    }
+
     pub fn evaluation(mut self, objective: Objective, samples: usize, weighs_classes: bool) -> Result<Evaluation> {
         ensure!(self.terms > 0, "every label is {IGNORED_LABEL}, so there is nothing to score");
         let metric = self.asked.unwrap_or_else(|| self.usual_metric(objective, weighs_classes));

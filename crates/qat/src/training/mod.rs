@@ -3,6 +3,7 @@
 mod averaging;
 mod benchmark;
 mod best;
+mod buckets;
 mod dampening;
 mod external;
 mod metrics;
@@ -16,6 +17,7 @@ mod reporting;
 mod resume;
 mod run;
 mod schedule;
+mod shared_step;
 mod start;
 mod state;
 mod trainer;

@@ -87,7 +87,7 @@ pub struct Module {
     pub(crate) state: CheckpointState,
     pub(crate) device: Device,
     pub(crate) class_weights: Option<ClassWeights>,
-    training: LossSession,
+    pub(super) training: LossSession,
     pub(super) eval: LossSession,
     data_inputs: Vec<ValueInfo>,
     /// Those, and then the samples' weights or the gradients of an external loss.
@@ -95,11 +95,11 @@ pub struct Module {
     /// What the last forward pass of an external loss took, and the shapes that it gave.
     pub(super) forwarded: Option<(Vec<qat_graph::Tensor>, Vec<Vec<usize>>)>,
     /// The parameter of each output that is a gradient.
-    gradient_of: HashMap<String, String>,
+    pub(super) gradient_of: HashMap<String, String>,
     /// The tensor that each of some other outputs replaces: a running statistic.
-    successor_of: HashMap<String, String>,
+    pub(super) successor_of: HashMap<String, String>,
     /// Into how many parts a training step cuts its batch.
-    parts: usize,
+    pub(super) parts: usize,
 }
 
 impl Module {
@@ -118,7 +118,7 @@ impl Module {
         public(|| Self::open(Folder::from_bytes(files)?, state, device))
     }
 
-    fn open(folder: Folder, state: &CheckpointState, device: &Device) -> anyhow::Result<Self> {
+    pub(super) fn open(folder: Folder, state: &CheckpointState, device: &Device) -> anyhow::Result<Self> {
         let (hash, description) = (folder.check_owns(&state.lock().header)?, folder.description());
         let gradient_of: HashMap<_, _> =
             description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect();
@@ -196,7 +196,7 @@ impl Module {
 
     /// The loss over a whole dataset, and the metric that suits it.
     pub fn evaluate(&mut self, data: &Dataset, batch_size: usize) -> Result<Evaluation> {
-        public(|| self.score(data, Scoring { batch_size, metric: None }))
+        public(|| self.score(data, Scoring { batch_size, metric: None, ranks: qat_ranks::Group::alone() }))
     }
 
     pub(crate) fn score(&mut self, data: &Dataset, scoring: Scoring) -> anyhow::Result<Evaluation> {
@@ -375,7 +375,7 @@ impl Module {
     }
 }
 
-fn not_returned(name: &str) -> String {
+pub(super) fn not_returned(name: &str) -> String {
     format!("the graph does not return '{name}'; run qat-gen again")
 }
 
@@ -427,7 +427,7 @@ pub(super) fn eval_on(
 }
 
 /// The inputs of a graph in its order. Tensors of the state move to the device for good.
-fn bind(
+pub(super) fn bind(
     session: &Session,
     state: &mut State,
     names: &[ValueInfo],

@@ -33,7 +33,8 @@ impl Module {
     pub(super) fn first_not_finite_value(&self, batch: Vec<Tensor>) -> Result<Found> {
         let (names, is_bad) = (self.input_names(), |value: f32| value.is_nan() || value == f32::INFINITY);
         let in_data = first_among(names.iter().zip(batch.iter().cloned().map(Ok)), is_bad)?;
-        if let found @ Some(_) = in_data.or(self.first_not_finite_parameter()?) {
+        let found = in_data.or(self.first_not_finite_parameter()?);
+        if found.is_some() || batch.is_empty() {
             return Ok(found);
         }
         let eval = self.folder.graph(GraphFile::Eval)?;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use qat_ranks::Group;
+
 use crate::scoring::Scoring;
 use crate::{ClassWeights, Dataset, Metric, Schedule};
 
@@ -17,7 +19,7 @@ pub struct TrainOptions {
     pub epochs: u64,
     /// A number of updates, instead of `epochs`. It may run into further epochs.
     pub steps: Option<u64>,
-    /// Samples per update; 32 by default. The last batch of an epoch may be short.
+    /// Samples per update, over all [ranks](crate::Ranks); 32 by default. The last batch of an epoch may be short.
     pub batch_size: usize,
     /// The peak rate. `None` is 1e-4.
     pub learning_rate: Option<f32>,
@@ -109,13 +111,18 @@ impl TrainOptions {
         self.batch_size.div_ceil(self.accumulate.max(1))
     }
 
-    pub(crate) fn scoring(&self) -> Scoring {
-        Scoring { batch_size: self.part_size(), metric: self.metric }
+    pub(crate) fn scoring(&self, ranks: &'static Group) -> Scoring {
+        Scoring { batch_size: self.part_size(), metric: self.metric, ranks }
     }
 
     /// For trials, which only the loss judges.
-    pub(crate) fn loss_scoring(&self) -> Scoring {
-        Scoring { metric: Some(Metric::Loss), ..self.scoring() }
+    pub(crate) fn loss_scoring(&self, ranks: &'static Group) -> Scoring {
+        Scoring { metric: Some(Metric::Loss), ..self.scoring(ranks) }
+    }
+
+    /// The same for work that rank 0 does by itself, in batches of the size that one rank gets.
+    pub(crate) fn for_one_of(&self, ranks: &Group) -> Self {
+        Self { accumulate: self.accumulate.saturating_mul(ranks.size()), ..self.clone() }
     }
 
     pub(crate) fn check_may_write(&self, checkpoint: &Path) -> anyhow::Result<()> {

@@ -58,18 +58,16 @@ impl Trainer {
     fn trial(&mut self, mut feed: Feed, judge: &Dataset, rate: f32, steps: u64, options: &TrainOptions) -> Result<f64> {
         let start = self.module.state.lock().saved();
         let scheduler = Scheduler::new(Schedule::Cosine, rate, steps).with_warmup(steps / 8);
-        let mut went_well = true;
-        for step in 1..=steps {
-            self.optimizer.set_learning_rate(scheduler.rate_at(step - 1));
-            went_well = self.start_step(&mut feed).is_ok();
-            if !went_well || step == steps || step % self.losses.capacity() as u64 == 0 {
-                went_well &= self.losses.take().1.is_none();
+        let ranks = self.ranks;
+        let scores = ranks.together(|| {
+            for step in 1..=steps {
+                self.optimizer.set_learning_rate(scheduler.rate_at(step - 1));
+                let started = self.start_step(&mut feed);
+                let is_due = started.is_err() || step == steps || step % self.losses.capacity() as u64 == 0;
+                is_due.then(|| self.losses.take().1).flatten().map_or(started, Err)?;
             }
-            if !went_well {
-                break;
-            }
-        }
-        let scores = went_well.then(|| self.module.score(judge, options.loss_scoring()).ok()).flatten();
+            self.module.score(judge, options.loss_scoring(ranks))
+        });
         self.module.state.lock().restore(start);
         Ok(scores.map_or(f64::INFINITY, |scores| scores.loss))
     }

@@ -26,6 +26,7 @@ pub struct Reporter<'a> {
     data: &'a Dataset,
     options: &'a TrainOptions,
     observe: &'a mut dyn FnMut(Event),
+    writes_metrics: bool,
     metrics: Option<MetricsFile>,
     expected: VecDeque<Expected>,
     /// How many of them make a report due. Counting steps, not time, keeps the host from running far ahead.
@@ -54,6 +55,7 @@ impl<'a> Reporter<'a> {
         data: &'a Dataset,
         options: &'a TrainOptions,
         total_steps: u64,
+        writes_metrics: bool,
         observe: &'a mut dyn FnMut(Event),
     ) -> Self {
         let (metrics, expected, unrecorded, last_step, totals) = Default::default();
@@ -62,6 +64,7 @@ impl<'a> Reporter<'a> {
             data,
             options,
             observe,
+            writes_metrics,
             metrics,
             expected,
             steps_per_report,
@@ -162,7 +165,7 @@ impl<'a> Reporter<'a> {
 
     /// The file is created only once a step has gone well.
     fn record(&mut self, progress: &Progress, evaluation: Option<&Evaluation>) -> Result<()> {
-        if self.metrics.is_none() {
+        if self.metrics.is_none() && self.writes_metrics {
             let kept_steps = (self.options.resume || self.options.save_every.is_some()).then_some(progress.step - 1);
             self.metrics =
                 self.options.metrics_file.as_deref().map(|path| MetricsFile::create(path, kept_steps)).transpose()?;

@@ -26,9 +26,6 @@ pub struct Settings(BTreeMap<String, String>);
 
 impl Settings {
     pub fn new(options: &TrainOptions, total_steps: u64, data: &Samples, eval_data: Option<&Samples>) -> Result<Self> {
-        let identity = |samples: &Samples| {
-            anyhow::Ok(format!("{} samples with the checksum {:08x}", samples.count()?, samples.checksum()?))
-        };
         let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
         let schedule = match options.schedule {
             Schedule::Constant => "constant",
@@ -36,8 +33,8 @@ impl Settings {
             Schedule::Cosine => "cosine",
         };
         let settings = [
-            ("--data", identity(data)?),
-            ("--eval-data", eval_data.map_or(Ok("none".into()), identity)?),
+            ("--data", data.identity()?),
+            ("--eval-data", eval_data.map_or(Ok("none".into()), Samples::identity)?),
             (STEPS, total_steps.to_string()),
             ("--batch-size", options.batch_size.to_string()),
             ("--lr", options.peak_rate().to_string()),
@@ -92,7 +89,24 @@ struct BestRecord {
 }
 
 impl Run<'_> {
+    pub fn ensure_ranks_agree(&self) -> Result<()> {
+        let TrainOptions { accumulate, resume, save_every, .. } = *self.options;
+        self.trainer.ranks.ensure_same(|| {
+            let others = [
+                ("the artifacts' hash", self.trainer.module.state.lock().header.artifacts.clone().unwrap_or_default()),
+                ("the version of qat", env!("CARGO_PKG_VERSION").into()),
+                ("--accumulate", accumulate.to_string()),
+                ("--resume", if resume { "on" } else { "off" }.into()),
+                ("--save-every", save_every.map_or("not set".into(), |steps| steps.to_string())),
+            ];
+            Ok(self.settings.0.clone().into_iter().chain(others.map(|(name, value)| (name.into(), value))).collect())
+        })
+    }
+
     pub fn save(&self) -> Result<()> {
+        if !self.trainer.ranks.is_lead() {
+            return Ok(());
+        }
         let module = &self.trainer.module;
         // No loss has seen the last update.
         if let Some((name, bad)) = module.first_not_finite_parameter()? {
@@ -138,7 +152,11 @@ impl Run<'_> {
 
     pub fn resume(&mut self) -> Result<()> {
         let path = self.trainer.module.folder.trained_checkpoint();
-        let checkpoint = Checkpoint::load(&path)?;
+        let read = || std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
+        let checkpoint = match self.trainer.ranks.send_from_lead("passes the saved run on", read)? {
+            Some(bytes) => Checkpoint::from_bytes(&bytes),
+            None => Checkpoint::load(&path),
+        }?;
         self.take_over(checkpoint).with_context(|| format!("cannot resume from {}", path.display()))?;
         self.reporter.notice(&match self.completed {
             steps if steps == self.total_steps => "the saved run has ended, so there is nothing left to do".into(),

@@ -51,6 +51,7 @@ impl<'a> Run<'a> {
         let samples = module.prepare_training(data, options.class_weights.as_ref())?;
         let plain = Order::plain(samples.count()?, checked_batch_size(options.batch_size)?);
         let order = Order { seed: options.seed, shuffles: options.shuffle, augments: true, ..plain };
+        let (order, module) = (trainer.share_of(order)?, &trainer.module);
         let total_steps = options.total_steps(order.count);
         ensure!(total_steps > 0, "there is nothing to do; train for at least one step or epoch");
         let eval_samples = options
@@ -60,7 +61,7 @@ impl<'a> Run<'a> {
             .transpose()?;
         Ok(Self {
             settings: Settings::new(options, total_steps, &samples, eval_samples.as_ref())?,
-            reporter: Reporter::new(data, options, total_steps, observe),
+            reporter: Reporter::new(data, options, total_steps, trainer.ranks.is_lead(), observe),
             average: Average::new(options.average_steps.unwrap_or(0)),
             dampening: Dampening::new(module, options.dampening.unwrap_or(0.0))?,
             completed: 0,
@@ -91,16 +92,16 @@ impl<'a> Run<'a> {
         drop(state);
         // Scoring first gives the baseline, and finds bad eval data before any work is done.
         self.evaluate()?;
-        let module = &mut self.trainer.module;
+        let (module, ranks) = (&mut self.trainer.module, self.trainer.ranks);
         self.best = self
             .evaluation
             .clone()
             .filter(|_| options.keep_best)
             .map(|scores| Best::new(module, scores, options.metric.is_some()));
-        let changes = module.improve_start(self.data, options)?;
+        let changes = module.improve_start(self.data, options, ranks)?;
         changes.iter().for_each(|text| self.reporter.notice(text));
         if let (Some(best), Some(judge), false) = (&mut self.best, &options.eval_data, changes.is_empty()) {
-            let scores = module.score(judge, options.scoring())?;
+            let scores = module.score(judge, options.scoring(ranks))?;
             best.consider(module, &scores);
         }
         if searches_rate {
@@ -120,8 +121,8 @@ impl<'a> Run<'a> {
         let checkpoint = self.trainer.module.folder.trained_checkpoint();
         while self.completed < total_steps {
             self.step(&mut feed, scheduler.rate_at(self.completed))?;
-            let (step, is_stopped) =
-                (self.completed, options.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed)));
+            let is_asked = options.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed));
+            let (step, is_stopped) = (self.completed, self.trainer.ranks.any("ends a step", is_asked)?);
             if step == total_steps {
                 self.choose_result();
             }
@@ -194,7 +195,7 @@ impl<'a> Run<'a> {
 
     fn evaluate(&mut self) -> Result<()> {
         let Some(data) = &self.options.eval_data else { return Ok(()) };
-        let evaluation = self.trainer.module.score(data, self.options.scoring())?;
+        let evaluation = self.trainer.module.score(data, self.options.scoring(self.trainer.ranks))?;
         self.reporter.report_evaluation(self.completed, self.evaluation.insert(evaluation))
     }
 

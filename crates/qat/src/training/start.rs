@@ -4,7 +4,8 @@ use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use qat_graph::Tensor;
 use qat_quantize::recovery::{Refit, Subject, Updates, estimate_batch_norm};
-use qat_store::GraphFile;
+use qat_ranks::Group;
+use qat_store::{Checkpoint, GraphFile};
 
 use crate::scoring::Scoring;
 use crate::{Dataset, Module, TrainOptions};
@@ -30,8 +31,25 @@ struct Trials<'a> {
 }
 
 impl Module {
-    /// Returns what came of each change.
-    pub(super) fn improve_start(&mut self, data: &Dataset, options: &TrainOptions) -> Result<Vec<String>> {
+    /// Returns what came of each change. Rank 0 does the work, and the others take over its state.
+    pub(super) fn improve_start(
+        &mut self,
+        data: &Dataset,
+        options: &TrainOptions,
+        ranks: &Group,
+    ) -> Result<Vec<String>> {
+        let changes = ranks.led("improves the start", || self.try_changes(data, &options.for_one_of(ranks)))?;
+        if !changes.is_empty()
+            && let Some(bytes) =
+                ranks.send_from_lead("passes the start on", || self.state.to_bytes().map_err(Into::into))?
+        {
+            let tensors = Checkpoint::from_bytes(&bytes)?.tensors.into_iter();
+            self.state.lock().tensors.extend(tensors.map(|(name, tensor)| (name, tensor.into())));
+        }
+        Ok(changes)
+    }
+
+    fn try_changes(&mut self, data: &Dataset, options: &TrainOptions) -> Result<Vec<String>> {
         let description = self.folder.description().clone();
         let learns_scales = description.quantizers.iter().any(|q| description.parameters.contains(&q.scale));
         ensure!(
@@ -45,7 +63,7 @@ impl Module {
         }
         let (graph, device) = (self.folder.graph(GraphFile::Eval)?, self.device.runtime.clone());
         let (data, inputs, scoring) =
-            (self.objective().adapted(data), self.data_inputs().to_vec(), options.loss_scoring());
+            (self.objective().adapted(data), self.data_inputs().to_vec(), options.loss_scoring(Group::alone()));
         let trained = usize::try_from(options.total_steps(data.arrays.select(&inputs)?.count()?)).unwrap_or(usize::MAX);
         let few = data.sample(
             &inputs,

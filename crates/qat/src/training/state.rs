@@ -81,18 +81,16 @@ impl CheckpointState {
     }
 
     /// Reads the bytes of such a file.
-    pub fn from_bytes(mut bytes: &[u8]) -> Result<Self> {
-        let length = bytes.len() as u64;
-        public(|| Checkpoint::read(&mut bytes, length).context("the checkpoint in memory")).map(Self::of)
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        public(|| Checkpoint::from_bytes(bytes)).map(Self::of)
     }
 
     /// What [`CheckpointState::save`] would write.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        public(|| self.snapshot()?.write(&mut bytes)).map(|()| bytes)
+        public(|| self.snapshot()?.to_bytes())
     }
 
-    fn of(Checkpoint { tensors, header }: Checkpoint) -> Self {
+    pub(super) fn of(Checkpoint { tensors, header }: Checkpoint) -> Self {
         // What happens to the state from here on is no longer the run that saved it.
         let (header, own) =
             (Header { run: None, ..header }, tensors.into_iter().filter(|(name, _)| !name.starts_with(RUN_PREFIX)));

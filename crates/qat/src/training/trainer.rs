@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use qat_data::Feed;
+use qat_data::{Feed, Order, Share};
+use qat_ranks::Group;
 use qat_runtime::LossLog;
 use qat_store::{Folder, Staging};
 
+use super::buckets::Buckets;
 use super::run::Run;
 use crate::error::public;
 use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, TrainOptions};
@@ -61,6 +63,9 @@ pub struct TrainReport {
 
 /// Trains an artifact folder from its initial checkpoint, and saves `trained.safetensors` in it. `qat train` is this.
 ///
+/// Among several [ranks](crate::Ranks), each takes a part of every batch. All must make the same calls, and get the same
+/// result. Rank 0 alone writes files and hears of events.
+///
 /// ```
 /// # let (folder, mnist) = (tempfile::tempdir()?, concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist"));
 /// # qat::generate_artifacts(&format!("{mnist}/model.onnx"), &folder, &Default::default())?;
@@ -75,17 +80,24 @@ pub struct Trainer {
     pub(super) module: Module,
     pub(super) optimizer: Optimizer,
     pub(super) losses: Box<dyn LossLog>,
+    pub(super) ranks: &'static Group,
+    /// `None` for a process that is alone.
+    buckets: Option<Buckets>,
 }
 
 impl Trainer {
     /// Opens an artifact folder.
     pub fn new(artifacts: impl AsRef<Path>, device: &Device) -> Result<Self> {
-        let folder = public(|| Folder::open(artifacts.as_ref()))?;
-        let (runtime, losses) = device.runtime.with_loss_log();
-        let device = Device { runtime, ..device.clone() };
-        let module = Module::on_device(artifacts, &CheckpointState::load(folder.initial_checkpoint())?, &device)?;
-        public(|| module.ensure_has_loss())?;
-        Ok(Self { optimizer: Optimizer::new(&module)?, module, losses })
+        public(|| Self::of(Folder::open(artifacts.as_ref())?, device))
+    }
+
+    pub(crate) fn of(folder: Folder, device: &Device) -> anyhow::Result<Self> {
+        let (ranks, (runtime, losses)) = (Group::world()?, device.runtime.with_loss_log());
+        let state = CheckpointState::of(folder.load_initial()?);
+        let mut module = Module::open(folder, &state, &Device { runtime, ..device.clone() })?;
+        module.ensure_has_loss()?;
+        let buckets = (!ranks.is_alone()).then(|| module.prepare_sharing()).transpose()?;
+        Ok(Self { optimizer: Optimizer::new(&module)?, module, losses, ranks, buckets })
     }
 
     /// Runs the training. After an error, `trained.safetensors` is as it was last saved. Only one run can use a folder at
@@ -113,11 +125,28 @@ impl Trainer {
         searches_rate: bool,
         observe: &mut dyn FnMut(Event),
     ) -> anyhow::Result<TrainReport> {
-        let _lock = Folder::lock(self.module.folder.path())?;
-        let is_saved = self.check_outputs(data, options)?;
-        let mut run = Run::new(self, data, options, observe)?;
-        if is_saved && options.resume { run.resume() } else { run.begin(searches_rate) }?;
-        run.finish()
+        let (ranks, path) = (self.ranks, self.module.folder.path().to_owned());
+        let mut observe = |event: Event| {
+            if ranks.is_lead() {
+                observe(event);
+            }
+        };
+        ranks.together(|| {
+            let _lock = ranks.is_lead().then(|| Folder::lock(&path)).transpose()?;
+            let is_saved = ranks.led("checks its outputs", || self.check_outputs(data, options))?;
+            let mut run = Run::new(self, data, options, &mut observe)?;
+            run.ensure_ranks_agree()?;
+            if is_saved && options.resume { run.resume() } else { run.begin(searches_rate) }?;
+            run.finish()
+        })
+    }
+
+    /// The same order, of which this rank reads its part.
+    pub(super) fn share_of(&self, order: Order) -> anyhow::Result<Order> {
+        if !self.ranks.is_alone() {
+            self.module.check_shareable(self.ranks.size(), order.batch_size)?;
+        }
+        Ok(Order { share: Share { index: self.ranks.rank(), readers: self.ranks.size() }, ..order })
     }
 
     /// One whole step: take a batch, run forward and backward, log the loss, update. It does not wait for a GPU, so
@@ -125,7 +154,10 @@ impl Trainer {
     pub(super) fn start_step(&mut self, feed: &mut Feed) -> anyhow::Result<()> {
         let batch = feed.next_batch()?;
         self.module.device.runtime.clone().install(|| {
-            let [loss, terms] = self.module.start_on(batch)?;
+            let [loss, terms] = match &self.buckets {
+                Some(buckets) => self.module.start_on_part(batch, buckets, self.ranks),
+                None => self.module.start_on(batch),
+            }?;
             self.losses.add(loss, terms)?;
             self.optimizer.update(|_| Ok(()))
         })

@@ -1,0 +1,62 @@
+//! What a launcher tells a process about its job, before MPI has started.
+
+use std::fmt;
+
+/// Set to anything but 0, it makes each process work alone, as in a sweep over settings.
+pub const ALONE: &str = "QAT_ALONE";
+
+#[derive(Debug, PartialEq)]
+pub struct Launch {
+    variable: &'static str,
+    pub ranks: usize,
+}
+
+impl Launch {
+    /// `None` for a process that is not one of several.
+    pub fn of_this_process() -> Option<Self> {
+        Self::read(|name| std::env::var(name).ok())
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        if variable(ALONE).is_some_and(|value| !["", "0"].contains(&value.as_str())) {
+            return None;
+        }
+        // A batch script sees SLURM_NTASKS too, but only srun starts a step. Under mpirun, Slurm counts its daemons.
+        let in_step = variable("SLURM_STEP_ID").map(|_| "SLURM_NTASKS");
+        let mut names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter().chain(in_step);
+        let launch = names.find_map(|name| Some(Self { variable: name, ranks: variable(name)?.parse().ok()? }));
+        launch.filter(|launch| launch.ranks > 1)
+    }
+}
+
+impl fmt::Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "this process is one of {} ranks, as {} says", self.ranks, self.variable)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ranks(environment: &str) -> Option<usize> {
+        let value = |name: &str| environment.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        Launch::read(|name| value(name).map(str::to_owned)).map(|launch| launch.ranks)
+    }
+
+    #[test]
+    fn the_innermost_launcher_counts() {
+        assert_eq!(ranks("OMPI_COMM_WORLD_SIZE=8 SLURM_STEP_NUM_TASKS=2"), Some(8));
+        assert_eq!(ranks("OMPI_COMM_WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=2"), None);
+        assert_eq!(ranks("PMI_SIZE=3"), Some(3));
+        assert_eq!(ranks("SLURM_STEP_ID=0 SLURM_NTASKS=4"), Some(4));
+        assert_eq!(ranks("SLURM_STEP_ID=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1"), None);
+    }
+
+    #[test]
+    fn a_batch_script_and_a_sweep_are_alone() {
+        assert_eq!(ranks("SLURM_NTASKS=4 SLURM_PROCID=0"), None);
+        assert_eq!(ranks("PMI_SIZE=3 QAT_ALONE=1"), None);
+        assert_eq!(ranks("PMI_SIZE=3 QAT_ALONE=0"), Some(3));
+    }
+}

@@ -1,0 +1,194 @@
+//! The stages of `finetune`. Rank 0 does all but the training by itself.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use qat_graph::Model;
+use qat_passes::pipeline::{self, Outline};
+use qat_ranks::Group;
+use qat_store::{Checkpoint, Folder, Staging};
+
+use super::{FinetuneOptions, Finetuned, Scored, hold_back, recipe};
+use crate::export::exported;
+use crate::generate::create_artifacts;
+use crate::loss::choose_loss;
+use crate::quantize::{ensure_not_input, file_size};
+use crate::scoring::score_model;
+use crate::{Dataset, Device, Event, GenerateOptions, ModelSource, TrainOptions, Trainer};
+
+pub struct Job<'a> {
+    pub source: ModelSource<'a>,
+    pub data: Dataset,
+    pub out: &'a Path,
+    /// For the artifacts.
+    pub folder: &'a Path,
+    pub device: &'a Device,
+    pub ranks: &'static Group,
+    pub options: FinetuneOptions,
+    pub observe: &'a mut dyn FnMut(Event),
+}
+
+/// What rank 0 keeps from before the training for after it.
+struct Start {
+    model: Model,
+    float: Option<Model>,
+    quantized: Scored,
+    float_scores: Option<Scored>,
+}
+
+impl Job<'_> {
+    fn notice(&mut self, text: &str) {
+        (self.observe)(Event::Notice(text));
+    }
+
+    pub fn run(mut self) -> anyhow::Result<Finetuned> {
+        let ((given, mut files), ranks) = (self.source.read()?, self.ranks);
+        let float = self.options.generate.read_float_model(&mut files)?;
+        self.ensure_ranks_agree(&files)?;
+        ranks.led("checks its outputs", || self.check_outputs(files))?;
+        let float = float.or_else(|| (!qat_quantize::is_quantized(&given)).then(|| given.clone()));
+        let outline = pipeline::outline(&given, &self.options.generate.loss.to_pass_options())
+            .with_context(|| self.source.describe())?;
+        self.adapt_to(&outline, float.is_some())?;
+        let (training, held_back, notice) = hold_back::split(&self.data, &outline.inputs, &self.options.train)?;
+        notice.iter().for_each(|text| self.notice(text));
+        let steps = self.options.train.total_steps(training.arrays.select(&outline.inputs)?.count()?);
+        let searches_rate = self.options.train.learning_rate.is_none();
+
+        let start = ranks.is_lead().then(|| self.prepare(given, float, [&training, &held_back], steps)).transpose()?;
+        let folder = self.pass_on()?;
+        self.options.train.eval_data = Some(held_back.clone());
+        Trainer::of(folder.clone(), self.device)?.run(&training, &self.options.train, searches_rate, self.observe)?;
+        ranks
+            .led("writes the model", || self.conclude(start.context("only rank 0 has the start")?, &folder, &held_back))
+    }
+
+    /// Quantizes, scores, completes the options and writes the artifacts.
+    fn prepare(
+        &mut self,
+        given: Model,
+        float: Option<Model>,
+        [training, held_back]: [&Dataset; 2],
+        steps: u64,
+    ) -> anyhow::Result<Start> {
+        let name = self.source.describe();
+        let model = match qat_quantize::is_quantized(&given) {
+            true => given,
+            false => self.quantize(&given, training).with_context(|| format!("cannot quantize {name}"))?,
+        };
+        let score = |model: &Model| self.score(model, float.as_ref(), held_back);
+        let quantized = score(&model).with_context(|| name.clone())?;
+        let float_scores = float.as_ref().map(score).transpose().context("the float model")?;
+
+        let scoped = pipeline::Options { loss: self.options.generate.loss.to_pass_options(), ..Default::default() };
+        let prepared = pipeline::prepare(&model, &scoped).with_context(|| name.clone())?;
+        recipe::complete(&mut self.options.generate, &mut self.options.train, &prepared, steps, float.is_some());
+        drop(prepared);
+        let (_, summary) = create_artifacts(&model, float.clone(), self.folder, &self.options.generate, &name)?;
+        summary.notices.iter().for_each(|text| self.notice(text));
+        self.options.train.refit &= !summary.learned_scales.is_empty();
+        Ok(Start { model, float, quantized, float_scores })
+    }
+
+    /// Gives every rank the artifacts, and the options that came with them. They need not see rank 0's files.
+    fn pass_on(&mut self) -> anyhow::Result<Folder> {
+        let TrainOptions { learning_rate, warmup_steps, eval_every, refit, .. } = &mut self.options.train;
+        (*learning_rate, *warmup_steps, *eval_every, *refit) =
+            self.ranks.led("prepares the model", || Ok((*learning_rate, *warmup_steps, *eval_every, *refit)))?;
+        let copy = Folder::copied(self.folder, |file| {
+            let read = || std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+            self.ranks.send_from_lead("passes the artifacts on", || if file.exists() { read() } else { Ok(Vec::new()) })
+        })?;
+        copy.map_or_else(|| Folder::open(self.folder), Ok)
+    }
+
+    /// Writes the better of the trained model and the start.
+    fn conclude(&mut self, start: Start, folder: &Folder, held_back: &Dataset) -> anyhow::Result<Finetuned> {
+        let Start { model: start, float, quantized, float_scores } = start;
+        // The export itself is scored, so that the promise holds for the file.
+        let mut model = exported(folder, &Checkpoint::load(&folder.trained_checkpoint())?, &self.options.export)?;
+        let mut trained = self.score(&model, float.as_ref(), held_back)?;
+        let improved = trained.evaluation.is_better_than(&quantized.evaluation);
+        if !improved {
+            self.notice("training found nothing better on the held-back data, so the result has the numbers that it started with");
+            model = match self.options.export.fold_weights {
+                true => {
+                    qat_passes::export::fold_weights(&start, &self.options.generate.loss.to_pass_options().scope())?
+                }
+                false => start,
+            };
+            trained = Scored { bytes: file_size(&model, self.out)?, ..quantized.clone() };
+        }
+        qat_store::write_model(self.out, &model)?;
+        let missing_kernels = qat_quantize::missing_kernels(&model, self.options.quantize.target);
+        let outcome = Finetuned { float: float_scores, quantized, trained, improved, missing_kernels };
+        if let Some(report) = &self.options.report {
+            crate::report::write(folder, held_back, report, self.device, Some((&outcome, &self.source.describe())))?;
+        }
+        Ok(outcome)
+    }
+
+    fn score(&self, model: &Model, float: Option<&Model>, data: &Dataset) -> anyhow::Result<Scored> {
+        let scoring = self.options.train.for_one_of(self.ranks).scoring(Group::alone());
+        let evaluation = score_model(model, &self.options.generate.loss, float, data, scoring, self.device)?;
+        Ok(Scored { evaluation, bytes: file_size(model, self.out)? })
+    }
+
+    /// The trainer compares the data and its own options.
+    fn ensure_ranks_agree(&self, model_files: &[PathBuf]) -> anyhow::Result<()> {
+        let FinetuneOptions { quantize, generate, train, choose_loss, .. } = &self.options;
+        let TrainOptions { learning_rate, warmup_steps, eval_every, refit, .. } = *train;
+        self.ranks.ensure_same(|| {
+            let facts = [
+                ("the model", qat_store::describe_contents(model_files)?),
+                ("the way to quantize", format!("{quantize:?}")),
+                ("the way to generate", format!("{:?}", GenerateOptions { float_model: None, ..generate.clone() })),
+                ("the choice of the loss", choose_loss.to_string()),
+                ("--lr", format!("{learning_rate:?}")),
+                ("--warmup-steps", format!("{warmup_steps:?}")),
+                ("--eval-every", format!("{eval_every:?}")),
+                ("--refit", refit.to_string()),
+            ];
+            Ok(facts.map(|(name, value)| (name.into(), value)).into())
+        })
+    }
+
+    /// Finds what would stop the results from being saved before the work is done.
+    fn check_outputs(&self, mut taken: Vec<PathBuf>) -> anyhow::Result<()> {
+        let FinetuneOptions { train, artifacts, report, .. } = &self.options;
+        taken.extend([&self.data].into_iter().chain(&train.eval_data).flat_map(|data| data.arrays.files()).cloned());
+        for path in [self.out].into_iter().chain(report.as_deref()).chain(train.metrics_file.as_deref()) {
+            ensure_not_input(path, &taken)?;
+            // The artifact folder may not be there yet.
+            if artifacts.as_ref().is_none_or(|folder| path.parent() != Some(folder)) {
+                Staging::default().create(path)?;
+            }
+            taken.push(path.to_owned());
+        }
+        train.check_may_write(&Folder::trained_checkpoint_in(self.folder))?;
+        taken.iter().try_for_each(|path| Folder::ensure_not_own_file(self.folder, path))
+    }
+
+    /// Settles what depends on the kind of model, and the options that stand in two places.
+    fn adapt_to(&mut self, model: &Outline, has_float: bool) -> anyhow::Result<()> {
+        let FinetuneOptions { quantize, generate: GenerateOptions { loss, .. }, train, choose_loss: chooses, .. } =
+            &mut self.options;
+        (quantize.loss_on, quantize.fixed_inputs) = (loss.on.clone(), loss.fixed_inputs.clone());
+        loss.class_weights = train.class_weights.take().or(loss.class_weights.take());
+        for data in [&mut self.data].into_iter().chain(&mut train.eval_data) {
+            data.arrays = data.arrays.predicting_next_token(model.predicts_next_token);
+        }
+        if *chooses {
+            let reason;
+            (loss.kind, reason) = choose_loss(loss, model, &self.data, has_float)?;
+            reason.into_iter().for_each(|reason| self.notice(&format!("{} {reason}", self.data.describe())));
+        }
+        Ok(())
+    }
+
+    fn quantize(&mut self, float: &Model, data: &Dataset) -> anyhow::Result<Model> {
+        let quantized = qat_quantize::quantize(float, &data.arrays, &self.device.runtime, &self.options.quantize)?;
+        quantized.notices.iter().for_each(|text| self.notice(text));
+        Ok(quantized.model)
+    }
+}
