@@ -33,3 +33,21 @@ fn the_self_test_passes() {
     let test = Scratch::new().json("qat selftest --json");
     assert!(test["passed"] == true && test["checks"].as_array().unwrap().len() > 30, "{test}");
 }
+
+#[test]
+#[cfg(not(feature = "mpi"))]
+fn without_mpi_one_of_several_ranks_refuses_to_train() {
+    let scratch = Scratch::generated();
+    let as_rank = |line: &str, alone: &str| {
+        scratch.command(line).envs([("OMPI_COMM_WORLD_SIZE", "2"), ("QAT_ALONE", alone)]).output().unwrap()
+    };
+    let before = crate::support::files(&scratch.path(""));
+    for line in ["qat train a --data batch.npz", "qat finetune model.onnx --data batch.npz --out tuned.onnx"] {
+        let output = as_rank(line, "0");
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && message.contains("--features mpi"), "{message}");
+    }
+    assert!(as_rank("qat eval a --data batch.npz", "0").status.success());
+    assert!(crate::support::files(&scratch.path("")) == before);
+    assert!(as_rank("qat train a --data batch.npz", "1").status.success());
+}

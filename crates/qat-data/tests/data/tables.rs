@@ -1,10 +1,10 @@
 //! Tables of numbers.
 
 use anyhow::Result;
-use qat_data::DataOptions;
+use qat_data::{DataOptions, Dataset};
 use qat_graph::{DType, Tensor, ValueInfo};
 
-use crate::{assert_error, input, labels, names, open, open_with};
+use crate::{assert_error, folder, input, labels, names, open, open_with};
 
 fn features() -> ValueInfo {
     input("x", DType::Float32, &[2])
