@@ -15,11 +15,21 @@ import onnxruntime as ort
 from check_quantize import call
 
 
-def kernels(path: Path, scratch: Path) -> Counter[str]:
+def optimized_operators(path: Path, scratch: Path) -> Counter[str]:
+    """Those in branches too."""
+
+    def operators(graph: onnx.GraphProto) -> Counter[str]:
+        inner = (attribute.g for node in graph.node for attribute in node.attribute if attribute.HasField("g"))
+        return sum(map(operators, inner), Counter(node.op_type for node in graph.node))
+
     options = ort.SessionOptions()
     options.optimized_model_filepath = str(scratch / "optimized.onnx")
     ort.InferenceSession(str(path), options)
-    operators = (node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+    return operators(onnx.load(options.optimized_model_filepath).graph)
+
+
+def kernels(path: Path, scratch: Path) -> Counter[str]:
+    operators = optimized_operators(path, scratch).elements()
     return Counter(name for name in operators if name.startswith(("QLinear", "QGemm")) or "Integer" in name)
 
 
