@@ -90,7 +90,7 @@ fn a_rectifier_stays_where_its_input_has_another_reader() {
 
 #[test]
 fn four_bits_and_float8_are_kept_apart_from_what_onnxruntime_would_merge_them_with() {
-    let narrow = |options: &mut QuantizeOptions| options.activations = Some(QuantType::UInt4);
+    let narrow = |options: &mut QuantizeOptions| (options.activations, options.strict) = (Some(QuantType::UInt4), true);
     let mut result = quantized_cnn(0.2, narrow);
     assert_eq!(outline(&result), "Q Conv Clip Sum Q Conv Add Relu MaxPool Flatten Sum Q Gemm");
     assert!(findings(&result, Target::Ort).iter().all(|(verdict, _)| *verdict == Verdict::Unfused));
@@ -103,6 +103,19 @@ fn four_bits_and_float8_are_kept_apart_from_what_onnxruntime_would_merge_them_wi
     assert_eq!(outline(&quantized(&float, &data, narrow)), "Relu Q MatMul");
     let float8 = quantized(&float, &data, |options| options.weights = Some(QuantType::Float8E4M3FN));
     assert_eq!(outline(&float8), "Relu Sum Q MatMul");
+}
+
+#[test]
+fn blocks_lie_along_the_first_axis_as_matmul_n_bits_needs() {
+    let nodes = [node("h = Gemm x w").with("transB", 1), node("y = Gemm h w")];
+    let (float, data) = (model(&[40], &[("w", noise(&[5, 40]))], nodes), samples(4, &[40]));
+    let result = quantized(&float, &data, |options| {
+        (options.granularity, options.strict) = (qat::Granularity::PerBlock(16), true);
+    });
+    assert!(result.graph.nodes.iter().all(|node| !node.flag("transB")));
+    assert!(result.graph.nodes.iter().all(|node| !node.is("DequantizeLinear") || node.int("axis") == Some(0)));
+    assert_close("the output", &run(&result, &data), &run(&float, &data), 0.15, 0.0);
+    assert_eq!(findings(&result, Target::Ort), []);
 }
 
 #[test]

@@ -36,8 +36,10 @@ impl<'a> Tail<'a> {
                 .unwrap_or(name)
         };
         let reads = nodes().filter(|node| !flow::reads_only_shape(node)).flat_map(Node::reads);
-        let mut sources: IndexSet<&str> =
-            reads.filter(|name| !values.contains(name)).map(compared).filter(|name| results.contains(name)).collect();
+        let mut sources: IndexSet<&str> = (reads.filter(|name| !values.contains(name)).map(compared))
+            .map(|name| whole_of(&links, name))
+            .filter(|name| results.contains(name))
+            .collect();
         // The values that hold nothing of the layers' results but what the sources do.
         let mut derived = Values::new();
         for node in graph.nodes.iter().filter(|node| !is_layer(node) && !node.is("Softmax") && !node.is("Sigmoid")) {
@@ -52,4 +54,19 @@ impl<'a> Tail<'a> {
         let has_layers = nodes().any(|node| flow::weight_of(node, &from_data).is_some_and(is_large));
         Self { sources: sources.into_iter().collect(), has_layers, values }
     }
+}
+
+/// A detector joins its boxes and scores, and its tail takes them apart again. Only the whole shows which is which.
+fn whole_of<'a>(links: &Links<'a>, part: &'a str) -> &'a str {
+    let passes =
+        |node: &&Node| super::keeps_values(node) || node.is_any(&["Split", "QuantizeLinear", "DequantizeLinear"]);
+    let (mut origin, mut whole) = (part, part);
+    while let Some((node, input)) = links.producer(origin).filter(passes).and_then(|node| Some((node, node.input(0)?)))
+    {
+        origin = input;
+        if node.is_any(&["Slice", "Split", "Gather"]) {
+            whole = input;
+        }
+    }
+    if links.producer(origin).is_some_and(|node| node.is("Concat")) { whole } else { part }
 }

@@ -84,6 +84,9 @@ impl<'a> Reader<'a> {
         if let Some(axis) = weight.axis().filter(|&axis| wanted.is_some_and(|wanted| wanted != axis)) {
             reasons.push((mismatch, format!("its weight's scales lie along axis {axis}, not {}", wanted.unwrap_or(0))));
         }
+        if target == Target::Ort && weight.block_size > 0 && node.flag("transB") {
+            reasons.push((Unfused, "onnxruntime makes no MatMulNBits of a transposed weight".into()));
+        }
         let (is_signed, zero_points) =
             (!matches!(weight.dtype, DType::UInt4 | DType::UInt8 | DType::UInt16), &weight.zero_points);
         if target == Target::Ort && weight.block_size == 0 && zero_points.iter().any(|z| *z != zero_points[0]) {

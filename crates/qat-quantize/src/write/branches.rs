@@ -54,7 +54,9 @@ impl<'a> Writer<'a> {
                     }
                 }
                 Some(twin) if is_layer(twin) => {
-                    for (index, name) in by_name[twin.name.as_str()].inputs.iter().enumerate().take(node.inputs.len()) {
+                    let quantized = by_name[twin.name.as_str()];
+                    copy.attributes.clone_from(&quantized.attributes);
+                    for (index, name) in quantized.inputs.iter().enumerate().take(node.inputs.len()) {
                         if index == 0 || node.inputs[index] == twin.inputs[index] {
                             copy.inputs[index] = self.repeat_quantizer(&links, name, &node.inputs[index]);
                         }

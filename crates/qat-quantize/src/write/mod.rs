@@ -63,6 +63,8 @@ struct Writer<'a> {
 struct Weight<'a> {
     name: &'a str,
     spec: QuantSpec,
+    /// Whether the constants are stored transposed.
+    is_turned: bool,
     scales: Vec<f32>,
     /// The integers, the scale and the zero point.
     constants: [String; 3],
@@ -79,7 +81,8 @@ impl<'a> Writer<'a> {
     fn add(&mut self, old: &'a Node) -> Result<()> {
         let (mut node, id, plan) = (old.clone(), old.output(0).unwrap_or_default(), self.plan);
         if plan.tables.contains(id) {
-            let table = self.weight(&old.inputs[0], &Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?), &[])?;
+            let table =
+                self.weight(&old.inputs[0], &Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?), &[], false)?;
             let ([levels, scale, zero_point], rows) = (table.constants, self.names.fresh(&format!("{id}_quantized")));
             (node.inputs[0], node.outputs[0]) = (levels, rows.clone());
             self.graph.nodes.push(node);
@@ -185,8 +188,14 @@ impl<'a> Writer<'a> {
                 bias.to_f32().iter().map(|&value| floor(value, *input) as f32).collect::<Vec<_>>()
             })
             .collect();
-        let weight = self.weight(&old.inputs[index], grid, &floors)?;
-        node.inputs[index] = self.dequantize(weight.name, &weight.constants, &weight.spec);
+        // onnxruntime makes a MatMulNBits only of a weight whose blocks lie along its first axis.
+        let is_turned = self.rules.target == Target::Ort && grid.spec.block_size > 0 && old.flag("transB");
+        let weight = self.weight(&old.inputs[index], grid, &floors, is_turned)?;
+        let stored = QuantSpec { axis: if is_turned { Some(0) } else { weight.spec.axis }, ..weight.spec };
+        node.inputs[index] = self.dequantize(weight.name, &weight.constants, &stored);
+        if is_turned {
+            node.remove_attribute("transB");
+        }
 
         let Some((bias, input_scale)) = bias else { return Ok(()) };
         let (name, spec) =
@@ -207,10 +216,10 @@ impl<'a> Writer<'a> {
     }
 
     /// `floors` holds the least scale for each output channel, or nothing.
-    fn weight(&mut self, name: &'a str, grid: &Grid, floors: &[f32]) -> Result<Weight<'a>> {
+    fn weight(&mut self, name: &'a str, grid: &Grid, floors: &[f32], is_turned: bool) -> Result<Weight<'a>> {
         let suits = |known: &&Weight| {
             known.name == name
-                && known.spec == grid.spec
+                && (known.spec, known.is_turned) == (grid.spec, is_turned)
                 && floors.iter().zip(known.scales.iter().cycle()).all(|(floor, scale)| floor <= scale)
         };
         if let Some(known) = self.weights.iter().find(suits) {
@@ -225,7 +234,12 @@ impl<'a> Writer<'a> {
         let least = 1.0001 * self.rules.target.least_range() / grid.steps();
         fits.iter_mut().for_each(|fit| fit.scale = storable(fit.scale.max(least), float));
         let constants = self.store_quantized(name, tensor, &grid.spec, &fits);
-        let weight = Weight { name, spec: grid.spec, scales: fits.iter().map(|fit| fit.scale).collect(), constants };
+        for stored in constants.iter().filter(|_| is_turned) {
+            let turned = transposed(&self.graph.initializers[stored].tensor);
+            self.graph.set_constant(stored, turned);
+        }
+        let weight =
+            Weight { name, spec: grid.spec, is_turned, scales: fits.iter().map(|fit| fit.scale).collect(), constants };
         self.weights.push(weight.clone());
         Ok(weight)
     }
@@ -261,4 +275,9 @@ impl<'a> Writer<'a> {
         node.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
         self.graph.nodes.push(node);
     }
+}
+
+fn transposed(matrix: &Tensor) -> Tensor {
+    let &[rows, columns] = matrix.shape() else { return matrix.clone() };
+    matrix.take(&[columns, rows], (0..matrix.len()).map(|at| at % rows * columns + at / rows))
 }

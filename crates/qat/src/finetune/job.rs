@@ -1,5 +1,6 @@
 //! The stages of `finetune`. Rank 0 does all but the training by itself.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -26,6 +27,8 @@ pub struct Job<'a> {
     pub ranks: &'static Group,
     pub options: FinetuneOptions,
     pub observe: &'a mut dyn FnMut(Event),
+    /// Quantizing and generating notice some of the same things.
+    pub told: HashSet<String>,
 }
 
 /// What rank 0 keeps from before the training for after it.
@@ -38,7 +41,9 @@ struct Start {
 
 impl Job<'_> {
     fn notice(&mut self, text: &str) {
-        (self.observe)(Event::Notice(text));
+        if self.told.insert(text.into()) {
+            (self.observe)(Event::Notice(text));
+        }
     }
 
     pub fn run(mut self) -> anyhow::Result<Finetuned> {

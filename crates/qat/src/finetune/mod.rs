@@ -119,7 +119,9 @@ pub fn finetune<'a>(
             }
         };
         let (data, folder, options) = (data.clone(), workplace.path(), options.clone());
-        let outcome = Job { source, data, out, folder, device, ranks, options, observe: &mut observe }.run();
+        let outcome =
+            Job { source, data, out, folder, device, ranks, options, observe: &mut observe, told: Default::default() }
+                .run();
         if ranks.is_lead() {
             workplace.clear_up(outcome.is_ok());
         }

@@ -8,6 +8,7 @@ use qat_data::Samples;
 use qat_runtime::Buffer;
 use qat_store::{Checkpoint, Header};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::best::Best;
 use super::reporting::Totals;
@@ -83,9 +84,25 @@ struct Record {
 
 #[derive(Serialize, Deserialize)]
 struct BestRecord {
+    #[serde(alias = "least_share")]
     least_merit: Option<f64>,
     evaluation: Evaluation,
     header: Header,
+}
+
+/// An evaluation that names no metric was judged by its share of right answers, if it has one.
+fn with_metrics(mut record: Value) -> Value {
+    for place in ["/evaluation", "/best/evaluation"] {
+        if let Some(Value::Object(scores)) = record.pointer_mut(place)
+            && !scores.contains_key("metric")
+            && let Some(metric) = ["accuracy", "agreement", "loss"]
+                .into_iter()
+                .find(|name| scores.get(*name).is_some_and(Value::is_number))
+        {
+            scores.extend([("metric".into(), metric.into()), ("value".into(), scores[metric].clone())]);
+        }
+    }
+    record
 }
 
 impl Run<'_> {
@@ -170,7 +187,7 @@ impl Run<'_> {
         self.trainer.module.folder.check_owns(&header)?;
         let record =
             header.run.take().with_context(|| format!("`qat train` did not save it, so it holds no run; {ANEW}"))?;
-        let record: Record = serde_json::from_value(record).context("it is damaged")?;
+        let record: Record = serde_json::from_value(with_metrics(record)).context("it is damaged")?;
         match self.settings.differences_from(&record.settings).as_slice() {
             [] => ensure!(record.completed <= self.total_steps, "it is damaged"),
             [only] if only.starts_with(STEPS) && self.can_change_length() && record.completed <= self.total_steps => {
