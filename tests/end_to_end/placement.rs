@@ -106,12 +106,13 @@ fn four_bits_and_float8_are_kept_apart_from_what_onnxruntime_would_merge_them_wi
 }
 
 #[test]
-fn blocks_lie_along_the_first_axis_as_matmul_n_bits_needs() {
-    let nodes = [node("h = Gemm x w").with("transB", 1), node("y = Gemm h w")];
+fn blocks_are_written_as_matmul_n_bits_needs_them() {
+    let nodes = [node("h = Gemm x w").with("transB", 1), node("r = Relu h"), node("y = Gemm r w")];
     let (float, data) = (model(&[40], &[("w", noise(&[5, 40]))], nodes), samples(4, &[40]));
     let result = quantized(&float, &data, |options| {
         (options.granularity, options.strict) = (qat::Granularity::PerBlock(16), true);
     });
+    assert_eq!(outline(&result), "Gemm Sum Relu Gemm");
     assert!(result.graph.nodes.iter().all(|node| !node.flag("transB")));
     assert!(result.graph.nodes.iter().all(|node| !node.is("DequantizeLinear") || node.int("axis") == Some(0)));
     assert_close("the output", &run(&result, &data), &run(&float, &data), 0.15, 0.0);

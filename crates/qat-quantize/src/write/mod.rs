@@ -99,6 +99,9 @@ impl<'a> Writer<'a> {
                 self.quantize_weight(old, index, grid, &mut node)?;
             }
         }
+        if self.would_hide_blocks(old) && node.inputs[0] == old.inputs[0] {
+            node.inputs[0] = self.copy(&old.inputs[0], &old.inputs[0]);
+        }
         let own_name = |name: &'a String| plan.absorbed.get(name.as_str()).copied().unwrap_or(name);
         let outputs: Vec<&str> = old.outputs.iter().map(own_name).collect();
         node.outputs = outputs.iter().map(|name| self.name_before_quantizer(name)).collect();
@@ -146,7 +149,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// A Sum of one input changes nothing, and keeps onnxruntime's optimizer from joining a quantizer to what is before.
+    /// Keeps onnxruntime's optimizer from joining a quantizer to what is before.
     fn shielded(&mut self, name: &'a str, float: &str, dtype: DType) -> String {
         let (links, target) = (&self.source.links, self.rules.target);
         let (origin, _) = links.trace_back(name, |node| moves_elements(node) || node.is_any(&["Relu", "Clip"]));
@@ -154,6 +157,23 @@ impl<'a> Writer<'a> {
         if !is_exposed && target.wrongly_merged(links, name, dtype, self.fit(name).zero_point).is_none() {
             return float.into();
         }
+        self.copy(name, float)
+    }
+
+    /// onnxruntime makes no MatMulNBits of a layer that a Relu or Clip follows.
+    fn would_hide_blocks(&self, node: &Node) -> bool {
+        let links = &self.source.links;
+        let has_blocks =
+            |name: &String| self.plan.weights.get(&(name.as_str(), 1)).is_some_and(|grid| grid.spec.block_size > 0);
+        let adds_to_blocks =
+            |name| links.producer(name).is_some_and(|add| add.is("Add") && add.inputs.iter().any(has_blocks));
+        self.rules.target == Target::Ort
+            && node.is_any(&["Relu", "Clip"])
+            && (has_blocks(&node.inputs[0]) || adds_to_blocks(&node.inputs[0]))
+    }
+
+    /// By a Sum of one input, which no optimizer looks through.
+    fn copy(&mut self, name: &str, float: &str) -> String {
         let copy = self.names.fresh(&format!("{name}_copy"));
         self.graph
             .nodes
