@@ -42,14 +42,17 @@ impl Quantize {
         let quantized = qat::quantize(&self.model, &data, &self.device.open()?, &options)?;
         quantized.notices.iter().for_each(output::notice);
         let size = DecimalBytes(quantized.save(&self.out)?);
+        let calibration = match quantized.samples {
+            0 => String::new(),
+            count => format!(", calibrated on {}", report::counted(count, "sample")),
+        };
         output::result(format_args!(
-            "Wrote {} for {}, {size}: {} of {} and {} quantized, calibrated on {}",
+            "Wrote {} for {}, {size}: {} of {} and {} quantized{calibration}",
             self.out.display(),
             options.target,
             quantized.quantized_layers,
             report::counted(quantized.layers, "layer"),
             report::counted(quantized.activations, "activation"),
-            report::counted(quantized.samples, "sample"),
         ))
     }
 }

@@ -115,7 +115,16 @@ pub unsafe fn apply<V: Vector>(
         (Round, _) => each!(|x| x.round_ties_even()),
         (Sqrt, _) => each!(|x| x.sqrt()),
         (Exp, _) => each!(|x| math::exp::<V>(x)),
-        (Log, _) => each!(|x| x.ln()),
+        (Log, _) => {
+            // LogSoftmax takes that of one sum for a whole row.
+            let mut last = (1.0, 0.0);
+            each!(|x| {
+                if x != last.0 {
+                    last = (x, x.ln());
+                }
+                last.1
+            })
+        }
         (Sin, _) => each!(|x| x.sin()),
         (Cos, _) => each!(|x| x.cos()),
         (Erf, _) => each!(|x| math::erf::<V>(x)),
