@@ -7,7 +7,7 @@ use crate::conform::{conform, declared_type};
 
 const POSITIONS: &str = "position_ids";
 
-/// Whether [`derive`] makes it where the data lacks it.
+/// Whether [`derive()`] makes it where the data lacks it.
 pub fn is_derivable(input: &ValueInfo) -> bool {
     input.empty_cache_shape(1).is_some()
         || input.name == POSITIONS && input.shape.as_ref().is_none_or(|shape| shape.len() == 2)
