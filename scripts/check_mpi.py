@@ -74,7 +74,8 @@ def training(name: str, flags: str) -> str:
 
 
 def distance(ours: Weights, theirs: Weights) -> float:
-    return max(float(np.abs(ours[name].astype(float) - theirs[name]).max()) for name in theirs)
+    names = (name for name in theirs if not name.endswith("_momentum"))
+    return max(float(np.abs(ours[name].astype(float) - theirs[name]).max()) for name in names)
 
 
 def check_same_step(name: str, counts: Sequence[int], flags: str = "") -> None:
@@ -89,7 +90,7 @@ def check_same_step(name: str, counts: Sequence[int], flags: str = "") -> None:
     assert moved > 20 * TOLERANCE, f"{name}: the weights moved by only {moved}"
     for ranks in counts:
         weights, lines = train(ranks)
-        apart = distance(weights, {key: value for key, value in alone.items() if not key.endswith("_momentum")})
+        apart = distance(weights, alone)
         print(f"{name} {flags}: {ranks} ranks end {apart:.1e} from one process, after a move of {moved:.1e}")
         assert apart <= TOLERANCE
         for line, expected in zip(lines, expected_lines, strict=True):

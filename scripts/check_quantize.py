@@ -72,6 +72,8 @@ def call(*command: object) -> str:
 def session(path: Path, optimized: bool = False) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
+    # Without VNNI, its byte kernels otherwise saturate, whatever the model.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(str(path), options)

@@ -44,23 +44,18 @@ fn decoder(nodes: Vec<Node>, switch: Option<&str>) -> Model {
     let switch = switch.map(|name| ValueInfo::fixed(name, DType::Bool, &[1]));
     let inputs = [tokens("input_ids"), tokens("position_ids"), past].into_iter().chain(switch);
     let mut decoder = with_inputs(model(&[], &constants, nodes), inputs);
-    decoder.graph.outputs = outputs("");
+    decoder.graph.outputs = outputs();
     decoder
 }
 
-fn outputs(suffix: &str) -> Vec<ValueInfo> {
-    let info = |name| ValueInfo { shape: None, ..ValueInfo::new(&format!("{name}{suffix}"), DType::Float32, []) };
+fn outputs() -> Vec<ValueInfo> {
+    let info = |name| ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
     ["logits", "present.0.key"].map(info).into()
 }
 
 fn merged(switch: &str) -> Model {
-    let branch = |cached: bool| {
-        let (mut nodes, suffix) = (body(cached), if cached { "/cached" } else { "/first" });
-        let own: Vec<String> = nodes.iter().flat_map(|node| node.outputs.clone()).collect();
-        let renamed = |name: &str| own.iter().any(|own| own == name).then(|| format!("{name}{suffix}"));
-        nodes.iter_mut().for_each(|node| node.rename_values(&renamed));
-        Graph { nodes, outputs: outputs(suffix), ..Graph::default() }
-    };
+    // As Optimum writes it: both branches have the same names, also for their outputs.
+    let branch = |cached: bool| Graph { nodes: body(cached), outputs: outputs(), ..Graph::default() };
     let choice = node(&format!("logits present.0.key = If {switch}"));
     decoder(vec![choice.with("then_branch", branch(true)).with("else_branch", branch(false))], Some(switch))
 }

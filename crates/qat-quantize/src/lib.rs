@@ -78,6 +78,7 @@ pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &Quanti
             .filter(|&old| old < opset)
             .map(|old| format!("the opset goes from {old} to {opset}, which quantizers of this kind need")),
     );
+    view::rename_clashes(&mut model.graph);
     layers::name_layers(&mut model.graph);
     let scope = Scope { fixed_inputs: options.fixed_inputs.clone(), ends: options.loss_on.clone(), is_whole: false };
     if !options.keep_batch_norm && model.graph.nodes.iter().any(|node| node.is("BatchNormalization")) {

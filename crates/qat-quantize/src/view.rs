@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use qat_graph::{AttributeValue, DType, Graph, Node, ValueInfo};
+use qat_graph::{AttributeValue, DType, Graph, Names, Node, ValueInfo};
 
 use crate::layers::is_layer;
 
@@ -61,4 +61,19 @@ impl View {
 /// In its subgraphs.
 pub fn has_layers(node: &Node) -> bool {
     node.subgraphs().flat_map(Graph::with_nested).any(|graph| graph.nodes.iter().any(is_layer))
+}
+
+/// A branch may use a name that its If or a later node defines again, as Optimum's merged decoders do with `logits`.
+/// Placement sees a branch and the graph around it as one, so there each value needs a name of its own.
+pub fn rename_clashes(graph: &mut Graph) {
+    let mut names = Names::of(graph);
+    let mut taken: HashSet<String> = graph.defined_names().map(str::to_owned).collect();
+    for node in graph.nodes.iter_mut().filter(|node| node.is("If") && has_layers(node)) {
+        for branch in node.subgraphs_mut() {
+            let clashing = branch.defined_names().filter(|name| taken.contains(*name));
+            let renamed: HashMap<String, String> = clashing.map(|name| (name.into(), names.fresh(name))).collect();
+            branch.rename_values(&|name| renamed.get(name).cloned());
+        }
+        taken.extend(node.subgraphs().flat_map(Graph::defined_names).map(str::to_owned));
+    }
 }
