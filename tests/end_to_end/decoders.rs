@@ -107,7 +107,10 @@ fn both_branches_of_a_merged_decoder_get_the_trained_weights() {
     };
     let expected = logits(&plain, "");
     assert!(logits(&merged, "") == expected && logits(&merged, " --fix-input use_cache_branch=true") == expected);
-    assert_eq!(outline(&qat_onnx::read(&merged.path("out.onnx")).unwrap()), "If");
+    let exported = qat_onnx::read(&merged.path("out.onnx")).unwrap();
+    assert_eq!(outline(&exported), "If");
+    // onnxruntime packs only weights that lie in the branch itself.
+    assert!(exported.graph.nodes[0].subgraphs().all(|branch| branch.constant("head.weight_quantized").is_some()));
 }
 
 #[test]

@@ -1,23 +1,28 @@
 //! The constants of the user's graph, whether they are initializers or `Constant` nodes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use qat_graph::{AttributeValue, DType, Graph, Tensor};
 
 /// The constants that a name identifies: those of the graph and of its branches, unless two places define the name.
+/// What both branches of an If hold alike is one constant.
 pub fn writable_constants(graph: &Graph) -> HashMap<String, Tensor> {
-    let (mut constants, mut seen) = (HashMap::new(), HashSet::new());
-    for graph in graph.with_nested() {
-        let stored = graph.initializers.iter().map(|(name, stored)| (name, Some(stored.tensor.clone())));
-        let made = graph.nodes.iter().flat_map(|node| node.outputs.iter().map(|name| (name, node.constant_value())));
-        for (name, value) in stored.chain(made) {
-            match (seen.insert(name), value) {
-                (true, Some(value)) => constants.insert(name.clone(), value),
-                _ => constants.remove(name),
-            };
-        }
+    let mut found = HashMap::new();
+    collect(graph, None, &mut found);
+    found.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
+}
+
+fn collect<'a>(graph: &'a Graph, sibling: Option<&Graph>, found: &mut HashMap<&'a str, Option<Tensor>>) {
+    let is_own = |name: &str, tensor| sibling.and_then(|other| other.constant(name)) != Some(tensor);
+    let stored = graph.initializers.iter().filter(|(name, stored)| is_own(name, &stored.tensor));
+    let made = graph.nodes.iter().flat_map(|node| node.outputs.iter().map(|name| (name, node.constant_value())));
+    for (name, value) in stored.map(|(name, stored)| (name, Some(stored.tensor.clone()))).chain(made) {
+        found.entry(name).and_modify(|earlier| *earlier = None).or_insert(value);
     }
-    constants
+    for node in &graph.nodes {
+        let mut earlier = None;
+        node.subgraphs().for_each(|branch| collect(branch, earlier.replace(branch), found));
+    }
 }
 
 pub struct Sources<'a> {
@@ -62,18 +67,18 @@ impl<'a> Sources<'a> {
         self.written.extend(self.like(name, value).map(|value| (name.to_owned(), value)));
     }
 
-    pub fn finish(mut self) {
-        store(self.graph, &mut self.written);
+    pub fn finish(self) {
+        store(self.graph, &self.written);
     }
 }
 
-fn store(graph: &mut Graph, values: &mut HashMap<String, Tensor>) {
+fn store(graph: &mut Graph, values: &HashMap<String, Tensor>) {
     for (name, stored) in &mut graph.initializers {
-        stored.tensor = values.remove(name).unwrap_or_else(|| stored.tensor.clone());
+        stored.tensor = values.get(name).unwrap_or(&stored.tensor).clone();
     }
     for node in &mut graph.nodes {
         node.subgraphs_mut().for_each(|branch| store(branch, values));
-        let Some(value) = node.output(0).and_then(|name| values.remove(name)) else { continue };
+        let Some(value) = node.output(0).and_then(|name| values.get(name).cloned()) else { continue };
         match &mut node.attributes[0].value {
             AttributeValue::Tensor(stored) => stored.tensor = value,
             AttributeValue::Float(number) => *number = value.to_f32()[0],

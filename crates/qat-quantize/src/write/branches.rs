@@ -1,11 +1,12 @@
 //! An If with layers in it. A merged decoder has the same layers in both branches, and only one was calibrated.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use qat_graph::{AttributeValue, Graph, Links, Node};
 
 use super::Writer;
+use crate::Target;
 use crate::layers::is_layer;
 
 impl<'a> Writer<'a> {
@@ -32,6 +33,8 @@ impl<'a> Writer<'a> {
         let links = Links::new(written);
         let by_name: HashMap<&str, &Node> = written.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
         let is_own = |name: &String| other.defined_names().any(|own| own == name);
+        // The results of layers with blocks, with any bias.
+        let mut blocked: HashSet<&String> = HashSet::new();
         for node in &other.nodes {
             let weight = usize::from(is_layer(node));
             let is_twin = |twin: &&Node| {
@@ -56,12 +59,19 @@ impl<'a> Writer<'a> {
                 Some(twin) if is_layer(twin) => {
                     let quantized = by_name[twin.name.as_str()];
                     copy.attributes.clone_from(&quantized.attributes);
+                    blocked.extend(node.outputs.iter().filter(|_| self.has_blocks(&twin.outputs[0])));
                     for (index, name) in quantized.inputs.iter().enumerate().take(node.inputs.len()) {
-                        if index == 0 || node.inputs[index] == twin.inputs[index] {
+                        let is_shared = node.inputs[index] == twin.inputs[index] && !is_own(&node.inputs[index]);
+                        if is_shared && links.producer(name).is_none() {
+                            copy.inputs[index].clone_from(name);
+                        } else if index == 0 || is_shared {
                             copy.inputs[index] = self.repeat_quantizer(&links, name, &node.inputs[index]);
                         }
                     }
                 }
+                _ if self.rules.target != Target::Ort || !node.inputs.iter().any(|name| blocked.contains(name)) => {}
+                _ if node.is("Add") => blocked.extend(&node.outputs),
+                _ if node.is_any(&["Relu", "Clip"]) => copy.inputs[0] = self.copy(&node.inputs[0], &node.inputs[0]),
                 _ => {}
             }
             self.graph.nodes.push(copy);
@@ -100,4 +110,35 @@ impl<'a> Writer<'a> {
         self.graph.nodes.push(node);
         output
     }
+}
+
+/// onnxruntime 1.32 fails to load a branch in which it would make a MatMulNBits of a weight from outside. So each branch
+/// gets its own copy of such a weight, under one name, which export keeps alike.
+pub fn move_weights_into_branches(graph: &mut Graph) {
+    let mut readers: HashMap<String, usize> = HashMap::new();
+    for node in &graph.nodes {
+        HashSet::<&str>::from_iter(node.reads())
+            .into_iter()
+            .for_each(|name| *readers.entry(name.into()).or_default() += 1);
+    }
+    for node in graph.nodes.iter_mut().filter(|node| node.is("If")) {
+        let moved: HashSet<String> = node.subgraphs().flat_map(packed_constants).collect();
+        for branch in node.subgraphs_mut() {
+            let read: HashSet<String> = branch.nodes.iter().flat_map(Node::reads).map(str::to_owned).collect();
+            let is_moved = |name: &String| moved.contains(name) && read.contains(name) && readers.get(name) == Some(&1);
+            let own = graph.initializers.iter().filter(|(name, _)| is_moved(name));
+            branch.initializers.extend(own.map(|(name, stored)| (name.clone(), stored.clone())));
+        }
+    }
+}
+
+/// Those behind the weights of the matrix products that have blocks or a float input.
+fn packed_constants(branch: &Graph) -> Vec<String> {
+    let links = Links::new(branch);
+    let dequantize = |node: &Node, at| links.producer(node.input(at)?).filter(|maker| maker.is("DequantizeLinear"));
+    let packed = |node: &Node| {
+        dequantize(node, 1).filter(|weight| weight.int("block_size") > Some(0) || dequantize(node, 0).is_none())
+    };
+    let products = branch.nodes.iter().filter(|node| node.is_any(&["MatMul", "Gemm"]));
+    products.filter_map(packed).flat_map(|weight| weight.inputs.clone()).collect()
 }

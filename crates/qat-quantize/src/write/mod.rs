@@ -38,6 +38,9 @@ pub fn write(
     }
     writer.add_all(original)?;
     let mut graph = writer.graph;
+    if rules.target == Target::Ort {
+        branches::move_weights_into_branches(&mut graph);
+    }
     graph.prune();
     graph.drop_stale_declarations(original);
     Ok(graph)
@@ -163,13 +166,16 @@ impl<'a> Writer<'a> {
     /// onnxruntime makes no MatMulNBits of a layer that a Relu or Clip follows.
     fn would_hide_blocks(&self, node: &Node) -> bool {
         let links = &self.source.links;
-        let has_blocks =
-            |name: &String| self.plan.weights.get(&(name.as_str(), 1)).is_some_and(|grid| grid.spec.block_size > 0);
+        let has_blocks = |name: &String| self.has_blocks(name);
         let adds_to_blocks =
             |name| links.producer(name).is_some_and(|add| add.is("Add") && add.inputs.iter().any(has_blocks));
         self.rules.target == Target::Ort
             && node.is_any(&["Relu", "Clip"])
             && (has_blocks(&node.inputs[0]) || adds_to_blocks(&node.inputs[0]))
+    }
+
+    fn has_blocks(&self, layer: &str) -> bool {
+        self.plan.weights.get(&(layer, 1)).is_some_and(|grid| grid.spec.block_size > 0)
     }
 
     /// By a Sum of one input, which no optimizer looks through.
