@@ -123,9 +123,10 @@ def check_resume() -> None:
         assert end_rank(f"{command} --resume", 2, signal.SIGTERM).count("error: stopped after step") == 1
         done = call(last_ranks, command, "--resume")
         assert "resuming after step" in done.stderr and "Trained for 1,500 steps" in done.stdout, done
-        apart = distance(load_file(checkpoint), calm)
+        resumed = load_file(checkpoint)
+        apart = distance(resumed, calm)
         print(f"killed on 2 ranks and resumed on {last_ranks}: {apart:.1e} from a calm run")
-        assert apart == 0 or last_ranks != 2
+        assert last_ranks != 2 or all(np.array_equal(resumed[name], calm[name]) for name in calm)
 
 
 def check_errors() -> None:
