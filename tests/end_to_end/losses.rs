@@ -1,7 +1,7 @@
 use qat::Loss;
-use qat_graph::{DType, Extent, Tensor, ValueInfo};
+use qat_graph::{Attribute, DType, Extent, Tensor, ValueInfo};
 
-use crate::support::{Opened, assert_close, batch, bytes, model, node, noise, options};
+use crate::support::{Opened, assert_close, batch, bytes, integers, model, node, noise, options};
 
 /// The loss and the gradient of a bias, for one sample whose output, before `tail`, is `[1, -2]`.
 fn loss_and_slopes(kind: Loss, tail: &str, expected: (&str, Tensor)) -> Vec<f32> {
@@ -31,6 +31,64 @@ fn the_four_losses_and_their_gradients() {
             1e-5,
             0.0,
         );
+    }
+}
+
+/// Quantizers leave the parts of a spelled-out Softmax alone, or put a pair after each. These scales round no logit.
+#[test]
+fn a_spelled_out_softmax_gives_its_logits_with_or_without_quantizers_in_it() {
+    let quotient = ["top = ReduceMax h last", "shifted = Sub h top", "e = Exp shifted", "sum = ReduceSum e last"];
+    let from_jax = [
+        "top = ReduceMax h last",
+        "floor = Max one top",
+        "tops = Expand floor column_sizes",
+        "shifted = Sub h tops",
+        "e = Exp shifted",
+        "sum = ReduceSum e last",
+        "row = Squeeze sum last",
+        "column = Reshape row any_rows",
+        "sums = Expand column column_sizes",
+        "p = Div e sums",
+    ];
+    let endings: [(Vec<&str>, &[i64], &[f32]); 4] = [
+        (from_jax.into(), &[2, -4], &[3.048_587, 0.952_574, -0.952_574]),
+        ([&quotient[..], &["p = Div e sum"]].concat(), &[2, -4], &[3.048_587, 0.952_574, -0.952_574]),
+        (
+            [&quotient[..], &["r = Reciprocal sum", "p = Mul e r"]].concat(),
+            &[2, -4],
+            &[3.048_587, 0.952_574, -0.952_574],
+        ),
+        (vec!["yes = Sigmoid h", "no = Sub one yes", "p = Concat no yes"], &[-6], &[3.048_587, -0.952_574]),
+    ];
+    for ((ending, levels, expected), is_rounded) in endings.iter().flat_map(|case| [(case, false), (case, true)]) {
+        let mut nodes = vec![node("w = DequantizeLinear levels half")];
+        for line in ["product = MatMul x w", "h = Add product b"].iter().chain(ending) {
+            let mut part = node(line);
+            part.attributes.extend(part.is("Concat").then(|| Attribute::new("axis", 1)));
+            let name = part.outputs[0].clone();
+            if !is_rounded {
+                nodes.push(part);
+                continue;
+            }
+            part.outputs[0] = format!("{name}_float");
+            nodes.push(part);
+            nodes.push(node(&format!("{name}_levels = QuantizeLinear {name}_float half zero")));
+            nodes.push(node(&format!("{name} = DequantizeLinear {name}_levels half zero")));
+        }
+        let constants = [
+            ("levels", integers(DType::Int8, &[1, levels.len()], levels)),
+            ("b", Tensor::zeros(DType::Float32, &[levels.len()])),
+            ("half", Tensor::scalar(0.5)),
+            ("zero", integers(DType::Int8, &[], &[0])),
+            ("one", Tensor::scalar(1.0)),
+            ("last", Tensor::vector(&[-1])),
+            ("any_rows", Tensor::vector(&[-1, 1])),
+            ("column_sizes", Tensor::vector(&[1, 1])),
+        ];
+        let mut opened = Opened::new(&bytes(&model(&[1], &constants, nodes)), &Default::default());
+        let data = batch(&[("x", Tensor::from_f32(&[1, 1], vec![1.0])), ("labels", Tensor::vector(&[1]))]);
+        let found = [vec![opened.module.train_step(&data).unwrap().loss], opened.gradient("b")].concat();
+        assert_close(&format!("{ending:?}, rounded: {is_rounded}"), &found, expected, 1e-5, 0.0);
     }
 }
 

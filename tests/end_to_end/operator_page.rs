@@ -47,6 +47,7 @@ fn page() -> String {
             "com.microsoft",
             "ONNX Runtime's, in `com.microsoft`\n\nThey stay fused in the export. This domain's QuantizeLinear and DequantizeLinear are read too.",
         ),
+        ("ai.onnx.ml", "Classical machine learning's, in `ai.onnx.ml`"),
         (
             "qat",
             "Ours, in `qat`\n\nThey appear only in the artifacts, each with a function body in standard operators.",

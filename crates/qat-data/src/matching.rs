@@ -93,8 +93,10 @@ pub fn checked_weights(array: &Tensor, count: usize) -> Result<Vec<f32>> {
 
 fn missing(arrays: &[Named], input: &ValueInfo) -> String {
     let names: Vec<&str> = arrays.iter().map(|array| array.name.as_str()).collect();
+    let is_read_by_loss = [LABELS, TARGET].iter().any(|end| input.name.ends_with(end));
+    let otherwise = if is_read_by_loss { "" } else { ". For a switch or an initial state, there is also --fix-input" };
     format!(
-        "there is no array named '{}'; it holds {}. Add or rename one, of shape {}",
+        "there is no array named '{}'; it holds {}. Add or rename one, of shape {}{otherwise}",
         input.name,
         listed(&names),
         input.show_shape()

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use qat_graph::{Builder, Graph, Node};
 
 /// A graph whose nodes are those that `write` puts in the builder for each of the old ones.
-pub fn rewrite_nodes(graph: &Graph, mut write: impl FnMut(&Node, &Builder) -> Result<()>) -> Result<Graph> {
+pub fn rewrite_nodes<'a>(graph: &'a Graph, mut write: impl FnMut(&'a Node, &Builder) -> Result<()>) -> Result<Graph> {
     let builder = Builder::beside(graph);
     for node in &graph.nodes {
         builder.enter(node.output(0).unwrap_or_default());

@@ -35,6 +35,7 @@ pub mod reduce;
 pub mod reshape;
 pub mod resize;
 mod rotary;
+mod scaler;
 pub mod scatter;
 pub mod slice;
 mod softmax;
@@ -84,6 +85,7 @@ const FAMILIES: &[&[Operator]] = &[
     reshape::OPERATORS,
     resize::OPERATORS,
     rotary::OPERATORS,
+    scaler::OPERATORS,
     scatter::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,

@@ -8,6 +8,7 @@ mod language;
 mod outputs;
 mod padding;
 mod regions;
+mod spelled_softmax;
 mod spread;
 mod tail;
 
@@ -22,6 +23,7 @@ use crate::normalize::probe;
 pub(crate) use flow::from_data;
 pub use outputs::{Meaning, Profile};
 pub use regions::Regions;
+pub(crate) use spelled_softmax::SpelledSoftmax;
 pub(crate) use tail::Tail;
 
 /// A graph, and what the questions about it have in common.

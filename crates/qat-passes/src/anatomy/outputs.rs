@@ -98,13 +98,13 @@ impl<'a> Anatomy<'a> {
         all.into_iter().filter(|name| self.facts[name].dtype.is_float() && !self.is_cache(name)).collect()
     }
 
-    /// The Softmax, LogSoftmax or Sigmoid that a value comes from, and the nodes that have rearranged it since.
-    pub fn activation(&self, name: &'a str) -> Option<(&'a Node, Vec<&'a Node>)> {
+    /// The node that computed a value, and those that have rearranged it since.
+    pub fn computation(&self, name: &'a str) -> Option<(&'a Node, Vec<&'a Node>)> {
         let rearranges = |node: &Node| operators::role(node) == Role::Reshape || node.is("Transpose");
         let (origin, mut path) =
             self.links.trace_back(name, |node| rearranges(node) || node.is_any(&["qat.FakeQuant", "Cast"]));
         path.retain(|node| rearranges(node));
-        Some((self.links.producer(origin).filter(|node| node.is_any(&["Softmax", "LogSoftmax", "Sigmoid"]))?, path))
+        Some((self.links.producer(origin)?, path))
     }
 
     pub fn profile(&self, name: &'a str) -> Profile {
@@ -130,9 +130,11 @@ impl<'a> Anatomy<'a> {
             let readers = self.links.readers_past(origin, keeps_values);
             readers.iter().any(|(node, _)| node.is_any(&["ArgMax", "Softmax", "LogSoftmax"]))
         };
-        let meaning = match self.activation(name) {
+        let meaning = match self.computation(name) {
             Some((node, _)) if node.is("Sigmoid") => Meaning::Chances,
-            Some(_) if class_axis.is_some() && width != Some(1) => Meaning::Classes,
+            Some((node, _)) if node.is_any(&["Softmax", "LogSoftmax"]) && class_axis.is_some() && width != Some(1) => {
+                Meaning::Classes
+            }
             _ if axis.and_then(|axis| self.chances_along(name, axis)).is_some_and(|all| all.contains(&true)) => {
                 Meaning::Chances
             }

@@ -102,10 +102,7 @@ impl<'a> Writer<'a> {
             class_axis: profile
                 .axis
                 .filter(|_| matches!(profile.meaning, Meaning::Classes | Meaning::ClassesOrNumbers)),
-            logits_of: self
-                .logits(output)
-                .map(|(_, node)| node.op_type.clone())
-                .or(are_chances.then(|| "Sigmoid".into())),
+            logits_of: self.logits(output).map(|(_, kind)| kind.into()).or(are_chances.then(|| "Sigmoid".into())),
             float_output: Some(float.into()),
             predicts_next_token: self.anatomy.predicts_next_token(output),
             profile: Some(profile),

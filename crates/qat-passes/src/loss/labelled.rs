@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use qat_graph::{DType, Extent, Node, ValueInfo};
 
 use super::{Distillation, Head, LossKind, Weighting, Writer, counted, distill};
+use crate::anatomy::SpelledSoftmax;
 
 pub struct Written {
     pub head: Head,
@@ -55,7 +56,7 @@ impl<'a> Writer<'a> {
         let mut head = Head {
             output: output.into(),
             expected: Some(expected.into()),
-            logits_of: logits.as_ref().map(|(_, activation)| activation.op_type.clone()),
+            logits_of: logits.map(|(_, kind)| kind.into()),
             ..Head::default()
         };
 
@@ -97,10 +98,14 @@ impl<'a> Writer<'a> {
         Ok(Written { head, input: ValueInfo::new(expected, DType::Float32, shape), terms, count: b.op("Size", &[y]) })
     }
 
-    /// If the output comes from a Softmax or Sigmoid: that node's input in the output's layout, and the node.
-    pub(super) fn logits(&self, output: &'a str) -> Option<(String, &'a Node)> {
-        let (activation, path) = self.anatomy.activation(output).filter(|(node, _)| !node.is("LogSoftmax"))?;
-        Some((path.into_iter().fold(activation.inputs[0].clone(), |x, node| self.b.redo(node, &x)), activation))
+    /// If the output comes from a Softmax or Sigmoid: its logits in the output's layout, and which of the two it is.
+    pub(super) fn logits(&self, output: &'a str) -> Option<(String, &'a str)> {
+        let (last, path) = self.anatomy.computation(output)?;
+        let (logits, kind) = match last.is_any(&["Softmax", "Sigmoid"]) {
+            true => (last.inputs[0].clone(), last.op_type.as_str()),
+            false => (SpelledSoftmax::rounded(self.anatomy, last)?.logits(self.b), "Softmax"),
+        };
+        Some((path.into_iter().fold(logits, |x, node| self.b.redo(node, &x)), kind))
     }
 
     /// The first size of an output, if the inputs are tied to a batch size and the output has it too.

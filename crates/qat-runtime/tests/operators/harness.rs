@@ -260,7 +260,7 @@ impl Case {
 
         let mut source = portable_model(&source).unwrap();
         source.opsets[0].1 = self.opset;
-        source.opsets.push(("com.microsoft".into(), 1));
+        source.opsets.extend([("com.microsoft".into(), 1), ("ai.onnx.ml".into(), 1)]);
         let named =
             self.inputs.iter().cloned().chain(graph.outputs.iter().map(|info| info.name.clone()).zip(results.to_vec()));
         let values =

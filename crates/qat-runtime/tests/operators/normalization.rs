@@ -1,4 +1,6 @@
-use crate::harness::{case, floats};
+use qat_graph::DType;
+
+use crate::harness::{case, floats, integers};
 
 #[test]
 fn layer_normalization() {
@@ -42,4 +44,16 @@ fn local_response() {
     let even =
         case("LRN").input(floats(&[1, 2, 1, 1], &[1.0, 1.0])).with("size", 2).with("alpha", 2.0).with("beta", 1.0);
     assert_eq!(even.values(), [1.0 / 3.0, 0.5]);
+}
+
+#[test]
+fn scaled_features() {
+    let scaler = |offset: &[f32], scale: &[f32]| {
+        case("ai.onnx.ml.Scaler").with("offset", offset.to_vec()).with("scale", scale.to_vec())
+    };
+    let each = scaler(&[1.0, -2.0], &[0.5, 3.0]);
+    each.clone().x(&[3, 2]).check();
+    scaler(&[1.0], &[0.5]).x(&[2, 3, 2]).check();
+    assert_eq!(each.clone().input(integers(DType::Int64, &[1, 2], &[5, 1])).values(), [2.0, 9.0]);
+    assert!(each.x(&[3, 4]).known_axes(&[1]).error().contains("'offset' has 2 numbers"));
 }
