@@ -240,3 +240,34 @@ fn pairs_that_change_width_or_disagree_and_weights_of_two_layers() {
         run(&inner, &towards(0.0)).iter().map(|x| (x / 0.0625).round_ties_even() * 0.125).collect();
     assert_eq!(run(&outer, &towards(0.0)), expected);
 }
+
+/// A LayerNorm that is spelled out gets a quantizer on its variance, which rounds a small one to 0.
+#[test]
+fn a_value_that_is_rounded_onto_a_pole_passes_no_gradient() {
+    let constants = [
+        ("w", Tensor::from_f32(&[1, 2], vec![0.1, 4.0])),
+        ("coarse", Tensor::scalar(0.5)),
+        ("fine", Tensor::scalar(0.03125)),
+        ("zero", integers(DType::Int8, &[], &[0])),
+        ("root", Tensor::scalar(0.5)),
+    ];
+    // With the slope and the value at 4.
+    for (lines, slope, value) in [
+        (&["u = Sqrt v"][..], 0.25, 2.0),
+        (&["u = Pow v root"], 0.25, 2.0),
+        (&["r = Sqrt v", "u = Reciprocal r"], -0.0625, 0.5),
+        (&["r = Sqrt v", "u = Div h r"], 0.25, 2.0),
+        (&["u = Log v"], 0.25, 1.375),
+    ] {
+        let before = ["h = MatMul x w", "q = QuantizeLinear h coarse zero", "v = DequantizeLinear q coarse zero"];
+        let after = ["levels = QuantizeLinear u fine zero", "y = DequantizeLinear levels fine zero"];
+        let mut source =
+            model(&[1], &constants, Vec::from_iter([&before, lines, &after].concat().into_iter().map(node)));
+        source.graph.prune();
+        let mut opened = Opened::new(&bytes(&source), &learning());
+        let data = [("x", Tensor::from_f32(&[1, 1], vec![1.0])), ("target", Tensor::from_f32(&[1, 2], vec![-1.0; 2]))];
+        opened.module.train_step(&batch(&data)).unwrap();
+        assert_close(&format!("{lines:?}"), &opened.gradient("w"), &[0.0, slope * (value + 1.0)], 1e-6, 0.0);
+        assert!(["coarse", "fine"].iter().all(|scale| opened.gradient(scale)[0].is_finite()), "{lines:?}");
+    }
+}

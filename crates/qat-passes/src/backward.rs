@@ -65,6 +65,10 @@ pub fn differentiate(
     let from_batch = downstream(&graph, batch, |node, found| {
         !node.is_any(&["Shape", "Size"]) && node.inputs.iter().any(|name| found.contains(name.as_str()))
     });
+    let rounded = downstream(&graph, &[], |node, found| {
+        let keeps_zeros = operators::moves_elements(node) || node.is_any(&["Cast", "Sqrt"]);
+        node.is("qat.FakeQuant") || keeps_zeros && found.contains(node.inputs[0].as_str())
+    });
     builder.enter(&gradient_name(loss));
     let samples = batch
         .iter()
@@ -87,6 +91,7 @@ pub fn differentiate(
             builder: &builder,
             output_gradients,
             needed: (0..node.inputs.len()).map(|index| inputs.iter().any(|input| input.0 == index)).collect(),
+            rounded: node.inputs.iter().map(|name| rounded.contains(name.as_str())).collect(),
             samples: samples.clone().filter(|_| from_batch.contains(node.inputs[0].as_str())),
         };
         for (index, name) in inputs {

@@ -36,8 +36,8 @@ pub const OPERATORS: &[Operator] = &[
         .gradient(|g, input| {
             let quotient = g.div(&g.dy(), g.x(1));
             Ok(match input {
-                0 => g.unbroadcast(&quotient, 0),
-                _ => g.op("Neg", &[&g.unbroadcast(&g.mul(&quotient, g.y()), 1)]),
+                0 => g.unbroadcast(&g.off_pole(&quotient, 1), 0),
+                _ => g.op("Neg", &[&g.unbroadcast(&g.off_pole(&g.mul(&quotient, g.y()), 1), 1)]),
             })
         }),
     Operator::new("Pow", 2..=2, |site| Ok(vec![site.input(0).with_shape(broadcast_inputs(site)?)]))
@@ -110,5 +110,7 @@ fn pow_gradient(g: &Backward, input: usize) -> Result<String> {
         0 => g.mul(&exponent, &g.op("Pow", &[&base_unless(&is_zero(&exponent)), &g.sub(&exponent, &g.float(1.0))])),
         _ => g.mul(g.y(), &g.op("Log", &[&base_unless(&is_zero(base))])),
     };
+    let has_pole = input == 0 && g.site.value(1).is_ok_and(|powers| powers.to_f32().iter().all(|&power| power < 1.0));
+    let slope = if has_pole { g.off_pole(&slope, 0) } else { slope };
     Ok(g.unbroadcast(&g.mul(&g.dy(), &slope), input))
 }

@@ -14,6 +14,8 @@ pub struct Backward<'a> {
     pub output_gradients: Vec<Option<String>>,
     /// Which inputs need a gradient.
     pub needed: Vec<bool>,
+    /// Which inputs hold a quantizer's values, or their roots, and so are often exactly 0.
+    pub rounded: Vec<bool>,
     /// The batch size as a float, if the first input is computed from the batch and not from weights alone.
     pub samples: Option<String>,
 }
@@ -41,6 +43,17 @@ impl Backward<'_> {
 
     pub fn rank(&self, index: usize) -> usize {
         self.site.input(index).rank()
+    }
+
+    /// For an operator whose slope is infinite where this input is 0. A quantizer can round a variance to that, with its
+    /// epsilon, in a model that works all the same. Such places pass nothing.
+    pub fn off_pole(&self, gradient: &str, index: usize) -> String {
+        match self.rounded[index] {
+            true => {
+                self.op("Where", &[&self.op("Equal", &[self.x(index), &self.float(0.0)]), &self.float(0.0), gradient])
+            }
+            false => gradient.into(),
+        }
     }
 
     /// Sums a gradient that has the output's shape down to that of a broadcast input.

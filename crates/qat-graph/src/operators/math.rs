@@ -28,12 +28,14 @@ pub const OPERATORS: &[Operator] = &[
     unary("Round").evaluate(|site, _, _| map_reals(site, f64::round_ties_even)).zero_gradient(),
     unary("Sqrt")
         .evaluate(|site, _, _| map_reals(site, f64::sqrt))
-        .gradient(|g, _| Ok(g.div(&g.dy(), &g.scaled(g.y(), 2.0)))),
+        .gradient(|g, _| Ok(g.off_pole(&g.div(&g.dy(), &g.scaled(g.y(), 2.0)), 0))),
     unary("Reciprocal")
         .evaluate(|site, _, _| map_reals(site, f64::recip))
-        .gradient(|g, _| times(g, &g.op("Neg", &[&g.mul(g.y(), g.y())]))),
+        .gradient(|g, _| times(g, &g.off_pole(&g.op("Neg", &[&g.mul(g.y(), g.y())]), 0))),
     unary("Exp").evaluate(|site, _, _| map_reals(site, f64::exp)).gradient(|g, _| times(g, g.y())),
-    unary("Log").evaluate(|site, _, _| map_reals(site, f64::ln)).gradient(|g, _| Ok(g.div(&g.dy(), g.x(0)))),
+    unary("Log")
+        .evaluate(|site, _, _| map_reals(site, f64::ln))
+        .gradient(|g, _| Ok(g.off_pole(&g.div(&g.dy(), g.x(0)), 0))),
     unary("Sin").gradient(|g, _| times(g, &g.op("Cos", &[g.x(0)]))),
     unary("Cos").gradient(|g, _| times(g, &g.op("Neg", &[&g.op("Sin", &[g.x(0)])]))),
     unary("Erf").gradient(|g, _| {

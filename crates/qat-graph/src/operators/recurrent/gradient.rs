@@ -104,8 +104,14 @@ fn differentiate(step: &Graph, seeds: &[ValueInfo], b: &Builder) -> Result<(Vec<
         let Derivative::Rule(_, rule) = operator.derivative else { bail!("{} has no gradient", node.describe()) };
         let varies = |name: &str| facts[name].dtype.is_float() && facts[name].value.is_none();
         let needed = node.inputs.iter().enumerate().map(|(at, name)| varies(name) && operator.passes_gradient_to(at));
-        let g =
-            Backward { site: facts.site(node), builder: b, output_gradients, needed: needed.collect(), samples: None };
+        let g = Backward {
+            site: facts.site(node),
+            builder: b,
+            output_gradients,
+            needed: needed.collect(),
+            rounded: vec![false; node.inputs.len()],
+            samples: None,
+        };
         for (index, name) in node.inputs.iter().enumerate().filter(|(index, _)| g.needed[*index]) {
             if node.is("Gemm") && index == 1 {
                 parts.insert(name.clone(), Part::Factors { dy: g.dy(), x: g.x(0).into() });
