@@ -104,3 +104,20 @@ fn artifacts_and_an_unfinished_run_of_format_1_open_export_and_go_on() {
     // Other CPUs round otherwise.
     assert_close("the last loss", &numbers([&loss("f")]), &numbers([&expected["last_loss"]]), 0.02, 0.0);
 }
+
+/// No later release may change this test or its fixtures.
+#[test]
+fn artifacts_of_format_1_keep_their_losses_and_their_way_of_reading_data() {
+    for (path, data) in [("format-1-images", "f"), ("format-1-texts", "f/data.csv")] {
+        let (scratch, expected) = fixture(path, "");
+        let scores = scratch.json(&format!("qat eval f --data {data} --json"));
+        assert_eq!(scores["metric"], expected["metric"], "{path}");
+        assert_close(path, &numbers([&scores["loss"]]), &numbers([&expected["loss"]]), 0.01, 0.0);
+        assert_close(path, &numbers([&scores["value"]]), &numbers([&expected["value"]]), 1e-6, 0.0);
+
+        scratch.succeeds("qat export f --out out.onnx");
+        let [exported, stored] =
+            ["out.onnx", "f/expected.onnx"].map(|name| qat_onnx::read(&scratch.path(name)).unwrap());
+        assert!(exported.graph == stored.graph, "{path}");
+    }
+}
