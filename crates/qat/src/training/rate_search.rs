@@ -8,14 +8,17 @@ use crate::{Dataset, Schedule, Scheduler, TrainOptions, Trainer};
 /// Between one rate and the next.
 const FACTOR: f32 = 3.0;
 const MOST_TRIALS: usize = 5;
+/// A trial that multiplies the loss by more is far too fast, and so many others may be spent on getting away from it.
+const WRECKED: f64 = 2.0;
+const MOST_RETREATS: usize = 3;
 /// A trial takes this share of the run's steps, within these limits.
 const SHARE: u64 = 16;
 const TRIAL_STEPS: [u64; 2] = [8, 100];
 const JUDGING_SAMPLES: usize = 512;
 
 impl Trainer {
-    /// Walks from the rate of the options, up or down, as long as the loss on some of `judge` falls. Returns the best
-    /// rate, and a line that tells of the trials. The state ends as it was.
+    /// Starts from the rate of the options, and goes by the loss on some of `judge`. Returns the best rate, and a line
+    /// that tells of the trials. The state ends as it was.
     pub(super) fn search_rate(
         &mut self,
         samples: &Samples,
@@ -27,31 +30,15 @@ impl Trainer {
         // Judging should cost less than the trial.
         let judged = JUDGING_SAMPLES.min(options.batch_size.saturating_mul(steps as usize / 2)).max(64);
         let judge = self.module.objective().adapted(judge).sample(self.module.data_inputs(), judged)?;
-        let mut trial = |rate: f32| {
-            anyhow::Ok((rate, self.trial(Feed::new(samples, order, 0..steps)?, &judge, rate, steps, options)?))
-        };
-        let mut trials = vec![trial(options.peak_rate())?];
-        let mut best = trials[0];
-        for factor in [1.0 / FACTOR, FACTOR] {
-            while trials.len() < MOST_TRIALS && (best.0 - trials[0].0) * (factor - 1.0) >= 0.0 {
-                let next = trial(best.0 * factor)?;
-                trials.push(next);
-                if next.1 >= best.1 && best.1.is_finite() {
-                    break;
-                }
-                best = next;
-            }
-        }
+        let ranks = self.ranks;
+        let start = ranks.together(|| self.module.score(&judge, options.loss_scoring(ranks)))?.loss;
+        let (best, mut trials) = walk(options.peak_rate(), start, |rate| {
+            self.trial(Feed::new(samples, order, 0..steps)?, &judge, rate, steps, options)
+        })?;
         trials.sort_by(|a, b| a.0.total_cmp(&b.0));
         let outcomes: Vec<String> = trials.iter().map(|(rate, loss)| format!("{loss:.4} at {rate:.1e}")).collect();
-        Ok((
-            best.0,
-            format!(
-                "the learning rate is {:.1e}; trials of {steps} steps gave the loss {}",
-                best.0,
-                outcomes.join(", ")
-            ),
-        ))
+        let outcomes = outcomes.join(", ");
+        Ok((best, format!("the learning rate is {best:.1e}; trials of {steps} steps gave the loss {outcomes}")))
     }
 
     /// The loss is infinite if the run fails. A fault in the data fails the real run too, and is reported there.
@@ -70,5 +57,47 @@ impl Trainer {
         });
         self.module.state.lock().restore(start);
         Ok(scores.map_or(f64::INFINITY, |scores| scores.loss))
+    }
+}
+
+/// Goes from a rate up or down as long as the loss falls. Returns the best rate, and each one tried with its loss.
+fn walk(first: f32, start: f64, mut loss_at: impl FnMut(f32) -> Result<f64>) -> Result<(f32, Vec<(f32, f64)>)> {
+    let mut best = (first, loss_at(first)?);
+    let mut trials = vec![best];
+    // Among rates that wreck the model, the order of the losses is chance.
+    while best.1 > WRECKED * start && trials.len() <= MOST_RETREATS {
+        let rate = best.0 / (FACTOR * FACTOR);
+        best = (rate, loss_at(rate)?);
+        trials.push(best);
+    }
+    let (origin, most) = (best.0, trials.len() - 1 + MOST_TRIALS);
+    for factor in [1.0 / FACTOR, FACTOR] {
+        while trials.len() < most && (best.0 - origin) * (factor - 1.0) >= 0.0 {
+            let next = (best.0 * factor, loss_at(best.0 * factor)?);
+            trials.push(next);
+            if next.1 >= best.1 && best.1.is_finite() {
+                break;
+            }
+            best = next;
+        }
+    }
+    Ok((best.0, trials))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// From the rate 1 and the loss 1, with these losses at the powers of the factor from 1 down.
+    fn chosen_power(losses: &[f64]) -> i32 {
+        let power = |rate: f32| rate.log(FACTOR).round() as i32;
+        power(walk(1.0, 1.0, |rate| Ok(losses[(1 - power(rate)) as usize])).unwrap().0)
+    }
+
+    #[test]
+    fn the_walk_stops_at_the_least_loss_but_not_among_rates_that_wreck_the_model() {
+        assert_eq!(chosen_power(&[0.9, 0.7, 0.8]), 0);
+        assert_eq!(chosen_power(&[3.0, 1.1, 0.8, 0.7, 0.9]), -2);
+        assert_eq!(chosen_power(&[60.0, 40.0, 190.0, 30.0, 5.0, 0.9, 0.8, 0.95]), -5);
     }
 }
