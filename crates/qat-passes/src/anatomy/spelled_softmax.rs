@@ -1,7 +1,7 @@
 //! Finds a Softmax that an exporter has spelled out in other operators.
 
 use qat_graph::operators::{self, Role, reduce};
-use qat_graph::{Builder, Dim, Node};
+use qat_graph::{Builder, Dim, Graph, Node};
 
 use super::Anatomy;
 
@@ -13,6 +13,12 @@ pub struct SpelledSoftmax<'a> {
 }
 
 impl<'a> SpelledSoftmax<'a> {
+    /// Whether the graph has the operators for one, which is far cheaper to tell than its facts.
+    pub fn may_be_in(graph: &Graph) -> bool {
+        let has_all = |kinds: &[&str]| kinds.iter().all(|kind| graph.nodes.iter().any(|node| node.is(kind)));
+        has_all(&["Exp", "ReduceSum"]) || has_all(&["Sigmoid", "Sub", "Concat"])
+    }
+
     /// The one that ends in this node, if a Softmax could take its place.
     pub fn exact(anatomy: &Anatomy<'a>, node: &'a Node) -> Option<Self> {
         Reader { anatomy, passes: &["Identity"] }.read(node)

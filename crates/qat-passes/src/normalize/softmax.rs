@@ -8,10 +8,10 @@ use crate::rewrite::rewrite_nodes;
 
 pub fn recognize(graph: &Graph) -> Result<Graph> {
     // A later pass says what is wrong with a graph that has no facts.
-    let Ok(facts) = Facts::of(graph) else { return Ok(graph.clone()) };
-    let anatomy = Anatomy::new(graph, &facts);
+    let facts = SpelledSoftmax::may_be_in(graph).then(|| Facts::of(graph).ok()).flatten();
+    let anatomy = facts.as_ref().map(|facts| Anatomy::new(graph, facts));
     let mut graph = rewrite_nodes(graph, |node, b| {
-        b.push(match SpelledSoftmax::exact(&anatomy, node) {
+        b.push(match anatomy.as_ref().and_then(|anatomy| SpelledSoftmax::exact(anatomy, node)) {
             Some(spelled) => {
                 let softmax = Node::new("Softmax", &[&spelled.logits(b)], &[&node.outputs[0]]);
                 Node { name: node.name.clone(), ..softmax }.with("axis", spelled.axis)
