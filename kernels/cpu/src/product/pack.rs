@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::blocking::CHUNK_WORDS;
+use super::blocking::{Blocking, CHUNK_WORDS};
 use super::source::{Pieces, Reader, Side, Source};
 use super::{Block, Format, Job, Words};
 use crate::scratch::Scratch;
@@ -19,6 +19,15 @@ thread_local! {
 /// An odd number of cache lines, so that lines spread over the cache's sets, with room to write a vector too many.
 fn pitch_for(words: usize) -> usize {
     ((words.div_ceil(LINE_FLOATS) + 1) | 1) * LINE_FLOATS
+}
+
+/// The floats between the lines of this length that are read before they are narrowed to words.
+fn line_pitch(format: Format, length: usize) -> usize {
+    match format {
+        Format::Float => 0,
+        Format::Int8 => pitch_for(length.div_ceil(4)),
+        Format::Int16 | Format::Bf16 => pitch_for(length + LINE_FLOATS),
+    }
 }
 
 pub struct Packer {
@@ -45,11 +54,15 @@ struct Part<'a> {
 
 impl Packer {
     pub fn new(job: &Job) -> Self {
-        let room = |free: usize, words: usize| pitch_for(free) * pitch_for(words);
-        let (rows, columns) = (job.blocking.rows, job.blocking.columns);
-        let [left, right, words] = [rows, columns, columns].map(|free| Scratch::new(room(free, CHUNK_WORDS)));
-        let lines =
-            Scratch::new(if job.format == Format::Float { 0 } else { room(rows.max(columns) + 64, 2 * CHUNK_WORDS) });
+        let Blocking { rows, columns, .. } = job.blocking;
+        let [left, right, words] =
+            [rows, columns, columns].map(|free| Scratch::new(pitch_for(free) * pitch_for(CHUNK_WORDS)));
+        // Either operand may run along the depth or across it, and its lines are filled up to a whole word.
+        let free = rows.max(columns);
+        let depth = CHUNK_WORDS * job.format.per_word();
+        let along_depth = free * line_pitch(job.format, depth);
+        let across_depth = depth * line_pitch(job.format, free);
+        let lines = Scratch::new(along_depth.max(across_depth));
         Self { left, right, lines, words, packed_right: None }
     }
 
@@ -130,7 +143,7 @@ fn copy(part: &Part, lines: &mut [f32], words: &mut [f32], pitch: usize) {
             finish_bytes(cast_slice_mut(&mut words[..count * pitch]), 4 * pitch, length, part.is_right);
         }
         (Format::Int8, false) => {
-            let line_pitch = 4 * pitch_for(length.div_ceil(4));
+            let line_pitch = 4 * line_pitch(part.format, length);
             read_bytes(part, pieces, cast_slice_mut(lines), line_pitch);
             interleave_bytes(
                 cast_slice_mut(lines),
@@ -142,7 +155,7 @@ fn copy(part: &Part, lines: &mut [f32], words: &mut [f32], pitch: usize) {
             );
         }
         (Format::Int16 | Format::Bf16, is_along_depth) => {
-            let line_pitch = pitch_for(length + LINE_FLOATS);
+            let line_pitch = line_pitch(part.format, length);
             read_floats(part, pieces, lines, line_pitch);
             super::halves::pair_up(part.format, lines, line_pitch, [count, length], is_along_depth, words, pitch);
         }

@@ -91,6 +91,36 @@ fn odd_shapes_match_the_reference() {
 }
 
 #[test]
+fn long_kernels_and_wide_padding_match_the_reference() {
+    let mut random = Random(3);
+    let mut checked = 0;
+    while checked < 300 {
+        let groups = random.pick(&[1, 1, 1, 2]);
+        let inputs = random.pick(&[1, 1, 3, 8, 16, 33, 130]) * groups;
+        let outputs = random.pick(&[1, 2, 8, 19]) * groups;
+        let conv = shape([random.between(1, 2), inputs, outputs, groups], random.extreme_axes());
+        // The reference is slow.
+        if Layer::convolution(&conv, Pass::Forward, Precision::Float32).multiply_adds() < 2_000_000 {
+            check(conv, random.pick(&[Precision::Float32, Precision::Bf16]), &mut random);
+            checked += 1;
+        }
+    }
+}
+
+/// The packed operands of these fill their buffers to the last line.
+#[test]
+fn blocks_and_chunks_of_the_greatest_size_match_the_reference() {
+    let mut random = Random(5);
+    for _ in 0..120 {
+        let (positions, outputs) = random.pick(&[(768, 2), (768, 9), (1536, 2), (512, 3), (7, 384), (12, 768)]);
+        let (kernel, inputs) = random.pick(&[(1, 256), (32, 8), (16, 32), (51, 5), (3, 43)]);
+        let window = WindowAxis { output: positions, ..axis(positions, kernel, 1, kernel / 2) };
+        let conv = shape([1, inputs, outputs, 1], [axis(1, 1, 1, 0), axis(1, 1, 1, 0), window]);
+        with_threads(1, || check(conv, random.pick(&[Precision::Float32, Precision::Bf16]), &mut random));
+    }
+}
+
+#[test]
 fn depthwise_shapes_match_the_reference() {
     let mut random = Random(2);
     for _ in 0..150 {

@@ -38,6 +38,25 @@ impl Random {
         }
         axes
     }
+
+    /// Windows of rank 1 or 2 with long kernels, and with padding and strides that may exceed the kernel or the input.
+    pub fn extreme_axes(&mut self) -> [WindowAxis; 3] {
+        let rank = self.between(1, 2);
+        let mut axes = [axis(1, 1, 1, 0); 3];
+        for (index, axis) in axes.iter_mut().enumerate().skip(3 - rank) {
+            let is_last = index == 2;
+            let input = self.between(1, if is_last { 270 } else { 6 });
+            let kernel = if is_last { self.pick(&[1, 2, 9, 39, 64, 131]) } else { self.between(1, 5) };
+            let stride = self.pick(&[1, 1, 1, 2, 5, 70]);
+            let dilation = self.pick(&[1, 1, 1, 2, 7]);
+            let span = (kernel - 1) * dilation + 1;
+            let pad_before = self.pick(&[0, span / 2, span - 1, span + 9]);
+            let pad_after = self.pick(&[0, span / 2, span + 9]).max(span.saturating_sub(input + pad_before));
+            let output = (input + pad_before + pad_after - span) / stride + 1;
+            *axis = WindowAxis { input, output, kernel, stride, dilation, pad_before, pad_after };
+        }
+        axes
+    }
 }
 
 pub fn axis(input: usize, kernel: usize, stride: usize, pad: usize) -> WindowAxis {
