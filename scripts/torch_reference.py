@@ -67,14 +67,39 @@ def within(x: Tensor, low: float, high: float) -> Tensor:
     return torch.where(inside, x, x.detach().clamp(low, high))
 
 
+class ClampInward(torch.autograd.Function):
+    """Clamps, and also passes the gradient of a value outside where descent would move it back toward the range."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, low: float, high: float) -> Tensor:
+        ctx.save_for_backward(x < low, x > high)
+        return x.clamp(low, high)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        below, above = ctx.saved_tensors
+        return gradient * ~(below & (gradient > 0) | above & (gradient < 0)), None, None
+
+
+def last_quantizer(graph: onnx.GraphProto) -> onnx.NodeProto | None:
+    """The QuantizeLinear whose result the loss reads, if there is one."""
+    passed = ("DequantizeLinear", "Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+    made_by = {name: node for node in graph.node for name in node.output}
+    node = made_by[graph.output[0].name]
+    while node.op_type in passed:
+        node = made_by[node.input[0]]
+    return node if node.op_type == "QuantizeLinear" else None
+
+
 def quantize(x: Tensor, scale: Tensor, zero: Tensor | None, attrs: Attributes, kind: int) -> Tensor:
     low, high = RANGES[kind]
+    clamp: Operator = ClampInward.apply if attrs.get("_last") else within
     y = x / spread(scale, x, attrs)
     if kind == T.FLOAT8E4M3FN:
-        y = within(y, low, high)
+        y = clamp(y, low, high)
         return y.detach().to(torch.float8_e4m3fn).float() + (y - y.detach())
     y = y.detach().round() + (y - y.detach())
-    return within(y if zero is None else y + spread(zero, x, attrs), low, high)
+    return clamp(y if zero is None else y + spread(zero, x, attrs), low, high)
 
 
 def dequantize(q: Tensor, scale: Tensor, zero: Tensor | None, attrs: Attributes) -> Tensor:
@@ -378,6 +403,7 @@ class Reference:
         self.parameters: dict[str, Tensor] = {}
         self.clipped: dict[str, tuple[str, list[float]]] = {}
         self.last_used: dict[int, list[str]] = {}
+        self.last = last_quantizer(graph)
         for node in graph.node:
             self._add(node)
         fixed = {n.input[i] for n in graph.node for i in FIXED_INPUTS.get(n.op_type, ()) if i < len(n.input)}
@@ -411,6 +437,7 @@ class Reference:
         inputs[0], attrs["_clip"] = self.clipped.get(inputs[0], (inputs[0], None))
         if node.op_type == "QuantizeLinear":
             attrs["_kind"] = self.kinds.get(inputs[2]) or attrs.get("output_dtype") or T.UINT8
+            attrs["_last"] = node == self.last
             run: Operator = self._quantize
         elif inputs[0] in self.constants or inputs[0] in self.parameters:
             attrs["_kind"] = self.kinds[inputs[0]]

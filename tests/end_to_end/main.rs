@@ -12,6 +12,7 @@ mod embedded;
 mod float_models;
 #[cfg(feature = "wgpu")]
 mod gpu;
+mod gradients;
 mod losses;
 mod mishaps;
 mod model_kinds;

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail};
+use qat_graph::operators::quantize::with_inward_gradient;
 use qat_graph::operators::{self, Backward, Derivative};
 use qat_graph::{Builder, DType, Facts, Graph, Node};
 
@@ -45,6 +46,15 @@ fn downstream<'a>(
     found
 }
 
+/// The places where a gradient departs from its operator's own rule.
+#[derive(Default)]
+pub struct GradientOverrides {
+    /// The outputs of the FakeQuant nodes that pass a clamped value its gradient where descent leads back to the range.
+    pub inward_quantizers: HashSet<String>,
+    /// The parameters whose zeros take no gradient.
+    pub pruned_weights: HashSet<String>,
+}
+
 /// Adds the output `<parameter>_grad` for each parameter that the scalar `loss` depends on, and returns those
 /// parameters. `batch` names the inputs that hold samples. The graph must have no composite operators.
 pub fn differentiate(
@@ -52,6 +62,7 @@ pub fn differentiate(
     loss: &str,
     parameters: &[String],
     batch: &[String],
+    overrides: &GradientOverrides,
 ) -> Result<(Graph, Vec<String>)> {
     let mut graph = source.clone();
     let outputs: Vec<String> = parameters.iter().map(|name| gradient_name(name)).collect();
@@ -96,7 +107,10 @@ pub fn differentiate(
         };
         for (index, name) in inputs {
             builder.enter(&gradient_name(name));
-            let part = rule(&context, index).with_context(|| node.describe())?;
+            let mut part = rule(&context, index).with_context(|| node.describe())?;
+            if index == 0 && overrides.inward_quantizers.contains(context.y()) {
+                part = with_inward_gradient(&context, &part);
+            }
             let total = gradients.get(name).map_or(part.clone(), |earlier| builder.add(earlier, &part));
             gradients.insert(name, total);
         }
@@ -104,10 +118,15 @@ pub fn differentiate(
 
     let mut reached = Vec::new();
     for (name, output) in parameters.iter().zip(&outputs) {
-        if let Some(gradient) = gradients.get(name.as_str()) {
-            builder.define(output, gradient);
-            reached.push(name.clone());
+        let Some(mut gradient) = gradients.remove(name.as_str()) else { continue };
+        if overrides.pruned_weights.contains(name) {
+            // With no gradient and no momentum, a zero stays exactly 0, so the weight is its own mask.
+            builder.enter(output);
+            let zero = builder.float(0.0);
+            gradient = builder.op("Where", &[&builder.op("Equal", &[name, &zero]), &zero, &gradient]);
         }
+        builder.define(output, &gradient);
+        reached.push(name.clone());
     }
     graph.outputs.extend(reached.iter().map(|name| facts[name].to_info(&gradient_name(name))));
     graph.nodes.extend(builder.take_nodes());
@@ -150,7 +169,8 @@ mod tests {
 
     fn products_for(parameters: &[&str]) -> (usize, Vec<String>) {
         let parameters: Vec<String> = parameters.iter().map(|name| name.to_string()).collect();
-        let (graph, reached) = differentiate(&two_layers(), "loss", &parameters, &["x".into()]).unwrap();
+        let (graph, reached) =
+            differentiate(&two_layers(), "loss", &parameters, &["x".into()], &Default::default()).unwrap();
         graph.clone().sort().unwrap();
         (operators(&graph).iter().filter(|&&kind| kind == "Gemm").count() - 2, reached)
     }

@@ -42,6 +42,8 @@ pub fn import(ort: &OrtArtifacts) -> Result<(Model, Artifacts)> {
             train: trainable.iter().map(ToString::to_string).collect(),
             freeze: vec!["*".into()],
             trains_batch_norm: ort.training.nodes.iter().any(|node| node.op_type == "BatchNormInternal"),
+            train_zeros: true,
+            blocks_all_clamped_gradients: true,
             ..Options::default()
         })
     };

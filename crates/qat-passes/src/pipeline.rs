@@ -8,14 +8,16 @@ use qat_graph::{Builder, DType, Facts, Graph, Links, Model, Stored, Tensor, Valu
 use serde::{Deserialize, Serialize};
 
 use crate::anatomy::{Anatomy, Profile};
-use crate::backward::differentiate;
+use crate::backward::{GradientOverrides, differentiate};
 use crate::batch_norm::{Statistic, with_batch_statistics};
 use crate::expand::expand_composites;
 use crate::float_model::{PREFIX, Teacher, start_from};
-use crate::loss::{Distillation, Head, LOSS, LossKind, LossOptions, add_loss, read_values};
+use crate::loss::{
+    Distillation, Head, LOSS, LossKind, LossOptions, WithLoss, add_loss, has_unread_outputs, read_values,
+};
 use crate::normalize::{Scope, Unsupported, normalize, to_inference_mode};
 use crate::optimizer::{OptimizerKind, OptimizerOptions, Parameter, Role, next_name, optimizer_graph};
-use crate::parameters::{Selection, Usage, classify};
+use crate::parameters::{Selection, Usage, classify, pruned_weights};
 use crate::quantizers::{
     Fused, Limits, Origin, Quantizer, Ties, dequantize_output, free_zero_points, fuse, keep_reduced_range,
     learn_zero_points, resolve_zero_points, scale_names, tie_scales,
@@ -41,6 +43,10 @@ pub struct Options {
     pub extra_outputs: Vec<String>,
     /// Whether training normalizes by each batch's statistics, and returns the running ones as `<name>_next`.
     pub trains_batch_norm: bool,
+    /// Whether the zeros of pruned weights train like other elements.
+    pub train_zeros: bool,
+    /// Whether the last quantizer too passes no gradient to a clamped value, as in ONNX Runtime's training.
+    pub blocks_all_clamped_gradients: bool,
 }
 
 /// What the passes found and decided. Part of the artifact format.
@@ -104,6 +110,10 @@ pub struct Outline {
     pub profile: Profile,
     pub has_one_number_a_sample: bool,
     pub predicts_next_token: bool,
+    /// Whether the value that the loss reads is the model's own loss.
+    pub has_own_loss: bool,
+    /// Whether a loss with labels would say nothing about some outputs.
+    pub has_unread_outputs: bool,
 }
 
 pub fn outline(model: &Model, loss: &LossOptions) -> Result<Outline> {
@@ -117,7 +127,10 @@ pub fn outline(model: &Model, loss: &LossOptions) -> Result<Outline> {
     let fact = facts
         .get(&read)
         .with_context(|| format!("--loss-on '{read}' names no value of the model; its outputs are {outputs:?}"))?;
+    let labelled = LossOptions { kind: LossKind::CrossEntropy, class_weights: Vec::new(), ..loss.clone() };
     Ok(Outline {
+        has_own_loss: anatomy.named_loss(&loss.on).is_some(),
+        has_unread_outputs: has_unread_outputs(&anatomy, &labelled).unwrap_or(false),
         inputs: graph.inputs.clone(),
         profile: anatomy.profile(&read),
         has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Some(1)]),
@@ -132,8 +145,9 @@ pub fn scoring_graph(model: &Model, loss: &LossOptions, float: Option<&Model>) -
     let mut graph = fused_graph(model, &loss.scope())?;
     let attach = |float| deployed_graph(float, &graph, loss).and_then(|float| Teacher::attach(&mut graph, &float));
     let teacher = float.map(attach).transpose().context("the float model")?;
-    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight: 0.0 });
-    let (graph, heads) = add_loss(&graph, loss, distillation.as_ref())?;
+    let distillation =
+        teacher.as_ref().map(|teacher| Distillation { teacher, weight: 0.0, holds_unread_outputs: false });
+    let WithLoss { graph, heads, .. } = add_loss(&graph, loss, distillation.as_ref())?;
     Ok((expand_composites(&graph)?, heads))
 }
 
@@ -186,7 +200,8 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     let reduced = keep_reduced_range(&fused);
 
     let selection = Selection::new(&options.train, &options.freeze);
-    let of_tables = if options.learn_scales { scales_of_tables(&fused, &normalized.hoisted)? } else { Vec::new() };
+    let loss_on = &options.loss.on;
+    let of_tables = if options.learn_scales { fixed_scales(&fused, &normalized.hoisted, loss_on)? } else { Vec::new() };
     let fixed =
         resolved.fixed_scales.iter().chain(&normalized.unwritable).chain(&of_tables).map(String::as_str).collect();
     let (limits, learn) = (Limits { fixed, source_names: &normalized.source_names }, |scale: &str| {
@@ -197,7 +212,7 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
 
     let scales: Vec<&str> = scale_names(&resolved.graph).collect();
     let is_scale: HashSet<&str> = scales.iter().copied().collect();
-    let (unwritable, constants): (Vec<_>, Vec<_>) = (classify(&tied.graph, &normalized.hoisted)?.into_iter())
+    let (unwritable, constants): (Vec<_>, Vec<_>) = (classify(&tied.graph, &normalized.hoisted, loss_on)?.into_iter())
         .filter(|(name, _)| !is_scale.contains(name.as_str()))
         .partition(|(name, _)| normalized.unwritable.contains(name));
     ensure!(
@@ -236,11 +251,17 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     Ok(Prepared { graph: tied.graph, checkpoint, description, capped: tied.capped })
 }
 
-/// The scales of quantized scalars, masks and tables. Learning one would change a constant that must not train.
-fn scales_of_tables(fused: &Fused, hoisted: &HashSet<String>) -> Result<Vec<String>> {
-    let usages: HashMap<String, Usage> = classify(&fused.graph, hoisted)?.into_iter().collect();
-    let is_table = |q: &&Quantizer| q.spec.dtype != DType::Int32 && usages.get(&q.tensor) == Some(&Usage::Fixed);
-    Ok(fused.quantizers.iter().filter(is_table).map(|quantizer| quantizer.scale.clone()).collect())
+/// The scales of quantized scalars, masks and tables, and those inside the model's own loss. Learning one would change
+/// a constant that must not train, or the loss itself.
+fn fixed_scales(fused: &Fused, hoisted: &HashSet<String>, loss_on: &[String]) -> Result<Vec<String>> {
+    let usages: HashMap<String, Usage> = classify(&fused.graph, hoisted, loss_on)?.into_iter().collect();
+    let facts = Facts::of(&fused.graph)?;
+    let own_loss = Anatomy::new(&fused.graph, &facts).own_loss(loss_on);
+    let is_fixed = |quantizer: &&Quantizer| {
+        let is_table = quantizer.spec.dtype != DType::Int32 && usages.get(&quantizer.tensor) == Some(&Usage::Fixed);
+        is_table || own_loss.contains(quantizer.output.as_str())
+    };
+    Ok(fused.quantizers.iter().filter(is_fixed).map(|quantizer| quantizer.scale.clone()).collect())
 }
 
 fn refuse(nodes: &[String], advice: &str) -> Result<(), Unsupported> {
@@ -279,9 +300,17 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
     let mut prepared = prepare(model, options)?;
     let teacher = use_float_model(&mut prepared, options).context("the float model")?;
     let Prepared { graph, mut checkpoint, mut description, capped } = prepared;
-    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight: options.distill_weight });
+    let weight = options.distill_weight;
+    let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight, holds_unread_outputs: true });
     let other_outputs = graph.outputs.len() > 1;
-    let (mut graph, heads) = add_loss(&graph, &options.loss, distillation.as_ref())?;
+    let WithLoss { mut graph, heads, held, last_quantizers } = add_loss(&graph, &options.loss, distillation.as_ref())?;
+    let mut overrides = GradientOverrides::default();
+    if !options.blocks_all_clamped_gradients {
+        overrides.inward_quantizers = last_quantizers;
+    }
+    if !options.train_zeros {
+        overrides.pruned_weights = pruned_weights(&description.parameters, &description.quantizers, &checkpoint);
+    }
     if teacher.is_some() {
         // The two graphs then share one copy of its weights.
         let is_weight = |(name, stored): &(&String, &Stored)| {
@@ -291,12 +320,16 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
             graph.initializers.iter().filter(is_weight).map(|(name, stored)| (name.clone(), stored.tensor.clone())),
         );
     }
-    description.notices.extend(loss_notices(
-        &heads,
-        &options.loss,
-        other_outputs,
-        teacher.as_ref().map(|_| options.distill_weight),
-    ));
+    let distill_weight = teacher.as_ref().map(|_| weight).filter(|&weight| weight > 0.0);
+    description.notices.extend(loss_notices(&heads, &options.loss, other_outputs, distill_weight));
+    description.notices.extend(held.iter().filter_map(|Head { output, profile, .. }| {
+        Some(format!("'{output}' has no labels, so it is held to what it was, by {}", profile.as_ref()?.meaning))
+    }));
+    let first_pruned = description.parameters.iter().find(|name| overrides.pruned_weights.contains(*name));
+    description.notices.extend(first_pruned.map(|name| {
+        let count = overrides.pruned_weights.len();
+        format!("pruned weights keep their zeros: {count}, such as '{name}'; --train-zeros lets those train")
+    }));
     description.data_inputs = graph.inputs.iter().map(|info| info.name.clone()).collect();
     if let Some(name) = checkpoint.keys().find(|name| graph.constant(name).is_none()) {
         bail!("the model's weight '{name}' has a name that training needs; rename it");
@@ -312,7 +345,8 @@ pub fn generate(model: &Model, options: &Options) -> Result<Artifacts> {
     let mut forward = Graph { name: "training".into(), ..forward };
     forward.outputs.truncate(2);
     forward.outputs.extend(extra_outputs.into_iter().chain(updated));
-    let (training, parameters) = differentiate(&forward, LOSS, &description.parameters, &description.data_inputs)?;
+    let (training, parameters) =
+        differentiate(&forward, LOSS, &description.parameters, &description.data_inputs, &overrides)?;
     ensure!(!parameters.is_empty(), "nothing would train: the loss depends on no weight that is not frozen");
 
     let limit = |name: &String| if capped.contains(name) { checkpoint[name].to_f32()[0] } else { f32::MAX };
@@ -358,7 +392,7 @@ fn loss_notices(
     let mut notices = Vec::new();
     for Head { output, logits_of, profile, .. } in heads {
         if loss.kind.reads_labels() && loss.on.is_empty() && has_several_outputs {
-            notices.push(format!("the loss reads only the first output, '{output}'; --loss-on chooses others"));
+            notices.push(format!("the labels are for the first output only, '{output}'; --loss-on chooses others"));
         }
         notices.extend(
             logits_of.iter().map(|kind| format!("'{output}' comes from a {kind}, so the loss reads its logits")),
@@ -414,6 +448,8 @@ fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<
         let count = unmatched.len();
         format!("weights that match none in the float model start from their integers: {count}, such as '{name}'")
     }));
+    let facts = Facts::of(&prepared.graph)?;
+    let teaches = teaches || has_unread_outputs(&Anatomy::new(&prepared.graph, &facts), &options.loss).unwrap_or(false);
     teaches.then(|| Teacher::attach(&mut prepared.graph, &float)).transpose()
 }
 

@@ -35,6 +35,7 @@ impl Working {
         let (regions, mut notices, mut left_float) = (anatomy.regions(), normalized.notices, HashSet::new());
         let own_name = |name: &str| normalized.source_names.get(name).cloned().unwrap_or_else(|| name.to_owned());
         for (part, values) in [
+            ("the model's own loss stays", &anatomy.own_loss(&scope.ends)),
             ("the signal's fixed front end stays", &regions.front_end),
             ("the decoding after the last layers stays", &regions.decoding),
             ("layers whose weights were computed, not learned, stay", &regions.fixed_layers),

@@ -53,6 +53,8 @@ pub struct GenerateOptions {
     pub train: Vec<String>,
     /// Globs for parameters and scales that must not train.
     pub freeze: Vec<String>,
+    /// Lets the zeros of pruned weights train. By default they stay zero.
+    pub train_zeros: bool,
     /// Values of the model that each step also returns, in [`StepOutput::outputs`](crate::StepOutput::outputs).
     pub extra_outputs: Vec<String>,
 }
@@ -145,7 +147,8 @@ impl GenerateOptions {
             train: self.train.clone(),
             freeze: self.freeze.clone(),
             extra_outputs: self.extra_outputs.clone(),
-            trains_batch_norm: false,
+            train_zeros: self.train_zeros,
+            ..pipeline::Options::default()
         }
     }
 }

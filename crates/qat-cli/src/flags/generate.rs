@@ -39,6 +39,9 @@ struct ParameterFlags {
     /// Train only these parameters; or, if --freeze covers them all, these in spite of it. May be repeated
     #[arg(long, value_name = "GLOB")]
     train: Vec<String>,
+    /// Let the zeros of pruned weights train, instead of keeping them zero
+    #[arg(long)]
+    train_zeros: bool,
 }
 
 #[derive(Args)]
@@ -79,6 +82,7 @@ impl GenerateFlags {
         options.learn_zero_points = parameters.learn_zero_points.unwrap_or(options.learn_zero_points);
         options.train = parameters.train;
         options.freeze = parameters.freeze;
+        options.train_zeros = parameters.train_zeros;
         options.optimizer = match optimizer.optimizer {
             Optimizer::Adamw => qat::OptimizerKind::AdamW,
             Optimizer::Sgd => qat::OptimizerKind::Sgd,

@@ -21,8 +21,8 @@ pub struct LossFlags {
     /// The axis of the output that holds the classes [default: worked out from the graph]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     class_axis: Option<i64>,
-    /// How an output imitates the float model's: kl, binary-kl, cosine, mse, kl+mse or none. It implies --loss distill.
-    /// May be repeated [default: worked out from the graph]
+    /// How an output imitates the float model's: kl, binary-kl, cosine, mse, kl+mse or none. Without --loss, it
+    /// implies --loss distill. May be repeated [default: worked out from the graph]
     #[arg(long, value_name = "OUTPUT=KIND", value_parser = distill)]
     distill: Vec<(String, Distill)>,
     /// How much each class counts: inversely to its frequency, or a number for each

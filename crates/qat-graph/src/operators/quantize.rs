@@ -100,7 +100,18 @@ fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
             g.reshape(&g.mul(&g.sum_all(&g.sub(&gradients[0], &dy)), g.x(1)), &g.shape(g.x(2)))
         }
     };
-    Ok(g.div(&gradient, &g.op("Sqrt", &[&g.scaled(&elements, spec.max.max(1.0))])))
+    // An empty tensor has no elements, and its gradient of 0 must not become 0 / 0.
+    let divisor = g.op("Max", &[&g.scaled(&elements, spec.max.max(1.0)), &g.float(f32::MIN_POSITIVE)]);
+    Ok(g.div(&gradient, &g.op("Sqrt", &[&divisor])))
+}
+
+/// Extends FakeQuant's straight-through gradient to the clamped values that descent would move back toward the range.
+pub fn with_inward_gradient(g: &Backward, straight_through: &str) -> String {
+    let dy = g.dy();
+    // It is 1 above the range and -1 below it. Inside, both choices are `dy`.
+    let side = g.op("Sign", &[&g.sub(g.x(0), g.y())]);
+    let leads_inward = g.op("Greater", &[&g.mul(&side, &dy), &g.float(0.0)]);
+    g.op("Where", &[&leads_inward, &dy, straight_through])
 }
 
 /// How many elements each block holds, shaped to broadcast over the scale. The last block may be short.

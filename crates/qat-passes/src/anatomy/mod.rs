@@ -6,11 +6,13 @@ mod fixed_layers;
 mod flow;
 mod language;
 mod outputs;
+mod own_loss;
 mod padding;
 mod regions;
 mod spelled_softmax;
 mod spread;
 mod tail;
+mod unread;
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};

@@ -19,6 +19,8 @@ pub struct Distillation<'a> {
     pub teacher: &'a Teacher,
     /// Its share of each term of a label loss.
     pub weight: f32,
+    /// Whether a label loss also holds the outputs that it does not read to the teacher's.
+    pub holds_unread_outputs: bool,
 }
 
 fn could_be_equal(a: &[Dim], b: &[Dim]) -> bool {
@@ -48,17 +50,16 @@ impl<'a> Writer<'a> {
     }
 
     /// What the graph says, or else the user.
-    fn chosen_profile(&self, output: &str, float: &'a str) -> Result<Profile> {
+    fn chosen_profile(&self, output: &str, float: &'a str, class_axis: Option<i64>) -> Result<Profile> {
         let mut profile = self.anatomy.profile(float);
         let named =
             self.options.distill.iter().rev().find(|(name, _)| name == output).and_then(|(_, meaning)| *meaning);
-        if let Some(axis) = self.options.class_axis {
+        if let Some(axis) = class_axis {
             let fits = self.anatomy.facts[output].axis(axis);
             profile.axis = Some(fits.with_context(|| format!("--class-axis does not fit '{output}'"))?);
             profile.mask.take_if(|_| profile.axis == Some(1));
         }
-        let implied =
-            (self.options.class_axis.is_some() && profile.meaning != Meaning::Chances).then_some(Meaning::Classes);
+        let implied = (class_axis.is_some() && profile.meaning != Meaning::Chances).then_some(Meaning::Classes);
         if let Some(meaning) = named.or(implied) {
             (profile.meaning, profile.score_channels) = (meaning, Vec::new());
         }
@@ -74,9 +75,14 @@ impl<'a> Writer<'a> {
     }
 
     /// Without labels: the head, and its mean loss.
-    pub(super) fn imitation(&self, teacher: &'a Teacher, output: &'a str) -> Result<(Head, String)> {
+    pub(super) fn imitation(
+        &self,
+        teacher: &'a Teacher,
+        output: &'a str,
+        class_axis: Option<i64>,
+    ) -> Result<(Head, String)> {
         let (b, float) = (self.b, self.counterpart(teacher, output)?);
-        let profile = self.chosen_profile(output, float)?;
+        let profile = self.chosen_profile(output, float, class_axis)?;
         let (pair, rank) =
             (|kind| [output, float].map(|name| self.loss_input(name, kind)), self.anatomy.facts[output].rank());
         let divergence = || {
@@ -96,6 +102,8 @@ impl<'a> Writer<'a> {
             }
             Meaning::Detections => self.detections([output, float], &profile),
         };
+        // The mean over an empty output is NaN.
+        let loss = b.only_where(&b.op("Greater", &[&b.op("Size", &[output]), &b.int(0)]), &loss);
         let are_chances = self.anatomy.profile(float).meaning == Meaning::Chances;
         let head = Head {
             output: output.into(),

@@ -27,7 +27,7 @@ impl<'a> Writer<'a> {
     /// With any share of distillation in its terms, and with their weights.
     pub(super) fn head(&self, output: &'a str, expected: &str) -> Result<Written> {
         let (mut written, kind, b) = (self.labelled_head(output, expected)?, self.options.kind, self.b);
-        if let Some(&Distillation { teacher, weight }) = self.distillation {
+        if let Some(&Distillation { teacher, weight, .. }) = self.distillation {
             let float = self.counterpart(teacher, output)?;
             (written.head.float_output, written.head.profile) = (Some(float.into()), Some(self.anatomy.profile(float)));
             if weight > 0.0 {

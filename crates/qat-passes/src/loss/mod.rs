@@ -1,23 +1,28 @@
 //! Adds a loss: the input `labels` or `target`, and the outputs `loss` and `loss_terms`.
 
 mod distill;
+mod held;
+mod kinds;
 mod labelled;
 mod squeeze;
 mod weights;
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexSet;
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_graph::{Builder, DType, Facts, Graph, Tensor, ValueInfo};
+use qat_graph::operators::{Role, role};
+use qat_graph::{Builder, DType, Facts, Graph, Links, Node, Tensor, ValueInfo};
 use serde::{Deserialize, Serialize};
 
 use crate::anatomy::{Anatomy, Meaning, Profile, keeps_values};
 use crate::backward::gradient_name;
 use crate::normalize::Scope;
 use crate::rewrite::free_names;
-use labelled::Written;
 
 pub use distill::Distillation;
+pub use held::has_unread_outputs;
 pub use weights::Weighting;
 
 pub const LOSS: &str = "loss";
@@ -118,95 +123,90 @@ impl Head {
     }
 }
 
-/// Every value that the loss reads becomes an output, so that it can be scored. There are no heads if the model
-/// computes its own loss.
-pub fn add_loss(
-    source: &Graph,
-    options: &LossOptions,
-    distillation: Option<&Distillation>,
-) -> Result<(Graph, Vec<Head>)> {
-    let (mut graph, facts) = (squeeze::with_fixed_axes(source)?, Facts::of(source)?);
-    let own_outputs = source.outputs.len();
-    let read = read_values(&Anatomy::new(source, &facts), options)?;
-    for name in read.iter().filter(|name| !source.output_names().contains(&name.as_str())) {
-        let outputs = source.output_names();
-        let fact = facts
+/// A graph that returns `loss` and `loss_terms` before its other outputs.
+#[derive(Debug)]
+pub struct WithLoss {
+    pub graph: Graph,
+    /// What the loss reads. There are none if the model computes its own loss.
+    pub heads: Vec<Head>,
+    /// The outputs without labels that are held to the teacher's.
+    pub held: Vec<Head>,
+    /// The outputs of the quantizers whose results the loss reads, seen through casts, reshapes and transposes.
+    pub last_quantizers: HashSet<String>,
+}
+
+/// Adds the loss to a graph. Every value that it reads becomes an output, so that it can be scored.
+pub fn add_loss(source: &Graph, options: &LossOptions, distillation: Option<&Distillation>) -> Result<WithLoss> {
+    let source_facts = Facts::of(source)?;
+    let source_anatomy = Anatomy::new(source, &source_facts);
+    let read = read_values(&source_anatomy, options)?;
+    let mut graph = squeeze::with_fixed_axes(source)?;
+    let outputs = source.output_names();
+    for name in read.iter().filter(|name| !outputs.contains(&name.as_str())) {
+        let fact = source_facts
             .get(name)
             .with_context(|| format!("--loss-on '{name}' names no value of the model; its outputs are {outputs:?}"))?;
         graph.outputs.push(fact.to_info(name));
     }
-    if let [only] = read.as_slice()
-        && !options.on.is_empty()
-        && facts[only].count() == Some(1)
-        && facts[only].rank() <= 1
-    {
-        ensure!(facts[only].dtype.is_float(), "--loss-on '{only}' is not a float");
-        return Ok((add_own_loss(graph, only)?, Vec::new()));
-    }
-
-    let noun = if options.kind == LossKind::CrossEntropy { "labels" } else { "target" };
-    let expected = read.iter().filter(|_| options.kind != LossKind::Distill).map(|name| match options.kind {
-        LossKind::External => gradient_name(name),
-        _ if read.len() == 1 => noun.into(),
-        _ => format!("{name}_{noun}"),
-    });
-    let expected: Vec<String> = expected.collect();
+    let own_loss = source_anatomy.named_loss(&options.on).map(|name| take_own_loss(&mut graph, &source_facts, name));
+    let own_loss = own_loss.transpose()?;
+    let expected = if own_loss.is_some() { Vec::new() } else { expected_inputs(&read, options.kind) };
     free_names(&mut graph, &[&[LOSS.into(), LOSS_TERMS.into()], &expected[..]].concat())?;
 
-    let (facts, b) = (Facts::of(&graph)?, Builder::beside(&graph));
+    let facts = Facts::of(&graph)?;
+    let anatomy = Anatomy::new(&graph, &facts);
+    let b = Builder::beside(&graph);
     b.enter(LOSS);
-    let writer = Writer { anatomy: &Anatomy::new(&graph, &facts), options, b: &b, distillation, own_outputs };
-    let sum = |parts: Vec<String>| parts.into_iter().reduce(|sum, part| b.add(&sum, &part)).unwrap_or_default();
-    let (heads, inputs, loss, count): (Vec<Head>, Vec<ValueInfo>, _, _) = match options.kind {
-        LossKind::Distill => {
-            let teacher =
-                distillation.context("the loss 'distill' needs the float model; name it with --float-model")?.teacher;
-            let (heads, means) = read.iter().map(|name| writer.imitation(teacher, name)).collect::<Result<_>>()?;
-            (heads, Vec::new(), sum(means), sample_count(&graph, &b))
-        }
-        // The gradient of this sum of products, for each output, is what the caller gave.
-        LossKind::External => {
-            let pairs = || read.iter().zip(&expected);
-            let product = |at: usize| {
-                let (name, gradient) = (&read[at], &expected[at]);
-                ensure!(facts[name].dtype.is_float(), "'{name}' is {}, and has no gradient", facts[name].dtype);
-                Ok(b.sum_all(&b.mul(&writer.loss_input(name, options.kind), gradient)))
-            };
-            let head = |(name, gradient): (&String, &String)| Head {
-                output: name.clone(),
-                expected: Some(gradient.clone()),
-                ..Head::default()
-            };
-            let inputs = pairs().map(|(name, gradient)| facts[name].with_dtype(DType::Float32).to_info(gradient));
-            let products = (0..read.len()).map(product).collect::<Result<_>>()?;
-            (pairs().map(head).collect(), inputs.collect(), sum(products), sample_count(&graph, &b))
-        }
-        _ => {
-            let written: Vec<Written> = read
-                .iter()
-                .zip(&expected)
-                .map(|(name, expected)| writer.head(name, expected))
-                .collect::<Result<_>>()?;
-            let count = sum(written.iter().map(|head| head.count.clone()).collect());
-            let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
-            let loss = b.div(&sum(written.iter().map(|head| b.sum_all(&head.terms)).collect()), &divisor);
-            let (heads, inputs) = written.into_iter().map(|written| (written.head, written.input)).unzip();
-            (heads, inputs, loss, count)
-        }
+    let own_outputs = graph.outputs.iter().take_while(|info| outputs.contains(&info.name.as_str())).count();
+    let writer = Writer { anatomy: &anatomy, options, b: &b, distillation, own_outputs };
+    let main = match (&own_loss, options.kind) {
+        (Some(name), _) => writer.own_loss(name),
+        (None, LossKind::Distill) => writer.distillation_loss(&read)?,
+        (None, LossKind::External) => writer.external_loss(&read, &expected)?,
+        (None, _) => writer.label_loss(&read, &expected)?,
     };
-    let float_outputs: IndexSet<&String> = heads.iter().flat_map(|head| &head.float_output).collect();
+
+    let judged = held::judged_values(&anatomy, &read, own_loss.as_deref());
+    let (held, distances): (Vec<Head>, Vec<String>) = writer.held_outputs(&judged)?.into_iter().unzip();
+    b.define(LOSS, &sum(&b, [main.mean].into_iter().chain(distances)));
+    b.define(LOSS_TERMS, &main.count);
+
+    let loss_nodes = b.take_nodes();
+    let last_quantizers = last_quantizers(&anatomy.links, loss_nodes.iter().flat_map(Node::reads).chain(judged));
+    let float_outputs: IndexSet<&String> = main.heads.iter().flat_map(|head| &head.float_output).collect();
     graph.outputs.extend(float_outputs.into_iter().map(|name| facts[name].to_info(name)));
-    graph.inputs.extend(inputs);
-    Ok((with_loss_outputs(graph, &b, &loss, &count), heads))
+    graph.outputs.splice(..0, [ValueInfo::new(LOSS, DType::Float32, []), ValueInfo::new(LOSS_TERMS, DType::Int64, [])]);
+    graph.inputs.extend(main.inputs);
+    graph.nodes.extend(loss_nodes);
+    Ok(WithLoss { graph, heads: main.heads, held, last_quantizers })
+}
+
+/// The names of the inputs that hold the labels, targets or gradients of the values that the loss reads.
+fn expected_inputs(read: &[String], kind: LossKind) -> Vec<String> {
+    let noun = if kind == LossKind::CrossEntropy { "labels" } else { "target" };
+    let input = |name: &String| match kind {
+        LossKind::Distill => None,
+        LossKind::External => Some(gradient_name(name)),
+        _ if read.len() == 1 => Some(noun.into()),
+        _ => Some(format!("{name}_{noun}")),
+    };
+    read.iter().filter_map(input).collect()
+}
+
+/// The outputs of the FakeQuant nodes that give these values, seen through casts, reshapes and transposes.
+fn last_quantizers<'a>(links: &Links<'a>, values: impl Iterator<Item = &'a str>) -> HashSet<String> {
+    let rearranges = |node: &Node| role(node) == Role::Reshape || node.is_any(&["Cast", "Transpose"]);
+    let origins = values.map(|name| links.trace_back(name, rearranges).0);
+    origins.filter(|name| links.producer(name).is_some_and(|node| node.is("qat.FakeQuant"))).map(String::from).collect()
+}
+
+fn sum(b: &Builder, parts: impl IntoIterator<Item = String>) -> String {
+    parts.into_iter().reduce(|sum, part| b.add(&sum, &part)).unwrap_or_default()
 }
 
 /// The values that the loss reads.
 pub fn read_values(anatomy: &Anatomy, options: &LossOptions) -> Result<Vec<String>> {
     let (outputs, is_distill) = (anatomy.links.graph.output_names(), options.kind == LossKind::Distill);
-    ensure!(
-        is_distill || options.distill.is_empty(),
-        "--distill says how outputs are imitated without labels; add `--loss distill`"
-    );
     ensure!(
         options.kind.reads_labels() || options.class_weights.is_empty(),
         "--class-weights is for the losses cross-entropy and bce-with-logits"
@@ -228,36 +228,27 @@ pub fn read_values(anatomy: &Anatomy, options: &LossOptions) -> Result<Vec<Strin
     for (name, meaning) in &options.distill {
         let is_known = anatomy.facts.get(name).is_some_and(|fact| fact.dtype.is_float());
         ensure!(is_known, "--distill '{name}' names no float value of the model; its outputs are {outputs:?}");
-        _ = if meaning.is_some() { read.insert(name) } else { read.shift_remove(name.as_str()) };
+        if is_distill {
+            _ = if meaning.is_some() { read.insert(name) } else { read.shift_remove(name.as_str()) };
+        } else {
+            ensure!(
+                options.kind.reads_labels() && !read.contains(name.as_str()),
+                "--distill says how outputs are imitated without labels, but the loss reads '{name}'; add `--loss distill`"
+            );
+        }
     }
     ensure!(!read.is_empty(), "the model has no float output that a loss could read; name a value with --loss-on");
     Ok(read.into_iter().map(str::to_owned).collect())
 }
 
-fn sample_count(graph: &Graph, b: &Builder) -> String {
-    let batched = graph.inputs.iter().find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty()));
-    batched.map_or_else(|| b.int(1), |info| b.gather(&b.shape(&info.name), &b.int(0), 0))
-}
-
-/// Each sample counts as one term.
-fn add_own_loss(mut graph: Graph, name: &str) -> Result<Graph> {
-    let own = Builder::beside(&graph).fresh(name);
-    graph.outputs.retain(|info| info.name != name);
+/// Takes the model's own loss from its outputs, and gives it a new name, as it is often called `loss`. Returns that.
+fn take_own_loss(graph: &mut Graph, facts: &Facts, name: &str) -> Result<String> {
+    ensure!(facts[name].dtype.is_float(), "--loss-on '{name}' is not a float");
     ensure!(graph.inputs.iter().all(|info| info.name != name), "--loss-on '{name}' is an input of the model");
-    graph.nodes.iter_mut().for_each(|node| node.rename_values(&|other| (other == name).then(|| own.clone())));
-    free_names(&mut graph, &[LOSS.into(), LOSS_TERMS.into()])?;
-    let b = Builder::beside(&graph);
-    b.enter(LOSS);
-    let count = sample_count(&graph, &b);
-    Ok(with_loss_outputs(graph, &b, &b.reshape(&b.cast(&own, DType::Float32), &b.ints(&[])), &count))
-}
-
-fn with_loss_outputs(mut graph: Graph, b: &Builder, loss: &str, count: &str) -> Graph {
-    b.define(LOSS, loss);
-    b.define(LOSS_TERMS, count);
-    graph.nodes.extend(b.take_nodes());
-    graph.outputs.splice(..0, [ValueInfo::new(LOSS, DType::Float32, []), ValueInfo::new(LOSS_TERMS, DType::Int64, [])]);
-    graph
+    let renamed = Builder::beside(graph).fresh(name);
+    graph.outputs.retain(|info| info.name != name);
+    graph.nodes.iter_mut().for_each(|node| node.rename_values(&|other| (other == name).then(|| renamed.clone())));
+    Ok(renamed)
 }
 
 fn counted(b: &Builder, labels: &str) -> String {
@@ -287,6 +278,7 @@ mod tests {
             &LossOptions { kind, ..LossOptions::default() },
             None,
         )
+        .map(|added| (added.graph, added.heads))
     }
 
     #[test]
@@ -302,7 +294,7 @@ mod tests {
         let nodes = ["h = MatMul x w", "sizes = Shape h", "same = Max sizes sizes", "y = Reshape h same"];
         let mut source = graph(&[7, 4], &[("w", weights(&[4, 3]))], nodes.map(node));
         source.inputs[0].shape = Some(vec![Extent::Fixed(1), Extent::Unknown, Extent::Fixed(4)]);
-        let (graph, heads) = add_loss(&source, &LossOptions::default(), None).unwrap();
+        let WithLoss { graph, heads, .. } = add_loss(&source, &LossOptions::default(), None).unwrap();
         assert_eq!((graph.inputs[1].show_shape(), heads[0].class_axis), ("[1, ?]".into(), Some(2)));
     }
 

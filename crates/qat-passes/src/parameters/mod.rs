@@ -1,6 +1,8 @@
 //! Tells weights from the other constants, by their use and values and never by name.
 
+mod pruning;
 mod selection;
+mod tables;
 
 use std::collections::HashSet;
 
@@ -10,7 +12,9 @@ use qat_graph::{Facts, Graph, Links, Node, Tensor};
 
 use crate::anatomy::{Anatomy, Regions, keeps_values};
 use crate::backward::reaching;
+pub use pruning::pruned_weights;
 pub use selection::{Pattern, Selection};
+use tables::{hides, is_alibi, is_coordinate_grid, is_mask, is_shared_filter, is_sinusoidal, is_uniform};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
@@ -20,13 +24,18 @@ pub enum Usage {
     Fixed,
 }
 
-/// The float constants that the outputs have a gradient for, and normalization statistics, in the graph's order.
-/// `hoisted` holds those that were `Constant` nodes.
-pub fn classify(graph: &Graph, hoisted: &HashSet<String>) -> Result<Vec<(String, Usage)>> {
+/// The float constants that a loss may have a gradient for, and normalization statistics, in the graph's order.
+/// `hoisted` holds those that were `Constant` nodes, and `loss_on` any values that the user has named for the loss.
+pub fn classify(graph: &Graph, hoisted: &HashSet<String>, loss_on: &[String]) -> Result<Vec<(String, Usage)>> {
     let facts = Facts::of(graph)?;
     let anatomy = Anatomy::new(graph, &facts);
-    let judge = Judge { regions: anatomy.regions(), links: anatomy.links, facts: &facts };
-    let reaching = reaching(graph, judge.facts, &graph.output_names());
+    // No gradient crosses an ArgMax, so a loss reads what that chose from.
+    let mut results = graph.output_names();
+    results.extend(anatomy.compared(&graph.output_names()));
+    results.extend(loss_on.iter().map(String::as_str).filter(|name| facts.get(name).is_some()));
+    let reaching = reaching(graph, &facts, &results);
+    let judge =
+        Judge { regions: anatomy.regions(), own_loss: anatomy.own_loss(loss_on), links: anatomy.links, facts: &facts };
     let floats = || graph.initializers.iter().filter(|(_, stored)| stored.tensor.dtype().is_float());
 
     // Most exporters use Constant nodes for fixed tables only, but some keep all weights there.
@@ -61,6 +70,7 @@ struct Judge<'a> {
     links: Links<'a>,
     facts: &'a Facts,
     regions: Regions<'a>,
+    own_loss: HashSet<&'a str>,
 }
 
 impl<'a> Judge<'a> {
@@ -84,6 +94,17 @@ impl<'a> Judge<'a> {
         if !uses.is_empty() && uses.iter().all(is_table) {
             return false;
         }
+        // Training a constant of the model's own loss would lower that loss without improving the model.
+        let shapes_loss = |used: &Use<'a>| {
+            self.own_loss.contains(used.0.outputs[0].as_str())
+                && !is_bias(used)
+                && !used.0.op_type.ends_with("Normalization")
+        };
+        if uses.iter().any(|used| shapes_loss(used) && is_layer_input(used))
+            || !uses.is_empty() && uses.iter().all(shapes_loss)
+        {
+            return false;
+        }
         if tensor.len() <= 1 {
             return !tensor.shape().is_empty() && uses.iter().any(is_bias);
         }
@@ -95,7 +116,9 @@ impl<'a> Judge<'a> {
         let in_layer = uses.iter().any(is_layer_input);
         let in_product = uses.iter().any(|used| is_layer_input(used) && !used.0.is("Gather"));
         !(self.is_rotary(name, tensor)
-            || !in_product && is_mask(tensor)
+            || !in_product && (is_mask(tensor) || is_sinusoidal(tensor))
+            || !in_layer && !uses.iter().any(is_bias) && is_coordinate_grid(tensor)
+            || uses.iter().all(|(node, _)| node.is_any(&["Conv", "ConvTranspose"])) && is_shared_filter(tensor)
             || is_alibi(tensor)
             || is_uniform(tensor) && uses.iter().all(|used| self.is_open_side_of_mask(used))
             || is_default_state(tensor, uses)
@@ -164,40 +187,13 @@ fn is_default_state(tensor: &Tensor, uses: &[Use]) -> bool {
         && tensor.to_f32().iter().all(|&value| value == 0.0)
 }
 
-fn is_uniform(tensor: &Tensor) -> bool {
-    tensor.to_f32().windows(2).all(|pair| pair[0] == pair[1])
-}
-
-/// Only zeros and ones, or zeros and huge negative numbers. All zeros or all ones is a fresh bias or gain.
-fn is_mask(tensor: &Tensor) -> bool {
-    let values = tensor.to_f32();
-    let has_only =
-        |other: fn(f32) -> bool| values.iter().all(|&v| v == 0.0 || other(v)) && values.iter().any(|&v| other(v));
-    has_only(hides) || has_only(|value| (value - 1.0).abs() < 1e-6) && values.contains(&0.0)
-}
-
-/// Whether adding this to a score hides it. The mildest masks use -100, which quantization may round up.
-fn hides(value: f32) -> bool {
-    value <= -99.0
-}
-
-/// ALiBi's slopes, or distances times them: each head is the one before times 2^(-8 / heads).
-fn is_alibi(tensor: &Tensor) -> bool {
-    let Some(&heads) = tensor.shape().iter().find(|&&size| size > 1) else { return false };
-    let (values, regular) = (tensor.to_f32(), 1usize << heads.ilog2());
-    let (length, ratio) = (values.len() / heads, (-8.0 / regular as f32).exp2());
-    let mut pairs = values.iter().zip(&values[length..length * regular]);
-    values[..length].iter().any(|&value| value != 0.0)
-        && pairs.all(|(before, after)| (before * ratio - after).abs() <= 2e-3 * after.abs())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::testing::{graph, node, weights};
 
     fn trained(graph: &Graph, hoisted: &[&str]) -> Vec<String> {
-        let constants = classify(graph, &hoisted.iter().map(|name| name.to_string()).collect()).unwrap();
+        let constants = classify(graph, &hoisted.iter().map(|name| name.to_string()).collect(), &[]).unwrap();
         Selection::new(&[], &[]).apply(&constants, &[]).unwrap()
     }
 

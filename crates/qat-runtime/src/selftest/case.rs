@@ -88,7 +88,7 @@ pub fn check(name: &str, limit: f64, build: impl FnOnce(&Case) -> Vec<String>) -
         total = b.add(&total, &b.sum_all(&b.mul(&output.name, &weights)));
     }
     graph.nodes.extend(b.take_nodes());
-    let (graph, _) = differentiate(&graph, &total, &case.varying.borrow(), &[])?;
+    let (graph, _) = differentiate(&graph, &total, &case.varying.borrow(), &[], &Default::default())?;
 
     let inputs: Vec<Tensor> = case.inputs.take().into_iter().map(|(_, value)| value).collect();
     let gradients: Vec<String> = graph.outputs[count..].iter().map(|info| info.name.clone()).collect();

@@ -249,7 +249,7 @@ impl Case {
         });
         graph.nodes.extend(b.take_nodes());
         let names: Vec<String> = self.inputs.iter().map(|(name, _)| name.clone()).collect();
-        differentiate(&graph, &total, &names, &[]).unwrap()
+        differentiate(&graph, &total, &names, &[], &Default::default()).unwrap()
     }
 
     fn dump(&self, folder: &Path, source: Graph, graph: &Graph, results: &[Tensor]) {

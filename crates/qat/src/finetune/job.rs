@@ -60,7 +60,10 @@ impl Job<'_> {
         let steps = self.options.train.total_steps(training.arrays.select(&outline.inputs)?.count()?);
         let searches_rate = self.options.train.learning_rate.is_none();
 
-        let start = ranks.is_lead().then(|| self.prepare(given, float, [&training, &held_back], steps)).transpose()?;
+        let start = ranks
+            .is_lead()
+            .then(|| self.prepare(given, float, &outline, [&training, &held_back], steps))
+            .transpose()?;
         let folder = self.pass_on()?;
         self.options.train.eval_data = Some(held_back.clone());
         Trainer::of(folder.clone(), self.device)?.run(&training, &self.options.train, searches_rate, self.observe)?;
@@ -73,6 +76,7 @@ impl Job<'_> {
         &mut self,
         given: Model,
         float: Option<Model>,
+        outline: &Outline,
         [training, held_back]: [&Dataset; 2],
         steps: u64,
     ) -> anyhow::Result<Start> {
@@ -89,7 +93,9 @@ impl Job<'_> {
         let prepared = pipeline::prepare(&model, &scoped).with_context(|| name.clone())?;
         recipe::complete(&mut self.options.generate, &mut self.options.train, &prepared, steps, float.is_some());
         drop(prepared);
-        let (_, summary) = create_artifacts(&model, float.clone(), self.folder, &self.options.generate, &name)?;
+        // Without a float model, the outputs that have no labels are held to those of the start.
+        let teacher = float.clone().or_else(|| outline.has_unread_outputs.then(|| model.clone()));
+        let (_, summary) = create_artifacts(&model, teacher, self.folder, &self.options.generate, &name)?;
         summary.notices.iter().for_each(|text| self.notice(text));
         self.options.train.refit &= !summary.learned_scales.is_empty();
         Ok(Start { model, float, quantized, float_scores })

@@ -16,6 +16,10 @@ pub fn choose_loss(
     if !loss.distill.is_empty() {
         return Ok((Loss::Distill, None));
     }
+    if model.has_own_loss {
+        // The kind is then ignored.
+        return Ok((Loss::default(), None));
+    }
     let prefix = if loss.on.len() > 1 { format!("{}_", loss.on[0]) } else { String::new() };
     let has_no_classes =
         matches!(model.profile.meaning, Meaning::Embedding | Meaning::Detections) && loss.class_axis.is_none();
@@ -30,8 +34,6 @@ pub fn choose_loss(
         ),
         Some("labels") => return Ok((Loss::CrossEntropy, None)),
         Some(_) => (Loss::Mse, "has targets and no labels, so the loss is their squared error; --loss chooses another"),
-        // The value may be the model's own loss.
-        None if !has_float && !loss.on.is_empty() => return Ok((Loss::CrossEntropy, None)),
         None => (Loss::Distill, "has no 'labels' or 'target', so the loss is the distance from the float model"),
     };
     ensure!(
