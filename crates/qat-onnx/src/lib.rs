@@ -1,10 +1,11 @@
 //! ONNX files to [`Model`]s and back. Fields that the graph type does not model stay encoded in its `rest` fields,
-//! so nothing is lost.
+//! so nothing is lost. Only sparse initializers change: they become dense.
 //!
 //! Internal to `qat`: this crate has no stable API.
 
 mod external;
 mod read;
+mod sparse;
 mod tensor;
 mod wire;
 mod write;

@@ -18,7 +18,7 @@ use crate::proto::tensor_proto::DataLocation;
 use crate::proto::tensor_shape_proto::dimension;
 use crate::proto::{self, type_proto};
 use crate::wire::Source;
-use crate::{external, tensor};
+use crate::{external, sparse, tensor};
 
 pub struct Reader<'a> {
     /// External data lies beside it.
@@ -41,6 +41,11 @@ fn text(field: &mut Option<String>) -> String {
 
 fn rest(message: &impl Message) -> Opaque {
     Opaque(message.encode_to_vec())
+}
+
+fn shape_of(dims: &[i64]) -> Result<Vec<usize>> {
+    let shape: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
+    shape.with_context(|| format!("its shape {dims:?} has a negative size"))
 }
 
 fn opsets(imports: Vec<proto::OperatorSetIdProto>) -> Vec<(String, i64)> {
@@ -76,9 +81,6 @@ impl Reader<'_> {
     }
 
     fn graph(&self, mut graph: proto::GraphProto, mut source: Option<&mut dyn Source>) -> Result<Graph> {
-        let mut sparse = graph.sparse_initializer.iter().flat_map(|sparse| sparse.values.iter().chain(&sparse.indices));
-        let all_inside = sparse.all(|part| part.data_location() != DataLocation::External);
-        ensure!(all_inside, "sparse initializers with external data are not supported");
         let infos = |infos: &mut Vec<proto::ValueInfoProto>| take(infos).into_iter().map(value_info).collect();
         let mut seen = HashSet::new();
         if let Some(twice) = graph.input.iter().find(|info| !seen.insert(info.name())) {
@@ -99,7 +101,19 @@ impl Reader<'_> {
             ensure!(!read.initializers.contains_key(&name), "two initializers are named '{name}'");
             read.initializers.insert(name, stored);
         }
+        for mut initializer in take(&mut graph.sparse_initializer) {
+            let name = initializer.values.as_mut().map(|values| text(&mut values.name)).unwrap_or_default();
+            let dense = self.sparse_tensor(initializer).with_context(|| format!("the sparse initializer '{name}'"))?;
+            ensure!(!read.initializers.contains_key(&name), "two initializers are named '{name}'");
+            read.set_constant(&name, dense);
+        }
         Ok(Graph { rest: rest(&graph), ..read })
+    }
+
+    fn sparse_tensor(&self, proto: proto::SparseTensorProto) -> Result<Tensor> {
+        let values = self.tensor(proto.values.context("it has no values")?, None)?;
+        let indices = self.tensor(proto.indices.context("it has no indices")?, None)?;
+        sparse::to_dense(&values.tensor, &indices.tensor, &shape_of(&proto.dims)?)
     }
 
     fn nodes(&self, nodes: Vec<proto::NodeProto>) -> Result<Vec<Node>> {
@@ -152,10 +166,8 @@ impl Reader<'_> {
     }
 
     fn tensor(&self, mut proto: proto::TensorProto, source: Option<&mut dyn Source>) -> Result<Stored> {
-        let (dtype, dims) =
-            (DType::from_onnx(proto.data_type.take().unwrap_or_default().into()), take(&mut proto.dims));
-        let shape: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
-        let shape = shape.with_context(|| format!("its shape {dims:?} has a negative size"))?;
+        let dtype = DType::from_onnx(proto.data_type.take().unwrap_or_default().into());
+        let shape = shape_of(&take(&mut proto.dims))?;
         let raw = proto.raw_data.take();
         let (encoding, tensor) = if proto.data_location() == DataLocation::External {
             proto.data_location = None;

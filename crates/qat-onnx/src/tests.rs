@@ -90,3 +90,20 @@ fn bad_files_are_refused_with_their_cause() {
     let future = proto::ModelProto { ir_version: Some(99), ..model_with(Vec::new()) };
     assert!(error(&future.encode_to_vec()).contains("IR version is 99"));
 }
+
+#[test]
+fn a_sparse_initializer_is_read_as_its_dense_tensor() {
+    let read = |dims: Vec<i64>, positions: Vec<i64>| {
+        let values = proto::TensorProto { float_data: vec![1.5, -2.0], ..tensor("w", DType::Float32, 2) };
+        let indices = proto::TensorProto { dims, int64_data: positions, ..tensor("", DType::Int64, 0) };
+        let sparse = proto::SparseTensorProto { values: Some(values), indices: Some(indices), dims: vec![2, 3] };
+        let mut model = model_with(Vec::new());
+        model.graph.as_mut().unwrap().sparse_initializer.push(sparse);
+        from_bytes(&model.encode_to_vec()).map(|model| model.graph.constant("w").unwrap().to_f32().into_owned())
+    };
+    let dense = [0.0, 1.5, 0.0, 0.0, 0.0, -2.0];
+    assert_eq!(read(vec![2], vec![1, 5]).unwrap(), dense);
+    assert_eq!(read(vec![2, 2], vec![0, 1, 1, 2]).unwrap(), dense);
+    let error = format!("{:#}", read(vec![2, 2], vec![0, 1, 0, 3]).unwrap_err());
+    assert!(error.contains("sparse initializer 'w': its index [0, 3] lies outside"), "{error}");
+}
