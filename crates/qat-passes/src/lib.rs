@@ -14,6 +14,7 @@ pub mod loss;
 pub mod normalize;
 pub mod optimizer;
 pub mod ort;
+pub mod packed;
 pub mod parameters;
 pub mod pipeline;
 pub mod quantizers;

@@ -233,7 +233,7 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
     for (applies, notice) in [
         (tied.quantizers.is_empty(), "the model has no quantizers, so it trains in float"),
         (switched.is_some(), "layers that were exported in training mode train and export in inference mode"),
-        (reduced.is_some(), "the weights were quantized with reduce_range, and stay within -64 to 64"),
+        (reduced.is_some(), "the int8 weights lie within -64 to 64, and stay so, as x86 CPUs without VNNI need"),
     ] {
         notices.extend(applies.then(|| notice.to_owned()));
     }
@@ -433,7 +433,7 @@ fn updating_statistics(graph: &Graph, checkpoint: &IndexMap<String, Tensor>) -> 
 }
 
 /// Starts the masters from its weights, and returns it as a teacher if the loss needs one.
-fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<Teacher>> {
+pub(crate) fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<Teacher>> {
     let weight = options.distill_weight;
     ensure!((0.0..=1.0).contains(&weight), "its weight in the loss is {weight}, but must be from 0 to 1");
     let teaches = options.loss.kind == LossKind::Distill || weight > 0.0;

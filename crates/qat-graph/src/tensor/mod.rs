@@ -261,6 +261,12 @@ impl Tensor {
         Self { shape: shape.to_vec(), ..self.clone() }
     }
 
+    /// Returns a matrix with its rows and columns exchanged, and any other tensor as it is.
+    pub fn transposed(&self) -> Self {
+        let &[rows, columns] = self.shape() else { return self.clone() };
+        self.take(&[columns, rows], (0..self.len()).map(|at| at % rows * columns + at / rows))
+    }
+
     /// A tensor of the elements at these row-major positions.
     pub fn take(&self, shape: &[usize], positions: impl IntoIterator<Item = usize>) -> Self {
         let (positions, width) = (positions.into_iter(), self.dtype.bits() / 8);

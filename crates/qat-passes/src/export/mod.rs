@@ -3,6 +3,7 @@
 mod biases;
 mod fold;
 mod index;
+mod rescale;
 mod sources;
 
 use std::collections::{HashMap, HashSet};
@@ -16,10 +17,19 @@ use crate::pipeline::Description;
 use crate::quantizers::{Origin, Quantizer, has_reduced_range};
 pub use fold::fold_weights;
 use index::Index;
+pub use rescale::{narrow_weights, widen_ranges};
 use sources::Sources;
-pub(crate) use sources::writable_constants;
+pub use sources::{replace_constants, writable_constants};
 
+/// Returns the source model with the numbers of a checkpoint.
 pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<String, Tensor>) -> Result<Model> {
+    match crate::packed::unpack(source) {
+        Some(unpacked) => Ok(unpacked.repack(export_qdq(&unpacked.model, description, checkpoint)?)),
+        None => export_qdq(source, description, checkpoint),
+    }
+}
+
+fn export_qdq(source: &Model, description: &Description, checkpoint: &IndexMap<String, Tensor>) -> Result<Model> {
     let mut model = to_inference_mode(source).unwrap_or_else(|| source.clone());
     let index = Index::new(&model.graph, description);
     let mut exporter =

@@ -68,16 +68,17 @@ impl<'a> Sources<'a> {
     }
 
     pub fn finish(self) {
-        store(self.graph, &self.written);
+        replace_constants(self.graph, &self.written);
     }
 }
 
-fn store(graph: &mut Graph, values: &HashMap<String, Tensor>) {
+/// Gives these constants new values, wherever the graph or its subgraphs hold them.
+pub fn replace_constants(graph: &mut Graph, values: &HashMap<String, Tensor>) {
     for (name, stored) in &mut graph.initializers {
         stored.tensor = values.get(name).unwrap_or(&stored.tensor).clone();
     }
     for node in &mut graph.nodes {
-        node.subgraphs_mut().for_each(|branch| store(branch, values));
+        node.subgraphs_mut().for_each(|branch| replace_constants(branch, values));
         let Some(value) = node.output(0).and_then(|name| values.get(name).cloned()) else { continue };
         match &mut node.attributes[0].value {
             AttributeValue::Tensor(stored) => stored.tensor = value,

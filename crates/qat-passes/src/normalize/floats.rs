@@ -2,12 +2,28 @@
 
 use std::collections::HashMap;
 
+use anyhow::{Result, ensure};
 use qat_graph::{DType, Graph, Names, Node};
 
+use super::FloatTypes;
 use crate::rewrite::with_nodes;
 
 fn is_other_float(dtype: DType) -> bool {
     dtype.is_float() && dtype != DType::Float32
+}
+
+/// Refuses a QuantizeLinear that asks to divide in a coarser type than its scale has, as widening would change levels.
+pub fn check_precision(graph: &Graph, types: &FloatTypes) -> Result<()> {
+    for node in graph.nodes.iter().filter(|node| node.op_type == "QuantizeLinear") {
+        let Some(precision) = node.int("precision").filter(|&code| code != 0).map(DType::from_onnx) else { continue };
+        let scale = types.get(node.input(1).unwrap_or_default());
+        ensure!(
+            precision == scale || precision.bits() >= 32,
+            "{} divides by a {scale} scale in {precision}, which is not supported; remove its attribute 'precision'",
+            node.describe()
+        );
+    }
+    Ok(())
 }
 
 /// Widens the constants, and the types that nodes ask for.

@@ -4,6 +4,7 @@
 mod batch;
 mod branches;
 mod constants;
+mod float_types;
 mod floats;
 mod functions;
 mod inference_mode;
@@ -15,20 +16,17 @@ mod support;
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result, bail, ensure};
-use qat_graph::{Graph, Model, Node, Opaque};
+use anyhow::{Context, Result, ensure};
+use qat_graph::{DType, Graph, Model, Node, Opaque, ValueInfo};
 
 use crate::rewrite::{with_nodes, with_subgraphs};
+pub use float_types::FloatTypes;
 pub use inference_mode::to_inference_mode;
 pub use scope::Scope;
 pub use support::Unsupported;
 
 /// The opsets that a model may have.
 pub const OPSETS: std::ops::RangeInclusive<i64> = 10..=29;
-
-/// The operators that cannot be carried across an opset, and that opset.
-const CHANGED: [(&str, i64); 5] =
-    [("GroupNormalization", 21), ("DFT", 20), ("GridSample", 20), ("RoiAlign", 16), ("Hardmax", 13)];
 
 pub struct Normalized {
     pub graph: Graph,
@@ -52,11 +50,15 @@ pub fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
         "the model has opset {version}, and {oldest} to {newest} are supported; convert it with onnx.version_converter"
     );
     ensure!(!model.graph.outputs.is_empty(), "the model has no outputs");
+    let unpacked = crate::packed::unpack(model);
+    let model = unpacked.as_ref().map_or(model, |unpacked| &unpacked.model);
     let mut graph = functions::inline(model)?;
     let switch = scope.fix_inputs(&mut graph)?;
+    let types = FloatTypes::of(&graph);
     let mut graph = with_subgraphs(&graph, &|graph| {
+        floats::check_precision(graph, &types)?;
         let plain = with_nodes(graph, graph.nodes.iter().map(plain_node).collect());
-        Ok(floats::widen(&opset::raise(&plain, version)?))
+        Ok(floats::widen(&opset::raise(&plain, version, &types)?))
     })?;
     graph.sort()?;
     let (graph, renamed) = floats::cast_at_interface(&graph);
@@ -99,14 +101,15 @@ pub fn flattened(source: &Model, least_opset: i64) -> Result<Model> {
     if !model.functions.iter().any(is_called) {
         model.functions.clear();
     }
+    sort_nested(&mut model.graph)?;
     if version < least_opset {
-        let changes =
-            |node: &&Node| CHANGED.iter().any(|(kind, at)| node.is(kind) && (version + 1..=least_opset).contains(at));
-        if let Some(node) = model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes).find(changes) {
-            bail!("{} means something else at opset {least_opset}; export the model at that opset", node.describe());
+        for node in model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes) {
+            opset::ensure_writable(node, version, least_opset)?;
         }
-        let raise =
-            |graph: &Graph| Ok(Graph { nodes: opset::raise_to(graph, version, least_opset)?.nodes, ..graph.clone() });
+        let types = FloatTypes::of(&model.graph);
+        let raise = |graph: &Graph| {
+            Ok(Graph { nodes: opset::raise_to(graph, version, least_opset, &types)?.nodes, ..graph.clone() })
+        };
         model.graph = with_subgraphs(&model.graph, &raise)?;
         let standard = model.opsets.iter_mut().filter(|(domain, _)| domain.is_empty() || domain == "ai.onnx");
         standard.for_each(|(_, version)| *version = least_opset);
@@ -118,8 +121,25 @@ pub fn flattened(source: &Model, least_opset: i64) -> Result<Model> {
         13.. => 7,
         _ => 4,
     });
-    model.graph.sort()?;
     Ok(model)
+}
+
+/// Sorts a graph and each of its subgraphs.
+fn sort_nested(graph: &mut Graph) -> Result<()> {
+    graph.sort()?;
+    for node in graph.nodes.iter_mut().filter(|node| node.subgraphs().next().is_some()) {
+        let captured: Vec<String> = node.reads().into_iter().map(str::to_owned).collect();
+        for inner in node.subgraphs_mut() {
+            // While it is sorted, a subgraph takes the values from outside as inputs.
+            let own: HashSet<String> = inner.defined_names().map(str::to_owned).collect();
+            let count = inner.inputs.len();
+            let outside = captured.iter().filter(|name| !own.contains(*name));
+            inner.inputs.extend(outside.map(|name| ValueInfo::new(name, DType::Float32, [])));
+            sort_nested(inner)?;
+            inner.inputs.truncate(count);
+        }
+    }
+    Ok(())
 }
 
 /// Drops what does not affect results, and the other spellings of standard operators.

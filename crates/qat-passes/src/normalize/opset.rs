@@ -2,39 +2,55 @@
 //!
 //! Newer opsets only add types, attributes and operators, which the operators' definitions accept or refuse.
 
-use anyhow::Result;
-use qat_graph::{AttributeValue, Builder, Graph, Node};
+use anyhow::{Result, bail};
+use qat_graph::{AttributeValue, Builder, Graph, Node, Tensor};
 
+use super::FloatTypes;
 use crate::rewrite::rewrite_nodes;
 
-pub fn raise(graph: &Graph, version: i64) -> Result<Graph> {
-    raise_to(graph, version, qat_graph::OPSET)
+/// Rewrites a graph of opset `version` as the working graph needs it.
+pub fn raise(graph: &Graph, version: i64, types: &FloatTypes) -> Result<Graph> {
+    raise_to(graph, version, qat_graph::OPSET, types)
 }
 
-/// The target is at least 13.
-pub fn raise_to(graph: &Graph, version: i64, target: i64) -> Result<Graph> {
+/// Rewrites each node whose signature or meaning changed between the two opsets. The target is at least 13.
+pub fn raise_to(graph: &Graph, version: i64, target: i64, types: &FloatTypes) -> Result<Graph> {
+    let crosses = |opset: i64| version < opset && opset <= target;
     rewrite_nodes(graph, |node, b| {
         let mut node = node.clone();
+        if node.domain == "ai.onnx" {
+            node.domain.clear();
+        }
+        let to_inputs = |node: &mut Node, names: &[&str]| attributes_to_inputs(node, b, names, types);
         match node.kind().as_str() {
-            "Clip" if version < 11 => attributes_to_inputs(&mut node, b, &["min", "max"]),
-            "Pad" if version < 11 => attributes_to_inputs(&mut node, b, &["pads", "value"]),
-            "Resize" if version < 11 => node = asymmetric_resize(node, b),
+            "Clip" if crosses(11) => to_inputs(&mut node, &["min", "max"]),
+            "Pad" if crosses(11) => to_inputs(&mut node, &["pads", "value"]),
+            "Resize" if crosses(11) => node = asymmetric_resize(node, b),
             "Scatter" => node.op_type = "ScatterElements".into(),
-            "Dropout" if version < 12 => attributes_to_inputs(&mut node, b, &["ratio"]),
-            "Squeeze" | "Unsqueeze" | "ReduceSum" if version < 13 => attributes_to_inputs(&mut node, b, &["axes"]),
-            "Split" if version < 13 && target < 18 => attributes_to_inputs(&mut node, b, &["split"]),
-            "Split" if version < 18 && target >= 18 => {
-                attributes_to_inputs(&mut node, b, &["split"]);
-                if node.input(1).is_none() {
-                    node = node.clone().with("num_outputs", node.outputs.len());
+            "Dropout" if crosses(12) => to_inputs(&mut node, &["ratio"]),
+            "Squeeze" | "Unsqueeze" | "ReduceSum" if crosses(13) => to_inputs(&mut node, &["axes"]),
+            "Split" => {
+                to_inputs(&mut node, &["split"]);
+                if crosses(18) && node.input(1).is_none() {
+                    let count = node.outputs.len();
+                    node = node.with("num_outputs", count);
                 }
             }
-            kind if kind.starts_with("Reduce") && version < 18 && target >= 18 => {
-                attributes_to_inputs(&mut node, b, &["axes"])
-            }
-            "Softmax" | "LogSoftmax" if version < 13 => {
+            kind if kind.starts_with("Reduce") && crosses(18) => to_inputs(&mut node, &["axes"]),
+            "Softmax" | "LogSoftmax" | "Hardmax" if crosses(13) => {
                 node = softmax_over_flattened(node, b);
                 node.attributes.retain(|attribute| attribute.name != "allowzero" || target >= 14);
+            }
+            "RoiAlign" if crosses(16) => node = node.with("coordinate_transformation_mode", "output_half_pixel"),
+            "GridSample" if crosses(20) => match node.text("mode") {
+                Some("bilinear") => node = node.with("mode", "linear"),
+                Some("bicubic") => node = node.with("mode", "cubic"),
+                _ => {}
+            },
+            "DFT" if crosses(20) => {
+                let axis = b.int(node.int("axis").unwrap_or(1));
+                node.remove_attribute("axis");
+                node.set_input(2, &axis);
             }
             "Cast" | "CastLike" => _ = node.remove_attribute("round_mode"),
             "Range" => _ = node.remove_attribute("stash_type"),
@@ -45,12 +61,26 @@ pub fn raise_to(graph: &Graph, version: i64, target: i64) -> Result<Graph> {
     })
 }
 
-/// Turns these attributes into the inputs from position 1 on.
-fn attributes_to_inputs(node: &mut Node, b: &Builder, names: &[&str]) {
+/// Refuses a node that only our own runtime can carry across these opsets, so that no file could hold the result.
+pub fn ensure_writable(node: &Node, version: i64, target: i64) -> Result<()> {
+    let changed_at = match node.op_type.as_str() {
+        "GroupNormalization" => 21,
+        "Resize" if node.text("coordinate_transformation_mode") == Some("tf_half_pixel_for_nn") => 13,
+        _ => return Ok(()),
+    };
+    if version < changed_at && changed_at <= target {
+        bail!("{} means something else at opset {target}; export the model at that opset", node.describe());
+    }
+    Ok(())
+}
+
+/// Turns these attributes into the inputs from position 1 on. A float takes the type of the node's data.
+fn attributes_to_inputs(node: &mut Node, b: &Builder, names: &[&str], types: &FloatTypes) {
+    let float = types.get(node.input(0).unwrap_or_default());
     for (position, name) in names.iter().enumerate() {
         let input = match node.attribute(name) {
             Some(AttributeValue::Ints(values)) => b.ints(values),
-            Some(AttributeValue::Float(value)) => b.float(*value),
+            Some(AttributeValue::Float(value)) => b.constant(Tensor::scalar(*value).cast(float)),
             _ => continue,
         };
         node.remove_attribute(name);
@@ -86,6 +116,21 @@ mod tests {
 
     use super::*;
     use crate::testing::{graph, node, operators, producer};
+
+    fn raise(graph: &Graph, version: i64) -> Result<Graph> {
+        super::raise(graph, version, &FloatTypes::of(graph))
+    }
+
+    #[test]
+    fn operators_whose_defaults_changed_state_the_old_ones() {
+        let nodes =
+            [node("a = RoiAlign x"), node("b = GridSample a").with("mode", "bilinear"), node("y = ai.onnx.DFT b")];
+        let raised = raise(&graph(&[4], &[], nodes), 15).unwrap();
+        assert_eq!(producer(&raised, "a").text("coordinate_transformation_mode"), Some("output_half_pixel"));
+        assert_eq!(producer(&raised, "b").text("mode"), Some("linear"));
+        let axis = producer(&raised, &producer(&raised, "y").inputs[2]).constant_value().unwrap();
+        assert_eq!(*axis.to_i64(), [1]);
+    }
 
     #[test]
     fn attributes_become_inputs() {

@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 pub use free_zero_points::{FreeZeroPoint, free_zero_points, learn_zero_points};
 pub use fuse::{Fused, fuse};
 pub use integer_output::dequantize_output;
-pub use reduced_range::{has_reduced_range, keep_reduced_range};
-pub use ties::{BiasTie, Limits, Tied, Ties, tie_scales};
+pub use reduced_range::{REDUCED_LIMIT, has_reduced_range, is_only_quantized, keep_reduced_range};
+pub use ties::{BiasTie, Limits, Tied, Ties, is_barrier, tie_scales};
 pub use zero_points::{WithZeroPoints, resolve_zero_points, scale_names};
 
 /// One FakeQuant, and where it came from. Part of the artifact format.

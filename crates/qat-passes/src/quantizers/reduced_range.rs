@@ -1,49 +1,109 @@
-//! Keeps weights that were quantized with onnxruntime's `reduce_range` within that range.
+//! Keeps int8 weights that were quantized within ±64, as onnxruntime's `reduce_range` does, within that range.
 //!
-//! Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which weights beyond ±64 can overflow. The model
-//! does not record the choice, but its weights show it: each one peaks at the narrower limit.
+//! Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which weights beyond ±64 can overflow. A model
+//! does not record that its range is reduced, but the levels of its weights show it.
 
+use std::collections::{HashMap, HashSet};
+
+use indexmap::IndexMap;
+use qat_graph::operators::moves_elements;
 use qat_graph::{DType, Links, Node, QuantSpec, known_dims};
 
 use super::{Fused, Origin, Quantizer};
 
-const LIMIT: f32 = 64.0;
+/// The greatest level of which two products with a uint8 fit an int16.
+pub const REDUCED_LIMIT: f32 = 64.0;
 
+/// Whether the quantizer holds int8 levels to the reduced range.
 pub fn has_reduced_range(spec: &QuantSpec) -> bool {
-    (spec.dtype, spec.min, spec.max) == (DType::Int8, -LIMIT, LIMIT)
+    spec.dtype == DType::Int8 && spec.max == REDUCED_LIMIT && spec.min >= -REDUCED_LIMIT
 }
 
-/// `None` if the model uses the whole range.
+/// An int8 weight with all of its quantizers, which must keep one range.
+struct Weight<'a> {
+    name: &'a str,
+    /// The greatest magnitude among its levels.
+    peak: f32,
+    /// Whether a layer multiplies it with 8-bit activations.
+    can_saturate: bool,
+}
+
+/// Narrows the quantizers of the weights that have a reduced range. Returns `None` if no weight has.
 pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
-    let whole = QuantSpec::per_tensor(DType::Int8).ok()?;
-    let is_weight = |quantizer: &Quantizer| {
-        let QuantSpec { dtype, min, max, .. } = quantizer.spec;
-        let is_matrix = fused.graph.constant(&quantizer.tensor).is_some_and(|tensor| tensor.shape().len() >= 2);
-        quantizer.origin != Origin::Activation && is_matrix && (dtype, min, max) == (whole.dtype, whole.min, whole.max)
+    let weights = int8_weights(fused);
+    // The two kinds are judged apart: a lookup table, or a layer with wider activations, may use the whole range.
+    let is_reduced = |can_saturate: bool| {
+        let peaks = weights.iter().filter(|weight| weight.can_saturate == can_saturate).map(|weight| weight.peak);
+        // Learned scales can leave the levels short of the limit, and training on must not make such a model unsafe.
+        let least = if can_saturate { REDUCED_LIMIT / 2.0 + 1.0 } else { REDUCED_LIMIT - 1.0 };
+        (least..=REDUCED_LIMIT).contains(&peaks.fold(0.0, f32::max))
     };
-    let links = Links::new(&fused.graph);
-    let peaks_at_limit = |quantizer: &Quantizer| {
-        // Export clamps a float weight, which no other reader may notice.
-        let is_alike = |(node, _): &(&Node, usize)| node.is("qat.FakeQuant") && node.inputs[1] == quantizer.scale;
-        if quantizer.origin == Origin::FloatWeight && !links.readers(&quantizer.tensor).iter().all(is_alike) {
-            return None;
-        }
-        let [weight, scale, zero_point] =
-            [&quantizer.tensor, &quantizer.scale, &quantizer.zero_point].map(|name| fused.graph.constant(name));
-        quantizer.spec.check_shapes(&known_dims(weight?.shape()), &known_dims(scale?.shape())).ok()?;
-        let levels = quantizer.spec.quantize(weight?, scale?, zero_point?);
-        let peak = levels.bytes().iter().map(|&level| (level as i8).unsigned_abs()).max()?;
-        (LIMIT - 1.0..=LIMIT).contains(&peak.into()).then_some(())
-    };
-    let mut weights = fused.quantizers.iter().filter(|quantizer| is_weight(quantizer)).peekable();
-    weights.peek()?;
-    weights.try_for_each(peaks_at_limit)?;
+    let kinds = [false, true].map(is_reduced);
+    let reduced: HashSet<&str> =
+        weights.iter().filter(|weight| kinds[usize::from(weight.can_saturate)]).map(|weight| weight.name).collect();
+    if reduced.is_empty() {
+        return None;
+    }
 
     let mut narrowed = fused.clone();
-    for quantizer in narrowed.quantizers.iter_mut().filter(|quantizer| is_weight(quantizer)) {
-        (quantizer.spec.min, quantizer.spec.max) = (-LIMIT, LIMIT);
-        let node = narrowed.graph.nodes.iter_mut().find(|node| node.outputs[0] == quantizer.output)?;
-        node.attributes = quantizer.spec.to_attributes();
+    let mut specs = HashMap::new();
+    for quantizer in narrowed.quantizers.iter_mut().filter(|quantizer| reduced.contains(quantizer.tensor.as_str())) {
+        quantizer.spec.min = quantizer.spec.min.max(-REDUCED_LIMIT);
+        quantizer.spec.max = REDUCED_LIMIT;
+        specs.insert(quantizer.output.as_str(), quantizer.spec);
+    }
+    for node in &mut narrowed.graph.nodes {
+        if let Some(spec) = specs.get(node.outputs[0].as_str()) {
+            node.attributes = spec.to_attributes();
+        }
     }
     Some(narrowed)
+}
+
+/// Whether only these quantizers read a weight, so that clamping its floats changes nothing else.
+pub fn is_only_quantized(links: &Links, weight: &str) -> bool {
+    links.readers_past(weight, moves_elements).iter().all(|(node, _)| node.is("qat.FakeQuant"))
+}
+
+fn int8_weights(fused: &Fused) -> Vec<Weight<'_>> {
+    let links = Links::new(&fused.graph);
+    let mut by_tensor = IndexMap::<&str, Vec<&Quantizer>>::new();
+    for quantizer in fused.quantizers.iter().filter(|quantizer| quantizer.origin != Origin::Activation) {
+        by_tensor.entry(&quantizer.tensor).or_default().push(quantizer);
+    }
+    let weights = by_tensor.into_iter().filter_map(|(name, quantizers)| {
+        let is_matrix = fused.graph.constant(name)?.shape().len() >= 2;
+        let is_wide = |spec: &QuantSpec| spec.dtype == DType::Int8 && spec.max > REDUCED_LIMIT && spec.min <= 0.0;
+        let can_narrow = quantizers.iter().all(|quantizer| is_wide(&quantizer.spec)) && is_only_quantized(&links, name);
+        (is_matrix && can_narrow).then_some(())?;
+        let peak =
+            quantizers.iter().try_fold(0.0, |peak, quantizer| Some(peak_level(fused, &links, quantizer)?.max(peak)))?;
+        let can_saturate = quantizers.iter().any(|quantizer| meets_bytes(&links, quantizer));
+        Some(Weight { name, peak, can_saturate })
+    });
+    weights.collect()
+}
+
+fn peak_level(fused: &Fused, links: &Links, quantizer: &Quantizer) -> Option<f32> {
+    let weight = fused.graph.constant(&quantizer.tensor)?;
+    let scale = fused.graph.constant(&quantizer.scale)?;
+    let zero_point = fused.graph.constant(&quantizer.zero_point)?;
+    // Where a float weight is moved before its Q, the quantizer's axis is not one of the stored tensor.
+    let input = links.producer(&quantizer.output)?.input(0)?;
+    (input == quantizer.tensor || quantizer.spec.axis.is_none()).then_some(())?;
+    quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape())).ok()?;
+    let levels = quantizer.spec.quantize(weight, scale, zero_point);
+    levels.bytes().iter().map(|&level| (level as i8).unsigned_abs()).max().map(f32::from)
+}
+
+/// Whether a layer multiplies this weight with 8-bit activations.
+fn meets_bytes(links: &Links, weight: &Quantizer) -> bool {
+    let reads_bytes = |layer: &Node| {
+        let (input, _) = links.trace_back(&layer.inputs[0], |node| moves_elements(node) || node.is("Pad"));
+        let quantizer = links.producer(input).filter(|node| node.is("qat.FakeQuant"));
+        let spec = quantizer.and_then(|node| QuantSpec::of_fake_quant(node).ok());
+        spec.is_some_and(|spec| matches!(spec.dtype, DType::Int8 | DType::UInt8))
+    };
+    let readers = links.readers_past(&weight.output, moves_elements);
+    readers.iter().any(|&(node, index)| index == 1 && node.is_any(&["Conv", "Gemm", "MatMul"]) && reads_bytes(node))
 }

@@ -221,9 +221,8 @@ impl<'a> Finder<'a> {
 
     /// Engines give a quantized Softmax the range 0 to 1, and Qualcomm's fix that of a 16-bit Sigmoid or Tanh too.
     fn has_fixed_range(&self, quantizer: &'a Quantizer) -> bool {
-        let Some(maker) = self.links.producer(self.links.trace_back(&quantizer.tensor, moves_elements).0) else {
-            return false;
-        };
+        let (origin, _) = self.links.trace_back(&quantizer.tensor, |node| moves_elements(node) || is_barrier(node));
+        let Some(maker) = self.links.producer(origin) else { return false };
         let is_prescribed = |scale: &Tensor| [[2f32.powi(-16)], [2f32.powi(-15)]].iter().any(|v| *scale.to_f32() == *v);
         maker.is("Softmax")
             || maker.is_any(&["Sigmoid", "Tanh"])
@@ -231,7 +230,7 @@ impl<'a> Finder<'a> {
     }
 
     /// Whether a layer's output is quantized from exactly 0 to a whole number, as after ReLU6.
-    fn stands_for_clip(&self, quantizer: &Quantizer) -> bool {
+    fn stands_for_clip(&self, quantizer: &'a Quantizer) -> bool {
         let constant =
             |name| self.links.graph.constant(name).filter(|value| value.len() == 1).map(|value| value.to_f32()[0]);
         let (Some(scale), Some(zero_point)) = (constant(&quantizer.scale), constant(&quantizer.zero_point)) else {
@@ -241,7 +240,8 @@ impl<'a> Finder<'a> {
             scale * (quantizer.spec.max - zero_point),
             ["Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormalization"],
         );
-        let follows_layer = self.links.producer(&quantizer.tensor).is_some_and(|node| node.is_any(&layers));
+        let (origin, _) = self.links.trace_back(&quantizer.tensor, is_barrier);
+        let follows_layer = self.links.producer(origin).is_some_and(|node| node.is_any(&layers));
         follows_layer && zero_point == quantizer.spec.min && top <= 32.5 && (top - top.round()).abs() < 1e-5 * top
     }
 
@@ -261,9 +261,16 @@ impl<'a> Finder<'a> {
     }
 }
 
+/// Whether the node is a Sum of one input. It changes nothing, but no engine's optimizer looks through it.
+pub fn is_barrier(node: &Node) -> bool {
+    node.is("Sum") && node.inputs.len() == 1
+}
+
 /// Goes back through the operators whose output can share its input's quantizer.
 fn before_moves<'a>(links: &Links<'a>, mut name: &'a str) -> &'a str {
-    let passes = |node: &&Node| moves_elements(node) || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"]);
+    let passes = |node: &&Node| {
+        moves_elements(node) || is_barrier(node) || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"])
+    };
     while let Some(node) = links.producer(name).filter(passes) {
         name = &node.inputs[0];
     }

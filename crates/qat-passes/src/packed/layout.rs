@@ -1,0 +1,110 @@
+//! How MatMulNBits stores a weight: column by column, in whole blocks, as unsigned levels packed into bytes.
+
+use qat_graph::{DType, Node, Tensor};
+
+/// The sizes of a packed weight. Unpacked, it is a matrix of `depth` rows and `columns` columns.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layout {
+    pub depth: usize,
+    pub columns: usize,
+    pub bits: usize,
+    pub block_size: usize,
+}
+
+impl Layout {
+    /// Reads the attributes of a MatMulNBits. Returns `None` for sizes that no QDQ model can express.
+    pub fn of(node: &Node) -> Option<Self> {
+        let size = |value: i64| usize::try_from(value).ok().filter(|size| (1..1 << 30).contains(size));
+        let layout = Self {
+            depth: size(node.int("K")?)?,
+            columns: size(node.int("N")?)?,
+            bits: size(node.int("bits").unwrap_or(4))?,
+            block_size: size(node.int("block_size")?)?,
+        };
+        layout.is_valid().then_some(layout)
+    }
+
+    pub fn is_valid(&self) -> bool {
+        matches!(self.bits, 4 | 8) && self.block_size >= 16 && self.block_size.is_power_of_two()
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.depth.div_ceil(self.block_size)
+    }
+
+    /// The shape of the bytes that hold the weight.
+    pub fn weight_shape(&self) -> Vec<usize> {
+        vec![self.columns, self.blocks(), self.block_size * self.bits / 8]
+    }
+
+    /// The shape of the bytes that hold the zero points.
+    pub fn zero_point_shape(&self) -> Vec<usize> {
+        vec![self.columns, (self.blocks() * self.bits).div_ceil(8)]
+    }
+
+    /// The type of the levels. Without zero points they lie around the middle, which a signed type expresses.
+    pub fn level_type(&self, has_zero_points: bool) -> DType {
+        match (self.bits, has_zero_points) {
+            (4, true) => DType::UInt4,
+            (4, false) => DType::Int4,
+            (_, true) => DType::UInt8,
+            (_, false) => DType::Int8,
+        }
+    }
+
+    /// Returns the first `rows` levels of each column of these bytes, as a matrix.
+    pub fn unpack(&self, packed: &Tensor, rows: usize, dtype: DType) -> Tensor {
+        let bytes = packed.bytes();
+        let offset = offset(dtype);
+        let level = |at: usize| {
+            let (byte, shift) = self.place(at, bytes.len());
+            i64::from(bytes[byte] >> shift & self.mask()) - offset
+        };
+        Tensor::from_integers(dtype, &[rows, self.columns], (0..rows * self.columns).map(level).collect())
+    }
+
+    /// Returns `packed` with the levels of this matrix written into it. The padding of each column stays.
+    pub fn pack(&self, levels: &Tensor, packed: &Tensor) -> Tensor {
+        let mut bytes = packed.bytes().to_vec();
+        let offset = offset(levels.dtype());
+        for (at, level) in levels.to_i64().iter().enumerate() {
+            let (byte, shift) = self.place(at, bytes.len());
+            bytes[byte] = bytes[byte] & !(self.mask() << shift) | ((level + offset) as u8) << shift;
+        }
+        Tensor::from_bytes(DType::UInt8, packed.shape(), bytes).expect("the length has not changed")
+    }
+
+    /// Returns the scales as DequantizeLinear takes them, with a row for each block.
+    pub fn unpack_scales(&self, scales: &Tensor) -> Tensor {
+        scales.reshaped(&[self.columns, self.blocks()]).transposed()
+    }
+
+    /// The byte and the bit at which an element of the matrix lies, among `length` bytes.
+    fn place(&self, at: usize, length: usize) -> (usize, usize) {
+        let bit = at / self.columns * self.bits;
+        (at % self.columns * (length / self.columns) + bit / 8, bit % 8)
+    }
+
+    fn mask(&self) -> u8 {
+        u8::MAX >> (8 - self.bits)
+    }
+}
+
+/// What makes the levels of this type start at 0.
+fn offset(dtype: DType) -> i64 {
+    dtype.integer_range().map_or(0, |(lowest, _)| -lowest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_are_packed_low_half_first_and_padded_to_whole_blocks() {
+        let layout = Layout { depth: 3, columns: 2, bits: 4, block_size: 16 };
+        let levels = Tensor::from_integers(DType::Int4, &[3, 2], vec![-8, 7, 1, 0, -1, 2]);
+        let packed = layout.pack(&levels, &Tensor::zeros(DType::UInt8, &layout.weight_shape()));
+        assert_eq!(packed.bytes(), [0x90, 0x07, 0, 0, 0, 0, 0, 0, 0x8f, 0x0a, 0, 0, 0, 0, 0, 0]);
+        assert_eq!(layout.unpack(&packed, 3, DType::Int4), levels);
+    }
+}
