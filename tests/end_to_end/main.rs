@@ -9,6 +9,7 @@ mod corpus;
 mod decoders;
 mod devices;
 mod embedded;
+mod engines;
 mod float_models;
 #[cfg(feature = "wgpu")]
 mod gpu;

@@ -61,7 +61,11 @@ pub fn comparison(outcome: &Finetuned) -> String {
 
 /// What `qat inspect --target` adds.
 pub fn findings(target: Target, findings: &[Finding]) -> String {
-    let verdict = |finding: &Finding| if finding.verdict == Verdict::Refused { "refused" } else { "unfused" };
+    let verdict = |finding: &Finding| match finding.verdict {
+        Verdict::Refused => "refused",
+        Verdict::Inexact => "inexact",
+        _ => "unfused",
+    };
     let lines = table(
         findings.iter().map(|finding| vec![verdict(finding).into(), format!("{}: {}", finding.node, finding.reason)]),
     );

@@ -3,6 +3,7 @@
 //!
 //! Internal to `qat`, which makes the options and the findings public. The rest has no stable API.
 
+pub mod adapt;
 mod calibrate;
 mod findings;
 mod harm;
@@ -21,7 +22,7 @@ mod write;
 use anyhow::{Result, bail, ensure};
 use qat_data::Dataset;
 use qat_graph::{DType, Encoding, Model, Node};
-use qat_passes::normalize::{Scope, flattened, to_inference_mode};
+use qat_passes::normalize::{FloatTypes, flattened, to_inference_mode};
 use qat_runtime::Device;
 
 pub use findings::{Finding, Verdict, findings, missing_kernels};
@@ -53,21 +54,19 @@ pub fn is_quantized(model: &Model) -> bool {
 fn first_quantized(model: &Model) -> Option<&Node> {
     let graphs = model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes);
     let mut nodes = graphs.chain(model.functions.iter().flat_map(|function| &function.nodes));
-    nodes.find(|node| ["uantizeLinear", "QLinear", "Integer"].iter().any(|part| node.op_type.contains(part)))
+    nodes.find(|node| {
+        ["uantizeLinear", "QLinear", "Integer", "MatMulNBits"].iter().any(|part| node.op_type.contains(part))
+    })
 }
 
-/// It holds no state outside its arguments.
+/// Turns a float model into a QDQ model for `options.target`, calibrating on `data`. The result depends only on the
+/// arguments, so calls may run side by side.
 pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &QuantizeOptions) -> Result<Quantized> {
     if let Some(node) = first_quantized(float) {
         bail!("it is quantized already, with {}; name the float model, or train this one", node.describe());
     }
     let rules = options.rules()?;
-    let has_halves = |model: &Model| {
-        let literals = model.graph.nodes.iter().filter_map(|node| node.tensor("value"));
-        let mut constants = model.graph.initializers.values().map(|stored| &stored.tensor).chain(literals);
-        constants.any(|tensor| tensor.dtype() == DType::Float16)
-    };
-    let opset = rules.least_opset().max(if has_halves(float) { 19 } else { 0 });
+    let opset = rules.least_opset().max(if computes_in_float16(float)? { 19 } else { 0 });
     let mut model = flattened(to_inference_mode(float).as_ref().unwrap_or(float), opset)?;
     let missing_kernels = rules.missing_kernels();
     let in_float = |reason: &String| format!("{reason}, so it computes such layers in float on the rounded values");
@@ -80,7 +79,7 @@ pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &Quanti
     );
     view::rename_clashes(&mut model.graph);
     layers::name_layers(&mut model.graph);
-    let scope = Scope { fixed_inputs: options.fixed_inputs.clone(), ends: options.loss_on.clone(), is_whole: false };
+    let scope = options.scope();
     if !options.keep_batch_norm && model.graph.nodes.iter().any(|node| node.is("BatchNormalization")) {
         let working = Working::new(&model, &scope)?;
         model.graph = Source::new(&model.graph, &working)?.with_batch_norm_folded().unwrap_or(model.graph);
@@ -104,9 +103,21 @@ pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &Quanti
     let numbers = write::Numbers { activations: &ranges.fits, weights: &weights };
     let graph = device.install(|| write::write(&model.graph, &view, &source, &plan, &rules, numbers))?;
     let (layers, activations) = (plan.layer_counts, plan.activations.len());
-    let (samples, mut model) = (ranges.samples, Model { graph, ..model.clone() });
+    let samples = ranges.samples;
+    let engine = adapt::Engine { options, data, device };
+    let adapt::Adapted { mut model, notices: of_engine, .. } = engine.adapt(Model { graph, ..model.clone() }, None)?;
+    notices.extend(of_engine);
     choose_encoding(&mut model);
     Ok(Quantized { model, layers, activations, samples, missing_kernels, notices })
+}
+
+/// Whether an operator other than a Cast reads a float16 value, whose quantizer would need a float16 scale.
+fn computes_in_float16(model: &Model) -> Result<bool> {
+    let graph = flattened(model, 0)?.graph;
+    let types = FloatTypes::of(&graph);
+    let nodes = graph.with_nested().into_iter().flat_map(|graph| &graph.nodes);
+    let mut operands = nodes.filter(|node| !node.is("Cast")).flat_map(|node| &node.inputs);
+    Ok(operands.any(|name| types.get(name) == DType::Float16))
 }
 
 /// One file if that can hold the model, wherever the float model kept its tensors.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use qat_graph::{DType, Node};
+use qat_passes::normalize::Scope;
 use qat_passes::parameters::Pattern;
 
 use crate::Target;
@@ -118,8 +119,15 @@ pub struct QuantizeOptions {
     pub layers: Vec<LayerTypes>,
     /// Globs for nodes that stay float, matched like [`LayerTypes::glob`].
     pub exclude: Vec<String>,
-    /// Keeps int8 weights within ±64, so that x86 CPUs without VNNI cannot saturate.
+    /// Keeps int8 weights within ±64 for any target and any activations. Without it, that is done for the weights
+    /// that onnxruntime multiplies with 8-bit activations, so that x86 CPUs without VNNI cannot saturate.
     pub reduce_range: bool,
+    /// Lets those weights use all 8 bits too, for a CPU that is known not to saturate. The flag is
+    /// `--reduce-range=false`. [`reduce_range`](Self::reduce_range) wins over it.
+    pub full_range: bool,
+    /// How onnxruntime multiplies float activations with quantized matrices: 4 leaves it to round them to int8, and 1
+    /// keeps them float. `None` is 4 unless that visibly changes the outputs.
+    pub accuracy_level: Option<u8>,
     /// Leaves BatchNormalization unfolded.
     pub keep_batch_norm: bool,
     /// Keeps every type as it was asked for. Otherwise a quantizer that harms the outputs far more than the others is
@@ -143,6 +151,8 @@ impl Default for QuantizeOptions {
             layers: Vec::new(),
             exclude: Vec::new(),
             reduce_range: false,
+            full_range: false,
+            accuracy_level: None,
             keep_batch_norm: false,
             strict: false,
             loss_on: Vec::new(),
@@ -161,6 +171,16 @@ pub struct Rules<'a> {
 }
 
 impl QuantizeOptions {
+    /// Whether weights that could saturate on x86 CPUs without VNNI get a reduced range.
+    pub(crate) fn avoids_saturation(&self) -> bool {
+        self.reduce_range || self.target == Target::Ort && !self.full_range
+    }
+
+    /// The part of the model that is quantized.
+    pub(crate) fn scope(&self) -> Scope {
+        Scope { fixed_inputs: self.fixed_inputs.clone(), ends: self.loss_on.clone(), is_whole: false }
+    }
+
     pub(crate) fn rules(&self) -> Result<Rules<'_>> {
         ensure!(self.calibration_samples > 0, "cannot calibrate on 0 samples");
         ensure!(self.granularity != Granularity::PerBlock(0), "the block size is 0, but must be at least 1");

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use qat_graph::{DType, Facts, Graph, Links, Node, Tensor};
 use qat_passes::batch_norm::fold_batch_norm;
+use qat_passes::normalize::FloatTypes;
 
 use crate::working::Working;
 
@@ -16,29 +17,20 @@ pub struct Source<'a> {
     /// Of the working graph, where every float is a float32.
     facts: Facts,
     /// The type that each float has in the model.
-    floats: HashMap<&'a str, DType>,
+    floats: FloatTypes,
 }
 
 impl<'a> Source<'a> {
     pub fn new(graph: &'a Graph, working: &'a Working) -> Result<Self> {
         let facts = Facts::with_all_constants(&working.graph)?;
-        let declared = graph.inputs.iter().filter_map(|info| Some((info.name.as_str(), info.dtype?)));
-        let stored = graph.initializers.iter().map(|(name, stored)| (name.as_str(), stored.tensor.dtype()));
-        let mut floats: HashMap<_, _> = declared.chain(stored).filter(|(_, dtype)| dtype.is_float()).collect();
-        for node in &graph.nodes {
-            let stated = node.int("to").map(DType::from_onnx).or(node.tensor("value").map(Tensor::dtype));
-            let mut models = node.inputs.iter().skip(usize::from(node.is("CastLike")));
-            let dtype = stated.or_else(|| models.find_map(|name| floats.get(name.as_str()).copied()));
-            let outputs = node.outputs.iter().filter(|name| facts.get(name).is_some_and(|fact| fact.dtype.is_float()));
-            floats.extend(outputs.map(|name| (name.as_str(), dtype.unwrap_or(DType::Float32))));
-        }
+        let floats = FloatTypes::of(graph);
         Ok(Self { graph, working, links: Links::new(graph), read_counts: graph.read_counts(), facts, floats })
     }
 
     /// The type of a value that QuantizeLinear takes, and that an output depends on.
     pub fn float_type(&self, name: &str) -> Option<DType> {
-        self.facts.get(name)?;
-        self.floats.get(name).copied().filter(|dtype| matches!(dtype, DType::Float32 | DType::Float16))
+        self.facts.get(name).filter(|fact| fact.dtype.is_float())?;
+        Some(self.floats.get(name)).filter(|dtype| matches!(dtype, DType::Float32 | DType::Float16))
     }
 
     /// Floats come as float32.
@@ -72,6 +64,6 @@ impl<'a> Source<'a> {
     }
 
     pub fn with_batch_norm_folded(&self) -> Option<Graph> {
-        fold_batch_norm(self.graph, |name| Some(self.constant(name)?.cast(*self.floats.get(name)?)))
+        fold_batch_norm(self.graph, |name| Some(self.constant(name)?.cast(self.floats.get(name))))
     }
 }

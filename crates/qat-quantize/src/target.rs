@@ -4,8 +4,7 @@ use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 use qat_graph::DType::{self, Float8E4M3FN, Int4, Int8, Int16, UInt4, UInt8, UInt16};
-use qat_graph::operators::moves_elements;
-use qat_graph::{Links, Node};
+use qat_graph::Node;
 
 use crate::range::Fit;
 
@@ -45,7 +44,10 @@ impl Types {
     pub const FLOAT: Self = Self { weights: None, activations: None, block_size: 0 };
 }
 
-const TENSORRT_BLOCK_SIZE: usize = 128;
+/// The first is the default.
+pub const TENSORRT_BLOCK_SIZES: [usize; 2] = [128, 64];
+/// Ends the finding that a range is below [`Target::least_range`].
+pub const NARROW_RANGE: &str = "but must be at least 1e-4";
 /// Part of every reason that [`Target::runs_in_float`] gives.
 pub const NO_KERNEL: &str = "has no kernel for";
 
@@ -98,7 +100,7 @@ impl Target {
             _ => Int8,
         }));
         let needs_blocks = self == Self::TensorRt && weights == Some(Int4) && block_size == 0;
-        let block_size = if needs_blocks { TENSORRT_BLOCK_SIZE } else { block_size };
+        let block_size = if needs_blocks { TENSORRT_BLOCK_SIZES[0] } else { block_size };
         let activations = activations.unwrap_or(match self {
             Self::Qnn if block_size > 0 => Some(UInt16),
             _ if block_size > 0 => None,
@@ -127,10 +129,16 @@ impl Target {
         }
         match self {
             Self::Ort => ensure!(block_size == 0 || weights.is_some(), "blocks are for weights, but those stay float"),
-            Self::TensorRt => ensure!(
-                (block_size > 0) == (weights == Some(Int4)),
-                "the target {self} takes int4 weights only in blocks, and no others so"
-            ),
+            Self::TensorRt => {
+                ensure!(
+                    (block_size > 0) == (weights == Some(Int4)),
+                    "the target {self} takes int4 weights only in blocks, and no others so"
+                );
+                ensure!(
+                    block_size == 0 || TENSORRT_BLOCK_SIZES.contains(&block_size),
+                    "the target {self} takes blocks of 64 or 128 weights, not of {block_size}"
+                );
+            }
             Self::Qnn => {
                 ensure!(
                     weights.is_some() == activations.is_some(),
@@ -170,27 +178,12 @@ impl Target {
         })
     }
 
-    /// The node that onnxruntime 1.32's optimizer would wrongly merge with a quantizer of this value. It takes 4-bit
-    /// and float8 quantizers for 8-bit ones: a MaxPool or Clip then stops the model from loading, and a Relu is dropped.
-    pub(crate) fn wrongly_merged<'a>(
-        self,
-        links: &Links<'a>,
-        name: &'a str,
-        dtype: DType,
-        zero_point: f32,
-    ) -> Option<&'a Node> {
-        (self == Self::Ort && (dtype.bits() == 4 || dtype.mini_float().is_some())).then_some(())?;
-        let is_crossed =
-            |node: &Node| moves_elements(node) && !node.is("MaxPool") || node.is_any(&["Identity", "Dropout"]);
-        let (origin, _) = links.trace_back(name, is_crossed);
-        let stops_negatives = dtype.integer_range().is_some_and(|(min, _)| zero_point == min as f32);
-        links.producer(origin).filter(|node| node.is_any(&["MaxPool", "Clip"]) || node.is("Relu") && !stops_negatives)
-    }
-
     /// The quantizer that the engine prescribes for this node's output.
     pub(crate) fn fixed_fit(self, node: &Node, dtype: DType) -> Option<Fit> {
         let (min, max) = dtype.integer_range().map(|(min, max)| (min as f32, max as f32))?;
         let (scale, zero_point) = match (self, node.kind().as_str(), dtype) {
+            // QLinearSoftmax rounds the scale's inverse down, and that of the float32 nearest to 1/255 is under 255.
+            (Self::Ort | Self::Qnn, "Softmax", Int8 | UInt8) => ((1.0 / (max - min)).next_down(), min),
             (Self::Ort | Self::Qnn, "Softmax", _) => (1.0 / (max - min), min),
             (Self::Qnn, "Sigmoid", UInt16) => (2f32.powi(-16), 0.0),
             (Self::Qnn, "Tanh", UInt16) => (2f32.powi(-15), 32768.0),

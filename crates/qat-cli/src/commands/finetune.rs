@@ -51,7 +51,7 @@ Examples:
 impl Finetune {
     pub fn run(self) -> Outcome {
         let (mut options, mut display) = (FinetuneOptions::default(), progress::Display::new());
-        if self.quantize != QuantizeFlags::default()
+        if self.quantize.needs_float_model()
             && qat::inspect(&self.model).is_ok_and(|model| !model.quantizers.is_empty())
         {
             output::notice(

@@ -42,9 +42,12 @@ pub struct QuantizeFlags {
     /// The most samples to calibrate on [default: 1024]
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     calibration_samples: Option<usize>,
-    /// Keep int8 weights within ±64, for x86 CPUs without VNNI
-    #[arg(long)]
-    reduce_range: bool,
+    /// Keep int8 weights within ±64, for x86 CPUs without VNNI [default: for ort, beside 8-bit activations]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    reduce_range: Option<bool>,
+    /// 4 lets onnxruntime round the float inputs of quantized matrix products to int8, and 1 does not [default: 4, unless the outputs show it]
+    #[arg(long, value_name = "LEVEL", value_parser = one_of(&[1_u8, 4]))]
+    accuracy_level: Option<u8>,
     /// Do not fold BatchNormalization into the layer before it
     #[arg(long)]
     keep_batch_norm: bool,
@@ -74,6 +77,12 @@ fn layer(text: &str) -> Result<(String, QuantType, Option<QuantType>), String> {
 }
 
 impl QuantizeFlags {
+    /// Whether a flag is given that only applies to a float model. The others describe the engine.
+    pub fn needs_float_model(&self) -> bool {
+        let Self { target, reduce_range, accuracy_level, .. } = *self;
+        *self != Self { target, reduce_range, accuracy_level, ..Self::default() }
+    }
+
     pub fn options(self) -> Result<QuantizeOptions, &'static str> {
         let mut options = QuantizeOptions::default();
         (options.target, options.weights, options.activations) =
@@ -98,8 +107,11 @@ impl QuantizeFlags {
             (Some(Method::Entropy), None) => Some(qat::Calibration::Entropy),
         };
         options.calibration_samples = self.calibration_samples.unwrap_or(options.calibration_samples);
-        (options.reduce_range, options.keep_batch_norm, options.strict) =
-            (self.reduce_range, self.keep_batch_norm, self.strict);
+        options.reduce_range = self.reduce_range == Some(true);
+        options.full_range = self.reduce_range == Some(false);
+        options.accuracy_level = self.accuracy_level;
+        options.keep_batch_norm = self.keep_batch_norm;
+        options.strict = self.strict;
         Ok(options)
     }
 }

@@ -1,17 +1,21 @@
 //! What an engine would refuse in a QDQ model, or would not run in integers. It reads only the file's constants, so
 //! operators that we cannot run are no obstacle.
 
+mod hazards;
 mod nodes;
 mod quantizers;
-
-use std::collections::HashMap;
+mod reader;
+mod requantized;
+mod signed;
 
 use anyhow::Result;
-use qat_graph::{DType, Links, Model, Node, Tensor};
+use qat_graph::{Model, ValueInfo};
 use qat_passes::normalize::flattened;
 use serde::Serialize;
 
 use crate::Target;
+pub use hazards::{Hazard, Remedy};
+pub use reader::{Quantizer, Reader};
 
 /// One thing that an engine would not take as it is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -30,43 +34,19 @@ pub struct Finding {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Verdict {
-    /// It does not load the model, or computes something else.
+    /// It does not load the model, or cannot run it.
     Refused,
     /// It computes the node in float, or apart from its neighbours.
     Unfused,
+    /// It runs the node, but computes other values than the model states, at least on some CPUs.
+    Inexact,
 }
 
+/// Lists what the engine would refuse, leave unfused or compute differently.
 pub fn findings(model: &Model, target: Target) -> Result<Vec<Finding>> {
     let model = flattened(model, 0)?;
-    let mut reader = Reader {
-        target,
-        opset: model.opset().unwrap_or(0),
-        links: Links::new(&model.graph),
-        constants: HashMap::new(),
-    };
-    reader
-        .constants
-        .extend(model.graph.initializers.iter().map(|(name, stored)| (name.as_str(), stored.tensor.clone())));
-    for node in &model.graph.nodes {
-        let input = node.input(0).and_then(|name| reader.constants.get(name));
-        let value = match node.kind().as_str() {
-            "Identity" => input.cloned(),
-            "Cast" => input
-                .zip(node.int("to").map(DType::from_onnx))
-                .filter(|(from, to)| from.dtype().bits() * to.bits() > 0)
-                .map(|(from, to)| from.cast(to)),
-            _ => node.constant_value(),
-        };
-        reader.constants.extend(node.output(0).zip(value).filter(|(_, value)| value.dtype().bits() > 0));
-    }
-    reader.constants.retain(|_, value| value.dtype().bits() > 0);
-    let mut found = Vec::new();
-    for node in &model.graph.nodes {
-        let reasons = reader
-            .quantizer(node)
-            .map_or_else(|| reader.check_node(node), |quantizer| reader.check_quantizer(&quantizer));
-        found.extend(reasons.into_iter().map(|(verdict, reason)| Finding { verdict, node: node.describe(), reason }));
-    }
+    let mut found = dynamic_shapes(&model, target);
+    Reader::new(&model, target).visit(&mut |reader| add_findings(reader, &mut found));
     Ok(found)
 }
 
@@ -78,89 +58,36 @@ pub fn missing_kernels(model: &Model, target: Target) -> Option<String> {
 
 type Reasons = Vec<(Verdict, String)>;
 
-struct Reader<'a> {
-    target: Target,
-    opset: i64,
-    links: Links<'a>,
-    constants: HashMap<&'a str, Tensor>,
+fn add_findings(reader: &Reader, found: &mut Vec<Finding>) {
+    for node in &reader.links.graph.nodes {
+        let reasons = match reader.quantizer(node) {
+            Some(quantizer) => reader.check_quantizer(&quantizer),
+            None => reader.check_node(node),
+        };
+        found.extend(reasons.into_iter().map(|(verdict, reason)| Finding { verdict, node: node.describe(), reason }));
+    }
+    let hazards = reader.hazards().into_iter().filter(|hazard| !hazard.is_harmless_now());
+    found.extend(hazards.map(|hazard| Finding {
+        verdict: hazard.verdict,
+        node: hazard.node.describe(),
+        reason: hazard.reason,
+    }));
 }
 
-/// A DequantizeLinear, with the QuantizeLinear before it if there is one.
-struct Quantizer<'a> {
-    node: &'a Node,
-    dtype: DType,
-    /// Empty if it is computed.
-    scales: Vec<f32>,
-    zero_points: Vec<f32>,
-    /// The rank of the constant that it quantizes.
-    constant_rank: Option<usize>,
-    block_size: usize,
-}
-
-impl Quantizer<'_> {
-    /// `None` for one scale.
-    fn axis(&self) -> Option<usize> {
-        let (axis, rank) = (self.node.int("axis").unwrap_or(1), self.constant_rank.unwrap_or(0) as i64);
-        (self.scales.len() > 1).then(|| if axis < 0 { axis + rank } else { axis }.max(0) as usize)
-    }
-}
-
-fn is_quantize(node: &Node) -> bool {
-    node.op_type == "QuantizeLinear"
-}
-
-impl<'a> Reader<'a> {
-    fn constant(&self, node: &Node, index: usize) -> Option<&Tensor> {
-        self.constants.get(node.input(index)?)
-    }
-
-    fn quantizer(&self, node: &'a Node) -> Option<Quantizer<'a>> {
-        (node.op_type == "DequantizeLinear").then_some(())?;
-        let (source, _) =
-            self.links.trace_back(node.input(0)?, |node| node.is("Clip") || qat_graph::operators::moves_elements(node));
-        let quantize = self.links.producer(source).filter(|node| is_quantize(node));
-        let stated = quantize.and_then(|node| {
-            self.constant(node, 2).map(Tensor::dtype).or(node.int("output_dtype").map(DType::from_onnx))
-        });
-        let dtype =
-            self.constant(node, 2).or(self.constants.get(source)).map(Tensor::dtype).or(stated).unwrap_or(DType::UInt8);
-        let float = quantize
-            .and_then(|node| node.input(0))
-            .map(|name| self.links.trace_back(name, |node| node.is("Transpose")).0);
-        let values = |index| self.constant(node, index).map(|tensor| tensor.to_f32().into_owned()).unwrap_or_default();
-        let (constant_rank, block_size) = (
-            self.constants.get(float.unwrap_or(source)).map(|tensor| tensor.shape().len()),
-            node.int("block_size").unwrap_or(0),
-        );
-        Some(Quantizer {
-            node,
-            dtype,
-            scales: values(1),
-            zero_points: values(2),
-            constant_rank,
-            block_size: block_size.max(0) as usize,
-        })
-    }
-
-    /// The quantizer that an input comes straight from.
-    fn before(&self, node: &Node, index: usize) -> Option<Quantizer<'a>> {
-        self.quantizer(self.links.producer(node.input(index)?)?)
-    }
-
-    /// The quantizer that alone reads a node's output, perhaps behind a Relu or Clip.
-    fn after(&self, node: &Node) -> Option<Quantizer<'a>> {
-        let output = node.output(0).filter(|name| !self.links.graph.output_names().contains(name))?;
-        let readers = self.links.readers_past(output, |node| node.is_any(&["Relu", "Clip"]));
-        let (first, _) = readers.first().filter(|_| readers.iter().all(|(reader, _)| is_quantize(reader)))?;
-        self.links
-            .readers_past(first.output(0)?, |node| node.is("Clip"))
-            .iter()
-            .find_map(|(node, _)| self.quantizer(node))
-    }
-
-    fn ends_in_integers(&self, node: &Node) -> bool {
-        let readers =
-            self.links.readers_past(node.output(0).unwrap_or_default(), |node| node.is_any(&["Relu", "Clip"]));
-        !readers.is_empty() && readers.iter().all(|(reader, _)| is_quantize(reader))
-    }
+/// Finds the inputs whose sizes QNN needs fixed. That can also be done as the model loads, so nothing is refused.
+pub fn dynamic_shapes(model: &Model, target: Target) -> Vec<Finding> {
+    let is_dynamic = |info: &&ValueInfo| {
+        let is_static = info.shape.as_ref().is_some_and(|shape| shape.iter().all(|extent| extent.size().is_some()));
+        target == Target::Qnn && !is_static && model.graph.constant(&info.name).is_none()
+    };
+    let finding = |info: &ValueInfo| Finding {
+        verdict: Verdict::Unfused,
+        node: format!("the input '{}'", info.name),
+        reason: format!(
+            "its shape {} is dynamic, and the target qnn runs only static shapes; fix the sizes with onnxruntime's \
+             make_dynamic_shape_fixed, or with a free dimension override",
+            info.show_shape()
+        ),
+    };
+    model.graph.inputs.iter().filter(is_dynamic).map(finding).collect()
 }

@@ -1,17 +1,23 @@
 //! What an engine demands of the quantizers around a node.
 
 use qat_graph::{DType, Node};
+use qat_passes::packed::MATMUL_NBITS;
+use qat_passes::quantizers::is_barrier;
 
+use super::Reasons;
 use super::Verdict::{Refused, Unfused};
-use super::{Quantizer, Reader, Reasons, is_quantize};
+use super::reader::{Quantizer, Reader, is_quantize};
 use crate::Target;
-use crate::layers::{channel_axis, depth_axis, is_layer, shares_quantizer};
+use crate::layers::{channel_axis, depth_axis, interpolates, is_layer, shares_quantizer};
 use crate::target::Types;
 
 impl<'a> Reader<'a> {
     pub(super) fn check_node(&self, node: &'a Node) -> Reasons {
         if is_layer(node) {
             return self.check_layer(node);
+        }
+        if node.is(MATMUL_NBITS) && self.target == Target::TensorRt {
+            return vec![(Refused, "it is an operator of onnxruntime's own".into())];
         }
         // Whether this input comes from a Conv, and whether a quantizer lies between.
         let from_conv = |name: &'a String| {
@@ -32,12 +38,8 @@ impl<'a> Reader<'a> {
             }
             _ if node.is("BatchNormalization") && !convs.is_empty() => Some("it is not folded into the Conv before it"),
             _ if shares_quantizer(node)
-                && !node.is("AveragePool")
-                && ends.is_some_and(|(input, output)| {
-                    input.constant_rank.is_none()
-                        && (input.dtype, input.scales, input.zero_points)
-                            != (output.dtype, output.scales, output.zero_points)
-                }) =>
+                && !interpolates(node)
+                && ends.is_some_and(|(input, output)| input.constant.is_none() && !input.equals(&output)) =>
             {
                 Some("its output has another quantizer than its input, so the values are converted")
             }
@@ -51,16 +53,22 @@ impl<'a> Reader<'a> {
     }
 
     fn check_layer(&self, node: &Node) -> Reasons {
-        let (target, input, weight) = (self.target, self.before(node, 0), self.before(node, 1));
+        let target = self.target;
+        let input = self.before(node, 0);
+        let barrier = node.input(1).and_then(|name| self.links.producer(name)).filter(|node| is_barrier(node));
+        let weight = barrier.map_or_else(|| self.before(node, 1), |barrier| self.before(barrier, 0));
         let (weights, activations) =
             (weight.as_ref().map(|weight| weight.dtype), input.as_ref().map(|input| input.dtype));
         let types = Types { weights, activations, block_size: weight.as_ref().map_or(0, |weight| weight.block_size) };
         if types == Types::FLOAT {
-            let has_weight = node.input(1).is_some_and(|name| self.constants.contains_key(name));
+            let has_weight = self.constant(node, 1).is_some();
             return has_weight.then(|| (Unfused, "it is not quantized".into())).into_iter().collect();
         }
         let (mut reasons, mismatch) = (Reasons::new(), if target == Target::Ort { Unfused } else { Refused });
         reasons.extend(target.runs_in_float(types).map(|reason| (Unfused, reason)));
+        if barrier.is_some() && reasons.is_empty() {
+            reasons.push((Unfused, "a Sum lies between it and the quantizer of its second input".into()));
+        }
         let needs_output = match target {
             Target::Ort => node.is("Conv") && reasons.is_empty(),
             Target::TensorRt => false,
@@ -72,7 +80,7 @@ impl<'a> Reader<'a> {
         if target == Target::Ort && !node.is_any(&["Conv", "Gemm", "MatMul"]) {
             reasons.push((Unfused, "onnxruntime makes no integer kernel of this operator".into()));
         }
-        let Some((weight, rank)) = weight.as_ref().and_then(|weight| Some((weight, weight.constant_rank?))) else {
+        let Some((weight, rank)) = weight.as_ref().and_then(|weight| Some((weight, weight.constant?.1))) else {
             return reasons;
         };
         // A type that is wrong by itself is reported at its quantizer, and weights alone are only unfused.
@@ -89,9 +97,6 @@ impl<'a> Reader<'a> {
         }
         let (is_signed, zero_points) =
             (!matches!(weight.dtype, DType::UInt4 | DType::UInt8 | DType::UInt16), &weight.zero_points);
-        if target == Target::Ort && weight.block_size == 0 && zero_points.iter().any(|z| *z != zero_points[0]) {
-            reasons.push((Refused, "the channels of its weight do not share one zero point".into()));
-        }
         if target == Target::Qnn && is_signed && zero_points.iter().any(|z| *z != 0.0) {
             reasons.push((Refused, "its signed weight is not symmetric".into()));
         }
@@ -104,7 +109,7 @@ impl<'a> Reader<'a> {
         reasons
     }
 
-    fn has_other_bias_scale(&self, node: &Node, input: Option<&Quantizer>, weight: &Quantizer) -> bool {
+    pub(super) fn has_other_bias_scale(&self, node: &Node, input: Option<&Quantizer>, weight: &Quantizer) -> bool {
         let (Some(bias), Some([input])) = (self.before(node, 2), input.map(|input| input.scales.as_slice())) else {
             return false;
         };

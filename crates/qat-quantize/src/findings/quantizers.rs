@@ -2,15 +2,16 @@
 
 use qat_graph::{DType, QuantSpec};
 
+use super::Reasons;
 use super::Verdict::{Refused, Unfused};
-use super::{Quantizer, Reader, Reasons, is_quantize};
+use super::reader::{Quantizer, Reader, is_quantize};
 use crate::Target;
-use crate::target::least_opset;
+use crate::target::{NARROW_RANGE, TENSORRT_BLOCK_SIZES, least_opset};
 
 impl<'a> Reader<'a> {
     pub(super) fn check_quantizer(&self, quantizer: &Quantizer<'a>) -> Reasons {
         let (Quantizer { node, dtype, scales, zero_points, block_size, .. }, target) = (quantizer, self.target);
-        let (mut reasons, is_weight) = (Reasons::new(), quantizer.constant_rank.is_some());
+        let (mut reasons, is_weight) = (Reasons::new(), quantizer.constant.is_some());
         let mut refuse = |applies: bool, reason: String| reasons.extend(applies.then_some((Refused, reason)));
 
         let needed = least_opset(*dtype, scales.len() > 1, *block_size > 0);
@@ -41,6 +42,10 @@ impl<'a> Reader<'a> {
             Target::TensorRt => {
                 refuse(offset.is_some(), format!("its zero point is {}, but must be 0", offset.unwrap_or(&0.0)));
                 refuse(is_weight && *dtype == DType::Int4 && *block_size == 0, "int4 weights must be in blocks".into());
+                refuse(
+                    *block_size > 0 && !TENSORRT_BLOCK_SIZES.contains(block_size),
+                    format!("its blocks have {block_size} elements, but must have 64 or 128"),
+                );
             }
             Target::Qnn => {
                 let steps = QuantSpec::per_tensor(*dtype).map_or(f32::INFINITY, |spec| spec.max - spec.min);
@@ -48,7 +53,7 @@ impl<'a> Reader<'a> {
                     scales.iter().map(|scale| scale * steps).find(|range| *range < 0.999 * target.least_range());
                 refuse(
                     narrow.is_some() && *dtype != DType::Int32,
-                    format!("its range is {:e}, but must be at least 1e-4", narrow.unwrap_or(0.0)),
+                    format!("its range is {:e}, {NARROW_RANGE}", narrow.unwrap_or(0.0)),
                 );
                 refuse(block_size % 8 != 0, format!("its blocks of {block_size} are no multiple of 8"));
             }
@@ -61,17 +66,6 @@ impl<'a> Reader<'a> {
             ));
         }
         let quantize = node.input(0).and_then(|name| self.links.producer(name)).filter(|node| is_quantize(node));
-        let zero_point = zero_points.first().copied().unwrap_or(0.0);
-        let merged = quantize.and_then(|node| target.wrongly_merged(&self.links, node.input(0)?, *dtype, zero_point));
-        reasons.extend(merged.map(|node| {
-            let kind = &node.op_type;
-            (
-                Refused,
-                format!(
-                    "onnxruntime's optimizations mishandle {dtype} after a {kind}; turn them off, or put a Sum between"
-                ),
-            )
-        }));
         let maker = quantize.and_then(|node| self.links.producer(node.input(0)?));
         if let Some((maker, fit)) = maker.and_then(|maker| Some((maker, target.fixed_fit(maker, *dtype)?))) {
             // Quantizers divide a Softmax's range by the number of levels, or by one less.

@@ -60,16 +60,32 @@ impl<'a> Reference<'a> {
     pub fn compare(&self, graph: &Graph) -> Result<Harm> {
         let (ours, mut harm) = (self.outputs_of(graph)?, Harm::default());
         for (name, profile) in self.results {
-            let mut channels = Vec::new();
-            for (float, ours) in self.batches.iter().zip(&ours) {
-                let mask = profile.mask.as_deref().map(|mask| &float[mask]);
-                add(&mut channels, profile, [&float[name.as_str()], &ours[name.as_str()]], mask);
-            }
-            let own = judge(&channels, profile);
+            let own = judge(&self.channels(name, profile, &ours), profile);
             (harm.error, harm.flat) =
                 (harm.error.max(own.0), harm.flat.or(own.1.map(|channel| (name.clone(), channel))));
         }
         Ok(harm)
+    }
+
+    /// Returns the norm of the difference as a share of how much the result varies, for the worst result.
+    pub fn distance(&self, graph: &Graph) -> Result<f64> {
+        let ours = self.outputs_of(graph)?;
+        let distance = |(name, profile): &(String, Profile)| {
+            let channels = self.channels(name, profile, &ours);
+            let noise: f64 = channels.iter().map(|channel| channel.unshifted_noise).sum();
+            let variation: f64 = channels.iter().map(|channel| channel.count as f64 * channel.variance()).sum();
+            (noise / variation.max(f64::MIN_POSITIVE)).sqrt()
+        };
+        Ok(self.results.iter().map(distance).fold(0.0, f64::max))
+    }
+
+    fn channels(&self, name: &str, profile: &Profile, ours: &[HashMap<&str, Tensor>]) -> Vec<Channel> {
+        let mut channels = Vec::new();
+        for (float, ours) in self.batches.iter().zip(ours) {
+            let mask = profile.mask.as_deref().map(|mask| &float[mask]);
+            add(&mut channels, profile, [&float[name], &ours[name]], mask);
+        }
+        channels
     }
 }
 
@@ -80,7 +96,9 @@ struct Channel {
     first: [f32; 2],
     sum: f64,
     squares: f64,
+    /// The squared error, without any shift that all class scores share, and with it.
     noise: f64,
+    unshifted_noise: f64,
     has_varied: bool,
 }
 
@@ -111,6 +129,7 @@ fn add(channels: &mut Vec<Channel>, profile: &Profile, [float, ours]: [&Tensor; 
             (channel.count, channel.sum, channel.squares) =
                 (channel.count + 1, channel.sum + offset, channel.squares + offset * offset);
             channel.noise += (f64::from(y - x) - shift).powi(2);
+            channel.unshifted_noise += f64::from(y - x).powi(2);
             channel.has_varied |= y != channel.first[1];
         }
     }

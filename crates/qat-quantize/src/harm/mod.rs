@@ -12,7 +12,8 @@ use crate::options::Rules;
 use crate::placement::Plan;
 use crate::range::WeightFits;
 use crate::source::Source;
-use measure::{Harm, Reference};
+use measure::Harm;
+pub use measure::Reference;
 use suspects::Suspect;
 
 /// A smaller error, as a share of the results' variance, is what quantization costs anyway.

@@ -9,8 +9,10 @@ use qat_graph::{Builder, DType, Graph, Node, QuantSpec};
 use super::Check;
 use crate::Target;
 use crate::calibrate::Ranges;
+use crate::layers::is_layer;
 use crate::placement::{Plan, Range, Read, own_range, weight_grid};
 use crate::range::{Fit, Grid, parameter_tensors};
+use crate::target::Types;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Suspect<'a> {
@@ -27,10 +29,11 @@ impl<'a> Check<'a, '_> {
 
     /// Each read of a quantized constant, with that constant's name.
     fn weights(&self, plan: &Plan<'a>) -> Result<Vec<(Read<'a>, &'a str, Grid)>> {
-        let table = Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?);
-        let lookups = self.source.graph.nodes.iter().filter_map(|node| plan.tables.get(node.output(0)?));
-        let reads = plan.weights.iter().map(|(read, grid)| (*read, *grid)).chain(lookups.map(|id| ((*id, 0), table)));
-        Ok(reads.map(|(read, grid)| (read, self.node(read.0).inputs[read.1].as_str(), grid)).collect())
+        let mut reads: Vec<(Read, Grid)> = plan.weights.iter().map(|(read, grid)| (*read, *grid)).collect();
+        for id in self.source.graph.nodes.iter().filter_map(|node| plan.tables.get(node.output(0)?)) {
+            reads.push(((*id, 0), plan.table_grid(&self.node(id).inputs[0], self.source)?));
+        }
+        Ok(reads.into_iter().map(|(read, grid)| (read, self.node(read.0).inputs[read.1].as_str(), grid)).collect())
     }
 
     pub(super) fn suspects(&self, plan: &Plan<'a>) -> Result<Vec<Suspect<'a>>> {
@@ -150,19 +153,36 @@ impl<'a> Check<'a, '_> {
         let ceiling = if let Range::Calibrated { ceiling } = activation.range { ceiling } else { f32::INFINITY };
         activation.range = own_range(self.source, target, owner, wider, ceiling);
         ranges.cover(owner, activation, self.source, target)?;
+        // The int8 weights that now meet 8-bit activations could saturate.
+        for (layer, _) in
+            sharing.iter().flat_map(|name| self.source.links.readers(name)).filter(|(node, _)| is_layer(node))
+        {
+            let read = (layer.outputs[0].as_str(), 1);
+            let is_byte =
+                plan.weights.get(&read).is_some_and(|grid| grid.spec.dtype == DType::Int8 && grid.spec.block_size == 0);
+            if let Some(weight) = self.source.weight(layer, 1).filter(|_| is_byte) {
+                plan.weights[&read] = self.byte_grid(layer, weight.shape().len(), plan)?;
+            }
+        }
         Ok(Some(wider))
+    }
+
+    /// Returns the levels for an int8 weight of this layer, beside the activations that the plan now gives it.
+    fn byte_grid(&self, layer: &Node, rank: usize, plan: &Plan<'a>) -> Result<Grid> {
+        let activations = plan.activations.get(layer.inputs[0].as_str()).map(|activation| activation.dtype);
+        weight_grid(self.rules, layer, DType::Int8, Types { activations, ..Types::FLOAT }, rank)
     }
 
     fn relieve_weight(&self, name: &'a str, plan: &mut Plan<'a>) -> Result<Option<DType>> {
         let (rank, mut wider) = (self.source.constant(name).map_or(0, |weight| weight.shape().len()), None);
         for (read, _, grid) in self.weights(plan)?.into_iter().filter(|(_, own, _)| *own == name) {
             if grid.spec.dtype.bits() < 8 {
-                plan.weights[&read] = weight_grid(self.rules, self.node(read.0), *wider.insert(DType::Int8), 0, rank)?;
+                wider = Some(DType::Int8);
+                plan.weights[&read] = self.byte_grid(self.node(read.0), rank, plan)?;
             } else if !plan.tables.remove(read.0) {
                 plan.weights.shift_remove(&read);
                 plan.biases.remove(read.0);
-                let is_float =
-                    crate::layers::is_layer(self.node(read.0)) && !plan.reads_quantized(self.node(read.0), 0);
+                let is_float = is_layer(self.node(read.0)) && !plan.reads_quantized(self.node(read.0), 0);
                 plan.layer_counts[0] -= usize::from(is_float);
             }
         }

@@ -6,7 +6,8 @@ use anyhow::Result;
 use qat_graph::{Node, QuantSpec, operators};
 
 use super::Placer;
-use crate::layers::{before_layers, is_layer, is_normalization, shares_quantizer};
+use crate::Target;
+use crate::layers::{before_layers, interpolates, is_layer, is_normalization, shares_quantizer};
 use crate::range::Grid;
 use crate::target::{Types, is_byte};
 
@@ -31,7 +32,8 @@ impl<'a> Placer<'a, '_> {
     }
 
     fn quantize_outputs(&mut self, node: &'a Node, dtype: qat_graph::DType) {
-        let input = node.input(0).filter(|_| shares_quantizer(node));
+        let has_own_range = self.rules.target == Target::Ort && interpolates(node);
+        let input = node.input(0).filter(|_| shares_quantizer(node) && !has_own_range);
         let shared = input.and_then(|name| Some((name, self.plan.activations.get(name)?.dtype)));
         for output in node
             .outputs

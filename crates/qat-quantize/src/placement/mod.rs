@@ -8,8 +8,9 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use indexmap::IndexMap;
 use qat_graph::{DType, Node, QuantSpec};
+use qat_passes::quantizers::REDUCED_LIMIT;
 
-use crate::layers::{adds_bias_to_sum, channel_axis, depth_axis, is_layer, is_normalization};
+use crate::layers::{adds_bias_to_sum, channel_axis, depth_axis, has_room_for_bias, is_layer, is_normalization};
 use crate::options::Rules;
 use crate::range::{Fit, Grid};
 use crate::source::Source;
@@ -52,6 +53,14 @@ impl<'a> Plan<'a> {
             name = input;
         }
         name
+    }
+
+    /// Returns the levels for a lookup table. One that is also a layer's weight under one scale stays one constant.
+    pub fn table_grid(&self, table: &str, source: &Source) -> Result<Grid> {
+        let grids =
+            source.links.readers(table).iter().filter_map(|(node, at)| self.weights.get(&(node.output(0)?, *at)));
+        let tied = grids.copied().find(|grid| grid.spec.dtype == DType::Int8 && grid.spec.axis.is_none());
+        Ok(tied.unwrap_or(Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?)))
     }
 
     pub fn reads_quantized(&self, node: &Node, index: usize) -> bool {
@@ -162,13 +171,11 @@ impl<'a> Placer<'a, '_> {
         }
         types.activations.into_iter().for_each(|dtype| self.quantize_input(node, 0, dtype));
         let Some(dtype) = types.weights else { return Ok(()) };
-        let grid = weight_grid(self.rules, node, dtype, types.block_size, weight.shape().len())?;
+        let grid = weight_grid(self.rules, node, dtype, types, weight.shape().len())?;
         self.plan.weights.insert((id, 1), grid);
 
         // With more bits, or float16 scales, the product of the two scales is too small for a bias. QNN needs one anyway.
-        let most_bits = if target == Target::Qnn { 32 } else { 24 };
-        let is_narrow =
-            |input: DType| input.is_integer() && dtype.is_integer() && input.bits() + dtype.bits() <= most_bits;
+        let is_narrow = |input: DType| target == Target::Qnn || has_room_for_bias(input, dtype);
         let channels = grid.spec.axis.map(|axis| weight.shape()[axis]);
         let is_vector = source
             .weight(node, 2)
@@ -219,8 +226,11 @@ impl<'a> Placer<'a, '_> {
     }
 }
 
-pub fn weight_grid(rules: &Rules, node: &Node, dtype: DType, block_size: usize, rank: usize) -> Result<Grid> {
-    let (mut spec, options) = (QuantSpec::per_tensor(dtype)?, rules.options);
+/// Returns the levels for a weight of this type and rank, in a layer with the activations and blocks of `types`.
+pub fn weight_grid(rules: &Rules, node: &Node, dtype: DType, types: Types, rank: usize) -> Result<Grid> {
+    let mut spec = QuantSpec::per_tensor(dtype)?;
+    let options = rules.options;
+    let block_size = types.block_size;
     let is_signed = spec.min < 0.0;
     let takes_channels = match rules.target {
         Target::Qnn => is_signed && (dtype == DType::Int4 || depth_axis(node, rank).is_none()),
@@ -233,8 +243,10 @@ pub fn weight_grid(rules: &Rules, node: &Node, dtype: DType, block_size: usize, 
                 channel_axis(node, rank).filter(|_| takes_channels && options.granularity != Granularity::PerTensor)
         }
     }
-    if options.reduce_range && dtype == DType::Int8 {
-        (spec.min, spec.max) = (-64.0, 64.0);
+    let can_saturate = types.activations.is_some_and(is_byte) && spec.block_size == 0;
+    if dtype == DType::Int8 && (options.reduce_range || can_saturate && options.avoids_saturation()) {
+        spec.min = -REDUCED_LIMIT;
+        spec.max = REDUCED_LIMIT;
     }
     // The channels of a layer must share one zero point.
     let is_symmetric = is_signed || spec.axis.is_some() && spec.block_size == 0;

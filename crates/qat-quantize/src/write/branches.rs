@@ -71,7 +71,7 @@ impl<'a> Writer<'a> {
                 }
                 _ if self.rules.target != Target::Ort || !node.inputs.iter().any(|name| blocked.contains(name)) => {}
                 _ if node.is("Add") => blocked.extend(&node.outputs),
-                _ if node.is_any(&["Relu", "Clip"]) => copy.inputs[0] = self.copy(&node.inputs[0], &node.inputs[0]),
+                _ if node.is_any(&["Relu", "Clip"]) => copy.inputs[0] = self.behind_barrier(&node.inputs[0]),
                 _ => {}
             }
             self.graph.nodes.push(copy);
@@ -86,12 +86,7 @@ impl<'a> Writer<'a> {
         };
         let levels = match links.producer(&dequantize.inputs[0]) {
             None => dequantize.inputs[0].clone(),
-            Some(quantize) if quantize.is("QuantizeLinear") => {
-                let is_shielded =
-                    links.producer(&quantize.inputs[0]).filter(|node| node.is("Sum") && node.inputs.len() == 1);
-                let float = is_shielded.map_or_else(|| value.into(), |shield| self.push_like(shield, value));
-                self.push_like(quantize, &float)
-            }
+            Some(quantize) if quantize.is("QuantizeLinear") => self.push_like(quantize, value),
             Some(_) => return value.into(),
         };
         self.push_like(dequantize, &levels)

@@ -5,10 +5,11 @@ mod branches;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use qat_graph::operators::moves_elements;
 use qat_graph::{DType, Graph, Names, Node, QuantSpec, Tensor};
 
 use crate::Target;
+use crate::adapt::barrier;
+use crate::layers::MAX_BIAS_LEVEL;
 use crate::options::Rules;
 use crate::placement::{Plan, Range};
 use crate::range::{Fit, Grid, WeightFits, parameter_tensors, storable};
@@ -84,8 +85,7 @@ impl<'a> Writer<'a> {
     fn add(&mut self, old: &'a Node) -> Result<()> {
         let (mut node, id, plan) = (old.clone(), old.output(0).unwrap_or_default(), self.plan);
         if plan.tables.contains(id) {
-            let table =
-                self.weight(&old.inputs[0], &Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?), &[], false)?;
+            let table = self.weight(&old.inputs[0], &plan.table_grid(&old.inputs[0], self.source)?, &[], false)?;
             let ([levels, scale, zero_point], rows) = (table.constants, self.names.fresh(&format!("{id}_quantized")));
             (node.inputs[0], node.outputs[0]) = (levels, rows.clone());
             self.graph.nodes.push(node);
@@ -103,7 +103,7 @@ impl<'a> Writer<'a> {
             }
         }
         if self.would_hide_blocks(old) && node.inputs[0] == old.inputs[0] {
-            node.inputs[0] = self.copy(&old.inputs[0], &old.inputs[0]);
+            node.inputs[0] = self.behind_barrier(&old.inputs[0]);
         }
         let own_name = |name: &'a String| plan.absorbed.get(name.as_str()).copied().unwrap_or(name);
         let outputs: Vec<&str> = old.outputs.iter().map(own_name).collect();
@@ -145,22 +145,10 @@ impl<'a> Writer<'a> {
         let ([scale, zero_point], levels) =
             (self.parameters[owner].clone(), self.names.fresh(&format!("{name}_quantized")));
         let output = if float == name { self.names.fresh(&format!("{name}_dequantized")) } else { name.into() };
-        let float = self.shielded(name, float, spec.dtype);
-        self.linear("QuantizeLinear", name, &[float, scale.clone(), zero_point.clone()], &levels, &spec);
+        self.linear("QuantizeLinear", name, &[float.into(), scale.clone(), zero_point.clone()], &levels, &spec);
         self.linear("DequantizeLinear", name, &[levels, scale, zero_point], &output, &spec);
         self.dequantized.insert(name, output);
         Ok(())
-    }
-
-    /// Keeps onnxruntime's optimizer from joining a quantizer to what is before.
-    fn shielded(&mut self, name: &'a str, float: &str, dtype: DType) -> String {
-        let (links, target) = (&self.source.links, self.rules.target);
-        let (origin, _) = links.trace_back(name, |node| moves_elements(node) || node.is_any(&["Relu", "Clip"]));
-        let is_exposed = links.producer(origin).is_some_and(|layer| self.would_be_requantized(layer));
-        if !is_exposed && target.wrongly_merged(links, name, dtype, self.fit(name).zero_point).is_none() {
-            return float.into();
-        }
-        self.copy(name, float)
     }
 
     /// onnxruntime makes no MatMulNBits of a layer that a Relu or Clip follows.
@@ -178,24 +166,12 @@ impl<'a> Writer<'a> {
         self.plan.weights.get(&(layer, 1)).is_some_and(|grid| grid.spec.block_size > 0)
     }
 
-    /// By a Sum of one input, which no optimizer looks through.
-    fn copy(&mut self, name: &str, float: &str) -> String {
-        let copy = self.names.fresh(&format!("{name}_copy"));
-        self.graph
-            .nodes
-            .push(Node { name: self.names.fresh(&format!("{name}_Sum")), ..Node::new("Sum", &[float], &[&copy]) });
+    /// Adds a barrier after a value, and returns its output.
+    fn behind_barrier(&mut self, name: &str) -> String {
+        let node = barrier(name, &mut self.names);
+        let copy = node.outputs[0].clone();
+        self.graph.nodes.push(node);
         copy
-    }
-
-    /// Between a DQ and a Q, onnxruntime quantizes a layer's float weight or bias as it loads the model. That undoes an
-    /// exclusion, and a bias can overflow.
-    fn would_be_requantized(&self, layer: &Node) -> bool {
-        let (id, plan) = (layer.outputs[0].as_str(), self.plan);
-        let has_float_bias = layer.input(2).is_some() && !plan.biases.contains(id);
-        layer.is_any(&["Conv", "ConvTranspose", "Gemm"])
-            && self.rules.target != Target::TensorRt
-            && plan.reads_quantized(layer, 0)
-            && plan.weights.get(&(id, 1)).is_none_or(|grid| has_float_bias && grid.spec.block_size == 0)
     }
 
     /// With the layer's bias, of which each layer has its own copy, as its scale depends on the layer's input.
@@ -205,9 +181,8 @@ impl<'a> Writer<'a> {
         let bias =
             if has_bias { Some((self.finite_constant(&old.inputs[2])?, self.fit(&old.inputs[0]).scale)) } else { None };
         // The weight's scale must be so large that the bias fits an int32, and that the product is a normal float.
-        let floor = |value: f32, input: f32| {
-            (1.0001 * f64::from(value.abs()) / f64::from(i32::MAX)).max(2e-38) / f64::from(input)
-        };
+        let floor =
+            |value: f32, input: f32| (f64::from(value.abs()) / f64::from(MAX_BIAS_LEVEL)).max(2e-38) / f64::from(input);
         let floors: Vec<f32> = bias
             .iter()
             .flat_map(|(bias, input)| {
@@ -261,7 +236,7 @@ impl<'a> Writer<'a> {
         fits.iter_mut().for_each(|fit| fit.scale = storable(fit.scale.max(least), float));
         let constants = self.store_quantized(name, tensor, &grid.spec, &fits);
         for stored in constants.iter().filter(|_| is_turned) {
-            let turned = transposed(&self.graph.initializers[stored].tensor);
+            let turned = self.graph.initializers[stored].tensor.transposed();
             self.graph.set_constant(stored, turned);
         }
         let weight =
@@ -301,9 +276,4 @@ impl<'a> Writer<'a> {
         node.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
         self.graph.nodes.push(node);
     }
-}
-
-fn transposed(matrix: &Tensor) -> Tensor {
-    let &[rows, columns] = matrix.shape() else { return matrix.clone() };
-    matrix.take(&[columns, rows], (0..matrix.len()).map(|at| at % rows * columns + at / rows))
 }

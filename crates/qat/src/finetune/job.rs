@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use qat_graph::Model;
 use qat_passes::pipeline::{self, Outline};
+use qat_quantize::adapt::{Engine, RoundedBiases};
 use qat_ranks::Group;
 use qat_store::{Checkpoint, Folder, Staging};
 
@@ -34,6 +35,7 @@ pub struct Job<'a> {
 /// What rank 0 keeps from before the training for after it.
 struct Start {
     model: Model,
+    rounded_biases: RoundedBiases,
     float: Option<Model>,
     quantized: Scored,
     float_scores: Option<Scored>,
@@ -82,7 +84,7 @@ impl Job<'_> {
     ) -> anyhow::Result<Start> {
         let name = self.source.describe();
         let model = match qat_quantize::is_quantized(&given) {
-            true => given,
+            true => self.adapt_to_engine(given, float.as_ref(), training).with_context(|| name.clone())?,
             false => self.quantize(&given, training).with_context(|| format!("cannot quantize {name}"))?,
         };
         let score = |model: &Model| self.score(model, float.as_ref(), held_back);
@@ -95,10 +97,11 @@ impl Job<'_> {
         drop(prepared);
         // Without a float model, the outputs that have no labels are held to those of the start.
         let teacher = float.clone().or_else(|| outline.has_unread_outputs.then(|| model.clone()));
-        let (_, summary) = create_artifacts(&model, teacher, self.folder, &self.options.generate, &name)?;
+        let (rounded_biases, trainable) = RoundedBiases::of(&model, self.options.quantize.target)?;
+        let (_, summary) = create_artifacts(&trainable, teacher, self.folder, &self.options.generate, &name)?;
         summary.notices.iter().for_each(|text| self.notice(text));
         self.options.train.refit &= !summary.learned_scales.is_empty();
-        Ok(Start { model, float, quantized, float_scores })
+        Ok(Start { model, rounded_biases, float, quantized, float_scores })
     }
 
     /// Gives every rank the artifacts, and the options that came with them. They need not see rank 0's files.
@@ -115,9 +118,10 @@ impl Job<'_> {
 
     /// Writes the better of the trained model and the start.
     fn conclude(&mut self, start: Start, folder: &Folder, held_back: &Dataset) -> anyhow::Result<Finetuned> {
-        let Start { model: start, float, quantized, float_scores } = start;
+        let Start { model: start, rounded_biases, float, quantized, float_scores } = start;
         // The export itself is scored, so that the promise holds for the file.
-        let mut model = exported(folder, &Checkpoint::load(&folder.trained_checkpoint())?, &self.options.export)?;
+        let model = exported(folder, &Checkpoint::load(&folder.trained_checkpoint())?, &self.options.export)?;
+        let mut model = self.adapt_to_engine(rounded_biases.restore(model), None, held_back)?;
         let mut trained = self.score(&model, float.as_ref(), held_back)?;
         let improved = trained.evaluation.is_better_than(&quantized.evaluation);
         if !improved {
@@ -195,6 +199,14 @@ impl Job<'_> {
             reason.into_iter().for_each(|reason| self.notice(&format!("{} {reason}", self.data.describe())));
         }
         Ok(())
+    }
+
+    /// Mends what the target would mishandle in a QDQ model that the user brought, or that training has changed.
+    fn adapt_to_engine(&mut self, model: Model, float: Option<&Model>, data: &Dataset) -> anyhow::Result<Model> {
+        let engine = Engine { options: &self.options.quantize, data: &data.arrays, device: &self.device.runtime };
+        let adapted = engine.adapt(model, float)?;
+        adapted.changes.iter().chain(&adapted.notices).for_each(|text| self.notice(text));
+        Ok(adapted.model)
     }
 
     fn quantize(&mut self, float: &Model, data: &Dataset) -> anyhow::Result<Model> {

@@ -22,7 +22,8 @@ use workplace::Workplace;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FinetuneOptions {
-    /// For a float model. A QDQ model keeps its quantizers. Its `loss_on` and `fixed_inputs` are those of the loss.
+    /// For a float model. A QDQ model keeps its quantizers, and is only adapted to the target. Its
+    /// `loss_on` and `fixed_inputs` are those of the loss.
     pub quantize: QuantizeOptions,
     /// By default, scales and zero points are learned. A float model is its own `float_model`.
     pub generate: GenerateOptions,
