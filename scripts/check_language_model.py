@@ -38,7 +38,7 @@ def step(engine: Any, ids: list[int], cache: Cache) -> tuple[NDArray[np.float32]
 
 
 def perplexity(model: Path, texts: list[list[int]]) -> float:
-    engine, surprises = ort.InferenceSession(str(model)), []
+    engine, surprises = session(model), []
     for ids in texts:
         logits = step(engine, ids, [])[0][:-1]
         logits -= logits.max(1, keepdims=True)

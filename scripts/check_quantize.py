@@ -1,8 +1,8 @@
 """Checks `qat quantize` in onnxruntime: python check_quantize.py BIN_FOLDER CASE_FOLDER...
 
 Each corpus case loses its quantizers, and the float model is quantized in every configuration below. The result must
-pass onnx.checker, give in onnxruntime what it gives in `qat run`, stay near the float model, survive onnxruntime's
-optimizations, and break no rule of `qat inspect --target`. With --one-each, the cases take the configurations in turn.
+pass onnx.checker, give under onnxruntime's default settings what it gives in `qat run`, stay near the float model,
+and break no rule of `qat inspect --target`. With --one-each, the cases take the configurations in turn.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from onnx.reference import ReferenceEvaluator
 # The target, further flags, and the greatest relative distance from the float output. The networks are random and
 # deep, so these only catch a model that has been destroyed.
 CONFIGURATIONS = [
-    ("ort", "--reduce-range", 0.3),
+    ("ort", "", 0.3),
     ("ort", "--activations int8 --per-tensor --calibration percentile", 0.3),
     ("ort", "--weights int4 --activations uint4", 1.0),
     ("ort", "--weights uint4 --block-size 16", 0.7),
@@ -69,17 +69,16 @@ def call(*command: object) -> str:
     return done.stdout
 
 
-def session(path: Path, optimized: bool = False) -> Any:
+def session(path: Path, optimized: bool = True) -> Any:
+    """Has onnxruntime's default settings, as users do, unless each node is to be computed as ONNX words it."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
-    # Without VNNI, its byte kernels otherwise saturate, whatever the model.
-    options.add_session_config_entry("session.x64quantprecision", "1")
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return ort.InferenceSession(str(path), options)
 
 
-def run(path: Path, batch: Path, optimized: bool = False) -> NDArray[np.float64]:
+def run(path: Path, batch: Path, optimized: bool = True) -> NDArray[np.float64]:
     engine, arrays = session(path, optimized), np.load(batch)
     return engine.run(None, {info.name: arrays[info.name] for info in engine.get_inputs()})[0].astype(np.float64)
 
@@ -93,11 +92,13 @@ def check(qat: Path, source: Path, batch: Path, target: str, flags: str, limit: 
     call(qat, "quantize", source, "--data", batch, "--out", out, "--target", target, *flags.split())
     onnx.checker.check_model(out, full_check=True)
     findings = json.loads(call(qat, "inspect", out, "--target", target, "--json"))["findings"]
-    refused = [finding for finding in findings if finding["verdict"] == "refused"]
+    refused = [finding for finding in findings if finding["verdict"] != "unfused"]
     assert not refused, refused[0]
 
     call(qat, "run", out, "--data", batch, "--out", results)
-    theirs, ours = run(out, batch), next(iter(np.load(results).values()))
+    ours = next(iter(np.load(results).values()))
+    # The integer kernels are no engine for another target's model, whose weights may saturate them.
+    theirs = run(out, batch, optimized=target == "ort")
     error, gap = distance(theirs, run(source, batch)), distance(ours, theirs)
     assert error <= limit, f"it is {error:.3f} from the float model"
     # A value on a tie can round either way in two engines, so their gap is judged beside the quantization's error.
@@ -105,9 +106,6 @@ def check(qat: Path, source: Path, batch: Path, target: str, flags: str, limit: 
     is_half = onnx.load(source).graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
     allowed = max(error if is_half else 0.5 * error, 5e-3)
     assert gap <= allowed, f"qat run is {gap:.4f} from onnxruntime, and the float model {error:.4f}"
-    if target == "ort":
-        moved = distance(run(out, batch, optimized=True), theirs)
-        assert moved <= max(error, 5e-3), f"optimizations move it by {moved:.4f}, and quantization by {error:.4f}"
     return f"{error:.4f} from float, {gap:.0e} from onnxruntime"
 
 
