@@ -65,9 +65,10 @@ fn checkpoints_are_not_replaced_by_accident_or_used_with_other_artifacts() {
     let scratch = Scratch::generated();
     scratch.succeeds("qat train a --data batch.npz");
     scratch.fails("qat train a --data batch.npz", &["trained.safetensors", "--overwrite"]);
-    scratch.succeeds("qat-gen model.onnx --out a --learn-scales");
-    scratch.fails("qat eval a --data batch.npz", &["other artifacts"]);
-    scratch.fails("qat export a --out model.onnx", &["other artifacts"]);
+    scratch.succeeds("qat-gen model.onnx --out b --learn-scales");
+    scratch.write("b/trained.safetensors", scratch.read("a/trained.safetensors"));
+    scratch.fails("qat eval b --data batch.npz", &["other artifacts"]);
+    scratch.fails("qat export b --out model.onnx", &["other artifacts"]);
     scratch.succeeds("qat-gen model.onnx --out a");
     scratch.succeeds("qat export a --out trained.onnx");
     scratch.write("a/trained.safetensors", &scratch.read("a/trained.safetensors")[..500]);

@@ -88,7 +88,7 @@ fn malformed_graphs_and_those_past_the_limits_are_refused_by_name() {
 }
 
 #[test]
-fn a_step_that_cannot_fit_says_how_much_it_needs_and_suggests_parts() {
+fn a_step_that_cannot_fit_even_in_parts_says_how_much_it_needs() {
     let scratch = with_data();
     // Each value takes 1 GiB, and the backward pass needs them all.
     let constants = [
@@ -106,7 +106,7 @@ fn a_step_that_cannot_fit_says_how_much_it_needs_and_suggests_parts() {
     assert_refused(
         &scratch,
         "qat train a --data d.npz --device cpu --threads 2",
-        &["a step needs", "MiB", "--accumulate N"],
+        &["a step needs", "MiB", "smaller samples"],
     );
 }
 

@@ -75,7 +75,7 @@ fn a_run_that_is_killed_again_and_again_ends_with_the_bits_of_a_calm_one() {
 #[test]
 fn a_signal_saves_the_run_and_no_second_run_can_share_its_folder() {
     let (scratch, flags) = (scratch(), "--data d.npz --schedule constant --threads 1");
-    for signal in ["INT", "TERM"] {
+    for signal in ["INT", "TERM", "HUP"] {
         let child = started(
             &scratch,
             &format!("qat train a {flags} --steps 99999999 --metrics m.jsonl --resume"),
@@ -95,6 +95,27 @@ fn a_signal_saves_the_run_and_no_second_run_can_share_its_folder() {
         );
         assert_eq!(qat::CheckpointState::load(scratch.path("a/trained.safetensors")).unwrap().step(), steps as u64);
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_hang_up_changes_nothing_under_nohup() {
+    let scratch = scratch();
+    let script =
+        format!("trap '' HUP; exec {} train a --data d.npz --steps 300 --metrics m.jsonl", env!("CARGO_BIN_EXE_qat"));
+    let mut shell = std::process::Command::new("sh");
+    let mut child = shell
+        .args(["-c", &script])
+        .current_dir(scratch.path(""))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    while lines_of(&scratch) < 2 && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+    std::process::Command::new("sh").args(["-c", &format!("kill -HUP {}", child.id())]).status().unwrap();
+    assert!(child.wait().unwrap().success() && lines_of(&scratch) == 300);
 }
 
 #[test]
@@ -134,7 +155,7 @@ fn a_damaged_or_newer_checkpoint_is_refused_by_name() {
 
 #[cfg(unix)]
 #[test]
-fn a_full_disk_leaves_the_last_good_file() {
+fn a_full_disk_is_found_before_the_first_step_and_leaves_the_last_good_file() {
     let scratch = Scratch::generated();
     scratch.succeeds("qat train a --data batch.npz");
     let before = files(&scratch.path("a"));
@@ -142,7 +163,9 @@ fn a_full_disk_leaves_the_last_good_file() {
         scratch.call_limited("-f 2", "qat train a --data batch.npz --steps 9 --save-every 2 --overwrite --device cpu");
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(
-        output.status.code() == Some(1) && message.contains("after step 2: cannot write a/trained.safetensors"),
+        output.status.code() == Some(1)
+            && message.contains("cannot write a/trained.safetensors: there is no room")
+            && !message.contains("step 1"),
         "{message}"
     );
     assert!(files(&scratch.path("a")) == before);

@@ -10,18 +10,33 @@ mod progress;
 mod report;
 mod signals;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
 
 /// `qat-gen`.
 pub fn generate_main() -> ExitCode {
-    exit_code(commands::Generate::parse().run())
+    exit_code(start::<commands::Generate>().run())
 }
 
 /// `qat`.
 pub fn main() -> ExitCode {
-    exit_code(commands::Qat::parse().run())
+    exit_code(start::<commands::Qat>().run())
+}
+
+/// The flags of any command that name a file to write.
+const OUTPUT_FLAGS: [&str; 4] = ["out", "report", "metrics", "ort_checkpoint"];
+
+/// Parses the command line, and sets up the process for it.
+fn start<Command: Parser>() -> Command {
+    signals::report_exhaustion();
+    let matches = Command::command().get_matches();
+    let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
+    for file in OUTPUT_FLAGS.iter().filter_map(|flag| flags.try_get_one::<PathBuf>(flag).ok()?) {
+        output::make_way_for(file);
+    }
+    Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;

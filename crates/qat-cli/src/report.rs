@@ -3,6 +3,8 @@
 use indicatif::{DecimalBytes, HumanCount};
 use qat::{Evaluation, Finding, Finetuned, Metric, QuantizerSummary, Scored, Summary, Target, TensorSummary, Verdict};
 
+use crate::output::escaped;
+
 pub fn scores(evaluation: &Evaluation) -> String {
     let values: Vec<String> = values(evaluation).map(|(name, value)| format!("{name} {value}")).collect();
     format!("{} on {}", values.join(", "), counted(evaluation.samples, "sample"))
@@ -88,7 +90,7 @@ fn sized(tensors: &[TensorSummary]) -> String {
 
 /// Aligns the columns of indented rows.
 fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
-    let rows: Vec<Vec<String>> = rows.into_iter().collect();
+    let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.iter().map(|cell| escaped(cell)).collect()).collect();
     let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
     let line = |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}")).collect();

@@ -18,7 +18,17 @@ use planner::Planner;
 
 /// Results below this size are taken to fit in memory.
 const LARGE_BYTES: usize = 1 << 28;
-pub const MEMORY_ADVICE: &str = "use a smaller batch size, or in training split each batch with --accumulate N";
+/// The error of a run that does not fit in memory. It says what does not. A smaller batch may fit.
+#[derive(Debug)]
+pub struct OutOfMemory(pub String);
+
+impl std::fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}; use a smaller batch size or smaller samples, or more memory", self.0)
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
 
 /// A position in [`Plan::values`].
 pub type Slot = usize;
@@ -134,14 +144,11 @@ impl Plan {
         let results =
             self.steps.iter().flat_map(|step| step.results.iter().map(move |&slot| (step, &self.values[slot])));
         let Some((step, largest)) = results.rev().max_by_key(|(_, fact)| bytes(fact)) else { return Ok(()) };
-        ensure!(
-            bytes(largest) < LARGE_BYTES || can_reserve(bytes(largest)),
-            "{}: its result of shape {} takes {} MiB, which does not fit in memory; {MEMORY_ADVICE}",
-            step.node.describe(),
-            show_dims(&largest.shape),
-            bytes(largest) >> 20
-        );
-        Ok(())
+        if bytes(largest) < LARGE_BYTES || can_reserve(bytes(largest)) {
+            return Ok(());
+        }
+        let result = format!("{}: its result of shape {}", step.node.describe(), show_dims(&largest.shape));
+        Err(OutOfMemory(format!("{result} takes {} MiB, which does not fit in memory", bytes(largest) >> 20)).into())
     }
 
     /// Drops the steps that nothing depends on, and finds each value's last use.

@@ -7,7 +7,6 @@ use qat_graph::operators::gather::checked_index;
 use qat_graph::operators::loss::IGNORED_LABEL;
 
 #[derive(Clone, Debug, PartialEq)]
-#[cfg_attr(not(feature = "gpu"), allow(dead_code, reason = "the CPU's evaluator words some of these itself"))]
 pub enum Check {
     Index {
         size: usize,
@@ -42,8 +41,8 @@ impl Check {
             Self::Undefined => anyhow!("it is undefined for {value} and {other}"),
             Self::Loss => NotFiniteLoss { loss: f32::from_bits(value as u32), cause: None }.into(),
             Self::Gradient(names) => {
-                let (name, bad) = (&names[value as usize], f32::from_bits(other as u32));
-                anyhow!("the gradient of '{name}' holds {bad}, so no weight was updated; {NOT_FINITE_REMEDY}")
+                NotFiniteGradient { parameter: names[value as usize].clone(), value: f32::from_bits(other as u32) }
+                    .into()
             }
         }
     }
@@ -65,6 +64,22 @@ impl fmt::Display for NotFiniteLoss {
 }
 
 impl std::error::Error for NotFiniteLoss {}
+
+/// The error of a gradient that holds NaN or infinity.
+#[derive(Debug)]
+pub struct NotFiniteGradient {
+    parameter: String,
+    value: f32,
+}
+
+impl fmt::Display for NotFiniteGradient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { parameter, value } = self;
+        write!(f, "the gradient of '{parameter}' holds {value}, so no weight was updated; {NOT_FINITE_REMEDY}")
+    }
+}
+
+impl std::error::Error for NotFiniteGradient {}
 
 pub fn ensure_finite_loss(loss: f32) -> anyhow::Result<()> {
     if loss.is_finite() { Ok(()) } else { Err(Check::Loss.error([loss.to_bits().into(), 0])) }

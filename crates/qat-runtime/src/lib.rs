@@ -18,9 +18,10 @@ pub mod selftest;
 mod session;
 
 pub use buffer::Buffer;
-pub use check::{NotFiniteLoss, ensure_finite_loss};
+pub use check::{Check, NotFiniteGradient, NotFiniteLoss, ensure_finite_loss};
 pub use cpu::{Profiler, StepTime};
 pub use device::{Device, Precision};
 pub use losses::{LossLog, StepLoss};
 pub use qat_kernels_cpu::Peaks;
+pub use qat_plan::OutOfMemory;
 pub use session::Session;

@@ -2,10 +2,10 @@
 
 use std::env;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf, is_separator};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use qat_graph::Model;
 use tempfile::NamedTempFile;
 
@@ -67,6 +67,11 @@ impl Staging {
         write(&mut file).and_then(|()| Ok(file.into_inner()?.sync_all()?)).with_context(|| cannot_write(target))
     }
 
+    /// Where the file for this target lies until the commit.
+    pub(crate) fn staged(&self, target: &Path) -> Option<&Path> {
+        self.0.iter().find(|(_, own)| own == target).map(|(temporary, _)| temporary.path())
+    }
+
     /// Takes over the files that another thread has written.
     pub fn join(&mut self, other: Self) {
         self.0.extend(other.0);
@@ -84,6 +89,7 @@ impl Staging {
         Ok(encoded.data.is_some())
     }
 
+    /// Puts the files in their places, in the order in which they were added.
     pub fn commit(self) -> Result<()> {
         for (temporary, target) in &self.0 {
             temporary.as_file().sync_all().with_context(|| cannot_write(target))?;
@@ -120,9 +126,43 @@ pub fn write_file(target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Res
 }
 
 pub fn write_model(target: &Path, model: &Model) -> Result<()> {
+    ensure_data_file_is_free(target, model)?;
     let mut staging = Staging::default();
     staging.add_model(target, model)?;
     staging.commit()
+}
+
+/// Refuses to put a model's external data over a file that the model at `target` does not own.
+///
+/// A model that was renamed still reads its data under the old name, and would silently get these weights.
+pub fn ensure_data_file_is_free(target: &Path, model: &Model) -> Result<()> {
+    let data = target.with_added_extension("data");
+    if !data.exists() || qat_onnx::encode_in_pieces(model, "data")?.data.is_none() {
+        return Ok(());
+    }
+    let owned = qat_onnx::read_with_files(target).map(|(_, files)| files).unwrap_or_default();
+    ensure!(
+        owned.iter().any(|file| resolved(file) == resolved(&data)),
+        "{}: its tensors would replace {}, which may belong to another model; remove that, or choose another name",
+        cannot_write(target),
+        data.display()
+    );
+    Ok(())
+}
+
+/// Fails unless files of these sizes in bytes can be written together now. It leaves nothing behind.
+pub fn ensure_room(files: &[(&Path, u64)]) -> Result<()> {
+    let mut staging = Staging::default();
+    for &(target, bytes) in files {
+        // Unlike the free space of a disk, an allocation also meets quotas and limits on a file's size.
+        if let Err(error) = fs4::FileExt::allocate(&staging.create(target)?, bytes)
+            && matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge)
+        {
+            let needed = bytes.div_ceil(1000);
+            bail!("{}: there is no room for its {needed} kB: {error}", cannot_write(target));
+        }
+    }
+    Ok(())
 }
 
 /// Refuses an output that would replace an input, under whatever spelling.

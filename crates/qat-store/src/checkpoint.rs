@@ -57,9 +57,23 @@ pub struct Header {
     /// What `qat train` needs to go on from here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<serde_json::Value>,
+    /// If the run had scored this state as far worse than its start, the two scores in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setback: Option<String>,
     /// How the training data was read, unless it was arrays.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub preprocessing: Option<serde_json::Value>,
+}
+
+impl Header {
+    /// Refuses to hand over a state that its own run has scored as ruined.
+    pub fn ensure_no_setback(&self, path: &Path) -> Result<()> {
+        let Some(setback) = &self.setback else { return Ok(()) };
+        anyhow::bail!(
+            "{} is far worse than its start: {setback}; resume the run, or train with a lower --lr",
+            path.display()
+        )
+    }
 }
 
 /// A header as a file has it.

@@ -1,10 +1,12 @@
 //! The artifact folder. docs/artifacts.md describes its files.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use qat_graph::{Graph, Model};
@@ -14,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::atomic::remove_leftovers;
-use crate::{Checkpoint, Header, Lock, Staging, ensure_distinct, parse_versioned, with_version};
+use crate::{Checkpoint, Header, Lock, Staging, ensure_distinct, ensure_not_newer, parse_versioned, with_version};
 
 const MANIFEST: &str = "qat_manifest.json";
 const CHECKPOINT: &str = "checkpoint.safetensors";
@@ -64,34 +66,124 @@ pub struct Folder {
     manifest: Manifest,
     /// The files by their names, if they are not on disk.
     in_memory: Option<Arc<HashMap<String, Vec<u8>>>>,
+    /// When the manifest on disk was written, as it was found on opening.
+    generated_at: Option<SystemTime>,
 }
+
+fn generated_at(folder: &Path) -> Option<SystemTime> {
+    fs::metadata(folder.join(MANIFEST)).and_then(|found| found.modified()).ok()
+}
+
+/// The names of all files that we write in a folder. The manifest comes first.
+fn own_names() -> impl DoubleEndedIterator<Item = &'static str> {
+    GENERATED.into_iter().chain([TRAINED, TOKENIZER])
+}
+
+/// The refusal to replace artifacts without which a checkpoint beside them could not be exported.
+#[derive(Debug)]
+pub struct OtherTraining(PathBuf);
+
+impl fmt::Display for OtherTraining {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} was trained with artifacts from another model, other flags or another release, and needs those to be \
+             exported; use another folder, or give it up with --overwrite",
+            self.0.display()
+        )
+    }
+}
+
+impl std::error::Error for OtherTraining {}
 
 impl Folder {
     /// Writes the generated files, all or none, and touches no others.
-    pub fn create(path: &Path, source: &Model, artifacts: &Artifacts, header: Header) -> Result<Self> {
-        ensure!(!path.is_file(), "cannot write the artifacts to {}: it is a file; name a folder", path.display());
-        fs::create_dir_all(path).with_context(|| format!("cannot create the folder {}", path.display()))?;
-        let _lock = Self::lock(path)?;
-        let (mut staging, mut beside) = (Staging::default(), Staging::default());
+    ///
+    /// A checkpoint that belongs to other artifacts is an [`OtherTraining`] error, unless `overwrite` gives it up.
+    pub fn create(lock: &Lock, source: &Model, artifacts: &Artifacts, header: Header, overwrite: bool) -> Result<Self> {
+        let path = lock.folder();
+        Self::ensure_replaceable(lock)?;
+        let mut graphs = Staging::default();
+        let mut weights = Staging::default();
         let checkpoint = Checkpoint { tensors: artifacts.checkpoint.clone(), header };
         // Much of the time goes to waiting for the disk, so the largest file has a thread of its own.
         let source_has_external_data = std::thread::scope(|scope| {
-            let saving = scope.spawn(|| beside.add(&path.join(CHECKPOINT), |file| checkpoint.write(file)));
+            let save = || weights.add(&path.join(CHECKPOINT), |file| checkpoint.write(file));
+            let saving = std::thread::Builder::new().spawn_scoped(scope, save).context("cannot start a thread")?;
             for (file, graph) in [
                 (GraphFile::Training, &artifacts.training),
                 (GraphFile::Eval, &artifacts.eval),
                 (GraphFile::Optimizer, &artifacts.optimizer),
             ] {
-                staging.add_model(&path.join(file.name()), &portable_model(graph)?)?;
+                graphs.add_model(&path.join(file.name()), &portable_model(graph)?)?;
             }
-            let has_data = staging.add_model(&path.join(SOURCE), source)?;
+            let has_data = graphs.add_model(&path.join(SOURCE), source)?;
             saving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|()| has_data)
         })?;
-        staging.join(beside);
+
+        // The manifest goes first, as it marks the other files as ours if a kill leaves only some of them.
         let manifest = Manifest { source_has_external_data, description: artifacts.description.clone() };
+        let mut staging = Staging::default();
         staging.add(&path.join(MANIFEST), |file| Ok(serde_json::to_writer_pretty(file, &with_version(&manifest))?))?;
+        staging.join(graphs);
+        staging.join(weights);
+
+        let folder = Self { path: path.to_owned(), manifest, in_memory: None, generated_at: None };
+        let orphans = folder.orphans(&staging)?;
+        if let Some(orphan) = orphans.first().filter(|_| !overwrite) {
+            return Err(OtherTraining(orphan.clone()).into());
+        }
         staging.commit()?;
-        Ok(Self { path: path.to_owned(), manifest, in_memory: None })
+        let trained = folder.trained_checkpoint();
+        if orphans.contains(&trained) {
+            fs::remove_file(&trained).with_context(|| format!("cannot remove {}", trained.display()))?;
+        }
+        Ok(Self { generated_at: generated_at(path), ..folder })
+    }
+
+    /// The checkpoints in the folder that would not belong to these staged artifacts.
+    fn orphans(&self, staging: &Staging) -> Result<Vec<PathBuf>> {
+        let files = fs::read_dir(&self.path)?.flatten().map(|entry| self.path.join(entry.file_name()));
+        let mut trained: Vec<(PathBuf, String)> = files
+            .filter(|file| file.extension().is_some_and(|extension| extension == "safetensors") && file.is_file())
+            .filter_map(|file| Checkpoint::load_header(&file).ok()?.artifacts.map(|hash| (file, hash)))
+            .collect();
+        if !trained.is_empty() {
+            let hash = self.hash_of(|file| staging.staged(&file).map_or(file.clone(), Into::into))?;
+            trained.retain(|(_, own)| *own != hash);
+            trained.sort();
+        }
+        Ok(trained.into_iter().map(|(file, _)| file).collect())
+    }
+
+    /// Refuses a folder in which new artifacts would replace files that we did not make, or those of a newer release.
+    pub fn ensure_replaceable(lock: &Lock) -> Result<()> {
+        let manifest = lock.folder().join(MANIFEST);
+        if let Ok(json) = fs::read(&manifest) {
+            return ensure_not_newer(&json).with_context(|| format!("cannot replace {}", manifest.display()));
+        }
+        match own_names().map(|name| lock.folder().join(name)).find(|file| file.symlink_metadata().is_ok()) {
+            Some(file) => anyhow::bail!(
+                "the artifacts would replace {}, which qat did not write; move it, or use another folder",
+                file.display()
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether a folder has artifacts.
+    pub fn exists(path: &Path) -> bool {
+        path.join(MANIFEST).exists()
+    }
+
+    /// Refuses to go on if the artifacts have been generated anew since this was opened.
+    pub fn ensure_unchanged(&self) -> Result<()> {
+        ensure!(
+            self.in_memory.is_some() || self.generated_at == generated_at(&self.path),
+            "the artifacts in {} were generated anew while this command started; run it again",
+            self.path.display()
+        );
+        Ok(())
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -99,11 +191,13 @@ impl Folder {
         ensure!(path.exists(), "the artifact folder {shown} does not exist; make it with qat-gen");
         ensure!(path.is_dir(), "{shown} is a file, not an artifact folder; make one with `qat-gen MODEL --out DIR`");
         ensure!(file.exists(), "{shown} is not an artifact folder, as it has no {MANIFEST}; make one with qat-gen");
+        let generated_at = generated_at(path);
         let manifest = fs::read(&file).map_err(Into::into).and_then(|json| parse_versioned(&json));
         Ok(Self {
             path: path.to_owned(),
             manifest: manifest.with_context(|| format!("cannot read {}", file.display()))?,
             in_memory: None,
+            generated_at,
         })
     }
 
@@ -127,28 +221,24 @@ impl Folder {
             anyhow::bail!("the artifacts in memory lack {name}; give every file that qat-gen wrote");
         }
         let manifest = parse_versioned(&files[MANIFEST]).with_context(|| format!("cannot read {MANIFEST}"))?;
-        Ok(Self { path: "memory".into(), manifest, in_memory: Some(Arc::new(files)) })
+        Ok(Self { path: "memory".into(), manifest, in_memory: Some(Arc::new(files)), generated_at: None })
     }
 
-    /// Keeps other writers out of the folder, and clears up after any that were killed.
+    /// Keeps other writers out of the folder, which is created if need be, and clears up after any that were killed.
     pub fn lock(path: &Path) -> Result<Lock> {
         let lock = Lock::on(path)?;
-        GENERATED.iter().chain(&[TRAINED, TOKENIZER]).for_each(|name| remove_leftovers(&path.join(name)));
+        own_names().for_each(|name| remove_leftovers(&path.join(name)));
         Ok(lock)
     }
 
-    /// Deletes the artifacts and the trained checkpoint, and the folder if it holds nothing else.
-    pub fn remove(path: &Path) {
-        GENERATED
-            .iter()
-            .chain(&[TRAINED, TOKENIZER, crate::lock::FILE])
-            .for_each(|name| _ = fs::remove_file(path.join(name)));
-        _ = fs::remove_dir(path);
+    /// Deletes the artifacts and the trained checkpoint. The manifest goes last, as it marks the others as ours.
+    pub fn remove(lock: &Lock) {
+        own_names().rev().for_each(|name| _ = fs::remove_file(lock.folder().join(name)));
     }
 
     /// Refuses a path that is one of the files of the artifact folder at `folder`.
     pub fn ensure_not_own_file(folder: &Path, other: &Path) -> Result<()> {
-        GENERATED.iter().chain(&[TRAINED, TOKENIZER]).try_for_each(|name| ensure_distinct(&folder.join(name), other))
+        own_names().try_for_each(|name| ensure_distinct(&folder.join(name), other))
     }
 
     pub fn path(&self) -> &Path {
@@ -218,9 +308,14 @@ impl Folder {
 
     /// SHA-256 over the generated files, each behind its length.
     pub fn hash(&self) -> Result<String> {
+        self.hash_of(|file| file)
+    }
+
+    /// `locate` tells where the file that belongs at a path lies now.
+    fn hash_of(&self, locate: impl Fn(PathBuf) -> PathBuf) -> Result<String> {
         let (mut hasher, mut block) = (Sha256::new(), vec![0; 1 << 18]);
         for name in GENERATED.iter().filter(|&&name| name != SOURCE_DATA || self.manifest.source_has_external_data) {
-            let path = self.path.join(name);
+            let path = locate(self.path.join(name));
             let mut feed = || {
                 if let Some(files) = &self.in_memory {
                     let bytes = files.get(*name).ok_or(std::io::ErrorKind::NotFound)?;

@@ -1,38 +1,95 @@
 //! One writer for each artifact folder. The system holds the lock, so it ends with the process, however that ends.
 
-use std::fs::{File, TryLockError};
-use std::path::Path;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use same_file::Handle;
 
-/// Where a folder itself cannot be locked, this empty file in it is.
-pub const FILE: &str = ".qat-lock";
+/// The empty file that is locked. NFS would lock the folder itself on one node only.
+const FILE: &str = ".qat-lock";
 /// A process that has just been killed takes a moment to let go.
 const TRIES: u32 = 20;
 const PAUSE: Duration = Duration::from_millis(25);
 
-pub struct Lock(File);
+/// The right to write in a folder. Dropping it removes its file, and any folder that it made and that is still empty.
+pub struct Lock {
+    folder: PathBuf,
+    /// It is `None` only while the lock is being taken or dropped.
+    file: Option<File>,
+    /// The innermost comes first.
+    made_folders: Vec<PathBuf>,
+}
 
 impl Lock {
+    /// Locks a folder, which is created if need be.
     pub(crate) fn on(folder: &Path) -> Result<Self> {
-        let can_lock = |file: &File| !matches!(file.try_lock(), Err(TryLockError::Error(_)));
-        let file = File::open(folder).ok().filter(can_lock).map_or_else(|| File::create(folder.join(FILE)), Ok);
-        let file = file.with_context(|| format!("cannot write in {}", folder.display()))?;
+        let shown = folder.display();
+        ensure!(!folder.is_file(), "cannot write the artifacts to {shown}: it is a file; name a folder");
+        let missing = folder.ancestors().take_while(|path| !path.exists());
+        let mut lock = Self { folder: folder.into(), file: None, made_folders: missing.map(Into::into).collect() };
         for _ in 0..TRIES {
-            match file.try_lock() {
-                Err(TryLockError::WouldBlock) => std::thread::sleep(PAUSE),
-                // Some network file systems have no locks.
-                _ => return Ok(Self(file)),
+            fs::create_dir_all(folder).with_context(|| format!("cannot create the folder {shown}"))?;
+            match try_lock(&folder.join(FILE)) {
+                Ok(Some(file)) => {
+                    lock.file = Some(file);
+                    return Ok(lock);
+                }
+                Err(error) if error.kind() != ErrorKind::NotFound => {
+                    return Err(error).with_context(|| format!("cannot write in {shown}"));
+                }
+                _ => std::thread::sleep(PAUSE),
             }
         }
-        bail!("another run is using {}; wait until it ends, or work in a copy of the folder", folder.display())
+        bail!("another run is using {shown}; wait until it ends, or work in a copy of the folder")
+    }
+
+    /// The folder that is locked.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+}
+
+/// Returns the locked file, or `None` if another process has it.
+fn try_lock(path: &Path) -> io::Result<Option<File>> {
+    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => Ok(None),
+        // Some network file systems have no locks.
+        Err(TryLockError::Error(_)) => Ok(Some(file)),
+        // The last holder may have removed the file since it was opened here, and a lock on that keeps nobody out.
+        Ok(()) => Ok((Handle::from_file(file.try_clone()?)? == Handle::from_path(path)?).then_some(file)),
     }
 }
 
 impl Drop for Lock {
-    /// Closing is not enough while a child that is being spawned shares the handle.
     fn drop(&mut self) {
-        _ = self.0.unlock();
+        if let Some(file) = self.file.take() {
+            _ = fs::remove_file(self.folder.join(FILE));
+            // Closing is not enough while a child that is being spawned shares the handle.
+            _ = file.unlock();
+        }
+        for folder in &self.made_folders {
+            _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_is_on_a_file_keeps_others_out_and_leaves_nothing_behind() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = scratch.path().join("new/artifacts");
+        let lock = Lock::on(&folder).unwrap();
+        assert!(matches!(File::open(folder.join(FILE)).unwrap().try_lock(), Err(TryLockError::WouldBlock)));
+        assert!(Lock::on(&folder).is_err_and(|error| error.to_string().contains("another run is using")));
+        assert!(folder.join(FILE).exists());
+        drop(lock);
+        assert_eq!(fs::read_dir(&scratch).unwrap().count(), 0);
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{bail, ensure};
+use qat_ranks::Group;
 
 use crate::discovery::{local_cuda, open_best, open_cuda, open_wgpu, share_of_cores};
 use crate::error::public;
@@ -70,6 +71,8 @@ pub struct DeviceOptions {
     pub threads: Option<usize>,
     /// `None` takes the device's default: TF32 on an NVIDIA GPU that has it, and otherwise float32.
     pub precision: Option<Precision>,
+    /// Opens the device as for a single process, and does not start MPI. It is for work that ranks do not share.
+    pub alone: bool,
 }
 
 /// An open device, with its threads and memory. Clones share them.
@@ -102,13 +105,17 @@ impl Device {
                 Precision::Tf32 => qat_runtime::Precision::Tf32,
                 Precision::Bf16 => qat_runtime::Precision::Bf16,
             });
-            let (threads, mut notices) = (options.threads.or_else(share_of_cores), Vec::new());
+            // Ranks that cannot reach each other are refused only when they would train.
+            let ranks = if options.alone { Group::alone() } else { Group::world().unwrap_or(Group::alone()) };
+            let neighbours = ranks.neighbours();
+            let threads = options.threads.or_else(|| share_of_cores(neighbours));
+            let mut notices = Vec::new();
             let cpu = || qat_runtime::Device::cpu_with(threads, precision.unwrap_or(qat_runtime::Precision::F32), None);
             let runtime = match options.kind {
-                DeviceKind::Auto => open_best(precision, &mut notices).map_or_else(cpu, Ok)?,
+                DeviceKind::Auto => open_best(precision, neighbours, &mut notices).map_or_else(cpu, Ok)?,
                 DeviceKind::Cpu => cpu()?,
                 DeviceKind::Cuda(index) => open_cuda(index, precision)?,
-                DeviceKind::LocalCuda => open_cuda(local_cuda(), precision)?,
+                DeviceKind::LocalCuda => open_cuda(local_cuda(neighbours), precision)?,
                 DeviceKind::Wgpu => open_wgpu(precision)?,
                 #[cfg(feature = "ndarray")]
                 DeviceKind::NdArray => qat_runtime::Device::ndarray(threads)?,
@@ -129,6 +136,20 @@ impl Device {
             qat_runtime::Precision::Tf32 => Precision::Tf32,
             qat_runtime::Precision::Bf16 => Precision::Bf16,
         }
+    }
+
+    /// Refuses ranks whose devices would round differently, as their copies of the weights would drift apart.
+    pub(crate) fn ensure_same_kind(&self, ranks: &Group) -> anyhow::Result<()> {
+        let kind = self.runtime.name().split([' ', ':']).next().unwrap_or_default();
+        let kinds = ranks.gather("compares its device", kind.to_owned())?;
+        if let Some(rank) = kinds.iter().position(|own| *own != kinds[0]) {
+            bail!(
+                "the device is {} on rank 0, but {} on rank {rank}; name one kind with --device",
+                kinds[0],
+                kinds[rank]
+            );
+        }
+        Ok(())
     }
 
     /// What the user should know, such as why [`DeviceKind::Auto`] passed over a GPU that is there.

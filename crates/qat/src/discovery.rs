@@ -21,7 +21,7 @@ pub struct DeviceInfo {
 
 /// Tries each CUDA device, wgpu and the CPU, in that order.
 pub fn devices() -> Vec<DeviceInfo> {
-    let best = open_best(None, &mut Vec::new());
+    let best = open_best(None, Group::alone().neighbours(), &mut Vec::new());
     let cuda = (0..cuda_count().unwrap_or(0).max(1)).map(|index| (format!("cuda:{index}"), open_cuda(index, None)));
     let describe = |(id, opened): (String, Result<Device>)| {
         let default = opened.is_ok() && best.as_ref().map_or("cpu", Device::name).split(' ').next() == Some(&id);
@@ -37,10 +37,10 @@ pub fn devices() -> Vec<DeviceInfo> {
 }
 
 /// The best GPU, if any opens. `notices` gets what kept a better one that is there from opening.
-pub fn open_best(precision: Option<Precision>, notices: &mut Vec<String>) -> Option<Device> {
+pub fn open_best(precision: Option<Precision>, neighbours: Neighbours, notices: &mut Vec<String>) -> Option<Device> {
     let mut note = |opened: Result<Device>| opened.map_err(|error| notices.push(format!("{error:#}"))).ok();
     let has_cuda = cfg!(feature = "cuda") && !matches!(cuda_count(), Ok(0));
-    let cuda = has_cuda.then(|| note(open_cuda(local_cuda(), precision))).flatten();
+    let cuda = has_cuda.then(|| note(open_cuda(local_cuda(neighbours), precision))).flatten();
     #[cfg(feature = "wgpu")]
     let cuda = cuda.or_else(|| {
         let adapter = qat_runtime::gpu::wgpu_adapter().filter(|adapter| !adapter.is_software)?;
@@ -49,19 +49,14 @@ pub fn open_best(precision: Option<Precision>, notices: &mut Vec<String>) -> Opt
     cuda
 }
 
-/// Ranks that cannot reach each other are refused only when they would train.
-fn neighbours() -> Neighbours {
-    Group::world().unwrap_or(Group::alone()).neighbours()
-}
-
 /// A launcher may show each rank only its own GPU, and ranks may outnumber the GPUs.
-pub fn local_cuda() -> usize {
-    neighbours().local_rank % cuda_count().unwrap_or(0).max(1)
+pub fn local_cuda(neighbours: Neighbours) -> usize {
+    neighbours.local_rank % cuda_count().unwrap_or(0).max(1)
 }
 
 /// `None` for a process that has its cores to itself.
-pub fn share_of_cores() -> Option<usize> {
-    let ranks = Some(neighbours().on_same_cores).filter(|&ranks| ranks > 1)?;
+pub fn share_of_cores(neighbours: Neighbours) -> Option<usize> {
+    let ranks = Some(neighbours.on_same_cores).filter(|&ranks| ranks > 1)?;
     Some((std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1))
 }
 

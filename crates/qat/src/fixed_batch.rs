@@ -7,7 +7,7 @@ use qat_graph::{Tensor, ValueInfo};
 
 use crate::Batch;
 
-fn sample_count(data: &[Tensor]) -> usize {
+pub fn sample_count(data: &[Tensor]) -> usize {
     data.first().and_then(|tensor| tensor.shape().first()).copied().unwrap_or(0)
 }
 
@@ -15,6 +15,12 @@ fn sample_count(data: &[Tensor]) -> usize {
 pub fn is_split(inputs: &[ValueInfo], data: &[Tensor], parts: usize) -> bool {
     let (count, is_wanted) = (sample_count(data), parts > 1 || fixed_batch_size(inputs) == Some(1));
     count > 1 && is_wanted && data.iter().all(|tensor| tensor.shape().first() == Some(&count))
+}
+
+/// Twice as many parts as these, if a graph with these inputs can take this batch in smaller ones.
+pub fn more_parts(inputs: &[ValueInfo], data: &[Tensor], parts: usize) -> Option<usize> {
+    let count = sample_count(data);
+    (parts < count && fixed_batch_size(inputs).is_none() && is_split(inputs, data, 2)).then_some(2 * parts)
 }
 
 /// At most so many parts, or single samples if the graph takes no more.

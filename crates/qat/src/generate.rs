@@ -7,7 +7,7 @@ use qat_graph::Model;
 
 use qat_passes::optimizer::OptimizerOptions;
 use qat_passes::pipeline;
-use qat_store::{Checkpoint, Folder, Header};
+use qat_store::{Folder, Header, Lock};
 
 use crate::error::public;
 use crate::{ClassWeights, LossOptions, ModelSource, Result, Summary};
@@ -57,6 +57,8 @@ pub struct GenerateOptions {
     pub train_zeros: bool,
     /// Values of the model that each step also returns, in [`StepOutput::outputs`](crate::StepOutput::outputs).
     pub extra_outputs: Vec<String>,
+    /// Whether to give up a trained checkpoint in the folder that belongs to other artifacts. Otherwise that is an error.
+    pub overwrite: bool,
 }
 
 /// Writes the training, eval and optimizer graphs and the initial checkpoint into `folder`, which is created if need
@@ -81,29 +83,21 @@ pub fn generate_artifacts<'a>(
     public(|| {
         let (model, mut files) = source.read()?;
         let float = options.read_float_model(&mut files)?;
+        let lock = Folder::lock(folder)?;
         files.iter().try_for_each(|file| Folder::ensure_not_own_file(folder, file))?;
-        let (folder, mut summary) = create_artifacts(&model, float, folder, options, &source.describe())?;
-        note_stale_checkpoint(&folder, &mut summary);
-        Ok(summary)
+        Folder::ensure_replaceable(&lock)?;
+        create_artifacts(&model, float, &lock, options, &source.describe())
     })
 }
 
-pub(crate) fn note_stale_checkpoint(folder: &Folder, summary: &mut Summary) {
-    let trained = folder.trained_checkpoint();
-    if Checkpoint::load_header(&trained).is_ok_and(|old| folder.check_owns(&old).is_err()) {
-        let path = trained.display();
-        summary.notices.push(format!("{path} belongs to earlier artifacts; `qat train --overwrite` replaces it"));
-    }
-}
-
-/// `name` is what errors call the model.
+/// Generates the artifacts in the locked folder. `name` is what errors call the model.
 pub(crate) fn create_artifacts(
     model: &Model,
     float: Option<Model>,
-    folder: &Path,
+    lock: &Lock,
     options: &GenerateOptions,
     name: &str,
-) -> anyhow::Result<(Folder, Summary)> {
+) -> anyhow::Result<Summary> {
     let mut artifacts = pipeline::generate(model, &options.to_pass_options(float)).with_context(|| name.to_owned())?;
     let description = &mut artifacts.description;
     description.balances_classes = options.loss.class_weights == Some(ClassWeights::Balanced);
@@ -111,7 +105,8 @@ pub(crate) fn create_artifacts(
         crate::loss::ensure_has_classes(description.loss)?;
     }
     let summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
-    Ok((Folder::create(folder, model, &artifacts, Header::default())?, summary))
+    Folder::create(lock, model, &artifacts, Header::default(), options.overwrite)?;
+    Ok(summary)
 }
 
 impl GenerateOptions {

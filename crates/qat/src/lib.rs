@@ -51,6 +51,7 @@ mod finetune;
 mod fixed_batch;
 mod generate;
 mod loss;
+mod memory;
 mod model;
 mod ort;
 mod quantize;

@@ -10,7 +10,6 @@ use qat_store::ort::OrtCheckpoint;
 use qat_store::{Checkpoint, Folder, GraphFile, Header};
 
 use crate::error::public;
-use crate::generate::note_stale_checkpoint;
 use crate::{Result, Summary};
 
 /// The settings of [`import_ort`]. Each is also a flag of `qat import`.
@@ -21,6 +20,8 @@ pub struct ImportOptions {
     pub prefix: String,
     /// A checkpoint that was saved later, instead of the folder's `checkpoint`.
     pub checkpoint: Option<PathBuf>,
+    /// As [`GenerateOptions::overwrite`](crate::GenerateOptions::overwrite).
+    pub overwrite: bool,
 }
 
 /// Turns ONNX Runtime's training artifacts into ours, with the same loss, trainable parameters and optimizer. Its
@@ -44,6 +45,7 @@ pub fn import_ort(ort_folder: impl AsRef<Path>, out: impl AsRef<Path>, options: 
             "{} does not exist; name the folder that ONNX Runtime wrote, and any --prefix",
             training.display()
         );
+        let lock = Folder::lock(out)?;
         // Its graphs have the same names as ours.
         [&training, &eval, &optimizer].into_iter().try_for_each(|path| Folder::ensure_not_own_file(out, path))?;
         let given = options
@@ -72,9 +74,8 @@ pub fn import_ort(ort_folder: impl AsRef<Path>, out: impl AsRef<Path>, options: 
             );
             artifacts.checkpoint.extend(state.iter().cloned().zip(stored.iter().cloned()));
         }
-        let mut summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
-        let ours = Folder::create(out, &model, &artifacts, Header { step, properties, ..Header::default() })?;
-        note_stale_checkpoint(&ours, &mut summary);
+        let summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
+        Folder::create(&lock, &model, &artifacts, Header { step, properties, ..Header::default() }, options.overwrite)?;
         Ok(summary)
     })
 }
@@ -88,6 +89,7 @@ pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>)
         let (Checkpoint { tensors, header }, description) =
             (Checkpoint::load(&folder.latest_checkpoint())?, folder.description());
         folder.check_owns(&header)?;
+        header.ensure_no_setback(&folder.latest_checkpoint())?;
         if let Some(learned) = description.quantizers.iter().find(|q| description.parameters.contains(&q.scale)) {
             bail!(
                 "ONNX Runtime keeps scales in its graphs, so it would miss the learned '{}'; export the model instead",

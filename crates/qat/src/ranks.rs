@@ -12,7 +12,8 @@ use crate::error::public;
 /// [`Trainer`](crate::Trainer), [`finetune`](crate::finetune) and [`benchmark`](crate::benchmark) find them by
 /// themselves, and every rank must call those. A program needs this only to do something on one rank, such as printing.
 ///
-/// MPI starts with the first [`Device`](crate::Device) or `Ranks`, and ends with the process. A program that uses MPI
+/// MPI starts with the first `Ranks`, or [`Device`](crate::Device) that is not [alone](crate::DeviceOptions::alone),
+/// and ends with the process. A program that uses MPI
 /// itself must start it before that, with the thread level `Serialized` or above.
 ///
 /// ```

@@ -72,12 +72,17 @@ pub struct Import {
     /// A checkpoint that was saved later [default: the folder's `checkpoint`]
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
+    /// Give up a trained checkpoint in DIR that belongs to other artifacts
+    #[arg(long)]
+    overwrite: bool,
 }
 
 impl Import {
     pub fn run(self) -> Outcome {
         let mut options = qat::ImportOptions::default();
-        (options.prefix, options.checkpoint) = (self.prefix, self.checkpoint);
+        options.prefix = self.prefix;
+        options.checkpoint = self.checkpoint;
+        options.overwrite = self.overwrite;
         let summary = qat::import_ort(&self.folder, &self.out, &options)?;
         summary.notices.iter().for_each(output::notice);
         output::result(format_args!("Wrote {}\n{}", self.out.display(), report::overview(&summary)))

@@ -14,6 +14,9 @@ pub struct Generate {
     /// The folder for the artifacts. Other files in it are left alone
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    /// Give up a trained checkpoint in DIR that belongs to other artifacts
+    #[arg(long)]
+    overwrite: bool,
     #[command(flatten)]
     flags: GenerateFlags,
 }
@@ -28,6 +31,7 @@ impl Generate {
     pub fn run(self) -> Outcome {
         let mut options = qat::GenerateOptions::default();
         self.flags.apply(&mut options);
+        options.overwrite = self.overwrite;
         let summary = qat::generate_artifacts(&self.model, &self.out, &options)?;
         summary.notices.iter().for_each(output::notice);
         output::result(format_args!("Wrote {}\n{}", self.out.display(), report::overview(&summary)))

@@ -8,8 +8,11 @@ mod quantize;
 mod train;
 mod use_model;
 
+use std::sync::atomic::Ordering;
+
 use clap::Parser;
 
+use crate::flags::HAS_RANKS;
 use crate::{Outcome, output};
 pub use generate::Generate;
 
@@ -65,6 +68,7 @@ impl Qat {
 /// Rank 0 speaks for all, also of the others' errors.
 fn on_all_ranks(command: impl FnOnce() -> Outcome) -> Outcome {
     let ranks = qat::Ranks::join()?;
+    HAS_RANKS.store(true, Ordering::Relaxed);
     match (ranks.index(), ranks.count()) {
         (0, 1) => {}
         (0, count) => output::message(format_args!("ranks: {count}")),

@@ -7,6 +7,7 @@ mod quantize;
 mod train;
 
 use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
@@ -17,6 +18,9 @@ pub use generate::GenerateFlags;
 pub use loss::{LossFlags, METRICS, SwitchFlags, class_weights};
 pub use quantize::{QuantizeFlags, TARGETS};
 pub use train::TrainFlags;
+
+/// Whether the command shares its work among ranks. Any other opens its device without starting MPI.
+pub static HAS_RANKS: AtomicBool = AtomicBool::new(false);
 
 /// Each value is spelled as it displays.
 pub fn one_of<T: Copy + Display + Send + Sync>(values: &'static [T]) -> impl TypedValueParser<Value = T> {
@@ -60,7 +64,9 @@ enum Precision {
 impl DeviceFlags {
     pub fn open(&self) -> qat::Result<qat::Device> {
         let mut options = qat::DeviceOptions::default();
-        (options.kind, options.threads) = (self.device, self.threads);
+        options.kind = self.device;
+        options.threads = self.threads;
+        options.alone = !HAS_RANKS.load(Ordering::Relaxed);
         options.precision = self.precision.map(|precision| match precision {
             Precision::F32 => qat::Precision::F32,
             Precision::Tf32 => qat::Precision::Tf32,

@@ -63,7 +63,7 @@ pub struct TrainFlags {
     /// Run each batch in N parts, which takes less memory and gives the same update
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = at_least_one::<usize>())]
     accumulate: usize,
-    /// Also save after every STEPS updates. Ctrl-C and SIGTERM always save
+    /// Also save after every STEPS updates. A run always saves every two minutes, and on Ctrl-C, SIGTERM and SIGHUP
     #[arg(long, value_name = "STEPS", value_parser = at_least_one::<u64>())]
     save_every: Option<u64>,
     /// Go on from trained.safetensors, if it exists, to the result that the run would have had

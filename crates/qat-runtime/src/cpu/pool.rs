@@ -5,13 +5,15 @@
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use burn_backend::{Shape, TensorData};
 use burn_flex::{Flex, FlexTensor, Layout};
 use qat_kernels_cpu::{Scratch, with_huge_pages};
 
+use super::room;
 use crate::array::Array;
 use crate::kernel::Operands;
 
@@ -23,6 +25,8 @@ pub struct Pool {
     shelves: Mutex<HashMap<usize, Shelf>>,
     /// The plans of a device take turns with it.
     arena: Mutex<Option<Scratch>>,
+    /// The peak of the last large plan that was found to fit.
+    checked_peak: AtomicUsize,
     pub sparse: super::embedding::Sparse,
 }
 
@@ -43,14 +47,24 @@ impl Pool {
     pub fn take_arena(&self, bytes: usize) -> Result<Scratch> {
         let kept =
             self.arena.lock().unwrap_or_else(PoisonError::into_inner).take().filter(|arena| 4 * arena.len() >= bytes);
-        kept.or_else(|| Scratch::unpooled(bytes.div_ceil(4))).with_context(|| super::room::too_much(bytes))
+        kept.or_else(|| Scratch::unpooled(bytes.div_ceil(4))).ok_or_else(|| room::too_much(bytes).into())
     }
 
-    /// What is kept for the next run.
-    pub fn held_bytes(&self) -> usize {
-        let arena = self.arena.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map_or(0, |arena| arena.len());
-        4 * (arena
-            + self.shelves().iter().map(|(length, shelf)| length * shelf.lent.max(shelf.free.len())).sum::<usize>())
+    /// Fails unless a plan that takes so many bytes at its peak can run next.
+    pub fn make_room(&self, peak_bytes: usize) -> Result<()> {
+        // A plan that runs again finds its own buffers.
+        if peak_bytes < room::MIN_CHECKED || self.checked_peak.load(Ordering::Relaxed) == peak_bytes {
+            return Ok(());
+        }
+        if !room::fits(peak_bytes) {
+            // What is kept was another plan's, and is mostly of other sizes.
+            self.checked_peak.store(0, Ordering::Relaxed);
+            self.shelves().clear();
+            self.arena.lock().unwrap_or_else(PoisonError::into_inner).take();
+            ensure!(room::fits(peak_bytes), room::too_much(peak_bytes));
+        }
+        self.checked_peak.store(peak_bytes, Ordering::Relaxed);
+        Ok(())
     }
 
     pub fn give_back_arena(&self, arena: Scratch) {

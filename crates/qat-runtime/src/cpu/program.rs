@@ -35,6 +35,7 @@ pub struct CpuProgram {
 struct Schedule {
     plan: Plan,
     memory: Memory,
+    peak_bytes: usize,
     kernels: Vec<StepKernel>,
     constants: Vec<(Slot, Stored)>,
     /// Then a run keeps its inputs, as it may need them again.
@@ -62,6 +63,10 @@ impl CpuProgram {
 }
 
 impl Runnable for CpuProgram {
+    fn wake(&mut self) -> Result<()> {
+        self.engine.pool.make_room(self.with_levels.peak_bytes)
+    }
+
     fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
         let mut outputs = vec![None; self.plan.outputs.len()];
         self.run(inputs, &mut |position, output| outputs[position] = Some(output))?;
@@ -108,7 +113,8 @@ impl Schedule {
             levels,
         });
         let memory = Memory::plan(&mut plan);
-        super::room::ensure_fits(memory.peak_bytes(&plan), engine.pool.held_bytes())?;
+        let peak_bytes = memory.peak_bytes(&plan);
+        engine.pool.make_room(peak_bytes)?;
         let kernel = |(index, step): (usize, &Step)| {
             let kernel = match memory.is_sliced[index] {
                 true if step.node.is(SPARSE_STEP) && step.fused.is_none() => {
@@ -128,7 +134,7 @@ impl Schedule {
         let constant = |slot: Slot| Some((slot, Stored::Array(engine.upload(plan.values[slot].value.clone()?))));
         let constants = storages.into_iter().filter_map(constant).collect();
         let has_levels = plan.steps.iter().filter_map(Step::any_chain).any(qat_plan::chain::Chain::stores_levels);
-        Ok(Self { handovers: handovers(&plan, &memory), plan, memory, kernels, constants, has_levels })
+        Ok(Self { handovers: handovers(&plan, &memory), plan, memory, peak_bytes, kernels, constants, has_levels })
     }
 
     /// False if a value cannot be stored as levels.

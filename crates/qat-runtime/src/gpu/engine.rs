@@ -153,12 +153,14 @@ impl Engine for GpuEngine {
                 let bytes = fact.count().unwrap_or(0).saturating_mul(4 * words(Kind::of(fact.dtype)));
                 ensure!(
                     bytes <= most,
-                    "{}: a tensor of shape {} takes {} MiB, which does not fit in this device's memory, whose \
-                     largest buffer has {} MiB; use a smaller batch size, or the device cpu",
-                    step.node.describe(),
-                    show_dims(&fact.shape),
-                    bytes.div_ceil(1 << 20),
-                    most >> 20
+                    qat_plan::OutOfMemory(format!(
+                        "{}: a tensor of shape {} takes {} MiB, which does not fit in this device's memory, whose \
+                         largest buffer has {} MiB",
+                        step.node.describe(),
+                        show_dims(&fact.shape),
+                        bytes.div_ceil(1 << 20),
+                        most >> 20
+                    ))
                 );
             }
         }

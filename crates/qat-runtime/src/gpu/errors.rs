@@ -2,6 +2,7 @@
 
 use anyhow::{Error, anyhow};
 use cubecl::server::{IoError, LaunchError, ServerError};
+use qat_plan::OutOfMemory;
 
 pub fn explain(error: &ServerError) -> Error {
     match error {
@@ -30,7 +31,5 @@ pub fn explain(error: &ServerError) -> Error {
 }
 
 fn out_of_memory(detail: &str) -> Error {
-    anyhow!(
-        "the GPU ran out of memory{detail}; use a smaller batch size, --accumulate N in training, or the device cpu"
-    )
+    OutOfMemory(format!("the GPU ran out of memory{detail}")).into()
 }

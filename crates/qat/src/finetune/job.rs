@@ -10,20 +10,21 @@ use qat_quantize::adapt::{Engine, RoundedBiases};
 use qat_ranks::Group;
 use qat_store::{Checkpoint, Folder, Staging};
 
+use super::workplace::Workplace;
 use super::{FinetuneOptions, Finetuned, Scored, hold_back, recipe};
 use crate::export::exported;
 use crate::generate::create_artifacts;
-use crate::loss::choose_loss;
+use crate::loss::{check_data, choose_loss};
 use crate::quantize::{ensure_not_input, file_size};
 use crate::scoring::score_model;
+use crate::training::Finetuning;
 use crate::{Dataset, Device, Event, GenerateOptions, ModelSource, TrainOptions, Trainer};
 
 pub struct Job<'a> {
     pub source: ModelSource<'a>,
     pub data: Dataset,
     pub out: &'a Path,
-    /// For the artifacts.
-    pub folder: &'a Path,
+    pub workplace: &'a mut Workplace,
     pub device: &'a Device,
     pub ranks: &'static Group,
     pub options: FinetuneOptions,
@@ -49,8 +50,11 @@ impl Job<'_> {
     }
 
     pub fn run(mut self) -> anyhow::Result<Finetuned> {
-        let ((given, mut files), ranks) = (self.source.read()?, self.ranks);
+        let ranks = self.ranks;
+        ranks.led("locks its folder", || self.workplace.acquire(self.out))?;
+        let (given, mut files) = self.source.read()?;
         let float = self.options.generate.read_float_model(&mut files)?;
+        self.device.ensure_same_kind(ranks)?;
         self.ensure_ranks_agree(&files)?;
         ranks.led("checks its outputs", || self.check_outputs(files))?;
         let float = float.or_else(|| (!qat_quantize::is_quantized(&given)).then(|| given.clone()));
@@ -68,7 +72,17 @@ impl Job<'_> {
             .transpose()?;
         let folder = self.pass_on()?;
         self.options.train.eval_data = Some(held_back.clone());
-        Trainer::of(folder.clone(), self.device)?.run(&training, &self.options.train, searches_rate, self.observe)?;
+        let results = start.iter().map(|start| (self.out, start.quantized.bytes)).collect();
+        let finetuning = Finetuning { searches_rate, results };
+        Trainer::of(folder.clone(), self.device)?.run(
+            &training,
+            &self.options.train,
+            Some(&finetuning),
+            &mut |event| {
+                self.workplace.has_trained |= matches!(event, Event::Step(_));
+                (self.observe)(event);
+            },
+        )?;
         ranks
             .led("writes the model", || self.conclude(start.context("only rank 0 has the start")?, &folder, &held_back))
     }
@@ -83,10 +97,12 @@ impl Job<'_> {
         steps: u64,
     ) -> anyhow::Result<Start> {
         let name = self.source.describe();
+        check_data(&given, &self.options.generate.loss, &[training, held_back]).with_context(|| name.clone())?;
         let model = match qat_quantize::is_quantized(&given) {
             true => self.adapt_to_engine(given, float.as_ref(), training).with_context(|| name.clone())?,
             false => self.quantize(&given, training).with_context(|| format!("cannot quantize {name}"))?,
         };
+        qat_store::ensure_data_file_is_free(self.out, &model)?;
         let score = |model: &Model| self.score(model, float.as_ref(), held_back);
         let quantized = score(&model).with_context(|| name.clone())?;
         let float_scores = float.as_ref().map(score).transpose().context("the float model")?;
@@ -98,7 +114,9 @@ impl Job<'_> {
         // Without a float model, the outputs that have no labels are held to those of the start.
         let teacher = float.clone().or_else(|| outline.has_unread_outputs.then(|| model.clone()));
         let (rounded_biases, trainable) = RoundedBiases::of(&model, self.options.quantize.target)?;
-        let (_, summary) = create_artifacts(&trainable, teacher, self.folder, &self.options.generate, &name)?;
+        self.options.generate.overwrite = self.options.train.overwrite;
+        let summary = create_artifacts(&trainable, teacher, self.workplace.lock()?, &self.options.generate, &name)?;
+        self.workplace.has_own_artifacts = true;
         summary.notices.iter().for_each(|text| self.notice(text));
         self.options.train.refit &= !summary.learned_scales.is_empty();
         Ok(Start { model, rounded_biases, float, quantized, float_scores })
@@ -109,11 +127,11 @@ impl Job<'_> {
         let TrainOptions { learning_rate, warmup_steps, eval_every, refit, .. } = &mut self.options.train;
         (*learning_rate, *warmup_steps, *eval_every, *refit) =
             self.ranks.led("prepares the model", || Ok((*learning_rate, *warmup_steps, *eval_every, *refit)))?;
-        let copy = Folder::copied(self.folder, |file| {
+        let copy = Folder::copied(self.workplace.path(), |file| {
             let read = || std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
             self.ranks.send_from_lead("passes the artifacts on", || if file.exists() { read() } else { Ok(Vec::new()) })
         })?;
-        copy.map_or_else(|| Folder::open(self.folder), Ok)
+        copy.map_or_else(|| Folder::open(self.workplace.path()), Ok)
     }
 
     /// Writes the better of the trained model and the start.
@@ -170,18 +188,16 @@ impl Job<'_> {
 
     /// Finds what would stop the results from being saved before the work is done.
     fn check_outputs(&self, mut taken: Vec<PathBuf>) -> anyhow::Result<()> {
-        let FinetuneOptions { train, artifacts, report, .. } = &self.options;
+        let FinetuneOptions { train, report, .. } = &self.options;
         taken.extend([&self.data].into_iter().chain(&train.eval_data).flat_map(|data| data.arrays.files()).cloned());
         for path in [self.out].into_iter().chain(report.as_deref()).chain(train.metrics_file.as_deref()) {
             ensure_not_input(path, &taken)?;
-            // The artifact folder may not be there yet.
-            if artifacts.as_ref().is_none_or(|folder| path.parent() != Some(folder)) {
-                Staging::default().create(path)?;
-            }
+            Staging::default().create(path)?;
             taken.push(path.to_owned());
         }
-        train.check_may_write(&Folder::trained_checkpoint_in(self.folder))?;
-        taken.iter().try_for_each(|path| Folder::ensure_not_own_file(self.folder, path))
+        taken.iter().try_for_each(|path| Folder::ensure_not_own_file(self.workplace.path(), path))?;
+        Folder::ensure_replaceable(self.workplace.lock()?)?;
+        train.check_may_write(&Folder::trained_checkpoint_in(self.workplace.path()))
     }
 
     /// Settles what depends on the kind of model, and the options that stand in two places.

@@ -113,19 +113,25 @@ pub fn finetune<'a>(
     let source = model.into();
     let out = out.as_ref();
     let mut run = |ranks: &'static Group| {
-        let workplace = Workplace::new(options.artifacts.as_deref(), out)?;
+        let mut workplace = Workplace::new(options.artifacts.as_deref(), out)?;
         let mut observe = |event: Event| {
             if ranks.is_lead() {
                 observe(event);
             }
         };
-        let (data, folder, options) = (data.clone(), workplace.path(), options.clone());
-        let outcome =
-            Job { source, data, out, folder, device, ranks, options, observe: &mut observe, told: Default::default() }
-                .run();
-        if ranks.is_lead() {
-            workplace.clear_up(outcome.is_ok());
-        }
+        let job = Job {
+            source,
+            data: data.clone(),
+            out,
+            workplace: &mut workplace,
+            device,
+            ranks,
+            options: options.clone(),
+            observe: &mut observe,
+            told: Default::default(),
+        };
+        let outcome = job.run();
+        workplace.clear_up(outcome.is_ok());
         outcome
     };
     public(|| Group::world().and_then(|ranks| ranks.together(|| run(ranks))))

@@ -1,45 +1,79 @@
-//! The folder that `finetune` works in.
+//! The folder that `finetune` works in, and what becomes of it afterwards.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use qat_store::Folder;
+use qat_store::{Folder, Lock, Staging};
 use tempfile::TempDir;
 
-pub enum Workplace {
-    Named(PathBuf),
-    /// Beside the output, where the same command finds it again to resume.
-    Beside(PathBuf),
-    /// For an output that is a pipe or a device.
-    Temporary(TempDir),
+/// The folders whose entries stand for open files, such as `/dev/stdout`. Nothing can lie beside those.
+const DESCRIPTOR_FOLDERS: [&str; 3] = ["/dev", "/dev/fd", "/proc/self/fd"];
+
+/// The artifact folder of one `finetune`.
+pub struct Workplace {
+    path: PathBuf,
+    /// Whether the user has named the folder, and so wants to keep it.
+    is_named: bool,
+    /// Rank 0 holds it from the start to the end.
+    lock: Option<Lock>,
+    had_artifacts: bool,
+    /// Whether the artifacts in the folder are those of this job.
+    pub has_own_artifacts: bool,
+    /// Whether training has made a step.
+    pub has_trained: bool,
+    _temporary: Option<TempDir>,
 }
 
 impl Workplace {
+    /// Chooses the named folder, or else one beside the output, where the same command finds it again to resume.
     pub fn new(named: Option<&Path>, out: &Path) -> Result<Self> {
-        Ok(match named {
-            Some(path) => Self::Named(path.into()),
-            None if qat_store::is_stream(out) => Self::Temporary(
-                tempfile::tempdir().context("cannot make a temporary folder; name one with --artifacts")?,
-            ),
-            None => Self::Beside(out.with_added_extension("qat-run")),
+        let is_descriptor = DESCRIPTOR_FOLDERS.iter().any(|folder| out.parent() == Some(Path::new(folder)));
+        let needs_temporary = named.is_none() && (is_descriptor || qat_store::is_stream(out));
+        let temporary = needs_temporary.then(tempfile::tempdir).transpose();
+        let temporary = temporary.context("cannot make a temporary folder; name one with --artifacts")?;
+        let given = named.or(temporary.as_ref().map(TempDir::path));
+        Ok(Self {
+            path: given.map_or_else(|| out.with_added_extension("qat-run"), Into::into),
+            is_named: named.is_some(),
+            lock: None,
+            had_artifacts: false,
+            has_own_artifacts: false,
+            has_trained: false,
+            _temporary: temporary,
         })
     }
 
     pub fn path(&self) -> &Path {
-        match self {
-            Self::Named(path) | Self::Beside(path) => path,
-            Self::Temporary(folder) => folder.path(),
-        }
+        &self.path
     }
 
-    /// After a failure, a saved run stays, and so does one that another process is working on.
+    /// Takes the folder's lock. `out` is the job's output.
+    pub fn acquire(&mut self, out: &Path) -> Result<()> {
+        if !self.is_named {
+            // Locking would create a missing folder of the output's, which is more likely a typing error.
+            Staging::default().create(out)?;
+        }
+        self.lock = Some(Folder::lock(&self.path)?);
+        self.had_artifacts = Folder::exists(&self.path);
+        Ok(())
+    }
+
+    pub fn lock(&self) -> Result<&Lock> {
+        self.lock.as_ref().context("only rank 0 writes the artifacts")
+    }
+
+    /// Removes this job's artifacts, unless they hold a run to resume or the user wants them.
     pub fn clear_up(self, has_succeeded: bool) {
-        if let Self::Beside(path) = self
-            && (has_succeeded || !Folder::trained_checkpoint_in(&path).exists())
-            && path.is_dir()
-            && let Ok(_lock) = Folder::lock(&path)
-        {
-            Folder::remove(&path);
+        let Some(lock) = self.lock.filter(|_| self.has_own_artifacts) else { return };
+        let has_saved_run = Folder::trained_checkpoint_in(&self.path).exists();
+        let is_wanted = self.is_named && (has_succeeded || self.has_trained || self.had_artifacts);
+        if is_wanted || has_saved_run && !has_succeeded {
+            return;
+        }
+        Folder::remove(&lock);
+        drop(lock);
+        if !self.is_named {
+            _ = std::fs::remove_dir(&self.path);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What a run minimizes: the options, the choice among them, and the weights of samples and classes.
 
 mod choice;
+mod data_check;
 mod objective;
 mod session;
 
@@ -8,6 +9,7 @@ use qat_passes::anatomy::Meaning;
 use qat_passes::loss::LossKind;
 
 pub(crate) use choice::choose_loss;
+pub(crate) use data_check::check_data;
 pub(crate) use objective::{Objective, ensure_has_classes};
 pub(crate) use session::LossSession;
 

@@ -15,6 +15,7 @@ use qat_quantize::recovery::{LayerCost, QuantizerError, Subject, layers_of};
 use qat_store::{Checkpoint, Folder, GraphFile, History};
 
 use crate::error::public;
+use crate::memory::with_fitting_batch;
 use crate::training::PROBE_BATCH;
 use crate::{Dataset, Device, Finetuned, Result};
 
@@ -83,17 +84,20 @@ pub(crate) fn write(
     };
     let inputs: Vec<_> = graph.inputs.iter().filter(|info| is_own_input(&info.name)).cloned().collect();
     let few = data.sample(&inputs, SAMPLES)?;
-    let subject = |tensors| Subject {
+    let subject = |tensors, batch_size| Subject {
         graph: &graph,
         description,
         tensors,
         data: &few.arrays,
-        batch_size: PROBE_BATCH,
+        batch_size,
         device: &device.runtime,
     };
     let latest: &IndexMap<String, Tensor> = &trained.as_ref().unwrap_or(&initial).tensors;
-    let (layers, before) = (layers_of(&source, &description.scope)?, subject(&initial.tensors).quantizer_errors()?);
-    let after = trained.as_ref().map(|_| subject(latest).quantizer_errors()).transpose()?;
+    let layers = layers_of(&source, &description.scope)?;
+    let errors = |tensors| with_fitting_batch(PROBE_BATCH, |size| subject(tensors, size).quantizer_errors());
+    let before = errors(&initial.tensors)?;
+    let after = trained.as_ref().map(|_| errors(latest)).transpose()?;
+    let costs = with_fitting_batch(PROBE_BATCH, |size| subject(latest, size).layer_costs(&layers))?;
 
     let reader_of: HashMap<&String, &str> =
         layers.iter().rev().flat_map(|(layer, names)| names.iter().map(move |name| (name, layer.as_str()))).collect();
@@ -118,7 +122,7 @@ pub(crate) fn write(
         history: trained.as_ref().map(|trained| trained.header.history.clone()),
         samples: few.arrays.select(&inputs)?.count()?,
         rows,
-        costs: subject(latest).layer_costs(&layers)?.into_iter().map(with_flag).collect(),
+        costs: costs.into_iter().map(with_flag).collect(),
     };
     qat_store::write_file(out, |file| file.write_all(page::render(&contents).as_bytes()).context("the report"))
 }

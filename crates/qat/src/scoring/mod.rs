@@ -5,20 +5,23 @@ mod comparison;
 mod metric;
 mod tally;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use qat_data::{Feed, Order, Samples, Share, fixed_batch_size};
-use qat_graph::{Model, Tensor};
+use qat_graph::{Model, Tensor, ValueInfo};
 use qat_passes::loss::LossKind;
 use qat_passes::pipeline;
 use qat_ranks::Group;
-use qat_runtime::Buffer;
+use qat_runtime::{Buffer, ensure_finite_loss};
 use qat_store::Folder;
 
 use crate::dataset::checked_batch_size;
 use crate::error::public;
+use crate::fixed_batch::{more_parts, sample_count, split_for};
 use crate::loss::{LossSession, Objective, choose_loss};
+use crate::memory::is_out_of_memory;
 use crate::{CheckpointState, Dataset, Device, Loss, LossOptions, Module, Result, StepOutput};
 pub use comparison::Comparison;
 pub use metric::{Evaluation, Metric};
@@ -74,6 +77,7 @@ fn score_path(
     scoring: Scoring,
 ) -> anyhow::Result<Evaluation> {
     let (mut loss, chooses) = (options.loss.clone().unwrap_or_default(), options.choose_loss || options.loss.is_none());
+    device.ensure_same_kind(scoring.ranks)?;
     scoring.ranks.ensure_same(|| {
         let files = match path.is_dir() {
             true => vec![Folder::open(path)?.latest_checkpoint()],
@@ -135,6 +139,7 @@ pub(crate) fn score_model(
         inputs: &graph.inputs,
     };
     let (samples, weighted) = objective.samples(data, options.class_weights.as_ref())?;
+    objective.check(&graph, &samples)?;
     let mut runner = LossSession::new(graph.clone(), Vec::new(), &device.runtime)?;
     runner.weigh(weighted, &heads, || Ok(graph.clone()))?;
     scoring.run(objective, data, &samples, options.class_weights.is_some(), |tensors| {
@@ -170,23 +175,49 @@ impl Scoring {
         let own = Share { index: ranks.rank(), readers: ranks.size() }.of(0..order.steps_per_epoch() as usize);
         let own = own.start as u64..own.end as u64;
         let (mut feed, mut tally) = (Feed::new(samples, order, own.clone())?, Tally::new(objective, self.metric));
+        let mut parts = 1;
         for number in own {
-            let (rows, tensors) = (Vec::from_iter(order.position(number).1), feed.next_batch()?);
-            let (first, last) = (rows[0], rows[rows.len() - 1]);
-            let place = || format!("{}, samples {first} to {last}", data.describe());
-            let result = step(tensors.clone()).with_context(place)?;
-            ensure!(
-                result.loss.is_finite(),
-                "{}: the loss is {}; check the data for NaN or infinity",
-                place(),
-                result.loss
-            );
-            let spare = spare_labels.as_ref().and_then(|labels| labels.batch(&rows).ok()?.pop());
-            tally.add(objective, &tensors, spare.as_ref(), &result)?;
+            let mut pending = split_with_rows(inputs, order.position(number).1, feed.next_batch()?, parts);
+            while let Some((rows, tensors)) = pending.pop() {
+                let place = || {
+                    let [first, last] = [rows.start, rows.end - 1].map(|row| samples.row_in_file(row));
+                    format!("{}, samples {first} to {last}", data.describe())
+                };
+                let result = match step(tensors.clone()) {
+                    Err(error) if is_out_of_memory(&error) && more_parts(inputs, &tensors, 1).is_some() => {
+                        parts *= 2;
+                        pending.extend(split_with_rows(inputs, rows, tensors, 2));
+                        continue;
+                    }
+                    result => result.with_context(place)?,
+                };
+                ensure_finite_loss(result.loss).with_context(place)?;
+                let spare = spare_labels.as_ref().and_then(|labels| labels.batch(&Vec::from_iter(rows)).ok()?.pop());
+                tally.add(objective, &tensors, spare.as_ref(), &result)?;
+            }
         }
         let mut tallies = ranks.gather("adds up scores", tally)?.into_iter();
         let mut tally = tallies.next().context("no rank has scored")?;
         tallies.for_each(|other| tally.merge(other));
         tally.evaluation(objective, count, weighs_classes).with_context(|| data.describe())
     }
+}
+
+/// Cuts the batch of these rows into at most so many parts, each with its own rows. The first part comes last.
+fn split_with_rows(
+    inputs: &[ValueInfo],
+    rows: Range<usize>,
+    batch: Vec<Tensor>,
+    parts: usize,
+) -> Vec<(Range<usize>, Vec<Tensor>)> {
+    if parts == 1 {
+        return vec![(rows, batch)];
+    }
+    let mut end = rows.end;
+    let with_rows = |part: Vec<Tensor>| {
+        let own = end - sample_count(&part)..end;
+        end = own.start;
+        (own, part)
+    };
+    split_for(inputs, batch, parts).into_iter().rev().map(with_rows).collect()
 }

@@ -41,6 +41,7 @@ pub fn benchmark(artifacts: impl AsRef<Path>, batch: &Dataset, device: &Device) 
 impl Trainer {
     fn time_steps(&mut self, batch: &Dataset) -> anyhow::Result<Benchmark> {
         let (samples, ranks) = (batch.arrays.select(self.module.data_inputs())?, self.ranks);
+        self.module.device.ensure_same_kind(ranks)?;
         let batch_size = samples.count()?;
         let mut feed = Feed::new(&samples, self.share_of(Order::plain(batch_size, batch_size))?, 0..u64::MAX)?;
         let capacity = self.losses.capacity();

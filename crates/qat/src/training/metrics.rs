@@ -11,8 +11,8 @@ use serde::Serialize;
 
 use crate::{Evaluation, Progress};
 
-/// A new file is written in place, so that it can be followed. One that exists is replaced only by a run that
-/// ends well, unless the run can be resumed: then the file must outlast a kill, and is written in place too.
+/// A new file is written in place, so that it can be followed. One that exists is replaced only once the run
+/// has saved, unless the run resumes or saves by steps: then it is written in place too.
 pub struct MetricsFile {
     path: PathBuf,
     lines: LineWriter<File>,
@@ -50,8 +50,9 @@ impl MetricsFile {
         writeln!(self.lines, "{line}").with_context(|| format!("cannot write {}", self.path.display()))
     }
 
-    pub fn finish(self) -> Result<()> {
-        self.staging.commit()
+    /// Replaces any earlier file by this one, which can still grow.
+    pub fn keep(&mut self) -> Result<()> {
+        std::mem::take(&mut self.staging).commit()
     }
 }
 

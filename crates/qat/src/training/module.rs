@@ -15,8 +15,9 @@ use qat_store::{Folder, GraphFile};
 use super::state::State;
 use crate::error::public;
 use crate::export::{exported, model_bytes, write_export};
-use crate::fixed_batch::{is_split, join_outputs, split_for};
+use crate::fixed_batch::{is_split, join_outputs, more_parts, split_for};
 use crate::loss::{LossSession, Objective};
+use crate::memory::is_out_of_memory;
 use crate::scoring::Scoring;
 use crate::{Batch, CheckpointState, ClassWeights, Dataset, Device, Evaluation, ExportOptions, Result};
 
@@ -181,11 +182,15 @@ impl Module {
             self.ensure_has_loss()?;
             let (data, weighted) = self.objective().tensors(batch, self.class_weights.as_ref())?;
             self.eval.weigh(weighted, &self.folder.description().heads, || self.folder.graph(GraphFile::Eval))?;
-            let parts = self.parts_of(data).into_iter();
-            let outputs = parts.map(|part| {
-                StepOutput::download(eval_on(&mut self.eval.session, &self.state, &self.fed_inputs, part)?)
-            });
-            StepOutput::join(outputs.collect::<anyhow::Result<_>>()?)
+            loop {
+                let outputs = self.parts_of(data.clone()).into_iter().map(|part| {
+                    StepOutput::download(eval_on(&mut self.eval.session, &self.state, &self.fed_inputs, part)?)
+                });
+                match outputs.collect() {
+                    Ok(outputs) => return StepOutput::join(outputs),
+                    Err(error) => self.split_after(error, &data)?,
+                }
+            }
         })
     }
 
@@ -217,9 +222,21 @@ impl Module {
         class_weights: Option<&ClassWeights>,
     ) -> anyhow::Result<qat_data::Samples> {
         let (samples, weighted) = self.objective().samples(data, class_weights.or(self.class_weights.as_ref()))?;
+        self.check_samples(&samples)?;
+        self.objective().ensure_has_labels(&samples)?;
         self.class_weights = weighted.clone().filter(|classes| !classes.is_empty()).map(ClassWeights::Listed);
         self.training.weigh(weighted, &self.folder.description().heads, || self.folder.graph(GraphFile::Training))?;
         Ok(samples)
+    }
+
+    /// Finds the labels, targets and token ids that would stop a step.
+    pub(super) fn check_samples(&self, samples: &qat_data::Samples) -> anyhow::Result<()> {
+        self.objective().check(self.eval.session.graph(), samples)
+    }
+
+    /// A running statistic that each training step replaces, if there is one.
+    pub(super) fn running_statistic(&self) -> Option<&String> {
+        self.training.session.graph().outputs.iter().find_map(|info| self.successor_of.get(&info.name))
     }
 
     pub(crate) fn objective(&self) -> Objective<'_> {
@@ -308,8 +325,26 @@ impl Module {
         self.training.session.graph().inputs.iter().filter(chosen).map(move |info| (info.name.as_str(), size(info)))
     }
 
-    /// `data` holds a tensor of the right type for each input that is fed.
+    /// Cuts this batch and later ones into more parts if the error says that it did not fit. Otherwise returns the error.
+    pub(super) fn split_after(&mut self, error: anyhow::Error, data: &[qat_graph::Tensor]) -> anyhow::Result<()> {
+        match more_parts(&self.data_inputs, data, self.parts).filter(|_| is_out_of_memory(&error)) {
+            Some(parts) => self.parts = parts,
+            None => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Adds the gradients of a batch to the state's. `data` holds a tensor of the right type for each input that is fed.
     pub(super) fn train_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
+        loop {
+            match self.train_in_parts(data.clone()) {
+                Err(error) => self.split_after(error, &data)?,
+                output => return output,
+            }
+        }
+    }
+
+    fn train_in_parts(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<StepOutput> {
         let (shared, device) = (self.state.clone(), self.device.runtime.clone());
         let (state, parts) = (&mut *shared.lock(), self.parts_of(data));
         if state.reset_pending {
@@ -342,12 +377,19 @@ impl Module {
     /// Replaces the gradients by those of this batch, without waiting for a GPU. Returns the loss and its terms.
     pub(crate) fn start_on(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<[Buffer; 2]> {
         self.lazy_reset_grad();
-        if is_split(&self.data_inputs, &data, self.parts) {
-            // The host weighs the parts by their terms.
-            let StepOutput { loss, loss_terms, .. } = self.train_on(data)?;
-            let terms = qat_graph::Tensor::from_i64(&[], vec![loss_terms as i64]);
-            return Ok([qat_graph::Tensor::scalar(loss).into(), terms.into()]);
+        if !is_split(&self.data_inputs, &data, self.parts) {
+            match self.start_whole(data.clone()) {
+                Err(error) => self.split_after(error, &data)?,
+                scalars => return scalars,
+            }
         }
+        // The host weighs the parts by their terms.
+        let StepOutput { loss, loss_terms, .. } = self.train_on(data)?;
+        let terms = qat_graph::Tensor::from_i64(&[], vec![loss_terms as i64]);
+        Ok([qat_graph::Tensor::scalar(loss).into(), terms.into()])
+    }
+
+    fn start_whole(&mut self, data: Vec<qat_graph::Tensor>) -> anyhow::Result<[Buffer; 2]> {
         let state = &mut *self.state.lock();
         state.gradients.drain().for_each(|(_, gradient)| self.device.runtime.release(gradient));
         let results = self.training.session.start(bind(&self.training.session, state, &self.fed_inputs, data)?)?;

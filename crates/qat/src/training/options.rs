@@ -56,8 +56,10 @@ pub struct TrainOptions {
     pub metrics_file: Option<PathBuf>,
     /// Runs each batch in so many parts, which takes less memory and gives the same update; 1 by default.
     pub accumulate: usize,
-    /// Also saves after every so many updates, and not only at the end.
+    /// Also saves after every so many updates.
     pub save_every: Option<u64>,
+    /// The time between saves; two minutes by default. It grows where saving would take over a twentieth of the run.
+    pub save_interval: Duration,
     /// Goes on from an existing `trained.safetensors`, to the same result as if that run had never stopped. The data
     /// and the other options must be those of that run.
     pub resume: bool,
@@ -93,6 +95,7 @@ impl Default for TrainOptions {
             metrics_file: None,
             accumulate: 1,
             save_every: None,
+            save_interval: Duration::from_secs(120),
             resume: false,
             stop: None,
             overwrite: false,

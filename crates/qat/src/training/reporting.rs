@@ -130,9 +130,22 @@ impl<'a> Reporter<'a> {
         self.unrecorded.take().map_or(Ok(()), |progress| self.record(&progress, Some(evaluation)))
     }
 
+    /// Whether any step's loss had a term that counts.
+    pub fn has_counted_terms(&self) -> bool {
+        self.totals.epoch.1 > 0 || self.totals.last_epoch_loss.is_some()
+    }
+
+    /// Puts the metrics so far in their place, where a run that resumes from here goes on with them.
+    pub fn keep_metrics(&mut self) -> Result<()> {
+        if let Some(progress) = self.unrecorded.take() {
+            self.record(&progress, None)?;
+        }
+        self.metrics.as_mut().map_or(Ok(()), MetricsFile::keep)
+    }
+
     /// Returns the mean loss of the last epoch.
-    pub fn finish(self) -> Result<f64> {
-        self.metrics.map(MetricsFile::finish).transpose()?;
+    pub fn finish(&mut self) -> Result<f64> {
+        self.keep_metrics()?;
         Ok(self.totals.last_epoch_loss.unwrap_or_default())
     }
 
@@ -146,10 +159,6 @@ impl<'a> Reporter<'a> {
             let steps = progress.step - self.history.losses.last().map_or(0, |(last, _)| *last);
             self.history.losses.push((progress.step, std::mem::take(&mut self.totals.point) / steps as f64));
         }
-        match is_scored {
-            true => self.unrecorded = Some(progress),
-            false => self.record(&progress, None)?,
-        }
         self.totals.epoch = (self.totals.epoch.0 + f64::from(loss) * terms as f64, self.totals.epoch.1 + terms);
         if ends_epoch {
             let (total, terms) = std::mem::take(&mut self.totals.epoch);
@@ -160,7 +169,11 @@ impl<'a> Reporter<'a> {
             );
             self.totals.last_epoch_loss = Some(total / terms.max(1) as f64);
         }
-        Ok(())
+        if is_scored {
+            self.unrecorded = Some(progress);
+            return Ok(());
+        }
+        self.record(&progress, None)
     }
 
     /// The file is created only once a step has gone well.

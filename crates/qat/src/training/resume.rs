@@ -80,6 +80,11 @@ struct Record {
     average_samples: u64,
     pending_pull: f32,
     best: Option<BestRecord>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_step_open: bool,
+    /// Into how many parts a lack of memory has cut the batches. That changes the order of the sums.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    parts: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -120,7 +125,7 @@ impl Run<'_> {
         })
     }
 
-    pub fn save(&self) -> Result<()> {
+    pub fn write_checkpoint(&self) -> Result<()> {
         if !self.trainer.ranks.is_lead() {
             return Ok(());
         }
@@ -153,9 +158,15 @@ impl Run<'_> {
             average_samples: self.average.samples,
             pending_pull: self.dampening.as_ref().map_or(0.0, |pull| pull.pending),
             best: self.best.as_ref().map(best),
+            is_step_open: self.is_step_open,
+            parts: (module.parts > self.options.accumulate).then_some(module.parts),
         };
-        let header =
-            Header { run: Some(serde_json::to_value(record)?), history: self.reporter.history.clone(), ..header };
+        let header = Header {
+            run: Some(serde_json::to_value(record)?),
+            history: self.reporter.history.clone(),
+            setback: self.setback(),
+            ..header
+        };
         self.keep_tokenizer()?;
         Checkpoint { tensors, header }.save(&module.folder.trained_checkpoint())
     }
@@ -175,11 +186,12 @@ impl Run<'_> {
             None => Checkpoint::load(&path),
         }?;
         self.take_over(checkpoint).with_context(|| format!("cannot resume from {}", path.display()))?;
-        self.reporter.notice(&match self.completed {
-            steps if steps == self.total_steps => "the saved run has ended, so there is nothing left to do".into(),
-            steps => format!("resuming after step {steps} of {}", self.total_steps),
-        });
-        Ok(())
+        if self.completed == self.total_steps && !self.is_step_open {
+            self.reporter.notice("the saved run has ended, so there is nothing left to do");
+            return Ok(());
+        }
+        self.reporter.notice(&format!("resuming after step {} of {}", self.completed, self.total_steps));
+        self.ensure_room()
     }
 
     fn take_over(&mut self, Checkpoint { tensors, mut header }: Checkpoint) -> Result<()> {
@@ -216,7 +228,12 @@ impl Run<'_> {
         self.dampening.iter_mut().for_each(|pull| pull.pending = record.pending_pull);
         self.reporter.resume(record.completed, record.totals, std::mem::take(&mut header.history));
         state.restore(Saved { tensors: own, header });
-        (self.completed, self.peak_rate, self.evaluation) = (record.completed, record.peak_rate, record.evaluation);
+        drop(state);
+        self.completed = record.completed;
+        self.peak_rate = record.peak_rate;
+        self.evaluation = record.evaluation;
+        self.is_step_open = record.is_step_open;
+        self.trainer.module.parts = record.parts.unwrap_or(0).max(self.options.accumulate);
         Ok(())
     }
 

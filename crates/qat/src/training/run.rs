@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use qat_data::{Feed, Order, Samples};
 use qat_runtime::NotFiniteLoss;
 
@@ -12,6 +12,8 @@ use super::dampening::Dampening;
 use super::optimizer::checked_rate;
 use super::reporting::{Expected, Reporter};
 use super::resume::Settings;
+use super::saving::LastSave;
+use super::trainer::Finetuning;
 use crate::dataset::checked_batch_size;
 use crate::{Dataset, Evaluation, Event, Progress, Scheduler, TrainOptions, TrainReport, Trainer};
 
@@ -31,6 +33,10 @@ pub struct Run<'a> {
     pub best: Option<Best>,
     /// The latest scores on the eval data.
     pub evaluation: Option<Evaluation>,
+    /// Whether the last update's scoring, or after the run's last the choice of the result, is still to do.
+    pub is_step_open: bool,
+    pub last_save: LastSave,
+    pub finetuning: Option<&'a Finetuning<'a>>,
 }
 
 impl<'a> Run<'a> {
@@ -38,6 +44,7 @@ impl<'a> Run<'a> {
         trainer: &'a mut Trainer,
         data: &'a Dataset,
         options: &'a TrainOptions,
+        finetuning: Option<&'a Finetuning<'a>>,
         observe: &'a mut dyn FnMut(Event),
     ) -> Result<Self> {
         let (module, peak_rate) = (&mut trainer.module, checked_rate(options.peak_rate())?);
@@ -59,6 +66,7 @@ impl<'a> Run<'a> {
             .as_ref()
             .map(|data| module.objective().adapted(data).arrays.select(module.data_inputs()))
             .transpose()?;
+        eval_samples.iter().try_for_each(|samples| module.check_samples(samples))?;
         Ok(Self {
             settings: Settings::new(options, total_steps, &samples, eval_samples.as_ref())?,
             reporter: Reporter::new(data, options, total_steps, trainer.ranks.is_lead(), observe),
@@ -67,6 +75,9 @@ impl<'a> Run<'a> {
             completed: 0,
             best: None,
             evaluation: None,
+            is_step_open: false,
+            last_save: LastSave::at(0),
+            finetuning,
             trainer,
             options,
             data,
@@ -77,9 +88,10 @@ impl<'a> Run<'a> {
         })
     }
 
-    /// What comes before the first step. With `searches_rate`, the rate of the options is only where a search starts.
-    pub fn begin(&mut self, searches_rate: bool) -> Result<()> {
+    /// Does what comes before the first step.
+    pub fn begin(&mut self) -> Result<()> {
         let options = self.options;
+        self.ensure_room()?;
         if let Some((name, bad)) = self.trainer.module.first_not_finite_parameter()? {
             bail!(
                 "the parameter '{name}' holds {bad} before any training; mend the model, or if that is meant, \
@@ -104,7 +116,7 @@ impl<'a> Run<'a> {
             let scores = module.score(judge, options.scoring(ranks))?;
             best.consider(module, &scores);
         }
-        if searches_rate {
+        if self.finetuning.is_some_and(|finetuning| finetuning.searches_rate) {
             let judge = options.eval_data.as_ref().unwrap_or(self.data);
             let (rate, account) = self.trainer.search_rate(&self.samples, self.order, judge, options)?;
             self.peak_rate = rate;
@@ -113,66 +125,119 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    /// Makes the remaining steps, and saves the result.
     pub fn finish(mut self) -> Result<TrainReport> {
-        let (options, total_steps) = (self.options, self.total_steps);
-        let scheduler = Scheduler::new(options.schedule, self.peak_rate, total_steps)
-            .with_warmup(options.warmup_steps.unwrap_or(0));
-        let mut feed = Feed::new(&self.samples, self.order, self.completed..total_steps)?;
+        let total_steps = self.total_steps;
         let checkpoint = self.trainer.module.folder.trained_checkpoint();
-        while self.completed < total_steps {
-            self.step(&mut feed, scheduler.rate_at(self.completed))?;
-            let is_asked = options.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed));
-            let (step, is_stopped) = (self.completed, self.trainer.ranks.any("ends a step", is_asked)?);
-            if step == total_steps {
+        if self.completed < total_steps || self.is_step_open {
+            self.train().map_err(|error| self.saved_after(error))?;
+            if self.completed == total_steps {
                 self.choose_result();
             }
-            if step == total_steps
-                || is_stopped
-                || options.save_every.is_some_and(|interval| step.is_multiple_of(interval))
+            if let Some(setback) = self.setback().filter(|_| self.completed == total_steps && self.finetuning.is_none())
             {
-                self.report()?;
-                self.save().with_context(|| format!("after step {step}"))?;
-            }
-            if is_stopped && step < total_steps {
                 self.reporter.finish()?;
                 bail!(
-                    "stopped after step {step} of {total_steps}, and saved {}; add --resume to go on",
-                    checkpoint.display()
+                    "the result is far worse than the start, so it was not saved: {setback}; lower --lr, or add \
+                     --keep-best"
                 );
             }
+            self.save()?;
         }
-        Ok(TrainReport { steps: total_steps, loss: self.reporter.finish()?, evaluation: self.evaluation, checkpoint })
+        let loss = self.reporter.finish()?;
+        ensure!(
+            self.completed == total_steps,
+            "stopped after step {} of {total_steps}, and saved {}; add --resume to go on",
+            self.completed,
+            checkpoint.display()
+        );
+        Ok(TrainReport { steps: total_steps, loss, evaluation: self.evaluation, checkpoint })
     }
 
+    /// Makes steps until the last, or until the run is asked to stop.
+    fn train(&mut self) -> Result<()> {
+        let options = self.options;
+        let scheduler = Scheduler::new(options.schedule, self.peak_rate, self.total_steps)
+            .with_warmup(options.warmup_steps.unwrap_or(0));
+        let mut feed = Feed::new(&self.samples, self.order, self.completed..self.total_steps)?;
+        let mut told_parts = options.accumulate;
+        self.last_save = LastSave::at(self.completed);
+        if self.is_step_open {
+            self.close_step()?;
+        }
+        while self.completed < self.total_steps {
+            self.step(&mut feed, scheduler.rate_at(self.completed))?;
+            self.close_step()?;
+            if self.trainer.module.parts > told_parts {
+                told_parts = self.trainer.module.parts;
+                let size = options.batch_size.div_ceil(told_parts);
+                self.reporter.notice(&format!("a batch does not fit in memory, so it runs in parts of {size}"));
+            }
+            let is_asked = options.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed));
+            if self.trainer.ranks.any("ends a step", is_asked)? || self.completed == self.total_steps {
+                break;
+            }
+            if self.is_save_due() {
+                self.report()?;
+                self.save()?;
+            }
+        }
+        self.report()
+    }
+
+    /// Makes one update.
     fn step(&mut self, feed: &mut Feed, learning_rate: f32) -> Result<()> {
-        let (options, total_steps, step) = (self.options, self.total_steps, self.completed + 1);
+        let total_steps = self.total_steps;
+        let step = self.completed + 1;
         self.trainer.optimizer.set_learning_rate(learning_rate);
         if let Err(error) = self.trainer.start_step(feed) {
             self.report()?;
             return Err(self.explained(error));
         }
-        let (module, (epoch, places)) = (&self.trainer.module, self.order.position(self.completed));
+        let module = &self.trainer.module;
         self.dampening.iter_mut().try_for_each(|pull| pull.step(module, learning_rate, step, total_steps))?;
         self.average.add(module, step)?;
-        let (next_epoch, next_places) = self.order.position(step);
-        module.state.lock().note_position(next_epoch, next_places.start);
-        self.completed = step;
+        self.move_to(step);
+        self.is_step_open = true;
 
-        let (ends_epoch, is_last) = (places.end == self.order.count, step == total_steps);
-        let is_due = options.eval_every.map_or(ends_epoch, |interval| step.is_multiple_of(interval));
-        let is_scored = options.eval_data.is_some() && (is_due || is_last);
+        let (epoch, places) = self.order.position(step - 1);
+        let is_last = step == total_steps;
+        let is_scored = self.is_scored();
         let progress = Progress { step, total_steps, epoch: epoch + 1, loss: 0.0, learning_rate };
-        self.reporter.expect(Expected { progress, ends_epoch: ends_epoch || is_last, is_scored });
+        self.reporter.expect(Expected { progress, ends_epoch: places.end == self.order.count || is_last, is_scored });
         if is_scored || is_last || self.reporter.is_due() {
             self.report()?;
         }
-        if is_scored {
+        Ok(())
+    }
+
+    /// Notes that so many steps are complete.
+    pub fn move_to(&mut self, step: u64) {
+        let (epoch, places) = self.order.position(step);
+        self.trainer.module.state.lock().note_position(epoch, places.start);
+        self.completed = step;
+    }
+
+    /// Whether the eval data is scored after the last completed step.
+    fn is_scored(&self) -> bool {
+        let step = self.completed;
+        let interval = self.options.eval_every.unwrap_or(self.order.steps_per_epoch());
+        self.options.eval_data.is_some() && (step.is_multiple_of(interval) || step == self.total_steps)
+    }
+
+    /// Scores the last update, if that is due.
+    fn close_step(&mut self) -> Result<()> {
+        if self.is_scored() {
             let training = self.average.install(&self.trainer.module);
-            self.evaluate()?;
+            let scored = self.evaluate();
             let module = &self.trainer.module;
-            self.best.iter_mut().zip(&self.evaluation).for_each(|(best, scores)| best.consider(module, scores));
+            if let (Ok(()), Some(best), Some(scores)) = (&scored, &mut self.best, &self.evaluation) {
+                best.consider(module, scores);
+            }
             module.state.lock().restore(training);
+            scored?;
         }
+        self.is_step_open = self.completed == self.total_steps;
         Ok(())
     }
 
@@ -201,6 +266,7 @@ impl<'a> Run<'a> {
 
     /// Puts the average or the best state in place of the last.
     fn choose_result(&mut self) {
+        self.is_step_open = false;
         let module = &self.trainer.module;
         std::mem::replace(&mut self.average, Average::new(0)).install(module);
         if let Some(best) = self.best.take() {

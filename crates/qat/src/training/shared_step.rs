@@ -16,8 +16,7 @@ use crate::{Module, StepOutput};
 impl Module {
     /// Refuses a model whose step would depend on the number of ranks.
     pub(super) fn check_shareable(&self, ranks: usize, batch_size: usize) -> Result<()> {
-        let outputs = &self.training.session.graph().outputs;
-        if let Some(statistic) = outputs.iter().find_map(|info| self.successor_of.get(&info.name)) {
+        if let Some(statistic) = self.running_statistic() {
             anyhow::bail!(
                 "'{statistic}' is measured on each batch, by a BatchNormalization in training mode, so ranks cannot \
                  divide the batch; use one process"
@@ -50,9 +49,7 @@ impl Module {
         self.state.lock().gradients.drain().for_each(|(_, gradient)| device.release(gradient));
         if part.is_empty() {
             averaging.add_nothing();
-        } else if device.thread_count().is_some() && !is_split(self.data_inputs(), &part, self.parts) {
-            self.stream_into(&mut averaging, part)?;
-        } else {
+        } else if !self.try_streaming(&mut averaging, &part)? {
             // A GPU runs its step as a whole, and a split batch has no gradient before its last part.
             let StepOutput { loss, loss_terms, .. } = self.train_on(part)?;
             averaging.set_loss(StepLoss { loss, terms: loss_terms });
@@ -67,6 +64,18 @@ impl Module {
         let held = gradients.into_iter().map(|(name, gradient)| Ok((name, device.hold(gradient)?)));
         self.state.lock().gradients = held.collect::<Result<_>>()?;
         Ok([Tensor::scalar(loss).into(), Tensor::from_i64(&[], vec![terms as i64]).into()])
+    }
+
+    /// Sends each gradient on its way as soon as it is finished, where that can be done. Returns whether it was.
+    fn try_streaming(&mut self, averaging: &mut Averaging, part: &[Tensor]) -> Result<bool> {
+        if self.device.runtime.thread_count().is_none() || is_split(self.data_inputs(), part, self.parts) {
+            return Ok(false);
+        }
+        match self.stream_into(averaging, part.to_vec()) {
+            Ok(()) => Ok(true),
+            // A lack of memory shows before the first output.
+            Err(error) => self.split_after(error, part).map(|()| false),
+        }
     }
 
     fn stream_into(&mut self, averaging: &mut Averaging, part: Vec<Tensor>) -> Result<()> {

@@ -7,6 +7,7 @@ use qat_quantize::recovery::{Refit, Subject, Updates, estimate_batch_norm};
 use qat_ranks::Group;
 use qat_store::{Checkpoint, GraphFile};
 
+use crate::memory::with_fitting_batch;
 use crate::scoring::Scoring;
 use crate::{Dataset, Module, TrainOptions};
 
@@ -85,7 +86,9 @@ impl Module {
                 let updates = changed(subject.refit_weights(), tensors);
                 trials.attempt("re-fitting the ranges of the weights", |trials| _ = trials.keep_if_better(updates));
             } else {
-                let refits = subject.refit_activations()?;
+                let refits = with_fitting_batch(PROBE_BATCH, |batch_size| {
+                    Subject { batch_size, ..subject }.refit_activations()
+                })?;
                 trials.attempt("re-fitting the ranges of the activations", |trials| trials.refit(refits, tensors));
             }
         }
@@ -93,8 +96,9 @@ impl Module {
             let tensors = trials.module.state.snapshot()?.tensors;
             let model = qat_passes::export::export(&trials.module.folder.source()?, &description, &tensors)?;
             let many = data.sample(&inputs, options.batch_size.saturating_mul(BATCH_NORM_BATCHES))?;
-            let mut updates =
-                estimate_batch_norm(&model, &description.scope, &many.arrays, options.part_size(), &device)?;
+            let mut updates = with_fitting_batch(options.part_size(), |batch_size| {
+                estimate_batch_norm(&model, &description.scope, &many.arrays, batch_size, &device)
+            })?;
             updates.retain(|(name, new)| tensors.get(name).is_some_and(|old| old.shape() == new.shape()));
             trials.attempt("re-estimating BatchNormalization", |trials| _ = trials.keep_if_better(updates));
         }

@@ -92,8 +92,10 @@ impl CheckpointState {
 
     pub(super) fn of(Checkpoint { tensors, header }: Checkpoint) -> Self {
         // What happens to the state from here on is no longer the run that saved it.
-        let (header, own) =
-            (Header { run: None, ..header }, tensors.into_iter().filter(|(name, _)| !name.starts_with(RUN_PREFIX)));
+        let (header, own) = (
+            Header { run: None, setback: None, ..header },
+            tensors.into_iter().filter(|(name, _)| !name.starts_with(RUN_PREFIX)),
+        );
         let tensors = own.map(|(name, tensor)| (name, tensor.into())).collect();
         Self(Arc::new(Mutex::new(State { tensors, gradients: HashMap::new(), reset_pending: true, header })))
     }

@@ -61,6 +61,14 @@ pub struct TrainReport {
     pub checkpoint: PathBuf,
 }
 
+/// What sets a run inside `finetune` apart. That holds the folder's lock, and judges the result itself.
+pub(crate) struct Finetuning<'a> {
+    /// Whether the learning rate of the options is only where a search starts.
+    pub searches_rate: bool,
+    /// The files that will be written after the run, and their sizes in bytes.
+    pub results: Vec<(&'a Path, u64)>,
+}
+
 /// Trains an artifact folder from its initial checkpoint, and saves `trained.safetensors` in it. `qat train` is this.
 ///
 /// Among several [ranks](crate::Ranks), each takes a part of every batch. All must make the same calls, and get the same
@@ -100,8 +108,10 @@ impl Trainer {
         Ok(Self { optimizer: Optimizer::new(&module)?, module, losses, ranks, buckets })
     }
 
-    /// Runs the training. After an error, `trained.safetensors` is as it was last saved. Only one run can use a folder at
-    /// a time.
+    /// Runs the training. Only one run can use a folder at a time.
+    ///
+    /// An error that leaves the state good saves it first, so that the run can be [resumed](TrainOptions::resume).
+    /// A result that scores far worse on the eval data than the start is an error, and is not saved.
     pub fn fit(self, data: &Dataset, options: &TrainOptions) -> Result<TrainReport> {
         let report_interval = if options.metrics_file.is_some() { options.report_interval } else { Duration::MAX };
         self.fit_with(data, &TrainOptions { report_interval, ..options.clone() }, |_| {})
@@ -114,15 +124,15 @@ impl Trainer {
         options: &TrainOptions,
         mut observe: impl FnMut(Event),
     ) -> Result<TrainReport> {
-        public(|| self.run(data, options, false, &mut observe))
+        public(|| self.run(data, options, None, &mut observe))
     }
 
-    /// With `searches_rate`, the rate of the options is only where a search starts.
+    /// Makes a whole run, by itself or as a stage of `finetune`.
     pub(crate) fn run(
         &mut self,
         data: &Dataset,
         options: &TrainOptions,
-        searches_rate: bool,
+        finetuning: Option<&Finetuning>,
         observe: &mut dyn FnMut(Event),
     ) -> anyhow::Result<TrainReport> {
         let (ranks, path) = (self.ranks, self.module.folder.path().to_owned());
@@ -132,11 +142,12 @@ impl Trainer {
             }
         };
         ranks.together(|| {
-            let _lock = ranks.is_lead().then(|| Folder::lock(&path)).transpose()?;
+            let _lock = (ranks.is_lead() && finetuning.is_none()).then(|| Folder::lock(&path)).transpose()?;
             let is_saved = ranks.led("checks its outputs", || self.check_outputs(data, options))?;
-            let mut run = Run::new(self, data, options, &mut observe)?;
+            self.module.device.ensure_same_kind(ranks)?;
+            let mut run = Run::new(self, data, options, finetuning, &mut observe)?;
             run.ensure_ranks_agree()?;
-            if is_saved && options.resume { run.resume() } else { run.begin(searches_rate) }?;
+            if is_saved && options.resume { run.resume() } else { run.begin() }?;
             run.finish()
         })
     }
@@ -166,6 +177,7 @@ impl Trainer {
     /// Finds what would stop the results from being saved before the work is done. Returns whether a checkpoint is there.
     fn check_outputs(&self, data: &Dataset, options: &TrainOptions) -> anyhow::Result<bool> {
         let folder = &self.module.folder;
+        folder.ensure_unchanged()?;
         let checkpoint = folder.trained_checkpoint();
         options.check_may_write(&checkpoint)?;
         Staging::default().create(&checkpoint)?;
