@@ -49,11 +49,12 @@ def quantize(model: onnx.ModelProto, out: Path, images: NDArray[np.float32], **o
     quantization.quantize_static(out, out, Reader(), **options)
 
 
-def accuracy(path: Path, images: NDArray[np.float32], labels: NDArray[np.int64], optimized: bool = False) -> float:
-    """The percentage that onnxruntime gets right. Graph optimizations may bring kernels that round differently."""
-    options = ort.SessionOptions()
-    if not optimized:
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = ort.InferenceSession(str(path), options)
-    logits = session.run(None, {session.get_inputs()[0].name: images})[0]
-    return 100 * float(np.mean(logits.argmax(1) == labels))
+def predict(path: Path, images: NDArray[np.float32]) -> NDArray[np.int64]:
+    """The digits that onnxruntime reads, with its default settings."""
+    session = ort.InferenceSession(str(path))
+    return session.run(None, {session.get_inputs()[0].name: images})[0].argmax(1)
+
+
+def accuracy(path: Path, images: NDArray[np.float32], labels: NDArray[np.int64]) -> float:
+    """The percentage that onnxruntime gets right."""
+    return 100 * float(np.mean(predict(path, images) == labels))

@@ -90,10 +90,10 @@ fn malformed_graphs_and_those_past_the_limits_are_refused_by_name() {
 #[test]
 fn a_step_that_cannot_fit_even_in_parts_says_how_much_it_needs() {
     let scratch = with_data();
-    // Each value takes 1 GiB, and the backward pass needs them all.
+    // Each value of one sample takes 1 GiB, and the backward pass needs them all.
     let constants = [
         ("w", noise(&[1, 2])),
-        ("shape", Tensor::vector(&[1 << 25, 1, 2])),
+        ("shape", Tensor::vector(&[1 << 27, 1, 2])),
         ("first", Tensor::vector(&[0])),
         ("m", noise(&[2, 2])),
     ];

@@ -169,7 +169,11 @@ fn refitting_gives_a_level_to_the_negative_values_of_a_gelu_but_never_to_a_relu(
         assert_eq!(quantizer(&start, "y", 0).unwrap().zero_points, [0.0]);
         let opened =
             Pair::new(&float, &start).open(|options| (options.loss.kind, options.learn_scales) = (Loss::Distill, true));
-        let (state, ..) = fit(&opened, &data, |options| (options.refit, options.learning_rate) = (true, Some(0.0)));
+        let (state, ..) = fit(&opened, &data, |options| {
+            options.refit = true;
+            options.learning_rate = Some(0.0);
+            options.eval_data = None;
+        });
         assert_eq!(parameter(&state, "a_zero_point")[0] > 0.0, moves);
     }
 }
