@@ -1,6 +1,6 @@
 """Checks training on several ranks of this machine: python check_mpi.py BIN_FOLDER [--speed WORKLOAD]
 
-The binaries need the feature `mpi`, and Open MPI's mpirun must be on the path. Any number of ranks must end with one
+The binaries need the features `mpi` and `ndarray`, and Open MPI's mpirun must be on the path. Any number of ranks must end with one
 process's weights, an error or a kill must end them all, and --resume must go on. With --speed, a workload of
 make_benchmarks.py is timed instead, on one rank and on two, each with one thread.
 """
@@ -133,16 +133,18 @@ def check_errors() -> None:
     arrays, command = dict(np.load("mlp.npz")), training("mlp", "--overwrite")
     np.savez("label.npz", x=arrays["x"], labels=np.where(np.arange(SAMPLES) == 13, 77, arrays["labels"]))
     np.savez("nan.npz", x=np.where(np.arange(SAMPLES)[:, None] == 6, np.nan, arrays["x"]), labels=arrays["labels"])
+    np.savez("other.npz", x=-arrays["x"], labels=arrays["labels"])
     saved = Path("mlp/trained.safetensors").read_bytes()
 
     def with_data(name: str) -> str:
         return command.replace("mlp.npz", name)
 
     for first, second, expected in [
-        (with_data("label.npz"), with_data("label.npz"), ["rank 1: step 2", "the label 77"]),
+        (with_data("label.npz"), with_data("label.npz"), ["sample 13", "the label 77"]),
         (with_data("nan.npz"), with_data("nan.npz"), ["rank 1: step 1", "the loss is NaN", "'x'"]),
         (command, with_data("absent.npz"), ["rank 1: ", "absent.npz"]),
-        (command, with_data("label.npz"), ["--data is 23 samples", "on rank 1"]),
+        (command, with_data("other.npz"), ["--data is 23 samples", "on rank 1"]),
+        (command, f"{command} --device ndarray", ["the device is cpu on rank 0, but ndarray on rank 1"]),
         (command, f"{command} --lr 0.5", ["--lr is 0.0001 on rank 0, but 0.5 on rank 1"]),
         (command, training("cnn", "--overwrite"), ["on rank 1"]),
         (f"{command} --metrics absent/log", command, ["rank 0: ", "absent/log"]),
@@ -154,6 +156,9 @@ def check_errors() -> None:
 
 
 def check_other_commands() -> None:
+    # MPI would wait for the last rank, which never starts it.
+    for alone in ("quantize mlp.onnx --out q.onnx", "run mlp.onnx --out y.npz", "report mlp --out r.html"):
+        call(1, *MPIRUN, f"-n 1 qat {alone} --data mlp.npz : -n 1 qat devices : -n 1 true")
     for flags in ("--metric auc", "--metric cosine --float-model cnn.onnx --loss distill"):
         command = f"qat eval cnn.qdq.onnx --data cnn.npz --json --batch-size 40 {flags}"
         alone, shared = (json.loads(call(ranks, command).stdout) for ranks in (1, 3))

@@ -27,7 +27,7 @@ pub struct Train {
 const EXAMPLES: &str = "Examples:
   qat train artifacts/ --data train.npz --eval-data test.npz
   qat train artifacts/ --data train-images-idx3-ubyte.gz --epochs 5 --batch-size 64 --lr 1e-3
-  qat train artifacts/ --data photos/ --pixel-range 0..1 --resize 256 --random-crop --flip --save-every 500 --resume
+  qat train artifacts/ --data photos/ --pixel-range 0..1 --resize 256 --random-crop --flip --resume
   qat train artifacts/ --data reviews.csv --tokenizer tokenizer.json";
 
 impl Train {
