@@ -6,13 +6,18 @@ use super::Declared::{self, Int, Ints};
 use super::broadcast::{agree, common_type};
 use super::window::{AUTO_PAD, Window};
 use super::{Backward, Operator};
+use crate::operators::layer::{LayerKind, LayerSpec};
 use crate::{Builder, Dim, Fact, Node, Site, show_dims};
 
 const ATTRIBUTES: &[Declared] =
     &[AUTO_PAD, Ints("dilations"), Int("group"), Ints("kernel_shape"), Ints("pads"), Ints("strides")];
 
 pub const OPERATORS: &[Operator] = &[
-    Operator::new("Conv", 2..=3, infer_conv).attributes(ATTRIBUTES).parameters(&[1, 2]).gradient(conv_gradient),
+    Operator::new("Conv", 2..=3, infer_conv)
+        .attributes(ATTRIBUTES)
+        .layer(LayerSpec::new(LayerKind::Convolution).with_bias(2))
+        .parameters(&[1, 2])
+        .gradient(conv_gradient),
     // Inputs: dy, the weight, and the shape of x.
     Operator::new("qat.ConvInputGrad", 3..=3, |site| {
         let x = site.input(2).as_shape()?;

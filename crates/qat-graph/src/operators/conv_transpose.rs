@@ -7,6 +7,7 @@ use super::Operator;
 use super::broadcast::{agree, common_type};
 use super::conv::{groups, window};
 use super::window::{AUTO_PAD, Window, sizes_attribute};
+use crate::operators::layer::{LayerKind, LayerSpec};
 use crate::{Builder, Node, Site, show_dims};
 
 pub const OPERATORS: &[Operator] = &[Operator::composite("ConvTranspose", 2..=3, expand)
@@ -20,6 +21,7 @@ pub const OPERATORS: &[Operator] = &[Operator::composite("ConvTranspose", 2..=3,
         Ints("pads"),
         Ints("strides"),
     ])
+    .layer(LayerSpec::new(LayerKind::TransposedConvolution).with_bias(2))
     .parameters(&[1, 2])];
 
 fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {

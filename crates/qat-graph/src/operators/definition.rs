@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, ensure};
 
 use super::Backward;
+use super::layer::LayerSpec;
 use crate::{AttributeValue, Builder, DType, Fact, Node, Site, Tensor};
 
 /// Gives the type and shape of each output, and refuses inputs that do not fit together.
@@ -41,6 +42,8 @@ pub struct Operator {
     pub derivative: Derivative,
     expansion: Option<(Applies, Expand)>,
     pub body: Option<Body>,
+    /// The declaration that the operator is a layer, if it is one.
+    pub layer: Option<LayerSpec>,
     /// The inputs that hold a layer's weight, gain or bias.
     pub parameters: &'static [usize],
     /// The inputs that configure the operator or hold its statistics, and are never parameters.
@@ -108,6 +111,7 @@ impl Operator {
             derivative: Derivative::Missing,
             expansion: None,
             body: None,
+            layer: None,
             parameters: &[],
             settings: &[],
         }
@@ -154,6 +158,11 @@ impl Operator {
 
     pub const fn body(self, body: Body) -> Self {
         Self { body: Some(body), ..self }
+    }
+
+    /// Declares that the operator is a layer.
+    pub const fn layer(self, spec: LayerSpec) -> Self {
+        Self { layer: Some(spec), ..self }
     }
 
     pub const fn parameters(self, parameters: &'static [usize]) -> Self {

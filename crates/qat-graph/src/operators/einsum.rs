@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Declared::Text;
 use super::broadcast::{broadcast, common_type};
 use super::{MANY, Operator};
+use crate::operators::layer::{LayerKind, LayerSpec};
 use crate::{Builder, Dim, Site};
 
 pub const OPERATORS: &[Operator] = &[Operator::composite("Einsum", 1..=MANY, |site, b| {
@@ -14,6 +15,7 @@ pub const OPERATORS: &[Operator] = &[Operator::composite("Einsum", 1..=MANY, |si
     Ok(vec![expand(site, b, equation).with_context(|| format!("in the equation '{equation}'"))?])
 })
 .attributes(&[Text("equation")])
+.layer(LayerSpec::new(LayerKind::Einsum))
 .parameters(&[0, 1, 2, 3, 4, 5, 6, 7])];
 
 /// What a size that is not known counts as when the order of the products is chosen.

@@ -10,6 +10,7 @@ use super::heads::{
 };
 use super::normalization::{check_fits, positive_count, with_bias};
 use super::slice::slice_axis;
+use crate::operators::layer::{LayerKind, LayerSpec};
 use crate::{Attribute, Builder, DType, Dim, Site, show_dims};
 
 /// Both operators have `attention_bias` here. It is no setting, as it may be a learned position bias.
@@ -28,6 +29,7 @@ pub const OPERATORS: &[Operator] = &[
             Float("scale"),
             Int("unidirectional"),
         ])
+        .layer(LayerSpec::new(LayerKind::Attention).with_bias(2))
         .parameters(&[1, 2])
         .settings(&[3, 6]),
     Operator::composite("com.microsoft.MultiHeadAttention", 1..=10, expand_multi_head)

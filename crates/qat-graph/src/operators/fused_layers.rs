@@ -6,6 +6,7 @@ use super::Declared::{Float, Int};
 use super::Operator;
 use super::broadcast::agree;
 use super::normalization::{Layer, check_fits, with_bias};
+use crate::operators::layer::{LayerKind, LayerSpec};
 use crate::{Builder, DType, Site, Tensor, show_dims};
 
 pub const OPERATORS: &[Operator] = &[
@@ -24,6 +25,7 @@ pub const OPERATORS: &[Operator] = &[
         .parameters(&[2, 3, 4, 5, 6]),
     Operator::composite("com.microsoft.FusedMatMul", 2..=2, expand_matmul)
         .attributes(&[Float("alpha"), Int("transA"), Int("transB"), Int("transBatchA"), Int("transBatchB")])
+        .layer(LayerSpec::new(LayerKind::MatrixProduct))
         .parameters(&[0, 1]),
 ];
 

@@ -5,12 +5,17 @@ use anyhow::{Result, ensure};
 use super::Declared::{Float, Int};
 use super::broadcast::{agree, broadcast, common_type};
 use super::{Backward, Operator};
+use crate::operators::layer::{LayerKind, LayerSpec};
 use crate::{Builder, Dim, Fact, Site, show_dims};
 
 pub const OPERATORS: &[Operator] = &[
-    Operator::new("MatMul", 2..=2, infer_matmul).parameters(&[0, 1]).gradient(|g, input| Ok(matmul_gradient(g, input))),
+    Operator::new("MatMul", 2..=2, infer_matmul)
+        .layer(LayerSpec::new(LayerKind::MatrixProduct))
+        .parameters(&[0, 1])
+        .gradient(|g, input| Ok(matmul_gradient(g, input))),
     Operator::new("Gemm", 2..=3, infer_gemm)
         .attributes(&[Float("alpha"), Float("beta"), Int("transA"), Int("transB")])
+        .layer(LayerSpec::new(LayerKind::MatrixProduct).with_bias(2))
         .parameters(&[0, 1, 2])
         .expand_for(|site| site.input(0).rank() != 2, |site, b| Ok(vec![gemm_as_matmul(site, b)]))
         .gradient(|g, input| Ok(gemm_gradient(g, input))),

@@ -19,6 +19,7 @@ pub mod gelu;
 mod generate;
 mod heads;
 mod indexing;
+pub mod layer;
 mod logic;
 pub mod loss;
 mod mask;

@@ -15,6 +15,7 @@ use anyhow::Result;
 use super::Declared::{Choice, Float, Floats, Int, Texts};
 use super::{Declared, MANY, Operator};
 use crate::Node;
+use crate::operators::layer::{LayerKind, LayerSpec};
 pub use time_loop::TimeLoop;
 
 /// The attributes that all layers have, and these.
@@ -50,12 +51,18 @@ pub const OPERATORS: &[Operator] = &[
     Operator::composite("LSTM", 3..=8, layer::expand)
         .outputs(3)
         .attributes(layer_attributes![Int("input_forget")])
+        .layer(LayerSpec::new(LayerKind::Recurrent).with_bias(3))
         .parameters(&[1, 2, 3, 7]),
     Operator::composite("GRU", 3..=6, layer::expand)
         .outputs(2)
         .attributes(layer_attributes![Int("linear_before_reset")])
+        .layer(LayerSpec::new(LayerKind::Recurrent).with_bias(3))
         .parameters(&[1, 2, 3]),
-    Operator::composite("RNN", 3..=6, layer::expand).outputs(2).attributes(layer_attributes![]).parameters(&[1, 2, 3]),
+    Operator::composite("RNN", 3..=6, layer::expand)
+        .outputs(2)
+        .attributes(layer_attributes![])
+        .layer(LayerSpec::new(LayerKind::Recurrent).with_bias(3))
+        .parameters(&[1, 2, 3]),
     looping("qat.Recurrence").gradient(gradient::rule),
     looping("qat.RecurrenceGrad"),
 ];
