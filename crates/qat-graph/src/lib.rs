@@ -13,7 +13,8 @@ pub use graph::{
     ValueInfo,
 };
 pub use infer::{Dim, Fact, Facts, Site, known_dims, normalize_axis, show_dims};
-pub use quantize::QuantSpec;
+pub use qat_expr::QuantSpec;
+pub use quantize::QuantSpecExt;
 pub use tensor::{DType, MiniFloat, Tensor, element_count};
 
 /// The ONNX opset of every working graph. Released onnxruntimes load it.

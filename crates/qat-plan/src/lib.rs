@@ -30,8 +30,7 @@ impl std::fmt::Display for OutOfMemory {
 
 impl std::error::Error for OutOfMemory {}
 
-/// A position in [`Plan::values`].
-pub type Slot = usize;
+pub use qat_expr::chain::Slot;
 
 #[derive(Clone)]
 pub struct Plan {

@@ -5,11 +5,11 @@
 use std::time::{Duration, Instant};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use qat_graph::operators::window::WindowAxis;
-use qat_graph::{Builder, DType, Graph, QuantSpec, ValueInfo};
+use qat_expr::WindowAxis;
+use qat_expr::chain::{Chain, Kind, Store};
+use qat_expr::{Element, dense_strides};
+use qat_graph::{Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
 use qat_kernels_cpu::*;
-use qat_plan::chain::{Chain, Kind, Store};
-use qat_plan::memory::{Element, dense_strides};
 use qat_plan::{Fusions, Plan};
 
 const BATCH: usize = 16;

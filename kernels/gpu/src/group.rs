@@ -1,7 +1,7 @@
 //! Reductions among the threads of a cube.
 
 use cubecl::prelude::*;
-use qat_plan::chain::Folding;
+use qat_expr::chain::Folding;
 
 use crate::chain::{maximum, minimum};
 use crate::gpu::THREADS;

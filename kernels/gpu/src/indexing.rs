@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_plan::chain::{Function, Kind};
+use qat_expr::chain::{Function, Kind};
 
 use crate::chain::{apply_pair, load_at, store};
 use crate::divisor::{Divisor, by};

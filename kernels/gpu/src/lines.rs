@@ -3,8 +3,8 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_plan::chain::Folding;
+use qat_expr::IGNORED_LABEL;
+use qat_expr::chain::Folding;
 
 use crate::chain::maximum;
 use crate::gpu::{THREADS, buffer, launch};

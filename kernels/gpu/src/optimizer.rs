@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_plan::{Parameter, Update};
+use qat_expr::{Parameter, Update};
 
 use crate::chain::{is_finite, maximum, minimum};
 use crate::gpu::{THREADS, buffer, launch};

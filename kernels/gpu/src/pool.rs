@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_graph::operators::window::WindowAxis;
+use qat_expr::WindowAxis;
 
 use crate::Gpu;
 use crate::chain::is_nan;

@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_plan::chain::Kind;
+use qat_expr::chain::Kind;
 
 use crate::chain::{is_nan, load_at, widen};
 use crate::gpu::{THREADS, buffer, launch};

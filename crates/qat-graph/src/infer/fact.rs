@@ -4,8 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::{DType, Extent, Tensor, ValueInfo};
 
-/// The size of an axis, if it is known. A plan knows every size; the passes know ranks and some sizes.
-pub type Dim = Option<usize>;
+pub use qat_expr::{Dim, show_dims};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fact {
@@ -111,10 +110,4 @@ pub fn normalize_axis(axis: i64, rank: usize) -> Result<usize> {
 /// A shape of which every size is known.
 pub fn known_dims(shape: &[usize]) -> Vec<Dim> {
     shape.iter().copied().map(Some).collect()
-}
-
-/// A shape as messages show it: `[?, 784]`.
-pub fn show_dims(shape: &[Dim]) -> String {
-    let sizes: Vec<String> = shape.iter().map(|&dim| Extent::from(dim).to_string()).collect();
-    format!("[{}]", sizes.join(", "))
 }

@@ -1,14 +1,12 @@
 //! Our softmax cross-entropy, term by term, and ONNX's loss operators, for models that compute their own loss.
 
 use anyhow::{Context, Result, ensure};
+pub use qat_expr::IGNORED_LABEL;
 
 use super::Declared::{self, Choice, Int};
 use super::Operator;
 use super::broadcast::agree;
 use crate::{Builder, DType, Fact, Node, Site, Tensor, show_dims};
-
-/// Terms with this label count for nothing, as in PyTorch.
-pub const IGNORED_LABEL: i64 = -100;
 
 const ONNX_ATTRIBUTES: &[Declared] = &[Int("ignore_index"), Choice("reduction", &["none", "sum", "mean"])];
 

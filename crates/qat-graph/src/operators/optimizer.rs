@@ -4,6 +4,7 @@
 //! and its state. Outputs: the parameter and its state after the update.
 
 use anyhow::{Result, ensure};
+pub use qat_expr::Hyperparameters;
 
 use super::Declared::{Float, Int};
 use super::Operator;
@@ -32,34 +33,18 @@ pub const OPERATORS: &[Operator] = &[
         .body(sgd_body),
 ];
 
-/// The attributes of either rule.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Hyperparameters {
-    pub beta1: f32,
-    pub beta2: f32,
-    pub epsilon: f32,
-    pub momentum: f32,
-    pub weight_decay: f32,
-    /// Of the learning rate, for this parameter.
-    pub rate_factor: f32,
-    /// `adam_mode` 1: epsilon is added before the bias correction, and the weight decays after its step.
-    pub decays_last: bool,
-    pub corrects_bias: bool,
-}
-
-impl Hyperparameters {
-    pub fn of(node: &Node) -> Self {
-        let value = |name, default| node.float(name).unwrap_or(default);
-        Self {
-            beta1: value("beta1", 0.9),
-            beta2: value("beta2", 0.999),
-            epsilon: value("epsilon", 1e-8),
-            momentum: value("momentum", 0.0),
-            weight_decay: value("weight_decay", 0.0),
-            rate_factor: value("rate_factor", 1.0),
-            decays_last: node.flag("adam_mode"),
-            corrects_bias: node.int("correct_bias") != Some(0),
-        }
+/// Reads the attributes of an AdamW or SGD node.
+pub fn hyperparameters(node: &Node) -> Hyperparameters {
+    let value = |name, default| node.float(name).unwrap_or(default);
+    Hyperparameters {
+        beta1: value("beta1", 0.9),
+        beta2: value("beta2", 0.999),
+        epsilon: value("epsilon", 1e-8),
+        momentum: value("momentum", 0.0),
+        weight_decay: value("weight_decay", 0.0),
+        rate_factor: value("rate_factor", 1.0),
+        decays_last: node.flag("adam_mode"),
+        corrects_bias: node.int("correct_bias") != Some(0),
     }
 }
 
@@ -73,7 +58,7 @@ fn infer_update(site: &Site) -> Result<Vec<Fact>> {
 fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [rate, step, factor, gradient, weight, mean, square] = [0, 1, 2, 3, 4, 5, 6].map(|i| node.inputs[i].as_str());
     let Hyperparameters { beta1, beta2, epsilon, weight_decay, rate_factor, decays_last, corrects_bias, .. } =
-        Hyperparameters::of(node);
+        hyperparameters(node);
     let rate = &b.scaled(rate, rate_factor);
     let (gradient, one) = (b.mul(gradient, factor), b.float(1.0));
     let average = |old: &str, new: &str, beta: f32| b.add(&b.scaled(old, beta), &b.scaled(new, 1.0 - beta));
@@ -94,7 +79,7 @@ fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
 
 fn sgd_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [rate, factor, gradient, weight] = [0, 2, 3, 4].map(|index| node.inputs[index].as_str());
-    let Hyperparameters { momentum, weight_decay, rate_factor, .. } = Hyperparameters::of(node);
+    let Hyperparameters { momentum, weight_decay, rate_factor, .. } = hyperparameters(node);
     let rate = &b.scaled(rate, rate_factor);
     let mut direction = b.mul(gradient, factor);
     if weight_decay != 0.0 {

@@ -6,7 +6,7 @@ use super::Declared::{self, Float, Int};
 use super::broadcast::{agree, sum_to_shape};
 use super::gather::{positions, scatter_flat};
 use super::{Backward, Operator};
-use crate::{Builder, DType, Fact, Node, QuantSpec, Site, Tensor};
+use crate::{Builder, DType, Fact, Node, QuantSpec, QuantSpecExt, Site, Tensor};
 
 const ATTRIBUTES: &[Declared] = &[Int("dtype"), Float("quant_min"), Float("quant_max"), Int("axis"), Int("block_size")];
 

@@ -1,6 +1,7 @@
 //! The sliding window that convolution and pooling share.
 
 use anyhow::{Context, Result, ensure};
+pub use qat_expr::WindowAxis;
 
 use super::Declared::{self, Choice};
 use crate::{AttributeValue, Builder, Dim, Node};
@@ -22,25 +23,6 @@ enum Padding {
     Explicit(Vec<usize>),
     /// Enough to give one output per stride. An odd amount puts the extra position first if `lower`.
     Same { lower: bool },
-}
-
-/// One spatial axis with all its sizes. Output `o`, tap `k` reads input `o * stride + k * dilation - pad_before`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct WindowAxis {
-    pub input: usize,
-    pub output: usize,
-    pub kernel: usize,
-    pub stride: usize,
-    pub dilation: usize,
-    pub pad_before: usize,
-    pub pad_after: usize,
-}
-
-impl WindowAxis {
-    /// How many positions the windows span, from the start of the padding.
-    pub fn reach(&self) -> usize {
-        (self.output - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
-    }
 }
 
 /// A list of small sizes, one or two for each spatial axis.

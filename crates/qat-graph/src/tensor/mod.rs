@@ -1,8 +1,5 @@
 //! A tensor in host memory. Clones share the data.
 
-mod dtype;
-mod mini_float;
-
 use std::borrow::Cow;
 use std::fmt;
 use std::io::Read;
@@ -11,8 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use half::{bf16, f16};
 
-pub use dtype::DType;
-pub use mini_float::MiniFloat;
+pub use qat_expr::{DType, MiniFloat};
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are kept in ONNX's little-endian layout");

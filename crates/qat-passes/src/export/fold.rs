@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use qat_graph::operators::quantize::linear_spec;
-use qat_graph::{Encoding, Facts, Links, Model, Stored, ValueInfo};
+use qat_graph::{Encoding, Facts, Links, Model, QuantSpecExt, Stored, ValueInfo};
 
 use crate::normalize::{Scope, normalize};
 use crate::quantizers::resolve_zero_points;

@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail};
 use indexmap::IndexMap;
-use qat_graph::{Model, QuantSpec, Tensor, known_dims};
+use qat_graph::{Model, QuantSpec, QuantSpecExt, Tensor, known_dims};
 
 use crate::normalize::to_inference_mode;
 use crate::pipeline::Description;

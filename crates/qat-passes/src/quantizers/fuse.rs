@@ -9,7 +9,7 @@ use anyhow::Result;
 use indexmap::{IndexMap, IndexSet};
 use qat_graph::operators::moves_elements;
 use qat_graph::operators::quantize::{linear_spec, spread};
-use qat_graph::{Builder, DType, Facts, Graph, Links, Node, QuantSpec, Tensor};
+use qat_graph::{Builder, DType, Facts, Graph, Links, Node, QuantSpec, QuantSpecExt, Tensor};
 
 use super::float_levels::FloatLevels;
 use super::trace::Trace;

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use qat_graph::operators::moves_elements;
-use qat_graph::{DType, Links, Node, QuantSpec, known_dims};
+use qat_graph::{DType, Links, Node, QuantSpec, QuantSpecExt, known_dims};
 
 use super::{Fused, Origin, Quantizer};
 

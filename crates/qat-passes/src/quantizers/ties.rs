@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use indexmap::{IndexMap, IndexSet};
 use qat_graph::operators::moves_elements;
-use qat_graph::{Builder, DType, Graph, Links, Node, QuantSpec, Tensor};
+use qat_graph::{Builder, DType, Graph, Links, Node, QuantSpec, QuantSpecExt, Tensor};
 use serde::{Deserialize, Serialize};
 
 use super::{FreeZeroPoint, Fused, LINEAR, Origin, Quantizer, scale_names};

@@ -3,7 +3,7 @@
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use qat_graph::operators::{gelu, reduce};
-use qat_graph::{DType, QuantSpec};
+use qat_graph::{DType, QuantSpec, QuantSpecExt};
 
 use super::Function::{self, *};
 use super::{Chain, FloatFormat, Fold, Folding, Kind, Read, Store, TermId, Write};

@@ -1,4 +1,4 @@
-use qat_graph::{Attribute, Builder, DType, Graph, QuantSpec, ValueInfo};
+use qat_graph::{Attribute, Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
 
 use super::*;
 use crate::chain::Store;

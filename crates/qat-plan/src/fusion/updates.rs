@@ -2,37 +2,15 @@
 
 use std::collections::HashMap;
 
+pub use qat_expr::{Parameter, Update};
 use qat_graph::Node;
-use qat_graph::operators::optimizer::{Hyperparameters, PARAMETER};
+use qat_graph::operators::optimizer::{Hyperparameters, PARAMETER, hyperparameters};
 
 use super::{Fused, Uses, number};
 use crate::{Plan, Slot, Step};
 
 /// The learning rate, the step and the gradients' factor.
 const SHARED: usize = PARAMETER - 1;
-
-/// The operands are the three shared scalars, then each parameter's gradient, value and state. The results are each
-/// parameter's value and state.
-#[derive(Clone, Debug)]
-pub struct Update {
-    pub is_adamw: bool,
-    /// But for the weight decay and the rate's factor, which each parameter has for itself.
-    pub settings: Hyperparameters,
-    /// How many results each parameter has.
-    pub tensors: usize,
-    pub parameters: Vec<Parameter>,
-    /// A [`Fused::SumOfSquares`] has read all the gradients before.
-    pub follows_norm: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct Parameter {
-    pub name: String,
-    pub weight_decay: f32,
-    pub rate_factor: f32,
-    /// Of a learned scale: the step that a weight of 0 would take changes its logarithm, and it stays in this range.
-    pub scale_range: Option<(f32, f32)>,
-}
 
 struct Member {
     parameter: Parameter,
@@ -44,7 +22,7 @@ pub fn fuse(plan: &mut Plan) -> Option<()> {
     let is_update = |step: &&Step| step.node.is_any(&["qat.AdamW", "qat.SGD"]);
     let (first, uses) = (plan.steps.iter().find(is_update)?, Uses::of(plan));
     let rule = |step: &Step| {
-        let settings = Hyperparameters { weight_decay: 0.0, rate_factor: 1.0, ..Hyperparameters::of(&step.node) };
+        let settings = Hyperparameters { weight_decay: 0.0, rate_factor: 1.0, ..hyperparameters(&step.node) };
         (step.node.kind(), settings, step.results.len(), step.reads().take(SHARED).collect::<Vec<_>>())
     };
     let (kind, settings, tensors, shared) = rule(first);
@@ -70,7 +48,7 @@ pub fn fuse(plan: &mut Plan) -> Option<()> {
 fn member(plan: &Plan, uses: &Uses, step: &Step) -> Option<Member> {
     let (mut operands, mut results) = (step.reads().skip(SHARED).collect::<Vec<_>>(), step.results.clone());
     let gradient = &step.node.inputs[SHARED];
-    let Hyperparameters { weight_decay, rate_factor, .. } = Hyperparameters::of(&step.node);
+    let Hyperparameters { weight_decay, rate_factor, .. } = hyperparameters(&step.node);
     let name = gradient.strip_suffix("_grad").unwrap_or(gradient).into();
     let mut parameter = Parameter { name, weight_decay, rate_factor, scale_range: None };
     if let Some((scale, clip)) = scale_move(plan, uses, step) {

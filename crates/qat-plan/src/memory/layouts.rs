@@ -5,8 +5,8 @@ use std::collections::HashMap;
 
 use qat_graph::operators::{self, Role, reshape};
 
-use super::strides::{dense_strides, ending_in, row_major};
-use super::{Element, Memory, SLICE_STEPS, View};
+use super::strides::{ending_in, row_major};
+use super::{Element, Memory, SLICE_STEPS, View, dense_strides};
 use crate::chain::{Chain, Kind, Store};
 use crate::fusion::Uses;
 use crate::{Operand, Plan, Slot, Step};

@@ -9,45 +9,14 @@ mod strides;
 #[cfg(test)]
 mod tests;
 
-use crate::chain::Kind;
 use crate::{Fused, Plan, Slot};
-pub use strides::dense_strides;
+pub use qat_expr::{Element, dense_strides};
 
 /// The steps other than chains and layers that work on the arena. They take dense operands, but for the logits of a
 /// loss, whose classes must come last.
 const SLICE_STEPS: [&str; 4] = ["Gather", SPARSE_STEP, "qat.CrossEntropy", "qat.CrossEntropyGrad"];
 /// Its result is mostly zeros, and stays outside the arena so that they need not be written again.
 pub const SPARSE_STEP: &str = "qat.GatherGrad";
-
-/// How one element is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Element {
-    Float,
-    Int,
-    /// A boolean or a level.
-    Byte,
-    /// In the order of the chain that wrote it, from the lowest bit of each byte.
-    Bit,
-}
-
-impl Element {
-    pub fn of(kind: Kind) -> Self {
-        match kind {
-            Kind::Float => Self::Float,
-            Kind::Int => Self::Int,
-            Kind::Bool => Self::Byte,
-        }
-    }
-
-    pub fn bytes(self, count: usize) -> usize {
-        match self {
-            Self::Float => 4 * count,
-            Self::Int => 8 * count,
-            Self::Byte => count,
-            Self::Bit => count.div_ceil(8),
-        }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct View {

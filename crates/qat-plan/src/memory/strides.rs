@@ -1,16 +1,6 @@
 //! Arithmetic on strides.
 
-use super::View;
-
-/// Of a tensor whose axes lie in memory in this order, from the slowest.
-pub fn dense_strides(shape: &[usize], order: &[usize]) -> Vec<usize> {
-    let (mut strides, mut below) = (vec![0; shape.len()], 1);
-    for &axis in order.iter().rev() {
-        strides[axis] = below;
-        below *= shape[axis];
-    }
-    strides
-}
+use super::{View, dense_strides};
 
 pub fn row_major(rank: usize) -> Vec<usize> {
     (0..rank).collect()

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use qat_graph::operators::moves_elements;
-use qat_graph::{DType, Fact, Facts, Graph, Links, Model, Node, QuantSpec, Tensor};
+use qat_graph::{DType, Fact, Facts, Graph, Links, Model, Node, QuantSpec, QuantSpecExt, Tensor};
 
 use crate::Target;
 

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use indexmap::IndexSet;
-use qat_graph::{Builder, DType, Graph, Node, QuantSpec};
+use qat_graph::{Builder, DType, Graph, Node, QuantSpec, QuantSpecExt};
 
 use super::Check;
 use crate::Target;

@@ -5,7 +5,7 @@ mod branches;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use qat_graph::{DType, Graph, Names, Node, QuantSpec, Tensor};
+use qat_graph::{DType, Graph, Names, Node, QuantSpec, QuantSpecExt, Tensor};
 
 use crate::Target;
 use crate::adapt::barrier;

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use burn_backend::Backend;
-use qat_graph::operators::optimizer::Hyperparameters;
+use qat_graph::operators::optimizer::{Hyperparameters, hyperparameters};
 
 use crate::kernel::{Kernel, Setup};
 
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     let Hyperparameters { beta1, beta2, epsilon, momentum, weight_decay, rate_factor, decays_last, corrects_bias } =
-        Hyperparameters::of(setup.node());
+        hyperparameters(setup.node());
     Ok(Some(match kind {
         "qat.AdamW" => Box::new(move |operands| {
             let [rate, step, factor, gradient, weight, mean, square] =

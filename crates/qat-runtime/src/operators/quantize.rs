@@ -3,7 +3,7 @@
 use anyhow::Result;
 use burn_backend::Backend;
 use burn_backend::tensor::IndexingUpdateOp;
-use qat_graph::{MiniFloat, QuantSpec, Tensor};
+use qat_graph::{MiniFloat, QuantSpec, QuantSpecExt, Tensor};
 
 use crate::array::Array;
 use crate::kernel::{Kernel, Operands, Setup, single};

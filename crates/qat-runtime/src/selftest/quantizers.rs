@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use qat_graph::{Builder, DType, Graph, QuantSpec, Tensor, ValueInfo};
+use qat_graph::{Builder, DType, Graph, QuantSpec, QuantSpecExt, Tensor, ValueInfo};
 
 use super::case::{Case, check};
 use super::{CLOSE, Check};

@@ -1,6 +1,6 @@
 //! FakeQuant's gradient is an estimator, so it is held to its definition instead of to finite differences.
 
-use qat_graph::{DType, QuantSpec, Tensor};
+use qat_graph::{DType, QuantSpec, QuantSpecExt, Tensor};
 
 use crate::harness::{Case, case, floats};
 

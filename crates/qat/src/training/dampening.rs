@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 use qat_graph::operators::quantize::spread;
-use qat_graph::{Builder, DType, Graph, Tensor, ValueInfo, known_dims};
+use qat_graph::{Builder, DType, Graph, QuantSpecExt, Tensor, ValueInfo, known_dims};
 use qat_passes::quantizers::Origin;
 use qat_runtime::Session;
 

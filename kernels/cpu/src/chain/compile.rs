@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use qat_plan::chain::{Chain, Folding, Function, Kind, Store, Term};
-use qat_plan::memory::{Element, dense_strides};
+use qat_expr::chain::{Chain, Folding, Function, Kind, Store, Term};
+use qat_expr::{Element, dense_strides};
 
 use super::access::Access;
 use super::folds::FoldState;

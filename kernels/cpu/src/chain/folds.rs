@@ -2,7 +2,7 @@
 
 use std::slice::from_raw_parts;
 
-use qat_plan::chain::{Fold, Folding};
+use qat_expr::chain::{Fold, Folding};
 
 use super::access::{Access, Run};
 use super::functions::{BLOCK, maximum, minimum};

@@ -1,6 +1,6 @@
 //! Each function of a chain, as a loop over blocks that the compiler vectorizes.
 
-use qat_plan::chain::{FloatFormat, Function, Kind};
+use qat_expr::chain::{FloatFormat, Function, Kind};
 
 use super::math;
 use crate::simd::Vector;

@@ -1,6 +1,6 @@
 //! Functions of one float in plain arithmetic, without branches or calls, so that loops over them vectorize.
 
-use qat_plan::chain::FloatFormat;
+use qat_expr::chain::FloatFormat;
 
 use super::functions::clamp;
 use crate::simd::Vector;

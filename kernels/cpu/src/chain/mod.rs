@@ -13,8 +13,8 @@ mod transfer;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use qat_plan::chain::Folding;
-use qat_plan::memory::Element;
+use qat_expr::Element;
+use qat_expr::chain::Folding;
 use rayon::prelude::*;
 
 use crate::scratch::{Parts, Scratch};

@@ -2,7 +2,7 @@
 //!
 //! It follows nearly every layer, and term by term it would take a dozen passes over each tile.
 
-use qat_plan::chain::{Chain, Function, Store, Term, TermId};
+use qat_expr::chain::{Chain, Function, Store, Term, TermId};
 
 use super::functions::{Argument, BLOCK, clamp, flag};
 use super::transfer::{TO_LOW_BITS, block_bits};

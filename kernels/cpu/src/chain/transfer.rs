@@ -3,7 +3,7 @@
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use qat_plan::memory::Element;
+use qat_expr::Element;
 
 use super::access::{Access, Run};
 use super::functions::BLOCK;

@@ -1,6 +1,6 @@
 //! A convolution's three passes, mostly as products with the groups as the batch.
 
-use qat_graph::operators::window::WindowAxis;
+use qat_expr::WindowAxis;
 
 use super::{Algorithm, Layer, Pass, Precision, three_axes};
 use crate::product::{Matrix, PatchAxis, Patches, Product, Rows, Side, Source, Starts};

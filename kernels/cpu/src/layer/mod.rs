@@ -3,7 +3,7 @@
 mod convolution;
 mod matrices;
 
-use qat_graph::operators::window::WindowAxis;
+use qat_expr::WindowAxis;
 
 use crate::Values;
 use crate::chain::Sink;

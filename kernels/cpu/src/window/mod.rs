@@ -3,7 +3,7 @@
 mod depthwise;
 mod max_pool;
 
-use qat_graph::operators::window::WindowAxis;
+use qat_expr::WindowAxis;
 
 use crate::GRAIN;
 use crate::chain::Sink;

@@ -1,7 +1,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
+use qat_expr::chain::{Chain, Fold, Folding, Function, Kind, Read, Store, Term, Write};
+use qat_expr::{Element, dense_strides};
 use qat_kernels_cpu::{Expression, Operand};
-use qat_plan::chain::{Chain, Fold, Folding, Function, Kind, Read, Store, Term, Write};
-use qat_plan::memory::{Element, dense_strides};
 
 use crate::support::*;
 

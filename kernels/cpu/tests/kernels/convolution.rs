@@ -1,4 +1,4 @@
-use qat_graph::operators::window::WindowAxis;
+use qat_expr::WindowAxis;
 use qat_kernels_cpu::{Convolution, Layer, Pass, Precision};
 
 use crate::support::*;

@@ -1,6 +1,6 @@
-use qat_graph::operators::window::WindowAxis;
+use qat_expr::WindowAxis;
+use qat_expr::chain::{Chain, Kind};
 use qat_kernels_cpu::{Expression, Layer, Levels, Values};
-use qat_plan::chain::{Chain, Kind};
 
 /// A seeded linear congruential generator.
 pub struct Random(pub u64);

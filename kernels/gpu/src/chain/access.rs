@@ -2,7 +2,7 @@
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_plan::chain::{Chain, Kind, PACKED_GROUP, Read};
+use qat_expr::chain::{Chain, Kind, PACKED_GROUP, Read};
 
 use super::BATCH;
 use super::functions::{Value, flag, float, from_words};

@@ -1,7 +1,7 @@
 //! The arithmetic of FakeQuant, equal bit for bit to the CPU's.
 
 use cubecl::prelude::*;
-use qat_plan::chain::FloatFormat;
+use qat_expr::chain::FloatFormat;
 
 use super::functions::{INFINITY, MAGNITUDE, is_nan, maximum, minimum};
 

@@ -1,7 +1,7 @@
 //! A chain that ends in a reduction, such as the gradient of a scale or a bias, in one launch.
 
 use cubecl::prelude::*;
-use qat_plan::chain::{Fold, Folding};
+use qat_expr::chain::{Fold, Folding};
 
 use super::BATCH;
 use super::functions::is_nan;

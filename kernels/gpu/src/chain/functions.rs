@@ -1,7 +1,7 @@
 //! Each function of a chain, on one element.
 
 use cubecl::prelude::*;
-use qat_plan::chain::{Function, Kind};
+use qat_expr::chain::{Function, Kind};
 
 use super::fake_quant;
 

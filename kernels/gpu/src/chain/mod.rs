@@ -9,7 +9,7 @@ mod program;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_plan::chain::{Chain, PACKED_GROUP};
+use qat_expr::chain::{Chain, PACKED_GROUP};
 
 use crate::gpu::{THREADS, buffer, launch};
 use crate::{CheckId, Gpu, View};

@@ -1,7 +1,7 @@
 //! The part of a chain that a kernel is compiled for, and the code that it becomes.
 
 use cubecl::prelude::*;
-use qat_plan::chain::{Chain, Folding, Kind, Store, Term, TermId};
+use qat_expr::chain::{Chain, Folding, Kind, Store, Term, TermId};
 
 use super::BATCH;
 use super::access::{self, Access, Input, Layout};

@@ -1,7 +1,7 @@
 //! A convolution and its gradients as products, with the groups as the batch. No patch is ever stored.
 
 use cubecl::server::Handle;
-use qat_graph::operators::window::WindowAxis;
+use qat_expr::WindowAxis;
 
 use super::axes::{COLUMNS, DEPTH, Dimension, Geometry, dimension, size};
 use super::{Product, TensorCores};

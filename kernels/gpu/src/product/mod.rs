@@ -9,7 +9,7 @@ mod matrices;
 mod tiled;
 
 use cubecl::server::Handle;
-use qat_plan::chain::{Chain, Fold};
+use qat_expr::chain::{Chain, Fold};
 
 use crate::gpu::{MOST_TURNS, THREADS, buffer};
 use crate::group::group_size;

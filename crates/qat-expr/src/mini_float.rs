@@ -1,51 +1,55 @@
 //! The four float8 formats.
 
-use super::DType;
+/// The sign bit of a float8 code.
+const SIGN: u8 = 0x80;
 
-/// The layout of a float8 type.
+/// The layout of a float8 type, with its conversions to and from float32.
 #[derive(Clone, Copy, Debug)]
 pub struct MiniFloat {
+    /// The number of stored mantissa bits.
     pub mantissa_bits: i32,
+    /// The exponent's bias.
     bias: i32,
     /// The code of the greatest finite value. Codes up to it are in increasing order.
     max_code: u8,
-    /// The code of negative zero means NaN instead.
+    /// Whether the code of negative zero means NaN instead.
     unsigned_zero: bool,
 }
 
-const SIGN: u8 = 0x80;
-
 impl MiniFloat {
-    pub(super) fn of(dtype: DType) -> Option<Self> {
-        let (mantissa_bits, bias, max_code, unsigned_zero) = match dtype {
-            DType::Float8E4M3FN => (3, 7, 0x7e, false),
-            DType::Float8E4M3FNUZ => (3, 8, 0x7f, true),
-            DType::Float8E5M2 => (2, 15, 0x7b, false),
-            DType::Float8E5M2FNUZ => (2, 16, 0x7f, true),
-            _ => return None,
-        };
-        Some(Self { mantissa_bits, bias, max_code, unsigned_zero })
-    }
+    pub(crate) const E4M3FN: Self = Self { mantissa_bits: 3, bias: 7, max_code: 0x7e, unsigned_zero: false };
+    pub(crate) const E4M3FNUZ: Self = Self { mantissa_bits: 3, bias: 8, max_code: 0x7f, unsigned_zero: true };
+    pub(crate) const E5M2: Self = Self { mantissa_bits: 2, bias: 15, max_code: 0x7b, unsigned_zero: false };
+    pub(crate) const E5M2FNUZ: Self = Self { mantissa_bits: 2, bias: 16, max_code: 0x7f, unsigned_zero: true };
 
+    /// Returns the greatest finite value.
+    #[inline]
     pub fn max(self) -> f32 {
         self.decode(self.max_code)
     }
 
+    /// Returns the least positive normal value.
+    #[inline]
     pub fn min_normal(self) -> f32 {
         2f32.powi(1 - self.bias)
     }
 
-    /// The nearest value of the format, ties to even, saturating. NaN stays NaN.
+    /// Rounds to the nearest value of the format, with ties to even, and saturates. NaN stays NaN.
+    #[inline]
     pub fn round(self, value: f32) -> f32 {
         let value = value.clamp(-self.max(), self.max());
+        // The exponent bits alone give the power of two at or below the magnitude.
         let binade = f32::from_bits(value.to_bits() & 0x7f80_0000).max(self.min_normal());
         let step = binade * 2f32.powi(-self.mantissa_bits);
         (value / step).round_ties_even() * step
     }
 
-    pub(super) fn decode(self, code: u8) -> f32 {
+    /// Returns the value that a stored byte stands for.
+    #[inline]
+    pub fn decode(self, code: u8) -> f32 {
         let magnitude = code & !SIGN;
-        let (exponent, mantissa) = (i32::from(magnitude) >> self.mantissa_bits, self.mantissa(magnitude));
+        let exponent = i32::from(magnitude) >> self.mantissa_bits;
+        let mantissa = self.mantissa(magnitude);
         let value = if self.unsigned_zero && code == SIGN {
             f32::NAN
         } else if magnitude > self.max_code {
@@ -57,7 +61,9 @@ impl MiniFloat {
         if code & SIGN == 0 { value } else { -value }
     }
 
-    pub(super) fn encode(self, value: f32) -> u8 {
+    /// Rounds a value as [`MiniFloat::round`] does, and returns the byte that stores it.
+    #[inline]
+    pub fn encode(self, value: f32) -> u8 {
         if value.is_nan() {
             return if self.unsigned_zero { SIGN } else { !SIGN };
         }
@@ -79,7 +85,7 @@ impl MiniFloat {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use crate::dtype::DType;
 
     #[test]
     fn formats_have_their_documented_maxima_and_every_finite_code_survives() {
@@ -89,7 +95,7 @@ mod tests {
             (DType::Float8E5M2, 57344.0),
             (DType::Float8E5M2FNUZ, 57344.0),
         ] {
-            let format = MiniFloat::of(dtype).unwrap();
+            let format = dtype.mini_float().unwrap();
             assert_eq!(format.max(), max);
             for code in (0..=255).filter(|&code| format.decode(code).is_finite()) {
                 assert_eq!(format.encode(format.decode(code)), code, "{dtype}");
@@ -100,7 +106,7 @@ mod tests {
 
     #[test]
     fn rounding_ties_to_even_and_saturates() {
-        let format = MiniFloat::of(DType::Float8E4M3FN).unwrap();
+        let format = DType::Float8E4M3FN.mini_float().unwrap();
         assert_eq!([17.0, 19.0, -1e9, 0.0009].map(|x| format.round(x)), [16.0, 20.0, -448.0, 0.0]);
     }
 }

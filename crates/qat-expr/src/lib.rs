@@ -1,0 +1,28 @@
+//! The vocabulary that graphs, plans and kernels share: element types, quantizer specifications,
+//! sliding windows, and the elementwise expressions ([`chain`]) that kernels execute.
+//!
+//! Nothing here knows a graph, a plan or a device, so the kernel crates need no other crate of ours.
+//!
+//! Internal to `qat`: this crate has no stable API.
+
+#![warn(missing_docs)]
+
+pub mod chain;
+mod dtype;
+mod layout;
+mod mini_float;
+mod optimizer;
+mod quant_spec;
+mod shape;
+mod window;
+
+pub use dtype::DType;
+pub use layout::{Element, dense_strides};
+pub use mini_float::MiniFloat;
+pub use optimizer::{Hyperparameters, Parameter, Update};
+pub use quant_spec::QuantSpec;
+pub use shape::{Dim, show_dims};
+pub use window::WindowAxis;
+
+/// The label of the loss terms that count for nothing, as in PyTorch.
+pub const IGNORED_LABEL: i64 = -100;
