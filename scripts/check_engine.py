@@ -13,7 +13,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +47,7 @@ QUICK = re.compile(
     r"|attention float32 quantize --weights int8 --activations uint8 --block-size 16$"
     r"|(Softmax|average_(plain|with_pads_ceil|dilated)) float32 quantize --weights int8 --activations uint8$"
     r"|(static_sequence float32 brought int8|moved_output float32 quantize --weights int8 --activations int8)"
+    r"|dense_layers_of_opset_10 float32 quantize --weights int8 --activations uint8 --per-tensor"
     r"|(dense_layers|Concat|opset_10) float16 quantize --weights int8 --activations uint8$"
     r"|(convolutions|dense_layers|outliers) float32 finetune"
     r"|(convolutions|dense_layers|attention|Softmax|Identity|max_plain) float32 brought (uint8|uint4)"
@@ -91,10 +92,11 @@ def jobs() -> Iterator[Job]:
                 yield Job(example, "finetune", "", types)
 
 
-def distance(actual: NDArray[Any], expected: NDArray[Any]) -> float:
-    """Relative to how much the output varies among the samples."""
-    expected = expected.astype(np.float64)
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected - expected.mean(0)))
+def distance(actual: NDArray[Any], expected: NDArray[Any], average: Callable[[Any], Any] = np.mean) -> float:
+    """Averages the samples' squared errors, relative to how much the output varies among them."""
+    expected = expected.astype(np.float64).reshape(len(expected), -1)
+    errors = np.square(actual.reshape(expected.shape) - expected).sum(1)
+    return float(np.sqrt(average(errors) / expected.var(0).sum()))
 
 
 def check(qat: Path, job: Job, folder: Path) -> None:
@@ -113,12 +115,13 @@ def check(qat: Path, job: Job, folder: Path) -> None:
 
 
 def compare(job: Job, folder: Path, theirs: NDArray[Any]) -> None:
-    gap = distance(theirs, np.load(folder / "ours.npz")["y"])
-    allowed = TOLERANCE
+    ours = np.load(folder / "ours.npz")["y"]
+    gap, allowed = distance(theirs, ours), TOLERANCE
     if job.example.x.dtype == np.float16:
-        # We compute in float32, so a value near a tie can take the other level, with or without optimizations.
+        # We compute in float32, so a value near a tie can take the other level, with or without optimizations. That
+        # strikes samples at random, where a fault of the optimizer strikes all.
         literal = session(folder / "out.onnx", optimized=False).run(None, {"x": job.example.x})[0]
-        allowed += distance(literal, np.load(folder / "ours.npz")["y"])
+        gap, allowed = distance(theirs, ours, np.median), TOLERANCE + distance(literal, ours, np.median)
     assert gap <= allowed, f"onnxruntime is {gap:.1%} from `qat run`"
 
 

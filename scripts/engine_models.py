@@ -212,6 +212,7 @@ def examples(dtype: Any) -> Iterator[Example]:
     yield from (replace(build(dtype=dtype), tries_every_weight=True) for build in LAYERS)
     yield from (between_convolutions(name, middle, dtype=dtype) for name, middle in CONNECTIONS.items())
     yield from (old_operators(dtype, opset) for opset in (10, 12))
+    yield replace(dense_layers(dtype=dtype, opset=10), name="dense_layers_of_opset_10", tries_every_weight=True)
     yield moved_output(dtype)
     if dtype == np.float32:
         yield from pools()

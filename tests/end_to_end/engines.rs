@@ -2,12 +2,11 @@
 //! onnxruntime; these tests hold the remedies in place without it.
 
 use qat::{Batch, FinetuneOptions, Granularity, LayerTypes, Loss, QuantType, QuantizeOptions, Target, Verdict};
-use qat_graph::{DType, Model, Node, Tensor, ValueInfo};
+use qat_graph::{DType, Model, Node, Tensor};
 
 use crate::float_models::{IMAGE, cnn, named, outline, quantized, quantizer, samples, try_quantize};
 use crate::support::{
     Opened, Scratch, assert_close, batch, bytes, device, integers, model, node, noise, options, run, uniform,
-    with_inputs,
 };
 
 const WIDTH: usize = 32;
@@ -32,6 +31,11 @@ fn in_float16(mut model: Model) -> Model {
     model.graph.initializers.values_mut().for_each(|stored| stored.tensor = stored.tensor.cast(DType::Float16));
     model.graph.inputs[0].dtype = Some(DType::Float16);
     model.graph.outputs[0].dtype = Some(DType::Float16);
+    model
+}
+
+fn with_token_ids(mut model: Model) -> Model {
+    model.graph.inputs[0].dtype = Some(DType::Int64);
     model
 }
 
@@ -111,7 +115,7 @@ fn training_keeps_the_range_beside_a_table_a_layer_of_zeros_and_one_with_wider_a
     ];
     let nodes = ["e = Gather table x", "a = MatMul e w", "z = MatMul e zeros", "s = Add a z", "t = Tanh s"];
     let float = model(&[], &constants, Vec::from_iter(nodes.into_iter().chain(["y = MatMul t wide"]).map(node)));
-    let float = with_inputs(float.clone(), [ValueInfo { dtype: Some(DType::Int64), ..float.graph.inputs[0].clone() }]);
+    let float = with_token_ids(float);
     let data = with_targets(integers(DType::Int64, &[64], &Vec::from_iter(0..64)));
     let start = quantized(&float, &data, |options| {
         options.layers = vec![LayerTypes::new("wide", QuantType::Int8, Some(QuantType::UInt16))];
@@ -129,7 +133,7 @@ fn training_keeps_the_range_beside_a_table_a_layer_of_zeros_and_one_with_wider_a
 fn a_table_that_is_also_a_weight_stays_one_constant_within_the_range() {
     let nodes = [node("e = Gather table x"), node("t = Tanh e"), node("y = Gemm t table").with("transB", 1)];
     let float = model(&[], &[("table", uniform(&[2048, WIDTH], 1.0, 1))], nodes);
-    let float = with_inputs(float.clone(), [ValueInfo { dtype: Some(DType::Int64), ..float.graph.inputs[0].clone() }]);
+    let float = with_token_ids(float);
     let data = batch(&[("x", integers(DType::Int64, &[4], &[3, 1, 4, 1500]))]);
     let result = quantized(&float, &data, |options| options.granularity = Granularity::PerTensor);
     assert_eq!(result.graph.initializers.values().filter(|stored| stored.tensor.len() > 1).count(), 1);
@@ -182,6 +186,9 @@ fn a_float_bias_that_onnxruntime_would_round_is_rounded_already_also_after_train
 fn a_bias_that_would_overflow_and_a_float_weight_are_kept_from_being_quantized() {
     let half = quantized(&in_float16(dense_layers()), &features(), |_| {});
     assert_needs_barriers(&half, "Q MatMul Add Relu Sum Q MatMul", "rounds its float bias");
+    let old = Model { opsets: vec![(String::new(), 10)], ..dense_layers() };
+    let old = quantized(&old, &features(), |options| options.granularity = Granularity::PerTensor);
+    assert_needs_barriers(&old, "Q MatMul Add Relu Sum Q MatMul", "rounds its float bias");
     let float_weights = quantized(&dense_layers(), &features(), |options| options.weights = Some(QuantType::Float));
     assert_needs_barriers(&float_weights, "Q MatMul Add Relu Sum Q MatMul", "quantizes its float weight");
 }
@@ -228,6 +235,11 @@ fn an_int8_quantizer_that_onnxruntime_would_fail_to_convert_is_unsigned_already(
     assert_eq!([&old, &new].map(|model| quantizer(model, "y", 0).unwrap().dtype), [DType::Int8, DType::UInt8]);
     assert_eq!(run(&new, &data), run(&old, &data));
     assert_has_fault(&Model { opsets: new.opsets, ..old }, "into uint8");
+
+    let constants = [("table", uniform(&[2048, WIDTH], 1.0, 1))];
+    let lookup = with_token_ids(model(&[], &constants, ["e = Gather table x", "y = Transpose e"].map(node)));
+    let ids = batch(&[("x", integers(DType::Int64, &[2], &[3, 1]))]);
+    assert_needs_barriers(&quantized(&lookup, &ids, |_| {}), "Gather Sum Transpose", "into uint8");
 }
 
 #[test]

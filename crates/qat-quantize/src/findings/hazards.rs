@@ -50,6 +50,8 @@ impl<'a> Reader<'a> {
             if let Some(output) = self.activation_quantizer(node) {
                 found.extend(self.before_quantizer(&output));
                 found.extend(self.failing_conversion(&output));
+            } else if let Some(input) = self.quantizer(node) {
+                found.extend(self.failing_repetitions(&input));
             } else if self.target == Target::Ort && node.is_any(&INTEGER_LAYERS) && node.output(0).is_some() {
                 found.extend(self.in_byte_layer(node));
             } else if self.target == Target::Ort && node.is("MaxPool") && node.output(0).is_some() {

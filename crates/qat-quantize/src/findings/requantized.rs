@@ -8,6 +8,8 @@ use super::hazards::{Hazard, Remedy};
 use super::reader::{Quantizer, Reader};
 use crate::layers::{MAX_BIAS_LEVEL, has_room_for_bias, is_unscaled};
 
+const ROUND_OPSET: i64 = 11;
+
 impl<'a> Reader<'a> {
     /// Finds the float weight or bias of the layer that ends in `last`, before this quantizer.
     pub(super) fn requantized(&self, last: &'a Node, output: &Quantizer<'a>) -> Option<Hazard<'a>> {
@@ -62,6 +64,8 @@ impl<'a> Reader<'a> {
         let bias = self.constant(node, index).filter(|bias| bias.dtype() == DType::Float32)?;
         let &[input_scale] = input.scales.as_slice() else { return None };
         let is_vector = bias.shape().last() == Some(&bias.len()) && [1, bias.len()].contains(&weight.scales.len());
+        // The optimizer rounds with the operator Round, and fails to load a model whose opset lacks that.
+        (self.opset >= ROUND_OPSET).then_some(())?;
         (is_vector && self.outer.is_none() && has_room_for_bias(input.dtype, weight.dtype)).then_some(())?;
         let scales: Vec<f32> = weight.scales.iter().map(|scale| scale * input_scale).collect();
         let mut is_rounded = true;
