@@ -177,11 +177,7 @@ fn a_loss_or_gradient_that_is_not_finite_names_the_step_and_the_tensor_and_reach
     let nodes = ["h = Mul x w", "root = Sqrt h", "y = Neg root"].map(node);
     scratch.write("m.onnx", bytes(&model(&[2], &[("w", Tensor::from_f32(&[2], vec![1.0, 2.0]))], nodes)));
     scratch.succeeds("qat-gen m.onnx --out a --loss mse");
-    for (bad, cause) in [
-        (f32::NAN, "affected is 'x', with NaN"),
-        (-1.0, "affected is 'root', with NaN"),
-        (0.0, "the gradient of 'w' holds"),
-    ] {
+    for (bad, cause) in [(-1.0, "affected is 'root', with NaN"), (0.0, "the gradient of 'w' holds")] {
         let inputs = Tensor::from_f32(&[3, 2], vec![1.0, 1.0, 1.0, 1.0, 1.0, bad]);
         batch(&[("x", inputs), ("target", noise(&[3, 2]))]).save_npz(scratch.path("d.npz")).unwrap();
         let output = scratch.call("qat train a --data d.npz --batch-size 1 --no-shuffle --save-every 1 --overwrite");

@@ -1,8 +1,9 @@
 //! An array of a data file: in memory, or left on disk if it is large.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use qat_graph::{DType, Tensor, element_count};
@@ -109,13 +110,14 @@ impl Array {
         self.shape()[1..].iter().product::<usize>() * self.dtype().bits() / 8
     }
 
-    /// Little-endian, into [`Array::row_bytes`] bytes.
-    pub fn copy_row(&self, row: usize, to: &mut [u8]) -> Result<()> {
+    /// Fills `to` with the little-endian bytes of the rows from `first` on. It must hold a whole number of rows.
+    pub fn copy_rows(&self, first: usize, to: &mut [u8]) -> Result<()> {
+        let start = first * self.row_bytes();
         match self {
-            Self::Loaded(tensor) => to.copy_from_slice(&tensor.bytes()[row * to.len()..][..to.len()]),
+            Self::Loaded(tensor) => to.copy_from_slice(&tensor.bytes()[start..][..to.len()]),
             Self::OnDisk(layout, region) => {
-                let read = region.reading(row as u64 * to.len() as u64, |file| Ok(file.read_exact(to)?));
-                read.with_context(|| format!("cannot read sample {row}; the file must stay as it is during a run"))?;
+                let read = region.reading(start as u64, |file| Ok(file.read_exact(to)?));
+                read.with_context(|| format!("cannot read sample {first}; the file must stay as it is during a run"))?;
                 if layout.big_endian {
                     to.chunks_exact_mut(layout.dtype.bits() / 8).for_each(<[u8]>::reverse);
                 }
@@ -124,7 +126,7 @@ impl Array {
         Ok(())
     }
 
-    /// Of an array on disk it reads only some rows, spread evenly.
+    /// Adds the array to a quick checksum. Of an array on disk it reads only some rows, spread evenly.
     pub fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
         const MOST_BYTES: usize = 64 << 20;
         sum.update(format!("{} {:?}", self.dtype(), self.shape()).as_bytes());
@@ -132,27 +134,73 @@ impl Array {
             sum.update(tensor.bytes());
             return Ok(());
         }
-        let (count, mut bytes) = (self.shape()[0], vec![0; self.row_bytes()]);
+        let count = self.shape()[0];
+        let mut bytes = vec![0; self.row_bytes()];
         let rows = (MOST_BYTES / bytes.len().max(1)).clamp(1, 1 << 16);
         (0..count)
             .step_by(count.div_ceil(rows).max(1))
-            .try_for_each(|row| self.copy_row(row, &mut bytes).map(|()| sum.update(&bytes)))
+            .try_for_each(|row| self.copy_rows(row, &mut bytes).map(|()| sum.update(&bytes)))
+    }
+
+    /// Adds what [`Array::add_to_checksum`] may have left out of these rows. Neighbouring rows are read together.
+    pub fn add_to_digest(&self, rows: &[usize], sum: &mut crc32fast::Hasher) -> Result<()> {
+        const BYTES_AT_ONCE: usize = 1 << 20;
+        if matches!(self, Self::Loaded(_)) {
+            return Ok(());
+        }
+        let rows_at_once = (BYTES_AT_ONCE / self.row_bytes().max(1)).max(1);
+        let mut bytes = Vec::new();
+        for run in rows.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(rows_at_once)) {
+            bytes.resize(run.len() * self.row_bytes(), 0);
+            self.copy_rows(run[0], &mut bytes)?;
+            sum.update(&bytes);
+        }
+        Ok(())
+    }
+
+    /// Returns at most `most` rows, spread evenly, as one tensor. The array must have a first axis.
+    pub fn spread_rows(&self, most: usize) -> Result<Tensor> {
+        let count = self.shape()[0];
+        let rows = (0..count).step_by(count.div_ceil(most).max(1));
+        let shape = [&[rows.len()], &self.shape()[1..]].concat();
+        let mut bytes = vec![0; rows.len() * self.row_bytes()];
+        for (to, row) in bytes.chunks_mut(self.row_bytes().max(1)).zip(rows) {
+            self.copy_rows(row, to)?;
+        }
+        Tensor::from_bytes(self.dtype(), &shape, bytes)
     }
 }
 
-/// An array with its name, or why it could not be read. The reason is reported only if the array is asked for.
-#[derive(Clone, Debug)]
+type Loader = Box<dyn FnOnce() -> Result<Array, String> + Send>;
+
+/// An array with its name. It is read when it is first asked for, so an unused one costs nothing and is no error.
+#[derive(Clone)]
 pub struct Named {
     pub name: String,
-    array: Result<Array, String>,
+    /// The element type, if the array's header could be read.
+    pub dtype: Option<DType>,
+    array: Arc<LazyLock<Result<Array, String>, Loader>>,
 }
 
 impl Named {
+    /// Names an array that has been read, or the reason why it could not be.
     pub fn new(name: &str, array: Result<Array>) -> Self {
-        Self { name: name.into(), array: array.map_err(|error| format!("{error:#}")) }
+        Self::lazy(name, array.as_ref().ok().map(Array::dtype), || array)
+    }
+
+    /// Names the array that `load` will read.
+    pub fn lazy(name: &str, dtype: Option<DType>, load: impl FnOnce() -> Result<Array> + Send + 'static) -> Self {
+        let loader: Loader = Box::new(|| load().map_err(|error| format!("{error:#}")));
+        Self { name: name.into(), dtype, array: Arc::new(LazyLock::new(loader)) }
     }
 
     pub fn array(&self) -> Result<&Array> {
-        self.array.as_ref().map_err(|reason| anyhow!("{reason}"))
+        LazyLock::force(&self.array).as_ref().map_err(|reason| anyhow!("{reason}"))
+    }
+}
+
+impl fmt::Debug for Named {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Named({:?})", self.name)
     }
 }

@@ -1,38 +1,151 @@
 //! From the names of classes to their numbers.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use qat_graph::Tensor;
+use anyhow::{Result, bail, ensure};
 
-/// The given order, or else that of the names' bytes, as torchvision and scikit-learn have it.
-pub fn in_order<'a>(found: impl Iterator<Item = &'a str>, given: &[String]) -> Result<Vec<String>> {
-    if !given.is_empty() {
-        ensure!(BTreeSet::from_iter(given).len() == given.len(), "--classes names a class twice");
-        return Ok(given.to_vec());
+use crate::contents::Request;
+use crate::encoding::read_text;
+
+/// The names of a model's classes, in the order of its outputs.
+#[derive(Clone, Debug)]
+pub struct Classes {
+    pub names: Vec<String>,
+    pub source: ClassSource,
+}
+
+/// Where the order of the classes comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClassSource {
+    /// The user gave it.
+    Given,
+    /// It was stored when the model was trained or quantized.
+    Stored,
+    /// It is the `id2label` of a `config.json`.
+    Config,
+    /// Nothing says it, so the data's names are sorted, as torchvision and scikit-learn do.
+    Sorted,
+}
+
+impl Classes {
+    /// Returns the classes that the user or the model names, if either does.
+    pub(crate) fn known(request: &Request) -> Option<Self> {
+        let sources = [
+            (request.options.classes.clone(), ClassSource::Given),
+            (request.config.stored_classes().to_vec(), ClassSource::Stored),
+            (request.config.labels(), ClassSource::Config),
+        ];
+        sources.into_iter().find(|(names, _)| !names.is_empty()).map(|(names, source)| Self { names, source })
     }
-    let names: Vec<String> = found.collect::<BTreeSet<_>>().into_iter().map(str::to_owned).collect();
-    let numbers: Option<Vec<u64>> = names.iter().map(|name| name.parse().ok()).collect();
-    ensure!(
-        numbers.is_none_or(|numbers| numbers.is_sorted()),
-        "its classes are named by numbers, which sort otherwise as text ({}); give the model's order with --classes",
-        listed(&names)
-    );
+
+    /// Returns the known classes, or else the names found in the data, sorted.
+    pub(crate) fn of<'a>(found: impl Iterator<Item = &'a str>, request: &Request) -> Self {
+        let found: BTreeSet<&str> = found.collect();
+        let known = Self::known(request).filter(|known| {
+            let numbering = known.numbering();
+            let shares_no_name = found.iter().all(|name| numbering.get(name).is_none());
+            // A configuration can say nothing about data that codes its classes, nor does one of placeholders.
+            let says_nothing = found.iter().all(|name| is_code(name)) || known.are_placeholders();
+            !(known.source == ClassSource::Config && shares_no_name && says_nothing)
+        });
+        known.unwrap_or(Self { names: found.into_iter().map(str::to_owned).collect(), source: ClassSource::Sorted })
+    }
+
+    /// Whether they are the `LABEL_0` and so on that transformers writes for a model without names.
+    fn are_placeholders(&self) -> bool {
+        self.names.iter().enumerate().all(|(at, name)| *name == format!("LABEL_{at}"))
+    }
+
+    /// Whether each name is the number of its own class, so that a class that is missing shifts none.
+    pub fn are_own_numbers(&self) -> bool {
+        self.names.iter().enumerate().all(|(at, name)| name.parse() == Ok(at))
+    }
+
+    /// Refuses sorted names that nobody would have sorted so.
+    pub(crate) fn check_order(&self) -> Result<()> {
+        let numbers: Option<Vec<i64>> = self.names.iter().map(|name| name.parse().ok()).collect();
+        ensure!(
+            self.source != ClassSource::Sorted || numbers.is_none_or(|numbers| numbers.is_sorted()),
+            "its classes are named by numbers, which sort otherwise as text ({}); give the model's order with --classes",
+            listed(&self.names)
+        );
+        Ok(())
+    }
+
+    pub(crate) fn numbering(&self) -> NameIndex<'_> {
+        NameIndex::new(&self.names)
+    }
+
+    /// Returns the number of a class. `numbering` is that of these classes.
+    pub(crate) fn number(&self, numbering: &NameIndex, name: &str) -> Result<i64> {
+        if let Some(number) = numbering.get(name) {
+            return Ok(number as i64);
+        }
+        let whose = match self.source {
+            ClassSource::Given | ClassSource::Sorted => "",
+            ClassSource::Stored => ", which the model was trained with; --classes gives others",
+            ClassSource::Config => ", the id2label of config.json; give the data's names in that order with --classes",
+        };
+        bail!("the class {} is not among {}{whose}", quoted(name), listed(&self.names))
+    }
+}
+
+/// Whether a name is a number, or a WordNet id such as ImageNet's folders have.
+fn is_code(name: &str) -> bool {
+    name.strip_prefix('n').filter(|digits| digits.len() == 8).unwrap_or(name).parse::<u64>().is_ok()
+}
+
+/// Finds names in a list: as they are written, or else whatever their letter case and the marks between their words.
+pub struct NameIndex<'a> {
+    exact: HashMap<&'a str, Option<usize>>,
+    /// `None` where several names are spelled alike.
+    loose: HashMap<String, Option<usize>>,
+}
+
+impl<'a> NameIndex<'a> {
+    pub fn new(names: &'a [String]) -> Self {
+        let mut index = Self { exact: HashMap::new(), loose: HashMap::new() };
+        for (at, name) in names.iter().enumerate() {
+            index.exact.entry(name).and_modify(|place| *place = None).or_insert(Some(at));
+            index.loose.entry(loose(name)).and_modify(|place| *place = None).or_insert(Some(at));
+        }
+        index
+    }
+
+    /// Returns the position of the only such name.
+    pub fn get(&self, name: &str) -> Option<usize> {
+        *self.exact.get(name).or_else(|| self.loose.get(&loose(name)))?
+    }
+}
+
+/// Spells a name so that `Golden Retriever` and `golden_retriever` are the same.
+pub fn loose(name: &str) -> String {
+    name.trim().to_lowercase().replace('_', " ")
+}
+
+/// Reads a file with the name of one class on each line.
+pub fn read_class_names(path: &Path) -> Result<Vec<String>> {
+    let text = read_text(path)?;
+    let names: Vec<String> =
+        text.split(['\r', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect();
+    ensure!(!names.is_empty(), "{} names no class", path.display());
     Ok(names)
 }
 
-pub fn labels<'a>(names: impl Iterator<Item = &'a str>, classes: &[String]) -> Result<Tensor> {
-    let numbers: HashMap<&str, i64> = classes.iter().map(String::as_str).zip(0..).collect();
-    let number = |name| {
-        numbers.get(name).copied().with_context(|| format!("the class '{name}' is not among {}", listed(classes)))
-    };
-    Ok(Tensor::vector(&names.map(number).collect::<Result<Vec<_>>>()?))
+/// Puts a name or a cell in quotes for a message, and cuts off a long one.
+pub fn quoted(text: &str) -> String {
+    const SHOWN: usize = 80;
+    match text.char_indices().nth(SHOWN) {
+        Some((end, _)) => format!("'{}...'", &text[..end]),
+        None => format!("'{text}'"),
+    }
 }
 
-/// The first few, in quotes.
+/// Lists the first few names for a message.
 pub fn listed(names: &[impl AsRef<str>]) -> String {
     const SHOWN: usize = 12;
-    let shown: Vec<String> = names.iter().take(SHOWN).map(|name| format!("'{}'", name.as_ref())).collect();
+    let shown: Vec<String> = names.iter().take(SHOWN).map(|name| quoted(name.as_ref())).collect();
     match names.len() {
         0 => "none".into(),
         1..=SHOWN => shown.join(", "),

@@ -6,7 +6,18 @@ use qat_graph::{DType, Tensor, ValueInfo};
 /// Casts a tensor to the input's declared type. Anything may become a float; a value becomes an integer or a bool only
 /// if that leaves it unchanged. Does not check the shape.
 pub fn conform(tensor: &Tensor, input: &ValueInfo) -> Result<Tensor> {
-    let (name, found, needed) = (&input.name, tensor.dtype(), declared_type(input)?);
+    conform_rows(tensor, input, |row| row)
+}
+
+/// Like [`conform`], for some rows of an array. `row_in_file` gives the number by which an error names a row.
+pub(crate) fn conform_rows(
+    tensor: &Tensor,
+    input: &ValueInfo,
+    row_in_file: impl FnOnce(usize) -> usize,
+) -> Result<Tensor> {
+    let name = &input.name;
+    let found = tensor.dtype();
+    let needed = declared_type(input)?;
     if found == needed {
         return Ok(tensor.clone());
     }
@@ -15,8 +26,9 @@ pub fn conform(tensor: &Tensor, input: &ValueInfo) -> Result<Tensor> {
     if let Some((low, high)) = range
         && let Some((position, value)) = first_misfit(tensor, low, high)
     {
+        let sample = row_in_file(position / tensor.shape().iter().skip(1).product::<usize>());
         bail!(
-            "the array '{name}' ({found}) holds {value} at flat position {position}, but the model needs {needed}: whole \
+            "the array '{name}' ({found}) holds {value} in sample {sample}, but the model needs {needed}: whole \
              numbers from {low} to {high}. Check that it is the right array, or convert its values"
         );
     }
@@ -74,7 +86,7 @@ mod tests {
             (Tensor::scalar(f32::NAN), DType::Int64, "holds NaN"),
             (Tensor::scalar(f32::INFINITY), DType::Int64, "holds inf"),
             (Tensor::scalar(2f32.powi(63)), DType::Int64, "holds 9.223372e18"),
-            (Tensor::vector(&[1, 256]), DType::UInt8, "holds 256 at flat position 1"),
+            (Tensor::vector(&[1, 256]), DType::UInt8, "holds 256 in sample 1"),
             (Tensor::vector(&[2]), DType::Bool, "from 0 to 1"),
             (Tensor::vector(&[-1]).cast(DType::UInt64), DType::Int64, "holds 18446744073709551615"),
             (Tensor::scalar(1.0), DType::Other(8), "ONNX type 8"),

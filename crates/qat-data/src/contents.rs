@@ -7,10 +7,12 @@ use anyhow::Result;
 use qat_graph::ValueInfo;
 use serde::{Deserialize, Serialize};
 
-use crate::DataOptions;
 use crate::array::Named;
-use crate::matching::{LABELS, TARGET, assign, spare_answer};
-use crate::samples::Column;
+use crate::classes::Classes;
+use crate::column::Column;
+use crate::model_config::ModelConfig;
+use crate::options::DataOptions;
+use crate::preprocessing::{AnswerColumns, Preprocessing, TokenizerSettings};
 
 /// Part of the checkpoint format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,11 +24,25 @@ pub enum Kind {
     Table,
 }
 
+/// All that a reader knows before it opens the data.
+pub struct Request<'a> {
+    /// The options as the user gave them.
+    pub given: &'a DataOptions,
+    /// Those, completed by the stored ones.
+    pub options: &'a DataOptions,
+    pub config: &'a ModelConfig,
+    /// How the model's earlier data was read, if it was of the same kind.
+    pub stored: Option<&'a Preprocessing>,
+}
+
 /// How the contents become a model's inputs.
 pub struct Reading<'a> {
     pub options: &'a DataOptions,
+    pub config: &'a ModelConfig,
     /// Whether a text is its own labels.
     pub predicts_next_token: bool,
+    /// Whether the model's answer at a token depends on no later one.
+    pub is_causal: bool,
     /// Whether all batches of text must have one length.
     pub pads_alike: bool,
     /// Takes what the user should know. It may be told the same again.
@@ -34,48 +50,63 @@ pub struct Reading<'a> {
 }
 
 pub trait Contents: Debug + Send + Sync {
-    /// One for each input.
+    /// Returns a column for each input.
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>>;
 
     /// See [`Dataset::answers`](crate::Dataset::answers).
     fn answers(&self, inputs: &[ValueInfo], prefix: &str, reading: &Reading) -> Option<&'static str>;
 
-    /// The array or the column of this very name.
+    /// Returns the array or the column of this very name.
     fn named(&self, _name: &str) -> Option<Named> {
+        None
+    }
+
+    /// See [`Dataset::label_guess`](crate::Dataset::label_guess).
+    fn label_guess(&self, _inputs: &[ValueInfo], _reading: &Reading) -> Option<LabelGuess> {
         None
     }
 }
 
+/// A table's column that is taken for the labels only because no other holds whole numbers.
+#[derive(Clone, Debug)]
+pub struct LabelGuess {
+    pub column: String,
+    pub least: f64,
+    pub greatest: f64,
+    /// Whether it is the table's last column, where labels usually stand.
+    pub is_last: bool,
+    /// Whether a wrong guess would also feed the model the wrong columns.
+    pub shifts_features: bool,
+}
+
+/// What a reader has found.
 #[derive(Debug)]
 pub struct Found {
     pub contents: Box<dyn Contents>,
-    /// Those that were read beside the path itself.
+    /// The files that were read beside the path itself.
     pub files: Vec<PathBuf>,
     /// The names behind the labels, if they had any.
-    pub classes: Vec<String>,
+    pub classes: Option<Classes>,
+    /// Whether it holds arrays of bytes, which may be pixels.
+    pub has_byte_arrays: bool,
     /// The names of a table's columns, in the order in which they feed an input.
     pub column_order: Vec<String>,
+    pub answer_columns: Option<AnswerColumns>,
+    pub tokenizer_settings: Option<TokenizerSettings>,
     pub notices: Vec<String>,
 }
 
 impl Found {
     pub fn new(contents: impl Contents + 'static) -> Self {
-        let (files, classes, column_order, notices) = Default::default();
-        Self { contents: Box::new(contents), files, classes, column_order, notices }
-    }
-}
-
-impl Contents for Vec<Named> {
-    fn columns(&self, inputs: &[ValueInfo], _: &Reading) -> Result<Vec<Column>> {
-        Ok(assign(self, inputs)?.into_iter().map(|(_, column)| column).collect())
-    }
-
-    fn answers(&self, inputs: &[ValueInfo], prefix: &str, _: &Reading) -> Option<&'static str> {
-        let is_there = |noun: &&str| self.named(&format!("{prefix}{noun}")).is_some();
-        [LABELS, TARGET].into_iter().find(is_there).or_else(|| spare_answer(self, inputs))
-    }
-
-    fn named(&self, name: &str) -> Option<Named> {
-        self.iter().find(|array| array.name == name).cloned()
+        Self {
+            contents: Box::new(contents),
+            files: Vec::new(),
+            classes: None,
+            has_byte_arrays: false,
+            column_order: Vec::new(),
+            answer_columns: None,
+            tokenizer_settings: None,
+            notices: Vec::new(),
+        }
     }
 }

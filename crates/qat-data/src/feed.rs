@@ -59,6 +59,15 @@ impl Order {
         let start = (step % self.steps_per_epoch()) as usize * self.batch_size;
         (step / self.steps_per_epoch(), start..self.count.min(start.saturating_add(self.batch_size)))
     }
+
+    /// Returns this reader's share of the samples that the first so many steps take, in the file's order.
+    pub fn rows_within(&self, steps: u64) -> Vec<usize> {
+        let taken = usize::try_from(steps).unwrap_or(usize::MAX).saturating_mul(self.batch_size).min(self.count);
+        let mut rows = if self.shuffles { shuffled(self.count, self.seed, 0) } else { (0..self.count).collect() };
+        rows.truncate(taken);
+        rows.sort_unstable();
+        rows[self.share.of(0..taken)].to_vec()
+    }
 }
 
 /// Data that must be read or decoded is made ready on other threads while the step before runs.

@@ -1,5 +1,5 @@
 //! Data files to batches: a [`Dataset`] is what a file holds, [`Samples`] are its arrays matched to a graph's inputs,
-//! and a [`Feed`] cuts those into batches.
+//! and a [`Feed`] cuts those into batches. A [`ModelConfig`] is what a model says about its data.
 //!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
@@ -7,26 +7,36 @@
 #![cfg_attr(not(all(feature = "npz", feature = "images", feature = "text")), allow(dead_code))]
 
 mod array;
+mod arrays;
 mod classes;
+mod column;
 mod conform;
 mod contents;
 mod dataset;
 mod derived;
+mod encoding;
 mod feed;
 mod formats;
+mod image_processor;
 #[cfg(feature = "images")]
 mod images;
 mod matching;
+mod model_config;
+mod next_token;
 mod options;
+mod pixels;
 mod preprocessing;
 mod samples;
+mod scan;
 mod shuffle;
 #[cfg(feature = "tables")]
 mod table;
 #[cfg(feature = "text")]
 mod text;
 
+pub use classes::{ClassSource, Classes, listed, read_class_names};
 pub use conform::conform;
+pub use contents::LabelGuess;
 pub use dataset::Dataset;
 pub use derived::{derive, is_derivable};
 pub use feed::{Feed, Order, Share};
@@ -35,6 +45,8 @@ pub use formats::idx::read_idx;
 #[cfg(feature = "npz")]
 pub use formats::npz::write_npz;
 pub use matching::{SAMPLE_WEIGHT, checked_weights};
-pub use options::{DataOptions, Resize};
+pub use model_config::ModelConfig;
+pub use options::{DataOptions, DecimalMark, Interpolation, Resize};
 pub use preprocessing::Preprocessing;
 pub use samples::{Samples, fixed_batch_size};
+pub use scan::NotFiniteSample;

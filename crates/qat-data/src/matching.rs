@@ -1,15 +1,20 @@
 //! Which array feeds which input, and the forms that labels come in.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{Extent, Tensor, ValueInfo};
 
 use crate::array::{Array, Named};
 use crate::classes::listed;
-use crate::samples::Column;
+use crate::column::Column;
 
 pub const LABELS: &str = "labels";
 pub const TARGET: &str = "target";
 pub const SAMPLE_WEIGHT: &str = "sample_weight";
+
+/// Arrays of these names, in any letter case, are plainly meant as the answers.
+const ANSWER_SPELLINGS: [&str; 4] = ["label", "labels", "target", "targets"];
 
 /// Trying every assignment must stay cheap.
 const MOST_UNNAMED: usize = 4;
@@ -19,40 +24,65 @@ pub fn is_answer(input: &ValueInfo) -> bool {
     [LABELS, TARGET].contains(&input.name.as_str())
 }
 
-/// Whether an array whose name says little may stand for an input or an answer.
-fn may_stand_for(name: &str, is_answer: bool) -> bool {
-    name.eq_ignore_ascii_case(if is_answer { "y" } else { "x" })
-        || name.strip_prefix("arr_").is_some_and(|number| number.parse::<u8>().is_ok())
+/// Returns the positions of the arrays that may stand for an input or an answer, though they have another name.
+fn stand_ins(arrays: &[Named], is_answer: bool) -> Vec<usize> {
+    let positions = |is_wanted: &dyn Fn(&str) -> bool| -> Vec<usize> {
+        (0..arrays.len()).filter(|&at| is_wanted(&arrays[at].name)).collect()
+    };
+    let generic = positions(&|name| {
+        name.eq_ignore_ascii_case(if is_answer { "y" } else { "x" })
+            || name.strip_prefix("arr_").is_some_and(|number| number.parse::<u8>().is_ok())
+    });
+    if !is_answer || !generic.is_empty() {
+        return generic;
+    }
+    positions(&|name| {
+        ![LABELS, TARGET].contains(&name) && ANSWER_SPELLINGS.iter().any(|known| name.eq_ignore_ascii_case(known))
+    })
 }
 
-/// For each input, the position of its array and the column made of that. An input without an array of its name takes
-/// `x`, `y` or `arr_N`, if only one assignment fits.
-pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<(usize, Column)>> {
-    let unnamed = inputs.iter().filter(|input| arrays.iter().all(|array| array.name != input.name)).count();
+/// An array's position, and the column that it makes for an input.
+type Match = (usize, Column);
+
+/// Finds an array for each input. An input without an array of its name takes `x`, `y` or `arr_N`, if only one
+/// assignment fits.
+pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<Match>> {
+    let positions: HashMap<&str, usize> =
+        arrays.iter().enumerate().rev().map(|(at, array)| (array.name.as_str(), at)).collect();
+    let mut matches = Vec::new();
+    let mut unnamed = Vec::new();
+    for input in inputs {
+        let binary_labels = || positions.get(LABELS).filter(|&&at| are_binary_target(&arrays[at], input));
+        match positions.get(input.name.as_str()).or_else(binary_labels) {
+            Some(&at) => matches.push(Some((at, column(&arrays[at], input)?))),
+            None => {
+                matches.push(None);
+                unnamed.push(input);
+            }
+        }
+    }
+    let mut others = assign_stand_ins(arrays, inputs, &unnamed)?.into_iter();
+    Ok(matches.into_iter().filter_map(|own| own.or_else(|| others.next())).collect())
+}
+
+/// Finds the only assignment of stand-ins to the `unnamed` ones among the inputs.
+fn assign_stand_ins(arrays: &[Named], inputs: &[ValueInfo], unnamed: &[&ValueInfo]) -> Result<Vec<Match>> {
+    ensure!(unnamed.len() <= MOST_UNNAMED, missing(arrays, unnamed[0]));
+    let taken: HashSet<&str> = inputs.iter().map(|input| input.name.as_str()).collect();
     let choices_for = |input: &ValueInfo| {
         let make = |at: usize| anyhow::Ok((at, column(&arrays[at], input)?));
-        if let Some(at) = arrays.iter().position(|array| array.name == input.name) {
-            return Ok(vec![make(at)?]);
-        }
-        if let Some(at) = arrays.iter().position(|array| array.name == LABELS && are_binary_target(array, input)) {
-            return Ok(vec![make(at)?]);
-        }
-        let is_spare = |at: &usize| {
-            let name = &arrays[*at].name;
-            unnamed <= MOST_UNNAMED
-                && may_stand_for(name, is_answer(input))
-                && inputs.iter().all(|input| input.name != *name)
-        };
-        match (0..arrays.len()).filter(is_spare).collect::<Vec<_>>()[..] {
+        let mut spare = stand_ins(arrays, is_answer(input));
+        spare.retain(|&at| !taken.contains(arrays[at].name.as_str()));
+        match spare[..] {
             [only] if !arrays[only].name.starts_with("arr_") || inputs.len() == 1 => {
                 make(only).map(|choice| vec![choice]).with_context(|| missing(arrays, input))
             }
-            ref spare => Ok(spare.iter().filter_map(|&at| make(at).ok()).take(2 * MOST_UNNAMED).collect()),
+            _ => Ok(spare.iter().filter_map(|&at| make(at).ok()).take(2 * MOST_UNNAMED).collect()),
         }
     };
-    let mut assignments: Vec<Vec<(usize, Column)>> = vec![Vec::new()];
-    for input in inputs {
-        let choices: Vec<(usize, Column)> = choices_for(input)?;
+    let mut assignments: Vec<Vec<Match>> = vec![Vec::new()];
+    for input in unnamed {
+        let choices: Vec<Match> = choices_for(input)?;
         let extended = assignments.iter().flat_map(|so_far| {
             let free = choices.iter().filter(|(at, _)| so_far.iter().all(|(taken, _)| taken != at));
             free.map(|choice| [so_far.as_slice(), std::slice::from_ref(choice)].concat())
@@ -61,10 +91,10 @@ pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<(usize, Colu
         ensure!(!assignments.is_empty(), missing(arrays, input));
     }
     if let [first, second, ..] = assignments.as_slice()
-        && let Some(position) = (0..inputs.len()).find(|&position| first[position].0 != second[position].0)
+        && let Some(position) = (0..unnamed.len()).find(|&position| first[position].0 != second[position].0)
     {
         let [one, other] = [first, second].map(|assignment| &arrays[assignment[position].0].name);
-        bail!("both '{one}' and '{other}' would fit '{}'; name the arrays after the inputs", inputs[position].name);
+        bail!("both '{one}' and '{other}' would fit '{}'; name the arrays after the inputs", unnamed[position].name);
     }
     Ok(assignments.swap_remove(0))
 }
@@ -103,20 +133,31 @@ fn missing(arrays: &[Named], input: &ValueInfo) -> String {
     )
 }
 
-/// Whether the one array that these inputs leave over, if there is one, holds classes or other targets.
+/// Tells whether the one array that these inputs leave over, if there is one, holds classes or other targets.
 pub fn spare_answer(arrays: &[Named], inputs: &[ValueInfo]) -> Option<&'static str> {
-    let taken = assign(arrays, inputs).ok()?;
-    let is_spare =
-        |(at, array): &(usize, &Named)| may_stand_for(&array.name, true) && taken.iter().all(|(own, _)| own != at);
-    let [(_, spare)] = arrays.iter().enumerate().filter(is_spare).collect::<Vec<_>>()[..] else { return None };
-    let are_classes = match spare.array().ok()? {
-        Array::Loaded(tensor) if tensor.dtype().is_float() => match tensor.shape() {
+    let mut spare = stand_ins(arrays, true);
+    if spare.is_empty() {
+        return None;
+    }
+    // Arrays that fit no input are no reason to call the data unlabelled. Selecting them gives the real error.
+    let Ok(taken) = assign(arrays, inputs) else { return Some(LABELS) };
+    let taken: HashSet<usize> = taken.into_iter().map(|(at, _)| at).collect();
+    spare.retain(|at| !taken.contains(at));
+    let [only] = spare[..] else { return None };
+    Some(answer_kind(&arrays[only]))
+}
+
+/// Tells whether an array holds [`LABELS`] or a [`TARGET`]. One that cannot be read counts as labels.
+pub fn answer_kind(answers: &Named) -> &'static str {
+    let are_classes = match answers.array() {
+        Ok(Array::Loaded(tensor)) if tensor.dtype().is_float() => match tensor.shape() {
             [_] | [_, 1] => tensor.to_f32().iter().all(|value| value.fract() == 0.0 && *value >= 0.0),
             shape => shape.len() == 2 && from_one_hot(tensor, 1).is_ok(),
         },
-        array => !array.dtype().is_float(),
+        Ok(array) => !array.dtype().is_float(),
+        Err(_) => true,
     };
-    Some(if are_classes { LABELS } else { TARGET })
+    if are_classes { LABELS } else { TARGET }
 }
 
 pub fn column(named: &Named, input: &ValueInfo) -> Result<Column> {

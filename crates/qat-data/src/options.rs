@@ -1,8 +1,10 @@
 //! How to read data that is not already the model's arrays.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 /// The size that an image is scaled to before it is cropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +14,32 @@ pub enum Resize {
     ShorterSide(u32),
     /// The height and the width.
     Exact(u32, u32),
+}
+
+/// The filter that resizes an image. Each gives what Pillow's filter of that name does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Interpolation {
+    /// The nearest pixel.
+    Nearest,
+    /// A linear filter, with antialiasing.
+    Bilinear,
+    /// A cubic filter, with antialiasing.
+    Bicubic,
+    /// A Lanczos filter of three lobes.
+    Lanczos,
+}
+
+/// The character before a number's fraction in a table. The other of the two may separate thousands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DecimalMark {
+    /// As in `1,234.5`.
+    Point,
+    /// As in `1.234,5`.
+    Comma,
 }
 
 /// The settings for reading data. Each but the last is also a flag of the commands that take `--data`.
@@ -24,8 +52,10 @@ pub struct DataOptions {
     pub crop: Option<[u32; 2]>,
     /// Scales each image until it just fits into the model's input, and fills the rest with this grey level.
     pub letterbox: Option<u8>,
-    /// What black and white become. A folder of images needs it for a float input, unless a `mean` or `std` below 1
-    /// shows it to be 0 to 1.
+    /// The filter for resizing. `None` is the one that the model's configuration names, or else bilinear.
+    pub interpolation: Option<Interpolation>,
+    /// What black and white become. A folder of images, or an array of their bytes, needs it for a float input, unless
+    /// the model's configuration has it or a `mean` or `std` below 1 shows it to be 0 to 1.
     pub pixel_range: Option<[f32; 2]>,
     /// Whether the model takes blue first and red last.
     pub bgr: bool,
@@ -37,8 +67,13 @@ pub struct DataOptions {
     pub flip: bool,
     /// In training, crops at a random place, after adding so many black pixels on each side.
     pub random_crop: Option<u32>,
-    /// The names of the classes in the model's order, for image folders and tables. Empty is the names found, sorted.
+    /// The names of the classes in the model's order, for image folders and tables. Empty is those of the model's
+    /// configuration, or else the names found, sorted.
     pub classes: Vec<String>,
+    /// Whether a table's first row names its columns. `None` tells that from the cells, and refuses if they leave doubt.
+    pub header: Option<bool>,
+    /// How a table's `1.234` and `1,234` are read. `None` tells that from its other numbers.
+    pub decimal_mark: Option<DecimalMark>,
     /// The columns of a table that hold the label or the targets, each by its name or its number from 1.
     pub label_columns: Vec<String>,
     /// Columns to ignore.
@@ -47,10 +82,14 @@ pub struct DataOptions {
     pub tokenizer: Option<PathBuf>,
     /// The column that holds the text, or the two that hold a pair.
     pub text_columns: Vec<String>,
-    /// The most tokens in a sample. `None` is the model's fixed length, or else the tokenizer's limit, or 512.
+    /// The most tokens in a sample. `None` is the model's fixed length, or else its configured limit, or 512.
     pub max_length: Option<usize>,
+    /// The token that fills up short texts. `None` is the one that the tokenizer or its configuration names.
+    pub pad_token: Option<String>,
     /// Labels each token of a text with the next, even if the graph does not show the model to be a language model.
     pub next_token: bool,
+    /// Whether the model's metadata and the configuration files beside it complete these settings, as by default.
+    pub use_model_config: bool,
     /// An uncompressed array of more bytes stays on disk, and is read batch by batch; 64 MiB by default.
     pub most_loaded_bytes: u64,
 }
@@ -61,6 +100,7 @@ impl Default for DataOptions {
             resize: None,
             crop: None,
             letterbox: None,
+            interpolation: None,
             pixel_range: None,
             bgr: false,
             mean: Vec::new(),
@@ -68,12 +108,16 @@ impl Default for DataOptions {
             flip: false,
             random_crop: None,
             classes: Vec::new(),
+            header: None,
+            decimal_mark: None,
             label_columns: Vec::new(),
             skip_columns: Vec::new(),
             tokenizer: None,
             text_columns: Vec::new(),
             max_length: None,
+            pad_token: None,
             next_token: false,
+            use_model_config: true,
             most_loaded_bytes: 64 << 20,
         }
     }
@@ -86,21 +130,36 @@ fn first_given<const N: usize>(flags: [(&'static str, bool); N]) -> Option<&'sta
 impl DataOptions {
     /// One of the given flags that only images take.
     pub(crate) fn image_flag(&self) -> Option<&'static str> {
+        self.geometry_flag().or(self.pixel_flag())
+    }
+
+    /// One of the given flags that move an image's pixels.
+    pub(crate) fn geometry_flag(&self) -> Option<&'static str> {
         first_given([
             ("--resize", self.resize.is_some()),
             ("--crop", self.crop.is_some()),
             ("--letterbox", self.letterbox.is_some()),
-            ("--pixel-range", self.pixel_range.is_some()),
-            ("--bgr", self.bgr),
-            ("--mean", !self.mean.is_empty()),
-            ("--std", !self.std.is_empty()),
+            ("--interpolation", self.interpolation.is_some()),
             ("--flip", self.flip),
             ("--random-crop", self.random_crop.is_some()),
         ])
     }
 
+    /// One of the given flags that say which numbers a pixel becomes.
+    pub(crate) fn pixel_flag(&self) -> Option<&'static str> {
+        first_given([
+            ("--pixel-range", self.pixel_range.is_some()),
+            ("--bgr", self.bgr),
+            ("--mean", !self.mean.is_empty()),
+            ("--std", !self.std.is_empty()),
+        ])
+    }
+
+    /// One of the given flags that only tables take.
     pub(crate) fn table_flag(&self) -> Option<&'static str> {
         first_given([
+            ("--header", self.header.is_some()),
+            ("--decimal-mark", self.decimal_mark.is_some()),
             ("--label-column", !self.label_columns.is_empty()),
             ("--skip-column", !self.skip_columns.is_empty()),
             ("--tokenizer", self.tokenizer.is_some()),
@@ -135,8 +194,10 @@ impl DataOptions {
             "a sample has one text or a pair, but {} columns are named",
             self.text_columns.len()
         );
-        let is_text = !self.text_columns.is_empty() || self.max_length.is_some() || self.next_token;
-        ensure!(!is_text || self.tokenizer.is_some(), "--text-column, --max-length and --next-token need --tokenizer");
+        let is_text = !self.text_columns.is_empty() || self.max_length.is_some() || self.pad_token.is_some();
+        ensure!(!is_text || self.tokenizer.is_some(), "--text-column, --max-length and --pad-token need --tokenizer");
+        let distinct_classes: HashSet<&String> = self.classes.iter().collect();
+        ensure!(distinct_classes.len() == self.classes.len(), "--classes names a class twice");
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 //! Internal to `qat`: this crate has no stable API.
 
 mod external;
+mod metadata;
 mod read;
 mod sparse;
 mod tensor;
@@ -24,6 +25,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use qat_graph::Model;
 
+pub use metadata::{metadata, read_metadata, set_metadata};
 use wire::Source;
 
 /// prost drops fields that its schema lacks, so a newer file could lose something.

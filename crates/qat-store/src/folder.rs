@@ -253,6 +253,11 @@ impl Folder {
         Ok(self.model(file.name())?.graph)
     }
 
+    /// Returns where the source model lies, in a folder that is on disk.
+    pub fn source_path(&self) -> PathBuf {
+        self.path.join(SOURCE)
+    }
+
     pub fn source(&self) -> Result<Model> {
         self.model(SOURCE)
     }

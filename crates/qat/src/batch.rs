@@ -1,6 +1,7 @@
 //! Tensors and named sets of them, as the API takes and returns them.
 
 use anyhow::{Context, ensure};
+use indexmap::IndexMap;
 use qat_graph::{DType, ValueInfo};
 use qat_runtime::Buffer;
 
@@ -88,8 +89,15 @@ impl Tensor {
 /// assert_eq!(batch.get("labels").unwrap().to_i64(), [0, 1]);
 /// # Ok::<(), qat::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Batch(Vec<(String, Tensor)>);
+#[derive(Clone, Debug, Default)]
+pub struct Batch(IndexMap<String, Tensor>);
+
+/// Equal batches also have the same order.
+impl PartialEq for Batch {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
 
 impl Batch {
     /// A batch with no tensors yet.
@@ -105,13 +113,13 @@ impl Batch {
 
     /// Adds a tensor, in place of any that has this name.
     pub fn insert(&mut self, name: &str, tensor: Tensor) {
-        self.0.retain(|(other, _)| other != name);
-        self.0.push((name.into(), tensor));
+        self.0.shift_remove(name);
+        self.0.insert(name.into(), tensor);
     }
 
     /// The tensor of this name.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
-        self.iter().find(|(other, _)| *other == name).map(|(_, tensor)| tensor)
+        self.0.get(name)
     }
 
     /// The names and tensors, in the order in which they were added.
@@ -119,7 +127,8 @@ impl Batch {
         self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
-    /// Writes the tensors as a numpy `.npz` file.
+    /// Writes the tensors as a numpy `.npz` file. In their names, a leading `/`, a `..` between slashes, backslashes and
+    /// control characters are percent-encoded, so that unpacking the file writes nothing outside its folder.
     #[cfg(feature = "npz")]
     pub fn save_npz(&self, path: impl AsRef<std::path::Path>) -> Result<()> {
         public(|| qat_store::write_file(path.as_ref(), |file| qat_data::write_npz(file, &self.arrays())))

@@ -4,12 +4,12 @@ use std::fmt;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use qat_data::{Feed, Order, Preprocessing};
+use qat_data::{Feed, ModelConfig, Order};
 use qat_graph::{DType, ValueInfo};
-use qat_store::{Checkpoint, Folder};
 
+use crate::data_checks::check_class_count;
 use crate::error::public;
-use crate::{Batch, DataOptions, Module, Result};
+use crate::{Batch, DataOptions, Module, Result, model_config};
 
 /// Samples for training or evaluation: arrays whose first axis counts the samples.
 ///
@@ -33,13 +33,36 @@ impl Dataset {
         public(|| Ok(Self { arrays: qat_data::Dataset::open_with(path.as_ref(), options)? }))
     }
 
-    /// Like [`Dataset::open_with`], but what the options leave open is as it was when this artifact folder was trained on
-    /// data of the same kind. A `pixel_range` or a `tokenizer` in the options starts afresh.
-    pub fn open_for(artifacts: impl AsRef<Path>, path: impl AsRef<Path>, options: &DataOptions) -> Result<Self> {
+    /// Like [`Dataset::open_with`], for a model file or an artifact folder. What the options leave open comes from that:
+    /// from the way its training data was read, and from the `config.json`, `preprocessor_config.json` and
+    /// `tokenizer_config.json` that came with the model. A new `pixel_range` or `tokenizer` in the options starts afresh.
+    ///
+    /// [`finetune`](crate::finetune), [`quantize`](crate::quantize), [`evaluate`](crate::evaluate) and a
+    /// [`Trainer`](crate::Trainer) read data again in this way if it was opened without a model.
+    pub fn open_for(model: impl AsRef<Path>, path: impl AsRef<Path>, options: &DataOptions) -> Result<Self> {
         public(|| {
-            let stored = stored_preprocessing(artifacts.as_ref())?;
-            Ok(Self { arrays: qat_data::Dataset::open_as_before(path.as_ref(), options, stored.as_ref())? })
+            let config = options.use_model_config.then(|| model_config::of_path(model.as_ref())).transpose()?;
+            let arrays = match config.flatten() {
+                Some(config) => qat_data::Dataset::open_for(path.as_ref(), options, &config),
+                None => qat_data::Dataset::open_with(path.as_ref(), options),
+            };
+            Ok(Self { arrays: arrays? })
         })
+    }
+
+    /// Reads a file with the name of one class on each line, for [`DataOptions::classes`].
+    pub fn read_class_names(path: impl AsRef<Path>) -> Result<Vec<String>> {
+        public(|| qat_data::read_class_names(path.as_ref()))
+    }
+
+    /// Returns the data as it is read for a model with this configuration.
+    pub(crate) fn for_model(&self, config: impl FnOnce() -> anyhow::Result<ModelConfig>) -> anyhow::Result<Self> {
+        Ok(Self { arrays: self.arrays.for_model(config)? })
+    }
+
+    /// Returns the data with the class numbers and the column order of the training data.
+    pub(crate) fn matched_to(&self, training: &Self) -> anyhow::Result<Self> {
+        Ok(Self { arrays: self.arrays.matched_to(&training.arrays)? })
     }
 
     /// `observe` hears, once each, of what is decided when the data meets a model, such as the layout of images.
@@ -81,7 +104,14 @@ impl Dataset {
         shuffle_seed: Option<u64>,
     ) -> Result<impl ExactSizeIterator<Item = Result<Batch>> + use<>> {
         public(|| {
-            let (data, mut inputs) = (module.objective().adapted(self).arrays, module.data_inputs().to_vec());
+            let objective = module.objective();
+            let data = objective.adapted(&self.for_model(|| model_config::of_folder(&module.folder))?).arrays;
+            let mut inputs = module.data_inputs().to_vec();
+            if let (Some(classes), [head]) = (data.classes(), objective.heads)
+                && !objective.predicts_next_token()
+            {
+                check_class_count(classes, head.class_count).with_context(|| self.describe())?;
+            }
             let any_shape = |name: &str, dtype| ValueInfo { shape: None, ..ValueInfo::new(name, dtype, []) };
             if let Some(name) = data.answers(&inputs, "").filter(|_| module.is_external()) {
                 inputs.push(any_shape(name, if name == "labels" { DType::Int64 } else { DType::Float32 }));
@@ -133,19 +163,6 @@ impl From<Batch> for Dataset {
     fn from(samples: Batch) -> Self {
         Self { arrays: qat_data::Dataset::from_arrays(samples.arrays()) }
     }
-}
-
-/// What is wrong with the folder is left for the command itself to report.
-fn stored_preprocessing(artifacts: &Path) -> anyhow::Result<Option<Preprocessing>> {
-    let Ok(folder) = Folder::open(artifacts) else { return Ok(None) };
-    let header = Checkpoint::load_header(&folder.trained_checkpoint()).unwrap_or_default();
-    let Some(json) = header.preprocessing.clone().filter(|_| folder.check_owns(&header).is_ok()) else {
-        return Ok(None);
-    };
-    let mut stored: Preprocessing = serde_json::from_value(json)
-        .with_context(|| format!("{} is damaged", folder.trained_checkpoint().display()))?;
-    stored.tokenizer = stored.has_tokenizer.then(|| folder.tokenizer());
-    Ok(Some(stored))
 }
 
 pub(crate) fn checked_batch_size(size: usize) -> anyhow::Result<usize> {

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::Context;
 use qat_store::{Checkpoint, Folder};
 
-use crate::Result;
 use crate::error::public;
+use crate::{Result, model_config};
 
 /// The settings of an export.
 #[derive(Clone, Debug, Default)]
@@ -19,7 +19,7 @@ pub struct ExportOptions {
 /// Writes the source model of an artifact folder with the numbers of `trained.safetensors`, or of the initial
 /// checkpoint if there is none. Returns how many steps those were trained for.
 ///
-/// Tensors that the source kept as external data go to `<out>.data`.
+/// Its metadata also says how the training data was read. Tensors that the source kept as external data go to `<out>.data`.
 pub fn export(artifacts: impl AsRef<Path>, out: impl AsRef<Path>, options: &ExportOptions) -> Result<u64> {
     public(|| {
         let folder = Folder::open(artifacts.as_ref())?;
@@ -46,8 +46,9 @@ pub(crate) fn exported(
     checkpoint: &Checkpoint,
     options: &ExportOptions,
 ) -> anyhow::Result<qat_graph::Model> {
-    let model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
+    let mut model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
         .with_context(|| format!("cannot export the artifacts in {}", folder.path().display()))?;
+    model_config::store_training(&mut model, &checkpoint.header)?;
     if options.fold_weights { qat_passes::export::fold_weights(&model, &folder.description().scope) } else { Ok(model) }
 }
 

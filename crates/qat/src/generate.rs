@@ -81,7 +81,8 @@ pub fn generate_artifacts<'a>(
 ) -> Result<Summary> {
     let (source, folder) = (model.into(), folder.as_ref());
     public(|| {
-        let (model, mut files) = source.read()?;
+        let (mut model, mut files) = source.read()?;
+        crate::model_config::take_along(&mut model, source)?;
         let float = options.read_float_model(&mut files)?;
         let lock = Folder::lock(folder)?;
         files.iter().try_for_each(|file| Folder::ensure_not_own_file(folder, file))?;

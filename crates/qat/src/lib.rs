@@ -42,6 +42,7 @@
 #![warn(missing_docs)]
 
 mod batch;
+mod data_checks;
 mod dataset;
 mod device;
 mod discovery;
@@ -53,6 +54,7 @@ mod generate;
 mod loss;
 mod memory;
 mod model;
+mod model_config;
 mod ort;
 mod quantize;
 mod ranks;
@@ -74,7 +76,7 @@ pub use generate::{GenerateOptions, OptimizerKind, generate_artifacts};
 pub use loss::{ClassWeights, Distill, Loss, LossOptions};
 pub use model::{Model, ModelOptions, ModelSource};
 pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
-pub use qat_data::{DataOptions, Resize};
+pub use qat_data::{DataOptions, DecimalMark, Interpolation, Resize};
 pub use qat_quantize::{Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict};
 pub use quantize::{Quantized, check_target, quantize};
 pub use ranks::Ranks;

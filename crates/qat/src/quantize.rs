@@ -4,9 +4,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use qat_passes::loss::{LossKind, LossOptions};
+use qat_passes::pipeline;
 
+use crate::data_checks::LabelCheck;
 use crate::error::public;
-use crate::{Dataset, Device, Finding, ModelSource, QuantizeOptions, Result, Target};
+use crate::{Dataset, Device, Finding, ModelSource, QuantizeOptions, Result, Target, model_config};
 
 /// A QDQ model in memory, and how it came about.
 #[derive(Clone)]
@@ -28,7 +31,7 @@ pub struct Quantized {
 }
 
 /// Calibrates a float model on data, which needs no labels, and gives it quantizers for an engine. The same arguments
-/// give the same bytes, whatever else runs before or beside it.
+/// give the same bytes, whatever else runs before or beside it. The model's metadata says how the data was read.
 ///
 /// ```
 /// # let mnist = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
@@ -48,7 +51,9 @@ pub fn quantize<'a>(
 ) -> Result<Quantized> {
     let source = model.into();
     public(|| {
-        let (float, mut inputs) = source.read()?;
+        let (mut float, mut inputs) = source.read()?;
+        let data = calibration_data(&float, source, data, device, options)?;
+        model_config::store(&mut float, &data.arrays.model_config())?;
         let done = qat_quantize::quantize(&float, &data.arrays, &device.runtime, options);
         let qat_quantize::Quantized {
             model, layers: [quantized_layers, layers], activations, samples, notices, ..
@@ -56,6 +61,28 @@ pub fn quantize<'a>(
         inputs.extend_from_slice(data.arrays.files());
         Ok(Quantized { model, inputs, layers, quantized_layers, activations, samples, notices })
     })
+}
+
+/// Returns the data as it is read for this model. Its class names stay only if they fit the model, as they are stored.
+fn calibration_data(
+    float: &qat_graph::Model,
+    source: ModelSource,
+    data: &Dataset,
+    device: &Device,
+    options: &QuantizeOptions,
+) -> anyhow::Result<Dataset> {
+    let mut data = data.for_model(|| model_config::of_model(float, source))?;
+    let loss = LossOptions {
+        kind: LossKind::Distill,
+        on: options.loss_on.clone(),
+        fixed_inputs: options.fixed_inputs.clone(),
+        ..LossOptions::default()
+    };
+    // A language model is calibrated on all of a long text, and not only on its start.
+    if data.arrays.is_text() && pipeline::outline(float, &loss).is_ok_and(|outline| outline.predicts_next_token) {
+        data.arrays = data.arrays.predicting_next_token(true);
+    }
+    LabelCheck { model: float, loss, device }.apply(&data)
 }
 
 impl Quantized {

@@ -1,7 +1,6 @@
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use qat::{DataOptions, Dataset, Resize};
 
 use super::at_least_one;
@@ -23,7 +22,10 @@ pub struct DataFlags {
     /// Scale images until they just fit into the model's input, and fill the rest with the grey LEVEL [default: 114]
     #[arg(long, value_name = "LEVEL", num_args = 0..=1, require_equals = true, default_missing_value = "114", conflicts_with = "crop")]
     letterbox: Option<u8>,
-    /// What black and white become, such as 0..1, 0..255 or -1..1. A folder of images needs it
+    /// The filter that resizes images [default: the model's, or bilinear]
+    #[arg(long, value_name = "FILTER")]
+    interpolation: Option<Interpolation>,
+    /// What black and white become, such as 0..1, 0..255 or -1..1. Images need it, unless the model says it
     #[arg(long, value_name = "LOW..HIGH", allow_hyphen_values = true, value_parser = pixel_range)]
     pixel_range: Option<[f32; 2]>,
     /// The model takes blue first and red last
@@ -41,9 +43,16 @@ pub struct DataFlags {
     /// In training, crop at a random place, after adding PADDING black pixels on each side
     #[arg(long, value_name = "PADDING", num_args = 0..=1, require_equals = true, default_missing_value = "0")]
     random_crop: Option<u32>,
-    /// The classes in the model's order: with commas between them, or as a file with one on each line [default: sorted]
+    /// The classes in the model's order: with commas between them, or as a file with one on each line [default: the
+    /// model's, or sorted]
     #[arg(long, value_name = "NAMES|FILE")]
     classes: Option<String>,
+    /// Whether a table's first row names its columns [default: as its cells show]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true)]
+    header: Option<bool>,
+    /// What stands before the fraction in a table's numbers such as 1.234 and 1,234 [default: as its other numbers show]
+    #[arg(long, value_name = "MARK")]
+    decimal_mark: Option<DecimalMark>,
     /// The column of a table that holds the label, by its name or its number from 1. Repeat it for several targets
     #[arg(long, value_name = "COLUMN")]
     label_column: Vec<String>,
@@ -56,12 +65,32 @@ pub struct DataFlags {
     /// The column that holds the text. Give two for pairs
     #[arg(long, value_name = "COLUMN")]
     text_column: Vec<String>,
-    /// The most tokens in a sample [default: the model's fixed length, the tokenizer's limit, or 512]
+    /// The most tokens in a sample [default: the model's fixed length, its configured limit, or 512]
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     max_length: Option<usize>,
+    /// The token that fills up short texts [default: the tokenizer's]
+    #[arg(long, value_name = "TOKEN")]
+    pad_token: Option<String>,
     /// Label each token with the next one [default: if the graph is that of a language model]
     #[arg(long)]
     next_token: bool,
+    /// Ignore what the model says about its data: in its metadata, its checkpoint and the JSON files beside it
+    #[arg(long)]
+    no_model_config: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Interpolation {
+    Nearest,
+    Bilinear,
+    Bicubic,
+    Lanczos,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DecimalMark {
+    Point,
+    Comma,
 }
 
 /// One side, or the height and the width.
@@ -82,33 +111,48 @@ fn pixel_range(text: &str) -> Result<[f32; 2], &'static str> {
     range.map(Into::into).ok_or("expected a range such as 0..1, 0..255 or -1..1")
 }
 
-fn class_names(given: &str) -> Result<Vec<String>, String> {
-    let is_file = Path::new(given).is_file();
-    let text = if is_file {
-        fs::read_to_string(given).map_err(|error| format!("cannot read {given}: {error}"))?
-    } else {
-        given.into()
-    };
-    let names = text.trim_start_matches('\u{feff}').split(if is_file { '\n' } else { ',' }).map(str::trim);
-    Ok(names.filter(|name| !name.is_empty()).map(str::to_owned).collect())
+fn class_names(given: &str) -> qat::Result<Vec<String>> {
+    if Path::new(given).is_file() {
+        return Dataset::read_class_names(given);
+    }
+    Ok(given.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect())
 }
 
 impl DataFlags {
-    /// An artifact folder supplies the flags that it was trained with. A model file supplies none.
+    /// Opens the data for a model file or an artifact folder, which supplies what the flags leave open.
     pub fn open(self, model: &Path) -> Result<Dataset, Box<dyn std::error::Error>> {
         let mut options = DataOptions::default();
         options.resize = self
             .resize
             .map(|(side, width)| width.map_or(Resize::ShorterSide(side), |width| Resize::Exact(side, width)));
         options.crop = self.crop.map(|(height, width)| [height, width.unwrap_or(height)]);
-        (options.mean, options.std, options.flip, options.random_crop) =
-            (self.mean, self.std, self.flip, self.random_crop);
+        options.letterbox = self.letterbox;
+        options.interpolation = self.interpolation.map(|filter| match filter {
+            Interpolation::Nearest => qat::Interpolation::Nearest,
+            Interpolation::Bilinear => qat::Interpolation::Bilinear,
+            Interpolation::Bicubic => qat::Interpolation::Bicubic,
+            Interpolation::Lanczos => qat::Interpolation::Lanczos,
+        });
+        options.pixel_range = self.pixel_range;
+        options.bgr = self.bgr;
+        options.mean = self.mean;
+        options.std = self.std;
+        options.flip = self.flip;
+        options.random_crop = self.random_crop;
         options.classes = self.classes.as_deref().map(class_names).transpose()?.unwrap_or_default();
-        (options.label_columns, options.skip_columns, options.text_columns) =
-            (self.label_column, self.skip_column, self.text_column);
-        (options.letterbox, options.pixel_range, options.bgr) = (self.letterbox, self.pixel_range, self.bgr);
-        (options.tokenizer, options.max_length, options.next_token) =
-            (self.tokenizer, self.max_length, self.next_token);
+        options.header = self.header;
+        options.decimal_mark = self.decimal_mark.map(|mark| match mark {
+            DecimalMark::Point => qat::DecimalMark::Point,
+            DecimalMark::Comma => qat::DecimalMark::Comma,
+        });
+        options.label_columns = self.label_column;
+        options.skip_columns = self.skip_column;
+        options.tokenizer = self.tokenizer;
+        options.text_columns = self.text_column;
+        options.max_length = self.max_length;
+        options.pad_token = self.pad_token;
+        options.next_token = self.next_token;
+        options.use_model_config = !self.no_model_config;
         let data = Dataset::open_for(model, &self.data, &options)?.with_observer(|text| output::notice(text));
         data.notices().iter().for_each(output::notice);
         Ok(data)

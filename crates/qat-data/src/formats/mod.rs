@@ -16,7 +16,8 @@ use anyhow::{Context, Result, bail};
 
 use crate::DataOptions;
 use crate::array::{Named, Region};
-use crate::contents::{Found, Kind};
+use crate::arrays::Arrays;
+use crate::contents::{Found, Kind, Request};
 
 const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a folder of \
                       images or .npy files";
@@ -53,22 +54,22 @@ pub fn kind_of(path: &Path, options: &DataOptions) -> Result<Kind> {
     }
 }
 
-/// A table with the columns of `column_order` takes that order.
-#[cfg_attr(not(feature = "tables"), allow(unused_variables))]
-pub fn read(path: &Path, options: &DataOptions, column_order: &[String]) -> Result<(Kind, Found)> {
+/// Reads a file or a folder with the reader for its format.
+pub fn read(path: &Path, request: &Request) -> Result<(Kind, Found)> {
+    let options = request.options;
     if path.is_dir() {
-        return read_folder(path, options);
+        return read_folder(path, request);
     }
     let (mut file, region) = open(path, options)?;
     let kind = kind_of_file(path, file.fill_buf()?);
     let found = match (kind, file.fill_buf()?) {
         (_, []) => bail!("the file is empty; {ADVICE}"),
         #[cfg(feature = "text")]
-        (Kind::Table, _) if options.tokenizer.is_some() => crate::text::read(path, file, options)?,
+        (Kind::Table, _) if options.tokenizer.is_some() => crate::text::read(path, file, request)?,
         #[cfg(not(feature = "text"))]
         (Kind::Table, _) if options.tokenizer.is_some() => bail!("reading it needs the feature 'text'"),
         #[cfg(feature = "tables")]
-        (Kind::Table, _) => crate::table::read(path, file, options, column_order)?,
+        (Kind::Table, _) => crate::table::read(path, file, request)?,
         #[cfg(not(feature = "tables"))]
         (Kind::Table, _) => bail!("reading it needs the feature 'tables'"),
         #[cfg(feature = "images")]
@@ -76,12 +77,12 @@ pub fn read(path: &Path, options: &DataOptions, column_order: &[String]) -> Resu
         #[cfg(not(feature = "images"))]
         (Kind::Images, _) => bail!("reading it needs the feature 'images'"),
         #[cfg(feature = "npz")]
-        (_, [b'P', b'K', 3 | 5, ..]) => Found::new(npz::read(file, region)?),
+        (_, [b'P', b'K', 3 | 5, ..]) => Arrays::found(npz::read(file, region)?),
         #[cfg(not(feature = "npz"))]
         (_, [b'P', b'K', 3 | 5, ..]) => bail!("reading it needs the feature 'npz'"),
-        (_, start) if safetensors::recognizes(start) => Found::new(safetensors::read(file, region)?),
+        (_, start) if safetensors::recognizes(start) => Arrays::found(safetensors::read(file, region)?),
         (_, start) if start.starts_with(npy::MAGIC) => {
-            Found::new(vec![Named::new("arr_0", Ok(npy::read(&mut file, region)?))])
+            Arrays::found(vec![Named::new("arr_0", Ok(npy::read(&mut file, region)?))])
         }
         (_, [0x80, 2..=5, ..]) => bail!(PICKLED),
         (_, start) => {
@@ -119,9 +120,9 @@ fn array_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn read_folder(folder: &Path, options: &DataOptions) -> Result<(Kind, Found)> {
+fn read_folder(folder: &Path, request: &Request) -> Result<(Kind, Found)> {
     #[cfg(feature = "images")]
-    let images = crate::images::read_folder(folder, options);
+    let images = crate::images::read_folder(folder, request);
     #[cfg(not(feature = "images"))]
     let images: Result<Option<Found>> =
         Err(anyhow::anyhow!("the folder holds no .npy file, and images need the feature 'images'"));
@@ -133,19 +134,24 @@ fn read_folder(folder: &Path, options: &DataOptions) -> Result<(Kind, Found)> {
             Ok((Kind::Images, found?))
         }
         // An image beside arrays is a preview, but folders of them may be the data.
-        (Some(array), Ok(Some(found))) if !found.classes.is_empty() => {
+        (Some(array), Ok(Some(found))) if found.classes.is_some() => {
             bail!(
                 "the folder holds both arrays, such as {}, and folders of images; keep only one kind in it",
                 array.display()
             )
         }
         _ => {
-            let read = |path: &PathBuf| {
-                let array = open(path, options).and_then(|(mut file, region)| npy::read(&mut file, region));
-                Named::new(&path.file_stem().unwrap_or_default().to_string_lossy(), array)
-            };
-            let found = Found::new(files.iter().map(read).collect::<Vec<_>>());
-            Ok((Kind::Arrays, Found { files, ..found }))
+            let arrays = files.iter().map(|path| array_in_file(path, request.options)).collect();
+            Ok((Kind::Arrays, Found { files, ..Arrays::found(arrays) }))
         }
     }
+}
+
+/// Returns the array of an `.npy` file, under the file's name.
+fn array_in_file(path: &Path, options: &DataOptions) -> Named {
+    let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let dtype = File::open(path).ok().and_then(|mut file| npy::peek_type(&mut file));
+    let path = path.to_owned();
+    let options = options.clone();
+    Named::lazy(&name, dtype, move || open(&path, &options).and_then(|(mut file, region)| npy::read(&mut file, region)))
 }

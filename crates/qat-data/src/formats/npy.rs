@@ -41,6 +41,13 @@ pub fn read(reader: &mut impl Read, region: Option<Region>) -> Result<Array> {
     Array::read(reader, Layout { dtype, shape, big_endian }, region.map(|region| region.after(header_bytes)))
 }
 
+/// Reads only the header, and returns the element type if it is one that [`read`] takes.
+pub fn peek_type(reader: &mut impl Read) -> Option<DType> {
+    let (header, _) = read_header(reader).ok()?;
+    let (dtype, _) = parse_type(field(&header, "descr")?).ok()?;
+    Some(dtype)
+}
+
 /// Also returns how many bytes come before the elements.
 fn read_header(reader: &mut impl Read) -> Result<(String, u64)> {
     let mut fill = |bytes: &mut [u8]| reader.read_exact(bytes).context(DAMAGED);

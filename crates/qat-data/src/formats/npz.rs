@@ -1,6 +1,7 @@
 //! numpy's format for named arrays: a zip archive of `NAME.npy` files.
 
 use std::io::{self, Read, Seek, Write};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use qat_graph::Tensor;
@@ -14,27 +15,67 @@ use crate::array::{Array, Named, Region};
 /// Arrays this long may pass 4 GiB once widened, which needs zip64.
 const LARGE_ELEMENTS: usize = 1 << 28;
 
-pub(super) fn read(file: impl Read + Seek, whole: Option<Region>) -> Result<Vec<Named>> {
+pub(super) fn read(file: impl Read + Seek + Send + 'static, whole: Option<Region>) -> Result<Vec<Named>> {
     let mut archive = ZipArchive::new(file).with_context(|| format!("cannot read it as .npz; {DAMAGED}"))?;
-    let mut arrays = Vec::new();
+    let mut entries = Vec::new();
     for index in 0..archive.len() {
         let Some(Ok(entry)) = archive.name_for_index(index) else { continue };
         ensure!(!entry.ends_with("/data.pkl"), PICKLED);
-        let name = entry.strip_suffix(".npy").unwrap_or(&entry).to_owned();
-        let entry = archive.by_index(index).context("cannot unpack it; save it with numpy.savez or savez_compressed");
-        let array = entry.and_then(|mut entry| {
-            let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
-            let region = whole.clone().zip(start).and_then(|(whole, start)| whole.part(start, entry.size()));
-            let array = npy::read(&mut entry, region)?;
-            if matches!(array, Array::OnDisk(..)) {
-                // Reaching the end verifies the checksum.
-                io::copy(&mut io::BufReader::with_capacity(1 << 20, entry), &mut io::sink()).context(DAMAGED)?;
-            }
-            Ok(array)
-        });
-        arrays.push(Named::new(&name, array));
+        let name = array_name(entry.strip_suffix(".npy").unwrap_or(&entry));
+        let dtype = archive.by_index(index).ok().and_then(|mut entry| npy::peek_type(&mut entry));
+        entries.push((index, name, dtype));
     }
-    Ok(arrays)
+    let archive = Arc::new(Mutex::new(archive));
+    let named = |(index, name, dtype): (usize, String, _)| {
+        let archive = archive.clone();
+        let whole = whole.clone();
+        let load = move || unpack(&mut archive.lock().unwrap_or_else(PoisonError::into_inner), index, whole);
+        Named::lazy(&name, dtype, load)
+    };
+    Ok(entries.into_iter().map(named).collect())
+}
+
+fn unpack(archive: &mut ZipArchive<impl Read + Seek>, index: usize, whole: Option<Region>) -> Result<Array> {
+    let mut entry =
+        archive.by_index(index).context("cannot unpack it; save it with numpy.savez or savez_compressed")?;
+    let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
+    let region = whole.zip(start).and_then(|(whole, start)| whole.part(start, entry.size()));
+    let array = npy::read(&mut entry, region)?;
+    if matches!(array, Array::OnDisk(..)) {
+        // Reaching the end verifies the checksum.
+        io::copy(&mut io::BufReader::with_capacity(1 << 20, entry), &mut io::sink()).context(DAMAGED)?;
+    }
+    Ok(array)
+}
+
+/// Returns the name under which an array is written. What would lead out of the folder that the archive is unpacked
+/// in, on any system, is percent-encoded, and so are control characters.
+fn entry_name(array: &str) -> String {
+    let mut entry = String::new();
+    for (at, character) in array.char_indices() {
+        let is_root = character == '/' && at == 0;
+        let is_drive = character == ':' && at == 1 && array[2..].starts_with(['/', '\\']);
+        if is_root || is_drive || character == '\\' || character.is_control() {
+            entry += &format!("%{:02X}", u32::from(character));
+        } else {
+            entry.push(character);
+        }
+    }
+    let parts: Vec<&str> = entry.split('/').map(|part| if part == ".." { "%2E%2E" } else { part }).collect();
+    parts.join("/")
+}
+
+/// Undoes [`entry_name`]. A name that it cannot have written stays as it is.
+fn array_name(entry: &str) -> String {
+    let mut pieces = entry.split('%');
+    let mut decoded = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        match piece.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+            Some(code) => decoded += &format!("{}{}", char::from(code), &piece[2..]),
+            None => decoded += &format!("%{piece}"),
+        }
+    }
+    if entry_name(&decoded) == entry { decoded } else { entry.to_owned() }
 }
 
 /// Writes an uncompressed `.npz` with the arrays in this order. The same arrays give the same bytes. Types that numpy
@@ -48,7 +89,7 @@ pub fn write_npz(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> Resu
     for (name, tensor) in arrays {
         let failed = || format!("cannot write the array '{name}'");
         let options = options.large_file(tensor.len() >= LARGE_ELEMENTS);
-        archive.start_file(format!("{name}.npy"), options).with_context(failed)?;
+        archive.start_file(format!("{}.npy", entry_name(name)), options).with_context(failed)?;
         npy::write(&mut archive, tensor).with_context(failed)?;
     }
     Ok(archive.finish()?.flush()?)

@@ -19,14 +19,21 @@ pub fn read(mut file: impl Read, whole: Option<Region>) -> Result<Vec<Named>> {
     file.take(u64::from_le_bytes(prefix)).read_to_end(&mut json)?;
     let index: Metadata = serde_json::from_slice(&json).with_context(|| format!("cannot read its index; {DAMAGED}"))?;
     let data = whole.after(8 + json.len() as u64);
-    let read = |TensorInfo { dtype, shape, data_offsets: (start, end) }: &TensorInfo| {
-        let known = DType::from_safetensors(&dtype.to_string());
-        let dtype = known.with_context(|| format!("its type is {dtype}; convert it to F32 or I64"))?;
-        let (layout, length) = (Layout { dtype, shape: shape.clone(), big_endian: false }, (end - start) as u64);
-        let region = data.clone().part(*start as u64, length).context(DAMAGED)?;
-        region.reading(0, |file| Array::read(&mut file.take(length), layout, Some(region.clone())))
+    let named = |(name, info): (String, &TensorInfo)| {
+        let info = info.clone();
+        let data = data.clone();
+        Named::lazy(&name, DType::from_safetensors(&info.dtype.to_string()), move || read_array(info, data))
     };
-    let mut arrays: Vec<Named> = index.tensors().iter().map(|(name, info)| Named::new(name, read(info))).collect();
+    let mut arrays: Vec<Named> = index.tensors().into_iter().map(named).collect();
     arrays.sort_by(|a, b| a.name.cmp(&b.name));
     Ok(arrays)
+}
+
+fn read_array(TensorInfo { dtype, shape, data_offsets: (start, end) }: TensorInfo, data: Region) -> Result<Array> {
+    let known = DType::from_safetensors(&dtype.to_string());
+    let dtype = known.with_context(|| format!("its type is {dtype}; convert it to F32 or I64"))?;
+    let layout = Layout { dtype, shape, big_endian: false };
+    let length = (end - start) as u64;
+    let region = data.part(start as u64, length).context(DAMAGED)?;
+    region.reading(0, |file| Array::read(&mut file.take(length), layout, Some(region.clone())))
 }

@@ -1,11 +1,14 @@
 //! From a file, or a row of an IDX array, to an upright image.
 
+use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader, RgbImage};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Source;
+use super::integrity::check_whole;
 
 /// Also of a resized image. A photograph has a few tens of millions.
 const MOST_PIXELS: u64 = 1 << 27;
@@ -26,10 +29,7 @@ impl Source {
 
     pub fn decode(&self, row: usize) -> Result<DynamicImage> {
         let pixels = match self {
-            Self::Files(paths) => {
-                return decode_file(&paths[row])
-                    .with_context(|| format!("cannot read the image {}", self.describe(row)));
-            }
+            Self::Files(paths) => return with_file(&paths[row], decode_bytes),
             Self::Pixels(pixels) => pixels,
         };
         let (&[(1..), height, width] | &[(1..), height, width, 1 | 3]) = pixels.shape() else {
@@ -40,7 +40,7 @@ impl Source {
         };
         let [height, width] = checked_size([height as u64, width as u64])?;
         let mut bytes = vec![0; pixels.row_bytes()];
-        pixels.copy_row(row, &mut bytes)?;
+        pixels.copy_rows(row, &mut bytes)?;
         let image = match pixels.shape().get(3) {
             Some(3) => RgbImage::from_raw(width, height, bytes).map(DynamicImage::from),
             _ => GrayImage::from_raw(width, height, bytes).map(DynamicImage::from),
@@ -49,13 +49,37 @@ impl Source {
     }
 }
 
-/// The content tells the format, as scraped files often have the wrong extension.
-fn decode_file(path: &Path) -> Result<DynamicImage> {
-    ensure!(path.metadata()?.is_file(), "it is no file");
-    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
+/// Gives `read` the bytes of an image file that is whole. Errors name the file.
+fn with_file<T>(path: &Path, read: fn(&[u8]) -> Result<T>) -> Result<T> {
+    let read_whole = || {
+        ensure!(path.metadata()?.is_file(), "it is no file");
+        let bytes = std::fs::read(path)?;
+        check_whole(&bytes)?;
+        read(&bytes)
+    };
+    read_whole().with_context(|| format!("cannot read the image {}", path.display()))
+}
+
+/// Reads an image's header. The content tells the format, as scraped files often have the wrong extension.
+fn decoder(bytes: &[u8]) -> Result<impl ImageDecoder> {
+    let decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
     checked_size(<[u32; 2]>::from(decoder.dimensions()).map(u64::from))?;
+    Ok(decoder)
+}
+
+fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
+    let mut decoder = decoder(bytes)?;
     let orientation = decoder.orientation()?;
     let mut image = DynamicImage::from_decoder(decoder)?;
     image.apply_orientation(orientation);
     Ok(image)
+}
+
+/// Returns the checksum of an image file, and checks as much of it as can be done without decoding its pixels.
+pub fn file_checksum(path: &Path) -> Result<u64> {
+    with_file(path, |bytes| {
+        decoder(bytes)?;
+        // A CRC would not depend on a PNG's pixels, as each of its chunks ends in a CRC of its own.
+        Ok(xxh3_64(bytes))
+    })
 }

@@ -4,22 +4,30 @@
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
-use image::imageops::{self, FilterType};
-use image::{DynamicImage, GrayImage};
 use qat_graph::{DType, Extent, Tensor, ValueInfo};
 use rayon::prelude::*;
 
 use super::Source;
-use super::decode::checked_size;
-use super::pixels::Pixels;
-use crate::samples::Maker;
+use super::decode::{checked_size, file_checksum};
+use super::resize::{Levels, resized_levels};
+use crate::column::Maker;
+use crate::contents::Reading;
+use crate::image_processor;
+use crate::model_config::PREPROCESSOR_CONFIG;
+use crate::options::{DataOptions, Interpolation, Resize};
+use crate::pixels::Pixels;
 use crate::shuffle::Random;
-use crate::{DataOptions, Resize};
+
+/// Scanners and depth cameras store up to this level in a 16-bit image.
+const MAX_12_BIT_LEVEL: u16 = 4095;
 
 #[derive(Debug)]
 pub struct Pipeline {
     source: Source,
     options: DataOptions,
+    interpolation: Interpolation,
+    /// Whether the sizes are those of a Hugging Face processor, which rounds the place of a crop down.
+    is_sized_by_config: bool,
     /// The height and the width.
     size: [u32; 2],
     channels: usize,
@@ -29,8 +37,19 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    pub fn new(source: Source, input: &ValueInfo, options: &DataOptions) -> Result<Self> {
-        let (name, shape) = (&input.name, input.show_shape());
+    pub fn new(source: Source, input: &ValueInfo, reading: &Reading) -> Result<Self> {
+        let name = &input.name;
+        let shape = input.show_shape();
+        ensure!(
+            !lacks_batch_axis(input),
+            "the input '{name}', of shape {shape}, takes one image with no batch axis; export the model with a first \
+             axis that counts the images"
+        );
+        let mut options = image_processor::with_pixel_values(reading.options.clone(), reading.config, input)?;
+        let configured = image_processor::geometry(&options, reading.config)?;
+        let is_sized_by_config = configured.resize.is_some() || configured.crop.is_some();
+        options.resize = options.resize.or(configured.resize);
+        options.crop = options.crop.or(configured.crop);
         let declared: Vec<_> =
             input.shape.as_ref().map_or(vec![None; 3], |shape| shape.iter().skip(1).map(Extent::size).collect());
         let (channels, channels_last, fixed) = match declared[..] {
@@ -58,16 +77,20 @@ impl Pipeline {
             _ => vec![channels, height, width],
         };
         let fits = declared.iter().zip(&sample_shape).all(|(fixed, own)| fixed.is_none_or(|fixed| fixed == *own));
+        let is_final = options.crop.is_some() || is_sized_by_config;
         ensure!(
-            fits && options.crop.is_none_or(|crop| crop == size),
-            "the images come to {} by {} pixels, but the input '{name}' needs {shape}; change --resize or --crop",
+            fits && (own == size || !is_final),
+            "the images come to {} by {} pixels{}, but the input '{name}' needs {shape}; change --resize or --crop",
             own[0],
-            own[1]
+            own[1],
+            if is_sized_by_config { format!(" by {PREPROCESSOR_CONFIG}") } else { String::new() }
         );
         Ok(Self {
-            pixels: Pixels::new(input, channels, options, matches!(source, Source::Pixels(_)))?,
+            pixels: Pixels::new(input, channels, &options, matches!(source, Source::Pixels(_)))?,
             source,
-            options: options.clone(),
+            interpolation: image_processor::interpolation(&options, reading.config)?,
+            is_sized_by_config,
+            options,
             size,
             channels,
             channels_last,
@@ -79,10 +102,17 @@ impl Pipeline {
         let image = self.source.decode(row)?;
         let [height, width] =
             self.resized([image.height(), image.width()]).with_context(|| self.source.describe(row))?;
-        let pixels = match image {
-            _ if self.channels == 3 => resize(image.into_rgb8(), height, width),
-            image => resize(grey(image), height, width),
-        };
+        let levels = resized_levels(image, self.channels, [height, width], self.interpolation);
+        if let Levels::Deep(levels) = &levels
+            && self.pixels.drops_deep_levels()
+            && let Some(peak @ 1..=MAX_12_BIT_LEVEL) = levels.iter().copied().max()
+        {
+            bail!(
+                "the 16-bit image {} has only levels up to {peak}, of which next to none would be left in the 8 bits \
+                 that the model takes; convert it to 8 bits as the model's training data was",
+                self.source.describe(row)
+            );
+        }
 
         let mut random_crop = self.options.random_crop.zip(random.as_mut());
         let [top, left] = [(height, self.size[0]), (width, self.size[1])].map(|(side, wanted)| {
@@ -91,7 +121,7 @@ impl Pipeline {
                 Some((padding, random)) if spare + 2 * i64::from(*padding) >= 0 => {
                     random.up_to((spare + 2 * i64::from(*padding)) as usize) as i64 - i64::from(*padding)
                 }
-                _ if spare < 0 => spare / 2,
+                _ if spare < 0 || self.is_sized_by_config => spare / 2,
                 _ => (spare as f64 / 2.0).round_ties_even() as i64,
             }
         });
@@ -102,17 +132,18 @@ impl Pipeline {
             let is_inside = (0..i64::from(height)).contains(&from_y) && (0..i64::from(width)).contains(&from_x);
             for (channel, values) in self.pixels.tables.iter().enumerate() {
                 let from_channel = if self.options.bgr { channels - 1 - channel } else { channel };
-                let byte = if is_inside {
-                    pixels[(from_y * i64::from(width) + from_x) as usize * channels + from_channel]
-                } else {
-                    self.options.letterbox.unwrap_or(0)
+                let from = || (from_y * i64::from(width) + from_x) as usize * channels + from_channel;
+                let value = match &levels {
+                    _ if !is_inside => values[usize::from(self.options.letterbox.unwrap_or(0))],
+                    Levels::Bytes(bytes) => values[usize::from(bytes[from()])],
+                    Levels::Deep(levels) => self.pixels.deep_value(levels[from()], channel),
                 };
                 let at = if self.channels_last {
                     (y * columns + x) * channels + channel
                 } else {
                     (channel * rows + y) * columns + x
                 };
-                sample[at] = values[usize::from(byte)];
+                sample[at] = value;
             }
         }
         Ok(())
@@ -166,7 +197,13 @@ impl fmt::Display for Pipeline {
             _ if options.crop.is_some() => "from the centre".into(),
             _ => "from the centre after a resize that covers it".into(),
         };
-        write!(f, "{layout} {colours}, {height}x{width} {sizing}, {}", self.pixels)
+        let filter = match self.interpolation {
+            Interpolation::Bilinear => "",
+            Interpolation::Nearest => ", nearest",
+            Interpolation::Bicubic => ", bicubic",
+            Interpolation::Lanczos => ", Lanczos",
+        };
+        write!(f, "{layout} {colours}, {height}x{width} {sizing}{filter}, {}", self.pixels)
     }
 }
 
@@ -205,6 +242,9 @@ impl Maker for Pipeline {
                 .to_string()
                 .as_bytes(),
         );
+        if self.interpolation != Interpolation::Bilinear {
+            sum.update(serde_json::to_string(&self.interpolation)?.as_bytes());
+        }
         let paths = match &self.source {
             Source::Pixels(pixels) => return pixels.add_to_checksum(sum),
             Source::Files(paths) => paths,
@@ -215,26 +255,26 @@ impl Maker for Pipeline {
         }
         Ok(())
     }
-}
 
-fn resize<P: image::Pixel<Subpixel = u8> + 'static>(
-    image: image::ImageBuffer<P, Vec<u8>>,
-    height: u32,
-    width: u32,
-) -> Vec<u8> {
-    if image.dimensions() == (width, height) {
-        image
-    } else {
-        imageops::resize(&image, width, height, FilterType::Triangle)
+    fn add_to_digest(&self, rows: &[usize], sum: &mut crc32fast::Hasher) -> Result<()> {
+        let paths = match &self.source {
+            Source::Pixels(pixels) => return pixels.add_to_digest(rows, sum),
+            Source::Files(paths) => paths,
+        };
+        let checksums: Vec<Result<u64>> = rows.par_iter().map(|&row| file_checksum(&paths[row])).collect();
+        for checksum in checksums {
+            sum.update(&checksum?.to_le_bytes());
+        }
+        Ok(())
     }
-    .into_raw()
 }
 
-/// With the weights of ITU-R 601, as Pillow and OpenCV have them.
-fn grey(image: DynamicImage) -> GrayImage {
-    let colour = image.into_rgb8();
-    GrayImage::from_fn(colour.width(), colour.height(), |x, y| {
-        let [red, green, blue] = colour.get_pixel(x, y).0.map(u32::from);
-        [((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16) as u8].into()
-    })
+/// Whether an input of three axes is one image with its channels, and not a batch of grey ones.
+fn lacks_batch_axis(input: &ValueInfo) -> bool {
+    let sizes: Vec<Option<usize>> = input.shape.iter().flatten().map(Extent::size).collect();
+    match sizes[..] {
+        [Some(3), _, _] => true,
+        [first, second, Some(1 | 3 | 4)] => first.is_some_and(|height| height > 1) || first.or(second).is_none(),
+        _ => false,
+    }
 }

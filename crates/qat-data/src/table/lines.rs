@@ -24,7 +24,7 @@ fn rows(names: Vec<String>, lines: impl Iterator<Item = (u64, StringRecord)>) ->
     };
     let records: Vec<StringRecord> = lines.map(placed).collect();
     ensure!(!records.is_empty() && !names.is_empty(), "it has no rows");
-    Ok(Rows { records, names, has_decimal_comma: false, title_rows: 0 })
+    Ok(Rows { records, names, separator: None, titles: Vec::new() })
 }
 
 pub fn plain(text: &str) -> Result<Rows> {

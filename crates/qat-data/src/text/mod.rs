@@ -1,8 +1,12 @@
 //! Texts in a table, which a tokenizer turns into a model's inputs.
 
 mod padding;
+mod pieces;
+mod settings;
 mod tags;
+mod template;
 mod tokenizer;
+mod vocabulary;
 
 use std::io::Read;
 use std::path::Path;
@@ -10,17 +14,19 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::ValueInfo;
+use rayon::prelude::*;
 
-use crate::DataOptions;
 use crate::array::Named;
-use crate::classes::listed;
-use crate::contents::{Contents, Found, Reading};
+use crate::classes::{Classes, listed, quoted};
+use crate::column::Column;
+use crate::contents::{Contents, Found, LabelGuess, Reading, Request};
 use crate::derived::is_mask;
-use crate::matching::{self, LABELS, is_answer};
-use crate::samples::Column;
-use crate::table::{Table, line_of};
+use crate::matching::{self, LABELS, answer_kind, is_answer};
+use crate::table::{Answer, Table, line_of};
 use padding::{Padded, Role};
 use tokenizer::{Cutting, Text, Tokenizer, Tokens};
+
+const TEXTS_AT_ONCE: usize = 4096;
 
 #[derive(Debug)]
 struct Corpus {
@@ -33,17 +39,19 @@ struct Corpus {
     encoded: Mutex<Vec<(Cutting, Arc<[Tokens]>)>>,
 }
 
-pub fn read(path: &Path, file: impl Read, options: &DataOptions) -> Result<Found> {
-    let tokenizer = Tokenizer::open(options.tokenizer.as_deref().context("text needs --tokenizer")?)?;
-    let mut table = Table::read(path, file, options)?;
-    let columns = table.text_columns(options)?;
+pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
+    let tokenizer_path = request.options.tokenizer.as_deref().context("text needs --tokenizer")?;
+    let tokenizer = Tokenizer::open(tokenizer_path, request)?;
+    let tokenizer_settings = Some(tokenizer.settings.clone());
+    let mut table = Table::read(path, file, request)?;
+    let columns = table.text_columns(request)?;
     let tags = tags::column(&table, columns[0]);
     match tags {
-        Some(_) => table.classes.clone_from(&options.classes),
-        None => table.find_classes(options)?,
+        Some(_) => table.classes = Classes::known(request),
+        None => table.find_classes(request),
     }
     let found = table.found(|table| Corpus { table, tokenizer, columns, tags, encoded: Mutex::default() });
-    Ok(Found { files: Vec::from_iter(options.tokenizer.clone()), ..found })
+    Ok(Found { files: vec![tokenizer_path.to_owned()], tokenizer_settings, ..found })
 }
 
 fn role(input: &ValueInfo) -> Role {
@@ -66,15 +74,18 @@ impl Contents for Corpus {
             listed(&names)
         );
         let fixed = own().find_map(|input| input.shape.as_ref()?.get(1)?.size());
-        let limit =
-            reading.options.max_length.or(fixed).unwrap_or(self.tokenizer.limit()).min(fixed.unwrap_or(usize::MAX));
         let is_language = self.is_language(reading);
-        let samples = self.encoded(Cutting { limit, keeps_rest: is_language && self.columns.len() == 1 })?;
+        let keeps_rest = is_language && self.columns.len() == 1;
+        let wanted = reading.options.max_length.or(fixed).unwrap_or(self.tokenizer.limit(keeps_rest));
+        let limit = wanted.min(fixed.unwrap_or(usize::MAX));
+        let samples = self.encoded(Cutting { limit, keeps_rest })?;
         let longest = fixed.unwrap_or_else(|| samples.iter().map(|sample| sample.ids.len()).max().unwrap_or(0)).max(1);
         let has_mask = own().any(|input| role(input) == Role::Mask);
         // Without a mask, padding changes the answer, unless it follows all that a language model looks at.
         let is_trimmed = fixed.is_none() && !reading.pads_alike && (has_mask || is_language);
-        let (pad_id, pads_left) = (self.tokenizer.pad_id(), self.tokenizer.pads_left() && !is_language);
+        let pads_left = self.tokenizer.settings.pads_left && !is_language;
+        let is_hidden = has_mask || reading.is_causal && !pads_left;
+        let pad_id = self.pad_id(!is_hidden && samples.iter().any(|sample| sample.ids.len() < longest))?;
         let padded = |role| Padded { samples: samples.clone(), role, longest, is_trimmed, pad_id, pads_left };
         let cut = samples.iter().filter(|sample| sample.is_cut).count();
         let fate = if is_language { "go on in further samples" } else { "are cut" };
@@ -105,8 +116,10 @@ impl Contents for Corpus {
                      or add --next-token for a language model"
                 ),
                 None => {
-                    let answers = self.table.answers(self.table.answer.clone());
-                    return answers.array().and_then(|_| matching::column(&answers, input));
+                    let answers = self.table.answers();
+                    answers.array()?;
+                    self.table.check_labels(input)?;
+                    return matching::column(&answers, input);
                 }
             };
             ensure!(
@@ -117,14 +130,20 @@ impl Contents for Corpus {
             );
             Ok(Column::made_by(padded(role), input))
         };
-        inputs.iter().map(column).collect()
+        let places = self.table.places(samples.iter().map(|sample| sample.row));
+        inputs.iter().map(|input| Ok(column(input)?.with_places(Some(places.clone())))).collect()
     }
 
-    fn answers(&self, _: &[ValueInfo], prefix: &str, reading: &Reading) -> Option<&'static str> {
-        if self.is_language(reading) || self.tags.is_some() {
-            return Some(LABELS);
+    fn answers(&self, _: &[ValueInfo], _: &str, reading: &Reading) -> Option<&'static str> {
+        match self.table.answer {
+            _ if self.is_language(reading) || self.tags.is_some() => Some(LABELS),
+            Answer::Absent(_) => None,
+            _ => Some(answer_kind(&self.table.answers())),
         }
-        vec![self.table.answers(self.table.answer.clone())].answers(&[], prefix, reading)
+    }
+
+    fn label_guess(&self, _: &[ValueInfo], reading: &Reading) -> Option<LabelGuess> {
+        self.table.label_guess(false).filter(|_| !self.is_language(reading) && self.tags.is_none())
     }
 
     fn named(&self, name: &str) -> Option<Named> {
@@ -137,19 +156,41 @@ impl Corpus {
         reading.predicts_next_token && (self.tags.is_none() || reading.options.next_token)
     }
 
+    /// Returns the id that fills up short texts. Where the model sees it, it must not be that of an arbitrary word.
+    fn pad_id(&self, is_seen: bool) -> Result<u32> {
+        match (self.tokenizer.settings.pad_id, self.tokenizer.first_word()) {
+            (None, Some(word)) if is_seen => bail!(
+                "the model has no mask, so it would read the padding as the token {}; the tokenizer names no pad token, \
+                 so give it with --pad-token, or put its tokenizer_config.json beside it",
+                quoted(&word)
+            ),
+            (pad_id, _) => Ok(pad_id.unwrap_or(0)),
+        }
+    }
+
     fn encoded(&self, cutting: Cutting) -> Result<Arc<[Tokens]>> {
         let mut encoded = self.encoded.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, samples)) = encoded.iter().find(|(known, _)| *known == cutting) {
             return Ok(samples.clone());
         }
-        let text = |row: &csv::StringRecord| {
-            let (first, second) = (&row[self.columns[0]], self.columns.get(1).map(|&column| row[column].to_owned()));
-            match self.tags.map_or_else(|| tags::list(first), |_| Some(tags::items(first))) {
-                Some(words) => Text::of_words(&words, second),
-                None => Text { first: first.into(), second, word_ends: Vec::new() },
-            }
+        let encoder = self.tokenizer.encoder(cutting, self.columns.len() > 1)?;
+        let encode = |(number, row): (usize, &csv::StringRecord)| {
+            let first = &row[self.columns[0]];
+            let second = self.columns.get(1).map(|&column| &row[column]);
+            let text = match self.tags.map_or_else(|| tags::list(first), |_| Some(tags::items(first))) {
+                Some(words) => Text::Words(words),
+                None => Text::Plain(first),
+            };
+            encoder.encode(number, &text, second).with_context(|| format!("cannot tokenize line {}", line_of(row)))
         };
-        let samples: Arc<[Tokens]> = self.tokenizer.encode(self.table.rows.iter().map(text).collect(), cutting)?.into();
+        let mut samples = Vec::new();
+        for (chunk, rows) in self.table.rows.chunks(TEXTS_AT_ONCE).enumerate() {
+            let numbered = rows.par_iter().enumerate().map(|(at, row)| (chunk * TEXTS_AT_ONCE + at, row));
+            for encoded in numbered.map(encode).collect::<Vec<_>>() {
+                samples.extend(encoded?);
+            }
+        }
+        let samples: Arc<[Tokens]> = samples.into();
         if let Some(empty) = samples.iter().find(|sample| sample.ids.is_empty()) {
             bail!(
                 "line {} has no tokens in the column '{}'",

@@ -7,7 +7,7 @@ use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{DType, Tensor};
 
 use super::tokenizer::Tokens;
-use crate::samples::Maker;
+use crate::column::Maker;
 
 #[derive(Debug, PartialEq)]
 pub enum Role {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::classes;
+use crate::classes::Classes;
 use crate::table::{Table, line_of};
 
 /// The items of a JSON list.
@@ -21,7 +21,7 @@ pub fn items(cell: &str) -> Vec<String> {
 
 /// The answer's column, if it holds tags and not the name of one class.
 pub fn column(table: &Table, words: usize) -> Option<usize> {
-    let &[column] = table.answer.as_deref().ok()? else { return None };
+    let &[column] = table.answer.columns() else { return None };
     let matches =
         |row: &&csv::StringRecord| row[column].contains(' ') && items(&row[column]).len() == items(&row[words]).len();
     let are_tags = table.names[column].ends_with("_tags")
@@ -30,20 +30,26 @@ pub fn column(table: &Table, words: usize) -> Option<usize> {
     are_tags.then_some(column)
 }
 
-/// For each row, the class of each word.
+/// Returns, for each row, the class of each word.
 pub fn numbers(table: &Table, words: usize, column: usize) -> Result<Arc<[Vec<i64>]>> {
-    let of_row = |row: &csv::StringRecord| {
-        let (tags, words) = (items(&row[column]), items(&row[words]).len());
-        ensure!(tags.len() == words, "it has {words} words, but {} tags", tags.len());
-        let numbers: Option<Vec<i64>> = tags.iter().map(|tag| tag.parse().ok()).collect();
-        if let Some(numbers) = numbers.filter(|numbers| {
-            table.classes.is_empty() || !table.classes.contains(&numbers.first().unwrap_or(&0).to_string())
-        }) {
-            return Ok(numbers);
+    let numbering = table.classes.as_ref().map(Classes::numbering);
+    let number = |tag: &String| {
+        if let Some(number) = numbering.as_ref().and_then(|numbering| numbering.get(tag)) {
+            return Ok(number as i64);
         }
-        // Sorting the names would hardly ever give the model's order, which starts with O.
-        ensure!(!table.classes.is_empty(), "its tags are names; list them in the model's order with --classes");
-        Ok(classes::labels(tags.iter().map(String::as_str), &table.classes)?.to_i64().into_owned())
+        tag.parse().or_else(|_| {
+            // Sorting the names would hardly ever give the model's order, which starts with O.
+            let known = table.classes.as_ref().zip(numbering.as_ref());
+            let (classes, numbering) =
+                known.context("its tags are names; list them in the model's order with --classes")?;
+            classes.number(numbering, tag)
+        })
+    };
+    let of_row = |row: &csv::StringRecord| {
+        let tags = items(&row[column]);
+        let words = items(&row[words]).len();
+        ensure!(tags.len() == words, "it has {words} words, but {} tags", tags.len());
+        tags.iter().map(number).collect::<Result<Vec<i64>>>()
     };
     table.rows.iter().map(|row| of_row(row).with_context(|| format!("line {}", line_of(row)))).collect()
 }

@@ -1,37 +1,35 @@
-//! Texts to tokens, by a Hugging Face `tokenizer.json`.
+//! Texts to samples of tokens, by a Hugging Face `tokenizer.json`.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::borrow::Cow;
+use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use tokenizers::{EncodeInput, Encoding, PaddingDirection, PostProcessor, TruncationDirection, TruncationParams};
+use anyhow::{Context, Result, ensure};
+
+use super::settings::settle;
+use super::template::Template;
+use super::vocabulary::Vocabulary;
+use crate::contents::Request;
+use crate::encoding::read_text;
+use crate::preprocessing::{TokenizerSettings, text_checksum};
 
 const USUAL_LIMIT: usize = 512;
-/// An encoding takes many times the memory of its ids.
-const TEXTS_AT_ONCE: usize = 4096;
 
 #[derive(Debug)]
-pub struct Tokenizer(tokenizers::Tokenizer);
-
-pub struct Text {
-    pub first: String,
-    pub second: Option<String>,
-    /// Where each word of the first ends, in bytes, if it came as words.
-    pub word_ends: Vec<usize>,
+pub struct Tokenizer {
+    vocabulary: Vocabulary,
+    pub settings: TokenizerSettings,
 }
 
-impl Text {
-    pub fn of_words(words: &[String], second: Option<String>) -> Self {
-        let ends = words.iter().scan(0, |next, word| {
-            *next += word.len() + 1;
-            Some(*next - 1)
-        });
-        Self { first: words.join(" "), second, word_ends: ends.collect() }
-    }
+/// A sample's text, or the first of its pair.
+pub enum Text<'a> {
+    Plain(&'a str),
+    Words(Vec<String>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cutting {
+    /// The most tokens of a sample, with the special ones.
     pub limit: usize,
     /// Whether the rest of a long text makes further samples.
     pub keeps_rest: bool,
@@ -50,79 +48,131 @@ pub struct Tokens {
     pub is_cut: bool,
 }
 
-/// The crate panics on some damaged files.
-fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).ok().context("it is damaged")?.map_err(|error| anyhow!("{error}"))
+/// Makes the samples of each row, all cut in one way.
+pub struct Encoder<'a> {
+    tokenizer: &'a Tokenizer,
+    template: Template,
+    /// How many tokens of a sample are left for text.
+    room: usize,
+    keeps_rest: bool,
 }
 
 impl Tokenizer {
-    pub fn open(path: &Path) -> Result<Self> {
-        let tokenizer = guarded(|| tokenizers::Tokenizer::from_file(path));
-        Ok(Self(tokenizer.with_context(|| {
-            format!("cannot read the tokenizer {}, which must be a tokenizer.json", path.display())
-        })?))
+    pub fn open(path: &Path, request: &Request) -> Result<Self> {
+        let unreadable = || format!("cannot read the tokenizer {}, which must be a tokenizer.json", path.display());
+        let json = read_text(path).with_context(unreadable)?;
+        let vocabulary = Vocabulary::parse(&json).with_context(unreadable)?;
+        let settings = settle(&vocabulary, text_checksum(&json), request)?;
+        Ok(Self { vocabulary, settings })
     }
 
-    pub fn limit(&self) -> usize {
-        self.0.get_truncation().map_or(USUAL_LIMIT, |own| own.max_length)
-    }
-
-    pub fn pad_id(&self) -> u32 {
-        let named = || ["[PAD]", "<pad>"].iter().find_map(|token| self.0.token_to_id(token));
-        self.0.get_padding().map(|padding| padding.pad_id).or_else(named).unwrap_or(0)
-    }
-
-    pub fn pads_left(&self) -> bool {
-        self.0.get_padding().is_some_and(|padding| matches!(padding.direction, PaddingDirection::Left))
-    }
-
-    /// There must be a text.
-    pub fn encode(&self, texts: Vec<Text>, Cutting { limit, keeps_rest }: Cutting) -> Result<Vec<Tokens>> {
-        let special = self.0.get_post_processor().map_or(0, |adder| adder.added_tokens(texts[0].second.is_some()));
-        ensure!(limit > special, "a length of {limit} leaves no room for text beside the {special} special tokens");
-        let (mut tokenizer, own) = (self.0.clone(), self.0.get_truncation().cloned().unwrap_or_default());
-        let direction = if keeps_rest { TruncationDirection::Right } else { own.direction };
-        let truncation = TruncationParams { max_length: limit, stride: 0, direction, ..own };
-        guarded(|| tokenizer.with_padding(None).with_truncation(Some(truncation)).map(drop))?;
-        let (mut samples, mut rows) = (Vec::new(), 0..);
-        for chunk in texts.chunks(TEXTS_AT_ONCE) {
-            let whole = |text: &Text| -> EncodeInput {
-                text.second
-                    .clone()
-                    .map_or_else(|| text.first.clone().into(), |second| (text.first.clone(), second).into())
-            };
-            let (inputs, needs_offsets) =
-                (chunk.iter().map(whole).collect(), chunk.iter().any(|text| !text.word_ends.is_empty()));
-            let encode = || {
-                if needs_offsets {
-                    tokenizer.encode_batch(inputs, true)
-                } else {
-                    tokenizer.encode_batch_fast(inputs, true)
-                }
-            };
-            for ((encoding, text), row) in guarded(encode).context("the tokenizer")?.iter().zip(chunk).zip(&mut rows) {
-                // One token alone has nothing to predict.
-                let rest = encoding.get_overflowing().iter().filter(|part| keeps_rest && part.len() > 1);
-                samples.extend([encoding].into_iter().chain(rest).map(|part| Tokens {
-                    row,
-                    ids: part.get_ids().into(),
-                    types: part.get_type_ids().into(),
-                    word_starts: word_starts(part, &text.word_ends),
-                    is_cut: !part.get_overflowing().is_empty(),
-                }));
-            }
+    /// Returns the most tokens of a sample, where neither a flag nor the model's shape sets that.
+    pub fn limit(&self, keeps_rest: bool) -> usize {
+        let own = self.vocabulary.max_length().unwrap_or(USUAL_LIMIT);
+        match self.settings.model_limit {
+            // Nothing is lost by shorter samples, and a whole context of scores for each token would not fit in memory.
+            Some(limit) if keeps_rest => limit.min(own.max(USUAL_LIMIT)),
+            limit => limit.unwrap_or(own),
         }
-        Ok(samples)
+    }
+
+    /// Returns the token of the id 0, unless that is a placeholder such as `[UNK]`, and so stands for no text.
+    pub fn first_word(&self) -> Option<String> {
+        let is_placeholder =
+            |token: &String| token.len() > 2 && token.starts_with(['[', '<']) && token.ends_with([']', '>']);
+        self.vocabulary.token_of(0).filter(|token| !is_placeholder(token))
+    }
+
+    pub fn encoder(&self, Cutting { limit, keeps_rest }: Cutting, is_pair: bool) -> Result<Encoder<'_>> {
+        let template = self.vocabulary.template(is_pair).context("the tokenizer")?;
+        let special = template.special_count();
+        ensure!(limit > special, "a length of {limit} leaves no room for text beside the {special} special tokens");
+        Ok(Encoder { tokenizer: self, template, room: limit - special, keeps_rest })
     }
 }
 
-/// By offsets, as the tokenizer's own words are not the data's: it splits at punctuation too.
-fn word_starts(encoding: &Encoding, word_ends: &[usize]) -> Vec<(usize, usize)> {
-    let sequences = if word_ends.is_empty() { Vec::new() } else { encoding.get_sequence_ids() };
-    let is_own = |&place: &usize| sequences[place] == Some(0) && encoding.get_special_tokens_mask()[place] == 0;
-    let word_of = |place: usize| (word_ends.partition_point(|&end| end < encoding.get_offsets()[place].1), place);
-    let mut starts: Vec<(usize, usize)> = (0..sequences.len()).filter(is_own).map(word_of).collect();
-    starts.retain(|(word, _)| *word < word_ends.len());
-    starts.dedup_by_key(|(word, _)| *word);
-    starts
+impl Encoder<'_> {
+    /// Returns the sample of a row, or all its samples if the rest is kept.
+    pub fn encode(&self, row: usize, first: &Text, second: Option<&str>) -> Result<Vec<Tokens>> {
+        let (first, word_starts) = match first {
+            Text::Plain(text) => (self.text_ids(text)?, Vec::new()),
+            Text::Words(words) => self.word_ids(words)?,
+        };
+        let second = second.map(|text| self.text_ids(text)).transpose()?;
+        let is_cut = first.len() + second.as_ref().map_or(0, Vec::len) > self.room;
+        let sample = |kept: Range<usize>, second: &[u32], is_cut| {
+            let texts = [&first[kept.clone()], second];
+            let start = self.template.first_text_start(texts);
+            let skipped = word_starts.partition_point(|&(_, place)| place < kept.start);
+            let words = word_starts[skipped..].iter().take_while(|&&(_, place)| place < kept.end);
+            let word_starts = words.map(|&(word, place)| (word, start + place - kept.start)).collect();
+            let (ids, types) = self.template.fill(texts);
+            Tokens { row, ids, types, word_starts, is_cut }
+        };
+        if self.keeps_rest {
+            let window = |start: usize| start..first.len().min(start.saturating_add(self.room));
+            let rest = (self.room..first.len()).step_by(self.room).map(|start| sample(window(start), &[], false));
+            // One token alone has nothing to predict.
+            return Ok([sample(window(0), &[], is_cut)]
+                .into_iter()
+                .chain(rest.filter(|part| part.ids.len() > 1))
+                .collect());
+        }
+        let lengths = match &second {
+            Some(second) => self.kept_lengths([first.len(), second.len()]),
+            None => [first.len().min(self.room), 0],
+        };
+        let second = second.unwrap_or_default();
+        let kept = |ids: &[u32], length: usize| {
+            if self.tokenizer.settings.cuts_left { ids.len() - length..ids.len() } else { 0..length }
+        };
+        Ok(vec![sample(kept(&first, lengths[0]), &second[kept(&second, lengths[1])], is_cut)])
+    }
+
+    /// Returns a text's ids. If its end will be cut off, it stops somewhere past the room for them.
+    fn text_ids(&self, text: &str) -> Result<Vec<u32>> {
+        let settings = &self.tokenizer.settings;
+        let text: Cow<str> =
+            if settings.spaces_texts && !text.starts_with(' ') { format!(" {text}").into() } else { text.into() };
+        let mut ids = Vec::new();
+        self.tokenizer.vocabulary.encode(&text, |more| {
+            ids.extend_from_slice(more);
+            self.keeps_rest || settings.cuts_left || ids.len() <= self.room
+        })?;
+        Ok(ids)
+    }
+
+    /// Tokenizes each word by itself, as transformers does. Also returns each word that has a token, with the place of
+    /// its first.
+    fn word_ids(&self, words: &[String]) -> Result<(Vec<u32>, Vec<(usize, usize)>)> {
+        let Tokenizer { vocabulary, settings } = self.tokenizer;
+        let needs_spaces = vocabulary.lacks_prefix_space();
+        let mut ids = Vec::new();
+        let mut starts = Vec::new();
+        for (number, word) in words.iter().enumerate() {
+            let start = ids.len();
+            let space = if needs_spaces && (number > 0 || settings.spaces_words) { " " } else { "" };
+            vocabulary.encode(&format!("{space}{word}"), |more| {
+                ids.extend_from_slice(more);
+                true
+            })?;
+            if ids.len() > start {
+                starts.push((number, start));
+            }
+        }
+        Ok((ids, starts))
+    }
+
+    /// Returns how many tokens each text of a pair keeps. The longer is cut first, unless the tokenizer names one.
+    fn kept_lengths(&self, lengths: [usize; 2]) -> [usize; 2] {
+        let named = self.tokenizer.vocabulary.only_text_to_cut().filter(|&text| lengths[1 - text] < self.room);
+        let to_cut = named.unwrap_or(usize::from(lengths[0] <= lengths[1]));
+        let other = 1 - to_cut;
+        let mut kept = lengths;
+        if lengths[0] + lengths[1] > self.room {
+            kept[other] = if named.is_some() { lengths[other] } else { lengths[other].min(self.room / 2) };
+            kept[to_cut] = self.room - kept[other];
+        }
+        kept
+    }
 }

@@ -55,7 +55,8 @@ fn subfolders_are_classes_whatever_the_files_look_like() {
         *data.open_alike(only_dogs.path()).unwrap().select(&[labels()]).unwrap().whole().unwrap()[0].to_i64(),
         [1]
     );
-    assert_error(data.open_alike(folder(&[("fox/a.jpg", &jpeg)]).path()), &["'fox' is not among 'cat', 'dog'"]);
+    let foxes = data.open_alike(folder(&[("fox/a.jpg", &jpeg)]).path()).unwrap();
+    assert_error(foxes.select(&[labels()]), &["'fox' is not among 'cat', 'dog'"]);
 }
 
 #[test]

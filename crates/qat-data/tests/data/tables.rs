@@ -49,11 +49,13 @@ fn every_dialect_reads_as_the_clean_file_does() {
 #[test]
 fn eval_data_takes_the_order_of_the_training_columns() {
     let first = open(&[("t.csv", b"a,b,label\n1,2,0\n")]).unwrap();
-    for text in ["label,b,a\n1,4,3\n", "c,a,label\n3,4,1\n"] {
+    for text in ["label,b,a\n1,4,3\n", "id,B,A,label\n7,4,3,1\n"] {
         let second = first.open_alike(&folder(&[("e.csv", text.as_bytes())]).path().join("e.csv")).unwrap();
         let whole = second.select(&[features(), labels()]).unwrap().whole().unwrap();
         assert_eq!(whole, [Tensor::from_f32(&[1, 2], vec![3.0, 4.0]), Tensor::vector(&[1])], "{text:?}");
     }
+    let renamed = first.open_alike(&folder(&[("e.csv", b"c,a,label\n3,4,1\n")]).path().join("e.csv")).unwrap();
+    assert_error(renamed.select(&[features(), labels()]), &["lacks 'b'", "--no-model-config"]);
 }
 
 #[test]
@@ -105,7 +107,7 @@ fn what_is_ambiguous_or_missing_is_named_with_its_line() {
         ("a,b,label\n1,2,0\n3,4,x\n5,6,0\n", &["line 3 has 'x' in the column 'label'"]),
         ("a,b,label\n1,2,rose\n3,4,\n", &["line 3 has no label"]),
         ("a,b,label\n1,2,0\n3,4\n5,6,0\n", &["line 3 has 2 cells, but most have 3"]),
-        ("a,b,label\n1,2,0.5\n", &["holds 0.5"]),
+        ("a,b,label\n1,2,0.5\n", &["line 2 has '0.5' in the column 'label'", "whole number"]),
         ("a,b,label\n", &["no rows"]),
         ("\n\n", &["no rows"]),
     ] {

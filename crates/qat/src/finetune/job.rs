@@ -12,13 +12,14 @@ use qat_store::{Checkpoint, Folder, Staging};
 
 use super::workplace::Workplace;
 use super::{FinetuneOptions, Finetuned, Scored, hold_back, recipe};
+use crate::data_checks::LabelCheck;
 use crate::export::exported;
 use crate::generate::create_artifacts;
 use crate::loss::{check_data, choose_loss};
 use crate::quantize::{ensure_not_input, file_size};
 use crate::scoring::score_model;
 use crate::training::Finetuning;
-use crate::{Dataset, Device, Event, GenerateOptions, ModelSource, TrainOptions, Trainer};
+use crate::{Dataset, Device, Event, GenerateOptions, ModelSource, TrainOptions, Trainer, model_config};
 
 pub struct Job<'a> {
     pub source: ModelSource<'a>,
@@ -52,7 +53,7 @@ impl Job<'_> {
     pub fn run(mut self) -> anyhow::Result<Finetuned> {
         let ranks = self.ranks;
         ranks.led("locks its folder", || self.workplace.acquire(self.out))?;
-        let (given, mut files) = self.source.read()?;
+        let (mut given, mut files) = self.source.read()?;
         let float = self.options.generate.read_float_model(&mut files)?;
         self.device.ensure_same_kind(ranks)?;
         self.ensure_ranks_agree(&files)?;
@@ -60,7 +61,10 @@ impl Job<'_> {
         let float = float.or_else(|| (!qat_quantize::is_quantized(&given)).then(|| given.clone()));
         let outline = pipeline::outline(&given, &self.options.generate.loss.to_pass_options())
             .with_context(|| self.source.describe())?;
+        self.data = self.data.for_model(|| model_config::of_model(&given, self.source))?;
         self.adapt_to(&outline, float.is_some())?;
+        self.check_labels(float.as_ref().unwrap_or(&given))?;
+        model_config::store(&mut given, &self.data.arrays.model_config())?;
         let (training, held_back, notice) = hold_back::split(&self.data, &outline.inputs, &self.options.train)?;
         notice.iter().for_each(|text| self.notice(text));
         let steps = self.options.train.total_steps(training.arrays.select(&outline.inputs)?.count()?);
@@ -223,6 +227,16 @@ impl Job<'_> {
         let adapted = engine.adapt(model, float)?;
         adapted.changes.iter().chain(&adapted.notices).for_each(|text| self.notice(text));
         Ok(adapted.model)
+    }
+
+    /// Refuses labels that are not this model's, and numbers the eval data's as the training data's are.
+    fn check_labels(&mut self, model: &Model) -> anyhow::Result<()> {
+        let check = LabelCheck { model, loss: self.options.generate.loss.to_pass_options(), device: self.device };
+        self.data = check.apply(&self.data)?;
+        if let Some(eval_data) = &mut self.options.train.eval_data {
+            *eval_data = check.apply(&eval_data.matched_to(&self.data)?)?;
+        }
+        Ok(())
     }
 
     fn quantize(&mut self, float: &Model, data: &Dataset) -> anyhow::Result<Model> {

@@ -17,12 +17,14 @@ use qat_ranks::Group;
 use qat_runtime::{Buffer, ensure_finite_loss};
 use qat_store::Folder;
 
+use crate::data_checks::{self, LabelCheck};
 use crate::dataset::checked_batch_size;
 use crate::error::public;
 use crate::fixed_batch::{more_parts, sample_count, split_for};
 use crate::loss::{LossSession, Objective, choose_loss};
 use crate::memory::is_out_of_memory;
-use crate::{CheckpointState, Dataset, Device, Loss, LossOptions, Module, Result, StepOutput};
+use crate::{CheckpointState, Dataset, Device, Loss, LossOptions, Module, Result, StepOutput, model_config};
+pub(crate) use answers::{greatest, threshold};
 pub use comparison::Comparison;
 pub use metric::{Evaluation, Metric};
 use tally::Tally;
@@ -98,9 +100,10 @@ fn score_path(
         );
         let mut module = Module::on_device(path, &CheckpointState::load(folder.latest_checkpoint())?, device)?;
         module.class_weights = loss.class_weights.or(module.class_weights);
-        return module.score(data, scoring);
+        return module.score(&data_checks::for_scoring(&folder, data, device)?, scoring);
     }
     let (model, float) = (qat_onnx::read(path)?, options.float_model.as_deref().map(qat_onnx::read).transpose()?);
+    let data = &data.for_model(|| model_config::of_model(&model, path.into()))?;
     if chooses {
         let outline = pipeline::outline(&model, &loss.to_pass_options()).with_context(|| path.display().to_string())?;
         let data = Dataset { arrays: data.arrays.predicting_next_token(outline.predicts_next_token) };
@@ -108,7 +111,8 @@ fn score_path(
         (loss.kind, reason) = choose_loss(&loss, &outline, &data, float.is_some())?;
         reason.into_iter().for_each(|reason| data.arrays.tell(format!("it {reason}")));
     }
-    score_model(&model, &loss, float.as_ref(), data, scoring, device).with_context(|| path.display().to_string())
+    let data = LabelCheck { model: &model, loss: loss.to_pass_options(), device }.apply(data)?;
+    score_model(&model, &loss, float.as_ref(), &data, scoring, device).with_context(|| path.display().to_string())
 }
 
 #[derive(Clone, Copy)]
@@ -179,10 +183,7 @@ impl Scoring {
         for number in own {
             let mut pending = split_with_rows(inputs, order.position(number).1, feed.next_batch()?, parts);
             while let Some((rows, tensors)) = pending.pop() {
-                let place = || {
-                    let [first, last] = [rows.start, rows.end - 1].map(|row| samples.row_in_file(row));
-                    format!("{}, samples {first} to {last}", data.describe())
-                };
+                let place = || format!("{}, {}", data.describe(), samples.describe_rows(&Vec::from_iter(rows.clone())));
                 let result = match step(tensors.clone()) {
                     Err(error) if is_out_of_memory(&error) && more_parts(inputs, &tensors, 1).is_some() => {
                         parts *= 2;
@@ -191,7 +192,8 @@ impl Scoring {
                     }
                     result => result.with_context(place)?,
                 };
-                ensure_finite_loss(result.loss).with_context(place)?;
+                ensure_finite_loss(result.loss)
+                    .map_err(|error| data_checks::not_finite_loss(error, samples, &Vec::from_iter(rows.clone())))?;
                 let spare = spare_labels.as_ref().and_then(|labels| labels.batch(&Vec::from_iter(rows)).ok()?.pop());
                 tally.add(objective, &tensors, spare.as_ref(), &result)?;
             }

@@ -14,7 +14,7 @@ use super::best::Best;
 use super::reporting::Totals;
 use super::run::Run;
 use super::state::Saved;
-use crate::{ClassWeights, Evaluation, Schedule, TrainOptions};
+use crate::{ClassWeights, Dataset, Evaluation, Schedule, TrainOptions};
 
 /// Both start with [`RUN_PREFIX`](super::state::RUN_PREFIX).
 const AVERAGE: &str = "qat_run/average/";
@@ -26,7 +26,17 @@ const STEPS: &str = "the number of steps";
 pub struct Settings(BTreeMap<String, String>);
 
 impl Settings {
-    pub fn new(options: &TrainOptions, total_steps: u64, data: &Samples, eval_data: Option<&Samples>) -> Result<Self> {
+    pub fn new(
+        options: &TrainOptions,
+        total_steps: u64,
+        source: &Dataset,
+        data: &Samples,
+        eval_data: Option<&Samples>,
+    ) -> Result<Self> {
+        let digest = |samples: &Samples, source: &Dataset| {
+            anyhow::Ok(format!("{:08x}", samples.digest(&|text| source.arrays.tell(text))?))
+        };
+        let eval_digest = eval_data.zip(options.eval_data.as_ref()).map(|(samples, source)| digest(samples, source));
         let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
         let schedule = match options.schedule {
             Schedule::Constant => "constant",
@@ -36,6 +46,8 @@ impl Settings {
         let settings = [
             ("--data", data.identity()?),
             ("--eval-data", eval_data.map_or(Ok("none".into()), Samples::identity)?),
+            ("the checksum of the images and large arrays in --data", digest(data, source)?),
+            ("the checksum of the images and large arrays in --eval-data", eval_digest.unwrap_or(Ok("none".into()))?),
             (STEPS, total_steps.to_string()),
             ("--batch-size", options.batch_size.to_string()),
             ("--lr", options.peak_rate().to_string()),

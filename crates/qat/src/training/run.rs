@@ -14,6 +14,7 @@ use super::reporting::{Expected, Reporter};
 use super::resume::Settings;
 use super::saving::LastSave;
 use super::trainer::Finetuning;
+use crate::data_checks::check_training_samples;
 use crate::dataset::checked_batch_size;
 use crate::{Dataset, Evaluation, Event, Progress, Scheduler, TrainOptions, TrainReport, Trainer};
 
@@ -68,7 +69,7 @@ impl<'a> Run<'a> {
             .transpose()?;
         eval_samples.iter().try_for_each(|samples| module.check_samples(samples))?;
         Ok(Self {
-            settings: Settings::new(options, total_steps, &samples, eval_samples.as_ref())?,
+            settings: Settings::new(options, total_steps, data, &samples, eval_samples.as_ref())?,
             reporter: Reporter::new(data, options, total_steps, trainer.ranks.is_lead(), observe),
             average: Average::new(options.average_steps.unwrap_or(0)),
             dampening: Dampening::new(module, options.dampening.unwrap_or(0.0))?,
@@ -98,6 +99,7 @@ impl<'a> Run<'a> {
                  freeze it with `qat-gen --freeze`"
             );
         }
+        check_training_samples(&mut self.trainer.module, self.data, &self.samples, self.order, self.total_steps)?;
         let preprocessing = self.data.arrays.preprocessing().map(serde_json::to_value).transpose()?;
         let mut state = self.trainer.module.state.lock();
         (state.header.seed, state.header.preprocessing) = (options.seed, preprocessing);

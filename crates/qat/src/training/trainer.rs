@@ -10,6 +10,7 @@ use qat_store::{Folder, Staging};
 
 use super::buckets::Buckets;
 use super::run::Run;
+use crate::data_checks;
 use crate::error::public;
 use crate::{CheckpointState, Dataset, Device, Evaluation, Module, Optimizer, Result, TrainOptions};
 
@@ -124,7 +125,10 @@ impl Trainer {
         options: &TrainOptions,
         mut observe: impl FnMut(Event),
     ) -> Result<TrainReport> {
-        public(|| self.run(data, options, None, &mut observe))
+        public(|| {
+            let (data, options) = self.ranks.together(|| data_checks::for_training(&self.module, data, options))?;
+            self.run(&data, &options, None, &mut observe)
+        })
     }
 
     /// Makes a whole run, by itself or as a stage of `finetune`.

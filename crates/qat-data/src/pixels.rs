@@ -1,20 +1,25 @@
-//! The number that each byte of an image becomes.
+//! The number that each level of an image becomes.
 
 use std::fmt;
 
 use anyhow::{Result, bail, ensure};
-use qat_graph::ValueInfo;
+use qat_graph::{DType, ValueInfo};
 
 use crate::DataOptions;
 use crate::conform::declared_type;
 
 const BYTES: [f32; 2] = [0.0, 255.0];
+const WORDS: [f32; 2] = [0.0, 65535.0];
 
+/// Scales an image's levels to the pixel range, and normalizes them.
 #[derive(Debug)]
 pub struct Pixels {
-    /// For each of the model's channels.
+    /// What each level of an 8-bit image becomes, for each of the model's channels.
     pub tables: Vec<[f32; 256]>,
     range: [f32; 2],
+    /// The range of 16-bit images. It differs for an integer input that takes any level as it is.
+    deep_range: [f32; 2],
+    dtype: DType,
     mean: Vec<f32>,
     std: Vec<f32>,
 }
@@ -22,7 +27,9 @@ pub struct Pixels {
 impl Pixels {
     /// `has_convention` says that such data feeds floats as 0 to 1 by custom.
     pub fn new(input: &ValueInfo, channels: usize, options: &DataOptions, has_convention: bool) -> Result<Self> {
-        let (name, dtype, DataOptions { mean, std, .. }) = (&input.name, declared_type(input)?, options);
+        let name = &input.name;
+        let dtype = declared_type(input)?;
+        let DataOptions { mean, std, .. } = options;
         for (flag, count) in [("--mean", mean.len()), ("--std", std.len())] {
             ensure!(
                 count == 0 || dtype.is_float(),
@@ -37,7 +44,9 @@ impl Pixels {
         // Such a mean makes sense for no other range.
         let implies_unit = numbers().any(|&number| number > 0.0 && number < 1.0)
             && numbers().all(|number| (0.0..=1.0).contains(number));
+        let holds_words = dtype.integer_range().is_some_and(|(_, most)| most >= i64::from(u16::MAX));
         let range = match options.pixel_range {
+            Some(WORDS) if holds_words => WORDS,
             Some([low, high]) if !dtype.is_float() && (high - low != 255.0 || low.fract() != 0.0) => {
                 bail!(
                     "the input '{name}' is {dtype} and takes plain pixels, so its --pixel-range cannot be {low}..{high}"
@@ -51,14 +60,34 @@ impl Pixels {
                  --pixel-range, such as 0..1, 0..255 or -1..1"
             ),
         };
-        let of = |numbers: &[f32], channel: usize, absent: f32| {
-            numbers.get(channel).or(numbers.first()).copied().unwrap_or(absent)
-        };
-        let table = |channel| {
-            let in_range = |byte: usize| byte as f32 * (range[1] - range[0]) / 255.0 + range[0];
-            std::array::from_fn(|byte| (in_range(byte) - of(mean, channel, 0.0)) / of(std, channel, 1.0))
-        };
-        Ok(Self { tables: (0..channels).map(table).collect(), range, mean: mean.clone(), std: std.clone() })
+        let deep_range = if holds_words && options.pixel_range.is_none() { WORDS } else { range };
+        let mut pixels = Self { tables: Vec::new(), range, deep_range, dtype, mean: mean.clone(), std: std.clone() };
+        let in_range = |byte: usize| byte as f32 * (range[1] - range[0]) / 255.0 + range[0];
+        let table = |channel| std::array::from_fn(|byte| pixels.normalized(in_range(byte), channel));
+        pixels.tables = (0..channels).map(table).collect();
+        Ok(pixels)
+    }
+
+    fn normalized(&self, value: f32, channel: usize) -> f32 {
+        let of_channel = |numbers: &[f32]| numbers.get(channel).or(numbers.first()).copied();
+        (value - of_channel(&self.mean).unwrap_or(0.0)) / of_channel(&self.std).unwrap_or(1.0)
+    }
+
+    /// Returns what a level of a 16-bit image becomes.
+    pub fn deep_value(&self, level: u16, channel: usize) -> f32 {
+        let [low, high] = self.deep_range.map(f64::from);
+        let value = f64::from(level) * (high - low) / f64::from(u16::MAX) + low;
+        if self.dtype.is_float() { self.normalized(value as f32, channel) } else { value.round() as f32 }
+    }
+
+    /// Whether the levels of a 16-bit image are rounded to 256.
+    pub fn drops_deep_levels(&self) -> bool {
+        !self.dtype.is_float() && self.deep_range != WORDS
+    }
+
+    /// Whether each byte keeps its value.
+    pub fn keeps_bytes(&self) -> bool {
+        self.tables.iter().all(|table| (0..=u8::MAX).all(|byte| table[usize::from(byte)] == f32::from(byte)))
     }
 }
 

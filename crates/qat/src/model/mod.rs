@@ -1,5 +1,8 @@
 //! Running an ONNX model as it is.
 
+#[cfg(feature = "npz")]
+mod on_dataset;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -71,6 +74,8 @@ pub struct Model {
     fixed: Vec<(String, qat_graph::Tensor)>,
     #[cfg_attr(not(feature = "npz"), allow(dead_code))]
     files: Vec<PathBuf>,
+    #[cfg_attr(not(feature = "npz"), allow(dead_code))]
+    metadata: Vec<(String, String)>,
 }
 
 impl Model {
@@ -88,7 +93,9 @@ impl Model {
                 .with_context(|| source.describe())?;
             let fixed =
                 Scope { fixed_inputs: options.fixed_inputs.clone(), ..Scope::default() }.constants(&model.graph)?;
-            Ok(Self { inputs: graph.inputs.clone(), session: Session::new(graph, &device.runtime)?, fixed, files })
+            let metadata = qat_onnx::metadata(&model)?;
+            let inputs = graph.inputs.clone();
+            Ok(Self { inputs, session: Session::new(graph, &device.runtime)?, fixed, files, metadata })
         })
     }
 
@@ -119,37 +126,5 @@ impl Model {
             Batch::download(self.session.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))
         };
         join_outputs(split_for(&self.inputs, inputs, 1).into_iter().map(run).collect::<anyhow::Result<_>>()?)
-    }
-}
-
-#[cfg(feature = "npz")]
-impl Model {
-    /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays go in whole.
-    pub fn run_to_npz(
-        &mut self,
-        data: &crate::Dataset,
-        batch_size: Option<usize>,
-        out: impl AsRef<Path>,
-    ) -> Result<Batch> {
-        let outputs = public(|| {
-            for input in self.files.iter().chain(data.arrays.files()) {
-                qat_store::ensure_distinct(out.as_ref(), input)?;
-            }
-            let samples = data.arrays.padded_alike().select(&self.inputs)?;
-            let outputs = self.check_fixed(|name| data.arrays.array(name)).and_then(|()| match batch_size {
-                None => self.run_tensors(samples.whole()?),
-                Some(size) => self.run_in_batches(&samples, crate::dataset::checked_batch_size(size)?),
-            });
-            outputs.with_context(|| format!("running on {}", data.describe()))
-        })?;
-        outputs.save_npz(out)?;
-        Ok(outputs)
-    }
-
-    fn run_in_batches(&mut self, samples: &qat_data::Samples, size: usize) -> anyhow::Result<Batch> {
-        let order = qat_data::Order::plain(samples.count()?, size);
-        let mut feed = qat_data::Feed::new(samples, order, 0..order.steps_per_epoch())?;
-        let outputs = (0..order.steps_per_epoch()).map(|_| self.run_tensors(feed.next_batch()?));
-        join_outputs(outputs.collect::<anyhow::Result<_>>()?)
     }
 }

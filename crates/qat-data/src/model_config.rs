@@ -1,0 +1,173 @@
+//! What a model says about its data: in its metadata, and in the files that Hugging Face keeps beside it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value};
+
+use crate::Preprocessing;
+use crate::encoding::read_text;
+
+pub const CONFIG: &str = "config.json";
+pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+
+/// Each file, with the keys of it that bear on reading data. `None` is all of them.
+const FILES: [(&str, Option<&[&str]>); 4] = [
+    (CONFIG, Some(&["id2label", "pad_token_id", "max_position_embeddings", "n_positions", "model_type"])),
+    (PREPROCESSOR_CONFIG, None),
+    (TOKENIZER_CONFIG, Some(&["pad_token", "model_max_length", "padding_side", "truncation_side", "add_prefix_space"])),
+    (SPECIAL_TOKENS, Some(&["pad_token"])),
+];
+
+/// A file's contents lie in a model's metadata under this prefix and its name.
+const METADATA_PREFIX: &str = "qat.";
+const PREPROCESSING_KEY: &str = "qat.preprocessing";
+
+/// All that is known of the data that a model takes, apart from its inputs' shapes.
+///
+/// It travels in the model's metadata, so it still holds when the model has left the folder of its configuration files.
+#[derive(Clone, Debug, Default)]
+pub struct ModelConfig {
+    /// How data was read when the model was last trained or quantized.
+    pub preprocessing: Option<Preprocessing>,
+    /// Whether that comes from an artifact folder's checkpoint, and not from the model.
+    pub is_from_checkpoint: bool,
+    /// The contents of the configuration files, by their names.
+    files: BTreeMap<&'static str, Map<String, Value>>,
+}
+
+impl ModelConfig {
+    /// Reads what [`ModelConfig::to_metadata`] wrote. Other entries are ignored.
+    pub fn from_metadata(metadata: &[(String, String)]) -> Result<Self> {
+        let mut config = Self::default();
+        for (key, json) in metadata {
+            let damaged = || format!("the model's metadata '{key}' is damaged; remove that entry");
+            if key == PREPROCESSING_KEY {
+                config.preprocessing = Some(serde_json::from_str(json).with_context(damaged)?);
+            } else if let Some((name, _)) =
+                FILES.iter().find(|(name, _)| key.strip_prefix(METADATA_PREFIX) == Some(name))
+            {
+                config.files.insert(name, serde_json::from_str(json).with_context(damaged)?);
+            }
+        }
+        Ok(config)
+    }
+
+    /// Returns the entries that keep this in a model's metadata.
+    pub fn to_metadata(&self) -> Result<Vec<(String, String)>> {
+        let mut entries = Vec::new();
+        if let Some(preprocessing) = &self.preprocessing {
+            entries.push((PREPROCESSING_KEY.to_owned(), serde_json::to_string(preprocessing)?));
+        }
+        for (name, contents) in &self.files {
+            entries.push((format!("{METADATA_PREFIX}{name}"), serde_json::to_string(contents)?));
+        }
+        Ok(entries)
+    }
+
+    /// Adds the configuration files that lie beside a model, unless its metadata has settled what they would.
+    pub fn with_files_beside(mut self, model: &Path) -> Result<Self> {
+        let mut beside = Self::beside(model)?;
+        if let Some(stored) = &mut self.preprocessing {
+            // The model was trained without it.
+            if stored.describes_pixels() {
+                beside.files.remove(PREPROCESSOR_CONFIG);
+            }
+            stored.tokenizer = find_beside(model, "tokenizer.json").filter(|path| stored.was_tokenized_by(path));
+        }
+        Ok(self.completed_by(&beside))
+    }
+
+    /// Reads the configuration files that lie beside a model or a tokenizer.
+    pub(crate) fn beside(file: &Path) -> Result<Self> {
+        let mut config = Self::default();
+        for (name, keys) in FILES {
+            let Some(path) = find_beside(file, name) else { continue };
+            let mut contents = match read_object(&path) {
+                Ok(contents) => contents,
+                // Many programs have a file of this name, in dialects of their own.
+                Err(_) if name == CONFIG && !mentions_labels(&path) => continue,
+                Err(error) => return Err(error),
+            };
+            contents.retain(|key, value| !value.is_null() && keys.is_none_or(|keys| keys.contains(&key.as_str())));
+            if let Some(labels) = contents.get("id2label").filter(|_| name == CONFIG) {
+                ordered_labels(labels)
+                    .with_context(|| format!("{}: id2label must name each class from 0 on", path.display()))?;
+            }
+            if !contents.is_empty() {
+                config.files.insert(name, contents);
+            }
+        }
+        Ok(config)
+    }
+
+    /// Takes each file that this lacks from the other.
+    pub(crate) fn completed_by(mut self, other: &Self) -> Self {
+        for (name, contents) in &other.files {
+            self.files.entry(name).or_insert_with(|| contents.clone());
+        }
+        self
+    }
+
+    pub(crate) fn without_files(self) -> Self {
+        Self { files: BTreeMap::new(), ..self }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.preprocessing.is_none() && self.files.is_empty()
+    }
+
+    pub(crate) fn file(&self, name: &str) -> Option<&Map<String, Value>> {
+        self.files.get(name)
+    }
+
+    pub(crate) fn value(&self, file: &str, key: &str) -> Option<&Value> {
+        self.file(file)?.get(key)
+    }
+
+    /// Returns the names of `id2label` in the order of their numbers, or none.
+    pub(crate) fn labels(&self) -> Vec<String> {
+        self.value(CONFIG, "id2label").and_then(ordered_labels).unwrap_or_default()
+    }
+
+    pub(crate) fn stored_classes(&self) -> &[String] {
+        self.preprocessing.as_ref().map_or(&[], |stored| &stored.classes)
+    }
+}
+
+/// Looks in a file's folder, and above it if that is the `onnx` folder of a repository on the hub.
+fn find_beside(file: &Path, name: &str) -> Option<PathBuf> {
+    if !file.is_file() {
+        return None;
+    }
+    let own = Some(file.with_file_name(name)).filter(|path| path.is_file());
+    own.or_else(|| {
+        // The file itself may be a link into the hub's cache, so only its folder is resolved.
+        let folder = std::path::absolute(file).ok()?.parent()?.canonicalize().ok()?;
+        Some(folder.with_file_name(name)).filter(|path| folder.ends_with("onnx") && path.is_file())
+    })
+}
+
+fn read_object(path: &Path) -> Result<Map<String, Value>> {
+    let text = read_text(path)?;
+    // Python writes these, though JSON has no such numbers.
+    let text = [": Infinity", ": -Infinity", ": NaN"].iter().fold(text, |text, word| text.replace(word, ": null"));
+    serde_json::from_str(&text).with_context(|| format!("{} is no JSON object; mend or move it", path.display()))
+}
+
+fn mentions_labels(path: &Path) -> bool {
+    let key = b"id2label";
+    std::fs::read(path).is_ok_and(|bytes| bytes.windows(key.len()).any(|window| window == key))
+}
+
+fn ordered_labels(id2label: &Value) -> Option<Vec<String>> {
+    let text = |name: &Value| name.as_str().map_or_else(|| name.to_string(), str::to_owned);
+    match id2label {
+        Value::Array(names) => Some(names.iter().map(text).collect()),
+        Value::Object(names) => (0..names.len()).map(|number| names.get(&number.to_string()).map(text)).collect(),
+        _ => None,
+    }
+}

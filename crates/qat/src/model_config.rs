@@ -1,0 +1,72 @@
+//! Where a model keeps what it knows about its data: class names, column names and preprocessing.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use qat_data::{ModelConfig, Preprocessing};
+use qat_graph::Model;
+use qat_store::{Checkpoint, Folder, Header};
+
+use crate::ModelSource;
+
+/// Returns the configuration of a model file or an artifact folder, without reading any weights.
+///
+/// `None` if the path is neither. What is wrong with it is left for the command itself to report.
+pub fn of_path(path: &Path) -> Result<Option<ModelConfig>> {
+    if path.is_dir() {
+        return Folder::open(path).ok().map(|folder| of_trained_folder(&folder)).transpose();
+    }
+    // Reading a pipe would leave nothing of the model.
+    let Some(Ok(metadata)) = path.is_file().then(|| qat_onnx::read_metadata(path)) else { return Ok(None) };
+    let config = ModelConfig::from_metadata(&metadata).with_context(|| path.display().to_string())?;
+    config.with_files_beside(path).map(Some)
+}
+
+/// Returns the configuration of a model that was read from `source`.
+pub fn of_model(model: &Model, source: ModelSource) -> Result<ModelConfig> {
+    let config = ModelConfig::from_metadata(&qat_onnx::metadata(model)?).with_context(|| source.describe())?;
+    if let ModelSource::Path(path) = source { config.with_files_beside(path) } else { Ok(config) }
+}
+
+/// Returns the configuration that `qat-gen` kept with a folder's source model.
+pub fn of_folder(folder: &Folder) -> Result<ModelConfig> {
+    let metadata = qat_onnx::read_metadata(&folder.source_path()).unwrap_or_default();
+    ModelConfig::from_metadata(&metadata).with_context(|| folder.damaged())
+}
+
+/// Returns a folder's configuration, with the way in which its training data was read.
+fn of_trained_folder(folder: &Folder) -> Result<ModelConfig> {
+    let mut config = of_folder(folder)?;
+    let header = Checkpoint::load_header(&folder.trained_checkpoint()).unwrap_or_default();
+    if header.preprocessing.is_some() && folder.check_owns(&header).is_ok() {
+        let damaged = || format!("{} is damaged", folder.trained_checkpoint().display());
+        config.preprocessing = stored_preprocessing(&header).with_context(damaged)?;
+        config.is_from_checkpoint = true;
+        if let Some(stored) = &mut config.preprocessing {
+            stored.tokenizer = stored.has_tokenizer.then(|| folder.tokenizer());
+        }
+    }
+    Ok(config)
+}
+
+fn stored_preprocessing(header: &Header) -> Result<Option<Preprocessing>> {
+    Ok(header.preprocessing.clone().map(serde_json::from_value).transpose()?)
+}
+
+/// Writes a configuration into a model's metadata. The user's own entries stay.
+pub fn store(model: &mut Model, config: &ModelConfig) -> Result<()> {
+    qat_onnx::set_metadata(model, config.to_metadata()?)
+}
+
+/// Copies the configuration files beside a model into its metadata, so that they still hold once it has moved.
+pub fn take_along(model: &mut Model, source: ModelSource) -> Result<()> {
+    let config = of_model(model, source)?;
+    store(model, &config)
+}
+
+/// Writes into a model's metadata how the data was read on which a checkpoint was trained.
+pub fn store_training(model: &mut Model, header: &Header) -> Result<()> {
+    let mut config = ModelConfig::default();
+    config.preprocessing = stored_preprocessing(header).context("the checkpoint is damaged")?;
+    store(model, &config)
+}
