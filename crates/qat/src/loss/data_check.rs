@@ -99,7 +99,7 @@ fn check_values(samples: &Samples, input: &str, fault: impl Fn(f64) -> Option<an
         let found = values.to_f64().into_iter().enumerate().find_map(|(at, value)| Some((at, fault(value)?)));
         let Some((at, error)) = found else { return Ok(()) };
         let row = rows[at / (values.len() / rows.len())];
-        Err(error).with_context(|| format!("{}, sample {} of '{input}'", samples.origin(), samples.row_in_file(row)))
+        Err(error).with_context(|| format!("{}, {} of '{input}'", samples.origin(), samples.describe_row(row)))
     })
 }
 
