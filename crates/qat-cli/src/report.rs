@@ -93,7 +93,9 @@ fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
     let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.iter().map(|cell| escaped(cell)).collect()).collect();
     let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let line = |row: &Vec<String>| row.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}")).collect();
+    // A width in a format string cannot pass 65,535.
+    let padded = |(cell, width): (&String, &usize)| format!("  {cell}{}", " ".repeat(width - cell.chars().count()));
+    let line = |row: &Vec<String>| row.iter().zip(&widths).map(padded).collect();
     rows.iter().map(line).map(|line: String| line.trim_end().to_owned()).collect()
 }
 

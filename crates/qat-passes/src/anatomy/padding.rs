@@ -10,23 +10,37 @@ use crate::normalize::probe;
 impl<'a> Anatomy<'a> {
     /// The mask for the second axis of a value, if that counts tokens.
     pub(super) fn padding_mask(&self, name: &str) -> Option<&'a str> {
-        let mut masks = self.links.graph.inputs.iter().filter(|info| self.is_mask(info));
+        let hiding = self.values_reaching(|node| node.is("Softmax") || is_fused_attention(node));
+        let looked_up = self.values_reaching(|node| node.is("Gather") && self.is_lookup(node));
+        let is_mask = |input: &&ValueInfo| {
+            let name = input.name.as_str();
+            self.is_mask(name, hiding.contains(name) && !looked_up.contains(name))
+        };
+        let mut masks = self.links.graph.inputs.iter().filter(is_mask);
         masks.find(|mask| self.follows(name, mask)).map(|mask| mask.name.as_str())
     }
 
+    /// Returns the values whose elements reach a node for which `is_end` holds, with no layer or lookup on the way.
+    fn values_reaching(&self, is_end: impl Fn(&Node) -> bool) -> Values<'a> {
+        let mut found = Values::new();
+        for node in self.links.graph.nodes.iter().rev() {
+            let passes = || !flow::reads_only_shape(node) && !self.is_layer(node) && !self.is_lookup(node);
+            if is_end(node) || flow::outputs(node).any(|name| found.contains(name)) && passes() {
+                found.extend(node.reads());
+            }
+        }
+        found
+    }
+
     /// Frameworks disagree on which value marks the padding in a `padding_mask`, so that is never taken.
-    fn is_mask(&self, input: &'a ValueInfo) -> bool {
-        let (graph, name) = (self.links.graph, input.name.to_lowercase());
-        if self.facts[&input.name].rank() != 2 || name.contains("pad") {
+    fn is_mask(&self, input: &str, only_hides_scores: bool) -> bool {
+        let fact = &self.facts[input];
+        let name = input.to_lowercase();
+        if fact.rank() != 2 || name.contains("pad") {
             return false;
         }
-        let passes = |node: &Node| !flow::reads_only_shape(node) && !self.is_layer(node) && !self.is_lookup(node);
-        let reached = flow::spread_from(graph, Values::from([input.name.as_str()]), |_| false, passes);
-        let reads = |node: &Node| node.inputs.iter().any(|name| reached.contains(name.as_str()));
-        let hides = graph.nodes.iter().any(|node| (node.is("Softmax") || is_fused_attention(node)) && reads(node));
-        let looks_up = graph.nodes.iter().any(|node| node.is("Gather") && self.is_lookup(node) && reads(node));
         let is_other = ["position", "type", "ids"].iter().any(|word| name.contains(word));
-        name.contains("mask") || hides && !looks_up && !is_other && self.facts[&input.name].dtype.is_integer()
+        name.contains("mask") || only_hides_scores && !is_other && fact.dtype.is_integer()
     }
 
     fn follows(&self, name: &str, mask: &ValueInfo) -> bool {
