@@ -17,6 +17,7 @@ mod gradients;
 mod losses;
 mod lost_work;
 mod mishaps;
+mod misread_data;
 mod model_kinds;
 mod operator_page;
 mod placement;

@@ -171,27 +171,33 @@ impl Array {
     }
 }
 
+/// Whether an array has several unsigned bytes for each sample.
+pub fn may_hold_pixels(dtype: DType, shape: &[usize]) -> bool {
+    dtype == DType::UInt8 && shape.iter().skip(1).any(|&size| size > 1)
+}
+
 type Loader = Box<dyn FnOnce() -> Result<Array, String> + Send>;
 
 /// An array with its name. It is read when it is first asked for, so an unused one costs nothing and is no error.
 #[derive(Clone)]
 pub struct Named {
     pub name: String,
-    /// The element type, if the array's header could be read.
-    pub dtype: Option<DType>,
+    /// Whether it has several unsigned bytes for each sample, by its header.
+    pub may_hold_pixels: bool,
     array: Arc<LazyLock<Result<Array, String>, Loader>>,
 }
 
 impl Named {
     /// Names an array that has been read, or the reason why it could not be.
     pub fn new(name: &str, array: Result<Array>) -> Self {
-        Self::lazy(name, array.as_ref().ok().map(Array::dtype), || array)
+        let pixels = array.as_ref().is_ok_and(|array| may_hold_pixels(array.dtype(), array.shape()));
+        Self::lazy(name, pixels, || array)
     }
 
     /// Names the array that `load` will read.
-    pub fn lazy(name: &str, dtype: Option<DType>, load: impl FnOnce() -> Result<Array> + Send + 'static) -> Self {
+    pub fn lazy(name: &str, may_hold_pixels: bool, load: impl FnOnce() -> Result<Array> + Send + 'static) -> Self {
         let loader: Loader = Box::new(|| load().map_err(|error| format!("{error:#}")));
-        Self { name: name.into(), dtype, array: Arc::new(LazyLock::new(loader)) }
+        Self { name: name.into(), may_hold_pixels, array: Arc::new(LazyLock::new(loader)) }
     }
 
     pub fn array(&self) -> Result<&Array> {

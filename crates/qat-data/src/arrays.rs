@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use qat_graph::{DType, Tensor, ValueInfo};
 
-use crate::array::{Array, Named};
+use crate::array::{Array, Named, may_hold_pixels};
 use crate::column::{Column, Maker};
 use crate::contents::{Contents, Found, Reading};
 use crate::image_processor;
@@ -30,7 +30,7 @@ impl Arrays {
 
     /// Wraps the arrays of a file or a folder.
     pub fn found(arrays: Vec<Named>) -> Found {
-        let has_byte_arrays = arrays.iter().any(|array| array.dtype == Some(DType::UInt8));
+        let has_byte_arrays = arrays.iter().any(|array| array.may_hold_pixels && !is_for_loss(&array.name));
         Found { has_byte_arrays, ..Found::new(Self { are_from_file: true, ..Self::in_memory(arrays) }) }
     }
 }
@@ -57,23 +57,28 @@ impl Contents for Arrays {
     }
 }
 
+fn is_for_loss(name: &str) -> bool {
+    name.ends_with(LABELS) || name.ends_with(TARGET)
+}
+
 /// Gives images that are stored as bytes the range that a float input takes. Like a folder, they must have one stated.
 fn scale_byte_images(columns: &mut [Column], inputs: &[ValueInfo], reading: &Reading) -> Result<()> {
     let is_stated = reading.options.pixel_flag().is_some();
     let mut changes_values = false;
     let mut image_target = None;
-    let model_inputs = inputs.iter().filter(|input| !input.name.ends_with(TARGET) && !input.name.ends_with(LABELS));
+    let model_inputs = inputs.iter().filter(|input| !is_for_loss(&input.name));
     let is_only_input = model_inputs.count() == 1;
     for (column, input) in columns.iter_mut().zip(inputs) {
-        let takes_floats = input.dtype.is_some_and(|dtype| dtype.is_float()) && input.shape.is_some();
-        let Some(array) = column.array().filter(|array| takes_floats && array.dtype() == DType::UInt8) else {
+        let Some(array) = column.array().filter(|array| may_hold_pixels(array.dtype(), array.shape())) else {
             continue;
         };
-        if input.name.ends_with(TARGET) {
-            image_target = image_target.or(looks_like_images(array)?.then_some(&input.name));
+        let takes_floats = input.dtype.is_some_and(|dtype| dtype.is_float()) && input.shape.is_some();
+        let are_images = takes_floats && looks_like_images(array)?;
+        if is_for_loss(&input.name) {
+            image_target = image_target.or(are_images.then_some(&input.name));
             continue;
         }
-        if !(is_stated && is_only_input && array.shape().len() > 1 || looks_like_images(array)?) {
+        if !(are_images || is_stated && is_only_input) {
             continue;
         }
         let images = ByteImages::new(array.clone(), input, reading)?;

@@ -1,9 +1,10 @@
 //! From the names of classes to their numbers.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::contents::Request;
 use crate::encoding::read_text;
@@ -13,6 +14,8 @@ use crate::encoding::read_text;
 pub struct Classes {
     pub names: Vec<String>,
     pub source: ClassSource,
+    /// Whether no user has ever stated their order, so that the model's answers may still show it to be wrong.
+    pub is_assumed: bool,
 }
 
 /// Where the order of the classes comes from.
@@ -31,12 +34,11 @@ pub enum ClassSource {
 impl Classes {
     /// Returns the classes that the user or the model names, if either does.
     pub(crate) fn known(request: &Request) -> Option<Self> {
-        let sources = [
-            (request.options.classes.clone(), ClassSource::Given),
-            (request.config.stored_classes().to_vec(), ClassSource::Stored),
-            (request.config.labels(), ClassSource::Config),
-        ];
-        sources.into_iter().find(|(names, _)| !names.is_empty()).map(|(names, source)| Self { names, source })
+        let named =
+            |names: Vec<String>, source, is_assumed| (!names.is_empty()).then_some(Self { names, source, is_assumed });
+        named(request.options.classes.clone(), ClassSource::Given, false)
+            .or_else(|| request.config.stored_classes())
+            .or_else(|| named(request.config.labels(), ClassSource::Config, true))
     }
 
     /// Returns the known classes, or else the names found in the data, sorted.
@@ -49,7 +51,12 @@ impl Classes {
             let says_nothing = found.iter().all(|name| is_code(name)) || known.are_placeholders();
             !(known.source == ClassSource::Config && shares_no_name && says_nothing)
         });
-        known.unwrap_or(Self { names: found.into_iter().map(str::to_owned).collect(), source: ClassSource::Sorted })
+        known.unwrap_or_else(|| {
+            // macOS writes an accent apart from its letter, and other systems do not.
+            let mut spellings = HashSet::new();
+            let distinct = found.into_iter().filter(|name| spellings.insert(name.nfc().collect::<String>()));
+            Self { names: distinct.map(str::to_owned).collect(), source: ClassSource::Sorted, is_assumed: true }
+        })
     }
 
     /// Whether they are the `LABEL_0` and so on that transformers writes for a model without names.
@@ -121,7 +128,7 @@ impl<'a> NameIndex<'a> {
 
 /// Spells a name so that `Golden Retriever` and `golden_retriever` are the same.
 pub fn loose(name: &str) -> String {
-    name.trim().to_lowercase().replace('_', " ")
+    name.trim().nfc().collect::<String>().to_lowercase().replace('_', " ")
 }
 
 /// Reads a file with the name of one class on each line.

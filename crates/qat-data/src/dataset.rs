@@ -132,7 +132,7 @@ impl Dataset {
         let request = Request { given, options: &options, config: &config, stored };
         let (kind, mut found) = formats::read(path, &request).map_err(|error| anyhow!("{origin}: {error:#}"))?;
         found.files.insert(0, path.to_owned());
-        if let Some(Classes { names, source }) = &found.classes {
+        if let Some(Classes { names, source, .. }) = &found.classes {
             let whence = match source {
                 ClassSource::Sorted => Some("sorted"),
                 ClassSource::Config => Some("as in config.json"),
@@ -169,10 +169,9 @@ impl Dataset {
 
     /// Returns how the data is read, for later commands. `None` if that needed no settings.
     pub fn preprocessing(&self) -> Option<Preprocessing> {
-        let own_classes = self.classes().map(|classes| classes.names.as_slice());
-        let has_settings = self.kind == Kind::Table || self.options.image_flag().is_some() || own_classes.is_some();
-        let classes = own_classes.unwrap_or(self.config.stored_classes());
-        has_settings.then(|| Preprocessing::new(self.kind, &self.options, &self.found, classes.to_vec()))
+        let has_settings = self.kind == Kind::Table || self.options.image_flag().is_some() || self.classes().is_some();
+        let classes = self.classes().cloned().or_else(|| self.config.stored_classes());
+        has_settings.then(|| Preprocessing::new(self.kind, &self.options, &self.found, classes.as_ref()))
     }
 
     /// Returns what a model says about its data once it has been trained or calibrated on this.

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
-use crate::Preprocessing;
+use crate::classes::{ClassSource, Classes};
 use crate::encoding::read_text;
+use crate::preprocessing::Preprocessing;
 
 pub const CONFIG: &str = "config.json";
 pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
@@ -133,8 +134,14 @@ impl ModelConfig {
         self.value(CONFIG, "id2label").and_then(ordered_labels).unwrap_or_default()
     }
 
-    pub(crate) fn stored_classes(&self) -> &[String] {
-        self.preprocessing.as_ref().map_or(&[], |stored| &stored.classes)
+    /// Returns the classes with which the model was last trained or quantized, if they had names.
+    pub(crate) fn stored_classes(&self) -> Option<Classes> {
+        let stored = self.preprocessing.as_ref().filter(|stored| !stored.classes.is_empty())?;
+        Some(Classes {
+            names: stored.classes.clone(),
+            source: ClassSource::Stored,
+            is_assumed: stored.has_assumed_classes,
+        })
     }
 }
 

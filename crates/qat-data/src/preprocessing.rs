@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::classes::Classes;
 use crate::contents::{Found, Kind};
 use crate::{DataOptions, Interpolation, Resize};
 
@@ -29,6 +30,9 @@ pub struct Preprocessing {
     mean: Vec<f32>,
     std: Vec<f32>,
     pub(crate) classes: Vec<String>,
+    /// See [`Classes::is_assumed`].
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_assumed_classes: bool,
     label_columns: Vec<String>,
     skip_columns: Vec<String>,
     text_columns: Vec<String>,
@@ -79,7 +83,7 @@ pub fn text_checksum(text: &str) -> u32 {
 }
 
 impl Preprocessing {
-    pub(crate) fn new(kind: Kind, options: &DataOptions, found: &Found, classes: Vec<String>) -> Self {
+    pub(crate) fn new(kind: Kind, options: &DataOptions, found: &Found, classes: Option<&Classes>) -> Self {
         let options = options.clone();
         Self {
             kind,
@@ -98,7 +102,8 @@ impl Preprocessing {
             bgr: options.bgr,
             mean: options.mean,
             std: options.std,
-            classes,
+            classes: classes.map(|classes| classes.names.clone()).unwrap_or_default(),
+            has_assumed_classes: classes.is_some_and(|classes| classes.is_assumed),
             label_columns: options.label_columns,
             skip_columns: options.skip_columns,
             text_columns: options.text_columns,

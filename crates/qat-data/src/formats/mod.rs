@@ -150,8 +150,10 @@ fn read_folder(folder: &Path, request: &Request) -> Result<(Kind, Found)> {
 /// Returns the array of an `.npy` file, under the file's name.
 fn array_in_file(path: &Path, options: &DataOptions) -> Named {
     let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    let dtype = File::open(path).ok().and_then(|mut file| npy::peek_type(&mut file));
+    let may_hold_pixels = File::open(path).is_ok_and(|mut file| npy::promises_pixels(&mut file));
     let path = path.to_owned();
     let options = options.clone();
-    Named::lazy(&name, dtype, move || open(&path, &options).and_then(|(mut file, region)| npy::read(&mut file, region)))
+    Named::lazy(&name, may_hold_pixels, move || {
+        open(&path, &options).and_then(|(mut file, region)| npy::read(&mut file, region))
+    })
 }

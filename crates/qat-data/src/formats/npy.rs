@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, Tensor};
 
 use super::payload::{DAMAGED, read_tensor};
-use crate::array::{Array, Layout, Region};
+use crate::array::{Array, Layout, Region, may_hold_pixels};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -41,11 +41,12 @@ pub fn read(reader: &mut impl Read, region: Option<Region>) -> Result<Array> {
     Array::read(reader, Layout { dtype, shape, big_endian }, region.map(|region| region.after(header_bytes)))
 }
 
-/// Reads only the header, and returns the element type if it is one that [`read`] takes.
-pub fn peek_type(reader: &mut impl Read) -> Option<DType> {
-    let (header, _) = read_header(reader).ok()?;
-    let (dtype, _) = parse_type(field(&header, "descr")?).ok()?;
-    Some(dtype)
+/// Reads only the header, and tells whether the array [`may_hold_pixels`].
+pub fn promises_pixels(reader: &mut impl Read) -> bool {
+    let Ok((header, _)) = read_header(reader) else { return false };
+    let dtype = field(&header, "descr").and_then(|text| parse_type(text).ok());
+    let shape = field(&header, "shape").and_then(parse_shape);
+    dtype.zip(shape).is_some_and(|((dtype, _), shape)| may_hold_pixels(dtype, &shape))
 }
 
 /// Also returns how many bytes come before the elements.

@@ -22,15 +22,15 @@ pub(super) fn read(file: impl Read + Seek + Send + 'static, whole: Option<Region
         let Some(Ok(entry)) = archive.name_for_index(index) else { continue };
         ensure!(!entry.ends_with("/data.pkl"), PICKLED);
         let name = array_name(entry.strip_suffix(".npy").unwrap_or(&entry));
-        let dtype = archive.by_index(index).ok().and_then(|mut entry| npy::peek_type(&mut entry));
-        entries.push((index, name, dtype));
+        let may_hold_pixels = archive.by_index(index).is_ok_and(|mut entry| npy::promises_pixels(&mut entry));
+        entries.push((index, name, may_hold_pixels));
     }
     let archive = Arc::new(Mutex::new(archive));
-    let named = |(index, name, dtype): (usize, String, _)| {
+    let named = |(index, name, may_hold_pixels): (usize, String, bool)| {
         let archive = archive.clone();
         let whole = whole.clone();
         let load = move || unpack(&mut archive.lock().unwrap_or_else(PoisonError::into_inner), index, whole);
-        Named::lazy(&name, dtype, load)
+        Named::lazy(&name, may_hold_pixels, load)
     };
     Ok(entries.into_iter().map(named).collect())
 }

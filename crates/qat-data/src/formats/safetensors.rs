@@ -7,7 +7,7 @@ use qat_graph::DType;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::payload::DAMAGED;
-use crate::array::{Array, Layout, Named, Region};
+use crate::array::{Array, Layout, Named, Region, may_hold_pixels};
 
 pub fn recognizes(start: &[u8]) -> bool {
     matches!(start, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
@@ -22,7 +22,10 @@ pub fn read(mut file: impl Read, whole: Option<Region>) -> Result<Vec<Named>> {
     let named = |(name, info): (String, &TensorInfo)| {
         let info = info.clone();
         let data = data.clone();
-        Named::lazy(&name, DType::from_safetensors(&info.dtype.to_string()), move || read_array(info, data))
+        let dtype = DType::from_safetensors(&info.dtype.to_string());
+        Named::lazy(&name, dtype.is_some_and(|dtype| may_hold_pixels(dtype, &info.shape)), move || {
+            read_array(info, data)
+        })
     };
     let mut arrays: Vec<Named> = index.tensors().into_iter().map(named).collect();
     arrays.sort_by(|a, b| a.name.cmp(&b.name));

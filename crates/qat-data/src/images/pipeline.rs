@@ -272,9 +272,5 @@ impl Maker for Pipeline {
 /// Whether an input of three axes is one image with its channels, and not a batch of grey ones.
 fn lacks_batch_axis(input: &ValueInfo) -> bool {
     let sizes: Vec<Option<usize>> = input.shape.iter().flatten().map(Extent::size).collect();
-    match sizes[..] {
-        [Some(3), _, _] => true,
-        [first, second, Some(1 | 3 | 4)] => first.is_some_and(|height| height > 1) || first.or(second).is_none(),
-        _ => false,
-    }
+    matches!(sizes[..], [Some(3), _, _] | [_, _, Some(1 | 3 | 4)])
 }

@@ -66,6 +66,9 @@ pub fn parse(text: &str, usual: u8, is_text_name: &dyn Fn(&str) -> bool) -> Resu
         );
         record.truncate(width);
     }
+    // A separator at the end of each line starts no column.
+    let filled = (1..width).rfind(|&column| records.iter().any(|record| !record[column].is_empty())).unwrap_or(0) + 1;
+    records.iter_mut().for_each(|record| record.truncate(filled));
     Ok(Rows { records, names: Vec::new(), separator: Some(separator), titles })
 }
 

@@ -1,9 +1,11 @@
 //! Tells whether a table's first row names its columns, or is a sample.
 
-use anyhow::{Result, bail};
+use std::collections::HashSet;
+
+use anyhow::{Result, bail, ensure};
 use csv::StringRecord;
 
-use super::dialect::line_of;
+use super::dialect::{Rows, line_of};
 use super::kinds::{ColumnKind, is_categorical};
 use super::numbers::Readings;
 use super::{LABEL_NAMES, TEXT_NAMES};
@@ -16,8 +18,52 @@ const MISSING_VALUES: [&str; 12] =
 /// A header's cells seldom have more words, and a text's seldom fewer.
 const MAX_NAME_WORDS: usize = 3;
 
+/// Names the columns: by the first row if that is a header, and else by their numbers.
+pub fn take_header(rows: &mut Rows, request: &Request) -> Result<()> {
+    let width = rows.records[0].len();
+    if has_row_above_header(&rows.records, request) {
+        rows.titles.push(rows.records.remove(0));
+    }
+    if !has_header(&rows.records, request)? {
+        // With no header between, only a lone phrase above numbers is plainly no sample and no header.
+        let may_matter = |title: &&StringRecord| {
+            let has_cells = title.iter().filter(|cell| !cell.is_empty()).count() > 1;
+            !title[0].starts_with('#') && (has_cells || request.options.tokenizer.is_some())
+        };
+        if let Some(title) = rows.titles.iter().find(may_matter) {
+            let cells = title.iter().filter(|cell| !cell.is_empty()).count();
+            bail!("line {} has {cells} cells, but most have {width}; mend or remove it", line_of(title));
+        }
+        rows.names = (1..=width).map(|number| number.to_string()).collect();
+        return Ok(());
+    }
+    let header = rows.records.remove(0);
+    ensure!(!rows.records.is_empty(), "it has a header, but no rows");
+    let has_words = header.iter().any(|cell| Readings::of(cell).any().is_none());
+    if let Some(again) = rows.records.iter().find(|row| width > 1 && has_words && row.iter().eq(&header)) {
+        bail!("line {} repeats the header; remove it", line_of(again));
+    }
+    rows.names = header.iter().map(str::to_owned).collect();
+    // numpy writes its header as a comment.
+    if let Some(name) = header[0].strip_prefix("# ") {
+        rows.names[0] = name.to_owned();
+    }
+    Ok(())
+}
+
+/// Whether the first row only groups the columns, which the second names.
+fn has_row_above_header(rows: &[StringRecord], request: &Request) -> bool {
+    let [first, second, later @ ..] = rows else { return false };
+    let is_usual_label = |column: usize| LABEL_NAMES.contains(&&second[column]) && second[column].len() > 1;
+    let names_labels = |column: usize| is_usual_label(column) && later.iter().all(|row| row[column] != second[column]);
+    request.options.header.is_none()
+        && !has_known_name(first, request)
+        && first.iter().chain(second).all(|cell| number(cell).is_none())
+        && (0..second.len()).any(|column| names_labels(column) && ColumnKind::of(later, column) != ColumnKind::Words)
+}
+
 /// Decides whether the first of these rows is a header, and refuses if the cells leave that in doubt.
-pub fn has_header(rows: &[StringRecord], request: &Request) -> Result<bool> {
+fn has_header(rows: &[StringRecord], request: &Request) -> Result<bool> {
     if let Some(given) = request.options.header {
         return Ok(given);
     }
@@ -42,7 +88,7 @@ fn has_known_name(first: &StringRecord, request: &Request) -> bool {
     let options = request.options;
     let stored = request.stored.iter().flat_map(|stored| &stored.column_order);
     let named = options.label_columns.iter().chain(&options.text_columns).chain(&options.skip_columns).chain(stored);
-    let named: std::collections::HashSet<&str> = named.map(String::as_str).collect();
+    let named: HashSet<&str> = named.map(String::as_str).collect();
     first.iter().filter(|cell| number(cell).is_none()).any(|cell| {
         let is_usual = LABEL_NAMES.iter().chain(&TEXT_NAMES).any(|name| cell.eq_ignore_ascii_case(name));
         is_usual && cell.len() > 1 || named.contains(cell)

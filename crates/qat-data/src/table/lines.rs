@@ -42,6 +42,10 @@ enum Line {
 pub fn json(text: &str) -> Result<Rows> {
     let (mut names, mut lines) = (IndexSet::new(), Vec::new());
     for (number, line) in numbered(text) {
+        ensure!(
+            !line.trim_start().starts_with('['),
+            "line {number} starts a JSON list, but each line must hold one object"
+        );
         let parsed =
             serde_json::from_str(line).map_err(|error| anyhow::anyhow!("it goes wrong at column {}", error.column()));
         let object = match parsed.with_context(|| format!("line {number} is not JSON"))? {

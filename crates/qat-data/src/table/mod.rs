@@ -57,7 +57,8 @@ impl Table {
     pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Self> {
         let mut rows = read_rows(path, file, request)?;
         if rows.names.is_empty() {
-            take_header(&mut rows, request)?;
+            header::take_header(&mut rows, request)?;
+            ensure_no_total(&rows.records)?;
         }
         let Rows { records, names, separator, titles } = rows;
         let notice = format!("the table starts at line {}", line_of(&records[0]));
@@ -227,33 +228,17 @@ fn read_rows(path: &Path, mut file: impl Read, request: &Request) -> Result<Rows
     dialect::parse(&text, if has_extension(path, &["tsv"]) { b'\t' } else { b',' }, &is_text_name)
 }
 
-/// Names the columns: by the first row if that is a header, and else by their numbers.
-fn take_header(rows: &mut Rows, request: &Request) -> Result<()> {
-    let width = rows.records[0].len();
-    if !header::has_header(&rows.records, request)? {
-        // With no header between, only a lone phrase above numbers is plainly no sample and no header.
-        let may_matter = |title: &&StringRecord| {
-            let has_cells = title.iter().filter(|cell| !cell.is_empty()).count() > 1;
-            !title[0].starts_with('#') && (has_cells || request.options.tokenizer.is_some())
-        };
-        if let Some(title) = rows.titles.iter().find(may_matter) {
-            let cells = title.iter().filter(|cell| !cell.is_empty()).count();
-            bail!("line {} has {cells} cells, but most have {width}; mend or remove it", line_of(title));
-        }
-        rows.names = (1..=width).map(|number| number.to_string()).collect();
-        return Ok(());
-    }
-    let header = rows.records.remove(0);
-    ensure!(!rows.records.is_empty(), "it has a header, but no rows");
-    let has_words = header.iter().any(|cell| Readings::of(cell).any().is_none());
-    if let Some(again) = rows.records.iter().find(|row| width > 1 && has_words && row.iter().eq(&header)) {
-        bail!("line {} repeats the header; remove it", line_of(again));
-    }
-    rows.names = header.iter().map(str::to_owned).collect();
-    // numpy writes its header as a comment.
-    if let Some(name) = header[0].strip_prefix("# ") {
-        rows.names[0] = name.to_owned();
-    }
+/// Refuses a last row that sums up the others, as a spreadsheet's does.
+fn ensure_no_total(rows: &[StringRecord]) -> Result<()> {
+    let Some((last, others)) = rows.split_last() else { return Ok(()) };
+    let says_total =
+        |cell: &str| ["total", "totals", "sum"].contains(&cell.trim_end_matches(':').to_lowercase().as_str());
+    let is_sum = |column: usize| {
+        let sum: f64 = others.iter().filter_map(|row| Readings::of(&row[column]).any()).sum();
+        Readings::of(&last[column]).any().is_some_and(|total| sum != 0.0 && (total / sum - 1.0).abs() < 1e-3)
+    };
+    let is_total = others.len() > 1 && last.iter().any(says_total) && (0..last.len()).any(is_sum);
+    ensure!(!is_total, "line {} is the total of the others, and no sample; remove it", line_of(last));
     Ok(())
 }
 

@@ -24,7 +24,8 @@ impl Readings {
             Some(_) if cell.len() < 5 || cell.as_bytes()[cell.len() - 4] != b'.' => {
                 Self { with_point: plain, with_comma: None }
             }
-            _ => Self { with_point: parse(cell, '.', ','), with_comma: parse(cell, ',', '.') },
+            Some(_) => Self { with_point: plain, with_comma: parse(cell, ',', '.') },
+            None => Self { with_point: parse(cell, '.', ','), with_comma: parse(cell, ',', '.') },
         }
     }
 
@@ -57,15 +58,17 @@ fn parse(cell: &str, decimal_mark: char, other_mark: char) -> Option<f64> {
         return None;
     }
     let (whole, fraction) = unsigned.split_once(decimal_mark).unwrap_or((unsigned, ""));
-    let groups: Vec<&str> = whole.split(|mark: char| mark == other_mark || GROUP_MARKS.contains(&mark)).collect();
-    let are_thousands = (1..=3).contains(&groups[0].len())
-        && !groups[0].starts_with('0')
-        && groups[1..].iter().all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()));
-    if groups.len() > 1 && !are_thousands {
+    let mut groups = whole.split(|mark: char| mark == other_mark || GROUP_MARKS.contains(&mark));
+    let first = groups.next()?;
+    let are_thousands = (1..=3).contains(&first.len())
+        && !first.starts_with('0')
+        && groups.clone().all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()));
+    if first.len() < whole.len() && !are_thousands {
         return None;
     }
     let point = if unsigned.contains(decimal_mark) { "." } else { "" };
-    let number: f64 = format!("{}{point}{fraction}", groups.concat()).parse().ok()?;
+    let plain: String = [first].into_iter().chain(groups).chain([point, fraction]).collect();
+    let number: f64 = plain.parse().ok()?;
     number.is_finite().then_some(sign * number)
 }
 

@@ -107,7 +107,11 @@ impl Table {
         let mut missing = Vec::new();
         for name in &stored.column_order {
             match by_name.get_mut(&key(name)).and_then(VecDeque::pop_front) {
-                Some(column) => matched.push(column),
+                Some(column) => {
+                    // The model keeps its spelling when it is trained further.
+                    self.names[column].clone_from(name);
+                    matched.push(column);
+                }
                 None if old_answers.contains(name) => {}
                 None => missing.push(name),
             }

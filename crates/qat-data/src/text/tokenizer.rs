@@ -78,8 +78,6 @@ impl Tokenizer {
 
     /// Returns the token of the id 0, unless that is a placeholder such as `[UNK]`, and so stands for no text.
     pub fn first_word(&self) -> Option<String> {
-        let is_placeholder =
-            |token: &String| token.len() > 2 && token.starts_with(['[', '<']) && token.ends_with([']', '>']);
         self.vocabulary.token_of(0).filter(|token| !is_placeholder(token))
     }
 
@@ -151,7 +149,10 @@ impl Encoder<'_> {
         let mut starts = Vec::new();
         for (number, word) in words.iter().enumerate() {
             let start = ids.len();
-            let space = if needs_spaces && (number > 0 || settings.spaces_words) { " " } else { "" };
+            // The space before a token such as `<unk>` would become a token of its own.
+            let is_one_token = || is_placeholder(word) && vocabulary.id_of(word).is_some();
+            let is_spaced = if settings.spaces_words { !is_one_token() } else { number > 0 };
+            let space = if needs_spaces && is_spaced { " " } else { "" };
             vocabulary.encode(&format!("{space}{word}"), |more| {
                 ids.extend_from_slice(more);
                 true
@@ -175,4 +176,9 @@ impl Encoder<'_> {
         }
         kept
     }
+}
+
+/// Whether a token is spelled as `[UNK]` and `<pad>` are.
+fn is_placeholder(token: &str) -> bool {
+    token.len() > 2 && token.starts_with(['[', '<']) && token.ends_with([']', '>'])
 }

@@ -281,3 +281,50 @@ fn arrays_with_generic_names_are_taken_only_where_one_match_is_possible() {
     assert_error(twins(["x", "y"]).select(&[features, labels()]), &["no array named 'labels'", "'y' has shape [3, 2]"]);
     assert_error(twins(["a", "b"]).select(&both), &["no array named 'in'", "'a', 'b'"]);
 }
+
+#[test]
+fn the_digest_covers_each_row_of_an_array_on_disk() {
+    let digest = |changed: Option<usize>| {
+        // So many rows that the quick checksum takes only every third.
+        let mut values = vec![0; 150_000];
+        changed.into_iter().for_each(|row| values[row] = 1);
+        let data =
+            open_with(&[("x.npy", &npy("|i1", false, "(150000,)", &values))], |options| options.most_loaded_bytes = 0);
+        data.unwrap().select(&[input("x", DType::Int8, &[])]).unwrap().digest(&|_| {}).unwrap()
+    };
+    assert_eq!(digest(None), digest(None));
+    assert!([1, 74_999, 149_999].into_iter().all(|row| digest(Some(row)) != digest(None)));
+}
+
+#[test]
+fn an_array_is_read_only_when_it_is_asked_for() {
+    let array = npy("<f4", false, "(1, 2)", &[0; 8]);
+    let files = folder(&[("x.npy", &array), ("other.npy", &array)]);
+    let data = Dataset::open(files.path()).unwrap();
+    data.select(&[input("x", DType::Float32, &[2])]).unwrap();
+    fs::write(files.path().join("other.npy"), npy("<f4", false, "(1,)", &1.5_f32.to_le_bytes())).unwrap();
+    assert_eq!(data.array("other").unwrap(), Some(Tensor::from_f32(&[1], vec![1.5])));
+}
+
+#[test]
+fn no_entry_of_a_written_archive_leads_out_of_its_folder() {
+    for (name, entry) in [
+        ("../../y", "%2E%2E/%2E%2E/y.npy"),
+        ("/tmp/y", "%2Ftmp/y.npy"),
+        ("C:\\y\n", "C%3A%5Cy%0A.npy"),
+        ("dense/y:0", "dense/y:0.npy"),
+        ("100%41", "100%41.npy"),
+    ] {
+        let file = npz(&[(name.into(), Tensor::vector(&[7]))]);
+        assert_eq!(ZipArchive::new(Cursor::new(&file)).unwrap().name_for_index(0).unwrap().unwrap(), entry);
+        assert_eq!(open(&[("d.npz", &file)]).unwrap().array(name).unwrap(), Some(Tensor::vector(&[7])));
+    }
+}
+
+#[test]
+fn labels_under_a_near_name_are_not_passed_over() {
+    let features = input("in", DType::Float32, &[2]);
+    let data = named(&[("in", counting(DType::Float32, &[3, 2])), ("Label", counting(DType::Int64, &[3]))]);
+    assert_eq!(data.answers(std::slice::from_ref(&features), ""), Some("labels"));
+    assert_eq!(data.select(&[features, labels()]).unwrap().whole().unwrap()[1], Tensor::vector(&[0, 1, 2]));
+}

@@ -170,3 +170,30 @@ fn what_is_ambiguous_or_damaged_is_named() {
         &["a.csv", "--flip is for images"],
     );
 }
+
+#[test]
+fn a_jpeg_that_is_cut_short_is_refused_and_one_with_bytes_after_its_end_is_not() {
+    let speckled = GrayImage::from_fn(32, 32, |x, y| [(x * x * 7 + y * 31) as u8].into());
+    let jpeg = encoded(speckled, ImageFormat::Jpeg);
+    // A comment that holds the marker of an image's end, as a thumbnail does.
+    let jpeg = [&jpeg[..2], b"\xff\xfe\x00\x04\xff\xd9", &jpeg[2..]].concat();
+    let pixels = |file: &[u8]| read(file, DType::UInt8, &[1, 32, 32], |_| {});
+    assert_eq!(pixels(&[&jpeg[..], b"trailer"].concat()).unwrap(), pixels(&jpeg).unwrap());
+    for length in (8..jpeg.len()).step_by(37) {
+        assert_error(pixels(&jpeg[..length]), &["image.png", "cut short"]);
+    }
+}
+
+#[test]
+fn many_images_are_not_skipped_in_silence() {
+    let image = ramp(2, 2);
+    let files = folder(&[("a/0.png", &image), ("a/1.webp", b""), ("a/2.BMP", b""), ("a/3.tif", b"")]);
+    assert_error(Dataset::open(files.path()), &["3 of its images", "1.webp"]);
+}
+
+#[test]
+fn a_train_among_other_vehicles_is_a_class() {
+    let image = ramp(2, 2);
+    let files = folder(&[("bus/0.png", &image), ("train/0.png", &image)]);
+    assert_eq!(*Dataset::open(files.path()).unwrap().select(&[labels()]).unwrap().whole().unwrap()[0].to_i64(), [0, 1]);
+}

@@ -1,7 +1,7 @@
 //! Tables of numbers.
 
 use anyhow::Result;
-use qat_data::{DataOptions, Dataset};
+use qat_data::{DataOptions, Dataset, DecimalMark};
 use qat_graph::{DType, Tensor, ValueInfo};
 
 use crate::{assert_error, folder, input, labels, names, open, open_with};
@@ -118,4 +118,51 @@ fn what_is_ambiguous_or_missing_is_named_with_its_line() {
         &["no column 'd'", "'a', 'b', 'c'"],
     );
     assert_error(open(&[("t.csv", b"a,b\n1,caf\xe9\n")]), &["line 2 is not UTF-8"]);
+}
+
+fn features_of(name: &str, text: &str, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<f32>> {
+    Ok(open_with(&[(name, text.as_bytes())], change)?.select(&[features()])?.whole()?.remove(0).into_f32())
+}
+
+#[test]
+fn thousands_are_told_from_fractions_by_the_tables_other_numbers() {
+    for text in [
+        "a;b\n7,5;2.979\n6;908\n",
+        "a;b\n7.5;2,979\n6;908\n",
+        "a\tb\n7,5\t2 979\n6\t908\n",
+        "a,b\n7.5,\"2,979\"\n6,908\n",
+        "a;b\n7,5;2.979,0\n6;908\n",
+    ] {
+        assert_eq!(features_of("t.csv", text, |_| {}).unwrap(), [7.5, 2979.0, 6.0, 908.0], "{text}");
+    }
+    assert_eq!(features_of("t.csv", "a,b\n7,2.979\n6,908\n", |_| {}).unwrap(), [7.0, 2.979, 6.0, 908.0]);
+    let doubtful = "a;b\n7;2.979\n6;908\n";
+    assert_error(features_of("t.csv", doubtful, |_| {}), &["line 2", "'2.979'", "--decimal-mark"]);
+    let with_comma = |options: &mut DataOptions| options.decimal_mark = Some(DecimalMark::Comma);
+    assert_eq!(features_of("t.csv", doubtful, with_comma).unwrap(), [7.0, 2979.0, 6.0, 908.0]);
+}
+
+#[test]
+fn a_first_row_is_a_header_a_sample_or_refused() {
+    for text in ["Na,Mg\n1.5,2\n3,4.5\n", "# a,b\n1.5,2\n3,4.5\n", "1.5,2,\n3,4.5,\n"] {
+        assert_eq!(features_of("t.csv", text, |_| {}).unwrap(), [1.5, 2.0, 3.0, 4.5], "{text}");
+    }
+    for (text, parts) in [
+        ("1.5,NA\n3,4.5\n5,6\n", &["line 1 has 'NA'"][..]),
+        ("NaN,NaN\n3,4.5\n5,6\n", &["line 1 has 'NaN'"]),
+        ("1.5,2x\n3,4.5\n5,6\n", &["line 1 has '2x'"]),
+        ("0,1\n1.5,2.5\n3,4.5\n", &["line 1", "--header"]),
+        ("a,b\n1.5,2\na,b\n3,4.5\n5,6\n", &["line 3 repeats the header"]),
+        (",a,b\nx,1.5,2\ny,3,4.5\nTotal,4.5,6.5\n", &["line 4 is the total"]),
+    ] {
+        assert_error(features_of("t.csv", text, |_| {}), parts);
+    }
+    let numbered = |header| features_of("t.csv", "0,1\n1.5,2.5\n", |options| options.header = Some(header)).unwrap();
+    assert_eq!([numbered(true), numbered(false)], [vec![1.5, 2.5], vec![0.0, 1.0, 1.5, 2.5]]);
+}
+
+#[test]
+fn an_accent_is_the_same_however_it_is_encoded() {
+    let whole = read("a,b,label\n1,2,ros\u{e9}\n3,4,rose\u{301}\n5,6,iris\n", |_| {}).unwrap();
+    assert_eq!(whole[1], Tensor::vector(&[1, 1, 0]));
 }

@@ -106,3 +106,64 @@ fn a_words_tag_goes_to_its_first_token() {
     let short = r#"{"tokens": ["good", "film"], "ner_tags": [1]}"#;
     assert_error(read("t.jsonl", short, &inputs, |_| {}), &["line 1", "2 words, but 1 tags"]);
 }
+
+fn ids_of(name: &str, text: &str, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<i64>> {
+    Ok(read(name, text, &[tokens("input_ids", 0)], change)?.remove(0))
+}
+
+#[test]
+fn a_second_text_is_not_dropped_but_an_id_is() {
+    for table in ["question\tsentence\tlabel\ngood\tbad film\t0\n", "title\ttext\tlabel\ngood film\tbad\t0\n"] {
+        assert_error(ids_of("t.tsv", table, |_| {}), &["--text-column"]);
+    }
+    assert_eq!(ids_of("t.tsv", "id\ttext\tlabel\tlabel_text\nr1\tbad\t0\tvery bad\n", |_| {}).unwrap(), [1, 5, 2]);
+}
+
+#[test]
+fn a_header_above_texts_is_no_sample() {
+    let expected = [1, 4, 2, 1, 5, 2];
+    assert_error(ids_of("t.csv", "review\ngood\nbad\n", |_| {}), &["line 1", "'review'", "--header"]);
+    assert_eq!(ids_of("t.csv", "review\ngood\nbad\n", |options| options.header = Some(true)).unwrap(), expected);
+    for table in ["0,1\ngood,1\nbad,0\n", "Details,Values\ntext,label\ngood,1\nbad,0\n"] {
+        assert_eq!(ids_of("t.csv", table, |_| {}).unwrap(), expected, "{table}");
+    }
+    assert_error(ids_of("t.tsv", "good film\nbad\t0\ngood\t1\n", |_| {}), &["line 1 has 1 cells"]);
+}
+
+#[test]
+fn a_stray_quote_swallows_no_rows() {
+    for rest in ["0,good\n0,good\n", "0,good\n0,\"good, film\"\n", "0,good\n0,good\"\n"] {
+        assert_error(ids_of("t.csv", &format!("label,text\n0,good\n1,\"bad\n{rest}"), |_| {}), &["line 3", "quote"]);
+    }
+    assert_eq!(ids_of("t.tsv", "label\ttext\n1\t\"bad\n0\tgood\"\n", |_| {}).unwrap(), [1, 8, 5, 2, 1, 4, 8, 2]);
+}
+
+#[test]
+fn one_column_between_tabs_may_hold_commas() {
+    let expected = [1, 4, 7, 6, 2, 1, 5, 7, 6, 2];
+    assert_eq!(ids_of("t.tsv", "text\ngood, film\nbad, film\n", |_| {}).unwrap(), expected);
+}
+
+#[test]
+fn utf_16_without_its_mark_is_refused() {
+    assert_error(ids_of("t.txt", "g\0o\0o\0d\0", |_| {}), &["line 1", "NUL", "UTF-8"]);
+}
+
+#[test]
+fn both_formats_of_tokenizer_json_give_the_same_pairs() {
+    let second_format = r#"{"version": "2.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"},
+        "post_processor": {"type": "TemplateProcessing", "single": [{"ids": [1]}, {"seq": "A"}, {"ids": [2]}],
+            "pair": [{"ids": [1]}, {"seq": "A"}, {"ids": [2]}, {"seq": "B", "type_id": 1}, {"ids": [2], "type_id": 1}]},
+        "model": {"type": "WordLevel", "unk_token": "[UNK]",
+                  "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "good": 4, "bad": 5, "film": 6}}}"#;
+    for tokenizer in [TOKENIZER, second_format] {
+        let files = folder(&[("t.json", tokenizer.as_bytes())]);
+        let pairs = tokenized("t.csv", "a,b,label\ngood,bad film bad film,1\nbad,good,0\n", 6, |options| {
+            options.text_columns = names(&["a", "b"]);
+            options.tokenizer = Some(files.path().join("t.json"));
+        });
+        let pairs = pairs.unwrap();
+        assert_eq!(pairs[0], [1, 4, 2, 5, 6, 2, 1, 5, 2, 4, 2, 3]);
+        assert_eq!(pairs[2], [0, 0, 0, 1, 1, 1, 0, 0, 0, 1, 1, 0]);
+    }
+}

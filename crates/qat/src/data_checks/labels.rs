@@ -46,9 +46,14 @@ struct Classifier {
     head: Head,
 }
 
-/// Whether there is anything to check. Classes that were stored with the model have been checked before.
+/// Whether there is anything to check.
 pub fn are_in_doubt(data: &Dataset) -> bool {
-    data.arrays.may_guess_labels() || data.arrays.classes().is_some_and(|classes| classes.source != ClassSource::Stored)
+    data.arrays.may_guess_labels() || classes_to_check(data).is_some()
+}
+
+/// Returns the data's classes, unless an earlier command was given their order and has stored it.
+fn classes_to_check(data: &Dataset) -> Option<&Classes> {
+    data.arrays.classes().filter(|classes| classes.is_assumed || classes.source == ClassSource::Given)
 }
 
 impl LabelCheck<'_> {
@@ -106,7 +111,7 @@ impl LabelCheck<'_> {
 
     /// Compares the labels with the number of the model's classes, and with its answers.
     fn check_fit(&self, classifier: &Classifier, data: &Dataset, guess: Option<&LabelGuess>) -> Result<()> {
-        let classes = data.arrays.classes().filter(|classes| classes.source != ClassSource::Stored);
+        let classes = classes_to_check(data);
         if classes.is_none() && guess.is_none() {
             return Ok(());
         }

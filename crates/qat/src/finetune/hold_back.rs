@@ -15,7 +15,8 @@ const LEAST_OF_A_CLASS: usize = 20;
 
 /// The data to train on, that to score on, and a notice. Each class has the same share in both.
 pub fn split(data: &Dataset, inputs: &[ValueInfo], train: &TrainOptions) -> Result<(Dataset, Dataset, Option<String>)> {
-    let (count, batch_size) = (data.arrays.select(inputs)?.count()?, checked_batch_size(train.batch_size)?);
+    let count = data.arrays.select(inputs)?.count()?;
+    let batch_size = checked_batch_size(train.batch_size)?;
     if let Some(eval_data) = &train.eval_data {
         return Ok((data.clone(), eval_data.clone(), None));
     }
