@@ -212,3 +212,44 @@ fn running_out_of_memory_anywhere_is_an_error_and_no_abort() {
         [250, 300, 350].map(|megabytes| scratch.call_limited(&format!("-v {megabytes}000"), line).status.code());
     assert!(codes.contains(&Some(1)) && codes.iter().all(|code| matches!(code, Some(0 | 1))), "{codes:?}");
 }
+
+#[test]
+fn a_run_that_a_sample_has_stopped_resumes_once_that_alone_is_mended() {
+    let scratch = Scratch::new();
+    let nodes = ["h = Mul x w", "y = Sqrt h"].map(node);
+    scratch.write("m.onnx", bytes(&model(&[2], &[("w", Tensor::from_f32(&[2], vec![1.0, 2.0]))], nodes)));
+    let save = |changes: &[(usize, f32)]| {
+        let mut values = vec![1.0; 40];
+        changes.iter().for_each(|&(sample, value)| values[2 * sample] = value);
+        let arrays = [("x", Tensor::from_f32(&[20, 2], values)), ("target", uniform(&[20, 2], 1.0, 1))];
+        batch(&arrays).save_npz(scratch.path("d.npz")).unwrap();
+    };
+    let train =
+        |folder: &str| format!("qat train {folder} --data d.npz --batch-size 2 --no-shuffle --lr 0.01 --resume");
+    ["a", "calm"].into_iter().for_each(|name| _ = scratch.succeeds(&format!("qat-gen m.onnx --out {name} --loss mse")));
+
+    save(&[(13, -1.0)]);
+    let message = String::from_utf8(scratch.call(&train("a")).stderr).unwrap();
+    assert!(message.contains("the loss is NaN") && message.contains("saved after step 6"), "{message}");
+    save(&[(13, 3.0), (2, 3.0)]);
+    scratch.fails(&train("a"), &["--data was"]);
+    save(&[(13, 3.0)]);
+    ["a", "calm"].into_iter().for_each(|name| _ = scratch.succeeds(&train(name)));
+    assert!(files(&scratch.path("a")) == files(&scratch.path("calm")));
+}
+
+#[test]
+fn trials_and_held_back_samples_are_drawn_from_those_that_count() {
+    let scratch = scratch();
+    let x = uniform(&[300, 2], 1.0, 1);
+    for counted in [3, 30] {
+        let weights = Tensor::from_f32(&[300], (0..300).map(|row| f32::from(row < counted)).collect());
+        let arrays = [("x", x.clone()), ("labels", Tensor::vector(&[0, 1].repeat(150))), ("sample_weight", weights)];
+        batch(&arrays).save_npz(scratch.path("weighted.npz")).unwrap();
+        save_data(&scratch, "ignored.npz", |row, label| if row < counted { label } else { -100 });
+        for data in ["weighted.npz", "ignored.npz"] {
+            let outcome = scratch.json(&format!("qat finetune m.onnx --data {data} --steps 40 --out o.onnx --json"));
+            assert_eq!(outcome["trained"]["evaluation"]["samples"], if counted == 3 { 300 } else { 3 });
+        }
+    }
+}

@@ -121,3 +121,23 @@ fn artifacts_of_format_1_keep_their_losses_and_their_way_of_reading_data() {
         assert!(exported.graph == stored.graph, "{path}");
     }
 }
+
+/// No later release may change this test or its fixture.
+#[test]
+fn a_finetune_that_format_1s_first_release_began_goes_on() {
+    let (scratch, expected) = fixture("format-1-finetune", "");
+    let line = format!(
+        "qat finetune f/float.onnx --data f/data.npz --artifacts f --out out.onnx {}",
+        expected["flags"].as_str().unwrap()
+    );
+    scratch.fails(
+        &format!("{} --resume", line.replace("f/float.onnx --data f/data.npz", "model.onnx --data batch.npz")),
+        &["--overwrite"],
+    );
+    let output = scratch.call(&format!("{line} --resume --json"));
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(said.contains(&format!("resuming after step {}", expected["step"])), "{said}");
+    let outcome: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let loss = &outcome["trained"]["evaluation"]["loss"];
+    assert_close("the last loss", &numbers([loss]), &numbers([&expected["last_loss"]]), 0.02, 0.0);
+}

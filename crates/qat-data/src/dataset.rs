@@ -19,7 +19,7 @@ use crate::model_config::ModelConfig;
 use crate::options::DataOptions;
 use crate::preprocessing::Preprocessing;
 use crate::samples::Samples;
-use crate::shuffle::shuffled;
+use crate::shuffle::draw;
 
 /// The contents of a data file or folder, or some of their samples. Clones share the data.
 #[derive(Clone, Debug)]
@@ -262,19 +262,7 @@ impl Dataset {
     /// Draws `chosen` of its samples at random, and returns them and the rest, each in the file's order. There is a
     /// key for each sample, and each key has the same share in both parts.
     pub fn split(&self, keys: &[impl Ord], chosen: usize, seed: u64) -> [Self; 2] {
-        let (count, chosen) = (keys.len(), chosen.min(keys.len()));
-        // No epoch has this number, so the draw is unrelated to the order of training.
-        let mut order = shuffled(count, seed, u64::MAX);
-        order.sort_by_key(|&row| &keys[row]);
-        let (mut parts, mut taken) = ([Vec::new(), Vec::new()], 0);
-        for group in order.chunk_by(|&a, &b| keys[a] == keys[b]) {
-            taken += group.len();
-            let due = (taken as u128 * chosen as u128 + count as u128 / 2) / count as u128;
-            let (drawn, rest) = group.split_at(due as usize - parts[0].len());
-            parts[0].extend(drawn);
-            parts[1].extend(rest);
-        }
-        parts.map(|rows: Vec<usize>| self.subset(&rows))
+        draw(keys, chosen, seed).map(|rows: Vec<usize>| self.subset(&rows))
     }
 
     /// Returns these of its samples, in the file's order.

@@ -60,6 +60,12 @@ impl Order {
         (step / self.steps_per_epoch(), start..self.count.min(start.saturating_add(self.batch_size)))
     }
 
+    /// Returns the samples of a step's whole batch.
+    pub fn rows_of(&self, step: u64) -> Vec<usize> {
+        let (epoch, places) = self.position(step);
+        if self.shuffles { shuffled(self.count, self.seed, epoch)[places].to_vec() } else { places.collect() }
+    }
+
     /// Returns this reader's share of the samples that the first so many steps take, in the file's order.
     pub fn rows_within(&self, steps: u64) -> Vec<usize> {
         let taken = usize::try_from(steps).unwrap_or(usize::MAX).saturating_mul(self.batch_size).min(self.count);

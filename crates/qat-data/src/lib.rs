@@ -50,3 +50,4 @@ pub use options::{DataOptions, DecimalMark, Interpolation, Resize};
 pub use preprocessing::Preprocessing;
 pub use samples::{Samples, fixed_batch_size};
 pub use scan::NotFiniteSample;
+pub use shuffle::draw;

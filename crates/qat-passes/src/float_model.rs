@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use qat_graph::{DType, Graph, Names, QuantSpec, Tensor, known_dims};
+use qat_graph::{DType, Graph, Model, Names, QuantSpec, Tensor, known_dims};
 
 use crate::batch_norm::fold_batch_norm;
 use crate::quantizers::{Origin, Quantizer};
@@ -45,6 +45,13 @@ pub fn start_from(float: &Graph, quantizers: &[Quantizer], checkpoint: &mut Inde
         }
     }
     unmatched
+}
+
+/// Whether this is the float model whose weights a checkpoint holds as its teacher's.
+pub fn is_teacher_in(float: &Model, checkpoint: &IndexMap<String, Tensor>) -> bool {
+    let stored = checkpoint.iter().filter_map(|(name, tensor)| Some((name.strip_prefix(PREFIX)?, tensor)));
+    let mut pairs = stored.filter_map(|(name, tensor)| Some((float.graph.constant(name)?, tensor))).peekable();
+    pairs.peek().is_some() && pairs.all(|(own, stored)| own.cast(DType::Float32) == *stored)
 }
 
 /// A master weight, and the quantizer on whose levels it lies.

@@ -24,6 +24,9 @@ use crate::quantizers::{
 };
 use crate::rewrite::free_names;
 
+/// Counts the releases that turned the same model and options into other artifacts. Format 1's first wrote none.
+pub const REVISION: u32 = 1;
+
 /// A float constant that is no longer may be a setting, such as the scales of a Resize, which the planner must see.
 const MOST_SETTINGS: usize = 64;
 
@@ -52,6 +55,9 @@ pub struct Options {
 /// What the passes found and decided. Part of the artifact format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Description {
+    /// The [`REVISION`] of the passes that wrote the artifacts.
+    #[serde(default)]
+    pub revision: u32,
     pub loss: LossKind,
     pub heads: Vec<Head>,
     pub optimizer: OptimizerKind,
@@ -238,6 +244,7 @@ pub fn prepare(model: &Model, options: &Options) -> Result<Prepared> {
         notices.extend(applies.then(|| notice.to_owned()));
     }
     let description = Description {
+        revision: REVISION,
         data_inputs: tied.graph.inputs.iter().map(|info| info.name.clone()).collect(),
         parameters,
         quantizers: tied.quantizers,

@@ -65,7 +65,11 @@ impl Job<'_> {
         self.adapt_to(&outline, float.is_some())?;
         self.check_labels(float.as_ref().unwrap_or(&given))?;
         model_config::store(&mut given, &self.data.arrays.model_config())?;
-        let (training, held_back, notice) = hold_back::split(&self.data, &outline.inputs, &self.options.train)?;
+        let FinetuneOptions { generate, train, .. } = &self.options;
+        let counted = check_data(&given, &generate.loss, &self.data, train.eval_data.as_ref())
+            .with_context(|| self.source.describe())?;
+        let (training, held_back, notice) =
+            hold_back::split(&self.data, counted, &outline.inputs, &self.options.train)?;
         notice.iter().for_each(|text| self.notice(text));
         let steps = self.options.train.total_steps(training.arrays.select(&outline.inputs)?.count()?);
         let searches_rate = self.options.train.learning_rate.is_none();
@@ -101,7 +105,8 @@ impl Job<'_> {
         steps: u64,
     ) -> anyhow::Result<Start> {
         let name = self.source.describe();
-        check_data(&given, &self.options.generate.loss, &[training, held_back]).with_context(|| name.clone())?;
+        let earlier = self.source_of_earlier_run(&given, float.as_ref())?;
+        let given = earlier.clone().unwrap_or(given);
         let model = match qat_quantize::is_quantized(&given) {
             true => self.adapt_to_engine(given, float.as_ref(), training).with_context(|| name.clone())?,
             false => self.quantize(&given, training).with_context(|| format!("cannot quantize {name}"))?,
@@ -112,9 +117,17 @@ impl Job<'_> {
         let float_scores = float.as_ref().map(score).transpose().context("the float model")?;
 
         let scoped = pipeline::Options { loss: self.options.generate.loss.to_pass_options(), ..Default::default() };
-        let prepared = pipeline::prepare(&model, &scoped).with_context(|| name.clone())?;
+        let prepared = pipeline::prepare(earlier.as_ref().unwrap_or(&model), &scoped).with_context(|| name.clone())?;
         recipe::complete(&mut self.options.generate, &mut self.options.train, &prepared, steps, float.is_some());
         drop(prepared);
+        if earlier.is_some() {
+            let folder = Folder::open(self.workplace.path())?;
+            let description = folder.description();
+            self.options.train.refit &=
+                description.quantizers.iter().any(|own| description.parameters.contains(&own.scale));
+            self.workplace.has_own_artifacts = true;
+            return Ok(Start { model, rounded_biases: RoundedBiases::default(), float, quantized, float_scores });
+        }
         // Without a float model, the outputs that have no labels are held to those of the start.
         let teacher = float.clone().or_else(|| outline.has_unread_outputs.then(|| model.clone()));
         let (rounded_biases, trainable) = RoundedBiases::of(&model, self.options.quantize.target)?;
@@ -124,6 +137,30 @@ impl Job<'_> {
         summary.notices.iter().for_each(|text| self.notice(text));
         self.options.train.refit &= !summary.learned_scales.is_empty();
         Ok(Start { model, rounded_biases, float, quantized, float_scores })
+    }
+
+    /// If the run to resume was begun by an earlier release, the QDQ model of its artifacts.
+    ///
+    /// This release would generate other artifacts, so the run goes on with its own.
+    fn source_of_earlier_run(&mut self, given: &Model, float: Option<&Model>) -> anyhow::Result<Option<Model>> {
+        let path = self.workplace.path();
+        if !self.options.train.resume || !Folder::trained_checkpoint_in(path).exists() {
+            return Ok(None);
+        }
+        let Some(folder) = Folder::open(path).ok().filter(|folder| folder.description().revision < pipeline::REVISION)
+        else {
+            return Ok(None);
+        };
+        let source = folder.source()?;
+        let stored = folder.load_initial()?.tensors;
+        let is_same_model = match float.filter(|_| !qat_quantize::is_quantized(given)) {
+            Some(float) => qat_passes::float_model::is_teacher_in(float, &stored),
+            None => source.graph == given.graph,
+        };
+        if is_same_model {
+            self.notice("an earlier release began this run, so it goes on with that release's quantizers and graphs");
+        }
+        Ok(is_same_model.then_some(source))
     }
 
     /// Gives every rank the artifacts, and the options that came with them. They need not see rank 0's files.

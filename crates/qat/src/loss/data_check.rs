@@ -10,21 +10,31 @@ use qat_passes::pipeline;
 use qat_runtime::Check;
 
 use super::Objective;
-use crate::{Dataset, Loss, LossOptions};
+use crate::{ClassWeights, Dataset, LossOptions};
 
 /// About so many values of an array are read at once.
 const VALUES_AT_ONCE: usize = 1 << 20;
 
-/// Checks each dataset against a model that has no artifacts yet.
-pub fn check_data(model: &Model, options: &LossOptions, datasets: &[&Dataset]) -> Result<()> {
+/// Checks the training data and any eval data against a model that has no artifacts yet.
+///
+/// Returns the [rows of the training data that count](Objective::counted_rows), unless the loss reads no labels.
+pub fn check_data(
+    model: &Model,
+    options: &LossOptions,
+    data: &Dataset,
+    eval_data: Option<&Dataset>,
+) -> Result<Option<Vec<usize>>> {
     let loss = options.to_pass_options();
-    if matches!(options.kind, Loss::Distill | Loss::External) {
-        // These read no labels, and the trainer checks the token ids.
-        return Ok(());
+    if !loss.kind.reads_labels() {
+        // The trainer checks the token ids.
+        return Ok(None);
     }
     let (graph, heads) = pipeline::scoring_graph(model, &loss, None)?;
     let objective = Objective { loss: loss.kind, heads: &heads, inputs: &graph.inputs };
-    datasets.iter().try_for_each(|data| objective.check(&graph, &objective.adapted(data).arrays.select(&graph.inputs)?))
+    for data in [data].into_iter().chain(eval_data) {
+        objective.check(&graph, &objective.adapted(data).arrays.select(&graph.inputs)?)?;
+    }
+    objective.counted_rows(data, options.class_weights.as_ref()).map(Some)
 }
 
 impl Objective<'_> {
@@ -43,18 +53,33 @@ impl Objective<'_> {
         Ok(())
     }
 
-    /// Refuses training data in which no label counts.
-    pub fn ensure_has_labels(&self, samples: &Samples) -> Result<()> {
-        let mut has_label = self.loss != LossKind::CrossEntropy || self.heads.is_empty();
-        for name in self.heads.iter().flat_map(|head| &head.expected).filter(|_| self.loss == LossKind::CrossEntropy) {
-            for_each_chunk(&samples.only(name), |_, labels| {
-                has_label |= labels.to_i64().iter().any(|&label| label != IGNORED_LABEL);
+    /// The rows that have a term in the loss: a label that is not ignored, with a weight above 0. None is an error.
+    pub fn counted_rows(&self, data: &Dataset, class_weights: Option<&ClassWeights>) -> Result<Vec<usize>> {
+        let samples = self.adapted(data).arrays.select(self.inputs)?;
+        let reads_classes = self.loss == LossKind::CrossEntropy && !self.heads.is_empty();
+        let counts = |label: &i64| match class_weights {
+            _ if *label == IGNORED_LABEL => false,
+            Some(ClassWeights::Listed(weights)) => weights.get(*label as usize) != Some(&0.0),
+            _ => true,
+        };
+        let mut has_term = vec![!reads_classes; samples.count()?];
+        for name in self.heads.iter().flat_map(|head| &head.expected).filter(|_| reads_classes) {
+            for_each_chunk(&samples.only(name), |rows, labels| {
+                for (&row, own) in rows.iter().zip(labels.to_i64().chunks((labels.len() / rows.len()).max(1))) {
+                    has_term[row] |= own.iter().any(counts);
+                }
                 Ok(())
             })?;
         }
-        let origin = samples.origin();
-        ensure!(has_label, "every label of {origin} is {IGNORED_LABEL}, which skips it, so there is nothing to learn");
-        Ok(())
+        let weights = if self.takes_sample_weights() { data.arrays.sample_weights(&samples)? } else { None };
+        let is_weighted = |row: usize| weights.as_ref().is_none_or(|weights| weights[row] > 0.0);
+        let rows: Vec<usize> = (0..has_term.len()).filter(|&row| has_term[row] && is_weighted(row)).collect();
+        ensure!(
+            !rows.is_empty(),
+            "every label of {} is {IGNORED_LABEL} or has the weight 0, so there is nothing to learn",
+            samples.origin()
+        );
+        Ok(rows)
     }
 
     fn fault_of_answer(&self, head: &Head, value: f64) -> Option<anyhow::Error> {

@@ -44,7 +44,7 @@ impl Objective<'_> {
     }
 
     /// A model's own input of that name is no weight.
-    fn takes_sample_weights(&self) -> bool {
+    pub(super) fn takes_sample_weights(&self) -> bool {
         self.loss.reads_labels()
             && !self.heads.is_empty()
             && self.inputs.iter().all(|input| input.name != SAMPLE_WEIGHT)

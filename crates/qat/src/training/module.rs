@@ -223,10 +223,22 @@ impl Module {
     ) -> anyhow::Result<qat_data::Samples> {
         let (samples, weighted) = self.objective().samples(data, class_weights.or(self.class_weights.as_ref()))?;
         self.check_samples(&samples)?;
-        self.objective().ensure_has_labels(&samples)?;
+        self.objective().counted_rows(data, class_weights.or(self.class_weights.as_ref()))?;
         self.class_weights = weighted.clone().filter(|classes| !classes.is_empty()).map(ClassWeights::Listed);
         self.training.weigh(weighted, &self.folder.description().heads, || self.folder.graph(GraphFile::Training))?;
         Ok(samples)
+    }
+
+    /// At most so many samples of the data by which a trial can be judged, as each has a term in the loss.
+    pub(super) fn judging_sample(&self, data: &Dataset, most: usize) -> anyhow::Result<Dataset> {
+        let objective = self.objective();
+        let data = objective.adapted(data);
+        if qat_data::fixed_batch_size(&self.data_inputs).is_some_and(|size| size > 1) {
+            // The rows that count need not fill a batch.
+            return data.sample(&self.data_inputs, most);
+        }
+        let rows = objective.counted_rows(&data, self.class_weights.as_ref())?;
+        Dataset { arrays: data.arrays.subset(&rows) }.sample(&self.data_inputs, most)
     }
 
     /// Finds the labels, targets and token ids that would stop a step.

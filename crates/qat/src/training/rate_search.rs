@@ -29,7 +29,7 @@ impl Trainer {
         let steps = (options.total_steps(order.count) / SHARE).clamp(TRIAL_STEPS[0], TRIAL_STEPS[1]);
         // Judging should cost less than the trial.
         let judged = JUDGING_SAMPLES.min(options.batch_size.saturating_mul(steps as usize / 2)).max(64);
-        let judge = self.module.objective().adapted(judge).sample(self.module.data_inputs(), judged)?;
+        let judge = self.module.judging_sample(judge, judged)?;
         let ranks = self.ranks;
         let start = ranks.together(|| self.module.score(&judge, options.loss_scoring(ranks)))?.loss;
         let (best, mut trials) = walk(options.peak_rate(), start, |rate| {

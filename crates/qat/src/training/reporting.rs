@@ -35,6 +35,8 @@ pub struct Reporter<'a> {
     /// A step whose line in the metrics waits for its scores.
     unrecorded: Option<Progress>,
     last_step: u64,
+    /// The first loss that this process has seen.
+    pub first_loss: Option<f32>,
     pub totals: Totals,
     pub history: History,
     steps_per_point: u64,
@@ -71,6 +73,7 @@ impl<'a> Reporter<'a> {
             last_report,
             unrecorded,
             last_step,
+            first_loss: None,
             totals,
             history: History { losses: Vec::with_capacity(HISTORY_POINTS as usize), ..History::default() },
             steps_per_point: total_steps.div_ceil(HISTORY_POINTS),
@@ -153,6 +156,7 @@ impl<'a> Reporter<'a> {
         let Expected { progress, ends_epoch, is_scored } = step;
         let progress = Progress { loss, ..progress };
         self.last_step = progress.step;
+        self.first_loss.get_or_insert(loss);
         (self.observe)(Event::Step(&progress));
         self.totals.point += f64::from(loss);
         if progress.step.is_multiple_of(self.steps_per_point) || progress.step == progress.total_steps {

@@ -13,12 +13,15 @@ use serde_json::Value;
 use super::best::Best;
 use super::reporting::Totals;
 use super::run::Run;
+use super::saving::FailedBatch;
 use super::state::Saved;
 use crate::{ClassWeights, Dataset, Evaluation, Schedule, TrainOptions};
 
 /// Both start with [`RUN_PREFIX`](super::state::RUN_PREFIX).
 const AVERAGE: &str = "qat_run/average/";
 const BEST: &str = "qat_run/best/";
+const DATA: &str = "--data";
+const DATA_DIGEST: &str = "the checksum of the images and large arrays in --data";
 const STEPS: &str = "the number of steps";
 
 /// All that decides a run's result, under the names that messages use. Part of the checkpoint format.
@@ -44,9 +47,9 @@ impl Settings {
             Schedule::Cosine => "cosine",
         };
         let settings = [
-            ("--data", data.identity()?),
+            (DATA, data.identity()?),
             ("--eval-data", eval_data.map_or(Ok("none".into()), Samples::identity)?),
-            ("the checksum of the images and large arrays in --data", digest(data, source)?),
+            (DATA_DIGEST, digest(data, source)?),
             ("the checksum of the images and large arrays in --eval-data", eval_digest.unwrap_or(Ok("none".into()))?),
             (STEPS, total_steps.to_string()),
             ("--batch-size", options.batch_size.to_string()),
@@ -97,6 +100,8 @@ struct Record {
     /// Into how many parts a lack of memory has cut the batches. That changes the order of the sums.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     parts: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    failed_batch: Option<FailedBatch>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -171,6 +176,7 @@ impl Run<'_> {
             pending_pull: self.dampening.as_ref().map_or(0.0, |pull| pull.pending),
             best: self.best.as_ref().map(best),
             is_step_open: self.is_step_open,
+            failed_batch: self.failed_batch.clone(),
             parts: (module.parts > self.options.accumulate).then_some(module.parts),
         };
         let header = Header {
@@ -211,7 +217,11 @@ impl Run<'_> {
         self.trainer.module.folder.check_owns(&header)?;
         let record =
             header.run.take().with_context(|| format!("`qat train` did not save it, so it holds no run; {ANEW}"))?;
-        let record: Record = serde_json::from_value(with_metrics(record)).context("it is damaged")?;
+        let mut record: Record = serde_json::from_value(with_metrics(record)).context("it is damaged")?;
+        if record.failed_batch.is_some() && record.failed_batch == self.failed_batch(record.completed).ok() {
+            // The data differs at most in the batch that stopped the run, which the user may have mended.
+            record.settings.0.retain(|name, _| ![DATA, DATA_DIGEST].contains(&name.as_str()));
+        }
         match self.settings.differences_from(&record.settings).as_slice() {
             [] => ensure!(record.completed <= self.total_steps, "it is damaged"),
             [only] if only.starts_with(STEPS) && self.can_change_length() && record.completed <= self.total_steps => {

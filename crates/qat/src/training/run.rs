@@ -12,7 +12,7 @@ use super::dampening::Dampening;
 use super::optimizer::checked_rate;
 use super::reporting::{Expected, Reporter};
 use super::resume::Settings;
-use super::saving::LastSave;
+use super::saving::{FailedBatch, LastSave};
 use super::trainer::Finetuning;
 use crate::data_checks::check_training_samples;
 use crate::dataset::checked_batch_size;
@@ -37,6 +37,7 @@ pub struct Run<'a> {
     /// Whether the last update's scoring, or after the run's last the choice of the result, is still to do.
     pub is_step_open: bool,
     pub last_save: LastSave,
+    pub failed_batch: Option<FailedBatch>,
     pub finetuning: Option<&'a Finetuning<'a>>,
 }
 
@@ -77,7 +78,8 @@ impl<'a> Run<'a> {
             best: None,
             evaluation: None,
             is_step_open: false,
-            last_save: LastSave::at(0),
+            last_save: LastSave::now(),
+            failed_batch: None,
             finetuning,
             trainer,
             options,
@@ -163,7 +165,7 @@ impl<'a> Run<'a> {
             .with_warmup(options.warmup_steps.unwrap_or(0));
         let mut feed = Feed::new(&self.samples, self.order, self.completed..self.total_steps)?;
         let mut told_parts = options.accumulate;
-        self.last_save = LastSave::at(self.completed);
+        self.last_save = LastSave::now();
         if self.is_step_open {
             self.close_step()?;
         }

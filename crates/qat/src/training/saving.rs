@@ -1,9 +1,12 @@
 //! When a run saves: by steps, by the clock, and after an error that leaves its state good.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, anyhow};
+use qat_data::Feed;
 use qat_runtime::{Buffer, NotFiniteGradient, NotFiniteLoss};
+use serde::{Deserialize, Serialize};
 
 use super::run::Run;
 
@@ -13,16 +16,26 @@ const TRAINING_PER_SAVE: u32 = 20;
 const HEADER_BYTES: usize = 16 << 10;
 const ENTRY_BYTES: usize = 256;
 
+/// Weights whose loss has grown more than so many times since the run's first step count as diverged.
+const MAX_LOSS_GROWTH: f32 = 10.0;
+
+/// The training data of a run that stopped at a batch. That batch may be mended before the run resumes.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct FailedBatch {
+    samples: usize,
+    checksum_of_others: u32,
+}
+
 /// The last save of a run, or its start.
 pub struct LastSave {
-    step: u64,
+    has_failed: bool,
     ended: Instant,
     took: Duration,
 }
 
 impl LastSave {
-    pub fn at(step: u64) -> Self {
-        Self { step, ended: Instant::now(), took: Duration::ZERO }
+    pub fn now() -> Self {
+        Self { has_failed: false, ended: Instant::now(), took: Duration::ZERO }
     }
 }
 
@@ -58,22 +71,56 @@ impl Run<'_> {
     pub fn save(&mut self) -> Result<()> {
         let began = Instant::now();
         // A save that fails is not tried again on the way out.
-        self.last_save.step = self.completed;
+        self.last_save.has_failed = true;
         self.write_checkpoint().with_context(|| format!("after step {}", self.completed))?;
         self.reporter.keep_metrics()?;
-        self.last_save = LastSave { took: began.elapsed(), ..LastSave::at(self.completed) };
+        self.last_save = LastSave { took: began.elapsed(), ..LastSave::now() };
         Ok(())
     }
 
     /// Saves the steps before an error if their state is good. Returns the error, which then says so.
     pub fn saved_after(&mut self, error: Error) -> Error {
-        // The weights may have diverged, and must not replace the last save.
-        let may_have_diverged = error.is::<NotFiniteLoss>() || error.is::<NotFiniteGradient>();
-        let has_news = self.reporter.last_step() > self.last_save.step && self.reporter.has_counted_terms();
-        if may_have_diverged || !has_news || !self.trainer.ranks.is_lead() || !self.rewind() || self.save().is_err() {
+        let has_news = self.reporter.last_step() > 0 && !self.last_save.has_failed && self.reporter.has_counted_terms();
+        if !has_news || !self.trainer.ranks.is_lead() || !self.rewind() {
+            return error;
+        }
+        // Weights that have diverged must not replace the last save.
+        if (error.is::<NotFiniteLoss>() || error.is::<NotFiniteGradient>()) && !self.is_sound_on_last_batch() {
+            return error;
+        }
+        if !self.is_step_open {
+            self.failed_batch = self.failed_batch(self.completed).ok();
+        }
+        if self.save().is_err() {
             return error;
         }
         anyhow!("{error:#}; the run was saved after step {}, so --resume goes on from there", self.completed)
+    }
+
+    /// Whether the weights still give the last good batch a loss like the run's first. If so, the batch after it was at fault.
+    fn is_sound_on_last_batch(&mut self) -> bool {
+        let steps = self.completed - 1..self.completed;
+        let batch = Feed::new(&self.samples, self.order, steps).and_then(|mut feed| feed.next_batch());
+        let module = &mut self.trainer.module;
+        if self.is_step_open || module.running_statistic().is_some() {
+            return false;
+        }
+        module.lazy_reset_grad();
+        let loss = batch.and_then(|batch| module.train_on(batch)).map(|output| output.loss);
+        let first = self.reporter.first_loss;
+        loss.is_ok_and(|loss| first.is_some_and(|first| loss <= MAX_LOSS_GROWTH * first.abs()))
+    }
+
+    /// Describes the data apart from the batch of this step, which counts from 0.
+    pub fn failed_batch(&self, step: u64) -> Result<FailedBatch> {
+        const ROWS_AT_ONCE: usize = 64;
+        let in_batch: HashSet<usize> = self.order.rows_of(step).into_iter().collect();
+        let others: Vec<usize> = (0..self.order.count).filter(|row| !in_batch.contains(row)).collect();
+        let mut checksum = crc32fast::Hasher::new();
+        for rows in others.chunks(ROWS_AT_ONCE) {
+            self.samples.batch(rows)?.iter().for_each(|tensor| checksum.update(tensor.bytes()));
+        }
+        Ok(FailedBatch { samples: self.order.count, checksum_of_others: checksum.finalize() })
     }
 
     /// Forgets the steps that a GPU was given after the one that failed. They have changed no weight.

@@ -66,8 +66,8 @@ impl Module {
         let (data, inputs, scoring) =
             (self.objective().adapted(data), self.data_inputs().to_vec(), options.loss_scoring(Group::alone()));
         let trained = usize::try_from(options.total_steps(data.arrays.select(&inputs)?.count()?)).unwrap_or(usize::MAX);
-        let few = data.sample(
-            &inputs,
+        let few = self.judging_sample(
+            &data,
             (trained.saturating_mul(options.batch_size) / SHARE).clamp(REFIT_SAMPLES[0], REFIT_SAMPLES[1]),
         )?;
         let loss = self.score(&few, scoring)?.loss;
