@@ -12,8 +12,9 @@ use super::dampening::Dampening;
 use super::optimizer::checked_rate;
 use super::reporting::{Expected, Reporter};
 use super::resume::Settings;
-use super::saving::LastSave;
+use super::saving::{FailedBatch, LastSave};
 use super::trainer::Finetuning;
+use crate::data_checks::check_training_samples;
 use crate::dataset::checked_batch_size;
 use crate::{Dataset, Evaluation, Event, Progress, Scheduler, TrainOptions, TrainReport, Trainer};
 
@@ -36,6 +37,7 @@ pub struct Run<'a> {
     /// Whether the last update's scoring, or after the run's last the choice of the result, is still to do.
     pub is_step_open: bool,
     pub last_save: LastSave,
+    pub failed_batch: Option<FailedBatch>,
     pub finetuning: Option<&'a Finetuning<'a>>,
 }
 
@@ -68,7 +70,7 @@ impl<'a> Run<'a> {
             .transpose()?;
         eval_samples.iter().try_for_each(|samples| module.check_samples(samples))?;
         Ok(Self {
-            settings: Settings::new(options, total_steps, &samples, eval_samples.as_ref())?,
+            settings: Settings::new(options, total_steps, data, &samples, eval_samples.as_ref())?,
             reporter: Reporter::new(data, options, total_steps, trainer.ranks.is_lead(), observe),
             average: Average::new(options.average_steps.unwrap_or(0)),
             dampening: Dampening::new(module, options.dampening.unwrap_or(0.0))?,
@@ -76,7 +78,8 @@ impl<'a> Run<'a> {
             best: None,
             evaluation: None,
             is_step_open: false,
-            last_save: LastSave::at(0),
+            last_save: LastSave::now(),
+            failed_batch: None,
             finetuning,
             trainer,
             options,
@@ -98,6 +101,7 @@ impl<'a> Run<'a> {
                  freeze it with `qat-gen --freeze`"
             );
         }
+        check_training_samples(&mut self.trainer.module, self.data, &self.samples, self.order, self.total_steps)?;
         let preprocessing = self.data.arrays.preprocessing().map(serde_json::to_value).transpose()?;
         let mut state = self.trainer.module.state.lock();
         (state.header.seed, state.header.preprocessing) = (options.seed, preprocessing);
@@ -161,7 +165,7 @@ impl<'a> Run<'a> {
             .with_warmup(options.warmup_steps.unwrap_or(0));
         let mut feed = Feed::new(&self.samples, self.order, self.completed..self.total_steps)?;
         let mut told_parts = options.accumulate;
-        self.last_save = LastSave::at(self.completed);
+        self.last_save = LastSave::now();
         if self.is_step_open {
             self.close_step()?;
         }
