@@ -9,11 +9,12 @@ mod profile_table;
 mod progress;
 mod report;
 mod signals;
+mod spelling;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// `qat-gen`.
 pub fn generate_main() -> ExitCode {
@@ -31,7 +32,8 @@ const OUTPUT_FLAGS: [&str; 4] = ["out", "report", "metrics", "ort_checkpoint"];
 /// Parses the command line, and sets up the process for it.
 fn start<Command: Parser>() -> Command {
     signals::report_exhaustion();
-    let matches = Command::command().get_matches();
+    let matches =
+        spelling::learn(Command::command(), &[commands::Qat::command(), commands::Generate::command()]).get_matches();
     let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
     for file in OUTPUT_FLAGS.iter().filter_map(|flag| flags.try_get_one::<PathBuf>(flag).ok()?) {
         output::make_way_for(file);

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use same_file::Handle;
 
 use crate::Outcome;
+use crate::spelling::spelled;
 
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 static IS_STDOUT_TAKEN: AtomicBool = AtomicBool::new(false);
@@ -58,9 +59,9 @@ pub fn escaped(text: &str) -> String {
     shown
 }
 
-/// Escapes each line, and puts `separator` between them.
+/// Spells options as flags, escapes each line, and puts `separator` between them.
 fn escaped_lines(text: impl Display, separator: &str) -> String {
-    text.to_string().split('\n').map(escaped).collect::<Vec<_>>().join(separator)
+    spelled(&text.to_string()).split('\n').map(escaped).collect::<Vec<_>>().join(separator)
 }
 
 /// Prints a command's result, which may have several lines.

@@ -2,6 +2,8 @@
 
 mod data;
 mod generate;
+#[allow(dead_code)]
+mod given;
 mod loss;
 mod quantize;
 mod train;
@@ -15,6 +17,8 @@ use clap::{Args, ValueEnum};
 use crate::output;
 pub use data::DataFlags;
 pub use generate::GenerateFlags;
+#[allow(unused_imports)]
+pub use given::Given;
 pub use loss::{LossFlags, METRICS, SwitchFlags, class_weights};
 pub use quantize::{QuantizeFlags, TARGETS};
 pub use train::TrainFlags;

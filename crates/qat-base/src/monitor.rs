@@ -1,0 +1,61 @@
+//! How the stages of a job report their progress, and learn that they should stop.
+
+use std::fmt;
+
+use anyhow::Result;
+
+/// A part of a job that can take long. It displays as what the job is doing, such as `calibrating`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Reading all of the data, to take its checksum and to find bad samples.
+    CheckingData,
+    /// Measuring the ranges of the activations.
+    Calibrating,
+    /// Comparing the quantized model's outputs with the float model's, to find harmful quantizers.
+    CheckingOutputs,
+    /// Writing the training, eval and optimizer graphs.
+    Generating,
+    /// Fitting ranges and BatchNormalization statistics anew, before the first step.
+    Refitting,
+    /// Trying learning rates in short runs.
+    SearchingLearningRate,
+    /// Scoring a model on a dataset.
+    Scoring,
+    /// Measuring the error of each quantizer and layer, for the report.
+    MeasuringErrors,
+}
+
+impl fmt::Display for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::CheckingData => "checking the data",
+            Self::Calibrating => "calibrating",
+            Self::CheckingOutputs => "checking the outputs",
+            Self::Generating => "generating the training graphs",
+            Self::Refitting => "re-fitting",
+            Self::SearchingLearningRate => "searching for a learning rate",
+            Self::Scoring => "scoring",
+            Self::MeasuringErrors => "measuring each layer's error",
+        })
+    }
+}
+
+/// The side of a job's observer that its stages see. Call it only on the thread that runs the job.
+pub trait Monitor {
+    /// Reports that `done` of a stage's `total` units of work are done. `total` may be an estimate
+    /// that changes. Call it about once a batch.
+    ///
+    /// Fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled) if the job should stop.
+    /// The caller must pass that error on.
+    fn progress(&self, stage: Stage, done: usize, total: usize) -> Result<()>;
+}
+
+/// The monitor of a job that nobody follows.
+pub struct Silent;
+
+impl Monitor for Silent {
+    fn progress(&self, _: Stage, _: usize, _: usize) -> Result<()> {
+        Ok(())
+    }
+}
