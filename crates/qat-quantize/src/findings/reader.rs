@@ -195,7 +195,9 @@ impl<'a> Reader<'a> {
             Some(quantize) => self.quantized(quantize)?,
             None => self.value(source)?.clone(),
         };
-        let mut ends = crate::range::extremes(&levels.to_f32());
+        // Reading the bytes spares a large weight a copy in floats.
+        let levels = levels.bytes().iter().map(|&level| level as i8);
+        let mut ends = [levels.clone().min()?, levels.max()?].map(f32::from);
         for clip in path.into_iter().filter(|node| node.is("Clip")) {
             let bound = |index| self.constant(clip, index).and_then(|bound| bound.to_f32().first().copied());
             ends = ends.map(|end| end.max(bound(1).unwrap_or(f32::MIN)).min(bound(2).unwrap_or(f32::MAX)));
