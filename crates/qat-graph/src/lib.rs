@@ -1,21 +1,31 @@
 //! The one graph type that every pass and the runtime share, and the rules of each operator.
 //!
+//! - [`Model`], [`Graph`] and [`Node`] mirror ONNX, and [`Tensor`] holds constants.
+//! - [`operators`] defines each operator: its attributes, its shape rule and its gradient.
+//! - [`Facts`] applies the shape rules to a graph, and so knows a [`Fact`] about each value.
+//! - [`Builder`] writes new nodes, for gradient rules and for passes alike.
+//!
 //! Internal to `qat`: this crate has no stable API.
 
+#![warn(missing_docs)]
+
+mod context;
+mod fact;
 mod graph;
-mod infer;
 pub mod operators;
 mod quantize;
 mod tensor;
 
+pub use context::Site;
+pub use fact::{Fact, known_dims, normalize_axis};
 pub use graph::{
     Attribute, AttributeValue, Builder, Encoding, Extent, Function, Graph, Links, Model, Names, Node, Opaque, Stored,
     ValueInfo,
 };
-pub use infer::{Dim, Fact, Facts, Site, known_dims, normalize_axis, show_dims};
-pub use qat_expr::QuantSpec;
+pub use operators::facts::Facts;
+pub use qat_expr::{DType, Dim, MiniFloat, QuantSpec, show_dims};
 pub use quantize::QuantSpecExt;
-pub use tensor::{DType, MiniFloat, Tensor, element_count};
+pub use tensor::{Tensor, element_count};
 
 /// The ONNX opset of every working graph. Released onnxruntimes load it.
 pub const OPSET: i64 = 21;

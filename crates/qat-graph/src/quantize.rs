@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use qat_expr::{DType, QuantSpec};
 
+use crate::fact::Fact;
 use crate::graph::{Attribute, Node};
-use crate::infer::Fact;
 use crate::tensor::Tensor;
 
 /// The methods of [`QuantSpec`] that need a node or a tensor, which its own crate does not know.
@@ -76,6 +76,7 @@ impl QuantSpecExt for QuantSpec {
     }
 }
 
+/// Reads the attribute `block_size`, which is 0 for a quantizer without blocks.
 fn block_size(node: &Node) -> Result<usize> {
     let size = node.int("block_size").unwrap_or(0);
     usize::try_from(size).ok().with_context(|| format!("its block_size {size} is negative"))

@@ -1,44 +1,20 @@
 //! Writing new nodes as expressions.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use super::{Attribute, AttributeValue, Graph, Node};
-use crate::{DType, Tensor};
+use qat_expr::DType;
 
-/// Hands out names that nothing in a graph uses.
-#[derive(Clone, Default)]
-pub struct Names {
-    taken: HashSet<String>,
-    /// The last suffix tried for each stem, so that a much-used stem is not searched from the start.
-    suffixes: HashMap<String, usize>,
-}
+use super::{Attribute, AttributeValue, Graph, Names, Node};
+use crate::tensor::Tensor;
 
-impl Names {
-    pub fn of(graph: &Graph) -> Self {
-        let mut names = Self::default();
-        for graph in graph.with_nested() {
-            names.taken.extend(graph.defined_names().map(str::to_owned));
-            names.taken.extend(graph.value_infos.iter().map(|info| info.name.clone()));
-            names.taken.extend(graph.nodes.iter().map(|node| node.name.clone()));
-        }
-        names
-    }
-
-    /// `stem` if it is free, or else `stem_2`, `stem_3` and so on.
-    pub fn fresh(&mut self, stem: &str) -> String {
-        let mut name = stem.to_owned();
-        while !self.taken.insert(name.clone()) {
-            let suffix = self.suffixes.entry(stem.to_owned()).or_insert(1);
-            *suffix += 1;
-            name = format!("{stem}_{suffix}");
-        }
-        name
-    }
-}
-
-/// Collects nodes. Each method returns the name of a value, and takes `&self` so that calls nest.
-/// Asking for the same operation twice gives the first result again.
+/// Collects new nodes, which are written as nested expressions.
+///
+/// Each method adds nodes and returns the name of the value that they compute. Methods take
+/// `&self`, so that calls nest. Asking for the same operation twice gives the first result again.
+///
+/// The order of the calls decides the order and the names of the nodes, and so the bytes of every
+/// stored graph.
 #[derive(Default)]
 pub struct Builder(RefCell<State>);
 
@@ -46,26 +22,44 @@ pub struct Builder(RefCell<State>);
 struct State {
     nodes: Vec<Node>,
     names: Names,
+    /// The prefix of each new name.
     scope: String,
+    /// The outputs of each operation so far, by its [`operation_key`].
     known: HashMap<String, Vec<String>>,
 }
 
+/// Returns a text that is the same for two operations exactly if they compute the same.
+fn operation_key(kind: &str, inputs: &[&str], attributes: &[Attribute], outputs: usize) -> String {
+    let mut key = format!("{kind}{inputs:?}{outputs}");
+    for Attribute { name, value, .. } in attributes {
+        key += &match value {
+            // A tensor's `Debug` form leaves out the values of a large one.
+            AttributeValue::Tensor(stored) => format!("{name}{:?}{:?}", stored.tensor, stored.tensor.bytes()),
+            other => format!("{name}{other:?}"),
+        };
+    }
+    key
+}
+
 impl Builder {
-    /// A builder whose new names do not collide with those of `graph`.
+    /// Creates a builder whose new names do not collide with those of `graph`.
     pub fn beside(graph: &Graph) -> Self {
         Self(RefCell::new(State { names: Names::of(graph), ..State::default() }))
     }
 
-    /// Starts the names of later values with `scope`, so that a reader can tell where they came from.
+    /// Starts the names of later values with `scope`, so that a reader can tell where they came
+    /// from.
     pub fn enter(&self, scope: &str) {
         self.0.borrow_mut().scope = format!("{scope}/");
     }
 
+    /// Takes and returns an unused name, as [`Names::fresh`] does.
     pub fn fresh(&self, stem: &str) -> String {
         self.0.borrow_mut().names.fresh(stem)
     }
 
-    /// Removes and returns the nodes written so far. Later requests do not reuse them, as they may be placed later.
+    /// Removes and returns the nodes written so far. Later requests do not reuse them, as they may
+    /// be placed later.
     pub fn take_nodes(&self) -> Vec<Node> {
         let state = &mut *self.0.borrow_mut();
         state.known.clear();
@@ -82,145 +76,170 @@ impl Builder {
         self.push(Node::new("Identity", &[value], &[name]));
     }
 
+    /// Adds a node with one output and no attributes. `kind` is as in [`Node::new`].
     pub fn op(&self, kind: &str, inputs: &[&str]) -> String {
         self.op_with(kind, inputs, &[])
     }
 
+    /// Adds a node with one output and these attributes.
     pub fn op_with(&self, kind: &str, inputs: &[&str], attributes: &[(&str, AttributeValue)]) -> String {
         let attributes: Vec<_> = attributes.iter().map(|(name, value)| Attribute::new(name, value.clone())).collect();
         self.multi(kind, inputs, &attributes, 1).remove(0)
     }
 
-    /// An operation with the attributes of another node.
+    /// Adds a node with one output and the attributes of the node `like`.
     pub fn op_like(&self, kind: &str, inputs: &[&str], like: &Node) -> String {
         self.multi(kind, inputs, &like.attributes, 1).remove(0)
     }
 
-    /// What `node` does, with `x` as its first input.
+    /// Adds a copy of `node` that has `x` as its first input, and one output.
     pub fn redo(&self, node: &Node, x: &str) -> String {
         let inputs: Vec<&str> = [x].into_iter().chain(node.inputs[1..].iter().map(String::as_str)).collect();
         self.op_like(&node.kind(), &inputs, node)
     }
 
-    /// An operation with any number of outputs.
+    /// Adds a node with this number of outputs, and returns their names.
     pub fn multi(&self, kind: &str, inputs: &[&str], attributes: &[Attribute], outputs: usize) -> Vec<String> {
-        let mut key = format!("{kind}{inputs:?}{outputs}");
-        for Attribute { name, value, .. } in attributes {
-            key += &match value {
-                AttributeValue::Tensor(stored) => format!("{name}{:?}{:?}", stored.tensor, stored.tensor.bytes()),
-                other => format!("{name}{other:?}"),
-            };
-        }
+        let key = operation_key(kind, inputs, attributes, outputs);
         let state = &mut *self.0.borrow_mut();
-        let made = state.known.entry(key).or_insert_with(|| {
-            let mut node = Node { attributes: attributes.to_vec(), ..Node::new(kind, inputs, &[]) };
-            let stem = format!("{}{}", state.scope, node.op_type);
-            node.outputs = (0..outputs).map(|_| state.names.fresh(&stem)).collect();
-            state.nodes.push(node.clone());
-            node.outputs
-        });
-        made.clone()
+        if let Some(names) = state.known.get(&key) {
+            return names.clone();
+        }
+        let mut node = Node { attributes: attributes.to_vec(), ..Node::new(kind, inputs, &[]) };
+        let stem = format!("{}{}", state.scope, node.op_type);
+        let names: Vec<String> = (0..outputs).map(|_| state.names.fresh(&stem)).collect();
+        node.outputs = names.clone();
+        state.nodes.push(node);
+        state.known.insert(key, names.clone());
+        names
     }
 
+    /// Adds a Constant node with this value.
     pub fn constant(&self, tensor: Tensor) -> String {
         self.op_with("Constant", &[], &[("value", tensor.into())])
     }
 
+    /// Adds a constant float32 scalar.
     pub fn float(&self, value: f32) -> String {
         self.constant(Tensor::scalar(value))
     }
 
+    /// Adds a constant int64 scalar.
     pub fn int(&self, value: i64) -> String {
         self.constant(Tensor::from_i64(&[], vec![value]))
     }
 
+    /// Adds a constant int64 vector.
     pub fn ints(&self, values: &[i64]) -> String {
         self.constant(Tensor::vector(values))
     }
 
+    /// Adds a constant int64 vector of sizes, axes or positions.
     pub fn indices(&self, values: impl IntoIterator<Item = usize>) -> String {
         self.ints(&values.into_iter().map(|value| value as i64).collect::<Vec<_>>())
     }
 
+    /// Computes `a + b`.
     pub fn add(&self, a: &str, b: &str) -> String {
         self.op("Add", &[a, b])
     }
 
+    /// Computes `x + bias`, or returns `x` itself if there is no bias.
+    pub fn add_bias(&self, x: &str, bias: Option<&str>) -> String {
+        match bias {
+            Some(bias) => self.add(x, bias),
+            None => x.into(),
+        }
+    }
+
+    /// Computes `a - b`.
     pub fn sub(&self, a: &str, b: &str) -> String {
         self.op("Sub", &[a, b])
     }
 
+    /// Computes `a * b`, element by element.
     pub fn mul(&self, a: &str, b: &str) -> String {
         self.op("Mul", &[a, b])
     }
 
+    /// Computes `a / b`.
     pub fn div(&self, a: &str, b: &str) -> String {
         self.op("Div", &[a, b])
     }
 
-    /// `x` times a number; `x` itself for 1.
+    /// Multiplies `x` by a number, or returns `x` itself if that is 1.
     pub fn scaled(&self, x: &str, factor: f32) -> String {
         if factor == 1.0 { x.into() } else { self.mul(x, &self.float(factor)) }
     }
 
-    /// `x` where `condition` holds, and 0 elsewhere.
+    /// Keeps `x` where `condition` holds, and gives 0 elsewhere.
     pub fn only_where(&self, condition: &str, x: &str) -> String {
         self.op("Where", &[condition, x, &self.float(0.0)])
     }
 
+    /// Converts `x` to another element type.
     pub fn cast(&self, x: &str, to: DType) -> String {
         self.op_with("Cast", &[x], &[("to", to.to_onnx().into())])
     }
 
+    /// Gives the shape of `x`, as an int64 vector.
     pub fn shape(&self, x: &str) -> String {
         self.op("Shape", &[x])
     }
 
-    /// The sizes of the axes from `start` on, up to `end` if it is given. Negative axes count from the last.
+    /// Gives the sizes of the axes from `start` on, up to but without `end` if that is given.
+    /// Negative axes count from the last.
     pub fn dims(&self, x: &str, start: i64, end: Option<i64>) -> String {
         let mut attributes = vec![("start", start.into())];
-        attributes.extend(end.map(|end| ("end", end.into())));
+        if let Some(end) = end {
+            attributes.push(("end", end.into()));
+        }
         self.op_with("Shape", &[x], &attributes)
     }
 
-    /// The size of one axis, as a vector of length 1.
+    /// Gives the size of one axis, as a vector of length 1.
     pub fn dim(&self, x: &str, axis: i64) -> String {
-        self.dims(x, axis, (axis != -1).then_some(axis + 1))
+        // An end of 0 would mean the first axis, not the place after the last.
+        let end = if axis == -1 { None } else { Some(axis + 1) };
+        self.dims(x, axis, end)
     }
 
-    /// The number of elements, as a float.
+    /// Gives the number of elements of `x`, as a float.
     pub fn count(&self, x: &str) -> String {
         self.cast(&self.op("Size", &[x]), DType::Float32)
     }
 
-    /// The integers below `limit`, which has one element.
+    /// Gives the integers from 0 up to but without `limit`, which has one element.
     pub fn range(&self, limit: &str) -> String {
         self.op("Range", &[&self.int(0), &self.reshape(limit, &self.ints(&[])), &self.int(1)])
     }
 
-    /// A tensor of this shape, with the one element of `value` everywhere.
+    /// Gives a tensor of this shape, with the one element of `value` everywhere.
     pub fn filled(&self, shape: &str, value: Tensor) -> String {
         self.op_with("ConstantOfShape", &[shape], &[("value", value.reshaped(&[1]).into())])
     }
 
+    /// Gives float32 zeros of this shape.
     pub fn zeros(&self, shape: &str) -> String {
         self.filled(shape, Tensor::scalar(0.0))
     }
 
-    /// A 0 in `shape` is a size, not a copy of the input's.
+    /// Reshapes `x`. A 0 in `shape` is a size, not a copy of the input's.
     pub fn reshape(&self, x: &str, shape: &str) -> String {
         self.op_with("Reshape", &[x, shape], &[("allowzero", 1.into())])
     }
 
-    /// Reshapes to these pieces of a shape, joined.
+    /// Reshapes `x` to the shape that these vectors make when they are joined.
     pub fn reshape_to(&self, x: &str, pieces: &[&str]) -> String {
         self.reshape(x, &self.concat(pieces, 0))
     }
 
+    /// Inserts an axis of size 1 at each of these positions of the result.
     pub fn unsqueeze(&self, x: &str, axes: &[i64]) -> String {
         if axes.is_empty() { x.into() } else { self.op("Unsqueeze", &[x, &self.ints(axes)]) }
     }
 
+    /// Reorders the axes of `x`: axis `i` of the result is its axis `permutation[i]`.
     pub fn transpose(&self, x: &str, permutation: &[usize]) -> String {
         self.op_with("Transpose", &[x], &[("perm", permutation.into())])
     }
@@ -232,19 +251,29 @@ impl Builder {
         if first == second { x.into() } else { self.transpose(x, &permutation) }
     }
 
+    /// Joins tensors along an axis. A single one is returned as it is.
     pub fn concat(&self, parts: &[&str], axis: i64) -> String {
         if let [only] = parts { (*only).into() } else { self.op_with("Concat", parts, &[("axis", axis.into())]) }
     }
 
+    /// Joins tensors as [`Builder::concat`] does, for a list of owned names.
+    pub fn concat_all(&self, parts: &[String], axis: i64) -> String {
+        let parts: Vec<&str> = parts.iter().map(String::as_str).collect();
+        self.concat(&parts, axis)
+    }
+
+    /// Picks the slices of `x` at these indices along an axis.
     pub fn gather(&self, x: &str, indices: &str, axis: i64) -> String {
         self.op_with("Gather", &[x, indices], &[("axis", axis.into())])
     }
 
-    /// Reduces over `axes`, or over all if there are none.
+    /// Applies a reduction such as `ReduceSum` over `axes`, or over all if there are none. With
+    /// `keep_dims`, the reduced axes stay, with size 1.
     pub fn reduce(&self, kind: &str, x: &str, axes: &[i64], keep_dims: bool) -> String {
         self.op_with(kind, &[x, &self.ints(axes)], &[("keepdims", keep_dims.into())])
     }
 
+    /// Sums all elements of `x` to a scalar.
     pub fn sum_all(&self, x: &str) -> String {
         self.reduce("ReduceSum", x, &[], false)
     }

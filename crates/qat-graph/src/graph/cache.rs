@@ -3,31 +3,42 @@
 use super::ValueInfo;
 
 impl ValueInfo {
-    /// For such an input, its shape before any token has been seen. Nothing but its name marks it.
-    pub fn empty_cache_shape(&self, batch: usize) -> Option<Vec<usize>> {
-        // `past_values` is what forecasting models call their data.
-        let rest = self.name.strip_prefix("past")?.trim_start_matches(['_', '.']);
-        let is_cache = ["key", "value_", "value."].iter().any(|word| rest.starts_with(word))
-            || rest.starts_with(|first: char| first.is_ascii_digit());
-        let declared = self.shape.as_ref().filter(|_| is_cache)?;
+    /// If this input is a key-value cache, returns its shape before any token has been seen.
+    pub fn empty_cache_shape(&self, batch_size: usize) -> Option<Vec<usize>> {
+        if !is_cache_name(&self.name) {
+            return None;
+        }
+        let declared = self.shape.as_ref()?;
         let varying: Vec<usize> = (0..declared.len()).filter(|&axis| declared[axis].size().is_none()).collect();
         let (batch_axis, length_axis) = match varying[..] {
-            [length] if length > 0 => (0, length),
-            [batch, length] => (batch, length),
+            [length_axis] if length_axis > 0 => (0, length_axis),
+            [batch_axis, length_axis] => (batch_axis, length_axis),
             _ => return None,
         };
         let mut shape: Vec<usize> = declared.iter().map(|extent| extent.size().unwrap_or(0)).collect();
-        (shape[batch_axis], shape[length_axis]) = (batch, 0);
+        shape[batch_axis] = batch_size;
+        shape[length_axis] = 0;
         Some(shape)
     }
 }
 
+/// Whether exporters give this name to a cache. Nothing else marks one.
+fn is_cache_name(name: &str) -> bool {
+    let Some(rest) = name.strip_prefix("past") else { return false };
+    let rest = rest.trim_start_matches(['_', '.']);
+    // `past_values` must not match: it is what forecasting models call their data.
+    ["key", "value_", "value."].iter().any(|word| rest.starts_with(word))
+        || rest.starts_with(|first: char| first.is_ascii_digit())
+}
+
 #[cfg(test)]
 mod tests {
-    use crate::{DType, ValueInfo};
+    use crate::graph::ValueInfo;
+    use qat_expr::DType;
 
     #[test]
     fn only_caches_with_one_clear_length_can_be_empty() {
+        // A size of 0 stands for one that varies.
         let shape = |name, sizes: &[usize]| {
             let extents = sizes.iter().map(|&size| (size > 0).then_some(size).into());
             ValueInfo::new(name, DType::Float32, extents).empty_cache_shape(5)

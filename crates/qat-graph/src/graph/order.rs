@@ -17,7 +17,9 @@ impl Graph {
         Ok(())
     }
 
-    fn running_order(&self) -> Result<Vec<usize>> {
+    /// Maps each name to the position of the node that defines it, or to `None` for an input or
+    /// an initializer.
+    fn producer_positions(&self) -> Result<HashMap<&str, Option<usize>>> {
         let given = self.inputs.iter().map(|info| &info.name).chain(self.initializers.keys());
         let mut producers: HashMap<&str, Option<usize>> = given.map(|name| (name.as_str(), None)).collect();
         for (index, node) in self.nodes.iter().enumerate() {
@@ -26,11 +28,19 @@ impl Graph {
                 ensure!(earlier.is_none(), "{} defines '{name}', which is already defined", node.describe());
             }
         }
+        Ok(producers)
+    }
+
+    /// Returns the positions of the nodes in topological order. Of the nodes that are ready, the
+    /// earliest always goes first.
+    fn running_order(&self) -> Result<Vec<usize>> {
+        let producers = self.producer_positions()?;
         if let Some(missing) = self.output_names().into_iter().find(|name| !producers.contains_key(name)) {
             bail!("nothing in the graph makes its output '{missing}'");
         }
 
-        let (mut waiting_for, mut dependents) = (vec![0; self.nodes.len()], vec![Vec::new(); self.nodes.len()]);
+        let mut waiting_for = vec![0; self.nodes.len()];
+        let mut dependents = vec![Vec::new(); self.nodes.len()];
         for (index, node) in self.nodes.iter().enumerate() {
             for name in node.reads() {
                 let Some(&producer) = producers.get(name) else {
@@ -42,7 +52,9 @@ impl Graph {
                 }
             }
         }
-        let mut ready: BinaryHeap<_> = (0..self.nodes.len()).filter(|&i| waiting_for[i] == 0).map(Reverse).collect();
+
+        let mut ready: BinaryHeap<_> =
+            (0..self.nodes.len()).filter(|&index| waiting_for[index] == 0).map(Reverse).collect();
         let mut order = Vec::with_capacity(self.nodes.len());
         while let Some(Reverse(index)) = ready.pop() {
             order.push(index);
@@ -77,8 +89,10 @@ impl Graph {
 
 #[cfg(test)]
 mod tests {
-    use crate::{DType, Graph, Node, ValueInfo};
+    use crate::graph::{Graph, Node, ValueInfo};
+    use qat_expr::DType;
 
+    /// Builds a graph from `x` to `y`, with a Relu for each pair of an input and an output.
     fn graph(links: &[(&str, &str)]) -> Graph {
         Graph {
             nodes: links.iter().map(|&(from, to)| Node::new("Relu", &[from], &[to])).collect(),

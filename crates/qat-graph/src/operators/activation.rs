@@ -1,22 +1,29 @@
-//! Activation functions. Quantized values land exactly on kinks, so each rule says what happens there.
+//! Activation functions. Quantized values land exactly on kinks, so each rule says what happens
+//! there.
 
 use anyhow::{Result, ensure};
+use qat_expr::DType;
 
 use super::Declared::{Float, Int};
 use super::broadcast::{common_type, same_numbers};
 use super::math::{times, unary};
 use super::{Backward, Operator, Role};
-use crate::{Builder, DType, Fact, Site, Tensor};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::Builder;
+use crate::tensor::Tensor;
 
+/// Defines an activation of one input as a composition of other operators.
 const fn composite(kind: &'static str, expand: super::definition::Expand) -> Operator {
     Operator::composite(kind, 1..=1, expand).role(Role::Elementwise)
 }
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     // Reading the output lets the input be overwritten. Nothing passes at 0.
     Operator::new("Relu", 1..=1, same_numbers)
         .role(Role::Elementwise)
-        .gradient(|g, _| Ok(g.only_where(&positive(g, g.y()), &g.dy()))),
+        .gradient(|g, _| Ok(g.only_where(&is_positive(g, g.y()), &g.dy()))),
     Operator::new("Clip", 1..=3, infer_clip)
         .role(Role::Elementwise)
         .evaluate(evaluate_clip)
@@ -29,22 +36,14 @@ pub const OPERATORS: &[Operator] = &[
     Operator::composite("PRelu", 2..=2, |site, b| Ok(vec![leaky(site, b, site.name(1))]))
         .role(Role::Elementwise)
         .parameters(&[1]),
-    composite("HardSigmoid", |site, b| {
-        let (alpha, beta) = (alpha(site, 0.2), site.node.float("beta").unwrap_or(0.5));
-        let line = b.add(&b.scaled(site.name(0), alpha), &b.float(beta));
-        Ok(vec![b.op("Clip", &[&line, &b.float(0.0), &b.float(1.0)])])
-    })
-    .attributes(&[Float("alpha"), Float("beta")]),
+    composite("HardSigmoid", expand_hard_sigmoid).attributes(&[Float("alpha"), Float("beta")]),
     // Not a composite: PyTorch takes the outer slopes at ±3, where Clip would take the inner one.
-    unary("HardSwish").gradient(|g, _| {
-        let (x, inner) = (g.x(0), g.add(&g.div(g.x(0), &g.float(3.0)), &g.float(0.5)));
-        let above_low = g.only_where(&g.op("Greater", &[x, &g.float(-3.0)]), &inner);
-        times(g, &g.op("Where", &[&g.op("Less", &[x, &g.float(3.0)]), &above_low, &g.float(1.0)]))
-    }),
+    unary("HardSwish").gradient(|g, _| times(g, &hard_swish_slope(g, g.x(0)))),
     composite("Elu", |site, b| Ok(vec![exponential(site, b, alpha(site, 1.0), 1.0)])).attributes(&[Float("alpha")]),
     composite("Selu", |site, b| {
         let gamma = site.node.float("gamma").unwrap_or(1.050_701);
-        Ok(vec![b.scaled(&exponential(site, b, alpha(site, 1.673_263_2), 1.0), gamma)])
+        let elu = exponential(site, b, alpha(site, 1.673_263_2), 1.0);
+        Ok(vec![b.scaled(&elu, gamma)])
     })
     .attributes(&[Float("alpha"), Float("gamma")]),
     composite("Celu", |site, b| {
@@ -53,56 +52,88 @@ pub const OPERATORS: &[Operator] = &[
         Ok(vec![exponential(site, b, alpha, alpha.recip())])
     })
     .attributes(&[Float("alpha")]),
-    composite("Mish", |site, b| Ok(vec![b.mul(site.name(0), &b.op("Tanh", &[&b.op("Softplus", &[site.name(0)])]))])),
-    composite("Softsign", |site, b| {
-        Ok(vec![b.div(site.name(0), &b.add(&b.op("Abs", &[site.name(0)]), &b.float(1.0)))])
+    composite("Mish", |site, b| {
+        let x = site.name(0);
+        let gate = b.op("Tanh", &[&b.op("Softplus", &[x])]);
+        Ok(vec![b.mul(x, &gate)])
     }),
+    composite("Softsign", |site, b| Ok(vec![softsign(b, site.name(0))])),
     composite("Swish", |site, b| Ok(vec![swish(site, b, alpha(site, 1.0))])).attributes(&[Float("alpha")]),
     composite("com.microsoft.QuickGelu", |site, b| Ok(vec![swish(site, b, alpha(site, 1.702))]))
         .attributes(&[Float("alpha")]),
     // Nothing passes at the threshold.
     composite("ThresholdedRelu", |site, b| {
-        Ok(vec![b.only_where(&b.op("Greater", &[site.name(0), &b.float(alpha(site, 1.0))]), site.name(0))])
+        let x = site.name(0);
+        let is_above = b.op("Greater", &[x, &b.float(alpha(site, 1.0))]);
+        Ok(vec![b.only_where(&is_above, x)])
     })
     .attributes(&[Float("alpha")]),
-    // The model trains as it is deployed, so Dropout does nothing.
-    Operator::composite("Dropout", 1..=3, |site, b| {
-        let training = site.ints(2)?.is_some_and(|mode| mode.iter().any(|&on| on != 0));
-        ensure!(!training, "training_mode is on; export the model for inference");
-        let kept = Tensor::from_integers(DType::Bool, &[1], vec![1]);
-        Ok(vec![site.name(0).into(), b.filled(&b.shape(site.name(0)), kept)])
-    })
-    .outputs(2)
-    .attributes(&[Int("seed")])
-    .role(Role::Reshape)
-    .settings(&[1, 2]),
+    Operator::composite("Dropout", 1..=3, expand_dropout)
+        .outputs(2)
+        .attributes(&[Int("seed")])
+        .role(Role::Reshape)
+        .settings(&[1, 2]),
 ];
 
+/// Reads the attribute `alpha`.
 fn alpha(site: &Site, default: f32) -> f32 {
     site.node.float("alpha").unwrap_or(default)
 }
 
-fn positive(b: &Builder, x: &str) -> String {
+fn is_positive(b: &Builder, x: &str) -> String {
     b.op("Greater", &[x, &b.float(0.0)])
 }
 
-/// The slope applies at 0.
+/// Writes `x` above 0, and `slope * x` elsewhere. At 0, the gradient is `slope`.
 fn leaky(site: &Site, b: &Builder, slope: &str) -> String {
     let x = site.name(0);
-    b.op("Where", &[&positive(b, x), x, &b.mul(x, slope)])
+    b.op("Where", &[&is_positive(b, x), x, &b.mul(x, slope)])
 }
 
-/// `x` above 0, and `alpha * (exp(rate * x) - 1)` elsewhere, whose slope applies at 0.
+/// Writes `x` above 0, and `alpha * (exp(rate * x) - 1)` elsewhere. At 0, the gradient is that of
+/// the curve.
 fn exponential(site: &Site, b: &Builder, alpha: f32, rate: f32) -> String {
-    let (x, above) = (site.name(0), positive(b, site.name(0)));
+    let x = site.name(0);
+    let above = is_positive(b, x);
     // An overflow in the branch that is not taken would still make the gradient NaN.
     let below = b.op("Where", &[&above, &b.float(0.0), x]);
     let curve = b.sub(&b.op("Exp", &[&b.scaled(&below, rate)]), &b.float(1.0));
     b.op("Where", &[&above, x, &b.scaled(&curve, alpha)])
 }
 
+/// Writes `x * sigmoid(alpha * x)`.
 fn swish(site: &Site, b: &Builder, alpha: f32) -> String {
     b.mul(site.name(0), &b.op("Sigmoid", &[&b.scaled(site.name(0), alpha)]))
+}
+
+/// Writes `x / (|x| + 1)`.
+pub fn softsign(b: &Builder, x: &str) -> String {
+    b.div(x, &b.add(&b.op("Abs", &[x]), &b.float(1.0)))
+}
+
+fn expand_hard_sigmoid(site: &Site, b: &Builder) -> Result<Vec<String>> {
+    let alpha = alpha(site, 0.2);
+    let beta = site.node.float("beta").unwrap_or(0.5);
+    let line = b.add(&b.scaled(site.name(0), alpha), &b.float(beta));
+    Ok(vec![b.op("Clip", &[&line, &b.float(0.0), &b.float(1.0)])])
+}
+
+/// Writes 0 up to -3, then `x / 3 + 0.5`, and 1 from 3 on.
+fn hard_swish_slope(b: &Builder, x: &str) -> String {
+    let inner_slope = b.add(&b.div(x, &b.float(3.0)), &b.float(0.5));
+    let is_above_low = b.op("Greater", &[x, &b.float(-3.0)]);
+    let slope_below_high = b.only_where(&is_above_low, &inner_slope);
+    let is_below_high = b.op("Less", &[x, &b.float(3.0)]);
+    b.op("Where", &[&is_below_high, &slope_below_high, &b.float(1.0)])
+}
+
+/// Passes the input on, with a mask that keeps everything: the model trains as it is deployed.
+fn expand_dropout(site: &Site, b: &Builder) -> Result<Vec<String>> {
+    let is_training = site.ints(2)?.is_some_and(|mode| mode.iter().any(|&on| on != 0));
+    ensure!(!is_training, "training_mode is on; export the model for inference");
+    let x = site.name(0);
+    let mask = b.filled(&b.shape(x), Tensor::from_integers(DType::Bool, &[1], vec![1]));
+    Ok(vec![x.into(), mask])
 }
 
 fn infer_clip(site: &Site) -> Result<Vec<Fact>> {
@@ -113,12 +144,13 @@ fn infer_clip(site: &Site) -> Result<Vec<Fact>> {
 
 fn evaluate_clip(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     let bound = |index, default| site.value(index).map_or(default, |value| value.to_f64()[0]);
-    let (min, max) = (bound(1, f64::NEG_INFINITY), bound(2, f64::INFINITY));
+    let min = bound(1, f64::NEG_INFINITY);
+    let max = bound(2, f64::INFINITY);
     let clip = |x: f64| if x.is_nan() { x } else { x.max(min).min(max) };
     Ok(Tensor::from_reals(dtype, shape, site.value(0)?.to_f64().into_iter().map(clip)))
 }
 
-/// The gradient passes wherever the value did, the bounds included.
+/// Passes the gradient wherever the value passed, the bounds included.
 fn clip_gradient(g: &Backward) -> String {
     g.only_where(&g.op("Equal", &[g.x(0), g.y()]), &g.dy())
 }

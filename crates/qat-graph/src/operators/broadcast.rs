@@ -1,11 +1,16 @@
 //! Broadcasting: its shape rule, its evaluation, Expand, and the sum that undoes it.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use qat_expr::{DType, Dim, show_dims};
 
 use super::{Operator, Role};
-use crate::{Builder, DType, Dim, Fact, Site, Tensor, show_dims};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::Builder;
+use crate::tensor::Tensor;
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Expand", 2..=2, |site| {
         let x = site.input(0);
         Ok(vec![x.with_shape(broadcast(&x.shape, &site.input(1).as_shape()?)?)])
@@ -13,8 +18,10 @@ pub const OPERATORS: &[Operator] = &[
     .role(Role::Move)
     .evaluate(|site, _, shape| Ok(stretched(site.value(0)?, shape)))
     .gradient_of(&[0], |g, _| Ok(g.unbroadcast(&g.dy(), 0))),
+    // Inputs: a tensor, and the shape that it was broadcast from.
     Operator::new("qat.SumToShape", 2..=2, |site| {
-        let (x, shape) = (site.float_input(0)?, site.input(1).as_shape()?);
+        let x = site.float_input(0)?;
+        let shape = site.input(1).as_shape()?;
         ensure!(shape.len() <= x.rank(), "cannot sum {} to {}", show_dims(&x.shape), show_dims(&shape));
         agree(&broadcast(&x.shape, &shape)?, &x.shape)?;
         Ok(vec![x.with_shape(shape)])
@@ -22,38 +29,59 @@ pub const OPERATORS: &[Operator] = &[
     .body(|node, b| Ok(vec![sum_to_shape(b, &node.inputs[0], &node.inputs[1])])),
 ];
 
-/// SumToShape in standard operators.
+/// Writes SumToShape in standard operators.
 pub fn sum_to_shape(b: &Builder, x: &str, shape: &str) -> String {
     let missing_axes = b.sub(&b.shape(&b.shape(x)), &b.shape(shape));
-    let aligned = b.concat(&[&b.filled(&missing_axes, Tensor::vector(&[1])), shape], 0);
-    let axes = b.reshape(&b.op("NonZero", &[&b.op("Equal", &[&aligned, &b.int(1)])]), &b.ints(&[-1]));
-    b.reshape(&b.op_with("ReduceSum", &[x, &axes], &[("noop_with_empty_axes", 1.into())]), shape)
+    let leading_ones = b.filled(&missing_axes, Tensor::vector(&[1]));
+    let aligned = b.concat(&[&leading_ones, shape], 0);
+    let is_summed = b.op("Equal", &[&aligned, &b.int(1)]);
+    let axes = b.reshape(&b.op("NonZero", &[&is_summed]), &b.ints(&[-1]));
+    let sums = b.op_with("ReduceSum", &[x, &axes], &[("noop_with_empty_axes", 1.into())]);
+    b.reshape(&sums, shape)
 }
 
+/// Returns the shape that two shapes broadcast to, as in NumPy.
 pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
     let rank = a.len().max(b.len());
-    let at = |shape: &[Dim], axis: usize| (axis + shape.len()).checked_sub(rank).map_or(Some(1), |axis| shape[axis]);
-    let size = |axis| match (at(a, axis), at(b, axis)) {
+    // The shorter shape counts as having ones in front.
+    let size_at = |shape: &[Dim], axis: usize| match (axis + shape.len()).checked_sub(rank) {
+        Some(own_axis) => shape[own_axis],
+        None => Some(1),
+    };
+    let common_size = |axis| match (size_at(a, axis), size_at(b, axis)) {
         (Some(1), other) | (other, Some(1)) => Ok(other),
         (Some(x), Some(y)) if x != y => bail!("the shapes {} and {} do not broadcast", show_dims(a), show_dims(b)),
         (x, y) => Ok(x.or(y)),
     };
-    (0..rank).map(size).collect()
+    (0..rank).map(common_size).collect()
 }
 
-/// Checks that two shapes can be the same, and returns all that they tell.
+/// Checks that the inputs at these positions broadcast to `shape`, and do not enlarge it. Those
+/// that were left out pass.
+pub fn check_fits(site: &Site, inputs: &[usize], shape: &[Dim]) -> Result<()> {
+    for &index in inputs {
+        let Some(fact) = site.optional(index) else { continue };
+        let fits = broadcast(shape, &fact.shape).and_then(|common| agree(&common, shape)).is_ok();
+        let name = site.name(index);
+        let given = show_dims(&fact.shape);
+        ensure!(fits, "its input '{name}' of shape {given} does not fit {}", show_dims(shape));
+    }
+    Ok(())
+}
+
+/// Checks that two shapes can be the same, and returns the shape with every size that either knows.
 pub fn agree(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
     let fits = a.len() == b.len() && a.iter().zip(b).all(|(x, y)| x.is_none() || y.is_none() || x == y);
     ensure!(fits, "the shapes {} and {} must be equal", show_dims(a), show_dims(b));
     Ok(a.iter().zip(b).map(|(x, y)| x.or(*y)).collect())
 }
 
-/// The broadcast shape of all inputs.
+/// Returns the shape that all inputs broadcast to.
 pub fn broadcast_inputs(site: &Site) -> Result<Vec<Dim>> {
     site.present().try_fold(Vec::new(), |shape, fact| broadcast(&shape, &fact.shape))
 }
 
-/// The one type that these facts have.
+/// Returns the one type that these facts have, and refuses a mixture.
 pub fn common_type<'a>(facts: impl IntoIterator<Item = &'a Fact>) -> Result<DType> {
     let types: Vec<DType> = facts.into_iter().map(|fact| fact.dtype).collect();
     match types.iter().find(|&&dtype| dtype != types[0]) {
@@ -74,30 +102,39 @@ pub fn same_numbers(site: &Site) -> Result<Vec<Fact>> {
     Ok(vec![Fact::new(dtype, broadcast_inputs(site)?)])
 }
 
-/// The row-major positions that a view with these strides reads.
+/// Returns the position in memory of each element of a view, in the view's row-major order.
 pub fn strided_positions(shape: &[usize], strides: &[isize], offset: usize) -> Vec<usize> {
-    shape.iter().zip(strides).fold(vec![offset], |starts, (&size, &stride)| {
-        starts.iter().flat_map(|start| (0..size).map(move |i| start.wrapping_add_signed(i as isize * stride))).collect()
-    })
+    let mut positions = vec![offset];
+    for (&size, &stride) in shape.iter().zip(strides) {
+        let along_axis = |start: usize| (0..size).map(move |step| start.wrapping_add_signed(step as isize * stride));
+        positions = positions.into_iter().flat_map(along_axis).collect();
+    }
+    positions
 }
 
+/// Returns the strides of a row-major tensor of this shape.
 pub fn strides(shape: &[usize]) -> Vec<isize> {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
 }
 
+/// Broadcasts a tensor to this shape.
 pub fn stretched(tensor: &Tensor, shape: &[usize]) -> Tensor {
+    // A stride of 0 repeats an element along an axis.
     let mut steps = vec![0; shape.len() - tensor.shape().len()];
-    steps.extend(strides(tensor.shape()).iter().zip(tensor.shape()).map(|(&step, &size)| step * isize::from(size > 1)));
+    for (stride, &size) in strides(tensor.shape()).into_iter().zip(tensor.shape()) {
+        steps.push(if size > 1 { stride } else { 0 });
+    }
     tensor.take(shape, strided_positions(shape, &steps, 0))
 }
 
-/// Evaluates a function of one float.
+/// Applies a function of one float to each element of the first input.
 pub fn map_reals(site: &Site, f: fn(f64) -> f64) -> Result<Tensor> {
     let x = site.value(0)?;
     Ok(Tensor::from_reals(x.dtype(), x.shape(), x.to_f64().into_iter().map(f)))
 }
 
-/// Evaluates a function of two broadcast inputs. `integers` gives `None` where it is undefined.
+/// Applies a function of two numbers to the broadcast inputs: `reals` if either holds floats, and
+/// otherwise `integers`, which gives `None` where it is undefined.
 pub fn zip_numbers(
     site: &Site,
     dtype: DType,
@@ -105,11 +142,13 @@ pub fn zip_numbers(
     reals: fn(f64, f64) -> f64,
     integers: fn(i64, i64) -> Option<i64>,
 ) -> Result<Tensor> {
-    let (a, b) = (stretched(site.value(0)?, shape), stretched(site.value(1)?, shape));
+    let a = stretched(site.value(0)?, shape);
+    let b = stretched(site.value(1)?, shape);
     if a.dtype().is_float() || b.dtype().is_float() {
-        return Ok(Tensor::from_reals(dtype, shape, a.to_f64().into_iter().zip(b.to_f64()).map(|(a, b)| reals(a, b))));
+        let values = a.to_f64().into_iter().zip(b.to_f64()).map(|(a, b)| reals(a, b));
+        return Ok(Tensor::from_reals(dtype, shape, values));
     }
-    let combine = |(&a, &b)| integers(a, b).ok_or_else(|| anyhow::anyhow!("it is undefined for {a} and {b}"));
+    let combine = |(&a, &b)| integers(a, b).with_context(|| format!("it is undefined for {a} and {b}"));
     let values = a.to_i64().iter().zip(b.to_i64().iter()).map(combine).collect::<Result<_>>()?;
     Ok(Tensor::from_integers(dtype, shape, values))
 }

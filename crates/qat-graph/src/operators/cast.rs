@@ -1,15 +1,18 @@
 //! Changes of element type.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::DType;
 
 use super::Declared::{self, Int, Text};
 use super::{Operator, Role};
-use crate::{DType, Fact, Site};
+use crate::context::Site;
+use crate::fact::Fact;
 
-/// `round_mode` concerns only float8e8m0, which is not supported.
+/// The attributes of both operators. `round_mode` concerns only float8e8m0, which is not supported.
 const ATTRIBUTES: &[Declared] = &[Int("to"), Int("saturate"), Text("round_mode")];
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Cast", 1..=1, infer_cast)
         .attributes(ATTRIBUTES)
         .role(Role::Elementwise)
@@ -17,7 +20,8 @@ pub const OPERATORS: &[Operator] = &[
         // Gradients are float32 whatever the forward types are.
         .gradient(|g, _| Ok(g.dy())),
     Operator::composite("CastLike", 2..=2, |site, b| {
-        Ok(vec![b.op_like("Cast", &[site.name(0)], &site.node.clone().with("to", site.input(1).dtype.to_onnx()))])
+        let cast = site.node.clone().with("to", site.input(1).dtype.to_onnx());
+        Ok(vec![b.op_like("Cast", &[site.name(0)], &cast)])
     })
     .attributes(ATTRIBUTES)
     .settings(&[1]),

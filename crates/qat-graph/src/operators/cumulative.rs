@@ -1,12 +1,16 @@
 //! Running sums.
 
 use anyhow::{Result, ensure};
+use qat_expr::DType;
 
 use super::Declared::Int;
 use super::Operator;
-use crate::{DType, Fact, Site, Tensor};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::tensor::Tensor;
 
-pub const OPERATORS: &[Operator] = &[Operator::new("CumSum", 2..=2, infer_running_sum)
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[Operator::new("CumSum", 2..=2, infer_running_sum)
     .attributes(&[Int("exclusive"), Int("reverse")])
     .evaluate(evaluate_running_sum)
     .gradient_of(&[0], |g, _| {
@@ -14,6 +18,7 @@ pub const OPERATORS: &[Operator] = &[Operator::new("CumSum", 2..=2, infer_runnin
         Ok(g.redo(&reversed, &g.dy()))
     })];
 
+/// Returns the axis along which a CumSum node sums.
 pub fn summed_axis(site: &Site) -> Result<usize> {
     let axis = site.value(1)?;
     ensure!(axis.len() == 1 && axis.dtype().is_integer(), "its axis must be a single integer");
@@ -29,19 +34,29 @@ fn infer_running_sum(site: &Site) -> Result<Vec<Fact>> {
 
 fn evaluate_running_sum(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     let x = site.value(0)?;
-    Ok(match dtype.is_float() {
-        true => Tensor::from_reals(dtype, shape, running_sums(site, shape, &x.to_f64(), |a, b| a + b)?),
-        false => Tensor::from_integers(dtype, shape, running_sums(site, shape, &x.to_i64(), i64::wrapping_add)?),
-    })
+    if dtype.is_float() {
+        let sums = running_sums(site, shape, &x.to_f64(), |a, b| a + b)?;
+        Ok(Tensor::from_reals(dtype, shape, sums))
+    } else {
+        let sums = running_sums(site, shape, &x.to_i64(), i64::wrapping_add)?;
+        Ok(Tensor::from_integers(dtype, shape, sums))
+    }
 }
 
+/// Computes CumSum of the elements `x`, which have this shape.
 fn running_sums<T: Copy + Default>(site: &Site, shape: &[usize], x: &[T], add: fn(T, T) -> T) -> Result<Vec<T>> {
-    let (axis, reverse, exclusive) = (summed_axis(site)?, site.node.flag("reverse"), site.node.flag("exclusive"));
-    let (size, stride) = (shape[axis], shape[axis + 1..].iter().product::<usize>());
+    let axis = summed_axis(site)?;
+    let reverse = site.node.flag("reverse");
+    let exclusive = site.node.flag("exclusive");
+    let size = shape[axis];
+    let stride = shape[axis + 1..].iter().product::<usize>();
     let mut sums = vec![T::default(); x.len()];
+    // Each line along the axis starts where the index on that axis is 0.
     for start in (0..x.len()).filter(|at| at / stride % size == 0) {
         let mut total = T::default();
-        for at in (0..size).map(|step| start + stride * if reverse { size - 1 - step } else { step }) {
+        for step in 0..size {
+            let index = if reverse { size - 1 - step } else { step };
+            let at = start + stride * index;
             let next = add(total, x[at]);
             sums[at] = if exclusive { total } else { next };
             total = next;

@@ -1,12 +1,17 @@
-//! What the project knows about an operator.
+//! The definition of an operator: what it accepts, and its rules for shapes, values and gradients.
 
 use std::ops::RangeInclusive;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use qat_expr::DType;
 
-use super::Backward;
+use super::attributes::Declared;
+use super::backward::Backward;
 use super::layer::LayerSpec;
-use crate::{AttributeValue, Builder, DType, Fact, Node, Site, Tensor};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::{Builder, Node};
+use crate::tensor::Tensor;
 
 /// Gives the type and shape of each output, and refuses inputs that do not fit together.
 pub type Infer = fn(&Site) -> Result<Vec<Fact>>;
@@ -19,28 +24,42 @@ pub type Expand = fn(&Site, &Builder) -> Result<Vec<String>>;
 /// Writes one of our operators in standard ones, for any rank and size, and returns its outputs.
 pub type Body = fn(&Node, &Builder) -> Result<Vec<String>>;
 
-/// Which forms of an operator are composite.
+/// A test for the forms of an operator that are composite.
 #[derive(Clone, Copy)]
 enum Applies {
-    Nodes(fn(&Node) -> bool),
-    Sites(fn(&Site) -> bool),
+    /// The node alone decides.
+    ByNode(fn(&Node) -> bool),
+    /// The types and shapes of the inputs decide too.
+    ByInputs(fn(&Site) -> bool),
 }
 
-/// No upper limit on the number of inputs or outputs.
+/// The count that stands for any number of inputs or outputs.
 pub const MANY: usize = usize::MAX;
 
+/// The definition of one operator.
+///
+/// Start with [`Operator::new`] or [`Operator::composite`], and chain the methods that declare the
+/// rest.
 pub struct Operator {
-    /// With its domain, as in [`Node::new`].
+    /// The operator's name behind its domain, as in [`Node::new`].
     pub kind: &'static str,
+    /// How many inputs a node may have. Those up to the lower limit are required.
     pub inputs: RangeInclusive<usize>,
+    /// How many outputs a node may have.
     pub max_outputs: usize,
+    /// The attributes that a node may have. Any other is an error.
     pub attributes: &'static [Declared],
+    /// What the operator does to its first input.
     pub role: Role,
-    /// `None` for a composite, whose shapes are those of its expansion.
+    /// The shape rule. A composite has none, since its shapes are those of its expansion.
     pub infer: Option<Infer>,
+    /// The rule that computes the output from constant inputs, if there is one.
     pub evaluate: Option<Evaluate>,
+    /// How gradients flow back through the operator.
     pub derivative: Derivative,
+    /// The forms that are written in terms of other operators, and the rule that does so.
     expansion: Option<(Applies, Expand)>,
+    /// For one of our own operators, the function body with which other engines run it.
     pub body: Option<Body>,
     /// The declaration that the operator is a layer, if it is one.
     pub layer: Option<LayerSpec>,
@@ -50,55 +69,42 @@ pub struct Operator {
     pub settings: &'static [usize],
 }
 
-/// An attribute that an operator accepts, by type and name.
-#[derive(Clone, Copy)]
-pub enum Declared {
-    Int(&'static str),
-    Ints(&'static str),
-    Float(&'static str),
-    Floats(&'static str),
-    /// Any text.
-    Text(&'static str),
-    Texts(&'static str),
-    /// One of these texts.
-    Choice(&'static str, &'static [&'static str]),
-    Value(&'static str),
-    Subgraph(&'static str),
-}
-
 /// What an operator does to its first input, for passes that look through nodes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// Changes the shape at most.
+    /// It changes the shape at most.
     Reshape,
-    /// Picks or reorders elements, so it commutes with per-tensor quantization.
+    /// It picks or reorders elements, so it commutes with per-tensor quantization.
     Move,
-    /// Works element by element, with broadcasting.
+    /// It works element by element, with broadcasting.
     Elementwise,
+    /// It does something else, so passes cannot look through it.
     Other,
 }
 
+/// How gradients flow back through an operator.
 #[derive(Clone, Copy)]
 pub enum Derivative {
     /// Training through this operator is an error.
     Missing,
     /// The outputs are flat in the inputs, or must not pass a gradient.
     Zero,
-    /// A rule for the inputs at these positions; an empty list means all.
+    /// This rule writes the gradients of the inputs at these positions. An empty list means all.
     Rule(&'static [usize], Gradient),
 }
 
 impl Operator {
-    /// An operator that the runtime has a kernel for.
+    /// Defines an operator that the runtime has a kernel for.
     pub const fn new(kind: &'static str, inputs: RangeInclusive<usize>, infer: Infer) -> Self {
         Self { infer: Some(infer), ..Self::blank(kind, inputs) }
     }
 
-    /// An operator that is a composition of others. It needs no shape rule, gradient or kernel.
+    /// Defines an operator as a composition of others. It needs no shape rule, gradient or kernel.
     pub const fn composite(kind: &'static str, inputs: RangeInclusive<usize>, expand: Expand) -> Self {
         Self::blank(kind, inputs).expand_when(|_| true, expand)
     }
 
+    /// Defines an operator with one output, and no attributes or rules.
     const fn blank(kind: &'static str, inputs: RangeInclusive<usize>) -> Self {
         Self {
             kind,
@@ -117,45 +123,54 @@ impl Operator {
         }
     }
 
+    /// Allows up to this many outputs, instead of one.
     pub const fn outputs(self, max_outputs: usize) -> Self {
         Self { max_outputs, ..self }
     }
 
+    /// Declares the attributes that a node may have.
     pub const fn attributes(self, attributes: &'static [Declared]) -> Self {
         Self { attributes, ..self }
     }
 
+    /// Declares what the operator does to its first input.
     pub const fn role(self, role: Role) -> Self {
         Self { role, ..self }
     }
 
+    /// Lets shape inference compute the output where the inputs are constant.
     pub const fn evaluate(self, evaluate: Evaluate) -> Self {
         Self { evaluate: Some(evaluate), ..self }
     }
 
-    /// A gradient for every input.
+    /// Sets the rule that writes the gradient of every input.
     pub const fn gradient(self, rule: Gradient) -> Self {
         self.gradient_of(&[], rule)
     }
 
+    /// Sets the rule that writes the gradients of the inputs at these positions. The others take
+    /// none.
     pub const fn gradient_of(self, inputs: &'static [usize], rule: Gradient) -> Self {
         Self { derivative: Derivative::Rule(inputs, rule), ..self }
     }
 
+    /// Declares that no gradient flows back through the operator.
     pub const fn zero_gradient(self) -> Self {
         Self { derivative: Derivative::Zero, ..self }
     }
 
-    /// Makes some forms of an operator composite.
+    /// Makes the nodes for which `applies` holds composite.
     pub const fn expand_when(self, applies: fn(&Node) -> bool, expand: Expand) -> Self {
-        Self { expansion: Some((Applies::Nodes(applies), expand)), ..self }
+        Self { expansion: Some((Applies::ByNode(applies), expand)), ..self }
     }
 
-    /// Like [`Operator::expand_when`], for forms that only the shapes of the inputs tell apart.
+    /// Makes some forms composite, as [`Operator::expand_when`] does, where only the shapes of the
+    /// inputs tell them apart.
     pub const fn expand_for(self, applies: fn(&Site) -> bool, expand: Expand) -> Self {
-        Self { expansion: Some((Applies::Sites(applies), expand)), ..self }
+        Self { expansion: Some((Applies::ByInputs(applies), expand)), ..self }
     }
 
+    /// Sets the function body with which other engines run one of our own operators.
     pub const fn body(self, body: Body) -> Self {
         Self { body: Some(body), ..self }
     }
@@ -165,25 +180,29 @@ impl Operator {
         Self { layer: Some(spec), ..self }
     }
 
+    /// Declares the inputs that hold a layer's weight, gain or bias.
     pub const fn parameters(self, parameters: &'static [usize]) -> Self {
         Self { parameters, ..self }
     }
 
+    /// Declares the inputs that must never train.
     pub const fn settings(self, settings: &'static [usize]) -> Self {
         Self { settings, ..self }
     }
 
+    /// Whether every form of the operator is written in terms of others.
     pub fn is_composite(&self) -> bool {
         self.infer.is_none()
     }
 
-    /// Writes the node's expansion and returns its outputs, if it has one.
+    /// Writes the node's expansion and returns its outputs, if this form of the operator has one.
     pub fn expanded(&self, site: &Site, builder: &Builder) -> Result<Option<Vec<String>>> {
-        let applies = |&(applies, _): &(Applies, Expand)| match applies {
-            Applies::Nodes(applies) => applies(site.node),
-            Applies::Sites(applies) => applies(site),
+        let Some((applies, expand)) = self.expansion else { return Ok(None) };
+        let is_composite = match applies {
+            Applies::ByNode(applies) => applies(site.node),
+            Applies::ByInputs(applies) => applies(site),
         };
-        self.expansion.filter(applies).map(|(_, expand)| expand(site, builder)).transpose()
+        if is_composite { expand(site, builder).map(Some) } else { Ok(None) }
     }
 
     /// Whether a gradient can flow from the outputs into the input at this position.
@@ -197,54 +216,41 @@ impl Operator {
 
     /// Checks a node's inputs, outputs and attributes against this definition.
     pub(super) fn check(&self, node: &Node) -> Result<()> {
-        let (least, most) = (*self.inputs.start(), *self.inputs.end());
-        let required = if most == MANY { node.inputs.len().max(least) } else { least };
+        self.check_inputs(node)?;
+        self.check_outputs(node)?;
+        self.check_attributes(node)
+    }
+
+    fn check_inputs(&self, node: &Node) -> Result<()> {
+        let count = node.inputs.len();
+        let min = *self.inputs.start();
+        let max = *self.inputs.end();
+        // None of a variadic operator's inputs is optional.
+        let required = if max == MANY { count.max(min) } else { min };
         if let Some(missing) = (0..required).find(|&index| node.input(index).is_none()) {
-            anyhow::bail!("it lacks input {missing}");
+            bail!("it lacks input {missing}");
         }
-        ensure!(node.inputs.len() <= most, "it has {} inputs, and at most {most} are supported", node.inputs.len());
-        ensure!(node.outputs.iter().any(|name| !name.is_empty()), "it has no output");
-        let (outputs, most) = (node.outputs.len(), self.max_outputs);
-        ensure!(outputs <= most, "it has {outputs} outputs, and at most {most} are supported");
-        let problems: Vec<String> = (node.attributes.iter())
-            .filter_map(|attribute| match self.attributes.iter().find(|declared| declared.name() == attribute.name) {
-                None => Some(format!("the attribute '{}' is unknown", attribute.name)),
-                Some(declared) => declared.problem_with(&attribute.value),
-            })
-            .collect();
-        ensure!(problems.is_empty(), "{}", problems.join(", and "));
+        ensure!(count <= max, "it has {count} inputs, and at most {max} are supported");
         Ok(())
     }
-}
 
-impl Declared {
-    pub fn name(self) -> &'static str {
-        let (Self::Int(name)
-        | Self::Ints(name)
-        | Self::Float(name)
-        | Self::Floats(name)
-        | Self::Text(name)
-        | Self::Texts(name)
-        | Self::Choice(name, _)
-        | Self::Value(name)
-        | Self::Subgraph(name)) = self;
-        name
+    fn check_outputs(&self, node: &Node) -> Result<()> {
+        ensure!(node.outputs.iter().any(|name| !name.is_empty()), "it has no output");
+        let count = node.outputs.len();
+        let max = self.max_outputs;
+        ensure!(count <= max, "it has {count} outputs, and at most {max} are supported");
+        Ok(())
     }
 
-    fn problem_with(self, value: &AttributeValue) -> Option<String> {
-        use AttributeValue as Given;
-        match (self, value) {
-            (Self::Choice(name, choices), Given::Text(text)) => (!choices.contains(&text.as_str()))
-                .then(|| format!("{name} = '{text}' is not supported (only {})", choices.join(", "))),
-            (Self::Int(_), Given::Int(_))
-            | (Self::Ints(_), Given::Ints(_))
-            | (Self::Float(_), Given::Float(_))
-            | (Self::Floats(_), Given::Floats(_))
-            | (Self::Text(_), Given::Text(_))
-            | (Self::Texts(_), Given::Texts(_))
-            | (Self::Value(_), Given::Tensor(_))
-            | (Self::Subgraph(_), Given::Graph(_)) => None,
-            _ => Some(format!("the attribute '{}' has the wrong type", self.name())),
+    fn check_attributes(&self, node: &Node) -> Result<()> {
+        let mut problems = Vec::new();
+        for attribute in &node.attributes {
+            match self.attributes.iter().find(|declared| declared.name() == attribute.name) {
+                Some(declared) => problems.extend(declared.problem_with(&attribute.value)),
+                None => problems.push(format!("the attribute '{}' is unknown", attribute.name)),
+            }
         }
+        ensure!(problems.is_empty(), "{}", problems.join(", and "));
+        Ok(())
     }
 }

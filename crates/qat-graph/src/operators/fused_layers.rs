@@ -1,23 +1,32 @@
 //! The layers that ONNX Runtime's optimizer fuses around a normalization or a matrix product.
 
 use anyhow::{Result, ensure};
+use qat_expr::{DType, show_dims};
 
 use super::Declared::{Float, Int};
 use super::Operator;
-use super::broadcast::agree;
-use super::normalization::{Layer, check_fits, with_bias};
-use crate::operators::layer::{LayerKind, LayerSpec};
-use crate::{Builder, DType, Site, Tensor, show_dims};
+use super::broadcast::{agree, check_fits};
+use super::layer::{LayerKind, LayerSpec};
+use super::normalization::Normalization;
+use super::standardize::Statistic;
+use crate::context::Site;
+use crate::graph::Builder;
+use crate::tensor::Tensor;
 
-pub const OPERATORS: &[Operator] = &[
-    Operator::composite("com.microsoft.SkipLayerNormalization", 3..=5, |site, b| expand_skip(site, b, true))
-        .outputs(4)
-        .attributes(&[Float("epsilon")])
-        .parameters(&[2, 3, 4]),
-    Operator::composite("com.microsoft.SkipSimplifiedLayerNormalization", 3..=4, |site, b| expand_skip(site, b, false))
-        .outputs(4)
-        .attributes(&[Float("epsilon")])
-        .parameters(&[2, 3]),
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::composite("com.microsoft.SkipLayerNormalization", 3..=5, |site, b| {
+        expand_skip(site, b, Statistic::StandardDeviation)
+    })
+    .outputs(4)
+    .attributes(&[Float("epsilon")])
+    .parameters(&[2, 3, 4]),
+    Operator::composite("com.microsoft.SkipSimplifiedLayerNormalization", 3..=4, |site, b| {
+        expand_skip(site, b, Statistic::RootMeanSquare)
+    })
+    .outputs(4)
+    .attributes(&[Float("epsilon")])
+    .parameters(&[2, 3]),
     // Its second input is optional, so the expansion looks for the later ones.
     Operator::composite("com.microsoft.EmbedLayerNormalization", 1..=9, expand_embedding)
         .outputs(3)
@@ -29,39 +38,72 @@ pub const OPERATORS: &[Operator] = &[
         .parameters(&[0, 1]),
 ];
 
-/// A normalization over the last axis. Its gain is at this position, and its bias next if it centers.
-fn last_axis<'a>(site: &Site<'a>, gain: usize, center: bool) -> Layer<'a> {
-    let (epsilon, bias) = (site.node.float("epsilon").unwrap_or(1e-12), site.node.input(gain + 1).filter(|_| center));
-    Layer { axes: 1, center, epsilon, gain: site.name(gain), bias }
+/// Returns a normalization over the last axis, whose gain is the input at this position. Unless it
+/// is an RMS normalization, which has none, its bias is the next input.
+fn last_axis<'a>(site: &Site<'a>, gain_input: usize, statistic: Statistic) -> Normalization<'a> {
+    let bias = match statistic {
+        Statistic::StandardDeviation => site.node.input(gain_input + 1),
+        Statistic::RootMeanSquare => None,
+    };
+    let epsilon = site.node.float("epsilon").unwrap_or(1e-12);
+    Normalization { axes: 1, statistic, epsilon, gain: site.name(gain_input), bias }
 }
 
-fn expand_skip(site: &Site, b: &Builder, center: bool) -> Result<Vec<String>> {
+/// Expands a normalization of the sum of an input, a skip connection and an optional bias.
+fn expand_skip(site: &Site, b: &Builder, statistic: Statistic) -> Result<Vec<String>> {
     check_fits(site, &[1, 2, 3, 4], &site.float_input(0)?.shape)?;
-    let sum = with_bias(b, &b.add(site.name(0), site.name(1)), site.node.input(if center { 4 } else { 3 }));
-    let [y, mean, inverse_deviation] = last_axis(site, 2, center).apply(b, &sum);
-    Ok(vec![y, if center { mean } else { b.zeros(&b.shape(&mean)) }, inverse_deviation, sum])
+    let centers = statistic == Statistic::StandardDeviation;
+    // The sum's bias follows the normalization's own inputs.
+    let bias = site.node.input(if centers { 4 } else { 3 });
+    let sum = b.add_bias(&b.add(site.name(0), site.name(1)), bias);
+    let normalized = last_axis(site, 2, statistic).apply(b, &sum);
+    let mean = if centers { normalized.mean } else { b.zeros(&b.shape(&normalized.mean)) };
+    Ok(vec![normalized.y, mean, normalized.inverse_deviation, sum])
 }
 
+/// Expands BERT's first layer, which sums three embeddings and normalizes the sum.
 fn expand_embedding(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let (node, ids, shape) = (site.node, site.name(0), &site.input(0).shape);
-    for index in [2, 3, 5, 6] {
+    const SEGMENT_IDS: usize = 1;
+    const WORD_TABLE: usize = 2;
+    const POSITION_TABLE: usize = 3;
+    const SEGMENT_TABLE: usize = 4;
+    const GAIN: usize = 5;
+    const BIAS: usize = 6;
+    const MASK: usize = 7;
+    const POSITION_IDS: usize = 8;
+
+    let node = site.node;
+    let ids = site.name(0);
+    let shape = &site.input(0).shape;
+    for index in [WORD_TABLE, POSITION_TABLE, GAIN, BIAS] {
         ensure!(node.input(index).is_some(), "it lacks input {index}");
     }
     ensure!(shape.len() == 2, "its ids have the shape {}, not [batch, positions]", show_dims(shape));
-    ensure!(node.input(1).is_some() == node.input(4).is_some(), "segment_ids and segment_embedding go together");
-    check_fits(site, &[1, 7, 8], shape)?;
-    let hidden = site.input(2).shape.last().copied().flatten();
-    for table in [2, 3, 4].into_iter().filter_map(|index| site.optional(index)) {
-        agree(&table.shape, &[None, hidden])?;
+    ensure!(
+        node.input(SEGMENT_IDS).is_some() == node.input(SEGMENT_TABLE).is_some(),
+        "segment_ids and segment_embedding go together"
+    );
+    check_fits(site, &[SEGMENT_IDS, MASK, POSITION_IDS], shape)?;
+    let hidden_size = site.input(WORD_TABLE).shape.last().copied().flatten();
+    for index in [WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE] {
+        if let Some(table) = site.optional(index) {
+            agree(&table.shape, &[None, hidden_size])?;
+        }
     }
-    check_fits(site, &[5, 6], &[hidden])?;
+    check_fits(site, &[GAIN, BIAS], &[hidden_size])?;
 
-    let positions = node.input(8).map_or_else(|| b.range(&b.dim(ids, 1)), str::to_owned);
-    let sum = b.add(&b.gather(site.name(2), ids, 0), &b.gather(site.name(3), &positions, 0));
-    let sum = with_bias(b, &sum, node.input(1).map(|segments| b.gather(site.name(4), segments, 0)).as_deref());
-    let [y, ..] = last_axis(site, 5, true).apply(b, &sum);
+    let positions = match node.input(POSITION_IDS) {
+        Some(positions) => positions.into(),
+        None => b.range(&b.dim(ids, 1)),
+    };
+    let look_up = |table: usize, ids: &str| b.gather(site.name(table), ids, 0);
+    let mut sum = b.add(&look_up(WORD_TABLE, ids), &look_up(POSITION_TABLE, &positions));
+    if let Some(segments) = node.input(SEGMENT_IDS) {
+        sum = b.add(&sum, &look_up(SEGMENT_TABLE, segments));
+    }
+    let y = last_axis(site, GAIN, Statistic::StandardDeviation).apply(b, &sum).y;
     // Attention reads the number of ones as where each sample's padding starts.
-    let mask_index = match node.input(7) {
+    let mask_index = match node.input(MASK) {
         Some(mask) => {
             let is_one = b.op("Equal", &[&b.cast(mask, DType::Int64), &b.int(1)]);
             b.reduce("ReduceSum", &b.cast(&is_one, DType::Int32), &[1], false)
@@ -72,11 +114,13 @@ fn expand_embedding(site: &Site, b: &Builder) -> Result<Vec<String>> {
 }
 
 fn expand_matmul(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    // ONNX Runtime reshapes the matrix instead of transposing it there, so no answer would match both it and its schema.
+    // Before a vector, ONNX Runtime reshapes the matrix instead of transposing it, so no answer
+    // would match both it and its schema.
     let by_vector = site.input(0).rank() > 1 && site.input(1).rank() == 1;
     ensure!(!(by_vector && site.node.flag("transA")), "transA is not supported when B is a vector");
     let operand = |index: usize, letter: &str| -> Result<String> {
-        let (x, rank) = (site.name(index), site.input(index).rank());
+        let x = site.name(index);
+        let rank = site.input(index).rank();
         let mut order: Vec<usize> = (0..rank).collect();
         // With transBatch, the matrix's first axis comes before the batch axes.
         if site.node.flag(&format!("transBatch{letter}")) {

@@ -5,19 +5,23 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use anyhow::Result;
 
 use super::Declared::{self, Choice};
-use super::broadcast::{agree, common_type};
+use super::broadcast::{agree, check_fits, common_type};
 use super::math::unary;
-use super::normalization::{check_fits, with_bias};
 use super::{Operator, Role};
-use crate::{Builder, Node, Site};
+use crate::context::Site;
+use crate::graph::{Builder, Node};
 
-/// The approximation is `x * sigmoid(x * (LINEAR + CUBIC * x * x))`, which equals the usual form with tanh.
+/// The linear coefficient of Gelu's approximation.
+///
+/// That is `x * sigmoid(x * (LINEAR + CUBIC * x * x))`, which equals the usual form with tanh.
 pub const LINEAR: f32 = 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+/// The cubic coefficient of Gelu's approximation: see [`LINEAR`].
 pub const CUBIC: f32 = 0.044715 * LINEAR;
 
 const ATTRIBUTES: &[Declared] = &[Choice("approximate", &["none", "tanh"])];
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     unary("Gelu")
         .attributes(ATTRIBUTES)
         .gradient(|g, _| Ok(g.op_like("qat.GeluGrad", &[&g.dy(), g.x(0)], g.site.node))),
@@ -41,24 +45,31 @@ pub const OPERATORS: &[Operator] = &[
         .parameters(&[1]),
 ];
 
+/// Whether a Gelu or GeluGrad node uses the approximation with tanh.
 pub fn is_approximate(node: &Node) -> bool {
     node.text("approximate") == Some("tanh")
 }
 
+/// Writes Gelu of the first input, plus the second if there is one.
 fn biased(site: &Site, b: &Builder, approximate: &str) -> Result<Vec<String>> {
     check_fits(site, &[1], &site.input(0).shape)?;
-    let x = with_bias(b, site.name(0), site.node.input(1));
+    let x = b.add_bias(site.name(0), site.node.input(1));
     Ok(vec![b.op_with("Gelu", &[&x], &[("approximate", approximate.into())])])
 }
 
+/// Writes `Φ(x) + x φ(x)`, with the distribution and the density of the standard normal.
 fn exact_slope(b: &Builder, x: &str) -> String {
-    let share = b.scaled(&b.add(&b.op("Erf", &[&b.scaled(x, FRAC_1_SQRT_2)]), &b.float(1.0)), 0.5);
-    let density = b.scaled(&b.op("Exp", &[&b.scaled(&b.mul(x, x), -0.5)]), 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
-    b.add(&share, &b.mul(x, &density))
+    let erf = b.op("Erf", &[&b.scaled(x, FRAC_1_SQRT_2)]);
+    let distribution = b.scaled(&b.add(&erf, &b.float(1.0)), 0.5);
+    let bell = b.op("Exp", &[&b.scaled(&b.mul(x, x), -0.5)]);
+    let density = b.scaled(&bell, 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+    b.add(&distribution, &b.mul(x, &density))
 }
 
+/// Writes the derivative of the approximation that [`LINEAR`] describes.
 fn approximate_slope(b: &Builder, x: &str) -> String {
-    let cubic = |factor| b.mul(x, &b.add(&b.scaled(&b.mul(x, x), factor), &b.float(LINEAR)));
-    let gate = b.op("Sigmoid", &[&cubic(CUBIC)]);
-    b.add(&gate, &b.mul(&b.mul(&gate, &b.sub(&b.float(1.0), &gate)), &cubic(3.0 * CUBIC)))
+    let polynomial = |cubic| b.mul(x, &b.add(&b.scaled(&b.mul(x, x), cubic), &b.float(LINEAR)));
+    let gate = b.op("Sigmoid", &[&polynomial(CUBIC)]);
+    let gate_slope = b.mul(&gate, &b.sub(&b.float(1.0), &gate));
+    b.add(&gate, &b.mul(&gate_slope, &polynomial(3.0 * CUBIC)))
 }

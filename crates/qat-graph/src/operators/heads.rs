@@ -1,13 +1,18 @@
-//! The steps that all attention operators share. Tensors with heads are `[batch, heads, positions, head size]`.
+//! The steps that all attention operators share.
+//!
+//! A tensor "with heads" has the shape `[batch, heads, positions, head size]`.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::{DType, Dim, show_dims};
 
 use super::broadcast::agree;
-use crate::{Builder, DType, Dim, Site, show_dims};
+use crate::context::Site;
+use crate::graph::Builder;
 
+/// The permutation that exchanges the axes of positions and heads.
 const HEADS_FIRST: &[usize] = &[0, 2, 1, 3];
 
-/// The shape that an input of `[batch, positions, hidden]` has once it is split into heads.
+/// Returns the shape that an input of `[batch, positions, hidden]` has once it is split into heads.
 pub fn split_shape(shape: &[Dim], heads: usize) -> Result<Vec<Dim>> {
     let &[batch, positions, hidden] = shape else {
         bail!("it needs a shape of [batch, positions, hidden], not {}", show_dims(shape));
@@ -20,11 +25,15 @@ pub fn split_shape(shape: &[Dim], heads: usize) -> Result<Vec<Dim>> {
     Ok(vec![batch, Some(heads), positions, hidden.map(|size| size / heads)])
 }
 
+/// Turns `[batch, positions, hidden]` into a tensor with heads.
 pub fn split_heads(b: &Builder, x: &str, heads: usize) -> String {
     let heads = b.indices([heads]);
-    b.transpose(&b.reshape_to(x, &[&b.dims(x, 0, Some(2)), &heads, &b.div(&b.dim(x, 2), &heads)]), HEADS_FIRST)
+    let leading_sizes = b.dims(x, 0, Some(2));
+    let head_size = b.div(&b.dim(x, 2), &heads);
+    b.transpose(&b.reshape_to(x, &[&leading_sizes, &heads, &head_size]), HEADS_FIRST)
 }
 
+/// Turns a tensor with heads back into `[batch, positions, hidden]`.
 pub fn merge_heads(b: &Builder, x: &str) -> String {
     let hidden = b.mul(&b.dim(x, 1), &b.dim(x, 3));
     b.reshape_to(&b.transpose(x, HEADS_FIRST), &[&b.dim(x, 0), &b.dim(x, 2), &hidden])
@@ -34,36 +43,60 @@ pub fn merge_heads(b: &Builder, x: &str) -> String {
 pub fn check_shapes(query: &[Dim], key: &[Dim], value: &[Dim]) -> Result<()> {
     let mismatch = || {
         let [query, key, value] = [query, key, value].map(show_dims);
-        format!("queries of shape {query}, keys of shape {key} and values of shape {value} do not fit together")
+        format!(
+            "queries of shape {query}, keys of shape {key} and values of shape {value} \
+             do not fit together"
+        )
     };
     ensure!([query, key, value].iter().all(|shape| shape.len() == 4), mismatch());
-    agree(&[query[0], None, None, query[3]], key).and(agree(&key[..3], &value[..3])).with_context(mismatch)?;
+    agree(&[query[0], None, None, query[3]], key).with_context(mismatch)?;
+    agree(&key[..3], &value[..3]).with_context(mismatch)?;
     let shared_evenly = query[1].zip(key[1]).is_none_or(|(heads, shared)| shared > 0 && heads.is_multiple_of(shared));
     ensure!(shared_evenly, mismatch());
     Ok(())
 }
 
-/// The inputs at `first` and after it, which hold the keys and values of earlier positions.
-pub fn past<'a>(site: &Site<'a>, first: usize) -> Result<Option<[&'a str; 2]>> {
-    let (key, value) = (site.node.input(first), site.node.input(first + 1));
-    ensure!(key.is_some() == value.is_some(), "past_key and past_value must be given together");
-    Ok(key.zip(value).map(Into::into))
+/// The names of the keys and the values of some positions, with heads.
+pub struct KeysAndValues {
+    /// The keys.
+    pub key: String,
+    /// The values.
+    pub value: String,
 }
 
-/// The keys and values of all positions so far, and how many of those are past.
-pub fn remember(b: &Builder, past: Option<[&str; 2]>, new: [String; 2]) -> ([String; 2], String) {
+/// Returns the inputs at `first` and after it, which hold the keys and values of earlier positions.
+pub fn past(site: &Site, first: usize) -> Result<Option<KeysAndValues>> {
+    match (site.node.input(first), site.node.input(first + 1)) {
+        (Some(key), Some(value)) => Ok(Some(KeysAndValues { key: key.into(), value: value.into() })),
+        (None, None) => Ok(None),
+        _ => bail!("past_key and past_value must be given together"),
+    }
+}
+
+/// Puts the past keys and values before the new ones. Also returns the number of past positions.
+pub fn join_with_past(b: &Builder, past: Option<KeysAndValues>, new: KeysAndValues) -> (KeysAndValues, String) {
     let Some(past) = past else { return (new, b.ints(&[0])) };
-    ([0, 1].map(|at| b.concat(&[past[at], &new[at]], 2)), b.dim(past[0], 2))
+    let key = b.concat(&[&past.key, &new.key], 2);
+    let value = b.concat(&[&past.value, &new.value], 2);
+    (KeysAndValues { key, value }, b.dim(&past.key, 2))
 }
 
-/// Each query times each key. The scale goes on the queries, which are usually fewer numbers than the scores.
+/// Writes the scaled product of each query with each key. The default scale is one over the root
+/// of the head size.
 pub fn scores(b: &Builder, query: &str, key: &str, scale: Option<f32>) -> String {
-    let by_head_size = || b.op("Reciprocal", &[&b.op("Sqrt", &[&b.cast(&b.dim(query, 3), DType::Float32)])]);
-    let scaled = b.mul(query, &scale.map_or_else(by_head_size, |scale| b.float(scale)));
+    let scale = match scale {
+        Some(scale) => b.float(scale),
+        None => {
+            let head_size = b.cast(&b.dim(query, 3), DType::Float32);
+            b.op("Reciprocal", &[&b.op("Sqrt", &[&head_size])])
+        }
+    };
+    // The queries are usually fewer numbers than the scores, so the scale goes on them.
+    let scaled = b.mul(query, &scale);
     b.op("MatMul", &[&scaled, &b.swap_axes(key, 4, 2, 3)])
 }
 
-/// The positions of a tensor with heads.
+/// Writes the index of each position of a tensor with heads.
 pub fn positions(b: &Builder, x: &str) -> String {
     b.range(&b.dim(x, 2))
 }

@@ -1,14 +1,18 @@
-//! Picking elements by their coordinates. Coordinates become row-major positions, which Gather takes.
+//! Picking elements by their coordinates. Coordinates become row-major positions, which Gather
+//! takes.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::show_dims;
 
 use super::Declared::Int;
 use super::broadcast::agree;
 use super::gather::check_index_type;
 use super::{Operator, Role};
-use crate::{Builder, Site, show_dims};
+use crate::context::Site;
+use crate::graph::Builder;
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::composite("GatherElements", 2..=2, |site, b| Ok(vec![pick(site, b, &element_coordinates(site, b)?)]))
         .attributes(&[Int("axis")])
         .role(Role::Move)
@@ -19,55 +23,84 @@ pub const OPERATORS: &[Operator] = &[
         .parameters(&[0]),
 ];
 
+/// Picks the elements or slices of the first input at these coordinates, one for each leading axis.
 fn pick(site: &Site, b: &Builder, coordinates: &[String]) -> String {
-    let (x, axes) = (site.name(0), coordinates.len() as i64);
+    let x = site.name(0);
+    let axes = coordinates.len() as i64;
     let rows = b.reshape_to(x, &[&product_of_sizes(b, x, 0, Some(axes)), &b.dims(x, axes, None)]);
     b.gather(&rows, &row_positions(b, x, coordinates), 0)
 }
 
-/// The product of the sizes that [`Builder::dims`] gives, as a vector of length 1.
+/// Writes the product of the sizes that [`Builder::dims`] gives, as a vector of length 1.
 pub fn product_of_sizes(b: &Builder, x: &str, start: i64, end: Option<i64>) -> String {
-    b.reduce("ReduceProd", &b.concat(&[&b.ints(&[1]), &b.dims(x, start, end)], 0), &[0], true)
+    // The leading 1 keeps the vector from being empty.
+    let factors = b.concat(&[&b.ints(&[1]), &b.dims(x, start, end)], 0);
+    b.reduce("ReduceProd", &factors, &[0], true)
 }
 
-/// The row-major positions among the leading axes of `x`, given a coordinate for each. The coordinates broadcast.
+/// Writes the row-major positions among the leading axes of `x`, given a coordinate for each of
+/// those axes. The coordinates broadcast.
 pub fn row_positions(b: &Builder, x: &str, coordinates: &[String]) -> String {
-    // Looking a coordinate up counts a negative one from the end, and refuses one that is out of range.
-    let offset = |(axis, coordinate): (i64, &String)| {
+    let mut position: Option<String> = None;
+    for (axis, coordinate) in (0..).zip(coordinates) {
         let stride = product_of_sizes(b, x, axis + 1, Some(coordinates.len() as i64));
-        b.gather(&b.mul(&b.range(&b.dim(x, axis)), &stride), coordinate, 0)
-    };
-    (0..).zip(coordinates).map(offset).reduce(|sum, offset| b.add(&sum, &offset)).unwrap_or_else(|| b.int(0))
+        // Looking the offset up counts a negative coordinate from the end, and refuses one that is
+        // out of range.
+        let offsets = b.mul(&b.range(&b.dim(x, axis)), &stride);
+        let offset = b.gather(&offsets, coordinate, 0);
+        position = Some(match position {
+            Some(earlier) => b.add(&earlier, &offset),
+            None => offset,
+        });
+    }
+    position.unwrap_or_else(|| b.int(0))
 }
 
 /// Counts along one axis of the indices, shaped to broadcast against a tensor of this rank.
 fn own_coordinate(site: &Site, b: &Builder, axis: usize, rank: usize) -> String {
-    b.unsqueeze(&b.range(&b.dim(site.name(1), axis as i64)), &(1..(rank - axis) as i64).collect::<Vec<_>>())
+    let trailing_axes: Vec<i64> = (1..(rank - axis) as i64).collect();
+    b.unsqueeze(&b.range(&b.dim(site.name(1), axis as i64)), &trailing_axes)
 }
 
+/// Returns the message for indices whose shape does not fit the input.
 fn misfit(site: &Site) -> String {
-    let (x, indices) = (show_dims(&site.input(0).shape), show_dims(&site.input(1).shape));
+    let x = show_dims(&site.input(0).shape);
+    let indices = show_dims(&site.input(1).shape);
     format!("indices of shape {indices} do not fit an input of shape {x}")
 }
 
-/// Each index stands for one coordinate, along `axis`; the others are those of its own place.
+/// Writes the coordinates that GatherElements or ScatterElements addresses. Each index is the
+/// coordinate along `axis`, and the others are those of its own place.
 pub fn element_coordinates(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let (rank, indexed) = (site.input(0).rank(), site.axis(0)?);
+    let rank = site.input(0).rank();
+    let indexed = site.axis(0)?;
     check_index_type(site.input(1))?;
     ensure!(site.input(1).rank() == rank, misfit(site));
     let coordinate = |axis| if axis == indexed { site.name(1).into() } else { own_coordinate(site, b, axis, rank) };
     Ok((0..rank).map(coordinate).collect())
 }
 
-/// The last axis of the indices holds the coordinates that follow the `batch_dims` shared ones.
+/// Writes the coordinates that GatherND or ScatterND addresses. The first `batch_dims` are those of
+/// a tuple's own place, and the last axis of the indices holds the rest.
 pub fn tuple_coordinates(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let (x, indices, shared) = (site.input(0), site.input(1), site.node.int("batch_dims").unwrap_or(0));
+    let x = site.input(0);
+    let indices = site.input(1);
     check_index_type(indices)?;
-    let shared = usize::try_from(shared).ok().filter(|&shared| shared < x.rank().min(indices.rank()));
-    let shared = shared.with_context(|| format!("{}, or its batch_dims is out of range", misfit(site)))?;
+    let batch_dims = usize::try_from(site.node.int("batch_dims").unwrap_or(0))
+        .ok()
+        .filter(|&batch_dims| batch_dims < x.rank().min(indices.rank()))
+        .with_context(|| format!("{}, or its batch_dims is out of range", misfit(site)))?;
     let length = indices.shape[indices.rank() - 1].context("the last axis of its indices must have a fixed size")?;
-    ensure!(length <= x.rank() - shared && agree(&x.shape[..shared], &indices.shape[..shared]).is_ok(), misfit(site));
+    let batches_agree = agree(&x.shape[..batch_dims], &indices.shape[..batch_dims]).is_ok();
+    ensure!(batches_agree && length <= x.rank() - batch_dims, misfit(site));
     ensure!(length > 0 || site.node.is("ScatterND"), misfit(site));
-    let given = (0..length).map(|at| b.gather(site.name(1), &b.int(at as i64), -1));
-    Ok((0..shared).map(|axis| own_coordinate(site, b, axis, indices.rank() - 1)).chain(given).collect())
+
+    let mut coordinates = Vec::new();
+    for axis in 0..batch_dims {
+        coordinates.push(own_coordinate(site, b, axis, indices.rank() - 1));
+    }
+    for at in 0..length {
+        coordinates.push(b.gather(site.name(1), &b.int(at as i64), -1));
+    }
+    Ok(coordinates)
 }

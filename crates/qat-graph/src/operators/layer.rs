@@ -1,8 +1,8 @@
 //! Layers: the operators that multiply their data by a weight.
 //!
 //! An operator declares that it is a layer with [`Operator::layer`](super::Operator::layer), beside
-//! its shape rule. Passes ask [`of`] or [`kind`], and keep no lists of their own. Both need only the
-//! node, and answer `None` for an unknown operator.
+//! its shape rule. Passes ask [`of`] or [`kind`], and keep no lists of their own. Both need only
+//! the node, and answer `None` for an unknown operator.
 
 use crate::graph::Node;
 
@@ -13,7 +13,8 @@ pub enum LayerKind {
     Convolution,
     /// A transposed convolution: ConvTranspose.
     TransposedConvolution,
-    /// A product of two matrices, or of stacks of them: Gemm, MatMul and ONNX Runtime's FusedMatMul.
+    /// A product of two matrices, or of stacks of them: Gemm, MatMul and ONNX Runtime's
+    /// FusedMatMul.
     MatrixProduct,
     /// A product whose equation decides what each axis is: Einsum.
     Einsum,

@@ -1,13 +1,18 @@
 //! Comparisons, boolean operators and Where.
 
 use anyhow::{Result, ensure};
+use qat_expr::DType;
 
 use super::Declared::Int;
 use super::broadcast::{broadcast_inputs, common_type, stretched, zip_numbers};
 use super::slice::joined;
-use super::{Operator, Role};
-use crate::{Builder, DType, Fact, Site, Tensor};
+use super::{Backward, Operator, Role};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::Builder;
+use crate::tensor::Tensor;
 
+/// Defines an elementwise operator that takes this many inputs of one type, and gives booleans.
 const fn predicate(kind: &'static str, inputs: usize) -> Operator {
     Operator::new(kind, inputs..=inputs, |site| {
         common_type(site.present())?;
@@ -17,6 +22,7 @@ const fn predicate(kind: &'static str, inputs: usize) -> Operator {
     .zero_gradient()
 }
 
+/// Defines the operator that compares two inputs as this Rust operator does.
 macro_rules! comparison {
     ($kind:literal, $operator:tt) => {
         predicate($kind, 2).evaluate(|site, dtype, shape| {
@@ -25,7 +31,8 @@ macro_rules! comparison {
     };
 }
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     comparison!("Equal", ==),
     comparison!("Less", <),
     comparison!("LessOrEqual", <=),
@@ -42,21 +49,18 @@ pub const OPERATORS: &[Operator] = &[
         .attributes(&[Int("detect_negative"), Int("detect_positive")])
         .role(Role::Elementwise)
         .zero_gradient(),
-    Operator::new("Where", 3..=3, infer_where).role(Role::Elementwise).evaluate(evaluate_where).gradient_of(
-        &[1, 2],
-        |g, input| {
-            let (dy, zero) = (g.dy(), g.float(0.0));
-            let (if_true, if_false) = if input == 1 { (&dy, &zero) } else { (&zero, &dy) };
-            Ok(g.unbroadcast(&g.op("Where", &[g.x(0), if_true, if_false]), input))
-        },
-    ),
+    Operator::new("Where", 3..=3, infer_where)
+        .role(Role::Elementwise)
+        .evaluate(evaluate_where)
+        .gradient_of(&[1, 2], where_gradient),
 ];
 
 fn expand_is_inf(site: &Site, b: &Builder) -> Result<Vec<String>> {
     let x = b.cast(site.name(0), DType::Float32);
     // Nothing equals NaN, so it stands for a sign that is not looked for.
     let detect = |name, infinity| {
-        b.op("Equal", &[&x, &b.float(if site.node.int(name) == Some(0) { f32::NAN } else { infinity })])
+        let wanted = if site.node.int(name) == Some(0) { f32::NAN } else { infinity };
+        b.op("Equal", &[&x, &b.float(wanted)])
     };
     Ok(vec![b.op("Or", &[&detect("detect_negative", f32::NEG_INFINITY), &detect("detect_positive", f32::INFINITY)])])
 }
@@ -68,7 +72,17 @@ fn infer_where(site: &Site) -> Result<Vec<Fact>> {
 
 fn evaluate_where(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     let condition = stretched(site.value(0)?, shape);
+    // Picking by position from both choices, one after the other, works for any type.
     let both = joined(dtype, &[stretched(site.value(1)?, shape), stretched(site.value(2)?, shape)]);
     let count = condition.len();
-    Ok(both.take(shape, condition.to_i64().iter().enumerate().map(|(at, &on)| if on != 0 { at } else { count + at })))
+    let chosen = |(at, &holds): (usize, &i64)| if holds != 0 { at } else { count + at };
+    Ok(both.take(shape, condition.to_i64().iter().enumerate().map(chosen)))
+}
+
+fn where_gradient(g: &Backward, input: usize) -> Result<String> {
+    let condition = g.x(0);
+    let dy = g.dy();
+    let zero = g.float(0.0);
+    let inputs: [&str; 3] = if input == 1 { [condition, &dy, &zero] } else { [condition, &zero, &dy] };
+    Ok(g.unbroadcast(&g.op("Where", &inputs), input))
 }

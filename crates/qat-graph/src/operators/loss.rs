@@ -1,16 +1,23 @@
-//! Our softmax cross-entropy, term by term, and ONNX's loss operators, for models that compute their own loss.
+//! Our softmax cross-entropy, term by term, and ONNX's loss operators, for models that compute
+//! their own loss.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 pub use qat_expr::IGNORED_LABEL;
+use qat_expr::{DType, show_dims};
 
 use super::Declared::{self, Choice, Int};
 use super::Operator;
 use super::broadcast::agree;
-use crate::{Builder, DType, Fact, Node, Site, Tensor, show_dims};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::{Builder, Node};
+use crate::tensor::Tensor;
 
+/// The attributes of both of ONNX's loss operators.
 const ONNX_ATTRIBUTES: &[Declared] = &[Int("ignore_index"), Choice("reduction", &["none", "sum", "mean"])];
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::composite("NegativeLogLikelihoodLoss", 2..=3, |site, b| Ok(vec![likelihood_loss(site, b, site.name(0))]))
         .attributes(ONNX_ATTRIBUTES)
         .settings(&[2]),
@@ -21,32 +28,22 @@ pub const OPERATORS: &[Operator] = &[
     .outputs(2)
     .attributes(ONNX_ATTRIBUTES)
     .settings(&[2]),
-    // Inputs: logits and labels. The output is shaped like the labels, and is 0 where they are ignored.
+    // Inputs: logits and labels. The output is shaped like the labels, and is 0 where they are
+    // ignored.
     Operator::new("qat.CrossEntropy", 2..=2, |site| Ok(vec![terms(site)?]))
         .attributes(&[Int("axis")])
         .gradient_of(&[0], |g, _| Ok(g.op_like("qat.CrossEntropyGrad", &[g.x(0), g.x(1), &g.dy()], g.site.node)))
-        .body(|node, b| {
-            let (axis, counted, classes) = write_labels(node, b);
-            let log_probabilities = b.op_like("LogSoftmax", &[&node.inputs[0]], node);
-            let picked = b.op("Neg", &[&b.op_like("GatherElements", &[&log_probabilities, &classes], node)]);
-            Ok(vec![b.op("Squeeze", &[&b.only_where(&counted, &picked), &b.ints(&[axis])])])
-        }),
+        .body(cross_entropy_body),
     // Inputs: logits, labels and dy.
     Operator::new("qat.CrossEntropyGrad", 3..=3, |site| {
         agree(&terms(site)?.shape, &site.float_input(2)?.shape)?;
         Ok(vec![site.input(0).like()])
     })
     .attributes(&[Int("axis")])
-    .body(|node, b| {
-        let ((axis, counted, classes), logits) = (write_labels(node, b), &node.inputs[0]);
-        let ones = b.filled(&b.shape(&classes), Tensor::scalar(1.0));
-        let one_hot = b.op_like("ScatterElements", &[&b.zeros(&b.shape(logits)), &classes, &ones], node);
-        let weights = b.only_where(&counted, &b.unsqueeze(&node.inputs[2], &[axis]));
-        Ok(vec![b.mul(&b.sub(&b.op_like("Softmax", &[logits], node), &one_hot), &weights)])
-    }),
+    .body(cross_entropy_gradient_body),
 ];
 
-/// The classes are on axis 1, and input 2 may weigh them.
+/// Writes the negative log-likelihood loss. The classes are on axis 1, and input 2 may weigh them.
 fn likelihood_loss(site: &Site, b: &Builder, log_probabilities: &str) -> String {
     let labels = b.cast(site.name(1), DType::Int64);
     let counted = match site.node.int("ignore_index") {
@@ -54,9 +51,13 @@ fn likelihood_loss(site: &Site, b: &Builder, log_probabilities: &str) -> String 
         None => b.op("Equal", &[&labels, &labels]),
     };
     let classes = b.op("Where", &[&counted, &labels, &b.int(0)]);
-    let weights = site.node.input(2).map_or_else(|| b.float(1.0), |weights| b.gather(weights, &classes, 0));
+    let weights = match site.node.input(2) {
+        Some(class_weights) => b.gather(class_weights, &classes, 0),
+        None => b.float(1.0),
+    };
     let picked = b.op_with("GatherElements", &[log_probabilities, &b.unsqueeze(&classes, &[1])], &[("axis", 1.into())]);
-    let terms = b.only_where(&counted, &b.mul(&b.op("Neg", &[&b.op("Squeeze", &[&picked, &b.ints(&[1])])]), &weights));
+    let losses = b.op("Neg", &[&b.op("Squeeze", &[&picked, &b.ints(&[1])])]);
+    let terms = b.only_where(&counted, &b.mul(&losses, &weights));
     match site.node.text("reduction") {
         Some("none") => terms,
         Some("sum") => b.sum_all(&terms),
@@ -64,23 +65,61 @@ fn likelihood_loss(site: &Site, b: &Builder, log_probabilities: &str) -> String 
     }
 }
 
+/// Checks the logits against the labels, and returns the fact of the loss's terms.
 fn terms(site: &Site) -> Result<Fact> {
-    let (logits, labels) = (site.float_input(0)?, site.input(1));
-    let mut shape = logits.shape.clone();
-    let classes = shape.remove(logits.axis(site.node.int("axis").context("it lacks the attribute 'axis'")?)?);
+    let logits = site.float_input(0)?;
+    let labels = site.input(1);
+    let class_axis = logits.axis(site.node.int("axis").context("it lacks the attribute 'axis'")?)?;
+    let mut needed = logits.shape.clone();
+    let classes = needed.remove(class_axis);
     ensure!(classes != Some(0), "its logits have no classes");
     ensure!(labels.dtype == DType::Int64, "the labels are {}, but must be int64", labels.dtype);
-    let (given, output, needed) = (show_dims(&labels.shape), show_dims(&logits.shape), show_dims(&shape));
-    let shape = agree(&shape, &labels.shape).ok();
-    let mismatch = || format!("the labels have shape {given}, but an output of shape {output} needs {needed}");
-    Ok(logits.with_shape(shape.with_context(mismatch)?))
+    let Ok(shape) = agree(&needed, &labels.shape) else {
+        bail!(
+            "the labels have shape {}, but an output of shape {} needs {}",
+            show_dims(&labels.shape),
+            show_dims(&logits.shape),
+            show_dims(&needed)
+        );
+    };
+    Ok(logits.with_shape(shape))
 }
 
-/// The class axis, which labels count, and the labels with ignored ones replaced by 0. Both have the logits' rank.
-fn write_labels(node: &Node, b: &Builder) -> (i64, String, String) {
-    let axis = node.int("axis").unwrap_or(1);
-    let labels = b.unsqueeze(&node.inputs[1], &[axis]);
-    let counted = b.op("Not", &[&b.op("Equal", &[&labels, &b.int(IGNORED_LABEL)])]);
-    let classes = b.op("Where", &[&counted, &labels, &b.int(0)]);
-    (axis, counted, classes)
+/// The labels in the body of CrossEntropy or its gradient. Both values have the logits' rank.
+struct LabelValues {
+    class_axis: i64,
+    /// Whether each label counts, or is ignored.
+    counted: String,
+    /// The labels, with each ignored one replaced by 0.
+    classes: String,
+}
+
+impl LabelValues {
+    fn write(node: &Node, b: &Builder) -> Self {
+        let class_axis = node.int("axis").unwrap_or(1);
+        let labels = b.unsqueeze(&node.inputs[1], &[class_axis]);
+        let counted = b.op("Not", &[&b.op("Equal", &[&labels, &b.int(IGNORED_LABEL)])]);
+        let classes = b.op("Where", &[&counted, &labels, &b.int(0)]);
+        Self { class_axis, counted, classes }
+    }
+}
+
+fn cross_entropy_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
+    let labels = LabelValues::write(node, b);
+    let log_probabilities = b.op_like("LogSoftmax", &[&node.inputs[0]], node);
+    let picked = b.op_like("GatherElements", &[&log_probabilities, &labels.classes], node);
+    let terms = b.only_where(&labels.counted, &b.op("Neg", &[&picked]));
+    Ok(vec![b.op("Squeeze", &[&terms, &b.ints(&[labels.class_axis])])])
+}
+
+/// Writes `(softmax(logits) - one_hot(labels)) * dy`.
+fn cross_entropy_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
+    let [logits, _, dy] = node.first_inputs();
+    let labels = LabelValues::write(node, b);
+    let ones = b.filled(&b.shape(&labels.classes), Tensor::scalar(1.0));
+    let zeros = b.zeros(&b.shape(logits));
+    let one_hot = b.op_like("ScatterElements", &[&zeros, &labels.classes, &ones], node);
+    let weights = b.only_where(&labels.counted, &b.unsqueeze(dy, &[labels.class_axis]));
+    let probabilities = b.op_like("Softmax", &[logits], node);
+    Ok(vec![b.mul(&b.sub(&probabilities, &one_hot), &weights)])
 }

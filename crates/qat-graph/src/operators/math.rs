@@ -5,21 +5,23 @@ use anyhow::Result;
 use super::broadcast::{map_reals, same_float, same_numbers};
 use super::{Backward, Operator, Role};
 
+/// Defines an elementwise operator on one float tensor.
 pub const fn unary(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=1, same_float).role(Role::Elementwise)
 }
 
-/// Like [`unary`], for integers too.
+/// Defines an elementwise operator on one tensor of floats or integers.
 const fn signed(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=1, same_numbers).role(Role::Elementwise)
 }
 
-/// The chain rule for an elementwise function with this slope.
+/// Multiplies `dy` by this slope, which is the chain rule for an elementwise function.
 pub fn times(g: &Backward, slope: &str) -> Result<String> {
     Ok(g.mul(&g.dy(), slope))
 }
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     signed("Neg").evaluate(|site, _, _| map_reals(site, |x| -x)).gradient(|g, _| Ok(g.op("Neg", &[&g.dy()]))),
     signed("Abs").evaluate(|site, _, _| map_reals(site, f64::abs)).gradient(|g, _| times(g, &g.op("Sign", &[g.x(0)]))),
     signed("Sign").evaluate(|site, _, _| map_reals(site, |x| if x == 0.0 { 0.0 } else { x.signum() })).zero_gradient(),
@@ -28,14 +30,14 @@ pub const OPERATORS: &[Operator] = &[
     unary("Round").evaluate(|site, _, _| map_reals(site, f64::round_ties_even)).zero_gradient(),
     unary("Sqrt")
         .evaluate(|site, _, _| map_reals(site, f64::sqrt))
-        .gradient(|g, _| Ok(g.off_pole(&g.div(&g.dy(), &g.scaled(g.y(), 2.0)), 0))),
+        .gradient(|g, _| Ok(g.zero_at_pole(&g.div(&g.dy(), &g.scaled(g.y(), 2.0)), 0))),
     unary("Reciprocal")
         .evaluate(|site, _, _| map_reals(site, f64::recip))
-        .gradient(|g, _| times(g, &g.off_pole(&g.op("Neg", &[&g.mul(g.y(), g.y())]), 0))),
+        .gradient(|g, _| times(g, &g.zero_at_pole(&g.op("Neg", &[&g.mul(g.y(), g.y())]), 0))),
     unary("Exp").evaluate(|site, _, _| map_reals(site, f64::exp)).gradient(|g, _| times(g, g.y())),
     unary("Log")
         .evaluate(|site, _, _| map_reals(site, f64::ln))
-        .gradient(|g, _| Ok(g.off_pole(&g.div(&g.dy(), g.x(0)), 0))),
+        .gradient(|g, _| Ok(g.zero_at_pole(&g.div(&g.dy(), g.x(0)), 0))),
     unary("Sin").gradient(|g, _| times(g, &g.op("Cos", &[g.x(0)]))),
     unary("Cos").gradient(|g, _| times(g, &g.op("Neg", &[&g.op("Sin", &[g.x(0)])]))),
     unary("Erf").gradient(|g, _| {

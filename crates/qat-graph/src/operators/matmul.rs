@@ -1,14 +1,18 @@
 //! Matrix products.
 
 use anyhow::{Result, ensure};
+use qat_expr::{Dim, show_dims};
 
 use super::Declared::{Float, Int};
 use super::broadcast::{agree, broadcast, common_type};
+use super::layer::{LayerKind, LayerSpec};
 use super::{Backward, Operator};
-use crate::operators::layer::{LayerKind, LayerSpec};
-use crate::{Builder, Dim, Fact, Site, show_dims};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::Builder;
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("MatMul", 2..=2, infer_matmul)
         .layer(LayerSpec::new(LayerKind::MatrixProduct))
         .parameters(&[0, 1])
@@ -21,48 +25,67 @@ pub const OPERATORS: &[Operator] = &[
         .gradient(|g, input| Ok(gemm_gradient(g, input))),
 ];
 
+/// Checks that the two operands agree on the size of the axis that the product sums over.
 fn check_depth(site: &Site, left: Dim, right: Dim) -> Result<()> {
-    let (a, b) = (show_dims(&site.input(0).shape), show_dims(&site.input(1).shape));
+    let a = show_dims(&site.input(0).shape);
+    let b = show_dims(&site.input(1).shape);
     ensure!(left.is_none() || right.is_none() || left == right, "cannot multiply {a} by {b}");
     Ok(())
 }
 
 fn infer_matmul(site: &Site) -> Result<Vec<Fact>> {
-    let (a, b) = (site.float_input(0)?, site.input(1));
+    let a = site.float_input(0)?;
+    let b = site.input(1);
     ensure!(a.rank() > 0 && b.rank() > 0, "it cannot multiply scalars");
+    // A vector has no rows on the left, and no columns on the right.
     let (a_batch, a_matrix) = a.shape.split_at(a.rank().saturating_sub(2));
     let (b_batch, b_matrix) = b.shape.split_at(b.rank().saturating_sub(2));
     let (rows, depth) = a_matrix.split_at(a_matrix.len() - 1);
     check_depth(site, depth[0], b_matrix[0])?;
-    Ok(vec![Fact::new(common_type(site.present())?, [&broadcast(a_batch, b_batch)?, rows, &b_matrix[1..]].concat())])
+    let dtype = common_type(site.present())?;
+    let batch = broadcast(a_batch, b_batch)?;
+    let columns = &b_matrix[1..];
+    Ok(vec![Fact::new(dtype, [&batch, rows, columns].concat())])
 }
 
 fn matmul_gradient(g: &Backward, input: usize) -> String {
-    // A vector is a matrix of one row on the left, or of one column on the right.
-    let (mut a, mut b, mut dy) = (g.x(0).to_owned(), g.x(1).to_owned(), g.dy());
+    let mut a = g.x(0).to_owned();
+    let mut b = g.x(1).to_owned();
+    let mut dy = g.dy();
+    // A vector is a matrix of one column on the right, or of one row on the left.
     if g.rank(1) == 1 {
-        (b, dy) = (g.unsqueeze(&b, &[-1]), g.unsqueeze(&dy, &[-1]));
+        b = g.unsqueeze(&b, &[-1]);
+        dy = g.unsqueeze(&dy, &[-1]);
     }
     if g.rank(0) == 1 {
-        (a, dy) = (g.unsqueeze(&a, &[-2]), g.unsqueeze(&dy, &[-2]));
+        a = g.unsqueeze(&a, &[-2]);
+        dy = g.unsqueeze(&dy, &[-2]);
     }
-    let transposed = |x: &str, rank: usize| g.swap_axes(x, rank.max(2), rank.max(2) - 2, rank.max(2) - 1);
-    let gradient = match input {
-        0 => g.sum_like(&g.op("MatMul", &[&dy, &transposed(&b, g.rank(1))]), &a),
+    let transposed = |x: &str, given_rank: usize| {
+        let rank = given_rank.max(2);
+        g.swap_axes(x, rank, rank - 2, rank - 1)
+    };
+    let gradient = if input == 0 {
+        let product = g.op("MatMul", &[&dy, &transposed(&b, g.rank(1))]);
+        g.sum_like(&product, &a)
+    } else if g.rank(1) <= 2 {
         // One product over all rows, instead of one per batch and then a sum.
-        _ if g.rank(1) <= 2 => {
-            let rows = |x: &str| g.op_with("Flatten", &[x], &[("axis", (-1).into())]);
-            g.op_with("Gemm", &[&rows(&a), &rows(&dy)], &[("transA", 1.into())])
-        }
-        _ => g.sum_like(&g.op("MatMul", &[&transposed(&a, g.rank(0)), &dy]), &b),
+        let rows = |x: &str| g.op_with("Flatten", &[x], &[("axis", (-1).into())]);
+        g.op_with("Gemm", &[&rows(&a), &rows(&dy)], &[("transA", 1.into())])
+    } else {
+        let product = g.op("MatMul", &[&transposed(&a, g.rank(0)), &dy]);
+        g.sum_like(&product, &b)
     };
     if g.rank(input) == 1 { g.reshape(&gradient, &g.shape(g.x(input))) } else { gradient }
 }
 
 fn infer_gemm(site: &Site) -> Result<Vec<Fact>> {
-    let (a, b) = (site.float_input(0)?, site.input(1));
+    let a = site.float_input(0)?;
+    let b = site.input(1);
     ensure!(a.rank() > 0 && b.rank() == 2, "cannot multiply {} by {}", show_dims(&a.shape), show_dims(&b.shape));
-    let (mut shape, last, trans_b) = (a.shape.clone(), a.rank() - 1, usize::from(site.node.flag("transB")));
+    let mut shape = a.shape.clone();
+    let last = a.rank() - 1;
+    let trans_b = usize::from(site.node.flag("transB"));
     if site.node.flag("transA") {
         shape.swap(last.saturating_sub(1), last);
     }
@@ -74,13 +97,14 @@ fn infer_gemm(site: &Site) -> Result<Vec<Fact>> {
     Ok(vec![Fact::new(common_type(site.present())?, shape)])
 }
 
-/// From opset 29, the left operand need not be a matrix.
+/// Writes a Gemm with MatMul. From opset 29, its left operand need not be a matrix.
 fn gemm_as_matmul(site: &Site, b: &Builder) -> String {
     let operand = |index: usize, transpose: &str| match site.input(index).rank() {
         rank @ 2.. if site.node.flag(transpose) => b.swap_axes(site.name(index), rank, rank - 2, rank - 1),
         _ => site.name(index).into(),
     };
-    let [alpha, beta] = ["alpha", "beta"].map(|name| site.node.float(name).unwrap_or(1.0));
+    let alpha = site.node.float("alpha").unwrap_or(1.0);
+    let beta = site.node.float("beta").unwrap_or(1.0);
     let product = b.scaled(&b.op("MatMul", &[&operand(0, "transA"), &operand(1, "transB")]), alpha);
     match site.node.input(2) {
         Some(bias) if beta != 0.0 => b.add(&product, &b.scaled(bias, beta)),
@@ -88,19 +112,38 @@ fn gemm_as_matmul(site: &Site, b: &Builder) -> String {
     }
 }
 
+/// A matrix that a Gemm multiplies, as it is or transposed.
+#[derive(Clone, Copy)]
+struct Operand<'a> {
+    name: &'a str,
+    is_transposed: bool,
+}
+
+impl Operand<'_> {
+    fn transposed(self) -> Self {
+        Self { is_transposed: !self.is_transposed, ..self }
+    }
+}
+
 fn gemm_gradient(g: &Backward, input: usize) -> String {
     let node = g.site.node;
-    let (a, b, dy, trans_a, trans_b) = (g.x(0), g.x(1), g.dy(), node.flag("transA"), node.flag("transB"));
-    let product = |left: &str, trans_left: bool, right: &str, trans_right: bool| {
-        let alpha = node.float("alpha").unwrap_or(1.0);
-        let attributes = [("alpha", alpha.into()), ("transA", trans_left.into()), ("transB", trans_right.into())];
-        g.op_with("Gemm", &[left, right], &attributes)
+    let a = Operand { name: g.x(0), is_transposed: node.flag("transA") };
+    let b = Operand { name: g.x(1), is_transposed: node.flag("transB") };
+    let dy = Operand { name: &g.dy(), is_transposed: false };
+    let gemm = |left: Operand, right: Operand| {
+        let attributes = [
+            ("alpha", node.float("alpha").unwrap_or(1.0).into()),
+            ("transA", left.is_transposed.into()),
+            ("transB", right.is_transposed.into()),
+        ];
+        g.op_with("Gemm", &[left.name, right.name], &attributes)
     };
+    // The gradient of an input that is stored transposed is transposed too.
     match input {
-        0 if trans_a => product(b, trans_b, &dy, true),
-        0 => product(&dy, false, b, !trans_b),
-        1 if trans_b => product(&dy, true, a, trans_a),
-        1 => product(a, !trans_a, &dy, false),
-        _ => g.scaled(&g.unbroadcast(&dy, 2), node.float("beta").unwrap_or(1.0)),
+        0 if a.is_transposed => gemm(b, dy.transposed()),
+        0 => gemm(dy, b.transposed()),
+        1 if b.is_transposed => gemm(dy.transposed(), a),
+        1 => gemm(a.transposed(), dy),
+        _ => g.scaled(&g.unbroadcast(dy.name, 2), node.float("beta").unwrap_or(1.0)),
     }
 }

@@ -1,8 +1,21 @@
 //! The operators, by family. Each has its attributes, shape rule and gradient rule in one place.
+//!
+//! A family's module lists its operators in `OPERATORS`, and [`Operator`] says what an entry holds.
+//! `docs/adding-an-operator.md` walks through a new one. The rules use a few short names:
+//!
+//! | Name | Meaning |
+//! |---|---|
+//! | `b` | The [`Builder`](crate::graph::Builder) that receives the new nodes |
+//! | `g` | The [`Backward`] of a gradient rule, which is a builder too |
+//! | `x`, `y` | A node's data input, and its output |
+//! | `dy` | The gradient of the loss with respect to `y` |
+//!
+//! Error messages speak of the node as "it", since shape inference puts its name in front.
 
 mod activation;
 mod arithmetic;
 mod attention;
+mod attributes;
 mod backward;
 mod broadcast;
 mod cast;
@@ -12,6 +25,7 @@ mod conv_transpose;
 pub mod cumulative;
 mod definition;
 mod einsum;
+pub(crate) mod facts;
 mod fused_attention;
 mod fused_layers;
 pub mod gather;
@@ -49,10 +63,12 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 
-use crate::Node;
+use crate::graph::Node;
+pub use attributes::Declared;
 pub use backward::Backward;
-pub use definition::{Declared, Derivative, MANY, Operator, Role};
+pub use definition::{Derivative, MANY, Operator, Role};
 
+/// The operators of each family.
 const FAMILIES: &[&[Operator]] = &[
     activation::OPERATORS,
     arithmetic::OPERATORS,
@@ -94,15 +110,19 @@ const FAMILIES: &[&[Operator]] = &[
     top_k::OPERATORS,
 ];
 
+/// Returns every supported operator.
 pub fn all() -> impl Iterator<Item = &'static Operator> {
     FAMILIES.iter().copied().flatten()
 }
 
+/// Returns the node's operator, or `None` if it is unknown.
 pub fn find(node: &Node) -> Option<&'static Operator> {
     static BY_KIND: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| all().map(|op| (op.kind, op)).collect());
+    // Another split into domain and operator can spell the same kind.
     BY_KIND.get(node.kind().as_str()).copied().filter(|operator| node.is(operator.kind))
 }
 
+/// Returns what the node does to its first input. An unknown node has [`Role::Other`].
 pub fn role(node: &Node) -> Role {
     find(node).map_or(Role::Other, |operator| operator.role)
 }
@@ -112,7 +132,7 @@ pub fn moves_elements(node: &Node) -> bool {
     matches!(role(node), Role::Reshape | Role::Move)
 }
 
-/// The node's operator, if it is supported with these inputs, outputs and attributes.
+/// Returns the node's operator, if it is supported with these inputs, outputs and attributes.
 pub fn check(node: &Node) -> Result<&'static Operator> {
     let operator = find(node).context("this operator is not supported")?;
     operator.check(node)?;

@@ -1,20 +1,25 @@
-//! The update of one parameter. Both rules follow PyTorch, and AdamW also has ONNX Runtime's variants.
+//! The update of one parameter. Both rules follow PyTorch, and AdamW also has ONNX Runtime's
+//! variants.
 //!
-//! Inputs: the learning rate, the step, a factor for the gradient (from norm clipping), the gradient, the parameter
-//! and its state. Outputs: the parameter and its state after the update.
+//! Inputs: the learning rate, the step, a factor for the gradient (from norm clipping), the
+//! gradient, the parameter and its state. Outputs: the parameter and its state after the update.
 
 use anyhow::{Result, ensure};
+use qat_expr::DType;
 pub use qat_expr::Hyperparameters;
 
 use super::Declared::{Float, Int};
 use super::Operator;
 use super::broadcast::agree;
-use crate::{Builder, DType, Fact, Node, Site};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::{Builder, Node};
 
 /// The position of the parameter among the inputs.
 pub const PARAMETER: usize = 4;
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("qat.AdamW", 7..=7, infer_update)
         .outputs(3)
         .attributes(&[
@@ -56,37 +61,51 @@ fn infer_update(site: &Site) -> Result<Vec<Fact>> {
 }
 
 fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
-    let [rate, step, factor, gradient, weight, mean, square] = [0, 1, 2, 3, 4, 5, 6].map(|i| node.inputs[i].as_str());
+    let [learning_rate, step, clip_factor, gradient, weight, first_moment, second_moment] = node.first_inputs();
     let Hyperparameters { beta1, beta2, epsilon, weight_decay, rate_factor, decays_last, corrects_bias, .. } =
         hyperparameters(node);
-    let rate = &b.scaled(rate, rate_factor);
-    let (gradient, one) = (b.mul(gradient, factor), b.float(1.0));
-    let average = |old: &str, new: &str, beta: f32| b.add(&b.scaled(old, beta), &b.scaled(new, 1.0 - beta));
-    let (mean, square) = (average(mean, &gradient, beta1), average(square, &b.mul(&gradient, &gradient), beta2));
-    let correction = |beta: f32| match corrects_bias {
-        true => b.sub(&one, &b.op("Pow", &[&b.float(beta), &b.cast(step, DType::Float32)])),
-        false => one.clone(),
+    let learning_rate = b.scaled(learning_rate, rate_factor);
+    let gradient = b.mul(gradient, clip_factor);
+    let one = b.float(1.0);
+    let moving_average = |old: &str, new: &str, beta: f32| b.add(&b.scaled(old, beta), &b.scaled(new, 1.0 - beta));
+    let first_moment = moving_average(first_moment, &gradient, beta1);
+    let second_moment = moving_average(second_moment, &b.mul(&gradient, &gradient), beta2);
+
+    let bias_correction = |beta: f32| {
+        if !corrects_bias {
+            return one.clone();
+        }
+        b.sub(&one, &b.op("Pow", &[&b.float(beta), &b.cast(step, DType::Float32)]))
     };
-    let epsilon =
-        if decays_last { b.div(&b.float(epsilon), &b.op("Sqrt", &[&correction(beta2)])) } else { b.float(epsilon) };
-    let spread = b.add(&b.op("Sqrt", &[&b.div(&square, &correction(beta2))]), &epsilon);
-    let change = b.mul(&b.div(rate, &correction(beta1)), &b.div(&mean, &spread));
-    let kept = b.sub(&one, &b.mul(rate, &b.float(weight_decay)));
-    let updated =
-        if decays_last { b.mul(&b.sub(weight, &change), &kept) } else { b.sub(&b.mul(weight, &kept), &change) };
-    Ok(vec![updated, mean, square])
+    let mut epsilon = b.float(epsilon);
+    if decays_last {
+        // This variant adds epsilon before the bias correction, which then applies to it too.
+        epsilon = b.div(&epsilon, &b.op("Sqrt", &[&bias_correction(beta2)]));
+    }
+    let variance = b.div(&second_moment, &bias_correction(beta2));
+    let denominator = b.add(&b.op("Sqrt", &[&variance]), &epsilon);
+    let step_size = b.div(&learning_rate, &bias_correction(beta1));
+    let change = b.mul(&step_size, &b.div(&first_moment, &denominator));
+
+    let decay_factor = b.sub(&one, &b.mul(&learning_rate, &b.float(weight_decay)));
+    let updated = if decays_last {
+        b.mul(&b.sub(weight, &change), &decay_factor)
+    } else {
+        b.sub(&b.mul(weight, &decay_factor), &change)
+    };
+    Ok(vec![updated, first_moment, second_moment])
 }
 
 fn sgd_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
-    let [rate, factor, gradient, weight] = [0, 2, 3, 4].map(|index| node.inputs[index].as_str());
+    let [learning_rate, _step, clip_factor, gradient, weight] = node.first_inputs();
     let Hyperparameters { momentum, weight_decay, rate_factor, .. } = hyperparameters(node);
-    let rate = &b.scaled(rate, rate_factor);
-    let mut direction = b.mul(gradient, factor);
+    let learning_rate = b.scaled(learning_rate, rate_factor);
+    let mut direction = b.mul(gradient, clip_factor);
     if weight_decay != 0.0 {
         direction = b.add(&direction, &b.scaled(weight, weight_decay));
     }
     if let Some(buffer) = node.input(5) {
         direction = b.add(&b.scaled(buffer, momentum), &direction);
     }
-    Ok(vec![b.sub(weight, &b.mul(rate, &direction)), direction])
+    Ok(vec![b.sub(weight, &b.mul(&learning_rate, &direction)), direction])
 }

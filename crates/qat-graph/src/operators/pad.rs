@@ -7,27 +7,36 @@ use super::Operator;
 use super::broadcast::common_type;
 use super::reshape::distinct_axes;
 use super::slice::slice_axis;
-use crate::{Builder, Fact, Site};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::Builder;
 
-pub const OPERATORS: &[Operator] = &[Operator::new("Pad", 2..=4, infer_pad)
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[Operator::new("Pad", 2..=4, infer_pad)
     .attributes(&[Choice("mode", &["constant", "reflect", "edge", "wrap"])])
     .expand_when(|node| node.text("mode").is_some_and(|mode| mode != "constant"), expand_copying_pad)
     .gradient_of(&[0], |g, _| {
-        let (dy, negated) = (g.dy(), g.op("Neg", &[g.x(1)]));
+        let dy = g.dy();
+        let negated = g.op("Neg", &[g.x(1)]);
         Ok(match g.site.node.input(3) {
             Some(axes) => g.op("Pad", &[&dy, &negated, "", axes]),
             None => g.op("Pad", &[&dy, &negated]),
         })
     })];
 
+/// Returns the axes that the pads stand for, which are all unless the node lists some.
 fn padded_axes(site: &Site) -> Result<Vec<usize>> {
     let rank = site.input(0).rank();
-    site.ints(3)?.map_or_else(|| Ok((0..rank).collect()), |axes| distinct_axes(&axes, rank))
+    match site.ints(3)? {
+        Some(axes) => distinct_axes(&axes, rank),
+        None => Ok((0..rank).collect()),
+    }
 }
 
-/// What is added before and after each axis, as far as it is known. Negative amounts cut.
+/// Returns what is added before and after each axis, as far as it is known. Negative amounts cut.
 fn known_amounts(site: &Site) -> Result<Vec<Option<(i64, i64)>>> {
-    let (pads, axes) = (site.input(1).elements()?, padded_axes(site)?);
+    let pads = site.input(1).elements()?;
+    let axes = padded_axes(site)?;
     ensure!(pads.len() == 2 * axes.len(), "it has {} pads for {} axes", pads.len(), axes.len());
     let mut amounts = vec![Some((0, 0)); site.input(0).rank()];
     for (at, &axis) in axes.iter().enumerate() {
@@ -36,6 +45,8 @@ fn known_amounts(site: &Site) -> Result<Vec<Option<(i64, i64)>>> {
     Ok(amounts)
 }
 
+/// Returns what a Pad node adds before and after each axis, all of which must be known. Negative
+/// amounts cut.
 pub fn amounts(site: &Site) -> Result<Vec<(i64, i64)>> {
     let amounts: Option<_> = known_amounts(site)?.into_iter().collect();
     amounts.context("its pads must follow from constants and shapes")
@@ -43,34 +54,60 @@ pub fn amounts(site: &Site) -> Result<Vec<(i64, i64)>> {
 
 fn infer_pad(site: &Site) -> Result<Vec<Fact>> {
     let x = site.input(0);
-    common_type([x].into_iter().chain(site.optional(2)))?;
-    ensure!(site.optional(2).is_none_or(|value| value.count() <= Some(1)), "its value must be a single number");
-    let padded = |(size, amount): (&Option<usize>, Option<(i64, i64)>)| {
-        let (Some(size), Some((before, after))) = (*size, amount) else { return Ok(None) };
-        let total = usize::try_from(size as i128 + i128::from(before) + i128::from(after)).ok();
-        total.map(Some).with_context(|| format!("the pads {before} and {after} do not fit an axis of size {size}"))
-    };
-    Ok(vec![x.with_shape(x.shape.iter().zip(known_amounts(site)?).map(padded).collect::<Result<Vec<_>>>()?)])
+    if let Some(value) = site.optional(2) {
+        common_type([x, value])?;
+        ensure!(value.count().is_none_or(|count| count <= 1), "its value must be a single number");
+    }
+    let mut shape = Vec::new();
+    for (&size, amount) in x.shape.iter().zip(known_amounts(site)?) {
+        let (Some(size), Some((before, after))) = (size, amount) else {
+            shape.push(None);
+            continue;
+        };
+        let total = usize::try_from(size as i128 + i128::from(before) + i128::from(after))
+            .ok()
+            .with_context(|| format!("the pads {before} and {after} do not fit an axis of size {size}"))?;
+        shape.push(Some(total));
+    }
+    Ok(vec![x.with_shape(shape)])
 }
 
+/// Expands the modes that pad with copies of the input's own elements.
 fn expand_copying_pad(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let (axes, amounts) = (padded_axes(site)?, known_amounts(site)?);
+    let axes = padded_axes(site)?;
+    let amounts = known_amounts(site)?;
     let pad = |at: usize| b.gather(site.name(1), &b.indices([at]), 0);
-    let (zero, one) = (b.ints(&[0]), b.ints(&[1]));
+    let zero = b.ints(&[0]);
+    let one = b.ints(&[1]);
     let mut x = site.name(0).to_owned();
-    for (at, &axis) in axes.iter().enumerate().filter(|&(_, &axis)| amounts[axis] != Some((0, 0))) {
-        let (axis, before, after) = (axis as i64, pad(at), pad(axes.len() + at));
+    for (at, &axis) in axes.iter().enumerate() {
+        if amounts[axis] == Some((0, 0)) {
+            continue;
+        }
+        let axis = axis as i64;
+        let before = pad(at);
+        let after = pad(axes.len() + at);
+
         // Negative pads cut first, and the copies come from what is left.
-        let cut = |amount: &str| b.op("Min", &[amount, &zero]);
-        x = slice_axis(b, &x, axis, &b.op("Neg", &[&cut(&before)]), &b.add(&b.dim(&x, axis), &cut(&after)));
-        let (size, before, after) = (b.dim(&x, axis), b.op("Max", &[&before, &zero]), b.op("Max", &[&after, &zero]));
-        let (offsets, last) = (b.sub(&b.range(&b.add(&b.add(&size, &before), &after)), &before), b.sub(&size, &one));
+        let start = b.op("Neg", &[&b.op("Min", &[&before, &zero])]);
+        let end = b.add(&b.dim(&x, axis), &b.op("Min", &[&after, &zero]));
+        x = slice_axis(b, &x, axis, &start, &end);
+
+        let size = b.dim(&x, axis);
+        let before = b.op("Max", &[&before, &zero]);
+        let after = b.op("Max", &[&after, &zero]);
+        let padded_size = b.add(&b.add(&size, &before), &after);
+        // Each output position, counted from the input's first element.
+        let offsets = b.sub(&b.range(&padded_size), &before);
+        let last = b.sub(&size, &one);
         let sources = match site.node.text("mode") {
             Some("edge") => b.op("Min", &[&b.op("Max", &[&offsets, &zero]), &last]),
             Some("wrap") => b.op("Mod", &[&offsets, &size]),
+            // Reflection is a triangle wave between the first and the last position.
             _ => {
                 let period = b.op("Max", &[&b.add(&last, &last), &one]);
-                b.sub(&last, &b.op("Abs", &[&b.sub(&b.op("Mod", &[&offsets, &period]), &last)]))
+                let phase = b.op("Mod", &[&offsets, &period]);
+                b.sub(&last, &b.op("Abs", &[&b.sub(&phase, &last)]))
             }
         };
         x = b.gather(&x, &sources, axis);

@@ -1,16 +1,24 @@
-//! QuantizeLinear and DequantizeLinear, which the fusion pass removes, and FakeQuant, which takes their place.
+//! QuantizeLinear and DequantizeLinear, which the fusion pass removes, and FakeQuant, which takes
+//! their place.
 
 use anyhow::{Result, ensure};
+use qat_expr::{DType, QuantSpec};
 
 use super::Declared::{self, Float, Int};
 use super::broadcast::{agree, sum_to_shape};
 use super::gather::{positions, scatter_flat};
 use super::{Backward, Operator};
-use crate::{Builder, DType, Fact, Node, QuantSpec, QuantSpecExt, Site, Tensor};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::{Builder, Node};
+use crate::quantize::QuantSpecExt;
+use crate::tensor::Tensor;
 
+/// The attributes of FakeQuant and its gradient, which spell a [`QuantSpec`].
 const ATTRIBUTES: &[Declared] = &[Int("dtype"), Float("quant_min"), Float("quant_max"), Int("axis"), Int("block_size")];
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("QuantizeLinear", 2..=3, |site| Ok(vec![site.input(0).with_dtype(linear_spec(site)?.dtype)]))
         .attributes(&[Int("axis"), Int("block_size"), Int("output_dtype"), Int("precision"), Int("saturate")])
         .settings(&[1, 2]),
@@ -29,7 +37,8 @@ pub const OPERATORS: &[Operator] = &[
             let levels = Levels::write(node, b, 0)?;
             Ok(vec![b.mul(&levels.centred, &levels.scale)])
         }),
-    // Inputs: dy, x, scale and zero point. Outputs: the gradient of x and, if asked for, of the scale.
+    // Inputs: dy, x, scale and zero point. Outputs: the gradient of x and, if asked for, of the
+    // scale.
     Operator::new("qat.FakeQuantGrad", 4..=4, |site| {
         let x = check_fake_quant(site, 1)?;
         agree(&site.float_input(0)?.shape, &x.shape)?;
@@ -44,22 +53,29 @@ pub const OPERATORS: &[Operator] = &[
         .body(|node, _| Ok(vec![node.inputs[0].clone()])),
 ];
 
+/// Reads the attribute `output_dtype`, for which 0 means that it is not set.
 fn output_dtype(node: &Node) -> Option<DType> {
     node.int("output_dtype").filter(|&number| number != 0).map(DType::from_onnx)
 }
 
-/// The quantizer that a QuantizeLinear or DequantizeLinear node describes.
+/// Returns the quantizer that a QuantizeLinear or DequantizeLinear node describes, and checks the
+/// node's inputs against it.
 pub fn linear_spec(site: &Site) -> Result<QuantSpec> {
-    let (node, x, scale, zero_point) = (site.node, site.input(0), site.float_input(1)?, site.optional(2));
-    let dtype = match node.is("QuantizeLinear") {
-        true => output_dtype(node).or(zero_point.map(|fact| fact.dtype)).unwrap_or(DType::UInt8),
-        false => x.dtype,
+    let node = site.node;
+    let x = site.input(0);
+    let scale = site.float_input(1)?;
+    let zero_point = site.optional(2);
+    let dtype = if node.is("QuantizeLinear") {
+        output_dtype(node).or(zero_point.map(|fact| fact.dtype)).unwrap_or(DType::UInt8)
+    } else {
+        x.dtype
     };
     let saturates = node.int("saturate") != Some(0);
     ensure!(saturates || dtype.mini_float().is_none(), "quantizing to {dtype} with saturate = 0 is not supported");
     let spec = QuantSpec::of_linear(node, dtype, x, scale)?;
     if let Some(zero_point) = zero_point {
-        let (name, given) = (site.name(2), zero_point.dtype);
+        let name = site.name(2);
+        let given = zero_point.dtype;
         ensure!(given == dtype, "its zero point '{name}' is {given}, but the quantized values are {dtype}");
         // onnxruntime's quantizer can pair per-channel scales with one zero point.
         if zero_point.count() != Some(1) {
@@ -71,41 +87,54 @@ pub fn linear_spec(site: &Site) -> Result<QuantSpec> {
 
 /// Checks x, scale and zero point, which start at input `first`, and returns x.
 fn check_fake_quant<'a>(site: &Site<'a>, first: usize) -> Result<&'a Fact> {
-    let (spec, x) = (QuantSpec::of_fake_quant(site.node)?, site.float_input(first)?);
+    let spec = QuantSpec::of_fake_quant(site.node)?;
+    let x = site.float_input(first)?;
     spec.check_shapes(&x.shape, &site.float_input(first + 1)?.shape)?;
     spec.check_shapes(&x.shape, &site.input(first + 2).shape)?;
     Ok(x)
 }
 
-/// The straight-through estimator for x, LSQ's estimator for the scale, and that of LSQ+ for a zero point.
+/// The gradient rule of FakeQuant: the straight-through estimator for x, LSQ's estimator for the
+/// scale, and that of LSQ+ for the zero point.
 fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
-    let (dy, outputs) = (g.dy(), 1 + usize::from(g.needed[1]));
-    let mut gradients = g.multi("qat.FakeQuantGrad", &[&dy, g.x(0), g.x(1), g.x(2)], &g.site.node.attributes, outputs);
+    let dy = g.dy();
+    let output_count = if g.needed[1] { 2 } else { 1 };
+    let gradients = g.multi("qat.FakeQuantGrad", &[&dy, g.x(0), g.x(1), g.x(2)], &g.site.node.attributes, output_count);
     if input == 0 {
-        return Ok(gradients.remove(0));
+        return Ok(gradients[0].clone());
     }
-    // LSQ divides by the root of the top level times the elements under one scale, counted in one sample.
     let spec = QuantSpec::of_fake_quant(g.site.node)?;
-    let elements = match spec.axis.filter(|_| spec.block_size > 0) {
-        Some(axis) => block_lengths(g, spec, axis as i64),
-        None => {
-            let per_scale = g.div(&g.count(g.x(0)), &g.count(g.x(1)));
-            g.samples.as_ref().map_or(per_scale.clone(), |samples| g.div(&per_scale, samples))
-        }
+    let elements = elements_per_scale(g, spec);
+    let gradient = if input == 1 {
+        gradients[1].clone()
+    } else {
+        ensure!(spec.axis.is_none(), "only a zero point for the whole tensor has a gradient");
+        // The zero point changes only the clamped values, each with a slope of minus the scale.
+        let minus_clamped_dy = g.sum_all(&g.sub(&gradients[0], &dy));
+        g.reshape(&g.mul(&minus_clamped_dy, g.x(1)), &g.shape(g.x(2)))
     };
-    let gradient = match input {
-        1 => gradients.remove(1),
-        _ => {
-            ensure!(spec.axis.is_none(), "only a zero point for the whole tensor has a gradient");
-            g.reshape(&g.mul(&g.sum_all(&g.sub(&gradients[0], &dy)), g.x(1)), &g.shape(g.x(2)))
-        }
-    };
-    // An empty tensor has no elements, and its gradient of 0 must not become 0 / 0.
+    // LSQ divides by the root of the top level times the elements under one scale. An empty tensor
+    // has no elements, and its gradient of 0 must not become 0 / 0.
     let divisor = g.op("Max", &[&g.scaled(&elements, spec.max.max(1.0)), &g.float(f32::MIN_POSITIVE)]);
     Ok(g.div(&gradient, &g.op("Sqrt", &[&divisor])))
 }
 
-/// Extends FakeQuant's straight-through gradient to the clamped values that descent would move back toward the range.
+/// Writes how many elements share each scale. Without blocks, they are counted in one sample.
+fn elements_per_scale(g: &Backward, spec: QuantSpec) -> String {
+    if let Some(axis) = spec.axis
+        && spec.block_size > 0
+    {
+        return block_lengths(g, spec, axis as i64);
+    }
+    let in_batch = g.div(&g.count(g.x(0)), &g.count(g.x(1)));
+    match &g.samples {
+        Some(batch_size) => g.div(&in_batch, batch_size),
+        None => in_batch,
+    }
+}
+
+/// Extends FakeQuant's straight-through gradient to the clamped values that descent would move back
+/// toward the range.
 pub fn with_inward_gradient(g: &Backward, straight_through: &str) -> String {
     let dy = g.dy();
     // It is 1 above the range and -1 below it. Inside, both choices are `dy`.
@@ -114,10 +143,13 @@ pub fn with_inward_gradient(g: &Backward, straight_through: &str) -> String {
     g.op("Where", &[&leads_inward, &dy, straight_through])
 }
 
-/// How many elements each block holds, shaped to broadcast over the scale. The last block may be short.
+/// Writes how many elements each block holds, shaped to broadcast over the scale. The last block
+/// may be short.
 fn block_lengths(g: &Backward, spec: QuantSpec, axis: i64) -> String {
     let size = g.int(spec.block_size as i64);
-    let remaining = g.sub(&g.dim(g.x(0), axis), &g.mul(&g.range(&g.dim(g.x(1), axis)), &size));
+    let axis_length = g.dim(g.x(0), axis);
+    let block_starts = g.mul(&g.range(&g.dim(g.x(1), axis)), &size);
+    let remaining = g.sub(&axis_length, &block_starts);
     let lengths = g.cast(&g.op("Min", &[&remaining, &size]), DType::Float32);
     spread(g, &QuantSpec { block_size: 0, ..spec }, &lengths, g.x(0))
 }
@@ -126,7 +158,8 @@ fn block_lengths(g: &Backward, spec: QuantSpec, axis: i64) -> String {
 pub fn spread(b: &Builder, spec: &QuantSpec, parameter: &str, x: &str) -> String {
     let Some(axis) = spec.axis.map(|axis| axis as i64) else { return b.reshape(parameter, &b.ints(&[])) };
     if spec.block_size > 0 {
-        return b.gather(parameter, &b.div(&b.range(&b.dim(x, axis)), &b.int(spec.block_size as i64)), axis);
+        let block_indices = b.div(&b.range(&b.dim(x, axis)), &b.int(spec.block_size as i64));
+        return b.gather(parameter, &block_indices, axis);
     }
     let trailing_ones = b.filled(&b.shape(&b.dims(x, axis + 1, None)), Tensor::vector(&[1]));
     b.reshape_to(parameter, &[&b.ints(&[-1]), &trailing_ones])
@@ -135,8 +168,9 @@ pub fn spread(b: &Builder, spec: &QuantSpec, parameter: &str, x: &str) -> String
 /// The values that FakeQuant and its gradient share, in a function body.
 struct Levels {
     spec: QuantSpec,
+    /// The scale, shaped to broadcast over `x`.
     scale: String,
-    /// `x / scale`.
+    /// The quotient `x / scale`.
     ratio: String,
     /// The clamped level, less the zero point.
     centred: String,
@@ -145,26 +179,38 @@ struct Levels {
 }
 
 impl Levels {
+    /// Writes the shared values. The node's inputs x, scale and zero point start at `first`.
     fn write(node: &Node, b: &Builder, first: usize) -> Result<Self> {
-        let (spec, x) = (QuantSpec::of_fake_quant(node)?, node.inputs[first].as_str());
+        let spec = QuantSpec::of_fake_quant(node)?;
+        let x = node.inputs[first].as_str();
         let scale = spread(b, &spec, &node.inputs[first + 1], x);
         let zero_point = spread(b, &spec, &b.cast(&node.inputs[first + 2], DType::Float32), x);
-        let (ratio, is_integer) = (b.div(x, &scale), spec.dtype.is_integer());
-        let unclamped = b.add(&if is_integer { b.op("Round", &[&ratio]) } else { ratio.clone() }, &zero_point);
+        let ratio = b.div(x, &scale);
+        let is_integer = spec.dtype.is_integer();
+        // Integers are rounded before clamping, and small floats after it, by a cast there and
+        // back.
+        let rounded = if is_integer { b.op("Round", &[&ratio]) } else { ratio.clone() };
+        let unclamped = b.add(&rounded, &zero_point);
         let clamped = b.op("Clip", &[&unclamped, &b.float(spec.min), &b.float(spec.max)]);
         let level = if is_integer { clamped.clone() } else { b.cast(&b.cast(&clamped, spec.dtype), DType::Float32) };
-        let (centred, inside) = (b.sub(&level, &zero_point), b.op("Equal", &[&clamped, &unclamped]));
+        let centred = b.sub(&level, &zero_point);
+        let inside = b.op("Equal", &[&clamped, &unclamped]);
         Ok(Self { spec, scale, ratio, centred, inside })
     }
 }
 
 fn fake_quant_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
-    let [dy, x, scale] = [0, 1, 2].map(|index| node.inputs[index].as_str());
-    let (levels, shape) = (Levels::write(node, b, 1)?, b.shape(scale));
-    let terms = b.mul(dy, &b.sub(&levels.centred, &b.only_where(&levels.inside, &levels.ratio)));
-    let sums = match levels.spec.block_size {
-        0 => b.reshape(&sum_to_shape(b, &terms, &b.shape(&levels.scale)), &shape),
-        _ => scatter_flat(b, &terms, &spread(b, &levels.spec, &positions(b, &shape), x), &shape),
+    let [dy, x, scale] = node.first_inputs();
+    let levels = Levels::write(node, b, 1)?;
+    let shape = b.shape(scale);
+    // The slope in the scale is the rounding error inside the range, and the level outside it.
+    let slope = b.sub(&levels.centred, &b.only_where(&levels.inside, &levels.ratio));
+    let terms = b.mul(dy, &slope);
+    let sums = if levels.spec.block_size == 0 {
+        b.reshape(&sum_to_shape(b, &terms, &b.shape(&levels.scale)), &shape)
+    } else {
+        let scale_positions = spread(b, &levels.spec, &positions(b, &shape), x);
+        scatter_flat(b, &terms, &scale_positions, &shape)
     };
     Ok(vec![b.only_where(&levels.inside, dy), sums])
 }

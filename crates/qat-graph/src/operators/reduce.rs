@@ -1,24 +1,32 @@
 //! Reductions over axes.
 
 use anyhow::{Result, ensure};
+use qat_expr::DType;
 
 use super::Declared::{self, Int};
 use super::broadcast::{strided_positions, strides};
 use super::definition::Expand;
 use super::reshape::distinct_axes;
 use super::{Backward, Operator};
-use crate::{Builder, DType, Fact, Node, Site, Tensor};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::{Builder, Node};
+use crate::tensor::Tensor;
 
+/// The attributes of every Reduce operator.
 pub const ATTRIBUTES: &[Declared] = &[Int("keepdims"), Int("noop_with_empty_axes")];
 
+/// Defines a Reduce operator that the runtime has a kernel for.
 const fn reduction(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=2, |site| Ok(vec![reduced(site, &axes(site)?)])).attributes(ATTRIBUTES)
 }
 
+/// Defines a Reduce operator as a composition of others.
 const fn composite(kind: &'static str, expand: Expand) -> Operator {
     Operator::composite(kind, 1..=2, expand).attributes(ATTRIBUTES)
 }
 
+/// Defines ArgMax or ArgMin.
 const fn arg_extremum(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=1, |site| {
         let axis = site.axis(0)?;
@@ -29,12 +37,12 @@ const fn arg_extremum(kind: &'static str) -> Operator {
     .zero_gradient()
 }
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     reduction("ReduceSum")
         .evaluate(|site, _, shape| evaluate(site, shape, 0.0, |a, b| a + b))
         .gradient_of(&[0], |g, _| spread(g, &g.dy())),
-    reduction("ReduceMean")
-        .gradient_of(&[0], |g, _| spread(g, &g.div(&g.dy(), &g.div(&g.count(g.x(0)), &g.count(g.y()))))),
+    reduction("ReduceMean").gradient_of(&[0], mean_gradient),
     reduction("ReduceMax")
         .evaluate(|site, _, shape| evaluate(site, shape, f64::NEG_INFINITY, f64::max))
         .gradient_of(&[0], extremum_gradient),
@@ -53,7 +61,7 @@ pub const OPERATORS: &[Operator] = &[
     arg_extremum("ArgMin"),
 ];
 
-/// The axes that a Reduce node removes, in increasing order.
+/// Returns the axes that a Reduce node removes, in increasing order.
 pub fn axes(site: &Site) -> Result<Vec<usize>> {
     let rank = site.input(0).rank();
     let mut axes = distinct_axes(&site.ints(1)?.unwrap_or_default(), rank)?;
@@ -64,25 +72,45 @@ pub fn axes(site: &Site) -> Result<Vec<usize>> {
     Ok(axes)
 }
 
+/// Whether the reduced axes stay in the output, with size 1.
 pub fn keeps_dims(site: &Site) -> bool {
     site.node.int("keepdims") != Some(0)
 }
 
+/// Returns the fact of the first input once these axes are reduced.
 fn reduced(site: &Site, axes: &[usize]) -> Fact {
-    let (x, kept) = (site.input(0), keeps_dims(site).then_some(Some(1)));
-    x.with_shape((0..x.rank()).filter_map(|axis| if axes.contains(&axis) { kept } else { Some(x.shape[axis]) }))
+    let x = site.input(0);
+    let mut shape = Vec::new();
+    for (axis, &size) in x.shape.iter().enumerate() {
+        if !axes.contains(&axis) {
+            shape.push(size);
+        } else if keeps_dims(site) {
+            shape.push(Some(1));
+        }
+    }
+    x.with_shape(shape)
 }
 
+/// Computes a reduction whose totals begin at `start`, and take in each element with `combine`.
 fn evaluate(site: &Site, shape: &[usize], start: f64, combine: fn(f64, f64) -> f64) -> Result<Tensor> {
-    let (x, axes) = (site.value(0)?, axes(site)?);
-    let kept: Vec<usize> = (0..x.shape().len()).map(|a| if axes.contains(&a) { 1 } else { x.shape()[a] }).collect();
-    let mut steps = strides(&kept);
-    axes.iter().for_each(|&axis| steps[axis] = 0);
+    let x = site.value(0)?;
+    let axes = axes(site)?;
+    let mut kept_shape = x.shape().to_vec();
+    for &axis in &axes {
+        kept_shape[axis] = 1;
+    }
+    // With a stride of 0, all elements along a reduced axis meet in one total.
+    let mut steps = strides(&kept_shape);
+    for &axis in &axes {
+        steps[axis] = 0;
+    }
     let mut totals = vec![start; shape.iter().product()];
     for (value, at) in x.to_f64().into_iter().zip(strided_positions(x.shape(), &steps, 0)) {
         totals[at] = combine(totals[at], value);
     }
-    let limits = x.dtype().integer_range().or((x.dtype() == DType::Bool).then_some((0, 1)));
+
+    // The extreme of no elements is infinite, which for integers means the limit of their type.
+    let limits = if x.dtype() == DType::Bool { Some((0, 1)) } else { x.dtype().integer_range() };
     let limited = |total: f64| match limits {
         Some((min, max)) if total.is_infinite() => total.clamp(min as f64, max as f64),
         _ => total,
@@ -90,6 +118,7 @@ fn evaluate(site: &Site, shape: &[usize], start: f64, combine: fn(f64, f64) -> f
     Ok(Tensor::from_reals(x.dtype(), shape, totals.into_iter().map(limited)))
 }
 
+/// Returns the node's [`axes`] in the form that the builder takes.
 fn signed_axes(g: &Backward) -> Result<Vec<i64>> {
     Ok(axes(&g.site)?.into_iter().map(|axis| axis as i64).collect())
 }
@@ -99,6 +128,7 @@ fn restore_axes(g: &Backward, value: &str) -> Result<String> {
     Ok(if keeps_dims(&g.site) { value.into() } else { g.unsqueeze(value, &signed_axes(g)?) })
 }
 
+/// Broadcasts a tensor shaped like the output to the shape of the input.
 fn spread(g: &Backward, value: &str) -> Result<String> {
     Ok(g.op("Expand", &[&restore_axes(g, value)?, &g.shape(g.x(0))]))
 }
@@ -109,13 +139,23 @@ fn reduce_alike(g: &Backward, kind: &str, value: &str) -> Result<String> {
     Ok(if axes.is_empty() { value.into() } else { g.reduce(kind, value, &axes, true) })
 }
 
-/// As with PyTorch's `amax`, equal extremes share the gradient.
-fn extremum_gradient(g: &Backward, _: usize) -> Result<String> {
-    let winners = g.cast(&g.op("Equal", &[g.x(0), &restore_axes(g, g.y())?]), DType::Float32);
-    Ok(g.mul(&winners, &g.div(&restore_axes(g, &g.dy())?, &reduce_alike(g, "ReduceSum", &winners)?)))
+fn mean_gradient(g: &Backward, _: usize) -> Result<String> {
+    let dy = g.dy();
+    let terms_per_mean = g.div(&g.count(g.x(0)), &g.count(g.y()));
+    spread(g, &g.div(&dy, &terms_per_mean))
 }
 
-/// The product of the other elements. Zeros are counted apart, since they cannot be divided out.
+/// Passes the gradient to the extreme elements. As with PyTorch's `amax`, equal ones share it.
+fn extremum_gradient(g: &Backward, _: usize) -> Result<String> {
+    let is_extreme = g.op("Equal", &[g.x(0), &restore_axes(g, g.y())?]);
+    let winners = g.cast(&is_extreme, DType::Float32);
+    let dy = restore_axes(g, &g.dy())?;
+    let winner_count = reduce_alike(g, "ReduceSum", &winners)?;
+    Ok(g.mul(&winners, &g.div(&dy, &winner_count)))
+}
+
+/// Multiplies `dy` by the product of the other elements. Zeros are counted apart, since they cannot
+/// be divided out.
 fn product_gradient(g: &Backward, _: usize) -> Result<String> {
     let zeros = g.cast(&g.op("Equal", &[g.x(0), &g.float(0.0)]), DType::Float32);
     let factors = g.add(g.x(0), &zeros);
@@ -124,37 +164,54 @@ fn product_gradient(g: &Backward, _: usize) -> Result<String> {
     Ok(g.mul(&restore_axes(g, &g.dy())?, &g.only_where(&no_other_zero, &others)))
 }
 
-/// Another reduction over the axes of `node`.
+/// Writes a reduction of this kind over `x`, with the axes and attributes of `node`.
 fn reduce_as(node: &Node, b: &Builder, kind: &str, x: &str) -> String {
-    b.op_like(kind, &[x].into_iter().chain(node.input(1)).collect::<Vec<_>>(), node)
+    match node.input(1) {
+        Some(axes) => b.op_like(kind, &[x, axes], node),
+        None => b.op_like(kind, &[x], node),
+    }
 }
 
+/// Sums `terms` over the node's axes.
 fn total(site: &Site, b: &Builder, terms: &str) -> String {
     reduce_as(site.node, b, "ReduceSum", terms)
 }
 
 /// Applies a function of floats to the first input, which may hold integers.
 fn in_floats(site: &Site, b: &Builder, function: impl Fn(&str) -> String) -> Result<Vec<String>> {
-    let (x, dtype) = (site.name(0), site.input(0).dtype);
-    Ok(vec![if dtype.is_float() { function(x) } else { b.cast(&function(&b.cast(x, DType::Float32)), dtype) }])
+    let x = site.name(0);
+    let dtype = site.input(0).dtype;
+    if dtype.is_float() {
+        return Ok(vec![function(x)]);
+    }
+    let result = function(&b.cast(x, DType::Float32));
+    Ok(vec![b.cast(&result, dtype)])
 }
 
-/// The square root of a sum of squares. As in PyTorch, a zero vector passes nothing, where Sqrt would pass NaN.
+/// Writes the square root of a sum of squares. As in PyTorch, a zero vector passes no gradient,
+/// where Sqrt would pass NaN.
 pub fn root_of_squares(b: &Builder, sum: &str) -> String {
-    let (zero, one) = (b.float(0.0), b.float(1.0));
+    let zero = b.float(0.0);
+    let one = b.float(1.0);
     let is_zero = b.op("Equal", &[sum, &zero]);
-    b.op("Where", &[&is_zero, &zero, &b.op("Sqrt", &[&b.op("Where", &[&is_zero, &one, sum])])])
+    let nonzero_sum = b.op("Where", &[&is_zero, &one, sum]);
+    b.op("Where", &[&is_zero, &zero, &b.op("Sqrt", &[&nonzero_sum])])
 }
 
-/// Any shift near the maximum keeps Exp in range. Rounding it spares the gradient a path that would cancel.
+/// Writes `log(sum(exp(x - shift))) + shift`.
 fn log_sum_exp(site: &Site, b: &Builder, x: &str) -> String {
-    let peak = b.op("Floor", &[&reduce_as(&site.node.clone().with("keepdims", 1), b, "ReduceMax", x)]);
-    let shift = b.only_where(&b.op("Less", &[&b.op("Abs", &[&peak]), &b.float(f32::INFINITY)]), &peak);
-    let logarithm = b.op("Log", &[&total(site, b, &b.op("Exp", &[&b.sub(x, &shift)]))]);
+    // Any shift near the maximum keeps Exp in range. Rounding it spares the gradient a path that
+    // would cancel.
+    let maximum = reduce_as(&site.node.clone().with("keepdims", 1), b, "ReduceMax", x);
+    let peak = b.op("Floor", &[&maximum]);
+    let is_finite = b.op("Less", &[&b.op("Abs", &[&peak]), &b.float(f32::INFINITY)]);
+    let shift = b.only_where(&is_finite, &peak);
+    let exponentials = b.op("Exp", &[&b.sub(x, &shift)]);
+    let logarithm = b.op("Log", &[&total(site, b, &exponentials)]);
     b.add(&logarithm, &b.reshape(&shift, &b.shape(&logarithm)))
 }
 
-/// The axes of `shape` that a sum down to `target` removes.
+/// Returns the axes of `shape` that a sum down to `target` removes.
 pub fn summed_axes(shape: &[usize], target: &[usize]) -> Vec<usize> {
     let added = shape.len() - target.len();
     (0..shape.len()).filter(|&axis| axis < added || target[axis - added] == 1).collect()

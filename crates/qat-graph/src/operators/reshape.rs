@@ -1,25 +1,27 @@
 //! Operators that change the shape or the order of the axes.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Context, Result, ensure};
+use qat_expr::{Dim, show_dims};
 
 use super::Declared::{Int, Ints};
 use super::broadcast::{strided_positions, strides};
+use super::definition::Infer;
 use super::{Operator, Role};
-use crate::{Dim, Fact, Site, normalize_axis, show_dims};
+use crate::context::Site;
+use crate::fact::{Fact, normalize_axis};
 
-/// An operator that keeps the elements in their order.
-const fn view(
-    kind: &'static str,
-    inputs: std::ops::RangeInclusive<usize>,
-    infer: super::definition::Infer,
-) -> Operator {
+/// Defines an operator that keeps the elements in their order.
+const fn view(kind: &'static str, inputs: RangeInclusive<usize>, infer: Infer) -> Operator {
     Operator::new(kind, inputs, infer)
         .role(Role::Reshape)
         .evaluate(|site, _, shape| Ok(site.value(0)?.reshaped(shape)))
         .gradient_of(&[0], |g, _| Ok(g.reshape(&g.dy(), &g.shape(g.x(0)))))
 }
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     view("Identity", 1..=1, |site| Ok(vec![site.input(0).clone()])).gradient(|g, _| Ok(g.dy())),
     view("Reshape", 2..=2, infer_reshape).attributes(&[Int("allowzero")]),
     view("Flatten", 1..=1, infer_flatten).attributes(&[Int("axis")]),
@@ -32,7 +34,8 @@ pub const OPERATORS: &[Operator] = &[
     .attributes(&[Ints("perm")])
     .role(Role::Move)
     .evaluate(|site, _, shape| {
-        let (x, order) = (site.value(0)?, permutation(site)?);
+        let x = site.value(0)?;
+        let order = permutation(site)?;
         let steps: Vec<isize> = order.iter().map(|&axis| strides(x.shape())[axis]).collect();
         Ok(x.take(shape, strided_positions(shape, &steps, 0)))
     })
@@ -44,7 +47,7 @@ pub const OPERATORS: &[Operator] = &[
     }),
 ];
 
-/// For each axis of a Transpose's output, the axis of its input.
+/// Returns, for each axis of a Transpose's output, the axis of its input.
 pub fn permutation(site: &Site) -> Result<Vec<usize>> {
     let rank = site.input(0).rank();
     let Some(given) = site.node.ints("perm") else { return Ok((0..rank).rev().collect()) };
@@ -60,42 +63,57 @@ pub fn distinct_axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
 }
 
 fn infer_reshape(site: &Site) -> Result<Vec<Fact>> {
-    let (x, target) = (site.input(0), site.input(1).elements()?);
+    let x = site.input(0);
+    let target = site.input(1).elements()?;
     let mismatch = || {
         let sizes: Vec<String> = target.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
         format!("cannot reshape {} to [{}]", show_dims(&x.shape), sizes.join(", "))
     };
-    let copies = |axis: usize| target.get(axis) == Some(&Some(0)) && !site.node.flag("allowzero");
+    // Without `allowzero`, a 0 in the target copies the input's size.
+    let is_copied = |axis: usize| target.get(axis) == Some(&Some(0)) && !site.node.flag("allowzero");
     let mut shape = Vec::with_capacity(target.len());
     for (axis, &size) in target.iter().enumerate() {
         shape.push(match size {
-            _ if copies(axis) => *x.shape.get(axis).with_context(mismatch)?,
+            _ if is_copied(axis) => *x.shape.get(axis).with_context(mismatch)?,
             None | Some(-1) => None,
             Some(size) => Some(usize::try_from(size).ok().with_context(mismatch)?),
         });
     }
 
+    // A -1 in the target takes whatever size the others leave.
+    let free_axes: Vec<usize> = (0..target.len()).filter(|&axis| target[axis] == Some(-1)).collect();
+    ensure!(free_axes.len() <= 1, mismatch());
+    let free_axis = free_axes.first().copied();
+
     // Copied axes are on both sides, so the rest can be counted even where those are unknown.
     let count = |dims: &[Dim], skipped: Option<usize>| -> Dim {
-        let cancels = |axis: usize| Some(axis) == skipped || copies(axis) && dims[axis].is_none();
-        (0..dims.len()).filter(|&axis| !cancels(axis)).try_fold(1usize, |n, axis| Some(n.saturating_mul(dims[axis]?)))
-    };
-    let free: Vec<usize> = (0..target.len()).filter(|&axis| target[axis] == Some(-1)).collect();
-    ensure!(free.len() <= 1, mismatch());
-    match (count(&x.shape, None), count(&shape, free.first().copied()), free.first()) {
-        (Some(total), Some(rest), Some(&axis)) => {
-            ensure!(rest > 0 && total % rest == 0, mismatch());
-            shape[axis] = Some(total / rest);
+        let mut count = 1usize;
+        for (axis, &size) in dims.iter().enumerate() {
+            let cancels = is_copied(axis) && size.is_none();
+            if !cancels && Some(axis) != skipped {
+                count = count.saturating_mul(size?);
+            }
         }
-        (Some(total), Some(rest), None) => ensure!(total == rest, mismatch()),
-        _ => {}
+        Some(count)
+    };
+    if let (Some(total), Some(rest)) = (count(&x.shape, None), count(&shape, free_axis)) {
+        match free_axis {
+            Some(axis) => {
+                ensure!(rest > 0 && total % rest == 0, mismatch());
+                shape[axis] = Some(total / rest);
+            }
+            None => ensure!(total == rest, mismatch()),
+        }
     }
     Ok(vec![x.with_shape(shape)])
 }
 
 fn infer_flatten(site: &Site) -> Result<Vec<Fact>> {
-    let (x, axis) = (site.input(0), site.node.int("axis").unwrap_or(1));
-    let (outer, inner) = x.shape.split_at(if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? });
+    let x = site.input(0);
+    let axis = site.node.int("axis").unwrap_or(1);
+    // Unlike other axes, this one may lie just past the last.
+    let axis = if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? };
+    let (outer, inner) = x.shape.split_at(axis);
     Ok(vec![x.with_shape([outer.iter().copied().product(), inner.iter().copied().product()])])
 }
 
@@ -111,10 +129,13 @@ fn infer_squeeze(site: &Site) -> Result<Vec<Fact>> {
 }
 
 fn infer_unsqueeze(site: &Site) -> Result<Vec<Fact>> {
-    let (x, given) = (site.input(0), site.value(1)?.to_i64());
+    let x = site.input(0);
+    let given = site.value(1)?.to_i64();
     let mut axes = distinct_axes(&given, x.rank() + given.len())?;
     axes.sort_unstable();
     let mut shape = x.shape.clone();
-    axes.into_iter().for_each(|axis| shape.insert(axis, Some(1)));
+    for axis in axes {
+        shape.insert(axis, Some(1));
+    }
     Ok(vec![x.with_shape(shape)])
 }

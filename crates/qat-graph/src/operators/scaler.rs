@@ -1,12 +1,16 @@
 //! The standardization of features that starts a scikit-learn pipeline.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::{DType, show_dims};
 
 use super::Declared::Floats;
 use super::Operator;
-use crate::{Builder, DType, Site, Tensor, show_dims};
+use crate::context::Site;
+use crate::graph::Builder;
+use crate::tensor::Tensor;
 
-pub const OPERATORS: &[Operator] =
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] =
     &[Operator::composite("ai.onnx.ml.Scaler", 1..=1, expand).attributes(&[Floats("offset"), Floats("scale")])];
 
 fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {

@@ -1,100 +1,114 @@
 //! Cutting tensors apart and joining them.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::{DType, Dim, show_dims};
 
 use super::Declared::Int;
 use super::broadcast::{agree, common_type, strided_positions, strides};
 use super::gather::{positions, scatter_flat};
 use super::reshape::distinct_axes;
 use super::{Backward, MANY, Operator, Role};
-use crate::{Builder, DType, Dim, Fact, Site, Tensor, known_dims, show_dims};
+use crate::context::Site;
+use crate::fact::{Fact, known_dims};
+use crate::graph::Builder;
+use crate::tensor::Tensor;
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Slice", 3..=5, |site| Ok(vec![site.input(0).with_shape(sliced(site, &site.input(0).shape)?)]))
         .role(Role::Move)
         .evaluate(evaluate_slice)
-        .gradient_of(&[0], |g, _| {
-            // The shape comes last, so that the bounds keep the positions that they have in Slice.
-            let (dy, shape) = (g.dy(), g.shape(g.x(0)));
-            let all_axes = || g.range(&g.shape(g.x(1)));
-            let unit_steps = || g.filled(&g.shape(g.x(1)), Tensor::vector(&[1]));
-            let given = |index| g.site.node.input(index).map(|name| g.cast(name, DType::Int64));
-            let [starts, ends] = [1, 2].map(|index| g.cast(g.x(index), DType::Int64));
-            let (axes, steps) = (given(3).unwrap_or_else(all_axes), given(4).unwrap_or_else(unit_steps));
-            Ok(g.op("qat.SliceGrad", &[&dy, &starts, &ends, &axes, &steps, &shape]))
-        }),
+        .gradient_of(&[0], slice_gradient),
+    // Inputs: dy, the starts, ends, axes and steps, and the shape of x. The shape comes last, so
+    // that the bounds keep the positions that they have in Slice.
     Operator::new("qat.SliceGrad", 6..=6, |site| {
-        let (dy, shape) = (site.float_input(0)?, site.input(5).as_shape()?);
+        let dy = site.float_input(0)?;
+        let shape = site.input(5).as_shape()?;
         agree(&sliced(site, &shape)?, &dy.shape)?;
         Ok(vec![dy.with_shape(shape)])
     })
     .body(|node, b| {
-        let [dy, starts, ends, axes, steps, shape] = [0, 1, 2, 3, 4, 5].map(|index| node.inputs[index].as_str());
-        Ok(vec![scatter_flat(b, dy, &b.op("Slice", &[&positions(b, shape), starts, ends, axes, steps]), shape)])
+        let [dy, starts, ends, axes, steps, shape] = node.first_inputs();
+        let destinations = b.op("Slice", &[&positions(b, shape), starts, ends, axes, steps]);
+        Ok(vec![scatter_flat(b, dy, &destinations, shape)])
     }),
     Operator::new("Concat", 1..=MANY, infer_concat)
         .attributes(&[Int("axis")])
         .evaluate(evaluate_concat)
         .gradient(concat_gradient),
-    Operator::new("Split", 1..=2, |site| {
-        let (x, axis) = (site.input(0), site.axis(0)?);
-        let part = |size| x.with_shape((0..x.rank()).map(|at| if at == axis { size } else { x.shape[at] }));
-        Ok(split_sizes(site)?.into_iter().map(part).collect())
-    })
-    .outputs(MANY)
-    .attributes(&[Int("axis"), Int("num_outputs")])
-    .role(Role::Move)
-    .gradient_of(&[0], |g, _| {
-        let parts: Vec<String> = (0..g.output_gradients.len()).map(|index| g.output_gradient(index)).collect();
-        Ok(g.concat(&parts.iter().map(String::as_str).collect::<Vec<_>>(), g.site.axis(0)? as i64))
-    }),
+    Operator::new("Split", 1..=2, infer_split)
+        .outputs(MANY)
+        .attributes(&[Int("axis"), Int("num_outputs")])
+        .role(Role::Move)
+        .gradient_of(&[0], |g, _| {
+            let parts: Vec<String> = (0..g.output_gradients.len()).map(|index| g.output_gradient(index)).collect();
+            Ok(g.concat_all(&parts, g.site.axis(0)? as i64))
+        }),
 ];
 
 /// The positions that a slice takes from one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Span {
+    /// The first position.
     pub start: usize,
+    /// How many positions are taken.
     pub count: usize,
+    /// The distance from each position to the next, which is negative for a reversed slice.
     pub step: isize,
 }
 
 impl Span {
+    /// Returns the span of a whole axis of this size.
     pub fn whole(size: usize) -> Self {
         Self { start: 0, count: size, step: 1 }
     }
 
+    /// Returns the span that these bounds of a Slice take from an axis of this size.
     fn clamped(size: usize, start: i64, end: i64, step: i64) -> Self {
-        let (size, step) = (size as i128, i128::from(step));
+        // Exporters use the limits of int64 as bounds, so the arithmetic needs more bits.
+        let size = size as i128;
+        let step = i128::from(step);
         let absolute = |bound: i64| i128::from(bound) + if bound < 0 { size } else { 0 };
-        let (start, end) = match step > 0 {
-            true => (absolute(start).clamp(0, size), absolute(end).clamp(0, size)),
-            false => (absolute(start).max(0).min(size - 1), absolute(end).clamp(-1, size - 1)),
+        let (start, end) = if step > 0 {
+            (absolute(start).clamp(0, size), absolute(end).clamp(0, size))
+        } else {
+            (absolute(start).max(0).min(size - 1), absolute(end).clamp(-1, size - 1))
         };
         let count = ((end - start + step - step.signum()) / step).max(0);
         Self { start: start.max(0) as usize, count: count as usize, step: if count > 1 { step as isize } else { 1 } }
     }
 }
 
-/// The span of each axis under the bounds in inputs 1 to 4; `None` where it is not known yet.
+/// Returns the span of each axis under the bounds in inputs 1 to 4, or `None` where it is not known
+/// yet.
 fn known_spans(site: &Site, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
-    let (starts, ends) = (site.input(1).elements()?, site.input(2).elements()?);
-    let axes = distinct_axes(&site.ints(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect()), shape.len())?;
-    let steps = site.optional(4).map_or_else(|| Ok(vec![Some(1); starts.len()]), Fact::elements)?;
+    let starts = site.input(1).elements()?;
+    let ends = site.input(2).elements()?;
+    let given_axes = site.ints(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let axes = distinct_axes(&given_axes, shape.len())?;
+    let steps = match site.optional(4) {
+        Some(steps) => steps.elements()?,
+        None => vec![Some(1); starts.len()],
+    };
     ensure!([ends.len(), axes.len(), steps.len()] == [starts.len(); 3], "its bounds differ in length");
     ensure!(!steps.contains(&Some(0)), "a step is 0");
     let mut spans: Vec<_> = shape.iter().map(|size| size.map(Span::whole)).collect();
     for (at, &axis) in axes.iter().enumerate() {
-        spans[axis] = (|| Some(Span::clamped(shape[axis]?, starts[at]?, ends[at]?, steps[at]?)))();
+        spans[axis] = match (shape[axis], starts[at], ends[at], steps[at]) {
+            (Some(size), Some(start), Some(end), Some(step)) => Some(Span::clamped(size, start, end, step)),
+            _ => None,
+        };
     }
     Ok(spans)
 }
 
-/// The spans that a Slice or SliceGrad takes from a tensor of this shape.
+/// Returns the spans that a Slice or SliceGrad takes from a tensor of this shape.
 pub fn spans(site: &Site, shape: &[usize]) -> Result<Vec<Span>> {
     let spans: Option<_> = known_spans(site, &known_dims(shape))?.into_iter().collect();
     spans.context("its bounds must follow from constants and shapes")
 }
 
+/// Returns the shape of what the node takes from a tensor of this shape.
 fn sliced(site: &Site, shape: &[Dim]) -> Result<Vec<Dim>> {
     Ok(known_spans(site, shape)?.into_iter().map(|span| span.map(|span| span.count)).collect())
 }
@@ -107,7 +121,23 @@ fn evaluate_slice(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
     Ok(x.take(shape, strided_positions(shape, &steps, offset)))
 }
 
-/// Positions `start` up to `end` of one axis. The bounds are vectors of length 1.
+fn slice_gradient(g: &Backward, _: usize) -> Result<String> {
+    let dy = g.dy();
+    let shape = g.shape(g.x(0));
+    let starts = g.cast(g.x(1), DType::Int64);
+    let ends = g.cast(g.x(2), DType::Int64);
+    let axes = match g.site.node.input(3) {
+        Some(axes) => g.cast(axes, DType::Int64),
+        None => g.range(&g.shape(g.x(1))),
+    };
+    let steps = match g.site.node.input(4) {
+        Some(steps) => g.cast(steps, DType::Int64),
+        None => g.filled(&g.shape(g.x(1)), Tensor::vector(&[1])),
+    };
+    Ok(g.op("qat.SliceGrad", &[&dy, &starts, &ends, &axes, &steps, &shape]))
+}
+
+/// Takes the positions from `start` up to `end` of one axis. The bounds are vectors of length 1.
 pub fn slice_axis(b: &Builder, x: &str, axis: i64, start: &str, end: &str) -> String {
     b.op("Slice", &[x, start, end, &b.ints(&[axis])])
 }
@@ -133,12 +163,14 @@ fn infer_concat(site: &Site) -> Result<Vec<Fact>> {
     Ok(vec![joined])
 }
 
-/// The elements of several tensors, one after the other.
+/// Returns a vector of the elements of several tensors, one tensor after the other.
 pub fn joined(dtype: DType, parts: &[Tensor]) -> Tensor {
     let count = parts.iter().map(Tensor::len).sum();
-    match dtype.is_integer() {
-        true => Tensor::from_integers(dtype, &[count], parts.iter().flat_map(|p| p.to_i64().into_owned()).collect()),
-        false => Tensor::from_reals(dtype, &[count], parts.iter().flat_map(Tensor::to_f64)),
+    if dtype.is_integer() {
+        let values = parts.iter().flat_map(|part| part.to_i64().into_owned()).collect();
+        Tensor::from_integers(dtype, &[count], values)
+    } else {
+        Tensor::from_reals(dtype, &[count], parts.iter().flat_map(Tensor::to_f64))
     }
 }
 
@@ -159,12 +191,27 @@ fn evaluate_concat(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor>
 
 fn concat_gradient(g: &Backward, input: usize) -> Result<String> {
     let axis = g.site.axis(0)? as i64;
+    // Gives the position at which the first `count` inputs end.
     let end_of = |count| (0..count).fold(g.ints(&[0]), |offset, index| g.add(&offset, &g.dim(g.x(index), axis)));
     Ok(slice_axis(g, &g.dy(), axis, &end_of(input), &end_of(input + 1)))
 }
 
+fn infer_split(site: &Site) -> Result<Vec<Fact>> {
+    let x = site.input(0);
+    let axis = site.axis(0)?;
+    let part = |size| {
+        let mut part = x.like();
+        part.shape[axis] = size;
+        part
+    };
+    Ok(split_sizes(site)?.into_iter().map(part).collect())
+}
+
+/// Returns the size of each part of a Split. Unless the node gives them, they are equal, and the
+/// last takes what is left.
 fn split_sizes(site: &Site) -> Result<Vec<Dim>> {
-    let (total, parts) = (site.input(0).shape[site.axis(0)?], site.node.outputs.len());
+    let total = site.input(0).shape[site.axis(0)?];
+    let parts = site.node.outputs.len();
     let sizes = match site.optional(1) {
         Some(given) => given.as_shape()?,
         None => {

@@ -1,16 +1,21 @@
 //! The core of every normalization layer: zero mean and unit variance over the last axes.
 //!
-//! As one operator it keeps only its result for the backward pass, where a composition would keep every step.
+//! As one operator it keeps only its result for the backward pass, where a composition would keep
+//! every step.
 
 use anyhow::{Result, ensure};
 
 use super::Declared::{Float, Int};
 use super::broadcast::{agree, common_type};
 use super::{Backward, Operator};
-use crate::{Attribute, Builder, Fact, Node, Site};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::{Attribute, Builder, Node};
 
-pub const OPERATORS: &[Operator] = &[
-    // Outputs: the result, and the reciprocal of each row's deviation. `axis` is the first one of a row, from the end.
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
+    // A row is all the axes from `axis` on, which counts from the end. Outputs: the result, and the
+    // reciprocal of each row's standard deviation.
     Operator::new("qat.Standardize", 1..=1, |site| Ok(vec![site.float_input(0)?.like(), per_row(site)?]))
         .outputs(2)
         .attributes(&[Int("axis"), Int("center"), Float("epsilon")])
@@ -30,22 +35,37 @@ pub const OPERATORS: &[Operator] = &[
     }),
 ];
 
-/// Standardizes over the last `axes` axes, and also returns the reciprocal of the deviation.
-/// Without `center`, the mean stays and the root mean square stands for the deviation.
-pub fn standardize(b: &Builder, x: &str, axes: usize, center: bool, epsilon: f32) -> (String, String) {
-    let attributes =
-        [Attribute::new("axis", -(axes as i64)), Attribute::new("center", center), Attribute::new("epsilon", epsilon)];
-    let mut outputs = b.multi("qat.Standardize", &[x], &attributes, 2);
-    (outputs.remove(0), outputs.remove(0))
+/// The statistic by which a normalization divides.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Statistic {
+    /// The mean is subtracted, and the rest is divided by its standard deviation.
+    StandardDeviation,
+    /// The mean stays, and the root mean square stands for the deviation.
+    RootMeanSquare,
 }
 
+/// Standardizes `x` over its last `axes` axes. Returns the result, and the reciprocal of the
+/// statistic.
+pub fn standardize(b: &Builder, x: &str, axes: usize, statistic: Statistic, epsilon: f32) -> (String, String) {
+    let attributes = [
+        Attribute::new("axis", -(axes as i64)),
+        Attribute::new("center", statistic == Statistic::StandardDeviation),
+        Attribute::new("epsilon", epsilon),
+    ];
+    let outputs = b.multi("qat.Standardize", &[x], &attributes, 2);
+    (outputs[0].clone(), outputs[1].clone())
+}
+
+/// Returns the first axis of a row, counted from the end.
 fn first_axis(node: &Node) -> i64 {
     node.int("axis").unwrap_or(-1)
 }
 
+/// Returns the fact of a tensor that has one value for each row of the first input.
 fn per_row(site: &Site) -> Result<Fact> {
     ensure!(first_axis(site.node) < 0, "its axis must count from the end");
-    let (x, first) = (site.input(0), site.axis(-1)?);
+    let x = site.input(0);
+    let first = site.axis(-1)?;
     Ok(x.with_shape((0..x.rank()).map(|axis| if axis < first { x.shape[axis] } else { Some(1) })))
 }
 
@@ -53,14 +73,16 @@ fn row_mean(b: &Builder, node: &Node, x: &str) -> String {
     b.reduce("ReduceMean", x, &(first_axis(node)..0).collect::<Vec<_>>(), true)
 }
 
+/// Subtracts the mean of each row, if the node centers.
 fn centered(b: &Builder, node: &Node, x: &str) -> String {
     if node.flag("center") { b.sub(x, &row_mean(b, node, x)) } else { x.into() }
 }
 
 fn body(node: &Node, b: &Builder) -> Vec<String> {
     let x = centered(b, node, &node.inputs[0]);
-    let variance = b.add(&row_mean(b, node, &b.mul(&x, &x)), &b.float(node.float("epsilon").unwrap_or(0.0)));
-    let deviation = b.op("Sqrt", &[&variance]);
+    let variance = row_mean(b, node, &b.mul(&x, &x));
+    let epsilon = b.float(node.float("epsilon").unwrap_or(0.0));
+    let deviation = b.op("Sqrt", &[&b.add(&variance, &epsilon)]);
     vec![b.div(&x, &deviation), b.op("Reciprocal", &[&deviation])]
 }
 
@@ -69,6 +91,7 @@ fn gradient(g: &Backward) -> String {
     let inverse_deviation = node.output(1).unwrap_or_default();
     let attributes = [("axis", first_axis(node).into()), ("center", node.flag("center").into())];
     let through_result = g.op_with("qat.StandardizeGrad", &[&g.dy(), g.y(), inverse_deviation], &attributes);
+    // Few losses depend on the second output too.
     let Some(Some(of_inverse)) = g.output_gradients.get(1) else { return through_result };
     let width = g.div(&g.count(g.y()), &g.count(inverse_deviation));
     let factor = g.div(&g.mul(of_inverse, &g.mul(inverse_deviation, inverse_deviation)), &width);

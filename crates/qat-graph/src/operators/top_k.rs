@@ -1,17 +1,22 @@
 //! The largest or smallest elements along an axis.
 
 use anyhow::{Result, ensure};
+use qat_expr::DType;
 
 use super::Declared::{self, Int};
 use super::Operator;
-use crate::{DType, Fact, Site, Tensor};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::tensor::Tensor;
 
 const ATTRIBUTES: &[Declared] = &[Int("axis"), Int("largest"), Int("sorted")];
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     // `sorted = 0` allows any order, so the results are always sorted.
     Operator::composite("TopK", 2..=2, |site, b| {
-        let (x, like) = (site.name(0), site.node.clone().with("sorted", 1));
+        let x = site.name(0);
+        let like = site.node.clone().with("sorted", 1);
         let indices = b.op_like("qat.TopKIndices", &[x, site.name(1)], &like);
         Ok(vec![b.op_with("GatherElements", &[x, &indices], &[("axis", site.axis(-1)?.into())]), indices])
     })
@@ -26,7 +31,8 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 fn infer_indices(site: &Site) -> Result<Vec<Fact>> {
-    let (mut indices, axis) = (site.input(0).with_dtype(DType::Int64), site.axis(-1)?);
+    let mut indices = site.input(0).with_dtype(DType::Int64);
+    let axis = site.axis(-1)?;
     ensure!(site.input(1).shape == [Some(1)], "its K must be a vector of one number");
     let count = site.input(1).as_shape()?[0];
     if let (Some(count), Some(size)) = (count, indices.shape[axis]) {
@@ -37,13 +43,22 @@ fn infer_indices(site: &Site) -> Result<Vec<Fact>> {
 }
 
 fn evaluate_indices(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
-    let (x, axis, largest) = (site.value(0)?, site.axis(-1)?, site.node.int("largest") != Some(0));
+    let x = site.value(0)?;
+    let axis = site.axis(-1)?;
+    let largest = site.node.int("largest") != Some(0);
     let keys = if x.dtype().is_float() { x.to_f64().into_iter().map(sort_key).collect() } else { x.to_i64() };
-    let (size, count, stride) = (x.shape()[axis], shape[axis], shape[axis + 1..].iter().product::<usize>());
+    let size = x.shape()[axis];
+    let count = shape[axis];
+    let stride: usize = shape[axis + 1..].iter().product();
     let mut indices = vec![0; shape.iter().product()];
     for line in 0..indices.len() / count.max(1) {
+        // Gives the position of an element of this line, in a tensor whose axis has this length.
         let place = |length: usize, at: usize| (line / stride * length + at) * stride + line % stride;
-        let ranked = |at| (if largest { !keys[place(size, at)] } else { keys[place(size, at)] }, at);
+        // Inverting the bits reverses the order. Of equal elements, the lower index comes first.
+        let ranked = |at| {
+            let key = keys[place(size, at)];
+            (if largest { !key } else { key }, at)
+        };
         let mut order: Vec<(i64, usize)> = (0..size).map(ranked).collect();
         order.select_nth_unstable(count - 1);
         order[..count].sort_unstable();
@@ -54,7 +69,7 @@ fn evaluate_indices(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
     Ok(Tensor::from_i64(shape, indices))
 }
 
-/// An integer that orders as the float does. Both zeros are equal, and NaN is the largest.
+/// Returns an integer that orders as the float does. Both zeros are equal, and NaN is the largest.
 fn sort_key(value: f64) -> i64 {
     let magnitude = value.abs().to_bits() as i64;
     if value < 0.0 { -magnitude } else { magnitude }

@@ -1,40 +1,55 @@
 //! The sliding window that convolution and pooling share.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim;
 pub use qat_expr::WindowAxis;
 
 use super::Declared::{self, Choice};
-use crate::{AttributeValue, Builder, Dim, Node};
+use crate::graph::{AttributeValue, Builder, Node};
 
+/// The attribute that makes the pads follow from the input's size.
 pub const AUTO_PAD: Declared = Choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]);
 
+/// The sliding window of a convolution or a pool, with one entry for each spatial axis.
 #[derive(Clone, Debug)]
 pub struct Window {
+    /// The number of taps.
     pub kernel: Vec<usize>,
+    /// The distance from one window to the next.
     pub strides: Vec<usize>,
+    /// The distance from one tap to the next.
     pub dilations: Vec<usize>,
     padding: Padding,
+    /// Whether a last window may hang over the end of the padding.
     ceil_mode: bool,
 }
 
+/// How much padding the input gets.
 #[derive(Clone, Debug)]
 enum Padding {
     /// The amounts before each axis, then the amounts after.
     Explicit(Vec<usize>),
-    /// Enough to give one output per stride. An odd amount puts the extra position first if `lower`.
+    /// Enough padding to give one output per stride. An odd amount puts the extra position first if
+    /// `lower`.
     Same { lower: bool },
 }
 
-/// A list of small sizes, one or two for each spatial axis.
-pub fn sizes_attribute(node: &Node, name: &str, count: usize, least: usize) -> Result<Vec<usize>> {
-    let Some(given) = node.ints(name).filter(|given| !given.is_empty()) else { return Ok(vec![least; count]) };
+/// Reads an attribute of `count` small sizes, one or two for each spatial axis. `min` is both the
+/// lowest valid size and the default.
+pub fn sizes_attribute(node: &Node, name: &str, count: usize, min: usize) -> Result<Vec<usize>> {
+    let given = node.ints(name).unwrap_or_default();
+    if given.is_empty() {
+        return Ok(vec![min; count]);
+    }
     ensure!(given.len() == count, "{name} {given:?} must have {count} values");
-    let valid = |&size: &i64| usize::try_from(size).ok().filter(|size| (least..1 << 24).contains(size));
-    given.iter().map(valid).collect::<Option<_>>().with_context(|| format!("{name} {given:?} is out of range"))
+    let valid_sizes = min as i64..1 << 24;
+    ensure!(given.iter().all(|size| valid_sizes.contains(size)), "{name} {given:?} is out of range");
+    Ok(given.iter().map(|&size| size as usize).collect())
 }
 
 impl Window {
-    /// `weight` gives the spatial sizes of a convolution's weight, where `kernel_shape` is optional.
+    /// Reads the window from a node's attributes. `weight` gives the spatial sizes of a
+    /// convolution's weight, where `kernel_shape` is optional.
     pub fn parse(node: &Node, weight: Option<&[Dim]>) -> Result<Self> {
         let from_weight: Option<Vec<usize>> = weight.and_then(|sizes| sizes.iter().copied().collect());
         let kernel = match node.ints("kernel_shape") {
@@ -60,17 +75,20 @@ impl Window {
         })
     }
 
+    /// Returns the number of spatial axes.
     pub fn rank(&self) -> usize {
         self.kernel.len()
     }
 
-    /// The distance that the taps of one window cover.
+    /// Returns the distance that the taps of one window cover.
     pub fn extent(&self, axis: usize) -> usize {
         (self.kernel[axis] - 1) * self.dilations[axis] + 1
     }
 
+    /// Works out the padding and the output size of one spatial axis, from the input's size.
     fn axis(&self, axis: usize, input: usize) -> Result<WindowAxis> {
-        let (extent, stride) = (self.extent(axis), self.strides[axis]);
+        let extent = self.extent(axis);
+        let stride = self.strides[axis];
         ensure!(input > 0, "its input is empty along spatial axis {axis}");
         let (pad_before, pad_after) = match &self.padding {
             Padding::Explicit(pads) => (pads[axis], pads[self.rank() + axis]),
@@ -82,27 +100,35 @@ impl Window {
         };
         let overhang = if self.ceil_mode { stride - 1 } else { 0 };
         let room = (input + pad_before + pad_after + overhang).checked_sub(extent);
-        let mut output =
-            room.with_context(|| format!("a window of {extent} does not fit an axis of {input}"))? / stride + 1;
+        let room = room.with_context(|| format!("a window of {extent} does not fit an axis of {input}"))?;
+        let mut output = room / stride + 1;
         // A last window that would start in the padding is dropped.
         if self.ceil_mode && (output - 1) * stride >= input + pad_before {
             output -= 1;
         }
-        let (kernel, dilation) = (self.kernel[axis], self.dilations[axis]);
+        let kernel = self.kernel[axis];
+        let dilation = self.dilations[axis];
         Ok(WindowAxis { input, output, kernel, stride, dilation, pad_before, pad_after })
     }
 
-    /// The spatial axes of an input of this shape, batch and channels included.
+    /// Returns the geometry of each spatial axis. The shape `input` includes the batch and the
+    /// channels.
     pub fn axes(&self, input: &[usize]) -> Result<Vec<WindowAxis>> {
         self.check_rank(input.len())?;
         input[2..].iter().enumerate().map(|(axis, &size)| self.axis(axis, size)).collect()
     }
 
-    /// The shape of the output, with `channels` channels.
+    /// Returns the shape of the output, which has this many channels.
     pub fn output_shape(&self, input: &[Dim], channels: Dim) -> Result<Vec<Dim>> {
         self.check_rank(input.len())?;
-        let output = |(axis, size): (usize, &Dim)| size.map(|size| Ok(self.axis(axis, size)?.output)).transpose();
-        [Ok(input[0]), Ok(channels)].into_iter().chain(input[2..].iter().enumerate().map(output)).collect()
+        let mut shape = vec![input[0], channels];
+        for (axis, &size) in input[2..].iter().enumerate() {
+            shape.push(match size {
+                Some(size) => Some(self.axis(axis, size)?.output),
+                None => None,
+            });
+        }
+        Ok(shape)
     }
 
     fn check_rank(&self, rank: usize) -> Result<()> {
@@ -110,7 +136,7 @@ impl Window {
         Ok(())
     }
 
-    /// The strides and dilations, for an operator in a function body.
+    /// Returns the strides and dilations as attributes, for an operator in a function body.
     pub fn spacing(&self) -> Vec<(&'static str, AttributeValue)> {
         vec![("strides", self.strides.as_slice().into()), ("dilations", self.dilations.as_slice().into())]
     }
@@ -134,29 +160,39 @@ impl Window {
     }
 }
 
-/// The sizes of a window's spatial axes, as values in a function body. See [`WindowAxis`].
+/// The sizes of a window's spatial axes, as the names of vectors in a function body. See
+/// [`WindowAxis`].
 pub struct Geometry {
     rank: usize,
+    /// The sizes of the input.
     pub input: String,
+    /// How many positions the windows span, from the start of the padding.
     pub reach: String,
+    /// The padding before each axis.
     pub before: String,
+    /// The padding after each axis.
     pub after: String,
 }
 
 impl Geometry {
-    /// Pads the spatial axes of `x` with zeros, and then keeps `size` positions from `start`.
+    /// Pads the spatial axes of `x` with `before` zeros in front and enough behind, and then keeps
+    /// `size` positions from `start`.
     pub fn reframe(&self, b: &Builder, x: &str, before: &str, start: &str, size: &str) -> String {
-        let (axes, end) = (b.indices(2..self.rank + 2), b.add(start, size));
-        let after = b.op("Max", &[&b.sub(&end, &b.add(before, &b.dims(x, 2, None))), &b.int(0)]);
-        b.op("Slice", &[&b.op("Pad", &[x, &b.concat(&[before, &after], 0), "", &axes]), start, &end, &axes])
+        let axes = b.indices(2..self.rank + 2);
+        let end = b.add(start, size);
+        let available = b.add(before, &b.dims(x, 2, None));
+        let after = b.op("Max", &[&b.sub(&end, &available), &b.int(0)]);
+        let padded = b.op("Pad", &[x, &b.concat(&[before, &after], 0), "", &axes]);
+        b.op("Slice", &[&padded, start, &end, &axes])
     }
 
-    /// From the input to the positions that the windows span.
+    /// Pads or cuts a tensor of the input's sizes to the positions that the windows span.
     pub fn input_to_reach(&self, b: &Builder, x: &str) -> String {
         self.reframe(b, x, &self.before, &b.ints(&vec![0; self.rank]), &self.reach)
     }
 
-    /// The reverse of [`Geometry::input_to_reach`].
+    /// Cuts or pads the positions that the windows span to the input's sizes, which undoes
+    /// [`Geometry::input_to_reach`].
     pub fn reach_to_input(&self, b: &Builder, x: &str) -> String {
         self.reframe(b, x, &b.ints(&vec![0; self.rank]), &self.before, &self.input)
     }

@@ -8,24 +8,31 @@
 //! | GRU  | h      | x, x_candidate, (remaining)    | r, r_candidate, candidate_bias                 |
 //! | RNN  | h      | x, (remaining)                 | r                                              |
 //!
-//! `remaining` counts the steps that each sample has left. The outputs are the last states, then those of every step.
+//! `remaining` counts the steps that each sample has left. The outputs are the last states, then
+//! those of every step.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::DType;
 
 use super::TimeLoop;
 use super::activation::{Activation, clip};
-use crate::{Attribute, Builder, DType, Extent, Graph, Node, ValueInfo};
+use crate::graph::{Attribute, Builder, Extent, Graph, Node, ValueInfo};
 
+/// One kind of recurrent layer: the values that its step reads, and the step's equations.
 pub struct Cell {
+    /// The layer's operator.
     pub name: &'static str,
     /// How many blocks of the hidden size its weights have.
     pub gates: usize,
+    /// The activations of one direction, if the layer names none.
     pub default_activations: &'static [&'static str],
+    /// The names of the states in the step's graph.
     pub states: &'static [&'static str],
+    /// The names of the projected inputs in the step's graph.
     projections: &'static [&'static str],
-    /// By name and rank.
+    /// The name and rank of each weight in the step's graph.
     weights: &'static [(&'static str, usize)],
-    /// Returns the next states.
+    /// Writes one step, and returns the next states.
     step: fn(&Step) -> Vec<String>,
 }
 
@@ -60,12 +67,14 @@ const CELLS: &[Cell] = &[
 ];
 
 impl Cell {
+    /// Returns the cell of the operator with this name.
     pub fn named(name: &str) -> Result<&'static Self> {
         let Some(cell) = CELLS.iter().find(|cell| cell.name == name) else { bail!("there is no cell '{name}'") };
         Ok(cell)
     }
 }
 
+/// Builds the loop of a Recurrence from the attributes of that node, or of its gradient.
 pub fn forward_loop(node: &Node) -> Result<TimeLoop> {
     let cell = Cell::named(node.text("cell").context("it lacks the attribute 'cell'")?)?;
     let activations = Activation::all_of(node, cell.default_activations)?;
@@ -83,7 +92,8 @@ pub fn forward_loop(node: &Node) -> Result<TimeLoop> {
         next = next.iter().zip(cell.states).map(|(new, old)| b.op("Where", &[&is_running, new, old])).collect();
         inputs.push(declare("remaining", DType::Int64, 2));
     }
-    let (states, sequences) = (cell.states.len(), inputs.len() - cell.states.len());
+    let states = cell.states.len();
+    let sequences = inputs.len() - cell.states.len();
     inputs.extend(cell.weights.iter().map(|&(name, rank)| declare(name, DType::Float32, rank)));
     if node.flag("peepholes") {
         ensure!(cell.name == "LSTM", "only an LSTM has peepholes");
@@ -94,6 +104,7 @@ pub fn forward_loop(node: &Node) -> Result<TimeLoop> {
     Ok(TimeLoop { step, states, sequences, reverse: node.flag("reverse") })
 }
 
+/// What a cell's equations are written with.
 struct Step<'a> {
     b: &'a Builder,
     node: &'a Node,
@@ -101,50 +112,69 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    /// The activation at this position, after the layer's clip.
+    /// Applies the layer's clip to `x`, and then the activation at this position.
     fn gate(&self, position: usize, x: &str) -> String {
-        let clipped = self.node.float("clip").map_or_else(|| x.into(), |bound| clip(self.b, x, -bound, bound));
+        let clipped = match self.node.float("clip") {
+            Some(bound) => clip(self.b, x, -bound, bound),
+            None => x.into(),
+        };
         self.activations[position].apply(self.b, &clipped)
     }
 
+    /// Writes the projected input plus the projected hidden state, for all gates at once.
     fn recurrent_sum(&self) -> String {
         self.b.add("x", &linear(self.b, &["h", "r"]))
     }
 }
 
-/// A Gemm whose weight has a row for each output.
+/// Writes a Gemm whose weight has a row for each output.
 pub fn linear(b: &Builder, inputs: &[&str]) -> String {
     b.op_with("Gemm", inputs, &[("transB", 1.into())])
 }
 
+/// Splits `x` along an axis into this many parts of one size.
 pub fn equal_parts(b: &Builder, x: &str, axis: i64, count: usize) -> Vec<String> {
     let attributes = [Attribute::new("axis", axis), Attribute::new("num_outputs", count)];
     if count == 1 { vec![x.into()] } else { b.multi("Split", &[x], &attributes, count) }
 }
 
-/// The gates are in the order input, output, forget, cell.
 fn lstm(step: &Step) -> Vec<String> {
+    // The order of the gates in ONNX's weights and peepholes.
+    const INPUT: usize = 0;
+    const OUTPUT: usize = 1;
+    const FORGET: usize = 2;
+    const CANDIDATE: usize = 3;
+
     let b = step.b;
     let sums = equal_parts(b, &step.recurrent_sum(), 1, 4);
-    let gate = |index: usize, c: &str| match step.node.flag("peepholes") {
-        true => step.gate(0, &b.add(&sums[index], &b.mul(c, &equal_parts(b, "peepholes", 0, 3)[index]))),
-        false => step.gate(0, &sums[index]),
+    let gate = |index: usize, c: &str| {
+        if !step.node.flag("peepholes") {
+            return step.gate(0, &sums[index]);
+        }
+        let peepholes = equal_parts(b, "peepholes", 0, 3);
+        step.gate(0, &b.add(&sums[index], &b.mul(c, &peepholes[index])))
     };
-    let input = gate(0, "c");
-    let forget = if step.node.flag("input_forget") { b.sub(&b.float(1.0), &input) } else { gate(2, "c") };
-    let c = b.add(&b.mul(&forget, "c"), &b.mul(&input, &step.gate(1, &sums[3])));
+    let input = gate(INPUT, "c");
+    let forget = if step.node.flag("input_forget") { b.sub(&b.float(1.0), &input) } else { gate(FORGET, "c") };
+    let remembered = b.mul(&forget, "c");
+    let candidate = step.gate(1, &sums[CANDIDATE]);
+    let c = b.add(&remembered, &b.mul(&input, &candidate));
+    let output = gate(OUTPUT, &c);
     // As in onnxruntime, the clip leaves the cell state alone.
-    vec![b.mul(&gate(1, &c), &step.activations[2].apply(b, &c)), c]
+    let h = b.mul(&output, &step.activations[2].apply(b, &c));
+    vec![h, c]
 }
 
 fn gru(step: &Step) -> Vec<String> {
     let b = step.b;
     let gates = equal_parts(b, &step.gate(0, &step.recurrent_sum()), 1, 2);
-    let (update, reset) = (&gates[0], &gates[1]);
+    let update = &gates[0];
+    let reset = &gates[1];
     let recurrent = |h: &str| linear(b, &[h, "r_candidate", "candidate_bias"]);
-    let recalled = match step.node.flag("linear_before_reset") {
-        true => b.mul(reset, &recurrent("h")),
-        false => recurrent(&b.mul(reset, "h")),
+    let recalled = if step.node.flag("linear_before_reset") {
+        b.mul(reset, &recurrent("h"))
+    } else {
+        recurrent(&b.mul(reset, "h"))
     };
     let candidate = step.gate(1, &b.add("x_candidate", &recalled));
     vec![b.add(&candidate, &b.mul(update, &b.sub("h", &candidate)))]

@@ -1,31 +1,43 @@
 //! Backpropagation through time, derived from a cell's graph with the operators' own rules.
 //!
-//! RecurrenceGrad takes the gradient of each output of a Recurrence, the states before each step, and the Recurrence's
-//! other inputs. Each step recomputes its gates from those, so the forward loop keeps nothing but its states.
+//! RecurrenceGrad takes the gradient of each output of a Recurrence, the states before each step,
+//! and the Recurrence's other inputs. Each step recomputes its gates from those, so the forward
+//! loop keeps nothing but its states.
 
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
+use qat_expr::DType;
 
 use super::TimeLoop;
 use super::cell::forward_loop;
+use crate::graph::{Builder, Graph, Node, ValueInfo};
+use crate::operators::facts::Facts;
 use crate::operators::slice::slice_axis;
 use crate::operators::{Backward, Derivative, check};
-use crate::{Builder, DType, Facts, Graph, Node, ValueInfo};
 
-/// The gradient of a step's input, as values of the backward step.
-pub enum Part {
+/// The gradient of a forward step's input, as values of the backward step.
+enum InputGradient {
+    /// One value holds the gradient.
     Whole(String),
-    /// A weight matrix's gradient is `dy` transposed times `x`. One product after the loop covers all steps.
-    Factors {
-        dy: String,
-        x: String,
-    },
+    /// The gradient of a weight matrix is `dy` transposed times `x`. It is left in factors, so that
+    /// one product after the loop covers all steps.
+    Factors { dy: String, x: String },
 }
 
+/// The loop that a RecurrenceGrad runs.
+pub struct BackwardLoop {
+    /// The loop itself, which runs against the forward one.
+    pub time_loop: TimeLoop,
+    /// The gradient of each float input of the forward step, by that input's name.
+    gradients: HashMap<String, InputGradient>,
+}
+
+/// The gradient rule of Recurrence.
 pub fn rule(g: &Backward, input: usize) -> Result<String> {
-    let (node, forward) = (g.site.node, forward_loop(g.site.node)?);
-    let (backward, parts) = backward_loop(&forward)?;
+    let node = g.site.node;
+    let forward = forward_loop(node)?;
+    let BackwardLoop { time_loop: backward, gradients } = backward_loop(&forward)?;
     let mut inputs: Vec<String> = (0..node.outputs.len()).map(|index| g.output_gradient(index)).collect();
     inputs.extend((0..forward.states).map(|state| states_before_each_step(g, &forward, state)));
     inputs.extend_from_slice(&node.inputs[forward.states..]);
@@ -35,69 +47,81 @@ pub fn rule(g: &Backward, input: usize) -> Result<String> {
         return Ok(outputs[input].clone());
     }
 
+    // Maps each value of the backward step to the tensor outside that holds it for all steps.
     let given = backward.step.inputs.iter().zip(inputs).skip(backward.states);
     let stacked = backward.step.outputs.iter().zip(outputs.iter().map(String::as_str)).skip(backward.states);
     let over_time: HashMap<&String, &str> = given.chain(stacked).map(|(info, name)| (&info.name, name)).collect();
     let rows = |name| g.op_with("Flatten", &[over_time[name]], &[("axis", 2.into())]);
-    Ok(match &parts[&forward.step.inputs[input].name] {
-        Part::Whole(name) if forward.is_sequence(input) => over_time[name].into(),
-        Part::Whole(name) => g.reduce("ReduceSum", over_time[name], &[0], false),
-        Part::Factors { dy, x } => g.op_with("Gemm", &[&rows(dy), &rows(x)], &[("transA", 1.into())]),
+    Ok(match &gradients[&forward.step.inputs[input].name] {
+        InputGradient::Whole(name) if forward.is_sequence(input) => over_time[name].into(),
+        InputGradient::Whole(name) => g.reduce("ReduceSum", over_time[name], &[0], false),
+        InputGradient::Factors { dy, x } => g.op_with("Gemm", &[&rows(dy), &rows(x)], &[("transA", 1.into())]),
     })
 }
 
+/// Writes the value that a state had before each step: the forward loop's stacked states, shifted
+/// by one step, with the initial state in the gap.
 fn states_before_each_step(g: &Backward, forward: &TimeLoop, state: usize) -> String {
-    let (first, after) = (g.unsqueeze(g.x(state), &[0]), &g.site.node.outputs[forward.states + state]);
+    let initial = g.unsqueeze(g.x(state), &[0]);
+    let after_each_step = &g.site.node.outputs[forward.states + state];
     let between = |joined: String, start, end| slice_axis(g, &joined, 0, &g.ints(&[start]), &g.ints(&[end]));
-    match forward.reverse {
-        true => between(g.concat(&[after, &first], 0), 1, i64::MAX),
-        false => between(g.concat(&[&first, after], 0), 0, -1),
+    if forward.reverse {
+        between(g.concat(&[after_each_step, &initial], 0), 1, i64::MAX)
+    } else {
+        between(g.concat(&[&initial, after_each_step], 0), 0, -1)
     }
 }
 
-/// The loop, and the gradient of each float input of the forward step.
-pub fn backward_loop(forward: &TimeLoop) -> Result<(TimeLoop, HashMap<String, Part>)> {
-    let (step, states, b) = (&forward.step, forward.states, Builder::beside(&forward.step));
+/// Derives the loop that carries gradients back through `forward`.
+pub fn backward_loop(forward: &TimeLoop) -> Result<BackwardLoop> {
+    let step = &forward.step;
+    let states = forward.states;
+    let b = Builder::beside(step);
     b.enter("step/gradient");
     let gradient_of = |info: &ValueInfo| ValueInfo { name: b.fresh(&format!("{}_grad", info.name)), ..info.clone() };
     let seeds: Vec<ValueInfo> = step.outputs.iter().map(gradient_of).collect();
-    let (nodes, parts) = differentiate(step, &seeds, &b)?;
+    let (nodes, gradients) = differentiate(step, &seeds, &b)?;
 
     let inputs = [&seeds[..], &step.inputs].concat();
-    let mut outputs: Vec<&String> = Vec::new();
-    for (index, part) in step.inputs.iter().filter_map(|info| parts.get(&info.name)).enumerate() {
-        let names = match part {
-            Part::Whole(name) => vec![name],
-            Part::Factors { dy, x } => vec![dy, x],
+    let mut outputs: Vec<ValueInfo> = Vec::new();
+    for (index, gradient) in step.inputs.iter().filter_map(|info| gradients.get(&info.name)).enumerate() {
+        let names = match gradient {
+            InputGradient::Whole(name) => vec![name],
+            InputGradient::Factors { dy, x } => vec![dy, x],
         };
         for name in names {
-            let is_at_hand = outputs.iter().skip(states).any(|output| *output == name)
-                || inputs.iter().any(|info| info.name == *name);
+            // A value that is already stacked by time, or is an input, needs no output of its own.
+            let is_at_hand = outputs.iter().skip(states).chain(&inputs).any(|info| info.name == *name);
             if index < states || !is_at_hand {
-                outputs.push(name);
+                outputs.push(ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) });
             }
         }
     }
-    let outputs = outputs.iter().map(|name| ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) });
-    let mut step = Graph { name: step.name.clone(), nodes, inputs, outputs: outputs.collect(), ..Graph::default() };
+    let mut step = Graph { name: step.name.clone(), nodes, inputs, outputs, ..Graph::default() };
     step.prune();
-    Ok((TimeLoop { step, states, sequences: 2 * states + forward.sequences, reverse: !forward.reverse }, parts))
+    // Each state adds two sequences: the gradient of its stacked output, and its earlier values.
+    let sequences = 2 * states + forward.sequences;
+    let time_loop = TimeLoop { step, states, sequences, reverse: !forward.reverse };
+    Ok(BackwardLoop { time_loop, gradients })
 }
 
-/// The step's nodes followed by those of its gradient, given the gradient of each output.
-fn differentiate(step: &Graph, seeds: &[ValueInfo], b: &Builder) -> Result<(Vec<Node>, HashMap<String, Part>)> {
-    let (facts, mut nodes) = (Facts::of(step)?, step.nodes.clone());
-    let (mut gradients, mut parts) = (HashMap::new(), HashMap::new());
-    let accumulate = |gradients: &mut HashMap<String, String>, name: &str, part: String| {
-        let total = gradients.get(name).map_or(part.clone(), |earlier| b.add(earlier, &part));
-        gradients.insert(name.into(), total);
-    };
+/// Differentiates one step, given the gradient of each of its outputs in `seeds`. Returns the
+/// step's nodes followed by those of its gradient, and the gradient of each float input.
+fn differentiate(
+    step: &Graph,
+    seeds: &[ValueInfo],
+    b: &Builder,
+) -> Result<(Vec<Node>, HashMap<String, InputGradient>)> {
+    let facts = Facts::of(step)?;
+    let mut nodes = step.nodes.clone();
+    let mut sums = HashMap::new();
+    let mut gradients = HashMap::new();
     for (output, seed) in step.outputs.iter().zip(seeds) {
-        accumulate(&mut gradients, &output.name, seed.name.clone());
+        accumulate(b, &mut sums, &output.name, &seed.name);
     }
     for node in step.nodes.iter().rev() {
         let operator = check(node)?;
-        let output_gradients: Vec<_> = node.outputs.iter().map(|name| gradients.remove(name)).collect();
+        let output_gradients: Vec<_> = node.outputs.iter().map(|name| sums.remove(name)).collect();
         if output_gradients.iter().all(Option::is_none) {
             continue;
         }
@@ -114,17 +138,35 @@ fn differentiate(step: &Graph, seeds: &[ValueInfo], b: &Builder) -> Result<(Vec<
         };
         for (index, name) in node.inputs.iter().enumerate().filter(|(index, _)| g.needed[*index]) {
             if node.is("Gemm") && index == 1 {
-                parts.insert(name.clone(), Part::Factors { dy: g.dy(), x: g.x(0).into() });
+                gradients.insert(name.clone(), InputGradient::Factors { dy: g.dy(), x: g.x(0).into() });
                 continue;
             }
-            let part = rule(&g, index)?;
+            let term = rule(&g, index)?;
             nodes.extend(b.take_nodes());
-            // A cell broadcasts no float matrix. Without the idle sums, equal gradients share a name and one output.
-            let is_idle = |sum: &&Node| facts[name].rank() == 2 && sum.is("qat.SumToShape") && sum.outputs[0] == part;
-            accumulate(&mut gradients, name, nodes.iter().find(is_idle).map_or(&part, |sum| &sum.inputs[0]).clone());
+            // A cell broadcasts no float matrix, so a sum down to a matrix's shape does nothing.
+            // Without those sums, equal gradients share a name and one output.
+            let term = if facts[name].rank() == 2 { before_sum_to_shape(&nodes, &term) } else { &term };
+            accumulate(b, &mut sums, name, term);
         }
     }
     nodes.extend(b.take_nodes());
-    parts.extend(gradients.into_iter().map(|(name, gradient)| (name, Part::Whole(gradient))));
-    Ok((nodes, parts))
+    gradients.extend(sums.into_iter().map(|(name, sum)| (name, InputGradient::Whole(sum))));
+    Ok((nodes, gradients))
+}
+
+/// Adds a term to the gradient of the value `name`.
+fn accumulate(b: &Builder, sums: &mut HashMap<String, String>, name: &str, term: &str) {
+    let sum = match sums.get(name) {
+        Some(earlier) => b.add(earlier, term),
+        None => term.into(),
+    };
+    sums.insert(name.into(), sum);
+}
+
+/// Returns the input of the SumToShape that makes `value`, or `value` itself if none does.
+fn before_sum_to_shape<'a>(nodes: &'a [Node], value: &'a str) -> &'a str {
+    match nodes.iter().find(|node| node.is("qat.SumToShape") && node.outputs[0] == value) {
+        Some(sum) => &sum.inputs[0],
+        None => value,
+    }
 }

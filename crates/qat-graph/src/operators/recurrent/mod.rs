@@ -1,8 +1,9 @@
-//! LSTM, GRU and RNN.
+//! The recurrent layers: LSTM, GRU and RNN.
 //!
-//! A layer expands to input projections and one `qat.Recurrence` for each direction. That is a [`TimeLoop`] over the
-//! graph of one cell, and `qat.RecurrenceGrad` is the opposite loop over that graph's derivative. Shape rules,
-//! kernels and bodies all come from these loops, so each cell's equations are written once.
+//! A layer expands to input projections and one `qat.Recurrence` for each direction. That is a
+//! [`TimeLoop`] over the graph of one cell, and `qat.RecurrenceGrad` is the opposite loop over that
+//! graph's derivative. Shape rules, kernels and bodies all come from these loops, so each cell's
+//! equations are written once.
 
 mod activation;
 mod cell;
@@ -13,12 +14,12 @@ mod time_loop;
 use anyhow::Result;
 
 use super::Declared::{Choice, Float, Floats, Int, Texts};
+use super::layer::{LayerKind, LayerSpec};
 use super::{Declared, MANY, Operator};
-use crate::Node;
-use crate::operators::layer::{LayerKind, LayerSpec};
+use crate::graph::Node;
 pub use time_loop::TimeLoop;
 
-/// The attributes that all layers have, and these.
+/// Lists the attributes that all recurrent layers have, followed by these.
 macro_rules! layer_attributes {
     ($($more:expr),*) => {
         &[
@@ -34,6 +35,7 @@ macro_rules! layer_attributes {
     };
 }
 
+/// The attributes of Recurrence and RecurrenceGrad.
 const LOOP_ATTRIBUTES: &[Declared] = &[
     Choice("cell", &["LSTM", "GRU", "RNN"]),
     Texts("activations"),
@@ -47,7 +49,8 @@ const LOOP_ATTRIBUTES: &[Declared] = &[
     Int("reverse"),
 ];
 
-pub const OPERATORS: &[Operator] = &[
+/// The operators of this family.
+pub(super) const OPERATORS: &[Operator] = &[
     Operator::composite("LSTM", 3..=8, layer::expand)
         .outputs(3)
         .attributes(layer_attributes![Int("input_forget")])
@@ -67,6 +70,7 @@ pub const OPERATORS: &[Operator] = &[
     looping("qat.RecurrenceGrad"),
 ];
 
+/// Defines an operator that runs a [`TimeLoop`].
 const fn looping(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=MANY, |site| time_loop(site.node)?.infer(site))
         .outputs(MANY)
@@ -74,8 +78,8 @@ const fn looping(kind: &'static str) -> Operator {
         .body(|node, b| time_loop(node)?.as_scan(node, b))
 }
 
-/// The loop that a Recurrence or RecurrenceGrad node stands for.
+/// Returns the loop that a Recurrence or RecurrenceGrad node stands for.
 pub fn time_loop(node: &Node) -> Result<TimeLoop> {
     let forward = cell::forward_loop(node)?;
-    if node.is("qat.Recurrence") { Ok(forward) } else { Ok(gradient::backward_loop(&forward)?.0) }
+    if node.is("qat.Recurrence") { Ok(forward) } else { Ok(gradient::backward_loop(&forward)?.time_loop) }
 }

@@ -1,71 +1,101 @@
-//! The size and scale that a Resize asks of each axis. The arithmetic is float32, which decides sizes in onnxruntime.
+//! The size and scale that a Resize asks of each axis.
+//!
+//! The arithmetic is float32, since that decides the sizes in onnxruntime.
 
 use anyhow::{Result, bail, ensure};
+use qat_expr::{Dim, show_dims};
 
-use super::given;
+use super::{ROI, SCALES, SIZES, given};
+use crate::context::Site;
+use crate::graph::Node;
 use crate::operators::reshape::distinct_axes;
-use crate::{Dim, Node, Site, show_dims};
 
+/// What a Resize makes of each axis of its input, as far as that is known.
 pub struct Target {
+    /// The shape of the output.
     pub shape: Vec<Dim>,
-    /// Not always the ratio of the sizes, since those are rounded.
+    /// The scale of each axis. It is not always the ratio of the sizes, since those are rounded.
     pub scales: Vec<Option<f32>>,
 }
 
-/// The axes that the elements of roi, scales and sizes stand for.
-pub fn resized_axes(node: &Node, rank: usize) -> Result<Vec<usize>> {
-    let given = node.ints("axes").filter(|axes| !axes.is_empty());
-    given.map_or_else(|| Ok((0..rank).collect()), |axes| distinct_axes(axes, rank))
+/// The new size and the scale of one resized axis, as far as they are known.
+#[derive(Clone, Copy)]
+struct AxisTarget {
+    size: Dim,
+    scale: Option<f32>,
 }
 
+/// Returns the axes that the elements of roi, scales and sizes stand for.
+pub fn resized_axes(node: &Node, rank: usize) -> Result<Vec<usize>> {
+    match node.ints("axes") {
+        Some(axes) if !axes.is_empty() => distinct_axes(axes, rank),
+        _ => Ok((0..rank).collect()),
+    }
+}
+
+/// Whether the node resizes only the region of its input that `roi` gives.
 pub fn crops(node: &Node) -> bool {
     node.text("coordinate_transformation_mode") == Some("tf_crop_and_resize")
 }
 
-/// The policy, unless it is to stretch.
-pub fn keeps_aspect_ratio(node: &Node) -> Option<&str> {
+/// Returns the policy by which the node keeps the aspect ratio, or `None` if it stretches.
+pub fn aspect_ratio_policy(node: &Node) -> Option<&str> {
     node.text("keep_aspect_ratio_policy").filter(|&policy| policy != "stretch")
 }
 
 impl Target {
+    /// Works out the target of a Resize or its gradient, for an input of this shape.
     pub fn of(site: &Site, input: &[Dim]) -> Result<Self> {
         let axes = resized_axes(site.node, input.len())?;
         let has_length = |index, length| given(site, index).is_some_and(|fact| fact.shape == [Some(length)]);
-        ensure!(!crops(site.node) || has_length(1, 2 * axes.len()), "its roi must have {} values", 2 * axes.len());
-        let old: Vec<Dim> = axes.iter().map(|&axis| input[axis]).collect();
-        let new = match (given(site, 2), given(site, 3)) {
-            (Some(_), None) if has_length(2, axes.len()) => from_scales(site, &old)?,
-            (None, Some(sizes)) if has_length(3, axes.len()) => from_sizes(site.node, &old, &sizes.as_shape()?),
+        ensure!(!crops(site.node) || has_length(ROI, 2 * axes.len()), "its roi must have {} values", 2 * axes.len());
+        let old_sizes: Vec<Dim> = axes.iter().map(|&axis| input[axis]).collect();
+        let resized = match (given(site, SCALES), given(site, SIZES)) {
+            (Some(_), None) if has_length(SCALES, axes.len()) => from_scales(site, &old_sizes)?,
+            (None, Some(sizes)) if has_length(SIZES, axes.len()) => {
+                from_sizes(site.node, &old_sizes, &sizes.as_shape()?)
+            }
             _ => bail!("it needs either scales or sizes, with {} values", axes.len()),
         };
         let mut target = Self { shape: input.to_vec(), scales: vec![Some(1.0); input.len()] };
-        for (&axis, (size, scale)) in axes.iter().zip(new) {
-            ensure!(input[axis] != Some(0) || size <= Some(0), "it cannot fill the empty input {}", show_dims(input));
-            (target.shape[axis], target.scales[axis]) = (size, scale);
+        for (&axis, AxisTarget { size, scale }) in axes.iter().zip(resized) {
+            let fills_empty_axis = input[axis] == Some(0) && size.is_some_and(|size| size > 0);
+            ensure!(!fills_empty_axis, "it cannot fill the empty input {}", show_dims(input));
+            target.shape[axis] = size;
+            target.scales[axis] = scale;
         }
         Ok(target)
     }
 }
 
-fn from_scales(site: &Site, old: &[Dim]) -> Result<Vec<(Dim, Option<f32>)>> {
-    let Some(scales) = &site.float_input(2)?.value else { return Ok(vec![(None, None); old.len()]) };
+/// Works out each axis from the input `scales`. The new sizes round down.
+fn from_scales(site: &Site, old_sizes: &[Dim]) -> Result<Vec<AxisTarget>> {
+    let Some(scales) = &site.float_input(SCALES)?.value else {
+        return Ok(vec![AxisTarget { size: None, scale: None }; old_sizes.len()]);
+    };
     let scales = scales.to_f32();
     ensure!(scales.iter().all(|&scale| scale > 0.0 && scale.is_finite()), "its scales {scales:?} must be positive");
-    let scaled = |size: usize, scale: f32| if scale == 1.0 { size } else { (size as f32 * scale) as usize };
-    Ok(old
-        .iter()
-        .zip(scales.iter())
-        .map(|(size, &scale)| (size.map(|size| scaled(size, scale)), Some(scale)))
-        .collect())
+    let resize = |(old_size, &scale): (&Dim, &f32)| {
+        let size = old_size.map(|size| if scale == 1.0 { size } else { (size as f32 * scale) as usize });
+        AxisTarget { size, scale: Some(scale) }
+    };
+    Ok(old_sizes.iter().zip(scales.iter()).map(resize).collect())
 }
 
-fn from_sizes(node: &Node, old: &[Dim], sizes: &[Dim]) -> Vec<(Dim, Option<f32>)> {
+/// Works out each axis from the input `sizes`. If the aspect ratio is kept, the smallest or the
+/// largest of the ratios scales them all.
+fn from_sizes(node: &Node, old_sizes: &[Dim], sizes: &[Dim]) -> Vec<AxisTarget> {
     let ratio = |(&old, &new): (&Dim, &Dim)| Some(if old? == new? { 1.0 } else { new? as f32 / old? as f32 });
-    let ratios = old.iter().zip(sizes).map(ratio);
-    let Some(policy) = keeps_aspect_ratio(node) else { return sizes.iter().copied().zip(ratios).collect() };
+    let ratios = old_sizes.iter().zip(sizes).map(ratio);
+    let Some(policy) = aspect_ratio_policy(node) else {
+        return sizes.iter().zip(ratios).map(|(&size, scale)| AxisTarget { size, scale }).collect();
+    };
     let decide = if policy == "not_larger" { f32::min } else { f32::max };
-    let scale = ratios.reduce(|a, b| Some(decide(a?, b?))).flatten();
-    old.iter()
-        .map(|size| (size.zip(scale).map(|(size, scale)| (size as f32 * scale).round() as usize), scale))
-        .collect()
+    let known_ratios: Option<Vec<f32>> = ratios.collect();
+    let scale = known_ratios.and_then(|ratios| ratios.into_iter().reduce(decide));
+    let resize = |old_size: &Dim| {
+        let size = old_size.zip(scale).map(|(size, scale)| (size as f32 * scale).round() as usize);
+        AxisTarget { size, scale }
+    };
+    old_sizes.iter().map(resize).collect()
 }

@@ -1,50 +1,53 @@
-//! Types, shapes and constant values, worked out node by node.
-
-mod fact;
-mod site;
+//! Shape inference: it applies each operator's rules to a graph, node by node, and so finds the
+//! type, the shape and any constant value of each tensor.
 
 use std::collections::HashMap;
 use std::ops::Index;
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::DType;
 
-use crate::operators::{self, Operator, Role};
-use crate::{Builder, DType, Graph, Node, Tensor, element_count};
-pub use fact::{Dim, Fact, known_dims, normalize_axis, show_dims};
-pub use site::Site;
+use super::{Operator, Role};
+use crate::context::Site;
+use crate::fact::Fact;
+use crate::graph::{Builder, Graph, Node};
+use crate::tensor::{Tensor, element_count};
 
-/// Values above this size are left to the device, unless computing them is only a change of view.
+/// The most elements of a value that is computed here. Larger ones are left to the device, unless
+/// computing them is only a change of view.
 const FOLDING_LIMIT: usize = 1 << 16;
 
-/// Stands for an unknown size while a partly known shape goes through operators that only move elements.
+/// Stands for an unknown size while a partly known shape goes through operators that only move
+/// elements.
 const UNKNOWN: i64 = i64::MIN + 0x5a5a_5a5a;
 
 /// What is known about each value of a graph.
 #[derive(Default)]
 pub struct Facts {
     by_name: HashMap<String, Fact>,
+    /// Whether constants beyond [`FOLDING_LIMIT`] are computed too.
     folds_any_size: bool,
 }
 
 impl Facts {
-    /// The facts of a sorted graph, from the declared shapes of its inputs.
+    /// Infers the facts of a sorted graph, from the declared shapes of its inputs.
     pub fn of(graph: &Graph) -> Result<Self> {
-        Self::of_sources(graph)?.through(graph)
+        Self::of_sources(graph)?.infer_nodes(graph)
     }
 
-    /// Like [`Facts::of`], with the values of large constant expressions too.
+    /// Infers the facts as [`Facts::of`] does, and computes large constant expressions too.
     pub fn with_all_constants(graph: &Graph) -> Result<Self> {
-        Self { folds_any_size: true, ..Self::of_sources(graph)? }.through(graph)
+        Self { folds_any_size: true, ..Self::of_sources(graph)? }.infer_nodes(graph)
     }
 
-    fn through(mut self, graph: &Graph) -> Result<Self> {
+    fn infer_nodes(mut self, graph: &Graph) -> Result<Self> {
         for node in &graph.nodes {
             self.infer(node)?;
         }
         Ok(self)
     }
 
-    /// The facts of the inputs and initializers alone.
+    /// Returns the facts of the graph's inputs and initializers alone.
     pub fn of_sources(graph: &Graph) -> Result<Self> {
         let mut facts = Self::default();
         for info in &graph.inputs {
@@ -56,18 +59,22 @@ impl Facts {
         Ok(facts)
     }
 
+    /// Records what is known about a value.
     pub fn insert(&mut self, name: &str, fact: Fact) {
         self.by_name.insert(name.into(), fact);
     }
 
+    /// Returns what is known about a value, if it has been inferred.
     pub fn get(&self, name: &str) -> Option<&Fact> {
         self.by_name.get(name)
     }
 
+    /// Returns a value itself, if it follows from constants and shapes.
     pub fn value(&self, name: &str) -> Option<&Tensor> {
         self.get(name)?.value.as_ref()
     }
 
+    /// Pairs a node with what is known about its inputs.
     pub fn site<'a>(&'a self, node: &'a Node) -> Site<'a> {
         Site { node, inputs: (0..node.inputs.len()).map(|index| self.get(node.input(index)?)).collect() }
     }
@@ -81,9 +88,9 @@ impl Facts {
         Ok(outputs)
     }
 
-    /// Like [`Facts::infer`], without adding anything.
+    /// Returns the facts of a node's outputs, as [`Facts::infer`] does, but does not add them.
     pub fn outputs_of(&self, node: &Node) -> Result<Vec<Fact>> {
-        let operator = operators::check(node)?;
+        let operator = super::check(node)?;
         for name in node.inputs.iter().filter(|name| !name.is_empty()) {
             let dtype = self.get(name).with_context(|| format!("its input '{name}' has no value"))?.dtype;
             ensure!(!matches!(dtype, DType::Other(_)), "its input '{name}' has {dtype}, which is not supported");
@@ -95,13 +102,15 @@ impl Facts {
         };
         ensure!(outputs.len() >= node.outputs.len(), "it has {} outputs, not {}", node.outputs.len(), outputs.len());
         outputs.truncate(node.outputs.len());
+        // Refuses absurd shapes before anything is allocated for them.
         for fact in &outputs {
             element_count(&fact.shape.iter().map(|dim| dim.unwrap_or(1)).collect::<Vec<_>>())?;
         }
-        if let [output] = outputs.as_mut_slice()
-            && (self.folds_any_size || operator.role == Role::Reshape || output.count() <= Some(FOLDING_LIMIT))
-        {
-            fold(operator, &site, output)?;
+        if let [output] = outputs.as_mut_slice() {
+            let is_cheap = operator.role == Role::Reshape || output.count().is_none_or(|count| count <= FOLDING_LIMIT);
+            if self.folds_any_size || is_cheap {
+                fold(operator, &site, output)?;
+            }
         }
         Ok(outputs)
     }
@@ -115,12 +124,17 @@ impl Index<&str> for Facts {
     }
 }
 
-/// A composite operator has the shapes of the nodes that it stands for.
+/// Infers the outputs of a composite operator from the nodes that it stands for.
 fn infer_by_expansion(operator: &Operator, site: &Site) -> Result<Vec<Fact>> {
-    let (builder, mut inner) = (Builder::default(), Facts::default());
+    let builder = Builder::default();
+    let mut inner = Facts::default();
     for (index, fact) in site.inputs.iter().enumerate() {
-        if let Some(&fact) = fact.as_ref().filter(|_| inner.get(site.name(index)).is_none()) {
-            inner.insert(&builder.fresh(site.name(index)), fact.clone());
+        let name = site.name(index);
+        if let Some(fact) = *fact
+            && inner.get(name).is_none()
+        {
+            // Taking the name keeps the expansion from giving it to a value of its own.
+            inner.insert(&builder.fresh(name), fact.clone());
         }
     }
     let results = operator.expanded(site, &builder)?.context("it has no shape rule")?;
@@ -131,9 +145,10 @@ fn infer_by_expansion(operator: &Operator, site: &Site) -> Result<Vec<Fact>> {
     Ok(results.iter().map(|name| inner[name].clone()).collect())
 }
 
-/// Computes the output if the inputs allow.
+/// Computes the output's value, or some of its elements, as far as the inputs allow.
 fn fold(operator: &Operator, site: &Site, output: &mut Fact) -> Result<()> {
-    let (Some(evaluate), Ok(shape)) = (operator.evaluate, output.sizes()) else { return Ok(()) };
+    let Some(evaluate) = operator.evaluate else { return Ok(()) };
+    let Ok(shape) = output.sizes() else { return Ok(()) };
     if output.value.is_some() {
         return Ok(());
     }
@@ -142,30 +157,43 @@ fn fold(operator: &Operator, site: &Site, output: &mut Fact) -> Result<()> {
         return Ok(());
     }
 
-    let moves_elements = operators::moves_elements(site.node) || site.node.is_any(&["Concat", "Cast"]);
-    if !moves_elements || output.dtype != DType::Int64 || site.present().all(|fact| fact.partial.is_none()) {
+    // A partly known shape can still be followed through an operator that only moves elements.
+    let moves_elements = super::moves_elements(site.node) || site.node.is_any(&["Concat", "Cast"]);
+    let has_partial_input = site.present().any(|fact| fact.partial.is_some());
+    if !moves_elements || output.dtype != DType::Int64 || !has_partial_input {
         return Ok(());
     }
-    let filled = |index: usize, fact: &Fact| match (&fact.partial, fact.sizes()) {
-        (Some(partial), Ok(shape)) if index == 0 || site.node.is("Concat") => {
-            Fact::constant(Tensor::from_i64(&shape, partial.iter().map(|size| size.unwrap_or(UNKNOWN)).collect()))
-        }
-        _ => fact.clone(),
-    };
-    let inputs: Vec<_> = site.inputs.iter().enumerate().map(|(i, fact)| fact.map(|fact| filled(i, fact))).collect();
+    let mut inputs = Vec::new();
+    for (index, fact) in site.inputs.iter().enumerate() {
+        let is_moved = index == 0 || site.node.is("Concat");
+        inputs.push(if is_moved { fact.map(with_placeholders) } else { fact.cloned() });
+    }
     if inputs.iter().flatten().all(|fact| fact.value.is_some()) {
         let site = Site { node: site.node, inputs: inputs.iter().map(Option::as_ref).collect() };
         let moved = evaluate(&site, output.dtype, &shape)?;
-        *output = Fact::integers(&shape, moved.to_i64().iter().map(|&v| (v != UNKNOWN).then_some(v)).collect());
+        let elements = moved.to_i64().iter().map(|&size| (size != UNKNOWN).then_some(size)).collect();
+        *output = Fact::integers(&shape, elements);
     }
     Ok(())
+}
+
+/// Turns a partly known value into a constant that has [`UNKNOWN`] for each unknown element.
+fn with_placeholders(fact: &Fact) -> Fact {
+    match (&fact.partial, fact.sizes()) {
+        (Some(partial), Ok(shape)) => {
+            let elements = partial.iter().map(|size| size.unwrap_or(UNKNOWN)).collect();
+            Fact::constant(Tensor::from_i64(&shape, elements))
+        }
+        _ => fact.clone(),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Extent, ValueInfo};
+    use crate::graph::{Extent, ValueInfo};
 
+    /// Builds a graph with one input `x` of this shape, and returns it with its output's name.
     fn graph(shape: &[Extent], build: impl Fn(&Builder) -> String) -> (Graph, String) {
         let builder = Builder::default();
         let output = build(&builder);

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use half::{bf16, f16};
-
-pub use qat_expr::{DType, MiniFloat};
+use qat_expr::DType;
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are kept in ONNX's little-endian layout");
 
+/// A tensor in host memory, with its elements in row-major order. Clones share the data.
 #[derive(Clone)]
 pub struct Tensor {
     dtype: DType,
@@ -20,7 +20,8 @@ pub struct Tensor {
     data: Data,
 }
 
-/// The two types that computation uses are aligned; the rest stay in the layout of ONNX's `raw_data`.
+/// The elements of a tensor. The two types that computation uses are aligned, and the rest stay in
+/// the layout of ONNX's `raw_data`.
 #[derive(Clone)]
 enum Data {
     Float32(Arc<Vec<f32>>),
@@ -28,22 +29,31 @@ enum Data {
     Packed(Arc<Vec<u8>>),
 }
 
-/// Far above any tensor that fits in memory, and low enough that sizes in bits cannot overflow.
+/// The most elements that a shape may have. It is far above any tensor that fits in memory, and low
+/// enough that sizes in bits cannot overflow.
 const MAX_ELEMENTS: u64 = 1 << 48;
 
-/// Real models stay within 8.
+/// The most axes that a shape may have. Real models stay within 8.
 const MAX_RANK: usize = 32;
 
-/// The number of elements in a shape that came from outside.
+/// Returns the number of elements in a shape that came from outside, and refuses an absurd one.
 pub fn element_count(shape: &[usize]) -> Result<usize> {
     ensure!(shape.len() <= MAX_RANK, "a shape has {} axes, and the limit is {MAX_RANK}", shape.len());
+    // An empty axis must not excuse the others, whose product is still used for strides.
     let bound = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
-    bound.filter(|&count| count as u64 <= MAX_ELEMENTS).with_context(|| format!("the shape {shape:?} is too large"))?;
+    ensure!(bound.is_some_and(|count| count as u64 <= MAX_ELEMENTS), "the shape {shape:?} is too large");
     Ok(shape.iter().product())
 }
 
+/// Returns how many bytes a tensor of this type and shape takes.
+fn byte_length(dtype: DType, shape: &[usize]) -> Result<u64> {
+    Ok((element_count(shape)? * dtype.bits()).div_ceil(8) as u64)
+}
+
+/// Checks that `length` bytes are what a tensor of this type and shape takes. Any length passes for
+/// a type that is not supported.
 fn check_length(dtype: DType, shape: &[usize], length: u64) -> Result<()> {
-    let needed = (element_count(shape)? * dtype.bits()).div_ceil(8) as u64;
+    let needed = byte_length(dtype, shape)?;
     ensure!(
         length == needed || matches!(dtype, DType::Other(_)),
         "it holds {length} bytes, but {dtype} of shape {shape:?} needs {needed}"
@@ -52,26 +62,37 @@ fn check_length(dtype: DType, shape: &[usize], length: u64) -> Result<()> {
 }
 
 impl Tensor {
+    /// Creates a float32 tensor.
+    ///
+    /// # Panics
+    ///
     /// Panics if the length does not match the shape.
     pub fn from_f32(shape: &[usize], values: Vec<f32>) -> Self {
         assert_eq!(shape.iter().product::<usize>(), values.len(), "shape {shape:?}");
         Self { dtype: DType::Float32, shape: shape.to_vec(), data: Data::Float32(Arc::new(values)) }
     }
 
+    /// Creates an int64 tensor.
+    ///
+    /// # Panics
+    ///
     /// Panics if the length does not match the shape.
     pub fn from_i64(shape: &[usize], values: Vec<i64>) -> Self {
         assert_eq!(shape.iter().product::<usize>(), values.len(), "shape {shape:?}");
         Self { dtype: DType::Int64, shape: shape.to_vec(), data: Data::Int64(Arc::new(values)) }
     }
 
+    /// Creates a float32 scalar.
     pub fn scalar(value: f32) -> Self {
         Self::from_f32(&[], vec![value])
     }
 
+    /// Creates an int64 vector.
     pub fn vector(values: &[i64]) -> Self {
         Self::from_i64(&[values.len()], values.to_vec())
     }
 
+    /// Creates a tensor of zeros.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Self {
         let count: usize = shape.iter().product();
         match dtype {
@@ -80,29 +101,34 @@ impl Tensor {
         }
     }
 
-    /// For a size that came from outside.
+    /// Creates a tensor of zeros whose shape came from outside, and fails if it does not fit in
+    /// memory.
     pub fn try_zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
-        Self::filled(dtype, shape, (element_count(shape)? * dtype.bits()).div_ceil(8) as u64, None)
+        Self::filled(dtype, shape, byte_length(dtype, shape)?, None)
     }
 
-    /// Takes little-endian elements in row-major order. 4-bit elements come two to a byte, low half first.
+    /// Creates a tensor from little-endian elements in row-major order. 4-bit elements come two to
+    /// a byte, low half first.
     pub fn from_bytes<'a>(dtype: DType, shape: &[usize], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
         let bytes = bytes.into();
         check_length(dtype, shape, bytes.len() as u64)?;
         Ok(Self::encode(dtype, shape, bytes))
     }
 
-    /// Like [`Tensor::from_bytes`], straight from the next `length` bytes of a file.
+    /// Reads a tensor straight from the next `length` bytes of a file, in the layout of
+    /// [`Tensor::from_bytes`].
     pub fn read(dtype: DType, shape: &[usize], file: &mut dyn Read, length: u64) -> Result<Self> {
         Self::filled(dtype, shape, length, Some(file))
     }
 
+    /// Allocates a tensor of `length` bytes, and fills it from the file, or else with zeros.
     fn filled(dtype: DType, shape: &[usize], length: u64, file: Option<&mut dyn Read>) -> Result<Self> {
         fn allocate<T: bytemuck::Pod>(length: u64, file: Option<&mut dyn Read>) -> Result<Arc<Vec<T>>> {
             let values = bytemuck::try_zeroed_vec(usize::try_from(length)? / size_of::<T>()).ok();
             let mut values = values.with_context(|| format!("its {} MiB do not fit in memory", length >> 20))?;
-            let read = file.map(|file| file.read_exact(bytemuck::cast_slice_mut(&mut values)));
-            read.transpose().context("cannot read its data")?;
+            if let Some(file) = file {
+                file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read its data")?;
+            }
             Ok(Arc::new(values))
         }
         check_length(dtype, shape, length)?;
@@ -114,6 +140,7 @@ impl Tensor {
         Ok(Self { dtype, shape: shape.to_vec(), data })
     }
 
+    /// Does the work of [`Tensor::from_bytes`], for bytes whose length is known to be right.
     fn encode(dtype: DType, shape: &[usize], bytes: Cow<[u8]>) -> Self {
         let data = match dtype {
             DType::Float32 => Data::Float32(Arc::new(elements(&bytes, f32::from_le_bytes))),
@@ -123,20 +150,21 @@ impl Tensor {
         Self { dtype, shape: shape.to_vec(), data }
     }
 
-    /// Converts as ONNX's Cast does: integers wrap.
+    /// Creates a tensor of any type from integers. It converts as ONNX's Cast does: integers wrap.
     pub fn from_integers(dtype: DType, shape: &[usize], values: Vec<i64>) -> Self {
         let bytes: Vec<u8> = match (dtype, dtype.bits()) {
             (DType::Int64, _) => return Self::from_i64(shape, values),
             (DType::Bool, _) => values.iter().map(|&value| u8::from(value != 0)).collect(),
             _ if !dtype.is_integer() => return Self::from_reals(dtype, shape, values.iter().map(|&v| v as f64)),
-            (_, 4) => values.chunks(2).map(|pair| pair.iter().rfold(0, |byte, &v| byte << 4 | v as u8 & 15)).collect(),
+            (_, 4) => values.chunks(2).map(pack_nibbles).collect(),
             (_, 8) => values.iter().map(|&value| value as u8).collect(),
             (_, bits) => values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(bits / 8)).collect(),
         };
         Self::encode(dtype, shape, bytes.into())
     }
 
-    /// Converts as ONNX's Cast does: to the nearest float, or toward zero for integers.
+    /// Creates a tensor of any type from floats. It converts as ONNX's Cast does: to the nearest
+    /// float, or toward zero for integers.
     pub fn from_reals(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
         let values = values.into_iter();
         let bytes: Vec<u8> = match (dtype, dtype.mini_float()) {
@@ -152,23 +180,27 @@ impl Tensor {
         Self::encode(dtype, shape, bytes.into())
     }
 
+    /// Returns the element type.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// Returns the size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
 
+    /// Whether the tensor has no elements.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The layout of [`Tensor::from_bytes`].
+    /// Returns the elements in the layout of [`Tensor::from_bytes`].
     pub fn bytes(&self) -> &[u8] {
         match &self.data {
             Data::Float32(values) => bytemuck::cast_slice(values),
@@ -177,7 +209,7 @@ impl Tensor {
         }
     }
 
-    /// Its bytes, to be overwritten, if no clone shares them.
+    /// Returns the bytes to be overwritten, unless a clone shares them.
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         match &mut self.data {
             Data::Float32(values) => Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values)),
@@ -186,6 +218,7 @@ impl Tensor {
         }
     }
 
+    /// Returns the elements as float32, without a copy if that is their type.
     pub fn to_f32(&self) -> Cow<'_, [f32]> {
         match (&self.data, self.dtype) {
             (Data::Float32(values), _) => Cow::Borrowed(values),
@@ -195,7 +228,7 @@ impl Tensor {
         }
     }
 
-    /// Like [`Tensor::to_f32`], with no copy if this is the only handle on float32 data.
+    /// Returns the elements as float32, without a copy if this is the only handle on float32 data.
     pub fn into_f32(self) -> Vec<f32> {
         match self.data {
             Data::Float32(values) => Arc::unwrap_or_clone(values),
@@ -203,6 +236,7 @@ impl Tensor {
         }
     }
 
+    /// Returns the elements as float64. Those of a type that is not supported are NaN.
     pub fn to_f64(&self) -> Vec<f64> {
         let bytes = self.bytes();
         match (self.dtype, self.dtype.mini_float()) {
@@ -217,7 +251,8 @@ impl Tensor {
         }
     }
 
-    /// Floats are cut toward zero.
+    /// Returns the elements as int64, without a copy if that is their type. Floats are cut toward
+    /// zero.
     pub fn to_i64(&self) -> Cow<'_, [i64]> {
         if let Data::Int64(values) = &self.data {
             return Cow::Borrowed(values);
@@ -239,6 +274,7 @@ impl Tensor {
         })
     }
 
+    /// Converts the tensor to another type, as ONNX's Cast does.
     pub fn cast(&self, dtype: DType) -> Self {
         if dtype == self.dtype {
             self.clone()
@@ -251,6 +287,10 @@ impl Tensor {
         }
     }
 
+    /// Returns the same elements in another shape.
+    ///
+    /// # Panics
+    ///
     /// Panics if the number of elements would change.
     pub fn reshaped(&self, shape: &[usize]) -> Self {
         assert_eq!(shape.iter().product::<usize>(), self.len(), "{:?} as {shape:?}", self.shape);
@@ -263,9 +303,10 @@ impl Tensor {
         self.take(&[columns, rows], (0..self.len()).map(|at| at % rows * columns + at / rows))
     }
 
-    /// A tensor of the elements at these row-major positions.
+    /// Returns a tensor of this shape with the elements at these row-major positions.
     pub fn take(&self, shape: &[usize], positions: impl IntoIterator<Item = usize>) -> Self {
-        let (positions, width) = (positions.into_iter(), self.dtype.bits() / 8);
+        let positions = positions.into_iter();
+        let width = self.dtype.bits() / 8;
         if self.dtype.bits() == 4 {
             let values = self.to_i64();
             return Self::from_integers(self.dtype, shape, positions.map(|at| values[at]).collect());
@@ -275,11 +316,19 @@ impl Tensor {
     }
 }
 
+/// Packs one or two 4-bit values into a byte, the first in its low half.
+fn pack_nibbles(pair: &[i64]) -> u8 {
+    let low = pair[0] as u8 & 15;
+    let high = pair.get(1).map_or(0, |&value| value as u8 & 15);
+    (high << 4) | low
+}
+
+/// Decodes bytes into elements of `WIDTH` bytes each.
 fn elements<T, const WIDTH: usize>(bytes: &[u8], decode: impl Fn([u8; WIDTH]) -> T) -> Vec<T> {
     bytes.as_chunks().0.iter().map(|&chunk| decode(chunk)).collect()
 }
 
-/// Bit for bit, so NaN equals itself.
+/// Tensors are compared bit for bit, so NaN equals itself.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
         self.dtype == other.dtype && self.shape == other.shape && self.bytes() == other.bytes()

@@ -1,14 +1,21 @@
 //! What is known about one value before the graph runs.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::{DType, Dim, show_dims};
 
-use crate::{DType, Extent, Tensor, ValueInfo};
+use crate::graph::{Extent, ValueInfo};
+use crate::tensor::Tensor;
 
-pub use qat_expr::{Dim, show_dims};
+/// The most elements of an unknown integer tensor that can still be read as a shape.
+const MAX_UNKNOWN_ELEMENTS: usize = 64;
 
+/// What is known about one value before the graph runs: its type, its rank, and perhaps its sizes
+/// and its elements.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fact {
+    /// The element type.
     pub dtype: DType,
+    /// The size of each axis, where it is known.
     pub shape: Vec<Dim>,
     /// The value, if it follows from constants and shapes.
     pub value: Option<Tensor>,
@@ -17,19 +24,22 @@ pub struct Fact {
 }
 
 impl Fact {
+    /// Describes a tensor of this type and shape, whose elements are unknown.
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = Dim>) -> Self {
         Self { dtype, shape: shape.into_iter().collect(), value: None, partial: None }
     }
 
+    /// Describes a tensor whose sizes are all known.
     pub fn fixed(dtype: DType, shape: &[usize]) -> Self {
         Self::new(dtype, known_dims(shape))
     }
 
+    /// Describes a constant.
     pub fn constant(tensor: Tensor) -> Self {
         Self { value: Some(tensor.clone()), ..Self::fixed(tensor.dtype(), tensor.shape()) }
     }
 
-    /// An int64 tensor of which these elements are known.
+    /// Describes an int64 tensor of which these elements are known.
     pub fn integers(shape: &[usize], elements: Vec<Option<i64>>) -> Self {
         match elements.iter().copied().collect() {
             Some(all) => Self::constant(Tensor::from_i64(shape, all)),
@@ -37,77 +47,92 @@ impl Fact {
         }
     }
 
+    /// Describes a graph's input from its declaration, which must give a supported type and a rank.
     pub fn declared(info: &ValueInfo) -> Result<Self> {
         let dtype = info.dtype.with_context(|| format!("the input '{}' is not a tensor", info.name))?;
         ensure!(!matches!(dtype, DType::Other(_)), "the input '{}' has {dtype}, which is not supported", info.name);
         let Some(shape) = &info.shape else {
-            bail!("the input '{}' declares no shape; give it one, with a name for each size that varies", info.name);
+            bail!(
+                "the input '{}' declares no shape; \
+                 give it one, with a name for each size that varies",
+                info.name
+            );
         };
         Ok(Self::new(dtype, shape.iter().map(Extent::size)))
     }
 
-    /// The type and shape alone.
+    /// Describes another tensor of the same type and shape, whose elements are unknown.
     pub fn like(&self) -> Self {
         self.with_dtype(self.dtype)
     }
 
+    /// Describes a tensor of the same shape and another type.
     pub fn with_dtype(&self, dtype: DType) -> Self {
         Self::new(dtype, self.shape.iter().copied())
     }
 
+    /// Describes a tensor of the same type and another shape.
     pub fn with_shape(&self, shape: impl IntoIterator<Item = Dim>) -> Self {
         Self::new(self.dtype, shape)
     }
 
+    /// Declares a value with this name, type and shape.
     pub fn to_info(&self, name: &str) -> ValueInfo {
         ValueInfo::new(name, self.dtype, self.shape.iter().map(|&dim| dim.into()))
     }
 
+    /// Returns the number of axes.
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
 
-    /// The number of elements.
+    /// Returns the number of elements, if every size is known.
     pub fn count(&self) -> Dim {
         self.shape.iter().copied().product()
     }
 
-    /// The shape, where every size must be known.
+    /// Returns the shape, and fails unless every size is known.
     pub fn sizes(&self) -> Result<Vec<usize>> {
         let sizes: Option<_> = self.shape.iter().copied().collect();
         sizes.with_context(|| format!("the shape {} depends on the values of the inputs", show_dims(&self.shape)))
     }
 
-    /// Counts a negative axis from the end.
+    /// Returns an axis of this tensor as a position, as [`normalize_axis`] does.
     pub fn axis(&self, axis: i64) -> Result<usize> {
         normalize_axis(axis, self.rank())
     }
 
-    /// The elements of a short integer tensor, as far as they are known.
+    /// Returns the elements of a short integer tensor, as far as they are known.
     pub fn elements(&self) -> Result<Vec<Option<i64>>> {
         ensure!(self.dtype.is_integer(), "expected integers, but got {}", self.dtype);
-        Ok(match (&self.value, &self.partial, self.count()) {
-            (Some(value), ..) => value.to_i64().iter().copied().map(Some).collect(),
-            (_, Some(partial), _) => partial.clone(),
-            (.., Some(count)) if count <= 64 => vec![None; count],
+        if let Some(value) = &self.value {
+            return Ok(value.to_i64().iter().copied().map(Some).collect());
+        }
+        if let Some(partial) = &self.partial {
+            return Ok(partial.clone());
+        }
+        match self.count() {
+            Some(count) if count <= MAX_UNKNOWN_ELEMENTS => Ok(vec![None; count]),
             _ => bail!("the rank of its result depends on the values of the inputs"),
-        })
+        }
     }
 
-    /// The elements, read as a shape.
+    /// Reads the elements as a shape, and refuses negative ones.
     pub fn as_shape(&self) -> Result<Vec<Dim>> {
         let size = |size: i64| usize::try_from(size).ok().with_context(|| format!("{size} is not a valid size"));
         self.elements()?.into_iter().map(|element| element.map(size).transpose()).collect()
     }
 }
 
+/// Returns an axis of a tensor of this rank as a position. A negative one counts from the end, and
+/// one that is out of range is refused.
 pub fn normalize_axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
     ensure!((-rank..rank).contains(&axis), "axis {axis} is out of range for a tensor of rank {rank}");
     Ok(axis.rem_euclid(rank) as usize)
 }
 
-/// A shape of which every size is known.
+/// Converts a shape of which every size is known.
 pub fn known_dims(shape: &[usize]) -> Vec<Dim> {
     shape.iter().copied().map(Some).collect()
 }
