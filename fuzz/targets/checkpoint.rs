@@ -1,3 +1,4 @@
+//! Reads arbitrary bytes as one of our checkpoints, which may fail but must not panic.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -9,7 +9,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use qat_graph::{Model, Opaque};
 
-use crate::{proto, read, wire};
+use crate::{proto, wire};
 
 /// Returns a model's metadata.
 pub fn metadata(model: &Model) -> Result<Vec<(String, String)>> {
@@ -21,7 +21,7 @@ pub fn read_metadata(path: &Path) -> Result<Vec<(String, String)>> {
     let read = || {
         let file = File::open(path)?;
         let length = file.metadata()?.len();
-        let pieces = wire::replace_raw_data(&mut BufReader::new(file), length, &mut read::note_span)?;
+        let pieces = wire::replace_raw_data(&mut BufReader::new(file), length, &mut wire::Span::skip)?;
         anyhow::Ok(entries(&proto::ModelProto::decode(Bytes::from(pieces.concat()))?))
     };
     read().with_context(|| format!("cannot read the model {}", path.display()))

@@ -1,14 +1,16 @@
-//! Protobuf messages to the graph type. Each function takes out the fields that it models and encodes the rest.
+//! Converts protobuf messages to the graph type.
+//!
+//! Each function takes the fields that it models out of its message, and then encodes what is left
+//! as `rest`. That must therefore come last.
 
-use std::cell::RefCell;
 use std::collections::HashSet;
-use std::io::{self, SeekFrom};
+use std::io::SeekFrom;
 use std::mem::take;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use prost::Message;
-use prost::bytes::{Buf, Bytes};
+use prost::bytes::Bytes;
 use qat_graph::{
     Attribute, AttributeValue, DType, Encoding, Extent, Function, Graph, Model, Node, Opaque, Stored, Tensor, ValueInfo,
 };
@@ -17,32 +19,29 @@ use crate::proto::attribute_proto::AttributeType;
 use crate::proto::tensor_proto::DataLocation;
 use crate::proto::tensor_shape_proto::dimension;
 use crate::proto::{self, type_proto};
-use crate::wire::Source;
+use crate::wire::{ModelBytes, Span};
 use crate::{external, sparse, tensor};
 
-pub struct Reader<'a> {
-    /// External data lies beside it.
+/// Converts one model, and reads its external data on the way.
+pub struct ModelReader<'a> {
+    /// The model's path, beside which its external data lies. A model in memory has none.
     pub path: Option<&'a Path>,
-    /// The files that were read.
-    pub files: RefCell<&'a mut Vec<PathBuf>>,
+    /// The files that have been read so far.
+    pub files: &'a mut Vec<PathBuf>,
 }
 
-/// Passes over a weight's bytes, and returns where they lie.
-pub fn note_span(source: &mut dyn Source, length: u64) -> io::Result<Bytes> {
-    let start = source.stream_position()?;
-    source.seek_relative(length.try_into().map_err(io::Error::other)?)?;
-    Ok([start, length].map(u64::to_le_bytes).concat().into())
-}
-
-/// Takes a text, but leaves an empty one in place, so that "present and empty" survives.
+/// Takes a string out of its field. An empty one stays in place, so that it is still present when
+/// the message is written again.
 fn text(field: &mut Option<String>) -> String {
     field.take_if(|text| !text.is_empty()).unwrap_or_default()
 }
 
+/// Encodes the fields that are left in a message.
 fn rest(message: &impl Message) -> Opaque {
     Opaque(message.encode_to_vec())
 }
 
+/// Converts a tensor's sizes, and refuses negative ones.
 fn shape_of(dims: &[i64]) -> Result<Vec<usize>> {
     let shape: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
     shape.with_context(|| format!("its shape {dims:?} has a negative size"))
@@ -52,20 +51,24 @@ fn opsets(imports: Vec<proto::OperatorSetIdProto>) -> Vec<(String, i64)> {
     imports.iter().map(|import| (import.domain().to_owned(), import.version())).collect()
 }
 
-impl Reader<'_> {
-    /// In place of each `raw_data` of its main graph's initializers, the model has the [`note_span`] in `source`.
-    pub fn model(&self, mut model: proto::ModelProto, source: &mut dyn Source) -> Result<Model> {
+impl ModelReader<'_> {
+    /// Converts a model whose weights are still in `source`: in place of the `raw_data` of each
+    /// initializer of its main graph, it has a [`Span`].
+    pub fn model(&mut self, mut model: proto::ModelProto, source: &mut dyn ModelBytes) -> Result<Model> {
         Ok(Model {
             ir_version: model.ir_version.take().unwrap_or_default(),
             opsets: opsets(take(&mut model.opset_import)),
             producer: text(&mut model.producer_name),
             graph: self.graph(model.graph.take().unwrap_or_default(), Some(source))?,
-            functions: take(&mut model.functions).into_iter().map(|f| self.function(f)).collect::<Result<_>>()?,
+            functions: take(&mut model.functions)
+                .into_iter()
+                .map(|function| self.function(function))
+                .collect::<Result<_>>()?,
             rest: rest(&model),
         })
     }
 
-    fn function(&self, mut function: proto::FunctionProto) -> Result<Function> {
+    fn function(&mut self, mut function: proto::FunctionProto) -> Result<Function> {
         Ok(Function {
             name: text(&mut function.name),
             domain: text(&mut function.domain),
@@ -80,7 +83,8 @@ impl Reader<'_> {
         })
     }
 
-    fn graph(&self, mut graph: proto::GraphProto, mut source: Option<&mut dyn Source>) -> Result<Graph> {
+    /// Converts a graph. Only the main graph has a `source`, to which its initializers refer.
+    fn graph(&mut self, mut graph: proto::GraphProto, mut source: Option<&mut dyn ModelBytes>) -> Result<Graph> {
         let infos = |infos: &mut Vec<proto::ValueInfoProto>| take(infos).into_iter().map(value_info).collect();
         let mut seen = HashSet::new();
         if let Some(twice) = graph.input.iter().find(|info| !seen.insert(info.name())) {
@@ -96,7 +100,8 @@ impl Reader<'_> {
         };
         for mut initializer in take(&mut graph.initializer) {
             let name = text(&mut initializer.name);
-            let source = source.as_mut().map(|source| &mut **source as &mut dyn Source);
+            // Each initializer borrows the source anew.
+            let source = source.as_mut().map(|source| &mut **source as &mut dyn ModelBytes);
             let stored = self.tensor(initializer, source).with_context(|| format!("the tensor '{name}'"))?;
             ensure!(!read.initializers.contains_key(&name), "two initializers are named '{name}'");
             read.initializers.insert(name, stored);
@@ -110,13 +115,13 @@ impl Reader<'_> {
         Ok(Graph { rest: rest(&graph), ..read })
     }
 
-    fn sparse_tensor(&self, proto: proto::SparseTensorProto) -> Result<Tensor> {
+    fn sparse_tensor(&mut self, proto: proto::SparseTensorProto) -> Result<Tensor> {
         let values = self.tensor(proto.values.context("it has no values")?, None)?;
         let indices = self.tensor(proto.indices.context("it has no indices")?, None)?;
         sparse::to_dense(&values.tensor, &indices.tensor, &shape_of(&proto.dims)?)
     }
 
-    fn nodes(&self, nodes: Vec<proto::NodeProto>) -> Result<Vec<Node>> {
+    fn nodes(&mut self, nodes: Vec<proto::NodeProto>) -> Result<Vec<Node>> {
         let read = |mut node: proto::NodeProto| {
             let read = Node {
                 name: text(&mut node.name),
@@ -133,19 +138,21 @@ impl Reader<'_> {
         nodes.into_iter().map(read).collect()
     }
 
-    fn attributes(&self, attributes: Vec<proto::AttributeProto>) -> Result<Vec<Attribute>> {
+    fn attributes(&mut self, attributes: Vec<proto::AttributeProto>) -> Result<Vec<Attribute>> {
         let read = |mut attribute: proto::AttributeProto| {
-            let (name, value) = (text(&mut attribute.name), self.attribute_value(&mut attribute)?);
+            let name = text(&mut attribute.name);
+            let value = self.attribute_value(&mut attribute)?;
             Ok(Attribute { name, value, rest: rest(&attribute) })
         };
         attributes.into_iter().map(read).collect()
     }
 
-    fn attribute_value(&self, attribute: &mut proto::AttributeProto) -> Result<AttributeValue> {
+    fn attribute_value(&mut self, attribute: &mut proto::AttributeProto) -> Result<AttributeValue> {
         let reference = text(&mut attribute.ref_attr_name);
         if !reference.is_empty() {
             return Ok(AttributeValue::Reference(reference));
         }
+        // A string attribute may hold any bytes. Those that are not UTF-8 stay encoded.
         let is_text = attribute.s.iter().chain(&attribute.strings).all(|bytes| str::from_utf8(bytes).is_ok());
         let decode = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap_or_default();
         let value = match attribute.r#type() {
@@ -165,42 +172,59 @@ impl Reader<'_> {
         Ok(value)
     }
 
-    fn tensor(&self, mut proto: proto::TensorProto, source: Option<&mut dyn Source>) -> Result<Stored> {
+    /// Converts a tensor. With a `source`, its `raw_data` is a [`Span`] in that.
+    fn tensor(&mut self, mut proto: proto::TensorProto, source: Option<&mut dyn ModelBytes>) -> Result<Stored> {
         let dtype = DType::from_onnx(proto.data_type.take().unwrap_or_default().into());
         let shape = shape_of(&take(&mut proto.dims))?;
         let raw = proto.raw_data.take();
         let (encoding, tensor) = if proto.data_location() == DataLocation::External {
             proto.data_location = None;
             let (tensor, file) = external::read(&take(&mut proto.external_data), self.path, dtype, &shape)?;
-            let mut files = self.files.borrow_mut();
-            if !files.contains(&file) {
-                files.push(file);
+            if !self.files.contains(&file) {
+                self.files.push(file);
             }
             (Encoding::External, tensor)
         } else {
             let typed = tensor::take_typed(&mut proto, dtype);
-            let span = raw.clone().zip(source).map(|(mut span, source)| (span.get_u64_le(), span.get_u64_le(), source));
-            match (span, raw) {
-                (Some((start, length, source)), _) if length > 0 || typed.is_empty() => {
-                    source.seek(SeekFrom::Start(start))?;
-                    (Encoding::Raw, Tensor::read(dtype, &shape, source, length)?)
-                }
-                (None, Some(raw)) if !raw.is_empty() || typed.is_empty() => {
-                    (Encoding::Raw, Tensor::from_bytes(dtype, &shape, &raw[..])?)
-                }
-                _ => (Encoding::Typed, Tensor::from_bytes(dtype, &shape, typed)?),
-            }
+            inline_tensor(dtype, &shape, raw, typed, source)?
         };
         Ok(Stored { tensor, encoding, rest: rest(&proto) })
     }
 }
 
-/// The type stays in `rest` too, because it can hold more than a tensor's element type and shape.
+/// Reads a tensor whose values are in the model's own file: from `raw`, unless that is missing, or
+/// is empty beside values in a typed field.
+fn inline_tensor(
+    dtype: DType,
+    shape: &[usize],
+    raw: Option<Bytes>,
+    typed: Vec<u8>,
+    source: Option<&mut dyn ModelBytes>,
+) -> Result<(Encoding, Tensor)> {
+    match (raw, source) {
+        (Some(raw), Some(source)) => {
+            let span = Span::decode(raw);
+            if span.length > 0 || typed.is_empty() {
+                source.seek(SeekFrom::Start(span.start))?;
+                return Ok((Encoding::Raw, Tensor::read(dtype, shape, source, span.length)?));
+            }
+        }
+        (Some(raw), None) if !raw.is_empty() || typed.is_empty() => {
+            return Ok((Encoding::Raw, Tensor::from_bytes(dtype, shape, &raw[..])?));
+        }
+        _ => {}
+    }
+    Ok((Encoding::Typed, Tensor::from_bytes(dtype, shape, typed)?))
+}
+
+/// Converts a value's declaration. Its type stays in `rest` too, because that can hold more than a
+/// tensor's element type and shape.
 fn value_info(mut info: proto::ValueInfoProto) -> ValueInfo {
     let (dtype, shape) = declared_type(&info);
     ValueInfo { name: text(&mut info.name), dtype, shape, rest: rest(&info) }
 }
 
+/// Returns the element type and the shape that a declaration gives, as [`ValueInfo`] holds them.
 pub fn declared_type(info: &proto::ValueInfoProto) -> (Option<DType>, Option<Vec<Extent>>) {
     let Some(type_proto::Value::TensorType(tensor)) = info.r#type.as_ref().and_then(|kind| kind.value.as_ref()) else {
         return (None, None);

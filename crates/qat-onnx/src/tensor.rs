@@ -1,4 +1,4 @@
-//! The typed fields of a `TensorProto`, as raw bytes and back.
+//! Converts between raw bytes and the typed fields of a `TensorProto`, such as `float_data`.
 
 use qat_graph::DType;
 
@@ -6,6 +6,7 @@ use crate::proto::TensorProto;
 
 /// Empties the field that holds this type, and returns its values in the layout of `raw_data`.
 pub fn take_typed(proto: &mut TensorProto, dtype: DType) -> Vec<u8> {
+    /// Empties `values`, and returns the low `width` bytes of each.
     fn low_bytes<T, const N: usize>(values: &mut Vec<T>, to_bytes: fn(T) -> [u8; N], width: usize) -> Vec<u8> {
         std::mem::take(values).into_iter().flat_map(|value| to_bytes(value).into_iter().take(width)).collect()
     }
@@ -21,11 +22,12 @@ pub fn take_typed(proto: &mut TensorProto, dtype: DType) -> Vec<u8> {
     }
 }
 
-/// The reverse of [`take_typed`].
+/// Fills the field that holds this type from bytes in the layout of `raw_data`, which undoes
+/// [`take_typed`].
 pub fn put_typed(proto: &mut TensorProto, dtype: DType, bytes: &[u8]) {
-    let words = bytes
-        .chunks(dtype.bits().div_ceil(8).max(1))
-        .map(|chunk| chunk.iter().rfold(0u64, |word, &byte| word << 8 | u64::from(byte)));
+    let width = dtype.bits().div_ceil(8).max(1);
+    let from_little_endian = |chunk: &[u8]| chunk.iter().rfold(0u64, |word, &byte| (word << 8) | u64::from(byte));
+    let words = bytes.chunks(width).map(from_little_endian);
     match dtype {
         DType::Other(_) => {}
         DType::Float32 => proto.float_data = words.map(|word| f32::from_bits(word as u32)).collect(),

@@ -1,14 +1,17 @@
+//! Tests of reading and writing whole models.
+
 use std::path::PathBuf;
 
 use qat_graph::{DType, Encoding};
 
 use super::*;
 
-/// Models that real exporters and quantizers wrote.
+/// Returns the folder of models that real exporters and quantizers wrote.
 fn corpus() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/corpus")
 }
 
+/// Returns a model that has these initializers, and no nodes.
 fn model_with(initializer: Vec<proto::TensorProto>) -> proto::ModelProto {
     proto::ModelProto {
         ir_version: Some(10),
@@ -18,6 +21,7 @@ fn model_with(initializer: Vec<proto::TensorProto>) -> proto::ModelProto {
     }
 }
 
+/// Returns a vector of `count` elements whose values are still missing.
 fn tensor(name: &str, dtype: DType, count: i64) -> proto::TensorProto {
     proto::TensorProto {
         name: Some(name.into()),
@@ -36,7 +40,9 @@ fn corpus_models_are_written_back_as_they_were() {
         if encoded.data.is_none() {
             let mut original = proto::ModelProto::decode(&*fs::read(&path).unwrap()).unwrap();
             // An absent domain and an empty one mean the same.
-            original.opset_import.iter_mut().for_each(|import| _ = import.domain.get_or_insert_default());
+            for import in &mut original.opset_import {
+                import.domain.get_or_insert_default();
+            }
             assert!(original.encode_to_vec() == encoded.model, "{}", path.display());
         }
     }
@@ -44,9 +50,11 @@ fn corpus_models_are_written_back_as_they_were() {
 
 #[test]
 fn external_data_survives_under_a_new_name() {
-    let (model, folder) = (read(&corpus().join("external_data/model.onnx")).unwrap(), tempfile::tempdir().unwrap());
+    let model = read(&corpus().join("external_data/model.onnx")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
     assert!(model.graph.initializers.values().any(|stored| stored.encoding == Encoding::External));
-    let (encoded, path) = (encode(&model, "weights.bin").unwrap(), folder.path().join("copy.onnx"));
+    let encoded = encode(&model, "weights.bin").unwrap();
+    let path = folder.path().join("copy.onnx");
     fs::write(&path, &encoded.model).unwrap();
     assert!(format!("{:#}", read(&path).unwrap_err()).contains("weights.bin; keep that file beside the model"));
     assert!(format!("{:#}", from_bytes(&encoded.model).unwrap_err()).contains("load the model by its path"));

@@ -1,4 +1,6 @@
-//! The graph type to protobuf messages. Each function decodes what reading left over and fills in the rest.
+//! Converts the graph type to protobuf messages.
+//!
+//! Each function decodes the fields that reading left in `rest`, and fills in the others.
 
 use anyhow::Result;
 use prost::Message;
@@ -13,15 +15,20 @@ use crate::proto::tensor_shape_proto::{Dimension, dimension};
 use crate::proto::{self, type_proto};
 use crate::{external, read, tensor};
 
-pub struct Writer<'a> {
+/// Converts one model, and collects its external data on the way.
+pub struct ModelWriter<'a> {
+    /// The name that the file of external data will have.
     pub data_name: &'a str,
+    /// That file, once a tensor is stored in it.
     pub data: Option<external::DataFile>,
 }
 
+/// Decodes the fields that reading left over.
 fn restore<M: Message + Default>(rest: &Opaque) -> Result<M> {
     Ok(M::decode(rest.0.as_slice())?)
 }
 
+/// Sets a string field. For an empty string, the field stays as it was read: absent or empty.
 fn set_text(field: &mut Option<String>, text: &str) {
     if !text.is_empty() {
         *field = Some(text.into());
@@ -36,16 +43,21 @@ fn opsets(opsets: &[(String, i64)]) -> Vec<proto::OperatorSetIdProto> {
     opsets.iter().map(import).collect()
 }
 
-/// Lends a tensor's memory to a message.
-struct Lent(Tensor);
+/// Returns a tensor's bytes without copying them.
+fn shared_bytes(tensor: &Tensor) -> Bytes {
+    struct Owner(Tensor);
 
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        self.0.bytes()
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            self.0.bytes()
+        }
     }
+
+    Bytes::from_owner(Owner(tensor.clone()))
 }
 
-impl Writer<'_> {
+impl ModelWriter<'_> {
+    /// Converts a model. The message shares the memory of its tensors' `raw_data`.
     pub fn model(&mut self, model: &Model) -> Result<proto::ModelProto> {
         let mut proto = proto::ModelProto {
             ir_version: Some(model.ir_version),
@@ -140,38 +152,41 @@ impl Writer<'_> {
             ..restore(&stored.rest)?
         };
         match stored.encoding {
-            Encoding::Raw => proto.raw_data = Some(Bytes::from_owner(Lent(value.clone()))),
+            Encoding::Raw => proto.raw_data = Some(shared_bytes(value)),
             Encoding::Typed => tensor::put_typed(&mut proto, value.dtype(), value.bytes()),
             Encoding::External => {
                 proto.set_data_location(DataLocation::External);
-                proto.external_data =
-                    self.data.get_or_insert_default().append(self.data_name, Bytes::from_owner(Lent(value.clone())));
+                let file = self.data.get_or_insert_default();
+                proto.external_data = file.append(self.data_name, shared_bytes(value));
             }
         }
         Ok(proto)
     }
 }
 
+/// Converts a value's declaration. The type that was read stays, unless a pass has changed it.
 fn value_info(info: &ValueInfo) -> Result<proto::ValueInfoProto> {
     let mut proto: proto::ValueInfoProto = restore(&info.rest)?;
     set_text(&mut proto.name, &info.name);
-    if read::declared_type(&proto) != (info.dtype, info.shape.clone()) {
-        let dimension = |extent: &Extent| Dimension {
-            value: match extent {
-                Extent::Fixed(size) => Some(dimension::Value::DimValue(*size as i64)),
-                Extent::Named(name) => Some(dimension::Value::DimParam(name.clone())),
-                Extent::Unknown => None,
-            },
-            denotation: None,
-        };
+    let (dtype, shape) = read::declared_type(&proto);
+    if dtype != info.dtype || shape != info.shape {
         let tensor = type_proto::Tensor {
             elem_type: info.dtype.map(|dtype| dtype.to_onnx()),
-            shape: info
-                .shape
-                .as_ref()
-                .map(|shape| proto::TensorShapeProto { dim: shape.iter().map(dimension).collect() }),
+            shape: info.shape.as_deref().map(shape_proto),
         };
         proto.r#type.get_or_insert_default().value = Some(type_proto::Value::TensorType(tensor));
     }
     Ok(proto)
+}
+
+fn shape_proto(shape: &[Extent]) -> proto::TensorShapeProto {
+    let dimension = |extent: &Extent| Dimension {
+        value: match extent {
+            Extent::Fixed(size) => Some(dimension::Value::DimValue(*size as i64)),
+            Extent::Named(name) => Some(dimension::Value::DimParam(name.clone())),
+            Extent::Unknown => None,
+        },
+        denotation: None,
+    };
+    proto::TensorShapeProto { dim: shape.iter().map(dimension).collect() }
 }
