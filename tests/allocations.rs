@@ -64,7 +64,7 @@ fn model_of_width(width: usize) -> Vec<u8> {
 #[test]
 fn a_steady_step_allocates_no_tensor() {
     for case in ["ort_defaults", "ort_resnet_per_channel", "ort_mobilenet", "ort_bert"] {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/corpus").join(case);
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus").join(case);
         let (model, batch) = (folder.join("model.onnx"), qat_data::Dataset::open(&folder.join("batch.npz")).unwrap());
         let mut inputs = qat_onnx::read(&model).unwrap().graph.inputs;
         inputs.push(ValueInfo { shape: None, ..ValueInfo::new("labels", DType::Int64, []) });

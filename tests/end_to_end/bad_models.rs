@@ -29,7 +29,7 @@ fn assert_refused(scratch: &Scratch, line: &str, parts: &[&str]) {
 fn five_hundred_damaged_models_run_or_are_refused() {
     let (scratch, mut random, mut refused) = (Scratch::new(), random(7), 0);
     for case in ["ort_defaults", "opset_11", "blocked_int4", "zero_point_constant_node", "ort_unet"] {
-        let folder = repository("scripts/corpus").join(case);
+        let folder = repository("tests/corpus").join(case);
         let whole = fs::read(folder.join("model.onnx")).unwrap();
         fs::copy(folder.join("batch.npz"), scratch.path("d.npz")).unwrap();
         for _ in 0..100 {

@@ -38,7 +38,7 @@ fn check(case: &Path) {
 
 #[test]
 fn outputs_gradients_and_untrained_exports() {
-    let cases: Vec<_> = fs::read_dir(repository("scripts/corpus")).unwrap().map(|case| case.unwrap().path()).collect();
+    let cases: Vec<_> = fs::read_dir(repository("tests/corpus")).unwrap().map(|case| case.unwrap().path()).collect();
     assert!(cases.len() >= 20);
     cases.iter().for_each(|case| check(case));
 }
@@ -53,7 +53,7 @@ fn a_trained_export_scores_what_training_did_folded_or_not() {
         "ort_int4_int16",
         "brevitas_w4a4",
     ] {
-        let (case, device) = (repository("scripts/corpus").join(name), device());
+        let (case, device) = (repository("tests/corpus").join(name), device());
         let mut opened = Opened::new(&case.join("model.onnx"), &options(|options| options.learn_scales = true));
         let data = Dataset::open(case.join("batch.npz")).unwrap();
         let before = opened.module.evaluate(&data, 64).unwrap();
@@ -72,7 +72,7 @@ fn a_trained_export_scores_what_training_did_folded_or_not() {
 #[cfg(feature = "ndarray")]
 #[test]
 fn burn_ndarray_takes_the_same_step() {
-    let case = repository("scripts/corpus/ort_resnet_per_channel");
+    let case = repository("tests/corpus/ort_resnet_per_channel");
     let step = |kind| {
         let mut opened =
             Opened::new(&case.join("model.onnx"), &options(|options| options.optimizer = qat::OptimizerKind::Sgd));

@@ -1,4 +1,4 @@
-//! What keeps a file computing in its engine what it computes here. `scripts/check_engine.py` runs such files in
+//! What keeps a file computing in its engine what it computes here. `tests/python/test_engine.py` runs such files in
 //! onnxruntime; these tests hold the remedies in place without it.
 
 use qat::{Batch, FinetuneOptions, Granularity, LayerTypes, Loss, QuantType, QuantizeOptions, Target, Verdict};

@@ -75,7 +75,7 @@ fn files_that_we_did_not_write_are_not_replaced() {
 #[test]
 fn the_external_data_of_a_renamed_model_is_not_replaced() {
     let scratch = Scratch::new();
-    let source = repository("scripts/corpus/external_data/model.onnx");
+    let source = repository("tests/corpus/external_data/model.onnx");
     scratch.succeeds(&format!("qat-gen {} --out a", source.display()));
     scratch.succeeds("qat export a --out o.onnx");
     scratch.succeeds("qat export a --out o.onnx");

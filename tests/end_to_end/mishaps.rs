@@ -10,7 +10,7 @@ use crate::support::{Opened, Scratch, batch, bytes, model, node, noise, reposito
 fn files_that_an_input_refers_to_are_inputs_too() {
     let scratch = Scratch::new();
     for name in ["model.onnx", "model.onnx.data", "batch.npz"] {
-        fs::copy(repository("scripts/corpus/external_data").join(name), scratch.path(name)).unwrap();
+        fs::copy(repository("tests/corpus/external_data").join(name), scratch.path(name)).unwrap();
     }
     scratch.fails("qat run model.onnx --data batch.npz --out model.onnx.data", &["an input of this command"]);
 
@@ -54,7 +54,7 @@ fn an_output_keeps_its_link_its_permissions_and_its_kind() {
 #[test]
 fn files_of_other_artifacts_are_refused() {
     let scratch = Scratch::generated();
-    fs::copy(repository("scripts/corpus/ort_bert/model.onnx"), scratch.path("other.onnx")).unwrap();
+    fs::copy(repository("tests/corpus/ort_bert/model.onnx"), scratch.path("other.onnx")).unwrap();
     scratch.succeeds("qat-gen other.onnx --out b");
     for name in [
         "training_model.onnx",
@@ -72,7 +72,7 @@ fn files_of_other_artifacts_are_refused() {
 
 #[test]
 fn a_module_cannot_save_over_the_initial_checkpoint() {
-    let opened = Opened::new(&repository("scripts/corpus/ort_defaults/model.onnx"), &Default::default());
+    let opened = Opened::new(&repository("tests/corpus/ort_defaults/model.onnx"), &Default::default());
     let error = opened.state.save(opened.folder.path().join("checkpoint.safetensors")).unwrap_err();
     assert!(error.to_string().contains("save as trained.safetensors"), "{error}");
 }
@@ -110,7 +110,7 @@ fn a_tensor_too_large_for_memory_is_an_error() {
 fn inspect_lists_quantizers_and_parameters_beside_unsupported_nodes() {
     let scratch = Scratch::new();
     for case in ["ort_resnet_per_channel", "zero_point_omitted", "blocked_int4", "brevitas_w4a4", "one_q_two_dq"] {
-        let path = repository("scripts/corpus").join(case).join("model.onnx");
+        let path = repository("tests/corpus").join(case).join("model.onnx");
         let mut model = qat_onnx::read(&path).unwrap();
         // No shape is known past the first node.
         let input = model.graph.inputs[0].name.clone();

@@ -258,7 +258,7 @@ fn inspect_lists_the_findings_for_any_model_of_the_corpus() {
     let scratch = Scratch::new();
     assert!(scratch.succeeds("qat inspect model.onnx --target tensorrt").contains("takes no int32 biases"));
     assert_eq!(scratch.json("qat inspect model.onnx --target tensorrt --json")["findings"][0]["verdict"], "refused");
-    for case in std::fs::read_dir(repository("scripts/corpus")).unwrap() {
+    for case in std::fs::read_dir(repository("tests/corpus")).unwrap() {
         let path = case.unwrap().path().join("model.onnx");
         let [ort, ..] =
             [Target::Ort, Target::TensorRt, Target::Qnn].map(|target| qat::check_target(&path, target).unwrap());

@@ -167,7 +167,7 @@ impl Scratch {
     pub fn new() -> Self {
         let scratch = Self(tempfile::tempdir().unwrap());
         for name in ["model.onnx", "batch.npz"] {
-            fs::copy(repository("scripts/corpus/ort_defaults").join(name), scratch.path(name)).unwrap();
+            fs::copy(repository("tests/corpus/ort_defaults").join(name), scratch.path(name)).unwrap();
         }
         scratch
     }

@@ -8,7 +8,7 @@ use super::*;
 
 /// Returns the folder of models that real exporters and quantizers wrote.
 fn corpus() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/corpus")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus")
 }
 
 /// Returns a model that has these initializers, and no nodes.

@@ -1,5 +1,5 @@
 //! Compiles our kernels for NVIDIA GPUs, with none present. It needs NVRTC and CUDA's headers, which
-//! `scripts/cuda_from_wheels.py` provides, and any wgpu adapter to allocate on.
+//! `kernels/gpu/cuda_from_wheels.py` provides, and any wgpu adapter to allocate on.
 //!
 //! A chain's kernel is generated for that chain. The self-test reaches every function, access and store that one is
 //! made of, and the corpus adds the chains of real models.
@@ -83,7 +83,7 @@ fn the_chains_of_real_models_compile() {
     let collector = Collector::new(&ARCHITECTURES);
     let device = device(&collector, THREADS[0], Precision::F32);
     for case in ["ort_bert", "ort_mobilenet", "dynamo_llama", "script_lstm_gru"] {
-        let case = repository("scripts/corpus").join(case);
+        let case = repository("tests/corpus").join(case);
         let options = Options {
             loss: LossOptions { kind: LossKind::Mse, ..Default::default() },
             learn_scales: true,

@@ -124,7 +124,7 @@ pub(crate) fn file_size(model: &qat_graph::Model, path: &Path) -> anyhow::Result
 /// The rules for TensorRT and QNN come from their documentation, and were not run on them.
 ///
 /// ```
-/// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/corpus/ort_defaults/model.onnx");
+/// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/corpus/ort_defaults/model.onnx");
 /// let findings = qat::check_target(model, qat::Target::TensorRt)?;
 /// assert!(findings.iter().any(|finding| finding.reason == "the target tensorrt takes no int32 biases"));
 /// # Ok::<(), qat::Error>(())

@@ -1,5 +1,5 @@
 //! The places where onnxruntime's optimizer turns a valid QDQ graph into one that fails or computes other values, each
-//! with its remedy. They were found by running onnxruntime 1.32; `scripts/check_engine.py` has a model for each.
+//! with its remedy. They were found by running onnxruntime 1.32; `tests/python/test_engine.py` has a model for each.
 
 use qat_graph::{DType, Node, Tensor};
 use qat_passes::quantizers::REDUCED_LIMIT;

@@ -4,7 +4,7 @@
 //! - each gradient matches central differences along random directions;
 //! - our CPU kernels, plain burn-flex and, with those features, burn-ndarray and wgpu agree.
 //!
-//! If `QAT_DUMP_CASES` names a folder, each case is also written there, for `scripts/check_bodies.py` to run in
+//! If `QAT_DUMP_CASES` names a folder, each case is also written there, for `tests/python/test_bodies.py` to run in
 //! onnxruntime.
 
 use std::hash::{DefaultHasher, Hash, Hasher};

@@ -1,0 +1,1 @@
+"""Workloads, peers, and the scripts behind each figure in the docs."""
