@@ -6,6 +6,8 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
+use qat_base::{Monitor, Stage};
+use qat_calibration::probe::{Probe, Progress};
 use qat_data::Dataset;
 use qat_graph::{DType, Graph, QuantSpec};
 use qat_runtime::Device;
@@ -13,7 +15,6 @@ use rayon::prelude::*;
 
 use crate::options::Rules;
 use crate::placement::{Activation, HIDING, Plan, Range};
-use crate::probe::Probe;
 use crate::range::{Fit, Grid, Histogram, extremes, storable};
 use crate::source::Source;
 use crate::{Calibration, Target};
@@ -51,7 +52,13 @@ impl<'a> Ranges<'a> {
 }
 
 /// Takes the quantizers of masked scores out of the plan.
-pub fn calibrate<'a>(source: &Source<'a>, plan: &mut Plan<'a>, rules: &Rules, run: Run) -> Result<Ranges<'a>> {
+pub fn calibrate<'a>(
+    source: &Source<'a>,
+    plan: &mut Plan<'a>,
+    rules: &Rules,
+    run: Run,
+    monitor: &dyn Monitor,
+) -> Result<Ranges<'a>> {
     let mut ranges = Ranges::default();
     let is_calibrated = |(_, activation): &(&&str, &Activation)| matches!(activation.range, Range::Calibrated { .. });
     let names: Vec<&str> = plan.activations.iter().filter(is_calibrated).map(|(name, _)| *name).collect();
@@ -62,7 +69,8 @@ pub fn calibrate<'a>(source: &Source<'a>, plan: &mut Plan<'a>, rules: &Rules, ru
             format!("calibrating on {} of the {count} samples; --calibration-samples sets how many", ranges.samples)
         }));
         let mut probe = Probe::new(run.working, &names, &run.data.sample(count, ranges.samples), run.device)?;
-        let limits = find_limits(&mut probe, &names, plan)?;
+        let progress = Progress::new(monitor, Stage::Calibrating, 1);
+        let limits = find_limits(&mut probe, &names, plan, &progress)?;
         let is_masked = |at: usize| plan.scores.contains(names[at]) && limits[at][0] <= HIDING;
         let method = |at: usize| {
             if is_masked(at) { Calibration::MinMax } else { rules.method_for(plan.activations[names[at]].dtype) }
@@ -71,7 +79,7 @@ pub fn calibrate<'a>(source: &Source<'a>, plan: &mut Plan<'a>, rules: &Rules, ru
             .map(|at| (method(at) != Calibration::MinMax).then(|| Histogram::new(limits[at])))
             .collect();
         if histograms.iter().any(Option::is_some) {
-            probe.for_each(1, |_, values| {
+            probe.for_each(1, &progress, |_, values| {
                 histograms
                     .par_iter_mut()
                     .zip(&values)
@@ -145,9 +153,9 @@ fn check_data(run: &Run, plan: &Plan, most: usize, notices: &mut Vec<String>) ->
     Ok(count)
 }
 
-fn find_limits(probe: &mut Probe, names: &[&str], plan: &Plan) -> Result<Vec<[f32; 2]>> {
+fn find_limits(probe: &mut Probe, names: &[&str], plan: &Plan, progress: &Progress) -> Result<Vec<[f32; 2]>> {
     let mut limits = vec![[0.0_f32; 2]; names.len()];
-    probe.for_each(1, |sample, values| {
+    probe.for_each(1, progress, |sample, values| {
         let widen = |((limits, tensor), name): ((&mut [f32; 2], &qat_graph::Tensor), &&str)| {
             let values = tensor.to_f32();
             let [low, high] = extremes(&values);

@@ -1,5 +1,4 @@
-//! From a float model to a QDQ one: where quantizers go for each target, and what ranges they get. The same
-//! measurements re-fit the quantizers of a model in training, and tell what each layer loses.
+//! From a float model to a QDQ one: where quantizers go for each target, and what ranges they get.
 //!
 //! Internal to `qat`, which makes the options and the findings public. The rest has no stable API.
 
@@ -10,23 +9,26 @@ mod harm;
 mod layers;
 mod options;
 mod placement;
-mod probe;
-mod range;
-pub mod recovery;
 mod source;
 mod target;
 mod view;
+mod weight_fits;
 mod working;
 mod write;
 
 use anyhow::{Result, bail, ensure};
+use qat_base::{Monitor, Stage};
+use qat_calibration::probe::Progress;
+use qat_calibration::range;
 use qat_data::Dataset;
 use qat_graph::{DType, Encoding, Model, Node};
 use qat_passes::normalize::{FloatTypes, flattened, to_inference_mode};
 use qat_runtime::Device;
 
 pub use findings::{Finding, Verdict, findings, missing_kernels};
-pub use options::{Calibration, Granularity, LayerTypes, QuantType, QuantizeOptions};
+pub use options::{Granularity, LayerTypes, QuantType, QuantizeOptions};
+pub use qat_calibration as recovery;
+pub use qat_calibration::range::Calibration;
 use source::Source;
 pub use target::Target;
 use view::View;
@@ -61,7 +63,13 @@ fn first_quantized(model: &Model) -> Option<&Node> {
 
 /// Turns a float model into a QDQ model for `options.target`, calibrating on `data`. The result depends only on the
 /// arguments, so calls may run side by side.
-pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &QuantizeOptions) -> Result<Quantized> {
+pub fn quantize(
+    float: &Model,
+    data: &Dataset,
+    device: &Device,
+    options: &QuantizeOptions,
+    monitor: &dyn Monitor,
+) -> Result<Quantized> {
     if let Some(node) = first_quantized(float) {
         bail!("it is quantized already, with {}; name the float model, or train this one", node.describe());
     }
@@ -95,16 +103,17 @@ pub fn quantize(float: &Model, data: &Dataset, device: &Device, options: &Quanti
         "nothing would be quantized: no Conv, ConvTranspose, Gemm or MatMul in its main graph is left to quantize"
     );
     let run = calibrate::Run { working: &working.graph, data, device };
-    let (mut ranges, weights) = (calibrate::calibrate(&source, &mut plan, &rules, run)?, range::WeightFits::default());
+    let (mut ranges, weights) =
+        (calibrate::calibrate(&source, &mut plan, &rules, run, monitor)?, weight_fits::WeightFits::default());
     let checked =
         harm::Check { source: &source, rules: &rules, weights: &weights, run, opset: model.opset().unwrap_or(0) };
-    let harms = checked.mend(&mut plan, &mut ranges)?;
+    let harms = checked.mend(&mut plan, &mut ranges, &Progress::new(monitor, Stage::CheckingOutputs, 1))?;
     notices.extend([&working.notices, &ranges.notices, &plan.notices, &harms].into_iter().flatten().cloned());
     let numbers = write::Numbers { activations: &ranges.fits, weights: &weights };
     let graph = device.install(|| write::write(&model.graph, &view, &source, &plan, &rules, numbers))?;
     let (layers, activations) = (plan.layer_counts, plan.activations.len());
     let samples = ranges.samples;
-    let engine = adapt::Engine { options, data, device };
+    let engine = adapt::Engine { options, data, device, monitor };
     let adapt::Adapted { mut model, notices: of_engine, .. } = engine.adapt(Model { graph, ..model.clone() }, None)?;
     notices.extend(of_engine);
     choose_encoding(&mut model);

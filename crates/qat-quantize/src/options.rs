@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
+use qat_calibration::range::Calibration;
 use qat_graph::{DType, Node};
 use qat_passes::normalize::Scope;
 use qat_passes::parameters::Pattern;
@@ -64,20 +65,6 @@ pub enum Granularity {
     PerTensor,
     /// So many of one output channel, in matrix products. Convolutions stay per channel.
     PerBlock(usize),
-}
-
-/// How an activation's range follows from the values that it takes.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Calibration {
-    /// From the least to the greatest.
-    MinMax,
-    /// The range with the least squared error.
-    Mse,
-    /// Each end covers this percentage of the values, such as 99.999.
-    Percentile(f64),
-    /// The range that changes their distribution least, by KL divergence.
-    Entropy,
 }
 
 /// Other types for some layers.

@@ -54,7 +54,7 @@ pub fn quantize<'a>(
         let (mut float, mut inputs) = source.read()?;
         let data = calibration_data(&float, source, data, device, options)?;
         model_config::store(&mut float, &data.arrays.model_config())?;
-        let done = qat_quantize::quantize(&float, &data.arrays, &device.runtime, options);
+        let done = qat_quantize::quantize(&float, &data.arrays, &device.runtime, options, &qat_base::Silent);
         let qat_quantize::Quantized {
             model, layers: [quantized_layers, layers], activations, samples, notices, ..
         } = done.with_context(|| format!("cannot quantize {}", source.describe()))?;

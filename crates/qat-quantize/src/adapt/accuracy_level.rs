@@ -5,6 +5,8 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
+use qat_base::Stage;
+use qat_calibration::probe::Progress;
 use qat_graph::{Builder, DType, Facts, Graph, Model, Node, Tensor};
 use qat_passes::packed::{Layout, MATMUL_NBITS};
 
@@ -96,7 +98,8 @@ fn distance_with_rounding(model: &Model, block_sizes: &HashMap<String, usize>, e
     if working.results.is_empty() {
         return Ok(f64::INFINITY);
     }
-    Reference::new(run, &working.results)?.distance(&rounding)
+    let progress = Progress::new(engine.monitor, Stage::CheckingOutputs, 1);
+    Reference::new(run, &working.results, &progress)?.distance(&rounding)
 }
 
 /// Rounds each block of the last axis of `x` to 127 steps of its greatest magnitude.

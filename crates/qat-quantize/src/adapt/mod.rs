@@ -10,6 +10,7 @@ mod patch;
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
+use qat_base::Monitor;
 use qat_data::Dataset;
 use qat_graph::{DType, Model, Node, Tensor};
 use qat_passes::export::{narrow_weights, widen_ranges};
@@ -31,6 +32,8 @@ pub struct Engine<'a> {
     pub options: &'a QuantizeOptions,
     pub data: &'a Dataset,
     pub device: &'a Device,
+    /// Takes the progress of trying the model, and may cancel it.
+    pub monitor: &'a dyn Monitor,
 }
 
 /// A model that suits its engine.

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
+use qat_calibration::probe::{Probe, Progress};
 use qat_data::Dataset;
 use qat_graph::{Graph, Tensor};
 use qat_passes::anatomy::{Meaning, Profile};
 
 use crate::calibrate::Run;
-use crate::probe::Probe;
 
 const MOST_SAMPLES: usize = 64;
 const BATCH_SIZE: usize = 8;
@@ -29,6 +29,7 @@ pub struct Harm {
 
 pub struct Reference<'a> {
     run: Run<'a>,
+    progress: &'a Progress<'a>,
     results: &'a [(String, Profile)],
     /// The results, and then their masks.
     values: Vec<&'a str>,
@@ -37,11 +38,12 @@ pub struct Reference<'a> {
 }
 
 impl<'a> Reference<'a> {
-    pub fn new(run: Run<'a>, results: &'a [(String, Profile)]) -> Result<Self> {
+    pub fn new(run: Run<'a>, results: &'a [(String, Profile)], progress: &'a Progress<'a>) -> Result<Self> {
         let masks = results.iter().filter_map(|(_, profile)| profile.mask.as_deref());
         let values = results.iter().map(|(name, _)| name.as_str()).chain(masks).collect();
         let count = run.data.select(&run.working.inputs)?.count()?;
-        let mut reference = Self { run, results, values, data: run.data.sample(count, 1), batches: Vec::new() };
+        let mut reference =
+            Self { run, progress, results, values, data: run.data.sample(count, 1), batches: Vec::new() };
         let size: usize = reference.outputs_of(run.working)?.iter().flat_map(HashMap::values).map(Tensor::len).sum();
         reference.data = run.data.sample(count, (MOST_ELEMENTS / size.max(1)).clamp(1, MOST_SAMPLES));
         reference.batches = reference.outputs_of(run.working)?;
@@ -49,11 +51,16 @@ impl<'a> Reference<'a> {
     }
 
     fn outputs_of(&self, graph: &Graph) -> Result<Vec<HashMap<&'a str, Tensor>>> {
+        let names = &self.values;
         let mut batches = Vec::new();
-        Probe::new(graph, &self.values, &self.data, self.run.device)?.for_each(BATCH_SIZE, |_, tensors| {
-            batches.push(self.values.iter().copied().zip(tensors).collect());
-            Ok(())
-        })?;
+        Probe::new(graph, &self.values, &self.data, self.run.device)?.for_each(
+            BATCH_SIZE,
+            self.progress,
+            |_, tensors| {
+                batches.push(names.iter().copied().zip(tensors).collect());
+                Ok(())
+            },
+        )?;
         Ok(batches)
     }
 

@@ -6,12 +6,13 @@ mod suspects;
 use std::collections::HashSet;
 
 use anyhow::Result;
+use qat_calibration::probe::Progress;
 
 use crate::calibrate::{Ranges, Run};
 use crate::options::Rules;
 use crate::placement::Plan;
-use crate::range::WeightFits;
 use crate::source::Source;
+use crate::weight_fits::WeightFits;
 use measure::Harm;
 pub use measure::Reference;
 use suspects::Suspect;
@@ -37,12 +38,12 @@ pub struct Check<'a, 'r> {
 
 impl<'a> Check<'a, '_> {
     /// Widens or drops the culprits, where that is allowed. Returns a notice for each.
-    pub fn mend(&self, plan: &mut Plan<'a>, ranges: &mut Ranges<'a>) -> Result<Vec<String>> {
+    pub fn mend(&self, plan: &mut Plan<'a>, ranges: &mut Ranges<'a>, progress: &Progress) -> Result<Vec<String>> {
         let (results, mut notices) = (&self.source.working.results, Vec::new());
         if results.is_empty() {
             return Ok(notices);
         }
-        let reference = Reference::new(self.run, results)?;
+        let reference = Reference::new(self.run, results, progress)?;
         let (mut allowance, mut kept) =
             (self.weight_sizes(plan, None).map(|size| size / WIDENED_WEIGHTS), HashSet::new());
         for _ in 0..MOST_ROUNDS {

@@ -12,9 +12,10 @@ use crate::adapt::barrier;
 use crate::layers::MAX_BIAS_LEVEL;
 use crate::options::Rules;
 use crate::placement::{Plan, Range};
-use crate::range::{Fit, Grid, WeightFits, parameter_tensors, storable};
+use crate::range::{Fit, Grid, parameter_tensors, storable};
 use crate::source::Source;
 use crate::view::View;
+use crate::weight_fits::WeightFits;
 
 pub struct Numbers<'a> {
     pub activations: &'a HashMap<&'a str, Fit>,

@@ -260,7 +260,12 @@ impl Job<'_> {
 
     /// Mends what the target would mishandle in a QDQ model that the user brought, or that training has changed.
     fn adapt_to_engine(&mut self, model: Model, float: Option<&Model>, data: &Dataset) -> anyhow::Result<Model> {
-        let engine = Engine { options: &self.options.quantize, data: &data.arrays, device: &self.device.runtime };
+        let engine = Engine {
+            options: &self.options.quantize,
+            data: &data.arrays,
+            device: &self.device.runtime,
+            monitor: &qat_base::Silent,
+        };
         let adapted = engine.adapt(model, float)?;
         adapted.changes.iter().chain(&adapted.notices).for_each(|text| self.notice(text));
         Ok(adapted.model)
@@ -277,7 +282,13 @@ impl Job<'_> {
     }
 
     fn quantize(&mut self, float: &Model, data: &Dataset) -> anyhow::Result<Model> {
-        let quantized = qat_quantize::quantize(float, &data.arrays, &self.device.runtime, &self.options.quantize)?;
+        let quantized = qat_quantize::quantize(
+            float,
+            &data.arrays,
+            &self.device.runtime,
+            &self.options.quantize,
+            &qat_base::Silent,
+        )?;
         quantized.notices.iter().for_each(|text| self.notice(text));
         Ok(quantized.model)
     }

@@ -91,6 +91,7 @@ pub(crate) fn write(
         data: &few.arrays,
         batch_size,
         device: &device.runtime,
+        monitor: &qat_base::Silent,
     };
     let latest: &IndexMap<String, Tensor> = &trained.as_ref().unwrap_or(&initial).tensors;
     let layers = layers_of(&source, &description.scope)?;

@@ -81,6 +81,7 @@ impl Module {
                 data: &few.arrays,
                 batch_size: PROBE_BATCH,
                 device: &device,
+                monitor: &qat_base::Silent,
             };
             if of_weights {
                 let updates = changed(subject.refit_weights(), tensors);
@@ -97,7 +98,7 @@ impl Module {
             let model = qat_passes::export::export(&trials.module.folder.source()?, &description, &tensors)?;
             let many = data.sample(&inputs, options.batch_size.saturating_mul(BATCH_NORM_BATCHES))?;
             let mut updates = with_fitting_batch(options.part_size(), |batch_size| {
-                estimate_batch_norm(&model, &description.scope, &many.arrays, batch_size, &device)
+                estimate_batch_norm(&model, &description.scope, &many.arrays, batch_size, &device, &qat_base::Silent)
             })?;
             updates.retain(|(name, new)| tensors.get(name).is_some_and(|old| old.shape() == new.shape()));
             trials.attempt("re-estimating BatchNormalization", |trials| _ = trials.keep_if_better(updates));

@@ -1,0 +1,45 @@
+//! Finds the layers that can be quantized, and the values and quantizers that lead to them.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use indexmap::IndexMap;
+use qat_graph::operators::layer::{self, LayerKind};
+use qat_graph::operators::moves_elements;
+use qat_graph::{Links, Model, Node};
+use qat_passes::normalize::Scope;
+use qat_passes::pipeline::fused_graph;
+
+/// Whether the node is a layer that can be quantized: one that multiplies its first input by a
+/// weight, which is its second. Einsum and recurrent layers stay float.
+pub fn is_layer(node: &Node) -> bool {
+    layer::kind(node).is_some_and(|kind| !matches!(kind, LayerKind::Einsum | LayerKind::Recurrent))
+}
+
+/// Returns the values that some layer depends on. The nodes must be in topological order.
+pub fn before_layers<'a>(nodes: impl DoubleEndedIterator<Item = &'a Node>) -> HashSet<&'a String> {
+    let mut found = HashSet::new();
+    for node in nodes.rev() {
+        if is_layer(node) || node.outputs.iter().any(|name| found.contains(name)) {
+            found.extend(&node.inputs);
+        }
+    }
+    found
+}
+
+/// Lists the quantized layers by name, each with the outputs of the quantizers on its input and on
+/// its weight.
+pub fn layers_of(model: &Model, scope: &Scope) -> Result<IndexMap<String, Vec<String>>> {
+    let graph = fused_graph(model, scope)?;
+    let links = Links::new(&graph);
+    let is_quantized = |name: &&str| links.producer(name).is_some_and(|node| node.is("qat.FakeQuant"));
+    let mut layers = IndexMap::new();
+    for node in graph.nodes.iter().filter(|node| is_layer(node)) {
+        let operands = node.inputs.iter().take(2).map(|name| links.trace_back(name, moves_elements).0);
+        let quantizers: Vec<String> = operands.filter(is_quantized).map(str::to_owned).collect();
+        let name = if node.name.is_empty() { &node.outputs[0] } else { &node.name };
+        layers.insert(name.clone(), quantizers);
+    }
+    layers.retain(|_, quantizers| !quantizers.is_empty());
+    Ok(layers)
+}

@@ -1,0 +1,127 @@
+//! Runs a graph over a dataset to see its inner values, and reports how far it has come.
+
+use std::cell::Cell;
+
+use anyhow::{Context, Result};
+use qat_base::{Monitor, Stage};
+use qat_data::{Dataset, Samples, fixed_batch_size};
+use qat_graph::{Facts, Graph, Names, Node, Tensor};
+use qat_passes::expand::expand_composites;
+use qat_runtime::{Buffer, Device, Session};
+
+/// The progress of a stage that passes over data one or more times, counted in samples.
+pub struct Progress<'a> {
+    monitor: &'a dyn Monitor,
+    stage: Stage,
+    /// The samples of the passes that have ended.
+    samples_done: Cell<usize>,
+    /// The passes that are still expected, including the present one.
+    passes_left: Cell<usize>,
+}
+
+impl<'a> Progress<'a> {
+    /// Starts a stage. If it takes more passes than expected, its total grows with each.
+    pub fn new(monitor: &'a dyn Monitor, stage: Stage, expected_passes: usize) -> Self {
+        Self { monitor, stage, samples_done: Cell::new(0), passes_left: Cell::new(expected_passes) }
+    }
+
+    /// Reports that the present pass has seen `done` of its `count` samples. Fails if the job was
+    /// cancelled.
+    fn report(&self, done: usize, count: usize) -> Result<()> {
+        let earlier = self.samples_done.get();
+        let passes_left = self.passes_left.get().max(1);
+        if done == count {
+            self.samples_done.set(earlier + count);
+            self.passes_left.set(passes_left - 1);
+        }
+        self.monitor.progress(self.stage, earlier + done, earlier + passes_left * count)
+    }
+}
+
+/// A graph that is ready to compute some of its values for each sample of a dataset.
+pub struct Probe {
+    session: Session,
+    samples: Samples,
+}
+
+impl Probe {
+    /// Prepares to compute the named `values` of a graph. The data needs only the inputs that they
+    /// depend on.
+    pub fn new(source: &Graph, values: &[&str], data: &Dataset, device: &Device) -> Result<Self> {
+        let facts = Facts::of(source)?;
+        let mut names = Names::of(source);
+        let mut graph = Graph { outputs: Vec::new(), ..source.clone() };
+        for &value in values {
+            let fact = facts.get(value).with_context(|| format!("no value is named '{value}'"))?;
+            let copy = names.fresh(value);
+            graph.nodes.push(Node::new("Identity", &[value], &[&copy]));
+            graph.outputs.push(fact.to_info(&copy));
+        }
+        graph.prune();
+        let read_counts = graph.read_counts();
+        graph.inputs =
+            graph.inputs.iter().filter(|info| read_counts.contains_key(info.name.as_str())).cloned().collect();
+        let samples = data.select(&graph.inputs)?;
+        let session = Session::new(expand_composites(&graph)?, device)?;
+        Ok(Self { session, samples })
+    }
+
+    /// Passes over the data once. For each batch, `visit` gets the row that its first sample has in
+    /// the file, and the values. It runs in the device's thread pool.
+    ///
+    /// A model that is tied to a batch size runs with that size, and its last batch is filled up
+    /// from the start of the data.
+    pub fn for_each(
+        &mut self,
+        batch_size: usize,
+        progress: &Progress,
+        mut visit: impl FnMut(usize, Vec<Tensor>) -> Result<()> + Send,
+    ) -> Result<()> {
+        let count = self.samples.count()?;
+        let fixed_size = fixed_batch_size(&self.session.graph().inputs);
+        let batch_size = fixed_size.unwrap_or(batch_size).max(1);
+        let device = self.session.device().clone();
+        for start in (0..count).step_by(batch_size) {
+            let done = count.min(start + batch_size);
+            let end = if fixed_size.is_some() { start + batch_size } else { done };
+            let rows: Vec<usize> = (start..end).map(|row| row % count).collect();
+            let first_row = self.samples.row_in_file(start);
+            let inputs = self.samples.batch(&rows)?.into_iter().map(Buffer::from).collect();
+            let outputs = self
+                .session
+                .run(inputs)
+                .with_context(|| format!("running on sample {first_row} of {}", self.samples.origin()))?;
+            let values = outputs.into_iter().map(Buffer::into_host).collect::<Result<_>>()?;
+            device.install(|| visit(first_row, values))?;
+            progress.report(done, count)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Recorder(RefCell<Vec<(usize, usize)>>);
+
+    impl Monitor for Recorder {
+        fn progress(&self, _: Stage, done: usize, total: usize) -> Result<()> {
+            self.0.borrow_mut().push((done, total));
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn progress_adds_up_over_passes_and_its_total_grows_with_an_unexpected_one() {
+        let recorder = Recorder::default();
+        let progress = Progress::new(&recorder, Stage::Calibrating, 2);
+        for done in [4, 6, 4, 6, 4, 6] {
+            progress.report(done, 6).unwrap();
+        }
+        assert_eq!(recorder.0.take(), [(4, 12), (6, 12), (10, 12), (12, 12), (16, 18), (18, 18)]);
+    }
+}
