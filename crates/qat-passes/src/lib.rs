@@ -19,6 +19,7 @@ pub mod parameters;
 pub mod pipeline;
 pub mod quantizers;
 mod rewrite;
+pub mod survey;
 
 #[cfg(test)]
 mod testing;

@@ -4,13 +4,11 @@
 
 pub mod adapt;
 mod calibrate;
-mod findings;
 mod harm;
 mod layers;
 mod options;
 mod placement;
 mod source;
-mod target;
 mod view;
 mod weight_fits;
 mod working;
@@ -25,12 +23,11 @@ use qat_graph::{DType, Encoding, Model, Node};
 use qat_passes::normalize::{FloatTypes, flattened, to_inference_mode};
 use qat_runtime::Device;
 
-pub use findings::{Finding, Verdict, findings, missing_kernels};
 pub use options::{Granularity, LayerTypes, QuantType, QuantizeOptions};
 pub use qat_calibration as recovery;
 pub use qat_calibration::range::Calibration;
+pub use qat_targets::{Finding, Target, Verdict, findings, missing_kernels};
 use source::Source;
-pub use target::Target;
 use view::View;
 use working::Working;
 

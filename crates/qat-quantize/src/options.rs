@@ -9,7 +9,7 @@ use qat_passes::normalize::Scope;
 use qat_passes::parameters::Pattern;
 
 use crate::Target;
-use crate::target::{Types, least_opset};
+use qat_targets::{Types, least_opset};
 
 /// The type of quantized values. It displays as ONNX spells it, in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -62,7 +62,6 @@ mod report;
 mod scoring;
 mod selftest;
 mod summary;
-mod survey;
 mod training;
 
 pub use batch::{Batch, Element, Tensor};

@@ -12,12 +12,12 @@ use qat_passes::normalize::Unsupported;
 use qat_passes::optimizer::OptimizerKind;
 use qat_passes::pipeline::{self, Description};
 use qat_passes::quantizers::Origin;
+use qat_passes::survey::survey;
 use qat_store::{Checkpoint, Folder, GraphFile};
 use serde::Serialize;
 
 use crate::Result;
 use crate::error::public;
-use crate::survey::survey;
 
 /// The quantizers and parameters of a model, as training sees them.
 #[derive(Clone, Debug, Default, Serialize)]

@@ -14,10 +14,10 @@ use super::Engine;
 use super::patch::{Patch, patched};
 use crate::Target;
 use crate::calibrate::Run;
-use crate::findings::{Quantizer, Reader};
 use crate::harm::Reference;
 use crate::layers::is_unscaled;
 use crate::working::Working;
+use qat_targets::{Quantizer, Reader};
 
 /// The most that the rounding may move the outputs, as a share of their variation. It is under 1% by a margin for the
 /// samples that were not seen.

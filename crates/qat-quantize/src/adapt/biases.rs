@@ -8,7 +8,7 @@ use qat_passes::normalize::flattened;
 
 use super::patch::{Patch, patched};
 use crate::Target;
-use crate::findings::{Reader, Remedy};
+use qat_targets::{Reader, Remedy};
 
 /// The float biases that an engine rounds as it loads a model. They train as int32, so that training sees the rounding,
 /// and become floats again in the result.

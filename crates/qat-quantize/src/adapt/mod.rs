@@ -17,12 +17,11 @@ use qat_passes::export::{narrow_weights, widen_ranges};
 use qat_passes::normalize::flattened;
 use qat_runtime::Device;
 
-use crate::findings::{Hazard, Reader, Remedy, dynamic_shapes};
-use crate::target::NARROW_RANGE;
 use crate::{QuantizeOptions, Target, Verdict, findings};
 pub use biases::RoundedBiases;
 pub(crate) use patch::barrier;
 use patch::{Patch, patched};
+use qat_targets::{Cause, Hazard, Reader, Remedy, dynamic_shapes};
 
 /// How many refused nodes an error lists.
 const MAX_LISTED: usize = 5;
@@ -127,7 +126,7 @@ impl Engine<'_> {
             adapted.changes.push(format!("the int32 biases become floats, as the target {target} takes no others"));
         }
         let mut refused = findings(&adapted.model, target)?;
-        if refused.iter().any(|finding| finding.reason.ends_with(NARROW_RANGE)) {
+        if refused.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange) {
             adapted.model = widen_ranges(&adapted.model, target.least_range(), &self.options.scope())?;
             adapted.changes.push(format!("ranges that are too narrow for the target {target} are widened"));
             refused = findings(&adapted.model, target)?;

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use qat_graph::{Graph, Model, Names, Node, Tensor};
 
 use crate::Target;
-use crate::findings::Reader;
+use qat_targets::Reader;
 
 /// Returns a Sum of this one input. It changes nothing, but onnxruntime's optimizer does not look through it.
 pub fn barrier(input: &str, names: &mut Names) -> Node {

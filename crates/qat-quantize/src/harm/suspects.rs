@@ -12,7 +12,7 @@ use crate::calibrate::Ranges;
 use crate::layers::is_layer;
 use crate::placement::{Plan, Range, Read, own_range, weight_grid};
 use crate::range::{Fit, Grid, parameter_tensors};
-use crate::target::Types;
+use qat_targets::Types;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Suspect<'a> {

@@ -9,7 +9,7 @@ use super::Placer;
 use crate::Target;
 use crate::layers::{before_layers, interpolates, is_layer, is_normalization, shares_quantizer};
 use crate::range::Grid;
-use crate::target::{Types, is_byte};
+use qat_targets::{Types, is_byte};
 
 /// onnxruntime has integer kernels for these, or folds them into one.
 const ORT_KERNELS: [&str; 8] = ["Add", "Mul", "Concat", "GlobalAveragePool", "Sigmoid", "LeakyRelu", "Relu", "Clip"];

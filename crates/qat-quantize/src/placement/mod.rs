@@ -14,10 +14,10 @@ use crate::layers::{adds_bias_to_sum, channel_axis, depth_axis, has_room_for_bia
 use crate::options::Rules;
 use crate::range::{Fit, Grid};
 use crate::source::Source;
-use crate::target::{Types, is_byte};
 use crate::view::{BRIDGE, has_layers};
 use crate::{Granularity, Target};
 pub use masks::HIDING;
+use qat_targets::{PlacementStyle, Types, is_byte};
 
 /// A smaller table is not worth its error.
 const LEAST_TABLE: usize = 1 << 16;
@@ -114,10 +114,10 @@ pub fn place<'a>(source: &Source<'a>, rules: &Rules) -> Result<Plan<'a>> {
             placer.plan.tables.extend(is_large.then_some(node.outputs[0].as_str()));
         }
     }
-    match rules.target {
-        Target::Ort => placer.place_between_layers(&live),
-        Target::TensorRt => placer.place_on_skip_connections(&live),
-        Target::Qnn => placer.place_around_all(&live)?,
+    match rules.target.placement_style() {
+        PlacementStyle::BetweenLayers => placer.place_between_layers(&live),
+        PlacementStyle::OnSkipConnections => placer.place_on_skip_connections(&live),
+        PlacementStyle::AroundAll => placer.place_around_all(&live)?,
     }
     let stays_float = nodes.iter().find(|node| has_layers(node) || node.is_any(&["LSTM", "GRU", "RNN"]));
     placer.plan.notices.extend(stays_float.map(|node| {
@@ -256,5 +256,7 @@ pub fn weight_grid(rules: &Rules, node: &Node, dtype: DType, types: Types, rank:
 pub fn own_range<'a>(source: &Source<'a>, target: Target, name: &'a str, dtype: DType, ceiling: f32) -> Range<'a> {
     let (origin, _) = source.links.trace_back(name, qat_graph::operators::moves_elements);
     let fixed = source.links.producer(origin).and_then(|node| target.fixed_fit(node, dtype));
-    fixed.map_or(Range::Calibrated { ceiling }, Range::Fixed)
+    fixed.map_or(Range::Calibrated { ceiling }, |fixed| {
+        Range::Fixed(Fit { scale: fixed.scale, zero_point: fixed.zero_point })
+    })
 }

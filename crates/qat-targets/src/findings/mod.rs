@@ -42,6 +42,30 @@ pub enum Verdict {
     Inexact,
 }
 
+/// The causes of findings that callers act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// The engine has no integer kernel for a layer's types.
+    NoKernel,
+    /// A quantizer's range is narrower than the engine takes.
+    NarrowRange,
+    /// Anything else.
+    Other,
+}
+
+impl Cause {
+    /// Returns the cause of a finding.
+    pub fn of(finding: &Finding) -> Self {
+        if finding.reason.contains(crate::target::NO_KERNEL) {
+            Self::NoKernel
+        } else if finding.reason.ends_with(crate::target::NARROW_RANGE) {
+            Self::NarrowRange
+        } else {
+            Self::Other
+        }
+    }
+}
+
 /// Lists what the engine would refuse, leave unfused or compute differently.
 pub fn findings(model: &Model, target: Target) -> Result<Vec<Finding>> {
     let model = flattened(model, 0)?;

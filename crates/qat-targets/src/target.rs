@@ -6,7 +6,14 @@ use anyhow::{Result, bail, ensure};
 use qat_graph::DType::{self, Float8E4M3FN, Int4, Int8, Int16, UInt4, UInt8, UInt16};
 use qat_graph::Node;
 
-use crate::range::Fit;
+/// The scale and zero point that an engine prescribes for an operator's output.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FixedQuantizer {
+    /// The distance between the values of two neighbouring levels.
+    pub scale: f32,
+    /// The level that stands for 0.
+    pub zero_point: f32,
+}
 
 /// An engine that runs QDQ models. It displays as `ort`, `tensorrt` or `qnn`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,6 +36,17 @@ impl fmt::Display for Target {
             Self::Qnn => "qnn",
         })
     }
+}
+
+/// Where an engine wants quantizers, beyond those on the inputs of layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PlacementStyle {
+    /// Around the operators between layers for which it has integer kernels.
+    BetweenLayers,
+    /// On skip connections, and nowhere else.
+    OnSkipConnections,
+    /// Around every operator.
+    AroundAll,
 }
 
 /// How one layer is quantized. `None` is float.
@@ -66,7 +84,18 @@ pub fn is_byte(dtype: DType) -> bool {
 }
 
 impl Target {
-    pub(crate) fn weight_types(self) -> &'static [DType] {
+    /// Where the engine wants quantizers.
+    #[doc(hidden)]
+    pub fn placement_style(self) -> PlacementStyle {
+        match self {
+            Self::Ort => PlacementStyle::BetweenLayers,
+            Self::TensorRt => PlacementStyle::OnSkipConnections,
+            Self::Qnn => PlacementStyle::AroundAll,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn weight_types(self) -> &'static [DType] {
         match self {
             Self::Ort => &[Int8, UInt8, Int4, UInt4, Int16, UInt16, Float8E4M3FN],
             Self::TensorRt => &[Int8, Float8E4M3FN, Int4],
@@ -74,7 +103,8 @@ impl Target {
         }
     }
 
-    pub(crate) fn activation_types(self) -> &'static [DType] {
+    #[doc(hidden)]
+    pub fn activation_types(self) -> &'static [DType] {
         match self {
             Self::Ort => self.weight_types(),
             Self::TensorRt => &[Int8, Float8E4M3FN],
@@ -83,12 +113,14 @@ impl Target {
     }
 
     /// The narrowest range that an activation or a weight may have.
-    pub(crate) fn least_range(self) -> f32 {
+    #[doc(hidden)]
+    pub fn least_range(self) -> f32 {
         if self == Self::Qnn { 1e-4 } else { 0.0 }
     }
 
     /// The outer `None` is a type that was not given.
-    pub(crate) fn with_defaults(
+    #[doc(hidden)]
+    pub fn with_defaults(
         self,
         weights: Option<Option<DType>>,
         activations: Option<Option<DType>>,
@@ -111,7 +143,8 @@ impl Target {
         Types { weights, activations, block_size }
     }
 
-    pub(crate) fn check(self, types: Types) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check(self, types: Types) -> Result<()> {
         let Types { weights, activations, block_size } = types;
         for (noun, dtype, taken) in
             [("weights", weights, self.weight_types()), ("activations", activations, self.activation_types())]
@@ -157,7 +190,8 @@ impl Target {
     }
 
     /// Why a layer that the engine accepts gets no integer kernel.
-    pub(crate) fn runs_in_float(self, types: Types) -> Option<String> {
+    #[doc(hidden)]
+    pub fn runs_in_float(self, types: Types) -> Option<String> {
         let name = |dtype: Option<DType>| dtype.map_or("float".into(), |dtype| dtype.to_string());
         let Types { weights, activations, block_size } = types;
         if self == Self::Ort && block_size > 0 && !(block_size.is_power_of_two() && (16..=256).contains(&block_size)) {
@@ -179,7 +213,8 @@ impl Target {
     }
 
     /// The quantizer that the engine prescribes for this node's output.
-    pub(crate) fn fixed_fit(self, node: &Node, dtype: DType) -> Option<Fit> {
+    #[doc(hidden)]
+    pub fn fixed_fit(self, node: &Node, dtype: DType) -> Option<FixedQuantizer> {
         let (min, max) = dtype.integer_range().map(|(min, max)| (min as f32, max as f32))?;
         let (scale, zero_point) = match (self, node.kind().as_str(), dtype) {
             // QLinearSoftmax rounds the scale's inverse down, and that of the float32 nearest to 1/255 is under 255.
@@ -190,6 +225,6 @@ impl Target {
             (Self::Qnn, "Sigmoid" | "Tanh", Int16) => (2f32.powi(-15), 0.0),
             _ => return None,
         };
-        Some(Fit { scale, zero_point })
+        Some(FixedQuantizer { scale, zero_point })
     }
 }

@@ -1,11 +1,11 @@
 //! The quantizers and parameters of a model that the passes refuse. Shapes are unknown past an unsupported node, so
 //! this reads what the file itself says, and may differ from what training would decide.
 
+use crate::pipeline::Description;
+use crate::quantizers::{Origin, Quantizer};
 use indexmap::IndexMap;
 use qat_graph::operators::{self, moves_elements};
 use qat_graph::{DType, Fact, Facts, Graph, Links, Node, QuantSpec, Tensor, normalize_axis};
-use qat_passes::pipeline::Description;
-use qat_passes::quantizers::{Origin, Quantizer};
 
 /// Returns the weights and tables, as a checkpoint would hold them, and what is known about them.
 pub fn survey(source: &Graph) -> anyhow::Result<(IndexMap<String, Tensor>, Description)> {
