@@ -3,9 +3,11 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
+pub mod analysis;
 pub mod anatomy;
 pub mod backward;
 pub mod batch_norm;
+mod constants;
 pub mod expand;
 pub mod export;
 pub mod float_model;

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use qat_graph::{Attribute, DType, Encoding, Facts, Graph, Links, Model, Stored, Tensor, ValueInfo};
+use qat_graph::{Attribute, DType, Encoding, Graph, Links, Model, Stored, Tensor, ValueInfo};
 
+use crate::analysis::AnalyzedModel;
 use crate::loss::{LossKind, LossOptions};
 use crate::optimizer::{OptimizerKind, OptimizerOptions};
-use crate::pipeline::{Artifacts, Options, fused_graph, generate};
+use crate::pipeline::{Artifacts, Options};
 
 /// Its built-in losses in prefix notation, over the model's output `y`, the input `t`, and constants.
 const LOSSES: [(LossKind, &str); 4] = [
@@ -50,11 +51,13 @@ pub fn import(ort: &OrtArtifacts) -> Result<(Model, Artifacts)> {
     let mut known = None;
     if let Some((model, loss)) = without_loss(&whole, &loss)? {
         // Our losses would look past a last Softmax or Sigmoid, and ONNX Runtime's do not.
-        let artifacts = generate(&model, &options(loss)?)?;
+        let artifacts = AnalyzedModel::from(model.clone()).generate(&options(loss)?)?;
         known = artifacts.description.heads.iter().all(|head| head.logits_of.is_none()).then_some((model, artifacts));
     }
     let is_known = known.is_some();
-    let own = || generate(&whole, &options(LossOptions { on: vec![loss], ..LossOptions::default() })?);
+    let own = || {
+        AnalyzedModel::from(whole.clone()).generate(&options(LossOptions { on: vec![loss], ..LossOptions::default() })?)
+    };
     let (model, mut artifacts) = known.map_or_else(|| own().map(|artifacts| (whole.clone(), artifacts)), Ok)?;
 
     let inputs = ort.eval.graph.inputs.iter().map(|info| &info.name);
@@ -123,7 +126,7 @@ fn without_loss(whole: &Model, loss: &str) -> Result<Option<(Model, LossOptions)
     }
     model.graph.inputs.retain(|info| info.name != expected);
     if declared.is_none() {
-        model.graph.outputs[0] = Facts::of(&fused_graph(&model, &Default::default())?)?[output].to_info(output);
+        model.graph.outputs[0] = AnalyzedModel::from(model.clone()).working()?.facts[output].to_info(output);
     }
     let class_axis = (kind == LossKind::CrossEntropy).then_some(1);
     Ok(Some((model, LossOptions { kind, class_axis, on: vec![output.into()], ..LossOptions::default() })))

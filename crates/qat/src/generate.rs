@@ -138,7 +138,7 @@ impl GenerateOptions {
             },
             learn_scales,
             learn_zero_points,
-            float_model,
+            float_model: float_model.map(Into::into),
             distill_weight: self.distill_weight.unwrap_or(0.0),
             train: self.train.clone(),
             freeze: self.freeze.clone(),

@@ -16,6 +16,7 @@ mod unread;
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, OnceLock};
 
 use qat_graph::operators::moves_elements;
 use qat_graph::{Dim, Facts, Graph, Links, Node, Tensor};
@@ -28,6 +29,10 @@ pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;
 pub(crate) use tail::Tail;
 
+/// The facts of one graph at made-up input sizes, once someone has asked for them. They are `None`
+/// if the graph takes none of those sizes.
+pub(crate) type SharedProbe = Arc<OnceLock<Option<Facts>>>;
+
 /// A graph, and what the questions about it have in common.
 pub struct Anatomy<'a> {
     pub links: Links<'a>,
@@ -35,14 +40,23 @@ pub struct Anatomy<'a> {
     /// The values that depend on the inputs' elements, and not only on their shapes.
     from_data: HashSet<&'a str>,
     /// The facts at made-up input sizes, which show what unknown sizes hide.
-    probed: OnceCell<Option<Facts>>,
+    probed: SharedProbe,
     class_axes: OnceCell<HashMap<&'a str, usize>>,
 }
 
 impl<'a> Anatomy<'a> {
     pub fn new(graph: &'a Graph, facts: &'a Facts) -> Self {
-        let (probed, class_axes) = Default::default();
-        Self { links: Links::new(graph), facts, from_data: flow::from_data(graph), probed, class_axes }
+        Self::with_probe(graph, facts, SharedProbe::default())
+    }
+
+    /// Like [`Anatomy::new`], sharing the probed facts with others who ask about the same graph.
+    pub(crate) fn with_probe(graph: &'a Graph, facts: &'a Facts, probed: SharedProbe) -> Self {
+        Self { links: Links::new(graph), facts, from_data: flow::from_data(graph), probed, class_axes: OnceCell::new() }
+    }
+
+    /// Carries the facts over to a graph that differs from this one only in its outputs.
+    pub(crate) fn with_other_outputs<'b>(&'b self, graph: &'b Graph) -> Anatomy<'b> {
+        Anatomy::with_probe(graph, self.facts, self.probed.clone())
     }
 
     pub fn probed(&self) -> Option<&Facts> {

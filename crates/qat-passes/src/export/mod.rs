@@ -19,7 +19,6 @@ pub use fold::fold_weights;
 use index::Index;
 pub use rescale::{narrow_weights, widen_ranges};
 use sources::Sources;
-pub use sources::{replace_constants, writable_constants};
 
 /// Returns the source model with the numbers of a checkpoint.
 pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<String, Tensor>) -> Result<Model> {

@@ -74,7 +74,8 @@ pub fn widen_ranges(model: &Model, least_range: f32, scope: &Scope) -> Result<Mo
 fn with_free_scales(model: &Model, scope: &Scope, float: Option<&Model>) -> Result<Prepared> {
     let loss =
         LossOptions { on: scope.ends.clone(), fixed_inputs: scope.fixed_inputs.clone(), ..LossOptions::default() };
-    let options = Options { loss, learn_scales: true, float_model: float.cloned(), ..Options::default() };
+    let options =
+        Options { loss, learn_scales: true, float_model: float.cloned().map(Into::into), ..Options::default() };
     let mut prepared = prepare(model, &options)?;
     use_float_model(&mut prepared, &options)?;
     Ok(prepared)

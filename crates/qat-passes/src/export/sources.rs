@@ -2,28 +2,9 @@
 
 use std::collections::HashMap;
 
-use qat_graph::{AttributeValue, DType, Graph, Tensor};
+use qat_graph::{DType, Graph, Tensor};
 
-/// The constants that a name identifies: those of the graph and of its branches, unless two places define the name.
-/// What both branches of an If hold alike is one constant.
-pub fn writable_constants(graph: &Graph) -> HashMap<String, Tensor> {
-    let mut found = HashMap::new();
-    collect(graph, None, &mut found);
-    found.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
-}
-
-fn collect<'a>(graph: &'a Graph, sibling: Option<&Graph>, found: &mut HashMap<&'a str, Option<Tensor>>) {
-    let is_own = |name: &str, tensor| sibling.and_then(|other| other.constant(name)) != Some(tensor);
-    let stored = graph.initializers.iter().filter(|(name, stored)| is_own(name, &stored.tensor));
-    let made = graph.nodes.iter().flat_map(|node| node.outputs.iter().map(|name| (name, node.constant_value())));
-    for (name, value) in stored.map(|(name, stored)| (name, Some(stored.tensor.clone()))).chain(made) {
-        found.entry(name).and_modify(|earlier| *earlier = None).or_insert(value);
-    }
-    for node in &graph.nodes {
-        let mut earlier = None;
-        node.subgraphs().for_each(|branch| collect(branch, earlier.replace(branch), found));
-    }
-}
+use crate::constants::{replace_constants, writable_constants};
 
 pub struct Sources<'a> {
     pub graph: &'a mut Graph,
@@ -69,22 +50,5 @@ impl<'a> Sources<'a> {
 
     pub fn finish(self) {
         replace_constants(self.graph, &self.written);
-    }
-}
-
-/// Gives these constants new values, wherever the graph or its subgraphs hold them.
-pub fn replace_constants(graph: &mut Graph, values: &HashMap<String, Tensor>) {
-    for (name, stored) in &mut graph.initializers {
-        stored.tensor = values.get(name).unwrap_or(&stored.tensor).clone();
-    }
-    for node in &mut graph.nodes {
-        node.subgraphs_mut().for_each(|branch| replace_constants(branch, values));
-        let Some(value) = node.output(0).and_then(|name| values.get(name).cloned()) else { continue };
-        match &mut node.attributes[0].value {
-            AttributeValue::Tensor(stored) => stored.tensor = value,
-            AttributeValue::Float(number) => *number = value.to_f32()[0],
-            AttributeValue::Floats(numbers) => *numbers = value.into_f32(),
-            _ => {}
-        }
     }
 }

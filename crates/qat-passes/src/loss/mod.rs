@@ -136,11 +136,15 @@ pub struct WithLoss {
 }
 
 /// Adds the loss to a graph. Every value that it reads becomes an output, so that it can be scored.
-pub fn add_loss(source: &Graph, options: &LossOptions, distillation: Option<&Distillation>) -> Result<WithLoss> {
-    let source_facts = Facts::of(source)?;
-    let source_anatomy = Anatomy::new(source, &source_facts);
-    let read = read_values(&source_anatomy, options)?;
-    let mut graph = squeeze::with_fixed_axes(source)?;
+pub fn add_loss(
+    source_anatomy: &Anatomy,
+    options: &LossOptions,
+    distillation: Option<&Distillation>,
+) -> Result<WithLoss> {
+    let source = source_anatomy.links.graph;
+    let source_facts = source_anatomy.facts;
+    let read = read_values(source_anatomy, options)?;
+    let mut graph = squeeze::with_fixed_axes(source, source_facts)?;
     let outputs = source.output_names();
     for name in read.iter().filter(|name| !outputs.contains(&name.as_str())) {
         let fact = source_facts
@@ -148,13 +152,20 @@ pub fn add_loss(source: &Graph, options: &LossOptions, distillation: Option<&Dis
             .with_context(|| format!("--loss-on '{name}' names no value of the model; its outputs are {outputs:?}"))?;
         graph.outputs.push(fact.to_info(name));
     }
-    let own_loss = source_anatomy.named_loss(&options.on).map(|name| take_own_loss(&mut graph, &source_facts, name));
+    let own_loss = source_anatomy.named_loss(&options.on).map(|name| take_own_loss(&mut graph, source_facts, name));
     let own_loss = own_loss.transpose()?;
     let expected = if own_loss.is_some() { Vec::new() } else { expected_inputs(&read, options.kind) };
     free_names(&mut graph, &[&[LOSS.into(), LOSS_TERMS.into()], &expected[..]].concat())?;
 
-    let facts = Facts::of(&graph)?;
-    let anatomy = Anatomy::new(&graph, &facts);
+    // Most graphs have only gained outputs so far, which changes no fact.
+    let inferred;
+    let anatomy = if graph.nodes == source.nodes && graph.initializers.keys().eq(source.initializers.keys()) {
+        source_anatomy.with_other_outputs(&graph)
+    } else {
+        inferred = Facts::of(&graph)?;
+        Anatomy::new(&graph, &inferred)
+    };
+    let facts = anatomy.facts;
     let b = Builder::beside(&graph);
     b.enter(LOSS);
     let own_outputs = graph.outputs.iter().take_while(|info| outputs.contains(&info.name.as_str())).count();
@@ -174,7 +185,8 @@ pub fn add_loss(source: &Graph, options: &LossOptions, distillation: Option<&Dis
     let loss_nodes = b.take_nodes();
     let last_quantizers = last_quantizers(&anatomy.links, loss_nodes.iter().flat_map(Node::reads).chain(judged));
     let float_outputs: IndexSet<&String> = main.heads.iter().flat_map(|head| &head.float_output).collect();
-    graph.outputs.extend(float_outputs.into_iter().map(|name| facts[name].to_info(name)));
+    let float_outputs: Vec<ValueInfo> = float_outputs.into_iter().map(|name| facts[name].to_info(name)).collect();
+    graph.outputs.extend(float_outputs);
     graph.outputs.splice(..0, [ValueInfo::new(LOSS, DType::Float32, []), ValueInfo::new(LOSS_TERMS, DType::Int64, [])]);
     graph.inputs.extend(main.inputs);
     graph.nodes.extend(loss_nodes);
@@ -273,12 +285,13 @@ mod tests {
 
     fn with_loss(kind: LossKind, classes: usize, tail: &str) -> Result<(Graph, Vec<Head>)> {
         let nodes = [node("loss = MatMul x w"), node(tail), node("y = Identity p")];
-        add_loss(
-            &graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes),
-            &LossOptions { kind, ..LossOptions::default() },
-            None,
-        )
-        .map(|added| (added.graph, added.heads))
+        let added = added_to(&graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes), kind)?;
+        Ok((added.graph, added.heads))
+    }
+
+    fn added_to(graph: &Graph, kind: LossKind) -> Result<WithLoss> {
+        let facts = Facts::of(graph)?;
+        add_loss(&Anatomy::new(graph, &facts), &LossOptions { kind, ..LossOptions::default() }, None)
     }
 
     #[test]
@@ -294,7 +307,7 @@ mod tests {
         let nodes = ["h = MatMul x w", "sizes = Shape h", "same = Max sizes sizes", "y = Reshape h same"];
         let mut source = graph(&[7, 4], &[("w", weights(&[4, 3]))], nodes.map(node));
         source.inputs[0].shape = Some(vec![Extent::Fixed(1), Extent::Unknown, Extent::Fixed(4)]);
-        let WithLoss { graph, heads, .. } = add_loss(&source, &LossOptions::default(), None).unwrap();
+        let WithLoss { graph, heads, .. } = added_to(&source, LossKind::CrossEntropy).unwrap();
         assert_eq!((graph.inputs[1].show_shape(), heads[0].class_axis), ("[1, ?]".into(), Some(2)));
     }
 

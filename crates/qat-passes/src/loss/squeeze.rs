@@ -6,8 +6,7 @@ use qat_graph::{Facts, Graph};
 use crate::rewrite::rewrite_nodes;
 
 /// Makes each such node drop only the axes whose size is always 1, so that the loss meets one rank.
-pub fn with_fixed_axes(graph: &Graph) -> Result<Graph> {
-    let facts = Facts::of(graph)?;
+pub fn with_fixed_axes(graph: &Graph, facts: &Facts) -> Result<Graph> {
     rewrite_nodes(graph, |node, b| {
         if node.is("Squeeze") && node.input(1).is_none() {
             let (x, shape) = (&node.inputs[0], &facts[&node.inputs[0]].shape);
@@ -29,7 +28,8 @@ mod tests {
 
     #[test]
     fn a_batch_of_one_keeps_its_axis() {
-        let fixed = with_fixed_axes(&graph(&[5, 1], &[], [node("y = Squeeze x")])).unwrap();
+        let source = graph(&[5, 1], &[], [node("y = Squeeze x")]);
+        let fixed = with_fixed_axes(&source, &Facts::of(&source).unwrap()).unwrap();
         assert_eq!(probe::facts(&fixed, Some(1), 0).unwrap()["y"].shape, [Some(1), Some(5)]);
     }
 }

@@ -75,7 +75,7 @@ pub fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
     let outer = renamed.iter().filter_map(|(outer, inner)| Some((outer.clone(), *conditions.get(inner)?)));
     conditions.extend(outer.collect::<Vec<_>>());
 
-    let (writable, functions) = (crate::export::writable_constants(&model.graph), functions::by_call(model));
+    let (writable, functions) = (crate::constants::writable_constants(&model.graph), functions::by_call(model));
     let in_main_graph = model.graph.nodes.iter().filter(|node| !node.is("If") && functions.get(node).is_none());
     let names = |name: &String| (renamed.get(name).unwrap_or(name).clone(), name.clone());
     Ok(Normalized {

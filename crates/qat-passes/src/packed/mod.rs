@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 
 use qat_graph::{DType, Graph, Model, Names, Node, Tensor};
 
-use crate::export::{replace_constants, writable_constants};
+use crate::constants::{replace_constants, writable_constants};
 pub use layout::Layout;
 
 pub const MATMUL_NBITS: &str = "com.microsoft.MatMulNBits";

@@ -6,9 +6,8 @@ mod tables;
 
 use std::collections::HashSet;
 
-use anyhow::Result;
 use qat_graph::operators::{self, Role};
-use qat_graph::{Facts, Graph, Links, Node, Tensor};
+use qat_graph::{Facts, Links, Node, Tensor};
 
 use crate::anatomy::{Anatomy, Regions, keeps_values};
 use crate::backward::reaching;
@@ -26,16 +25,15 @@ pub enum Usage {
 
 /// The float constants that a loss may have a gradient for, and normalization statistics, in the graph's order.
 /// `hoisted` holds those that were `Constant` nodes, and `loss_on` any values that the user has named for the loss.
-pub fn classify(graph: &Graph, hoisted: &HashSet<String>, loss_on: &[String]) -> Result<Vec<(String, Usage)>> {
-    let facts = Facts::of(graph)?;
-    let anatomy = Anatomy::new(graph, &facts);
+pub fn classify(anatomy: &Anatomy, hoisted: &HashSet<String>, loss_on: &[String]) -> Vec<(String, Usage)> {
+    let graph = anatomy.links.graph;
+    let facts = anatomy.facts;
     // No gradient crosses an ArgMax, so a loss reads what that chose from.
     let mut results = graph.output_names();
     results.extend(anatomy.compared(&graph.output_names()));
     results.extend(loss_on.iter().map(String::as_str).filter(|name| facts.get(name).is_some()));
-    let reaching = reaching(graph, &facts, &results);
-    let judge =
-        Judge { regions: anatomy.regions(), own_loss: anatomy.own_loss(loss_on), links: anatomy.links, facts: &facts };
+    let reaching = reaching(graph, facts, &results);
+    let judge = Judge { regions: anatomy.regions(), own_loss: anatomy.own_loss(loss_on), links: &anatomy.links, facts };
     let floats = || graph.initializers.iter().filter(|(_, stored)| stored.tensor.dtype().is_float());
 
     // Most exporters use Constant nodes for fixed tables only, but some keep all weights there.
@@ -52,7 +50,7 @@ pub fn classify(graph: &Graph, hoisted: &HashSet<String>, loss_on: &[String]) ->
         };
         Some((name.clone(), usage))
     };
-    Ok(floats().filter_map(classify).collect())
+    floats().filter_map(classify).collect()
 }
 
 /// A node that reads a value, and the position among its inputs.
@@ -67,7 +65,7 @@ fn is_setting(&(node, index): &Use) -> bool {
 }
 
 struct Judge<'a> {
-    links: Links<'a>,
+    links: &'a Links<'a>,
     facts: &'a Facts,
     regions: Regions<'a>,
     own_loss: HashSet<&'a str>,
@@ -189,11 +187,15 @@ fn is_default_state(tensor: &Tensor, uses: &[Use]) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use qat_graph::Graph;
+
     use super::*;
     use crate::testing::{graph, node, weights};
 
     fn trained(graph: &Graph, hoisted: &[&str]) -> Vec<String> {
-        let constants = classify(graph, &hoisted.iter().map(|name| name.to_string()).collect(), &[]).unwrap();
+        let facts = Facts::of(graph).unwrap();
+        let hoisted = hoisted.iter().map(|name| name.to_string()).collect();
+        let constants = classify(&Anatomy::new(graph, &facts), &hoisted, &[]);
         Selection::new(&[], &[]).apply(&constants, &[]).unwrap()
     }
 

@@ -1,0 +1,91 @@
+//! The working graph: a view of a finished analysis, and the questions that it answers.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+use qat_graph::{Fact, Facts, Graph};
+
+use crate::anatomy::{Anatomy, Profile, SharedProbe};
+use crate::normalize::{Normalized, Scope};
+
+/// The graph that the passes work on, with its shapes and the way back to the source's names.
+///
+/// It borrows from an [`AnalyzedModel`](super::AnalyzedModel).
+#[derive(Clone, Copy)]
+pub struct WorkingGraph<'a> {
+    /// The normalized graph with FakeQuant in place of Q and DQ. It still has composite operators.
+    pub graph: &'a Graph,
+    /// The type and shape of each of its values.
+    pub facts: &'a Facts,
+    /// What normalizing found: the branches that are taken, notices and the source's names.
+    pub normalized: &'a Normalized,
+    /// The part of the model that the graph covers.
+    pub scope: &'a Scope,
+    pub(super) probe: &'a SharedProbe,
+}
+
+/// The parts of a model that are better left in float, such as its own loss or a fixed front end.
+#[derive(Clone, Debug, Default)]
+pub struct FloatParts {
+    /// Their nodes, each by the name that its first output has in the source.
+    pub nodes: HashSet<String>,
+    /// One line for each part, which says where it begins.
+    pub notices: Vec<String>,
+}
+
+impl<'a> WorkingGraph<'a> {
+    /// Returns the means to ask what the graph's parts are for.
+    pub fn anatomy(&self) -> Anatomy<'a> {
+        Anatomy::with_probe(self.graph, self.facts, self.probe.clone())
+    }
+
+    /// Returns what the source calls a value of this graph.
+    pub fn source_name(&self, name: &'a str) -> &'a str {
+        self.normalized.source_names.get(name).map_or(name, String::as_str)
+    }
+
+    /// Returns the type and shape of a value that the user has named for the loss to read.
+    pub(crate) fn fact_of_end(&self, name: &str) -> Result<&'a Fact> {
+        self.facts.get(name).with_context(|| {
+            let outputs = self.graph.output_names();
+            format!("--loss-on '{name}' names no value of the model; its outputs are {outputs:?}")
+        })
+    }
+
+    /// Returns the values that tell how well the model does, each with the way to compare it.
+    ///
+    /// Fails if the scope ends in a value that the model lacks.
+    pub fn results(&self) -> Result<Vec<(String, Profile)>> {
+        for name in &self.scope.ends {
+            self.fact_of_end(name)?;
+        }
+        let mut ends: Vec<&str> = self.scope.ends.iter().map(String::as_str).collect();
+        if ends.is_empty() {
+            ends = self.graph.output_names();
+        }
+        let anatomy = self.anatomy();
+        let compared = anatomy.compared(&ends);
+        Ok(compared.into_iter().map(|name| (name.to_owned(), anatomy.profile(name))).collect())
+    }
+
+    /// Finds the parts of the model that should stay float when it is quantized.
+    pub fn float_parts(&self) -> FloatParts {
+        let anatomy = self.anatomy();
+        let regions = anatomy.regions();
+        let mut parts = FloatParts::default();
+        for (part, values) in [
+            ("the model's own loss stays", &anatomy.own_loss(&self.scope.ends)),
+            ("the signal's fixed front end stays", &regions.front_end),
+            ("the decoding after the last layers stays", &regions.decoding),
+            ("layers whose weights were computed, not learned, stay", &regions.fixed_layers),
+            ("the cache of keys and values stays", &anatomy.cache_values()),
+        ] {
+            let is_new = |name: &'a str| values.contains(name) && !parts.nodes.contains(self.source_name(name));
+            if let Some(first) = self.graph.nodes.iter().find(|node| node.output(0).is_some_and(is_new)) {
+                parts.notices.push(format!("{part} float, from {} on", first.describe()));
+            }
+            parts.nodes.extend(values.iter().map(|name| self.source_name(name).to_owned()));
+        }
+        parts
+    }
+}

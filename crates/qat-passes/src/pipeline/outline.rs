@@ -1,0 +1,46 @@
+//! What a model takes and gives, for the choice of its loss.
+
+use anyhow::Result;
+use qat_graph::ValueInfo;
+
+use super::real_output::LossSubject;
+use crate::analysis::AnalyzedModel;
+use crate::anatomy::Profile;
+use crate::loss::{LossKind, LossOptions, has_unread_outputs, read_values};
+
+/// A model's inputs, and what is known of the first value that a label loss would read.
+pub struct Outline {
+    /// The inputs that the data must give.
+    pub inputs: Vec<ValueInfo>,
+    /// What that value means, and along which axis.
+    pub profile: Profile,
+    /// Whether that value has one number for each sample.
+    pub has_one_number_a_sample: bool,
+    /// Whether that value holds a language model's logits for the next token.
+    pub predicts_next_token: bool,
+    /// Whether that value is the model's own loss.
+    pub has_own_loss: bool,
+    /// Whether a loss with labels would say nothing about some outputs.
+    pub has_unread_outputs: bool,
+}
+
+impl AnalyzedModel {
+    /// Describes what the model takes and gives. The kind of `loss` does not matter.
+    pub fn outline(&self, loss: &LossOptions) -> Result<Outline> {
+        let LossSubject { model, loss, .. } = LossSubject::new(self, loss);
+        let working = model.working()?;
+        let anatomy = working.anatomy();
+        let plain = LossOptions { on: loss.on.clone(), ..LossOptions::default() };
+        let read = read_values(&anatomy, &plain)?.swap_remove(0);
+        let fact = working.fact_of_end(&read)?;
+        let labelled = LossOptions { kind: LossKind::CrossEntropy, class_weights: Vec::new(), ..loss };
+        Ok(Outline {
+            has_own_loss: anatomy.named_loss(&labelled.on).is_some(),
+            has_unread_outputs: has_unread_outputs(&anatomy, &labelled).unwrap_or(false),
+            inputs: working.graph.inputs.clone(),
+            profile: anatomy.profile(&read),
+            has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Some(1)]),
+            predicts_next_token: anatomy.predicts_next_token(&read),
+        })
+    }
+}
