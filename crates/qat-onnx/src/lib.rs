@@ -13,10 +13,10 @@ mod tensor;
 mod wire;
 mod write;
 
-/// ONNX's protobuf messages, which `build.rs` generates from the schema.
+/// ONNX's protobuf messages, which `tests/schema.rs` generates from the schema.
 #[allow(clippy::all, dead_code)]
 mod proto {
-    include!(concat!(env!("OUT_DIR"), "/onnx.rs"));
+    include!("../proto/onnx.rs");
 }
 
 use std::fs::{self, File};
