@@ -42,7 +42,7 @@ pub fn read(path: &Path) -> Result<Model> {
     Ok(read_with_files(path)?.0)
 }
 
-/// Reads a model as [`read`] does, and also returns every file that it consists of, so that no
+/// Reads a model as [`read()`] does, and also returns every file that it consists of, so that no
 /// output replaces one.
 pub fn read_with_files(path: &Path) -> Result<(Model, Vec<PathBuf>)> {
     ensure!(!path.is_dir(), "cannot read the model {}: it is a folder; name an .onnx file", path.display());
