@@ -1,7 +1,8 @@
 //! The vocabulary that graphs, plans and kernels share: element types, quantizer specifications,
 //! sliding windows, and the elementwise expressions ([`chain`]) that kernels execute.
 //!
-//! Nothing here knows a graph, a plan or a device, so the kernel crates need no other crate of ours.
+//! Nothing here knows a graph, a plan or a device, so the kernel crates need no other crate of
+//! ours.
 //!
 //! Internal to `qat`: this crate has no stable API.
 

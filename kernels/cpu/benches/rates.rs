@@ -1,34 +1,39 @@
-//! Prints the best rate of each kernel on the shapes of ResNet-18 and MobileNetV2 (batch 16), an MLP and a transformer.
+//! Prints the best rate of each kernel on the shapes of ResNet-18 and MobileNetV2 (batch 16), an
+//! MLP and a transformer.
 //!
-//! `cargo bench -p qat-kernels-cpu -- WORD` runs the lines that contain the word. `RAYON_NUM_THREADS` sets the threads.
+//! `cargo bench -p qat-kernels-cpu -- WORD` runs the lines that contain the word.
+//! `RAYON_NUM_THREADS` sets the threads.
 
 use std::time::{Duration, Instant};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use qat_expr::WindowAxis;
-use qat_expr::chain::{Chain, Kind, Store};
-use qat_expr::{Element, dense_strides};
-use qat_graph::{Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
+use qat_expr::chain::{Chain, Function, Kind, Store, TermId, Write};
+use qat_expr::{Element, WindowAxis, dense_strides};
 use qat_kernels_cpu::*;
-use qat_plan::{Fusions, Plan};
 
+/// The matrix that chains run on.
+const CHAIN_SHAPE: [usize; 2] = [2048, 1536];
 const BATCH: usize = 16;
 
+/// Returns scattered values in `(-1, 1)`.
 fn floats(length: usize) -> Vec<f32> {
     (0..length).map(|index| (index.wrapping_mul(2654435761) >> 8 & 1023) as f32 / 512.0 - 0.999).collect()
 }
 
-/// The first bytes of the floats.
+/// Returns as many levels as there are floats, made of the floats' first bytes.
 fn levels(floats: &[f32]) -> Values<'_> {
     Values::Levels(Levels { bytes: &cast_slice(floats)[..floats.len()], scales: &[0.01], zeros: &[128.0] })
 }
 
-/// `amount` is the operations or bytes of one call.
+/// Times a call and prints its best rate, unless the command line leaves it out. `amount` is the
+/// operations or bytes of one call.
 fn report(name: &str, amount: usize, unit: &str, mut call: impl FnMut()) {
     if !std::env::args().skip(1).filter(|word| !word.starts_with('-')).all(|word| name.contains(&word)) {
         return;
     }
-    let (started, mut best, mut calls) = (Instant::now(), Duration::MAX, 0);
+    let started = Instant::now();
+    let mut best = Duration::MAX;
+    let mut calls = 0;
     while calls < 5 || started.elapsed() < Duration::from_millis(150) {
         let start = Instant::now();
         call();
@@ -39,10 +44,10 @@ fn report(name: &str, amount: usize, unit: &str, mut call: impl FnMut()) {
     println!("{name:<64} {:>9.3} ms {:>7.1} {unit}", seconds * 1e3, amount as f64 / seconds / 1e9);
 }
 
-/// With an epilogue that only stores the floats.
+/// Times a layer with an epilogue that only stores its `length` results.
 fn layer(name: &str, layer: &Layer, [a, b]: [Values; 2], length: usize) {
-    let (store, mut results) =
-        (Expression::new(&Chain::copy(&[length], &[length], Kind::Float), &[0], &[None]), floats(length));
+    let store = Expression::new(&Chain::copy(&[length], &[length], Kind::Float), &[0], &[None]);
+    let mut results = floats(length);
     let (amount, unit) =
         if layer.multiply_adds() > 0 { (2 * layer.multiply_adds(), "GFLOP/s") } else { (length, "G results/s") };
     report(&format!("{name}, {}", layer.method(a, b)), amount, unit, || {
@@ -50,14 +55,18 @@ fn layer(name: &str, layer: &Layer, [a, b]: [Values; 2], length: usize) {
     });
 }
 
+/// Returns the axes of a square window with "same" padding.
 fn square(input: usize, kernel: usize, stride: usize) -> [WindowAxis; 2] {
-    let (pad, output) = (kernel / 2, input.div_ceil(stride));
+    let pad = kernel / 2;
+    let output = input.div_ceil(stride);
     [WindowAxis { input, output, kernel, stride, dilation: 1, pad_before: pad, pad_after: pad }; 2]
 }
 
+/// Times the three passes of a convolution.
 fn convolution([inputs, outputs, groups, size, kernel, stride]: [usize; 6]) {
     let conv = Convolution::new(BATCH, [inputs, outputs], groups, &square(size, kernel, stride));
-    let (x, dy) = (floats(BATCH * inputs * size * size), floats(BATCH * outputs * size.div_ceil(stride).pow(2)));
+    let x = floats(BATCH * inputs * size * size);
+    let dy = floats(BATCH * outputs * size.div_ceil(stride).pow(2));
     let weight = floats(outputs * inputs / groups * kernel * kernel);
     let stored_weight = if groups > 1 { Values::Floats(&weight) } else { levels(&weight) };
     for (pass, operands, length) in [
@@ -70,50 +79,102 @@ fn convolution([inputs, outputs, groups, size, kernel, stride]: [usize; 6]) {
     }
 }
 
-/// The three products of a linear layer.
+/// Times the three GEMMs of a linear layer.
 fn linear([rows, inputs, outputs]: [usize; 3]) {
-    let (x, weight, dy) = (floats(rows * inputs), floats(inputs * outputs), floats(rows * outputs));
+    let x = floats(rows * inputs);
+    let weight = floats(inputs * outputs);
+    let dy = floats(rows * outputs);
     let plain = |rows, columns| Matrices { shape: vec![rows, columns], strides: vec![columns, 1], channel_axis: 1 };
-    let turned = |rows, columns| Matrices { strides: vec![1, rows], ..plain(rows, columns) };
+    let transposed = |rows, columns| Matrices { strides: vec![1, rows], ..plain(rows, columns) };
     let name = |pass| format!("linear {rows}x{inputs}x{outputs} {pass}");
-    let product = Layer::matrix_product;
-    let forward = product(plain(rows, inputs), plain(inputs, outputs), Precision::Direct);
+
+    let forward = Layer::gemm(plain(rows, inputs), plain(inputs, outputs), Precision::Direct);
     layer(&name("Forward"), &forward, [levels(&x), levels(&weight)], dy.len());
-    for precision in [Precision::Float32, Precision::Bf16].into_iter().take(1 + usize::from(has_bf16())) {
-        let of_x = product(plain(rows, outputs), turned(outputs, inputs), precision);
+    let mut precisions = vec![Precision::Float32];
+    if has_bf16() {
+        precisions.push(Precision::Bf16);
+    }
+    for precision in precisions {
+        let of_x = Layer::gemm(plain(rows, outputs), transposed(outputs, inputs), precision);
         layer(&name("InputGradient"), &of_x, [Values::Floats(&dy), levels(&weight)], x.len());
-        let of_weight = product(turned(inputs, rows), plain(rows, outputs), precision);
+        let of_weight = Layer::gemm(transposed(inputs, rows), plain(rows, outputs), precision);
         layer(&name("WeightGradient"), &of_weight, [levels(&x), Values::Floats(&dy)], weight.len());
     }
 }
 
 fn pooling() {
-    let (x, dy) = (floats(BATCH * 64 * 112 * 112), floats(BATCH * 64 * 56 * 56));
-    let pool = |is_gradient| Layer::max_pool(BATCH, 64, &square(112, 3, 2), is_gradient);
-    layer("max pool 64x112x112", &pool(false), [levels(&x); 2], dy.len());
-    layer("max pool 64x112x112 gradient", &pool(true), [Values::Floats(&dy), levels(&x)], x.len());
+    let x = floats(BATCH * 64 * 112 * 112);
+    let dy = floats(BATCH * 64 * 56 * 56);
+    let axes = square(112, 3, 2);
+    layer("max pool 64x112x112", &Layer::max_pool(BATCH, 64, &axes), [levels(&x); 2], dy.len());
+    layer(
+        "max pool 64x112x112 gradient",
+        &Layer::max_pool_gradient(BATCH, 64, &axes),
+        [Values::Floats(&dy), levels(&x)],
+        x.len(),
+    );
 }
 
-/// The first step of a plan for `x`, a matrix. A product with its result keeps a quantizer's levels in use.
-fn chain(name: &str, build: impl Fn(&Builder) -> String) {
-    const SHAPE: [usize; 2] = [2048, 1536];
-    let b = Builder::default();
-    let outputs =
-        vec![ValueInfo::new(&b.op_with("Gemm", &[&build(&b), "x"], &[("transB", 1.into())]), DType::Float32, [])];
-    let inputs = vec![ValueInfo::fixed("x", DType::Float32, &SHAPE)];
-    let mut plan = Plan::new(&Graph { nodes: b.take_nodes(), inputs, outputs, ..Graph::default() }, &[&SHAPE]).unwrap();
-    plan.fuse(Fusions { chain_tensors: 12, rows: true, layers: true, levels: true, ..Fusions::default() });
-    let (chain, x) = (plan.steps[0].any_chain().unwrap(), floats(SHAPE[0] * SHAPE[1]));
-    let operand = Operand { element: Element::Float, strides: dense_strides(&SHAPE, &[0, 1]) };
-    let (expression, mut y) = (Expression::new(chain, &[0, 1], &[Some(operand)]), x.clone());
-    let bytes = x.len() * if chain.writes[0].store == Store::Level { 5 } else { 8 };
-    report(name, bytes, "GB/s", || _ = expression.bind(vec![cast_slice(&x)], vec![cast_slice_mut(&mut y)]).run());
+/// Times a chain of one matrix. `build` adds the terms, given that of the matrix, and returns the
+/// one to store.
+fn chain(name: &str, store: Store, build: fn(&mut Chain, TermId) -> TermId) {
+    let mut chain = Chain::over(&CHAIN_SHAPE);
+    let input = chain.read_broadcast(0, &CHAIN_SHAPE, Kind::Float);
+    let term = build(&mut chain, input);
+    chain.writes.push(Write { slot: 1, term, store });
+
+    let operand = Operand { element: Element::Float, strides: dense_strides(&CHAIN_SHAPE, &[0, 1]) };
+    let expression = Expression::new(&chain, &[0, 1], &[Some(operand)]);
+    let x = floats(CHAIN_SHAPE.iter().product());
+    let mut y = x.clone();
+    let bytes = x.len() * if store == Store::Level { 5 } else { 8 };
+    report(name, bytes, "GB/s", || {
+        expression.bind(vec![cast_slice(&x)], vec![cast_slice_mut(&mut y)]).run();
+    });
 }
 
+/// Adds `function(x, number)` to a chain.
+fn with_number(chain: &mut Chain, function: Function, x: TermId, number: f32) -> TermId {
+    let number = chain.float(number);
+    chain.apply(function, &[x, number])
+}
+
+/// Adds Relu and then FakeQuant to uint8, and returns the level as it is stored.
+fn relu_and_fake_quant(chain: &mut Chain, x: TermId) -> TermId {
+    let positive = with_number(chain, Function::Max, x, 0.0);
+    let ratio = with_number(chain, Function::Ratio(None), positive, 0.01);
+    let [zero_point, min, max] = [0.0, 0.0, 255.0].map(|number| chain.float(number));
+    let level = chain.apply(Function::Level(None), &[ratio, zero_point, min, max]);
+    let stored_zero = with_number(chain, Function::Add, zero_point, 0.0);
+    chain.apply(Function::Add, &[level, stored_zero])
+}
+
+fn gelu(chain: &mut Chain, x: TermId) -> TermId {
+    let scaled = with_number(chain, Function::Mul, x, std::f32::consts::FRAC_1_SQRT_2);
+    let erf = chain.apply(Function::Erf, &[scaled]);
+    let half = with_number(chain, Function::Mul, erf, 0.5);
+    let gate = with_number(chain, Function::Add, half, 0.5);
+    chain.apply(Function::Mul, &[gate, x])
+}
+
+fn softmax(chain: &mut Chain, x: TermId) -> TermId {
+    chain.row_axes = vec![1];
+    let peak = chain.apply(Function::RowMax, &[x]);
+    let shifted = chain.apply(Function::Sub, &[x, peak]);
+    let exponential = chain.apply(Function::Exp, &[shifted]);
+    let sum = chain.apply(Function::RowSum, &[exponential]);
+    chain.apply(Function::Div, &[exponential, sum])
+}
+
+/// Times both optimizers on a parameter of this length.
 fn updates(length: usize) {
     let gradient = floats(length);
-    let (mut weight, mut mean, mut square) = (floats(length), vec![0.0; length], vec![0.0; length]);
-    let (learning_rate, weight_decay, gradient_factor) = (1e-3, 0.01, 1.0);
+    let mut weight = floats(length);
+    let mut mean = vec![0.0; length];
+    let mut square = vec![0.0; length];
+    let learning_rate = 1e-3;
+    let weight_decay = 0.01;
+    let gradient_factor = 1.0;
     let settings = AdamW {
         learning_rate,
         beta1: 0.9,
@@ -148,11 +209,9 @@ fn main() {
         }
         [[64, 784, 500], [2048, 384, 384], [2048, 384, 1536], [2048, 1536, 384]].into_iter().for_each(linear);
         pooling();
-        let uint8 = QuantSpec::per_tensor(DType::UInt8).unwrap().to_attributes();
-        chain("Relu and FakeQuant", |b| {
-            b.multi("qat.FakeQuant", &[&b.op("Relu", &["x"]), &b.float(0.01), &b.float(0.0)], &uint8, 1).remove(0)
-        });
-        ["Gelu", "Softmax"].into_iter().for_each(|kind| chain(kind, |b| b.op(kind, &["x"])));
+        chain("Relu and FakeQuant", Store::Level, relu_and_fake_quant);
+        chain("Gelu", Store::Each, gelu);
+        chain("Softmax", Store::Each, softmax);
         [392_000, 2_359_296].into_iter().for_each(updates);
     });
 }

@@ -2,24 +2,27 @@
 
 use rayon::prelude::*;
 
-use crate::GRAIN;
 use crate::chain::{exp, row_maximum, row_sum};
 use crate::simd::{Vector, multiversion};
+use crate::tasks::GRAIN;
 
-/// Exponentials are summed so many at a time.
+/// How many exponentials the loss computes and sums at a time, on the stack.
 const PIECE: usize = 256;
 
-/// A row whose label is negative counts for nothing.
+/// Computes the softmax cross-entropy of each row of `logits` against its label. A row whose label
+/// is negative has a loss of 0.
 pub fn cross_entropy(logits: &[f32], labels: &[i64], losses: &mut [f32]) {
-    let classes = classes(logits, labels, losses.len());
+    let classes = class_count(logits, labels, losses.len());
     let rows = logits.par_chunks(classes).zip(labels).zip(losses).with_min_len(GRAIN.div_ceil(classes));
     rows.for_each(|((logits, &label), loss)| {
         *loss = usize::try_from(label).map_or(0.0, |label| row_loss(logits, label))
     });
 }
 
+/// Computes the logits' gradient `dx` from the gradient `dy` of each row's loss. A row whose label
+/// is negative gets zeros.
 pub fn cross_entropy_gradient(logits: &[f32], labels: &[i64], dy: &[f32], dx: &mut [f32]) {
-    let classes = classes(logits, labels, dy.len());
+    let classes = class_count(logits, labels, dy.len());
     assert_eq!(dx.len(), logits.len());
     let rows = logits.par_chunks(classes).zip(dx.par_chunks_mut(classes)).zip(labels).zip(dy);
     rows.with_min_len(GRAIN.div_ceil(classes)).for_each(|(((logits, dx), &label), &dy)| match usize::try_from(label) {
@@ -28,12 +31,13 @@ pub fn cross_entropy_gradient(logits: &[f32], labels: &[i64], dy: &[f32], dx: &m
     });
 }
 
-fn classes(logits: &[f32], labels: &[i64], terms: usize) -> usize {
+/// Returns the length of a row, after checking that there are `terms` rows and labels.
+fn class_count(logits: &[f32], labels: &[i64], terms: usize) -> usize {
     assert!(terms == labels.len() && logits.len().is_multiple_of(terms), "the labels do not fit the logits");
     logits.len() / terms
 }
 
-/// Returns their sum.
+/// Writes `exp(logit - peak)` for each logit, and returns their sum.
 #[inline(always)]
 fn exponentials<V: Vector>(logits: &[f32], peak: f32, results: &mut [f32]) -> f32 {
     for (result, logit) in results.iter_mut().zip(logits) {
@@ -43,8 +47,11 @@ fn exponentials<V: Vector>(logits: &[f32], peak: f32, results: &mut [f32]) -> f3
 }
 
 multiversion! {
+    /// Returns the loss of one row.
     fn row_loss<V>(logits: &[f32], label: usize) -> f32 {
-        let (peak, mut piece, mut sum) = (row_maximum(logits), [0.0; PIECE], 0.0);
+        let peak = row_maximum(logits);
+        let mut piece = [0.0; PIECE];
+        let mut sum = 0.0;
         for logits in logits.chunks(PIECE) {
             sum += exponentials::<V>(logits, peak, &mut piece);
         }
@@ -53,6 +60,7 @@ multiversion! {
 }
 
 multiversion! {
+    /// Writes `dy * (softmax(logits) - one_hot(label))` for one row.
     fn row_gradient<V>(logits: &[f32], label: usize, dy: f32, dx: &mut [f32]) {
         let factor = dy / exponentials::<V>(logits, row_maximum(logits), dx);
         for slope in dx.iter_mut() {

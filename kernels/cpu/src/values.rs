@@ -2,23 +2,29 @@
 
 use crate::simd::Vector;
 
+/// The elements of a layer's operand.
 #[derive(Clone, Copy)]
 pub enum Values<'a> {
+    /// Plain float32 values.
     Floats(&'a [f32]),
+    /// The levels of a quantized tensor, one byte each.
     Levels(Levels<'a>),
 }
 
-/// A byte `b` stands for `(b - zero) * scale`. There is one of each, or one for each channel of a weight.
+/// A quantized tensor, in which a byte `b` stands for `(b - zero) * scale`. It has one scale and
+/// zero point, or one of each for each channel of a weight.
 #[derive(Clone, Copy)]
 pub struct Levels<'a> {
+    /// The levels.
     pub bytes: &'a [u8],
-    /// Positive.
+    /// The scales, which are positive.
     pub scales: &'a [f32],
-    /// Whole numbers from 0 to 255.
+    /// The zero points, which are whole numbers from 0 to 255.
     pub zeros: &'a [f32],
 }
 
 impl Values<'_> {
+    /// Returns the number of elements.
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Floats(floats) => floats.len(),
@@ -26,26 +32,30 @@ impl Values<'_> {
         }
     }
 
-    /// What sums of [`Centred`] values must be multiplied by. It is 1 where each channel has its own.
+    /// Returns the factor that sums of [`Centred`] values still lack. It is 1 for floats, and where
+    /// each channel has its own scale.
     pub(crate) fn common_scale(&self) -> f32 {
         if let Self::Levels(Levels { scales: &[scale], .. }) = *self { scale } else { 1.0 }
     }
 }
 
-/// Loads a tensor with at most one scale, as floats or as levels less their zero. A kernel is compiled for each.
+/// A tensor that loads as floats, or as levels less their one zero point. A kernel is compiled for
+/// each of the two.
 pub(crate) trait Centred: Copy {
+    /// Returns the number of elements.
     fn len(self) -> usize;
 
-    /// Lanes past `count` hold some finite number.
+    /// Reads `count` elements from `at` on. The other lanes hold some finite number.
     ///
     /// # Safety
     /// `count <= LANES`, and `at + count` is within the tensor.
     unsafe fn read<V: Vector>(self, at: usize, count: usize) -> V;
 
+    /// Does [`Centred::read`] after checking its arguments.
     #[inline(always)]
     fn load<V: Vector>(self, at: usize, count: usize) -> V {
         assert!(count <= V::LANES && at + count <= self.len());
-        // SAFETY: just checked.
+        // SAFETY: the assertion is the condition of `read`.
         unsafe { self.read(at, count) }
     }
 }
@@ -58,20 +68,28 @@ impl Centred for &[f32] {
 
     #[inline(always)]
     unsafe fn read<V: Vector>(self, at: usize, count: usize) -> V {
+        // SAFETY: the caller keeps `at + count` within the slice, and `count` within a vector.
         unsafe { V::read(self.as_ptr().add(at), count) }
     }
 }
 
-/// Bytes and their zero.
-impl Centred for (&[u8], f32) {
+/// Levels with their one zero point.
+#[derive(Clone, Copy)]
+pub(crate) struct CentredLevels<'a> {
+    pub bytes: &'a [u8],
+    pub zero: f32,
+}
+
+impl Centred for CentredLevels<'_> {
     #[inline(always)]
     fn len(self) -> usize {
-        self.0.len()
+        self.bytes.len()
     }
 
     #[inline(always)]
     unsafe fn read<V: Vector>(self, at: usize, count: usize) -> V {
-        unsafe { V::read_bytes(self.0.as_ptr().add(at), count).subtract(V::splat(self.1)) }
+        // SAFETY: the caller keeps `at + count` within the bytes, and `count` within a vector.
+        unsafe { V::read_bytes(self.bytes.as_ptr().add(at), count).subtract(V::splat(self.zero)) }
     }
 }
 
@@ -79,9 +97,9 @@ impl Centred for (&[u8], f32) {
 macro_rules! centred {
     ($values:expr, |$name:ident| $body:expr) => {
         match $values {
-            $crate::Values::Floats($name) => $body,
-            $crate::Values::Levels(levels) => {
-                let $name = (levels.bytes, levels.zeros[0]);
+            $crate::values::Values::Floats($name) => $body,
+            $crate::values::Values::Levels(levels) => {
+                let $name = $crate::values::CentredLevels { bytes: levels.bytes, zero: levels.zeros[0] };
                 $body
             }
         }

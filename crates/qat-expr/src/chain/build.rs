@@ -67,7 +67,8 @@ impl Chain {
         position_or_push(&mut self.terms, (Term::Apply(function, arguments.to_vec()), kind))
     }
 
-    /// Adds a term of another chain with all that it needs. What this chain writes is not read back.
+    /// Adds a term of another chain with all that it needs. What this chain writes is not read
+    /// back.
     pub fn import(&mut self, other: &Self, term: TermId) -> TermId {
         self.import_all(other, &[term])[0]
     }

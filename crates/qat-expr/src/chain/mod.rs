@@ -35,7 +35,8 @@ pub struct Read {
     pub slot: Slot,
     /// The operand's shape with axes of size 1 added, so that it broadcasts over the chain's.
     pub shape: Vec<usize>,
-    /// For a blocked scale or zero point: an axis, and how many positions along it share an element.
+    /// For a blocked scale or zero point: an axis, and how many positions along it share an
+    /// element.
     pub block: Option<(usize, usize)>,
     /// Whether the operand is the result of a [`Store::Packed`].
     pub is_packed: bool,
@@ -144,12 +145,21 @@ impl Chain {
         }
     }
 
+    /// Returns the arguments of a term that applies `function`.
+    pub fn arguments_of(&self, term: TermId, function: Function) -> Option<&[TermId]> {
+        match &self.terms[term].0 {
+            Term::Apply(applied, arguments) if *applied == function => Some(arguments),
+            _ => None,
+        }
+    }
+
     /// Returns the kind of a term.
     pub fn kind(&self, term: TermId) -> Kind {
         self.terms[term].1
     }
 
-    /// Returns the term that another chain's read stands for, if this chain writes that very element.
+    /// Returns the term that another chain's read stands for, if this chain writes that very
+    /// element.
     pub fn written(&self, read: &Read) -> Option<TermId> {
         let write = self.writes.iter().find(|write| write.slot == read.slot)?;
         let has_shape = match write.store {

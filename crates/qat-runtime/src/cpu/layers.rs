@@ -85,15 +85,12 @@ fn layer(
         "qat.ConvWeightGrad" => (Pass::WeightGradient, second, result),
         "MatMul" | "Gemm" => {
             let [a, b] = matrices(memory, step, slots, fused.levels[1].and_then(|levels| levels.axis));
-            return Ok(Layer::matrix_product(a, b, precision));
+            return Ok(Layer::gemm(a, b, precision));
         }
         kind => {
-            return Ok(Layer::max_pool(
-                second[0],
-                second[1],
-                &Window::parse(node, None)?.axes(&second)?,
-                kind != "MaxPool",
-            ));
+            let axes = Window::parse(node, None)?.axes(&second)?;
+            let prepare = if kind == "MaxPool" { Layer::max_pool } else { Layer::max_pool_gradient };
+            return Ok(prepare(second[0], second[1], &axes));
         }
     };
     let axes = window(node, &known_dims(&weight))?.axes(&x)?;

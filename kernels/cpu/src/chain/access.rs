@@ -1,100 +1,117 @@
 //! Where a tensor has the elements that a chain meets one after the other.
 
-/// Axes of size 1 drop out and neighbours merge, so this is more than a tensor that fits in memory can have.
-const MOST_PARTS: usize = 40;
+/// The most axes of an access. Axes of size 1 drop out and neighbours merge, so this is more than a
+/// tensor that fits in memory can have.
+const MAX_AXES: usize = 40;
 
+/// Maps the number of an element, in the chain's order, to its offset in a tensor.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Access {
+    /// The offset is the number itself.
     Dense,
-    /// From the fastest part on. There is at least one.
-    Strided(Vec<Part>),
+    /// The offset is a sum over these axes, from the fastest. There is at least one.
+    Strided(Vec<MergedAxis>),
 }
 
+/// One or more neighbouring axes of the chain, which the tensor steps through with one stride.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Part {
+pub struct MergedAxis {
     size: usize,
     stride: usize,
-    /// So many positions in a row share an element.
+    /// How many consecutive positions share an element.
     block: usize,
 }
 
-/// Elements `stride` apart from `from` on, which go to a tile's positions from `to` on.
+/// Evenly spaced elements of a tensor, which go to consecutive positions of a tile.
 pub struct Run {
+    /// The first position in the tile.
     pub to: usize,
+    /// The first offset in the tensor.
     pub from: usize,
+    /// The number of elements.
     pub length: usize,
+    /// The distance between them in the tensor.
     pub stride: usize,
 }
 
 impl Access {
-    /// For a chain of this shape whose axes run in this order, and a tensor with a stride for each of them.
+    /// Returns the access of a chain of this shape, whose axes run in this order, to a tensor with
+    /// these strides. `block` is an axis and the positions along it that share an element.
     pub fn new(shape: &[usize], order: &[usize], strides: &[usize], block: Option<(usize, usize)>) -> Self {
-        let mut parts: Vec<Part> = Vec::new();
+        let mut axes: Vec<MergedAxis> = Vec::new();
         for &axis in order.iter().rev().filter(|&&axis| shape[axis] != 1) {
-            let block = block.filter(|&(at, _)| at == axis).map_or(1, |(_, block)| block);
-            let part = Part { size: shape[axis], stride: strides[axis], block };
-            match parts.last_mut() {
-                Some(last) if last.block == 1 && block == 1 && last.stride * last.size == part.stride => {
-                    last.size *= part.size
+            let block = match block {
+                Some((blocked_axis, size)) if blocked_axis == axis => size,
+                _ => 1,
+            };
+            let merged = MergedAxis { size: shape[axis], stride: strides[axis], block };
+            match axes.last_mut() {
+                Some(last) if last.block == 1 && block == 1 && last.stride * last.size == merged.stride => {
+                    last.size *= merged.size
                 }
-                _ => parts.push(part),
+                _ => axes.push(merged),
             }
         }
-        assert!(parts.len() <= MOST_PARTS);
-        match parts[..] {
-            [] | [Part { stride: 1, block: 1, .. }] => Self::Dense,
-            _ => Self::Strided(parts),
+        assert!(axes.len() <= MAX_AXES);
+        match axes[..] {
+            [] | [MergedAxis { stride: 1, block: 1, .. }] => Self::Dense,
+            _ => Self::Strided(axes),
         }
     }
 
-    /// After how many elements it starts again, if it does.
+    /// Returns after how many elements the offsets repeat, if they do.
     pub fn period(&self) -> Option<usize> {
-        let Self::Strided(parts) = self else { return None };
-        let (last, faster) = parts.split_last()?;
-        (last.stride == 0).then(|| faster.iter().map(|part| part.size).product())
+        let Self::Strided(axes) = self else { return None };
+        let (last, faster) = axes.split_last()?;
+        (last.stride == 0).then(|| faster.iter().map(|merged| merged.size).product())
     }
 
-    /// One more than the greatest offset, for a chain of `count` elements.
+    /// Returns one more than the greatest offset, for a chain of `count` elements.
     pub fn reach(&self, count: usize) -> usize {
         self.offset(count - 1) + 1
     }
 
+    /// Returns the offset of one element.
     pub fn offset(&self, mut element: usize) -> usize {
-        let Self::Strided(parts) = self else { return element };
+        let Self::Strided(axes) = self else { return element };
         let mut offset = 0;
-        for part in parts {
-            offset += element % part.size / part.block * part.stride;
-            element /= part.size;
+        for merged in axes {
+            offset += element % merged.size / merged.block * merged.stride;
+            element /= merged.size;
         }
         offset
     }
 
-    /// Past the chain's last element, they start again.
+    /// Splits `length` elements from `start` on into runs. Past the chain's last element, they
+    /// start again from its first.
     #[inline(always)]
     pub fn runs(&self, start: usize, length: usize) -> Runs<'_> {
-        let parts = if let Self::Strided(parts) = self { &parts[..] } else { &[] };
-        let mut runs = Runs { parts, positions: [0; MOST_PARTS], base: 0, done: 0, length };
+        let axes = if let Self::Strided(axes) = self { &axes[..] } else { &[] };
+        let mut runs = Runs { axes, positions: [0; MAX_AXES], base: 0, done: 0, length };
         let mut rest = start;
-        for (index, part) in parts.iter().enumerate() {
-            (runs.positions[index], rest) = (rest % part.size, rest / part.size);
-            runs.base += if index == 0 { 0 } else { part.offset(runs.positions[index]) };
+        for (index, merged) in axes.iter().enumerate() {
+            runs.positions[index] = rest % merged.size;
+            rest /= merged.size;
+            runs.base += if index == 0 { 0 } else { merged.offset(runs.positions[index]) };
         }
-        runs.base += if parts.is_empty() { start } else { 0 };
+        runs.base += if axes.is_empty() { start } else { 0 };
         runs
     }
 }
 
-impl Part {
+impl MergedAxis {
     #[inline(always)]
     fn offset(&self, position: usize) -> usize {
         (if self.block == 1 { position } else { position / self.block }) * self.stride
     }
 }
 
+/// The iterator of [`Access::runs`].
 pub struct Runs<'a> {
-    parts: &'a [Part],
-    positions: [usize; MOST_PARTS],
-    /// The offset of all parts but the first.
+    axes: &'a [MergedAxis],
+    /// The current position along each axis.
+    positions: [usize; MAX_AXES],
+    /// The offset along all axes but the fastest.
     base: usize,
     done: usize,
     length: usize,
@@ -105,11 +122,12 @@ impl Iterator for Runs<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Run> {
-        let (to, left) = (self.done, self.length - self.done);
+        let to = self.done;
+        let left = self.length - self.done;
         if left == 0 {
             return None;
         }
-        let Some((first, slower)) = self.parts.split_first() else {
+        let Some((first, slower)) = self.axes.split_first() else {
             self.done = self.length;
             return Some(Run { to, from: self.base, length: left, stride: 1 });
         };
@@ -121,16 +139,17 @@ impl Iterator for Runs<'_> {
             stride: first.stride,
         };
         if first.block != 1 {
-            (run.length, run.stride) = (run.length.min(first.block - position % first.block), 0);
+            run.length = run.length.min(first.block - position % first.block);
+            run.stride = 0;
         }
         self.done += run.length;
         self.positions[0] += run.length;
         if self.positions[0] == first.size {
             self.positions[0] = 0;
-            for (part, position) in slower.iter().zip(&mut self.positions[1..]) {
-                self.base -= part.offset(*position);
-                *position = if *position + 1 == part.size { 0 } else { *position + 1 };
-                self.base += part.offset(*position);
+            for (merged, position) in slower.iter().zip(&mut self.positions[1..]) {
+                self.base -= merged.offset(*position);
+                *position = if *position + 1 == merged.size { 0 } else { *position + 1 };
+                self.base += merged.offset(*position);
                 if *position != 0 {
                     break;
                 }

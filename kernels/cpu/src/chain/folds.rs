@@ -1,4 +1,4 @@
-//! Reductions within a chain: of rows, and of the whole into a tensor.
+//! Reductions within a chain: of each row, and of all elements into a tensor.
 
 use std::slice::from_raw_parts;
 
@@ -10,13 +10,16 @@ use super::transfer::fill;
 use crate::scratch::Scratch;
 use crate::simd::Vector;
 
+/// A chain's fold, as it runs. Each task keeps results of its own, which are combined at the end.
 pub struct FoldState {
+    /// The fold's position among the chain's writes.
     pub write: usize,
-    /// Of each element's result.
+    /// Maps each element to its result.
     pub access: Access,
+    /// The number of results.
     pub results: usize,
     pub fold: Fold,
-    /// Integers are only summed.
+    /// Whether the elements are integers, which are only ever summed.
     pub is_int: bool,
 }
 
@@ -44,6 +47,7 @@ macro_rules! with_function {
     };
 }
 
+/// Returns the result of folding no elements.
 fn neutral(folding: Folding) -> f32 {
     match folding {
         Folding::Sum => 0.0,
@@ -54,26 +58,33 @@ fn neutral(folding: Folding) -> f32 {
 }
 
 impl FoldState {
-    /// Of one task's results. Whole cache lines keep the tasks apart.
+    /// Returns the size of one task's results. It is whole cache lines, which keeps the tasks
+    /// apart.
     pub fn floats(&self) -> usize {
         (self.results * (1 + usize::from(self.is_int))).next_multiple_of(BLOCK)
     }
 
+    /// Returns the results of so many tasks before any element.
     pub fn start(&self, tasks: usize) -> Scratch {
         let mut partials = Scratch::new(tasks * self.floats());
         partials.fill(neutral(self.fold.folding));
         partials
     }
 
+    /// Folds the `length` elements from `start` on into a task's results.
+    ///
     /// # Safety
-    /// The register holds `length` elements.
+    /// The register holds `length` elements of the fold's kind.
     #[inline(always)]
     pub unsafe fn add(&self, register: *const f32, start: usize, length: usize, partials: &mut [f32]) {
-        let (runs, neutral) = (self.access.runs(start, length), neutral(self.fold.folding));
+        let runs = self.access.runs(start, length);
+        let neutral = neutral(self.fold.folding);
         if self.is_int {
+            // SAFETY: the caller vouches for `length` integers.
             let values = unsafe { from_raw_parts(register.cast::<i64>(), length) };
             return accumulate(runs, values, bytemuck::cast_slice_mut(partials), 0, i64::wrapping_add);
         }
+        // SAFETY: the caller vouches for `length` floats.
         let values = unsafe { from_raw_parts(register, length) };
         with_function!(self.fold.folding, |combine| accumulate(runs, values, partials, neutral, combine));
     }
@@ -86,17 +97,21 @@ impl FoldState {
         }
         let output: &mut [f32] = &mut bytemuck::cast_slice_mut(output)[..self.results];
         with_function!(self.fold.folding, |combine| merge(partials, self.floats(), output, combine));
-        output.iter_mut().for_each(|result| *result /= self.fold.divisor);
+        for result in output {
+            *result /= self.fold.divisor;
+        }
     }
 }
 
-fn merge<T: Copy>(partials: &[T], each: usize, output: &mut [T], combine: impl Fn(T, T) -> T) {
+/// Combines the tasks' results, which are `task_length` apart, into the output.
+fn merge<T: Copy>(partials: &[T], task_length: usize, output: &mut [T], combine: impl Fn(T, T) -> T) {
     output.copy_from_slice(&partials[..output.len()]);
-    for task in partials.chunks(each).skip(1) {
+    for task in partials.chunks(task_length).skip(1) {
         output.iter_mut().zip(task).for_each(|(result, &partial)| *result = combine(*result, partial));
     }
 }
 
+/// Combines each value into the result that its run leads to.
 #[inline(always)]
 fn accumulate<T: Copy>(
     runs: impl Iterator<Item = Run>,
@@ -123,10 +138,11 @@ fn accumulate<T: Copy>(
     }
 }
 
-/// In an order that does not depend on the instruction set.
+/// Combines all values, in an order that does not depend on the instruction set.
 #[inline(always)]
 pub fn reduce<T: Copy>(values: &[T], neutral: T, combine: impl Fn(T, T) -> T) -> T {
-    let ((blocks, rest), mut lanes) = (values.as_chunks::<BLOCK>(), [neutral; BLOCK]);
+    let (blocks, rest) = values.as_chunks::<BLOCK>();
+    let mut lanes = [neutral; BLOCK];
     for block in blocks {
         for lane in 0..BLOCK {
             lanes[lane] = combine(lanes[lane], block[lane]);
@@ -145,13 +161,15 @@ pub fn reduce<T: Copy>(values: &[T], neutral: T, combine: impl Fn(T, T) -> T) ->
 /// # Safety
 /// `to` has room for the values and a vector more.
 #[inline(always)]
-pub unsafe fn spread_rows<V: Vector>(is_max: bool, values: &[f32], row: usize, to: *mut f32) {
+pub unsafe fn spread_rows<V: Vector>(folding: Folding, values: &[f32], row: usize, to: *mut f32) {
     for (index, values) in values.chunks(row).enumerate() {
-        let result = if is_max { row_maximum(values) } else { row_sum::<V>(values) };
+        let result = if folding == Folding::Max { row_maximum(values) } else { row_sum::<V>(values) };
+        // SAFETY: the row is among the values, for which `to` has room with a vector more.
         unsafe { fill::<V>(result, to.add(index * row), row) };
     }
 }
 
+/// Returns the sum of the values.
 #[inline(always)]
 pub fn row_sum<V: Vector>(values: &[f32]) -> f32 {
     let mut sum = V::zero();
@@ -161,7 +179,7 @@ pub fn row_sum<V: Vector>(values: &[f32]) -> f32 {
     sum.sum()
 }
 
-/// It may miss a NaN, which then spoils the row's sum instead.
+/// Returns the greatest value. It may miss a NaN, which then spoils the row's sum instead.
 #[inline(always)]
 pub fn row_maximum(values: &[f32]) -> f32 {
     reduce(values, f32::NEG_INFINITY, |a, b| if b > a { b } else { a })

@@ -2,72 +2,88 @@
 
 use qat_expr::chain::{FloatFormat, Function, Kind};
 
-use super::math;
+use super::math::{self, clamp};
 use crate::simd::Vector;
 
-/// Elements of one turn of a loop.
+/// The elements that one turn of a loop takes.
 pub const BLOCK: usize = 16;
 
+/// The blocks of a function's argument.
 #[derive(Clone, Copy)]
 pub struct Argument {
+    /// The first block, which may also be of integers.
     pub floats: *const f32,
-    /// For a block's index: 0 if one block stands for all.
+    /// The mask for a block's index. It is 0 if one block stands for all, and otherwise all ones.
     pub mask: usize,
 }
 
 impl Argument {
+    /// Reads one block.
+    ///
+    /// # Safety
+    /// The argument holds elements of type `T`, and is uniform or has more than `index` blocks.
     #[inline(always)]
     pub unsafe fn block<T: Copy>(self, index: usize) -> [T; BLOCK] {
+        // SAFETY: the mask turns the index into 0 for a uniform argument, and the caller vouches
+        // for others.
         unsafe { self.floats.cast::<[T; BLOCK]>().add(index & self.mask).read_unaligned() }
     }
 }
 
-/// NaN wins.
+/// Returns the greater value, or NaN if either is NaN.
 #[inline(always)]
 pub fn maximum(a: f32, b: f32) -> f32 {
     if (b > a) | b.is_nan() { b } else { a }
 }
 
+/// Returns the lesser value, or NaN if either is NaN.
 #[inline(always)]
 pub fn minimum(a: f32, b: f32) -> f32 {
     if (b < a) | b.is_nan() { b } else { a }
 }
 
+/// Returns a boolean as a register holds it.
 #[inline(always)]
 pub fn flag(is_set: bool) -> f32 {
     if is_set { 1.0 } else { 0.0 }
 }
 
-/// NaN stays NaN.
-#[inline(always)]
-pub fn clamp(x: f32, min: f32, max: f32) -> f32 {
-    let raised = if x < min { min } else { x };
-    if raised > max { max } else { raised }
-}
-
+/// Returns the level of a float8 quantizer.
 #[inline(always)]
 fn float_level(unclamped: f32, min: f32, max: f32, format: FloatFormat) -> f32 {
     math::narrow(clamp(unclamped, min, max), format)
 }
 
+/// Writes one block of a constant.
+///
 /// # Safety
-/// There is room for a block.
+/// `to` is aligned, and has room for a block.
 #[inline(always)]
 pub unsafe fn fill(bits: i64, is_int: bool, to: *mut f32) {
-    match is_int {
-        true => unsafe { to.cast::<[i64; BLOCK]>().write([bits; BLOCK]) },
-        false => unsafe { to.cast::<[u32; BLOCK]>().write([bits as u32; BLOCK]) },
+    if is_int {
+        // SAFETY: the caller vouches for a block of integers.
+        unsafe { to.cast::<[i64; BLOCK]>().write([bits; BLOCK]) }
+    } else {
+        // SAFETY: the caller vouches for a block of floats.
+        unsafe { to.cast::<[u32; BLOCK]>().write([bits as u32; BLOCK]) }
     }
 }
 
+/// Repeats one block.
+///
 /// # Safety
-/// `from` holds a block, and `to` has room for so many.
+/// `from` holds a block, and `to` is elsewhere and has room for so many.
 #[inline(always)]
 pub unsafe fn spread(from: *const f32, is_int: bool, to: *mut f32, blocks: usize) {
     let floats = BLOCK * (1 + usize::from(is_int));
-    (0..blocks).for_each(|block| unsafe { to.add(block * floats).copy_from_nonoverlapping(from, floats) });
+    for block in 0..blocks {
+        // SAFETY: this is one of the blocks that the caller vouches for.
+        unsafe { to.add(block * floats).copy_from_nonoverlapping(from, floats) };
+    }
 }
 
+/// Applies a function to so many blocks. `is_int` says whether its last argument is an integer.
+///
 /// # Safety
 /// The function's arguments hold so many blocks of their kinds, and `to` has room for as many.
 #[inline(always)]
@@ -78,16 +94,21 @@ pub unsafe fn apply<V: Vector>(
     to: *mut f32,
     blocks: usize,
 ) {
+    // Runs what looks like a closure on each element. Its types are float unless it names them.
     macro_rules! each {
         (|$($name:ident: $type:ty),*| -> $result:ty { $body:expr }) => {{
             let [$($name,)* ..] = *arguments;
             for block in 0..blocks {
-                $(let $name = unsafe { $name.block::<$type>(block) };)*
+                $(
+                    // SAFETY: the caller vouches for so many blocks of the argument's kind.
+                    let $name = unsafe { $name.block::<$type>(block) };
+                )*
                 let mut results = [<$result>::default(); BLOCK];
                 for lane in 0..BLOCK {
                     $(let $name = $name[lane];)*
                     results[lane] = $body;
                 }
+                // SAFETY: the caller vouches that `to` has room for so many blocks.
                 unsafe { to.cast::<[$result; BLOCK]>().add(block).write(results) };
             }
         }};
@@ -116,13 +137,15 @@ pub unsafe fn apply<V: Vector>(
         (Sqrt, _) => each!(|x| x.sqrt()),
         (Exp, _) => each!(|x| math::exp::<V>(x)),
         (Log, _) => {
-            // LogSoftmax takes that of one sum for a whole row.
-            let mut last = (1.0, 0.0);
+            // LogSoftmax takes the logarithm of one sum for a whole row.
+            let mut last_x = 1.0;
+            let mut last_logarithm = 0.0;
             each!(|x| {
-                if x != last.0 {
-                    last = (x, x.ln());
+                if x != last_x {
+                    last_x = x;
+                    last_logarithm = x.ln();
                 }
-                last.1
+                last_logarithm
             })
         }
         (Sin, _) => each!(|x| x.sin()),

@@ -1,4 +1,4 @@
-//! Between tensors and registers.
+//! Loads a tile from a tensor into a register, and stores it back.
 
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -7,12 +7,14 @@ use qat_expr::Element;
 
 use super::access::{Access, Run};
 use super::functions::BLOCK;
-use crate::scratch::Parts;
+use crate::shared_slice::SharedSlice;
 use crate::simd::Vector;
 
 /// Adding it leaves a whole number below 2²³ in the low bits.
 pub const TO_LOW_BITS: f32 = 8_388_608.0;
 
+/// Loads the `length` elements from `start` on, in the chain's order, into a register.
+///
 /// # Safety
 /// The register has room for `length` elements and a vector more.
 #[inline(always)]
@@ -35,6 +37,10 @@ pub unsafe fn load<V: Vector>(
     }
 }
 
+/// Loads one run into a register.
+///
+/// # Safety
+/// The register has room for the run's end and a vector more.
 #[inline(always)]
 unsafe fn load_run<V: Vector>(
     tensor: &[u8],
@@ -42,6 +48,8 @@ unsafe fn load_run<V: Vector>(
     Run { to, from, length, stride }: Run,
     register: *mut f32,
 ) {
+    // SAFETY: each arm writes at most a vector past the run's end. The unchecked slices start
+    // within `source`, and all other reads of the tensor are checked.
     unsafe {
         let floats = register.add(to);
         match (element, stride) {
@@ -89,15 +97,22 @@ unsafe fn load_run<V: Vector>(
     }
 }
 
+/// Writes a value `length` times.
+///
 /// # Safety
 /// There is room for `length` floats and a vector more.
 #[inline(always)]
 pub unsafe fn fill<V: Vector>(value: f32, to: *mut f32, length: usize) {
     for at in (0..length).step_by(V::LANES) {
+        // SAFETY: the vector starts within `length`, and there is room for one more.
         unsafe { V::splat(value).write(to.add(at), V::LANES) };
     }
 }
 
+/// Converts `length` elements that lie `stride` apart.
+///
+/// # Safety
+/// `to` has room for `length` elements.
 #[inline(always)]
 unsafe fn gather<T: Copy, U>(
     tensor: &[T],
@@ -109,13 +124,13 @@ unsafe fn gather<T: Copy, U>(
 ) {
     let source = tensor[from..=from + (length - 1) * stride].as_ptr();
     for at in 0..length {
-        // SAFETY: the slice above covers the source, and the caller vouches for the destination. Volatile reads keep
-        // the compiler from using gather instructions, which are slower.
+        // SAFETY: the slice above covers the source, and the caller vouches for the destination.
+        // Volatile reads keep the compiler from using gather instructions, which are slower.
         unsafe { to.add(at).write(convert(source.add(at * stride).read_volatile())) };
     }
 }
 
-/// At least 16 bits, from this one on.
+/// Returns at least 16 bits, from bit `first` on. Those past the end are 0.
 #[inline(always)]
 fn bits_at(bytes: &[u8], first: usize) -> u32 {
     let word = match bytes[first / 8..] {
@@ -125,7 +140,7 @@ fn bits_at(bytes: &[u8], first: usize) -> u32 {
     word >> (first % 8)
 }
 
-/// Of whole numbers from 0 to 255.
+/// Converts whole numbers from 0 to 255 to bytes.
 #[inline(always)]
 pub fn to_bytes(numbers: &[f32], bytes: &mut [u8]) {
     for (byte, number) in bytes.iter_mut().zip(numbers) {
@@ -133,16 +148,28 @@ pub fn to_bytes(numbers: &[f32], bytes: &mut [u8]) {
     }
 }
 
+/// Returns whether any value is NaN. It never stops early, so that it vectorizes.
 #[inline(always)]
 pub fn has_nan(values: &[f32]) -> bool {
     values.iter().fold(false, |found, value| found | value.is_nan())
 }
 
+/// Stores a register as the `length` elements of a tensor from `start` on.
+///
 /// # Safety
-/// The register holds `length` elements in whole blocks, and nothing else writes these elements of the tensor.
+/// The register holds `length` elements in whole blocks, and nothing else writes these elements of
+/// the tensor.
 #[inline(always)]
-pub unsafe fn store<V: Vector>(register: *const f32, element: Element, tensor: Parts<u8>, start: usize, length: usize) {
+pub unsafe fn store<V: Vector>(
+    register: *const f32,
+    element: Element,
+    tensor: SharedSlice<u8>,
+    start: usize,
+    length: usize,
+) {
     const PIECE: usize = 64 * BLOCK;
+    // SAFETY: the caller vouches for the register and owns these elements, whose range `pointer`
+    // and `get` check.
     unsafe {
         match element {
             Element::Float | Element::Int => {
@@ -152,7 +179,8 @@ pub unsafe fn store<V: Vector>(register: *const f32, element: Element, tensor: P
             Element::Byte => to_bytes(from_raw_parts(register, length), tensor.get(start, length)),
             Element::Bit => {
                 for first in (0..length).step_by(PIECE) {
-                    let (mut bits, length) = ([[0; 2]; PIECE / BLOCK], PIECE.min(length - first));
+                    let mut bits = [[0; 2]; PIECE / BLOCK];
+                    let length = PIECE.min(length - first);
                     let blocks = from_raw_parts(register.add(first).cast(), length.div_ceil(BLOCK));
                     for (bits, flags) in bits.iter_mut().zip(blocks) {
                         *bits = block_bits::<V>(flags);
@@ -164,6 +192,7 @@ pub unsafe fn store<V: Vector>(register: *const f32, element: Element, tensor: P
     }
 }
 
+/// Packs a block of booleans into bits.
 #[inline(always)]
 pub fn block_bits<V: Vector>(flags: &[f32; BLOCK]) -> [u8; 2] {
     let mut bits = 0;
@@ -173,14 +202,16 @@ pub fn block_bits<V: Vector>(flags: &[f32; BLOCK]) -> [u8; 2] {
     (bits as u16).to_le_bytes()
 }
 
-/// A byte at either end may also hold the bits of another task.
+/// Stores `length` bits in a tensor from bit `start` on. A byte at either end may also hold the
+/// bits of another task.
 ///
 /// # Safety
 /// Nothing else writes these bits of the tensor.
 #[inline(always)]
-pub unsafe fn store_bits(bits: &[u8], tensor: Parts<u8>, start: usize, length: usize) {
+pub unsafe fn store_bits(bits: &[u8], tensor: SharedSlice<u8>, start: usize, length: usize) {
     let head = (start.wrapping_neg() % 8).min(length);
-    let (whole, tail) = ((length - head) / 8, (length - head) % 8);
+    let whole = (length - head) / 8;
+    let tail = (length - head) % 8;
     // SAFETY: whole bytes belong to this task, and the others are only ever changed atomically.
     unsafe {
         let body = tensor.get(start.div_ceil(8).min(tensor.len()), whole);
@@ -189,7 +220,8 @@ pub unsafe fn store_bits(bits: &[u8], tensor: Parts<u8>, start: usize, length: u
             _ => body.iter_mut().enumerate().for_each(|(at, byte)| *byte = bits_at(bits, head + 8 * at) as u8),
         }
         for (first, count) in [(0, head), (length - tail, tail)].into_iter().filter(|&(_, count)| count > 0) {
-            let (byte, shift) = (AtomicU8::from_ptr(tensor.pointer((start + first) / 8, 1)), (start + first) % 8);
+            let byte = AtomicU8::from_ptr(tensor.pointer((start + first) / 8, 1));
+            let shift = (start + first) % 8;
             let own = ((1 << count) - 1) << shift;
             byte.fetch_and(!own, Ordering::Relaxed);
             byte.fetch_or((bits_at(bits, first) as u8) << shift & own, Ordering::Relaxed);

@@ -1,115 +1,120 @@
-//! Products, convolutions and max pooling, each with the algorithm that suits its shapes.
+//! GEMMs, convolutions and max pooling, each with the algorithm that suits its shapes.
 
 mod convolution;
 mod matrices;
 
 use qat_expr::WindowAxis;
 
-use crate::Values;
 use crate::chain::Sink;
-use crate::product::{Format, Product};
-use crate::window::Window;
+use crate::convolution::{Pass, three_axes};
+use crate::gemm::{Gemm, WordFormat};
+use crate::values::Values;
+use crate::window::{Direction, SlidingWindow};
 use crate::winograd::Winograd;
-pub use convolution::Convolution;
 pub use matrices::Matrices;
-
-/// The operands are `x` and the weight, `dy` and the weight, and `dy` and `x`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
-    Forward,
-    InputGradient,
-    WeightGradient,
-}
 
 /// What a layer may do for speed. Integer arithmetic is exact, and always allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
-    /// Plain sums of float32 products.
+    /// Only plain sums of float32 products are allowed.
     Direct,
-    /// Any algorithm in float32.
+    /// Any algorithm in float32 is allowed, Winograd's among them.
     Float32,
     /// Operands may also be rounded to bfloat16.
     Bf16,
 }
 
+/// A GEMM, a pass of a convolution or a max pooling, prepared for its shapes.
 #[derive(Clone, Debug)]
 pub struct Layer {
     algorithm: Algorithm,
-    /// Of the plain algorithm.
+    /// The multiply-adds that the plain algorithm would take.
     multiply_adds: usize,
+    /// The number of results.
     length: usize,
 }
 
+/// How a layer computes its results.
 #[derive(Clone, Debug)]
 enum Algorithm {
-    /// Together they give each result once.
-    Products(Vec<Product>),
+    /// GEMMs that together give each result once.
+    Gemms(Vec<Gemm>),
     Winograd(Box<Winograd>, Pass),
-    Depthwise(Window, Pass),
-    MaxPool(Window),
-    MaxPoolGradient(Box<[Window; 2]>),
+    Depthwise(SlidingWindow, Pass),
+    MaxPool(SlidingWindow),
+    MaxPoolGradient {
+        forward: Box<SlidingWindow>,
+        backward: Box<SlidingWindow>,
+    },
 }
 
 impl Layer {
-    /// On channels-last tensors. The operand is `x`; those of the gradient are `dy` and `x`.
-    pub fn max_pool(batch: usize, channels: usize, axes: &[WindowAxis], is_gradient: bool) -> Self {
-        let window = |is_backward| Window::new(batch, channels, &three_axes(axes), is_backward);
-        let (length, algorithm) = match (window(false), is_gradient.then(|| window(true))) {
-            (forward, None) => (forward.length(), Algorithm::MaxPool(forward)),
-            (forward, Some(backward)) => (backward.length(), Algorithm::MaxPoolGradient(Box::new([forward, backward]))),
-        };
-        Self { algorithm, multiply_adds: 0, length }
+    /// Prepares max pooling of a channels-last tensor. Its one operand is `x`, and [`Layer::run`]
+    /// ignores the second.
+    pub fn max_pool(batch: usize, channels: usize, axes: &[WindowAxis]) -> Self {
+        let window = SlidingWindow::new(batch, channels, &three_axes(axes), Direction::Forward);
+        Self { length: window.length(), algorithm: Algorithm::MaxPool(window), multiply_adds: 0 }
     }
 
-    /// Returns false if the sink met a level that is NaN. A depthwise weight and a window's `dy` must be floats, and
-    /// only a weight may have more than one scale.
+    /// Prepares the gradient of [`Layer::max_pool`]. Its operands are `dy` and `x`.
+    pub fn max_pool_gradient(batch: usize, channels: usize, axes: &[WindowAxis]) -> Self {
+        let window = |direction| Box::new(SlidingWindow::new(batch, channels, &three_axes(axes), direction));
+        let forward = window(Direction::Forward);
+        let backward = window(Direction::Backward);
+        Self {
+            length: backward.length(),
+            algorithm: Algorithm::MaxPoolGradient { forward, backward },
+            multiply_adds: 0,
+        }
+    }
+
+    /// Computes the layer on two operands, and hands its results to the sink. Returns false if the
+    /// sink met a level that is NaN.
+    ///
+    /// A depthwise weight, and the `dy` of a depthwise weight gradient or of pooling, must be
+    /// floats. Only a weight may have more than one scale.
     pub fn run(&self, a: Values, b: Values, mut sink: Sink) -> bool {
         assert_eq!(sink.len(), self.length, "the sink does not fit the layer");
-        let floats =
-            |values| if let Values::Floats(floats) = values { floats } else { panic!("this operand takes floats") };
+        let floats = |values| match values {
+            Values::Floats(floats) => floats,
+            Values::Levels(_) => panic!("this operand takes floats"),
+        };
         match &self.algorithm {
-            // SAFETY: the constructors give each result a place of its own.
-            Algorithm::Products(products) => {
-                products.iter().for_each(|product| unsafe { product.run(a, b, &mut sink) })
+            Algorithm::Gemms(gemms) => {
+                for gemm in gemms {
+                    // SAFETY: the constructors give each result a place of its own.
+                    unsafe { gemm.run(a, b, &mut sink) };
+                }
             }
             Algorithm::Winograd(winograd, Pass::WeightGradient) => winograd.weight_gradient(a, b, &mut sink),
             Algorithm::Winograd(winograd, _) => winograd.input_gradient(a, b, &mut sink),
             Algorithm::Depthwise(window, Pass::WeightGradient) => window.weight_gradient(floats(a), b, &mut sink),
             Algorithm::Depthwise(window, _) => window.convolve(a, floats(b), &mut sink),
             Algorithm::MaxPool(window) => window.max_pool(a, &mut sink),
-            Algorithm::MaxPoolGradient(windows) => windows[0].max_pool_gradient(&windows[1], floats(a), b, &mut sink),
+            Algorithm::MaxPoolGradient { forward, backward } => {
+                forward.max_pool_gradient(backward, floats(a), b, &mut sink)
+            }
         }
         sink.finish()
     }
 
+    /// Returns the multiply-adds that the plain algorithm would take, whichever one runs.
     pub fn multiply_adds(&self) -> usize {
         self.multiply_adds
     }
 
-    /// How it runs on these operands: `int8`, `int16`, `bf16`, `f32`, `winograd` or `direct`.
+    /// Names the method that it uses on these operands: `int8`, `int16`, `bf16`, `f32`, `winograd`
+    /// or `direct`.
     pub fn method(&self, a: Values, b: Values) -> &'static str {
         match &self.algorithm {
-            Algorithm::Products(products) => match products[0].format(&a, &b) {
-                Format::Int8 => "int8",
-                Format::Int16 => "int16",
-                Format::Bf16 => "bf16",
-                Format::Float => "f32",
+            Algorithm::Gemms(gemms) => match gemms[0].format(&a, &b) {
+                WordFormat::Int8 => "int8",
+                WordFormat::Int16 => "int16",
+                WordFormat::Bf16 => "bf16",
+                WordFormat::Float => "f32",
             },
             Algorithm::Winograd(..) => "winograd",
             _ => "direct",
         }
     }
-
-    fn of_products(products: Vec<Product>, length: usize) -> Self {
-        let multiply_adds = products.iter().map(Product::multiply_adds).sum();
-        Self { algorithm: Algorithm::Products(products), multiply_adds, length }
-    }
-}
-
-/// With leading axes of size 1.
-fn three_axes(axes: &[WindowAxis]) -> [WindowAxis; 3] {
-    let mut all =
-        [WindowAxis { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 }; 3];
-    all[3 - axes.len()..].copy_from_slice(axes);
-    all
 }

@@ -1,15 +1,17 @@
-//! Sixteen lanes, with AVX-512 as every CPU since Skylake has it.
+//! Vectors of sixteen lanes, with AVX-512 as every CPU since Skylake has it.
+//!
+//! `multiversion!` computes with this type only where the processor has these instructions. That is
+//! what the comments below mean by "the processor has AVX-512".
 
 use std::arch::x86_64::*;
 
 use super::{MAX_LANES, Vector};
 
+/// A 512-bit register of floats.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(crate) struct Avx512(pub __m512);
 
-// SAFETY, for every block below: `multiversion!` uses this type only where the processor has these instructions, and
-// callers of `read` and `write` vouch for the lanes that the mask leaves on.
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const TILE_VECTORS: usize = 4;
@@ -17,16 +19,22 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn read(source: *const f32, count: usize) -> Self {
+        // SAFETY: the processor has AVX-512. The caller vouches for `count` floats, and no others
+        // are read.
         unsafe { Self(_mm512_maskz_loadu_ps(first_lanes(count), source)) }
     }
 
     #[inline(always)]
     unsafe fn write(self, destination: *mut f32, count: usize) {
+        // SAFETY: the processor has AVX-512. The caller vouches for `count` floats, and no others
+        // are written.
         unsafe { _mm512_mask_storeu_ps(destination, first_lanes(count), self.0) }
     }
 
     #[inline(always)]
     unsafe fn read_bytes(source: *const u8, count: usize) -> Self {
+        // SAFETY: the processor has AVX-512. The caller vouches for `count` bytes, and no others
+        // are read.
         unsafe {
             Self(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first_lanes(count), source.cast()))))
         }
@@ -37,6 +45,8 @@ impl Vector for Avx512 {
         let mut done = 0;
         while done < count {
             let mask = u64::MAX >> 64_usize.saturating_sub(count - done);
+            // SAFETY: the processor has AVX-512. The caller vouches for `count` bytes to read,
+            // which the mask keeps to, and for 64 more to write.
             unsafe {
                 _mm512_storeu_epi8(destination.add(done).cast(), _mm512_maskz_loadu_epi8(mask, source.add(done).cast()))
             };
@@ -46,61 +56,73 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     fn to_bits(self) -> u32 {
+        // SAFETY: the processor has AVX-512.
         unsafe { _mm512_cmp_ps_mask::<_CMP_NEQ_UQ>(self.0, _mm512_setzero_ps()).into() }
     }
 
     #[inline(always)]
     fn from_bits(bits: u32) -> Self {
+        // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_maskz_mov_ps(bits as __mmask16, _mm512_set1_ps(1.0))) }
     }
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
+        // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_set1_ps(value)) }
     }
 
     #[inline(always)]
     fn add(self, other: Self) -> Self {
+        // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_add_ps(self.0, other.0)) }
     }
 
     #[inline(always)]
     fn subtract(self, other: Self) -> Self {
+        // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_sub_ps(self.0, other.0)) }
     }
 
     #[inline(always)]
     fn multiply(self, other: Self) -> Self {
+        // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_mul_ps(self.0, other.0)) }
     }
 
     #[inline(always)]
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
     }
 
     #[inline(always)]
     fn equals(self, other: Self) -> Self::Mask {
+        // SAFETY: the processor has AVX-512.
         unsafe { _mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0) }
     }
 
     #[inline(always)]
     fn exceeds(self, other: Self) -> Self::Mask {
+        // SAFETY: the processor has AVX-512.
         unsafe { _mm512_mask_cmp_ps_mask::<_CMP_NLE_UQ>(other.equals(other), self.0, other.0) }
     }
 
     #[inline(always)]
     fn select(mask: Self::Mask, if_set: Self, if_clear: Self) -> Self {
+        // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_mask_blend_ps(mask, if_clear.0, if_set.0)) }
     }
 
     #[inline(always)]
     fn sum(self) -> f32 {
+        // SAFETY: the processor has AVX-512.
         unsafe { _mm512_reduce_add_ps(self.0) }
     }
 
     #[inline(always)]
     fn transpose(block: &mut [Self; MAX_LANES]) {
+        // SAFETY: the processor has AVX-512.
         unsafe {
             // Transpose each 4x4 square within its 128 bits, then move the squares.
             for square in 0..4 {
@@ -113,7 +135,10 @@ impl Vector for Avx512 {
                 rows[3].0 = _mm512_shuffle_ps::<0xee>(high[0], high[1]);
             }
             for row in 0..4 {
-                let (a, b, c, d) = (block[row].0, block[row + 4].0, block[row + 8].0, block[row + 12].0);
+                let a = block[row].0;
+                let b = block[row + 4].0;
+                let c = block[row + 8].0;
+                let d = block[row + 12].0;
                 let even = [_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0x88>(c, d)];
                 let odd = [_mm512_shuffle_f32x4::<0xdd>(a, b), _mm512_shuffle_f32x4::<0xdd>(c, d)];
                 block[row].0 = _mm512_shuffle_f32x4::<0x88>(even[0], even[1]);
@@ -125,6 +150,7 @@ impl Vector for Avx512 {
     }
 }
 
+/// Returns the mask that has the first `count` lanes on.
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
     ((1u32 << count) - 1) as __mmask16

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+/// The instruction sets that each kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum InstructionSet {
     Portable,
@@ -15,8 +16,10 @@ pub(crate) enum InstructionSet {
 #[derive(Clone, Copy)]
 pub(crate) struct Features {
     pub set: InstructionSet,
-    /// VNNI, which adds four products of bytes exactly. Older instructions saturate at 16 bits.
+    /// Whether there is VNNI, which adds four products of bytes exactly. Older instructions
+    /// saturate at 16 bits.
     pub has_int8: bool,
+    /// Whether there is a dot product of bfloat16 pairs.
     pub has_bf16: bool,
 }
 
@@ -37,12 +40,14 @@ fn detect() -> Features {
     Features { set: InstructionSet::Portable, has_int8: false, has_bf16: false }
 }
 
+/// Returns the features in use, which are detected on the first call.
 pub(crate) fn features() -> Features {
     static FEATURES: LazyLock<Features> = LazyLock::new(detect);
     *FEATURES
 }
 
-/// The name of the instruction set in use: "avx512vnni", "avx512", "avx2vnni", "avx2", "neon" or "portable".
+/// Returns the name of the instruction set in use: "avx512vnni", "avx512", "avx2vnni", "avx2",
+/// "neon" or "portable".
 pub fn instruction_set() -> &'static str {
     match (features().set, features().has_int8) {
         #[cfg(target_arch = "x86_64")]
@@ -58,12 +63,14 @@ pub fn instruction_set() -> &'static str {
     }
 }
 
+/// Returns whether GEMMs can run in bfloat16.
 pub fn has_bf16() -> bool {
     features().has_bf16
 }
 
-/// Turns `fn name<V>(..)`, where `V` is a [`Vector`](super::Vector), into a plain function that runs the body as
-/// compiled for the selected instruction set. A body that is a simple loop may ignore `V`: the compiler vectorizes it.
+/// Turns `fn name<V>(..)`, where `V` is a [`Vector`](super::Vector), into a plain function that
+/// runs the body as compiled for the selected instruction set. A body that is a simple loop may
+/// ignore `V`: the compiler vectorizes it.
 macro_rules! multiversion {
     ($(#[$meta:meta])* $visibility:vis fn $name:ident<$vector:ident>($($argument:ident: $type:ty),* $(,)?)
         $(-> $result:ty)? $body:block) => {
@@ -89,7 +96,7 @@ macro_rules! multiversion {
                 // SAFETY: `features` returns only what the processor supports.
                 #[cfg(target_arch = "x86_64")]
                 $crate::simd::InstructionSet::Avx512 => unsafe { avx512($($argument),*) },
-                // SAFETY: as above.
+                // SAFETY: `features` returns only what the processor supports.
                 #[cfg(target_arch = "x86_64")]
                 $crate::simd::InstructionSet::Avx2 => unsafe { avx2($($argument),*) },
                 $crate::simd::InstructionSet::Portable => generic::<$crate::simd::portable::Portable>($($argument),*),

@@ -10,25 +10,28 @@ pub(crate) mod portable;
 pub(crate) use dispatch::{Features, InstructionSet, features, multiversion};
 pub use dispatch::{has_bf16, instruction_set};
 
-/// The widest vector, for arrays that a generic `LANES` cannot size.
+/// The lanes of the widest vector. It sizes arrays, which a generic `LANES` cannot.
 pub(crate) const MAX_LANES: usize = 16;
 
-/// Floats in a cache line.
+/// The number of floats in a cache line.
 pub(crate) const LINE_FLOATS: usize = 16;
 
-/// A register of `LANES` floats, and nothing else in memory.
+/// A SIMD register of `LANES` floats. In memory it is those floats and nothing else.
 ///
-/// The methods are safe because only [`multiversion!`] names an implementation, after checking the processor. Code that
-/// is generic over this trait must be `#[inline(always)]` and keep vector operations out of closures, or it is compiled
-/// without the instruction set and runs slowly.
+/// The methods are safe because only [`multiversion!`] names an implementation, after checking the
+/// processor. Code that is generic over this trait must be `#[inline(always)]` and keep vector
+/// operations out of closures, or it is compiled without the instruction set and runs slowly.
 pub(crate) trait Vector: Copy {
+    /// The number of floats in a vector.
     const LANES: usize;
-    /// How many vectors wide a matrix product's tile can be without spilling registers.
+    /// How many vectors wide a GEMM's tile can be without spilling registers.
     const TILE_VECTORS: usize;
     /// Whether `f32::mul_add` is one instruction.
     const HAS_FMA: bool = true;
+    /// The result of a comparison, lane by lane.
     type Mask: Copy;
 
+    /// Returns the value in every lane.
     fn splat(value: f32) -> Self;
     /// Reads `count` floats; the other lanes are zero.
     ///
@@ -49,31 +52,37 @@ pub(crate) trait Vector: Copy {
     /// Copies bytes, and may overwrite up to 64 more after them.
     ///
     /// # Safety
-    /// `count` bytes are readable, and 64 more than that are writable.
+    /// `count` bytes are readable, and 64 more than that are writable elsewhere.
     #[inline(always)]
     unsafe fn copy_bytes(source: *const u8, destination: *mut u8, count: usize) {
+        // SAFETY: the caller vouches for both ranges, and that they lie apart.
         unsafe { std::ptr::copy_nonoverlapping(source, destination, count) }
     }
-    /// A bit for each lane that is not 0.
+    /// Returns a set bit for each lane that is not 0.
     fn to_bits(self) -> u32;
-    /// 1 in the lanes whose bit is set, and 0 in the others.
+    /// Returns 1 in the lanes whose bit is set, and 0 in the others.
     fn from_bits(bits: u32) -> Self;
 
+    /// Adds lane by lane.
     fn add(self, other: Self) -> Self;
+    /// Subtracts lane by lane.
     fn subtract(self, other: Self) -> Self;
+    /// Multiplies lane by lane.
     fn multiply(self, other: Self) -> Self;
-    /// `self * factor + addend`, fused where the hardware can.
+    /// Returns `self * factor + addend`, fused where the hardware can.
     fn multiply_add(self, factor: Self, addend: Self) -> Self;
+    /// Compares for `self == other`.
     fn equals(self, other: Self) -> Self::Mask;
-    /// `self > other`, where NaN is greater than every number and equal to itself.
+    /// Compares for `self > other`, where NaN is greater than every number and equal to itself.
     fn exceeds(self, other: Self) -> Self::Mask;
-    /// Keeps every bit, so lanes may carry integers.
+    /// Takes each lane from one of two vectors. It keeps every bit, so lanes may carry integers.
     fn select(mask: Self::Mask, if_set: Self, if_clear: Self) -> Self;
     /// Adds the lanes in a fixed order.
     fn sum(self) -> f32;
     /// Transposes the first `LANES` vectors.
     fn transpose(block: &mut [Self; MAX_LANES]);
 
+    /// Returns 0 in every lane.
     #[inline(always)]
     fn zero() -> Self {
         Self::splat(0.0)
@@ -92,7 +101,7 @@ pub(crate) trait Vector: Copy {
         }
     }
 
-    /// Like [`Vector::load`], of bytes as numbers.
+    /// Loads the start of a slice of bytes as numbers; lanes past its end are zero.
     #[inline(always)]
     fn load_bytes(source: &[u8]) -> Self {
         // SAFETY: the count is within both the slice and the vector.
@@ -130,13 +139,21 @@ pub(crate) fn prefetch(address: usize, length: usize) {
             use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
             _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(line * LINE));
         }
+        // Other architectures have no use for it.
         let _ = line;
     }
 }
 
 multiversion! {
-    /// Of the selected instruction set: the lanes of a vector, and the vectors across a product's tile.
-    pub(crate) fn widths<V>() -> (usize, usize) {
-        (V::LANES, V::TILE_VECTORS)
+    /// Returns [`Vector::LANES`] of the selected instruction set.
+    pub(crate) fn lanes<V>() -> usize {
+        V::LANES
+    }
+}
+
+multiversion! {
+    /// Returns how many columns wide a GEMM's tile is with the selected instruction set.
+    pub(crate) fn tile_columns<V>() -> usize {
+        V::LANES * V::TILE_VECTORS
     }
 }

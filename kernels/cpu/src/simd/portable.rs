@@ -1,9 +1,11 @@
-//! Four lanes through the `wide` crate: NEON, SSE2, or plain Rust. The compiler does not vectorize plain arrays here.
+//! Vectors of four lanes through the `wide` crate: NEON, SSE2, or plain Rust. The compiler does not
+//! vectorize plain arrays here.
 
 use wide::f32x4;
 
 use super::{MAX_LANES, Vector};
 
+/// A vector that every processor can compute with.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(crate) struct Portable(f32x4);

@@ -1,23 +1,24 @@
-//! A convolution with a group for each channel. Its weight is `[channels, taps]`.
+//! A depthwise convolution, which has a group for each channel. Its weight is `[channels, taps]`.
 
 use rayon::prelude::*;
 
-use super::{Gather, Window};
+use super::{SlidingWindow, Tap, TapReducer};
 use crate::chain::Sink;
 use crate::scratch::Scratch;
 use crate::simd::{LINE_FLOATS, Vector, multiversion};
-use crate::values::{Centred, centred};
-use crate::{Values, most_tasks};
+use crate::tasks::max_tasks;
+use crate::values::{Centred, Values, centred};
 
+/// Sums the taps' values times their weights.
 #[derive(Clone, Copy)]
-struct Weighted<'a, X> {
+struct WeightedSum<'a, X> {
     x: X,
-    /// `[taps, channels]`.
+    /// The weights, as `[taps, channels]`.
     weights: &'a [f32],
     channels: usize,
 }
 
-impl<V: Vector, X: Centred> Gather<V> for Weighted<'_, X> {
+impl<V: Vector, X: Centred> TapReducer<V> for WeightedSum<'_, X> {
     type State = V;
 
     #[inline(always)]
@@ -27,6 +28,8 @@ impl<V: Vector, X: Centred> Gather<V> for Weighted<'_, X> {
 
     #[inline(always)]
     unsafe fn add(self, sum: V, tap: usize, channel: usize, at: usize, count: usize) -> V {
+        // SAFETY: `convolve` has made a weight for each tap and channel, and the caller vouches for
+        // the channels and for `at`.
         unsafe {
             let weight = V::read(self.weights.as_ptr().add(tap * self.channels + channel), count);
             self.x.read::<V>(at, count).multiply_add(weight, sum)
@@ -39,68 +42,141 @@ impl<V: Vector, X: Centred> Gather<V> for Weighted<'_, X> {
     }
 }
 
-impl Window {
-    /// The forward pass, or with a backward window the gradient of the input.
+impl SlidingWindow {
+    /// Computes the forward pass, or with a backward window the gradient of the input.
     pub fn convolve(&self, x: Values, weight: &[f32], sink: &mut Sink) {
-        let (taps, scale) = (self.taps(), x.common_scale());
+        let taps = self.taps();
+        let scale = x.common_scale();
         assert!(x.len() == self.source_length() && weight.len() == taps * self.channels);
         let mut weights = Scratch::new(weight.len());
         for (channel, own) in weight.chunks(taps).enumerate() {
-            own.iter().enumerate().for_each(|(tap, weight)| weights[tap * self.channels + channel] = weight * scale);
+            for (tap, weight) in own.iter().enumerate() {
+                weights[tap * self.channels + channel] = weight * scale;
+            }
         }
         self.emit_rows(sink, |row, results| convolve_row(self, x, &weights, row, results));
     }
 
-    /// The window is the forward one.
+    /// Computes the gradient of the weight. The window must be the forward one.
     pub fn weight_gradient(&self, dy: &[f32], x: Values, sink: &mut Sink) {
-        let (taps, length) = (self.taps(), self.row_length());
+        let taps = self.taps();
+        let length = self.row_length();
         assert!(dy.len() == self.length() && x.len() == self.source_length() && sink.len() == taps * self.channels);
-        // For each tap along the last axis, the positions that have it, with what they read.
-        let mut by_tap = vec![(0, 0, 0, 0); self.axes[2].kernel];
-        for (position, taps) in self.axes[2].positions.iter().enumerate() {
-            for &(tap, source) in taps {
-                let (first, count, first_source, step) = &mut by_tap[tap];
-                (*first, *first_source) = if *count == 0 { (position, source) } else { (*first, *first_source) };
-                *step = if *count == 1 { source - *first_source } else { *step };
-                *count += 1;
-            }
-        }
-        let (each, rows) = (sink.len().next_multiple_of(LINE_FLOATS), self.rows());
-        let tasks = most_tasks().min(rows / self.least_rows()).max(1);
-        let mut partials = Scratch::new(tasks * each);
-        partials.par_chunks_mut(each).enumerate().with_max_len(1).for_each(|(task, sums)| {
+        let by_tap = self.stretches();
+        let task_floats = sink.len().next_multiple_of(LINE_FLOATS);
+        let rows = self.rows();
+        let tasks = max_tasks().min(rows / self.min_task_rows()).max(1);
+        let mut partials = Scratch::new(tasks * task_floats);
+        partials.par_chunks_mut(task_floats).enumerate().with_max_len(1).for_each(|(task, sums)| {
             sums.fill(0.0);
             for row in task * rows / tasks..(task + 1) * rows / tasks {
                 add_row(self, &by_tap, &dy[row * length..][..length], x, row, sums);
             }
         });
-        let (mut gradient, scale) = (Scratch::new(sink.len()), x.common_scale());
-        let (total, others) = partials.split_at_mut(each);
-        others.chunks(each).for_each(|sums| total.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum));
+        let mut gradient = Scratch::new(sink.len());
+        let scale = x.common_scale();
+        let (total, others) = partials.split_at_mut(task_floats);
+        for sums in others.chunks(task_floats) {
+            for (total, sum) in total.iter_mut().zip(sums) {
+                *total += sum;
+            }
+        }
         for (channel, own) in gradient.chunks_mut(taps).enumerate() {
-            own.iter_mut().enumerate().for_each(|(tap, slope)| *slope = total[tap * self.channels + channel] * scale);
+            for (tap, slope) in own.iter_mut().enumerate() {
+                *slope = total[tap * self.channels + channel] * scale;
+            }
         }
         // SAFETY: there is one task.
         sink.share(1, 1, |_, writer| unsafe { writer.put(0, &gradient) });
     }
-}
 
-multiversion! {
-    fn convolve_row<V>(window: &Window, x: Values, weights: &[f32], row: usize, results: &mut [f32]) {
-        // SAFETY: `convolve` has checked both lengths.
-        centred!(x, |x| unsafe { window.gather_row::<V>(row, Weighted { x, weights, channels: window.channels }, results) });
+    /// Returns, for each tap along the last axis, the positions that have it.
+    fn stretches(&self) -> Vec<Stretch> {
+        let mut by_tap = vec![Stretch::default(); self.axes[2].kernel];
+        for (position, taps) in self.axes[2].positions.iter().enumerate() {
+            for tap in taps {
+                let stretch = &mut by_tap[tap.number];
+                match stretch.count {
+                    0 => *stretch = Stretch { first: position, source: tap.source, ..*stretch },
+                    1 => stretch.step = tap.source - stretch.source,
+                    _ => {}
+                }
+                stretch.count += 1;
+            }
+        }
+        by_tap
     }
 }
 
-/// The first position, how many there are, the first one's source, and the step between sources.
-type Stretch = (usize, usize, usize, usize);
+multiversion! {
+    /// Computes one row of the convolution.
+    fn convolve_row<V>(
+        window: &SlidingWindow,
+        x: Values,
+        weights: &[f32],
+        row: usize,
+        results: &mut [f32],
+    ) {
+        centred!(x, |x| {
+            let sum = WeightedSum {
+                x,
+                weights,
+                channels: window.channels,
+            };
+            // SAFETY: `convolve` has checked both lengths.
+            unsafe { window.reduce_row::<V>(row, sum, results) }
+        });
+    }
+}
+
+/// The consecutive positions of a row for which one tap does not fall on padding.
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    /// The first position.
+    first: usize,
+    /// The number of positions.
+    count: usize,
+    /// The input position that the first one reads.
+    source: usize,
+    /// The distance between the input positions that they read.
+    step: usize,
+}
 
 multiversion! {
-    fn add_row<V>(window: &Window, by_tap: &[Stretch], dy: &[f32], x: Values, row: usize, sums: &mut [f32]) {
+    /// Adds one row's share of the weight's gradient to `sums`, which is `[taps, channels]`.
+    fn add_row<V>(
+        window: &SlidingWindow,
+        by_tap: &[Stretch],
+        dy: &[f32],
+        x: Values,
+        row: usize,
+        sums: &mut [f32],
+    ) {
         let channels = window.channels;
-        for (first_tap, source_row) in window.row_taps(row) {
-            for (tap, &(first, count, source, step)) in by_tap.iter().enumerate().filter(|(_, stretch)| stretch.1 > 0) {
-                let line = Line { dy: &dy[first * channels..][..count * channels], at: source_row + source * channels, step: step * channels, count };
+        for Tap {
+            number: first_tap,
+            source: source_row,
+        } in window.row_taps(row)
+        {
+            for (
+                tap,
+                &Stretch {
+                    first,
+                    count,
+                    source,
+                    step,
+                },
+            ) in by_tap
+                .iter()
+                .enumerate()
+                .filter(|(_, stretch)| stretch.count > 0)
+            {
+                let line = StretchPixels {
+                    dy: &dy[first * channels..][..count * channels],
+                    at: source_row + source * channels,
+                    step: step * channels,
+                    count,
+                };
                 let sums = &mut sums[(first_tap + tap) * channels..][..channels];
                 centred!(x, |x| line.add_to::<V>(x, sums));
             }
@@ -108,18 +184,23 @@ multiversion! {
     }
 }
 
-struct Line<'a> {
+/// The pixels of `dy` along a [`Stretch`], and where their partners lie in the input.
+struct StretchPixels<'a> {
     dy: &'a [f32],
-    /// In the input.
+    /// The element of the input at which the first pixel's partner starts.
     at: usize,
+    /// The elements from one partner to the next.
     step: usize,
+    /// The number of pixels.
     count: usize,
 }
 
-impl Line<'_> {
+impl StretchPixels<'_> {
+    /// Adds each pixel's product with its partner to `sums`, channel by channel.
     #[inline(always)]
     fn add_to<V: Vector>(&self, x: impl Centred, sums: &mut [f32]) {
-        let (channels, mut channel) = (sums.len(), 0);
+        let channels = sums.len();
+        let mut channel = 0;
         assert!(self.at + (self.count - 1) * self.step + channels <= x.len() && self.dy.len() == self.count * channels);
         // SAFETY: just checked, and each call stays within the channels.
         unsafe {
@@ -135,6 +216,11 @@ impl Line<'_> {
         }
     }
 
+    /// Does [`StretchPixels::add_to`] for `WIDTH` vectors of channels with `lanes` lanes each, and
+    /// returns the next channel.
+    ///
+    /// # Safety
+    /// These channels exist in `sums`, and the line's pixels lie within `dy` and `x`.
     #[inline(always)]
     unsafe fn add_block<V: Vector, const WIDTH: usize>(
         &self,
@@ -144,6 +230,7 @@ impl Line<'_> {
         sums: &mut [f32],
     ) -> usize {
         let mut totals = [V::zero(); WIDTH];
+        // SAFETY: the caller vouches for the pixels and the channels.
         unsafe {
             for position in 0..self.count {
                 for (index, total) in totals.iter_mut().enumerate() {

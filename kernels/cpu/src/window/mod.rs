@@ -5,63 +5,98 @@ mod max_pool;
 
 use qat_expr::WindowAxis;
 
-use crate::GRAIN;
 use crate::chain::Sink;
 use crate::scratch::Scratch;
 use crate::simd::Vector;
+use crate::tasks::GRAIN;
 
-/// For each position of one axis, its taps that are no padding, each with the position that it reads.
+/// Which way a window is followed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    /// Each position is an output, and reads the inputs under its window.
+    Forward,
+    /// Each position is an input, and reads the outputs that it went into.
+    Backward,
+}
+
+/// One tap of one position.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tap {
+    /// Its number in the kernel.
+    number: usize,
+    /// Where it reads the source.
+    source: usize,
+}
+
+/// The taps along one axis of a window.
 #[derive(Clone, Debug)]
-struct Taps {
-    positions: Vec<Vec<(usize, usize)>>,
+struct AxisTaps {
+    /// For each position, its taps that do not fall on padding.
+    positions: Vec<Vec<Tap>>,
+    /// The length of the kernel.
     kernel: usize,
+    /// The length of the source.
     sources: usize,
 }
 
-impl Taps {
-    /// Backward, a position is an input, and it reads the outputs that it went into.
-    fn new(axis: &WindowAxis, is_backward: bool) -> Self {
-        let (count, sources) = if is_backward { (axis.input, axis.output) } else { (axis.output, axis.input) };
+impl AxisTaps {
+    fn new(axis: &WindowAxis, direction: Direction) -> Self {
+        let (count, sources) = match direction {
+            Direction::Forward => (axis.output, axis.input),
+            Direction::Backward => (axis.input, axis.output),
+        };
         let mut positions = vec![Vec::new(); count];
-        for (output, tap) in (0..axis.output).flat_map(|output| (0..axis.kernel).map(move |tap| (output, tap))) {
-            let input = (output * axis.stride + tap * axis.dilation).checked_sub(axis.pad_before);
-            if let Some(input) = input.filter(|&input| input < axis.input) {
-                let (position, source) = if is_backward { (input, output) } else { (output, input) };
-                positions[position].push((tap, source));
+        for output in 0..axis.output {
+            for number in 0..axis.kernel {
+                let input = (output * axis.stride + number * axis.dilation).checked_sub(axis.pad_before);
+                let Some(input) = input.filter(|&input| input < axis.input) else { continue };
+                match direction {
+                    Direction::Forward => positions[output].push(Tap { number, source: input }),
+                    Direction::Backward => positions[input].push(Tap { number, source: output }),
+                }
             }
         }
         Self { positions, kernel: axis.kernel, sources }
     }
 }
 
-/// A window over a batch of images, in one direction.
+/// A window that slides over a batch of images, in one [`Direction`]. The tensor that it reads is
+/// called its source.
 #[derive(Clone, Debug)]
-pub(crate) struct Window {
+pub(crate) struct SlidingWindow {
     batch: usize,
     channels: usize,
-    axes: [Taps; 3],
+    axes: [AxisTaps; 3],
 }
 
-/// What is computed from the taps of one position, for `WIDTH` vectors of channels.
-trait Gather<V: Vector>: Copy {
+/// Reduces the taps of one position to its result, for a vector of channels.
+trait TapReducer<V: Vector>: Copy {
+    /// What is carried from tap to tap.
     type State: Copy;
+    /// Returns the state before any tap.
     fn start(self) -> Self::State;
+    /// Takes in one tap.
+    ///
     /// # Safety
-    /// `count` channels from `channel` on exist, and `at` is the first of them in a pixel of the source.
+    /// `count` channels from `channel` on exist, and `at` is the first of them in a pixel of the
+    /// source.
     unsafe fn add(self, state: Self::State, tap: usize, channel: usize, at: usize, count: usize) -> Self::State;
+    /// Returns the result after the last tap.
     fn finish(self, state: Self::State) -> V;
 }
 
-impl Window {
-    pub fn new(batch: usize, channels: usize, axes: &[WindowAxis; 3], is_backward: bool) -> Self {
-        Self { batch, channels, axes: axes.each_ref().map(|axis| Taps::new(axis, is_backward)) }
+impl SlidingWindow {
+    /// Lists the taps of every position.
+    pub fn new(batch: usize, channels: usize, axes: &[WindowAxis; 3], direction: Direction) -> Self {
+        Self { batch, channels, axes: axes.each_ref().map(|axis| AxisTaps::new(axis, direction)) }
     }
 
+    /// Returns the number of taps in the kernel.
     pub fn taps(&self) -> usize {
         self.axes.iter().map(|axis| axis.kernel).product()
     }
 
-    /// Lines of pixels along the last axis.
+    /// Returns the number of rows of results in the batch. A row is the pixels along the last axis.
     fn rows(&self) -> usize {
         self.batch * self.axes[0].positions.len() * self.axes[1].positions.len()
     }
@@ -70,6 +105,7 @@ impl Window {
         self.axes[2].positions.len() * self.channels
     }
 
+    /// Returns the number of results.
     pub fn length(&self) -> usize {
         self.rows() * self.row_length()
     }
@@ -78,21 +114,27 @@ impl Window {
         self.batch * self.channels * self.axes.iter().map(|axis| axis.sources).product::<usize>()
     }
 
-    /// How many rows are worth a task.
-    fn least_rows(&self) -> usize {
+    /// Returns how many rows are worth a task.
+    fn min_task_rows(&self) -> usize {
         GRAIN.div_ceil(self.row_length())
     }
 
-    /// The taps of a row along the first two axes: the number of the first one along the last, and the source's row.
+    /// Yields a row's taps along the first two axes. Each has the number of its first tap along the
+    /// last axis, and the element at which its row of the source starts.
     #[inline(always)]
-    fn row_taps(&self, row: usize) -> impl Iterator<Item = (usize, usize)> {
+    fn row_taps(&self, row: usize) -> impl Iterator<Item = Tap> {
         let [depth, height, width] = &self.axes;
-        let (plane, h) = (row / height.positions.len(), row % height.positions.len());
-        let (image, d) = (plane / depth.positions.len(), plane % depth.positions.len());
-        depth.positions[d].iter().flat_map(move |&(d_tap, d)| {
-            height.positions[h].iter().map(move |&(h_tap, h)| {
+        let plane = row / height.positions.len();
+        let h = row % height.positions.len();
+        let image = plane / depth.positions.len();
+        let d = plane % depth.positions.len();
+        depth.positions[d].iter().flat_map(move |&Tap { number: d_tap, source: d }| {
+            height.positions[h].iter().map(move |&Tap { number: h_tap, source: h }| {
                 let source = (image * depth.sources + d) * height.sources + h;
-                ((d_tap * height.kernel + h_tap) * width.kernel, source * width.sources * self.channels)
+                Tap {
+                    number: (d_tap * height.kernel + h_tap) * width.kernel,
+                    source: source * width.sources * self.channels,
+                }
             })
         })
     }
@@ -103,28 +145,35 @@ impl Window {
         assert_eq!(sink.len(), self.length());
         // Short rows go together, as a chain has a cost for each call.
         let together = (1024 / length).max(1);
-        sink.share(self.rows(), self.least_rows(), |rows, writer| {
+        sink.share(self.rows(), self.min_task_rows(), |rows, writer| {
             let mut values = Scratch::new(together * length);
             for first in rows.clone().step_by(together) {
                 let values = &mut values[..together.min(rows.end - first) * length];
-                values.chunks_mut(length).zip(first..).for_each(|(values, row)| fill(row, values));
+                for (values, row) in values.chunks_mut(length).zip(first..) {
+                    fill(row, values);
+                }
                 // SAFETY: each row belongs to one task.
                 unsafe { writer.put(first * length, values) };
             }
         });
     }
 
+    /// Computes one row of results.
+    ///
     /// # Safety
-    /// The source that `gather` reads has [`Window::source_length`] elements.
+    /// The source that `reducer` reads has [`SlidingWindow::source_length`] elements.
     #[inline(always)]
-    unsafe fn gather_row<V: Vector>(&self, row: usize, gather: impl Gather<V>, results: &mut [f32]) {
-        const MOST_KEPT: usize = 16;
-        let (mut kept, mut many, mut count) = ([(0, 0); MOST_KEPT], Vec::new(), 0);
+    unsafe fn reduce_row<V: Vector>(&self, row: usize, reducer: impl TapReducer<V>, results: &mut [f32]) {
+        // A row's taps are listed on the stack, unless there are more than this.
+        const MAX_KEPT: usize = 16;
+        let mut kept = [Tap::default(); MAX_KEPT];
+        let mut many = Vec::new();
+        let mut count = 0;
         for tap in self.row_taps(row) {
-            kept[count % MOST_KEPT] = tap;
+            kept[count % MAX_KEPT] = tap;
             count += 1;
         }
-        if count > MOST_KEPT {
+        if count > MAX_KEPT {
             many.extend(self.row_taps(row));
         }
         let row_taps = kept.get(..count).unwrap_or(&many);
@@ -133,42 +182,50 @@ impl Window {
             // SAFETY: each call stays within the channels.
             unsafe {
                 while channel + 4 * V::LANES <= self.channels {
-                    channel = self.gather_block::<V, _, 4>(gather, [row_taps, taps], channel, V::LANES, results);
+                    channel = self.reduce_block::<V, _, 4>(reducer, row_taps, taps, channel, V::LANES, results);
                 }
                 while channel + 2 * V::LANES <= self.channels {
-                    channel = self.gather_block::<V, _, 2>(gather, [row_taps, taps], channel, V::LANES, results);
+                    channel = self.reduce_block::<V, _, 2>(reducer, row_taps, taps, channel, V::LANES, results);
                 }
                 while channel < self.channels {
                     let count = V::LANES.min(self.channels - channel);
-                    channel = self.gather_block::<V, _, 1>(gather, [row_taps, taps], channel, count, results);
+                    channel = self.reduce_block::<V, _, 1>(reducer, row_taps, taps, channel, count, results);
                 }
             }
         }
     }
 
-    /// Returns the next channel.
+    /// Computes `WIDTH` vectors of one pixel's channels, with `count` lanes each, and returns the
+    /// next channel.
+    ///
+    /// # Safety
+    /// As for [`SlidingWindow::reduce_row`]. Also, these channels exist, and `results` is a whole
+    /// pixel.
     #[inline(always)]
-    unsafe fn gather_block<V: Vector, G: Gather<V>, const WIDTH: usize>(
+    unsafe fn reduce_block<V: Vector, G: TapReducer<V>, const WIDTH: usize>(
         &self,
-        gather: G,
-        [row_taps, taps]: [&[(usize, usize)]; 2],
+        reducer: G,
+        row_taps: &[Tap],
+        taps: &[Tap],
         channel: usize,
         count: usize,
         results: &mut [f32],
     ) -> usize {
-        let mut states = [gather.start(); WIDTH];
-        for &(first_tap, row) in row_taps {
-            for &(tap, source) in taps {
+        let mut states = [reducer.start(); WIDTH];
+        for &Tap { number: first_tap, source: row } in row_taps {
+            for &Tap { number: tap, source } in taps {
                 for (index, state) in states.iter_mut().enumerate() {
                     let channel = channel + index * V::LANES;
+                    // SAFETY: taps lie within the source, and the caller vouches for the channels.
                     *state = unsafe {
-                        gather.add(*state, first_tap + tap, channel, row + source * self.channels + channel, count)
+                        reducer.add(*state, first_tap + tap, channel, row + source * self.channels + channel, count)
                     };
                 }
             }
         }
         for (index, state) in states.into_iter().enumerate() {
-            unsafe { gather.finish(state).write(results.as_mut_ptr().add(channel + index * V::LANES), count) };
+            // SAFETY: `results` is a whole pixel, which has these channels.
+            unsafe { reducer.finish(state).write(results.as_mut_ptr().add(channel + index * V::LANES), count) };
         }
         channel + WIDTH * V::LANES
     }

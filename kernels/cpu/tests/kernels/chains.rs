@@ -1,3 +1,5 @@
+//! Tests chains that run alone: FakeQuant in every layout, and reductions.
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use qat_expr::chain::{Chain, Fold, Folding, Function, Kind, Read, Store, Term, Write};
 use qat_expr::{Element, dense_strides};
@@ -22,6 +24,7 @@ impl Case {
         self.chain.terms.len() - 1
     }
 
+    /// Adds an operand of this shape whose axes lie in this order.
     fn read(&mut self, shape: [usize; 3], order: [usize; 3], block: Option<(usize, usize)>, values: Vec<f32>) -> usize {
         let strides =
             dense_strides(&shape, &order).iter().zip(shape).map(|(&s, size)| s * usize::from(size > 1)).collect();
@@ -40,17 +43,20 @@ impl Case {
         self.term(Term::Apply(function, arguments.to_vec()), kind)
     }
 
-    /// Of `x`, the scale and the zero point: the result, the level as stored, and the mask.
+    /// Adds FakeQuant of `x`, the scale and the zero point. Returns the terms of the result, the
+    /// level as stored, and the mask.
     fn fake_quant(&mut self, [x, scale, zero]: [usize; 3], [min, max]: [f32; 2]) -> [usize; 3] {
         let arguments = [self.apply(Function::Ratio(None), &[x, scale]), zero, self.number(min), self.number(max)];
-        let (level, shift) = (self.apply(Function::Level(None), &arguments), self.number(-min));
+        let level = self.apply(Function::Level(None), &arguments);
+        let shift = self.number(-min);
         let stored_zero = self.apply(Function::Add, &[zero, shift]);
-        let (y, stored) =
-            (self.apply(Function::Dequantize, &[level, scale]), self.apply(Function::Add, &[level, stored_zero]));
+        let y = self.apply(Function::Dequantize, &[level, scale]);
+        let stored = self.apply(Function::Add, &[level, stored_zero]);
         [y, stored, self.apply(Function::Inside(None), &arguments)]
     }
 
-    /// Each result has room for a float an element. Also returns whether all levels were numbers.
+    /// Runs the chain with these writes. Returns the results, each with room for a float an
+    /// element, and whether all levels were numbers.
     fn run<const N: usize>(&mut self, writes: [(usize, Store); N]) -> ([Vec<f32>; N], bool) {
         self.chain.writes = writes.iter().map(|&(term, store)| Write { slot: 0, term, store }).collect();
         let reads: Vec<_> = self.operands.iter().map(|(operand, _)| Some(operand.clone())).collect();
@@ -61,14 +67,18 @@ impl Case {
         (results, is_valid)
     }
 
-    /// The index of each element, in the order of the results.
+    /// Yields the index of each element, in the order of the results.
     fn indices(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
-        let (shape, strides) = (self.chain.shape.clone(), dense_strides(&self.chain.shape, &self.order));
+        let shape = self.chain.shape.clone();
+        let strides = dense_strides(&self.chain.shape, &self.order);
         (0..shape.iter().product()).map(move |at: usize| [0, 1, 2].map(|axis| at / strides[axis] % shape[axis]))
     }
 
+    /// Returns where an operand has the element for this index.
     fn offset(&self, read: usize, mut index: [usize; 3]) -> usize {
-        self.chain.reads[read].block.iter().for_each(|&(axis, block)| index[axis] /= block);
+        if let Some((axis, block)) = self.chain.reads[read].block {
+            index[axis] /= block;
+        }
         index.iter().zip(&self.operands[read].0.strides).map(|(index, stride)| index * stride).sum()
     }
 
@@ -77,16 +87,20 @@ impl Case {
     }
 }
 
+/// Orders of the axes to pick from. Row-major is the first, and the most likely.
 const ORDERS: [[usize; 3]; 4] = [[0, 1, 2], [0, 1, 2], [0, 2, 1], [2, 1, 0]];
 
 fn check_fake_quant(random: &mut Random, shape: [usize; 3]) {
-    let (order, block, count) = (random.pick(&ORDERS), random.pick(&[4, 16, 50]), shape.iter().product());
+    let order = random.pick(&ORDERS);
+    let block = random.pick(&[4, 16, 50]);
+    let count = shape.iter().product();
     let (scales, block) = random.pick(&[
         ([1; 3], None),
         ([1, shape[1], 1], None),
         ([shape[0], shape[1].div_ceil(block), shape[2]], Some((1, block))),
     ]);
-    let (mut case, [min, max]) = (Case::new(shape, order), random.pick(&[[-8.0, 7.0], [0.0, 15.0], [-128.0, 127.0]]));
+    let mut case = Case::new(shape, order);
+    let [min, max] = random.pick(&[[-8.0, 7.0], [0.0, 15.0], [-128.0, 127.0]]);
     let x_order = [order, random.pick(&ORDERS)][random.between(0, 1)];
     let x = case.read(shape, x_order, None, random.floats(count));
     let scale = random.floats(scales.iter().product()).iter().map(|value| 0.1 + 0.05 * value).collect();
@@ -94,7 +108,8 @@ fn check_fake_quant(random: &mut Random, shape: [usize; 3]) {
     let [scale, zero] = [scale, zero].map(|values| case.read(scales, ORDERS[0], block, values));
     // Values on or beside a tie tell a division from a multiplication by the reciprocal.
     for index in case.indices().step_by(3) {
-        let (at, tie) = (case.offset(0, index), (random.between(0, 30) as f32 - 15.5) * case.value(1, index));
+        let at = case.offset(0, index);
+        let tie = (random.between(0, 30) as f32 - 15.5) * case.value(1, index);
         case.operands[0].1[at] = tie;
     }
     let [y, stored, inside] = case.fake_quant([x, scale, zero], [min, max]);
@@ -108,7 +123,8 @@ fn check_fake_quant(random: &mut Random, shape: [usize; 3]) {
         let level = unclamped.clamp(min, max);
         assert_eq!(y[at].to_bits(), ((level - zero) * scale).to_bits(), "{index:?} of {shape:?}");
         for (bytes, mask) in [(&bytes, &mask), (&only_bytes, &its_mask)] {
-            let (byte, bit) = (cast_slice::<_, u8>(bytes)[at], cast_slice::<_, u8>(mask)[at / 8] >> (at % 8) & 1);
+            let byte = cast_slice::<_, u8>(bytes)[at];
+            let bit = cast_slice::<_, u8>(mask)[at / 8] >> (at % 8) & 1;
             assert_eq!((f32::from(byte), bit == 1), (level - min, level == unclamped), "{index:?} of {shape:?}");
         }
     }
@@ -127,10 +143,12 @@ fn fake_quant_is_exact_in_every_layout() {
         let shape = odd_shape(&mut random);
         check_fake_quant(&mut random, shape);
     }
-    LARGE_SHAPES.into_iter().for_each(|shape| with_threads(3, || check_fake_quant(&mut random, shape)));
+    for shape in LARGE_SHAPES {
+        with_threads(3, || check_fake_quant(&mut random, shape));
+    }
 }
 
-/// The results, their mask, and whether all levels were numbers.
+/// Runs FakeQuant. Returns the results, their mask, and whether all levels were numbers.
 fn quantize<const N: usize>(x: [f32; N], scale: f32, bounds: [f32; 2]) -> (Vec<f32>, u8, bool) {
     let mut case = Case::new([1, 1, N], ORDERS[0]);
     let arguments = [case.read([1, 1, N], ORDERS[0], None, x.to_vec()), case.number(scale), case.number(0.0)];
@@ -166,8 +184,10 @@ fn rounding_is_right_at_every_magnitude() {
 }
 
 fn check_fold(random: &mut Random, shape: [usize; 3]) {
-    let (order, axes) = (random.pick(&ORDERS), random.pick(&[&[0, 2][..], &[0], &[2], &[0, 1], &[0, 1, 2]]));
-    let (mut case, folding) = (Case::new(shape, order), random.pick(&[Folding::Sum, Folding::Sum, Folding::Max]));
+    let order = random.pick(&ORDERS);
+    let axes = random.pick(&[&[0, 2][..], &[0], &[2], &[0, 1], &[0, 1, 2]]);
+    let mut case = Case::new(shape, order);
+    let folding = random.pick(&[Folding::Sum, Folding::Sum, Folding::Max]);
     let x = case.read(shape, random.pick(&ORDERS), None, random.integers(shape.iter().product()));
     let kept = [0, 1, 2].map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] });
     let mut expected = vec![if folding == Folding::Sum { 0.0 } else { f32::NEG_INFINITY }; kept.iter().product()];
@@ -187,14 +207,17 @@ fn folds_match_the_reference() {
         let shape = odd_shape(&mut random);
         check_fold(&mut random, shape);
     }
-    LARGE_SHAPES.into_iter().for_each(|shape| with_threads(3, || check_fold(&mut random, shape)));
+    for shape in LARGE_SHAPES {
+        with_threads(3, || check_fold(&mut random, shape));
+    }
 }
 
 #[test]
 fn each_element_gets_the_sum_and_maximum_of_its_row() {
     let mut random = Random(3);
     for shape in [[1, 1, 1], [3, 5, 13], [2, 70, 16], [2, 3, 1500], [9, 400, 37]] {
-        let (mut case, values) = (Case::new(shape, ORDERS[0]), random.integers(shape.iter().product()));
+        let mut case = Case::new(shape, ORDERS[0]);
+        let values = random.integers(shape.iter().product());
         case.chain.row_axes = vec![2];
         let x = case.read(shape, ORDERS[0], None, values.clone());
         let [sum, peak] = [Function::RowSum, Function::RowMax].map(|function| case.apply(function, &[x]));

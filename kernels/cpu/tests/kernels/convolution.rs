@@ -1,3 +1,5 @@
+//! Tests the three passes of a convolution, with every algorithm.
+
 use qat_expr::WindowAxis;
 use qat_kernels_cpu::{Convolution, Layer, Pass, Precision};
 
@@ -5,7 +7,7 @@ use crate::support::*;
 
 const PASSES: [Pass; 3] = [Pass::Forward, Pass::InputGradient, Pass::WeightGradient];
 
-/// Its tensors have their channels last.
+/// A convolution with its tensors, which have their channels last.
 struct Problem {
     conv: Convolution,
     x: Tensor,
@@ -14,22 +16,26 @@ struct Problem {
 }
 
 impl Problem {
+    /// Returns the lengths of `x`, the weight and `dy`.
     fn lengths(conv: &Convolution) -> [usize; 3] {
         let [input, output, taps] = sizes(&conv.axes);
         let weights = conv.out_channels * taps * conv.in_channels / conv.groups;
         [conv.batch * input * conv.in_channels, weights, conv.batch * output * conv.out_channels]
     }
 
+    /// Makes tensors whose sums are exact in any order and format.
     fn exact(conv: Convolution, random: &mut Random) -> Self {
         let [x, weights, dy] = Self::lengths(&conv);
-        let weight = match conv.groups > 1 && [conv.in_channels, conv.out_channels] == [conv.groups; 2] {
-            true => Tensor::floats(random.integers(weights)),
-            false => Tensor::exact(random, weights, conv.out_channels, |at| at / (weights / conv.out_channels)),
+        let is_depthwise = conv.groups > 1 && [conv.in_channels, conv.out_channels] == [conv.groups; 2];
+        let weight = if is_depthwise {
+            Tensor::floats(random.integers(weights))
+        } else {
+            Tensor::exact(random, weights, conv.out_channels, |at| at / (weights / conv.out_channels))
         };
         Self { conv, x: Tensor::exact(random, x, 1, |_| 0), weight, dy: Tensor::floats(random.integers(dy)) }
     }
 
-    /// The result of each pass, and its method.
+    /// Returns the result of each pass, with its method.
     fn run(&self, precision: Precision) -> [(Vec<f32>, &'static str); 3] {
         PASSES.map(|pass| {
             let [a, b, like] = match pass {
@@ -42,9 +48,11 @@ impl Problem {
         })
     }
 
+    /// Returns the result of each pass, term by term.
     fn reference(&self) -> [Vec<f32>; 3] {
         let Convolution { batch, in_channels, out_channels, groups, axes } = self.conv;
-        let ([inputs, outputs, taps], group_inputs) = (sizes(&axes), in_channels / groups);
+        let [inputs, outputs, taps] = sizes(&axes);
+        let group_inputs = in_channels / groups;
         let [x, weight, dy] = [&self.x, &self.weight, &self.dy].map(|tensor| &tensor.numbers[..]);
         let [mut y, mut dx, mut dweight] = [dy, x, weight].map(|like| vec![0.0; like.len()]);
         for [output, tap, input] in connections(&axes) {
@@ -67,7 +75,8 @@ fn shape([batch, in_channels, out_channels, groups]: [usize; 4], axes: [WindowAx
     Convolution { batch, in_channels, out_channels, groups, axes }
 }
 
-/// Only Winograd's transforms round. Returns the methods.
+/// Compares each pass with the reference, and returns their methods. Only Winograd's transforms may
+/// round.
 fn check(conv: Convolution, precision: Precision, random: &mut Random) -> [&'static str; 3] {
     let problem = Problem::exact(conv, random);
     let results = problem.run(precision);
@@ -130,7 +139,7 @@ fn depthwise_shapes_match_the_reference() {
     }
 }
 
-/// Large enough for several chunks, blocks and tasks.
+/// Returns convolutions that are large enough for several chunks, blocks and tasks.
 fn large_shapes() -> [Convolution; 9] {
     [
         shape([3, 3, 18, 1], square(70, 7, 2, 3)),
@@ -148,7 +157,8 @@ fn large_shapes() -> [Convolution; 9] {
 #[test]
 fn large_shapes_match_the_reference() {
     for (index, conv) in large_shapes().into_iter().enumerate() {
-        let (threads, precision) = ([1, 2, 16, 3][index % 4], [Precision::Float32, Precision::Bf16][index % 3 / 2]);
+        let threads = [1, 2, 16, 3][index % 4];
+        let precision = [Precision::Float32, Precision::Bf16][index % 3 / 2];
         with_threads(threads, || check(conv, precision, &mut Random(index as u64)));
     }
 }

@@ -2,10 +2,10 @@
 
 mod chains;
 mod convolution;
+mod gemm;
 mod loss;
 mod optimizer;
 mod pooling;
-mod products;
 mod support;
 
 /// The instruction set is fixed for a process, so the suite runs itself again under each cap.
@@ -18,7 +18,10 @@ fn narrower_instruction_sets_pass_too() {
     }
     let caps =
         [("avx512", has!("avx512vl")), ("avx2vnni", has!("avxvnni")), ("avx2", has!("avx2")), ("portable", true)];
-    for (cap, _) in caps.into_iter().filter(|&(cap, runs)| runs && cap != qat_kernels_cpu::instruction_set()) {
+    for (cap, is_supported) in caps {
+        if !is_supported || cap == qat_kernels_cpu::instruction_set() {
+            continue;
+        }
         let mut suite = std::process::Command::new(std::env::current_exe().unwrap());
         let output = suite.env("QAT_CPU_ISA", cap).env("QAT_TEST_EXPECTED_ISA", cap).output().unwrap();
         assert!(output.status.success(), "with {cap}: {}\n{}", output.status, String::from_utf8_lossy(&output.stdout));

@@ -1,3 +1,5 @@
+//! Tests the optimizers' updates and the gradients' norm.
+
 use qat_kernels_cpu::{AdamW, Sgd, adamw, sgd, sum_of_squares};
 
 use crate::support::*;
@@ -23,7 +25,8 @@ fn adamw_matches_the_reference() {
             for index in 0..length {
                 let [weight, mean, square] = [0, 1, 2].map(|part| f64::from(state[part][index]));
                 let g = f64::from(gradient[index]) * 0.5;
-                let (mean, square) = (0.9 * mean + 0.1 * g, 0.99 * square + 0.01 * g * g);
+                let mean = 0.9 * mean + 0.1 * g;
+                let square = 0.99 * square + 0.01 * g * g;
                 let update = mean / (1.0 - 0.9f64.powi(step)) / ((square / (1.0 - 0.99f64.powi(step))).sqrt() + 1e-3);
                 for (part, value) in [weight * (1.0 - 0.01 * 0.1) - 0.01 * update, mean, square].into_iter().enumerate()
                 {
@@ -78,7 +81,9 @@ fn optimizer_state_decays_to_zero_without_turning_subnormal() {
         step: 1,
         gradient_factor: 1.0,
     };
-    let (mut weight, mut mean, mut square) = ([1.0], [1.0_f32], [1.0_f32]);
+    let mut weight = [1.0];
+    let mut mean = [1.0_f32];
+    let mut square = [1.0_f32];
     for _ in 0..1000 {
         adamw(&settings, &[0.0], &mut weight, &mut mean, &mut square);
         assert!(!mean[0].is_subnormal() && !square[0].is_subnormal());

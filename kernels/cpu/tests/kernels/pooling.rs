@@ -1,8 +1,12 @@
+//! Tests max pooling and its gradient.
+
 use qat_expr::WindowAxis;
 use qat_kernels_cpu::{Layer, Values};
 
 use crate::support::*;
 
+/// Compares both with the reference, on an input with ties, and if it is of floats with NaN and
+/// minus infinity.
 fn check(random: &mut Random, [batch, channels]: [usize; 2], axes: [WindowAxis; 3]) {
     let [inputs, outputs, _] = sizes(&axes);
     let mut given = Tensor::exact(random, batch * inputs * channels, 1, |_| 0);
@@ -15,7 +19,8 @@ fn check(random: &mut Random, [batch, channels]: [usize; 2], axes: [WindowAxis; 
             };
         }
     }
-    let (x, dy) = (&given.numbers, random.integers(batch * outputs * channels));
+    let x = &given.numbers;
+    let dy = random.integers(batch * outputs * channels);
 
     let mut winners: Vec<Option<usize>> = vec![None; dy.len()];
     for [output, _, input] in connections(&axes) {
@@ -35,8 +40,8 @@ fn check(random: &mut Random, [batch, channels]: [usize; 2], axes: [WindowAxis; 
         }
     }
 
-    let y = run(&Layer::max_pool(batch, channels, &axes, false), given.values(), given.values(), dy.len());
-    let dx = run(&Layer::max_pool(batch, channels, &axes, true), Values::Floats(&dy), given.values(), x.len());
+    let y = run(&Layer::max_pool(batch, channels, &axes), given.values(), given.values(), dy.len());
+    let dx = run(&Layer::max_pool_gradient(batch, channels, &axes), Values::Floats(&dy), given.values(), x.len());
     assert_close(&y, &expected_y, 0.0, &format!("y of {channels} x {axes:?}"));
     assert_close(&dx, &expected_dx, 0.0, &format!("dx of {channels} x {axes:?}"));
 }
@@ -45,7 +50,8 @@ fn check(random: &mut Random, [batch, channels]: [usize; 2], axes: [WindowAxis; 
 fn odd_shapes_with_ties_and_nan_match_the_reference() {
     let mut random = Random(1);
     for _ in 0..200 {
-        let (counts, axes) = ([random.between(1, 2), random.pick(&[1, 3, 16, 37, 115])], random.axes());
+        let counts = [random.between(1, 2), random.pick(&[1, 3, 16, 37, 115])];
+        let axes = random.axes();
         check(&mut random, counts, axes);
     }
 }
