@@ -1,23 +1,75 @@
-//! Walks a graph's nodes in order, folding what the shapes settle.
+//! Makes a plan of a graph. It walks the nodes in order, and folds what the shapes settle.
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use qat_expr::chain::Slot;
 use qat_graph::operators::{self, Role};
-use qat_graph::{Fact, Facts, Node};
+use qat_graph::{Fact, Facts, Graph, Node, show_dims};
 
-use crate::{Slot, Step};
+use crate::out_of_memory::{OutOfMemory, can_reserve};
+use crate::plan::Plan;
+use crate::step::Step;
 
+/// Results below this size are taken to fit in memory.
+const LARGE_BYTES: usize = 1 << 28;
+
+impl Plan {
+    /// Plans a graph for inputs of these shapes. The graph must be sorted, and hold no composite
+    /// operators.
+    pub fn new(graph: &Graph, input_shapes: &[&[usize]]) -> Result<Self> {
+        ensure!(input_shapes.len() == graph.inputs.len(), "the graph takes {} inputs", graph.inputs.len());
+        let mut planner = Planner::default();
+        let mut inputs = Vec::new();
+        for (info, shape) in graph.inputs.iter().zip(input_shapes) {
+            let name = &info.name;
+            ensure!(info.accepts(shape), "'{name}' has shape {shape:?}, but the model takes {}", info.show_shape());
+            let dtype = info.dtype.with_context(|| format!("the input '{name}' is not a tensor"))?;
+            inputs.push(planner.add_source(name, Fact::fixed(dtype, shape)));
+        }
+        for (name, stored) in &graph.initializers {
+            planner.add_source(name, Fact::constant(stored.tensor.clone()));
+        }
+        for node in &graph.nodes {
+            planner.add_node(node)?;
+        }
+        let slot =
+            |name| planner.slots.get(name).copied().with_context(|| format!("nothing makes the output '{name}'"));
+        let outputs = graph.output_names().into_iter().map(slot).collect::<Result<_>>()?;
+        let mut plan = Self { values: planner.values, inputs, steps: planner.steps, outputs };
+        plan.mark_liveness();
+        check_largest_result(&plan)?;
+        Ok(plan)
+    }
+}
+
+/// Fails if the plan's largest result cannot be allocated, which while running would abort the
+/// process.
+fn check_largest_result(plan: &Plan) -> Result<()> {
+    let bytes = |fact: &Fact| fact.count().unwrap_or(0).saturating_mul(fact.dtype.bits().div_ceil(8));
+    let results = plan.steps.iter().flat_map(|step| step.results.iter().map(move |&slot| (step, &plan.values[slot])));
+    // Reversed, so that the message names the first of equal results.
+    let Some((step, largest)) = results.rev().max_by_key(|(_, fact)| bytes(fact)) else { return Ok(()) };
+    if bytes(largest) < LARGE_BYTES || can_reserve(bytes(largest)) {
+        return Ok(());
+    }
+    let result = format!("{}: its result of shape {}", step.node.describe(), show_dims(&largest.shape));
+    Err(OutOfMemory(format!("{result} takes {} MiB, which does not fit in memory", bytes(largest) >> 20)).into())
+}
+
+/// A plan in the making.
 #[derive(Default)]
-pub struct Planner<'a> {
+struct Planner<'a> {
     facts: Facts,
-    pub slots: HashMap<&'a str, Slot>,
-    pub values: Vec<Fact>,
-    pub steps: Vec<Step>,
+    /// The slot of each of the graph's values, by name.
+    slots: HashMap<&'a str, Slot>,
+    values: Vec<Fact>,
+    steps: Vec<Step>,
 }
 
 impl<'a> Planner<'a> {
-    pub fn add_source(&mut self, name: &'a str, fact: Fact) -> Slot {
+    /// Adds a value that no node computes: an input or an initializer.
+    fn add_source(&mut self, name: &'a str, fact: Fact) -> Slot {
         self.facts.insert(name, fact.clone());
         self.add_value(name, fact)
     }
@@ -28,7 +80,8 @@ impl<'a> Planner<'a> {
         self.values.len() - 1
     }
 
-    pub fn add_node(&mut self, node: &'a Node) -> Result<()> {
+    /// Adds a node's results, and a step for it unless they are constants or its own input.
+    fn add_node(&mut self, node: &'a Node) -> Result<()> {
         let results = self.facts.infer(node)?;
         for fact in &results {
             fact.sizes().with_context(|| node.describe())?;
@@ -50,9 +103,67 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// Whether, at these shapes, the node's output is its first input.
+/// Returns whether, at these shapes, the node's output is its first input.
 fn is_identity(node: &Node, input: &Fact, output: &Fact) -> bool {
     let may_be = operators::role(node) == Role::Reshape
         || node.is_any(&["Cast", "Expand", "qat.SumToShape", "qat.StopGradient"]);
     may_be && input.dtype == output.dtype && input.shape == output.shape
+}
+
+#[cfg(test)]
+mod tests {
+    use qat_graph::{Builder, DType, Extent, ValueInfo};
+
+    use super::*;
+
+    fn graph(build: impl Fn(&Builder) -> String) -> Graph {
+        let builder = Builder::default();
+        let output = ValueInfo::new(&build(&builder), DType::Float32, []);
+        let input = ValueInfo::new("x", DType::Float32, [Extent::Named("batch".into()), Extent::Fixed(6)]);
+        Graph { nodes: builder.take_nodes(), inputs: vec![input], outputs: vec![output], ..Graph::default() }
+    }
+
+    fn kinds(plan: &Plan) -> Vec<String> {
+        plan.steps.iter().map(|step| step.node.kind()).collect()
+    }
+
+    #[test]
+    fn shape_arithmetic_identities_and_values_used_only_for_their_shape_leave_no_step() {
+        let graph = graph(|b| {
+            let rows = b.mul(&b.dim(&b.op("Exp", &["x"]), 0), &b.int(2));
+            b.reshape_to(&b.sum_like(&b.op("Relu", &["x"]), "x"), &[&rows, &b.ints(&[-1])])
+        });
+        let plan = Plan::new(&graph, &[&[5, 6]]).unwrap();
+        assert_eq!(kinds(&plan), ["Relu", "Reshape"]);
+        assert_eq!(plan.values[plan.outputs[0]].shape, [Some(10), Some(3)]);
+    }
+
+    #[test]
+    fn a_value_dies_at_its_last_use_only() {
+        let plan = Plan::new(&graph(|b| b.add(&b.op("Relu", &["x"]), &b.mul("x", "x"))), &[&[1, 6]]).unwrap();
+        let last_uses = |step: &Step| step.operands.iter().flatten().map(|operand| operand.is_last_use).collect();
+        assert_eq!(
+            plan.steps.iter().map(last_uses).collect::<Vec<Vec<_>>>(),
+            [&[false][..], &[false, true], &[true, true]]
+        );
+    }
+
+    #[test]
+    fn a_step_is_backward_if_only_gradients_need_it() {
+        let mut graph = graph(|b| {
+            let shared = b.op("Relu", &["x"]);
+            b.define("gradient", &b.op("Neg", &[&shared]));
+            b.op("Exp", &[&shared])
+        });
+        graph.outputs.push(ValueInfo::new("gradient", DType::Float32, []));
+        let mut plan = Plan::new(&graph, &[&[1, 6]]).unwrap();
+        plan.mark_backward(|output| output == 1);
+        assert_eq!(plan.steps.iter().map(|step| step.is_backward).collect::<Vec<_>>(), [false, true, false]);
+    }
+
+    #[test]
+    fn inputs_must_have_their_declared_shapes() {
+        let error = Plan::new(&graph(|b| b.op("Relu", &["x"])), &[&[2, 7]]).err().unwrap();
+        assert_eq!(error.to_string(), "'x' has shape [2, 7], but the model takes [batch, 6]");
+    }
 }

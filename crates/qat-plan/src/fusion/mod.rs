@@ -3,57 +3,42 @@
 mod chains;
 mod layers;
 mod levels;
+mod lower;
 mod masks;
 #[cfg(test)]
 mod tests;
 mod updates;
 
-pub use layers::Layer;
-pub use levels::Levels;
-pub use updates::{Parameter, Update};
+use qat_expr::chain::Slot;
 
-use crate::chain::{Chain, lower};
-use crate::{Plan, Slot, Step};
-
-/// What a fused step does.
-#[derive(Clone, Debug)]
-pub enum Fused {
-    Chain(Chain),
-    /// The sum of the squares of all elements of all operands, which are the gradients of these parameters.
-    SumOfSquares(Vec<String>),
-    Update(Update),
-    Layer(Layer),
-}
+use crate::plan::Plan;
+use lower::lower;
 
 /// What a device's kernels can do.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Fusions {
     /// The most tensors that a chain may read and write.
     pub chain_tensors: usize,
-    /// Chains may hold integer functions that can fail.
+    /// Whether chains may hold integer functions that can fail.
     pub failures: bool,
+    /// Whether chains may sum int64 values.
     pub integer_sums: bool,
-    /// Chains may fold rows, and so hold softmax and normalization.
+    /// Whether chains may reduce rows, and so hold softmax and normalization.
     pub rows: bool,
-    /// Products and max pooling become a [`Layer`].
+    /// Whether GEMMs, convolutions and max pooling become a [`Layer`](crate::Layer).
     pub layers: bool,
-    /// Results of quantizers with at most 256 levels are stored as [`Levels`]. It needs `layers`.
+    /// Whether the results of quantizers with at most 256 levels are stored as
+    /// [`Levels`](crate::Levels). It needs `layers`.
     pub levels: bool,
 }
 
 impl Plan {
-    /// Leaves no elementwise operator outside a chain, and makes one step of the optimizer's updates.
+    /// Joins steps as far as a device's kernels allow. It leaves no elementwise operator outside a
+    /// chain, and makes one step of the optimizer's updates.
     pub fn fuse(&mut self, limits: Fusions) {
         updates::fuse(self);
         self.mark_liveness();
-        for index in 0..self.steps.len() {
-            if let Some(chain) = lower(self, &self.steps[index], limits) {
-                let step = &self.steps[index];
-                let is_wanted = |slot| step.results.iter().zip(&step.wanted).any(|pair| pair == (&slot, &true));
-                let chain = chain.keeping(is_wanted);
-                self.steps[index].set_chain(chain);
-            }
-        }
+        self.lower_steps(limits);
         masks::save(self);
         self.mark_liveness();
         chains::merge(self, limits);
@@ -66,52 +51,22 @@ impl Plan {
         self.mark_liveness();
     }
 
-    /// The inputs that the last step alone reads and replaces, each with the output that it becomes, by position.
+    /// Makes each step that can be a chain a chain of its own, which writes only the wanted
+    /// results.
+    fn lower_steps(&mut self, limits: Fusions) {
+        for index in 0..self.steps.len() {
+            let step = &self.steps[index];
+            let Some(chain) = lower(self, step, limits) else { continue };
+            let is_wanted =
+                |slot: Slot| step.results.iter().zip(&step.wanted).any(|(&result, &wanted)| result == slot && wanted);
+            let chain = chain.keeping(is_wanted);
+            self.steps[index].set_chain(chain);
+        }
+    }
+
+    /// Returns the inputs that the last step alone reads and replaces, so that it may update them
+    /// in place. Each pair is the position of an input, and that of the output that it becomes.
     pub fn updated_inputs(&self) -> Vec<(usize, usize)> {
         updates::replaced_inputs(self)
     }
-}
-
-impl Step {
-    pub(crate) fn chain(&self) -> Option<&Chain> {
-        if let Some(Fused::Chain(chain)) = &self.fused { Some(chain) } else { None }
-    }
-
-    pub(crate) fn set_chain(&mut self, chain: Chain) {
-        let (reads, writes) = (chain.reads.iter().map(|read| Some(read.slot)), chain.writes.iter().map(|w| w.slot));
-        let step = Self::new(self.node.clone(), reads, writes.collect());
-        *self = Self { fused: Some(Fused::Chain(chain)), is_backward: self.is_backward, ..step };
-    }
-}
-
-/// Which steps make and read each value, by position.
-pub(crate) struct Uses {
-    pub makers: Vec<Option<usize>>,
-    pub readers: Vec<Vec<usize>>,
-    pub is_output: Vec<bool>,
-}
-
-impl Uses {
-    pub fn of(plan: &Plan) -> Self {
-        let count = plan.values.len();
-        let mut uses =
-            Self { makers: vec![None; count], readers: vec![Vec::new(); count], is_output: vec![false; count] };
-        for (index, step) in plan.steps.iter().enumerate() {
-            step.results.iter().for_each(|&slot| uses.makers[slot] = Some(index));
-            step.reads().for_each(|slot| uses.readers[slot].push(index));
-        }
-        uses.readers.iter_mut().for_each(Vec::dedup);
-        plan.outputs.iter().for_each(|&slot| uses.is_output[slot] = true);
-        uses
-    }
-
-    /// The one step that needs a value.
-    pub fn only_reader(&self, slot: Slot) -> Option<usize> {
-        if let (&[reader], false) = (self.readers[slot].as_slice(), self.is_output[slot]) { Some(reader) } else { None }
-    }
-}
-
-/// The value of a constant that is one number.
-fn number(plan: &Plan, slot: Slot) -> Option<f32> {
-    plan.values[slot].value.as_ref().filter(|value| value.len() == 1).map(|value| value.to_f32()[0])
 }

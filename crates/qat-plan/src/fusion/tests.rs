@@ -1,11 +1,14 @@
+//! Tests which steps fusion leaves of small graphs.
+
+use qat_expr::chain::{Chain, Store};
 use qat_graph::{Attribute, Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
 
 use super::*;
-use crate::chain::Store;
+use crate::step::Step;
 
 const SHAPE: [usize; 2] = [4, 4];
 
-/// The fused plan of a graph whose inputs `x`, `dy` and `w` are matrices.
+/// Returns the fused plan of a graph whose inputs `x`, `dy` and `w` are matrices.
 fn fused(chain_tensors: usize, build: impl Fn(&Builder) -> Vec<String>) -> Plan {
     let b = Builder::default();
     let outputs = build(&b).iter().map(|name| ValueInfo::new(name, DType::Float32, [])).collect();
@@ -16,7 +19,8 @@ fn fused(chain_tensors: usize, build: impl Fn(&Builder) -> Vec<String>) -> Plan 
     plan
 }
 
-/// Each step as its operator, or a chain as the number of its reads and a letter for each write.
+/// Shows each step as its operator, or a chain as the number of its reads and a letter for each
+/// write.
 fn steps(plan: &Plan) -> Vec<String> {
     let letter = |store| match store {
         Store::Each => 'e',
@@ -49,18 +53,20 @@ fn a_chain_writes_only_what_others_read() {
 
 #[test]
 fn a_chain_does_not_move_past_its_reader_or_outgrow_the_device() {
-    let around_a_product = |b: &Builder| {
+    let around_a_gemm = |b: &Builder| {
         let first = b.op("Exp", &["x"]);
         vec![b.add(&first, &b.op("MatMul", &[&first, "w"]))]
     };
-    assert_eq!(steps(&fused(8, around_a_product)), ["1e", "MatMul", "2e"]);
+    assert_eq!(steps(&fused(8, around_a_gemm)), ["1e", "MatMul", "2e"]);
     assert_eq!(steps(&fused(3, |b| vec![b.add(&b.add("x", "w"), "dy")])), ["2e", "2e"]);
 }
 
 #[test]
 fn a_quantizer_and_its_activation_save_one_mask() {
     let plan = fused(8, |b| {
-        let (positive, scale, zero) = (b.op("Relu", &["x"]), b.float(0.1), b.float(0.0));
+        let positive = b.op("Relu", &["x"]);
+        let scale = b.float(0.1);
+        let zero = b.float(0.0);
         let y = b.multi("qat.FakeQuant", &[&positive, &scale, &zero], &quantizer(), 1).remove(0);
         let dy = b.op("MatMul", &[&y, "dy"]);
         let passed = b.multi("qat.FakeQuantGrad", &[&dy, &positive, &scale, &zero], &quantizer(), 1).remove(0);

@@ -1,7 +1,9 @@
-//! Where each value lies, for a device that owns its memory: its strides, and its place in one arena.
+//! Where each value lies, for a device that owns its memory: its strides, and its place in one
+//! arena.
 //!
-//! Transposes, broadcasts and most reshapes become views. Convolutions keep their tensors channels-last, and a chain
-//! works in the order of what it reads, so that order spreads. A copy is added only where a step cannot do without.
+//! Transposes, broadcasts and most reshapes become views. Convolutions keep their tensors
+//! channels-last, and a chain works in the order of what it reads, so that order spreads. A copy is
+//! added only where a step cannot do without.
 
 mod arena;
 mod layouts;
@@ -9,60 +11,79 @@ mod strides;
 #[cfg(test)]
 mod tests;
 
-use crate::{Fused, Plan, Slot};
+use qat_expr::chain::Slot;
+
+use crate::plan::Plan;
+use crate::step::Fused;
 pub use qat_expr::{Element, dense_strides};
 
-/// The steps other than chains and layers that work on the arena. They take dense operands, but for the logits of a
-/// loss, whose classes must come last.
+/// The steps other than chains and layers that work on the arena. They take dense operands, but for
+/// the logits of a loss, whose classes must come last.
 const SLICE_STEPS: [&str; 4] = ["Gather", SPARSE_STEP, "qat.CrossEntropy", "qat.CrossEntropyGrad"];
-/// Its result is mostly zeros, and stays outside the arena so that they need not be written again.
+/// The step whose result is mostly zeros. That result stays outside the arena, so that the zeros
+/// need not be written again.
 pub const SPARSE_STEP: &str = "qat.GatherGrad";
 
+/// Where the elements of one value lie.
 #[derive(Clone, Debug, PartialEq)]
 pub struct View {
     /// The value that owns the memory.
     pub storage: Slot,
+    /// How each element is stored.
     pub element: Element,
+    /// The value's shape.
     pub shape: Vec<usize>,
+    /// The stride of each axis, in elements.
     pub strides: Vec<usize>,
 }
 
+/// Where all values of a plan lie, and in which order its steps visit them.
 pub struct Memory {
-    /// By slot.
+    /// The view of each value, by slot.
     pub views: Vec<View>,
-    /// By step: the axes of its chain or epilogue, from the slowest to the fastest.
+    /// For each step, the axes of its chain or epilogue, from the slowest to the fastest.
     pub orders: Vec<Vec<usize>>,
-    /// By step: whether it works on slices. The others take and return whole dense tensors.
+    /// For each step, whether it works on slices. The others take and return whole dense tensors.
     pub is_sliced: Vec<bool>,
-    /// By slot: the first byte in the arena. Inputs, outputs, constants and what the other steps touch lie outside.
+    /// The first byte of each value in the arena, by slot. Inputs, outputs, constants and what the
+    /// steps without slices touch lie outside.
     pub offsets: Vec<Option<usize>>,
+    /// The size of the arena.
     pub arena_bytes: usize,
-    /// By step: the storages that no later step needs.
+    /// For each step, the storages that no later step needs.
     pub dying: Vec<Vec<Slot>>,
 }
 
 impl Memory {
-    /// Rewrites a fused plan. Its steps' operands then only say what they read, and no longer what dies.
+    /// Lays a fused plan out, and rewrites it with the copies and epilogues that this brings. Its
+    /// steps' operands then only say what they read, and no longer what dies.
     pub fn plan(plan: &mut Plan) -> Self {
         let mut memory = layouts::assign(plan);
         arena::place(plan, &mut memory);
         memory
     }
 
-    /// The arena, and the most that the results outside it take at one time.
+    /// Returns the size of the arena, plus the most that the results outside it take at one time.
     pub fn peak_bytes(&self, plan: &Plan) -> usize {
-        let (mut outside, mut live, mut peak) = (vec![0; self.views.len()], 0_usize, 0);
+        let mut bytes_outside = vec![0; self.views.len()];
+        let mut live = 0_usize;
+        let mut peak = 0;
         for (index, step) in plan.steps.iter().enumerate() {
+            let mut new = 0_usize;
             // An update works in place.
-            let results = step.results.iter().filter(|_| !matches!(step.fused, Some(Fused::Update(_))));
-            let new = results.filter(|&&slot| self.offsets[slot].is_none()).fold(0_usize, |sum, &slot| {
-                outside[slot] = self.views[slot].bytes();
-                sum.saturating_add(outside[slot])
-            });
+            if !matches!(step.fused, Some(Fused::Update(_))) {
+                for &slot in step.results.iter().filter(|&&slot| self.offsets[slot].is_none()) {
+                    bytes_outside[slot] = self.views[slot].bytes();
+                    new = new.saturating_add(bytes_outside[slot]);
+                }
+            }
             live = live.saturating_add(new);
             // burn's operators make temporaries of about their result's size.
-            peak = live.saturating_add(if self.is_sliced[index] { 0 } else { new.saturating_mul(2) }).max(peak);
-            live = self.dying[index].iter().fold(live, |live, &slot| live.saturating_sub(outside[slot]));
+            let temporaries = if self.is_sliced[index] { 0 } else { new.saturating_mul(2) };
+            peak = peak.max(live.saturating_add(temporaries));
+            for &slot in &self.dying[index] {
+                live = live.saturating_sub(bytes_outside[slot]);
+            }
         }
         peak.saturating_add(self.arena_bytes)
     }

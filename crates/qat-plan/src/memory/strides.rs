@@ -2,46 +2,57 @@
 
 use super::{View, dense_strides};
 
+/// Returns the order in which the last axis is the fastest.
 pub fn row_major(rank: usize) -> Vec<usize> {
     (0..rank).collect()
 }
 
-/// The others in their order, and then these.
+/// Returns the order that has the other axes as they come, and then those in `last`.
 pub fn ending_in(rank: usize, last: &[usize]) -> Vec<usize> {
     (0..rank).filter(|axis| !last.contains(axis)).chain(last.iter().copied()).collect()
 }
 
 impl View {
-    /// Of a view that owns its storage.
+    /// Returns the size of a view that owns its storage.
     pub fn bytes(&self) -> usize {
         self.element.bytes(self.shape.iter().product())
     }
 
+    /// Returns whether the elements lie without gaps, with the axes in this order from the slowest.
     pub fn is_dense_in(&self, order: &[usize]) -> bool {
         let expected = dense_strides(&self.shape, order);
         self.shape.contains(&0)
             || (0..order.len()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == expected[axis])
     }
 
-    /// Its strides as an operand of this shape, which differs from its own only in axes of size 1. Those get 0.
+    /// Returns its strides as an operand of this shape, which differs from its own only in axes of
+    /// size 1. Those get 0.
     pub fn strides_as(&self, shape: &[usize]) -> Vec<usize> {
         let mut own = self.shape.iter().zip(&self.strides).filter(|(size, _)| **size != 1).map(|(_, stride)| *stride);
         shape.iter().map(|&size| if size == 1 { 0 } else { own.next().unwrap_or(0) }).collect()
     }
 
-    /// `None` if no strides can show its elements in that shape.
+    /// Returns a view of the same elements in another shape, or `None` if no strides can show them
+    /// so.
     pub(super) fn reshaped(&self, shape: &[usize]) -> Option<Self> {
         let mut axes = self.shape.iter().zip(&self.strides).rev().filter(|(size, _)| **size != 1);
         // How many evenly spaced elements are still to be handed out, and how far apart they are.
-        let (mut strides, mut left, mut stride) = (vec![0; shape.len()], 1, 1);
+        let mut strides = vec![0; shape.len()];
+        let mut left = 1;
+        let mut stride = 1;
         for (axis, &size) in shape.iter().enumerate().rev() {
             while left % size != 0 {
                 let (&next, &next_stride) = axes.next()?;
-                stride = if left == 1 { next_stride } else { (next_stride == stride * left).then_some(stride)? };
+                if left == 1 {
+                    stride = next_stride;
+                } else if next_stride != stride * left {
+                    return None;
+                }
                 left *= next;
             }
             strides[axis] = stride;
-            (left, stride) = (left / size, stride * size);
+            left /= size;
+            stride *= size;
         }
         Some(Self { shape: shape.to_vec(), strides, ..self.clone() })
     }

@@ -1,12 +1,16 @@
+//! Tests the layouts and the arena of small graphs.
+
+use std::ops::{Range, RangeInclusive};
+
 use qat_graph::{Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
 
 use super::*;
-use crate::Fusions;
+use crate::fusion::Fusions;
 
 const IMAGE: [usize; 4] = [2, 8, 6, 6];
 const WEIGHT: [usize; 4] = [8, 8, 1, 1];
 
-/// Of a graph whose inputs are the image `x` and the weight `w`.
+/// Plans a graph whose inputs are the image `x` and the weight `w`.
 fn planned(build: impl Fn(&Builder) -> String) -> (Plan, Memory) {
     let b = Builder::default();
     let outputs = vec![ValueInfo::new(&build(&b), DType::Float32, [])];
@@ -18,7 +22,7 @@ fn planned(build: impl Fn(&Builder) -> String) -> (Plan, Memory) {
     (plan, memory)
 }
 
-/// A copy is called Transpose.
+/// Returns each step's operator. A copy is called Transpose.
 fn kinds(plan: &Plan) -> Vec<&str> {
     plan.steps.iter().map(|step| step.node.op_type.as_str()).collect()
 }
@@ -50,7 +54,7 @@ fn only_bytes_pass_between_quantized_layers() {
 }
 
 #[test]
-fn transposes_and_reshapes_before_a_product_are_views() {
+fn transposes_and_reshapes_before_a_gemm_are_views() {
     let (plan, _) = planned(|b| {
         let rows = b.reshape("x", &b.ints(&[2, 8, 36]));
         b.op("Softmax", &[&b.op("MatMul", &[&rows, &b.transpose(&rows, &[0, 2, 1])])])
@@ -69,14 +73,23 @@ fn values_share_bytes_unless_they_live_together() {
         }
         values.remove(2200)
     });
-    let life = |slot: Slot| {
+    struct Placement {
+        steps: RangeInclusive<usize>,
+        bytes: Range<usize>,
+    }
+    let placement = |slot: Slot| {
         let first = plan.steps.iter().position(|step| step.results.contains(&slot))?;
         let last = plan.steps.iter().rposition(|step| step.reads().any(|read| memory.views[read].storage == slot))?;
-        Some((first, last, memory.offsets[slot]?, memory.offsets[slot]? + memory.views[slot].bytes()))
+        let offset = memory.offsets[slot]?;
+        Some(Placement { steps: first..=last, bytes: offset..offset + memory.views[slot].bytes() })
     };
-    let lives: Vec<_> = (0..plan.values.len()).filter_map(life).collect();
-    assert!(lives.len() >= 2200 && memory.arena_bytes <= 16 * 4 * IMAGE.iter().product::<usize>());
-    for (index, a) in lives.iter().enumerate() {
-        assert!(lives[..index].iter().all(|b| a.1 < b.0 || b.1 < a.0 || a.3 <= b.2 || b.3 <= a.2), "{a:?}");
+    let placements: Vec<_> = (0..plan.values.len()).filter_map(placement).collect();
+    assert!(placements.len() >= 2200 && memory.arena_bytes <= 16 * 4 * IMAGE.iter().product::<usize>());
+    for (index, a) in placements.iter().enumerate() {
+        for b in &placements[..index] {
+            let live_apart = a.steps.end() < b.steps.start() || b.steps.end() < a.steps.start();
+            let lie_apart = a.bytes.end <= b.bytes.start || b.bytes.end <= a.bytes.start;
+            assert!(live_apart || lie_apart, "bytes {:?} in steps {:?}", a.bytes, a.steps);
+        }
     }
 }
