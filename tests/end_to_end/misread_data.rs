@@ -132,6 +132,8 @@ fn id2label_holds_from_above_an_onnx_folder_and_after_the_model_has_moved() {
     scratch.write("other.csv", table(["a", "b", "c"], ["cat", "vixen", "dog"], &[0, 1, 2]));
     scratch.fails("qat eval a --data other.csv", &["line 3", "'vixen'", "id2label", "--classes"]);
     scratch.succeeds("qat run moved.onnx --data other.csv --out y.npz");
+    scratch.write("hub/config.json", json!({"id2label": {"1": "fox", "2": "dog"}}).to_string());
+    assert_eq!(accuracy(&scratch, "hub/onnx/model.onnx --data d.csv"), 1.0);
 }
 
 #[test]

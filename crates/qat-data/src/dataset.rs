@@ -347,7 +347,8 @@ impl Dataset {
     /// One for each of these samples of it, if it has a `sample_weight`.
     pub fn sample_weights(&self, samples: &Samples) -> Result<Option<Vec<f32>>> {
         let Some(array) = self.array(SAMPLE_WEIGHT)? else { return Ok(None) };
-        let (count, whole) = (samples.count()?, samples.count_in_file()?);
+        let count = samples.count()?;
+        let whole = samples.count_in_file()?;
         let weights = checked_weights(&array, whole).with_context(|| self.origin.clone())?;
         ensure!(weights.iter().any(|&weight| weight > 0.0), "{}: every '{SAMPLE_WEIGHT}' is 0", self.origin);
         Ok(Some((0..count).map(|row| weights[samples.row_in_file(row)]).collect()))

@@ -30,13 +30,15 @@ pub fn derive(input: &ValueInfo, given: &[(&str, &Tensor)]) -> Result<Tensor> {
     let tokens = sequences().find(|(name, _)| !is_mask(name)).or(mask);
     let (_, tokens) =
         tokens.with_context(|| format!("the data has no '{}', and no tokens to make it for", input.name))?;
-    let (batch, length) = (tokens.shape()[0], tokens.shape()[1]);
+    let batch = tokens.shape()[0];
+    let length = tokens.shape()[1];
     if let Some(shape) = input.empty_cache_shape(batch) {
         return Tensor::try_zeros(declared_type(input)?, &shape);
     }
     let positions = match mask {
         Some((name, mask)) => {
-            let (marks, shape) = (mask.to_f32(), mask.shape());
+            let marks = mask.to_f32();
+            let shape = mask.shape();
             ensure!(
                 shape[0] == batch && shape[1] >= length,
                 "'{name}' has shape {shape:?}, but the tokens [{batch}, {length}]"

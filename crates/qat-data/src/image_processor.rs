@@ -38,6 +38,11 @@ pub struct Geometry {
     pub crop: Option<[u32; 2]>,
 }
 
+/// Whether the contents of a `preprocessor_config.json` are those of an image processor.
+pub fn is_for_images(contents: &Map<String, Value>) -> bool {
+    IMAGE_KEYS.iter().any(|key| contents.contains_key(*key))
+}
+
 /// Whether the model's configuration says how to prepare images.
 pub fn is_configured(config: &ModelConfig) -> bool {
     Processor::of(config).is_some()
@@ -74,7 +79,7 @@ pub fn interpolation(options: &DataOptions, config: &ModelConfig) -> Result<Inte
 
 impl<'a> Processor<'a> {
     fn of(config: &'a ModelConfig) -> Option<Self> {
-        config.file(PREPROCESSOR_CONFIG).filter(|file| IMAGE_KEYS.iter().any(|key| file.contains_key(*key))).map(Self)
+        config.file(PREPROCESSOR_CONFIG).map(Self)
     }
 
     fn switch(&self, key: &str) -> Option<bool> {

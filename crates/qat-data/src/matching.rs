@@ -110,7 +110,8 @@ pub fn are_binary_target(labels: &Named, input: &ValueInfo) -> bool {
 
 /// The values of a `sample_weight` for so many samples.
 pub fn checked_weights(array: &Tensor, count: usize) -> Result<Vec<f32>> {
-    let (shape, weights) = (array.shape(), array.to_f32());
+    let shape = array.shape();
+    let weights = array.to_f32();
     ensure!(
         shape == [count] || shape == [count, 1],
         "'{SAMPLE_WEIGHT}' has shape {shape:?}, but {count} samples need [{count}]"
@@ -191,7 +192,8 @@ fn misfit(named: &Named, array: &Array, input: &ValueInfo) -> String {
 
 /// Of labels with one axis too many: the second or the last, which is of size 1 or one-hot.
 fn class_numbers(array: &Array) -> Result<Array> {
-    let (shape, last) = (array.shape(), array.shape().len() - 1);
+    let shape = array.shape();
+    let last = array.shape().len() - 1;
     if let Some(axis) = [last, 1].into_iter().find(|&axis| shape[axis] == 1) {
         return Ok(array.reshaped(&[&shape[..axis], &shape[axis + 1..]].concat()));
     }
@@ -203,8 +205,10 @@ fn class_numbers(array: &Array) -> Result<Array> {
 }
 
 fn from_one_hot(tensor: &Tensor, axis: usize) -> Result<Tensor> {
-    let (shape, values) = (tensor.shape(), tensor.to_f32());
-    let (rest, inner) = ([&shape[..axis], &shape[axis + 1..]].concat(), shape[axis + 1..].iter().product::<usize>());
+    let shape = tensor.shape();
+    let values = tensor.to_f32();
+    let rest = [&shape[..axis], &shape[axis + 1..]].concat();
+    let inner = shape[axis + 1..].iter().product::<usize>();
     let class_of = |term: usize| {
         let value = |class: usize| values[(term / inner * shape[axis] + class) * inner + term % inner];
         let mut set = (0..shape[axis]).filter(|&class| value(class) != 0.0);

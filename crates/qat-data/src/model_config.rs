@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::classes::{ClassSource, Classes};
 use crate::encoding::read_text;
+use crate::image_processor::is_for_images;
 use crate::preprocessing::Preprocessing;
 
 pub const CONFIG: &str = "config.json";
@@ -94,11 +95,7 @@ impl ModelConfig {
                 Err(error) => return Err(error),
             };
             contents.retain(|key, value| !value.is_null() && keys.is_none_or(|keys| keys.contains(&key.as_str())));
-            if let Some(labels) = contents.get("id2label").filter(|_| name == CONFIG) {
-                ordered_labels(labels)
-                    .with_context(|| format!("{}: id2label must name each class from 0 on", path.display()))?;
-            }
-            if !contents.is_empty() {
+            if !contents.is_empty() && (name != PREPROCESSOR_CONFIG || is_for_images(&contents)) {
                 config.files.insert(name, contents);
             }
         }
@@ -170,11 +167,15 @@ fn mentions_labels(path: &Path) -> bool {
     std::fs::read(path).is_ok_and(|bytes| bytes.windows(key.len()).any(|window| window == key))
 }
 
+/// A number that `id2label` leaves out, as those of COCO's classes do, gets a placeholder.
 fn ordered_labels(id2label: &Value) -> Option<Vec<String>> {
+    const MAX_CLASSES: usize = 1 << 20;
     let text = |name: &Value| name.as_str().map_or_else(|| name.to_string(), str::to_owned);
-    match id2label {
-        Value::Array(names) => Some(names.iter().map(text).collect()),
-        Value::Object(names) => (0..names.len()).map(|number| names.get(&number.to_string()).map(text)).collect(),
-        _ => None,
+    if let Value::Array(names) = id2label {
+        return Some(names.iter().map(text).collect());
     }
+    let numbered = id2label.as_object()?.iter().filter_map(|(number, name)| Some((number.parse().ok()?, text(name))));
+    let mut names: BTreeMap<usize, String> = numbered.collect();
+    let last = *names.keys().next_back().filter(|&&last| last < MAX_CLASSES)?;
+    Some((0..=last).map(|number| names.remove(&number).unwrap_or_else(|| format!("LABEL_{number}"))).collect())
 }

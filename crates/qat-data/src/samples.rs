@@ -117,7 +117,8 @@ impl Samples {
         chance: Option<[u64; 2]>,
         earlier: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let (mut earlier, in_file) = (earlier.into_iter(), rows.iter().map(|&row| self.row_in_file(row)));
+        let mut earlier = earlier.into_iter();
+        let in_file = rows.iter().map(|&row| self.row_in_file(row));
         let whole = whole.iter().map(|&row| self.row_in_file(row));
         let mut batch =
             self.each_input(|column| column.rows(in_file.clone(), whole.clone(), chance, earlier.next()))?;

@@ -8,7 +8,8 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 /// It must never change between releases, because a resumed run rebuilds its order from the seed. ChaCha's stream is
 /// fixed, but `rand`'s shuffle is not, so the Fisher-Yates here is our own.
 pub fn shuffled(count: usize, seed: u64, epoch: u64) -> Vec<usize> {
-    let (mut random, mut order): (_, Vec<usize>) = (Random::new([seed, 0], epoch), (0..count).collect());
+    let mut random = Random::new([seed, 0], epoch);
+    let mut order: Vec<usize> = (0..count).collect();
     (1..count).rev().for_each(|last| order.swap(last, random.up_to(last)));
     order
 }

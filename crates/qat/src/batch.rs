@@ -57,7 +57,8 @@ impl Tensor {
     /// ```
     pub fn new<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
         public(|| {
-            let (needed, given) = (qat_graph::element_count(shape)?, values.len());
+            let needed = qat_graph::element_count(shape)?;
+            let given = values.len();
             ensure!(needed == given, "the shape {shape:?} needs {needed} values, but {given} were given");
             Ok(T::tensor(shape, values))
         })

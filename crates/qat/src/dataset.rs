@@ -116,16 +116,16 @@ impl Dataset {
             if let Some(name) = data.answers(&inputs, "").filter(|_| module.is_external()) {
                 inputs.push(any_shape(name, if name == "labels" { DType::Int64 } else { DType::Float32 }));
             }
-            let (mut samples, mut names) =
-                (data.select(&inputs)?, Vec::from_iter(inputs.into_iter().map(|input| input.name)));
+            let mut samples = data.select(&inputs)?;
+            let mut names = Vec::from_iter(inputs.into_iter().map(|input| input.name));
             if !names.iter().any(|name| name == qat_data::SAMPLE_WEIGHT)
                 && let Some(weights) = data.sample_weights(&samples)?
             {
                 samples = samples.with_weights(weights);
                 names.push(qat_data::SAMPLE_WEIGHT.into());
             }
-            let (plain, is_random) =
-                (Order::plain(samples.count()?, checked_batch_size(batch_size)?), shuffle_seed.is_some());
+            let plain = Order::plain(samples.count()?, checked_batch_size(batch_size)?);
+            let is_random = shuffle_seed.is_some();
             let order = Order { seed: shuffle_seed.unwrap_or(0), shuffles: is_random, augments: is_random, ..plain };
             let mut feed = Feed::new(&samples, order, 0..order.steps_per_epoch())?;
             let next = move |_| public(|| Ok(Batch::from_arrays(names.iter().cloned().zip(feed.next_batch()?))));
@@ -142,8 +142,8 @@ impl Dataset {
 
     /// At most so many samples for a graph with these inputs, in whole batches if it is tied to a batch size.
     pub(crate) fn sample(&self, inputs: &[ValueInfo], most: usize) -> anyhow::Result<Self> {
-        let (count, unit) =
-            (self.arrays.select(inputs)?.count()?, qat_data::fixed_batch_size(inputs).unwrap_or(1).max(1));
+        let count = self.arrays.select(inputs)?.count()?;
+        let unit = qat_data::fixed_batch_size(inputs).unwrap_or(1).max(1);
         Ok(Self { arrays: self.arrays.sample(count, (most.min(count) / unit).max(1) * unit) })
     }
 

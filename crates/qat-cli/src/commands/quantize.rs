@@ -37,8 +37,10 @@ pub struct Quantize {
 
 impl Quantize {
     pub fn run(self) -> Outcome {
-        let (mut options, data) = (self.flags.options()?, self.data.open(&self.model)?);
-        (options.loss_on, options.fixed_inputs) = (self.loss_on, self.switches.fix_input);
+        let mut options = self.flags.options()?;
+        let data = self.data.open(&self.model)?;
+        options.loss_on = self.loss_on;
+        options.fixed_inputs = self.switches.fix_input;
         let quantized = qat::quantize(&self.model, &data, &self.device.open()?, &options)?;
         quantized.notices.iter().for_each(output::notice);
         let size = DecimalBytes(quantized.save(&self.out)?);

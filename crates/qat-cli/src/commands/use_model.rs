@@ -42,8 +42,11 @@ impl Eval {
     pub fn run(self, is_shared: bool) -> Outcome {
         let mut options = EvalOptions::default();
         options.shared = is_shared;
-        (options.batch_size, options.metric, options.float_model) = (self.batch_size, self.metric, self.float_model);
-        (options.choose_loss, options.loss) = (!self.loss.names_kind(), Some(self.loss.options()));
+        options.batch_size = self.batch_size;
+        options.metric = self.metric;
+        options.float_model = self.float_model;
+        options.choose_loss = !self.loss.names_kind();
+        options.loss = Some(self.loss.options());
         let scores = qat::evaluate(&self.path, &self.data.open(&self.path)?, &self.device.open()?, &options)?;
         let lines = [report::scores(&scores)].into_iter().chain(report::outputs(&scores));
         output::result(if self.json { serde_json::to_string(&scores)? } else { lines.collect::<Vec<_>>().join("\n") })

@@ -52,7 +52,8 @@ pub fn promises_pixels(reader: &mut impl Read) -> bool {
 /// Also returns how many bytes come before the elements.
 fn read_header(reader: &mut impl Read) -> Result<(String, u64)> {
     let mut fill = |bytes: &mut [u8]| reader.read_exact(bytes).context(DAMAGED);
-    let (mut start, mut length) = ([0; 8], [0; 4]);
+    let mut start = [0; 8];
+    let mut length = [0; 4];
     fill(&mut start)?;
     let width = match start.strip_prefix(MAGIC) {
         Some([1, _]) => 2,

@@ -14,7 +14,9 @@ pub fn recognizes(start: &[u8]) -> bool {
 }
 
 pub fn read(mut file: impl Read, whole: Option<Region>) -> Result<Vec<Named>> {
-    let (whole, mut prefix, mut json) = (whole.context("safetensors cannot come from a pipe")?, [0; 8], Vec::new());
+    let whole = whole.context("safetensors cannot come from a pipe")?;
+    let mut prefix = [0; 8];
+    let mut json = Vec::new();
     file.read_exact(&mut prefix)?;
     file.take(u64::from_le_bytes(prefix)).read_to_end(&mut json)?;
     let index: Metadata = serde_json::from_slice(&json).with_context(|| format!("cannot read its index; {DAMAGED}"))?;

@@ -126,9 +126,11 @@ impl Pipeline {
             }
         });
         let is_flipped = self.options.flip && random.is_some_and(|mut random| random.up_to(1) == 1);
-        let ([rows, columns], channels) = (self.size.map(|side| side as usize), self.channels);
+        let [rows, columns] = self.size.map(|side| side as usize);
+        let channels = self.channels;
         for (y, x) in (0..rows).flat_map(|y| (0..columns).map(move |x| (y, x))) {
-            let (from_y, from_x) = (top + y as i64, left + if is_flipped { columns - 1 - x } else { x } as i64);
+            let from_y = top + y as i64;
+            let from_x = left + if is_flipped { columns - 1 - x } else { x } as i64;
             let is_inside = (0..i64::from(height)).contains(&from_y) && (0..i64::from(width)).contains(&from_x);
             for (channel, values) in self.pixels.tables.iter().enumerate() {
                 let from_channel = if self.options.bgr { channels - 1 - channel } else { channel };
@@ -151,7 +153,8 @@ impl Pipeline {
 
     fn resized(&self, own: [u32; 2]) -> Result<[u32; 2]> {
         let covering = |wanted: [u32; 2]| {
-            let ([height, width], [rows, columns]) = (own.map(|side| u64::from(side.max(1))), wanted.map(u64::from));
+            let [height, width] = own.map(|side| u64::from(side.max(1)));
+            let [rows, columns] = wanted.map(u64::from);
             if rows * width >= columns * height {
                 [rows, rows * width / height]
             } else {
@@ -174,7 +177,8 @@ impl Pipeline {
 
 impl fmt::Display for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ([height, width], options) = (self.size, &self.options);
+        let [height, width] = self.size;
+        let options = &self.options;
         let layout = match self.sample_shape.len() {
             1 => "flat",
             2 => "NHW",

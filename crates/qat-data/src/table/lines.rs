@@ -40,7 +40,8 @@ enum Line {
 
 /// Each key is a column. A list stays JSON within its cell.
 pub fn json(text: &str) -> Result<Rows> {
-    let (mut names, mut lines) = (IndexSet::new(), Vec::new());
+    let mut names = IndexSet::new();
+    let mut lines = Vec::new();
     for (number, line) in numbered(text) {
         ensure!(
             !line.trim_start().starts_with('['),

@@ -109,8 +109,8 @@ impl Model {
 
     fn check_fixed(&self, given: impl Fn(&str) -> anyhow::Result<Option<qat_graph::Tensor>>) -> anyhow::Result<()> {
         for (name, fixed) in &self.fixed {
-            let (values, fixed) =
-                (given(name)?.map(|given| given.to_f32().into_owned()).unwrap_or_default(), fixed.to_f32());
+            let values = given(name)?.map(|given| given.to_f32().into_owned()).unwrap_or_default();
+            let fixed = fixed.to_f32();
             let agrees = values.iter().zip(fixed.iter().cycle()).all(|(given, fixed)| given == fixed);
             ensure!(
                 agrees,
