@@ -173,7 +173,7 @@ fn a_sample_that_is_not_finite_is_named_by_its_number_in_the_file_before_the_fir
         let arrays = batch(&[("input", Tensor::from_f32(&[96, 32], features)), ("labels", labels)]);
         arrays.save_npz(scratch.path("d.npz")).unwrap();
         let named = format!("sample {bad} of 'input' holds NaN");
-        for command in ["train a --save-every 1 --batch-size 4", "eval a", "finetune model.onnx --out o.onnx"] {
+        for command in ["train a --steps 2 --batch-size 4", "eval a", "finetune model.onnx --out o.onnx"] {
             scratch.fails(&format!("qat {command} --data d.npz"), &[&named]);
         }
     }

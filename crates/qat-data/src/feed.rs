@@ -80,7 +80,7 @@ impl Order {
 pub struct Feed(Supply);
 
 enum Supply {
-    Here(Cutter),
+    Here(Box<Cutter>),
     Ahead(Receiver<Result<Vec<Tensor>>>),
 }
 
@@ -122,7 +122,7 @@ impl Feed {
     pub fn new(samples: &Samples, order: Order, steps: Range<u64>) -> Result<Self> {
         let mut cutter = Cutter { samples: samples.clone(), order, steps, rows: None, last: Vec::new() };
         if samples.is_loaded() {
-            return Ok(Self(Supply::Here(cutter)));
+            return Ok(Self(Supply::Here(Box::new(cutter))));
         }
         // The thread ends when the feed is dropped.
         let (sender, receiver) = sync_channel(AHEAD);

@@ -79,6 +79,11 @@ impl Samples {
         self.rows.as_ref().map_or(row, |rows| rows[row])
     }
 
+    /// Whether each sample is a file that must be decoded.
+    pub fn are_image_files(&self) -> bool {
+        matches!(self.places, Some(Places::Files(_)))
+    }
+
     /// Names a sample as a user finds it in the data: by its number in the file, its line, or its image.
     pub fn describe_row(&self, row: usize) -> String {
         let row = self.row_in_file(row);

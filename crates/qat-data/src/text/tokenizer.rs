@@ -35,6 +35,9 @@ pub struct Cutting {
     pub keeps_rest: bool,
 }
 
+/// The number of a word, and the place of its first token.
+type WordStart = (usize, usize);
+
 /// One sample, without padding.
 #[derive(Debug)]
 pub struct Tokens {
@@ -42,8 +45,8 @@ pub struct Tokens {
     pub row: usize,
     pub ids: Vec<u32>,
     pub types: Vec<u32>,
-    /// For a text of words: each word that is left, and the place of its first token.
-    pub word_starts: Vec<(usize, usize)>,
+    /// For a text of words, those that are left.
+    pub word_starts: Vec<WordStart>,
     /// Whether its text starts here, and is longer.
     pub is_cut: bool,
 }
@@ -142,7 +145,7 @@ impl Encoder<'_> {
 
     /// Tokenizes each word by itself, as transformers does. Also returns each word that has a token, with the place of
     /// its first.
-    fn word_ids(&self, words: &[String]) -> Result<(Vec<u32>, Vec<(usize, usize)>)> {
+    fn word_ids(&self, words: &[String]) -> Result<(Vec<u32>, Vec<WordStart>)> {
         let Tokenizer { vocabulary, settings } = self.tokenizer;
         let needs_spaces = vocabulary.lacks_prefix_space();
         let mut ids = Vec::new();

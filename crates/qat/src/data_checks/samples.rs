@@ -7,7 +7,7 @@ use qat_ranks::Group;
 use crate::scoring::Scoring;
 use crate::{Dataset, Module};
 
-/// Reads each sample that this rank will take in so many steps, and has the model score any that is not finite.
+/// Reads this rank's share of the samples, and has the model score any that is not finite.
 pub fn check_training_samples(
     module: &mut Module,
     data: &Dataset,
@@ -15,6 +15,9 @@ pub fn check_training_samples(
     order: Order,
     steps: u64,
 ) -> Result<()> {
+    // A run may be given more steps when it resumes, and a sample that is mended then would be a change of its data.
+    // But decoding is slow, and the digest has already found every image that is not whole.
+    let steps = if samples.are_image_files() { steps } else { u64::MAX };
     let suspects = samples.scan(&order.rows_within(steps), &|text| data.arrays.tell(text))?;
     let batch_size = fixed_batch_size(module.data_inputs()).unwrap_or(1).max(1);
     for suspect in suspects {
