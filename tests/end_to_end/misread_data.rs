@@ -132,6 +132,8 @@ fn id2label_holds_from_above_an_onnx_folder_and_after_the_model_has_moved() {
     scratch.write("other.csv", table(["a", "b", "c"], ["cat", "vixen", "dog"], &[0, 1, 2]));
     scratch.fails("qat eval a --data other.csv", &["line 3", "'vixen'", "id2label", "--classes"]);
     scratch.succeeds("qat run moved.onnx --data other.csv --out y.npz");
+    scratch.write("hub/config.json", json!({"id2label": {"1": "fox", "2": "dog"}}).to_string());
+    assert_eq!(accuracy(&scratch, "hub/onnx/model.onnx --data d.csv"), 1.0);
 }
 
 #[test]
@@ -171,7 +173,7 @@ fn a_sample_that_is_not_finite_is_named_by_its_number_in_the_file_before_the_fir
         let arrays = batch(&[("input", Tensor::from_f32(&[96, 32], features)), ("labels", labels)]);
         arrays.save_npz(scratch.path("d.npz")).unwrap();
         let named = format!("sample {bad} of 'input' holds NaN");
-        for command in ["train a --save-every 1 --batch-size 4", "eval a", "finetune model.onnx --out o.onnx"] {
+        for command in ["train a --steps 2 --batch-size 4", "eval a", "finetune model.onnx --out o.onnx"] {
             scratch.fails(&format!("qat {command} --data d.npz"), &[&named]);
         }
     }

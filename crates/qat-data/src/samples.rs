@@ -79,6 +79,11 @@ impl Samples {
         self.rows.as_ref().map_or(row, |rows| rows[row])
     }
 
+    /// Whether each sample is a file that must be decoded.
+    pub fn are_image_files(&self) -> bool {
+        matches!(self.places, Some(Places::Files(_)))
+    }
+
     /// Names a sample as a user finds it in the data: by its number in the file, its line, or its image.
     pub fn describe_row(&self, row: usize) -> String {
         let row = self.row_in_file(row);
@@ -117,7 +122,8 @@ impl Samples {
         chance: Option<[u64; 2]>,
         earlier: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let (mut earlier, in_file) = (earlier.into_iter(), rows.iter().map(|&row| self.row_in_file(row)));
+        let mut earlier = earlier.into_iter();
+        let in_file = rows.iter().map(|&row| self.row_in_file(row));
         let whole = whole.iter().map(|&row| self.row_in_file(row));
         let mut batch =
             self.each_input(|column| column.rows(in_file.clone(), whole.clone(), chance, earlier.next()))?;
