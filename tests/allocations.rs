@@ -1,6 +1,6 @@
-//! A steady training step on the CPU allocates no tensor. What it does allocate are lists of its operands, so that
-//! total must not change with the sizes of the tensors. The counts are those of the whole process, so this file has one
-//! test.
+//! A steady training step on the CPU allocates no tensor. What it does allocate are lists of its
+//! operands, so that total must not change with the sizes of the tensors. The counts are those of
+//! the whole process, so this file has one test.
 
 use std::alloc::System;
 use std::path::Path;
@@ -18,29 +18,38 @@ const STEPS: usize = 6;
 fn steady_bytes<'a>(model: impl Into<ModelSource<'a>>, arrays: &[(String, Tensor)], copies: usize) -> usize {
     let repeated = |batch: Batch, (name, array): &(String, Tensor)| {
         let shape = [&[STEPS * copies * array.shape()[0]], &array.shape()[1..]].concat();
-        match array.dtype().is_float() {
-            true => batch.with(name, &shape, &array.to_f32().repeat(STEPS * copies)),
-            false => batch.with(name, &shape, &array.to_i64().repeat(STEPS * copies)),
+        if array.dtype().is_float() {
+            batch.with(name, &shape, &array.to_f32().repeat(STEPS * copies))
+        } else {
+            batch.with(name, &shape, &array.to_i64().repeat(STEPS * copies))
         }
     };
     let data = Dataset::from(arrays.iter().try_fold(Batch::new(), repeated).unwrap());
-    let (folder, mut device, mut options) =
-        (tempfile::tempdir().unwrap(), DeviceOptions::default(), TrainOptions::default());
+    let folder = tempfile::tempdir().unwrap();
+    let mut device = DeviceOptions::default();
+    let mut options = TrainOptions::default();
     qat::generate_artifacts(model, &folder, &Default::default()).unwrap();
-    (device.kind, device.threads, options.batch_size) = (DeviceKind::Cpu, Some(1), copies * arrays[0].1.shape()[0]);
+    device.kind = DeviceKind::Cpu;
+    device.threads = Some(1);
+    options.batch_size = copies * arrays[0].1.shape()[0];
 
     let mut totals = Vec::with_capacity(STEPS);
-    let observe =
-        |event: Event| totals.extend(matches!(event, Event::Step(_)).then(|| ALLOCATOR.stats().bytes_allocated));
+    let observe = |event: Event| {
+        if matches!(event, Event::Step(_)) {
+            totals.push(ALLOCATOR.stats().bytes_allocated);
+        }
+    };
     Trainer::new(&folder, &Device::new(&device).unwrap()).unwrap().fit_with(&data, &options, observe).unwrap();
     totals[STEPS - 1] - totals[STEPS - 2]
 }
 
-/// An embedding, a plain and a depthwise convolution, and a product, all with weights that grow with the width.
+/// A model with an embedding, a plain and a depthwise convolution, and a MatMul, all with weights
+/// that grow with the width.
 fn model_of_width(width: usize) -> Vec<u8> {
     let b = Builder::default();
     let quantized = |x: &str| {
-        let (scale, zero) = (b.float(0.01), b.constant(Tensor::zeros(DType::Int8, &[])));
+        let scale = b.float(0.01);
+        let zero = b.constant(Tensor::zeros(DType::Int8, &[]));
         b.op("DequantizeLinear", &[&b.op("QuantizeLinear", &[x, &scale, &zero]), &scale, &zero])
     };
     let weight = |shape: &[usize]| {
@@ -55,7 +64,8 @@ fn model_of_width(width: usize) -> Vec<u8> {
         let sizes = sample.iter().map(|&size| Extent::Fixed(size));
         vec![ValueInfo::new(name, dtype, [Extent::Named("n".into())].into_iter().chain(sizes))]
     };
-    let (inputs, outputs) = (declare("x", DType::Int64, &[6, 6]), declare(&y, DType::Float32, &[width]));
+    let inputs = declare("x", DType::Int64, &[6, 6]);
+    let outputs = declare(&y, DType::Float32, &[width]);
     let graph = Graph { nodes: b.take_nodes(), inputs, outputs, ..Graph::default() };
     let model = Model { ir_version: 10, opsets: vec![(String::new(), OPSET)], graph, ..Model::default() };
     qat_onnx::encode(&model, "").unwrap().model
@@ -65,7 +75,8 @@ fn model_of_width(width: usize) -> Vec<u8> {
 fn a_steady_step_allocates_no_tensor() {
     for case in ["ort_defaults", "ort_resnet_per_channel", "ort_mobilenet", "ort_bert"] {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus").join(case);
-        let (model, batch) = (folder.join("model.onnx"), qat_data::Dataset::open(&folder.join("batch.npz")).unwrap());
+        let model = folder.join("model.onnx");
+        let batch = qat_data::Dataset::open(&folder.join("batch.npz")).unwrap();
         let mut inputs = qat_onnx::read(&model).unwrap().graph.inputs;
         inputs.push(ValueInfo { shape: None, ..ValueInfo::new("labels", DType::Int64, []) });
         let names = inputs.iter().map(|input| input.name.clone());

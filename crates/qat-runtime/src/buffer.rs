@@ -2,27 +2,31 @@
 
 use std::any::Any;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use qat_graph::{DType, Tensor};
 
 use crate::array::Array;
-use crate::cpu::Cpu;
-use crate::kernel::Engine;
+use crate::engine::Engine;
 
+/// A tensor on the host or on a device.
+///
 /// Clones share the data. A run overwrites a buffer only if it was given the last handle on it.
 pub struct Buffer {
     dtype: DType,
     shape: Vec<usize>,
-    storage: Box<dyn Storage>,
+    storage: Box<dyn BufferData>,
 }
 
-trait Storage: Any + Send + Sync {
-    fn share(&self) -> Box<dyn Storage>;
+/// The elements of a buffer, wherever they lie.
+trait BufferData: Any + Send + Sync {
+    /// Another handle on the same elements.
+    fn share(&self) -> Box<dyn BufferData>;
+    /// Copies the elements to the host, unless they are there.
     fn into_host(self: Box<Self>) -> Result<Tensor>;
 }
 
-impl Storage for Tensor {
-    fn share(&self) -> Box<dyn Storage> {
+impl BufferData for Tensor {
+    fn share(&self) -> Box<dyn BufferData> {
         Box::new(self.clone())
     }
 
@@ -31,10 +35,11 @@ impl Storage for Tensor {
     }
 }
 
+/// Elements on the device of the engine `E`.
 struct OnDevice<E: Engine>(Array<E::Backend>);
 
-impl<E: Engine> Storage for OnDevice<E> {
-    fn share(&self) -> Box<dyn Storage> {
+impl<E: Engine> BufferData for OnDevice<E> {
+    fn share(&self) -> Box<dyn BufferData> {
         Box::new(Self(self.0.clone()))
     }
 
@@ -44,39 +49,27 @@ impl<E: Engine> Storage for OnDevice<E> {
 }
 
 impl Buffer {
+    /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
+    /// Copies the tensor to the host, waiting for the device if need be.
     pub fn to_host(&self) -> Result<Tensor> {
         self.clone().into_host()
     }
 
+    /// Moves the tensor to the host, waiting for the device if need be.
     pub fn into_host(self) -> Result<Tensor> {
         Ok(self.storage.into_host()?.reshaped(&self.shape).cast(self.dtype))
     }
 
-    /// The values of a float32 buffer, to read or overwrite. That copies them unless they lie in the CPU's memory, in
-    /// order, and this is the only handle on them.
-    pub fn floats_mut(&mut self) -> Result<&mut [f32]> {
-        ensure!(self.dtype == DType::Float32, "a gradient is {}, and not float32", self.dtype);
-        let count = self.shape.iter().product();
-        let on_cpu = (&*self.storage as &dyn Any).downcast_ref::<OnDevice<Cpu>>();
-        if !matches!(on_cpu, Some(OnDevice(Array::Float(own))) if own.layout().contiguous_offsets() == Some((0, count)))
-        {
-            let copy = Cpu::new(false, None).upload(self.to_host()?);
-            self.storage = Box::new(OnDevice::<Cpu>(copy));
-        }
-        match (&mut *self.storage as &mut dyn Any).downcast_mut() {
-            Some(OnDevice::<Cpu>(Array::Float(own))) => Ok(&mut own.storage_mut()[..count]),
-            _ => unreachable!("the values have been put there"),
-        }
-    }
-
+    /// Wraps an array of the engine `E`, with the type and shape that it stands for.
     pub(crate) fn new<E: Engine>(dtype: DType, shape: Vec<usize>, array: Array<E::Backend>) -> Self {
         Self { dtype, shape, storage: Box::new(OnDevice::<E>(array)) }
     }
@@ -87,11 +80,18 @@ impl Buffer {
         (array.device() == *engine.device()).then_some(array)
     }
 
+    /// The data, if it belongs to an engine of type `E`, on whatever device.
+    pub(crate) fn array_mut<E: Engine>(&mut self) -> Option<&mut Array<E::Backend>> {
+        let OnDevice(array) = (&mut *self.storage as &mut dyn Any).downcast_mut::<OnDevice<E>>()?;
+        Some(array)
+    }
+
+    /// Takes the data out, if it is on this engine's device.
     pub(crate) fn into_own_array<E: Engine>(self, engine: &E) -> Option<Array<E::Backend>> {
         self.own_array(engine).cloned()
     }
 
-    /// Copies the data unless it is already on this engine's device.
+    /// Takes the data out, copying it unless it is already on this engine's device.
     pub(crate) fn into_array<E: Engine>(self, engine: &E) -> Result<Array<E::Backend>> {
         match self.own_array(engine) {
             Some(array) => Ok(array.clone()),
@@ -99,6 +99,7 @@ impl Buffer {
         }
     }
 
+    /// The same tensor on this engine's device.
     pub(crate) fn held_by<E: Engine>(self, engine: &E) -> Result<Self> {
         if self.own_array(engine).is_some() {
             return Ok(self);

@@ -1,35 +1,37 @@
-//! What a step of a plan becomes on a device.
-
-use std::sync::Arc;
+//! Kernels, which are what the steps of a plan become on a device, and helpers that build them.
 
 use anyhow::Result;
 use burn_backend::Backend;
 use qat_graph::{DType, Fact, Node, Site, Tensor};
-use qat_plan::{Plan, Step};
+use qat_plan::Step;
 
 use crate::array::Array;
-use crate::check::Check;
-use crate::program::{Program, Runnable};
 
-/// Returns the step's outputs in row-major order; the program gives them their planned shapes.
+/// A function that computes one step of a plan. It returns the step's outputs in row-major order,
+/// and the program gives them their planned shapes.
 pub type Kernel<B> = Box<dyn Fn(&mut Operands<B>) -> Result<Vec<Array<B>>> + Send + Sync>;
 
-/// The inputs of one call. A kernel that takes an input nobody else reads may overwrite it.
+/// The arguments of one call of a kernel.
 pub struct Operands<B: Backend> {
+    /// The step's inputs, with `None` for an absent one. A kernel that takes an input which nobody
+    /// else reads may overwrite it.
     pub inputs: Vec<Option<Array<B>>>,
     /// For each result, a dense array that the kernel may write it to, which saves a copy.
     pub destinations: Vec<Option<Array<B>>>,
 }
 
 impl<B: Backend> Operands<B> {
+    /// Moves a required input out.
     pub fn take(&mut self, index: usize) -> Array<B> {
         self.optional(index).expect("the shape rule has required this input")
     }
 
+    /// Moves an input out, if the step has it.
     pub fn optional(&mut self, index: usize) -> Option<Array<B>> {
         self.inputs.get_mut(index)?.take()
     }
 
+    /// Borrows an input, if the step has it.
     pub fn get(&self, index: usize) -> Option<&Array<B>> {
         self.inputs.get(index)?.as_ref()
     }
@@ -37,18 +39,25 @@ impl<B: Backend> Operands<B> {
 
 /// All that is known when a kernel is chosen. Work done here is done once per plan.
 pub struct Setup<'a, B: Backend> {
+    /// The step's node, with what is known of its inputs.
     pub site: Site<'a>,
+    /// The step that needs a kernel.
     pub step: &'a Step,
+    /// The type and shape of each result.
     pub results: Vec<&'a Fact>,
+    /// The device that the kernel will run on.
     pub device: &'a B::Device,
+    /// Copies a tensor to that device.
     pub uploader: &'a dyn Fn(Tensor) -> Array<B>,
 }
 
+/// The shape of a value in a plan, where every size is known.
 pub fn sizes(fact: &Fact) -> Vec<usize> {
     fact.shape.iter().map(|size| size.expect("a plan knows every size")).collect()
 }
 
 impl<'a, B: Backend> Setup<'a, B> {
+    /// The node that the step computes.
     pub fn node(&self) -> &'a Node {
         self.site.node
     }
@@ -58,20 +67,31 @@ impl<'a, B: Backend> Setup<'a, B> {
         self.step.wanted.get(result) == Some(&true)
     }
 
+    /// The shape of a required input.
     pub fn input_shape(&self, index: usize) -> Vec<usize> {
         sizes(self.site.input(index))
     }
 
+    /// The shape of the first result.
     pub fn output_shape(&self) -> Vec<usize> {
         sizes(self.results[0])
     }
 
+    /// The element type of the first result.
     pub fn output_dtype(&self) -> DType {
         self.results[0].dtype
     }
 
+    /// Copies a tensor to the device.
     pub fn upload(&self, tensor: Tensor) -> Array<B> {
         (self.uploader)(tensor)
+    }
+
+    /// A kernel that gives zeros for every result.
+    pub fn zeros_kernel(&self) -> Kernel<B> {
+        let zeros = |fact: &&Fact| self.upload(Tensor::zeros(fact.dtype, &sizes(fact)));
+        let results: Vec<Array<B>> = self.results.iter().map(zeros).collect();
+        Box::new(move |_| Ok(results.clone()))
     }
 }
 
@@ -85,6 +105,7 @@ pub fn unary<B: Backend>(run: impl Fn(Array<B>) -> Array<B> + Send + Sync + 'sta
     single(move |operands| run(operands.take(0)))
 }
 
+/// A kernel with one output, which reads its first two inputs.
 pub fn binary<B: Backend>(run: impl Fn(Array<B>, Array<B>) -> Array<B> + Send + Sync + 'static) -> Kernel<B> {
     single(move |operands| run(operands.take(0), operands.take(1)))
 }
@@ -92,56 +113,4 @@ pub fn binary<B: Backend>(run: impl Fn(Array<B>, Array<B>) -> Array<B> + Send + 
 /// A kernel that always gives the same array.
 pub fn constant<B: Backend>(array: Array<B>) -> Kernel<B> {
     single(move |_| array.clone())
-}
-
-/// A burn backend, and what a device adds to it.
-pub trait Engine: Sized + Send + Sync + 'static {
-    type Backend: Backend;
-
-    fn device(&self) -> &<Self::Backend as burn_backend::BackendTypes>::Device;
-
-    fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>> {
-        Ok(Box::new(Program::new(self, plan)?))
-    }
-
-    fn upload(&self, tensor: Tensor) -> Array<Self::Backend> {
-        Array::upload(tensor, self.device())
-    }
-
-    /// As float32 or int64.
-    fn download(array: Array<Self::Backend>) -> Result<Tensor> {
-        array.download()
-    }
-
-    /// Fuses the steps that the device has kernels for, and refuses a plan that it cannot hold.
-    fn adapt(&self, _: &mut Plan) -> Result<()> {
-        Ok(())
-    }
-
-    /// Fails, now or when the device is next checked, unless all `lengths` lie in `0..=steps`.
-    fn check_lengths(&self, _node: &Node, lengths: Array<Self::Backend>, steps: usize) -> Result<()> {
-        match lengths.download()?.to_i64().iter().find(|&&length| !(0..=steps as i64).contains(&length)) {
-            Some(&length) => Err(Check::SequenceLength { steps }.error([length, 0])),
-            None => Ok(()),
-        }
-    }
-
-    /// A kernel of the device's own for this step. The plain operator is its reference.
-    fn fused_kernel(&self, _: &Setup<Self::Backend>) -> Result<Option<Kernel<Self::Backend>>> {
-        Ok(None)
-    }
-
-    /// Offers the memory of an array that the program no longer needs.
-    fn recycle(&self, _: Array<Self::Backend>) {}
-}
-
-/// A backend with nothing added.
-pub struct Plain<B: Backend>(pub B::Device);
-
-impl<B: Backend> Engine for Plain<B> {
-    type Backend = B;
-
-    fn device(&self) -> &B::Device {
-        &self.0
-    }
 }

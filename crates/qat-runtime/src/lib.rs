@@ -1,19 +1,31 @@
-//! Runs graphs on a device. Every operator is written once over burn's backend trait, in `operators`; a device may
-//! replace some with kernels of its own, as `cpu` and `gpu` do.
+//! Runs graphs on a device.
+//!
+//! A [`Session`] plans a graph for the shapes of its inputs, and runs that plan on a [`Device`].
+//! Values go in and come out as [`Buffer`]s.
+//!
+//! Every operator is written once over burn's backend trait, in `operators`. A device is an
+//! `Engine`: a burn backend, with kernels of its own that replace some of those operators. `plain`
+//! replaces none, and is the reference for `cpu` and `gpu`.
 //!
 //! Internal to `qat`: this crate has no stable API.
+
+#![warn(missing_docs)]
 
 mod array;
 mod buffer;
 mod check;
 mod cpu;
 mod device;
+mod engine;
+mod executor;
 #[cfg(feature = "gpu")]
 pub mod gpu;
 mod kernel;
 mod losses;
 mod operators;
+mod plain;
 mod program;
+mod runnable;
 pub mod selftest;
 mod session;
 

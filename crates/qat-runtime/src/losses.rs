@@ -2,28 +2,36 @@
 
 use anyhow::{Context, Error, Result};
 
-use crate::Buffer;
+use crate::buffer::Buffer;
 use crate::check::ensure_finite_loss;
 
+/// The loss of one training step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct StepLoss {
+    /// The mean of the loss's terms.
     pub loss: f32,
     /// How many terms it is the mean of.
     pub terms: u64,
 }
 
+/// A log of the losses of training steps, which lets the host go on without waiting for each.
 pub trait LossLog: Send + Sync {
-    /// Call it between a step's backward pass and its update. A loss that is not finite is an error, here or in
-    /// [`LossLog::take`], and then no later update changes anything.
+    /// Logs a step's loss and the number of its terms.
+    ///
+    /// Call it between a step's backward pass and its update. A loss that is not finite is an
+    /// error, here or in [`LossLog::take`], and then no later update changes anything.
     fn add(&mut self, loss: Buffer, terms: Buffer) -> Result<()>;
 
-    /// The most steps that may be added before they are taken. It is 1 where taking them costs nothing.
+    /// The most steps that may be added before they are taken. It is 1 where taking them costs
+    /// nothing.
     fn capacity(&self) -> usize;
 
-    /// Waits for the steps since the last call. Returns those that went well, and what stopped the one after them.
+    /// Waits for the steps since the last call. Returns those that went well, and what stopped the
+    /// one after them.
     fn take(&mut self) -> (Vec<StepLoss>, Option<Error>);
 }
 
+/// The log of a device whose runs end before they return.
 #[derive(Default)]
 pub struct HostLosses(Vec<StepLoss>);
 

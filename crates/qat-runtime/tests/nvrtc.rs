@@ -1,8 +1,8 @@
-//! Compiles our kernels for NVIDIA GPUs, with none present. It needs NVRTC and CUDA's headers, which
-//! `kernels/gpu/cuda_from_wheels.py` provides, and any wgpu adapter to allocate on.
+//! Compiles our kernels for NVIDIA GPUs, with none present. It needs NVRTC and CUDA's headers,
+//! which `kernels/gpu/cuda_from_wheels.py` provides, and any wgpu adapter to allocate on.
 //!
-//! A chain's kernel is generated for that chain. The self-test reaches every function, access and store that one is
-//! made of, and the corpus adds the chains of real models.
+//! A chain's kernel is generated for that chain. The self-test reaches every function, access and
+//! store that one is made of, and the corpus adds the chains of real models.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -18,36 +18,47 @@ use qat_runtime::{Buffer, Device, Precision, Session, selftest};
 use rayon::prelude::*;
 
 const ARCHITECTURES: [u32; 2] = [80, 90];
-/// An H100's, and so few that every product takes large tiles and no work is split.
+/// The thread counts to choose kernels for: an H100's, and so few that every GEMM takes large tiles
+/// and no work is split.
 const THREADS: [usize; 2] = [132 * 2048, 0];
 
+/// A device that hands its kernels to `collector` in place of running them.
 fn device(collector: &Arc<Collector>, threads: usize, precision: Precision) -> Device {
     let traits = Traits { divides_exactly: true, has_tensor_cores: true, threads };
     qat_runtime::gpu::wgpu_adapter().expect("a wgpu adapter").open_offline(traits, precision, collector).unwrap()
 }
 
-/// Each kernel with its PTX.
+/// Compiles the kernels that are new since the last call, and returns each with its PTX.
 fn compile(collector: &Collector) -> Vec<(Collected, String)> {
-    let compile =
-        |kernel: Collected| (kernel.compile().map(|ptx| (kernel, ptx))).unwrap_or_else(|error| panic!("{error:#}"));
+    let compile = |kernel: Collected| match kernel.compile() {
+        Ok(ptx) => (kernel, ptx),
+        Err(error) => panic!("{error:#}"),
+    };
     let compiled: Vec<_> = collector.take().into_par_iter().map(compile).collect();
     println!("{} kernels compiled", compiled.len());
     compiled
 }
 
+/// A path in the repository.
 fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
 /// The names of the kernels in the sources below `folder`.
 fn declared_kernels(folder: &Path) -> Vec<String> {
-    let in_file = |path: PathBuf| match path.is_dir() {
-        true => declared_kernels(&path),
-        false => (fs::read_to_string(path).unwrap().split("#[cube(launch").skip(1))
-            .map(|rest| rest.split_once("fn ").unwrap().1.split(['(', '<']).next().unwrap().into())
-            .collect(),
-    };
-    fs::read_dir(folder).unwrap().flat_map(|entry| in_file(entry.unwrap().path())).collect()
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            names.extend(declared_kernels(&path));
+            continue;
+        }
+        for after_attribute in fs::read_to_string(path).unwrap().split("#[cube(launch").skip(1) {
+            let (_, signature) = after_attribute.split_once("fn ").unwrap();
+            names.push(signature.split(['(', '<']).next().unwrap().into());
+        }
+    }
+    names
 }
 
 #[test]
@@ -56,10 +67,13 @@ fn every_kernel_compiles_in_every_variant() {
     for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
         for threads in THREADS {
             let device = device(&collector, threads, precision);
-            selftest::checks(precision).unwrap().iter().for_each(|check| _ = check.run(&device).unwrap());
+            for check in selftest::checks(precision).unwrap() {
+                check.run(&device).unwrap();
+            }
         }
         for (kernel, ptx) in compile(&collector) {
-            // Only products reach the tensor cores, only when asked to, and only those are new after float32.
+            // Only GEMMs reach the tensor cores, only when asked to, and only those are new after
+            // float32.
             let format = [("tf32", Precision::Tf32), ("bf16", Precision::Bf16)]
                 .into_iter()
                 .find(|(name, _)| ptx.lines().any(|line| line.contains("mma.sync") && line.contains(name)));
@@ -90,17 +104,13 @@ fn the_chains_of_real_models_compile() {
             ..Default::default()
         };
         let graph = generate(&qat_onnx::read(&case.join("model.onnx")).unwrap(), &options).unwrap().training;
-        let (data, output) =
-            ["batch.npz", "expected.npz"].map(|file| qat_data::Dataset::open(&case.join(file)).unwrap()).into();
+        let data = qat_data::Dataset::open(&case.join("batch.npz")).unwrap();
+        let expected = qat_data::Dataset::open(&case.join("expected.npz")).unwrap();
+        let read = |file: &qat_data::Dataset, info: ValueInfo| file.select(&[info]).unwrap().whole().unwrap().remove(0);
         let input = |info: &ValueInfo| match Fact::declared(info).unwrap().sizes() {
             Ok(shape) => Tensor::zeros(info.dtype.unwrap(), &shape),
-            Err(_) if info.name == "target" => output
-                .select(&[ValueInfo { name: "output".into(), ..info.clone() }])
-                .unwrap()
-                .whole()
-                .unwrap()
-                .remove(0),
-            Err(_) => data.select(std::slice::from_ref(info)).unwrap().whole().unwrap().remove(0),
+            Err(_) if info.name == "target" => read(&expected, ValueInfo { name: "output".into(), ..info.clone() }),
+            Err(_) => read(&data, info.clone()),
         };
         let inputs = graph.inputs.iter().map(input).map(Buffer::from).collect();
         Session::new(graph, &device).unwrap().run(inputs).unwrap();

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use qat_expr::chain::Folding;
 
-use crate::chain::{maximum, minimum};
+use crate::float_bits::{maximum, minimum};
 use crate::gpu::THREADS;
 
 /// How many threads should share `length` elements: a power of two.
@@ -11,7 +11,8 @@ pub fn group_size(length: usize) -> usize {
     (length / 4).next_power_of_two().min(THREADS)
 }
 
-/// Passed at run time, as WGSL has no constant for infinity.
+/// The value that leaves a fold unchanged. It is passed at run time, as WGSL has no constant for
+/// infinity.
 pub fn neutral(folding: Folding) -> f32 {
     match folding {
         Folding::Sum => 0.0,
@@ -21,6 +22,7 @@ pub fn neutral(folding: Folding) -> f32 {
     }
 }
 
+/// Folds two values into one.
 #[cube]
 pub fn combine(a: f32, b: f32, #[comptime] folding: Folding) -> f32 {
     match folding {
@@ -31,8 +33,8 @@ pub fn combine(a: f32, b: f32, #[comptime] folding: Folding) -> f32 {
     }
 }
 
-/// Folds the values of `size` threads that are `spacing` apart, of which this is number `member`, and gives each the
-/// result. All threads of the cube must call it.
+/// Folds the values of `size` threads that are `spacing` apart, of which this is number `member`,
+/// and gives each the result. All threads of the cube must call it.
 #[cube]
 pub fn across(value: f32, member: usize, size: usize, spacing: usize, #[comptime] folding: Folding) -> f32 {
     let mut shared = Shared::<[f32]>::new_slice(THREADS);

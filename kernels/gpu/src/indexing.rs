@@ -6,25 +6,31 @@ use qat_expr::chain::{Function, Kind};
 
 use crate::chain::{apply_pair, load_at, store};
 use crate::divisor::{Divisor, by};
-use crate::gpu::{MOST_TURNS, THREADS, buffer, launch};
-use crate::status::raise;
-use crate::{CheckId, Gpu, Lines};
+use crate::gpu::{Gpu, MAX_ITERATIONS, THREADS, buffer, launch};
+use crate::lines::Lines;
+use crate::status::{CheckId, raise};
 
-/// Each owner reads all indices, so more of them would cost more than they save.
-const MOST_OWNERS: usize = 256;
+/// The most threads that share the rows of one line in a scatter. Each reads all indices, so more
+/// would cost more than they save.
+const MAX_OWNERS: usize = 256;
 
 /// How [`Gpu::scatter`] updates a tensor.
 #[derive(Clone, Copy, Debug)]
 pub struct Scatter {
+    /// The tensor, with its lines along the axis that the indices pick from.
     pub lines: Lines,
+    /// The number of indices.
     pub indices: usize,
+    /// The kind of the tensor's elements.
     pub kind: Kind,
-    /// `None` overwrites.
+    /// What combines an element with its update. `None` overwrites.
     pub function: Option<Function>,
 }
 
 impl Gpu {
-    /// `lines.inner` counts words. An index that is out of range raises `check`, here and in [`Gpu::scatter`].
+    /// Copies the slices of `x` at `count` indices to `y`.
+    /// `lines.inner` counts words. An index that is out of range raises `check`, here and in
+    /// [`Gpu::scatter`].
     pub fn gather(&self, lines: Lines, [x, indices]: [&Handle; 2], count: usize, y: &Handle, check: CheckId) {
         let words = lines.outer * count * lines.inner;
         let [x, indices, y, status] = [x, indices, y, &self.status].map(|handle| || buffer(handle));
@@ -48,22 +54,25 @@ impl Gpu {
     /// Applies the updates to `y` in the order of the indices.
     pub fn scatter(&self, scatter: Scatter, [indices, updates]: [&Handle; 2], y: &Handle, check: CheckId) {
         let Scatter { lines: Lines { outer, length, inner }, indices: count, kind, function } = scatter;
-        let owners = (self.traits.threads / (outer * inner)).min(length).min(MOST_OWNERS).next_power_of_two();
+        let owners = (self.traits.threads / (outer * inner)).min(length).min(MAX_OWNERS).next_power_of_two();
         let [indices, updates, y, status] = [indices, updates, y, &self.status].map(|handle| || buffer(handle));
-        for start in (0..count).step_by(MOST_TURNS) {
-            let work = || WorkLaunch::new(outer, length, inner, owners, count, start, count.min(start + MOST_TURNS));
+        for start in (0..count).step_by(MAX_ITERATIONS) {
+            let work = || {
+                ScatterWorkLaunch::new(outer, length, inner, owners, count, start, count.min(start + MAX_ITERATIONS))
+            };
             let cubes = (outer * owners * inner).div_ceil(THREADS);
             launch!(self, scatter_in_order, cubes, indices(), updates(), y(), status(), check, work(), kind, function);
         }
     }
 
-    /// Raises `check` unless all `count` integers lie in `0..=most`.
-    pub fn check_range(&self, values: &Handle, count: usize, most: usize, check: CheckId) {
-        launch!(self, check_range, count.div_ceil(THREADS), buffer(values), buffer(&self.status), check, count, most);
+    /// Raises `check` unless all `count` integers lie in `0..=limit`.
+    pub fn check_range(&self, values: &Handle, count: usize, limit: usize, check: CheckId) {
+        launch!(self, check_range, count.div_ceil(THREADS), buffer(values), buffer(&self.status), check, count, limit);
     }
 }
 
-/// Counts a negative index from the end, and gives 0 for a bad one.
+/// The position that an index picks. A negative index counts from the end, and a bad one raises
+/// `check` and gives 0.
 #[cube]
 fn position(index: i64, length: usize, status: &mut [Atomic<u32>], check: u32) -> usize {
     let size = i64::cast_from(length);
@@ -75,6 +84,7 @@ fn position(index: i64, length: usize, status: &mut [Atomic<u32>], check: u32) -
     usize::cast_from(position)
 }
 
+/// The kernel for [`Gpu::gather`], with a thread for each word of the result.
 #[cube(launch, create_dummy_kernel)]
 fn gather(
     x: &[u32],
@@ -95,18 +105,23 @@ fn gather(
     }
 }
 
+/// The sizes for one launch of a scatter.
 #[derive(CubeType, CubeLaunch)]
-struct Work {
+struct ScatterWork {
     outer: usize,
     length: usize,
     inner: usize,
-    /// A power of two.
+    /// The number of threads that share the rows of a line: a power of two.
     owners: usize,
+    /// The number of all indices.
     count: usize,
+    /// The first index that this launch applies.
     start: usize,
+    /// The index after its last.
     end: usize,
 }
 
+/// The kernel for [`Gpu::scatter`].
 /// Each element has one thread that owns it, so there are no atomics, and sums have a fixed order.
 #[cube(launch, create_dummy_kernel)]
 fn scatter_in_order(
@@ -115,13 +130,15 @@ fn scatter_in_order(
     y: &mut [u32],
     status: &mut [Atomic<u32>],
     check: u32,
-    work: &Work,
+    work: &ScatterWork,
     #[comptime] kind: Kind,
     #[comptime] function: Option<Function>,
 ) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
-    let (within, rest) = (own % work.inner, own / work.inner);
-    let (owner, outer) = (rest % work.owners, rest / work.owners);
+    let within = own % work.inner;
+    let rest = own / work.inner;
+    let owner = rest % work.owners;
+    let outer = rest / work.owners;
     if outer < work.outer {
         for index in range(work.start, work.end) {
             let row = position(indices[index], work.length, status, check);
@@ -139,10 +156,11 @@ fn scatter_in_order(
     }
 }
 
+/// The kernel for [`Gpu::check_range`], with a thread for each value.
 #[cube(launch, create_dummy_kernel)]
-fn check_range(values: &[i64], status: &mut [Atomic<u32>], check: u32, count: usize, most: usize) {
+fn check_range(values: &[i64], status: &mut [Atomic<u32>], check: u32, count: usize, limit: usize) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
-    if own < count && (values[own] < 0 || values[own] > i64::cast_from(most)) {
+    if own < count && (values[own] < 0 || values[own] > i64::cast_from(limit)) {
         raise(status, check, values[own], 0i64);
     }
 }

@@ -15,33 +15,31 @@ use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures, register_wmma
 use cubecl_cuda::{CudaCompilationOptions, CudaCompiler, CudaRuntime};
 use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
 
-use crate::{Gpu, Traits};
-
-/// Takes the launches of a [`Gpu`] in place of its device, and keeps each distinct kernel.
+/// Takes the launches of a [`Gpu`](crate::gpu::Gpu) in place of its device, and keeps each distinct
+/// kernel.
 pub struct Collector {
+    /// The architectures to compile for, such as 80 for `sm_80`.
     architectures: Vec<u32>,
+    /// The Rust path of each kernel so far, by its architecture and its variant.
     seen: Mutex<HashMap<(u32, KernelId), &'static str>>,
+    /// The kernels that have not been taken yet.
     kernels: Mutex<Vec<Collected>>,
 }
 
+/// One variant of a kernel, for one architecture.
 pub struct Collected {
-    /// 80 for `sm_80`.
+    /// The architecture's number, such as 80 for `sm_80`.
     pub architecture: u32,
     kernel: Box<dyn CubeKernel>,
 }
 
-impl Gpu {
-    /// Allocates with `client`, but launches nothing. `traits` choose the kernels.
-    pub fn collecting(client: Client, traits: Traits, collector: &Arc<Collector>) -> Self {
-        Self { offline: Some(Arc::clone(collector)), ..Self::new(client, traits) }
-    }
-}
-
 impl Collector {
+    /// A collector for these architectures, such as 80 for `sm_80`.
     pub fn new(architectures: &[u32]) -> Arc<Self> {
         Arc::new(Self { architectures: architectures.to_vec(), seen: Mutex::default(), kernels: Mutex::default() })
     }
 
+    /// Takes a launch. `create` makes its kernel for the properties of one architecture.
     pub(crate) fn add(
         &self,
         client: &Client,
@@ -70,11 +68,12 @@ impl Collector {
 }
 
 impl Collected {
-    /// With the values that it is compiled for.
+    /// The kernel's name, with the values that it is compiled for.
     pub fn describe(&self) -> String {
         format!("{:?}", self.kernel.id())
     }
 
+    /// The kernel as CUDA C++.
     fn source(&self) -> Result<String> {
         let is_hopper = self.architecture >= 90;
         let supports_features = CppSupportedFeatures {
@@ -91,7 +90,8 @@ impl Collected {
         Ok(CudaCompiler::default().compile(define_kernel(&*self.kernel)?, &options)?.to_string())
     }
 
-    /// Runs NVRTC as CubeCL would, and returns the PTX. A real architecture makes it assemble that too.
+    /// Runs NVRTC as CubeCL would, and returns the PTX. A real architecture makes it assemble that
+    /// too.
     pub fn compile(&self) -> Result<String> {
         let headers = cubecl_cuda::install::cuda_path().context("set CUDA_PATH to a folder with CUDA's headers")?;
         let include_paths = ["include", "include/cccl"].map(|folder| headers.join(folder).display().to_string()).into();
@@ -107,11 +107,13 @@ impl Collected {
 fn properties(template: &DeviceProperties, version: u32) -> DeviceProperties {
     let mut properties = template.clone();
     properties.features = Default::default();
-    (properties.hardware.plane_size_min, properties.hardware.plane_size_max) = (32, 32);
+    properties.hardware.plane_size_min = 32;
+    properties.hardware.plane_size_max = 32;
     cubecl_cpp::register_supported_types(&mut properties);
     properties.register_type_usage(ElemType::Float(FloatKind::TF32), TypeUsage::Conversion);
     properties.features.plane.insert(Plane::Ops);
-    (properties.features.memory_reinterpret, properties.features.alignment) = (true, true);
+    properties.features.memory_reinterpret = true;
+    properties.features.alignment = true;
     let architecture = CudaArchitecture { version, tensor_cores: true };
     register_wmma_features(CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture), &mut properties);
     properties

@@ -1,38 +1,42 @@
-//! AdamW, SGD and the gradients' norm, over all the parameters that lie in the same buffers in one launch.
+//! AdamW, SGD and the gradients' norm, over all the parameters that lie in the same buffers in one
+//! launch.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use qat_expr::{Parameter, Update};
 
-use crate::chain::{is_finite, maximum, minimum};
-use crate::gpu::{THREADS, buffer, launch};
+use crate::float_bits::{is_finite, maximum, minimum};
+use crate::gpu::{Gpu, THREADS, buffer, launch};
 use crate::group::sum_across;
-use crate::status::{is_raised, raise};
-use crate::{CheckId, Gpu};
+use crate::status::{CheckId, is_raised, raise};
 
-/// The most elements of one cube.
-const PIECE: usize = 8 * THREADS;
+/// The most elements in a piece, which is the part of a parameter that one cube takes.
+const MAX_PIECE_LENGTH: usize = 8 * THREADS;
 
-/// Enough for float32 where [`one_less_exp`] uses its series.
+/// The length of the series in [`one_minus_exp`], which is enough for float32 where it is used.
 const SERIES_TERMS: usize = 6;
 
-// The words of a piece's row. The first four are where its gradient, value and two moments start.
+// The positions of the words in a piece's row of the table. The first four words say where its
+// gradient, value and two moments start.
 const LENGTH: usize = 4;
 const PARAMETER: usize = 5;
 const DECAY: usize = 6;
 const IS_SCALE: usize = 7;
-const LEAST: usize = 8;
-const MOST: usize = 9;
+const MIN_SCALE: usize = 8;
+const MAX_SCALE: usize = 9;
 const RATE_FACTOR: usize = 10;
+/// The number of words in a row.
 const ROW: usize = 11;
 
 /// Where one parameter's tensors lie, each in the buffer of its sort.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Span {
-    /// Its number, which a fault reports.
+    /// The parameter's number, which a fault reports.
     pub parameter: usize,
-    /// In elements: the gradient, the value, and the state.
+    /// The first element of the gradient, of the value, and of each tensor of the optimizer's
+    /// state.
     pub starts: [usize; 4],
+    /// The number of elements in each of those.
     pub length: usize,
 }
 
@@ -40,6 +44,7 @@ pub struct Span {
 #[derive(Clone)]
 pub struct Pieces {
     table: Handle,
+    /// The number of pieces.
     pub count: usize,
 }
 
@@ -49,29 +54,35 @@ impl Gpu {
         let mut table: Vec<u32> = Vec::new();
         for span in spans {
             let parameter = parameters.get(span.parameter);
-            let (decay, factor, range) =
-                parameter.map_or((0.0, 1.0, None), |p| (p.weight_decay, p.rate_factor, p.scale_range));
-            let (least, most) = range.unwrap_or_default();
-            for first in (0..span.length).step_by(PIECE) {
+            let decay = parameter.map_or(0.0, |parameter| parameter.weight_decay);
+            let factor = parameter.map_or(1.0, |parameter| parameter.rate_factor);
+            let range = parameter.and_then(|parameter| parameter.scale_range);
+            let (min_scale, max_scale) = range.unwrap_or_default();
+            for first in (0..span.length).step_by(MAX_PIECE_LENGTH) {
                 table.extend(span.starts.map(|start| (start + first) as u32));
-                table.extend([PIECE.min(span.length - first) as u32, span.parameter as u32, decay.to_bits()]);
-                table.extend([range.is_some().into(), least.to_bits(), most.to_bits(), factor.to_bits()]);
+                table.extend([
+                    MAX_PIECE_LENGTH.min(span.length - first) as u32,
+                    span.parameter as u32,
+                    decay.to_bits(),
+                ]);
+                table.extend([range.is_some().into(), min_scale.to_bits(), max_scale.to_bits(), factor.to_bits()]);
             }
         }
         Pieces { table: self.client.create_from_slice(bytemuck::cast_slice(&table)), count: table.len() / ROW }
     }
 
-    /// Writes a sum for each piece into `sums`, from `first` on. A gradient that is not finite raises `check`, with
-    /// its parameter and its bits.
+    /// Writes a sum for each piece into `sums`, from `first` on. A gradient that is not finite
+    /// raises `check`, with its parameter and its bits.
     pub fn sum_of_squares(&self, pieces: &Pieces, gradients: &Handle, sums: &Handle, first: usize, check: CheckId) {
         let [table, gradients, sums, status] = [&pieces.table, gradients, sums, &self.status].map(|h| || buffer(h));
         launch!(self, sum_of_squares, pieces.count, table(), gradients(), sums(), status(), check, pieces.count, first);
     }
 
-    /// Updates in place, unless there has been a fault. `scalars` are the learning rate, the step and the gradients'
-    /// factor; `tensors` the gradients, the values and the state.
+    /// Updates in place, unless there has been a fault. `scalars` are the learning rate, the step
+    /// and the gradients' factor; `tensors` the gradients, the values and the state.
     pub fn update(&self, update: &Update, pieces: &Pieces, scalars: [&Handle; 3], tensors: &[&Handle]) {
         let settings = update.settings;
+        // Without bias correction, `beta^step` must be 0, which a hugely negative logarithm gives.
         let logarithm = |beta: f32| if settings.corrects_bias { f64::from(beta).ln().max(-1e30) as f32 } else { -1e30 };
         let rule = || {
             let [rate, step, factor] = scalars.map(buffer);
@@ -106,6 +117,7 @@ impl Gpu {
     }
 }
 
+/// The kernel for [`Gpu::sum_of_squares`], with a cube for each piece.
 #[cube(launch, create_dummy_kernel)]
 fn sum_of_squares(
     table: &[u32],
@@ -133,23 +145,27 @@ fn sum_of_squares(
     }
 }
 
+/// The optimizer's settings, and the buffers with the numbers that change from step to step.
 #[derive(CubeType, CubeLaunch)]
 struct Rule {
-    rate: Box<[f32]>,
+    learning_rate: Box<[f32]>,
     step: Box<[i64]>,
+    /// The factor for all gradients, as from norm clipping.
     factor: Box<[f32]>,
-    /// SGD's momentum.
+    /// AdamW's first beta, or SGD's momentum.
     beta1: f32,
     beta2: f32,
     log_beta1: f32,
     log_beta2: f32,
     epsilon: f32,
+    /// Not 0 if the weight decays after the step, as in ONNX Runtime's AdamW.
     decays_last: u32,
 }
 
-/// `1 - exp(x)` for `x <= 0`. Near 0, where AdamW's first steps are, the plain form would lose most of its digits.
+/// Computes `1 - exp(x)` for `x <= 0`. Near 0, where AdamW's first steps are, the plain form would
+/// lose most of its digits.
 #[cube]
-fn one_less_exp(x: f32) -> f32 {
+fn one_minus_exp(x: f32) -> f32 {
     let mut series = 1f32;
     #[unroll]
     for term in 0..SERIES_TERMS {
@@ -158,6 +174,8 @@ fn one_less_exp(x: f32) -> f32 {
     select(x > -0.25f32, -x * series, 1f32 - x.exp())
 }
 
+/// The kernel for [`Gpu::update`], with a cube for each piece. `tensors` are the values and the
+/// state.
 #[cube(launch, create_dummy_kernel)]
 fn apply(
     table: &[u32],
@@ -178,17 +196,22 @@ fn apply(
         terminate!();
     }
     let row = CUBE_POS * ROW;
-    let rate = rule.rate[0] * f32::reinterpret(table[row + RATE_FACTOR]);
-    let (factor, step) = (rule.factor[0], f32::cast_from(rule.step[0]));
-    let (decay, is_scale) = (f32::reinterpret(table[row + DECAY]), table[row + IS_SCALE] != 0);
-    let (correction1, correction2) = (one_less_exp(step * rule.log_beta1), one_less_exp(step * rule.log_beta2));
+    let rate = rule.learning_rate[0] * f32::reinterpret(table[row + RATE_FACTOR]);
+    let factor = rule.factor[0];
+    let step = f32::cast_from(rule.step[0]);
+    let decay = f32::reinterpret(table[row + DECAY]);
+    let is_scale = table[row + IS_SCALE] != 0;
+    let correction1 = one_minus_exp(step * rule.log_beta1);
+    let correction2 = one_minus_exp(step * rule.log_beta2);
     let epsilon = select(rule.decays_last != 0, rule.epsilon / correction2.sqrt(), rule.epsilon);
     let step_size = rate / correction1 * select(rule.decays_last != 0, 1.0 - rate * decay, 1f32);
 
     for at in range_stepped(UNIT_POS, table[row + LENGTH], THREADS as u32) {
         let gradient = gradients[(table[row] + at) as usize] * factor;
-        let (value_at, first_at) = ((table[row + 1] + at) as usize, (table[row + 2] + at) as usize);
+        let value_at = (table[row + 1] + at) as usize;
+        let first_at = (table[row + 2] + at) as usize;
         let value = tensors[0usize][value_at];
+        // A scale moves by a factor, so the rule finds the change of its logarithm.
         let mut weight = select(is_scale, 0f32, value);
         if is_adamw {
             let second_at = (table[row + 3] + at) as usize;
@@ -207,8 +230,9 @@ fn apply(
             weight -= direction * rate;
         }
         if is_scale {
-            let (least, most) = (f32::reinterpret(table[row + LEAST]), f32::reinterpret(table[row + MOST]));
-            weight = minimum(maximum(value * weight.exp(), least), most);
+            let min_scale = f32::reinterpret(table[row + MIN_SCALE]);
+            let max_scale = f32::reinterpret(table[row + MAX_SCALE]);
+            weight = minimum(maximum(value * weight.exp(), min_scale), max_scale);
         }
         tensors.index_mut(0usize)[value_at] = weight;
     }

@@ -1,18 +1,23 @@
-//! The positions of the largest or smallest elements of each line, by a merge sort that keeps equals in their order.
+//! The positions of the largest or smallest elements of each line, by a merge sort that keeps
+//! equals in their order.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use qat_expr::chain::Kind;
 
-use crate::chain::{is_nan, load_at, widen};
-use crate::gpu::{THREADS, buffer, launch};
-use crate::{Gpu, Lines};
+use crate::chain::{load_at, widen};
+use crate::float_bits::is_nan;
+use crate::gpu::{Gpu, THREADS, buffer, launch};
+use crate::lines::Lines;
 
 impl Gpu {
-    /// `indices` has `count` in the place of `lines.length`. NaN is the largest float.
+    /// Writes the positions of the `count` largest or smallest elements of each line, in their
+    /// order. `indices` has `count` in the place of `lines.length`. NaN is the largest float.
     pub fn top_k(&self, lines: Lines, x: &Handle, kind: Kind, is_largest: bool, count: usize, indices: &Handle) {
         let Lines { outer, length, inner } = lines;
         let total = outer * length * inner;
+        // Each pass doubles the sorted runs, from one of these buffers into the other. The last
+        // writes the result.
         let orders = [(); 2].map(|()| self.client.empty(8 * total));
         let passes = length.next_power_of_two().ilog2().max(1) as usize;
         for pass in 0..passes {
@@ -24,8 +29,10 @@ impl Gpu {
     }
 }
 
+/// The sizes for one pass of the merge sort.
 #[derive(CubeType, CubeLaunch)]
 struct Round {
+    /// The number of elements in all lines.
     total: usize,
     length: usize,
     inner: usize,
@@ -48,13 +55,17 @@ fn key(x: &[u32], at: usize, #[comptime] kind: Kind, #[comptime] is_largest: boo
     if is_largest { !key } else { key }
 }
 
-/// Each element finds its place in the merged run by a binary search in the other run.
+/// Merges each pair of runs. Each element finds its place in the merged run by a binary search in
+/// the other run.
 #[cube(launch, create_dummy_kernel)]
 fn merge(x: &[u32], from: &[i64], to: &mut [i64], round: &Round, #[comptime] kind: Kind, #[comptime] is_largest: bool) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own < round.total {
-        let (inner, run) = (round.inner, round.run);
-        let (outer, place, within) = (own / inner / round.length, own / inner % round.length, own % inner);
+        let inner = round.inner;
+        let run = round.run;
+        let outer = own / inner / round.length;
+        let place = own / inner % round.length;
+        let within = own % inner;
         let start = outer * round.length * inner + within;
         let index = select(run == 1, place, usize::cast_from(from[own]));
         let own_key = key(x, start + index * inner, kind, is_largest);

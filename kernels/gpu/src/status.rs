@@ -1,44 +1,59 @@
-//! A buffer on the device for the first fault and for a log of losses, so that the host need not wait for either.
+//! A buffer on the device for the first fault and for a log of losses, so that the host need not
+//! wait for either.
 
 use cubecl::prelude::*;
-use cubecl::server::{Handle, ServerError};
-
-use crate::Gpu;
-use crate::chain::is_finite;
-use crate::gpu::{buffer, launch};
 
 /// How many steps may be logged between two readings.
 pub const LOG_CAPACITY: usize = 1024;
 
+/// The word that is not 0 once there is a fault.
 const IS_RAISED: usize = 0;
+/// The word with the fault's [`CheckId`].
 const CHECK: usize = 1;
+/// The first of the four words with the fault's two values, the low word of each first.
 const VALUES: usize = 2;
+/// The word with the number of steps that had been logged at the fault.
 const LOGGED_AT_FAULT: usize = 6;
-const LOGGED: usize = 7;
-const LOG: usize = 8;
+/// The word with the number of steps logged.
+pub const LOGGED: usize = 7;
+/// The first word of the log: a ring in which each step has a loss and a count of terms.
+pub const LOG: usize = 8;
+/// The size of the whole buffer.
 pub const STATUS_WORDS: usize = LOG + 2 * LOG_CAPACITY;
 
 /// The caller's number for a place that can fail.
 pub type CheckId = u32;
 
+/// A kernel's report that it has met bad data.
 #[derive(Clone, Copy, Debug)]
 pub struct Fault {
+    /// The check that failed.
     pub check: CheckId,
+    /// The offending values. Their meaning depends on the check.
     pub values: [i64; 2],
     /// How many steps had been logged.
     pub logged: u32,
 }
 
+/// A copy of the status buffer on the host.
 pub struct Status(Vec<u32>);
 
 impl Status {
-    pub fn fault(&self) -> Option<Fault> {
-        let value = |at: usize| i64::from(self.0[at]) | i64::from(self.0[at + 1]) << 32;
-        let values = [value(VALUES), value(VALUES + 2)];
-        (self.0[IS_RAISED] != 0).then(|| Fault { check: self.0[CHECK], values, logged: self.0[LOGGED_AT_FAULT] })
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
+        Self(bytemuck::pod_collect_to_vec(bytes))
     }
 
-    /// The count wraps around.
+    /// The first fault since the last reset.
+    pub fn fault(&self) -> Option<Fault> {
+        if self.0[IS_RAISED] == 0 {
+            return None;
+        }
+        let value = |at: usize| i64::from(self.0[at]) | i64::from(self.0[at + 1]) << 32;
+        let values = [value(VALUES), value(VALUES + 2)];
+        Some(Fault { check: self.0[CHECK], values, logged: self.0[LOGGED_AT_FAULT] })
+    }
+
+    /// The number of steps logged since the last reset. It wraps around.
     pub fn logged(&self) -> u32 {
         self.0[LOGGED]
     }
@@ -50,32 +65,7 @@ impl Status {
     }
 }
 
-impl Gpu {
-    /// Waits for the device.
-    pub fn read_status(&self) -> Result<Status, ServerError> {
-        Ok(Status(bytemuck::pod_collect_to_vec(&self.client.read_one(self.status.clone())?)))
-    }
-
-    /// A loss that is not finite is a fault instead, with its bits as the value.
-    pub fn log(&self, loss: &Handle, terms: &Handle, check: CheckId) {
-        launch!(self, log, 1, buffer(loss), buffer(terms), buffer(&self.status), check);
-    }
-}
-
-#[cube(launch, create_dummy_kernel)]
-fn log(loss: &[f32], terms: &[i64], status: &mut [Atomic<u32>], check: u32) {
-    if UNIT_POS == 0 {
-        if is_finite(loss[0]) {
-            let at = LOG + 2 * (status[LOGGED].fetch_add(1) as usize % LOG_CAPACITY);
-            status[at].store(u32::reinterpret(loss[0]));
-            status[at + 1].store(u32::cast_from(terms[0]));
-        } else {
-            raise(status, check, i64::cast_from(u32::reinterpret(loss[0])), 0i64);
-        }
-    }
-}
-
-/// Only the first fault is kept.
+/// Records a fault with two values, unless there is one already.
 #[cube]
 pub fn raise(status: &mut [Atomic<u32>], check: u32, first: i64, second: i64) {
     if status[IS_RAISED].exchange(1) == 0 {
@@ -88,6 +78,7 @@ pub fn raise(status: &mut [Atomic<u32>], check: u32, first: i64, second: i64) {
     }
 }
 
+/// Whether there has been a fault.
 #[cube]
 pub fn is_raised(status: &mut [Atomic<u32>]) -> bool {
     status[IS_RAISED].load() != 0

@@ -1,4 +1,4 @@
-//! Moving elements around.
+//! The methods of an array that move its elements around.
 
 use burn_backend::{Backend, Slice};
 use qat_graph::operators::slice::Span;
@@ -16,41 +16,53 @@ macro_rules! by_kind {
     };
 }
 
+/// Converts spans to burn's slices.
 /// burn reads a slice with a negative step from the end of its range.
 fn slices(spans: &[Span]) -> Vec<Slice> {
     let slice = |span: &Span| {
-        let (first, last) = (span.start as isize, span.start as isize + (span.count as isize - 1) * span.step);
+        let first = span.start as isize;
+        let last = span.start as isize + (span.count as isize - 1) * span.step;
         Slice::new(first.min(last), Some(first.max(last) + 1), span.step)
     };
     spans.iter().map(slice).collect()
 }
 
 impl<B: Backend> Array<B> {
+    /// The same elements, in row-major order, in another shape.
     pub fn reshape(self, shape: &[usize]) -> Self {
         let shape = burn_shape(shape);
         if self.shape() == shape[..] { self } else { by_kind!(self, float_reshape | int_reshape | bool_reshape(shape)) }
     }
 
-    /// Adds leading axes of size 1.
+    /// Adds leading axes of size 1 until the array has this rank.
     pub fn with_rank(self, rank: usize) -> Self {
         let shape = self.shape();
         self.reshape(&[vec![1; rank.saturating_sub(shape.len())], shape].concat())
     }
 
+    /// Broadcasts the array to a shape.
     pub fn expand(self, shape: &[usize]) -> Self {
-        let (array, shape) = (self.with_rank(shape.len()), burn_shape(shape));
+        let array = self.with_rank(shape.len());
+        let shape = burn_shape(shape);
         if array.shape() == shape[..] { array } else { by_kind!(array, float_expand | int_expand | bool_expand(shape)) }
     }
 
+    /// Reorders the axes.
     pub fn permute(self, axes: &[usize]) -> Self {
         if axes.is_sorted() { self } else { by_kind!(self, float_permute | int_permute | bool_permute(axes)) }
     }
 
-    /// No span may be empty.
+    /// Reverses the order of the positions along an axis.
+    pub fn flip(self, axis: usize) -> Self {
+        self.map_number(|x| B::float_flip(x, &[axis]), |x| B::int_flip(x, &[axis]))
+    }
+
+    /// Takes one span of each axis. No span may be empty.
     pub fn slice(self, spans: &[Span]) -> Self {
         by_kind!(self, float_slice | int_slice | bool_slice(&slices(spans)))
     }
 
+    /// Takes `count` positions of one axis, from `start` on.
     pub fn narrow(self, axis: usize, start: usize, count: usize) -> Self {
         let mut spans: Vec<Span> = self.shape().into_iter().map(Span::whole).collect();
         spans[axis] = Span { start, count, step: 1 };
@@ -68,7 +80,9 @@ impl<B: Backend> Array<B> {
 
     /// Adds `fill` before and after each axis. Negative amounts cut.
     pub fn pad(self, amounts: &[(i64, i64)], fill: Self) -> Self {
-        let (mut kept, mut placed, mut shape) = (Vec::new(), Vec::new(), Vec::new());
+        let mut kept = Vec::new();
+        let mut placed = Vec::new();
+        let mut shape = Vec::new();
         for (size, &(before, after)) in self.shape().into_iter().zip(amounts) {
             let count = (size as i64 + before.min(0) + after.min(0)).max(0) as usize;
             kept.push(Span { start: (-before).max(0) as usize, count, step: 1 });
@@ -84,7 +98,7 @@ impl<B: Backend> Array<B> {
         }
     }
 
-    /// `parts` must not be empty.
+    /// Joins arrays along an axis. `parts` must not be empty.
     pub fn concat(parts: Vec<Self>, axis: usize) -> Self {
         match parts[0] {
             Self::Float(_) => Self::Float(B::float_cat(parts.into_iter().map(Self::float).collect(), axis)),

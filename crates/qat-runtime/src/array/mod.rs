@@ -1,7 +1,8 @@
 //! A tensor of any rank and kind over burn's primitives.
 //!
-//! On a device, every float is a float32 and every integer an int64; the plan remembers the true types. burn has no
-//! rank 0, so a scalar has shape `[1]`. Methods convert between the three kinds as they need to.
+//! On a device, every float is a float32 and every integer an int64; the plan remembers the true
+//! types. burn has no rank 0, so a scalar has shape `[1]`. Methods convert between the three kinds
+//! as they need to.
 
 mod layout;
 mod math;
@@ -11,18 +12,24 @@ use burn_backend::tensor::{BoolTensor, FloatTensor, IntTensor};
 use burn_backend::{Backend, BoolDType, FloatDType, IntDType, Shape, TensorData, TensorMetadata, try_read_sync};
 use qat_graph::{DType, Tensor};
 
+/// A tensor on a burn backend. Clones share the data.
 #[derive(Clone)]
 pub enum Array<B: Backend> {
+    /// Float32 elements.
     Float(FloatTensor<B>),
+    /// Int64 elements.
     Int(IntTensor<B>),
+    /// Boolean elements.
     Bool(BoolTensor<B>),
 }
 
+/// A shape as burn takes it, with `[1]` for a scalar.
 fn burn_shape(shape: &[usize]) -> Shape {
     if shape.is_empty() { Shape::from([1]) } else { Shape::from(shape.to_vec()) }
 }
 
 impl<B: Backend> Array<B> {
+    /// Copies a tensor to a device, widening its elements to one of the three kinds.
     pub fn upload(tensor: Tensor, device: &B::Device) -> Self {
         let shape = burn_shape(tensor.shape());
         if tensor.dtype().is_integer() || tensor.dtype() == DType::Bool {
@@ -33,21 +40,20 @@ impl<B: Backend> Array<B> {
         }
     }
 
-    /// As float32 or int64.
+    /// Copies the array to the host, as float32 or int64.
     pub fn download(self) -> Result<Tensor> {
         const NOT_READY: &str = "the device cannot be read";
         let shape = self.shape();
-        Ok(match self {
-            Self::Float(tensor) => {
-                Tensor::from_f32(&shape, try_read_sync(B::float_into_data(tensor)).context(NOT_READY)??.try_into_vec()?)
-            }
-            _ => Tensor::from_i64(
-                &shape,
-                try_read_sync(B::int_into_data(self.int())).context(NOT_READY)??.try_into_vec()?,
-            ),
-        })
+        if self.is_float() {
+            let data = try_read_sync(B::float_into_data(self.float())).context(NOT_READY)??;
+            Ok(Tensor::from_f32(&shape, data.try_into_vec()?))
+        } else {
+            let data = try_read_sync(B::int_into_data(self.int())).context(NOT_READY)??;
+            Ok(Tensor::from_i64(&shape, data.try_into_vec()?))
+        }
     }
 
+    /// The size of each axis.
     pub fn shape(&self) -> Vec<usize> {
         match self {
             Self::Float(tensor) => tensor.shape().to_vec(),
@@ -56,6 +62,7 @@ impl<B: Backend> Array<B> {
         }
     }
 
+    /// The device that holds the array.
     pub fn device(&self) -> B::Device {
         match self {
             Self::Float(tensor) => tensor.device(),
@@ -64,6 +71,7 @@ impl<B: Backend> Array<B> {
         }
     }
 
+    /// Whether the elements are floats.
     pub fn is_float(&self) -> bool {
         matches!(self, Self::Float(_))
     }
@@ -78,6 +86,7 @@ impl<B: Backend> Array<B> {
         Self::Float(B::float_zeros(burn_shape(shape), &self.device(), FloatDType::F32))
     }
 
+    /// Converts to burn's float tensor.
     pub fn float(self) -> FloatTensor<B> {
         match self {
             Self::Float(tensor) => tensor,
@@ -86,6 +95,7 @@ impl<B: Backend> Array<B> {
         }
     }
 
+    /// Converts to burn's integer tensor.
     pub fn int(self) -> IntTensor<B> {
         match self {
             Self::Float(tensor) => B::float_into_int(tensor, IntDType::I64),
@@ -94,6 +104,7 @@ impl<B: Backend> Array<B> {
         }
     }
 
+    /// Converts to burn's boolean tensor, which is true wherever an element is not 0.
     pub fn bool(self) -> BoolTensor<B> {
         let dtype = self.bool_dtype();
         match self {
@@ -103,10 +114,12 @@ impl<B: Backend> Array<B> {
         }
     }
 
+    /// The same values as a float array.
     pub fn to_float(&self) -> Self {
         Self::Float(self.clone().float())
     }
 
+    /// Converts to floats, integers or booleans, whichever `other` holds.
     pub fn same_kind_as(self, other: &Self) -> Self {
         match other {
             Self::Float(_) => Self::Float(self.float()),
@@ -129,6 +142,7 @@ impl<B: Backend> Array<B> {
         if self.is_float() { self.map(float) } else { Self::Int(int(self.int())) }
     }
 
+    /// How booleans are stored on this device.
     /// Our GPU kernels take words, where CUDA's default would be bytes.
     fn bool_dtype(&self) -> BoolDType {
         match burn_backend::get_device_settings::<B>(&self.device()).bool_dtype {

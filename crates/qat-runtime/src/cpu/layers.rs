@@ -1,4 +1,5 @@
-//! Products, convolutions and max pooling, with their epilogues.
+//! Matrix products, convolutions and max pooling. Each hands its results to an epilogue: the chain
+//! of elementwise operators that follows it.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -10,9 +11,10 @@ use qat_kernels_cpu::{Convolution, Layer, Matrices, Pass, Precision, Values};
 use qat_plan::memory::Memory;
 use qat_plan::{Levels, Plan, Slot, Step};
 
-use super::slices::Readable;
-use super::steps::{BoundChain, SlicedKernel};
+use super::chain::BoundChain;
+use super::slices::{OperandSlices, Outcome, SlicedKernel, StepSlices};
 
+/// The kernel for a fused layer and its epilogue.
 pub fn kernel(
     plan: &Plan,
     memory: &Memory,
@@ -32,37 +34,44 @@ pub fn kernel(
     let layer = layer(plan, memory, step, slots, fused, precision)?;
     let operand = |index: usize| {
         let channels = |levels: Levels| levels.axis.map_or(1, |axis| memory.views[slots[index]].shape[axis]);
-        Operand {
+        LayerOperand {
             slot: slots[index],
             levels: fused.levels[index],
             numbers: vec![0.0; 2 * fused.levels[index].map_or(0, channels)],
         }
     };
-    let (multiply_adds, operands) = (layer.multiply_adds(), Mutex::new([operand(0), operand(second)]));
-    let run = Box::new(move |call: super::slices::Call| {
+    let multiply_adds = layer.multiply_adds();
+    let operands = Mutex::new([operand(0), operand(second)]);
+    let run = Box::new(move |call: StepSlices| {
         let [a, b] = &mut *operands.lock().unwrap_or_else(PoisonError::into_inner);
-        let (Some(a), Some(b)) = (a.values(&call.operands), b.values(&call.operands)) else { return Ok(None) };
-        Ok(layer.run(a, b, epilogue.sink(&call.operands, call.results)).then(|| layer.method(a, b)))
+        let Some(a) = a.values(&call.operands) else { return Ok(Outcome::NeedsFloats) };
+        let Some(b) = b.values(&call.operands) else { return Ok(Outcome::NeedsFloats) };
+        let is_stored = layer.run(a, b, epilogue.sink(&call.operands, call.results));
+        Ok(if is_stored { Outcome::DoneBy(layer.method(a, b)) } else { Outcome::NeedsFloats })
     });
     Ok(SlicedKernel { run, multiply_adds })
 }
 
-struct Operand {
+/// One of a layer's two operands.
+struct LayerOperand {
     slot: Slot,
+    /// How it is quantized, if it is stored as levels and not as floats.
     levels: Option<Levels>,
-    /// Room for the scales, and then the zeros.
+    /// Room for the scales, and then the zero points, so that a run allocates none.
     numbers: Vec<f32>,
 }
 
-impl Operand {
-    /// `None` if the scales or zero points are none that the kernels take.
-    fn values<'a>(&'a mut self, operands: &Readable<'a>) -> Option<Values<'a>> {
+impl LayerOperand {
+    /// The operand as the kernels take it, or `None` if they cannot use its scales or zero points.
+    fn values<'a>(&'a mut self, operands: &OperandSlices<'a>) -> Option<Values<'a>> {
         let Some(levels) = self.levels else { return Some(Values::Floats(operands.get(self.slot))) };
         let channels = self.numbers.len() / 2;
         let (scales, zeros) = self.numbers.split_at_mut(channels);
         operands.read_numbers(levels.scale, scales);
         operands.read_numbers(levels.zero_point, zeros);
-        zeros.iter_mut().for_each(|zero| *zero += f32::from(levels.offset));
+        for zero in zeros.iter_mut() {
+            *zero += f32::from(levels.offset);
+        }
         // Two scales are multiplied, which must neither overflow nor vanish.
         let is_valid = scales.iter().all(|scale| (1e-18..1e18).contains(scale))
             && zeros.iter().all(|&zero| f32::from(zero as u8) == zero);
@@ -70,6 +79,7 @@ impl Operand {
     }
 }
 
+/// Prepares the kernel of `qat-kernels-cpu` for a step whose operands lie in `slots`.
 fn layer(
     plan: &Plan,
     memory: &Memory,
@@ -78,7 +88,9 @@ fn layer(
     fused: &qat_plan::Layer,
     precision: Precision,
 ) -> Result<Layer> {
-    let (node, [first, second], result) = (&step.node, slots.map(|slot| plan.shape(slot)), plan.shape(fused.raw));
+    let node = &step.node;
+    let [first, second] = slots.map(|slot| plan.shape(slot));
+    let result = plan.shape(fused.raw);
     let (pass, x, weight) = match node.kind().as_str() {
         "Conv" => (Pass::Forward, first, second),
         "qat.ConvInputGrad" => (Pass::InputGradient, result, second),
@@ -97,13 +109,16 @@ fn layer(
     Ok(Layer::convolution(&Convolution::new(x[0], [x[1], weight[0]], groups(node)?, &axes), pass, precision))
 }
 
-/// Both operands with the same batch axes.
+/// Describes both operands of a MatMul or Gemm as batches of matrices, with the same batch axes.
 fn matrices(memory: &Memory, step: &Step, slots: [Slot; 2], channel_axis: Option<usize>) -> [Matrices; 2] {
     let rank = slots.iter().map(|&slot| memory.views[slot].shape.len()).fold(2, usize::max);
     let [mut a, mut b] = [0, 1].map(|index| {
         let view = &memory.views[slots[index]];
         // A vector is one row on the left, and one column on the right.
-        let own = [view.shape.clone(), vec![1; usize::from(index == 1 && view.shape.len() == 1)]].concat();
+        let mut own = view.shape.clone();
+        if index == 1 && own.len() == 1 {
+            own.push(1);
+        }
         let shape = [vec![1; rank - own.len()], own].concat();
         let mut matrices =
             Matrices { strides: view.strides_as(&shape), shape, channel_axis: channel_axis.unwrap_or(0) };
@@ -116,7 +131,8 @@ fn matrices(memory: &Memory, step: &Step, slots: [Slot; 2], channel_axis: Option
     });
     for axis in 0..rank - 2 {
         let size = a.shape[axis].max(b.shape[axis]);
-        (a.shape[axis], b.shape[axis]) = (size, size);
+        a.shape[axis] = size;
+        b.shape[axis] = size;
     }
     [a, b]
 }

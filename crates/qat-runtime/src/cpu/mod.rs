@@ -1,5 +1,11 @@
-//! The CPU: the kernels of `qat-kernels-cpu` on an arena, and burn-flex for the operators that they leave out.
+//! The CPU: the kernels of `qat-kernels-cpu` on an arena, and burn-flex for the operators that they
+//! leave out.
+//!
+//! A step is either *sliced* or *whole*. A sliced step runs one of our kernels on byte slices,
+//! which mostly lie in the arena. A whole step takes and returns burn's tensors.
 
+mod buffer;
+mod chain;
 mod embedding;
 mod layers;
 mod optimizer;
@@ -8,6 +14,7 @@ mod profile;
 mod program;
 mod resize;
 mod room;
+mod schedule;
 mod slices;
 mod steps;
 
@@ -18,24 +25,35 @@ use burn_flex::{Flex, FlexDevice};
 use qat_plan::{Fused, Plan};
 
 use crate::array::Array;
-use crate::kernel::{Engine, Kernel, Setup};
+use crate::engine::Engine;
+use crate::kernel::{Kernel, Setup};
 use crate::operators::recurrent;
-use crate::program::Runnable;
-use pool::Pool;
+use crate::runnable::{Compile, Runnable};
+use embedding::SparseGradients;
+use pool::BufferPool;
 pub use profile::{Profiler, StepTime};
 use program::CpuProgram;
 
+/// The engine for the CPU. Clones share their memory.
 #[derive(Clone)]
 pub struct Cpu {
-    pool: Arc<Pool>,
-    /// Whether the products of the backward pass may round to bfloat16.
+    pool: Arc<BufferPool>,
+    sparse: Arc<SparseGradients>,
+    /// Whether the matrix products and convolutions of the backward pass may round to bfloat16.
     allows_bf16: bool,
     profiler: Option<Arc<Profiler>>,
 }
 
 impl Cpu {
+    /// An engine that holds no memory yet.
     pub fn new(allows_bf16: bool, profiler: Option<Arc<Profiler>>) -> Self {
-        Self { pool: Arc::default(), allows_bf16, profiler }
+        Self { pool: Arc::default(), sparse: Arc::default(), allows_bf16, profiler }
+    }
+}
+
+impl Compile for Cpu {
+    fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>> {
+        Ok(Box::new(CpuProgram::new(Cpu::clone(&self), plan)?))
     }
 }
 
@@ -46,19 +64,16 @@ impl Engine for Cpu {
         &FlexDevice
     }
 
-    fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>> {
-        Ok(Box::new(CpuProgram::new(Cpu::clone(&self), plan)?))
-    }
-
-    /// For the steps that take whole tensors.
+    /// Our kernel for a whole step. Sliced steps find theirs in `steps`.
     fn fused_kernel(&self, setup: &Setup<Flex>) -> Result<Option<Kernel<Flex>>> {
-        let (kind, pool) = (setup.node().kind(), Arc::clone(&self.pool));
+        let kind = setup.node().kind();
+        let pool = Arc::clone(&self.pool);
         match &setup.step.fused {
             Some(Fused::Update(update)) => Ok(Some(optimizer::update(update.clone(), pool))),
             Some(Fused::SumOfSquares(_)) => Ok(Some(optimizer::sum_of_squares(pool))),
             _ if setup.output_dtype().is_float() && kind.contains("Resize") => resize::kernel(&kind, setup, pool),
             // A time loop finishes a run in every step, so it gets a pool that ages by itself.
-            _ => recurrent::kernel_on(&kind, setup, || Self::new(self.allows_bf16, None)),
+            _ => recurrent::kernel(&kind, setup, || Self::new(self.allows_bf16, None)),
         }
     }
 

@@ -1,7 +1,8 @@
 //! The arena, float buffers for the values outside it, and slice views of burn's tensors.
 //!
-//! The system allocator returns large blocks to the kernel, so fresh ones cost a page fault per 4 KiB: more than a
-//! FakeQuant over the same memory. Dead buffers are therefore kept for the next step.
+//! The system allocator returns large blocks to the kernel, so fresh ones cost a page fault per 4
+//! KiB: more than a FakeQuant over the same memory. Dead buffers are therefore kept for the next
+//! step.
 
 use std::collections::HashMap;
 use std::ops::{Deref, DerefMut};
@@ -17,75 +18,86 @@ use super::room;
 use crate::array::Array;
 use crate::kernel::Operands;
 
-/// A size that this many runs have not asked for belongs to an input shape that has passed.
-pub const RUNS_KEPT: u32 = 4;
+/// How many runs a buffer is kept without being asked for. After that, it belongs to an input shape
+/// that has passed.
+pub const MAX_IDLE_RUNS: u32 = 4;
 
+/// The memory that a CPU device keeps from one run to the next.
 #[derive(Default)]
-pub struct Pool {
+pub struct BufferPool {
+    /// The float buffers, by their length.
     shelves: Mutex<HashMap<usize, Shelf>>,
-    /// The plans of a device take turns with it.
+    /// The arena, while no run uses it. The plans of a device take turns with it.
     arena: Mutex<Option<Scratch>>,
     /// The peak of the last large plan that was found to fit.
     checked_peak: AtomicUsize,
-    pub sparse: super::embedding::Sparse,
 }
 
 /// The buffers of one length.
 #[derive(Default)]
 struct Shelf {
     free: Vec<FlexTensor>,
-    /// Taking back no more than was lent keeps burn's own allocations from piling up here.
+    /// How many are in use. Taking back no more than was lent keeps burn's own allocations from
+    /// piling up here.
     lent: usize,
+    /// The number of runs that have ended since one was asked for.
     idle_runs: u32,
 }
 
-impl Pool {
+impl BufferPool {
     fn shelves(&self) -> MutexGuard<'_, HashMap<usize, Shelf>> {
         self.shelves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn arena(&self) -> MutexGuard<'_, Option<Scratch>> {
+        self.arena.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Lends the arena, or a new one if that is smaller than `bytes`.
     pub fn take_arena(&self, bytes: usize) -> Result<Scratch> {
-        let kept =
-            self.arena.lock().unwrap_or_else(PoisonError::into_inner).take().filter(|arena| 4 * arena.len() >= bytes);
-        kept.or_else(|| Scratch::unpooled(bytes.div_ceil(4))).ok_or_else(|| room::too_much(bytes).into())
+        // One that is too small is freed before its successor is allocated.
+        let kept = self.arena().take().filter(|arena| 4 * arena.len() >= bytes);
+        let arena = kept.or_else(|| Scratch::unpooled(bytes.div_ceil(4)));
+        arena.ok_or_else(|| room::too_much(bytes).into())
     }
 
     /// Fails unless a plan that takes so many bytes at its peak can run next.
     pub fn make_room(&self, peak_bytes: usize) -> Result<()> {
         // A plan that runs again finds its own buffers.
-        if peak_bytes < room::MIN_CHECKED || self.checked_peak.load(Ordering::Relaxed) == peak_bytes {
+        if peak_bytes < room::MIN_CHECKED_BYTES || self.checked_peak.load(Ordering::Relaxed) == peak_bytes {
             return Ok(());
         }
         if !room::fits(peak_bytes) {
             // What is kept was another plan's, and is mostly of other sizes.
             self.checked_peak.store(0, Ordering::Relaxed);
             self.shelves().clear();
-            self.arena.lock().unwrap_or_else(PoisonError::into_inner).take();
+            *self.arena() = None;
             ensure!(room::fits(peak_bytes), room::too_much(peak_bytes));
         }
         self.checked_peak.store(peak_bytes, Ordering::Relaxed);
         Ok(())
     }
 
+    /// Keeps the arena for the next run.
     pub fn give_back_arena(&self, arena: Scratch) {
-        *self.arena.lock().unwrap_or_else(PoisonError::into_inner) = Some(arena);
+        *self.arena() = Some(arena);
     }
 
-    /// A buffer that holds anything.
-    pub fn take(&self, length: usize) -> Owned {
+    /// Lends a buffer of this length, whose values may be anything.
+    pub fn take(&self, length: usize) -> OwnedFloats {
         let kept = {
             let mut shelves = self.shelves();
             let shelf = shelves.entry(length).or_default();
-            (shelf.lent, shelf.idle_runs) = (shelf.lent + 1, 0);
+            shelf.lent += 1;
+            shelf.idle_runs = 0;
             shelf.free.pop()
         };
-        Owned(
-            kept.unwrap_or_else(|| {
-                FlexTensor::from_data(TensorData::new(with_huge_pages(vec![0.0; length]), [length]))
-            }),
-        )
+        let allocate = || FlexTensor::from_data(TensorData::new(with_huge_pages(vec![0.0; length]), [length]));
+        OwnedFloats(kept.unwrap_or_else(allocate))
     }
 
+    /// Keeps a tensor's buffer for reuse, if nothing else refers to it and one of its length is
+    /// lent.
     pub fn give_back(&self, tensor: FlexTensor) {
         let length = tensor.storage::<f32>().len();
         if tensor.is_unique()
@@ -96,18 +108,19 @@ impl Pool {
         }
     }
 
+    /// Counts a finished run, and frees the buffers of the lengths that have gone out of use.
     pub fn age(&self) {
-        self.sparse.age();
         self.shelves().retain(|_, shelf| {
             shelf.idle_runs += 1;
-            shelf.idle_runs <= RUNS_KEPT
+            shelf.idle_runs <= MAX_IDLE_RUNS
         });
     }
 
-    /// An operand's values in a buffer that may be overwritten: its own if possible, or else a copy.
-    pub fn own(&self, operands: &mut Operands<Flex>, index: usize) -> Owned {
-        Owned::take_from(operands, index).unwrap_or_else(|| {
-            let values = read(operands, index);
+    /// An operand's values in a buffer that may be overwritten: its own if possible, or else a
+    /// copy.
+    pub fn own(&self, operands: &mut Operands<Flex>, index: usize) -> OwnedFloats {
+        OwnedFloats::take_from(operands, index).unwrap_or_else(|| {
+            let values = read_floats(operands, index);
             let mut copy = self.take(values.len());
             copy.copy_from_slice(&values);
             copy
@@ -116,9 +129,9 @@ impl Pool {
 }
 
 /// Contiguous floats that nothing else refers to.
-pub struct Owned(FlexTensor);
+pub struct OwnedFloats(FlexTensor);
 
-impl Owned {
+impl OwnedFloats {
     /// Takes an operand that is at its last use and fills its buffer.
     pub fn take_from(operands: &mut Operands<Flex>, index: usize) -> Option<Self> {
         let Some(Array::Float(tensor)) = operands.get(index) else { return None };
@@ -126,12 +139,13 @@ impl Owned {
         (tensor.is_unique() && fills_buffer).then(|| Self(operands.take(index).float()))
     }
 
+    /// The floats as an array, which a kernel can return.
     pub fn into_array(self) -> Array<Flex> {
         Array::Float(self.0)
     }
 }
 
-impl Deref for Owned {
+impl Deref for OwnedFloats {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
@@ -139,16 +153,16 @@ impl Deref for Owned {
     }
 }
 
-impl DerefMut for Owned {
+impl DerefMut for OwnedFloats {
     fn deref_mut(&mut self) -> &mut [f32] {
         self.0.storage_mut()
     }
 }
 
 /// Contiguous floats, shared with the operand where its layout allows.
-pub struct Shared(FlexTensor);
+pub struct SharedFloats(FlexTensor);
 
-impl Deref for Shared {
+impl Deref for SharedFloats {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
@@ -156,10 +170,11 @@ impl Deref for Shared {
     }
 }
 
-/// Leaves the operand in place, so that the program can recycle it.
-pub fn read(operands: &Operands<Flex>, index: usize) -> Shared {
+/// An operand's values as contiguous floats. It leaves the operand in place, so that the program
+/// can recycle it.
+pub fn read_floats(operands: &Operands<Flex>, index: usize) -> SharedFloats {
     let tensor = operands.get(index).expect("the shape rule has required this input").clone().float();
-    Shared(if tensor.as_slice::<f32>().is_some() { tensor } else { tensor.to_contiguous() })
+    SharedFloats(if tensor.as_slice::<f32>().is_some() { tensor } else { tensor.to_contiguous() })
 }
 
 #[cfg(test)]
@@ -170,7 +185,7 @@ mod tests {
 
     #[test]
     fn buffers_are_reused_until_their_size_goes_out_of_use() {
-        let pool = Pool::default();
+        let pool = BufferPool::default();
         let first = pool.take(LENGTH);
         let address = first.as_ptr();
         pool.give_back(first.0);
@@ -181,7 +196,9 @@ mod tests {
         pool.give_back(second.0);
         assert!(pool.shelves()[&LENGTH].free.is_empty());
         pool.give_back(still_shared);
-        (0..=RUNS_KEPT).for_each(|_| pool.age());
+        for _ in 0..=MAX_IDLE_RUNS {
+            pool.age();
+        }
         assert!(pool.shelves().is_empty());
     }
 }

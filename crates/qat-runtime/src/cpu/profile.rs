@@ -5,32 +5,37 @@ use std::time::Duration;
 
 use qat_plan::chain::{Function, Store, Term};
 use qat_plan::memory::Memory;
-use qat_plan::{Fused, Step};
+use qat_plan::{Fused, Slot, Step};
 
+/// The time that one step of a plan took, and the work that it did.
 #[derive(Clone, Debug)]
 pub struct StepTime {
     /// The operator, or what a chain mainly does.
     pub kernel: String,
-    /// `int8`, `int16`, `bf16`, `f32`, `winograd` or `direct` for a layer, and otherwise empty.
+    /// How a layer was computed: `int8`, `int16`, `bf16`, `f32`, `winograd` or `direct`. It is
+    /// empty for other steps.
     pub method: &'static str,
     /// The name of its node's result.
     pub place: String,
+    /// The wall-clock time of the step.
     pub time: Duration,
-    /// Of the plain algorithm.
+    /// The multiply-adds that the plain algorithm would need.
     pub multiply_adds: usize,
-    /// Of its operands and results, each once.
+    /// The size of its operands and results, each counted once.
     pub bytes: usize,
 }
 
+/// Collects the time of every step that a CPU device runs.
 #[derive(Default)]
 pub struct Profiler(Mutex<Vec<StepTime>>);
 
 impl Profiler {
-    /// The steps since the last call, in their order.
+    /// Removes and returns the steps since the last call, in their order.
     pub fn take(&self) -> Vec<StepTime> {
         std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Adds a step that has just run.
     pub(super) fn record(
         &self,
         time: Duration,
@@ -39,18 +44,29 @@ impl Profiler {
         method: &'static str,
         multiply_adds: usize,
     ) {
-        let storages = step.reads().chain(step.results.iter().copied()).map(|slot| memory.views[slot].storage);
-        let mut bytes = storages.map(|slot| memory.views[slot].bytes()).sum();
-        if step.node.is_any(&["Gather", "qat.GatherGrad"]) {
-            let picked = if step.node.is("Gather") { step.results[0] } else { step.reads().next().unwrap_or_default() };
-            bytes = 2 * memory.views[picked].bytes();
-        }
-        let (kernel, place) = (kernel_name(step), step.node.outputs.first().cloned().unwrap_or_default());
+        let bytes = bytes_moved(step, memory);
+        let kernel = kernel_name(step);
+        let place = step.node.outputs.first().cloned().unwrap_or_default();
         let entry = StepTime { kernel, method, place, time, multiply_adds, bytes };
         self.0.lock().unwrap_or_else(PoisonError::into_inner).push(entry);
     }
 }
 
+/// The bytes that a step reads and writes. A Gather and its gradient touch only the slices that
+/// were picked.
+fn bytes_moved(step: &Step, memory: &Memory) -> usize {
+    let bytes = |slot: Slot| memory.views[slot].bytes();
+    if step.node.is("Gather") {
+        2 * bytes(step.results[0])
+    } else if step.node.is("qat.GatherGrad") {
+        2 * bytes(step.reads().next().unwrap_or_default())
+    } else {
+        let slots = step.reads().chain(step.results.iter().copied());
+        slots.map(|slot| bytes(memory.views[slot].storage)).sum()
+    }
+}
+
+/// The name under which a profile lists a step.
 fn kernel_name(step: &Step) -> String {
     let Some(Fused::Chain(chain)) = &step.fused else { return step.node.op_type.clone() };
     let quantizes = chain.terms.iter().any(|(term, _)| matches!(term, Term::Apply(Function::Ratio(_), _)));

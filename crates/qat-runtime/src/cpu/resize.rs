@@ -6,16 +6,19 @@ use anyhow::Result;
 use burn_flex::Flex;
 use rayon::prelude::*;
 
-use super::pool::{Owned, Pool, read};
+use super::pool::{BufferPool, OwnedFloats, read_floats};
 use crate::kernel::{Kernel, Setup, single};
 use crate::operators::resize_weights;
 
 /// The fewest output elements that are worth a task of their own.
 const TASK_LENGTH: usize = 1 << 14;
 
+/// For each output position along an axis, the input positions that it mixes, and their weights.
 type Rows = [Vec<(usize, f32)>];
 
-pub fn kernel(kind: &str, setup: &Setup<Flex>, pool: Arc<Pool>) -> Result<Option<Kernel<Flex>>> {
+/// The kernel for a float Resize or its gradient, or `None` for the forms that the plain operator
+/// takes.
+pub fn kernel(kind: &str, setup: &Setup<Flex>, pool: Arc<BufferPool>) -> Result<Option<Kernel<Flex>>> {
     let Some(steps) = resize_weights(kind, setup)? else { return Ok(None) };
     let extrapolates = kind == "Resize" && steps.iter().any(|step| step.rows.iter().any(Vec::is_empty));
     let input_shape = setup.input_shape(0);
@@ -23,11 +26,15 @@ pub fn kernel(kind: &str, setup: &Setup<Flex>, pool: Arc<Pool>) -> Result<Option
         return Ok(None);
     }
     Ok(Some(single(move |operands| {
-        let (x, mut shape, mut latest) = (read(operands, 0), input_shape.clone(), None::<Owned>);
+        let x = read_floats(operands, 0);
+        let mut shape = input_shape.clone();
+        let mut latest = None::<OwnedFloats>;
         for step in &steps {
             shape[step.axis] = step.rows.len();
-            let (mut y, inner) = (pool.take(shape.iter().product()), shape[step.axis + 1..].iter().product());
-            let (from, to) = (step.input * inner, step.rows.len() * inner);
+            let mut y = pool.take(shape.iter().product());
+            let inner = shape[step.axis + 1..].iter().product();
+            let from = step.input * inner;
+            let to = step.rows.len() * inner;
             let planes = latest.as_deref().unwrap_or(&x).par_chunks(from).zip(y.par_chunks_mut(to));
             planes.with_min_len(TASK_LENGTH.div_ceil(to)).for_each(|(x, y)| match inner {
                 1 => mix_elements(&step.rows, x, y),
@@ -41,6 +48,7 @@ pub fn kernel(kind: &str, setup: &Setup<Flex>, pool: Arc<Pool>) -> Result<Option
     })))
 }
 
+/// Resizes the last axis, whose positions are single elements.
 fn mix_elements(rows: &Rows, x: &[f32], y: &mut [f32]) {
     for (y, row) in y.iter_mut().zip(rows) {
         *y = match row[..] {
@@ -51,6 +59,7 @@ fn mix_elements(rows: &Rows, x: &[f32], y: &mut [f32]) {
     }
 }
 
+/// Resizes an axis whose positions are lines of `length` elements.
 fn mix_lines(rows: &Rows, length: usize, x: &[f32], y: &mut [f32]) {
     for (y, row) in y.chunks_mut(length).zip(rows) {
         y.fill(0.0);

@@ -1,29 +1,35 @@
-//! Whether a plan fits in memory. Without this check, the system would promise the memory and then kill the process.
+//! Whether a plan fits in memory. Without this check, the system would promise the memory and then
+//! kill the process.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use qat_plan::{OutOfMemory, can_reserve};
 
-/// Smaller plans are not worth the look.
-pub const MIN_CHECKED: usize = 32 << 20;
-/// What must stay free beside a plan, for batches, kernels' scratch space and the work on its outputs.
-const MARGIN: usize = 64 << 20;
+/// The size of the smallest plan that is worth the check.
+pub const MIN_CHECKED_BYTES: usize = 32 << 20;
+/// What must stay free beside a plan, for batches, kernels' scratch space and the work on its
+/// outputs.
+const MARGIN_BYTES: usize = 64 << 20;
 
+/// The error for a plan of so many bytes that does not fit.
 pub fn too_much(bytes: usize) -> OutOfMemory {
     OutOfMemory(format!("a step needs {} MiB, which does not fit in memory", bytes >> 20))
 }
 
 /// Whether this process can take so many more bytes.
 pub fn fits(bytes: usize) -> bool {
-    let wanted = bytes.saturating_add(bytes / 8 + MARGIN);
+    let wanted = bytes.saturating_add(bytes / 8 + MARGIN_BYTES);
     free_bytes(Path::new("/")).is_none_or(|free| wanted as u64 <= free) && can_reserve(wanted)
 }
 
 /// The files in which one version of Linux's control groups keeps a group's memory.
 struct CgroupFiles {
+    /// The folder of the outermost group, relative to the root of the file system.
     mount: &'static str,
+    /// The file with the most bytes that the group may use.
     limit: &'static str,
+    /// The file with the bytes that it uses.
     usage: &'static str,
     /// The entries of `memory.stat` for cached files, which count as used but give way.
     caches: [&'static str; 2],
@@ -43,7 +49,8 @@ const CGROUP_V2: CgroupFiles = CgroupFiles {
     caches: ["active_file", "inactive_file"],
 };
 
-/// On Linux, the least of what the machine has free, and what the process's control group and those above it have.
+/// The bytes that this process may still take, on Linux: the least of what the machine has free,
+/// and what the process's control group and those above it have.
 fn free_bytes(root: &Path) -> Option<u64> {
     let machine = root.join("proc/meminfo");
     let mut free = (number_in(&machine, "MemAvailable:")? + number_in(&machine, "SwapFree:")?) << 10;
@@ -57,7 +64,8 @@ fn free_bytes(root: &Path) -> Option<u64> {
     Some(free)
 }
 
-/// The folders of the control groups that hold this process. In a container, the mount itself is the innermost.
+/// The folders of the control groups that hold this process. In a container, the mount itself is
+/// the innermost.
 fn own_cgroups(root: &Path) -> Vec<(&'static CgroupFiles, PathBuf)> {
     let listed = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut groups = Vec::new();
@@ -84,7 +92,8 @@ fn number_in(file: &Path, key: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    /// On a machine with 9,216,000 bytes free, for a process that uses 1,024.
+    /// What [`free_bytes`] finds with these files, on a machine with 9,216,000 bytes free, for a
+    /// process that uses 1,024.
     fn free_with(files: &[(&str, &str)]) -> u64 {
         let root = tempfile::tempdir().unwrap();
         let machine =

@@ -1,4 +1,5 @@
-//! Finds GPUs, and opens one. CubeCL panics on a device that is absent or lacks something, so all is probed first.
+//! Finds GPUs, and opens one. CubeCL panics on a device that is absent or lacks something, so all
+//! is probed first.
 
 use anyhow::{Result, ensure};
 use burn_cubecl::CubeDevice;
@@ -8,55 +9,63 @@ use qat_kernels_gpu::{Gpu, TensorCores, Traits};
 
 use super::engine::GpuEngine;
 use super::exclusive;
-use crate::{Device, Precision};
+use crate::device::{Device, Precision};
 
-/// The most that a processor of an NVIDIA GPU runs at once.
+/// The most threads that a processor of an NVIDIA GPU runs at once.
 const THREADS_PER_PROCESSOR: usize = 2048;
-/// wgpu does not tell. These suit a mid-range card, and a few CPU cores.
+/// A guess at the threads that keep a GPU busy, as wgpu does not tell. It suits a mid-range card.
 const WGPU_THREADS: usize = 1 << 16;
+/// The same guess for a software adapter on a few CPU cores.
 const SOFTWARE_THREADS: usize = 1 << 11;
-/// The smallest chain, a FakeQuant gradient, with the buffers that every chain binds.
-const LEAST_BINDINGS: u32 = 8;
+/// The fewest buffers that a kernel must be able to bind: those of the smallest chain, a FakeQuant
+/// gradient, and those that every chain binds.
+const MIN_BINDINGS: u32 = 8;
 
+/// A GPU that has been found, but not opened.
 #[derive(Clone, Debug)]
 pub struct Adapter {
-    /// As `--device` takes it.
+    /// Its name as the option `device` takes it, such as `cuda:0`.
     pub id: String,
-    /// It only emulates a GPU, on the CPU.
+    /// Whether it only emulates a GPU, on the CPU.
     pub is_software: bool,
     device: CubeDevice,
 }
 
-/// NVIDIA's GPUs by their index. It is empty without a driver or a GPU; an error says what else is missing.
+/// Lists NVIDIA's GPUs by their index. The list is empty without a driver or a GPU; an error says
+/// what else is missing.
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code, reason = "cudarc marks loading a library as unsafe")]
 pub fn cuda_adapters() -> Result<Vec<Adapter>> {
     use cudarc::{driver, nvrtc};
 
-    // SAFETY: both only load NVIDIA's libraries, which any use of CUDA does.
-    let count = match unsafe { driver::sys::is_culib_present() }.then(driver::CudaContext::device_count) {
-        None | Some(Ok(0) | Err(driver::DriverError(driver::sys::CUresult::CUDA_ERROR_NO_DEVICE))) => {
-            return Ok(Vec::new());
-        }
-        Some(Ok(count)) => count,
-        Some(Err(error)) => anyhow::bail!("the NVIDIA driver reports {:?}; see what nvidia-smi says", error.0),
+    // SAFETY: this only loads NVIDIA's driver library, which any use of CUDA does.
+    let has_driver = unsafe { driver::sys::is_culib_present() };
+    if !has_driver {
+        return Ok(Vec::new());
+    }
+    let count = match driver::CudaContext::device_count() {
+        Ok(0) | Err(driver::DriverError(driver::sys::CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Vec::new()),
+        Ok(count) => count,
+        Err(error) => anyhow::bail!("the NVIDIA driver reports {:?}; see what nvidia-smi says", error.0),
     };
+    // SAFETY: this only loads NVIDIA's compiler library, which any use of CUDA does.
+    let has_nvrtc = unsafe { nvrtc::sys::is_culib_present() };
     ensure!(
-        unsafe { nvrtc::sys::is_culib_present() },
-        "there is an NVIDIA GPU, but no libnvrtc.so to compile kernels with; install the CUDA toolkit, and add its \
-         lib64 to LD_LIBRARY_PATH"
+        has_nvrtc,
+        "there is an NVIDIA GPU, but no libnvrtc.so to compile kernels with; install the \
+         CUDA toolkit, and add its lib64 to LD_LIBRARY_PATH"
     );
     ensure!(
         cubecl::cuda::install::cuda_path().is_some_and(|path| path.join("include/cuda_runtime.h").is_file()),
-        "there is an NVIDIA GPU, but no CUDA headers to compile kernels with; install the CUDA toolkit, and set \
-         CUDA_PATH to the folder that holds include/cuda_runtime.h"
+        "there is an NVIDIA GPU, but no CUDA headers to compile kernels with; install the CUDA \
+         toolkit, and set CUDA_PATH to the folder that holds include/cuda_runtime.h"
     );
     let adapter =
         |index| Ok(Adapter { id: format!("cuda:{index}"), is_software: false, device: CubeDevice::cuda(index)? });
     (0..count as usize).map(adapter).collect()
 }
 
-/// The best one, if wgpu finds any.
+/// The best adapter that wgpu finds, if it finds any.
 #[cfg(feature = "wgpu")]
 pub fn wgpu_adapter() -> Option<Adapter> {
     use cubecl::device::WgpuDeviceKind::{Cpu, DiscreteGpu, IntegratedGpu, Other, VirtualGpu};
@@ -70,13 +79,14 @@ pub fn wgpu_adapter() -> Option<Adapter> {
 }
 
 impl Adapter {
-    /// Without tensor cores, any precision gives float32. `None` takes TF32 where there are some.
+    /// Opens the GPU. Without tensor cores, any precision gives float32. `None` takes TF32 where
+    /// there are some.
     pub fn open(&self, precision: Option<Precision>) -> Result<Device> {
         exclusive(|| Ok(self.device_on(self.engine(precision)?)))
     }
 
-    /// Allocates here, but chooses kernels as a GPU with these traits would, and hands them to `collector` in place
-    /// of running them. Its results mean nothing.
+    /// Opens a device that allocates here, but chooses kernels as a GPU with these traits would,
+    /// and hands them to `collector` in place of running them. Its results mean nothing.
     #[cfg(feature = "cuda")]
     pub fn open_offline(
         &self,
@@ -92,9 +102,11 @@ impl Adapter {
         })
     }
 
+    /// Starts the device, and makes an engine with the traits that it reports.
     pub(super) fn engine(&self, precision: Option<Precision>) -> Result<GpuEngine> {
         let client = self.client()?;
-        let (properties, is_cuda) = (client.properties(), matches!(self.device, CubeDevice::Cuda(_)));
+        let properties = client.properties();
+        let is_cuda = matches!(self.device, CubeDevice::Cuda(_));
         let processors = properties.hardware.num_streaming_multiprocessors.map(|count| count as usize);
         let guess = if self.is_software { SOFTWARE_THREADS } else { WGPU_THREADS };
         let takes = |kind| properties.features.matmul.cmma.iter().any(|mma| mma.a_type == ElemType::Float(kind));
@@ -103,16 +115,18 @@ impl Adapter {
         Ok(self.engine_on(Gpu::new(client, Traits { divides_exactly: is_cuda, has_tensor_cores, threads }), precision))
     }
 
+    /// An engine on this queue, with the tensor cores that the precision allows.
     fn engine_on(&self, gpu: Gpu, precision: Option<Precision>) -> GpuEngine {
         let cores = match precision {
+            _ if !gpu.traits().has_tensor_cores => None,
             Some(Precision::F32) => None,
             Some(Precision::Tf32) | None => Some(TensorCores::Tf32),
             Some(Precision::Bf16) => Some(TensorCores::Bf16),
         };
-        let cores = cores.filter(|_| gpu.traits().has_tensor_cores);
         GpuEngine::new(gpu, self.device.clone(), cores)
     }
 
+    /// Wraps an engine as a device that is named after this adapter.
     fn device_on(&self, engine: GpuEngine) -> Device {
         let precision = match engine.cores {
             None => Precision::F32,
@@ -122,6 +136,7 @@ impl Adapter {
         Device::new(format!("{} ({})", self.id, engine.gpu.client().properties().identity.name), precision, engine)
     }
 
+    /// Starts the device, and returns its client if it can run our kernels.
     fn client(&self) -> Result<Client> {
         self.probe()?;
         let client = self.device.client();
@@ -129,10 +144,7 @@ impl Adapter {
         let name = &properties.identity.name;
         ensure!(properties.supports_type(ElemType::Int(IntKind::I64)), "{name} has no 64-bit integers, which we need");
         let bindings = properties.hardware.max_bindings;
-        ensure!(
-            bindings >= LEAST_BINDINGS,
-            "{name} binds {bindings} buffers to a kernel, and we need {LEAST_BINDINGS}"
-        );
+        ensure!(bindings >= MIN_BINDINGS, "{name} binds {bindings} buffers to a kernel, and we need {MIN_BINDINGS}");
         Ok(client)
     }
 
@@ -146,11 +158,13 @@ impl Adapter {
             CubeDevice::Cuda(device) => {
                 let context = cudarc::driver::CudaContext::new(device.index).map_err(|error| {
                     anyhow::anyhow!(
-                        "the NVIDIA driver reports {:?}; see whether another process fills the GPU",
+                        "the NVIDIA driver reports {:?}; see whether another \
+                         process fills the GPU",
                         error.0
                     )
                 })?;
-                // CubeCL is about to use the same context, and would otherwise have to build it again.
+                // CubeCL is about to use the same context, and would otherwise have to build it
+                // again.
                 std::mem::forget(context);
             }
             #[cfg(feature = "wgpu")]

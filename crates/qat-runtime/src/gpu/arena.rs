@@ -1,4 +1,5 @@
-//! Tensors with fixed places in a few large buffers, so that one launch or one upload reaches many of them.
+//! Tensors with fixed places in a few large buffers, so that one launch or one upload reaches many
+//! of them.
 
 use anyhow::Result;
 use cubecl::server::Handle;
@@ -8,58 +9,69 @@ use super::engine::GpuEngine;
 use super::errors::explain;
 use super::tensors::{GpuArray, byte_count};
 
+/// The size of an arena's largest buffer, unless one tensor needs more.
 /// Larger buffers would save no launch worth having, and be harder to find room for.
-const MOST_CHUNK_BYTES: usize = 1 << 30;
+const MAX_CHUNK_BYTES: usize = 1 << 30;
 
+/// A list of tensors that lie side by side in a few buffers, its chunks.
 pub struct Arena {
     chunks: Vec<Handle>,
-    places: Vec<Place>,
+    entries: Vec<ArenaEntry>,
 }
 
-struct Place {
+/// One tensor of an arena.
+struct ArenaEntry {
     kind: Kind,
     shape: Vec<usize>,
     chunk: usize,
+    /// Its first byte in its chunk.
     offset: usize,
 }
 
 impl Arena {
+    /// Allocates room for tensors of these kinds and shapes.
     pub fn new(engine: &GpuEngine, tensors: impl IntoIterator<Item = (Kind, Vec<usize>)>) -> Result<Self> {
         let client = engine.gpu.client();
-        let (alignment, most) = (client.properties().memory.alignment as usize, engine.largest_buffer());
-        let (mut sizes, mut places) = (Vec::<usize>::new(), Vec::new());
+        let alignment = client.properties().memory.alignment as usize;
+        let max_bytes = engine.largest_buffer().min(MAX_CHUNK_BYTES);
+        let mut sizes = Vec::<usize>::new();
+        let mut entries = Vec::new();
         for (kind, shape) in tensors {
             let bytes = byte_count(kind, &shape).next_multiple_of(alignment);
-            if sizes.last().is_none_or(|used| used + bytes > most.min(MOST_CHUNK_BYTES)) {
+            if sizes.last().is_none_or(|used| used + bytes > max_bytes) {
                 sizes.push(0);
             }
             let chunk = sizes.len() - 1;
-            places.push(Place { kind, shape, chunk, offset: sizes[chunk] });
+            entries.push(ArenaEntry { kind, shape, chunk, offset: sizes[chunk] });
             sizes[chunk] += bytes;
         }
         let chunks: Vec<Handle> = sizes.into_iter().map(|size| client.empty(size)).collect();
         client.check(&chunks).map_err(|error| explain(&error))?;
-        Ok(Self { chunks, places })
+        Ok(Self { chunks, entries })
     }
 
+    /// The buffers that hold the tensors.
     pub fn chunks(&self) -> &[Handle] {
         &self.chunks
     }
 
     /// A tensor's chunk, and its first byte there.
     pub fn place(&self, index: usize) -> (usize, usize) {
-        (self.places[index].chunk, self.places[index].offset)
+        (self.entries[index].chunk, self.entries[index].offset)
     }
 
+    /// The tensor with this index, as a dense array on its part of its chunk.
     pub fn array(&self, engine: &GpuEngine, index: usize) -> GpuArray {
-        let Place { kind, shape, chunk, offset } = &self.places[index];
-        let (chunk, end) = (self.chunks[*chunk].clone(), offset + byte_count(*kind, shape));
+        let ArenaEntry { kind, shape, chunk, offset } = &self.entries[index];
+        let chunk = self.chunks[*chunk].clone();
+        let end = offset + byte_count(*kind, shape);
         let rest = chunk.size_in_used() - end as u64;
         engine.array(*kind, shape, chunk.offset_start(*offset as u64).offset_end(rest))
     }
 
+    /// All the tensors, in their order.
     pub fn arrays(&self, engine: &GpuEngine) -> Vec<GpuArray> {
-        (0..self.places.len()).map(|index| self.array(engine, index)).collect()
+        (0..self.entries.len()).map(|index| self.array(engine, index)).collect()
     }
 
     /// Whether any of its arrays is still held.

@@ -4,6 +4,7 @@ use anyhow::{Error, anyhow};
 use cubecl::server::{IoError, LaunchError, ServerError};
 use qat_plan::OutOfMemory;
 
+/// Turns an error of CubeCL's into one for the user. A lack of memory becomes an [`OutOfMemory`].
 pub fn explain(error: &ServerError) -> Error {
     match error {
         ServerError::Unwritten { root, .. } => explain(root),
@@ -18,14 +19,20 @@ pub fn explain(error: &ServerError) -> Error {
             out_of_memory("")
         }
         _ if error.to_string().contains("UNSUPPORTED_PTX_VERSION") => {
-            anyhow!("NVRTC is newer than the NVIDIA driver; update the driver, or use an older CUDA toolkit")
+            anyhow!(
+                "NVRTC is newer than the NVIDIA driver; update the driver, or use an \
+                 older CUDA toolkit"
+            )
         }
         _ => {
             // The rest is a backtrace or a kernel's whole source.
             let text = error.to_string();
             let lines = text.lines().map(str::trim).take_while(|line| !["Backtrace:", "[Source]"].contains(line));
             let cause = lines.filter(|line| !["", "Caused by:"].contains(line)).take(8).collect::<Vec<_>>().join(" ");
-            anyhow!("the GPU failed ({cause}); `qat selftest` checks it, and the device cpu always works")
+            anyhow!(
+                "the GPU failed ({cause}); `qat selftest` checks it, and the device cpu \
+                 always works"
+            )
         }
     }
 }

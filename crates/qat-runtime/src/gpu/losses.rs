@@ -6,17 +6,22 @@ use qat_kernels_gpu::{CheckId, LOG_CAPACITY};
 use super::engine::GpuEngine;
 use super::{exclusive, tensors};
 use crate::array::Array;
+use crate::buffer::Buffer;
 use crate::check::Check;
-use crate::{Buffer, LossLog, StepLoss};
+use crate::losses::{LossLog, StepLoss};
 
+/// A log that lies in the GPU's status buffer, so that adding to it does not wait for the device.
 pub struct DeviceLosses {
     engine: GpuEngine,
+    /// The check that a loss which is not finite raises.
     check: CheckId,
-    /// How many steps have been taken, as the device counts.
+    /// How many steps [`LossLog::take`] has returned, as the device counts: it wraps around, and a
+    /// fault resets it.
     taken: u32,
 }
 
 impl DeviceLosses {
+    /// A log on an engine whose status nobody else uses.
     pub fn new(engine: GpuEngine) -> Self {
         Self { check: engine.check_id(None, Check::Loss), engine, taken: 0 }
     }
@@ -41,11 +46,16 @@ impl LossLog for DeviceLosses {
             Ok(status) => status,
             Err(error) => return (Vec::new(), Some(error)),
         };
-        let (mut end, mut error) = (status.logged(), None);
+        let mut end = status.logged();
+        let mut error = None;
         if let Some(fault) = status.fault() {
             let (described, check) = self.engine.describe(fault);
-            // Gradients are checked after their step's loss is logged.
-            (end, error) = (fault.logged.wrapping_sub(matches!(check, Check::Gradient(_)).into()), Some(described));
+            // Gradients are checked after their step's loss is logged, so that step does not count.
+            end = match check {
+                Check::Gradient(_) => fault.logged.wrapping_sub(1),
+                _ => fault.logged,
+            };
+            error = Some(described);
         }
         let count = (end.wrapping_sub(self.taken) as usize).min(LOG_CAPACITY) as u32;
         let entries = (0..count).map(|step| status.entry(self.taken.wrapping_add(step)));

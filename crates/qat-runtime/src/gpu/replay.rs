@@ -1,8 +1,9 @@
-//! Runs a program on buffers that stay where they are, so that its launches can be captured once and replayed.
+//! Runs a program on buffers that stay where they are, so that its launches can be captured once
+//! and replayed.
 //!
-//! The outputs lie in an arena, which a run overwrites only if nobody holds them any more. Host inputs are written to
-//! fixed buffers. A parameter that the program updates lives at its output's place. Once the inputs have been at the
-//! same addresses twice in a row, the run is captured.
+//! The outputs lie in an arena, which a run overwrites only if nobody holds them any more. Host
+//! inputs are written to fixed buffers. A parameter that the program updates lives at its output's
+//! place. Once the inputs have been at the same addresses twice in a row, the run is captured.
 
 use anyhow::Result;
 use burn_backend::Backend;
@@ -17,54 +18,75 @@ use super::errors::explain;
 use super::exclusive;
 use super::tensors::{self, Address, GpuArray, address};
 use super::traffic;
-use crate::Buffer;
-use crate::program::{Program, Runnable};
+use crate::buffer::Buffer;
+use crate::program::Program;
+use crate::runnable::Runnable;
 
-/// The recording may find the memory of the warm-up laid out differently, and a second try has both.
+/// How often a capture may fail before it is given up. The recording may find the memory of the
+/// warm-up laid out differently, and a second try has both.
 const CAPTURE_ATTEMPTS: u32 = 3;
 
+/// A program on a GPU, with the buffers that stay in place for it and the capture of its launches.
 pub struct Replayer {
     program: Program<GpuEngine>,
     /// For each input, the output that replaces it.
     replaced_by: Vec<Option<usize>>,
+    /// The memory of the outputs, unless the program rests.
     outputs: Option<Arena>,
-    /// A buffer for each input that has come from the host, and one for all such scalars, with their positions.
+    /// A buffer for each input that has come from the host, scalars aside.
     staging: Vec<Option<GpuArray>>,
+    /// The positions of the inputs that are scalars from the host, and the memory that they share.
     scalars: Option<(Vec<usize>, Arena)>,
-    /// Of the inputs of the last run.
+    /// Where the inputs of the last run lay.
     addresses: Vec<Address>,
-    /// Of a run with those inputs and these outputs.
+    /// The capture of a run with those inputs and these outputs.
     graph: Option<Recording>,
     attempts_left: u32,
 }
 
+/// A captured run.
 struct Recording {
     graph: CubeGraph,
+    /// The number of kernels that it launches.
     launches: u64,
 }
 
+/// Where an input lies when a run starts.
 #[allow(clippy::large_enum_variant, reason = "nearly all inputs are on the device")]
-enum Source {
+enum InputLocation {
+    /// It is on the host.
     Host(Tensor),
+    /// It is somewhere on the device.
     Device(GpuArray),
-    /// The input is the very output that will replace it.
+    /// It is the very output that will replace it, which has this position.
     InPlace(usize),
 }
 
 impl Replayer {
+    /// Wraps a program. Nothing is allocated or captured yet.
     pub fn new(program: Program<GpuEngine>) -> Self {
         let count = program.plan.inputs.len();
         let mut replaced_by = vec![None; count];
-        program.plan.updated_inputs().into_iter().for_each(|(input, output)| replaced_by[input] = Some(output));
-        let (outputs, scalars, addresses, graph) = Default::default();
-        let staging = vec![None; count];
-        Self { program, replaced_by, outputs, staging, scalars, addresses, graph, attempts_left: CAPTURE_ATTEMPTS }
+        for (input, output) in program.plan.updated_inputs() {
+            replaced_by[input] = Some(output);
+        }
+        Self {
+            program,
+            replaced_by,
+            outputs: None,
+            staging: vec![None; count],
+            scalars: None,
+            addresses: Vec::new(),
+            graph: None,
+            attempts_left: CAPTURE_ATTEMPTS,
+        }
     }
 
     fn engine(&self) -> GpuEngine {
         GpuEngine::clone(&self.program.engine)
     }
 
+    /// Allocates an arena for the program's outputs.
     fn new_outputs(&self) -> Result<Arena> {
         let plan = &self.program.plan;
         Arena::new(
@@ -73,30 +95,36 @@ impl Replayer {
         )
     }
 
-    fn source(&self, outputs: &Arena, input: usize, buffer: Buffer) -> Result<Source> {
+    /// Finds where the buffer for the input at this position lies.
+    fn location(&self, outputs: &Arena, input: usize, buffer: Buffer) -> Result<InputLocation> {
         let engine = &*self.program.engine;
-        let Some(array) = buffer.own_array(engine) else { return buffer.into_host().map(Source::Host) };
-        let own = self.replaced_by[input].filter(|&output| address(array) == address(&outputs.array(engine, output)));
-        Ok(own.map_or_else(|| Source::Device(array.clone()), Source::InPlace))
+        let Some(array) = buffer.own_array(engine) else { return buffer.into_host().map(InputLocation::Host) };
+        Ok(match self.replaced_by[input] {
+            Some(output) if address(array) == address(&outputs.array(engine, output)) => InputLocation::InPlace(output),
+            _ => InputLocation::Device(array.clone()),
+        })
     }
 
     /// Brings each input to where the program reads it.
-    fn place(&mut self, sources: Vec<Source>, outputs: &Arena) -> Result<Vec<GpuArray>> {
-        let (engine, mut arrays, mut scalars, mut uploaded) = (self.engine(), Vec::new(), Vec::new(), 0);
-        for (input, source) in sources.into_iter().enumerate() {
+    fn place(&mut self, locations: Vec<InputLocation>, outputs: &Arena) -> Result<Vec<GpuArray>> {
+        let engine = self.engine();
+        let mut arrays = Vec::new();
+        let mut scalars = Vec::new();
+        let mut uploaded = 0;
+        for (input, location) in locations.into_iter().enumerate() {
             let own = self.replaced_by[input].map(|output| outputs.array(&engine, output));
-            arrays.push(match (source, own) {
-                (Source::InPlace(_), own) => own,
-                (Source::Device(array), None) => Some(array),
-                (Source::Device(array), Some(own)) => {
+            arrays.push(match (location, own) {
+                (InputLocation::InPlace(_), own) => own,
+                (InputLocation::Device(array), None) => Some(array),
+                (InputLocation::Device(array), Some(own)) => {
                     engine.copy(&array, &own);
                     Some(own)
                 }
-                (Source::Host(tensor), None) if tensor.shape().is_empty() => {
+                (InputLocation::Host(tensor), None) if tensor.shape().is_empty() => {
                     scalars.push((input, tensor));
                     None
                 }
-                (Source::Host(tensor), own) => {
+                (InputLocation::Host(tensor), own) => {
                     let new = || engine.allocate(Kind::of(tensor.dtype()), tensor.shape());
                     let array = own.unwrap_or_else(|| self.staging[input].get_or_insert_with(new).clone());
                     let bytes = tensors::bytes(tensor);
@@ -107,42 +135,62 @@ impl Replayer {
             });
         }
         engine.note_run(uploaded)?;
+        // The scalars fill the gaps that they have left among the arrays.
         let mut scalars = self.place_scalars(scalars)?.into_iter();
         Ok(arrays.into_iter().filter_map(|array| array.or_else(|| scalars.next())).collect())
     }
 
-    /// One upload for all, such as the learning rate and the step.
+    /// Uploads the scalar inputs, such as the learning rate and the step, all at once.
     fn place_scalars(&mut self, scalars: Vec<(usize, Tensor)>) -> Result<Vec<GpuArray>> {
-        let (engine, positions) = (self.engine(), scalars.iter().map(|(input, _)| *input).collect::<Vec<_>>());
+        let engine = self.engine();
+        let positions = scalars.iter().map(|(input, _)| *input).collect::<Vec<_>>();
         let arena = match self.scalars.take() {
             Some((known, arena)) if known == positions => arena,
             _ => Arena::new(&engine, scalars.iter().map(|(_, tensor)| (Kind::of(tensor.dtype()), Vec::new())))?,
         };
         let mut chunks: Vec<_> = arena.chunks().iter().map(|chunk| vec![0; chunk.size_in_used() as usize]).collect();
         for (index, (_, tensor)) in scalars.into_iter().enumerate() {
-            let ((chunk, offset), bytes) = (arena.place(index), tensors::bytes(tensor));
+            let (chunk, offset) = arena.place(index);
+            let bytes = tensors::bytes(tensor);
             chunks[chunk][offset..][..bytes.len()].copy_from_slice(&bytes);
         }
-        arena.chunks().iter().zip(chunks).for_each(|(chunk, bytes)| engine.write(chunk, Bytes::from_bytes_vec(bytes)));
-        Ok(self.scalars.insert((positions, arena)).1.arrays(&engine))
+        for (chunk, bytes) in arena.chunks().iter().zip(chunks) {
+            engine.write(chunk, Bytes::from_bytes_vec(bytes));
+        }
+        let arrays = arena.arrays(&engine);
+        self.scalars = Some((positions, arena));
+        Ok(arrays)
     }
 
+    /// Launches every step, and copies the results that their kernels did not write to `outputs`.
     fn launch(&self, inputs: &[GpuArray], outputs: &[GpuArray]) -> Result<()> {
         let results = self.program.run(inputs.to_vec(), outputs)?;
-        results.iter().zip(outputs).for_each(|(result, output)| self.program.engine.copy(result, output));
+        for (result, output) in results.iter().zip(outputs) {
+            self.program.engine.copy(result, output);
+        }
         Ok(())
     }
 
-    /// Runs once, as the warm-up that a capture needs, and then records the same launches without running them.
+    /// Runs once, as the warm-up that a capture needs, and then records the same launches without
+    /// running them.
     fn launch_and_capture(&self, inputs: &[GpuArray], outputs: &[GpuArray]) -> Result<Option<Recording>> {
         let device = &self.program.engine.device;
         let is_prepared = CubeBackend::graph_prepare(device).is_ok();
         let warm_up = self.launch(inputs, outputs).and_then(|()| self.check(outputs));
         let mut is_recorded = is_prepared && warm_up.is_ok() && CubeBackend::graph_start_capture(device).is_ok();
-        let launches = traffic::recorded_launches(|| is_recorded = is_recorded && self.launch(inputs, outputs).is_ok());
-        // Stopping also ends a capture that was only prepared.
-        let graph = CubeBackend::graph_stop_capture(device).ok().filter(|_| is_recorded);
-        warm_up.map(|()| graph.map(|graph| Recording { graph, launches }))
+        let launches = traffic::recorded_launches(|| {
+            if is_recorded {
+                is_recorded = self.launch(inputs, outputs).is_ok();
+            }
+        });
+        // Stopping also ends a capture that was only prepared, so it comes before any error is
+        // returned.
+        let graph = CubeBackend::graph_stop_capture(device);
+        warm_up?;
+        Ok(match graph {
+            Ok(graph) if is_recorded => Some(Recording { graph, launches }),
+            _ => None,
+        })
     }
 
     /// Finds a failed allocation or compilation, without waiting for the device.
@@ -152,12 +200,13 @@ impl Replayer {
         engine.gpu.client().check(handles).map_err(|error| engine.fail(explain(&error)))
     }
 
+    /// Launches a captured run again.
     #[allow(unsafe_code, reason = "CubeCL cannot know that a graph's buffers are still alive")]
     fn replay(&self, Recording { graph, launches }: &Recording) -> Result<()> {
         traffic::count_replay(*launches);
-        // SAFETY: the inputs are held by the caller, at the addresses of the capture. The outputs, the constants and
-        // the shared buffers are held by `self`, and the graph guards the pages of everything in between. All work
-        // is on one stream, under one lock.
+        // SAFETY: the inputs are held by the caller, at the addresses of the capture. The outputs,
+        // the constants and the shared buffers are held by `self`, and the graph guards the pages
+        // of everything in between. All work is on one stream, under one lock.
         Ok(unsafe { CubeBackend::graph_replay(&self.program.engine.device, graph) }?)
     }
 }
@@ -173,43 +222,58 @@ impl Runnable for Replayer {
     /// A graph holds on to all the memory of its run.
     fn rest(&mut self) {
         exclusive(|| self.graph = None);
-        (self.outputs, self.scalars) = (None, None);
+        self.outputs = None;
+        self.scalars = None;
         self.staging.fill(None);
         self.addresses.clear();
     }
 
     fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
-        let (engine, mut arena) = (self.engine(), self.outputs.take().map_or_else(|| self.new_outputs(), Ok)?);
-        let sources = inputs.into_iter().enumerate().map(|(input, buffer)| self.source(&arena, input, buffer));
-        let mut sources: Vec<Source> = sources.collect::<Result<_>>()?;
+        let engine = self.engine();
+        let mut arena = match self.outputs.take() {
+            Some(arena) => arena,
+            None => self.new_outputs()?,
+        };
+        let locations = inputs.into_iter().enumerate().map(|(input, buffer)| self.location(&arena, input, buffer));
+        let mut locations: Vec<InputLocation> = locations.collect::<Result<_>>()?;
         // Until the run has started well, nothing is known about the next.
-        let (graph, mut earlier) = (self.graph.take(), std::mem::take(&mut self.addresses));
+        let mut graph = self.graph.take();
+        let mut earlier = std::mem::take(&mut self.addresses);
         if arena.is_lent() {
-            for source in &mut sources {
-                if let Source::InPlace(output) = *source {
-                    *source = Source::Device(arena.array(&engine, output));
+            // Somebody still holds an earlier output, so this run needs new memory, and copies its
+            // parameters there.
+            for location in &mut locations {
+                if let InputLocation::InPlace(output) = *location {
+                    *location = InputLocation::Device(arena.array(&engine, output));
                 }
             }
             arena = self.new_outputs()?;
             earlier.clear();
         }
 
-        let (inputs, outputs) = (self.place(sources, &arena)?, arena.arrays(&engine));
+        let inputs = self.place(locations, &arena)?;
+        let outputs = arena.arrays(&engine);
         let addresses: Vec<Address> = inputs.iter().map(address).collect();
         let is_repeated = addresses == earlier && !earlier.is_empty();
-        self.graph = match graph.filter(|_| is_repeated) {
-            Some(graph) => self.replay(&graph).map(|()| Some(graph))?,
-            None if is_repeated && self.attempts_left > 0 => {
-                let graph = self.launch_and_capture(&inputs, &outputs)?;
-                if graph.is_none() {
-                    self.attempts_left -= 1;
-                    engine.gpu.vouch_for(arena.chunks());
-                }
-                graph
+        // A capture for other addresses frees its memory before this run needs any.
+        if !is_repeated {
+            graph = None;
+        }
+        if let Some(graph) = graph {
+            self.replay(&graph)?;
+            self.graph = Some(graph);
+        } else if is_repeated && self.attempts_left > 0 {
+            self.graph = self.launch_and_capture(&inputs, &outputs)?;
+            if self.graph.is_none() {
+                self.attempts_left -= 1;
+                engine.gpu.vouch_for(arena.chunks());
             }
-            None => self.launch(&inputs, &outputs).and_then(|()| self.check(&outputs)).map(|()| None)?,
-        };
-        (self.outputs, self.addresses) = (Some(arena), addresses);
+        } else {
+            self.launch(&inputs, &outputs)?;
+            self.check(&outputs)?;
+        }
+        self.outputs = Some(arena);
+        self.addresses = addresses;
         Ok(self.program.output_buffers(outputs))
     }
 }
@@ -228,18 +292,20 @@ mod tests {
     use qat_plan::Plan;
 
     use super::*;
-    use crate::kernel::Engine;
+    use crate::engine::Engine;
 
     #[test]
     fn a_run_that_cannot_be_captured_still_gives_its_results() {
         let [inputs, outputs] = ["x", "y"].map(|name| vec![ValueInfo::fixed(name, DType::Float32, &[2])]);
         let graph = Graph { nodes: vec![Node::new("Neg", &["x"], &["y"])], inputs, outputs, ..Graph::default() };
         exclusive(|| {
-            let engine = crate::gpu::wgpu_adapter().unwrap().engine(None).unwrap();
+            let engine = crate::gpu::adapters::wgpu_adapter().unwrap().engine(None).unwrap();
             let mut program = Program::new(Arc::new(engine.clone()), Plan::new(&graph, &[&[2]]).unwrap()).unwrap();
-            let (negate, uploader) = (program.kernels.remove(0), engine.clone());
+            let negate = program.kernels.remove(0);
+            let uploader = engine.clone();
             program.kernels.push(Box::new(move |operands| {
                 let results = negate(operands);
+                // A capture refuses any upload.
                 uploader.upload(Tensor::scalar(0.0));
                 results
             }));

@@ -1,4 +1,4 @@
-//! Between arrays and the buffers that our kernels take.
+//! Conversions between burn's arrays and the buffers that our kernels take.
 
 use anyhow::Result;
 use burn_backend::{BoolDType, DType, Shape};
@@ -15,16 +15,19 @@ use super::errors::explain;
 use super::traffic::{self, Event};
 use crate::array::Array;
 
+/// An array on a GPU.
 pub type GpuArray = Array<CubeBackend>;
 
-/// No device binds an empty buffer.
-pub const LEAST_BYTES: usize = 8;
+/// The size of an empty tensor's buffer, as no device binds an empty one.
+pub const MIN_BYTES: usize = 8;
 
+/// The tensor inside an array of any kind.
 pub fn of(array: &GpuArray) -> &CubeTensor {
     let (Array::Float(tensor) | Array::Int(tensor) | Array::Bool(tensor)) = array;
     tensor
 }
 
+/// Whether an array holds floats, integers or booleans.
 pub fn kind(array: &GpuArray) -> Kind {
     match array {
         Array::Float(_) => Kind::Float,
@@ -33,18 +36,20 @@ pub fn kind(array: &GpuArray) -> Kind {
     }
 }
 
+/// An array as our kernels take it.
 pub fn view(array: &GpuArray) -> View<'_> {
     let tensor = of(array);
     View { handle: &tensor.handle, shape: tensor.meta.shape(), strides: tensor.meta.strides() }
 }
 
-/// Of 32 bits, in one element.
+/// The number of 32-bit words in one element.
 pub fn words(kind: Kind) -> usize {
     if kind == Kind::Int { 2 } else { 1 }
 }
 
+/// The size of the buffer for a dense tensor.
 pub fn byte_count(kind: Kind, shape: &[usize]) -> usize {
-    (4 * words(kind) * shape.iter().product::<usize>()).max(LEAST_BYTES * usize::from(shape.contains(&0)))
+    if shape.contains(&0) { MIN_BYTES } else { 4 * words(kind) * shape.iter().product::<usize>() }
 }
 
 /// Tells where an array lies, without keeping it alive. No later allocation has the same.
@@ -55,19 +60,22 @@ pub struct Address {
     strides: Vec<usize>,
 }
 
+/// A number that identifies an allocation on the device.
 pub type Allocation = usize;
 
+/// The allocation that a handle points into.
 pub fn allocation(handle: &Handle) -> Allocation {
     handle.memory.descriptor().id.value
 }
 
+/// Where an array lies.
 pub fn address(array: &GpuArray) -> Address {
     let View { handle, shape, strides } = view(array);
     let strides = shape.iter().zip(strides).filter(|(size, _)| **size != 1).map(|(_, stride)| *stride).collect();
     Address { allocation: allocation(handle), offset: handle.offset_start.unwrap_or(0), strides }
 }
 
-/// A tensor as the device stores it.
+/// A tensor's bytes as the device stores them.
 pub fn bytes(tensor: Tensor) -> Bytes {
     match Kind::of(tensor.dtype()) {
         Kind::Float => Bytes::from_elems(tensor.into_f32()),
@@ -76,8 +84,10 @@ pub fn bytes(tensor: Tensor) -> Bytes {
     }
 }
 
+/// Waits for the device, and copies an array to the host as float32 or int64.
 pub fn download(array: GpuArray) -> Result<Tensor> {
-    let (kind, shape) = (kind(&array), array.shape());
+    let kind = kind(&array);
+    let shape = array.shape();
     if shape.contains(&0) {
         return Ok(Tensor::from_f32(&shape, Vec::new()));
     }
@@ -105,10 +115,12 @@ impl GpuEngine {
         }
     }
 
+    /// A dense array on new memory, whose values may be anything.
     pub fn allocate(&self, kind: Kind, shape: &[usize]) -> GpuArray {
         self.array(kind, shape, self.gpu.client().empty(byte_count(kind, shape)))
     }
 
+    /// Uploads bytes to a buffer.
     pub fn write(&self, handle: &Handle, bytes: Bytes) {
         if !bytes.is_empty() {
             traffic::count(Event::Upload);
@@ -116,7 +128,7 @@ impl GpuEngine {
         }
     }
 
-    /// `to` is dense, and has the same number of elements.
+    /// Copies one array into another, which is dense and has the same number of elements.
     pub fn copy(&self, from: &GpuArray, to: &GpuArray) {
         let shape = from.shape();
         if !shape.contains(&0) && address(from) != address(to) {
@@ -124,6 +136,7 @@ impl GpuEngine {
         }
     }
 
+    /// The array itself if it is dense, and otherwise a dense copy.
     /// burn transposes and broadcasts by strides, and pads the rows of what it allocates on CUDA.
     pub fn dense(&self, array: GpuArray) -> GpuArray {
         let View { shape, strides, .. } = view(&array);

@@ -11,6 +11,8 @@ use super::quantize::round_to_mini_float;
 use crate::array::Array;
 use crate::kernel::{Kernel, Setup, binary, single, unary};
 
+/// The kernel for an elementwise operator, or `None` for another operator or for a form that the
+/// host evaluates.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     let dtype = setup.output_dtype();
     let float = |function: fn(_) -> _| unary(move |x: Array<B>| x.map(function));
@@ -77,18 +79,22 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     }))
 }
 
+/// Computes `LINEAR * x + factor * x³`. Gelu's tanh approximation is `x` times a sigmoid of that.
 fn gelu_cubic<B: Backend>(x: &Array<B>, factor: f32) -> Array<B> {
     (x.clone() * x.clone() * factor + gelu::LINEAR) * x.clone()
 }
 
 /// Makes an int64 result overflow as its narrower type would.
 fn wrap<B: Backend>(x: Array<B>, dtype: DType) -> Array<B> {
-    let Some((min, max)) = dtype.integer_range().filter(|_| dtype.bits() < 64) else { return x };
+    if dtype.bits() >= 64 {
+        return x;
+    }
+    let Some((min, max)) = dtype.integer_range() else { return x };
     let offset = B::bitwise_and_scalar(B::int_sub_scalar(x.int(), min.into()), (max - min).into());
     Array::Int(B::int_add_scalar(offset, min.into()))
 }
 
-/// `None` for the 16-bit floats, which the host rounds.
+/// The kernel for a Cast, or `None` for the 16-bit floats, which the host rounds.
 fn cast<B: Backend>(to: DType) -> Option<Kernel<B>> {
     Some(match (to, to.mini_float()) {
         (DType::Float32 | DType::Float64, _) => unary(|x: Array<B>| x.to_float()),
@@ -99,10 +105,12 @@ fn cast<B: Backend>(to: DType) -> Option<Kernel<B>> {
     })
 }
 
+/// An input's value, if it is one number that the plan knows.
 fn known_number<B: Backend>(setup: &Setup<B>, index: usize) -> Option<f32> {
     setup.site.value(index).ok().filter(|value| value.len() == 1).map(|value| value.to_f32()[0])
 }
 
+/// The kernel for a float Pow, which multiplies where the exponent is a known 1, 2 or 3.
 fn pow<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
     match known_number(setup, 1) {
         Some(1.0) => unary(|x| x),
@@ -115,6 +123,7 @@ fn pow<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
     }
 }
 
+/// The kernel for Clip, which is one clamp where both bounds are known.
 fn clip<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
     let bound =
         |index, open| if setup.site.optional(index).is_some() { known_number(setup, index) } else { Some(open) };
@@ -123,8 +132,14 @@ fn clip<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
             unary(move |x: Array<B>| x.clamp(min, max))
         }
         _ => single(|operands| {
-            let (x, min, max) = (operands.take(0), operands.optional(1), operands.optional(2));
-            max.into_iter().fold(min.into_iter().fold(x, Array::maximum), Array::minimum)
+            let mut x = operands.take(0);
+            if let Some(min) = operands.optional(1) {
+                x = x.maximum(min);
+            }
+            if let Some(max) = operands.optional(2) {
+                x = x.minimum(max);
+            }
+            x
         }),
     }
 }

@@ -7,8 +7,10 @@ use qat_graph::operators::{self, Role, pad, reshape, slice};
 use crate::array::Array;
 use crate::kernel::{Kernel, Operands, Setup, single, sizes, unary};
 
+/// The kernel for an operator that only moves elements, or `None` for another.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
-    let (site, shape) = (&setup.site, setup.output_shape());
+    let site = &setup.site;
+    let shape = setup.output_shape();
     Ok(Some(match kind {
         _ if operators::role(site.node) == Role::Reshape => unary(|x| x),
         "Transpose" => {
@@ -32,8 +34,8 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         }
         "Split" => split(setup)?,
         "Pad" => {
-            let (amounts, has_fill) =
-                (pad::amounts(site)?, site.optional(2).is_some_and(|fill| fill.count() == Some(1)));
+            let amounts = pad::amounts(site)?;
+            let has_fill = site.optional(2).is_some_and(|fill| fill.count() == Some(1));
             single(move |operands: &mut Operands<B>| {
                 let x = operands.take(0);
                 let fill = if has_fill { operands.take(2).reshape(&[]) } else { x.scalar_like(0.0) };
@@ -44,11 +46,13 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     }))
 }
 
+/// The kernel for Split, whose results may be empty.
 fn split<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
     let axis = setup.site.axis(0)?;
     let shapes: Vec<Vec<usize>> = setup.results.iter().map(|fact| sizes(fact)).collect();
     Ok(Box::new(move |operands| {
-        let (x, mut end) = (operands.take(0), 0);
+        let x = operands.take(0);
+        let mut end = 0;
         let part = |shape: &Vec<usize>| {
             end += shape[axis];
             match shape[axis] {

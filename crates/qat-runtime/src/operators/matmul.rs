@@ -6,6 +6,7 @@ use burn_backend::Backend;
 use crate::array::Array;
 use crate::kernel::{Kernel, Operands, Setup, binary, single};
 
+/// The kernel for MatMul or Gemm, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     let node = setup.node();
     Ok(Some(match kind {
@@ -13,28 +14,34 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             let shapes = MatMulShapes::of(setup);
             binary(move |a, b| {
                 let (a, b) = shapes.align(a, b);
-                product(a, b)
+                matmul(a, b)
             })
         }
         "Gemm" => {
             let order = |name| if node.flag(name) { [1, 0] } else { [0, 1] };
-            let (order_a, order_b) = (order("transA"), order("transB"));
-            let (alpha, beta) = (node.float("alpha").unwrap_or(1.0), node.float("beta").unwrap_or(1.0));
+            let order_a = order("transA");
+            let order_b = order("transB");
+            let alpha = node.float("alpha").unwrap_or(1.0);
+            let beta = node.float("beta").unwrap_or(1.0);
             single(move |operands: &mut Operands<B>| {
-                let y = product(operands.take(0).permute(&order_a), operands.take(1).permute(&order_b));
+                let y = matmul(operands.take(0).permute(&order_a), operands.take(1).permute(&order_b));
                 let y = if alpha == 1.0 { y } else { y * alpha };
-                operands.optional(2).filter(|_| beta != 0.0).into_iter().fold(y, |y, bias| y + bias * beta)
+                match operands.optional(2) {
+                    Some(bias) if beta != 0.0 => y + bias * beta,
+                    _ => y,
+                }
             })
         }
         _ => return Ok(None),
     }))
 }
 
-fn product<B: Backend>(a: Array<B>, b: Array<B>) -> Array<B> {
+fn matmul<B: Backend>(a: Array<B>, b: Array<B>) -> Array<B> {
     a.map(|a| B::float_matmul(a, b.float()))
 }
 
-/// A MatMul as a batch of products of true matrices.
+/// The shapes that make a MatMul, whose operands may be vectors, a batch of products of true
+/// matrices.
 pub struct MatMulShapes {
     a: Vec<usize>,
     b: Vec<usize>,
@@ -42,8 +49,10 @@ pub struct MatMulShapes {
 }
 
 impl MatMulShapes {
+    /// The shapes for a MatMul step.
     pub fn of<B: Backend>(setup: &Setup<B>) -> Self {
-        let (mut a, mut b) = (setup.input_shape(0), setup.input_shape(1));
+        let mut a = setup.input_shape(0);
+        let mut b = setup.input_shape(1);
         let batch_rank = a.len().max(b.len()).saturating_sub(2);
         if b.len() == 1 {
             b.push(1);

@@ -1,4 +1,9 @@
-//! Each operator over burn's backend trait, so that it runs on every device. Shape rules have checked the inputs.
+//! The plain operators, written over burn's backend trait so that they run on every device.
+//!
+//! Each module is a family of operators. Its `kernel` parses a step's attributes once and returns a
+//! closure, or `None` if the step is not of that family. Shape rules have checked the inputs.
+//!
+//! `recurrent` runs a program for each time step, so every engine asks for it by itself.
 
 mod conv;
 mod cumulative;
@@ -26,6 +31,7 @@ pub use conv::ConvGeometry;
 pub use matmul::MatMulShapes;
 pub use resize::resize_weights;
 
+/// The plain kernel for a step, from the first family that has one.
 pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
     let families = [
         conv::kernel,
@@ -38,7 +44,6 @@ pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
         optimizer::kernel,
         pool::kernel,
         quantize::kernel,
-        recurrent::kernel,
         reduce::kernel,
         resize::kernel,
         standardize::kernel,

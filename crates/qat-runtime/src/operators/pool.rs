@@ -9,13 +9,15 @@ use qat_graph::operators::window::{Window, WindowAxis};
 use crate::array::Array;
 use crate::kernel::{Kernel, Setup, binary, unary};
 
+/// The kernel for max or average pooling or a gradient of either, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     Ok(Some(match kind {
         "MaxPool" => max_pool(setup)?,
         "qat.MaxPoolGrad" => {
-            let pool = Pool::new(setup, setup.output_shape())?;
+            let pool = PoolTaps::new(setup, setup.output_shape())?;
             binary(move |dy: Array<B>, x| {
                 let (maxima, padded) = pool.maxima(x);
+                // The first tap that equals the maximum claims the gradient.
                 let mut unclaimed = dy;
                 pool.spread(&padded, |tap| {
                     let wins = padded.clone().slice(tap).equal(maxima.clone());
@@ -26,7 +28,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             })
         }
         "AveragePool" => {
-            let pool = Pool::new(setup, setup.input_shape(0))?;
+            let pool = PoolTaps::new(setup, setup.input_shape(0))?;
             let divisors = pool.divisors(setup);
             unary(move |x| {
                 let padded = input_to_reach(x, &pool.axes, 0.0);
@@ -34,7 +36,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             })
         }
         "qat.AveragePoolGrad" => {
-            let pool = Pool::new(setup, setup.output_shape())?;
+            let pool = PoolTaps::new(setup, setup.output_shape())?;
             let divisors = pool.divisors(setup);
             unary(move |dy: Array<B>| {
                 let shares = dy / divisors.clone();
@@ -51,12 +53,18 @@ pub fn input_to_reach<B: Backend>(x: Array<B>, axes: &[WindowAxis], fill: f32) -
     x.pad(&padding(axes, 1), fill)
 }
 
-/// The reverse of [`input_to_reach`].
+/// Undoes [`input_to_reach`]: cuts the padding, and adds zeros where no window reaches.
 pub fn reach_to_input<B: Backend>(x: Array<B>, axes: &[WindowAxis]) -> Array<B> {
     let zero = x.scalar_like(0.0);
     x.pad(&padding(axes, -1), zero)
 }
 
+/// The shape that [`input_to_reach`] gives an input of this shape.
+pub fn reach_shape(input: &[usize], axes: &[WindowAxis]) -> Vec<usize> {
+    input[..2].iter().copied().chain(axes.iter().map(WindowAxis::reach)).collect()
+}
+
+/// The amounts to add before and after each axis of the input, times `sign`.
 fn padding(axes: &[WindowAxis], sign: i64) -> Vec<(i64, i64)> {
     let amounts = |axis: &WindowAxis| {
         let before = axis.pad_before as i64;
@@ -65,29 +73,37 @@ fn padding(axes: &[WindowAxis], sign: i64) -> Vec<(i64, i64)> {
     [(0, 0); 2].into_iter().chain(axes.iter().map(amounts)).collect()
 }
 
-struct Pool {
+/// A pooling window as a list of taps, one for each position in the window.
+struct PoolTaps {
+    /// The shape of the forward pass's input.
     shape: Vec<usize>,
     axes: Vec<WindowAxis>,
-    /// In row-major order.
+    /// The slice of the padded input that each tap reads, in row-major order.
     taps: Vec<Vec<Span>>,
 }
 
-impl Pool {
+impl PoolTaps {
     fn new<B: Backend>(setup: &Setup<B>, shape: Vec<usize>) -> Result<Self> {
         let axes = Window::parse(setup.node(), None)?.axes(&shape)?;
-        let taps = axes.iter().fold(vec![vec![Span::whole(shape[0]), Span::whole(shape[1])]], |taps, axis| {
+        let mut taps = vec![vec![Span::whole(shape[0]), Span::whole(shape[1])]];
+        for axis in &axes {
             let span = |tap| Span { start: tap * axis.dilation, count: axis.output, step: axis.stride as isize };
-            taps.iter().flat_map(|outer| (0..axis.kernel).map(move |tap| [&outer[..], &[span(tap)]].concat())).collect()
-        });
+            let mut longer = Vec::new();
+            for outer in &taps {
+                longer.extend((0..axis.kernel).map(|tap| [&outer[..], &[span(tap)]].concat()));
+            }
+            taps = longer;
+        }
         Ok(Self { shape, axes, taps })
     }
 
+    /// Combines the slices of all taps into one.
     fn fold<B: Backend>(&self, padded: &Array<B>, combine: impl Fn(Array<B>, Array<B>) -> Array<B>) -> Array<B> {
         let tap = |spans: &Vec<Span>| padded.clone().slice(spans);
         self.taps[1..].iter().map(tap).fold(tap(&self.taps[0]), combine)
     }
 
-    /// The maxima, and the padded input.
+    /// Returns the maximum of each window, and the padded input.
     fn maxima<B: Backend>(&self, x: Array<B>) -> (Array<B>, Array<B>) {
         let padded = input_to_reach(x, &self.axes, f32::NEG_INFINITY);
         (self.fold(&padded, Array::maximum), padded)
@@ -95,35 +111,40 @@ impl Pool {
 
     /// Adds each tap's share into zeros shaped like the input.
     fn spread<B: Backend>(&self, like: &Array<B>, mut share: impl FnMut(&[Span]) -> Array<B>) -> Array<B> {
-        let reach: Vec<usize> =
-            self.shape[..2].iter().copied().chain(self.axes.iter().map(WindowAxis::reach)).collect();
-        let total = self.taps.iter().fold(like.zeros(&reach), |total, tap| {
+        let mut total = like.zeros(&reach_shape(&self.shape, &self.axes));
+        for tap in &self.taps {
             let sum = share(tap) + total.clone().slice(tap);
-            total.assign(tap, sum)
-        });
+            total = total.assign(tap, sum);
+        }
         reach_to_input(total, &self.axes)
     }
 
     /// How many terms each average has. What `ceil_mode` adds beyond the padding never counts.
     fn divisors<B: Backend>(&self, setup: &Setup<B>) -> Array<B> {
-        let counts = self.axes.iter().fold(vec![1.0], |outer: Vec<f32>, axis| {
+        let counts_padding = setup.node().flag("count_include_pad");
+        let mut counts = vec![1.0_f32];
+        for axis in &self.axes {
             let end = axis.pad_before + axis.input;
-            let counted =
-                if setup.node().flag("count_include_pad") { 0..end + axis.pad_after } else { axis.pad_before..end };
-            let count =
-                |at| (0..axis.kernel).filter(|tap| counted.contains(&(at * axis.stride + tap * axis.dilation))).count();
-            outer.iter().flat_map(|outer| (0..axis.output).map(move |at| outer * count(at) as f32)).collect()
-        });
-        setup.upload(Tensor::from_f32(&self.axes.iter().map(|axis| axis.output).collect::<Vec<_>>(), counts))
+            let counted = if counts_padding { 0..end + axis.pad_after } else { axis.pad_before..end };
+            let count = |at: usize| {
+                let positions = (0..axis.kernel).map(|tap| at * axis.stride + tap * axis.dilation);
+                positions.filter(|position| counted.contains(position)).count()
+            };
+            counts = counts.iter().flat_map(|outer| (0..axis.output).map(move |at| outer * count(at) as f32)).collect();
+        }
+        let shape: Vec<usize> = self.axes.iter().map(|axis| axis.output).collect();
+        setup.upload(Tensor::from_f32(&shape, counts))
     }
 }
 
+/// The kernel for MaxPool, with the position of each maximum if that output is read.
 fn max_pool<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
-    let pool = Pool::new(setup, setup.input_shape(0))?;
+    let pool = PoolTaps::new(setup, setup.input_shape(0))?;
     if !setup.wants(1) {
         return Ok(unary(move |x| pool.maxima(x).0));
     }
-    let (mut shape, mut order) = (pool.shape.clone(), (0..pool.shape.len()).collect::<Vec<_>>());
+    let mut shape = pool.shape.clone();
+    let mut order = (0..pool.shape.len()).collect::<Vec<_>>();
     if setup.node().flag("storage_order") {
         shape[2..].reverse();
         order[2..].reverse();

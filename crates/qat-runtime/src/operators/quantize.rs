@@ -8,22 +8,28 @@ use qat_graph::{MiniFloat, QuantSpec, QuantSpecExt, Tensor};
 use crate::array::Array;
 use crate::kernel::{Kernel, Operands, Setup, single};
 
+/// The kernel for FakeQuant or its gradient, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     Ok(Some(match kind {
         "qat.FakeQuant" => {
-            let quantizer = Quantizer::new(setup)?;
+            let quantizer = FakeQuant::new(setup)?;
             single(move |operands| {
                 let levels = quantizer.levels(operands, 0);
                 levels.centred * levels.scale
             })
         }
         "qat.FakeQuantGrad" => {
-            let (quantizer, wants_scale) = (Quantizer::new(setup)?, setup.wants(1));
+            let quantizer = FakeQuant::new(setup)?;
+            let wants_scale = setup.wants(1);
             Box::new(move |operands| {
-                let (dy, levels) = (operands.take(0).reshape(&quantizer.shape), quantizer.levels(operands, 1));
+                let dy = operands.take(0).reshape(&quantizer.shape);
+                let levels = quantizer.levels(operands, 1);
                 let mut gradients = vec![dy.clone().only_where(levels.inside.clone())];
                 if wants_scale {
-                    gradients.push(quantizer.collect(dy * (levels.centred - levels.ratio.only_where(levels.inside))));
+                    // The slope by the scale is the rounding error inside the range, and the
+                    // clamped level outside.
+                    let slopes = levels.centred - levels.ratio.only_where(levels.inside);
+                    gradients.push(quantizer.collect(dy * slopes));
                 }
                 Ok(gradients)
             })
@@ -35,7 +41,8 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
 /// Rounds to the nearest float8 value, ties to even, saturating.
 pub fn round_to_mini_float<B: Backend>(x: Array<B>, format: MiniFloat) -> Array<B> {
     let x = x.clamp(-format.max(), format.max());
-    // Veltkamp's splitting keeps the leading bits of a normal number. Subnormal values lie on a fixed grid.
+    // Veltkamp's splitting keeps the leading bits of a normal number. Subnormal values lie on a
+    // fixed grid.
     let magnified = x.clone() * (2f32.powi(23 - format.mantissa_bits) + 1.0);
     let normal = magnified.clone() - (magnified - x.clone());
     let step = format.min_normal() * 2f32.powi(-format.mantissa_bits);
@@ -43,25 +50,28 @@ pub fn round_to_mini_float<B: Backend>(x: Array<B>, format: MiniFloat) -> Array<
     normal.replaced(is_subnormal, (x / step).map(B::float_round) * step)
 }
 
-struct Quantizer<B: Backend> {
+/// What a FakeQuant step and its gradient know before they run.
+struct FakeQuant<B: Backend> {
     spec: QuantSpec,
-    /// `[outer, channels, inner]`.
+    /// The tensor's shape as `[outer, channels, inner]`.
     shape: [usize; 3],
     /// For blocked scales, the block of each channel.
     blocks: Option<Array<B>>,
 }
 
-struct Levels<B: Backend> {
+/// A quantized tensor, with the intermediate values that its gradient needs.
+struct Quantized<B: Backend> {
+    /// The scale, shaped to broadcast over the tensor.
     scale: Array<B>,
-    /// `x / scale`.
+    /// The quotient `x / scale`.
     ratio: Array<B>,
     /// The clamped level, less the zero point.
     centred: Array<B>,
-    /// Where clamping changed nothing.
+    /// A mask of where clamping changed nothing.
     inside: Array<B>,
 }
 
-impl<B: Backend> Quantizer<B> {
+impl<B: Backend> FakeQuant<B> {
     fn new(setup: &Setup<B>) -> Result<Self> {
         let spec = QuantSpec::of_fake_quant(setup.node())?;
         let shape = spec.split(&setup.output_shape());
@@ -69,6 +79,7 @@ impl<B: Backend> Quantizer<B> {
         Ok(Self { spec, shape, blocks: (spec.block_size > 0).then(|| setup.upload(blocks())) })
     }
 
+    /// The shape of a blocked scale, as `[outer, blocks, inner]`.
     fn blocked_shape(&self) -> [usize; 3] {
         [self.shape[0], self.shape[1].div_ceil(self.spec.block_size), self.shape[2]]
     }
@@ -88,14 +99,20 @@ impl<B: Backend> Quantizer<B> {
         zeros.map(|zeros| B::float_select_assign(zeros, 1, blocks.int(), terms.float(), IndexingUpdateOp::Add))
     }
 
-    /// x, scale and zero point start at operand `first`.
-    fn levels(&self, operands: &mut Operands<B>, first: usize) -> Levels<B> {
-        let (scale, zero_point) = (self.spread(operands.take(first + 1)), self.spread(operands.take(first + 2)));
-        let (ratio, format) = (operands.take(first).reshape(&self.shape) / scale.clone(), self.spec.dtype.mini_float());
-        let unclamped =
-            if format.is_none() { ratio.clone().map(B::float_round) } else { ratio.clone() } + zero_point.clone();
+    /// Quantizes x. It, the scale and the zero point are the operands from `first` on.
+    fn levels(&self, operands: &mut Operands<B>, first: usize) -> Quantized<B> {
+        let scale = self.spread(operands.take(first + 1));
+        let zero_point = self.spread(operands.take(first + 2));
+        let ratio = operands.take(first).reshape(&self.shape) / scale.clone();
+        let format = self.spec.dtype.mini_float();
+        let rounded = if format.is_none() { ratio.clone().map(B::float_round) } else { ratio.clone() };
+        let unclamped = rounded + zero_point.clone();
         let clamped = unclamped.clone().clamp(self.spec.min, self.spec.max);
         let inside = clamped.clone().equal(unclamped);
-        Levels { scale, ratio, centred: format.into_iter().fold(clamped, round_to_mini_float) - zero_point, inside }
+        let level = match format {
+            Some(format) => round_to_mini_float(clamped, format),
+            None => clamped,
+        };
+        Quantized { scale, ratio, centred: level - zero_point, inside }
     }
 }

@@ -1,24 +1,20 @@
-//! The time loops of recurrent layers. A step is a small program of its own, planned once.
+//! The time loops of recurrent layers. A time step is a small program of its own, planned once.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, ensure};
-use burn_backend::Backend;
 use qat_graph::operators::recurrent::{TimeLoop, time_loop};
 use qat_graph::{DType, Fact, Node};
 use qat_plan::Plan;
 
-use crate::Buffer;
 use crate::array::Array;
-use crate::kernel::{Engine, Kernel, Plain, Setup, sizes};
-use crate::program::Runnable;
+use crate::buffer::Buffer;
+use crate::kernel::{Kernel, Setup, sizes};
+use crate::runnable::{Compile, Runnable};
 
-pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
-    kernel_on(kind, setup, || Plain(setup.device.clone()))
-}
-
-/// The kernel, with its steps on an engine that nothing else uses.
-pub fn kernel_on<E: Engine>(
+/// The kernel for a time loop or its gradient, or `None` for another operator. `engine` makes the
+/// engine for the time steps, which nothing else may use.
+pub fn kernel<E: Compile>(
     kind: &str,
     setup: &Setup<E::Backend>,
     engine: impl FnOnce() -> E,
@@ -33,7 +29,7 @@ pub fn kernel_on<E: Engine>(
     let mut plan = Plan::new(&time_loop.step, &shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
     plan.mark_backward(|_| setup.step.is_backward);
     let engine = Arc::new(engine());
-    let steps = Steps {
+    let steps = CompiledLoop {
         program: Mutex::new(Arc::clone(&engine).compile(plan)?),
         engine,
         count: setup.input_shape(time_loop.states)[0],
@@ -42,21 +38,29 @@ pub fn kernel_on<E: Engine>(
         time_loop,
         inputs,
     };
-    Ok(Some(Box::new(move |operands| steps.run((0..steps.inputs.len()).map(|index| operands.take(index)).collect()))))
+    Ok(Some(Box::new(move |operands| {
+        let inputs = (0..steps.inputs.len()).map(|index| operands.take(index));
+        steps.run(inputs.collect())
+    })))
 }
 
-struct Steps<E: Engine> {
+/// A time loop with the program for one of its steps.
+struct CompiledLoop<E: Compile> {
     node: Node,
     time_loop: TimeLoop,
     engine: Arc<E>,
     program: Mutex<Box<dyn Runnable>>,
-    /// As one step sees them.
+    /// The loop's inputs, as one time step sees them.
     inputs: Vec<Fact>,
+    /// The number of time steps.
     count: usize,
+    /// For each output, whether anything reads it.
     wanted: Vec<bool>,
 }
 
-impl<E: Engine> Steps<E> {
+impl<E: Compile> CompiledLoop<E> {
+    /// Runs every time step. The first operands are the states, which each step replaces. The
+    /// steps' other results are stacked along time.
     fn run(&self, mut operands: Vec<Array<E::Backend>>) -> Result<Vec<Array<E::Backend>>> {
         let TimeLoop { states, reverse, .. } = &self.time_loop;
         if let Some(remaining) = self.inputs.iter().position(|fact| fact.dtype == DType::Int64) {
@@ -67,7 +71,8 @@ impl<E: Engine> Steps<E> {
         for step in 0..self.count {
             let time = if *reverse { self.count - 1 - step } else { step };
             let input = |(index, (operand, fact)): (usize, (&Array<E::Backend>, &Fact))| {
-                let (whole, shape) = (operand.clone(), sizes(fact));
+                let whole = operand.clone();
+                let shape = sizes(fact);
                 let part = if self.time_loop.is_sequence(index) { whole.narrow(0, time, 1) } else { whole };
                 Buffer::new::<E>(fact.dtype, shape.clone(), part.reshape(&shape))
             };
@@ -81,17 +86,20 @@ impl<E: Engine> Steps<E> {
             }
         }
 
-        let output = |(index, mut stack): (usize, Vec<_>)| {
+        let mut outputs = Vec::with_capacity(stacks.len());
+        for (index, mut stack) in stacks.into_iter().enumerate() {
             if *reverse {
                 stack.reverse();
             }
-            // The first state also stands in for the stacks that nothing reads.
-            if stack.is_empty() {
-                operands[if index < *states { index } else { 0 }].clone()
+            outputs.push(if index < *states {
+                operands[index].clone()
+            } else if stack.is_empty() {
+                // The first state stands in for a stack that nothing reads.
+                operands[0].clone()
             } else {
                 Array::concat(stack, 0)
-            }
-        };
-        Ok(stacks.into_iter().enumerate().map(output).collect())
+            });
+        }
+        Ok(outputs)
     }
 }

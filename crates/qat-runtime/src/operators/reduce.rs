@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use burn_backend::{Backend, IntDType};
-use qat_graph::Tensor;
 use qat_graph::operators::reduce::{axes, summed_axes};
 
 use crate::array::Array;
-use crate::kernel::{Kernel, Setup, constant, unary};
+use crate::kernel::{Kernel, Setup, unary};
 
+/// The kernel for a reduction or a softmax, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     let site = &setup.site;
     let over_axes = |along: fn(Array<B>, usize) -> Array<B>| -> Result<Kernel<B>> {
@@ -28,37 +28,40 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             x.clone().map_number(|x| B::float_min_dim(x, axis), |x| B::int_min_dim(x, axis)).same_kind_as(&x)
         })?,
         "ReduceMean" => {
-            let (axes, shape) = (axes(site)?, setup.input_shape(0));
-            let (count, is_float) =
-                (axes.iter().map(|&axis| shape[axis]).product::<usize>(), setup.output_dtype().is_float());
+            let axes = axes(site)?;
+            let shape = setup.input_shape(0);
+            let count = axes.iter().map(|&axis| shape[axis]).product::<usize>();
+            let is_float = setup.output_dtype().is_float();
             unary(move |x: Array<B>| {
                 let mean = x.sum(&axes) / count as f32;
                 if is_float { mean } else { Array::Int(mean.int()) }
             })
         }
-        "qat.SumToShape" if site.input(0).count() == Some(0) => {
-            constant(setup.upload(Tensor::zeros(setup.output_dtype(), &setup.output_shape())))
-        }
+        "qat.SumToShape" if site.input(0).count() == Some(0) => setup.zeros_kernel(),
         "qat.SumToShape" => {
             let axes = summed_axes(&setup.input_shape(0), &setup.output_shape());
             unary(move |x: Array<B>| x.sum(&axes))
         }
-        "ArgMax" | "ArgMin" => arg_extremum(setup, kind == "ArgMin")?,
+        "ArgMax" | "ArgMin" => arg_extremum(kind, setup)?,
         "Softmax" | "LogSoftmax" => {
-            let (axis, function) = (site.axis(-1)?, if kind == "Softmax" { B::softmax } else { B::log_softmax });
+            let axis = site.axis(-1)?;
+            let function = if kind == "Softmax" { B::softmax } else { B::log_softmax };
             unary(move |x: Array<B>| x.map(|x| function(x, axis)))
         }
         _ => return Ok(None),
     }))
 }
 
-/// burn gives the first of equal maxima.
-fn arg_extremum<B: Backend>(setup: &Setup<B>, minimum: bool) -> Result<Kernel<B>> {
-    let (axis, from_end) = (setup.site.axis(0)?, setup.node().flag("select_last_index"));
+/// The kernel for ArgMax or ArgMin. burn finds the first of equal maxima, so the input is negated
+/// to find a minimum, and flipped to find the last.
+fn arg_extremum<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Kernel<B>> {
+    let is_minimum = kind == "ArgMin";
+    let axis = setup.site.axis(0)?;
+    let from_end = setup.node().flag("select_last_index");
     let last = setup.input_shape(0)[axis] as i64 - 1;
     Ok(unary(move |x: Array<B>| {
-        let x = if minimum { -x } else { x };
-        let x = if from_end { x.map_number(|x| B::float_flip(x, &[axis]), |x| B::int_flip(x, &[axis])) } else { x };
+        let x = if is_minimum { -x } else { x };
+        let x = if from_end { x.flip(axis) } else { x };
         let first =
             if x.is_float() { B::float_argmax(x.float(), axis, IntDType::I64) } else { B::int_argmax(x.int(), axis) };
         Array::Int(if from_end { B::int_add_scalar(B::int_neg(first), last.into()) } else { first })

@@ -2,21 +2,23 @@
 
 use anyhow::Result;
 use burn_backend::Backend;
-use qat_graph::Tensor;
 
 use crate::array::Array;
-use crate::kernel::{Kernel, Setup, single, sizes};
+use crate::kernel::{Kernel, Setup, single};
 
+/// The kernel for Standardize or its gradient, or `None` for another operator. Standardize returns
+/// each row over its standard deviation, and the reciprocals of those deviations.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     if !matches!(kind, "qat.Standardize" | "qat.StandardizeGrad") {
         return Ok(None);
     }
-    let (shape, center) = (setup.input_shape(0), setup.node().flag("center"));
+    let shape = setup.input_shape(0);
+    let center = setup.node().flag("center");
     let (outer, inner) = shape.split_at(setup.site.axis(-1)?);
-    let (rows, width) = (outer.iter().product::<usize>(), inner.iter().product::<usize>());
+    let rows = outer.iter().product::<usize>();
+    let width = inner.iter().product::<usize>();
     if width == 0 {
-        let zeros: Vec<_> = setup.results.iter().map(|f| setup.upload(Tensor::zeros(f.dtype, &sizes(f)))).collect();
-        return Ok(Some(Box::new(move |_| Ok(zeros.clone()))));
+        return Ok(Some(setup.zeros_kernel()));
     }
     let mean = move |x: Array<B>| x.sum(&[1]) / width as f32;
     let centered = move |x: Array<B>| if center { x.clone() - mean(x) } else { x };

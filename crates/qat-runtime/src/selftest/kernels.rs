@@ -1,14 +1,18 @@
-//! The other kernels, at sizes that fill no tile or cube evenly.
+//! Self-tests of every kernel but the quantizers and optimizers, at sizes that fill no tile or cube
+//! evenly.
+//!
+//! Each function here adds its operators to a case, and returns the outputs to compare.
 
 use anyhow::Result;
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{DType, Tensor};
 
 use super::case::{Case, check};
-use super::{CLOSE, Check};
+use super::{CLOSE, SelfTest};
 
-/// `products` is the limit where gradients may round their operands.
-pub fn checks(products: f64) -> Result<Vec<Check>> {
+/// The self-tests of this module. `gemm_limit` is the limit for those whose gradients may round
+/// their operands.
+pub fn checks(gemm_limit: f64) -> Result<Vec<SelfTest>> {
     type Build = fn(&Case) -> Vec<String>;
     let table: [(&str, f64, Build); 17] = [
         ("Elementwise chains", CLOSE, elementwise),
@@ -22,18 +26,20 @@ pub fn checks(products: f64) -> Result<Vec<Check>> {
         ("TopK", 0.0, top_k),
         ("MaxPool and AveragePool", CLOSE, pooling),
         ("Transposes, slices and the like", CLOSE, layout),
-        ("MatMul and Gemm", products, matrix_products),
-        ("Conv", products, convolutions),
-        ("MatMul and Conv in large tiles", products, large_tiles),
-        ("Depthwise Conv", products, depthwise),
-        ("Conv in one and three dimensions", products, other_convolutions),
-        ("GRU", products, recurrent),
+        ("MatMul and Gemm", gemm_limit, matrix_products),
+        ("Conv", gemm_limit, convolutions),
+        ("MatMul and Conv in large tiles", gemm_limit, large_tiles),
+        ("Depthwise Conv", gemm_limit, depthwise),
+        ("Conv in one and three dimensions", gemm_limit, other_convolutions),
+        ("GRU", gemm_limit, recurrent),
     ];
     table.into_iter().map(|(name, limit, build)| check(name, limit, build)).collect()
 }
 
 fn elementwise(c: &Case) -> Vec<String> {
-    let (x, row, column) = (c.x(&[3, 41, 19]), c.x(&[19]), c.varying(c.random(&[3, 41, 1], 0.5, 2.0)));
+    let x = c.x(&[3, 41, 19]);
+    let row = c.x(&[19]);
+    let column = c.varying(c.random(&[3, 41, 1], 0.5, 2.0));
     let mixed = c.div(&c.sub(&c.mul(&x, &row), &c.op("Neg", &[&row])), &column);
     let positive = c.add(&c.op("Abs", &[&x]), &c.float(0.1));
     let of_positive = ["Sqrt", "Log", "Reciprocal"].map(|kind| c.op(kind, &[&positive]));
@@ -51,7 +57,8 @@ fn activations(c: &Case) -> Vec<String> {
 }
 
 fn integers(c: &Case) -> Vec<String> {
-    let (a, b) = (c.given(c.random_integers(&[9, 130], -900, 900)), c.given(c.random_integers(&[130], 1, 6)));
+    let a = c.given(c.random_integers(&[9, 130], -900, 900));
+    let b = c.given(c.random_integers(&[130], 1, 6));
     let mut floats = c.random(&[1100], -9.0, 9.0).to_f32().iter().map(|x| x.powi(7) / 30.0).collect::<Vec<_>>();
     floats[0] = f32::NAN;
     let x = c.given(Tensor::from_f32(&[1100], floats));
@@ -71,7 +78,8 @@ fn integers(c: &Case) -> Vec<String> {
 }
 
 fn reductions(c: &Case) -> Vec<String> {
-    let (x, long) = (c.x(&[6, 35, 11]), c.varying(c.random(&[70_000, 3], 0.999, 1.001)));
+    let x = c.x(&[6, 35, 11]);
+    let long = c.varying(c.random(&[70_000, 3], 0.999, 1.001));
     let sums = [&[0][..], &[1], &[2], &[0, 2], &[0, 1, 2]].map(|axes| c.reduce("ReduceSum", &x, axes, false));
     let short = ["ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd"].map(|kind| c.reduce(kind, &x, &[0], true));
     let given = c.given(c.random(&[70_000], -1.0, 1.0));
@@ -107,14 +115,14 @@ fn indexing(c: &Case) -> Vec<String> {
     let picked =
         [c.gather(&c.x(&[50, 33]), &indices(&[4, 30], 50), 0), c.gather(&c.x(&[3, 7, 2]), &indices(&[9000], 7), 1)];
     let rows = c.given(Tensor::from_i64(&[3, 1], vec![7, 0, 4]));
-    let scatter = |reduction: &str, is_float: bool| {
-        let tensor = |rows| {
-            c.given(if is_float { c.random(&[rows, 5], -2.0, 2.0) } else { c.random_integers(&[rows, 5], -9, 9) })
-        };
-        c.op_with("ScatterND", &[&tensor(9), &rows, &tensor(3)], &[("reduction", reduction.into())])
+    let floats = |rows| c.given(c.random(&[rows, 5], -2.0, 2.0));
+    let integers = |rows| c.given(c.random_integers(&[rows, 5], -9, 9));
+    let scatter = |reduction: &str, x: &str, updates: &str| {
+        c.op_with("ScatterND", &[x, &rows, updates], &[("reduction", reduction.into())])
     };
-    let scattered =
-        ["none", "add", "mul", "max", "min"].into_iter().flat_map(|how| [true, false].map(|is| scatter(how, is)));
+    let scattered = ["none", "add", "mul", "max", "min"].into_iter().flat_map(|reduction| {
+        [scatter(reduction, &floats(9), &floats(3)), scatter(reduction, &integers(9), &integers(3))]
+    });
     let flags = || c.given(c.random_integers(&[3, 5], 0, 2).cast(DType::Bool));
     let of_flags = c.op("ScatterND", &[&flags(), &c.given(Tensor::from_i64(&[3, 1], vec![2, 0, 1])), &flags()]);
     picked.into_iter().chain(scattered).chain([of_flags]).collect()
@@ -144,7 +152,7 @@ fn pooling(c: &Case) -> Vec<String> {
     ]
 }
 
-/// Mostly burn's own kernels, whose results ours must be able to read.
+/// Operators that mostly run on burn's own kernels, whose results ours must be able to read.
 fn layout(c: &Case) -> Vec<String> {
     let x = c.x(&[4, 6, 35]);
     let turned = c.transpose(&x, &[2, 0, 1]);
@@ -163,13 +171,13 @@ fn layout(c: &Case) -> Vec<String> {
 }
 
 fn matrix_products(c: &Case) -> Vec<String> {
-    let product = |a: &[usize], b: &[usize]| c.op("MatMul", &[&c.x(a), &c.x(b)]);
+    let matmul = |a: &[usize], b: &[usize]| c.op("MatMul", &[&c.x(a), &c.x(b)]);
     let gemm = [("transB", 1.into()), ("alpha", 0.5.into()), ("beta", 2.0.into())];
     vec![
-        product(&[70, 45], &[45, 67]),
-        product(&[2, 3, 17, 9], &[3, 9, 21]),
-        product(&[9, 1100], &[1100, 10]),
-        product(&[3, 2100], &[2100]),
+        matmul(&[70, 45], &[45, 67]),
+        matmul(&[2, 3, 17, 9], &[3, 9, 21]),
+        matmul(&[9, 1100], &[1100, 10]),
+        matmul(&[3, 2100], &[2100]),
         c.op_with("Gemm", &[&c.x(&[33, 20]), &c.x(&[18, 20]), &c.x(&[18])], &gemm),
     ]
 }
@@ -186,11 +194,11 @@ fn convolutions(c: &Case) -> Vec<String> {
     ]
 }
 
-/// Enough tiles for the largest GPU, in the forward pass and then in a gradient.
+/// Layers with enough tiles for the largest GPU, in the forward pass and then in a gradient.
 fn large_tiles(c: &Case) -> Vec<String> {
-    let product = |depth, columns| c.op("MatMul", &[&c.x(&[1540, depth]), &c.x(&[depth, columns])]);
+    let matmul = |depth, columns| c.op("MatMul", &[&c.x(&[1540, depth]), &c.x(&[depth, columns])]);
     let conv = |inputs, outputs| c.op("Conv", &[&c.x(&[2, inputs, 97, 97]), &c.x(&[outputs, inputs, 1, 2])]);
-    vec![product(9, 1540), product(1540, 9), conv(1, 130), conv(130, 1)]
+    vec![matmul(9, 1540), matmul(1540, 9), conv(1, 130), conv(130, 1)]
 }
 
 fn depthwise(c: &Case) -> Vec<String> {
@@ -203,7 +211,8 @@ fn depthwise(c: &Case) -> Vec<String> {
 
 fn other_convolutions(c: &Case) -> Vec<String> {
     let conv = |x: &[usize], weight: &[usize]| {
-        let (strides, pads) = (vec![2; x.len() - 2], vec![1; 2 * x.len() - 4]);
+        let strides = vec![2; x.len() - 2];
+        let pads = vec![1; 2 * x.len() - 4];
         c.windowed("Conv", &[&c.x(x), &c.x(weight)], &[("strides", &strides), ("pads", &pads)], &[])
     };
     vec![

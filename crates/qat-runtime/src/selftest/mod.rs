@@ -1,5 +1,5 @@
-//! Small runs that reach every kernel of a device, to be compared with plain references. Users run them on their own
-//! GPU, and tests also compile what they launch for GPUs that are not there.
+//! Small runs that reach every kernel of a device, to be compared with plain references. Users run
+//! them on their own GPU, and tests also compile what they launch for GPUs that are not there.
 
 mod case;
 mod kernels;
@@ -9,53 +9,66 @@ mod training;
 use anyhow::{Result, ensure};
 use qat_graph::Tensor;
 
-use crate::{Device, Precision};
+use crate::device::{Device, Precision};
 pub use quantizers::fake_quant_rate;
 
-/// Of sums in float32, in another order.
+/// The limit for results that differ only because float32 sums were taken in another order.
 const CLOSE: f64 = 2e-5;
 
-type Run = Box<dyn Fn(&Device) -> Result<Vec<Tensor>>>;
+/// Computes a self-test's results on a device.
+type RunOnDevice = Box<dyn Fn(&Device) -> Result<Vec<Tensor>>>;
 
-pub struct Check {
+/// One small run whose results on a device are compared with a reference's.
+pub struct SelfTest {
+    /// What it tests, in the words that users see.
     pub name: String,
-    /// For [`Check::difference`].
+    /// The largest [`SelfTest::difference`] that passes.
     pub limit: f64,
-    run: Run,
-    /// For a GPU. The CPU is always compared with burn alone.
+    run: RunOnDevice,
+    /// Opens the device that a GPU is compared with. The CPU is always compared with burn alone.
     reference: fn(Option<usize>) -> Result<Device>,
 }
 
-/// The limits allow for the rounding that `precision` brings.
-pub fn checks(precision: Precision) -> Result<Vec<Check>> {
-    let products = match precision {
+/// All self-tests. Their limits allow for the rounding that `precision` brings.
+pub fn checks(precision: Precision) -> Result<Vec<SelfTest>> {
+    let gemm_limit = match precision {
         Precision::F32 => CLOSE,
         Precision::Tf32 => 2e-3,
         Precision::Bf16 => 1.6e-2,
     };
-    Ok([quantizers::checks()?, kernels::checks(products)?, training::checks(products)?].into_iter().flatten().collect())
+    let mut checks = quantizers::checks()?;
+    checks.extend(kernels::checks(gemm_limit)?);
+    checks.extend(training::checks(gemm_limit)?);
+    Ok(checks)
 }
 
-impl Check {
-    fn new(name: &str, limit: f64, run: Run) -> Self {
+impl SelfTest {
+    fn new(name: &str, limit: f64, run: RunOnDevice) -> Self {
         Self { name: name.into(), limit, run, reference: Device::reference }
     }
 
+    /// Computes the test's results on a device.
     pub fn run(&self, device: &Device) -> Result<Vec<Tensor>> {
         (self.run)(device)
     }
 
-    /// The largest difference of any element, over the largest magnitude in its tensor.
+    /// Runs on the device and on the reference. Returns the largest difference of any element, over
+    /// the largest magnitude in its tensor.
     pub fn difference(&self, device: &Device) -> Result<f64> {
         let reference = if device.thread_count().is_some() { Device::reference } else { self.reference };
-        let (results, expected) = (self.run(device)?, self.run(&reference(None)?)?);
+        let results = self.run(device)?;
+        let expected = self.run(&reference(None)?)?;
         ensure!(results.len() == expected.len(), "there are {} results, not {}", results.len(), expected.len());
         let mut worst = 0.0_f64;
         for (index, (result, expected)) in results.iter().zip(&expected).enumerate() {
-            let (result, expected) = (result.to_f64(), expected.to_f64());
-            let largest =
-                expected.iter().filter(|x| x.is_finite()).fold(f64::MIN_POSITIVE, |most, x| x.abs().max(most));
-            for (a, b) in result.into_iter().zip(expected).filter(|(a, b)| a != b && !(a.is_nan() && b.is_nan())) {
+            let result = result.to_f64();
+            let expected = expected.to_f64();
+            let finite = expected.iter().filter(|x| x.is_finite());
+            let largest = finite.fold(f64::MIN_POSITIVE, |max, x| x.abs().max(max));
+            for (a, b) in result.into_iter().zip(expected) {
+                if a == b || (a.is_nan() && b.is_nan()) {
+                    continue;
+                }
                 ensure!((a - b).is_finite(), "result {index} holds {a} in place of {b}");
                 worst = worst.max((a - b).abs() / largest);
             }

@@ -1,4 +1,5 @@
-//! The optimizers, and whole steps. There are enough of them for a GPU to capture one and replay it.
+//! Self-tests of the optimizers, and of whole training steps. Each takes enough steps for a GPU to
+//! capture one and replay it.
 
 use std::collections::HashMap;
 
@@ -12,17 +13,22 @@ use qat_passes::optimizer::{
 use qat_passes::pipeline::{Options, generate};
 
 use super::case::Case;
-use super::{CLOSE, Check};
-use crate::{Buffer, Device, Session};
+use super::{CLOSE, SelfTest};
+use crate::buffer::Buffer;
+use crate::device::Device;
+use crate::session::Session;
 
 const STEPS: i64 = 7;
-const BATCH: usize = 12;
+const BATCH_SIZE: usize = 12;
+/// The tightest limit for the losses of a quantized model.
 /// One activation that rounds to its neighbouring level moves a loss by about a tenth of this.
 const LEVELS_APART: f64 = 2e-3;
 
-type Values = HashMap<String, Buffer>;
+/// The inputs and outputs of a training step's graphs, by their names.
+type NamedValues = HashMap<String, Buffer>;
 
-pub fn checks(products: f64) -> Result<Vec<Check>> {
+/// The self-tests of this module. `gemm_limit` allows for the rounding in the gradients of layers.
+pub fn checks(gemm_limit: f64) -> Result<Vec<SelfTest>> {
     let adamw = OptimizerOptions::default();
     let sgd = OptimizerOptions { kind: OptimizerKind::Sgd, ..adamw.clone() };
     let clipped = |options: &OptimizerOptions| OptimizerOptions {
@@ -31,19 +37,20 @@ pub fn checks(products: f64) -> Result<Vec<Check>> {
         ..options.clone()
     };
     let momentum = OptimizerOptions { momentum: 0.9, weight_decay: Some(0.1), ..clipped(&sgd) };
-    let variant = |switches: [(&str, i64); 2]| {
-        let attributes = switches
-            .map(|(name, value)| Attribute::new(name, value))
-            .into_iter()
-            .chain([Attribute::new("epsilon", 0.01_f32)]);
-        OptimizerOptions { adamw: attributes.collect(), weight_decay: Some(2.0), ..adamw.clone() }
+    let variant = |adam_mode: i64, correct_bias: i64| {
+        let attributes = vec![
+            Attribute::new("adam_mode", adam_mode),
+            Attribute::new("correct_bias", correct_bias),
+            Attribute::new("epsilon", 0.01_f32),
+        ];
+        OptimizerOptions { adamw: attributes, weight_decay: Some(2.0), ..adamw.clone() }
     };
-    let limit = products.max(LEVELS_APART);
+    let limit = gemm_limit.max(LEVELS_APART);
     Ok(vec![
         updates("AdamW", &adamw)?,
         updates("AdamW with norm clipping", &clipped(&adamw))?,
-        updates("ONNX Runtime's AdamW", &variant([("adam_mode", 1), ("correct_bias", 1)]))?,
-        updates("AdamW without bias correction", &variant([("adam_mode", 0), ("correct_bias", 0)]))?,
+        updates("ONNX Runtime's AdamW", &variant(1, 1))?,
+        updates("AdamW without bias correction", &variant(0, 0))?,
         updates("SGD", &sgd)?,
         updates("SGD with momentum, decay and clipping", &momentum)?,
         steps("Training steps with AdamW", limit, &Options::default())?,
@@ -55,8 +62,9 @@ pub fn checks(products: f64) -> Result<Vec<Check>> {
     ])
 }
 
-/// Runs a graph on named values, and stores its outputs among them: each `_next` in place of what it follows.
-fn advance(session: &mut Session, values: &mut Values) -> Result<()> {
+/// Runs a graph on named values, and stores its outputs among them: each `_next` in place of what
+/// it follows.
+fn advance(session: &mut Session, values: &mut NamedValues) -> Result<()> {
     let graph = session.graph();
     let outputs: Vec<String> = graph.outputs.iter().map(|info| info.name.clone()).collect();
     let input = |info: &ValueInfo| match values.get(&info.name) {
@@ -65,18 +73,23 @@ fn advance(session: &mut Session, values: &mut Values) -> Result<()> {
     };
     let inputs = graph.inputs.iter().map(input).collect::<Result<_>>()?;
     let names: Vec<&str> = outputs.iter().map(|name| name.strip_suffix(&next_name("")).unwrap_or(name)).collect();
-    names.iter().for_each(|&name| _ = values.remove(name));
+    // With no other handle on an input, the run may update it in place.
+    for &name in &names {
+        values.remove(name);
+    }
     values.extend(names.into_iter().map(str::to_owned).zip(session.run(inputs)?));
     Ok(())
 }
 
-fn set_scalars(values: &mut Values, rate: f32, step: i64) {
+/// Sets the optimizer's learning rate and step count.
+fn set_scalars(values: &mut NamedValues, learning_rate: f32, step: i64) {
     // A replay must see each step's own rate.
-    values.insert(LEARNING_RATE.into(), Tensor::scalar(rate / step as f32).into());
+    values.insert(LEARNING_RATE.into(), Tensor::scalar(learning_rate / step as f32).into());
     values.insert(STEP.into(), Tensor::from_i64(&[], vec![step]).into());
 }
 
-fn updates(name: &str, options: &OptimizerOptions) -> Result<Check> {
+/// A self-test that compares parameters of every role after some updates with random gradients.
+fn updates(name: &str, options: &OptimizerOptions) -> Result<SelfTest> {
     const PARAMETERS: [Parameter; 5] = [
         Parameter { name: "weight", shape: &[70, 71], role: Role::Weight },
         Parameter { name: "bias", shape: &[3], role: Role::Weight },
@@ -86,8 +99,9 @@ fn updates(name: &str, options: &OptimizerOptions) -> Result<Check> {
     ];
     let graph = optimizer_graph(&PARAMETERS, &[], options)?;
     let run = move |device: &Device| {
-        let (c, mut session) = (Case::new(), Session::new(graph.clone(), device)?);
-        let mut values: Values =
+        let c = Case::new();
+        let mut session = Session::new(graph.clone(), device)?;
+        let mut values: NamedValues =
             PARAMETERS.iter().map(|p| (p.name.into(), c.random(p.shape, 0.5, 0.7).into())).collect();
         for step in 1..=STEPS {
             set_scalars(&mut values, 0.05, step);
@@ -96,33 +110,40 @@ fn updates(name: &str, options: &OptimizerOptions) -> Result<Check> {
         }
         PARAMETERS.iter().map(|parameter| values[parameter.name].to_host()).collect()
     };
-    Ok(Check::new(name, CLOSE, Box::new(run)))
+    Ok(SelfTest::new(name, CLOSE, Box::new(run)))
 }
 
-/// Compares the losses, which fall by far more than the limit.
-fn steps(name: &str, limit: f64, options: &Options) -> Result<Check> {
+/// A self-test that trains a small model and compares the losses, which fall by far more than the
+/// limit.
+fn steps(name: &str, limit: f64, options: &Options) -> Result<SelfTest> {
     let artifacts = generate(&model(), options)?;
-    let rate = if options.optimizer.kind == OptimizerKind::Sgd { 0.1 } else { 3e-3 };
+    let learning_rate = if options.optimizer.kind == OptimizerKind::Sgd { 0.1 } else { 3e-3 };
     let run = move |device: &Device| {
-        let ((device, mut log), c) = (device.with_loss_log(), Case::new());
-        let (device, is_gradient) = (&device, |name: &str| name.ends_with(&gradient_name("")));
+        let (device, mut log) = device.with_loss_log();
+        let c = Case::new();
+        let device = &device;
+        let is_gradient = |name: &str| name.ends_with(&gradient_name(""));
         let mut training = Session::new(artifacts.training.clone(), device)?.with_gradients(is_gradient);
         let mut optimizer = Session::new(artifacts.optimizer.clone(), device)?;
         let held = |(name, tensor): (&String, &Tensor)| Ok((name.clone(), device.hold(tensor.clone().into())?));
-        let mut values: Values = artifacts.checkpoint.iter().map(held).collect::<Result<_>>()?;
-        let batches = [(); 2].map(|()| (c.random(&[BATCH, 3, 8, 8], -1.0, 1.0), c.random_integers(&[BATCH], 0, 10)));
+        let mut values: NamedValues = artifacts.checkpoint.iter().map(held).collect::<Result<_>>()?;
+        let batches =
+            [(); 2].map(|()| (c.random(&[BATCH_SIZE, 3, 8, 8], -1.0, 1.0), c.random_integers(&[BATCH_SIZE], 0, 10)));
         for step in 1..=STEPS {
             let (images, labels) = batches[step as usize % 2].clone();
             values.extend([("images".into(), images.into()), ("labels".into(), labels.into())]);
-            set_scalars(&mut values, rate, step);
+            set_scalars(&mut values, learning_rate, step);
             advance(&mut training, &mut values)?;
             log.add(values[LOSS].clone(), values[LOSS_TERMS].clone())?;
             advance(&mut optimizer, &mut values)?;
         }
         let (losses, error) = log.take();
-        error.map_or_else(|| Ok(losses.iter().map(|step| Tensor::scalar(step.loss)).collect()), Err)
+        match error {
+            Some(error) => Err(error),
+            None => Ok(losses.iter().map(|step| Tensor::scalar(step.loss)).collect()),
+        }
     };
-    Ok(Check { reference: Device::cpu, ..Check::new(name, limit, Box::new(run)) })
+    Ok(SelfTest { reference: Device::cpu, ..SelfTest::new(name, limit, Box::new(run)) })
 }
 
 /// A QDQ classifier with one of each common layer.
@@ -149,7 +170,8 @@ fn model() -> Model {
         let sizes = sample.iter().map(|&size| Extent::Fixed(size));
         vec![ValueInfo::new(name, DType::Float32, [Extent::Named("batch".into())].into_iter().chain(sizes))]
     };
-    let (inputs, outputs) = (batched("images", &[3, 8, 8]), batched(&logits, &[10]));
+    let inputs = batched("images", &[3, 8, 8]);
+    let outputs = batched(&logits, &[10]);
     let graph = Graph { nodes: c.take_nodes(), inputs, outputs, ..Graph::default() };
     Model { ir_version: 10, opsets: vec![(String::new(), OPSET)], graph, ..Model::default() }
 }

@@ -1,8 +1,10 @@
+//! Attention and rotary embeddings.
+
 use qat_graph::DType;
 
 use crate::harness::{Case, case, floats, integers};
 
-/// 2 samples and 3 queries in 4 heads, over 5 keys in this many heads.
+/// Attention for 2 samples and 3 queries in 4 heads, over 5 keys in this many heads.
 fn attention(heads: usize) -> Case {
     case("Attention").x(&[2, 4, 3, 2]).x(&[2, heads, 5, 2]).x(&[2, heads, 5, 3]).opset(24)
 }

@@ -1,3 +1,5 @@
+//! Einsum, with any number of operands.
+
 use qat_graph::{DType, Fact, Facts, Node};
 
 use crate::harness::{Case, case, floats, integers};
@@ -48,7 +50,8 @@ fn axes_of_size_one_broadcast() {
 
 #[test]
 fn integers_and_a_known_product() {
-    let (a, b) = ([1, 2, 3, 4], [5, 6]);
+    let a = [1, 2, 3, 4];
+    let b = [5, 6];
     let product = || case("Einsum").with("equation", "ij,j");
     let exact = product().input(integers(DType::Int64, &[2, 2], &a)).input(integers(DType::Int64, &[2], &b));
     let real = product().input(floats(&[2, 2], &a.map(|a| a as f32))).input(floats(&[2], &b.map(|b| b as f32)));
@@ -68,7 +71,7 @@ fn bad_equations_are_refused() {
     assert!(einsum("ii", &[&[2, 3]]).error().contains("cannot reshape"));
 }
 
-/// Not a `Case`, because onnxruntime cannot run capitals in an implicit output.
+/// This is no `Case`, because onnxruntime cannot run capitals in an implicit output.
 #[test]
 fn an_implicit_output_has_the_ellipsis_then_capitals_then_small_letters() {
     let mut facts = Facts::default();

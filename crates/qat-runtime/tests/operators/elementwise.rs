@@ -1,3 +1,5 @@
+//! Elementwise arithmetic, activations, comparisons and casts.
+
 use qat_graph::{DType, Tensor};
 
 use crate::harness::{case, floats, integers};

@@ -18,6 +18,7 @@ fn masks() -> [Tensor; 4] {
     ]
 }
 
+/// Attention in 2 heads, whose projection to queries, keys and values has so many columns.
 fn attention(columns: usize) -> Case {
     case("com.microsoft.Attention").x(&[2, 3, 4]).within(&[4, columns], -0.7, 0.7).x(&[columns]).with("num_heads", 2)
 }

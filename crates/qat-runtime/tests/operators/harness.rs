@@ -1,11 +1,12 @@
-//! The one helper that every operator test goes through. A [`Case`] is a single node and its inputs.
+//! The one helper that every operator test goes through. A [`Case`] is a single node and its
+//! inputs.
 //!
 //! [`Case::check`] runs the node and its gradient graph, and demands that
 //! - each gradient matches central differences along random directions;
 //! - our CPU kernels, plain burn-flex and, with those features, burn-ndarray and wgpu agree.
 //!
-//! If `QAT_DUMP_CASES` names a folder, each case is also written there, for `tests/python/test_bodies.py` to run in
-//! onnxruntime.
+//! If `QAT_DUMP_CASES` names a folder, each case is also written there, for
+//! `tests/python/test_bodies.py` to run in onnxruntime.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
@@ -20,8 +21,10 @@ use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+/// How far the central differences move an input.
 const STEP: f32 = 2e-3;
 
+/// The devices that must agree. The first is the CPU with our kernels.
 static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
     let devices = [
         Device::cpu(Some(2)),
@@ -34,45 +37,62 @@ static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
     devices.into_iter().map(Result::unwrap).collect()
 });
 
+/// A single node and its inputs, which are added in their order.
 #[derive(Clone)]
 pub struct Case {
     node: Node,
     /// The graph's inputs. Each float one gets a gradient if the operator has one for it.
     inputs: Vec<(String, Tensor)>,
+    /// The inputs that are initializers.
     constants: Vec<(String, Tensor)>,
-    /// The first input's sizes are hidden from the passes, as a rule may not rely on them, except for these axes.
+    /// The axes of the first input whose sizes the passes see. The others are hidden, as a rule may
+    /// not rely on them.
     known_axes: Vec<usize>,
     opset: i64,
 }
 
+/// A case of this operator, with one output and no input yet.
 pub fn case(kind: &str) -> Case {
     let node = Node::new(kind, &[], &["y0"]);
     Case { node, inputs: Vec::new(), constants: Vec::new(), known_axes: Vec::new(), opset: qat_graph::OPSET }
 }
 
+/// A float32 tensor.
 pub fn floats(shape: &[usize], values: &[f32]) -> Tensor {
     Tensor::from_f32(shape, values.to_vec())
 }
 
+/// A tensor of an integer or boolean type.
 pub fn integers(dtype: DType, shape: &[usize], values: &[i64]) -> Tensor {
     Tensor::from_integers(dtype, shape, values.to_vec())
 }
 
 /// The results of a case on one device.
 pub struct Results {
+    /// The node's outputs.
     pub outputs: Vec<Tensor>,
-    /// By the name of the input: `x0`, `x1` and so on, after its position.
+    /// The gradients by the name of the input: `x0`, `x1` and so on, after its position.
     pub gradients: Vec<(String, Tensor)>,
 }
 
+/// The weights of the outputs in the sum whose gradients are taken.
+#[derive(Clone, Copy)]
+enum Weights {
+    Random,
+    Ones,
+}
+
 impl Case {
-    /// A float input of shuffled values between -2 and 2, spaced so that a small step crosses no tie.
+    /// Adds a float input of shuffled values between -2 and 2, spaced so that a small step crosses
+    /// no tie.
     pub fn x(self, shape: &[usize]) -> Self {
         self.within(shape, -2.0, 2.0)
     }
 
+    /// Like [`Case::x`], with values between `low` and `high`.
     pub fn within(self, shape: &[usize], low: f32, high: f32) -> Self {
-        let (count, position) = (shape.iter().product::<usize>(), self.node.inputs.len());
+        let count = shape.iter().product::<usize>();
+        let position = self.node.inputs.len();
         let offset = 0.31 + 0.37 * (position % 2) as f32;
         let mut values: Vec<f32> =
             (0..count).map(|at| low + (high - low) * (at as f32 + offset) / count as f32).collect();
@@ -80,19 +100,21 @@ impl Case {
         self.input(Tensor::from_f32(shape, values))
     }
 
-    /// An input whose value is known only at run time.
+    /// Adds an input whose value is known only at run time.
     pub fn input(mut self, value: Tensor) -> Self {
         let name = self.next_input();
         self.inputs.push((name, value));
         self
     }
 
+    /// Adds an input whose value the passes know.
     pub fn constant(mut self, value: Tensor) -> Self {
         let name = self.next_input();
         self.constants.push((name, value));
         self
     }
 
+    /// Adds a constant vector of int64.
     pub fn ints(self, values: &[i64]) -> Self {
         self.constant(Tensor::vector(values))
     }
@@ -103,10 +125,12 @@ impl Case {
         self
     }
 
+    /// Sets an attribute.
     pub fn with(self, name: &str, value: impl Into<AttributeValue>) -> Self {
         Self { node: self.node.with(name, value), ..self }
     }
 
+    /// Sets the number of outputs.
     pub fn outputs(mut self, count: usize) -> Self {
         self.node.outputs = (0..count).map(|index| format!("y{index}")).collect();
         self
@@ -117,35 +141,42 @@ impl Case {
         Self { known_axes: axes.to_vec(), ..self }
     }
 
-    /// The opset at which onnxruntime should read the node, for operators newer than the working one.
+    /// Sets the opset at which onnxruntime should read the node, for operators newer than the
+    /// working one.
     pub fn opset(self, opset: i64) -> Self {
         Self { opset, ..self }
     }
 
+    /// Gives the node another input, and returns its name.
     fn next_input(&mut self) -> String {
         self.node.inputs.push(format!("x{}", self.node.inputs.len()));
         self.node.inputs[self.node.inputs.len() - 1].clone()
     }
 
+    /// Asserts that all devices agree, and that each gradient matches central differences along two
+    /// random directions.
     #[track_caller]
     pub fn check(&self) {
-        let (results, forward) = (self.run(), expand_composites(&self.source()).unwrap());
+        let results = self.run();
+        let forward = expand_composites(&self.source()).unwrap();
         assert!(!results.gradients.is_empty(), "{:?} has no gradient", self.node);
-        let (mut session, weights) = (Session::new(forward, &DEVICES[0]).unwrap(), output_weights(&results.outputs));
+        let mut session = Session::new(forward, &DEVICES[0]).unwrap();
+        let weights = output_weights(&results.outputs);
         let mut random = ChaCha8Rng::seed_from_u64(1);
         for (name, gradient) in results.gradients.iter().flat_map(|gradient| [gradient; 2]) {
             let direction: Vec<f32> = (0..gradient.len()).map(|_| random.random_range(-1.0..1.0)).collect();
             let mut loss_at = |step: f32| {
                 let moved = |value: &Tensor| value.to_f32().iter().zip(&direction).map(|(x, d)| x + step * d).collect();
-                let input = |(other, value): &(String, Tensor)| match other == name {
-                    true => Tensor::from_f32(value.shape(), moved(value)),
-                    false => value.clone(),
+                let input = |(other, value): &(String, Tensor)| {
+                    if other == name { Tensor::from_f32(value.shape(), moved(value)) } else { value.clone() }
                 };
                 let outputs = execute(&mut session, self.inputs.iter().map(input));
                 weights.iter().map(|(index, weight)| dot(&outputs[*index].to_f32(), &weight.to_f32())).sum::<f64>()
             };
-            let (measured, values) = ((loss_at(STEP) - loss_at(-STEP)) / f64::from(2.0 * STEP), gradient.to_f32());
-            let (derived, tolerance) = (dot(&values, &direction), 5e-3 * dot(&values, &values).sqrt() + 2e-3);
+            let measured = (loss_at(STEP) - loss_at(-STEP)) / f64::from(2.0 * STEP);
+            let values = gradient.to_f32();
+            let derived = dot(&values, &direction);
+            let tolerance = 5e-3 * dot(&values, &values).sqrt() + 2e-3;
             assert!(
                 (derived - measured).abs() <= tolerance,
                 "{name} of {:?}: {derived}, measured {measured}",
@@ -154,14 +185,14 @@ impl Case {
         }
     }
 
-    /// Runs on every device, and returns what they agree on. The gradient of each output is 1 where `ones`.
+    /// Runs on every device, and returns what they agree on.
     #[track_caller]
-    fn run_weighted(&self, ones: bool) -> Results {
+    fn run_weighted(&self, weights: Weights) -> Results {
         let source = self.source();
         let forward = expand_composites(&source).unwrap();
         let values = || self.inputs.iter().map(|(_, value)| value.clone());
         let outputs = execute(&mut Session::new(forward.clone(), &DEVICES[0]).unwrap(), values());
-        let (graph, reached) = self.with_gradients(forward, &outputs, ones);
+        let (graph, reached) = self.with_gradients(forward, &outputs, weights);
 
         let all: Vec<_> =
             DEVICES.iter().map(|device| execute(&mut Session::new(graph.clone(), device).unwrap(), values())).collect();
@@ -182,13 +213,14 @@ impl Case {
         Results { gradients: reached.into_iter().zip(all[0][outputs.len()..].to_vec()).collect(), outputs }
     }
 
-    /// For operators and inputs where finite differences say nothing.
+    /// Asserts only that all devices agree, for operators and inputs where finite differences say
+    /// nothing.
     #[track_caller]
     pub fn run(&self) -> Results {
-        self.run_weighted(false)
+        self.run_weighted(Weights::Random)
     }
 
-    /// The first output.
+    /// The values of the first output.
     #[track_caller]
     pub fn values(&self) -> Vec<f32> {
         self.run().outputs[0].to_f32().into_owned()
@@ -197,7 +229,7 @@ impl Case {
     /// The gradient of the sum of the outputs, for the `index`th input that has one.
     #[track_caller]
     pub fn slopes(&self, index: usize) -> Vec<f32> {
-        self.run_weighted(true).gradients[index].1.to_f32().into_owned()
+        self.run_weighted(Weights::Ones).gradients[index].1.to_f32().into_owned()
     }
 
     /// The message with which the passes or the runtime refuse the case, on every device.
@@ -209,10 +241,13 @@ impl Case {
             format!("{:#}", expand_composites(&self.untyped_source()).and_then(run).err().expect("an error"))
         };
         let message = refusal(&DEVICES[0]);
-        DEVICES[1..].iter().for_each(|device| assert_eq!(refusal(device), message, "on {}", device.name()));
+        for device in &DEVICES[1..] {
+            assert_eq!(refusal(device), message, "on {}", device.name());
+        }
         message
     }
 
+    /// The case as a graph whose outputs have placeholder types, which needs no shape inference.
     fn untyped_source(&self) -> Graph {
         let declare = |(name, value): &(String, Tensor)| {
             let is_known = |axis| name != "x0" || self.known_axes.contains(&axis);
@@ -229,6 +264,7 @@ impl Case {
         }
     }
 
+    /// The case as a graph whose outputs have their inferred types and shapes.
     fn source(&self) -> Graph {
         let mut graph = self.untyped_source();
         let facts = Facts::of(&graph).unwrap();
@@ -236,22 +272,31 @@ impl Case {
         graph
     }
 
+    /// Returns the training graph, and the names of the inputs that have a gradient.
+    ///
     /// Adds the gradients of a weighted sum of the float outputs, after the outputs themselves.
-    fn with_gradients(&self, mut graph: Graph, outputs: &[Tensor], ones: bool) -> (Graph, Vec<String>) {
+    fn with_gradients(&self, mut graph: Graph, outputs: &[Tensor], weights: Weights) -> (Graph, Vec<String>) {
         if self.node.is_any(&["qat.AdamW", "qat.SGD"]) {
             return (graph, Vec::new());
         }
         let b = Builder::beside(&graph);
         b.enter("sum");
-        let total = output_weights(outputs).into_iter().fold(b.float(0.0), |total, (index, weight)| {
-            let weight = if ones { b.float(1.0) } else { b.constant(weight) };
-            b.add(&total, &b.sum_all(&b.mul(&b.cast(&self.node.outputs[index], DType::Float32), &weight)))
-        });
+        let mut total = b.float(0.0);
+        for (index, random) in output_weights(outputs) {
+            let weight = match weights {
+                Weights::Random => b.constant(random),
+                Weights::Ones => b.float(1.0),
+            };
+            let output = b.cast(&self.node.outputs[index], DType::Float32);
+            total = b.add(&total, &b.sum_all(&b.mul(&output, &weight)));
+        }
         graph.nodes.extend(b.take_nodes());
         let names: Vec<String> = self.inputs.iter().map(|(name, _)| name.clone()).collect();
         differentiate(&graph, &total, &names, &[], &Default::default()).unwrap()
     }
 
+    /// Writes the case, its training graph and their values as three models, in a new folder within
+    /// `folder`.
     fn dump(&self, folder: &Path, source: Graph, graph: &Graph, results: &[Tensor]) {
         let mut hasher = DefaultHasher::new();
         format!("{:?}{:?}{graph:?}", self.node, self.inputs).hash(&mut hasher);
@@ -276,6 +321,7 @@ impl Case {
     }
 }
 
+/// Runs a session on tensors of the host.
 fn execute(session: &mut Session, inputs: impl Iterator<Item = Tensor>) -> Vec<Tensor> {
     let outputs = session.run(inputs.map(Buffer::from).collect()).unwrap();
     outputs.into_iter().map(|output| output.into_host().unwrap()).collect()
@@ -294,7 +340,8 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
-/// NaN is close only to NaN.
+/// Whether two tensors have one type and shape, and nearly the same values. NaN is close only to
+/// NaN.
 fn is_close(a: &Tensor, b: &Tensor) -> bool {
     let close = |(a, b): (f64, f64)| a == b || (a - b).abs() <= 1e-4 * (1.0 + b.abs()) || a.is_nan() && b.is_nan();
     a.dtype() == b.dtype() && a.shape() == b.shape() && a.to_f64().into_iter().zip(b.to_f64()).all(close)

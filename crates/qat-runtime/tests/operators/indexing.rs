@@ -1,3 +1,5 @@
+//! Operators that take or make indices, and running sums.
+
 use qat_graph::{DType, Tensor};
 
 use crate::harness::{Case, case, floats, integers};

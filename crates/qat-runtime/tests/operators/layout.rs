@@ -1,3 +1,5 @@
+//! Operators that only move elements.
+
 use qat_graph::{DType, Tensor};
 
 use crate::harness::{case, floats, integers};

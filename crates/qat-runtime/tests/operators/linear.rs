@@ -1,3 +1,5 @@
+//! MatMul, Gemm and BatchNormalization.
+
 use crate::harness::case;
 
 #[test]
@@ -20,7 +22,8 @@ fn matmul_of_every_rank() {
 #[test]
 fn gemm_with_every_transpose_and_bias() {
     for (trans_a, trans_b) in [(false, false), (false, true), (true, false), (true, true)] {
-        let (a, b) = (if trans_a { [4, 3] } else { [3, 4] }, if trans_b { [5, 4] } else { [4, 5] });
+        let a = if trans_a { [4, 3] } else { [3, 4] };
+        let b = if trans_b { [5, 4] } else { [4, 5] };
         let product = case("Gemm").x(&a).x(&b).with("transA", trans_a).with("transB", trans_b);
         product.check();
         product.clone().x(&[5]).check();

@@ -1,4 +1,5 @@
-//! Each operator's gradient against finite differences, and its kernels against each other. `harness` has the method.
+//! Each operator's gradient against finite differences, and its kernels against each other.
+//! `harness` has the method.
 
 mod attention;
 mod einsum;

@@ -1,3 +1,5 @@
+//! The normalization layers.
+
 use qat_graph::DType;
 
 use crate::harness::{case, floats, integers};

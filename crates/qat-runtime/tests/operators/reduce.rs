@@ -1,3 +1,5 @@
+//! Reductions and softmax.
+
 use qat_graph::DType;
 
 use crate::harness::{case, floats, integers};

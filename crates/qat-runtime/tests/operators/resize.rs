@@ -1,3 +1,5 @@
+//! Resize, in all its modes.
+
 use qat_graph::{DType, Tensor};
 
 use crate::harness::{Case, case, floats, integers};

@@ -34,7 +34,8 @@ fn onnx_losses() {
     }
 }
 
-/// The third update of the weights 1 and -2, at a rate of 0.1, with gradients that clipping halves to 0.5 and -1.
+/// The third update of the weights 1 and -2, at a rate of 0.1, with gradients that clipping halves
+/// to 0.5 and -1.
 fn update(kind: &str, state: &[[f32; 2]]) -> Case {
     let scalars =
         case(kind).input(Tensor::scalar(0.1)).input(Tensor::from_i64(&[], vec![3])).input(Tensor::scalar(0.5));

@@ -1,3 +1,5 @@
+//! Convolutions and pooling.
+
 use crate::harness::{Case, case, floats};
 
 /// Each way to place a 3 × 2 window.

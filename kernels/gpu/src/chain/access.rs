@@ -1,77 +1,103 @@
-//! Where a chain finds an operand's element.
+//! How a chain loads and stores the elements of its tensors.
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
 use qat_expr::chain::{Chain, Kind, PACKED_GROUP, Read};
 
-use super::BATCH;
+use super::PER_THREAD;
 use super::functions::{Value, flag, float, from_words};
-use crate::View;
 use crate::divisor::{Divisor, by};
-use crate::gpu::{THREADS, buffer};
+use crate::gpu::{THREADS, View, buffer};
 
-const THREADS_PER_WORD: usize = 32 / BATCH;
+/// The number of threads whose bits fill one word of a packed mask.
+const THREADS_PER_WORD: usize = 32 / PER_THREAD;
 
+/// Where a kernel finds an input's element, given the chain's position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Access {
-    /// At the chain's own position.
+    /// It lies at that same position.
     Dense,
+    /// It is one bit of a packed mask.
     Packed,
-    /// At a sum of parts. One of them may count in blocks.
+    /// It lies at a sum of offsets, one for each run of axes.
     Strided {
+        /// The run whose positions count in blocks, if any does.
         blocked: Option<usize>,
     },
 }
 
-pub struct Layout {
+/// How one input of a chain lies in memory.
+pub struct InputLayout {
+    /// The part of it that the kernel is compiled for.
     pub access: Access,
-    /// For each run of axes: how many elements lie under one position, how many positions it has, and its stride.
-    parts: Vec<[usize; 3]>,
+    /// The runs of axes along which the input varies, from the last axis on.
+    runs: Vec<AxisRun>,
+    /// The size of a block, or 1 if no run is blocked.
     block: usize,
 }
 
-impl Layout {
+/// Adjacent axes of the chain that the input steps through as if they were one.
+#[derive(PartialEq)]
+struct AxisRun {
+    /// The number of the chain's elements under one position.
+    below: usize,
+    /// The number of positions.
+    size: usize,
+    /// The distance between positions in the input.
+    stride: usize,
+}
+
+impl InputLayout {
+    /// The layout of the tensor `view`, which the chain reads as `read` says.
     pub fn of(chain: &Chain, read: &Read, view: &View) -> Self {
-        let mut layout = Self { access: Access::Packed, parts: Vec::new(), block: 1 };
         if read.is_packed {
-            return layout;
+            return Self { access: Access::Packed, runs: Vec::new(), block: 1 };
         }
+        // The view and the read have the same sizes, but for axes of size 1.
         let mut strides = view.shape.iter().zip(view.strides).rev().filter(|(size, _)| **size != 1);
-        let (mut below, mut blocked) = (1, None);
+        let mut runs: Vec<AxisRun> = Vec::new();
+        let mut below = 1;
+        let mut blocked = None;
+        let mut block_size = 1;
         for (axis, (&size, &own)) in chain.shape.iter().zip(&read.shape).enumerate().rev() {
             let stride = if own == 1 { 0 } else { strides.next().map_or(0, |(_, stride)| *stride) };
-            let (block, count) = (read.block.filter(|&(at, _)| at == axis), layout.parts.len());
-            match layout.parts.last_mut() {
+            let block = read.block.filter(|&(at, _)| at == axis);
+            let count = runs.len();
+            match runs.last_mut() {
+                // The input is broadcast along this axis.
                 _ if stride == 0 => {}
-                Some([under, length, step])
+                Some(last)
                     if block.is_none()
                         && blocked != Some(count - 1)
-                        && (*under * *length, *step * *length) == (below, stride) =>
+                        && last.below * last.size == below
+                        && last.stride * last.size == stride =>
                 {
-                    *length *= size;
+                    last.size *= size;
                 }
                 _ => {
-                    layout.parts.push([below, size, stride]);
+                    runs.push(AxisRun { below, size, stride });
                     if let Some((_, block)) = block {
-                        (blocked, layout.block) = (Some(count), block);
+                        blocked = Some(count);
+                        block_size = block;
                     }
                 }
             }
             below *= size;
         }
-        layout.access = Access::Strided { blocked };
-        if blocked.is_none() && (below == 1 || layout.parts == [[1, below, 1]]) {
-            (layout.access, layout.parts) = (Access::Dense, Vec::new());
+        if blocked.is_none() && (below == 1 || runs == [AxisRun { below: 1, size: below, stride: 1 }]) {
+            return Self { access: Access::Dense, runs: Vec::new(), block: 1 };
         }
-        layout
+        Self { access: Access::Strided { blocked }, runs, block: block_size }
     }
 
+    /// A buffer with this layout, as a kernel's argument.
     pub fn argument(&self, handle: &Handle) -> InputLaunch {
-        let parts = self.parts.iter().map(|&[below, size, stride]| PartLaunch::new(by(below), by(size), stride));
+        let parts = self.runs.iter().map(|run| PartLaunch::new(by(run.below), by(run.size), run.stride));
         InputLaunch::new(buffer(handle), parts.collect(), by(self.block))
     }
 }
 
+/// An input's buffer and its [`InputLayout`], as the kernel sees them.
 #[derive(CubeType, CubeLaunch)]
 pub struct Input {
     words: Box<[u32]>,
@@ -79,6 +105,7 @@ pub struct Input {
     block: Divisor,
 }
 
+/// An [`AxisRun`] as the kernel sees it.
 #[derive(CubeType, CubeLaunch)]
 pub struct Part {
     below: Divisor,
@@ -86,14 +113,16 @@ pub struct Part {
     stride: usize,
 }
 
+/// Loads an input's value for one element of the chain.
 #[cube]
 pub fn load(input: &Input, element: usize, #[comptime] access: Access, #[comptime] kind: Kind) -> Value {
     match access {
         Access::Dense => load_at(&input.words, element, kind),
         Access::Packed => {
-            let (thread, turn) = (element % THREADS, element % PACKED_GROUP / THREADS);
+            let thread = element % THREADS;
+            let turn = element % PACKED_GROUP / THREADS;
             let word = input.words[element / PACKED_GROUP * (PACKED_GROUP / 32) + thread / THREADS_PER_WORD];
-            flag((word >> (thread % THREADS_PER_WORD * BATCH + turn) as u32) & 1 != 0)
+            flag((word >> (thread % THREADS_PER_WORD * PER_THREAD + turn) as u32) & 1 != 0)
         }
         Access::Strided { blocked } => {
             let mut offset = 0usize;
@@ -111,6 +140,7 @@ pub fn load(input: &Input, element: usize, #[comptime] access: Access, #[comptim
     }
 }
 
+/// Loads the element at a position of a buffer.
 #[cube]
 pub fn load_at(words: &[u32], at: usize, #[comptime] kind: Kind) -> Value {
     match kind {
@@ -120,6 +150,7 @@ pub fn load_at(words: &[u32], at: usize, #[comptime] kind: Kind) -> Value {
     }
 }
 
+/// Stores an element at a position of a buffer.
 #[cube]
 pub fn store(words: &mut [u32], at: usize, value: Value, #[comptime] kind: Kind) {
     match kind {
@@ -143,7 +174,7 @@ pub fn store_packed(words: &mut [u32], bits: u32, cube_exists: bool) {
         let mut word = 0u32;
         #[unroll]
         for thread in 0..THREADS_PER_WORD {
-            word |= shared[own * THREADS_PER_WORD + thread] << (thread * BATCH) as u32;
+            word |= shared[own * THREADS_PER_WORD + thread] << (thread * PER_THREAD) as u32;
         }
         words[CUBE_POS * (PACKED_GROUP / 32) + own] = word;
     }

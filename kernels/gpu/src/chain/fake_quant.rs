@@ -3,14 +3,20 @@
 use cubecl::prelude::*;
 use qat_expr::chain::FloatFormat;
 
-use super::functions::{INFINITY, MAGNITUDE, is_nan, maximum, minimum};
+use crate::float_bits::{INFINITY, MAGNITUDE, is_nan, maximum, minimum};
 
+/// The mantissa's bits in a float32.
 const MANTISSA: u32 = 0x007f_ffff;
+/// The leading 1 that a normal float32 does not store. These are also the bits of the smallest
+/// normal number.
 const HIDDEN_BIT: u32 = 0x0080_0000;
-/// Eight times the error that a graphics API allows a quotient.
+/// How close to a tie, relative to its size, a quotient is divided again: eight times the error
+/// that a graphics API allows.
 const NEAR: f32 = 2.5e-6;
 
-/// A device that may be off by a few bits divides again, in integers, where that could change the level.
+/// Computes `x / scale`.
+/// A device that may be off by a few bits divides again, in integers, where that could change the
+/// level.
 #[cube]
 pub fn ratio(x: f32, scale: f32, #[comptime] is_integer: bool, #[comptime] divides_exactly: bool) -> f32 {
     let mut quotient = x / scale;
@@ -26,16 +32,21 @@ pub fn ratio(x: f32, scale: f32, #[comptime] is_integer: bool, #[comptime] divid
     quotient
 }
 
+/// Whether `x` is neither 0, subnormal, infinite nor NaN.
 #[cube]
 fn is_normal(x: f32) -> bool {
     (u32::reinterpret(x) & MAGNITUDE) - HIDDEN_BIT < INFINITY - HIDDEN_BIT
 }
 
-/// Both operands and the result must be normal. Their quotient never lies halfway between two floats.
+/// Divides with correct rounding, in integers.
+/// Both operands and the result must be normal. Their quotient never lies halfway between two
+/// floats.
 #[cube]
 fn divide_exactly(dividend: f32, divisor: f32) -> f32 {
-    let (a, b) = (u32::reinterpret(dividend), u32::reinterpret(divisor));
-    let (top, bottom) = ((a & MANTISSA) | HIDDEN_BIT, (b & MANTISSA) | HIDDEN_BIT);
+    let a = u32::reinterpret(dividend);
+    let b = u32::reinterpret(divisor);
+    let top = (a & MANTISSA) | HIDDEN_BIT;
+    let bottom = (b & MANTISSA) | HIDDEN_BIT;
     let borrow = u32::cast_from(top < bottom);
     let doubled = u32::cast_from((i64::cast_from(top << borrow) << 24) / i64::cast_from(bottom));
     // The mantissa's leading bit adds the last 1 to the exponent.
@@ -43,11 +54,13 @@ fn divide_exactly(dividend: f32, divisor: f32) -> f32 {
     f32::reinterpret(((a ^ b) & !MAGNITUDE) | (exponent + ((doubled + 1) >> 1)))
 }
 
+/// The level before it is clamped. `format` is `None` for an integer type.
 #[cube]
 fn unclamped(ratio: f32, zero_point: f32, #[comptime] format: Option<FloatFormat>) -> f32 {
     if comptime!(format.is_none()) { ratio.round() + zero_point } else { ratio + zero_point }
 }
 
+/// The clamped and rounded level, less the zero point.
 #[cube]
 pub fn level(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format: Option<FloatFormat>) -> f32 {
     let mut level = minimum(maximum(unclamped(ratio, zero_point, format), min), max);
@@ -57,23 +70,28 @@ pub fn level(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format
     level - zero_point
 }
 
+/// Whether clamping leaves the level as it is, so that the gradient passes.
 #[cube]
 pub fn is_inside(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format: Option<FloatFormat>) -> bool {
     let level = unclamped(ratio, zero_point, format);
     (level >= min) & (level <= max) & !is_nan(level)
 }
 
-/// A compiler would merge a bare product with a following sum, and skip its rounding. That flips ties in the next
-/// quantizer. Changing a NaN's bits hides the product from it.
+/// Computes `level * scale`, rounded by itself.
+///
+/// A compiler would merge a bare product with a following sum, and skip its rounding. That flips
+/// ties in the next quantizer. Changing a NaN's bits hides the product from it.
 #[cube]
 pub fn dequantize(level: f32, scale: f32) -> f32 {
     f32::reinterpret(u32::reinterpret(level * scale) | u32::cast_from(is_nan(level)))
 }
 
-/// Works on the bits, as a driver may simplify float arithmetic that rounds on purpose.
+/// Rounds to a float format with fewer bits, ties to even. It works on the bits, as a driver may
+/// simplify float arithmetic that rounds on purpose.
 #[cube]
 pub fn narrow(x: f32, #[comptime] format: FloatFormat) -> f32 {
-    let (bits, dropped) = (u32::reinterpret(x), comptime!(23 - format.mantissa_bits));
+    let bits = u32::reinterpret(x);
+    let dropped = comptime!(23 - format.mantissa_bits);
     let magnitude = bits & MAGNITUDE;
     let below_half = comptime!((1u32 << (dropped - 1)) - 1);
     let mut rounded = (magnitude + below_half + ((magnitude >> dropped) & 1)) >> dropped << dropped;

@@ -4,17 +4,19 @@ use cubecl::prelude::*;
 use qat_expr::chain::{Function, Kind};
 
 use super::fake_quant;
+use crate::float_bits::{MAGNITUDE, is_nan, maximum, minimum};
 
-pub const MAGNITUDE: u32 = 0x7fff_ffff;
-pub const INFINITY: u32 = 0x7f80_0000;
-/// Beyond it, tanh rounds to 1, and some drivers overflow on the way.
+/// The bound that tanh's argument is clamped to. Beyond it, tanh rounds to 1, and some drivers
+/// overflow on the way.
 const TANH_LIMIT: f32 = 10.0;
 
-/// One of the two counts, and the compiler drops the other. A boolean is the float 0 or 1.
+/// One element of any kind. Only one of the two fields is used, and the compiler drops the other.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Value {
+    /// A float, or a boolean as 0 or 1.
     pub float: f32,
+    /// An integer.
     pub int: i64,
 }
 
@@ -27,21 +29,25 @@ impl DerefExpand for ValueExpand {
     }
 }
 
+/// A float as a value.
 #[cube]
 pub fn float(float: f32) -> Value {
     Value { float, int: 0i64 }
 }
 
+/// An integer as a value.
 #[cube]
 fn int(int: i64) -> Value {
     Value { float: 0f32, int }
 }
 
+/// A boolean as a value.
 #[cube]
 pub fn flag(is_set: bool) -> Value {
     float(select(is_set, 1f32, 0f32))
 }
 
+/// The value with these bits. Only an integer has a high word.
 #[cube]
 pub fn from_words(low: u32, high: u32, #[comptime] kind: Kind) -> Value {
     match kind {
@@ -51,35 +57,14 @@ pub fn from_words(low: u32, high: u32, #[comptime] kind: Kind) -> Value {
     }
 }
 
+/// Extends a word with zeros.
 /// wgpu's SPIR-V writer extends the top bit of an unsigned word as if it were a sign.
 #[cube]
 pub fn widen(word: u32) -> i64 {
     i64::cast_from(word) & 0xffff_ffffi64
 }
 
-/// By the bits, as a driver may assume that there is no NaN.
-#[cube]
-pub fn is_nan(x: f32) -> bool {
-    u32::reinterpret(x) & MAGNITUDE > INFINITY
-}
-
-#[cube]
-pub fn is_finite(x: f32) -> bool {
-    u32::reinterpret(x) & MAGNITUDE < INFINITY
-}
-
-/// NaN wins.
-#[cube]
-pub fn maximum(a: f32, b: f32) -> f32 {
-    select(is_nan(a), a, select(is_nan(b), b, max(a, b)))
-}
-
-#[cube]
-pub fn minimum(a: f32, b: f32) -> f32 {
-    select(is_nan(a), a, select(is_nan(b), b, min(a, b)))
-}
-
-/// `kind` is that of the last argument.
+/// Applies a function to its arguments. `kind` is that of the last argument.
 #[cube]
 pub fn apply(
     given: &Sequence<Value>,
@@ -91,7 +76,9 @@ pub fn apply(
     match function {
         Function::To(to) => convert(a, kind, to),
         Function::Select => {
-            let (is_set, b, c) = (a.float != 0.0, given[1usize], given[2usize]);
+            let is_set = a.float != 0.0;
+            let b = given[1usize];
+            let c = given[2usize];
             Value { float: select(is_set, b.float, c.float), int: select(is_set, b.int, c.int) }
         }
         Function::Wrap => int(((a.int - given[1usize].int) & given[2usize].int) + given[1usize].int),
@@ -116,11 +103,13 @@ pub fn apply(
     }
 }
 
+/// Applies a function to two arguments of one kind.
 #[cube]
 pub fn apply_pair(a: Value, b: Value, #[comptime] function: Function, #[comptime] kind: Kind) -> Value {
     if comptime!(kind == Kind::Int) { of_ints(a.int, b.int, function) } else { of_floats(a.float, b.float, function) }
 }
 
+/// Casts a value to another kind.
 #[cube]
 fn convert(x: Value, #[comptime] from: Kind, #[comptime] to: Kind) -> Value {
     match to {
@@ -130,6 +119,7 @@ fn convert(x: Value, #[comptime] from: Kind, #[comptime] to: Kind) -> Value {
     }
 }
 
+/// Applies a function of one float.
 #[cube]
 fn of_float(x: f32, #[comptime] function: Function) -> f32 {
     match function {
@@ -155,6 +145,7 @@ fn of_float(x: f32, #[comptime] function: Function) -> f32 {
     }
 }
 
+/// Applies a function of two floats.
 #[cube]
 fn of_floats(a: f32, b: f32, #[comptime] function: Function) -> Value {
     match function {
@@ -181,12 +172,13 @@ fn of_floats(a: f32, b: f32, #[comptime] function: Function) -> Value {
     }
 }
 
+/// The remainder with the sign of `a`.
 #[cube]
 fn remainder(a: f32, b: f32) -> f32 {
     select(a.abs() < b.abs(), a, a % b)
 }
 
-/// Graphics APIs define it for positive bases only.
+/// Raises any base to a power. Graphics APIs define that for positive bases only.
 #[cube]
 fn power(base: f32, exponent: f32) -> f32 {
     let mut power = base.abs().powf(exponent);
@@ -200,6 +192,7 @@ fn power(base: f32, exponent: f32) -> f32 {
     select(exponent == 0.0, 1f32, power)
 }
 
+/// Applies a function of one integer.
 #[cube]
 fn of_int(x: i64, #[comptime] function: Function) -> i64 {
     match function {
@@ -210,6 +203,7 @@ fn of_int(x: i64, #[comptime] function: Function) -> i64 {
     }
 }
 
+/// Applies a function of two integers.
 #[cube]
 fn of_ints(a: i64, b: i64, #[comptime] function: Function) -> Value {
     match function {
@@ -232,6 +226,8 @@ fn of_ints(a: i64, b: i64, #[comptime] function: Function) -> Value {
     }
 }
 
+/// Whether an integer power or division has no result: for an exponent that is negative or beyond
+/// 32 bits, a divisor of 0, or a quotient that overflows.
 #[cube]
 pub fn is_undefined(a: i64, b: i64, #[comptime] function: Function) -> bool {
     if comptime!(function == Function::Pow) {
@@ -242,11 +238,13 @@ pub fn is_undefined(a: i64, b: i64, #[comptime] function: Function) -> bool {
     }
 }
 
+/// Divides, by 1 where the division is undefined.
 #[cube]
 fn quotient(a: i64, b: i64) -> i64 {
     a / select(is_undefined(a, b, Function::Div), 1i64, b)
 }
 
+/// Raises an integer to a power, by repeated squaring.
 #[cube]
 fn integer_power(base: i64, exponent: i64) -> i64 {
     let mut power = 1i64;

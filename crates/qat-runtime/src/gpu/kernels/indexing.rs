@@ -9,15 +9,18 @@ use super::{GpuEngine, Kernel, Setup, launching};
 use crate::check::Check;
 use crate::gpu::tensors::words;
 
+/// The kernel for an operator that takes or makes indices, or `None` for another.
 pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
-    let (node, shape) = (setup.node(), setup.output_shape());
+    let node = setup.node();
+    let shape = setup.output_shape();
     let check = |lines: Lines| engine.check_id(Some(node), Check::Index { size: lines.length });
     let indices = || setup.input_shape(1).iter().product::<usize>();
     Ok(Some(match kind {
         "Gather" => {
             let lines = Lines::along(&setup.input_shape(0), setup.site.axis(0)?);
             let lines = Lines { inner: lines.inner * words(Kind::of(setup.output_dtype())), ..lines };
-            let (check, count) = (check(lines), indices());
+            let check = check(lines);
+            let count = indices();
             launching(engine, setup, move |engine, call| {
                 engine.gpu.gather(lines, call.dense(engine).each_ref(), count, call.output(0), check);
             })
@@ -25,7 +28,8 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
         "qat.GatherGrad" => {
             let lines = Lines::along(&shape, setup.results[0].axis(node.int("axis").unwrap_or(0))?);
             let scatter = Scatter { lines, indices: indices(), kind: Kind::Float, function: Some(Function::Add) };
-            let (check, zeros) = (check(lines), Chain::zeros(&shape));
+            let check = check(lines);
+            let zeros = Chain::zeros(&shape);
             launching(engine, setup, move |engine, call| {
                 let [dy, indices] = call.dense(engine);
                 engine.gpu.chain(&zeros, &[], &[call.output(0)], 0);
@@ -40,8 +44,10 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
                 "min" => Some(Function::Min),
                 _ => None,
             };
-            let (lines, kind) = (Lines::along(&shape, 0), Kind::of(setup.output_dtype()));
-            let (check, scatter) = (check(lines), Scatter { lines, indices: indices(), kind, function });
+            let lines = Lines::along(&shape, 0);
+            let kind = Kind::of(setup.output_dtype());
+            let check = check(lines);
+            let scatter = Scatter { lines, indices: indices(), kind, function };
             launching(engine, setup, move |engine, call| {
                 let [_, rows, updates] = call.dense(engine);
                 engine.copy(call.input(0), &call.outputs[0]);
@@ -49,8 +55,10 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             })
         }
         "qat.TopKIndices" => {
-            let (axis, kind) = (setup.site.axis(-1)?, Kind::of(setup.site.input(0).dtype));
-            let (lines, is_largest) = (Lines::along(&setup.input_shape(0), axis), node.int("largest") != Some(0));
+            let axis = setup.site.axis(-1)?;
+            let kind = Kind::of(setup.site.input(0).dtype);
+            let lines = Lines::along(&setup.input_shape(0), axis);
+            let is_largest = node.int("largest") != Some(0);
             launching(engine, setup, move |engine, call| {
                 let [x] = call.dense(engine);
                 engine.gpu.top_k(lines, &x, kind, is_largest, shape[axis], call.output(0));

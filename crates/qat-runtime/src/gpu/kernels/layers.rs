@@ -2,15 +2,17 @@
 
 use anyhow::Result;
 use qat_graph::operators::window::Window;
-use qat_kernels_gpu::{Lines, Pool};
+use qat_kernels_gpu::{Lines, Pool, PoolKind};
 use qat_plan::chain::Kind;
 
 use super::{GpuEngine, Kernel, Setup, launching};
 use crate::check::Check;
 use crate::gpu::tensors;
 
+/// The kernel for a softmax, cross-entropy, normalization or pooling step, or `None` for another.
 pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
-    let (node, site) = (setup.node(), &setup.site);
+    let node = setup.node();
+    let site = &setup.site;
     if site.present().any(|fact| fact.count() == Some(0)) {
         return Ok(None);
     }
@@ -19,7 +21,8 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
     let center = node.flag("center");
     Ok(Some(match kind {
         "Softmax" | "LogSoftmax" => {
-            let (lines, is_log) = (along(-1)?, kind == "LogSoftmax");
+            let lines = along(-1)?;
+            let is_log = kind == "LogSoftmax";
             launching(engine, setup, move |engine, call| {
                 let [x] = call.dense(engine);
                 engine.gpu.softmax(lines, &x, call.output(0), is_log);
@@ -39,8 +42,11 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             })
         }
         "qat.Standardize" => {
-            let (lines, epsilon) = (rows()?, node.float("epsilon").unwrap_or(0.0));
+            let lines = rows()?;
+            let epsilon = node.float("epsilon").unwrap_or(0.0);
             launching(engine, setup, move |engine, call| {
+                // The kernel always writes the reciprocal deviations, even if the step has no such
+                // result.
                 let inverse =
                     call.outputs.get(1).cloned().unwrap_or_else(|| engine.allocate(Kind::Float, &[lines.outer]));
                 let [x] = call.dense(engine);
@@ -58,12 +64,19 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
     }))
 }
 
+/// The kernel for pooling or its gradient, or `None` for the forms that the plain operator takes.
 fn pooling(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
-    let (node, is_max, is_gradient) = (setup.node(), kind.contains("Max"), kind.ends_with("Grad"));
+    let node = setup.node();
+    let is_max = kind.contains("Max");
+    let is_gradient = kind.ends_with("Grad");
     let shape = if is_gradient { setup.output_shape() } else { setup.input_shape(0) };
     let axes = Window::parse(node, None)?.axes(&shape)?;
-    let pool = Pool::new(shape[0] * shape[1], &axes, is_max, node.flag("count_include_pad"));
-    let Some(pool) = pool.filter(|_| setup.output_dtype().is_float() && !setup.wants(1)) else { return Ok(None) };
+    if !setup.output_dtype().is_float() || setup.wants(1) {
+        return Ok(None);
+    }
+    let pool_kind =
+        if is_max { PoolKind::Max } else { PoolKind::Average { counts_padding: node.flag("count_include_pad") } };
+    let Some(pool) = Pool::new(shape[0] * shape[1], &axes, pool_kind) else { return Ok(None) };
     Ok(Some(launching(engine, setup, move |engine, call| match (is_gradient, is_max) {
         (false, _) => engine.gpu.pool(&pool, &call.dense::<1>(engine)[0], call.output(0)),
         (true, false) => engine.gpu.pool_backward(&pool, &call.dense::<1>(engine)[0], None, call.output(0)),

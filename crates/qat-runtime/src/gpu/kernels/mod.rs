@@ -1,9 +1,9 @@
 //! Chooses our kernel for a step, and hands it its buffers.
 
+mod gemm;
 mod indexing;
 mod layers;
 mod optimizer;
-mod product;
 
 use anyhow::Result;
 use burn_cubecl::CubeBackend;
@@ -21,6 +21,7 @@ use crate::operators::recurrent;
 type Kernel = crate::kernel::Kernel<CubeBackend>;
 type Setup<'a> = crate::kernel::Setup<'a, CubeBackend>;
 
+/// Our kernel for a step, or `None` if burn's operator has to compute it.
 pub fn kernel(engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
     match &setup.step.fused {
         Some(Fused::Chain(chain)) => return Ok(Some(chain_kernel(engine, setup, chain.clone()))),
@@ -29,23 +30,28 @@ pub fn kernel(engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
         Some(Fused::Layer(_)) | None => {}
     }
     if operators::role(setup.node()) == Role::Reshape {
-        let (engine, keeps_order) = (engine.clone(), squeezed(setup.input_shape(0)) == squeezed(setup.output_shape()));
+        let engine = engine.clone();
+        // Adding or dropping axes of size 1 works with any strides. Other reshapes need a dense
+        // array.
+        let keeps_order = squeezed(setup.input_shape(0)) == squeezed(setup.output_shape());
         return Ok(Some(unary(move |x| if keeps_order { x } else { engine.dense(x) })));
     }
     let kind = setup.node().kind();
-    for family in [indexing::kernel, layers::kernel, product::kernel] {
+    for family in [indexing::kernel, layers::kernel, gemm::kernel] {
         if let Some(kernel) = family(&kind, engine, setup)? {
             return Ok(Some(kernel));
         }
     }
-    recurrent::kernel_on(&kind, setup, || engine.clone())
+    recurrent::kernel(&kind, setup, || engine.clone())
 }
 
+/// A shape without its axes of size 1.
 fn squeezed(mut shape: Vec<usize>) -> Vec<usize> {
     shape.retain(|&size| size != 1);
     shape
 }
 
+/// The kernel for a chain of elementwise operators.
 fn chain_kernel(engine: &GpuEngine, setup: &Setup, chain: Chain) -> Kernel {
     let check = chain.may_fail().then(|| engine.check_id(Some(setup.node()), Check::Undefined));
     launching(engine, setup, move |engine, call| {
@@ -56,39 +62,47 @@ fn chain_kernel(engine: &GpuEngine, setup: &Setup, chain: Chain) -> Kernel {
 }
 
 /// The operands of a step, and a dense array for each result.
-struct Call {
+struct LaunchArrays {
     inputs: Vec<Option<GpuArray>>,
     outputs: Vec<GpuArray>,
 }
 
-impl Call {
+impl LaunchArrays {
+    /// A required input.
     fn input(&self, index: usize) -> &GpuArray {
         self.optional(index).expect("the shape rule has required this input")
     }
 
+    /// An input, if the step has it.
     fn optional(&self, index: usize) -> Option<&GpuArray> {
         self.inputs.get(index)?.as_ref()
     }
 
-    /// The first inputs, copied where they are not dense.
+    /// The buffers of the first `N` inputs, copied where they are not dense.
     fn dense<const N: usize>(&self, engine: &GpuEngine) -> [Handle; N] {
         std::array::from_fn(|index| tensors::of(&engine.dense(self.input(index).clone())).handle.clone())
     }
 
+    /// The buffer of a result.
     fn output(&self, index: usize) -> &Handle {
         &tensors::of(&self.outputs[index]).handle
     }
 }
 
-/// A kernel that writes its results where the program wants them.
-fn launching(engine: &GpuEngine, setup: &Setup, run: impl Fn(&GpuEngine, &Call) + Send + Sync + 'static) -> Kernel {
+/// A kernel that has `run` launch its work. The results go where the program wants them, or else to
+/// new memory.
+fn launching(
+    engine: &GpuEngine,
+    setup: &Setup,
+    run: impl Fn(&GpuEngine, &LaunchArrays) + Send + Sync + 'static,
+) -> Kernel {
     let results: Vec<_> = setup.results.iter().map(|fact| (Kind::of(fact.dtype), sizes(fact))).collect();
     let engine = engine.clone();
     Box::new(move |operands| {
         let places = results.iter().zip(&mut operands.destinations);
         let outputs =
             places.map(|((kind, shape), place)| place.take().unwrap_or_else(|| engine.allocate(*kind, shape)));
-        let call = Call { outputs: outputs.collect(), inputs: std::mem::take(&mut operands.inputs) };
+        let call = LaunchArrays { outputs: outputs.collect(), inputs: std::mem::take(&mut operands.inputs) };
         run(&engine, &call);
         Ok(call.outputs)
     })

@@ -1,4 +1,5 @@
-//! The update of all parameters. Those that lie in the same buffers, as the outputs of a run do, share a launch.
+//! The update of all parameters. Those that lie in the same buffers, as the outputs of a run do,
+//! share a launch.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -12,76 +13,96 @@ use super::{GpuEngine, Kernel, Setup, launching};
 use crate::check::Check;
 use crate::gpu::tensors::{self, GpuArray, allocation};
 
+/// The kernel that sums the squares of the gradients of these parameters, and checks that they are
+/// finite.
 pub fn sum_of_squares(engine: &GpuEngine, setup: &Setup, names: &[String]) -> Kernel {
-    let (check, tables) = (engine.check_id(None, Check::Gradient(names.to_vec())), Tables::default());
+    let check = engine.check_id(None, Check::Gradient(names.to_vec()));
+    let tables = PieceTables::default();
     launching(engine, setup, move |engine, call| {
         let gradients: Vec<_> = call.inputs.iter().flatten().map(|array| vec![engine.dense(array.clone())]).collect();
-        let (handle, count) = survey(engine, &tables.groups(engine, &gradients, &[]), check);
+        let (handle, count) = check_gradients(engine, &tables.groups(engine, &gradients, &[]), check);
         let sums = View { handle: &handle, shape: &[count], strides: &[1] };
         engine.gpu.chain(&Chain::folding(sums.shape, Fold::sum([1, 1, count, 1])), &[sums], &[call.output(0)], 0);
     })
 }
 
+/// The kernel that updates every parameter in place. After three scalars, its operands are each
+/// parameter's gradient, value and state.
 pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
     let names = update.parameters.iter().map(|parameter| parameter.name.clone()).collect();
-    let (check, tables) = (engine.check_id(None, Check::Gradient(names)), Tables::default());
+    let check = engine.check_id(None, Check::Gradient(names));
+    let tables = PieceTables::default();
     launching(engine, setup, move |engine, call| {
         let scalars: [Handle; 3] = call.dense(engine);
         let operands: Vec<&GpuArray> = call.inputs[scalars.len()..].iter().flatten().collect();
-        let in_place = |(given, results): (&[&GpuArray], &[GpuArray])| {
-            given[1..].iter().zip(results).for_each(|(old, new)| engine.copy(old, new));
-            [&[engine.dense(given[0].clone())], results].concat()
-        };
-        let parameters: Vec<_> =
-            operands.chunks(1 + update.tensors).zip(call.outputs.chunks(update.tensors)).map(in_place).collect();
+        // For each parameter: its gradient, and then its value and state, moved to where their
+        // results lie.
+        let mut parameters: Vec<Vec<GpuArray>> = Vec::new();
+        for (given, results) in operands.chunks(1 + update.tensors).zip(call.outputs.chunks(update.tensors)) {
+            for (old, new) in given[1..].iter().zip(results) {
+                engine.copy(old, new);
+            }
+            let gradient = engine.dense(given[0].clone());
+            parameters.push([&[gradient], results].concat());
+        }
         let groups = tables.groups(engine, &parameters, &update.parameters);
         if !update.follows_norm {
-            survey(engine, &groups, check);
+            check_gradients(engine, &groups, check);
         }
-        for Group { buffers, pieces } in &groups {
+        for LaunchGroup { buffers, pieces } in &groups {
             engine.gpu.update(&update, pieces, scalars.each_ref(), &buffers.iter().collect::<Vec<_>>());
         }
     })
 }
 
-/// Checks that the gradients are finite. Returns partial sums of their squares, and how many there are.
-fn survey(engine: &GpuEngine, groups: &[Group], check: CheckId) -> (Handle, usize) {
+/// Checks that the gradients are finite. Returns partial sums of their squares, and how many there
+/// are.
+fn check_gradients(engine: &GpuEngine, groups: &[LaunchGroup], check: CheckId) -> (Handle, usize) {
     let sums = engine.gpu.client().empty(4 * groups.iter().map(|group| group.pieces.count).sum::<usize>());
-    let count = groups.iter().fold(0, |first, Group { buffers, pieces }| {
-        engine.gpu.sum_of_squares(pieces, &buffers[0], &sums, first, check);
-        first + pieces.count
-    });
+    let mut count = 0;
+    for LaunchGroup { buffers, pieces } in groups {
+        engine.gpu.sum_of_squares(pieces, &buffers[0], &sums, count, check);
+        count += pieces.count;
+    }
     (sums, count)
 }
 
-struct Group {
-    /// Whole, for the gradients and then for each other sort of tensor.
+/// Parameters whose tensors lie in the same buffers, so that one launch reaches them all.
+struct LaunchGroup {
+    /// The whole buffers: one for the gradients, and then one for each other sort of tensor.
     buffers: Vec<Handle>,
+    /// Where each parameter lies in them.
     pieces: Pieces,
 }
 
 /// The tables that have been uploaded. A captured run reads them, so they stay.
 #[derive(Default)]
-struct Tables(Mutex<HashMap<Vec<Span>, Pieces>>);
+struct PieceTables(Mutex<HashMap<Vec<Span>, Pieces>>);
 
-impl Tables {
-    fn groups(&self, engine: &GpuEngine, arrays: &[Vec<GpuArray>], parameters: &[Parameter]) -> Vec<Group> {
-        let mut order = HashMap::new();
+impl PieceTables {
+    /// Sorts the parameters into groups, given each one's arrays, and uploads the tables that are
+    /// new.
+    fn groups(&self, engine: &GpuEngine, arrays: &[Vec<GpuArray>], parameters: &[Parameter]) -> Vec<LaunchGroup> {
+        let mut first_parameters = HashMap::new();
         let mut groups = BTreeMap::<usize, (Vec<Handle>, Vec<Span>)>::new();
         for (parameter, arrays) in arrays.iter().enumerate() {
             let mut buffers: Vec<Handle> = arrays.iter().map(|array| tensors::of(array).handle.clone()).collect();
             let mut span = Span { parameter, starts: [0; 4], length: arrays[0].shape().iter().product() };
             for (buffer, start) in buffers.iter_mut().zip(&mut span.starts) {
-                (*start, buffer.offset_end) = (buffer.offset_start.take().unwrap_or(0) as usize / 4, None);
+                *start = buffer.offset_start.take().unwrap_or(0) as usize / 4;
+                buffer.offset_end = None;
             }
-            // In the parameters' order, so that the norm is summed the same way in every run.
-            let first = *order.entry(buffers.iter().map(allocation).collect::<Vec<_>>()).or_insert(parameter);
-            groups.entry(first).or_insert((buffers, Vec::new())).1.push(span);
+            // Groups follow the order of their first parameters, so that the norm is summed the
+            // same way in every run.
+            let allocations: Vec<_> = buffers.iter().map(allocation).collect();
+            let first = *first_parameters.entry(allocations).or_insert(parameter);
+            let (_, spans) = groups.entry(first).or_insert((buffers, Vec::new()));
+            spans.push(span);
         }
         let mut tables = self.0.lock();
         let group = |(buffers, spans): (Vec<Handle>, Vec<Span>)| {
             let pieces = tables.entry(spans).or_insert_with_key(|spans| engine.gpu.pieces(spans, parameters));
-            Group { buffers, pieces: pieces.clone() }
+            LaunchGroup { buffers, pieces: pieces.clone() }
         };
         groups.into_values().map(group).collect()
     }

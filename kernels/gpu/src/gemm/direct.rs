@@ -1,18 +1,19 @@
-//! A product with few rows or columns, such as a depthwise convolution. A group of threads takes each result.
+//! A GEMM with few rows or columns, such as a depthwise convolution. A group of threads takes
+//! each result.
 
 use cubecl::prelude::*;
 
-use super::axes::{Axes, COLUMNS, Geometry, Operands, OperandsLaunch, ROWS, size};
-use crate::Gpu;
+use super::axes::{Axes, COLUMNS, GemmOperands, GemmOperandsLaunch, Geometry, ROWS, size};
 use crate::divisor::{Divisor, by};
-use crate::gpu::{THREADS, launch};
+use crate::gpu::{Gpu, THREADS, launch};
 use crate::group::sum_across;
 
 impl Gpu {
-    pub(super) fn direct_product(
+    /// Launches the GEMM with `group` threads for each result.
+    pub(super) fn direct_gemm(
         &self,
         geometry: &Geometry,
-        operands: impl Fn() -> OperandsLaunch,
+        operands: impl Fn() -> GemmOperandsLaunch,
         cubes: usize,
         group: usize,
     ) {
@@ -21,10 +22,11 @@ impl Gpu {
     }
 }
 
+/// The kernel, in which each thread of a group takes every `group`th term of its result.
 #[cube(launch, create_dummy_kernel)]
 fn direct(
     axes: &Axes,
-    operands: &mut Operands,
+    operands: &mut GemmOperands,
     rows: &Divisor,
     columns: &Divisor,
     group: &Divisor,
@@ -33,7 +35,9 @@ fn direct(
     let (own, member) = group.div_mod(UNIT_POS as usize);
     let (rest, column) = columns.div_mod(CUBE_POS / operands.splits * group.div(THREADS) + own);
     let (batch, row) = rows.div_mod(rest);
-    let (batch, row, column) = (axes.batch.locate(batch), axes.rows.locate(row), axes.columns.locate(column));
+    let batch = axes.batch.locate(batch);
+    let row = axes.rows.locate(row);
+    let column = axes.columns.locate(column);
 
     let start = CUBE_POS % operands.splits * operands.share;
     let mut sum = 0f32;

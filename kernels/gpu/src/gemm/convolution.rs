@@ -1,53 +1,89 @@
-//! A convolution and its gradients as products, with the groups as the batch. No patch is ever stored.
+//! A convolution and its gradients as GEMMs, with the groups as the batch. No patch is ever
+//! stored.
 
 use cubecl::server::Handle;
 use qat_expr::WindowAxis;
 
-use super::axes::{COLUMNS, DEPTH, Dimension, Geometry, dimension, size};
-use super::{Product, TensorCores};
-use crate::{Gpu, View};
+use super::axes::{COLUMNS, DEPTH, Dimension, Geometry, WindowDimension, dimension, size};
+use super::{Gemm, TensorCores};
+use crate::gpu::{Gpu, View};
 
+/// The sizes of a convolution, which its three passes share.
 #[derive(Clone, Debug)]
 pub struct Convolution {
+    /// The shape of the forward pass's input.
     pub x: Vec<usize>,
+    /// The shape of the weight.
     pub weight: Vec<usize>,
+    /// The number of groups that the channels are split into.
     pub groups: usize,
+    /// How the window moves along each spatial axis.
     pub axes: Vec<WindowAxis>,
+    /// The format in which tensor cores may be used, or `None` for float32.
     pub cores: Option<TensorCores>,
 }
 
+/// One of a convolution's three passes, with its operands.
 #[derive(Clone, Copy)]
 pub enum ConvolutionPass<'a> {
-    Forward { x: View<'a>, weight: View<'a>, bias: Option<View<'a>> },
-    InputGradient { dy: View<'a>, weight: View<'a> },
-    WeightGradient { dy: View<'a>, x: View<'a> },
+    /// The convolution itself.
+    Forward {
+        /// The input.
+        x: View<'a>,
+        /// The weight.
+        weight: View<'a>,
+        /// The number to add to each output channel, if any.
+        bias: Option<View<'a>>,
+    },
+    /// The gradient of its input.
+    InputGradient {
+        /// The gradient of the output.
+        dy: View<'a>,
+        /// The weight.
+        weight: View<'a>,
+    },
+    /// The gradient of its weight.
+    WeightGradient {
+        /// The gradient of the output.
+        dy: View<'a>,
+        /// The input.
+        x: View<'a>,
+    },
 }
 
 impl Gpu {
+    /// Computes one pass of a convolution into the dense tensor `result`.
     pub fn convolution(&self, conv: &Convolution, pass: ConvolutionPass, result: &Handle) {
-        let y: Vec<usize> = [conv.x[0], conv.weight[0]].into_iter().chain(conv.axes.iter().map(|a| a.output)).collect();
-        let (geometries, [a, b], bias, shape) = match pass {
-            ConvolutionPass::Forward { x, weight, bias } => {
-                let geometry =
-                    conv.forward(weight.strides, x.strides, bias.map_or(0, |bias| bias.strides[0]), &dense(&y));
-                (vec![geometry], [weight, x], bias, &y)
-            }
-            ConvolutionPass::InputGradient { dy, weight } => {
-                (conv.input_gradient(weight.strides, dy.strides, &dense(&conv.x)), [weight, dy], None, &conv.x)
-            }
-            ConvolutionPass::WeightGradient { dy, x } => {
-                (vec![conv.weight_gradient(dy.strides, x.strides, &dense(&conv.weight))], [dy, x], None, &conv.weight)
+        let run = |geometry: Geometry, a: View, b: View, bias: Option<View>, shape: &[usize]| {
+            if size(&geometry.axes[COLUMNS]) > 0 {
+                let bias = bias.map(|bias| bias.handle);
+                let gemm = Gemm { geometry, a: a.handle, b: b.handle, bias, alpha: 1.0, beta: 1.0, cores: conv.cores };
+                self.gemm(&gemm, result, shape.iter().product());
             }
         };
-        for geometry in geometries.into_iter().filter(|geometry| size(&geometry.axes[COLUMNS]) > 0) {
-            let (a, b, bias) = (a.handle, b.handle, bias.map(|bias| bias.handle));
-            let product = Product { geometry, a, b, bias, alpha: 1.0, beta: 1.0, cores: conv.cores };
-            self.product(&product, result, shape.iter().product());
+        match pass {
+            ConvolutionPass::Forward { x, weight, bias } => {
+                let mut y = vec![conv.x[0], conv.weight[0]];
+                y.extend(conv.axes.iter().map(|axis| axis.output));
+                let bias_stride = bias.map_or(0, |bias| bias.strides[0]);
+                let geometry = conv.forward(weight.strides, x.strides, bias_stride, &dense_strides(&y));
+                run(geometry, weight, x, bias, &y);
+            }
+            ConvolutionPass::InputGradient { dy, weight } => {
+                for geometry in conv.input_gradient(weight.strides, dy.strides, &dense_strides(&conv.x)) {
+                    run(geometry, weight, dy, None, &conv.x);
+                }
+            }
+            ConvolutionPass::WeightGradient { dy, x } => {
+                let geometry = conv.weight_gradient(dy.strides, x.strides, &dense_strides(&conv.weight));
+                run(geometry, dy, x, None, &conv.weight);
+            }
         }
     }
 }
 
-fn dense(shape: &[usize]) -> Vec<usize> {
+/// The strides of a dense tensor of this shape.
+fn dense_strides(shape: &[usize]) -> Vec<usize> {
     (1..=shape.len()).map(|axis| shape[axis..].iter().product()).collect()
 }
 
@@ -57,19 +93,22 @@ fn sliding(size: usize, [a, y]: [usize; 2], step: isize, windowed: usize) -> Dim
 }
 
 impl Geometry {
+    /// Adds a dimension to the window. `stride` is the second operand's along it.
     fn add_window(&mut self, origin: isize, bound: usize, stride: usize) {
-        self.window.push((origin, bound));
+        self.window.push(WindowDimension { origin, bound });
         self.starts[1] += origin * stride as isize;
     }
 }
 
-/// The arguments are the strides of the tensors.
+/// The geometry of each pass. The arguments are the strides of the tensors.
 impl Convolution {
-    /// Of one group.
+    /// The numbers of input and output channels in one group.
     fn channels(&self) -> (usize, usize) {
         (self.weight[1], self.weight[0] / self.groups)
     }
 
+    /// The rows are output channels, and the columns samples and output positions. The depth is
+    /// input channels and taps.
     fn forward(&self, weight: &[usize], x: &[usize], bias: usize, y: &[usize]) -> Geometry {
         let (inputs, outputs) = self.channels();
         let axes = [
@@ -87,6 +126,8 @@ impl Convolution {
         geometry
     }
 
+    /// The rows are output channels, and the columns input channels and taps. The depth is samples
+    /// and output positions.
     fn weight_gradient(&self, dy: &[usize], x: &[usize], weight: &[usize]) -> Geometry {
         let (inputs, outputs) = self.channels();
         let axes = [
@@ -104,7 +145,11 @@ impl Convolution {
         geometry
     }
 
-    /// The inputs that lie a stride apart meet the same taps. Each such phase is a product with no wasted term.
+    /// The rows are input channels, and the columns samples and input positions. The depth is
+    /// output channels and taps.
+    ///
+    /// The inputs that lie a stride apart meet the same taps. Each such phase is a GEMM with no
+    /// wasted term.
     fn input_gradient(&self, weight: &[usize], dy: &[usize], x: &[usize]) -> Vec<Geometry> {
         let (inputs, outputs) = self.channels();
         let axes = [
@@ -119,7 +164,8 @@ impl Convolution {
             let with_phase = |(mut geometry, phase): (Geometry, usize)| {
                 let reach = |tap: usize| (phase + pad_before) as isize - (tap * dilation) as isize;
                 let taps: Vec<usize> = (0..kernel).filter(|&tap| reach(tap) % stride as isize == 0).collect();
-                let (first, gap) = (taps.first().copied().unwrap_or(0), taps.get(1).map_or(0, |next| next - taps[0]));
+                let first = taps.first().copied().unwrap_or(0);
+                let gap = taps.get(1).map_or(0, |next| next - taps[0]);
                 let step = -((gap * dilation / stride) as isize);
                 geometry.axes[COLUMNS].push(sliding((input - phase).div_ceil(stride), [0, stride * x[at]], 1, dy[at]));
                 geometry.axes[DEPTH].push(sliding(taps.len(), [gap * weight[at], 0], step, dy[at]));

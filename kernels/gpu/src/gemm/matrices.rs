@@ -1,26 +1,37 @@
-//! MatMul and Gemm as a product.
+//! The operators MatMul and Gemm.
 
 use cubecl::server::Handle;
 
 use super::axes::{Dimension, Geometry, dimension, size};
-use super::{Product, TensorCores};
-use crate::{Gpu, View};
+use super::{Gemm, TensorCores};
+use crate::gpu::{Gpu, View};
 
-/// `alpha * a b + beta * bias`. All have the same batch axes, then two more; a stride of 0 broadcasts.
-pub struct MatrixProduct<'a> {
+/// The operands of `alpha * a b + beta * bias`. All have the same batch axes, then two more; a
+/// stride of 0 broadcasts.
+pub struct MatMul<'a> {
+    /// The left matrices.
     pub a: View<'a>,
+    /// The right matrices.
     pub b: View<'a>,
+    /// The matrices to add, if any.
     pub bias: Option<View<'a>>,
+    /// The factor for `a b`.
     pub alpha: f32,
+    /// The factor for the bias.
     pub beta: f32,
+    /// The format in which tensor cores may be used, or `None` for float32.
     pub cores: Option<TensorCores>,
 }
 
 impl Gpu {
-    pub fn matrix_product(&self, product: &MatrixProduct, y: &Handle) {
-        let MatrixProduct { a, b, bias, alpha, beta, cores } = *product;
-        let (row, column) = (a.shape.len() - 2, a.shape.len() - 1);
-        let (rows, depth, columns) = (a.shape[row], a.shape[column], b.shape[column]);
+    /// Multiplies a batch of matrices into the dense tensor `y`.
+    pub fn matmul(&self, matmul: &MatMul, y: &Handle) {
+        let MatMul { a, b, bias, alpha, beta, cores } = *matmul;
+        let row = a.shape.len() - 2;
+        let column = a.shape.len() - 1;
+        let rows = a.shape[row];
+        let depth = a.shape[column];
+        let columns = b.shape[column];
         let of_bias = |axis: usize| bias.map_or(0, |bias| bias.strides[axis]);
         let batch_dimension = |axis: usize| {
             let below = a.shape[axis + 1..row].iter().product::<usize>() * rows * columns;
@@ -34,7 +45,8 @@ impl Gpu {
             vec![dimension(columns, [0, b.strides[column], of_bias(column), 1])],
             vec![dimension(depth, [a.strides[column], b.strides[row], 0, 0])],
         ];
-        let (geometry, bias) = (Geometry { axes, ..Geometry::default() }, bias.map(|bias| bias.handle));
-        self.product(&Product { geometry, a: a.handle, b: b.handle, bias, alpha, beta, cores }, y, length);
+        let geometry = Geometry { axes, ..Geometry::default() };
+        let bias = bias.map(|bias| bias.handle);
+        self.gemm(&Gemm { geometry, a: a.handle, b: b.handle, bias, alpha, beta, cores }, y, length);
     }
 }

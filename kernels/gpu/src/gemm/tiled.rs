@@ -1,29 +1,32 @@
-//! A product by square tiles, staged through shared memory.
+//! A GEMM by square tiles, staged through shared memory.
 //!
-//! A tile is a grid of 16 × 16 blocks, and each thread has the same element of every block. Tensor cores compute
-//! whole blocks, so they share all loading and storing with the float32 form.
+//! A tile is a grid of 16 × 16 blocks, and each thread has the same element of every block. Tensor
+//! cores compute whole blocks, so they share all loading and storing with the float32 form.
 
 use cubecl::prelude::*;
 use half::bf16;
 
 use super::TensorCores;
-use super::axes::{Axes, Geometry, Operands, OperandsLaunch, Place};
-use crate::Gpu;
-use crate::gpu::{THREADS, launch};
+use super::axes::{Axes, GemmOperands, GemmOperandsLaunch, Geometry, Place};
+use crate::gpu::{Gpu, THREADS, launch};
 
+/// The side of a block.
 const BLOCK: usize = 16;
-/// Of one stage.
-pub const DEPTH: usize = BLOCK;
+/// The depth of a stage: the part of both operands that lies in shared memory at one time.
+pub const STAGE_DEPTH: usize = BLOCK;
+/// The number of threads that use a tensor core together.
 const WARP: usize = 32;
-/// The warps of a cube form a grid over the tile.
+/// The rows of the grid that the warps of a cube form over the tile.
 const WARP_ROWS: usize = 2;
+/// The columns of that grid.
 const WARP_COLUMNS: usize = THREADS / WARP / WARP_ROWS;
 const SMALL_TILE: usize = 64;
 const LARGE_TILE: usize = 128;
 
+/// The sizes that the kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Tiling {
-    /// Along one side.
+    /// The number of blocks along one side of a tile.
     blocks: usize,
     /// The distance between a stage's rows. Its padding spreads them over the memory banks.
     pitch: usize,
@@ -32,54 +35,73 @@ struct Tiling {
 }
 
 impl Gpu {
+    /// Chooses the side of a tile.
     /// Large tiles load half as much, but only pay where they are full and keep the device busy.
     pub(super) fn tile_size(&self, batch: usize, rows: usize, columns: usize) -> usize {
         let tiles = batch * (rows / LARGE_TILE) * (columns / LARGE_TILE);
         if 8 * tiles * THREADS >= self.traits.threads { LARGE_TILE } else { SMALL_TILE }
     }
 
-    pub(super) fn tiled_product(
+    /// Launches the GEMM in tiles of this side, on tensor cores if `cores` asks for them and the
+    /// device has some.
+    pub(super) fn tiled_gemm(
         &self,
         geometry: &Geometry,
-        operands: impl Fn() -> OperandsLaunch,
+        operands: impl Fn() -> GemmOperandsLaunch,
         cubes: usize,
         tile: usize,
         cores: Option<TensorCores>,
     ) {
-        let [a_turns, b_turns] = [0, 1].map(|operand| u32::from(geometry.runs_along_depth(operand)));
+        let [a_along_depth, b_along_depth] = [0, 1].map(|operand| u32::from(geometry.runs_along_depth(operand)));
         let axes = || geometry.argument();
         let tiling = |padding, core_depth| Tiling { blocks: tile / BLOCK, pitch: tile + padding, core_depth };
-        match cores.filter(|_| self.traits.has_tensor_cores) {
-            None => launch!(self, tiled::<f32>, cubes, axes(), operands(), a_turns, b_turns, tiling(2, 0)),
+        let cores = if self.traits.has_tensor_cores { cores } else { None };
+        match cores {
+            None => launch!(self, tiled::<f32>, cubes, axes(), operands(), a_along_depth, b_along_depth, tiling(2, 0)),
             Some(TensorCores::Tf32) => {
-                launch!(self, tiled::<tf32>, cubes, axes(), operands(), a_turns, b_turns, tiling(8, 8));
+                launch!(self, tiled::<tf32>, cubes, axes(), operands(), a_along_depth, b_along_depth, tiling(8, 8));
             }
             Some(TensorCores::Bf16) => {
-                launch!(self, tiled::<bf16>, cubes, axes(), operands(), a_turns, b_turns, tiling(8, 16));
+                launch!(self, tiled::<bf16>, cubes, axes(), operands(), a_along_depth, b_along_depth, tiling(8, 16));
             }
         }
     }
 }
 
-/// A thread's depth in a stage, and its first row or column. Neighbours take elements that are adjacent in memory.
+/// A thread's depth in a stage, and its first row or column. Neighbours take elements that are
+/// adjacent in memory.
 #[cube]
 fn loading_role(runs_along_depth: u32) -> (usize, usize) {
-    let (fast, slow) = (UNIT_POS as usize % BLOCK, UNIT_POS as usize / BLOCK);
+    let fast = UNIT_POS as usize % BLOCK;
+    let slow = UNIT_POS as usize / BLOCK;
     (select(runs_along_depth != 0, fast, slow), select(runs_along_depth != 0, slow, fast))
 }
 
+/// The kernel, in which a cube computes one tile for its share of the depth. `E` is the type that
+/// the operands are staged in.
 #[cube(launch, create_dummy_kernel)]
-fn tiled<E: Float>(axes: &Axes, operands: &mut Operands, a_turns: u32, b_turns: u32, #[comptime] tiling: Tiling) {
-    let (blocks, pitch) = (comptime!(tiling.blocks), comptime!(tiling.pitch));
+fn tiled<E: Float>(
+    axes: &Axes,
+    operands: &mut GemmOperands,
+    a_along_depth: u32,
+    b_along_depth: u32,
+    #[comptime] tiling: Tiling,
+) {
+    let blocks = comptime!(tiling.blocks);
+    let pitch = comptime!(tiling.pitch);
     let tile = comptime!(blocks * BLOCK);
-    // Tiles that are launched together share their columns, which hold the larger operand of a convolution.
-    let (index, row_tiles) = (CUBE_POS / operands.splits, axes.rows.size.div_ceil(tile));
-    let (rest, column_tiles) = (index / row_tiles, axes.columns.size.div_ceil(tile));
-    let (first_row, first_column) = (index % row_tiles * tile, rest % column_tiles * tile);
+    // Tiles that are launched together share their columns, which hold the larger operand of a
+    // convolution.
+    let index = CUBE_POS / operands.splits;
+    let row_tiles = axes.rows.size.div_ceil(tile);
+    let rest = index / row_tiles;
+    let column_tiles = axes.columns.size.div_ceil(tile);
+    let first_row = index % row_tiles * tile;
+    let first_column = rest % column_tiles * tile;
     let batch = axes.batch.locate(rest / column_tiles);
 
-    let (a_depth, a_row) = loading_role(a_turns);
-    let (b_depth, b_column) = loading_role(b_turns);
+    let (a_depth, a_row) = loading_role(a_along_depth);
+    let (b_depth, b_column) = loading_role(b_along_depth);
     let mut rows = Sequence::<Place>::new();
     let mut columns = Sequence::<Place>::new();
     #[unroll]
@@ -88,8 +110,8 @@ fn tiled<E: Float>(axes: &Axes, operands: &mut Operands, a_turns: u32, b_turns: 
         columns.push(axes.columns.locate(first_column + block * BLOCK + b_column));
     }
 
-    let mut a_stage = Shared::<[E]>::new_aligned_slice(comptime!(DEPTH * pitch), 32usize);
-    let mut b_stage = Shared::<[E]>::new_aligned_slice(comptime!(DEPTH * pitch), 32usize);
+    let mut a_stage = Shared::<[E]>::new_aligned_slice(comptime!(STAGE_DEPTH * pitch), 32usize);
+    let mut b_stage = Shared::<[E]>::new_aligned_slice(comptime!(STAGE_DEPTH * pitch), 32usize);
     let mut next = Array::<f32>::new(comptime!(2 * blocks));
     let mut sums = Array::<f32>::new(comptime!(blocks * blocks));
     #[unroll]
@@ -101,7 +123,7 @@ fn tiled<E: Float>(axes: &Axes, operands: &mut Operands, a_turns: u32, b_turns: 
     let start = CUBE_POS % operands.splits * operands.share;
     let end = min(start + operands.share, axes.depth.size);
     fetch(axes, &*operands, &batch, &rows, &columns, start + a_depth, start + b_depth, &mut next);
-    for depth in range_stepped(start, end, DEPTH) {
+    for depth in range_stepped(start, end, STAGE_DEPTH) {
         #[unroll]
         for block in 0..blocks {
             a_stage[a_depth * pitch + block * BLOCK + a_row] = E::cast_from(next[block]);
@@ -109,7 +131,16 @@ fn tiled<E: Float>(axes: &Axes, operands: &mut Operands, a_turns: u32, b_turns: 
         }
         sync_cube();
         // The next stage loads while this one is multiplied.
-        fetch(axes, &*operands, &batch, &rows, &columns, depth + DEPTH + a_depth, depth + DEPTH + b_depth, &mut next);
+        fetch(
+            axes,
+            &*operands,
+            &batch,
+            &rows,
+            &columns,
+            depth + STAGE_DEPTH + a_depth,
+            depth + STAGE_DEPTH + b_depth,
+            &mut next,
+        );
         if comptime!(tiling.core_depth == 0) {
             multiply::<E>(&a_stage, &b_stage, &mut sums, tiling);
         } else {
@@ -132,11 +163,13 @@ fn tiled<E: Float>(axes: &Axes, operands: &mut Operands, a_turns: u32, b_turns: 
     }
 }
 
+/// Loads this thread's elements of a stage into `next`: those of the first operand, then those of
+/// the second.
 #[cube]
 #[allow(clippy::too_many_arguments, reason = "CubeCL has no closures")]
 fn fetch(
     axes: &Axes,
-    operands: &Operands,
+    operands: &GemmOperands,
     batch: &Place,
     rows: &Sequence<Place>,
     columns: &Sequence<Place>,
@@ -144,7 +177,9 @@ fn fetch(
     b_depth: usize,
     next: &mut Array<f32>,
 ) {
-    let (a_depth, b_depth, blocks) = (axes.depth.locate(a_depth), axes.depth.locate(b_depth), rows.len());
+    let a_depth = axes.depth.locate(a_depth);
+    let b_depth = axes.depth.locate(b_depth);
+    let blocks = rows.len();
     #[unroll]
     for block in 0..blocks {
         next[block] = operands.load_a(axes, batch, &rows[block], &a_depth);
@@ -152,11 +187,14 @@ fn fetch(
     }
 }
 
+/// Adds a stage's terms to this thread's element of every block, in float32.
 #[cube]
 fn multiply<E: Float>(a_stage: &[E], b_stage: &[E], sums: &mut Array<f32>, #[comptime] tiling: Tiling) {
-    let (blocks, pitch) = (comptime!(tiling.blocks), comptime!(tiling.pitch));
-    let (row, column) = (UNIT_POS as usize / BLOCK, UNIT_POS as usize % BLOCK);
-    for depth in 0..DEPTH {
+    let blocks = comptime!(tiling.blocks);
+    let pitch = comptime!(tiling.pitch);
+    let row = UNIT_POS as usize / BLOCK;
+    let column = UNIT_POS as usize % BLOCK;
+    for depth in 0..STAGE_DEPTH {
         let mut from_b = Sequence::<f32>::new();
         #[unroll]
         for j in 0..blocks {
@@ -173,19 +211,21 @@ fn multiply<E: Float>(a_stage: &[E], b_stage: &[E], sums: &mut Array<f32>, #[com
     }
 }
 
-/// The blocks of one warp, row by row. The warp at `(r, c)` of the grid has every second row of blocks from `r` on,
-/// and every fourth column from `c` on.
+/// Makes zeroed sums for the blocks of one warp, row by row. The warp at `(r, c)` of the grid has
+/// every second row of blocks from `r` on, and every fourth column from `c` on.
 #[cube]
 fn new_fragments(#[comptime] tiling: Tiling) -> Sequence<cmma::Matrix<f32>> {
     let mut fragments = Sequence::<cmma::Matrix<f32>>::new();
     #[unroll]
     for _ in 0..comptime!(if tiling.core_depth == 0 { 0 } else { tiling.blocks.pow(2) * WARP / THREADS }) {
-        let (sum, layout) = (comptime!(cmma::MatrixIdent::Accumulator), comptime!(cmma::MatrixLayout::Undefined));
+        let sum = comptime!(cmma::MatrixIdent::Accumulator);
+        let layout = comptime!(cmma::MatrixLayout::Undefined);
         fragments.push(cmma::Matrix::<f32>::from_value(sum, BLOCK, BLOCK, comptime!(tiling.core_depth), layout, 0f32));
     }
     fragments
 }
 
+/// Adds a stage's terms to this warp's blocks, on tensor cores.
 #[cube]
 fn multiply_on_cores<E: Float>(
     a_stage: &[E],
@@ -193,22 +233,27 @@ fn multiply_on_cores<E: Float>(
     fragments: &Sequence<cmma::Matrix<f32>>,
     #[comptime] tiling: Tiling,
 ) {
-    let (pitch, depth) = (comptime!(tiling.pitch), comptime!(tiling.core_depth));
-    let (rows, columns) = (comptime!(tiling.blocks / WARP_ROWS), comptime!(tiling.blocks / WARP_COLUMNS));
-    let (warp, end) = (UNIT_POS as usize / WARP, comptime!(DEPTH * pitch));
+    let pitch = comptime!(tiling.pitch);
+    let depth = comptime!(tiling.core_depth);
+    let rows = comptime!(tiling.blocks / WARP_ROWS);
+    let columns = comptime!(tiling.blocks / WARP_COLUMNS);
+    let warp = UNIT_POS as usize / WARP;
+    let end = comptime!(STAGE_DEPTH * pitch);
     #[unroll]
-    for part in 0..comptime!(DEPTH / depth) {
+    for part in 0..comptime!(STAGE_DEPTH / depth) {
         let mut from_b = Sequence::<cmma::Matrix<E>>::new();
         #[unroll]
         for j in 0..columns {
             let stage = &b_stage[part * depth * pitch + (j * WARP_COLUMNS + warp % WARP_COLUMNS) * BLOCK..end];
-            let (ident, layout) = (comptime!(cmma::MatrixIdent::B), comptime!(cmma::MatrixLayout::RowMajor));
+            let ident = comptime!(cmma::MatrixIdent::B);
+            let layout = comptime!(cmma::MatrixLayout::RowMajor);
             from_b.push(cmma::Matrix::<E>::from_slice(ident, BLOCK, BLOCK, depth, layout, stage, pitch as u32));
         }
         #[unroll]
         for i in 0..rows {
             let stage = &a_stage[part * depth * pitch + (i * WARP_ROWS + warp / WARP_COLUMNS) * BLOCK..end];
-            let (ident, layout) = (comptime!(cmma::MatrixIdent::A), comptime!(cmma::MatrixLayout::ColMajor));
+            let ident = comptime!(cmma::MatrixIdent::A);
+            let layout = comptime!(cmma::MatrixLayout::ColMajor);
             let from_a = cmma::Matrix::<E>::from_slice(ident, BLOCK, BLOCK, depth, layout, stage, pitch as u32);
             #[unroll]
             for j in 0..columns {
@@ -222,7 +267,8 @@ fn multiply_on_cores<E: Float>(
 /// Hands each thread its element of every warp's blocks.
 #[cube]
 fn distribute(fragments: &Sequence<cmma::Matrix<f32>>, sums: &mut Array<f32>, #[comptime] tiling: Tiling) {
-    let (blocks, warps) = (comptime!(tiling.blocks), comptime!(THREADS / WARP));
+    let blocks = comptime!(tiling.blocks);
+    let warps = comptime!(THREADS / WARP);
     let mut exchange = Shared::<[f32]>::new_aligned_slice(comptime!(warps * THREADS), 32usize);
     let own = UNIT_POS as usize / WARP * THREADS;
     #[unroll]

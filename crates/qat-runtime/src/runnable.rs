@@ -1,0 +1,38 @@
+//! The interface of a compiled plan, whatever engine it is for.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use qat_plan::Plan;
+
+use crate::buffer::Buffer;
+use crate::engine::Engine;
+
+/// A callback that receives an output of a run, with its position among the outputs.
+pub type OnOutput<'a> = dyn FnMut(usize, Buffer) + Send + 'a;
+
+/// An engine that can make a plan runnable.
+pub trait Compile: Engine {
+    /// Chooses a kernel for each step of the plan, and uploads its constants.
+    fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>>;
+}
+
+/// A plan that is ready to run on some engine.
+pub trait Runnable: Send + Sync {
+    /// Gets ready for a run, so that the run itself is not short of memory for its outputs.
+    fn wake(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives up what only speeds up repeated runs, because another plan's turn has come.
+    fn rest(&mut self) {}
+
+    /// Starts a run, and returns its outputs. It may return before the device has finished.
+    fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>>;
+
+    /// Gives outputs to the callback, with their positions, as soon as the run is done with them.
+    /// Returns those that it kept.
+    fn stream(&mut self, inputs: Vec<Buffer>, _on_output: &mut OnOutput) -> Result<Vec<(usize, Buffer)>> {
+        Ok(self.start(inputs)?.into_iter().enumerate().collect())
+    }
+}
