@@ -4,17 +4,11 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use indexmap::IndexMap;
-use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::operators::moves_elements;
 use qat_graph::{Links, Model, Node};
+use qat_passes::analysis::AnalyzedModel;
 use qat_passes::normalize::Scope;
-use qat_passes::pipeline::fused_graph;
-
-/// Whether the node is a layer that can be quantized: one that multiplies its first input by a
-/// weight, which is its second. Einsum and recurrent layers stay float.
-pub fn is_layer(node: &Node) -> bool {
-    layer::kind(node).is_some_and(|kind| !matches!(kind, LayerKind::Einsum | LayerKind::Recurrent))
-}
+use qat_targets::layers::is_layer;
 
 /// Returns the values that some layer depends on. The nodes must be in topological order.
 pub fn before_layers<'a>(nodes: impl DoubleEndedIterator<Item = &'a Node>) -> HashSet<&'a String> {
@@ -27,11 +21,16 @@ pub fn before_layers<'a>(nodes: impl DoubleEndedIterator<Item = &'a Node>) -> Ha
     found
 }
 
-/// Lists the quantized layers by name, each with the outputs of the quantizers on its input and on
-/// its weight.
+/// Analyses a model for [`layers_of_analyzed`] alone.
 pub fn layers_of(model: &Model, scope: &Scope) -> Result<IndexMap<String, Vec<String>>> {
-    let graph = fused_graph(model, scope)?;
-    let links = Links::new(&graph);
+    layers_of_analyzed(&AnalyzedModel::new(model.clone(), scope.clone()))
+}
+
+/// Lists the quantized layers in the model's scope by name, each with the outputs of the quantizers
+/// on its input and on its weight.
+pub fn layers_of_analyzed(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>> {
+    let graph = &model.fused()?.graph;
+    let links = Links::new(graph);
     let is_quantized = |name: &&str| links.producer(name).is_some_and(|node| node.is("qat.FakeQuant"));
     let mut layers = IndexMap::new();
     for node in graph.nodes.iter().filter(|node| is_layer(node)) {

@@ -48,7 +48,11 @@ impl Probe {
     /// Prepares to compute the named `values` of a graph. The data needs only the inputs that they
     /// depend on.
     pub fn new(source: &Graph, values: &[&str], data: &Dataset, device: &Device) -> Result<Self> {
-        let facts = Facts::of(source)?;
+        Self::with_facts(source, &Facts::of(source)?, values, data, device)
+    }
+
+    /// Does what [`Probe::new`] does, for `values` whose types and shapes are known already.
+    pub fn with_facts(source: &Graph, facts: &Facts, values: &[&str], data: &Dataset, device: &Device) -> Result<Self> {
         let mut names = Names::of(source);
         let mut graph = Graph { outputs: Vec::new(), ..source.clone() };
         for &value in values {

@@ -1,191 +1,274 @@
 //! Measures the range of each activation, in memory that does not grow with the data.
 //!
-//! One pass finds the extremes, and a second fills bins between them. The model sees one sample at a time, because
-//! kernels sum in an order that depends on the batch size, and that would show in the last bits of a scale.
+//! One pass finds the extremes, and a second fills histograms between them if the method needs any.
+//! The model sees one sample at a time, because kernels sum in an order that depends on the batch
+//! size, and that would show in the last bits of a scale.
 
 use std::collections::HashMap;
 
 use anyhow::{Result, bail};
-use qat_base::{Monitor, Stage};
+use qat_base::{ErrorKind, Stage};
 use qat_calibration::probe::{Probe, Progress};
-use qat_data::Dataset;
-use qat_graph::{DType, Graph, QuantSpec};
-use qat_runtime::Device;
+use qat_calibration::range::{Calibration, Fit, Grid, Histogram, extremes, storable};
+use qat_graph::{DType, QuantSpec, Tensor};
+use qat_targets::Target;
 use rayon::prelude::*;
 
-use crate::options::Rules;
-use crate::placement::{Activation, HIDING, Plan, Range};
-use crate::range::{Fit, Grid, Histogram, extremes, storable};
-use crate::source::Source;
-use crate::{Calibration, Target};
+use crate::float_graph::FloatGraph;
+use crate::placement::{ActivationQuantizer, MASK_THRESHOLD, Placement, RangeRule};
+use crate::reference::Runner;
+use crate::rules::Rules;
 
-#[derive(Clone, Copy)]
-pub struct Run<'a> {
-    /// The model as the runtime takes it.
-    pub working: &'a Graph,
-    pub data: &'a Dataset,
-    pub device: &'a Device,
-}
-
+/// The outcome of calibration.
 #[derive(Default)]
 pub struct Ranges<'a> {
-    /// For each activation that does not share another's.
+    /// The scale and zero point of each activation that does not share another's.
     pub fits: HashMap<&'a str, Fit>,
-    /// The least and the greatest value of those that were calibrated.
+    /// The least and the greatest value of each activation that was measured.
     limits: HashMap<&'a str, [f32; 2]>,
+    /// How many samples were used.
     pub samples: usize,
     pub notices: Vec<String>,
 }
 
 impl<'a> Ranges<'a> {
     /// Gives an activation whose type has changed a fit that covers all of its values.
-    pub fn cover(&mut self, name: &'a str, activation: &Activation, source: &Source, target: Target) -> Result<()> {
-        let (grid, [low, high]) =
-            (grid_of(activation.dtype, target)?, self.limits.get(name).copied().unwrap_or([0.0, 1.0]));
-        let fit = match activation.range {
-            Range::Fixed(fit) => fit,
-            _ => usable(grid.covering(low, high), &grid, activation, source.float_type(name), target),
+    pub fn cover(
+        &mut self,
+        name: &'a str,
+        quantizer: &ActivationQuantizer,
+        float: &FloatGraph,
+        target: Target,
+    ) -> Result<()> {
+        let grid = activation_grid(quantizer.dtype, target)?;
+        let [low, high] = self.limits.get(name).copied().unwrap_or([0.0, 1.0]);
+        let fit = match quantizer.range {
+            RangeRule::Fixed(fit) => fit,
+            _ => usable_fit(grid.covering(low, high), &grid, quantizer, float.float_type(name), target),
         };
         self.fits.insert(name, fit);
         Ok(())
     }
 }
 
-/// Takes the quantizers of masked scores out of the plan.
+/// What has been seen of one activation.
+struct Observed<'a> {
+    name: &'a str,
+    /// Whether it is on its way into a Softmax, and so may hold an attention mask.
+    is_score: bool,
+    /// Its least and its greatest value, widened to include 0.
+    limits: [f32; 2],
+    method: Calibration,
+    /// Its distribution, if the method needs more than the limits.
+    histogram: Option<Histogram>,
+}
+
+impl Observed<'_> {
+    /// Whether the data shows an attention mask in it.
+    fn is_masked(&self) -> bool {
+        self.is_score && self.limits[0] <= MASK_THRESHOLD
+    }
+
+    /// Widens the limits to cover a tensor. Returns "NaN" or "infinity" if it holds that. Only a
+    /// score may be minus infinity.
+    fn widen(&mut self, tensor: &Tensor) -> Option<&'static str> {
+        let values = tensor.to_f32();
+        let [low, high] = extremes(&values);
+        self.limits = [self.limits[0].min(low), self.limits[1].max(high)];
+        // Unlike `any`, this vectorizes.
+        let has_nan = values.iter().fold(false, |found, value| found | value.is_nan());
+        if has_nan {
+            Some("NaN")
+        } else if self.limits[1].is_infinite() || (self.limits[0].is_infinite() && !self.is_score) {
+            Some("infinity")
+        } else {
+            None
+        }
+    }
+}
+
+/// Finds a scale and zero point for each quantized activation. Takes the quantizers of masked
+/// scores out of the placement.
 pub fn calibrate<'a>(
-    source: &Source<'a>,
-    plan: &mut Plan<'a>,
+    float: &FloatGraph<'a>,
+    placement: &mut Placement<'a>,
     rules: &Rules,
-    run: Run,
-    monitor: &dyn Monitor,
+    runner: Runner,
 ) -> Result<Ranges<'a>> {
     let mut ranges = Ranges::default();
-    let is_calibrated = |(_, activation): &(&&str, &Activation)| matches!(activation.range, Range::Calibrated { .. });
-    let names: Vec<&str> = plan.activations.iter().filter(is_calibrated).map(|(name, _)| *name).collect();
-    if !names.is_empty() {
-        let count = check_data(&run, plan, rules.options.calibration_samples, &mut ranges.notices)?;
-        ranges.samples = count.min(rules.options.calibration_samples);
-        ranges.notices.extend((ranges.samples < count).then(|| {
-            format!("calibrating on {} of the {count} samples; --calibration-samples sets how many", ranges.samples)
-        }));
-        let mut probe = Probe::new(run.working, &names, &run.data.sample(count, ranges.samples), run.device)?;
-        let progress = Progress::new(monitor, Stage::Calibrating, 1);
-        let limits = find_limits(&mut probe, &names, plan, &progress)?;
-        let is_masked = |at: usize| plan.scores.contains(names[at]) && limits[at][0] <= HIDING;
-        let method = |at: usize| {
-            if is_masked(at) { Calibration::MinMax } else { rules.method_for(plan.activations[names[at]].dtype) }
-        };
-        let mut histograms: Vec<_> = (0..names.len())
-            .map(|at| (method(at) != Calibration::MinMax).then(|| Histogram::new(limits[at])))
-            .collect();
-        if histograms.iter().any(Option::is_some) {
-            probe.for_each(1, &progress, |_, values| {
-                histograms
-                    .par_iter_mut()
-                    .zip(&values)
-                    .for_each(|(bins, value)| bins.iter_mut().for_each(|bins| bins.add(&value.to_f32())));
-                Ok(())
-            })?;
-        }
-        let fit = |at: usize| {
-            let (activation, [low, high]) = (&plan.activations[names[at]], limits[at]);
-            let grid = grid_of(activation.dtype, rules.target)?;
-            let fit =
-                histograms[at].as_ref().map_or_else(|| grid.covering(low, high), |bins| bins.fit(&grid, method(at)));
-            Ok((names[at], usable(fit, &grid, activation, source.float_type(names[at]), rules.target)))
-        };
-        ranges.fits = run.device.install(|| (0..names.len()).into_par_iter().map(fit).collect::<Result<_>>())?;
-        ranges.limits = names.iter().copied().zip(limits.iter().copied()).collect();
-        let dead =
-            names.iter().zip(&limits).find(|(name, limits)| **limits == [0.0, 0.0] && !plan.scores.contains(**name));
-        ranges
-            .notices
-            .extend(dead.map(|(name, _)| format!("'{name}' is 0 for all calibration data, so its range is a guess")));
-        let masked: Vec<&str> = (0..names.len()).filter(|&at| is_masked(at)).map(|at| names[at]).collect();
-        masked.into_iter().for_each(|name| plan.leave_masked(name));
-    }
-    // What shared the range of a masked value has none. A shared value follows its input in the graph's order.
-    for name in source.graph.nodes.iter().flat_map(|node| &node.outputs) {
-        match plan.activations.get_key_value(name.as_str()).map(|(name, activation)| (*name, activation.range)) {
-            Some((name, Range::Fixed(fit))) => _ = ranges.fits.insert(name, fit),
-            Some((name, Range::SameAs(input))) if !plan.activations.contains_key(input) => plan.leave_masked(name),
-            _ => {}
+    let mut observed = Vec::new();
+    for (&name, quantizer) in &placement.activations {
+        if matches!(quantizer.range, RangeRule::Calibrated { .. }) {
+            let is_score = placement.scores.contains(name);
+            let method = rules.method_for(quantizer.dtype);
+            observed.push(Observed { name, is_score, limits: [0.0; 2], method, histogram: None });
         }
     }
+    if !observed.is_empty() {
+        let max_samples = rules.options.calibration_samples;
+        let count = check_data(runner, placement, max_samples, &mut ranges.notices)?;
+        ranges.samples = count.min(max_samples);
+        if ranges.samples < count {
+            ranges.notices.push(format!(
+                "calibrating on {} of the {count} samples; `calibration_samples` sets how many",
+                ranges.samples
+            ));
+        }
+        observe(&mut observed, Runner { data: &runner.data.sample(count, ranges.samples), ..runner })?;
+
+        let fit = |seen: &Observed<'a>| {
+            let quantizer = &placement.activations[seen.name];
+            Ok((seen.name, fit_activation(seen, quantizer, float, rules.target)?))
+        };
+        ranges.fits = runner.device.install(|| observed.par_iter().map(fit).collect::<Result<_>>())?;
+        ranges.limits = observed.iter().map(|seen| (seen.name, seen.limits)).collect();
+        if let Some(dead) = observed.iter().find(|seen| seen.limits == [0.0, 0.0] && !seen.is_score) {
+            ranges.notices.push(format!("'{}' is 0 for all calibration data, so its range is a guess", dead.name));
+        }
+        for masked in observed.iter().filter(|seen| seen.is_masked()) {
+            placement.leave_masked(masked.name);
+        }
+    }
+    settle_unmeasured(float, placement, &mut ranges);
     Ok(ranges)
 }
 
-fn grid_of(dtype: DType, target: Target) -> Result<Grid> {
-    let spec = QuantSpec::per_tensor(dtype)?;
-    Ok(if target == Target::TensorRt || !dtype.is_integer() {
-        Grid::symmetric(spec)
-    } else {
-        Grid { spec, zero_point: None }
-    })
+/// Adds the fits that the target prescribes, and drops the quantizers that shared the range of a
+/// masked value. In the graph's order, a value comes after the one whose range it shares.
+fn settle_unmeasured<'a>(float: &FloatGraph<'a>, placement: &mut Placement<'a>, ranges: &mut Ranges<'a>) {
+    for name in float.graph.nodes.iter().flat_map(|node| &node.outputs) {
+        let Some(quantizer) = placement.activations.get(name.as_str()) else { continue };
+        match quantizer.range {
+            RangeRule::Fixed(fit) => {
+                ranges.fits.insert(name, fit);
+            }
+            RangeRule::SameAs(input) if !placement.activations.contains_key(input) => placement.leave_masked(name),
+            _ => {}
+        }
+    }
 }
 
-/// Looks at all samples if they are in memory, and else at the `most` that calibration takes. Returns how many there are.
-fn check_data(run: &Run, plan: &Plan, most: usize, notices: &mut Vec<String>) -> Result<usize> {
-    let (inputs, samples) = (&run.working.inputs, run.data.select(&run.working.inputs)?);
-    let (count, origin) = (samples.count()?, samples.origin());
-    let samples = if samples.is_loaded() { samples.clone() } else { run.data.sample(count, most).select(inputs)? };
-    let (first, mut varies, mut differs) = (samples.batch(&[0])?, false, samples.count()? == 1);
-    for row in 0..samples.count()? {
-        let sample = samples.batch(&[row])?;
+/// Fails on data that is not finite, and warns of data that is constant. Returns how many samples
+/// there are.
+///
+/// It looks at all samples if they are in memory, and otherwise at those that calibration takes.
+fn check_data(runner: Runner, placement: &Placement, max_samples: usize, notices: &mut Vec<String>) -> Result<usize> {
+    let inputs = &runner.working.graph.inputs;
+    let all = runner.data.select(inputs)?;
+    let count = all.count()?;
+    let origin = all.origin();
+    let checked = if all.is_loaded() { all.clone() } else { runner.data.sample(count, max_samples).select(inputs)? };
+    let checked_count = checked.count()?;
+
+    let first = checked.batch(&[0])?;
+    let mut varies_within_sample = false;
+    let mut varies_between_samples = false;
+    for row in 0..checked_count {
+        let sample = checked.batch(&[row])?;
         for (input, tensor) in inputs.iter().zip(&sample) {
-            let (values, name) = (tensor.to_f32(), &input.name);
-            let is_mask = |value: f32| value == f32::NEG_INFINITY && plan.scores.contains(name.as_str());
+            let name = &input.name;
+            let values = tensor.to_f32();
+            let is_mask = |value: f32| value == f32::NEG_INFINITY && placement.scores.contains(name.as_str());
             if let Some(bad) = values.iter().find(|&&value| !value.is_finite() && !is_mask(value)) {
-                bail!(
+                bail!(ErrorKind::InvalidData.error(format!(
                     "{origin}: sample {} of '{name}' holds {bad}; calibration needs finite data",
-                    samples.row_in_file(row)
-                );
+                    checked.row_in_file(row)
+                )));
             }
-            varies = varies || values.iter().any(|value| *value != values[0]);
+            varies_within_sample = varies_within_sample || values.iter().any(|value| *value != values[0]);
         }
-        differs = differs || sample != first;
+        varies_between_samples = varies_between_samples || sample != first;
+        runner.monitor.progress(Stage::CheckingData, row + 1, checked_count)?;
     }
-    if !differs || count == 1 && !varies {
+    let are_all_alike = checked_count > 1 && !varies_between_samples;
+    if are_all_alike || (count == 1 && !varies_within_sample) {
         notices.push(format!(
-            "{origin} is constant, as all its samples are the same, so the ranges may not suit real data"
+            "{origin} is constant, as all its samples are the same, so the ranges may not suit \
+             real data"
         ));
     }
     Ok(count)
 }
 
-fn find_limits(probe: &mut Probe, names: &[&str], plan: &Plan, progress: &Progress) -> Result<Vec<[f32; 2]>> {
-    let mut limits = vec![[0.0_f32; 2]; names.len()];
-    probe.for_each(1, progress, |sample, values| {
-        let widen = |((limits, tensor), name): ((&mut [f32; 2], &qat_graph::Tensor), &&str)| {
-            let values = tensor.to_f32();
-            let [low, high] = extremes(&values);
-            *limits = [limits[0].min(low), limits[1].max(high)];
-            let has_nan = values.iter().fold(false, |found, value| found | value.is_nan());
-            let is_infinite = limits[1].is_infinite() || limits[0].is_infinite() && !plan.scores.contains(name);
-            (has_nan || is_infinite).then(|| (name.to_string(), if has_nan { "NaN" } else { "infinity" }))
-        };
-        let bad: Vec<_> = limits.par_iter_mut().zip(&values).zip(names).filter_map(widen).collect();
-        match bad.first() {
-            Some((name, bad)) => {
-                bail!("'{name}' holds {bad} for sample {sample}; mend the data, or --exclude the nodes around it")
+/// Runs the model on all of the runner's data, to find the limits and fill the histograms.
+fn observe(observed: &mut [Observed], runner: Runner) -> Result<()> {
+    let names: Vec<&str> = observed.iter().map(|seen| seen.name).collect();
+    let Runner { working, data, device, monitor } = runner;
+    let mut probe = Probe::with_facts(working.graph, working.facts, &names, data, device)?;
+    let passes = if observed.iter().all(|seen| seen.method == Calibration::MinMax) { 1 } else { 2 };
+    let progress = Progress::new(monitor, Stage::Calibrating, passes);
+
+    probe.for_each(1, &progress, |row, tensors| {
+        let widen = |(seen, tensor): (&mut Observed, &Tensor)| seen.widen(tensor);
+        let faults: Vec<Option<&str>> = observed.par_iter_mut().zip(&tensors).map(widen).collect();
+        for (name, fault) in names.iter().zip(faults) {
+            if let Some(fault) = fault {
+                bail!(ErrorKind::InvalidData.error(format!(
+                    "'{name}' holds {fault} for sample {row}; mend the data, or `exclude` the \
+                     nodes around it"
+                )));
             }
-            None => Ok(()),
         }
+        Ok(())
     })?;
-    Ok(limits)
+
+    for seen in observed.iter_mut().filter(|seen| seen.method != Calibration::MinMax && !seen.is_masked()) {
+        seen.histogram = Some(Histogram::new(seen.limits));
+    }
+    if observed.iter().all(|seen| seen.histogram.is_none()) {
+        return Ok(());
+    }
+    probe.for_each(1, &progress, |_, tensors| {
+        observed.par_iter_mut().zip(&tensors).for_each(|(seen, tensor)| {
+            if let Some(histogram) = &mut seen.histogram {
+                histogram.add(&tensor.to_f32());
+            }
+        });
+        Ok(())
+    })
 }
 
-/// A fit that the file can hold and the engine takes, and whose top stays within a Clip that it replaces.
-fn usable(fit: Fit, grid: &Grid, activation: &Activation, float: Option<DType>, target: Target) -> Fit {
-    let (float, measured) =
-        (float.unwrap_or(DType::Float32), if fit.scale > 0.0 { fit.scale } else { 1.0 / grid.steps() });
-    let mut fit = Fit { scale: storable(measured.max(1.0001 * target.least_range() / grid.steps()), float), ..fit };
-    if let Range::Calibrated { ceiling } = activation.range
+/// Returns the scale and zero point for what was seen of an activation.
+fn fit_activation(seen: &Observed, quantizer: &ActivationQuantizer, float: &FloatGraph, target: Target) -> Result<Fit> {
+    let grid = activation_grid(quantizer.dtype, target)?;
+    let fit = match &seen.histogram {
+        Some(histogram) => histogram.fit(&grid, seen.method),
+        None => grid.covering(seen.limits[0], seen.limits[1]),
+    };
+    Ok(usable_fit(fit, &grid, quantizer, float.float_type(seen.name), target))
+}
+
+/// Returns the levels for an activation of this type. TensorRT and float8 need a zero point of 0.
+fn activation_grid(dtype: DType, target: Target) -> Result<Grid> {
+    let spec = QuantSpec::per_tensor(dtype)?;
+    let is_symmetric = target == Target::TensorRt || !dtype.is_integer();
+    Ok(if is_symmetric { Grid::symmetric(spec) } else { Grid { spec, zero_point: None } })
+}
+
+/// Adjusts a scale so that the file can hold it and the engine takes it, and so that the top of the
+/// range stays within a Clip that the quantizer replaces.
+fn usable_fit(
+    fit: Fit,
+    grid: &Grid,
+    quantizer: &ActivationQuantizer,
+    float_type: Option<DType>,
+    target: Target,
+) -> Fit {
+    let float_type = float_type.unwrap_or(DType::Float32);
+    let measured = if fit.scale > 0.0 { fit.scale } else { 1.0 / grid.steps() };
+    let mut fit = Fit { scale: storable(measured.max(min_scale(grid, target)), float_type), ..fit };
+    if let RangeRule::Calibrated { ceiling } = quantizer.range
         && grid.ends(fit)[1] > ceiling
     {
-        let exact = storable(ceiling / grid.steps(), float);
-        let below = if float == DType::Float16 { storable(exact * 0.999, float) } else { exact.next_down() };
-        fit.scale = if exact * grid.steps() > ceiling { below } else { exact };
+        let nearest = storable(ceiling / grid.steps(), float_type);
+        let below =
+            if float_type == DType::Float16 { storable(nearest * 0.999, float_type) } else { nearest.next_down() };
+        fit.scale = if nearest * grid.steps() > ceiling { below } else { nearest };
     }
     fit
+}
+
+/// Returns the least scale that the target takes on this grid, with a margin for rounding.
+pub fn min_scale(grid: &Grid, target: Target) -> f32 {
+    1.0001 * target.least_range() / grid.steps()
 }

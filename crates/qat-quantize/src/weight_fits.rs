@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use qat_calibration::range::{Fit, Grid, fit_weight};
 use qat_graph::Tensor;
 
-use crate::options::Rules;
+use crate::rules::Rules;
 
 /// Fits each weight once for each grid.
 #[derive(Default)]

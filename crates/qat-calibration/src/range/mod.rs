@@ -4,12 +4,15 @@ mod entropy;
 mod histogram;
 mod weights;
 
+use std::fmt;
+
 use qat_graph::{DType, QuantSpec, Tensor};
 
 pub use histogram::Histogram;
 pub use weights::{fit_weight, refit_weight};
 
-/// How an activation's range follows from the values that it takes.
+/// How an activation's range follows from the values that it takes. It displays as `minmax`,
+/// `mse`, `percentile` or `entropy`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Calibration {
@@ -21,6 +24,17 @@ pub enum Calibration {
     Percentile(f64),
     /// The range that changes the distribution of the values least, by KL divergence.
     Entropy,
+}
+
+impl fmt::Display for Calibration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::MinMax => "minmax",
+            Self::Mse => "mse",
+            Self::Percentile(_) => "percentile",
+            Self::Entropy => "entropy",
+        })
+    }
 }
 
 /// A scale and a zero point. Level `n` stands for the value `(n - zero_point) * scale`.

@@ -1,17 +1,20 @@
-//! Biases from floats to int32 and back.
+//! Converts biases from floats to int32 and back.
 
 use std::collections::HashSet;
 
 use anyhow::Result;
 use qat_graph::{DType, Model, Node, Tensor};
 use qat_passes::normalize::flattened;
+use qat_targets::{Reader, Remedy, Target};
 
-use super::patch::{Patch, patched};
-use crate::Target;
-use qat_targets::{Reader, Remedy};
+use super::patch::{ModelPatch, patched};
 
-/// The float biases that an engine rounds as it loads a model. They train as int32, so that training sees the rounding,
-/// and become floats again in the result.
+/// The first opset whose DequantizeLinear takes scales along an axis.
+const PER_AXIS_OPSET: i64 = 13;
+
+/// The float biases that an engine rounds as it loads a model.
+///
+/// They train as int32, so that training sees the rounding, and become floats again in the result.
 #[derive(Default)]
 pub struct RoundedBiases {
     /// The outputs of the DequantizeLinear nodes that were added.
@@ -19,71 +22,93 @@ pub struct RoundedBiases {
 }
 
 impl RoundedBiases {
-    /// Returns them with the model to train.
+    /// Finds the biases that the target rounds. Returns them with the model to train, in which they
+    /// are int32.
     pub fn of(model: &Model, target: Target) -> Result<(Self, Model)> {
         let mut biases = Self::default();
         let trainable = patched(&flattened(model, 0)?, target, |reader, patch| {
-            let mut seen = HashSet::new();
+            let mut seen_layers = HashSet::new();
             for hazard in reader.hazards() {
                 if let Some(Remedy::RoundBias { index, scales, .. }) = &hazard.remedy
-                    && seen.insert(&hazard.node.outputs[0])
+                    && seen_layers.insert(&hazard.node.outputs[0])
+                    && let Some(output) = store_as_int32(reader, hazard.node, *index, scales, patch)
                 {
-                    biases.dequantized.extend(to_integers(reader, hazard.node, *index, scales, patch));
+                    biases.dequantized.insert(output);
                 }
             }
         });
         Ok((biases, trainable.unwrap_or_else(|| model.clone())))
     }
 
-    /// Stores them as floats again, in an export of the trained model.
+    /// Stores the biases as floats again, in an export of the trained model.
     pub fn restore(&self, trained: Model) -> Model {
         let is_added = |node: &Node| self.dequantized.contains(&node.outputs[0]);
         with_float_biases(&trained, Target::default(), is_added).unwrap_or(trained)
     }
 }
 
-/// Returns the bias at this input with each value rounded to a multiple of its scale.
-pub fn rounded(bias: &Tensor, scales: &[f32]) -> Tensor {
+/// Returns a bias with each value rounded to a multiple of its scale.
+pub fn rounded_bias(bias: &Tensor, scales: &[f32]) -> Tensor {
     let values = levels(bias, scales).into_iter().zip(scales.iter().cycle()).map(|(level, scale)| level * scale);
     Tensor::from_f32(bias.shape(), values.collect())
 }
 
+/// Returns the nearest level for each value of a bias.
 fn levels(bias: &Tensor, scales: &[f32]) -> Vec<f32> {
     bias.to_f32().iter().zip(scales.iter().cycle()).map(|(value, scale)| (value / scale).round_ties_even()).collect()
 }
 
-/// Returns the output of the new DequantizeLinear.
-fn to_integers(reader: &Reader, node: &Node, index: usize, scales: &[f32], patch: &mut Patch) -> Option<String> {
-    let name = node.input(index)?;
+/// Replaces the float bias that a layer reads at this position by int32 levels behind a
+/// DequantizeLinear. Returns that node's output, or `None` if the bias is no constant.
+fn store_as_int32(
+    reader: &Reader,
+    layer: &Node,
+    index: usize,
+    scales: &[f32],
+    patch: &mut ModelPatch,
+) -> Option<String> {
+    let name = layer.input(index)?;
     let bias = reader.value(name)?;
     let integers = Tensor::from_reals(DType::Int32, bias.shape(), levels(bias, scales).into_iter().map(f64::from));
     let integers = patch.supersede(reader, name, integers);
-    let shape = if scales.len() == 1 { Vec::new() } else { vec![scales.len()] };
-    let scale = patch.add_constant(&format!("{name}_scale"), Tensor::from_f32(&shape, scales.to_vec()));
+    let scale_shape = if scales.len() == 1 { Vec::new() } else { vec![scales.len()] };
+    let scale = patch.add_constant(&format!("{name}_scale"), Tensor::from_f32(&scale_shape, scales.to_vec()));
     let output = patch.names.fresh(&format!("{name}_dequantized"));
     let mut dequantize = Node::new("DequantizeLinear", &[&integers, &scale], &[&output]);
     if scales.len() > 1 {
         dequantize = dequantize.with("axis", bias.shape().len() - 1);
-        // Below opset 13, the weight's own scales along an axis come from this domain.
-        dequantize.domain = if reader.opset < 13 { "com.microsoft".into() } else { String::new() };
+        if reader.opset < PER_AXIS_OPSET {
+            // The weight's own scales along an axis then come from this domain too.
+            dequantize.domain = "com.microsoft".into();
+        }
     }
-    patch.rewire(node, index, &output, Some(dequantize));
+    patch.feed(layer, index, dequantize);
     Some(output)
 }
 
-/// Replaces the chosen DequantizeLinear nodes of int32 constants by their values. Returns `None` if there are none.
+/// Replaces the chosen DequantizeLinear nodes of int32 constants by their values. Returns `None` if
+/// there are none.
 pub fn with_float_biases(model: &Model, target: Target, is_chosen: impl Fn(&Node) -> bool) -> Option<Model> {
     patched(model, target, |reader, patch| {
-        let quantizers = reader.links.graph.nodes.iter().filter_map(|node| reader.quantizer(node));
-        for node in quantizers.filter(|quantizer| quantizer.dtype == DType::Int32).map(|quantizer| quantizer.node) {
-            let Some(output) = node.output(0).filter(|_| is_chosen(node)) else { continue };
-            let readers = reader.links.readers(output);
-            let can_rewire = reader.read_counts.get(output) == Some(&readers.len())
-                && readers.iter().all(|(layer, _)| layer.output(0).is_some());
-            if let Some(values) = reader.dequantized(node).filter(|_| can_rewire) {
+        for node in &reader.links.graph.nodes {
+            if reader.quantizer(node).is_some_and(|quantizer| quantizer.dtype == DType::Int32)
+                && let Some(output) = node.output(0)
+                && is_chosen(node)
+                && can_rewire_readers(reader, output)
+                && let Some(values) = reader.dequantized(node)
+            {
                 let name = patch.supersede(reader, &node.inputs[0], values);
-                readers.iter().for_each(|(layer, index)| patch.rewire(layer, *index, &name, None));
+                for (layer, index) in reader.links.readers(output) {
+                    patch.rewire(layer, *index, &name);
+                }
             }
         }
     })
+}
+
+/// Whether a value is read only by nodes that a patch can change: not as an output of the graph,
+/// nor by a subgraph.
+fn can_rewire_readers(reader: &Reader, name: &str) -> bool {
+    let readers = reader.links.readers(name);
+    reader.read_counts.get(name) == Some(&readers.len()) && readers.iter().all(|(node, _)| node.output(0).is_some())
 }

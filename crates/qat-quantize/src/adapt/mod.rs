@@ -1,110 +1,151 @@
-//! Makes a QDQ model compute in its engine, under that engine's default settings, what it computes here.
+//! Makes a QDQ model compute in its engine, under that engine's default settings, what it computes
+//! here.
 //!
-//! It serves the models that we quantize and those that users bring alike. It changes numbers where that is enough,
-//! and the graph only where it must. A model that needs nothing comes back as it was.
+//! It serves the models that we quantize and those that users bring alike. It changes numbers where
+//! that is enough, and the graph only where it must. A model that needs nothing comes back as it
+//! was.
 
 mod accuracy_level;
 mod biases;
 mod patch;
+mod remedies;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use anyhow::{Result, bail};
-use qat_base::Monitor;
+use anyhow::Result;
+use qat_base::{ErrorKind, Monitor};
 use qat_data::Dataset;
-use qat_graph::{DType, Model, Node, Tensor};
+use qat_graph::Model;
+use qat_passes::analysis::AnalyzedModel;
 use qat_passes::export::{narrow_weights, widen_ranges};
 use qat_passes::normalize::flattened;
 use qat_runtime::Device;
+use qat_targets::{Cause, Finding, Hazard, Reader, Remedy, Target, Verdict, dynamic_shapes, findings};
 
-use crate::{QuantizeOptions, Target, Verdict, findings};
+use crate::options::QuantizeOptions;
 pub use biases::RoundedBiases;
 pub(crate) use patch::barrier;
-use patch::{Patch, patched};
-use qat_targets::{Cause, Hazard, Reader, Remedy, dynamic_shapes};
+use patch::patched;
+use remedies::{Mended, mend};
 
-/// How many refused nodes an error lists.
+/// The most refused nodes that an error lists.
 const MAX_LISTED: usize = 5;
+/// The most searches for hazards. A new scale changes the grid of a bias, so a second search may
+/// find more.
+const MAX_HAZARD_ROUNDS: usize = 2;
 
 /// The engine that a model is meant for, and data on which to try the model.
 pub struct Engine<'a> {
+    /// Names the target, and says how it is set up.
     pub options: &'a QuantizeOptions,
+    /// The samples on which the engine's own rounding is tried.
     pub data: &'a Dataset,
+    /// The device that runs those trials.
     pub device: &'a Device,
-    /// Takes the progress of trying the model, and may cancel it.
+    /// Takes the progress of the trials, and may cancel them.
     pub monitor: &'a dyn Monitor,
 }
 
 /// A model that suits its engine.
 pub struct Adapted {
+    /// The model. It is the source of `analyzed`.
     pub model: Model,
+    /// The model with its analysis, which is the given one if nothing had to change.
+    pub analyzed: AnalyzedModel,
     /// What was changed, for the owner of a model that was quantized elsewhere.
     pub changes: Vec<String>,
     /// What every user should know.
     pub notices: Vec<String>,
 }
 
+impl Adapted {
+    fn set_model(&mut self, model: Model) {
+        self.analyzed = self.analyzed.with_source(model.clone());
+        self.model = model;
+    }
+
+    /// Returns the model without functions, as the engines' rules read it.
+    fn flattened(&self) -> Result<Model> {
+        flattened(self.analyzed.source(), 0)
+    }
+}
+
 impl Engine<'_> {
-    /// Mends what the engine would mishandle, and fails on what it would refuse all the same. Weights that need other
-    /// scales are rounded from those of the `float` model, if there is one.
+    /// Analyses the models for [`adapt_analyzed`](Self::adapt_analyzed) alone.
     pub fn adapt(&self, model: Model, float: Option<&Model>) -> Result<Adapted> {
-        let mut adapted = Adapted { model, changes: Vec::new(), notices: Vec::new() };
-        self.reduce_range(&mut adapted, float)?;
-        self.mend_hazards(&mut adapted)?;
-        if let Some((model, notice)) = accuracy_level::with_exact_products(&flattened(&adapted.model, 0)?, self)? {
-            adapted.model = model;
-            adapted.notices.extend(notice);
+        let analyze = |model: Model| AnalyzedModel::new(model, self.options.scope());
+        self.adapt_analyzed(&analyze(model), float.cloned().map(analyze).as_ref())
+    }
+
+    /// Mends what the engine would mishandle, and fails on what it would refuse all the same.
+    ///
+    /// Weights that need other scales are rounded from those of the `float` model, if there is one.
+    pub fn adapt_analyzed(&self, model: &AnalyzedModel, float: Option<&AnalyzedModel>) -> Result<Adapted> {
+        let target = self.options.target;
+        let mut adapted = Adapted {
+            model: model.source().clone(),
+            analyzed: model.clone(),
+            changes: Vec::new(),
+            notices: Vec::new(),
+        };
+        if self.options.avoids_saturation() {
+            self.reduce_range(&mut adapted, float)?;
         }
-        if self.options.target != Target::Ort {
+        self.mend_hazards(&mut adapted)?;
+        self.choose_accuracy_level(&mut adapted)?;
+        if target != Target::Ort {
             self.mend_refusals(&mut adapted)?;
         }
-        let dynamic = dynamic_shapes(&adapted.model, self.options.target);
-        adapted.notices.extend(dynamic.first().map(|finding| format!("{}: {}", finding.node, finding.reason)));
+        if let Some(finding) = dynamic_shapes(adapted.analyzed.source(), target).first() {
+            adapted.notices.push(format!("{}: {}", finding.node, finding.reason));
+        }
         Ok(adapted)
     }
 
-    fn reduce_range(&self, adapted: &mut Adapted, float: Option<&Model>) -> Result<()> {
-        if !self.options.avoids_saturation() {
-            return Ok(());
-        }
+    /// Rounds anew the int8 weights that would saturate in onnxruntime on a CPU without VNNI.
+    fn reduce_range(&self, adapted: &mut Adapted, float: Option<&AnalyzedModel>) -> Result<()> {
         let mut weights = HashSet::new();
-        Reader::new(&flattened(&adapted.model, 0)?, Target::Ort).visit(&mut |reader| {
+        Reader::new(&adapted.flattened()?, Target::Ort).visit(&mut |reader| {
             for hazard in reader.hazards() {
                 if let Some(Remedy::Narrow(name)) = hazard.remedy {
                     weights.insert(name.to_owned());
                 }
             }
         });
-        if !weights.is_empty() {
-            adapted.model = narrow_weights(&adapted.model, &weights, &self.options.scope(), float)?;
-            adapted.changes.push(
-                "int8 weights are rounded anew within ±64, as x86 CPUs without VNNI saturate beyond that; \
-                 --reduce-range=false keeps their range, and so does a --target other than ort"
-                    .into(),
-            );
+        if weights.is_empty() {
+            return Ok(());
         }
+        let float = float.map(AnalyzedModel::source);
+        adapted.set_model(narrow_weights(adapted.analyzed.source(), &weights, &self.options.scope(), float)?);
+        adapted.changes.push(
+            "int8 weights are rounded anew within ±64, as x86 CPUs without VNNI saturate beyond \
+             that; `reduce_range=false` keeps their range, and so does a `target` other than ort"
+                .into(),
+        );
         Ok(())
     }
 
+    /// Mends the places that onnxruntime's optimizer would mishandle. Each round tells of the first
+    /// that new constants have mended, and of the first that took a barrier.
     fn mend_hazards(&self, adapted: &mut Adapted) -> Result<()> {
-        // A new scale changes the grid of a bias, so a second round may find more.
-        for _ in 0..2 {
-            let mut first_changes = [None, None];
-            let mended = patched(&flattened(&adapted.model, 0)?, self.options.target, |reader, patch| {
+        for _ in 0..MAX_HAZARD_ROUNDS {
+            let mut first_by_constants = None;
+            let mut first_by_barrier = None;
+            let mended = patched(&adapted.flattened()?, self.options.target, |reader, patch| {
                 for hazard in reader.hazards().iter().filter(|hazard| self.must_mend(hazard)) {
-                    let has_barrier = apply_remedy(reader, hazard, patch);
-                    let outcome = if has_barrier {
-                        "a Sum of one input now prevents that"
-                    } else {
-                        "its constants now allow for that"
+                    let (first, outcome) = match mend(reader, hazard, patch) {
+                        Mended::ByConstants => (&mut first_by_constants, "its constants now allow for that"),
+                        Mended::ByBarrier => (&mut first_by_barrier, "a Sum of one input now prevents that"),
                     };
-                    first_changes[usize::from(has_barrier)]
-                        .get_or_insert_with(|| format!("{}: {}; {outcome}", hazard.node.describe(), hazard.reason));
+                    if first.is_none() {
+                        *first = Some(format!("{}: {}; {outcome}", hazard.node.describe(), hazard.reason));
+                    }
                 }
             });
             let Some(mended) = mended else { break };
-            adapted.model = mended;
-            adapted.changes.extend(first_changes.into_iter().flatten());
+            adapted.set_model(mended);
+            adapted.changes.extend(first_by_constants);
+            adapted.changes.extend(first_by_barrier);
         }
         Ok(())
     }
@@ -116,76 +157,35 @@ impl Engine<'_> {
         }
     }
 
-    /// For TensorRT and QNN. What cannot be mended without quantizing anew is an error.
+    /// Mends what TensorRT or QNN would refuse. What cannot be mended without quantizing anew is an
+    /// error.
     fn mend_refusals(&self, adapted: &mut Adapted) -> Result<()> {
         let target = self.options.target;
         if target == Target::TensorRt
-            && let Some(model) = biases::with_float_biases(&flattened(&adapted.model, 0)?, target, |_| true)
+            && let Some(model) = biases::with_float_biases(&adapted.flattened()?, target, |_| true)
         {
-            adapted.model = model;
+            adapted.set_model(model);
             adapted.changes.push(format!("the int32 biases become floats, as the target {target} takes no others"));
         }
-        let mut refused = findings(&adapted.model, target)?;
-        if refused.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange) {
-            adapted.model = widen_ranges(&adapted.model, target.least_range(), &self.options.scope())?;
+        let mut found = findings(adapted.analyzed.source(), target)?;
+        if found.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange) {
+            adapted.set_model(widen_ranges(adapted.analyzed.source(), target.least_range(), &self.options.scope())?);
             adapted.changes.push(format!("ranges that are too narrow for the target {target} are widened"));
-            refused = findings(&adapted.model, target)?;
+            found = findings(adapted.analyzed.source(), target)?;
         }
-        refused.retain(|finding| finding.verdict == Verdict::Refused);
-        if refused.is_empty() {
-            return Ok(());
-        }
-        let lines: String = refused
-            .iter()
-            .take(MAX_LISTED)
-            .map(|finding| format!("  {}: {}\n", finding.node, finding.reason))
-            .collect();
-        bail!(
-            "the target {target} would refuse the model:\n{lines}`qat inspect --target {target}` lists all {} findings \
-             of this kind; start from the float model, or choose another --target",
-            refused.len()
-        )
+        found.retain(|finding| finding.verdict == Verdict::Refused);
+        if found.is_empty() { Ok(()) } else { Err(refusal(target, &found)) }
     }
 }
 
-/// Returns whether it took a barrier. A weight that is still too wide here has a scale that cannot change.
-fn apply_remedy(reader: &Reader, hazard: &Hazard, patch: &mut Patch) -> bool {
-    match &hazard.remedy {
-        Some(Remedy::RoundBias { index, scales, .. }) => {
-            let old = &hazard.node.inputs[*index];
-            if let Some(bias) = reader.value(old) {
-                let name = patch.supersede(reader, old, biases::rounded(bias, scales));
-                patch.rewire(hazard.node, *index, &name, None);
-            }
-            false
-        }
-        Some(Remedy::SetScale(name, scale)) => {
-            patch.set_constant(name, scale.clone());
-            false
-        }
-        Some(Remedy::MakeUnsigned) => {
-            make_unsigned(reader, hazard.node, patch);
-            false
-        }
-        Some(Remedy::Narrow(_)) | None => {
-            patch.add_barrier(hazard.barrier.0, hazard.barrier.1);
-            true
-        }
-    }
-}
-
-/// Shifts the levels of an int8 quantizer by 128, which changes no value.
-fn make_unsigned(reader: &Reader, quantize: &Node, patch: &mut Patch) {
-    let dequantizers = reader.links.readers(&quantize.outputs[0]).iter().map(|(node, _)| *node);
-    let mut shifted = HashMap::new();
-    for node in [quantize].into_iter().chain(dequantizers) {
-        let Some(old) = reader.constant(node, 2) else { continue };
-        let name = shifted.entry(&node.inputs[2]).or_insert_with(|| {
-            let zero_point = Tensor::from_integers(DType::UInt8, old.shape(), vec![old.to_i64()[0] + 128]);
-            patch.add_constant(&format!("{}_unsigned", node.inputs[2]), zero_point)
-        });
-        patch.edit(node, None, |node| node.inputs[2].clone_from(name));
-    }
-    patch.edit(quantize, None, |node| _ = node.remove_attribute("output_dtype"));
-    patch.forget_type(&quantize.outputs[0]);
+/// Returns the error that a target would refuse a model for these findings.
+fn refusal(target: Target, refused: &[Finding]) -> anyhow::Error {
+    let lines: String =
+        refused.iter().take(MAX_LISTED).map(|finding| format!("  {}: {}\n", finding.node, finding.reason)).collect();
+    ErrorKind::InvalidModel.error(format!(
+        "the target {target} would refuse the model:\n{lines}`qat inspect` with `target={target}` \
+         lists all {} findings of this kind; start from the float model, or choose another \
+         `target`",
+        refused.len()
+    ))
 }

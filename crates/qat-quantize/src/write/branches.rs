@@ -1,139 +1,195 @@
-//! An If with layers in it. A merged decoder has the same layers in both branches, and only one was calibrated.
+//! Quantizes both branches of an If that has layers.
+//!
+//! Only the taken branch was calibrated. A merged decoder has the same layers in its other branch,
+//! so each of those copies the quantizers of its twin: the node with the same operator, attributes
+//! and weight.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use qat_graph::{AttributeValue, Graph, Links, Node};
+use qat_targets::Target;
+use qat_targets::layers::is_layer;
 
 use super::Writer;
-use crate::Target;
-use crate::layers::is_layer;
 
 impl<'a> Writer<'a> {
-    /// Quantizes the branch that is taken by the plan, and the other's layers like those with the same constants.
+    /// Quantizes the branches of `node`, the copy of the If `old`. The attribute named `taken`
+    /// holds the branch that the placement covers.
     pub(super) fn write_branches(&mut self, old: &'a Node, taken: &str, node: &mut Node) -> Result<()> {
-        let Some(AttributeValue::Graph(branch)) = old.attribute(taken) else { return Ok(()) };
-        let outer = std::mem::take(&mut self.graph.nodes);
-        self.add_all(branch)?;
-        let written = Graph { nodes: std::mem::take(&mut self.graph.nodes), ..Graph::clone(branch) };
+        let Some(AttributeValue::Graph(taken_float)) = old.attribute(taken) else { return Ok(()) };
+        // The writer's list of nodes serves each branch in turn.
+        let outer_nodes = std::mem::take(&mut self.graph.nodes);
+        self.add_nodes(taken_float)?;
+        let taken_quantized = Graph { nodes: std::mem::take(&mut self.graph.nodes), ..Graph::clone(taken_float) };
         for attribute in &mut node.attributes {
-            if let AttributeValue::Graph(graph) = &mut attribute.value {
-                let mut new =
-                    if attribute.name == taken { written.clone() } else { self.mirrored(graph, branch, &written) };
-                new.prune();
-                new.drop_stale_declarations(graph);
-                **graph = new;
-            }
+            let AttributeValue::Graph(branch) = &mut attribute.value else { continue };
+            let mut quantized = if attribute.name == taken {
+                taken_quantized.clone()
+            } else {
+                self.mirror(branch, taken_float, &taken_quantized)
+            };
+            quantized.prune();
+            quantized.drop_stale_declarations(branch);
+            **branch = quantized;
         }
-        self.graph.nodes = outer;
+        self.graph.nodes = outer_nodes;
         Ok(())
     }
 
-    fn mirrored(&mut self, other: &Graph, branch: &Graph, written: &Graph) -> Graph {
-        let links = Links::new(written);
-        let by_name: HashMap<&str, &Node> = written.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
-        let is_own = |name: &String| other.defined_names().any(|own| own == name);
-        // The results of layers with blocks, with any bias.
-        let mut blocked: HashSet<&String> = HashSet::new();
+    /// Quantizes the `other` branch like the taken one, which is given before and after quantizing.
+    fn mirror(&mut self, other: &Graph, taken_float: &Graph, taken_quantized: &Graph) -> Graph {
+        let links = Links::new(taken_quantized);
+        let by_name: HashMap<&str, &Node> =
+            taken_quantized.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+        // The outputs of layers with blocks, and those outputs with a bias added.
+        let mut after_blocks: HashSet<&String> = HashSet::new();
         for node in &other.nodes {
-            let weight = usize::from(is_layer(node));
-            let is_twin = |twin: &&Node| {
-                twin.is(&node.kind()) && twin.input(weight) == node.input(weight) && twin.attributes == node.attributes
-            };
-            let has_shared_weight = (is_layer(node) || node.is("Gather"))
-                && node.inputs.get(weight).is_some_and(|name| self.source.constant(name).is_some() && !is_own(name));
-            let (mut copy, twin) = (node.clone(), branch.nodes.iter().filter(|_| has_shared_weight).find(is_twin));
-            match twin {
-                Some(twin) if self.plan.tables.contains(twin.outputs[0].as_str()) => {
-                    let dequantize = links.producer(&twin.outputs[0]).filter(|node| node.is("DequantizeLinear"));
-                    if let Some((dequantize, gather)) =
-                        dequantize.and_then(|own| Some((own, links.producer(&own.inputs[0])?)))
-                    {
-                        let rows = self.names.fresh(&format!("{}_quantized", node.outputs[0]));
-                        (copy.inputs[0], copy.outputs[0]) = (gather.inputs[0].clone(), rows.clone());
-                        self.graph.nodes.push(copy);
-                        copy = self.like(dequantize, &rows);
-                        copy.outputs.clone_from(&node.outputs);
-                    }
+            let twin = self.find_twin(node, other, taken_float);
+            let mut copy = node.clone();
+            if let Some(twin) = twin
+                && self.input.placement.tables.contains(twin.outputs[0].as_str())
+            {
+                copy = self.mirror_lookup(node, twin, &links).unwrap_or(copy);
+            } else if let Some(twin) = twin
+                && is_layer(twin)
+            {
+                if self.has_blocks(&twin.outputs[0]) {
+                    after_blocks.extend(&node.outputs);
                 }
-                Some(twin) if is_layer(twin) => {
-                    let quantized = by_name[twin.name.as_str()];
-                    copy.attributes.clone_from(&quantized.attributes);
-                    blocked.extend(node.outputs.iter().filter(|_| self.has_blocks(&twin.outputs[0])));
-                    for (index, name) in quantized.inputs.iter().enumerate().take(node.inputs.len()) {
-                        let is_shared = node.inputs[index] == twin.inputs[index] && !is_own(&node.inputs[index]);
-                        if is_shared && links.producer(name).is_none() {
-                            copy.inputs[index].clone_from(name);
-                        } else if index == 0 || is_shared {
-                            copy.inputs[index] = self.repeat_quantizer(&links, name, &node.inputs[index]);
-                        }
-                    }
+                copy = self.mirror_layer(node, other, twin, by_name[twin.name.as_str()], &links);
+            } else if self.input.rules.target == Target::Ort
+                && node.inputs.iter().any(|name| after_blocks.contains(name))
+            {
+                // As in the taken branch, a Relu or Clip must not hide the blocks from onnxruntime.
+                if node.is("Add") {
+                    after_blocks.extend(&node.outputs);
+                } else if node.is_any(&["Relu", "Clip"]) {
+                    copy.inputs[0] = self.add_barrier(&node.inputs[0]);
                 }
-                _ if self.rules.target != Target::Ort || !node.inputs.iter().any(|name| blocked.contains(name)) => {}
-                _ if node.is("Add") => blocked.extend(&node.outputs),
-                _ if node.is_any(&["Relu", "Clip"]) => copy.inputs[0] = self.behind_barrier(&node.inputs[0]),
-                _ => {}
             }
             self.graph.nodes.push(copy);
         }
         Graph { nodes: std::mem::take(&mut self.graph.nodes), ..other.clone() }
     }
 
-    /// Quantizes `value` as `name` was in the written branch, if it was. Returns the result.
-    fn repeat_quantizer(&mut self, links: &Links, name: &str, value: &str) -> String {
-        let Some(dequantize) = links.producer(name).filter(|node| node.is("DequantizeLinear")) else {
-            return value.into();
+    /// Returns the twin in the `taken` branch of a layer or lookup of the `other` branch.
+    fn find_twin<'g>(&self, node: &Node, other: &Graph, taken: &'g Graph) -> Option<&'g Node> {
+        let weight_index = if is_layer(node) {
+            1
+        } else if node.is("Gather") {
+            0
+        } else {
+            return None;
+        };
+        let weight = node.inputs.get(weight_index)?;
+        if self.input.float.constant(weight).is_none() || defines(other, weight) {
+            return None;
+        }
+        taken.nodes.iter().find(|twin| {
+            twin.is(&node.kind())
+                && twin.input(weight_index) == node.input(weight_index)
+                && twin.attributes == node.attributes
+        })
+    }
+
+    /// Adds a Gather from the twin's quantized table, and returns the DequantizeLinear that is to
+    /// follow it. `links` are those of the quantized taken branch.
+    fn mirror_lookup(&mut self, node: &Node, twin: &Node, links: &Links) -> Option<Node> {
+        let twin_dequantize = links.producer(&twin.outputs[0]).filter(|node| node.is("DequantizeLinear"))?;
+        let twin_gather = links.producer(&twin_dequantize.inputs[0])?;
+        let mut gather = node.clone();
+        gather.inputs[0].clone_from(&twin_gather.inputs[0]);
+        gather.outputs[0] = self.names.fresh(&format!("{}_quantized", node.outputs[0]));
+        let rows = self.push(gather);
+        Some(Node { outputs: node.outputs.clone(), ..self.copy_with_input(twin_dequantize, &rows) })
+    }
+
+    /// Returns a layer of the `other` branch with the quantizers that its twin has been given.
+    fn mirror_layer(&mut self, node: &Node, other: &Graph, twin: &Node, quantized_twin: &Node, links: &Links) -> Node {
+        let mut copy = Node { attributes: quantized_twin.attributes.clone(), ..node.clone() };
+        for (index, (input, twin_input)) in node.inputs.iter().zip(&quantized_twin.inputs).enumerate() {
+            let is_shared = *input == twin.inputs[index] && !defines(other, input);
+            if is_shared && links.producer(twin_input).is_none() {
+                // The twin reads it from outside the If, where this branch can read it too.
+                copy.inputs[index].clone_from(twin_input);
+            } else if index == 0 || is_shared {
+                copy.inputs[index] = self.repeat_quantizer(links, twin_input, input);
+            }
+        }
+        copy
+    }
+
+    /// Gives `input` the quantizer that `twin_input` comes from, if it comes from one. Returns the
+    /// value to read.
+    fn repeat_quantizer(&mut self, links: &Links, twin_input: &str, input: &str) -> String {
+        let Some(dequantize) = links.producer(twin_input).filter(|node| node.is("DequantizeLinear")) else {
+            return input.into();
         };
         let levels = match links.producer(&dequantize.inputs[0]) {
             None => dequantize.inputs[0].clone(),
-            Some(quantize) if quantize.is("QuantizeLinear") => self.push_like(quantize, value),
-            Some(_) => return value.into(),
+            Some(quantize) if quantize.is("QuantizeLinear") => {
+                let copy = self.copy_with_input(quantize, input);
+                self.push(copy)
+            }
+            Some(_) => return input.into(),
         };
-        self.push_like(dequantize, &levels)
+        let copy = self.copy_with_input(dequantize, &levels);
+        self.push(copy)
     }
 
-    fn like(&mut self, model: &Node, input: &str) -> Node {
-        let (name, outputs) = (self.names.fresh(&model.name), vec![self.names.fresh(&model.outputs[0])]);
-        let mut node = Node { name, outputs, ..model.clone() };
+    /// Returns a copy of a node with another first input, and with a fresh name and output.
+    fn copy_with_input(&mut self, template: &Node, input: &str) -> Node {
+        let name = self.names.fresh(&template.name);
+        let output = self.names.fresh(&template.outputs[0]);
+        let mut node = Node { name, outputs: vec![output], ..template.clone() };
         node.inputs[0] = input.into();
         node
     }
-
-    fn push_like(&mut self, model: &Node, input: &str) -> String {
-        let node = self.like(model, input);
-        let output = node.outputs[0].clone();
-        self.graph.nodes.push(node);
-        output
-    }
 }
 
-/// onnxruntime 1.32 fails to load a branch in which it would make a MatMulNBits of a weight from outside. So each branch
-/// gets its own copy of such a weight, under one name, which export keeps alike.
+/// Whether a branch has a value of its own by this name.
+fn defines(branch: &Graph, name: &str) -> bool {
+    branch.defined_names().any(|own| own == name)
+}
+
+/// Gives each branch its own copy of the weights that onnxruntime packs into a MatMulNBits.
+///
+/// onnxruntime 1.32 fails to load a branch in which it would pack a weight from outside. The copies
+/// have one name, so that export keeps them alike.
 pub fn move_weights_into_branches(graph: &mut Graph) {
-    let mut readers: HashMap<String, usize> = HashMap::new();
+    let mut reader_counts: HashMap<String, usize> = HashMap::new();
     for node in &graph.nodes {
-        HashSet::<&str>::from_iter(node.reads())
-            .into_iter()
-            .for_each(|name| *readers.entry(name.into()).or_default() += 1);
+        for name in HashSet::<&str>::from_iter(node.reads()) {
+            *reader_counts.entry(name.into()).or_default() += 1;
+        }
     }
     for node in graph.nodes.iter_mut().filter(|node| node.is("If")) {
-        let moved: HashSet<String> = node.subgraphs().flat_map(packed_constants).collect();
+        let packed: HashSet<String> = node.subgraphs().flat_map(packed_constants).collect();
         for branch in node.subgraphs_mut() {
             let read: HashSet<String> = branch.nodes.iter().flat_map(Node::reads).map(str::to_owned).collect();
-            let is_moved = |name: &String| moved.contains(name) && read.contains(name) && readers.get(name) == Some(&1);
-            let own = graph.initializers.iter().filter(|(name, _)| is_moved(name));
-            branch.initializers.extend(own.map(|(name, stored)| (name.clone(), stored.clone())));
+            for (name, stored) in &graph.initializers {
+                if packed.contains(name) && read.contains(name) && reader_counts.get(name) == Some(&1) {
+                    branch.initializers.insert(name.clone(), stored.clone());
+                }
+            }
         }
     }
 }
 
-/// Those behind the weights of the matrix products that have blocks or a float input.
+/// Returns the constants behind the weights that onnxruntime packs: those of the MatMul and Gemm
+/// nodes that have blocks or a float input.
 fn packed_constants(branch: &Graph) -> Vec<String> {
     let links = Links::new(branch);
-    let dequantize = |node: &Node, at| links.producer(node.input(at)?).filter(|maker| maker.is("DequantizeLinear"));
-    let packed = |node: &Node| {
-        dequantize(node, 1).filter(|weight| weight.int("block_size") > Some(0) || dequantize(node, 0).is_none())
-    };
-    let products = branch.nodes.iter().filter(|node| node.is_any(&["MatMul", "Gemm"]));
-    products.filter_map(packed).flat_map(|weight| weight.inputs.clone()).collect()
+    let dequantize_at =
+        |node: &Node, index| links.producer(node.input(index)?).filter(|producer| producer.is("DequantizeLinear"));
+    let mut constants = Vec::new();
+    for node in branch.nodes.iter().filter(|node| node.is_any(&["MatMul", "Gemm"])) {
+        if let Some(weight) = dequantize_at(node, 1)
+            && (weight.int("block_size") > Some(0) || dequantize_at(node, 0).is_none())
+        {
+            constants.extend_from_slice(&weight.inputs);
+        }
+    }
+    constants
 }

@@ -1,46 +1,55 @@
-//! Puts the planned quantizers into the graph. Weights become integers behind a DequantizeLinear.
+//! Puts the placed quantizers into the user's graph.
+//!
+//! An activation gets a QuantizeLinear and a DequantizeLinear. A weight becomes integers behind a
+//! DequantizeLinear (`weights`). An If with layers has both branches quantized (`branches`).
 
 mod branches;
+mod weights;
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
+use qat_calibration::range::{Fit, parameter_tensors, storable};
 use qat_graph::{DType, Graph, Names, Node, QuantSpec, QuantSpecExt, Tensor};
+use qat_targets::Target;
 
-use crate::Target;
 use crate::adapt::barrier;
-use crate::layers::MAX_BIAS_LEVEL;
-use crate::options::Rules;
-use crate::placement::{Plan, Range};
-use crate::range::{Fit, Grid, parameter_tensors, storable};
-use crate::source::Source;
-use crate::view::View;
+use crate::float_graph::FloatGraph;
+use crate::placement::{NodeInput, Placement, RangeRule};
+use crate::rules::Rules;
 use crate::weight_fits::WeightFits;
+use weights::StoredWeight;
 
-pub struct Numbers<'a> {
-    pub activations: &'a HashMap<&'a str, Fit>,
-    pub weights: &'a WeightFits,
+/// All that the earlier stages have decided.
+#[derive(Clone, Copy)]
+pub struct WriterInput<'a> {
+    /// The graph with its taken branches inlined, which the placement refers to.
+    pub float: &'a FloatGraph<'a>,
+    /// For each inlined If by its first output, the attribute that holds its taken branch.
+    pub taken_branches: &'a HashMap<String, &'static str>,
+    pub placement: &'a Placement<'a>,
+    pub rules: &'a Rules<'a>,
+    /// The scale and zero point of each activation that does not share another's.
+    pub activation_fits: &'a HashMap<&'a str, Fit>,
+    pub weight_fits: &'a WeightFits,
 }
 
-/// `source` is of the view.
-pub fn write(
-    original: &Graph,
-    view: &View,
-    source: &Source,
-    plan: &Plan,
-    rules: &Rules,
-    numbers: Numbers,
-) -> Result<Graph> {
-    let graph = Graph { nodes: Vec::new(), ..original.clone() };
-    let (dequantized, parameters, weights) = Default::default();
-    let names = Names::of(original);
-    let mut writer = Writer { view, source, plan, rules, numbers, graph, names, dequantized, parameters, weights };
+/// Returns the QDQ form of the `original` graph, which still has its If nodes.
+pub fn write(original: &Graph, input: WriterInput) -> Result<Graph> {
+    let mut writer = Writer {
+        input,
+        graph: Graph { nodes: Vec::new(), ..original.clone() },
+        names: Names::of(original),
+        dequantized: HashMap::new(),
+        activation_parameters: HashMap::new(),
+        weights: Vec::new(),
+    };
     for info in &original.inputs {
         writer.quantize_activation(&info.name, &info.name)?;
     }
-    writer.add_all(original)?;
+    writer.add_nodes(original)?;
     let mut graph = writer.graph;
-    if rules.target == Target::Ort {
+    if input.rules.target == Target::Ort {
         branches::move_weights_into_branches(&mut graph);
     }
     graph.prune();
@@ -48,231 +57,170 @@ pub fn write(
     Ok(graph)
 }
 
+/// The QDQ graph in the making.
 struct Writer<'a> {
-    view: &'a View,
-    source: &'a Source<'a>,
-    plan: &'a Plan<'a>,
-    rules: &'a Rules<'a>,
-    numbers: Numbers<'a>,
+    input: WriterInput<'a>,
     graph: Graph,
     names: Names,
     /// For each quantized activation, the output of its DequantizeLinear.
     dequantized: HashMap<&'a str, String>,
-    /// The scale and zero point of each activation that has its own.
-    parameters: HashMap<&'a str, [String; 2]>,
-    /// Those written so far, which layers share where they can.
-    weights: Vec<Weight<'a>>,
+    /// The stored scale and zero point of each activation that has a range of its own.
+    activation_parameters: HashMap<&'a str, Parameters>,
+    /// The weights written so far, which layers share where they can.
+    weights: Vec<StoredWeight<'a>>,
 }
 
+/// The names of a quantizer's two constants.
 #[derive(Clone)]
-struct Weight<'a> {
-    name: &'a str,
-    spec: QuantSpec,
-    /// Whether the constants are stored transposed.
-    is_turned: bool,
-    scales: Vec<f32>,
-    /// The integers, the scale and the zero point.
-    constants: [String; 3],
+struct Parameters {
+    scale: String,
+    zero_point: String,
+}
+
+impl Parameters {
+    /// Returns the inputs of a QuantizeLinear or DequantizeLinear that converts this value.
+    fn inputs<'a>(&'a self, value: &'a str) -> [&'a str; 3] {
+        [value, &self.scale, &self.zero_point]
+    }
 }
 
 impl<'a> Writer<'a> {
-    fn add_all(&mut self, graph: &'a Graph) -> Result<()> {
-        let plan = self.plan;
-        let mut kept =
-            graph.nodes.iter().filter(|node| !node.input(0).is_some_and(|name| plan.absorbed.contains_key(name)));
-        kept.try_for_each(|node| self.add(node).with_context(|| node.describe()))
+    /// Copies the nodes of a graph or branch, except those that a quantizer replaces.
+    fn add_nodes(&mut self, graph: &'a Graph) -> Result<()> {
+        for node in &graph.nodes {
+            if !self.input.placement.is_absorbed(node) {
+                self.add_node(node).with_context(|| node.describe())?;
+            }
+        }
+        Ok(())
     }
 
-    fn add(&mut self, old: &'a Node) -> Result<()> {
-        let (mut node, id, plan) = (old.clone(), old.output(0).unwrap_or_default(), self.plan);
-        if plan.tables.contains(id) {
-            let table = self.weight(&old.inputs[0], &plan.table_grid(&old.inputs[0], self.source)?, &[], false)?;
-            let ([levels, scale, zero_point], rows) = (table.constants, self.names.fresh(&format!("{id}_quantized")));
-            (node.inputs[0], node.outputs[0]) = (levels, rows.clone());
-            self.graph.nodes.push(node);
-            self.linear("DequantizeLinear", id, &[rows, scale, zero_point], id, &table.spec);
-            return self.quantize_activation(id, id);
+    /// Copies one node, with the quantizers of its inputs and outputs.
+    fn add_node(&mut self, old: &'a Node) -> Result<()> {
+        let placement = self.input.placement;
+        let id = old.output(0).unwrap_or_default();
+        if placement.tables.contains(id) {
+            return self.add_lookup(old);
         }
-        if let Some(taken) = self.view.branches.get(id) {
+        let mut node = old.clone();
+        if let Some(taken) = self.input.taken_branches.get(id) {
             self.write_branches(old, taken, &mut node)?;
         }
         for (index, name) in old.inputs.iter().enumerate() {
-            if plan.reads_quantized(old, index) {
+            if placement.reads_quantized(old, index) {
                 node.inputs[index].clone_from(&self.dequantized[name.as_str()]);
-            } else if let Some(grid) = plan.weights.get(&(id, index)) {
+            } else if let Some(grid) = placement.weights.get(&NodeInput::of(old, index)) {
                 self.quantize_weight(old, index, grid, &mut node)?;
             }
         }
         if self.would_hide_blocks(old) && node.inputs[0] == old.inputs[0] {
-            node.inputs[0] = self.behind_barrier(&old.inputs[0]);
+            node.inputs[0] = self.add_barrier(&old.inputs[0]);
         }
-        let own_name = |name: &'a String| plan.absorbed.get(name.as_str()).copied().unwrap_or(name);
-        let outputs: Vec<&str> = old.outputs.iter().map(own_name).collect();
+
+        // Where a quantizer replaces the Relu or Clip after the node, the node makes that output.
+        let outputs: Vec<&str> =
+            old.outputs.iter().map(|name| placement.absorbed.get(name.as_str()).copied().unwrap_or(name)).collect();
         node.outputs = outputs.iter().map(|name| self.name_before_quantizer(name)).collect();
         self.graph.nodes.push(node.clone());
-        outputs.into_iter().zip(&node.outputs).try_for_each(|(name, float)| self.quantize_activation(name, float))
+        for (name, float_name) in outputs.into_iter().zip(&node.outputs) {
+            self.quantize_activation(name, float_name)?;
+        }
+        Ok(())
     }
 
-    /// Outputs and subgraphs cannot be rewired, so there the quantized value takes over the name.
+    /// Returns the name for an activation's float value. The graph's outputs and what subgraphs read
+    /// cannot be rewired, so there the quantized value takes over the name.
     fn name_before_quantizer(&mut self, name: &str) -> String {
-        let is_pinned =
-            self.source.read_counts.get(name).is_some_and(|&count| count > self.source.links.readers(name).len());
-        match is_pinned && self.plan.activations.get(name).is_some_and(|activation| activation.replaces_float) {
-            true => self.names.fresh(&format!("{name}_float")),
-            false => name.into(),
+        let WriterInput { float, placement, .. } = self.input;
+        let must_keep_name = float.read_counts.get(name).is_some_and(|&count| count > float.links.readers(name).len());
+        let replaces_float = placement.activations.get(name).is_some_and(|quantizer| quantizer.replaces_float);
+        if must_keep_name && replaces_float { self.names.fresh(&format!("{name}_float")) } else { name.into() }
+    }
+
+    /// Returns the scale and zero point of a quantized activation, as the file will hold them.
+    fn activation_fit(&self, name: &'a str) -> Fit {
+        let owner = self.input.placement.range_owner(name);
+        let fit = self.input.activation_fits[owner];
+        match self.input.placement.activations[owner].range {
+            RangeRule::Fixed(_) => fit,
+            _ => Fit { scale: storable(fit.scale, self.float_type(name)), ..fit },
         }
     }
 
-    fn fit(&self, name: &'a str) -> Fit {
-        let owner = self.plan.owner(name);
-        match (self.numbers.activations[owner], self.plan.activations[owner].range) {
-            (fit, Range::Fixed(_)) => fit,
-            (fit, _) => Fit { scale: storable(fit.scale, self.float_type(name)), ..fit },
-        }
-    }
-
+    /// Returns the type of a float value, which its scale must have too.
     fn float_type(&self, name: &str) -> DType {
-        self.source.float_type(name).unwrap_or(DType::Float32)
+        self.input.float.float_type(name).unwrap_or(DType::Float32)
     }
 
-    fn quantize_activation(&mut self, name: &'a str, float: &str) -> Result<()> {
-        let Some(activation) = self.plan.activations.get(name) else { return Ok(()) };
-        let (spec, owner) = (QuantSpec::per_tensor(activation.dtype)?, self.plan.owner(name));
-        if !self.parameters.contains_key(owner) {
-            let tensors = parameter_tensors(&[self.fit(name)], &[], self.float_type(name), spec.dtype);
+    /// Adds the QuantizeLinear and DequantizeLinear of an activation, if it is quantized. Its float
+    /// value is now called `float_name`.
+    fn quantize_activation(&mut self, name: &'a str, float_name: &str) -> Result<()> {
+        let placement = self.input.placement;
+        let Some(quantizer) = placement.activations.get(name) else { return Ok(()) };
+        let spec = QuantSpec::per_tensor(quantizer.dtype)?;
+        let owner = placement.range_owner(name);
+        if !self.activation_parameters.contains_key(owner) {
+            let tensors = parameter_tensors(&[self.activation_fit(name)], &[], self.float_type(name), spec.dtype);
             let stored = self.store_parameters(owner, tensors);
-            self.parameters.insert(owner, stored);
+            self.activation_parameters.insert(owner, stored);
         }
-        let ([scale, zero_point], levels) =
-            (self.parameters[owner].clone(), self.names.fresh(&format!("{name}_quantized")));
-        let output = if float == name { self.names.fresh(&format!("{name}_dequantized")) } else { name.into() };
-        self.linear("QuantizeLinear", name, &[float.into(), scale.clone(), zero_point.clone()], &levels, &spec);
-        self.linear("DequantizeLinear", name, &[levels, scale, zero_point], &output, &spec);
+        let parameters = self.activation_parameters[owner].clone();
+        let levels = self.names.fresh(&format!("{name}_quantized"));
+        let output = if float_name == name { self.names.fresh(&format!("{name}_dequantized")) } else { name.into() };
+        self.add_q_or_dq("QuantizeLinear", name, parameters.inputs(float_name), &levels, &spec);
+        self.add_q_or_dq("DequantizeLinear", name, parameters.inputs(&levels), &output, &spec);
         self.dequantized.insert(name, output);
         Ok(())
     }
 
-    /// onnxruntime makes no MatMulNBits of a layer that a Relu or Clip follows.
+    /// Whether the node is a Relu or Clip after a layer with blocks, or after that layer's bias.
+    /// onnxruntime makes no MatMulNBits of a layer that one follows.
     fn would_hide_blocks(&self, node: &Node) -> bool {
-        let links = &self.source.links;
-        let has_blocks = |name: &String| self.has_blocks(name);
-        let adds_to_blocks =
-            |name| links.producer(name).is_some_and(|add| add.is("Add") && add.inputs.iter().any(has_blocks));
-        self.rules.target == Target::Ort
-            && node.is_any(&["Relu", "Clip"])
-            && (has_blocks(&node.inputs[0]) || adds_to_blocks(&node.inputs[0]))
+        if self.input.rules.target != Target::Ort || !node.is_any(&["Relu", "Clip"]) {
+            return false;
+        }
+        let input = &node.inputs[0];
+        let adds_bias = |add: &Node| add.is("Add") && add.inputs.iter().any(|name| self.has_blocks(name));
+        self.has_blocks(input) || self.input.float.links.producer(input).is_some_and(adds_bias)
     }
 
-    fn has_blocks(&self, layer: &str) -> bool {
-        self.plan.weights.get(&(layer, 1)).is_some_and(|grid| grid.spec.block_size > 0)
+    /// Whether this value is the output of a layer whose weight is quantized in blocks.
+    fn has_blocks(&self, name: &str) -> bool {
+        self.input.placement.weights.get(&NodeInput::weight_of(name)).is_some_and(|grid| grid.spec.block_size > 0)
     }
 
     /// Adds a barrier after a value, and returns its output.
-    fn behind_barrier(&mut self, name: &str) -> String {
+    fn add_barrier(&mut self, name: &str) -> String {
         let node = barrier(name, &mut self.names);
-        let copy = node.outputs[0].clone();
+        self.push(node)
+    }
+
+    /// Adds a node, and returns its first output.
+    fn push(&mut self, node: Node) -> String {
+        let output = node.outputs[0].clone();
         self.graph.nodes.push(node);
-        copy
+        output
     }
 
-    /// With the layer's bias, of which each layer has its own copy, as its scale depends on the layer's input.
-    fn quantize_weight(&mut self, old: &'a Node, index: usize, grid: &Grid, node: &mut Node) -> Result<()> {
-        let has_bias = self.plan.biases.contains(old.outputs[0].as_str())
-            && self.plan.activations.contains_key(old.inputs[0].as_str());
-        let bias =
-            if has_bias { Some((self.finite_constant(&old.inputs[2])?, self.fit(&old.inputs[0]).scale)) } else { None };
-        // The weight's scale must be so large that the bias fits an int32, and that the product is a normal float.
-        let floor =
-            |value: f32, input: f32| (f64::from(value.abs()) / f64::from(MAX_BIAS_LEVEL)).max(2e-38) / f64::from(input);
-        let floors: Vec<f32> = bias
-            .iter()
-            .flat_map(|(bias, input)| {
-                bias.to_f32().iter().map(|&value| floor(value, *input) as f32).collect::<Vec<_>>()
-            })
-            .collect();
-        // onnxruntime makes a MatMulNBits only of a weight whose blocks lie along its first axis.
-        let is_turned = self.rules.target == Target::Ort && grid.spec.block_size > 0 && old.flag("transB");
-        let weight = self.weight(&old.inputs[index], grid, &floors, is_turned)?;
-        let stored = QuantSpec { axis: if is_turned { Some(0) } else { weight.spec.axis }, ..weight.spec };
-        node.inputs[index] = self.dequantize(weight.name, &weight.constants, &stored);
-        if is_turned {
-            node.remove_attribute("transB");
-        }
-
-        let Some((bias, input_scale)) = bias else { return Ok(()) };
-        let (name, spec) =
-            (&old.inputs[2], QuantSpec { axis: weight.spec.axis.map(|_| 0), ..QuantSpec::per_tensor(DType::Int32)? });
-        let fits: Vec<Fit> =
-            weight.scales.iter().map(|scale| Fit { scale: scale * input_scale, zero_point: 0.0 }).collect();
-        let constants = self.store_quantized(name, bias, &spec, &fits);
-        node.inputs[2] = self.dequantize(name, &constants, &spec);
-        Ok(())
-    }
-
-    fn finite_constant(&self, name: &str) -> Result<&'a Tensor> {
-        let tensor = self.source.constant(name).with_context(|| format!("'{name}' is no constant"))?;
-        match tensor.to_f32().iter().find(|value| !value.is_finite()) {
-            Some(bad) => bail!("its constant '{name}' holds {bad}; mend the model, or --exclude the node"),
-            None => Ok(tensor),
+    /// Stores the scale and the zero point for the value with this name.
+    fn store_parameters(&mut self, name: &str, [scale, zero_point]: [Tensor; 2]) -> Parameters {
+        Parameters {
+            scale: self.store(&format!("{name}_scale"), scale),
+            zero_point: self.store(&format!("{name}_zero_point"), zero_point),
         }
     }
 
-    /// `floors` holds the least scale for each output channel, or nothing.
-    fn weight(&mut self, name: &'a str, grid: &Grid, floors: &[f32], is_turned: bool) -> Result<Weight<'a>> {
-        let suits = |known: &&Weight| {
-            known.name == name
-                && (known.spec, known.is_turned) == (grid.spec, is_turned)
-                && floors.iter().zip(known.scales.iter().cycle()).all(|(floor, scale)| floor <= scale)
-        };
-        if let Some(known) = self.weights.iter().find(suits) {
-            return Ok(known.clone());
-        }
-        let (tensor, float) = (self.finite_constant(name)?, self.float_type(name));
-        let mut fits = self.numbers.weights.of(name, tensor, grid, self.rules);
-        for (channel, floor) in floors.iter().enumerate() {
-            let scale = &mut fits[if grid.spec.axis.is_some() { channel } else { 0 }].scale;
-            *scale = scale.max(*floor);
-        }
-        let least = 1.0001 * self.rules.target.least_range() / grid.steps();
-        fits.iter_mut().for_each(|fit| fit.scale = storable(fit.scale.max(least), float));
-        let constants = self.store_quantized(name, tensor, &grid.spec, &fits);
-        for stored in constants.iter().filter(|_| is_turned) {
-            let turned = self.graph.initializers[stored].tensor.transposed();
-            self.graph.set_constant(stored, turned);
-        }
-        let weight =
-            Weight { name, spec: grid.spec, is_turned, scales: fits.iter().map(|fit| fit.scale).collect(), constants };
-        self.weights.push(weight.clone());
-        Ok(weight)
-    }
-
-    fn store_quantized(&mut self, name: &str, tensor: &Tensor, spec: &QuantSpec, fits: &[Fit]) -> [String; 3] {
-        let [scale, zero_point] =
-            parameter_tensors(fits, &spec.scale_shape(tensor.shape()), self.float_type(name), spec.dtype);
-        let levels = self.store(&format!("{name}_quantized"), spec.quantize(tensor, &scale, &zero_point));
-        let [scale, zero_point] = self.store_parameters(name, [scale, zero_point]);
-        [levels, scale, zero_point]
-    }
-
-    fn store_parameters(&mut self, name: &str, [scale, zero_point]: [Tensor; 2]) -> [String; 2] {
-        [self.store(&format!("{name}_scale"), scale), self.store(&format!("{name}_zero_point"), zero_point)]
-    }
-
+    /// Stores a constant under a fresh name that starts with `stem`, and returns that name.
     fn store(&mut self, stem: &str, tensor: Tensor) -> String {
         let name = self.names.fresh(stem);
         self.graph.set_constant(&name, tensor);
         name
     }
 
-    fn dequantize(&mut self, name: &str, constants: &[String; 3], spec: &QuantSpec) -> String {
-        let output = self.names.fresh(&format!("{name}_dequantized"));
-        self.linear("DequantizeLinear", name, constants, &output, spec);
-        output
-    }
-
-    fn linear(&mut self, kind: &str, name: &str, inputs: &[String; 3], output: &str, spec: &QuantSpec) {
-        let mut node = Node::new(kind, &inputs.each_ref().map(String::as_str), &[output]);
-        node.name = self.names.fresh(&format!("{name}_{kind}"));
+    /// Adds a QuantizeLinear or DequantizeLinear, named after the value that it is for.
+    fn add_q_or_dq(&mut self, operator: &str, value: &str, inputs: [&str; 3], output: &str, spec: &QuantSpec) {
+        let mut node = Node::new(operator, &inputs, &[output]);
+        node.name = self.names.fresh(&format!("{value}_{operator}"));
         node.attributes = spec.to_attributes();
         node.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
         self.graph.nodes.push(node);

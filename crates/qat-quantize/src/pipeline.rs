@@ -1,0 +1,161 @@
+//! The stages of quantizing, in their order.
+
+use anyhow::{Result, ensure};
+use qat_base::{ErrorKind, Monitor};
+use qat_data::Dataset;
+use qat_graph::{Encoding, Model, Node};
+use qat_passes::analysis::AnalyzedModel;
+use qat_runtime::Device;
+
+use crate::adapt::Engine;
+use crate::calibrate::calibrate;
+use crate::float_graph::FloatGraph;
+use crate::inlined::InlinedGraph;
+use crate::options::QuantizeOptions;
+use crate::placement::place;
+use crate::prepare::prepare;
+use crate::reference::Runner;
+use crate::rules::Rules;
+use crate::sensitivity::SensitivityCheck;
+use crate::weight_fits::WeightFits;
+use crate::write::{WriterInput, write};
+
+/// The most bytes of tensors that stay inside the model's file, which cannot pass 2 GiB.
+const MAX_INLINE_BYTES: usize = 3 << 29;
+/// A tensor of up to so many bytes stays inside the file even if the model is larger than that.
+const MAX_SMALL_TENSOR_BYTES: usize = 1024;
+
+/// A QDQ model, with an account of how it was made.
+pub struct Quantized {
+    /// The QDQ model. It is the source of `analyzed`.
+    pub model: Model,
+    /// The QDQ model with as much of its analysis as quantizing has needed.
+    pub analyzed: AnalyzedModel,
+    /// How many layers have a quantized weight or input, and how many layers there are.
+    pub layers: [usize; 2],
+    /// How many activations are quantized.
+    pub activations: usize,
+    /// How many samples calibrated the activations.
+    pub samples: usize,
+    /// Why the target has no integer kernels for these types, if it has none.
+    pub missing_kernels: Option<String>,
+    /// What the user should know about the result.
+    pub notices: Vec<String>,
+}
+
+/// Whether the model has quantizers, or operators on quantized values.
+pub fn is_quantized(model: &Model) -> bool {
+    first_quantized_node(model).is_some()
+}
+
+fn first_quantized_node(model: &Model) -> Option<&Node> {
+    // The first part matches both QuantizeLinear and DequantizeLinear.
+    const NAME_PARTS: [&str; 4] = ["uantizeLinear", "QLinear", "Integer", "MatMulNBits"];
+    let in_graphs = model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes);
+    let in_functions = model.functions.iter().flat_map(|function| &function.nodes);
+    in_graphs.chain(in_functions).find(|node| NAME_PARTS.iter().any(|part| node.op_type.contains(part)))
+}
+
+/// Analyses a float model for [`quantize_analyzed`] alone.
+pub fn quantize(
+    float: &Model,
+    data: &Dataset,
+    device: &Device,
+    options: &QuantizeOptions,
+    monitor: &dyn Monitor,
+) -> Result<Quantized> {
+    quantize_analyzed(&AnalyzedModel::new(float.clone(), options.scope()), data, device, options, monitor)
+}
+
+/// Turns a float model into a QDQ model for `options.target`, calibrating on `data`.
+///
+/// It works in the scope that the options name, whatever scope `float` was made with. The result
+/// depends only on the arguments, so calls may run side by side.
+pub fn quantize_analyzed(
+    float: &AnalyzedModel,
+    data: &Dataset,
+    device: &Device,
+    options: &QuantizeOptions,
+    monitor: &dyn Monitor,
+) -> Result<Quantized> {
+    if let Some(node) = first_quantized_node(float.source()) {
+        return Err(ErrorKind::InvalidModel.error(format!(
+            "it is quantized already, with {}; name the float model, or train this one",
+            node.describe()
+        )));
+    }
+    let rules = Rules::new(options)?;
+    let missing_kernels = rules.missing_kernels();
+    let mut notices = Vec::new();
+    if let Some(reason) = &missing_kernels {
+        notices.push(format!("{reason}, so it computes such layers in float on the rounded values"));
+    }
+
+    let prepared = prepare(&float.with_scope(&options.scope()), &rules, &mut notices)?;
+    let model = prepared.analyzed.source();
+    let working = prepared.analyzed.working()?;
+    let results = working.results()?;
+    let float_parts = working.float_parts();
+    notices.extend_from_slice(&working.normalized.notices);
+    notices.extend(float_parts.notices);
+
+    let ends: Vec<&str> = results.iter().map(|(name, _)| name.as_str()).chain(working.graph.output_names()).collect();
+    let inlined = InlinedGraph::new(&model.graph, &working.normalized.conditions, &ends);
+    let float = FloatGraph::new(&inlined.graph, working, &prepared.facts);
+    let mut placement = place(&float, &rules, &float_parts.nodes)?;
+    ensure!(
+        !placement.is_empty(),
+        ErrorKind::InvalidModel.error(
+            "nothing would be quantized: no Conv, ConvTranspose, Gemm or MatMul in its main \
+             graph is left to quantize"
+        )
+    );
+
+    let runner = Runner { working, data, device, monitor };
+    let mut ranges = calibrate(&float, &mut placement, &rules, runner)?;
+    let weight_fits = WeightFits::default();
+    let opset = model.opset().unwrap_or(0);
+    let check = SensitivityCheck { float: &float, rules: &rules, weight_fits: &weight_fits, runner, opset };
+    let of_check = check.run(&results, &mut placement, &mut ranges)?;
+    notices.extend_from_slice(&ranges.notices);
+    notices.extend_from_slice(&placement.notices);
+    notices.extend(of_check);
+
+    let input = WriterInput {
+        float: &float,
+        taken_branches: &inlined.taken_branches,
+        placement: &placement,
+        rules: &rules,
+        activation_fits: &ranges.fits,
+        weight_fits: &weight_fits,
+    };
+    let graph = device.install(|| write(&model.graph, input))?;
+    let written = prepared.analyzed.with_source(Model { graph, ..model.clone() });
+
+    let adapted = Engine { options, data, device, monitor }.adapt_analyzed(&written, None)?;
+    notices.extend(adapted.notices);
+    let mut model = adapted.model;
+    choose_encoding(&mut model);
+    Ok(Quantized {
+        analyzed: adapted.analyzed.with_source(model.clone()),
+        model,
+        layers: [placement.quantized_layers, placement.layers],
+        activations: placement.activations.len(),
+        samples: ranges.samples,
+        missing_kernels,
+        notices,
+    })
+}
+
+/// Keeps the model in one file if that can hold it, wherever the float model kept its tensors.
+fn choose_encoding(model: &mut Model) {
+    let constants = &mut model.graph.initializers;
+    let total_bytes: usize = constants.values().map(|stored| stored.tensor.bytes().len()).sum();
+    for stored in constants.values_mut() {
+        if total_bytes > MAX_INLINE_BYTES && stored.tensor.bytes().len() > MAX_SMALL_TENSOR_BYTES {
+            stored.encoding = Encoding::External;
+        } else if stored.encoding == Encoding::External {
+            stored.encoding = Encoding::Raw;
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! What the options mean for each layer, once their defaults are filled in.
+
+use anyhow::{Context, Result, bail, ensure};
+use qat_base::{ErrorKind, WithKind};
+use qat_calibration::range::Calibration;
+use qat_graph::{DType, Node};
+use qat_passes::parameters::Pattern;
+use qat_targets::{Target, Types, least_opset};
+
+use crate::options::{Granularity, LayerTypes, QuantType, QuantizeOptions};
+
+/// The options with their defaults filled in, known to suit the target.
+pub struct Rules<'a> {
+    pub options: &'a QuantizeOptions,
+    pub target: Target,
+    /// The types of the layers that no exception matches.
+    pub types: Types,
+    /// The calibration method, if the user has chosen one.
+    calibration: Option<Calibration>,
+    /// The last one that matches a node applies to it.
+    exceptions: Vec<Exception>,
+}
+
+/// Other types for the nodes that match a pattern.
+struct Exception {
+    /// The name of the option that it came from, for messages.
+    option: &'static str,
+    pattern: Pattern,
+    types: Types,
+}
+
+impl Exception {
+    /// Whether the pattern matches the node's name, operator or first output, or its weight's name.
+    fn matches(&self, node: &Node, weight: Option<&str>) -> bool {
+        let names = [node.name.as_str(), &node.op_type].into_iter().chain(node.output(0)).chain(weight);
+        names.filter(|name| !name.is_empty()).any(|name| self.pattern.matches(name))
+    }
+}
+
+impl<'a> Rules<'a> {
+    /// Checks the options, and fills in their defaults.
+    pub fn new(options: &'a QuantizeOptions) -> Result<Self> {
+        Self::resolve(options).with_kind(ErrorKind::InvalidOption)
+    }
+
+    fn resolve(options: &'a QuantizeOptions) -> Result<Self> {
+        ensure!(options.calibration_samples > 0, "cannot calibrate on 0 samples");
+        ensure!(options.granularity != Granularity::PerBlock(0), "the block size is 0, but must be at least 1");
+        let calibration = options.calibration_method().map_err(anyhow::Error::msg)?;
+        if let Some(Calibration::Percentile(percent)) = calibration {
+            ensure!(
+                percent > 50.0 && percent <= 100.0,
+                "the percentile is {percent}, but must be above 50 and at most 100"
+            );
+        }
+        let target = options.target;
+        let block_size = if let Granularity::PerBlock(size) = options.granularity { size } else { 0 };
+        let weights = options.weights.map(QuantType::dtype);
+        let activations = options.activations.map(QuantType::dtype);
+        let types = target.with_defaults(weights, activations, block_size);
+        target.check(types)?;
+
+        let mut exceptions = Vec::new();
+        for LayerTypes { glob, weights, activations } in &options.layers {
+            let weights = weights.dtype();
+            let activations = activations.map_or(types.activations, QuantType::dtype);
+            let block_size = if weights == types.weights { types.block_size } else { 0 };
+            let own_types = target.with_defaults(Some(weights), Some(activations), block_size);
+            target.check(own_types).with_context(|| format!("`layer` '{glob}'"))?;
+            exceptions.push(Exception { option: "layer", pattern: Pattern::new(glob), types: own_types });
+        }
+        for glob in &options.exclude {
+            exceptions.push(Exception { option: "exclude", pattern: Pattern::new(glob), types: Types::FLOAT });
+        }
+        Ok(Self { options, target, types, calibration, exceptions })
+    }
+
+    /// Returns the types that an exception gives this node, if one does. `weight` is the name of
+    /// the node's weight.
+    pub fn exception_for(&self, node: &Node, weight: Option<&str>) -> Option<Types> {
+        let last_match = self.exceptions.iter().rev().find(|exception| exception.matches(node, weight));
+        last_match.map(|exception| exception.types)
+    }
+
+    /// Fails if an exception matches none of these nodes, so that a misspelt name cannot go
+    /// unnoticed. Each node comes with the name of its weight.
+    pub fn check_all_match(&self, nodes: &[(&Node, Option<&str>)]) -> Result<()> {
+        for exception in &self.exceptions {
+            if nodes.iter().any(|(node, weight)| exception.matches(node, *weight)) {
+                continue;
+            }
+            let layers = nodes.iter().filter(|(_, weight)| weight.is_some());
+            let examples: Vec<&str> = layers.take(3).map(|(node, _)| node.name.as_str()).collect();
+            bail!(ErrorKind::InvalidOption.error(format!(
+                "`{}` '{}' matches no node; the layers have names like {}",
+                exception.option,
+                exception.pattern.text,
+                examples.join(", ")
+            )));
+        }
+        Ok(())
+    }
+
+    /// Returns the types of each exception, and then those of the other layers.
+    fn all_types(&self) -> impl Iterator<Item = Types> {
+        self.exceptions.iter().map(|exception| exception.types).chain([self.types])
+    }
+
+    /// Returns the lowest opset that has all of the quantizers that were asked for.
+    pub fn min_opset(&self) -> i64 {
+        let is_per_axis = self.options.granularity != Granularity::PerTensor;
+        let mut opset = 0;
+        for types in self.all_types() {
+            if let Some(dtype) = types.weights {
+                opset = opset.max(least_opset(dtype, is_per_axis, types.block_size > 0));
+            }
+            if let Some(dtype) = types.activations {
+                opset = opset.max(least_opset(dtype, false, false));
+            }
+        }
+        opset
+    }
+
+    /// Returns why the target has no integer kernels for some of the types, if it lacks any.
+    pub fn missing_kernels(&self) -> Option<String> {
+        self.all_types().find_map(|types| self.target.runs_in_float(types))
+    }
+
+    /// Returns the calibration method for a quantizer of this type.
+    pub fn method_for(&self, dtype: DType) -> Calibration {
+        let default = if dtype.bits() < 8 { Calibration::Mse } else { Calibration::MinMax };
+        self.calibration.unwrap_or(default)
+    }
+}
