@@ -1,105 +1,144 @@
-//! Export of int32 biases whose scale is their layer's input scale times its weight scale.
+//! Exports the int32 biases whose scale is their layer's input scale times its weight scale.
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, ensure};
-use qat_graph::{DType, Names, Tensor};
+use anyhow::{Result, ensure};
+use qat_graph::{DType, Names, Node, Tensor};
 
-use super::Exporter;
+use super::exporter::Exporter;
 use crate::quantizers::{BiasTie, Quantizer};
 
-impl<'a> Exporter<'a> {
-    fn bias_of(&self, tie: &BiasTie) -> Result<&'a Quantizer> {
-        let bias = self.index.quantizers.get(tie.dequantized.as_str()).copied();
-        bias.with_context(|| format!("the manifest lists no quantizer for '{}'", tie.dequantized))
-    }
+/// The level at which a bias overflows.
+const MAX_LEVEL: f32 = i32::MAX as f32;
 
-    /// The product of the two scales if either has changed, and else the scale that the bias had.
-    fn bias_scale(&self, tie: &BiasTie, bias: &Quantizer) -> Result<Tensor> {
-        let (input, weight) = (self.value(&tie.input_scale)?, self.value(&tie.weight_scale)?);
-        let is_unchanged =
-            |name, value: &Tensor| self.sources.original(name).is_none_or(|old| old.to_f32() == value.to_f32());
-        let stored =
-            self.sources.original(&bias.scale).map_or_else(|| self.scale(&bias.scale), Ok)?.cast(DType::Float32);
-        if is_unchanged(&tie.input_scale, input) && is_unchanged(&tie.weight_scale, weight) {
-            return Ok(stored);
-        }
-        ensure!(input.len() == 1 && !weight.is_empty(), "the scales of the bias '{}' do not fit it", bias.tensor);
-        let (input, weight) = (input.to_f32()[0], weight.to_f32());
-        let product =
-            weight.iter().cycle().take(stored.len()).map(|weight| (input * weight * tie.factor).max(f32::MIN_POSITIVE));
-        Ok(self.sources.storable_scale(&bias.scale, &Tensor::from_f32(stored.shape(), product.collect())))
+/// Returns the product of the two scales if either has changed, and else the scale that the bias
+/// had.
+fn bias_scale(exporter: &Exporter, tie: &BiasTie, bias: &Quantizer) -> Result<Tensor> {
+    let input_scale = exporter.value(&tie.input_scale)?;
+    let weight_scale = exporter.value(&tie.weight_scale)?;
+    let old_scale = match exporter.constants.original(&bias.scale) {
+        Some(original) => original.cast(DType::Float32),
+        None => exporter.value(&bias.scale)?.cast(DType::Float32),
+    };
+    let is_unchanged =
+        |name, value: &Tensor| exporter.constants.original(name).is_none_or(|old| old.to_f32() == value.to_f32());
+    if is_unchanged(&tie.input_scale, input_scale) && is_unchanged(&tie.weight_scale, weight_scale) {
+        return Ok(old_scale);
     }
+    ensure!(
+        input_scale.len() == 1 && !weight_scale.is_empty(),
+        "the scales of the bias '{}' do not fit it",
+        bias.tensor
+    );
+    let input_scale = input_scale.to_f32()[0];
+    let product = |weight_scale: &f32| (input_scale * weight_scale * tie.factor).max(f32::MIN_POSITIVE);
+    let products = weight_scale.to_f32().iter().cycle().take(old_scale.len()).map(product).collect();
+    Ok(exporter.constants.storable_scale(&bias.scale, &Tensor::from_f32(old_scale.shape(), products)))
+}
 
-    /// Where a bias would overflow int32, widens the weight's scale, as onnxruntime's quantizer does.
-    pub(super) fn make_room_for_biases(&mut self) -> Result<()> {
-        for tie in &self.description.ties.biases {
-            let bias = self.bias_of(tie)?;
-            let (values, scale) = (self.value(&bias.tensor)?, self.bias_scale(tie, bias)?.into_f32());
-            let (input, weight) = (self.value(&tie.input_scale)?.to_f32()[0], self.value(&tie.weight_scale)?);
-            // float16 scales round by up to 5 parts in 10,000, and the product rounds again.
-            let is_half = self.sources.original(&tie.weight_scale).is_some_and(|old| old.dtype() == DType::Float16);
-            let (mut widened, margin) = (weight.to_f32().into_owned(), if is_half { 1.002 } else { 1.0001 });
-            for (value, at) in values.to_f32().iter().zip(bias.spec.scale_positions(values.shape())) {
-                if scale.get(at).is_some_and(|scale| value.abs() / scale >= i32::MAX as f32) {
-                    let channel = at % widened.len();
-                    widened[channel] =
-                        widened[channel].max(margin * value.abs() / (input * tie.factor * i32::MAX as f32));
-                }
-            }
-            let widened = self.sources.storable_scale(&tie.weight_scale, &Tensor::from_f32(weight.shape(), widened));
-            self.values.insert(tie.weight_scale.clone(), widened);
-        }
-        Ok(())
+/// Widens the weight's scale wherever a bias would overflow int32, as onnxruntime's quantizer does.
+pub fn make_room(exporter: &mut Exporter) -> Result<()> {
+    for tie in &exporter.description.ties.biases {
+        let widened = widened_weight_scale(exporter, tie)?;
+        exporter.values.insert(tie.weight_scale.clone(), widened);
     }
+    Ok(())
+}
 
-    /// Writes each bias in place where it can. One that needs other numbers than an earlier use gets a copy.
-    pub(super) fn write_tied_biases(&mut self) -> Result<()> {
-        let (mut names, mut copies) = (Names::of(self.sources.graph), Vec::new());
-        // For each DequantizeLinear of the source, the scales that it and its copies have so far, with their outputs.
-        let mut variants: HashMap<&str, Vec<(Tensor, String)>> = HashMap::new();
-        for tie in &self.description.ties.biases {
-            let bias = self.bias_of(tie)?;
-            let (scale, known) = (self.bias_scale(tie, bias)?, variants.entry(&bias.output).or_default());
-            if known.is_empty() && self.index.has_untied_use(bias) {
-                known.push((self.scale(&bias.scale)?.cast(DType::Float32), bias.output.clone()));
-            }
-            if known.iter().all(|(earlier, _)| *earlier != scale) {
-                let position = self.position_of(&bias.output)?;
-                let mut node = self.sources.graph.nodes[position].clone();
-                let values = [(&bias.tensor, self.levels(bias, &scale)?), (&bias.scale, scale.clone())];
-                for (input, (name, value)) in node.inputs.iter_mut().zip(&values) {
-                    if self.sources.would_conflict(name, value) {
-                        *input = names.fresh(name);
-                        let copy = self.sources.like(name, value).unwrap_or_else(|| value.clone());
-                        self.sources.graph.set_constant(input, copy);
-                    } else {
-                        self.sources.write(name, value);
-                    }
-                }
-                if known.is_empty() {
-                    self.sources.graph.nodes[position] = node.clone();
-                } else {
-                    (node.outputs[0], node.name) =
-                        (names.fresh(&bias.output), names.fresh(&format!("{}_copy", node.name)));
-                    copies.push((position, node.clone()));
-                }
-                known.push((scale.clone(), node.outputs.remove(0)));
-            }
-            let (reader, own) = (self.position_of(&tie.reader)?, known.iter().find(|(earlier, _)| *earlier == scale));
-            for input in self.sources.graph.nodes[reader].inputs.iter_mut().filter(|input| **input == bias.output) {
-                input.clone_from(own.map_or(&bias.output, |(_, output)| output));
-            }
-        }
-        copies.sort_by_key(|(position, _)| *position);
-        for (position, node) in copies.into_iter().rev() {
-            self.sources.graph.nodes.insert(position + 1, node);
-        }
-        Ok(())
-    }
+/// Returns the scale of a layer's weight, raised in each channel whose bias needs that.
+fn widened_weight_scale(exporter: &Exporter, tie: &BiasTie) -> Result<Tensor> {
+    let bias = exporter.index.bias_of(tie)?;
+    let values = exporter.value(&bias.tensor)?;
+    let bias_scales = bias_scale(exporter, tie, bias)?.into_f32();
+    let input_scale = exporter.value(&tie.input_scale)?.to_f32()[0];
+    let weight_scale = exporter.value(&tie.weight_scale)?;
+    // float16 scales round by up to 5 parts in 10,000, and the product rounds again.
+    let is_half = exporter.constants.original(&tie.weight_scale).is_some_and(|old| old.dtype() == DType::Float16);
+    let margin = if is_half { 1.002 } else { 1.0001 };
 
-    fn position_of(&self, output: &str) -> Result<usize> {
-        let position = self.index.positions.get(output).copied();
-        position.with_context(|| format!("the source model has no node that makes '{output}'"))
+    let mut widened = weight_scale.to_f32().into_owned();
+    for (value, at) in values.to_f32().iter().zip(bias.spec.scale_positions(values.shape())) {
+        let overflows = bias_scales.get(at).is_some_and(|scale| value.abs() / scale >= MAX_LEVEL);
+        if overflows {
+            let channel = at % widened.len();
+            let needed = margin * value.abs() / (input_scale * tie.factor * MAX_LEVEL);
+            widened[channel] = widened[channel].max(needed);
+        }
     }
+    Ok(exporter.constants.storable_scale(&tie.weight_scale, &Tensor::from_f32(weight_scale.shape(), widened)))
+}
+
+/// A bias under one scale. The first is the source's DequantizeLinear, and the others are copies.
+struct Variant {
+    scale: Tensor,
+    /// The output of its DequantizeLinear.
+    output: String,
+}
+
+/// Writes each tied bias in place where it can. One that needs other numbers than an earlier use
+/// gets a copy.
+pub fn write_tied(exporter: &mut Exporter) -> Result<()> {
+    let mut names = Names::of(exporter.constants.graph);
+    // The new DequantizeLinear nodes, each with the position of the node that it copies.
+    let mut copies = Vec::new();
+    let mut variants_by_bias: HashMap<&str, Vec<Variant>> = HashMap::new();
+    for tie in &exporter.description.ties.biases {
+        let bias = exporter.index.bias_of(tie)?;
+        let scale = bias_scale(exporter, tie, bias)?;
+        let variants = variants_by_bias.entry(&bias.output).or_default();
+        if variants.is_empty() && exporter.index.has_untied_use(bias) {
+            let scale = exporter.scale(&bias.scale)?.cast(DType::Float32);
+            variants.push(Variant { scale, output: bias.output.clone() });
+        }
+        if variants.iter().all(|variant| variant.scale != scale) {
+            let position = exporter.index.position_of(&bias.output)?;
+            let mut dequantize = exporter.constants.graph.nodes[position].clone();
+            store_operands(exporter, &mut dequantize, bias, &scale, &mut names)?;
+            if variants.is_empty() {
+                exporter.constants.graph.nodes[position] = dequantize.clone();
+            } else {
+                dequantize.outputs[0] = names.fresh(&bias.output);
+                dequantize.name = names.fresh(&format!("{}_copy", dequantize.name));
+                copies.push((position, dequantize.clone()));
+            }
+            variants.push(Variant { scale: scale.clone(), output: dequantize.outputs[0].clone() });
+        }
+        let position = exporter.index.position_of(&tie.reader)?;
+        let reader = &mut exporter.constants.graph.nodes[position];
+        if let Some(variant) = variants.iter().find(|variant| variant.scale == scale) {
+            for input in reader.inputs.iter_mut().filter(|input| **input == bias.output) {
+                input.clone_from(&variant.output);
+            }
+        }
+    }
+    // Inserting from the end leaves the earlier positions valid.
+    copies.sort_by_key(|(position, _)| *position);
+    for (position, copy) in copies.into_iter().rev() {
+        exporter.constants.graph.nodes.insert(position + 1, copy);
+    }
+    Ok(())
+}
+
+/// Stores the levels and the scale that a bias's DequantizeLinear reads. Each overwrites its old
+/// constant, or gets a new one if another use has given that other numbers.
+fn store_operands(
+    exporter: &mut Exporter,
+    dequantize: &mut Node,
+    bias: &Quantizer,
+    scale: &Tensor,
+    names: &mut Names,
+) -> Result<()> {
+    let levels = exporter.levels(bias, scale)?;
+    let constants = &mut exporter.constants;
+    let operands = [(&bias.tensor, &levels), (&bias.scale, scale)];
+    for (input, (name, value)) in dequantize.inputs.iter_mut().zip(operands) {
+        if constants.would_conflict(name, value) {
+            *input = names.fresh(name);
+            let copy = constants.as_stored(name, value).unwrap_or_else(|| value.clone());
+            constants.graph.set_constant(input, copy);
+        } else {
+            constants.write(name, value);
+        }
+    }
+    Ok(())
 }

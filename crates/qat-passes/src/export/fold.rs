@@ -7,25 +7,29 @@ use qat_graph::operators::quantize::linear_spec;
 use qat_graph::{Encoding, Facts, Links, Model, QuantSpecExt, Stored, ValueInfo};
 
 use crate::normalize::{Scope, normalize};
-use crate::quantizers::resolve_zero_points;
+use crate::quantizers::reader::quantize_of;
+use crate::quantizers::{is_quantize, resolve_zero_points};
 
-/// Turns float weight, Q, DQ into integers, DQ. The integers take the name of the Q's output.
+/// Replaces each QuantizeLinear of a float weight by the integers that it computes. They take the
+/// name of its output.
 pub fn fold_weights(source: &Model, scope: &Scope) -> Result<Model> {
     let working = resolve_zero_points(&normalize(source, scope)?.graph)?.graph;
-    let (facts, links, mut model) = (Facts::with_all_constants(&working)?, Links::new(&source.graph), source.clone());
+    let facts = Facts::with_all_constants(&working)?;
+    let links = Links::new(&source.graph);
+    let mut model = source.clone();
     let mut folded = HashSet::new();
-    for node in working.nodes.iter().filter(|node| node.is("QuantizeLinear")) {
-        let (site, name) = (facts.site(node), &node.outputs[0]);
-        let (Ok(weight), Ok(scale), Ok(zero_point), Some(_)) = (
-            site.value(0),
-            site.value(1),
-            site.value(2),
-            links.producer(name).filter(|maker| maker.op_type == node.op_type),
-        ) else {
+    for node in working.nodes.iter().filter(|node| is_quantize(node)) {
+        let site = facts.site(node);
+        let name = &node.outputs[0];
+        // A Q from inside a function or a branch has no node in the main graph to replace.
+        if quantize_of(&links, name).is_none() {
+            continue;
+        }
+        let [Ok(weight), Ok(scale), Ok(zero_point)] = [0, 1, 2].map(|index| site.value(index)) else {
             continue;
         };
-        let was_external =
-            source.graph.initializers.get(&node.inputs[0]).is_some_and(|s| s.encoding == Encoding::External);
+        let stored = source.graph.initializers.get(&node.inputs[0]);
+        let was_external = stored.is_some_and(|stored| stored.encoding == Encoding::External);
         let encoding = if was_external { Encoding::External } else { Encoding::Raw };
         let levels = linear_spec(&site)?.quantize(weight, scale, zero_point);
         // Before IR version 4, every initializer is also an input.

@@ -1,10 +1,11 @@
-//! Changes the scales of a QDQ model without training it. Export writes them, so that weights are rounded anew, and
-//! biases and shared scales keep their ties.
+//! Changes the scales of a QDQ model without training it. Export writes them, so that weights are
+//! rounded anew, and biases and shared scales keep their ties.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use qat_graph::{DType, Links, Model, Tensor, known_dims};
+use indexmap::IndexMap;
+use qat_graph::{DType, Links, Model, QuantSpec, Tensor, known_dims};
 
 use super::export;
 use crate::loss::LossOptions;
@@ -12,8 +13,10 @@ use crate::normalize::Scope;
 use crate::pipeline::{Options, Prepared, prepare, use_float_model};
 use crate::quantizers::{Origin, Quantizer, REDUCED_LIMIT, is_only_quantized};
 
-/// Widens the scales of these int8 weights until their levels lie within ±64. Where the float model has a weight, it is
-/// rounded from those values, and so only once. A weight whose scale export cannot change stays as it is.
+/// Widens the scales of these int8 weights until their levels lie within ±64.
+///
+/// Where the float model has a weight, it is rounded from those values, and so only once. A weight
+/// whose scale export cannot change stays as it is.
 pub fn narrow_weights(model: &Model, weights: &HashSet<String>, scope: &Scope, float: Option<&Model>) -> Result<Model> {
     let mut prepared = with_free_scales(model, scope, float)?;
     let Prepared { graph, description, checkpoint, .. } = &mut prepared;
@@ -23,32 +26,21 @@ pub fn narrow_weights(model: &Model, weights: &HashSet<String>, scope: &Scope, f
         free.remove(&quantizer.scale);
     }
 
+    // For each scale, the factors by which its elements must grow.
     let mut factors = HashMap::<&String, Vec<f32>>::new();
     for quantizer in &description.quantizers {
-        let Quantizer { tensor: name, spec, .. } = quantizer;
-        if !weights.contains(name) || spec.dtype != DType::Int8 || !free.contains(&quantizer.scale) {
+        let name = &quantizer.tensor;
+        if !weights.contains(name) || quantizer.spec.dtype != DType::Int8 || !free.contains(&quantizer.scale) {
             continue;
         }
-        let [Some(weight), Some(scale), Some(zero_point)] =
-            [name, &quantizer.scale, &quantizer.zero_point].map(|name| checkpoint.get(name))
-        else {
-            continue;
-        };
-        let input = links.producer(&quantizer.output).map(|node| node.inputs[0].as_str());
-        let is_transposed = input.and_then(|input| links.producer(input)).is_some_and(|node| node.is("Transpose"));
-        let weight = if is_transposed { weight.transposed() } else { weight.clone() };
-        let fits = spec.check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape())).is_ok();
-        if !fits || zero_point.to_f32().iter().any(|zero_point| zero_point.abs() > REDUCED_LIMIT / 2.0) {
-            continue;
-        }
+        let Some(mut weight) = ScaledWeight::read(quantizer, &links, checkpoint) else { continue };
         // Floats beyond the old range were clipped, and must not claim a share of the new one.
-        let weight = match is_only_quantized(&links, name) {
-            true => clipped(quantizer, &weight, scale, zero_point),
-            false => weight,
-        };
-        let needed = factors.entry(&quantizer.scale).or_insert_with(|| vec![1.0; scale.len()]);
-        raise_factors(needed, quantizer, &weight, scale, zero_point);
-        checkpoint[name] = if is_transposed { weight.transposed() } else { weight };
+        if is_only_quantized(&links, name) {
+            weight.clip();
+        }
+        let needed = factors.entry(&quantizer.scale).or_insert_with(|| vec![1.0; weight.scales.len()]);
+        weight.raise_factors(needed);
+        checkpoint[name] = weight.into_stored();
     }
     for (name, factors) in factors {
         let scale = &mut checkpoint[name];
@@ -58,14 +50,14 @@ pub fn narrow_weights(model: &Model, weights: &HashSet<String>, scope: &Scope, f
     export(model, description, checkpoint)
 }
 
-/// Widens each scale whose quantizer spans less than `least_range`, where export can change it.
-pub fn widen_ranges(model: &Model, least_range: f32, scope: &Scope) -> Result<Model> {
+/// Widens each scale whose quantizer spans less than `min_range`, where export can change it.
+pub fn widen_ranges(model: &Model, min_range: f32, scope: &Scope) -> Result<Model> {
     let Prepared { description, mut checkpoint, .. } = with_free_scales(model, scope, None)?;
     let free: HashSet<&String> = description.parameters.iter().collect();
     for quantizer in description.quantizers.iter().filter(|quantizer| free.contains(&quantizer.scale)) {
-        let least = 1.001 * least_range / (quantizer.spec.max - quantizer.spec.min);
+        let min_scale = 1.001 * min_range / (quantizer.spec.max - quantizer.spec.min);
         let scale = &mut checkpoint[&quantizer.scale];
-        *scale = Tensor::from_f32(scale.shape(), scale.to_f32().iter().map(|scale| scale.max(least)).collect());
+        *scale = Tensor::from_f32(scale.shape(), scale.to_f32().iter().map(|scale| scale.max(min_scale)).collect());
     }
     export(model, &description, &checkpoint)
 }
@@ -81,27 +73,58 @@ fn with_free_scales(model: &Model, scope: &Scope, float: Option<&Model>) -> Resu
     Ok(prepared)
 }
 
-fn clipped(quantizer: &Quantizer, weight: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Tensor {
-    let spec = quantizer.spec;
-    let scale = scale.to_f32();
-    let zero_point = zero_point.to_f32();
-    let clip = |(value, at): (&f32, usize)| {
-        let [low, high] = [spec.min, spec.max].map(|level| (level - zero_point[at]) * scale[at]);
-        value.clamp(low, high)
-    };
-    let values = weight.to_f32().iter().zip(spec.scale_positions(weight.shape())).map(clip).collect();
-    Tensor::from_f32(weight.shape(), values)
+/// A float weight as its quantizer reads it, with the quantizer's numbers.
+struct ScaledWeight {
+    values: Tensor,
+    /// Whether the model transposes the stored weight before it quantizes it.
+    is_transposed: bool,
+    spec: QuantSpec,
+    scales: Vec<f32>,
+    zero_points: Vec<f32>,
 }
 
-/// Raises the factor of each scale to what brings the values under it within the reduced range.
-fn raise_factors(factors: &mut [f32], quantizer: &Quantizer, weight: &Tensor, scale: &Tensor, zero_point: &Tensor) {
-    let scale = scale.to_f32();
-    let zero_point = zero_point.to_f32();
-    for (value, at) in weight.to_f32().iter().zip(quantizer.spec.scale_positions(weight.shape())) {
-        let steps = value / scale[at];
-        let room = REDUCED_LIMIT.copysign(steps) - zero_point[at];
-        if steps.round_ties_even() / room > 1.0 {
-            factors[at] = factors[at].max(steps / room);
+impl ScaledWeight {
+    /// Reads a quantizer's tensors from the checkpoint. Returns `None` if the weight cannot be
+    /// narrowed: its scales do not fit it, or a zero point leaves little of the reduced range.
+    fn read(quantizer: &Quantizer, links: &Links, checkpoint: &IndexMap<String, Tensor>) -> Option<Self> {
+        let stored = checkpoint.get(&quantizer.tensor)?;
+        let scale = checkpoint.get(&quantizer.scale)?;
+        let zero_points = checkpoint.get(&quantizer.zero_point)?.to_f32().into_owned();
+
+        let before_quantizer = links.producer(&quantizer.output).and_then(|node| links.producer(&node.inputs[0]));
+        let is_transposed = before_quantizer.is_some_and(|node| node.is("Transpose"));
+        let values = if is_transposed { stored.transposed() } else { stored.clone() };
+        quantizer.spec.check_shapes(&known_dims(values.shape()), &known_dims(scale.shape())).ok()?;
+        if zero_points.iter().any(|zero_point| zero_point.abs() > REDUCED_LIMIT / 2.0) {
+            return None;
         }
+        Some(Self { values, is_transposed, spec: quantizer.spec, scales: scale.to_f32().into_owned(), zero_points })
+    }
+
+    /// Brings each value within the quantizer's present range.
+    fn clip(&mut self) {
+        let clip = |(value, at): (&f32, usize)| {
+            let value_of = |level: f32| (level - self.zero_points[at]) * self.scales[at];
+            value.clamp(value_of(self.spec.min), value_of(self.spec.max))
+        };
+        let shape = self.values.shape();
+        let clipped = self.values.to_f32().iter().zip(self.spec.scale_positions(shape)).map(clip).collect();
+        self.values = Tensor::from_f32(shape, clipped);
+    }
+
+    /// Raises the factor of each scale to what brings the values under it within the reduced range.
+    fn raise_factors(&self, factors: &mut [f32]) {
+        for (value, at) in self.values.to_f32().iter().zip(self.spec.scale_positions(self.values.shape())) {
+            let steps = value / self.scales[at];
+            let room = REDUCED_LIMIT.copysign(steps) - self.zero_points[at];
+            if steps.round_ties_even() / room > 1.0 {
+                factors[at] = factors[at].max(steps / room);
+            }
+        }
+    }
+
+    /// Returns the values in the layout that the model stores.
+    fn into_stored(self) -> Tensor {
+        if self.is_transposed { self.values.transposed() } else { self.values }
     }
 }

@@ -1,18 +1,24 @@
-//! How MatMulNBits stores a weight: column by column, in whole blocks, as unsigned levels packed into bytes.
+//! How MatMulNBits stores a weight: column by column, in whole blocks, as unsigned levels packed
+//! into bytes.
 
 use qat_graph::{DType, Node, Tensor};
 
 /// The sizes of a packed weight. Unpacked, it is a matrix of `depth` rows and `columns` columns.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Layout {
+    /// The length of the axis that the product sums over, which the operator calls `K`.
     pub depth: usize,
+    /// The number of output channels, which the operator calls `N`.
     pub columns: usize,
+    /// The width of one level.
     pub bits: usize,
+    /// How many levels of a column share a scale.
     pub block_size: usize,
 }
 
 impl Layout {
-    /// Reads the attributes of a MatMulNBits. Returns `None` for sizes that no QDQ model can express.
+    /// Reads the attributes of a MatMulNBits. Returns `None` for sizes that no QDQ model can
+    /// express.
     pub fn of(node: &Node) -> Option<Self> {
         let size = |value: i64| usize::try_from(value).ok().filter(|size| (1..1 << 30).contains(size));
         let layout = Self {
@@ -24,10 +30,12 @@ impl Layout {
         layout.is_valid().then_some(layout)
     }
 
+    /// Whether both MatMulNBits and DequantizeLinear take these sizes.
     pub fn is_valid(&self) -> bool {
         matches!(self.bits, 4 | 8) && self.block_size >= 16 && self.block_size.is_power_of_two()
     }
 
+    /// The number of blocks in each column, of which the last may be padded.
     pub fn blocks(&self) -> usize {
         self.depth.div_ceil(self.block_size)
     }
@@ -42,7 +50,8 @@ impl Layout {
         vec![self.columns, (self.blocks() * self.bits).div_ceil(8)]
     }
 
-    /// The type of the levels. Without zero points they lie around the middle, which a signed type expresses.
+    /// The type of the levels. Without zero points they lie around the middle, which a signed type
+    /// expresses.
     pub fn level_type(&self, has_zero_points: bool) -> DType {
         match (self.bits, has_zero_points) {
             (4, true) => DType::UInt4,
@@ -58,18 +67,20 @@ impl Layout {
         let offset = offset(dtype);
         let level = |at: usize| {
             let (byte, shift) = self.place(at, bytes.len());
-            i64::from(bytes[byte] >> shift & self.mask()) - offset
+            i64::from((bytes[byte] >> shift) & self.mask()) - offset
         };
         Tensor::from_integers(dtype, &[rows, self.columns], (0..rows * self.columns).map(level).collect())
     }
 
-    /// Returns `packed` with the levels of this matrix written into it. The padding of each column stays.
+    /// Returns `packed` with the levels of this matrix written into it. The padding of each column
+    /// stays.
     pub fn pack(&self, levels: &Tensor, packed: &Tensor) -> Tensor {
         let mut bytes = packed.bytes().to_vec();
         let offset = offset(levels.dtype());
         for (at, level) in levels.to_i64().iter().enumerate() {
             let (byte, shift) = self.place(at, bytes.len());
-            bytes[byte] = bytes[byte] & !(self.mask() << shift) | ((level + offset) as u8) << shift;
+            let other_bits = bytes[byte] & !(self.mask() << shift);
+            bytes[byte] = other_bits | (((level + offset) as u8) << shift);
         }
         Tensor::from_bytes(DType::UInt8, packed.shape(), bytes).expect("the length has not changed")
     }
@@ -81,16 +92,20 @@ impl Layout {
 
     /// The byte and the bit at which an element of the matrix lies, among `length` bytes.
     fn place(&self, at: usize, length: usize) -> (usize, usize) {
-        let bit = at / self.columns * self.bits;
-        (at % self.columns * (length / self.columns) + bit / 8, bit % 8)
+        let row = at / self.columns;
+        let column = at % self.columns;
+        let column_start = column * (length / self.columns);
+        let bit = row * self.bits;
+        (column_start + bit / 8, bit % 8)
     }
 
+    /// The lowest bits of a byte, as many as one level has.
     fn mask(&self) -> u8 {
         u8::MAX >> (8 - self.bits)
     }
 }
 
-/// What makes the levels of this type start at 0.
+/// Returns what to add to the levels of this type so that they start at 0.
 fn offset(dtype: DType) -> i64 {
     dtype.integer_range().map_or(0, |(lowest, _)| -lowest)
 }

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use qat_graph::operators::moves_elements;
 use qat_graph::{Builder, DType, Facts, Node};
 
+/// Tracks the integers that come from a QuantizeLinear, and their twins in floats.
 #[derive(Default)]
 pub struct FloatLevels {
     /// The integers that come from a QuantizeLinear.
@@ -14,11 +15,13 @@ pub struct FloatLevels {
 }
 
 impl FloatLevels {
+    /// Notes the output of a QuantizeLinear, and the same levels as floats.
     pub fn start(&mut self, integers: &str, floats: String) {
         self.quantized.insert(integers.into());
         self.floats.insert(integers.into(), floats);
     }
 
+    /// Returns the name of the floats that equal these integers, if there are any.
     pub fn get(&self, integers: &str) -> Option<&String> {
         self.floats.get(integers)
     }
@@ -28,39 +31,56 @@ impl FloatLevels {
         self.quantized.contains(integers) && !self.floats.contains_key(integers)
     }
 
-    /// Takes in any node but a quantizer.
+    /// Follows the levels through a node that is no quantizer, and repeats it on floats if it can.
     pub fn follow(&mut self, node: &Node, facts: &Facts, b: &Builder) {
         let reads_levels = node.inputs.iter().any(|name| self.quantized.contains(name));
         let makes_floats = node.outputs.iter().any(|name| facts.get(name).is_some_and(|fact| fact.dtype.is_float()));
-        if reads_levels && !makes_floats && !node.is_any(&["Shape", "Size"]) {
-            let floats = self.repeat(node, facts, b).unwrap_or_default();
-            self.floats.extend(node.outputs.iter().cloned().zip(floats));
-            self.quantized.extend(node.outputs.iter().filter(|name| !name.is_empty()).cloned());
+        if !reads_levels || makes_floats || node.is_any(&["Shape", "Size"]) {
+            return;
         }
+        if let Some(floats) = self.repeat(node, facts, b) {
+            self.floats.extend(node.outputs.iter().cloned().zip(floats));
+        }
+        self.quantized.extend(node.outputs.iter().filter(|name| !name.is_empty()).cloned());
     }
 
+    /// Writes the node again with floats for levels, and returns its outputs. Returns `None` if the
+    /// node does more than select among the levels.
     fn repeat(&self, node: &Node, facts: &Facts, b: &Builder) -> Option<Vec<String>> {
-        let dtype = facts.get(node.output(0)?)?.dtype;
+        let output_type = facts.get(node.output(0)?)?.dtype;
         if node.is("Cast") {
-            let (from, to) = facts[&node.inputs[0]].dtype.integer_range().zip(dtype.integer_range())?;
-            return (to.0 <= from.0 && from.1 <= to.1).then_some(vec![self.get(&node.inputs[0])?.clone()]);
+            let (input_min, input_max) = facts[&node.inputs[0]].dtype.integer_range()?;
+            let (output_min, output_max) = output_type.integer_range()?;
+            let floats = self.get(&node.inputs[0])?;
+            let keeps_levels = output_min <= input_min && input_max <= output_max;
+            return keeps_levels.then(|| vec![floats.clone()]);
         }
-        let is_move = moves_elements(node) || node.is("Resize") && node.text("mode").is_none_or(|m| m == "nearest");
-        let holds_levels = |index: usize| match node.op_type.as_str() {
-            "Concat" | "Relu" | "Clip" | "Max" | "Min" => true,
-            "Pad" => index == 0 || index == 2,
-            "Where" => index > 0,
-            _ => is_move && index == 0,
-        };
-        let as_float = |(index, name): (usize, &String)| match (self.quantized.contains(name), holds_levels(index)) {
-            (true, true) => self.get(name).cloned(),
-            (true, false) => None,
-            (false, true) if !name.is_empty() => Some(b.cast(name, DType::Float32)),
-            (false, _) => Some(name.clone()),
-        };
-        let inputs: Vec<String> = node.inputs.iter().enumerate().map(as_float).collect::<Option<_>>()?;
+        let mut inputs = Vec::new();
+        for (index, name) in node.inputs.iter().enumerate() {
+            let input = match (self.quantized.contains(name), selects_from(node, index)) {
+                (true, true) => self.get(name)?.clone(),
+                (true, false) => return None,
+                (false, true) if !name.is_empty() => b.cast(name, DType::Float32),
+                (false, _) => name.clone(),
+            };
+            inputs.push(input);
+        }
         let inputs: Vec<&str> = inputs.iter().map(String::as_str).collect();
-        let outputs = if node.is("Split") { node.outputs.len() } else { 1 };
-        Some(b.multi(&node.kind(), &inputs, &node.attributes, outputs))
+        let output_count = if node.is("Split") { node.outputs.len() } else { 1 };
+        Some(b.multi(&node.kind(), &inputs, &node.attributes, output_count))
+    }
+}
+
+/// Whether the elements of this input can appear unchanged in the output of a node that only
+/// selects elements.
+fn selects_from(node: &Node, index: usize) -> bool {
+    match node.op_type.as_str() {
+        "Concat" | "Relu" | "Clip" | "Max" | "Min" => true,
+        "Pad" => index == 0 || index == 2,
+        "Where" => index > 0,
+        _ => {
+            let takes_nearest = node.is("Resize") && node.text("mode").is_none_or(|mode| mode == "nearest");
+            index == 0 && (moves_elements(node) || takes_nearest)
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! Replaces every QuantizeLinear and DequantizeLinear.
 //!
-//! A pair that agrees becomes one FakeQuant, and so does a lone DQ on constant integers, which turn into a float
-//! master weight. Anything else is spelled out around a FakeQuant with a scale of 1, which yields the levels.
+//! A pair that agrees becomes one FakeQuant, and so does a lone DQ on constant integers, which turn
+//! into a float master weight. Anything else is spelled out around a FakeQuant with a scale of 1,
+//! which yields the levels.
 
 use std::collections::{HashMap, HashSet};
 
@@ -12,220 +13,317 @@ use qat_graph::operators::quantize::{linear_spec, spread};
 use qat_graph::{Builder, DType, Facts, Graph, Links, Node, QuantSpec, QuantSpecExt, Tensor};
 
 use super::float_levels::FloatLevels;
-use super::trace::Trace;
-use super::{LINEAR, Origin, Quantizer, WithZeroPoints};
+use super::operators::{is_dequantize, is_linear, is_quantize};
+use super::reader::{ExactPair, stored_weight};
+use super::zero_points::WithZeroPoints;
+use super::{Origin, Quantizer};
 use crate::rewrite::rewrite_nodes;
 
+/// A graph whose quantizers are FakeQuant nodes.
 #[derive(Clone)]
 pub struct Fused {
+    /// The graph, which has no QuantizeLinear or DequantizeLinear left.
     pub graph: Graph,
+    /// One entry for each FakeQuant, in the order of the nodes.
     pub quantizers: Vec<Quantizer>,
-    /// One line for each place where the model computes with quantized integers, which no gradient can cross.
+    /// One line for each place where the model computes with quantized integers, which no gradient
+    /// can cross.
     pub integer_paths: Vec<String>,
     /// The integer constants that are dequantized but got no float master, and so cannot train.
     pub without_master: Vec<String>,
 }
 
+/// Each DequantizeLinear with the origin of its levels, by the name of its output.
+type Pairs<'a> = IndexMap<&'a str, ExactPair<'a>>;
+
+/// Turns the quantizers of a graph into FakeQuant nodes.
 pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
     let source = &resolved.graph;
-    let (facts, links) = (Facts::of(source)?, Links::new(source));
-    let mut traces = IndexMap::new();
-    for node in source.nodes.iter().filter(|node| node.is("DequantizeLinear")) {
-        traces.insert(node.outputs[0].as_str(), (node, Trace::of(node, &links, &facts)?));
+    let facts = Facts::of(source)?;
+    let links = Links::new(source);
+    let mut pairs = Pairs::new();
+    for node in source.nodes.iter().filter(|node| is_dequantize(node)) {
+        pairs.insert(node.outputs[0].as_str(), ExactPair::find(node, &links, &facts)?);
     }
     let mut fuser = Fuser {
-        masters: masters(&traces, &links),
-        created: &resolved.created,
         facts: &facts,
         links: &links,
+        created: &resolved.created,
+        masters: masters(&pairs, &links),
         quantizers: Vec::new(),
-        by_source: HashMap::new(),
+        by_levels: HashMap::new(),
         floats: FloatLevels::default(),
+        integer_paths: IndexSet::new(),
     };
-
-    let mut integer_paths = IndexSet::new();
     let mut graph = rewrite_nodes(source, |node, b| {
-        if let Some((_, trace)) = traces.get(node.outputs[0].as_str()) {
-            if let Some(maker) = links.producer(trace.source).filter(|_| fuser.floats.is_lost(trace.source)) {
-                integer_paths.insert(format!("{} computes with quantized integers", maker.describe()));
-            }
-            fuser.dequantize(node, trace, b)?;
-        } else if node.is("QuantizeLinear") {
-            let side = fuser.side(node)?;
-            let levels = fuser.levels(&side, b);
-            b.define(&node.outputs[0], &b.cast(&levels, side.spec.dtype));
-            fuser.floats.start(&node.outputs[0], levels);
+        if let Some(pair) = pairs.get(node.outputs[0].as_str()) {
+            fuser.write_dequantize(pair, b)
+        } else if is_quantize(node) {
+            fuser.write_quantize(node, b)
         } else {
             fuser.floats.follow(node, &facts, b);
             b.push(node.clone());
+            Ok(())
         }
-        Ok(())
     })?;
-
-    for (name, side) in &fuser.masters {
-        let [levels, scale, zero_point] =
-            [name, side.scale, side.zero_point].map(|name| &source.initializers[name].tensor);
-        graph.set_constant(name, side.spec.dequantize(levels, scale, zero_point));
-    }
-    for name in source.nodes.iter().filter(|node| node.is_any(&LINEAR)).map(|node| &node.inputs[2]) {
-        if let Some(stored) = graph.initializers.get_mut(name) {
-            stored.tensor = stored.tensor.cast(stored.tensor.dtype().widened());
-        }
-    }
+    store_masters(&mut graph, source, &fuser.masters);
+    widen_zero_points(&mut graph, source);
     graph.prune();
-    let roots = traces.values().map(|(_, trace)| links.trace_back(trace.source, |node| !node.is_any(&LINEAR)).0);
-    let is_integer_table = |name: &&str| graph.constant(name).is_some_and(|t| t.len() > 1 && !t.dtype().is_float());
-    let without_master = roots.filter(is_integer_table).map(str::to_owned).collect();
-    let (mut unlisted, mut quantizers) = (graph.defined_names().collect::<HashSet<_>>(), fuser.quantizers);
+
+    // Pruning has removed the FakeQuant nodes that nothing reads.
+    let mut unlisted: HashSet<&str> = graph.defined_names().collect();
+    let mut quantizers = fuser.quantizers;
     quantizers.retain(|quantizer| unlisted.remove(quantizer.output.as_str()));
-    Ok(Fused { graph, quantizers, integer_paths: integer_paths.into_iter().collect(), without_master })
+    let without_master = integer_tables(&pairs, &links, &graph);
+    Ok(Fused { graph, quantizers, integer_paths: fuser.integer_paths.into_iter().collect(), without_master })
 }
 
-/// How a float tensor becomes levels.
+/// How a float tensor becomes levels, as one Q or DQ states it.
 #[derive(Clone, Copy)]
-struct Side<'a> {
-    x: &'a str,
+struct Quantization<'a> {
+    tensor: &'a str,
     scale: &'a str,
     zero_point: &'a str,
     spec: QuantSpec,
 }
 
-impl<'a> Side<'a> {
-    fn new(x: &'a str, node: &'a Node, spec: QuantSpec) -> Self {
-        Self { x, scale: &node.inputs[1], zero_point: &node.inputs[2], spec }
+impl<'a> Quantization<'a> {
+    /// Takes the scale and the zero point from a Q or DQ.
+    fn new(tensor: &'a str, node: &'a Node, spec: QuantSpec) -> Self {
+        Self { tensor, scale: &node.inputs[1], zero_point: &node.inputs[2], spec }
     }
 }
 
-/// The integer constants that only DequantizeLinear reads, each with the first quantizer that does.
-fn masters<'a>(traces: &IndexMap<&str, (&'a Node, Trace<'a>)>, links: &Links<'a>) -> IndexMap<&'a str, Side<'a>> {
-    let mut masters = IndexMap::new();
-    for (node, Trace { source, spec, .. }) in traces.values() {
-        let is_stored =
-            [*source, &node.inputs[1], &node.inputs[2]].iter().all(|name| links.graph.constant(name).is_some());
-        let only_dequantized = || {
-            let readers = links.readers_past(source, |node| moves_elements(node) || node.is_any(&["Clip", "Cast"]));
-            readers.iter().all(|(reader, index)| match traces.get(reader.outputs[0].as_str()) {
-                Some((_, trace)) => *index == 0 && trace.source == *source,
-                None => reader.is_any(&["Shape", "Size"]),
-            })
-        };
-        if let (true, Ok(whole)) = (is_stored && only_dequantized(), QuantSpec::per_tensor(spec.dtype)) {
-            let unclipped = QuantSpec { min: whole.min, max: whole.max, ..*spec };
-            masters.entry(*source).or_insert(Side::new(source, node, unclipped));
+/// The integer constants that become float master weights, each with the first quantizer that reads
+/// it.
+type Masters<'a> = IndexMap<&'a str, Quantization<'a>>;
+
+/// Finds the integer constants that only DequantizeLinear reads.
+fn masters<'a>(pairs: &Pairs<'a>, links: &Links<'a>) -> Masters<'a> {
+    let mut masters = Masters::new();
+    for pair in pairs.values() {
+        let operands = [pair.levels, &pair.dequantize.inputs[1], &pair.dequantize.inputs[2]];
+        let is_stored = operands.iter().all(|name| links.graph.constant(name).is_some());
+        if is_stored
+            && is_only_dequantized(pair.levels, pairs, links)
+            && let Ok(whole) = QuantSpec::per_tensor(pair.spec.dtype)
+        {
+            let unclipped = QuantSpec { min: whole.min, max: whole.max, ..pair.spec };
+            masters.entry(pair.levels).or_insert(Quantization::new(pair.levels, pair.dequantize, unclipped));
         }
     }
     masters
 }
 
+/// Whether every reader of these levels is a DQ that traces back to them, or takes only their shape.
+fn is_only_dequantized(levels: &str, pairs: &Pairs, links: &Links) -> bool {
+    let readers = links.readers_past(levels, |node| moves_elements(node) || node.is_any(&["Clip", "Cast"]));
+    readers.iter().all(|(reader, index)| match pairs.get(reader.outputs[0].as_str()) {
+        Some(pair) => *index == 0 && pair.levels == levels,
+        None => reader.is_any(&["Shape", "Size"]),
+    })
+}
+
+/// Replaces each integer constant that has a master by its dequantized values.
+fn store_masters(graph: &mut Graph, source: &Graph, masters: &Masters) {
+    let stored = |name: &str| &source.initializers[name].tensor;
+    for (name, master) in masters {
+        let values = master.spec.dequantize(stored(name), stored(master.scale), stored(master.zero_point));
+        graph.set_constant(name, values);
+    }
+}
+
+/// Stores each zero point in a type that ordinary operators take, such as int8 for int4.
+fn widen_zero_points(graph: &mut Graph, source: &Graph) {
+    for node in source.nodes.iter().filter(|node| is_linear(node)) {
+        if let Some(stored) = graph.initializers.get_mut(&node.inputs[2]) {
+            stored.tensor = stored.tensor.cast(stored.tensor.dtype().widened());
+        }
+    }
+}
+
+/// Lists the constants that lead to a DQ and still hold integers in the fused graph.
+fn integer_tables<'a>(pairs: &Pairs<'a>, links: &Links<'a>, fused: &Graph) -> Vec<String> {
+    let roots = pairs.values().map(|pair| links.trace_back(pair.levels, |node| !is_linear(node)).0);
+    let is_integer_table =
+        |name: &&str| fused.constant(name).is_some_and(|tensor| tensor.len() > 1 && !tensor.dtype().is_float());
+    roots.filter(is_integer_table).map(str::to_owned).collect()
+}
+
+/// Does to floats the moves that the model does to the levels of a pair.
+fn redo_moves(pair: &ExactPair, start: String, b: &Builder) -> String {
+    let mut moved = start;
+    for &(node, output) in &pair.moves {
+        let inputs: Vec<&str> = [&moved].into_iter().chain(&node.inputs[1..]).map(String::as_str).collect();
+        moved = b.multi(&node.kind(), &inputs, &node.attributes, node.outputs.len()).remove(output);
+    }
+    moved
+}
+
+/// Writes what takes the place of each Q and DQ, and lists the quantizers that result.
 struct Fuser<'a> {
     facts: &'a Facts,
     links: &'a Links<'a>,
+    /// The zero points that the model had left out.
     created: &'a HashSet<String>,
-    masters: IndexMap<&'a str, Side<'a>>,
+    masters: Masters<'a>,
     quantizers: Vec<Quantizer>,
-    /// The quantizers made so far for the output of each QuantizeLinear.
-    by_source: HashMap<&'a str, Vec<usize>>,
+    /// For the output of each QuantizeLinear, the positions of its quantizers in `quantizers`.
+    by_levels: HashMap<&'a str, Vec<usize>>,
     floats: FloatLevels,
+    integer_paths: IndexSet<String>,
 }
 
 impl<'a> Fuser<'a> {
-    fn side<'n>(&self, quantize: &'n Node) -> Result<Side<'n>> {
-        Ok(Side::new(&quantize.inputs[0], quantize, linear_spec(&self.facts.site(quantize))?))
+    fn quantization_of<'n>(&self, quantize: &'n Node) -> Result<Quantization<'n>> {
+        Ok(Quantization::new(&quantize.inputs[0], quantize, linear_spec(&self.facts.site(quantize))?))
     }
 
-    fn dequantize(&mut self, node: &Node, trace: &Trace<'a>, b: &Builder) -> Result<()> {
-        let (own, y) = (Side::new(trace.source, node, trace.spec), &node.outputs[0]);
-        let quantize = self.links.producer(trace.source).filter(|node| node.is("QuantizeLinear"));
-        let Some(mut side) =
-            quantize.map(|node| self.side(node)).transpose()?.or(self.masters.get(trace.source).copied())
-        else {
-            let levels = self.floats.get(&node.inputs[0]).cloned();
-            b.define(y, &self.rescale(node, &levels.unwrap_or_else(|| b.cast(&node.inputs[0], DType::Float32)), b)?);
-            return Ok(());
-        };
-        (side.spec.min, side.spec.max) = (own.spec.min, own.spec.max);
-        let moved = |start: String| trace.redo_moves(start, b);
-        let same = |a: &str, b: &str| {
-            let values = self.facts.value(a).zip(self.facts.value(b));
-            a == b || values.is_some_and(|(a, b)| a.to_f32() == b.to_f32())
-        };
-        if side.spec != own.spec || !same(side.scale, own.scale) || !same(side.zero_point, own.zero_point) {
-            let levels = moved(self.levels(&side, b));
-            b.define(y, &self.rescale(node, &levels, b)?);
-            return Ok(());
-        }
-
-        // The DQs of one Q share a FakeQuant. Those of one constant do not: a bias may need two scales.
-        let mut earlier = self.by_source.get(trace.source).into_iter().flatten().copied();
-        let index = earlier.find(|&index| self.quantizers[index].spec == side.spec).unwrap_or_else(|| {
-            let (output, side) =
-                (if trace.moves.is_empty() { y.clone() } else { b.fresh(y) }, quantize.map_or(own, |_| side));
-            let x = if quantize.is_some() { self.as_float(side.x, b) } else { side.x.into() };
-            let fake_quant = Node::new("qat.FakeQuant", &[&x, side.scale, side.zero_point], &[&output]);
-            b.push(Node { name: node.name.clone(), attributes: side.spec.to_attributes(), ..fake_quant });
-            self.record(&side, output);
-            if quantize.is_some() {
-                self.by_source.entry(trace.source).or_default().push(self.quantizers.len() - 1);
-            }
-            self.quantizers.len() - 1
-        });
-        let quantizer = &mut self.quantizers[index];
-        quantizer.zero_point_created |= self.created.contains(own.zero_point);
-        if quantizer.scale != own.scale {
-            quantizer.scale_copies.push(own.scale.into());
-        }
-        if quantizer.output != *y {
-            b.define(y, &moved(quantizer.output.clone()));
-        }
+    /// Spells a QuantizeLinear out. Pruning removes that again if only fused DQs read it.
+    fn write_quantize(&mut self, quantize: &Node, b: &Builder) -> Result<()> {
+        let quantization = self.quantization_of(quantize)?;
+        let levels = self.float_levels(&quantization, b);
+        b.define(&quantize.outputs[0], &b.cast(&levels, quantization.spec.dtype));
+        self.floats.start(&quantize.outputs[0], levels);
         Ok(())
     }
 
-    /// QuantizeLinear also takes int32.
-    fn as_float(&self, x: &str, b: &Builder) -> String {
-        if self.facts[x].dtype.is_float() || self.masters.contains_key(x) {
-            x.into()
+    /// Writes a FakeQuant for a DequantizeLinear that undoes what made its levels, and spells any
+    /// other out.
+    fn write_dequantize(&mut self, pair: &ExactPair<'a>, b: &Builder) -> Result<()> {
+        let dequantize = pair.dequantize;
+        if self.floats.is_lost(pair.levels)
+            && let Some(producer) = self.links.producer(pair.levels)
+        {
+            self.integer_paths.insert(format!("{} computes with quantized integers", producer.describe()));
+        }
+        let read = Quantization::new(pair.levels, dequantize, pair.spec);
+        let written = match pair.quantize {
+            Some(quantize) => Some(self.quantization_of(quantize)?),
+            None => self.masters.get(pair.levels).copied(),
+        };
+        let levels = if let Some(mut written) = written {
+            written.spec.min = read.spec.min;
+            written.spec.max = read.spec.max;
+            if self.agree(&written, &read) {
+                self.write_fused(pair, &written, &read, b);
+                return Ok(());
+            }
+            redo_moves(pair, self.float_levels(&written, b), b)
         } else {
-            b.cast(x, DType::Float32)
+            let integers = &dequantize.inputs[0];
+            self.floats.get(integers).cloned().unwrap_or_else(|| b.cast(integers, DType::Float32))
+        };
+        b.define(&dequantize.outputs[0], &self.rescale(dequantize, &levels, b)?);
+        Ok(())
+    }
+
+    /// Whether the two have the same specification, scale and zero point.
+    fn agree(&self, first: &Quantization, second: &Quantization) -> bool {
+        first.spec == second.spec
+            && self.hold_same_numbers(first.scale, second.scale)
+            && self.hold_same_numbers(first.zero_point, second.zero_point)
+    }
+
+    fn hold_same_numbers(&self, first: &str, second: &str) -> bool {
+        let values = self.facts.value(first).zip(self.facts.value(second));
+        first == second || values.is_some_and(|(first, second)| first.to_f32() == second.to_f32())
+    }
+
+    /// Defines a DQ's output by a FakeQuant, given that it reads its levels as they were written.
+    fn write_fused(&mut self, pair: &ExactPair<'a>, written: &Quantization, read: &Quantization, b: &Builder) {
+        // The DQs of one Q share a FakeQuant. Those of one constant do not: a bias may need two
+        // scales.
+        let position = if pair.quantize.is_none() {
+            self.write_fake_quant(pair, read, b)
+        } else if let Some(position) = self.earlier_quantizer(pair.levels, written.spec) {
+            position
+        } else {
+            let position = self.write_fake_quant(pair, written, b);
+            self.by_levels.entry(pair.levels).or_default().push(position);
+            position
+        };
+        let quantizer = &mut self.quantizers[position];
+        quantizer.zero_point_created |= self.created.contains(read.zero_point);
+        if quantizer.scale != read.scale {
+            quantizer.scale_copies.push(read.scale.into());
+        }
+        let output = &pair.dequantize.outputs[0];
+        if quantizer.output != *output {
+            b.define(output, &redo_moves(pair, quantizer.output.clone(), b));
         }
     }
 
-    /// The quantized values, as floats.
-    fn levels(&mut self, side: &Side, b: &Builder) -> String {
-        let x = self.as_float(side.x, b);
-        let (ratio, shape) = (b.div(&x, &spread(b, &side.spec, side.scale, &x)), b.shape(side.scale));
-        let zero_point = match self.facts.value(side.zero_point) {
-            Some(_) => side.zero_point.into(),
-            None => b.op("Expand", &[side.zero_point, &shape]),
+    /// Returns the position of the quantizer that another DQ of these levels got, if it has `spec`.
+    fn earlier_quantizer(&self, levels: &str, spec: QuantSpec) -> Option<usize> {
+        self.by_levels.get(levels)?.iter().copied().find(|&position| self.quantizers[position].spec == spec)
+    }
+
+    /// Writes the FakeQuant of a pair, and returns its position in `quantizers`.
+    fn write_fake_quant(&mut self, pair: &ExactPair, quantization: &Quantization, b: &Builder) -> usize {
+        let dequantized = &pair.dequantize.outputs[0];
+        let output = if pair.moves.is_empty() { dequantized.clone() } else { b.fresh(dequantized) };
+        let input = self.as_float(quantization.tensor, b);
+        let inputs = [&input, quantization.scale, quantization.zero_point];
+        b.push(Node {
+            name: pair.dequantize.name.clone(),
+            attributes: quantization.spec.to_attributes(),
+            ..Node::new("qat.FakeQuant", &inputs, &[&output])
+        });
+        self.record(quantization, output);
+        self.quantizers.len() - 1
+    }
+
+    /// Casts a tensor to float if it is not one, since QuantizeLinear also takes int32.
+    fn as_float(&self, tensor: &str, b: &Builder) -> String {
+        if self.facts[tensor].dtype.is_float() || self.masters.contains_key(tensor) {
+            tensor.into()
+        } else {
+            b.cast(tensor, DType::Float32)
+        }
+    }
+
+    /// Computes the levels of a tensor, as floats.
+    fn float_levels(&mut self, quantization: &Quantization, b: &Builder) -> String {
+        let Quantization { tensor, scale, zero_point, spec } = *quantization;
+        let input = self.as_float(tensor, b);
+        let steps = b.div(&input, &spread(b, &spec, scale, &input));
+        let scale_shape = b.shape(scale);
+        let zero_point = match self.facts.value(zero_point) {
+            Some(_) => zero_point.into(),
+            None => b.op("Expand", &[zero_point, &scale_shape]),
         };
-        let ones = b.filled(&shape, Tensor::scalar(1.0));
-        let centred = b.multi("qat.FakeQuant", &[&ratio, &ones, &zero_point], &side.spec.to_attributes(), 1).remove(0);
-        self.record(side, centred.clone());
-        b.add(&centred, &spread(b, &side.spec, &b.cast(&zero_point, DType::Float32), &x))
+        let ones = b.filled(&scale_shape, Tensor::scalar(1.0));
+        let centred = b.multi("qat.FakeQuant", &[&steps, &ones, &zero_point], &spec.to_attributes(), 1).remove(0);
+        self.record(quantization, centred.clone());
+        let offset = spread(b, &spec, &b.cast(&zero_point, DType::Float32), &input);
+        b.add(&centred, &offset)
     }
 
-    /// DequantizeLinear on levels that are floats already.
-    fn rescale(&self, node: &Node, levels: &str, b: &Builder) -> Result<String> {
-        let spec = linear_spec(&self.facts.site(node))?;
-        let zero_point = spread(b, &spec, &b.cast(&node.inputs[2], DType::Float32), levels);
-        Ok(b.mul(&b.sub(levels, &zero_point), &spread(b, &spec, &node.inputs[1], levels)))
+    /// Computes a DequantizeLinear on levels that are floats already.
+    fn rescale(&self, dequantize: &Node, levels: &str, b: &Builder) -> Result<String> {
+        let spec = linear_spec(&self.facts.site(dequantize))?;
+        let zero_point = spread(b, &spec, &b.cast(&dequantize.inputs[2], DType::Float32), levels);
+        let centred = b.sub(levels, &zero_point);
+        Ok(b.mul(&centred, &spread(b, &spec, &dequantize.inputs[1], levels)))
     }
 
-    fn record(&mut self, side: &Side, output: String) {
-        let (root, _) = self.links.trace_back(side.x, |node| moves_elements(node) && !node.is("Gather"));
-        let (tensor, origin) = match self.links.graph.constant(root) {
-            Some(_) if self.masters.contains_key(root) => (root, Origin::IntegerWeight),
-            Some(_) => (root, Origin::FloatWeight),
-            None => (side.x, Origin::Activation),
+    /// Lists the quantizer of the FakeQuant that makes `output`.
+    fn record(&mut self, quantization: &Quantization, output: String) {
+        let (tensor, origin) = match stored_weight(self.links, quantization.tensor) {
+            Some(weight) if self.masters.contains_key(weight) => (weight, Origin::IntegerWeight),
+            Some(weight) => (weight, Origin::FloatWeight),
+            None => (quantization.tensor, Origin::Activation),
         };
         self.quantizers.push(Quantizer {
             tensor: tensor.into(),
             origin,
             output,
-            spec: side.spec,
-            scale: side.scale.into(),
+            spec: quantization.spec,
+            scale: quantization.scale.into(),
             scale_copies: Vec::new(),
-            zero_point: side.zero_point.into(),
-            zero_point_created: self.created.contains(side.zero_point),
+            zero_point: quantization.zero_point.into(),
+            zero_point_created: self.created.contains(quantization.zero_point),
         });
     }
 }

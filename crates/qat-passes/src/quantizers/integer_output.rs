@@ -2,19 +2,25 @@
 
 use qat_graph::{DType, Links, Model, Names, Node, ValueInfo};
 
-/// If `output` is quantized: the model with one more output, which dequantizes it, and the name of that.
+use super::reader::quantize_of;
+
+/// Returns the model with one more output, which dequantizes `output`, and the name of that new
+/// output. Returns `None` if `output` is not quantized.
 pub fn dequantize_output(source: &Model, output: &str) -> Option<(Model, String)> {
-    let (links, declared) = (Links::new(&source.graph), source.graph.outputs.iter().find(|info| info.name == output)?);
+    let declared = source.graph.outputs.iter().find(|info| info.name == output)?;
+    let links = Links::new(&source.graph);
     let (levels, _) = links.trace_back(output, |node| node.is("Identity"));
-    let quantize = links.producer(levels).filter(|node| node.op_type == "QuantizeLinear")?;
+    let quantize = quantize_of(&links, levels)?;
 
     let name = Names::of(&source.graph).fresh(&format!("{output}_dequantized"));
-    let mut node = Node { domain: quantize.domain.clone(), ..Node::new("DequantizeLinear", &[levels], &[&name]) };
-    node.inputs.extend(quantize.inputs.iter().skip(1).cloned());
-    node.attributes = quantize.attributes.clone();
-    node.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
+    let mut dequantize = Node::new("DequantizeLinear", &[levels], &[&name]);
+    dequantize.domain = quantize.domain.clone();
+    dequantize.inputs.extend(quantize.inputs.iter().skip(1).cloned());
+    dequantize.attributes = quantize.attributes.clone();
+    dequantize.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
+
     let mut model = source.clone();
-    model.graph.nodes.push(node);
+    model.graph.nodes.push(dequantize);
     model.graph.outputs.push(ValueInfo { shape: declared.shape.clone(), ..ValueInfo::new(&name, DType::Float32, []) });
     Some((model, name))
 }

@@ -1,7 +1,9 @@
-//! Keeps int8 weights that were quantized within ±64, as onnxruntime's `reduce_range` does, within that range.
+//! Keeps int8 weights that were quantized within ±64, as onnxruntime's `reduce_range` does, within
+//! that range.
 //!
-//! Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which weights beyond ±64 can overflow. A model
-//! does not record that its range is reduced, but the levels of its weights show it.
+//! Without VNNI, x86 adds pairs of uint8 × int8 products in 16 bits, which weights beyond ±64 can
+//! overflow. A model does not record that its range is reduced, but the levels of its weights show
+//! it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -9,18 +11,27 @@ use indexmap::IndexMap;
 use qat_graph::operators::moves_elements;
 use qat_graph::{DType, Links, Node, QuantSpec, QuantSpecExt, known_dims};
 
-use super::{Fused, Origin, Quantizer};
+use super::fuse::Fused;
+use super::operators::has_integer_kernel;
+use super::{Origin, Quantizer};
 
 /// The greatest level of which two products with a uint8 fit an int16.
 pub const REDUCED_LIMIT: f32 = 64.0;
+
+/// The least peak that shows a reduced range in the weights that can saturate. Learned scales can
+/// leave the levels short of the limit, and training on must not make such a model unsafe.
+const MIN_SATURATING_PEAK: f32 = REDUCED_LIMIT / 2.0 + 1.0;
+
+/// The least peak that shows a reduced range in the other weights.
+const MIN_OTHER_PEAK: f32 = REDUCED_LIMIT - 1.0;
 
 /// Whether the quantizer holds int8 levels to the reduced range.
 pub fn has_reduced_range(spec: &QuantSpec) -> bool {
     spec.dtype == DType::Int8 && spec.max == REDUCED_LIMIT && spec.min >= -REDUCED_LIMIT
 }
 
-/// An int8 weight with all of its quantizers, which must keep one range.
-struct Weight<'a> {
+/// An int8 weight, whose quantizers must all keep one range.
+struct Int8Weight<'a> {
     name: &'a str,
     /// The greatest magnitude among its levels.
     peak: f32,
@@ -30,21 +41,10 @@ struct Weight<'a> {
 
 /// Narrows the quantizers of the weights that have a reduced range. Returns `None` if no weight has.
 pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
-    let weights = int8_weights(fused);
-    // The two kinds are judged apart: a lookup table, or a layer with wider activations, may use the whole range.
-    let is_reduced = |can_saturate: bool| {
-        let peaks = weights.iter().filter(|weight| weight.can_saturate == can_saturate).map(|weight| weight.peak);
-        // Learned scales can leave the levels short of the limit, and training on must not make such a model unsafe.
-        let least = if can_saturate { REDUCED_LIMIT / 2.0 + 1.0 } else { REDUCED_LIMIT - 1.0 };
-        (least..=REDUCED_LIMIT).contains(&peaks.fold(0.0, f32::max))
-    };
-    let kinds = [false, true].map(is_reduced);
-    let reduced: HashSet<&str> =
-        weights.iter().filter(|weight| kinds[usize::from(weight.can_saturate)]).map(|weight| weight.name).collect();
+    let reduced = reduced_weights(fused);
     if reduced.is_empty() {
         return None;
     }
-
     let mut narrowed = fused.clone();
     let mut specs = HashMap::new();
     for quantizer in narrowed.quantizers.iter_mut().filter(|quantizer| reduced.contains(quantizer.tensor.as_str())) {
@@ -60,44 +60,71 @@ pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
     Some(narrowed)
 }
 
-/// Whether only these quantizers read a weight, so that clamping its floats changes nothing else.
+/// Whether only FakeQuant nodes read a weight, so that clamping its floats changes nothing else.
 pub fn is_only_quantized(links: &Links, weight: &str) -> bool {
     links.readers_past(weight, moves_elements).iter().all(|(node, _)| node.is("qat.FakeQuant"))
 }
 
-fn int8_weights(fused: &Fused) -> Vec<Weight<'_>> {
+/// Returns the names of the weights whose levels show a reduced range.
+fn reduced_weights(fused: &Fused) -> HashSet<&str> {
+    // The two kinds are judged apart: a lookup table, or a layer with wider activations, may use the
+    // whole range.
+    let (saturating, others): (Vec<_>, Vec<_>) =
+        int8_weights(fused).into_iter().partition(|weight| weight.can_saturate);
+    let mut reduced = HashSet::new();
+    for (weights, min_peak) in [(saturating, MIN_SATURATING_PEAK), (others, MIN_OTHER_PEAK)] {
+        let peak = weights.iter().map(|weight| weight.peak).fold(0.0, f32::max);
+        if (min_peak..=REDUCED_LIMIT).contains(&peak) {
+            reduced.extend(weights.iter().map(|weight| weight.name));
+        }
+    }
+    reduced
+}
+
+/// Lists the int8 weights whose quantizers could be narrowed.
+fn int8_weights(fused: &Fused) -> Vec<Int8Weight<'_>> {
     let links = Links::new(&fused.graph);
     let mut by_tensor = IndexMap::<&str, Vec<&Quantizer>>::new();
     for quantizer in fused.quantizers.iter().filter(|quantizer| quantizer.origin != Origin::Activation) {
         by_tensor.entry(&quantizer.tensor).or_default().push(quantizer);
     }
-    let weights = by_tensor.into_iter().filter_map(|(name, quantizers)| {
-        let is_matrix = fused.graph.constant(name)?.shape().len() >= 2;
-        let is_wide = |spec: &QuantSpec| spec.dtype == DType::Int8 && spec.max > REDUCED_LIMIT && spec.min <= 0.0;
-        let can_narrow = quantizers.iter().all(|quantizer| is_wide(&quantizer.spec)) && is_only_quantized(&links, name);
-        (is_matrix && can_narrow).then_some(())?;
-        let peak =
-            quantizers.iter().try_fold(0.0, |peak, quantizer| Some(peak_level(fused, &links, quantizer)?.max(peak)))?;
-        let can_saturate = quantizers.iter().any(|quantizer| meets_bytes(&links, quantizer));
-        Some(Weight { name, peak, can_saturate })
-    });
-    weights.collect()
+    by_tensor.into_iter().filter_map(|(name, quantizers)| int8_weight(&links, name, &quantizers)).collect()
 }
 
-fn peak_level(fused: &Fused, links: &Links, quantizer: &Quantizer) -> Option<f32> {
-    let weight = fused.graph.constant(&quantizer.tensor)?;
-    let scale = fused.graph.constant(&quantizer.scale)?;
-    let zero_point = fused.graph.constant(&quantizer.zero_point)?;
-    // Where a float weight is moved before its Q, the quantizer's axis is not one of the stored tensor.
-    let input = links.producer(&quantizer.output)?.input(0)?;
-    (input == quantizer.tensor || quantizer.spec.axis.is_none()).then_some(())?;
+/// Describes a weight with these quantizers, if all of them are int8 and could be narrowed.
+fn int8_weight<'a>(links: &Links, name: &'a str, quantizers: &[&Quantizer]) -> Option<Int8Weight<'a>> {
+    let is_matrix = links.graph.constant(name)?.shape().len() >= 2;
+    let is_wide = |spec: &QuantSpec| spec.dtype == DType::Int8 && spec.max > REDUCED_LIMIT && spec.min <= 0.0;
+    let can_narrow = quantizers.iter().all(|quantizer| is_wide(&quantizer.spec)) && is_only_quantized(links, name);
+    if !is_matrix || !can_narrow {
+        return None;
+    }
+    let mut peak = 0.0;
+    for quantizer in quantizers {
+        peak = peak_level(links, quantizer)?.max(peak);
+    }
+    let can_saturate = quantizers.iter().any(|quantizer| is_multiplied_with_bytes(links, quantizer));
+    Some(Int8Weight { name, peak, can_saturate })
+}
+
+/// Returns the greatest magnitude among the levels that an int8 quantizer gives its weight.
+fn peak_level(links: &Links, quantizer: &Quantizer) -> Option<f32> {
+    let weight = links.graph.constant(&quantizer.tensor)?;
+    let scale = links.graph.constant(&quantizer.scale)?;
+    let zero_point = links.graph.constant(&quantizer.zero_point)?;
+    // Where a float weight is moved before its Q, the quantizer's axis is not one of the stored
+    // tensor.
+    let is_moved = links.producer(&quantizer.output)?.input(0)? != quantizer.tensor;
+    if is_moved && quantizer.spec.axis.is_some() {
+        return None;
+    }
     quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape())).ok()?;
     let levels = quantizer.spec.quantize(weight, scale, zero_point);
     levels.bytes().iter().map(|&level| (level as i8).unsigned_abs()).max().map(f32::from)
 }
 
-/// Whether a layer multiplies this weight with 8-bit activations.
-fn meets_bytes(links: &Links, weight: &Quantizer) -> bool {
+/// Whether an integer kernel multiplies this weight with 8-bit activations.
+fn is_multiplied_with_bytes(links: &Links, weight: &Quantizer) -> bool {
     let reads_bytes = |layer: &Node| {
         let (input, _) = links.trace_back(&layer.inputs[0], |node| moves_elements(node) || node.is("Pad"));
         let quantizer = links.producer(input).filter(|node| node.is("qat.FakeQuant"));
@@ -105,5 +132,5 @@ fn meets_bytes(links: &Links, weight: &Quantizer) -> bool {
         spec.is_some_and(|spec| matches!(spec.dtype, DType::Int8 | DType::UInt8))
     };
     let readers = links.readers_past(&weight.output, moves_elements);
-    readers.iter().any(|&(node, index)| index == 1 && node.is_any(&["Conv", "Gemm", "MatMul"]) && reads_bytes(node))
+    readers.iter().any(|&(node, index)| index == 1 && has_integer_kernel(node) && reads_bytes(node))
 }

@@ -1,5 +1,5 @@
-//! Gives each QuantizeLinear and DequantizeLinear a zero-point initializer of its own, shaped like its scale, and
-//! points it straight at its scale's initializer.
+//! Gives each QuantizeLinear and DequantizeLinear a zero-point initializer of its own, shaped like
+//! its scale, and points it straight at its scale's initializer.
 
 use std::collections::HashSet;
 
@@ -7,39 +7,49 @@ use anyhow::{Context, Result, bail};
 use qat_graph::operators::quantize::linear_spec;
 use qat_graph::{Facts, Graph, Links, Names, Node, Tensor};
 
-use super::LINEAR;
+use super::operators::{is_dequantize, is_linear};
 
+/// A graph in which every Q and DQ has three inputs, and what was learned in making it.
 pub struct WithZeroPoints {
+    /// The graph, whose scales and zero points are initializers wherever their values are known.
     pub graph: Graph,
     /// The zero points that the model had left out.
     pub created: HashSet<String>,
-    /// The scales that must not change: the model computes them from other constants, or has another use for them.
+    /// The scales that must not change: the model computes them from other constants, or has
+    /// another use for them.
     pub fixed_scales: HashSet<String>,
-    /// One line for each scale or zero point that is known only at run time, which training cannot use.
+    /// One line for each scale or zero point that is known only at run time, which training cannot
+    /// use.
     pub without_value: Vec<String>,
 }
 
+/// Resolves the scale and the zero point of every Q and DQ. Fails on a scale that is not positive
+/// and finite.
 pub fn resolve_zero_points(source: &Graph) -> Result<WithZeroPoints> {
     let resolved = resolve(source, Facts::of(source)?)?;
-    // Large constant expressions are costly, and are computed only if a scale or zero point may be one.
-    if resolved.without_value.is_empty() { Ok(resolved) } else { resolve(source, Facts::with_all_constants(source)?) }
+    if resolved.without_value.is_empty() {
+        return Ok(resolved);
+    }
+    // Large constant expressions are costly, and are computed only if a scale or zero point may be
+    // one.
+    resolve(source, Facts::with_all_constants(source)?)
 }
 
-/// The scale of every quantizer.
+/// Lists the name of the scale of every Q and DQ.
 pub fn scale_names(graph: &Graph) -> impl Iterator<Item = &str> {
-    graph.nodes.iter().filter(|node| node.is_any(&LINEAR)).filter_map(|node| node.input(1))
+    graph.nodes.iter().filter(|node| is_linear(node)).filter_map(|node| node.input(1))
 }
 
 fn resolve(source: &Graph, facts: Facts) -> Result<WithZeroPoints> {
-    let links = Links::new(source);
     let result = WithZeroPoints {
         graph: source.clone(),
         created: HashSet::new(),
         fixed_scales: HashSet::new(),
         without_value: Vec::new(),
     };
-    let mut resolver = Resolver { facts, links, names: Names::of(source), claimed: HashSet::new(), result };
-    for (index, node) in source.nodes.iter().enumerate().filter(|(_, node)| node.is_any(&LINEAR)) {
+    let mut resolver =
+        Resolver { facts, links: Links::new(source), names: Names::of(source), claimed: HashSet::new(), result };
+    for (index, node) in source.nodes.iter().enumerate().filter(|(_, node)| is_linear(node)) {
         let scale = resolver.scale(node).with_context(|| node.describe())?;
         let zero_point = resolver.zero_point(node).with_context(|| node.describe())?;
         resolver.result.graph.nodes[index].inputs = vec![node.inputs[0].clone(), scale, zero_point];
@@ -48,6 +58,7 @@ fn resolve(source: &Graph, facts: Facts) -> Result<WithZeroPoints> {
     Ok(resolver.result)
 }
 
+/// Finds or adds the initializers of each Q and DQ.
 struct Resolver<'a> {
     facts: Facts,
     links: Links<'a>,
@@ -58,62 +69,77 @@ struct Resolver<'a> {
 }
 
 impl<'a> Resolver<'a> {
+    /// Returns the name of the initializer that holds a node's scale, adding one if it is computed.
     fn scale(&mut self, node: &'a Node) -> Result<String> {
         let is_copy = |copy: &Node| copy.is_any(&["Identity", "Cast"]) && self.facts[&copy.inputs[0]].dtype.is_float();
         let (root, _) = self.links.trace_back(&node.inputs[1], is_copy);
-        let Some(value) = self.facts.value(root).cloned() else { return Ok(self.unknown(node, 1)) };
-        if let Some(bad) = value.to_f32().iter().find(|scale| !(**scale > 0.0 && scale.is_finite())) {
-            // A calibrator that meets an attention mask of -inf writes an infinite scale.
-            let how = if bad.is_infinite() { ", and exclude any node that reads an infinite mask" } else { "" };
-            bail!(
-                "its scale '{root}' holds {bad}, but a scale must be positive and finite; quantize the model again{how}"
-            );
+        let Some(value) = self.facts.value(root).cloned() else {
+            self.note_unknown(node, "scale", &node.inputs[1]);
+            return Ok(node.inputs[1].clone());
+        };
+        check_scale(root, &value)?;
+        if self.links.graph.constant(root).is_none() {
+            let name = self.add_constant(root, value);
+            self.result.fixed_scales.insert(name.clone());
+            return Ok(name);
         }
-        if self.links.graph.constant(root).is_some() {
-            let readers = self.links.readers_past(root, is_copy);
-            if !readers.iter().all(|(reader, index)| reader.is_any(&LINEAR) && *index == 1 || reader.is("Shape")) {
-                self.result.fixed_scales.insert(root.into());
-            }
-            return Ok(root.into());
+        let is_use_as_scale = |&(reader, index): &(&Node, usize)| is_linear(reader) && index == 1 || reader.is("Shape");
+        if !self.links.readers_past(root, is_copy).iter().all(is_use_as_scale) {
+            self.result.fixed_scales.insert(root.into());
         }
-        let name = self.add(root, value);
-        self.result.fixed_scales.insert(name.clone());
-        Ok(name)
+        Ok(root.into())
     }
 
+    /// Returns the name of an initializer that holds a node's zero point, and no other node's.
     fn zero_point(&mut self, node: &'a Node) -> Result<String> {
         let site = self.facts.site(node);
-        let (dtype, shape) = (linear_spec(&site)?.dtype, site.input(1).sizes());
+        let dtype = linear_spec(&site)?.dtype;
+        let scale_shape = site.input(1).sizes();
         let Some(given) = node.input(2) else {
             // The scale's shape may depend on the data, and one zero point serves a DQ of any length.
-            let broadcasts = node.is("DequantizeLinear") && node.int("block_size").unwrap_or(0) == 0;
-            let shape = shape.or_else(|error| if broadcasts { Ok(Vec::new()) } else { Err(error) });
-            let name = self.add(&format!("{}_zero_point", node.inputs[0]), Tensor::zeros(dtype, &shape?));
+            let broadcasts = is_dequantize(node) && node.int("block_size").unwrap_or(0) == 0;
+            let shape = if broadcasts { scale_shape.unwrap_or_default() } else { scale_shape? };
+            let name = self.add_constant(&format!("{}_zero_point", node.inputs[0]), Tensor::zeros(dtype, &shape));
             self.result.created.insert(name.clone());
             return Ok(name);
         };
-        let Some(value) = self.facts.value(given) else { return Ok(self.unknown(node, 2)) };
-        let shape = shape?;
+        let Some(value) = self.facts.value(given) else {
+            self.note_unknown(node, "zero point", given);
+            return Ok(given.into());
+        };
+        let shape = scale_shape?;
         let is_reusable = self.links.graph.constant(given).is_some_and(|stored| stored.shape() == shape)
-            && self.links.readers(given).iter().all(|(reader, index)| reader.is_any(&LINEAR) && *index == 2);
+            && self.links.readers(given).iter().all(|(reader, index)| is_linear(reader) && *index == 2);
         if is_reusable && self.claimed.insert(given) {
             return Ok(given.into());
         }
-        let value = value.take(&shape, (0..shape.iter().product()).map(|at| at % value.len()));
-        Ok(self.add(given, value))
+        let repeated = value.take(&shape, (0..shape.iter().product()).map(|at| at % value.len()));
+        Ok(self.add_constant(given, repeated))
     }
 
-    fn add(&mut self, stem: &str, value: Tensor) -> String {
+    /// Adds an initializer under a new name that starts with `stem`, and returns that name.
+    fn add_constant(&mut self, stem: &str, value: Tensor) -> String {
         let name = self.names.fresh(stem);
         self.result.graph.set_constant(&name, value);
         name
     }
 
-    fn unknown(&mut self, node: &Node, input: usize) -> String {
-        let (name, what) = (&node.inputs[input], if input == 1 { "scale" } else { "zero point" });
-        self.result.without_value.push(format!("the {what} '{name}' of {} has no value in the model", node.describe()));
-        name.clone()
+    /// Records that a node's scale or zero point is known only at run time.
+    fn note_unknown(&mut self, node: &Node, role: &str, name: &str) {
+        self.result.without_value.push(format!("the {role} '{name}' of {} has no value in the model", node.describe()));
     }
+}
+
+fn check_scale(name: &str, scale: &Tensor) -> Result<()> {
+    if let Some(bad) = scale.to_f32().iter().find(|value| !(**value > 0.0 && value.is_finite())) {
+        // A calibrator that meets an attention mask of -inf writes an infinite scale.
+        let advice = if bad.is_infinite() { ", and exclude any node that reads an infinite mask" } else { "" };
+        bail!(
+            "its scale '{name}' holds {bad}, but a scale must be positive and finite; \
+             quantize the model again{advice}"
+        );
+    }
+    Ok(())
 }
 
 #[cfg(test)]
