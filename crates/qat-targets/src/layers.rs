@@ -56,6 +56,7 @@ pub fn shares_quantizer(node: &Node) -> bool {
     node.is_any(&SHARING) || pads_with_zeros(node)
 }
 
+/// Whether the node is a Pad that names no other value than 0.
 fn pads_with_zeros(node: &Node) -> bool {
     node.is("Pad") && node.input(2).is_none() && node.float("value").is_none_or(|value| value == 0.0)
 }

@@ -35,7 +35,8 @@ impl<'a> Exporter<'a> {
         self.values.get(name).with_context(|| format!("the checkpoint lacks the tensor '{name}'"))
     }
 
-    /// Returns a scale. The checkpoint has none that training derives, so that comes from the source.
+    /// Returns a scale. The checkpoint has none that training derives, so that comes from the
+    /// source.
     pub fn scale(&self, name: &str) -> Result<Tensor> {
         match self.constants.original(name) {
             Some(original) if !self.values.contains_key(name) => Ok(original.clone()),

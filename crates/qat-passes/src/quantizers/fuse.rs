@@ -115,7 +115,8 @@ fn masters<'a>(pairs: &Pairs<'a>, links: &Links<'a>) -> Masters<'a> {
     masters
 }
 
-/// Whether every reader of these levels is a DQ that traces back to them, or takes only their shape.
+/// Whether every reader of these levels is a DQ that traces back to them, or takes only their
+/// shape.
 fn is_only_dequantized(levels: &str, pairs: &Pairs, links: &Links) -> bool {
     let readers = links.readers_past(levels, |node| moves_elements(node) || node.is_any(&["Clip", "Cast"]));
     readers.iter().all(|(reader, index)| match pairs.get(reader.outputs[0].as_str()) {

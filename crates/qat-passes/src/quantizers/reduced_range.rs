@@ -39,7 +39,8 @@ struct Int8Weight<'a> {
     can_saturate: bool,
 }
 
-/// Narrows the quantizers of the weights that have a reduced range. Returns `None` if no weight has.
+/// Narrows the quantizers of the weights that have a reduced range. Returns `None` if no weight
+/// has.
 pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
     let reduced = reduced_weights(fused);
     if reduced.is_empty() {
@@ -67,8 +68,8 @@ pub fn is_only_quantized(links: &Links, weight: &str) -> bool {
 
 /// Returns the names of the weights whose levels show a reduced range.
 fn reduced_weights(fused: &Fused) -> HashSet<&str> {
-    // The two kinds are judged apart: a lookup table, or a layer with wider activations, may use the
-    // whole range.
+    // The two kinds are judged apart: a lookup table, or a layer with wider activations, may use
+    // the whole range.
     let (saturating, others): (Vec<_>, Vec<_>) =
         int8_weights(fused).into_iter().partition(|weight| weight.can_saturate);
     let mut reduced = HashSet::new();

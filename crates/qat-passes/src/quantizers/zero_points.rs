@@ -96,7 +96,8 @@ impl<'a> Resolver<'a> {
         let dtype = linear_spec(&site)?.dtype;
         let scale_shape = site.input(1).sizes();
         let Some(given) = node.input(2) else {
-            // The scale's shape may depend on the data, and one zero point serves a DQ of any length.
+            // The scale's shape may depend on the data, and one zero point serves a DQ of any
+            // length.
             let broadcasts = is_dequantize(node) && node.int("block_size").unwrap_or(0) == 0;
             let shape = if broadcasts { scale_shape.unwrap_or_default() } else { scale_shape? };
             let name = self.add_constant(&format!("{}_zero_point", node.inputs[0]), Tensor::zeros(dtype, &shape));

@@ -12,7 +12,7 @@ use qat_graph::{Builder, DType, Graph, Model, Node, Tensor};
 use qat_passes::analysis::{AnalyzedModel, WorkingGraph};
 use qat_passes::packed::{Layout, MATMUL_NBITS};
 use qat_targets::layers::is_unscaled;
-use qat_targets::{Quantizer, Reader, Target};
+use qat_targets::{LinearQuantizer, Reader, Target};
 
 use super::patch::{ModelPatch, patched};
 use super::{Adapted, Engine};
@@ -105,12 +105,12 @@ fn with_float_products(model: &Model) -> Option<WithFloatProducts> {
 }
 
 /// Returns the weight of a product that onnxruntime would turn into a MatMulNBits.
-fn weight_packed_at_load<'a>(reader: &Reader<'a>, node: &'a Node) -> Option<Quantizer<'a>> {
+fn weight_packed_at_load<'a>(reader: &Reader<'a>, node: &'a Node) -> Option<LinearQuantizer<'a>> {
     if !node.is_any(&PACKABLE) || node.output(0).is_none() {
         return None;
     }
     let weight = reader.reaching(node, 1)?;
-    let is_matrix = weight.constant.is_some_and(|(_, rank)| rank == 2);
+    let is_matrix = weight.is_of_matrix();
     let has_wide_input = reader.reaching(node, 0).is_none_or(|input| input.dtype.bits() > 8);
     let has_kernel = weight.dtype.is_integer()
         && weight.dtype.bits() <= 8
@@ -181,7 +181,7 @@ impl WeightPacker {
         &mut self,
         reader: &Reader,
         node: &Node,
-        weight: &Quantizer,
+        weight: &LinearQuantizer,
         patch: &mut ModelPatch,
     ) -> Option<Vec<Node>> {
         if reader.before(node, 1).is_none() || !is_unscaled(node) || node.flag("transA") {

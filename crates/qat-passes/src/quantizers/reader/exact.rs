@@ -18,7 +18,8 @@ pub struct ExactPair<'a> {
     pub quantize: Option<&'a Node>,
     /// The name of the levels: a QuantizeLinear's output, a constant, or any other integers.
     pub levels: &'a str,
-    /// The DQ's quantizer as it applies to `levels`, with the range that any Clip on the way leaves.
+    /// The DQ's quantizer as it applies to `levels`, with the range that any Clip on the way
+    /// leaves.
     pub spec: QuantSpec,
     /// The nodes on the way that move elements, in running order, each with the position of the
     /// output that is taken.

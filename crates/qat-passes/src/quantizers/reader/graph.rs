@@ -179,7 +179,8 @@ impl<'a> QdqReader<'a> {
 
     fn describe(&self, node: &'a Node, dtype: DType, tensor: &'a str) -> LinearQuantizer<'a> {
         let numbers = |index| self.constant(node, index).map(|tensor| tensor.to_f32().into_owned());
-        // These are the nodes that an engine folds into a weight before it looks for layers to fuse.
+        // These are the nodes that an engine folds into a weight before it looks for layers to
+        // fuse.
         let is_folded = |node: &Node| node.is_any(&["Transpose", "Identity", "Cast"]);
         let (name, _) = self.links.trace_back(tensor, is_folded);
         LinearQuantizer {
