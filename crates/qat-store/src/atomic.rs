@@ -1,29 +1,42 @@
-//! Files are written beside their targets, synced, and then renamed.
+//! Writes that leave a whole file or none: files are written beside their targets, synced, and then
+//! renamed.
 
 use std::env;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf, is_separator};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use qat_base::ErrorKind;
 use qat_graph::Model;
 use tempfile::NamedTempFile;
 
-/// Files that take their places together, once all are complete. Dropping it changes nothing on disk.
+/// Files that take their places together, once all are complete. Dropping it changes nothing on
+/// disk.
 #[derive(Default)]
-pub struct Staging(Vec<(NamedTempFile, PathBuf)>);
+pub struct Staging {
+    files: Vec<StagedFile>,
+}
 
+/// A file that is being written, and the path that it will have.
+struct StagedFile {
+    temporary: NamedTempFile,
+    target: PathBuf,
+}
+
+/// Returns the folder that a path lies in, which is `.` for a bare name.
 fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Where a path leads, through any links, even if there is no file yet.
+/// Returns where a path leads, through any links, even if there is no file yet.
 fn resolved(path: &Path) -> PathBuf {
     let in_folder = || Some(fs::canonicalize(folder_of(path)).ok()?.join(path.file_name()?));
     fs::canonicalize(path).ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())
 }
 
-/// A pipe or a device, such as /dev/null. It is written to, because a rename would put a plain file in its place.
+/// Whether a path is a pipe or a device, such as /dev/null. Such a target is written to, because a
+/// rename would put a plain file in its place.
 pub fn is_stream(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir())
 }
@@ -32,54 +45,75 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
+/// Returns how the names of a target's unfinished copies start.
 fn temporary_prefix(target: &Path) -> String {
     let name: String = target.file_name().unwrap_or_default().to_string_lossy().chars().take(40).collect();
     format!(".qat-{name}-")
 }
 
-/// Deletes the unfinished copies that killed writers have left. Nobody else may be writing this target.
+/// Deletes the unfinished copies that killed writers have left. Nobody else may be writing this
+/// target.
 pub fn remove_leftovers(target: &Path) {
-    let entries = fs::read_dir(folder_of(&resolved(target))).into_iter().flatten().flatten();
-    let leftovers = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&temporary_prefix(target)));
-    leftovers.for_each(|entry| _ = fs::remove_file(entry.path()));
+    let Ok(entries) = fs::read_dir(folder_of(&resolved(target))) else { return };
+    let prefix = temporary_prefix(target);
+    for entry in entries.flatten() {
+        if entry.file_name().to_string_lossy().starts_with(&prefix) {
+            _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+/// Makes the error for a target that cannot be written.
+fn refusal(kind: ErrorKind, target: &Path, reason: &str) -> anyhow::Error {
+    kind.error(format!("{}: {reason}", cannot_write(target)))
 }
 
 impl Staging {
     /// Starts a file, and returns a handle to write it through.
     pub fn create(&mut self, target: &Path) -> Result<File> {
-        let names_folder = target.is_dir() || target.to_string_lossy().ends_with(is_separator);
-        ensure!(!names_folder, "{}: it is a folder; name a file", cannot_write(target));
-        let folder = folder_of(target);
-        ensure!(folder.is_dir(), "{}: the folder {} does not exist", cannot_write(target), folder.display());
+        if target.is_dir() || target.to_string_lossy().ends_with(is_separator) {
+            bail!(refusal(ErrorKind::InvalidOption, target, "it is a folder; name a file"));
+        }
+        if !folder_of(target).is_dir() {
+            let reason = format!("the folder {} does not exist", folder_of(target).display());
+            bail!(refusal(ErrorKind::InvalidOption, target, &reason));
+        }
         let folder = if is_stream(target) { env::temp_dir() } else { folder_of(&resolved(target)).to_owned() };
         // `File::create_new` gives the usual permissions, where tempfile's own would be private.
-        let temporary =
-            tempfile::Builder::new().prefix(&temporary_prefix(target)).make_in(folder, |path| File::create_new(path));
-        let temporary = temporary.with_context(|| cannot_write(target))?;
+        let temporary = tempfile::Builder::new()
+            .prefix(&temporary_prefix(target))
+            .make_in(folder, |path| File::create_new(path))
+            .with_context(|| cannot_write(target))?;
         let handle = temporary.as_file().try_clone()?;
-        self.0.push((temporary, target.to_owned()));
+        self.files.push(StagedFile { temporary, target: target.to_owned() });
         Ok(handle)
     }
 
     /// Writes a whole file, and syncs it.
     pub fn add(&mut self, target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
         let mut file = BufWriter::with_capacity(1 << 16, self.create(target)?);
-        write(&mut file).and_then(|()| Ok(file.into_inner()?.sync_all()?)).with_context(|| cannot_write(target))
+        let write_and_sync = || {
+            write(&mut file)?;
+            file.flush()?;
+            anyhow::Ok(file.get_ref().sync_all()?)
+        };
+        write_and_sync().with_context(|| cannot_write(target))
     }
 
-    /// Where the file for this target lies until the commit.
+    /// Returns where the file for this target lies until the commit.
     pub(crate) fn staged(&self, target: &Path) -> Option<&Path> {
-        self.0.iter().find(|(_, own)| own == target).map(|(temporary, _)| temporary.path())
+        let file = self.files.iter().find(|file| file.target == target)?;
+        Some(file.temporary.path())
     }
 
     /// Takes over the files that another thread has written.
     pub fn join(&mut self, other: Self) {
-        self.0.extend(other.0);
+        self.files.extend(other.files);
     }
 
     /// Adds a model, and `<target>.data` if it has external data. Returns whether it has.
     pub fn add_model(&mut self, target: &Path, model: &Model) -> Result<bool> {
-        let name = target.file_name().with_context(|| format!("{}: name a file", cannot_write(target)))?;
+        let Some(name) = target.file_name() else { bail!(refusal(ErrorKind::InvalidOption, target, "name a file")) };
         let data_name = format!("{}.data", name.to_string_lossy());
         let encoded = qat_onnx::encode_in_pieces(model, &data_name).with_context(|| cannot_write(target))?;
         if let Some(data) = &encoded.data {
@@ -91,40 +125,52 @@ impl Staging {
 
     /// Puts the files in their places, in the order in which they were added.
     pub fn commit(self) -> Result<()> {
-        for (temporary, target) in &self.0 {
+        for StagedFile { temporary, target } in &self.files {
             temporary.as_file().sync_all().with_context(|| cannot_write(target))?;
         }
-        let folder = self.0.last().map(|(_, target)| folder_of(&resolved(target)).to_owned());
-        for (temporary, target) in self.0 {
+        let folder = self.files.last().map(|file| folder_of(&resolved(&file.target)).to_owned());
+        for StagedFile { temporary, target } in self.files {
             put_in_place(temporary, &target).with_context(|| cannot_write(&target))?;
         }
         // Makes the renames durable, on the systems that can sync a folder.
-        _ = folder.map(|folder| File::open(folder).and_then(|folder| folder.sync_all()));
+        if let Some(folder) = folder
+            && let Ok(handle) = File::open(folder)
+        {
+            _ = handle.sync_all();
+        }
         Ok(())
     }
 }
 
 fn write_pieces(file: &mut impl Write, pieces: &[impl AsRef<[u8]>]) -> Result<()> {
-    Ok(pieces.iter().try_for_each(|piece| file.write_all(piece.as_ref()))?)
+    for piece in pieces {
+        file.write_all(piece.as_ref())?;
+    }
+    Ok(())
 }
 
+/// Renames a finished file to its target, or copies it there if that is a stream.
 fn put_in_place(temporary: NamedTempFile, target: &Path) -> io::Result<()> {
     if is_stream(target) {
-        return io::copy(&mut File::open(temporary.path())?, &mut File::create(target)?).map(drop);
+        io::copy(&mut File::open(temporary.path())?, &mut File::create(target)?)?;
+        return Ok(());
     }
     if let Ok(old) = fs::metadata(target) {
         // A private file stays private, where the file system has permissions.
         _ = temporary.as_file().set_permissions(old.permissions());
     }
-    temporary.persist(resolved(target)).map(drop).map_err(|failure| failure.error)
+    temporary.persist(resolved(target)).map_err(|failure| failure.error)?;
+    Ok(())
 }
 
+/// Writes a file, whole or not at all.
 pub fn write_file(target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
     let mut staging = Staging::default();
     staging.add(target, write)?;
     staging.commit()
 }
 
+/// Writes a model and any external data of it, whole or not at all.
 pub fn write_model(target: &Path, model: &Model) -> Result<()> {
     ensure_data_file_is_free(target, model)?;
     let mut staging = Staging::default();
@@ -134,32 +180,39 @@ pub fn write_model(target: &Path, model: &Model) -> Result<()> {
 
 /// Refuses to put a model's external data over a file that the model at `target` does not own.
 ///
-/// A model that was renamed still reads its data under the old name, and would silently get these weights.
+/// A model that was renamed still reads its data under the old name, and would silently get these
+/// weights.
 pub fn ensure_data_file_is_free(target: &Path, model: &Model) -> Result<()> {
     let data = target.with_added_extension("data");
     if !data.exists() || qat_onnx::encode_in_pieces(model, "data")?.data.is_none() {
         return Ok(());
     }
     let owned = qat_onnx::read_with_files(target).map(|(_, files)| files).unwrap_or_default();
-    ensure!(
-        owned.iter().any(|file| resolved(file) == resolved(&data)),
-        "{}: its tensors would replace {}, which may belong to another model; remove that, or choose another name",
-        cannot_write(target),
+    if owned.iter().any(|file| resolved(file) == resolved(&data)) {
+        return Ok(());
+    }
+    let reason = format!(
+        "its tensors would replace {}, which may belong to another model; remove that, or choose \
+         another name",
         data.display()
     );
-    Ok(())
+    Err(refusal(ErrorKind::Conflict, target, &reason))
 }
 
-/// Fails unless files of these sizes in bytes can be written together now. It leaves nothing behind.
+/// Fails unless files of these sizes in bytes can be written together now. It leaves nothing
+/// behind.
 pub fn ensure_room(files: &[(&Path, u64)]) -> Result<()> {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+
     let mut staging = Staging::default();
     for &(target, bytes) in files {
-        // Unlike the free space of a disk, an allocation also meets quotas and limits on a file's size.
+        // Unlike the free space of a disk, an allocation also meets quotas and limits on a file's
+        // size.
         if let Err(error) = fs4::FileExt::allocate(&staging.create(target)?, bytes)
-            && matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge)
+            && matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
         {
             let needed = bytes.div_ceil(1000);
-            bail!("{}: there is no room for its {needed} kB: {error}", cannot_write(target));
+            return Err(error).context(format!("{}: there is no room for its {needed} kB", cannot_write(target)));
         }
     }
     Ok(())
@@ -167,8 +220,10 @@ pub fn ensure_room(files: &[(&Path, u64)]) -> Result<()> {
 
 /// Refuses an output that would replace an input, under whatever spelling.
 pub fn ensure_distinct(output: &Path, input: &Path) -> Result<()> {
-    let is_same = resolved(output) == resolved(input);
-    ensure!(!is_same, "{}: it is an input of this command; choose another place", cannot_write(output));
+    if resolved(output) == resolved(input) {
+        let reason = "it is an input of this command; choose another place";
+        bail!(refusal(ErrorKind::Conflict, output, reason));
+    }
     Ok(())
 }
 
@@ -186,7 +241,9 @@ mod tests {
             anyhow::bail!("the disk is full")
         });
         assert!(format!("{:#}", failure.unwrap_err()).ends_with("file: the disk is full"));
-        assert_eq!((fs::read(&path).unwrap(), fs::read_dir(&folder).unwrap().count()), (b"old".to_vec(), 1));
-        assert!(ensure_distinct(&folder.path().join("./file"), &path).is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        let same_file = ensure_distinct(&folder.path().join("./file"), &path).unwrap_err();
+        assert_eq!(ErrorKind::of(&same_file), Some(ErrorKind::Conflict));
     }
 }

@@ -1,25 +1,34 @@
 //! Tells whether files on different machines are the same.
 
-use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// Their size and checksum, in words. A pipe counts as empty, as it can be read only once.
+/// Returns the size and the checksum of these files together, in words. A pipe counts as empty, as
+/// it can be read only once.
 pub fn describe_contents(files: &[PathBuf]) -> Result<String> {
-    let (mut sum, mut size) = (crc32fast::Hasher::new(), 0);
+    let mut sum = crc32fast::Hasher::new();
+    let mut size = 0;
     for path in files.iter().filter(|path| path.is_file()) {
-        let mut read = || {
-            let mut file = BufReader::with_capacity(1 << 18, std::fs::File::open(path)?);
-            while let bytes @ [_, ..] = file.fill_buf()? {
-                let length = bytes.len();
-                sum.update(bytes);
-                file.consume(length);
-                size += length;
-            }
-            std::io::Result::Ok(())
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))?;
+        size += add_file(&mut sum, path).with_context(|| format!("cannot read {}", path.display()))?;
     }
     Ok(format!("{size} bytes with the checksum {:08x}", sum.finalize()))
+}
+
+/// Adds a file's bytes to a checksum, and returns their number.
+fn add_file(sum: &mut crc32fast::Hasher, path: &Path) -> io::Result<usize> {
+    let mut file = BufReader::with_capacity(1 << 18, File::open(path)?);
+    let mut size = 0;
+    loop {
+        let bytes = file.fill_buf()?;
+        let length = bytes.len();
+        if length == 0 {
+            return Ok(size);
+        }
+        sum.update(bytes);
+        file.consume(length);
+        size += length;
+    }
 }

@@ -1,25 +1,28 @@
-//! One writer for each artifact folder. The system holds the lock, so it ends with the process, however that ends.
+//! One writer for each artifact folder. The system holds the lock, so it ends with the process,
+//! however that ends.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+use qat_base::ErrorKind;
 use same_file::Handle;
 
 /// The empty file that is locked. NFS would lock the folder itself on one node only.
 const FILE: &str = ".qat-lock";
-/// A process that has just been killed takes a moment to let go.
+/// How often to try the lock. A process that has just been killed takes a moment to let go.
 const TRIES: u32 = 20;
 const PAUSE: Duration = Duration::from_millis(25);
 
-/// The right to write in a folder. Dropping it removes its file, and any folder that it made and that is still empty.
+/// The right to write in a folder. Dropping it removes its file, and any folder that it made and
+/// that is still empty.
 pub struct Lock {
     folder: PathBuf,
-    /// It is `None` only while the lock is being taken or dropped.
+    /// The locked file. It is `None` only while the lock is being taken or dropped.
     file: Option<File>,
-    /// The innermost comes first.
+    /// The folders that were created for the lock, innermost first.
     made_folders: Vec<PathBuf>,
 }
 
@@ -27,7 +30,12 @@ impl Lock {
     /// Locks a folder, which is created if need be.
     pub(crate) fn on(folder: &Path) -> Result<Self> {
         let shown = folder.display();
-        ensure!(!folder.is_file(), "cannot write the artifacts to {shown}: it is a file; name a folder");
+        if folder.is_file() {
+            bail!(
+                ErrorKind::Conflict
+                    .error(format!("cannot write the artifacts to {shown}: it is a file; name a folder"))
+            );
+        }
         let missing = folder.ancestors().take_while(|path| !path.exists());
         let mut lock = Self { folder: folder.into(), file: None, made_folders: missing.map(Into::into).collect() };
         for _ in 0..TRIES {
@@ -37,16 +45,18 @@ impl Lock {
                     lock.file = Some(file);
                     return Ok(lock);
                 }
-                Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
                     return Err(error).with_context(|| format!("cannot write in {shown}"));
                 }
-                _ => std::thread::sleep(PAUSE),
+                // Another process has the lock, or has just removed the folder that it made.
+                Ok(None) | Err(_) => std::thread::sleep(PAUSE),
             }
         }
-        bail!("another run is using {shown}; wait until it ends, or work in a copy of the folder")
+        Err(ErrorKind::Conflict
+            .error(format!("another run is using {shown}; wait until it ends, or work in a copy of the folder")))
     }
 
-    /// The folder that is locked.
+    /// Returns the folder that is locked.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
@@ -59,8 +69,12 @@ fn try_lock(path: &Path) -> io::Result<Option<File>> {
         Err(TryLockError::WouldBlock) => Ok(None),
         // Some network file systems have no locks.
         Err(TryLockError::Error(_)) => Ok(Some(file)),
-        // The last holder may have removed the file since it was opened here, and a lock on that keeps nobody out.
-        Ok(()) => Ok((Handle::from_file(file.try_clone()?)? == Handle::from_path(path)?).then_some(file)),
+        // The last holder may have removed the file since it was opened here, and a lock on that
+        // keeps nobody out.
+        Ok(()) => {
+            let is_still_there = Handle::from_file(file.try_clone()?)? == Handle::from_path(path)?;
+            Ok(is_still_there.then_some(file))
+        }
     }
 }
 
@@ -87,7 +101,9 @@ mod tests {
         let folder = scratch.path().join("new/artifacts");
         let lock = Lock::on(&folder).unwrap();
         assert!(matches!(File::open(folder.join(FILE)).unwrap().try_lock(), Err(TryLockError::WouldBlock)));
-        assert!(Lock::on(&folder).is_err_and(|error| error.to_string().contains("another run is using")));
+        let refusal = Lock::on(&folder).err().unwrap();
+        assert!(refusal.to_string().contains("another run is using"));
+        assert_eq!(ErrorKind::of(&refusal), Some(ErrorKind::Conflict));
         assert!(folder.join(FILE).exists());
         drop(lock);
         assert_eq!(fs::read_dir(&scratch).unwrap().count(), 0);

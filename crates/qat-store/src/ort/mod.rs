@@ -1,15 +1,7 @@
-//! ONNX Runtime's training checkpoints. Each is a FlatBuffer with these tables, whose fields are in slot order:
-//!
-//! | Table | Fields |
-//! |---|---|
-//! | root | version, module, optimizer groups, property bag |
-//! | module | trainable tensors, frozen tensors, is nominal, has external data |
-//! | tensor | name, doc string, sizes, ONNX type, bytes, strings, offset in `<path>.data` (-1 if absent) |
-//! | group | name, completed steps, initial learning rate, states |
-//! | state | the parameter's name, its moments as the tensors `momentum0` and `momentum1` |
-//! | property bag | lists of int64, float32 and text properties, each a name and a value |
+//! ONNX Runtime's training checkpoints, which are FlatBuffers. The module `slots` has their schema.
 
 mod read;
+mod slots;
 mod table;
 mod write;
 
@@ -18,22 +10,29 @@ use std::path::{Path, PathBuf};
 
 use qat_graph::Tensor;
 
-use crate::Property;
+use crate::header::Property;
 
+/// The four bytes by which a FlatBuffer names its schema.
 const IDENTIFIER: &str = "ODTC";
-/// That of onnxruntime-training 1.19. Version 1 lacks only the later fields.
+/// The version that onnxruntime-training 1.19 writes. Version 1 lacks only the later fields.
 const VERSION: i32 = 2;
 
+/// The contents of one of ONNX Runtime's checkpoints.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct OrtCheckpoint {
+    /// The parameters that train, with their names.
     pub trainable: Vec<(String, Tensor)>,
+    /// The parameters that do not train, with their names.
     pub frozen: Vec<(String, Tensor)>,
-    /// Completed updates. It is stored only with the moments.
+    /// The number of completed updates. It is stored only with the moments.
     pub step: u64,
+    /// The optimizer's moments of each parameter, by the parameter's name.
     pub moments: BTreeMap<String, Vec<Tensor>>,
+    /// The values that the user has stored, by name.
     pub properties: BTreeMap<String, Property>,
 }
 
+/// Returns where a checkpoint's external data lies.
 fn data_file(checkpoint: &Path) -> PathBuf {
     checkpoint.with_added_extension("data")
 }
@@ -60,8 +59,8 @@ mod tests {
     #[test]
     fn a_checkpoint_comes_back_whole_with_or_without_external_data() {
         let folder = tempfile::tempdir().unwrap();
-        for (name, most_inline) in [("inline", usize::MAX), ("external", 60)] {
-            sample().save_within(&folder.path().join(name), most_inline).unwrap();
+        for (name, max_inline) in [("inline", usize::MAX), ("external", 60)] {
+            sample().save_within(&folder.path().join(name), max_inline).unwrap();
             assert_eq!(OrtCheckpoint::load(&folder.path().join(name)).unwrap(), sample());
         }
         assert!(folder.path().join("external.data").exists() && !folder.path().join("inline.data").exists());
@@ -69,9 +68,11 @@ mod tests {
 
     #[test]
     fn damage_never_panics_and_a_cut_never_changes_a_value() {
-        let bytes = sample().encode(None);
+        let bytes = sample().encode(write::Placement::Inline);
         for at in 0..bytes.len() {
-            assert!(OrtCheckpoint::from_bytes(&bytes[..at], None).ok().is_none_or(|read| read == sample()), "at {at}");
+            if let Ok(read) = OrtCheckpoint::from_bytes(&bytes[..at], None) {
+                assert_eq!(read, sample(), "at {at}");
+            }
             for value in [0, 1, 0x7f, 0x80, 0xff] {
                 let mut changed = bytes.clone();
                 changed[at] = value;

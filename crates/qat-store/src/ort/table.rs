@@ -1,4 +1,5 @@
-//! Reads FlatBuffers tables with every offset checked. The `flatbuffers` crate does that only through generated unsafe code.
+//! Reads FlatBuffers tables with every offset checked. The `flatbuffers` crate does that only
+//! through generated unsafe code.
 
 use std::cell::Cell;
 
@@ -6,25 +7,34 @@ use anyhow::{Context, Result};
 
 const DAMAGED: &str = "it is cut short or damaged; restore it, or save it again";
 
-pub struct Buffer<'a> {
+/// The bytes of a FlatBuffer that may be damaged.
+pub struct FlatBuffer<'a> {
     bytes: &'a [u8],
-    /// How much may still be read. Offsets can point at the same bytes without end.
+    /// How many bytes may still be read. Offsets can point at the same bytes without end.
     budget: Cell<usize>,
 }
 
+/// One table of a [`FlatBuffer`].
 #[derive(Clone, Copy)]
-pub struct Table<'a> {
-    buffer: &'a Buffer<'a>,
+pub struct FlatTable<'a> {
+    buffer: &'a FlatBuffer<'a>,
     start: usize,
 }
 
-impl<'a> Buffer<'a> {
+/// Returns where a slot's entry lies in a vtable, which starts with two lengths of 16 bits.
+pub fn vtable_offset(slot: u16) -> u16 {
+    4 + 2 * slot
+}
+
+impl<'a> FlatBuffer<'a> {
+    /// Wraps bytes, of which about four times their number may then be read.
     pub fn new(bytes: &'a [u8]) -> Self {
         Self { bytes, budget: bytes.len().saturating_mul(4).saturating_add(1 << 12).into() }
     }
 
-    pub fn root(&'a self) -> Result<Table<'a>> {
-        Ok(Table { buffer: self, start: self.follow(0)? })
+    /// Returns the table that all others hang from.
+    pub fn root(&'a self) -> Result<FlatTable<'a>> {
+        self.table_behind(0)
     }
 
     fn slice(&self, start: usize, length: usize) -> Result<&'a [u8]> {
@@ -32,53 +42,70 @@ impl<'a> Buffer<'a> {
         self.bytes.get(start..).and_then(|rest| rest.get(..length)).context(DAMAGED)
     }
 
-    fn word<const N: usize>(&self, start: usize) -> Result<[u8; N]> {
+    fn array<const N: usize>(&self, start: usize) -> Result<[u8; N]> {
         self.slice(start, N)?.try_into().context(DAMAGED)
     }
 
+    /// Returns the position that the offset at `at` points to.
     fn follow(&self, at: usize) -> Result<usize> {
-        at.checked_add(u32::from_le_bytes(self.word(at)?) as usize).context(DAMAGED)
+        at.checked_add(u32::from_le_bytes(self.array(at)?) as usize).context(DAMAGED)
+    }
+
+    /// Returns the table that the offset at `at` points to.
+    fn table_behind(&'a self, at: usize) -> Result<FlatTable<'a>> {
+        Ok(FlatTable { buffer: self, start: self.follow(at)? })
     }
 }
 
-impl<'a> Table<'a> {
-    /// Where a field is, unless it is absent.
-    fn field(&self, slot: usize) -> Result<Option<usize>> {
-        let back = i32::from_le_bytes(self.buffer.word(self.start)?);
-        let layout = self.start.checked_add_signed(-(back as isize)).context(DAMAGED)?;
-        let entry = |at: usize| anyhow::Ok(usize::from(u16::from_le_bytes(self.buffer.word(layout + at)?)));
-        let offset = if 4 + 2 * slot < entry(0)? { entry(4 + 2 * slot)? } else { 0 };
-        Ok((offset > 0).then_some(self.start + offset))
+impl<'a> FlatTable<'a> {
+    /// Returns where a field is, unless it is absent.
+    fn field(&self, slot: u16) -> Result<Option<usize>> {
+        let distance = i32::from_le_bytes(self.buffer.array(self.start)?);
+        let vtable = self.start.checked_add_signed(-(distance as isize)).context(DAMAGED)?;
+        let entry = |at: u16| self.buffer.array(vtable + usize::from(at)).map(u16::from_le_bytes);
+        let vtable_length = entry(0)?;
+        if vtable_offset(slot) >= vtable_length {
+            return Ok(None);
+        }
+        let offset = entry(vtable_offset(slot))?;
+        Ok((offset > 0).then_some(self.start + usize::from(offset)))
     }
 
-    /// Little-endian.
-    pub fn scalar<const N: usize>(&self, slot: usize, absent: [u8; N]) -> Result<[u8; N]> {
-        self.field(slot)?.map_or(Ok(absent), |at| self.buffer.word(at))
+    /// Returns the little-endian bytes of a number, or `default` if it is absent.
+    pub fn scalar<const N: usize>(&self, slot: u16, default: [u8; N]) -> Result<[u8; N]> {
+        match self.field(slot)? {
+            Some(at) => self.buffer.array(at),
+            None => Ok(default),
+        }
     }
 
-    pub fn table(&self, slot: usize) -> Result<Option<Self>> {
-        self.field(slot)?.map(|at| Ok(Self { start: self.buffer.follow(at)?, ..*self })).transpose()
+    /// Returns the table in a slot, unless it is absent.
+    pub fn table(&self, slot: u16) -> Result<Option<Self>> {
+        self.field(slot)?.map(|at| self.buffer.table_behind(at)).transpose()
     }
 
-    /// Where the first element is, and how many there are.
-    fn span(&self, slot: usize) -> Result<(usize, usize)> {
-        let Some(vector) = self.table(slot)? else { return Ok((0, 0)) };
-        let count = u32::from_le_bytes(self.buffer.word(vector.start)?);
-        Ok((vector.start + 4, count as usize))
+    /// Returns where a vector's first element is, and how many there are.
+    fn span(&self, slot: u16) -> Result<(usize, usize)> {
+        let Some(at) = self.field(slot)? else { return Ok((0, 0)) };
+        let start = self.buffer.follow(at)?;
+        let count = u32::from_le_bytes(self.buffer.array(start)?);
+        Ok((start + 4, count as usize))
     }
 
-    /// The bytes of a vector whose elements are so wide.
-    pub fn vector(&self, slot: usize, width: usize) -> Result<&'a [u8]> {
+    /// Returns the bytes of a vector whose elements take `width` bytes each.
+    pub fn vector(&self, slot: u16, width: usize) -> Result<&'a [u8]> {
         let (start, count) = self.span(slot)?;
         self.buffer.slice(start, count.saturating_mul(width))
     }
 
-    pub fn text(&self, slot: usize) -> Result<String> {
+    /// Returns the string in a slot, which is empty if it is absent.
+    pub fn text(&self, slot: u16) -> Result<String> {
         Ok(str::from_utf8(self.vector(slot, 1)?).context(DAMAGED)?.into())
     }
 
-    pub fn tables(&self, slot: usize) -> Result<Vec<Self>> {
+    /// Returns the list of tables in a slot, which is empty if it is absent.
+    pub fn tables(&self, slot: u16) -> Result<Vec<Self>> {
         let (start, count) = self.span(slot)?;
-        (0..count).map(|at| Ok(Self { start: self.buffer.follow(start + 4 * at)?, ..*self })).collect()
+        (0..count).map(|index| self.buffer.table_behind(start + 4 * index)).collect()
     }
 }

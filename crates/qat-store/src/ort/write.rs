@@ -1,142 +1,199 @@
+//! Writes ONNX Runtime's checkpoints.
+
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use flatbuffers::{FlatBufferBuilder, ForwardsUOffset, TableFinishedWIPOffset, VOffsetT, Vector, WIPOffset};
+use anyhow::{Result, bail};
+use flatbuffers::{FlatBufferBuilder, ForwardsUOffset, Push, TableFinishedWIPOffset, Vector, WIPOffset};
+use qat_base::ErrorKind;
 use qat_graph::Tensor;
 
-use super::{IDENTIFIER, OrtCheckpoint, VERSION, data_file};
-use crate::{Property, Staging};
+use super::table::vtable_offset;
+use super::{IDENTIFIER, OrtCheckpoint, VERSION, data_file, slots};
+use crate::atomic::Staging;
+use crate::header::Property;
 
-/// A FlatBuffer ends at 2 GiB.
-const MOST_INLINE_BYTES: usize = 1900 << 20;
-/// ONNX Runtime's own default. It does not read the rate back.
-const INITIAL_RATE: f32 = 1e-3;
+/// The most bytes of tensors in the checkpoint's own file. A FlatBuffer ends at 2 GiB.
+const MAX_INLINE_BYTES: usize = 1900 << 20;
+/// ONNX Runtime's default learning rate. It does not read the rate back.
+const INITIAL_LEARNING_RATE: f32 = 1e-3;
 
-type Written = WIPOffset<TableFinishedWIPOffset>;
-type List<'a> = WIPOffset<Vector<'a, ForwardsUOffset<TableFinishedWIPOffset>>>;
+/// A table that has been written.
+type TableOffset = WIPOffset<TableFinishedWIPOffset>;
+/// A list of tables that has been written.
+type ListOffset<'a> = WIPOffset<Vector<'a, ForwardsUOffset<TableFinishedWIPOffset>>>;
 
-fn slot(index: VOffsetT) -> VOffsetT {
-    4 + 2 * index
+/// Where the values of tensors lie.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Placement {
+    /// They lie in the FlatBuffer.
+    Inline,
+    /// They lie one after another in the data file, and the next starts at this offset.
+    External(i64),
 }
 
 impl OrtCheckpoint {
-    /// Parameters that would make it too large go to `<path>.data`.
+    /// Writes the checkpoint. Parameters that would make it too large go to `<path>.data`.
     pub fn save(&self, path: &Path) -> Result<()> {
-        self.save_within(path, MOST_INLINE_BYTES)
+        self.save_within(path, MAX_INLINE_BYTES)
     }
 
-    pub(super) fn save_within(&self, path: &Path, most_inline: usize) -> Result<()> {
+    /// Writes the checkpoint with at most `max_inline` bytes of tensors in its own file.
+    pub(super) fn save_within(&self, path: &Path, max_inline: usize) -> Result<()> {
         let parameters = || self.trainable.iter().chain(&self.frozen).map(|(_, tensor)| tensor);
         let size = |tensor: &Tensor| tensor.bytes().len() + 16;
-        let moments: usize = self.moments.values().flatten().map(size).sum();
-        ensure!(
-            moments <= most_inline,
-            "the optimizer's state takes {} MiB, more than ONNX Runtime's format holds",
-            moments >> 20
-        );
-        let (is_external, mut staging) =
-            (moments + parameters().map(size).sum::<usize>() > most_inline, Staging::default());
-        if is_external {
+        let moment_bytes: usize = self.moments.values().flatten().map(size).sum();
+        if moment_bytes > max_inline {
+            bail!(ErrorKind::InvalidModel.error(format!(
+                "the optimizer's state takes {} MiB, more than ONNX Runtime's format holds",
+                moment_bytes >> 20
+            )));
+        }
+        let mut staging = Staging::default();
+        let mut place = Placement::Inline;
+        if moment_bytes + parameters().map(size).sum::<usize>() > max_inline {
+            place = Placement::External(0);
             staging.add(&data_file(path), |file| {
-                Ok(parameters().try_for_each(|tensor| file.write_all(tensor.bytes()))?)
+                for tensor in parameters() {
+                    file.write_all(tensor.bytes())?;
+                }
+                Ok(())
             })?;
         }
-        staging.add(path, |file| Ok(file.write_all(&self.encode(is_external.then_some(0)))?))?;
+        staging.add(path, |file| Ok(file.write_all(&self.encode(place))?))?;
         staging.commit()
     }
 
-    /// With an offset, the parameters lie in another file from there on.
-    pub(super) fn encode(&self, mut offset: Option<i64>) -> Vec<u8> {
-        let b = &mut FlatBufferBuilder::new();
-        let [trainable, frozen] = [&self.trainable, &self.frozen].map(|tensors| {
-            let written: Vec<Written> =
-                tensors.iter().map(|(name, values)| tensor(b, name, values, &mut offset)).collect();
-            b.create_vector(&written)
+    /// Returns the FlatBuffer.
+    pub(super) fn encode(&self, mut place: Placement) -> Vec<u8> {
+        let builder = &mut FlatBufferBuilder::new();
+        let trainable = tensor_list(builder, &self.trainable, &mut place);
+        let frozen = tensor_list(builder, &self.frozen, &mut place);
+        let module = table(builder, |fields| {
+            set(fields, slots::module::TRAINABLE, trainable);
+            set(fields, slots::module::FROZEN, frozen);
+            if place != Placement::Inline {
+                set(fields, slots::module::HAS_EXTERNAL_DATA, true);
+            }
         });
-        let module = table(b, |b| {
-            b.push_slot_always(slot(0), trainable);
-            b.push_slot_always(slot(1), frozen);
-            b.push_slot(slot(3), offset.is_some(), false);
+        let groups = self.optimizer_groups(builder);
+        let properties = self.property_bag(builder);
+        let root = table(builder, |fields| {
+            set(fields, slots::root::VERSION, VERSION);
+            set(fields, slots::root::MODULE, module);
+            set(fields, slots::root::GROUPS, groups);
+            set(fields, slots::root::PROPERTIES, properties);
         });
-        let (groups, properties) = (self.groups(b), self.property_bag(b));
-        let root = table(b, |b| {
-            b.push_slot_always(slot(0), VERSION);
-            b.push_slot_always(slot(1), module);
-            b.push_slot_always(slot(2), groups);
-            b.push_slot_always(slot(3), properties);
-        });
-        b.finish(root, Some(IDENTIFIER));
-        b.finished_data().to_vec()
+        builder.finish(root, Some(IDENTIFIER));
+        builder.finished_data().to_vec()
     }
 
-    fn groups<'a>(&self, b: &mut FlatBufferBuilder<'a>) -> List<'a> {
+    /// Writes one group with all moments, or none if there are no moments.
+    fn optimizer_groups<'a>(&self, builder: &mut FlatBufferBuilder<'a>) -> ListOffset<'a> {
         let mut states = Vec::new();
         for (name, moments) in &self.moments {
-            let named =
-                moments.iter().enumerate().map(|(at, moment)| tensor(b, &format!("momentum{at}"), moment, &mut None));
-            let moments: Vec<Written> = named.collect();
-            let moments = b.create_vector(&moments);
-            states.push(named_table(b, name, |b| b.push_slot_always(slot(1), moments)));
+            let mut tensors = Vec::new();
+            for (number, moment) in moments.iter().enumerate() {
+                tensors.push(tensor(builder, &format!("momentum{number}"), moment, Placement::Inline));
+            }
+            let tensors = builder.create_vector(&tensors);
+            states.push(named_table(builder, name, |fields| set(fields, slots::state::MOMENTS, tensors)));
         }
-        let group = (!states.is_empty()).then(|| {
-            let states = b.create_vector(&states);
-            named_table(b, "group0", |b| {
-                b.push_slot_always(slot(1), self.step as i64);
-                b.push_slot_always(slot(2), INITIAL_RATE);
-                b.push_slot_always(slot(3), states);
-            })
-        });
-        b.create_vector(group.as_slice())
+        let mut groups = Vec::new();
+        if !states.is_empty() {
+            let states = builder.create_vector(&states);
+            groups.push(named_table(builder, "group0", |fields| {
+                set(fields, slots::group::STEP, self.step as i64);
+                set(fields, slots::group::LEARNING_RATE, INITIAL_LEARNING_RATE);
+                set(fields, slots::group::STATES, states);
+            }));
+        }
+        builder.create_vector(&groups)
     }
 
-    fn property_bag(&self, b: &mut FlatBufferBuilder) -> Written {
-        let mut lists: [Vec<Written>; 3] = Default::default();
-        for (name, property) in &self.properties {
-            match property {
-                Property::Int(value) => lists[0].push(named_table(b, name, |b| b.push_slot_always(slot(1), *value))),
-                Property::Float(text) => {
-                    lists[1]
-                        .push(named_table(b, name, |b| b.push_slot_always(slot(1), text.parse().unwrap_or(f32::NAN))));
-                }
+    fn property_bag(&self, builder: &mut FlatBufferBuilder) -> TableOffset {
+        let mut ints = Vec::new();
+        let mut floats = Vec::new();
+        let mut texts = Vec::new();
+        for (name, value) in &self.properties {
+            match value {
+                Property::Int(number) => ints.push(property(builder, name, *number)),
+                Property::Float(text) => floats.push(property(builder, name, text.parse().unwrap_or(f32::NAN))),
                 Property::Text(text) => {
-                    let text = b.create_string(text);
-                    lists[2].push(named_table(b, name, |b| b.push_slot_always(slot(1), text)));
+                    let text = builder.create_string(text);
+                    texts.push(property(builder, name, text));
                 }
             }
         }
-        let lists = lists.map(|list| b.create_vector(&list));
-        table(b, |b| (0..).zip(lists).for_each(|(at, list)| b.push_slot_always(slot(at), list)))
+        let ints = builder.create_vector(&ints);
+        let floats = builder.create_vector(&floats);
+        let texts = builder.create_vector(&texts);
+        table(builder, |fields| {
+            set(fields, slots::bag::INTS, ints);
+            set(fields, slots::bag::FLOATS, floats);
+            set(fields, slots::bag::TEXTS, texts);
+        })
     }
 }
 
-fn table<'a>(b: &mut FlatBufferBuilder<'a>, fill: impl FnOnce(&mut FlatBufferBuilder<'a>)) -> Written {
-    let start = b.start_table();
-    fill(b);
-    b.end_table(start)
+/// Sets a field of the table that is being written.
+fn set(fields: &mut FlatBufferBuilder, slot: u16, value: impl Push) {
+    fields.push_slot_always(vtable_offset(slot), value);
 }
 
+/// Writes a table with the fields that `fill` sets.
+fn table<'a>(builder: &mut FlatBufferBuilder<'a>, fill: impl FnOnce(&mut FlatBufferBuilder<'a>)) -> TableOffset {
+    let start = builder.start_table();
+    fill(builder);
+    builder.end_table(start)
+}
+
+/// Writes a table with a name, and the fields that `fill` sets.
 fn named_table<'a>(
-    b: &mut FlatBufferBuilder<'a>,
+    builder: &mut FlatBufferBuilder<'a>,
     name: &str,
     fill: impl FnOnce(&mut FlatBufferBuilder<'a>),
-) -> Written {
-    let name = b.create_string(name);
-    table(b, |b| {
-        b.push_slot_always(slot(0), name);
-        fill(b);
+) -> TableOffset {
+    let name = builder.create_string(name);
+    table(builder, |fields| {
+        set(fields, slots::NAME, name);
+        fill(fields);
     })
 }
 
-fn tensor(b: &mut FlatBufferBuilder, name: &str, tensor: &Tensor, offset: &mut Option<i64>) -> Written {
-    let (doc, sizes) = (b.create_string(""), b.create_vector_from_iter(tensor.shape().iter().map(|&size| size as i64)));
-    let (bytes, start) = (offset.is_none().then(|| b.create_vector(tensor.bytes())), offset.unwrap_or(-1));
-    *offset = offset.map(|offset| offset + tensor.bytes().len() as i64);
-    named_table(b, name, |b| {
-        b.push_slot_always(slot(1), doc);
-        b.push_slot_always(slot(2), sizes);
-        b.push_slot_always(slot(3), tensor.dtype().to_onnx());
-        bytes.into_iter().for_each(|bytes| b.push_slot_always(slot(4), bytes));
-        b.push_slot(slot(6), start, -1);
+fn property(builder: &mut FlatBufferBuilder, name: &str, value: impl Push) -> TableOffset {
+    named_table(builder, name, |fields| set(fields, slots::property::VALUE, value))
+}
+
+/// Writes a list of tensors, and moves an external `place` past their values.
+fn tensor_list<'a>(
+    builder: &mut FlatBufferBuilder<'a>,
+    tensors: &[(String, Tensor)],
+    place: &mut Placement,
+) -> ListOffset<'a> {
+    let mut written = Vec::new();
+    for (name, values) in tensors {
+        written.push(tensor(builder, name, values, *place));
+        if let Placement::External(offset) = place {
+            *offset += values.bytes().len() as i64;
+        }
+    }
+    builder.create_vector(&written)
+}
+
+fn tensor(builder: &mut FlatBufferBuilder, name: &str, tensor: &Tensor, place: Placement) -> TableOffset {
+    let doc = builder.create_string("");
+    let shape = builder.create_vector_from_iter(tensor.shape().iter().map(|&size| size as i64));
+    let bytes = (place == Placement::Inline).then(|| builder.create_vector(tensor.bytes()));
+    named_table(builder, name, |fields| {
+        set(fields, slots::tensor::DOC, doc);
+        set(fields, slots::tensor::SHAPE, shape);
+        set(fields, slots::tensor::DTYPE, tensor.dtype().to_onnx());
+        if let Some(bytes) = bytes {
+            set(fields, slots::tensor::BYTES, bytes);
+        }
+        if let Placement::External(offset) = place {
+            set(fields, slots::tensor::OFFSET, offset);
+        }
     })
 }
