@@ -5,107 +5,141 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Mutex, PoisonError};
 use std::thread::JoinHandle;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
+use qat_base::{ErrorKind, WithKind};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::link::parse_all;
-use crate::machine::Seat;
-use crate::{Exchange, Link, Neighbours};
+use crate::exchange::Exchange;
+use crate::link::{Link, parse_all};
+use crate::machine::{Neighbours, Seat};
 
-/// `None` ends the thread.
-type Job = Option<Box<dyn FnOnce(&mut Link) + Send>>;
+/// What the exchanging thread is asked to do.
+enum Command {
+    Run(Box<dyn FnOnce(&mut Link) + Send>),
+    Leave,
+}
 
-/// A thread of its own does all exchanges, in the order in which they were asked for, so work can go on beside them.
-/// Every rank must make the same calls. A topic says what a rank does, as in "rank 2 *adds up scores*".
+/// The ranks of a job.
+///
+/// A thread of its own does all exchanges, in the order in which they were asked for, so work can
+/// go on beside them. Every rank must make the same calls. A `topic` says what a rank does, as in
+/// "rank 2 *adds up scores*".
 pub struct Group {
+    membership: Membership,
+    /// The queue of the exchanging thread. A process that is alone has none.
+    commands: Option<Sender<Command>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// What a rank learns on joining the others.
+struct Membership {
     rank: usize,
     size: usize,
     neighbours: Neighbours,
-    jobs: Option<Sender<Job>>,
-    thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// The result of an exchange that has been started.
 pub struct Pending<T>(Receiver<Result<T>>);
 
 impl<T> Pending<T> {
+    /// Blocks until the exchange is done.
     pub fn wait(self) -> Result<T> {
-        self.0.recv().context("the exchange with the other ranks has ended")?
+        let received = self.0.recv().context("the exchange with the other ranks has ended");
+        received.flatten().with_kind(ErrorKind::Ranks)
     }
 }
 
 impl Group {
-    /// A process that works by itself.
+    /// Returns the group of a process that works by itself.
     pub fn alone() -> &'static Self {
-        static ALONE: Group =
-            Group { rank: 0, size: 1, neighbours: Neighbours::NONE, jobs: None, thread: Mutex::new(None) };
+        static ALONE: Group = Group {
+            membership: Membership { rank: 0, size: 1, neighbours: Neighbours::NONE },
+            commands: None,
+            thread: Mutex::new(None),
+        };
         &ALONE
     }
 
-    /// `connect` runs on the thread that then owns the exchange.
+    /// Joins the other ranks. `connect` runs on the thread that then owns the exchange.
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
     pub(crate) fn new(connect: impl FnOnce() -> Result<(Box<dyn Exchange>, Seat)> + Send + 'static) -> Result<Self> {
-        let ((jobs, queue), (joined, outcome)) = (channel::<Job>(), channel());
-        let serve = move || {
-            let meet = |(exchange, seat)| {
-                let mut link = Link::new(exchange);
-                let neighbours = Neighbours::of(link.place().0, &link.gather("starts", &seat)?);
-                Ok((link, neighbours))
-            };
-            match connect().and_then(meet) {
-                Ok((mut link, neighbours)) => {
-                    _ = joined.send(Ok((link.place(), neighbours)));
-                    queue.iter().map_while(|job| job).for_each(|job| job(&mut link));
-                    link.leave();
+        let (commands, queue) = channel();
+        let (joined, outcome) = channel();
+        let serve = move || match connect().and_then(|(exchange, seat)| meet(exchange, &seat)) {
+            Ok((mut link, membership)) => {
+                _ = joined.send(Ok(membership));
+                while let Ok(Command::Run(job)) = queue.recv() {
+                    job(&mut link);
                 }
-                Err(error) => _ = joined.send(Err(error)),
+                link.leave();
+            }
+            Err(error) => {
+                _ = joined.send(Err(error));
             }
         };
         let thread = std::thread::Builder::new().spawn(serve).context("cannot start the thread that exchanges")?;
-        let ((rank, size), neighbours) = Pending(outcome).wait()?;
-        Ok(Self { rank, size, neighbours, jobs: Some(jobs), thread: Mutex::new(Some(thread)) })
+        let membership = Pending(outcome).wait()?;
+        Ok(Self { membership, commands: Some(commands), thread: Mutex::new(Some(thread)) })
     }
 
-    /// Tells the other ranks, and closes the exchange.
+    /// Tells the other ranks that this one is done, and closes the exchange.
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
     pub(crate) fn leave(&self) {
-        self.jobs.iter().for_each(|jobs| _ = jobs.send(None));
-        _ = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take().map(JoinHandle::join);
+        self.send(Command::Leave);
+        if let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            _ = thread.join();
+        }
     }
 
+    /// Queues a command. Without a thread to run it, it is dropped, which its [`Pending`] reports.
+    fn send(&self, command: Command) {
+        if let Some(commands) = &self.commands {
+            _ = commands.send(command);
+        }
+    }
+
+    /// Returns this rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.membership.rank
     }
 
+    /// Returns the number of ranks.
     pub fn size(&self) -> usize {
-        self.size
+        self.membership.size
     }
 
-    /// Rank 0, which alone writes files.
+    /// Whether this is rank 0, which alone writes files.
     pub fn is_lead(&self) -> bool {
-        self.rank == 0
+        self.rank() == 0
     }
 
+    /// Whether this process works by itself.
     pub fn is_alone(&self) -> bool {
-        self.jobs.is_none()
+        self.commands.is_none()
     }
 
+    /// Returns this rank's place among those of its machine.
     pub fn neighbours(&self) -> Neighbours {
-        self.neighbours
+        self.membership.neighbours
     }
 
-    /// Returns at once. For a process that is alone, waiting gives an error.
+    /// Starts an exchange, and returns at once. For a process that is alone, waiting gives an
+    /// error.
     pub fn start<T: Send + 'static>(&self, job: impl FnOnce(&mut Link) -> Result<T> + Send + 'static) -> Pending<T> {
         let (result, pending) = channel();
-        if let Some(jobs) = &self.jobs {
-            _ = jobs.send(Some(Box::new(move |link| _ = result.send(job(link)))));
-        }
+        self.send(Command::Run(Box::new(move |link| {
+            _ = result.send(job(link));
+        })));
         Pending(pending)
     }
 
-    /// Returns once all ranks have done the work. If it fails on one, it fails on all, with the same message, and the
-    /// others stop at their next exchange. After that, the group can be used again.
+    /// Does some work, and returns once all ranks have done it.
+    ///
+    /// If it fails on one rank, it fails on all with the same message, and the others stop at their
+    /// next exchange. After that, the group can be used again. The error keeps its kind and its
+    /// causes where it was raised, and has the kind [`ErrorKind::Ranks`] elsewhere, so the ranks
+    /// must not choose their next exchange by its kind or type.
     pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.is_alone() {
             return work();
@@ -115,65 +149,110 @@ impl Group {
             Ok(())
         });
         let outcome = work();
-        let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        self.start(|link| link.close_section(error)).wait().and(outcome)
+        let own_message = outcome.as_ref().err().map(|error| format!("{error:#}"));
+        match (self.start(|link| link.close_section(own_message)).wait(), outcome) {
+            (Ok(()), outcome) => outcome,
+            (Err(shared), Ok(_)) => Err(shared),
+            (Err(shared), Err(own)) => Err(own_if_reported(own, shared)),
+        }
     }
 
-    /// Every rank's value, by rank. JSON carries it, so its numbers must be finite.
+    /// Returns every rank's value, by rank. JSON carries it, so its numbers must be finite.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, topic: &'static str, own: T) -> Result<Vec<T>> {
         if self.is_alone() {
             return Ok(vec![own]);
         }
         let bytes = serde_json::to_vec(&own)?;
-        parse_all(topic, &self.start(move |link| link.gather_bytes(topic, &bytes)).wait()?)
+        let all = self.start(move |link| link.gather_bytes(topic, &bytes)).wait()?;
+        parse_all(topic, &all)
     }
 
-    /// Whether it holds on any rank.
+    /// Whether a condition holds on any rank.
     pub fn any(&self, topic: &'static str, holds: bool) -> Result<bool> {
-        Ok(if self.is_alone() { holds } else { self.gather(topic, holds)?.contains(&true) })
+        if self.is_alone() {
+            return Ok(holds);
+        }
+        Ok(self.gather(topic, holds)?.contains(&true))
     }
 
-    /// Only rank 0 does the work, and all get its result.
+    /// Does some work on rank 0 only, and returns its result on all ranks.
     pub fn led<T: Serialize + DeserializeOwned>(
         &self,
         topic: &'static str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let own = self.is_lead().then(work).transpose()?;
-        let sent = self.send_from_lead(topic, || Ok(serde_json::to_vec(&own)?))?;
-        own.map_or_else(|| Ok(parse_all(topic, sent.as_slice())?.remove(0)), Ok)
+        if self.is_lead() {
+            let result = work()?;
+            self.send_from_lead(topic, || Ok(serde_json::to_vec(&result)?))?;
+            return Ok(result);
+        }
+        let received = self.broadcast(topic, Vec::new())?;
+        Ok(parse_all(topic, &[received])?.remove(0))
     }
 
-    /// The other ranks get rank 0's bytes, and rank 0 gets `None`. It makes them only if there are others.
+    /// Returns rank 0's bytes on the other ranks, and `None` on rank 0. That calls `bytes` only if
+    /// there are others.
     pub fn send_from_lead(
         &self,
         topic: &'static str,
         bytes: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Option<Vec<u8>>> {
-        if self.is_alone() {
-            return Ok(None);
+        if !self.is_lead() {
+            return self.broadcast(topic, Vec::new()).map(Some);
         }
-        let own = if self.is_lead() { bytes()? } else { Vec::new() };
-        let received = self.start(move |link| link.broadcast(topic, &own)).wait()?;
-        Ok((!self.is_lead()).then_some(received))
+        if !self.is_alone() {
+            self.broadcast(topic, bytes()?)?;
+        }
+        Ok(None)
     }
 
-    /// Names the first of these facts in which a rank differs from rank 0. They are worked out only if there are others.
+    fn broadcast(&self, topic: &'static str, own: Vec<u8>) -> Result<Vec<u8>> {
+        self.start(move |link| link.broadcast(topic, &own)).wait()
+    }
+
+    /// Fails with the first of these facts in which a rank differs from rank 0. They are worked out
+    /// only if there are other ranks.
     pub fn ensure_same(&self, facts: impl FnOnce() -> Result<BTreeMap<String, String>>) -> Result<()> {
         if self.is_alone() {
             return Ok(());
         }
         let all = self.gather("compares its settings", facts()?)?;
         for (rank, facts) in all.iter().enumerate() {
-            let differs = |(name, first): &(&String, &String)| facts.get(*name) != Some(first);
-            if let Some((name, first)) = all[0].iter().find(differs) {
-                let own = facts.get(name).ok_or_else(|| anyhow!("rank {rank} runs another version of qat"))?;
-                bail!(
-                    "{name} is {first} on rank 0, but {own} on rank {rank}; start every rank with the same command \
-                     and files"
-                );
+            for (name, expected) in &all[0] {
+                let message = match facts.get(name) {
+                    Some(found) if found == expected => continue,
+                    Some(found) => format!(
+                        "{name} is {expected} on rank 0, but {found} on rank {rank}; start every \
+                         rank with the same command and files"
+                    ),
+                    None => format!("rank {rank} runs another version of qat"),
+                };
+                return Err(ErrorKind::Ranks.error(message));
             }
         }
         Ok(())
+    }
+}
+
+/// Does the first exchange, in which the ranks tell each other where they run.
+fn meet(exchange: Box<dyn Exchange>, seat: &Seat) -> Result<(Link, Membership)> {
+    let rank = exchange.rank();
+    let size = exchange.size();
+    let mut link = Link::new(exchange);
+    let seats = link.gather("starts", seat)?;
+    Ok((link, Membership { rank, size, neighbours: Neighbours::of(rank, &seats) }))
+}
+
+/// Returns this rank's own error if that is the one which all ranks report, and else the shared
+/// one. Either way, the message is that of `shared`.
+fn own_if_reported(own: anyhow::Error, shared: anyhow::Error) -> anyhow::Error {
+    let own_message = format!("{own:#}");
+    let shared_message = format!("{shared:#}");
+    if shared_message == own_message {
+        return own;
+    }
+    match shared_message.split_once(": ") {
+        Some((rank, message)) if message == own_message => own.context(rank.to_owned()),
+        _ => shared,
     }
 }

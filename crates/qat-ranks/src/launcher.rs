@@ -2,17 +2,21 @@
 
 use std::fmt;
 
-/// Set to anything but 0, it makes each process work alone, as in a sweep over settings.
+/// The environment variable that makes each process work alone, as in a sweep over settings, if it
+/// is set to anything but 0.
 pub const ALONE: &str = "QAT_ALONE";
 
+/// A job of several processes, as the environment describes it.
 #[derive(Debug, PartialEq)]
 pub struct Launch {
+    /// The environment variable that tells their number.
     variable: &'static str,
+    /// The number of processes.
     pub ranks: usize,
 }
 
 impl Launch {
-    /// `None` for a process that is not one of several.
+    /// Returns the job of this process, unless it is the only one.
     pub fn of_this_process() -> Option<Self> {
         Self::read(|name| std::env::var(name).ok())
     }
@@ -21,11 +25,18 @@ impl Launch {
         if variable(ALONE).is_some_and(|value| !["", "0"].contains(&value.as_str())) {
             return None;
         }
-        // A batch script sees SLURM_NTASKS too, but only srun starts a step. Under mpirun, Slurm counts its daemons.
-        let in_step = variable("SLURM_STEP_ID").map(|_| "SLURM_NTASKS");
-        let mut names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter().chain(in_step);
-        let launch = names.find_map(|name| Some(Self { variable: name, ranks: variable(name)?.parse().ok()? }));
-        launch.filter(|launch| launch.ranks > 1)
+        // A batch script sees SLURM_NTASKS too, but only srun starts a step. Under mpirun, Slurm
+        // counts its daemons.
+        let mut names = vec!["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+        if variable("SLURM_STEP_ID").is_some() {
+            names.push("SLURM_NTASKS");
+        }
+        for name in names {
+            if let Some(ranks) = variable(name).and_then(|value| value.parse().ok()) {
+                return (ranks > 1).then_some(Self { variable: name, ranks });
+            }
+        }
+        None
     }
 }
 

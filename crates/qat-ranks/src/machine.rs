@@ -5,8 +5,10 @@ use serde::{Deserialize, Serialize};
 /// Where a rank runs.
 #[derive(Serialize, Deserialize)]
 pub struct Seat {
+    /// The name of its machine.
     pub host: String,
-    /// The cores that the launcher has bound it to, as the system lists them. Empty where it does not tell.
+    /// The cores that the launcher has bound it to, as the system lists them. Empty where it does
+    /// not tell.
     pub cores: String,
 }
 
@@ -20,6 +22,7 @@ pub struct Neighbours {
 }
 
 impl Seat {
+    /// Returns the seat of this process, which runs on `host`.
     #[cfg(feature = "mpi")]
     pub fn on(host: String) -> Self {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
@@ -29,8 +32,10 @@ impl Seat {
 }
 
 impl Neighbours {
+    /// The place of a process that is alone.
     pub(crate) const NONE: Self = Self { local_rank: 0, on_same_cores: 1 };
 
+    /// Finds the place of one rank, from the seats of all.
     pub(crate) fn of(rank: usize, seats: &[Seat]) -> Self {
         let own = &seats[rank];
         Self {

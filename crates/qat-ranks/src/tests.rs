@@ -1,48 +1,65 @@
-//! The protocol, with threads for ranks.
+//! Tests of the protocol, with threads for ranks.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Barrier, Mutex};
 
 use anyhow::{Result, ensure};
+use qat_base::ErrorKind;
 
+use crate::exchange::Exchange;
+use crate::group::Group;
 use crate::machine::Seat;
-use crate::{Exchange, Group};
 
-struct Table {
-    rank: usize,
-    messages: Arc<(Mutex<Vec<Vec<u8>>>, Barrier)>,
+const RANKS: usize = 3;
+
+/// The memory in which threads leave their messages for each other.
+struct Mailboxes {
+    messages: Mutex<[Vec<u8>; RANKS]>,
+    barrier: Barrier,
 }
 
-impl Exchange for Table {
-    fn place(&self) -> (usize, usize) {
-        (self.rank, self.messages.0.lock().unwrap().len())
+struct ThreadExchange {
+    rank: usize,
+    shared: Arc<Mailboxes>,
+}
+
+impl Exchange for ThreadExchange {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        RANKS
     }
 
     fn gather(&mut self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (messages, barrier) = &*self.messages;
+        let Mailboxes { messages, barrier } = &*self.shared;
         messages.lock().unwrap()[self.rank] = own.into();
         barrier.wait();
-        let all = messages.lock().unwrap().clone();
+        let all = messages.lock().unwrap().to_vec();
         barrier.wait();
         Ok(all)
     }
 
     fn sum(&mut self, own: &[f32], sums: &mut [f32]) -> Result<()> {
         let all: Vec<Vec<f32>> = crate::link::parse_all("sums", &self.gather(&serde_json::to_vec(own)?)?)?;
-        sums.iter_mut().enumerate().for_each(|(at, sum)| *sum = all.iter().map(|values| values[at]).sum());
+        for (at, sum) in sums.iter_mut().enumerate() {
+            *sum = all.iter().map(|values| values[at]).sum();
+        }
         Ok(())
     }
 }
 
-/// What each of three ranks gets.
-fn on_ranks<T: Send>(work: impl Fn(&Group) -> Result<T> + Sync) -> [Result<T, String>; 3] {
-    let (messages, work) = (Arc::new((Mutex::new(vec![Vec::new(); 3]), Barrier::new(3))), &work);
+/// Does the work on each of three ranks, and returns what each gets.
+fn on_ranks<T: Send>(work: impl Fn(&Group) -> Result<T> + Sync) -> [Result<T, String>; RANKS] {
+    let shared = Arc::new(Mailboxes { messages: Mutex::default(), barrier: Barrier::new(RANKS) });
+    let work = &work;
     std::thread::scope(|scope| {
         let start = |rank| {
-            let (table, seat) =
-                (Table { rank, messages: messages.clone() }, Seat { host: "a".into(), cores: "0".into() });
+            let exchange = ThreadExchange { rank, shared: shared.clone() };
+            let seat = Seat { host: "a".into(), cores: "0".into() };
             scope.spawn(move || {
-                let group = Group::new(|| Ok((Box::new(table) as _, seat))).unwrap();
+                let group = Group::new(|| Ok((Box::new(exchange) as _, seat))).unwrap();
                 let outcome = work(&group).map_err(|error| format!("{error:#}"));
                 group.leave();
                 outcome
@@ -59,7 +76,8 @@ fn all_fail_with(message: &str) -> [Result<(), String>; 3] {
 #[test]
 fn every_rank_gets_the_sums() {
     let sums = on_ranks(|group| {
-        let (rank, mut sums) = (group.rank(), [0.0; 2]);
+        let rank = group.rank();
+        let mut sums = [0.0; 2];
         group.start(move |link| Ok((link.sum(rank as u64, &[1.0, 2.0 * rank as f32], &mut sums)?, sums))).wait()
     });
     assert_eq!(sums, [0; 3].map(|_| Ok((3, [3.0, 6.0]))));
@@ -109,7 +127,25 @@ fn a_rank_that_leaves_or_does_something_else_is_an_error() {
 
 #[test]
 fn a_differing_setting_is_named() {
-    let facts = |rank: usize| BTreeMap::from([("--lr".into(), "1".into()), ("--seed".into(), (rank / 2).to_string())]);
+    let facts = |rank: usize| BTreeMap::from([("`lr`".into(), "1".into()), ("`seed`".into(), (rank / 2).to_string())]);
     let [first, ..] = on_ranks(|group| group.ensure_same(|| Ok(facts(group.rank()))));
-    assert!(first.unwrap_err().starts_with("--seed is 0 on rank 0, but 1 on rank 2;"));
+    assert!(first.unwrap_err().starts_with("`seed` is 0 on rank 0, but 1 on rank 2;"));
+}
+
+#[test]
+fn an_error_keeps_its_kind_and_cause_on_the_rank_that_raised_it() {
+    let outcomes = on_ranks(|group| {
+        let work = || {
+            if group.rank() == 1 {
+                let error = anyhow::Error::new(std::io::Error::other("no disk")).context("d.npz");
+                return Err(ErrorKind::InvalidData.wrap(error));
+            }
+            group.any("steps", true)
+        };
+        let error = group.together(|| group.together(work)).unwrap_err();
+        assert_eq!(format!("{error:#}"), "rank 1: d.npz: no disk");
+        Ok((ErrorKind::of(&error), error.root_cause().is::<std::io::Error>()))
+    });
+    let elsewhere = Ok((Some(ErrorKind::Ranks), false));
+    assert_eq!(outcomes, [elsewhere.clone(), Ok((Some(ErrorKind::InvalidData), true)), elsewhere]);
 }

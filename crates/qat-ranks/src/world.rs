@@ -2,16 +2,19 @@
 
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use qat_base::ErrorKind;
 
-use crate::Group;
+use crate::group::Group;
 use crate::launcher::{ALONE, Launch};
 
+/// The group, `None` for a process that is alone, or the reason why it could not join.
 static WORLD: OnceLock<Result<Option<Group>, String>> = OnceLock::new();
 
 impl Group {
-    /// The ranks that a launcher has started with this process. It is an error if there are others that cannot be
-    /// reached, as each would then do all the work, and write over the results of the rest.
+    /// Returns the ranks that a launcher has started with this process. It is an error if there are
+    /// others that cannot be reached, as each would then do all the work, and write over the
+    /// results of the rest.
     pub fn world() -> Result<&'static Self> {
         let join = |launch: Launch| {
             connect(&launch)
@@ -19,7 +22,7 @@ impl Group {
         };
         match WORLD.get_or_init(|| Launch::of_this_process().map(join).transpose()) {
             Ok(group) => Ok(group.as_ref().unwrap_or(Self::alone())),
-            Err(message) => Err(anyhow!("{message}")),
+            Err(message) => Err(ErrorKind::Ranks.error(message)),
         }
     }
 }
@@ -38,8 +41,10 @@ fn connect(launch: &Launch) -> Result<Group> {
     }
     let ranks = launch.ranks;
     let group = Group::new(move || crate::mpi::connect(ranks))?;
-    // A launcher takes an exit without MPI_Finalize for a crash, and only the exit tells that no more work will come.
-    #[allow(unsafe_code, reason = "`leave` is a plain function that does not unwind")]
+    // A launcher takes an exit without MPI_Finalize for a crash, and only the exit tells that no
+    // more work will come.
+    #[allow(unsafe_code, reason = "only the C library can run code at the exit")]
+    // SAFETY: `leave` is a plain function that lives as long as the process, and does not unwind.
     unsafe {
         libc::atexit(leave)
     };
