@@ -39,11 +39,13 @@ impl Random {
 
 /// Draws `chosen` places at random, and returns them and the rest. Each key has the same share in both parts.
 pub fn draw(keys: &[impl Ord], chosen: usize, seed: u64) -> [Vec<usize>; 2] {
-    let (count, chosen) = (keys.len(), chosen.min(keys.len()));
+    let count = keys.len();
+    let chosen = chosen.min(keys.len());
     // No epoch has this number, so the draw is unrelated to the order of training.
     let mut order = shuffled(count, seed, u64::MAX);
     order.sort_by_key(|&row| &keys[row]);
-    let (mut parts, mut taken) = ([Vec::new(), Vec::new()], 0);
+    let mut parts = [Vec::new(), Vec::new()];
+    let mut taken = 0;
     for group in order.chunk_by(|&a, &b| keys[a] == keys[b]) {
         taken += group.len();
         let due = (taken as u128 * chosen as u128 + count as u128 / 2) / count as u128;

@@ -19,7 +19,8 @@ fn npz(arrays: &[(String, Tensor)]) -> Vec<u8> {
 /// The same arrays deflated and in zip64, followed by an entry that is no array.
 fn repacked(npz: &[u8]) -> Vec<u8> {
     let options = SimpleFileOptions::default().compression_method(CompressionMethod::Deflated).large_file(true);
-    let (mut source, mut packed) = (ZipArchive::new(Cursor::new(npz)).unwrap(), ZipWriter::new(Cursor::new(vec![])));
+    let mut source = ZipArchive::new(Cursor::new(npz)).unwrap();
+    let mut packed = ZipWriter::new(Cursor::new(vec![]));
     for index in 0..source.len() {
         let mut entry = source.by_index(index).unwrap();
         packed.start_file(entry.name().unwrap(), options).unwrap();
@@ -67,7 +68,8 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 #[test]
 fn every_type_survives_writing_reading_and_batching() {
     for dtype in (1..=22).map(DType::from_onnx).filter(|dtype| dtype.bits() > 0) {
-        let (name, tensor) = ("/layer/out:0", counting(dtype, &[2, 3]));
+        let name = "/layer/out:0";
+        let tensor = counting(dtype, &[2, 3]);
         let stored = npz(&[(name.into(), tensor.clone())]);
         for file in [repacked(&stored), stored] {
             let samples = open(&[("data", &file)]).unwrap().select(&[input(name, dtype, &[3])]).unwrap();
@@ -138,7 +140,8 @@ fn idx_images_are_scaled_and_reshaped_and_find_their_labels() {
 
 #[test]
 fn idx_mistakes_are_explained() {
-    let (name, x) = ("a-images-idx3-ubyte", input("x", DType::Float32, &[4]));
+    let name = "a-images-idx3-ubyte";
+    let x = input("x", DType::Float32, &[4]);
     let alone = open(&[(name, &images())]).unwrap();
     assert!(alone.answers(&[], "").is_none() && alone.select(std::slice::from_ref(&x)).is_ok());
     assert_error(alone.select(&[labels()]), &[name, "a-labels-idx1-ubyte.gz"]);
@@ -182,14 +185,13 @@ fn damage_gives_an_error_or_the_right_values() {
 
 #[test]
 fn every_container_and_layout_reads_as_the_clean_file_does_loaded_or_from_disk() {
-    let (clean, inputs) = (
-        [counting(DType::Float32, &[3, 2]), Tensor::vector(&[0, 1, 2])],
-        [input("in", DType::Float32, &[2]), labels()],
-    );
+    let clean = [counting(DType::Float32, &[3, 2]), Tensor::vector(&[0, 1, 2])];
+    let inputs = [input("in", DType::Float32, &[2]), labels()];
     let doubles = |order: [f64; 6]| order.map(f64::to_be_bytes).concat();
     let swapped = npy(">f8", false, "(3, 2)", &doubles([0.0, 1.0, 2.0, 3.0, 4.0, 5.0]));
     let fortran = npy(">f8", true, "(3, 2)", &doubles([0.0, 2.0, 4.0, 1.0, 3.0, 5.0]));
-    let (classes, objects) = (npy("|u1", false, "(3,)", &[0, 1, 2]), npy("|O", false, "(3,)", b"\x80\x04"));
+    let classes = npy("|u1", false, "(3,)", &[0, 1, 2]);
+    let objects = npy("|O", false, "(3,)", b"\x80\x04");
     let index = r#"{"in":{"dtype":"BF16","shape":[3,2],"data_offsets":[0,12]},"labels":{"dtype":"I64","shape":[3],"data_offsets":[12,36]},
         "other":{"dtype":"F8_E5M2","shape":[1],"data_offsets":[36,37]}}"#;
     let halves = clean[0].cast(DType::BFloat16);
@@ -246,7 +248,8 @@ fn damage_is_found_in_an_array_that_stays_on_disk() {
 fn labels_come_as_any_integers_whole_floats_a_column_or_one_hot() {
     let read =
         |tensor: Tensor, input: &ValueInfo| named(&[("labels", tensor)]).select(std::slice::from_ref(input))?.whole();
-    let (classes, matrix) = (Tensor::vector(&[2, 0]), |values: [f32; 6]| Tensor::from_f32(&[2, 3], values.to_vec()));
+    let classes = Tensor::vector(&[2, 0]);
+    let matrix = |values: [f32; 6]| Tensor::from_f32(&[2, 3], values.to_vec());
     let one_hot = matrix([0.0, 0.0, 1.0, 1.0, 0.0, 0.0]);
     let types = [DType::UInt8, DType::Int16, DType::UInt64, DType::Float64].map(|dtype| classes.cast(dtype));
     for form in types.into_iter().chain([classes.reshaped(&[2, 1]), one_hot.cast(DType::Bool), one_hot]) {
@@ -256,16 +259,18 @@ fn labels_come_as_any_integers_whole_floats_a_column_or_one_hot() {
     assert_error(read(matrix([0.1, 0.1, 0.8, 1.0, 0.0, 0.0]), &labels()), &["sample 0 is not one-hot"]);
     assert_error(read(Tensor::from_f32(&[2], vec![1.0, 0.5]), &labels()), &["holds 0.5"]);
 
-    let (pixels, cube) =
-        (input("labels", DType::Int64, &[2]), |values: [i64; 4]| Tensor::from_i64(&[1, 2, 2], values.to_vec()));
+    let pixels = input("labels", DType::Int64, &[2]);
+    let cube = |values: [i64; 4]| Tensor::from_i64(&[1, 2, 2], values.to_vec());
     assert_eq!(*read(cube([0, 0, 1, 1]), &pixels).unwrap()[0].to_i64(), [1, 1]);
     assert_error(read(cube([0, 1, 1, 0]), &pixels), &["both axis 1 and axis 2"]);
 }
 
 #[test]
 fn arrays_with_generic_names_are_taken_only_where_one_match_is_possible() {
-    let (rows, classes) = (counting(DType::Float32, &[3, 2]), counting(DType::Int64, &[3]));
-    let (features, target) = (input("in", DType::Float32, &[2]), input("target", DType::Float32, &[2]));
+    let rows = counting(DType::Float32, &[3, 2]);
+    let classes = counting(DType::Int64, &[3]);
+    let features = input("in", DType::Float32, &[2]);
+    let target = input("target", DType::Float32, &[2]);
     for names in [["x", "y"], ["X", "Y"], ["arr_0", "arr_1"], ["arr_1", "arr_0"], ["in", "y"]] {
         let data = named(&[(names[1], classes.clone()), (names[0], rows.clone()), ("extra", rows.clone())]);
         assert_eq!(

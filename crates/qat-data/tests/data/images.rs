@@ -32,7 +32,8 @@ fn read(file: &[u8], dtype: DType, shape: &[usize], change: impl FnOnce(&mut Dat
 #[test]
 fn subfolders_are_classes_whatever_the_files_look_like() {
     let plain = RgbImage::from_pixel(2, 2, [51; 3].into());
-    let (jpeg, deep) = (encoded(plain.clone(), ImageFormat::Jpeg), DynamicImage::from(plain).to_rgb16());
+    let jpeg = encoded(plain.clone(), ImageFormat::Jpeg);
+    let deep = DynamicImage::from(plain).to_rgb16();
     let files = folder(&[
         ("dog/a.JPG", &jpeg),
         ("dog/more/b.jpeg", &encoded(GrayImage::from_pixel(2, 2, [51].into()), ImageFormat::Png)),
@@ -85,7 +86,9 @@ fn the_range_must_be_stated_and_the_order_of_the_channels_may_be() {
     assert_error(pixel(|options| options.pixel_range = None), &["--pixel-range"]);
     assert_eq!(pixel(|options| options.pixel_range = Some([-5.0, 250.0])).unwrap(), [250.0, -5.0, 46.0]);
     let caffe = |options: &mut DataOptions| {
-        (options.pixel_range, options.bgr, options.mean) = (Some([0.0, 255.0]), true, vec![1.0, 2.0, 3.0]);
+        options.pixel_range = Some([0.0, 255.0]);
+        options.bgr = true;
+        options.mean = vec![1.0, 2.0, 3.0];
     };
     assert_eq!(pixel(caffe).unwrap(), [50.0, -2.0, 252.0]);
 }
@@ -136,7 +139,8 @@ fn flips_and_random_crops_follow_from_the_step_and_are_for_training_only() {
 
 #[test]
 fn what_is_ambiguous_or_damaged_is_named() {
-    let (image, x) = (ramp(2, 2), input("x", DType::Float32, &[1, 2, 2]));
+    let image = ramp(2, 2);
+    let x = input("x", DType::Float32, &[1, 2, 2]);
     let open = |files: &[(&str, &[u8])], classes: &[&str]| {
         let files = folder(files);
         let given = options(|options| (options.classes, options.pixel_range) = (names(classes), Some([0.0, 1.0])));

@@ -71,7 +71,8 @@ fn two_texts_are_a_pair_only_when_both_are_named() {
 
 #[test]
 fn lines_of_text_and_of_json_read_alike_in_every_spelling() {
-    let (ids, expected) = ([tokens("input_ids", 0)], [[1, 4, 7, 6, 2, 1, 5, 2, 3, 3]]);
+    let ids = [tokens("input_ids", 0)];
+    let expected = [[1, 4, 7, 6, 2, 1, 5, 2, 3, 3]];
     for (name, text) in [
         ("t.txt", "good, film\nbad\n"),
         ("t.txt", "\u{feff}good, film\r\n\r\n  \r\nbad"),
