@@ -5,50 +5,60 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use qat_graph::{DType, Tensor, element_count};
 
-use crate::formats::payload::{DAMAGED, read_tensor};
+use crate::payload::{DAMAGED, read_tensor};
 
+/// The shape and the elements of an array.
 #[derive(Clone, Debug)]
 pub enum Array {
+    /// The elements are in memory.
     Loaded(Tensor),
-    OnDisk(Layout, Region),
+    /// The elements fill a region of a file, and are read as they are needed.
+    OnDisk(ArrayLayout, FileRegion),
 }
 
-/// Row-major elements of at least a byte each.
+/// How an array lies in a file: row-major, with elements of at least a byte each.
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub struct ArrayLayout {
+    /// The type of the elements.
     pub dtype: DType,
+    /// The size of each axis.
     pub shape: Vec<usize>,
+    /// Whether an element's most significant byte comes first.
     pub big_endian: bool,
 }
 
-/// Some bytes of an open file. Mapping them instead would count against a memory cap, and crash if the file shrank.
+/// Some bytes of an open file. Mapping them instead would count against a memory cap, and crash if
+/// the file shrank.
 #[derive(Clone, Debug)]
-pub struct Region {
+pub struct FileRegion {
     file: Arc<Mutex<File>>,
     start: u64,
     length: u64,
     /// An array of more bytes than this stays here.
-    most_loaded: u64,
+    max_loaded_bytes: u64,
 }
 
-impl Region {
-    /// `None` for a pipe.
-    pub fn whole(file: File, most_loaded: u64) -> Option<Self> {
+impl FileRegion {
+    /// Returns all of a file, or `None` for a pipe.
+    pub fn whole(file: File, max_loaded_bytes: u64) -> Option<Self> {
         let length = file.metadata().ok().filter(|found| found.is_file())?.len();
-        Some(Self { file: Arc::new(Mutex::new(file)), start: 0, length, most_loaded })
+        Some(Self { file: Arc::new(Mutex::new(file)), start: 0, length, max_loaded_bytes })
     }
 
+    /// Returns `length` bytes from `offset` on, if they lie within the region.
     pub fn part(self, offset: u64, length: u64) -> Option<Self> {
         (offset.checked_add(length)? <= self.length).then(|| Self { start: self.start + offset, length, ..self })
     }
 
+    /// Returns the bytes from `offset` on.
     pub fn after(self, offset: u64) -> Self {
         Self { start: self.start + offset, length: self.length.saturating_sub(offset), ..self }
     }
 
+    /// Gives `read` the file, at `offset` into the region. No other thread moves it meanwhile.
     pub fn reading<T>(&self, offset: u64, read: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         file.seek(SeekFrom::Start(self.start + offset))?;
@@ -57,11 +67,12 @@ impl Region {
 }
 
 impl Array {
-    /// The elements come next in `reader`, and also fill `region`.
-    pub fn read(reader: &mut impl Read, layout: Layout, region: Option<Region>) -> Result<Self> {
-        let Layout { dtype, shape, big_endian } = &layout;
+    /// Reads an array whose elements come next in `reader`. A large one is left on disk instead, if
+    /// the same elements fill `region`.
+    pub fn read(reader: &mut impl Read, layout: ArrayLayout, region: Option<FileRegion>) -> Result<Self> {
+        let ArrayLayout { dtype, shape, big_endian } = &layout;
         let bytes = (element_count(shape).context(DAMAGED)? * dtype.bits() / 8) as u64;
-        let Some(region) = region.filter(|region| bytes > region.most_loaded && !shape.is_empty()) else {
+        let Some(region) = region.filter(|region| bytes > region.max_loaded_bytes && !shape.is_empty()) else {
             return Ok(Self::Loaded(read_tensor(reader, *dtype, shape, *big_endian)?));
         };
         let fault = if region.length < bytes { "the data ends sooner" } else { "more data follows" };
@@ -72,6 +83,7 @@ impl Array {
         Ok(Self::OnDisk(layout, region))
     }
 
+    /// Returns the type of the elements.
     pub fn dtype(&self) -> DType {
         match self {
             Self::Loaded(tensor) => tensor.dtype(),
@@ -79,6 +91,7 @@ impl Array {
         }
     }
 
+    /// Returns the size of each axis.
     pub fn shape(&self) -> &[usize] {
         match self {
             Self::Loaded(tensor) => tensor.shape(),
@@ -86,31 +99,33 @@ impl Array {
         }
     }
 
-    /// The number of elements must stay.
+    /// Returns the array in another shape, which must have as many elements.
     pub fn reshaped(&self, shape: &[usize]) -> Self {
         match self {
             Self::Loaded(tensor) => Self::Loaded(tensor.reshaped(shape)),
             Self::OnDisk(layout, region) => {
-                Self::OnDisk(Layout { shape: shape.into(), ..layout.clone() }, region.clone())
+                Self::OnDisk(ArrayLayout { shape: shape.into(), ..layout.clone() }, region.clone())
             }
         }
     }
 
+    /// Returns the whole array in memory.
     pub fn load(&self) -> Result<Tensor> {
         match self {
             Self::Loaded(tensor) => Ok(tensor.clone()),
-            Self::OnDisk(Layout { dtype, shape, big_endian }, region) => {
+            Self::OnDisk(ArrayLayout { dtype, shape, big_endian }, region) => {
                 region.reading(0, |file| read_tensor(&mut file.take(region.length), *dtype, shape, *big_endian))
             }
         }
     }
 
-    /// The bytes of one entry of the first axis, which must be there.
+    /// Returns the bytes of one entry of the first axis, which must be there.
     pub fn row_bytes(&self) -> usize {
         self.shape()[1..].iter().product::<usize>() * self.dtype().bits() / 8
     }
 
-    /// Fills `to` with the little-endian bytes of the rows from `first` on. It must hold a whole number of rows.
+    /// Fills `to` with the little-endian bytes of the rows from `first` on. It must hold a whole
+    /// number of rows.
     pub fn copy_rows(&self, first: usize, to: &mut [u8]) -> Result<()> {
         let start = first * self.row_bytes();
         match self {
@@ -126,9 +141,10 @@ impl Array {
         Ok(())
     }
 
-    /// Adds the array to a quick checksum. Of an array on disk it reads only some rows, spread evenly.
+    /// Adds the array to a quick checksum. Of an array on disk it reads only some rows, spread
+    /// evenly.
     pub fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
-        const MOST_BYTES: usize = 64 << 20;
+        const MAX_BYTES: usize = 64 << 20;
         sum.update(format!("{} {:?}", self.dtype(), self.shape()).as_bytes());
         if let Self::Loaded(tensor) = self {
             sum.update(tensor.bytes());
@@ -136,13 +152,16 @@ impl Array {
         }
         let count = self.shape()[0];
         let mut bytes = vec![0; self.row_bytes()];
-        let rows = (MOST_BYTES / bytes.len().max(1)).clamp(1, 1 << 16);
-        (0..count)
-            .step_by(count.div_ceil(rows).max(1))
-            .try_for_each(|row| self.copy_rows(row, &mut bytes).map(|()| sum.update(&bytes)))
+        let rows = (MAX_BYTES / bytes.len().max(1)).clamp(1, 1 << 16);
+        for row in (0..count).step_by(count.div_ceil(rows).max(1)) {
+            self.copy_rows(row, &mut bytes)?;
+            sum.update(&bytes);
+        }
+        Ok(())
     }
 
-    /// Adds what [`Array::add_to_checksum`] may have left out of these rows. Neighbouring rows are read together.
+    /// Adds what [`Array::add_to_checksum`] may have left out of these rows. Neighbouring rows are
+    /// read together.
     pub fn add_to_digest(&self, rows: &[usize], sum: &mut crc32fast::Hasher) -> Result<()> {
         const BYTES_AT_ONCE: usize = 1 << 20;
         if matches!(self, Self::Loaded(_)) {
@@ -158,10 +177,11 @@ impl Array {
         Ok(())
     }
 
-    /// Returns at most `most` rows, spread evenly, as one tensor. The array must have a first axis.
-    pub fn spread_rows(&self, most: usize) -> Result<Tensor> {
+    /// Returns at most `max_rows` rows, spread evenly, as one tensor. The array must have a first
+    /// axis.
+    pub fn spread_rows(&self, max_rows: usize) -> Result<Tensor> {
         let count = self.shape()[0];
-        let rows = (0..count).step_by(count.div_ceil(most).max(1));
+        let rows = (0..count).step_by(count.div_ceil(max_rows).max(1));
         let shape = [&[rows.len()], &self.shape()[1..]].concat();
         let mut bytes = vec![0; rows.len() * self.row_bytes()];
         for (to, row) in bytes.chunks_mut(self.row_bytes().max(1)).zip(rows) {
@@ -176,18 +196,36 @@ pub fn may_hold_pixels(dtype: DType, shape: &[usize]) -> bool {
     dtype == DType::UInt8 && shape.iter().skip(1).any(|&size| size > 1)
 }
 
-type Loader = Box<dyn FnOnce() -> Result<Array, String> + Send>;
+/// An error with its causes that can be returned more than once.
+#[derive(Clone, Debug)]
+struct SharedError(Arc<anyhow::Error>);
 
-/// An array with its name. It is read when it is first asked for, so an unused one costs nothing and is no error.
+impl fmt::Display for SharedError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.0)
+    }
+}
+
+impl std::error::Error for SharedError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source()
+    }
+}
+
+type Loader = Box<dyn FnOnce() -> Result<Array, SharedError> + Send>;
+
+/// An array with its name. It is read when it is first asked for, so an unused one costs nothing
+/// and is no error.
 #[derive(Clone)]
-pub struct Named {
+pub struct NamedArray {
+    /// The name that the data gives it.
     pub name: String,
     /// Whether it has several unsigned bytes for each sample, by its header.
     pub may_hold_pixels: bool,
-    array: Arc<LazyLock<Result<Array, String>, Loader>>,
+    array: Arc<LazyLock<Result<Array, SharedError>, Loader>>,
 }
 
-impl Named {
+impl NamedArray {
     /// Names an array that has been read, or the reason why it could not be.
     pub fn new(name: &str, array: Result<Array>) -> Self {
         let pixels = array.as_ref().is_ok_and(|array| may_hold_pixels(array.dtype(), array.shape()));
@@ -196,16 +234,17 @@ impl Named {
 
     /// Names the array that `load` will read.
     pub fn lazy(name: &str, may_hold_pixels: bool, load: impl FnOnce() -> Result<Array> + Send + 'static) -> Self {
-        let loader: Loader = Box::new(|| load().map_err(|error| format!("{error:#}")));
+        let loader: Loader = Box::new(|| load().map_err(|error| SharedError(Arc::new(error))));
         Self { name: name.into(), may_hold_pixels, array: Arc::new(LazyLock::new(loader)) }
     }
 
+    /// Returns the array, and reads it if this is the first call.
     pub fn array(&self) -> Result<&Array> {
-        LazyLock::force(&self.array).as_ref().map_err(|reason| anyhow!("{reason}"))
+        LazyLock::force(&self.array).as_ref().map_err(|error| error.clone().into())
     }
 }
 
-impl fmt::Debug for Named {
+impl fmt::Debug for NamedArray {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Named({:?})", self.name)
     }

@@ -4,17 +4,20 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use qat_base::{ErrorKind, WithKind};
 use unicode_normalization::UnicodeNormalization;
 
-use crate::contents::Request;
 use crate::encoding::read_text;
 
 /// The names of a model's classes, in the order of its outputs.
 #[derive(Clone, Debug)]
 pub struct Classes {
+    /// The name of each class, from class 0 on.
     pub names: Vec<String>,
+    /// Where their order comes from.
     pub source: ClassSource,
-    /// Whether no user has ever stated their order, so that the model's answers may still show it to be wrong.
+    /// Whether no user has ever stated their order, so that the model's answers may still show it
+    /// to be wrong.
     pub is_assumed: bool,
 }
 
@@ -32,39 +35,21 @@ pub enum ClassSource {
 }
 
 impl Classes {
-    /// Returns the classes that the user or the model names, if either does.
-    pub(crate) fn known(request: &Request) -> Option<Self> {
-        let named =
-            |names: Vec<String>, source, is_assumed| (!names.is_empty()).then_some(Self { names, source, is_assumed });
-        named(request.options.classes.clone(), ClassSource::Given, false)
-            .or_else(|| request.config.stored_classes())
-            .or_else(|| named(request.config.labels(), ClassSource::Config, true))
-    }
-
-    /// Returns the known classes, or else the names found in the data, sorted.
-    pub(crate) fn of<'a>(found: impl Iterator<Item = &'a str>, request: &Request) -> Self {
-        let found: BTreeSet<&str> = found.collect();
-        let known = Self::known(request).filter(|known| {
-            let numbering = known.numbering();
-            let shares_no_name = found.iter().all(|name| numbering.get(name).is_none());
-            // A configuration can say nothing about data that codes its classes, nor does one of placeholders.
-            let says_nothing = found.iter().all(|name| is_code(name)) || known.are_placeholders();
-            !(known.source == ClassSource::Config && shares_no_name && says_nothing)
-        });
-        known.unwrap_or_else(|| {
-            // macOS writes an accent apart from its letter, and other systems do not.
-            let mut spellings = HashSet::new();
-            let distinct = found.into_iter().filter(|name| spellings.insert(name.nfc().collect::<String>()));
-            Self { names: distinct.map(str::to_owned).collect(), source: ClassSource::Sorted, is_assumed: true }
-        })
+    /// Returns these names as classes in sorted order, as nothing states another.
+    pub(crate) fn sorted(names: BTreeSet<&str>) -> Self {
+        // macOS writes an accent apart from its letter, and other systems do not.
+        let mut spellings = HashSet::new();
+        let distinct = names.into_iter().filter(|name| spellings.insert(name.nfc().collect::<String>()));
+        Self { names: distinct.map(str::to_owned).collect(), source: ClassSource::Sorted, is_assumed: true }
     }
 
     /// Whether they are the `LABEL_0` and so on that transformers writes for a model without names.
-    fn are_placeholders(&self) -> bool {
+    pub(crate) fn are_placeholders(&self) -> bool {
         self.names.iter().enumerate().all(|(at, name)| *name == format!("LABEL_{at}"))
     }
 
-    /// Whether each name is the number of its own class, so that a class that is missing shifts none.
+    /// Whether each name is the number of its own class, so that a class that is missing shifts
+    /// none.
     pub fn are_own_numbers(&self) -> bool {
         self.names.iter().enumerate().all(|(at, name)| name.parse() == Ok(at))
     }
@@ -74,12 +59,13 @@ impl Classes {
         let numbers: Option<Vec<i64>> = self.names.iter().map(|name| name.parse().ok()).collect();
         ensure!(
             self.source != ClassSource::Sorted || numbers.is_none_or(|numbers| numbers.is_sorted()),
-            "its classes are named by numbers, which sort otherwise as text ({}); give the model's order with --classes",
+            "its classes are named by numbers, which sort otherwise as text ({}); give the model's order with `classes`",
             listed(&self.names)
         );
         Ok(())
     }
 
+    /// Returns an index from the names to their numbers.
     pub(crate) fn numbering(&self) -> NameIndex<'_> {
         NameIndex::new(&self.names)
     }
@@ -91,19 +77,15 @@ impl Classes {
         }
         let whose = match self.source {
             ClassSource::Given | ClassSource::Sorted => "",
-            ClassSource::Stored => ", which the model was trained with; --classes gives others",
-            ClassSource::Config => ", the id2label of config.json; give the data's names in that order with --classes",
+            ClassSource::Stored => ", which the model was trained with; `classes` gives others",
+            ClassSource::Config => ", the id2label of config.json; give the data's names in that order with `classes`",
         };
         bail!("the class {} is not among {}{whose}", quoted(name), listed(&self.names))
     }
 }
 
-/// Whether a name is a number, or a WordNet id such as ImageNet's folders have.
-fn is_code(name: &str) -> bool {
-    name.strip_prefix('n').filter(|digits| digits.len() == 8).unwrap_or(name).parse::<u64>().is_ok()
-}
-
-/// Finds names in a list: as they are written, or else whatever their letter case and the marks between their words.
+/// Finds names in a list: as they are written, or else whatever their letter case and the marks
+/// between their words.
 pub struct NameIndex<'a> {
     exact: HashMap<&'a str, Option<usize>>,
     /// `None` where several names are spelled alike.
@@ -111,6 +93,7 @@ pub struct NameIndex<'a> {
 }
 
 impl<'a> NameIndex<'a> {
+    /// Indexes these names.
     pub fn new(names: &'a [String]) -> Self {
         let mut index = Self { exact: HashMap::new(), loose: HashMap::new() };
         for (at, name) in names.iter().enumerate() {
@@ -133,10 +116,10 @@ pub fn loose(name: &str) -> String {
 
 /// Reads a file with the name of one class on each line.
 pub fn read_class_names(path: &Path) -> Result<Vec<String>> {
-    let text = read_text(path)?;
+    let text = read_text(path).with_kind(ErrorKind::InvalidData)?;
     let names: Vec<String> =
         text.split(['\r', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect();
-    ensure!(!names.is_empty(), "{} names no class", path.display());
+    ensure!(!names.is_empty(), ErrorKind::InvalidData.error(format!("{} names no class", path.display())));
     Ok(names)
 }
 

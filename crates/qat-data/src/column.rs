@@ -10,13 +10,24 @@ use qat_graph::{DType, Tensor, ValueInfo};
 use crate::array::Array;
 use crate::conform::{conform, conform_rows, declared_type};
 
+/// What decides the random flips and crops of a training batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Augmentation {
+    /// The seed of the run.
+    pub seed: u64,
+    /// The epoch of the batch, from 0.
+    pub epoch: u64,
+}
+
 /// Makes an input's batches from something that is no array of it.
-pub trait Maker: Debug + Send + Sync {
+pub trait BatchMaker: Debug + Send + Sync {
+    /// Returns the number of samples.
     fn count(&self) -> usize;
 
-    /// The rows are some of `whole`, which decide the shape of a sample. `chance` is a seed and an epoch, for training.
-    fn batch(&self, rows: &[usize], whole: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor>;
+    /// Makes a batch of `rows`. They are some of `whole`, which decide the shape of a sample.
+    fn batch(&self, rows: &[usize], whole: &[usize], augmentation: Option<Augmentation>) -> Result<Tensor>;
 
+    /// Whether a batch is only a copy of memory.
     fn is_loaded(&self) -> bool;
 
     /// Adds the data to a checksum that is quick to compute.
@@ -31,31 +42,34 @@ pub trait Maker: Debug + Send + Sync {
 /// Where a user finds each sample, if not by its number.
 #[derive(Clone, Debug)]
 pub enum Places {
+    /// The line of each sample in a table.
     Lines(Arc<[u64]>),
+    /// The file of each image.
     Files(Arc<[PathBuf]>),
 }
 
-/// What feeds one input.
+/// The values of one input, for all samples.
 #[derive(Clone, Debug)]
 pub struct Column {
-    /// Under the name that it has in the data.
+    /// The input, under the name that it has in the data.
     pub input: ValueInfo,
+    /// Where a user finds each sample, if not by its number.
     pub places: Option<Places>,
-    source: Source,
+    source: ColumnSource,
 }
 
 #[derive(Clone, Debug)]
-enum Source {
-    /// `divisor` is set when bytes become floats. That is done per batch, so the data takes a quarter of the memory.
-    Array {
-        array: Array,
-        divisor: Option<f32>,
-    },
-    Made(Arc<dyn Maker>),
+enum ColumnSource {
+    /// Batches are rows of an array. `divisor` is set when bytes become floats. That is done per
+    /// batch, so the data takes a quarter of the memory.
+    Array { array: Array, divisor: Option<f32> },
+    /// Batches are computed.
+    Made(Arc<dyn BatchMaker>),
 }
 
 impl Column {
-    /// Unsigned bytes that feed a float input are divided by `byte_divisor`. An array on disk conforms batch by batch.
+    /// Feeds an input from an array. Unsigned bytes for a float input are divided by
+    /// `byte_divisor`. An array on disk is converted batch by batch.
     pub fn new(array: Array, input: &ValueInfo, byte_divisor: f32) -> Result<Self> {
         let dtype = declared_type(input)?;
         let is_real = dtype.is_float() || dtype.mini_float().is_some();
@@ -68,89 +82,104 @@ impl Column {
             }
             array => array,
         };
-        Ok(Self { input: input.clone(), places: None, source: Source::Array { array, divisor } })
+        Ok(Self { input: input.clone(), places: None, source: ColumnSource::Array { array, divisor } })
     }
 
-    pub fn made_by(maker: impl Maker + 'static, input: &ValueInfo) -> Self {
-        Self { input: input.clone(), places: None, source: Source::Made(Arc::new(maker)) }
+    /// Feeds an input with the batches of `maker`.
+    pub fn made_by(maker: impl BatchMaker + 'static, input: &ValueInfo) -> Self {
+        Self { input: input.clone(), places: None, source: ColumnSource::Made(Arc::new(maker)) }
     }
 
+    /// Sets how messages name the samples.
     pub fn with_places(self, places: Option<Places>) -> Self {
         Self { places, ..self }
     }
 
     /// Returns the array that it is cut from, if it is.
     pub fn array(&self) -> Option<&Array> {
-        if let Source::Array { array, .. } = &self.source { Some(array) } else { None }
+        if let ColumnSource::Array { array, .. } = &self.source { Some(array) } else { None }
     }
 
     /// Whether a batch is only a copy of memory.
     pub fn is_loaded(&self) -> bool {
         match &self.source {
-            Source::Array { array, .. } => matches!(array, Array::Loaded(_)),
-            Source::Made(maker) => maker.is_loaded(),
+            ColumnSource::Array { array, .. } => matches!(array, Array::Loaded(_)),
+            ColumnSource::Made(maker) => maker.is_loaded(),
         }
     }
 
-    /// See [`Maker::add_to_checksum`].
+    /// See [`BatchMaker::add_to_checksum`].
     pub fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
         match &self.source {
-            Source::Array { array, .. } => array.add_to_checksum(sum),
-            Source::Made(maker) => maker.add_to_checksum(sum),
+            ColumnSource::Array { array, .. } => array.add_to_checksum(sum),
+            ColumnSource::Made(maker) => maker.add_to_checksum(sum),
         }
     }
 
-    /// See [`Maker::add_to_digest`].
+    /// See [`BatchMaker::add_to_digest`].
     pub fn add_to_digest(&self, rows: &[usize], sum: &mut crc32fast::Hasher) -> Result<()> {
         match &self.source {
-            Source::Array { array, .. } => array.add_to_digest(rows, sum),
-            Source::Made(maker) => maker.add_to_digest(rows, sum),
+            ColumnSource::Array { array, .. } => array.add_to_digest(rows, sum),
+            ColumnSource::Made(maker) => maker.add_to_digest(rows, sum),
         }
     }
 
-    /// `None` for a scalar.
+    /// Returns the number of samples, or `None` for a scalar.
     pub fn length(&self) -> Option<usize> {
         match &self.source {
-            Source::Array { array, .. } => array.shape().first().copied(),
-            Source::Made(maker) => Some(maker.count()),
+            ColumnSource::Array { array, .. } => array.shape().first().copied(),
+            ColumnSource::Made(maker) => Some(maker.count()),
         }
     }
 
-    /// Returns these rows of the file, in the memory of an `earlier` batch if it can. See [`Maker::batch`] for the rest.
+    /// Returns these rows of the file, in the memory of an `earlier` batch if it can. See
+    /// [`BatchMaker::batch`] for the rest.
     pub fn rows(
         &self,
         mut rows: impl ExactSizeIterator<Item = usize> + Clone,
         whole: impl Iterator<Item = usize>,
-        chance: Option<[u64; 2]>,
+        augmentation: Option<Augmentation>,
         earlier: Option<Tensor>,
     ) -> Result<Tensor> {
         let (array, divisor) = match &self.source {
-            Source::Array { array, divisor } => (array, *divisor),
-            Source::Made(maker) => {
-                return conform(&maker.batch(&Vec::from_iter(rows), &Vec::from_iter(whole), chance)?, &self.input);
+            ColumnSource::Array { array, divisor } => (array, *divisor),
+            ColumnSource::Made(maker) => {
+                return conform(
+                    &maker.batch(&Vec::from_iter(rows), &Vec::from_iter(whole), augmentation)?,
+                    &self.input,
+                );
             }
         };
         let shape = [&[rows.len()], &array.shape()[1..]].concat();
         let dtype = if divisor.is_some() { DType::Float32 } else { array.dtype() };
-        let fits = |mut batch: Tensor| {
-            (batch.shape() == shape && batch.dtype() == dtype && batch.bytes_mut().is_some()).then_some(batch)
+        let mut batch = match earlier.and_then(|earlier| reusable(earlier, dtype, &shape)) {
+            Some(earlier) => earlier,
+            None => Tensor::try_zeros(dtype, &shape)?,
         };
-        let mut batch = earlier.and_then(fits).map_or_else(|| Tensor::try_zeros(dtype, &shape), Ok)?;
         let bytes = batch.bytes_mut().unwrap_or_default();
-        let mut levels = vec![0; divisor.map_or(0, |_| array.row_bytes())];
-        for (to, row) in bytes.chunks_mut((bytes.len() / rows.len().max(1)).max(1)).zip(rows.clone()) {
-            array.copy_rows(row, if divisor.is_some() { &mut levels } else { to })?;
-            let floats = divided(&levels, divisor.unwrap_or(1.0));
-            to.as_chunks_mut().0.iter_mut().zip(floats).for_each(|(to, x)| *to = x.to_le_bytes());
+        let samples = bytes.chunks_mut((bytes.len() / rows.len().max(1)).max(1)).zip(rows.clone());
+        if let Some(divisor) = divisor {
+            let mut levels = vec![0; array.row_bytes()];
+            for (sample, row) in samples {
+                array.copy_rows(row, &mut levels)?;
+                for (to, value) in sample.as_chunks_mut().0.iter_mut().zip(divided(&levels, divisor)) {
+                    *to = value.to_le_bytes();
+                }
+            }
+        } else {
+            for (sample, row) in samples {
+                array.copy_rows(row, sample)?;
+            }
         }
         conform_rows(&batch, &self.input, |place| rows.nth(place).unwrap_or(place))
     }
 
+    /// Returns all samples as one tensor.
     pub fn whole(&self) -> Result<Tensor> {
         let tensor = match &self.source {
-            Source::Made(maker) => return self.rows(0..maker.count(), 0..maker.count(), None, None),
-            Source::Array { array, divisor: None } => array.load()?,
-            Source::Array { array, divisor: Some(divisor) } => {
+            ColumnSource::Made(maker) => return self.rows(0..maker.count(), 0..maker.count(), None, None),
+            ColumnSource::Array { array, divisor: None } => array.load()?,
+            ColumnSource::Array { array, divisor: Some(divisor) } => {
                 Tensor::from_f32(array.shape(), divided(array.load()?.bytes(), *divisor).collect())
             }
         };
@@ -158,7 +187,13 @@ impl Column {
     }
 }
 
-/// Multiplying by the reciprocal would round some values differently from numpy and torchvision.
+/// Returns an earlier batch if it has this type and shape, and nothing else holds its memory.
+fn reusable(mut batch: Tensor, dtype: DType, shape: &[usize]) -> Option<Tensor> {
+    (batch.shape() == shape && batch.dtype() == dtype && batch.bytes_mut().is_some()).then_some(batch)
+}
+
+/// Divides bytes to floats. Multiplying by the reciprocal would round some values differently from
+/// numpy and torchvision.
 fn divided(bytes: &[u8], divisor: f32) -> impl Iterator<Item = f32> {
     bytes.iter().map(move |&byte| f32::from(byte) / divisor)
 }

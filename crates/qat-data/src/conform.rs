@@ -1,15 +1,17 @@
 //! Which conversions of element type are made without being asked for.
 
 use anyhow::{Result, bail, ensure};
+use qat_base::{ErrorKind, WithKind};
 use qat_graph::{DType, Tensor, ValueInfo};
 
-/// Casts a tensor to the input's declared type. Anything may become a float; a value becomes an integer or a bool only
-/// if that leaves it unchanged. Does not check the shape.
+/// Casts a tensor to the input's declared type. Anything may become a float; a value becomes an
+/// integer or a bool only if that leaves it unchanged. Does not check the shape.
 pub fn conform(tensor: &Tensor, input: &ValueInfo) -> Result<Tensor> {
-    conform_rows(tensor, input, |row| row)
+    conform_rows(tensor, input, |row| row).with_kind(ErrorKind::InvalidData)
 }
 
-/// Like [`conform`], for some rows of an array. `row_in_file` gives the number by which an error names a row.
+/// Like [`conform`], for some rows of an array. `row_in_file` gives the number by which an error
+/// names a row.
 pub(crate) fn conform_rows(
     tensor: &Tensor,
     input: &ValueInfo,
@@ -35,17 +37,20 @@ pub(crate) fn conform_rows(
     Ok(tensor.cast(needed))
 }
 
+/// Returns an input's element type, and refuses an input that is no tensor of numbers.
 pub(crate) fn declared_type(input: &ValueInfo) -> Result<DType> {
+    let refuse = |message: String| Err(ErrorKind::InvalidModel.error(message));
     match input.dtype {
-        None => bail!("the input '{}' is not a tensor; export the model with tensor inputs", input.name),
+        None => refuse(format!("the input '{}' is not a tensor; export the model with tensor inputs", input.name)),
         Some(dtype @ DType::Other(_)) => {
-            bail!("the input '{}' is of {dtype}; export the model with numeric inputs", input.name)
+            refuse(format!("the input '{}' is of {dtype}; export the model with numeric inputs", input.name))
         }
         Some(dtype) => Ok(dtype),
     }
 }
 
-/// The position and the text of the first value that is not a whole number from `low` to `high`.
+/// Returns the position and the text of the first value that is not a whole number from `low` to
+/// `high`.
 fn first_misfit(tensor: &Tensor, low: i64, high: i64) -> Option<(usize, String)> {
     let fits = |value: i128| (i128::from(low)..=i128::from(high)).contains(&value);
     if tensor.dtype().is_integer() {

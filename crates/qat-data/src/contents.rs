@@ -5,39 +5,19 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use qat_graph::ValueInfo;
-use serde::{Deserialize, Serialize};
 
-use crate::array::Named;
+use crate::array::NamedArray;
 use crate::classes::Classes;
 use crate::column::Column;
 use crate::model_config::ModelConfig;
 use crate::options::DataOptions;
-use crate::preprocessing::{AnswerColumns, Preprocessing, TokenizerSettings};
-
-/// Part of the checkpoint format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Arrays,
-    Images,
-    /// Of numbers or of texts.
-    Table,
-}
-
-/// All that a reader knows before it opens the data.
-pub struct Request<'a> {
-    /// The options as the user gave them.
-    pub given: &'a DataOptions,
-    /// Those, completed by the stored ones.
-    pub options: &'a DataOptions,
-    pub config: &'a ModelConfig,
-    /// How the model's earlier data was read, if it was of the same kind.
-    pub stored: Option<&'a Preprocessing>,
-}
+use crate::preprocessing::{AnswerColumns, TokenizerSettings};
 
 /// How the contents become a model's inputs.
 pub struct Reading<'a> {
+    /// The given options, completed by the stored ones.
     pub options: &'a DataOptions,
+    /// What the model says about its data.
     pub config: &'a ModelConfig,
     /// Whether a text is its own labels.
     pub predicts_next_token: bool,
@@ -49,6 +29,7 @@ pub struct Reading<'a> {
     pub tell: &'a dyn Fn(String),
 }
 
+/// What a file holds, which each kind of data turns into a model's inputs in its own way.
 pub trait Contents: Debug + Send + Sync {
     /// Returns a column for each input.
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>>;
@@ -57,7 +38,7 @@ pub trait Contents: Debug + Send + Sync {
     fn answers(&self, inputs: &[ValueInfo], prefix: &str, reading: &Reading) -> Option<&'static str>;
 
     /// Returns the array or the column of this very name.
-    fn named(&self, _name: &str) -> Option<Named> {
+    fn named(&self, _name: &str) -> Option<NamedArray> {
         None
     }
 
@@ -70,8 +51,11 @@ pub trait Contents: Debug + Send + Sync {
 /// A table's column that is taken for the labels only because no other holds whole numbers.
 #[derive(Clone, Debug)]
 pub struct LabelGuess {
+    /// The name of the column.
     pub column: String,
+    /// Its least value.
     pub least: f64,
+    /// Its greatest value.
     pub greatest: f64,
     /// Whether it is the table's last column, where labels usually stand.
     pub is_last: bool,
@@ -82,6 +66,7 @@ pub struct LabelGuess {
 /// What a reader has found.
 #[derive(Debug)]
 pub struct Found {
+    /// The data itself.
     pub contents: Box<dyn Contents>,
     /// The files that were read beside the path itself.
     pub files: Vec<PathBuf>,
@@ -91,12 +76,16 @@ pub struct Found {
     pub has_byte_arrays: bool,
     /// The names of a table's columns, in the order in which they feed an input.
     pub column_order: Vec<String>,
+    /// The columns of a table that hold the labels or targets.
     pub answer_columns: Option<AnswerColumns>,
+    /// How the tokenizer is used, if the data is text.
     pub tokenizer_settings: Option<TokenizerSettings>,
+    /// The decisions that the user should know of.
     pub notices: Vec<String>,
 }
 
 impl Found {
+    /// Describes contents of which there is nothing more to tell.
     pub fn new(contents: impl Contents + 'static) -> Self {
         Self {
             contents: Box::new(contents),

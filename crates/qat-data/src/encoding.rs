@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-/// Decodes UTF-8, or the UTF-16 that a byte order mark announces. Anything else is refused with its line.
+/// Decodes UTF-8, or the UTF-16 that a byte order mark announces. Anything else is refused with its
+/// line.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let line_at = |offset: usize| text[..offset].split('\n').count();

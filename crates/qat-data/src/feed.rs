@@ -1,12 +1,15 @@
-//! The batches of a run, in an order that follows from the step alone, so that a run can go on from any step.
+//! The batches of a run, in an order that follows from the step alone, so that a run can go on from
+//! any step.
 
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use anyhow::{Context, Result};
+use qat_base::{ErrorKind, WithKind};
 use qat_graph::Tensor;
 
-use crate::Samples;
+use crate::column::Augmentation;
+use crate::samples::Samples;
 use crate::shuffle::shuffled;
 
 /// How many batches wait, beside the one that is being made.
@@ -15,14 +18,18 @@ const AHEAD: usize = 2;
 /// One of several readers that divide each batch among them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
+    /// This reader's number, from 0.
     pub index: usize,
+    /// The number of readers.
     pub readers: usize,
 }
 
 impl Share {
+    /// The share of a reader that is alone.
     pub const WHOLE: Self = Self { index: 0, readers: 1 };
 
-    /// The first readers take what does not divide evenly. It may be empty.
+    /// Returns this reader's part of a batch, which may be empty. The first readers take what does
+    /// not divide evenly.
     pub fn of(self, places: Range<usize>) -> Range<usize> {
         let start = |index: usize| {
             places.start + index * (places.len() / self.readers) + index.min(places.len() % self.readers)
@@ -31,30 +38,40 @@ impl Share {
     }
 }
 
-/// Neither number may be 0.
+/// Which samples each step of a run takes.
 #[derive(Clone, Copy, Debug)]
 pub struct Order {
+    /// The number of samples, which is not 0.
     pub count: usize,
+    /// The number of samples in a whole batch, which is not 0.
     pub batch_size: usize,
+    /// The seed of the shuffling and the augmentation.
     pub seed: u64,
+    /// Whether each epoch has a random order of its own.
     pub shuffles: bool,
     /// Whether images are flipped and cropped at random, if their options ask for it.
     pub augments: bool,
-    /// An empty share of a batch has no tensors.
+    /// The part of each batch that this reader takes. An empty one has no tensors.
     pub share: Share,
 }
 
 impl Order {
-    /// That of the file, for scoring.
+    /// Returns the file's own order, for scoring.
     pub fn plain(count: usize, batch_size: usize) -> Self {
         Self { count, batch_size, seed: 0, shuffles: false, augments: false, share: Share::WHOLE }
     }
 
+    /// Returns the samples of an epoch, in its order.
+    fn rows_of_epoch(&self, epoch: u64) -> Vec<usize> {
+        if self.shuffles { shuffled(self.count, self.seed, epoch) } else { (0..self.count).collect() }
+    }
+
+    /// Returns the number of batches in an epoch, of which the last may be short.
     pub fn steps_per_epoch(&self) -> u64 {
         self.count.div_ceil(self.batch_size) as u64
     }
 
-    /// The epoch of a step, and its batch's places in that epoch. All count from 0.
+    /// Returns the epoch of a step, and its batch's places in that epoch. All count from 0.
     pub fn position(&self, step: u64) -> (u64, Range<usize>) {
         let start = (step % self.steps_per_epoch()) as usize * self.batch_size;
         (step / self.steps_per_epoch(), start..self.count.min(start.saturating_add(self.batch_size)))
@@ -66,25 +83,30 @@ impl Order {
         if self.shuffles { shuffled(self.count, self.seed, epoch)[places].to_vec() } else { places.collect() }
     }
 
-    /// Returns this reader's share of the samples that the first so many steps take, in the file's order.
+    /// Returns this reader's share of the samples that the first so many steps take, in the file's
+    /// order.
     pub fn rows_within(&self, steps: u64) -> Vec<usize> {
         let taken = usize::try_from(steps).unwrap_or(usize::MAX).saturating_mul(self.batch_size).min(self.count);
-        let mut rows = if self.shuffles { shuffled(self.count, self.seed, 0) } else { (0..self.count).collect() };
+        let mut rows = self.rows_of_epoch(0);
         rows.truncate(taken);
         rows.sort_unstable();
         rows[self.share.of(0..taken)].to_vec()
     }
 }
 
-/// Data that must be read or decoded is made ready on other threads while the step before runs.
+/// The batches of some steps, one after another. Data that must be read or decoded is made ready on
+/// other threads while the step before runs.
 pub struct Feed(Supply);
 
 enum Supply {
-    Here(Box<Cutter>),
+    /// Each batch is made when it is asked for.
+    Here(Box<Batcher>),
+    /// Another thread makes the batches in advance.
     Ahead(Receiver<Result<Vec<Tensor>>>),
 }
 
-struct Cutter {
+/// Cuts samples into the batches of some steps.
+struct Batcher {
     samples: Samples,
     order: Order,
     steps: Range<u64>,
@@ -94,49 +116,50 @@ struct Cutter {
     last: Vec<Tensor>,
 }
 
-impl Iterator for Cutter {
+impl Iterator for Batcher {
     type Item = Result<Vec<Tensor>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let Order { count, seed, shuffles, augments, .. } = self.order;
-        let (epoch, places) = self.order.position(self.steps.next()?);
-        let own = self.order.share.of(places.clone());
-        if own.is_empty() {
+        let order = self.order;
+        let (epoch, places) = order.position(self.steps.next()?);
+        let own_places = order.share.of(places.clone());
+        if own_places.is_empty() {
             return Some(Ok(Vec::new()));
         }
-        self.rows.take_if(|(own, _)| shuffles && *own != epoch);
-        let (_, rows) = self
-            .rows
-            .get_or_insert_with(|| (epoch, if shuffles { shuffled(count, seed, epoch) } else { (0..count).collect() }));
-        let batch = self.samples.next_batch(
-            &rows[own],
-            &rows[places],
-            augments.then_some([seed, epoch]),
-            std::mem::take(&mut self.last),
-        );
-        Some(batch.inspect(|batch| self.last.clone_from(batch)))
+        if order.shuffles && self.rows.as_ref().is_some_and(|(known, _)| *known != epoch) {
+            self.rows = None;
+        }
+        let (_, rows) = self.rows.get_or_insert_with(|| (epoch, order.rows_of_epoch(epoch)));
+        let augmentation = order.augments.then_some(Augmentation { seed: order.seed, epoch });
+        let earlier = std::mem::take(&mut self.last);
+        let batch = self.samples.next_batch(&rows[own_places], &rows[places], augmentation, earlier);
+        if let Ok(batch) = &batch {
+            self.last.clone_from(batch);
+        }
+        Some(batch)
     }
 }
 
 impl Feed {
+    /// Starts to feed these steps.
     pub fn new(samples: &Samples, order: Order, steps: Range<u64>) -> Result<Self> {
-        let mut cutter = Cutter { samples: samples.clone(), order, steps, rows: None, last: Vec::new() };
+        let mut batcher = Batcher { samples: samples.clone(), order, steps, rows: None, last: Vec::new() };
         if samples.is_loaded() {
-            return Ok(Self(Supply::Here(Box::new(cutter))));
+            return Ok(Self(Supply::Here(Box::new(batcher))));
         }
         // The thread ends when the feed is dropped.
         let (sender, receiver) = sync_channel(AHEAD);
-        let thread = std::thread::Builder::new().spawn(move || cutter.try_for_each(|batch| sender.send(batch)));
+        let thread = std::thread::Builder::new().spawn(move || batcher.try_for_each(|batch| sender.send(batch)));
         thread.context("cannot start the thread that reads data")?;
         Ok(Self(Supply::Ahead(receiver)))
     }
 
-    /// An error after the last step.
+    /// Returns the next step's tensors. After the last step it is an error.
     pub fn next_batch(&mut self) -> Result<Vec<Tensor>> {
         let batch = match &mut self.0 {
-            Supply::Here(cutter) => cutter.next(),
+            Supply::Here(batcher) => batcher.next(),
             Supply::Ahead(receiver) => receiver.recv().ok(),
         };
-        batch.context("reading the data has stopped")?
+        batch.context("reading the data has stopped").with_kind(ErrorKind::InvalidData)?
     }
 }

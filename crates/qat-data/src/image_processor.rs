@@ -7,10 +7,8 @@ use serde_json::{Map, Value};
 use crate::model_config::{ModelConfig, PREPROCESSOR_CONFIG};
 use crate::options::{DataOptions, Interpolation, Resize};
 
-/// A file without any of these is for audio or for text.
-const IMAGE_KEYS: [&str; 7] =
-    ["size", "crop_size", "image_mean", "image_std", "rescale_factor", "do_rescale", "do_resize"];
-/// The processors for which a `size` of one number is that of the shorter side. For the others it is a square's.
+/// The processors for which a `size` of one number is that of the shorter side. For the others it
+/// is a square's.
 const BY_SHORTER_SIDE: [&str; 11] = [
     "bit",
     "chineseclip",
@@ -29,18 +27,16 @@ const BICUBIC: [&str; 8] = ["beit", "bit", "blip", "chineseclip", "clip", "deit"
 /// Settings that make an image's size depend on rules that are not implemented here.
 const UNSUPPORTED: [&str; 4] = ["do_pad", "keep_aspect_ratio", "do_thumbnail", "do_image_splitting"];
 
+/// The contents of a `preprocessor_config.json`.
 struct Processor<'a>(&'a Map<String, Value>);
 
 /// How a configuration sizes an image.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Geometry {
+pub struct ImageGeometry {
+    /// The size that an image is scaled to.
     pub resize: Option<Resize>,
+    /// The height and the width that are then cut from its centre.
     pub crop: Option<[u32; 2]>,
-}
-
-/// Whether the contents of a `preprocessor_config.json` are those of an image processor.
-pub fn is_for_images(contents: &Map<String, Value>) -> bool {
-    IMAGE_KEYS.iter().any(|key| contents.contains_key(*key))
 }
 
 /// Whether the model's configuration says how to prepare images.
@@ -48,23 +44,25 @@ pub fn is_configured(config: &ModelConfig) -> bool {
     Processor::of(config).is_some()
 }
 
-/// Completes the pixel range, the normalization and the order of the channels. An integer input takes plain pixels,
-/// since such a model normalizes them itself.
+/// Completes the pixel range, the normalization and the order of the channels. An integer input
+/// takes plain pixels, since such a model normalizes them itself.
 pub fn with_pixel_values(mut options: DataOptions, config: &ModelConfig, input: &ValueInfo) -> Result<DataOptions> {
     let takes_floats = input.dtype.is_some_and(|dtype| dtype.is_float());
-    if let Some(processor) = Processor::of(config).filter(|_| takes_floats) {
+    if takes_floats && let Some(processor) = Processor::of(config) {
         processor.complete_pixel_values(&mut options).context(PREPROCESSOR_CONFIG)?;
     }
     Ok(options)
 }
 
 /// Returns the configured sizes, unless the options have their own resize.
-pub fn geometry(options: &DataOptions, config: &ModelConfig) -> Result<Geometry> {
-    match Processor::of(config).filter(|_| options.resize.is_none() && options.letterbox.is_none()) {
-        Some(processor) => processor.geometry().with_context(|| {
-            format!("cannot size images as {PREPROCESSOR_CONFIG} does, so give --resize and --crop, or --letterbox")
-        }),
-        None => Ok(Geometry::default()),
+pub fn geometry(options: &DataOptions, config: &ModelConfig) -> Result<ImageGeometry> {
+    match Processor::of(config) {
+        Some(processor) if options.resize.is_none() && options.letterbox.is_none() => {
+            processor.geometry().with_context(|| {
+                format!("cannot size images as {PREPROCESSOR_CONFIG} does, so give `resize` and `crop`, or `letterbox`")
+            })
+        }
+        _ => Ok(ImageGeometry::default()),
     }
 }
 
@@ -82,6 +80,7 @@ impl<'a> Processor<'a> {
         config.file(PREPROCESSOR_CONFIG).map(Self)
     }
 
+    /// Reads a setting that is true or false.
     fn switch(&self, key: &str) -> Option<bool> {
         self.0.get(key)?.as_bool()
     }
@@ -110,6 +109,8 @@ impl<'a> Processor<'a> {
         Ok([black as f32, (255.0 * factor + black) as f32])
     }
 
+    /// Fills in the options for pixel values that are not given, and refuses a given range that
+    /// contradicts the configuration.
     fn complete_pixel_values(&self, options: &mut DataOptions) -> Result<()> {
         options.bgr |= self.switch("do_flip_channel_order") == Some(true);
         let range = self.pixel_range()?;
@@ -125,7 +126,9 @@ impl<'a> Processor<'a> {
         let mut std = read("image_std")?;
         // EfficientNet's processor divides by it a second time.
         if self.switch("include_top") == Some(true) {
-            std.iter_mut().for_each(|std| *std *= *std);
+            for std in &mut std {
+                *std *= *std;
+            }
         }
         let states_normalization = !options.mean.is_empty() || !options.std.is_empty();
         if let Some(given) = options.pixel_range.filter(|given| !are_close(*given, range)) {
@@ -136,8 +139,8 @@ impl<'a> Processor<'a> {
             let says_the_same = (0..mean.len().max(std.len()).max(1)).all(|at| are_close(normalized(at), given));
             ensure!(
                 states_normalization || says_the_same,
-                "it has pixels of {}..{} with the mean {mean:?} and the deviation {std:?}, which --pixel-range {}..{} \
-                 contradicts; leave that flag out, add --mean and --std, or add --no-model-config",
+                "it has pixels of {}..{} with the mean {mean:?} and the deviation {std:?}, which `pixel_range={}..{}` \
+                 contradicts; leave that out, add `mean` and `std`, or add `no_model_config`",
                 range[0],
                 range[1],
                 given[0],
@@ -151,7 +154,7 @@ impl<'a> Processor<'a> {
             if own.is_empty() {
                 ensure!(
                     !normalizes || !configured.is_empty(),
-                    "it lacks image_mean or image_std; give --mean and --std"
+                    "it lacks image_mean or image_std; give `mean` and `std`"
                 );
                 *own = configured;
             }
@@ -159,39 +162,41 @@ impl<'a> Processor<'a> {
         Ok(())
     }
 
-    fn geometry(&self) -> Result<Geometry> {
+    fn geometry(&self) -> Result<ImageGeometry> {
         if let Some(key) = UNSUPPORTED.iter().find(|key| self.switch(key) == Some(true)) {
             bail!("it has {key}");
         }
         let crops = self.switch("do_center_crop").unwrap_or(self.0.contains_key("crop_size"));
-        let crop = match self.0.get("crop_size").filter(|_| crops) {
-            Some(value) => Some(exact_size(value).with_context(|| format!("its crop_size is {value}"))?),
-            None => None,
+        let crop = match self.0.get("crop_size") {
+            Some(value) if crops => Some(exact_size(value).with_context(|| format!("its crop_size is {value}"))?),
+            _ => None,
         };
-        let Some(size) = self.0.get("size").filter(|_| self.switch("do_resize") != Some(false)) else {
-            return Ok(Geometry { resize: None, crop });
+        let size = match self.0.get("size") {
+            Some(size) if self.switch("do_resize") != Some(false) => size,
+            _ => return Ok(ImageGeometry { resize: None, crop }),
         };
         let crop_share = self.numbers("crop_pct")?.first().copied();
         let is_by_shorter_side = self.is_any(&BY_SHORTER_SIDE).unwrap_or(crop.is_some() || crop_share.is_some());
         let shorter_side = match size.get("shortest_edge") {
             Some(value) if size.get("longest_edge").is_none_or(Value::is_null) => side(value),
-            _ => side(size).filter(|_| is_by_shorter_side),
+            _ if is_by_shorter_side => side(size),
+            _ => None,
         };
         let Some(shorter_side) = shorter_side else {
             let [height, width] = exact_size(size).with_context(|| format!("its size is {size}"))?;
-            return Ok(Geometry { resize: Some(Resize::Exact(height, width)), crop });
+            return Ok(ImageGeometry { resize: Some(Resize::Exact(height, width)), crop });
         };
         let crop_share = crop_share.or((self.is_any(&["levit"]) == Some(true)).then_some(224.0 / 256.0));
         Ok(match crop_share {
-            None => Geometry { resize: Some(Resize::ShorterSide(shorter_side)), crop },
+            None => ImageGeometry { resize: Some(Resize::ShorterSide(shorter_side)), crop },
             // ConvNeXt's processor, which ResNet also has, crops only below this size.
             Some(_) if crop.is_none() && shorter_side >= 384 => {
-                Geometry { resize: Some(Resize::Exact(shorter_side, shorter_side)), crop }
+                ImageGeometry { resize: Some(Resize::Exact(shorter_side, shorter_side)), crop }
             }
             Some(share) => {
                 ensure!(share > 0.0 && share <= 1.0, "its crop_pct is {share}");
                 let enlarged = (f64::from(shorter_side) / share) as u32;
-                Geometry { resize: Some(Resize::ShorterSide(enlarged)), crop: crop.or(Some([shorter_side; 2])) }
+                ImageGeometry { resize: Some(Resize::ShorterSide(enlarged)), crop: crop.or(Some([shorter_side; 2])) }
             }
         })
     }
@@ -207,15 +212,17 @@ impl<'a> Processor<'a> {
             "1" | "lanczos" => Interpolation::Lanczos,
             "2" | "bilinear" => Interpolation::Bilinear,
             "3" | "bicubic" => Interpolation::Bicubic,
-            _ => bail!("{PREPROCESSOR_CONFIG} has the unknown filter {value}; name another with --interpolation"),
+            _ => bail!("{PREPROCESSOR_CONFIG} has the unknown filter {value}; name another with `interpolation`"),
         })
     }
 }
 
+/// Whether two pixel ranges differ by at most a thousandth of the second's width.
 fn are_close(one: [f32; 2], other: [f32; 2]) -> bool {
     one.iter().zip(other).all(|(a, b)| (a - b).abs() <= 1e-3 * (other[1] - other[0]).abs())
 }
 
+/// Reads a positive number of pixels.
 fn side(value: &Value) -> Option<u32> {
     value.as_u64()?.try_into().ok().filter(|&side| side > 0)
 }

@@ -1,13 +1,16 @@
-//! Data files to batches: a [`Dataset`] is what a file holds, [`Samples`] are its arrays matched to a graph's inputs,
-//! and a [`Feed`] cuts those into batches. A [`ModelConfig`] is what a model says about its data.
+//! Data files to batches: a [`Dataset`] is what a file holds, [`Samples`] are its arrays matched to
+//! a graph's inputs, and a [`Feed`] cuts those into batches. A [`ModelConfig`] is what a model says
+//! about its data.
 //!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
+#![warn(missing_docs)]
 // What the readers share has no use in a build without them.
 #![cfg_attr(not(all(feature = "npz", feature = "images", feature = "text")), allow(dead_code))]
 
 mod array;
 mod arrays;
+mod byte_images;
 mod classes;
 mod column;
 mod conform;
@@ -16,6 +19,7 @@ mod dataset;
 mod derived;
 mod encoding;
 mod feed;
+mod files;
 mod formats;
 mod image_processor;
 #[cfg(feature = "images")]
@@ -24,8 +28,10 @@ mod matching;
 mod model_config;
 mod next_token;
 mod options;
+mod payload;
 mod pixels;
 mod preprocessing;
+mod request;
 mod samples;
 mod scan;
 mod shuffle;

@@ -3,29 +3,34 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_base::ErrorKind;
 use qat_graph::{Extent, Tensor, ValueInfo};
 
-use crate::array::{Array, Named};
+use crate::array::{Array, NamedArray};
 use crate::classes::listed;
 use crate::column::Column;
 
+/// The name of the input that holds class numbers.
 pub const LABELS: &str = "labels";
+/// The name of the input that holds other targets.
 pub const TARGET: &str = "target";
+/// The name of the array or the column that weighs each sample in the loss.
 pub const SAMPLE_WEIGHT: &str = "sample_weight";
 
 /// Arrays of these names, in any letter case, are plainly meant as the answers.
 const ANSWER_SPELLINGS: [&str; 4] = ["label", "labels", "target", "targets"];
 
-/// Trying every assignment must stay cheap.
-const MOST_UNNAMED: usize = 4;
+/// The most inputs that may lack an array of their name. Trying every assignment must stay cheap.
+const MAX_UNNAMED: usize = 4;
 
 /// Whether the loss reads this input, and not the model.
 pub fn is_answer(input: &ValueInfo) -> bool {
     [LABELS, TARGET].contains(&input.name.as_str())
 }
 
-/// Returns the positions of the arrays that may stand for an input or an answer, though they have another name.
-fn stand_ins(arrays: &[Named], is_answer: bool) -> Vec<usize> {
+/// Returns the positions of the arrays that may stand for an input or an answer, though they have
+/// another name.
+fn stand_ins(arrays: &[NamedArray], is_answer: bool) -> Vec<usize> {
     let positions = |is_wanted: &dyn Fn(&str) -> bool| -> Vec<usize> {
         (0..arrays.len()).filter(|&at| is_wanted(&arrays[at].name)).collect()
     };
@@ -44,9 +49,9 @@ fn stand_ins(arrays: &[Named], is_answer: bool) -> Vec<usize> {
 /// An array's position, and the column that it makes for an input.
 type Match = (usize, Column);
 
-/// Finds an array for each input. An input without an array of its name takes `x`, `y` or `arr_N`, if only one
-/// assignment fits.
-pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<Match>> {
+/// Finds an array for each input. An input without an array of its name takes `x`, `y` or `arr_N`,
+/// if only one assignment fits.
+pub fn assign(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Result<Vec<Match>> {
     let positions: HashMap<&str, usize> =
         arrays.iter().enumerate().rev().map(|(at, array)| (array.name.as_str(), at)).collect();
     let mut matches = Vec::new();
@@ -66,8 +71,8 @@ pub fn assign(arrays: &[Named], inputs: &[ValueInfo]) -> Result<Vec<Match>> {
 }
 
 /// Finds the only assignment of stand-ins to the `unnamed` ones among the inputs.
-fn assign_stand_ins(arrays: &[Named], inputs: &[ValueInfo], unnamed: &[&ValueInfo]) -> Result<Vec<Match>> {
-    ensure!(unnamed.len() <= MOST_UNNAMED, missing(arrays, unnamed[0]));
+fn assign_stand_ins(arrays: &[NamedArray], inputs: &[ValueInfo], unnamed: &[&ValueInfo]) -> Result<Vec<Match>> {
+    ensure!(unnamed.len() <= MAX_UNNAMED, missing(arrays, unnamed[0]));
     let taken: HashSet<&str> = inputs.iter().map(|input| input.name.as_str()).collect();
     let choices_for = |input: &ValueInfo| {
         let make = |at: usize| anyhow::Ok((at, column(&arrays[at], input)?));
@@ -77,7 +82,7 @@ fn assign_stand_ins(arrays: &[Named], inputs: &[ValueInfo], unnamed: &[&ValueInf
             [only] if !arrays[only].name.starts_with("arr_") || inputs.len() == 1 => {
                 make(only).map(|choice| vec![choice]).with_context(|| missing(arrays, input))
             }
-            _ => Ok(spare.iter().filter_map(|&at| make(at).ok()).take(2 * MOST_UNNAMED).collect()),
+            _ => Ok(spare.iter().filter_map(|&at| make(at).ok()).take(2 * MAX_UNNAMED).collect()),
         }
     };
     let mut assignments: Vec<Vec<Match>> = vec![Vec::new()];
@@ -99,8 +104,8 @@ fn assign_stand_ins(arrays: &[Named], inputs: &[ValueInfo], unnamed: &[&ValueInf
     Ok(assignments.swap_remove(0))
 }
 
-/// Labels of 0 and 1 are also the target of a model with one output.
-pub fn are_binary_target(labels: &Named, input: &ValueInfo) -> bool {
+/// Whether these labels can feed `target`, as labels of 0 and 1 can for a model with one output.
+pub fn are_binary_target(labels: &NamedArray, input: &ValueInfo) -> bool {
     let are_binary = |tensor: Tensor| tensor.to_f32().iter().all(|&label| label == 0.0 || label == 1.0);
     let has_one_a_sample = |array: &&Array| matches!(array.shape(), [_] | [_, 1]);
     input.name == TARGET
@@ -108,24 +113,28 @@ pub fn are_binary_target(labels: &Named, input: &ValueInfo) -> bool {
         && labels.array().ok().filter(has_one_a_sample).is_some_and(|array| array.load().is_ok_and(are_binary))
 }
 
-/// The values of a `sample_weight` for so many samples.
+/// Returns the values of a `sample_weight`, and refuses any but one of 0 or more for each of
+/// `count` samples.
 pub fn checked_weights(array: &Tensor, count: usize) -> Result<Vec<f32>> {
     let shape = array.shape();
     let weights = array.to_f32();
     ensure!(
         shape == [count] || shape == [count, 1],
-        "'{SAMPLE_WEIGHT}' has shape {shape:?}, but {count} samples need [{count}]"
+        ErrorKind::InvalidData
+            .error(format!("'{SAMPLE_WEIGHT}' has shape {shape:?}, but {count} samples need [{count}]"))
     );
     match weights.iter().position(|weight| *weight < 0.0 || !weight.is_finite()) {
-        Some(at) => bail!("'{SAMPLE_WEIGHT}' is {} for sample {at}, but must be 0 or more", weights[at]),
+        Some(at) => Err(ErrorKind::InvalidData
+            .error(format!("'{SAMPLE_WEIGHT}' is {} for sample {at}, but must be 0 or more", weights[at]))),
         None => Ok(weights.into_owned()),
     }
 }
 
-fn missing(arrays: &[Named], input: &ValueInfo) -> String {
+/// Returns what to say of an input for which there is no array.
+fn missing(arrays: &[NamedArray], input: &ValueInfo) -> String {
     let names: Vec<&str> = arrays.iter().map(|array| array.name.as_str()).collect();
-    let is_read_by_loss = [LABELS, TARGET].iter().any(|end| input.name.ends_with(end));
-    let otherwise = if is_read_by_loss { "" } else { ". For a switch or an initial state, there is also --fix-input" };
+    let otherwise =
+        if is_for_loss(&input.name) { "" } else { ". For a switch or an initial state, there is also `fix_input`" };
     format!(
         "there is no array named '{}'; it holds {}. Add or rename one, of shape {}{otherwise}",
         input.name,
@@ -134,13 +143,15 @@ fn missing(arrays: &[Named], input: &ValueInfo) -> String {
     )
 }
 
-/// Tells whether the one array that these inputs leave over, if there is one, holds classes or other targets.
-pub fn spare_answer(arrays: &[Named], inputs: &[ValueInfo]) -> Option<&'static str> {
+/// Tells whether the one array that these inputs leave over, if there is one, holds classes or
+/// other targets.
+pub fn spare_answer(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Option<&'static str> {
     let mut spare = stand_ins(arrays, true);
     if spare.is_empty() {
         return None;
     }
-    // Arrays that fit no input are no reason to call the data unlabelled. Selecting them gives the real error.
+    // Arrays that fit no input are no reason to call the data unlabelled. Selecting them gives the
+    // real error.
     let Ok(taken) = assign(arrays, inputs) else { return Some(LABELS) };
     let taken: HashSet<usize> = taken.into_iter().map(|(at, _)| at).collect();
     spare.retain(|at| !taken.contains(at));
@@ -148,8 +159,9 @@ pub fn spare_answer(arrays: &[Named], inputs: &[ValueInfo]) -> Option<&'static s
     Some(answer_kind(&arrays[only]))
 }
 
-/// Tells whether an array holds [`LABELS`] or a [`TARGET`]. One that cannot be read counts as labels.
-pub fn answer_kind(answers: &Named) -> &'static str {
+/// Tells whether an array holds [`LABELS`] or a [`TARGET`]. One that cannot be read counts as
+/// labels.
+pub fn answer_kind(answers: &NamedArray) -> &'static str {
     let are_classes = match answers.array() {
         Ok(Array::Loaded(tensor)) if tensor.dtype().is_float() => match tensor.shape() {
             [_] | [_, 1] => tensor.to_f32().iter().all(|value| value.fract() == 0.0 && *value >= 0.0),
@@ -161,7 +173,9 @@ pub fn answer_kind(answers: &Named) -> &'static str {
     if are_classes { LABELS } else { TARGET }
 }
 
-pub fn column(named: &Named, input: &ValueInfo) -> Result<Column> {
+/// Fits an array to an input: it turns one-hot labels into class numbers, adds or drops a target's
+/// axis of size 1, and checks the shape.
+pub fn column(named: &NamedArray, input: &ValueInfo) -> Result<Column> {
     let array = named.array().with_context(|| format!("cannot read the array '{}'", named.name))?;
     let wants_classes = input.name.ends_with(LABELS) && input.dtype.is_some_and(|dtype| dtype.is_integer());
     let fitted = match (input.shape.as_ref().map(Vec::len), array.shape()) {
@@ -186,11 +200,13 @@ pub fn column(named: &Named, input: &ValueInfo) -> Result<Column> {
     Column::new(fitted, &ValueInfo { name: named.name.clone(), ..input.clone() }, 1.0)
 }
 
-fn misfit(named: &Named, array: &Array, input: &ValueInfo) -> String {
+/// Returns what to say of an array of the wrong shape.
+fn misfit(named: &NamedArray, array: &Array, input: &ValueInfo) -> String {
     format!("the array '{}' has shape {:?}, but the model needs {}", named.name, array.shape(), input.show_shape())
 }
 
-/// Of labels with one axis too many: the second or the last, which is of size 1 or one-hot.
+/// Returns the class numbers of labels with one axis too many: the second or the last, which is of
+/// size 1 or one-hot.
 fn class_numbers(array: &Array) -> Result<Array> {
     let shape = array.shape();
     let last = array.shape().len() - 1;
@@ -198,12 +214,17 @@ fn class_numbers(array: &Array) -> Result<Array> {
         return Ok(array.reshaped(&[&shape[..axis], &shape[axis + 1..]].concat()));
     }
     let tensor = array.load()?;
-    match (from_one_hot(&tensor, last), (last > 1).then(|| from_one_hot(&tensor, 1).ok()).flatten()) {
-        (Ok(_), Some(_)) => bail!("it is one-hot along both axis 1 and axis {last}; give class numbers"),
-        (by_last, by_second) => by_second.map_or(by_last, Ok).map(Array::Loaded),
+    let along_last = from_one_hot(&tensor, last);
+    if last > 1
+        && let Ok(along_second) = from_one_hot(&tensor, 1)
+    {
+        ensure!(along_last.is_err(), "it is one-hot along both axis 1 and axis {last}; give class numbers");
+        return Ok(Array::Loaded(along_second));
     }
+    along_last.map(Array::Loaded)
 }
 
+/// Returns the position of the single 1 along an axis, at each place.
 fn from_one_hot(tensor: &Tensor, axis: usize) -> Result<Tensor> {
     let shape = tensor.shape();
     let values = tensor.to_f32();
@@ -215,8 +236,13 @@ fn from_one_hot(tensor: &Tensor, axis: usize) -> Result<Tensor> {
         let only = set.next().filter(|&class| value(class) == 1.0 && set.next().is_none());
         only.map(|class| class as i64).with_context(|| {
             let sample = term / rest[1..].iter().product::<usize>();
-            format!("sample {sample} is not one-hot, with a single 1 among 0s; give class numbers, or for several classes a sample `--loss bce-with-logits`")
+            format!("sample {sample} is not one-hot, with a single 1 among 0s; give class numbers, or for several classes a sample `loss=bce-with-logits`")
         })
     };
     Ok(Tensor::from_i64(&rest, (0..rest.iter().product()).map(class_of).collect::<Result<_>>()?))
+}
+
+/// Whether a name is that of labels or targets, also for one of several outputs.
+pub fn is_for_loss(name: &str) -> bool {
+    name.ends_with(LABELS) || name.ends_with(TARGET)
 }

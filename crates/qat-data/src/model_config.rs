@@ -1,19 +1,24 @@
-//! What a model says about its data: in its metadata, and in the files that Hugging Face keeps beside it.
+//! What a model says about its data: in its metadata, and in the files that Hugging Face keeps
+//! beside it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use qat_base::{ErrorKind, WithKind};
 use serde_json::{Map, Value};
 
 use crate::classes::{ClassSource, Classes};
 use crate::encoding::read_text;
-use crate::image_processor::is_for_images;
 use crate::preprocessing::Preprocessing;
 
+/// The file that describes a model.
 pub const CONFIG: &str = "config.json";
+/// The file that says how images are prepared.
 pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
+/// The file that says how a tokenizer is used.
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+/// The file that names a tokenizer's special tokens.
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 
 /// Each file, with the keys of it that bear on reading data. `None` is all of them.
@@ -24,13 +29,19 @@ const FILES: [(&str, Option<&[&str]>); 4] = [
     (SPECIAL_TOKENS, Some(&["pad_token"])),
 ];
 
+/// The keys of an image processor. A `preprocessor_config.json` without any is for audio or for
+/// text.
+const IMAGE_KEYS: [&str; 7] =
+    ["size", "crop_size", "image_mean", "image_std", "rescale_factor", "do_rescale", "do_resize"];
+
 /// A file's contents lie in a model's metadata under this prefix and its name.
 const METADATA_PREFIX: &str = "qat.";
 const PREPROCESSING_KEY: &str = "qat.preprocessing";
 
 /// All that is known of the data that a model takes, apart from its inputs' shapes.
 ///
-/// It travels in the model's metadata, so it still holds when the model has left the folder of its configuration files.
+/// It travels in the model's metadata, so it still holds when the model has left the folder of its
+/// configuration files.
 #[derive(Clone, Debug, Default)]
 pub struct ModelConfig {
     /// How data was read when the model was last trained or quantized.
@@ -48,11 +59,14 @@ impl ModelConfig {
         for (key, json) in metadata {
             let damaged = || format!("the model's metadata '{key}' is damaged; remove that entry");
             if key == PREPROCESSING_KEY {
-                config.preprocessing = Some(serde_json::from_str(json).with_context(damaged)?);
+                config.preprocessing =
+                    Some(serde_json::from_str(json).with_context(damaged).with_kind(ErrorKind::InvalidModel)?);
             } else if let Some((name, _)) =
                 FILES.iter().find(|(name, _)| key.strip_prefix(METADATA_PREFIX) == Some(name))
             {
-                config.files.insert(name, serde_json::from_str(json).with_context(damaged)?);
+                config
+                    .files
+                    .insert(name, serde_json::from_str(json).with_context(damaged).with_kind(ErrorKind::InvalidModel)?);
             }
         }
         Ok(config)
@@ -70,7 +84,8 @@ impl ModelConfig {
         Ok(entries)
     }
 
-    /// Adds the configuration files that lie beside a model, unless its metadata has settled what they would.
+    /// Adds the configuration files that lie beside a model, unless its metadata has settled what
+    /// they would.
     pub fn with_files_beside(mut self, model: &Path) -> Result<Self> {
         let mut beside = Self::beside(model)?;
         if let Some(stored) = &mut self.preprocessing {
@@ -92,7 +107,7 @@ impl ModelConfig {
                 Ok(contents) => contents,
                 // Many programs have a file of this name, in dialects of their own.
                 Err(_) if name == CONFIG && !mentions_labels(&path) => continue,
-                Err(error) => return Err(error),
+                Err(error) => return Err(ErrorKind::InvalidData.wrap(error)),
             };
             contents.retain(|key, value| !value.is_null() && keys.is_none_or(|keys| keys.contains(&key.as_str())));
             if !contents.is_empty() && (name != PREPROCESSOR_CONFIG || is_for_images(&contents)) {
@@ -110,18 +125,22 @@ impl ModelConfig {
         self
     }
 
+    /// Forgets the configuration files, and keeps the preprocessing.
     pub(crate) fn without_files(self) -> Self {
         Self { files: BTreeMap::new(), ..self }
     }
 
+    /// Whether the model says nothing about its data.
     pub fn is_empty(&self) -> bool {
         self.preprocessing.is_none() && self.files.is_empty()
     }
 
+    /// Returns the contents of the configuration file of this name.
     pub(crate) fn file(&self, name: &str) -> Option<&Map<String, Value>> {
         self.files.get(name)
     }
 
+    /// Returns one setting of a configuration file.
     pub(crate) fn value(&self, file: &str, key: &str) -> Option<&Value> {
         self.file(file)?.get(key)
     }
@@ -147,12 +166,19 @@ fn find_beside(file: &Path, name: &str) -> Option<PathBuf> {
     if !file.is_file() {
         return None;
     }
-    let own = Some(file.with_file_name(name)).filter(|path| path.is_file());
-    own.or_else(|| {
-        // The file itself may be a link into the hub's cache, so only its folder is resolved.
-        let folder = std::path::absolute(file).ok()?.parent()?.canonicalize().ok()?;
-        Some(folder.with_file_name(name)).filter(|path| folder.ends_with("onnx") && path.is_file())
-    })
+    let own = file.with_file_name(name);
+    if own.is_file() {
+        return Some(own);
+    }
+    // The file itself may be a link into the hub's cache, so only its folder is resolved.
+    let folder = std::path::absolute(file).ok()?.parent()?.canonicalize().ok()?;
+    let above = folder.with_file_name(name);
+    (folder.ends_with("onnx") && above.is_file()).then_some(above)
+}
+
+/// Whether the contents of a `preprocessor_config.json` are those of an image processor.
+fn is_for_images(contents: &Map<String, Value>) -> bool {
+    IMAGE_KEYS.iter().any(|key| contents.contains_key(*key))
 }
 
 fn read_object(path: &Path) -> Result<Map<String, Value>> {
@@ -167,7 +193,8 @@ fn mentions_labels(path: &Path) -> bool {
     std::fs::read(path).is_ok_and(|bytes| bytes.windows(key.len()).any(|window| window == key))
 }
 
-/// A number that `id2label` leaves out, as those of COCO's classes do, gets a placeholder.
+/// Returns the names of an `id2label` by their numbers. A number that it leaves out, as those of
+/// COCO's classes do, gets a placeholder.
 fn ordered_labels(id2label: &Value) -> Option<Vec<String>> {
     const MAX_CLASSES: usize = 1 << 20;
     let text = |name: &Value| name.as_str().map_or_else(|| name.to_string(), str::to_owned);

@@ -1,18 +1,19 @@
 //! A language model's labels, which must be one token ahead of its input.
 //!
-//! Hugging Face's collators give the input itself as the labels, and shift them inside the loss. Taken as they are,
-//! such labels would teach the model to copy.
+//! Hugging Face's collators give the input itself as the labels, and shift them inside the loss.
+//! Taken as they are, such labels would teach the model to copy.
 
 use anyhow::Result;
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{Tensor, ValueInfo};
 
 use crate::array::Array;
-use crate::column::{Column, Maker};
+use crate::column::{Augmentation, BatchMaker, Column};
 use crate::contents::Reading;
 use crate::derived::is_mask;
 use crate::matching::LABELS;
 
+/// How many samples are looked at to tell whether labels are shifted.
 const ROWS_SEEN: usize = 256;
 
 /// Shifts the labels among these columns by one token, if they repeat an input at the same places.
@@ -34,7 +35,8 @@ pub fn shift_unshifted_labels(columns: &mut [Column], inputs: &[ValueInfo], read
     Ok(())
 }
 
-/// Whether labels are the ids at their own places, and not those at the next. Padding is both, and does not count.
+/// Whether labels are the ids at their own places, and not those at the next. Padding is both, and
+/// does not count.
 fn repeats(labels: &Tensor, ids: &Tensor) -> bool {
     let length = labels.shape()[1];
     let labels = labels.to_i64();
@@ -56,12 +58,12 @@ fn repeats(labels: &Tensor, ids: &Tensor) -> bool {
 #[derive(Debug)]
 struct Shifted(Column);
 
-impl Maker for Shifted {
+impl BatchMaker for Shifted {
     fn count(&self) -> usize {
         self.0.length().unwrap_or(0)
     }
 
-    fn batch(&self, rows: &[usize], whole: &[usize], _: Option<[u64; 2]>) -> Result<Tensor> {
+    fn batch(&self, rows: &[usize], whole: &[usize], _: Option<Augmentation>) -> Result<Tensor> {
         let labels = self.0.rows(rows.iter().copied(), whole.iter().copied(), None, None)?;
         let mut values = labels.to_i64().into_owned();
         for row in values.chunks_mut(labels.shape()[1]) {

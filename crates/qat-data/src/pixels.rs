@@ -2,13 +2,15 @@
 
 use std::fmt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, ValueInfo};
 
-use crate::DataOptions;
 use crate::conform::declared_type;
+use crate::options::DataOptions;
 
+/// The range of levels of 8 bits.
 const BYTES: [f32; 2] = [0.0, 255.0];
+/// The range of levels of 16 bits.
 const WORDS: [f32; 2] = [0.0, 65535.0];
 
 /// Scales an image's levels to the pixel range, and normalizes them.
@@ -25,40 +27,48 @@ pub struct Pixels {
 }
 
 impl Pixels {
-    /// `has_convention` says that such data feeds floats as 0 to 1 by custom.
-    pub fn new(input: &ValueInfo, channels: usize, options: &DataOptions, has_convention: bool) -> Result<Self> {
+    /// Works out what each level becomes for an input. `customary_range` is the range in which such
+    /// data feeds floats, where nothing else says so.
+    pub fn new(
+        input: &ValueInfo,
+        channels: usize,
+        options: &DataOptions,
+        customary_range: Option<[f32; 2]>,
+    ) -> Result<Self> {
         let name = &input.name;
         let dtype = declared_type(input)?;
         let DataOptions { mean, std, .. } = options;
-        for (flag, count) in [("--mean", mean.len()), ("--std", std.len())] {
+        for (option, count) in [("`mean`", mean.len()), ("`std`", std.len())] {
             ensure!(
                 count == 0 || dtype.is_float(),
-                "the input '{name}' is {dtype} and takes plain pixels, so leave out {flag}"
+                "the input '{name}' is {dtype} and takes plain pixels, so leave out {option}"
             );
             ensure!(
                 count <= 1 || count == channels,
-                "{flag} has {count} numbers, but the input '{name}' has {channels} channels"
+                "{option} has {count} numbers, but the input '{name}' has {channels} channels"
             );
         }
         let numbers = || mean.iter().chain(std);
         // Such a mean makes sense for no other range.
         let implies_unit = numbers().any(|&number| number > 0.0 && number < 1.0)
             && numbers().all(|number| (0.0..=1.0).contains(number));
-        let holds_words = dtype.integer_range().is_some_and(|(_, most)| most >= i64::from(u16::MAX));
+        let holds_words = dtype.integer_range().is_some_and(|(_, max)| max >= i64::from(u16::MAX));
         let range = match options.pixel_range {
             Some(WORDS) if holds_words => WORDS,
             Some([low, high]) if !dtype.is_float() && (high - low != 255.0 || low.fract() != 0.0) => {
                 bail!(
-                    "the input '{name}' is {dtype} and takes plain pixels, so its --pixel-range cannot be {low}..{high}"
+                    "the input '{name}' is {dtype} and takes plain pixels, so its `pixel_range` cannot be {low}..{high}"
                 )
             }
             Some(range) => range,
             None if !dtype.is_float() => BYTES,
-            None if has_convention || implies_unit => [0.0, 1.0],
-            None => bail!(
-                "the model does not tell what numbers its input '{name}' takes for black and white; say so with \
-                 --pixel-range, such as 0..1, 0..255 or -1..1"
-            ),
+            None if implies_unit => [0.0, 1.0],
+            None => customary_range.with_context(|| {
+                format!(
+                    "the model does not tell what numbers its input '{name}' takes for black and \
+                     white; say so with `pixel_range`, such as 0..1, 0..255 or -1..1"
+                )
+            })?,
         };
         let deep_range = if holds_words && options.pixel_range.is_none() { WORDS } else { range };
         let mut pixels = Self { tables: Vec::new(), range, deep_range, dtype, mean: mean.clone(), std: std.clone() };
@@ -94,8 +104,12 @@ impl Pixels {
 impl fmt::Display for Pixels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "pixel range {}..{}", self.range[0], self.range[1])?;
-        let mut given =
-            [("minus", &self.mean), ("over", &self.std)].into_iter().filter(|(_, numbers)| !numbers.is_empty());
-        given.try_for_each(|(word, numbers)| write!(f, ", {word} {numbers:?}"))
+        if !self.mean.is_empty() {
+            write!(f, ", minus {:?}", self.mean)?;
+        }
+        if !self.std.is_empty() {
+            write!(f, ", over {:?}", self.std)?;
+        }
+        Ok(())
     }
 }

@@ -4,19 +4,21 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_base::{ErrorKind, WithKind};
 use qat_graph::{Tensor, ValueInfo};
 
-use crate::column::{Column, Places};
+use crate::column::{Augmentation, Column, Places};
 use crate::derived::derive;
 
 /// One array for each input of a graph. Made by [`Dataset::select`](crate::Dataset::select).
 #[derive(Clone, Debug)]
 pub struct Samples {
     origin: Arc<str>,
-    /// By the names of their inputs.
+    /// The columns, by the names of their inputs.
     pub(crate) columns: Vec<(String, Column)>,
     /// The graph's inputs, if they are not just those of the columns.
     inputs: Option<Arc<[ValueInfo]>>,
+    /// The rows of the file that belong to it, if not all do.
     rows: Option<Arc<[usize]>>,
     weights: Option<Arc<[f32]>>,
     places: Option<Places>,
@@ -34,15 +36,24 @@ impl Samples {
         Self { origin, columns, inputs: (!are_same).then(|| inputs.into()), rows, weights: None, places }
     }
 
-    /// The common length of the first axis; an error if the arrays disagree, one is a scalar, or it is 0.
+    /// Returns the number of samples. It is an error if the arrays disagree, one is a scalar, or it
+    /// is 0.
     pub fn count(&self) -> Result<usize> {
         let count = self.count_in_file()?;
         let Some(rows) = &self.rows else { return Ok(count) };
-        ensure!(rows.last().is_some_and(|&last| last < count), "{}: it has too few samples", self.origin);
+        ensure!(
+            rows.last().is_some_and(|&last| last < count),
+            ErrorKind::InvalidData.error(format!("{}: it has too few samples", self.origin))
+        );
         Ok(rows.len())
     }
 
+    /// Returns the number of samples in the file, of which these may be a part.
     pub(crate) fn count_in_file(&self) -> Result<usize> {
+        self.common_length().with_kind(ErrorKind::InvalidData)
+    }
+
+    fn common_length(&self) -> Result<usize> {
         let origin = &self.origin;
         let length = |column: &Column| match column.length() {
             Some(length) => Ok(length),
@@ -69,12 +80,12 @@ impl Samples {
         Ok(count)
     }
 
-    /// What errors call the data.
+    /// Returns what errors call the data.
     pub fn origin(&self) -> &str {
         &self.origin
     }
 
-    /// It differs from `row` in a part of a dataset.
+    /// Returns a sample's number in the file, which differs from `row` in a part of a dataset.
     pub fn row_in_file(&self, row: usize) -> usize {
         self.rows.as_ref().map_or(row, |rows| rows[row])
     }
@@ -84,7 +95,8 @@ impl Samples {
         matches!(self.places, Some(Places::Files(_)))
     }
 
-    /// Names a sample as a user finds it in the data: by its number in the file, its line, or its image.
+    /// Names a sample as a user finds it in the data: by its number in the file, its line, or its
+    /// image.
     pub fn describe_row(&self, row: usize) -> String {
         let row = self.row_in_file(row);
         match &self.places {
@@ -106,40 +118,43 @@ impl Samples {
         }
     }
 
-    /// One tensor per input, in the inputs' order and of their declared types.
+    /// Returns one tensor for each input, in the inputs' order and of their declared types.
     ///
     /// Panics unless every row is below [`Samples::count`].
     pub fn batch(&self, rows: &[usize]) -> Result<Vec<Tensor>> {
         self.next_batch(rows, rows, None, Vec::new())
     }
 
-    /// In the memory of an earlier batch where nothing else holds that. With a seed and an epoch, it is augmented.
-    /// The rows are some of `whole`, and are padded as they would be among those.
+    /// Makes a batch, in the memory of an `earlier` one where nothing else holds that. The rows are
+    /// some of `whole`, and are padded as they would be among those.
     pub(crate) fn next_batch(
         &self,
         rows: &[usize],
         whole: &[usize],
-        chance: Option<[u64; 2]>,
+        augmentation: Option<Augmentation>,
         earlier: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
         let mut earlier = earlier.into_iter();
         let in_file = rows.iter().map(|&row| self.row_in_file(row));
         let whole = whole.iter().map(|&row| self.row_in_file(row));
         let mut batch =
-            self.each_input(|column| column.rows(in_file.clone(), whole.clone(), chance, earlier.next()))?;
-        let weights = |all: &Arc<[f32]>| Tensor::from_f32(&[rows.len()], rows.iter().map(|&row| all[row]).collect());
-        batch.extend(self.weights.as_ref().map(weights));
+            self.each_input(|column| column.rows(in_file.clone(), whole.clone(), augmentation, earlier.next()))?;
+        if let Some(weights) = &self.weights {
+            batch.push(Tensor::from_f32(&[rows.len()], rows.iter().map(|&row| weights[row]).collect()));
+        }
         Ok(batch)
     }
 
-    /// Every array whole, also of a part of a dataset. They may have unrelated shapes, or be scalars.
+    /// Returns every array whole, also of a part of a dataset. They may have unrelated shapes, or
+    /// be scalars.
     pub fn whole(&self) -> Result<Vec<Tensor>> {
         self.each_input(Column::whole)
     }
 
+    /// Reads a tensor from each column, and derives the inputs that have none.
     fn each_input(&self, mut read: impl FnMut(&Column) -> Result<Tensor>) -> Result<Vec<Tensor>> {
         let tensors = self.columns.iter().map(|(_, column)| read(column)).collect::<Result<Vec<_>>>();
-        let tensors = tensors.with_context(|| self.origin.clone())?;
+        let tensors = tensors.with_context(|| self.origin.clone()).with_kind(ErrorKind::InvalidData)?;
         let Some(inputs) = &self.inputs else { return Ok(tensors) };
         let given: Vec<(&str, &Tensor)> = self.columns.iter().map(|(name, _)| name.as_str()).zip(&tensors).collect();
         let by_name: HashMap<&str, &Tensor> = given.iter().copied().collect();
@@ -147,16 +162,21 @@ impl Samples {
             Some(tensor) => Ok(Tensor::clone(tensor)),
             None => derive(input, &given),
         };
-        inputs.iter().map(feed).collect::<Result<_>>().with_context(|| self.origin.clone())
+        inputs
+            .iter()
+            .map(feed)
+            .collect::<Result<_>>()
+            .with_context(|| self.origin.clone())
+            .with_kind(ErrorKind::InvalidData)
     }
 
-    /// Without the other inputs.
+    /// Returns the samples of one input, without the others.
     pub fn only(&self, input: &str) -> Self {
         let columns = self.columns.iter().filter(|(name, _)| name == input).cloned().collect();
         Self { columns, inputs: None, weights: None, ..self.clone() }
     }
 
-    /// Each batch then ends in its part of these, which are one for each sample.
+    /// Gives each sample a weight. Each batch then ends in a tensor of those.
     pub fn with_weights(self, weights: Vec<f32>) -> Self {
         Self { weights: Some(weights.into()), ..self }
     }
@@ -166,25 +186,30 @@ impl Samples {
         self.columns.iter().all(|(_, column)| column.is_loaded())
     }
 
-    /// For messages and checkpoints.
+    /// Describes the data by its count and checksum, for messages and checkpoints.
     pub fn identity(&self) -> Result<String> {
         Ok(format!("{} samples with the checksum {:08x}", self.count()?, self.checksum()?))
     }
 
-    /// Tells this data from other data quickly, wherever it lies. Images count by their names, sizes and options, and
-    /// large arrays by some of their rows. [`Samples::digest`] covers the rest.
+    /// Tells this data from other data quickly, wherever it lies. Images count by their names,
+    /// sizes and options, and large arrays by some of their rows. [`Samples::digest`] covers the
+    /// rest.
     pub fn checksum(&self) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
-        self.rows.iter().flat_map(|rows| rows.iter()).for_each(|&row| sum.update(&(row as u64).to_le_bytes()));
-        self.weights.iter().for_each(|weights| sum.update(bytemuck::cast_slice(weights)));
+        for &row in self.rows.as_deref().unwrap_or_default() {
+            sum.update(&(row as u64).to_le_bytes());
+        }
+        if let Some(weights) = &self.weights {
+            sum.update(bytemuck::cast_slice(weights));
+        }
         for (_, column) in &self.columns {
-            column.add_to_checksum(&mut sum)?;
+            column.add_to_checksum(&mut sum).with_kind(ErrorKind::InvalidData)?;
         }
         Ok(sum.finalize())
     }
 }
 
-/// The size that the first axis of every input must have, if there is one.
+/// Returns the size that the first axis of every input must have, if there is one.
 pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
     let mut sizes = inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
     let first = sizes.next()??;

@@ -5,19 +5,23 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 
 /// A permutation of `0..count` that depends only on its arguments.
 ///
-/// It must never change between releases, because a resumed run rebuilds its order from the seed. ChaCha's stream is
-/// fixed, but `rand`'s shuffle is not, so the Fisher-Yates here is our own.
+/// It must never change between releases, because a resumed run rebuilds its order from the seed.
+/// ChaCha's stream is fixed, but `rand`'s shuffle is not, so the Fisher-Yates here is our own.
 pub fn shuffled(count: usize, seed: u64, epoch: u64) -> Vec<usize> {
     let mut random = Random::new([seed, 0], epoch);
     let mut order: Vec<usize> = (0..count).collect();
-    (1..count).rev().for_each(|last| order.swap(last, random.up_to(last)));
+    for last in (1..count).rev() {
+        order.swap(last, random.up_to(last));
+    }
     order
 }
 
+/// A stream of random numbers that never changes between releases.
 pub struct Random(ChaCha8Rng);
 
 impl Random {
-    /// The same in every run for one sample in one epoch, whichever batch or thread it falls to.
+    /// Returns the stream of one sample in one epoch. It is the same in every run, whichever batch
+    /// or thread the sample falls to.
     pub fn for_sample(seed: u64, epoch: u64, row: usize) -> Self {
         Self::new([seed, row as u64 + 1], epoch)
     }
@@ -30,14 +34,15 @@ impl Random {
         Self(random)
     }
 
-    /// From 0 to `most`, both included.
-    pub fn up_to(&mut self, most: usize) -> usize {
-        // Scaling 64 random bits is biased by at most `most` / 2^64.
-        ((u128::from(self.0.next_u64()) * (most as u128 + 1)) >> 64) as usize
+    /// Draws a number from 0 to `max`, both included.
+    pub fn up_to(&mut self, max: usize) -> usize {
+        // Scaling 64 random bits is biased by at most `max` / 2^64.
+        ((u128::from(self.0.next_u64()) * (max as u128 + 1)) >> 64) as usize
     }
 }
 
-/// Draws `chosen` places at random, and returns them and the rest. Each key has the same share in both parts.
+/// Draws `chosen` places at random, and returns them and the rest. Each key has the same share in
+/// both parts.
 pub fn draw(keys: &[impl Ord], chosen: usize, seed: u64) -> [Vec<usize>; 2] {
     let count = keys.len();
     let chosen = chosen.min(keys.len());

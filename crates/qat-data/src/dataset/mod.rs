@@ -7,17 +7,19 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
+use qat_base::{ErrorKind, WithKind};
 use qat_graph::{DType, Tensor, ValueInfo};
 
-use crate::array::{Array, Named};
+use crate::array::{Array, NamedArray};
 use crate::arrays::Arrays;
 use crate::classes::Classes;
-use crate::contents::{Found, Kind, LabelGuess, Reading};
+use crate::contents::{Found, LabelGuess, Reading};
 use crate::derived::{helping_mask, is_derivable};
 use crate::matching::{LABELS, SAMPLE_WEIGHT, checked_weights};
 use crate::model_config::ModelConfig;
 use crate::options::DataOptions;
+use crate::preprocessing::DataKind;
 use crate::samples::Samples;
 use crate::shuffle::draw;
 
@@ -26,11 +28,11 @@ use crate::shuffle::draw;
 pub struct Dataset {
     /// What errors call the data.
     origin: Arc<str>,
-    kind: Kind,
+    kind: DataKind,
     found: Arc<Found>,
     /// The options as the user gave them.
     given: Arc<DataOptions>,
-    /// Those, completed by the stored ones.
+    /// The given options, completed by the stored ones.
     options: Arc<DataOptions>,
     config: Arc<ModelConfig>,
     /// Whether it was opened for a model, even one that says nothing about its data.
@@ -42,23 +44,23 @@ pub struct Dataset {
     pads_alike: bool,
     /// Whether its labels have turned out not to be the model's, in a job that can do without them.
     ignores_labels: bool,
-    observer: Option<Arc<Observer>>,
+    observer: Option<Arc<NoticeListener>>,
 }
 
-/// Hears each notice once.
-struct Observer {
+/// The user's callback for notices, which hears each once.
+struct NoticeListener {
     hear: Box<dyn Fn(&str) + Send + Sync>,
     told: Mutex<HashSet<String>>,
 }
 
-impl fmt::Debug for Observer {
+impl fmt::Debug for NoticeListener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Observer")
+        f.write_str("NoticeListener")
     }
 }
 
 impl Dataset {
-    fn new(origin: &str, kind: Kind, found: Found, options: DataOptions) -> Self {
+    fn new(origin: &str, kind: DataKind, found: Found, options: DataOptions) -> Self {
         let options = Arc::new(options);
         Self {
             origin: origin.into(),
@@ -77,14 +79,15 @@ impl Dataset {
         }
     }
 
+    /// Wraps arrays that a program has made.
     pub fn from_arrays(arrays: Vec<(String, Tensor)>) -> Self {
-        let arrays = arrays.into_iter().map(|(name, tensor)| Named::new(&name, Ok(Array::Loaded(tensor))));
-        Self::new("the data", Kind::Arrays, Found::new(Arrays::in_memory(arrays.collect())), DataOptions::default())
+        let arrays = arrays.into_iter().map(|(name, tensor)| NamedArray::new(&name, Ok(Array::Loaded(tensor))));
+        Self::new("the data", DataKind::Arrays, Found::new(Arrays::in_memory(arrays.collect())), DataOptions::default())
     }
 
     /// Whether it holds texts for a tokenizer.
     pub fn is_text(&self) -> bool {
-        self.options.tokenizer.is_some() && self.kind == Kind::Table
+        self.options.tokenizer.is_some() && self.kind == DataKind::Table
     }
 
     /// Returns the names behind its labels, if they have any.
@@ -97,44 +100,47 @@ impl Dataset {
         self.found.answer_columns.as_ref().is_some_and(|columns| columns.may_be_features)
     }
 
-    /// Returns the column that is taken for the labels beside these inputs, if only its values suggest that.
+    /// Returns the column that is taken for the labels beside these inputs, if only its values
+    /// suggest that.
     pub fn label_guess(&self, inputs: &[ValueInfo]) -> Option<LabelGuess> {
         self.reading(|reading| self.found.contents.label_guess(&self.without_derived(inputs), reading))
     }
 
-    /// Returns the data without its [`labels`](Dataset::labels) and classes, for a job that does not train on them.
+    /// Returns the data without its [`labels`](Dataset::labels) and classes, for a job that does
+    /// not train on them.
     pub fn ignoring_labels(&self) -> Self {
         Self { ignores_labels: true, ..self.clone() }
     }
 
-    /// `hear` learns how the data is prepared for a model, once that is known.
+    /// Sets a callback that learns how the data is prepared for a model, once that is known.
     pub fn with_observer(self, hear: Box<dyn Fn(&str) + Send + Sync>) -> Self {
-        Self { observer: Some(Arc::new(Observer { hear, told: Mutex::default() })), ..self }
+        Self { observer: Some(Arc::new(NoticeListener { hear, told: Mutex::default() })), ..self }
     }
 
-    /// For a language model, whose labels a text then holds. It changes the count, so it comes before any split.
+    /// Returns the data for a language model if `predicts`, whose labels a text then holds. It
+    /// changes the count, so it comes before any split.
     pub fn predicting_next_token(&self, predicts: bool) -> Self {
         Self { predicts_next_token: self.predicts_next_token || predicts, ..self.clone() }
     }
 
-    /// For outputs that will be joined: every batch of text is as long as the longest sample. A causal model does not
-    /// see the padding after a text.
+    /// Returns the data for outputs that will be joined: every batch of text is as long as the
+    /// longest sample. A causal model does not see the padding after a text.
     pub fn padded_alike(&self, is_causal: bool) -> Self {
         Self { pads_alike: true, is_causal, ..self.clone() }
     }
 
-    /// The path that was named, and the files that were read with it, but for images.
+    /// Returns the path that was named, and the files that were read with it, but for images.
     pub fn files(&self) -> &[PathBuf] {
         &self.found.files
     }
 
-    /// What was decided in reading it.
+    /// Returns what was decided in reading it.
     pub fn notices(&self) -> &[String] {
         &self.found.notices
     }
 
-    /// Draws `chosen` of its samples at random, and returns them and the rest, each in the file's order. There is a
-    /// key for each sample, and each key has the same share in both parts.
+    /// Draws `chosen` of its samples at random, and returns them and the rest, each in the file's
+    /// order. There is a key for each sample, and each key has the same share in both parts.
     pub fn split(&self, keys: &[impl Ord], chosen: usize, seed: u64) -> [Self; 2] {
         draw(keys, chosen, seed).map(|rows: Vec<usize>| self.subset(&rows))
     }
@@ -146,23 +152,22 @@ impl Dataset {
         Self { rows: Some(rows.into()), ..self.clone() }
     }
 
-    /// At most so many of its `count` samples, and the same ones each time.
-    pub fn sample(&self, count: usize, most: usize) -> Self {
-        let [chosen, _] = self.split(&vec![(); count], most, 0);
+    /// Returns at most `limit` of its `count` samples, and the same ones each time.
+    pub fn sample(&self, count: usize, limit: usize) -> Self {
+        let [chosen, _] = self.split(&vec![(); count], limit, 0);
         chosen
     }
 
-    /// Tells its observer, unless that has heard it before.
+    /// Gives a notice to its observer, unless that has heard it before.
     pub fn tell(&self, text: String) {
-        let is_new = |observer: &&Arc<Observer>| {
-            observer.told.lock().unwrap_or_else(PoisonError::into_inner).insert(text.clone())
-        };
-
-        if let Some(observer) = self.observer.as_ref().filter(is_new) {
+        let Some(observer) = &self.observer else { return };
+        let is_new = observer.told.lock().unwrap_or_else(PoisonError::into_inner).insert(text.clone());
+        if is_new {
             (observer.hear)(&format!("{}: {text}", self.origin));
         }
     }
 
+    /// Calls `read` with the settings by which the contents become inputs.
     fn reading<T>(&self, read: impl FnOnce(&Reading) -> T) -> T {
         read(&Reading {
             options: &self.options,
@@ -174,34 +179,41 @@ impl Dataset {
         })
     }
 
+    /// Leaves out the inputs that the data lacks and that follow from others.
     fn without_derived(&self, inputs: &[ValueInfo]) -> Vec<ValueInfo> {
         let is_read = |input: &&ValueInfo| !is_derivable(input) || self.found.contents.named(&input.name).is_some();
         inputs.iter().filter(is_read).cloned().collect()
     }
 
-    /// Whether it has `labels` or a `target` beside the model's own inputs, even ones that cannot be read. Their names
-    /// start with `prefix`.
+    /// Returns `labels` or `target`, if it has those beside the model's own inputs, even ones that
+    /// cannot be read. Their names start with `prefix`.
     pub fn answers(&self, inputs: &[ValueInfo], prefix: &str) -> Option<&'static str> {
         self.reading(|reading| self.found.contents.answers(&self.without_derived(inputs), prefix, reading))
     }
 
-    /// Finds an array for each input, and ignores the rest. Checks rank, every fixed size but the first, and that types
-    /// [`conform`](crate::conform).
+    /// Finds an array for each input, and ignores the rest. Checks rank, every fixed size but the
+    /// first, and that types [`conform`](crate::conform).
     pub fn select(&self, inputs: &[ValueInfo]) -> Result<Samples> {
-        let select = |read: Vec<ValueInfo>| {
-            let columns = self.reading(|reading| self.found.contents.columns(&read, reading));
-            let named = read
-                .into_iter()
-                .map(|input| input.name)
-                .zip(columns.map_err(|error| anyhow!("{}: {error:#}", self.origin))?);
-            Ok(Samples::new(self.origin.clone(), named.collect(), inputs, self.rows.clone()))
-        };
         let read = self.without_derived(inputs);
-        let mask = helping_mask(inputs).filter(|_| read.len() < inputs.len());
-        mask.and_then(|mask| select([&read[..], &[mask]].concat()).ok()).map_or_else(|| select(read), Ok)
+        // Derived positions are better for a mask, but the data need not have one.
+        if read.len() < inputs.len()
+            && let Some(mask) = helping_mask(inputs)
+            && let Ok(samples) = self.samples_of(&[&read[..], &[mask]].concat(), inputs)
+        {
+            return Ok(samples);
+        }
+        self.samples_of(&read, inputs)
     }
 
-    /// Its class labels in whatever shape they have, if it has any that can be read.
+    /// Returns samples for `inputs`, with a column for each of `read`. The others are derived.
+    fn samples_of(&self, read: &[ValueInfo], inputs: &[ValueInfo]) -> Result<Samples> {
+        let columns = self.reading(|reading| self.found.contents.columns(read, reading));
+        let columns = columns.with_context(|| self.origin.clone()).with_kind(ErrorKind::InvalidData)?;
+        let named = read.iter().map(|input| input.name.clone()).zip(columns);
+        Ok(Samples::new(self.origin.clone(), named.collect(), inputs, self.rows.clone()))
+    }
+
+    /// Returns its class labels in whatever shape they have, if it has any that can be read.
     pub fn labels(&self, inputs: &[ValueInfo]) -> Option<Samples> {
         if self.ignores_labels {
             return None;
@@ -211,20 +223,25 @@ impl Dataset {
         all.count().is_ok().then(|| all.only(LABELS))
     }
 
-    /// The whole array of this name, if it has one.
+    /// Returns the whole array of this name, if it has one.
     pub fn array(&self, name: &str) -> Result<Option<Tensor>> {
-        let load = |named: Named| named.array()?.load();
+        let load = |named: NamedArray| named.array()?.load();
         let loaded = self.found.contents.named(name).map(load).transpose();
-        loaded.with_context(|| format!("{}: cannot read the array '{name}'", self.origin))
+        loaded
+            .with_context(|| format!("{}: cannot read the array '{name}'", self.origin))
+            .with_kind(ErrorKind::InvalidData)
     }
 
-    /// One for each of these samples of it, if it has a `sample_weight`.
+    /// Returns a weight for each of these samples of it, if it has a `sample_weight`.
     pub fn sample_weights(&self, samples: &Samples) -> Result<Option<Vec<f32>>> {
         let Some(array) = self.array(SAMPLE_WEIGHT)? else { return Ok(None) };
         let count = samples.count()?;
         let whole = samples.count_in_file()?;
         let weights = checked_weights(&array, whole).with_context(|| self.origin.clone())?;
-        ensure!(weights.iter().any(|&weight| weight > 0.0), "{}: every '{SAMPLE_WEIGHT}' is 0", self.origin);
+        ensure!(
+            weights.iter().any(|&weight| weight > 0.0),
+            ErrorKind::InvalidData.error(format!("{}: every '{SAMPLE_WEIGHT}' is 0", self.origin))
+        );
         Ok(Some((0..count).map(|row| weights[samples.row_in_file(row)]).collect()))
     }
 }

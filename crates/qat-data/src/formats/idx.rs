@@ -1,4 +1,5 @@
-//! IDX, the format of MNIST: two zero bytes, a type, a rank, big-endian 32-bit sizes, and the elements.
+//! IDX, the format of MNIST: two zero bytes, a type, a rank, big-endian 32-bit sizes, and the
+//! elements.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
@@ -6,22 +7,26 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
+use qat_base::{ErrorKind, WithKind};
 use qat_graph::DType;
 
-use super::payload::DAMAGED;
-use super::{ADVICE, GZIP, name_of};
-use crate::array::{Array, Layout, Named, Region};
+use super::{ADVICE, GZIP};
+use crate::array::{Array, ArrayLayout, FileRegion, NamedArray};
 use crate::contents::Found;
-use crate::images::{Images, Source};
+use crate::files::name_of;
+use crate::images::{ImageSource, Images};
+use crate::payload::DAMAGED;
 
+/// The code of the only element type that is read.
 const UNSIGNED_BYTE: u8 = 0x08;
 
-/// An IDX array, gzipped or not.
+/// Reads an IDX array, gzipped or not.
 pub fn read_idx(bytes: &[u8]) -> Result<qat_graph::Tensor> {
-    read_array(bytes, None)?.load()
+    read_array(bytes, None).and_then(|array| array.load()).with_kind(ErrorKind::InvalidData)
 }
 
-pub(super) fn read_images(path: &Path, file: impl BufRead, region: Option<Region>) -> Result<Found> {
+/// Reads an IDX file of images, and the labels beside it if there are any.
+pub(super) fn read_images(path: &Path, file: impl BufRead, region: Option<FileRegion>) -> Result<Found> {
     let pixels = read_array(file, region)?;
     if let [count] = pixels.shape() {
         let name = name_of(path).replace("labels", "images").replace("idx1", "idx3");
@@ -34,13 +39,14 @@ pub(super) fn read_images(path: &Path, file: impl BufRead, region: Option<Region
         read_labels(&labels, pixels.shape()[0]).with_context(|| format!("cannot use its labels, {}", labels.display()))
     });
     let images = Images {
-        source: Source::Pixels(pixels),
-        labels: Named::new("labels", labels),
+        source: ImageSource::Pixels(pixels),
+        labels: NamedArray::new("labels", labels),
         is_labelled: labels_file.is_some(),
     };
     Ok(Found { files: Vec::from_iter(labels_file), ..Found::new(images) })
 }
 
+/// Finds the file of labels that belongs to these images, by MNIST's names.
 fn find_labels(images: &Path) -> Result<PathBuf> {
     let own = name_of(images);
     let Some((before, after)) = own.rsplit_once("images") else {
@@ -70,11 +76,11 @@ fn read_labels(path: &Path, images: usize) -> Result<Array> {
     Ok(labels)
 }
 
-fn read_array(mut file: impl BufRead, region: Option<Region>) -> Result<Array> {
+fn read_array(mut file: impl BufRead, region: Option<FileRegion>) -> Result<Array> {
     if file.fill_buf()?.starts_with(GZIP) { parse(MultiGzDecoder::new(file), None) } else { parse(file, region) }
 }
 
-fn parse(mut reader: impl Read, region: Option<Region>) -> Result<Array> {
+fn parse(mut reader: impl Read, region: Option<FileRegion>) -> Result<Array> {
     let mut word = || {
         let mut bytes = [0; 4];
         reader.read_exact(&mut bytes).map(|()| bytes).with_context(|| format!("cannot read an IDX header; {DAMAGED}"))
@@ -90,5 +96,5 @@ fn parse(mut reader: impl Read, region: Option<Region>) -> Result<Array> {
     };
     let shape = (0..rank).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<Vec<_>>>()?;
     let region = region.map(|region| region.after(4 + 4 * u64::from(rank)));
-    Array::read(&mut reader, Layout { dtype: DType::UInt8, shape, big_endian: false }, region)
+    Array::read(&mut reader, ArrayLayout { dtype: DType::UInt8, shape, big_endian: false }, region)
 }

@@ -5,14 +5,16 @@ use std::io::{Read, Write};
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, Tensor};
 
-use super::payload::{DAMAGED, read_tensor};
-use crate::array::{Array, Layout, Region, may_hold_pixels};
+use crate::array::{Array, ArrayLayout, FileRegion, may_hold_pixels};
+use crate::payload::{DAMAGED, read_tensor};
 
+/// The first bytes of an `.npy` file.
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 
-/// Real headers take about 120 bytes.
+/// The longest header that is read. Real ones take about 120 bytes.
 const MAX_HEADER_BYTES: usize = 1 << 16;
 
+/// numpy's codes for element types, without the byte order.
 const TYPES: [(&str, DType); 12] = [
     ("f2", DType::Float16),
     ("f4", DType::Float32),
@@ -28,8 +30,8 @@ const TYPES: [(&str, DType); 12] = [
     ("b1", DType::Bool),
 ];
 
-/// `region` is where the same bytes lie uncompressed, if they do.
-pub fn read(reader: &mut impl Read, region: Option<Region>) -> Result<Array> {
+/// Reads an array. `region` is where the same bytes lie uncompressed, if they do.
+pub fn read(reader: &mut impl Read, region: Option<FileRegion>) -> Result<Array> {
     let (header, header_bytes) = read_header(reader)?;
     let malformed = || format!("its header, {:?}, is not one that numpy writes; {DAMAGED}", header.trim_end());
     let (dtype, big_endian) = parse_type(field(&header, "descr").with_context(malformed)?)?;
@@ -38,7 +40,7 @@ pub fn read(reader: &mut impl Read, region: Option<Region>) -> Result<Array> {
     if column_major && shape.len() > 1 {
         return Ok(Array::Loaded(from_column_major(&read_tensor(reader, dtype, &shape, big_endian)?)));
     }
-    Array::read(reader, Layout { dtype, shape, big_endian }, region.map(|region| region.after(header_bytes)))
+    Array::read(reader, ArrayLayout { dtype, shape, big_endian }, region.map(|region| region.after(header_bytes)))
 }
 
 /// Reads only the header, and tells whether the array [`may_hold_pixels`].
@@ -49,7 +51,7 @@ pub fn promises_pixels(reader: &mut impl Read) -> bool {
     dtype.zip(shape).is_some_and(|((dtype, _), shape)| may_hold_pixels(dtype, &shape))
 }
 
-/// Also returns how many bytes come before the elements.
+/// Returns the header's text, and how many bytes come before the elements.
 fn read_header(reader: &mut impl Read) -> Result<(String, u64)> {
     let mut fill = |bytes: &mut [u8]| reader.read_exact(bytes).context(DAMAGED);
     let mut start = [0; 8];
@@ -71,13 +73,13 @@ fn read_header(reader: &mut impl Read) -> Result<(String, u64)> {
     Ok((String::from_utf8_lossy(&header).into_owned(), (start.len() + width + length) as u64))
 }
 
-/// The header from the start of this key's value.
+/// Returns the header from the start of this key's value.
 fn field<'a>(header: &'a str, key: &str) -> Option<&'a str> {
     let (_, rest) = header.split_once(key)?;
     Some(rest.strip_prefix(['\'', '"'])?.trim_start().strip_prefix(':')?.trim_start())
 }
 
-/// The element type, and whether it is big-endian.
+/// Returns the element type, and whether it is big-endian.
 fn parse_type(text: &str) -> Result<(DType, bool)> {
     let Some(descr) = text.strip_prefix(['\'', '"']).and_then(|rest| rest.split(['\'', '"']).next()) else {
         bail!("it is a structured array, but plain numbers are needed; save each field as an array of its own")
@@ -100,24 +102,34 @@ fn parse_shape(text: &str) -> Option<Vec<usize>> {
 }
 
 fn parse_bool(text: &str) -> Option<bool> {
-    [("True", true), ("False", false)].into_iter().find(|(word, _)| text.starts_with(word)).map(|(_, value)| value)
+    if text.starts_with("True") { Some(true) } else { text.starts_with("False").then_some(false) }
 }
 
+/// Rearranges elements that were stored in Fortran's order.
 fn from_column_major(stored: &Tensor) -> Tensor {
     let shape = stored.shape();
-    // The row-major index gives up its digits last axis first, which is the most significant one in storage.
-    let position = |index| shape.iter().rfold((0, index), |(at, rest), size| (at * size + rest % size, rest / size)).0;
+    // The row-major index gives up its digits last axis first, which is the most significant one in
+    // storage.
+    let position = |mut index: usize| {
+        let mut position = 0;
+        for size in shape.iter().rev() {
+            position = position * size + index % size;
+            index /= size;
+        }
+        position
+    };
     stored.take(shape, (0..stored.len()).map(position))
 }
 
-/// Types that numpy lacks are widened.
+/// Writes a tensor as an `.npy` file. Types that numpy lacks are widened.
 pub fn write(writer: &mut impl Write, tensor: &Tensor) -> Result<()> {
     let dtype = tensor.dtype().widened();
     let (code, _) = TYPES.iter().find(|row| row.1 == dtype).with_context(|| format!("numpy has no {dtype}"))?;
     let order = if dtype.bits() == 8 { '|' } else { '<' };
     let sizes: String = tensor.shape().iter().map(|size| format!("{size},")).collect();
     let mut header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
-    // The format pads with spaces and a newline, so that the elements start at a multiple of 64 bytes.
+    // The format pads with spaces and a newline, so that the elements start at a multiple of 64
+    // bytes.
     let unpadded = MAGIC.len() + 4 + header.len() + 1;
     header += &" ".repeat(unpadded.next_multiple_of(64) - unpadded);
     header.push('\n');

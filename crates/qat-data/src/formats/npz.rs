@@ -8,14 +8,15 @@ use qat_graph::Tensor;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, DateTime, System, ZipArchive, ZipWriter};
 
-use super::payload::DAMAGED;
 use super::{PICKLED, npy};
-use crate::array::{Array, Named, Region};
+use crate::array::{Array, FileRegion, NamedArray};
+use crate::payload::DAMAGED;
 
 /// Arrays this long may pass 4 GiB once widened, which needs zip64.
 const LARGE_ELEMENTS: usize = 1 << 28;
 
-pub(super) fn read(file: impl Read + Seek + Send + 'static, whole: Option<Region>) -> Result<Vec<Named>> {
+/// Lists the arrays of an archive. Each is unpacked when it is first asked for.
+pub(super) fn read(file: impl Read + Seek + Send + 'static, whole: Option<FileRegion>) -> Result<Vec<NamedArray>> {
     let mut archive = ZipArchive::new(file).with_context(|| format!("cannot read it as .npz; {DAMAGED}"))?;
     let mut entries = Vec::new();
     for index in 0..archive.len() {
@@ -30,12 +31,13 @@ pub(super) fn read(file: impl Read + Seek + Send + 'static, whole: Option<Region
         let archive = archive.clone();
         let whole = whole.clone();
         let load = move || unpack(&mut archive.lock().unwrap_or_else(PoisonError::into_inner), index, whole);
-        Named::lazy(&name, may_hold_pixels, load)
+        NamedArray::lazy(&name, may_hold_pixels, load)
     };
     Ok(entries.into_iter().map(named).collect())
 }
 
-fn unpack(archive: &mut ZipArchive<impl Read + Seek>, index: usize, whole: Option<Region>) -> Result<Array> {
+/// Reads one array. A large one that is not compressed stays on disk.
+fn unpack(archive: &mut ZipArchive<impl Read + Seek>, index: usize, whole: Option<FileRegion>) -> Result<Array> {
     let mut entry =
         archive.by_index(index).context("cannot unpack it; save it with numpy.savez or savez_compressed")?;
     let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
@@ -48,8 +50,8 @@ fn unpack(archive: &mut ZipArchive<impl Read + Seek>, index: usize, whole: Optio
     Ok(array)
 }
 
-/// Returns the name under which an array is written. What would lead out of the folder that the archive is unpacked
-/// in, on any system, is percent-encoded, and so are control characters.
+/// Returns the name under which an array is written. What would lead out of the folder that the
+/// archive is unpacked in, on any system, is percent-encoded, and so are control characters.
 fn entry_name(array: &str) -> String {
     let mut entry = String::new();
     for (at, character) in array.char_indices() {
@@ -78,8 +80,8 @@ fn array_name(entry: &str) -> String {
     if entry_name(&decoded) == entry { decoded } else { entry.to_owned() }
 }
 
-/// Writes an uncompressed `.npz` with the arrays in this order. The same arrays give the same bytes. Types that numpy
-/// lacks are written as [`DType::widened`](qat_graph::DType::widened).
+/// Writes an uncompressed `.npz` with the arrays in this order. The same arrays give the same
+/// bytes. Types that numpy lacks are written as [`DType::widened`](qat_graph::DType::widened).
 pub fn write_npz(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> Result<()> {
     let options = SimpleFileOptions::default()
         .compression_method(CompressionMethod::Stored)

@@ -7,19 +7,29 @@ use anyhow::{Context, Result, bail, ensure};
 use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader, RgbImage};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Source;
+use super::ImageSource;
 use super::integrity::check_whole;
 
-/// Also of a resized image. A photograph has a few tens of millions.
-const MOST_PIXELS: u64 = 1 << 27;
+/// The most pixels of an image, also after resizing. A photograph has a few tens of millions.
+const MAX_PIXELS: u64 = 1 << 27;
 
+/// Refuses a height and a width that make no pixels, or too many.
 pub fn checked_size([height, width]: [u64; 2]) -> Result<[u32; 2]> {
-    let is_within = (1..=MOST_PIXELS).contains(&height.saturating_mul(width));
-    ensure!(is_within, "an image would have {height} by {width} pixels, but must have from 1 to {MOST_PIXELS}");
+    let is_within = (1..=MAX_PIXELS).contains(&height.saturating_mul(width));
+    ensure!(is_within, "an image would have {height} by {width} pixels, but must have from 1 to {MAX_PIXELS}");
     Ok([height as u32, width as u32])
 }
 
-impl Source {
+impl ImageSource {
+    /// Returns the pixel range that such images have by custom, as MNIST's do.
+    pub fn customary_range(&self) -> Option<[f32; 2]> {
+        match self {
+            Self::Files(_) => None,
+            Self::Pixels(_) => Some([0.0, 1.0]),
+        }
+    }
+
+    /// Names an image for a message.
     pub fn describe(&self, row: usize) -> String {
         match self {
             Self::Files(paths) => paths[row].display().to_string(),
@@ -27,6 +37,7 @@ impl Source {
         }
     }
 
+    /// Returns an image, turned upright.
     pub fn decode(&self, row: usize) -> Result<DynamicImage> {
         let pixels = match self {
             Self::Files(paths) => return with_file(&paths[row], decode_bytes),
@@ -60,7 +71,8 @@ fn with_file<T>(path: &Path, read: fn(&[u8]) -> Result<T>) -> Result<T> {
     read_whole().with_context(|| format!("cannot read the image {}", path.display()))
 }
 
-/// Reads an image's header. The content tells the format, as scraped files often have the wrong extension.
+/// Reads an image's header. The content tells the format, as scraped files often have the wrong
+/// extension.
 fn decoder(bytes: &[u8]) -> Result<impl ImageDecoder> {
     let decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
     checked_size(<[u32; 2]>::from(decoder.dimensions()).map(u64::from))?;
@@ -75,7 +87,8 @@ fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
     Ok(image)
 }
 
-/// Returns the checksum of an image file, and checks as much of it as can be done without decoding its pixels.
+/// Returns the checksum of an image file, and checks as much of it as can be done without decoding
+/// its pixels.
 pub fn file_checksum(path: &Path) -> Result<u64> {
     with_file(path, |bytes| {
         decoder(bytes)?;

@@ -6,16 +6,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use qat_graph::Tensor;
 
-use super::{Images, Source};
-use crate::array::{Array, Named};
+use super::{ImageSource, Images};
+use crate::array::{Array, NamedArray};
 use crate::classes::{ClassSource, Classes, listed};
-use crate::contents::{Found, Request};
-use crate::formats::{has_extension, name_of, visible_entries};
+use crate::contents::Found;
+use crate::files::{has_extension, name_of, visible_entries};
 use crate::matching::LABELS;
+use crate::request::Request;
 
-/// Links can make a circle of folders.
+/// How deep folders are searched. Links can make a circle of them.
 const MAX_NESTING: usize = 16;
 const READ_EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
+/// The extensions of images in formats that cannot be decoded here.
 const UNREAD_EXTENSIONS: [&str; 11] = ["avif", "bmp", "dcm", "gif", "heic", "jp2", "pgm", "ppm", "tif", "tiff", "webp"];
 /// Folders of these names, which a year may follow, hold the parts of a data set.
 const SPLIT_NAMES: [&str; 10] =
@@ -30,7 +32,8 @@ struct Subfolder {
     images: Vec<PathBuf>,
 }
 
-/// Lists a folder's images. Those in the folder itself count only if no subfolder has any, and have no labels.
+/// Lists a folder's images. Those in the folder itself count only if no subfolder has any, and have
+/// no labels.
 pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
     let (subfolder_paths, loose): (Vec<_>, Vec<_>) =
         visible_entries(folder)?.into_iter().partition(|path| path.is_dir());
@@ -55,7 +58,7 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
 
     let names =
         subfolders.iter().filter(|subfolder| !subfolder.images.is_empty()).map(|subfolder| subfolder.name.as_str());
-    let classes = is_labelled.then(|| Classes::of(names, request));
+    let classes = is_labelled.then(|| request.classes_for(names));
     let labels = match &classes {
         Some(classes) => labels(&subfolders, classes),
         None => Err(anyhow!("labels are needed, so put the images of each class into a subfolder of its name")),
@@ -64,7 +67,8 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
         let count = skipped.len();
         format!("files that are no JPEG or PNG image of a class are skipped: {count}, such as {}", name_of(first))
     };
-    let images = Images { source: Source::Files(images.into()), is_labelled, labels: Named::new(LABELS, labels) };
+    let images =
+        Images { source: ImageSource::Files(images.into()), is_labelled, labels: NamedArray::new(LABELS, labels) };
     Ok(Some(Found { classes, notices: skipped.first().map(notice).into_iter().collect(), ..Found::new(images) }))
 }
 
@@ -76,7 +80,11 @@ fn is_image(path: &Path) -> bool {
 fn add_files(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
     ensure!(depth < MAX_NESTING, "{} lies over {MAX_NESTING} folders deep; do links form a circle?", folder.display());
     for path in visible_entries(folder)? {
-        if path.is_dir() { add_files(&path, depth + 1, files)? } else { files.push(path) }
+        if path.is_dir() {
+            add_files(&path, depth + 1, files)?;
+        } else {
+            files.push(path);
+        }
     }
     Ok(())
 }
@@ -111,7 +119,7 @@ fn labels(subfolders: &[Subfolder], classes: &Classes) -> Result<Array> {
         ensure!(
             classes.source != ClassSource::Sorted,
             "the subfolder '{}' holds no JPEG or PNG image, so it may or may not be a class; remove it, or list the \
-             classes with --classes",
+             classes with `classes`",
             empty.name
         );
     }
@@ -150,7 +158,7 @@ fn check_are_classes(subfolders: &[Subfolder]) -> Result<()> {
         let training = splits.iter().find(|split| has_word(split, &["train", "training"]));
         bail!(
             "its subfolders {} look like parts of a data set, and not like classes; name one of them, such as {}, or \
-             if they are the classes, list them with --classes",
+             if they are the classes, list them with `classes`",
             listed(&filled.iter().map(|subfolder| &subfolder.name).collect::<Vec<_>>()),
             training.unwrap_or(&filled[0]).path.display()
         );

@@ -1,7 +1,7 @@
 //! Tells whether an image file is whole, without decoding it.
 //!
-//! The JPEG decoder fills what is missing with grey. Its strict mode would also refuse the harmless flaws of files that
-//! every viewer shows, such as stray bytes between segments.
+//! The JPEG decoder fills what is missing with grey. Its strict mode would also refuse the harmless
+//! flaws of files that every viewer shows, such as stray bytes between segments.
 
 use anyhow::{Result, bail, ensure};
 
@@ -38,7 +38,8 @@ fn is_whole_png(mut chunks: &[u8]) -> bool {
     false
 }
 
-/// Follows the markers to the one that ends the image. Segments are passed over, as a thumbnail in one has its own end.
+/// Follows the markers to the one that ends the image. Segments are passed over, as a thumbnail in
+/// one has its own end.
 fn is_whole_jpeg(mut rest: &[u8]) -> bool {
     while let Some(at) = rest.iter().position(|&byte| byte == 0xff) {
         rest = &rest[at + 1..];

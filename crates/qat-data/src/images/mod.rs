@@ -13,27 +13,32 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use qat_graph::ValueInfo;
 
-use crate::array::{Array, Named};
+use crate::array::{Array, NamedArray};
 use crate::classes::listed;
 use crate::column::{Column, Places};
 use crate::contents::{Contents, Reading};
 use crate::image_processor;
 use crate::matching::{self, LABELS, TARGET, is_answer};
 pub use folder::read_folder;
-use pipeline::Pipeline;
+use pipeline::ImagePipeline;
 
+/// The contents of a folder of images, or of an IDX file.
 #[derive(Debug)]
 pub struct Images {
-    pub source: Source,
-    pub labels: Named,
+    /// Where the images lie.
+    pub source: ImageSource,
+    /// The class of each image, or the reason why there are none.
+    pub labels: NamedArray,
     /// Whether there are labels, even ones that cannot be read.
     pub is_labelled: bool,
 }
 
+/// Where images lie.
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum ImageSource {
+    /// Each is a JPEG or PNG file.
     Files(Arc<[PathBuf]>),
-    /// Unsigned bytes, with samples on the first axis.
+    /// All are one array of unsigned bytes, with samples on the first axis.
     Pixels(Array),
 }
 
@@ -42,7 +47,7 @@ impl Contents for Images {
         self.is_labelled.then_some(LABELS)
     }
 
-    /// They go to the one input that is not `labels` or `target`.
+    /// Feeds the images to the one input that is not `labels` or `target`.
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>> {
         let own: Vec<&str> = inputs.iter().filter(|input| !is_answer(input)).map(|input| input.name.as_str()).collect();
         ensure!(
@@ -50,7 +55,7 @@ impl Contents for Images {
             "images feed one input, but the model has {}; give an .npz file with an array for each",
             listed(&own)
         );
-        let has_settings = reading.options.image_flag().is_some() || image_processor::is_configured(reading.config);
+        let has_settings = reading.options.image_option().is_some() || image_processor::is_configured(reading.config);
         let column = |input: &ValueInfo| match (input.name.as_str(), &self.source) {
             (LABELS, _) => self.labels.array().and_then(|_| matching::column(&self.labels, input)),
             (TARGET, _) if matching::are_binary_target(&self.labels, input) => matching::column(&self.labels, input),
@@ -60,18 +65,20 @@ impl Contents for Images {
                  that array, or use the cross-entropy loss",
                 input.show_shape()
             ),
-            (_, Source::Pixels(pixels)) if !has_settings => pixel_column(pixels, input),
+            (_, ImageSource::Pixels(pixels)) if !has_settings => pixel_column(pixels, input),
             _ => {
-                let pipeline = Pipeline::new(self.source.clone(), input, reading)?;
+                let pipeline = ImagePipeline::new(self.source.clone(), input, reading)?;
                 (reading.tell)(format!("images feed '{}' as {pipeline}", input.name));
                 Ok(Column::made_by(pipeline, input))
             }
         };
-        let places = if let Source::Files(paths) = &self.source { Some(Places::Files(paths.clone())) } else { None };
+        let places =
+            if let ImageSource::Files(paths) = &self.source { Some(Places::Files(paths.clone())) } else { None };
         inputs.iter().map(|input| Ok(column(input)?.with_places(places.clone()))).collect()
     }
 }
 
+/// Feeds an array of images as it is but for its shape, with floats from 0 to 1.
 fn pixel_column(pixels: &Array, input: &ValueInfo) -> Result<Column> {
     let (count, image) = pixels.shape().split_at(1);
     let fitted = match &input.shape {
@@ -80,7 +87,7 @@ fn pixel_column(pixels: &Array, input: &ValueInfo) -> Result<Column> {
     };
     let Some(fitted) = fitted else {
         bail!(
-            "its images have shape {image:?}, but the input '{}' needs {}; add --resize, or give an .npz file with an \
+            "its images have shape {image:?}, but the input '{}' needs {}; add `resize`, or give an .npz file with an \
              array of that shape",
             input.name,
             input.show_shape()

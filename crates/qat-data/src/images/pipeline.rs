@@ -1,5 +1,5 @@
-//! From an image to a sample: decode, turn upright, resize, crop, flip and normalize. The sizes and rounding are
-//! torchvision's.
+//! From an image to a sample: decode, turn upright, resize, crop, flip and normalize. The sizes and
+//! rounding are torchvision's.
 
 use std::fmt;
 
@@ -7,10 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, Extent, Tensor, ValueInfo};
 use rayon::prelude::*;
 
-use super::Source;
+use super::ImageSource;
 use super::decode::{checked_size, file_checksum};
 use super::resize::{Levels, resized_levels};
-use crate::column::Maker;
+use crate::column::{Augmentation, BatchMaker};
 use crate::contents::Reading;
 use crate::image_processor;
 use crate::model_config::PREPROCESSOR_CONFIG;
@@ -21,12 +21,14 @@ use crate::shuffle::Random;
 /// Scanners and depth cameras store up to this level in a 16-bit image.
 const MAX_12_BIT_LEVEL: u16 = 4095;
 
+/// Makes the batches of one input from images.
 #[derive(Debug)]
-pub struct Pipeline {
-    source: Source,
+pub struct ImagePipeline {
+    source: ImageSource,
     options: DataOptions,
     interpolation: Interpolation,
-    /// Whether the sizes are those of a Hugging Face processor, which rounds the place of a crop down.
+    /// Whether the sizes are those of a Hugging Face processor, which rounds the place of a crop
+    /// down.
     is_sized_by_config: bool,
     /// The height and the width.
     size: [u32; 2],
@@ -36,8 +38,10 @@ pub struct Pipeline {
     pixels: Pixels,
 }
 
-impl Pipeline {
-    pub fn new(source: Source, input: &ValueInfo, reading: &Reading) -> Result<Self> {
+impl ImagePipeline {
+    /// Settles the size and the layout of a sample, from the input's shape, the options, the
+    /// model's configuration and the first image.
+    pub fn new(source: ImageSource, input: &ValueInfo, reading: &Reading) -> Result<Self> {
         let name = &input.name;
         let shape = input.show_shape();
         ensure!(
@@ -80,13 +84,13 @@ impl Pipeline {
         let is_final = options.crop.is_some() || is_sized_by_config;
         ensure!(
             fits && (own == size || !is_final),
-            "the images come to {} by {} pixels{}, but the input '{name}' needs {shape}; change --resize or --crop",
+            "the images come to {} by {} pixels{}, but the input '{name}' needs {shape}; change `resize` or `crop`",
             own[0],
             own[1],
             if is_sized_by_config { format!(" by {PREPROCESSOR_CONFIG}") } else { String::new() }
         );
         Ok(Self {
-            pixels: Pixels::new(input, channels, &options, matches!(source, Source::Pixels(_)))?,
+            pixels: Pixels::new(input, channels, &options, source.customary_range())?,
             source,
             interpolation: image_processor::interpolation(&options, reading.config)?,
             is_sized_by_config,
@@ -98,6 +102,7 @@ impl Pipeline {
         })
     }
 
+    /// Writes one image into its sample. With `random`, it is augmented.
     fn fill(&self, sample: &mut [f32], row: usize, mut random: Option<Random>) -> Result<()> {
         let image = self.source.decode(row)?;
         let [height, width] =
@@ -114,17 +119,8 @@ impl Pipeline {
             );
         }
 
-        let mut random_crop = self.options.random_crop.zip(random.as_mut());
-        let [top, left] = [(height, self.size[0]), (width, self.size[1])].map(|(side, wanted)| {
-            let spare = i64::from(side) - i64::from(wanted);
-            match &mut random_crop {
-                Some((padding, random)) if spare + 2 * i64::from(*padding) >= 0 => {
-                    random.up_to((spare + 2 * i64::from(*padding)) as usize) as i64 - i64::from(*padding)
-                }
-                _ if spare < 0 || self.is_sized_by_config => spare / 2,
-                _ => (spare as f64 / 2.0).round_ties_even() as i64,
-            }
-        });
+        let top = self.crop_start(height, self.size[0], random.as_mut());
+        let left = self.crop_start(width, self.size[1], random.as_mut());
         let is_flipped = self.options.flip && random.is_some_and(|mut random| random.up_to(1) == 1);
         let [rows, columns] = self.size.map(|side| side as usize);
         let channels = self.channels;
@@ -151,6 +147,19 @@ impl Pipeline {
         Ok(())
     }
 
+    /// Returns where a crop of `wanted` pixels starts along a side. It is negative in the padding.
+    fn crop_start(&self, side: u32, wanted: u32, random: Option<&mut Random>) -> i64 {
+        let spare = i64::from(side) - i64::from(wanted);
+        if let Some(random) = random
+            && let Some(padding) = self.options.random_crop.map(i64::from)
+            && spare + 2 * padding >= 0
+        {
+            return random.up_to((spare + 2 * padding) as usize) as i64 - padding;
+        }
+        if spare < 0 || self.is_sized_by_config { spare / 2 } else { (spare as f64 / 2.0).round_ties_even() as i64 }
+    }
+
+    /// Returns the height and the width to which an image of this size is scaled.
     fn resized(&self, own: [u32; 2]) -> Result<[u32; 2]> {
         let covering = |wanted: [u32; 2]| {
             let [height, width] = own.map(|side| u64::from(side.max(1)));
@@ -175,7 +184,7 @@ impl Pipeline {
     }
 }
 
-impl fmt::Display for Pipeline {
+impl fmt::Display for ImagePipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [height, width] = self.size;
         let options = &self.options;
@@ -211,23 +220,30 @@ impl fmt::Display for Pipeline {
     }
 }
 
-impl Maker for Pipeline {
+impl BatchMaker for ImagePipeline {
     fn count(&self) -> usize {
         match &self.source {
-            Source::Files(paths) => paths.len(),
-            Source::Pixels(pixels) => pixels.shape()[0],
+            ImageSource::Files(paths) => paths.len(),
+            ImageSource::Pixels(pixels) => pixels.shape()[0],
         }
     }
 
-    fn batch(&self, rows: &[usize], _: &[usize], chance: Option<[u64; 2]>) -> Result<Tensor> {
+    fn batch(&self, rows: &[usize], _: &[usize], augmentation: Option<Augmentation>) -> Result<Tensor> {
         let mut batch = Tensor::try_zeros(DType::Float32, &[&[rows.len()], &self.sample_shape[..]].concat())?;
         let values: &mut [f32] =
             bytemuck::try_cast_slice_mut(batch.bytes_mut().unwrap_or_default()).unwrap_or_default();
         let samples = values.par_chunks_mut(self.sample_shape.iter().product()).zip(rows);
         let fill = |(sample, &row): (&mut [f32], &usize)| {
-            self.fill(sample, row, chance.map(|[seed, epoch]| Random::for_sample(seed, epoch, row)))
+            self.fill(
+                sample,
+                row,
+                augmentation.map(|Augmentation { seed, epoch }| Random::for_sample(seed, epoch, row)),
+            )
         };
-        samples.map(fill).collect::<Vec<_>>().into_iter().collect::<Result<()>>()?;
+        // The error is that of the first bad sample, whichever thread fails first.
+        for outcome in samples.map(fill).collect::<Vec<_>>() {
+            outcome?;
+        }
         Ok(batch)
     }
 
@@ -250,8 +266,8 @@ impl Maker for Pipeline {
             sum.update(serde_json::to_string(&self.interpolation)?.as_bytes());
         }
         let paths = match &self.source {
-            Source::Pixels(pixels) => return pixels.add_to_checksum(sum),
-            Source::Files(paths) => paths,
+            ImageSource::Pixels(pixels) => return pixels.add_to_checksum(sum),
+            ImageSource::Files(paths) => paths,
         };
         for path in paths.iter() {
             sum.update(path.file_name().unwrap_or_default().as_encoded_bytes());
@@ -262,8 +278,8 @@ impl Maker for Pipeline {
 
     fn add_to_digest(&self, rows: &[usize], sum: &mut crc32fast::Hasher) -> Result<()> {
         let paths = match &self.source {
-            Source::Pixels(pixels) => return pixels.add_to_digest(rows, sum),
-            Source::Files(paths) => paths,
+            ImageSource::Pixels(pixels) => return pixels.add_to_digest(rows, sum),
+            ImageSource::Files(paths) => paths,
         };
         let checksums: Vec<Result<u64>> = rows.par_iter().map(|&row| file_checksum(&paths[row])).collect();
         for checksum in checksums {

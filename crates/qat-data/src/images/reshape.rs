@@ -4,8 +4,8 @@ use qat_graph::Extent;
 
 /// The shape that one image takes in an input whose axes after the batch are `declared`.
 ///
-/// Axes of size 1 may come and go, and the image may be flattened or unflattened. Nothing else is tried: reshaping
-/// `[32, 32, 3]` to `[3, 32, 32]` would silently scramble the pixels.
+/// Axes of size 1 may come and go, and the image may be flattened or unflattened. Nothing else is
+/// tried: reshaping `[32, 32, 3]` to `[3, 32, 32]` would silently scramble the pixels.
 pub fn fit(image: &[usize], declared: &[Extent]) -> Option<Vec<usize>> {
     let squeezed: Vec<usize> = image.iter().copied().filter(|&size| size != 1).collect();
     let pixels: usize = image.iter().product();
@@ -16,12 +16,15 @@ pub fn fit(image: &[usize], declared: &[Extent]) -> Option<Vec<usize>> {
     [image, &squeezed, &[pixels]].into_iter().find_map(|sizes| pad_with_ones(sizes, declared)).or_else(unflattened)
 }
 
-/// Where there is a choice the ones go first, because ONNX puts channels first.
+/// Adds axes of size 1 until the sizes fit the declared ones. Where there is a choice the ones go
+/// first, because ONNX puts channels first.
 fn pad_with_ones(sizes: &[usize], declared: &[Extent]) -> Option<Vec<usize>> {
     let Some((extent, earlier)) = declared.split_last() else { return sizes.is_empty().then(Vec::new) };
     let ending_in = |size: usize, rest: &[usize]| {
-        let fits = extent.size().is_none_or(|fixed| fixed == size);
-        let mut shape = fits.then(|| pad_with_ones(rest, earlier))??;
+        if extent.size().is_some_and(|fixed| fixed != size) {
+            return None;
+        }
+        let mut shape = pad_with_ones(rest, earlier)?;
         shape.push(size);
         Some(shape)
     };

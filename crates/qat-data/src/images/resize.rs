@@ -7,14 +7,16 @@ use crate::options::Interpolation;
 
 /// An image's levels, row by row, with each pixel's channels together.
 pub enum Levels {
+    /// The levels of an image of 8 bits.
     Bytes(Vec<u8>),
-    /// Those of an image of 16 bits.
+    /// The levels of an image of 16 bits.
     Deep(Vec<u16>),
 }
 
 type Image<P> = ImageBuffer<P, Vec<<P as Pixel>::Subpixel>>;
 
-/// Converts an image to 1 or 3 channels, and resizes it to a height and a width. It keeps its depth.
+/// Converts an image to 1 or 3 channels, and resizes it to a height and a width. It keeps its
+/// depth.
 pub fn resized_levels(image: DynamicImage, channels: usize, size: [u32; 2], filter: Interpolation) -> Levels {
     let is_deep = image.color().bytes_per_pixel() > image.color().channel_count();
     match (is_deep, channels) {
@@ -48,7 +50,8 @@ fn resize<P: Pixel + 'static>(image: Image<P>, [height, width]: [u32; 2], filter
         Interpolation::Bicubic => FilterType::CatmullRom,
         Interpolation::Lanczos => FilterType::Lanczos3,
     };
-    // Pillow resizes the rows first, and clips what overshoots at an edge before it resizes the columns.
+    // Pillow resizes the rows first, and clips what overshoots at an edge before it resizes the
+    // columns.
     let rows_resized = imageops::resize(&image, width, image.height(), overshooting);
     imageops::resize(&rows_resized, width, height, overshooting).into_raw()
 }

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use super::numbers::Readings;
+use super::numbers::CellValues;
 use super::quotes::stray_quotes;
 
-/// Where several fit, the first wins: text has commas far more often than tabs, and so do some countries' numbers.
+/// Where several fit, the first wins: text has commas far more often than tabs, and so do some
+/// countries' numbers.
 const SEPARATORS: [u8; 4] = *b"\t;|,";
 /// The separator is judged on so many rows.
 const FIRST_ROWS: usize = 200;
@@ -16,23 +17,26 @@ const MAX_TITLE_ROWS: usize = 10;
 
 /// The cells of a table.
 pub struct Rows {
+    /// The rows that are not blank, all of one width.
     pub records: Vec<StringRecord>,
     /// The names of the columns, where the format leaves no doubt about them.
     pub names: Vec<String>,
-    /// `None` where the format has none.
+    /// What stands between two cells, or `None` where the format has no such thing.
     pub separator: Option<u8>,
     /// The rows above the table that do not have its shape.
     pub titles: Vec<StringRecord>,
 }
 
+/// Returns the line of the file in which a row starts, from 1.
 pub fn line_of(record: &StringRecord) -> u64 {
     record.position().map_or(0, csv::Position::line)
 }
 
-/// Splits a text into cells. `usual` is the separator that the file's extension stands for, and `is_text_name` tells
-/// whether a cell names a column of texts.
+/// Splits a text into cells. `usual` is the separator that the file's extension stands for, and
+/// `is_text_name` tells whether a cell names a column of texts.
 pub fn parse(text: &str, usual: u8, is_text_name: &dyn Fn(&str) -> bool) -> Result<Rows> {
-    // Excel's way of naming the separator. Its line stays, as an empty one, so that line numbers hold.
+    // Excel's way of naming the separator. Its line stays, as an empty one, so that line numbers
+    // hold.
     let (named, text) = match text.strip_prefix("sep=").map(|rest| (rest.as_bytes(), rest)) {
         Some(([separator @ ..=127, b'\r' | b'\n', ..], rest)) => (Some(*separator), &rest[1..]),
         _ => (None, text),
@@ -68,7 +72,9 @@ pub fn parse(text: &str, usual: u8, is_text_name: &dyn Fn(&str) -> bool) -> Resu
     }
     // A separator at the end of each line starts no column.
     let filled = (1..width).rfind(|&column| records.iter().any(|record| !record[column].is_empty())).unwrap_or(0) + 1;
-    records.iter_mut().for_each(|record| record.truncate(filled));
+    for record in &mut records {
+        record.truncate(filled);
+    }
     Ok(Rows { records, names: Vec::new(), separator: Some(separator), titles })
 }
 
@@ -77,24 +83,30 @@ fn has_width(record: &StringRecord, width: usize) -> bool {
     record.len() >= width && record.iter().skip(width).all(str::is_empty)
 }
 
+/// Whether a row at the top is a caption, and no part of a table of this width.
 fn is_title(record: &StringRecord, width: usize) -> bool {
     let mut filled = record.iter().filter(|cell| !cell.is_empty());
-    let has_words = filled.clone().any(|cell| Readings::of(cell).any().is_none());
+    let has_words = filled.clone().any(|cell| CellValues::of(cell).any().is_none());
     // pandas leaves the name of its index empty.
     has_words && (!has_width(record, width) || width > 1 && !record[0].is_empty() && filled.nth(1).is_none())
 }
 
-/// Returns the separator that gives the most rows of one width, or the usual one if the table has one column.
+/// Returns the separator that gives the most rows of one width, or the usual one if the table has
+/// one column.
 fn find_separator(text: &str, usual: u8) -> u8 {
     let fit = |&separator: &u8| {
         let first: Vec<StringRecord> = records(text, separator).take(FIRST_ROWS).collect();
         let (width, agreeing) = usual_width(first.iter().map(StringRecord::len));
         let full_rows = || first.iter().filter(|record| record.len() == width);
-        // Sentences hold commas and semicolons too, so a .tsv file is split at those only if that gives a column of
-        // numbers or of single words.
+        // Sentences hold commas and semicolons too, so a .tsv file is split at those only if that
+        // gives a column of numbers or of single words.
         let is_plain = |column: usize| full_rows().skip(1).all(|record| !record[column].contains(' '));
         let is_credible = usual != b'\t' || separator == b'\t' || agreeing > 1 && (0..width).any(is_plain);
-        (width > 1 && is_credible).then(|| 10 * agreeing / first.len()).filter(|&tenths| tenths >= 5)
+        if width <= 1 || !is_credible {
+            return None;
+        }
+        let tenths = 10 * agreeing / first.len();
+        (tenths >= 5).then_some(tenths)
     };
     if usual == b'\t' && fit(&usual).is_some() {
         return usual;
@@ -106,7 +118,9 @@ fn find_separator(text: &str, usual: u8) -> u8 {
 /// Returns the most frequent width, and how frequent it is.
 fn usual_width(widths: impl Iterator<Item = usize>) -> (usize, usize) {
     let mut counts = BTreeMap::new();
-    widths.for_each(|width| *counts.entry(width).or_insert(0) += 1);
+    for width in widths {
+        *counts.entry(width).or_insert(0) += 1;
+    }
     counts.into_iter().max_by_key(|&(_, count)| count).unwrap_or_default()
 }
 

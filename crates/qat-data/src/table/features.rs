@@ -8,19 +8,22 @@ use anyhow::{Context, Result, bail};
 use qat_graph::ValueInfo;
 
 use super::{Answer, Table, sample_shape};
-use crate::array::{Array, Named};
+use crate::array::{Array, NamedArray};
 use crate::column::Column;
-use crate::contents::{Contents, Found, LabelGuess, Reading, Request};
+use crate::contents::{Contents, Found, LabelGuess, Reading};
 use crate::matching::{self, answer_kind, is_answer};
+use crate::request::Request;
 
+/// The contents of a table of numbers.
 #[derive(Debug)]
 struct Features {
     table: Table,
     /// The columns for the inputs that were asked for so far.
     made: Mutex<Vec<(Vec<ValueInfo>, Vec<Column>)>>,
-    answers: OnceLock<Named>,
+    answers: OnceLock<NamedArray>,
 }
 
+/// Reads a table of numbers.
 pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
     let mut table = Table::read(path, file, request)?;
     table.find_classes(request);
@@ -44,16 +47,21 @@ impl Contents for Features {
         has_answer.then(|| answer_kind(self.answer_array()))
     }
 
-    fn named(&self, name: &str) -> Option<Named> {
+    fn named(&self, name: &str) -> Option<NamedArray> {
         self.table.named(name)
     }
 
     fn label_guess(&self, inputs: &[ValueInfo], _: &Reading) -> Option<LabelGuess> {
         let own = own_inputs(inputs);
-        self.table.label_guess(self.columns_by_name(&own).is_err()).filter(|_| !self.answer_is_feature(&own))
+        if self.answer_is_feature(&own) {
+            return None;
+        }
+        let shifts_features = self.columns_by_name(&own).is_err();
+        self.table.label_guess(shifts_features)
     }
 }
 
+/// Returns the inputs of the model itself, without those of the loss.
 fn own_inputs(inputs: &[ValueInfo]) -> Vec<ValueInfo> {
     inputs.iter().filter(|input| !is_answer(input)).cloned().collect()
 }
@@ -64,7 +72,7 @@ fn width(input: &ValueInfo) -> Option<usize> {
 }
 
 impl Features {
-    fn answer_array(&self) -> &Named {
+    fn answer_array(&self) -> &NamedArray {
         self.answers.get_or_init(|| self.table.answers())
     }
 
@@ -86,7 +94,8 @@ impl Features {
         }
     }
 
-    /// Returns the column of each input's name. A single input takes one only if it takes one number.
+    /// Returns the column of each input's name. A single input takes one only if it takes one
+    /// number.
     fn columns_by_name(&self, inputs: &[ValueInfo]) -> Result<Vec<usize>> {
         if let [input] = inputs
             && (width(input) != Some(1) || !self.table.names.contains(&input.name))
@@ -95,7 +104,7 @@ impl Features {
         }
         let names: Vec<String> = inputs.iter().map(|input| input.name.clone()).collect();
         let columns: Result<Vec<usize>> = self.table.find_all(&names).into_iter().collect();
-        columns.context("the model has several inputs, so each needs a column of its name, or else --tokenizer")
+        columns.context("the model has several inputs, so each needs a column of its name, or else `tokenizer`")
     }
 
     /// Returns the columns that feed a model's only input, in their order.
@@ -109,7 +118,7 @@ impl Features {
         if let Some(wanted) = width(input).filter(|&wanted| wanted != columns.len()) {
             let advice = match &table.answer {
                 Answer::Absent(reason) | Answer::Ambiguous(reason) if wanted < columns.len() => reason,
-                _ => "--skip-column leaves one out, and --tokenizer reads text",
+                _ => "`skip_column` leaves one out, and `tokenizer` reads text",
             };
             bail!(
                 "the input '{}' takes {wanted} numbers a sample, but {} columns are there for it: {}; {advice}",
@@ -133,7 +142,7 @@ impl Features {
         };
         let make = |(columns, input): (&Vec<usize>, &ValueInfo)| {
             let array = Array::Loaded(self.table.numbers(columns, input)?);
-            matching::column(&Named::new(&input.name, Ok(array)), input)
+            matching::column(&NamedArray::new(&input.name, Ok(array)), input)
         };
         let columns: Vec<Column> = sources.iter().zip(inputs).map(make).collect::<Result<_>>()?;
         made.push((inputs.to_vec(), columns.clone()));

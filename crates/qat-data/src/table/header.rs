@@ -7,10 +7,10 @@ use csv::StringRecord;
 
 use super::dialect::{Rows, line_of};
 use super::kinds::{ColumnKind, is_categorical};
-use super::numbers::Readings;
+use super::numbers::CellValues;
 use super::{LABEL_NAMES, TEXT_NAMES};
 use crate::classes::listed;
-use crate::contents::Request;
+use crate::request::Request;
 
 /// What programs write in place of a value that is missing.
 const MISSING_VALUES: [&str; 12] =
@@ -25,7 +25,8 @@ pub fn take_header(rows: &mut Rows, request: &Request) -> Result<()> {
         rows.titles.push(rows.records.remove(0));
     }
     if !has_header(&rows.records, request)? {
-        // With no header between, only a lone phrase above numbers is plainly no sample and no header.
+        // With no header between, only a lone phrase above numbers is plainly no sample and no
+        // header.
         let may_matter = |title: &&StringRecord| {
             let has_cells = title.iter().filter(|cell| !cell.is_empty()).count() > 1;
             !title[0].starts_with('#') && (has_cells || request.options.tokenizer.is_some())
@@ -39,7 +40,7 @@ pub fn take_header(rows: &mut Rows, request: &Request) -> Result<()> {
     }
     let header = rows.records.remove(0);
     ensure!(!rows.records.is_empty(), "it has a header, but no rows");
-    let has_words = header.iter().any(|cell| Readings::of(cell).any().is_none());
+    let has_words = header.iter().any(|cell| CellValues::of(cell).any().is_none());
     if let Some(again) = rows.records.iter().find(|row| width > 1 && has_words && row.iter().eq(&header)) {
         bail!("line {} repeats the header; remove it", line_of(again));
     }
@@ -62,7 +63,8 @@ fn has_row_above_header(rows: &[StringRecord], request: &Request) -> bool {
         && (0..second.len()).any(|column| names_labels(column) && ColumnKind::of(later, column) != ColumnKind::Words)
 }
 
-/// Decides whether the first of these rows is a header, and refuses if the cells leave that in doubt.
+/// Decides whether the first of these rows is a header, and refuses if the cells leave that in
+/// doubt.
 fn has_header(rows: &[StringRecord], request: &Request) -> Result<bool> {
     if let Some(given) = request.options.header {
         return Ok(given);
@@ -72,18 +74,20 @@ fn has_header(rows: &[StringRecord], request: &Request) -> Result<bool> {
         return Ok(true);
     }
     let later = &rows[usize::from(rows.len() > 1)..];
-    let had_none = || request.stored.is_some_and(|stored| super::are_numbers(&stored.column_order)).then_some(false);
-    match judge_by_cells(first, later, request.options.tokenizer.is_some()).or_else(had_none) {
+    let had_no_header = request.stored.is_some_and(|stored| super::are_numbers(&stored.column_order));
+    match judge_by_cells(first, later, request.options.tokenizer.is_some()) {
         Some(is_header) => Ok(is_header),
+        None if had_no_header => Ok(false),
         None => bail!(
-            "line {}, with {}, may be a header or a sample; say which with --header or --header=false",
+            "line {}, with {}, may be a header or a sample; say which with `header` or `header=false`",
             line_of(first),
             listed(&first.iter().collect::<Vec<_>>())
         ),
     }
 }
 
-/// Whether a cell is a usual name for a column, one that a flag gives, or one that the model's earlier data had.
+/// Whether a cell is a usual name for a column, one that an option gives, or one that the model's
+/// earlier data had.
 fn has_known_name(first: &StringRecord, request: &Request) -> bool {
     let options = request.options;
     let stored = request.stored.iter().flat_map(|stored| &stored.column_order);
@@ -96,10 +100,11 @@ fn has_known_name(first: &StringRecord, request: &Request) -> bool {
 }
 
 fn number(cell: &str) -> Option<f64> {
-    Readings::of(cell).any()
+    CellValues::of(cell).any()
 }
 
-/// Whether a cell may name a column of numbers. A sample would have a missing value there, or a misspelt number.
+/// Whether a cell may name a column of numbers. A sample would have a missing value there, or a
+/// misspelt number.
 fn is_word(cell: &str) -> bool {
     cell.contains(char::is_alphabetic)
         && number(cell).is_none()

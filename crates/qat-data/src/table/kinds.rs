@@ -4,33 +4,40 @@ use std::collections::HashSet;
 
 use csv::StringRecord;
 
-use super::numbers::Readings;
+use super::numbers::CellValues;
 
+/// What most cells of a column are.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ColumnKind {
+    /// They are whole numbers.
     Whole,
+    /// They are numbers, of which some have a fraction.
     Real,
+    /// They are no numbers.
     Words,
 }
 
 impl ColumnKind {
-    /// Goes by most of the cells that are not empty. The others are errors once the column is read.
+    /// Judges a column by most of its cells that are not empty. The others are errors once the
+    /// column is read.
     pub fn of(rows: &[StringRecord], column: usize) -> Self {
         let mut filled = 0;
         let mut numbers = 0;
         let mut are_whole = true;
         for cell in rows.iter().map(|row| &row[column]).filter(|cell| !cell.is_empty()) {
             filled += 1;
-            let readings = Readings::of(cell);
-            if let Some(number) = readings.any() {
+            let values = CellValues::of(cell);
+            if let Some(number) = values.any() {
                 numbers += 1;
-                are_whole &= number.fract() == 0.0 && !(readings.is_ambiguous() && cell.contains(','));
+                are_whole &= number.fract() == 0.0 && !(values.is_ambiguous() && cell.contains(','));
             }
         }
-        match are_whole {
-            _ if 2 * numbers <= filled => Self::Words,
-            true => Self::Whole,
-            false => Self::Real,
+        if 2 * numbers <= filled {
+            Self::Words
+        } else if are_whole {
+            Self::Whole
+        } else {
+            Self::Real
         }
     }
 }
@@ -46,7 +53,7 @@ pub fn is_categorical(rows: &[StringRecord], column: usize) -> bool {
 
 /// Whether most of a column's cells are running text, and not ids, dates or single words.
 pub fn holds_sentences(rows: &[StringRecord], column: usize) -> bool {
-    /// Of a script that sets no spaces between its words.
+    /// More letters than this make a sentence, in a script that sets no spaces between its words.
     const MIN_LETTERS: usize = 6;
     let is_sentence = |cell: &str| {
         cell.split_whitespace().filter(|word| word.contains(char::is_alphabetic)).nth(1).is_some()

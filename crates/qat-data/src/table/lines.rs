@@ -8,11 +8,12 @@ use serde_json::Value;
 
 use super::dialect::Rows;
 
+/// The name of the column of a file that holds only texts.
 const TEXT: &str = "text";
-/// Each line would get a cell for every key of any other.
-const MOST_KEYS: usize = 4096;
+/// The most different keys in a file. Each line gets a cell for every key of any other.
+const MAX_KEYS: usize = 4096;
 
-/// Those that are not blank, with their numbers. A line ends in LF, CRLF or CR.
+/// Returns the lines that are not blank, with their numbers. A line ends in LF, CRLF or CR.
 fn numbered(text: &str) -> impl Iterator<Item = (u64, &str)> {
     (1..).zip(text.lines().flat_map(|line| line.split('\r'))).filter(|(_, line)| !line.trim().is_empty())
 }
@@ -27,6 +28,7 @@ fn rows(names: Vec<String>, lines: impl Iterator<Item = (u64, StringRecord)>) ->
     Ok(Rows { records, names, separator: None, titles: Vec::new() })
 }
 
+/// Reads a text on each line, as one column.
 pub fn plain(text: &str) -> Result<Rows> {
     rows(vec![TEXT.into()], numbered(text).map(|(number, line)| (number, StringRecord::from(vec![line]))))
 }
@@ -38,7 +40,7 @@ enum Line {
     Other(Value),
 }
 
-/// Each key is a column. A list stays JSON within its cell.
+/// Reads a JSON object on each line. Each key is a column, and a list stays JSON within its cell.
 pub fn json(text: &str) -> Result<Rows> {
     let mut names = IndexSet::new();
     let mut lines = Vec::new();
@@ -55,7 +57,7 @@ pub fn json(text: &str) -> Result<Rows> {
             Line::Other(_) => bail!("line {number} must hold an object, such as {{\"text\": \"...\"}}, or a string"),
         };
         names.extend(object.keys().cloned());
-        ensure!(names.len() <= MOST_KEYS, "by line {number} it has over {MOST_KEYS} different keys");
+        ensure!(names.len() <= MAX_KEYS, "by line {number} it has over {MAX_KEYS} different keys");
         lines.push((number, object));
     }
     let cell = |value: Option<Value>| match value {

@@ -16,44 +16,52 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::StringRecord;
 use qat_graph::{DType, Extent, Tensor, ValueInfo};
 
-use crate::array::{Array, Named};
+use crate::array::{Array, NamedArray};
 use crate::classes::{ClassSource, Classes, listed, quoted};
 use crate::column::Places;
-use crate::contents::{Contents, Found, Request};
-use crate::formats::{JSON_LINES, has_extension, is_plain_text};
+use crate::contents::{Contents, Found};
+use crate::files::{JSON_LINES, has_extension, is_plain_text};
 use crate::matching::{LABELS, SAMPLE_WEIGHT};
 use crate::options::DecimalMark;
 use crate::preprocessing::AnswerColumns;
+use crate::request::Request;
 use dialect::Rows;
 pub use dialect::line_of;
 pub use features::read;
 use kinds::ColumnKind;
-use numbers::{Readings, decimal_marks};
+use numbers::{CellValues, decimal_marks};
 pub use roles::Answer;
 
+/// The usual names of a column of labels. The last, `y`, counts only where no other does.
 const LABEL_NAMES: [&str; 7] = ["label", "labels", "target", "class", "tags", "ner_tags", "y"];
+/// The usual names of a column of texts.
 const TEXT_NAMES: [&str; 4] = ["text", "sentence", "tokens", "words"];
 
 /// A table's cells, and which of its columns hold what.
 #[derive(Debug)]
 pub struct Table {
+    /// The cells of each sample.
     pub rows: Vec<StringRecord>,
-    /// Without a header, the numbers from 1.
+    /// The names of the columns. Without a header, those are the numbers from 1.
     pub names: Vec<String>,
     kinds: Vec<ColumnKind>,
-    /// For each column. `None` where it is in doubt.
+    /// The decimal mark of each column, or `None` where it is in doubt.
     decimal_marks: Vec<Option<DecimalMark>>,
     /// The columns that are not skipped.
     used: Vec<usize>,
+    /// The column that holds the weights of the samples.
     weights: Option<usize>,
+    /// Where the labels or targets are.
     pub answer: Answer,
     /// Why its columns are not those that the model was given before, if they are not.
     mismatch: Option<String>,
+    /// The classes, if the labels are their names.
     pub classes: Option<Classes>,
     notices: Vec<String>,
 }
 
 impl Table {
+    /// Reads a table's cells, and settles which columns hold what.
     pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Self> {
         let mut rows = read_rows(path, file, request)?;
         if rows.names.is_empty() {
@@ -61,7 +69,10 @@ impl Table {
             ensure_no_total(&rows.records)?;
         }
         let Rows { records, names, separator, titles } = rows;
-        let notice = format!("the table starts at line {}", line_of(&records[0]));
+        let mut notices = Vec::new();
+        if !titles.is_empty() {
+            notices.push(format!("the table starts at line {}", line_of(&records[0])));
+        }
         let mut table = Self {
             kinds: (0..names.len()).map(|column| ColumnKind::of(&records, column)).collect(),
             decimal_marks: vec![request.options.decimal_mark.or(Some(DecimalMark::Point)); names.len()],
@@ -72,10 +83,12 @@ impl Table {
             answer: Answer::Absent(String::new()),
             mismatch: None,
             classes: None,
-            notices: (!titles.is_empty()).then_some(notice).into_iter().collect(),
+            notices,
         };
         table.assign_roles(request)?;
-        if let Some(separator) = separator.filter(|_| request.options.decimal_mark.is_none()) {
+        if request.options.decimal_mark.is_none()
+            && let Some(separator) = separator
+        {
             let mut numeric = table.used_where(|column| table.kinds[column] != ColumnKind::Words);
             numeric.extend(table.weights);
             for (&column, mark) in numeric.iter().zip(decimal_marks(&table.rows, &numeric, separator)) {
@@ -119,11 +132,12 @@ impl Table {
         let &[column] = self.answer.columns() else { return };
         let cells = || self.rows.iter().map(|row| &row[column]).filter(|cell| !cell.is_empty());
         self.classes = if self.kinds[column] == ColumnKind::Words {
-            Some(Classes::of(cells(), request))
+            Some(request.classes_for(cells()))
         } else {
-            // Numbers are the model's own numbers for its classes, unless those are named by numbers or by truth values.
+            // Numbers are the model's own numbers for its classes, unless those are named by
+            // numbers or by truth values.
             let are_names = |known: &Classes| {
-                let names_numbers = known.names.iter().all(|name| Readings::of(name).any().is_some());
+                let names_numbers = known.names.iter().all(|name| CellValues::of(name).any().is_some());
                 let numbering = known.numbering();
                 let has_all = cells().all(|cell| numbering.get(cell).is_some());
                 match known.source {
@@ -132,21 +146,22 @@ impl Table {
                     ClassSource::Config | ClassSource::Sorted => has_all,
                 }
             };
-            Classes::known(request).filter(are_names)
+            request.known_classes().filter(are_names)
         };
     }
 
     /// Returns the answers, as an array that stands for `labels` or `target`.
-    pub fn answers(&self) -> Named {
+    pub fn answers(&self) -> NamedArray {
         let answers = match (&self.answer, self.answer.columns(), &self.classes) {
             (Answer::Absent(reason) | Answer::Ambiguous(reason), ..) => Err(anyhow!("{reason}")),
             (_, &[column], Some(classes)) => self.class_numbers(column, classes),
             (_, columns, _) => self.numbers(columns, &any_numbers()),
         };
-        Named::new("y", answers.map(Array::Loaded))
+        NamedArray::new("y", answers.map(Array::Loaded))
     }
 
-    /// Names the line of a label that is no whole number, before a later check could name only its sample.
+    /// Names the line of a label that is no whole number, before a later check could name only its
+    /// sample.
     pub fn check_labels(&self, input: &ValueInfo) -> Result<()> {
         match self.answer.columns() {
             &[column] if input.name == LABELS && self.classes.is_none() => self.numbers(&[column], input).map(drop),
@@ -166,9 +181,12 @@ impl Table {
     }
 
     /// Returns the column of this name. Only the weights go by their name alone.
-    pub fn named(&self, name: &str) -> Option<Named> {
-        let column = self.weights.filter(|_| name == SAMPLE_WEIGHT)?;
-        Some(Named::new(name, self.numbers(&[column], &any_numbers()).map(Array::Loaded)))
+    pub fn named(&self, name: &str) -> Option<NamedArray> {
+        if name != SAMPLE_WEIGHT {
+            return None;
+        }
+        let column = self.weights?;
+        Some(NamedArray::new(name, self.numbers(&[column], &any_numbers()).map(Array::Loaded)))
     }
 
     /// Returns the numbers of these columns in the input's shape, or else as a matrix.
@@ -185,15 +203,16 @@ impl Table {
         Ok(Tensor::from_reals(if dtype == DType::Float32 { dtype } else { DType::Float64 }, &shape, values))
     }
 
+    /// Reads one cell as a number that fits `dtype`.
     fn number(&self, row: &StringRecord, column: usize, dtype: DType) -> Result<f64> {
-        let readings = Readings::of(&row[column]);
-        let fault = match (readings.value(self.decimal_marks[column]), dtype.integer_range()) {
+        let values = CellValues::of(&row[column]);
+        let fault = match (values.value(self.decimal_marks[column]), dtype.integer_range()) {
             (Some(value), Some((low, high))) if value.fract() != 0.0 || value < low as f64 || value > high as f64 => {
                 format!("where a whole number of the type {dtype} is needed")
             }
             (Some(value), _) => return Ok(value),
-            (None, _) if readings.is_ambiguous() => "whose mark may stand before its fraction or between its \
-                                                    thousands; say which with --decimal-mark point or comma"
+            (None, _) if values.is_ambiguous() => "whose mark may stand before its fraction or between its \
+                                                    thousands; say which with `decimal_mark=point` or comma"
                 .into(),
             (None, _) => "where a number is needed".into(),
         };
@@ -214,7 +233,7 @@ fn read_rows(path: &Path, mut file: impl Read, request: &Request) -> Result<Rows
     if is_plain_text(path) {
         ensure!(
             options.tokenizer.is_some(),
-            "a .txt file holds one text on each line; name its tokenizer.json with --tokenizer"
+            "a .txt file holds one text on each line; name its tokenizer.json with `tokenizer`"
         );
         return lines::plain(&text);
     }
@@ -234,8 +253,8 @@ fn ensure_no_total(rows: &[StringRecord]) -> Result<()> {
     let says_total =
         |cell: &str| ["total", "totals", "sum"].contains(&cell.trim_end_matches(':').to_lowercase().as_str());
     let is_sum = |column: usize| {
-        let sum: f64 = others.iter().filter_map(|row| Readings::of(&row[column]).any()).sum();
-        Readings::of(&last[column]).any().is_some_and(|total| sum != 0.0 && (total / sum - 1.0).abs() < 1e-3)
+        let sum: f64 = others.iter().filter_map(|row| CellValues::of(&row[column]).any()).sum();
+        CellValues::of(&last[column]).any().is_some_and(|total| sum != 0.0 && (total / sum - 1.0).abs() < 1e-3)
     };
     let is_total = others.len() > 1 && last.iter().any(says_total) && (0..last.len()).any(is_sum);
     ensure!(!is_total, "line {} is the total of the others, and no sample; remove it", line_of(last));
@@ -247,6 +266,7 @@ fn are_numbers(names: &[String]) -> bool {
     !names.is_empty() && names.iter().all(|name| name.parse::<usize>().is_ok_and(|number| number > 0))
 }
 
+/// Returns an input that takes numbers of any value and shape.
 fn any_numbers() -> ValueInfo {
     ValueInfo { shape: None, ..ValueInfo::fixed("y", DType::Float64, &[]) }
 }

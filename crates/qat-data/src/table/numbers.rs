@@ -1,4 +1,5 @@
-//! Numbers as spreadsheets write them: with a decimal point or a decimal comma, and with their thousands set apart.
+//! Numbers as spreadsheets write them: with a decimal point or a decimal comma, and with their
+//! thousands set apart.
 
 use csv::StringRecord;
 
@@ -7,14 +8,16 @@ use crate::options::DecimalMark;
 /// These set thousands apart, and are never a decimal mark.
 const GROUP_MARKS: [char; 5] = [' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}'];
 
-/// What a cell is worth with either decimal mark. `1.234` has two values, `1.5` and `1,5` have one, and a word has none.
+/// What a cell is worth with either decimal mark. `1.234` has two values, `1.5` and `1,5` have one,
+/// and a word has none.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Readings {
+pub struct CellValues {
     with_point: Option<f64>,
     with_comma: Option<f64>,
 }
 
-impl Readings {
+impl CellValues {
+    /// Reads a cell with each decimal mark. `true` and `false` are 1 and 0.
     pub fn of(cell: &str) -> Self {
         let truth = || ["false", "true"].iter().position(|word| cell.eq_ignore_ascii_case(word)).map(|at| at as f64);
         let plain = cell.parse::<f64>().ok().filter(|number| number.is_finite()).or_else(truth);
@@ -44,11 +47,13 @@ impl Readings {
         }
     }
 
+    /// Whether its value depends on the decimal mark.
     pub fn is_ambiguous(self) -> bool {
         self.with_point.zip(self.with_comma).is_some_and(|(one, other)| one != other)
     }
 }
 
+/// Reads a number with this decimal mark. The other mark may set its thousands apart.
 fn parse(cell: &str, decimal_mark: char, other_mark: char) -> Option<f64> {
     let (sign, unsigned) = match cell.strip_prefix(['-', '\u{2212}']) {
         Some(rest) => (-1.0, rest),
@@ -89,12 +94,12 @@ impl Evidence {
     fn of<'a>(cells: impl Iterator<Item = &'a str>) -> Self {
         let mut evidence = Self::default();
         for cell in cells {
-            let readings = Readings::of(cell);
-            match (readings.with_point, readings.with_comma) {
+            let values = CellValues::of(cell);
+            match (values.with_point, values.with_comma) {
                 (Some(_), None) => evidence.for_point = true,
                 (None, Some(_)) => evidence.for_comma = true,
-                _ if readings.is_ambiguous() && cell.contains('.') => evidence.has_ambiguous_point = true,
-                _ if readings.is_ambiguous() => evidence.has_ambiguous_comma = true,
+                _ if values.is_ambiguous() && cell.contains('.') => evidence.has_ambiguous_point = true,
+                _ if values.is_ambiguous() => evidence.has_ambiguous_comma = true,
                 (Some(number), _) => evidence.has_small_integer |= (10.0..1000.0).contains(&number.abs()),
                 (None, None) => {}
             }
@@ -105,7 +110,8 @@ impl Evidence {
 
 /// Returns the decimal mark of each of these columns, or `None` where the table leaves it in doubt.
 ///
-/// A column's own unambiguous numbers decide first, then those of the other columns, and last the separator.
+/// A column's own unambiguous numbers decide first, then those of the other columns, and last the
+/// separator.
 pub fn decimal_marks(rows: &[StringRecord], columns: &[usize], separator: u8) -> Vec<Option<DecimalMark>> {
     let evidence: Vec<Evidence> =
         columns.iter().map(|&column| Evidence::of(rows.iter().map(|row| &row[column]))).collect();
@@ -114,7 +120,8 @@ pub fn decimal_marks(rows: &[StringRecord], columns: &[usize], separator: u8) ->
     let has_ambiguous_comma = anywhere(|own| own.has_ambiguous_comma);
     let has_ambiguous_point = anywhere(|own| own.has_ambiguous_point);
     let mark = |own: &Evidence| {
-        match if own.for_point || own.for_comma { (own.for_point, own.for_comma) } else { in_table } {
+        let shown = if own.for_point || own.for_comma { (own.for_point, own.for_comma) } else { in_table };
+        match shown {
             (true, false) => Some(DecimalMark::Point),
             (false, true) => Some(DecimalMark::Comma),
             (true, true) => None,
@@ -149,7 +156,7 @@ mod tests {
             ("inf", None, None),
             ("", None, None),
         ] {
-            assert_eq!(Readings::of(cell), Readings { with_point, with_comma }, "{cell}");
+            assert_eq!(CellValues::of(cell), CellValues { with_point, with_comma }, "{cell}");
         }
     }
 }

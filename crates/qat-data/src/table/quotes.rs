@@ -1,6 +1,6 @@
 //! Finds a quote that would swallow the rows after it, which a CSV parser lets pass.
 
-use super::numbers::Readings;
+use super::numbers::CellValues;
 
 /// A cell that starts with a quote, but is no properly quoted cell.
 pub struct StrayQuote {
@@ -10,7 +10,8 @@ pub struct StrayQuote {
     pub spans_lines: bool,
 }
 
-/// Returns each cell whose opening quote never closes, closes in the middle of a cell, or encloses whole rows.
+/// Returns each cell whose opening quote never closes, closes in the middle of a cell, or encloses
+/// whole rows.
 pub fn stray_quotes(text: &str, separator: u8) -> impl Iterator<Item = StrayQuote> {
     let bytes = text.as_bytes();
     let is_boundary = move |byte: &u8| [separator, b'\r', b'\n'].contains(byte);
@@ -45,20 +46,21 @@ fn closing_quote(text: &str, mut start: usize) -> Option<usize> {
     }
 }
 
+/// Widens a range of a text to the lines that it touches.
 fn whole_lines(text: &str, start: usize, end: usize) -> &str {
     let start = text[..start].rfind(['\r', '\n']).map_or(0, |at| at + 1);
     let end = text[end..].find(['\r', '\n']).map_or(text.len(), |at| end + at);
     &text[start..end]
 }
 
-/// Whether lines that two quotes would join into one row are each a row of their own: they have as many cells, and
-/// one column holds a number or a single word in all of them.
+/// Whether lines that two quotes would join into one row are each a row of their own: they have as
+/// many cells, and one column holds a number or a single word in all of them.
 fn are_rows(lines: &str, separator: u8) -> bool {
     let lines = lines.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
     let rows: Vec<Vec<&str>> = lines.map(|line| line.split(char::from(separator)).map(str::trim).collect()).collect();
     let width = rows[0].len();
     let is_label = |column: usize| {
-        let is_number = |row: &Vec<&str>| Readings::of(row[column]).any().is_some();
+        let is_number = |row: &Vec<&str>| CellValues::of(row[column]).any().is_some();
         let is_word = |row: &Vec<&str>| !row[column].is_empty() && !row[column].contains([' ', '"']);
         rows.iter().all(is_number) || rows.len() > 2 && rows.iter().all(is_word)
     };

@@ -5,12 +5,13 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::kinds::{ColumnKind, holds_sentences, is_categorical};
-use super::numbers::Readings;
+use super::numbers::CellValues;
 use super::{LABEL_NAMES, TEXT_NAMES, Table, are_numbers};
 use crate::classes::{NameIndex, listed, loose, quoted};
-use crate::contents::{LabelGuess, Request};
+use crate::contents::LabelGuess;
 use crate::matching::SAMPLE_WEIGHT;
 use crate::preprocessing::Preprocessing;
+use crate::request::Request;
 
 /// Columns of these names hold one text of a pair, however short their cells are.
 const PAIR_NAMES: [&str; 8] =
@@ -19,9 +20,10 @@ const PAIR_NAMES: [&str; 8] =
 /// Where a table's labels or targets are.
 #[derive(Clone, Debug)]
 pub enum Answer {
-    /// A flag or their name says so.
+    /// In these columns, as an option or their name says.
     Named(Vec<usize>),
-    /// In this column, unless the model's input needs it as a feature. A guess rests on its values alone.
+    /// In this column, unless the model's input needs it as a feature. A guess rests on its values
+    /// alone.
     Likely { column: usize, is_guess: bool },
     /// Several columns may hold them. This is the error for a job that needs them.
     Ambiguous(String),
@@ -30,6 +32,7 @@ pub enum Answer {
 }
 
 impl Answer {
+    /// Returns the columns that are taken for the answer, if any are.
     pub fn columns(&self) -> &[usize] {
         match self {
             Self::Named(columns) => columns,
@@ -72,7 +75,7 @@ impl Table {
         }
         if let Answer::Likely { column, is_guess: true } = self.answer {
             let name = quoted(&self.names[column]);
-            self.notices.push(format!("any labels are taken from the column {name}; --label-column names another"));
+            self.notices.push(format!("any labels are taken from the column {name}; `label_column` names another"));
         }
         Ok(())
     }
@@ -92,7 +95,8 @@ impl Table {
         wanted.iter().map(find).collect()
     }
 
-    /// Takes the columns that the model was given before, in their order then. Other columns feed no input.
+    /// Takes the columns that the model was given before, in their order then. Other columns feed
+    /// no input.
     fn match_by_name(&mut self, stored: &Preprocessing, labels: Vec<usize>) {
         // Columns that share a name keep their order among each other.
         let own_names: HashSet<&String> = self.names.iter().collect();
@@ -134,7 +138,7 @@ impl Table {
         if !missing.is_empty() && (stored.answer_columns.is_some() || has_strangers) {
             self.mismatch = Some(format!(
                 "the model was given the columns {}, but this table lacks {} and has {}; rename its columns, or feed \
-                 them by their order with --no-model-config",
+                 them by their order with `no_model_config`",
                 listed(&stored.column_order),
                 listed(&missing),
                 listed(&self.names)
@@ -144,6 +148,7 @@ impl Table {
         self.used = matched;
     }
 
+    /// Looks for the answer among these columns by their names.
     fn find_named_answer(&self, candidates: &[usize]) -> Option<Answer> {
         let named = |names: &[&str]| -> Vec<usize> {
             candidates.iter().copied().filter(|&column| self.has_name(column, names)).collect()
@@ -158,6 +163,7 @@ impl Table {
         }
     }
 
+    /// Looks for the answer among these columns by their names, or else by their cells.
     fn find_answer(&self, candidates: &[usize], has_texts: bool) -> Answer {
         if let Some(answer) = self.find_named_answer(candidates) {
             return answer;
@@ -181,15 +187,15 @@ impl Table {
 
     fn ambiguous_answer(&self, columns: &[usize]) -> Answer {
         Answer::Ambiguous(format!(
-            "the labels may be in any of the columns {}; name one with --label-column, or leave them out with \
-             --skip-column",
+            "the labels may be in any of the columns {}; name one with `label_column`, or leave them out with \
+             `skip_column`",
             self.names_of(columns)
         ))
     }
 
     fn absent_answer(&self) -> Answer {
         let names = self.names_of(&self.used);
-        Answer::Absent(format!("none of the columns {names} is named 'label'; name one with --label-column"))
+        Answer::Absent(format!("none of the columns {names} is named 'label'; name one with `label_column`"))
     }
 
     fn has_name(&self, column: usize, names: &[&str]) -> bool {
@@ -205,7 +211,7 @@ impl Table {
     /// Describes the answer's column, if it was chosen only for holding whole numbers.
     pub fn label_guess(&self, shifts_features: bool) -> Option<LabelGuess> {
         let Answer::Likely { column, is_guess: true } = self.answer else { return None };
-        let values = || self.rows.iter().filter_map(|row| Readings::of(&row[column]).any());
+        let values = || self.rows.iter().filter_map(|row| CellValues::of(&row[column]).any());
         self.classes.is_none().then(|| LabelGuess {
             column: self.names[column].clone(),
             least: values().fold(f64::INFINITY, f64::min),
@@ -239,7 +245,7 @@ impl Table {
         }
         if candidates.len() != 1 {
             bail!(
-                "the columns with text are {}; name one with --text-column, or two for pairs",
+                "the columns with text are {}; name one with `text_column`, or two for pairs",
                 self.names_of(&candidates)
             );
         }
@@ -247,7 +253,8 @@ impl Table {
     }
 }
 
-/// Whether a column is the index that pandas writes, also after it has been read and written once more.
+/// Whether a column is the index that pandas writes, also after it has been read and written once
+/// more.
 fn is_unnamed(name: &str) -> bool {
     name.is_empty() || name.strip_prefix("Unnamed: ").is_some_and(|number| number.parse::<usize>().is_ok())
 }

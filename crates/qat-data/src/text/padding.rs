@@ -7,30 +7,41 @@ use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{DType, Tensor};
 
 use super::tokenizer::Tokens;
-use crate::column::Maker;
+use crate::column::{Augmentation, BatchMaker};
 
-#[derive(Debug, PartialEq)]
-pub enum Role {
+/// What an input holds for each token.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TokenRole {
+    /// The token's id.
     Ids,
+    /// 1 for a token, and 0 for padding.
     Mask,
+    /// The token type, which tells the two texts of a pair apart.
     Types,
+    /// The id of the next token, as the label.
     NextTokens,
     /// For each text, the class of each word. A word's first token takes it.
     Tags(Arc<[Vec<i64>]>),
 }
 
-#[derive(Debug)]
+/// Makes the batches of one input from samples of tokens.
+#[derive(Clone, Debug)]
 pub struct Padded {
+    /// The tokens of each sample.
     pub samples: Arc<[Tokens]>,
-    pub role: Role,
+    /// What the input holds for each token.
+    pub role: TokenRole,
+    /// The length of a batch that is not trimmed.
     pub longest: usize,
     /// Whether a batch is only about as long as its own longest sample.
     pub is_trimmed: bool,
+    /// The id that fills up short samples.
     pub pad_id: u32,
+    /// Whether padding goes before a sample.
     pub pads_left: bool,
 }
 
-/// Each length costs a plan, so there are only a few.
+/// Rounds a length up to one of a few, as each length costs a plan.
 fn rounded_up(length: usize) -> usize {
     length.next_multiple_of((length.next_power_of_two() / 8).max(8))
 }
@@ -38,37 +49,47 @@ fn rounded_up(length: usize) -> usize {
 impl Padded {
     fn fill(&self, row: &mut [i64], sample: &Tokens) {
         row.fill(match self.role {
-            Role::Ids => self.pad_id.into(),
-            Role::Mask | Role::Types => 0,
-            Role::NextTokens | Role::Tags(_) => IGNORED_LABEL,
+            TokenRole::Ids => self.pad_id.into(),
+            TokenRole::Mask | TokenRole::Types => 0,
+            TokenRole::NextTokens | TokenRole::Tags(_) => IGNORED_LABEL,
         });
         let start = if self.pads_left { row.len().saturating_sub(sample.ids.len()) } else { 0 };
         let own = &mut row[start..];
-        let mut copy = |values: &[u32]| own.iter_mut().zip(values).for_each(|(to, &value)| *to = value.into());
+        let mut copy = |values: &[u32]| {
+            for (to, &value) in own.iter_mut().zip(values) {
+                *to = value.into();
+            }
+        };
         match &self.role {
-            Role::Ids => copy(&sample.ids),
-            Role::Types => copy(&sample.types),
-            Role::NextTokens => copy(&sample.ids[1..]),
-            Role::Mask => own.iter_mut().take(sample.ids.len()).for_each(|mark| *mark = 1),
-            Role::Tags(tags) => {
-                sample.word_starts.iter().for_each(|&(word, place)| own[place] = tags[sample.row][word])
+            TokenRole::Ids => copy(&sample.ids),
+            TokenRole::Types => copy(&sample.types),
+            TokenRole::NextTokens => copy(&sample.ids[1..]),
+            TokenRole::Mask => own.iter_mut().take(sample.ids.len()).for_each(|mark| *mark = 1),
+            TokenRole::Tags(tags) => {
+                for &(word, place) in &sample.word_starts {
+                    own[place] = tags[sample.row][word];
+                }
             }
         }
     }
 }
 
-impl Maker for Padded {
+impl BatchMaker for Padded {
     fn count(&self) -> usize {
         self.samples.len()
     }
 
-    fn batch(&self, rows: &[usize], whole: &[usize], _: Option<[u64; 2]>) -> Result<Tensor> {
-        let needed = whole.iter().map(|&row| self.samples[row].ids.len()).max().filter(|_| self.is_trimmed);
-        let length = needed.map_or(self.longest, |needed| rounded_up(needed).min(self.longest));
+    fn batch(&self, rows: &[usize], whole: &[usize], _: Option<Augmentation>) -> Result<Tensor> {
+        let length = match whole.iter().map(|&row| self.samples[row].ids.len()).max() {
+            Some(needed) if self.is_trimmed => rounded_up(needed).min(self.longest),
+            _ => self.longest,
+        };
         let mut batch = Tensor::try_zeros(DType::Int64, &[rows.len(), length])?;
         let values: &mut [i64] =
             bytemuck::try_cast_slice_mut(batch.bytes_mut().unwrap_or_default()).unwrap_or_default();
-        values.chunks_mut(length).zip(rows).for_each(|(to, &row)| self.fill(to, &self.samples[row]));
+        for (to, &row) in values.chunks_mut(length).zip(rows) {
+            self.fill(to, &self.samples[row]);
+        }
         Ok(batch)
     }
 
@@ -77,6 +98,9 @@ impl Maker for Padded {
     }
 
     fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
-        (0..self.count()).try_for_each(|row| self.batch(&[row], &[row], None).map(|batch| sum.update(batch.bytes())))
+        for row in 0..self.count() {
+            sum.update(self.batch(&[row], &[row], None)?.bytes());
+        }
+        Ok(())
     }
 }

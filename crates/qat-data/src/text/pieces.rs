@@ -1,10 +1,13 @@
-//! Tokenizes a long text piece by piece, since an encoding with offsets takes hundreds of times the memory of its text.
+//! Tokenizes a long text piece by piece, since an encoding with offsets takes hundreds of times the
+//! memory of its text.
 
 const PIECE_BYTES: usize = 16 << 10;
-/// Each piece is tokenized with so much of the text around it, so that its ends are split as in the whole text.
+/// Each piece is tokenized with so much of the text around it, so that its ends are split as in the
+/// whole text.
 const CONTEXT_BYTES: usize = 512;
 
-/// Gives `take` the ids of each piece of a text in turn, without special tokens, for as long as it returns true.
+/// Gives `take` the ids of each piece of a text in turn, without special tokens, for as long as it
+/// returns true.
 pub fn for_each_piece(
     tokenizer: &tokenizers::Tokenizer,
     text: &str,

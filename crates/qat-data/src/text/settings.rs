@@ -1,27 +1,33 @@
 //! How transformers would use a tokenizer, by the configuration beside it.
 //!
-//! A `tokenizer.json` keeps the padding and the truncation of its last use, and transformers sets both anew for each call.
+//! A `tokenizer.json` keeps the padding and the truncation of its last use, and transformers sets
+//! both anew for each call.
 
 use anyhow::{Context, Result};
+use qat_base::{ErrorKind, WithKind};
 use serde_json::Value;
 
 use super::vocabulary::Vocabulary;
-use crate::contents::Request;
 use crate::model_config::{CONFIG, ModelConfig, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 use crate::preprocessing::TokenizerSettings;
+use crate::request::Request;
 
-/// transformers writes a huge number where a model has no limit.
+/// The greatest length that is taken for a limit. transformers writes a huge number where a model
+/// has none.
 const MAX_REAL_LIMIT: u64 = 1 << 24;
 const USUAL_PAD_TOKENS: [&str; 2] = ["[PAD]", "<pad>"];
 const RARER_PAD_TOKENS: [&str; 4] = ["<PAD>", "[pad]", "<|pad|>", "<|padding|>"];
 /// These models keep their first two positions for padding.
 const SHIFTED_POSITIONS: [&str; 5] = ["roberta", "xlm-roberta", "camembert", "mpnet", "longformer"];
 
-/// Settles how the tokenizer with this checksum is used: as it was before, or as its configuration says.
+/// Settles how the tokenizer with this checksum is used: as it was before, or as its configuration
+/// says.
 pub fn settle(tokenizer: &Vocabulary, checksum: u32, request: &Request) -> Result<TokenizerSettings> {
     let given = request.given.tokenizer.as_deref();
-    let beside = given.filter(|_| request.options.use_model_config).map(ModelConfig::beside).transpose()?;
-    let beside = beside.unwrap_or_default();
+    let beside = match given {
+        Some(path) if request.options.use_model_config => ModelConfig::beside(path)?,
+        _ => ModelConfig::default(),
+    };
     let is_configured = beside.file(TOKENIZER_CONFIG).is_some();
     let mut settings = match request.stored.map(|stored| &stored.tokenizer_settings) {
         Some(Some(stored)) if stored.checksum == checksum && !is_configured => stored.clone(),
@@ -32,8 +38,8 @@ pub fn settle(tokenizer: &Vocabulary, checksum: u32, request: &Request) -> Resul
         _ => configured(tokenizer, checksum, &beside.completed_by(request.config)),
     };
     if let Some(token) = &request.options.pad_token {
-        let unknown = || format!("--pad-token is '{token}', but the tokenizer has no such token");
-        settings.pad_id = Some(tokenizer.id_of(token).with_context(unknown)?);
+        let unknown = || format!("`pad_token` is '{token}', but the tokenizer has no such token");
+        settings.pad_id = Some(tokenizer.id_of(token).with_context(unknown).with_kind(ErrorKind::InvalidOption)?);
     }
     Ok(settings)
 }
@@ -52,6 +58,7 @@ fn of_own_file(tokenizer: &Vocabulary, checksum: u32) -> TokenizerSettings {
     }
 }
 
+/// Returns what the configuration says, completed by the tokenizer's own file.
 fn configured(tokenizer: &Vocabulary, checksum: u32, config: &ModelConfig) -> TokenizerSettings {
     let own = of_own_file(tokenizer, checksum);
     let is_left = |key| config.value(TOKENIZER_CONFIG, key).map(|side| side == "left");
@@ -73,6 +80,7 @@ fn configured(tokenizer: &Vocabulary, checksum: u32, config: &ModelConfig) -> To
     }
 }
 
+/// Returns the most tokens that the model takes, if its configuration says so.
 fn model_limit(config: &ModelConfig) -> Option<usize> {
     let length = |file, key| {
         let length = config.value(file, key)?.as_f64()? as u64;

@@ -8,18 +8,21 @@ use serde_json::Value;
 use crate::classes::Classes;
 use crate::table::{Table, line_of};
 
-/// The items of a JSON list.
+/// Returns the items of a cell, if it holds a JSON list.
 pub fn list(cell: &str) -> Option<Vec<String>> {
-    let items: Vec<Value> = serde_json::from_str(cell.starts_with('[').then_some(cell)?).ok()?;
+    if !cell.starts_with('[') {
+        return None;
+    }
+    let items: Vec<Value> = serde_json::from_str(cell).ok()?;
     Some(items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned)).collect())
 }
 
-/// As a JSON list, or with spaces between them.
+/// Returns the items of a cell that holds a JSON list, or words with spaces between them.
 pub fn items(cell: &str) -> Vec<String> {
     list(cell).unwrap_or_else(|| cell.split_whitespace().map(str::to_owned).collect())
 }
 
-/// The answer's column, if it holds tags and not the name of one class.
+/// Returns the answer's column, if it holds tags and not the name of one class.
 pub fn column(table: &Table, words: usize) -> Option<usize> {
     let &[column] = table.answer.columns() else { return None };
     let matches =
@@ -41,7 +44,7 @@ pub fn numbers(table: &Table, words: usize, column: usize) -> Result<Arc<[Vec<i6
             // Sorting the names would hardly ever give the model's order, which starts with O.
             let known = table.classes.as_ref().zip(numbering.as_ref());
             let (classes, numbering) =
-                known.context("its tags are names; list them in the model's order with --classes")?;
+                known.context("its tags are names; list them in the model's order with `classes`")?;
             classes.number(numbering, tag)
         })
     };

@@ -1,9 +1,11 @@
 //! The special tokens that a tokenizer puts around a text, or around a pair of texts.
 
+/// One part of a sample.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Part {
+    /// The special token with this id.
     Special(u32),
-    /// The first text is 0, and the second 1.
+    /// The tokens of a text. The first text is 0, and the second 1.
     Text(usize),
 }
 
@@ -12,6 +14,7 @@ pub enum Part {
 pub struct Template(pub Vec<(Part, u32)>);
 
 impl Template {
+    /// Returns the number of special tokens in a sample.
     pub fn special_count(&self) -> usize {
         self.0.iter().filter(|(part, _)| matches!(part, Part::Special(_))).count()
     }

@@ -5,30 +5,37 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use qat_base::ErrorKind;
 
 use super::settings::settle;
 use super::template::Template;
 use super::vocabulary::Vocabulary;
-use crate::contents::Request;
 use crate::encoding::read_text;
 use crate::preprocessing::{TokenizerSettings, text_checksum};
+use crate::request::Request;
 
+/// The most tokens of a sample, where nothing else sets that.
 const USUAL_LIMIT: usize = 512;
 
+/// A vocabulary, with the settings for its use.
 #[derive(Debug)]
 pub struct Tokenizer {
     vocabulary: Vocabulary,
+    /// How it pads, truncates and spaces texts.
     pub settings: TokenizerSettings,
 }
 
 /// A sample's text, or the first of its pair.
 pub enum Text<'a> {
+    /// Running text.
     Plain(&'a str),
+    /// Words that are tokenized one by one.
     Words(Vec<String>),
 }
 
+/// What becomes of long texts.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cutting {
+pub struct Truncation {
     /// The most tokens of a sample, with the special ones.
     pub limit: usize,
     /// Whether the rest of a long text makes further samples.
@@ -43,9 +50,11 @@ type WordStart = (usize, usize);
 pub struct Tokens {
     /// The number of its text.
     pub row: usize,
+    /// The id of each token.
     pub ids: Vec<u32>,
+    /// The token type of each token.
     pub types: Vec<u32>,
-    /// For a text of words, those that are left.
+    /// For a text of words, where each word that is left starts.
     pub word_starts: Vec<WordStart>,
     /// Whether its text starts here, and is longer.
     pub is_cut: bool,
@@ -61,6 +70,7 @@ pub struct Encoder<'a> {
 }
 
 impl Tokenizer {
+    /// Reads a `tokenizer.json`, and settles how it is used.
     pub fn open(path: &Path, request: &Request) -> Result<Self> {
         let unreadable = || format!("cannot read the tokenizer {}, which must be a tokenizer.json", path.display());
         let json = read_text(path).with_context(unreadable)?;
@@ -69,25 +79,33 @@ impl Tokenizer {
         Ok(Self { vocabulary, settings })
     }
 
-    /// Returns the most tokens of a sample, where neither a flag nor the model's shape sets that.
+    /// Returns the most tokens of a sample, where neither an option nor the model's shape sets
+    /// that.
     pub fn limit(&self, keeps_rest: bool) -> usize {
         let own = self.vocabulary.max_length().unwrap_or(USUAL_LIMIT);
         match self.settings.model_limit {
-            // Nothing is lost by shorter samples, and a whole context of scores for each token would not fit in memory.
+            // Nothing is lost by shorter samples, and a whole context of scores for each token
+            // would not fit in memory.
             Some(limit) if keeps_rest => limit.min(own.max(USUAL_LIMIT)),
             limit => limit.unwrap_or(own),
         }
     }
 
-    /// Returns the token of the id 0, unless that is a placeholder such as `[UNK]`, and so stands for no text.
+    /// Returns the token of the id 0, unless that is a placeholder such as `[UNK]`, and so stands
+    /// for no text.
     pub fn first_word(&self) -> Option<String> {
         self.vocabulary.token_of(0).filter(|token| !is_placeholder(token))
     }
 
-    pub fn encoder(&self, Cutting { limit, keeps_rest }: Cutting, is_pair: bool) -> Result<Encoder<'_>> {
+    /// Returns an encoder for single texts or for pairs.
+    pub fn encoder(&self, Truncation { limit, keeps_rest }: Truncation, is_pair: bool) -> Result<Encoder<'_>> {
         let template = self.vocabulary.template(is_pair).context("the tokenizer")?;
         let special = template.special_count();
-        ensure!(limit > special, "a length of {limit} leaves no room for text beside the {special} special tokens");
+        ensure!(
+            limit > special,
+            ErrorKind::InvalidOption
+                .error(format!("a length of {limit} leaves no room for text beside the {special} special tokens"))
+        );
         Ok(Encoder { tokenizer: self, template, room: limit - special, keeps_rest })
     }
 }
@@ -143,8 +161,8 @@ impl Encoder<'_> {
         Ok(ids)
     }
 
-    /// Tokenizes each word by itself, as transformers does. Also returns each word that has a token, with the place of
-    /// its first.
+    /// Tokenizes each word by itself, as transformers does. Also returns each word that has a
+    /// token, with the place of its first.
     fn word_ids(&self, words: &[String]) -> Result<(Vec<u32>, Vec<WordStart>)> {
         let Tokenizer { vocabulary, settings } = self.tokenizer;
         let needs_spaces = vocabulary.lacks_prefix_space();
@@ -167,7 +185,8 @@ impl Encoder<'_> {
         Ok((ids, starts))
     }
 
-    /// Returns how many tokens each text of a pair keeps. The longer is cut first, unless the tokenizer names one.
+    /// Returns how many tokens each text of a pair keeps. The longer is cut first, unless the
+    /// tokenizer names one.
     fn kept_lengths(&self, lengths: [usize; 2]) -> [usize; 2] {
         let named = self.tokenizer.vocabulary.only_text_to_cut().filter(|&text| lengths[1 - text] < self.room);
         let to_cut = named.unwrap_or(usize::from(lengths[0] <= lengths[1]));

@@ -1,7 +1,8 @@
 //! Reads a `tokenizer.json` with the library for its format.
 //!
-//! tokenizers 1 writes the format 2.0, which earlier releases cannot read. It also reads most files of the format 1.0,
-//! but refuses some that work in those releases, so each format has its own library.
+//! tokenizers 1 writes the format 2.0, which earlier releases cannot read. It also reads most files
+//! of the format 1.0, but refuses some that work in those releases, so each format has its own
+//! library.
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -44,12 +45,13 @@ struct ModelSettings {
     byte_level: Option<bool>,
 }
 
-/// Both libraries panic on some damaged files.
+/// Calls a library, and turns a panic into an error. Both panic on some damaged files.
 fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(call)).ok().context("it is damaged")?.map_err(|error| anyhow!("{error}"))
 }
 
 impl Vocabulary {
+    /// Reads the text of a `tokenizer.json`.
     pub fn parse(json: &str) -> Result<Self> {
         let file: FileSettings = serde_json::from_str(json)?;
         let library = guarded(|| {
@@ -63,6 +65,7 @@ impl Vocabulary {
         Ok(Self { library, file })
     }
 
+    /// Returns the id of a token, if it has that.
     pub fn id_of(&self, token: &str) -> Option<u32> {
         match &self.library {
             Library::Format1(tokenizer) => tokenizer.token_to_id(token),
@@ -70,6 +73,7 @@ impl Vocabulary {
         }
     }
 
+    /// Returns the token of an id, if it has that.
     pub fn token_of(&self, id: u32) -> Option<String> {
         match &self.library {
             Library::Format1(tokenizer) => tokenizer.id_to_token(id),
@@ -83,6 +87,7 @@ impl Vocabulary {
         self.file.padding["pad_id"].as_u64().and_then(|id| id.try_into().ok()).or_else(by_role)
     }
 
+    /// Whether the file itself pads before a text.
     pub fn pads_left(&self) -> bool {
         self.file.padding["direction"] == "Left"
     }
@@ -92,6 +97,7 @@ impl Vocabulary {
         self.file.truncation["max_length"].as_u64()?.try_into().ok()
     }
 
+    /// Whether the file itself cuts off the start of a long text.
     pub fn cuts_left(&self) -> bool {
         self.file.truncation["direction"] == "Left"
     }
@@ -101,7 +107,8 @@ impl Vocabulary {
         ["OnlyFirst", "OnlySecond"].iter().position(|strategy| self.file.truncation["strategy"] == *strategy)
     }
 
-    /// Whether the space before a word is part of its token, and none is added before a text's first word.
+    /// Whether the space before a word is part of its token, and none is added before a text's
+    /// first word.
     pub fn lacks_prefix_space(&self) -> bool {
         fn lacks(step: &Value) -> bool {
             match step["type"].as_str() {
@@ -135,7 +142,8 @@ impl Vocabulary {
         let mut parts = Vec::new();
         match &self.library {
             Library::Format1(tokenizer) => {
-                // Its post-processors show what they add only by adding it, here around ids that no token has.
+                // Its post-processors show what they add only by adding it, here around ids that no
+                // token has.
                 let marker = |text: u32| {
                     let token = tokenizers::Token::new(u32::MAX - text, String::new(), (0, 0));
                     tokenizers::Encoding::from_tokens(vec![token], text)

@@ -157,7 +157,7 @@ fn idx_mistakes_are_explained() {
 #[test]
 fn other_files_are_refused() {
     assert_error(open(&[("a.dat", b"1,2,3")]), &["a.dat", "unknown", ".npz"]);
-    assert_error(open(&[("a.txt", b"1,2,3")]), &["a.txt", "--tokenizer"]);
+    assert_error(open(&[("a.txt", b"1,2,3")]), &["a.txt", "`tokenizer`"]);
     assert_error(open(&[("a.csv.gz", &gzip(b"1,2,3"))]), &["not an IDX file"]);
     assert_error(open(&[("a.npy", b"\x93NUMPY\x01\x00")]), &["cut short"]);
     assert_error(open(&[("a.pkl", b"\x80\x04cos\nsystem\n")]), &["pickle", "never loaded"]);

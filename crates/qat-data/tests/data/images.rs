@@ -83,7 +83,7 @@ fn the_layout_and_the_channels_follow_the_model() {
 fn the_range_must_be_stated_and_the_order_of_the_channels_may_be() {
     let file = encoded(RgbImage::from_pixel(1, 1, [255, 0, 51].into()), ImageFormat::Png);
     let pixel = |change: fn(&mut DataOptions)| read(&file, DType::Float32, &[3, 1, 1], change);
-    assert_error(pixel(|options| options.pixel_range = None), &["--pixel-range"]);
+    assert_error(pixel(|options| options.pixel_range = None), &["`pixel_range`"]);
     assert_eq!(pixel(|options| options.pixel_range = Some([-5.0, 250.0])).unwrap(), [250.0, -5.0, 46.0]);
     let caffe = |options: &mut DataOptions| {
         options.pixel_range = Some([0.0, 255.0]);
@@ -147,7 +147,7 @@ fn what_is_ambiguous_or_damaged_is_named() {
         Dataset::open_with(files.path(), &given)?.select(&[x.clone(), labels()])?.whole()
     };
     let numbered: [(&str, &[u8]); 3] = [("10/a.png", &image), ("9/a.png", &image), ("logs/a.txt", b"")];
-    assert_error(open(&numbered, &[]), &["'logs' holds no JPEG or PNG image", "--classes"]);
+    assert_error(open(&numbered, &[]), &["'logs' holds no JPEG or PNG image", "`classes`"]);
     assert_error(open(&numbered[..2], &[]), &["named by numbers", "'10', '9'"]);
     assert_eq!(*open(&numbered, &["9", "10"]).unwrap()[1].to_i64(), [1, 0]);
     assert_error(open(&[("a.png", &image)], &[]), &["labels are needed", "subfolder"]);
@@ -160,10 +160,10 @@ fn what_is_ambiguous_or_damaged_is_named() {
     );
     assert_error(
         read(&image, DType::Float32, &[1, 2, 2], |options| options.mean = vec![0.5; 3]),
-        &["--mean has 3 numbers", "1 channels"],
+        &["`mean` has 3 numbers", "1 channels"],
     );
-    assert_error(read(&image, DType::UInt8, &[1, 2, 2], |options| options.std = vec![0.5]), &["uint8", "--std"]);
-    assert_error(read(&image, DType::Float32, &[1, 2, 2], |options| options.std = vec![0.0]), &["--std is [0.0]"]);
+    assert_error(read(&image, DType::UInt8, &[1, 2, 2], |options| options.std = vec![0.5]), &["uint8", "`std`"]);
+    assert_error(read(&image, DType::Float32, &[1, 2, 2], |options| options.std = vec![0.0]), &["`std` is [0.0]"]);
     assert_error(read(&image, DType::Float32, &[5, 2, 2], |_| {}), &["1 or 3 channels"]);
     assert_error(
         read(&image, DType::Float32, &[1, 2, 2], |options| options.resize = Some(Resize::ShorterSide(1 << 20))),
@@ -171,7 +171,7 @@ fn what_is_ambiguous_or_damaged_is_named() {
     );
     assert_error(
         crate::open_with(&[("a.csv", b"1,2")], |options| options.flip = true),
-        &["a.csv", "--flip is for images"],
+        &["a.csv", "`flip` is for images"],
     );
 }
 

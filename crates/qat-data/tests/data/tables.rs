@@ -55,7 +55,7 @@ fn eval_data_takes_the_order_of_the_training_columns() {
         assert_eq!(whole, [Tensor::from_f32(&[1, 2], vec![3.0, 4.0]), Tensor::vector(&[1])], "{text:?}");
     }
     let renamed = first.open_alike(&folder(&[("e.csv", b"c,a,label\n3,4,1\n")]).path().join("e.csv")).unwrap();
-    assert_error(renamed.select(&[features(), labels()]), &["lacks 'b'", "--no-model-config"]);
+    assert_error(renamed.select(&[features(), labels()]), &["lacks 'b'", "`no_model_config`"]);
 }
 
 #[test]
@@ -98,10 +98,10 @@ fn a_table_with_only_features_has_no_labels() {
 #[test]
 fn what_is_ambiguous_or_missing_is_named_with_its_line() {
     for (text, parts) in [
-        ("1,2,0\n3,4,1\n", &["any of the columns '1', '2', '3'", "--label-column"][..]),
-        ("a,b,c\n0.5,1.5,2.5\n", &["none of the columns", "--label-column"]),
+        ("1,2,0\n3,4,1\n", &["any of the columns '1', '2', '3'", "`label_column`"][..]),
+        ("a,b,c\n0.5,1.5,2.5\n", &["none of the columns", "`label_column`"]),
         ("a,label,class\n0.5,1,1\n", &["any of the columns 'label', 'class'"]),
-        ("id,a,b,label\n1,0.5,1,1\n", &["takes 2 numbers", "3 columns", "'id', 'a', 'b'", "--skip-column"]),
+        ("id,a,b,label\n1,0.5,1,1\n", &["takes 2 numbers", "3 columns", "'id', 'a', 'b'", "`skip_column`"]),
         ("a,b,label\n1,2,0\n\n3,,1\n5,6,0\n", &["line 4", "column 'b'", "number is needed"]),
         ("a,b,label\r\n1,2,0\r\n3,NaN,1\r\n5,6,0\r\n", &["line 3 has 'NaN'"]),
         ("a,b,label\n1,2,0\n3,4,x\n5,6,0\n", &["line 3 has 'x' in the column 'label'"]),
@@ -137,7 +137,7 @@ fn thousands_are_told_from_fractions_by_the_tables_other_numbers() {
     }
     assert_eq!(features_of("t.csv", "a,b\n7,2.979\n6,908\n", |_| {}).unwrap(), [7.0, 2.979, 6.0, 908.0]);
     let doubtful = "a;b\n7;2.979\n6;908\n";
-    assert_error(features_of("t.csv", doubtful, |_| {}), &["line 2", "'2.979'", "--decimal-mark"]);
+    assert_error(features_of("t.csv", doubtful, |_| {}), &["line 2", "'2.979'", "`decimal_mark`"]);
     let with_comma = |options: &mut DataOptions| options.decimal_mark = Some(DecimalMark::Comma);
     assert_eq!(features_of("t.csv", doubtful, with_comma).unwrap(), [7.0, 2979.0, 6.0, 908.0]);
 }
@@ -151,7 +151,7 @@ fn a_first_row_is_a_header_a_sample_or_refused() {
         ("1.5,NA\n3,4.5\n5,6\n", &["line 1 has 'NA'"][..]),
         ("NaN,NaN\n3,4.5\n5,6\n", &["line 1 has 'NaN'"]),
         ("1.5,2x\n3,4.5\n5,6\n", &["line 1 has '2x'"]),
-        ("0,1\n1.5,2.5\n3,4.5\n", &["line 1", "--header"]),
+        ("0,1\n1.5,2.5\n3,4.5\n", &["line 1", "`header`"]),
         ("a,b\n1.5,2\na,b\n3,4.5\n5,6\n", &["line 3 repeats the header"]),
         (",a,b\nx,1.5,2\ny,3,4.5\nTotal,4.5,6.5\n", &["line 4 is the total"]),
     ] {

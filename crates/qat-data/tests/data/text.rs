@@ -53,7 +53,7 @@ fn text_is_tokenized_padded_and_cut_to_the_models_length() {
 #[test]
 fn two_texts_are_a_pair_only_when_both_are_named() {
     let table = "first,second,label\ngood,bad film,1\n";
-    assert_error(tokenized("t.csv", table, 0, |_| {}), &["'first', 'second'", "--text-column"]);
+    assert_error(tokenized("t.csv", table, 0, |_| {}), &["'first', 'second'", "`text_column`"]);
     let pair = tokenized("t.csv", table, 0, |options| options.text_columns = names(&["first", "second"])).unwrap();
     assert_eq!((&pair[0][..], &pair[2][..]), (&[1, 4, 2, 5, 6, 2][..], &[0, 0, 0, 1, 1, 1][..]));
 
@@ -65,7 +65,7 @@ fn two_texts_are_a_pair_only_when_both_are_named() {
     let untokenized = open(&[("t.csv", b"text,label\ngood,1\n")]);
     assert_error(
         untokenized.and_then(|data| data.select(&[input("x", DType::Float32, &[2]), labels()])?.whole()),
-        &["--tokenizer"],
+        &["`tokenizer`"],
     );
 }
 
@@ -115,7 +115,7 @@ fn ids_of(name: &str, text: &str, change: impl FnOnce(&mut DataOptions)) -> Resu
 #[test]
 fn a_second_text_is_not_dropped_but_an_id_is() {
     for table in ["question\tsentence\tlabel\ngood\tbad film\t0\n", "title\ttext\tlabel\ngood film\tbad\t0\n"] {
-        assert_error(ids_of("t.tsv", table, |_| {}), &["--text-column"]);
+        assert_error(ids_of("t.tsv", table, |_| {}), &["`text_column`"]);
     }
     assert_eq!(ids_of("t.tsv", "id\ttext\tlabel\tlabel_text\nr1\tbad\t0\tvery bad\n", |_| {}).unwrap(), [1, 5, 2]);
 }
@@ -123,7 +123,7 @@ fn a_second_text_is_not_dropped_but_an_id_is() {
 #[test]
 fn a_header_above_texts_is_no_sample() {
     let expected = [1, 4, 2, 1, 5, 2];
-    assert_error(ids_of("t.csv", "review\ngood\nbad\n", |_| {}), &["line 1", "'review'", "--header"]);
+    assert_error(ids_of("t.csv", "review\ngood\nbad\n", |_| {}), &["line 1", "'review'", "`header`"]);
     assert_eq!(ids_of("t.csv", "review\ngood\nbad\n", |options| options.header = Some(true)).unwrap(), expected);
     for table in ["0,1\ngood,1\nbad,0\n", "Details,Values\ntext,label\ngood,1\nbad,0\n"] {
         assert_eq!(ids_of("t.csv", table, |_| {}).unwrap(), expected, "{table}");

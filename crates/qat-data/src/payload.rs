@@ -23,6 +23,7 @@ pub fn read_tensor(reader: &mut impl Read, dtype: DType, shape: &[usize], big_en
     }
 }
 
+/// The elements that a header has promised.
 struct Payload<'a> {
     reader: &'a mut dyn Read,
     dtype: DType,
@@ -31,6 +32,7 @@ struct Payload<'a> {
 }
 
 impl Payload<'_> {
+    /// Reads `count` values, and checks that nothing follows them.
     fn read<T: Pod>(&mut self, count: usize) -> Result<Vec<T>> {
         let claim = format!("{} of shape {:?} ({} bytes)", self.dtype, self.shape, count * size_of::<T>());
         let mut values: Vec<T> = Vec::new();
