@@ -78,7 +78,8 @@ impl Array {
         let fault = if region.length < bytes { "the data ends sooner" } else { "more data follows" };
         ensure!(
             region.length == bytes,
-            "the header promises {dtype} of shape {shape:?} ({bytes} bytes), but {fault}; {DAMAGED}"
+            "the header promises {dtype} of shape {shape:?} ({bytes} bytes), but {fault}; \
+             {DAMAGED}"
         );
         Ok(Self::OnDisk(layout, region))
     }

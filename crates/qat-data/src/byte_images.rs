@@ -41,8 +41,8 @@ pub fn scale_byte_images(columns: &mut [Column], inputs: &[ValueInfo], reading: 
     if let Some(name) = image_target {
         ensure!(
             !changes_values,
-            "'{name}' holds images as bytes too, and the pixel range is only for the model's inputs; save it as \
-             floats, in the range of the model's output"
+            "'{name}' holds images as bytes too, and the pixel range is only for the model's \
+             inputs; save it as floats, in the range of the model's output"
         );
     }
     Ok(())

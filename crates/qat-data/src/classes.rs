@@ -59,7 +59,8 @@ impl Classes {
         let numbers: Option<Vec<i64>> = self.names.iter().map(|name| name.parse().ok()).collect();
         ensure!(
             self.source != ClassSource::Sorted || numbers.is_none_or(|numbers| numbers.is_sorted()),
-            "its classes are named by numbers, which sort otherwise as text ({}); give the model's order with `classes`",
+            "its classes are named by numbers, which sort otherwise as text ({}); give the \
+             model's order with `classes`",
             listed(&self.names)
         );
         Ok(())

@@ -30,8 +30,9 @@ pub(crate) fn conform_rows(
     {
         let sample = row_in_file(position / tensor.shape().iter().skip(1).product::<usize>());
         bail!(
-            "the array '{name}' ({found}) holds {value} in sample {sample}, but the model needs {needed}: whole \
-             numbers from {low} to {high}. Check that it is the right array, or convert its values"
+            "the array '{name}' ({found}) holds {value} in sample {sample}, but the model needs \
+             {needed}: whole numbers from {low} to {high}. Check that it is the right array, or \
+             convert its values"
         );
     }
     Ok(tensor.cast(needed))

@@ -59,7 +59,10 @@ pub fn geometry(options: &DataOptions, config: &ModelConfig) -> Result<ImageGeom
     match Processor::of(config) {
         Some(processor) if options.resize.is_none() && options.letterbox.is_none() => {
             processor.geometry().with_context(|| {
-                format!("cannot size images as {PREPROCESSOR_CONFIG} does, so give `resize` and `crop`, or `letterbox`")
+                format!(
+                    "cannot size images as {PREPROCESSOR_CONFIG} does, so give `resize` and \
+                     `crop`, or `letterbox`"
+                )
             })
         }
         _ => Ok(ImageGeometry::default()),
@@ -139,8 +142,9 @@ impl<'a> Processor<'a> {
             let says_the_same = (0..mean.len().max(std.len()).max(1)).all(|at| are_close(normalized(at), given));
             ensure!(
                 states_normalization || says_the_same,
-                "it has pixels of {}..{} with the mean {mean:?} and the deviation {std:?}, which `pixel_range={}..{}` \
-                 contradicts; leave that out, add `mean` and `std`, or add `no_model_config`",
+                "it has pixels of {}..{} with the mean {mean:?} and the deviation {std:?}, which \
+                 `pixel_range={}..{}` contradicts; leave that out, add `mean` and `std`, or add \
+                 `no_model_config`",
                 range[0],
                 range[1],
                 given[0],
@@ -212,7 +216,10 @@ impl<'a> Processor<'a> {
             "1" | "lanczos" => Interpolation::Lanczos,
             "2" | "bilinear" => Interpolation::Bilinear,
             "3" | "bicubic" => Interpolation::Bicubic,
-            _ => bail!("{PREPROCESSOR_CONFIG} has the unknown filter {value}; name another with `interpolation`"),
+            _ => bail!(
+                "{PREPROCESSOR_CONFIG} has the unknown filter {value}; name another with \
+                 `interpolation`"
+            ),
         })
     }
 }

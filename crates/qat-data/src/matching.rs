@@ -236,7 +236,10 @@ fn from_one_hot(tensor: &Tensor, axis: usize) -> Result<Tensor> {
         let only = set.next().filter(|&class| value(class) == 1.0 && set.next().is_none());
         only.map(|class| class as i64).with_context(|| {
             let sample = term / rest[1..].iter().product::<usize>();
-            format!("sample {sample} is not one-hot, with a single 1 among 0s; give class numbers, or for several classes a sample `loss=bce-with-logits`")
+            format!(
+                "sample {sample} is not one-hot, with a single 1 among 0s; give class numbers, or \
+                 for several classes a sample `loss=bce-with-logits`"
+            )
         })
     };
     Ok(Tensor::from_i64(&rest, (0..rest.iter().product()).map(class_of).collect::<Result<_>>()?))

@@ -41,7 +41,10 @@ impl Payload<'_> {
             let end = count.min(start + CHUNK_BYTES / size_of::<T>());
             // Memory grows only with the data that has really arrived.
             if end > values.capacity() && values.try_reserve_exact(count.min(2 * end) - start).is_err() {
-                bail!("{claim} does not fit in memory; save it uncompressed and in C order, and it is read as needed");
+                bail!(
+                    "{claim} does not fit in memory; save it uncompressed and in C order, and it \
+                     is read as needed"
+                );
             }
             values.resize(end, T::zeroed());
             match self.reader.read_exact(bytemuck::cast_slice_mut(&mut values[start..])) {

@@ -57,7 +57,8 @@ impl Pixels {
             Some(WORDS) if holds_words => WORDS,
             Some([low, high]) if !dtype.is_float() && (high - low != 255.0 || low.fract() != 0.0) => {
                 bail!(
-                    "the input '{name}' is {dtype} and takes plain pixels, so its `pixel_range` cannot be {low}..{high}"
+                    "the input '{name}' is {dtype} and takes plain pixels, so its `pixel_range` \
+                     cannot be {low}..{high}"
                 )
             }
             Some(range) => range,

@@ -58,7 +58,8 @@ impl Samples {
         let length = |column: &Column| match column.length() {
             Some(length) => Ok(length),
             None => bail!(
-                "{origin}: the array '{}' is a scalar, but batches need a first axis with one entry a sample; add one",
+                "{origin}: the array '{}' is a scalar, but batches need a first axis with one \
+                 entry a sample; add one",
                 column.input.name
             ),
         };
@@ -70,8 +71,8 @@ impl Samples {
             let other_count = length(other)?;
             ensure!(
                 other_count == count,
-                "{origin}: the array '{}' has {count} samples, but '{}' has {other_count}; give every array the same \
-                 length on its first axis",
+                "{origin}: the array '{}' has {count} samples, but '{}' has {other_count}; give \
+                 every array the same length on its first axis",
                 first.input.name,
                 other.input.name
             );

@@ -49,16 +49,18 @@ pub fn draw(keys: &[impl Ord], chosen: usize, seed: u64) -> [Vec<usize>; 2] {
     // No epoch has this number, so the draw is unrelated to the order of training.
     let mut order = shuffled(count, seed, u64::MAX);
     order.sort_by_key(|&row| &keys[row]);
-    let mut parts = [Vec::new(), Vec::new()];
-    let mut taken = 0;
+    let mut drawn = Vec::new();
+    let mut rest = Vec::new();
+    let mut seen = 0;
     for group in order.chunk_by(|&a, &b| keys[a] == keys[b]) {
-        taken += group.len();
-        let due = (taken as u128 * chosen as u128 + count as u128 / 2) / count as u128;
-        let (drawn, rest) = group.split_at(due as usize - parts[0].len());
-        parts[0].extend(drawn);
-        parts[1].extend(rest);
+        seen += group.len();
+        // The share of the places so far that should be drawn, rounded to the nearest.
+        let due = (seen as u128 * chosen as u128 + count as u128 / 2) / count as u128;
+        let (first, others) = group.split_at(due as usize - drawn.len());
+        drawn.extend(first);
+        rest.extend(others);
     }
-    parts
+    [drawn, rest]
 }
 
 #[cfg(test)]

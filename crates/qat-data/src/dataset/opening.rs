@@ -79,11 +79,10 @@ impl Dataset {
             _ => given.clone(),
         };
         if options.tokenizer.is_none() && stored.is_some_and(|stored| stored.has_tokenizer) {
-            bail!(
-                ErrorKind::InvalidOption.error(format!(
-                    "{origin}: the model takes tokenized text; name its tokenizer.json with `tokenizer`"
-                ))
-            );
+            bail!(ErrorKind::InvalidOption.error(format!(
+                "{origin}: the model takes tokenized text; name its tokenizer.json with \
+                 `tokenizer`"
+            )));
         }
         options.check()?;
         let config = if !options.use_model_config {

@@ -31,7 +31,10 @@ pub(super) fn read_images(path: &Path, file: impl BufRead, region: Option<FileRe
     if let [count] = pixels.shape() {
         let name = name_of(path).replace("labels", "images").replace("idx1", "idx3");
         let hint = if name == name_of(path) { String::new() } else { format!(" ({name})") };
-        bail!("it is an IDX file of {count} labels; give the images file{hint}, and its labels are found beside it");
+        bail!(
+            "it is an IDX file of {count} labels; give the images file{hint}, and its labels are \
+             found beside it"
+        );
     }
     let found = find_labels(path);
     let labels_file = found.as_ref().ok().cloned();
@@ -51,8 +54,8 @@ fn find_labels(images: &Path) -> Result<PathBuf> {
     let own = name_of(images);
     let Some((before, after)) = own.rsplit_once("images") else {
         bail!(
-            "labels are needed, but the file's name does not tell where they are; name the two files as MNIST does, \
-             NAME-images-idx3-ubyte and NAME-labels-idx1-ubyte"
+            "labels are needed, but the file's name does not tell where they are; name the two \
+             files as MNIST does, NAME-images-idx3-ubyte and NAME-labels-idx1-ubyte"
         )
     };
     let name = format!(
@@ -62,7 +65,10 @@ fn find_labels(images: &Path) -> Result<PathBuf> {
     let other = name.strip_suffix(".gz").map_or_else(|| format!("{name}.gz"), str::to_owned);
     let candidates = [&name, &other].map(|name| images.with_file_name(name));
     candidates.into_iter().find(|path| path.is_file()).with_context(|| {
-        format!("labels are needed, but neither {name} nor {other} lies beside it; put one in the same folder")
+        format!(
+            "labels are needed, but neither {name} nor {other} lies beside it; put one in the \
+             same folder"
+        )
     })
 }
 
@@ -70,7 +76,8 @@ fn read_labels(path: &Path, images: usize) -> Result<Array> {
     let labels = read_array(BufReader::new(File::open(path)?), None)?;
     ensure!(
         labels.shape() == [images],
-        "it has shape {:?}, but {images} images need [{images}]; use the labels that came with these images",
+        "it has shape {:?}, but {images} images need [{images}]; use the labels that came with \
+         these images",
         labels.shape()
     );
     Ok(labels)
@@ -88,7 +95,10 @@ fn parse(mut reader: impl Read, region: Option<FileRegion>) -> Result<Array> {
     let rank = match word()? {
         [0, 0, UNSIGNED_BYTE, rank @ 1..=4] => rank,
         [0, 0, kind @ (0x09 | 0x0b..=0x0e), _] => {
-            bail!("its IDX element type is {kind:#04x}, but only unsigned bytes (0x08) are read; convert it to .npz")
+            bail!(
+                "its IDX element type is {kind:#04x}, but only unsigned bytes (0x08) are read; \
+                 convert it to .npz"
+            )
         }
         start => {
             bail!("it is not an IDX file of images or labels (it starts with \"{}\"); {ADVICE}", start.escape_ascii())

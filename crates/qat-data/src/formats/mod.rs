@@ -22,11 +22,11 @@ use crate::preprocessing::DataKind;
 use crate::request::Request;
 
 /// What to say of data in no known format.
-const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a folder of \
-                      images or .npy files";
+const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a folder \
+     of images or .npy files";
 /// What to say of a pickle.
-const PICKLED: &str =
-    "it is a Python pickle, which could run any code and is never loaded; save its arrays with numpy.savez";
+const PICKLED: &str = "it is a Python pickle, which could run any code and is never loaded; save its arrays with \
+     numpy.savez";
 /// The first bytes of a gzip file.
 const GZIP: &[u8] = &[0x1f, 0x8b];
 
@@ -124,7 +124,8 @@ fn read_folder(folder: &Path, request: &Request) -> Result<(DataKind, Found)> {
         // An image beside arrays is a preview, but folders of them may be the data.
         (Some(array), Ok(Some(found))) if found.classes.is_some() => {
             bail!(
-                "the folder holds both arrays, such as {}, and folders of images; keep only one kind in it",
+                "the folder holds both arrays, such as {}, and folders of images; keep only one \
+                 kind in it",
                 array.display()
             )
         }

@@ -82,15 +82,22 @@ fn field<'a>(header: &'a str, key: &str) -> Option<&'a str> {
 /// Returns the element type, and whether it is big-endian.
 fn parse_type(text: &str) -> Result<(DType, bool)> {
     let Some(descr) = text.strip_prefix(['\'', '"']).and_then(|rest| rest.split(['\'', '"']).next()) else {
-        bail!("it is a structured array, but plain numbers are needed; save each field as an array of its own")
+        bail!(
+            "it is a structured array, but plain numbers are needed; save each field as an array \
+             of its own"
+        )
     };
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
     ensure!(
         !code.starts_with('O'),
-        "it holds pickled Python objects, which are never loaded; save it as numbers, padding rows to one length"
+        "it holds pickled Python objects, which are never loaded; save it as numbers, padding \
+         rows to one length"
     );
     let known = TYPES.iter().find(|row| row.0 == code).with_context(|| {
-        format!("its numpy type is '{descr}', but floats, integers or bools are needed; convert it with astype")
+        format!(
+            "its numpy type is '{descr}', but floats, integers or bools are needed; convert it \
+             with astype"
+        )
     })?;
     Ok((known.1, descr.starts_with('>')))
 }

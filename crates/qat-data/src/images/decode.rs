@@ -45,7 +45,8 @@ impl ImageSource {
         };
         let (&[(1..), height, width] | &[(1..), height, width, 1 | 3]) = pixels.shape() else {
             bail!(
-                "its shape is {:?}, but images need [samples, height, width], or with 3 channels last",
+                "its shape is {:?}, but images need [samples, height, width], or with 3 channels \
+                 last",
                 pixels.shape()
             )
         };

@@ -101,7 +101,8 @@ fn check_skipped(skipped: &[PathBuf], read: usize) -> Result<()> {
     let loose: Vec<&PathBuf> = skipped.iter().filter(|path| is_image(path)).collect();
     ensure!(
         loose.len() < (read / 2).max(8),
-        "it holds {} images itself, such as {}, and {read} in subfolders; keep either, or name one subfolder",
+        "it holds {} images itself, such as {}, and {read} in subfolders; keep either, or name \
+         one subfolder",
         loose.len(),
         name_of(loose[0])
     );
@@ -118,8 +119,8 @@ fn labels(subfolders: &[Subfolder], classes: &Classes) -> Result<Array> {
     if let Some(empty) = subfolders.iter().find(|subfolder| subfolder.images.is_empty()) {
         ensure!(
             classes.source != ClassSource::Sorted,
-            "the subfolder '{}' holds no JPEG or PNG image, so it may or may not be a class; remove it, or list the \
-             classes with `classes`",
+            "the subfolder '{}' holds no JPEG or PNG image, so it may or may not be a class; \
+             remove it, or list the classes with `classes`",
             empty.name
         );
     }
@@ -157,8 +158,8 @@ fn check_are_classes(subfolders: &[Subfolder]) -> Result<()> {
     if are_splits || repeat_inner || has_annotations {
         let training = splits.iter().find(|split| has_word(split, &["train", "training"]));
         bail!(
-            "its subfolders {} look like parts of a data set, and not like classes; name one of them, such as {}, or \
-             if they are the classes, list them with `classes`",
+            "its subfolders {} look like parts of a data set, and not like classes; name one of \
+             them, such as {}, or if they are the classes, list them with `classes`",
             listed(&filled.iter().map(|subfolder| &subfolder.name).collect::<Vec<_>>()),
             training.unwrap_or(&filled[0]).path.display()
         );

@@ -1,5 +1,6 @@
 //! Images with one class each, or none: in a folder, or as the bytes of an IDX file.
 
+mod declared;
 mod decode;
 mod folder;
 mod integrity;
@@ -61,8 +62,8 @@ impl Contents for Images {
             (TARGET, _) if matching::are_binary_target(&self.labels, input) => matching::column(&self.labels, input),
             (TARGET, _) if self.is_labelled && self.labels.array().is_err() => matching::column(&self.labels, input),
             (TARGET, _) => bail!(
-                "it holds images and class labels, but the loss needs '{TARGET}', of shape {}; give an .npz file with \
-                 that array, or use the cross-entropy loss",
+                "it holds images and class labels, but the loss needs '{TARGET}', of shape {}; \
+                 give an .npz file with that array, or use the cross-entropy loss",
                 input.show_shape()
             ),
             (_, ImageSource::Pixels(pixels)) if !has_settings => pixel_column(pixels, input),
@@ -87,8 +88,8 @@ fn pixel_column(pixels: &Array, input: &ValueInfo) -> Result<Column> {
     };
     let Some(fitted) = fitted else {
         bail!(
-            "its images have shape {image:?}, but the input '{}' needs {}; add `resize`, or give an .npz file with an \
-             array of that shape",
+            "its images have shape {image:?}, but the input '{}' needs {}; add `resize`, or give \
+             an .npz file with an array of that shape",
             input.name,
             input.show_shape()
         )

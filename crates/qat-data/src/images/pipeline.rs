@@ -4,10 +4,11 @@
 use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
-use qat_graph::{DType, Extent, Tensor, ValueInfo};
+use qat_graph::{DType, Tensor, ValueInfo};
 use rayon::prelude::*;
 
 use super::ImageSource;
+use super::declared::{DeclaredImage, ensure_batch_axis};
 use super::decode::{checked_size, file_checksum};
 use super::resize::{Levels, resized_levels};
 use crate::column::{Augmentation, BatchMaker};
@@ -42,28 +43,13 @@ impl ImagePipeline {
     /// Settles the size and the layout of a sample, from the input's shape, the options, the
     /// model's configuration and the first image.
     pub fn new(source: ImageSource, input: &ValueInfo, reading: &Reading) -> Result<Self> {
-        let name = &input.name;
-        let shape = input.show_shape();
-        ensure!(
-            !lacks_batch_axis(input),
-            "the input '{name}', of shape {shape}, takes one image with no batch axis; export the model with a first \
-             axis that counts the images"
-        );
+        ensure_batch_axis(input)?;
         let mut options = image_processor::with_pixel_values(reading.options.clone(), reading.config, input)?;
         let configured = image_processor::geometry(&options, reading.config)?;
         let is_sized_by_config = configured.resize.is_some() || configured.crop.is_some();
         options.resize = options.resize.or(configured.resize);
         options.crop = options.crop.or(configured.crop);
-        let declared: Vec<_> =
-            input.shape.as_ref().map_or(vec![None; 3], |shape| shape.iter().skip(1).map(Extent::size).collect());
-        let (channels, channels_last, fixed) = match declared[..] {
-            [Some(channels @ (1 | 3)), height, width] => (channels, false, [height, width]),
-            [height, width, Some(channels @ (1 | 3))] => (channels, true, [height, width]),
-            [None, height, width] => (3, false, [height, width]),
-            [height, width] => (1, false, [height, width]),
-            [_] => (1, false, [None; 2]),
-            _ => bail!("the input '{name}', of shape {shape}, is no image with 1 or 3 channels"),
-        };
+        let declared = DeclaredImage::of(input)?;
         let asked = match (options.crop, options.resize) {
             (Some(size), _) => Some(size),
             (None, Some(Resize::Exact(height, width))) => Some([height, width]),
@@ -72,19 +58,16 @@ impl ImagePipeline {
         };
         let first = source.decode(0)?;
         let own = asked.unwrap_or([first.height(), first.width()]);
-        let size = [0, 1].map(|axis| fixed[axis].map_or(own[axis], |side| side.try_into().unwrap_or(u32::MAX)));
-        let [height, width] = checked_size(size.map(u64::from))?.map(|side| side as usize);
-        let sample_shape = match declared.len() {
-            1 => vec![height * width],
-            2 => vec![height, width],
-            _ if channels_last => vec![height, width, channels],
-            _ => vec![channels, height, width],
-        };
-        let fits = declared.iter().zip(&sample_shape).all(|(fixed, own)| fixed.is_none_or(|fixed| fixed == *own));
+        let size = declared.size_or(own);
+        let sample_shape = declared.sample_shape(checked_size(size.map(u64::from))?);
+        let DeclaredImage { channels, channels_last, .. } = declared;
+        let name = &input.name;
+        let shape = input.show_shape();
         let is_final = options.crop.is_some() || is_sized_by_config;
         ensure!(
-            fits && (own == size || !is_final),
-            "the images come to {} by {} pixels{}, but the input '{name}' needs {shape}; change `resize` or `crop`",
+            declared.accepts(&sample_shape) && (own == size || !is_final),
+            "the images come to {} by {} pixels{}, but the input '{name}' needs {shape}; change \
+             `resize` or `crop`",
             own[0],
             own[1],
             if is_sized_by_config { format!(" by {PREPROCESSOR_CONFIG}") } else { String::new() }
@@ -113,8 +96,9 @@ impl ImagePipeline {
             && let Some(peak @ 1..=MAX_12_BIT_LEVEL) = levels.iter().copied().max()
         {
             bail!(
-                "the 16-bit image {} has only levels up to {peak}, of which next to none would be left in the 8 bits \
-                 that the model takes; convert it to 8 bits as the model's training data was",
+                "the 16-bit image {} has only levels up to {peak}, of which next to none would be \
+                 left in the 8 bits that the model takes; convert it to 8 bits as the model's \
+                 training data was",
                 self.source.describe(row)
             );
         }
@@ -287,10 +271,4 @@ impl BatchMaker for ImagePipeline {
         }
         Ok(())
     }
-}
-
-/// Whether an input of three axes is one image with its channels, and not a batch of grey ones.
-fn lacks_batch_axis(input: &ValueInfo) -> bool {
-    let sizes: Vec<Option<usize>> = input.shape.iter().flatten().map(Extent::size).collect();
-    matches!(sizes[..], [Some(3), _, _] | [_, _, Some(1 | 3 | 4)])
 }

@@ -48,8 +48,8 @@ pub fn parse(text: &str, usual: u8, is_text_name: &dyn Fn(&str) -> bool) -> Resu
         && let Some(quote) = stray_quotes(text, separator).find(|quote| quote.spans_lines)
     {
         bail!(
-            "line {} opens a quote that does not close at the end of its cell, and would swallow the lines after it; \
-             close it, or double the quote and put the whole cell in quotes",
+            "line {} opens a quote that does not close at the end of its cell, and would swallow \
+             the lines after it; close it, or double the quote and put the whole cell in quotes",
             1 + line_ends(text, 0..quote.offset)
         );
     }
@@ -63,7 +63,8 @@ pub fn parse(text: &str, usual: u8, is_text_name: &dyn Fn(&str) -> bool) -> Resu
         let cells = record.len();
         ensure!(
             has_width(record, width),
-            "line {} has {cells} cells, but {} {width}; fill it up, or put quotes around cells that hold {:?}",
+            "line {} has {cells} cells, but {} {width}; fill it up, or put quotes around cells \
+             that hold {:?}",
             line_of(record),
             if is_one_column { "the header has" } else { "most have" },
             char::from(separator)

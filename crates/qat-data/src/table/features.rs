@@ -121,7 +121,8 @@ impl Features {
                 _ => "`skip_column` leaves one out, and `tokenizer` reads text",
             };
             bail!(
-                "the input '{}' takes {wanted} numbers a sample, but {} columns are there for it: {}; {advice}",
+                "the input '{}' takes {wanted} numbers a sample, but {} columns are there for it: \
+                 {}; {advice}",
                 input.name,
                 columns.len(),
                 table.names_of(&columns)

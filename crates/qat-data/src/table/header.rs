@@ -79,7 +79,8 @@ fn has_header(rows: &[StringRecord], request: &Request) -> Result<bool> {
         Some(is_header) => Ok(is_header),
         None if had_no_header => Ok(false),
         None => bail!(
-            "line {}, with {}, may be a header or a sample; say which with `header` or `header=false`",
+            "line {}, with {}, may be a header or a sample; say which with `header` or \
+             `header=false`",
             line_of(first),
             listed(&first.iter().collect::<Vec<_>>())
         ),

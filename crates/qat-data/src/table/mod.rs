@@ -211,9 +211,11 @@ impl Table {
                 format!("where a whole number of the type {dtype} is needed")
             }
             (Some(value), _) => return Ok(value),
-            (None, _) if values.is_ambiguous() => "whose mark may stand before its fraction or between its \
-                                                    thousands; say which with `decimal_mark=point` or comma"
-                .into(),
+            (None, _) if values.is_ambiguous() => {
+                "whose mark may stand before its fraction or between its thousands; say which \
+                 with `decimal_mark=point` or comma"
+                    .into()
+            }
             (None, _) => "where a number is needed".into(),
         };
         bail!(

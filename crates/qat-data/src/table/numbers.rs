@@ -116,6 +116,7 @@ pub fn decimal_marks(rows: &[StringRecord], columns: &[usize], separator: u8) ->
     let evidence: Vec<Evidence> =
         columns.iter().map(|&column| Evidence::of(rows.iter().map(|row| &row[column]))).collect();
     let anywhere = |shows: fn(&Evidence) -> bool| evidence.iter().any(shows);
+    // Whether anything speaks for a point, and whether anything speaks for a comma.
     let in_table = (anywhere(|own| own.for_point), anywhere(|own| own.for_comma));
     let has_ambiguous_comma = anywhere(|own| own.has_ambiguous_comma);
     let has_ambiguous_point = anywhere(|own| own.has_ambiguous_point);

@@ -137,8 +137,8 @@ impl Table {
         // Where the answer's columns were not stored, those that are missing may have been they.
         if !missing.is_empty() && (stored.answer_columns.is_some() || has_strangers) {
             self.mismatch = Some(format!(
-                "the model was given the columns {}, but this table lacks {} and has {}; rename its columns, or feed \
-                 them by their order with `no_model_config`",
+                "the model was given the columns {}, but this table lacks {} and has {}; rename \
+                 its columns, or feed them by their order with `no_model_config`",
                 listed(&stored.column_order),
                 listed(&missing),
                 listed(&self.names)
@@ -187,8 +187,8 @@ impl Table {
 
     fn ambiguous_answer(&self, columns: &[usize]) -> Answer {
         Answer::Ambiguous(format!(
-            "the labels may be in any of the columns {}; name one with `label_column`, or leave them out with \
-             `skip_column`",
+            "the labels may be in any of the columns {}; name one with `label_column`, or leave \
+             them out with `skip_column`",
             self.names_of(columns)
         ))
     }

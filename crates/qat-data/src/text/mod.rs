@@ -77,7 +77,8 @@ impl Contents for Corpus {
             own().filter(|input| role(input) == TokenRole::Ids).map(|input| input.name.as_str()).collect();
         ensure!(
             names.len() <= 1,
-            "text gives token ids, a mask and token types, but beside the last two the model takes {}; `fix_input` settles a switch",
+            "text gives token ids, a mask and token types, but beside the last two the model \
+             takes {}; `fix_input` settles a switch",
             listed(&names)
         );
         let fixed = own().find_map(|input| input.shape.as_ref()?.get(1)?.size());
@@ -136,8 +137,8 @@ impl Corpus {
                 input.show_shape()
             ),
             None if has_places && input.shape.is_some() => bail!(
-                "the model needs a label for each token; name a column with a tag for each word with `label_column`, \
-                     or add `next_token` for a language model"
+                "the model needs a label for each token; name a column with a tag for each word \
+                 with `label_column`, or add `next_token` for a language model"
             ),
             None => {
                 let answers = self.table.answers();
@@ -182,8 +183,9 @@ impl Corpus {
     fn pad_id(&self, is_seen: bool) -> Result<u32> {
         match (self.tokenizer.settings.pad_id, self.tokenizer.first_word()) {
             (None, Some(word)) if is_seen => bail!(
-                "the model has no mask, so it would read the padding as the token {}; the tokenizer names no pad token, \
-                 so give it with `pad_token`, or put its tokenizer_config.json beside it",
+                "the model has no mask, so it would read the padding as the token {}; the \
+                 tokenizer names no pad token, so give it with `pad_token`, or put its \
+                 tokenizer_config.json beside it",
                 quoted(&word)
             ),
             (pad_id, _) => Ok(pad_id.unwrap_or(0)),

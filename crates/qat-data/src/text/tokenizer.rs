@@ -103,8 +103,10 @@ impl Tokenizer {
         let special = template.special_count();
         ensure!(
             limit > special,
-            ErrorKind::InvalidOption
-                .error(format!("a length of {limit} leaves no room for text beside the {special} special tokens"))
+            ErrorKind::InvalidOption.error(format!(
+                "a length of {limit} leaves no room for text beside the {special} special \
+                 tokens"
+            ))
         );
         Ok(Encoder { tokenizer: self, template, room: limit - special, keeps_rest })
     }

@@ -16,7 +16,7 @@ fn npz(arrays: &[(String, Tensor)]) -> Vec<u8> {
     file.into_inner()
 }
 
-/// The same arrays deflated and in zip64, followed by an entry that is no array.
+/// Returns the same arrays deflated and in zip64, followed by an entry that is no array.
 fn repacked(npz: &[u8]) -> Vec<u8> {
     let options = SimpleFileOptions::default().compression_method(CompressionMethod::Deflated).large_file(true);
     let mut source = ZipArchive::new(Cursor::new(npz)).unwrap();
@@ -292,7 +292,9 @@ fn the_digest_covers_each_row_of_an_array_on_disk() {
     let digest = |changed: Option<usize>| {
         // So many rows that the quick checksum takes only every third.
         let mut values = vec![0; 150_000];
-        changed.into_iter().for_each(|row| values[row] = 1);
+        if let Some(row) = changed {
+            values[row] = 1;
+        }
         let data =
             open_with(&[("x.npy", &npy("|i1", false, "(150000,)", &values))], |options| options.most_loaded_bytes = 0);
         data.unwrap().select(&[input("x", DType::Int8, &[])]).unwrap().digest(&|_| {}).unwrap()

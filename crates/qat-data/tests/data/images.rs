@@ -15,12 +15,12 @@ fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     file.into_inner()
 }
 
-/// Each pixel is ten times its row plus its column.
+/// Returns a grey PNG in which each pixel is ten times its row plus its column.
 fn ramp(height: u32, width: u32) -> Vec<u8> {
     encoded(GrayImage::from_fn(width, height, |x, y| [(10 * y + x) as u8].into()), ImageFormat::Png)
 }
 
-/// One image, for an input of this type and shape.
+/// Reads one image, for an input of this type and shape.
 fn read(file: &[u8], dtype: DType, shape: &[usize], change: impl FnOnce(&mut DataOptions)) -> Result<Vec<f32>> {
     let files = folder(&[("only/image.png", file)]);
     let mut given = options(|options| options.pixel_range = dtype.is_float().then_some([0.0, 1.0]));
@@ -75,7 +75,10 @@ fn the_layout_and_the_channels_follow_the_model() {
     assert_eq!(read(&two, DType::UInt8, &[3, 1, 2], |_| {}).unwrap(), [255.0, 0.0, 0.0, 102.0, 51.0, 0.0]);
     assert_eq!(read(&two, DType::UInt8, &[1, 2], |_| {}).unwrap(), [82.0, 60.0]);
     let square = encoded(RgbImage::from_pixel(2, 2, [255, 0, 51].into()), ImageFormat::Png);
-    let normalize = |options: &mut DataOptions| (options.mean, options.std) = (vec![0.5, 0.25, 0.2], vec![0.5]);
+    let normalize = |options: &mut DataOptions| {
+        options.mean = vec![0.5, 0.25, 0.2];
+        options.std = vec![0.5];
+    };
     assert_eq!(read(&square, DType::Float32, &[2, 2, 3], normalize).unwrap(), [1.0, -0.5, 0.0].repeat(4));
 }
 
@@ -121,8 +124,11 @@ fn images_are_resized_and_cropped_at_their_centre() {
 #[test]
 fn flips_and_random_crops_follow_from_the_step_and_are_for_training_only() {
     let files = folder(&[("only/image.png", &ramp(1, 3))]);
-    let augmented =
-        options(|options| (options.crop, options.flip, options.random_crop) = (Some([1, 2]), true, Some(0)));
+    let augmented = options(|options| {
+        options.crop = Some([1, 2]);
+        options.flip = true;
+        options.random_crop = Some(0);
+    });
     let samples =
         Dataset::open_with(files.path(), &augmented).unwrap().select(&[input("x", DType::UInt8, &[1, 1, 2])]).unwrap();
     let epochs = |augments, steps: std::ops::Range<u64>| {
@@ -143,7 +149,10 @@ fn what_is_ambiguous_or_damaged_is_named() {
     let x = input("x", DType::Float32, &[1, 2, 2]);
     let open = |files: &[(&str, &[u8])], classes: &[&str]| {
         let files = folder(files);
-        let given = options(|options| (options.classes, options.pixel_range) = (names(classes), Some([0.0, 1.0])));
+        let given = options(|options| {
+            options.classes = names(classes);
+            options.pixel_range = Some([0.0, 1.0]);
+        });
         Dataset::open_with(files.path(), &given)?.select(&[x.clone(), labels()])?.whole()
     };
     let numbered: [(&str, &[u8]); 3] = [("10/a.png", &image), ("9/a.png", &image), ("logs/a.txt", b"")];

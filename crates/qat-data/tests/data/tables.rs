@@ -39,7 +39,7 @@ fn every_dialect_reads_as_the_clean_file_does() {
         ",a,b,species\n0,0.5,1,rose\n1,-2,3.25,iris\n2,4,0.125,rose\n".into(),
         "0,1,2\n0.5,1,true\n-2,3.25,False\n4,0.125,TRUE\n".into(),
     ] {
-        assert_eq!(read(&text, |_| {}).map_err(|error| error.to_string()), Ok(clean.to_vec()), "{text:?}");
+        assert_eq!(read(&text, |_| {}).map_err(|error| format!("{error:#}")), Ok(clean.to_vec()), "{text:?}");
     }
     let wide: Vec<u8> =
         format!("\u{feff}{}", plain.replace(',', "\t")).encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -68,11 +68,12 @@ fn eval_columns_that_share_a_name_stay_in_their_order() {
 }
 
 #[test]
-fn flags_choose_columns_and_the_order_of_classes() {
+fn options_choose_columns_and_the_order_of_classes() {
     let table = "id,kind,a,b\n7,rose,1,2\n8,iris,3,4\n";
     let whole = read(table, |options| {
-        (options.skip_columns, options.label_columns, options.classes) =
-            (names(&["1"]), names(&["kind"]), names(&["rose", "iris"]))
+        options.skip_columns = names(&["1"]);
+        options.label_columns = names(&["kind"]);
+        options.classes = names(&["rose", "iris"]);
     });
     assert_eq!(whole.unwrap(), [Tensor::from_f32(&[2, 2], vec![1.0, 2.0, 3.0, 4.0]), Tensor::vector(&[0, 1])]);
 
@@ -91,7 +92,8 @@ fn flags_choose_columns_and_the_order_of_classes() {
 #[test]
 fn a_table_with_only_features_has_no_labels() {
     let data = open(&[("t.csv", b"a,b\n0.5,1\n1.5,0\n")]).unwrap();
-    assert_eq!((data.answers(&[features()], ""), data.select(&[features()]).unwrap().count().unwrap()), (None, 2));
+    assert_eq!(data.answers(&[features()], ""), None);
+    assert_eq!(data.select(&[features()]).unwrap().count().unwrap(), 2);
     assert_error(data.select(&[features(), labels()]), &["all its columns feed the input 'x'"]);
 }
 
@@ -137,7 +139,7 @@ fn thousands_are_told_from_fractions_by_the_tables_other_numbers() {
     }
     assert_eq!(features_of("t.csv", "a,b\n7,2.979\n6,908\n", |_| {}).unwrap(), [7.0, 2.979, 6.0, 908.0]);
     let doubtful = "a;b\n7;2.979\n6;908\n";
-    assert_error(features_of("t.csv", doubtful, |_| {}), &["line 2", "'2.979'", "`decimal_mark`"]);
+    assert_error(features_of("t.csv", doubtful, |_| {}), &["line 2", "'2.979'", "`decimal_mark=point`"]);
     let with_comma = |options: &mut DataOptions| options.decimal_mark = Some(DecimalMark::Comma);
     assert_eq!(features_of("t.csv", doubtful, with_comma).unwrap(), [7.0, 2979.0, 6.0, 908.0]);
 }

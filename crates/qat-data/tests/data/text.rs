@@ -11,12 +11,12 @@ const TOKENIZER: &str = r#"{"version": "1.0", "added_tokens": [], "pre_tokenizer
     "model": {"type": "WordLevel", "unk_token": "[UNK]",
               "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "good": 4, "bad": 5, "film": 6, ",": 7, "\"": 8}}}"#;
 
-/// A length of 0 may vary.
+/// Returns an input with a value for each token. A length of 0 may vary.
 fn tokens(name: &str, length: usize) -> ValueInfo {
     ValueInfo::new(name, DType::Int32, [Extent::Unknown, Extent::from((length > 0).then_some(length))])
 }
 
-/// The ids, the mask, the token types and the labels.
+/// Returns the ids, the mask, the token types and the labels.
 fn tokenized(name: &str, text: &str, length: usize, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<Vec<i64>>> {
     let [ids, mask, types] = ["input_ids", "attention_mask", "token_type_ids"].map(|name| tokens(name, length));
     read(name, text, &[ids, mask, types, labels()], change)
@@ -55,7 +55,8 @@ fn two_texts_are_a_pair_only_when_both_are_named() {
     let table = "first,second,label\ngood,bad film,1\n";
     assert_error(tokenized("t.csv", table, 0, |_| {}), &["'first', 'second'", "`text_column`"]);
     let pair = tokenized("t.csv", table, 0, |options| options.text_columns = names(&["first", "second"])).unwrap();
-    assert_eq!((&pair[0][..], &pair[2][..]), (&[1, 4, 2, 5, 6, 2][..], &[0, 0, 0, 1, 1, 1][..]));
+    assert_eq!(pair[0], [1, 4, 2, 5, 6, 2]);
+    assert_eq!(pair[2], [0, 0, 0, 1, 1, 1]);
 
     assert_error(tokenized("t.tsv", "good\t1\n", 2, |_| {}), &["length of 2", "2 special tokens"]);
     assert_error(
