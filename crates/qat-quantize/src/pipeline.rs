@@ -159,3 +159,97 @@ fn choose_encoding(model: &mut Model) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use qat_base::{Silent, Stage};
+    use qat_graph::{DType, Extent, Graph, Tensor, ValueInfo};
+
+    use super::*;
+    use crate::options::Granularity;
+
+    /// Notes each stage that reports, and cancels the job at the report with this number.
+    struct Canceller {
+        cancel_at: usize,
+        stages: RefCell<Vec<Stage>>,
+    }
+
+    impl Monitor for Canceller {
+        fn progress(&self, stage: Stage, done: usize, total: usize) -> Result<()> {
+            assert!(done <= total, "{stage}: {done} of {total}");
+            let mut stages = self.stages.borrow_mut();
+            stages.push(stage);
+            ensure!(stages.len() != self.cancel_at, ErrorKind::Cancelled.error("cancelled"));
+            Ok(())
+        }
+    }
+
+    fn varied(shape: &[usize]) -> Tensor {
+        let count: usize = shape.iter().product();
+        Tensor::from_f32(shape, (0..count).map(|index| (index as f32 * 1.7).sin()).collect())
+    }
+
+    fn one_layer() -> AnalyzedModel {
+        let rows_of = |width| [Extent::Named("batch".into()), Extent::Fixed(width)];
+        let mut graph = Graph {
+            inputs: vec![ValueInfo::new("x", DType::Float32, rows_of(16))],
+            outputs: vec![ValueInfo::new("y", DType::Float32, rows_of(2))],
+            nodes: vec![Node { name: "layer".into(), ..Node::new("MatMul", &["x", "w"], &["y"]) }],
+            ..Graph::default()
+        };
+        graph.set_constant("w", varied(&[16, 2]));
+        Model { ir_version: 10, opsets: vec![(String::new(), 21)], graph, ..Model::default() }.into()
+    }
+
+    fn run(samples: Tensor, options: &QuantizeOptions, monitor: &dyn Monitor) -> Result<Quantized> {
+        let data = Dataset::from_arrays(vec![("x".into(), samples)]);
+        quantize_analyzed(&one_layer(), &data, &Device::cpu(Some(1))?, options, monitor)
+    }
+
+    fn kind_of_failure(outcome: Result<Quantized>) -> Option<ErrorKind> {
+        ErrorKind::of(&outcome.err().expect("quantizing should fail"))
+    }
+
+    #[test]
+    fn every_report_of_progress_can_cancel() {
+        // Blocks leave the activations float, so the engine's own rounding is tried instead.
+        let in_blocks = QuantizeOptions { granularity: Granularity::PerBlock(16), ..QuantizeOptions::default() };
+        let cases = [
+            (QuantizeOptions::default(), vec![Stage::CheckingData, Stage::Calibrating, Stage::CheckingOutputs]),
+            (in_blocks, vec![Stage::CheckingOutputs]),
+        ];
+        for (options, expected_stages) in cases {
+            let never = Canceller { cancel_at: 0, stages: RefCell::default() };
+            run(varied(&[3, 16]), &options, &never).unwrap();
+            let mut stages = never.stages.take();
+            for cancel_at in 1..=stages.len() {
+                let monitor = Canceller { cancel_at, stages: RefCell::default() };
+                assert_eq!(kind_of_failure(run(varied(&[3, 16]), &options, &monitor)), Some(ErrorKind::Cancelled));
+                assert_eq!(monitor.stages.take().len(), cancel_at);
+            }
+            stages.dedup();
+            assert_eq!(stages, expected_stages);
+        }
+    }
+
+    #[test]
+    fn bad_options_and_bad_data_have_their_kinds() {
+        let misspelt = QuantizeOptions { exclude: vec!["lyaer".into()], ..QuantizeOptions::default() };
+        let no_samples = QuantizeOptions { calibration_samples: 0, ..QuantizeOptions::default() };
+        for options in [misspelt, no_samples] {
+            assert_eq!(kind_of_failure(run(varied(&[3, 16]), &options, &Silent)), Some(ErrorKind::InvalidOption));
+        }
+        let infinite = Tensor::from_f32(&[1, 16], vec![f32::INFINITY; 16]);
+        assert_eq!(kind_of_failure(run(infinite, &QuantizeOptions::default(), &Silent)), Some(ErrorKind::InvalidData));
+    }
+
+    #[test]
+    fn a_model_that_needs_no_preparing_keeps_its_analysis() {
+        let float = one_layer();
+        let options = QuantizeOptions::default();
+        let prepared = prepare(&float, &Rules::new(&options).unwrap(), &mut Vec::new()).unwrap();
+        assert!(std::ptr::eq(float.normalized().unwrap(), prepared.analyzed.normalized().unwrap()));
+    }
+}
