@@ -44,6 +44,9 @@ impl fmt::Display for Target {
 // `qat` makes `Target` public, but these methods are for its inner crates alone.
 #[doc(hidden)]
 impl Target {
+    /// Every target, for the front ends to list.
+    pub const ALL: [Self; 3] = [Self::Ort, Self::TensorRt, Self::Qnn];
+
     /// Where the engine wants quantizers.
     pub fn placement_style(self) -> PlacementStyle {
         self.engine().placement_style()

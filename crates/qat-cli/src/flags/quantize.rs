@@ -6,7 +6,7 @@ use qat::{QuantizeOptions, Target};
 use super::given::Given;
 
 /// The values of `--target`.
-pub const TARGETS: [Target; 3] = [Target::Ort, Target::TensorRt, Target::Qnn];
+pub const TARGETS: [Target; 3] = Target::ALL;
 
 /// The options that describe the engine, and so also apply to a model that is quantized already.
 const ENGINE_OPTIONS: [&str; 4] = ["target", "reduce_range", "full_range", "accuracy_level"];

@@ -8,16 +8,22 @@ use indexmap::IndexMap;
 use qat_graph::{DType, Links, Model, QuantSpec, Tensor, known_dims};
 
 use super::export;
+use crate::analysis::AnalyzedModel;
 use crate::loss::LossOptions;
 use crate::normalize::Scope;
-use crate::pipeline::{Options, Prepared, prepare, use_float_model};
+use crate::pipeline::{Options, Prepared, use_float_model};
 use crate::quantizers::{Origin, Quantizer, REDUCED_LIMIT, is_only_quantized};
 
 /// Widens the scales of these int8 weights until their levels lie within ±64.
 ///
 /// Where the float model has a weight, it is rounded from those values, and so only once. A weight
 /// whose scale export cannot change stays as it is.
-pub fn narrow_weights(model: &Model, weights: &HashSet<String>, scope: &Scope, float: Option<&Model>) -> Result<Model> {
+pub fn narrow_weights(
+    model: &AnalyzedModel,
+    weights: &HashSet<String>,
+    scope: &Scope,
+    float: Option<&AnalyzedModel>,
+) -> Result<Model> {
     let mut prepared = with_free_scales(model, scope, float)?;
     let Prepared { graph, description, checkpoint, .. } = &mut prepared;
     let links = Links::new(graph);
@@ -47,11 +53,11 @@ pub fn narrow_weights(model: &Model, weights: &HashSet<String>, scope: &Scope, f
         let widened = scale.to_f32().iter().zip(factors).map(|(scale, factor)| scale * factor).collect();
         *scale = Tensor::from_f32(scale.shape(), widened);
     }
-    export(model, description, checkpoint)
+    export(model.source(), description, checkpoint)
 }
 
 /// Widens each scale whose quantizer spans less than `min_range`, where export can change it.
-pub fn widen_ranges(model: &Model, min_range: f32, scope: &Scope) -> Result<Model> {
+pub fn widen_ranges(model: &AnalyzedModel, min_range: f32, scope: &Scope) -> Result<Model> {
     let Prepared { description, mut checkpoint, .. } = with_free_scales(model, scope, None)?;
     let free: HashSet<&String> = description.parameters.iter().collect();
     for quantizer in description.quantizers.iter().filter(|quantizer| free.contains(&quantizer.scale)) {
@@ -59,16 +65,15 @@ pub fn widen_ranges(model: &Model, min_range: f32, scope: &Scope) -> Result<Mode
         let scale = &mut checkpoint[&quantizer.scale];
         *scale = Tensor::from_f32(scale.shape(), scale.to_f32().iter().map(|scale| scale.max(min_scale)).collect());
     }
-    export(model, &description, &checkpoint)
+    export(model.source(), &description, &checkpoint)
 }
 
 /// Prepares a model so that its parameters name every scale that export can change.
-fn with_free_scales(model: &Model, scope: &Scope, float: Option<&Model>) -> Result<Prepared> {
+fn with_free_scales(model: &AnalyzedModel, scope: &Scope, float: Option<&AnalyzedModel>) -> Result<Prepared> {
     let loss =
         LossOptions { on: scope.ends.clone(), fixed_inputs: scope.fixed_inputs.clone(), ..LossOptions::default() };
-    let options =
-        Options { loss, learn_scales: true, float_model: float.cloned().map(Into::into), ..Options::default() };
-    let mut prepared = prepare(model, &options)?;
+    let options = Options { loss, learn_scales: true, float_model: float.cloned(), ..Options::default() };
+    let mut prepared = model.prepare(&options)?;
     use_float_model(&mut prepared, &options)?;
     Ok(prepared)
 }

@@ -115,8 +115,7 @@ impl Engine<'_> {
         if weights.is_empty() {
             return Ok(());
         }
-        let float = float.map(AnalyzedModel::source);
-        adapted.set_model(narrow_weights(adapted.analyzed.source(), &weights, &self.options.scope(), float)?);
+        adapted.set_model(narrow_weights(&adapted.analyzed, &weights, &self.options.scope(), float)?);
         adapted.changes.push(
             "int8 weights are rounded anew within ±64, as x86 CPUs without VNNI saturate beyond \
              that; `reduce_range=false` keeps their range, and so does a `target` other than ort"
@@ -169,7 +168,7 @@ impl Engine<'_> {
         }
         let mut found = findings(adapted.analyzed.source(), target)?;
         if found.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange) {
-            adapted.set_model(widen_ranges(adapted.analyzed.source(), target.least_range(), &self.options.scope())?);
+            adapted.set_model(widen_ranges(&adapted.analyzed, target.least_range(), &self.options.scope())?);
             adapted.changes.push(format!("ranges that are too narrow for the target {target} are widened"));
             found = findings(adapted.analyzed.source(), target)?;
         }

@@ -14,14 +14,12 @@ use serde::{Serialize, Serializer};
 pub use types::{Granularity, LayerTypes, QuantType};
 use types::{calibration_parser, serialize_calibration};
 
-const TARGETS: [Target; 3] = [Target::Ort, Target::TensorRt, Target::Qnn];
-
 /// The settings of quantization. Each is also a flag of `qat quantize`.
 #[derive(Args, Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct QuantizeOptions {
     /// The engine whose rules the model must follow; ort by default.
-    #[arg(long, required = false, value_parser = one_of(&TARGETS))]
+    #[arg(long, required = false, value_parser = one_of(&Target::ALL))]
     #[serde(serialize_with = "as_text")]
     pub target: Target,
 

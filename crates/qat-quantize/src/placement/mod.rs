@@ -192,7 +192,8 @@ pub fn place<'a>(float: &FloatGraph<'a>, rules: &Rules, left_float: &HashSet<Str
 
     if let Some(node) = nodes.iter().find(|node| has_nested_layers(node) || is_recurrent(node)) {
         placer.placement.notices.push(format!(
-            "recurrent layers and those inside a loop or an unsettled branch stay float, as in {}",
+            "recurrent layers and those inside a loop or an unsettled branch stay float, \
+             as in {}",
             node.describe()
         ));
     }

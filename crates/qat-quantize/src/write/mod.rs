@@ -128,8 +128,8 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Returns the name for an activation's float value. The graph's outputs and what subgraphs read
-    /// cannot be rewired, so there the quantized value takes over the name.
+    /// Returns the name for an activation's float value. The graph's outputs and what subgraphs
+    /// read cannot be rewired, so there the quantized value takes over the name.
     fn name_before_quantizer(&mut self, name: &str) -> String {
         let WriterInput { float, placement, .. } = self.input;
         let must_keep_name = float.read_counts.get(name).is_some_and(|&count| count > float.links.readers(name).len());

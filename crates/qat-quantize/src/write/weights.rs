@@ -120,8 +120,8 @@ impl<'a> Writer<'a> {
         Ok(tensor)
     }
 
-    /// Quantizes and stores a weight, unless a copy that suits is stored already. `min_scales` holds
-    /// the least scale for each output channel, or nothing.
+    /// Quantizes and stores a weight, unless a copy that suits is stored already. `min_scales`
+    /// holds the least scale for each output channel, or nothing.
     fn store_weight(
         &mut self,
         name: &'a str,
