@@ -1,26 +1,152 @@
-//! Reverse-mode differentiation. The operators have the rules; this pass orders, prunes and accumulates.
+//! Reverse-mode differentiation. The operators have the rules; this pass orders, prunes and
+//! accumulates.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail};
+use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::operators::quantize::with_inward_gradient;
 use qat_graph::operators::{self, Backward, Derivative};
 use qat_graph::{Builder, DType, Facts, Graph, Node};
 
+use crate::anatomy::reads_only_shape;
 use crate::rewrite::free_names;
 
+/// Returns the name of the output that holds a parameter's gradient.
 pub fn gradient_name(parameter: &str) -> String {
     format!("{parameter}_grad")
 }
 
-/// The float inputs of a node that a gradient can flow into, with their positions.
+/// The places where a gradient departs from its operator's own rule.
+#[derive(Default)]
+pub struct GradientOverrides {
+    /// The outputs of the FakeQuant nodes that pass a clamped value its gradient where descent
+    /// leads back to the range.
+    pub inward_quantizers: HashSet<String>,
+    /// The parameters whose zeros take no gradient.
+    pub pruned_weights: HashSet<String>,
+}
+
+/// Adds the output `<parameter>_grad` for each parameter that the scalar `loss` depends on. Returns
+/// the new graph, and those parameters.
+///
+/// `batch` names the inputs that hold samples. The graph must have no composite operators.
+pub fn differentiate(
+    source: &Graph,
+    loss: &str,
+    parameters: &[String],
+    batch: &[String],
+    overrides: &GradientOverrides,
+) -> Result<(Graph, Vec<String>)> {
+    let mut graph = source.clone();
+    let outputs: Vec<String> = parameters.iter().map(|name| gradient_name(name)).collect();
+    free_names(&mut graph, &outputs)?;
+    let facts = Facts::of(&graph)?;
+    let b = Builder::beside(&graph);
+    for name in &outputs {
+        // This keeps the name from being given to another value.
+        b.fresh(name);
+    }
+
+    b.enter(&gradient_name(loss));
+    let batched_input = batch.iter().find(|name| facts[name].rank() > 0);
+    let batch_size = batched_input.map(|name| b.cast(&b.gather(&b.shape(name), &b.int(0), 0), DType::Float32));
+    let mut pass = BackwardPass {
+        facts: &facts,
+        b: &b,
+        overrides,
+        from_parameters: from_parameters(&graph, &facts, parameters),
+        from_batch: from_batch(&graph, batch),
+        rounded: rounded_values(&graph),
+        batch_size,
+        gradients: HashMap::from([(loss, b.float(1.0))]),
+    };
+    for node in graph.nodes.iter().rev() {
+        pass.propagate(node)?;
+    }
+
+    let mut reached = Vec::new();
+    for (name, output) in parameters.iter().zip(&outputs) {
+        let Some(mut gradient) = pass.gradients.remove(name.as_str()) else { continue };
+        if overrides.pruned_weights.contains(name) {
+            // With no gradient and no momentum, a zero stays exactly 0, so the weight is its own
+            // mask.
+            b.enter(output);
+            let zero = b.float(0.0);
+            gradient = b.op("Where", &[&b.op("Equal", &[name, &zero]), &zero, &gradient]);
+        }
+        b.define(output, &gradient);
+        reached.push(name.clone());
+    }
+    graph.outputs.extend(reached.iter().map(|name| facts[name].to_info(&gradient_name(name))));
+    graph.nodes.extend(b.take_nodes());
+    graph.prune();
+    Ok((graph, reached))
+}
+
+/// The state of the walk from the loss back to the parameters.
+struct BackwardPass<'a> {
+    facts: &'a Facts,
+    b: &'a Builder,
+    overrides: &'a GradientOverrides,
+    /// The values that change with the parameters. Only those need a gradient.
+    from_parameters: HashSet<&'a str>,
+    /// The values that depend on the samples' elements.
+    from_batch: HashSet<&'a str>,
+    /// The values that a quantizer has rounded, so that they may well be exactly 0.
+    rounded: HashSet<&'a str>,
+    /// The name of the number of samples, as a float.
+    batch_size: Option<String>,
+    /// The name of each value's gradient, summed over the readers that have been visited.
+    gradients: HashMap<&'a str, String>,
+}
+
+impl<'a> BackwardPass<'a> {
+    /// Turns the gradients of a node's outputs into parts of those of its inputs. All readers of
+    /// those outputs must have been visited.
+    fn propagate(&mut self, node: &'a Node) -> Result<()> {
+        let output_gradients: Vec<_> = node.outputs.iter().map(|name| self.gradients.remove(name.as_str())).collect();
+        let mut inputs = differentiable_inputs(node, self.facts);
+        inputs.retain(|(_, name)| self.from_parameters.contains(name));
+        if inputs.is_empty() || output_gradients.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let Derivative::Rule(_, rule) = operators::check(node)?.derivative else {
+            bail!("{} has no gradient; freeze the parameters before it", node.describe());
+        };
+        let is_needed = |index: usize| inputs.iter().any(|&(position, _)| position == index);
+        let reads_samples = self.from_batch.contains(node.inputs[0].as_str());
+        let context = Backward {
+            site: self.facts.site(node),
+            builder: self.b,
+            output_gradients,
+            needed: (0..node.inputs.len()).map(is_needed).collect(),
+            rounded: node.inputs.iter().map(|name| self.rounded.contains(name.as_str())).collect(),
+            samples: if reads_samples { self.batch_size.clone() } else { None },
+        };
+        for (index, name) in inputs {
+            self.b.enter(&gradient_name(name));
+            let mut gradient = rule(&context, index).with_context(|| node.describe())?;
+            if index == 0 && self.overrides.inward_quantizers.contains(context.y()) {
+                gradient = with_inward_gradient(&context, &gradient);
+            }
+            if let Some(earlier) = self.gradients.get(name) {
+                gradient = self.b.add(earlier, &gradient);
+            }
+            self.gradients.insert(name, gradient);
+        }
+        Ok(())
+    }
+}
+
+/// Returns the float inputs of a node that a gradient can flow into, with their positions.
 fn differentiable_inputs<'a>(node: &'a Node, facts: &Facts) -> Vec<(usize, &'a str)> {
     let passes = |index| operators::find(node).is_some_and(|operator| operator.passes_gradient_to(index));
     let inputs = (0..node.inputs.len()).filter_map(|index| Some((index, node.input(index)?)));
     inputs.filter(|&(index, name)| facts[name].dtype.is_float() && passes(index)).collect()
 }
 
-/// The values that a gradient of `targets` reaches.
+/// Returns the values that a gradient of `targets` reaches.
 pub fn reaching<'a>(graph: &'a Graph, facts: &Facts, targets: &[&'a str]) -> HashSet<&'a str> {
     let mut reached: HashSet<&str> = targets.iter().copied().filter(|name| facts[name].dtype.is_float()).collect();
     for node in graph.nodes.iter().rev() {
@@ -31,7 +157,27 @@ pub fn reaching<'a>(graph: &'a Graph, facts: &Facts, targets: &[&'a str]) -> Has
     reached
 }
 
-/// `sources`, and the outputs of each node for which `depends` holds, given the values found so far.
+fn from_parameters<'a>(graph: &'a Graph, facts: &Facts, parameters: &'a [String]) -> HashSet<&'a str> {
+    downstream(graph, parameters, |node, found| {
+        differentiable_inputs(node, facts).iter().any(|(_, name)| found.contains(name))
+    })
+}
+
+fn from_batch<'a>(graph: &'a Graph, batch: &'a [String]) -> HashSet<&'a str> {
+    downstream(graph, batch, |node, found| {
+        !reads_only_shape(node) && node.inputs.iter().any(|name| found.contains(name.as_str()))
+    })
+}
+
+fn rounded_values(graph: &Graph) -> HashSet<&str> {
+    downstream(graph, &[], |node, found| {
+        let keeps_zeros = operators::moves_elements(node) || node.is_any(&["Cast", "Sqrt"]);
+        node.is("qat.FakeQuant") || (keeps_zeros && found.contains(node.inputs[0].as_str()))
+    })
+}
+
+/// Returns `sources`, and the outputs of each node for which `depends` holds, given the values
+/// found so far.
 fn downstream<'a>(
     graph: &'a Graph,
     sources: &'a [String],
@@ -46,113 +192,39 @@ fn downstream<'a>(
     found
 }
 
-/// The places where a gradient departs from its operator's own rule.
-#[derive(Default)]
-pub struct GradientOverrides {
-    /// The outputs of the FakeQuant nodes that pass a clamped value its gradient where descent leads back to the range.
-    pub inward_quantizers: HashSet<String>,
-    /// The parameters whose zeros take no gradient.
-    pub pruned_weights: HashSet<String>,
-}
-
-/// Adds the output `<parameter>_grad` for each parameter that the scalar `loss` depends on, and returns those
-/// parameters. `batch` names the inputs that hold samples. The graph must have no composite operators.
-pub fn differentiate(
-    source: &Graph,
-    loss: &str,
-    parameters: &[String],
-    batch: &[String],
-    overrides: &GradientOverrides,
-) -> Result<(Graph, Vec<String>)> {
-    let mut graph = source.clone();
-    let outputs: Vec<String> = parameters.iter().map(|name| gradient_name(name)).collect();
-    free_names(&mut graph, &outputs)?;
-    let (facts, builder) = (Facts::of(&graph)?, Builder::beside(&graph));
-    outputs.iter().for_each(|name| _ = builder.fresh(name));
-
-    let varying = downstream(&graph, parameters, |node, found| {
-        differentiable_inputs(node, &facts).iter().any(|(_, name)| found.contains(name))
-    });
-    let from_batch = downstream(&graph, batch, |node, found| {
-        !node.is_any(&["Shape", "Size"]) && node.inputs.iter().any(|name| found.contains(name.as_str()))
-    });
-    let rounded = downstream(&graph, &[], |node, found| {
-        let keeps_zeros = operators::moves_elements(node) || node.is_any(&["Cast", "Sqrt"]);
-        node.is("qat.FakeQuant") || keeps_zeros && found.contains(node.inputs[0].as_str())
-    });
-    builder.enter(&gradient_name(loss));
-    let samples = batch
-        .iter()
-        .find(|name| facts[name].rank() > 0)
-        .map(|name| builder.cast(&builder.gather(&builder.shape(name), &builder.int(0), 0), DType::Float32));
-
-    let mut gradients = HashMap::from([(loss, builder.float(1.0))]);
-    for node in graph.nodes.iter().rev() {
-        let output_gradients: Vec<_> = node.outputs.iter().map(|name| gradients.remove(name.as_str())).collect();
-        let mut inputs = differentiable_inputs(node, &facts);
-        inputs.retain(|(_, name)| varying.contains(name));
-        if inputs.is_empty() || output_gradients.iter().all(Option::is_none) {
-            continue;
-        }
-        let Derivative::Rule(_, rule) = operators::check(node)?.derivative else {
-            bail!("{} has no gradient; freeze the parameters before it", node.describe());
-        };
-        let context = Backward {
-            site: facts.site(node),
-            builder: &builder,
-            output_gradients,
-            needed: (0..node.inputs.len()).map(|index| inputs.iter().any(|input| input.0 == index)).collect(),
-            rounded: node.inputs.iter().map(|name| rounded.contains(name.as_str())).collect(),
-            samples: samples.clone().filter(|_| from_batch.contains(node.inputs[0].as_str())),
-        };
-        for (index, name) in inputs {
-            builder.enter(&gradient_name(name));
-            let mut part = rule(&context, index).with_context(|| node.describe())?;
-            if index == 0 && overrides.inward_quantizers.contains(context.y()) {
-                part = with_inward_gradient(&context, &part);
-            }
-            let total = gradients.get(name).map_or(part.clone(), |earlier| builder.add(earlier, &part));
-            gradients.insert(name, total);
-        }
-    }
-
-    let mut reached = Vec::new();
-    for (name, output) in parameters.iter().zip(&outputs) {
-        let Some(mut gradient) = gradients.remove(name.as_str()) else { continue };
-        if overrides.pruned_weights.contains(name) {
-            // With no gradient and no momentum, a zero stays exactly 0, so the weight is its own mask.
-            builder.enter(output);
-            let zero = builder.float(0.0);
-            gradient = builder.op("Where", &[&builder.op("Equal", &[name, &zero]), &zero, &gradient]);
-        }
-        builder.define(output, &gradient);
-        reached.push(name.clone());
-    }
-    graph.outputs.extend(reached.iter().map(|name| facts[name].to_info(&gradient_name(name))));
-    graph.nodes.extend(builder.take_nodes());
-    graph.prune();
-    Ok((graph, reached))
-}
-
-/// Moves what follows a gradient's last product up to that. Many models quantize all their weights first, so that no
-/// gradient would be finished before the end. The graph must be sorted.
+/// Moves each node that feeds no product to the earliest place where it can run. The graph must be
+/// sorted.
+///
+/// That finishes a gradient right after its last product. Many models quantize all their weights
+/// first, so that otherwise no gradient would be finished before the end.
 pub fn finish_gradients_early(graph: &mut Graph) {
     let mut feeds_product: HashSet<&str> = HashSet::new();
     let mut stays = vec![false; graph.nodes.len()];
     for (position, node) in graph.nodes.iter().enumerate().rev() {
-        let is_product = node.is_any(&["Gemm", "MatMul"]) || node.op_type.contains("Conv");
-        stays[position] = is_product || node.outputs.iter().any(|name| feeds_product.contains(name.as_str()));
-        feeds_product.extend(node.reads().into_iter().filter(|_| stays[position]));
+        if is_product(node) || node.outputs.iter().any(|name| feeds_product.contains(name.as_str())) {
+            stays[position] = true;
+            feeds_product.extend(node.reads());
+        }
     }
-    let (mut made_at, mut places) = (HashMap::new(), Vec::new());
+
+    // A node that moves takes the place of the last node that it reads. The sort is stable, so it
+    // comes after that one.
+    let mut made_at = HashMap::new();
+    let mut places = Vec::new();
     for (position, node) in graph.nodes.iter().enumerate() {
-        let ready = node.reads().into_iter().filter_map(|name| made_at.get(name).copied()).max().unwrap_or(0);
-        places.push(if stays[position] { position } else { ready });
-        made_at.extend(node.outputs.iter().map(|name| (name.as_str(), places[position])));
+        let ready_at = node.reads().into_iter().filter_map(|name| made_at.get(name).copied()).max().unwrap_or(0);
+        let place = if stays[position] { position } else { ready_at };
+        places.push(place);
+        made_at.extend(node.outputs.iter().map(|name| (name.as_str(), place)));
     }
     let mut placed: Vec<_> = places.into_iter().zip(std::mem::take(&mut graph.nodes)).collect();
     placed.sort_by_key(|(place, _)| *place);
     graph.nodes = placed.into_iter().map(|(_, node)| node).collect();
+}
+
+/// Whether the node is a matrix product, a convolution, or the gradient of a convolution.
+fn is_product(node: &Node) -> bool {
+    layer::kind(node) == Some(LayerKind::MatrixProduct) || node.op_type.contains("Conv")
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use qat_graph::{Builder, Facts, Graph, Node, operators};
 
 use crate::rewrite::with_nodes;
 
+/// Returns the graph in primitive operators alone, and pruned. Every value keeps its name.
 pub fn expand_composites(graph: &Graph) -> Result<Graph> {
     let mut expander =
         Expander { builder: Builder::beside(graph), facts: Facts::of_sources(graph)?, nodes: Vec::new() };
@@ -18,13 +19,18 @@ pub fn expand_composites(graph: &Graph) -> Result<Graph> {
     Ok(expanded)
 }
 
+/// Copies a graph node by node. This is no [rewrite](crate::rewrite), because an expansion may hold
+/// composites in its turn, and needs the facts of the nodes written before it.
 struct Expander {
     builder: Builder,
+    /// The facts of the copy so far.
     facts: Facts,
+    /// The nodes of the copy so far.
     nodes: Vec<Node>,
 }
 
 impl Expander {
+    /// Adds a node to the copy, or the nodes that it is made of.
     fn add(&mut self, node: Node) -> Result<()> {
         self.facts.infer(&node)?;
         let expansion = operators::check(&node)?.expanded(&self.facts.site(&node), &self.builder);
@@ -35,7 +41,10 @@ impl Expander {
         for (name, result) in node.outputs.iter().zip(&results).filter(|(name, _)| !name.is_empty()) {
             self.builder.define(name, result);
         }
-        self.builder.take_nodes().into_iter().try_for_each(|part| self.add(part)).with_context(|| node.describe())
+        for part in self.builder.take_nodes() {
+            self.add(part).with_context(|| node.describe())?;
+        }
+        Ok(())
     }
 }
 

@@ -1,15 +1,19 @@
-//! Wraps a graph as a model that stock onnxruntime runs: each of our operators gets a body in standard ones.
+//! Wraps a graph as a model that stock onnxruntime runs: each of our operators gets a body in
+//! standard ones.
 
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use qat_graph::{Builder, DOMAIN, Function, Graph, Model, Node, OPSET, operators};
+use qat_graph::{Builder, DOMAIN, DType, Function, Graph, Model, Node, OPSET, ValueInfo, operators};
 
 /// The first IR version with function overloads.
 const IR_VERSION: i64 = 10;
 
+/// Returns a model with this graph, and with a function for each of our operators in it.
+///
 /// A body cannot compute attributes, so there is one overload for each set of them.
 pub fn portable_model(graph: &Graph) -> Result<Model> {
-    let (mut graph, mut functions) = (graph.clone(), IndexMap::new());
+    let mut graph = graph.clone();
+    let mut functions = IndexMap::new();
     for node in graph.nodes.iter_mut().filter(|node| node.domain == DOMAIN) {
         let form = format!("{} {} {} {:?}", node.op_type, node.inputs.len(), node.outputs.len(), node.attributes);
         if !functions.contains_key(&form) {
@@ -28,6 +32,7 @@ pub fn portable_model(graph: &Graph) -> Result<Model> {
     })
 }
 
+/// Writes the function that a node of one of our operators calls.
 fn write_function(call: &Node, overload: String) -> Result<Function> {
     let body = operators::check(call)?.body.context("it has no body in standard operators")?;
     let numbered = |stem: &str, count: usize| (0..count).map(|index| format!("{stem}_{index}")).collect::<Vec<_>>();
@@ -40,7 +45,7 @@ fn write_function(call: &Node, overload: String) -> Result<Function> {
     for (name, result) in node.outputs.iter().zip(body(&node, &builder)?) {
         builder.define(name, &result);
     }
-    let outputs = node.outputs.iter().map(|name| qat_graph::ValueInfo::new(name, qat_graph::DType::Float32, []));
+    let outputs = node.outputs.iter().map(|name| ValueInfo::new(name, DType::Float32, []));
     let mut graph = Graph { nodes: builder.take_nodes(), outputs: outputs.collect(), ..Graph::default() };
     graph.prune();
     Ok(Function {

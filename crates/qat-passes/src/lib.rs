@@ -1,7 +1,20 @@
-//! The passes from a user's model to training artifacts, and back. Each takes a graph by reference and returns a new
-//! one, and none keeps state.
+//! The passes from a user's model to training artifacts, and back.
+//!
+//! Start with [`analysis::AnalyzedModel`], which holds a model and all that is worked out about it.
+//! [`pipeline`] builds graphs from that, by running the other passes in their order:
+//!
+//! 1. [`normalize`] brings the graph to the one form that the others expect.
+//! 2. [`quantizers`] puts FakeQuant in place of Q and DQ, and ties related scales.
+//! 3. [`parameters`] tells weights from other constants, with the help of [`anatomy`].
+//! 4. [`loss`] adds a loss, and [`expand`] spells out the composite operators.
+//! 5. [`backward`] adds the gradients, and [`optimizer`] writes the update.
+//!
+//! After training, [`export`] writes the new numbers into the user's model. Each pass takes a graph
+//! by reference and returns a new one, and none keeps state.
 //!
 //! Internal to `qat`: this crate has no stable API.
+
+#![warn(missing_docs)]
 
 pub mod analysis;
 pub mod anatomy;
@@ -19,6 +32,7 @@ pub mod ort;
 pub mod packed;
 pub mod parameters;
 pub mod pipeline;
+mod probe;
 pub mod quantizers;
 mod rewrite;
 pub mod survey;

@@ -9,127 +9,225 @@ use serde::{Deserialize, Serialize};
 
 use crate::backward::gradient_name;
 
+/// The name of the input that holds the learning rate.
 pub const LEARNING_RATE: &str = "learning_rate";
+/// The name of the input that holds the number of the step.
 pub const STEP: &str = "step";
 
-/// The name of the output that holds a tensor after the update.
+/// Returns the name of the output that holds a tensor after the update.
 pub fn next_name(name: &str) -> String {
     format!("{name}_next")
 }
 
-/// Part of the artifact format, for display only: the graph is what runs.
+/// The rule by which parameters are updated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum OptimizerKind {
+    /// Adam with decoupled weight decay.
     #[default]
     AdamW,
+    /// Stochastic gradient descent, with or without momentum.
     Sgd,
 }
 
+/// The optimizer and its settings.
 #[derive(Clone, Debug, Default)]
 pub struct OptimizerOptions {
+    /// The update rule.
     pub kind: OptimizerKind,
-    /// `None` is PyTorch's default: 0.01 for AdamW, and 0 for SGD.
+    /// The weight decay. `None` is PyTorch's default: 0.01 for AdamW, and 0 for SGD.
     pub weight_decay: Option<f32>,
+    /// The momentum of SGD.
     pub momentum: f32,
+    /// The joint norm above which the gradients are scaled down.
     pub max_gradient_norm: Option<f32>,
     /// The learning rate of scales and zero points, as a multiple of the weights'. `None` is 1.
     pub scale_rate_factor: Option<f32>,
-    /// Attributes of AdamW, in place of PyTorch's.
+    /// Attributes of AdamW, in place of PyTorch's defaults.
     pub adamw: Vec<Attribute>,
 }
 
+/// A tensor that the optimizer updates.
 pub struct Parameter<'a> {
+    /// Its name in the checkpoint.
     pub name: &'a str,
+    /// Its shape.
     pub shape: &'a [usize],
-    pub role: Role,
+    /// What it is for, which decides how it moves.
+    pub role: ParameterRole,
 }
 
+/// What a parameter is for.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Role {
+pub enum ParameterRole {
+    /// A weight, bias or embedding. Only these decay.
     Weight,
-    /// With the most that it may become.
+    /// A quantizer's scale, with the most that it may become.
     Scale(f32),
-    /// With the span of its levels. A step moves it by the share of those that it would change a scale by.
+    /// A quantizer's zero point, with the span of its levels. A step moves it by the share of those
+    /// that it would change a scale by.
     ZeroPoint(f32),
 }
 
-/// `taken` holds the names of the checkpoint, which the optimizer's state must not use.
+/// Builds the graph that takes each parameter with its gradient and state, and gives their next
+/// values. `taken` holds the names of the checkpoint, which that state must not use.
 pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &OptimizerOptions) -> Result<Graph> {
-    check(options)?;
-    let (b, mut graph) = (Builder::default(), Graph { name: "optimizer".into(), ..Graph::default() });
-    graph.inputs = vec![ValueInfo::new(LEARNING_RATE, DType::Float32, []), ValueInfo::new(STEP, DType::Int64, [])];
-    let mut fixed_names: Vec<String> = vec![LEARNING_RATE.into(), STEP.into()];
-    fixed_names
-        .extend(parameters.iter().flat_map(|parameter| [gradient_name(parameter.name), next_name(parameter.name)]));
-    let checkpoint: HashSet<&str> = taken.iter().copied().collect();
-    for name in &fixed_names {
-        ensure!(
-            !checkpoint.contains(name.as_str()),
-            "the model's weight '{name}' has a name that training needs; rename it"
-        );
-    }
-    fixed_names.iter().map(String::as_str).chain(taken.iter().copied()).for_each(|name| _ = b.fresh(name));
-
+    options.check()?;
+    let b = builder_with_reserved_names(parameters, taken)?;
     b.enter("clipping");
-    let factor = options.max_gradient_norm.map_or_else(|| b.float(1.0), |limit| clipping_factor(&b, parameters, limit));
-    let (kind, default_decay, state): (_, _, &[&str]) = match options.kind {
-        OptimizerKind::AdamW => ("qat.AdamW", 0.01, &["exp_avg", "exp_avg_sq"]),
-        OptimizerKind::Sgd => ("qat.SGD", 0.0, if options.momentum > 0.0 { &["momentum"] } else { &[] }),
+    let gradient_factor = match options.max_gradient_norm {
+        Some(limit) => clipping_factor(&b, parameters, limit),
+        None => b.float(1.0),
     };
-    for &Parameter { name, shape, role } in parameters {
-        let is_scale = matches!(role, Role::Scale(_));
-        b.enter(name);
-        let state: Vec<String> = state.iter().map(|suffix| state_name(&b, &format!("{name}_{suffix}"))).collect();
-        let (decay, rate_factor) = match (role, options.scale_rate_factor.unwrap_or(1.0)) {
-            (Role::Weight, _) => (options.weight_decay.unwrap_or(default_decay), 1.0),
-            (Role::Scale(_), factor) => (0.0, factor),
-            (Role::ZeroPoint(span), factor) => (0.0, factor * span),
-        };
-        let mut attributes = match options.kind {
-            OptimizerKind::AdamW => vec![("beta1", 0.9), ("beta2", 0.999), ("epsilon", 1e-8), ("weight_decay", decay)],
-            OptimizerKind::Sgd => vec![("momentum", options.momentum), ("weight_decay", decay)],
-        };
-        attributes.extend((rate_factor != 1.0).then_some(("rate_factor", rate_factor)));
-        attributes.retain(|(name, _)| options.adamw.iter().all(|given| given.name != *name));
-        let own = attributes.into_iter().map(|(name, value)| Attribute::new(name, value));
-        let attributes: Vec<_> = own.chain(options.adamw.iter().cloned()).collect();
-
-        // A scale takes the step that a weight of 0 would take, as a change of its logarithm. So it moves in
-        // proportion to its size, and stays positive.
-        let (start, gradient) = (
-            if is_scale { b.constant(Tensor::zeros(DType::Float32, shape)) } else { name.into() },
-            gradient_name(name),
-        );
-        let inputs =
-            [LEARNING_RATE, STEP, &factor, &gradient, &start].into_iter().chain(state.iter().map(String::as_str));
-        let mut results = b.multi(kind, &inputs.collect::<Vec<_>>(), &attributes, 1 + state.len());
-        if let Role::Scale(limit) = role {
-            let moved = b.mul(name, &b.op("Exp", &[&results[0]]));
-            results[0] = b.op("Clip", &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(limit)]);
-        }
-
-        let info = |name: &str| ValueInfo::fixed(name, DType::Float32, shape);
-        graph.inputs.extend([name, &gradient].into_iter().chain(state.iter().map(String::as_str)).map(info));
-        for (updated, result) in [name].into_iter().chain(state.iter().map(String::as_str)).zip(&results) {
-            b.define(&next_name(updated), result);
-            graph.outputs.push(info(&next_name(updated)));
-        }
+    let mut graph = Graph {
+        name: "optimizer".into(),
+        inputs: vec![ValueInfo::new(LEARNING_RATE, DType::Float32, []), ValueInfo::new(STEP, DType::Int64, [])],
+        ..Graph::default()
+    };
+    for parameter in parameters {
+        add_update(&mut graph, &b, parameter, &gradient_factor, options);
     }
     graph.nodes = b.take_nodes();
     Ok(graph)
 }
 
-/// The names of each parameter's state in an optimizer graph: its two moments, its momentum, or nothing.
+/// Returns the names of each parameter's state in an optimizer graph: its two moments, its
+/// momentum, or nothing.
 pub fn state_names<'a>(graph: &'a Graph, parameters: &[String]) -> Vec<&'a [String]> {
-    let updates = graph.nodes.iter().filter(|node| node.is_any(&["qat.AdamW", "qat.SGD"]));
-    let by_gradient: HashMap<_, _> =
-        updates.filter_map(|node| Some((node.input(PARAMETER - 1)?, node.inputs.get(PARAMETER + 1..)?))).collect();
+    let mut by_gradient = HashMap::new();
+    for update in graph.nodes.iter().filter(|node| node.is_any(&["qat.AdamW", "qat.SGD"])) {
+        // An update reads the gradient just before the parameter, and the state after it.
+        if let (Some(gradient), Some(state)) = (update.input(PARAMETER - 1), update.inputs.get(PARAMETER + 1..)) {
+            by_gradient.insert(gradient, state);
+        }
+    }
     parameters.iter().map(|name| by_gradient.get(gradient_name(name).as_str()).copied().unwrap_or_default()).collect()
 }
 
-/// A free name that is also free as an output, and reserves both.
-fn state_name(b: &Builder, stem: &str) -> String {
+impl OptimizerOptions {
+    /// Refuses settings that are out of range, or that belong to the other optimizer.
+    fn check(&self) -> Result<()> {
+        if let Some(factor) = self.scale_rate_factor {
+            ensure!(
+                factor >= 0.0 && factor.is_finite(),
+                "the factor of the scales' rate is {factor}, but must be 0 or more"
+            );
+        }
+        if let Some(decay) = self.weight_decay {
+            ensure!(decay >= 0.0 && decay.is_finite(), "the weight decay is {decay}, but must be 0 or more");
+        }
+        if let Some(norm) = self.max_gradient_norm {
+            ensure!(norm > 0.0 && norm.is_finite(), "the gradient norm limit is {norm}, but must be positive");
+        }
+        let momentum = self.momentum;
+        ensure!((0.0..1.0).contains(&momentum), "the momentum is {momentum}, but must be at least 0 and below 1");
+        ensure!(
+            momentum == 0.0 || self.kind == OptimizerKind::Sgd,
+            "momentum is a setting of SGD; add `optimizer=sgd`"
+        );
+        Ok(())
+    }
+
+    /// Returns the operator that makes an update.
+    fn operator(&self) -> &'static str {
+        match self.kind {
+            OptimizerKind::AdamW => "qat.AdamW",
+            OptimizerKind::Sgd => "qat.SGD",
+        }
+    }
+
+    /// Returns the ends of the names of a parameter's state, which are PyTorch's.
+    fn state_suffixes(&self) -> &'static [&'static str] {
+        match self.kind {
+            OptimizerKind::AdamW => &["exp_avg", "exp_avg_sq"],
+            OptimizerKind::Sgd if self.momentum > 0.0 => &["momentum"],
+            OptimizerKind::Sgd => &[],
+        }
+    }
+
+    /// Returns the attributes of the update of a parameter with this role.
+    fn attributes(&self, role: ParameterRole) -> Vec<Attribute> {
+        let default_decay = if self.kind == OptimizerKind::AdamW { 0.01 } else { 0.0 };
+        let decay = if role == ParameterRole::Weight { self.weight_decay.unwrap_or(default_decay) } else { 0.0 };
+        let mut settings = match self.kind {
+            OptimizerKind::AdamW => vec![("beta1", 0.9), ("beta2", 0.999), ("epsilon", 1e-8), ("weight_decay", decay)],
+            OptimizerKind::Sgd => vec![("momentum", self.momentum), ("weight_decay", decay)],
+        };
+        let scale_rate_factor = self.scale_rate_factor.unwrap_or(1.0);
+        let rate_factor = match role {
+            ParameterRole::Weight => 1.0,
+            ParameterRole::Scale(_) => scale_rate_factor,
+            ParameterRole::ZeroPoint(span) => scale_rate_factor * span,
+        };
+        if rate_factor != 1.0 {
+            settings.push(("rate_factor", rate_factor));
+        }
+        settings.retain(|(name, _)| self.adamw.iter().all(|given| given.name != *name));
+        let defaults = settings.into_iter().map(|(name, value)| Attribute::new(name, value));
+        defaults.chain(self.adamw.iter().cloned()).collect()
+    }
+}
+
+/// Returns a builder that hands out none of the names that the contract fixes or that are `taken`.
+/// Fails if a name is both.
+fn builder_with_reserved_names(parameters: &[Parameter], taken: &[&str]) -> Result<Builder> {
+    let mut fixed_names: Vec<String> = vec![LEARNING_RATE.into(), STEP.into()];
+    for parameter in parameters {
+        fixed_names.extend([gradient_name(parameter.name), next_name(parameter.name)]);
+    }
+    let is_taken: HashSet<&str> = taken.iter().copied().collect();
+    let b = Builder::default();
+    for name in &fixed_names {
+        ensure!(
+            !is_taken.contains(name.as_str()),
+            "the model's weight '{name}' has a name that training needs; rename it"
+        );
+        b.fresh(name);
+    }
+    for name in taken {
+        b.fresh(name);
+    }
+    Ok(b)
+}
+
+/// Writes the update of one parameter, and declares its inputs and outputs in the graph.
+fn add_update(
+    graph: &mut Graph,
+    b: &Builder,
+    parameter: &Parameter,
+    gradient_factor: &str,
+    options: &OptimizerOptions,
+) {
+    let &Parameter { name, shape, role } = parameter;
+    b.enter(name);
+    let gradient = gradient_name(name);
+    let suffixes = options.state_suffixes().iter();
+    let state: Vec<String> = suffixes.map(|suffix| fresh_state_name(b, &format!("{name}_{suffix}"))).collect();
+    let state: Vec<&str> = state.iter().map(String::as_str).collect();
+
+    // A scale takes the step that a weight of 0 would take, as a change of its logarithm. So it
+    // moves in proportion to its size, and stays positive.
+    let start = match role {
+        ParameterRole::Scale(_) => b.constant(Tensor::zeros(DType::Float32, shape)),
+        _ => name.into(),
+    };
+    let inputs = [&[LEARNING_RATE, STEP, gradient_factor, &gradient, &start], &state[..]].concat();
+    let mut results = b.multi(options.operator(), &inputs, &options.attributes(role), 1 + state.len());
+    if let ParameterRole::Scale(limit) = role {
+        let moved = b.mul(name, &b.op("Exp", &[&results[0]]));
+        results[0] = b.op("Clip", &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(limit)]);
+    }
+
+    let declare = |name: &str| ValueInfo::fixed(name, DType::Float32, shape);
+    graph.inputs.extend([name, &gradient].into_iter().chain(state.iter().copied()).map(declare));
+    for (updated, result) in [name].into_iter().chain(state).zip(&results) {
+        b.define(&next_name(updated), result);
+        graph.outputs.push(declare(&next_name(updated)));
+    }
+}
+
+/// Returns a free name whose [`next_name`] is free too, and reserves both.
+fn fresh_state_name(b: &Builder, stem: &str) -> String {
     loop {
         let name = b.fresh(stem);
         if b.fresh(&next_name(&name)) == next_name(&name) {
@@ -138,22 +236,15 @@ fn state_name(b: &Builder, stem: &str) -> String {
     }
 }
 
-fn check(options: &OptimizerOptions) -> Result<()> {
-    let OptimizerOptions { kind, weight_decay, momentum, max_gradient_norm, scale_rate_factor, .. } = *options;
-    let factor = scale_rate_factor.unwrap_or(1.0);
-    ensure!(factor >= 0.0 && factor.is_finite(), "the factor of the scales' rate is {factor}, but must be 0 or more");
-    let (decay, norm) = (weight_decay.unwrap_or(0.0), max_gradient_norm.unwrap_or(1.0));
-    ensure!(decay >= 0.0 && decay.is_finite(), "the weight decay is {decay}, but must be 0 or more");
-    ensure!(norm > 0.0 && norm.is_finite(), "the gradient norm limit is {norm}, but must be positive");
-    ensure!((0.0..1.0).contains(&momentum), "the momentum is {momentum}, but must be at least 0 and below 1");
-    ensure!(momentum == 0.0 || kind == OptimizerKind::Sgd, "momentum is a setting of SGD; add --optimizer sgd");
-    Ok(())
-}
-
-/// As PyTorch's `clip_grad_norm_`: the norm is that of all gradients together.
+/// Writes the factor that brings the gradients' norm down to `limit`. As in PyTorch's
+/// `clip_grad_norm_`, that is the norm of all gradients together.
 fn clipping_factor(b: &Builder, parameters: &[Parameter], limit: f32) -> String {
-    let squares = parameters.iter().map(|parameter| gradient_name(parameter.name)).map(|g| b.sum_all(&b.mul(&g, &g)));
-    let norm = b.op("Sqrt", &[&squares.fold(b.float(0.0), |total, square| b.add(&total, &square))]);
+    let mut squares = b.float(0.0);
+    for parameter in parameters {
+        let gradient = gradient_name(parameter.name);
+        squares = b.add(&squares, &b.sum_all(&b.mul(&gradient, &gradient)));
+    }
+    let norm = b.op("Sqrt", &[&squares]);
     b.op("Min", &[&b.div(&b.float(limit), &b.add(&norm, &b.float(1e-6))), &b.float(1.0)])
 }
 
@@ -162,7 +253,8 @@ mod tests {
     use super::*;
 
     fn interface(options: &OptimizerOptions, taken: &[&str]) -> Result<(Vec<String>, Vec<String>)> {
-        let graph = optimizer_graph(&[Parameter { name: "w", shape: &[2], role: Role::Weight }], taken, options)?;
+        let graph =
+            optimizer_graph(&[Parameter { name: "w", shape: &[2], role: ParameterRole::Weight }], taken, options)?;
         qat_graph::Facts::of(&graph)?;
         let names = |infos: &[ValueInfo]| infos.iter().map(|info| info.name.clone()).collect();
         Ok((names(&graph.inputs), names(&graph.outputs)))
@@ -182,7 +274,7 @@ mod tests {
     #[test]
     fn bad_settings_and_clashing_names_are_refused() {
         let error = |options, taken| interface(&options, taken).unwrap_err().to_string();
-        assert!(error(OptimizerOptions { momentum: 0.9, ..Default::default() }, &[]).contains("--optimizer sgd"));
+        assert!(error(OptimizerOptions { momentum: 0.9, ..Default::default() }, &[]).contains("`optimizer=sgd`"));
         assert!(error(OptimizerOptions { weight_decay: Some(f32::NAN), ..Default::default() }, &[]).contains("NaN"));
         assert!(error(OptimizerOptions::default(), &["step"]).contains("'step'"));
     }

@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result};
-use qat_graph::{Fact, Facts, Graph};
+use anyhow::Result;
+use qat_graph::{Facts, Graph};
 
 use crate::anatomy::{Anatomy, Profile, SharedProbe};
-use crate::normalize::{Normalized, Scope};
+use crate::normalize::{Normalized, Scope, fact_of_end};
 
 /// The graph that the passes work on, with its shapes and the way back to the source's names.
 ///
@@ -44,20 +44,12 @@ impl<'a> WorkingGraph<'a> {
         self.normalized.source_names.get(name).map_or(name, String::as_str)
     }
 
-    /// Returns the type and shape of a value that the user has named for the loss to read.
-    pub(crate) fn fact_of_end(&self, name: &str) -> Result<&'a Fact> {
-        self.facts.get(name).with_context(|| {
-            let outputs = self.graph.output_names();
-            format!("--loss-on '{name}' names no value of the model; its outputs are {outputs:?}")
-        })
-    }
-
     /// Returns the values that tell how well the model does, each with the way to compare it.
     ///
     /// Fails if the scope ends in a value that the model lacks.
     pub fn results(&self) -> Result<Vec<(String, Profile)>> {
         for name in &self.scope.ends {
-            self.fact_of_end(name)?;
+            fact_of_end(self.graph, self.facts, name)?;
         }
         let mut ends: Vec<&str> = self.scope.ends.iter().map(String::as_str).collect();
         if ends.is_empty() {

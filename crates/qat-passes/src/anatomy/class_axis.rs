@@ -1,29 +1,28 @@
-//! Follows the output channels of each weighted layer, and the axis of each Softmax, to where they end up.
+//! Follows each layer's output channels, and the axis of each Softmax, to where they end up.
 
+use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 
+use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::operators::{self, Role, reduce, reshape};
-use qat_graph::{Dim, Facts, Graph, Node, Site};
+use qat_graph::{Dim, Facts, Graph, Site};
 
-/// The class axis of each value for which the graph tells.
+use super::flow;
+
+/// Returns the class axis of each value for which the graph tells it.
 pub fn class_axes<'a>(graph: &'a Graph, facts: &Facts) -> HashMap<&'a str, usize> {
     let mut from_data: HashSet<&str> = graph.inputs.iter().map(|info| info.name.as_str()).collect();
     let mut axes = HashMap::new();
     for node in &graph.nodes {
-        if node.is_any(&["Shape", "Size"]) || !node.inputs.iter().any(|name| from_data.contains(name.as_str())) {
+        if flow::reads_only_shape(node) || !node.inputs.iter().any(|name| from_data.contains(name.as_str())) {
             continue;
         }
         let site = facts.site(node);
-        for name in node.outputs.iter().filter(|name| !name.is_empty()) {
+        for name in flow::outputs(node) {
             let shape = &facts[name].shape;
-            let inherited = || {
-                let mut known =
-                    node.inputs.iter().enumerate().filter_map(|(index, x)| Some((index, *axes.get(x.as_str())?)));
-                known.find_map(|(index, axis)| carried(&site, index, axis, shape))
-            };
-            let own = own_axis(&site, shape.len(), from_data.contains(node.inputs[0].as_str()));
-            if let Some(axis) = own.or_else(inherited).filter(|&axis| axis < shape.len()) {
-                axes.insert(name.as_str(), axis);
+            let axis = own_axis(&site, shape.len(), &from_data).or_else(|| inherited_axis(&site, shape, &axes));
+            if let Some(axis) = axis.filter(|&axis| axis < shape.len()) {
+                axes.insert(name, axis);
             }
             from_data.insert(name);
         }
@@ -31,62 +30,88 @@ pub fn class_axes<'a>(graph: &'a Graph, facts: &Facts) -> HashMap<&'a str, usize
     axes
 }
 
-fn own_axis(site: &Site, rank: usize, data_comes_first: bool) -> Option<usize> {
-    match site.node.op_type.as_str() {
-        "Softmax" | "LogSoftmax" => site.axis(-1).ok(),
-        "Conv" | "ConvTranspose" => Some(1),
-        "Gemm" | "MatMul" | "FusedMatMul" => rank.checked_sub(if data_comes_first { 1 } else { 2 }),
-        _ => None,
+/// Returns the class axis that a Softmax or a layer gives to an output of this rank.
+fn own_axis(site: &Site, rank: usize, from_data: &HashSet<&str>) -> Option<usize> {
+    if site.node.is_any(&["Softmax", "LogSoftmax"]) {
+        return site.axis(-1).ok();
+    }
+    let layer = layer::of(site.node)?;
+    if layer.kind() == LayerKind::MatrixProduct && !from_data.contains(layer.data()?) {
+        // The weight is on the left, so its channels are the product's rows.
+        return rank.checked_sub(2);
+    }
+    layer.output_channel_axis(rank)
+}
+
+/// Returns where the class axis of the first input that passes one on is in an output of this shape.
+fn inherited_axis(site: &Site, output: &[Dim], axes: &HashMap<&str, usize>) -> Option<usize> {
+    let mut inputs = site.node.inputs.iter().enumerate();
+    inputs.find_map(|(index, name)| carried_axis(site, index, *axes.get(name.as_str())?, output))
+}
+
+/// Returns where `axis` of the input at `index` is in an output of this shape.
+fn carried_axis(site: &Site, index: usize, axis: usize, output: &[Dim]) -> Option<usize> {
+    let node = site.node;
+    let input = &site.input(index).shape;
+    let counted_from_end = (axis + output.len()).checked_sub(input.len());
+    let role = operators::role(node);
+    if role == Role::Elementwise {
+        counted_from_end
+    } else if index > 0 && !node.is("Concat") {
+        None
+    } else if role == Role::Reshape {
+        reshaped_axis(input, axis, output)
+    } else if node.is("Transpose") {
+        reshape::permutation(site).ok()?.iter().position(|&from| from == axis)
+    } else if node.is("GatherND") {
+        let batch_axes = usize::try_from(node.int("batch_dims").unwrap_or(0)).ok()?;
+        let indexed_axes = (*site.input(1).shape.last()?)?;
+        if axis >= batch_axes + indexed_axes { counted_from_end } else { None }
+    } else if input.len() == output.len() {
+        Some(axis)
+    } else if node.is("Gather") {
+        match axis.cmp(&site.axis(0).ok()?) {
+            Ordering::Less => Some(axis),
+            Ordering::Equal => None,
+            Ordering::Greater => counted_from_end,
+        }
+    } else if node.op_type.starts_with("Reduce") {
+        let removed = reduce::axes(site).ok()?;
+        let removed_before = removed.iter().filter(|&&other| other < axis).count();
+        (!removed.contains(&axis)).then(|| axis - removed_before)
+    } else {
+        None
     }
 }
 
-/// Where `axis` of the input at `index` is in an output of this shape.
-fn carried(site: &Site, index: usize, axis: usize, output: &[Dim]) -> Option<usize> {
-    let (node, input): (&Node, _) = (site.node, &site.input(index).shape);
-    match operators::role(node) {
-        Role::Elementwise => (axis + output.len()).checked_sub(input.len()),
-        _ if index > 0 && !node.is("Concat") => None,
-        Role::Reshape => reshaped_axis(input, axis, output),
-        _ if node.is("Transpose") => reshape::permutation(site).ok()?.iter().position(|&from| from == axis),
-        _ if node.is("GatherND") => {
-            let indexed =
-                usize::try_from(node.int("batch_dims").unwrap_or(0)).ok()? + (*site.input(1).shape.last()?)?;
-            (axis >= indexed).then(|| axis + output.len() - input.len())
-        }
-        _ if input.len() == output.len() => Some(axis),
-        _ if node.is("Gather") => match axis.cmp(&site.axis(0).ok()?) {
-            std::cmp::Ordering::Less => Some(axis),
-            std::cmp::Ordering::Equal => None,
-            std::cmp::Ordering::Greater => (axis + output.len()).checked_sub(input.len()),
-        },
-        _ if node.op_type.starts_with("Reduce") => {
-            let removed = reduce::axes(site).ok()?;
-            (!removed.contains(&axis)).then(|| axis - removed.iter().filter(|&&other| other < axis).count())
-        }
-        _ => None,
-    }
-}
-
-/// An axis survives a reshape where its size does, with as many elements after it or before it.
+/// Returns where an axis is after a reshape. It survives where its size does, with as many elements
+/// after it or before it.
 pub fn reshaped_axis(input: &[Dim], axis: usize, output: &[Dim]) -> Option<usize> {
-    let count = |dims: &[Dim]| dims.iter().copied().product::<Dim>();
-    let equal = |a: &[Dim], b: &[Dim]| count(a).is_some() && count(a) == count(b);
-    let aligned = |&at: &usize| equal(&input[axis + 1..], &output[at + 1..]) || equal(&input[..axis], &output[..at]);
-    let same_size: Vec<usize> = (0..output.len()).filter(|&at| output[at] == input[axis]).collect();
-    match same_size[..] {
-        _ if input == output => Some(axis),
-        [only] if input[axis] > Some(1) && count(&input[axis + 1..]).and(count(&output[only + 1..])).is_none() => {
-            Some(only)
-        }
-        // `x.view(batch, -1)` after global pooling: the sizes are lost, but nothing else can be on the last axis.
-        [] if output == [None, None] && axis == 1 && count(&input[2..]) == Some(1) => Some(1),
-        _ => same_size.into_iter().find(aligned),
+    if input == output {
+        return Some(axis);
     }
+    let count = |dims: &[Dim]| dims.iter().copied().product::<Dim>();
+    let same_size: Vec<usize> = (0..output.len()).filter(|&at| output[at] == input[axis]).collect();
+    if let [only] = same_size[..] {
+        let rest_is_unknown = count(&input[axis + 1..]).is_none() || count(&output[only + 1..]).is_none();
+        if input[axis] > Some(1) && rest_is_unknown {
+            return Some(only);
+        }
+    }
+    // `x.view(batch, -1)` after global pooling: the sizes are lost, but nothing else can be on the
+    // last axis.
+    if same_size.is_empty() && output == [None, None] && axis == 1 && count(&input[2..]) == Some(1) {
+        return Some(1);
+    }
+    let are_as_many = |a: &[Dim], b: &[Dim]| count(a).is_some() && count(a) == count(b);
+    let is_aligned =
+        |&at: &usize| are_as_many(&input[axis + 1..], &output[at + 1..]) || are_as_many(&input[..axis], &output[..at]);
+    same_size.into_iter().find(is_aligned)
 }
 
 #[cfg(test)]
 mod tests {
-    use qat_graph::Tensor;
+    use qat_graph::{Node, Tensor};
 
     use super::*;
     use crate::testing::{graph, node, weights};

@@ -1,43 +1,46 @@
-//! Which values lie before or after some nodes. These need a sorted graph, and no shapes.
+//! Finds the values that lie before or after some nodes. These need a sorted graph, and no shapes.
 
 use std::collections::HashSet;
 
+use qat_graph::operators::layer;
 use qat_graph::{Graph, Node};
 
+/// A set of values, by their names.
 pub type Values<'a> = HashSet<&'a str>;
 
-const LAYERS: [&str; 10] = [
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "MatMul",
-    "Einsum",
-    "LSTM",
-    "GRU",
-    "RNN",
-    "com.microsoft.FusedMatMul",
-    "com.microsoft.Attention",
-];
-
+/// Whether the node reads the shape of its input, and none of its elements.
 pub fn reads_only_shape(node: &Node) -> bool {
     node.is_any(&["Shape", "Size"])
 }
 
+/// Returns the names of a node's outputs, without those that are left out.
 pub fn outputs(node: &Node) -> impl Iterator<Item = &str> {
     node.outputs.iter().map(String::as_str).filter(|name| !name.is_empty())
 }
 
-pub fn from_data(graph: &Graph) -> Values<'_> {
-    let inputs = graph.inputs.iter().map(|info| info.name.as_str());
-    spread_from(graph, inputs.collect(), |_| false, |node| !reads_only_shape(node))
+/// Whether the node makes any of these values.
+pub fn makes_any(node: &Node, values: &Values) -> bool {
+    outputs(node).any(|name| values.contains(name))
 }
 
-/// The outputs of the nodes for which `is_start` holds, and all values that depend on their elements.
+/// Returns the values that depend on the inputs' elements, and not only on their shapes.
+pub fn from_data(graph: &Graph) -> Values<'_> {
+    dependents(graph, graph.inputs.iter().map(|info| info.name.as_str()).collect())
+}
+
+/// Returns these values, and all that depend on their elements.
+pub fn dependents<'a>(graph: &'a Graph, values: Values<'a>) -> Values<'a> {
+    spread_from(graph, values, |_| false, |node| !reads_only_shape(node))
+}
+
+/// Returns the outputs of the nodes for which `is_start` holds, and all values that depend on their
+/// elements.
 pub fn after<'a>(graph: &'a Graph, is_start: impl Fn(&'a Node) -> bool) -> Values<'a> {
     spread_from(graph, Values::new(), is_start, |node| !reads_only_shape(node))
 }
 
-/// Adds the outputs of each start, and of each node that `passes` accepts and that reads a value found so far.
+/// Adds to `found` the outputs of each node for which `is_start` holds, and of each node that
+/// `passes` accepts and that reads a value found so far.
 pub fn spread_from<'a>(
     graph: &'a Graph,
     mut found: Values<'a>,
@@ -45,28 +48,41 @@ pub fn spread_from<'a>(
     passes: impl Fn(&'a Node) -> bool,
 ) -> Values<'a> {
     for node in &graph.nodes {
-        if is_start(node) || passes(node) && node.reads().iter().any(|name| found.contains(name)) {
+        if is_start(node) || (passes(node) && node.reads().iter().any(|name| found.contains(name))) {
             found.extend(outputs(node));
         }
     }
     found
 }
 
-/// The values on whose elements the nodes for which `is_end` holds depend.
+/// Returns the values on whose elements the nodes for which `is_end` holds depend.
 pub fn before<'a>(graph: &'a Graph, is_end: impl Fn(&'a Node) -> bool) -> Values<'a> {
+    before_through(graph, is_end, |_| true)
+}
+
+/// Like [`before`], but looks back only through the nodes that `passes` accepts.
+pub fn before_through<'a>(
+    graph: &'a Graph,
+    is_end: impl Fn(&'a Node) -> bool,
+    passes: impl Fn(&'a Node) -> bool,
+) -> Values<'a> {
     let mut found = Values::new();
     for node in graph.nodes.iter().rev() {
-        if is_end(node) || !reads_only_shape(node) && outputs(node).any(|name| found.contains(name)) {
+        if is_end(node) || (!reads_only_shape(node) && makes_any(node, &found) && passes(node)) {
             found.extend(node.reads());
         }
     }
     found
 }
 
-/// If the node is a layer that applies a constant to the data, that constant.
+/// Returns the constant that a layer applies to the data. It may be either operand.
 pub fn weight_of<'a>(node: &'a Node, from_data: &Values) -> Option<&'a str> {
-    match [node.input(0)?, node.input(1)?].map(|name| (name, from_data.contains(name))) {
-        [(_, true), (weight, false)] | [(weight, false), (_, true)] if node.is_any(&LAYERS) => Some(weight),
+    let layer = layer::of(node)?;
+    let left = layer.data()?;
+    let right = layer.weight()?;
+    match (from_data.contains(left), from_data.contains(right)) {
+        (true, false) => Some(right),
+        (false, true) => Some(left),
         _ => None,
     }
 }

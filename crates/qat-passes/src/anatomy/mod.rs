@@ -1,13 +1,19 @@
-//! What the parts of a working graph are for, judged by its structure and its constants.
+//! Tells what the parts of a working graph are for, by its structure and its constants.
+//!
+//! Each file adds the methods of [`Anatomy`] for one question, such as which axis holds the classes
+//! or which outputs are a decoder's cache.
 
 mod caches;
+mod chances;
 mod class_axis;
+mod embedding;
 mod fixed_layers;
 mod flow;
 mod language;
 mod outputs;
 mod own_loss;
 mod padding;
+mod profile;
 mod regions;
 mod spelled_softmax;
 mod spread;
@@ -15,16 +21,16 @@ mod tail;
 mod unread;
 
 use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use qat_graph::operators::moves_elements;
 use qat_graph::{Dim, Facts, Graph, Links, Node, Tensor};
 
-use crate::normalize::probe;
-
-pub(crate) use flow::from_data;
-pub use outputs::{Meaning, Profile};
+use crate::probe;
+use flow::Values;
+pub(crate) use flow::{from_data, reads_only_shape};
+pub use profile::{Meaning, Profile};
 pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;
 pub(crate) use tail::Tail;
@@ -33,18 +39,22 @@ pub(crate) use tail::Tail;
 /// if the graph takes none of those sizes.
 pub(crate) type SharedProbe = Arc<OnceLock<Option<Facts>>>;
 
-/// A graph, and what the questions about it have in common.
+/// A sorted graph, and what the questions about it have in common.
 pub struct Anatomy<'a> {
+    /// The graph, with the producer and the readers of each value.
     pub links: Links<'a>,
+    /// The type and shape of each value.
     pub facts: &'a Facts,
     /// The values that depend on the inputs' elements, and not only on their shapes.
-    from_data: HashSet<&'a str>,
+    from_data: Values<'a>,
     /// The facts at made-up input sizes, which show what unknown sizes hide.
     probed: SharedProbe,
+    /// The class axis of each value for which the declared shapes tell it.
     class_axes: OnceCell<HashMap<&'a str, usize>>,
 }
 
 impl<'a> Anatomy<'a> {
+    /// Prepares for questions about a sorted graph with these facts.
     pub fn new(graph: &'a Graph, facts: &'a Facts) -> Self {
         Self::with_probe(graph, facts, SharedProbe::default())
     }
@@ -59,30 +69,77 @@ impl<'a> Anatomy<'a> {
         Anatomy::with_probe(graph, self.facts, self.probed.clone())
     }
 
+    /// Returns the facts at made-up sizes for the axes that vary, if the graph takes any.
     pub fn probed(&self) -> Option<&Facts> {
         self.probed.get_or_init(|| probe::any_facts(self.links.graph)).as_ref()
     }
 
-    /// With made-up sizes for those that vary, if the graph takes any.
+    /// Returns the probed facts if there are any, and else the declared ones.
+    pub(crate) fn fullest_facts(&self) -> &Facts {
+        self.probed().unwrap_or(self.facts)
+    }
+
+    /// Returns a value's shape, with made-up sizes for those that vary if the graph takes any.
     fn shape(&self, name: &str) -> &[Dim] {
-        &self.probed().unwrap_or(self.facts)[name].shape
+        &self.fullest_facts()[name].shape
     }
 
-    /// The axis of the last Softmax, or else where the last layer's output channels end up.
+    /// Returns the axis of a value that holds the classes: that of the last Softmax, or else the
+    /// one where the last layer's output channels end up.
     pub fn class_axis(&self, name: &str) -> Option<usize> {
-        let under = |facts| class_axis::class_axes(self.links.graph, facts);
-        let known = self.class_axes.get_or_init(|| under(self.facts)).get(name).copied();
-        known.or_else(|| under(self.probed()?).get(name).copied())
+        let graph = self.links.graph;
+        let declared = self.class_axes.get_or_init(|| class_axis::class_axes(graph, self.facts));
+        if let Some(&axis) = declared.get(name) {
+            return Some(axis);
+        }
+        class_axis::class_axes(graph, self.probed()?).get(name).copied()
     }
 
+    /// Whether the node applies a constant weight to the data.
+    fn is_layer(&self, node: &Node) -> bool {
+        flow::weight_of(node, &self.from_data).is_some()
+    }
+
+    /// Whether the node looks up rows of a float table by the data, as an embedding does.
+    fn is_lookup(&self, node: &Node) -> bool {
+        if node.is("Gather") {
+            let table = node.inputs[0].as_str();
+            let indices = node.inputs[1].as_str();
+            let is_table = !self.from_data.contains(table) && self.facts[table].dtype.is_float();
+            return is_table && self.from_data.contains(indices);
+        }
+        node.is("com.microsoft.EmbedLayerNormalization")
+    }
+
+    /// Returns the inputs of a node that depend on the data.
     fn data_inputs(&self, node: &'a Node) -> impl Iterator<Item = &'a str> {
         node.inputs.iter().map(String::as_str).filter(|name| self.from_data.contains(name))
     }
 
-    /// The stored constant whose elements a value holds, and the nodes between the two.
+    /// Returns a node's one input that depends on the data, if it has exactly one.
+    fn only_data_input(&self, node: &'a Node) -> Option<&'a str> {
+        let mut inputs = self.data_inputs(node);
+        let first = inputs.next()?;
+        inputs.next().is_none().then_some(first)
+    }
+
+    /// Follows a value back through the nodes that only move or round its elements.
+    pub(crate) fn origin(&self, name: &'a str) -> &'a str {
+        self.links.trace_back(name, keeps_values).0
+    }
+
+    /// Returns the node that computed a value's elements, however they were moved or rounded since.
+    pub(crate) fn origin_node(&self, name: &'a str) -> Option<&'a Node> {
+        self.links.producer(self.origin(name))
+    }
+
+    /// Returns the constant whose elements a value holds, and the nodes between the two.
     fn stored(&self, name: &'a str) -> Option<(&'a Tensor, Vec<&'a Node>)> {
+        if self.from_data.contains(name) {
+            return None;
+        }
         let (origin, path) = self.links.trace_back(name, keeps_values);
-        Some((self.links.graph.constant(origin).filter(|_| !self.from_data.contains(name))?, path))
+        Some((self.links.graph.constant(origin)?, path))
     }
 }
 

@@ -1,48 +1,69 @@
-//! How widely each channel of an output varies, as far as the last layer's weights tell.
+//! Estimates how widely each channel of an output varies, from the last layer's weights.
 
 use qat_graph::Node;
+use qat_graph::operators::layer::{self, LayerKind};
 
 use super::{Anatomy, flow, keeps_values};
 
+/// The operators that leave the spread about as it was.
 const KEEPS_SPREAD: [&str; 8] =
     ["Add", "Sub", "Relu", "LeakyRelu", "Clip", "Softplus", "GlobalAveragePool", "ReduceMean"];
+/// How many nodes are searched back for a layer.
+const MAX_DEPTH: usize = 32;
+/// The spread that is assumed after a Tanh or a Sigmoid.
+const BOUNDED_SPREAD: f32 = 0.25;
 
-pub struct Spread {
+/// How widely the channels of a value vary.
+struct Spread {
     /// What each channel would vary by, if the layer's inputs were independent and varied by 1.
-    pub channels: Vec<f32>,
+    channels: Vec<f32>,
     /// Whether each sample or token has one vector, and not a map of them.
-    pub is_dense: bool,
+    is_dense: bool,
 }
 
 impl<'a> Anatomy<'a> {
-    pub(super) fn spread(&self, name: &'a str) -> Option<Spread> {
-        self.spread_within(name, 32)
+    /// Returns what each channel along this axis varies by, if the value is a dense layer's output.
+    pub fn dense_spread(&self, name: &'a str, axis: Option<usize>) -> Option<Vec<f32>> {
+        let Spread { channels, is_dense } = self.spread(name, MAX_DEPTH)?;
+        let fits = is_dense && self.width(name, axis) == Some(channels.len());
+        (fits && channels.iter().all(|spread| spread.is_finite())).then_some(channels)
     }
 
-    fn spread_within(&self, name: &'a str, depth: usize) -> Option<Spread> {
-        let node = self.links.producer(name).filter(|_| depth > 0)?;
-        let of = |name| self.spread_within(name, depth - 1);
+    /// Returns the size of a value's axis of channels, which is 1 if it has none.
+    pub(super) fn width(&self, name: &str, axis: Option<usize>) -> Option<usize> {
+        axis.map_or(Some(1), |axis| self.shape(name)[axis])
+    }
+
+    /// Returns the spread of a value that lies at most `depth` nodes after a layer's input.
+    fn spread(&self, name: &'a str, depth: usize) -> Option<Spread> {
+        let depth = depth.checked_sub(1)?;
+        let node = self.links.producer(name)?;
         if let Some(weight) = flow::weight_of(node, &self.from_data) {
             return self.layer_spread(node, weight);
         }
-        let data: Vec<&str> = self.data_inputs(node).collect();
         if node.is("Concat") {
-            let parts: Vec<Spread> = data.into_iter().map(of).collect::<Option<_>>()?;
-            let is_dense = parts.iter().all(|part| part.is_dense);
-            return Some(Spread { channels: parts.into_iter().flat_map(|part| part.channels).collect(), is_dense });
+            let mut joined = Spread { channels: Vec::new(), is_dense: true };
+            for input in self.data_inputs(node) {
+                let part = self.spread(input, depth)?;
+                joined.channels.extend(part.channels);
+                joined.is_dense &= part.is_dense;
+            }
+            return Some(joined);
         }
-        let mut spread = of(data.first().filter(|_| data.len() == 1)?)?;
+
+        let input = self.only_data_input(node)?;
+        let mut spread = self.spread(input, depth)?;
         if node.is_any(&["Mul", "Div"]) {
-            let factors = self.stored(node.inputs.iter().find(|name| *name != data[0])?)?.0.to_f32();
-            [1, spread.channels.len()].contains(&factors.len()).then_some(())?;
+            let (factors, _) = self.stored(node.inputs.iter().find(|name| *name != input)?)?;
+            if factors.len() != 1 && factors.len() != spread.channels.len() {
+                return None;
+            }
             let power = if node.is("Div") { -1 } else { 1 };
-            spread
-                .channels
-                .iter_mut()
-                .zip(factors.iter().cycle())
-                .for_each(|(own, factor)| *own *= factor.abs().powi(power));
+            for (channel, factor) in spread.channels.iter_mut().zip(factors.to_f32().iter().cycle()) {
+                *channel *= factor.abs().powi(power);
+            }
         } else if node.is_any(&["Tanh", "Sigmoid"]) {
-            spread.channels.fill(0.25);
+            spread.channels.fill(BOUNDED_SPREAD);
         } else if !keeps_values(node) && !node.is_any(&KEEPS_SPREAD) {
             return None;
         }
@@ -50,23 +71,29 @@ impl<'a> Anatomy<'a> {
         Some(spread)
     }
 
+    /// Returns the spread of a layer's output: the norm of each output channel's weights.
     fn layer_spread(&self, node: &'a Node, weight: &'a str) -> Option<Spread> {
-        let (tensor, path) = self.stored(weight).filter(|(tensor, _)| !tensor.is_empty())?;
-        let is_turned = path.iter().filter(|node| node.is("Transpose")).count() % 2 == 1;
-        let (values, rows) = (tensor.to_f32(), *tensor.shape().first()?);
-        let (columns, is_dense) = (values.len() / rows, !node.is("Conv"));
-        let by_rows = match node.op_type.as_str() {
-            "Conv" => true,
-            "Gemm" | "MatMul" if weight == node.inputs[1] => node.flag("transB") != is_turned,
+        let layer = layer::of(node).filter(|layer| layer.is_standard())?;
+        let (tensor, moves) = self.stored(weight).filter(|(tensor, _)| !tensor.is_empty())?;
+        let is_transposed = moves.iter().filter(|node| node.is("Transpose")).count() % 2 == 1;
+        let channels_are_rows = match layer.kind() {
+            LayerKind::Convolution => true,
+            LayerKind::MatrixProduct if layer.weight() == Some(weight) => node.flag("transB") != is_transposed,
             _ => return None,
         };
-        let mut squares = vec![0.0; if by_rows { rows } else { columns }];
-        for (row, values) in values.chunks(columns).enumerate() {
+
+        let rows = *tensor.shape().first()?;
+        let columns = tensor.len() / rows;
+        let mut squares = vec![0.0; if channels_are_rows { rows } else { columns }];
+        for (row, values) in tensor.to_f32().chunks(columns).enumerate() {
             for (column, value) in values.iter().enumerate() {
-                squares[if by_rows { row } else { column }] += value * value;
+                squares[if channels_are_rows { row } else { column }] += value * value;
             }
         }
-        let is_single = self.facts[&node.outputs[0]].shape.iter().skip(2).all(|size| *size == Some(1));
-        Some(Spread { channels: squares.into_iter().map(f32::sqrt).collect(), is_dense: is_dense || is_single })
+        let has_one_place = self.facts[&node.outputs[0]].shape.iter().skip(2).all(|size| *size == Some(1));
+        Some(Spread {
+            channels: squares.into_iter().map(f32::sqrt).collect(),
+            is_dense: layer.kind() == LayerKind::MatrixProduct || has_one_place,
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! The outputs about which a loss says nothing, and which would therefore drift as shared weights train.
+//! Finds the outputs about which a loss says nothing. They would drift as shared weights train.
 
 use qat_graph::Node;
 use qat_graph::operators::{self, Role};
@@ -7,7 +7,8 @@ use super::Anatomy;
 use super::flow::{self, Values};
 
 impl<'a> Anatomy<'a> {
-    /// Those of the outputs that are results of layers, and do not follow from the values that the loss reads.
+    /// Returns those of the outputs that are results of layers, and do not follow from the values
+    /// that the loss reads.
     pub fn unread_outputs(&self, outputs: &[&'a str], read: &[&'a str]) -> Vec<&'a str> {
         let graph = self.links.graph;
         let has_weights = |node: &Node| self.is_layer(node) || self.is_lookup(node);
@@ -30,8 +31,8 @@ impl<'a> Anatomy<'a> {
         while let Some(node) = self.links.producer(name) {
             let keeps_all = matches!(operators::role(node), Role::Reshape | Role::Elementwise)
                 || node.is_any(&["Transpose", "Cast", "qat.FakeQuant", "Softmax", "LogSoftmax"]);
-            match self.data_inputs(node).collect::<Vec<_>>()[..] {
-                [input] if keeps_all => name = input,
+            match self.only_data_input(node) {
+                Some(input) if keeps_all => name = input,
                 _ => break,
             }
         }

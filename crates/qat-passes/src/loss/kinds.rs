@@ -1,41 +1,49 @@
-//! The main part of each kind of loss: the one that reads the heads.
+//! Writes the main part of each kind of loss: the part that reads the heads.
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::{Builder, DType, Graph, ValueInfo};
+use qat_graph::{DType, ValueInfo};
 
-use super::labelled::Written;
-use super::{Head, LossKind, Writer, sum};
+use super::head::Head;
+use super::options::LossKind;
+use super::writer::LossWriter;
 
 /// The part of a loss that reads the heads.
 #[derive(Default)]
 pub struct MainLoss {
+    /// The outputs that it reads.
     pub heads: Vec<Head>,
     /// The labels, targets or gradients that it takes.
     pub inputs: Vec<ValueInfo>,
-    /// The names of the mean, and of the number of its terms.
+    /// The name of its value.
     pub mean: String,
+    /// The name of the number of its terms.
     pub count: String,
 }
 
-impl<'a> Writer<'a> {
-    /// The loss that the model computes itself. Each sample counts as one term.
+impl<'a> LossWriter<'a> {
+    /// Passes on the loss that the model computes itself. Each sample counts as one term.
     pub(super) fn own_loss(&self, name: &str) -> MainLoss {
         let b = self.b;
         let mean = b.reshape(&b.cast(name, DType::Float32), &b.ints(&[]));
-        MainLoss { mean, count: sample_count(self.anatomy.links.graph, b), ..MainLoss::default() }
+        MainLoss { mean, count: self.sample_count(), ..MainLoss::default() }
     }
 
-    /// The sum of each value's distance from the float model's.
+    /// Writes the sum of each value's distance from the float model's.
     pub(super) fn distillation_loss(&self, read: &'a [String]) -> Result<MainLoss> {
-        let missing = "the loss 'distill' needs the float model; name it with --float-model";
+        let missing = "the loss 'distill' needs the float model; name it with `float_model`";
         let teacher = self.distillation.context(missing)?.teacher;
-        let (heads, means): (_, Vec<_>) =
-            read.iter().map(|name| self.imitation(teacher, name, self.options.class_axis)).collect::<Result<_>>()?;
-        let count = sample_count(self.anatomy.links.graph, self.b);
-        Ok(MainLoss { heads, inputs: Vec::new(), mean: sum(self.b, means), count })
+        let mut heads = Vec::new();
+        let mut distances = Vec::new();
+        for name in read {
+            let (head, distance) = self.imitation(teacher, name, self.options.class_axis)?;
+            heads.push(head);
+            distances.push(distance);
+        }
+        let count = self.sample_count();
+        Ok(MainLoss { heads, inputs: Vec::new(), mean: self.sum(distances), count })
     }
 
-    /// A sum of products, whose gradient for each value is the one that the caller gave.
+    /// Writes a sum of products, whose gradient for each value is the one that the caller gave.
     pub(super) fn external_loss(&self, read: &'a [String], gradients: &[String]) -> Result<MainLoss> {
         let b = self.b;
         let mut loss = MainLoss::default();
@@ -47,24 +55,32 @@ impl<'a> Writer<'a> {
             loss.heads.push(Head { output: name.clone(), expected: Some(gradient.clone()), ..Head::default() });
             loss.inputs.push(fact.with_dtype(DType::Float32).to_info(gradient));
         }
-        Ok(MainLoss { mean: sum(b, products), count: sample_count(self.anatomy.links.graph, b), ..loss })
+        Ok(MainLoss { mean: self.sum(products), count: self.sample_count(), ..loss })
     }
 
-    /// The mean over the terms of all values that have labels or targets.
+    /// Writes the mean over the terms of all values that have labels or targets.
     pub(super) fn label_loss(&self, read: &'a [String], expected: &[String]) -> Result<MainLoss> {
         let b = self.b;
-        let written = read.iter().zip(expected).map(|(name, expected)| self.head(name, expected));
-        let written: Vec<Written> = written.collect::<Result<_>>()?;
-        let count = sum(b, written.iter().map(|head| head.count.clone()));
+        let mut parts = Vec::new();
+        for (name, expected) in read.iter().zip(expected) {
+            parts.push(self.weighted_terms(name, expected)?);
+        }
+        let count = self.sum(parts.iter().map(|part| part.count.clone()));
+        // All labels of a batch may be ignored.
         let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
-        let totals: Vec<String> = written.iter().map(|head| b.sum_all(&head.terms)).collect();
-        let mean = b.div(&sum(b, totals), &divisor);
-        let (heads, inputs) = written.into_iter().map(|written| (written.head, written.input)).unzip();
+        let totals: Vec<String> = parts.iter().map(|part| b.sum_all(&part.terms)).collect();
+        let mean = b.div(&self.sum(totals), &divisor);
+        let (heads, inputs) = parts.into_iter().map(|part| (part.head, part.input)).unzip();
         Ok(MainLoss { heads, inputs, mean, count })
     }
-}
 
-fn sample_count(graph: &Graph, b: &Builder) -> String {
-    let batched = graph.inputs.iter().find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty()));
-    batched.map_or_else(|| b.int(1), |info| b.gather(&b.shape(&info.name), &b.int(0), 0))
+    /// Writes the batch size: the first size of the first input that has any.
+    fn sample_count(&self) -> String {
+        let b = self.b;
+        let mut inputs = self.anatomy.links.graph.inputs.iter();
+        match inputs.find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty())) {
+            Some(input) => b.gather(&b.shape(&input.name), &b.int(0), 0),
+            None => b.int(1),
+        }
+    }
 }

@@ -1,29 +1,30 @@
-//! A Squeeze that names no axes would also drop the batch axis of a last batch of one sample.
+//! Pins down the axes of a Squeeze that names none. It would also drop the batch axis of a last
+//! batch of one sample.
 
 use anyhow::Result;
 use qat_graph::{Facts, Graph};
 
-use crate::rewrite::rewrite_nodes;
+use crate::rewrite::{Check, Patch, rewrite};
 
 /// Makes each such node drop only the axes whose size is always 1, so that the loss meets one rank.
 pub fn with_fixed_axes(graph: &Graph, facts: &Facts) -> Result<Graph> {
-    rewrite_nodes(graph, |node, b| {
-        if node.is("Squeeze") && node.input(1).is_none() {
-            let (x, shape) = (&node.inputs[0], &facts[&node.inputs[0]].shape);
-            let axes: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] == Some(1)).collect();
-            let squeezed = if axes.is_empty() { x.clone() } else { b.op("Squeeze", &[x, &b.indices(axes)]) };
-            b.define(&node.outputs[0], &squeezed);
-        } else {
-            b.push(node.clone());
+    rewrite(graph, Check::Against(facts), |node, b| {
+        if !node.is("Squeeze") || node.input(1).is_some() {
+            return Ok(None);
         }
-        Ok(())
+        let x = &node.inputs[0];
+        let shape = &facts[x].shape;
+        let axes: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] == Some(1)).collect();
+        let squeezed = if axes.is_empty() { x.clone() } else { b.op("Squeeze", &[x, &b.indices(axes)]) };
+        b.define(&node.outputs[0], &squeezed);
+        Ok(Some(Patch::Written))
     })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::normalize::probe;
+    use crate::probe;
     use crate::testing::{graph, node};
 
     #[test]

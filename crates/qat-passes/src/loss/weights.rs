@@ -1,70 +1,109 @@
-//! The weight of each term of a label loss. A graph holds it as one value, which a run may define anew.
+//! The weight of each term of a label loss. A graph holds these as one value, which a run may
+//! define anew.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
+use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{Builder, DType, Extent, Graph, Tensor, ValueInfo};
 
-use super::{Head, counted};
+use super::head::Head;
 
+/// The name of the input that holds each sample's weight.
 const SAMPLE_WEIGHT: &str = "loss/sample_weight";
 
+/// How the terms of a label loss are weighted. By default all count alike.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Weighting {
-    /// One for each class, where a binary loss has two; or none.
+    /// The weight of each class, or none. A binary loss has two classes.
     pub classes: Vec<f32>,
-    /// Whether the graph takes [`Weighting::sample_input`].
+    /// Whether the graph takes a weight for each sample, in [`Weighting::sample_input`].
     pub by_sample: bool,
     /// What all weights are divided by. `None` is their mean in each batch.
     pub mean: Option<f32>,
 }
 
 impl Weighting {
+    /// Declares the input that holds each sample's weight.
     pub fn sample_input() -> ValueInfo {
         ValueInfo::new(SAMPLE_WEIGHT, DType::Float32, [Extent::Unknown])
     }
 
-    /// The weights, in a shape that broadcasts to that of `expected`, which holds the labels or targets.
-    pub(super) fn write(&self, b: &Builder, expected: &ValueInfo) -> String {
-        let (name, are_labels) = (&expected.name, expected.dtype == Some(DType::Int64));
-        let mut weights = match self.classes[..] {
-            [] if !self.by_sample => return b.float(1.0),
-            [] => b.float(1.0),
-            [negative, positive] if !are_labels => b.add(&b.float(negative), &b.scaled(name, positive - negative)),
-            _ => {
-                // The loss itself reports a label that is out of range.
-                let class = b.op("Min", &[&b.op("Max", &[name, &b.int(0)]), &b.int(self.classes.len() as i64 - 1)]);
-                b.gather(&b.constant(Tensor::from_f32(&[self.classes.len()], self.classes.clone())), &class, 0)
-            }
-        };
-        if self.by_sample {
-            let later_axes: Vec<i64> = (1..expected.shape.as_ref().map_or(0, Vec::len) as i64).collect();
-            weights = b.mul(&weights, &b.unsqueeze(SAMPLE_WEIGHT, &later_axes));
-        }
-        let own_mean = || {
-            let counts = match are_labels {
-                true => b.cast(&counted(b, name), DType::Float32),
-                false => b.filled(&b.shape(name), Tensor::scalar(1.0)),
-            };
-            let count = b.op("Max", &[&b.sum_all(&counts), &b.float(1.0)]);
-            b.op("Max", &[&b.div(&b.sum_all(&b.mul(&weights, &counts)), &count), &b.float(1e-30)])
-        };
-        b.div(&weights, &self.mean.map_or_else(own_mean, |mean| b.float(mean)))
-    }
-
-    /// A graph with a loss, with these weights in place of its own.
+    /// Returns a graph with a loss, with these weights in place of its own.
     pub fn applied_to(&self, source: &Graph, heads: &[Head]) -> Result<Graph> {
-        let (mut graph, b) = (source.clone(), Builder::beside(source));
+        let mut graph = source.clone();
+        let b = Builder::beside(source);
         for head in heads {
             let expected = source.inputs.iter().find(|info| Some(&info.name) == head.expected.as_ref());
-            let (name, expected) = (head.term_weights.as_ref().zip(expected))
-                .context("the loss has no place for weights; run qat-gen again")?;
+            let (Some(name), Some(expected)) = (&head.term_weights, expected) else {
+                bail!("the loss has no place for weights; run qat-gen again");
+            };
             graph.nodes.retain(|node| node.output(0) != Some(name));
             b.enter(name);
             b.define(name, &self.write(&b, expected));
         }
         graph.nodes.extend(b.take_nodes());
-        graph.inputs.extend(self.by_sample.then(Self::sample_input));
+        if self.by_sample {
+            graph.inputs.push(Self::sample_input());
+        }
         graph.sort()?;
         graph.prune();
         Ok(graph)
     }
+
+    /// Writes the weights, in a shape that broadcasts to that of `expected`, which holds the labels
+    /// or targets.
+    pub(super) fn write(&self, b: &Builder, expected: &ValueInfo) -> String {
+        if self.classes.is_empty() && !self.by_sample {
+            return b.float(1.0);
+        }
+        let mut weights = self.class_weights(b, expected);
+        if self.by_sample {
+            let rank = expected.shape.as_ref().map_or(0, Vec::len);
+            let later_axes: Vec<i64> = (1..rank as i64).collect();
+            weights = b.mul(&weights, &b.unsqueeze(SAMPLE_WEIGHT, &later_axes));
+        }
+        let mean = match self.mean {
+            Some(mean) => b.float(mean),
+            None => batch_mean(b, &weights, expected),
+        };
+        b.div(&weights, &mean)
+    }
+
+    /// Writes the weight of each term's class.
+    fn class_weights(&self, b: &Builder, expected: &ValueInfo) -> String {
+        let name = &expected.name;
+        match self.classes[..] {
+            [] => b.float(1.0),
+            // A binary target may lie between the two classes.
+            [negative, positive] if !holds_labels(expected) => {
+                b.add(&b.float(negative), &b.scaled(name, positive - negative))
+            }
+            _ => {
+                let count = self.classes.len();
+                // The loss itself reports a label that is out of range.
+                let class = b.op("Min", &[&b.op("Max", &[name, &b.int(0)]), &b.int(count as i64 - 1)]);
+                b.gather(&b.constant(Tensor::from_f32(&[count], self.classes.clone())), &class, 0)
+            }
+        }
+    }
+}
+
+/// Whether an input holds integer labels, and not float targets.
+fn holds_labels(expected: &ValueInfo) -> bool {
+    expected.dtype == Some(DType::Int64)
+}
+
+/// Writes the mean weight of the batch's terms that count. It is kept above 0.
+fn batch_mean(b: &Builder, weights: &str, expected: &ValueInfo) -> String {
+    let counted = if holds_labels(expected) {
+        b.cast(&is_counted(b, &expected.name), DType::Float32)
+    } else {
+        b.filled(&b.shape(&expected.name), Tensor::scalar(1.0))
+    };
+    let count = b.op("Max", &[&b.sum_all(&counted), &b.float(1.0)]);
+    b.op("Max", &[&b.div(&b.sum_all(&b.mul(weights, &counted)), &count), &b.float(1e-30)])
+}
+
+/// Writes whether each label counts, which all do but the one that marks a term as ignored.
+pub fn is_counted(b: &Builder, labels: &str) -> String {
+    b.op("Not", &[&b.op("Equal", &[labels, &b.int(IGNORED_LABEL)])])
 }

@@ -1,70 +1,120 @@
-//! Replaces each If by the branch that its condition picks. The condition must follow from constants, fixed
-//! inputs and shapes.
+//! Replaces each If by the branch that its condition picks.
+//!
+//! The condition must follow from constants, fixed inputs and shapes.
 
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Context, Result, ensure};
-use qat_graph::{AttributeValue, DType, Facts, Graph, Names, Node, ValueInfo};
+use anyhow::{Result, bail, ensure};
+use qat_graph::{AttributeValue, DType, Fact, Facts, Graph, Names, Node, ValueInfo};
 
-use super::{probe, support};
+use super::support;
+use crate::probe;
 use crate::rewrite::with_nodes;
 
-/// Also returns the condition of each If, by its first output.
+/// Returns the graph without If nodes, and the condition of each of those by its first output.
 pub fn inline(source: &Graph) -> Result<(Graph, HashMap<String, bool>)> {
     let mut conditions = HashMap::new();
     if !source.nodes.iter().any(|node| node.is("If")) {
         return Ok((source.clone(), conditions));
     }
-    let (mut graph, mut facts) = (with_nodes(source, Vec::new()), Facts::of_sources(source)?);
-    let (mut names, mut defined) =
-        (Names::of(source), source.defined_names().map(str::to_owned).collect::<HashSet<_>>());
-    let mut pending: Vec<Node> = source.nodes.iter().rev().cloned().collect();
-    while let Some(node) = pending.pop() {
+    let mut inliner = BranchInliner {
+        graph: with_nodes(source, Vec::new()),
+        facts: Facts::of_sources(source)?,
+        names: Names::of(source),
+        defined: source.defined_names().map(str::to_owned).collect(),
+        pending: source.nodes.iter().rev().cloned().collect(),
+    };
+    while let Some(node) = inliner.pending.pop() {
         if !node.is("If") {
-            facts.infer(&node)?;
-            graph.nodes.push(node);
+            inliner.facts.infer(&node)?;
+            inliner.graph.nodes.push(node);
             continue;
         }
-        let condition = &node.inputs[0];
-        let known = truth(&facts, condition);
-        let taken = known.or_else(|| usual_truth(&graph, condition)).with_context(|| {
-            format!(
-                "{}: its condition '{condition}' does not follow from shapes; {}",
-                node.describe(),
-                remedy(&graph, condition)
-            )
-        })?;
-        conditions.extend(node.output(0).map(|name| (name.to_owned(), taken)));
-        let Some(AttributeValue::Graph(branch)) = node.attribute(if taken { "then_branch" } else { "else_branch" })
-        else {
-            anyhow::bail!("{} lacks a branch", node.describe());
+        let condition = inliner.settle(&node)?;
+        if let Some(name) = node.output(0) {
+            conditions.insert(name.to_owned(), condition.value);
+        }
+        inliner.inline_branch(&node, condition)?;
+    }
+    Ok((inliner.graph, conditions))
+}
+
+/// What is known of the condition of an If.
+#[derive(Clone, Copy)]
+struct Condition {
+    value: bool,
+    /// Whether it has this value at every input size, and not only at ordinary ones.
+    is_certain: bool,
+}
+
+/// Copies a graph node by node. A branch joins the nodes that are still to come, so that an If
+/// inside it is inlined in its turn.
+struct BranchInliner {
+    /// The new graph so far.
+    graph: Graph,
+    /// The facts of that graph.
+    facts: Facts,
+    names: Names,
+    /// The names of the source's main graph, and of the branches that have been inlined.
+    defined: HashSet<String>,
+    /// The nodes that are still to come, the next one last.
+    pending: Vec<Node>,
+}
+
+impl BranchInliner {
+    /// Works out the condition of an If.
+    fn settle(&self, node: &Node) -> Result<Condition> {
+        let name = &node.inputs[0];
+        if let Some(value) = truth(&self.facts, name) {
+            return Ok(Condition { value, is_certain: true });
+        }
+        if let Some(value) = usual_truth(&self.graph, name) {
+            return Ok(Condition { value, is_certain: false });
+        }
+        let remedy = remedy(&self.graph, name);
+        bail!("{}: its condition '{name}' does not follow from shapes; {remedy}", node.describe())
+    }
+
+    /// Takes over the constants of the branch that an If picks, and makes its nodes the next ones.
+    fn inline_branch(&mut self, node: &Node, condition: Condition) -> Result<()> {
+        let attribute = if condition.value { "then_branch" } else { "else_branch" };
+        let Some(AttributeValue::Graph(branch)) = node.attribute(attribute) else {
+            bail!("{} lacks a branch", node.describe());
         };
         ensure!(branch.outputs.len() >= node.outputs.len(), "{} has more outputs than its branch", node.describe());
         support::check(branch)?;
 
         // A name stays if it can, so that export finds the branch's weights.
-        let clashing = branch.defined_names().filter(|name| !defined.insert((*name).to_owned()));
-        let renamed: HashMap<&str, String> = clashing.map(|name| (name, names.fresh(name))).collect();
-        let own_name = |name: &str| renamed.get(name).cloned().unwrap_or_else(|| name.to_owned());
+        let mut renamed = HashMap::new();
+        for name in branch.defined_names() {
+            if !self.defined.insert(name.to_owned()) {
+                renamed.insert(name, self.names.fresh(name));
+            }
+        }
+        let new_name = |name: &str| renamed.get(name).cloned().unwrap_or_else(|| name.to_owned());
+
         for (name, stored) in &branch.initializers {
-            facts.insert(&own_name(name), qat_graph::Fact::constant(stored.tensor.clone()));
-            graph.set_constant(&own_name(name), stored.tensor.clone());
+            self.facts.insert(&new_name(name), Fact::constant(stored.tensor.clone()));
+            self.graph.set_constant(&new_name(name), stored.tensor.clone());
         }
         for (inner, outer) in branch.outputs.iter().zip(&node.outputs).filter(|(_, outer)| !outer.is_empty()) {
-            let copy = match known {
-                Some(_) => Node::new("Identity", &[&own_name(&inner.name)], &[outer]),
-                None => Node::new("qat.Assume", &[&own_name(&inner.name), condition], &[outer]).with("value", taken),
-            };
-            pending.push(copy);
+            let result = new_name(&inner.name);
+            self.pending.push(if condition.is_certain {
+                Node::new("Identity", &[&result], &[outer])
+            } else {
+                // This refuses the input sizes at which the other branch would run.
+                Node::new("qat.Assume", &[&result, &node.inputs[0]], &[outer]).with("value", condition.value)
+            });
         }
         for mut inner in branch.nodes.iter().rev().cloned() {
             inner.rename_values(&|name| renamed.get(name).cloned());
-            pending.push(inner);
+            self.pending.push(inner);
         }
+        Ok(())
     }
-    Ok((graph, conditions))
 }
 
+/// Says what the user can do about a condition that depends on the data.
 fn remedy(graph: &Graph, condition: &str) -> String {
     let mut before = Graph { outputs: vec![ValueInfo::new(condition, DType::Bool, [])], ..graph.clone() };
     before.prune();
@@ -72,15 +122,18 @@ fn remedy(graph: &Graph, condition: &str) -> String {
     let is_switch = |info: &&ValueInfo| {
         reads.contains_key(info.name.as_str()) && info.shape.as_ref().is_some_and(|shape| shape.len() <= 1)
     };
-    let switch = graph.inputs.iter().find(is_switch);
-    switch.map_or("export one branch only".into(), |info| format!("settle it with --fix-input {}=VALUE", info.name))
+    match graph.inputs.iter().find(is_switch) {
+        Some(switch) => format!("settle it with `fix_input={}=VALUE`", switch.name),
+        None => "export one branch only".into(),
+    }
 }
 
+/// Returns the value of a condition, if the facts hold it.
 fn truth(facts: &Facts, condition: &str) -> Option<bool> {
     facts.value(condition)?.to_i64().first().map(|&value| value != 0)
 }
 
-/// The value that a condition has at every ordinary input size, where it reads sizes that vary.
+/// Returns the value that a condition on sizes that vary has at every ordinary input size.
 fn usual_truth(graph: &Graph, condition: &str) -> Option<bool> {
     let mut probes = probe::SIZES.into_iter().filter_map(|size| probe::facts(graph, None, size));
     let first = truth(&probes.next()?, condition)?;
@@ -100,12 +153,9 @@ mod tests {
         let choice = node("y = If is_three")
             .with("then_branch", branch(&[("w", weights(&[3]))], "t = Mul x w"))
             .with("else_branch", branch(&[], "t = Neg x"));
-        inline(&graph(
-            &[3],
-            &[("three", Tensor::vector(&[3]))],
-            [subject, node("is_three = Equal subject three"), choice],
-        ))
-        .map(|(graph, _)| graph)
+        let nodes = [subject, node("is_three = Equal subject three"), choice];
+        let (inlined, _) = inline(&graph(&[3], &[("three", Tensor::vector(&[3]))], nodes))?;
+        Ok(inlined)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! One form for constants: initializers that are not inputs.
+//! Gives constants one form: initializers that are not inputs.
 
 use std::collections::HashSet;
 
@@ -6,20 +6,21 @@ use qat_graph::Graph;
 
 use crate::rewrite::with_nodes;
 
-/// Also returns the names of the `Constant` nodes' outputs.
+/// Turns `Constant` nodes into initializers. Returns the new graph, and the names of those.
 pub fn hoist(source: &Graph) -> (Graph, HashSet<String>) {
-    let (mut graph, mut hoisted) = (with_nodes(source, Vec::new()), HashSet::new());
+    let mut graph = with_nodes(source, Vec::new());
     graph.inputs.retain(|info| source.constant(&info.name).is_none());
+    // This drops how and where the source's file held each tensor.
     for stored in graph.initializers.values_mut() {
         *stored = stored.tensor.clone().into();
     }
+    let mut hoisted = HashSet::new();
     for node in &source.nodes {
-        match node.constant_value().zip(node.output(0)) {
-            Some((tensor, name)) => {
-                graph.set_constant(name, tensor);
-                hoisted.insert(name.to_owned());
-            }
-            None => graph.nodes.push(node.clone()),
+        if let (Some(tensor), Some(name)) = (node.constant_value(), node.output(0)) {
+            graph.set_constant(name, tensor);
+            hoisted.insert(name.to_owned());
+        } else {
+            graph.nodes.push(node.clone());
         }
     }
     (graph, hoisted)

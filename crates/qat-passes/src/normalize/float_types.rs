@@ -1,5 +1,6 @@
-//! Works out which float type each value has in the user's model. It needs no shape rules, so it also takes graphs
-//! with operators that we cannot run.
+//! Works out which float type each value has in the user's model.
+//!
+//! It needs no shape rules, so it also takes graphs with operators that we cannot run.
 
 use std::collections::HashMap;
 
@@ -40,13 +41,16 @@ impl FloatTypes {
         self.0.get(name).copied().unwrap_or(DType::Float32)
     }
 
+    /// Records the types of the values in a graph and its subgraphs.
     fn add(&mut self, graph: &Graph) {
         let declared = graph.inputs.iter().filter_map(|info| Some((&info.name, info.dtype?)));
         let stored = graph.initializers.iter().map(|(name, stored)| (name, stored.tensor.dtype()));
         let floats = declared.chain(stored).filter(|(_, dtype)| dtype.is_float());
         self.0.extend(floats.map(|(name, dtype)| (name.clone(), dtype)));
         for node in &graph.nodes {
-            node.subgraphs().for_each(|inner| self.add(inner));
+            for inner in node.subgraphs() {
+                self.add(inner);
+            }
             for (index, name) in node.outputs.iter().enumerate() {
                 if let Some(dtype) = self.output_type(node, index).filter(|dtype| dtype.is_float()) {
                     self.0.insert(name.clone(), dtype);
@@ -55,6 +59,7 @@ impl FloatTypes {
         }
     }
 
+    /// Returns the type that a node states for an output, or else that of its first float input.
     fn output_type(&self, node: &Node, index: usize) -> Option<DType> {
         let known = |name: &String| self.0.get(name).copied();
         if let Some(inner) = node.subgraphs().next() {
@@ -62,12 +67,14 @@ impl FloatTypes {
             let output = inner.outputs.get(index + usize::from(node.is("Loop")))?;
             return known(&output.name);
         }
-        if node.is_any(&LEAVE_FLOATS) || index > 0 && node.is_any(&["TopK", "MaxPool", "Dropout"]) {
+        if node.is_any(&LEAVE_FLOATS) || (index > 0 && node.is_any(&["TopK", "MaxPool", "Dropout"])) {
             return None;
         }
         let asked = ["to", "dtype", "output_dtype"].iter().find_map(|name| node.int(name).filter(|&code| code != 0));
         let stated = asked.map(DType::from_onnx).or(node.tensor("value").map(|value| value.dtype()));
-        stated.or_else(|| node.inputs.iter().skip(usize::from(node.is("CastLike"))).find_map(known))
+        // CastLike gives the type of its second input.
+        let first_input = usize::from(node.is("CastLike"));
+        stated.or_else(|| node.inputs.iter().skip(first_input).find_map(known))
     }
 }
 

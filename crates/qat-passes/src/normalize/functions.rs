@@ -5,44 +5,52 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use qat_graph::{Attribute, AttributeValue, Function, Graph, Model, Names, Node, operators};
 
-/// Far above real models. They stop a function that calls itself, or one that doubles at each level.
+/// How deep calls may nest. Far above real models, it stops a function that calls itself.
 const MAX_DEPTH: usize = 64;
+/// How many calls there may be. It stops functions whose calls double at each level.
 const MAX_CALLS: usize = 1_000_000;
 
+/// A model's functions, by their domain, name and overload.
 pub struct Functions<'a>(HashMap<[&'a str; 3], &'a Function>);
 
-pub fn by_call(model: &Model) -> Functions<'_> {
-    Functions(model.functions.iter().map(|f| ([f.domain.as_str(), &f.name, &f.overload], f)).collect())
-}
-
 impl<'a> Functions<'a> {
-    /// As in onnxruntime, an operator that has a kernel wins over a function of its name.
-    pub fn get(&self, node: &Node) -> Option<&'a Function> {
-        let function = self.0.get(&[node.domain.as_str(), &node.op_type, &node.overload]).copied();
-        function.filter(|_| operators::find(node).is_none())
+    /// Indexes the functions of a model.
+    pub fn of(model: &'a Model) -> Self {
+        let key = |function: &'a Function| [function.domain.as_str(), &function.name, &function.overload];
+        Self(model.functions.iter().map(|function| (key(function), function)).collect())
+    }
+
+    /// Returns the function that a node calls. As in onnxruntime, an operator that has a kernel
+    /// wins over a function of its name.
+    pub fn called_by(&self, node: &Node) -> Option<&'a Function> {
+        let function = *self.0.get(&[node.domain.as_str(), &node.op_type, &node.overload])?;
+        operators::find(node).is_none().then_some(function)
     }
 }
 
+/// Returns the model's graph with each call, however deep, replaced by the function's body.
 pub fn inline(model: &Model) -> Result<Graph> {
     let mut graph = model.graph.clone();
-    let mut inliner = Inliner { functions: by_call(model), names: Names::of(&graph), calls: 0 };
-    graph.nodes = inliner.nodes(graph.nodes, 0)?;
+    let mut inliner = FunctionInliner { functions: Functions::of(model), names: Names::of(&graph), calls: 0 };
+    graph.nodes = inliner.inline_calls(graph.nodes, 0)?;
     Ok(graph)
 }
 
-struct Inliner<'a> {
+struct FunctionInliner<'a> {
     functions: Functions<'a>,
     names: Names,
+    /// How many calls have been inlined.
     calls: usize,
 }
 
-impl Inliner<'_> {
-    fn nodes(&mut self, nodes: Vec<Node>, depth: usize) -> Result<Vec<Node>> {
+impl FunctionInliner<'_> {
+    /// Inlines the calls among nodes that lie within `depth` functions and subgraphs.
+    fn inline_calls(&mut self, nodes: Vec<Node>, depth: usize) -> Result<Vec<Node>> {
         let mut flat = Vec::new();
         for mut node in nodes {
-            let Some(function) = self.functions.get(&node) else {
+            let Some(function) = self.functions.called_by(&node) else {
                 for graph in node.subgraphs_mut() {
-                    graph.nodes = self.nodes(std::mem::take(&mut graph.nodes), depth + 1)?;
+                    graph.nodes = self.inline_calls(std::mem::take(&mut graph.nodes), depth + 1)?;
                 }
                 flat.push(node);
                 continue;
@@ -50,34 +58,40 @@ impl Inliner<'_> {
             self.calls += 1;
             ensure!(depth < MAX_DEPTH && self.calls < MAX_CALLS, "the calls of the function {} never end", node.kind());
             let body = self.body(function, &node).with_context(|| node.describe())?;
-            flat.extend(self.nodes(body, depth + 1)?);
+            flat.extend(self.inline_calls(body, depth + 1)?);
         }
         Ok(flat)
     }
 
-    /// The function's nodes, with the call's values and attributes.
+    /// Returns the function's nodes, with the call's values and attributes.
     fn body(&mut self, function: &Function, call: &Node) -> Result<Vec<Node>> {
         let fits = call.inputs.len() <= function.inputs.len() && call.outputs.len() <= function.outputs.len();
         ensure!(fits, "it has more inputs or outputs than its function");
-        let mut body = Graph { nodes: function.nodes.clone(), ..Graph::default() };
-        let given = |(index, name): (usize, &String)| (name.clone(), call.input(index).unwrap_or_default().to_owned());
-        let mut renamed: HashMap<String, String> = function.inputs.iter().enumerate().map(given).collect();
+
+        let mut renamed: HashMap<String, String> = HashMap::new();
+        for (index, inner) in function.inputs.iter().enumerate() {
+            renamed.insert(inner.clone(), call.input(index).unwrap_or_default().to_owned());
+        }
         let mut copies = Vec::new();
         for (inner, outer) in function.outputs.iter().zip(&call.outputs).filter(|(_, outer)| !outer.is_empty()) {
-            match renamed.get(inner) {
-                Some(earlier) => copies.push(Node::new("Identity", &[earlier], &[outer])),
-                None => _ = renamed.insert(inner.clone(), outer.clone()),
+            // A function may return one of its inputs, or one value twice.
+            if let Some(earlier) = renamed.get(inner) {
+                copies.push(Node::new("Identity", &[earlier], &[outer]));
+            } else {
+                renamed.insert(inner.clone(), outer.clone());
             }
         }
-        let scope = if call.name.is_empty() { &function.name } else { &call.name };
+        let mut body = Graph { nodes: function.nodes.clone(), ..Graph::default() };
+        let prefix = if call.name.is_empty() { &function.name } else { &call.name };
         for name in body.with_nested().into_iter().flat_map(Graph::defined_names) {
-            renamed.entry(name.into()).or_insert_with(|| self.names.fresh(&format!("{scope}/{name}")));
+            renamed.entry(name.into()).or_insert_with(|| self.names.fresh(&format!("{prefix}/{name}")));
         }
+
         for node in &mut body.nodes {
             node.rename_values(&|name| renamed.get(name).cloned());
             bind_attributes(node, function, call);
             if !node.name.is_empty() {
-                node.name = self.names.fresh(&format!("{scope}/{}", node.name));
+                node.name = self.names.fresh(&format!("{prefix}/{}", node.name));
             }
         }
         Ok([body.nodes, copies].concat())
@@ -86,7 +100,9 @@ impl Inliner<'_> {
 
 /// Resolves references to the call's attributes. One with no value and no default drops out.
 fn bind_attributes(node: &mut Node, function: &Function, call: &Node) {
-    node.subgraphs_mut().flat_map(|graph| &mut graph.nodes).for_each(|inner| bind_attributes(inner, function, call));
+    for inner in node.subgraphs_mut().flat_map(|graph| &mut graph.nodes) {
+        bind_attributes(inner, function, call);
+    }
     let bound = |attribute: Attribute| {
         let AttributeValue::Reference(name) = &attribute.value else { return Some(attribute) };
         let given = call.attributes.iter().chain(&function.defaults).find(|given| given.name == *name)?;
@@ -101,13 +117,12 @@ mod tests {
     use crate::testing::{graph, model, node};
 
     fn function(name: &str, nodes: impl Into<Vec<Node>>) -> Function {
-        let (inputs, outputs, defaults) = (vec!["a".into()], vec!["b".into()], vec![Attribute::new("slope", 0.5)]);
         Function {
             name: name.into(),
             domain: "my".into(),
-            inputs,
-            outputs,
-            defaults,
+            inputs: vec!["a".into()],
+            outputs: vec!["b".into()],
+            defaults: vec![Attribute::new("slope", 0.5)],
             nodes: nodes.into(),
             ..Default::default()
         }

@@ -1,36 +1,45 @@
-//! From a user's model to the working graph: flat, sorted, at one opset, in float32, with its constants as
-//! initializers and its batch size free.
+//! Brings a user's model to the one form that the passes expect: flat, sorted, at one opset, in
+//! float32, with its constants as initializers and its batch size free.
 
 mod batch;
 mod branches;
 mod constants;
+mod flatten;
 mod float_types;
 mod floats;
 mod functions;
 mod inference_mode;
 mod opset;
-pub(crate) mod probe;
 mod scope;
 mod softmax;
 mod support;
+mod tail;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::{DType, Graph, Model, Node, Opaque, ValueInfo};
+use qat_graph::{Graph, Model, Node, Opaque};
 
+use crate::constants::writable_constants;
+use crate::packed::unpack;
 use crate::rewrite::{with_nodes, with_subgraphs};
+pub use flatten::flattened;
 pub use float_types::FloatTypes;
+use functions::Functions;
 pub use inference_mode::to_inference_mode;
 pub use scope::Scope;
+pub(crate) use scope::fact_of_end;
 pub use support::Unsupported;
 
 /// The opsets that a model may have.
-pub const OPSETS: std::ops::RangeInclusive<i64> = 10..=29;
+pub const OPSETS: RangeInclusive<i64> = 10..=29;
 
+/// A normalized graph, and the way back from it to the source.
 pub struct Normalized {
+    /// The graph. It still has Q and DQ nodes, and composite operators.
     pub graph: Graph,
-    /// The initializers that were `Constant` nodes.
+    /// The initializers that were `Constant` nodes, or inputs that have been fixed.
     pub hoisted: HashSet<String>,
     /// The initializers that export cannot find in the source, such as those of a function's body.
     pub unwritable: HashSet<String>,
@@ -38,108 +47,76 @@ pub struct Normalized {
     pub source_names: HashMap<String, String>,
     /// For each If by its first output, the value of its condition.
     pub conditions: HashMap<String, bool>,
+    /// Decisions that the user should know of.
     pub notices: Vec<String>,
 }
 
+/// Normalizes the part of a model that `scope` covers. Others ask an
+/// [`AnalyzedModel`](crate::analysis::AnalyzedModel), which does this once.
+///
 /// Fails with [`Unsupported`] if the model has operators or attributes that we lack.
 pub fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
-    let version = model.opset().context("the model imports no standard operators")?;
-    let (oldest, newest) = (OPSETS.start(), OPSETS.end());
+    let version = opset_of(model)?;
     ensure!(
         OPSETS.contains(&version),
-        "the model has opset {version}, and {oldest} to {newest} are supported; convert it with onnx.version_converter"
+        "the model has opset {version}, and {} to {} are supported; \
+         convert it with onnx.version_converter",
+        OPSETS.start(),
+        OPSETS.end()
     );
     ensure!(!model.graph.outputs.is_empty(), "the model has no outputs");
-    let unpacked = crate::packed::unpack(model);
+    let unpacked = unpack(model);
     let model = unpacked.as_ref().map_or(model, |unpacked| &unpacked.model);
+    let mut notices = Vec::new();
+
     let mut graph = functions::inline(model)?;
-    let switch = scope.fix_inputs(&mut graph)?;
-    let types = FloatTypes::of(&graph);
-    let mut graph = with_subgraphs(&graph, &|graph| {
-        floats::check_precision(graph, &types)?;
-        let plain = with_nodes(graph, graph.nodes.iter().map(plain_node).collect());
-        Ok(floats::widen(&opset::raise(&plain, version, &types)?))
-    })?;
+    notices.extend(scope.fix_inputs(&mut graph)?);
+    let mut graph = at_our_opset_in_float32(&graph, version)?;
     graph.sort()?;
-    let (graph, renamed) = floats::cast_at_interface(&graph);
+    let (graph, inner_names) = floats::cast_at_interface(&graph);
     let (mut graph, mut hoisted) = constants::hoist(&graph);
     graph.prune();
-    let cut = scope.cut_tail(&mut graph)?;
+    notices.extend(tail::cut(&mut graph, scope)?);
+
     let (graph, mut conditions) = branches::inline(&graph)?;
     let (graph, from_branches) = constants::hoist(&graph);
     hoisted.extend(from_branches);
-    hoisted.extend(
-        model.graph.inputs.iter().map(|info| info.name.clone()).filter(|name| model.graph.constant(name).is_none()),
-    );
-    let (graph, tied) = batch::free(&softmax::recognize(&graph)?);
-    let outer = renamed.iter().filter_map(|(outer, inner)| Some((outer.clone(), *conditions.get(inner)?)));
-    conditions.extend(outer.collect::<Vec<_>>());
+    let inputs = model.graph.inputs.iter().filter(|info| model.graph.constant(&info.name).is_none());
+    hoisted.extend(inputs.map(|info| info.name.clone()));
+    // An If that gives an output of another float type is known by both of that output's names.
+    for (outer, inner) in &inner_names {
+        if let Some(&condition) = conditions.get(inner) {
+            conditions.insert(outer.clone(), condition);
+        }
+    }
 
-    let (writable, functions) = (crate::constants::writable_constants(&model.graph), functions::by_call(model));
-    let in_main_graph = model.graph.nodes.iter().filter(|node| !node.is("If") && functions.get(node).is_none());
-    let names = |name: &String| (renamed.get(name).unwrap_or(name).clone(), name.clone());
+    let (graph, batch_notice) = batch::free(&softmax::recognize(&graph)?);
+    notices.extend(batch_notice);
+
+    let writable = writable_constants(&model.graph);
     Ok(Normalized {
         unwritable: graph.initializers.keys().filter(|name| !writable.contains_key(*name)).cloned().collect(),
-        source_names: in_main_graph.flat_map(|node| &node.outputs).map(names).collect(),
-        notices: [switch, cut, tied].into_iter().flatten().collect(),
+        source_names: source_names(model, &inner_names),
+        notices,
         conditions,
         graph,
         hoisted,
     })
 }
 
-/// The user's model without functions, sorted, and at this opset if it had a lower one. All else stays as it was.
-pub fn flattened(source: &Model, least_opset: i64) -> Result<Model> {
-    let (mut model, version) = (source.clone(), source.opset().context("the model imports no standard operators")?);
-    model.graph = functions::inline(source)?;
-    for import in source.functions.iter().flat_map(|function| &function.opsets) {
-        model.opsets.extend(model.opsets.iter().all(|(domain, _)| *domain != import.0).then(|| import.clone()));
-    }
-    let called: HashSet<String> =
-        model.graph.with_nested().iter().flat_map(|graph| &graph.nodes).map(Node::kind).collect();
-    let is_called = |function: &qat_graph::Function| called.contains(&format!("{}.{}", function.domain, function.name));
-    if !model.functions.iter().any(is_called) {
-        model.functions.clear();
-    }
-    sort_nested(&mut model.graph)?;
-    if version < least_opset {
-        for node in model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes) {
-            opset::ensure_writable(node, version, least_opset)?;
-        }
-        let types = FloatTypes::of(&model.graph);
-        let raise = |graph: &Graph| {
-            Ok(Graph { nodes: opset::raise_to(graph, version, least_opset, &types)?.nodes, ..graph.clone() })
-        };
-        model.graph = with_subgraphs(&model.graph, &raise)?;
-        let standard = model.opsets.iter_mut().filter(|(domain, _)| domain.is_empty() || domain == "ai.onnx");
-        standard.for_each(|(_, version)| *version = least_opset);
-    }
-    // The types that come with an opset need its IR version, and from 4 on a constant need not be an input.
-    model.ir_version = model.ir_version.max(match least_opset {
-        21.. => 10,
-        19.. => 9,
-        13.. => 7,
-        _ => 4,
-    });
-    Ok(model)
+fn opset_of(model: &Model) -> Result<i64> {
+    model.opset().context("the model imports no standard operators")
 }
 
-/// Sorts a graph and each of its subgraphs.
-fn sort_nested(graph: &mut Graph) -> Result<()> {
-    graph.sort()?;
-    for node in graph.nodes.iter_mut().filter(|node| node.subgraphs().next().is_some()) {
-        let captured: Vec<String> = node.reads().into_iter().map(str::to_owned).collect();
-        for inner in node.subgraphs_mut() {
-            // While it is sorted, a subgraph takes the values from outside as inputs.
-            let own: HashSet<String> = inner.defined_names().map(str::to_owned).collect();
-            let count = inner.inputs.len();
-            let outside = captured.iter().filter(|name| !own.contains(*name));
-            inner.inputs.extend(outside.map(|name| ValueInfo::new(name, DType::Float32, [])));
-            sort_nested(inner)?;
-            inner.inputs.truncate(count);
-        }
-    }
-    Ok(())
+/// Rewrites a graph of opset `version`, and its subgraphs, at our opset and in float32.
+fn at_our_opset_in_float32(graph: &Graph, version: i64) -> Result<Graph> {
+    let types = FloatTypes::of(graph);
+    with_subgraphs(graph, &|graph| {
+        floats::check_precision(graph, &types)?;
+        let plain = with_nodes(graph, graph.nodes.iter().map(plain_node).collect());
+        let raised = opset::raise(&plain, version, qat_graph::OPSET, &types)?;
+        Ok(floats::widen(&raised))
+    })
 }
 
 /// Drops what does not affect results, and the other spellings of standard operators.
@@ -148,10 +125,32 @@ fn plain_node(node: &Node) -> Node {
     if node.domain == "ai.onnx" || node.is_any(&["com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"]) {
         node.domain.clear();
     }
-    while node.inputs.pop_if(|name| name.is_empty()).is_some() {}
+    drop_omitted_at_end(&mut node.inputs);
     // Split counts its outputs, read or not.
-    while !node.is("Split") && node.outputs.pop_if(|name| name.is_empty()).is_some() {}
+    if !node.is("Split") {
+        drop_omitted_at_end(&mut node.outputs);
+    }
     node
+}
+
+fn drop_omitted_at_end(names: &mut Vec<String>) {
+    while names.last().is_some_and(String::is_empty) {
+        names.pop();
+    }
+}
+
+/// Returns [`Normalized::source_names`]. `inner_names` holds the values that were renamed to make
+/// room for a Cast.
+fn source_names(model: &Model, inner_names: &HashMap<String, String>) -> HashMap<String, String> {
+    let functions = Functions::of(model);
+    let mut names = HashMap::new();
+    // Branches and function calls have been replaced by their bodies.
+    for node in model.graph.nodes.iter().filter(|node| !node.is("If") && functions.called_by(node).is_none()) {
+        for name in &node.outputs {
+            names.insert(inner_names.get(name).unwrap_or(name).clone(), name.clone());
+        }
+    }
+    names
 }
 
 #[cfg(test)]

@@ -1,67 +1,25 @@
-//! Moves a graph to [`qat_graph::OPSET`]. No later pass knows about versions.
+//! Moves a graph to a newer opset, so that no later pass needs to know about versions.
 //!
-//! Newer opsets only add types, attributes and operators, which the operators' definitions accept or refuse.
+//! Opsets beyond [`qat_graph::OPSET`] only add types, attributes and operators, which the
+//! operators' definitions accept or refuse.
 
 use anyhow::{Result, bail};
 use qat_graph::{AttributeValue, Builder, Graph, Node, Tensor};
 
-use super::FloatTypes;
-use crate::rewrite::rewrite_nodes;
+use super::float_types::FloatTypes;
+use crate::rewrite::{Check, Patch, rewrite};
 
-/// Rewrites a graph of opset `version` as the working graph needs it.
-pub fn raise(graph: &Graph, version: i64, types: &FloatTypes) -> Result<Graph> {
-    raise_to(graph, version, qat_graph::OPSET, types)
-}
-
-/// Rewrites each node whose signature or meaning changed between the two opsets. The target is at least 13.
-pub fn raise_to(graph: &Graph, version: i64, target: i64, types: &FloatTypes) -> Result<Graph> {
-    let crosses = |opset: i64| version < opset && opset <= target;
-    rewrite_nodes(graph, |node, b| {
-        let mut node = node.clone();
-        if node.domain == "ai.onnx" {
-            node.domain.clear();
-        }
-        let to_inputs = |node: &mut Node, names: &[&str]| attributes_to_inputs(node, b, names, types);
-        match node.kind().as_str() {
-            "Clip" if crosses(11) => to_inputs(&mut node, &["min", "max"]),
-            "Pad" if crosses(11) => to_inputs(&mut node, &["pads", "value"]),
-            "Resize" if crosses(11) => node = asymmetric_resize(node, b),
-            "Scatter" => node.op_type = "ScatterElements".into(),
-            "Dropout" if crosses(12) => to_inputs(&mut node, &["ratio"]),
-            "Squeeze" | "Unsqueeze" | "ReduceSum" if crosses(13) => to_inputs(&mut node, &["axes"]),
-            "Split" => {
-                to_inputs(&mut node, &["split"]);
-                if crosses(18) && node.input(1).is_none() {
-                    let count = node.outputs.len();
-                    node = node.with("num_outputs", count);
-                }
-            }
-            kind if kind.starts_with("Reduce") && crosses(18) => to_inputs(&mut node, &["axes"]),
-            "Softmax" | "LogSoftmax" | "Hardmax" if crosses(13) => {
-                node = softmax_over_flattened(node, b);
-                node.attributes.retain(|attribute| attribute.name != "allowzero" || target >= 14);
-            }
-            "RoiAlign" if crosses(16) => node = node.with("coordinate_transformation_mode", "output_half_pixel"),
-            "GridSample" if crosses(20) => match node.text("mode") {
-                Some("bilinear") => node = node.with("mode", "linear"),
-                Some("bicubic") => node = node.with("mode", "cubic"),
-                _ => {}
-            },
-            "DFT" if crosses(20) => {
-                let axis = b.int(node.int("axis").unwrap_or(1));
-                node.remove_attribute("axis");
-                node.set_input(2, &axis);
-            }
-            "Cast" | "CastLike" => _ = node.remove_attribute("round_mode"),
-            "Range" => _ = node.remove_attribute("stash_type"),
-            _ => {}
-        }
-        b.push(node);
-        Ok(())
+/// Rewrites each node whose signature or meaning changed between the opsets `version` and `target`.
+/// The target is at least 13.
+pub fn raise(graph: &Graph, version: i64, target: i64, types: &FloatTypes) -> Result<Graph> {
+    rewrite(graph, Check::Impossible, |node, b| {
+        let upgrade = Upgrade { version, target, types, b };
+        Ok(Some(Patch::Replace(upgrade.raised(node.clone()))))
     })
 }
 
-/// Refuses a node that only our own runtime can carry across these opsets, so that no file could hold the result.
+/// Refuses a node that only our own runtime can carry across these opsets, so that no file could
+/// hold the result.
 pub fn ensure_writable(node: &Node, version: i64, target: i64) -> Result<()> {
     let changed_at = match node.op_type.as_str() {
         "GroupNormalization" => 21,
@@ -74,38 +32,109 @@ pub fn ensure_writable(node: &Node, version: i64, target: i64) -> Result<()> {
     Ok(())
 }
 
-/// Turns these attributes into the inputs from position 1 on. A float takes the type of the node's data.
-fn attributes_to_inputs(node: &mut Node, b: &Builder, names: &[&str], types: &FloatTypes) {
-    let float = types.get(node.input(0).unwrap_or_default());
-    for (position, name) in names.iter().enumerate() {
-        let input = match node.attribute(name) {
-            Some(AttributeValue::Ints(values)) => b.ints(values),
-            Some(AttributeValue::Float(value)) => b.constant(Tensor::scalar(*value).cast(float)),
-            _ => continue,
-        };
-        node.remove_attribute(name);
-        node.set_input(position + 1, &input);
+/// The move from one opset to another.
+struct Upgrade<'a> {
+    version: i64,
+    target: i64,
+    types: &'a FloatTypes,
+    b: &'a Builder,
+}
+
+impl Upgrade<'_> {
+    /// Whether the changes that came with this opset lie on the way.
+    fn crosses(&self, opset: i64) -> bool {
+        self.version < opset && opset <= self.target
+    }
+
+    /// Returns the node as the target spells it, and writes any nodes that it needs before it.
+    fn raised(&self, mut node: Node) -> Node {
+        if node.domain == "ai.onnx" {
+            node.domain.clear();
+        }
+        match node.kind().as_str() {
+            "Clip" if self.crosses(11) => self.move_to_inputs(&mut node, &["min", "max"]),
+            "Pad" if self.crosses(11) => self.move_to_inputs(&mut node, &["pads", "value"]),
+            "Resize" if self.crosses(11) => node = asymmetric_resize(node, self.b),
+            "Scatter" => node.op_type = "ScatterElements".into(),
+            "Dropout" if self.crosses(12) => self.move_to_inputs(&mut node, &["ratio"]),
+            "Squeeze" | "Unsqueeze" | "ReduceSum" if self.crosses(13) => self.move_to_inputs(&mut node, &["axes"]),
+            "Split" => {
+                self.move_to_inputs(&mut node, &["split"]);
+                if self.crosses(18) && node.input(1).is_none() {
+                    let count = node.outputs.len();
+                    node = node.with("num_outputs", count);
+                }
+            }
+            kind if kind.starts_with("Reduce") && self.crosses(18) => self.move_to_inputs(&mut node, &["axes"]),
+            "Softmax" | "LogSoftmax" | "Hardmax" if self.crosses(13) => {
+                node = softmax_over_flattened(node, self.b);
+                if self.target < 14 {
+                    node.attributes.retain(|attribute| attribute.name != "allowzero");
+                }
+            }
+            "RoiAlign" if self.crosses(16) => node = node.with("coordinate_transformation_mode", "output_half_pixel"),
+            "GridSample" if self.crosses(20) => match node.text("mode") {
+                Some("bilinear") => node = node.with("mode", "linear"),
+                Some("bicubic") => node = node.with("mode", "cubic"),
+                _ => {}
+            },
+            "DFT" if self.crosses(20) => {
+                let axis = self.b.int(node.int("axis").unwrap_or(1));
+                node.remove_attribute("axis");
+                node.set_input(2, &axis);
+            }
+            "Cast" | "CastLike" => {
+                node.remove_attribute("round_mode");
+            }
+            "Range" => {
+                node.remove_attribute("stash_type");
+            }
+            _ => {}
+        }
+        node
+    }
+
+    /// Turns these attributes into the inputs from position 1 on. A float takes the type of the
+    /// node's data.
+    fn move_to_inputs(&self, node: &mut Node, attributes: &[&str]) {
+        let float_type = self.types.get(node.input(0).unwrap_or_default());
+        for (position, name) in attributes.iter().enumerate() {
+            let input = match node.attribute(name) {
+                Some(AttributeValue::Ints(values)) => self.b.ints(values),
+                Some(AttributeValue::Float(value)) => self.b.constant(Tensor::scalar(*value).cast(float_type)),
+                _ => continue,
+            };
+            node.remove_attribute(name);
+            node.set_input(position + 1, &input);
+        }
     }
 }
 
-/// Resize of opset 10. Its nearest neighbour is the one before where an axis grows, and the one after where it
-/// shrinks. Returns the last of the new nodes.
+/// Rewrites a Resize of opset 10, and returns the last of the new nodes.
+///
+/// Its nearest neighbour is the one before where an axis grows, and the one after where it shrinks.
 fn asymmetric_resize(node: Node, b: &Builder) -> Node {
     let (Some(x), Some(scales)) = (node.input(0), node.input(1)) else { return node };
     let like = node.clone().with("coordinate_transformation_mode", "asymmetric");
     if node.text("mode") == Some("linear") {
         return Node { inputs: vec![x.into(), String::new(), scales.into()], ..like };
     }
-    let [shrinking, growing] = ["Min", "Max"].map(|limit| b.op(limit, &[scales, &b.float(1.0)]));
+    let shrinking = b.op("Min", &[scales, &b.float(1.0)]);
+    let growing = b.op("Max", &[scales, &b.float(1.0)]);
     let shrunk = b.op_like("Resize", &[x, "", &shrinking], &like.clone().with("nearest_mode", "ceil"));
     Node { inputs: vec![shrunk, String::new(), growing], ..like.with("nearest_mode", "floor") }
 }
 
-/// Before opset 13, Softmax normalized over all axes from `axis` on. Returns the last of the new nodes.
+/// Rewrites a Softmax from before opset 13, which normalized over all axes from `axis` on. Returns
+/// the last of the new nodes.
 fn softmax_over_flattened(node: Node, b: &Builder) -> Node {
     let axis = node.int("axis").unwrap_or(1);
-    let (Some(x), Some(y), true) = (node.input(0), node.output(0), axis != -1) else { return node };
-    let (rows, normalized) = (b.op_with("Flatten", &[x], &[("axis", axis.into())]), b.fresh(y));
+    if axis == -1 {
+        return node;
+    }
+    let (Some(x), Some(y)) = (node.input(0), node.output(0)) else { return node };
+    let rows = b.op_with("Flatten", &[x], &[("axis", axis.into())]);
+    let normalized = b.fresh(y);
     b.push(Node { inputs: vec![rows], outputs: vec![normalized.clone()], ..node.clone() }.with("axis", 1));
     Node::new("Reshape", &[&normalized, &b.shape(x)], &[y]).with("allowzero", 1)
 }
@@ -118,7 +147,7 @@ mod tests {
     use crate::testing::{graph, node, operators, producer};
 
     fn raise(graph: &Graph, version: i64) -> Result<Graph> {
-        super::raise(graph, version, &FloatTypes::of(graph))
+        super::raise(graph, version, qat_graph::OPSET, &FloatTypes::of(graph))
     }
 
     #[test]
@@ -140,7 +169,8 @@ mod tests {
             node("y = ReduceMean u").with("axes", vec![3]).with("keepdims", 0),
         ];
         let raised = raise(&graph(&[4, 5], &[], nodes), 10).unwrap();
-        let (facts, clip) = (Facts::of(&raised).unwrap(), producer(&raised, "c"));
+        let facts = Facts::of(&raised).unwrap();
+        let clip = producer(&raised, "c");
         assert_eq!(clip.input(1), None);
         assert_eq!(*facts.value(&clip.inputs[2]).unwrap().to_f32(), [6.0]);
         assert_eq!(facts["y"].shape, [None, Some(1), Some(4)]);

@@ -4,24 +4,27 @@ use anyhow::Result;
 use qat_graph::{Facts, Graph, Node};
 
 use crate::anatomy::{Anatomy, SpelledSoftmax};
-use crate::rewrite::rewrite_nodes;
+use crate::rewrite::{Check, Patch, rewrite, with_nodes};
 
-pub fn recognize(graph: &Graph) -> Result<Graph> {
+/// Returns the graph with a Softmax in place of each set of nodes that computes one, and pruned.
+pub fn recognize(source: &Graph) -> Result<Graph> {
     // A later pass says what is wrong with a graph that has no facts.
-    let facts = SpelledSoftmax::may_be_in(graph).then(|| Facts::of(graph).ok()).flatten();
-    let anatomy = facts.as_ref().map(|facts| Anatomy::new(graph, facts));
-    let mut graph = rewrite_nodes(graph, |node, b| {
-        b.push(match anatomy.as_ref().and_then(|anatomy| SpelledSoftmax::exact(anatomy, node)) {
-            Some(spelled) => {
-                let softmax = Node::new("Softmax", &[&spelled.logits(b)], &[&node.outputs[0]]);
-                Node { name: node.name.clone(), ..softmax }.with("axis", spelled.axis)
-            }
-            None => node.clone(),
-        });
-        Ok(())
-    })?;
+    let facts = if SpelledSoftmax::may_be_in(source) { Facts::of(source).ok() } else { None };
+    let mut graph = match facts {
+        Some(facts) => with_softmax_nodes(source, &facts)?,
+        None => with_nodes(source, source.nodes.clone()),
+    };
     graph.prune();
     Ok(graph)
+}
+
+fn with_softmax_nodes(graph: &Graph, facts: &Facts) -> Result<Graph> {
+    let anatomy = Anatomy::new(graph, facts);
+    rewrite(graph, Check::Against(facts), |node, b| {
+        let Some(spelled) = SpelledSoftmax::exact(&anatomy, node) else { return Ok(None) };
+        let softmax = Node::new("Softmax", &[&spelled.logits(b)], &[&node.outputs[0]]).with("axis", spelled.axis);
+        Ok(Some(Patch::Replace(Node { name: node.name.clone(), ..softmax })))
+    })
 }
 
 #[cfg(test)]
@@ -47,7 +50,8 @@ mod tests {
     #[test]
     fn only_what_computes_a_softmax_becomes_one() {
         let with_sizes = |shift: &str, sum: &str| {
-            let (shift, sum) = (format!("shift = Reshape top {shift}"), format!("sums = Reshape sum {sum}"));
+            let shift = format!("shift = Reshape top {shift}");
+            let sum = format!("sums = Reshape sum {sum}");
             let before = ["top = ReduceMax x last", &shift, "d = Sub x shift", "e = Exp d"];
             operators_after(&[&before[..], &["sum = ReduceSum e last", &sum, "y = Div e sums"]].concat())
         };

@@ -4,9 +4,42 @@ use std::fmt;
 
 use qat_graph::{Graph, operators};
 
+const QUANTIZE_STATIC: &str = "onnxruntime.quantization.quantize_static and quant_format=QuantFormat.QDQ";
+const QUANTIZE_WEIGHTS: &str = "onnxruntime's MatMulNBitsQuantizer and quant_format=QuantFormat.QDQ";
+
+/// A way to write a quantized model other than with Q and DQ.
+struct QuantizedForm {
+    /// How the names of its operators start.
+    prefixes: &'static [&'static str],
+    /// What is said of a model in this form.
+    description: &'static str,
+    /// The tool that would write the same model with Q and DQ.
+    remedy: &'static str,
+}
+
+const OTHER_FORMS: [QuantizedForm; 4] = [
+    QuantizedForm { prefixes: &["DynamicQuantize"], description: "uses dynamic quantization", remedy: QUANTIZE_STATIC },
+    QuantizedForm {
+        prefixes: &["QLinear", "QGemm", "QAttention", "QEmbedLayerNormalization"],
+        description: "is in QOperator form",
+        remedy: QUANTIZE_STATIC,
+    },
+    QuantizedForm {
+        prefixes: &["MatMulInteger", "ConvInteger"],
+        description: "is in integer-operator form",
+        remedy: QUANTIZE_STATIC,
+    },
+    QuantizedForm {
+        prefixes: &["MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized"],
+        description: "has packed weights",
+        remedy: QUANTIZE_WEIGHTS,
+    },
+];
+
+/// The error for a model with nodes that cannot be run, or trained through.
 #[derive(Debug)]
 pub struct Unsupported {
-    /// One line for each node.
+    /// One line for each node, which says what is wrong with it.
     pub nodes: Vec<String>,
     /// What the user can do about them.
     pub advice: String,
@@ -15,16 +48,23 @@ pub struct Unsupported {
 impl fmt::Display for Unsupported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{} of the model's nodes cannot be used:", self.nodes.len())?;
-        self.nodes.iter().try_for_each(|line| writeln!(f, "  {line}"))?;
+        for line in &self.nodes {
+            writeln!(f, "  {line}")?;
+        }
         f.write_str(&self.advice)
     }
 }
 
 impl std::error::Error for Unsupported {}
 
+/// Fails if any of the graph's own nodes has an operator or an attribute that we lack.
 pub fn check(graph: &Graph) -> Result<(), Unsupported> {
-    let problem = |node| operators::check(node).err().map(|problem| format!("{}: {problem}", node.describe()));
-    let nodes: Vec<String> = graph.nodes.iter().filter_map(problem).collect();
+    let mut nodes = Vec::new();
+    for node in &graph.nodes {
+        if let Err(problem) = operators::check(node) {
+            nodes.push(format!("{}: {problem}", node.describe()));
+        }
+    }
     if nodes.is_empty() {
         return Ok(());
     }
@@ -34,21 +74,16 @@ pub fn check(graph: &Graph) -> Result<(), Unsupported> {
 
 /// Names the form of a model that is quantized but not QDQ, and the way to a QDQ one.
 fn other_quantized_form(graph: &Graph) -> Option<String> {
-    const STATIC: &str = "onnxruntime.quantization.quantize_static and quant_format=QuantFormat.QDQ";
-    const WEIGHT_ONLY: &str = "onnxruntime's MatMulNBitsQuantizer and quant_format=QuantFormat.QDQ";
-    let forms: [(&[&str], &str, &str); 4] = [
-        (&["DynamicQuantize"], "uses dynamic quantization", STATIC),
-        (&["QLinear", "QGemm", "QAttention", "QEmbedLayerNormalization"], "is in QOperator form", STATIC),
-        (&["MatMulInteger", "ConvInteger"], "is in integer-operator form", STATIC),
-        (&["MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized"], "has packed weights", WEIGHT_ONLY),
-    ];
-    forms.into_iter().find_map(|(prefixes, form, remedy)| {
-        let kind =
-            &graph.nodes.iter().find(|node| prefixes.iter().any(|prefix| node.op_type.starts_with(prefix)))?.op_type;
-        Some(format!(
-            "the model {form} ({kind}), and training needs QDQ form; quantize the float model again with {remedy}"
-        ))
-    })
+    for QuantizedForm { prefixes, description, remedy } in OTHER_FORMS {
+        let mut kinds = graph.nodes.iter().map(|node| &node.op_type);
+        if let Some(kind) = kinds.find(|kind| prefixes.iter().any(|prefix| kind.starts_with(prefix))) {
+            return Some(format!(
+                "the model {description} ({kind}), and training needs QDQ form; \
+                 quantize the float model again with {remedy}"
+            ));
+        }
+    }
+    None
 }
 
 #[cfg(test)]

@@ -14,7 +14,8 @@ const MIN_SHARE: f64 = 0.1;
 /// How many times as many zeros there must be as rounding would give.
 const MIN_EXCESS: f64 = 3.0;
 
-/// The parameters whose zeros were put there on purpose, and not by rounding or by a fresh start.
+/// Returns the parameters whose zeros were put there on purpose, and not by rounding or by a fresh
+/// start.
 pub fn pruned_weights(
     parameters: &[String],
     quantizers: &[Quantizer],
@@ -35,7 +36,8 @@ pub fn pruned_weights(
     parameters.iter().filter(is_pruned).cloned().collect()
 }
 
-/// Whether a matrix or kernel has many zeros among varied values. An identity or all zeros is a fresh start.
+/// Whether a matrix or kernel has many zeros among varied values. An identity or all zeros is a
+/// fresh start.
 fn is_sparse(weight: &Tensor) -> bool {
     if weight.shape().len() < 2 || weight.len() < MIN_ELEMENTS {
         return false;
@@ -47,9 +49,13 @@ fn is_sparse(weight: &Tensor) -> bool {
         && others.next().is_some_and(|first| others.any(|value| value != first))
 }
 
-/// Each element's distance from 0 in steps of its quantizer, if the weight has already been rounded.
+/// Returns each element's distance from 0 in steps of its quantizer, if the weight has already been
+/// rounded.
 fn levels(weight: &Tensor, quantizer: &Quantizer, checkpoint: &IndexMap<String, Tensor>) -> Option<Vec<usize>> {
-    let scale = checkpoint.get(&quantizer.scale).filter(|_| quantizer.spec.dtype.is_integer())?;
+    if !quantizer.spec.dtype.is_integer() {
+        return None;
+    }
+    let scale = checkpoint.get(&quantizer.scale)?;
     quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape())).ok()?;
     let scales = scale.to_f32();
     let level = |(value, at): (&f32, usize)| {
@@ -62,7 +68,9 @@ fn levels(weight: &Tensor, quantizer: &Quantizer, checkpoint: &IndexMap<String, 
 /// Whether the level 0 towers over what the two levels on each side of it lead one to expect.
 fn has_excess_zeros(levels: &[usize]) -> bool {
     let count = |level: usize| levels.iter().filter(|&&own| own == level).count() as f64;
-    let [first, second] = [1, 2].map(|level| count(level) / 2.0 + 1.0);
+    // A distance other than 0 stands for two levels.
+    let first = count(1) / 2.0 + 1.0;
+    let second = count(2) / 2.0 + 1.0;
     // The steeper the histogram, the higher its peak. The square allows for heavy tails.
     let expected = first * (first / second).max(1.0).powi(2);
     count(0) > MIN_EXCESS * expected

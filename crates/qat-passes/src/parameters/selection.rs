@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use globset::{Glob, GlobMatcher};
 
 use super::Usage;
 
-/// The user's `--train` and `--freeze` patterns.
+/// The patterns of the options `train` and `freeze`.
 pub struct Selection {
     train: Vec<Pattern>,
     freeze: Vec<Pattern>,
@@ -15,61 +15,74 @@ pub struct Selection {
 
 /// A name or a glob.
 pub struct Pattern {
+    /// The pattern as the user wrote it.
     pub text: String,
     /// `None` if the text is no valid glob, and can only be a name.
     glob: Option<GlobMatcher>,
 }
 
 impl Pattern {
+    /// Reads a pattern. Any text is one.
     pub fn new(text: &str) -> Self {
         Self { text: text.into(), glob: Glob::new(text).ok().map(|glob| glob.compile_matcher()) }
     }
 
+    /// Whether the name is the pattern's very text, or matches it as a glob.
     pub fn matches(&self, name: &str) -> bool {
         self.text == name || self.glob.as_ref().is_some_and(|glob| glob.is_match(name))
     }
 }
 
 impl Selection {
+    /// Reads the patterns of the two options.
     pub fn new(train: &[String], freeze: &[String]) -> Self {
         let parse = |text: &String| Pattern::new(text);
         Self { train: train.iter().map(parse).collect(), freeze: freeze.iter().map(parse).collect() }
     }
 
+    /// Whether a pattern of `freeze` matches the name.
     pub fn is_frozen(&self, name: &str) -> bool {
         self.freeze.iter().any(|pattern| pattern.matches(name))
     }
 
-    /// The constants that train. `scales` are only there for `--freeze` to match.
+    /// Returns the constants that train. `scales` are only there for `freeze` to match.
     ///
-    /// A `--train` pattern narrows training to its matches, less what `--freeze` matches. If that would leave none
-    /// of them, it is an exception to `--freeze` instead.
+    /// A pattern of `train` narrows training to its matches, less what `freeze` matches. If that
+    /// would leave none of them, it is an exception to `freeze` instead. A pattern that matches
+    /// nothing is an error.
     pub fn apply(&self, constants: &[(String, Usage)], scales: &[&str]) -> Result<Vec<String>> {
         let weights = || constants.iter().filter(|(_, usage)| *usage == Usage::Weight).map(|(name, _)| name.as_str());
-        let unmatched = |flag: &str, pattern: &Pattern| {
-            let examples: Vec<&str> = weights().take(5).collect();
-            format!("{flag} '{}' matches no parameter; the names are like {}", pattern.text, examples.join(", "))
+        let unmatched = |option: &str, pattern: &Pattern| {
+            let text = &pattern.text;
+            let examples = weights().take(5).collect::<Vec<_>>().join(", ");
+            format!("`{option}` '{text}' matches no parameter; the names are like {examples}")
         };
         for pattern in &self.freeze {
             let mut names = constants.iter().map(|(name, _)| name.as_str()).chain(scales.iter().copied());
-            names.find(|name| pattern.matches(name)).with_context(|| unmatched("--freeze", pattern))?;
+            if !names.any(|name| pattern.matches(name)) {
+                bail!(unmatched("freeze", pattern));
+            }
         }
-        let (mut narrowed, mut added) = (None::<HashSet<&str>>, HashSet::new());
+
+        let mut narrowed_to: Option<HashSet<&str>> = None;
+        let mut exceptions = HashSet::new();
         for pattern in &self.train {
             let matched: Vec<&str> = weights().filter(|name| pattern.matches(name)).collect();
             if matched.iter().any(|name| !self.is_frozen(name)) {
-                narrowed.get_or_insert_default().extend(matched);
+                narrowed_to.get_or_insert_default().extend(matched);
             } else if !matched.is_empty() {
-                added.extend(matched);
+                exceptions.extend(matched);
             } else if constants.iter().any(|(name, _)| *name == pattern.text) {
-                added.insert(&pattern.text);
+                exceptions.insert(&pattern.text);
             } else {
-                bail!(unmatched("--train", pattern));
+                bail!(unmatched("train", pattern));
             }
         }
-        let by_default = |name: &str| !self.is_frozen(name) && narrowed.as_ref().is_none_or(|only| only.contains(name));
+
+        let is_chosen =
+            |name: &str| !self.is_frozen(name) && narrowed_to.as_ref().is_none_or(|only| only.contains(name));
         let trains = |(name, usage): &&(String, Usage)| {
-            added.contains(name.as_str()) || *usage == Usage::Weight && by_default(name)
+            exceptions.contains(name.as_str()) || (*usage == Usage::Weight && is_chosen(name))
         };
         Ok(constants.iter().filter(trains).map(|(name, _)| name.clone()).collect())
     }
@@ -90,6 +103,6 @@ mod tests {
         assert_eq!(select(&["body*"], &["*.b"]).unwrap(), ["body/0.w", "body/1.w"]);
         assert_eq!(select(&["body/1*"], &["body*"]).unwrap(), ["body/1.w", "head.w"]);
         assert_eq!(select(&["body/temperature"], &["*.?"]).unwrap(), ["body/temperature"]);
-        assert!(select(&[], &["tail*"]).unwrap_err().to_string().starts_with("--freeze 'tail*' matches no parameter"));
+        assert!(select(&[], &["tail*"]).unwrap_err().to_string().starts_with("`freeze` 'tail*' matches no parameter"));
     }
 }

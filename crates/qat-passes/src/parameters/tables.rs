@@ -1,4 +1,4 @@
-//! Constants whose values follow from a formula. Exporters store them just as they store weights.
+//! Recognizes constants whose values follow from a formula. Exporters store them as they do weights.
 //!
 //! The tolerances allow for a table that is stored in 8 bits.
 
@@ -9,34 +9,41 @@ const MIN_LINE: usize = 4;
 /// How far a value, or a square, may lie from its formula, as a share of the largest.
 const TOLERANCE: f32 = 0.02;
 
+/// Whether all elements are equal.
 pub fn is_uniform(tensor: &Tensor) -> bool {
     tensor.to_f32().windows(2).all(|pair| pair[0] == pair[1])
 }
 
-/// Only zeros and ones, or zeros and huge negative numbers. All zeros or all ones is a fresh bias or gain.
+/// Whether the tensor holds only zeros and ones, or zeros and huge negative numbers. All zeros or
+/// all ones is a fresh bias or gain.
 pub fn is_mask(tensor: &Tensor) -> bool {
     let values = tensor.to_f32();
     let has_only =
         |other: fn(f32) -> bool| values.iter().all(|&v| v == 0.0 || other(v)) && values.iter().any(|&v| other(v));
-    has_only(hides) || has_only(|value| (value - 1.0).abs() < 1e-6) && values.contains(&0.0)
+    has_only(hides) || (has_only(|value| (value - 1.0).abs() < 1e-6) && values.contains(&0.0))
 }
 
-/// Whether adding this to a score hides it. The mildest masks use -100, which quantization may round up.
+/// Whether adding this to a score hides it. The mildest masks use -100, which quantization may
+/// round up.
 pub fn hides(value: f32) -> bool {
     value <= -99.0
 }
 
-/// ALiBi's slopes, or distances times them: each head is the one before times 2^(-8 / heads).
+/// Whether the tensor holds ALiBi's slopes, or distances times them: each head is the one before
+/// times 2^(-8 / heads).
 pub fn is_alibi(tensor: &Tensor) -> bool {
     let Some(&heads) = tensor.shape().iter().find(|&&size| size > 1) else { return false };
-    let (values, regular) = (tensor.to_f32(), 1usize << heads.ilog2());
-    let (length, ratio) = (values.len() / heads, (-8.0 / regular as f32).exp2());
-    let mut pairs = values.iter().zip(&values[length..length * regular]);
-    values[..length].iter().any(|&value| value != 0.0)
+    let values = tensor.to_f32();
+    // The heads beyond a power of two have slopes from another series.
+    let regular_heads = 1usize << heads.ilog2();
+    let head_length = values.len() / heads;
+    let ratio = (-8.0 / regular_heads as f32).exp2();
+    let mut pairs = values.iter().zip(&values[head_length..head_length * regular_heads]);
+    values[..head_length].iter().any(|&value| value != 0.0)
         && pairs.all(|(before, after)| (before * ratio - after).abs() <= 2e-3 * after.abs())
 }
 
-/// The values along one axis, for each place on the others.
+/// Returns the values along one axis, for each place on the others.
 fn lines<'a>(values: &'a [f32], shape: &[usize], axis: usize) -> impl Iterator<Item = Vec<f32>> + use<'a> {
     let length = shape[axis];
     let stride: usize = shape[axis + 1..].iter().product();
@@ -46,6 +53,7 @@ fn lines<'a>(values: &'a [f32], shape: &[usize], axis: usize) -> impl Iterator<I
     })
 }
 
+/// Returns the axes that are long enough to show a pattern.
 fn long_axes(shape: &[usize]) -> impl Iterator<Item = usize> {
     (0..shape.len()).filter(|&axis| shape[axis] >= MIN_LINE)
 }
@@ -54,7 +62,8 @@ fn largest_magnitude(values: &[f32]) -> f32 {
     values.iter().fold(0.0, |largest, value| value.abs().max(largest))
 }
 
-/// Whether the tensor holds sines and cosines of positions, in one or more dimensions, in any layout and amplitude.
+/// Whether the tensor holds sines and cosines of positions, in one or more dimensions, in any
+/// layout and amplitude.
 pub fn is_sinusoidal(tensor: &Tensor) -> bool {
     let values = tensor.to_f32();
     let amplitude = largest_magnitude(&values);
@@ -63,7 +72,8 @@ pub fn is_sinusoidal(tensor: &Tensor) -> bool {
     if !values.iter().any(is_between) {
         return false;
     }
-    // Each sine has a cosine beside it, so the least square and the greatest add up to 1, and so on inward.
+    // Each sine has a cosine beside it, so the least square and the greatest add up to 1, and so on
+    // inward.
     let has_pairs = |features: &[f32]| {
         let mut squares: Vec<f32> = features.iter().map(|value| (value / amplitude).powi(2)).collect();
         squares.sort_by(f32::total_cmp);
@@ -78,13 +88,17 @@ pub fn is_sinusoidal(tensor: &Tensor) -> bool {
     long_axes(tensor.shape()).filter(|&axis| tensor.shape()[axis] < values.len()).any(|axis| {
         // A padding or class token has a row of zeros.
         let mut positions = lines(&values, tensor.shape(), axis).filter(|line| largest_magnitude(line) > 0.0);
-        let first = positions.next();
-        first.is_some_and(|first| has_angle_zero(&first) || has_pairs(&first) && positions.all(|line| has_pairs(&line)))
+        let Some(first) = positions.next() else { return false };
+        has_angle_zero(&first) || (has_pairs(&first) && positions.all(|line| has_pairs(&line)))
     })
 }
 
-/// Whether the tensor holds coordinates: along some axis, its values rise or fall evenly, or stay as they are.
+/// Whether the tensor holds coordinates: along some axis, its values rise or fall evenly, or stay
+/// as they are.
 pub fn is_coordinate_grid(tensor: &Tensor) -> bool {
+    if tensor.is_empty() {
+        return false;
+    }
     let values = tensor.to_f32();
     let tolerance = TOLERANCE / 2.0 * largest_magnitude(&values);
     let rise = |line: &[f32]| line[line.len() - 1] - line[0];
@@ -92,13 +106,14 @@ pub fn is_coordinate_grid(tensor: &Tensor) -> bool {
         let step = rise(&line) / (line.len() - 1) as f32;
         line.iter().enumerate().all(|(at, value)| (value - line[0] - step * at as f32).abs() <= tolerance)
     };
-    long_axes(tensor.shape()).filter(|_| !values.is_empty()).any(|axis| {
+    long_axes(tensor.shape()).any(|axis| {
         let along = || lines(&values, tensor.shape(), axis);
         along().all(is_straight) && along().any(|line| rise(&line).abs() > 50.0 * tolerance)
     })
 }
 
-/// Whether a depthwise convolution has one filter for all its channels, as one that blurs or interpolates does.
+/// Whether a depthwise convolution has one filter for all its channels, as one that blurs or
+/// interpolates does.
 pub fn is_shared_filter(weight: &Tensor) -> bool {
     let &[(2..), 1, ref kernel @ ..] = weight.shape() else { return false };
     let taps: usize = kernel.iter().product();

@@ -19,7 +19,7 @@ use crate::batch_norm::{Statistic, with_batch_statistics};
 use crate::expand::expand_composites;
 use crate::float_model::PREFIX;
 use crate::loss::{Distillation, Head, LOSS, LossKind, WithLoss, add_loss};
-use crate::optimizer::{OptimizerOptions, Parameter, Role, next_name, optimizer_graph};
+use crate::optimizer::{OptimizerOptions, Parameter, ParameterRole, next_name, optimizer_graph};
 use crate::parameters::pruned_weights;
 use crate::rewrite::free_names;
 
@@ -207,12 +207,12 @@ fn build_optimizer(
     for quantizer in &description.quantizers {
         let Some(scale) = checkpoint.get(&quantizer.scale) else { continue };
         let limit = if capped_scales.contains(&quantizer.scale) { scale.to_f32()[0] } else { f32::MAX };
-        roles.insert(&quantizer.scale, Role::Scale(limit));
-        roles.insert(&quantizer.zero_point, Role::ZeroPoint(quantizer.spec.max - quantizer.spec.min));
+        roles.insert(&quantizer.scale, ParameterRole::Scale(limit));
+        roles.insert(&quantizer.zero_point, ParameterRole::ZeroPoint(quantizer.spec.max - quantizer.spec.min));
     }
     let mut parameters = Vec::new();
     for name in &description.parameters {
-        let role = roles.get(name).copied().unwrap_or(Role::Weight);
+        let role = roles.get(name).copied().unwrap_or(ParameterRole::Weight);
         parameters.push(Parameter { name, shape: checkpoint[name].shape(), role });
     }
     let taken_names: Vec<&str> = checkpoint.keys().map(String::as_str).collect();

@@ -21,7 +21,7 @@ impl LossSetting<'_> {
         let kind = self.options.kind;
         let mut notices = Vec::new();
         if kind.reads_labels() && self.options.on.is_empty() && self.output_count > 1 {
-            notices.push(format!("the labels are for the first output only, '{output}'; --loss-on chooses others"));
+            notices.push(format!("the labels are for the first output only, '{output}'; `loss_on` chooses others"));
         }
         if let Some(operator) = &head.logits_of {
             notices.push(format!("'{output}' comes from a {operator}, so the loss reads its logits"));
@@ -34,7 +34,7 @@ impl LossSetting<'_> {
                 Some(mask) => format!(", where '{mask}' shows no padding"),
                 None => String::new(),
             };
-            notices.push(format!("'{output}' is distilled by {meaning}{padding}; --distill chooses another way"));
+            notices.push(format!("'{output}' is distilled by {meaning}{padding}; `distill` chooses another way"));
         } else if self.distill_weight > 0.0 {
             let weight = self.distill_weight;
             let way = match kind {
@@ -60,6 +60,6 @@ pub fn pruning_notice(parameters: &[String], pruned: &HashSet<String>) -> Option
     let count = pruned.len();
     Some(format!(
         "pruned weights keep their zeros: {count}, such as '{first}'; \
-         --train-zeros lets those train"
+         `train_zeros` lets those train"
     ))
 }

@@ -7,6 +7,7 @@ use super::real_output::LossSubject;
 use crate::analysis::AnalyzedModel;
 use crate::anatomy::Profile;
 use crate::loss::{LossKind, LossOptions, has_unread_outputs, read_values};
+use crate::normalize::fact_of_end;
 
 /// A model's inputs, and what is known of the first value that a label loss would read.
 pub struct Outline {
@@ -32,7 +33,7 @@ impl AnalyzedModel {
         let anatomy = working.anatomy();
         let plain = LossOptions { on: loss.on.clone(), ..LossOptions::default() };
         let read = read_values(&anatomy, &plain)?.swap_remove(0);
-        let fact = working.fact_of_end(&read)?;
+        let fact = fact_of_end(working.graph, working.facts, &read)?;
         let labelled = LossOptions { kind: LossKind::CrossEntropy, class_weights: Vec::new(), ..loss };
         Ok(Outline {
             has_own_loss: anatomy.named_loss(&labelled.on).is_some(),

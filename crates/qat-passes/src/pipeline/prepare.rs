@@ -56,7 +56,7 @@ impl AnalyzedModel {
 
         ensure!(
             options.learn_scales || !options.learn_zero_points,
-            "zero points train only with their scales; add --learn-scales"
+            "zero points train only with their scales; add `learn_scales`"
         );
         let mut zero_points = Vec::new();
         if options.learn_zero_points {

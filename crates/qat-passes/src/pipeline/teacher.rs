@@ -34,7 +34,7 @@ pub fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Opt
     let distills = options.loss.kind == LossKind::Distill || weight > 0.0;
     ensure!(!distills || options.loss.kind != LossKind::External, "an external loss takes no share of distillation");
     let Some(float) = &options.float_model else {
-        ensure!(!distills, "distillation needs it; name it with --float-model");
+        ensure!(!distills, "distillation needs it; name it with `float_model`");
         return Ok(None);
     };
     let float = matching_float_model(float, &prepared.graph, &options.loss);

@@ -9,7 +9,7 @@ use qat_graph::{Builder, DType, Graph, Links, Node};
 use super::operators::is_linear;
 use super::ties::{FreeZeroPoint, Tied};
 use super::{Origin, Quantizer};
-use crate::rewrite::rewrite_nodes;
+use crate::rewrite::{Check, Patch, rewrite};
 
 /// Lists the zero points that may change: those of activations with learned scales, if the model
 /// shows that its engine takes any zero point.
@@ -150,15 +150,15 @@ pub fn learn_zero_points(tied: &mut Tied) -> Result<Vec<String>> {
             quantizer.zero_point = name.get_or_insert(quantizer.zero_point.clone()).clone();
         }
     }
-    tied.graph = rewrite_nodes(&tied.graph, |node, b| {
-        let mut node = node.clone();
+    tied.graph = rewrite(&tied.graph, Check::ByInference, |node, b| {
         if node.is("qat.FakeQuant")
             && let Some(Some(zero_point)) = shared.get(&node.inputs[1])
         {
-            node.inputs[2] = write_rounded(&node, zero_point, b);
+            let mut patched = node.clone();
+            patched.inputs[2] = write_rounded(node, zero_point, b);
+            return Ok(Some(Patch::Replace(patched)));
         }
-        b.push(node);
-        Ok(())
+        Ok(None)
     })?;
     let names: Vec<String> = shared.into_values().flatten().collect();
     for name in &names {

@@ -17,7 +17,7 @@ use super::operators::{is_dequantize, is_linear, is_quantize};
 use super::reader::{ExactPair, stored_weight};
 use super::zero_points::WithZeroPoints;
 use super::{Origin, Quantizer};
-use crate::rewrite::rewrite_nodes;
+use crate::rewrite::{Check, Patch, rewrite};
 
 /// A graph whose quantizers are FakeQuant nodes.
 #[derive(Clone)]
@@ -55,16 +55,16 @@ pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
         floats: FloatLevels::default(),
         integer_paths: IndexSet::new(),
     };
-    let mut graph = rewrite_nodes(source, |node, b| {
+    let mut graph = rewrite(source, Check::Against(&facts), |node, b| {
         if let Some(pair) = pairs.get(node.outputs[0].as_str()) {
-            fuser.write_dequantize(pair, b)
+            fuser.write_dequantize(pair, b)?;
         } else if is_quantize(node) {
-            fuser.write_quantize(node, b)
+            fuser.write_quantize(node, b)?;
         } else {
             fuser.floats.follow(node, &facts, b);
-            b.push(node.clone());
-            Ok(())
+            return Ok(None);
         }
+        Ok(Some(Patch::Written))
     })?;
     store_masters(&mut graph, source, &fuser.masters);
     widen_zero_points(&mut graph, source);

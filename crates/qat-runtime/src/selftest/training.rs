@@ -8,7 +8,7 @@ use qat_graph::{Attribute, DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_passes::optimizer::{
-    LEARNING_RATE, OptimizerKind, OptimizerOptions, Parameter, Role, STEP, next_name, optimizer_graph,
+    LEARNING_RATE, OptimizerKind, OptimizerOptions, Parameter, ParameterRole, STEP, next_name, optimizer_graph,
 };
 use qat_passes::pipeline::{Options, generate};
 
@@ -91,11 +91,11 @@ fn set_scalars(values: &mut NamedValues, learning_rate: f32, step: i64) {
 /// A self-test that compares parameters of every role after some updates with random gradients.
 fn updates(name: &str, options: &OptimizerOptions) -> Result<SelfTest> {
     const PARAMETERS: [Parameter; 5] = [
-        Parameter { name: "weight", shape: &[70, 71], role: Role::Weight },
-        Parameter { name: "bias", shape: &[3], role: Role::Weight },
-        Parameter { name: "scale", shape: &[], role: Role::Scale(f32::MAX) },
-        Parameter { name: "capped", shape: &[9], role: Role::Scale(0.7) },
-        Parameter { name: "zero_point", shape: &[], role: Role::ZeroPoint(15.0) },
+        Parameter { name: "weight", shape: &[70, 71], role: ParameterRole::Weight },
+        Parameter { name: "bias", shape: &[3], role: ParameterRole::Weight },
+        Parameter { name: "scale", shape: &[], role: ParameterRole::Scale(f32::MAX) },
+        Parameter { name: "capped", shape: &[9], role: ParameterRole::Scale(0.7) },
+        Parameter { name: "zero_point", shape: &[], role: ParameterRole::ZeroPoint(15.0) },
     ];
     let graph = optimizer_graph(&PARAMETERS, &[], options)?;
     let run = move |device: &Device| {

@@ -1,136 +1,172 @@
-//! Runs a node of a batch-1 model on a stack of samples, for nodes that work along the axis where the samples are.
+//! Runs a node of a model of batch size 1 on a stack of samples. That serves the nodes that work
+//! along the axis where the samples are.
 //!
-//! Each input gets a new first axis for the samples, so the node's own axes stay as they were for one sample.
+//! Each input gets a new first axis for the samples, so the node's own axes stay as they were for
+//! one sample.
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::operators::{self, Role, reduce, reshape};
 use qat_graph::{Node, Site};
 
-use super::{Place, Rewriter};
+use super::{BatchRewriter, Place};
 
-impl Rewriter<'_> {
-    /// Writes the node. Its outputs have their samples first.
-    pub(super) fn write_stacked(&self, source: &Node) -> Result<()> {
-        let mut node = self.on_stacks(&self.declared.site(source))?;
-        node.outputs = source.outputs.iter().map(|name| self.b.fresh(name)).collect();
-        self.b.push(node.clone());
-        for (name, stack) in source.outputs.iter().zip(&node.outputs).filter(|(name, _)| !name.is_empty()) {
-            let (b, fact) = (&self.b, &self.declared[name]);
-            ensure!(fact.rank() > 0, "its result has no axis for the samples");
-            let sizes = fact.sizes().map_or_else(|_| b.dims(stack, 1, None), |sizes| b.indices(sizes));
-            let shape = self.in_proportion(&sizes, fact.rank(), 0);
-            self.b.push(Node::new("Reshape", &[stack, &shape], &[name]));
+impl BatchRewriter<'_> {
+    /// Adds the node, run on stacks. Its outputs have their samples first.
+    pub(super) fn add_stacked(&mut self, source: &Node) -> Result<()> {
+        self.write_stacked(source)?;
+        self.keep_written()?;
+        for name in source.outputs.iter().filter(|name| !name.is_empty()) {
+            self.places.insert(name.clone(), Place::FIRST);
+            self.from_data.insert(name.clone());
         }
         Ok(())
     }
 
-    fn on_stacks(&self, site: &Site) -> Result<Node> {
-        let (b, mut node) = (&self.b, site.node.clone());
-        let varies = |index: usize| self.places.contains_key(site.name(index));
-        let output = self.declared.get(site.node.output(0).unwrap_or_default()).context("it has no first output")?;
-        let shifted = |default| site.axis(default).map(|axis| axis + 1);
-        let all = node.inputs.len();
+    /// Writes the node on stacks, and then merges each output's stack into its first axis.
+    fn write_stacked(&self, source: &Node) -> Result<()> {
+        let b = &self.b;
+        let mut node = self.on_stacks(&self.declared.site(source))?;
+        node.outputs = source.outputs.iter().map(|name| b.fresh(name)).collect();
+        b.push(node.clone());
+        for (name, stack) in source.outputs.iter().zip(&node.outputs).filter(|(name, _)| !name.is_empty()) {
+            let fact = &self.declared[name];
+            ensure!(fact.rank() > 0, "its result has no axis for the samples");
+            let sizes = match fact.sizes() {
+                Ok(sizes) => b.indices(sizes),
+                Err(_) => b.dims(stack, 1, None),
+            };
+            let shape = self.in_proportion(&sizes, fact.rank(), 0);
+            b.push(Node::new("Reshape", &[stack, &shape], &[name]));
+        }
+        Ok(())
+    }
 
-        // How many of the inputs are stacked. The others must be the same for all samples.
-        let stacked = match site.node.op_type.as_str() {
-            kind if operators::role(site.node) == Role::Elementwise && !kind.ends_with("Linear")
-                || kind == "MatMul" && site.present().all(|fact| fact.rank() > 1) =>
-            {
-                for index in (0..all).filter(|&index| varies(index)) {
-                    node.inputs[index] = self.stack(site.name(index), output.rank())?;
+    /// Whether a node's input at this position differs between samples.
+    fn varies(&self, site: &Site, index: usize) -> bool {
+        self.places.contains_key(site.name(index))
+    }
+
+    /// Returns a node that does on stacks what this one does on one sample. The caller names its
+    /// outputs.
+    fn on_stacks(&self, site: &Site) -> Result<Node> {
+        let b = &self.b;
+        let mut node = site.node.clone();
+        let output = self.declared.get(site.node.output(0).unwrap_or_default()).context("it has no first output")?;
+        match site.node.op_type.as_str() {
+            _ if broadcasts(site) => {
+                for index in (0..node.inputs.len()).filter(|&index| self.varies(site, index)) {
+                    node.inputs[index] = self.stack_at_rank(site.name(index), output.rank())?;
                 }
-                return Ok(node);
             }
-            "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => {
-                node = node.with("axis", shifted(-1)?);
-                1
-            }
-            "Split" | "ArgMax" | "ArgMin" => {
-                node = node.with("axis", shifted(0)?);
-                1
-            }
-            "Concat" | "GatherElements" | "ScatterElements" => {
-                node = node.with("axis", shifted(0)?);
-                all
-            }
-            "Gather" if !varies(1) => {
-                node = node.with("axis", shifted(0)?);
-                1
-            }
-            "Gather" if site.axis(0)? == 0 => {
-                let indices = b.unsqueeze(&self.stack(site.name(1), 0)?, &[-1]);
-                return Ok(Node::new("GatherND", &[&self.stack(site.name(0), 0)?, &indices], &[]).with("batch_dims", 1));
-            }
-            "GatherND" => {
-                node = node.with("batch_dims", site.node.int("batch_dims").unwrap_or(0) + 1);
-                2
+            "Expand" if !self.varies(site, 1) => node.inputs[0] = self.stack_at_rank(site.name(0), output.rank())?,
+            "Gather" if self.varies(site, 1) && site.axis(0)? == 0 => {
+                let indices = b.unsqueeze(&self.stack(site.name(1))?, &[-1]);
+                node = Node::new("GatherND", &[&self.stack(site.name(0))?, &indices], &[]).with("batch_dims", 1);
             }
             "ScatterND" => {
-                node.inputs = (0..3).map(|index| self.stack(site.name(index), 0)).collect::<Result<_>>()?;
-                let axes: Vec<i64> = (1..=site.input(1).rank() as i64).collect();
-                let samples = b.unsqueeze(&b.range(&self.count()), &axes);
-                let column = b.concat(&[&b.dims(&node.inputs[1], 0, Some(-1)), &b.ints(&[1])], 0);
-                node.inputs[1] = b.concat(&[&b.op("Expand", &[&samples, &column]), &node.inputs[1]], -1);
-                return Ok(node);
+                node.inputs = (0..3).map(|index| self.stack(site.name(index))).collect::<Result<_>>()?;
+                node.inputs[1] = self.with_sample_numbers(&node.inputs[1], site.input(1).rank());
             }
-            "Slice" => {
-                let count = site.input(1).count().context("its axes are unknown")? as i64;
-                let axes = site.ints(3)?.unwrap_or_else(|| (0..count).collect());
-                let axes: Vec<usize> = axes.iter().map(|&axis| site.input(0).axis(axis)).collect::<Result<_>>()?;
-                let axes = b.indices(axes.into_iter().map(|axis| axis + 1));
-                node.set_input(3, &b.cast(&axes, site.input(1).dtype));
-                1
-            }
-            "Expand" if !varies(1) => {
-                node.inputs[0] = self.stack(site.name(0), output.rank())?;
-                return Ok(node);
-            }
-            "Reshape" => {
-                node.inputs[1] = b.concat(&[&self.count(), site.name(1)], 0);
-                1
-            }
+            // The reshape that follows every stacked node does their work.
             "Identity" | "Flatten" | "Squeeze" | "Unsqueeze" if output.count().is_some() => {
-                return Ok(Node::new("Identity", &[&self.stack(site.name(0), 0)?], &[]));
+                node = Node::new("Identity", &[&self.stack(site.name(0))?], &[]);
             }
-            "Transpose" => {
-                let order = reshape::permutation(site)?.into_iter().map(|axis| axis as i64 + 1);
-                node = node.with("perm", [0].into_iter().chain(order).collect::<Vec<_>>());
-                1
+            _ => {
+                node = self.with_shifted_axes(site)?;
+                let operands = operand_count(site.node);
+                let settings_vary = (operands..site.node.inputs.len()).any(|index| self.varies(site, index));
+                ensure!(!settings_vary, "its settings differ between samples");
+                for index in 0..operands {
+                    node.inputs[index] = self.stack(site.name(index))?;
+                }
             }
-            "Tile" => {
-                node.inputs[1] = b.concat(&[&b.ints(&[1]), site.name(1)], 0);
-                1
-            }
-            kind if kind.starts_with("Reduce") => {
-                let axes = reduce::axes(site)?;
-                ensure!(!axes.is_empty(), "it reduces no axis");
-                node.set_input(1, &b.indices(axes.into_iter().map(|axis| axis + 1)));
-                1
-            }
-            _ => bail!("it cannot take a stack of samples"),
-        };
-        ensure!(!(stacked..all).any(varies), "its settings differ between samples");
-        for index in 0..stacked {
-            node.inputs[index] = self.stack(site.name(index), 0)?;
         }
         Ok(node)
     }
 
-    /// The value for each sample, along a new first axis. Axes of size 1 bring each up to `rank`.
-    fn stack(&self, name: &str, rank: usize) -> Result<String> {
-        let (b, fact) = (&self.b, &self.declared[name]);
+    /// Returns the node with its settings changed to skip a new first axis of its operands.
+    fn with_shifted_axes(&self, site: &Site) -> Result<Node> {
+        let b = &self.b;
+        let mut node = site.node.clone();
+        match site.node.op_type.as_str() {
+            "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => node = node.with("axis", site.axis(-1)? + 1),
+            "Split" | "ArgMax" | "ArgMin" | "Concat" | "Gather" | "GatherElements" | "ScatterElements" => {
+                node = node.with("axis", site.axis(0)? + 1);
+            }
+            "GatherND" => node = node.with("batch_dims", site.node.int("batch_dims").unwrap_or(0) + 1),
+            "Slice" => {
+                let count = site.input(1).count().context("its axes are unknown")? as i64;
+                let axes = site.ints(3)?.unwrap_or_else(|| (0..count).collect());
+                let axes: Vec<usize> = axes.iter().map(|&axis| site.input(0).axis(axis)).collect::<Result<_>>()?;
+                let shifted = b.indices(axes.into_iter().map(|axis| axis + 1));
+                node.set_input(3, &b.cast(&shifted, site.input(1).dtype));
+            }
+            "Reshape" => node.inputs[1] = b.concat(&[&self.sample_count(), site.name(1)], 0),
+            "Transpose" => {
+                let shifted = reshape::permutation(site)?.into_iter().map(|axis| axis as i64 + 1);
+                node = node.with("perm", [0].into_iter().chain(shifted).collect::<Vec<_>>());
+            }
+            "Tile" => node.inputs[1] = b.concat(&[&b.ints(&[1]), site.name(1)], 0),
+            kind if kind.starts_with("Reduce") => {
+                let axes = reduce::axes(site)?;
+                ensure!(!axes.is_empty(), "it reduces no axis");
+                node.set_input(1, &b.indices(axes.into_iter().map(|axis| axis + 1)));
+            }
+            _ => bail!("it cannot take a stack of samples"),
+        }
+        Ok(node)
+    }
+
+    /// Puts each sample's number before its indices, in a stack of ScatterND's indices of this rank.
+    fn with_sample_numbers(&self, indices: &str, rank: usize) -> String {
+        let b = &self.b;
+        let axes: Vec<i64> = (1..=rank as i64).collect();
+        let numbers = b.unsqueeze(&b.range(&self.sample_count()), &axes);
+        let column = b.concat(&[&b.dims(indices, 0, Some(-1)), &b.ints(&[1])], 0);
+        b.concat(&[&b.op("Expand", &[&numbers, &column]), indices], -1)
+    }
+
+    /// Writes the value for each sample, along a new first axis.
+    fn stack(&self, name: &str) -> Result<String> {
+        self.stack_at_rank(name, 0)
+    }
+
+    /// Like [`Self::stack`], with axes of size 1 that bring each sample up to `rank`.
+    fn stack_at_rank(&self, name: &str, rank: usize) -> Result<String> {
+        let b = &self.b;
+        let fact = &self.declared[name];
         let padding = b.ints(&vec![1; rank.saturating_sub(fact.rank())]);
-        let shape = b.concat(&[&self.count(), &padding, &self.sizes_of_one_sample(name, 0..fact.rank())], 0);
+        let shape = b.concat(&[&self.sample_count(), &padding, &self.sizes_of_one_sample(name, 0..fact.rank())], 0);
         let Some(&Place { axis, outer }) = self.places.get(name) else { return Ok(b.op("Expand", &[name, &shape])) };
-        if outer == 1 && fact.shape[..axis].iter().all(|&size| size == Some(1)) {
+        let are_first = outer == 1 && fact.shape[..axis].iter().all(|&size| size == Some(1));
+        if are_first {
             return Ok(b.reshape(name, &shape));
         }
+
+        // See the value as [before, samples, after], and bring the samples to the front.
         ensure!(outer == 1 || fact.shape[axis].is_some(), "the order of its samples depends on a size that varies");
-        let before = b.concat(&[&b.indices([outer]), &self.sizes_of_one_sample(name, 0..axis)], 0);
-        let split = b.op(
-            "Reshape",
-            &[name, &b.concat(&[&b.reduce("ReduceProd", &before, &[0], true), &self.count(), &b.ints(&[-1])], 0)],
-        );
+        let sizes_before = b.concat(&[&b.indices([outer]), &self.sizes_of_one_sample(name, 0..axis)], 0);
+        let before = b.reduce("ReduceProd", &sizes_before, &[0], true);
+        let three_axes = b.concat(&[&before, &self.sample_count(), &b.ints(&[-1])], 0);
+        let split = b.op("Reshape", &[name, &three_axes]);
         Ok(b.reshape(&b.transpose(&split, &[1, 0, 2]), &shape))
+    }
+}
+
+/// Whether the node broadcasts its inputs over any leading axes. Q and DQ do not, as they may count
+/// an axis from the front.
+fn broadcasts(site: &Site) -> bool {
+    let node = site.node;
+    let is_elementwise = operators::role(node) == Role::Elementwise && !node.op_type.ends_with("Linear");
+    is_elementwise || (node.is("MatMul") && site.present().all(|fact| fact.rank() > 1))
+}
+
+/// Returns how many of a node's first inputs are operands, which are stacked. The rest are settings,
+/// which must be the same for all samples.
+fn operand_count(node: &Node) -> usize {
+    match node.op_type.as_str() {
+        "Concat" | "GatherElements" | "ScatterElements" => node.inputs.len(),
+        "GatherND" => 2,
+        _ => 1,
     }
 }

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fuse::Fused;
 use super::{Origin, Quantizer};
-use crate::rewrite::rewrite_nodes;
+use crate::rewrite::{Check, Patch, rewrite};
 use groups::ScaleGroups;
 
 /// What export needs in order to keep the ties. Part of the artifact format.
@@ -151,8 +151,8 @@ fn write_ties(graphs: &Graphs, groups: &ScaleGroups, ties: &[BiasTie], learned: 
     for tie in ties {
         by_reader.entry(&tie.reader).or_default().push(tie);
     }
-    let mut graph = rewrite_nodes(graphs.fused.graph, |node, b| {
-        let mut node = node.clone();
+    let mut graph = rewrite(graphs.fused.graph, Check::ByInference, |old, b| {
+        let mut node = old.clone();
         if node.is("qat.FakeQuant") {
             node.inputs[1] = groups.leader(&node.inputs[1]).into();
         }
@@ -168,8 +168,7 @@ fn write_ties(graphs: &Graphs, groups: &ScaleGroups, ties: &[BiasTie], learned: 
                 input.clone_from(&own_bias);
             }
         }
-        b.push(node);
-        Ok(())
+        Ok((node.inputs != old.inputs).then_some(Patch::Replace(node)))
     })?;
     graph.prune();
     Ok(graph)

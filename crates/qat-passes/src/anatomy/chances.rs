@@ -1,0 +1,51 @@
+//! Finds the channels of an output that hold probabilities from a Sigmoid, as a detector's do.
+
+use qat_graph::Node;
+use qat_graph::operators::{self, Role, reshape};
+
+use super::class_axis::reshaped_axis;
+use super::{Anatomy, keeps_values};
+
+impl<'a> Anatomy<'a> {
+    /// Returns, for each position along an axis, whether it holds what a Sigmoid gave, moved at
+    /// most. `None` means that this cannot be told.
+    pub(super) fn chances_along(&self, name: &'a str, axis: usize) -> Option<Vec<bool>> {
+        let size = (*self.shape(name).get(axis)?)?;
+        let origin = self.node_before_moves(name);
+        if !origin.is_some_and(|node| node.is("Concat")) {
+            // All elements come from one node.
+            return Some(vec![origin.is_some_and(|node| node.is("Sigmoid")); size]);
+        }
+
+        // Go back one node at a time, to keep track of the axis.
+        let node = self.links.producer(name)?;
+        let site = self.fullest_facts().site(node);
+        let input = node.input(0)?;
+        if node.is("Concat") {
+            let parts: Vec<_> = node.inputs.iter().map(|part| self.chances_along(part, axis)).collect::<Option<_>>()?;
+            if site.axis(0).ok()? == axis {
+                return Some(parts.concat());
+            }
+            return Some((0..size).map(|at| parts.iter().all(|part| part.get(at) == Some(&true))).collect());
+        }
+        let input_axis = if node.is("Transpose") {
+            reshape::permutation(&site).ok()?[axis]
+        } else if operators::role(node) == Role::Reshape {
+            reshaped_axis(self.shape(name), axis, self.shape(input))?
+        } else if self.shape(input).len() == self.shape(name).len() {
+            axis
+        } else {
+            return None;
+        };
+        self.chances_along(input, input_axis).filter(|is_chance| is_chance.len() == size)
+    }
+
+    /// Returns the node that computed a value's elements, looking past moves and splits.
+    fn node_before_moves(&self, name: &str) -> Option<&'a Node> {
+        let mut node = self.links.producer(name)?;
+        while keeps_values(node) || node.is("Split") {
+            node = self.links.producer(&node.inputs[0])?;
+        }
+        Some(node)
+    }
+}

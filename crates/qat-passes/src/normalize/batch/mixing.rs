@@ -1,0 +1,58 @@
+//! Tells whether a node mixes samples in a way that its shapes do not show.
+
+use qat_graph::Site;
+use qat_graph::operators::layer::{self, LayerKind};
+use qat_graph::operators::{self, Role};
+
+use super::BatchRewriter;
+
+impl BatchRewriter<'_> {
+    /// Whether each sample's results depend on that sample alone, for a node whose outputs have
+    /// grown as they should.
+    pub(super) fn keeps_samples_apart(&self, site: &Site) -> bool {
+        let node = site.node;
+        let has_samples = |name: &String| self.places.contains_key(name);
+        let holds_batch_size =
+            |name: &String| self.base.value(name).is_some() && !self.ignores_batch_size(name) && !has_samples(name);
+        // Expand and Resize take it as a size, but others would compute with it.
+        if !node.is_any(&["Expand", "Resize"]) && node.inputs.iter().any(holds_batch_size) {
+            return false;
+        }
+        // These pair each element of their indices with a place in their first input.
+        if node.is_any(&["GatherElements", "ScatterElements"]) && !node.inputs.iter().all(has_samples) {
+            return false;
+        }
+        self.places.get(site.name(0)).is_none_or(|place| is_independent_along(site, place.axis))
+    }
+}
+
+/// Whether the node treats each position along this axis of its first input by itself.
+fn is_independent_along(site: &Site, axis: usize) -> bool {
+    let node = site.node;
+    if let Some(layer) = layer::of(node) {
+        return match layer.kind() {
+            LayerKind::Recurrent => axis == if node.flag("layout") { 0 } else { 1 },
+            // A product that summed over the samples would have refused the grown batch.
+            LayerKind::MatrixProduct if layer.is_standard() => true,
+            _ => axis == 0,
+        };
+    }
+
+    let own_axis = |default| site.axis(default).ok();
+    // Whether the input at this position is known to list other axes only.
+    let lists_other_axes = |index| match site.ints(index) {
+        Ok(Some(listed)) => listed.iter().all(|&at| site.input(0).axis(at).ok() != Some(axis)),
+        _ => false,
+    };
+    match node.op_type.as_str() {
+        "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => own_axis(-1) != Some(axis),
+        "Concat" | "Split" | "Gather" | "GatherElements" | "ScatterElements" => own_axis(0) != Some(axis),
+        "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization" => own_axis(-1) > Some(axis),
+        "CumSum" => lists_other_axes(1),
+        "Slice" => lists_other_axes(3),
+        "Trilu" => axis + 2 < site.input(0).rank(),
+        "GatherND" | "ScatterND" => false,
+        "Transpose" | "Expand" | "QuantizeLinear" | "DequantizeLinear" => true,
+        kind => kind.starts_with("Reduce") || operators::role(node) == Role::Elementwise || axis == 0,
+    }
+}
