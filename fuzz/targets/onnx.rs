@@ -4,7 +4,7 @@
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(model) = qat_onnx::from_bytes(bytes) else { return };
     _ = qat_onnx::encode(&model, "data");
-    let Ok(mut graph) = qat_passes::pipeline::inference_graph(&model, &[]) else { return };
+    let Ok(mut graph) = qat_passes::analysis::AnalyzedModel::from(model).inference_graph() else { return };
     // A plan needs every size, so those that vary become 2.
     let mut shapes: Vec<Vec<usize>> = Vec::new();
     for input in &graph.inputs {

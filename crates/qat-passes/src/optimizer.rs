@@ -5,7 +5,6 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Result, ensure};
 use qat_graph::operators::optimizer::PARAMETER;
 use qat_graph::{Attribute, Builder, DType, Graph, Tensor, ValueInfo};
-use serde::{Deserialize, Serialize};
 
 use crate::backward::gradient_name;
 
@@ -20,8 +19,7 @@ pub fn next_name(name: &str) -> String {
 }
 
 /// The rule by which parameters are updated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OptimizerKind {
     /// Adam with decoupled weight decay.
     #[default]

@@ -12,8 +12,9 @@ use std::sync::Arc;
 use qat_graph::{Fact, Tensor, ValueInfo};
 use qat_kernels_gpu::Traits;
 use qat_kernels_gpu::offline::{Collected, Collector};
+use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
-use qat_passes::pipeline::{Options, generate};
+use qat_passes::pipeline::Options;
 use qat_runtime::{Buffer, Device, Precision, Session, selftest};
 use rayon::prelude::*;
 
@@ -103,7 +104,8 @@ fn the_chains_of_real_models_compile() {
             learn_scales: true,
             ..Default::default()
         };
-        let graph = generate(&qat_onnx::read(&case.join("model.onnx")).unwrap(), &options).unwrap().training;
+        let model = AnalyzedModel::from(qat_onnx::read(&case.join("model.onnx")).unwrap());
+        let graph = model.generate(&options).unwrap().training;
         let data = qat_data::Dataset::open(&case.join("batch.npz")).unwrap();
         let expected = qat_data::Dataset::open(&case.join("expected.npz")).unwrap();
         let read = |file: &qat_data::Dataset, info: ValueInfo| file.select(&[info]).unwrap().whole().unwrap().remove(0);

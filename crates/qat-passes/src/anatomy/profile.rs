@@ -3,11 +3,9 @@
 use std::fmt;
 
 use qat_graph::Tensor;
-use serde::{Deserialize, Serialize};
 
 /// What the numbers in an output stand for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Meaning {
     /// Each vector holds the logits or probabilities of classes that exclude each other.
     Classes,
@@ -41,7 +39,7 @@ impl fmt::Display for Meaning {
 }
 
 /// What an output holds, and how that is laid out.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     /// What its numbers stand for.
     pub meaning: Meaning,

@@ -52,12 +52,14 @@ mod tests {
     use qat_graph::DType;
 
     use super::*;
-    use crate::pipeline::{Options, prepare};
+    use crate::analysis::AnalyzedModel;
+    use crate::pipeline::Options;
     use crate::testing::{integers, model, node, producer, quantized_layer};
 
     /// Exports after giving some tensors of the checkpoint new values.
     fn exported(source: &Model, changes: &[(&str, &[f32])]) -> Result<Model> {
-        let mut prepared = prepare(source, &Options { learn_scales: true, ..Options::default() })?;
+        let mut prepared =
+            AnalyzedModel::from(source.clone()).prepare(&Options { learn_scales: true, ..Options::default() })?;
         for (name, values) in changes {
             let tensor = &mut prepared.checkpoint[*name];
             *tensor = Tensor::from_f32(tensor.shape(), values.to_vec());

@@ -2,14 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use qat_graph::Tensor;
-use serde::{Deserialize, Serialize};
 
 use super::options::{LossKind, NO_CLASSES};
 use crate::anatomy::Profile;
 
 /// An output that the loss reads.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Head {
     /// The name of the output.
     pub output: String,

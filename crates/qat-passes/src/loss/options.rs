@@ -1,13 +1,10 @@
 //! The choice of a loss, and of the values that it reads.
 
-use serde::{Deserialize, Serialize};
-
 use crate::anatomy::Meaning;
 use crate::normalize::Scope;
 
 /// What a loss computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LossKind {
     /// The cross-entropy of logits and integer labels.
     #[default]

@@ -2,7 +2,6 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, Fact, Facts, Graph, Tensor, ValueInfo};
-use serde::{Deserialize, Serialize};
 
 /// The switch of a merged decoder. Without a cache it reads the whole text at once, as training
 /// does.
@@ -12,14 +11,13 @@ const MAX_LISTED_INPUTS: usize = 12;
 
 /// The part of a model that is worked on. By default that is all of it, but for a tail of
 /// unsupported nodes that only selects among its results.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Scope {
     /// The inputs that become constants: their names, and their values as the user wrote them.
     pub fixed_inputs: Vec<(String, String)>,
     /// The values that must be computed. Without any, those are the outputs, or what a tail reads.
     pub ends: Vec<String>,
     /// Whether every output is needed, so that no tail may be left out.
-    #[serde(skip)]
     pub is_whole: bool,
 }
 

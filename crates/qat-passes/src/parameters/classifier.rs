@@ -73,23 +73,23 @@ impl<'a> FloatConstant<'a> {
 }
 
 /// Classifies the float constants of one graph.
-pub struct ParameterClassifier<'a> {
-    anatomy: &'a Anatomy<'a>,
+pub struct ParameterClassifier<'r, 'a> {
+    anatomy: &'r Anatomy<'a>,
     regions: Regions<'a>,
     /// The outputs of the nodes of the model's own loss.
     own_loss: HashSet<&'a str>,
     /// The values that a loss may have a gradient for.
     with_gradient: HashSet<&'a str>,
     /// The constants that were `Constant` nodes.
-    hoisted: &'a HashSet<String>,
+    hoisted: &'r HashSet<String>,
 }
 
-impl<'a> ParameterClassifier<'a> {
+impl<'r, 'a> ParameterClassifier<'r, 'a> {
     /// Finds the parts of the graph that the rules ask about.
     pub fn new(
-        anatomy: &'a Anatomy<'a>,
+        anatomy: &'r Anatomy<'a>,
         with_gradient: HashSet<&'a str>,
-        hoisted: &'a HashSet<String>,
+        hoisted: &'r HashSet<String>,
         loss_on: &[String],
     ) -> Self {
         Self { anatomy, regions: anatomy.regions(), own_loss: anatomy.own_loss(loss_on), with_gradient, hoisted }

@@ -32,7 +32,7 @@ pub fn classify(anatomy: &Anatomy, hoisted: &HashSet<String>, loss_on: &[String]
     let mut results = graph.output_names();
     // No gradient crosses an ArgMax, so a loss reads what that chose from.
     results.extend(anatomy.compared(&graph.output_names()));
-    results.extend(loss_on.iter().map(String::as_str).filter(|name| anatomy.facts.get(name).is_some()));
+    results.extend(graph.defined_names().filter(|name| loss_on.iter().any(|named| named == name)));
     let with_gradient = reaching(graph, anatomy.facts, &results);
     ParameterClassifier::new(anatomy, with_gradient, hoisted, loss_on).classify_all()
 }

@@ -1,7 +1,5 @@
 //! The record of what the passes found and decided, which is kept with the artifacts.
 
-use serde::{Deserialize, Serialize};
-
 use crate::loss::{Head, LossKind};
 use crate::normalize::Scope;
 use crate::optimizer::OptimizerKind;
@@ -12,10 +10,9 @@ use crate::quantizers::{Quantizer, Ties};
 pub const REVISION: u32 = 1;
 
 /// What the passes found and decided. Training and export read it in place of the model.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Description {
     /// The [`REVISION`] of the passes that wrote the artifacts.
-    #[serde(default)]
     pub revision: u32,
     /// The kind of loss that the graphs compute.
     pub loss: LossKind,
@@ -34,21 +31,16 @@ pub struct Description {
     /// The scales and zero points that follow from others.
     pub ties: Ties,
     /// Whether the int8 weights train within a narrower range than the model enforces.
-    #[serde(default)]
     pub reduced_range: bool,
     /// For artifacts that came from ONNX Runtime, the frozen tensors that its graphs take from its
     /// checkpoint.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ort_frozen: Option<Vec<String>>,
     /// The part of the model that the graphs cover.
-    #[serde(default)]
     pub scope: Scope,
     /// The class weights that the graphs hold, if any.
-    #[serde(default)]
     pub class_weights: Vec<f32>,
     /// Whether each run weighs the classes by their counts in its data, unless it is told
     /// otherwise.
-    #[serde(default)]
     pub balances_classes: bool,
     /// Decisions that the user should know of.
     pub notices: Vec<String>,

@@ -26,23 +26,12 @@ use qat_graph::{Graph, Model};
 use crate::analysis::AnalyzedModel;
 use crate::loss::{Head, LossOptions};
 use crate::normalize::Scope;
-use crate::quantizers::{fuse, resolve_zero_points};
 pub use description::{Description, REVISION};
 pub use generate::Artifacts;
 pub use options::Options;
 pub use outline::Outline;
 pub use prepare::Prepared;
 pub(crate) use teacher::use_float_model;
-
-/// Analyses a model for its [fused graph](AnalyzedModel::fused) alone.
-pub fn fused_graph(model: &Model, scope: &Scope) -> Result<Graph> {
-    Ok(AnalyzedModel::new(model.clone(), scope.clone()).fused()?.graph.clone())
-}
-
-/// Puts FakeQuant in place of Q and DQ in a normalized graph.
-pub fn with_fake_quants(normalized: &Graph) -> Result<Graph> {
-    Ok(fuse(&resolve_zero_points(normalized)?)?.graph)
-}
 
 /// Analyses a model for [`AnalyzedModel::inference_graph`] alone.
 pub fn inference_graph(model: &Model, fixed_inputs: &[(String, String)]) -> Result<Graph> {

@@ -15,7 +15,6 @@ mod ties;
 mod zero_points;
 
 use qat_graph::QuantSpec;
-use serde::{Deserialize, Serialize};
 
 pub use free_zero_points::{free_zero_points, learn_zero_points};
 pub use fuse::{Fused, fuse};
@@ -26,7 +25,7 @@ pub use ties::{BiasTie, FreeZeroPoint, Limits, Tied, Ties, tie_scales};
 pub use zero_points::{WithZeroPoints, resolve_zero_points, scale_names};
 
 /// One FakeQuant, and where it came from. Part of the artifact format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Quantizer {
     /// What is quantized: an activation, or a weight by the name that it has in the checkpoint.
     pub tensor: String,
@@ -47,8 +46,7 @@ pub struct Quantizer {
 }
 
 /// The kind of tensor that a quantizer applies to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// A value that the model computes or takes as an input.
     Activation,

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use qat_graph::{Attribute, DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
+use qat_passes::analysis::AnalyzedModel;
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_passes::optimizer::{
     LEARNING_RATE, OptimizerKind, OptimizerOptions, Parameter, ParameterRole, STEP, next_name, optimizer_graph,
 };
-use qat_passes::pipeline::{Options, generate};
+use qat_passes::pipeline::Options;
 
 use super::case::Case;
 use super::{CLOSE, SelfTest};
@@ -116,7 +117,7 @@ fn updates(name: &str, options: &OptimizerOptions) -> Result<SelfTest> {
 /// A self-test that trains a small model and compares the losses, which fall by far more than the
 /// limit.
 fn steps(name: &str, limit: f64, options: &Options) -> Result<SelfTest> {
-    let artifacts = generate(&model(), options)?;
+    let artifacts = AnalyzedModel::from(model()).generate(options)?;
     let learning_rate = if options.optimizer.kind == OptimizerKind::Sgd { 0.1 } else { 3e-3 };
     let run = move |device: &Device| {
         let (device, mut log) = device.with_loss_log();

@@ -14,7 +14,6 @@ use std::collections::{HashMap, HashSet};
 use anyhow::Result;
 use indexmap::IndexSet;
 use qat_graph::{DType, Graph, Links};
-use serde::{Deserialize, Serialize};
 
 use super::fuse::Fused;
 use super::{Origin, Quantizer};
@@ -22,19 +21,18 @@ use crate::rewrite::{Check, Patch, rewrite};
 use groups::ScaleGroups;
 
 /// What export needs in order to keep the ties. Part of the artifact format.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ties {
     /// Tensors of the source, each with the scale whose value it takes.
     pub scale_copies: Vec<(String, String)>,
     /// The biases whose scales follow from those of their layers.
     pub biases: Vec<BiasTie>,
     /// The zero points that may change.
-    #[serde(default)]
     pub zero_points: Vec<FreeZeroPoint>,
 }
 
 /// An int32 bias whose scale is the product of its layer's input scale and weight scale.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct BiasTie {
     /// The output of the bias's DequantizeLinear.
     pub dequantized: String,
@@ -49,7 +47,7 @@ pub struct BiasTie {
 }
 
 /// The zero point of the quantizers that share a learned scale. Part of the artifact format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct FreeZeroPoint {
     /// The name of the scale that the quantizers share.
     pub scale: String,
