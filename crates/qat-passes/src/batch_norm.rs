@@ -130,7 +130,7 @@ fn output_channels(layer: Layer, shape: &[usize], channels: usize) -> Option<Box
     let row_length = columns * taps;
     if has_channels_first && rows == channels {
         Some(Box::new(move |at| at / row_length))
-    } else if !has_channels_first && columns * groups == channels && rows % groups == 0 {
+    } else if !has_channels_first && columns * groups == channels && rows.is_multiple_of(groups) {
         // Each group of rows has output channels of its own.
         Some(Box::new(move |at| at / row_length / (rows / groups) * columns + at / taps % columns))
     } else {

@@ -4,17 +4,29 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use qat_graph::operators::quantize::linear_spec;
-use qat_graph::{Encoding, Facts, Links, Model, QuantSpecExt, Stored, ValueInfo};
+use qat_graph::{Encoding, Facts, Graph, Links, Model, QuantSpecExt, Stored, ValueInfo};
 
-use crate::normalize::{Scope, normalize};
+use crate::analysis::AnalyzedModel;
+use crate::normalize::Scope;
+use crate::quantizers::is_quantize;
 use crate::quantizers::reader::quantize_of;
-use crate::quantizers::{is_quantize, resolve_zero_points};
 
-/// Replaces each QuantizeLinear of a float weight by the integers that it computes. They take the
-/// name of its output.
+impl AnalyzedModel {
+    /// Returns the source with each QuantizeLinear of a float weight replaced by the integers that
+    /// it computes. They take the name of its output.
+    pub fn fold_weights(&self) -> Result<Model> {
+        with_folded_weights(self.source(), &self.with_zero_points()?.graph)
+    }
+}
+
+/// Analyses a model for [`AnalyzedModel::fold_weights`] alone.
 pub fn fold_weights(source: &Model, scope: &Scope) -> Result<Model> {
-    let working = resolve_zero_points(&normalize(source, scope)?.graph)?.graph;
-    let facts = Facts::with_all_constants(&working)?;
+    AnalyzedModel::new(source.clone(), scope.clone()).fold_weights()
+}
+
+/// Folds the weights in `source`. `working` is its normalized graph, with all zero points.
+fn with_folded_weights(source: &Model, working: &Graph) -> Result<Model> {
+    let facts = Facts::with_all_constants(working)?;
     let links = Links::new(&source.graph);
     let mut model = source.clone();
     let mut folded = HashSet::new();

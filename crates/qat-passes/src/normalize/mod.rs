@@ -55,7 +55,7 @@ pub struct Normalized {
 /// [`AnalyzedModel`](crate::analysis::AnalyzedModel), which does this once.
 ///
 /// Fails with [`Unsupported`] if the model has operators or attributes that we lack.
-pub fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
+pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
     let version = opset_of(model)?;
     ensure!(
         OPSETS.contains(&version),

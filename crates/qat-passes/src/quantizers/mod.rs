@@ -24,7 +24,7 @@ pub use reduced_range::{REDUCED_LIMIT, has_reduced_range, is_only_quantized, kee
 pub use ties::{BiasTie, FreeZeroPoint, Limits, Tied, Ties, tie_scales};
 pub use zero_points::{WithZeroPoints, resolve_zero_points, scale_names};
 
-/// One FakeQuant, and where it came from. Part of the artifact format.
+/// One FakeQuant, and where it came from.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quantizer {
     /// What is quantized: an activation, or a weight by the name that it has in the checkpoint.

@@ -72,7 +72,7 @@ impl BatchRewriter<'_> {
         let place_at = |axis: usize| {
             let before_axis: usize = output[..axis].iter().product();
             let outer = runs.checked_div(before_axis).filter(|&outer| outer > 0 && outer * before_axis == runs)?;
-            (output[axis] % (outer * self.batch_size) == 0).then_some(Place { axis, outer })
+            output[axis].is_multiple_of(outer * self.batch_size).then_some(Place { axis, outer })
         };
         (0..output.len()).filter_map(place_at).collect()
     }

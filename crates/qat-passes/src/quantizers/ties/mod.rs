@@ -20,7 +20,7 @@ use super::{Origin, Quantizer};
 use crate::rewrite::{Check, Patch, rewrite};
 use groups::ScaleGroups;
 
-/// What export needs in order to keep the ties. Part of the artifact format.
+/// What export needs in order to keep the ties.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ties {
     /// Tensors of the source, each with the scale whose value it takes.
@@ -46,7 +46,7 @@ pub struct BiasTie {
     pub factor: f32,
 }
 
-/// The zero point of the quantizers that share a learned scale. Part of the artifact format.
+/// The zero point of the quantizers that share a learned scale.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FreeZeroPoint {
     /// The name of the scale that the quantizers share.
