@@ -125,7 +125,7 @@ fn two_outputs_have_their_own_labels_and_share_the_mean() {
     source.graph.outputs.push(ValueInfo { name: "start".into(), ..source.graph.outputs[0].clone() });
     let error =
         qat::generate_artifacts(&bytes(&source), tempfile::tempdir().unwrap(), &Default::default()).unwrap_err();
-    assert!(error.to_string().contains("--class-axis"));
+    assert!(error.to_string().contains("`class_axis`"));
 
     let loss = |on: &[&str], labels: &[(&str, i64)]| {
         let settings =

@@ -26,9 +26,10 @@ pub enum Check<'a> {
 
 /// Returns the graph with the patches that `pattern` gives for its nodes.
 ///
-/// The pattern sees each node in order, always in the unchanged graph. It returns `None` to keep the
-/// node. What it writes with the builder goes before the node or its patch, under names that start
-/// with the node's first output. All calls share the builder, so equal expressions are written once.
+/// The pattern sees each node in order, always in the unchanged graph. It returns `None` to keep
+/// the node. What it writes with the builder goes before the node or its patch, under names that
+/// start with the node's first output. All calls share the builder, so equal expressions are
+/// written once.
 ///
 /// # Panics
 ///

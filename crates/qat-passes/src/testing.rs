@@ -2,7 +2,8 @@
 
 use qat_graph::{DType, Extent, Graph, Node, Tensor, ValueInfo};
 
-/// Builds a graph from the input `x`, of shape `[batch, ..sample]`, to the first output of the last node.
+/// Builds a graph from the input `x`, of shape `[batch, ..sample]`, to the first output of the last
+/// node.
 pub fn graph(sample: &[usize], constants: &[(&str, Tensor)], nodes: impl Into<Vec<Node>>) -> Graph {
     let nodes = nodes.into();
     let shape = [Extent::Named("batch".into())].into_iter().chain(sample.iter().map(|&size| Extent::Fixed(size)));

@@ -77,7 +77,8 @@ impl<'a> Anatomy<'a> {
         AttentionPath { values, products }
     }
 
-    /// Whether the node is one of attention's two products: a Softmax comes soon before or after it.
+    /// Whether the node is one of attention's two products: a Softmax comes soon before or after
+    /// it.
     fn is_attention_product(&self, node: &'a Node) -> bool {
         let is_product = matches!(layer::kind(node), Some(LayerKind::MatrixProduct | LayerKind::Einsum));
         // Attention multiplies stacks of matrices, which Gemm cannot.

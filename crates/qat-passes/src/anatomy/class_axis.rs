@@ -43,7 +43,8 @@ fn own_axis(site: &Site, rank: usize, from_data: &HashSet<&str>) -> Option<usize
     layer.output_channel_axis(rank)
 }
 
-/// Returns where the class axis of the first input that passes one on is in an output of this shape.
+/// Returns where the class axis of the first input that passes one on is in an output of this
+/// shape.
 fn inherited_axis(site: &Site, output: &[Dim], axes: &HashMap<&str, usize>) -> Option<usize> {
     let mut inputs = site.node.inputs.iter().enumerate();
     inputs.find_map(|(index, name)| carried_axis(site, index, *axes.get(name.as_str())?, output))

@@ -46,7 +46,8 @@ impl<'a> Anatomy<'a> {
         node.is("Mul") && self.data_inputs(node).any(|name| self.is_norm(name))
     }
 
-    /// Whether a value is a norm or its reciprocal, perhaps kept from zero and multiplied by a gain.
+    /// Whether a value is a norm or its reciprocal, perhaps kept from zero and multiplied by a
+    /// gain.
     fn is_norm(&self, name: &'a str) -> bool {
         let producer_past_guards = |name: &'a str| {
             let is_guard = |node: &Node| keeps_values(node) || node.is_any(&["Add", "Clip", "Max", "Reciprocal"]);

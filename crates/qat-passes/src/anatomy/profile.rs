@@ -1,4 +1,5 @@
-//! The description of what an output holds, which decides how it is compared with the float model's.
+//! The description of what an output holds, which decides how it is compared with the float
+//! model's.
 
 use std::fmt;
 

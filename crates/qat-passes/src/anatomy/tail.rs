@@ -62,7 +62,8 @@ impl<'a> Tail<'a> {
     }
 }
 
-/// Returns the scores that were compared with a threshold to give a value, or else the value itself.
+/// Returns the scores that were compared with a threshold to give a value, or else the value
+/// itself.
 fn before_comparison<'a>(links: &Links<'a>, name: &'a str) -> &'a str {
     let (origin, _) = links.trace_back(name, keeps_values);
     let comparison = links.producer(origin).filter(|node| node.is_any(&COMPARISONS));

@@ -14,7 +14,8 @@ impl<'a> Anatomy<'a> {
         let has_weights = |node: &Node| self.is_layer(node) || self.is_lookup(node);
         let results = flow::after(graph, has_weights);
 
-        // A loss on probabilities also settles their logits, and all else that is computed from those alone.
+        // A loss on probabilities also settles their logits, and all else that is computed from
+        // those alone.
         let mut settled: Values = read.iter().map(|name| self.before_reversible_nodes(name)).collect();
         for node in graph.nodes.iter().filter(|node| !has_weights(node)) {
             if node.reads().iter().all(|name| settled.contains(name) || !results.contains(name)) {

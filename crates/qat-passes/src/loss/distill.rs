@@ -218,8 +218,8 @@ fn place_axes(rank: usize, channel_axis: Option<usize>) -> Vec<i64> {
     (1..rank).filter(|&axis| Some(axis) != channel_axis).map(|axis| axis as i64).collect()
 }
 
-/// Returns one over the square of each channel's spread, shaped to broadcast at this rank. A channel
-/// that hardly varies gets 1.
+/// Returns one over the square of each channel's spread, shaped to broadcast at this rank. A
+/// channel that hardly varies gets 1.
 fn inverse_variances(spreads: &[f32], rank: usize, channel_axis: Option<usize>) -> Tensor {
     // The floor keeps every inverse square finite.
     let negligible = 1e-6 * spreads.iter().copied().fold(f32::MIN_POSITIVE.sqrt() * 1e7, f32::max);

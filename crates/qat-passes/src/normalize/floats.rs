@@ -1,4 +1,5 @@
-//! Makes every float inside the graph a float32. Inputs and outputs keep their types, behind a Cast.
+//! Makes every float inside the graph a float32. Inputs and outputs keep their types, behind a
+//! Cast.
 
 use std::collections::HashMap;
 

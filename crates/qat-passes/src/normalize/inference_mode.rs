@@ -23,7 +23,8 @@ pub fn to_inference_mode(source: &Model) -> Option<Model> {
     model
 }
 
-/// Switches a BatchNormalization in training mode, unless the statistics that it returns are `read`.
+/// Switches a BatchNormalization in training mode, unless the statistics that it returns are
+/// `read`.
 fn switched_batch_norm(node: &Node, read: &HashSet<&str>) -> Option<Node> {
     let is_training = node.is("BatchNormalization") && (node.flag("training_mode") || node.outputs.len() > 1);
     if !is_training || node.outputs.iter().skip(1).any(|name| read.contains(name.as_str())) {

@@ -1,4 +1,5 @@
-//! Recognizes constants whose values follow from a formula. Exporters store them as they do weights.
+//! Recognizes constants whose values follow from a formula. Exporters store them as they do
+//! weights.
 //!
 //! The tolerances allow for a table that is stored in 8 bits.
 

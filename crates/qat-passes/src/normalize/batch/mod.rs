@@ -34,8 +34,8 @@ use crate::rewrite::with_nodes;
 /// by chance.
 const GROWTH: usize = 7;
 
-/// Returns the graph with a batch size that may vary. If the size must stay, it returns the graph as
-/// it was, and a notice with the reason.
+/// Returns the graph with a batch size that may vary. If the size must stay, it returns the graph
+/// as it was, and a notice with the reason.
 pub fn free(graph: &Graph) -> (Graph, Option<String>) {
     let unchanged = || (graph.clone(), None);
     let Some(extent) = common_first_extent(graph) else { return unchanged() };
@@ -86,8 +86,8 @@ fn with_batch_size(mut graph: Graph, size: &Extent) -> Graph {
     graph
 }
 
-/// Where the samples are in a tensor: along `axis`, whose size is `outer` times the batch size times
-/// what is left.
+/// Where the samples are in a tensor: along `axis`, whose size is `outer` times the batch size
+/// times what is left.
 #[derive(Clone, Copy, PartialEq)]
 struct Place {
     axis: usize,
@@ -196,7 +196,8 @@ mod tests {
     use super::*;
     use crate::testing::{graph, node, weights};
 
-    /// Frees a graph whose input is `[1, 4, 6]`. Returns the notice, and the output's shape at batch 5.
+    /// Frees a graph whose input is `[1, 4, 6]`. Returns the notice, and the output's shape at
+    /// batch 5.
     fn freed(nodes: &[Node]) -> (Option<String>, Option<Vec<usize>>) {
         let shapes: [(_, &[i64]); 6] = [
             ("flat", &[1, -1]),

@@ -117,7 +117,8 @@ impl BatchRewriter<'_> {
         Ok(node)
     }
 
-    /// Puts each sample's number before its indices, in a stack of ScatterND's indices of this rank.
+    /// Puts each sample's number before its indices, in a stack of ScatterND's indices of this
+    /// rank.
     fn with_sample_numbers(&self, indices: &str, rank: usize) -> String {
         let b = &self.b;
         let axes: Vec<i64> = (1..=rank as i64).collect();
@@ -161,8 +162,8 @@ fn broadcasts(site: &Site) -> bool {
     is_elementwise || (node.is("MatMul") && site.present().all(|fact| fact.rank() > 1))
 }
 
-/// Returns how many of a node's first inputs are operands, which are stacked. The rest are settings,
-/// which must be the same for all samples.
+/// Returns how many of a node's first inputs are operands, which are stacked. The rest are
+/// settings, which must be the same for all samples.
 fn operand_count(node: &Node) -> usize {
     match node.op_type.as_str() {
         "Concat" | "GatherElements" | "ScatterElements" => node.inputs.len(),
