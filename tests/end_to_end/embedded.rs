@@ -33,7 +33,7 @@ fn calls_that_do_not_fit_the_loss_are_refused() {
     let gradient =
         |name, count: usize, value: f32| Batch::new().with(name, &[count, 3], &vec![value; 3 * count]).unwrap();
     let refusal = |error: qat::Error, part: &str| assert!(error.to_string().contains(part), "{error}");
-    refusal(built_in.forward(&with_target()).unwrap_err(), "--loss external");
+    refusal(built_in.forward(&with_target()).unwrap_err(), "`loss=external`");
     refusal(external.module.train_step(&with_target()).unwrap_err(), "Module::forward");
     refusal(external.module.backward(&gradient("y", 4, 1.0)).unwrap_err(), "call forward first");
     external.module.forward(&samples(4, &IMAGE)).unwrap();

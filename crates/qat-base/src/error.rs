@@ -48,7 +48,7 @@ impl ErrorKind {
 
     /// Returns the kind that this error or one of its causes was given.
     pub fn of(error: &anyhow::Error) -> Option<Self> {
-        error.downcast_ref::<Classified>().map(|classified| classified.kind)
+        find::<Classified>(error).map(|classified| classified.kind)
     }
 }
 
@@ -64,13 +64,43 @@ impl<T, E: Into<anyhow::Error>> WithKind<T> for Result<T, E> {
     }
 }
 
-/// Returns the cause or context of this type. Unlike a downcast, it also looks behind a kind.
+/// Returns the error with advice at the end of its message. Its kind and its causes stay.
+pub fn with_advice(error: anyhow::Error, advice: String) -> anyhow::Error {
+    Advised { error, advice }.into()
+}
+
+/// Returns the cause or context of this type. Unlike a downcast, it also looks behind a kind and
+/// behind advice.
 pub fn find<T>(error: &anyhow::Error) -> Option<&T>
 where
     T: fmt::Display + fmt::Debug + Send + Sync + 'static,
 {
-    error.downcast_ref().or_else(|| find(&error.downcast_ref::<Classified>()?.error))
+    let behind_kind = || find(&error.downcast_ref::<Classified>()?.error);
+    let behind_advice = || find(&error.downcast_ref::<Advised>()?.error);
+    error.downcast_ref().or_else(behind_kind).or_else(behind_advice)
 }
+
+/// Returns the error behind any kind and advice, whose chain holds the first causes.
+pub fn innermost(error: &anyhow::Error) -> &anyhow::Error {
+    let behind_kind = error.downcast_ref::<Classified>().map(|own| &own.error);
+    let behind_advice = error.downcast_ref::<Advised>().map(|own| &own.error);
+    behind_kind.or(behind_advice).map_or(error, innermost)
+}
+
+/// An error whose message is that of another and all its causes, followed by advice.
+#[derive(Debug)]
+struct Advised {
+    error: anyhow::Error,
+    advice: String,
+}
+
+impl fmt::Display for Advised {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}; {}", self.error, self.advice)
+    }
+}
+
+impl std::error::Error for Advised {}
 
 /// An error with a kind. It has the message and the causes of the error inside.
 #[derive(Debug)]

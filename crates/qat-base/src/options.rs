@@ -21,15 +21,19 @@ use serde_json::Value;
 /// Options by name, each with its value as text.
 pub type Settings = BTreeMap<String, String>;
 
+/// The value of a setting whose option is `None`.
+pub const NOT_SET: &str = "not set";
+
 /// Lists the serialized fields of an options struct. Each is named as messages name an option.
 pub fn settings(options: &impl Serialize) -> Result<Settings> {
     // Text keeps an f32's shortest digits, where a `Value` would widen it.
     let fields: BTreeMap<String, Value> = serde_json::from_str(&serde_json::to_string(options)?)?;
     let text = |value: Value| match value {
-        Value::Null => "not set".to_owned(),
+        Value::Null => NOT_SET.to_owned(),
         Value::Bool(is_on) => if is_on { "on" } else { "off" }.to_owned(),
         Value::String(text) => text,
-        other => other.to_string().trim_end_matches(".0").to_owned(),
+        Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
+        other => other.to_string(),
     };
     Ok(fields.into_iter().map(|(name, value)| (format!("`{name}`"), text(value))).collect())
 }

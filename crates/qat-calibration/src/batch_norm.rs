@@ -3,33 +3,19 @@
 use anyhow::Result;
 use qat_base::{Monitor, Stage};
 use qat_data::Dataset;
-use qat_graph::{Model, Tensor};
+use qat_graph::Tensor;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::batch_norm::with_batch_statistics;
-use qat_passes::normalize::Scope;
 use qat_runtime::Device;
 
 use crate::context::Updates;
 use crate::probe::{Probe, Progress};
 
-/// Analyses a model for [`estimate_batch_norm_analyzed`] alone.
-pub fn estimate_batch_norm(
-    model: &Model,
-    scope: &Scope,
-    data: &Dataset,
-    batch_size: usize,
-    device: &Device,
-    monitor: &dyn Monitor,
-) -> Result<Updates> {
-    let model = AnalyzedModel::new(model.clone(), scope.clone());
-    estimate_batch_norm_analyzed(&model, data, batch_size, device, monitor)
-}
-
 /// Returns a new mean and variance for each BatchNormalization in the model's scope, as plain means
 /// over the batches.
 ///
 /// The model runs with its quantizers on, and every layer normalizes by its batch's own statistics.
-pub fn estimate_batch_norm_analyzed(
+pub fn estimate_batch_norm(
     model: &AnalyzedModel,
     data: &Dataset,
     batch_size: usize,

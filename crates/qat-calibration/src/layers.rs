@@ -5,9 +5,8 @@ use std::collections::HashSet;
 use anyhow::Result;
 use indexmap::IndexMap;
 use qat_graph::operators::moves_elements;
-use qat_graph::{Links, Model, Node};
+use qat_graph::{Links, Node};
 use qat_passes::analysis::AnalyzedModel;
-use qat_passes::normalize::Scope;
 use qat_targets::layers::is_layer;
 
 /// Returns the values that some layer depends on. The nodes must be in topological order.
@@ -21,14 +20,9 @@ pub fn before_layers<'a>(nodes: impl DoubleEndedIterator<Item = &'a Node>) -> Ha
     found
 }
 
-/// Analyses a model for [`layers_of_analyzed`] alone.
-pub fn layers_of(model: &Model, scope: &Scope) -> Result<IndexMap<String, Vec<String>>> {
-    layers_of_analyzed(&AnalyzedModel::new(model.clone(), scope.clone()))
-}
-
 /// Lists the quantized layers in the model's scope by name, each with the outputs of the quantizers
 /// on its input and on its weight.
-pub fn layers_of_analyzed(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>> {
+pub fn layers_of(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>> {
     let graph = &model.fused()?.graph;
     let links = Links::new(graph);
     let is_quantized = |name: &&str| links.producer(name).is_some_and(|node| node.is("qat.FakeQuant"));

@@ -16,8 +16,8 @@ pub mod probe;
 pub mod range;
 mod refit;
 
-pub use batch_norm::{estimate_batch_norm, estimate_batch_norm_analyzed};
-pub use context::{CalibrationContext, CalibrationContext as Subject, Updates};
+pub use batch_norm::estimate_batch_norm;
+pub use context::{CalibrationContext, Updates};
 pub use errors::{LayerCost, QuantizerError};
-pub use layers::{layers_of, layers_of_analyzed};
+pub use layers::layers_of;
 pub use refit::Refit;

@@ -2,6 +2,8 @@
 //!
 //! The commands are stable. This library is internal to them, and has no stable API.
 
+#![warn(missing_docs)]
+
 mod commands;
 mod flags;
 mod output;
@@ -16,12 +18,14 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-/// `qat-gen`.
+use crate::output::Outcome;
+
+/// Runs the command `qat-gen`.
 pub fn generate_main() -> ExitCode {
     exit_code(start::<commands::Generate>().run())
 }
 
-/// `qat`.
+/// Runs the command `qat`.
 pub fn main() -> ExitCode {
     exit_code(start::<commands::Qat>().run())
 }
@@ -41,9 +45,7 @@ fn start<Command: Parser>() -> Command {
     Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
-type Outcome = Result<(), Box<dyn std::error::Error>>;
-
-/// clap has already exited with 2 for bad usage.
+/// Shows any error, and returns the exit code. clap has already exited with 2 for bad usage.
 fn exit_code(outcome: Outcome) -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,8 +9,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use same_file::Handle;
 
-use crate::Outcome;
 use crate::spelling::spelled;
+
+/// How a command ends.
+pub type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 static IS_STDOUT_TAKEN: AtomicBool = AtomicBool::new(false);
@@ -20,6 +22,7 @@ pub fn mute() {
     IS_MUTED.store(true, Ordering::Relaxed);
 }
 
+/// Whether this process has been silenced.
 pub fn is_muted() -> bool {
     IS_MUTED.load(Ordering::Relaxed)
 }
@@ -84,6 +87,7 @@ pub fn message(text: impl Display) {
     }
 }
 
+/// Prints a decision or a doubt that the user should know of, on one line.
 pub fn notice(text: impl Display) {
     message(format_args!("note: {}", escaped(&text.to_string())));
 }

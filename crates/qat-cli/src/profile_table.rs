@@ -2,9 +2,10 @@
 
 use qat::{Profile, ProfileRow};
 
-/// `--json` has them all.
+/// So many of the costliest layers are listed. `--json` has them all.
 const LAYERS_SHOWN: usize = 25;
 
+/// Returns the tables of kernels and layers, and the machine's peaks.
 pub fn show(profile: &Profile) -> String {
     let total: f64 = profile.kernels.iter().map(|row| row.ms).sum();
     let heading = |last: &str| {
@@ -15,8 +16,9 @@ pub fn show(profile: &Profile) -> String {
     };
     let line = |row: &ProfileRow| {
         let ProfileRow { kernel, calls, ms, gb_per_s, .. } = row;
-        let (share, of_peak, layer) =
-            (100.0 * ms / total, 100.0 * row.share_of_peak, row.layer.as_deref().unwrap_or_default());
+        let share = 100.0 * ms / total;
+        let of_peak = 100.0 * row.share_of_peak;
+        let layer = row.layer.as_deref().unwrap_or_default();
         let gflops = row.gflops.map_or(String::new(), |rate| format!("{rate:.0}"));
         format!("{kernel:<26}{calls:>6}{ms:>10.3}{share:>6.1}%{gflops:>9}{gb_per_s:>7.1}{of_peak:>8.0}%  {layer}")
     };

@@ -1,76 +1,111 @@
-//! Shows how training goes: a bar on a terminal, and a line now and then in a log.
+//! Shows how a job goes: a bar on a terminal, and a line now and then in a log.
 
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use qat::{Event, Progress};
+use qat::{Event, Progress, Stage};
 
 use crate::{output, report};
 
+/// The time between two redraws of the bar.
 const BAR_INTERVAL: Duration = Duration::from_millis(100);
+/// The time between two lines on the training steps in a log.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// The other stages get a line in a log once the job has been silent for so long.
+const MAX_SILENCE: Duration = Duration::from_secs(5);
 
+/// The observer that shows a job's events to the user.
 pub struct Display {
     bar: ProgressBar,
-    last_shown: Option<Instant>,
+    /// When anything was last shown, or else when the job began.
+    last_output: Instant,
+    /// When a training step was last shown.
+    last_step_shown: Option<Instant>,
     /// The losses since then. One batch's loss jumps around too much to read.
     losses: Vec<f32>,
+    /// The number of the first step that was seen, and when. The pace counts from there.
+    first_step: Option<(u64, Instant)>,
 }
 
 impl Display {
+    /// Makes a display that has shown nothing yet.
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("a valid template");
-        Self { bar: ProgressBar::no_length().with_style(style), last_shown: None, losses: Vec::new() }
+        Self {
+            bar: ProgressBar::no_length().with_style(style),
+            last_output: Instant::now(),
+            last_step_shown: None,
+            losses: Vec::new(),
+            first_step: None,
+        }
     }
 
-    /// How often it shows a step.
+    /// Returns how often it shows a training step.
     pub fn interval(&self) -> Duration {
         if self.bar.is_hidden() { LOG_INTERVAL } else { BAR_INTERVAL }
     }
 
-    pub fn show(&mut self, event: Event) {
-        match event {
+    /// Turns the display into a callback. The bar disappears when that is dropped.
+    pub fn into_observer(mut self) -> impl FnMut(Event) {
+        move |event| match event {
             Event::Step(progress) => self.show_step(progress),
-            Event::Evaluated { step, evaluation, .. } => {
-                self.beside_bar(|| {
-                    output::message(format_args!("step {step}, eval data: {}", report::scores(evaluation)))
-                });
-            }
+            Event::Stage { stage, done, total, .. } => self.show_stage(stage, done, total),
+            Event::Evaluated { step, evaluation, .. } => self.beside_bar(|| {
+                output::message(format_args!("step {step}, eval data: {}", report::scores(evaluation)));
+            }),
             Event::Notice(text) => self.beside_bar(|| output::notice(text)),
             _ => {}
         }
     }
 
-    fn beside_bar(&self, print: impl FnOnce()) {
+    fn beside_bar(&mut self, print: impl FnOnce()) {
         // Suspending would draw the bar before it has a length.
-        if self.last_shown.is_some() { self.bar.suspend(print) } else { print() }
+        if self.bar.length().is_some() {
+            self.bar.suspend(print);
+        } else {
+            print();
+        }
+        self.last_output = Instant::now();
+    }
+
+    fn show_stage(&mut self, stage: Stage, done: usize, total: usize) {
+        let interval = if self.bar.is_hidden() { MAX_SILENCE } else { BAR_INTERVAL };
+        if output::is_muted() || self.last_output.elapsed() < interval {
+            return;
+        }
+        if self.bar.is_hidden() {
+            output::message(format_args!("{stage}: {done}/{total}"));
+        }
+        self.set_bar(done as u64, total as u64, stage.to_string());
     }
 
     fn show_step(&mut self, progress: &Progress) {
         let Progress { step, total_steps, epoch, loss, learning_rate, .. } = *progress;
         self.losses.push(loss);
-        if step < total_steps && self.last_shown.is_some_and(|shown| shown.elapsed() < self.interval()) {
+        if step < total_steps && self.last_step_shown.is_some_and(|shown| shown.elapsed() < self.interval()) {
             return;
         }
         let loss = self.losses.iter().sum::<f32>() / self.losses.len() as f32;
-        if self.last_shown.is_none() {
-            // What came before the first step says nothing about the pace.
-            self.bar.reset_elapsed();
-        }
-        let pace = self.bar.elapsed().as_secs_f64() / (step - 1).max(1) as f64;
-        let left = Duration::try_from_secs_f64(pace * (total_steps - step) as f64).unwrap_or_default();
         let mut status = format!("epoch {epoch}  loss {loss:.4}  lr {learning_rate:.2e}");
-        if (2..total_steps).contains(&step) {
-            status += &format!("  {:.1} steps/s  {} left", 1.0 / pace, HumanDuration(left));
+        let (first_step, began) = *self.first_step.get_or_insert((step, Instant::now()));
+        if first_step < step && step < total_steps {
+            let seconds_per_step = began.elapsed().as_secs_f64() / (step - first_step) as f64;
+            let left = Duration::try_from_secs_f64(seconds_per_step * (total_steps - step) as f64).unwrap_or_default();
+            status += &format!("  {:.1} steps/s  {} left", 1.0 / seconds_per_step, HumanDuration(left));
         }
         if self.bar.is_hidden() {
             output::message(format_args!("step {step}/{total_steps}  {status}"));
         }
-        self.bar.set_length(total_steps);
-        self.bar.set_position(step);
-        self.bar.set_message(status);
-        self.last_shown = Some(Instant::now());
+        self.set_bar(step, total_steps, status);
+        self.last_step_shown = Some(Instant::now());
         self.losses.clear();
+    }
+
+    fn set_bar(&mut self, position: u64, length: u64, status: String) {
+        self.bar.set_length(length);
+        self.bar.set_position(position);
+        self.bar.set_message(status);
+        self.last_output = Instant::now();
     }
 }
 

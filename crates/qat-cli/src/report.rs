@@ -5,6 +5,7 @@ use qat::{Evaluation, Finding, Finetuned, Metric, QuantizerSummary, Scored, Summ
 
 use crate::output::escaped;
 
+/// Returns the scores on one line.
 pub fn scores(evaluation: &Evaluation) -> String {
     let values: Vec<String> = values(evaluation).map(|(name, value)| format!("{name} {value}")).collect();
     format!("{} on {}", values.join(", "), counted(evaluation.samples, "sample"))
@@ -14,6 +15,7 @@ fn percent(share: f64) -> String {
     format!("{:.2}%", 100.0 * share)
 }
 
+/// Returns each metric's name and value, as they are shown.
 fn values(evaluation: &Evaluation) -> impl Iterator<Item = (String, String)> {
     evaluation.values().map(|(metric, value)| match metric {
         Metric::Agreement => ("agreement with float".into(), percent(value)),
@@ -23,7 +25,7 @@ fn values(evaluation: &Evaluation) -> impl Iterator<Item = (String, String)> {
     })
 }
 
-/// A line for each output that was compared with the float model's.
+/// Returns a line for each output that was compared with the float model's.
 pub fn outputs(evaluation: &Evaluation) -> Vec<String> {
     table(evaluation.outputs.iter().map(|own| {
         vec![
@@ -35,10 +37,10 @@ pub fn outputs(evaluation: &Evaluation) -> Vec<String> {
     }))
 }
 
-/// What `qat finetune` ends with.
+/// Returns the table of the three models that `qat finetune` ends with.
 pub fn comparison(outcome: &Finetuned) -> String {
-    let (start, models) =
-        (&outcome.quantized.evaluation, [outcome.float.as_ref(), Some(&outcome.quantized), Some(&outcome.trained)]);
+    let start = &outcome.quantized.evaluation;
+    let models = [outcome.float.as_ref(), Some(&outcome.quantized), Some(&outcome.trained)];
     let head = [String::new()].into_iter().chain(values(start).map(|(name, _)| name)).chain(["size".into()]).collect();
     let row = |(name, scored): (&str, Option<&Scored>)| {
         let Scored { evaluation, bytes, .. } = scored?;
@@ -61,7 +63,7 @@ pub fn comparison(outcome: &Finetuned) -> String {
     lines.join("\n")
 }
 
-/// What `qat inspect --target` adds.
+/// Returns the section that `qat inspect --target` adds.
 pub fn findings(target: Target, findings: &[Finding]) -> String {
     let verdict = |finding: &Finding| match finding.verdict {
         Verdict::Refused => "refused",
@@ -74,15 +76,18 @@ pub fn findings(target: Target, findings: &[Finding]) -> String {
     format!("Target {target}\n{}", if lines.is_empty() { "  no findings".into() } else { lines.join("\n") })
 }
 
+/// Returns a count with its noun, such as "1,000 steps".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(count as u64), if count == 1 { "" } else { "s" })
 }
 
+/// Returns a type and shape, such as "float32 [?, 784]".
 fn typed(tensor: &TensorSummary) -> String {
     let sizes: Vec<String> = tensor.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
     format!("{} [{}]", tensor.dtype, sizes.join(", "))
 }
 
+/// Returns the number of these tensors and of their values.
 fn sized(tensors: &[TensorSummary]) -> String {
     let values = tensors.iter().map(|tensor| tensor.shape.iter().flatten().product::<usize>()).sum();
     if tensors.is_empty() { "0".into() } else { format!("{} ({})", tensors.len(), counted(values, "value")) }
@@ -99,7 +104,7 @@ fn table(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<String> {
     rows.iter().map(line).map(|line: String| line.trim_end().to_owned()).collect()
 }
 
-/// What `qat-gen` did.
+/// Returns the counts that `qat-gen` ends with.
 pub fn overview(summary: &Summary) -> String {
     let weights = summary.quantizers.iter().filter(|quantizer| quantizer.is_weight).count();
     let created: Vec<&str> =
@@ -109,8 +114,8 @@ pub fn overview(summary: &Summary) -> String {
         count @ 1..=3 => format!("{count} (for {})", created.join(", ")),
         count => format!("{count} (for {} and others)", created[..2].join(", ")),
     };
-    let (all, data) =
-        (summary.quantizers.len(), summary.inputs.iter().map(|input| format!("{} {}", input.name, typed(input))));
+    let all = summary.quantizers.len();
+    let data = summary.inputs.iter().map(|input| format!("{} {}", input.name, typed(input)));
     let mut rows = vec![
         ("quantizers fused", format!("{all} ({weights} on weights, {} on activations)", all - weights)),
         ("zero points created", created),
@@ -141,7 +146,7 @@ fn quantizer_row(quantizer: &QuantizerSummary) -> Vec<String> {
     ]
 }
 
-/// All that `qat inspect` knows.
+/// Returns all that `qat inspect` shows.
 pub fn details(summary: &Summary) -> String {
     let tensors =
         |tensors: &[TensorSummary]| table(tensors.iter().map(|tensor| vec![tensor.name.clone(), typed(tensor)]));

@@ -7,26 +7,36 @@ use qat::{Event, TrainOptions};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
-/// Wraps an observer. The signals are caught from the first step on; before it there is nothing to save.
+/// Makes the signals stop a run that has these options, and returns the observer to give that run.
+///
+/// They are caught from the first step on. Before it there is nothing to save.
 pub fn stopping<F: FnMut(Event)>(options: &mut TrainOptions, mut observe: F) -> impl FnMut(Event) + use<F> {
-    let mut uncaught = Some(Arc::clone(options.stop.insert(Arc::new(AtomicBool::new(false)))));
-    // Only rank 0 hears of steps. Until the first, a signal ends that, and with it the others.
-    uncaught.take_if(|_| crate::output::is_muted()).into_iter().for_each(catch);
+    let stop = Arc::new(AtomicBool::new(false));
+    options.stop = Some(Arc::clone(&stop));
+    // Only rank 0 hears of steps. Until the first, a signal ends that rank, and with it the others.
+    let mut is_catching = crate::output::is_muted();
+    if is_catching {
+        catch(&stop);
+    }
     move |event| {
-        uncaught.take_if(|_| matches!(event, Event::Step(_))).into_iter().for_each(catch);
+        if !is_catching && matches!(event, Event::Step(_)) {
+            is_catching = true;
+            catch(&stop);
+        }
         observe(event);
     }
 }
 
-fn catch(stop: Arc<AtomicBool>) {
+/// Makes each signal that asks the process to end set this flag instead.
+fn catch(stop: &Arc<AtomicBool>) {
     // A second Ctrl-C ends the process at once. Schedulers may send SIGTERM more than once, and SIGKILL follows anyway.
-    _ = flag::register_conditional_default(SIGINT, Arc::clone(&stop));
+    _ = flag::register_conditional_default(SIGINT, Arc::clone(stop));
     let mut signals = vec![SIGINT, SIGTERM];
     // Under nohup, a hang-up is meant to change nothing.
     #[cfg(unix)]
     signals.extend([libc::SIGHUP, libc::SIGXCPU].into_iter().filter(|&signal| !is_ignored(signal)));
     for signal in signals {
-        _ = flag::register(signal, Arc::clone(&stop));
+        _ = flag::register(signal, Arc::clone(stop));
     }
 }
 
@@ -60,5 +70,6 @@ pub fn report_exhaustion() {
     _ = flag::register(libc::SIGXFSZ, Arc::default());
 }
 
+/// Does nothing: this system has no such signals.
 #[cfg(not(unix))]
 pub fn report_exhaustion() {}

@@ -1,15 +1,14 @@
-//! Passes over all samples: for a fingerprint of their contents, and to find bad ones before they stop a run.
+//! Passes over all samples: for a checksum of their contents, and to find bad ones before they stop
+//! a run.
 
 use std::collections::HashSet;
 use std::fmt;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use qat_base::{Monitor, Stage};
 
 use crate::column::Column;
 use crate::samples::Samples;
-
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A sample that holds NaN or infinity.
 #[derive(Debug)]
@@ -29,13 +28,14 @@ impl fmt::Display for NotFiniteSample {
 }
 
 impl Samples {
-    /// Returns a checksum of every byte that [`Samples::checksum`] may have left out. An image file that is empty, cut
-    /// short or damaged is an error. `tell` hears of the progress of a long pass.
-    pub fn digest(&self, tell: &dyn Fn(String)) -> Result<u32> {
+    /// Returns a checksum of every byte that [`Samples::checksum`] may have left out.
+    ///
+    /// An image file that is empty, cut short or damaged is an error.
+    pub fn digest(&self, monitor: &dyn Monitor) -> Result<u32> {
         const ROWS_AT_ONCE: usize = 1024;
         let rows: Vec<usize> = (0..self.count()?).map(|row| self.row_in_file(row)).collect();
         let mut sum = crc32fast::Hasher::new();
-        in_chunks(&rows, ROWS_AT_ONCE, "taking its checksum", tell, |rows| {
+        in_chunks(&rows, ROWS_AT_ONCE, monitor, |rows| {
             self.columns.iter().try_for_each(|(_, column)| column.add_to_digest(rows, &mut sum))
         })
         .with_context(|| self.origin().to_owned())?;
@@ -44,13 +44,14 @@ impl Samples {
 
     /// Reads these samples as a run would, so that one that cannot be read is an error now.
     ///
-    /// Returns, for each input, the first sample with NaN, the first with infinity and the first with minus infinity.
-    /// Only the model can tell whether those are errors: masks hold the last on purpose.
-    pub fn scan(&self, rows: &[usize], tell: &dyn Fn(String)) -> Result<Vec<NotFiniteSample>> {
+    /// Returns, for each input, the first sample with NaN, the first with infinity and the first
+    /// with minus infinity. Only the model can tell whether those are errors: masks hold the last on
+    /// purpose.
+    pub fn scan(&self, rows: &[usize], monitor: &dyn Monitor) -> Result<Vec<NotFiniteSample>> {
         const ROWS_AT_ONCE: usize = 32;
         let mut found = Vec::new();
         let mut kinds = HashSet::new();
-        in_chunks(rows, ROWS_AT_ONCE, "checking its samples", tell, |rows| {
+        in_chunks(rows, ROWS_AT_ONCE, monitor, |rows| {
             let in_file = rows.iter().map(|&row| self.row_in_file(row));
             for (name, column) in self.columns.iter().filter(|(_, column)| may_be_bad(column)) {
                 let batch = column.rows(in_file.clone(), in_file.clone(), None, None)?;
@@ -75,24 +76,21 @@ impl Samples {
     }
 }
 
-/// What is in memory has been read and converted already, and only floats can then be at fault.
+/// Whether reading a column can show a fault. What is in memory has been read and converted already,
+/// and only floats can then be at fault.
 fn may_be_bad(column: &Column) -> bool {
     !column.is_loaded() || column.array().is_some_and(|array| array.dtype().is_float())
 }
 
+/// Shows `visit` the rows in chunks of this size, and reports the progress.
 fn in_chunks(
     rows: &[usize],
     size: usize,
-    task: &str,
-    tell: &dyn Fn(String),
+    monitor: &dyn Monitor,
     mut visit: impl FnMut(&[usize]) -> Result<()>,
 ) -> Result<()> {
-    let mut last_told = Instant::now();
     for (number, chunk) in rows.chunks(size).enumerate() {
-        if last_told.elapsed() >= PROGRESS_INTERVAL {
-            tell(format!("{task}, at {} of {}", number * size, rows.len()));
-            last_told = Instant::now();
-        }
+        monitor.progress(Stage::CheckingData, number * size, rows.len())?;
         visit(chunk)?;
     }
     Ok(())

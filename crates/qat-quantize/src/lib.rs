@@ -1,6 +1,6 @@
 //! Turns a float model into a QDQ model for one engine.
 //!
-//! [`quantize_analyzed`] calls these stages in order:
+//! [`quantize`] calls these stages in order:
 //!
 //! | Module | Does |
 //! |---|---|
@@ -30,7 +30,6 @@ mod weight_fits;
 mod write;
 
 pub use options::{Granularity, LayerTypes, QuantType, QuantizeOptions};
-pub use pipeline::{Quantized, is_quantized, quantize, quantize_analyzed};
-pub use qat_calibration as recovery;
+pub use pipeline::{Quantized, is_quantized, quantize};
 pub use qat_calibration::range::Calibration;
 pub use qat_targets::{Finding, Target, Verdict, findings, missing_kernels};

@@ -7,7 +7,7 @@ use qat_graph::{Encoding, Model, Node};
 use qat_passes::analysis::AnalyzedModel;
 use qat_runtime::Device;
 
-use crate::adapt::Engine;
+use crate::adapt::EngineAdapter;
 use crate::calibrate::calibrate;
 use crate::float_graph::FloatGraph;
 use crate::inlined::InlinedGraph;
@@ -27,12 +27,12 @@ const MAX_SMALL_TENSOR_BYTES: usize = 1024;
 
 /// A QDQ model, with an account of how it was made.
 pub struct Quantized {
-    /// The QDQ model. It is the source of `analyzed`.
-    pub model: Model,
     /// The QDQ model with as much of its analysis as quantizing has needed.
-    pub analyzed: AnalyzedModel,
-    /// How many layers have a quantized weight or input, and how many layers there are.
-    pub layers: [usize; 2],
+    pub model: AnalyzedModel,
+    /// How many layers the model has.
+    pub layers: usize,
+    /// How many of them have a quantized weight or input.
+    pub quantized_layers: usize,
     /// How many activations are quantized.
     pub activations: usize,
     /// How many samples calibrated the activations.
@@ -56,22 +56,11 @@ fn first_quantized_node(model: &Model) -> Option<&Node> {
     in_graphs.chain(in_functions).find(|node| NAME_PARTS.iter().any(|part| node.op_type.contains(part)))
 }
 
-/// Analyses a float model for [`quantize_analyzed`] alone.
-pub fn quantize(
-    float: &Model,
-    data: &Dataset,
-    device: &Device,
-    options: &QuantizeOptions,
-    monitor: &dyn Monitor,
-) -> Result<Quantized> {
-    quantize_analyzed(&AnalyzedModel::new(float.clone(), options.scope()), data, device, options, monitor)
-}
-
 /// Turns a float model into a QDQ model for `options.target`, calibrating on `data`.
 ///
 /// It works in the scope that the options name, whatever scope `float` was made with. The result
 /// depends only on the arguments, so calls may run side by side.
-pub fn quantize_analyzed(
+pub fn quantize(
     float: &AnalyzedModel,
     data: &Dataset,
     device: &Device,
@@ -132,14 +121,14 @@ pub fn quantize_analyzed(
     let graph = device.install(|| write(&model.graph, input))?;
     let written = prepared.analyzed.with_source(Model { graph, ..model.clone() });
 
-    let adapted = Engine { options, data, device, monitor }.adapt_analyzed(&written, None)?;
+    let adapted = EngineAdapter { options, data, device, monitor }.adapt(&written, None)?;
     notices.extend(adapted.notices);
-    let mut model = adapted.model;
+    let mut model = adapted.model.source().clone();
     choose_encoding(&mut model);
     Ok(Quantized {
-        analyzed: adapted.analyzed.with_source(model.clone()),
-        model,
-        layers: [placement.quantized_layers, placement.layers],
+        model: adapted.model.with_source(model),
+        layers: placement.layers,
+        quantized_layers: placement.quantized_layers,
         activations: placement.activations.len(),
         samples: ranges.samples,
         missing_kernels,
@@ -205,7 +194,7 @@ mod tests {
 
     fn run(samples: Tensor, options: &QuantizeOptions, monitor: &dyn Monitor) -> Result<Quantized> {
         let data = Dataset::from_arrays(vec![("x".into(), samples)]);
-        quantize_analyzed(&one_layer(), &data, &Device::cpu(Some(1))?, options, monitor)
+        quantize(&one_layer(), &data, &Device::cpu(Some(1))?, options, monitor)
     }
 
     fn kind_of_failure(outcome: Result<Quantized>) -> Option<ErrorKind> {

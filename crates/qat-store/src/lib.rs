@@ -17,6 +17,7 @@ mod lock;
 mod manifest;
 mod migrations;
 pub mod ort;
+pub mod run;
 mod version;
 
 pub use atomic::{Staging, ensure_data_file_is_free, ensure_distinct, ensure_room, is_stream, write_file, write_model};

@@ -2,11 +2,11 @@
 
 use anyhow::{Context, ensure};
 use indexmap::IndexMap;
-use qat_graph::{DType, ValueInfo};
-use qat_runtime::Buffer;
+use qat_base::ErrorKind;
+use qat_eval::data::NamedTensors;
+use qat_graph::DType;
 
-use crate::Result;
-use crate::error::public;
+use crate::error::{Result, public};
 
 /// An array of numbers with a shape, in row-major order. Clones share the data.
 #[derive(Clone, Debug, PartialEq)]
@@ -56,7 +56,7 @@ impl Tensor {
     /// # Ok::<(), qat::Error>(())
     /// ```
     pub fn new<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
-        public(|| {
+        public(ErrorKind::InvalidData, || {
             let needed = qat_graph::element_count(shape)?;
             let given = values.len();
             ensure!(needed == given, "the shape {shape:?} needs {needed} values, but {given} were given");
@@ -64,17 +64,17 @@ impl Tensor {
         })
     }
 
-    /// The size of each axis.
+    /// Returns the size of each axis.
     pub fn shape(&self) -> &[usize] {
         self.0.shape()
     }
 
-    /// The values as floats.
+    /// Returns the values as floats.
     pub fn to_f32(&self) -> Vec<f32> {
         self.0.to_f32().into_owned()
     }
 
-    /// The values as integers. Floats are cut toward zero.
+    /// Returns the values as integers. Floats are cut toward zero.
     pub fn to_i64(&self) -> Vec<i64> {
         self.0.to_i64().into_owned()
     }
@@ -101,14 +101,19 @@ impl PartialEq for Batch {
 }
 
 impl Batch {
-    /// A batch with no tensors yet.
+    /// Makes a batch with no tensors yet.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Adds a copy of `values`, whose length must be the product of `shape`.
     pub fn with<T: Element>(mut self, name: &str, shape: &[usize], values: &[T]) -> Result<Self> {
-        self.insert(name, public(|| Tensor::new(shape, values).with_context(|| format!("the array '{name}'")))?);
+        self.insert(
+            name,
+            public(ErrorKind::InvalidData, || {
+                Tensor::new(shape, values).with_context(|| format!("the array '{name}'"))
+            })?,
+        );
         Ok(self)
     }
 
@@ -118,12 +123,12 @@ impl Batch {
         self.0.insert(name.into(), tensor);
     }
 
-    /// The tensor of this name.
+    /// Returns the tensor of this name.
     pub fn get(&self, name: &str) -> Option<&Tensor> {
         self.0.get(name)
     }
 
-    /// The names and tensors, in the order in which they were added.
+    /// Returns the names and tensors, in the order in which they were added.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
@@ -132,35 +137,16 @@ impl Batch {
     /// control characters are percent-encoded, so that unpacking the file writes nothing outside its folder.
     #[cfg(feature = "npz")]
     pub fn save_npz(&self, path: impl AsRef<std::path::Path>) -> Result<()> {
-        public(|| qat_store::write_file(path.as_ref(), |file| qat_data::write_npz(file, &self.arrays())))
+        let arrays = Vec::from_iter(self.to_tensors());
+        public(ErrorKind::Io, || qat_store::write_file(path.as_ref(), |file| qat_data::write_npz(file, &arrays)))
     }
 
-    pub(crate) fn from_arrays(arrays: impl IntoIterator<Item = (String, qat_graph::Tensor)>) -> Self {
-        Self(arrays.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect())
+    pub(crate) fn from_tensors(tensors: impl IntoIterator<Item = (String, qat_graph::Tensor)>) -> Self {
+        Self(tensors.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect())
     }
 
-    pub(crate) fn download(outputs: impl IntoIterator<Item = (String, Buffer)>) -> anyhow::Result<Self> {
-        let download = |(name, buffer): (String, Buffer)| Ok((name, Tensor(buffer.into_host()?)));
-        Ok(Self(outputs.into_iter().map(download).collect::<anyhow::Result<_>>()?))
-    }
-
-    pub(crate) fn arrays(&self) -> Vec<(String, qat_graph::Tensor)> {
+    /// Returns the tensors as the other crates take them. They share their data with these.
+    pub(crate) fn to_tensors(&self) -> NamedTensors {
         self.iter().map(|(name, tensor)| (name.to_owned(), tensor.0.clone())).collect()
-    }
-
-    /// A tensor for each of these inputs, of its type.
-    pub(crate) fn select(&self, inputs: &[ValueInfo]) -> anyhow::Result<Vec<qat_graph::Tensor>> {
-        let select = |input: &ValueInfo| {
-            if self.get(&input.name).is_none() && qat_data::is_derivable(input) {
-                let given = inputs.iter().filter_map(|input| Some((input.name.as_str(), &self.get(&input.name)?.0)));
-                return qat_data::derive(input, &given.collect::<Vec<_>>());
-            }
-            let tensor = self.get(&input.name).with_context(|| {
-                let names: Vec<&str> = self.iter().map(|(name, _)| name).collect();
-                format!("the batch lacks '{}', of shape {}; it has {names:?}", input.name, input.show_shape())
-            })?;
-            qat_data::conform(&tensor.0, input)
-        };
-        inputs.iter().map(select).collect()
     }
 }

@@ -4,11 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 
 use anyhow::{bail, ensure};
+use clap::Args;
+use qat_base::ErrorKind;
+use qat_base::options::{at_least_one, one_of};
 use qat_ranks::Group;
+use serde::Serialize;
 
 use crate::discovery::{local_cuda, open_best, open_cuda, open_wgpu, share_of_cores};
-use crate::error::public;
-use crate::{Error, Result};
+use crate::error::{Error, Result, public};
 
 /// More threads than any machine has cores would only exhaust the system.
 const MAX_THREADS: usize = 1024;
@@ -36,7 +39,7 @@ impl FromStr for DeviceKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        public(|| match (text, text.strip_prefix("cuda:").map(str::parse)) {
+        public(ErrorKind::InvalidOption, || match (text, text.strip_prefix("cuda:").map(str::parse)) {
             ("auto", _) => Ok(Self::Auto),
             ("cpu", _) => Ok(Self::Cpu),
             ("cuda", _) => Ok(Self::LocalCuda),
@@ -50,7 +53,8 @@ impl FromStr for DeviceKind {
 
 /// What the matrix products and convolutions of the backward pass may round their operands to. The forward pass, all
 /// sums and the weights are always float32, and a device that lacks a format computes in float32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Precision {
     /// float32 or exact integer arithmetic, in any order.
@@ -61,17 +65,34 @@ pub enum Precision {
     Bf16,
 }
 
-/// The settings of a [`Device`].
-#[derive(Clone, Debug, Default)]
+impl Precision {
+    const ALL: [Self; 3] = [Self::F32, Self::Tf32, Self::Bf16];
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// The options of a [`Device`].
+#[derive(Clone, Debug, Default, Args)]
+#[command(next_help_heading = "Device")]
 #[non_exhaustive]
 pub struct DeviceOptions {
-    /// Which device.
+    /// Which device: auto, which is the default, cpu, cuda, cuda:N or wgpu. `qat devices` lists them.
+    #[arg(id = "device", long, value_name = "DEVICE", env = "QAT_DEVICE", required = false)]
     pub kind: DeviceKind,
-    /// The number of CPU threads. `None` takes one per core, or among several [ranks](crate::Ranks) a share of the cores.
+    /// The number of CPU threads. By default one per core, divided among the ranks that share them.
+    #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     pub threads: Option<usize>,
-    /// `None` takes the device's default: TF32 on an NVIDIA GPU that has it, and otherwise float32.
+    /// The precision of the gradients' matrix products. By default tf32 on an NVIDIA GPU that has
+    /// it, and otherwise f32.
+    #[arg(long, value_parser = one_of(&Precision::ALL))]
     pub precision: Option<Precision>,
-    /// Opens the device as for a single process, and does not start MPI. It is for work that ranks do not share.
+    /// Opens the device as for a single process, and does not start MPI. It is for work that
+    /// [ranks](crate::Ranks) do not share.
+    #[arg(skip)]
     pub alone: bool,
 }
 
@@ -79,27 +100,31 @@ pub struct DeviceOptions {
 ///
 /// ```
 /// let mut options = qat::DeviceOptions::default();
-/// (options.kind, options.threads) = (qat::DeviceKind::Cpu, Some(1));
+/// options.kind = qat::DeviceKind::Cpu;
+/// options.threads = Some(1);
 /// assert!(qat::Device::new(&options)?.to_string().ends_with("1 thread"));
 /// # Ok::<(), qat::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Device {
     pub(crate) runtime: qat_runtime::Device,
-    pub(crate) notices: Vec<String>,
+    notices: Vec<String>,
 }
 
 impl Device {
-    /// The device that [`DeviceOptions::default`] gives.
+    /// Opens the device that [`DeviceOptions::default`] gives.
     pub fn auto() -> Result<Self> {
         Self::new(&DeviceOptions::default())
     }
 
     /// Opens a device. One that is absent is an error, never a silent fallback.
     pub fn new(options: &DeviceOptions) -> Result<Self> {
-        public(|| {
+        public(ErrorKind::Device, || {
             let threads = options.threads.unwrap_or(1);
-            ensure!((1..=MAX_THREADS).contains(&threads), "cannot use {threads} threads; choose 1 to {MAX_THREADS}");
+            ensure!(
+                (1..=MAX_THREADS).contains(&threads),
+                ErrorKind::InvalidOption.error(format!("cannot use {threads} threads; choose 1 to {MAX_THREADS}"))
+            );
             let precision = options.precision.map(|precision| match precision {
                 Precision::F32 => qat_runtime::Precision::F32,
                 Precision::Tf32 => qat_runtime::Precision::Tf32,
@@ -129,7 +154,7 @@ impl Device {
         })
     }
 
-    /// The precision in use, which can be higher than the one asked for.
+    /// Returns the precision in use, which can be higher than the one asked for.
     pub fn precision(&self) -> Precision {
         match self.runtime.precision() {
             qat_runtime::Precision::F32 => Precision::F32,
@@ -138,21 +163,7 @@ impl Device {
         }
     }
 
-    /// Refuses ranks whose devices would round differently, as their copies of the weights would drift apart.
-    pub(crate) fn ensure_same_kind(&self, ranks: &Group) -> anyhow::Result<()> {
-        let kind = self.runtime.name().split([' ', ':']).next().unwrap_or_default();
-        let kinds = ranks.gather("compares its device", kind.to_owned())?;
-        if let Some(rank) = kinds.iter().position(|own| *own != kinds[0]) {
-            bail!(
-                "the device is {} on rank 0, but {} on rank {rank}; name one kind with --device",
-                kinds[0],
-                kinds[rank]
-            );
-        }
-        Ok(())
-    }
-
-    /// What the user should know, such as why [`DeviceKind::Auto`] passed over a GPU that is there.
+    /// Returns what the user should know, such as why [`DeviceKind::Auto`] passed over a GPU that is there.
     pub fn notices(&self) -> &[String] {
         &self.notices
     }
@@ -167,8 +178,7 @@ impl fmt::Display for Device {
                 write!(f, "{name}{rounding}, {threads} thread{}", if threads == 1 { "" } else { "s" })
             }
             (None, Precision::F32) => write!(f, "{name}, f32"),
-            (None, Precision::Tf32) => write!(f, "{name}, tf32 gradients"),
-            (None, Precision::Bf16) => write!(f, "{name}, bf16 gradients"),
+            (None, precision) => write!(f, "{name}, {precision} gradients"),
         }
     }
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// As [`DeviceKind`](crate::DeviceKind) parses it.
+    /// Its name, as [`DeviceKind`](crate::DeviceKind) parses it.
     pub id: String,
     /// Whether it can be opened.
     pub available: bool,
@@ -19,51 +19,62 @@ pub struct DeviceInfo {
     pub description: String,
 }
 
-/// Tries each CUDA device, wgpu and the CPU, in that order.
+/// Lists the devices: it tries each CUDA device, wgpu and the CPU, in that order.
 pub fn devices() -> Vec<DeviceInfo> {
     let best = open_best(None, Group::alone().neighbours(), &mut Vec::new());
-    let cuda = (0..cuda_count().unwrap_or(0).max(1)).map(|index| (format!("cuda:{index}"), open_cuda(index, None)));
-    let describe = |(id, opened): (String, Result<Device>)| {
-        let default = opened.is_ok() && best.as_ref().map_or("cpu", Device::name).split(' ').next() == Some(&id);
-        let description = match &opened {
+    // A device's name is its id, and then its description in parentheses.
+    let default_id = best.as_ref().map_or("cpu", Device::name).split(' ').next();
+    let info = |id: String, opened: Result<Device>| {
+        let text = match &opened {
             Ok(device) => device.name().trim_start_matches(&id).trim_start().into(),
             Err(error) => error.chain().skip(1).map(ToString::to_string).collect::<Vec<_>>().join(": "),
         };
-        let description =
-            description.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).unwrap_or(&description).into();
-        DeviceInfo { id, available: opened.is_ok(), default, description }
+        let description = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).unwrap_or(&text).into();
+        DeviceInfo { available: opened.is_ok(), default: opened.is_ok() && default_id == Some(&id), id, description }
     };
-    cuda.chain([("wgpu".into(), open_wgpu(None)), ("cpu".into(), Device::cpu(Some(1)))]).map(describe).collect()
+    // With no CUDA device, one line says why.
+    let cuda_lines = cuda_count().unwrap_or(0).max(1);
+    let mut all: Vec<_> = (0..cuda_lines).map(|index| info(format!("cuda:{index}"), open_cuda(index, None))).collect();
+    all.push(info("wgpu".into(), open_wgpu(None)));
+    all.push(info("cpu".into(), Device::cpu(Some(1))));
+    all
 }
 
-/// The best GPU, if any opens. `notices` gets what kept a better one that is there from opening.
+/// Opens the best GPU, if any opens. `notices` gets what kept a better one from opening.
 pub fn open_best(precision: Option<Precision>, neighbours: Neighbours, notices: &mut Vec<String>) -> Option<Device> {
-    let mut note = |opened: Result<Device>| opened.map_err(|error| notices.push(format!("{error:#}"))).ok();
-    let has_cuda = cfg!(feature = "cuda") && !matches!(cuda_count(), Ok(0));
-    let cuda = has_cuda.then(|| note(open_cuda(local_cuda(neighbours), precision))).flatten();
+    if cfg!(feature = "cuda") && !matches!(cuda_count(), Ok(0)) {
+        match open_cuda(local_cuda(neighbours), precision) {
+            Ok(device) => return Some(device),
+            Err(error) => notices.push(format!("{error:#}")),
+        }
+    }
     #[cfg(feature = "wgpu")]
-    let cuda = cuda.or_else(|| {
-        let adapter = qat_runtime::gpu::wgpu_adapter().filter(|adapter| !adapter.is_software)?;
-        note(adapter.open(precision).context("cannot use the device wgpu"))
-    });
-    cuda
+    if let Some(adapter) = qat_runtime::gpu::wgpu_adapter().filter(|adapter| !adapter.is_software) {
+        match adapter.open(precision) {
+            Ok(device) => return Some(device),
+            Err(error) => notices.push(format!("cannot use the device wgpu: {error:#}")),
+        }
+    }
+    None
 }
 
-/// A launcher may show each rank only its own GPU, and ranks may outnumber the GPUs.
+/// Returns the index of this rank's GPU. A launcher may show each rank only its own GPU, and ranks may outnumber the GPUs.
 pub fn local_cuda(neighbours: Neighbours) -> usize {
     neighbours.local_rank % cuda_count().unwrap_or(0).max(1)
 }
 
-/// `None` for a process that has its cores to itself.
+/// Returns this rank's number of threads, or `None` if it has its cores to itself.
 pub fn share_of_cores(neighbours: Neighbours) -> Option<usize> {
     let ranks = Some(neighbours.on_same_cores).filter(|&ranks| ranks > 1)?;
     Some((std::thread::available_parallelism().map_or(1, usize::from) / ranks).max(1))
 }
 
+/// Opens the NVIDIA GPU of this index.
 pub fn open_cuda(index: usize, precision: Option<Precision>) -> Result<Device> {
     cuda(index, precision).with_context(|| format!("cannot use the device cuda:{index}"))
 }
 
+/// Opens wgpu's best adapter.
 pub fn open_wgpu(precision: Option<Precision>) -> Result<Device> {
     wgpu(precision).context("cannot use the device wgpu")
 }

@@ -3,16 +3,20 @@
 use std::path::Path;
 
 use anyhow::Context;
+use clap::Args;
+use qat_base::ErrorKind;
 use qat_store::{Checkpoint, Folder};
 
-use crate::error::public;
-use crate::{Result, model_config};
+use crate::error::{Result, public};
+use crate::model_config;
 
-/// The settings of an export.
-#[derive(Clone, Debug, Default)]
+/// The options of an export.
+#[derive(Clone, Debug, Default, Args)]
 #[non_exhaustive]
 pub struct ExportOptions {
-    /// Stores float weights that lie behind a Q and a DQ as integers behind the DQ, which makes the file smaller.
+    /// Stores float weights that lie behind a Q and a DQ as integers behind the DQ, which makes the
+    /// file smaller.
+    #[arg(long)]
     pub fold_weights: bool,
 }
 
@@ -21,7 +25,7 @@ pub struct ExportOptions {
 ///
 /// Its metadata also says how the training data was read. Tensors that the source kept as external data go to `<out>.data`.
 pub fn export(artifacts: impl AsRef<Path>, out: impl AsRef<Path>, options: &ExportOptions) -> Result<u64> {
-    public(|| {
+    public(ErrorKind::InvalidArtifacts, || {
         let folder = Folder::open(artifacts.as_ref())?;
         let checkpoint = Checkpoint::load(&folder.latest_checkpoint())?;
         folder.check_owns(&checkpoint.header)?;
@@ -31,6 +35,7 @@ pub fn export(artifacts: impl AsRef<Path>, out: impl AsRef<Path>, options: &Expo
     })
 }
 
+/// Writes a folder's source model with a checkpoint's numbers.
 pub(crate) fn write_export(
     folder: &Folder,
     checkpoint: &Checkpoint,
@@ -41,6 +46,7 @@ pub(crate) fn write_export(
     qat_store::write_model(out, &exported(folder, checkpoint, options)?)
 }
 
+/// Returns a folder's source model with a checkpoint's numbers.
 pub(crate) fn exported(
     folder: &Folder,
     checkpoint: &Checkpoint,
@@ -50,10 +56,4 @@ pub(crate) fn exported(
         .with_context(|| format!("cannot export the artifacts in {}", folder.path().display()))?;
     model_config::store_training(&mut model, &checkpoint.header)?;
     if options.fold_weights { qat_passes::export::fold_weights(&model, &folder.description().scope) } else { Ok(model) }
-}
-
-pub(crate) fn model_bytes(model: &qat_graph::Model) -> anyhow::Result<Vec<u8>> {
-    let encoded = qat_onnx::encode(model, "")?;
-    anyhow::ensure!(encoded.data.is_none(), "the model keeps tensors in a second file, so it can only be saved");
-    Ok(encoded.model)
 }

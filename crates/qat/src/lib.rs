@@ -10,8 +10,10 @@
 //!
 //! # let scratch = tempfile::tempdir()?;
 //! # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/model.onnx");
-//! # let (artifacts, exported) = (scratch.path().join("artifacts"), scratch.path().join("trained.onnx"));
-//! # let (pixels, labels) = ((0..2 * 784).map(|at| (at % 5) as f32 / 4.0).collect::<Vec<_>>(), [3_i64, 7]);
+//! # let artifacts = scratch.path().join("artifacts");
+//! # let exported = scratch.path().join("trained.onnx");
+//! # let pixels: Vec<f32> = (0..2 * 784).map(|at| (at % 5) as f32 / 4.0).collect();
+//! # let labels = [3_i64, 7];
 //! qat::generate_artifacts(model, &artifacts, &GenerateOptions::default())?;
 //! let state = CheckpointState::load(artifacts.join("checkpoint.safetensors"))?;
 //! let mut module = Module::new(&artifacts, &state)?;
@@ -37,6 +39,9 @@
 //! [`evaluate`], [`export`], [`import_ort`], [`export_ort_checkpoint`], [`inspect`], [`check_target`], [`report`],
 //! [`benchmark`], [`profile`], [`devices`], [`selftest`] and [`Model::run`].
 //!
+//! Every [`Error`] has a [kind](ErrorKind). Each long job tells an observer of its [`Event`]s, and that
+//! [may cancel](Reply) it.
+//!
 //! With the feature `mpi`, the processes that `mpirun` or `srun` starts train one model together; see [`Ranks`].
 
 #![warn(missing_docs)]
@@ -47,21 +52,20 @@ mod dataset;
 mod device;
 mod discovery;
 mod error;
+mod evaluate;
 mod export;
 mod finetune;
-mod fixed_batch;
 mod generate;
-mod loss;
-mod memory;
 mod model;
 mod model_config;
+mod observe;
 mod ort;
+mod output;
 mod quantize;
 mod ranks;
 mod report;
-mod scoring;
 mod selftest;
-mod summary;
+mod source;
 mod training;
 
 pub use batch::{Batch, Element, Tensor};
@@ -69,24 +73,34 @@ pub use dataset::Dataset;
 pub use device::{Device, DeviceKind, DeviceOptions, Precision};
 pub use discovery::{DeviceInfo, devices};
 pub use error::{Error, Result};
+pub use evaluate::{EvalOptions, evaluate, evaluate_with};
 pub use export::{ExportOptions, export};
 pub use finetune::{FinetuneOptions, Finetuned, Scored, finetune};
 pub use generate::{GenerateOptions, OptimizerKind, generate_artifacts};
-pub use loss::{ClassWeights, Distill, Loss, LossOptions};
-pub use model::{Model, ModelOptions, ModelSource};
+pub use model::{Model, ModelOptions};
+pub use observe::Reply;
 pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
+pub use qat_base::{ErrorKind, Stage};
 pub use qat_data::{DataOptions, DecimalMark, Interpolation, Resize};
+pub use qat_eval::loss::{ClassWeights, Distill, Loss, LossOptions};
+pub use qat_eval::scoring::{Comparison, Evaluation, Metric};
 pub use qat_quantize::{Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict};
-pub use quantize::{Quantized, check_target, quantize};
+pub use qat_report::summary::{QuantizerSummary, Summary, TensorSummary};
+pub use qat_train::benchmark::Benchmark;
+pub use qat_train::observer::{Event, Progress};
+pub use qat_train::profile::{Profile, ProfileRow};
+pub use qat_train::run::TrainReport;
+pub use qat_train::schedule::Schedule;
+pub use quantize::{Quantized, check_target, quantize, quantize_with};
 pub use ranks::Ranks;
-pub use report::report;
-pub use scoring::{Comparison, EvalOptions, Evaluation, Metric, evaluate};
+pub use report::{inspect, report, report_with};
 pub use selftest::{SelfTest, SelfTestCheck, selftest};
-pub use summary::{QuantizerSummary, Summary, TensorSummary, inspect};
-pub use training::{
-    Benchmark, CheckpointState, Event, Module, Optimizer, Profile, ProfileRow, Progress, Property, Schedule, Scheduler,
-    StepOutput, TrainOptions, TrainReport, Trainer, benchmark, profile,
-};
+pub use source::ModelSource;
+pub use training::module::{Module, StepOutput};
+pub use training::optimizer::{Optimizer, Scheduler};
+pub use training::state::{CheckpointState, Property};
+pub use training::timing::{benchmark, profile};
+pub use training::trainer::{TrainOptions, Trainer};
 
 /// Compiles the README's Rust example with the tests.
 #[cfg(doctest)]

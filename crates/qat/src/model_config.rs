@@ -7,7 +7,7 @@ use qat_data::{ModelConfig, Preprocessing};
 use qat_graph::Model;
 use qat_store::{Checkpoint, Folder, Header};
 
-use crate::ModelSource;
+use crate::source::ModelSource;
 
 /// Returns the configuration of a model file or an artifact folder, without reading any weights.
 ///

@@ -3,24 +3,29 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use clap::Args;
+use qat_base::ErrorKind;
 use qat_graph::Tensor;
 use qat_passes::optimizer::state_names;
 use qat_passes::ort::OrtArtifacts;
+use qat_report::summary::{self, Summary};
 use qat_store::ort::OrtCheckpoint;
 use qat_store::{Checkpoint, Folder, GraphFile, Header};
 
-use crate::error::public;
-use crate::{Result, Summary};
+use crate::error::{Result, public};
 
-/// The settings of [`import_ort`]. Each is also a flag of `qat import`.
-#[derive(Clone, Debug, Default)]
+/// The options of [`import_ort`]. Each is also a flag of `qat import`.
+#[derive(Clone, Debug, Default, Args)]
 #[non_exhaustive]
 pub struct ImportOptions {
-    /// What stands before each file's name, as given to `generate_artifacts` there.
+    /// What stands before each file's name, as it was given to ONNX Runtime's generate_artifacts.
+    #[arg(long, value_name = "P", required = false)]
     pub prefix: String,
-    /// A checkpoint that was saved later, instead of the folder's `checkpoint`.
+    /// A checkpoint that was saved later, instead of the folder's file 'checkpoint'.
+    #[arg(long, value_name = "FILE")]
     pub checkpoint: Option<PathBuf>,
-    /// As [`GenerateOptions::overwrite`](crate::GenerateOptions::overwrite).
+    /// Gives up a trained checkpoint in the output folder that belongs to other artifacts.
+    #[arg(long)]
     pub overwrite: bool,
 }
 
@@ -35,68 +40,75 @@ pub struct ImportOptions {
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn import_ort(ort_folder: impl AsRef<Path>, out: impl AsRef<Path>, options: &ImportOptions) -> Result<Summary> {
-    let (folder, out) = (ort_folder.as_ref(), out.as_ref());
-    public(|| {
-        let file = |name: &str| folder.join(format!("{}{name}", options.prefix));
-        let [training, eval, optimizer] =
-            ["training", "eval", "optimizer"].map(|graph| file(&format!("{graph}_model.onnx")));
-        ensure!(
-            training.exists(),
-            "{} does not exist; name the folder that ONNX Runtime wrote, and any --prefix",
-            training.display()
-        );
-        let lock = Folder::lock(out)?;
-        // Its graphs have the same names as ours.
-        [&training, &eval, &optimizer].into_iter().try_for_each(|path| Folder::ensure_not_own_file(out, path))?;
-        let given = options
-            .checkpoint
-            .as_ref()
-            .map(|path| if path.exists() || !folder.join(path).exists() { path.clone() } else { folder.join(path) });
-        let OrtCheckpoint { trainable, frozen, step, moments, properties } =
-            OrtCheckpoint::load(&given.unwrap_or_else(|| file("checkpoint")))?;
-        let theirs = OrtArtifacts {
-            training: qat_onnx::read(&training)?.graph,
-            eval: qat_onnx::read(&eval)?,
-            optimizer: optimizer.exists().then(|| qat_onnx::read(&optimizer)).transpose()?.map(|model| model.graph),
-            parameters: trainable.into_iter().chain(frozen).collect(),
-        };
-        let (model, mut artifacts) = qat_passes::ort::import(&theirs).with_context(|| folder.display().to_string())?;
+    public(ErrorKind::InvalidArtifacts, || import(ort_folder.as_ref(), out.as_ref(), options))
+}
 
+fn import(folder: &Path, out: &Path, options: &ImportOptions) -> anyhow::Result<Summary> {
+    let file = |name: &str| folder.join(format!("{}{name}", options.prefix));
+    let training = file("training_model.onnx");
+    let eval = file("eval_model.onnx");
+    let optimizer = file("optimizer_model.onnx");
+    ensure!(
+        training.exists(),
+        "{} does not exist; name the folder that ONNX Runtime wrote, and any `prefix`",
+        training.display()
+    );
+    let lock = Folder::lock(out)?;
+    // Its graphs have the same names as ours.
+    for path in [&training, &eval, &optimizer] {
+        Folder::ensure_not_own_file(out, path)?;
+    }
+    let checkpoint = match &options.checkpoint {
+        Some(path) if !path.exists() && folder.join(path).exists() => folder.join(path),
+        Some(path) => path.clone(),
+        None => file("checkpoint"),
+    };
+    let OrtCheckpoint { trainable, frozen, step, moments, properties } = OrtCheckpoint::load(&checkpoint)?;
+    let theirs = OrtArtifacts {
+        training: qat_onnx::read(&training)?.graph,
+        eval: qat_onnx::read(&eval)?,
+        optimizer: if optimizer.exists() { Some(qat_onnx::read(&optimizer)?.graph) } else { None },
+        parameters: trainable.into_iter().chain(frozen).collect(),
+    };
+    let (model, mut artifacts) = qat_passes::ort::import(&theirs).with_context(|| folder.display().to_string())?;
+
+    if !moments.is_empty() {
         let parameters = &artifacts.description.parameters;
-        for (name, state) in
-            parameters.iter().zip(state_names(&artifacts.optimizer, parameters)).filter(|_| !moments.is_empty())
-        {
-            let (own, stored) = (artifacts.checkpoint[name].clone(), moments.get(name).map_or(&[][..], Vec::as_slice));
-            let fits = stored.iter().all(|moment| (moment.dtype(), moment.shape()) == (own.dtype(), own.shape()));
+        for (name, state) in parameters.iter().zip(state_names(&artifacts.optimizer, parameters)) {
+            let weight = &artifacts.checkpoint[name];
+            let stored = moments.get(name).map_or(&[][..], Vec::as_slice);
+            let fits = stored.iter().all(|moment| moment.dtype() == weight.dtype() && moment.shape() == weight.shape());
             ensure!(
                 fits && stored.len() >= state.len(),
                 "the checkpoint's optimizer state for '{name}' does not suit this optimizer graph"
             );
             artifacts.checkpoint.extend(state.iter().cloned().zip(stored.iter().cloned()));
         }
-        let summary = Summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
-        Folder::create(&lock, &model, &artifacts, Header { step, properties, ..Header::default() }, options.overwrite)?;
-        Ok(summary)
-    })
+    }
+    let summary = summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
+    Folder::create(&lock, &model, &artifacts, Header { step, properties, ..Header::default() }, options.overwrite)?;
+    Ok(summary)
 }
 
 /// Writes the latest state of an artifact folder as a checkpoint of ONNX Runtime, with the optimizer's state and the
 /// properties. It suits that runtime's graphs for the same model and trainable parameters. Returns the step.
 pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>) -> Result<u64> {
-    public(|| {
+    public(ErrorKind::InvalidArtifacts, || {
         let folder = Folder::open(artifacts.as_ref())?;
         Folder::ensure_not_own_file(folder.path(), out.as_ref())?;
-        let (Checkpoint { tensors, header }, description) =
-            (Checkpoint::load(&folder.latest_checkpoint())?, folder.description());
+        let Checkpoint { tensors, header } = Checkpoint::load(&folder.latest_checkpoint())?;
+        let description = folder.description();
         folder.check_owns(&header)?;
         header.ensure_no_setback(&folder.latest_checkpoint())?;
         if let Some(learned) = description.quantizers.iter().find(|q| description.parameters.contains(&q.scale)) {
             bail!(
-                "ONNX Runtime keeps scales in its graphs, so it would miss the learned '{}'; export the model instead",
+                "ONNX Runtime keeps scales in its graphs, so it would miss the learned '{}'; \
+                 export the model instead",
                 learned.scale
             );
         }
-        let (source, optimizer) = (folder.source()?, folder.graph(GraphFile::Optimizer)?);
+        let source = folder.source()?;
+        let optimizer = folder.graph(GraphFile::Optimizer)?;
         let value = |name: &String| {
             let tensor = tensors.get(name).or(source.graph.constant(name)).with_context(|| folder.damaged())?;
             anyhow::Ok((name.clone(), tensor.clone()))

@@ -4,12 +4,21 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use qat_base::{ErrorKind, Monitor, WithKind};
+use qat_eval::checks::LabelCheck;
+use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
-use qat_passes::pipeline;
+use qat_quantize::{Finding, QuantizeOptions, Target};
+use qat_ranks::Group;
+use qat_train::observer::Event;
 
-use crate::data_checks::LabelCheck;
-use crate::error::public;
-use crate::{Dataset, Device, Finding, ModelSource, QuantizeOptions, Result, Target, model_config};
+use crate::dataset::Dataset;
+use crate::device::Device;
+use crate::error::{Result, public};
+use crate::model_config;
+use crate::observe::{Reply, observer};
+use crate::output::{ensure_not_input, file_size, model_bytes};
+use crate::source::ModelSource;
 
 /// A QDQ model in memory, and how it came about.
 #[derive(Clone)]
@@ -38,7 +47,8 @@ pub struct Quantized {
 /// # let float = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/float.onnx");
 /// let digits = qat::Dataset::open(mnist.join("train-images-idx3-ubyte.gz"))?;
 /// let mut options = qat::QuantizeOptions::default();
-/// (options.weights, options.calibration_samples) = (Some(qat::QuantType::Int4), 64);
+/// options.weights = Some(qat::QuantType::Int4);
+/// options.calibration_samples = 64;
 /// let quantized = qat::quantize(float, &digits, &qat::Device::auto()?, &options)?;
 /// assert!(quantized.to_bytes()?.len() < std::fs::read(float)?.len() / 6);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -49,55 +59,72 @@ pub fn quantize<'a>(
     device: &Device,
     options: &QuantizeOptions,
 ) -> Result<Quantized> {
-    let source = model.into();
-    public(|| {
-        let (mut float, mut inputs) = source.read()?;
-        let data = calibration_data(&float, source, data, device, options)?;
-        model_config::store(&mut float, &data.arrays.model_config())?;
-        let done = qat_quantize::quantize(&float, &data.arrays, &device.runtime, options, &qat_base::Silent);
-        let qat_quantize::Quantized {
-            model, layers: [quantized_layers, layers], activations, samples, notices, ..
-        } = done.with_context(|| format!("cannot quantize {}", source.describe()))?;
-        inputs.extend_from_slice(data.arrays.files());
-        Ok(Quantized { model, inputs, layers, quantized_layers, activations, samples, notices })
-    })
+    quantize_with(model, data, device, options, |_| {})
 }
 
-/// Returns the data as it is read for this model. Its class names stay only if they fit the model, as they are stored.
-fn calibration_data(
-    float: &qat_graph::Model,
-    source: ModelSource,
+/// Like [`quantize`], and tells `observe` of its progress. That [may cancel](Reply) it.
+pub fn quantize_with<'a, R: Reply>(
+    model: impl Into<ModelSource<'a>>,
     data: &Dataset,
     device: &Device,
     options: &QuantizeOptions,
-) -> anyhow::Result<Dataset> {
-    let mut data = data.for_model(|| model_config::of_model(float, source))?;
+    observe: impl FnMut(Event) -> R,
+) -> Result<Quantized> {
+    let observer = observer(Group::alone(), observe);
+    public(ErrorKind::InvalidModel, || run(model.into(), &data.inner, &device.runtime, options, &observer))
+}
+
+fn run(
+    source: ModelSource,
+    data: &qat_data::Dataset,
+    device: &qat_runtime::Device,
+    options: &QuantizeOptions,
+    monitor: &dyn Monitor,
+) -> anyhow::Result<Quantized> {
+    let (mut model, mut inputs) = source.read()?;
     let loss = LossOptions {
         kind: LossKind::Distill,
         on: options.loss_on.clone(),
         fixed_inputs: options.fixed_inputs.clone(),
         ..LossOptions::default()
     };
+    let float = AnalyzedModel::new(model.clone(), loss.scope());
+    let mut data = data.for_model(|| model_config::of_model(&model, source))?;
     // A language model is calibrated on all of a long text, and not only on its start.
-    if data.arrays.is_text() && pipeline::outline(float, &loss).is_ok_and(|outline| outline.predicts_next_token) {
-        data.arrays = data.arrays.predicting_next_token(true);
+    if data.is_text() && float.outline(&loss).is_ok_and(|outline| outline.predicts_next_token) {
+        data = data.predicting_next_token(true);
     }
-    LabelCheck { model: float, loss, device }.apply(&data)
+    // The class names go into the model's metadata, so they stay only if they fit the model.
+    let data = LabelCheck { model: &float, loss, device, monitor }.apply(&data).with_kind(ErrorKind::InvalidData)?;
+    model_config::store(&mut model, &data.model_config())?;
+
+    let quantized = qat_quantize::quantize(&float.with_source(model), &data, device, options, monitor)
+        .with_context(|| format!("cannot quantize {}", source.describe()))?;
+    inputs.extend_from_slice(data.files());
+    Ok(Quantized {
+        model: quantized.model.source().clone(),
+        inputs,
+        layers: quantized.layers,
+        quantized_layers: quantized.quantized_layers,
+        activations: quantized.activations,
+        samples: quantized.samples,
+        notices: quantized.notices,
+    })
 }
 
 impl Quantized {
     /// Writes the model, and returns its size in bytes. One of over 1.5 GiB keeps its tensors in `<path>.data`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<u64> {
-        public(|| {
+        public(ErrorKind::InvalidModel, || {
             ensure_not_input(path.as_ref(), &self.inputs)?;
             qat_store::write_model(path.as_ref(), &self.model)?;
             file_size(&self.model, path.as_ref())
         })
     }
 
-    /// The model as a file would hold it. One of over 1.5 GiB can only be saved.
+    /// Returns the model as a file would hold it. One of over 1.5 GiB can only be saved.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        public(|| crate::export::model_bytes(&self.model))
+        public(ErrorKind::InvalidModel, || model_bytes(&self.model))
     }
 }
 
@@ -107,20 +134,7 @@ impl fmt::Debug for Quantized {
     }
 }
 
-/// Refuses a place for a model where it, or its external data, would replace one of these files.
-pub(crate) fn ensure_not_input(out: &Path, inputs: &[PathBuf]) -> anyhow::Result<()> {
-    let written = [out.to_owned(), out.with_added_extension("data")];
-    written.iter().try_for_each(|path| inputs.iter().try_for_each(|input| qat_store::ensure_distinct(path, input)))
-}
-
-/// The bytes that a model takes at this path, with its external data.
-pub(crate) fn file_size(model: &qat_graph::Model, path: &Path) -> anyhow::Result<u64> {
-    let data_name = format!("{}.data", path.file_name().unwrap_or_default().to_string_lossy());
-    let encoded = qat_onnx::encode_in_pieces(model, &data_name)?;
-    Ok(encoded.model.iter().chain(encoded.data.iter().flatten()).map(|piece| piece.len() as u64).sum())
-}
-
-/// What an engine would refuse in a QDQ model, or would not run in integers. A folder stands for its source model.
+/// Lists what an engine would refuse in a QDQ model, or would not run in integers. A folder stands for its source model.
 /// The rules for TensorRT and QNN come from their documentation, and were not run on them.
 ///
 /// ```
@@ -131,7 +145,7 @@ pub(crate) fn file_size(model: &qat_graph::Model, path: &Path) -> anyhow::Result
 /// ```
 pub fn check_target<'a>(model: impl Into<ModelSource<'a>>, target: Target) -> Result<Vec<Finding>> {
     let source = model.into();
-    public(|| {
+    public(ErrorKind::InvalidModel, || {
         let model = match source {
             ModelSource::Path(path) if path.is_dir() => qat_store::Folder::open(path)?.source()?,
             _ => source.read()?.0,

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
+use qat_base::ErrorKind;
 use qat_ranks::Group;
 
-use crate::Result;
-use crate::error::public;
+use crate::error::{Result, public};
 
 /// The processes that `mpirun` or `srun` has started with this one, or this one alone.
 ///
@@ -29,25 +29,26 @@ use crate::error::public;
 pub struct Ranks(&'static Group);
 
 impl Ranks {
-    /// Among several processes, it is an error without the feature `mpi`. `QAT_ALONE=1` makes each work by itself.
+    /// Finds the other processes. Among several, it is an error without the feature `mpi`. `QAT_ALONE=1` makes each work by itself.
     pub fn join() -> Result<Self> {
-        public(|| Group::world().map(Self))
+        public(ErrorKind::Ranks, || Group::world().map(Self))
     }
 
-    /// This process's number, from 0.
+    /// Returns this process's number, from 0.
     pub fn index(self) -> usize {
         self.0.rank()
     }
 
-    /// How many there are.
+    /// Returns how many ranks there are.
     pub fn count(self) -> usize {
         self.0.size()
     }
 
-    /// Every rank must call it. It returns once all have done the work, and if that failed on one, it fails on all with
-    /// the same message.
+    /// Does some work on every rank, and returns once all have done it. Every rank must call it.
+    ///
+    /// If the work failed on one, it fails on all with the same message, and the kind [`ErrorKind::Ranks`].
     pub fn together<T, E: fmt::Display>(self, work: impl FnOnce() -> std::result::Result<T, E>) -> Result<T> {
-        public(|| self.0.together(|| work().map_err(|error| anyhow::anyhow!("{error}"))))
+        public(ErrorKind::Ranks, || self.0.together(|| work().map_err(|error| anyhow::anyhow!("{error}"))))
     }
 }
 

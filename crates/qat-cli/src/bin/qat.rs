@@ -1,3 +1,5 @@
+//! The command `qat`.
+
 fn main() -> std::process::ExitCode {
     qat_cli::main()
 }

@@ -3,9 +3,11 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use qat_base::options::one_of;
 
-use crate::flags::{TARGETS, one_of};
-use crate::{Outcome, output, report};
+use crate::flags::{Given, TARGETS};
+use crate::output::{self, Outcome};
+use crate::report;
 
 /// Write the source model with its trained numbers
 #[derive(Args)]
@@ -20,9 +22,8 @@ pub struct Export {
     /// The model to write [default: DIR/trained.onnx]
     #[arg(long, value_name = "MODEL")]
     out: Option<PathBuf>,
-    /// Store float weights that lie behind Q and DQ as integers, for a smaller file
-    #[arg(long)]
-    fold_weights: bool,
+    #[command(flatten)]
+    options: Given<qat::ExportOptions>,
     /// Write a checkpoint for ONNX Runtime's training API; and the model too only with --out
     #[arg(long, value_name = "FILE")]
     ort_checkpoint: Option<PathBuf>,
@@ -48,9 +49,7 @@ impl Export {
         }
         let default = self.ort_checkpoint.is_none().then(|| self.artifacts.join("trained.onnx"));
         let Some(out) = self.out.or(default) else { return Ok(()) };
-        let mut options = qat::ExportOptions::default();
-        options.fold_weights = self.fold_weights;
-        wrote(&out, qat::export(&self.artifacts, &out, &options)?)
+        wrote(&out, qat::export(&self.artifacts, &out, &self.options.options())?)
     }
 }
 
@@ -66,24 +65,13 @@ pub struct Import {
     /// The folder for our artifacts
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// What stands before each file's name
-    #[arg(long, value_name = "P", default_value = "", hide_default_value = true)]
-    prefix: String,
-    /// A checkpoint that was saved later [default: the folder's `checkpoint`]
-    #[arg(long, value_name = "FILE")]
-    checkpoint: Option<PathBuf>,
-    /// Give up a trained checkpoint in DIR that belongs to other artifacts
-    #[arg(long)]
-    overwrite: bool,
+    #[command(flatten)]
+    options: Given<qat::ImportOptions>,
 }
 
 impl Import {
     pub fn run(self) -> Outcome {
-        let mut options = qat::ImportOptions::default();
-        options.prefix = self.prefix;
-        options.checkpoint = self.checkpoint;
-        options.overwrite = self.overwrite;
-        let summary = qat::import_ort(&self.folder, &self.out, &options)?;
+        let summary = qat::import_ort(&self.folder, &self.out, &self.options.options())?;
         summary.notices.iter().for_each(output::notice);
         output::result(format_args!("Wrote {}\n{}", self.out.display(), report::overview(&summary)))
     }
@@ -122,7 +110,8 @@ impl Inspect {
         summary.iter().flat_map(|summary| &summary.notices).for_each(output::notice);
         if self.json {
             let mut json = serde_json::to_value(summary.unwrap_or_default())?;
-            (json["target"], json["findings"]) = (target.to_string().into(), serde_json::to_value(findings)?);
+            json["target"] = target.to_string().into();
+            json["findings"] = serde_json::to_value(findings)?;
             return output::result(json);
         }
         let sections = summary.iter().map(report::details).chain([report::findings(target, &findings)]);

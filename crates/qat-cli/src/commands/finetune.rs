@@ -1,10 +1,13 @@
+//! `qat finetune`.
+
 use std::path::PathBuf;
 
 use clap::Args;
-use qat::FinetuneOptions;
+use qat::{ExportOptions, FinetuneOptions, GenerateOptions};
 
-use crate::flags::{DataFlags, DeviceFlags, GenerateFlags, QuantizeFlags, TrainFlags};
-use crate::{Outcome, output, progress, report, signals};
+use crate::flags::{DataFlags, DeviceFlags, Given, LOSS_FLAG, QuantizeFlags, TrainFlags, imply_distillation};
+use crate::output::{self, Outcome};
+use crate::{progress, report, signals};
 
 /// Do the whole job: quantize a float model if need be, train it, and write the best result
 #[derive(Args)]
@@ -21,16 +24,15 @@ pub struct Finetune {
     /// Keep the artifacts in this folder [default: MODEL.qat-run beside --out, until the run has ended]
     #[arg(long, value_name = "DIR")]
     artifacts: Option<PathBuf>,
-    /// Store float weights that lie behind Q and DQ as integers, for a smaller file
-    #[arg(long)]
-    fold_weights: bool,
+    #[command(flatten)]
+    export: Given<ExportOptions>,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     quantize: QuantizeFlags,
     #[command(flatten)]
-    generate: GenerateFlags,
+    generate: Given<GenerateOptions>,
     #[command(flatten)]
     train: TrainFlags,
     #[command(flatten)]
@@ -50,31 +52,36 @@ Examples:
 
 impl Finetune {
     pub fn run(self) -> Outcome {
-        let (mut options, mut display) = (FinetuneOptions::default(), progress::Display::new());
         if self.quantize.needs_float_model()
             && qat::inspect(&self.model).is_ok_and(|model| !model.quantizers.is_empty())
         {
             output::notice(
-                "the model is quantized already and keeps its quantizers, so the quantization flags do nothing",
+                "the model is quantized already and keeps its quantizers, \
+                 so the quantization flags do nothing",
             );
         }
+        let mut options = FinetuneOptions::default();
         options.quantize = self.quantize.options()?;
-        options.choose_loss = !self.generate.loss.names_kind();
-        self.generate.apply(&mut options.generate);
-        let (data, device) = (self.data.open(&self.model)?, self.device.open()?);
-        self.train.apply(&mut options.train, &data, display.interval())?;
-        (options.artifacts, options.report, options.export.fold_weights) =
-            (self.artifacts, self.report, self.fold_weights);
+        options.generate = self.generate.over(options.generate);
+        options.choose_loss = !self.generate.has(LOSS_FLAG);
+        imply_distillation(&mut options.generate.loss, self.generate.has(LOSS_FLAG));
+        options.export = self.export.over(options.export);
+        options.artifacts = self.artifacts;
+        options.report = self.report;
+        let data = self.data.open(&self.model)?;
+        let device = self.device.open_for_ranks()?;
+        let display = progress::Display::new();
+        options.train = self.train.over(options.train, &data, display.interval())?;
 
-        let observe = signals::stopping(&mut options.train, move |event| display.show(event));
+        let observe = signals::stopping(&mut options.train, display.into_observer());
         let outcome = qat::finetune(&self.model, &data, &self.out, &device, &options, observe)?;
         if self.json {
             return output::result(serde_json::to_string(&outcome)?);
         }
         output::result(report::comparison(&outcome))?;
-        [&self.out]
-            .into_iter()
-            .chain(&options.report)
-            .try_for_each(|path| output::result(format_args!("Wrote {}", path.display())))
+        for path in [&self.out].into_iter().chain(&options.report) {
+            output::result(format_args!("Wrote {}", path.display()))?;
+        }
+        Ok(())
     }
 }

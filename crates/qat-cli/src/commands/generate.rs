@@ -1,9 +1,12 @@
+//! `qat-gen`.
+
 use std::path::PathBuf;
 
 use clap::Parser;
 
-use crate::flags::GenerateFlags;
-use crate::{Outcome, output, report};
+use crate::flags::{Given, LOSS_FLAG, imply_distillation};
+use crate::output::{self, Outcome};
+use crate::report;
 
 /// Turns a QDQ ONNX model into training, eval and optimizer graphs and a checkpoint, for `qat train`.
 #[derive(Parser)]
@@ -18,7 +21,7 @@ pub struct Generate {
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]
-    flags: GenerateFlags,
+    flags: Given<qat::GenerateOptions>,
 }
 
 const EXAMPLES: &str = "Examples:
@@ -29,8 +32,8 @@ const EXAMPLES: &str = "Examples:
 
 impl Generate {
     pub fn run(self) -> Outcome {
-        let mut options = qat::GenerateOptions::default();
-        self.flags.apply(&mut options);
+        let mut options = self.flags.options();
+        imply_distillation(&mut options.loss, self.flags.has(LOSS_FLAG));
         options.overwrite = self.overwrite;
         let summary = qat::generate_artifacts(&self.model, &self.out, &options)?;
         summary.notices.iter().for_each(output::notice);

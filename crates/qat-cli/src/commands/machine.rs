@@ -4,7 +4,8 @@ use clap::Args;
 use qat::SelfTestCheck;
 
 use crate::flags::DeviceFlags;
-use crate::{Outcome, output, report};
+use crate::output::{self, Outcome};
+use crate::report;
 
 /// List the devices, and say what the missing ones need
 #[derive(Args)]
@@ -56,7 +57,9 @@ impl Selftest {
         if self.json {
             output::result(serde_json::to_string(&test)?)?;
         }
-        test.fake_quant_gb_per_s.map(|rate| show(format!("FakeQuant moves {rate:.1} GB/s"))).transpose()?;
+        if let Some(rate) = test.fake_quant_gb_per_s {
+            show(format!("FakeQuant moves {rate:.1} GB/s"))?;
+        }
         let count = report::counted(test.checks.len(), "check");
         match test.checks.iter().filter(|check| !check.passed).count() {
             0 => show(format!("All {count} passed on {device}")),
@@ -65,6 +68,7 @@ impl Selftest {
     }
 }
 
+/// Returns a check's line of the table.
 fn row(check: &SelfTestCheck) -> String {
     let number = |value: f64| if value == 0.0 { "0".into() } else { format!("{value:.1e}") };
     let result = match &check.error {

@@ -8,12 +8,9 @@ mod quantize;
 mod train;
 mod use_model;
 
-use std::sync::atomic::Ordering;
-
 use clap::Parser;
 
-use crate::flags::HAS_RANKS;
-use crate::{Outcome, output};
+use crate::output::{self, Outcome};
 pub use generate::Generate;
 
 /// Wins back the accuracy that quantization took from an ONNX model. Start with `qat finetune`.
@@ -51,7 +48,7 @@ impl Qat {
             Self::Quantize(command) => command.run(),
             Self::Report(command) => command.run(),
             Self::Train(command) => on_all_ranks(|| command.run()),
-            // Copies of it do each other no harm.
+            // Processes that cannot reach each other may each score everything, which does no harm.
             Self::Eval(command) if qat::Ranks::join().is_err() => command.run(false),
             Self::Eval(command) => on_all_ranks(|| command.run(true)),
             Self::Export(command) => command.run(),
@@ -65,10 +62,9 @@ impl Qat {
     }
 }
 
-/// Rank 0 speaks for all, also of the others' errors.
+/// Runs a command whose work the ranks share. Rank 0 speaks for all, also of the others' errors.
 fn on_all_ranks(command: impl FnOnce() -> Outcome) -> Outcome {
     let ranks = qat::Ranks::join()?;
-    HAS_RANKS.store(true, Ordering::Relaxed);
     match (ranks.index(), ranks.count()) {
         (0, 1) => {}
         (0, count) => output::message(format_args!("ranks: {count}")),

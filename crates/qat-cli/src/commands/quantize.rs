@@ -1,10 +1,14 @@
+//! `qat quantize`.
+
 use std::path::PathBuf;
 
 use clap::Args;
 use indicatif::DecimalBytes;
+use qat_base::options::at_least_one;
 
-use crate::flags::{DataFlags, DeviceFlags, QuantizeFlags, SwitchFlags, at_least_one};
-use crate::{Outcome, output, report};
+use crate::flags::{DataFlags, DeviceFlags, Given, QuantizeFlags};
+use crate::output::{self, Outcome};
+use crate::{progress, report};
 
 /// Calibrate a float model on some data, and write it as a QDQ model
 #[derive(Args)]
@@ -20,13 +24,13 @@ pub struct Quantize {
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
     /// It changes nothing: the model sees one sample at a time, so that no range depends on a batch size
-    #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
+    #[arg(long, hide = true, value_name = "N", value_parser = at_least_one::<usize>())]
     batch_size: Option<usize>,
     /// Quantize only up to this value. What follows it may be unsupported, and stays as it is. May be repeated
     #[arg(long, value_name = "TENSOR")]
     loss_on: Vec<String>,
     #[command(flatten)]
-    switches: SwitchFlags,
+    switches: Given<qat::ModelOptions>,
     #[command(flatten)]
     flags: QuantizeFlags,
     #[command(flatten)]
@@ -40,8 +44,10 @@ impl Quantize {
         let mut options = self.flags.options()?;
         let data = self.data.open(&self.model)?;
         options.loss_on = self.loss_on;
-        options.fixed_inputs = self.switches.fix_input;
-        let quantized = qat::quantize(&self.model, &data, &self.device.open()?, &options)?;
+        options.fixed_inputs = self.switches.options().fixed_inputs;
+        let device = self.device.open()?;
+        let observe = progress::Display::new().into_observer();
+        let quantized = qat::quantize_with(&self.model, &data, &device, &options, observe)?;
         quantized.notices.iter().for_each(output::notice);
         let size = DecimalBytes(quantized.save(&self.out)?);
         let calibration = match quantized.samples {

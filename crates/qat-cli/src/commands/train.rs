@@ -1,10 +1,13 @@
+//! `qat train`.
+
 use std::path::PathBuf;
 
 use clap::Args;
 use qat::{TrainOptions, Trainer};
 
-use crate::flags::{DataFlags, DeviceFlags, TrainFlags, class_weights};
-use crate::{Outcome, output, progress, report, signals};
+use crate::flags::{DataFlags, DeviceFlags, TrainFlags};
+use crate::output::{self, Outcome};
+use crate::{progress, report, signals};
 
 /// Train an artifact folder, and save trained.safetensors in it
 #[derive(Args)]
@@ -16,7 +19,7 @@ pub struct Train {
     #[command(flatten)]
     flags: TrainFlags,
     /// How much each class counts: inversely to its frequency, or a number for each [default: as given to qat-gen]
-    #[arg(long, value_name = "balanced|LIST", value_parser = class_weights)]
+    #[arg(long, value_name = "balanced|LIST")]
     class_weights: Option<qat::ClassWeights>,
     #[command(flatten)]
     data: DataFlags,
@@ -32,12 +35,13 @@ const EXAMPLES: &str = "Examples:
 
 impl Train {
     pub fn run(self) -> Outcome {
-        let device = self.device.open()?;
-        let (trainer, data) = (Trainer::new(&self.artifacts, &device)?, self.data.open(&self.artifacts)?);
-        let (mut options, mut display) = (TrainOptions::default(), progress::Display::new());
-        self.flags.apply(&mut options, &data, display.interval())?;
+        let device = self.device.open_for_ranks()?;
+        let trainer = Trainer::new(&self.artifacts, &device)?;
+        let data = self.data.open(&self.artifacts)?;
+        let display = progress::Display::new();
+        let mut options = self.flags.over(TrainOptions::default(), &data, display.interval())?;
         options.class_weights = self.class_weights;
-        let observe = signals::stopping(&mut options, move |event| display.show(event));
+        let observe = signals::stopping(&mut options, display.into_observer());
         let outcome = trainer.fit_with(&data, &options, observe)?;
         if options.warmup_steps >= Some(outcome.steps) {
             output::notice("the run ended within its warm-up, below the rate of --lr; lower --warmup-steps");

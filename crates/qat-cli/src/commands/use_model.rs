@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use qat::EvalOptions;
+use qat::{EvalOptions, LossOptions, ModelOptions};
+use qat_base::options::at_least_one;
 
-use crate::flags::{DataFlags, DeviceFlags, LossFlags, METRICS, SwitchFlags, at_least_one, one_of};
-use crate::{Outcome, output, profile_table, report};
+use crate::flags::{DataFlags, DeviceFlags, Given, LOSS_FLAG, imply_distillation};
+use crate::output::{self, Outcome};
+use crate::{profile_table, progress, report};
 
 /// Print the loss and other metrics of an artifact folder or a model
 #[derive(Args)]
@@ -18,20 +20,13 @@ pub struct Eval {
     /// A folder, scored with its trained.safetensors if it has one; or an ONNX model
     #[arg(value_name = "DIR|MODEL")]
     path: PathBuf,
-    /// Samples per step; it affects only speed and memory
-    #[arg(long, value_name = "N", default_value_t = EvalOptions::default().batch_size, value_parser = at_least_one::<usize>())]
-    batch_size: usize,
-    /// What to judge by [default: what suits the model and the data]
-    #[arg(long, value_parser = one_of(&METRICS))]
-    metric: Option<qat::Metric>,
+    #[command(flatten)]
+    options: Given<EvalOptions>,
     /// Print JSON, with loss, accuracy (0 to 1), samples, metric and value
     #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "For a model")]
-    loss: LossFlags,
-    /// The float model, to compare each output with
-    #[arg(long, value_name = "FLOAT")]
-    float_model: Option<PathBuf>,
+    loss: Given<LossOptions>,
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
@@ -39,15 +34,18 @@ pub struct Eval {
 }
 
 impl Eval {
+    /// `is_shared` says whether the ranks divide the data among them.
     pub fn run(self, is_shared: bool) -> Outcome {
-        let mut options = EvalOptions::default();
+        let mut loss = self.loss.options();
+        imply_distillation(&mut loss, self.loss.has(LOSS_FLAG));
+        let mut options = self.options.options();
         options.shared = is_shared;
-        options.batch_size = self.batch_size;
-        options.metric = self.metric;
-        options.float_model = self.float_model;
-        options.choose_loss = !self.loss.names_kind();
-        options.loss = Some(self.loss.options());
-        let scores = qat::evaluate(&self.path, &self.data.open(&self.path)?, &self.device.open()?, &options)?;
+        options.choose_loss = !self.loss.has(LOSS_FLAG);
+        options.loss = Some(loss);
+        let data = self.data.open(&self.path)?;
+        let device = if is_shared { self.device.open_for_ranks()? } else { self.device.open()? };
+        let observe = progress::Display::new().into_observer();
+        let scores = qat::evaluate_with(&self.path, &data, &device, &options, observe)?;
         let lines = [report::scores(&scores)].into_iter().chain(report::outputs(&scores));
         output::result(if self.json { serde_json::to_string(&scores)? } else { lines.collect::<Vec<_>>().join("\n") })
     }
@@ -66,7 +64,7 @@ pub struct Run {
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     batch_size: Option<usize>,
     #[command(flatten)]
-    switches: SwitchFlags,
+    options: Given<ModelOptions>,
     #[command(flatten)]
     data: DataFlags,
     #[command(flatten)]
@@ -75,9 +73,7 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Outcome {
-        let mut options = qat::ModelOptions::default();
-        options.fixed_inputs = self.switches.fix_input;
-        let mut model = qat::Model::load_with(&self.model, &self.device.open()?, &options)?;
+        let mut model = qat::Model::load_with(&self.model, &self.device.open()?, &self.options.options())?;
         let outputs = model.run_to_npz(&self.data.open(&self.model)?, self.batch_size, &self.out)?;
         let shapes: Vec<String> = outputs.iter().map(|(name, tensor)| format!("{name} {:?}", tensor.shape())).collect();
         output::result(format_args!("Wrote {}: {}", self.out.display(), shapes.join(", ")))
@@ -103,7 +99,9 @@ pub struct Report {
 impl Report {
     pub fn run(self) -> Outcome {
         let out = self.out.unwrap_or_else(|| self.artifacts.join("report.html"));
-        qat::report(&self.artifacts, &self.data.open(&self.artifacts)?, &out, &self.device.open()?)?;
+        let data = self.data.open(&self.artifacts)?;
+        let device = self.device.open()?;
+        qat::report_with(&self.artifacts, &data, &out, &device, progress::Display::new().into_observer())?;
         output::result(format_args!("Wrote {}", out.display()))
     }
 }
@@ -129,7 +127,7 @@ pub struct Bench {
 
 impl Bench {
     pub fn run(self) -> Outcome {
-        let device = self.device.open()?;
+        let device = self.device.open_for_ranks()?;
         let batch = self.data.open(&self.artifacts)?;
         // First, so that its peak memory is that of one run.
         let profile = self.profile.then(|| qat::profile(&self.artifacts, &batch, &device)).transpose()?;
@@ -141,10 +139,13 @@ impl Bench {
             }
             return output::result(json);
         }
-        profile.as_ref().map(|profile| output::result(profile_table::show(profile))).transpose()?;
+        if let Some(profile) = &profile {
+            output::result(profile_table::show(profile))?;
+        }
         let qat::Benchmark { step_ms, first_loss, steps, batch_size, .. } = timing;
         output::result(format_args!(
-            "{step_ms:.3} ms a step at batch size {batch_size}, the median of {steps} on {device}; first loss {first_loss:.4}"
+            "{step_ms:.3} ms a step at batch size {batch_size}, the median of {steps} on {device}; \
+             first loss {first_loss:.4}"
         ))
     }
 }

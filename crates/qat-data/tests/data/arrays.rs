@@ -297,7 +297,7 @@ fn the_digest_covers_each_row_of_an_array_on_disk() {
         }
         let data =
             open_with(&[("x.npy", &npy("|i1", false, "(150000,)", &values))], |options| options.most_loaded_bytes = 0);
-        data.unwrap().select(&[input("x", DType::Int8, &[])]).unwrap().digest(&|_| {}).unwrap()
+        data.unwrap().select(&[input("x", DType::Int8, &[])]).unwrap().digest(&qat_base::Silent).unwrap()
     };
     assert_eq!(digest(None), digest(None));
     assert!([1, 74_999, 149_999].into_iter().all(|row| digest(Some(row)) != digest(None)));

@@ -1,5 +1,7 @@
 //! The record of what the passes found and decided, which is kept with the artifacts.
 
+use std::collections::HashSet;
+
 use crate::loss::{Head, LossKind};
 use crate::normalize::Scope;
 use crate::optimizer::OptimizerKind;
@@ -44,4 +46,12 @@ pub struct Description {
     pub balances_classes: bool,
     /// Decisions that the user should know of.
     pub notices: Vec<String>,
+}
+
+impl Description {
+    /// Whether the scale of any quantizer trains.
+    pub fn learns_scales(&self) -> bool {
+        let parameters: HashSet<&String> = self.parameters.iter().collect();
+        self.quantizers.iter().any(|quantizer| parameters.contains(&quantizer.scale))
+    }
 }

@@ -15,7 +15,7 @@ use qat_targets::layers::is_unscaled;
 use qat_targets::{LinearQuantizer, Reader, Target};
 
 use super::patch::{ModelPatch, patched};
-use super::{Adapted, Engine};
+use super::{Adapted, EngineAdapter};
 use crate::reference::{Reference, Runner};
 
 /// The most that the rounding may move the outputs, as a share of their variation. It is under 1%
@@ -37,7 +37,7 @@ struct WithFloatProducts {
     block_sizes: HashMap<String, usize>,
 }
 
-impl Engine<'_> {
+impl EngineAdapter<'_> {
     /// Makes the model keep its activations float, if the user has asked for that or the outputs
     /// show the rounding.
     pub(super) fn choose_accuracy_level(&self, adapted: &mut Adapted) -> Result<()> {
@@ -56,7 +56,7 @@ impl Engine<'_> {
             adapted.set_model(exact.model);
             return Ok(());
         }
-        let analyzed = adapted.analyzed.with_scope(&self.options.scope()).with_source(flat);
+        let analyzed = adapted.model.with_scope(&self.options.scope()).with_source(flat);
         let distance = self.distance_with_rounding(&analyzed, &exact.block_sizes)?;
         if distance > TOLERANCE {
             adapted.set_model(exact.model);

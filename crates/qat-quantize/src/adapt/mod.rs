@@ -35,7 +35,7 @@ const MAX_LISTED: usize = 5;
 const MAX_HAZARD_ROUNDS: usize = 2;
 
 /// The engine that a model is meant for, and data on which to try the model.
-pub struct Engine<'a> {
+pub struct EngineAdapter<'a> {
     /// Names the target, and says how it is set up.
     pub options: &'a QuantizeOptions,
     /// The samples on which the engine's own rounding is tried.
@@ -48,10 +48,8 @@ pub struct Engine<'a> {
 
 /// A model that suits its engine.
 pub struct Adapted {
-    /// The model. It is the source of `analyzed`.
-    pub model: Model,
     /// The model with its analysis, which is the given one if nothing had to change.
-    pub analyzed: AnalyzedModel,
+    pub model: AnalyzedModel,
     /// What was changed, for the owner of a model that was quantized elsewhere.
     pub changes: Vec<String>,
     /// What every user should know.
@@ -60,34 +58,22 @@ pub struct Adapted {
 
 impl Adapted {
     fn set_model(&mut self, model: Model) {
-        self.analyzed = self.analyzed.with_source(model.clone());
-        self.model = model;
+        self.model = self.model.with_source(model);
     }
 
     /// Returns the model without functions, as the engines' rules read it.
     fn flattened(&self) -> Result<Model> {
-        flattened(self.analyzed.source(), 0)
+        flattened(self.model.source(), 0)
     }
 }
 
-impl Engine<'_> {
-    /// Analyses the models for [`adapt_analyzed`](Self::adapt_analyzed) alone.
-    pub fn adapt(&self, model: Model, float: Option<&Model>) -> Result<Adapted> {
-        let analyze = |model: Model| AnalyzedModel::new(model, self.options.scope());
-        self.adapt_analyzed(&analyze(model), float.cloned().map(analyze).as_ref())
-    }
-
+impl EngineAdapter<'_> {
     /// Mends what the engine would mishandle, and fails on what it would refuse all the same.
     ///
     /// Weights that need other scales are rounded from those of the `float` model, if there is one.
-    pub fn adapt_analyzed(&self, model: &AnalyzedModel, float: Option<&AnalyzedModel>) -> Result<Adapted> {
+    pub fn adapt(&self, model: &AnalyzedModel, float: Option<&AnalyzedModel>) -> Result<Adapted> {
         let target = self.options.target;
-        let mut adapted = Adapted {
-            model: model.source().clone(),
-            analyzed: model.clone(),
-            changes: Vec::new(),
-            notices: Vec::new(),
-        };
+        let mut adapted = Adapted { model: model.clone(), changes: Vec::new(), notices: Vec::new() };
         if self.options.avoids_saturation() {
             self.reduce_range(&mut adapted, float)?;
         }
@@ -96,7 +82,7 @@ impl Engine<'_> {
         if target != Target::Ort {
             self.mend_refusals(&mut adapted)?;
         }
-        if let Some(finding) = dynamic_shapes(adapted.analyzed.source(), target).first() {
+        if let Some(finding) = dynamic_shapes(adapted.model.source(), target).first() {
             adapted.notices.push(format!("{}: {}", finding.node, finding.reason));
         }
         Ok(adapted)
@@ -115,7 +101,7 @@ impl Engine<'_> {
         if weights.is_empty() {
             return Ok(());
         }
-        adapted.set_model(narrow_weights(&adapted.analyzed, &weights, &self.options.scope(), float)?);
+        adapted.set_model(narrow_weights(&adapted.model, &weights, &self.options.scope(), float)?);
         adapted.changes.push(
             "int8 weights are rounded anew within ±64, as x86 CPUs without VNNI saturate beyond \
              that; `reduce_range=false` keeps their range, and so does a `target` other than ort"
@@ -166,11 +152,11 @@ impl Engine<'_> {
             adapted.set_model(model);
             adapted.changes.push(format!("the int32 biases become floats, as the target {target} takes no others"));
         }
-        let mut found = findings(adapted.analyzed.source(), target)?;
+        let mut found = findings(adapted.model.source(), target)?;
         if found.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange) {
-            adapted.set_model(widen_ranges(&adapted.analyzed, target.least_range(), &self.options.scope())?);
+            adapted.set_model(widen_ranges(&adapted.model, target.least_range(), &self.options.scope())?);
             adapted.changes.push(format!("ranges that are too narrow for the target {target} are widened"));
-            found = findings(adapted.analyzed.source(), target)?;
+            found = findings(adapted.model.source(), target)?;
         }
         found.retain(|finding| finding.verdict == Verdict::Refused);
         if found.is_empty() { Ok(()) } else { Err(refusal(target, &found)) }

@@ -1,71 +1,85 @@
-//! The part of the data that judges a run instead of training it.
+//! Sets aside the validation set: the part of the data that judges a run instead of training it.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use qat_graph::ValueInfo;
+use qat_data::Dataset;
+use qat_eval::data::{checked_batch_size, min_batch_size};
+use qat_graph::{DType, ValueInfo};
+use qat_train::options::total_steps;
 
-use crate::dataset::checked_batch_size;
-use crate::{Dataset, TrainOptions};
+use crate::training::trainer::TrainOptions;
 
-/// Of the samples, at most a tenth and this many are held back.
-const MOST_HELD_BACK: usize = 2000;
+/// At most so many samples are held back, and at most a tenth of them.
+const MAX_HELD_BACK: usize = 2000;
+/// Even a short run holds back so many, if a tenth of the data allows.
+const USUAL_HELD_BACK: usize = 256;
 /// With fewer samples than this, none can be spared.
-const LEAST_SAMPLES: usize = 20;
-/// A class should show so often among them, as far as a tenth of the data allows.
-const LEAST_OF_A_CLASS: usize = 20;
+const MIN_SAMPLES: usize = 20;
+/// Each class should show so often among them, if a tenth of the data allows.
+const MIN_PER_CLASS: usize = 20;
+/// Scoring should stay a small part of a run: one sample for so many that it trains on.
+const TRAINED_PER_HELD_BACK: usize = 16;
 
-/// Returns the data to train on, that to score on, and a notice. Each class has the same share in both.
+/// The data in two parts.
+pub struct Split {
+    pub training: Dataset,
+    pub held_back: Dataset,
+    /// What the user should know about it.
+    pub notice: Option<String>,
+}
+
+/// Holds back some of the data, unless there is eval data. Each class has the same share in both
+/// parts.
 ///
-/// If only the `counted` rows have a term in the loss, the samples to score on are drawn from those.
-pub fn split(
+/// If only the `counted_rows` have a term in the loss, the samples to score on are drawn from those.
+pub fn hold_back(
     data: &Dataset,
-    counted: Option<Vec<usize>>,
+    eval_data: Option<Dataset>,
+    counted_rows: Option<Vec<usize>>,
     inputs: &[ValueInfo],
     train: &TrainOptions,
-) -> Result<(Dataset, Dataset, Option<String>)> {
-    let total = data.arrays.select(inputs)?.count()?;
+) -> Result<Split> {
+    let total = data.select(inputs)?.count()?;
     let batch_size = checked_batch_size(train.batch_size)?;
-    if let Some(eval_data) = &train.eval_data {
-        return Ok((data.clone(), eval_data.clone(), None));
+    if let Some(held_back) = eval_data {
+        return Ok(Split { training: data.clone(), held_back, notice: None });
     }
-    let candidates = counted.unwrap_or_else(|| (0..total).collect());
+    let candidates = counted_rows.unwrap_or_else(|| (0..total).collect());
     let count = candidates.len();
-    let classes = match classes(data, inputs, total) {
+    let classes = match class_of_each_sample(data, inputs, total) {
         Some(all) => candidates.iter().map(|&row| all[row]).collect(),
         None => vec![0; count],
     };
     let mut sorted = classes.clone();
     sorted.sort_unstable();
-    let rarest = sorted.chunk_by(i64::eq).map(<[i64]>::len).min().unwrap_or(count);
-    // Scoring should stay a small part of a short run.
-    let affordable = usize::try_from(train.total_steps(total)).unwrap_or(usize::MAX).saturating_mul(batch_size) / 16;
-    let wanted = affordable.max(256).max(LEAST_OF_A_CLASS * count / rarest);
-    let unit = qat_data::fixed_batch_size(inputs).unwrap_or(1).max(1);
-    let held = (count / 10).min(MOST_HELD_BACK).min(wanted) / unit * unit;
-    if count < LEAST_SAMPLES || held == 0 {
+    let rarest_count = sorted.chunk_by(i64::eq).map(<[i64]>::len).min().unwrap_or(count);
+    let trained = usize::try_from(total_steps(train, total)).unwrap_or(usize::MAX).saturating_mul(batch_size);
+    let wanted = (trained / TRAINED_PER_HELD_BACK).max(USUAL_HELD_BACK).max(MIN_PER_CLASS * count / rarest_count);
+    let unit = min_batch_size(inputs);
+    let held = (count / 10).min(MAX_HELD_BACK).min(wanted) / unit * unit;
+    if count < MIN_SAMPLES || held == 0 {
         let samples = if count < total { "samples that count" } else { "samples" };
         let notice = format!("with {count} {samples} none is held back, so the scores are those of the training data");
-        return Ok((data.clone(), data.clone(), Some(notice)));
+        return Ok(Split { training: data.clone(), held_back: data.clone(), notice: Some(notice) });
     }
+
     let [drawn, _] = qat_data::draw(&classes, held, train.seed);
-    let held_rows: BTreeSet<usize> = drawn.into_iter().map(|place| candidates[place]).collect();
+    let held_rows: BTreeSet<usize> = drawn.into_iter().map(|position| candidates[position]).collect();
     let (held_back, training): (Vec<usize>, Vec<usize>) = (0..total).partition(|row| held_rows.contains(row));
-    let [training, held_back] = [training, held_back].map(|rows| Dataset { arrays: data.arrays.subset(&rows) });
-    let notice = format!("{held} of the {total} samples are held back for scoring; --eval-data names others");
-    Ok((training, held_back, Some(notice)))
+    let notice = format!("{held} of the {total} samples are held back for scoring; `eval_data` names others");
+    Ok(Split { training: data.subset(&training), held_back: data.subset(&held_back), notice: Some(notice) })
 }
 
-/// If each sample has one: as a label, as a target of 0 or 1, or one-hot.
-fn classes(data: &Dataset, inputs: &[ValueInfo], count: usize) -> Option<Vec<i64>> {
-    let input = |name| ValueInfo::new(name, qat_graph::DType::Int64, [None.into()]);
-    let name = data.arrays.answers(inputs, "")?;
-    let answers = data.arrays.select(&[inputs, &[input(name)]].concat()).ok()?.only(name);
-    let classes = answers
-        .batch(&Vec::from_iter(0..answers.count().ok().filter(|&own| own == count)?))
-        .ok()?
-        .pop()?
-        .to_i64()
-        .into_owned();
+/// Returns the classes of all `count` samples, if each has one: as a label, as a target of 0 or 1,
+/// or one-hot.
+fn class_of_each_sample(data: &Dataset, inputs: &[ValueInfo], count: usize) -> Option<Vec<i64>> {
+    let name = data.answers(inputs, "")?;
+    let one_per_sample = ValueInfo::new(name, DType::Int64, [None.into()]);
+    let answers = data.select(&[inputs, &[one_per_sample]].concat()).ok()?.only(name);
+    if answers.count().ok()? != count {
+        return None;
+    }
+    let classes = answers.batch(&Vec::from_iter(0..count)).ok()?.pop()?.to_i64().into_owned();
     (name == "labels" || classes.iter().all(|class| [0, 1].contains(class))).then_some(classes)
 }

@@ -1,33 +1,45 @@
 //! The whole job in one call: quantize, generate, choose a rate, train, keep the best, export.
 
+mod conclusion;
 mod hold_back;
 mod job;
 mod recipe;
+mod request;
+mod start;
+mod task;
 mod workplace;
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
+use qat_base::ErrorKind;
+use qat_eval::scoring::Evaluation;
+use qat_quantize::QuantizeOptions;
 use qat_ranks::Group;
+use qat_train::observer::Event;
 use serde::{Deserialize, Serialize};
 
-use crate::error::public;
-use crate::{
-    Dataset, Device, Evaluation, Event, ExportOptions, GenerateOptions, ModelSource, QuantizeOptions, Result,
-    TrainOptions,
-};
-use job::Job;
-use workplace::Workplace;
+use crate::dataset::Dataset;
+use crate::device::Device;
+use crate::error::{Result, public};
+use crate::export::ExportOptions;
+use crate::generate::GenerateOptions;
+use crate::observe::{Reply, observer};
+use crate::source::ModelSource;
+use crate::training::trainer::TrainOptions;
+use request::Request;
+use workplace::{Ending, Workplace};
 
-/// The settings of [`finetune`]. Each is also a flag of `qat finetune`.
+/// The options of [`finetune`]. Each is also a flag of `qat finetune`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FinetuneOptions {
-    /// For a float model. A QDQ model keeps its quantizers, and is only adapted to the target. Its
+    /// How a float model is quantized. A QDQ model keeps its quantizers, and is only adapted to the target. Its
     /// `loss_on` and `fixed_inputs` are those of the loss.
     pub quantize: QuantizeOptions,
-    /// By default, scales and zero points are learned. A float model is its own `float_model`.
+    /// What trains, and against which loss. By default, scales and zero points are learned. A float model is its own `float_model`.
     pub generate: GenerateOptions,
-    /// By default: 1000 steps, after re-fitting and re-estimating, and the best state is kept. Without `eval_data`,
+    /// How it trains. By default: 1000 steps, after re-fitting and re-estimating, and the best state is kept. Without `eval_data`,
     /// some of the training data is held back.
     pub train: TrainOptions,
     /// How the result is written.
@@ -43,16 +55,15 @@ pub struct FinetuneOptions {
 
 impl Default for FinetuneOptions {
     fn default() -> Self {
+        let mut train = TrainOptions::default();
+        train.steps = Some(1000);
+        train.refit = true;
+        train.reestimate_batch_norm = true;
+        train.keep_best = true;
         Self {
             quantize: QuantizeOptions::default(),
             generate: GenerateOptions { learn_scales: true, learn_zero_points: true, ..GenerateOptions::default() },
-            train: TrainOptions {
-                steps: Some(1000),
-                refit: true,
-                reestimate_batch_norm: true,
-                keep_best: true,
-                ..TrainOptions::default()
-            },
+            train,
             export: ExportOptions::default(),
             choose_loss: true,
             artifacts: None,
@@ -88,13 +99,17 @@ pub struct Scored {
 }
 
 /// Takes a float or a QDQ model, and writes a trained QDQ model to `out`. That is never worse on the held-back data
-/// than the QDQ model that training started from: by the [metric](TrainOptions::metric), and by loss where that is equal.
+/// than the QDQ model that training started from: by the `metric`, and by loss where that is equal.
+///
+/// `observe` hears of each [`Event`], and [may cancel](Reply) the job.
 ///
 /// Several [ranks](crate::Ranks) share the training, as in a [`Trainer`](crate::Trainer). Rank 0 does what comes before and after.
 ///
 /// ```
-/// # let (scratch, mnist) = (tempfile::tempdir()?, concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist"));
-/// # let (model, out) = (format!("{mnist}/model.onnx"), scratch.path().join("trained.onnx"));
+/// # let scratch = tempfile::tempdir()?;
+/// # let mnist = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist");
+/// # let model = format!("{mnist}/model.onnx");
+/// # let out = scratch.path().join("trained.onnx");
 /// let digits = qat::Dataset::open(format!("{mnist}/train-images-idx3-ubyte.gz"))?;
 /// let mut options = qat::FinetuneOptions::default();
 /// options.train.steps = Some(60);
@@ -102,37 +117,39 @@ pub struct Scored {
 /// assert!(outcome.trained.evaluation.accuracy > outcome.quantized.evaluation.accuracy);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub fn finetune<'a>(
+pub fn finetune<'a, R: Reply>(
     model: impl Into<ModelSource<'a>>,
     data: &Dataset,
     out: impl AsRef<Path>,
     device: &Device,
     options: &FinetuneOptions,
-    mut observe: impl FnMut(Event),
+    mut observe: impl FnMut(Event) -> R,
 ) -> Result<Finetuned> {
-    let source = model.into();
-    let out = out.as_ref();
-    let mut run = |ranks: &'static Group| {
-        let mut workplace = Workplace::new(options.artifacts.as_deref(), out)?;
-        let mut observe = |event: Event| {
-            if ranks.is_lead() {
-                observe(event);
-            }
-        };
-        let job = Job {
-            source,
-            data: data.clone(),
-            out,
-            workplace: &mut workplace,
-            device,
+    public(ErrorKind::InvalidModel, || {
+        let ranks = Group::world()?;
+        let has_trained = Cell::new(false);
+        let observer = observer(ranks, |event| {
+            has_trained.set(has_trained.get() || matches!(event, Event::Step(_)));
+            observe(event)
+        });
+        let request = Request {
+            source: model.into(),
+            data: &data.inner,
+            out: out.as_ref(),
+            device: &device.runtime,
+            options,
             ranks,
-            options: options.clone(),
-            observe: &mut observe,
-            told: Default::default(),
+            observer: &observer,
         };
-        let outcome = job.run();
-        workplace.clear_up(outcome.is_ok());
-        outcome
-    };
-    public(|| Group::world().and_then(|ranks| ranks.together(|| run(ranks))))
+        ranks.together(|| {
+            let mut workplace = Workplace::new(options.artifacts.as_deref(), request.out)?;
+            let outcome = job::run(&request, &mut workplace);
+            workplace.clear_up(match outcome {
+                Ok(_) => Ending::Succeeded,
+                Err(_) if has_trained.get() => Ending::FailedAfterAStep,
+                Err(_) => Ending::FailedBeforeTraining,
+            });
+            outcome
+        })
+    })
 }

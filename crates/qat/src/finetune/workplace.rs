@@ -9,18 +9,25 @@ use tempfile::TempDir;
 /// The folders whose entries stand for open files, such as `/dev/stdout`. Nothing can lie beside those.
 const DESCRIPTOR_FOLDERS: [&str; 3] = ["/dev", "/dev/fd", "/proc/self/fd"];
 
+/// How far a `finetune` got.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    Succeeded,
+    FailedAfterAStep,
+    FailedBeforeTraining,
+}
+
 /// The artifact folder of one `finetune`.
 pub struct Workplace {
     path: PathBuf,
     /// Whether the user has named the folder, and so wants to keep it.
     is_named: bool,
-    /// Rank 0 holds it from the start to the end.
+    /// The folder's lock. Rank 0 holds it from the start to the end.
     lock: Option<Lock>,
+    /// Whether the folder held artifacts before this job.
     had_artifacts: bool,
     /// Whether the artifacts in the folder are those of this job.
     pub has_own_artifacts: bool,
-    /// Whether training has made a step.
-    pub has_trained: bool,
     _temporary: Option<TempDir>,
 }
 
@@ -30,7 +37,7 @@ impl Workplace {
         let is_descriptor = DESCRIPTOR_FOLDERS.iter().any(|folder| out.parent() == Some(Path::new(folder)));
         let needs_temporary = named.is_none() && (is_descriptor || qat_store::is_stream(out));
         let temporary = needs_temporary.then(tempfile::tempdir).transpose();
-        let temporary = temporary.context("cannot make a temporary folder; name one with --artifacts")?;
+        let temporary = temporary.context("cannot make a temporary folder; name one with `artifacts`")?;
         let given = named.or(temporary.as_ref().map(TempDir::path));
         Ok(Self {
             path: given.map_or_else(|| out.with_added_extension("qat-run"), Into::into),
@@ -38,7 +45,6 @@ impl Workplace {
             lock: None,
             had_artifacts: false,
             has_own_artifacts: false,
-            has_trained: false,
             _temporary: temporary,
         })
     }
@@ -63,11 +69,11 @@ impl Workplace {
     }
 
     /// Removes this job's artifacts, unless they hold a run to resume or the user wants them.
-    pub fn clear_up(self, has_succeeded: bool) {
-        let Some(lock) = self.lock.filter(|_| self.has_own_artifacts) else { return };
+    pub fn clear_up(self, ending: Ending) {
+        let (Some(lock), true) = (self.lock, self.has_own_artifacts) else { return };
         let has_saved_run = Folder::trained_checkpoint_in(&self.path).exists();
-        let is_wanted = self.is_named && (has_succeeded || self.has_trained || self.had_artifacts);
-        if is_wanted || has_saved_run && !has_succeeded {
+        let is_wanted = self.is_named && (ending != Ending::FailedBeforeTraining || self.had_artifacts);
+        if is_wanted || has_saved_run && ending != Ending::Succeeded {
             return;
         }
         Folder::remove(&lock);

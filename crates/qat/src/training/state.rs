@@ -1,19 +1,13 @@
 //! Parameters, gradients and optimizer state.
 
-use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Context, ensure};
-use indexmap::IndexMap;
-use qat_runtime::Buffer;
-use qat_store::{Checkpoint, Folder, Header};
+use qat_base::ErrorKind;
+use qat_store::{Checkpoint, Folder};
+use qat_train::state::SharedState;
 
-use crate::error::public;
-use crate::{Result, Tensor};
-
-/// Before the names of the tensors that only an unfinished run has.
-pub const RUN_PREFIX: &str = "qat_run/";
+use crate::batch::Tensor;
+use crate::error::{Result, public};
 
 /// All that training changes. A [`Module`](crate::Module) and its [`Optimizer`](crate::Optimizer) work on it in
 /// place, and clones are handles on the same state.
@@ -22,7 +16,8 @@ pub const RUN_PREFIX: &str = "qat_run/";
 /// # let scratch = tempfile::tempdir()?;
 /// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/model.onnx");
 /// # let summary = qat::generate_artifacts(model, &scratch, &Default::default())?;
-/// # let (folder, name) = (scratch.path(), &summary.trained[0].name);
+/// # let folder = scratch.path();
+/// # let name = &summary.trained[0].name;
 /// let state = qat::CheckpointState::load(folder.join("checkpoint.safetensors"))?;
 /// let halved: Vec<f32> = state.parameter(name)?.to_f32().iter().map(|weight| weight / 2.0).collect();
 /// state.set_parameter(name, &halved)?;
@@ -35,20 +30,8 @@ pub const RUN_PREFIX: &str = "qat_run/";
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct CheckpointState(Arc<Mutex<State>>);
-
-pub(crate) struct State {
-    pub tensors: IndexMap<String, Buffer>,
-    pub gradients: HashMap<String, Buffer>,
-    /// The next training step overwrites the gradients, instead of adding to them.
-    pub reset_pending: bool,
-    pub header: Header,
-}
-
-/// A state to go back to. It shares its memory with the live one until an update replaces that.
-pub(crate) struct Saved {
-    pub tensors: IndexMap<String, Buffer>,
-    pub header: Header,
+pub struct CheckpointState {
+    pub(crate) inner: SharedState,
 }
 
 /// A value that the user keeps with a checkpoint.
@@ -77,35 +60,29 @@ properties!(i64 => Int, i32 => Int, f64 => Float, f32 => Float, &str => Text, St
 impl CheckpointState {
     /// Reads `checkpoint.safetensors`, `trained.safetensors` or any file that [`CheckpointState::save`] wrote.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        public(|| Checkpoint::load(path.as_ref())).map(Self::of)
+        public(ErrorKind::InvalidArtifacts, || Checkpoint::load(path.as_ref())).map(Self::new)
     }
 
     /// Reads the bytes of such a file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        public(|| Checkpoint::from_bytes(bytes)).map(Self::of)
+        public(ErrorKind::InvalidArtifacts, || Checkpoint::from_bytes(bytes)).map(Self::new)
     }
 
-    /// What [`CheckpointState::save`] would write.
+    /// Returns what [`CheckpointState::save`] would write.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        public(|| self.snapshot()?.to_bytes())
+        public(ErrorKind::InvalidArtifacts, || self.inner.to_checkpoint()?.to_bytes())
     }
 
-    pub(super) fn of(Checkpoint { tensors, header }: Checkpoint) -> Self {
-        // What happens to the state from here on is no longer the run that saved it.
-        let (header, own) = (
-            Header { run: None, setback: None, ..header },
-            tensors.into_iter().filter(|(name, _)| !name.starts_with(RUN_PREFIX)),
-        );
-        let tensors = own.map(|(name, tensor)| (name, tensor.into())).collect();
-        Self(Arc::new(Mutex::new(State { tensors, gradients: HashMap::new(), reset_pending: true, header })))
+    fn new(checkpoint: Checkpoint) -> Self {
+        Self { inner: SharedState::new(checkpoint) }
     }
 
     /// Writes every tensor, the optimizer's state, the step and the properties, but no gradients. If it fails, any
     /// earlier file is still there. `qat eval` and `qat export` look for `trained.safetensors` in the artifact folder.
     /// The state of a [`Module`](crate::Module) cannot replace that folder's `checkpoint.safetensors`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        public(|| {
-            let checkpoint = self.snapshot()?;
+        public(ErrorKind::InvalidArtifacts, || {
+            let checkpoint = self.inner.to_checkpoint()?;
             if checkpoint.header.artifacts.is_some() {
                 Folder::ensure_not_generated(path.as_ref())?;
             }
@@ -113,44 +90,44 @@ impl CheckpointState {
         })
     }
 
-    /// The names of all tensors: weights, scales, zero points and, once it exists, the optimizer's state.
+    /// Returns the names of all tensors: weights, scales, zero points and, once it exists, the optimizer's state.
     /// [`Module::trainable_names`](crate::Module::trainable_names) tells which of them train.
     pub fn parameter_names(&self) -> Vec<String> {
-        self.lock().tensors.keys().cloned().collect()
+        self.inner.lock().tensors.keys().cloned().collect()
     }
 
-    /// A copy of one tensor.
+    /// Returns a copy of one tensor.
     pub fn parameter(&self, name: &str) -> Result<Tensor> {
-        public(|| Ok(Tensor(self.lock().tensor(name)?.to_host()?)))
+        public(ErrorKind::InvalidOption, || Ok(Tensor(self.inner.lock().tensor(name)?.to_host()?)))
     }
 
     /// Replaces the values of one tensor. Its shape and type stay.
     pub fn set_parameter(&self, name: &str, values: &[f32]) -> Result<()> {
-        public(|| self.lock().set_values(name, values))
+        public(ErrorKind::InvalidOption, || self.inner.lock().set_values(name, values))
     }
 
-    /// A copy of a parameter's gradient, summed since the last reset. `None` if it is frozen or no step has run.
+    /// Returns a copy of a parameter's gradient, summed since the last reset. `None` if it is frozen or no step has run.
     pub fn gradient(&self, name: &str) -> Result<Option<Tensor>> {
-        public(|| {
-            let state = self.lock();
+        public(ErrorKind::InvalidOption, || {
+            let state = self.inner.lock();
             state.tensor(name)?;
             state.gradients.get(name).map(|gradient| Ok(Tensor(gradient.to_host()?))).transpose()
         })
     }
 
-    /// How many updates the optimizer has made.
+    /// Returns how many updates the optimizer has made.
     pub fn step(&self) -> u64 {
-        self.lock().header.step
+        self.inner.lock().header.step
     }
 
-    /// The names of the user's properties.
+    /// Returns the names of the user's properties.
     pub fn property_names(&self) -> Vec<String> {
-        self.lock().header.properties.keys().cloned().collect()
+        self.inner.lock().header.properties.keys().cloned().collect()
     }
 
-    /// One of the user's properties.
+    /// Returns one of the user's properties.
     pub fn property(&self, name: &str) -> Option<Property> {
-        Some(match self.lock().header.properties.get(name)? {
+        Some(match self.inner.lock().header.properties.get(name)? {
             qat_store::Property::Int(value) => Property::Int(*value),
             qat_store::Property::Float(text) => Property::Float(text.parse().ok()?),
             qat_store::Property::Text(text) => Property::Text(text.clone()),
@@ -164,60 +141,6 @@ impl CheckpointState {
             Property::Float(value) => qat_store::Property::Float(format!("{value:?}")),
             Property::Text(text) => qat_store::Property::Text(text),
         };
-        self.lock().header.properties.insert(name.into(), stored);
-    }
-
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn snapshot(&self) -> anyhow::Result<Checkpoint> {
-        let state = self.lock();
-        let tensors = state.tensors.iter().map(|(name, buffer)| Ok((name.clone(), buffer.to_host()?)));
-        Ok(Checkpoint { tensors: tensors.collect::<anyhow::Result<_>>()?, header: state.header.clone() })
-    }
-}
-
-impl State {
-    pub fn saved(&self) -> Saved {
-        Saved { tensors: self.tensors.clone(), header: self.header.clone() }
-    }
-
-    pub fn restore(&mut self, saved: Saved) {
-        Saved { tensors: self.tensors, header: self.header } = saved;
-    }
-
-    pub fn note_position(&mut self, epoch: u64, samples_into_epoch: usize) {
-        (self.header.epoch, self.header.samples_into_epoch) = (epoch, samples_into_epoch as u64);
-    }
-
-    pub fn tensor(&self, name: &str) -> anyhow::Result<&Buffer> {
-        self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor '{name}'"))
-    }
-
-    /// Checks that there is a tensor for this input of a graph.
-    pub fn check_holds(&self, input: &qat_graph::ValueInfo) -> anyhow::Result<()> {
-        let (name, tensor) = (&input.name, self.tensor(&input.name)?);
-        let (dtype, shape) = (tensor.dtype(), tensor.shape());
-        let needed = input.dtype.map(|dtype| dtype.to_string()).unwrap_or_default();
-        ensure!(
-            input.dtype == Some(dtype) && input.accepts(shape),
-            "the checkpoint has '{name}' as {dtype} {shape:?}, where {needed} {} is needed",
-            input.show_shape()
-        );
-        Ok(())
-    }
-
-    pub fn set_values(&mut self, name: &str, values: &[f32]) -> anyhow::Result<()> {
-        let old = self.tensor(name)?;
-        let (shape, given) = (old.shape(), values.len());
-        ensure!(
-            shape.iter().product::<usize>() == given,
-            "'{name}' has shape {shape:?}, but {given} values were given"
-        );
-        let declared = qat_graph::ValueInfo::fixed(name, old.dtype(), shape);
-        let new = qat_data::conform(&qat_graph::Tensor::from_f32(shape, values.to_vec()), &declared)?;
-        self.tensors[name] = new.into();
-        Ok(())
+        self.inner.lock().header.properties.insert(name.into(), stored);
     }
 }

@@ -1,0 +1,150 @@
+//! Gives data the form that a loss takes.
+//!
+//! The weights of samples are normalized here, by their mean over all of the data, so that a batch
+//! gives the same gradient however it is divided.
+
+use anyhow::{Result, ensure};
+use qat_base::ErrorKind;
+use qat_data::{Dataset, SAMPLE_WEIGHT, Samples};
+use qat_graph::{Tensor, ValueInfo};
+use qat_passes::loss::{Head, LossKind};
+
+use super::class_counts::ClassCounts;
+use super::options::ClassWeights;
+use crate::data::{NamedTensors, describe, select};
+use crate::micro_batch::sample_count;
+
+/// So many samples' labels are read at once.
+const ROWS_AT_ONCE: usize = 1024;
+
+/// A loss as one graph has it.
+#[derive(Clone, Copy)]
+pub struct Objective<'a> {
+    /// The kind of loss.
+    pub loss: LossKind,
+    /// The outputs that the loss reads.
+    pub heads: &'a [Head],
+    /// The inputs that come from the data: the model's own, then labels or targets.
+    pub inputs: &'a [ValueInfo],
+}
+
+/// How the terms of a loss are weighted.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TermWeights {
+    /// The graph is used as it was generated.
+    AsGenerated,
+    /// Each batch ends in a tensor with the weights of its samples.
+    BySample {
+        /// A weight for each class, or none if all count alike.
+        classes: Vec<f32>,
+    },
+}
+
+/// Refuses class weights for a loss that has no classes.
+pub fn ensure_has_classes(loss: LossKind) -> Result<()> {
+    ensure!(
+        matches!(loss, LossKind::CrossEntropy | LossKind::BceWithLogits),
+        ErrorKind::InvalidOption.error("`class_weights` is for the losses cross-entropy and bce-with-logits")
+    );
+    Ok(())
+}
+
+impl Objective<'_> {
+    /// Whether the model is a language model, for which a text is its own labels.
+    pub fn predicts_next_token(&self) -> bool {
+        self.heads.iter().any(|head| head.predicts_next_token)
+    }
+
+    /// Returns the data as this loss reads it: for a language model, with the next tokens as labels.
+    pub fn adapted(&self, data: &Dataset) -> Dataset {
+        data.predicting_next_token(self.predicts_next_token())
+    }
+
+    /// Returns the names of the inputs that hold labels or targets.
+    pub(crate) fn answer_inputs(&self) -> impl Iterator<Item = &String> {
+        self.heads.iter().flat_map(|head| &head.expected)
+    }
+
+    /// Whether an array `sample_weight` weighs the samples. A model's input of that name does not.
+    fn takes_sample_weights(&self) -> bool {
+        let is_model_input = self.inputs.iter().any(|input| input.name == SAMPLE_WEIGHT);
+        self.loss.reads_labels() && !self.heads.is_empty() && !is_model_input
+    }
+
+    /// Returns the weights that the data gives these samples of it, if the loss takes any.
+    pub(crate) fn sample_weights(&self, data: &Dataset, samples: &Samples) -> Result<Option<Vec<f32>>> {
+        if self.takes_sample_weights() { data.sample_weights(samples) } else { Ok(None) }
+    }
+
+    /// Matches a dataset to the inputs, and works out the weights of its terms.
+    pub fn samples(&self, data: &Dataset, class_weights: Option<&ClassWeights>) -> Result<(Samples, TermWeights)> {
+        let samples = self.adapted(data).select(self.inputs)?;
+        let given = self.sample_weights(data, &samples)?;
+        if given.is_none() && class_weights.is_none() {
+            return Ok((samples, TermWeights::AsGenerated));
+        }
+        let rows = Vec::from_iter(0..samples.count()?);
+        let weights = given.unwrap_or_else(|| vec![1.0; rows.len()]);
+        let mut counts = ClassCounts::default();
+        for name in self.answer_inputs() {
+            let answers = samples.only(name);
+            for (rows, weights) in rows.chunks(ROWS_AT_ONCE).zip(weights.chunks(ROWS_AT_ONCE)) {
+                for tensor in answers.batch(rows)? {
+                    counts.add(self.loss, &tensor, weights);
+                }
+            }
+        }
+        let classes = self.class_weights(class_weights, &counts)?;
+        let weights = counts.normalized(weights, &classes);
+        ensure!(weights.iter().any(|&weight| weight > 0.0), "every term of {} has the weight 0", describe(data));
+        Ok((samples.with_weights(weights), TermWeights::BySample { classes }))
+    }
+
+    /// Does what [`Objective::samples`] does for one batch, whose weights then have the mean 1.
+    pub fn tensors(
+        &self,
+        batch: &NamedTensors,
+        class_weights: Option<&ClassWeights>,
+    ) -> Result<(Vec<Tensor>, TermWeights)> {
+        let mut tensors = select(batch, self.inputs)?;
+        let given = if self.takes_sample_weights() { batch.get(SAMPLE_WEIGHT) } else { None };
+        if given.is_none() && class_weights.is_none() {
+            return Ok((tensors, TermWeights::AsGenerated));
+        }
+        ensure!(
+            class_weights != Some(&ClassWeights::Balanced),
+            "these artifacts balance the classes by their counts in a dataset, which one batch \
+             does not show; generate them with a list of weights, or use a Trainer"
+        );
+        let is_answer = |input: &ValueInfo| self.answer_inputs().any(|name| *name == input.name);
+        let named = self.inputs.iter().zip(&tensors);
+        let answers: Vec<Tensor> = named.filter(|(input, _)| is_answer(input)).map(|(_, own)| own.clone()).collect();
+        let count = sample_count(&answers);
+        let weights = match given {
+            Some(given) => qat_data::checked_weights(given, count)?,
+            None => vec![1.0; count],
+        };
+        let mut counts = ClassCounts::default();
+        for tensor in &answers {
+            counts.add(self.loss, tensor, &weights);
+        }
+        let classes = self.class_weights(class_weights, &counts)?;
+        tensors.push(Tensor::from_f32(&[count], counts.normalized(weights, &classes)));
+        Ok((tensors, TermWeights::BySample { classes }))
+    }
+
+    /// Returns a weight for each class, or none if none was asked for.
+    fn class_weights(&self, asked: Option<&ClassWeights>, counts: &ClassCounts) -> Result<Vec<f32>> {
+        let Some(asked) = asked else { return Ok(Vec::new()) };
+        ensure_has_classes(self.loss)?;
+        let weights = match asked {
+            ClassWeights::Listed(weights) => weights.clone(),
+            ClassWeights::Balanced if self.loss == LossKind::BceWithLogits => counts.balancing_weights(Some(2)),
+            ClassWeights::Balanced => counts.balancing_weights(self.heads[0].class_count),
+        };
+        for head in self.heads {
+            head.check_class_weights(self.loss, &weights)?;
+        }
+        Ok(weights)
+    }
+}

@@ -1,0 +1,157 @@
+//! Compares one output with the float model's.
+
+use qat_graph::Tensor;
+use qat_passes::anatomy::{Meaning, Profile};
+use qat_passes::loss::Head;
+use serde::{Deserialize, Serialize};
+
+use super::mean::Mean;
+use crate::prediction::{argmax, threshold};
+
+/// How near an output is to the float model's. Padding does not count.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The name of the output.
+    pub output: String,
+    /// The mean cosine between the two vectors at each position. For an output with one number at
+    /// each position, it is the cosine between the two whole outputs.
+    pub cosine: f64,
+    /// For classes or scores, the share of equal answers. For detections, the share of the scores
+    /// above one half in either model that are so in both.
+    pub agreement: Option<f64>,
+    /// The float output's energy over that of the difference, in decibels. `None` if they are equal.
+    pub sqnr_db: Option<f64>,
+}
+
+/// One batch's output of both models.
+pub struct OutputPair<'a> {
+    /// The output of the model that is scored.
+    pub ours: &'a Tensor,
+    /// The float model's output.
+    pub float: &'a Tensor,
+    /// The input that shows which positions are padding.
+    pub mask: Option<&'a Tensor>,
+}
+
+/// The sums behind a [`Comparison`].
+///
+/// A position is a sample, a token or a pixel: whatever has a vector of channels.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Differences {
+    /// The share of the answers on which both models agree.
+    pub agreement: Mean,
+    positions: u64,
+    /// The mean cosine of the positions that have several channels.
+    cosine: Mean,
+    energies: Energies,
+}
+
+/// Sums of squares over pairs of values.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Energies {
+    ours: f64,
+    float: f64,
+    /// That of the differences.
+    noise: f64,
+}
+
+impl Energies {
+    /// Sums over pairs of our value and the float model's. Pairs that are not finite do not count.
+    fn of(pairs: impl Iterator<Item = [f32; 2]>) -> Self {
+        let mut sums = Self::default();
+        for pair in pairs.filter(|pair| pair.iter().all(|value| value.is_finite())) {
+            let [ours, float] = pair.map(f64::from);
+            sums.merge(Self { ours: ours * ours, float: float * float, noise: (ours - float).powi(2) });
+        }
+        sums
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.ours += other.ours;
+        self.float += other.float;
+        self.noise += other.noise;
+    }
+
+    /// Returns the cosine between the two vectors, by the law of cosines.
+    fn cosine(self) -> f64 {
+        let Self { ours, float, noise } = self;
+        if noise == 0.0 {
+            1.0
+        } else if ours * float > 0.0 {
+            (ours + float - noise) / (2.0 * (ours * float).sqrt())
+        } else {
+            0.0
+        }
+    }
+}
+
+impl Differences {
+    /// Adds a batch. `is_binary` says that each element is a yes-or-no answer of its own.
+    pub fn add(&mut self, head: &Head, profile: &Profile, is_binary: bool, pair: OutputPair) {
+        let shape = pair.float.shape();
+        if pair.ours.shape() != shape {
+            return;
+        }
+        let ours = pair.ours.to_f32();
+        let float = pair.float.to_f32();
+        let profile = Profile { axis: head.class_axis.or(profile.axis), ..profile.clone() };
+        let (channels, stride) = profile.channels(shape);
+        for start in profile.places(shape, pair.mask) {
+            let pair_at = |channel: usize| [ours[start + channel * stride], float[start + channel * stride]];
+            let pairs = || (0..channels).map(pair_at);
+            let energies = Energies::of(pairs());
+            self.positions += 1;
+            self.energies.merge(energies);
+            if channels > 1 {
+                self.cosine.add(energies.cosine());
+            }
+
+            if head.class_axis.is_some() {
+                let our_class = argmax(pairs().map(|[ours, _]| ours));
+                let float_class = argmax(pairs().map(|[_, float]| float));
+                self.add_answer(our_class == float_class);
+            } else if is_binary {
+                for scores in pairs() {
+                    let [ours, float] = scores.map(|score| score > threshold(head));
+                    self.add_answer(ours == float);
+                }
+            } else if profile.meaning == Meaning::Detections {
+                for &channel in profile.score_channels.iter().filter(|&&channel| channel < channels) {
+                    let [ours, float] = pair_at(channel).map(|score| score > 0.5);
+                    if ours || float {
+                        self.add_answer(ours == float);
+                    }
+                }
+            }
+        }
+    }
+
+    fn add_answer(&mut self, is_agreed: bool) {
+        self.agreement.add(f64::from(u8::from(is_agreed)));
+    }
+
+    /// Adds the sums of other samples.
+    pub fn merge(&mut self, other: &Self) {
+        self.agreement.merge(other.agreement);
+        self.positions += other.positions;
+        self.cosine.merge(other.cosine);
+        self.energies.merge(other.energies);
+    }
+
+    /// Returns [`Comparison::cosine`], unless nothing was compared.
+    pub fn cosine(&self) -> Option<f64> {
+        (self.positions > 0).then(|| self.cosine.value().unwrap_or(self.energies.cosine()))
+    }
+
+    /// Returns the comparison for the output of this name, unless nothing was compared.
+    pub fn comparison(&self, output: &str) -> Option<Comparison> {
+        let decibels = 10.0 * (self.energies.float / self.energies.noise).log10();
+        Some(Comparison {
+            output: output.into(),
+            cosine: self.cosine()?,
+            agreement: self.agreement.value(),
+            sqnr_db: decibels.is_finite().then_some(decibels),
+        })
+    }
+}

@@ -1,0 +1,47 @@
+//! A mean that is added up piece by piece, also across ranks.
+
+use serde::{Deserialize, Serialize};
+
+/// A sum and the number of its terms.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Mean {
+    sum: f64,
+    count: u64,
+}
+
+impl Mean {
+    /// Makes the mean of `count` terms with this sum.
+    pub fn new(sum: f64, count: u64) -> Self {
+        Self { sum, count }
+    }
+
+    /// Adds one term.
+    pub fn add(&mut self, value: f64) {
+        self.merge(Self::new(value, 1));
+    }
+
+    /// Adds the terms of another mean.
+    pub fn merge(&mut self, other: Self) {
+        self.sum += other.sum;
+        self.count += other.count;
+    }
+
+    /// Returns the mean, unless there are no terms.
+    pub fn value(self) -> Option<f64> {
+        (self.count > 0).then(|| self.sum / self.count as f64)
+    }
+}
+
+/// Returns the mean of these values, unless there are none.
+pub fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
+    pooled(values.map(|value| Mean::new(value, 1)))
+}
+
+/// Returns the mean over all terms of these means, unless there are none.
+pub fn pooled(means: impl Iterator<Item = Mean>) -> Option<f64> {
+    let mut total = Mean::default();
+    for part in means {
+        total.merge(part);
+    }
+    total.value()
+}

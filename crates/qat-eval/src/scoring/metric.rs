@@ -1,0 +1,116 @@
+//! The scores of a model, and which of two is better.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::comparison::Comparison;
+
+/// What a model is judged by. It displays as the command line spells it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Metric {
+    /// The share of right answers.
+    Accuracy,
+    /// The mean of the classes' recalls.
+    BalancedAccuracy,
+    /// F1 of class 1 if there are two classes, and otherwise the mean over the classes.
+    F1,
+    /// The area under the ROC curve; for more than two classes, the mean of each against the rest.
+    Auc,
+    /// e to the mean cross-entropy of the labels. Less is better.
+    Perplexity,
+    /// The mean cosine between the outputs and the float model's.
+    Cosine,
+    /// The share of answers that are also the float model's.
+    Agreement,
+    /// The loss. Less is better.
+    Loss,
+}
+
+/// Every metric, in the order in which help lists them.
+pub const METRICS: [Metric; 8] = [
+    Metric::Accuracy,
+    Metric::BalancedAccuracy,
+    Metric::F1,
+    Metric::Auc,
+    Metric::Perplexity,
+    Metric::Cosine,
+    Metric::Agreement,
+    Metric::Loss,
+];
+
+impl fmt::Display for Metric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How well a model does on a dataset. Shares run from 0 to 1.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The mean loss over all terms that are not ignored.
+    pub loss: f64,
+    /// The share of right answers, judged on the model's own output. The first of equal maxima
+    /// wins. `None` without classes or without labels.
+    pub accuracy: Option<f64>,
+    /// How many samples the data has.
+    pub samples: usize,
+    /// The metric that was asked for, or that suits the model and the data.
+    pub metric: Metric,
+    /// The value of that metric.
+    pub value: f64,
+    /// The balanced accuracy, if that is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub balanced_accuracy: Option<f64>,
+    /// The F1 score, if that is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub f1: Option<f64>,
+    /// The area under the ROC curve, if that is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub auc: Option<f64>,
+    /// The perplexity, if that is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perplexity: Option<f64>,
+    /// The mean cosine, if that is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cosine: Option<f64>,
+    /// With a float model, the share of answers that are also its answers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<f64>,
+    /// With a float model, each output that the loss reads beside that model's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub outputs: Vec<Comparison>,
+}
+
+impl Evaluation {
+    /// Returns each metric that has a value, the loss first.
+    pub fn values(&self) -> impl Iterator<Item = (Metric, f64)> {
+        let all = [
+            (Metric::Loss, Some(self.loss)),
+            (Metric::Accuracy, self.accuracy),
+            (Metric::BalancedAccuracy, self.balanced_accuracy),
+            (Metric::F1, self.f1),
+            (Metric::Auc, self.auc),
+            (Metric::Perplexity, self.perplexity),
+            (Metric::Cosine, self.cosine),
+            (Metric::Agreement, self.agreement),
+        ];
+        all.into_iter().filter_map(|(metric, value)| Some((metric, value?)))
+    }
+}
+
+/// Returns the metric's value, with the sign that makes more better.
+pub fn merit(scores: &Evaluation) -> f64 {
+    match scores.metric {
+        Metric::Loss | Metric::Perplexity => -scores.value,
+        _ => scores.value,
+    }
+}
+
+/// Whether these scores beat the others: by the metric, and by the loss where that is equal.
+pub fn is_better(scores: &Evaluation, others: &Evaluation) -> bool {
+    (merit(scores), -scores.loss) > (merit(others), -others.loss)
+}

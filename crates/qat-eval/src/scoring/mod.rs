@@ -1,0 +1,175 @@
+//! The loss and other metrics over a dataset.
+
+mod answers;
+mod comparison;
+mod mean;
+mod metric;
+mod tally;
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use qat_base::options::Settings;
+use qat_base::{ErrorKind, Monitor, Stage};
+use qat_data::{Dataset, Feed, Order, Samples, Share, fixed_batch_size};
+use qat_graph::{Tensor, ValueInfo};
+use qat_passes::analysis::AnalyzedModel;
+use qat_passes::loss::LossKind;
+use qat_ranks::Group;
+use qat_runtime::{Buffer, Device, ensure_finite_loss};
+
+use crate::checks::{check_values, locate_not_finite_loss};
+use crate::data::{checked_batch_size, describe};
+use crate::loss::{Loss, LossOptions, LossSession, Objective, pass_options};
+use crate::memory::is_out_of_memory;
+use crate::micro_batch::{more_parts, sample_count, split};
+use crate::step::StepResult;
+pub use comparison::Comparison;
+pub use metric::{Evaluation, METRICS, Metric, is_better, merit};
+use tally::Tally;
+
+/// How a dataset is scored.
+#[derive(Clone, Copy)]
+pub struct Scoring<'a> {
+    /// The samples in one step of all ranks together.
+    pub batch_size: usize,
+    /// The ranks that divide the data among them.
+    pub ranks: &'a Group,
+    /// What to judge by. `None` takes what suits the model and the data.
+    pub metric: Option<Metric>,
+    /// Hears of each batch, and may cancel.
+    pub monitor: &'a dyn Monitor,
+}
+
+impl Scoring<'_> {
+    /// Scores a model that has no artifacts. With a `float` model, it also compares their outputs.
+    pub fn score_model(
+        self,
+        model: &AnalyzedModel,
+        options: &LossOptions,
+        float: Option<&AnalyzedModel>,
+        data: &Dataset,
+        device: &Device,
+    ) -> Result<Evaluation> {
+        ensure!(
+            options.kind != Loss::External,
+            ErrorKind::InvalidOption.error(
+                "an external loss is computed by your own program, \
+                 so there is none to score here"
+            )
+        );
+        let loss = pass_options(options);
+        let (graph, heads) = model.scoring_graph(&loss, float)?;
+        let kind = if heads.is_empty() { LossKind::Own } else { loss.kind };
+        let objective = Objective { loss: kind, heads: &heads, inputs: &graph.inputs };
+        let (samples, weights) = objective.samples(data, options.class_weights.as_ref())?;
+        check_values(objective, &graph, &samples)?;
+
+        let mut eval = LossSession::new(graph.clone(), HashSet::new(), device)?;
+        eval.set_weights(weights, &heads, || Ok(graph.clone()))?;
+        self.run(objective, data, &samples, options.class_weights.is_some(), |batch| {
+            let outputs = eval.session.run(batch.into_iter().map(Buffer::from).collect())?;
+            StepResult::download(graph.outputs.iter().map(|info| info.name.clone()).zip(outputs))
+        })
+    }
+
+    /// Scores these samples of the data. `step` runs an eval graph on one batch of them.
+    ///
+    /// Where class weights are in use, the usual metric is the balanced accuracy.
+    pub fn run(
+        self,
+        objective: Objective,
+        data: &Dataset,
+        samples: &Samples,
+        has_class_weights: bool,
+        mut step: impl FnMut(Vec<Tensor>) -> Result<StepResult>,
+    ) -> Result<Evaluation> {
+        let inputs = objective.inputs;
+        let count = samples.count()?;
+        // Distillation reads no labels, but they tell the accuracy if the data has them.
+        let spare_labels = match objective.loss {
+            LossKind::Distill => objective.adapted(data).labels(inputs),
+            _ => None,
+        };
+        let size_per_rank = checked_batch_size(self.batch_size)?.div_ceil(self.ranks.size());
+        self.ensure_ranks_agree(samples)?;
+        let order = Order::plain(count, fixed_batch_size(inputs).unwrap_or(size_per_rank).max(1));
+        let share = Share { index: self.ranks.rank(), readers: self.ranks.size() };
+        let own_steps = share.of(0..order.steps_per_epoch() as usize);
+        let mut feed = Feed::new(samples, order, own_steps.start as u64..own_steps.end as u64)?;
+
+        let mut tally = Tally::new(objective, self.metric);
+        let mut parts = 1;
+        for number in own_steps.clone() {
+            self.monitor.progress(Stage::Scoring, number - own_steps.start, own_steps.len())?;
+            let (_, rows) = order.position(number as u64);
+            let mut pending = split_with_rows(inputs, rows, feed.next_batch()?, parts);
+            while let Some((range, batch)) = pending.pop() {
+                let rows = Vec::from_iter(range.clone());
+                let result = match step(batch.clone()) {
+                    Err(error) if is_out_of_memory(&error) && more_parts(inputs, &batch, 1).is_some() => {
+                        parts *= 2;
+                        pending.extend(split_with_rows(inputs, range, batch, 2));
+                        continue;
+                    }
+                    result => {
+                        result.with_context(|| format!("{}, {}", describe(data), samples.describe_rows(&rows)))?
+                    }
+                };
+                ensure_finite_loss(result.loss).map_err(|error| locate_not_finite_loss(error, samples, &rows))?;
+                let labels = spare_labels.as_ref().and_then(|labels| labels.batch(&rows).ok()?.pop());
+                tally.add(objective, &batch, labels.as_ref(), &result)?;
+            }
+        }
+
+        let mut tallies = self.ranks.gather("adds up scores", tally)?.into_iter();
+        let mut total = tallies.next().context("no rank has scored")?;
+        for other in tallies {
+            total.merge(other);
+        }
+        total.evaluation(objective, count, has_class_weights).with_context(|| describe(data))
+    }
+
+    fn ensure_ranks_agree(&self, samples: &Samples) -> Result<()> {
+        self.ranks.ensure_same(|| {
+            Ok(Settings::from([
+                ("the data".into(), samples.identity()?),
+                ("`batch_size`".into(), self.batch_size.to_string()),
+                ("`metric`".into(), format!("{:?}", self.metric)),
+            ]))
+        })
+    }
+}
+
+/// Refuses ranks whose devices would round differently, as their weights would drift apart.
+pub fn ensure_same_device_kind(device: &Device, ranks: &Group) -> Result<()> {
+    let own = device.name().split([' ', ':']).next().unwrap_or_default();
+    let kinds = ranks.gather("compares its device", own.to_owned())?;
+    let Some(rank) = kinds.iter().position(|kind| *kind != kinds[0]) else { return Ok(()) };
+    Err(ErrorKind::Ranks.error(format!(
+        "the device is {} on rank 0, but {} on rank {rank}; name one kind with `device`",
+        kinds[0], kinds[rank]
+    )))
+}
+
+/// Cuts the batch of these rows into at most so many parts, each with its own rows.
+///
+/// The first part comes last, so that they can be popped in order.
+fn split_with_rows(
+    inputs: &[ValueInfo],
+    rows: Range<usize>,
+    batch: Vec<Tensor>,
+    parts: usize,
+) -> Vec<(Range<usize>, Vec<Tensor>)> {
+    if parts == 1 {
+        return vec![(rows, batch)];
+    }
+    let mut end = rows.end;
+    let with_rows = |part: Vec<Tensor>| {
+        let own = end - sample_count(&part)..end;
+        end = own.start;
+        (own, part)
+    };
+    split(inputs, batch, parts).into_iter().rev().map(with_rows).collect()
+}

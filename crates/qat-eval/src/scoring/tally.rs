@@ -1,0 +1,166 @@
+//! The sums behind an [`Evaluation`], added up batch by batch.
+
+use anyhow::{Context, Result};
+use qat_graph::Tensor;
+use qat_graph::operators::loss::IGNORED_LABEL;
+use qat_passes::anatomy::Meaning;
+use qat_passes::loss::{Head, LossKind};
+use serde::{Deserialize, Serialize};
+
+use super::answers::Answers;
+use super::comparison::{Differences, OutputPair};
+use super::mean::{Mean, mean, pooled};
+use super::metric::{Evaluation, Metric};
+use crate::loss::Objective;
+use crate::step::StepResult;
+
+/// Where one class has this share of the labels, a model that knows no other has a fine accuracy.
+const IMBALANCED_SHARE: f64 = 0.9;
+
+/// What one rank has seen of a model's results so far.
+#[derive(Serialize, Deserialize)]
+pub struct Tally {
+    /// The metric that the user has asked for.
+    asked: Option<Metric>,
+    loss: Mean,
+    /// For each head, its answers beside the labels.
+    answers: Vec<Answers>,
+    /// For each head, its output beside the float model's.
+    differences: Vec<Differences>,
+}
+
+fn has_output_kind(head: &Head, kind: Meaning) -> bool {
+    head.profile.as_ref().is_some_and(|profile| profile.meaning == kind)
+}
+
+impl Tally {
+    /// Starts an empty tally, which keeps what the metric `asked` for needs.
+    pub fn new(objective: Objective, asked: Option<Metric>) -> Self {
+        let metric = asked.or(objective.predicts_next_token().then_some(Metric::Perplexity));
+        Self {
+            asked,
+            loss: Mean::default(),
+            answers: objective.heads.iter().map(|_| Answers::new(metric)).collect(),
+            differences: vec![Differences::default(); objective.heads.len()],
+        }
+    }
+
+    /// Adds a batch and its result. `spare_labels` are for the first head, if that reads none.
+    pub fn add(
+        &mut self,
+        objective: Objective,
+        batch: &[Tensor],
+        spare_labels: Option<&Tensor>,
+        result: &StepResult,
+    ) -> Result<()> {
+        self.loss.merge(Mean::new(f64::from(result.loss) * result.loss_terms as f64, result.loss_terms));
+        let input = |name: &String| {
+            let position = objective.inputs.iter().position(|input| input.name == *name)?;
+            Some(&batch[position])
+        };
+        for (position, head) in objective.heads.iter().enumerate() {
+            let Some(output) = result.outputs.get(&head.output) else { continue };
+            let is_binary = objective.loss == LossKind::BceWithLogits
+                || objective.loss == LossKind::Distill && has_output_kind(head, Meaning::Chances);
+            let spare_labels = if position == 0 { spare_labels } else { None };
+            let answers = &mut self.answers[position];
+            match head.expected.as_ref().and_then(input).or(spare_labels) {
+                Some(labels) if head.class_axis.is_some() => answers.add_classes(head, output, labels)?,
+                Some(targets) if is_binary => answers.add_binary(head, output, targets)?,
+                _ => {}
+            }
+            let float = head.float_output.as_ref().and_then(|name| result.outputs.get(name));
+            if let (Some(float), Some(profile)) = (float, &head.profile) {
+                let pair = OutputPair { ours: output, float, mask: profile.mask.as_ref().and_then(input) };
+                self.differences[position].add(head, profile, is_binary, pair);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the tally of other samples.
+    pub fn merge(&mut self, other: Self) {
+        self.loss.merge(other.loss);
+        for (own, other) in self.answers.iter_mut().zip(other.answers) {
+            own.merge(other);
+        }
+        for (own, other) in self.differences.iter_mut().zip(other.differences) {
+            own.merge(&other);
+        }
+    }
+
+    /// Works out the scores, once all of so many samples have been added.
+    pub fn evaluation(mut self, objective: Objective, samples: usize, has_class_weights: bool) -> Result<Evaluation> {
+        let loss = self.loss.value();
+        let loss = loss.with_context(|| format!("every label is {IGNORED_LABEL}, so there is nothing to score"))?;
+        let metric = self.asked.unwrap_or_else(|| self.usual_metric(objective, has_class_weights));
+        let value = self.value(metric).with_context(|| format!("`metric={metric}` needs {}", needs_of(metric)))?;
+        let if_chosen = |own: Metric| (own == metric).then_some(value);
+        let compared = objective.heads.iter().zip(&self.differences);
+        Ok(Evaluation {
+            outputs: compared.filter_map(|(head, differences)| differences.comparison(&head.output)).collect(),
+            loss,
+            accuracy: self.value(Metric::Accuracy),
+            samples,
+            metric,
+            value,
+            balanced_accuracy: if_chosen(Metric::BalancedAccuracy),
+            f1: if_chosen(Metric::F1),
+            auc: if_chosen(Metric::Auc),
+            perplexity: if_chosen(Metric::Perplexity),
+            cosine: if_chosen(Metric::Cosine),
+            agreement: self.value(Metric::Agreement),
+        })
+    }
+
+    /// Returns the first metric that suits the model and has a value on this data.
+    fn usual_metric(&mut self, objective: Objective, has_class_weights: bool) -> Metric {
+        let mut top_shares = self.answers.iter().filter_map(Answers::top_class_share);
+        let is_imbalanced = top_shares.any(|share| (IMBALANCED_SHARE..1.0).contains(&share));
+        let is_distilled = objective.loss == LossKind::Distill;
+        let has_embedding = objective.heads.iter().any(|head| has_output_kind(head, Meaning::Embedding));
+        let candidates = [
+            (Metric::Perplexity, true),
+            (Metric::BalancedAccuracy, has_class_weights || is_imbalanced),
+            (Metric::Accuracy, true),
+            (Metric::Cosine, is_distilled && has_embedding),
+            (Metric::Agreement, is_distilled),
+        ];
+        for (metric, suits) in candidates {
+            if suits && self.value(metric).is_some() {
+                return metric;
+            }
+        }
+        Metric::Loss
+    }
+
+    /// Returns a metric over all heads, if what it needs was there.
+    fn value(&mut self, metric: Metric) -> Option<f64> {
+        let answers = self.answers.iter();
+        match metric {
+            Metric::Loss => self.loss.value(),
+            Metric::Accuracy => pooled(answers.map(Answers::accuracy)),
+            Metric::BalancedAccuracy => mean(answers.filter_map(Answers::balanced_accuracy)),
+            Metric::F1 => mean(answers.filter_map(Answers::f1)),
+            Metric::Auc => mean(self.answers.iter_mut().filter_map(Answers::auc)),
+            Metric::Perplexity => {
+                let cross_entropy = pooled(answers.filter_map(|own| own.cross_entropy))?;
+                // JSON has no infinity.
+                Some(cross_entropy.exp().min(f64::MAX))
+            }
+            Metric::Cosine => mean(self.differences.iter().filter_map(Differences::cosine)),
+            Metric::Agreement => pooled(self.differences.iter().map(|own| own.agreement)),
+        }
+    }
+}
+
+/// Says what a metric cannot be computed without.
+fn needs_of(metric: Metric) -> &'static str {
+    match metric {
+        Metric::Cosine => "the float model, which `float_model` names",
+        Metric::Agreement => "the float model, which `float_model` names, and an output with classes or scores",
+        Metric::Perplexity => "labels or a text, and an output with classes",
+        Metric::Auc => "labels of at least two classes, and an output with classes or scores",
+        _ => "labels, and an output with classes or scores",
+    }
+}

@@ -1,0 +1,26 @@
+//! What `inspect` and the HTML report show: a model's quantizers and parameters, how a run went,
+//! and where the model loses most.
+//!
+//! Internal to `qat`, which makes the summaries public. The rest has no stable API.
+
+#![warn(missing_docs)]
+
+mod chart;
+mod contents;
+mod page;
+pub mod summary;
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+pub use contents::{Outcome, Report, ScoredModel};
+
+impl Report<'_> {
+    /// Measures the model, and writes the report as one HTML file.
+    pub fn write(&self, out: &Path) -> Result<()> {
+        let html = page::render(&self.measure()?);
+        qat_store::write_file(out, |file| file.write_all(html.as_bytes()).context("the report"))
+    }
+}

@@ -1,0 +1,120 @@
+//! Forward and backward on one rank's share of a batch, ending with the gradients of the whole.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+use qat_base::ErrorKind;
+use qat_eval::step::{StepResult, not_returned};
+use qat_graph::Tensor;
+use qat_passes::loss::{LOSS, LOSS_TERMS};
+use qat_ranks::Group;
+use qat_runtime::{StepLoss, ensure_finite_loss};
+
+use super::step::{PendingLoss, release_all};
+use super::{Module, bind};
+use crate::buckets::{AllReduce, Buckets};
+
+impl Module {
+    /// Refuses a model whose step would depend on the number of ranks.
+    pub(crate) fn check_shareable(&self, ranks: usize, batch_size: usize) -> Result<()> {
+        if let Some(statistic) = self.running_statistic() {
+            return Err(ErrorKind::UnsupportedModel.error(format!(
+                "'{statistic}' is measured on each batch, by a BatchNormalization in training \
+                 mode, so ranks cannot divide the batch; use one process"
+            )));
+        }
+        let fixed_size = qat_data::fixed_batch_size(self.data_inputs()).unwrap_or(1);
+        ensure!(
+            fixed_size <= 1 || batch_size == fixed_size * ranks,
+            ErrorKind::InvalidOption.error(format!(
+                "the model takes only batches of {fixed_size}, \
+                 so {ranks} ranks need `batch_size={}`, and not {batch_size}",
+                fixed_size * ranks
+            ))
+        );
+        Ok(())
+    }
+
+    /// Reorders the training graph for several ranks, and sorts its gradients into buckets.
+    pub(crate) fn prepare_sharing(&mut self) -> Result<Buckets> {
+        self.training.finish_gradients_early()?;
+        let nodes = self.training.session.graph().nodes.iter().enumerate();
+        let finished_at: HashMap<&String, usize> =
+            nodes.flat_map(|(position, node)| node.outputs.iter().map(move |name| (name, position))).collect();
+        let mut gradients = Vec::from_iter(&self.parameter_of);
+        gradients.sort_by_key(|&(gradient, parameter)| (finished_at.get(gradient), parameter));
+        let state = self.state.lock();
+        let with_shape = |(_, name): (_, &String)| Ok((name.clone(), state.tensor(name)?.shape().to_vec()));
+        gradients.into_iter().map(with_shape).collect::<Result<_>>().map(Buckets::new)
+    }
+
+    /// Replaces the gradients by those of a whole batch, of which this rank has this share.
+    ///
+    /// An empty share has no tensors.
+    pub(crate) fn start_shared_gradients(
+        &mut self,
+        share: Vec<Tensor>,
+        buckets: &Buckets,
+        ranks: &Group,
+    ) -> Result<PendingLoss> {
+        let mut all_reduce = buckets.begin(ranks);
+        release_all(&self.device, &mut self.state.lock().gradients);
+        if share.is_empty() {
+            all_reduce.add_nothing();
+        } else if !self.try_streaming(&mut all_reduce, &share)? {
+            // A GPU runs its step as a whole, and a split batch has no gradient before its last part.
+            let result = self.add_gradients(share)?;
+            all_reduce.set_loss(StepLoss { loss: result.loss, terms: result.loss_terms });
+            let mut gradients = std::mem::take(&mut self.state.lock().gradients);
+            for name in buckets.order() {
+                let gradient = gradients.remove(name).with_context(|| not_returned(name))?;
+                all_reduce.add(name, if self.is_on_gpu() { gradient.into_host()?.into() } else { gradient });
+            }
+        }
+        let (StepLoss { loss, terms }, gradients) = all_reduce.finish()?;
+        let held = gradients.into_iter().map(|(name, gradient)| Ok((name, self.device.hold(gradient)?)));
+        self.state.lock().gradients = held.collect::<Result<_>>()?;
+        Ok(PendingLoss::known(loss, terms))
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.device.thread_count().is_none()
+    }
+
+    /// Sends each gradient on its way as soon as it is finished. Returns false if that cannot be done.
+    fn try_streaming(&mut self, all_reduce: &mut AllReduce, share: &[Tensor]) -> Result<bool> {
+        if self.is_on_gpu() || self.is_split(share) {
+            return Ok(false);
+        }
+        let Err(error) = self.stream_into(all_reduce, share.to_vec()) else { return Ok(true) };
+        // A lack of memory shows before the first output, so nothing has been sent.
+        self.split_further_after(error, share)?;
+        Ok(false)
+    }
+
+    fn stream_into(&mut self, all_reduce: &mut AllReduce, share: Vec<Tensor>) -> Result<()> {
+        let session = &mut self.training.session;
+        let inputs = bind(session, &mut self.state.lock(), &self.fed_inputs, share)?;
+        let names: Vec<String> = session.graph().outputs.iter().map(|info| info.name.clone()).collect();
+        let mut scalars = Vec::new();
+        let mut loss_outcome = None;
+        session.stream(inputs, &mut |position, output| {
+            let name = &names[position];
+            if let Some(parameter) = self.parameter_of.get(name) {
+                all_reduce.add(parameter, output);
+            } else if [LOSS, LOSS_TERMS].contains(&name.as_str()) {
+                scalars.push((name.clone(), output));
+                if scalars.len() == 2 {
+                    loss_outcome = Some(StepResult::download(scalars.clone()).and_then(|result| {
+                        // A loss that is not finite sends nothing, so that this rank's error is
+                        // the first to be heard.
+                        ensure_finite_loss(result.loss)?;
+                        all_reduce.set_loss(StepLoss { loss: result.loss, terms: result.loss_terms });
+                        Ok(())
+                    }));
+                }
+            }
+        })?;
+        loss_outcome.with_context(|| not_returned(LOSS))?
+    }
+}

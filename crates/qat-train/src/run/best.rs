@@ -1,0 +1,37 @@
+//! Keeps the best state of a run so far, by the eval data.
+
+use qat_eval::scoring::{Evaluation, Metric, is_better, merit};
+
+use crate::module::Module;
+use crate::state::Snapshot;
+
+/// The best state so far, and its scores.
+pub struct Best {
+    /// The initial state's merit, which a better state must reach. `None` if the metric decides.
+    pub min_merit: Option<f64>,
+    pub evaluation: Evaluation,
+    pub state: Snapshot,
+}
+
+impl Best {
+    /// Starts with the module's present state, which has these scores.
+    ///
+    /// Unless the user has chosen a metric, the loss decides, as on a few hundred samples an
+    /// accuracy is mostly noise.
+    pub fn new(module: &Module, evaluation: Evaluation, chosen_metric: Option<Metric>) -> Self {
+        let min_merit = chosen_metric.is_none().then(|| merit(&evaluation));
+        Self { min_merit, evaluation, state: module.state.lock().snapshot() }
+    }
+
+    /// Takes the module's present state, if its scores are better.
+    pub fn consider(&mut self, module: &Module, evaluation: &Evaluation) {
+        let wins = match self.min_merit {
+            Some(min_merit) => evaluation.loss < self.evaluation.loss && merit(evaluation) >= min_merit,
+            None => is_better(evaluation, &self.evaluation),
+        };
+        if wins {
+            self.evaluation = evaluation.clone();
+            self.state = module.state.lock().snapshot();
+        }
+    }
+}

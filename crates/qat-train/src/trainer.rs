@@ -1,0 +1,69 @@
+//! The one training step: a batch, forward and backward, the loss log, and the update.
+
+use anyhow::{Error, Result};
+use qat_data::{Feed, Order, Share};
+use qat_ranks::Group;
+use qat_runtime::{Device, LossLog, StepLoss};
+use qat_store::Folder;
+
+use crate::buckets::Buckets;
+use crate::module::Module;
+use crate::optimizer::Optimizer;
+use crate::state::SharedState;
+
+/// A module and its optimizer, on the ranks of a job.
+pub struct Trainer {
+    /// The module, whose state starts as the folder's initial checkpoint.
+    pub module: Module,
+    /// The ranks that share each batch.
+    pub ranks: &'static Group,
+    pub(crate) optimizer: Optimizer,
+    /// Collects the steps' losses on the device, so that the host need not wait for each.
+    pub(crate) losses: Box<dyn LossLog>,
+    /// `None` for a process that is alone.
+    buckets: Option<Buckets>,
+}
+
+impl Trainer {
+    /// Prepares a folder's graphs for this rank's device.
+    pub fn new(folder: Folder, device: &Device, ranks: &'static Group) -> Result<Self> {
+        let (device, losses) = device.with_loss_log();
+        let state = SharedState::new(folder.load_initial()?);
+        let mut module = Module::open(folder, &state, &device)?;
+        module.ensure_has_loss()?;
+        let buckets = if ranks.is_alone() { None } else { Some(module.prepare_sharing()?) };
+        Ok(Self { optimizer: Optimizer::new(&module)?, module, losses, ranks, buckets })
+    }
+
+    /// Returns the same order of samples, of which this rank reads its share.
+    pub(crate) fn share_of(&self, order: Order) -> Result<Order> {
+        if !self.ranks.is_alone() {
+            self.module.check_shareable(self.ranks.size(), order.batch_size)?;
+        }
+        Ok(Order { share: Share { index: self.ranks.rank(), readers: self.ranks.size() }, ..order })
+    }
+
+    /// Starts one whole step on the feed's next batch.
+    ///
+    /// It does not wait for a GPU, so the next batch is gathered while that works. An error may
+    /// therefore show only in the loss log.
+    pub(crate) fn start_step(&mut self, feed: &mut Feed) -> Result<()> {
+        let batch = feed.next_batch()?;
+        self.module.device.clone().install(|| {
+            let pending = match &self.buckets {
+                Some(buckets) => self.module.start_shared_gradients(batch, buckets, self.ranks)?,
+                None => self.module.start_gradients(batch)?,
+            };
+            self.losses.add(pending.loss, pending.terms)?;
+            self.optimizer.start_update()
+        })
+    }
+
+    /// Waits for the steps that have started, and returns their losses.
+    ///
+    /// `start_error` is why a further step did not start. An earlier step's error goes before it.
+    pub(crate) fn wait(&mut self, start_error: Option<Error>) -> Result<Vec<StepLoss>> {
+        let (losses, error) = self.losses.take();
+        error.or(start_error).map_or(Ok(losses), Err)
+    }
+}

@@ -1,0 +1,123 @@
+//! Settles what follows from the model and the data: the loss, the labels, and the held-back data.
+
+use anyhow::{Context, Result};
+use qat_base::{ErrorKind, WithKind};
+use qat_data::Dataset;
+use qat_eval::checks::{LabelCheck, check_data};
+use qat_eval::data::describe;
+use qat_eval::loss::{choose_loss, pass_options};
+use qat_eval::scoring::Scoring;
+use qat_passes::analysis::AnalyzedModel;
+use qat_passes::pipeline::Outline;
+use qat_quantize::adapt::EngineAdapter;
+use qat_ranks::Group;
+use qat_train::options::{part_size, total_steps};
+
+use super::hold_back::hold_back;
+use super::request::{Models, Request};
+use super::{FinetuneOptions, Scored};
+use crate::model_config;
+use crate::output::file_size;
+
+/// A request whose loss and data are settled. Every rank has the same one, and it never changes.
+pub struct Task<'a> {
+    pub request: &'a Request<'a>,
+    /// The request's options with the chosen loss, and with each option in the place that reads it.
+    pub options: FinetuneOptions,
+    /// The float or QDQ model to fine-tune. Its metadata says how the data is read.
+    pub given: AnalyzedModel,
+    /// The float model: the one that the options name, or else the given one if that is float.
+    pub float: Option<AnalyzedModel>,
+    pub outline: Outline,
+    pub training_data: Dataset,
+    /// The data that judges the run: the user's eval data, or a part of the data.
+    pub held_back: Dataset,
+    /// The number of updates.
+    pub steps: u64,
+}
+
+impl<'a> Task<'a> {
+    pub fn new(request: &'a Request<'a>, models: Models) -> Result<Self> {
+        let Request { source, observer, .. } = *request;
+        let mut options = consistent(request.options);
+        let given = AnalyzedModel::new(models.given, pass_options(&options.generate.loss).scope());
+        let float = match models.float {
+            Some(float) => Some(given.with_source(float)),
+            None => (!qat_quantize::is_quantized(given.source())).then(|| given.clone()),
+        };
+        let outline = given.outline(&pass_options(&options.generate.loss)).with_kind(ErrorKind::InvalidModel);
+        let outline = outline.with_context(|| source.describe())?;
+
+        let data = request.data.for_model(|| model_config::of_model(given.source(), source))?;
+        let data = data.predicting_next_token(outline.predicts_next_token);
+        if options.choose_loss {
+            let choice = choose_loss(&options.generate.loss, &outline, &data, float.is_some())?;
+            options.generate.loss.kind = choice.kind;
+            if let Some(reason) = choice.reason {
+                observer.notice(&format!("{} {reason}", describe(&data)));
+            }
+        }
+        let loss = &options.generate.loss;
+
+        let model = float.as_ref().unwrap_or(&given);
+        let labels = LabelCheck { model, loss: pass_options(loss), device: request.device, monitor: observer };
+        let data = labels.apply(&data)?;
+        let matched =
+            |own: &Dataset| labels.apply(&own.predicting_next_token(outline.predicts_next_token).matched_to(&data)?);
+        let eval_data = request.eval_data().map(matched).transpose()?;
+        let counted_rows = check_data(&given, loss, &data, eval_data.as_ref()).with_context(|| source.describe())?;
+
+        let split = hold_back(&data, eval_data, counted_rows, &outline.inputs, &options.train)?;
+        observer.notices(&split.notice);
+        let steps = total_steps(&options.train, split.training.select(&outline.inputs)?.count()?);
+        let mut with_config = given.source().clone();
+        model_config::store(&mut with_config, &data.model_config())?;
+        Ok(Self {
+            given: given.with_source(with_config),
+            training_data: split.training,
+            held_back: split.held_back,
+            request,
+            options,
+            float,
+            outline,
+            steps,
+        })
+    }
+
+    /// Scores a model on the held-back data, on this rank alone.
+    pub fn score(&self, model: &AnalyzedModel) -> Result<Scored> {
+        let Request { out, device, ranks, observer, .. } = *self.request;
+        let train = &self.options.train;
+        let batch_size = part_size(train, ranks.size());
+        let scoring = Scoring { batch_size, metric: train.metric, ranks: Group::alone(), monitor: observer };
+        let loss = &self.options.generate.loss;
+        let evaluation = scoring.score_model(model, loss, self.float.as_ref(), &self.held_back, device)?;
+        Ok(Scored { evaluation, bytes: file_size(model.source(), out)? })
+    }
+
+    /// Mends what the target would mishandle in a QDQ model that the user brought, or that training
+    /// has changed. Weights that need other scales are rounded from those of `float`.
+    pub fn adapt_to_engine(
+        &self,
+        model: &AnalyzedModel,
+        float: Option<&AnalyzedModel>,
+        data: &Dataset,
+    ) -> Result<AnalyzedModel> {
+        let Request { device, observer, .. } = *self.request;
+        let adapted =
+            EngineAdapter { options: &self.options.quantize, data, device, monitor: observer }.adapt(model, float)?;
+        observer.notices(adapted.changes.iter().chain(&adapted.notices));
+        Ok(adapted.model)
+    }
+}
+
+/// Copies the options that stand in two places to the one that reads them.
+fn consistent(given: &FinetuneOptions) -> FinetuneOptions {
+    let mut options = given.clone();
+    let loss = &mut options.generate.loss;
+    options.quantize.loss_on.clone_from(&loss.on);
+    options.quantize.fixed_inputs.clone_from(&loss.fixed_inputs);
+    loss.class_weights = options.train.class_weights.take().or(loss.class_weights.take());
+    options.generate.overwrite = options.train.overwrite;
+    options
+}
