@@ -6,10 +6,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use qat_base::options::{NOT_SET, Settings};
+use qat_base::{ErrorKind, WithKind};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::header::Header;
+use crate::migrations::upgrade_run;
 
 /// Stands before the names of the tensors that only an unfinished run has.
 pub const RUN_PREFIX: &str = "qat_run/";
@@ -50,30 +52,15 @@ pub struct RunRecord {
 
 impl RunRecord {
     /// Reads a header's `run`, as any release has written it.
-    pub fn from_json(json: Value) -> Result<Self> {
-        serde_json::from_value(with_metrics(json)).context("it is damaged")
+    pub fn from_json(mut json: Value) -> Result<Self> {
+        upgrade_run(&mut json);
+        serde_json::from_value(json).context("it is damaged").with_kind(ErrorKind::InvalidArtifacts)
     }
 
     /// Returns the value for a header's `run`.
     pub fn to_json(&self) -> Result<Value> {
         Ok(serde_json::to_value(self)?)
     }
-}
-
-/// Names the metric in scores that name none. They were judged by their share of right answers, if
-/// they have one.
-fn with_metrics(mut record: Value) -> Value {
-    for place in ["/evaluation", "/best/evaluation"] {
-        if let Some(Value::Object(scores)) = record.pointer_mut(place)
-            && !scores.contains_key("metric")
-            && let Some(metric) = ["accuracy", "agreement", "loss"]
-                .into_iter()
-                .find(|name| scores.get(*name).is_some_and(Value::is_number))
-        {
-            scores.extend([("metric".into(), metric.into()), ("value".into(), scores[metric].clone())]);
-        }
-    }
-    record
 }
 
 /// The sums behind the mean losses that a run reports.
