@@ -1,16 +1,12 @@
 //! What a quantizer is, and the reference quantization arithmetic. Kernels and export must agree
 //! with that arithmetic bit for bit.
 
-use anyhow::{Result, bail, ensure};
-use serde::{Deserialize, Serialize};
-
 use crate::dtype::DType;
 use crate::shape::{Dim, show_dims};
+use anyhow::{Result, bail, ensure};
 
 /// A quantizer's type, range and granularity: all but the values of its scale and zero point.
-///
-/// Its serialized form is part of the artifact format.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QuantSpec {
     /// The type of the quantized values.
     pub dtype: DType,
