@@ -12,9 +12,11 @@ const EPOCHS: u64 = 3;
 fn main() -> Result<(), Box<dyn Error>> {
     let shipped = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
     let scratch = tempfile::tempdir()?;
-    let (model, artifacts) = (shipped.join("model.onnx"), scratch.path().join("artifacts"));
+    let model = shipped.join("model.onnx");
+    let artifacts = scratch.path().join("artifacts");
     let mut options = GenerateOptions::default();
-    (options.loss.kind, options.learn_scales) = (Loss::External, true);
+    options.loss.kind = Loss::External;
+    options.learn_scales = true;
     qat::generate_artifacts(&model, &artifacts, &options)?;
 
     let state = CheckpointState::load(artifacts.join("checkpoint.safetensors"))?;
@@ -47,10 +49,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Each wrong class should score at least 1 below the right one. Returns the mean shortfall, and its gradient.
+/// Returns the mean hinge loss and its gradient. Each wrong class should score at least 1 below the
+/// right one.
 fn hinge(scores: &[f32], labels: &[i64]) -> (f32, Vec<f32>) {
-    let (classes, share) = (scores.len() / labels.len(), 1.0 / labels.len() as f32);
-    let (mut loss, mut gradient) = (0.0, vec![0.0; scores.len()]);
+    let classes = scores.len() / labels.len();
+    let share = 1.0 / labels.len() as f32;
+    let mut loss = 0.0;
+    let mut gradient = vec![0.0; scores.len()];
     for ((scores, slopes), &label) in scores.chunks(classes).zip(gradient.chunks_mut(classes)).zip(labels) {
         let right = label as usize;
         for wrong in (0..classes).filter(|&class| class != right) {

@@ -1,7 +1,9 @@
 //! Wins back the accuracy that 3-bit weights took from a digit classifier.
 //!
-//!     cargo run --release --example mnist                 the digits that ship with the project
-//!     cargo run --release --example mnist -- FOLDER       the full MNIST: a folder with its four IDX files
+//! It uses the digits that ship with the project, or the full MNIST if `FOLDER` names a folder with
+//! its four IDX files:
+//!
+//!     cargo run --release --example mnist [-- FOLDER]
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -17,9 +19,11 @@ const BATCH_SIZE: usize = 64;
 fn main() -> Result<(), Box<dyn Error>> {
     let shipped = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
     let digits = std::env::args_os().nth(1).map_or(shipped.clone(), PathBuf::from);
-    let (train, test) = (open(&digits, "train")?, open(&digits, "t10k")?);
+    let train = open(&digits, "train")?;
+    let test = open(&digits, "t10k")?;
     let scratch = tempfile::tempdir()?;
-    let (model, artifacts) = (shipped.join("model.onnx"), scratch.path().join("artifacts"));
+    let model = shipped.join("model.onnx");
+    let artifacts = scratch.path().join("artifacts");
 
     let mut options = GenerateOptions::default();
     options.learn_scales = true;

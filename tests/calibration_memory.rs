@@ -1,5 +1,5 @@
-//! Calibration's memory does not grow with the number of samples. The peak is that of the whole process, so this file
-//! has one test.
+//! Tests that calibration's memory does not grow with the number of samples. The peak is that of
+//! the whole process, so this file has one test.
 
 use peak_alloc::PeakAlloc;
 use qat::{Batch, Calibration, Dataset, Device, DeviceKind, DeviceOptions, QuantizeOptions};
@@ -12,8 +12,11 @@ const PIXELS: usize = 784;
 
 #[test]
 fn sixty_times_the_samples_take_no_more_memory_than_their_row_numbers() {
-    let (mut device, mut options) = (DeviceOptions::default(), QuantizeOptions::default());
-    (device.kind, device.threads, options.calibration) = (DeviceKind::Cpu, Some(1), Some(Calibration::Mse));
+    let mut device = DeviceOptions::default();
+    let mut options = QuantizeOptions::default();
+    device.kind = DeviceKind::Cpu;
+    device.threads = Some(1);
+    options.calibration = Some(Calibration::Mse);
     let device = Device::new(&device).unwrap();
     let [few, many] = [16, 960].map(|count| {
         let pixels: Vec<f32> = (0..count * PIXELS).map(|at| (at % 251) as f32 / 251.0).collect();

@@ -1,13 +1,17 @@
+//! Tests of the training loop's API: `Module`, `Optimizer` and `CheckpointState`.
+
 use qat::{Batch, CheckpointState, Module, Optimizer, OptimizerKind, Property};
 use qat_graph::Tensor;
 
 use crate::support::{Opened, assert_close, batch, bytes, model, node, noise, norm, options};
 
+/// Returns a float classifier with 4 features, 2 classes, and the weights `w1` and `w2`.
 fn two_layers() -> Vec<u8> {
     let constants = [("w1", noise(&[4, 3])), ("w2", noise(&[3, 2]))];
     bytes(&model(&[4], &constants, ["h = MatMul x w1", "a = Tanh h", "y = MatMul a w2"].map(node)))
 }
 
+/// Returns three labelled samples for [`two_layers`].
 fn samples() -> Batch {
     batch(&[("x", noise(&[3, 4])), ("labels", Tensor::vector(&[1, 0, 1]))])
 }
@@ -27,7 +31,8 @@ fn gradients_stay_readable_after_a_reset_until_the_next_step_overwrites_them() {
 
 #[test]
 fn a_saved_state_goes_on_as_if_it_had_not_stopped() {
-    let [mut calm, mut stopped] = [(); 2].map(|()| Opened::new(&two_layers(), &Default::default()));
+    let mut calm = Opened::new(&two_layers(), &Default::default());
+    let mut stopped = Opened::new(&two_layers(), &Default::default());
     calm.train(&samples(), 6, 0.01);
     stopped.train(&samples(), 3, 0.01);
     stopped.state.set_property("best", f64::INFINITY);
@@ -62,7 +67,10 @@ fn extra_outputs_come_with_each_step() {
 
 #[test]
 fn clipping_limits_the_joint_norm_of_an_update() {
-    let settings = options(|options| (options.optimizer, options.max_grad_norm) = (OptimizerKind::Sgd, Some(0.01)));
+    let settings = options(|options| {
+        options.optimizer = OptimizerKind::Sgd;
+        options.max_grad_norm = Some(0.01);
+    });
     let mut opened = Opened::new(&two_layers(), &settings);
     let before = opened.module.contiguous_parameters(true).unwrap();
     opened.train(&samples(), 1, 1.0);

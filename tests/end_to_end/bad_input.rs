@@ -1,4 +1,5 @@
-//! Each case must exit with 1, name its cause, and leave every file as it was.
+//! Tests of bad models, data and paths. Each case must exit with 1, name its cause, and leave every
+//! file as it was.
 
 use qat_graph::Tensor;
 
@@ -30,7 +31,8 @@ fn bad_models() {
 fn bad_data() {
     let scratch = Scratch::generated();
     scratch.succeeds("qat train a --data batch.npz --metrics log");
-    let (features, labels) = (("input", noise(&[2, 32])), ("labels", Tensor::vector(&[0, 1])));
+    let features = ("input", noise(&[2, 32]));
+    let labels = ("labels", Tensor::vector(&[0, 1]));
     let cases: [(&[_], &[&str]); 5] = [
         (&[("pixels", noise(&[2, 32])), labels.clone()], &["'input'", "pixels"]),
         (&[("input", noise(&[2, 31])), labels.clone()], &["[2, 31]", "32"]),

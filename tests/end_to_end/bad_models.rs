@@ -1,4 +1,4 @@
-//! Models that are damaged or past the limits are refused quickly, under a memory cap.
+//! Tests that models that are damaged or past the limits are refused quickly, under a memory cap.
 #![cfg(unix)]
 
 use std::os::unix::fs::symlink;
@@ -8,16 +8,20 @@ use qat_graph::{DType, Encoding, Graph, Model, Tensor};
 
 use crate::support::{Scratch, batch, bytes, model, node, noise, random, repository};
 
-/// 4 GiB, in KiB. A hang ends by the limit on CPU seconds.
+/// The `ulimit` arguments that cap memory at 4 GiB, given in KiB, and end a hang after 20 CPU
+/// seconds.
 const CAP: &str = "-v 4194304; ulimit -t 20";
+/// The command that runs the model under test.
 const RUN: &str = "qat run m.onnx --data d.npz --out o.npz --device cpu --threads 2";
 
+/// Returns a folder with four samples of two features, and their targets, in `d.npz`.
 fn with_data() -> Scratch {
     let scratch = Scratch::new();
     batch(&[("x", noise(&[4, 2])), ("target", noise(&[4, 2]))]).save_npz(scratch.path("d.npz")).unwrap();
     scratch
 }
 
+/// Asserts that a command line, run under [`CAP`], exits with 1 and prints all of `parts`.
 #[track_caller]
 fn assert_refused(scratch: &Scratch, line: &str, parts: &[&str]) {
     let output = scratch.call_limited(CAP, line);
@@ -27,13 +31,16 @@ fn assert_refused(scratch: &Scratch, line: &str, parts: &[&str]) {
 
 #[test]
 fn five_hundred_damaged_models_run_or_are_refused() {
-    let (scratch, mut random, mut refused) = (Scratch::new(), random(7), 0);
+    let scratch = Scratch::new();
+    let mut random = random(7);
+    let mut refused = 0;
     for case in ["ort_defaults", "opset_11", "blocked_int4", "zero_point_constant_node", "ort_unet"] {
         let folder = repository("tests/corpus").join(case);
         let whole = fs::read(folder.join("model.onnx")).unwrap();
         fs::copy(folder.join("batch.npz"), scratch.path("d.npz")).unwrap();
         for _ in 0..100 {
-            let (mut damaged, at) = (whole.clone(), random(whole.len()));
+            let mut damaged = whole.clone();
+            let at = random(whole.len());
             if random(10) == 0 {
                 damaged.truncate(at)
             } else {
@@ -50,7 +57,8 @@ fn five_hundred_damaged_models_run_or_are_refused() {
 
 #[test]
 fn malformed_graphs_and_those_past_the_limits_are_refused_by_name() {
-    let (scratch, sizes) = (with_data(), |sizes: &[i64]| [("shape", Tensor::vector(sizes))]);
+    let scratch = with_data();
+    let sizes = |sizes: &[i64]| [("shape", Tensor::vector(sizes))];
     let mut twice = model(&[2], &[], [node("y = Neg x")]);
     twice.graph.inputs.push(twice.graph.inputs[0].clone());
     let nested = |depth: usize| {
@@ -73,14 +81,15 @@ fn malformed_graphs_and_those_past_the_limits_are_refused_by_name() {
         (nested(40), &["nest deeper than the limit of 30"]),
     ];
     for (bad, parts) in cases {
-        // Unoptimized, the writer outgrows a test's stack on nesting that no reader would pass to it.
+        // Unoptimized, the writer outgrows a test's stack on nesting that no reader would pass to
+        // it.
         let writer = thread::Builder::new().stack_size(16 << 20).spawn(move || bytes(&bad));
         scratch.write("m.onnx", writer.unwrap().join().unwrap());
         assert_refused(&scratch, RUN, parts);
     }
     assert!(qat_onnx::from_bytes(&bytes(&nested(30))).is_ok());
 
-    // The sizes of `w`, then its type.
+    // These bytes encode the sizes of `w`, and then its type. The first size becomes 3.
     let whole = bytes(&model(&[2], &[("w", noise(&[1, 2]))], [node("y = Mul x w")]));
     let at = whole.windows(6).position(|window| window == [8, 1, 8, 2, 16, 1]).unwrap();
     scratch.write("m.onnx", [&whole[..at], &[8, 3], &whole[at + 2..]].concat());
@@ -112,9 +121,12 @@ fn a_step_that_cannot_fit_even_in_parts_says_how_much_it_needs() {
 
 #[test]
 fn external_data_stays_inside_the_folder_but_a_hugging_face_cache_opens() {
-    let (scratch, mut source) = (with_data(), model(&[2], &[("w", noise(&[2]))], [node("y = Mul x w")]));
+    let scratch = with_data();
+    let mut source = model(&[2], &[("w", noise(&[2]))], [node("y = Mul x w")]);
     source.graph.initializers[0].encoding = Encoding::External;
-    ["blobs", "snapshots/main", "other"].into_iter().for_each(|name| fs::create_dir_all(scratch.path(name)).unwrap());
+    for name in ["blobs", "snapshots/main", "other"] {
+        fs::create_dir_all(scratch.path(name)).unwrap();
+    }
     let encoded = qat_onnx::encode(&source, "m.data").unwrap();
     scratch.write("blobs/1", &encoded.model);
     scratch.write("blobs/2", encoded.data.unwrap());

@@ -1,10 +1,12 @@
-//! A model of batch 1 gives each sample of a larger batch the result that it gives it alone.
+//! Tests that a model exported at batch size 1 gives each sample of a larger batch the result that
+//! the sample gets alone.
 
 use qat_graph::{Extent, Node, Tensor};
 
 use crate::support::{Opened, assert_close, batch, bytes, model, node, noise, options, run};
 
-/// `middle` turns `x`, of shape `[1, 4, 6]`, or `rows`, of shape `[4, 6]`, into `z`.
+/// Asserts that a model with the nodes `middle` keeps its samples apart, and trains at any batch
+/// size. They must compute `z` from `x2`, of shape `[1, 4, 6]`, or `rows`, of shape `[4, 6]`.
 fn check(middle: &[Node]) {
     let integers: [(_, &[i64]); 6] = [
         ("zero", &[0]),

@@ -1,3 +1,5 @@
+//! Tests of each command's ordinary use, its output and its help.
+
 use std::fs;
 
 use crate::support::{Scratch, bytes, files, model, node, noise, read_array, repository};
@@ -35,7 +37,8 @@ fn artifacts_and_training_are_reproducible_and_the_folder_can_move() {
     fs::remove_file(scratch.path("model.onnx")).unwrap();
     let train = |folder, seed| {
         scratch.succeeds(&format!(
-            "qat train {folder} --data batch.npz --epochs 2 --batch-size 3 --seed {seed} --overwrite"
+            "qat train {folder} --data batch.npz --epochs 2 \
+             --batch-size 3 --seed {seed} --overwrite"
         ));
         scratch.succeeds(&format!("qat export {folder}"));
         files(&scratch.path(folder))
@@ -47,7 +50,10 @@ fn artifacts_and_training_are_reproducible_and_the_folder_can_move() {
 #[test]
 fn metrics_have_a_line_per_step_and_steps_run_into_further_epochs() {
     let scratch = Scratch::generated();
-    scratch.succeeds("qat train a --data batch.npz --eval-data batch.npz --steps 4 --batch-size 3 --lr 0.5 --schedule linear --metrics log");
+    scratch.succeeds(
+        "qat train a --data batch.npz --eval-data batch.npz --steps 4 \
+        --batch-size 3 --lr 0.5 --schedule linear --metrics log",
+    );
     let log = String::from_utf8(scratch.read("log")).unwrap();
     let lines: Vec<serde_json::Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let column = |name: &str| lines.iter().map(|line| line[name].as_f64().unwrap_or(-1.0)).collect::<Vec<_>>();
@@ -74,8 +80,8 @@ fn batch_size_changes_neither_run_nor_eval() {
 #[test]
 fn bench_reports_the_first_loss_and_saves_nothing() {
     let scratch = Scratch::generated();
-    let (timing, scores) =
-        (scratch.json("qat bench a --data batch.npz --json"), scratch.json("qat eval a --data batch.npz --json"));
+    let timing = scratch.json("qat bench a --data batch.npz --json");
+    let scores = scratch.json("qat eval a --data batch.npz --json");
     assert!((timing["first_loss"].as_f64().unwrap() - scores["loss"].as_f64().unwrap()).abs() < 1e-6);
     assert!(timing["step_ms"].as_f64() > Some(0.0) && !scratch.path("a/trained.safetensors").exists());
 }
@@ -101,7 +107,8 @@ fn inspect_shows_quantizers_parameters_and_what_is_unsupported() {
 fn a_float_model_trains_with_a_notice_and_other_files_are_left_alone() {
     let scratch = Scratch::new();
     scratch.write("float.onnx", bytes(&model(&[32], &[("w", noise(&[32, 10]))], [node("y = MatMul x w")])));
-    let (before, output) = (files(&scratch.path("")), scratch.call("qat-gen float.onnx --out ."));
+    let before = files(&scratch.path(""));
+    let output = scratch.call("qat-gen float.onnx --out .");
     assert!(
         output.status.success()
             && String::from_utf8_lossy(&output.stderr).contains("no quantizers, so it trains in float")

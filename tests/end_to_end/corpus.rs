@@ -1,4 +1,5 @@
-//! Models from real exporters and quantizers, against onnxruntime's outputs and PyTorch's gradients as recorded.
+//! Tests of models from real exporters and quantizers, against the recorded outputs of onnxruntime
+//! and gradients of PyTorch.
 
 use std::fs;
 use std::path::Path;
@@ -7,9 +8,12 @@ use qat::{Dataset, Loss};
 
 use crate::support::{Opened, assert_close, device, norm, options, read_array, repository};
 
+/// Compares a case's output, loss and gradients with the recorded ones, and its untrained export
+/// with its model.
 fn check(case: &Path) {
     let facts: serde_json::Value = serde_json::from_slice(&fs::read(case.join("case.json")).unwrap()).unwrap();
-    let (number, what) = (|name: &str| facts[name].as_f64().unwrap() as f32, case.display().to_string());
+    let number = |name: &str| facts[name].as_f64().unwrap() as f32;
+    let what = case.display().to_string();
     let loss = match facts["loss"].as_str().unwrap() {
         "mse" => Loss::Mse,
         "l1" => Loss::L1,
@@ -40,7 +44,9 @@ fn check(case: &Path) {
 fn outputs_gradients_and_untrained_exports() {
     let cases: Vec<_> = fs::read_dir(repository("tests/corpus")).unwrap().map(|case| case.unwrap().path()).collect();
     assert!(cases.len() >= 20);
-    cases.iter().for_each(|case| check(case));
+    for case in &cases {
+        check(case);
+    }
 }
 
 #[test]
@@ -53,7 +59,8 @@ fn a_trained_export_scores_what_training_did_folded_or_not() {
         "ort_int4_int16",
         "brevitas_w4a4",
     ] {
-        let (case, device) = (repository("tests/corpus").join(name), device());
+        let case = repository("tests/corpus").join(name);
+        let device = device();
         let mut opened = Opened::new(&case.join("model.onnx"), &options(|options| options.learn_scales = true));
         let data = Dataset::open(case.join("batch.npz")).unwrap();
         let before = opened.module.evaluate(&data, 64).unwrap();
@@ -61,7 +68,8 @@ fn a_trained_export_scores_what_training_did_folded_or_not() {
         let after = opened.module.evaluate(&data, 64).unwrap();
         assert!(after.loss < before.loss, "{name}");
         for fold_weights in [false, true] {
-            let (path, mut export) = (opened.folder.path().join("out.onnx"), qat::ExportOptions::default());
+            let path = opened.folder.path().join("out.onnx");
+            let mut export = qat::ExportOptions::default();
             export.fold_weights = fold_weights;
             opened.module.export_model_for_inferencing(&path, &export).unwrap();
             assert_eq!(qat::evaluate(&path, &data, &device, &Default::default()).unwrap(), after, "{name}");

@@ -1,4 +1,4 @@
-//! A language model with a key-value cache, and a switch between its two branches.
+//! Tests of a language model with a key-value cache, and with a switch between two branches.
 
 use qat::{Batch, Granularity, QuantType};
 use qat_graph::{DType, Extent, Graph, Model, Node, Tensor, ValueInfo};
@@ -9,11 +9,18 @@ use crate::support::{Scratch, batch, bytes, integers, model, node, random, unifo
 const WIDTH: usize = 32;
 const VOCABULARY: usize = 24;
 
-/// `cached` joins the keys of earlier tokens to those of these.
-fn body(cached: bool) -> Vec<Node> {
-    let present = match cached {
-        true => node("present.0.key = Concat past_key_values.0.key keys").with("axis", 1),
-        false => node("present.0.key = Identity keys"),
+/// Whether a decoder joins the keys of earlier tokens to those of the new ones.
+#[derive(Clone, Copy)]
+enum Cache {
+    Used,
+    Ignored,
+}
+
+/// Returns the decoder's nodes: embeddings, one attention layer and a head.
+fn body(cache: Cache) -> Vec<Node> {
+    let present = match cache {
+        Cache::Used => node("present.0.key = Concat past_key_values.0.key keys").with("axis", 1),
+        Cache::Ignored => node("present.0.key = Identity keys"),
     };
     vec![
         node("embedded = Gather words input_ids"),
@@ -30,6 +37,7 @@ fn body(cached: bool) -> Vec<Node> {
     ]
 }
 
+/// Builds a decoder around these nodes. `switch` names a further, boolean input.
 fn decoder(nodes: Vec<Node>, switch: Option<&str>) -> Model {
     let constants = [
         ("words", uniform(&[VOCABULARY, WIDTH], 1.0, 1)),
@@ -48,24 +56,31 @@ fn decoder(nodes: Vec<Node>, switch: Option<&str>) -> Model {
     decoder
 }
 
+/// Declares the decoder's outputs: the logits and the new cache.
 fn outputs() -> Vec<ValueInfo> {
     let info = |name| ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
     ["logits", "present.0.key"].map(info).into()
 }
 
+/// Builds a decoder whose input `switch` selects between a branch with the cache and one without.
 fn merged(switch: &str) -> Model {
     // As Optimum writes it: both branches have the same names, also for their outputs.
-    let branch = |cached: bool| Graph { nodes: body(cached), outputs: outputs(), ..Graph::default() };
+    let branch = |cache| Graph { nodes: body(cache), outputs: outputs(), ..Graph::default() };
     let choice = node(&format!("logits present.0.key = If {switch}"));
-    decoder(vec![choice.with("then_branch", branch(true)).with("else_branch", branch(false))], Some(switch))
+    decoder(
+        vec![choice.with("then_branch", branch(Cache::Used)).with("else_branch", branch(Cache::Ignored))],
+        Some(switch),
+    )
 }
 
+/// Returns 100 random texts of 6 tokens.
 fn token_ids() -> Batch {
     let mut below = random(5);
     let ids: Vec<i64> = (0..100 * 6).map(|_| below(VOCABULARY) as i64).collect();
     batch(&[("input_ids", integers(DType::Int64, &[100, 6], &ids))])
 }
 
+/// Returns a folder with this model as `float.onnx`, and [`token_ids`] in `data.npz`.
 fn scratch(float: &Model) -> Scratch {
     let scratch = Scratch::new();
     scratch.write("float.onnx", bytes(float));
@@ -73,11 +88,12 @@ fn scratch(float: &Model) -> Scratch {
     scratch
 }
 
+/// The flags that quantize only the weights, to int4 in blocks.
 const WEIGHT_ONLY: &str = "--data data.npz --activations none --weights int4 --block-size 16 --out out.onnx";
 
 #[test]
 fn token_ids_are_enough_and_the_cache_does_not_count() {
-    let scratch = scratch(&decoder(body(true), None));
+    let scratch = scratch(&decoder(body(Cache::Used), None));
     let outcome = scratch.json(&format!("qat finetune float.onnx {WEIGHT_ONLY} --steps 60 --json"));
     let [before, after] = ["quantized", "trained"].map(|name| &outcome[name]["evaluation"]);
     assert!(after["loss"].as_f64() < before["loss"].as_f64(), "{outcome}");
@@ -87,8 +103,9 @@ fn token_ids_are_enough_and_the_cache_does_not_count() {
 
 #[test]
 fn no_quantizer_touches_the_cache() {
-    let quantized = quantized(&decoder(body(true), None), &token_ids(), |options| {
-        (options.weights, options.granularity) = (Some(QuantType::Int8), Granularity::PerChannel);
+    let quantized = quantized(&decoder(body(Cache::Used), None), &token_ids(), |options| {
+        options.weights = Some(QuantType::Int8);
+        options.granularity = Granularity::PerChannel;
     });
     let mut quantizers = quantized.graph.nodes.iter().filter(|node| node.is("QuantizeLinear"));
     assert!(quantizers.clone().count() > 0);
@@ -97,7 +114,8 @@ fn no_quantizer_touches_the_cache() {
 
 #[test]
 fn both_branches_of_a_merged_decoder_get_the_trained_weights() {
-    let (plain, merged) = (scratch(&decoder(body(true), None)), scratch(&merged("use_cache_branch")));
+    let plain = scratch(&decoder(body(Cache::Used), None));
+    let merged = scratch(&merged("use_cache_branch"));
     for scratch in [&plain, &merged] {
         scratch.succeeds(&format!("qat finetune float.onnx {WEIGHT_ONLY} --steps 20 --lr 1e-3"));
     }

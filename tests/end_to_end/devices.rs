@@ -1,4 +1,4 @@
-//! Choosing, listing and checking devices, in any build.
+//! Tests of choosing, listing and checking devices, which run in any build.
 
 use crate::support::Scratch;
 

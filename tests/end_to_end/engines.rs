@@ -1,44 +1,51 @@
-//! What keeps a file computing in its engine what it computes here. `tests/python/test_engine.py` runs such files in
-//! onnxruntime; these tests hold the remedies in place without it.
+//! Tests of the rewrites that make an engine compute from a file what we compute.
+//! `tests/python/test_engine.py` runs such files in onnxruntime; these tests check without it that
+//! the rewrites are made.
 
 use qat::{Batch, FinetuneOptions, Granularity, LayerTypes, Loss, QuantType, QuantizeOptions, Target, Verdict};
 use qat_graph::{DType, Model, Node, Tensor};
 
-use crate::float_models::{IMAGE, cnn, named, outline, quantized, quantizer, samples, try_quantize};
+use crate::float_models::{IMAGE, cnn, named, outline, quantized, quantizer, remove_barriers, samples, try_quantize};
 use crate::support::{
     Opened, Scratch, assert_close, batch, bytes, device, integers, model, node, noise, options, run, uniform,
 };
 
 const WIDTH: usize = 32;
 
-/// Two dense layers as tf2onnx writes them.
+/// Builds two dense layers as tf2onnx writes them, with MatMul and Add.
 fn dense_layers() -> Model {
     let constants =
         [("w", uniform(&[WIDTH, 8], 0.3, 1)), ("b", uniform(&[8], 0.5, 2)), ("head", uniform(&[8, 4], 0.5, 3))];
     model(&[WIDTH], &constants, ["a = MatMul x w", "h = Add a b", "r = Relu h", "y = MatMul r head"].map(node))
 }
 
+/// Returns 64 unlabelled samples for [`dense_layers`].
 fn features() -> Batch {
     batch(&[("x", uniform(&[64, WIDTH], 1.0, 4))])
 }
 
-/// With targets far from what the model gives, so that training moves every weight.
+/// Pairs 64 samples with targets far from the model's outputs, so that training moves every weight.
 fn with_targets(x: Tensor) -> Batch {
     batch(&[("x", x), ("target", uniform(&[64, 4], 5.0, 5))])
 }
 
+/// Converts a model's constants, input and output to float16.
 fn in_float16(mut model: Model) -> Model {
-    model.graph.initializers.values_mut().for_each(|stored| stored.tensor = stored.tensor.cast(DType::Float16));
+    for stored in model.graph.initializers.values_mut() {
+        stored.tensor = stored.tensor.cast(DType::Float16);
+    }
     model.graph.inputs[0].dtype = Some(DType::Float16);
     model.graph.outputs[0].dtype = Some(DType::Float16);
     model
 }
 
+/// Changes a model's input to int64.
 fn with_token_ids(mut model: Model) -> Model {
     model.graph.inputs[0].dtype = Some(DType::Int64);
     model
 }
 
+/// Fine-tunes a model briefly, asserts that it improves, and returns the written model.
 fn try_finetune(model: &Model, data: &Batch, change: impl FnOnce(&mut QuantizeOptions)) -> qat::Result<Model> {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("trained.onnx");
@@ -52,33 +59,37 @@ fn try_finetune(model: &Model, data: &Batch, change: impl FnOnce(&mut QuantizeOp
     Ok(qat_onnx::read(&out).unwrap())
 }
 
+/// Fine-tunes a model with [`WIDTH`] features and four outputs, which must succeed.
 #[track_caller]
 fn finetuned(model: &Model, change: impl FnOnce(&mut QuantizeOptions)) -> Model {
     try_finetune(model, &with_targets(uniform(&[64, WIDTH], 1.0, 4)), change).unwrap()
 }
 
+/// Returns the largest magnitude among a layer's integer weights.
 fn peak(model: &Model, layer: &str) -> i64 {
     quantizer(model, layer, 1).unwrap().levels.iter().map(|level| level.abs()).max().unwrap()
 }
 
-/// The findings other than that a node stays unfused.
+/// Returns the reasons of a target's findings, leaving out nodes that merely stay unfused.
 fn faults(model: &Model, target: Target) -> Vec<String> {
     let findings = qat::check_target(&bytes(model), target).unwrap().into_iter();
     findings.filter(|finding| finding.verdict != Verdict::Unfused).map(|finding| finding.reason).collect()
 }
 
+/// Asserts that one of the [`faults`] for onnxruntime contains `part`.
 #[track_caller]
 fn assert_has_fault(model: &Model, part: &str) {
     let faults = faults(model, Target::Ort);
     assert!(faults.iter().any(|reason| reason.contains(part)), "{faults:?}");
 }
 
-/// Also checks that `inspect` would name the fault if the barriers were not there.
+/// Asserts that a model has the `expected` [`outline`] and no faults, and that it would have
+/// `fault` without its one-input Sum nodes.
 #[track_caller]
 fn assert_needs_barriers(model: &Model, expected: &str, fault: &str) {
     assert_eq!((outline(model).as_str(), faults(model, Target::Ort)), (expected, Vec::new()));
     let mut bare = model.clone();
-    bare.graph.nodes.iter_mut().filter(|node| node.is("Sum")).for_each(|node| node.op_type = "Identity".into());
+    remove_barriers(&mut bare);
     assert_has_fault(&bare, fault);
 }
 
@@ -90,7 +101,13 @@ fn weights_that_could_saturate_get_a_reduced_range_unless_the_user_knows_better(
     assert_eq!(peak_with(|options| options.full_range = true), 127);
     assert_eq!(peak_with(|options| options.activations = Some(QuantType::UInt4)), 127);
     assert_eq!(peak_with(|options| options.target = Target::TensorRt), 127);
-    assert_eq!(peak_with(|options| (options.target, options.reduce_range) = (Target::Qnn, true)), 64);
+    assert_eq!(
+        peak_with(|options| {
+            options.target = Target::Qnn;
+            options.reduce_range = true;
+        }),
+        64
+    );
 }
 
 #[test]
@@ -294,13 +311,16 @@ fn bytes_in_blocks_are_kept_from_a_kernel_that_has_no_blocks() {
     assert_eq!((outline(&result).as_str(), faults(&result, Target::Ort)), ("Q Sum MatMul", Vec::new()));
 }
 
-/// A Gemm of depth 40, and samples whose first feature, which the layer ignores, is `outlier`.
+/// Returns a Gemm with 40 input features, and samples whose first feature, which the layer ignores,
+/// is `outlier`.
 fn layer_with_outlier(outlier: f32) -> (Model, Batch) {
     let mut weight = uniform(&[40, 4], 0.3, 1).into_f32();
     weight[..4].fill(0.0);
     let constants = [("w", Tensor::from_f32(&[40, 4], weight)), ("b", noise(&[4]))];
     let mut x = uniform(&[64, 40], 1.0, 2).into_f32();
-    x.iter_mut().step_by(40).for_each(|value| *value = outlier);
+    for sample in x.chunks_mut(40) {
+        sample[0] = outlier;
+    }
     (model(&[40], &constants, [node("y = Gemm x w b")]), with_targets(Tensor::from_f32(&[64, 40], x)))
 }
 
@@ -336,7 +356,10 @@ fn packed_weights_train_and_export_as_they_came() {
         options.granularity = Granularity::PerBlock(16);
         options.accuracy_level = Some(1);
     });
-    let learning = options(|options| (options.loss.kind, options.learn_scales) = (Loss::Mse, true));
+    let learning = options(|options| {
+        options.loss.kind = Loss::Mse;
+        options.learn_scales = true;
+    });
     let mut opened = Opened::new(&bytes(&source), &learning);
     assert!(bytes(&opened.export()) == bytes(&source));
     opened.train(&data, 20, 0.02);

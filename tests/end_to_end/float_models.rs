@@ -1,17 +1,20 @@
-//! Float models and data for the tests of quantization, and ways to look at the results.
+//! Float models and data for the tests of quantization, and helpers that inspect the results.
 
 use qat::{Batch, QuantizeOptions, Quantized};
 use qat_graph::{DType, Links, Model, Node, Tensor};
 
 use crate::support::{batch, bytes, device, model, node, noise};
 
+/// The shape of one sample of [`cnn`]: channels, height and width.
 pub const IMAGE: [usize; 3] = [2, 6, 6];
 
+/// Returns [`noise`] times `factor`.
 pub fn scaled(shape: &[usize], factor: f32) -> Tensor {
     Tensor::from_f32(shape, noise(shape).to_f32().iter().map(|value| value * factor).collect())
 }
 
-/// A stem with BatchNormalization and ReLU6, a residual block, pooling and a head of three classes.
+/// Builds a CNN: a stem with BatchNormalization and ReLU6, a residual block, pooling, and a head of
+/// three classes.
 pub fn cnn() -> Model {
     let vector = |values: [f32; 4]| Tensor::from_f32(&[4], values.to_vec());
     let constants = [
@@ -41,46 +44,63 @@ pub fn cnn() -> Model {
     model(&IMAGE, &constants, nodes)
 }
 
+/// Returns `count` unlabelled samples of this shape, for the input `x`.
 pub fn samples(count: usize, shape: &[usize]) -> Batch {
     batch(&[("x", noise(&[&[count], shape].concat()))])
 }
 
+/// Quantizes a model with the default options, after `change` has edited them.
 pub fn try_quantize(float: &Model, data: &Batch, change: impl FnOnce(&mut QuantizeOptions)) -> qat::Result<Quantized> {
     let mut options = QuantizeOptions::default();
     change(&mut options);
     qat::quantize(&bytes(float), &data.clone().into(), &device(), &options)
 }
 
+/// Quantizes a model as [`try_quantize`] does, which must succeed, and reads the file back.
 #[track_caller]
 pub fn quantized(float: &Model, data: &Batch, change: impl FnOnce(&mut QuantizeOptions)) -> Model {
     qat_onnx::from_bytes(&try_quantize(float, data, change).unwrap().to_bytes().unwrap()).unwrap()
 }
 
-/// The operators in order, with `Q` for a Q and its DQ. Those that dequantize constants are left out.
+/// Lists a model's operators in order, with `Q` for a Q and its DQ. The DQs of constants are left
+/// out.
 pub fn outline(model: &Model) -> String {
     let nodes = model.graph.nodes.iter().filter(|node| !node.is("DequantizeLinear"));
     nodes.map(|node| if node.is("QuantizeLinear") { "Q" } else { &node.op_type }).collect::<Vec<_>>().join(" ")
 }
 
+/// Replaces each Sum by an Identity, which is no barrier to onnxruntime's graph optimizer.
+pub fn remove_barriers(model: &mut Model) {
+    for node in model.graph.nodes.iter_mut().filter(|node| node.is("Sum")) {
+        node.op_type = "Identity".into();
+    }
+}
+
+/// Returns the node with this name or first output.
 #[track_caller]
 pub fn named<'a>(model: &'a Model, name: &str) -> &'a Node {
     model.graph.nodes.iter().find(|node| node.name == name || node.output(0) == Some(name)).unwrap()
 }
 
-/// What a DequantizeLinear reads.
+/// The inputs and the axis of a DequantizeLinear.
 #[derive(Debug, PartialEq)]
 pub struct Dequantized {
+    /// The quantized type.
     pub dtype: DType,
+    /// The scales: one, or one for each channel or block.
     pub scales: Vec<f32>,
+    /// The zero point that goes with each scale.
     pub zero_points: Vec<f32>,
-    /// Empty for an activation.
+    /// The stored integers. An activation has none.
     pub levels: Vec<i64>,
+    /// The node's `axis` attribute.
     pub axis: Option<i64>,
 }
 
-/// The quantizer on an input of the node with this name or output.
+/// Returns the quantizer on the input `index` of the node whose name or output is `reader`.
 pub fn quantizer(model: &Model, reader: &str, index: usize) -> Option<Dequantized> {
-    let (graph, links) = (&model.graph, Links::new(&model.graph));
+    let graph = &model.graph;
+    let links = Links::new(&model.graph);
     let node = links.producer(named(model, reader).input(index)?).filter(|node| node.is("DequantizeLinear"))?;
     let [scale, zero_point] = [1, 2].map(|index| graph.constant(&node.inputs[index]).unwrap());
     Some(Dequantized {

@@ -1,25 +1,29 @@
-//! What is different on a GPU: steps that are replayed, errors that arrive late, and limited memory.
+//! Tests of what differs on a GPU: replayed steps, errors that arrive late, and limited memory.
 
 use qat::{CheckpointState, Device, DeviceKind, DeviceOptions, Module, Optimizer};
 use qat_graph::{DType, Tensor};
 
 use crate::support::{Opened, Scratch, assert_close, batch, bytes, integers, model, node, noise, options};
 
+/// Opens a device of this kind.
 fn open(kind: DeviceKind) -> Device {
     let mut options = DeviceOptions::default();
     options.kind = kind;
     Device::new(&options).unwrap()
 }
 
+/// Builds a float classifier with 6 features and 4 classes.
 fn classifier() -> qat_graph::Model {
     let nodes = [node("h = Gemm x w b"), node("r = Tanh h"), node("y = MatMul r v")];
     model(&[6], &[("w", noise(&[6, 9])), ("b", noise(&[9])), ("v", noise(&[9, 4]))], nodes)
 }
 
-/// `classifier` as `a`, and 50 samples in `data.npz`, after `spoil` has seen them.
+/// Returns a folder with the artifacts of [`classifier`] in `a`, and 50 samples in `data.npz`.
+/// `spoil` may change their features and labels first.
 fn with_data(spoil: impl FnOnce(&mut [f32], &mut [i64])) -> Scratch {
-    let (scratch, mut x, mut labels) =
-        (Scratch::new(), noise(&[50, 6]).into_f32(), (0..50).map(|at| at % 4).collect::<Vec<_>>());
+    let scratch = Scratch::new();
+    let mut x = noise(&[50, 6]).into_f32();
+    let mut labels = (0..50).map(|at| at % 4).collect::<Vec<_>>();
     spoil(&mut x, &mut labels);
     let data = batch(&[("x", Tensor::from_f32(&[50, 6], x)), ("labels", Tensor::vector(&labels))]);
     data.save_npz(scratch.path("data.npz")).unwrap();
@@ -28,6 +32,7 @@ fn with_data(spoil: impl FnOnce(&mut [f32], &mut [i64])) -> Scratch {
     scratch
 }
 
+/// Returns one field of each line of the metrics file `m.jsonl` that has it.
 fn metric(scratch: &Scratch, name: &str) -> Vec<f32> {
     let text = String::from_utf8(scratch.read("m.jsonl")).unwrap();
     let value =
@@ -39,13 +44,16 @@ fn metric(scratch: &Scratch, name: &str) -> Vec<f32> {
 fn replayed_steps_follow_the_schedule_through_short_batches_and_evaluations() {
     let scratch = with_data(|_, _| {});
     let [cpu, gpu, again] = ["cpu", "wgpu", "wgpu"].map(|device| {
-        let flags = "--epochs 3 --batch-size 6 --lr 0.02 --eval-data data.npz --metrics m.jsonl --overwrite";
+        let flags = "--epochs 3 --batch-size 6 --lr 0.02 --eval-data data.npz \
+            --metrics m.jsonl --overwrite";
         scratch.succeeds(&format!("qat train a --data data.npz {flags} --device {device}"));
         let state = CheckpointState::load(scratch.path("a/trained.safetensors")).unwrap();
         [metric(&scratch, "loss"), metric(&scratch, "eval_loss"), state.parameter("w").unwrap().to_f32()]
     });
     assert_eq!((gpu[0].len(), gpu[1].len()), (27, 3));
-    gpu.iter().zip(&cpu).for_each(|(gpu, cpu)| assert_close("the run", gpu, cpu, 1e-5, 0.0));
+    for (gpu, cpu) in gpu.iter().zip(&cpu) {
+        assert_close("the run", gpu, cpu, 1e-5, 0.0);
+    }
     assert_eq!(gpu, again);
 }
 
@@ -68,7 +76,10 @@ fn a_state_moves_between_devices_and_outputs_outlive_replays() {
             let mut optimizer = Optimizer::new(&module).unwrap();
             for step in 0..8 {
                 // The earlier gradients must survive the run that is added to them.
-                (0..if step == 6 { 3 } else { 1 }).for_each(|_| _ = module.train_step(&data).unwrap());
+                let accumulated_batches = if step == 6 { 3 } else { 1 };
+                for _ in 0..accumulated_batches {
+                    module.train_step(&data).unwrap();
+                }
                 optimizer.step().unwrap();
                 module.lazy_reset_grad();
             }
@@ -76,7 +87,9 @@ fn a_state_moves_between_devices_and_outputs_outlive_replays() {
         }
         [opened.parameter("w"), opened.parameter("w_exp_avg_sq"), opened.gradient("v")]
     });
-    mixed.iter().zip(&plain).for_each(|(mixed, plain)| assert_close("the state", mixed, plain, 1e-5, 0.0));
+    for (mixed, plain) in mixed.iter().zip(&plain) {
+        assert_close("the state", mixed, plain, 1e-5, 0.0);
+    }
 }
 
 #[test]
@@ -90,7 +103,9 @@ fn a_gradient_that_is_not_finite_changes_nothing_and_training_can_go_on() {
         module.train_step(&batch(&[("x", x), ("labels", Tensor::vector(&[1]))])).unwrap();
         optimizer.step()
     };
-    (0..5).for_each(|_| step(1.0).unwrap());
+    for _ in 0..5 {
+        step(1.0).unwrap();
+    }
     let before = opened.parameter("v");
     assert!(step(f32::INFINITY).unwrap_err().to_string().contains("the gradient of 'w'"));
     assert_eq!((opened.parameter("v"), opened.state.step()), (before.clone(), 5));
@@ -100,7 +115,8 @@ fn a_gradient_that_is_not_finite_changes_nothing_and_training_can_go_on() {
 
 #[test]
 fn a_tensor_beyond_the_largest_buffer_is_refused() {
-    let (scratch, shape) = (Scratch::new(), Tensor::vector(&[1, 1 << 16, 1 << 15]));
+    let scratch = Scratch::new();
+    let shape = Tensor::vector(&[1, 1 << 16, 1 << 15]);
     let nodes =
         [node("wide = Expand x shape"), node("waves = Sin wide"), node("y = Softmax waves"), node("z = ReduceSum y")];
     scratch.write("wide.onnx", bytes(&model(&[1, 1], &[("shape", shape)], nodes)));

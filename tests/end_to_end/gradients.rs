@@ -1,31 +1,36 @@
-//! What training must move, and what it must leave alone.
+//! Tests of what training must change, and what it must leave alone.
 
-use qat::{Batch, Dataset, FinetuneOptions, Loss};
+use qat::{Batch, Dataset, FinetuneOptions, GenerateOptions, Loss};
 use qat_graph::{DType, Extent, Model, Node, Tensor, ValueInfo};
 
 use crate::support::{
     Opened, assert_close, batch, bytes, device, integers, model, node, options, random, uniform, with_inputs,
 };
 
+/// Declares a float input of shape `[batch, width]`.
 fn rows(name: &str, width: usize) -> ValueInfo {
     ValueInfo::new(name, DType::Float32, [Extent::Named("batch".into()), Extent::Fixed(width)])
 }
 
+/// Replaces a model's outputs.
 fn with_outputs(mut model: Model, names: &[&str]) -> Model {
     let output = |name: &&str| ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
     model.graph.outputs = names.iter().map(output).collect();
     model
 }
 
+/// Returns `count` seeded labels below `classes`.
 fn random_labels(count: usize, classes: usize) -> Tensor {
     let mut below = random(7);
     Tensor::vector(&(0..count).map(|_| below(classes) as i64).collect::<Vec<_>>())
 }
 
+/// Runs a model, and returns all of its outputs.
 fn outputs(model: &Model, inputs: &Batch) -> Batch {
     qat::Model::load(&bytes(model), &device()).unwrap().run(inputs).unwrap()
 }
 
+/// Fine-tunes a model briefly, asserts that it improves, and returns the written model.
 fn finetuned(model: &Model, data: Batch, change: impl FnOnce(&mut FinetuneOptions)) -> Model {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("out.onnx");
@@ -38,7 +43,8 @@ fn finetuned(model: &Model, data: Batch, change: impl FnOnce(&mut FinetuneOption
     qat_onnx::read(&out).unwrap()
 }
 
-/// The gradient of a bias whose logits, -9, 0.5, 9 and 9, pass a quantizer that ends at -1 and 1.55.
+/// Returns the gradient of a bias that gives the logits -9, 0.5, 9 and 9. They pass through a
+/// quantizer whose range is -1 to 1.55, and then through `tail`.
 fn gradient_of_clamped_logits(tail: Vec<Node>, label: i64) -> Vec<f32> {
     let constants = [
         ("w", Tensor::zeros(DType::Float32, &[2, 4])),
@@ -78,13 +84,13 @@ fn an_inner_quantizer_passes_nothing_to_clamped_values() {
 fn the_weights_before_a_final_selection_train() {
     let constants = [("w", uniform(&[4, 3], 1.0, 1)), ("k", Tensor::vector(&[1])), ("half", Tensor::scalar(0.5))];
     for (selection, dtype, loss_on) in [
-        (node("y = ArgMax scores").with("axis", 1), DType::Int64, None),
-        (node("best y = TopK scores k"), DType::Int64, None),
-        (node("y = Greater scores half"), DType::Bool, Some("scores".to_owned())),
+        (node("y = ArgMax scores").with("axis", 1), DType::Int64, vec![]),
+        (node("best y = TopK scores k"), DType::Int64, vec![]),
+        (node("y = Greater scores half"), DType::Bool, vec!["scores".to_owned()]),
     ] {
         let mut model = with_outputs(model(&[4], &constants, [node("scores = MatMul x w"), selection]), &["y"]);
         model.graph.outputs[0].dtype = Some(dtype);
-        let opened = Opened::new(&bytes(&model), &options(|options| options.loss.on.extend(loss_on)));
+        let opened = Opened::new(&bytes(&model), &options(|options| options.loss.on = loss_on));
         assert_eq!(opened.module.trainable_names(), ["w"]);
     }
 }
@@ -157,10 +163,18 @@ fn an_output_without_labels_is_held_with_or_without_the_float_model() {
     assert!(crate::support::norm(&drift) > 0.4 * crate::support::norm(&second(&float)));
 }
 
-/// How many zeros a weight with these levels has, and how many of those training leaves.
-fn zeros_after_training(levels: &[i64], is_stored_as_integers: bool, train_zeros: bool) -> [usize; 2] {
+/// How a model stores its weight.
+#[derive(Clone, Copy, PartialEq)]
+enum Storage {
+    Floats,
+    Integers,
+}
+
+/// Returns how many zeros a weight with these levels has, and how many of those are still zero
+/// after training.
+fn zeros_after_training(levels: &[i64], storage: Storage, options: &GenerateOptions) -> [usize; 2] {
     let mut constants = vec![("scale", Tensor::scalar(0.01))];
-    let nodes = if is_stored_as_integers {
+    let nodes = if storage == Storage::Integers {
         constants.push(("w", integers(DType::Int8, &[64, 4], levels)));
         vec![node("d = DequantizeLinear w scale"), node("y = MatMul x d")]
     } else {
@@ -168,7 +182,7 @@ fn zeros_after_training(levels: &[i64], is_stored_as_integers: bool, train_zeros
         vec![node("y = MatMul x w")]
     };
     let source = bytes(&model(&[64], &constants, nodes));
-    let mut opened = Opened::new(&source, &options(|options| options.train_zeros = train_zeros));
+    let mut opened = Opened::new(&source, options);
     opened.train(&batch(&[("x", uniform(&[32, 64], 1.0, 1)), ("labels", random_labels(32, 4))]), 10, 1e-2);
     let trained = opened.export().graph.constant("w").unwrap().to_f32().into_owned();
     let were_zero = || levels.iter().zip(&trained).filter(|(level, _)| **level == 0);
@@ -183,14 +197,16 @@ fn pruned_zeros_stay_and_rounded_ones_train() {
     let coarse: Vec<i64> = (0..256).map(|_| bell(1)).collect();
     let by_magnitude: Vec<i64> = fine.iter().map(|&level| if level.abs() < 15 { 0 } else { level }).collect();
     let two_in_four: Vec<i64> = (0..256).map(|at| if at / 4 % 4 < 2 { 0 } else { coarse[at] }).collect();
-    for is_stored_as_integers in [false, true] {
+    let default = GenerateOptions::default();
+    let train_zeros = options(|options| options.train_zeros = true);
+    for storage in [Storage::Floats, Storage::Integers] {
         for pruned in [&by_magnitude, &two_in_four] {
-            let [before, after] = zeros_after_training(pruned, is_stored_as_integers, false);
+            let [before, after] = zeros_after_training(pruned, storage, &default);
             assert!(before > 64 && after == before);
-            assert!(zeros_after_training(pruned, is_stored_as_integers, true)[1] < before / 2);
+            assert!(zeros_after_training(pruned, storage, &train_zeros)[1] < before / 2);
         }
     }
-    let [before, after] = zeros_after_training(&coarse, true, false);
+    let [before, after] = zeros_after_training(&coarse, Storage::Integers, &default);
     assert!(before > 50 && after < before / 2);
 }
 

@@ -1,10 +1,14 @@
+//! Tests of the label losses: their values and gradients, where they find the logits, and how they
+//! weight samples.
+
 use qat::Loss;
 use qat_graph::{Attribute, DType, Extent, Tensor, ValueInfo};
 
 use crate::support::{Opened, assert_close, batch, bytes, integers, model, node, noise, options};
 
-/// The loss and the gradient of a bias, for one sample whose output, before `tail`, is `[1, -2]`.
-fn loss_and_slopes(kind: Loss, tail: &str, expected: (&str, Tensor)) -> Vec<f32> {
+/// Returns the loss, followed by the gradient of a bias, for one sample whose output before `tail`
+/// is `[1, -2]`.
+fn loss_and_gradient(kind: Loss, tail: &str, expected: (&str, Tensor)) -> Vec<f32> {
     let constants = [("w", Tensor::zeros(DType::Float32, &[1, 2])), ("b", Tensor::from_f32(&[2], vec![1.0, -2.0]))];
     let source = model(&[1], &constants, [node("h = Gemm x w b"), node(tail)]);
     let mut opened = Opened::new(&bytes(&source), &options(|options| options.loss.kind = kind));
@@ -15,7 +19,8 @@ fn loss_and_slopes(kind: Loss, tail: &str, expected: (&str, Tensor)) -> Vec<f32>
 /// The expected values follow from each loss's definition in PyTorch.
 #[test]
 fn the_four_losses_and_their_gradients() {
-    let (target, label) = (("target", Tensor::from_f32(&[1, 2], vec![0.0, 1.0])), ("labels", Tensor::vector(&[1])));
+    let target = ("target", Tensor::from_f32(&[1, 2], vec![0.0, 1.0]));
+    let label = ("labels", Tensor::vector(&[1]));
     for (kind, tail, given, expected) in [
         (Loss::Mse, "y = Identity h", &target, [5.0, 1.0, -3.0]),
         (Loss::L1, "y = Identity h", &target, [2.0, 0.5, -0.5]),
@@ -26,7 +31,7 @@ fn the_four_losses_and_their_gradients() {
     ] {
         assert_close(
             &format!("{kind:?} after {tail}"),
-            &loss_and_slopes(kind, tail, given.clone()),
+            &loss_and_gradient(kind, tail, given.clone()),
             &expected,
             1e-5,
             0.0,
@@ -34,7 +39,8 @@ fn the_four_losses_and_their_gradients() {
     }
 }
 
-/// Quantizers leave the parts of a spelled-out Softmax alone, or put a pair after each. These scales round no logit.
+/// Quantizers leave the parts of a spelled-out Softmax alone, or put a pair after each. These
+/// scales round no logit.
 #[test]
 fn a_spelled_out_softmax_gives_its_logits_with_or_without_quantizers_in_it() {
     let quotient = ["top = ReduceMax h last", "shifted = Sub h top", "e = Exp shifted", "sum = ReduceSum e last"];
@@ -64,7 +70,9 @@ fn a_spelled_out_softmax_gives_its_logits_with_or_without_quantizers_in_it() {
         let mut nodes = vec![node("w = DequantizeLinear levels half")];
         for line in ["product = MatMul x w", "h = Add product b"].iter().chain(ending) {
             let mut part = node(line);
-            part.attributes.extend(part.is("Concat").then(|| Attribute::new("axis", 1)));
+            if part.is("Concat") {
+                part.attributes.push(Attribute::new("axis", 1));
+            }
             let name = part.outputs[0].clone();
             if !is_rounded {
                 nodes.push(part);
@@ -128,8 +136,10 @@ fn two_outputs_have_their_own_labels_and_share_the_mean() {
     assert!(error.to_string().contains("`class_axis`"));
 
     let loss = |on: &[&str], labels: &[(&str, i64)]| {
-        let settings =
-            options(|o| (o.loss.on, o.loss.class_axis) = (on.iter().map(|name| name.to_string()).collect(), Some(1)));
+        let settings = options(|options| {
+            options.loss.on = on.iter().map(|name| name.to_string()).collect();
+            options.loss.class_axis = Some(1);
+        });
         let arrays: Vec<_> = labels
             .iter()
             .map(|&(name, label)| (name, Tensor::vector(&[label])))
@@ -155,7 +165,7 @@ fn a_model_can_compute_its_own_loss() {
     };
     assert_close(
         "the step",
-        &step(&own, options(|o| o.loss.on = vec!["loss".into()])),
+        &step(&own, options(|options| options.loss.on = vec!["loss".into()])),
         &step(&plain, Default::default()),
         1e-6,
         0.0,
@@ -180,8 +190,13 @@ fn a_weight_counts_as_so_many_copies_of_a_sample() {
     };
     let step = |kind: Loss, classes: Option<Vec<f32>>, data: qat::Batch| {
         let classes = classes.map(qat::ClassWeights::Listed);
-        let mut opened =
-            Opened::new(&source, &options(|options| (options.loss.kind, options.loss.class_weights) = (kind, classes)));
+        let mut opened = Opened::new(
+            &source,
+            &options(|options| {
+                options.loss.kind = kind;
+                options.loss.class_weights = classes;
+            }),
+        );
         let losses = [opened.module.train_step(&data), opened.module.eval_step(&data)].map(|step| step.unwrap().loss);
         [losses.into(), opened.gradient("w")].concat()
     };

@@ -1,4 +1,4 @@
-//! No command loses a file or a run, or hands over a ruined one.
+//! Tests that no command loses a file or a run, or hands over a ruined model.
 
 use std::fs;
 use std::time::Duration;
@@ -8,7 +8,8 @@ use qat_graph::{DType, Extent, Tensor, ValueInfo};
 
 use crate::support::{Scratch, batch, bytes, device, files, model, node, repository, uniform, with_inputs};
 
-/// With a classifier that is always right in `m.onnx`, its artifacts in `a`, and 300 samples in `d.npz`.
+/// Returns a folder with a classifier that is always right in `m.onnx`, its artifacts in `a`, and
+/// 300 samples in `d.npz`.
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
     let weight = Tensor::from_f32(&[2, 2], vec![4.0, -4.0, 0.1, 0.1]);
@@ -18,7 +19,8 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// `label` gets each sample's number and its right label.
+/// Writes 300 labelled samples to the file `name`. `label` gets each sample's index and its right
+/// label, and returns the one to store.
 fn save_data(scratch: &Scratch, name: &str, label: impl Fn(usize, i64) -> i64) {
     let x = uniform(&[300, 2], 1.0, 1);
     let labels: Vec<i64> =
@@ -26,7 +28,8 @@ fn save_data(scratch: &Scratch, name: &str, label: impl Fn(usize, i64) -> i64) {
     batch(&[("x", x), ("labels", Tensor::vector(&labels))]).save_npz(scratch.path(name)).unwrap();
 }
 
-/// Writes the artifacts of a language model with this vocabulary to `lm`, and these ids with labels to `ids.npz`.
+/// Writes the artifacts of a language model with this vocabulary to `lm`, and these ids with labels
+/// to `ids.npz`.
 fn save_language_model(scratch: &Scratch, vocabulary: usize, ids: &Tensor) {
     let constants = [("table", uniform(&[vocabulary, 4], 1.0, 1)), ("w", uniform(&[4, vocabulary], 1.0, 2))];
     let nodes = ["e = Gather table ids", "y = MatMul e w"].map(node);
@@ -103,7 +106,10 @@ fn finetune_holds_its_lock_from_its_first_word_to_its_end() {
     let data = Dataset::open(scratch.path("d.npz")).unwrap();
     let mut is_first = true;
     let intrude = |event: Event| {
-        if std::mem::take(&mut is_first) || matches!(event, Event::Step(progress) if progress.step == 2) {
+        let is_last_step = matches!(event, Event::Step(progress) if progress.step == 2);
+        let is_due = is_first || is_last_step;
+        is_first = false;
+        if is_due {
             scratch.fails("qat finetune m.onnx --data d.npz --out o.onnx --exclude typo", &["another run is using"]);
         }
     };
@@ -189,7 +195,8 @@ fn a_batch_that_does_not_fit_in_memory_is_split_and_gives_the_same_update() {
     let arrays = [("x", uniform(&[32, 1250, 4], 1.0, 3)), ("labels", Tensor::from_i64(&[32, 1250], vec![1; 40_000]))];
     batch(&arrays).save_npz(scratch.path("d.npz")).unwrap();
     scratch.succeeds("qat-gen m.onnx --out a --optimizer sgd");
-    let line = "qat train a --data d.npz --eval-data d.npz --lr 0.001 --overwrite --device cpu --threads 1";
+    let line = "qat train a --data d.npz --eval-data d.npz --lr 0.001 \
+        --overwrite --device cpu --threads 1";
     let weights =
         || CheckpointState::load(scratch.path("a/trained.safetensors")).unwrap().parameter("head").unwrap().to_f32();
     let limited = scratch.call_limited("-v 550000", line);
@@ -220,13 +227,17 @@ fn a_run_that_a_sample_has_stopped_resumes_once_that_alone_is_mended() {
     scratch.write("m.onnx", bytes(&model(&[2], &[("w", Tensor::from_f32(&[2], vec![1.0, 2.0]))], nodes)));
     let save = |changes: &[(usize, f32)]| {
         let mut values = vec![1.0; 40];
-        changes.iter().for_each(|&(sample, value)| values[2 * sample] = value);
+        for &(sample, value) in changes {
+            values[2 * sample] = value;
+        }
         let arrays = [("x", Tensor::from_f32(&[20, 2], values)), ("target", uniform(&[20, 2], 1.0, 1))];
         batch(&arrays).save_npz(scratch.path("d.npz")).unwrap();
     };
     let train =
         |folder: &str| format!("qat train {folder} --data d.npz --batch-size 2 --no-shuffle --lr 0.01 --resume");
-    ["a", "calm"].into_iter().for_each(|name| _ = scratch.succeeds(&format!("qat-gen m.onnx --out {name} --loss mse")));
+    for name in ["a", "calm"] {
+        scratch.succeeds(&format!("qat-gen m.onnx --out {name} --loss mse"));
+    }
 
     save(&[(13, -1.0)]);
     let message = String::from_utf8(scratch.call(&train("a")).stderr).unwrap();
@@ -234,7 +245,9 @@ fn a_run_that_a_sample_has_stopped_resumes_once_that_alone_is_mended() {
     save(&[(13, 3.0), (2, 3.0)]);
     scratch.fails(&train("a"), &["--data was"]);
     save(&[(13, 3.0)]);
-    ["a", "calm"].into_iter().for_each(|name| _ = scratch.succeeds(&train(name)));
+    for name in ["a", "calm"] {
+        scratch.succeeds(&train(name));
+    }
     assert!(files(&scratch.path("a")) == files(&scratch.path("calm")));
 }
 

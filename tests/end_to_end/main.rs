@@ -1,4 +1,4 @@
-//! The product as users meet it: through the binaries and the public API.
+//! End-to-end tests, which use the product as users do: through the binaries and the public API.
 
 mod api;
 mod bad_input;

@@ -1,4 +1,4 @@
-//! Odd paths, mixed-up artifacts, and models that can only be looked at.
+//! Tests of odd paths, mixed-up artifacts, and models that can only be inspected.
 
 use std::fs;
 
@@ -14,7 +14,8 @@ fn files_that_an_input_refers_to_are_inputs_too() {
     }
     scratch.fails("qat run model.onnx --data batch.npz --out model.onnx.data", &["an input of this command"]);
 
-    let (images, labels) = ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz");
+    let images = "t10k-images-idx3-ubyte.gz";
+    let labels = "t10k-labels-idx1-ubyte.gz";
     for name in ["model.onnx", images, labels] {
         fs::copy(repository("artifacts/mnist").join(name), scratch.path(name)).unwrap();
     }
@@ -63,7 +64,8 @@ fn files_of_other_artifacts_are_refused() {
         "checkpoint.safetensors",
         "qat_manifest.json",
     ] {
-        let (path, own) = (format!("a/{name}"), scratch.read(&format!("a/{name}")));
+        let path = format!("a/{name}");
+        let own = scratch.read(&format!("a/{name}"));
         scratch.write(&path, scratch.read(&format!("b/{name}")));
         scratch.fails("qat train a --data batch.npz", &["run qat-gen again"]);
         scratch.write(&path, own);

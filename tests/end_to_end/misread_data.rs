@@ -1,4 +1,4 @@
-//! Data is read as its owner meant it, or refused with the cause.
+//! Tests that data is read as its owner meant it, or refused with the cause.
 
 use std::fs;
 
@@ -12,29 +12,34 @@ use crate::support::{
 
 /// The classes of [`classifier`] in its order, which is not the alphabet's.
 const ANIMALS: [&str; 3] = ["cat", "fox", "dog"];
+/// The same classes in alphabetical order.
 const SORTED: [&str; 3] = ["cat", "dog", "fox"];
 
+/// Returns a folder with this model as `m.onnx`.
 fn scratch_with(model: &Model) -> Scratch {
     let scratch = Scratch::new();
     scratch.write("m.onnx", bytes(model));
     scratch
 }
 
+/// Writes a file, and creates the folders above it.
 fn write_nested(scratch: &Scratch, name: &str, contents: impl AsRef<[u8]>) {
     fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();
     scratch.write(name, contents);
 }
 
+/// Returns the identity matrix times `scale`.
 fn scaled_identity(size: usize, scale: f32) -> Tensor {
     Tensor::from_f32(&[size, size], (0..size * size).map(|at| if at % (size + 1) == 0 { scale } else { 0.0 }).collect())
 }
 
-/// It answers with the place of the largest of its three features.
+/// Builds a classifier that predicts the index of the largest of its three features.
 fn classifier() -> Model {
     model(&[3], &[("w", scaled_identity(3, 5.0))], [node("y = MatMul x w")])
 }
 
-/// A table for [`classifier`], whose features are `a`, `b` and `c`, with 20 rows of each of these classes.
+/// Returns a CSV table for [`classifier`], whose features are `a`, `b` and `c`. It has these
+/// `columns`, and 20 rows of each of `classes`, labelled with their `names`.
 fn table(columns: [&str; 3], names: [&str; 3], classes: &[usize]) -> String {
     let row = |&class: &usize| {
         let cells = columns.map(|name| if name.eq_ignore_ascii_case(["a", "b", "c"][class]) { "1.5" } else { "0" });
@@ -43,18 +48,20 @@ fn table(columns: [&str; 3], names: [&str; 3], classes: &[usize]) -> String {
     format!("{},label\n{}", columns.join(","), classes.iter().map(row).collect::<String>().repeat(20))
 }
 
+/// Returns the accuracy that `qat eval` reports with these arguments.
 #[track_caller]
 fn accuracy(scratch: &Scratch, arguments: &str) -> f64 {
     scratch.json(&format!("qat eval {arguments} --json"))["accuracy"].as_f64().unwrap()
 }
 
-/// Returns what a model answers for some data.
+/// Returns the output `y` of `qat run` with these arguments.
 #[track_caller]
 fn outputs(scratch: &Scratch, arguments: &str) -> Vec<f32> {
     scratch.succeeds(&format!("qat run {arguments} --out y.npz"));
     read_array(&scratch.path("y.npz"), "y").into_f32()
 }
 
+/// Builds a model that returns its input, which shows how the data was read.
 fn identity(sample: &[usize]) -> Model {
     model(sample, &[], [node("y = Identity x")])
 }
@@ -225,22 +232,25 @@ fn a_model_with_thousands_of_inputs_reads_each_by_its_name() {
 
 // Images
 
+/// Encodes an image as a file of this format.
 fn encoded(image: impl Into<image::DynamicImage>, format: image::ImageFormat) -> Vec<u8> {
     let mut file = std::io::Cursor::new(Vec::new());
     image.into().write_to(&mut file, format).unwrap();
     file.into_inner()
 }
 
+/// Returns a 2 × 2 PNG file of one colour.
 fn plain_png(colour: [u8; 3]) -> Vec<u8> {
     encoded(RgbImage::from_pixel(2, 2, colour.into()), image::ImageFormat::Png)
 }
 
-/// It tells red from green.
+/// Builds a classifier that tells red images from green ones.
 fn colour_classifier() -> Model {
     let weight = Tensor::from_f32(&[3, 2], vec![4.0, -4.0, -4.0, 4.0, 0.1, 0.2]);
     model(&[3, 2, 2], &[("w", weight)], ["p = GlobalAveragePool x", "f = Flatten p", "y = MatMul f w"].map(node))
 }
 
+/// Writes six red images to the subfolder `ants`, and six green ones to `bees`.
 fn write_ants_and_bees(scratch: &Scratch, folder: &str) {
     for number in 0..6 {
         write_nested(scratch, &format!("{folder}/ants/{number}.png"), plain_png([255, 0, 0]));
@@ -264,7 +274,8 @@ fn a_bad_image_is_found_before_the_first_step_and_a_changed_one_on_resuming() {
     let scratch = scratch_with(&colour_classifier());
     write_ants_and_bees(&scratch, "images");
     scratch.succeeds("qat-gen m.onnx --out a");
-    let train = "qat train a --data images --pixel-range 0..1 --batch-size 2 --no-shuffle --schedule constant --resume";
+    let train = "qat train a --data images --pixel-range 0..1 --batch-size 2 \
+        --no-shuffle --schedule constant --resume";
     let whole = scratch.read("images/bees/5.png");
     for damaged in [&whole[..0], &whole[..whole.len() - 20]] {
         scratch.write("images/bees/5.png", damaged);
@@ -326,12 +337,13 @@ fn one_image_without_a_batch_axis_is_not_a_batch_of_grey_ones() {
 
 // Texts
 
-/// It answers with its token ids.
+/// Returns a folder with a model that returns its token ids.
 fn echo() -> Scratch {
     let ids = ValueInfo::new("x", DType::Int64, [Extent::Unknown, Extent::Unknown]);
     scratch_with(&with_inputs(model(&[], &[], [node("y = Cast x").with("to", 1)]), [ids]))
 }
 
+/// Returns a `tokenizer.json` that numbers these words. The first is its unknown token.
 fn word_tokenizer(words: &[&str], pre_tokenizer: serde_json::Value) -> serde_json::Value {
     let vocabulary: serde_json::Map<_, _> = (0..).zip(words).map(|(id, &word)| (word.into(), id.into())).collect();
     let model = json!({"type": "WordLevel", "vocab": vocabulary, "unk_token": words[0]});

@@ -1,4 +1,5 @@
-//! Models that are no plain classifiers, taken through the commands with the flags that their owners would give.
+//! Tests of models that are not plain classifiers, run through the commands with the flags that
+//! their owners would give.
 
 use qat::Batch;
 use qat_graph::{DType, Extent, Model, Tensor, ValueInfo};
@@ -6,6 +7,7 @@ use qat_graph::{DType, Extent, Model, Tensor, ValueInfo};
 use crate::float_models::{named, outline, quantizer};
 use crate::support::{Scratch, batch, bytes, integers, model, node, random, run, uniform, with_inputs};
 
+/// Returns a folder with this model as `float.onnx`, and this data as `data.npz`.
 fn scratch(float: &Model, data: &Batch) -> Scratch {
     let scratch = Scratch::new();
     scratch.write("float.onnx", bytes(float));
@@ -13,14 +15,19 @@ fn scratch(float: &Model, data: &Batch) -> Scratch {
     scratch
 }
 
-/// `before` and `after` are the held-back scores of a fine-tuning.
+/// The outcome of `qat finetune`.
 struct Tuned {
+    /// The quantized model's validation scores.
     before: serde_json::Value,
+    /// The trained model's validation scores.
     after: serde_json::Value,
+    /// What the command printed to stderr.
     notices: String,
+    /// The model that it wrote.
     model: Model,
 }
 
+/// Runs `qat finetune` on `float.onnx` with these flags, which must succeed.
 #[track_caller]
 fn finetune(scratch: &Scratch, flags: &str) -> Tuned {
     let output = scratch.call(&format!("qat finetune float.onnx --out out.onnx --json {flags}"));
@@ -38,7 +45,8 @@ impl Tuned {
     }
 }
 
-/// Each of 16 cells has a box in pixels and a score, joined into one tensor, from which the tail selects.
+/// Builds a detector of 16 cells. Their boxes, in pixels, and their scores are joined into one
+/// tensor, from which NonMaxSuppression selects.
 fn detector() -> Model {
     let anchors = (0..64).map(|at| 40.0 * (at % 16) as f32 + 20.0 * (at / 32) as f32).collect();
     let constants = [
@@ -72,7 +80,8 @@ fn detector() -> Model {
 
 #[test]
 fn a_detector_keeps_its_decoding_and_its_suppression() {
-    let (float, images) = (detector(), batch(&[("x", uniform(&[200, 3, 8, 8], 1.0, 3))]));
+    let float = detector();
+    let images = batch(&[("x", uniform(&[200, 3, 8, 8], 1.0, 3))]);
     let scratch = scratch(&float, &images);
     let tuned = finetune(&scratch, "--data data.npz --weights int4 --steps 60 --batch-size 16 --strict");
     tuned.assert_lowers_the_loss();
@@ -89,7 +98,8 @@ fn a_detector_keeps_its_decoding_and_its_suppression() {
     assert!(scores["agreement"].as_f64() > Some(0.9), "{scores}");
 }
 
-/// As tf2onnx writes it: channels last, pixels up to 255, and Softmax spelled out.
+/// Builds a classifier as tf2onnx writes it: channels last, pixels up to 255, and Softmax spelled
+/// out.
 fn keras_classifier() -> Model {
     let constants = [
         ("rescaling/mul:0", Tensor::scalar(1.0_f32 / 255.0)),
@@ -115,7 +125,8 @@ fn keras_classifier() -> Model {
 
 #[test]
 fn a_channels_last_classifier_takes_a_folder_of_images_in_the_range_that_is_stated() {
-    let (scratch, mut below) = (scratch(&keras_classifier(), &Batch::new()), random(6));
+    let scratch = scratch(&keras_classifier(), &Batch::new());
+    let mut below = random(6);
     std::fs::create_dir(scratch.path("photos")).unwrap();
     let pixels: Vec<u8> = (0..120 * 48).map(|_| below(256) as u8).collect();
     for (number, pixels) in pixels.chunks(48).enumerate() {
@@ -136,8 +147,10 @@ fn a_channels_last_classifier_takes_a_folder_of_images_in_the_range_that_is_stat
     assert_eq!(scratch.json("qat eval a --data photos --json"), scratch.json("qat eval a --data data.npz --json"));
 }
 
+/// The vocabulary of the text models.
 const WORDS: [&str; 8] = ["[PAD]", "[CLS]", "[SEP]", "in", "to", "ro", "##me", "paris"];
 
+/// Writes a BERT-style `tokenizer.json` for [`WORDS`].
 fn write_tokenizer(scratch: &Scratch) {
     let vocabulary: serde_json::Map<_, _> = (0..).zip(WORDS).map(|(id, word)| (word.into(), id.into())).collect();
     let tokenizer = serde_json::json!({
@@ -150,6 +163,7 @@ fn write_tokenizer(scratch: &Scratch) {
     scratch.write("tokenizer.json", tokenizer.to_string());
 }
 
+/// Declares an int32 input of shape `[batch, length]`.
 fn tokens(name: &str, length: Extent) -> ValueInfo {
     ValueInfo::new(name, DType::Int32, [Extent::Unknown, length])
 }
@@ -178,7 +192,8 @@ fn a_token_classifier_with_a_static_length_learns_from_tagged_words() {
         r#"{"tokens": ["paris", "to", "rome"], "ner_tags": ["LOC", "O", "LOC"]}"#,
     ];
     scratch.write("tagged.jsonl", [lines.join("\n").as_str(); 30].join("\n"));
-    let flags = "--data tagged.jsonl --tokenizer tokenizer.json --steps 80 --lr 0.03 --distill-weight 0";
+    let flags = "--data tagged.jsonl --tokenizer tokenizer.json \
+        --steps 80 --lr 0.03 --distill-weight 0";
     scratch.fails(&format!("qat finetune float.onnx --out out.onnx {flags}"), &["--classes"]);
     let tuned = finetune(&scratch, &format!("{flags} --classes O,LOC"));
     assert!(tuned.before["accuracy"].as_f64() < Some(1.0) && tuned.after["accuracy"] == 1.0, "{}", tuned.notices);
@@ -203,12 +218,14 @@ fn a_reranker_with_one_logit_has_a_loss_without_labels() {
         node("logits = MatMul pooled head"),
     ];
     let inputs = ["input_ids", "token_type_ids"].map(|name| tokens(name, Extent::Unknown));
-    let (scratch, mut below) = (scratch(&with_inputs(model(&[], &constants, nodes), inputs), &Batch::new()), random(1));
+    let scratch = scratch(&with_inputs(model(&[], &constants, nodes), inputs), &Batch::new());
+    let mut below = random(1);
     write_tokenizer(&scratch);
     let mut text = || [(); 3].map(|()| ["in", "to", "rome", "paris"][below(4)]).join(" ");
     let rows: String = (0..200).map(|_| format!("{},{}\n", text(), text())).collect();
     scratch.write("pairs.csv", format!("query,passage\n{rows}"));
-    let flags = "--data pairs.csv --tokenizer tokenizer.json --text-column query --text-column passage --weights int4";
+    let flags = "--data pairs.csv --tokenizer tokenizer.json --text-column query \
+        --text-column passage --weights int4";
     let tuned = finetune(&scratch, &format!("{flags} --strict --steps 80"));
     let [before, after] = [&tuned.before, &tuned.after].map(|scores| scores["loss"].as_f64().unwrap());
     assert!(after > 0.0 && after < before / 2.0, "{}", tuned.notices);
@@ -218,7 +235,8 @@ fn a_reranker_with_one_logit_has_a_loss_without_labels() {
 #[test]
 fn the_recall_of_a_rare_class_survives() {
     const COUNT: usize = 3000;
-    let (features, first) = (uniform(&[COUNT, 8], 1.0, 14), uniform(&[8, 16], 0.7, 15));
+    let features = uniform(&[COUNT, 8], 1.0, 14);
+    let first = uniform(&[8, 16], 0.7, 15);
     let with_bias = |bias: f32| {
         let constants = [
             ("first", first.clone()),
@@ -234,10 +252,12 @@ fn the_recall_of_a_rare_class_survives() {
     let labels: Vec<i64> = run(&float, &inputs).into_iter().map(|score| i64::from(score > 1e-4)).collect();
     let scratch = scratch(&float, &batch(&[("x", features), ("labels", integers(DType::Int64, &[COUNT], &labels))]));
 
-    let flags = "--data data.npz --weights int4 --activations uint4 --strict --steps 150 --batch-size 128";
+    let flags = "--data data.npz --weights int4 --activations uint4 \
+        --strict --steps 150 --batch-size 128";
     let tuned = finetune(&scratch, &format!("{flags} --class-weights balanced"));
     assert!(tuned.after["metric"] == "balanced-accuracy" && tuned.notices.contains("binary"), "{}", tuned.notices);
     let answers: Vec<bool> = run(&tuned.model, &inputs).into_iter().map(|score| score > 0.0).collect();
-    let found = |label: i64| answers.iter().zip(&labels).filter(|pair| *pair.0 && *pair.1 == label).count();
+    let found =
+        |label: i64| answers.iter().zip(&labels).filter(|&(&is_positive, &own)| is_positive && own == label).count();
     assert!(found(1) >= COUNT / 50 * 9 / 10 && found(0) < COUNT / 10, "{} right, {} wrong", found(1), found(0));
 }

@@ -1,4 +1,4 @@
-//! Keeps docs/operators.md current. With `QAT_UPDATE_DOCS=1` the test rewrites it.
+//! A test that `docs/operators.md` is current. With `QAT_UPDATE_DOCS=1` it rewrites the page.
 
 use std::fs;
 
@@ -23,6 +23,7 @@ These forms are refused by name:
 - the decoding and GPU forms of ONNX Runtime's attention operators: rotary positions, shared past buffers, packed inputs and 4-D masks.
 ";
 
+/// Returns an operator's row of the table.
 fn row(operator: &Operator) -> String {
     let name = operator.kind.rsplit('.').next().unwrap();
     let gradient = match operator.derivative {
@@ -40,25 +41,30 @@ fn row(operator: &Operator) -> String {
     format!("| {name} | {gradient} | {} |\n", operator.attributes.iter().map(attribute).collect::<Vec<_>>().join(", "))
 }
 
+/// Returns the whole page, with a table for each domain.
 fn page() -> String {
     let sections = [
         ("", "Standard"),
         (
             "com.microsoft",
-            "ONNX Runtime's, in `com.microsoft`\n\nThey stay fused in the export. This domain's QuantizeLinear and DequantizeLinear are read too.",
+            "ONNX Runtime's, in `com.microsoft`\n\nThey stay fused in the export. This \
+             domain's QuantizeLinear and DequantizeLinear are read too.",
         ),
         ("ai.onnx.ml", "Classical machine learning's, in `ai.onnx.ml`"),
         (
             "qat",
-            "Ours, in `qat`\n\nThey appear only in the artifacts, each with a function body in standard operators.",
+            "Ours, in `qat`\n\nThey appear only in the artifacts, each \
+             with a function body in standard operators.",
         ),
     ];
-    sections.iter().fold(INTRODUCTION.to_owned(), |page, (domain, heading)| {
-        let in_domain = |operator: &&Operator| operator.kind.rsplit_once('.').unwrap_or_default().0 == *domain;
+    let mut page = INTRODUCTION.to_owned();
+    for (domain, heading) in sections {
+        let in_domain = |operator: &&Operator| operator.kind.rsplit_once('.').unwrap_or_default().0 == domain;
         let mut rows: Vec<String> = operators::all().filter(in_domain).map(row).collect();
         rows.sort_by_key(|row| row.to_lowercase());
-        format!("{page}\n## {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}", rows.concat())
-    })
+        page += &format!("\n##  {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}", rows.concat());
+    }
+    page
 }
 
 #[test]

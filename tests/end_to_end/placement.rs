@@ -1,21 +1,24 @@
-//! Where each target's quantizers go, the traps on the way, and what `check_target` finds.
+//! Tests of where each target's quantizers go, and of what `check_target` finds.
 
 use qat::{Granularity, QuantType, QuantizeOptions, Target, Verdict};
 use qat_graph::{DType, Extent, Model, Tensor, ValueInfo};
 
-use crate::float_models::{IMAGE, cnn, named, outline, quantized, quantizer, samples, scaled, try_quantize};
+use crate::float_models::{
+    IMAGE, cnn, named, outline, quantized, quantizer, remove_barriers, samples, scaled, try_quantize,
+};
 use crate::support::{Scratch, assert_close, batch, bytes, integers, model, node, noise, repository, run};
 
-/// Also checks that the result stays near the float model.
+/// Quantizes [`cnn`], and asserts that its output stays within `tolerance` of the float model's.
 #[track_caller]
 fn quantized_cnn(tolerance: f32, change: impl FnOnce(&mut QuantizeOptions)) -> Model {
-    let (float, data) = (cnn(), samples(16, &IMAGE));
+    let float = cnn();
+    let data = samples(16, &IMAGE);
     let result = quantized(&float, &data, change);
     assert_close("the output", &run(&result, &data), &run(&float, &data), tolerance, 0.0);
     result
 }
 
-/// Those for the model at a batch size of 1, as QNN takes no other than a fixed one.
+/// Returns a target's findings for a model at batch size 1, since QNN needs a fixed size.
 fn findings(model: &Model, target: Target) -> Vec<(Verdict, String)> {
     let mut model = model.clone();
     model.graph.inputs[0].shape.as_mut().unwrap()[0] = Extent::Fixed(1);
@@ -23,6 +26,7 @@ fn findings(model: &Model, target: Target) -> Vec<(Verdict, String)> {
     found.into_iter().map(|finding| (finding.verdict, finding.reason)).collect()
 }
 
+/// Asserts that a finding has this verdict, and a reason that contains `part`.
 #[track_caller]
 fn assert_finds(model: &Model, target: Target, verdict: Verdict, part: &str) {
     let found = findings(model, target);
@@ -34,7 +38,8 @@ fn ort_gets_whole_groups_without_batch_normalization_or_rectifiers() {
     let result = quantized_cnn(0.03, |_| {});
     assert_eq!(outline(&result), "Q Conv Q Conv Q Add Q MaxPool Q Flatten Q Gemm");
     let of = |reader, index| quantizer(&result, reader, index).unwrap();
-    let (clipped, active) = (of("block", 0), of("pooled", 0));
+    let clipped = of("block", 0);
+    let active = of("pooled", 0);
     assert!(clipped.zero_points == [0.0] && active.zero_points == [0.0]);
     assert!((5.99..=6.0).contains(&(clipped.scales[0] * 255.0)));
     assert!(of("flat", 0) == active && of("y", 0) == active);
@@ -70,8 +75,10 @@ fn qnn_gets_quantizers_around_everything_with_its_fixed_ranges() {
 
     let nodes = ["h = MatMul x w", "s = Sigmoid h", "t = Tanh s", "p = Softmax t", "y = Neg p"].map(node);
     let float = model(&[3], &[("w", scaled(&[3, 3], 1e-9))], nodes);
-    let wide =
-        |options: &mut QuantizeOptions| (options.target, options.activations) = (Target::Qnn, Some(QuantType::UInt16));
+    let wide = |options: &mut QuantizeOptions| {
+        options.target = Target::Qnn;
+        options.activations = Some(QuantType::UInt16);
+    };
     let result = quantized(&float, &samples(4, &[3]), wide);
     let fit = |reader, index| quantizer(&result, reader, index).map(|q| (q.scales[0], q.zero_points[0])).unwrap();
     assert_eq!(
@@ -85,7 +92,8 @@ fn qnn_gets_quantizers_around_everything_with_its_fixed_ranges() {
 #[test]
 fn a_rectifier_stays_where_its_input_has_another_reader() {
     let nodes = ["a = Conv x w", "r = Relu a", "b = Conv r w", "y = Add b a"].map(node);
-    let (float, data) = (model(&IMAGE, &[("w", noise(&[2, 2, 1, 1]))], nodes), samples(4, &IMAGE));
+    let float = model(&IMAGE, &[("w", noise(&[2, 2, 1, 1]))], nodes);
+    let data = samples(4, &IMAGE);
     let result = quantized(&float, &data, |_| {});
     assert_eq!(outline(&result), "Q Conv Q Relu Q Conv Q Add");
     assert_close("the output", &run(&result, &data), &run(&float, &data), 0.03, 0.0);
@@ -93,16 +101,19 @@ fn a_rectifier_stays_where_its_input_has_another_reader() {
 
 #[test]
 fn four_bits_and_float8_are_kept_apart_from_what_onnxruntime_would_merge_them_with() {
-    let narrow = |options: &mut QuantizeOptions| (options.activations, options.strict) = (Some(QuantType::UInt4), true);
+    let narrow = |options: &mut QuantizeOptions| {
+        options.activations = Some(QuantType::UInt4);
+        options.strict = true;
+    };
     let mut result = quantized_cnn(0.2, narrow);
     assert_eq!(outline(&result), "Q Conv Clip Sum Q Conv Add Relu MaxPool Flatten Sum Q Gemm");
     assert!(findings(&result, Target::Ort).iter().all(|(verdict, _)| *verdict == Verdict::Unfused));
-    result.graph.nodes.iter_mut().filter(|node| node.is("Sum")).for_each(|node| node.op_type = "Identity".into());
+    remove_barriers(&mut result);
     assert_finds(&result, Target::Ort, Verdict::Refused, "uint4 after a Clip");
     assert_finds(&result, Target::Ort, Verdict::Refused, "uint4 after a MaxPool");
 
-    let (float, data) =
-        (model(&[3], &[("w", noise(&[3, 3]))], ["r = Relu x", "y = MatMul r w"].map(node)), samples(4, &[3]));
+    let float = model(&[3], &[("w", noise(&[3, 3]))], ["r = Relu x", "y = MatMul r w"].map(node));
+    let data = samples(4, &[3]);
     assert_eq!(outline(&quantized(&float, &data, narrow)), "Relu Q MatMul");
     let float8 = quantized(&float, &data, |options| options.weights = Some(QuantType::Float8E4M3FN));
     assert_eq!(outline(&float8), "Relu Sum Q MatMul");
@@ -111,9 +122,11 @@ fn four_bits_and_float8_are_kept_apart_from_what_onnxruntime_would_merge_them_wi
 #[test]
 fn blocks_are_written_as_matmul_n_bits_needs_them() {
     let nodes = [node("h = Gemm x w").with("transB", 1), node("r = Relu h"), node("y = Gemm r w")];
-    let (float, data) = (model(&[40], &[("w", noise(&[5, 40]))], nodes), samples(4, &[40]));
+    let float = model(&[40], &[("w", noise(&[5, 40]))], nodes);
+    let data = samples(4, &[40]);
     let result = quantized(&float, &data, |options| {
-        (options.granularity, options.strict) = (qat::Granularity::PerBlock(16), true);
+        options.granularity = qat::Granularity::PerBlock(16);
+        options.strict = true;
     });
     assert_eq!(outline(&result), "Gemm Sum Relu Gemm");
     assert!(result.graph.nodes.iter().all(|node| !node.flag("transB")));
@@ -135,7 +148,8 @@ fn channels_follow_each_operator_and_a_transposed_weight() {
     let constants = [("up", noise(&[2, 5, 1, 1])), ("m", noise(&[4, 6])), ("g", noise(&[120, 3]))];
     let nodes =
         ["a = ConvTranspose x up", "t = Transpose m", "b = MatMul a t", "f = Flatten b", "y = Gemm f g"].map(node);
-    let (float, data) = (model(&IMAGE, &constants, nodes), samples(4, &IMAGE));
+    let float = model(&IMAGE, &constants, nodes);
+    let data = samples(4, &IMAGE);
     let result = quantized(&float, &data, |_| {});
     let channels = ["a", "b", "y"].map(|layer| quantizer(&result, layer, 1).map(|q| (q.axis, q.scales.len())).unwrap());
     assert_eq!(channels, [(Some(1), 5), (Some(1), 4), (Some(1), 3)]);
@@ -146,7 +160,8 @@ fn channels_follow_each_operator_and_a_transposed_weight() {
 fn a_channel_of_zeros_or_of_tiny_weights_keeps_a_usable_scale_and_its_bias() {
     let weight = Tensor::from_f32(&[3, 2], vec![0.0, 0.0, 1e-12, -1e-12, 0.5, 1.0]);
     let constants = [("w", weight), ("b", Tensor::from_f32(&[3], vec![0.25, 40.0, -1.0]))];
-    let (float, data) = (model(&[2], &constants, [node("y = Gemm x w b").with("transB", 1)]), samples(4, &[2]));
+    let float = model(&[2], &constants, [node("y = Gemm x w b").with("transB", 1)]);
+    let data = samples(4, &[2]);
     let result = quantized(&float, &data, |_| {});
     let scales = quantizer(&result, "y", 1).unwrap().scales;
     assert!(scales.iter().all(|&scale| scale.is_normal() && scale <= 1.0 / 64.0), "{scales:?}");
@@ -158,7 +173,8 @@ fn a_channel_of_zeros_or_of_tiny_weights_keeps_a_usable_scale_and_its_bias() {
 fn two_layers_share_a_weight_but_not_a_bias() {
     let constants = [("w", scaled(&[3, 3], 4.0)), ("b", noise(&[3])), ("b_quantized", Tensor::scalar(2.0_f32))];
     let nodes = ["h = Gemm x w b", "g = Gemm h w b", "y = Mul g b_quantized"].map(node);
-    let (float, data) = (model(&[3], &constants, nodes), samples(8, &[3]));
+    let float = model(&[3], &constants, nodes);
+    let data = samples(8, &[3]);
     let result = quantized(&float, &data, |_| {});
     assert_eq!(quantizer(&result, "h", 1), quantizer(&result, "g", 1));
     assert_ne!(quantizer(&result, "h", 2).unwrap().scales, quantizer(&result, "g", 2).unwrap().scales);
@@ -185,7 +201,8 @@ fn masked_scores_stay_float_whether_the_mask_is_a_constant_or_an_input() {
 
 #[test]
 fn batch_normalization_in_training_mode_is_folded_or_kept_for_inference() {
-    let (mut float, data) = (cnn(), samples(4, &IMAGE));
+    let mut float = cnn();
+    let data = samples(4, &IMAGE);
     float.graph.nodes[1] =
         node("normal m v = BatchNormalization stem gain shift mean variance").with("training_mode", 1);
     assert!(bytes(&quantized(&float, &data, |_| {})) == bytes(&quantized(&cnn(), &data, |_| {})));
@@ -214,12 +231,15 @@ fn a_float16_model_gets_integers_that_fit_its_rounded_scales_and_keeps_a_float_b
     let half = |tensor: Tensor| tensor.cast(DType::Float16);
     let constants = [("w", half(scaled(&[64, 16], 0.02))), ("b", half(noise(&[16])))];
     let mut float = model(&[64], &constants, ["h = Gemm x w b", "s = Sigmoid h", "y = Neg s"].map(node));
-    (float.graph.inputs[0].dtype, float.graph.outputs[0].dtype) = (Some(DType::Float16), Some(DType::Float16));
+    float.graph.inputs[0].dtype = Some(DType::Float16);
+    float.graph.outputs[0].dtype = Some(DType::Float16);
     let result = quantized(&float, &samples(4, &[64]), |options| {
-        (options.target, options.activations) = (Target::Qnn, Some(QuantType::UInt16));
+        options.target = Target::Qnn;
+        options.activations = Some(QuantType::UInt16);
     });
     assert!(result.graph.initializers.values().all(|stored| stored.tensor.dtype() != DType::Float32));
-    let (weight, values) = (quantizer(&result, "h", 1).unwrap(), constants[0].1.to_f32());
+    let weight = quantizer(&result, "h", 1).unwrap();
+    let values = constants[0].1.to_f32();
     assert_eq!(
         weight.levels,
         values.iter().map(|w| (w / weight.scales[0]).round_ties_even() as i64).collect::<Vec<_>>()

@@ -1,4 +1,5 @@
-//! Quantizing a float model: the faults that other tools are known for, the options, and bad input.
+//! Tests of quantizing a float model: the faults that other tools are known for, the options, and
+//! bad input.
 
 use std::fs;
 
@@ -8,17 +9,28 @@ use qat_graph::{DType, Encoding, Extent, Model, Tensor, ValueInfo};
 use crate::float_models::{IMAGE, cnn, outline, quantized, quantizer, samples, scaled, try_quantize};
 use crate::support::{Scratch, assert_close, batch, bytes, device, integers, model, node, noise, run};
 
+/// An edit of the default options.
 type Change = fn(&mut QuantizeOptions);
 
+/// Five sets of options, which differ in their types, target and calibration.
 const CONFIGURATIONS: [Change; 5] = [
     |options| options.activations = Some(QuantType::UInt8),
     |options| options.activations = Some(QuantType::Int8),
-    |options| (options.weights, options.activations) = (Some(QuantType::Int4), Some(QuantType::UInt4)),
-    |options| (options.target, options.calibration) = (Target::TensorRt, Some(Calibration::Entropy)),
-    |options| (options.target, options.calibration) = (Target::Qnn, Some(Calibration::Percentile(99.0))),
+    |options| {
+        options.weights = Some(QuantType::Int4);
+        options.activations = Some(QuantType::UInt4);
+    },
+    |options| {
+        options.target = Target::TensorRt;
+        options.calibration = Some(Calibration::Entropy);
+    },
+    |options| {
+        options.target = Target::Qnn;
+        options.calibration = Some(Calibration::Percentile(99.0));
+    },
 ];
 
-/// With [`cnn`] as `float.onnx`, and eight samples for it in `data.npz`.
+/// Returns a folder with [`cnn`] as `float.onnx`, and eight samples for it in `data.npz`.
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
     scratch.write("float.onnx", bytes(&cnn()));
@@ -28,7 +40,10 @@ fn scratch() -> Scratch {
 
 #[test]
 fn a_run_gives_the_bytes_of_a_fresh_process_whatever_ran_before_or_beside_it() {
-    let (scratch, float, data, device) = (scratch(), bytes(&cnn()), samples(8, &IMAGE).into(), device());
+    let scratch = scratch();
+    let float = bytes(&cnn());
+    let data = samples(8, &IMAGE).into();
+    let device = device();
     let flags = [
         "--activations uint8",
         "--activations int8",
@@ -47,17 +62,28 @@ fn a_run_gives_the_bytes_of_a_fresh_process_whatever_ran_before_or_beside_it() {
         let result = qat::quantize(&float, &data, &device, &options).unwrap();
         assert!(result.to_bytes().unwrap() == alone[at], "{}", flags[at]);
     };
-    [1, 0, 1, 4, 3, 2, 0].into_iter().for_each(check);
-    std::thread::scope(|threads| (0..10).for_each(|at| _ = threads.spawn(move || check(at % 5))));
+    for at in [1, 0, 1, 4, 3, 2, 0] {
+        check(at);
+    }
+    std::thread::scope(|threads| {
+        for at in 0..10 {
+            threads.spawn(move || check(at % 5));
+        }
+    });
 }
 
 #[test]
 fn a_model_in_memory_and_one_whose_weights_were_in_a_temporary_folder_quantize_alike() {
-    let (mut float, data, folder) = (cnn(), samples(8, &IMAGE), tempfile::tempdir().unwrap());
+    let mut float = cnn();
+    let data = samples(8, &IMAGE);
+    let folder = tempfile::tempdir().unwrap();
     let from_memory = try_quantize(&float, &data, |_| {}).unwrap().to_bytes().unwrap();
 
-    float.graph.initializers.values_mut().for_each(|stored| stored.encoding = Encoding::External);
-    let (encoded, path) = (qat_onnx::encode(&float, "weights.data").unwrap(), folder.path().join("float.onnx"));
+    for stored in float.graph.initializers.values_mut() {
+        stored.encoding = Encoding::External;
+    }
+    let encoded = qat_onnx::encode(&float, "weights.data").unwrap();
+    let path = folder.path().join("float.onnx");
     fs::write(&path, &encoded.model).unwrap();
     fs::write(folder.path().join("weights.data"), encoded.data.unwrap()).unwrap();
     let from_file = qat::quantize(&path, &data.clone().into(), &device(), &Default::default()).unwrap();
@@ -68,7 +94,8 @@ fn a_model_in_memory_and_one_whose_weights_were_in_a_temporary_folder_quantize_a
     assert!(error.contains("weights.data") && error.contains("path"), "{error}");
 }
 
-/// One block as onnxruntime's transformer optimizer leaves it. ONNX can infer no type past its first node.
+/// Builds one BERT block as onnxruntime's transformer optimizer leaves it. ONNX's shape inference
+/// knows no type past its first node.
 fn fused_bert() -> Model {
     let ones = Tensor::from_f32(&[8], vec![1.0; 8]);
     let constants = [
@@ -84,7 +111,10 @@ fn fused_bert() -> Model {
         ("down", scaled(&[16, 8], 0.3)),
     ];
     let nodes = [
-        node("e lengths = com.microsoft.EmbedLayerNormalization ids _ words positions _ gain shift mask"),
+        node(
+            "e lengths = com.microsoft.EmbedLayerNormalization \
+            ids _ words positions _ gain shift mask",
+        ),
         node("attended = com.microsoft.Attention e qkv qkv_bias lengths").with("num_heads", 2),
         node("projected = MatMul attended project"),
         node("middle = com.microsoft.SkipLayerNormalization projected e gain shift"),
@@ -104,7 +134,8 @@ fn fused_bert() -> Model {
 fn every_layer_of_a_bert_with_fused_operators_is_quantized() {
     let ids: Vec<i64> = (0..40).map(|at| at * 7 % 20).collect();
     let mask = integers(DType::Int32, &[8, 5], &[1, 1, 1, 1, 0].repeat(8));
-    let (float, data) = (fused_bert(), batch(&[("ids", integers(DType::Int32, &[8, 5], &ids)), ("mask", mask)]));
+    let float = fused_bert();
+    let data = batch(&[("ids", integers(DType::Int32, &[8, 5], &ids)), ("mask", mask)]);
     for target in [Target::Ort, Target::TensorRt, Target::Qnn] {
         let result = quantized(&float, &data, |options| options.target = target);
         for layer in ["attended", "projected", "wide", "narrow"] {
@@ -116,7 +147,8 @@ fn every_layer_of_a_bert_with_fused_operators_is_quantized() {
 
 #[test]
 fn no_range_depends_on_the_batch_size_the_threads_or_the_order_of_the_samples() {
-    let (scratch, images) = (scratch(), noise(&[8, 2, 6, 6]));
+    let scratch = scratch();
+    let images = noise(&[8, 2, 6, 6]);
     let reversed = images.to_f32().rchunks(72).flatten().copied().collect();
     batch(&[("x", Tensor::from_f32(images.shape(), reversed))]).save_npz(scratch.path("reversed.npz")).unwrap();
     for method in ["minmax", "mse", "percentile", "entropy"] {
@@ -139,7 +171,8 @@ fn the_opset_rises_only_as_far_as_the_types_need() {
         (|options| options.weights = Some(QuantType::Int4), (21, 10)),
         (|options| options.activations = Some(QuantType::UInt16), (21, 10)),
     ];
-    let (old, data) = (Model { ir_version: 6, opsets: vec![(String::new(), 11)], ..cnn() }, samples(8, &IMAGE));
+    let old = Model { ir_version: 6, opsets: vec![(String::new(), 11)], ..cnn() };
+    let data = samples(8, &IMAGE);
     for (change, expected) in cases {
         let result = quantized(&old, &data, change);
         assert_eq!((result.opset().unwrap(), result.ir_version), expected);
@@ -165,7 +198,8 @@ fn globs_set_types_and_exclusions_and_the_last_one_wins() {
 
 #[test]
 fn blocks_lie_along_the_summed_axis_and_need_no_calibration() {
-    let (float, data) = (model(&[40], &[("w", noise(&[40, 3]))], [node("y = MatMul x w")]), samples(4, &[40]));
+    let float = model(&[40], &[("w", noise(&[40, 3]))], [node("y = MatMul x w")]);
+    let data = samples(4, &[40]);
     let result = quantized(&float, &data, |options| options.granularity = Granularity::PerBlock(16));
     let weight = quantizer(&result, "y", 1).unwrap();
     assert_eq!((outline(&result).as_str(), weight.dtype, weight.axis), ("MatMul", DType::Int4, Some(0)));

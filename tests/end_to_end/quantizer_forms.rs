@@ -1,15 +1,16 @@
-//! Quantizers that do not fuse into one plain FakeQuant, and what must still hold for them.
+//! Tests of quantizers that do not fuse into one plain FakeQuant.
 
 use qat::{Batch, Loss};
 use qat_graph::{DType, Model, Node, Tensor};
 
 use crate::support::{Opened, assert_close, batch, bytes, integers, model, node, noise, options, run};
 
+/// Returns four samples of two features, with their targets.
 fn data() -> Batch {
     batch(&[("x", noise(&[4, 2])), ("target", Tensor::from_f32(&[4, 2], vec![0.5; 8]))])
 }
 
-/// A model from two features to two outputs, which may use any of these constants.
+/// Builds a model from two features to two outputs, whose nodes may use any of the constants below.
 fn with_constants(nodes: impl Into<Vec<Node>>) -> Model {
     let constants = [
         ("s", Tensor::scalar(0.01)),
@@ -30,11 +31,19 @@ fn with_constants(nodes: impl Into<Vec<Node>>) -> Model {
     source
 }
 
+/// Opens a model's artifacts, with learned scales and squared error.
 fn opened(source: &Model) -> Opened {
-    Opened::new(&bytes(source), &options(|options| (options.learn_scales, options.loss.kind) = (true, Loss::Mse)))
+    Opened::new(
+        &bytes(source),
+        &options(|options| {
+            options.learn_scales = true;
+            options.loss.kind = Loss::Mse;
+        }),
+    )
 }
 
-/// Trains, checks that the export computes what training did, and returns the constants that it changed.
+/// Trains, checks that the export computes what training did, and returns the constants that it
+/// changed.
 #[track_caller]
 fn changed(source: &Model) -> Vec<&str> {
     let mut opened = opened(source);
@@ -110,7 +119,8 @@ fn a_float_weight_is_exported_within_its_reduced_range() {
 
 #[test]
 fn a_short_last_block_counts_its_own_elements_for_lsq() {
-    // Each weight is clamped at 127 and has a gradient of 1, so a block of N gives 127 N / sqrt(127 N).
+    // Each weight is clamped at 127 and has a gradient of 1, so a block of N gives 127 N / sqrt(127
+    // N).
     let constants = [
         ("w", Tensor::from_f32(&[3, 1], vec![500.0; 3])),
         ("s", Tensor::from_f32(&[2, 1], vec![1.0; 2])),
@@ -119,7 +129,8 @@ fn a_short_last_block_counts_its_own_elements_for_lsq() {
     let blocked = |text| node(text).with("axis", 0).with("block_size", 2);
     let nodes = [blocked("q = QuantizeLinear w s z"), blocked("d = DequantizeLinear q s z"), node("y = MatMul x d")];
     let mut opened = opened(&model(&[3], &constants, nodes));
-    let (x, target) = (Tensor::from_f32(&[1, 3], vec![1.0; 3]), Tensor::from_f32(&[1, 1], vec![380.5]));
+    let x = Tensor::from_f32(&[1, 3], vec![1.0; 3]);
+    let target = Tensor::from_f32(&[1, 1], vec![380.5]);
     opened.module.train_step(&batch(&[("x", x), ("target", target)])).unwrap();
     assert_close("the gradient", &opened.gradient("s"), &[254f32.sqrt(), 127f32.sqrt()], 1e-6, 0.0);
 }
@@ -137,8 +148,11 @@ fn frozen_and_prescribed_scales_are_not_learned() {
             "y = DequantizeLinear r second",
         ];
         let freeze = frozen.iter().map(|name| name.to_string()).collect();
-        let options =
-            options(|options| (options.learn_scales, options.freeze, options.loss.kind) = (true, freeze, Loss::Mse));
+        let options = options(|options| {
+            options.learn_scales = true;
+            options.freeze = freeze;
+            options.loss.kind = Loss::Mse;
+        });
         Opened::new(&bytes(&model(&[2], &constants, nodes.map(node))), &options).summary.learned_scales.len()
     };
     assert_eq!([learned("m = Flatten d", 0.1, &[]), learned("m = Flatten d", 0.1, &["second"])], [1, 0]);

@@ -1,21 +1,27 @@
-//! The ways in which quantized models mislead a reader, a trainer or an exporter. Rounding, int32 overflow and shared
-//! biases have their tests beside the code, in `qat-graph` and `qat-passes`.
+//! Tests of the ways in which quantized models can mislead reading, training or export. Rounding,
+//! int32 overflow and shared biases have their tests beside the code, in `qat-graph` and
+//! `qat-passes`.
 
 use qat::{Batch, GenerateOptions, Loss};
 use qat_graph::{DType, Model, Node, Tensor};
 
 use crate::support::{Opened, assert_close, batch, bytes, integers, model, node, noise, options, run};
 
+/// Returns the options for learned scales and squared error.
 fn learning() -> GenerateOptions {
-    options(|options| (options.learn_scales, options.loss.kind) = (true, Loss::Mse))
+    options(|options| {
+        options.learn_scales = true;
+        options.loss.kind = Loss::Mse;
+    })
 }
 
-/// Four samples of two features, all with the same target for both outputs.
+/// Returns four samples of two features, all with this target for both outputs.
 fn towards(target: f32) -> Batch {
     batch(&[("x", noise(&[4, 2])), ("target", Tensor::from_f32(&[4, 2], vec![target; 8]))])
 }
 
-/// A Gemm as onnxruntime quantizes it. Its output `h` goes through `tail`.
+/// Builds a Gemm as onnxruntime quantizes it. `changes` add or replace constants, and its output
+/// `h` goes through `tail`.
 fn layer(changes: &[(&str, Tensor)], tail: &[Node]) -> Model {
     let constants = [
         ("x_scale", Tensor::scalar(1.0 / 128.0)),
@@ -35,7 +41,8 @@ fn layer(changes: &[(&str, Tensor)], tail: &[Node]) -> Model {
     model(&[2], &[&constants, changes].concat(), [&nodes, tail].concat())
 }
 
-/// Trains, and checks that the loss fell and that the export computes what training did.
+/// Trains a model, and returns its artifacts and its export. Asserts that the loss fell, and that
+/// the export computes what training did.
 #[track_caller]
 fn trained(source: &Model, data: &Batch, steps: usize, rate: f32) -> (Opened, Model) {
     let mut opened = Opened::new(&bytes(source), &learning());
@@ -47,10 +54,12 @@ fn trained(source: &Model, data: &Batch, steps: usize, rate: f32) -> (Opened, Mo
     (opened, exported)
 }
 
+/// Returns the values of a model's constant.
 fn values(model: &Model, name: &str) -> Vec<f32> {
     model.graph.constant(name).unwrap().to_f32().into_owned()
 }
 
+/// Builds a [`layer`] whose output is quantized to uint8, from 0 to `top`.
 fn with_output_range(top: f32) -> Model {
     layer(
         &[("y_scale", Tensor::scalar(top / 255.0))],
@@ -92,7 +101,8 @@ fn a_16_bit_scale_moves_in_proportion_to_its_size() {
 #[test]
 fn splitting_a_batch_does_not_change_a_scales_gradient() {
     let gradient = |rows: std::ops::Range<usize>| {
-        let (mut opened, shape) = (Opened::new(&bytes(&with_output_range(1.1)), &learning()), [rows.len(), 2]);
+        let mut opened = Opened::new(&bytes(&with_output_range(1.1)), &learning());
+        let shape = [rows.len(), 2];
         let x = noise(&[4, 2]).take(&shape, 2 * rows.start..2 * rows.end);
         opened.module.train_step(&batch(&[("x", x), ("target", Tensor::zeros(DType::Float32, &shape))])).unwrap();
         ["y_scale", "x_scale", "w_scale"].map(|name| opened.gradient(name)).concat()
@@ -142,7 +152,8 @@ fn a_scale_of_shape_1_is_per_tensor_whatever_the_axis_and_keeps_its_shape() {
 #[test]
 fn a_transpose_before_or_after_a_per_channel_dq_keeps_its_channels() {
     let plain = layer(&[], &[]);
-    let (mut after, mut before) = (plain.clone(), plain.clone());
+    let mut after = plain.clone();
+    let mut before = plain.clone();
     after.graph.nodes.splice(4.., ["t = Transpose wd", "h = Gemm xd t bd"].map(node));
     before
         .graph
@@ -197,7 +208,8 @@ fn a_float16_model_trains_in_float32_and_gets_integers_that_fit_its_rounded_scal
     for stored in source.graph.initializers.values_mut().filter(|stored| stored.tensor.dtype().is_float()) {
         stored.tensor = stored.tensor.cast(DType::Float16);
     }
-    (source.graph.inputs[0].dtype, source.graph.outputs[0].dtype) = (Some(DType::Float16), Some(DType::Float16));
+    source.graph.inputs[0].dtype = Some(DType::Float16);
+    source.graph.outputs[0].dtype = Some(DType::Float16);
     let mut opened = Opened::new(&bytes(&source), &learning());
     opened.train(&towards(2.0), 20, 0.02);
     let exported = opened.export();
@@ -234,8 +246,10 @@ fn pairs_that_change_width_or_disagree_and_weights_of_two_layers() {
         [false, true, true]
     );
 
-    let [mut inner, mut outer] = [(); 2].map(|()| layer(&scales, &tail));
-    (inner.graph.outputs[0].name, outer.graph.outputs[0].name) = ("d16".into(), "doubled".into());
+    let mut inner = layer(&scales, &tail);
+    let mut outer = layer(&scales, &tail);
+    inner.graph.outputs[0].name = "d16".into();
+    outer.graph.outputs[0].name = "doubled".into();
     let expected: Vec<f32> =
         run(&inner, &towards(0.0)).iter().map(|x| (x / 0.0625).round_ties_even() * 0.125).collect();
     assert_eq!(run(&outer, &towards(0.0)), expected);
@@ -251,7 +265,7 @@ fn a_value_that_is_rounded_onto_a_pole_passes_no_gradient() {
         ("zero", integers(DType::Int8, &[], &[0])),
         ("root", Tensor::scalar(0.5)),
     ];
-    // With the slope and the value at 4.
+    // Each function's nodes, with its derivative and its quantized value at 4.
     for (lines, slope, value) in [
         (&["u = Sqrt v"][..], 0.25, 2.0),
         (&["u = Pow v root"], 0.25, 2.0),

@@ -1,4 +1,5 @@
-//! The methods that win accuracy back, `finetune`, which combines them, and the report.
+//! Tests of the methods that win accuracy back, of `finetune`, which combines them, and of the
+//! report.
 
 use qat::{
     Batch, CheckpointState, Event, FinetuneOptions, Finetuned, GenerateOptions, Loss, QuantType, QuantizeOptions,
@@ -9,21 +10,24 @@ use qat_graph::{DType, Model, Tensor};
 use crate::float_models::{IMAGE, cnn, outline, quantized, quantizer, samples};
 use crate::support::{Opened, Scratch, assert_close, batch, bytes, device, integers, model, node, noise, options, run};
 
+/// Selects 4-bit weights and activations.
 fn four_bits(options: &mut QuantizeOptions) {
-    (options.weights, options.activations) = (Some(QuantType::Int4), Some(QuantType::UInt4));
+    options.weights = Some(QuantType::Int4);
+    options.activations = Some(QuantType::UInt4);
     // Poor ranges leave more to win back.
     options.calibration = Some(qat::Calibration::MinMax);
 }
 
-/// With the labels that [`cnn`] gives, moved on by `offset`.
+/// Returns images labelled with the class that [`cnn`] predicts, plus `offset` modulo 3.
 fn labelled(count: usize, offset: usize) -> Batch {
-    let (images, scores) = (samples(count, &IMAGE), run(&cnn(), &samples(count, &IMAGE)));
+    let images = samples(count, &IMAGE);
+    let scores = run(&cnn(), &samples(count, &IMAGE));
     let best = |row: &[f32]| (0..3).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap();
     let labels: Vec<i64> = scores.chunks(3).map(|row| ((best(row) + offset) % 3) as i64).collect();
     images.with("labels", &[count], &labels).unwrap()
 }
 
-/// A float model as `float.onnx`, and a quantized one as `model.onnx`.
+/// A folder with a float model as `float.onnx`, and a quantized one as `model.onnx`.
 struct Pair(Scratch);
 
 impl Pair {
@@ -34,6 +38,7 @@ impl Pair {
         Self(scratch)
     }
 
+    /// Pairs [`cnn`] with its quantization under these options.
     fn of_cnn(change: impl FnOnce(&mut QuantizeOptions)) -> Self {
         Self::new(&cnn(), &quantized(&cnn(), &samples(32, &IMAGE), change))
     }
@@ -42,15 +47,18 @@ impl Pair {
         qat_onnx::read(&self.0.path(name)).unwrap()
     }
 
+    /// Opens the quantized model's artifacts, generated with the float model.
     fn open(&self, change: impl FnOnce(&mut GenerateOptions)) -> Opened {
         let mut options = options(change);
         options.float_model = Some(self.0.path("float.onnx"));
         Opened::new(&self.0.path("model.onnx"), &options)
     }
 
+    /// Fine-tunes the model in the file `name` briefly, and writes it to `out.onnx`.
     fn finetune(&self, name: &str, data: &Batch, change: impl FnOnce(&mut FinetuneOptions)) -> Finetuned {
         let mut options = FinetuneOptions::default();
-        (options.train.steps, options.train.batch_size) = (Some(40), 16);
+        options.train.steps = Some(40);
+        options.train.batch_size = 16;
         options.generate.float_model = Some(self.0.path("float.onnx"));
         change(&mut options);
         qat::finetune(&self.0.path(name), &data.clone().into(), self.0.path("out.onnx"), &device(), &options, |_| {})
@@ -58,10 +66,23 @@ impl Pair {
     }
 }
 
-/// Returns the saved state, the scores on the way, and the notices.
-fn fit(opened: &Opened, data: &Batch, change: impl FnOnce(&mut TrainOptions)) -> (CheckpointState, Vec<f64>, String) {
-    let (mut options, mut losses, mut notices) = (TrainOptions::default(), Vec::new(), String::new());
-    (options.overwrite, options.eval_data) = (true, Some(data.clone().into()));
+/// The outcome of [`fit`].
+struct Fitted {
+    /// The saved state.
+    state: CheckpointState,
+    /// The validation loss at each evaluation, starting before the first step.
+    losses: Vec<f64>,
+    /// All notices, joined.
+    notices: String,
+}
+
+/// Trains with `Trainer`, by default validating on the training data.
+fn fit(opened: &Opened, data: &Batch, change: impl FnOnce(&mut TrainOptions)) -> Fitted {
+    let mut options = TrainOptions::default();
+    let mut losses = Vec::new();
+    let mut notices = String::new();
+    options.overwrite = true;
+    options.eval_data = Some(data.clone().into());
     change(&mut options);
     let observe = |event: Event| match event {
         Event::Evaluated { evaluation, .. } => losses.push(evaluation.loss),
@@ -70,9 +91,10 @@ fn fit(opened: &Opened, data: &Batch, change: impl FnOnce(&mut TrainOptions)) ->
     };
     let report =
         Trainer::new(&opened.folder, &device()).unwrap().fit_with(&data.clone().into(), &options, observe).unwrap();
-    (CheckpointState::load(report.checkpoint).unwrap(), losses, notices)
+    Fitted { state: CheckpointState::load(report.checkpoint).unwrap(), losses, notices }
 }
 
+/// Returns the values of a tensor of a checkpoint.
 fn parameter(state: &CheckpointState, name: &str) -> Vec<f32> {
     state.parameter(name).unwrap().to_f32()
 }
@@ -88,7 +110,8 @@ fn masters_start_from_the_float_weights_without_changing_the_model() {
 
 #[test]
 fn distillation_is_the_softened_divergence_and_mixes_with_the_labels() {
-    let (pair, data) = (Pair::of_cnn(four_bits), labelled(8, 0));
+    let pair = Pair::of_cnn(four_bits);
+    let data = labelled(8, 0);
     let log_softmax = |scores: Vec<f32>| -> Vec<f32> {
         let row = |row: &[f32]| {
             let total = row.iter().map(|x| (x / 2.0).exp()).sum::<f32>().ln();
@@ -101,9 +124,12 @@ fn distillation_is_the_softened_divergence_and_mixes_with_the_labels() {
     let divergence = 4.0 * ours.iter().zip(&theirs).map(|(q, p)| p.exp() * (p - q)).sum::<f32>() / 8.0;
 
     let loss = |data: &Batch, change: fn(&mut GenerateOptions)| pair.open(change).module.train_step(data).unwrap().loss;
-    let alone =
-        loss(&samples(8, &IMAGE), |options| (options.loss.kind, options.loss.class_axis) = (Loss::Distill, Some(1)));
-    let (plain, mixed) = (loss(&data, |_| {}), loss(&data, |options| options.distill_weight = Some(0.25)));
+    let alone = loss(&samples(8, &IMAGE), |options| {
+        options.loss.kind = Loss::Distill;
+        options.loss.class_axis = Some(1);
+    });
+    let plain = loss(&data, |_| {});
+    let mixed = loss(&data, |options| options.distill_weight = Some(0.25));
     assert_close("the losses", &[alone, mixed], &[divergence, 0.75 * plain + 0.25 * divergence], 1e-3, 0.0);
 }
 
@@ -117,10 +143,16 @@ fn a_float_model_of_another_shape_is_refused() {
 
 #[test]
 fn refitting_lowers_the_loss_before_any_step_and_needs_learned_scales() {
-    let (pair, data) = (Pair::of_cnn(four_bits), samples(64, &IMAGE));
-    let opened = pair.open(|options| (options.loss.kind, options.learn_scales) = (Loss::Distill, true));
-    let (_, losses, notices) =
-        fit(&opened, &data, |options| (options.refit, options.learning_rate) = (true, Some(0.0)));
+    let pair = Pair::of_cnn(four_bits);
+    let data = samples(64, &IMAGE);
+    let opened = pair.open(|options| {
+        options.loss.kind = Loss::Distill;
+        options.learn_scales = true;
+    });
+    let Fitted { losses, notices, .. } = fit(&opened, &data, |options| {
+        options.refit = true;
+        options.learning_rate = Some(0.0);
+    });
     assert!(losses[1] < 0.9 * losses[0] && notices.contains("lowers the loss"), "{losses:?} {notices}");
 
     let scratch = Scratch::generated();
@@ -139,10 +171,13 @@ fn only_an_offset_that_the_target_allows_and_no_relu_needs_is_learned() {
     for (target, moves) in [(Target::Ort, true), (Target::TensorRt, false)] {
         let pair = Pair::new(&float, &quantized(&float, &ramp(-3.0), |options| options.target = target));
         let mut opened = pair.open(|options| {
-            (options.loss.kind, options.learn_scales, options.learn_zero_points) = (Loss::Distill, true, true);
+            options.loss.kind = Loss::Distill;
+            options.learn_scales = true;
+            options.learn_zero_points = true;
         });
         opened.train(&ramp(0.0), 30, 0.1);
-        let (before, after) = (pair.read("model.onnx"), opened.export());
+        let before = pair.read("model.onnx");
+        let after = opened.export();
         let moved = |layer| {
             quantizer(&before, layer, 0).unwrap().zero_points != quantizer(&after, layer, 0).unwrap().zero_points
         };
@@ -167,9 +202,11 @@ fn refitting_gives_a_level_to_the_negative_values_of_a_gelu_but_never_to_a_relu(
             options.calibration = Some(qat::Calibration::MinMax);
         });
         assert_eq!(quantizer(&start, "y", 0).unwrap().zero_points, [0.0]);
-        let opened =
-            Pair::new(&float, &start).open(|options| (options.loss.kind, options.learn_scales) = (Loss::Distill, true));
-        let (state, ..) = fit(&opened, &data, |options| {
+        let opened = Pair::new(&float, &start).open(|options| {
+            options.loss.kind = Loss::Distill;
+            options.learn_scales = true;
+        });
+        let Fitted { state, .. } = fit(&opened, &data, |options| {
             options.refit = true;
             options.learning_rate = Some(0.0);
             options.eval_data = None;
@@ -180,11 +217,14 @@ fn refitting_gives_a_level_to_the_negative_values_of_a_gelu_but_never_to_a_relu(
 
 #[test]
 fn an_average_over_the_whole_run_is_the_mean_of_its_steps() {
-    let (pair, data) = (Pair::of_cnn(|_| {}), labelled(16, 1));
+    let pair = Pair::of_cnn(|_| {});
+    let data = labelled(16, 1);
     let opened = pair.open(|_| {});
     let bias_after = |steps: u64, window: u64| {
-        let (state, ..) = fit(&opened, &data, |options| {
-            (options.steps, options.average_steps, options.learning_rate) = (Some(steps), Some(window), Some(0.01));
+        let Fitted { state, .. } = fit(&opened, &data, |options| {
+            options.steps = Some(steps);
+            options.average_steps = Some(window);
+            options.learning_rate = Some(0.01);
             options.schedule = qat::Schedule::Constant;
         });
         parameter(&state, "head.bias_quantized")
@@ -196,11 +236,15 @@ fn an_average_over_the_whole_run_is_the_mean_of_its_steps() {
 
 #[test]
 fn dampening_pulls_four_bit_weights_to_their_levels() {
-    let (pair, data) = (Pair::of_cnn(four_bits), labelled(16, 0));
-    let (opened, scales) = (pair.open(|_| {}), quantizer(&pair.read("model.onnx"), "y", 1).unwrap().scales);
+    let pair = Pair::of_cnn(four_bits);
+    let data = labelled(16, 0);
+    let opened = pair.open(|_| {});
+    let scales = quantizer(&pair.read("model.onnx"), "y", 1).unwrap().scales;
     let distance = |strength: f32| {
-        let (state, ..) = fit(&opened, &data, |options| {
-            (options.steps, options.dampening, options.eval_data) = (Some(24), Some(strength), None);
+        let Fitted { state, .. } = fit(&opened, &data, |options| {
+            options.steps = Some(24);
+            options.dampening = Some(strength);
+            options.eval_data = None;
             options.schedule = qat::Schedule::Constant;
         });
         let steps =
@@ -217,16 +261,18 @@ fn batch_normalization_is_estimated_anew_from_the_data() {
     let pair = Pair::new(&cnn(), &model(&[2], &constants, [node("y = BatchNormalization x gain shift mean variance")]));
     let column = |[a, b]: [f32; 2]| Tensor::from_f32(&[32, 2], [a, a, b, b].repeat(16));
     let opened = Opened::new(&pair.0.path("model.onnx"), &options(|options| options.loss.kind = Loss::Mse));
-    let (_, losses, _) =
+    let Fitted { losses, .. } =
         fit(&opened, &batch(&[("x", column([1.0, 5.0])), ("target", column([-1.0, 1.0]))]), |options| {
-            (options.reestimate_batch_norm, options.learning_rate) = (true, Some(0.0));
+            options.reestimate_batch_norm = true;
+            options.learning_rate = Some(0.0);
         });
     assert!(losses[0] > 0.5 && losses[1] < 1e-3, "{losses:?}");
 }
 
 #[test]
 fn finetune_takes_a_float_model_to_a_better_quantized_one_without_labels() {
-    let (pair, data) = (Pair::of_cnn(|_| {}), samples(200, &IMAGE));
+    let pair = Pair::of_cnn(|_| {});
+    let data = samples(200, &IMAGE);
     let outcome = pair.finetune("float.onnx", &data, |options| {
         four_bits(&mut options.quantize);
         options.generate.float_model = None;
@@ -239,12 +285,15 @@ fn finetune_takes_a_float_model_to_a_better_quantized_one_without_labels() {
 
 #[test]
 fn finetune_keeps_the_quantizers_of_a_qdq_model_and_scores_the_file_that_it_writes() {
-    let (pair, data) = (Pair::of_cnn(four_bits), labelled(96, 1));
+    let pair = Pair::of_cnn(four_bits);
+    let data = labelled(96, 1);
     let outcome = pair.finetune("model.onnx", &data, |options| {
-        (options.quantize.weights, options.train.eval_data) = (Some(QuantType::Int16), Some(data.clone().into()));
+        options.quantize.weights = Some(QuantType::Int16);
+        options.train.eval_data = Some(data.clone().into());
         options.generate.distill_weight = Some(0.0);
     });
-    let (before, after) = (pair.read("model.onnx"), pair.read("out.onnx"));
+    let before = pair.read("model.onnx");
+    let after = pair.read("out.onnx");
     let types =
         |model: &Model| model.graph.initializers.values().map(|stored| stored.tensor.dtype()).collect::<Vec<_>>();
     assert!(outcome.improved && outline(&before) == outline(&after) && types(&before) == types(&after));
@@ -256,8 +305,10 @@ fn finetune_keeps_the_quantizers_of_a_qdq_model_and_scores_the_file_that_it_writ
 fn finetune_returns_its_input_when_training_only_harms() {
     let pair = Pair::of_cnn(|_| {});
     let outcome = pair.finetune("model.onnx", &labelled(64, 1), |options| {
-        (options.train.eval_data, options.train.learning_rate) = (Some(labelled(64, 0).into()), Some(0.1));
-        (options.train.keep_best, options.generate.distill_weight) = (false, Some(0.0));
+        options.train.eval_data = Some(labelled(64, 0).into());
+        options.train.learning_rate = Some(0.1);
+        options.train.keep_best = false;
+        options.generate.distill_weight = Some(0.0);
     });
     assert!(!outcome.improved && outcome.trained.evaluation == outcome.quantized.evaluation);
     assert!(pair.0.read("out.onnx") == pair.0.read("model.onnx"));
@@ -265,10 +316,13 @@ fn finetune_returns_its_input_when_training_only_harms() {
 
 #[test]
 fn the_best_state_is_kept_instead_of_the_last() {
-    let (pair, wrong) = (Pair::of_cnn(|_| {}), labelled(32, 1));
-    let (state, losses, _) = fit(&pair.open(|_| {}), &wrong, |options| {
-        (options.eval_data, options.keep_best) = (Some(labelled(32, 0).into()), true);
-        (options.epochs, options.learning_rate) = (6, Some(0.1));
+    let pair = Pair::of_cnn(|_| {});
+    let wrong = labelled(32, 1);
+    let Fitted { state, losses, .. } = fit(&pair.open(|_| {}), &wrong, |options| {
+        options.eval_data = Some(labelled(32, 0).into());
+        options.keep_best = true;
+        options.epochs = 6;
+        options.learning_rate = Some(0.1);
     });
     assert!(losses[1..].iter().all(|loss| *loss > losses[0]) && state.step() == 0, "{losses:?}");
 }
@@ -300,7 +354,8 @@ fn the_report_needs_no_network_keeps_names_as_text_and_names_a_flag_that_works()
     let labels = integers(DType::Int64, &[30], &[0, 1, 2].repeat(10));
     batch(&[("x", noise(&[30, 8])), ("labels", labels)]).save_npz(scratch.path("d.npz")).unwrap();
     scratch.succeeds(
-        "qat finetune float.onnx --data d.npz --layer y=int4 --steps 8 --out o.onnx --artifacts a --report r.html",
+        "qat finetune float.onnx --data d.npz --layer y=int4 --steps 8 \
+         --out o.onnx --artifacts a --report r.html",
     );
     scratch.succeeds("qat report a --data d.npz --out again.html");
     for name in ["r.html", "again.html"] {
@@ -310,5 +365,8 @@ fn the_report_needs_no_network_keeps_names_as_text_and_names_a_flag_that_works()
         let flags = ["--layer &#39;y=int8&#39;", "--exclude &#39;&lt;script"].map(|flag| page.find(flag).unwrap());
         assert!(flags[0] < flags[1], "the 4-bit layer costs most");
     }
-    scratch.succeeds(&format!("qat quantize float.onnx --data d.npz --out o.onnx --layer y=int8 --exclude {hostile}"));
+    scratch.succeeds(&format!(
+        "qat quantize float.onnx --data d.npz --out o.onnx \
+        --layer y=int8 --exclude {hostile}"
+    ));
 }

@@ -1,10 +1,11 @@
-//! Models whose batch size is baked in, and models with functions and branches.
+//! Tests of models with a fixed batch size, and of models with functions and branches.
 
 use qat_graph::{Extent, Function, Graph, Model, Tensor};
 
 use crate::support::{Opened, assert_close, batch, bytes, model, node, noise, run};
 
-/// One step on five samples: the loss, the gradient of `w` and the output.
+/// Runs one step on five samples. Returns the artifacts, and in one list the loss, the gradient of
+/// `w`, and the outputs of the eval graph and of the model.
 fn step(source: &Model) -> (Opened, Vec<f32>) {
     let samples = batch(&[("x", noise(&[5, 2, 3])), ("labels", Tensor::vector(&[0, 3, -100, 1, 2]))]);
     let mut opened = Opened::new(&bytes(source), &Default::default());
@@ -13,7 +14,7 @@ fn step(source: &Model) -> (Opened, Vec<f32>) {
     (opened, results)
 }
 
-/// `middle` turns `x` into `flat`, of shape `[batch, 6]`.
+/// Builds a classifier whose nodes `middle` turn `x` into `flat`, of shape `[batch, 6]`.
 fn classifier(middle: &[qat_graph::Node], batch_size: Option<usize>) -> Model {
     let constants = [("w", noise(&[6, 4])), ("row", Tensor::vector(&[batch_size.unwrap_or(1) as i64, -1]))];
     let mut source = model(&[2, 3], &constants, [middle, &[node("y = MatMul flat w")]].concat());
@@ -60,7 +61,9 @@ fn weights_train_through_functions_and_inside_branches_and_export_in_place() {
     ];
     let mut source = classifier(&middle, None);
     source.graph.set_constant("two", Tensor::vector(&[2]));
-    let (inputs, outputs, nodes) = (vec!["a".into()], vec!["b".into()], vec![node("b = Flatten a")]);
+    let inputs = vec!["a".into()];
+    let outputs = vec!["b".into()];
+    let nodes = vec![node("b = Flatten a")];
     source.functions =
         vec![Function { name: "Rows".into(), domain: "my".into(), inputs, outputs, nodes, ..Default::default() }];
 
@@ -79,7 +82,9 @@ fn plans_for_varying_lengths_are_reused_and_bounded() {
     graph.inputs[0].shape = Some(vec![Extent::Unknown]);
     let mut session = qat_runtime::Session::new(graph, &qat_runtime::Device::cpu(Some(1)).unwrap()).unwrap();
     let mut held_after = |lengths: &mut dyn Iterator<Item = usize>| {
-        lengths.for_each(|length| _ = session.run(vec![noise(&[length]).into()]).unwrap());
+        for length in lengths {
+            session.run(vec![noise(&[length]).into()]).unwrap();
+        }
         session.plans_held()
     };
     assert_eq!(held_after(&mut [3, 5, 3, 5].into_iter()), 2);

@@ -1,4 +1,5 @@
-//! Files that others wrote: ONNX Runtime's artifacts, and those of our own earlier releases. `tests/fixtures` has both.
+//! Tests of files that others wrote: ONNX Runtime's artifacts, and those of our earlier releases.
+//! `tests/fixtures` has both.
 
 use std::fs;
 
@@ -7,17 +8,19 @@ use serde_json::Value;
 
 use crate::support::{Scratch, assert_close, files, read_array, repository};
 
-/// With a copy of a fixture as `f`, each file's name behind this prefix. Also returns its `expected.json`.
+/// Returns a folder with a copy of a fixture in `f`, with `prefix` before each file's name, and the
+/// fixture's `expected.json`.
 fn fixture(path: &str, prefix: &str) -> (Scratch, Value) {
     let scratch = Scratch::new();
     fs::create_dir(scratch.path("f")).unwrap();
-    files(&repository("tests/fixtures").join(path))
-        .into_iter()
-        .for_each(|(name, bytes)| scratch.write(&format!("f/{prefix}{name}"), bytes));
+    for (name, bytes) in files(&repository("tests/fixtures").join(path)) {
+        scratch.write(&format!("f/{prefix}{name}"), bytes);
+    }
     let expected = serde_json::from_slice(&scratch.read(&format!("f/{prefix}expected.json"))).unwrap();
     (scratch, expected)
 }
 
+/// Converts JSON numbers to floats.
 fn numbers<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<f32> {
     values.into_iter().map(|value| value.as_f64().unwrap() as f32).collect()
 }
@@ -27,7 +30,8 @@ fn numbers<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<f32> {
 fn assert_follows(scratch: &Scratch, data: &str, losses: &Value) {
     let expected = numbers(losses.as_array().unwrap());
     scratch.succeeds(&format!(
-        "qat train a --data {data} --steps {} --lr 0.01 --schedule constant --metrics m.jsonl",
+        "qat train a --data {data} --steps {} --lr 0.01 \
+         --schedule constant --metrics m.jsonl",
         expected.len()
     ));
     let lines: Vec<Value> =

@@ -1,4 +1,5 @@
-//! Small models, data, and a scratch folder to run the binaries in.
+//! Helpers for all end-to-end tests: small models, data, opened artifacts, and a scratch folder in
+//! which to run the binaries.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,25 +9,26 @@ use qat::{Batch, CheckpointState, Device, GenerateOptions, Module};
 use qat_graph::{DType, Extent, Graph, Model, Node, Tensor, ValueInfo};
 use tempfile::TempDir;
 
+/// Returns the path of a file, given relative to the repository's root.
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
-/// The one that `QAT_DEVICE` names, as for the binaries.
+/// Opens the device that `QAT_DEVICE` names, as the binaries do.
 pub fn device() -> Device {
     let mut options = qat::DeviceOptions::default();
     options.kind = std::env::var("QAT_DEVICE").map_or(qat::DeviceKind::Auto, |name| name.parse().unwrap());
     Device::new(&options).unwrap()
 }
 
-/// A node from its text, such as `y = Gemm x w b` or `a b = Split x`. `_` leaves out an input.
+/// Parses a node from text such as `y = Gemm x w b` or `a b = Split x`. `_` leaves out an input.
 pub fn node(text: &str) -> Node {
     let words: Vec<&str> = text.split_whitespace().map(|word| if word == "_" { "" } else { word }).collect();
     let equals = words.iter().position(|&word| word == "=").unwrap();
     Node::new(words[equals + 1], &words[equals + 2..], &words[..equals])
 }
 
-/// A model from the input `x`, of shape `[batch, ..sample]`, to the outputs of its last node.
+/// Builds a model from the input `x`, of shape `[batch, ..sample]`, to its last node's outputs.
 pub fn model(sample: &[usize], constants: &[(&str, Tensor)], nodes: impl Into<Vec<Node>>) -> Model {
     let nodes = nodes.into();
     let shape = [Extent::Named("batch".into())].into_iter().chain(sample.iter().map(|&size| Extent::Fixed(size)));
@@ -41,17 +43,18 @@ pub fn model(sample: &[usize], constants: &[(&str, Tensor)], nodes: impl Into<Ve
     Model { ir_version: 10, opsets: vec![(String::new(), 21)], graph, ..Model::default() }
 }
 
-/// With these in place of `x`.
+/// Replaces a model's inputs.
 pub fn with_inputs(mut model: Model, inputs: impl IntoIterator<Item = ValueInfo>) -> Model {
     model.graph.inputs = inputs.into_iter().collect();
     model
 }
 
+/// Encodes a model as an ONNX file.
 pub fn bytes(model: &Model) -> Vec<u8> {
     qat_onnx::encode(model, "").unwrap().model
 }
 
-/// Values between -1 and 1 with no pattern that a test could meet.
+/// Returns fixed, irregular values between -1 and 1.
 pub fn noise(shape: &[usize]) -> Tensor {
     Tensor::from_f32(
         shape,
@@ -59,7 +62,7 @@ pub fn noise(shape: &[usize]) -> Tensor {
     )
 }
 
-/// Gives seeded numbers below its argument.
+/// Returns a seeded generator, which gives a number below the bound that it is called with.
 pub fn random(mut state: u64) -> impl FnMut(usize) -> usize {
     move |bound| {
         state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
@@ -67,36 +70,44 @@ pub fn random(mut state: u64) -> impl FnMut(usize) -> usize {
     }
 }
 
-/// Seeded values between `-limit` and `limit`.
+/// Returns seeded random values between `-limit` and `limit`.
 pub fn uniform(shape: &[usize], limit: f32, seed: u64) -> Tensor {
     let mut below = random(seed);
     Tensor::from_f32(shape, (0..shape.iter().product()).map(|_| limit * (below(20_001) as f32 / 1e4 - 1.0)).collect())
 }
 
+/// Builds a tensor of an integer type.
 pub fn integers(dtype: DType, shape: &[usize], values: &[i64]) -> Tensor {
     Tensor::from_integers(dtype, shape, values.to_vec())
 }
 
+/// Builds a batch from named tensors, as float32 or int64 arrays.
 pub fn batch(arrays: &[(&str, Tensor)]) -> Batch {
-    let add = |batch: Batch, (name, tensor): &(&str, Tensor)| match tensor.dtype().is_float() {
-        true => batch.with(name, tensor.shape(), &tensor.to_f32()),
-        false => batch.with(name, tensor.shape(), &tensor.to_i64()),
-    };
-    arrays.iter().try_fold(Batch::new(), add).unwrap()
+    let mut batch = Batch::new();
+    for (name, tensor) in arrays {
+        batch = if tensor.dtype().is_float() {
+            batch.with(name, tensor.shape(), &tensor.to_f32()).unwrap()
+        } else {
+            batch.with(name, tensor.shape(), &tensor.to_i64()).unwrap()
+        };
+    }
+    batch
 }
 
+/// Reads one array of a data file, as float32.
 pub fn read_array(file: &Path, name: &str) -> Tensor {
     let info = ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
     qat_data::Dataset::open(file).unwrap().select(&[info]).unwrap().whole().unwrap().remove(0)
 }
 
-/// The first output of a model.
+/// Runs a model, and returns its first output.
 pub fn run(model: &Model, inputs: &Batch) -> Vec<f32> {
     let outputs = qat::Model::load(&bytes(model), &device()).unwrap().run(inputs).unwrap();
     outputs.iter().next().unwrap().1.to_f32()
 }
 
-/// By relative distance, measured against at least `floor`. NaN never passes.
+/// Asserts that the L2 norm of the difference is at most `tolerance` times that of `expected`, or
+/// times `floor` if that is larger. NaN never passes.
 #[track_caller]
 pub fn assert_close(what: &str, actual: &[f32], expected: &[f32], tolerance: f32, floor: f32) {
     let differences: Vec<f32> = actual.iter().zip(expected).map(|(a, b)| a - b).collect();
@@ -104,25 +115,32 @@ pub fn assert_close(what: &str, actual: &[f32], expected: &[f32], tolerance: f32
     assert!(actual.len() == expected.len() && error <= tolerance, "{what}: off by {error}\n{actual:?}\n{expected:?}");
 }
 
+/// Returns the L2 norm.
 pub fn norm(values: &[f32]) -> f32 {
     values.iter().map(|value| value * value).sum::<f32>().sqrt()
 }
 
+/// Returns the default options for generating artifacts, after `change` has edited them.
 pub fn options(change: impl FnOnce(&mut GenerateOptions)) -> GenerateOptions {
     let mut options = GenerateOptions::default();
     change(&mut options);
     options
 }
 
-/// A model's artifacts, opened.
+/// A model's freshly generated artifacts, opened for training.
 pub struct Opened {
+    /// The artifact folder.
     pub folder: TempDir,
+    /// What generating the artifacts reported.
     pub summary: qat::Summary,
+    /// The state that `module` trains, loaded from the initial checkpoint.
     pub state: CheckpointState,
+    /// The training and eval graphs, on the tests' device.
     pub module: Module,
 }
 
 impl Opened {
+    /// Generates a model's artifacts in a temporary folder, and opens them.
     pub fn new<'a>(model: impl Into<qat::ModelSource<'a>>, options: &GenerateOptions) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let summary = qat::generate_artifacts(model, &folder, options).unwrap();
@@ -130,14 +148,17 @@ impl Opened {
         Self { module: Module::on_device(&folder, &state, &device()).unwrap(), folder, summary, state }
     }
 
+    /// Returns a parameter's accumulated gradient.
     pub fn gradient(&self, name: &str) -> Vec<f32> {
         self.state.gradient(name).unwrap().unwrap().to_f32()
     }
 
+    /// Returns the present values of a tensor of the checkpoint.
     pub fn parameter(&self, name: &str) -> Vec<f32> {
         self.state.parameter(name).unwrap().to_f32()
     }
 
+    /// Takes `steps` optimizer steps on one batch, at the constant learning rate `rate`.
     pub fn train(&mut self, batch: &Batch, steps: usize, rate: f32) {
         let mut optimizer = qat::Optimizer::new(&self.module).unwrap();
         optimizer.set_learning_rate(rate);
@@ -148,22 +169,25 @@ impl Opened {
         }
     }
 
+    /// Exports the present state, and reads the model back.
     pub fn export(&self) -> Model {
         let path = self.folder.path().join("exported.onnx");
         self.module.export_model_for_inferencing(&path, &Default::default()).unwrap();
         qat_onnx::read(&path).unwrap()
     }
 
-    /// The model's first output, as the eval graph computes it.
+    /// Returns the model's first output, as the eval graph computes it.
     pub fn output(&mut self, batch: &Batch) -> Vec<f32> {
         self.module.eval_step(batch).unwrap().outputs.iter().next().unwrap().1.to_f32()
     }
 }
 
-/// A folder with the corpus's `ort_defaults` as `model.onnx` and `batch.npz`: 32 features, 10 classes, 8 samples.
+/// A temporary folder in which the binaries run.
 pub struct Scratch(TempDir);
 
 impl Scratch {
+    /// Creates a folder with the corpus's `ort_defaults` as `model.onnx` and `batch.npz`. That
+    /// classifier has 32 features and 10 classes, and the batch has 8 samples.
     pub fn new() -> Self {
         let scratch = Self(tempfile::tempdir().unwrap());
         for name in ["model.onnx", "batch.npz"] {
@@ -172,25 +196,30 @@ impl Scratch {
         scratch
     }
 
-    /// Also has artifacts, in `a`.
+    /// Creates a folder like [`Self::new`], with the model's artifacts in `a`.
     pub fn generated() -> Self {
         let scratch = Self::new();
         scratch.succeeds("qat-gen model.onnx --out a");
         scratch
     }
 
+    /// Returns the path of a file in the folder.
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
+    /// Reads a file in the folder.
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap()
     }
 
+    /// Writes a file in the folder.
     pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
         fs::write(self.path(name), bytes).unwrap();
     }
 
+    /// Prepares a `qat` or `qat-gen` command line to run in the folder. It is split at every space,
+    /// and no shell reads it.
     pub fn command(&self, line: &str) -> Command {
         let (program, arguments) = line.split_once(' ').unwrap();
         let mut command =
@@ -199,14 +228,17 @@ impl Scratch {
         command
     }
 
+    /// Runs a command line, whether or not it succeeds.
     pub fn call(&self, line: &str) -> Output {
         self.command(line).output().unwrap()
     }
 
-    /// Under these arguments of `ulimit`. A write past the limit on files fails, as on a full disk.
+    /// Runs a command line under `ulimit` with the arguments `limit`. A write past the limit on
+    /// file sizes fails, as on a full disk.
     #[cfg(unix)]
     pub fn call_limited(&self, limit: &str, line: &str) -> Output {
-        let (inner, script) = (self.command(line), format!("trap '' XFSZ; ulimit {limit}; exec \"$0\" \"$@\""));
+        let inner = self.command(line);
+        let script = format!("trap '' XFSZ; ulimit {limit}; exec \"$0\" \"$@\"");
         Command::new("sh")
             .args(["-c", &script])
             .arg(inner.get_program())
@@ -216,7 +248,7 @@ impl Scratch {
             .unwrap()
     }
 
-    /// Returns stdout.
+    /// Asserts that a command line succeeds, and returns its stdout.
     #[track_caller]
     pub fn succeeds(&self, line: &str) -> String {
         let output = self.call(line);
@@ -224,12 +256,13 @@ impl Scratch {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// Asserts that a command line succeeds, and parses its stdout as JSON.
     #[track_caller]
     pub fn json(&self, line: &str) -> serde_json::Value {
         serde_json::from_str(&self.succeeds(line)).unwrap()
     }
 
-    /// Demands exit code 1, a message with all of `parts`, and no change to any file.
+    /// Asserts that a command line exits with 1, prints all of `parts`, and changes no file.
     #[track_caller]
     pub fn fails(&self, line: &str, parts: &[&str]) {
         let before = files(self.0.path());
@@ -243,13 +276,14 @@ impl Scratch {
     }
 }
 
-/// The name and content of each file below a folder.
+/// Returns the name and content of each file below a folder, sorted by name.
 pub fn files(folder: &Path) -> Vec<(String, Vec<u8>)> {
     let mut found = Vec::new();
     for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
-        match path.is_dir() {
-            true => found.extend(files(&path)),
-            false => found.push((path.file_name().unwrap().to_string_lossy().into(), fs::read(&path).unwrap())),
+        if path.is_dir() {
+            found.extend(files(&path));
+        } else {
+            found.push((path.file_name().unwrap().to_string_lossy().into(), fs::read(&path).unwrap()));
         }
     }
     found.sort();

@@ -1,4 +1,5 @@
-//! A run outlasts kills, signals, full disks, other runs and bad numbers.
+//! Tests that a run outlasts kills, signals, full disks, other runs and numbers that are not
+//! finite.
 
 use std::fs;
 use std::process::{Child, Stdio};
@@ -9,23 +10,26 @@ use qat_graph::{DType, Tensor};
 use crate::float_models::{IMAGE, cnn, quantized, samples};
 use crate::support::{Scratch, assert_close, batch, bytes, files, integers, model, node, noise, random, read_array};
 
-/// Has all that a run can keep between its steps.
+/// Flags that turn on every kind of state that a run keeps between its steps.
 const FLAGS: &str = "--data d.npz --eval-data d.npz --batch-size 7 --lr 0.01 --warmup-steps 5 --seed 3 --threads 1 \
                      --refit --keep-best --average-steps 6 --dampening 2 --eval-every 9";
 
-/// With a 4-bit CNN's artifacts in `a` and `calm`, and 30 samples in `d.npz`.
+/// Returns a folder with 30 samples in `d.npz`, and a 4-bit CNN's artifacts twice: in `a` for the
+/// run to interrupt, and in `calm` for an uninterrupted one.
 fn scratch() -> Scratch {
-    let (scratch, images) = (Scratch::new(), samples(30, &IMAGE));
+    let scratch = Scratch::new();
+    let images = samples(30, &IMAGE);
     scratch
         .write("cnn.onnx", bytes(&quantized(&cnn(), &images, |options| options.weights = Some(qat::QuantType::Int4))));
     images.with("labels", &[30], &[0, 1, 2].repeat(10)).unwrap().save_npz(scratch.path("d.npz")).unwrap();
-    ["a", "calm"]
-        .into_iter()
-        .for_each(|name| _ = scratch.succeeds(&format!("qat-gen cnn.onnx --learn-scales --out {name}")));
+    for name in ["a", "calm"] {
+        scratch.succeeds(&format!("qat-gen cnn.onnx --learn-scales --out {name}"));
+    }
     scratch
 }
 
-/// Starts a command, and waits until `m.jsonl` has more than so many lines or the command has ended.
+/// Starts a command, and waits until `m.jsonl` has more than `lines` lines or the command has
+/// ended.
 fn started(scratch: &Scratch, line: &str, lines: usize) -> Child {
     let mut child = scratch.command(line).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let began = Instant::now();
@@ -36,10 +40,12 @@ fn started(scratch: &Scratch, line: &str, lines: usize) -> Child {
     child
 }
 
+/// Returns the number of steps in the metrics file `m.jsonl`.
 fn lines_of(scratch: &Scratch) -> usize {
     fs::read_to_string(scratch.path("m.jsonl")).map_or(0, |text| text.lines().count())
 }
 
+/// Resumes the run in `a`, and asserts that its output and files equal an uninterrupted run's.
 #[track_caller]
 fn assert_ends_as_the_calm_run(scratch: &Scratch, flags: &str) {
     let calm = scratch.succeeds(&format!("qat train calm {flags} --metrics calm.jsonl"));
@@ -54,7 +60,8 @@ fn assert_ends_as_the_calm_run(scratch: &Scratch, flags: &str) {
 fn a_run_that_is_killed_again_and_again_ends_with_the_bits_of_a_calm_one() {
     // A software GPU takes seconds to start.
     let kills = if crate::support::device().to_string().starts_with("cpu") { 50 } else { 2 };
-    let (scratch, flags) = (scratch(), format!("{FLAGS} --steps {}", 12 * kills));
+    let scratch = scratch();
+    let flags = format!("{FLAGS} --steps {}", 12 * kills);
     let mut random = random(1);
     for _ in 0..kills {
         // Some are killed as they start, and the others within a step or a save.
@@ -74,7 +81,8 @@ fn a_run_that_is_killed_again_and_again_ends_with_the_bits_of_a_calm_one() {
 #[cfg(unix)]
 #[test]
 fn a_signal_saves_the_run_and_no_second_run_can_share_its_folder() {
-    let (scratch, flags) = (scratch(), "--data d.npz --schedule constant --threads 1");
+    let scratch = scratch();
+    let flags = "--data d.npz --schedule constant --threads 1";
     for signal in ["INT", "TERM", "HUP"] {
         let child = started(
             &scratch,
@@ -88,7 +96,8 @@ fn a_signal_saves_the_run_and_no_second_run_can_share_its_folder() {
         assert!(
             refusals.iter().all(|refusal| String::from_utf8_lossy(&refusal.stderr).contains("another run is using a"))
         );
-        let (message, steps) = (String::from_utf8_lossy(&output.stderr), lines_of(&scratch));
+        let message = String::from_utf8_lossy(&output.stderr);
+        let steps = lines_of(&scratch);
         assert!(
             output.status.code() == Some(1) && message.contains(&format!("stopped after step {steps} of")),
             "{message}"
@@ -133,7 +142,10 @@ fn resuming_says_what_differs_and_only_a_constant_rate_can_run_longer() {
     fails("--data d.npz --steps 3", &["holds no run"]);
 
     fs::copy(scratch.path("d.npz"), scratch.path("moved.npz")).unwrap();
-    scratch.succeeds("qat train a --data moved.npz --schedule constant --steps 3 --overwrite --metrics m.jsonl");
+    scratch.succeeds(
+        "qat train a --data moved.npz --schedule constant \
+        --steps 3 --overwrite --metrics m.jsonl",
+    );
     assert_ends_as_the_calm_run(&scratch, "--data d.npz --schedule constant --batch-size 32 --steps 7");
 }
 
@@ -210,7 +222,8 @@ fn a_batch_in_parts_gives_the_same_update() {
 
 #[test]
 fn finetune_goes_on_beside_its_output_and_leaves_nothing_there() {
-    let (scratch, flags) = (scratch(), "cnn.onnx --data d.npz --steps 120 --batch-size 8 --threads 1 --save-every 1");
+    let scratch = scratch();
+    let flags = "cnn.onnx --data d.npz --steps 120 --batch-size 8 --threads 1 --save-every 1";
     let mut child = started(&scratch, &format!("qat finetune {flags} --out out.onnx --metrics m.jsonl"), 2);
     child.kill().unwrap();
     child.wait().unwrap();

@@ -1,4 +1,4 @@
-//! What reaches a terminal or a pipe.
+//! Tests of what reaches a terminal or a pipe.
 
 use qat_graph::Tensor;
 
