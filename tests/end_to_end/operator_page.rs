@@ -62,7 +62,7 @@ fn page() -> String {
         let in_domain = |operator: &&Operator| operator.kind.rsplit_once('.').unwrap_or_default().0 == domain;
         let mut rows: Vec<String> = operators::all().filter(in_domain).map(row).collect();
         rows.sort_by_key(|row| row.to_lowercase());
-        page += &format!("\n##  {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}", rows.concat());
+        page += &format!("\n## {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}", rows.concat());
     }
     page
 }
