@@ -14,6 +14,7 @@ mod float_models;
 #[cfg(feature = "wgpu")]
 mod gpu;
 mod gradients;
+mod jobs;
 mod losses;
 mod lost_work;
 mod mishaps;

@@ -16,8 +16,10 @@ pub struct Tensor(pub(crate) qat_graph::Tensor);
 pub trait Element: sealed::Sealed {}
 
 mod sealed {
+    use crate::batch::Tensor;
+
     pub trait Sealed: Sized {
-        fn tensor(shape: &[usize], values: &[Self]) -> super::Tensor;
+        fn tensor(shape: &[usize], values: &[Self]) -> Tensor;
     }
 }
 

@@ -48,7 +48,8 @@ impl Ranks {
     ///
     /// If the work failed on one, it fails on all with the same message, and the kind [`ErrorKind::Ranks`].
     pub fn together<T, E: fmt::Display>(self, work: impl FnOnce() -> std::result::Result<T, E>) -> Result<T> {
-        public(ErrorKind::Ranks, || self.0.together(|| work().map_err(|error| anyhow::anyhow!("{error}"))))
+        let as_message = |error: E| anyhow::anyhow!("{error}");
+        public(ErrorKind::Ranks, || self.0.together(|| work().map_err(as_message)))
     }
 }
 

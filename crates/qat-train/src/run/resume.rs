@@ -19,8 +19,7 @@ use crate::state::Snapshot;
 
 const START_ANEW: &str = "start anew with `overwrite` in place of `resume`";
 
-// The two types have the same JSON. A test of the public API pins it for one, and the format's
-// fixtures for the other.
+// The two types have the same JSON, so that the conversions need no list of fields.
 fn to_stored(scores: &Evaluation) -> Result<StoredScores> {
     Ok(serde_json::from_value(serde_json::to_value(scores)?)?)
 }

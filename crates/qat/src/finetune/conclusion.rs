@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use qat_eval::scoring::is_better;
+use qat_graph::Model;
 use qat_report::{Outcome, Report, ScoredModel};
 use qat_store::{Checkpoint, Folder};
 
@@ -16,26 +17,23 @@ use crate::output::file_size;
 pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned> {
     let Request { source, out, device, observer, .. } = *task.request;
     let options = &task.options;
-    let export = exported(folder, &Checkpoint::load(&folder.trained_checkpoint())?, &options.export)?;
-    let export = task.given.with_source(start.rounded_biases.restore(export));
-    let export = task.adapt_to_engine(&export, None, &task.held_back)?;
-    // The export itself is scored, so that the promise holds for the file.
-    let mut trained = task.score(&export)?;
-    let mut model = export.source().clone();
-    drop(export);
-
-    let improved = is_better(&trained.evaluation, &start.quantized.evaluation);
-    if !improved {
-        observer.notice(
-            "training found nothing better on the held-back data, \
-             so the result has the numbers that it started with",
-        );
-        model = start.model.clone();
-        if options.export.fold_weights {
-            model = qat_passes::export::fold_weights(&model, task.given.scope())?;
+    let improvement = improvement(task, start, folder)?;
+    let improved = improvement.is_some();
+    let (model, trained) = match improvement {
+        Some(better) => better,
+        None => {
+            observer.notice(
+                "training found nothing better on the held-back data, \
+                 so the result has the numbers that it started with",
+            );
+            let mut model = start.model.clone();
+            if options.export.fold_weights {
+                model = qat_passes::export::fold_weights(&model, task.given.scope())?;
+            }
+            let bytes = file_size(&model, out)?;
+            (model, Scored { bytes, ..start.quantized.clone() })
         }
-        trained = Scored { bytes: file_size(&model, out)?, ..start.quantized.clone() };
-    }
+    };
     qat_store::write_model(out, &model)?;
     let finetuned = Finetuned {
         float: start.float.clone(),
@@ -58,6 +56,21 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
         report.write(path)?;
     }
     Ok(finetuned)
+}
+
+/// Returns the trained model and its scores, if those beat the start's.
+fn improvement(task: &Task, start: &Start, folder: &Folder) -> Result<Option<(Model, Scored)>> {
+    let checkpoint = Checkpoint::load(&folder.trained_checkpoint())?;
+    let export = start.rounded_biases.restore(exported(folder, &checkpoint, &task.options.export)?);
+    drop(checkpoint);
+    if export.graph == start.model.graph {
+        // The best state was the first one.
+        return Ok(None);
+    }
+    let export = task.adapt_to_engine(&task.given.with_source(export), None, &task.held_back)?;
+    // The export itself is scored, so that the promise holds for the file.
+    let scored = task.score(&export)?;
+    Ok(is_better(&scored.evaluation, &start.quantized.evaluation).then(|| (export.source().clone(), scored)))
 }
 
 fn outcome_of<'a>(finetuned: &'a Finetuned) -> Outcome<'a> {

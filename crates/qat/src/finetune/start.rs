@@ -1,6 +1,7 @@
 //! What comes before the training: the QDQ model, its scores, the recipe and the artifacts.
 
 use anyhow::{Context, Result};
+use qat_base::{Monitor, Stage};
 use qat_eval::loss::pass_options;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::pipeline;
@@ -39,6 +40,7 @@ impl Start {
         let quantized = task.score(&model).with_context(|| name.clone())?;
         let float = task.float.as_ref().map(|float| task.score(float)).transpose().context("the float model")?;
 
+        task.request.observer.progress(Stage::Generating, 0, 1)?;
         let scoped = pipeline::Options { loss: pass_options(&task.options.generate.loss), ..Default::default() };
         let prepared = earlier.as_ref().unwrap_or(&model).prepare(&scoped).with_context(|| name.clone())?;
         let recipe = Recipe::new(&task.options, &prepared, task.steps, task.float.is_some());
