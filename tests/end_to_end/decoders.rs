@@ -3,7 +3,7 @@
 use qat::{Batch, Granularity, QuantType};
 use qat_graph::{DType, Extent, Graph, Model, Node, Tensor, ValueInfo};
 
-use crate::float_models::{outline, quantized};
+use crate::float_models::{quantized, signature};
 use crate::support::{Scratch, batch, bytes, integers, model, node, random, uniform, with_inputs};
 
 const WIDTH: usize = 32;
@@ -98,7 +98,7 @@ fn token_ids_are_enough_and_the_cache_does_not_count() {
     let [before, after] = ["quantized", "trained"].map(|name| &outcome[name]["evaluation"]);
     assert!(after["loss"].as_f64() < before["loss"].as_f64(), "{outcome}");
     assert!(after["outputs"].as_array().unwrap().len() == 1 && after["outputs"][0]["output"] == "logits");
-    assert!(!outline(&qat_onnx::read(&scratch.path("out.onnx")).unwrap()).contains('Q'));
+    assert!(!signature(&qat_onnx::read(&scratch.path("out.onnx")).unwrap()).contains('Q'));
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn both_branches_of_a_merged_decoder_get_the_trained_weights() {
     let expected = logits(&plain, "");
     assert!(logits(&merged, "") == expected && logits(&merged, " --fix-input use_cache_branch=true") == expected);
     let exported = qat_onnx::read(&merged.path("out.onnx")).unwrap();
-    assert_eq!(outline(&exported), "If");
+    assert_eq!(signature(&exported), "If");
     // onnxruntime packs only weights that lie in the branch itself.
     assert!(exported.graph.nodes[0].subgraphs().all(|branch| branch.constant("head.weight_quantized").is_some()));
 }

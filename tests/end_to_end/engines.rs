@@ -5,7 +5,7 @@
 use qat::{Batch, FinetuneOptions, Granularity, LayerTypes, Loss, QuantType, QuantizeOptions, Target, Verdict};
 use qat_graph::{DType, Model, Node, Tensor};
 
-use crate::float_models::{IMAGE, cnn, named, outline, quantized, quantizer, remove_barriers, samples, try_quantize};
+use crate::float_models::{IMAGE, cnn, named, quantized, quantizer, remove_barriers, samples, signature, try_quantize};
 use crate::support::{
     Opened, Scratch, assert_close, batch, bytes, device, integers, model, node, noise, options, run, uniform,
 };
@@ -83,11 +83,11 @@ fn assert_has_fault(model: &Model, part: &str) {
     assert!(faults.iter().any(|reason| reason.contains(part)), "{faults:?}");
 }
 
-/// Asserts that a model has the `expected` [`outline`] and no faults, and that it would have
+/// Asserts that a model has the `expected` [`signature`] and no faults, and that it would have
 /// `fault` without its one-input Sum nodes.
 #[track_caller]
 fn assert_needs_barriers(model: &Model, expected: &str, fault: &str) {
-    assert_eq!((outline(model).as_str(), faults(model, Target::Ort)), (expected, Vec::new()));
+    assert_eq!((signature(model).as_str(), faults(model, Target::Ort)), (expected, Vec::new()));
     let mut bare = model.clone();
     remove_barriers(&mut bare);
     assert_has_fault(&bare, fault);
@@ -172,7 +172,7 @@ fn a_signed_activation_that_onnxruntime_would_not_convert_is_no_second_factor() 
     let float = model(&[3, 3], &[], ["t = Tanh x", "a = MatMul x t", "y = MatMul a t"].map(node));
     let with = |dtype| quantized(&float, &samples(8, &[3, 3]), |options| options.activations = Some(dtype));
     assert_needs_barriers(&with(QuantType::Int8), "Q Tanh Q Sum MatMul Q Sum MatMul", "int8 second input");
-    assert_eq!(outline(&with(QuantType::UInt8)), "Q Tanh Q MatMul Q MatMul");
+    assert_eq!(signature(&with(QuantType::UInt8)), "Q Tanh Q MatMul Q MatMul");
 }
 
 #[test]
@@ -188,7 +188,7 @@ fn a_float_bias_that_onnxruntime_would_round_is_rounded_already_also_after_train
     assert_has_fault(&brought, "rounds its float bias");
 
     for result in [start, finetuned(&dense_layers(), narrow), finetuned(&brought, |_| {})] {
-        assert_eq!(outline(&result), "Q MatMul Add Relu Q MatMul");
+        assert_eq!(signature(&result), "Q MatMul Add Relu Q MatMul");
         let input_scale = quantizer(&result, "a", 0).unwrap().scales[0];
         let bias = result.graph.constant("b").unwrap();
         assert_eq!(bias.dtype(), DType::Float32);
@@ -224,13 +224,13 @@ fn kernels_that_would_not_load_or_would_miscount_are_not_fused() {
     assert_needs_barriers(&quantized(&between(dilated), &data, |_| {}), separated, "dilations");
 
     let plain = quantized(&between(pool), &data, |_| {});
-    assert_eq!(outline(&plain), "Q Conv Q AveragePool Q Conv Q");
+    assert_eq!(signature(&plain), "Q Conv Q AveragePool Q Conv Q");
     // Under the input's scale, a quarter of the means would be ties.
     assert!(quantizer(&plain, "y", 0).unwrap().scales < quantizer(&plain, "m", 0).unwrap().scales);
 
     let softmax = quantized(&between(node("m = Softmax a")), &data, |_| {});
     assert_eq!((1.0 / quantizer(&softmax, "y", 0).unwrap().scales[0]).floor(), 255.0);
-    assert_eq!(outline(&softmax), "Q Conv Q Softmax Q Conv Q");
+    assert_eq!(signature(&softmax), "Q Conv Q Softmax Q Conv Q");
 
     let concat = quantized(&in_float16(between(node("m = Concat a a").with("axis", 2))), &data, |_| {});
     assert_needs_barriers(&concat, "Q Conv Q Concat Sum Q Conv Q", "QLinearConcat");
@@ -274,7 +274,7 @@ fn a_gemm_whose_scales_the_integer_kernel_would_misread_is_not_fused() {
     let dequantize = other_axis.graph.nodes.iter_mut().find(|node| node.input(1) == Some("w_scale")).unwrap();
     *dequantize = dequantize.clone().with("axis", 0);
     assert_has_fault(&other_axis, "those of the output channels");
-    assert_eq!(outline(&finetuned(&other_axis, |_| {})), "Q Sum Gemm");
+    assert_eq!(signature(&finetuned(&other_axis, |_| {})), "Q Sum Gemm");
 }
 
 #[test]
@@ -308,7 +308,7 @@ fn bytes_in_blocks_are_kept_from_a_kernel_that_has_no_blocks() {
         options.activations = Some(QuantType::UInt8);
         options.granularity = Granularity::PerBlock(16);
     });
-    assert_eq!((outline(&result).as_str(), faults(&result, Target::Ort)), ("Q Sum MatMul", Vec::new()));
+    assert_eq!((signature(&result).as_str(), faults(&result, Target::Ort)), ("Q Sum MatMul", Vec::new()));
 }
 
 /// Returns a Gemm with 40 input features, and samples whose first feature, which the layer ignores,
@@ -336,13 +336,13 @@ fn products_keep_float_activations_where_rounding_them_would_show() {
         })
     };
     let blocks = Granularity::PerBlock(16);
-    assert_eq!(outline(&result(0.0, QuantType::Int4, blocks, None)), "Gemm");
-    assert_eq!(outline(&result(0.0, QuantType::Int4, blocks, Some(1))), "MatMulNBits Add");
-    assert_eq!(outline(&result(50.0, QuantType::Int8, Granularity::PerChannel, None)), "Sum Gemm");
+    assert_eq!(signature(&result(0.0, QuantType::Int4, blocks, None)), "Gemm");
+    assert_eq!(signature(&result(0.0, QuantType::Int4, blocks, Some(1))), "MatMulNBits Add");
+    assert_eq!(signature(&result(50.0, QuantType::Int8, Granularity::PerChannel, None)), "Sum Gemm");
     let (_, data) = layer_with_outlier(50.0);
     for weights in [QuantType::Int4, QuantType::UInt4, QuantType::Int8] {
         let [packed, plain] = [None, Some(4)].map(|level| result(50.0, weights, blocks, level));
-        assert_eq!([outline(&packed), outline(&plain)], ["MatMulNBits Add", "Gemm"]);
+        assert_eq!([signature(&packed), signature(&plain)], ["MatMulNBits Add", "Gemm"]);
         assert_eq!(packed.graph.nodes[0].int("accuracy_level"), Some(1));
         assert_close("the output", &run(&packed, &data), &run(&plain, &data), 1e-6, 0.0);
     }

@@ -1,7 +1,7 @@
 //! Float models and data for the tests of quantization, and helpers that inspect the results.
 
 use qat::{Batch, QuantizeOptions, Quantized};
-use qat_graph::{DType, Links, Model, Node, Tensor};
+use qat_graph::{DType, Model, Node, Tensor, UseDef};
 
 use crate::support::{batch, bytes, device, model, node, noise};
 
@@ -64,7 +64,7 @@ pub fn quantized(float: &Model, data: &Batch, change: impl FnOnce(&mut QuantizeO
 
 /// Lists a model's operators in order, with `Q` for a Q and its DQ. The DQs of constants are left
 /// out.
-pub fn outline(model: &Model) -> String {
+pub fn signature(model: &Model) -> String {
     let nodes = model.graph.nodes.iter().filter(|node| !node.is("DequantizeLinear"));
     nodes.map(|node| if node.is("QuantizeLinear") { "Q" } else { &node.op_type }).collect::<Vec<_>>().join(" ")
 }
@@ -100,8 +100,8 @@ pub struct Dequantized {
 /// Returns the quantizer on the input `index` of the node whose name or output is `reader`.
 pub fn quantizer(model: &Model, reader: &str, index: usize) -> Option<Dequantized> {
     let graph = &model.graph;
-    let links = Links::new(&model.graph);
-    let node = links.producer(named(model, reader).input(index)?).filter(|node| node.is("DequantizeLinear"))?;
+    let use_def = UseDef::new(&model.graph);
+    let node = use_def.producer(named(model, reader).input(index)?).filter(|node| node.is("DequantizeLinear"))?;
     let [scale, zero_point] = [1, 2].map(|index| graph.constant(&node.inputs[index]).unwrap());
     Some(Dequantized {
         dtype: zero_point.dtype(),

@@ -28,7 +28,11 @@ fn short_job() -> FinetuneOptions {
 }
 
 /// Runs a `finetune` that is cancelled at the first event for which `cancels` holds.
-fn finetune_until(scratch: &Scratch, options: &FinetuneOptions, cancels: impl Fn(Event) -> bool) -> qat::Result<Finetuned> {
+fn finetune_until(
+    scratch: &Scratch,
+    options: &FinetuneOptions,
+    cancels: impl Fn(Event) -> bool,
+) -> qat::Result<Finetuned> {
     let observe = |event: Event| if cancels(event) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
     qat::finetune(&float_model(), &data_with_labels(2), scratch.path("out.onnx"), &device(), options, observe)
 }
@@ -155,7 +159,8 @@ fn errors_have_the_kind_of_their_cause() {
 
 #[test]
 fn each_training_flag_is_known_to_resuming_or_cannot_change_the_result() {
-    const NOT_STORED: [&str; 8] = ["epochs", "steps", "metrics", "accumulate", "save-every", "resume", "overwrite", "help"];
+    const NOT_STORED: [&str; 8] =
+        ["epochs", "steps", "metrics", "accumulate", "save-every", "resume", "overwrite", "help"];
     let scratch = Scratch::generated();
     scratch.succeeds("qat train a --data batch.npz --steps 1");
     let header = String::from_utf8_lossy(&scratch.read("a/trained.safetensors")).into_owned();

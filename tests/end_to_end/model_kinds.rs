@@ -4,7 +4,7 @@
 use qat::Batch;
 use qat_graph::{DType, Extent, Model, Tensor, ValueInfo};
 
-use crate::float_models::{named, outline, quantizer};
+use crate::float_models::{named, quantizer, signature};
 use crate::support::{Scratch, batch, bytes, integers, model, node, random, run, uniform, with_inputs};
 
 /// Returns a folder with this model as `float.onnx`, and this data as `data.npz`.
@@ -87,7 +87,7 @@ fn a_detector_keeps_its_decoding_and_its_suppression() {
     tuned.assert_lowers_the_loss();
     assert!(tuned.notices.contains("NonMaxSuppression") && tuned.notices.contains("binary KL"), "{}", tuned.notices);
     let tail = "Split Mul Add Sigmoid Concat Split Transpose NonMaxSuppression";
-    assert!(outline(&tuned.model).ends_with(tail), "{}", outline(&tuned.model));
+    assert!(signature(&tuned.model).ends_with(tail), "{}", signature(&tuned.model));
     assert_eq!(named(&tuned.model, "kept").inputs, named(&float, "kept").inputs);
     assert_eq!(tuned.model.graph.constant("anchors"), float.graph.constant("anchors"));
     assert!(["stem", "head"].iter().all(|layer| quantizer(&tuned.model, layer, 1).unwrap().dtype == DType::Int4));
@@ -138,7 +138,7 @@ fn a_channels_last_classifier_takes_a_folder_of_images_in_the_range_that_is_stat
     let tuned = finetune(&scratch, flags);
     tuned.assert_lowers_the_loss();
     assert!(tuned.notices.contains("KL divergence of its classes"), "{}", tuned.notices);
-    assert!(outline(&tuned.model).ends_with("Exp ReduceSum Div"), "{}", outline(&tuned.model));
+    assert!(signature(&tuned.model).ends_with("Exp ReduceSum Div"), "{}", signature(&tuned.model));
 
     // The artifacts remember the range.
     batch(&[("x", Tensor::from_f32(&[120, 4, 4, 3], pixels.into_iter().map(f32::from).collect()))])

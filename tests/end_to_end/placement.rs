@@ -4,7 +4,7 @@ use qat::{Granularity, QuantType, QuantizeOptions, Target, Verdict};
 use qat_graph::{DType, Extent, Model, Tensor, ValueInfo};
 
 use crate::float_models::{
-    IMAGE, cnn, named, outline, quantized, quantizer, remove_barriers, samples, scaled, try_quantize,
+    IMAGE, cnn, named, quantized, quantizer, remove_barriers, samples, scaled, signature, try_quantize,
 };
 use crate::support::{Scratch, assert_close, batch, bytes, integers, model, node, noise, repository, run};
 
@@ -36,7 +36,7 @@ fn assert_finds(model: &Model, target: Target, verdict: Verdict, part: &str) {
 #[test]
 fn ort_gets_whole_groups_without_batch_normalization_or_rectifiers() {
     let result = quantized_cnn(0.03, |_| {});
-    assert_eq!(outline(&result), "Q Conv Q Conv Q Add Q MaxPool Q Flatten Q Gemm");
+    assert_eq!(signature(&result), "Q Conv Q Conv Q Add Q MaxPool Q Flatten Q Gemm");
     let of = |reader, index| quantizer(&result, reader, index).unwrap();
     let clipped = of("block", 0);
     let active = of("pooled", 0);
@@ -57,7 +57,7 @@ fn ort_gets_whole_groups_without_batch_normalization_or_rectifiers() {
 #[test]
 fn tensorrt_gets_symmetric_quantizers_on_inputs_and_skip_connections_only() {
     let result = quantized_cnn(0.05, |options| options.target = Target::TensorRt);
-    assert_eq!(outline(&result), "Q Conv Clip Q Conv Add Relu MaxPool Flatten Q Gemm");
+    assert_eq!(signature(&result), "Q Conv Clip Q Conv Add Relu MaxPool Flatten Q Gemm");
     assert!(quantizer(&result, "sum", 0).is_none() && quantizer(&result, "sum", 1).is_some());
     assert_eq!(quantizer(&result, "block", 2), None);
     for (layer, index) in [("stem", 0), ("stem", 1), ("block", 0), ("y", 0), ("y", 1)] {
@@ -70,7 +70,7 @@ fn tensorrt_gets_symmetric_quantizers_on_inputs_and_skip_connections_only() {
 #[test]
 fn qnn_gets_quantizers_around_everything_with_its_fixed_ranges() {
     let result = quantized_cnn(0.03, |options| options.target = Target::Qnn);
-    assert_eq!(outline(&result), "Q Conv Q Conv Q Add Q MaxPool Q Flatten Q Gemm Q");
+    assert_eq!(signature(&result), "Q Conv Q Conv Q Add Q MaxPool Q Flatten Q Gemm Q");
     assert_eq!(findings(&result, Target::Qnn), []);
 
     let nodes = ["h = MatMul x w", "s = Sigmoid h", "t = Tanh s", "p = Softmax t", "y = Neg p"].map(node);
@@ -95,7 +95,7 @@ fn a_rectifier_stays_where_its_input_has_another_reader() {
     let float = model(&IMAGE, &[("w", noise(&[2, 2, 1, 1]))], nodes);
     let data = samples(4, &IMAGE);
     let result = quantized(&float, &data, |_| {});
-    assert_eq!(outline(&result), "Q Conv Q Relu Q Conv Q Add");
+    assert_eq!(signature(&result), "Q Conv Q Relu Q Conv Q Add");
     assert_close("the output", &run(&result, &data), &run(&float, &data), 0.03, 0.0);
 }
 
@@ -106,7 +106,7 @@ fn four_bits_and_float8_are_kept_apart_from_what_onnxruntime_would_merge_them_wi
         options.strict = true;
     };
     let mut result = quantized_cnn(0.2, narrow);
-    assert_eq!(outline(&result), "Q Conv Clip Sum Q Conv Add Relu MaxPool Flatten Sum Q Gemm");
+    assert_eq!(signature(&result), "Q Conv Clip Sum Q Conv Add Relu MaxPool Flatten Sum Q Gemm");
     assert!(findings(&result, Target::Ort).iter().all(|(verdict, _)| *verdict == Verdict::Unfused));
     remove_barriers(&mut result);
     assert_finds(&result, Target::Ort, Verdict::Refused, "uint4 after a Clip");
@@ -114,9 +114,9 @@ fn four_bits_and_float8_are_kept_apart_from_what_onnxruntime_would_merge_them_wi
 
     let float = model(&[3], &[("w", noise(&[3, 3]))], ["r = Relu x", "y = MatMul r w"].map(node));
     let data = samples(4, &[3]);
-    assert_eq!(outline(&quantized(&float, &data, narrow)), "Relu Q MatMul");
+    assert_eq!(signature(&quantized(&float, &data, narrow)), "Relu Q MatMul");
     let float8 = quantized(&float, &data, |options| options.weights = Some(QuantType::Float8E4M3FN));
-    assert_eq!(outline(&float8), "Relu Sum Q MatMul");
+    assert_eq!(signature(&float8), "Relu Sum Q MatMul");
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn blocks_are_written_as_matmul_n_bits_needs_them() {
         options.granularity = qat::Granularity::PerBlock(16);
         options.strict = true;
     });
-    assert_eq!(outline(&result), "Gemm Sum Relu Gemm");
+    assert_eq!(signature(&result), "Gemm Sum Relu Gemm");
     assert!(result.graph.nodes.iter().all(|node| !node.flag("transB")));
     assert!(result.graph.nodes.iter().all(|node| !node.is("DequantizeLinear") || node.int("axis") == Some(0)));
     assert_close("the output", &run(&result, &data), &run(&float, &data), 0.15, 0.0);
@@ -140,7 +140,7 @@ fn an_excluded_layer_is_no_whole_group_for_onnxruntime_to_quantize() {
     let nodes = ["a = Conv x w", "b = Conv a w", "r = Relu b", "y = Conv r w"].map(node);
     let float = model(&IMAGE, &[("w", noise(&[2, 2, 1, 1]))], nodes);
     let result = quantized(&float, &samples(4, &IMAGE), |options| options.exclude = vec!["b".into()]);
-    assert_eq!(outline(&result), "Q Conv Q Conv Relu Sum Q Conv Q");
+    assert_eq!(signature(&result), "Q Conv Q Conv Relu Sum Q Conv Q");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::fs;
 use qat::{Calibration, Granularity, LayerTypes, QuantType, QuantizeOptions, Target};
 use qat_graph::{DType, Encoding, Extent, Model, Tensor, ValueInfo};
 
-use crate::float_models::{IMAGE, cnn, outline, quantized, quantizer, samples, scaled, try_quantize};
+use crate::float_models::{IMAGE, cnn, quantized, quantizer, samples, scaled, signature, try_quantize};
 use crate::support::{Scratch, assert_close, batch, bytes, device, integers, model, node, noise, run};
 
 /// An edit of the default options.
@@ -202,7 +202,7 @@ fn blocks_lie_along_the_summed_axis_and_need_no_calibration() {
     let data = samples(4, &[40]);
     let result = quantized(&float, &data, |options| options.granularity = Granularity::PerBlock(16));
     let weight = quantizer(&result, "y", 1).unwrap();
-    assert_eq!((outline(&result).as_str(), weight.dtype, weight.axis), ("MatMul", DType::Int4, Some(0)));
+    assert_eq!((signature(&result).as_str(), weight.dtype, weight.axis), ("MatMul", DType::Int4, Some(0)));
     assert_eq!(weight.scales.len(), 3 * 3);
     assert_close("the output", &run(&result, &data), &run(&float, &data), 0.15, 0.0);
 }

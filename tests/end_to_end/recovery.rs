@@ -7,7 +7,7 @@ use qat::{
 };
 use qat_graph::{DType, Model, Tensor};
 
-use crate::float_models::{IMAGE, cnn, outline, quantized, quantizer, samples};
+use crate::float_models::{IMAGE, cnn, quantized, quantizer, samples, signature};
 use crate::support::{Opened, Scratch, assert_close, batch, bytes, device, integers, model, node, noise, options, run};
 
 /// Selects 4-bit weights and activations.
@@ -296,7 +296,7 @@ fn finetune_keeps_the_quantizers_of_a_qdq_model_and_scores_the_file_that_it_writ
     let after = pair.read("out.onnx");
     let types =
         |model: &Model| model.graph.initializers.values().map(|stored| stored.tensor.dtype()).collect::<Vec<_>>();
-    assert!(outcome.improved && outline(&before) == outline(&after) && types(&before) == types(&after));
+    assert!(outcome.improved && signature(&before) == signature(&after) && types(&before) == types(&after));
     let scores = qat::evaluate(pair.0.path("out.onnx"), &data.into(), &device(), &Default::default()).unwrap();
     assert_eq!(scores.accuracy, outcome.trained.evaluation.accuracy);
 }

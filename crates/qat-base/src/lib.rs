@@ -3,8 +3,6 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 pub mod error;
 pub mod monitor;
 pub mod options;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use indexmap::IndexMap;
 use qat_graph::operators::moves_elements;
-use qat_graph::{Links, Node};
+use qat_graph::{Node, UseDef};
 use qat_passes::analysis::AnalyzedModel;
 use qat_targets::layers::is_layer;
 
@@ -24,11 +24,11 @@ pub fn before_layers<'a>(nodes: impl DoubleEndedIterator<Item = &'a Node>) -> Ha
 /// on its input and on its weight.
 pub fn layers_of(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>> {
     let graph = &model.fused()?.graph;
-    let links = Links::new(graph);
-    let is_quantized = |name: &&str| links.producer(name).is_some_and(|node| node.is("qat.FakeQuant"));
+    let use_def = UseDef::new(graph);
+    let is_quantized = |name: &&str| use_def.producer(name).is_some_and(|node| node.is("qat.FakeQuant"));
     let mut layers = IndexMap::new();
     for node in graph.nodes.iter().filter(|node| is_layer(node)) {
-        let operands = node.inputs.iter().take(2).map(|name| links.trace_back(name, moves_elements).0);
+        let operands = node.inputs.iter().take(2).map(|name| use_def.trace_back(name, moves_elements).0);
         let quantizers: Vec<String> = operands.filter(is_quantized).map(str::to_owned).collect();
         let name = if node.name.is_empty() { &node.outputs[0] } else { &node.name };
         layers.insert(name.clone(), quantizers);

@@ -6,8 +6,6 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 mod batch_norm;
 mod context;
 mod errors;

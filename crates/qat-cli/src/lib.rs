@@ -2,8 +2,6 @@
 //!
 //! The commands are stable. This library is internal to them, and has no stable API.
 
-#![warn(missing_docs)]
-
 mod commands;
 mod flags;
 mod output;

@@ -4,7 +4,6 @@
 //!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
-#![warn(missing_docs)]
 // What the readers share has no use in a build without them.
 #![cfg_attr(not(all(feature = "npz", feature = "images", feature = "text")), allow(dead_code))]
 

@@ -6,8 +6,6 @@
 //! Internal to `qat`, which makes the loss options and the scores public. The rest has no stable
 //! API.
 
-#![warn(missing_docs)]
-
 pub mod checks;
 pub mod data;
 pub mod loss;

@@ -8,14 +8,14 @@ use crate::tensor::Tensor;
 
 /// A node together with what is known about its inputs. Shape rules, expansions and kernels all
 /// start from it.
-pub struct Site<'a> {
+pub struct InferenceContext<'a> {
     /// The node itself.
     pub node: &'a Node,
     /// What is known about each input, or `None` where it was left out.
     pub inputs: Vec<Option<&'a Fact>>,
 }
 
-impl<'a> Site<'a> {
+impl<'a> InferenceContext<'a> {
     /// Returns an input that the operator requires.
     ///
     /// # Panics
@@ -53,7 +53,7 @@ impl<'a> Site<'a> {
         value.with_context(|| format!("its input '{}' must follow from constants and shapes", self.name(index)))
     }
 
-    /// Returns the value of an optional input of integers, under the rule of [`Site::value`].
+    /// Returns the value of an optional input of integers, under the rule of [`InferenceContext::value`].
     pub fn ints(&self, index: usize) -> Result<Option<Vec<i64>>> {
         if self.optional(index).is_none() {
             return Ok(None);

@@ -7,8 +7,6 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 mod context;
 mod fact;
 mod graph;
@@ -16,10 +14,10 @@ pub mod operators;
 mod quantize;
 mod tensor;
 
-pub use context::Site;
+pub use context::InferenceContext;
 pub use fact::{Fact, known_dims, normalize_axis};
 pub use graph::{
-    Attribute, AttributeValue, Builder, Encoding, Extent, Function, Graph, Links, Model, Names, Node, Opaque, Stored,
+    Attribute, AttributeValue, Builder, Encoding, Extent, Function, Graph, Model, Names, Node, Opaque, Stored, UseDef,
     ValueInfo,
 };
 pub use operators::facts::Facts;

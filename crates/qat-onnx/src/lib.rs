@@ -3,8 +3,6 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 mod external;
 mod metadata;
 mod read;

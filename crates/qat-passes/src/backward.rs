@@ -9,7 +9,7 @@ use qat_graph::operators::quantize::with_inward_gradient;
 use qat_graph::operators::{self, Backward, Derivative};
 use qat_graph::{Builder, DType, Facts, Graph, Node};
 
-use crate::anatomy::reads_only_shape;
+use crate::graph_analysis::reads_only_shape;
 use crate::rewrite::free_names;
 
 /// Returns the name of the output that holds a parameter's gradient.
@@ -117,7 +117,7 @@ impl<'a> BackwardPass<'a> {
         let is_needed = |index: usize| inputs.iter().any(|&(position, _)| position == index);
         let reads_samples = self.from_batch.contains(node.inputs[0].as_str());
         let context = Backward {
-            site: self.facts.site(node),
+            ctx: self.facts.ctx(node),
             builder: self.b,
             output_gradients,
             needed: (0..node.inputs.len()).map(is_needed).collect(),

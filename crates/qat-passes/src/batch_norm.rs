@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use qat_graph::operators::layer::{self, Layer, LayerKind};
-use qat_graph::{Builder, DType, Facts, Graph, Links, Names, Node, Stored, Tensor};
+use qat_graph::{Builder, DType, Facts, Graph, Names, Node, Stored, Tensor, UseDef};
 
 /// The position of the running mean among a BatchNormalization's inputs.
 const MEAN: usize = 3;
@@ -17,7 +17,7 @@ const VARIANCE: usize = 4;
 ///
 /// The graph must be sorted. `value` gives the values of its constants.
 pub fn fold_batch_norm(source: &Graph, value: impl Fn(&str) -> Option<Tensor>) -> Option<Graph> {
-    let links = Links::new(source);
+    let use_def = UseDef::new(source);
     let reads = source.read_counts();
     let mut graph = source.clone();
     let mut names = Names::of(source);
@@ -26,7 +26,7 @@ pub fn fold_batch_norm(source: &Graph, value: impl Fn(&str) -> Option<Tensor>) -
     let mut replacements = HashMap::new();
     for norm in source.nodes.iter().filter(|node| node.is("BatchNormalization") && node.outputs.len() == 1) {
         let input = norm.input(0).filter(|x| reads.get(x) == Some(&1));
-        let Some(layer) = input.and_then(|x| links.producer(x)).and_then(layer::of) else { continue };
+        let Some(layer) = input.and_then(|x| use_def.producer(x)).and_then(layer::of) else { continue };
         let Some(bias_index) = layer.spec.bias else { continue };
         let Some(folded) = fold(layer, norm, &value) else { continue };
 
@@ -152,9 +152,9 @@ pub struct Statistic {
 /// instead. Returns the new graph, and the statistics that it no longer reads.
 pub fn with_batch_statistics(source: &Graph) -> Result<(Graph, Vec<Statistic>)> {
     let facts = Facts::of(source)?;
-    let links = Links::new(source);
+    let use_def = UseDef::new(source);
     let reads = source.read_counts();
-    let is_own = |name: &String| links.producer(name).is_none() && reads[name.as_str()] == 1;
+    let is_own = |name: &String| use_def.producer(name).is_none() && reads[name.as_str()] == 1;
     let b = Builder::beside(source);
     let mut statistics = Vec::new();
     for mut node in source.nodes.iter().cloned() {

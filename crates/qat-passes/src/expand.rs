@@ -33,7 +33,7 @@ impl Expander {
     /// Adds a node to the copy, or the nodes that it is made of.
     fn add(&mut self, node: Node) -> Result<()> {
         self.facts.infer(&node)?;
-        let expansion = operators::check(&node)?.expanded(&self.facts.site(&node), &self.builder);
+        let expansion = operators::check(&node)?.expanded(&self.facts.ctx(&node), &self.builder);
         let Some(results) = expansion.with_context(|| node.describe())? else {
             self.nodes.push(node);
             return Ok(());

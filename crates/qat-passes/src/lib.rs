@@ -5,7 +5,7 @@
 //!
 //! 1. [`normalize`] brings the graph to the one form that the others expect.
 //! 2. [`quantizers`] puts FakeQuant in place of Q and DQ, and ties related scales.
-//! 3. [`parameters`] tells weights from other constants, with the help of [`anatomy`].
+//! 3. [`parameters`] tells weights from other constants, with the help of [`analysis`].
 //! 4. [`loss`] adds a loss, and [`expand`] spells out the composite operators.
 //! 5. [`backward`] adds the gradients, and [`optimizer`] writes the update.
 //!
@@ -14,10 +14,7 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 pub mod analysis;
-pub mod anatomy;
 pub mod backward;
 pub mod batch_norm;
 mod constants;
@@ -25,6 +22,7 @@ pub mod expand;
 pub mod export;
 pub mod float_model;
 pub mod functions;
+pub mod graph_analysis;
 pub mod loss;
 pub mod normalize;
 pub mod optimizer;

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use indexmap::IndexMap;
 use qat_graph::operators::{self, moves_elements};
-use qat_graph::{DType, Fact, Facts, Graph, Links, Node, Tensor};
+use qat_graph::{DType, Fact, Facts, Graph, Node, Tensor, UseDef};
 
 use crate::pipeline::Description;
 use crate::quantizers::reader::{Pair, stored_weight};
@@ -21,8 +21,8 @@ pub fn survey(source: &Graph) -> Result<(IndexMap<String, Tensor>, Description)>
             graph.set_constant(name, value);
         }
     }
-    let links = Links::new(&graph);
-    let quantizers = distinct_quantizers(&links, &known_facts(&graph));
+    let use_def = UseDef::new(&graph);
+    let quantizers = distinct_quantizers(&use_def, &known_facts(&graph));
 
     let mut tensors = IndexMap::new();
     let mut parameters = Vec::new();
@@ -32,7 +32,7 @@ pub fn survey(source: &Graph) -> Result<(IndexMap<String, Tensor>, Description)>
         if !is_quantized && !is_float_array {
             continue;
         }
-        let usage = usage_of(&links, name);
+        let usage = usage_of(&use_def, name);
         if usage != Usage::Setting {
             tensors.insert(name.clone(), stored.tensor.cast(DType::Float32));
         }
@@ -64,9 +64,9 @@ fn known_facts(graph: &Graph) -> Facts {
 }
 
 /// Lists the graph's quantizers, counting those that treat one tensor alike as one.
-fn distinct_quantizers(links: &Links, facts: &Facts) -> Vec<Quantizer> {
+fn distinct_quantizers(use_def: &UseDef, facts: &Facts) -> Vec<Quantizer> {
     let mut quantizers: Vec<Quantizer> = Vec::new();
-    for found in links.graph.nodes.iter().filter_map(|node| quantizer(node, links, facts)) {
+    for found in use_def.graph.nodes.iter().filter_map(|node| quantizer(node, use_def, facts)) {
         if !quantizers.iter().any(|earlier| earlier.tensor == found.tensor && earlier.spec == found.spec) {
             quantizers.push(found);
         }
@@ -76,11 +76,11 @@ fn distinct_quantizers(links: &Links, facts: &Facts) -> Vec<Quantizer> {
 
 /// Describes a DequantizeLinear. Returns `None` for any other node, and where the file does not
 /// tell the type or the granularity.
-fn quantizer<'a>(dequantize: &'a Node, links: &Links<'a>, facts: &Facts) -> Option<Quantizer> {
-    let pair = Pair::find(dequantize, links)?;
+fn quantizer<'a>(dequantize: &'a Node, use_def: &UseDef<'a>, facts: &Facts) -> Option<Quantizer> {
+    let pair = Pair::find(dequantize, use_def)?;
     let node = pair.defining_node();
     let quantized = pair.tensor()?;
-    let (tensor, origin) = match stored_weight(links, quantized) {
+    let (tensor, origin) = match stored_weight(use_def, quantized) {
         Some(weight) if pair.quantize.is_some() => (weight, Origin::FloatWeight),
         Some(weight) => (weight, Origin::IntegerWeight),
         None => (quantized, Origin::Activation),
@@ -109,13 +109,13 @@ enum Usage {
 }
 
 /// Judges a constant by the nodes that read it.
-fn usage_of(links: &Links, name: &str) -> Usage {
+fn usage_of(use_def: &UseDef, name: &str) -> Usage {
     let keeps_values = |node: &Node| {
         let is_move = moves_elements(node) && !node.is("Gather");
         is_move || node.is_any(&["Cast", "Clip"]) || is_linear(node)
     };
     // Exporters write parameters as initializers, and fixed numbers as Constant nodes.
-    let is_literal = links.producer(name).is_some();
+    let is_literal = use_def.producer(name).is_some();
     let by_default = if is_literal { Usage::Table } else { Usage::Parameter };
     let usage = |(reader, index): (&Node, usize)| match operators::find(reader) {
         _ if reader.is("BatchNormalization") && index > 2 => Usage::Table,
@@ -124,5 +124,5 @@ fn usage_of(links: &Links, name: &str) -> Usage {
         Some(operator) if operator.parameters.contains(&index) => Usage::Parameter,
         _ => by_default,
     };
-    links.readers_past(name, keeps_values).into_iter().map(usage).max().unwrap_or(Usage::Setting)
+    use_def.readers_past(name, keeps_values).into_iter().map(usage).max().unwrap_or(Usage::Setting)
 }

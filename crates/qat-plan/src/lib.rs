@@ -8,8 +8,6 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 mod fusion;
 
 pub mod memory;

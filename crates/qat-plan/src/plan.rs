@@ -1,7 +1,7 @@
 //! The plan: values of known shapes, and the steps that compute them.
 
 use qat_expr::chain::Slot;
-use qat_graph::{Fact, Site};
+use qat_graph::{Fact, InferenceContext};
 
 use crate::step::Step;
 
@@ -21,9 +21,9 @@ pub struct Plan {
 
 impl Plan {
     /// Returns a step's node with the facts of its operands, as operator rules take them.
-    pub fn site<'a>(&'a self, step: &'a Step) -> Site<'a> {
+    pub fn ctx<'a>(&'a self, step: &'a Step) -> InferenceContext<'a> {
         let inputs = step.operands.iter().map(|operand| operand.map(|operand| &self.values[operand.slot]));
-        Site { node: &step.node, inputs: inputs.collect() }
+        InferenceContext { node: &step.node, inputs: inputs.collect() }
     }
 
     /// Returns the shape of a value.

@@ -270,5 +270,5 @@ fn usable_fit(
 
 /// Returns the least scale that the target takes on this grid, with a margin for rounding.
 pub fn min_scale(grid: &Grid, target: Target) -> f32 {
-    1.0001 * target.least_range() / grid.steps()
+    1.0001 * target.min_range() / grid.steps()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use qat_graph::{DType, Facts, Graph, Links, Node, Tensor};
+use qat_graph::{DType, Facts, Graph, Node, Tensor, UseDef};
 use qat_passes::analysis::WorkingGraph;
 use qat_passes::normalize::FloatTypes;
 
@@ -13,7 +13,7 @@ pub struct FloatGraph<'a> {
     /// The same model in the form that runs, where every float is a float32.
     pub working: WorkingGraph<'a>,
     /// The producer and the readers of each value of `graph`.
-    pub links: Links<'a>,
+    pub use_def: UseDef<'a>,
     /// How often each value is read, also as an output or by a subgraph.
     pub read_counts: HashMap<&'a str, usize>,
     /// The facts of the working graph, with all constants.
@@ -28,7 +28,7 @@ impl<'a> FloatGraph<'a> {
         Self {
             graph,
             working,
-            links: Links::new(graph),
+            use_def: UseDef::new(graph),
             read_counts: graph.read_counts(),
             facts,
             float_types: FloatTypes::of(graph),
@@ -66,7 +66,7 @@ impl<'a> FloatGraph<'a> {
         if self.read_counts.get(name) != Some(&1) {
             return None;
         }
-        self.links.readers(name).first().map(|(node, _)| *node)
+        self.use_def.readers(name).first().map(|(node, _)| *node)
     }
 
     /// Returns the upper bound of a Relu, or of a Clip whose lower bound is 0.

@@ -13,8 +13,6 @@
 //!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
-#![warn(missing_docs)]
-
 pub mod adapt;
 mod calibrate;
 mod float_graph;

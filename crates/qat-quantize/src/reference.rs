@@ -8,7 +8,7 @@ use qat_calibration::probe::{Probe, Progress};
 use qat_data::Dataset;
 use qat_graph::{Graph, Tensor};
 use qat_passes::analysis::WorkingGraph;
-use qat_passes::anatomy::{Meaning, Profile};
+use qat_passes::graph_analysis::{OutputKind, OutputSpec};
 use qat_runtime::Device;
 
 /// The most samples that a comparison runs on.
@@ -57,7 +57,7 @@ pub struct Reference<'a> {
     runner: Runner<'a>,
     progress: Progress<'a>,
     /// The values that are compared, each with the way to compare it.
-    results: &'a [(String, Profile)],
+    results: &'a [(String, OutputSpec)],
     /// The names of the results, and then those of their masks.
     names: Vec<&'a str>,
     samples: Dataset,
@@ -66,7 +66,7 @@ pub struct Reference<'a> {
 
 impl<'a> Reference<'a> {
     /// Runs the runner's model on as many samples as the size of its results allows.
-    pub fn new(runner: Runner<'a>, results: &'a [(String, Profile)]) -> Result<Self> {
+    pub fn new(runner: Runner<'a>, results: &'a [(String, OutputSpec)]) -> Result<Self> {
         let masks = results.iter().filter_map(|(_, profile)| profile.mask.as_deref());
         let names = results.iter().map(|(name, _)| name.as_str()).chain(masks).collect();
         let graph = runner.working.graph;
@@ -111,7 +111,7 @@ impl<'a> Reference<'a> {
     /// the result varies, for the worst result.
     pub fn distance(&self, graph: &Graph) -> Result<f64> {
         let actual = self.run(graph)?;
-        let distance = |(name, profile): &(String, Profile)| {
+        let distance = |(name, profile): &(String, OutputSpec)| {
             let channels = self.compare(name, profile, &actual);
             let error: f64 = channels.iter().map(|channel| channel.squared_error).sum();
             let variation: f64 = channels.iter().map(|channel| channel.count as f64 * channel.variance()).sum();
@@ -121,7 +121,7 @@ impl<'a> Reference<'a> {
     }
 
     /// Compares one result over all batches, and returns the sums for each of its channels.
-    fn compare(&self, name: &str, profile: &Profile, actual: &[BatchResults]) -> Vec<ChannelSums> {
+    fn compare(&self, name: &str, profile: &OutputSpec, actual: &[BatchResults]) -> Vec<ChannelSums> {
         let mut channels = Vec::new();
         for (expected, actual) in self.expected.iter().zip(actual) {
             let mask = profile.mask.as_deref().map(|mask| &expected[mask]);
@@ -175,7 +175,7 @@ impl ChannelSums {
 /// Adds one batch of a result to the sums of its channels, at the positions that the mask leaves.
 fn add_batch(
     channels: &mut Vec<ChannelSums>,
-    profile: &Profile,
+    profile: &OutputSpec,
     expected: &Tensor,
     actual: &Tensor,
     mask: Option<&Tensor>,
@@ -191,7 +191,7 @@ fn add_batch(
         let positions = (0..channel_count).map(|channel| start + channel * stride);
         let pairs = positions.map(|position| (expected_values[position], actual_values[position]));
         // A shift of all logits changes no probability.
-        let shift = if matches!(profile.meaning, Meaning::Classes) {
+        let shift = if matches!(profile.meaning, OutputKind::Classes) {
             let differences = pairs.clone().map(|(expected, actual)| f64::from(actual - expected));
             differences.filter(|difference| difference.is_finite()).sum::<f64>() / channel_count as f64
         } else {
@@ -206,12 +206,12 @@ fn add_batch(
 }
 
 /// Averages the errors of one result's channels, and looks for one that has become constant.
-fn damage_to_result(name: &str, profile: &Profile, channels: &[ChannelSums]) -> Damage {
+fn damage_to_result(name: &str, profile: &OutputSpec, channels: &[ChannelSums]) -> Damage {
     // Channels of one kind, such as logits, have the same unit, so their variances can be compared.
     let is_of_one_kind = |index: &usize| match profile.meaning {
-        Meaning::Classes | Meaning::Chances | Meaning::Embedding => true,
-        Meaning::Detections => profile.score_channels.contains(index),
-        Meaning::Numbers | Meaning::ClassesOrNumbers => false,
+        OutputKind::Classes | OutputKind::Chances | OutputKind::Embedding => true,
+        OutputKind::Detections => profile.score_channels.contains(index),
+        OutputKind::Numbers | OutputKind::ClassesOrNumbers => false,
     };
     let variances: Vec<f64> =
         (0..channels.len()).filter(is_of_one_kind).map(|index| channels[index].variance()).collect();

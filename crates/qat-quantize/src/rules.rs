@@ -5,7 +5,7 @@ use qat_base::{ErrorKind, WithKind};
 use qat_calibration::range::Calibration;
 use qat_graph::{DType, Node};
 use qat_passes::parameters::Pattern;
-use qat_targets::{Target, Types, least_opset};
+use qat_targets::{Target, Types, min_opset};
 
 use crate::options::{Granularity, LayerTypes, QuantType, QuantizeOptions};
 
@@ -112,10 +112,10 @@ impl<'a> Rules<'a> {
         let mut opset = 0;
         for types in self.all_types() {
             if let Some(dtype) = types.weights {
-                opset = opset.max(least_opset(dtype, is_per_axis, types.block_size > 0));
+                opset = opset.max(min_opset(dtype, is_per_axis, types.block_size > 0));
             }
             if let Some(dtype) = types.activations {
-                opset = opset.max(least_opset(dtype, false, false));
+                opset = opset.max(min_opset(dtype, false, false));
             }
         }
         opset

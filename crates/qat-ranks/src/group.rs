@@ -110,7 +110,7 @@ impl Group {
     }
 
     /// Whether this is rank 0, which alone writes files.
-    pub fn is_lead(&self) -> bool {
+    pub fn is_root(&self) -> bool {
         self.rank() == 0
     }
 
@@ -176,14 +176,14 @@ impl Group {
     }
 
     /// Does some work on rank 0 only, and returns its result on all ranks.
-    pub fn led<T: Serialize + DeserializeOwned>(
+    pub fn run_on_root<T: Serialize + DeserializeOwned>(
         &self,
         topic: &'static str,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        if self.is_lead() {
+        if self.is_root() {
             let result = work()?;
-            self.send_from_lead(topic, || Ok(serde_json::to_vec(&result)?))?;
+            self.broadcast_from_root(topic, || Ok(serde_json::to_vec(&result)?))?;
             return Ok(result);
         }
         let received = self.broadcast(topic, Vec::new())?;
@@ -192,12 +192,12 @@ impl Group {
 
     /// Returns rank 0's bytes on the other ranks, and `None` on rank 0. That calls `bytes` only if
     /// there are others.
-    pub fn send_from_lead(
+    pub fn broadcast_from_root(
         &self,
         topic: &'static str,
         bytes: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Option<Vec<u8>>> {
-        if !self.is_lead() {
+        if !self.is_root() {
             return self.broadcast(topic, Vec::new()).map(Some);
         }
         if !self.is_alone() {

@@ -109,7 +109,7 @@ fn a_failed_section_can_be_forgiven_unless_the_failure_lay_outside_it() {
                     ensure!(group.rank() != 0, "inside");
                     group.any("tries", true)
                 });
-                Ok((trial.is_err(), group.led("decides", || Ok(7))?))
+                Ok((trial.is_err(), group.run_on_root("decides", || Ok(7))?))
             })
         })
     };

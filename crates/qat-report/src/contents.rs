@@ -149,7 +149,7 @@ impl Report<'_> {
             return Ok(None);
         }
         let checkpoint = Checkpoint::load(&path)?;
-        self.folder.check_owns(&checkpoint.header)?;
+        self.folder.ensure_owns(&checkpoint.header)?;
         Ok(Some(checkpoint))
     }
 }

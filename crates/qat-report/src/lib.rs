@@ -3,8 +3,6 @@
 //!
 //! Internal to `qat`, which makes the summaries public. The rest has no stable API.
 
-#![warn(missing_docs)]
-
 mod chart;
 mod contents;
 mod page;

@@ -90,7 +90,7 @@ pub fn of_folder(folder: &Folder) -> Result<Summary> {
     let mut summary = of_artifacts(&folder.graph(GraphFile::Eval)?, &initial.tensors, folder.description());
     if folder.trained_checkpoint().exists() {
         let header = Checkpoint::load(&folder.trained_checkpoint())?.header;
-        match folder.check_owns(&header) {
+        match folder.ensure_owns(&header) {
             Ok(_) => summary.trained_steps = Some(header.step),
             Err(problem) => summary.notices.push(problem.to_string()),
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use burn_backend::Backend;
-use qat_graph::{DType, Fact, Node, Site, Tensor};
+use qat_graph::{DType, Fact, InferenceContext, Node, Tensor};
 use qat_plan::Step;
 
 use crate::array::Array;
@@ -40,7 +40,7 @@ impl<B: Backend> Operands<B> {
 /// All that is known when a kernel is chosen. Work done here is done once per plan.
 pub struct Setup<'a, B: Backend> {
     /// The step's node, with what is known of its inputs.
-    pub site: Site<'a>,
+    pub ctx: InferenceContext<'a>,
     /// The step that needs a kernel.
     pub step: &'a Step,
     /// The type and shape of each result.
@@ -59,7 +59,7 @@ pub fn sizes(fact: &Fact) -> Vec<usize> {
 impl<'a, B: Backend> Setup<'a, B> {
     /// The node that the step computes.
     pub fn node(&self) -> &'a Node {
-        self.site.node
+        self.ctx.node
     }
 
     /// Whether a result is read. A kernel may leave out unwanted ones at the end.
@@ -69,7 +69,7 @@ impl<'a, B: Backend> Setup<'a, B> {
 
     /// The shape of a required input.
     pub fn input_shape(&self, index: usize) -> Vec<usize> {
-        sizes(self.site.input(index))
+        sizes(self.ctx.input(index))
     }
 
     /// The shape of the first result.

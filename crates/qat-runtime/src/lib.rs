@@ -9,8 +9,6 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 mod array;
 mod buffer;
 mod check;

@@ -94,7 +94,7 @@ impl<E: Engine> Program<E> {
 pub fn choose_kernel<E: Engine>(engine: &E, plan: &Plan, step: &Step) -> Result<Kernel<E::Backend>> {
     let results: Vec<&Fact> = step.results.iter().map(|&slot| &plan.values[slot]).collect();
     let upload = |tensor| engine.upload(tensor);
-    let setup = Setup { site: plan.site(step), step, results, device: engine.device(), uploader: &upload };
+    let setup = Setup { ctx: plan.ctx(step), step, results, device: engine.device(), uploader: &upload };
     if setup.results.iter().all(|fact| fact.count() == Some(0)) {
         return Ok(setup.zeros_kernel());
     }

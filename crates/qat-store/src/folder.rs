@@ -399,7 +399,7 @@ impl Folder {
     }
 
     /// Refuses a state that was trained with other artifacts. Returns the hash of these.
-    pub fn check_owns(&self, header: &Header) -> Result<String> {
+    pub fn ensure_owns(&self, header: &Header) -> Result<String> {
         let hash = self.hash()?;
         if header.artifacts.as_ref().is_some_and(|recorded| *recorded != hash) {
             bail!(ErrorKind::InvalidArtifacts.error(format!(

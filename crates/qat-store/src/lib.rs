@@ -6,8 +6,6 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
-#![warn(missing_docs)]
-
 mod atomic;
 mod checkpoint;
 mod contents;

@@ -12,7 +12,7 @@ use crate::finding::{Cause, Finding, Objections, Verdict};
 use crate::layers::is_layer;
 use crate::reader::Reader;
 use crate::target::Target;
-use crate::types::{Types, least_opset};
+use crate::types::{Types, min_opset};
 
 /// Lists what the engine would refuse, leave unfused or compute differently.
 pub fn findings(model: &Model, target: Target) -> Result<Vec<Finding>> {
@@ -42,7 +42,7 @@ pub fn dynamic_shapes(model: &Model, target: Target) -> Vec<Finding> {
 /// Adds the findings of one graph: those of its nodes in their order, and then its hazards.
 fn check_graph(reader: &Reader, findings: &mut Vec<Finding>) {
     let engine = reader.target.engine();
-    for node in &reader.links.graph.nodes {
+    for node in &reader.use_def.graph.nodes {
         let mut found = Objections::default();
         if let Some(quantizer) = reader.quantizer(node) {
             check_validity(reader, &quantizer, &mut found);
@@ -65,7 +65,7 @@ fn check_graph(reader: &Reader, findings: &mut Vec<Finding>) {
 fn check_validity(reader: &Reader, quantizer: &LinearQuantizer, found: &mut Objections) {
     let is_per_axis = quantizer.scales.len() > 1;
     let is_blocked = quantizer.block_size > 0;
-    let needed = least_opset(quantizer.dtype, is_per_axis, is_blocked);
+    let needed = min_opset(quantizer.dtype, is_per_axis, is_blocked);
     // ONNX Runtime's own operators do not depend on the opset.
     if quantizer.node.domain != "com.microsoft" && reader.opset < needed {
         found.refused(format!("it needs opset {needed}, and the model has {}", reader.opset));
@@ -77,7 +77,7 @@ fn check_validity(reader: &Reader, quantizer: &LinearQuantizer, found: &mut Obje
 
 /// Checks that a layer is quantized in types that have a kernel, and then asks the engine.
 fn check_layer(reader: &Reader, node: &Node, found: &mut Objections) {
-    let barrier = node.input(1).and_then(|name| reader.links.producer(name)).filter(|node| is_barrier(node));
+    let barrier = node.input(1).and_then(|name| reader.use_def.producer(name)).filter(|node| is_barrier(node));
     let second_input = match barrier {
         Some(barrier) => reader.before(barrier, 0),
         None => reader.before(node, 1),

@@ -9,8 +9,6 @@
 //!
 //! Internal to `qat`, which makes the targets and the findings public. The rest has no stable API.
 
-#![warn(missing_docs)]
-
 mod check;
 mod engine;
 mod finding;
@@ -31,4 +29,4 @@ pub use hazard::{Hazard, Remedy};
 pub use qat_passes::quantizers::reader::LinearQuantizer;
 pub use reader::Reader;
 pub use target::Target;
-pub use types::{Types, is_byte, least_opset};
+pub use types::{Types, is_byte, min_opset};

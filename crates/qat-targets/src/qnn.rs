@@ -153,8 +153,8 @@ fn check_range(quantizer: &LinearQuantizer, found: &mut Objections) {
 
 /// Refuses a quantizer that differs from the one prescribed for the operator before it.
 fn check_fixed_quantizer(reader: &QdqReader, quantizer: &LinearQuantizer, found: &mut Objections) {
-    let quantize = quantizer.node.input(0).and_then(|levels| quantize_of(&reader.links, levels));
-    let Some(producer) = quantize.and_then(|node| reader.links.producer(node.input(0)?)) else { return };
+    let quantize = quantizer.node.input(0).and_then(|levels| quantize_of(&reader.use_def, levels));
+    let Some(producer) = quantize.and_then(|node| reader.use_def.producer(node.input(0)?)) else { return };
     let Some(fixed) = Qnn.fixed_quantizer(producer, quantizer.dtype) else { return };
     let has_scale = quantizer.scales.iter().all(|scale| (scale / fixed.scale - 1.0).abs() < FIXED_SCALE_TOLERANCE);
     let has_zero_point = quantizer.zero_points.iter().all(|zero_point| *zero_point == fixed.zero_point);

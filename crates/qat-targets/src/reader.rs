@@ -39,7 +39,7 @@ impl<'a> Reader<'a> {
     /// Calls `visit` for this graph and for each one inside it.
     pub fn visit(&self, visit: &mut impl FnMut(&Reader)) {
         visit(self);
-        for inner in self.links.graph.nodes.iter().flat_map(Node::subgraphs) {
+        for inner in self.use_def.graph.nodes.iter().flat_map(Node::subgraphs) {
             self.within(inner).visit(visit);
         }
     }

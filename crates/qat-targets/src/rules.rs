@@ -168,8 +168,8 @@ pub fn paths_from_convs(reader: &QdqReader, node: &Node) -> Vec<ConvPath> {
     let lies_between = |node: &Node| node.op_type.ends_with("uantizeLinear") || node.is("BatchNormalization");
     let mut paths = Vec::new();
     for input in &node.inputs {
-        let (start, between) = reader.links.trace_back(input, lies_between);
-        if reader.links.producer(start).is_some_and(|producer| producer.is("Conv")) {
+        let (start, between) = reader.use_def.trace_back(input, lies_between);
+        if reader.use_def.producer(start).is_some_and(|producer| producer.is("Conv")) {
             let is_quantized = between.into_iter().any(is_quantize);
             paths.push(if is_quantized { ConvPath::Quantized } else { ConvPath::Direct });
         }

@@ -63,7 +63,7 @@ impl Target {
     }
 
     /// The narrowest range that an activation or a weight may have.
-    pub fn least_range(self) -> f32 {
+    pub fn min_range(self) -> f32 {
         self.engine().min_range()
     }
 
@@ -104,7 +104,7 @@ impl Target {
 
     /// Returns the quantizer that the engine prescribes for this node's output, if it prescribes
     /// one.
-    pub fn fixed_fit(self, node: &Node, dtype: DType) -> Option<FixedQuantizer> {
+    pub fn fixed_quantizer(self, node: &Node, dtype: DType) -> Option<FixedQuantizer> {
         self.engine().fixed_quantizer(node, dtype)
     }
 }

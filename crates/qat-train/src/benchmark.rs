@@ -55,8 +55,8 @@ pub fn benchmark(trainer: &mut Trainer, batch: &Dataset) -> Result<Benchmark> {
     let mut series = 1;
     for _ in 0..GPU_WARM_UP_STEPS.min(max_series) {
         let (_, time) = run_series(1)?;
-        series =
-            ranks.led("warms up", || Ok((GPU_SERIES_TIME.div_duration_f64(time) as usize).clamp(1, max_series)))?;
+        series = ranks
+            .run_on_root("warms up", || Ok((GPU_SERIES_TIME.div_duration_f64(time) as usize).clamp(1, max_series)))?;
     }
     let began = Instant::now();
     let mut times = Vec::new();

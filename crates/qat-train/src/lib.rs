@@ -8,8 +8,6 @@
 //! Internal to `qat`, which makes the options, the events and the results public. The rest has no
 //! stable API.
 
-#![warn(missing_docs)]
-
 pub mod benchmark;
 mod buckets;
 pub mod module;

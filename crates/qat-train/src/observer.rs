@@ -70,7 +70,7 @@ impl<'a> Observer<'a> {
         let callback = RefCell::new(callback);
         let callback: Callback = Box::new(move |event| callback.borrow_mut()(event));
         Self {
-            callback: ranks.is_lead().then_some(callback),
+            callback: ranks.is_root().then_some(callback),
             is_cancelled: Cell::new(false),
             notices: RefCell::default(),
         }

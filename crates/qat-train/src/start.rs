@@ -42,9 +42,11 @@ pub fn improve_start<D>(
 ) -> Result<Vec<String>> {
     let Trainer { module, ranks, .. } = trainer;
     let batch_size = part_size(options, ranks.size());
-    let notices = ranks.led("improves the start", || try_changes(module, data, options, batch_size, monitor))?;
+    let notices =
+        ranks.run_on_root("improves the start", || try_changes(module, data, options, batch_size, monitor))?;
     if !notices.is_empty()
-        && let Some(bytes) = ranks.send_from_lead("passes the start on", || module.state.to_checkpoint()?.to_bytes())?
+        && let Some(bytes) =
+            ranks.broadcast_from_root("passes the start on", || module.state.to_checkpoint()?.to_bytes())?
     {
         module.state.lock().set_tensors(Checkpoint::from_bytes(&bytes)?.tensors);
     }

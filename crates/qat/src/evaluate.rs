@@ -151,11 +151,11 @@ impl EvalJob<'_> {
         let model = analyze(source)?;
         let float = self.float_model.map(|path| analyze(path.into())).transpose()?;
         let data = self.data.for_model(|| model_config::of_model(model.source(), source))?;
-        let outline = model.outline(&pass_options(&loss)).with_kind(ErrorKind::InvalidModel);
-        let outline = outline.with_context(|| source.describe())?;
+        let signature = model.signature(&pass_options(&loss)).with_kind(ErrorKind::InvalidModel);
+        let signature = signature.with_context(|| source.describe())?;
         if self.chooses_loss {
-            let labelled = data.predicting_next_token(outline.predicts_next_token);
-            let choice = choose_loss(&loss, &outline, &labelled, float.is_some())?;
+            let labelled = data.predicting_next_token(signature.predicts_next_token);
+            let choice = choose_loss(&loss, &signature, &labelled, float.is_some())?;
             loss.kind = choice.kind;
             if let Some(reason) = choice.reason {
                 data.tell(format!("it {reason}"));

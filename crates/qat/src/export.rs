@@ -28,7 +28,7 @@ pub fn export(artifacts: impl AsRef<Path>, out: impl AsRef<Path>, options: &Expo
     public(ErrorKind::InvalidArtifacts, || {
         let folder = Folder::open(artifacts.as_ref())?;
         let checkpoint = Checkpoint::load(&folder.latest_checkpoint())?;
-        folder.check_owns(&checkpoint.header)?;
+        folder.ensure_owns(&checkpoint.header)?;
         checkpoint.header.ensure_no_setback(&folder.latest_checkpoint())?;
         write_export(&folder, &checkpoint, out.as_ref(), options)?;
         Ok(checkpoint.header.step)

@@ -44,8 +44,6 @@
 //!
 //! With the feature `mpi`, the processes that `mpirun` or `srun` starts train one model together; see [`Ranks`].
 
-#![warn(missing_docs)]
-
 mod batch;
 mod data_checks;
 mod dataset;

@@ -38,7 +38,7 @@ pub fn of_folder(folder: &Folder) -> Result<ModelConfig> {
 fn of_trained_folder(folder: &Folder) -> Result<ModelConfig> {
     let mut config = of_folder(folder)?;
     let header = Checkpoint::load_header(&folder.trained_checkpoint()).unwrap_or_default();
-    if header.preprocessing.is_some() && folder.check_owns(&header).is_ok() {
+    if header.preprocessing.is_some() && folder.ensure_owns(&header).is_ok() {
         let damaged = || format!("{} is damaged", folder.trained_checkpoint().display());
         config.preprocessing = stored_preprocessing(&header).with_context(damaged)?;
         config.is_from_checkpoint = true;

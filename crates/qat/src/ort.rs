@@ -98,7 +98,7 @@ pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>)
         Folder::ensure_not_own_file(folder.path(), out.as_ref())?;
         let Checkpoint { tensors, header } = Checkpoint::load(&folder.latest_checkpoint())?;
         let description = folder.description();
-        folder.check_owns(&header)?;
+        folder.ensure_owns(&header)?;
         header.ensure_no_setback(&folder.latest_checkpoint())?;
         if let Some(learned) = description.quantizers.iter().find(|q| description.parameters.contains(&q.scale)) {
             bail!(

@@ -91,7 +91,7 @@ fn run(
     let float = AnalyzedModel::new(model.clone(), loss.scope());
     let mut data = data.for_model(|| model_config::of_model(&model, source))?;
     // A language model is calibrated on all of a long text, and not only on its start.
-    if data.is_text() && float.outline(&loss).is_ok_and(|outline| outline.predicts_next_token) {
+    if data.is_text() && float.signature(&loss).is_ok_and(|signature| signature.predicts_next_token) {
         data = data.predicting_next_token(true);
     }
     // The class names go into the model's metadata, so they stay only if they fit the model.

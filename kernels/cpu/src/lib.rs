@@ -8,7 +8,6 @@
 //!   same bits.
 //! - The instruction set is chosen at run time, and `QAT_CPU_ISA` caps it.
 #![allow(unsafe_code)]
-#![warn(missing_docs)]
 
 mod chain;
 mod convolution;

@@ -13,7 +13,6 @@
 //! Internal to `qat`: this crate has no stable API.
 
 #![cfg(any(feature = "cuda", feature = "wgpu"))]
-#![warn(missing_docs)]
 
 mod chain;
 mod divisor;

@@ -4,7 +4,6 @@
 //! uses only the names below, and never calls the compiler.
 
 #![cfg(feature = "nvptx")]
-#![warn(missing_docs)]
 
 use cubecl_core::ir::nvidia::SmArch;
 use cubecl_runtime::compiler::CompilationError;

@@ -6,9 +6,9 @@ use qat_base::{ErrorKind, Monitor, Stage};
 use qat_data::{ClassSource, Classes, Dataset, Feed, LabelGuess, Order, fixed_batch_size, listed};
 use qat_graph::{Graph, Tensor};
 use qat_passes::analysis::AnalyzedModel;
-use qat_passes::anatomy::Meaning;
+use qat_passes::graph_analysis::OutputKind;
 use qat_passes::loss::{Head, LossKind, LossOptions};
-use qat_passes::pipeline::Outline;
+use qat_passes::pipeline::ModelSignature;
 use qat_runtime::{Buffer, Device, Session};
 
 use super::class_order::Confusion;
@@ -73,18 +73,18 @@ impl LabelCheck<'_> {
             return Ok(data.clone());
         }
         // What is wrong with the model is left for the job itself to report.
-        let Ok(outline) = self.model.outline(&self.loss) else { return Ok(data.clone()) };
-        if outline.predicts_next_token {
+        let Ok(signature) = self.model.signature(&self.loss) else { return Ok(data.clone()) };
+        if signature.predicts_next_token {
             return Ok(data.clone());
         }
-        let classifier = self.classifier(&outline);
+        let classifier = self.classifier(&signature);
         let output = match &classifier {
             Some(Classifier { head, .. }) if head.class_axis.is_some() => AnswerKind::Classes(head.class_count),
             Some(_) if !matches!(self.loss.kind, LossKind::Mse | LossKind::L1) => AnswerKind::Score,
             _ => AnswerKind::Other,
         };
-        let are_needed = self.loss.kind.reads_labels() && !outline.has_own_loss;
-        let guess = data.label_guess(&outline.inputs);
+        let are_needed = self.loss.kind.reads_labels() && !signature.has_own_loss;
+        let guess = data.label_guess(&signature.inputs);
         if let Some(guess) = guess.as_ref().filter(|guess| are_needed || guess.shifts_features) {
             check_guess(guess, output, are_needed).with_context(|| describe(data))?;
         }
@@ -101,13 +101,13 @@ impl LabelCheck<'_> {
     }
 
     /// Returns the model as a classifier, if it gives one class or one score for each sample.
-    fn classifier(&self, outline: &Outline) -> Option<Classifier> {
-        let has_no_classes = matches!(outline.profile.meaning, Meaning::Embedding | Meaning::Detections);
+    fn classifier(&self, signature: &ModelSignature) -> Option<Classifier> {
+        let has_no_classes = matches!(signature.profile.meaning, OutputKind::Embedding | OutputKind::Detections);
         if has_no_classes && !self.loss.kind.reads_labels() {
             return None;
         }
         let mut kinds = vec![LossKind::CrossEntropy];
-        if outline.has_one_number_a_sample {
+        if signature.has_one_number_a_sample {
             kinds.push(LossKind::BceWithLogits);
         }
         let graph_for = |kind| {

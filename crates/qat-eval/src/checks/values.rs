@@ -5,7 +5,7 @@ use qat_base::ErrorKind;
 use qat_data::{Dataset, Samples};
 use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::operators::moves_elements;
-use qat_graph::{Graph, Links, Node, Tensor};
+use qat_graph::{Graph, Node, Tensor, UseDef};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{Head, LossKind};
 use qat_runtime::Check;
@@ -106,15 +106,15 @@ fn fault_of_answer(loss: LossKind, head: &Head, value: f64) -> Option<Error> {
 
 /// Returns the inputs whose values pick rows of a stored table, each with the number of those rows.
 fn embedding_lookups(graph: &Graph) -> Vec<(&str, usize)> {
-    let links = Links::new(graph);
+    let use_def = UseDef::new(graph);
     let input = |name: &str| graph.inputs.iter().find(|info| info.name == name);
     let keeps_table = |node: &Node| node.is_any(&["qat.FakeQuant", "Cast", "Identity"]);
     // Such a node may leave out the very ids that would not fit.
     let drops_ids = |node: &&Node| node.is_any(&["Slice", "Gather", "GatherND", "GatherElements", "Split"]);
     let mut lookups = Vec::new();
     for node in graph.nodes.iter().filter(|node| node.is("Gather") && node.int("axis").unwrap_or(0) == 0) {
-        let (table, _) = links.trace_back(&node.inputs[0], keeps_table);
-        let (ids, path) = links.trace_back(&node.inputs[1], |node| node.is("Cast") || moves_elements(node));
+        let (table, _) = use_def.trace_back(&node.inputs[0], keeps_table);
+        let (ids, path) = use_def.trace_back(&node.inputs[1], |node| node.is("Cast") || moves_elements(node));
         let is_integer_input = input(ids).is_some_and(|info| info.dtype.is_some_and(|dtype| dtype.is_integer()));
         if !is_integer_input || path.iter().any(drops_ids) {
             continue;

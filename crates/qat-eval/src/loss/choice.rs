@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use qat_base::ErrorKind;
 use qat_data::Dataset;
-use qat_passes::anatomy::Meaning;
-use qat_passes::pipeline::Outline;
+use qat_passes::graph_analysis::OutputKind;
+use qat_passes::pipeline::ModelSignature;
 
 use super::options::{Loss, LossOptions};
 use crate::data::describe;
@@ -22,7 +22,7 @@ pub struct LossChoice {
 /// `has_float_model` says whether there is a model to distil from.
 pub fn choose_loss(
     options: &LossOptions,
-    model: &Outline,
+    model: &ModelSignature,
     data: &Dataset,
     has_float_model: bool,
 ) -> Result<LossChoice> {
@@ -36,7 +36,7 @@ pub fn choose_loss(
     }
     let prefix = if options.on.len() > 1 { format!("{}_", options.on[0]) } else { String::new() };
     let has_no_classes =
-        matches!(model.profile.meaning, Meaning::Embedding | Meaning::Detections) && options.class_axis.is_none();
+        matches!(model.profile.meaning, OutputKind::Embedding | OutputKind::Detections) && options.class_axis.is_none();
     let (kind, reason) = match data.answers(&model.inputs, &prefix) {
         Some("labels") if has_no_classes && has_float_model => (
             Loss::Distill,
@@ -67,7 +67,7 @@ pub fn choose_loss(
     Ok(LossChoice { kind, reason: Some(reason) })
 }
 
-fn has_binary_labels(model: &Outline, data: &Dataset) -> bool {
+fn has_binary_labels(model: &ModelSignature, data: &Dataset) -> bool {
     let labels = data.labels(&model.inputs).and_then(|labels| labels.whole().ok()?.pop());
     labels.is_some_and(|labels| labels.to_i64().iter().all(|label| [0, 1].contains(label)))
 }

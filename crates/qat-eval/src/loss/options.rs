@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use clap::Args;
 use qat_base::options::{assignment, non_negative, one_of};
-use qat_passes::anatomy::Meaning;
+use qat_passes::graph_analysis::OutputKind;
 use qat_passes::loss::LossKind;
 use serde::{Serialize, Serializer};
 
@@ -64,13 +64,13 @@ impl Distill {
     const ALL: [Self; 6] = [Self::Kl, Self::BinaryKl, Self::Cosine, Self::Mse, Self::KlAndMse, Self::None];
 
     /// Returns the kind of output that is compared in this way.
-    fn output_kind(self) -> Option<Meaning> {
+    fn output_kind(self) -> Option<OutputKind> {
         match self {
-            Self::Kl => Some(Meaning::Classes),
-            Self::BinaryKl => Some(Meaning::Chances),
-            Self::Cosine => Some(Meaning::Embedding),
-            Self::Mse => Some(Meaning::Numbers),
-            Self::KlAndMse => Some(Meaning::ClassesOrNumbers),
+            Self::Kl => Some(OutputKind::Classes),
+            Self::BinaryKl => Some(OutputKind::Chances),
+            Self::Cosine => Some(OutputKind::Embedding),
+            Self::Mse => Some(OutputKind::Numbers),
+            Self::KlAndMse => Some(OutputKind::ClassesOrNumbers),
             Self::None => None,
         }
     }

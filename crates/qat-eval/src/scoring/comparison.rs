@@ -1,7 +1,7 @@
 //! Compares one output with the float model's.
 
 use qat_graph::Tensor;
-use qat_passes::anatomy::{Meaning, Profile};
+use qat_passes::graph_analysis::{OutputKind, OutputSpec};
 use qat_passes::loss::Head;
 use serde::{Deserialize, Serialize};
 
@@ -88,14 +88,14 @@ impl Energies {
 
 impl Differences {
     /// Adds a batch. `is_binary` says that each element is a yes-or-no answer of its own.
-    pub fn add(&mut self, head: &Head, profile: &Profile, is_binary: bool, pair: OutputPair) {
+    pub fn add(&mut self, head: &Head, profile: &OutputSpec, is_binary: bool, pair: OutputPair) {
         let shape = pair.float.shape();
         if pair.ours.shape() != shape {
             return;
         }
         let ours = pair.ours.to_f32();
         let float = pair.float.to_f32();
-        let profile = Profile { axis: head.class_axis.or(profile.axis), ..profile.clone() };
+        let profile = OutputSpec { axis: head.class_axis.or(profile.axis), ..profile.clone() };
         let (channels, stride) = profile.channels(shape);
         for start in profile.places(shape, pair.mask) {
             let pair_at = |channel: usize| [ours[start + channel * stride], float[start + channel * stride]];
@@ -116,7 +116,7 @@ impl Differences {
                     let [ours, float] = scores.map(|score| score > threshold(head));
                     self.add_answer(ours == float);
                 }
-            } else if profile.meaning == Meaning::Detections {
+            } else if profile.meaning == OutputKind::Detections {
                 for &channel in profile.score_channels.iter().filter(|&&channel| channel < channels) {
                     let [ours, float] = pair_at(channel).map(|score| score > 0.5);
                     if ours || float {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use qat_graph::Tensor;
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_passes::anatomy::Meaning;
+use qat_passes::graph_analysis::OutputKind;
 use qat_passes::loss::{Head, LossKind};
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +29,7 @@ pub struct Tally {
     differences: Vec<Differences>,
 }
 
-fn has_output_kind(head: &Head, kind: Meaning) -> bool {
+fn has_output_kind(head: &Head, kind: OutputKind) -> bool {
     head.profile.as_ref().is_some_and(|profile| profile.meaning == kind)
 }
 
@@ -61,7 +61,7 @@ impl Tally {
         for (position, head) in objective.heads.iter().enumerate() {
             let Some(output) = result.outputs.get(&head.output) else { continue };
             let is_binary = objective.loss == LossKind::BceWithLogits
-                || objective.loss == LossKind::Distill && has_output_kind(head, Meaning::Chances);
+                || objective.loss == LossKind::Distill && has_output_kind(head, OutputKind::Chances);
             let spare_labels = if position == 0 { spare_labels } else { None };
             let answers = &mut self.answers[position];
             match head.expected.as_ref().and_then(input).or(spare_labels) {
@@ -118,7 +118,7 @@ impl Tally {
         let mut top_shares = self.answers.iter().filter_map(Answers::top_class_share);
         let is_imbalanced = top_shares.any(|share| (IMBALANCED_SHARE..1.0).contains(&share));
         let is_distilled = objective.loss == LossKind::Distill;
-        let has_embedding = objective.heads.iter().any(|head| has_output_kind(head, Meaning::Embedding));
+        let has_embedding = objective.heads.iter().any(|head| has_output_kind(head, OutputKind::Embedding));
         let candidates = [
             (Metric::Perplexity, true),
             (Metric::BalancedAccuracy, has_class_weights || is_imbalanced),

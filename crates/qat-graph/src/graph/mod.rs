@@ -17,7 +17,7 @@ use crate::tensor::Tensor;
 pub use builder::Builder;
 pub use names::Names;
 pub use node::{Attribute, AttributeValue, Node};
-pub use use_def::Links;
+pub use use_def::UseDef;
 
 /// The fields of an ONNX message that no pass reads (doc strings, metadata and the like), still
 /// encoded.

@@ -93,9 +93,9 @@ mod tests {
     use qat_expr::DType;
 
     /// Builds a graph from `x` to `y`, with a Relu for each pair of an input and an output.
-    fn graph(links: &[(&str, &str)]) -> Graph {
+    fn graph(use_def: &[(&str, &str)]) -> Graph {
         Graph {
-            nodes: links.iter().map(|&(from, to)| Node::new("Relu", &[from], &[to])).collect(),
+            nodes: use_def.iter().map(|&(from, to)| Node::new("Relu", &[from], &[to])).collect(),
             inputs: vec![ValueInfo::fixed("x", DType::Float32, &[1])],
             outputs: vec![ValueInfo::fixed("y", DType::Float32, &[1])],
             ..Graph::default()
@@ -112,7 +112,7 @@ mod tests {
 
     #[test]
     fn refuses_broken_wiring() {
-        let error = |links| graph(links).sort().unwrap_err().to_string();
+        let error = |use_def| graph(use_def).sort().unwrap_err().to_string();
         assert!(error(&[("a", "y"), ("y", "a")]).contains("cycle"));
         assert!(error(&[("x", "y"), ("x", "y")]).contains("'y', which is already defined"));
         assert!(error(&[("lost", "y")]).contains("'lost', which has no value"));

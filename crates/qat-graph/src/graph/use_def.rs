@@ -6,14 +6,14 @@ use super::{Graph, Node};
 
 /// The producer and the readers of each value of a graph. Reads from inside subgraphs are not
 /// counted.
-pub struct Links<'a> {
+pub struct UseDef<'a> {
     /// The graph that is indexed.
     pub graph: &'a Graph,
     producers: HashMap<&'a str, &'a Node>,
     readers: HashMap<&'a str, Vec<(&'a Node, usize)>>,
 }
 
-impl<'a> Links<'a> {
+impl<'a> UseDef<'a> {
     /// Indexes the graph's nodes.
     pub fn new(graph: &'a Graph) -> Self {
         let mut producers = HashMap::new();

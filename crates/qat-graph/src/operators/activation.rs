@@ -8,7 +8,7 @@ use super::Declared::{Float, Int};
 use super::broadcast::{common_type, same_numbers};
 use super::math::{times, unary};
 use super::{Backward, Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::Builder;
 use crate::tensor::Tensor;
@@ -31,40 +31,39 @@ pub(super) const OPERATORS: &[Operator] = &[
     unary("Sigmoid").gradient(|g, _| times(g, &g.mul(g.y(), &g.sub(&g.float(1.0), g.y())))),
     unary("Tanh").gradient(|g, _| times(g, &g.sub(&g.float(1.0), &g.mul(g.y(), g.y())))),
     unary("Softplus").gradient(|g, _| times(g, &g.op("Sigmoid", &[g.x(0)]))),
-    composite("LeakyRelu", |site, b| Ok(vec![leaky(site, b, &b.float(alpha(site, 0.01)))]))
-        .attributes(&[Float("alpha")]),
-    Operator::composite("PRelu", 2..=2, |site, b| Ok(vec![leaky(site, b, site.name(1))]))
+    composite("LeakyRelu", |ctx, b| Ok(vec![leaky(ctx, b, &b.float(alpha(ctx, 0.01)))])).attributes(&[Float("alpha")]),
+    Operator::composite("PRelu", 2..=2, |ctx, b| Ok(vec![leaky(ctx, b, ctx.name(1))]))
         .role(Role::Elementwise)
         .parameters(&[1]),
     composite("HardSigmoid", expand_hard_sigmoid).attributes(&[Float("alpha"), Float("beta")]),
     // Not a composite: PyTorch takes the outer slopes at ±3, where Clip would take the inner one.
     unary("HardSwish").gradient(|g, _| times(g, &hard_swish_slope(g, g.x(0)))),
-    composite("Elu", |site, b| Ok(vec![exponential(site, b, alpha(site, 1.0), 1.0)])).attributes(&[Float("alpha")]),
-    composite("Selu", |site, b| {
-        let gamma = site.node.float("gamma").unwrap_or(1.050_701);
-        let elu = exponential(site, b, alpha(site, 1.673_263_2), 1.0);
+    composite("Elu", |ctx, b| Ok(vec![exponential(ctx, b, alpha(ctx, 1.0), 1.0)])).attributes(&[Float("alpha")]),
+    composite("Selu", |ctx, b| {
+        let gamma = ctx.node.float("gamma").unwrap_or(1.050_701);
+        let elu = exponential(ctx, b, alpha(ctx, 1.673_263_2), 1.0);
         Ok(vec![b.scaled(&elu, gamma)])
     })
     .attributes(&[Float("alpha"), Float("gamma")]),
-    composite("Celu", |site, b| {
-        let alpha = alpha(site, 1.0);
+    composite("Celu", |ctx, b| {
+        let alpha = alpha(ctx, 1.0);
         ensure!(alpha != 0.0, "alpha = 0 is not valid");
-        Ok(vec![exponential(site, b, alpha, alpha.recip())])
+        Ok(vec![exponential(ctx, b, alpha, alpha.recip())])
     })
     .attributes(&[Float("alpha")]),
-    composite("Mish", |site, b| {
-        let x = site.name(0);
+    composite("Mish", |ctx, b| {
+        let x = ctx.name(0);
         let gate = b.op("Tanh", &[&b.op("Softplus", &[x])]);
         Ok(vec![b.mul(x, &gate)])
     }),
-    composite("Softsign", |site, b| Ok(vec![softsign(b, site.name(0))])),
-    composite("Swish", |site, b| Ok(vec![swish(site, b, alpha(site, 1.0))])).attributes(&[Float("alpha")]),
-    composite("com.microsoft.QuickGelu", |site, b| Ok(vec![swish(site, b, alpha(site, 1.702))]))
+    composite("Softsign", |ctx, b| Ok(vec![softsign(b, ctx.name(0))])),
+    composite("Swish", |ctx, b| Ok(vec![swish(ctx, b, alpha(ctx, 1.0))])).attributes(&[Float("alpha")]),
+    composite("com.microsoft.QuickGelu", |ctx, b| Ok(vec![swish(ctx, b, alpha(ctx, 1.702))]))
         .attributes(&[Float("alpha")]),
     // Nothing passes at the threshold.
-    composite("ThresholdedRelu", |site, b| {
-        let x = site.name(0);
-        let is_above = b.op("Greater", &[x, &b.float(alpha(site, 1.0))]);
+    composite("ThresholdedRelu", |ctx, b| {
+        let x = ctx.name(0);
+        let is_above = b.op("Greater", &[x, &b.float(alpha(ctx, 1.0))]);
         Ok(vec![b.only_where(&is_above, x)])
     })
     .attributes(&[Float("alpha")]),
@@ -76,8 +75,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Reads the attribute `alpha`.
-fn alpha(site: &Site, default: f32) -> f32 {
-    site.node.float("alpha").unwrap_or(default)
+fn alpha(ctx: &InferenceContext, default: f32) -> f32 {
+    ctx.node.float("alpha").unwrap_or(default)
 }
 
 fn is_positive(b: &Builder, x: &str) -> String {
@@ -85,15 +84,15 @@ fn is_positive(b: &Builder, x: &str) -> String {
 }
 
 /// Writes `x` above 0, and `slope * x` elsewhere. At 0, the gradient is `slope`.
-fn leaky(site: &Site, b: &Builder, slope: &str) -> String {
-    let x = site.name(0);
+fn leaky(ctx: &InferenceContext, b: &Builder, slope: &str) -> String {
+    let x = ctx.name(0);
     b.op("Where", &[&is_positive(b, x), x, &b.mul(x, slope)])
 }
 
 /// Writes `x` above 0, and `alpha * (exp(rate * x) - 1)` elsewhere. At 0, the gradient is that of
 /// the curve.
-fn exponential(site: &Site, b: &Builder, alpha: f32, rate: f32) -> String {
-    let x = site.name(0);
+fn exponential(ctx: &InferenceContext, b: &Builder, alpha: f32, rate: f32) -> String {
+    let x = ctx.name(0);
     let above = is_positive(b, x);
     // An overflow in the branch that is not taken would still make the gradient NaN.
     let below = b.op("Where", &[&above, &b.float(0.0), x]);
@@ -102,8 +101,8 @@ fn exponential(site: &Site, b: &Builder, alpha: f32, rate: f32) -> String {
 }
 
 /// Writes `x * sigmoid(alpha * x)`.
-fn swish(site: &Site, b: &Builder, alpha: f32) -> String {
-    b.mul(site.name(0), &b.op("Sigmoid", &[&b.scaled(site.name(0), alpha)]))
+fn swish(ctx: &InferenceContext, b: &Builder, alpha: f32) -> String {
+    b.mul(ctx.name(0), &b.op("Sigmoid", &[&b.scaled(ctx.name(0), alpha)]))
 }
 
 /// Writes `x / (|x| + 1)`.
@@ -111,10 +110,10 @@ pub fn softsign(b: &Builder, x: &str) -> String {
     b.div(x, &b.add(&b.op("Abs", &[x]), &b.float(1.0)))
 }
 
-fn expand_hard_sigmoid(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let alpha = alpha(site, 0.2);
-    let beta = site.node.float("beta").unwrap_or(0.5);
-    let line = b.add(&b.scaled(site.name(0), alpha), &b.float(beta));
+fn expand_hard_sigmoid(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let alpha = alpha(ctx, 0.2);
+    let beta = ctx.node.float("beta").unwrap_or(0.5);
+    let line = b.add(&b.scaled(ctx.name(0), alpha), &b.float(beta));
     Ok(vec![b.op("Clip", &[&line, &b.float(0.0), &b.float(1.0)])])
 }
 
@@ -128,26 +127,26 @@ fn hard_swish_slope(b: &Builder, x: &str) -> String {
 }
 
 /// Passes the input on, with a mask that keeps everything: the model trains as it is deployed.
-fn expand_dropout(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let is_training = site.ints(2)?.is_some_and(|mode| mode.iter().any(|&on| on != 0));
+fn expand_dropout(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let is_training = ctx.ints(2)?.is_some_and(|mode| mode.iter().any(|&on| on != 0));
     ensure!(!is_training, "training_mode is on; export the model for inference");
-    let x = site.name(0);
+    let x = ctx.name(0);
     let mask = b.filled(&b.shape(x), Tensor::from_integers(DType::Bool, &[1], vec![1]));
     Ok(vec![x.into(), mask])
 }
 
-fn infer_clip(site: &Site) -> Result<Vec<Fact>> {
-    common_type(site.present())?;
-    ensure!(site.present().skip(1).all(|bound| bound.count() == Some(1)), "its bounds must be single numbers");
-    Ok(vec![site.input(0).like()])
+fn infer_clip(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    common_type(ctx.present())?;
+    ensure!(ctx.present().skip(1).all(|bound| bound.count() == Some(1)), "its bounds must be single numbers");
+    Ok(vec![ctx.input(0).like()])
 }
 
-fn evaluate_clip(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let bound = |index, default| site.value(index).map_or(default, |value| value.to_f64()[0]);
+fn evaluate_clip(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let bound = |index, default| ctx.value(index).map_or(default, |value| value.to_f64()[0]);
     let min = bound(1, f64::NEG_INFINITY);
     let max = bound(2, f64::INFINITY);
     let clip = |x: f64| if x.is_nan() { x } else { x.max(min).min(max) };
-    Ok(Tensor::from_reals(dtype, shape, site.value(0)?.to_f64().into_iter().map(clip)))
+    Ok(Tensor::from_reals(dtype, shape, ctx.value(0)?.to_f64().into_iter().map(clip)))
 }
 
 /// Passes the gradient wherever the value passed, the bounds included.

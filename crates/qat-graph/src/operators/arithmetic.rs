@@ -6,7 +6,7 @@ use qat_expr::DType;
 use super::Declared::Int;
 use super::broadcast::{broadcast_inputs, same_numbers, zip_numbers};
 use super::{Backward, MANY, Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
@@ -20,43 +20,43 @@ const fn binary(kind: &'static str) -> Operator {
 const fn extremum(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=MANY, same_numbers)
         .role(Role::Elementwise)
-        .expand_when(|node| node.inputs.len() != 2, |site, b| Ok(vec![chain(b, &site.node.op_type, site.node)]))
+        .expand_when(|node| node.inputs.len() != 2, |ctx, b| Ok(vec![chain(b, &ctx.node.op_type, ctx.node)]))
 }
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     binary("Add")
-        .evaluate(|site, dtype, shape| zip_numbers(site, dtype, shape, |a, b| a + b, |a, b| Some(a.wrapping_add(b))))
+        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a + b, |a, b| Some(a.wrapping_add(b))))
         .gradient(|g, input| Ok(g.unbroadcast(&g.dy(), input))),
     binary("Sub")
-        .evaluate(|site, dtype, shape| zip_numbers(site, dtype, shape, |a, b| a - b, |a, b| Some(a.wrapping_sub(b))))
+        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a - b, |a, b| Some(a.wrapping_sub(b))))
         .gradient(|g, input| {
             let summed = g.unbroadcast(&g.dy(), input);
             Ok(if input == 0 { summed } else { g.op("Neg", &[&summed]) })
         }),
     binary("Mul")
-        .evaluate(|site, dtype, shape| zip_numbers(site, dtype, shape, |a, b| a * b, |a, b| Some(a.wrapping_mul(b))))
+        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a * b, |a, b| Some(a.wrapping_mul(b))))
         .gradient(|g, input| Ok(g.unbroadcast(&g.mul(&g.dy(), g.x(1 - input)), input))),
     binary("Div")
-        .evaluate(|site, dtype, shape| zip_numbers(site, dtype, shape, |a, b| a / b, i64::checked_div))
+        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a / b, i64::checked_div))
         .gradient(div_gradient),
-    Operator::new("Pow", 2..=2, |site| Ok(vec![site.input(0).with_shape(broadcast_inputs(site)?)]))
+    Operator::new("Pow", 2..=2, |ctx| Ok(vec![ctx.input(0).with_shape(broadcast_inputs(ctx)?)]))
         .role(Role::Elementwise)
-        .evaluate(|site, dtype, shape| {
-            zip_numbers(site, dtype, shape, f64::powf, |a, b| Some(a.wrapping_pow(b.try_into().ok()?)))
+        .evaluate(|ctx, dtype, shape| {
+            zip_numbers(ctx, dtype, shape, f64::powf, |a, b| Some(a.wrapping_pow(b.try_into().ok()?)))
         })
         .gradient(pow_gradient),
     binary("Mod").attributes(&[Int("fmod")]).evaluate(evaluate_mod).gradient(mod_gradient),
     extremum("Max")
-        .evaluate(|site, dtype, shape| evaluate_extremum(site, dtype, shape, f64::max, |a, b| Some(a.max(b))))
+        .evaluate(|ctx, dtype, shape| evaluate_extremum(ctx, dtype, shape, f64::max, |a, b| Some(a.max(b))))
         .gradient(|g, input| Ok(extremum_gradient(g, input, "Greater"))),
     extremum("Min")
-        .evaluate(|site, dtype, shape| evaluate_extremum(site, dtype, shape, f64::min, |a, b| Some(a.min(b))))
+        .evaluate(|ctx, dtype, shape| evaluate_extremum(ctx, dtype, shape, f64::min, |a, b| Some(a.min(b))))
         .gradient(|g, input| Ok(extremum_gradient(g, input, "Less"))),
-    Operator::composite("Sum", 1..=MANY, |site, b| Ok(vec![chain(b, "Add", site.node)])).role(Role::Elementwise),
-    Operator::composite("Mean", 1..=MANY, |site, b| {
-        let sum = chain(b, "Add", site.node);
-        Ok(vec![b.div(&sum, &b.float(site.inputs.len() as f32))])
+    Operator::composite("Sum", 1..=MANY, |ctx, b| Ok(vec![chain(b, "Add", ctx.node)])).role(Role::Elementwise),
+    Operator::composite("Mean", 1..=MANY, |ctx, b| {
+        let sum = chain(b, "Add", ctx.node);
+        Ok(vec![b.div(&sum, &b.float(ctx.inputs.len() as f32))])
     })
     .role(Role::Elementwise),
 ];
@@ -77,11 +77,11 @@ fn div_gradient(g: &Backward, input: usize) -> Result<String> {
 }
 
 /// Computes the remainder. It has the dividend's sign with `fmod`, and the divisor's without.
-fn evaluate_mod(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    if site.node.flag("fmod") {
-        zip_numbers(site, dtype, shape, |a, b| a % b, i64::checked_rem)
+fn evaluate_mod(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    if ctx.node.flag("fmod") {
+        zip_numbers(ctx, dtype, shape, |a, b| a % b, i64::checked_rem)
     } else {
-        zip_numbers(site, dtype, shape, floored_remainder, floored_integer_remainder)
+        zip_numbers(ctx, dtype, shape, floored_remainder, floored_integer_remainder)
     }
 }
 
@@ -107,16 +107,16 @@ fn mod_gradient(g: &Backward, input: usize) -> Result<String> {
 
 /// Computes Max or Min of any number of inputs, with these functions of two numbers.
 fn evaluate_extremum(
-    site: &Site,
+    ctx: &InferenceContext,
     dtype: DType,
     shape: &[usize],
     reals: fn(f64, f64) -> f64,
     integers: fn(i64, i64) -> Option<i64>,
 ) -> Result<Tensor> {
-    let mut best = site.value(0)?.clone();
-    for next in site.present().skip(1) {
+    let mut best = ctx.value(0)?.clone();
+    for next in ctx.present().skip(1) {
         let so_far = Fact::constant(best);
-        let pair = Site { node: site.node, inputs: vec![Some(&so_far), Some(next)] };
+        let pair = InferenceContext { node: ctx.node, inputs: vec![Some(&so_far), Some(next)] };
         best = zip_numbers(&pair, dtype, shape, reals, integers)?;
     }
     Ok(best)
@@ -146,7 +146,7 @@ fn pow_gradient(g: &Backward, input: usize) -> Result<String> {
         let safe_base = base_unless_zero(&exponent);
         let lower_power = g.op("Pow", &[&safe_base, &g.sub(&exponent, &g.float(1.0))]);
         let slope = g.mul(&exponent, &lower_power);
-        let has_pole = g.site.value(1).is_ok_and(|powers| powers.to_f32().iter().all(|&power| power < 1.0));
+        let has_pole = g.ctx.value(1).is_ok_and(|powers| powers.to_f32().iter().all(|&power| power < 1.0));
         if has_pole { g.zero_at_pole(&slope, 0) } else { slope }
     } else {
         g.mul(g.y(), &g.op("Log", &[&base_unless_zero(base)]))

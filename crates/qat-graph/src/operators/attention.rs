@@ -11,7 +11,7 @@ use super::heads::{
     KeysAndValues, check_shapes, join_with_past, merge_heads, past, per_sample, positions, scores, split_heads,
     split_shape,
 };
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::Builder;
 
 /// The position of the input `attn_mask`.
@@ -41,14 +41,14 @@ const ATTRIBUTES: &[Declared] = &[
     Int("softmax_precision"),
 ];
 
-fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let node = site.node;
-    let (query, query_shape) = with_heads(site, b, 0, "q_num_heads")?;
-    let (key, key_shape) = with_heads(site, b, 1, "kv_num_heads")?;
-    let (value, value_shape) = with_heads(site, b, 2, "kv_num_heads")?;
+fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let node = ctx.node;
+    let (query, query_shape) = with_heads(ctx, b, 0, "q_num_heads")?;
+    let (key, key_shape) = with_heads(ctx, b, 1, "kv_num_heads")?;
+    let (value, value_shape) = with_heads(ctx, b, 2, "kv_num_heads")?;
     check_shapes(&query_shape, &key_shape, &value_shape)?;
-    check_fits(site, &[MASK], &[query_shape[0], query_shape[1], query_shape[2], None])?;
-    let (present, past_length) = join_with_past(b, past(site, PAST)?, KeysAndValues { key, value });
+    check_fits(ctx, &[MASK], &[query_shape[0], query_shape[1], query_shape[2], None])?;
+    let (present, past_length) = join_with_past(b, past(ctx, PAST)?, KeysAndValues { key, value });
     let is_grouped = query_shape[1].is_none() || query_shape[1] != key_shape[1];
     let for_each_head = |x: &str| if is_grouped { repeat_heads(b, x, &query) } else { x.into() };
 
@@ -57,11 +57,11 @@ fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
         Some(cap) if cap > 0.0 => b.scaled(&b.op("Tanh", &[&b.div(&raw, &b.float(cap))]), cap),
         _ => raw.clone(),
     };
-    let bias = score_bias(site, b, &query, &present.key, &past_length)?;
+    let bias = score_bias(ctx, b, &query, &present.key, &past_length)?;
 
     // A query that sees no key gives zeros. Its bias is cleared first, so that neither the forward
     // nor the backward pass meets a NaN.
-    let sees_no_key = queries_without_keys(site, b, bias.as_deref())?;
+    let sees_no_key = queries_without_keys(ctx, b, bias.as_deref())?;
     let cleared = |x: &str| match &sees_no_key {
         Some(sees_no_key) => b.op("Where", &[sees_no_key, &b.float(0.0), x]),
         None => x.into(),
@@ -77,32 +77,32 @@ fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
         3 => cleared(&weights),
         mode => bail!("qk_matmul_output_mode = {mode} is not valid"),
     };
-    let y = if is_flat(site) { merge_heads(b, &y) } else { y };
+    let y = if is_flat(ctx) { merge_heads(b, &y) } else { y };
     Ok(vec![y, present.key, present.value, qk_output])
 }
 
 /// Whether the inputs are `[batch, positions, hidden]`, and not yet split into heads.
-fn is_flat(site: &Site) -> bool {
-    site.input(0).rank() == 3
+fn is_flat(ctx: &InferenceContext) -> bool {
+    ctx.input(0).rank() == 3
 }
 
 /// Returns an input with heads, and its shape. The attribute says how many heads a flat one has.
-fn with_heads(site: &Site, b: &Builder, index: usize, attribute: &str) -> Result<(String, Vec<Dim>)> {
-    let name = site.name(index);
-    let shape = &site.float_input(index)?.shape;
-    if !is_flat(site) {
+fn with_heads(ctx: &InferenceContext, b: &Builder, index: usize, attribute: &str) -> Result<(String, Vec<Dim>)> {
+    let name = ctx.name(index);
+    let shape = &ctx.float_input(index)?.shape;
+    if !is_flat(ctx) {
         return Ok((name.into(), shape.clone()));
     }
-    let heads = positive_count(site.node, attribute)?;
+    let heads = positive_count(ctx.node, attribute)?;
     Ok((split_heads(b, name, heads), split_shape(shape, heads)?))
 }
 
 /// Writes which queries have all their keys hidden by the bias, if the node allows that at all.
-fn queries_without_keys(site: &Site, b: &Builder, bias: Option<&str>) -> Result<Option<String>> {
+fn queries_without_keys(ctx: &InferenceContext, b: &Builder, bias: Option<&str>) -> Result<Option<String>> {
     let Some(bias) = bias else { return Ok(None) };
-    let node = site.node;
+    let node = ctx.node;
     let may_hide_all =
-        node.input(MASK).is_some() || node.input(LENGTHS).is_some() || window_size(site, "left")?.is_some();
+        node.input(MASK).is_some() || node.input(LENGTHS).is_some() || window_size(ctx, "left")?.is_some();
     if !may_hide_all {
         return Ok(None);
     }
@@ -118,18 +118,24 @@ fn repeat_heads(b: &Builder, x: &str, query: &str) -> String {
 }
 
 /// Returns how far a query sees to this side, if that is limited.
-fn window_size(site: &Site, side: &str) -> Result<Option<i64>> {
-    let size = site.node.int(&format!("{side}_window_size")).unwrap_or(-1);
+fn window_size(ctx: &InferenceContext, side: &str) -> Result<Option<i64>> {
+    let size = ctx.node.int(&format!("{side}_window_size")).unwrap_or(-1);
     ensure!(size >= -1, "{side}_window_size = {size} is not valid");
     Ok((size >= 0).then_some(size))
 }
 
 /// Writes what is added to the scores: the mask, and minus infinity for each key that a query does
 /// not see.
-fn score_bias(site: &Site, b: &Builder, query: &str, key: &str, past_length: &str) -> Result<Option<String>> {
-    let visible = visible_keys(site, b, query, key, past_length)?;
-    let mask = match site.optional(MASK) {
-        Some(_) => Some(additive_mask(site, b, key)?),
+fn score_bias(
+    ctx: &InferenceContext,
+    b: &Builder,
+    query: &str,
+    key: &str,
+    past_length: &str,
+) -> Result<Option<String>> {
+    let visible = visible_keys(ctx, b, query, key, past_length)?;
+    let mask = match ctx.optional(MASK) {
+        Some(_) => Some(additive_mask(ctx, b, key)?),
         None => None,
     };
     let Some(visible) = visible else { return Ok(mask) };
@@ -138,9 +144,15 @@ fn score_bias(site: &Site, b: &Builder, query: &str, key: &str, past_length: &st
 }
 
 /// Writes which keys each query sees, if causality, a window or padding limits that.
-fn visible_keys(site: &Site, b: &Builder, query: &str, key: &str, past_length: &str) -> Result<Option<String>> {
-    let lengths = site.node.input(LENGTHS).map(|lengths| per_sample(b, lengths, query));
-    ensure!(lengths.is_none() || site.optional(PAST).is_none(), "nonpad_kv_seqlen cannot be used with past_key");
+fn visible_keys(
+    ctx: &InferenceContext,
+    b: &Builder,
+    query: &str,
+    key: &str,
+    past_length: &str,
+) -> Result<Option<String>> {
+    let lengths = ctx.node.input(LENGTHS).map(|lengths| per_sample(b, lengths, query));
+    ensure!(lengths.is_none() || ctx.optional(PAST).is_none(), "nonpad_kv_seqlen cannot be used with past_key");
     // The position of the first query among the keys.
     let first_query = match &lengths {
         Some(lengths) => b.sub(lengths, &b.dim(query, 2)),
@@ -150,15 +162,15 @@ fn visible_keys(site: &Site, b: &Builder, query: &str, key: &str, past_length: &
     let queries = b.add(&b.unsqueeze(&positions(b, query), &[1]), &first_query);
     let ahead = b.sub(&keys, &queries);
 
-    let mut right = window_size(site, "right")?;
-    if site.node.flag("is_causal") {
+    let mut right = window_size(ctx, "right")?;
+    if ctx.node.flag("is_causal") {
         right = Some(0);
     }
     let mut conditions = Vec::new();
     if let Some(size) = right {
         conditions.push(b.op("LessOrEqual", &[&ahead, &b.int(size)]));
     }
-    if let Some(size) = window_size(site, "left")? {
+    if let Some(size) = window_size(ctx, "left")? {
         conditions.push(b.op("GreaterOrEqual", &[&ahead, &b.int(-size)]));
     }
     if let Some(lengths) = lengths {
@@ -173,9 +185,9 @@ fn hide_unless(b: &Builder, seen: &str, bias: &str) -> String {
 }
 
 /// Writes the mask as floats to add to the scores. Keys beyond its end are hidden.
-fn additive_mask(site: &Site, b: &Builder, key: &str) -> Result<String> {
-    let name = site.name(MASK);
-    let fact = site.input(MASK);
+fn additive_mask(ctx: &InferenceContext, b: &Builder, key: &str) -> Result<String> {
+    let name = ctx.name(MASK);
+    let fact = ctx.input(MASK);
     let zero = b.ints(&[0]);
     ensure!(fact.rank() > 0, "its mask '{name}' has no axis for the keys");
     let mask = match fact.dtype {

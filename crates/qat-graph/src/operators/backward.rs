@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::Builder;
 
 /// One forward node, seen from the backward pass. It is also the [`Builder`] that the rule writes
@@ -12,7 +12,7 @@ use crate::graph::Builder;
 /// input shape.
 pub struct Backward<'a> {
     /// The forward node, and what is known about its inputs.
-    pub site: Site<'a>,
+    pub ctx: InferenceContext<'a>,
     /// The builder that receives the gradient's nodes.
     pub builder: &'a Builder,
     /// The gradient of each output, or `None` where the loss does not depend on it.
@@ -29,12 +29,12 @@ pub struct Backward<'a> {
 impl Backward<'_> {
     /// Returns the name of an input.
     pub fn x(&self, index: usize) -> &str {
-        self.site.name(index)
+        self.ctx.name(index)
     }
 
     /// Returns the name of the first output.
     pub fn y(&self) -> &str {
-        &self.site.node.outputs[0]
+        &self.ctx.node.outputs[0]
     }
 
     /// Returns the gradient of the first output.
@@ -46,13 +46,13 @@ impl Backward<'_> {
     pub fn output_gradient(&self, index: usize) -> String {
         match &self.output_gradients[index] {
             Some(gradient) => gradient.clone(),
-            None => self.zeros(&self.shape(&self.site.node.outputs[index])),
+            None => self.zeros(&self.shape(&self.ctx.node.outputs[index])),
         }
     }
 
     /// Returns the rank of an input.
     pub fn rank(&self, index: usize) -> usize {
-        self.site.input(index).rank()
+        self.ctx.input(index).rank()
     }
 
     /// Clears `gradient` where the input at `index` is 0, if that input is a rounded one.

@@ -4,24 +4,24 @@ use anyhow::{Context, Result, bail, ensure};
 use qat_expr::{DType, Dim, show_dims};
 
 use super::{Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::Builder;
 use crate::tensor::Tensor;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("Expand", 2..=2, |site| {
-        let x = site.input(0);
-        Ok(vec![x.with_shape(broadcast(&x.shape, &site.input(1).as_shape()?)?)])
+    Operator::new("Expand", 2..=2, |ctx| {
+        let x = ctx.input(0);
+        Ok(vec![x.with_shape(broadcast(&x.shape, &ctx.input(1).as_shape()?)?)])
     })
     .role(Role::Move)
-    .evaluate(|site, _, shape| Ok(stretched(site.value(0)?, shape)))
+    .evaluate(|ctx, _, shape| Ok(stretched(ctx.value(0)?, shape)))
     .gradient_of(&[0], |g, _| Ok(g.unbroadcast(&g.dy(), 0))),
     // Inputs: a tensor, and the shape that it was broadcast from.
-    Operator::new("qat.SumToShape", 2..=2, |site| {
-        let x = site.float_input(0)?;
-        let shape = site.input(1).as_shape()?;
+    Operator::new("qat.SumToShape", 2..=2, |ctx| {
+        let x = ctx.float_input(0)?;
+        let shape = ctx.input(1).as_shape()?;
         ensure!(shape.len() <= x.rank(), "cannot sum {} to {}", show_dims(&x.shape), show_dims(&shape));
         agree(&broadcast(&x.shape, &shape)?, &x.shape)?;
         Ok(vec![x.with_shape(shape)])
@@ -58,11 +58,11 @@ pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
 
 /// Checks that the inputs at these positions broadcast to `shape`, and do not enlarge it. Those
 /// that were left out pass.
-pub fn check_fits(site: &Site, inputs: &[usize], shape: &[Dim]) -> Result<()> {
+pub fn check_fits(ctx: &InferenceContext, inputs: &[usize], shape: &[Dim]) -> Result<()> {
     for &index in inputs {
-        let Some(fact) = site.optional(index) else { continue };
+        let Some(fact) = ctx.optional(index) else { continue };
         let fits = broadcast(shape, &fact.shape).and_then(|common| agree(&common, shape)).is_ok();
-        let name = site.name(index);
+        let name = ctx.name(index);
         let given = show_dims(&fact.shape);
         ensure!(fits, "its input '{name}' of shape {given} does not fit {}", show_dims(shape));
     }
@@ -77,8 +77,8 @@ pub fn agree(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
 }
 
 /// Returns the shape that all inputs broadcast to.
-pub fn broadcast_inputs(site: &Site) -> Result<Vec<Dim>> {
-    site.present().try_fold(Vec::new(), |shape, fact| broadcast(&shape, &fact.shape))
+pub fn broadcast_inputs(ctx: &InferenceContext) -> Result<Vec<Dim>> {
+    ctx.present().try_fold(Vec::new(), |shape, fact| broadcast(&shape, &fact.shape))
 }
 
 /// Returns the one type that these facts have, and refuses a mixture.
@@ -91,15 +91,15 @@ pub fn common_type<'a>(facts: impl IntoIterator<Item = &'a Fact>) -> Result<DTyp
 }
 
 /// The shape rule of an operator on one float tensor that keeps its shape.
-pub fn same_float(site: &Site) -> Result<Vec<Fact>> {
-    Ok(vec![site.float_input(0)?.like()])
+pub fn same_float(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    Ok(vec![ctx.float_input(0)?.like()])
 }
 
 /// The shape rule of an elementwise operator on numbers of one type.
-pub fn same_numbers(site: &Site) -> Result<Vec<Fact>> {
-    let dtype = common_type(site.present())?;
+pub fn same_numbers(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let dtype = common_type(ctx.present())?;
     ensure!(dtype.is_float() || dtype.is_integer(), "it cannot compute with {dtype}");
-    Ok(vec![Fact::new(dtype, broadcast_inputs(site)?)])
+    Ok(vec![Fact::new(dtype, broadcast_inputs(ctx)?)])
 }
 
 /// Returns the position in memory of each element of a view, in the view's row-major order.
@@ -128,22 +128,22 @@ pub fn stretched(tensor: &Tensor, shape: &[usize]) -> Tensor {
 }
 
 /// Applies a function of one float to each element of the first input.
-pub fn map_reals(site: &Site, f: fn(f64) -> f64) -> Result<Tensor> {
-    let x = site.value(0)?;
+pub fn map_reals(ctx: &InferenceContext, f: fn(f64) -> f64) -> Result<Tensor> {
+    let x = ctx.value(0)?;
     Ok(Tensor::from_reals(x.dtype(), x.shape(), x.to_f64().into_iter().map(f)))
 }
 
 /// Applies a function of two numbers to the broadcast inputs: `reals` if either holds floats, and
 /// otherwise `integers`, which gives `None` where it is undefined.
 pub fn zip_numbers(
-    site: &Site,
+    ctx: &InferenceContext,
     dtype: DType,
     shape: &[usize],
     reals: fn(f64, f64) -> f64,
     integers: fn(i64, i64) -> Option<i64>,
 ) -> Result<Tensor> {
-    let a = stretched(site.value(0)?, shape);
-    let b = stretched(site.value(1)?, shape);
+    let a = stretched(ctx.value(0)?, shape);
+    let b = stretched(ctx.value(1)?, shape);
     if a.dtype().is_float() || b.dtype().is_float() {
         let values = a.to_f64().into_iter().zip(b.to_f64()).map(|(a, b)| reals(a, b));
         return Ok(Tensor::from_reals(dtype, shape, values));

@@ -5,7 +5,7 @@ use qat_expr::DType;
 
 use super::Declared::{Int, Subgraph};
 use super::{MANY, Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 
@@ -18,21 +18,21 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("qat.Assume", 2..=2, infer_assume)
         .attributes(&[Int("value")])
         .role(Role::Reshape)
-        .evaluate(|site, _, _| site.value(0).cloned())
+        .evaluate(|ctx, _, _| ctx.value(0).cloned())
         .gradient_of(&[0], |g, _| Ok(g.dy()))
         .body(assume_body),
 ];
 
-fn infer_assume(site: &Site) -> Result<Vec<Fact>> {
-    if let Ok(condition) = site.value(1) {
-        let assumed = site.node.flag("value");
+fn infer_assume(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    if let Ok(condition) = ctx.value(1) {
+        let assumed = ctx.node.flag("value");
         ensure!(
             condition.to_i64().iter().all(|&on| (on != 0) == assumed),
             "at this input shape the model takes another branch of an If than at others; \
              avoid that shape"
         );
     }
-    Ok(vec![site.input(0).like()])
+    Ok(vec![ctx.input(0).like()])
 }
 
 /// Indexes an axis of size 1 with 0 if the assumption holds, and otherwise with 1, which fails in

@@ -8,7 +8,7 @@ use super::broadcast::{agree, common_type};
 use super::layer::{LayerKind, LayerSpec};
 use super::window::{AUTO_PAD, Window};
 use super::{Backward, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 
@@ -23,25 +23,25 @@ pub(super) const OPERATORS: &[Operator] = &[
         .parameters(&[1, 2])
         .gradient(conv_gradient),
     // Inputs: dy, the weight, and the shape of x.
-    Operator::new("qat.ConvInputGrad", 3..=3, |site| {
-        let x = site.input(2).as_shape()?;
-        agree(&output_shape(site.node, &x, &site.float_input(1)?.shape)?, &site.input(0).shape)?;
-        Ok(vec![site.float_input(0)?.with_shape(x)])
+    Operator::new("qat.ConvInputGrad", 3..=3, |ctx| {
+        let x = ctx.input(2).as_shape()?;
+        agree(&output_shape(ctx.node, &x, &ctx.float_input(1)?.shape)?, &ctx.input(0).shape)?;
+        Ok(vec![ctx.float_input(0)?.with_shape(x)])
     })
     .attributes(ATTRIBUTES)
     // ConvTranspose trains through this.
     .gradient_of(&[0, 1], |g, input| {
         Ok(match input {
-            0 => g.op_like("Conv", &[&g.dy(), g.x(1)], g.site.node),
-            _ => g.op_like("qat.ConvWeightGrad", &[g.x(0), &g.dy(), &g.shape(g.x(1))], g.site.node),
+            0 => g.op_like("Conv", &[&g.dy(), g.x(1)], g.ctx.node),
+            _ => g.op_like("qat.ConvWeightGrad", &[g.x(0), &g.dy(), &g.shape(g.x(1))], g.ctx.node),
         })
     })
     .body(input_gradient_body),
     // Inputs: dy, x, and the shape of the weight.
-    Operator::new("qat.ConvWeightGrad", 3..=3, |site| {
-        let weight = site.input(2).as_shape()?;
-        agree(&output_shape(site.node, &site.float_input(1)?.shape, &weight)?, &site.input(0).shape)?;
-        Ok(vec![site.float_input(0)?.with_shape(weight)])
+    Operator::new("qat.ConvWeightGrad", 3..=3, |ctx| {
+        let weight = ctx.input(2).as_shape()?;
+        agree(&output_shape(ctx.node, &ctx.float_input(1)?.shape, &weight)?, &ctx.input(0).shape)?;
+        Ok(vec![ctx.float_input(0)?.with_shape(weight)])
     })
     .attributes(ATTRIBUTES)
     .body(weight_gradient_body),
@@ -76,17 +76,17 @@ fn output_shape(node: &Node, x: &[Dim], weight: &[Dim]) -> Result<Vec<Dim>> {
     Ok(shape)
 }
 
-fn infer_conv(site: &Site) -> Result<Vec<Fact>> {
-    let shape = output_shape(site.node, &site.float_input(0)?.shape, &site.input(1).shape)?;
-    if let Some(bias) = site.optional(2) {
+fn infer_conv(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let shape = output_shape(ctx.node, &ctx.float_input(0)?.shape, &ctx.input(1).shape)?;
+    if let Some(bias) = ctx.optional(2) {
         agree(&bias.shape, &shape[1..2]).context("its bias does not fit its weight")?;
     }
-    Ok(vec![Fact::new(common_type(site.present())?, shape)])
+    Ok(vec![Fact::new(common_type(ctx.present())?, shape)])
 }
 
 fn conv_gradient(g: &Backward, input: usize) -> Result<String> {
-    let window = window(g.site.node, &g.site.input(1).shape)?;
-    let like = g.site.node.clone().with("kernel_shape", window.kernel.as_slice());
+    let window = window(g.ctx.node, &g.ctx.input(1).shape)?;
+    let like = g.ctx.node.clone().with("kernel_shape", window.kernel.as_slice());
     Ok(match input {
         0 => g.op_like("qat.ConvInputGrad", &[&g.dy(), g.x(1), &g.shape(g.x(0))], &like),
         1 => g.op_like("qat.ConvWeightGrad", &[&g.dy(), g.x(0), &g.shape(g.x(1))], &like),

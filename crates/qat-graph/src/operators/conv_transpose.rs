@@ -10,7 +10,7 @@ use super::broadcast::{agree, common_type};
 use super::conv::{groups, window};
 use super::layer::{LayerKind, LayerSpec};
 use super::window::{AUTO_PAD, Window, sizes_attribute};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::{Builder, Node};
 
 /// The operators of this family.
@@ -28,12 +28,12 @@ pub(super) const OPERATORS: &[Operator] = &[Operator::composite("ConvTranspose",
     .layer(LayerSpec::new(LayerKind::TransposedConvolution).with_bias(2))
     .parameters(&[1, 2])];
 
-fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let x = site.float_input(0)?;
-    let weight = site.input(1);
-    let window = window(site.node, &weight.shape)?;
-    let groups = groups(site.node)?;
-    common_type(site.present())?;
+fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = ctx.float_input(0)?;
+    let weight = ctx.input(1);
+    let window = window(ctx.node, &weight.shape)?;
+    let groups = groups(ctx.node)?;
+    common_type(ctx.present())?;
     ensure!(
         x.rank() == weight.rank() && agree(&x.shape[1..2], &weight.shape[..1]).is_ok(),
         "an input of shape {} does not fit a weight of shape {}",
@@ -41,19 +41,19 @@ fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
         show_dims(&weight.shape)
     );
     let spatial_axes: Vec<i64> = (1..=window.rank() as i64).collect();
-    let y = ConvTranspose { site, b, window, groups }.without_bias()?;
+    let y = ConvTranspose { ctx, b, window, groups }.without_bias()?;
 
-    let Some(bias) = site.optional(2) else { return Ok(vec![y]) };
+    let Some(bias) = ctx.optional(2) else { return Ok(vec![y]) };
     let channels = weight.shape[1].map(|per_group| per_group.saturating_mul(groups));
     agree(&bias.shape, &[channels]).context("its bias does not fit its weight")?;
-    Ok(vec![b.add(&y, &b.unsqueeze(site.name(2), &spatial_axes))])
+    Ok(vec![b.add(&y, &b.unsqueeze(ctx.name(2), &spatial_axes))])
 }
 
 /// A ConvTranspose node that is being expanded.
 ///
 /// Its sizes are written one axis at a time, so that those which are static stay known.
 struct ConvTranspose<'a> {
-    site: &'a Site<'a>,
+    ctx: &'a InferenceContext<'a>,
     b: &'a Builder,
     window: Window,
     groups: usize,
@@ -62,7 +62,7 @@ struct ConvTranspose<'a> {
 impl ConvTranspose<'_> {
     /// Writes the node's output before the bias is added.
     fn without_bias(&self) -> Result<String> {
-        let node = self.site.node;
+        let node = self.ctx.node;
         let rank = self.window.rank();
         let output_padding = sizes_attribute(node, "output_padding", rank, 0)?;
         let pads = match node.text("auto_pad") {
@@ -85,7 +85,7 @@ impl ConvTranspose<'_> {
 
     /// Writes the input's size along a spatial axis, times the stride.
     fn strided_size(&self, axis: usize) -> String {
-        let size = self.b.dim(self.site.name(0), axis as i64 + 2);
+        let size = self.b.dim(self.ctx.name(0), axis as i64 + 2);
         self.b.mul(&size, &self.b.indices([self.window.strides[axis]]))
     }
 
@@ -97,7 +97,7 @@ impl ConvTranspose<'_> {
 
     /// Writes the output's spatial sizes, if the node fixes those and lets the pads follow.
     fn requested_sizes(&self) -> Result<Option<Vec<String>>> {
-        let node = self.site.node;
+        let node = self.ctx.node;
         let rank = self.window.rank();
         let given = node.ints("output_shape").unwrap_or_default();
         if given.is_empty() {
@@ -117,8 +117,8 @@ impl ConvTranspose<'_> {
     /// `output_padding` must be less than its stride.
     fn input_gradient(&self, pads: &[usize], output_padding: &[usize]) -> String {
         let b = self.b;
-        let x = self.site.name(0);
-        let weight = self.site.name(1);
+        let x = self.ctx.name(0);
+        let weight = self.ctx.name(1);
         let rank = self.window.rank();
         let batch_size = b.dim(x, 0);
         let channels = b.mul(&b.dim(weight, 1), &b.indices([self.groups]));
@@ -147,7 +147,7 @@ impl ConvTranspose<'_> {
     /// shortfall is made up at the end.
     fn fitted(&self, sizes: &[String], output_padding: &[usize]) -> String {
         let b = self.b;
-        let cuts_more_first = self.site.node.text("auto_pad") != Some("SAME_UPPER");
+        let cuts_more_first = self.ctx.node.text("auto_pad") != Some("SAME_UPPER");
         let mut before = Vec::new();
         let mut after = Vec::new();
         for (axis, size) in sizes.iter().enumerate() {

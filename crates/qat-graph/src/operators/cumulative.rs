@@ -5,7 +5,7 @@ use qat_expr::DType;
 
 use super::Declared::Int;
 use super::Operator;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::tensor::Tensor;
 
@@ -14,40 +14,45 @@ pub(super) const OPERATORS: &[Operator] = &[Operator::new("CumSum", 2..=2, infer
     .attributes(&[Int("exclusive"), Int("reverse")])
     .evaluate(evaluate_running_sum)
     .gradient_of(&[0], |g, _| {
-        let reversed = g.site.node.clone().with("reverse", !g.site.node.flag("reverse"));
+        let reversed = g.ctx.node.clone().with("reverse", !g.ctx.node.flag("reverse"));
         Ok(g.redo(&reversed, &g.dy()))
     })];
 
 /// Returns the axis along which a CumSum node sums.
-pub fn summed_axis(site: &Site) -> Result<usize> {
-    let axis = site.value(1)?;
+pub fn summed_axis(ctx: &InferenceContext) -> Result<usize> {
+    let axis = ctx.value(1)?;
     ensure!(axis.len() == 1 && axis.dtype().is_integer(), "its axis must be a single integer");
-    site.input(0).axis(axis.to_i64()[0])
+    ctx.input(0).axis(axis.to_i64()[0])
 }
 
-fn infer_running_sum(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
+fn infer_running_sum(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
     ensure!(x.dtype.is_float() || x.dtype.is_integer(), "it cannot compute with {}", x.dtype);
-    summed_axis(site)?;
+    summed_axis(ctx)?;
     Ok(vec![x.like()])
 }
 
-fn evaluate_running_sum(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let x = site.value(0)?;
+fn evaluate_running_sum(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let x = ctx.value(0)?;
     if dtype.is_float() {
-        let sums = running_sums(site, shape, &x.to_f64(), |a, b| a + b)?;
+        let sums = running_sums(ctx, shape, &x.to_f64(), |a, b| a + b)?;
         Ok(Tensor::from_reals(dtype, shape, sums))
     } else {
-        let sums = running_sums(site, shape, &x.to_i64(), i64::wrapping_add)?;
+        let sums = running_sums(ctx, shape, &x.to_i64(), i64::wrapping_add)?;
         Ok(Tensor::from_integers(dtype, shape, sums))
     }
 }
 
 /// Computes CumSum of the elements `x`, which have this shape.
-fn running_sums<T: Copy + Default>(site: &Site, shape: &[usize], x: &[T], add: fn(T, T) -> T) -> Result<Vec<T>> {
-    let axis = summed_axis(site)?;
-    let reverse = site.node.flag("reverse");
-    let exclusive = site.node.flag("exclusive");
+fn running_sums<T: Copy + Default>(
+    ctx: &InferenceContext,
+    shape: &[usize],
+    x: &[T],
+    add: fn(T, T) -> T,
+) -> Result<Vec<T>> {
+    let axis = summed_axis(ctx)?;
+    let reverse = ctx.node.flag("reverse");
+    let exclusive = ctx.node.flag("exclusive");
     let size = shape[axis];
     let stride = shape[axis + 1..].iter().product::<usize>();
     let mut sums = vec![T::default(); x.len()];

@@ -8,19 +8,19 @@ use qat_expr::DType;
 use super::attributes::Declared;
 use super::backward::Backward;
 use super::layer::LayerSpec;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
 
 /// Gives the type and shape of each output, and refuses inputs that do not fit together.
-pub type Infer = fn(&Site) -> Result<Vec<Fact>>;
+pub type Infer = fn(&InferenceContext) -> Result<Vec<Fact>>;
 /// Computes the only output, of this type and shape, from inputs that are all known.
-pub type Evaluate = fn(&Site, DType, &[usize]) -> Result<Tensor>;
+pub type Evaluate = fn(&InferenceContext, DType, &[usize]) -> Result<Tensor>;
 /// Writes the gradient of the input at this position. It is called only for those that are needed.
 pub type Gradient = fn(&Backward, usize) -> Result<String>;
 /// Writes the node in terms of other operators, and returns its outputs.
-pub type Expand = fn(&Site, &Builder) -> Result<Vec<String>>;
+pub type Expand = fn(&InferenceContext, &Builder) -> Result<Vec<String>>;
 /// Writes one of our operators in standard ones, for any rank and size, and returns its outputs.
 pub type Body = fn(&Node, &Builder) -> Result<Vec<String>>;
 
@@ -30,7 +30,7 @@ enum Applies {
     /// The node alone decides.
     ByNode(fn(&Node) -> bool),
     /// The types and shapes of the inputs decide too.
-    ByInputs(fn(&Site) -> bool),
+    ByInputs(fn(&InferenceContext) -> bool),
 }
 
 /// The count that stands for any number of inputs or outputs.
@@ -166,7 +166,7 @@ impl Operator {
 
     /// Makes some forms composite, as [`Operator::expand_when`] does, where only the shapes of the
     /// inputs tell them apart.
-    pub const fn expand_for(self, applies: fn(&Site) -> bool, expand: Expand) -> Self {
+    pub const fn expand_for(self, applies: fn(&InferenceContext) -> bool, expand: Expand) -> Self {
         Self { expansion: Some((Applies::ByInputs(applies), expand)), ..self }
     }
 
@@ -196,13 +196,13 @@ impl Operator {
     }
 
     /// Writes the node's expansion and returns its outputs, if this form of the operator has one.
-    pub fn expanded(&self, site: &Site, builder: &Builder) -> Result<Option<Vec<String>>> {
+    pub fn expanded(&self, ctx: &InferenceContext, builder: &Builder) -> Result<Option<Vec<String>>> {
         let Some((applies, expand)) = self.expansion else { return Ok(None) };
         let is_composite = match applies {
-            Applies::ByNode(applies) => applies(site.node),
-            Applies::ByInputs(applies) => applies(site),
+            Applies::ByNode(applies) => applies(ctx.node),
+            Applies::ByInputs(applies) => applies(ctx),
         };
-        if is_composite { expand(site, builder).map(Some) } else { Ok(None) }
+        if is_composite { expand(ctx, builder).map(Some) } else { Ok(None) }
     }
 
     /// Whether a gradient can flow from the outputs into the input at this position.

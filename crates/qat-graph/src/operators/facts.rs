@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
 
 use super::{Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Graph, Node};
 use crate::tensor::{Tensor, element_count};
@@ -75,8 +75,8 @@ impl Facts {
     }
 
     /// Pairs a node with what is known about its inputs.
-    pub fn site<'a>(&'a self, node: &'a Node) -> Site<'a> {
-        Site { node, inputs: (0..node.inputs.len()).map(|index| self.get(node.input(index)?)).collect() }
+    pub fn ctx<'a>(&'a self, node: &'a Node) -> InferenceContext<'a> {
+        InferenceContext { node, inputs: (0..node.inputs.len()).map(|index| self.get(node.input(index)?)).collect() }
     }
 
     /// Adds the facts of a node's outputs, and returns them. Those of its inputs must be there.
@@ -95,10 +95,10 @@ impl Facts {
             let dtype = self.get(name).with_context(|| format!("its input '{name}' has no value"))?.dtype;
             ensure!(!matches!(dtype, DType::Other(_)), "its input '{name}' has {dtype}, which is not supported");
         }
-        let site = self.site(node);
+        let ctx = self.ctx(node);
         let mut outputs = match operator.infer {
-            Some(infer) => infer(&site)?,
-            None => infer_by_expansion(operator, &site)?,
+            Some(infer) => infer(&ctx)?,
+            None => infer_by_expansion(operator, &ctx)?,
         };
         ensure!(outputs.len() >= node.outputs.len(), "it has {} outputs, not {}", node.outputs.len(), outputs.len());
         outputs.truncate(node.outputs.len());
@@ -109,7 +109,7 @@ impl Facts {
         if let [output] = outputs.as_mut_slice() {
             let is_cheap = operator.role == Role::Reshape || output.count().is_none_or(|count| count <= FOLDING_LIMIT);
             if self.folds_any_size || is_cheap {
-                fold(operator, &site, output)?;
+                fold(operator, &ctx, output)?;
             }
         }
         Ok(outputs)
@@ -125,11 +125,11 @@ impl Index<&str> for Facts {
 }
 
 /// Infers the outputs of a composite operator from the nodes that it stands for.
-fn infer_by_expansion(operator: &Operator, site: &Site) -> Result<Vec<Fact>> {
+fn infer_by_expansion(operator: &Operator, ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let builder = Builder::default();
     let mut inner = Facts::default();
-    for (index, fact) in site.inputs.iter().enumerate() {
-        let name = site.name(index);
+    for (index, fact) in ctx.inputs.iter().enumerate() {
+        let name = ctx.name(index);
         if let Some(fact) = *fact
             && inner.get(name).is_none()
         {
@@ -137,7 +137,7 @@ fn infer_by_expansion(operator: &Operator, site: &Site) -> Result<Vec<Fact>> {
             inner.insert(&builder.fresh(name), fact.clone());
         }
     }
-    let results = operator.expanded(site, &builder)?.context("it has no shape rule")?;
+    let results = operator.expanded(ctx, &builder)?.context("it has no shape rule")?;
     for node in builder.take_nodes() {
         let outputs = inner.outputs_of(&node)?;
         inner.by_name.extend(node.outputs.into_iter().zip(outputs));
@@ -146,31 +146,31 @@ fn infer_by_expansion(operator: &Operator, site: &Site) -> Result<Vec<Fact>> {
 }
 
 /// Computes the output's value, or some of its elements, as far as the inputs allow.
-fn fold(operator: &Operator, site: &Site, output: &mut Fact) -> Result<()> {
+fn fold(operator: &Operator, ctx: &InferenceContext, output: &mut Fact) -> Result<()> {
     let Some(evaluate) = operator.evaluate else { return Ok(()) };
     let Ok(shape) = output.sizes() else { return Ok(()) };
     if output.value.is_some() {
         return Ok(());
     }
-    if site.present().all(|fact| fact.value.is_some()) {
-        output.value = Some(evaluate(site, output.dtype, &shape)?);
+    if ctx.present().all(|fact| fact.value.is_some()) {
+        output.value = Some(evaluate(ctx, output.dtype, &shape)?);
         return Ok(());
     }
 
     // A partly known shape can still be followed through an operator that only moves elements.
-    let moves_elements = super::moves_elements(site.node) || site.node.is_any(&["Concat", "Cast"]);
-    let has_partial_input = site.present().any(|fact| fact.partial.is_some());
+    let moves_elements = super::moves_elements(ctx.node) || ctx.node.is_any(&["Concat", "Cast"]);
+    let has_partial_input = ctx.present().any(|fact| fact.partial.is_some());
     if !moves_elements || output.dtype != DType::Int64 || !has_partial_input {
         return Ok(());
     }
     let mut inputs = Vec::new();
-    for (index, fact) in site.inputs.iter().enumerate() {
-        let is_moved = index == 0 || site.node.is("Concat");
+    for (index, fact) in ctx.inputs.iter().enumerate() {
+        let is_moved = index == 0 || ctx.node.is("Concat");
         inputs.push(if is_moved { fact.map(with_placeholders) } else { fact.cloned() });
     }
     if inputs.iter().flatten().all(|fact| fact.value.is_some()) {
-        let site = Site { node: site.node, inputs: inputs.iter().map(Option::as_ref).collect() };
-        let moved = evaluate(&site, output.dtype, &shape)?;
+        let ctx = InferenceContext { node: ctx.node, inputs: inputs.iter().map(Option::as_ref).collect() };
+        let moved = evaluate(&ctx, output.dtype, &shape)?;
         let elements = moved.to_i64().iter().map(|&size| (size != UNKNOWN).then_some(size)).collect();
         *output = Fact::integers(&shape, elements);
     }

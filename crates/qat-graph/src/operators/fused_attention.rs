@@ -14,7 +14,7 @@ use super::heads::{
 };
 use super::layer::{LayerKind, LayerSpec};
 use super::slice::slice_axis;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::{Attribute, Builder};
 
 /// The position of the input `attention_bias` in both operators. It is not declared a setting, as
@@ -46,37 +46,37 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Expands Attention, which projects its one input to queries, keys and values.
-fn expand_with_projection(site: &Site, b: &Builder) -> Result<Vec<String>> {
+fn expand_with_projection(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     const BIAS: usize = 2;
     const PADDING_MASK: usize = 3;
     const PAST: usize = 4;
 
-    let node = site.node;
+    let node = ctx.node;
     let heads = positive_count(node, "num_heads")?;
     for name in ["do_rotary", "past_present_share_buffer"] {
         ensure!(!node.flag(name), "{name} = 1 is not supported");
     }
-    let x = site.float_input(0)?;
-    let sizes = projection_sizes(site)?;
+    let x = ctx.float_input(0)?;
+    let sizes = projection_sizes(ctx)?;
     ensure!(x.rank() == 3, "its input has the shape {}, not [batch, positions, hidden]", show_dims(&x.shape));
     let shape = |part: usize| split_shape(&[x.shape[0], x.shape[1], Some(sizes[part])], heads);
     let query_shape = shape(0)?;
     check_shapes(&query_shape, &shape(1)?, &shape(2)?)?;
-    check_fits(site, &[BIAS], &site.input(1).shape[1..])?;
+    check_fits(ctx, &[BIAS], &ctx.input(1).shape[1..])?;
 
-    let product = b.op("MatMul", &[site.name(0), site.name(1)]);
+    let product = b.op("MatMul", &[ctx.name(0), ctx.name(1)]);
     let projected = b.add_bias(&product, node.input(BIAS));
     let [query, key, value] = split_three(b, &projected, 2, &b.indices(sizes)).map(|part| split_heads(b, &part, heads));
 
     // This operator stacks the keys and the values in one tensor, for its past and its present.
-    if let Some(past) = site.optional(PAST) {
+    if let Some(past) = ctx.optional(PAST) {
         agree(&past.shape, &[Some(2), None, None, None, None]).context("its past must hold keys and values")?;
     }
     let past = node
         .input(PAST)
         .map(|past| KeysAndValues { key: b.gather(past, &b.int(0), 0), value: b.gather(past, &b.int(1), 0) });
     let (present, past_length) = join_with_past(b, past, KeysAndValues { key, value });
-    let mut outputs = vec![attend(site, b, &query, &query_shape, &present, PADDING_MASK, &past_length)?];
+    let mut outputs = vec![attend(ctx, b, &query, &query_shape, &present, PADDING_MASK, &past_length)?];
     if node.outputs.len() > 1 {
         outputs.push(b.concat(&[&b.unsqueeze(&present.key, &[0]), &b.unsqueeze(&present.value, &[0])], 0));
     }
@@ -84,12 +84,12 @@ fn expand_with_projection(site: &Site, b: &Builder) -> Result<Vec<String>> {
 }
 
 /// Returns how many columns of the weight make the queries, the keys and the values.
-fn projection_sizes(site: &Site) -> Result<[usize; 3]> {
-    let &[_, Some(columns)] = site.input(1).shape.as_slice() else {
-        bail!("its weight has the shape {}, but must be a matrix of known size", show_dims(&site.input(1).shape));
+fn projection_sizes(ctx: &InferenceContext) -> Result<[usize; 3]> {
+    let &[_, Some(columns)] = ctx.input(1).shape.as_slice() else {
+        bail!("its weight has the shape {}, but must be a matrix of known size", show_dims(&ctx.input(1).shape));
     };
     let thirds = [columns as i64 / 3; 3];
-    let given = site.node.ints("qkv_hidden_sizes").filter(|sizes| !sizes.is_empty()).unwrap_or(&thirds);
+    let given = ctx.node.ints("qkv_hidden_sizes").filter(|sizes| !sizes.is_empty()).unwrap_or(&thirds);
     let fits = given.len() == 3
         && given.iter().all(|&size| size > 0)
         && given.iter().map(|&size| size as u128).sum::<u128>() == columns as u128;
@@ -104,21 +104,21 @@ fn split_three(b: &Builder, x: &str, axis: i64, sizes: &str) -> [String; 3] {
 }
 
 /// Expands MultiHeadAttention, whose first three inputs are the queries, keys and values.
-fn expand_multi_head(site: &Site, b: &Builder) -> Result<Vec<String>> {
+fn expand_multi_head(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     const BIAS: usize = 3;
     const PADDING_MASK: usize = 4;
     const PAST: usize = 6;
 
-    let node = site.node;
+    let node = ctx.node;
     let heads = positive_count(node, "num_heads")?;
     ensure!(node.input(1).is_some() && node.input(2).is_some(), "packed queries, keys and values are not supported");
     ensure!(
         node.input(8).is_none() && node.input(9).is_none(),
         "past_sequence_length and cache_indirection are not supported"
     );
-    let has_heads = |index: usize| index > 0 && site.input(index).rank() == 4;
+    let has_heads = |index: usize| index > 0 && ctx.input(index).rank() == 4;
     let shape = |index: usize| {
-        let given = &site.float_input(index)?.shape;
+        let given = &ctx.float_input(index)?.shape;
         if has_heads(index) { agree(given, &[None, Some(heads), None, None]) } else { split_shape(given, heads) }
     };
     let query_shape = shape(0)?;
@@ -126,7 +126,7 @@ fn expand_multi_head(site: &Site, b: &Builder) -> Result<Vec<String>> {
 
     let hidden_size = |index: usize| {
         let factor = if has_heads(index) { heads } else { 1 };
-        b.mul(&b.dim(site.name(index), -1), &b.indices([factor]))
+        b.mul(&b.dim(ctx.name(index), -1), &b.indices([factor]))
     };
     let biases = node.input(BIAS).map(|bias| {
         let sizes = b.concat(&[&hidden_size(0), &hidden_size(1), &hidden_size(2)], 0);
@@ -135,20 +135,20 @@ fn expand_multi_head(site: &Site, b: &Builder) -> Result<Vec<String>> {
     let [query, key, value] = [0, 1, 2].map(|index| {
         // Keys and values that come with heads have had their bias.
         if has_heads(index) {
-            return site.name(index).into();
+            return ctx.name(index).into();
         }
         let bias = biases.as_ref().map(|biases| biases[index].as_str());
-        split_heads(b, &b.add_bias(site.name(index), bias), heads)
+        split_heads(b, &b.add_bias(ctx.name(index), bias), heads)
     });
-    let (present, past_length) = join_with_past(b, past(site, PAST)?, KeysAndValues { key, value });
-    let y = attend(site, b, &query, &query_shape, &present, PADDING_MASK, &past_length)?;
+    let (present, past_length) = join_with_past(b, past(ctx, PAST)?, KeysAndValues { key, value });
+    let y = attend(ctx, b, &query, &query_shape, &present, PADDING_MASK, &past_length)?;
     Ok(vec![y, present.key, present.value])
 }
 
 /// Writes the attention itself, which is the first output of both operators. `mask_input` is the
 /// position of the padding mask among the node's inputs.
 fn attend(
-    site: &Site,
+    ctx: &InferenceContext,
     b: &Builder,
     query: &str,
     query_shape: &[Dim],
@@ -156,12 +156,12 @@ fn attend(
     mask_input: usize,
     past_length: &str,
 ) -> Result<String> {
-    let node = site.node;
-    check_fits(site, &[ATTENTION_BIAS], &[query_shape[0], query_shape[1], query_shape[2], None])?;
+    let node = ctx.node;
+    check_fits(ctx, &[ATTENTION_BIAS], &[query_shape[0], query_shape[1], query_shape[2], None])?;
     let padding_bias = b.float(node.float("mask_filter_value").unwrap_or(-10000.0));
     let mut bias = None;
-    if site.optional(mask_input).is_some() {
-        let kept = kept_keys(site, b, mask_input, query, &present.key)?;
+    if ctx.optional(mask_input).is_some() {
+        let kept = kept_keys(ctx, b, mask_input, query, &present.key)?;
         bias = Some(b.op("Where", &[&kept, &b.float(0.0), &padding_bias]));
     }
     if node.flag("unidirectional") {
@@ -189,9 +189,9 @@ fn causal_keys(b: &Builder, query: &str, key: &str, past_length: &str) -> String
 }
 
 /// Writes which keys are not padding, shaped to broadcast over the scores.
-fn kept_keys(site: &Site, b: &Builder, mask_input: usize, query: &str, key: &str) -> Result<String> {
-    let name = site.name(mask_input);
-    let fact = site.input(mask_input);
+fn kept_keys(ctx: &InferenceContext, b: &Builder, mask_input: usize, query: &str, key: &str) -> Result<String> {
+    let name = ctx.name(mask_input);
+    let fact = ctx.input(mask_input);
     ensure!(!fact.dtype.is_float(), "its mask '{name}' is {}, but must hold integers", fact.dtype);
     let mask = b.cast(name, DType::Int64);
     let is_set = |new_axes: &[i64]| b.op("Greater", &[&b.unsqueeze(&mask, new_axes), &b.int(0)]);

@@ -6,26 +6,26 @@ use qat_expr::{DType, Dim};
 use super::Declared::Int;
 use super::broadcast::agree;
 use super::{Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::{Fact, normalize_axis};
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("Gather", 2..=2, |site| Ok(vec![site.input(0).with_shape(gathered(site, &site.input(0).shape)?)]))
+    Operator::new("Gather", 2..=2, |ctx| Ok(vec![ctx.input(0).with_shape(gathered(ctx, &ctx.input(0).shape)?)]))
         .attributes(&[Int("axis")])
         .role(Role::Move)
         .parameters(&[0])
         .evaluate(evaluate_gather)
         .gradient_of(&[0], |g, _| {
-            Ok(g.op_with("qat.GatherGrad", &[&g.dy(), g.x(1), &g.shape(g.x(0))], &[("axis", g.site.axis(0)?.into())]))
+            Ok(g.op_with("qat.GatherGrad", &[&g.dy(), g.x(1), &g.shape(g.x(0))], &[("axis", g.ctx.axis(0)?.into())]))
         }),
     // Inputs: dy, the indices, and the shape of x.
-    Operator::new("qat.GatherGrad", 3..=3, |site| {
-        let dy = site.float_input(0)?;
-        let shape = site.input(2).as_shape()?;
-        agree(&gathered(site, &shape)?, &dy.shape)?;
+    Operator::new("qat.GatherGrad", 3..=3, |ctx| {
+        let dy = ctx.float_input(0)?;
+        let shape = ctx.input(2).as_shape()?;
+        agree(&gathered(ctx, &shape)?, &dy.shape)?;
         Ok(vec![dy.with_shape(shape)])
     })
     .attributes(&[Int("axis")])
@@ -33,9 +33,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Returns the shape that the indices in input 1 pick from a tensor of this shape.
-fn gathered(site: &Site, shape: &[Dim]) -> Result<Vec<Dim>> {
-    let indices = site.input(1);
-    let axis = normalize_axis(site.node.int("axis").unwrap_or(0), shape.len())?;
+fn gathered(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Dim>> {
+    let indices = ctx.input(1);
+    let axis = normalize_axis(ctx.node.int("axis").unwrap_or(0), shape.len())?;
     check_index_type(indices)?;
     Ok([&shape[..axis], &indices.shape, &shape[axis + 1..]].concat())
 }
@@ -54,12 +54,12 @@ pub fn checked_index(index: i64, size: usize) -> Result<usize> {
     Ok(index.rem_euclid(size) as usize)
 }
 
-fn evaluate_gather(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
-    let x = site.value(0)?;
-    let axis = site.axis(0)?;
+fn evaluate_gather(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result<Tensor> {
+    let x = ctx.value(0)?;
+    let axis = ctx.axis(0)?;
     let size = x.shape()[axis];
     let inner = x.shape()[axis + 1..].iter().product::<usize>();
-    let indices: Vec<usize> = site.value(1)?.to_i64().iter().map(|&i| checked_index(i, size)).collect::<Result<_>>()?;
+    let indices: Vec<usize> = ctx.value(1)?.to_i64().iter().map(|&i| checked_index(i, size)).collect::<Result<_>>()?;
     let outer: usize = x.shape()[..axis].iter().product();
     let rows = (0..outer).flat_map(|block| indices.iter().map(move |index| block * size + index));
     Ok(x.take(shape, rows.flat_map(|row| row * inner..(row + 1) * inner)))

@@ -8,7 +8,7 @@ use super::Declared::{self, Choice};
 use super::broadcast::{agree, check_fits, common_type};
 use super::math::unary;
 use super::{Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::{Builder, Node};
 
 /// The linear coefficient of Gelu's approximation.
@@ -22,13 +22,11 @@ const ATTRIBUTES: &[Declared] = &[Choice("approximate", &["none", "tanh"])];
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    unary("Gelu")
-        .attributes(ATTRIBUTES)
-        .gradient(|g, _| Ok(g.op_like("qat.GeluGrad", &[&g.dy(), g.x(0)], g.site.node))),
+    unary("Gelu").attributes(ATTRIBUTES).gradient(|g, _| Ok(g.op_like("qat.GeluGrad", &[&g.dy(), g.x(0)], g.ctx.node))),
     // Inputs: dy and x.
-    Operator::new("qat.GeluGrad", 2..=2, |site| {
-        common_type(site.present())?;
-        Ok(vec![site.float_input(0)?.with_shape(agree(&site.input(0).shape, &site.input(1).shape)?)])
+    Operator::new("qat.GeluGrad", 2..=2, |ctx| {
+        common_type(ctx.present())?;
+        Ok(vec![ctx.float_input(0)?.with_shape(agree(&ctx.input(0).shape, &ctx.input(1).shape)?)])
     })
     .attributes(ATTRIBUTES)
     .role(Role::Elementwise)
@@ -36,11 +34,11 @@ pub(super) const OPERATORS: &[Operator] = &[
         let slope = if is_approximate(node) { approximate_slope } else { exact_slope };
         Ok(vec![b.mul(&node.inputs[0], &slope(b, &node.inputs[1]))])
     }),
-    Operator::composite("com.microsoft.Gelu", 1..=1, |site, b| biased(site, b, "none")).role(Role::Elementwise),
-    Operator::composite("com.microsoft.BiasGelu", 2..=2, |site, b| biased(site, b, "none"))
+    Operator::composite("com.microsoft.Gelu", 1..=1, |ctx, b| biased(ctx, b, "none")).role(Role::Elementwise),
+    Operator::composite("com.microsoft.BiasGelu", 2..=2, |ctx, b| biased(ctx, b, "none"))
         .role(Role::Elementwise)
         .parameters(&[1]),
-    Operator::composite("com.microsoft.FastGelu", 1..=2, |site, b| biased(site, b, "tanh"))
+    Operator::composite("com.microsoft.FastGelu", 1..=2, |ctx, b| biased(ctx, b, "tanh"))
         .role(Role::Elementwise)
         .parameters(&[1]),
 ];
@@ -51,9 +49,9 @@ pub fn is_approximate(node: &Node) -> bool {
 }
 
 /// Writes Gelu of the first input, plus the second if there is one.
-fn biased(site: &Site, b: &Builder, approximate: &str) -> Result<Vec<String>> {
-    check_fits(site, &[1], &site.input(0).shape)?;
-    let x = b.add_bias(site.name(0), site.node.input(1));
+fn biased(ctx: &InferenceContext, b: &Builder, approximate: &str) -> Result<Vec<String>> {
+    check_fits(ctx, &[1], &ctx.input(0).shape)?;
+    let x = b.add_bias(ctx.name(0), ctx.node.input(1));
     Ok(vec![b.op_with("Gelu", &[&x], &[("approximate", approximate.into())])])
 }
 

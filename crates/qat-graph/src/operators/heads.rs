@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use qat_expr::{DType, Dim, show_dims};
 
 use super::broadcast::agree;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::Builder;
 
 /// The permutation that exchanges the axes of positions and heads.
@@ -65,8 +65,8 @@ pub struct KeysAndValues {
 }
 
 /// Returns the inputs at `first` and after it, which hold the keys and values of earlier positions.
-pub fn past(site: &Site, first: usize) -> Result<Option<KeysAndValues>> {
-    match (site.node.input(first), site.node.input(first + 1)) {
+pub fn past(ctx: &InferenceContext, first: usize) -> Result<Option<KeysAndValues>> {
+    match (ctx.node.input(first), ctx.node.input(first + 1)) {
         (Some(key), Some(value)) => Ok(Some(KeysAndValues { key: key.into(), value: value.into() })),
         (None, None) => Ok(None),
         _ => bail!("past_key and past_value must be given together"),

@@ -8,7 +8,7 @@ use qat_expr::{DType, show_dims};
 use super::Declared::{self, Choice, Int};
 use super::Operator;
 use super::broadcast::agree;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
@@ -18,47 +18,47 @@ const ONNX_ATTRIBUTES: &[Declared] = &[Int("ignore_index"), Choice("reduction", 
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::composite("NegativeLogLikelihoodLoss", 2..=3, |site, b| Ok(vec![likelihood_loss(site, b, site.name(0))]))
+    Operator::composite("NegativeLogLikelihoodLoss", 2..=3, |ctx, b| Ok(vec![likelihood_loss(ctx, b, ctx.name(0))]))
         .attributes(ONNX_ATTRIBUTES)
         .settings(&[2]),
-    Operator::composite("SoftmaxCrossEntropyLoss", 2..=3, |site, b| {
-        let log_probabilities = b.op_with("LogSoftmax", &[site.name(0)], &[("axis", 1.into())]);
-        Ok(vec![likelihood_loss(site, b, &log_probabilities), log_probabilities])
+    Operator::composite("SoftmaxCrossEntropyLoss", 2..=3, |ctx, b| {
+        let log_probabilities = b.op_with("LogSoftmax", &[ctx.name(0)], &[("axis", 1.into())]);
+        Ok(vec![likelihood_loss(ctx, b, &log_probabilities), log_probabilities])
     })
     .outputs(2)
     .attributes(ONNX_ATTRIBUTES)
     .settings(&[2]),
     // Inputs: logits and labels. The output is shaped like the labels, and is 0 where they are
     // ignored.
-    Operator::new("qat.CrossEntropy", 2..=2, |site| Ok(vec![terms(site)?]))
+    Operator::new("qat.CrossEntropy", 2..=2, |ctx| Ok(vec![terms(ctx)?]))
         .attributes(&[Int("axis")])
-        .gradient_of(&[0], |g, _| Ok(g.op_like("qat.CrossEntropyGrad", &[g.x(0), g.x(1), &g.dy()], g.site.node)))
+        .gradient_of(&[0], |g, _| Ok(g.op_like("qat.CrossEntropyGrad", &[g.x(0), g.x(1), &g.dy()], g.ctx.node)))
         .body(cross_entropy_body),
     // Inputs: logits, labels and dy.
-    Operator::new("qat.CrossEntropyGrad", 3..=3, |site| {
-        agree(&terms(site)?.shape, &site.float_input(2)?.shape)?;
-        Ok(vec![site.input(0).like()])
+    Operator::new("qat.CrossEntropyGrad", 3..=3, |ctx| {
+        agree(&terms(ctx)?.shape, &ctx.float_input(2)?.shape)?;
+        Ok(vec![ctx.input(0).like()])
     })
     .attributes(&[Int("axis")])
     .body(cross_entropy_gradient_body),
 ];
 
 /// Writes the negative log-likelihood loss. The classes are on axis 1, and input 2 may weigh them.
-fn likelihood_loss(site: &Site, b: &Builder, log_probabilities: &str) -> String {
-    let labels = b.cast(site.name(1), DType::Int64);
-    let counted = match site.node.int("ignore_index") {
+fn likelihood_loss(ctx: &InferenceContext, b: &Builder, log_probabilities: &str) -> String {
+    let labels = b.cast(ctx.name(1), DType::Int64);
+    let counted = match ctx.node.int("ignore_index") {
         Some(ignored) => b.op("Not", &[&b.op("Equal", &[&labels, &b.int(ignored)])]),
         None => b.op("Equal", &[&labels, &labels]),
     };
     let classes = b.op("Where", &[&counted, &labels, &b.int(0)]);
-    let weights = match site.node.input(2) {
+    let weights = match ctx.node.input(2) {
         Some(class_weights) => b.gather(class_weights, &classes, 0),
         None => b.float(1.0),
     };
     let picked = b.op_with("GatherElements", &[log_probabilities, &b.unsqueeze(&classes, &[1])], &[("axis", 1.into())]);
     let losses = b.op("Neg", &[&b.op("Squeeze", &[&picked, &b.ints(&[1])])]);
     let terms = b.only_where(&counted, &b.mul(&losses, &weights));
-    match site.node.text("reduction") {
+    match ctx.node.text("reduction") {
         Some("none") => terms,
         Some("sum") => b.sum_all(&terms),
         _ => b.div(&b.sum_all(&terms), &b.sum_all(&b.only_where(&counted, &weights))),
@@ -66,10 +66,10 @@ fn likelihood_loss(site: &Site, b: &Builder, log_probabilities: &str) -> String 
 }
 
 /// Checks the logits against the labels, and returns the fact of the loss's terms.
-fn terms(site: &Site) -> Result<Fact> {
-    let logits = site.float_input(0)?;
-    let labels = site.input(1);
-    let class_axis = logits.axis(site.node.int("axis").context("it lacks the attribute 'axis'")?)?;
+fn terms(ctx: &InferenceContext) -> Result<Fact> {
+    let logits = ctx.float_input(0)?;
+    let labels = ctx.input(1);
+    let class_axis = logits.axis(ctx.node.int("axis").context("it lacks the attribute 'axis'")?)?;
     let mut needed = logits.shape.clone();
     let classes = needed.remove(class_axis);
     ensure!(classes != Some(0), "its logits have no classes");

@@ -7,7 +7,7 @@ use super::Declared::{Float, Int};
 use super::broadcast::{agree, broadcast, common_type};
 use super::layer::{LayerKind, LayerSpec};
 use super::{Backward, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::Builder;
 
@@ -21,28 +21,28 @@ pub(super) const OPERATORS: &[Operator] = &[
         .attributes(&[Float("alpha"), Float("beta"), Int("transA"), Int("transB")])
         .layer(LayerSpec::new(LayerKind::MatrixProduct).with_bias(2))
         .parameters(&[0, 1, 2])
-        .expand_for(|site| site.input(0).rank() != 2, |site, b| Ok(vec![gemm_as_matmul(site, b)]))
+        .expand_for(|ctx| ctx.input(0).rank() != 2, |ctx, b| Ok(vec![gemm_as_matmul(ctx, b)]))
         .gradient(|g, input| Ok(gemm_gradient(g, input))),
 ];
 
 /// Checks that the two operands agree on the size of the axis that the product sums over.
-fn check_depth(site: &Site, left: Dim, right: Dim) -> Result<()> {
-    let a = show_dims(&site.input(0).shape);
-    let b = show_dims(&site.input(1).shape);
+fn check_depth(ctx: &InferenceContext, left: Dim, right: Dim) -> Result<()> {
+    let a = show_dims(&ctx.input(0).shape);
+    let b = show_dims(&ctx.input(1).shape);
     ensure!(left.is_none() || right.is_none() || left == right, "cannot multiply {a} by {b}");
     Ok(())
 }
 
-fn infer_matmul(site: &Site) -> Result<Vec<Fact>> {
-    let a = site.float_input(0)?;
-    let b = site.input(1);
+fn infer_matmul(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let a = ctx.float_input(0)?;
+    let b = ctx.input(1);
     ensure!(a.rank() > 0 && b.rank() > 0, "it cannot multiply scalars");
     // A vector has no rows on the left, and no columns on the right.
     let (a_batch, a_matrix) = a.shape.split_at(a.rank().saturating_sub(2));
     let (b_batch, b_matrix) = b.shape.split_at(b.rank().saturating_sub(2));
     let (rows, depth) = a_matrix.split_at(a_matrix.len() - 1);
-    check_depth(site, depth[0], b_matrix[0])?;
-    let dtype = common_type(site.present())?;
+    check_depth(ctx, depth[0], b_matrix[0])?;
+    let dtype = common_type(ctx.present())?;
     let batch = broadcast(a_batch, b_batch)?;
     let columns = &b_matrix[1..];
     Ok(vec![Fact::new(dtype, [&batch, rows, columns].concat())])
@@ -79,34 +79,34 @@ fn matmul_gradient(g: &Backward, input: usize) -> String {
     if g.rank(input) == 1 { g.reshape(&gradient, &g.shape(g.x(input))) } else { gradient }
 }
 
-fn infer_gemm(site: &Site) -> Result<Vec<Fact>> {
-    let a = site.float_input(0)?;
-    let b = site.input(1);
+fn infer_gemm(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let a = ctx.float_input(0)?;
+    let b = ctx.input(1);
     ensure!(a.rank() > 0 && b.rank() == 2, "cannot multiply {} by {}", show_dims(&a.shape), show_dims(&b.shape));
     let mut shape = a.shape.clone();
     let last = a.rank() - 1;
-    let trans_b = usize::from(site.node.flag("transB"));
-    if site.node.flag("transA") {
+    let trans_b = usize::from(ctx.node.flag("transB"));
+    if ctx.node.flag("transA") {
         shape.swap(last.saturating_sub(1), last);
     }
-    check_depth(site, shape[last], b.shape[trans_b])?;
+    check_depth(ctx, shape[last], b.shape[trans_b])?;
     shape[last] = b.shape[1 - trans_b];
-    if let Some(bias) = site.optional(2) {
+    if let Some(bias) = ctx.optional(2) {
         agree(&broadcast(&shape, &bias.shape)?, &shape)?;
     }
-    Ok(vec![Fact::new(common_type(site.present())?, shape)])
+    Ok(vec![Fact::new(common_type(ctx.present())?, shape)])
 }
 
 /// Writes a Gemm with MatMul. From opset 29, its left operand need not be a matrix.
-fn gemm_as_matmul(site: &Site, b: &Builder) -> String {
-    let operand = |index: usize, transpose: &str| match site.input(index).rank() {
-        rank @ 2.. if site.node.flag(transpose) => b.swap_axes(site.name(index), rank, rank - 2, rank - 1),
-        _ => site.name(index).into(),
+fn gemm_as_matmul(ctx: &InferenceContext, b: &Builder) -> String {
+    let operand = |index: usize, transpose: &str| match ctx.input(index).rank() {
+        rank @ 2.. if ctx.node.flag(transpose) => b.swap_axes(ctx.name(index), rank, rank - 2, rank - 1),
+        _ => ctx.name(index).into(),
     };
-    let alpha = site.node.float("alpha").unwrap_or(1.0);
-    let beta = site.node.float("beta").unwrap_or(1.0);
+    let alpha = ctx.node.float("alpha").unwrap_or(1.0);
+    let beta = ctx.node.float("beta").unwrap_or(1.0);
     let product = b.scaled(&b.op("MatMul", &[&operand(0, "transA"), &operand(1, "transB")]), alpha);
-    match site.node.input(2) {
+    match ctx.node.input(2) {
         Some(bias) if beta != 0.0 => b.add(&product, &b.scaled(bias, beta)),
         _ => product,
     }
@@ -126,7 +126,7 @@ impl Operand<'_> {
 }
 
 fn gemm_gradient(g: &Backward, input: usize) -> String {
-    let node = g.site.node;
+    let node = g.ctx.node;
     let a = Operand { name: g.x(0), is_transposed: node.flag("transA") };
     let b = Operand { name: g.x(1), is_transposed: node.flag("transB") };
     let dy = Operand { name: &g.dy(), is_transposed: false };

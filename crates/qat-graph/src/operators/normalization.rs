@@ -10,7 +10,7 @@ use super::broadcast::{agree, check_fits};
 use super::indexing::product_of_sizes;
 use super::reduce::root_of_squares;
 use super::standardize::{Statistic, standardize};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::Builder;
 
 /// The attributes of layer and RMS normalization. Statistics are float32 whatever `stash_type`
@@ -19,8 +19,8 @@ const LAYER_ATTRIBUTES: &[Declared] = &[Int("axis"), Float("epsilon"), Int("stas
 
 /// Defines RMS normalization under one of its names.
 const fn root_mean_square(kind: &'static str) -> Operator {
-    Operator::composite(kind, 2..=2, |site, b| {
-        let normalized = normalize_from_axis(site, b, Statistic::RootMeanSquare)?;
+    Operator::composite(kind, 2..=2, |ctx, b| {
+        let normalized = normalize_from_axis(ctx, b, Statistic::RootMeanSquare)?;
         Ok(vec![normalized.y, normalized.inverse_deviation])
     })
     .attributes(LAYER_ATTRIBUTES)
@@ -56,8 +56,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     ]),
 ];
 
-fn epsilon(site: &Site) -> f32 {
-    site.node.float("epsilon").unwrap_or(1e-5)
+fn epsilon(ctx: &InferenceContext) -> f32 {
+    ctx.node.float("epsilon").unwrap_or(1e-5)
 }
 
 /// A normalization over the last axes of a tensor, with its gain and bias.
@@ -96,49 +96,49 @@ impl Normalization<'_> {
 }
 
 /// Normalizes the first input over the axes from the node's `axis` on.
-fn normalize_from_axis(site: &Site, b: &Builder, statistic: Statistic) -> Result<Normalized> {
-    let x = site.float_input(0)?;
-    check_fits(site, &[1, 2], &x.shape)?;
-    let axes = x.rank() - site.axis(-1)?;
+fn normalize_from_axis(ctx: &InferenceContext, b: &Builder, statistic: Statistic) -> Result<Normalized> {
+    let x = ctx.float_input(0)?;
+    check_fits(ctx, &[1, 2], &x.shape)?;
+    let axes = x.rank() - ctx.axis(-1)?;
     let normalization =
-        Normalization { axes, statistic, epsilon: epsilon(site), gain: site.name(1), bias: site.node.input(2) };
-    Ok(normalization.apply(b, site.name(0)))
+        Normalization { axes, statistic, epsilon: epsilon(ctx), gain: ctx.name(1), bias: ctx.node.input(2) };
+    Ok(normalization.apply(b, ctx.name(0)))
 }
 
-fn expand_layer_normalization(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let normalized = normalize_from_axis(site, b, Statistic::StandardDeviation)?;
+fn expand_layer_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let normalized = normalize_from_axis(ctx, b, Statistic::StandardDeviation)?;
     Ok(vec![normalized.y, normalized.mean, normalized.inverse_deviation])
 }
 
-fn expand_instance_normalization(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let x = site.float_input(0)?;
+fn expand_instance_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = ctx.float_input(0)?;
     ensure!(x.rank() > 2, "its input of shape {} has no spatial axis", show_dims(&x.shape));
-    for fact in site.present().skip(1) {
+    for fact in ctx.present().skip(1) {
         agree(&fact.shape, &x.shape[1..2])?;
     }
     let normalization = Normalization {
         axes: x.rank() - 2,
         statistic: Statistic::StandardDeviation,
-        epsilon: epsilon(site),
-        gain: &per_channel(b, site.name(1), x.rank()),
-        bias: Some(&per_channel(b, site.name(2), x.rank())),
+        epsilon: epsilon(ctx),
+        gain: &per_channel(b, ctx.name(1), x.rank()),
+        bias: Some(&per_channel(b, ctx.name(2), x.rank())),
     };
-    Ok(vec![normalization.apply(b, site.name(0)).y])
+    Ok(vec![normalization.apply(b, ctx.name(0)).y])
 }
 
 /// Expands GroupNormalization. Opset 18 has a gain and a bias for each group, and later ones for
 /// each channel. Their length tells which.
-fn expand_group_normalization(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let x = site.float_input(0)?;
-    let groups = positive_count(site.node, "num_groups")?;
+fn expand_group_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = ctx.float_input(0)?;
+    let groups = positive_count(ctx.node, "num_groups")?;
     ensure!(x.rank() > 1, "its input of shape {} has no channel axis", show_dims(&x.shape));
     if let Some(channels) = x.shape[1] {
         ensure!(channels.is_multiple_of(groups), "its {channels} channels do not form {groups} equal groups");
     }
-    for fact in site.present().skip(1).filter(|fact| fact.shape != [Some(groups)]) {
+    for fact in ctx.present().skip(1).filter(|fact| fact.shape != [Some(groups)]) {
         agree(&fact.shape, &x.shape[1..2])?;
     }
-    let input = site.name(0);
+    let input = ctx.name(0);
     let count = b.indices([groups]);
     let members = b.div(&b.dim(input, 1), &count);
     let grouped = b.reshape_to(input, &[&b.dim(input, 0), &count, &members, &b.dims(input, 2, None)]);
@@ -146,25 +146,25 @@ fn expand_group_normalization(site: &Site, b: &Builder) -> Result<Vec<String>> {
     let normalization = Normalization {
         axes: x.rank() - 1,
         statistic: Statistic::StandardDeviation,
-        epsilon: epsilon(site),
-        gain: &b.reshape(site.name(1), &shape),
-        bias: Some(&b.reshape(site.name(2), &shape)),
+        epsilon: epsilon(ctx),
+        gain: &b.reshape(ctx.name(1), &shape),
+        bias: Some(&b.reshape(ctx.name(2), &shape)),
     };
     let y = normalization.apply(b, &grouped).y;
     Ok(vec![b.reshape(&y, &b.shape(input))])
 }
 
 /// Expands LRN, which divides by a power of the mean square over neighbouring channels.
-fn expand_local_response(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let fact = site.float_input(0)?;
-    let size = positive_count(site.node, "size")? as i64;
+fn expand_local_response(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let fact = ctx.float_input(0)?;
+    let size = positive_count(ctx.node, "size")? as i64;
     ensure!(fact.rank() > 1, "its input of shape {} has no channel axis", show_dims(&fact.shape));
-    let alpha = site.node.float("alpha").unwrap_or(1e-4);
-    let beta = site.node.float("beta").unwrap_or(0.75);
-    let bias = site.node.float("bias").unwrap_or(1.0);
+    let alpha = ctx.node.float("alpha").unwrap_or(1e-4);
+    let beta = ctx.node.float("beta").unwrap_or(0.75);
+    let bias = ctx.node.float("bias").unwrap_or(1.0);
 
     // With the channels as the rows of an image, a pool takes the means.
-    let x = site.name(0);
+    let x = ctx.name(0);
     let shape = [b.dim(x, 0), b.ints(&[1]), b.dim(x, 1), product_of_sizes(b, x, 2, None)];
     let squares = b.reshape(&b.mul(x, x), &b.concat_all(&shape, 0));
     let padded = b.op("Pad", &[&squares, &b.ints(&[0, 0, (size - 1) / 2, 0, 0, 0, size / 2, 0])]);
@@ -175,10 +175,10 @@ fn expand_local_response(site: &Site, b: &Builder) -> Result<Vec<String>> {
 }
 
 /// Expands LpNormalization. A zero vector stays as it is.
-fn expand_lp_normalization(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let x = site.name(0);
-    let axis = site.axis(-1)? as i64;
-    let order = site.node.int("p").unwrap_or(2);
+fn expand_lp_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = ctx.name(0);
+    let axis = ctx.axis(-1)? as i64;
+    let order = ctx.node.int("p").unwrap_or(2);
     ensure!(matches!(order, 1 | 2), "p = {order} is not supported (only 1, 2)");
     let total = |terms: &str| b.reduce("ReduceSum", terms, &[axis], true);
     let norm = if order == 1 { total(&b.op("Abs", &[x])) } else { root_of_squares(b, &total(&b.mul(x, x))) };
@@ -194,15 +194,15 @@ fn per_channel(b: &Builder, values: &str, rank: usize) -> String {
 
 /// Expands BatchNormalization as it runs in inference. Folding its inputs to one gain and one shift
 /// first rounds as onnxruntime does.
-fn expand_batch_normalization(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    ensure!(!site.node.flag("training_mode"), "training_mode is on; export the model for inference");
-    let x = site.float_input(0)?;
+fn expand_batch_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    ensure!(!ctx.node.flag("training_mode"), "training_mode is on; export the model for inference");
+    let x = ctx.float_input(0)?;
     let channels = x.shape.get(1).copied().unwrap_or(Some(1));
-    for fact in site.present().skip(1) {
+    for fact in ctx.present().skip(1) {
         agree(&fact.shape, &[channels])?;
     }
-    let [input, scale, bias, mean, variance] = site.node.first_inputs();
-    let deviation = b.op("Sqrt", &[&b.add(variance, &b.float(epsilon(site)))]);
+    let [input, scale, bias, mean, variance] = ctx.node.first_inputs();
+    let deviation = b.op("Sqrt", &[&b.add(variance, &b.float(epsilon(ctx)))]);
     let gain = b.mul(&b.op("Reciprocal", &[&deviation]), scale);
     let shift = b.sub(bias, &b.mul(mean, &gain));
     let scaled = b.mul(input, &per_channel(b, &gain, x.rank()));

@@ -11,7 +11,7 @@ pub use qat_expr::Hyperparameters;
 use super::Declared::{Float, Int};
 use super::Operator;
 use super::broadcast::agree;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 
@@ -53,11 +53,11 @@ pub fn hyperparameters(node: &Node) -> Hyperparameters {
     }
 }
 
-fn infer_update(site: &Site) -> Result<Vec<Fact>> {
-    ensure!(site.present().take(3).all(|scalar| scalar.count() == Some(1)), "its first three inputs must be scalars");
-    ensure!(site.node.outputs.len() == site.present().count() - PARAMETER, "it must return its parameter and state");
-    let gradient = site.float_input(3)?;
-    site.present().skip(PARAMETER).map(|fact| Ok(gradient.with_shape(agree(&fact.shape, &gradient.shape)?))).collect()
+fn infer_update(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    ensure!(ctx.present().take(3).all(|scalar| scalar.count() == Some(1)), "its first three inputs must be scalars");
+    ensure!(ctx.node.outputs.len() == ctx.present().count() - PARAMETER, "it must return its parameter and state");
+    let gradient = ctx.float_input(3)?;
+    ctx.present().skip(PARAMETER).map(|fact| Ok(gradient.with_shape(agree(&fact.shape, &gradient.shape)?))).collect()
 }
 
 fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {

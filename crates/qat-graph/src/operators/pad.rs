@@ -7,7 +7,7 @@ use super::Operator;
 use super::broadcast::common_type;
 use super::reshape::distinct_axes;
 use super::slice::slice_axis;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::Builder;
 
@@ -18,27 +18,27 @@ pub(super) const OPERATORS: &[Operator] = &[Operator::new("Pad", 2..=4, infer_pa
     .gradient_of(&[0], |g, _| {
         let dy = g.dy();
         let negated = g.op("Neg", &[g.x(1)]);
-        Ok(match g.site.node.input(3) {
+        Ok(match g.ctx.node.input(3) {
             Some(axes) => g.op("Pad", &[&dy, &negated, "", axes]),
             None => g.op("Pad", &[&dy, &negated]),
         })
     })];
 
 /// Returns the axes that the pads stand for, which are all unless the node lists some.
-fn padded_axes(site: &Site) -> Result<Vec<usize>> {
-    let rank = site.input(0).rank();
-    match site.ints(3)? {
+fn padded_axes(ctx: &InferenceContext) -> Result<Vec<usize>> {
+    let rank = ctx.input(0).rank();
+    match ctx.ints(3)? {
         Some(axes) => distinct_axes(&axes, rank),
         None => Ok((0..rank).collect()),
     }
 }
 
 /// Returns what is added before and after each axis, as far as it is known. Negative amounts cut.
-fn known_amounts(site: &Site) -> Result<Vec<Option<(i64, i64)>>> {
-    let pads = site.input(1).elements()?;
-    let axes = padded_axes(site)?;
+fn known_amounts(ctx: &InferenceContext) -> Result<Vec<Option<(i64, i64)>>> {
+    let pads = ctx.input(1).elements()?;
+    let axes = padded_axes(ctx)?;
     ensure!(pads.len() == 2 * axes.len(), "it has {} pads for {} axes", pads.len(), axes.len());
-    let mut amounts = vec![Some((0, 0)); site.input(0).rank()];
+    let mut amounts = vec![Some((0, 0)); ctx.input(0).rank()];
     for (at, &axis) in axes.iter().enumerate() {
         amounts[axis] = pads[at].zip(pads[axes.len() + at]);
     }
@@ -47,19 +47,19 @@ fn known_amounts(site: &Site) -> Result<Vec<Option<(i64, i64)>>> {
 
 /// Returns what a Pad node adds before and after each axis, all of which must be known. Negative
 /// amounts cut.
-pub fn amounts(site: &Site) -> Result<Vec<(i64, i64)>> {
-    let amounts: Option<_> = known_amounts(site)?.into_iter().collect();
+pub fn amounts(ctx: &InferenceContext) -> Result<Vec<(i64, i64)>> {
+    let amounts: Option<_> = known_amounts(ctx)?.into_iter().collect();
     amounts.context("its pads must follow from constants and shapes")
 }
 
-fn infer_pad(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    if let Some(value) = site.optional(2) {
+fn infer_pad(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    if let Some(value) = ctx.optional(2) {
         common_type([x, value])?;
         ensure!(value.count().is_none_or(|count| count <= 1), "its value must be a single number");
     }
     let mut shape = Vec::new();
-    for (&size, amount) in x.shape.iter().zip(known_amounts(site)?) {
+    for (&size, amount) in x.shape.iter().zip(known_amounts(ctx)?) {
         let (Some(size), Some((before, after))) = (size, amount) else {
             shape.push(None);
             continue;
@@ -73,13 +73,13 @@ fn infer_pad(site: &Site) -> Result<Vec<Fact>> {
 }
 
 /// Expands the modes that pad with copies of the input's own elements.
-fn expand_copying_pad(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let axes = padded_axes(site)?;
-    let amounts = known_amounts(site)?;
-    let pad = |at: usize| b.gather(site.name(1), &b.indices([at]), 0);
+fn expand_copying_pad(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let axes = padded_axes(ctx)?;
+    let amounts = known_amounts(ctx)?;
+    let pad = |at: usize| b.gather(ctx.name(1), &b.indices([at]), 0);
     let zero = b.ints(&[0]);
     let one = b.ints(&[1]);
-    let mut x = site.name(0).to_owned();
+    let mut x = ctx.name(0).to_owned();
     for (at, &axis) in axes.iter().enumerate() {
         if amounts[axis] == Some((0, 0)) {
             continue;
@@ -100,7 +100,7 @@ fn expand_copying_pad(site: &Site, b: &Builder) -> Result<Vec<String>> {
         // Each output position, counted from the input's first element.
         let offsets = b.sub(&b.range(&padded_size), &before);
         let last = b.sub(&size, &one);
-        let sources = match site.node.text("mode") {
+        let sources = match ctx.node.text("mode") {
             Some("edge") => b.op("Min", &[&b.op("Max", &[&offsets, &zero]), &last]),
             Some("wrap") => b.op("Mod", &[&offsets, &size]),
             // Reflection is a triangle wave between the first and the last position.

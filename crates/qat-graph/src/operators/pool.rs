@@ -8,7 +8,7 @@ use super::broadcast::agree;
 use super::gather::scatter_flat;
 use super::window::{AUTO_PAD, Window, WindowAxis};
 use super::{Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
@@ -34,39 +34,39 @@ const AVERAGE_ATTRIBUTES: &[Declared] = &[
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("MaxPool", 1..=1, |site| {
-        let y = site.input(0).with_shape(pooled(site.node, &site.input(0).shape)?);
+    Operator::new("MaxPool", 1..=1, |ctx| {
+        let y = ctx.input(0).with_shape(pooled(ctx.node, &ctx.input(0).shape)?);
         Ok(vec![y.clone(), y.with_dtype(DType::Int64)])
     })
     .outputs(2)
     .attributes(MAX_POOL_ATTRIBUTES)
     .role(Role::Move)
-    .gradient(|g, _| Ok(g.op_like("qat.MaxPoolGrad", &[&g.dy(), g.x(0)], g.site.node))),
+    .gradient(|g, _| Ok(g.op_like("qat.MaxPoolGrad", &[&g.dy(), g.x(0)], g.ctx.node))),
     // Inputs: dy and x. Each window's gradient goes to its first maximum.
-    Operator::new("qat.MaxPoolGrad", 2..=2, |site| infer_gradient(site, site.float_input(1)?.shape.clone()))
+    Operator::new("qat.MaxPoolGrad", 2..=2, |ctx| infer_gradient(ctx, ctx.float_input(1)?.shape.clone()))
         .attributes(MAX_POOL_ATTRIBUTES)
         .body(max_gradient_body),
-    Operator::new("AveragePool", 1..=1, |site| {
-        check_overhang(site)?;
-        Ok(vec![site.float_input(0)?.with_shape(pooled(site.node, &site.input(0).shape)?)])
+    Operator::new("AveragePool", 1..=1, |ctx| {
+        check_overhang(ctx)?;
+        Ok(vec![ctx.float_input(0)?.with_shape(pooled(ctx.node, &ctx.input(0).shape)?)])
     })
     .attributes(AVERAGE_ATTRIBUTES)
-    .gradient(|g, _| Ok(g.op_like("qat.AveragePoolGrad", &[&g.dy(), &g.shape(g.x(0))], g.site.node))),
+    .gradient(|g, _| Ok(g.op_like("qat.AveragePoolGrad", &[&g.dy(), &g.shape(g.x(0))], g.ctx.node))),
     // Inputs: dy and the shape of x.
-    Operator::new("qat.AveragePoolGrad", 2..=2, |site| infer_gradient(site, site.input(1).as_shape()?))
+    Operator::new("qat.AveragePoolGrad", 2..=2, |ctx| infer_gradient(ctx, ctx.input(1).as_shape()?))
         .attributes(AVERAGE_ATTRIBUTES)
         .body(average_gradient_body),
-    Operator::composite("GlobalAveragePool", 1..=1, |site, b| {
-        Ok(vec![b.reduce("ReduceMean", site.name(0), &spatial_axes(site)?, true)])
+    Operator::composite("GlobalAveragePool", 1..=1, |ctx, b| {
+        Ok(vec![b.reduce("ReduceMean", ctx.name(0), &spatial_axes(ctx)?, true)])
     }),
     Operator::composite("GlobalMaxPool", 1..=1, expand_global_max_pool),
 ];
 
 /// Picks each plane's maximum by its position, so that the first maximum takes the gradient.
 /// ReduceMax would share it among equal ones.
-fn expand_global_max_pool(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let x = site.name(0);
-    let ones = b.ints(&vec![1; spatial_axes(site)?.len()]);
+fn expand_global_max_pool(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = ctx.name(0);
+    let ones = b.ints(&vec![1; spatial_axes(ctx)?.len()]);
     let any_size = b.ints(&[-1]);
     let plane_size = b.reduce("ReduceProd", &b.dims(x, 2, None), &[], true);
     let planes = b.reshape_to(x, &[&any_size, &plane_size]);
@@ -77,8 +77,8 @@ fn expand_global_max_pool(site: &Site, b: &Builder) -> Result<Vec<String>> {
     Ok(vec![b.reshape_to(&maxima, &[&b.dims(x, 0, Some(2)), &ones])])
 }
 
-fn spatial_axes(site: &Site) -> Result<Vec<i64>> {
-    let rank = site.input(0).rank();
+fn spatial_axes(ctx: &InferenceContext) -> Result<Vec<i64>> {
+    let rank = ctx.input(0).rank();
     ensure!(rank > 2, "its input has rank {rank}, and no spatial axis");
     Ok((2..rank as i64).collect())
 }
@@ -93,12 +93,12 @@ fn pooled(node: &Node, x: &[Dim]) -> Result<Vec<Dim>> {
 /// With `count_include_pad`, ONNX's reference also counts what `ceil_mode` adds beyond the padding,
 /// and onnxruntime does not. PyTorch, which such pools come from, sides with onnxruntime, but it
 /// has no dilated average.
-fn check_overhang(site: &Site) -> Result<()> {
-    if !site.node.flag("count_include_pad") {
+fn check_overhang(ctx: &InferenceContext) -> Result<()> {
+    if !ctx.node.flag("count_include_pad") {
         return Ok(());
     }
-    let Ok(shape) = site.input(0).sizes() else { return Ok(()) };
-    let axes = Window::parse(site.node, None)?.axes(&shape)?;
+    let Ok(shape) = ctx.input(0).sizes() else { return Ok(()) };
+    let axes = Window::parse(ctx.node, None)?.axes(&shape)?;
     let is_disputed =
         |axis: &WindowAxis| axis.dilation > 1 && axis.reach() > axis.pad_before + axis.input + axis.pad_after;
     ensure!(
@@ -110,9 +110,9 @@ fn check_overhang(site: &Site) -> Result<()> {
 }
 
 /// The shape rule of a pool's gradient, for a forward input of shape `x`.
-fn infer_gradient(site: &Site, x: Vec<Dim>) -> Result<Vec<Fact>> {
-    agree(&pooled(site.node, &x)?, &site.input(0).shape)?;
-    Ok(vec![site.float_input(0)?.with_shape(x)])
+fn infer_gradient(ctx: &InferenceContext, x: Vec<Dim>) -> Result<Vec<Fact>> {
+    agree(&pooled(ctx.node, &x)?, &ctx.input(0).shape)?;
+    Ok(vec![ctx.float_input(0)?.with_shape(x)])
 }
 
 /// Writes MaxPoolGrad with the indices that MaxPool gives as its second output.

@@ -8,7 +8,7 @@ use super::Declared::{self, Float, Int};
 use super::broadcast::{agree, sum_to_shape};
 use super::gather::{positions, scatter_flat};
 use super::{Backward, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::quantize::QuantSpecExt;
@@ -19,17 +19,17 @@ const ATTRIBUTES: &[Declared] = &[Int("dtype"), Float("quant_min"), Float("quant
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("QuantizeLinear", 2..=3, |site| Ok(vec![site.input(0).with_dtype(linear_spec(site)?.dtype)]))
+    Operator::new("QuantizeLinear", 2..=3, |ctx| Ok(vec![ctx.input(0).with_dtype(linear_spec(ctx)?.dtype)]))
         .attributes(&[Int("axis"), Int("block_size"), Int("output_dtype"), Int("precision"), Int("saturate")])
         .settings(&[1, 2]),
-    Operator::new("DequantizeLinear", 2..=3, |site| {
-        linear_spec(site)?;
-        Ok(vec![site.input(0).with_dtype(output_dtype(site.node).unwrap_or(site.input(1).dtype))])
+    Operator::new("DequantizeLinear", 2..=3, |ctx| {
+        linear_spec(ctx)?;
+        Ok(vec![ctx.input(0).with_dtype(output_dtype(ctx.node).unwrap_or(ctx.input(1).dtype))])
     })
     .attributes(&[Int("axis"), Int("block_size"), Int("output_dtype")])
     .settings(&[1, 2]),
     // Inputs: x, scale and zero point.
-    Operator::new("qat.FakeQuant", 3..=3, |site| Ok(vec![check_fake_quant(site, 0)?.like()]))
+    Operator::new("qat.FakeQuant", 3..=3, |ctx| Ok(vec![check_fake_quant(ctx, 0)?.like()]))
         .attributes(ATTRIBUTES)
         .settings(&[1, 2])
         .gradient(fake_quant_gradient)
@@ -39,16 +39,16 @@ pub(super) const OPERATORS: &[Operator] = &[
         }),
     // Inputs: dy, x, scale and zero point. Outputs: the gradient of x and, if asked for, of the
     // scale.
-    Operator::new("qat.FakeQuantGrad", 4..=4, |site| {
-        let x = check_fake_quant(site, 1)?;
-        agree(&site.float_input(0)?.shape, &x.shape)?;
-        Ok(vec![x.like(), site.input(2).like()])
+    Operator::new("qat.FakeQuantGrad", 4..=4, |ctx| {
+        let x = check_fake_quant(ctx, 1)?;
+        agree(&ctx.float_input(0)?.shape, &x.shape)?;
+        Ok(vec![x.like(), ctx.input(2).like()])
     })
     .outputs(2)
     .attributes(ATTRIBUTES)
     .body(fake_quant_gradient_body),
     // Marks a value, such as a derived scale, that takes no gradient.
-    Operator::new("qat.StopGradient", 1..=1, |site| Ok(vec![site.input(0).like()]))
+    Operator::new("qat.StopGradient", 1..=1, |ctx| Ok(vec![ctx.input(0).like()]))
         .zero_gradient()
         .body(|node, _| Ok(vec![node.inputs[0].clone()])),
 ];
@@ -60,11 +60,11 @@ fn output_dtype(node: &Node) -> Option<DType> {
 
 /// Returns the quantizer that a QuantizeLinear or DequantizeLinear node describes, and checks the
 /// node's inputs against it.
-pub fn linear_spec(site: &Site) -> Result<QuantSpec> {
-    let node = site.node;
-    let x = site.input(0);
-    let scale = site.float_input(1)?;
-    let zero_point = site.optional(2);
+pub fn linear_spec(ctx: &InferenceContext) -> Result<QuantSpec> {
+    let node = ctx.node;
+    let x = ctx.input(0);
+    let scale = ctx.float_input(1)?;
+    let zero_point = ctx.optional(2);
     let dtype = if node.is("QuantizeLinear") {
         output_dtype(node).or(zero_point.map(|fact| fact.dtype)).unwrap_or(DType::UInt8)
     } else {
@@ -74,7 +74,7 @@ pub fn linear_spec(site: &Site) -> Result<QuantSpec> {
     ensure!(saturates || dtype.mini_float().is_none(), "quantizing to {dtype} with saturate = 0 is not supported");
     let spec = QuantSpec::of_linear(node, dtype, x, scale)?;
     if let Some(zero_point) = zero_point {
-        let name = site.name(2);
+        let name = ctx.name(2);
         let given = zero_point.dtype;
         ensure!(given == dtype, "its zero point '{name}' is {given}, but the quantized values are {dtype}");
         // onnxruntime's quantizer can pair per-channel scales with one zero point.
@@ -86,11 +86,11 @@ pub fn linear_spec(site: &Site) -> Result<QuantSpec> {
 }
 
 /// Checks x, scale and zero point, which start at input `first`, and returns x.
-fn check_fake_quant<'a>(site: &Site<'a>, first: usize) -> Result<&'a Fact> {
-    let spec = QuantSpec::of_fake_quant(site.node)?;
-    let x = site.float_input(first)?;
-    spec.check_shapes(&x.shape, &site.float_input(first + 1)?.shape)?;
-    spec.check_shapes(&x.shape, &site.input(first + 2).shape)?;
+fn check_fake_quant<'a>(ctx: &InferenceContext<'a>, first: usize) -> Result<&'a Fact> {
+    let spec = QuantSpec::of_fake_quant(ctx.node)?;
+    let x = ctx.float_input(first)?;
+    spec.check_shapes(&x.shape, &ctx.float_input(first + 1)?.shape)?;
+    spec.check_shapes(&x.shape, &ctx.input(first + 2).shape)?;
     Ok(x)
 }
 
@@ -99,11 +99,11 @@ fn check_fake_quant<'a>(site: &Site<'a>, first: usize) -> Result<&'a Fact> {
 fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
     let dy = g.dy();
     let output_count = if g.needed[1] { 2 } else { 1 };
-    let gradients = g.multi("qat.FakeQuantGrad", &[&dy, g.x(0), g.x(1), g.x(2)], &g.site.node.attributes, output_count);
+    let gradients = g.multi("qat.FakeQuantGrad", &[&dy, g.x(0), g.x(1), g.x(2)], &g.ctx.node.attributes, output_count);
     if input == 0 {
         return Ok(gradients[0].clone());
     }
-    let spec = QuantSpec::of_fake_quant(g.site.node)?;
+    let spec = QuantSpec::of_fake_quant(g.ctx.node)?;
     let elements = elements_per_scale(g, spec);
     let gradient = if input == 1 {
         gradients[1].clone()

@@ -8,7 +8,7 @@ use super::broadcast::{strided_positions, strides};
 use super::definition::Expand;
 use super::reshape::distinct_axes;
 use super::{Backward, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
@@ -18,7 +18,7 @@ pub const ATTRIBUTES: &[Declared] = &[Int("keepdims"), Int("noop_with_empty_axes
 
 /// Defines a Reduce operator that the runtime has a kernel for.
 const fn reduction(kind: &'static str) -> Operator {
-    Operator::new(kind, 1..=2, |site| Ok(vec![reduced(site, &axes(site)?)])).attributes(ATTRIBUTES)
+    Operator::new(kind, 1..=2, |ctx| Ok(vec![reduced(ctx, &axes(ctx)?)])).attributes(ATTRIBUTES)
 }
 
 /// Defines a Reduce operator as a composition of others.
@@ -28,10 +28,10 @@ const fn composite(kind: &'static str, expand: Expand) -> Operator {
 
 /// Defines ArgMax or ArgMin.
 const fn arg_extremum(kind: &'static str) -> Operator {
-    Operator::new(kind, 1..=1, |site| {
-        let axis = site.axis(0)?;
-        ensure!(site.input(0).shape[axis] != Some(0), "its axis {axis} is empty");
-        Ok(vec![reduced(site, &[axis]).with_dtype(DType::Int64)])
+    Operator::new(kind, 1..=1, |ctx| {
+        let axis = ctx.axis(0)?;
+        ensure!(ctx.input(0).shape[axis] != Some(0), "its axis {axis} is empty");
+        Ok(vec![reduced(ctx, &[axis]).with_dtype(DType::Int64)])
     })
     .attributes(&[Int("axis"), Int("keepdims"), Int("select_last_index")])
     .zero_gradient()
@@ -40,32 +40,32 @@ const fn arg_extremum(kind: &'static str) -> Operator {
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     reduction("ReduceSum")
-        .evaluate(|site, _, shape| evaluate(site, shape, 0.0, |a, b| a + b))
+        .evaluate(|ctx, _, shape| evaluate(ctx, shape, 0.0, |a, b| a + b))
         .gradient_of(&[0], |g, _| spread(g, &g.dy())),
     reduction("ReduceMean").gradient_of(&[0], mean_gradient),
     reduction("ReduceMax")
-        .evaluate(|site, _, shape| evaluate(site, shape, f64::NEG_INFINITY, f64::max))
+        .evaluate(|ctx, _, shape| evaluate(ctx, shape, f64::NEG_INFINITY, f64::max))
         .gradient_of(&[0], extremum_gradient),
     reduction("ReduceMin")
-        .evaluate(|site, _, shape| evaluate(site, shape, f64::INFINITY, f64::min))
+        .evaluate(|ctx, _, shape| evaluate(ctx, shape, f64::INFINITY, f64::min))
         .gradient_of(&[0], extremum_gradient),
     reduction("ReduceProd")
-        .evaluate(|site, _, shape| evaluate(site, shape, 1.0, |a, b| a * b))
+        .evaluate(|ctx, _, shape| evaluate(ctx, shape, 1.0, |a, b| a * b))
         .gradient_of(&[0], product_gradient),
-    composite("ReduceL1", |site, b| Ok(vec![total(site, b, &b.op("Abs", &[site.name(0)]))])),
-    composite("ReduceSumSquare", |site, b| Ok(vec![total(site, b, &b.mul(site.name(0), site.name(0)))])),
-    composite("ReduceL2", |site, b| in_floats(site, b, |x| root_of_squares(b, &total(site, b, &b.mul(x, x))))),
-    composite("ReduceLogSum", |site, b| in_floats(site, b, |x| b.op("Log", &[&total(site, b, x)]))),
-    composite("ReduceLogSumExp", |site, b| in_floats(site, b, |x| log_sum_exp(site, b, x))),
+    composite("ReduceL1", |ctx, b| Ok(vec![total(ctx, b, &b.op("Abs", &[ctx.name(0)]))])),
+    composite("ReduceSumSquare", |ctx, b| Ok(vec![total(ctx, b, &b.mul(ctx.name(0), ctx.name(0)))])),
+    composite("ReduceL2", |ctx, b| in_floats(ctx, b, |x| root_of_squares(b, &total(ctx, b, &b.mul(x, x))))),
+    composite("ReduceLogSum", |ctx, b| in_floats(ctx, b, |x| b.op("Log", &[&total(ctx, b, x)]))),
+    composite("ReduceLogSumExp", |ctx, b| in_floats(ctx, b, |x| log_sum_exp(ctx, b, x))),
     arg_extremum("ArgMax"),
     arg_extremum("ArgMin"),
 ];
 
 /// Returns the axes that a Reduce node removes, in increasing order.
-pub fn axes(site: &Site) -> Result<Vec<usize>> {
-    let rank = site.input(0).rank();
-    let mut axes = distinct_axes(&site.ints(1)?.unwrap_or_default(), rank)?;
-    if axes.is_empty() && !site.node.flag("noop_with_empty_axes") {
+pub fn axes(ctx: &InferenceContext) -> Result<Vec<usize>> {
+    let rank = ctx.input(0).rank();
+    let mut axes = distinct_axes(&ctx.ints(1)?.unwrap_or_default(), rank)?;
+    if axes.is_empty() && !ctx.node.flag("noop_with_empty_axes") {
         axes.extend(0..rank);
     }
     axes.sort_unstable();
@@ -73,18 +73,18 @@ pub fn axes(site: &Site) -> Result<Vec<usize>> {
 }
 
 /// Whether the reduced axes stay in the output, with size 1.
-pub fn keeps_dims(site: &Site) -> bool {
-    site.node.int("keepdims") != Some(0)
+pub fn keeps_dims(ctx: &InferenceContext) -> bool {
+    ctx.node.int("keepdims") != Some(0)
 }
 
 /// Returns the fact of the first input once these axes are reduced.
-fn reduced(site: &Site, axes: &[usize]) -> Fact {
-    let x = site.input(0);
+fn reduced(ctx: &InferenceContext, axes: &[usize]) -> Fact {
+    let x = ctx.input(0);
     let mut shape = Vec::new();
     for (axis, &size) in x.shape.iter().enumerate() {
         if !axes.contains(&axis) {
             shape.push(size);
-        } else if keeps_dims(site) {
+        } else if keeps_dims(ctx) {
             shape.push(Some(1));
         }
     }
@@ -92,9 +92,9 @@ fn reduced(site: &Site, axes: &[usize]) -> Fact {
 }
 
 /// Computes a reduction whose totals begin at `start`, and take in each element with `combine`.
-fn evaluate(site: &Site, shape: &[usize], start: f64, combine: fn(f64, f64) -> f64) -> Result<Tensor> {
-    let x = site.value(0)?;
-    let axes = axes(site)?;
+fn evaluate(ctx: &InferenceContext, shape: &[usize], start: f64, combine: fn(f64, f64) -> f64) -> Result<Tensor> {
+    let x = ctx.value(0)?;
+    let axes = axes(ctx)?;
     let mut kept_shape = x.shape().to_vec();
     for &axis in &axes {
         kept_shape[axis] = 1;
@@ -120,12 +120,12 @@ fn evaluate(site: &Site, shape: &[usize], start: f64, combine: fn(f64, f64) -> f
 
 /// Returns the node's [`axes`] in the form that the builder takes.
 fn signed_axes(g: &Backward) -> Result<Vec<i64>> {
-    Ok(axes(&g.site)?.into_iter().map(|axis| axis as i64).collect())
+    Ok(axes(&g.ctx)?.into_iter().map(|axis| axis as i64).collect())
 }
 
 /// Gives a tensor shaped like the output the rank of the input.
 fn restore_axes(g: &Backward, value: &str) -> Result<String> {
-    Ok(if keeps_dims(&g.site) { value.into() } else { g.unsqueeze(value, &signed_axes(g)?) })
+    Ok(if keeps_dims(&g.ctx) { value.into() } else { g.unsqueeze(value, &signed_axes(g)?) })
 }
 
 /// Broadcasts a tensor shaped like the output to the shape of the input.
@@ -173,14 +173,14 @@ fn reduce_as(node: &Node, b: &Builder, kind: &str, x: &str) -> String {
 }
 
 /// Sums `terms` over the node's axes.
-fn total(site: &Site, b: &Builder, terms: &str) -> String {
-    reduce_as(site.node, b, "ReduceSum", terms)
+fn total(ctx: &InferenceContext, b: &Builder, terms: &str) -> String {
+    reduce_as(ctx.node, b, "ReduceSum", terms)
 }
 
 /// Applies a function of floats to the first input, which may hold integers.
-fn in_floats(site: &Site, b: &Builder, function: impl Fn(&str) -> String) -> Result<Vec<String>> {
-    let x = site.name(0);
-    let dtype = site.input(0).dtype;
+fn in_floats(ctx: &InferenceContext, b: &Builder, function: impl Fn(&str) -> String) -> Result<Vec<String>> {
+    let x = ctx.name(0);
+    let dtype = ctx.input(0).dtype;
     if dtype.is_float() {
         return Ok(vec![function(x)]);
     }
@@ -199,15 +199,15 @@ pub fn root_of_squares(b: &Builder, sum: &str) -> String {
 }
 
 /// Writes `log(sum(exp(x - shift))) + shift`.
-fn log_sum_exp(site: &Site, b: &Builder, x: &str) -> String {
+fn log_sum_exp(ctx: &InferenceContext, b: &Builder, x: &str) -> String {
     // Any shift near the maximum keeps Exp in range. Rounding it spares the gradient a path that
     // would cancel.
-    let maximum = reduce_as(&site.node.clone().with("keepdims", 1), b, "ReduceMax", x);
+    let maximum = reduce_as(&ctx.node.clone().with("keepdims", 1), b, "ReduceMax", x);
     let peak = b.op("Floor", &[&maximum]);
     let is_finite = b.op("Less", &[&b.op("Abs", &[&peak]), &b.float(f32::INFINITY)]);
     let shift = b.only_where(&is_finite, &peak);
     let exponentials = b.op("Exp", &[&b.sub(x, &shift)]);
-    let logarithm = b.op("Log", &[&total(site, b, &exponentials)]);
+    let logarithm = b.op("Log", &[&total(ctx, b, &exponentials)]);
     b.add(&logarithm, &b.reshape(&shift, &b.shape(&logarithm)))
 }
 

@@ -9,38 +9,38 @@ use super::Declared::{Int, Ints};
 use super::broadcast::{strided_positions, strides};
 use super::definition::Infer;
 use super::{Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::{Fact, normalize_axis};
 
 /// Defines an operator that keeps the elements in their order.
 const fn view(kind: &'static str, inputs: RangeInclusive<usize>, infer: Infer) -> Operator {
     Operator::new(kind, inputs, infer)
         .role(Role::Reshape)
-        .evaluate(|site, _, shape| Ok(site.value(0)?.reshaped(shape)))
+        .evaluate(|ctx, _, shape| Ok(ctx.value(0)?.reshaped(shape)))
         .gradient_of(&[0], |g, _| Ok(g.reshape(&g.dy(), &g.shape(g.x(0)))))
 }
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    view("Identity", 1..=1, |site| Ok(vec![site.input(0).clone()])).gradient(|g, _| Ok(g.dy())),
+    view("Identity", 1..=1, |ctx| Ok(vec![ctx.input(0).clone()])).gradient(|g, _| Ok(g.dy())),
     view("Reshape", 2..=2, infer_reshape).attributes(&[Int("allowzero")]),
     view("Flatten", 1..=1, infer_flatten).attributes(&[Int("axis")]),
     view("Squeeze", 1..=2, infer_squeeze),
     view("Unsqueeze", 2..=2, infer_unsqueeze),
-    Operator::new("Transpose", 1..=1, |site| {
-        let x = site.input(0);
-        Ok(vec![x.with_shape(permutation(site)?.iter().map(|&axis| x.shape[axis]))])
+    Operator::new("Transpose", 1..=1, |ctx| {
+        let x = ctx.input(0);
+        Ok(vec![x.with_shape(permutation(ctx)?.iter().map(|&axis| x.shape[axis]))])
     })
     .attributes(&[Ints("perm")])
     .role(Role::Move)
-    .evaluate(|site, _, shape| {
-        let x = site.value(0)?;
-        let order = permutation(site)?;
+    .evaluate(|ctx, _, shape| {
+        let x = ctx.value(0)?;
+        let order = permutation(ctx)?;
         let steps: Vec<isize> = order.iter().map(|&axis| strides(x.shape())[axis]).collect();
         Ok(x.take(shape, strided_positions(shape, &steps, 0)))
     })
     .gradient(|g, _| {
-        let order = permutation(&g.site)?;
+        let order = permutation(&g.ctx)?;
         let mut inverse: Vec<usize> = (0..order.len()).collect();
         inverse.sort_by_key(|&axis| order[axis]);
         Ok(if inverse.is_empty() { g.dy() } else { g.transpose(&g.dy(), &inverse) })
@@ -48,9 +48,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 /// Returns, for each axis of a Transpose's output, the axis of its input.
-pub fn permutation(site: &Site) -> Result<Vec<usize>> {
-    let rank = site.input(0).rank();
-    let Some(given) = site.node.ints("perm") else { return Ok((0..rank).rev().collect()) };
+pub fn permutation(ctx: &InferenceContext) -> Result<Vec<usize>> {
+    let rank = ctx.input(0).rank();
+    let Some(given) = ctx.node.ints("perm") else { return Ok((0..rank).rev().collect()) };
     ensure!(given.len() == rank, "perm {given:?} does not fit a tensor of rank {rank}");
     distinct_axes(given, rank)
 }
@@ -62,15 +62,15 @@ pub fn distinct_axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
     Ok(axes)
 }
 
-fn infer_reshape(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    let target = site.input(1).elements()?;
+fn infer_reshape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    let target = ctx.input(1).elements()?;
     let mismatch = || {
         let sizes: Vec<String> = target.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
         format!("cannot reshape {} to [{}]", show_dims(&x.shape), sizes.join(", "))
     };
     // Without `allowzero`, a 0 in the target copies the input's size.
-    let is_copied = |axis: usize| target.get(axis) == Some(&Some(0)) && !site.node.flag("allowzero");
+    let is_copied = |axis: usize| target.get(axis) == Some(&Some(0)) && !ctx.node.flag("allowzero");
     let mut shape = Vec::with_capacity(target.len());
     for (axis, &size) in target.iter().enumerate() {
         shape.push(match size {
@@ -108,18 +108,18 @@ fn infer_reshape(site: &Site) -> Result<Vec<Fact>> {
     Ok(vec![x.with_shape(shape)])
 }
 
-fn infer_flatten(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    let axis = site.node.int("axis").unwrap_or(1);
+fn infer_flatten(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    let axis = ctx.node.int("axis").unwrap_or(1);
     // Unlike other axes, this one may lie just past the last.
     let axis = if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? };
     let (outer, inner) = x.shape.split_at(axis);
     Ok(vec![x.with_shape([outer.iter().copied().product(), inner.iter().copied().product()])])
 }
 
-fn infer_squeeze(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    let axes = match site.ints(1)? {
+fn infer_squeeze(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    let axes = match ctx.ints(1)? {
         Some(axes) if !axes.is_empty() => distinct_axes(&axes, x.rank())?,
         _ => (0..x.rank()).filter(|&axis| x.shape[axis] == Some(1)).collect(),
     };
@@ -128,9 +128,9 @@ fn infer_squeeze(site: &Site) -> Result<Vec<Fact>> {
     Ok(vec![x.with_shape((0..x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| x.shape[axis]))])
 }
 
-fn infer_unsqueeze(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    let given = site.value(1)?.to_i64();
+fn infer_unsqueeze(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    let given = ctx.value(1)?.to_i64();
     let mut axes = distinct_axes(&given, x.rank() + given.len())?;
     axes.sort_unstable();
     let mut shape = x.shape.clone();

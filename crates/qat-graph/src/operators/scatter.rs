@@ -8,7 +8,7 @@ use super::broadcast::{agree, common_type};
 use super::gather::{check_index_type, checked_index};
 use super::indexing::{element_coordinates, product_of_sizes, row_positions, tuple_coordinates};
 use super::{Backward, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
@@ -36,38 +36,38 @@ fn scatter(b: &Builder, reduction: &str, x: &str, rows: &str, updates: &str) -> 
     b.op_with("qat.ScatterRows", &[x, rows, updates], &[("reduction", reduction.into())])
 }
 
-fn expand_scatter_elements(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let coordinates = element_coordinates(site, b)?;
-    agree(&site.input(1).shape, &site.input(2).shape)?;
-    let rows = row_positions(b, site.name(0), &coordinates);
-    scatter_as_rows(site, b, &rows, coordinates.len())
+fn expand_scatter_elements(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let coordinates = element_coordinates(ctx, b)?;
+    agree(&ctx.input(1).shape, &ctx.input(2).shape)?;
+    let rows = row_positions(b, ctx.name(0), &coordinates);
+    scatter_as_rows(ctx, b, &rows, coordinates.len())
 }
 
-fn expand_scatter_nd(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let coordinates = tuple_coordinates(site, b)?;
-    let indices = &site.input(1).shape;
-    let updates = [&indices[..indices.len() - 1], &site.input(0).shape[coordinates.len()..]].concat();
-    agree(&updates, &site.input(2).shape)?;
-    let rows = row_positions(b, site.name(0), &coordinates);
+fn expand_scatter_nd(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let coordinates = tuple_coordinates(ctx, b)?;
+    let indices = &ctx.input(1).shape;
+    let updates = [&indices[..indices.len() - 1], &ctx.input(0).shape[coordinates.len()..]].concat();
+    agree(&updates, &ctx.input(2).shape)?;
+    let rows = row_positions(b, ctx.name(0), &coordinates);
     // Tuples of length 0 all address the one row.
-    let rows = b.op("Expand", &[&rows, &b.dims(site.name(1), 0, Some(-1))]);
-    scatter_as_rows(site, b, &rows, coordinates.len())
+    let rows = b.op("Expand", &[&rows, &b.dims(ctx.name(1), 0, Some(-1))]);
+    scatter_as_rows(ctx, b, &rows, coordinates.len())
 }
 
 /// Writes the node as a scatter into a matrix whose rows are the first `axes` axes of the input.
 /// `rows` holds the row that each update goes to.
-fn scatter_as_rows(site: &Site, b: &Builder, rows: &str, axes: usize) -> Result<Vec<String>> {
-    let x = site.name(0);
-    let dtype = common_type([site.input(0), site.input(2)])?;
+fn scatter_as_rows(ctx: &InferenceContext, b: &Builder, rows: &str, axes: usize) -> Result<Vec<String>> {
+    let x = ctx.name(0);
+    let dtype = common_type([ctx.input(0), ctx.input(2)])?;
     let height = product_of_sizes(b, x, 0, Some(axes as i64));
     let width = product_of_sizes(b, x, axes as i64, None);
     let count = product_of_sizes(b, rows, 0, None);
     let widened = |x: &str| if dtype.is_float() { x.into() } else { b.cast(x, DType::Int64) };
     let matrix = b.reshape_to(&widened(x), &[&height, &width]);
     let rows = b.reshape(rows, &count);
-    let updates = b.reshape_to(&widened(site.name(2)), &[&count, &width]);
+    let updates = b.reshape_to(&widened(ctx.name(2)), &[&count, &width]);
 
-    let mut result = if reduction(site.node) == "mean" {
+    let mut result = if reduction(ctx.node) == "mean" {
         ensure!(dtype != DType::Bool, "it cannot take the mean of booleans");
         let one = Tensor::scalar(1.0).cast(if dtype.is_float() { dtype } else { DType::Int64 });
         let ones = |length: &str| b.filled(&b.concat(&[length, &b.ints(&[1])], 0), one.clone());
@@ -79,7 +79,7 @@ fn scatter_as_rows(site: &Site, b: &Builder, rows: &str, axes: usize) -> Result<
         }
         b.div(&sum, &terms)
     } else {
-        scatter(b, reduction(site.node), &matrix, &rows, &updates)
+        scatter(b, reduction(ctx.node), &matrix, &rows, &updates)
     };
     if !dtype.is_float() {
         result = b.cast(&result, dtype);
@@ -95,10 +95,10 @@ fn rows_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     Ok(vec![b.op_like("ScatterElements", &[x, &indices, updates], node)])
 }
 
-fn infer_rows(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    let rows = site.input(1);
-    let updates = site.input(2);
+fn infer_rows(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    let rows = ctx.input(1);
+    let updates = ctx.input(2);
     check_index_type(rows)?;
     common_type([x, updates])?;
     ensure!(x.rank() == 2 && rows.rank() == 1, "it needs a matrix and a vector of rows");
@@ -106,13 +106,12 @@ fn infer_rows(site: &Site) -> Result<Vec<Fact>> {
     Ok(vec![x.like()])
 }
 
-fn evaluate_rows(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let x = site.value(0)?;
-    let updates = site.value(2)?;
-    let rows: Vec<usize> =
-        site.value(1)?.to_i64().iter().map(|&i| checked_index(i, shape[0])).collect::<Result<_>>()?;
+fn evaluate_rows(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let x = ctx.value(0)?;
+    let updates = ctx.value(2)?;
+    let rows: Vec<usize> = ctx.value(1)?.to_i64().iter().map(|&i| checked_index(i, shape[0])).collect::<Result<_>>()?;
     let places = rows.iter().flat_map(|row| row * shape[1]..(row + 1) * shape[1]);
-    let (reals, integers): (Combine<f64>, Combine<i64>) = match reduction(site.node) {
+    let (reals, integers): (Combine<f64>, Combine<i64>) = match reduction(ctx.node) {
         "add" => (|a, b| a + b, i64::wrapping_add),
         "mul" => (|a, b| a * b, i64::wrapping_mul),
         "max" => (f64::max, i64::max),
@@ -148,7 +147,7 @@ fn rows_gradient(g: &Backward, input: usize) -> String {
     // Scatters a function of the updates into the same function of the matrix.
     let combined = |reduction: &str, terms: &dyn Fn(usize) -> String| scatter(g, reduction, &terms(0), rows, &terms(2));
     let one_where_equal = |a: &str, b: &str| g.cast(&g.op("Equal", &[a, b]), DType::Float32);
-    match reduction(g.site.node) {
+    match reduction(g.ctx.node) {
         "none" if input == 0 => scatter(g, "none", &dy, rows, &g.zeros(&g.shape(g.x(2)))),
         "none" | "add" => seen_by(input, &dy),
         // The slope is the product of the other factors. Zeros are counted apart, since they

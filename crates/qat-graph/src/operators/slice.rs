@@ -8,23 +8,23 @@ use super::broadcast::{agree, common_type, strided_positions, strides};
 use super::gather::{positions, scatter_flat};
 use super::reshape::distinct_axes;
 use super::{Backward, MANY, Operator, Role};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::{Fact, known_dims};
 use crate::graph::Builder;
 use crate::tensor::Tensor;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("Slice", 3..=5, |site| Ok(vec![site.input(0).with_shape(sliced(site, &site.input(0).shape)?)]))
+    Operator::new("Slice", 3..=5, |ctx| Ok(vec![ctx.input(0).with_shape(sliced(ctx, &ctx.input(0).shape)?)]))
         .role(Role::Move)
         .evaluate(evaluate_slice)
         .gradient_of(&[0], slice_gradient),
     // Inputs: dy, the starts, ends, axes and steps, and the shape of x. The shape comes last, so
     // that the bounds keep the positions that they have in Slice.
-    Operator::new("qat.SliceGrad", 6..=6, |site| {
-        let dy = site.float_input(0)?;
-        let shape = site.input(5).as_shape()?;
-        agree(&sliced(site, &shape)?, &dy.shape)?;
+    Operator::new("qat.SliceGrad", 6..=6, |ctx| {
+        let dy = ctx.float_input(0)?;
+        let shape = ctx.input(5).as_shape()?;
+        agree(&sliced(ctx, &shape)?, &dy.shape)?;
         Ok(vec![dy.with_shape(shape)])
     })
     .body(|node, b| {
@@ -42,7 +42,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         .role(Role::Move)
         .gradient_of(&[0], |g, _| {
             let parts: Vec<String> = (0..g.output_gradients.len()).map(|index| g.output_gradient(index)).collect();
-            Ok(g.concat_all(&parts, g.site.axis(0)? as i64))
+            Ok(g.concat_all(&parts, g.ctx.axis(0)? as i64))
         }),
 ];
 
@@ -81,12 +81,12 @@ impl Span {
 
 /// Returns the span of each axis under the bounds in inputs 1 to 4, or `None` where it is not known
 /// yet.
-fn known_spans(site: &Site, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
-    let starts = site.input(1).elements()?;
-    let ends = site.input(2).elements()?;
-    let given_axes = site.ints(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+fn known_spans(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
+    let starts = ctx.input(1).elements()?;
+    let ends = ctx.input(2).elements()?;
+    let given_axes = ctx.ints(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
     let axes = distinct_axes(&given_axes, shape.len())?;
-    let steps = match site.optional(4) {
+    let steps = match ctx.optional(4) {
         Some(steps) => steps.elements()?,
         None => vec![Some(1); starts.len()],
     };
@@ -103,19 +103,19 @@ fn known_spans(site: &Site, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
 }
 
 /// Returns the spans that a Slice or SliceGrad takes from a tensor of this shape.
-pub fn spans(site: &Site, shape: &[usize]) -> Result<Vec<Span>> {
-    let spans: Option<_> = known_spans(site, &known_dims(shape))?.into_iter().collect();
+pub fn spans(ctx: &InferenceContext, shape: &[usize]) -> Result<Vec<Span>> {
+    let spans: Option<_> = known_spans(ctx, &known_dims(shape))?.into_iter().collect();
     spans.context("its bounds must follow from constants and shapes")
 }
 
 /// Returns the shape of what the node takes from a tensor of this shape.
-fn sliced(site: &Site, shape: &[Dim]) -> Result<Vec<Dim>> {
-    Ok(known_spans(site, shape)?.into_iter().map(|span| span.map(|span| span.count)).collect())
+fn sliced(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Dim>> {
+    Ok(known_spans(ctx, shape)?.into_iter().map(|span| span.map(|span| span.count)).collect())
 }
 
-fn evaluate_slice(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
-    let x = site.value(0)?;
-    let axes: Vec<_> = spans(site, x.shape())?.into_iter().zip(strides(x.shape())).collect();
+fn evaluate_slice(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result<Tensor> {
+    let x = ctx.value(0)?;
+    let axes: Vec<_> = spans(ctx, x.shape())?.into_iter().zip(strides(x.shape())).collect();
     let steps: Vec<isize> = axes.iter().map(|(span, stride)| span.step * stride).collect();
     let offset = axes.iter().map(|(span, stride)| span.start * *stride as usize).sum();
     Ok(x.take(shape, strided_positions(shape, &steps, offset)))
@@ -126,11 +126,11 @@ fn slice_gradient(g: &Backward, _: usize) -> Result<String> {
     let shape = g.shape(g.x(0));
     let starts = g.cast(g.x(1), DType::Int64);
     let ends = g.cast(g.x(2), DType::Int64);
-    let axes = match g.site.node.input(3) {
+    let axes = match g.ctx.node.input(3) {
         Some(axes) => g.cast(axes, DType::Int64),
         None => g.range(&g.shape(g.x(1))),
     };
-    let steps = match g.site.node.input(4) {
+    let steps = match g.ctx.node.input(4) {
         Some(steps) => g.cast(steps, DType::Int64),
         None => g.filled(&g.shape(g.x(1)), Tensor::vector(&[1])),
     };
@@ -142,20 +142,20 @@ pub fn slice_axis(b: &Builder, x: &str, axis: i64, start: &str, end: &str) -> St
     b.op("Slice", &[x, start, end, &b.ints(&[axis])])
 }
 
-fn infer_concat(site: &Site) -> Result<Vec<Fact>> {
-    let axis = site.input(0).axis(site.node.int("axis").context("it lacks the attribute 'axis'")?)?;
-    let mut shape = site.input(0).shape.clone();
-    for fact in site.present() {
-        let mismatch = || format!("cannot join {} and {}", show_dims(&site.input(0).shape), show_dims(&fact.shape));
+fn infer_concat(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let axis = ctx.input(0).axis(ctx.node.int("axis").context("it lacks the attribute 'axis'")?)?;
+    let mut shape = ctx.input(0).shape.clone();
+    for fact in ctx.present() {
+        let mismatch = || format!("cannot join {} and {}", show_dims(&ctx.input(0).shape), show_dims(&fact.shape));
         shape[axis] = None;
         shape = agree(&shape, &fact.shape).ok().with_context(mismatch)?;
     }
-    shape[axis] = site.present().map(|fact| fact.shape[axis]).sum();
-    let joined = Fact::new(common_type(site.present())?, shape);
+    shape[axis] = ctx.present().map(|fact| fact.shape[axis]).sum();
+    let joined = Fact::new(common_type(ctx.present())?, shape);
 
     // A shape keeps its known sizes beside those that are computed.
-    if joined.dtype == DType::Int64 && joined.rank() == 1 && site.present().any(|fact| fact.value.is_none()) {
-        let parts: Result<Vec<_>> = site.present().map(Fact::elements).collect();
+    if joined.dtype == DType::Int64 && joined.rank() == 1 && ctx.present().any(|fact| fact.value.is_none()) {
+        let parts: Result<Vec<_>> = ctx.present().map(Fact::elements).collect();
         if let Ok(elements) = parts.map(|parts| parts.concat()) {
             return Ok(vec![Fact::integers(&[elements.len()], elements)]);
         }
@@ -174,9 +174,9 @@ pub fn joined(dtype: DType, parts: &[Tensor]) -> Tensor {
     }
 }
 
-fn evaluate_concat(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let parts: Vec<Tensor> = (0..site.inputs.len()).map(|index| site.value(index).cloned()).collect::<Result<_>>()?;
-    let rows: usize = shape[..site.axis(0)?].iter().product();
+fn evaluate_concat(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let parts: Vec<Tensor> = (0..ctx.inputs.len()).map(|index| ctx.value(index).cloned()).collect::<Result<_>>()?;
+    let rows: usize = shape[..ctx.axis(0)?].iter().product();
     let mut positions = Vec::new();
     for row in 0..rows {
         let mut offset = 0;
@@ -190,29 +190,29 @@ fn evaluate_concat(site: &Site, dtype: DType, shape: &[usize]) -> Result<Tensor>
 }
 
 fn concat_gradient(g: &Backward, input: usize) -> Result<String> {
-    let axis = g.site.axis(0)? as i64;
+    let axis = g.ctx.axis(0)? as i64;
     // Gives the position at which the first `count` inputs end.
     let end_of = |count| (0..count).fold(g.ints(&[0]), |offset, index| g.add(&offset, &g.dim(g.x(index), axis)));
     Ok(slice_axis(g, &g.dy(), axis, &end_of(input), &end_of(input + 1)))
 }
 
-fn infer_split(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    let axis = site.axis(0)?;
+fn infer_split(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    let axis = ctx.axis(0)?;
     let part = |size| {
         let mut part = x.like();
         part.shape[axis] = size;
         part
     };
-    Ok(split_sizes(site)?.into_iter().map(part).collect())
+    Ok(split_sizes(ctx)?.into_iter().map(part).collect())
 }
 
 /// Returns the size of each part of a Split. Unless the node gives them, they are equal, and the
 /// last takes what is left.
-fn split_sizes(site: &Site) -> Result<Vec<Dim>> {
-    let total = site.input(0).shape[site.axis(0)?];
-    let parts = site.node.outputs.len();
-    let sizes = match site.optional(1) {
+fn split_sizes(ctx: &InferenceContext) -> Result<Vec<Dim>> {
+    let total = ctx.input(0).shape[ctx.axis(0)?];
+    let parts = ctx.node.outputs.len();
+    let sizes = match ctx.optional(1) {
         Some(given) => given.as_shape()?,
         None => {
             let end = |part: usize| total.map(|total| total.min(part * total.div_ceil(parts)));

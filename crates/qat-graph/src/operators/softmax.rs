@@ -7,9 +7,9 @@ use super::{Backward, Operator};
 
 /// Defines an operator that works along one axis of a float tensor, and keeps its shape.
 const fn along_axis(kind: &'static str) -> Operator {
-    Operator::new(kind, 1..=1, |site| {
-        site.axis(-1)?;
-        Ok(vec![site.float_input(0)?.like()])
+    Operator::new(kind, 1..=1, |ctx| {
+        ctx.axis(-1)?;
+        Ok(vec![ctx.float_input(0)?.like()])
     })
     .attributes(&[Int("axis")])
 }
@@ -34,5 +34,5 @@ fn log_softmax_gradient(g: &Backward, _: usize) -> Result<String> {
 
 /// Sums `value` along the node's axis, and keeps its rank.
 fn total(g: &Backward, value: &str) -> Result<String> {
-    Ok(g.reduce("ReduceSum", value, &[g.site.axis(-1)? as i64], true))
+    Ok(g.reduce("ReduceSum", value, &[g.ctx.axis(-1)? as i64], true))
 }

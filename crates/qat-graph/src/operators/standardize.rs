@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use super::Declared::{Float, Int};
 use super::broadcast::{agree, common_type};
 use super::{Backward, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Attribute, Builder, Node};
 
@@ -16,16 +16,16 @@ use crate::graph::{Attribute, Builder, Node};
 pub(super) const OPERATORS: &[Operator] = &[
     // A row is all the axes from `axis` on, which counts from the end. Outputs: the result, and the
     // reciprocal of each row's standard deviation.
-    Operator::new("qat.Standardize", 1..=1, |site| Ok(vec![site.float_input(0)?.like(), per_row(site)?]))
+    Operator::new("qat.Standardize", 1..=1, |ctx| Ok(vec![ctx.float_input(0)?.like(), per_row(ctx)?]))
         .outputs(2)
         .attributes(&[Int("axis"), Int("center"), Float("epsilon")])
         .gradient(|g, _| Ok(gradient(g)))
         .body(|node, b| Ok(body(node, b))),
     // Inputs: dy, and both outputs of Standardize.
-    Operator::new("qat.StandardizeGrad", 3..=3, |site| {
-        common_type(site.present())?;
-        agree(&per_row(site)?.shape, &site.input(2).shape)?;
-        Ok(vec![site.float_input(0)?.with_shape(agree(&site.input(0).shape, &site.input(1).shape)?)])
+    Operator::new("qat.StandardizeGrad", 3..=3, |ctx| {
+        common_type(ctx.present())?;
+        agree(&per_row(ctx)?.shape, &ctx.input(2).shape)?;
+        Ok(vec![ctx.float_input(0)?.with_shape(agree(&ctx.input(0).shape, &ctx.input(1).shape)?)])
     })
     .attributes(&[Int("axis"), Int("center")])
     .body(|node, b| {
@@ -62,10 +62,10 @@ fn first_axis(node: &Node) -> i64 {
 }
 
 /// Returns the fact of a tensor that has one value for each row of the first input.
-fn per_row(site: &Site) -> Result<Fact> {
-    ensure!(first_axis(site.node) < 0, "its axis must count from the end");
-    let x = site.input(0);
-    let first = site.axis(-1)?;
+fn per_row(ctx: &InferenceContext) -> Result<Fact> {
+    ensure!(first_axis(ctx.node) < 0, "its axis must count from the end");
+    let x = ctx.input(0);
+    let first = ctx.axis(-1)?;
     Ok(x.with_shape((0..x.rank()).map(|axis| if axis < first { x.shape[axis] } else { Some(1) })))
 }
 
@@ -87,7 +87,7 @@ fn body(node: &Node, b: &Builder) -> Vec<String> {
 }
 
 fn gradient(g: &Backward) -> String {
-    let node = g.site.node;
+    let node = g.ctx.node;
     let inverse_deviation = node.output(1).unwrap_or_default();
     let attributes = [("axis", first_axis(node).into()), ("center", node.flag("center").into())];
     let through_result = g.op_with("qat.StandardizeGrad", &[&g.dy(), g.y(), inverse_deviation], &attributes);

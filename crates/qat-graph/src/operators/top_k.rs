@@ -5,7 +5,7 @@ use qat_expr::DType;
 
 use super::Declared::{self, Int};
 use super::Operator;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::tensor::Tensor;
 
@@ -14,11 +14,11 @@ const ATTRIBUTES: &[Declared] = &[Int("axis"), Int("largest"), Int("sorted")];
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     // `sorted = 0` allows any order, so the results are always sorted.
-    Operator::composite("TopK", 2..=2, |site, b| {
-        let x = site.name(0);
-        let like = site.node.clone().with("sorted", 1);
-        let indices = b.op_like("qat.TopKIndices", &[x, site.name(1)], &like);
-        Ok(vec![b.op_with("GatherElements", &[x, &indices], &[("axis", site.axis(-1)?.into())]), indices])
+    Operator::composite("TopK", 2..=2, |ctx, b| {
+        let x = ctx.name(0);
+        let like = ctx.node.clone().with("sorted", 1);
+        let indices = b.op_like("qat.TopKIndices", &[x, ctx.name(1)], &like);
+        Ok(vec![b.op_with("GatherElements", &[x, &indices], &[("axis", ctx.axis(-1)?.into())]), indices])
     })
     .outputs(2)
     .attributes(ATTRIBUTES),
@@ -30,11 +30,11 @@ pub(super) const OPERATORS: &[Operator] = &[
         .body(|node, b| Ok(vec![b.multi("TopK", &[&node.inputs[0], &node.inputs[1]], &node.attributes, 2).remove(1)])),
 ];
 
-fn infer_indices(site: &Site) -> Result<Vec<Fact>> {
-    let mut indices = site.input(0).with_dtype(DType::Int64);
-    let axis = site.axis(-1)?;
-    ensure!(site.input(1).shape == [Some(1)], "its K must be a vector of one number");
-    let count = site.input(1).as_shape()?[0];
+fn infer_indices(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let mut indices = ctx.input(0).with_dtype(DType::Int64);
+    let axis = ctx.axis(-1)?;
+    ensure!(ctx.input(1).shape == [Some(1)], "its K must be a vector of one number");
+    let count = ctx.input(1).as_shape()?[0];
     if let (Some(count), Some(size)) = (count, indices.shape[axis]) {
         ensure!(count <= size, "it cannot take {count} elements from an axis of size {size}");
     }
@@ -42,10 +42,10 @@ fn infer_indices(site: &Site) -> Result<Vec<Fact>> {
     Ok(vec![indices])
 }
 
-fn evaluate_indices(site: &Site, _: DType, shape: &[usize]) -> Result<Tensor> {
-    let x = site.value(0)?;
-    let axis = site.axis(-1)?;
-    let largest = site.node.int("largest") != Some(0);
+fn evaluate_indices(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result<Tensor> {
+    let x = ctx.value(0)?;
+    let axis = ctx.axis(-1)?;
+    let largest = ctx.node.int("largest") != Some(0);
     let keys = if x.dtype().is_float() { x.to_f64().into_iter().map(sort_key).collect() } else { x.to_i64() };
     let size = x.shape()[axis];
     let count = shape[axis];

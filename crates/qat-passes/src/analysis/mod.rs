@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use anyhow::Result;
 use qat_graph::{Facts, Model};
 
-use crate::anatomy::SharedProbe;
+use crate::graph_analysis::SharedProbe;
 use crate::normalize::{Normalized, Scope, normalize, to_inference_mode};
 use crate::quantizers::{Fused, WithZeroPoints, dequantize_output, fuse, resolve_zero_points};
 use fingerprint::fingerprint;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use qat_graph::{Facts, Graph};
 
-use crate::anatomy::{Anatomy, Profile, SharedProbe};
+use crate::graph_analysis::{GraphAnalysis, OutputSpec, SharedProbe};
 use crate::normalize::{Normalized, Scope, fact_of_end};
 
 /// The graph that the passes work on, with its shapes and the way back to the source's names.
@@ -35,8 +35,8 @@ pub struct FloatParts {
 
 impl<'a> WorkingGraph<'a> {
     /// Returns the means to ask what the graph's parts are for.
-    pub fn anatomy(&self) -> Anatomy<'a> {
-        Anatomy::with_probe(self.graph, self.facts, self.probe.clone())
+    pub fn graph_analysis(&self) -> GraphAnalysis<'a> {
+        GraphAnalysis::with_probe(self.graph, self.facts, self.probe.clone())
     }
 
     /// Returns what the source calls a value of this graph.
@@ -47,7 +47,7 @@ impl<'a> WorkingGraph<'a> {
     /// Returns the values that tell how well the model does, each with the way to compare it.
     ///
     /// Fails if the scope ends in a value that the model lacks.
-    pub fn results(&self) -> Result<Vec<(String, Profile)>> {
+    pub fn results(&self) -> Result<Vec<(String, OutputSpec)>> {
         for name in &self.scope.ends {
             fact_of_end(self.graph, self.facts, name)?;
         }
@@ -55,22 +55,22 @@ impl<'a> WorkingGraph<'a> {
         if ends.is_empty() {
             ends = self.graph.output_names();
         }
-        let anatomy = self.anatomy();
-        let compared = anatomy.compared(&ends);
-        Ok(compared.into_iter().map(|name| (name.to_owned(), anatomy.profile(name))).collect())
+        let analysis = self.graph_analysis();
+        let compared = analysis.compared(&ends);
+        Ok(compared.into_iter().map(|name| (name.to_owned(), analysis.profile(name))).collect())
     }
 
     /// Finds the parts of the model that should stay float when it is quantized.
     pub fn float_parts(&self) -> FloatParts {
-        let anatomy = self.anatomy();
-        let regions = anatomy.regions();
+        let analysis = self.graph_analysis();
+        let regions = analysis.regions();
         let mut parts = FloatParts::default();
         for (part, values) in [
-            ("the model's own loss stays", &anatomy.own_loss(&self.scope.ends)),
+            ("the model's own loss stays", &analysis.own_loss(&self.scope.ends)),
             ("the signal's fixed front end stays", &regions.front_end),
             ("the decoding after the last layers stays", &regions.decoding),
             ("layers whose weights were computed, not learned, stay", &regions.fixed_layers),
-            ("the cache of keys and values stays", &anatomy.cache_values()),
+            ("the cache of keys and values stays", &analysis.cache_values()),
         ] {
             let is_new = |name: &'a str| values.contains(name) && !parts.nodes.contains(self.source_name(name));
             if let Some(first) = self.graph.nodes.iter().find(|node| node.output(0).is_some_and(is_new)) {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use qat_graph::operators::quantize::linear_spec;
-use qat_graph::{Encoding, Facts, Graph, Links, Model, QuantSpecExt, Stored, ValueInfo};
+use qat_graph::{Encoding, Facts, Graph, Model, QuantSpecExt, Stored, UseDef, ValueInfo};
 
 use crate::analysis::AnalyzedModel;
 use crate::normalize::Scope;
@@ -27,23 +27,23 @@ pub fn fold_weights(source: &Model, scope: &Scope) -> Result<Model> {
 /// Folds the weights in `source`. `working` is its normalized graph, with all zero points.
 fn with_folded_weights(source: &Model, working: &Graph) -> Result<Model> {
     let facts = Facts::with_all_constants(working)?;
-    let links = Links::new(&source.graph);
+    let use_def = UseDef::new(&source.graph);
     let mut model = source.clone();
     let mut folded = HashSet::new();
     for node in working.nodes.iter().filter(|node| is_quantize(node)) {
-        let site = facts.site(node);
+        let ctx = facts.ctx(node);
         let name = &node.outputs[0];
         // A Q from inside a function or a branch has no node in the main graph to replace.
-        if quantize_of(&links, name).is_none() {
+        if quantize_of(&use_def, name).is_none() {
             continue;
         }
-        let [Ok(weight), Ok(scale), Ok(zero_point)] = [0, 1, 2].map(|index| site.value(index)) else {
+        let [Ok(weight), Ok(scale), Ok(zero_point)] = [0, 1, 2].map(|index| ctx.value(index)) else {
             continue;
         };
         let stored = source.graph.initializers.get(&node.inputs[0]);
         let was_external = stored.is_some_and(|stored| stored.encoding == Encoding::External);
         let encoding = if was_external { Encoding::External } else { Encoding::Raw };
-        let levels = linear_spec(&site)?.quantize(weight, scale, zero_point);
+        let levels = linear_spec(&ctx)?.quantize(weight, scale, zero_point);
         // Before IR version 4, every initializer is also an input.
         if source.ir_version < 4 {
             model.graph.inputs.push(ValueInfo::fixed(name, levels.dtype(), levels.shape()));

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use indexmap::IndexMap;
-use qat_graph::{DType, Links, Model, QuantSpec, Tensor, known_dims};
+use qat_graph::{DType, Model, QuantSpec, Tensor, UseDef, known_dims};
 
 use super::export;
 use crate::analysis::AnalyzedModel;
@@ -26,7 +26,7 @@ pub fn narrow_weights(
 ) -> Result<Model> {
     let mut prepared = with_free_scales(model, scope, float)?;
     let Prepared { graph, description, checkpoint, .. } = &mut prepared;
-    let links = Links::new(graph);
+    let use_def = UseDef::new(graph);
     let mut free: HashSet<&String> = description.parameters.iter().collect();
     for quantizer in description.quantizers.iter().filter(|quantizer| quantizer.origin == Origin::Activation) {
         free.remove(&quantizer.scale);
@@ -39,9 +39,9 @@ pub fn narrow_weights(
         if !weights.contains(name) || quantizer.spec.dtype != DType::Int8 || !free.contains(&quantizer.scale) {
             continue;
         }
-        let Some(mut weight) = ScaledWeight::read(quantizer, &links, checkpoint) else { continue };
+        let Some(mut weight) = ScaledWeight::read(quantizer, &use_def, checkpoint) else { continue };
         // Floats beyond the old range were clipped, and must not claim a share of the new one.
-        if is_only_quantized(&links, name) {
+        if is_only_quantized(&use_def, name) {
             weight.clip();
         }
         let needed = factors.entry(&quantizer.scale).or_insert_with(|| vec![1.0; weight.scales.len()]);
@@ -91,12 +91,12 @@ struct ScaledWeight {
 impl ScaledWeight {
     /// Reads a quantizer's tensors from the checkpoint. Returns `None` if the weight cannot be
     /// narrowed: its scales do not fit it, or a zero point leaves little of the reduced range.
-    fn read(quantizer: &Quantizer, links: &Links, checkpoint: &IndexMap<String, Tensor>) -> Option<Self> {
+    fn read(quantizer: &Quantizer, use_def: &UseDef, checkpoint: &IndexMap<String, Tensor>) -> Option<Self> {
         let stored = checkpoint.get(&quantizer.tensor)?;
         let scale = checkpoint.get(&quantizer.scale)?;
         let zero_points = checkpoint.get(&quantizer.zero_point)?.to_f32().into_owned();
 
-        let before_quantizer = links.producer(&quantizer.output).and_then(|node| links.producer(&node.inputs[0]));
+        let before_quantizer = use_def.producer(&quantizer.output).and_then(|node| use_def.producer(&node.inputs[0]));
         let is_transposed = before_quantizer.is_some_and(|node| node.is("Transpose"));
         let values = if is_transposed { stored.transposed() } else { stored.clone() };
         quantizer.spec.check_shapes(&known_dims(values.shape()), &known_dims(scale.shape())).ok()?;

@@ -10,8 +10,8 @@ use super::distances::{self, Pair, binary_kl_divergence, cosine_distance, damped
 use super::head::Head;
 use super::options::LossKind;
 use super::writer::LossWriter;
-use crate::anatomy::{Meaning, Profile, keeps_values};
 use crate::float_model::Teacher;
+use crate::graph_analysis::{OutputKind, OutputSpec, keeps_values};
 
 /// Fewer places than this say too little about a channel's variance.
 const MIN_PLACES: usize = 8;
@@ -34,16 +34,16 @@ impl<'a> LossWriter<'a> {
 
         let logits_of = match self.logits(output) {
             Some(logits) => Some(logits.operator.into()),
-            None if self.anatomy.profile(float).meaning == Meaning::Chances => Some("Sigmoid".into()),
+            None if self.analysis.profile(float).meaning == OutputKind::Chances => Some("Sigmoid".into()),
             None => None,
         };
-        let has_classes = matches!(profile.meaning, Meaning::Classes | Meaning::ClassesOrNumbers);
+        let has_classes = matches!(profile.meaning, OutputKind::Classes | OutputKind::ClassesOrNumbers);
         let head = Head {
             output: output.into(),
             class_axis: if has_classes { profile.axis } else { None },
             logits_of,
             float_output: Some(float.into()),
-            predicts_next_token: self.anatomy.predicts_next_token(output),
+            predicts_next_token: self.analysis.predicts_next_token(output),
             profile: Some(profile),
             ..Head::default()
         };
@@ -56,9 +56,9 @@ impl<'a> LossWriter<'a> {
     }
 
     /// Returns what the graph shows an output to hold, with the user's corrections.
-    fn chosen_profile(&self, output: &str, float: &'a str, class_axis: Option<i64>) -> Result<Profile> {
-        let fact = &self.anatomy.facts[output];
-        let mut profile = self.anatomy.profile(float);
+    fn chosen_profile(&self, output: &str, float: &'a str, class_axis: Option<i64>) -> Result<OutputSpec> {
+        let fact = &self.analysis.facts[output];
+        let mut profile = self.analysis.profile(float);
         let last_choice = self.options.distill.iter().rfind(|(name, _)| name == output);
         let mut chosen_meaning = last_choice.and_then(|(_, meaning)| *meaning);
         if let Some(axis) = class_axis {
@@ -68,8 +68,8 @@ impl<'a> LossWriter<'a> {
                 // That axis cannot count tokens too.
                 profile.mask = None;
             }
-            if profile.meaning != Meaning::Chances {
-                chosen_meaning = chosen_meaning.or(Some(Meaning::Classes));
+            if profile.meaning != OutputKind::Chances {
+                chosen_meaning = chosen_meaning.or(Some(OutputKind::Classes));
             }
         }
         if let Some(meaning) = chosen_meaning {
@@ -79,7 +79,7 @@ impl<'a> LossWriter<'a> {
 
         let has_vectors = profile.axis.is_some_and(|axis| fact.shape[axis] != Some(1));
         ensure!(
-            has_vectors || !matches!(profile.meaning, Meaning::Classes | Meaning::Embedding),
+            has_vectors || !matches!(profile.meaning, OutputKind::Classes | OutputKind::Embedding),
             "'{output}', of shape {}, has one number at each place, so a {} would always be 0; \
              use `distill={output}=binary-kl` or mse, or name another `class_axis`",
             show_dims(&fact.shape),
@@ -89,32 +89,32 @@ impl<'a> LossWriter<'a> {
     }
 
     /// Writes the mean distance between two values that hold what the profile says.
-    fn distance(&self, output: &'a str, float: &'a str, profile: &Profile) -> String {
+    fn distance(&self, output: &'a str, float: &'a str, profile: &OutputSpec) -> String {
         let b = self.b;
-        let rank = self.anatomy.facts[output].rank();
+        let rank = self.analysis.facts[output].rank();
         let divergence = || {
             let logits = self.loss_inputs(output, float, LossKind::CrossEntropy);
             self.mean(&distances::terms(b, LossKind::CrossEntropy, &logits, profile.axis), rank - 1, profile)
         };
         match profile.meaning {
-            Meaning::Classes => divergence(),
-            Meaning::Chances => {
+            OutputKind::Classes => divergence(),
+            OutputKind::Chances => {
                 let logits = Pair::of(output, float, |name| self.without_sigmoids(name));
                 self.mean(&binary_kl_divergence(b, &logits), rank, profile)
             }
-            Meaning::Embedding => {
+            OutputKind::Embedding => {
                 let vectors = self.loss_inputs(output, float, LossKind::Mse);
                 self.mean(&cosine_distance(b, &vectors, profile.axis), rank - 1, profile)
             }
-            Meaning::Numbers => self.normalized_squares(output, float, profile),
-            Meaning::ClassesOrNumbers => b.add(&divergence(), &self.normalized_squares(output, float, profile)),
-            Meaning::Detections => self.detection_distance(output, float, profile),
+            OutputKind::Numbers => self.normalized_squares(output, float, profile),
+            OutputKind::ClassesOrNumbers => b.add(&divergence(), &self.normalized_squares(output, float, profile)),
+            OutputKind::Detections => self.detection_distance(output, float, profile),
         }
     }
 
     /// Writes 1 for each token of a value and 0 for its padding, shaped to broadcast at this rank.
     /// Returns `None` if the value has no mask.
-    fn tokens(&self, value: &str, rank: usize, profile: &Profile) -> Option<String> {
+    fn tokens(&self, value: &str, rank: usize, profile: &OutputSpec) -> Option<String> {
         let b = self.b;
         let mask = b.cast(profile.mask.as_ref()?, DType::Float32);
         let marks = b.cast(&b.op("Equal", &[&mask, &b.reduce("ReduceMax", &mask, &[1], true)]), DType::Float32);
@@ -126,7 +126,7 @@ impl<'a> LossWriter<'a> {
     }
 
     /// Writes the mean over each sample's terms that are no padding, and then over the samples.
-    fn mean(&self, terms: &str, rank: usize, profile: &Profile) -> String {
+    fn mean(&self, terms: &str, rank: usize, profile: &OutputSpec) -> String {
         let per_sample = match self.tokens(terms, rank, profile) {
             Some(tokens) => masked_mean(self.b, terms, Some(&tokens), &[1]),
             None => terms.into(),
@@ -137,13 +137,13 @@ impl<'a> LossWriter<'a> {
     /// Writes the mean squared error, with each channel's in proportion to its variance.
     ///
     /// A dense layer's weights tell that variance, and a map shows it in each sample.
-    fn normalized_squares(&self, output: &'a str, float: &'a str, profile: &Profile) -> String {
+    fn normalized_squares(&self, output: &'a str, float: &'a str, profile: &OutputSpec) -> String {
         let b = self.b;
-        let shape = &self.anatomy.facts[float].shape;
+        let shape = &self.analysis.facts[float].shape;
         let rank = shape.len();
         let pair = self.loss_inputs(output, float, LossKind::Mse);
         let squares = pair.squared_errors(b);
-        if let Some(spreads) = self.anatomy.dense_spread(float, profile.axis) {
+        if let Some(spreads) = self.analysis.dense_spread(float, profile.axis) {
             let factors = b.constant(inverse_variances(&spreads, rank, profile.axis));
             return self.mean(&b.mul(&squares, &factors), rank, profile);
         }
@@ -161,18 +161,18 @@ impl<'a> LossWriter<'a> {
 
     /// Writes the distance of a detector's scores, plus that of its boxes. Boxes count where the
     /// float model finds something, as nobody reads the others.
-    fn detection_distance(&self, output: &'a str, float: &'a str, profile: &Profile) -> String {
+    fn detection_distance(&self, output: &'a str, float: &'a str, profile: &OutputSpec) -> String {
         let b = self.b;
         let channel_axis = profile.axis.unwrap_or(1);
         let axis = channel_axis as i64;
-        let width = self.anatomy.fullest_facts()[float].shape[channel_axis].unwrap_or(0);
+        let width = self.analysis.fullest_facts()[float].shape[channel_axis].unwrap_or(0);
         let score_channels = b.indices(profile.score_channels.iter().copied());
         let box_channels = b.indices((0..width).filter(|channel| !profile.score_channels.contains(channel)));
         let logits = Pair::of(output, float, |name| b.gather(&self.without_sigmoids(name), &score_channels, axis));
         let boxes =
             Pair::of(output, float, |name| b.gather(&self.loss_input(name, LossKind::Mse), &box_channels, axis));
 
-        let place_axes = place_axes(self.anatomy.facts[float].rank(), Some(channel_axis));
+        let place_axes = place_axes(self.analysis.facts[float].rank(), Some(channel_axis));
         let sum_over_places =
             |x: &str| if place_axes.is_empty() { x.into() } else { b.reduce("ReduceSum", x, &place_axes, true) };
         let found = b.op("Sigmoid", &[&b.reduce("ReduceMax", &logits.teacher, &[axis], true)]);
@@ -189,7 +189,7 @@ impl<'a> LossWriter<'a> {
 
     /// Writes the same value with logits wherever it holds what a Sigmoid gave.
     fn without_sigmoids(&self, name: &'a str) -> String {
-        let Some(node) = self.anatomy.links.producer(name) else { return name.into() };
+        let Some(node) = self.analysis.use_def.producer(name) else { return name.into() };
         if node.is("Sigmoid") {
             return node.inputs[0].clone();
         }

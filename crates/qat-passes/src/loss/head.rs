@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use qat_graph::Tensor;
 
 use super::options::{LossKind, NO_CLASSES};
-use crate::anatomy::Profile;
+use crate::graph_analysis::OutputSpec;
 
 /// An output that the loss reads.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -20,7 +20,7 @@ pub struct Head {
     /// The output of the eval graph that holds the float model's value for it.
     pub float_output: Option<String>,
     /// How it is compared with the float model's value, if there is one.
-    pub profile: Option<Profile>,
+    pub profile: Option<OutputSpec>,
     /// The number of classes for cross-entropy, if the model fixes it.
     pub class_count: Option<usize>,
     /// Whether a text is its own labels, one token later.

@@ -8,7 +8,7 @@ use super::head::Head;
 use super::options::LossOptions;
 use super::reads::read_values;
 use super::writer::{Distillation, LossWriter};
-use crate::anatomy::Anatomy;
+use crate::graph_analysis::GraphAnalysis;
 
 /// How much a held output's distance counts beside the label loss. At 1, labels that pull hard
 /// still move it by a quarter.
@@ -21,9 +21,9 @@ impl<'a> LossWriter<'a> {
         let Some(&Distillation { teacher, holds_unread_outputs: true, .. }) = self.distillation else {
             return Ok(Vec::new());
         };
-        let outputs = &self.anatomy.links.graph.output_names()[..self.own_outputs];
+        let outputs = &self.analysis.use_def.graph.output_names()[..self.own_outputs];
         let mut held = Vec::new();
-        for name in unread_outputs(self.anatomy, outputs, judged, self.options) {
+        for name in unread_outputs(self.analysis, outputs, judged, self.options) {
             if self.counterpart(teacher, name).is_ok() {
                 // The user's class axis is that of the labelled outputs.
                 let (head, distance) = self.imitation(teacher, name, None)?;
@@ -35,25 +35,25 @@ impl<'a> LossWriter<'a> {
 }
 
 /// Whether a loss with these options leaves outputs that a teacher would have to hold in place.
-pub fn has_unread_outputs(anatomy: &Anatomy, options: &LossOptions) -> Result<bool> {
-    let judged = judged_values(anatomy, &read_values(anatomy, options)?, anatomy.named_loss(&options.on));
-    Ok(!unread_outputs(anatomy, &anatomy.links.graph.output_names(), &judged, options).is_empty())
+pub fn has_unread_outputs(analysis: &GraphAnalysis, options: &LossOptions) -> Result<bool> {
+    let judged = judged_values(analysis, &read_values(analysis, options)?, analysis.named_loss(&options.on));
+    Ok(!unread_outputs(analysis, &analysis.use_def.graph.output_names(), &judged, options).is_empty())
 }
 
 /// Returns the values that a loss judges: those that it reads, or those that the nodes of the
 /// model's own loss read.
-pub fn judged_values<'a>(anatomy: &Anatomy<'a>, read: &[String], own_loss: Option<&str>) -> Vec<&'a str> {
+pub fn judged_values<'a>(analysis: &GraphAnalysis<'a>, read: &[String], own_loss: Option<&str>) -> Vec<&'a str> {
     let Some(own_loss) = own_loss else {
-        return anatomy.links.graph.defined_names().filter(|name| read.iter().any(|own| own == name)).collect();
+        return analysis.use_def.graph.defined_names().filter(|name| read.iter().any(|own| own == name)).collect();
     };
-    let nodes = anatomy.own_loss(&[own_loss.into()]).into_iter().filter_map(|name| anatomy.links.producer(name));
+    let nodes = analysis.own_loss(&[own_loss.into()]).into_iter().filter_map(|name| analysis.use_def.producer(name));
     nodes.flat_map(Node::reads).collect()
 }
 
 /// Returns the outputs that do not follow from the `judged` values, less those that the user has
 /// let go.
 fn unread_outputs<'a>(
-    anatomy: &Anatomy<'a>,
+    analysis: &GraphAnalysis<'a>,
     outputs: &[&'a str],
     judged: &[&'a str],
     options: &LossOptions,
@@ -62,7 +62,7 @@ fn unread_outputs<'a>(
         return Vec::new();
     }
     let is_let_go = |name: &str| options.distill.iter().any(|(output, meaning)| output == name && meaning.is_none());
-    let mut unread = anatomy.unread_outputs(outputs, judged);
+    let mut unread = analysis.unread_outputs(outputs, judged);
     unread.retain(|name| !is_let_go(name));
     unread
 }

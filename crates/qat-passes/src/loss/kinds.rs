@@ -49,7 +49,7 @@ impl<'a> LossWriter<'a> {
         let mut loss = MainLoss::default();
         let mut products = Vec::new();
         for (name, gradient) in read.iter().zip(gradients) {
-            let fact = &self.anatomy.facts[name];
+            let fact = &self.analysis.facts[name];
             ensure!(fact.dtype.is_float(), "'{name}' is {}, and has no gradient", fact.dtype);
             products.push(b.sum_all(&b.mul(&self.loss_input(name, LossKind::External), gradient)));
             loss.heads.push(Head { output: name.clone(), expected: Some(gradient.clone()), ..Head::default() });
@@ -77,7 +77,7 @@ impl<'a> LossWriter<'a> {
     /// Writes the batch size: the first size of the first input that has any.
     fn sample_count(&self) -> String {
         let b = self.b;
-        let mut inputs = self.anatomy.links.graph.inputs.iter();
+        let mut inputs = self.analysis.use_def.graph.inputs.iter();
         match inputs.find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty())) {
             Some(input) => b.gather(&b.shape(&input.name), &b.int(0), 0),
             None => b.int(1),

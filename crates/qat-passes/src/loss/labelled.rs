@@ -48,7 +48,7 @@ impl<'a> LossWriter<'a> {
     ) -> Result<()> {
         let float = self.counterpart(distillation.teacher, output)?;
         part.head.float_output = Some(float.into());
-        part.head.profile = Some(self.anatomy.profile(float));
+        part.head.profile = Some(self.analysis.profile(float));
         let weight = distillation.weight;
         if weight > 0.0 {
             let b = self.b;
@@ -66,7 +66,7 @@ impl<'a> LossWriter<'a> {
     fn plain_terms(&self, output: &'a str, expected: &str) -> Result<HeadTerms> {
         let b = self.b;
         let kind = self.options.kind;
-        let fact = &self.anatomy.facts[output];
+        let fact = &self.analysis.facts[output];
         ensure!(fact.dtype.is_float(), "the loss reads the output '{output}', which is {} and not float", fact.dtype);
         let y = &self.loss_input(output, kind);
         let mut head = Head { output: output.into(), expected: Some(expected.into()), ..Head::default() };
@@ -79,7 +79,7 @@ impl<'a> LossWriter<'a> {
             let axis = self.class_axis(output)?;
             head.class_axis = Some(axis);
             head.class_count = fact.shape[axis];
-            head.predicts_next_token = self.anatomy.predicts_next_token(output);
+            head.predicts_next_token = self.analysis.predicts_next_token(output);
             shape.remove(axis);
             let terms = b.op_with("qat.CrossEntropy", &[y, expected], &[("axis", axis.into())]);
             let count = b.sum_all(&b.cast(&is_counted(b, expected), DType::Int64));
@@ -99,7 +99,7 @@ impl<'a> LossWriter<'a> {
     /// Returns the shape to declare for an output's targets. A size that varies keeps the name that
     /// the model gives it.
     fn target_shape(&self, output: &str) -> Vec<Extent> {
-        let mut shape: Vec<Extent> = self.anatomy.facts[output].shape.iter().map(|&dim| dim.into()).collect();
+        let mut shape: Vec<Extent> = self.analysis.facts[output].shape.iter().map(|&dim| dim.into()).collect();
         let declared = self.declared_shape(output);
         for (extent, declared) in shape.iter_mut().zip(declared) {
             if *extent == Extent::Unknown && matches!(declared, Extent::Named(_)) {
@@ -114,18 +114,18 @@ impl<'a> LossWriter<'a> {
 
     /// Returns the shape that the graph declares for an output. It is empty if there is none.
     fn declared_shape(&self, output: &str) -> &[Extent] {
-        let info = self.anatomy.links.graph.outputs.iter().find(|info| info.name == output);
+        let info = self.analysis.use_def.graph.outputs.iter().find(|info| info.name == output);
         info.and_then(|info| info.shape.as_deref()).unwrap_or_default()
     }
 
     /// Returns the batch size that the inputs are tied to, if the output's first axis has it too.
     fn tied_batch_size(&self, output: &str) -> Option<usize> {
-        let mut sizes = self.anatomy.links.graph.inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
+        let mut sizes = self.analysis.use_def.graph.inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
         let batch_size = sizes.next().flatten()?;
         if sizes.any(|size| size != Some(batch_size)) {
             return None;
         }
-        let first_size = match self.anatomy.probed() {
+        let first_size = match self.analysis.probed() {
             Some(facts) => *facts[output].shape.first()?,
             None => self.declared_shape(output).first()?.size(),
         };
@@ -134,13 +134,13 @@ impl<'a> LossWriter<'a> {
 
     /// Returns the axis of an output that holds the classes: the user's, or else the graph's.
     fn class_axis(&self, output: &str) -> Result<usize> {
-        let fact = &self.anatomy.facts[output];
+        let fact = &self.analysis.facts[output];
         let shape = show_dims(&fact.shape);
         let axis = match self.options.class_axis {
             Some(axis) => {
                 fact.axis(axis).with_context(|| format!("`class_axis` does not fit '{output}', of shape {shape}"))?
             }
-            None => self.anatomy.class_axis(output).with_context(|| {
+            None => self.analysis.class_axis(output).with_context(|| {
                 format!(
                     "cannot tell which axis of '{output}', of shape {shape}, holds the classes; \
                      name it with `class_axis`, or choose another `loss`"

@@ -17,10 +17,10 @@ use std::collections::HashSet;
 use anyhow::{Result, ensure};
 use indexmap::IndexSet;
 use qat_graph::operators::{Role, role};
-use qat_graph::{Builder, DType, Facts, Graph, Links, Node, ValueInfo};
+use qat_graph::{Builder, DType, Facts, Graph, Node, UseDef, ValueInfo};
 
-use crate::anatomy::Anatomy;
 use crate::backward::gradient_name;
+use crate::graph_analysis::GraphAnalysis;
 use crate::normalize::fact_of_end;
 use crate::rewrite::free_names;
 pub use head::Head;
@@ -52,8 +52,12 @@ pub struct WithLoss {
 
 /// Adds a loss to the graph of `source`. Every value that the loss reads becomes an output, so that
 /// it can be scored. With `distillation`, that graph holds the teacher too.
-pub fn add_loss(source: &Anatomy, options: &LossOptions, distillation: Option<&Distillation>) -> Result<WithLoss> {
-    let source_graph = source.links.graph;
+pub fn add_loss(
+    source: &GraphAnalysis,
+    options: &LossOptions,
+    distillation: Option<&Distillation>,
+) -> Result<WithLoss> {
+    let source_graph = source.use_def.graph;
     let source_outputs = source_graph.output_names();
     let read = read_values(source, options)?;
 
@@ -72,29 +76,29 @@ pub fn add_loss(source: &Anatomy, options: &LossOptions, distillation: Option<&D
     let has_same_values =
         graph.nodes == source_graph.nodes && graph.initializers.keys().eq(source_graph.initializers.keys());
     let new_facts = if has_same_values { None } else { Some(Facts::of(&graph)?) };
-    let anatomy = match &new_facts {
-        Some(facts) => Anatomy::new(&graph, facts),
+    let analysis = match &new_facts {
+        Some(facts) => GraphAnalysis::new(&graph, facts),
         None => source.with_other_outputs(&graph),
     };
 
     let b = Builder::beside(&graph);
     b.enter(LOSS);
     let own_outputs = graph.outputs.iter().take_while(|info| source_outputs.contains(&info.name.as_str())).count();
-    let writer = LossWriter { anatomy: &anatomy, options, b: &b, distillation, own_outputs };
+    let writer = LossWriter { analysis: &analysis, options, b: &b, distillation, own_outputs };
     let main = match (&own_loss, options.kind) {
         (Some(name), _) => writer.own_loss(name),
         (None, LossKind::Distill) => writer.distillation_loss(&read)?,
         (None, LossKind::External) => writer.external_loss(&read, &expected)?,
         (None, _) => writer.label_loss(&read, &expected)?,
     };
-    let judged = held::judged_values(&anatomy, &read, own_loss.as_deref());
+    let judged = held::judged_values(&analysis, &read, own_loss.as_deref());
     let (held, distances): (Vec<Head>, Vec<String>) = writer.held_outputs(&judged)?.into_iter().unzip();
     b.define(LOSS, &writer.sum([main.mean].into_iter().chain(distances)));
     b.define(LOSS_TERMS, &main.count);
 
     let loss_nodes = b.take_nodes();
-    let last_quantizers = last_quantizers(&anatomy.links, loss_nodes.iter().flat_map(Node::reads).chain(judged));
-    let teacher_outputs = teacher_outputs(&main.heads, anatomy.facts);
+    let last_quantizers = last_quantizers(&analysis.use_def, loss_nodes.iter().flat_map(Node::reads).chain(judged));
+    let teacher_outputs = teacher_outputs(&main.heads, analysis.facts);
     let loss_outputs = [ValueInfo::new(LOSS, DType::Float32, []), ValueInfo::new(LOSS_TERMS, DType::Int64, [])];
     graph.outputs.splice(..0, loss_outputs);
     graph.outputs.extend(teacher_outputs);
@@ -129,10 +133,13 @@ fn expected_inputs(read: &[String], kind: LossKind) -> Vec<String> {
 
 /// Returns the outputs of the FakeQuant nodes that give these values, seen through casts, reshapes
 /// and transposes.
-fn last_quantizers<'a>(links: &Links<'a>, values: impl Iterator<Item = &'a str>) -> HashSet<String> {
+fn last_quantizers<'a>(use_def: &UseDef<'a>, values: impl Iterator<Item = &'a str>) -> HashSet<String> {
     let rearranges = |node: &Node| role(node) == Role::Reshape || node.is_any(&["Cast", "Transpose"]);
-    let origins = values.map(|name| links.trace_back(name, rearranges).0);
-    origins.filter(|name| links.producer(name).is_some_and(|node| node.is("qat.FakeQuant"))).map(String::from).collect()
+    let origins = values.map(|name| use_def.trace_back(name, rearranges).0);
+    origins
+        .filter(|name| use_def.producer(name).is_some_and(|node| node.is("qat.FakeQuant")))
+        .map(String::from)
+        .collect()
 }
 
 /// Declares the float model's values for these heads as outputs, each once.
@@ -156,7 +163,7 @@ mod tests {
 
     fn added_to(graph: &Graph, kind: LossKind) -> Result<WithLoss> {
         let facts = Facts::of(graph)?;
-        add_loss(&Anatomy::new(graph, &facts), &LossOptions { kind, ..LossOptions::default() }, None)
+        add_loss(&GraphAnalysis::new(graph, &facts), &LossOptions { kind, ..LossOptions::default() }, None)
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The choice of a loss, and of the values that it reads.
 
-use crate::anatomy::Meaning;
+use crate::graph_analysis::OutputKind;
 use crate::normalize::Scope;
 
 /// What a loss computes.
@@ -50,7 +50,7 @@ pub struct LossOptions {
     /// The values that the loss reads. Without any, it reads the first output.
     pub on: Vec<String>,
     /// How some outputs are imitated, whatever the graph says; `None` for not at all.
-    pub distill: Vec<(String, Option<Meaning>)>,
+    pub distill: Vec<(String, Option<OutputKind>)>,
     /// How much each class counts, as in [`Weighting::classes`](super::Weighting::classes).
     pub class_weights: Vec<f32>,
     /// The inputs that become constants, as in [`Scope::fixed_inputs`].

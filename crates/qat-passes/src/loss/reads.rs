@@ -4,24 +4,24 @@ use anyhow::{Result, ensure};
 use indexmap::IndexSet;
 
 use super::options::{LossKind, LossOptions, NO_CLASSES};
-use crate::anatomy::Anatomy;
+use crate::graph_analysis::GraphAnalysis;
 
 /// Returns the values that the loss reads: those that the user has named, or else the default for
 /// its kind. There is at least one.
-pub fn read_values(anatomy: &Anatomy, options: &LossOptions) -> Result<Vec<String>> {
+pub fn read_values(analysis: &GraphAnalysis, options: &LossOptions) -> Result<Vec<String>> {
     let reads_labels = options.kind.reads_labels();
     ensure!(reads_labels || options.class_weights.is_empty(), NO_CLASSES);
-    let outputs = anatomy.links.graph.output_names();
+    let outputs = analysis.use_def.graph.output_names();
     let mut read: IndexSet<&str> = if !options.on.is_empty() {
         options.on.iter().map(String::as_str).collect()
     } else if reads_labels {
-        IndexSet::from([labelled_value(anatomy, options.kind)])
+        IndexSet::from([labelled_value(analysis, options.kind)])
     } else {
-        anatomy.compared(&outputs).into_iter().collect()
+        analysis.compared(&outputs).into_iter().collect()
     };
 
     for (name, meaning) in &options.distill {
-        let is_known = anatomy.facts.get(name).is_some_and(|fact| fact.dtype.is_float());
+        let is_known = analysis.facts.get(name).is_some_and(|fact| fact.dtype.is_float());
         ensure!(is_known, "`distill` '{name}' names no float value of the model; its outputs are {outputs:?}");
         if options.kind != LossKind::Distill {
             ensure!(
@@ -41,13 +41,14 @@ pub fn read_values(anatomy: &Anatomy, options: &LossOptions) -> Result<Vec<Strin
 
 /// Returns the value that labels are for by default. That is the first output, unless it is a cache
 /// or a selection, such as the best class.
-fn labelled_value<'a>(anatomy: &Anatomy<'a>, kind: LossKind) -> &'a str {
-    let outputs = anatomy.links.graph.output_names();
+fn labelled_value<'a>(analysis: &GraphAnalysis<'a>, kind: LossKind) -> &'a str {
+    let outputs = analysis.use_def.graph.output_names();
     let first = outputs[0];
     // The greatest scores alone are no classes, though a regression may well read them.
-    let is_selection = kind == LossKind::CrossEntropy && anatomy.origin_node(first).is_some_and(|node| node.is("TopK"));
-    if anatomy.facts[first].dtype.is_float() && !is_selection && !anatomy.is_cache(first) {
+    let is_selection =
+        kind == LossKind::CrossEntropy && analysis.origin_node(first).is_some_and(|node| node.is("TopK"));
+    if analysis.facts[first].dtype.is_float() && !is_selection && !analysis.is_cache(first) {
         return first;
     }
-    anatomy.compared(&outputs).first().copied().unwrap_or(first)
+    analysis.compared(&outputs).first().copied().unwrap_or(first)
 }

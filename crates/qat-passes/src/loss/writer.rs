@@ -4,8 +4,8 @@ use anyhow::{Context, Result, ensure};
 use qat_graph::{Builder, DType, Node, show_dims};
 
 use super::options::{LossKind, LossOptions};
-use crate::anatomy::{Anatomy, SpelledSoftmax};
 use crate::float_model::Teacher;
+use crate::graph_analysis::{GraphAnalysis, SpelledSoftmax};
 use crate::rewrite::could_be_equal;
 
 /// How the float model takes part in a loss.
@@ -21,7 +21,7 @@ pub struct Distillation<'a> {
 /// Writes the nodes of one loss. Its methods take and return the names of values.
 pub struct LossWriter<'a> {
     /// The graph that gets the loss.
-    pub anatomy: &'a Anatomy<'a>,
+    pub analysis: &'a GraphAnalysis<'a>,
     /// The loss to write.
     pub options: &'a LossOptions,
     /// Where the nodes go.
@@ -56,17 +56,18 @@ impl<'a> LossWriter<'a> {
             return logits.value;
         }
         // A float16 output is cast from float32, and the loss takes it from before that.
-        let is_rounding = |node: &Node| node.is("Cast") && self.anatomy.facts[&node.outputs[0]].dtype != DType::Float32;
-        self.anatomy.links.trace_back(output, is_rounding).0.into()
+        let is_rounding =
+            |node: &Node| node.is("Cast") && self.analysis.facts[&node.outputs[0]].dtype != DType::Float32;
+        self.analysis.use_def.trace_back(output, is_rounding).0.into()
     }
 
     /// Writes the logits of an output, if it comes from a Softmax or a Sigmoid.
     pub fn logits(&self, output: &'a str) -> Option<Logits<'a>> {
-        let (last, rearrangements) = self.anatomy.computation(output)?;
+        let (last, rearrangements) = self.analysis.computation(output)?;
         let mut logits = if last.is_any(&["Softmax", "Sigmoid"]) {
             Logits { value: last.inputs[0].clone(), operator: &last.op_type }
         } else {
-            Logits { value: SpelledSoftmax::rounded(self.anatomy, last)?.logits(self.b), operator: "Softmax" }
+            Logits { value: SpelledSoftmax::rounded(self.analysis, last)?.logits(self.b), operator: "Softmax" }
         };
         for node in rearrangements {
             logits.value = self.b.redo(node, &logits.value);
@@ -77,10 +78,10 @@ impl<'a> LossWriter<'a> {
     /// Returns the float model's value for an output: its output of the same name, else that at the
     /// same position, else an inner value of the same name.
     pub fn counterpart(&self, teacher: &'a Teacher, output: &'a str) -> Result<&'a str> {
-        let links = &self.anatomy.links;
+        let use_def = &self.analysis.use_def;
         // Quantizers often leave a value's name with their input.
-        let (unquantized, _) = links.trace_back(output, |node| node.is("qat.FakeQuant"));
-        let position = links.graph.outputs.iter().take(self.own_outputs).position(|info| info.name == output);
+        let (unquantized, _) = use_def.trace_back(output, |node| node.is("qat.FakeQuant"));
+        let position = use_def.graph.outputs.iter().take(self.own_outputs).position(|info| info.name == output);
         let found = teacher
             .output(output)
             .or_else(|| teacher.output(unquantized))
@@ -89,8 +90,8 @@ impl<'a> LossWriter<'a> {
             .or_else(|| teacher.value(unquantized))
             .with_context(|| format!("the float model has no value that matches '{output}'"))?;
 
-        let ours = &self.anatomy.facts[output];
-        let theirs = &self.anatomy.facts[found];
+        let ours = &self.analysis.facts[output];
+        let theirs = &self.analysis.facts[found];
         ensure!(
             could_be_equal(&ours.shape, &theirs.shape) && theirs.dtype.is_float(),
             "'{output}' has the shape {}, but the float model gives {} {}; \

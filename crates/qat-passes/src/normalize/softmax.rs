@@ -3,7 +3,7 @@
 use anyhow::Result;
 use qat_graph::{Facts, Graph, Node};
 
-use crate::anatomy::{Anatomy, SpelledSoftmax};
+use crate::graph_analysis::{GraphAnalysis, SpelledSoftmax};
 use crate::rewrite::{Check, Patch, rewrite, with_nodes};
 
 /// Returns the graph with a Softmax in place of each set of nodes that computes one, and pruned.
@@ -19,9 +19,9 @@ pub fn recognize(source: &Graph) -> Result<Graph> {
 }
 
 fn with_softmax_nodes(graph: &Graph, facts: &Facts) -> Result<Graph> {
-    let anatomy = Anatomy::new(graph, facts);
+    let analysis = GraphAnalysis::new(graph, facts);
     rewrite(graph, Check::Against(facts), |node, b| {
-        let Some(spelled) = SpelledSoftmax::exact(&anatomy, node) else { return Ok(None) };
+        let Some(spelled) = SpelledSoftmax::exact(&analysis, node) else { return Ok(None) };
         let softmax = Node::new("Softmax", &[&spelled.logits(b)], &[&node.outputs[0]]).with("axis", spelled.axis);
         Ok(Some(Patch::Replace(Node { name: node.name.clone(), ..softmax })))
     })

@@ -6,7 +6,7 @@ use qat_graph::{DType, Graph, Node, ValueInfo, operators};
 
 use super::scope::Scope;
 use super::support::{self, Unsupported};
-use crate::anatomy::{Tail, from_data};
+use crate::graph_analysis::{Tail, from_data};
 
 /// These choose among results or rename them, so what they read is what a loss should.
 const SELECTIONS: [&str; 5] = ["NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique"];

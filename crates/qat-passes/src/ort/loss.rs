@@ -5,7 +5,7 @@ use std::str::Split;
 
 use anyhow::Result;
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_graph::{DType, Links, Model, Node, ValueInfo};
+use qat_graph::{DType, Model, Node, UseDef, ValueInfo};
 
 use crate::analysis::AnalyzedModel;
 use crate::loss::{LossKind, LossOptions};
@@ -31,8 +31,8 @@ struct BuiltInLoss<'a> {
 /// Splits a model whose output `loss` is one of ours into the model before that, and our options
 /// for the loss. The value that the loss reads comes first among the model's outputs.
 pub fn split_off(whole: &Model, loss: &str) -> Result<Option<(Model, LossOptions)>> {
-    let links = Links::new(&whole.graph);
-    let Some(BuiltInLoss { kind, output, expected }) = recognize(&links, loss) else { return Ok(None) };
+    let use_def = UseDef::new(&whole.graph);
+    let Some(BuiltInLoss { kind, output, expected }) = recognize(&use_def, loss) else { return Ok(None) };
 
     let declared = whole.graph.outputs.iter().find(|info| info.name == output);
     let undeclared = ValueInfo { shape: None, ..ValueInfo::new(output, DType::Float32, []) };
@@ -56,9 +56,9 @@ pub fn split_off(whole: &Model, loss: &str) -> Result<Option<(Model, LossOptions
 }
 
 /// Finds the formula by which the value `loss` is computed.
-fn recognize<'a>(links: &'a Links<'a>, loss: &'a str) -> Option<BuiltInLoss<'a>> {
+fn recognize<'a>(use_def: &'a UseDef<'a>, loss: &'a str) -> Option<BuiltInLoss<'a>> {
     for (kind, formula) in FORMULAS {
-        let mut matcher = FormulaMatcher { links, words: formula.split(' '), variables: HashMap::new() };
+        let mut matcher = FormulaMatcher { use_def, words: formula.split(' '), variables: HashMap::new() };
         if matcher.take_expression(loss) && matcher.words.next().is_none() {
             return Some(BuiltInLoss { kind, output: matcher.variables["y"], expected: matcher.variables["t"] });
         }
@@ -68,7 +68,7 @@ fn recognize<'a>(links: &'a Links<'a>, loss: &'a str) -> Option<BuiltInLoss<'a>>
 
 /// Compares a graph with a formula, word by word.
 struct FormulaMatcher<'a> {
-    links: &'a Links<'a>,
+    use_def: &'a UseDef<'a>,
     /// The rest of the formula.
     words: Split<'static, char>,
     /// The value that each variable stood for where it first appeared.
@@ -83,9 +83,9 @@ impl<'a> FormulaMatcher<'a> {
             return *self.variables.entry(word).or_insert(name) == name;
         }
         if let Ok(number) = word.parse::<f32>() {
-            return self.links.graph.constant(name).is_some_and(|tensor| *tensor.to_f32() == [number]);
+            return self.use_def.graph.constant(name).is_some_and(|tensor| *tensor.to_f32() == [number]);
         }
-        let Some(node) = self.links.producer(name) else { return false };
+        let Some(node) = self.use_def.producer(name) else { return false };
         node.is(word)
             && node.output(0) == Some(name)
             && has_default_reduction(node)

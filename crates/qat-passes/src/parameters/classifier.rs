@@ -8,7 +8,7 @@ use qat_graph::{Node, Tensor};
 
 use super::Usage;
 use super::tables::{hides, is_alibi, is_coordinate_grid, is_mask, is_shared_filter, is_sinusoidal, is_uniform};
-use crate::anatomy::{Anatomy, Regions, keeps_values, reads_only_shape};
+use crate::graph_analysis::{GraphAnalysis, Regions, keeps_values, reads_only_shape};
 
 /// One place where a constant is computed with.
 #[derive(Clone, Copy)]
@@ -74,7 +74,7 @@ impl<'a> FloatConstant<'a> {
 
 /// Classifies the float constants of one graph.
 pub struct ParameterClassifier<'r, 'a> {
-    anatomy: &'r Anatomy<'a>,
+    analysis: &'r GraphAnalysis<'a>,
     regions: Regions<'a>,
     /// The outputs of the nodes of the model's own loss.
     own_loss: HashSet<&'a str>,
@@ -87,17 +87,17 @@ pub struct ParameterClassifier<'r, 'a> {
 impl<'r, 'a> ParameterClassifier<'r, 'a> {
     /// Finds the parts of the graph that the rules ask about.
     pub fn new(
-        anatomy: &'r Anatomy<'a>,
+        analysis: &'r GraphAnalysis<'a>,
         with_gradient: HashSet<&'a str>,
         hoisted: &'r HashSet<String>,
         loss_on: &[String],
     ) -> Self {
-        Self { anatomy, regions: anatomy.regions(), own_loss: anatomy.own_loss(loss_on), with_gradient, hoisted }
+        Self { analysis, regions: analysis.regions(), own_loss: analysis.own_loss(loss_on), with_gradient, hoisted }
     }
 
     /// Lists the constants that have a usage, in the graph's order.
     pub fn classify_all(&self) -> Vec<(String, Usage)> {
-        let initializers = self.anatomy.links.graph.initializers.iter();
+        let initializers = self.analysis.use_def.graph.initializers.iter();
         let constants: Vec<FloatConstant> = initializers
             .filter(|(_, stored)| stored.tensor.dtype().is_float())
             .map(|(name, stored)| FloatConstant { name, tensor: &stored.tensor, uses: self.uses(name) })
@@ -125,8 +125,8 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
     /// Finds where a constant's values are computed with. A lookup by the data counts as such a
     /// place, though it only moves them.
     fn uses(&self, name: &str) -> Vec<Use<'a>> {
-        let is_lookup = |node: &Node| node.is("Gather") && self.anatomy.facts.value(&node.inputs[1]).is_none();
-        let readers = self.anatomy.links.readers_past(name, |node| keeps_values(node) && !is_lookup(node));
+        let is_lookup = |node: &Node| node.is("Gather") && self.analysis.facts.value(&node.inputs[1]).is_none();
+        let readers = self.analysis.use_def.readers_past(name, |node| keeps_values(node) && !is_lookup(node));
         let uses = readers.into_iter().map(|(node, index)| Use { node, index });
         uses.filter(|used| !reads_only_shape(used.node)).collect()
     }
@@ -193,7 +193,7 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         if !is_uniform(constant.tensor) {
             return false;
         }
-        let readers = self.anatomy.links.readers_past(constant.name, keeps_values);
+        let readers = self.analysis.use_def.readers_past(constant.name, keeps_values);
         readers.iter().any(|(node, _)| node.is("Trilu"))
             || constant.uses.iter().all(|used| self.is_open_side_of_mask(used))
             || (constant.uses.iter().all(Use::is_initial_state) && constant.tensor.to_f32()[0] == 0.0)
@@ -216,8 +216,8 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
 
     /// Returns the number of output channels of the layer that a value comes straight from.
     fn channels_of_layer_before(&self, name: &'a str) -> Option<usize> {
-        let layer = layer::of(self.anatomy.origin_node(name)?).filter(|layer| layer.is_standard())?;
-        let shape = &self.anatomy.facts[&layer.node.outputs[0]].shape;
+        let layer = layer::of(self.analysis.origin_node(name)?).filter(|layer| layer.is_standard())?;
+        let shape = &self.analysis.facts[&layer.node.outputs[0]].shape;
         *shape.get(layer.output_channel_axis(shape.len())?)?
     }
 
@@ -226,8 +226,8 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         if !used.node.is("Where") || used.index == 0 {
             return false;
         }
-        let other_side = self.anatomy.origin(&used.node.inputs[3 - used.index]);
-        self.anatomy.facts.value(other_side).is_some_and(|other| other.to_f32().iter().all(|&value| hides(value)))
+        let other_side = self.analysis.origin(&used.node.inputs[3 - used.index]);
+        self.analysis.facts.value(other_side).is_some_and(|other| other.to_f32().iter().all(|&value| hides(value)))
     }
 
     /// Whether this use is that of a mean or deviation that the model applies to its raw input.
@@ -235,10 +235,10 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         if !used.node.is_any(&["Sub", "Div"]) || used.index != 1 {
             return false;
         }
-        let links = &self.anatomy.links;
+        let use_def = &self.analysis.use_def;
         let is_no_layer = |node: &Node| keeps_values(node) || operators::role(node) == Role::Elementwise;
-        let (origin, _) = links.trace_back(&used.node.inputs[0], is_no_layer);
-        links.graph.inputs.iter().any(|info| info.name == origin)
+        let (origin, _) = use_def.trace_back(&used.node.inputs[0], is_no_layer);
+        use_def.graph.inputs.iter().any(|info| info.name == origin)
     }
 
     /// Whether the constant belongs to a rotary embedding: frequencies on their way to Sin and Cos,
@@ -251,7 +251,7 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         let reaches_one = || later_rows.iter().any(|value| value.abs() > 0.8 && value.abs() < 0.999);
         if starts_flat && reaches_one() && values.iter().all(|value| value.abs() <= 1.01) {
             let readers =
-                self.anatomy.links.readers_past(constant.name, |node| keeps_values(node) || node.is("Concat"));
+                self.analysis.use_def.readers_past(constant.name, |node| keeps_values(node) || node.is("Concat"));
             return readers.iter().all(|(node, _)| node.is_any(&["Mul", "Concat", "Shape"]));
         }
         let last = values[values.len() - 1];
@@ -261,11 +261,11 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
 
     /// Whether every path from a value ends in a Sin or a Cos, with only products on the way.
     fn only_feeds_angles(&self, name: &str) -> bool {
-        let links = &self.anatomy.links;
+        let use_def = &self.analysis.use_def;
         let mut pending = vec![name];
         let mut seen = HashSet::new();
         while let Some(name) = pending.pop() {
-            for (node, _) in links.readers(name) {
+            for (node, _) in use_def.readers(name) {
                 if node.is_any(&["Sin", "Cos", "Shape"]) {
                     continue;
                 }
@@ -279,6 +279,6 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
                 }
             }
         }
-        !links.graph.output_names().iter().any(|output| seen.contains(output))
+        !use_def.graph.output_names().iter().any(|output| seen.contains(output))
     }
 }

@@ -7,8 +7,8 @@ mod tables;
 
 use std::collections::HashSet;
 
-use crate::anatomy::Anatomy;
 use crate::backward::reaching;
+use crate::graph_analysis::GraphAnalysis;
 use classifier::ParameterClassifier;
 pub use pruning::pruned_weights;
 pub use selection::{Pattern, Selection};
@@ -27,14 +27,14 @@ pub enum Usage {
 ///
 /// `hoisted` holds the constants that were `Constant` nodes, and `loss_on` any values that the user
 /// has named for the loss.
-pub fn classify(anatomy: &Anatomy, hoisted: &HashSet<String>, loss_on: &[String]) -> Vec<(String, Usage)> {
-    let graph = anatomy.links.graph;
+pub fn classify(analysis: &GraphAnalysis, hoisted: &HashSet<String>, loss_on: &[String]) -> Vec<(String, Usage)> {
+    let graph = analysis.use_def.graph;
     let mut results = graph.output_names();
     // No gradient crosses an ArgMax, so a loss reads what that chose from.
-    results.extend(anatomy.compared(&graph.output_names()));
+    results.extend(analysis.compared(&graph.output_names()));
     results.extend(graph.defined_names().filter(|name| loss_on.iter().any(|named| named == name)));
-    let with_gradient = reaching(graph, anatomy.facts, &results);
-    ParameterClassifier::new(anatomy, with_gradient, hoisted, loss_on).classify_all()
+    let with_gradient = reaching(graph, analysis.facts, &results);
+    ParameterClassifier::new(analysis, with_gradient, hoisted, loss_on).classify_all()
 }
 
 #[cfg(test)]
@@ -47,7 +47,7 @@ mod tests {
     fn trained(graph: &Graph, hoisted: &[&str]) -> Vec<String> {
         let facts = Facts::of(graph).unwrap();
         let hoisted = hoisted.iter().map(|name| name.to_string()).collect();
-        let constants = classify(&Anatomy::new(graph, &facts), &hoisted, &[]);
+        let constants = classify(&GraphAnalysis::new(graph, &facts), &hoisted, &[]);
         Selection::new(&[], &[]).apply(&constants, &[]).unwrap()
     }
 

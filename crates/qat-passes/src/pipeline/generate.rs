@@ -13,11 +13,11 @@ use super::prepare::Prepared;
 use super::real_output::LossSubject;
 use super::teacher::use_float_model;
 use crate::analysis::AnalyzedModel;
-use crate::anatomy::Anatomy;
 use crate::backward::{GradientOverrides, differentiate};
 use crate::batch_norm::{Statistic, with_batch_statistics};
 use crate::expand::expand_composites;
 use crate::float_model::PREFIX;
+use crate::graph_analysis::GraphAnalysis;
 use crate::loss::{Distillation, Head, LOSS, LossKind, WithLoss, add_loss};
 use crate::optimizer::{OptimizerOptions, Parameter, ParameterRole, next_name, optimizer_graph};
 use crate::parameters::pruned_weights;
@@ -119,7 +119,8 @@ fn add_training_loss(prepared: &mut Prepared, options: &Options) -> Result<WithL
     }
     let weight = options.distill_weight;
     let distillation = teacher.as_ref().map(|teacher| Distillation { teacher, weight, holds_unread_outputs: true });
-    let with_loss = add_loss(&Anatomy::new(&prepared.graph, &prepared.facts), &options.loss, distillation.as_ref())?;
+    let with_loss =
+        add_loss(&GraphAnalysis::new(&prepared.graph, &prepared.facts), &options.loss, distillation.as_ref())?;
     if teacher.is_some() {
         add_teacher_weights(&with_loss.graph, &mut prepared.checkpoint);
     }

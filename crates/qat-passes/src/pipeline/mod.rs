@@ -3,7 +3,7 @@
 //! | Method | Gives |
 //! |---|---|
 //! | [`AnalyzedModel::inference_graph`] | The model alone, ready for the runtime |
-//! | [`AnalyzedModel::outline`] | What it takes and gives, for the choice of a loss |
+//! | [`AnalyzedModel::signature`] | What it takes and gives, for the choice of a loss |
 //! | [`AnalyzedModel::scoring_graph`] | The model with a loss |
 //! | [`AnalyzedModel::prepare`] | What in it would train |
 //! | [`AnalyzedModel::generate`] | The training, eval and optimizer graphs, and a checkpoint |
@@ -12,7 +12,7 @@
 //!
 //! [`AnalyzedModel`]: crate::analysis::AnalyzedModel
 //! [`AnalyzedModel::inference_graph`]: crate::analysis::AnalyzedModel::inference_graph
-//! [`AnalyzedModel::outline`]: crate::analysis::AnalyzedModel::outline
+//! [`AnalyzedModel::signature`]: crate::analysis::AnalyzedModel::outline
 //! [`AnalyzedModel::scoring_graph`]: crate::analysis::AnalyzedModel::scoring_graph
 //! [`AnalyzedModel::prepare`]: crate::analysis::AnalyzedModel::prepare
 //! [`AnalyzedModel::generate`]: crate::analysis::AnalyzedModel::generate
@@ -21,15 +21,15 @@ mod description;
 mod generate;
 mod notices;
 mod options;
-mod outline;
 mod prepare;
 mod real_output;
 mod scoring;
+mod signature;
 mod teacher;
 
 pub use description::{Description, REVISION};
 pub use generate::Artifacts;
 pub use options::Options;
-pub use outline::Outline;
 pub use prepare::Prepared;
+pub use signature::ModelSignature;
 pub(crate) use teacher::use_float_model;

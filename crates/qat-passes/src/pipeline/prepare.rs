@@ -10,7 +10,7 @@ use qat_graph::{DType, Facts, Graph, Tensor};
 use super::description::{Description, REVISION};
 use super::options::Options;
 use crate::analysis::AnalyzedModel;
-use crate::anatomy::Anatomy;
+use crate::graph_analysis::GraphAnalysis;
 use crate::normalize::Unsupported;
 use crate::parameters::{Selection, Usage, classify};
 use crate::quantizers::{
@@ -49,7 +49,7 @@ impl AnalyzedModel {
         let mut facts = Facts::of(&tied.graph)?;
         let scales: Vec<&str> = scale_names(&model.with_zero_points()?.graph).collect();
         let is_scale: HashSet<&str> = scales.iter().copied().collect();
-        let mut constants = classify(&Anatomy::new(&tied.graph, &facts), &normalized.hoisted, &options.loss.on);
+        let mut constants = classify(&GraphAnalysis::new(&tied.graph, &facts), &normalized.hoisted, &options.loss.on);
         constants.retain(|(name, _)| !is_scale.contains(name.as_str()));
         let (unwritable, constants): (Vec<_>, Vec<_>) =
             constants.into_iter().partition(|(name, _)| normalized.unwritable.contains(name));
@@ -129,10 +129,11 @@ fn tie(model: &AnalyzedModel, fused: &Fused, selection: &Selection, options: &Op
 /// Learning one would change a constant that must not train, or the loss itself.
 fn scales_of_fixed_values(model: &AnalyzedModel) -> Result<Vec<String>> {
     let working = model.working()?;
-    let anatomy = working.anatomy();
+    let analysis = working.graph_analysis();
     let loss_on = &working.scope.ends;
-    let usages: HashMap<String, Usage> = classify(&anatomy, &working.normalized.hoisted, loss_on).into_iter().collect();
-    let own_loss = anatomy.own_loss(loss_on);
+    let usages: HashMap<String, Usage> =
+        classify(&analysis, &working.normalized.hoisted, loss_on).into_iter().collect();
+    let own_loss = analysis.own_loss(loss_on);
     let is_fixed = |quantizer: &&Quantizer| {
         let is_table = quantizer.spec.dtype != DType::Int32 && usages.get(&quantizer.tensor) == Some(&Usage::Fixed);
         is_table || own_loss.contains(quantizer.output.as_str())

@@ -6,9 +6,9 @@ use qat_graph::{Facts, Graph};
 use super::real_output::LossSubject;
 use super::teacher::matching_float_model;
 use crate::analysis::AnalyzedModel;
-use crate::anatomy::Anatomy;
 use crate::expand::expand_composites;
 use crate::float_model::Teacher;
+use crate::graph_analysis::GraphAnalysis;
 use crate::loss::{Distillation, Head, LossOptions, add_loss};
 use crate::normalize::Scope;
 
@@ -25,13 +25,13 @@ impl AnalyzedModel {
     pub fn scoring_graph(&self, loss: &LossOptions, float: Option<&Self>) -> Result<(Graph, Vec<Head>)> {
         let LossSubject { model, loss, .. } = LossSubject::new(self, loss);
         let with_loss = match float {
-            None => add_loss(&model.working()?.anatomy(), &loss, None)?,
+            None => add_loss(&model.working()?.graph_analysis(), &loss, None)?,
             Some(float) => {
                 let mut graph = model.fused()?.graph.clone();
                 let teacher = attach_teacher(&mut graph, float, &loss).context("the float model")?;
                 let distillation = Distillation { teacher: &teacher, weight: 0.0, holds_unread_outputs: false };
                 let facts = Facts::of(&graph)?;
-                add_loss(&Anatomy::new(&graph, &facts), &loss, Some(&distillation))?
+                add_loss(&GraphAnalysis::new(&graph, &facts), &loss, Some(&distillation))?
             }
         };
         Ok((expand_composites(&with_loss.graph)?, with_loss.heads))

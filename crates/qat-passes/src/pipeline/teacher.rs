@@ -1,24 +1,24 @@
 //! Brings the float model in: as the start of the master weights, and as a teacher.
 
 use anyhow::{Result, ensure};
-use qat_graph::{Graph, Links};
+use qat_graph::{Graph, UseDef};
 
 use super::options::Options;
 use super::prepare::Prepared;
 use crate::analysis::AnalyzedModel;
-use crate::anatomy::Anatomy;
 use crate::float_model::{Teacher, start_from};
+use crate::graph_analysis::GraphAnalysis;
 use crate::loss::{LossKind, LossOptions, has_unread_outputs};
 
 /// Returns the float model in inference mode, and in the scope that matches the quantized graph's.
 pub fn matching_float_model(float: &AnalyzedModel, quantized: &Graph, loss: &LossOptions) -> AnalyzedModel {
-    let links = Links::new(quantized);
+    let use_def = UseDef::new(quantized);
     let is_in_float_model = |name: &str| float.source().graph.defined_names().any(|own| own == name);
     let mut scope = loss.scope();
     for end in &mut scope.ends {
         // The float model lacks a quantizer's output, but has its input.
         if !is_in_float_model(end) {
-            let (unquantized, _) = links.trace_back(end, |node| node.is("qat.FakeQuant"));
+            let (unquantized, _) = use_def.trace_back(end, |node| node.is("qat.FakeQuant"));
             *end = unquantized.to_owned();
         }
     }
@@ -50,8 +50,8 @@ pub fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Opt
     }
 
     let holds_outputs = || {
-        let anatomy = Anatomy::new(&prepared.graph, &prepared.facts);
-        has_unread_outputs(&anatomy, &options.loss).unwrap_or(false)
+        let analysis = GraphAnalysis::new(&prepared.graph, &prepared.facts);
+        has_unread_outputs(&analysis, &options.loss).unwrap_or(false)
     };
     if !distills && !holds_outputs() {
         return Ok(None);

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use indexmap::{IndexMap, IndexSet};
-use qat_graph::{Builder, DType, Graph, Links, Node};
+use qat_graph::{Builder, DType, Graph, Node, UseDef};
 
 use super::operators::is_linear;
 use super::ties::{FreeZeroPoint, Tied};
@@ -62,7 +62,7 @@ fn writable_zero_points(
     resolved: &Graph,
     unwritable: &HashSet<String>,
 ) -> Vec<FreeZeroPoint> {
-    let links = Links::new(written);
+    let use_def = UseDef::new(written);
     let leaders: HashMap<&String, &String> = tied.ties.scale_copies.iter().map(|(copy, scale)| (copy, scale)).collect();
     // The scale that leads the group of each Q and DQ, by the node's output.
     let mut scale_of = IndexMap::<&str, &String>::new();
@@ -79,9 +79,9 @@ fn writable_zero_points(
         let is_writable = |name: &&str| {
             written.constant(name).is_some()
                 && !unwritable.contains(*name)
-                && links.readers(name).iter().all(is_in_group)
+                && use_def.readers(name).iter().all(is_in_group)
         };
-        let zero_point = links.producer(output).and_then(|node| node.input(2));
+        let zero_point = use_def.producer(output).and_then(|node| node.input(2));
         if let Some(copy) = zero_point.filter(is_writable) {
             copies.entry(scale).or_default().insert(copy);
         } else {
@@ -98,14 +98,14 @@ fn writable_zero_points(
 /// Returns the scales whose zero points must stay: their quantizers differ from each other, are not
 /// all of integer activations, or may stand for a Relu.
 fn scales_with_held_zero_points(tied: &Tied) -> HashSet<&String> {
-    let links = Links::new(&tied.graph);
+    let use_def = UseDef::new(&tied.graph);
     let mut first_with_scale = HashMap::new();
     let mut held = HashSet::new();
     for quantizer in &tied.quantizers {
         let first: &Quantizer = first_with_scale.entry(&quantizer.scale).or_insert(quantizer);
         let zero_point = zero_point_of(tied, quantizer);
         let is_alike = quantizer.spec == first.spec && zero_point == zero_point_of(tied, first);
-        let is_no_relu = |level: f32| level != quantizer.spec.min || dips_below_zero(&links, &quantizer.tensor);
+        let is_no_relu = |level: f32| level != quantizer.spec.min || dips_below_zero(&use_def, &quantizer.tensor);
         if !(is_alike && is_integer_activation(quantizer) && zero_point.is_some_and(is_no_relu)) {
             held.insert(&quantizer.scale);
         }
@@ -115,28 +115,28 @@ fn scales_with_held_zero_points(tied: &Tied) -> HashSet<&String> {
 
 /// Whether a value comes from an activation that lets some negatives through on purpose, fused or
 /// spelled out.
-fn dips_below_zero(links: &Links, name: &str) -> bool {
+fn dips_below_zero(use_def: &UseDef, name: &str) -> bool {
     const ACTIVATIONS: [&str; 8] =
         ["Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish", "HardSwish", "Mish", "LeakyRelu"];
-    let Some(last) = links.producer(name) else { return false };
+    let Some(last) = use_def.producer(name) else { return false };
     ACTIVATIONS.contains(&last.op_type.as_str())
-        || last.is("Mul") && (is_self_gated(links, last) || is_near_erf(links, last, 3))
+        || last.is("Mul") && (is_self_gated(use_def, last) || is_near_erf(use_def, last, 3))
 }
 
 /// Whether a Mul multiplies a value by a sigmoid of that value, as Swish does.
-fn is_self_gated(links: &Links, product: &Node) -> bool {
-    let mut factors = product.inputs.iter().filter_map(|name| links.producer(name));
+fn is_self_gated(use_def: &UseDef, product: &Node) -> bool {
+    let mut factors = product.inputs.iter().filter_map(|name| use_def.producer(name));
     factors.any(|gate| gate.is_any(&["Sigmoid", "HardSigmoid"]) && product.inputs.contains(&gate.inputs[0]))
 }
 
 /// Whether an Erf leads to this node through at most `steps` Mul and Add nodes, this one included.
 /// Gelu spelled out is x · (1 + Erf(..)) · 0.5, in any order.
-fn is_near_erf(links: &Links, node: &Node, steps: usize) -> bool {
+fn is_near_erf(use_def: &UseDef, node: &Node, steps: usize) -> bool {
     if node.is("Erf") {
         return true;
     }
-    let mut operands = node.inputs.iter().filter_map(|name| links.producer(name));
-    steps > 0 && node.is_any(&["Mul", "Add"]) && operands.any(|operand| is_near_erf(links, operand, steps - 1))
+    let mut operands = node.inputs.iter().filter_map(|name| use_def.producer(name));
+    steps > 0 && node.is_any(&["Mul", "Add"]) && operands.any(|operand| is_near_erf(use_def, operand, steps - 1))
 }
 
 /// Gives each group of [`Ties::zero_points`](super::Ties) one float zero point, which its FakeQuant

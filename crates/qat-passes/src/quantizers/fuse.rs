@@ -10,7 +10,7 @@ use anyhow::Result;
 use indexmap::{IndexMap, IndexSet};
 use qat_graph::operators::moves_elements;
 use qat_graph::operators::quantize::{linear_spec, spread};
-use qat_graph::{Builder, DType, Facts, Graph, Links, Node, QuantSpec, QuantSpecExt, Tensor};
+use qat_graph::{Builder, DType, Facts, Graph, Node, QuantSpec, QuantSpecExt, Tensor, UseDef};
 
 use super::float_levels::FloatLevels;
 use super::operators::{is_dequantize, is_linear, is_quantize};
@@ -40,16 +40,16 @@ type Pairs<'a> = IndexMap<&'a str, ExactPair<'a>>;
 pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
     let source = &resolved.graph;
     let facts = Facts::of(source)?;
-    let links = Links::new(source);
+    let use_def = UseDef::new(source);
     let mut pairs = Pairs::new();
     for node in source.nodes.iter().filter(|node| is_dequantize(node)) {
-        pairs.insert(node.outputs[0].as_str(), ExactPair::find(node, &links, &facts)?);
+        pairs.insert(node.outputs[0].as_str(), ExactPair::find(node, &use_def, &facts)?);
     }
     let mut fuser = Fuser {
         facts: &facts,
-        links: &links,
+        use_def: &use_def,
         created: &resolved.created,
-        masters: masters(&pairs, &links),
+        masters: masters(&pairs, &use_def),
         quantizers: Vec::new(),
         by_levels: HashMap::new(),
         floats: FloatLevels::default(),
@@ -74,7 +74,7 @@ pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
     let mut unlisted: HashSet<&str> = graph.defined_names().collect();
     let mut quantizers = fuser.quantizers;
     quantizers.retain(|quantizer| unlisted.remove(quantizer.output.as_str()));
-    let without_master = integer_tables(&pairs, &links, &graph);
+    let without_master = integer_tables(&pairs, &use_def, &graph);
     Ok(Fused { graph, quantizers, integer_paths: fuser.integer_paths.into_iter().collect(), without_master })
 }
 
@@ -99,13 +99,13 @@ impl<'a> Quantization<'a> {
 type Masters<'a> = IndexMap<&'a str, Quantization<'a>>;
 
 /// Finds the integer constants that only DequantizeLinear reads.
-fn masters<'a>(pairs: &Pairs<'a>, links: &Links<'a>) -> Masters<'a> {
+fn masters<'a>(pairs: &Pairs<'a>, use_def: &UseDef<'a>) -> Masters<'a> {
     let mut masters = Masters::new();
     for pair in pairs.values() {
         let operands = [pair.levels, &pair.dequantize.inputs[1], &pair.dequantize.inputs[2]];
-        let is_stored = operands.iter().all(|name| links.graph.constant(name).is_some());
+        let is_stored = operands.iter().all(|name| use_def.graph.constant(name).is_some());
         if is_stored
-            && is_only_dequantized(pair.levels, pairs, links)
+            && is_only_dequantized(pair.levels, pairs, use_def)
             && let Ok(whole) = QuantSpec::per_tensor(pair.spec.dtype)
         {
             let unclipped = QuantSpec { min: whole.min, max: whole.max, ..pair.spec };
@@ -117,8 +117,8 @@ fn masters<'a>(pairs: &Pairs<'a>, links: &Links<'a>) -> Masters<'a> {
 
 /// Whether every reader of these levels is a DQ that traces back to them, or takes only their
 /// shape.
-fn is_only_dequantized(levels: &str, pairs: &Pairs, links: &Links) -> bool {
-    let readers = links.readers_past(levels, |node| moves_elements(node) || node.is_any(&["Clip", "Cast"]));
+fn is_only_dequantized(levels: &str, pairs: &Pairs, use_def: &UseDef) -> bool {
+    let readers = use_def.readers_past(levels, |node| moves_elements(node) || node.is_any(&["Clip", "Cast"]));
     readers.iter().all(|(reader, index)| match pairs.get(reader.outputs[0].as_str()) {
         Some(pair) => *index == 0 && pair.levels == levels,
         None => reader.is_any(&["Shape", "Size"]),
@@ -144,8 +144,8 @@ fn widen_zero_points(graph: &mut Graph, source: &Graph) {
 }
 
 /// Lists the constants that lead to a DQ and still hold integers in the fused graph.
-fn integer_tables<'a>(pairs: &Pairs<'a>, links: &Links<'a>, fused: &Graph) -> Vec<String> {
-    let roots = pairs.values().map(|pair| links.trace_back(pair.levels, |node| !is_linear(node)).0);
+fn integer_tables<'a>(pairs: &Pairs<'a>, use_def: &UseDef<'a>, fused: &Graph) -> Vec<String> {
+    let roots = pairs.values().map(|pair| use_def.trace_back(pair.levels, |node| !is_linear(node)).0);
     let is_integer_table =
         |name: &&str| fused.constant(name).is_some_and(|tensor| tensor.len() > 1 && !tensor.dtype().is_float());
     roots.filter(is_integer_table).map(str::to_owned).collect()
@@ -164,7 +164,7 @@ fn redo_moves(pair: &ExactPair, start: String, b: &Builder) -> String {
 /// Writes what takes the place of each Q and DQ, and lists the quantizers that result.
 struct Fuser<'a> {
     facts: &'a Facts,
-    links: &'a Links<'a>,
+    use_def: &'a UseDef<'a>,
     /// The zero points that the model had left out.
     created: &'a HashSet<String>,
     masters: Masters<'a>,
@@ -177,7 +177,7 @@ struct Fuser<'a> {
 
 impl<'a> Fuser<'a> {
     fn quantization_of<'n>(&self, quantize: &'n Node) -> Result<Quantization<'n>> {
-        Ok(Quantization::new(&quantize.inputs[0], quantize, linear_spec(&self.facts.site(quantize))?))
+        Ok(Quantization::new(&quantize.inputs[0], quantize, linear_spec(&self.facts.ctx(quantize))?))
     }
 
     /// Spells a QuantizeLinear out. Pruning removes that again if only fused DQs read it.
@@ -194,7 +194,7 @@ impl<'a> Fuser<'a> {
     fn write_dequantize(&mut self, pair: &ExactPair<'a>, b: &Builder) -> Result<()> {
         let dequantize = pair.dequantize;
         if self.floats.is_lost(pair.levels)
-            && let Some(producer) = self.links.producer(pair.levels)
+            && let Some(producer) = self.use_def.producer(pair.levels)
         {
             self.integer_paths.insert(format!("{} computes with quantized integers", producer.describe()));
         }
@@ -303,7 +303,7 @@ impl<'a> Fuser<'a> {
 
     /// Computes a DequantizeLinear on levels that are floats already.
     fn rescale(&self, dequantize: &Node, levels: &str, b: &Builder) -> Result<String> {
-        let spec = linear_spec(&self.facts.site(dequantize))?;
+        let spec = linear_spec(&self.facts.ctx(dequantize))?;
         let zero_point = spread(b, &spec, &b.cast(&dequantize.inputs[2], DType::Float32), levels);
         let centred = b.sub(levels, &zero_point);
         Ok(b.mul(&centred, &spread(b, &spec, &dequantize.inputs[1], levels)))
@@ -311,7 +311,7 @@ impl<'a> Fuser<'a> {
 
     /// Lists the quantizer of the FakeQuant that makes `output`.
     fn record(&mut self, quantization: &Quantization, output: String) {
-        let (tensor, origin) = match stored_weight(self.links, quantization.tensor) {
+        let (tensor, origin) = match stored_weight(self.use_def, quantization.tensor) {
             Some(weight) if self.masters.contains_key(weight) => (weight, Origin::IntegerWeight),
             Some(weight) => (weight, Origin::FloatWeight),
             None => (quantization.tensor, Origin::Activation),

@@ -1,6 +1,6 @@
 //! Gives the loss real numbers to read where a model ends in a QuantizeLinear.
 
-use qat_graph::{DType, Links, Model, Names, Node, ValueInfo};
+use qat_graph::{DType, Model, Names, Node, UseDef, ValueInfo};
 
 use super::reader::quantize_of;
 
@@ -8,9 +8,9 @@ use super::reader::quantize_of;
 /// output. Returns `None` if `output` is not quantized.
 pub fn dequantize_output(source: &Model, output: &str) -> Option<(Model, String)> {
     let declared = source.graph.outputs.iter().find(|info| info.name == output)?;
-    let links = Links::new(&source.graph);
-    let (levels, _) = links.trace_back(output, |node| node.is("Identity"));
-    let quantize = quantize_of(&links, levels)?;
+    let use_def = UseDef::new(&source.graph);
+    let (levels, _) = use_def.trace_back(output, |node| node.is("Identity"));
+    let quantize = quantize_of(&use_def, levels)?;
 
     let name = Names::of(&source.graph).fresh(&format!("{output}_dequantized"));
     let mut dequantize = Node::new("DequantizeLinear", &[levels], &[&name]);

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
 use qat_graph::operators::moves_elements;
-use qat_graph::{DType, Links, Node, QuantSpec, QuantSpecExt, known_dims};
+use qat_graph::{DType, Node, QuantSpec, QuantSpecExt, UseDef, known_dims};
 
 use super::fuse::Fused;
 use super::operators::has_integer_kernel;
@@ -62,8 +62,8 @@ pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
 }
 
 /// Whether only FakeQuant nodes read a weight, so that clamping its floats changes nothing else.
-pub fn is_only_quantized(links: &Links, weight: &str) -> bool {
-    links.readers_past(weight, moves_elements).iter().all(|(node, _)| node.is("qat.FakeQuant"))
+pub fn is_only_quantized(use_def: &UseDef, weight: &str) -> bool {
+    use_def.readers_past(weight, moves_elements).iter().all(|(node, _)| node.is("qat.FakeQuant"))
 }
 
 /// Returns the names of the weights whose levels show a reduced range.
@@ -84,38 +84,38 @@ fn reduced_weights(fused: &Fused) -> HashSet<&str> {
 
 /// Lists the int8 weights whose quantizers could be narrowed.
 fn int8_weights(fused: &Fused) -> Vec<Int8Weight<'_>> {
-    let links = Links::new(&fused.graph);
+    let use_def = UseDef::new(&fused.graph);
     let mut by_tensor = IndexMap::<&str, Vec<&Quantizer>>::new();
     for quantizer in fused.quantizers.iter().filter(|quantizer| quantizer.origin != Origin::Activation) {
         by_tensor.entry(&quantizer.tensor).or_default().push(quantizer);
     }
-    by_tensor.into_iter().filter_map(|(name, quantizers)| int8_weight(&links, name, &quantizers)).collect()
+    by_tensor.into_iter().filter_map(|(name, quantizers)| int8_weight(&use_def, name, &quantizers)).collect()
 }
 
 /// Describes a weight with these quantizers, if all of them are int8 and could be narrowed.
-fn int8_weight<'a>(links: &Links, name: &'a str, quantizers: &[&Quantizer]) -> Option<Int8Weight<'a>> {
-    let is_matrix = links.graph.constant(name)?.shape().len() >= 2;
+fn int8_weight<'a>(use_def: &UseDef, name: &'a str, quantizers: &[&Quantizer]) -> Option<Int8Weight<'a>> {
+    let is_matrix = use_def.graph.constant(name)?.shape().len() >= 2;
     let is_wide = |spec: &QuantSpec| spec.dtype == DType::Int8 && spec.max > REDUCED_LIMIT && spec.min <= 0.0;
-    let can_narrow = quantizers.iter().all(|quantizer| is_wide(&quantizer.spec)) && is_only_quantized(links, name);
+    let can_narrow = quantizers.iter().all(|quantizer| is_wide(&quantizer.spec)) && is_only_quantized(use_def, name);
     if !is_matrix || !can_narrow {
         return None;
     }
     let mut peak = 0.0;
     for quantizer in quantizers {
-        peak = peak_level(links, quantizer)?.max(peak);
+        peak = peak_level(use_def, quantizer)?.max(peak);
     }
-    let can_saturate = quantizers.iter().any(|quantizer| is_multiplied_with_bytes(links, quantizer));
+    let can_saturate = quantizers.iter().any(|quantizer| is_multiplied_with_bytes(use_def, quantizer));
     Some(Int8Weight { name, peak, can_saturate })
 }
 
 /// Returns the greatest magnitude among the levels that an int8 quantizer gives its weight.
-fn peak_level(links: &Links, quantizer: &Quantizer) -> Option<f32> {
-    let weight = links.graph.constant(&quantizer.tensor)?;
-    let scale = links.graph.constant(&quantizer.scale)?;
-    let zero_point = links.graph.constant(&quantizer.zero_point)?;
+fn peak_level(use_def: &UseDef, quantizer: &Quantizer) -> Option<f32> {
+    let weight = use_def.graph.constant(&quantizer.tensor)?;
+    let scale = use_def.graph.constant(&quantizer.scale)?;
+    let zero_point = use_def.graph.constant(&quantizer.zero_point)?;
     // Where a float weight is moved before its Q, the quantizer's axis is not one of the stored
     // tensor.
-    let is_moved = links.producer(&quantizer.output)?.input(0)? != quantizer.tensor;
+    let is_moved = use_def.producer(&quantizer.output)?.input(0)? != quantizer.tensor;
     if is_moved && quantizer.spec.axis.is_some() {
         return None;
     }
@@ -125,13 +125,13 @@ fn peak_level(links: &Links, quantizer: &Quantizer) -> Option<f32> {
 }
 
 /// Whether an integer kernel multiplies this weight with 8-bit activations.
-fn is_multiplied_with_bytes(links: &Links, weight: &Quantizer) -> bool {
+fn is_multiplied_with_bytes(use_def: &UseDef, weight: &Quantizer) -> bool {
     let reads_bytes = |layer: &Node| {
-        let (input, _) = links.trace_back(&layer.inputs[0], |node| moves_elements(node) || node.is("Pad"));
-        let quantizer = links.producer(input).filter(|node| node.is("qat.FakeQuant"));
+        let (input, _) = use_def.trace_back(&layer.inputs[0], |node| moves_elements(node) || node.is("Pad"));
+        let quantizer = use_def.producer(input).filter(|node| node.is("qat.FakeQuant"));
         let spec = quantizer.and_then(|node| QuantSpec::of_fake_quant(node).ok());
         spec.is_some_and(|spec| matches!(spec.dtype, DType::Int8 | DType::UInt8))
     };
-    let readers = links.readers_past(&weight.output, moves_elements);
+    let readers = use_def.readers_past(&weight.output, moves_elements);
     readers.iter().any(|&(node, index)| index == 1 && has_integer_kernel(node) && reads_bytes(node))
 }

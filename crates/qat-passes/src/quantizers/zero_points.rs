@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail};
 use qat_graph::operators::quantize::linear_spec;
-use qat_graph::{Facts, Graph, Links, Names, Node, Tensor};
+use qat_graph::{Facts, Graph, Names, Node, Tensor, UseDef};
 
 use super::operators::{is_dequantize, is_linear};
 
@@ -48,7 +48,7 @@ fn resolve(source: &Graph, facts: Facts) -> Result<WithZeroPoints> {
         without_value: Vec::new(),
     };
     let mut resolver =
-        Resolver { facts, links: Links::new(source), names: Names::of(source), claimed: HashSet::new(), result };
+        Resolver { facts, use_def: UseDef::new(source), names: Names::of(source), claimed: HashSet::new(), result };
     for (index, node) in source.nodes.iter().enumerate().filter(|(_, node)| is_linear(node)) {
         let scale = resolver.scale(node).with_context(|| node.describe())?;
         let zero_point = resolver.zero_point(node).with_context(|| node.describe())?;
@@ -61,7 +61,7 @@ fn resolve(source: &Graph, facts: Facts) -> Result<WithZeroPoints> {
 /// Finds or adds the initializers of each Q and DQ.
 struct Resolver<'a> {
     facts: Facts,
-    links: Links<'a>,
+    use_def: UseDef<'a>,
     names: Names,
     /// The zero points whose names a quantizer has taken for its own.
     claimed: HashSet<&'a str>,
@@ -72,19 +72,19 @@ impl<'a> Resolver<'a> {
     /// Returns the name of the initializer that holds a node's scale, adding one if it is computed.
     fn scale(&mut self, node: &'a Node) -> Result<String> {
         let is_copy = |copy: &Node| copy.is_any(&["Identity", "Cast"]) && self.facts[&copy.inputs[0]].dtype.is_float();
-        let (root, _) = self.links.trace_back(&node.inputs[1], is_copy);
+        let (root, _) = self.use_def.trace_back(&node.inputs[1], is_copy);
         let Some(value) = self.facts.value(root).cloned() else {
             self.note_unknown(node, "scale", &node.inputs[1]);
             return Ok(node.inputs[1].clone());
         };
         check_scale(root, &value)?;
-        if self.links.graph.constant(root).is_none() {
+        if self.use_def.graph.constant(root).is_none() {
             let name = self.add_constant(root, value);
             self.result.fixed_scales.insert(name.clone());
             return Ok(name);
         }
         let is_use_as_scale = |&(reader, index): &(&Node, usize)| is_linear(reader) && index == 1 || reader.is("Shape");
-        if !self.links.readers_past(root, is_copy).iter().all(is_use_as_scale) {
+        if !self.use_def.readers_past(root, is_copy).iter().all(is_use_as_scale) {
             self.result.fixed_scales.insert(root.into());
         }
         Ok(root.into())
@@ -92,9 +92,9 @@ impl<'a> Resolver<'a> {
 
     /// Returns the name of an initializer that holds a node's zero point, and no other node's.
     fn zero_point(&mut self, node: &'a Node) -> Result<String> {
-        let site = self.facts.site(node);
-        let dtype = linear_spec(&site)?.dtype;
-        let scale_shape = site.input(1).sizes();
+        let ctx = self.facts.ctx(node);
+        let dtype = linear_spec(&ctx)?.dtype;
+        let scale_shape = ctx.input(1).sizes();
         let Some(given) = node.input(2) else {
             // The scale's shape may depend on the data, and one zero point serves a DQ of any
             // length.
@@ -109,8 +109,8 @@ impl<'a> Resolver<'a> {
             return Ok(given.into());
         };
         let shape = scale_shape?;
-        let is_reusable = self.links.graph.constant(given).is_some_and(|stored| stored.shape() == shape)
-            && self.links.readers(given).iter().all(|(reader, index)| is_linear(reader) && *index == 2);
+        let is_reusable = self.use_def.graph.constant(given).is_some_and(|stored| stored.shape() == shape)
+            && self.use_def.readers(given).iter().all(|(reader, index)| is_linear(reader) && *index == 2);
         if is_reusable && self.claimed.insert(given) {
             return Ok(given.into());
         }

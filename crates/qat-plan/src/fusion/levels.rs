@@ -88,7 +88,7 @@ fn takes_levels(plan: &Plan, step: &Step, index: usize, levels: &Levels) -> bool
 fn moved(plan: &mut Plan, step: &Step, forms: &ByteForms) -> Option<(Step, Levels)> {
     let &ByteForm { slot: bytes, mut levels } = forms.get(&step.operand(0)?)?;
     if step.node.is("Transpose") {
-        let order = reshape::permutation(&plan.site(step)).ok()?;
+        let order = reshape::permutation(&plan.ctx(step)).ok()?;
         levels.axis = levels.axis.and_then(|axis| order.iter().position(|&from| from == axis));
     } else if operators::role(&step.node) != Role::Reshape || levels.axis.is_some() {
         return None;

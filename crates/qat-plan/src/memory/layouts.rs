@@ -118,7 +118,7 @@ impl Layouts<'_> {
 
     /// Gives a loss its logits with the classes last. Their gradient lies the same way.
     fn prepare_loss(&mut self, step: &mut Step) {
-        let class_axis = self.plan.site(step).axis(1).ok();
+        let class_axis = self.plan.ctx(step).axis(1).ok();
         self.replace_operand(step, 0, |rank| ending_in(rank, class_axis.as_slice()));
         self.make_operands_dense(step, 1);
         if step.node.is("qat.CrossEntropyGrad") {
@@ -161,7 +161,7 @@ impl Layouts<'_> {
         let shape = self.plan.shape(step.results[0]);
         let source = self.views[x].clone();
         let strides = if step.node.is("Transpose") {
-            reshape::permutation(&self.plan.site(step)).ok()?.iter().map(|&axis| source.strides[axis]).collect()
+            reshape::permutation(&self.plan.ctx(step)).ok()?.iter().map(|&axis| source.strides[axis]).collect()
         } else if step.node.is("Expand") {
             source.strides_as(&[vec![1; shape.len() - source.shape.len()], source.shape.clone()].concat())
         } else if operators::role(&step.node) == Role::Reshape {

@@ -88,7 +88,7 @@ fn with_float_products(model: &Model) -> Option<WithFloatProducts> {
     let mut block_sizes = HashMap::new();
     let mut packer = WeightPacker::default();
     let mut model = patched(model, Target::Ort, |reader, patch| {
-        for node in &reader.links.graph.nodes {
+        for node in &reader.use_def.graph.nodes {
             let Some(weight) = weight_packed_at_load(reader, node) else { continue };
             let block_size = if weight.block_size > 0 { weight.block_size } else { DEFAULT_BLOCK_SIZE };
             block_sizes.insert(node.outputs[0].clone(), block_size);

@@ -90,7 +90,7 @@ fn store_as_int32(
 /// there are none.
 pub fn with_float_biases(model: &Model, target: Target, is_chosen: impl Fn(&Node) -> bool) -> Option<Model> {
     patched(model, target, |reader, patch| {
-        for node in &reader.links.graph.nodes {
+        for node in &reader.use_def.graph.nodes {
             if reader.quantizer(node).is_some_and(|quantizer| quantizer.dtype == DType::Int32)
                 && let Some(output) = node.output(0)
                 && is_chosen(node)
@@ -98,7 +98,7 @@ pub fn with_float_biases(model: &Model, target: Target, is_chosen: impl Fn(&Node
                 && let Some(values) = reader.dequantized(node)
             {
                 let name = patch.supersede(reader, &node.inputs[0], values);
-                for (layer, index) in reader.links.readers(output) {
+                for (layer, index) in reader.use_def.readers(output) {
                     patch.rewire(layer, *index, &name);
                 }
             }
@@ -109,6 +109,6 @@ pub fn with_float_biases(model: &Model, target: Target, is_chosen: impl Fn(&Node
 /// Whether a value is read only by nodes that a patch can change: not as an output of the graph,
 /// nor by a subgraph.
 fn can_rewire_readers(reader: &Reader, name: &str) -> bool {
-    let readers = reader.links.readers(name);
+    let readers = reader.use_def.readers(name);
     reader.read_counts.get(name) == Some(&readers.len()) && readers.iter().all(|(node, _)| node.output(0).is_some())
 }

@@ -154,7 +154,7 @@ impl EngineAdapter<'_> {
         }
         let mut found = findings(adapted.model.source(), target)?;
         if found.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange) {
-            adapted.set_model(widen_ranges(&adapted.model, target.least_range(), &self.options.scope())?);
+            adapted.set_model(widen_ranges(&adapted.model, target.min_range(), &self.options.scope())?);
             adapted.changes.push(format!("ranges that are too narrow for the target {target} are widened"));
             found = findings(adapted.model.source(), target)?;
         }

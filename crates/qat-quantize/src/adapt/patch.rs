@@ -63,7 +63,7 @@ impl ModelPatch {
         edit(reader, self);
         let mut replacements = std::mem::take(&mut self.replacements);
         let is_edited = !replacements.is_empty();
-        let source = reader.links.graph;
+        let source = reader.use_def.graph;
         let mut graph = Graph { nodes: Vec::new(), ..source.clone() };
         graph.value_infos.retain(|info| !self.retyped.contains(&info.name));
         for old in &source.nodes {
@@ -140,7 +140,7 @@ impl ModelPatch {
     /// Stores the successor of a constant, and returns its name. That is the old name, if the old
     /// constant is an initializer of the main graph that is read only once.
     pub fn supersede(&mut self, reader: &Reader, old: &str, tensor: Tensor) -> String {
-        let is_initializer = reader.outer.is_none() && reader.links.graph.constant(old).is_some();
+        let is_initializer = reader.outer.is_none() && reader.use_def.graph.constant(old).is_some();
         if is_initializer && reader.read_counts.get(old) == Some(&1) {
             self.set_constant(old, tensor);
             old.into()

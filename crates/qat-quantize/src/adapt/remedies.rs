@@ -40,7 +40,7 @@ pub fn mend(reader: &Reader, hazard: &Hazard, patch: &mut ModelPatch) -> Mended 
 
 /// Turns an int8 quantizer into a uint8 one. Shifting its zero point by 128 changes no value.
 fn make_unsigned(reader: &Reader, quantize: &Node, patch: &mut ModelPatch) {
-    let dequantizers = reader.links.readers(&quantize.outputs[0]).iter().map(|(node, _)| *node);
+    let dequantizers = reader.use_def.readers(&quantize.outputs[0]).iter().map(|(node, _)| *node);
     // The name of each zero point's unsigned copy.
     let mut copies = HashMap::new();
     for node in [quantize].into_iter().chain(dequantizers) {

@@ -108,10 +108,10 @@ impl<'a> Placer<'a, '_> {
     /// Whether a value has one reader, and comes from a Conv with a quantized input, perhaps
     /// through a BatchNormalization.
     fn ends_in_quantized_conv(&self, name: &'a str) -> bool {
-        let (origin, _) = self.float.links.trace_back(name, |node| node.is("BatchNormalization"));
+        let (origin, _) = self.float.use_def.trace_back(name, |node| node.is("BatchNormalization"));
         let is_quantized_conv =
             |node: &Node| node.is("Conv") && self.placement.quantized_reads.contains(&NodeInput::of(node, 0));
-        self.float.only_reader(name).is_some() && self.float.links.producer(origin).is_some_and(is_quantized_conv)
+        self.float.only_reader(name).is_some() && self.float.use_def.producer(origin).is_some_and(is_quantized_conv)
     }
 
     /// Places for QNN, which takes only operators with a quantizer on every side.

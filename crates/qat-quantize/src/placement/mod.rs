@@ -95,7 +95,7 @@ impl<'a> Placement<'a> {
     /// Returns the levels for a lookup table. A table that is also a layer's weight under one scale
     /// takes that weight's levels, so that both stay one constant.
     pub fn table_grid(&self, table: &str, float: &FloatGraph) -> Result<Grid> {
-        let readers = float.links.readers(table).iter();
+        let readers = float.use_def.readers(table).iter();
         let mut grids = readers.filter_map(|(node, index)| self.weights.get(&NodeInput::of(node, *index)));
         match grids.find(|grid| grid.spec.dtype == DType::Int8 && grid.spec.axis.is_none()) {
             Some(tied) => Ok(*tied),
@@ -141,8 +141,8 @@ impl<'a> RangeRule<'a> {
     /// Returns the rule for an activation that has a range of its own: the range that the target
     /// prescribes for its producer, or else a calibrated one.
     pub fn own(float: &FloatGraph<'a>, target: Target, name: &'a str, dtype: DType, ceiling: f32) -> Self {
-        let (origin, _) = float.links.trace_back(name, moves_elements);
-        match float.links.producer(origin).and_then(|node| target.fixed_fit(node, dtype)) {
+        let (origin, _) = float.use_def.trace_back(name, moves_elements);
+        match float.use_def.producer(origin).and_then(|node| target.fixed_quantizer(node, dtype)) {
             Some(fixed) => Self::Fixed(Fit { scale: fixed.scale, zero_point: fixed.zero_point }),
             None => Self::Calibrated { ceiling },
         }

@@ -13,7 +13,7 @@ use anyhow::Result;
 use indexmap::IndexSet;
 use qat_calibration::range::Grid;
 use qat_graph::Node;
-use qat_passes::anatomy::Profile;
+use qat_passes::graph_analysis::OutputSpec;
 
 use crate::calibrate::Ranges;
 use crate::float_graph::FloatGraph;
@@ -83,7 +83,7 @@ impl<'a> SensitivityCheck<'a, '_> {
     /// notice for each culprit.
     pub fn run(
         &self,
-        results: &[(String, Profile)],
+        results: &[(String, OutputSpec)],
         placement: &mut Placement<'a>,
         ranges: &mut Ranges<'a>,
     ) -> Result<Vec<String>> {
@@ -131,7 +131,7 @@ impl<'a> SensitivityCheck<'a, '_> {
 
     /// Returns the node that has this first output.
     fn node(&self, id: &str) -> &'a Node {
-        self.float.links.producer(id).expect("a placement names nodes of its graph")
+        self.float.use_def.producer(id).expect("a placement names nodes of its graph")
     }
 
     /// Lists each read of a quantized constant: those of weights, and then those of tables.
@@ -162,7 +162,7 @@ impl<'a> SensitivityCheck<'a, '_> {
     /// it is the model's only quantizer.
     fn may_change(&self, culprit: Candidate<'a>, placement: &Placement<'a>) -> Result<bool> {
         let (Candidate::Activation(name) | Candidate::Weight(name)) = culprit;
-        let mut readers = self.float.links.readers(name).iter().filter_map(|(node, _)| node.output(0));
+        let mut readers = self.float.use_def.readers(name).iter().filter_map(|(node, _)| node.output(0));
         let is_chosen_by_user = readers.any(|id| placement.chosen_by_user.contains(id));
         let is_alone = self.candidates(placement)?.len() == 1;
         Ok(!self.rules.options.strict && !is_chosen_by_user && !is_alone)

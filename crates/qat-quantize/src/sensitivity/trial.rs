@@ -121,7 +121,7 @@ impl<'a> TrialBuilder<'a, '_> {
     /// Whether a node of the user's graph makes this value of the working graph.
     fn has_producer(&self, name: &'a str) -> bool {
         let float = self.check.float;
-        float.links.producer(float.working.source_name(name)).is_some()
+        float.use_def.producer(float.working.source_name(name)).is_some()
     }
 
     /// Returns the quantizer of a value of the working graph, if it has one that is chosen.

@@ -62,7 +62,7 @@ impl<'a> SensitivityCheck<'a, '_> {
         ranges.cover(owner, quantizer, self.float, target)?;
 
         // The int8 weights that now meet 8-bit activations could saturate.
-        let readers = sharing.iter().flat_map(|name| self.float.links.readers(name));
+        let readers = sharing.iter().flat_map(|name| self.float.use_def.readers(name));
         for (layer, _) in readers.filter(|(node, _)| is_layer(node)) {
             let input = NodeInput::weight_of(&layer.outputs[0]);
             if let Some(grid) = placement.weights.get(&input)

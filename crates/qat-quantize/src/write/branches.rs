@@ -7,7 +7,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use qat_graph::{AttributeValue, Graph, Links, Node};
+use qat_graph::{AttributeValue, Graph, Node, UseDef};
 use qat_targets::Target;
 use qat_targets::layers::is_layer;
 
@@ -39,7 +39,7 @@ impl<'a> Writer<'a> {
 
     /// Quantizes the `other` branch like the taken one, which is given before and after quantizing.
     fn mirror(&mut self, other: &Graph, taken_float: &Graph, taken_quantized: &Graph) -> Graph {
-        let links = Links::new(taken_quantized);
+        let use_def = UseDef::new(taken_quantized);
         let by_name: HashMap<&str, &Node> =
             taken_quantized.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
         // The outputs of layers with blocks, and those outputs with a bias added.
@@ -50,14 +50,14 @@ impl<'a> Writer<'a> {
             if let Some(twin) = twin
                 && self.input.placement.tables.contains(twin.outputs[0].as_str())
             {
-                copy = self.mirror_lookup(node, twin, &links).unwrap_or(copy);
+                copy = self.mirror_lookup(node, twin, &use_def).unwrap_or(copy);
             } else if let Some(twin) = twin
                 && is_layer(twin)
             {
                 if self.has_blocks(&twin.outputs[0]) {
                     after_blocks.extend(&node.outputs);
                 }
-                copy = self.mirror_layer(node, other, twin, by_name[twin.name.as_str()], &links);
+                copy = self.mirror_layer(node, other, twin, by_name[twin.name.as_str()], &use_def);
             } else if self.input.rules.target == Target::Ort
                 && node.inputs.iter().any(|name| after_blocks.contains(name))
             {
@@ -94,10 +94,10 @@ impl<'a> Writer<'a> {
     }
 
     /// Adds a Gather from the twin's quantized table, and returns the DequantizeLinear that is to
-    /// follow it. `links` are those of the quantized taken branch.
-    fn mirror_lookup(&mut self, node: &Node, twin: &Node, links: &Links) -> Option<Node> {
-        let twin_dequantize = links.producer(&twin.outputs[0]).filter(|node| node.is("DequantizeLinear"))?;
-        let twin_gather = links.producer(&twin_dequantize.inputs[0])?;
+    /// follow it. `use_def` are those of the quantized taken branch.
+    fn mirror_lookup(&mut self, node: &Node, twin: &Node, use_def: &UseDef) -> Option<Node> {
+        let twin_dequantize = use_def.producer(&twin.outputs[0]).filter(|node| node.is("DequantizeLinear"))?;
+        let twin_gather = use_def.producer(&twin_dequantize.inputs[0])?;
         let mut gather = node.clone();
         gather.inputs[0].clone_from(&twin_gather.inputs[0]);
         gather.outputs[0] = self.names.fresh(&format!("{}_quantized", node.outputs[0]));
@@ -106,15 +106,22 @@ impl<'a> Writer<'a> {
     }
 
     /// Returns a layer of the `other` branch with the quantizers that its twin has been given.
-    fn mirror_layer(&mut self, node: &Node, other: &Graph, twin: &Node, quantized_twin: &Node, links: &Links) -> Node {
+    fn mirror_layer(
+        &mut self,
+        node: &Node,
+        other: &Graph,
+        twin: &Node,
+        quantized_twin: &Node,
+        use_def: &UseDef,
+    ) -> Node {
         let mut copy = Node { attributes: quantized_twin.attributes.clone(), ..node.clone() };
         for (index, (input, twin_input)) in node.inputs.iter().zip(&quantized_twin.inputs).enumerate() {
             let is_shared = *input == twin.inputs[index] && !defines(other, input);
-            if is_shared && links.producer(twin_input).is_none() {
+            if is_shared && use_def.producer(twin_input).is_none() {
                 // The twin reads it from outside the If, where this branch can read it too.
                 copy.inputs[index].clone_from(twin_input);
             } else if index == 0 || is_shared {
-                copy.inputs[index] = self.repeat_quantizer(links, twin_input, input);
+                copy.inputs[index] = self.repeat_quantizer(use_def, twin_input, input);
             }
         }
         copy
@@ -122,11 +129,11 @@ impl<'a> Writer<'a> {
 
     /// Gives `input` the quantizer that `twin_input` comes from, if it comes from one. Returns the
     /// value to read.
-    fn repeat_quantizer(&mut self, links: &Links, twin_input: &str, input: &str) -> String {
-        let Some(dequantize) = links.producer(twin_input).filter(|node| node.is("DequantizeLinear")) else {
+    fn repeat_quantizer(&mut self, use_def: &UseDef, twin_input: &str, input: &str) -> String {
+        let Some(dequantize) = use_def.producer(twin_input).filter(|node| node.is("DequantizeLinear")) else {
             return input.into();
         };
-        let levels = match links.producer(&dequantize.inputs[0]) {
+        let levels = match use_def.producer(&dequantize.inputs[0]) {
             None => dequantize.inputs[0].clone(),
             Some(quantize) if quantize.is("QuantizeLinear") => {
                 let copy = self.copy_with_input(quantize, input);
@@ -180,9 +187,9 @@ pub fn move_weights_into_branches(graph: &mut Graph) {
 /// Returns the constants behind the weights that onnxruntime packs: those of the MatMul and Gemm
 /// nodes that have blocks or a float input.
 fn packed_constants(branch: &Graph) -> Vec<String> {
-    let links = Links::new(branch);
+    let use_def = UseDef::new(branch);
     let dequantize_at =
-        |node: &Node, index| links.producer(node.input(index)?).filter(|producer| producer.is("DequantizeLinear"));
+        |node: &Node, index| use_def.producer(node.input(index)?).filter(|producer| producer.is("DequantizeLinear"));
     let mut constants = Vec::new();
     for node in branch.nodes.iter().filter(|node| node.is_any(&["MatMul", "Gemm"])) {
         if let Some(weight) = dequantize_at(node, 1)

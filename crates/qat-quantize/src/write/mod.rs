@@ -132,7 +132,8 @@ impl<'a> Writer<'a> {
     /// read cannot be rewired, so there the quantized value takes over the name.
     fn name_before_quantizer(&mut self, name: &str) -> String {
         let WriterInput { float, placement, .. } = self.input;
-        let must_keep_name = float.read_counts.get(name).is_some_and(|&count| count > float.links.readers(name).len());
+        let must_keep_name =
+            float.read_counts.get(name).is_some_and(|&count| count > float.use_def.readers(name).len());
         let replaces_float = placement.activations.get(name).is_some_and(|quantizer| quantizer.replaces_float);
         if must_keep_name && replaces_float { self.names.fresh(&format!("{name}_float")) } else { name.into() }
     }
@@ -181,7 +182,7 @@ impl<'a> Writer<'a> {
         }
         let input = &node.inputs[0];
         let adds_bias = |add: &Node| add.is("Add") && add.inputs.iter().any(|name| self.has_blocks(name));
-        self.has_blocks(input) || self.input.float.links.producer(input).is_some_and(adds_bias)
+        self.has_blocks(input) || self.input.float.use_def.producer(input).is_some_and(adds_bias)
     }
 
     /// Whether this value is the output of a layer whose weight is quantized in blocks.

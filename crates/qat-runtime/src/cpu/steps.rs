@@ -37,7 +37,7 @@ pub fn kernel(plan: &Plan, memory: &Memory, index: usize, allows_bf16: bool) -> 
 
 /// The kernel for Gather, which copies one slice of bytes for each index.
 fn gather(plan: &Plan, memory: &Memory, step: &Step) -> Result<SlicedRun> {
-    let axis = plan.site(step).axis(0)?;
+    let axis = plan.ctx(step).axis(0)?;
     let slots = step.reads().collect::<Vec<_>>();
     let view = &memory.views[slots[0]];
     let size = view.shape[axis];
@@ -69,7 +69,7 @@ fn gather(plan: &Plan, memory: &Memory, step: &Step) -> Result<SlicedRun> {
 /// The kernel for cross-entropy, or for its gradient if the step has a third operand.
 fn cross_entropy(plan: &Plan, step: &Step) -> Result<SlicedRun> {
     let slots: Vec<Slot> = step.reads().collect();
-    let classes = plan.shape(slots[0])[plan.site(step).axis(1)?];
+    let classes = plan.shape(slots[0])[plan.ctx(step).axis(1)?];
     Ok(Box::new(move |mut call| {
         let logits = call.operands.get::<f32>(slots[0]);
         let labels = call.operands.get::<i64>(slots[1]);

@@ -12,7 +12,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     if kind != "CumSum" {
         return Ok(None);
     }
-    let axis = summed_axis(&setup.site)?;
+    let axis = summed_axis(&setup.ctx)?;
     let reverse = setup.node().flag("reverse");
     let exclusive = setup.node().flag("exclusive");
     // An exclusive sum is the inclusive one, moved one position on.

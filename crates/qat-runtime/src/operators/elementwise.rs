@@ -107,7 +107,7 @@ fn cast<B: Backend>(to: DType) -> Option<Kernel<B>> {
 
 /// An input's value, if it is one number that the plan knows.
 fn known_number<B: Backend>(setup: &Setup<B>, index: usize) -> Option<f32> {
-    setup.site.value(index).ok().filter(|value| value.len() == 1).map(|value| value.to_f32()[0])
+    setup.ctx.value(index).ok().filter(|value| value.len() == 1).map(|value| value.to_f32()[0])
 }
 
 /// The kernel for a float Pow, which multiplies where the exponent is a known 1, 2 or 3.
@@ -125,8 +125,7 @@ fn pow<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
 
 /// The kernel for Clip, which is one clamp where both bounds are known.
 fn clip<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
-    let bound =
-        |index, open| if setup.site.optional(index).is_some() { known_number(setup, index) } else { Some(open) };
+    let bound = |index, open| if setup.ctx.optional(index).is_some() { known_number(setup, index) } else { Some(open) };
     match (bound(1, f32::NEG_INFINITY), bound(2, f32::INFINITY)) {
         (Some(min), Some(max)) if min <= max && setup.output_dtype().is_float() => {
             unary(move |x: Array<B>| x.clamp(min, max))

@@ -14,7 +14,7 @@ use crate::kernel::{Kernel, Setup, unary};
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     Ok(Some(match kind {
         "Gather" => {
-            let axis = setup.site.axis(0)?;
+            let axis = setup.ctx.axis(0)?;
             let size = setup.input_shape(0)[axis];
             Box::new(move |operands| Ok(vec![operands.take(0).select(axis, checked_indices(operands.take(1), size)?)]))
         }
@@ -32,7 +32,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
                 Ok(vec![dy.zeros(&shape).map(add)])
             })
         }
-        "qat.ScatterRows" if setup.site.input(1).count() == Some(0) => unary(|x| x),
+        "qat.ScatterRows" if setup.ctx.input(1).count() == Some(0) => unary(|x| x),
         "qat.ScatterRows" => {
             let height = setup.output_shape()[0];
             let update = match reduction(setup.node()) {

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use burn_backend::Backend;
-use qat_graph::{Fact, Site, Tensor, operators};
+use qat_graph::{Fact, InferenceContext, Tensor, operators};
 
 use crate::array::Array;
 use crate::kernel::{Kernel, Setup, constant, sizes};
@@ -18,14 +18,14 @@ pub fn kernel<B: Backend>(_: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>
         Some(0) => Fact::constant(Tensor::zeros(fact.dtype, &sizes(fact))),
         _ => fact.clone(),
     };
-    let settled: Vec<Option<Fact>> = setup.site.inputs.iter().map(|fact| fact.map(settle)).collect();
+    let settled: Vec<Option<Fact>> = setup.ctx.inputs.iter().map(|fact| fact.map(settle)).collect();
     if settled.iter().flatten().all(|fact| fact.value.is_some()) {
-        let site = Site { node: setup.node(), inputs: settled.iter().map(Option::as_ref).collect() };
-        return Ok(Some(constant(setup.upload(evaluate(&site, dtype, &shape)?))));
+        let ctx = InferenceContext { node: setup.node(), inputs: settled.iter().map(Option::as_ref).collect() };
+        return Ok(Some(constant(setup.upload(evaluate(&ctx, dtype, &shape)?))));
     }
     let node = setup.node().clone();
     let device = setup.device.clone();
-    let planned: Vec<Option<Fact>> = setup.site.inputs.iter().map(|fact| fact.map(Fact::like)).collect();
+    let planned: Vec<Option<Fact>> = setup.ctx.inputs.iter().map(|fact| fact.map(Fact::like)).collect();
     Ok(Some(Box::new(move |operands| {
         let mut inputs = planned.clone();
         for (index, fact) in inputs.iter_mut().enumerate() {
@@ -33,7 +33,7 @@ pub fn kernel<B: Backend>(_: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>
             let tensor: Tensor = operands.take(index).download()?;
             fact.value = Some(tensor.reshaped(&sizes(fact)).cast(fact.dtype));
         }
-        let site = Site { node: &node, inputs: inputs.iter().map(Option::as_ref).collect() };
-        Ok(vec![Array::upload(evaluate(&site, dtype, &shape)?, &device)])
+        let ctx = InferenceContext { node: &node, inputs: inputs.iter().map(Option::as_ref).collect() };
+        Ok(vec![Array::upload(evaluate(&ctx, dtype, &shape)?, &device)])
     })))
 }

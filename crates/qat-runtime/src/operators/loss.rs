@@ -15,7 +15,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     if !matches!(kind, "qat.CrossEntropy" | "qat.CrossEntropyGrad") {
         return Ok(None);
     }
-    let axis = setup.site.axis(1)?;
+    let axis = setup.ctx.axis(1)?;
     let mut label_shape = setup.input_shape(0);
     let classes = label_shape[axis];
     label_shape[axis] = 1;

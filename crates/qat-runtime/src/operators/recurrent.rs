@@ -23,7 +23,7 @@ pub fn kernel<E: Compile>(
         return Ok(None);
     }
     let time_loop = time_loop(setup.node())?;
-    let inputs = time_loop.step_inputs(&setup.site);
+    let inputs = time_loop.step_inputs(&setup.ctx);
     ensure!(inputs.iter().all(|fact| fact.count() != Some(0)), "the batch is empty");
     let shapes: Vec<Vec<usize>> = inputs.iter().map(sizes).collect();
     let mut plan = Plan::new(&time_loop.step, &shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())?;

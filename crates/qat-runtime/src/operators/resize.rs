@@ -12,8 +12,8 @@ use crate::kernel::{Kernel, Setup, unary};
 /// gradient.
 pub fn resize_weights<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Vec<AxisWeights>>> {
     match kind {
-        "Resize" => axis_weights(&setup.site, &setup.input_shape(0)).map(Some),
-        "qat.ResizeGrad" => axis_weights(&setup.site, &setup.output_shape()).map(Some),
+        "Resize" => axis_weights(&setup.ctx, &setup.input_shape(0)).map(Some),
+        "qat.ResizeGrad" => axis_weights(&setup.ctx, &setup.output_shape()).map(Some),
         _ => Ok(None),
     }
 }
@@ -21,7 +21,7 @@ pub fn resize_weights<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option
 /// The kernel for Resize or its gradient, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     let Some(steps) = resize_weights(kind, setup)? else { return Ok(None) };
-    if setup.site.input(0).count() == Some(0) {
+    if setup.ctx.input(0).count() == Some(0) {
         return Ok(Some(setup.zeros_kernel()));
     }
     let steps: Vec<AxisResize<B>> = steps.iter().map(|weights| AxisResize::new(setup, weights)).collect();

@@ -14,7 +14,7 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     }
     let shape = setup.input_shape(0);
     let center = setup.node().flag("center");
-    let (outer, inner) = shape.split_at(setup.site.axis(-1)?);
+    let (outer, inner) = shape.split_at(setup.ctx.axis(-1)?);
     let rows = outer.iter().product::<usize>();
     let width = inner.iter().product::<usize>();
     if width == 0 {

@@ -1,7 +1,7 @@
 //! Conversions between the manifest's stored types and those of the passes, in both directions.
 
 use qat_graph::{DType, QuantSpec};
-use qat_passes::anatomy::{Meaning, Profile};
+use qat_passes::graph_analysis::{OutputKind, OutputSpec};
 use qat_passes::loss::{Head, LossKind};
 use qat_passes::normalize::Scope;
 use qat_passes::optimizer::OptimizerKind;
@@ -118,8 +118,8 @@ impl From<StoredHead> for Head {
     }
 }
 
-impl From<Profile> for StoredProfile {
-    fn from(profile: Profile) -> Self {
+impl From<OutputSpec> for StoredProfile {
+    fn from(profile: OutputSpec) -> Self {
         Self {
             meaning: profile.meaning.into(),
             axis: profile.axis,
@@ -129,7 +129,7 @@ impl From<Profile> for StoredProfile {
     }
 }
 
-impl From<StoredProfile> for Profile {
+impl From<StoredProfile> for OutputSpec {
     fn from(stored: StoredProfile) -> Self {
         Self {
             meaning: stored.meaning.into(),
@@ -268,7 +268,7 @@ map_variants! {
 }
 
 map_variants! {
-    StoredMeaning = Meaning:
+    StoredMeaning = OutputKind:
     Classes = Classes,
     Chances = Chances,
     Embedding = Embedding,

@@ -18,15 +18,15 @@ const ROUND_OPSET: i64 = 11;
 
 /// Lists the places in one graph that the optimizer's first level would mishandle.
 pub fn first_level_hazards<'a>(reader: &QdqReader<'a>) -> Vec<Hazard<'a>> {
-    let outputs = reader.links.graph.nodes.iter().filter_map(|node| reader.activation_quantizer(node));
+    let outputs = reader.use_def.graph.nodes.iter().filter_map(|node| reader.activation_quantizer(node));
     outputs.filter_map(|output| merged_pair(reader, &output).or_else(|| requantized(reader, &output))).collect()
 }
 
 /// Finds another quantizer of the same type straight before this QuantizeLinear.
 pub fn merged_pair<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) -> Option<Hazard<'a>> {
-    let (dequantized, _) = reader.links.trace_back(output.node.input(0)?, is_removed);
+    let (dequantized, _) = reader.use_def.trace_back(output.node.input(0)?, is_removed);
     let earlier = reader.quantizer_of(dequantized)?;
-    let is_pair = quantize_of(&reader.links, earlier.node.input(0)?).is_some();
+    let is_pair = quantize_of(&reader.use_def, earlier.node.input(0)?).is_some();
     if !is_pair || earlier.dtype != output.dtype || earlier.equals(output) {
         return None;
     }
@@ -77,7 +77,7 @@ fn layer_ending_in<'a>(reader: &QdqReader<'a>, mut node: &'a Node) -> Option<(&'
         if !is_removed(node) {
             folded.push(node);
         }
-        node = reader.links.producer(node.input(index)?)?;
+        node = reader.use_def.producer(node.input(index)?)?;
     }
     Some((node, folded))
 }

@@ -30,8 +30,9 @@ pub fn wrongly_merged<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) 
     if !is_taken_for_byte(dtype) {
         return None;
     }
-    let (name, _) = reader.links.trace_back(output.node.input(0)?, |node| is_transparent(node) && !node.is("MaxPool"));
-    let node = reader.links.producer(name)?;
+    let (name, _) =
+        reader.use_def.trace_back(output.node.input(0)?, |node| is_transparent(node) && !node.is("MaxPool"));
+    let node = reader.use_def.producer(name)?;
     let stops_negatives = dtype.integer_range().is_some_and(|(min, _)| output.zero_point() == min as f32);
     let is_mishandled = node.is_any(&["MaxPool", "Clip"]) || node.is("Relu") && !stops_negatives;
     if !is_mishandled {
@@ -90,14 +91,14 @@ fn faulty_kernel<'a>(reader: &QdqReader<'a>, node: &'a Node, output: &LinearQuan
 
 /// Whether a pool counts its padding. It also does once the optimizer has merged a Pad into it.
 fn counts_padding(reader: &QdqReader, pool: &Node) -> bool {
-    pool.flag("count_include_pad") || reader.links.producer(&pool.inputs[0]).is_some_and(|node| node.is("Pad"))
+    pool.flag("count_include_pad") || reader.use_def.producer(&pool.inputs[0]).is_some_and(|node| node.is("Pad"))
 }
 
 /// Returns the remedy of lowering a Softmax's scale to the next float32, if that helps. The float32
 /// nearest to 1/255 has an inverse just under 255, and the one below it does not.
 fn softmax_scale<'a>(reader: &QdqReader, output: &LinearQuantizer<'a>) -> Option<Remedy<'a>> {
     let name = output.node.input(1)?;
-    let stored = reader.links.graph.constant(name)?;
+    let stored = reader.use_def.graph.constant(name)?;
     if stored.len() != 1 || reader.outer.is_some() {
         return None;
     }
@@ -110,7 +111,7 @@ fn softmax_scale<'a>(reader: &QdqReader, output: &LinearQuantizer<'a>) -> Option
 pub fn in_byte_layer<'a>(reader: &QdqReader<'a>, layer: &'a Node) -> Option<Hazard<'a>> {
     let input = reaching(reader, layer, 0).filter(|input| is_byte(input.dtype))?;
     let weight = reaching(reader, layer, 1).filter(|weight| is_byte(weight.dtype))?;
-    let readers = reader.links.readers_past(&layer.outputs[0], is_absorbed);
+    let readers = reader.use_def.readers_past(&layer.outputs[0], is_absorbed);
     if layer.is("Conv") && !readers.iter().any(|(node, _)| is_quantize(node)) {
         // A Conv that ends in floats gets no integer kernel.
         return None;

@@ -100,7 +100,7 @@ impl Engine for Ort {
 
     fn hazards<'a>(&self, reader: &QdqReader<'a>) -> Vec<Hazard<'a>> {
         let mut found = Vec::new();
-        for node in &reader.links.graph.nodes {
+        for node in &reader.use_def.graph.nodes {
             if let Some(output) = reader.activation_quantizer(node) {
                 found.extend(hazard_before(reader, &output));
                 found.extend(signed::failing_conversion(reader, &output));

@@ -56,7 +56,7 @@ pub struct Module {
 impl Module {
     /// Prepares a folder's graphs. A state that was trained with other artifacts is refused.
     pub fn open(folder: Folder, state: &SharedState, device: &Device) -> Result<Self> {
-        let hash = folder.check_owns(&state.lock().header)?;
+        let hash = folder.ensure_owns(&state.lock().header)?;
         let description = folder.description();
         let parameter_of: HashMap<_, _> =
             description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect();

@@ -77,9 +77,9 @@ impl<D> Job<'_, D> {
     pub fn run(&self, trainer: &mut Trainer) -> Result<TrainReport> {
         let ranks = trainer.ranks;
         ranks.together(|| {
-            let needs_lock = ranks.is_lead() && self.finetuning.is_none();
+            let needs_lock = ranks.is_root() && self.finetuning.is_none();
             let _lock = if needs_lock { Some(Folder::lock(trainer.module.folder.path())?) } else { None };
-            let is_saved = ranks.led("checks its outputs", || self.check_outputs(&trainer.module.folder))?;
+            let is_saved = ranks.run_on_root("checks its outputs", || self.check_outputs(&trainer.module.folder))?;
             ensure_same_device_kind(&trainer.module.device, ranks)?;
             let mut run = Run::new(trainer, self)?;
             run.ensure_ranks_agree()?;

@@ -56,7 +56,7 @@ impl<'a, D> Reporter<'a, D> {
     pub fn new(job: &'a Job<'a, D>, total_steps: u64, ranks: &Group) -> Self {
         Self {
             job,
-            writes_metrics: ranks.is_lead(),
+            writes_metrics: ranks.is_root(),
             metrics: None,
             started: VecDeque::new(),
             steps_per_report: 1,

@@ -31,7 +31,7 @@ fn from_stored(scores: &StoredScores) -> Result<Evaluation> {
 impl<D> Run<'_, D> {
     /// Writes `trained.safetensors`, with all that the run needs to go on. Only rank 0 does.
     pub(super) fn write_checkpoint(&self) -> Result<()> {
-        if !self.trainer.ranks.is_lead() {
+        if !self.trainer.ranks.is_root() {
             return Ok(());
         }
         let module = &self.trainer.module;
@@ -92,7 +92,7 @@ impl<D> Run<'_, D> {
     pub(super) fn resume(&mut self) -> Result<()> {
         let path = self.trainer.module.folder.trained_checkpoint();
         let read = || std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
-        let checkpoint = match self.trainer.ranks.send_from_lead("passes the saved run on", read)? {
+        let checkpoint = match self.trainer.ranks.broadcast_from_root("passes the saved run on", read)? {
             Some(bytes) => Checkpoint::from_bytes(&bytes)?,
             None => Checkpoint::load(&path)?,
         };
@@ -108,7 +108,7 @@ impl<D> Run<'_, D> {
     }
 
     fn take_over(&mut self, Checkpoint { tensors, mut header }: Checkpoint) -> Result<()> {
-        self.trainer.module.folder.check_owns(&header)?;
+        self.trainer.module.folder.ensure_owns(&header)?;
         let Some(record) = header.run.take() else {
             bail!("`qat train` did not save it, so it holds no run; {START_ANEW}");
         };

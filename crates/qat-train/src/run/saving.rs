@@ -37,7 +37,7 @@ impl LastSave {
 impl<D> Run<'_, D> {
     /// Fails if the disk cannot take the largest save of this run, and what `finetune` writes after it.
     pub(super) fn ensure_room(&self) -> Result<()> {
-        if !self.trainer.ranks.is_lead() {
+        if !self.trainer.ranks.is_root() {
             return Ok(());
         }
         let module = &self.trainer.module;
@@ -77,7 +77,7 @@ impl<D> Run<'_, D> {
     /// Saves the steps before an error if their state is good. Returns the error, which then says so.
     pub(super) fn save_after(&mut self, error: Error) -> Error {
         let has_news = self.reporter.last_step() > 0 && !self.last_save.has_failed && self.reporter.has_counted_terms();
-        if !has_news || !self.trainer.ranks.is_lead() || !self.rewind() {
+        if !has_news || !self.trainer.ranks.is_root() || !self.rewind() {
             return error;
         }
         // Weights that have diverged must not replace the last save.

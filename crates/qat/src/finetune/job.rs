@@ -20,17 +20,17 @@ use super::workplace::Workplace;
 /// Does the whole job. Every rank must call it.
 pub fn run(request: &Request, workplace: &mut Workplace) -> Result<Finetuned> {
     let Request { out, ranks, .. } = *request;
-    ranks.led("locks its folder", || workplace.acquire(out))?;
+    ranks.run_on_root("locks its folder", || workplace.acquire(out))?;
     let models = request.read_models()?;
     request.ensure_ranks_agree(&models.files)?;
-    ranks.led("checks its outputs", || request.check_outputs(&models.files, workplace))?;
+    ranks.run_on_root("checks its outputs", || request.check_outputs(&models.files, workplace))?;
 
     // From here on, the loss and the data are settled.
     let task = Task::new(request, models).with_kind(ErrorKind::InvalidData)?;
     // Rank 0 quantizes, chooses the numbers that the user left open, and writes the artifacts.
-    let start = if ranks.is_lead() { Some(Start::prepare(&task, workplace)?) } else { None };
+    let start = if ranks.is_root() { Some(Start::prepare(&task, workplace)?) } else { None };
     let on_rank_0 = || start.as_ref().context("only rank 0 has the start");
-    let tuning: Tuning = ranks.led("prepares the model", || Ok(on_rank_0()?.tuning))?;
+    let tuning: Tuning = ranks.run_on_root("prepares the model", || Ok(on_rank_0()?.tuning))?;
     let folder = share_artifacts(request, workplace.path())?;
 
     let training = Job {
@@ -45,14 +45,16 @@ pub fn run(request: &Request, workplace: &mut Workplace) -> Result<Finetuned> {
     };
     training.run(&mut Trainer::new(folder.clone(), request.device, ranks)?).with_kind(ErrorKind::InvalidData)?;
 
-    ranks.led("writes the model", || conclude(&task, on_rank_0()?, &folder))
+    ranks.run_on_root("writes the model", || conclude(&task, on_rank_0()?, &folder))
 }
 
 /// Gives every rank the artifacts that rank 0 has written. They need not see its files.
 fn share_artifacts(request: &Request, path: &Path) -> Result<Folder> {
     let copy = Folder::copied(path, |file| {
         let read = || std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
-        request.ranks.send_from_lead("passes the artifacts on", || if file.exists() { read() } else { Ok(Vec::new()) })
+        request
+            .ranks
+            .broadcast_from_root("passes the artifacts on", || if file.exists() { read() } else { Ok(Vec::new()) })
     })?;
     copy.map_or_else(|| Folder::open(path), Ok)
 }

@@ -52,7 +52,7 @@ impl Start {
                 let (rounded_biases, trainable) = RoundedBiases::of(model.source(), task.options.quantize.target)?;
                 let trainable = model.with_source(trainable);
                 // Without a float model, the outputs that have no labels are held to those of the start.
-                let teacher = task.float.clone().or_else(|| task.outline.has_unread_outputs.then(|| model.clone()));
+                let teacher = task.float.clone().or_else(|| task.signature.has_unread_outputs.then(|| model.clone()));
                 let summary = create_artifacts(&trainable, teacher, workplace.lock()?, &recipe.generate, &name)?;
                 task.request.observer.notices(&summary.notices);
                 (rounded_biases, trainable)

@@ -8,7 +8,7 @@ use qat_eval::data::describe;
 use qat_eval::loss::{choose_loss, pass_options};
 use qat_eval::scoring::Scoring;
 use qat_passes::analysis::AnalyzedModel;
-use qat_passes::pipeline::Outline;
+use qat_passes::pipeline::ModelSignature;
 use qat_quantize::adapt::EngineAdapter;
 use qat_ranks::Group;
 use qat_train::options::{part_size, total_steps};
@@ -28,7 +28,7 @@ pub struct Task<'a> {
     pub given: AnalyzedModel,
     /// The float model: the one that the options name, or else the given one if that is float.
     pub float: Option<AnalyzedModel>,
-    pub outline: Outline,
+    pub signature: ModelSignature,
     pub training_data: Dataset,
     /// The data that judges the run: the user's eval data, or a part of the data.
     pub held_back: Dataset,
@@ -45,13 +45,13 @@ impl<'a> Task<'a> {
             Some(float) => Some(given.with_source(float)),
             None => (!qat_quantize::is_quantized(given.source())).then(|| given.clone()),
         };
-        let outline = given.outline(&pass_options(&options.generate.loss)).with_kind(ErrorKind::InvalidModel);
-        let outline = outline.with_context(|| source.describe())?;
+        let signature = given.signature(&pass_options(&options.generate.loss)).with_kind(ErrorKind::InvalidModel);
+        let signature = signature.with_context(|| source.describe())?;
 
         let data = request.data.for_model(|| model_config::of_model(given.source(), source))?;
-        let data = data.predicting_next_token(outline.predicts_next_token);
+        let data = data.predicting_next_token(signature.predicts_next_token);
         if options.choose_loss {
-            let choice = choose_loss(&options.generate.loss, &outline, &data, float.is_some())?;
+            let choice = choose_loss(&options.generate.loss, &signature, &data, float.is_some())?;
             options.generate.loss.kind = choice.kind;
             if let Some(reason) = choice.reason {
                 observer.notice(&format!("{} {reason}", describe(&data)));
@@ -63,13 +63,13 @@ impl<'a> Task<'a> {
         let labels = LabelCheck { model, loss: pass_options(loss), device: request.device, monitor: observer };
         let data = labels.apply(&data)?;
         let matched =
-            |own: &Dataset| labels.apply(&own.predicting_next_token(outline.predicts_next_token).matched_to(&data)?);
+            |own: &Dataset| labels.apply(&own.predicting_next_token(signature.predicts_next_token).matched_to(&data)?);
         let eval_data = request.eval_data().map(matched).transpose()?;
         let counted_rows = check_data(&given, loss, &data, eval_data.as_ref()).with_context(|| source.describe())?;
 
-        let split = hold_back(&data, eval_data, counted_rows, &outline.inputs, &options.train)?;
+        let split = hold_back(&data, eval_data, counted_rows, &signature.inputs, &options.train)?;
         observer.notices(&split.notice);
-        let steps = total_steps(&options.train, split.training.select(&outline.inputs)?.count()?);
+        let steps = total_steps(&options.train, split.training.select(&signature.inputs)?.count()?);
         let mut with_config = given.source().clone();
         model_config::store(&mut with_config, &data.model_config())?;
         Ok(Self {
@@ -79,7 +79,7 @@ impl<'a> Task<'a> {
             request,
             options,
             float,
-            outline,
+            signature,
             steps,
         })
     }

@@ -9,7 +9,7 @@ use qat_eval::checks::{AnswerKind, check_guess};
 use qat_eval::data::{NamedTensors, checked_batch_size, describe};
 use qat_eval::micro_batch::join_outputs;
 use qat_graph::Facts;
-use qat_passes::anatomy::Anatomy;
+use qat_passes::graph_analysis::GraphAnalysis;
 
 use super::Model;
 use crate::batch::Batch;
@@ -61,7 +61,7 @@ impl Model {
             if let Some(guess) = guess {
                 check_guess(&guess, output, false).with_context(|| describe(data))?;
             }
-            is_causal = data.is_text() && Anatomy::new(graph, &facts).predicts_next_token(&first.name);
+            is_causal = data.is_text() && GraphAnalysis::new(graph, &facts).predicts_next_token(&first.name);
         }
         data.padded_alike(is_causal).select(&self.inputs)
     }

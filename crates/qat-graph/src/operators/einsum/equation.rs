@@ -5,28 +5,28 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail, ensure};
 
 use super::term::{Axis, Label, Term};
-use crate::context::Site;
+use crate::context::InferenceContext;
 
 /// Returns the node's operands with their labels, and the labels of its output.
-pub fn parse(site: &Site, equation: &str) -> Result<(Vec<Term>, Vec<Label>)> {
+pub fn parse(ctx: &InferenceContext, equation: &str) -> Result<(Vec<Term>, Vec<Label>)> {
     let (inputs, output) = match equation.split_once("->") {
         Some((inputs, output)) => (inputs, Some(output)),
         None => (equation, None),
     };
-    let given = site.inputs.len();
+    let given = ctx.inputs.len();
     let count = inputs.split(',').count();
     ensure!(given == count, "there are {count} terms for {given} inputs");
 
     let mut terms = Vec::new();
     let mut max_elided = 0;
     for (index, text) in inputs.split(',').enumerate() {
-        let shape = &site.input(index).shape;
+        let shape = &ctx.input(index).shape;
         let letters = parse_labels(text, 0)?.len();
         let elided = shape.len().saturating_sub(letters);
         let labels = parse_labels(text, elided)?;
         ensure!(labels.len() == shape.len(), "'{text}' does not fit a tensor of rank {}", shape.len());
         let axes = labels.into_iter().zip(shape).map(|(label, &size)| Axis { label, size }).collect();
-        terms.push(Term { name: site.name(index).into(), axes });
+        terms.push(Term { name: ctx.name(index).into(), axes });
         max_elided = max_elided.max(elided);
     }
 

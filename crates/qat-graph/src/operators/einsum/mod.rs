@@ -14,13 +14,13 @@ use super::Declared::Text;
 use super::broadcast::{broadcast, common_type};
 use super::layer::{LayerKind, LayerSpec};
 use super::{MANY, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::Builder;
 
 /// The operators of this family.
-pub(super) const OPERATORS: &[Operator] = &[Operator::composite("Einsum", 1..=MANY, |site, b| {
-    let equation = site.node.text("equation").context("it lacks the attribute 'equation'")?;
-    Ok(vec![expand(site, b, equation).with_context(|| format!("in the equation '{equation}'"))?])
+pub(super) const OPERATORS: &[Operator] = &[Operator::composite("Einsum", 1..=MANY, |ctx, b| {
+    let equation = ctx.node.text("equation").context("it lacks the attribute 'equation'")?;
+    Ok(vec![expand(ctx, b, equation).with_context(|| format!("in the equation '{equation}'"))?])
 })
 .attributes(&[Text("equation")])
 .layer(LayerSpec::new(LayerKind::Einsum))
@@ -31,10 +31,10 @@ const TYPICAL_SIZE: usize = 64;
 
 /// Multiplies the operands pair by pair, and sums over each label as soon as nothing later needs
 /// it.
-fn expand(site: &Site, b: &Builder, equation: &str) -> Result<String> {
-    let dtype = common_type(site.present())?;
+fn expand(ctx: &InferenceContext, b: &Builder, equation: &str) -> Result<String> {
+    let dtype = common_type(ctx.present())?;
     ensure!(dtype.is_float() || dtype.is_integer(), "it cannot compute with {dtype}");
-    let (terms, output) = parse(site, &equation.replace(' ', ""))?;
+    let (terms, output) = parse(ctx, &equation.replace(' ', ""))?;
     let mut terms: Vec<Term> = terms.into_iter().map(|term| term.diagonals(b)).collect::<Result<_>>()?;
     let sizes = common_sizes(&terms)?;
 

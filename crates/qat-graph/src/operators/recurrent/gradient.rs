@@ -35,7 +35,7 @@ pub struct BackwardLoop {
 
 /// The gradient rule of Recurrence.
 pub fn rule(g: &Backward, input: usize) -> Result<String> {
-    let node = g.site.node;
+    let node = g.ctx.node;
     let forward = forward_loop(node)?;
     let BackwardLoop { time_loop: backward, gradients } = backward_loop(&forward)?;
     let mut inputs: Vec<String> = (0..node.outputs.len()).map(|index| g.output_gradient(index)).collect();
@@ -63,7 +63,7 @@ pub fn rule(g: &Backward, input: usize) -> Result<String> {
 /// by one step, with the initial state in the gap.
 fn states_before_each_step(g: &Backward, forward: &TimeLoop, state: usize) -> String {
     let initial = g.unsqueeze(g.x(state), &[0]);
-    let after_each_step = &g.site.node.outputs[forward.states + state];
+    let after_each_step = &g.ctx.node.outputs[forward.states + state];
     let between = |joined: String, start, end| slice_axis(g, &joined, 0, &g.ints(&[start]), &g.ints(&[end]));
     if forward.reverse {
         between(g.concat(&[after_each_step, &initial], 0), 1, i64::MAX)
@@ -129,7 +129,7 @@ fn differentiate(
         let varies = |name: &str| facts[name].dtype.is_float() && facts[name].value.is_none();
         let needed = node.inputs.iter().enumerate().map(|(at, name)| varies(name) && operator.passes_gradient_to(at));
         let g = Backward {
-            site: facts.site(node),
+            ctx: facts.ctx(node),
             builder: b,
             output_gradients,
             needed: needed.collect(),

@@ -5,7 +5,7 @@ use qat_expr::{DType, Dim, show_dims};
 
 use super::activation::Activation;
 use super::cell::{Cell, equal_parts, linear};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::{Attribute, Builder};
 use crate::operators::broadcast::agree;
 
@@ -20,11 +20,11 @@ const INITIAL_STATES: usize = 5;
 const PEEPHOLES: usize = 7;
 
 /// Expands an LSTM, GRU or RNN node.
-pub fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let layer = RecurrentLayer::read(site, b)?;
-    let x = layer.swap_layout(site.name(X));
+pub fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let layer = RecurrentLayer::read(ctx, b)?;
+    let x = layer.swap_layout(ctx.name(X));
     // How many steps each sample has left at each step, as `[time, batch, 1]`.
-    let remaining = site.node.input(LENGTHS).map(|lengths| {
+    let remaining = ctx.node.input(LENGTHS).map(|lengths| {
         let lengths = b.unsqueeze(&b.cast(lengths, DType::Int64), &[1]);
         let steps = b.unsqueeze(&b.range(&b.dim(&x, 0)), &[1, 2]);
         b.sub(&lengths, &steps)
@@ -48,7 +48,7 @@ pub fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
     for state in 0..states {
         let mut last = joined(0, &|run| run[state].clone());
         // onnxruntime ends an empty sequence with zeros, not with the initial state.
-        if let Some(lengths) = site.node.input(LENGTHS) {
+        if let Some(lengths) = ctx.node.input(LENGTHS) {
             let has_steps = b.unsqueeze(&b.cast(lengths, DType::Bool), &[1]);
             last = b.only_where(&has_steps, &last);
         }
@@ -59,7 +59,7 @@ pub fn expand(site: &Site, b: &Builder) -> Result<Vec<String>> {
 
 /// An LSTM, GRU or RNN node that is being expanded.
 struct RecurrentLayer<'a> {
-    site: &'a Site<'a>,
+    ctx: &'a InferenceContext<'a>,
     b: &'a Builder,
     cell: &'static Cell,
     directions: usize,
@@ -73,13 +73,13 @@ struct RecurrentLayer<'a> {
 
 impl<'a> RecurrentLayer<'a> {
     /// Reads the node's attributes, and checks them and its inputs.
-    fn read(site: &'a Site<'a>, b: &'a Builder) -> Result<Self> {
-        let node = site.node;
-        let cell = Cell::named(&site.node.op_type)?;
+    fn read(ctx: &'a InferenceContext<'a>, b: &'a Builder) -> Result<Self> {
+        let node = ctx.node;
+        let cell = Cell::named(&ctx.node.op_type)?;
         let directions = if node.text("direction") == Some("bidirectional") { 2 } else { 1 };
         let hidden = match node.int("hidden_size") {
             Some(size) => usize::try_from(size).ok(),
-            None => site.input(RECURRENT_WEIGHTS).shape.last().copied().flatten(),
+            None => ctx.input(RECURRENT_WEIGHTS).shape.last().copied().flatten(),
         };
         let hidden = hidden.filter(|size| (1..1 << 28).contains(size)).context("it has no valid hidden_size")?;
         ensure!(matches!(node.int("layout"), None | Some(0 | 1)), "layout must be 0 or 1");
@@ -91,14 +91,14 @@ impl<'a> RecurrentLayer<'a> {
         // ONNX's default for an RNN has two, whatever the direction, and some exporters spell it
         // out.
         ensure!(given == needed || node.is("RNN") && given == 2, "it needs {needed} activations, not {given}");
-        let layer = Self { site, b, cell, directions, hidden, batch_first: node.flag("layout"), activations };
+        let layer = Self { ctx, b, cell, directions, hidden, batch_first: node.flag("layout"), activations };
         layer.check_inputs()?;
         Ok(layer)
     }
 
     fn check_inputs(&self) -> Result<()> {
-        let site = self.site;
-        let x = self.site.float_input(X)?;
+        let ctx = self.ctx;
+        let x = self.ctx.float_input(X)?;
         ensure!(x.rank() == 3, "its input has shape {}, but must have rank 3", show_dims(&x.shape));
         let directions = Some(self.directions);
         let batch = x.shape[usize::from(!self.batch_first)];
@@ -115,7 +115,7 @@ impl<'a> RecurrentLayer<'a> {
             (PEEPHOLES, &[directions, blocks(3)]),
         ];
         for (index, shape) in shapes {
-            let (Some(fact), name) = (site.optional(index), site.name(index)) else { continue };
+            let (Some(fact), name) = (ctx.optional(index), ctx.name(index)) else { continue };
             agree(&fact.shape, shape).with_context(|| format!("its input '{name}' has the wrong shape"))?;
             let fits = if index == LENGTHS { fact.dtype.is_integer() } else { fact.dtype == x.dtype };
             ensure!(fits, "its input '{name}' cannot be {}", fact.dtype);
@@ -148,7 +148,7 @@ impl<'a> RecurrentLayer<'a> {
     /// Writes the value that a state starts with, which is zeros unless the node gives one.
     fn initial_state(&self, direction: usize, state: usize, x: &str) -> String {
         let b = self.b;
-        match self.site.node.input(INITIAL_STATES + state) {
+        match self.ctx.node.input(INITIAL_STATES + state) {
             Some(given) => self.part_of(direction, &self.swap_layout(given)),
             None => b.zeros(&b.concat(&[&b.dim(x, 1), &b.indices([self.hidden])], 0)),
         }
@@ -158,15 +158,15 @@ impl<'a> RecurrentLayer<'a> {
     /// step reads, both in the order of the cell's inputs.
     fn projections_and_weights(&self, direction: usize, x: &str) -> (Vec<String>, Vec<String>) {
         let b = self.b;
-        let node = self.site.node;
+        let node = self.ctx.node;
         let project = |weights: &str, bias: &str| {
             let rows = b.op_with("Flatten", &[x], &[("axis", 2.into())]);
             let projected = linear(b, &[&rows, weights, bias]);
             b.reshape_to(&projected, &[&b.dims(x, 0, Some(2)), &b.dim(weights, 0)])
         };
         // As in ONNX, `w` multiplies the input and `r` the hidden state, and each has a bias.
-        let w = self.part_of(direction, self.site.name(WEIGHTS));
-        let r = self.part_of(direction, self.site.name(RECURRENT_WEIGHTS));
+        let w = self.part_of(direction, self.ctx.name(WEIGHTS));
+        let r = self.part_of(direction, self.ctx.name(RECURRENT_WEIGHTS));
         let biases = match node.input(BIASES) {
             Some(biases) => self.part_of(direction, biases),
             None => b.zeros(&b.indices([2 * self.cell.gates * self.hidden])),
@@ -196,7 +196,7 @@ impl<'a> RecurrentLayer<'a> {
 
     /// Returns the attributes of one direction's Recurrence.
     fn attributes(&self, direction: usize) -> Vec<Attribute> {
-        let node = self.site.node;
+        let node = self.ctx.node;
         let count = self.cell.default_activations.len();
         let switches = [
             ("input_forget", node.flag("input_forget")),

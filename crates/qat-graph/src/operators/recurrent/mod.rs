@@ -72,7 +72,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// Defines an operator that runs a [`TimeLoop`].
 const fn looping(kind: &'static str) -> Operator {
-    Operator::new(kind, 1..=MANY, |site| time_loop(site.node)?.infer(site))
+    Operator::new(kind, 1..=MANY, |ctx| time_loop(ctx.node)?.infer(ctx))
         .outputs(MANY)
         .attributes(LOOP_ATTRIBUTES)
         .body(|node, b| time_loop(node)?.as_scan(node, b))

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use qat_expr::{DType, Dim};
 
 use crate::DOMAIN;
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Attribute, Builder, Graph, Node, ValueInfo};
 use crate::operators::broadcast::agree;
@@ -34,19 +34,19 @@ impl TimeLoop {
     }
 
     /// Returns what one step sees of each input: a sequence loses its time axis.
-    pub fn step_inputs(&self, site: &Site) -> Vec<Fact> {
+    pub fn step_inputs(&self, ctx: &InferenceContext) -> Vec<Fact> {
         let seen = |(index, fact): (usize, &Fact)| {
             let dropped_axes = if self.is_sequence(index) { 1 } else { 0 };
             fact.with_shape(fact.shape.iter().copied().skip(dropped_axes))
         };
-        site.present().enumerate().map(seen).collect()
+        ctx.present().enumerate().map(seen).collect()
     }
 
     /// Infers the loop's outputs from those of one step.
-    pub(super) fn infer(&self, site: &Site) -> Result<Vec<Fact>> {
-        let inputs = self.step_inputs(site);
-        let mut facts = self.bind_inputs(site, &inputs)?;
-        let length = self.sequence_length(site, &inputs)?;
+    pub(super) fn infer(&self, ctx: &InferenceContext) -> Result<Vec<Fact>> {
+        let inputs = self.step_inputs(ctx);
+        let mut facts = self.bind_inputs(ctx, &inputs)?;
+        let length = self.sequence_length(ctx, &inputs)?;
         for node in &self.step.nodes {
             facts.infer(node)?;
         }
@@ -64,31 +64,31 @@ impl TimeLoop {
     }
 
     /// Checks `inputs` against what the step declares, and returns them under the step's names.
-    fn bind_inputs(&self, site: &Site, inputs: &[Fact]) -> Result<Facts> {
+    fn bind_inputs(&self, ctx: &InferenceContext, inputs: &[Fact]) -> Result<Facts> {
         let input_count = self.step.inputs.len();
         let output_count = self.step.outputs.len();
         ensure!(
-            inputs.len() == input_count && site.node.outputs.len() == output_count,
+            inputs.len() == input_count && ctx.node.outputs.len() == output_count,
             "it needs {input_count} inputs and {output_count} outputs"
         );
         let mut facts = Facts::default();
         for (index, (info, fact)) in self.step.inputs.iter().zip(inputs).enumerate() {
             let declared = Fact::declared(info)?;
             let fits = declared.dtype == fact.dtype && declared.rank() == fact.rank();
-            ensure!(fits, "its input '{}' has the wrong type or rank", site.name(index));
+            ensure!(fits, "its input '{}' has the wrong type or rank", ctx.name(index));
             facts.insert(&info.name, fact.clone());
         }
         Ok(facts)
     }
 
     /// Returns the number of steps, and checks that the inputs agree on it and on the batch size.
-    fn sequence_length(&self, site: &Site, inputs: &[Fact]) -> Result<Dim> {
+    fn sequence_length(&self, ctx: &InferenceContext, inputs: &[Fact]) -> Result<Dim> {
         let mut length = vec![None];
         let mut batch_size = vec![None];
         for (index, fact) in inputs[..self.states + self.sequences].iter().enumerate() {
             batch_size = agree(&batch_size, &fact.shape[..1]).context("its inputs differ in batch size")?;
             if self.is_sequence(index) {
-                length = agree(&length, &site.input(index).shape[..1]).context("its sequences differ in length")?;
+                length = agree(&length, &ctx.input(index).shape[..1]).context("its sequences differ in length")?;
             }
         }
         ensure!(length != [Some(0)], "the sequence is empty");

@@ -10,7 +10,7 @@ use super::Declared::{self, Choice, Float, Int, Ints};
 use super::broadcast::agree;
 use super::indexing::product_of_sizes;
 use super::{Backward, Operator};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
@@ -52,10 +52,10 @@ pub(super) const OPERATORS: &[Operator] = &[
         .expand_for(has_empty_input, without_empty_inputs)
         .gradient_of(&[0], resize_gradient),
     // Inputs: dy, then roi, scales and sizes (empty where Resize has none), and the shape of x.
-    Operator::new("qat.ResizeGrad", 5..=5, |site| {
-        let dy = site.float_input(0)?;
-        let shape = site.input(4).as_shape()?;
-        agree(&Target::of(site, &shape)?.shape, &dy.shape)?;
+    Operator::new("qat.ResizeGrad", 5..=5, |ctx| {
+        let dy = ctx.float_input(0)?;
+        let shape = ctx.input(4).as_shape()?;
+        agree(&Target::of(ctx, &shape)?.shape, &dy.shape)?;
         Ok(vec![dy.with_shape(shape)])
     })
     .attributes(GRADIENT_ATTRIBUTES)
@@ -70,40 +70,40 @@ const SCALES: usize = 2;
 const SIZES: usize = 3;
 
 /// Returns an optional input, unless it was left out or is empty.
-fn given<'a>(site: &Site<'a>, index: usize) -> Option<&'a Fact> {
-    site.optional(index).filter(|fact| fact.count() != Some(0))
+fn given<'a>(ctx: &InferenceContext<'a>, index: usize) -> Option<&'a Fact> {
+    ctx.optional(index).filter(|fact| fact.count() != Some(0))
 }
 
-fn has_empty_input(site: &Site) -> bool {
-    [ROI, SCALES, SIZES].into_iter().any(|index| site.optional(index).is_some() && given(site, index).is_none())
+fn has_empty_input(ctx: &InferenceContext) -> bool {
+    [ROI, SCALES, SIZES].into_iter().any(|index| ctx.optional(index).is_some() && given(ctx, index).is_none())
 }
 
-fn without_empty_inputs(site: &Site, b: &Builder) -> Result<Vec<String>> {
-    let name = |index| if index == 0 || given(site, index).is_some() { site.name(index) } else { "" };
-    let inputs: Vec<&str> = (0..site.inputs.len()).map(name).collect();
-    Ok(vec![b.op_like("Resize", &inputs, site.node)])
+fn without_empty_inputs(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let name = |index| if index == 0 || given(ctx, index).is_some() { ctx.name(index) } else { "" };
+    let inputs: Vec<&str> = (0..ctx.inputs.len()).map(name).collect();
+    Ok(vec![b.op_like("Resize", &inputs, ctx.node)])
 }
 
 fn is_nearest(node: &Node) -> bool {
     node.text("mode").is_none_or(|mode| mode == "nearest")
 }
 
-fn infer_resize(site: &Site) -> Result<Vec<Fact>> {
-    let x = site.input(0);
-    ensure!(x.dtype.is_float() || is_nearest(site.node), "for {}, only mode = 'nearest' is supported", x.dtype);
-    Ok(vec![x.with_shape(Target::of(site, &x.shape)?.shape)])
+fn infer_resize(ctx: &InferenceContext) -> Result<Vec<Fact>> {
+    let x = ctx.input(0);
+    ensure!(x.dtype.is_float() || is_nearest(ctx.node), "for {}, only mode = 'nearest' is supported", x.dtype);
+    Ok(vec![x.with_shape(Target::of(ctx, &x.shape)?.shape)])
 }
 
 fn resize_gradient(g: &Backward, _: usize) -> Result<String> {
-    let node = g.site.node;
-    let or_empty = |index| match given(&g.site, index) {
+    let node = g.ctx.node;
+    let or_empty = |index| match given(&g.ctx, index) {
         Some(_) => g.x(index).into(),
         None => g.constant(Tensor::from_f32(&[0], vec![])),
     };
     let like = node
         .clone()
         .with("axes", resized_axes(node, g.rank(0))?.as_slice())
-        .with("by_sizes", given(&g.site, SIZES).is_some());
+        .with("by_sizes", given(&g.ctx, SIZES).is_some());
     let inputs: [&str; 5] = [&g.dy(), &or_empty(ROI), &or_empty(SCALES), &or_empty(SIZES), &g.shape(g.x(0))];
     Ok(g.op_like("qat.ResizeGrad", &inputs, &like))
 }

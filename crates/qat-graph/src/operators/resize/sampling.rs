@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::target::{Target, crops, resized_axes};
 use super::{ROI, is_nearest};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::fact::known_dims;
 use crate::graph::Node;
 
@@ -39,10 +39,10 @@ impl AxisWeights {
 
 /// Returns the steps of a Resize or its gradient in running order, for an `x` of this shape. Axes
 /// that stay as they are have none.
-pub fn axis_weights(site: &Site, shape: &[usize]) -> Result<Vec<AxisWeights>> {
-    let target = Target::of(site, &known_dims(shape))?;
-    let axes = resized_axes(site.node, shape.len())?;
-    let regions = regions(site, axes.len())?;
+pub fn axis_weights(ctx: &InferenceContext, shape: &[usize]) -> Result<Vec<AxisWeights>> {
+    let target = Target::of(ctx, &known_dims(shape))?;
+    let axes = resized_axes(ctx.node, shape.len())?;
+    let regions = regions(ctx, axes.len())?;
     let mut steps = Vec::new();
     for (&axis, region) in axes.iter().zip(regions) {
         let (output, scale) = target.shape[axis]
@@ -52,7 +52,7 @@ pub fn axis_weights(site: &Site, shape: &[usize]) -> Result<Vec<AxisWeights>> {
         if output == input && scale == 1.0 && region == WHOLE_AXIS {
             continue;
         }
-        let sampler = Sampler { node: site.node, input, output, scale, region };
+        let sampler = Sampler { node: ctx.node, input, output, scale, region };
         steps.push(AxisWeights { axis, input, rows: (0..output).map(|at| sampler.row(at)).collect() });
     }
     // Inner axes cost the most for each element, so they go while the tensor is smallest: after the
@@ -61,7 +61,7 @@ pub fn axis_weights(site: &Site, shape: &[usize]) -> Result<Vec<AxisWeights>> {
         let grows = step.rows.len() > step.input;
         if grows { shape.len() * 2 - step.axis } else { step.axis }
     });
-    if site.node.is("Resize") { Ok(steps) } else { Ok(steps.iter().rev().map(AxisWeights::transposed).collect()) }
+    if ctx.node.is("Resize") { Ok(steps) } else { Ok(steps.iter().rev().map(AxisWeights::transposed).collect()) }
 }
 
 /// The part of an axis that is resized, as shares of its length.
@@ -74,11 +74,11 @@ struct Region {
 const WHOLE_AXIS: Region = Region { start: 0.0, end: 1.0 };
 
 /// Returns the region of each of the `count` resized axes.
-fn regions(site: &Site, count: usize) -> Result<Vec<Region>> {
-    if !crops(site.node) {
+fn regions(ctx: &InferenceContext, count: usize) -> Result<Vec<Region>> {
+    if !crops(ctx.node) {
         return Ok(vec![WHOLE_AXIS; count]);
     }
-    let roi = site.value(ROI)?.to_f32();
+    let roi = ctx.value(ROI)?.to_f32();
     ensure!(roi.iter().all(|bound| bound.is_finite()), "its roi must be finite");
     Ok((0..count).map(|at| Region { start: roi[at], end: roi[count + at] }).collect())
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use qat_expr::{Dim, show_dims};
 
 use super::{ROI, SCALES, SIZES, given};
-use crate::context::Site;
+use crate::context::InferenceContext;
 use crate::graph::Node;
 use crate::operators::reshape::distinct_axes;
 
@@ -45,15 +45,15 @@ pub fn aspect_ratio_policy(node: &Node) -> Option<&str> {
 
 impl Target {
     /// Works out the target of a Resize or its gradient, for an input of this shape.
-    pub fn of(site: &Site, input: &[Dim]) -> Result<Self> {
-        let axes = resized_axes(site.node, input.len())?;
-        let has_length = |index, length| given(site, index).is_some_and(|fact| fact.shape == [Some(length)]);
-        ensure!(!crops(site.node) || has_length(ROI, 2 * axes.len()), "its roi must have {} values", 2 * axes.len());
+    pub fn of(ctx: &InferenceContext, input: &[Dim]) -> Result<Self> {
+        let axes = resized_axes(ctx.node, input.len())?;
+        let has_length = |index, length| given(ctx, index).is_some_and(|fact| fact.shape == [Some(length)]);
+        ensure!(!crops(ctx.node) || has_length(ROI, 2 * axes.len()), "its roi must have {} values", 2 * axes.len());
         let old_sizes: Vec<Dim> = axes.iter().map(|&axis| input[axis]).collect();
-        let resized = match (given(site, SCALES), given(site, SIZES)) {
-            (Some(_), None) if has_length(SCALES, axes.len()) => from_scales(site, &old_sizes)?,
+        let resized = match (given(ctx, SCALES), given(ctx, SIZES)) {
+            (Some(_), None) if has_length(SCALES, axes.len()) => from_scales(ctx, &old_sizes)?,
             (None, Some(sizes)) if has_length(SIZES, axes.len()) => {
-                from_sizes(site.node, &old_sizes, &sizes.as_shape()?)
+                from_sizes(ctx.node, &old_sizes, &sizes.as_shape()?)
             }
             _ => bail!("it needs either scales or sizes, with {} values", axes.len()),
         };
@@ -69,8 +69,8 @@ impl Target {
 }
 
 /// Works out each axis from the input `scales`. The new sizes round down.
-fn from_scales(site: &Site, old_sizes: &[Dim]) -> Result<Vec<AxisTarget>> {
-    let Some(scales) = &site.float_input(SCALES)?.value else {
+fn from_scales(ctx: &InferenceContext, old_sizes: &[Dim]) -> Result<Vec<AxisTarget>> {
+    let Some(scales) = &ctx.float_input(SCALES)?.value else {
         return Ok(vec![AxisTarget { size: None, scale: None }; old_sizes.len()]);
     };
     let scales = scales.to_f32();

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use qat_graph::Node;
 
 use super::{BatchRewriter, GROWTH, Place};
-use crate::anatomy::reads_only_shape;
+use crate::graph_analysis::reads_only_shape;
 
 /// What a node's inputs tell about the samples in its outputs.
 struct Expectation {
@@ -19,12 +19,12 @@ struct Expectation {
 impl BatchRewriter<'_> {
     /// Adds a node that works on the samples where they are. Fails if it might mix them.
     pub(super) fn add_in_place(&mut self, source: &Node) -> Result<()> {
-        let site = self.base.site(source);
+        let ctx = self.base.ctx(source);
         let reads_data = !reads_only_shape(source) && source.inputs.iter().any(|name| self.from_data.contains(name));
         let mut node = source.clone();
         let mut after_reshape = None;
-        if let Some(&place) = self.places.get(site.name(0))
-            && self.is_reshape(&site)
+        if let Some(&place) = self.places.get(ctx.name(0))
+            && self.is_reshape(&ctx)
         {
             after_reshape = Some(self.rewrite_reshape(&mut node, place)?);
         } else if reads_data {
@@ -48,7 +48,7 @@ impl BatchRewriter<'_> {
                 self.from_data.insert(name.clone());
             }
         }
-        ensure!(!reads_data || after_reshape.is_some() || self.keeps_samples_apart(&site), "it may mix samples");
+        ensure!(!reads_data || after_reshape.is_some() || self.keeps_samples_apart(&ctx), "it may mix samples");
         Ok(())
     }
 

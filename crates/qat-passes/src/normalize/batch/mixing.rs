@@ -1,6 +1,6 @@
 //! Tells whether a node mixes samples in a way that its shapes do not show.
 
-use qat_graph::Site;
+use qat_graph::InferenceContext;
 use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::operators::{self, Role};
 
@@ -9,8 +9,8 @@ use super::BatchRewriter;
 impl BatchRewriter<'_> {
     /// Whether each sample's results depend on that sample alone, for a node whose outputs have
     /// grown as they should.
-    pub(super) fn keeps_samples_apart(&self, site: &Site) -> bool {
-        let node = site.node;
+    pub(super) fn keeps_samples_apart(&self, ctx: &InferenceContext) -> bool {
+        let node = ctx.node;
         let has_samples = |name: &String| self.places.contains_key(name);
         let holds_batch_size =
             |name: &String| self.base.value(name).is_some() && !self.ignores_batch_size(name) && !has_samples(name);
@@ -22,13 +22,13 @@ impl BatchRewriter<'_> {
         if node.is_any(&["GatherElements", "ScatterElements"]) && !node.inputs.iter().all(has_samples) {
             return false;
         }
-        self.places.get(site.name(0)).is_none_or(|place| is_independent_along(site, place.axis))
+        self.places.get(ctx.name(0)).is_none_or(|place| is_independent_along(ctx, place.axis))
     }
 }
 
 /// Whether the node treats each position along this axis of its first input by itself.
-fn is_independent_along(site: &Site, axis: usize) -> bool {
-    let node = site.node;
+fn is_independent_along(ctx: &InferenceContext, axis: usize) -> bool {
+    let node = ctx.node;
     if let Some(layer) = layer::of(node) {
         return match layer.kind() {
             LayerKind::Recurrent => axis == if node.flag("layout") { 0 } else { 1 },
@@ -38,10 +38,10 @@ fn is_independent_along(site: &Site, axis: usize) -> bool {
         };
     }
 
-    let own_axis = |default| site.axis(default).ok();
+    let own_axis = |default| ctx.axis(default).ok();
     // Whether the input at this position is known to list other axes only.
-    let lists_other_axes = |index| match site.ints(index) {
-        Ok(Some(listed)) => listed.iter().all(|&at| site.input(0).axis(at).ok() != Some(axis)),
+    let lists_other_axes = |index| match ctx.ints(index) {
+        Ok(Some(listed)) => listed.iter().all(|&at| ctx.input(0).axis(at).ok() != Some(axis)),
         _ => false,
     };
     match node.op_type.as_str() {
@@ -50,7 +50,7 @@ fn is_independent_along(site: &Site, axis: usize) -> bool {
         "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization" => own_axis(-1) > Some(axis),
         "CumSum" => lists_other_axes(1),
         "Slice" => lists_other_axes(3),
-        "Trilu" => axis + 2 < site.input(0).rank(),
+        "Trilu" => axis + 2 < ctx.input(0).rank(),
         "GatherND" | "ScatterND" => false,
         "Transpose" | "Expand" | "QuantizeLinear" | "DequantizeLinear" => true,
         kind => kind.starts_with("Reduce") || operators::role(node) == Role::Elementwise || axis == 0,

@@ -26,7 +26,7 @@ use std::collections::{HashMap, HashSet};
 use anyhow::{Context, Result, anyhow, ensure};
 use qat_graph::{Builder, Extent, Facts, Graph, Node};
 
-use crate::anatomy::reads_only_shape;
+use crate::graph_analysis::reads_only_shape;
 use crate::probe;
 use crate::rewrite::with_nodes;
 

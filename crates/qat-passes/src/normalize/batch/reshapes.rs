@@ -2,36 +2,36 @@
 
 use anyhow::{Context, Result};
 use qat_graph::operators::{self, Role};
-use qat_graph::{Fact, Node, Site, Tensor};
+use qat_graph::{Fact, InferenceContext, Node, Tensor};
 
 use super::{BatchRewriter, GROWTH, Place};
 
 impl BatchRewriter<'_> {
     /// Whether the node keeps all elements in their order. At batch size 1, picking sample 0 does.
-    pub(super) fn is_reshape(&self, site: &Site) -> bool {
-        if operators::role(site.node) == Role::Reshape {
-            return site.node.outputs.len() == 1;
+    pub(super) fn is_reshape(&self, ctx: &InferenceContext) -> bool {
+        if operators::role(ctx.node) == Role::Reshape {
+            return ctx.node.outputs.len() == 1;
         }
-        if !site.node.is_any(&["Gather", "GatherND", "Slice"]) {
+        if !ctx.node.is_any(&["Gather", "GatherND", "Slice"]) {
             return false;
         }
-        let Some(picked) = self.picked_positions(site) else { return false };
+        let Some(picked) = self.picked_positions(ctx) else { return false };
         picked.to_i64().iter().copied().eq(0..picked.len() as i64)
     }
 
     /// Returns where in its input the node takes each element from, if constants decide that and it
     /// takes as many as there are.
-    fn picked_positions(&self, site: &Site) -> Option<Tensor> {
-        let evaluate = operators::find(site.node)?.evaluate?;
-        let output = self.declared.get(site.node.output(0)?)?;
-        let shape = self.declared[site.name(0)].sizes().ok()?;
+    fn picked_positions(&self, ctx: &InferenceContext) -> Option<Tensor> {
+        let evaluate = operators::find(ctx.node)?.evaluate?;
+        let output = self.declared.get(ctx.node.output(0)?)?;
+        let shape = self.declared[ctx.name(0)].sizes().ok()?;
         let count = output.count()?;
-        if count != shape.iter().product::<usize>() || site.present().skip(1).any(|fact| fact.value.is_none()) {
+        if count != shape.iter().product::<usize>() || ctx.present().skip(1).any(|fact| fact.value.is_none()) {
             return None;
         }
         let positions = Fact::constant(Tensor::from_i64(&shape, (0..count as i64).collect()));
-        let inputs = [Some(&positions)].into_iter().chain(site.inputs[1..].iter().copied()).collect();
-        evaluate(&Site { node: site.node, inputs }, positions.dtype, &output.sizes().ok()?).ok()
+        let inputs = [Some(&positions)].into_iter().chain(ctx.inputs[1..].iter().copied()).collect();
+        evaluate(&InferenceContext { node: ctx.node, inputs }, positions.dtype, &output.sizes().ok()?).ok()
     }
 
     /// Makes a reshaping node carry the samples, which are at `from` in its input. Returns where

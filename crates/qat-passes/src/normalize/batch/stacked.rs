@@ -6,7 +6,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::operators::{self, Role, reduce, reshape};
-use qat_graph::{Node, Site};
+use qat_graph::{InferenceContext, Node};
 
 use super::{BatchRewriter, Place};
 
@@ -25,7 +25,7 @@ impl BatchRewriter<'_> {
     /// Writes the node on stacks, and then merges each output's stack into its first axis.
     fn write_stacked(&self, source: &Node) -> Result<()> {
         let b = &self.b;
-        let mut node = self.on_stacks(&self.declared.site(source))?;
+        let mut node = self.on_stacks(&self.declared.ctx(source))?;
         node.outputs = source.outputs.iter().map(|name| b.fresh(name)).collect();
         b.push(node.clone());
         for (name, stack) in source.outputs.iter().zip(&node.outputs).filter(|(name, _)| !name.is_empty()) {
@@ -42,42 +42,42 @@ impl BatchRewriter<'_> {
     }
 
     /// Whether a node's input at this position differs between samples.
-    fn varies(&self, site: &Site, index: usize) -> bool {
-        self.places.contains_key(site.name(index))
+    fn varies(&self, ctx: &InferenceContext, index: usize) -> bool {
+        self.places.contains_key(ctx.name(index))
     }
 
     /// Returns a node that does on stacks what this one does on one sample. The caller names its
     /// outputs.
-    fn on_stacks(&self, site: &Site) -> Result<Node> {
+    fn on_stacks(&self, ctx: &InferenceContext) -> Result<Node> {
         let b = &self.b;
-        let mut node = site.node.clone();
-        let output = self.declared.get(site.node.output(0).unwrap_or_default()).context("it has no first output")?;
-        match site.node.op_type.as_str() {
-            _ if broadcasts(site) => {
-                for index in (0..node.inputs.len()).filter(|&index| self.varies(site, index)) {
-                    node.inputs[index] = self.stack_at_rank(site.name(index), output.rank())?;
+        let mut node = ctx.node.clone();
+        let output = self.declared.get(ctx.node.output(0).unwrap_or_default()).context("it has no first output")?;
+        match ctx.node.op_type.as_str() {
+            _ if broadcasts(ctx) => {
+                for index in (0..node.inputs.len()).filter(|&index| self.varies(ctx, index)) {
+                    node.inputs[index] = self.stack_at_rank(ctx.name(index), output.rank())?;
                 }
             }
-            "Expand" if !self.varies(site, 1) => node.inputs[0] = self.stack_at_rank(site.name(0), output.rank())?,
-            "Gather" if self.varies(site, 1) && site.axis(0)? == 0 => {
-                let indices = b.unsqueeze(&self.stack(site.name(1))?, &[-1]);
-                node = Node::new("GatherND", &[&self.stack(site.name(0))?, &indices], &[]).with("batch_dims", 1);
+            "Expand" if !self.varies(ctx, 1) => node.inputs[0] = self.stack_at_rank(ctx.name(0), output.rank())?,
+            "Gather" if self.varies(ctx, 1) && ctx.axis(0)? == 0 => {
+                let indices = b.unsqueeze(&self.stack(ctx.name(1))?, &[-1]);
+                node = Node::new("GatherND", &[&self.stack(ctx.name(0))?, &indices], &[]).with("batch_dims", 1);
             }
             "ScatterND" => {
-                node.inputs = (0..3).map(|index| self.stack(site.name(index))).collect::<Result<_>>()?;
-                node.inputs[1] = self.with_sample_numbers(&node.inputs[1], site.input(1).rank());
+                node.inputs = (0..3).map(|index| self.stack(ctx.name(index))).collect::<Result<_>>()?;
+                node.inputs[1] = self.with_sample_numbers(&node.inputs[1], ctx.input(1).rank());
             }
             // The reshape that follows every stacked node does their work.
             "Identity" | "Flatten" | "Squeeze" | "Unsqueeze" if output.count().is_some() => {
-                node = Node::new("Identity", &[&self.stack(site.name(0))?], &[]);
+                node = Node::new("Identity", &[&self.stack(ctx.name(0))?], &[]);
             }
             _ => {
-                node = self.with_shifted_axes(site)?;
-                let operands = operand_count(site.node);
-                let settings_vary = (operands..site.node.inputs.len()).any(|index| self.varies(site, index));
+                node = self.with_shifted_axes(ctx)?;
+                let operands = operand_count(ctx.node);
+                let settings_vary = (operands..ctx.node.inputs.len()).any(|index| self.varies(ctx, index));
                 ensure!(!settings_vary, "its settings differ between samples");
                 for index in 0..operands {
-                    node.inputs[index] = self.stack(site.name(index))?;
+                    node.inputs[index] = self.stack(ctx.name(index))?;
                 }
             }
         }
@@ -85,30 +85,30 @@ impl BatchRewriter<'_> {
     }
 
     /// Returns the node with its settings changed to skip a new first axis of its operands.
-    fn with_shifted_axes(&self, site: &Site) -> Result<Node> {
+    fn with_shifted_axes(&self, ctx: &InferenceContext) -> Result<Node> {
         let b = &self.b;
-        let mut node = site.node.clone();
-        match site.node.op_type.as_str() {
-            "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => node = node.with("axis", site.axis(-1)? + 1),
+        let mut node = ctx.node.clone();
+        match ctx.node.op_type.as_str() {
+            "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => node = node.with("axis", ctx.axis(-1)? + 1),
             "Split" | "ArgMax" | "ArgMin" | "Concat" | "Gather" | "GatherElements" | "ScatterElements" => {
-                node = node.with("axis", site.axis(0)? + 1);
+                node = node.with("axis", ctx.axis(0)? + 1);
             }
-            "GatherND" => node = node.with("batch_dims", site.node.int("batch_dims").unwrap_or(0) + 1),
+            "GatherND" => node = node.with("batch_dims", ctx.node.int("batch_dims").unwrap_or(0) + 1),
             "Slice" => {
-                let count = site.input(1).count().context("its axes are unknown")? as i64;
-                let axes = site.ints(3)?.unwrap_or_else(|| (0..count).collect());
-                let axes: Vec<usize> = axes.iter().map(|&axis| site.input(0).axis(axis)).collect::<Result<_>>()?;
+                let count = ctx.input(1).count().context("its axes are unknown")? as i64;
+                let axes = ctx.ints(3)?.unwrap_or_else(|| (0..count).collect());
+                let axes: Vec<usize> = axes.iter().map(|&axis| ctx.input(0).axis(axis)).collect::<Result<_>>()?;
                 let shifted = b.indices(axes.into_iter().map(|axis| axis + 1));
-                node.set_input(3, &b.cast(&shifted, site.input(1).dtype));
+                node.set_input(3, &b.cast(&shifted, ctx.input(1).dtype));
             }
-            "Reshape" => node.inputs[1] = b.concat(&[&self.sample_count(), site.name(1)], 0),
+            "Reshape" => node.inputs[1] = b.concat(&[&self.sample_count(), ctx.name(1)], 0),
             "Transpose" => {
-                let shifted = reshape::permutation(site)?.into_iter().map(|axis| axis as i64 + 1);
+                let shifted = reshape::permutation(ctx)?.into_iter().map(|axis| axis as i64 + 1);
                 node = node.with("perm", [0].into_iter().chain(shifted).collect::<Vec<_>>());
             }
-            "Tile" => node.inputs[1] = b.concat(&[&b.ints(&[1]), site.name(1)], 0),
+            "Tile" => node.inputs[1] = b.concat(&[&b.ints(&[1]), ctx.name(1)], 0),
             kind if kind.starts_with("Reduce") => {
-                let axes = reduce::axes(site)?;
+                let axes = reduce::axes(ctx)?;
                 ensure!(!axes.is_empty(), "it reduces no axis");
                 node.set_input(1, &b.indices(axes.into_iter().map(|axis| axis + 1)));
             }
@@ -156,10 +156,10 @@ impl BatchRewriter<'_> {
 
 /// Whether the node broadcasts its inputs over any leading axes. Q and DQ do not, as they may count
 /// an axis from the front.
-fn broadcasts(site: &Site) -> bool {
-    let node = site.node;
+fn broadcasts(ctx: &InferenceContext) -> bool {
+    let node = ctx.node;
     let is_elementwise = operators::role(node) == Role::Elementwise && !node.op_type.ends_with("Linear");
-    is_elementwise || (node.is("MatMul") && site.present().all(|fact| fact.rank() > 1))
+    is_elementwise || (node.is("MatMul") && ctx.present().all(|fact| fact.rank() > 1))
 }
 
 /// Returns how many of a node's first inputs are operands, which are stacked. The rest are

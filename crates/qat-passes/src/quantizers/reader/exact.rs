@@ -3,7 +3,7 @@
 use anyhow::Result;
 use qat_graph::operators::quantize::linear_spec;
 use qat_graph::operators::{Role, moves_elements, reshape, role};
-use qat_graph::{DType, Dim, Facts, Links, Node, QuantSpec, Site};
+use qat_graph::{DType, Dim, Facts, InferenceContext, Node, QuantSpec, UseDef};
 
 use super::pair::{ClipBounds, quantize_of};
 
@@ -28,11 +28,11 @@ pub struct ExactPair<'a> {
 
 impl<'a> ExactPair<'a> {
     /// Traces a DequantizeLinear back to its levels.
-    pub fn find(dequantize: &'a Node, links: &Links<'a>, facts: &Facts) -> Result<Self> {
-        let mut spec = linear_spec(&facts.site(dequantize))?;
+    pub fn find(dequantize: &'a Node, use_def: &UseDef<'a>, facts: &Facts) -> Result<Self> {
+        let mut spec = linear_spec(&facts.ctx(dequantize))?;
         let mut levels = dequantize.inputs[0].as_str();
         let mut moves = Vec::new();
-        while let Some(node) = links.producer(levels) {
+        while let Some(node) = use_def.producer(levels) {
             let Some(earlier) = spec_before(node, levels, spec, facts)? else { break };
             if moves_elements(node) && !node.is("Identity") {
                 let position = node.outputs.iter().position(|name| name == levels);
@@ -42,26 +42,26 @@ impl<'a> ExactPair<'a> {
             levels = &node.inputs[0];
         }
         moves.reverse();
-        Ok(Self { dequantize, quantize: quantize_of(links, levels), levels, spec, moves })
+        Ok(Self { dequantize, quantize: quantize_of(use_def, levels), levels, spec, moves })
     }
 }
 
 /// Returns the quantizer of a node's first input that equals `spec` on this output of the node, or
 /// `None` if quantizing cannot be moved across the node.
 fn spec_before(node: &Node, output: &str, spec: QuantSpec, facts: &Facts) -> Result<Option<QuantSpec>> {
-    let site = facts.site(node);
+    let ctx = facts.ctx(node);
     match node.kind().as_str() {
         "Identity" => Ok(Some(spec)),
-        "Clip" if site.present().skip(1).all(|bound| bound.value.is_some()) => {
+        "Clip" if ctx.present().skip(1).all(|bound| bound.value.is_some()) => {
             let narrowed = ClipBounds::of(node, facts).narrow(spec);
             Ok((narrowed.min <= narrowed.max).then_some(narrowed))
         }
-        "Cast" => Ok(spec_before_cast(site.input(0).dtype, spec)),
+        "Cast" => Ok(spec_before_cast(ctx.input(0).dtype, spec)),
         _ if moves_elements(node) => match spec.axis {
             None => Ok(Some(spec)),
             Some(_) if spec.block_size > 0 => Ok(None),
             Some(axis) => {
-                let before = axis_before(&site, &facts[output].shape, axis)?;
+                let before = axis_before(&ctx, &facts[output].shape, axis)?;
                 Ok(before.map(|axis| QuantSpec { axis: Some(axis), ..spec }))
             }
         },
@@ -79,21 +79,21 @@ fn spec_before_cast(input_type: DType, spec: QuantSpec) -> Option<QuantSpec> {
 
 /// Returns the axis of a move's input that becomes `axis` of its result, if the same scales fit
 /// there.
-fn axis_before(site: &Site, result: &[Dim], axis: usize) -> Result<Option<usize>> {
-    if site.node.is("Transpose") {
-        return Ok(Some(reshape::permutation(site)?[axis]));
+fn axis_before(ctx: &InferenceContext, result: &[Dim], axis: usize) -> Result<Option<usize>> {
+    if ctx.node.is("Transpose") {
+        return Ok(Some(reshape::permutation(ctx)?[axis]));
     }
-    if site.node.is("Gather") {
+    if ctx.node.is("Gather") {
         // The axes of the indices take the place of the axis that they pick from.
-        let picked = site.axis(0)?;
-        let index_rank = site.input(1).rank();
+        let picked = ctx.axis(0)?;
+        let index_rank = ctx.input(1).rank();
         if axis < picked {
             return Ok(Some(axis));
         }
         return Ok((axis >= picked + index_rank).then(|| axis + 1 - index_rank));
     }
-    if role(site.node) == Role::Reshape {
-        let input = &site.input(0).shape;
+    if role(ctx.node) == Role::Reshape {
+        let input = &ctx.input(0).shape;
         let is_same_axis = |before: &usize| {
             let found = size_and_stride(input, *before);
             found.is_some() && found == size_and_stride(result, axis)

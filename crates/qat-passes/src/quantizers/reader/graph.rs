@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use qat_graph::operators::moves_elements;
-use qat_graph::{DType, Fact, Facts, Graph, Links, Model, Node, QuantSpec, QuantSpecExt, Tensor};
+use qat_graph::{DType, Fact, Facts, Graph, Model, Node, QuantSpec, QuantSpecExt, Tensor, UseDef};
 
 use super::pair::{KnownValues, Pair, stated_axis, stated_block_size, written_type};
 use crate::quantizers::operators::is_quantize;
@@ -15,7 +15,7 @@ pub struct QdqReader<'a> {
     /// The model's opset, or 0 if it names none.
     pub opset: i64,
     /// The graph, with the producer and the readers of each value.
-    pub links: Links<'a>,
+    pub use_def: UseDef<'a>,
     /// How often each value is read, counting subgraphs and the graph's outputs.
     pub read_counts: HashMap<&'a str, usize>,
     /// The reader of the graph around this one, if this is a subgraph.
@@ -104,7 +104,7 @@ impl<'a> QdqReader<'a> {
     fn of(graph: &'a Graph, opset: i64, outer: Option<&'a QdqReader<'a>>) -> Self {
         let mut reader = Self {
             opset,
-            links: Links::new(graph),
+            use_def: UseDef::new(graph),
             read_counts: graph.read_counts(),
             outer,
             constants: HashMap::new(),
@@ -146,7 +146,7 @@ impl<'a> QdqReader<'a> {
 
     /// Returns what the shape rules know of a value, if they take the whole graph.
     pub fn fact(&self, name: &str) -> Option<&Fact> {
-        self.facts.get_or_init(|| Facts::of(self.links.graph).ok()).as_ref()?.get(name)
+        self.facts.get_or_init(|| Facts::of(self.use_def.graph).ok()).as_ref()?.get(name)
     }
 
     /// Returns an input of a node, if it is a constant.
@@ -157,12 +157,12 @@ impl<'a> QdqReader<'a> {
     /// Returns the constant that an input comes from, if its elements are at most moved on the way.
     pub fn moved_constant(&self, node: &'a Node, index: usize) -> Option<&Tensor> {
         let name = node.input(index)?;
-        self.value(name).or_else(|| self.value(self.links.trace_back(name, moves_elements).0))
+        self.value(name).or_else(|| self.value(self.use_def.trace_back(name, moves_elements).0))
     }
 
     /// Describes a DequantizeLinear. Returns `None` for any other node.
     pub fn quantizer(&self, node: &'a Node) -> Option<LinearQuantizer<'a>> {
-        let pair = Pair::find(node, &self.links)?;
+        let pair = Pair::find(node, &self.use_def)?;
         let written = || pair.quantize.map(|quantize| written_type(quantize, self));
         let dtype = pair.read_type(self).or_else(written).unwrap_or(DType::UInt8);
         Some(self.describe(node, dtype, pair.tensor().unwrap_or(pair.levels)))
@@ -182,7 +182,7 @@ impl<'a> QdqReader<'a> {
         // These are the nodes that an engine folds into a weight before it looks for layers to
         // fuse.
         let is_folded = |node: &Node| node.is_any(&["Transpose", "Identity", "Cast"]);
-        let (name, _) = self.links.trace_back(tensor, is_folded);
+        let (name, _) = self.use_def.trace_back(tensor, is_folded);
         LinearQuantizer {
             node,
             dtype,
@@ -195,7 +195,7 @@ impl<'a> QdqReader<'a> {
 
     /// Returns the quantizer whose DequantizeLinear makes this value.
     pub fn quantizer_of(&self, name: &str) -> Option<LinearQuantizer<'a>> {
-        self.quantizer(self.links.producer(name)?)
+        self.quantizer(self.use_def.producer(name)?)
     }
 
     /// Returns the quantizer that an input comes straight from.
@@ -205,11 +205,11 @@ impl<'a> QdqReader<'a> {
 
     /// Returns the quantizer that alone reads a node's output, perhaps behind a Relu or Clip.
     pub fn after(&self, node: &Node) -> Option<LinearQuantizer<'a>> {
-        if self.links.graph.output_names().contains(&node.output(0)?) {
+        if self.use_def.graph.output_names().contains(&node.output(0)?) {
             return None;
         }
         let levels = self.sole_quantize_after(node)?.output(0)?;
-        let readers = self.links.readers_past(levels, |node| node.is("Clip"));
+        let readers = self.use_def.readers_past(levels, |node| node.is("Clip"));
         readers.iter().find_map(|(reader, _)| self.quantizer(reader))
     }
 
@@ -220,14 +220,14 @@ impl<'a> QdqReader<'a> {
 
     /// Returns the first QuantizeLinear after a node, if no other operator reads its output.
     fn sole_quantize_after(&self, node: &Node) -> Option<&'a Node> {
-        let readers = self.links.readers_past(node.output(0)?, |node| node.is_any(&["Relu", "Clip"]));
+        let readers = self.use_def.readers_past(node.output(0)?, |node| node.is_any(&["Relu", "Clip"]));
         let &(first, _) = readers.first()?;
         readers.iter().all(|(reader, _)| is_quantize(reader)).then_some(first)
     }
 
     /// Returns the greatest magnitude among the levels of an int8 weight.
     pub fn peak_level(&self, weight: &LinearQuantizer<'a>) -> Option<f32> {
-        let pair = Pair::find(weight.node, &self.links)?;
+        let pair = Pair::find(weight.node, &self.use_def)?;
         let levels = match pair.quantize {
             Some(quantize) => self.quantized(quantize)?,
             None => self.value(pair.levels)?.clone(),
@@ -245,7 +245,7 @@ impl<'a> QdqReader<'a> {
 
     /// Computes a QuantizeLinear of a float weight, which may be transposed first.
     fn quantized(&self, quantize: &'a Node) -> Option<Tensor> {
-        let (name, transposes) = self.links.trace_back(quantize.input(0)?, |node| node.is("Transpose"));
+        let (name, transposes) = self.use_def.trace_back(quantize.input(0)?, |node| node.is("Transpose"));
         let mut weight = self.value(name)?.clone();
         for _ in transposes {
             weight = weight.transposed();

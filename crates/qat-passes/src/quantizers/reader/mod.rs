@@ -19,7 +19,7 @@ pub use pair::{ClipBounds, KnownValues, Pair, quantize_of, stated_type, stored_w
 
 #[cfg(test)]
 mod tests {
-    use qat_graph::{DType, Facts, Links, Tensor};
+    use qat_graph::{DType, Facts, Tensor, UseDef};
 
     use super::*;
     use crate::testing::{graph, integers, model, node, producer, quantized_layer};
@@ -55,11 +55,11 @@ mod tests {
         let constants = [("s", Tensor::scalar(0.1)), ("top", integers(DType::UInt8, &[], &[15]))];
         let nodes = ["q = QuantizeLinear x s", "c = Clip q _ top", "t = Transpose c", "y = DequantizeLinear t s"];
         let graph = graph(&[2, 2], &constants, nodes.map(node));
-        let links = Links::new(&graph);
+        let use_def = UseDef::new(&graph);
         let facts = Facts::of(&graph).unwrap();
 
-        let pair = Pair::find(producer(&graph, "y"), &links).unwrap();
-        let exact = ExactPair::find(producer(&graph, "y"), &links, &facts).unwrap();
+        let pair = Pair::find(producer(&graph, "y"), &use_def).unwrap();
+        let exact = ExactPair::find(producer(&graph, "y"), &use_def, &facts).unwrap();
         assert_eq!(pair.quantize, Some(producer(&graph, "q")));
         assert_eq!(exact.quantize, pair.quantize);
         assert_eq!(pair.spec(&facts), Some(exact.spec));

@@ -1,7 +1,7 @@
 //! A DequantizeLinear with its QuantizeLinear, read with whatever is known about the graph.
 
 use qat_graph::operators::moves_elements;
-use qat_graph::{DType, Facts, Links, Node, QuantSpec, Tensor, normalize_axis};
+use qat_graph::{DType, Facts, Node, QuantSpec, Tensor, UseDef, normalize_axis};
 
 use crate::quantizers::operators::{is_dequantize, is_quantize};
 
@@ -38,13 +38,13 @@ pub struct Pair<'a> {
 
 impl<'a> Pair<'a> {
     /// Traces a DequantizeLinear back to its levels. Returns `None` for any other node.
-    pub fn find(dequantize: &'a Node, links: &Links<'a>) -> Option<Self> {
+    pub fn find(dequantize: &'a Node, use_def: &UseDef<'a>) -> Option<Self> {
         if !is_dequantize(dequantize) {
             return None;
         }
         let keeps_levels = |node: &Node| node.is("Clip") || moves_elements(node);
-        let (levels, between) = links.trace_back(dequantize.input(0)?, keeps_levels);
-        Some(Self { dequantize, quantize: quantize_of(links, levels), levels, between })
+        let (levels, between) = use_def.trace_back(dequantize.input(0)?, keeps_levels);
+        Some(Self { dequantize, quantize: quantize_of(use_def, levels), levels, between })
     }
 
     /// The node whose scale and zero point define the levels: the Q, or else the DQ.
@@ -122,15 +122,15 @@ impl ClipBounds {
 }
 
 /// Returns the QuantizeLinear whose output these levels are, if one is.
-pub fn quantize_of<'a>(links: &Links<'a>, levels: &str) -> Option<&'a Node> {
-    links.producer(levels).filter(|node| is_quantize(node))
+pub fn quantize_of<'a>(use_def: &UseDef<'a>, levels: &str) -> Option<&'a Node> {
+    use_def.producer(levels).filter(|node| is_quantize(node))
 }
 
 /// Returns the initializer of which a quantized tensor is a rearrangement, if it is a weight. The
 /// rows that a Gather picks from a table are an activation.
-pub fn stored_weight<'a>(links: &Links<'a>, tensor: &'a str) -> Option<&'a str> {
-    let (root, _) = links.trace_back(tensor, |node| moves_elements(node) && !node.is("Gather"));
-    links.graph.constant(root).map(|_| root)
+pub fn stored_weight<'a>(use_def: &UseDef<'a>, tensor: &'a str) -> Option<&'a str> {
+    let (root, _) = use_def.trace_back(tensor, |node| moves_elements(node) && !node.is("Gather"));
+    use_def.graph.constant(root).map(|_| root)
 }
 
 /// Returns the type that a QuantizeLinear states in its attribute `output_dtype`.

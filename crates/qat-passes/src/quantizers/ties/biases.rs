@@ -2,7 +2,7 @@
 //! writes the nodes that keep it so.
 
 use qat_graph::operators::moves_elements;
-use qat_graph::{Builder, DType, Links, Node, QuantSpec, QuantSpecExt, Tensor};
+use qat_graph::{Builder, DType, Node, QuantSpec, QuantSpecExt, Tensor, UseDef};
 
 use super::groups::{ScaleGroups, before_moves};
 use super::{BiasTie, Graphs};
@@ -25,7 +25,7 @@ pub(super) fn find_ties(graphs: &Graphs, groups: &ScaleGroups) -> Vec<BiasTie> {
 
 /// Returns the tie of the DequantizeLinear `bias`, which is the input at `index` of `reader`.
 fn find_tie<'a>(
-    source: &Links<'a>,
+    source: &UseDef<'a>,
     groups: &ScaleGroups,
     bias: &Node,
     reader: &'a Node,
@@ -49,7 +49,7 @@ fn find_tie<'a>(
 
 /// Returns the layer that a bias belongs to: the one whose third input it is, or to whose output it
 /// is added.
-fn layer_of_bias<'a>(source: &Links<'a>, mut reader: &'a Node, mut index: usize) -> Option<&'a Node> {
+fn layer_of_bias<'a>(source: &UseDef<'a>, mut reader: &'a Node, mut index: usize) -> Option<&'a Node> {
     while moves_elements(reader) || reader.is("Cast") {
         (reader, index) = *source.readers(&reader.outputs[0]).first()?;
     }
@@ -63,7 +63,7 @@ fn layer_of_bias<'a>(source: &Links<'a>, mut reader: &'a Node, mut index: usize)
 
 /// Returns the scale that last dequantized a value, if the value has only been moved since. That DQ
 /// need not have been fused.
-fn scale_before<'a>(source: &Links<'a>, name: &'a str) -> Option<&'a str> {
+fn scale_before<'a>(source: &UseDef<'a>, name: &'a str) -> Option<&'a str> {
     source.producer(before_moves(source, name)).filter(|node| is_dequantize(node))?.input(1)
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use indexmap::IndexMap;
 use qat_graph::operators::moves_elements;
-use qat_graph::{DType, Graph, Links, Node};
+use qat_graph::{DType, Graph, Node, UseDef};
 
 use super::Graphs;
 use crate::quantizers::Origin;
@@ -69,11 +69,11 @@ impl<'a> ScaleGroups<'a> {
 }
 
 /// Follows a value back through the operators whose output can share its input's quantizer.
-pub fn before_moves<'a>(links: &Links<'a>, mut name: &'a str) -> &'a str {
+pub fn before_moves<'a>(use_def: &UseDef<'a>, mut name: &'a str) -> &'a str {
     let can_share = |node: &&Node| {
         moves_elements(node) || is_barrier(node) || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"])
     };
-    while let Some(node) = links.producer(name).filter(can_share) {
+    while let Some(node) = use_def.producer(name).filter(can_share) {
         name = &node.inputs[0];
     }
     name

@@ -13,7 +13,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use indexmap::IndexSet;
-use qat_graph::{DType, Graph, Links};
+use qat_graph::{DType, Graph, UseDef};
 
 use super::fuse::Fused;
 use super::{Origin, Quantizer};
@@ -80,8 +80,8 @@ pub struct Limits<'a> {
 
 /// The graph before and after fusion, indexed for the search for ties.
 struct Graphs<'a> {
-    source: Links<'a>,
-    fused: Links<'a>,
+    source: UseDef<'a>,
+    fused: UseDef<'a>,
     quantizers: &'a [Quantizer],
     /// The quantizers, by the names of their outputs.
     by_output: HashMap<&'a str, &'a Quantizer>,
@@ -91,8 +91,8 @@ struct Graphs<'a> {
 /// accepts. `source` is the graph before fusion.
 pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn(&str) -> bool) -> Result<Tied> {
     let graphs = Graphs {
-        source: Links::new(source),
-        fused: Links::new(&fused.graph),
+        source: UseDef::new(source),
+        fused: UseDef::new(&fused.graph),
         quantizers: &fused.quantizers,
         by_output: fused.quantizers.iter().map(|quantizer| (quantizer.output.as_str(), quantizer)).collect(),
     };

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use qat_graph::operators::moves_elements;
-use qat_graph::{DType, Links, Node, Tensor};
+use qat_graph::{DType, Node, Tensor, UseDef};
 
 use super::groups::ScaleGroups;
 use super::{BiasTie, Graphs};
@@ -50,7 +50,7 @@ fn would_write_any(quantizer: &Quantizer, constants: &HashSet<&str>) -> bool {
 
 /// Whether engines prescribe the quantizer's range. They give a Softmax the range 0 to 1, and
 /// Qualcomm's fix that of a 16-bit Sigmoid or Tanh too.
-fn has_fixed_range(fused: &Links, quantizer: &Quantizer) -> bool {
+fn has_fixed_range(fused: &UseDef, quantizer: &Quantizer) -> bool {
     let (origin, _) = fused.trace_back(&quantizer.tensor, |node| moves_elements(node) || is_barrier(node));
     let Some(producer) = fused.producer(origin) else { return false };
     let is_prescribed = |scale: &Tensor| *scale.to_f32() == [2f32.powi(-16)] || *scale.to_f32() == [2f32.powi(-15)];
@@ -59,7 +59,7 @@ fn has_fixed_range(fused: &Links, quantizer: &Quantizer) -> bool {
 }
 
 /// Whether a layer's output is quantized from exactly 0 to a whole number, as after ReLU6.
-pub fn stands_for_clip(fused: &Links, quantizer: &Quantizer) -> bool {
+pub fn stands_for_clip(fused: &UseDef, quantizer: &Quantizer) -> bool {
     let scalar = |name| fused.graph.constant(name).filter(|value| value.len() == 1).map(|value| value.to_f32()[0]);
     let Some(scale) = scalar(&quantizer.scale) else { return false };
     let Some(zero_point) = scalar(&quantizer.zero_point) else { return false };

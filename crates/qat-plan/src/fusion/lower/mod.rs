@@ -59,8 +59,8 @@ impl Lowering<'_> {
 
     /// Lowers a reduction to a fold over its operand's shape.
     fn reduction(&mut self, kind: &str) -> Option<()> {
-        let site = self.plan.site(self.step);
-        let dtype = site.input(0).dtype;
+        let ctx = self.plan.ctx(self.step);
+        let dtype = ctx.input(0).dtype;
         let is_integer_sum = self.target.integer_sums && kind == "ReduceSum" && dtype == DType::Int64;
         if !dtype.is_float() && !is_integer_sum {
             return None;
@@ -68,7 +68,7 @@ impl Lowering<'_> {
         let shape = self.plan.shape(self.step.operand(0)?);
         let axes = match kind {
             "qat.SumToShape" => reduce::summed_axes(&shape, &self.chain.shape),
-            _ => reduce::axes(&site).ok()?,
+            _ => reduce::axes(&ctx).ok()?,
         };
         let folding = match kind {
             "ReduceProd" => Folding::Product,

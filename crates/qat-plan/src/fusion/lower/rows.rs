@@ -12,18 +12,18 @@ const MAX_ROW_LENGTH: usize = 1 << 16;
 impl Lowering<'_> {
     /// Returns the axes of the step's rows, if it can be a chain that reduces rows.
     pub(super) fn row_axes(&self, kind: &str) -> Option<Vec<usize>> {
-        let site = self.plan.site(self.step);
+        let ctx = self.plan.ctx(self.step);
         let shape = self.plan.shape(self.step.operand(0)?);
         let row_axes: Vec<usize> = match kind {
-            "Softmax" | "LogSoftmax" => vec![site.axis(-1).ok()?],
-            "qat.Standardize" | "qat.StandardizeGrad" => (site.axis(-1).ok()?..shape.len()).collect(),
+            "Softmax" | "LogSoftmax" => vec![ctx.axis(-1).ok()?],
+            "qat.Standardize" | "qat.StandardizeGrad" => (ctx.axis(-1).ok()?..shape.len()).collect(),
             // As in the gradient of a softmax, where the sum is spread over its row again.
             "ReduceSum" if shape.len() == self.chain.shape.len() => {
-                reduce::axes(&site).ok().filter(|axes| axes.len() == 1 && axes[0] + 1 == shape.len())?
+                reduce::axes(&ctx).ok().filter(|axes| axes.len() == 1 && axes[0] + 1 == shape.len())?
             }
             _ => return None,
         };
-        let is_float = Kind::of(site.input(0).dtype) == Kind::Float;
+        let is_float = Kind::of(ctx.input(0).dtype) == Kind::Float;
         (is_float && row_length(&shape, &row_axes) <= MAX_ROW_LENGTH).then_some(row_axes)
     }
 

@@ -17,7 +17,7 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
     let indices = || setup.input_shape(1).iter().product::<usize>();
     Ok(Some(match kind {
         "Gather" => {
-            let lines = Lines::along(&setup.input_shape(0), setup.site.axis(0)?);
+            let lines = Lines::along(&setup.input_shape(0), setup.ctx.axis(0)?);
             let lines = Lines { inner: lines.inner * words(Kind::of(setup.output_dtype())), ..lines };
             let check = check(lines);
             let count = indices();
@@ -55,8 +55,8 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             })
         }
         "qat.TopKIndices" => {
-            let axis = setup.site.axis(-1)?;
-            let kind = Kind::of(setup.site.input(0).dtype);
+            let axis = setup.ctx.axis(-1)?;
+            let kind = Kind::of(setup.ctx.input(0).dtype);
             let lines = Lines::along(&setup.input_shape(0), axis);
             let is_largest = node.int("largest") != Some(0);
             launching(engine, setup, move |engine, call| {

@@ -12,11 +12,11 @@ use crate::gpu::tensors;
 /// The kernel for a softmax, cross-entropy, normalization or pooling step, or `None` for another.
 pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
     let node = setup.node();
-    let site = &setup.site;
-    if site.present().any(|fact| fact.count() == Some(0)) {
+    let ctx = &setup.ctx;
+    if ctx.present().any(|fact| fact.count() == Some(0)) {
         return Ok(None);
     }
-    let along = |default| site.axis(default).map(|axis| Lines::along(&setup.input_shape(0), axis));
+    let along = |default| ctx.axis(default).map(|axis| Lines::along(&setup.input_shape(0), axis));
     let rows = || along(-1).map(|lines| Lines { length: lines.length * lines.inner, inner: 1, ..lines });
     let center = node.flag("center");
     Ok(Some(match kind {

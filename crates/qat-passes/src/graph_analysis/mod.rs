@@ -1,6 +1,6 @@
 //! Tells what the parts of a working graph are for, by its structure and its constants.
 //!
-//! Each file adds the methods of [`Anatomy`] for one question, such as which axis holds the classes
+//! Each file adds the methods of [`GraphAnalysis`] for one question, such as which axis holds the classes
 //! or which outputs are a decoder's cache.
 
 mod caches;
@@ -25,12 +25,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use qat_graph::operators::moves_elements;
-use qat_graph::{Dim, Facts, Graph, Links, Node, Tensor};
+use qat_graph::{Dim, Facts, Graph, Node, Tensor, UseDef};
 
 use crate::probe;
 use flow::Values;
 pub(crate) use flow::{from_data, reads_only_shape};
-pub use profile::{Meaning, Profile};
+pub use profile::{OutputKind, OutputSpec};
 pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;
 pub(crate) use tail::Tail;
@@ -40,9 +40,9 @@ pub(crate) use tail::Tail;
 pub(crate) type SharedProbe = Arc<OnceLock<Option<Facts>>>;
 
 /// A sorted graph, and what the questions about it have in common.
-pub struct Anatomy<'a> {
+pub struct GraphAnalysis<'a> {
     /// The graph, with the producer and the readers of each value.
-    pub links: Links<'a>,
+    pub use_def: UseDef<'a>,
     /// The type and shape of each value.
     pub facts: &'a Facts,
     /// The values that depend on the inputs' elements, and not only on their shapes.
@@ -53,25 +53,31 @@ pub struct Anatomy<'a> {
     class_axes: OnceCell<HashMap<&'a str, usize>>,
 }
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Prepares for questions about a sorted graph with these facts.
     pub fn new(graph: &'a Graph, facts: &'a Facts) -> Self {
         Self::with_probe(graph, facts, SharedProbe::default())
     }
 
-    /// Like [`Anatomy::new`], sharing the probed facts with others who ask about the same graph.
+    /// Like [`GraphAnalysis::new`], sharing the probed facts with others who ask about the same graph.
     pub(crate) fn with_probe(graph: &'a Graph, facts: &'a Facts, probed: SharedProbe) -> Self {
-        Self { links: Links::new(graph), facts, from_data: flow::from_data(graph), probed, class_axes: OnceCell::new() }
+        Self {
+            use_def: UseDef::new(graph),
+            facts,
+            from_data: flow::from_data(graph),
+            probed,
+            class_axes: OnceCell::new(),
+        }
     }
 
     /// Carries the facts over to a graph that differs from this one only in its outputs.
-    pub(crate) fn with_other_outputs<'b>(&'b self, graph: &'b Graph) -> Anatomy<'b> {
-        Anatomy::with_probe(graph, self.facts, self.probed.clone())
+    pub(crate) fn with_other_outputs<'b>(&'b self, graph: &'b Graph) -> GraphAnalysis<'b> {
+        GraphAnalysis::with_probe(graph, self.facts, self.probed.clone())
     }
 
     /// Returns the facts at made-up sizes for the axes that vary, if the graph takes any.
     pub fn probed(&self) -> Option<&Facts> {
-        self.probed.get_or_init(|| probe::any_facts(self.links.graph)).as_ref()
+        self.probed.get_or_init(|| probe::any_facts(self.use_def.graph)).as_ref()
     }
 
     /// Returns the probed facts if there are any, and else the declared ones.
@@ -87,7 +93,7 @@ impl<'a> Anatomy<'a> {
     /// Returns the axis of a value that holds the classes: that of the last Softmax, or else the
     /// one where the last layer's output channels end up.
     pub fn class_axis(&self, name: &str) -> Option<usize> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let declared = self.class_axes.get_or_init(|| class_axis::class_axes(graph, self.facts));
         if let Some(&axis) = declared.get(name) {
             return Some(axis);
@@ -125,12 +131,12 @@ impl<'a> Anatomy<'a> {
 
     /// Follows a value back through the nodes that only move or round its elements.
     pub(crate) fn origin(&self, name: &'a str) -> &'a str {
-        self.links.trace_back(name, keeps_values).0
+        self.use_def.trace_back(name, keeps_values).0
     }
 
     /// Returns the node that computed a value's elements, however they were moved or rounded since.
     pub(crate) fn origin_node(&self, name: &'a str) -> Option<&'a Node> {
-        self.links.producer(self.origin(name))
+        self.use_def.producer(self.origin(name))
     }
 
     /// Returns the constant whose elements a value holds, and the nodes between the two.
@@ -138,8 +144,8 @@ impl<'a> Anatomy<'a> {
         if self.from_data.contains(name) {
             return None;
         }
-        let (origin, path) = self.links.trace_back(name, keeps_values);
-        Some((self.links.graph.constant(origin)?, path))
+        let (origin, path) = self.use_def.trace_back(name, keeps_values);
+        Some((self.use_def.graph.constant(origin)?, path))
     }
 }
 

@@ -7,7 +7,7 @@ use qat_graph::Tensor;
 
 /// What the numbers in an output stand for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Meaning {
+pub enum OutputKind {
     /// Each vector holds the logits or probabilities of classes that exclude each other.
     Classes,
     /// Each element is the probability of something, or its logit.
@@ -23,7 +23,7 @@ pub enum Meaning {
 }
 
 /// Names the loss by which such an output is imitated.
-impl fmt::Display for Meaning {
+impl fmt::Display for OutputKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Classes => "KL divergence of its classes",
@@ -41,9 +41,9 @@ impl fmt::Display for Meaning {
 
 /// What an output holds, and how that is laid out.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
+pub struct OutputSpec {
     /// What its numbers stand for.
-    pub meaning: Meaning,
+    pub meaning: OutputKind,
     /// The axis of its classes, features or channels. `None` if it has one number at each place.
     pub axis: Option<usize>,
     /// In detections, the channels that hold probabilities.
@@ -53,7 +53,7 @@ pub struct Profile {
     pub mask: Option<String>,
 }
 
-impl Profile {
+impl OutputSpec {
     /// Returns the number of channels in a value of this shape, and how far apart they lie.
     pub fn channels(&self, shape: &[usize]) -> (usize, usize) {
         match self.axis {

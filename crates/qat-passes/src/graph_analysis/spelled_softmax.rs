@@ -3,7 +3,7 @@
 use qat_graph::operators::{self, Role, reduce};
 use qat_graph::{Builder, Dim, Graph, Node};
 
-use super::Anatomy;
+use super::GraphAnalysis;
 
 /// Nodes that together compute a Softmax.
 pub struct SpelledSoftmax<'a> {
@@ -23,13 +23,13 @@ impl<'a> SpelledSoftmax<'a> {
     }
 
     /// Finds the one that ends in this node, if a Softmax could take its place.
-    pub fn exact(anatomy: &Anatomy<'a>, node: &'a Node) -> Option<Self> {
-        SoftmaxMatcher { anatomy, skipped: &["Identity"] }.find(node)
+    pub fn exact(analysis: &GraphAnalysis<'a>, node: &'a Node) -> Option<Self> {
+        SoftmaxMatcher { analysis, skipped: &["Identity"] }.find(node)
     }
 
     /// Finds the one that ends in this node, even with quantizers between its parts.
-    pub fn rounded(anatomy: &Anatomy<'a>, node: &'a Node) -> Option<Self> {
-        SoftmaxMatcher { anatomy, skipped: &["Identity", "qat.FakeQuant"] }.find(node)
+    pub fn rounded(analysis: &GraphAnalysis<'a>, node: &'a Node) -> Option<Self> {
+        SoftmaxMatcher { analysis, skipped: &["Identity", "qat.FakeQuant"] }.find(node)
     }
 
     /// Returns the value whose Softmax this is, and writes any nodes that it needs.
@@ -44,7 +44,7 @@ impl<'a> SpelledSoftmax<'a> {
 
 /// Matches the ways to spell a Softmax, from the last node back.
 struct SoftmaxMatcher<'r, 'a> {
-    anatomy: &'r Anatomy<'a>,
+    analysis: &'r GraphAnalysis<'a>,
     /// The operators that may lie between the parts.
     skipped: &'static [&'static str],
 }
@@ -56,7 +56,7 @@ impl<'a> SoftmaxMatcher<'_, 'a> {
 
     /// Follows a value back through the skipped operators, and any that `also_skips` accepts.
     fn before(&self, name: &'a str, also_skips: impl Fn(&Node) -> bool) -> &'a str {
-        self.anatomy.links.trace_back(name, |node| node.is_any(self.skipped) || also_skips(node)).0
+        self.analysis.use_def.trace_back(name, |node| node.is_any(self.skipped) || also_skips(node)).0
     }
 
     fn origin(&self, name: &'a str) -> &'a str {
@@ -69,7 +69,7 @@ impl<'a> SoftmaxMatcher<'_, 'a> {
 
     /// Returns the node that a value comes from, if it is of this kind.
     fn made_by(&self, name: &'a str, kind: &str) -> Option<&'a Node> {
-        self.anatomy.links.producer(self.origin(name)).filter(|node| node.is(kind))
+        self.analysis.use_def.producer(self.origin(name)).filter(|node| node.is(kind))
     }
 
     /// Returns what the node divides by, with a Div or with a Mul by a reciprocal.
@@ -85,12 +85,12 @@ impl<'a> SoftmaxMatcher<'_, 'a> {
 
     /// Matches `exp(x) / sum(exp(x))`.
     fn quotient(&self, node: &'a Node) -> Option<SpelledSoftmax<'a>> {
-        let shape = |name| self.anatomy.shape(name);
+        let shape = |name| self.analysis.shape(name);
         let divisor = self.unexpanded(self.divisor(node)?);
         let exp = self.made_by(node.input(0)?, "Exp")?;
         let sums = self.before(divisor, |node| operators::role(node) == Role::Reshape);
         let sum = self.made_by(sums, "ReduceSum").filter(|sum| self.origin(&sum.inputs[0]) == exp.outputs[0])?;
-        let [axis] = reduce::axes(&self.anatomy.facts.site(sum)).ok()?[..] else { return None };
+        let [axis] = reduce::axes(&self.analysis.facts.ctx(sum)).ok()?[..] else { return None };
 
         let x = exp.input(0)?;
         let whole = shape(node.output(0)?);
@@ -115,11 +115,11 @@ impl<'a> SoftmaxMatcher<'_, 'a> {
         let [complement, chance] = node.inputs.as_slice() else { return None };
         let sub = self.made_by(complement, "Sub")?;
         let input = self.made_by(chance, "Sigmoid")?.input(0)?;
-        let minuend = self.anatomy.links.graph.constant(self.origin(&sub.inputs[0]))?;
-        let axis = self.anatomy.facts.site(node).axis(0).ok()?;
+        let minuend = self.analysis.use_def.graph.constant(self.origin(&sub.inputs[0]))?;
+        let axis = self.analysis.facts.ctx(node).axis(0).ok()?;
         let matches = self.origin(&sub.inputs[1]) == self.origin(chance)
             && *minuend.to_f32() == [1.0]
-            && self.anatomy.shape(input).get(axis) == Some(&Some(1));
+            && self.analysis.shape(input).get(axis) == Some(&Some(1));
         matches.then_some(SpelledSoftmax { input, axis: axis as i64, is_binary: true })
     }
 }

@@ -5,16 +5,16 @@ use qat_graph::ValueInfo;
 
 use super::real_output::LossSubject;
 use crate::analysis::AnalyzedModel;
-use crate::anatomy::Profile;
+use crate::graph_analysis::OutputSpec;
 use crate::loss::{LossKind, LossOptions, has_unread_outputs, read_values};
 use crate::normalize::fact_of_end;
 
 /// A model's inputs, and what is known of the first value that a label loss would read.
-pub struct Outline {
+pub struct ModelSignature {
     /// The inputs that the data must give.
     pub inputs: Vec<ValueInfo>,
     /// What that value means, and along which axis.
-    pub profile: Profile,
+    pub profile: OutputSpec,
     /// Whether that value has one number for each sample.
     pub has_one_number_a_sample: bool,
     /// Whether that value holds a language model's logits for the next token.
@@ -27,21 +27,21 @@ pub struct Outline {
 
 impl AnalyzedModel {
     /// Describes what the model takes and gives. The kind of `loss` does not matter.
-    pub fn outline(&self, loss: &LossOptions) -> Result<Outline> {
+    pub fn signature(&self, loss: &LossOptions) -> Result<ModelSignature> {
         let LossSubject { model, loss, .. } = LossSubject::new(self, loss);
         let working = model.working()?;
-        let anatomy = working.anatomy();
+        let analysis = working.graph_analysis();
         let plain = LossOptions { on: loss.on.clone(), ..LossOptions::default() };
-        let read = read_values(&anatomy, &plain)?.swap_remove(0);
+        let read = read_values(&analysis, &plain)?.swap_remove(0);
         let fact = fact_of_end(working.graph, working.facts, &read)?;
         let labelled = LossOptions { kind: LossKind::CrossEntropy, class_weights: Vec::new(), ..loss };
-        Ok(Outline {
-            has_own_loss: anatomy.named_loss(&labelled.on).is_some(),
-            has_unread_outputs: has_unread_outputs(&anatomy, &labelled).unwrap_or(false),
+        Ok(ModelSignature {
+            has_own_loss: analysis.named_loss(&labelled.on).is_some(),
+            has_unread_outputs: has_unread_outputs(&analysis, &labelled).unwrap_or(false),
             inputs: working.graph.inputs.clone(),
-            profile: anatomy.profile(&read),
+            profile: analysis.profile(&read),
             has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Some(1)]),
-            predicts_next_token: anatomy.predicts_next_token(&read),
+            predicts_next_token: analysis.predicts_next_token(&read),
         })
     }
 }

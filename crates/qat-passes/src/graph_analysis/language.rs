@@ -3,14 +3,14 @@
 use qat_graph::{Node, Tensor};
 
 use super::caches::is_fused_attention;
-use super::{Anatomy, flow};
+use super::{GraphAnalysis, flow};
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Whether a value has, at each of several places, a score for each row of a table that the
     /// input looks up.
     pub(super) fn scores_vocabulary(&self, name: &str) -> bool {
         let has_as_many_rows = |node: &Node| self.facts[&node.inputs[0]].shape.first() == self.shape(name).last();
-        let mut lookups = self.links.graph.nodes.iter().filter(|node| node.is("Gather") && self.is_lookup(node));
+        let mut lookups = self.use_def.graph.nodes.iter().filter(|node| node.is("Gather") && self.is_lookup(node));
         self.facts[name].rank() == 3 && self.class_axis(name) == Some(2) && lookups.any(has_as_many_rows)
     }
 
@@ -20,7 +20,7 @@ impl<'a> Anatomy<'a> {
         if !self.scores_vocabulary(name) {
             return false;
         }
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         graph.output_names().iter().any(|output| self.is_cache(output))
             || graph.nodes.iter().any(says_causal)
             || !graph.nodes.iter().any(|node| self.may_look_ahead(node, name))
@@ -37,7 +37,7 @@ impl<'a> Anatomy<'a> {
 
     /// Whether the graph stores a triangular mask, or computes one from shapes.
     fn has_causal_mask(&self) -> bool {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let facts = self.fullest_facts();
         let names = graph.initializers.keys().map(String::as_str).chain(graph.nodes.iter().flat_map(flow::outputs));
         names.filter_map(|name| facts.value(name)).any(is_triangle)

@@ -2,12 +2,12 @@
 
 use qat_graph::{Extent, Fact, Node, ValueInfo};
 
-use super::Anatomy;
+use super::GraphAnalysis;
 use super::caches::is_fused_attention;
 use super::flow::{self, Values};
 use crate::probe;
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Returns the mask for the second axis of a value, if that axis counts tokens.
     pub(super) fn padding_mask(&self, name: &str) -> Option<&'a str> {
         let reaches_scores = self.values_reaching(|node| node.is("Softmax") || is_fused_attention(node));
@@ -23,7 +23,7 @@ impl<'a> Anatomy<'a> {
             let is_named_otherwise = ["position", "type", "ids"].iter().any(|word| words.contains(word));
             words.contains("mask") || (only_hides_scores && !is_named_otherwise && fact.dtype.is_integer())
         };
-        let mut inputs = self.links.graph.inputs.iter();
+        let mut inputs = self.use_def.graph.inputs.iter();
         let mask = inputs.find(|input| is_mask(&input.name) && self.has_length_of(name, input))?;
         Some(&mask.name)
     }
@@ -31,7 +31,7 @@ impl<'a> Anatomy<'a> {
     /// Returns the values whose elements reach a node for which `is_end` holds, with no layer or
     /// lookup on the way.
     fn values_reaching(&self, is_end: impl Fn(&Node) -> bool) -> Values<'a> {
-        flow::before_through(self.links.graph, is_end, |node| !self.is_layer(node) && !self.is_lookup(node))
+        flow::before_through(self.use_def.graph, is_end, |node| !self.is_layer(node) && !self.is_lookup(node))
     }
 
     /// Whether the second axis of a value is as long as the mask's, and not only by chance.
@@ -41,7 +41,7 @@ impl<'a> Anatomy<'a> {
         if length_of(name) != Some(length) {
             return false;
         }
-        let inputs = self.links.graph.inputs.iter();
+        let inputs = self.use_def.graph.inputs.iter();
         let as_long: Vec<&ValueInfo> = inputs.filter(|info| second_extent(info) == second_extent(mask)).collect();
         if as_long.len() < 2 || !matches!(second_extent(mask), Some(Extent::Named(_))) {
             return true;
@@ -61,7 +61,7 @@ impl<'a> Anatomy<'a> {
         batch_size: Option<usize>,
         length: usize,
     ) -> Option<usize> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let mut facts = probe::sources(graph, batch_size, length)?;
         for info in inputs {
             let mut shape = facts[&info.name].shape.clone();

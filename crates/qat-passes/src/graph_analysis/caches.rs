@@ -4,7 +4,7 @@ use qat_graph::Node;
 use qat_graph::operators::layer::{self, LayerKind};
 
 use super::flow::{self, Values};
-use super::{Anatomy, keeps_values};
+use super::{GraphAnalysis, keeps_values};
 
 /// How many nodes may scale and mask attention's scores before their Softmax.
 const MAX_SCORE_ADJUSTMENTS: usize = 7;
@@ -17,13 +17,13 @@ struct AttentionPath<'a> {
     products: Vec<&'a str>,
 }
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Whether an output is a cache: something that the model's own attention reads, or that a
     /// fused attention hands back.
     pub fn is_cache(&self, output: &'a str) -> bool {
         let origin = self.origin(output);
         let mut origins = vec![origin];
-        if let Some(producer) = self.links.producer(origin) {
+        if let Some(producer) = self.use_def.producer(origin) {
             if is_fused_attention(producer) && producer.output(0) != Some(origin) {
                 return true;
             }
@@ -33,25 +33,25 @@ impl<'a> Anatomy<'a> {
             }
         }
         let is_attended = |origin: &'a str| !self.attention_path(origin).products.is_empty();
-        self.links.graph.outputs.len() > 1 && self.facts[output].rank() >= 3 && origins.into_iter().any(is_attended)
+        self.use_def.graph.outputs.len() > 1 && self.facts[output].rank() >= 3 && origins.into_iter().any(is_attended)
     }
 
     /// Returns the caches, the values between them and attention, and the outputs of the products
     /// that read them.
     pub fn cache_values(&self) -> Values<'a> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let returned = graph.output_names().into_iter().filter(|name| self.is_cache(name));
         let taken = graph.inputs.iter().filter(|info| info.empty_cache_shape(1).is_some());
         let mut found = Values::new();
         for cache in returned.chain(taken.map(|info| info.name.as_str())) {
-            let (origin, moves) = self.links.trace_back(cache, keeps_values);
+            let (origin, moves) = self.use_def.trace_back(cache, keeps_values);
             let path = self.attention_path(origin);
             found.insert(cache);
             found.extend(moves.into_iter().flat_map(flow::outputs));
             found.extend(path.values);
             found.extend(path.products);
         }
-        found.retain(|name| self.links.producer(name).is_none_or(|node| !self.is_layer(node)));
+        found.retain(|name| self.use_def.producer(name).is_none_or(|node| !self.is_layer(node)));
         found
     }
 
@@ -62,7 +62,7 @@ impl<'a> Anatomy<'a> {
         let mut next = 0;
         while let Some(&name) = values.get(next) {
             next += 1;
-            for &(node, index) in self.links.readers(name) {
+            for &(node, index) in self.use_def.readers(name) {
                 let operands = self.data_inputs(node).count();
                 let scales = node.is_any(&["Mul", "Div"]) && operands == 1;
                 let moves = index == 0 && keeps_values(node);
@@ -90,7 +90,7 @@ impl<'a> Anatomy<'a> {
     fn follows_softmax(&self, node: &'a Node) -> bool {
         let mut producer = self.origin_node(&node.inputs[0]);
         if let Some(guard) = producer.filter(|node| node.is("Where")) {
-            producer = self.links.producer(&guard.inputs[2]);
+            producer = self.use_def.producer(&guard.inputs[2]);
         }
         producer.is_some_and(|node| node.is("Softmax"))
     }
@@ -100,7 +100,7 @@ impl<'a> Anatomy<'a> {
         let adjusts = |node: &Node| keeps_values(node) || node.is_any(&["Add", "Mul", "Div", "Where", "Tanh"]);
         let mut scores = vec![node.outputs[0].as_str()];
         for _ in 0..=MAX_SCORE_ADJUSTMENTS {
-            let uses = scores.iter().flat_map(|name| self.links.readers(name));
+            let uses = scores.iter().flat_map(|name| self.use_def.readers(name));
             let readers: Vec<&Node> = uses.map(|&(reader, _)| reader).collect();
             if readers.iter().any(|node| node.is("Softmax")) {
                 return true;

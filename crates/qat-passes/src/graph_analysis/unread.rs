@@ -3,14 +3,14 @@
 use qat_graph::Node;
 use qat_graph::operators::{self, Role};
 
-use super::Anatomy;
+use super::GraphAnalysis;
 use super::flow::{self, Values};
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Returns those of the outputs that are results of layers, and do not follow from the values
     /// that the loss reads.
     pub fn unread_outputs(&self, outputs: &[&'a str], read: &[&'a str]) -> Vec<&'a str> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let has_weights = |node: &Node| self.is_layer(node) || self.is_lookup(node);
         let results = flow::after(graph, has_weights);
 
@@ -29,7 +29,7 @@ impl<'a> Anatomy<'a> {
 
     /// Follows a value back through the nodes that drop none of their one varying input's elements.
     fn before_reversible_nodes(&self, mut name: &'a str) -> &'a str {
-        while let Some(node) = self.links.producer(name) {
+        while let Some(node) = self.use_def.producer(name) {
             let keeps_all = matches!(operators::role(node), Role::Reshape | Role::Elementwise)
                 || node.is_any(&["Transpose", "Cast", "qat.FakeQuant", "Softmax", "LogSoftmax"]);
             match self.only_data_input(node) {

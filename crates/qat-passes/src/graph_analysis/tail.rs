@@ -2,7 +2,7 @@
 //! NonMaxSuppression does.
 
 use indexmap::IndexSet;
-use qat_graph::{Graph, Links, Node};
+use qat_graph::{Graph, Node, UseDef};
 
 use super::flow::{self, Values};
 use super::keeps_values;
@@ -23,7 +23,7 @@ impl<'a> Tail<'a> {
     /// Collects the nodes for which `is_start` holds, the selections that no layer follows, and all
     /// that depends on either.
     pub fn of(graph: &'a Graph, is_start: impl Fn(&Node) -> bool) -> Self {
-        let links = Links::new(graph);
+        let use_def = UseDef::new(graph);
         let from_data = flow::from_data(graph);
         let is_layer = |node: &Node| flow::weight_of(node, &from_data).is_some();
         let before_layers = flow::before(graph, is_layer);
@@ -38,7 +38,7 @@ impl<'a> Tail<'a> {
         let mut sources = IndexSet::new();
         for node in nodes.iter().filter(|node| !flow::reads_only_shape(node)) {
             for name in node.reads().into_iter().filter(|name| !values.contains(name)) {
-                let source = whole_of(&links, before_comparison(&links, name));
+                let source = whole_of(&use_def, before_comparison(&use_def, name));
                 if results.contains(source) {
                     sources.insert(source);
                 }
@@ -64,9 +64,9 @@ impl<'a> Tail<'a> {
 
 /// Returns the scores that were compared with a threshold to give a value, or else the value
 /// itself.
-fn before_comparison<'a>(links: &Links<'a>, name: &'a str) -> &'a str {
-    let (origin, _) = links.trace_back(name, keeps_values);
-    let comparison = links.producer(origin).filter(|node| node.is_any(&COMPARISONS));
+fn before_comparison<'a>(use_def: &UseDef<'a>, name: &'a str) -> &'a str {
+    let (origin, _) = use_def.trace_back(name, keeps_values);
+    let comparison = use_def.producer(origin).filter(|node| node.is_any(&COMPARISONS));
     comparison.and_then(|node| node.input(0)).unwrap_or(name)
 }
 
@@ -74,16 +74,16 @@ fn before_comparison<'a>(links: &Links<'a>, name: &'a str) -> &'a str {
 ///
 /// A detector joins its boxes and scores, and its tail takes them apart again. Only the whole shows
 /// which is which.
-fn whole_of<'a>(links: &Links<'a>, part: &'a str) -> &'a str {
+fn whole_of<'a>(use_def: &UseDef<'a>, part: &'a str) -> &'a str {
     let moves = |node: &&Node| keeps_values(node) || node.is_any(&["Split", "QuantizeLinear", "DequantizeLinear"]);
     let mut origin = part;
     let mut whole = part;
-    while let Some(node) = links.producer(origin).filter(moves) {
+    while let Some(node) = use_def.producer(origin).filter(moves) {
         let Some(input) = node.input(0) else { break };
         origin = input;
         if node.is_any(&["Slice", "Split", "Gather"]) {
             whole = input;
         }
     }
-    if links.producer(origin).is_some_and(|node| node.is("Concat")) { whole } else { part }
+    if use_def.producer(origin).is_some_and(|node| node.is("Concat")) { whole } else { part }
 }

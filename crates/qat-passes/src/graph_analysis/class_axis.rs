@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::operators::{self, Role, reduce, reshape};
-use qat_graph::{Dim, Facts, Graph, Site};
+use qat_graph::{Dim, Facts, Graph, InferenceContext};
 
 use super::flow;
 
@@ -17,10 +17,10 @@ pub fn class_axes<'a>(graph: &'a Graph, facts: &Facts) -> HashMap<&'a str, usize
         if flow::reads_only_shape(node) || !node.inputs.iter().any(|name| from_data.contains(name.as_str())) {
             continue;
         }
-        let site = facts.site(node);
+        let ctx = facts.ctx(node);
         for name in flow::outputs(node) {
             let shape = &facts[name].shape;
-            let axis = own_axis(&site, shape.len(), &from_data).or_else(|| inherited_axis(&site, shape, &axes));
+            let axis = own_axis(&ctx, shape.len(), &from_data).or_else(|| inherited_axis(&ctx, shape, &axes));
             if let Some(axis) = axis.filter(|&axis| axis < shape.len()) {
                 axes.insert(name, axis);
             }
@@ -31,11 +31,11 @@ pub fn class_axes<'a>(graph: &'a Graph, facts: &Facts) -> HashMap<&'a str, usize
 }
 
 /// Returns the class axis that a Softmax or a layer gives to an output of this rank.
-fn own_axis(site: &Site, rank: usize, from_data: &HashSet<&str>) -> Option<usize> {
-    if site.node.is_any(&["Softmax", "LogSoftmax"]) {
-        return site.axis(-1).ok();
+fn own_axis(ctx: &InferenceContext, rank: usize, from_data: &HashSet<&str>) -> Option<usize> {
+    if ctx.node.is_any(&["Softmax", "LogSoftmax"]) {
+        return ctx.axis(-1).ok();
     }
-    let layer = layer::of(site.node)?;
+    let layer = layer::of(ctx.node)?;
     if layer.kind() == LayerKind::MatrixProduct && !from_data.contains(layer.data()?) {
         // The weight is on the left, so its channels are the product's rows.
         return rank.checked_sub(2);
@@ -45,15 +45,15 @@ fn own_axis(site: &Site, rank: usize, from_data: &HashSet<&str>) -> Option<usize
 
 /// Returns where the class axis of the first input that passes one on is in an output of this
 /// shape.
-fn inherited_axis(site: &Site, output: &[Dim], axes: &HashMap<&str, usize>) -> Option<usize> {
-    let mut inputs = site.node.inputs.iter().enumerate();
-    inputs.find_map(|(index, name)| carried_axis(site, index, *axes.get(name.as_str())?, output))
+fn inherited_axis(ctx: &InferenceContext, output: &[Dim], axes: &HashMap<&str, usize>) -> Option<usize> {
+    let mut inputs = ctx.node.inputs.iter().enumerate();
+    inputs.find_map(|(index, name)| carried_axis(ctx, index, *axes.get(name.as_str())?, output))
 }
 
 /// Returns where `axis` of the input at `index` is in an output of this shape.
-fn carried_axis(site: &Site, index: usize, axis: usize, output: &[Dim]) -> Option<usize> {
-    let node = site.node;
-    let input = &site.input(index).shape;
+fn carried_axis(ctx: &InferenceContext, index: usize, axis: usize, output: &[Dim]) -> Option<usize> {
+    let node = ctx.node;
+    let input = &ctx.input(index).shape;
     let counted_from_end = (axis + output.len()).checked_sub(input.len());
     let role = operators::role(node);
     if role == Role::Elementwise {
@@ -63,21 +63,21 @@ fn carried_axis(site: &Site, index: usize, axis: usize, output: &[Dim]) -> Optio
     } else if role == Role::Reshape {
         reshaped_axis(input, axis, output)
     } else if node.is("Transpose") {
-        reshape::permutation(site).ok()?.iter().position(|&from| from == axis)
+        reshape::permutation(ctx).ok()?.iter().position(|&from| from == axis)
     } else if node.is("GatherND") {
         let batch_axes = usize::try_from(node.int("batch_dims").unwrap_or(0)).ok()?;
-        let indexed_axes = (*site.input(1).shape.last()?)?;
+        let indexed_axes = (*ctx.input(1).shape.last()?)?;
         if axis >= batch_axes + indexed_axes { counted_from_end } else { None }
     } else if input.len() == output.len() {
         Some(axis)
     } else if node.is("Gather") {
-        match axis.cmp(&site.axis(0).ok()?) {
+        match axis.cmp(&ctx.axis(0).ok()?) {
             Ordering::Less => Some(axis),
             Ordering::Equal => None,
             Ordering::Greater => counted_from_end,
         }
     } else if node.op_type.starts_with("Reduce") {
-        let removed = reduce::axes(site).ok()?;
+        let removed = reduce::axes(ctx).ok()?;
         let removed_before = removed.iter().filter(|&&other| other < axis).count();
         (!removed.contains(&axis)).then(|| axis - removed_before)
     } else {

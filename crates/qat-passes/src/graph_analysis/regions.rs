@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use qat_graph::{Node, Tensor};
 
-use super::Anatomy;
+use super::GraphAnalysis;
 use super::fixed_layers::{is_box_conversion, is_filter_bank, is_fourier_basis, is_ramp};
 use super::flow::{self, Values};
 
@@ -33,11 +33,11 @@ fn id(node: &Node) -> &str {
     node.output(0).unwrap_or_default()
 }
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Finds the fixed layers, the front end and the decoding. A graph without learned layers has
     /// none of them.
     pub fn regions(&self) -> Regions<'a> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let bases = self.fourier_bases();
         let fixed_layers = self.fixed_layers(&bases);
         let is_learned = |node: &Node| self.is_layer(node) && !fixed_layers.contains(id(node));
@@ -60,7 +60,7 @@ impl<'a> Anatomy<'a> {
     /// Returns the nodes on the data that lie before or after a Fourier basis, up to the first
     /// learned layer.
     fn front_end(&self, bases: &Values, after_learned: &Values) -> Values<'a> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let is_first_basis = |node: &Node| bases.contains(id(node)) && !after_learned.contains(id(node));
         let before = flow::before(graph, is_first_basis);
         let after = flow::after(graph, is_first_basis);
@@ -100,14 +100,14 @@ impl<'a> Anatomy<'a> {
 
     /// Returns the layers whose weight is a Fourier basis.
     fn fourier_bases(&self) -> Values<'a> {
-        let nodes = self.links.graph.nodes.iter();
+        let nodes = self.use_def.graph.nodes.iter();
         nodes.filter(|node| self.stored_weight(node).is_some_and(is_fourier_basis)).map(id).collect()
     }
 
     /// Returns the layers whose weights were computed: the Fourier bases, the filter banks after
     /// them, a pre-emphasis before them, and a detector's conversions.
     fn fixed_layers(&self, bases: &Values) -> Values<'a> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let is_basis = |node: &Node| bases.contains(id(node));
         let keeps_spectrum = |node: &'a Node| {
             // Without a basis there is no spectrum, and no need to read the weights.

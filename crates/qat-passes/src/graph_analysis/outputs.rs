@@ -4,9 +4,9 @@ use indexmap::IndexSet;
 use qat_graph::Node;
 use qat_graph::operators::{self, Role};
 
-use super::profile::{Meaning, Profile};
+use super::profile::{OutputKind, OutputSpec};
 use super::tail::Tail;
-use super::{Anatomy, keeps_values};
+use super::{GraphAnalysis, keeps_values};
 use crate::float_model::PREFIX;
 
 /// The greatest norm that a row of a layer that gives class scores is taken to have.
@@ -16,11 +16,11 @@ const MAX_SPREAD_RATIO: f32 = 4.0;
 /// The last axis of an image may hold its channels only if it is no longer than this.
 const MAX_IMAGE_CHANNELS: usize = 4;
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Returns what to compare of these outputs: the floats that are no cache, and for any that a
     /// TopK or an ArgMax has selected, what that chose from.
     pub fn compared(&self, outputs: &[&'a str]) -> Vec<&'a str> {
-        let tail = Tail::of(self.links.graph, |_| false);
+        let tail = Tail::of(self.use_def.graph, |_| false);
         let (selected, computed): (Vec<&str>, Vec<&str>) = outputs.iter().partition(|name| tail.values.contains(*name));
         let mut compared: IndexSet<&str> = computed.iter().copied().collect();
         if !selected.is_empty() {
@@ -39,13 +39,13 @@ impl<'a> Anatomy<'a> {
     pub fn computation(&self, name: &'a str) -> Option<(&'a Node, Vec<&'a Node>)> {
         let rearranges = |node: &Node| operators::role(node) == Role::Reshape || node.is("Transpose");
         let (origin, mut path) =
-            self.links.trace_back(name, |node| rearranges(node) || node.is_any(&["qat.FakeQuant", "Cast"]));
+            self.use_def.trace_back(name, |node| rearranges(node) || node.is_any(&["qat.FakeQuant", "Cast"]));
         path.retain(|node| rearranges(node));
-        Some((self.links.producer(origin)?, path))
+        Some((self.use_def.producer(origin)?, path))
     }
 
     /// Works out what a value holds, and how that is laid out.
-    pub fn profile(&self, name: &'a str) -> Profile {
+    pub fn profile(&self, name: &'a str) -> OutputSpec {
         if let Some(detections) = self.detections(name) {
             return detections;
         }
@@ -53,16 +53,26 @@ impl<'a> Anatomy<'a> {
         // The second axis cannot count both classes and tokens.
         let mask = if class_axis == Some(1) { None } else { self.padding_mask(name) };
         let axis = class_axis.or_else(|| self.likely_channel_axis(name, mask));
-        Profile { meaning: self.meaning(name, axis), axis, score_channels: Vec::new(), mask: mask.map(str::to_owned) }
+        OutputSpec {
+            meaning: self.meaning(name, axis),
+            axis,
+            score_channels: Vec::new(),
+            mask: mask.map(str::to_owned),
+        }
     }
 
     /// Describes a value in which some channels hold probabilities and others do not.
-    fn detections(&self, name: &'a str) -> Option<Profile> {
+    fn detections(&self, name: &'a str) -> Option<OutputSpec> {
         for axis in 1..self.shape(name).len() {
             let Some(is_chance) = self.chances_along(name, axis) else { continue };
             if is_chance.contains(&true) && is_chance.contains(&false) {
                 let score_channels = (0..is_chance.len()).filter(|&channel| is_chance[channel]).collect();
-                return Some(Profile { meaning: Meaning::Detections, axis: Some(axis), score_channels, mask: None });
+                return Some(OutputSpec {
+                    meaning: OutputKind::Detections,
+                    axis: Some(axis),
+                    score_channels,
+                    mask: None,
+                });
             }
         }
         None
@@ -84,7 +94,7 @@ impl<'a> Anatomy<'a> {
     }
 
     /// Works out what a value with this axis of channels stands for. The surest signs come first.
-    fn meaning(&self, name: &'a str, axis: Option<usize>) -> Meaning {
+    fn meaning(&self, name: &'a str, axis: Option<usize>) -> OutputKind {
         let width = self.width(name, axis);
         let has_class_axis = self.class_axis(name).is_some();
         let last_node = self.computation(name).map(|(node, _)| node);
@@ -94,26 +104,26 @@ impl<'a> Anatomy<'a> {
             is_chance.is_some_and(|is_chance| is_chance.contains(&true))
         };
         if comes_from(&["Softmax", "LogSoftmax"]) && has_class_axis && width != Some(1) {
-            Meaning::Classes
+            OutputKind::Classes
         } else if comes_from(&["Sigmoid"]) || holds_chances() {
-            Meaning::Chances
+            OutputKind::Chances
         } else if width == Some(1) {
-            Meaning::Numbers
+            OutputKind::Numbers
         } else if self.is_embedding(name, width) {
-            Meaning::Embedding
+            OutputKind::Embedding
         } else if has_class_axis && (self.scores_vocabulary(name) || self.is_read_as_classes(name)) {
-            Meaning::Classes
+            OutputKind::Classes
         } else if has_class_axis && self.may_be_classes(name) {
-            Meaning::ClassesOrNumbers
+            OutputKind::ClassesOrNumbers
         } else {
-            Meaning::Numbers
+            OutputKind::Numbers
         }
     }
 
     /// Whether the graph itself takes the ArgMax or the Softmax of a value.
     fn is_read_as_classes(&self, name: &'a str) -> bool {
-        let (origin, _) = self.links.trace_back(name, |node| operators::role(node) == Role::Reshape);
-        let readers = self.links.readers_past(origin, keeps_values);
+        let (origin, _) = self.use_def.trace_back(name, |node| operators::role(node) == Role::Reshape);
+        let readers = self.use_def.readers_past(origin, keeps_values);
         readers.iter().any(|(node, _)| node.is_any(&["ArgMax", "Softmax", "LogSoftmax"]))
     }
 

@@ -4,9 +4,9 @@ use qat_graph::Node;
 use qat_graph::operators::{self, Role, reshape};
 
 use super::class_axis::reshaped_axis;
-use super::{Anatomy, keeps_values};
+use super::{GraphAnalysis, keeps_values};
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Returns, for each position along an axis, whether it holds what a Sigmoid gave, moved at
     /// most. `None` means that this cannot be told.
     pub(super) fn chances_along(&self, name: &'a str, axis: usize) -> Option<Vec<bool>> {
@@ -18,18 +18,18 @@ impl<'a> Anatomy<'a> {
         }
 
         // Go back one node at a time, to keep track of the axis.
-        let node = self.links.producer(name)?;
-        let site = self.fullest_facts().site(node);
+        let node = self.use_def.producer(name)?;
+        let ctx = self.fullest_facts().ctx(node);
         let input = node.input(0)?;
         if node.is("Concat") {
             let parts: Vec<_> = node.inputs.iter().map(|part| self.chances_along(part, axis)).collect::<Option<_>>()?;
-            if site.axis(0).ok()? == axis {
+            if ctx.axis(0).ok()? == axis {
                 return Some(parts.concat());
             }
             return Some((0..size).map(|at| parts.iter().all(|part| part.get(at) == Some(&true))).collect());
         }
         let input_axis = if node.is("Transpose") {
-            reshape::permutation(&site).ok()?[axis]
+            reshape::permutation(&ctx).ok()?[axis]
         } else if operators::role(node) == Role::Reshape {
             reshaped_axis(self.shape(name), axis, self.shape(input))?
         } else if self.shape(input).len() == self.shape(name).len() {
@@ -42,9 +42,9 @@ impl<'a> Anatomy<'a> {
 
     /// Returns the node that computed a value's elements, looking past moves and splits.
     fn node_before_moves(&self, name: &str) -> Option<&'a Node> {
-        let mut node = self.links.producer(name)?;
+        let mut node = self.use_def.producer(name)?;
         while keeps_values(node) || node.is("Split") {
-            node = self.links.producer(&node.inputs[0])?;
+            node = self.use_def.producer(&node.inputs[0])?;
         }
         Some(node)
     }

@@ -2,10 +2,10 @@
 
 use qat_graph::Node;
 
-use super::Anatomy;
+use super::GraphAnalysis;
 use super::flow::{self, Values, makes_any};
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Returns the value that is the model's own loss, if the user has named a single number as
     /// what the loss reads.
     pub fn named_loss<'n>(&self, loss_on: &'n [String]) -> Option<&'n str> {
@@ -17,7 +17,7 @@ impl<'a> Anatomy<'a> {
     /// Returns the outputs of the nodes that serve only the model's own loss. That loss is the
     /// named one, or any scalar output.
     pub fn own_loss(&self, loss_on: &[String]) -> Values<'a> {
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let named = self.named_loss(loss_on);
         let is_loss = |name: &str| {
             let fact = &self.facts[name];
@@ -25,7 +25,7 @@ impl<'a> Anatomy<'a> {
         };
         let (mut losses, predictions): (Values, Values) =
             graph.output_names().into_iter().partition(|name| is_loss(name));
-        if let Some(producer) = named.and_then(|name| self.links.producer(name)) {
+        if let Some(producer) = named.and_then(|name| self.use_def.producer(name)) {
             losses.extend(flow::outputs(producer));
         }
         if losses.is_empty() {
@@ -54,7 +54,7 @@ impl<'a> Anatomy<'a> {
         if predictions.is_empty() {
             return Values::new();
         }
-        let graph = self.links.graph;
+        let graph = self.use_def.graph;
         let feeds_prediction = flow::before(graph, |node| makes_any(node, predictions));
         let inputs = graph.inputs.iter().map(|info| info.name.as_str());
         inputs.filter(|name| !feeds_prediction.contains(name)).collect()

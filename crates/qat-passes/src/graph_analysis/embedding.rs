@@ -2,18 +2,18 @@
 
 use qat_graph::Node;
 
-use super::{Anatomy, keeps_values};
+use super::{GraphAnalysis, keeps_values};
 
 /// A narrower Tanh is more likely to bound a regression than to end a text's embedding.
 const MIN_POOLER_WIDTH: usize = 32;
 /// The ends of the names of the operators that normalize each vector.
 const VECTOR_NORMALIZATIONS: [&str; 3] = ["LayerNormalization", "RMSNormalization", "LpNormalization"];
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Whether a normalization follows the last layer, with at most a gain, a shift and pooling
     /// after it. `width` is the number of the value's channels.
     pub(super) fn is_embedding(&self, mut name: &'a str, width: Option<usize>) -> bool {
-        while let Some(node) = self.links.producer(name) {
+        while let Some(node) = self.use_def.producer(name) {
             let is_pooler = node.is("Tanh") && width >= Some(MIN_POOLER_WIDTH) && self.facts[name].rank() == 2;
             if is_pooler || self.normalizes_vectors(node) {
                 return true;
@@ -42,7 +42,7 @@ impl<'a> Anatomy<'a> {
 
     /// Whether a value is a product, of which one factor comes from a norm.
     fn is_scaled_by_norm(&self, name: &'a str) -> bool {
-        let Some(node) = self.links.producer(name) else { return false };
+        let Some(node) = self.use_def.producer(name) else { return false };
         node.is("Mul") && self.data_inputs(node).any(|name| self.is_norm(name))
     }
 
@@ -51,7 +51,7 @@ impl<'a> Anatomy<'a> {
     fn is_norm(&self, name: &'a str) -> bool {
         let producer_past_guards = |name: &'a str| {
             let is_guard = |node: &Node| keeps_values(node) || node.is_any(&["Add", "Clip", "Max", "Reciprocal"]);
-            self.links.producer(self.links.trace_back(name, is_guard).0)
+            self.use_def.producer(self.use_def.trace_back(name, is_guard).0)
         };
         let mut producer = producer_past_guards(name);
         if let Some(scaling) = producer.filter(|node| node.is_any(&["Div", "Mul"])) {

@@ -3,7 +3,7 @@
 use qat_graph::Node;
 use qat_graph::operators::layer::{self, LayerKind};
 
-use super::{Anatomy, flow, keeps_values};
+use super::{GraphAnalysis, flow, keeps_values};
 
 /// The operators that leave the spread about as it was.
 const KEEPS_SPREAD: [&str; 8] =
@@ -21,7 +21,7 @@ struct Spread {
     is_dense: bool,
 }
 
-impl<'a> Anatomy<'a> {
+impl<'a> GraphAnalysis<'a> {
     /// Returns what each channel along this axis varies by, if the value is a dense layer's output.
     pub fn dense_spread(&self, name: &'a str, axis: Option<usize>) -> Option<Vec<f32>> {
         let Spread { channels, is_dense } = self.spread(name, MAX_DEPTH)?;
@@ -37,7 +37,7 @@ impl<'a> Anatomy<'a> {
     /// Returns the spread of a value that lies at most `depth` nodes after a layer's input.
     fn spread(&self, name: &'a str, depth: usize) -> Option<Spread> {
         let depth = depth.checked_sub(1)?;
-        let node = self.links.producer(name)?;
+        let node = self.use_def.producer(name)?;
         if let Some(weight) = flow::weight_of(node, &self.from_data) {
             return self.layer_spread(node, weight);
         }
