@@ -36,7 +36,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             module.lazy_reset_grad();
             losses.push(loss);
         }
-        println!("Epoch {epoch}: loss {:.4}", losses.iter().sum::<f32>() / losses.len() as f32);
+        println!(
+            "Epoch {epoch}: loss {:.4}",
+            losses.iter().sum::<f32>() / losses.len() as f32
+        );
     }
 
     let exported = scratch.path().join("trained.onnx");
@@ -44,7 +47,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let test = Dataset::open(shipped.join("t10k-images-idx3-ubyte.gz"))?;
     for (when, file) in [("before", &model), ("after", &exported)] {
         let accuracy = qat::evaluate(file, &test, &Device::auto()?, &Default::default())?.accuracy;
-        println!("Accuracy {when} training: {:.2}%", 100.0 * accuracy.unwrap_or_default());
+        println!(
+            "Accuracy {when} training: {:.2}%",
+            100.0 * accuracy.unwrap_or_default()
+        );
     }
     Ok(())
 }
@@ -56,7 +62,11 @@ fn hinge(scores: &[f32], labels: &[i64]) -> (f32, Vec<f32>) {
     let share = 1.0 / labels.len() as f32;
     let mut loss = 0.0;
     let mut gradient = vec![0.0; scores.len()];
-    for ((scores, slopes), &label) in scores.chunks(classes).zip(gradient.chunks_mut(classes)).zip(labels) {
+    for ((scores, slopes), &label) in scores
+        .chunks(classes)
+        .zip(gradient.chunks_mut(classes))
+        .zip(labels)
+    {
         let right = label as usize;
         for wrong in (0..classes).filter(|&class| class != right) {
             let shortfall = 1.0 + scores[wrong] - scores[right];

@@ -9,8 +9,8 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use qat::{
-    CheckpointState, Dataset, Device, EvalOptions, ExportOptions, GenerateOptions, Module, Optimizer, Schedule,
-    Scheduler,
+    CheckpointState, Dataset, Device, EvalOptions, ExportOptions, GenerateOptions, Module,
+    Optimizer, Schedule, Scheduler,
 };
 
 const EPOCHS: u64 = 5;
@@ -18,7 +18,9 @@ const BATCH_SIZE: usize = 64;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let shipped = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
-    let digits = std::env::args_os().nth(1).map_or(shipped.clone(), PathBuf::from);
+    let digits = std::env::args_os()
+        .nth(1)
+        .map_or(shipped.clone(), PathBuf::from);
     let train = open(&digits, "train")?;
     let test = open(&digits, "t10k")?;
     let scratch = tempfile::tempdir()?;
@@ -29,8 +31,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     options.learn_scales = true;
     let summary = qat::generate_artifacts(&model, &artifacts, &options)?;
     println!("Fused {} quantizers.", summary.quantizers.len());
-    for quantizer in summary.quantizers.iter().filter(|quantizer| quantizer.zero_point_created) {
-        println!("The zero point of '{}' was missing, and was created.", quantizer.tensor);
+    for quantizer in summary
+        .quantizers
+        .iter()
+        .filter(|quantizer| quantizer.zero_point_created)
+    {
+        println!(
+            "The zero point of '{}' was missing, and was created.",
+            quantizer.tensor
+        );
     }
 
     let state = CheckpointState::load(artifacts.join("checkpoint.safetensors"))?;
@@ -46,7 +55,10 @@ fn main() -> Result<(), Box<dyn Error>> {
             optimizer.step()?;
             module.lazy_reset_grad();
         }
-        println!("Epoch {epoch}: loss {:.4}", total_loss / steps_per_epoch as f32);
+        println!(
+            "Epoch {epoch}: loss {:.4}",
+            total_loss / steps_per_epoch as f32
+        );
     }
 
     let exported = scratch.path().join("trained.onnx");
@@ -54,7 +66,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     for (when, file) in [("before", &model), ("after", &exported)] {
         let scores = qat::evaluate(file, &test, &Device::auto()?, &EvalOptions::default())?;
         let percent = 100.0 * scores.accuracy.unwrap_or_default();
-        println!("Accuracy {when} training: {percent:.2}% of {} test digits", scores.samples);
+        println!(
+            "Accuracy {when} training: {percent:.2}% of {} test digits",
+            scores.samples
+        );
     }
     Ok(())
 }
@@ -62,5 +77,9 @@ fn main() -> Result<(), Box<dyn Error>> {
 /// Opens the images of one split, gzipped or not.
 fn open(folder: &Path, split: &str) -> qat::Result<Dataset> {
     let plain = folder.join(format!("{split}-images-idx3-ubyte"));
-    Dataset::open(if plain.is_file() { plain } else { plain.with_extension("gz") })
+    Dataset::open(if plain.is_file() {
+        plain
+    } else {
+        plain.with_extension("gz")
+    })
 }

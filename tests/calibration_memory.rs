@@ -7,7 +7,10 @@ use qat::{Batch, Calibration, Dataset, Device, DeviceKind, DeviceOptions, Quanti
 #[global_allocator]
 static ALLOCATOR: PeakAlloc = PeakAlloc;
 
-const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/float.onnx");
+const MODEL: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../../artifacts/mnist/float.onnx"
+);
 const PIXELS: usize = 784;
 
 #[test]
@@ -19,11 +22,22 @@ fn sixty_times_the_samples_take_no_more_memory_than_their_row_numbers() {
     options.calibration = Some(Calibration::Mse);
     let device = Device::new(&device).unwrap();
     let [few, many] = [16, 960].map(|count| {
-        let pixels: Vec<f32> = (0..count * PIXELS).map(|at| (at % 251) as f32 / 251.0).collect();
-        let data = Dataset::from(Batch::new().with("input", &[count, PIXELS], &pixels).unwrap());
+        let pixels: Vec<f32> = (0..count * PIXELS)
+            .map(|at| (at % 251) as f32 / 251.0)
+            .collect();
+        let data = Dataset::from(
+            Batch::new()
+                .with("input", &[count, PIXELS], &pixels)
+                .unwrap(),
+        );
         ALLOCATOR.reset_peak_usage();
         let before = ALLOCATOR.current_usage();
-        assert_eq!(qat::quantize(MODEL, &data, &device, &options).unwrap().samples, count);
+        assert_eq!(
+            qat::quantize(MODEL, &data, &device, &options)
+                .unwrap()
+                .samples,
+            count
+        );
         ALLOCATOR.peak_usage() - before
     });
     assert!(many <= few + 960 * 64, "{few} {many}");

@@ -1,7 +1,9 @@
 //! Holds a steady training step to its budget of launches and transfers. The counts are those of
 //! the whole process, so this file has one test.
 
-use qat::{Batch, Dataset, Device, DeviceKind, DeviceOptions, GenerateOptions, TrainOptions, Trainer};
+use qat::{
+    Batch, Dataset, Device, DeviceKind, DeviceOptions, GenerateOptions, TrainOptions, Trainer,
+};
 use qat_graph::{Builder, DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
 use qat_runtime::gpu::Traffic;
 
@@ -33,13 +35,39 @@ fn model(activations: &[&str], quantizers: Quantizers) -> Vec<u8> {
         let scale = b.float(0.02 + 0.001 * index as f32);
         let zero = b.constant(Tensor::zeros(DType::Int8, &[]));
         let levels = b.op("QuantizeLinear", &[&x, &scale, &zero]);
-        if quantizers == Quantizers::None { x } else { b.op("DequantizeLinear", &[&levels, &scale, &zero]) }
+        if quantizers == Quantizers::None {
+            x
+        } else {
+            b.op("DequantizeLinear", &[&levels, &scale, &zero])
+        }
     };
-    let y = b.op("MatMul", &[&activations.iter().enumerate().fold("x".into(), layer), &weight(99)]);
-    let declare = |name| vec![ValueInfo::new(name, DType::Float32, [Extent::Named("n".into()), Extent::Fixed(WIDTH)])];
-    let mut graph = Graph { nodes: b.take_nodes(), inputs: declare("x"), outputs: declare(&y), ..Graph::default() };
+    let y = b.op(
+        "MatMul",
+        &[
+            &activations.iter().enumerate().fold("x".into(), layer),
+            &weight(99),
+        ],
+    );
+    let declare = |name| {
+        vec![ValueInfo::new(
+            name,
+            DType::Float32,
+            [Extent::Named("n".into()), Extent::Fixed(WIDTH)],
+        )]
+    };
+    let mut graph = Graph {
+        nodes: b.take_nodes(),
+        inputs: declare("x"),
+        outputs: declare(&y),
+        ..Graph::default()
+    };
     graph.prune();
-    let model = Model { ir_version: 10, opsets: vec![(String::new(), OPSET)], graph, ..Model::default() };
+    let model = Model {
+        ir_version: 10,
+        opsets: vec![(String::new(), OPSET)],
+        graph,
+        ..Model::default()
+    };
     qat_onnx::encode(&model, "").unwrap().model
 }
 
@@ -51,7 +79,11 @@ fn steady_step(activations: &[&str], quantizers: Quantizers) -> Traffic {
     generate.learn_scales = quantizers == Quantizers::LearnedScales;
     qat::generate_artifacts(&model(activations, quantizers), &folder, &generate).unwrap();
     let x: Vec<f32> = (0..1024 * WIDTH).map(|at| (at as f32).cos()).collect();
-    let batch = Batch::new().with("x", &[1024, WIDTH], &x).unwrap().with("labels", &[1024], &[3_i64; 1024]).unwrap();
+    let batch = Batch::new()
+        .with("x", &[1024, WIDTH], &x)
+        .unwrap()
+        .with("labels", &[1024], &[3_i64; 1024])
+        .unwrap();
     batch.save_npz(folder.path().join("data.npz")).unwrap();
     let data = Dataset::open(folder.path().join("data.npz")).unwrap();
 
@@ -64,7 +96,10 @@ fn steady_step(activations: &[&str], quantizers: Quantizers) -> Traffic {
         options.steps = Some(steps);
         Traffic::during(|| {
             let device = Device::new(&device).unwrap();
-            Trainer::new(&folder, &device).unwrap().fit(&data, &options).unwrap();
+            Trainer::new(&folder, &device)
+                .unwrap()
+                .fit(&data, &options)
+                .unwrap();
         })
     });
     let each = |count: fn(Traffic) -> u64| {
@@ -87,7 +122,11 @@ fn a_steady_step_stays_on_the_device() {
         for activation in ["Identity", "Relu", "Clip"] {
             let step = steady_step(&[activation; 3], quantizers);
             // x, the labels and the scalars; then the training graph and the optimizer's.
-            assert_eq!((step.uploads, step.readbacks, step.replays), (3, 0, 2), "{activation}");
+            assert_eq!(
+                (step.uploads, step.readbacks, step.replays),
+                (3, 0, 2),
+                "{activation}"
+            );
             // One launch each way for each of the three quantizers, its activation and its scale's
             // update included.
             assert_eq!(step.launches, bare + 2 * 3, "{activation}, {quantizers:?}");

@@ -17,7 +17,9 @@ const RUN: &str = "qat run m.onnx --data d.npz --out o.npz --device cpu --thread
 /// Returns a folder with four samples of two features, and their targets, in `d.npz`.
 fn with_data() -> Scratch {
     let scratch = Scratch::new();
-    batch(&[("x", noise(&[4, 2])), ("target", noise(&[4, 2]))]).save_npz(scratch.path("d.npz")).unwrap();
+    batch(&[("x", noise(&[4, 2])), ("target", noise(&[4, 2]))])
+        .save_npz(scratch.path("d.npz"))
+        .unwrap();
     scratch
 }
 
@@ -26,7 +28,10 @@ fn with_data() -> Scratch {
 fn assert_refused(scratch: &Scratch, line: &str, parts: &[&str]) {
     let output = scratch.call_limited(CAP, line);
     let message = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.code() == Some(1) && parts.iter().all(|part| message.contains(part)), "{message}");
+    assert!(
+        output.status.code() == Some(1) && parts.iter().all(|part| message.contains(part)),
+        "{message}"
+    );
 }
 
 #[test]
@@ -34,7 +39,13 @@ fn five_hundred_damaged_models_run_or_are_refused() {
     let scratch = Scratch::new();
     let mut random = random(7);
     let mut refused = 0;
-    for case in ["ort_defaults", "opset_11", "blocked_int4", "zero_point_constant_node", "ort_unet"] {
+    for case in [
+        "ort_defaults",
+        "opset_11",
+        "blocked_int4",
+        "zero_point_constant_node",
+        "ort_unet",
+    ] {
         let folder = repository("tests/corpus").join(case);
         let whole = fs::read(folder.join("model.onnx")).unwrap();
         fs::copy(folder.join("batch.npz"), scratch.path("d.npz")).unwrap();
@@ -48,7 +59,10 @@ fn five_hundred_damaged_models_run_or_are_refused() {
             }
             scratch.write("m.onnx", &damaged);
             let output = scratch.call_limited(CAP, RUN);
-            assert!(matches!(output.status.code(), Some(0 | 1)), "{case}, byte {at}: {output:?}");
+            assert!(
+                matches!(output.status.code(), Some(0 | 1)),
+                "{case}, byte {at}: {output:?}"
+            );
             refused += usize::from(!output.status.success());
         }
     }
@@ -66,32 +80,71 @@ fn malformed_graphs_and_those_past_the_limits_are_refused_by_name() {
             let choice = node("y = If yes")
                 .with("then_branch", inner)
                 .with("else_branch", model(&[], &[], [node("y = Neg x")]).graph);
-            Graph { inputs: Vec::new(), ..model(&[], &[], [choice]).graph }
+            Graph {
+                inputs: Vec::new(),
+                ..model(&[], &[], [choice]).graph
+            }
         };
         let graph = (0..depth).fold(model(&[], &[], [node("y = Neg x")]).graph, branch);
-        model(&[2], &[("yes", Tensor::zeros(DType::Bool, &[]))], graph.nodes)
+        model(
+            &[2],
+            &[("yes", Tensor::zeros(DType::Bool, &[]))],
+            graph.nodes,
+        )
     };
     let cases: [(Model, &[&str]); 7] = [
-        (model(&[2], &[], ["a = Add x y", "y = Neg a"].map(node)), &["cycle"]),
-        (model(&[2], &[], ["y = Neg x", "y = Abs x"].map(node)), &["'y'", "already defined"]),
+        (
+            model(&[2], &[], ["a = Add x y", "y = Neg a"].map(node)),
+            &["cycle"],
+        ),
+        (
+            model(&[2], &[], ["y = Neg x", "y = Abs x"].map(node)),
+            &["'y'", "already defined"],
+        ),
         (twice, &["two inputs are named 'x'"]),
-        (model(&[2], &sizes(&[1 << 40, 1 << 40, 1, 2]), [node("y = Expand x shape")]), &["Expand", "too large"]),
-        (model(&[2], &sizes(&[1 << 30, 1, 2]), ["e = Expand x shape", "y = Exp e"].map(node)), &["takes 32768 MiB"]),
-        (model(&[2], &sizes(&[1; 40]), [node("y = Expand x shape")]), &["40 axes", "limit is 32"]),
+        (
+            model(
+                &[2],
+                &sizes(&[1 << 40, 1 << 40, 1, 2]),
+                [node("y = Expand x shape")],
+            ),
+            &["Expand", "too large"],
+        ),
+        (
+            model(
+                &[2],
+                &sizes(&[1 << 30, 1, 2]),
+                ["e = Expand x shape", "y = Exp e"].map(node),
+            ),
+            &["takes 32768 MiB"],
+        ),
+        (
+            model(&[2], &sizes(&[1; 40]), [node("y = Expand x shape")]),
+            &["40 axes", "limit is 32"],
+        ),
         (nested(40), &["nest deeper than the limit of 30"]),
     ];
     for (bad, parts) in cases {
         // Unoptimized, the writer outgrows a test's stack on nesting that no reader would pass to
         // it.
-        let writer = thread::Builder::new().stack_size(16 << 20).spawn(move || bytes(&bad));
+        let writer = thread::Builder::new()
+            .stack_size(16 << 20)
+            .spawn(move || bytes(&bad));
         scratch.write("m.onnx", writer.unwrap().join().unwrap());
         assert_refused(&scratch, RUN, parts);
     }
     assert!(qat_onnx::from_bytes(&bytes(&nested(30))).is_ok());
 
     // These bytes encode the sizes of `w`, and then its type. The first size becomes 3.
-    let whole = bytes(&model(&[2], &[("w", noise(&[1, 2]))], [node("y = Mul x w")]));
-    let at = whole.windows(6).position(|window| window == [8, 1, 8, 2, 16, 1]).unwrap();
+    let whole = bytes(&model(
+        &[2],
+        &[("w", noise(&[1, 2]))],
+        [node("y = Mul x w")],
+    ));
+    let at = whole
+        .windows(6)
+        .position(|window| window == [8, 1, 8, 2, 16, 1])
+        .unwrap();
     scratch.write("m.onnx", [&whole[..at], &[8, 3], &whole[at + 2..]].concat());
     assert_refused(&scratch, RUN, &["'w'", "holds 8 bytes", "needs 24"]);
 }
@@ -106,10 +159,20 @@ fn a_step_that_cannot_fit_even_in_parts_says_how_much_it_needs() {
         ("first", Tensor::vector(&[0])),
         ("m", noise(&[2, 2])),
     ];
-    let layers =
-        ["h = Mul x w", "e = Expand h shape", "a = MatMul e m", "b = MatMul a m", "c = MatMul b m", "d = MatMul c m"]
-            .map(node);
-    let nodes = [&layers[..], &[node("y = ReduceMax d first").with("keepdims", 0)]].concat();
+    let layers = [
+        "h = Mul x w",
+        "e = Expand h shape",
+        "a = MatMul e m",
+        "b = MatMul a m",
+        "c = MatMul b m",
+        "d = MatMul c m",
+    ]
+    .map(node);
+    let nodes = [
+        &layers[..],
+        &[node("y = ReduceMax d first").with("keepdims", 0)],
+    ]
+    .concat();
     scratch.write("m.onnx", bytes(&model(&[2], &constants, nodes)));
     scratch.succeeds("qat-gen m.onnx --out a --loss mse");
     assert_refused(
@@ -136,9 +199,18 @@ fn external_data_stays_inside_the_folder_but_a_hugging_face_cache_opens() {
 
     scratch.write("other/m.onnx", &encoded.model);
     symlink("../blobs/2", scratch.path("other/m.data")).unwrap();
-    scratch.fails("qat inspect other/m.onnx", &["'w'", "'m.data' is a link that leads outside"]);
+    scratch.fails(
+        "qat inspect other/m.onnx",
+        &["'w'", "'m.data' is a link that leads outside"],
+    );
     for location in ["../blobs/2", scratch.path("blobs/2").to_str().unwrap()] {
-        scratch.write("other/m.onnx", qat_onnx::encode(&source, location).unwrap().model);
-        scratch.fails("qat inspect other/m.onnx", &[location, "outside the model's folder"]);
+        scratch.write(
+            "other/m.onnx",
+            qat_onnx::encode(&source, location).unwrap().model,
+        );
+        scratch.fails(
+            "qat inspect other/m.onnx",
+            &[location, "outside the model's folder"],
+        );
     }
 }

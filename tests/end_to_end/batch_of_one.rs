@@ -16,7 +16,9 @@ fn check(middle: &[Node]) {
         ("start", &[-99]),
         ("picks", &[3, 0]),
     ];
-    let mut constants = integers.map(|(name, values)| (name, Tensor::vector(values))).to_vec();
+    let mut constants = integers
+        .map(|(name, values)| (name, Tensor::vector(values)))
+        .to_vec();
     constants.extend([
         ("gain", noise(&[6])),
         ("token", noise(&[1, 6])),
@@ -27,15 +29,35 @@ fn check(middle: &[Node]) {
         ("step", Tensor::from_i64(&[], vec![1])),
     ]);
     let head = ["x2 = Mul x gain", "rows = Squeeze x2 zero"].map(node);
-    let mut source = model(&[4, 6], &constants, [&head, middle, &[node("y = Reshape z flat")]].concat());
+    let mut source = model(
+        &[4, 6],
+        &constants,
+        [&head, middle, &[node("y = Reshape z flat")]].concat(),
+    );
     source.graph.inputs[0].shape.as_mut().unwrap()[0] = Extent::Fixed(1);
 
     let all = noise(&[3, 4, 6]);
-    let alone = |row: usize| run(&source, &batch(&[("x", all.take(&[1, 4, 6], row * 24..(row + 1) * 24))]));
+    let alone = |row: usize| {
+        run(
+            &source,
+            &batch(&[("x", all.take(&[1, 4, 6], row * 24..(row + 1) * 24))]),
+        )
+    };
     let expected: Vec<f32> = (0..3).flat_map(alone).collect();
-    assert_close(&middle[0].describe(), &run(&source, &batch(&[("x", all)])), &expected, 1e-6, 0.0);
+    assert_close(
+        &middle[0].describe(),
+        &run(&source, &batch(&[("x", all)])),
+        &expected,
+        1e-6,
+        0.0,
+    );
     let options = options(|options| options.loss.kind = qat::Loss::Mse);
-    assert_eq!(Opened::new(&bytes(&source), &options).summary.inputs[0].shape[0], None, "{}", middle[0].describe());
+    assert_eq!(
+        Opened::new(&bytes(&source), &options).summary.inputs[0].shape[0],
+        None,
+        "{}",
+        middle[0].describe()
+    );
 }
 
 #[test]
@@ -60,9 +82,16 @@ fn indices_address_their_own_sample() {
 
 #[test]
 fn positions_count_within_a_sample() {
-    let positions = ["sizes = Shape rows", "length = Gather sizes first", "counted = Range first length step"];
-    let rest =
-        [node("column = Unsqueeze counted last"), node("real = Cast column").with("to", 1), node("z = Add rows real")];
+    let positions = [
+        "sizes = Shape rows",
+        "length = Gather sizes first",
+        "counted = Range first length step",
+    ];
+    let rest = [
+        node("column = Unsqueeze counted last"),
+        node("real = Cast column").with("to", 1),
+        node("z = Add rows real"),
+    ];
     check(&[positions.map(node), rest].concat());
 }
 
@@ -70,5 +99,11 @@ fn positions_count_within_a_sample() {
 fn a_first_axis_that_varies_may_be_pooled_on_purpose() {
     let mut source = model(&[1], &[], [node("y = ReduceSum x zero")]);
     source.graph.set_constant("zero", Tensor::vector(&[0]));
-    assert_eq!(run(&source, &batch(&[("x", Tensor::from_f32(&[2, 1], vec![1.0, 2.0]))])), [3.0]);
+    assert_eq!(
+        run(
+            &source,
+            &batch(&[("x", Tensor::from_f32(&[2, 1], vec![1.0, 2.0]))])
+        ),
+        [3.0]
+    );
 }

@@ -47,10 +47,15 @@ fn decoder(nodes: Vec<Node>, switch: Option<&str>) -> Model {
     ];
     let named = |name: &str| Extent::Named(name.into());
     let tokens = |name| ValueInfo::new(name, DType::Int64, [named("batch"), named("length")]);
-    let past =
-        ValueInfo::new("past_key_values.0.key", DType::Float32, [named("batch"), named("past"), Extent::Fixed(WIDTH)]);
+    let past = ValueInfo::new(
+        "past_key_values.0.key",
+        DType::Float32,
+        [named("batch"), named("past"), Extent::Fixed(WIDTH)],
+    );
     let switch = switch.map(|name| ValueInfo::fixed(name, DType::Bool, &[1]));
-    let inputs = [tokens("input_ids"), tokens("position_ids"), past].into_iter().chain(switch);
+    let inputs = [tokens("input_ids"), tokens("position_ids"), past]
+        .into_iter()
+        .chain(switch);
     let mut decoder = with_inputs(model(&[], &constants, nodes), inputs);
     decoder.graph.outputs = outputs();
     decoder
@@ -58,17 +63,28 @@ fn decoder(nodes: Vec<Node>, switch: Option<&str>) -> Model {
 
 /// Declares the decoder's outputs: the logits and the new cache.
 fn outputs() -> Vec<ValueInfo> {
-    let info = |name| ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
+    let info = |name| ValueInfo {
+        shape: None,
+        ..ValueInfo::new(name, DType::Float32, [])
+    };
     ["logits", "present.0.key"].map(info).into()
 }
 
 /// Builds a decoder whose input `switch` selects between a branch with the cache and one without.
 fn merged(switch: &str) -> Model {
     // As Optimum writes it: both branches have the same names, also for their outputs.
-    let branch = |cache| Graph { nodes: body(cache), outputs: outputs(), ..Graph::default() };
+    let branch = |cache| Graph {
+        nodes: body(cache),
+        outputs: outputs(),
+        ..Graph::default()
+    };
     let choice = node(&format!("logits present.0.key = If {switch}"));
     decoder(
-        vec![choice.with("then_branch", branch(Cache::Used)).with("else_branch", branch(Cache::Ignored))],
+        vec![
+            choice
+                .with("then_branch", branch(Cache::Used))
+                .with("else_branch", branch(Cache::Ignored)),
+        ],
         Some(switch),
     )
 }
@@ -89,15 +105,24 @@ fn scratch(float: &Model) -> Scratch {
 }
 
 /// The flags that quantize only the weights, to int4 in blocks.
-const WEIGHT_ONLY: &str = "--data data.npz --activations none --weights int4 --block-size 16 --out out.onnx";
+const WEIGHT_ONLY: &str =
+    "--data data.npz --activations none --weights int4 --block-size 16 --out out.onnx";
 
 #[test]
 fn token_ids_are_enough_and_the_cache_does_not_count() {
     let scratch = scratch(&decoder(body(Cache::Used), None));
-    let outcome = scratch.json(&format!("qat finetune float.onnx {WEIGHT_ONLY} --steps 60 --json"));
+    let outcome = scratch.json(&format!(
+        "qat finetune float.onnx {WEIGHT_ONLY} --steps 60 --json"
+    ));
     let [before, after] = ["quantized", "trained"].map(|name| &outcome[name]["evaluation"]);
-    assert!(after["loss"].as_f64() < before["loss"].as_f64(), "{outcome}");
-    assert!(after["outputs"].as_array().unwrap().len() == 1 && after["outputs"][0]["output"] == "logits");
+    assert!(
+        after["loss"].as_f64() < before["loss"].as_f64(),
+        "{outcome}"
+    );
+    assert!(
+        after["outputs"].as_array().unwrap().len() == 1
+            && after["outputs"][0]["output"] == "logits"
+    );
     assert!(!signature(&qat_onnx::read(&scratch.path("out.onnx")).unwrap()).contains('Q'));
 }
 
@@ -107,9 +132,15 @@ fn no_quantizer_touches_the_cache() {
         options.weights = Some(QuantType::Int8);
         options.granularity = Granularity::PerChannel;
     });
-    let mut quantizers = quantized.graph.nodes.iter().filter(|node| node.is("QuantizeLinear"));
+    let mut quantizers = quantized
+        .graph
+        .nodes
+        .iter()
+        .filter(|node| node.is("QuantizeLinear"));
     assert!(quantizers.clone().count() > 0);
-    assert!(quantizers.all(|node| !["present.0.key", "past_key_values.0.key", "turned"].contains(&&*node.inputs[0])));
+    assert!(quantizers.all(|node| {
+        !["present.0.key", "past_key_values.0.key", "turned"].contains(&&*node.inputs[0])
+    }));
 }
 
 #[test]
@@ -117,25 +148,47 @@ fn both_branches_of_a_merged_decoder_get_the_trained_weights() {
     let plain = scratch(&decoder(body(Cache::Used), None));
     let merged = scratch(&merged("use_cache_branch"));
     for scratch in [&plain, &merged] {
-        scratch.succeeds(&format!("qat finetune float.onnx {WEIGHT_ONLY} --steps 20 --lr 1e-3"));
+        scratch.succeeds(&format!(
+            "qat finetune float.onnx {WEIGHT_ONLY} --steps 20 --lr 1e-3"
+        ));
     }
     let logits = |scratch: &Scratch, flags: &str| -> Tensor {
-        scratch.succeeds(&format!("qat run out.onnx --data data.npz --out y.npz{flags}"));
+        scratch.succeeds(&format!(
+            "qat run out.onnx --data data.npz --out y.npz{flags}"
+        ));
         crate::support::read_array(&scratch.path("y.npz"), "logits")
     };
     let expected = logits(&plain, "");
-    assert!(logits(&merged, "") == expected && logits(&merged, " --fix-input use_cache_branch=true") == expected);
+    assert!(
+        logits(&merged, "") == expected
+            && logits(&merged, " --fix-input use_cache_branch=true") == expected
+    );
     let exported = qat_onnx::read(&merged.path("out.onnx")).unwrap();
     assert_eq!(signature(&exported), "If");
     // onnxruntime packs only weights that lie in the branch itself.
-    assert!(exported.graph.nodes[0].subgraphs().all(|branch| branch.constant("head.weight_quantized").is_some()));
+    assert!(
+        exported.graph.nodes[0]
+            .subgraphs()
+            .all(|branch| branch.constant("head.weight_quantized").is_some())
+    );
 }
 
 #[test]
 fn another_switch_must_be_settled() {
     let scratch = scratch(&merged("is_later"));
-    scratch.fails(&format!("qat quantize float.onnx {WEIGHT_ONLY}"), &["is_later", "--fix-input"]);
-    scratch.fails(&format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input is_later=maybe"), &["'maybe'"]);
-    scratch.fails(&format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input later=1"), &["'later'"]);
-    scratch.succeeds(&format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input is_later=false"));
+    scratch.fails(
+        &format!("qat quantize float.onnx {WEIGHT_ONLY}"),
+        &["is_later", "--fix-input"],
+    );
+    scratch.fails(
+        &format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input is_later=maybe"),
+        &["'maybe'"],
+    );
+    scratch.fails(
+        &format!("qat quantize float.onnx {WEIGHT_ONLY} --fix-input later=1"),
+        &["'later'"],
+    );
+    scratch.succeeds(&format!(
+        "qat quantize float.onnx {WEIGHT_ONLY} --fix-input is_later=false"
+    ));
 }

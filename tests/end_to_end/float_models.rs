@@ -10,7 +10,14 @@ pub const IMAGE: [usize; 3] = [2, 6, 6];
 
 /// Returns [`noise`] times `factor`.
 pub fn scaled(shape: &[usize], factor: f32) -> Tensor {
-    Tensor::from_f32(shape, noise(shape).to_f32().iter().map(|value| value * factor).collect())
+    Tensor::from_f32(
+        shape,
+        noise(shape)
+            .to_f32()
+            .iter()
+            .map(|value| value * factor)
+            .collect(),
+    )
 }
 
 /// Builds a CNN: a stem with BatchNormalization and ReLU6, a residual block, pooling, and a head of
@@ -37,7 +44,9 @@ pub fn cnn() -> Model {
         node("block = Conv clipped block.weight block.bias"),
         node("sum = Add block clipped"),
         node("active = Relu sum"),
-        node("pooled = MaxPool active").with("kernel_shape", vec![2_i64, 2]).with("strides", vec![2_i64, 2]),
+        node("pooled = MaxPool active")
+            .with("kernel_shape", vec![2_i64, 2])
+            .with("strides", vec![2_i64, 2]),
         node("flat = Flatten pooled"),
         node("y = Gemm flat head.weight head.bias").with("transB", 1),
     ];
@@ -50,7 +59,11 @@ pub fn samples(count: usize, shape: &[usize]) -> Batch {
 }
 
 /// Quantizes a model with the default options, after `change` has edited them.
-pub fn try_quantize(float: &Model, data: &Batch, change: impl FnOnce(&mut QuantizeOptions)) -> qat::Result<Quantized> {
+pub fn try_quantize(
+    float: &Model,
+    data: &Batch,
+    change: impl FnOnce(&mut QuantizeOptions),
+) -> qat::Result<Quantized> {
     let mut options = QuantizeOptions::default();
     change(&mut options);
     qat::quantize(&bytes(float), &data.clone().into(), &device(), &options)
@@ -59,14 +72,33 @@ pub fn try_quantize(float: &Model, data: &Batch, change: impl FnOnce(&mut Quanti
 /// Quantizes a model as [`try_quantize`] does, which must succeed, and reads the file back.
 #[track_caller]
 pub fn quantized(float: &Model, data: &Batch, change: impl FnOnce(&mut QuantizeOptions)) -> Model {
-    qat_onnx::from_bytes(&try_quantize(float, data, change).unwrap().to_bytes().unwrap()).unwrap()
+    qat_onnx::from_bytes(
+        &try_quantize(float, data, change)
+            .unwrap()
+            .to_bytes()
+            .unwrap(),
+    )
+    .unwrap()
 }
 
 /// Lists a model's operators in order, with `Q` for a Q and its DQ. The DQs of constants are left
 /// out.
 pub fn signature(model: &Model) -> String {
-    let nodes = model.graph.nodes.iter().filter(|node| !node.is("DequantizeLinear"));
-    nodes.map(|node| if node.is("QuantizeLinear") { "Q" } else { &node.op_type }).collect::<Vec<_>>().join(" ")
+    let nodes = model
+        .graph
+        .nodes
+        .iter()
+        .filter(|node| !node.is("DequantizeLinear"));
+    nodes
+        .map(|node| {
+            if node.is("QuantizeLinear") {
+                "Q"
+            } else {
+                &node.op_type
+            }
+        })
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// Replaces each Sum by an Identity, which is no barrier to onnxruntime's graph optimizer.
@@ -79,7 +111,12 @@ pub fn remove_barriers(model: &mut Model) {
 /// Returns the node with this name or first output.
 #[track_caller]
 pub fn named<'a>(model: &'a Model, name: &str) -> &'a Node {
-    model.graph.nodes.iter().find(|node| node.name == name || node.output(0) == Some(name)).unwrap()
+    model
+        .graph
+        .nodes
+        .iter()
+        .find(|node| node.name == name || node.output(0) == Some(name))
+        .unwrap()
 }
 
 /// The inputs and the axis of a DequantizeLinear.
@@ -101,13 +138,18 @@ pub struct Dequantized {
 pub fn quantizer(model: &Model, reader: &str, index: usize) -> Option<Dequantized> {
     let graph = &model.graph;
     let use_def = UseDef::new(&model.graph);
-    let node = use_def.producer(named(model, reader).input(index)?).filter(|node| node.is("DequantizeLinear"))?;
+    let node = use_def
+        .producer(named(model, reader).input(index)?)
+        .filter(|node| node.is("DequantizeLinear"))?;
     let [scale, zero_point] = [1, 2].map(|index| graph.constant(&node.inputs[index]).unwrap());
     Some(Dequantized {
         dtype: zero_point.dtype(),
         scales: scale.to_f32().into_owned(),
         zero_points: zero_point.to_f32().into_owned(),
-        levels: graph.constant(&node.inputs[0]).map(|levels| levels.to_i64().to_vec()).unwrap_or_default(),
+        levels: graph
+            .constant(&node.inputs[0])
+            .map(|levels| levels.to_i64().to_vec())
+            .unwrap_or_default(),
         axis: node.int("axis"),
     })
 }

@@ -13,7 +13,11 @@ use crate::support::{Scratch, batch, bytes, device, model, node, noise, reposito
 
 fn float_model() -> Vec<u8> {
     let constants = [("w1", noise(&[4, 8])), ("w2", noise(&[8, 2]))];
-    bytes(&model(&[4], &constants, ["h = MatMul x w1", "a = Relu h", "y = MatMul a w2"].map(node)))
+    bytes(&model(
+        &[4],
+        &constants,
+        ["h = MatMul x w1", "a = Relu h", "y = MatMul a w2"].map(node),
+    ))
 }
 
 fn data_with_labels(classes: i64) -> Dataset {
@@ -33,8 +37,21 @@ fn finetune_until(
     options: &FinetuneOptions,
     cancels: impl Fn(Event) -> bool,
 ) -> qat::Result<Finetuned> {
-    let observe = |event: Event| if cancels(event) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) };
-    qat::finetune(&float_model(), &data_with_labels(2), scratch.path("out.onnx"), &device(), options, observe)
+    let observe = |event: Event| {
+        if cancels(event) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    };
+    qat::finetune(
+        &float_model(),
+        &data_with_labels(2),
+        scratch.path("out.onnx"),
+        &device(),
+        options,
+        observe,
+    )
 }
 
 thread_local! {
@@ -67,9 +84,21 @@ fn a_default_finetune_analyses_each_distinct_graph_once() {
     let digits = Dataset::open(mnist("t10k-images-idx3-ubyte.gz")).unwrap();
     for name in ["float.onnx", "model.onnx"] {
         ANALYSES.take();
-        qat::finetune(&mnist(name), &digits, scratch.path("out.onnx"), &device(), &short_job(), |_| {}).unwrap();
+        qat::finetune(
+            &mnist(name),
+            &digits,
+            scratch.path("out.onnx"),
+            &device(),
+            &short_job(),
+            |_| {},
+        )
+        .unwrap();
         let analyses = ANALYSES.take();
-        assert_eq!(analyses.iter().collect::<HashSet<_>>().len(), analyses.len(), "{name}: {analyses:#?}");
+        assert_eq!(
+            analyses.iter().collect::<HashSet<_>>().len(),
+            analyses.len(),
+            "{name}: {analyses:#?}"
+        );
         // The given model, the QDQ model that training starts from, and any trained one.
         assert!((2..=3).contains(&analyses.len()), "{name}: {analyses:#?}");
     }
@@ -92,7 +121,9 @@ fn every_stage_reports_its_progress_and_can_be_cancelled() {
         let mut options = short_job();
         options.report = Some(scratch.path("report.html"));
         let outcome = finetune_until(&scratch, &options, |event| match event {
-            Event::Stage { stage, done, total, .. } => {
+            Event::Stage {
+                stage, done, total, ..
+            } => {
                 assert!(done <= total, "{stage}: {done} of {total}");
                 stage == wanted
             }
@@ -100,9 +131,18 @@ fn every_stage_reports_its_progress_and_can_be_cancelled() {
         });
         let error = outcome.expect_err(&wanted.to_string());
         assert_eq!(error.kind(), ErrorKind::Cancelled, "{wanted}: {error}");
-        assert!(error.to_string().contains(&format!("cancelled while {wanted}")), "{error}");
+        assert!(
+            error
+                .to_string()
+                .contains(&format!("cancelled while {wanted}")),
+            "{error}"
+        );
         // Only the report comes after the model is written.
-        assert_eq!(scratch.path("out.onnx").exists(), wanted == Stage::MeasuringErrors, "{wanted}");
+        assert_eq!(
+            scratch.path("out.onnx").exists(),
+            wanted == Stage::MeasuringErrors,
+            "{wanted}"
+        );
     }
 }
 
@@ -131,45 +171,83 @@ fn a_job_that_is_cancelled_in_training_resumes_to_the_same_file() {
 fn errors_have_the_kind_of_their_cause() {
     let scratch = Scratch::new();
     let folder = scratch.path("artifacts");
-    let generate = |model: &[u8]| qat::generate_artifacts(model, &folder, &Default::default()).map(drop);
+    let generate =
+        |model: &[u8]| qat::generate_artifacts(model, &folder, &Default::default()).map(drop);
     let fit = |data: &Dataset, change: fn(&mut TrainOptions)| {
         let mut options = TrainOptions::default();
         change(&mut options);
-        Trainer::new(&folder, &device())?.fit(data, &options).map(drop)
+        Trainer::new(&folder, &device())?
+            .fit(data, &options)
+            .map(drop)
     };
     let kind = |outcome: qat::Result<()>| outcome.unwrap_err().kind();
 
     let missing = qat::inspect(scratch.path("missing.onnx")).unwrap_err();
     assert_eq!(missing.kind(), ErrorKind::Io);
-    let cause = missing.source().and_then(|cause| cause.downcast_ref::<std::io::Error>());
-    assert_eq!(cause.map(std::io::Error::kind), Some(std::io::ErrorKind::NotFound));
+    let cause = missing
+        .source()
+        .and_then(|cause| cause.downcast_ref::<std::io::Error>());
+    assert_eq!(
+        cause.map(std::io::Error::kind),
+        Some(std::io::ErrorKind::NotFound)
+    );
 
     assert_eq!(kind(generate(b"not a model")), ErrorKind::InvalidModel);
-    assert_eq!(kind(generate(&bytes(&model(&[4], &[], [node("y = Det x")])))), ErrorKind::UnsupportedModel);
+    assert_eq!(
+        kind(generate(&bytes(&model(&[4], &[], [node("y = Det x")])))),
+        ErrorKind::UnsupportedModel
+    );
     generate(&float_model()).unwrap();
     let data = data_with_labels(2);
-    assert_eq!(kind(fit(&data_with_labels(3), |_| {})), ErrorKind::InvalidData);
-    assert_eq!(kind(fit(&data, |options| options.batch_size = 0)), ErrorKind::InvalidOption);
-    assert_eq!(kind(fit(&data, |options| options.learning_rate = Some(1e30))), ErrorKind::Diverged);
+    assert_eq!(
+        kind(fit(&data_with_labels(3), |_| {})),
+        ErrorKind::InvalidData
+    );
+    assert_eq!(
+        kind(fit(&data, |options| options.batch_size = 0)),
+        ErrorKind::InvalidOption
+    );
+    assert_eq!(
+        kind(fit(&data, |options| options.learning_rate = Some(1e30))),
+        ErrorKind::Diverged
+    );
     fit(&data, |options| options.overwrite = true).unwrap();
     assert_eq!(kind(fit(&data, |_| {})), ErrorKind::Conflict);
     scratch.write("artifacts/checkpoint.safetensors", "damaged");
-    assert_eq!(kind(fit(&data, |options| options.overwrite = true)), ErrorKind::InvalidArtifacts);
+    assert_eq!(
+        kind(fit(&data, |options| options.overwrite = true)),
+        ErrorKind::InvalidArtifacts
+    );
 }
 
 #[test]
 fn each_training_flag_is_known_to_resuming_or_cannot_change_the_result() {
-    const NOT_STORED: [&str; 8] =
-        ["epochs", "steps", "metrics", "accumulate", "save-every", "resume", "overwrite", "help"];
+    const NOT_STORED: [&str; 8] = [
+        "epochs",
+        "steps",
+        "metrics",
+        "accumulate",
+        "save-every",
+        "resume",
+        "overwrite",
+        "help",
+    ];
     let scratch = Scratch::generated();
     scratch.succeeds("qat train a --data batch.npz --steps 1");
     let header = String::from_utf8_lossy(&scratch.read("a/trained.safetensors")).into_owned();
     let command = <TrainOptions as clap::Args>::augment_args(clap::Command::new("train"));
-    let flags: Vec<&str> = command.get_arguments().filter_map(clap::Arg::get_long).collect();
+    let flags: Vec<&str> = command
+        .get_arguments()
+        .filter_map(clap::Arg::get_long)
+        .collect();
     let help = scratch.succeeds("qat train --help");
     assert!(flags.len() > NOT_STORED.len());
     for flag in flags {
         assert!(help.contains(&format!("--{flag}")), "{flag}");
-        assert_eq!(header.contains(&format!(r#"\"--{flag}\":"#)), !NOT_STORED.contains(&flag), "{flag}");
+        assert_eq!(
+            header.contains(&format!(r#"\"--{flag}\":"#)),
+            !NOT_STORED.contains(&flag),
+            "{flag}"
+        );
     }
 }

@@ -5,7 +5,9 @@ use qat::Batch;
 use qat_graph::{DType, Extent, Model, Tensor, ValueInfo};
 
 use crate::float_models::{named, quantizer, signature};
-use crate::support::{Scratch, batch, bytes, integers, model, node, random, run, uniform, with_inputs};
+use crate::support::{
+    Scratch, batch, bytes, integers, model, node, random, run, uniform, with_inputs,
+};
 
 /// Returns a folder with this model as `float.onnx`, and this data as `data.npz`.
 fn scratch(float: &Model, data: &Batch) -> Scratch {
@@ -30,29 +32,45 @@ struct Tuned {
 /// Runs `qat finetune` on `float.onnx` with these flags, which must succeed.
 #[track_caller]
 fn finetune(scratch: &Scratch, flags: &str) -> Tuned {
-    let output = scratch.call(&format!("qat finetune float.onnx --out out.onnx --json {flags}"));
+    let output = scratch.call(&format!(
+        "qat finetune float.onnx --out out.onnx --json {flags}"
+    ));
     let notices = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(output.status.success(), "{notices}");
     let outcome: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     let [before, after] = ["quantized", "trained"].map(|name| outcome[name]["evaluation"].clone());
-    Tuned { before, after, notices, model: qat_onnx::read(&scratch.path("out.onnx")).unwrap() }
+    Tuned {
+        before,
+        after,
+        notices,
+        model: qat_onnx::read(&scratch.path("out.onnx")).unwrap(),
+    }
 }
 
 impl Tuned {
     #[track_caller]
     fn assert_lowers_the_loss(&self) {
-        assert!(self.after["loss"].as_f64() < self.before["loss"].as_f64(), "{}", self.notices);
+        assert!(
+            self.after["loss"].as_f64() < self.before["loss"].as_f64(),
+            "{}",
+            self.notices
+        );
     }
 }
 
 /// Builds a detector of 16 cells. Their boxes, in pixels, and their scores are joined into one
 /// tensor, from which NonMaxSuppression selects.
 fn detector() -> Model {
-    let anchors = (0..64).map(|at| 40.0 * (at % 16) as f32 + 20.0 * (at / 32) as f32).collect();
+    let anchors = (0..64)
+        .map(|at| 40.0 * (at % 16) as f32 + 20.0 * (at / 32) as f32)
+        .collect();
     let constants = [
         ("stem.weight", uniform(&[8, 3, 2, 2], 0.6, 1)),
         ("head.weight", uniform(&[5, 8, 1, 1], 0.8, 2)),
-        ("head.bias", Tensor::from_f32(&[5], vec![0.0, 0.0, 0.0, 0.0, -1.0])),
+        (
+            "head.bias",
+            Tensor::from_f32(&[5], vec![0.0, 0.0, 0.0, 0.0, -1.0]),
+        ),
         ("cells", Tensor::vector(&[0, 5, 16])),
         ("parts", Tensor::vector(&[4, 1])),
         ("stride", Tensor::scalar(8.0_f32)),
@@ -83,18 +101,40 @@ fn a_detector_keeps_its_decoding_and_its_suppression() {
     let float = detector();
     let images = batch(&[("x", uniform(&[200, 3, 8, 8], 1.0, 3))]);
     let scratch = scratch(&float, &images);
-    let tuned = finetune(&scratch, "--data data.npz --weights int4 --steps 60 --batch-size 16 --strict");
+    let tuned = finetune(
+        &scratch,
+        "--data data.npz --weights int4 --steps 60 --batch-size 16 --strict",
+    );
     tuned.assert_lowers_the_loss();
-    assert!(tuned.notices.contains("NonMaxSuppression") && tuned.notices.contains("binary KL"), "{}", tuned.notices);
+    assert!(
+        tuned.notices.contains("NonMaxSuppression") && tuned.notices.contains("binary KL"),
+        "{}",
+        tuned.notices
+    );
     let tail = "Split Mul Add Sigmoid Concat Split Transpose NonMaxSuppression";
-    assert!(signature(&tuned.model).ends_with(tail), "{}", signature(&tuned.model));
-    assert_eq!(named(&tuned.model, "kept").inputs, named(&float, "kept").inputs);
-    assert_eq!(tuned.model.graph.constant("anchors"), float.graph.constant("anchors"));
-    assert!(["stem", "head"].iter().all(|layer| quantizer(&tuned.model, layer, 1).unwrap().dtype == DType::Int4));
+    assert!(
+        signature(&tuned.model).ends_with(tail),
+        "{}",
+        signature(&tuned.model)
+    );
+    assert_eq!(
+        named(&tuned.model, "kept").inputs,
+        named(&float, "kept").inputs
+    );
+    assert_eq!(
+        tuned.model.graph.constant("anchors"),
+        float.graph.constant("anchors")
+    );
+    assert!(
+        ["stem", "head"]
+            .iter()
+            .all(|layer| quantizer(&tuned.model, layer, 1).unwrap().dtype == DType::Int4)
+    );
 
     // One scale for boxes and scores would round every score to 0.
     scratch.succeeds("qat quantize float.onnx --data data.npz --out out.onnx");
-    let scores = scratch.json("qat eval out.onnx --data data.npz --float-model float.onnx --loss-on found --json");
+    let scores = scratch
+        .json("qat eval out.onnx --data data.npz --float-model float.onnx --loss-on found --json");
     assert!(scores["agreement"].as_f64() > Some(0.9), "{scores}");
 }
 
@@ -131,20 +171,39 @@ fn a_channels_last_classifier_takes_a_folder_of_images_in_the_range_that_is_stat
     let pixels: Vec<u8> = (0..120 * 48).map(|_| below(256) as u8).collect();
     for (number, pixels) in pixels.chunks(48).enumerate() {
         let image = image::RgbImage::from_raw(4, 4, pixels.into()).unwrap();
-        image.save(scratch.path(&format!("photos/{number:03}.png"))).unwrap();
+        image
+            .save(scratch.path(&format!("photos/{number:03}.png")))
+            .unwrap();
     }
-    scratch.fails("qat finetune float.onnx --data photos --out out.onnx", &["--pixel-range"]);
+    scratch.fails(
+        "qat finetune float.onnx --data photos --out out.onnx",
+        &["--pixel-range"],
+    );
     let flags = "--data photos --pixel-range 0..255 --weights int4 --steps 60 --artifacts a";
     let tuned = finetune(&scratch, flags);
     tuned.assert_lowers_the_loss();
-    assert!(tuned.notices.contains("KL divergence of its classes"), "{}", tuned.notices);
-    assert!(signature(&tuned.model).ends_with("Exp ReduceSum Div"), "{}", signature(&tuned.model));
+    assert!(
+        tuned.notices.contains("KL divergence of its classes"),
+        "{}",
+        tuned.notices
+    );
+    assert!(
+        signature(&tuned.model).ends_with("Exp ReduceSum Div"),
+        "{}",
+        signature(&tuned.model)
+    );
 
     // The artifacts remember the range.
-    batch(&[("x", Tensor::from_f32(&[120, 4, 4, 3], pixels.into_iter().map(f32::from).collect()))])
-        .save_npz(scratch.path("data.npz"))
-        .unwrap();
-    assert_eq!(scratch.json("qat eval a --data photos --json"), scratch.json("qat eval a --data data.npz --json"));
+    batch(&[(
+        "x",
+        Tensor::from_f32(&[120, 4, 4, 3], pixels.into_iter().map(f32::from).collect()),
+    )])
+    .save_npz(scratch.path("data.npz"))
+    .unwrap();
+    assert_eq!(
+        scratch.json("qat eval a --data photos --json"),
+        scratch.json("qat eval a --data data.npz --json")
+    );
 }
 
 /// The vocabulary of the text models.
@@ -152,7 +211,10 @@ const WORDS: [&str; 8] = ["[PAD]", "[CLS]", "[SEP]", "in", "to", "ro", "##me", "
 
 /// Writes a BERT-style `tokenizer.json` for [`WORDS`].
 fn write_tokenizer(scratch: &Scratch) {
-    let vocabulary: serde_json::Map<_, _> = (0..).zip(WORDS).map(|(id, word)| (word.into(), id.into())).collect();
+    let vocabulary: serde_json::Map<_, _> = (0..)
+        .zip(WORDS)
+        .map(|(id, word)| (word.into(), id.into()))
+        .collect();
     let tokenizer = serde_json::json!({
         "added_tokens": [],
         "pre_tokenizer": {"type": "Whitespace"},
@@ -185,7 +247,10 @@ fn a_token_classifier_with_a_static_length_learns_from_tagged_words() {
         node("logits = MatMul masked tags"),
     ];
     let inputs = ["input_ids", "attention_mask"].map(|name| tokens(name, Extent::Fixed(8)));
-    let scratch = scratch(&with_inputs(model(&[], &constants, nodes), inputs), &Batch::new());
+    let scratch = scratch(
+        &with_inputs(model(&[], &constants, nodes), inputs),
+        &Batch::new(),
+    );
     write_tokenizer(&scratch);
     let lines = [
         r#"{"tokens": ["in", "rome"], "ner_tags": ["O", "LOC"]}"#,
@@ -194,9 +259,16 @@ fn a_token_classifier_with_a_static_length_learns_from_tagged_words() {
     scratch.write("tagged.jsonl", [lines.join("\n").as_str(); 30].join("\n"));
     let flags = "--data tagged.jsonl --tokenizer tokenizer.json \
         --steps 80 --lr 0.03 --distill-weight 0";
-    scratch.fails(&format!("qat finetune float.onnx --out out.onnx {flags}"), &["--classes"]);
+    scratch.fails(
+        &format!("qat finetune float.onnx --out out.onnx {flags}"),
+        &["--classes"],
+    );
     let tuned = finetune(&scratch, &format!("{flags} --classes O,LOC"));
-    assert!(tuned.before["accuracy"].as_f64() < Some(1.0) && tuned.after["accuracy"] == 1.0, "{}", tuned.notices);
+    assert!(
+        tuned.before["accuracy"].as_f64() < Some(1.0) && tuned.after["accuracy"] == 1.0,
+        "{}",
+        tuned.notices
+    );
 }
 
 #[test]
@@ -218,18 +290,31 @@ fn a_reranker_with_one_logit_has_a_loss_without_labels() {
         node("logits = MatMul pooled head"),
     ];
     let inputs = ["input_ids", "token_type_ids"].map(|name| tokens(name, Extent::Unknown));
-    let scratch = scratch(&with_inputs(model(&[], &constants, nodes), inputs), &Batch::new());
+    let scratch = scratch(
+        &with_inputs(model(&[], &constants, nodes), inputs),
+        &Batch::new(),
+    );
     let mut below = random(1);
     write_tokenizer(&scratch);
-    let mut text = || [(); 3].map(|()| ["in", "to", "rome", "paris"][below(4)]).join(" ");
-    let rows: String = (0..200).map(|_| format!("{},{}\n", text(), text())).collect();
+    let mut text = || {
+        [(); 3]
+            .map(|()| ["in", "to", "rome", "paris"][below(4)])
+            .join(" ")
+    };
+    let rows: String = (0..200)
+        .map(|_| format!("{},{}\n", text(), text()))
+        .collect();
     scratch.write("pairs.csv", format!("query,passage\n{rows}"));
     let flags = "--data pairs.csv --tokenizer tokenizer.json --text-column query \
         --text-column passage --weights int4";
     let tuned = finetune(&scratch, &format!("{flags} --strict --steps 80"));
-    let [before, after] = [&tuned.before, &tuned.after].map(|scores| scores["loss"].as_f64().unwrap());
+    let [before, after] =
+        [&tuned.before, &tuned.after].map(|scores| scores["loss"].as_f64().unwrap());
     assert!(after > 0.0 && after < before / 2.0, "{}", tuned.notices);
-    scratch.fails(&format!("qat finetune float.onnx --out out.onnx {flags} --distill logits=kl"), &["always be 0"]);
+    scratch.fails(
+        &format!("qat finetune float.onnx --out out.onnx {flags} --distill logits=kl"),
+        &["always be 0"],
+    );
 }
 
 #[test]
@@ -243,21 +328,56 @@ fn the_recall_of_a_rare_class_survives() {
             ("second", uniform(&[16, 1], 2.0, 16)),
             ("bias", Tensor::from_f32(&[1], vec![bias])),
         ];
-        model(&[8], &constants, ["h = MatMul x first", "active = Relu h", "y = Gemm active second bias"].map(node))
+        model(
+            &[8],
+            &constants,
+            [
+                "h = MatMul x first",
+                "active = Relu h",
+                "y = Gemm active second bias",
+            ]
+            .map(node),
+        )
     };
     let inputs = batch(&[("x", features.clone())]);
     let mut sorted = run(&with_bias(0.0), &inputs);
     sorted.sort_by(f32::total_cmp);
     let float = with_bias(-sorted[COUNT - COUNT / 50 - 1]);
-    let labels: Vec<i64> = run(&float, &inputs).into_iter().map(|score| i64::from(score > 1e-4)).collect();
-    let scratch = scratch(&float, &batch(&[("x", features), ("labels", integers(DType::Int64, &[COUNT], &labels))]));
+    let labels: Vec<i64> = run(&float, &inputs)
+        .into_iter()
+        .map(|score| i64::from(score > 1e-4))
+        .collect();
+    let scratch = scratch(
+        &float,
+        &batch(&[
+            ("x", features),
+            ("labels", integers(DType::Int64, &[COUNT], &labels)),
+        ]),
+    );
 
     let flags = "--data data.npz --weights int4 --activations uint4 \
         --strict --steps 150 --batch-size 128";
     let tuned = finetune(&scratch, &format!("{flags} --class-weights balanced"));
-    assert!(tuned.after["metric"] == "balanced-accuracy" && tuned.notices.contains("binary"), "{}", tuned.notices);
-    let answers: Vec<bool> = run(&tuned.model, &inputs).into_iter().map(|score| score > 0.0).collect();
-    let found =
-        |label: i64| answers.iter().zip(&labels).filter(|&(&is_positive, &own)| is_positive && own == label).count();
-    assert!(found(1) >= COUNT / 50 * 9 / 10 && found(0) < COUNT / 10, "{} right, {} wrong", found(1), found(0));
+    assert!(
+        tuned.after["metric"] == "balanced-accuracy" && tuned.notices.contains("binary"),
+        "{}",
+        tuned.notices
+    );
+    let answers: Vec<bool> = run(&tuned.model, &inputs)
+        .into_iter()
+        .map(|score| score > 0.0)
+        .collect();
+    let found = |label: i64| {
+        answers
+            .iter()
+            .zip(&labels)
+            .filter(|&(&is_positive, &own)| is_positive && own == label)
+            .count()
+    };
+    assert!(
+        found(1) >= COUNT / 50 * 9 / 10 && found(0) < COUNT / 10,
+        "{} right, {} wrong",
+        found(1),
+        found(0)
+    );
 }

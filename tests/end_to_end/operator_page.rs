@@ -38,7 +38,15 @@ fn row(operator: &Operator) -> String {
         Declared::Choice(name, choices) => format!("`{name}` ({})", choices.join(", ")),
         other => format!("`{}`", other.name()),
     };
-    format!("| {name} | {gradient} | {} |\n", operator.attributes.iter().map(attribute).collect::<Vec<_>>().join(", "))
+    format!(
+        "| {name} | {gradient} | {} |\n",
+        operator
+            .attributes
+            .iter()
+            .map(attribute)
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
 }
 
 /// Returns the whole page, with a table for each domain.
@@ -50,7 +58,10 @@ fn page() -> String {
             "ONNX Runtime's, in `com.microsoft`\n\nThey stay fused in the export. This \
              domain's QuantizeLinear and DequantizeLinear are read too.",
         ),
-        ("ai.onnx.ml", "Classical machine learning's, in `ai.onnx.ml`"),
+        (
+            "ai.onnx.ml",
+            "Classical machine learning's, in `ai.onnx.ml`",
+        ),
         (
             "qat",
             "Ours, in `qat`\n\nThey appear only in the artifacts, each \
@@ -59,10 +70,14 @@ fn page() -> String {
     ];
     let mut page = INTRODUCTION.to_owned();
     for (domain, heading) in sections {
-        let in_domain = |operator: &&Operator| operator.kind.rsplit_once('.').unwrap_or_default().0 == domain;
+        let in_domain =
+            |operator: &&Operator| operator.kind.rsplit_once('.').unwrap_or_default().0 == domain;
         let mut rows: Vec<String> = operators::all().filter(in_domain).map(row).collect();
         rows.sort_by_key(|row| row.to_lowercase());
-        page += &format!("\n## {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}", rows.concat());
+        page += &format!(
+            "\n## {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}",
+            rows.concat()
+        );
     }
     page
 }
@@ -74,5 +89,8 @@ fn the_operator_page_is_current() {
         fs::write(&path, page()).unwrap();
     }
     let written = fs::read_to_string(&path).unwrap().replace("\r\n", "\n");
-    assert!(written == page(), "docs/operators.md is out of date; run `QAT_UPDATE_DOCS=1 cargo test`");
+    assert!(
+        written == page(),
+        "docs/operators.md is out of date; run `QAT_UPDATE_DOCS=1 cargo test`"
+    );
 }

@@ -6,8 +6,12 @@ use std::fs;
 use qat::{Calibration, Granularity, LayerTypes, QuantType, QuantizeOptions, Target};
 use qat_graph::{DType, Encoding, Extent, Model, Tensor, ValueInfo};
 
-use crate::float_models::{IMAGE, cnn, quantized, quantizer, samples, scaled, signature, try_quantize};
-use crate::support::{Scratch, assert_close, batch, bytes, device, integers, model, node, noise, run};
+use crate::float_models::{
+    IMAGE, cnn, quantized, quantizer, samples, scaled, signature, try_quantize,
+};
+use crate::support::{
+    Scratch, assert_close, batch, bytes, device, integers, model, node, noise, run,
+};
 
 /// An edit of the default options.
 type Change = fn(&mut QuantizeOptions);
@@ -34,7 +38,9 @@ const CONFIGURATIONS: [Change; 5] = [
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
     scratch.write("float.onnx", bytes(&cnn()));
-    samples(8, &IMAGE).save_npz(scratch.path("data.npz")).unwrap();
+    samples(8, &IMAGE)
+        .save_npz(scratch.path("data.npz"))
+        .unwrap();
     scratch
 }
 
@@ -52,7 +58,9 @@ fn a_run_gives_the_bytes_of_a_fresh_process_whatever_ran_before_or_beside_it() {
         "--target qnn --percentile 99",
     ];
     let alone = flags.map(|flags| {
-        scratch.succeeds(&format!("qat quantize float.onnx --data data.npz --out out.onnx {flags}"));
+        scratch.succeeds(&format!(
+            "qat quantize float.onnx --data data.npz --out out.onnx {flags}"
+        ));
         scratch.read("out.onnx")
     });
     assert!(alone[0] != alone[1]);
@@ -77,7 +85,10 @@ fn a_model_in_memory_and_one_whose_weights_were_in_a_temporary_folder_quantize_a
     let mut float = cnn();
     let data = samples(8, &IMAGE);
     let folder = tempfile::tempdir().unwrap();
-    let from_memory = try_quantize(&float, &data, |_| {}).unwrap().to_bytes().unwrap();
+    let from_memory = try_quantize(&float, &data, |_| {})
+        .unwrap()
+        .to_bytes()
+        .unwrap();
 
     for stored in float.graph.initializers.values_mut() {
         stored.encoding = Encoding::External;
@@ -86,12 +97,18 @@ fn a_model_in_memory_and_one_whose_weights_were_in_a_temporary_folder_quantize_a
     let path = folder.path().join("float.onnx");
     fs::write(&path, &encoded.model).unwrap();
     fs::write(folder.path().join("weights.data"), encoded.data.unwrap()).unwrap();
-    let from_file = qat::quantize(&path, &data.clone().into(), &device(), &Default::default()).unwrap();
+    let from_file =
+        qat::quantize(&path, &data.clone().into(), &device(), &Default::default()).unwrap();
     folder.close().unwrap();
     assert!(from_file.to_bytes().unwrap() == from_memory);
 
-    let error = qat::quantize(&encoded.model, &data.into(), &device(), &Default::default()).unwrap_err().to_string();
-    assert!(error.contains("weights.data") && error.contains("path"), "{error}");
+    let error = qat::quantize(&encoded.model, &data.into(), &device(), &Default::default())
+        .unwrap_err()
+        .to_string();
+    assert!(
+        error.contains("weights.data") && error.contains("path"),
+        "{error}"
+    );
 }
 
 /// Builds one BERT block as onnxruntime's transformer optimizer leaves it. ONNX's shape inference
@@ -124,7 +141,13 @@ fn fused_bert() -> Model {
         node("y = com.microsoft.SkipLayerNormalization narrow middle gain shift"),
     ];
     let mut bert = model(&[], &constants, nodes);
-    let input = |name| ValueInfo::new(name, DType::Int32, ["batch", "length"].map(|size| Extent::Named(size.into())));
+    let input = |name| {
+        ValueInfo::new(
+            name,
+            DType::Int32,
+            ["batch", "length"].map(|size| Extent::Named(size.into())),
+        )
+    };
     bert.graph.inputs = vec![input("ids"), input("mask")];
     bert.opsets.push(("com.microsoft".into(), 1));
     bert
@@ -135,13 +158,25 @@ fn every_layer_of_a_bert_with_fused_operators_is_quantized() {
     let ids: Vec<i64> = (0..40).map(|at| at * 7 % 20).collect();
     let mask = integers(DType::Int32, &[8, 5], &[1, 1, 1, 1, 0].repeat(8));
     let float = fused_bert();
-    let data = batch(&[("ids", integers(DType::Int32, &[8, 5], &ids)), ("mask", mask)]);
+    let data = batch(&[
+        ("ids", integers(DType::Int32, &[8, 5], &ids)),
+        ("mask", mask),
+    ]);
     for target in [Target::Ort, Target::TensorRt, Target::Qnn] {
         let result = quantized(&float, &data, |options| options.target = target);
         for layer in ["attended", "projected", "wide", "narrow"] {
-            assert!((0..2).all(|index| quantizer(&result, layer, index).is_some()), "{target}: {layer}");
+            assert!(
+                (0..2).all(|index| quantizer(&result, layer, index).is_some()),
+                "{target}: {layer}"
+            );
         }
-        assert_close("the output", &run(&result, &data), &run(&float, &data), 0.05, 0.0);
+        assert_close(
+            "the output",
+            &run(&result, &data),
+            &run(&float, &data),
+            0.05,
+            0.0,
+        );
     }
 }
 
@@ -150,14 +185,20 @@ fn no_range_depends_on_the_batch_size_the_threads_or_the_order_of_the_samples() 
     let scratch = scratch();
     let images = noise(&[8, 2, 6, 6]);
     let reversed = images.to_f32().rchunks(72).flatten().copied().collect();
-    batch(&[("x", Tensor::from_f32(images.shape(), reversed))]).save_npz(scratch.path("reversed.npz")).unwrap();
+    batch(&[("x", Tensor::from_f32(images.shape(), reversed))])
+        .save_npz(scratch.path("reversed.npz"))
+        .unwrap();
     for method in ["minmax", "mse", "percentile", "entropy"] {
-        let [first, second] =
-            ["data.npz --batch-size 8 --threads 2", "reversed.npz --batch-size 3 --threads 1"].map(|rest| {
-                scratch
-                    .succeeds(&format!("qat quantize float.onnx --out out.onnx --calibration {method} --data {rest}"));
-                scratch.read("out.onnx")
-            });
+        let [first, second] = [
+            "data.npz --batch-size 8 --threads 2",
+            "reversed.npz --batch-size 3 --threads 1",
+        ]
+        .map(|rest| {
+            scratch.succeeds(&format!(
+                "qat quantize float.onnx --out out.onnx --calibration {method} --data {rest}"
+            ));
+            scratch.read("out.onnx")
+        });
         assert!(first == second, "{method}");
     }
 }
@@ -165,20 +206,50 @@ fn no_range_depends_on_the_batch_size_the_threads_or_the_order_of_the_samples() 
 #[test]
 fn the_opset_rises_only_as_far_as_the_types_need() {
     let cases: [(Change, _); 5] = [
-        (|options| options.granularity = Granularity::PerTensor, (11, 6)),
+        (
+            |options| options.granularity = Granularity::PerTensor,
+            (11, 6),
+        ),
         (|_| {}, (13, 7)),
-        (|options| options.weights = Some(QuantType::Float8E4M3FN), (19, 9)),
+        (
+            |options| options.weights = Some(QuantType::Float8E4M3FN),
+            (19, 9),
+        ),
         (|options| options.weights = Some(QuantType::Int4), (21, 10)),
-        (|options| options.activations = Some(QuantType::UInt16), (21, 10)),
+        (
+            |options| options.activations = Some(QuantType::UInt16),
+            (21, 10),
+        ),
     ];
-    let old = Model { ir_version: 6, opsets: vec![(String::new(), 11)], ..cnn() };
+    let old = Model {
+        ir_version: 6,
+        opsets: vec![(String::new(), 11)],
+        ..cnn()
+    };
     let data = samples(8, &IMAGE);
     for (change, expected) in cases {
         let result = quantized(&old, &data, change);
         assert_eq!((result.opset().unwrap(), result.ir_version), expected);
-        assert_close("the output", &run(&result, &data), &run(&old, &data), 0.3, 0.0);
+        assert_close(
+            "the output",
+            &run(&result, &data),
+            &run(&old, &data),
+            0.3,
+            0.0,
+        );
     }
-    assert_eq!(quantized(&Model { ir_version: 8, ..cnn() }, &data, cases[3].0).ir_version, 10);
+    assert_eq!(
+        quantized(
+            &Model {
+                ir_version: 8,
+                ..cnn()
+            },
+            &data,
+            cases[3].0
+        )
+        .ir_version,
+        10
+    );
 }
 
 #[test]
@@ -190,7 +261,9 @@ fn globs_set_types_and_exclusions_and_the_last_one_wins() {
         ];
         options.exclude = vec!["stem".into()];
     });
-    let types = |layer| [0, 1].map(|index| quantizer(&result, layer, index).map(|quantizer| quantizer.dtype));
+    let types = |layer| {
+        [0, 1].map(|index| quantizer(&result, layer, index).map(|quantizer| quantizer.dtype))
+    };
     assert_eq!(types("stem"), [None, None]);
     assert_eq!(types("block"), [Some(DType::UInt8), Some(DType::Int4)]);
     assert_eq!(types("y"), [Some(DType::UInt16), Some(DType::Int16)]);
@@ -200,11 +273,22 @@ fn globs_set_types_and_exclusions_and_the_last_one_wins() {
 fn blocks_lie_along_the_summed_axis_and_need_no_calibration() {
     let float = model(&[40], &[("w", noise(&[40, 3]))], [node("y = MatMul x w")]);
     let data = samples(4, &[40]);
-    let result = quantized(&float, &data, |options| options.granularity = Granularity::PerBlock(16));
+    let result = quantized(&float, &data, |options| {
+        options.granularity = Granularity::PerBlock(16)
+    });
     let weight = quantizer(&result, "y", 1).unwrap();
-    assert_eq!((signature(&result).as_str(), weight.dtype, weight.axis), ("MatMul", DType::Int4, Some(0)));
+    assert_eq!(
+        (signature(&result).as_str(), weight.dtype, weight.axis),
+        ("MatMul", DType::Int4, Some(0))
+    );
     assert_eq!(weight.scales.len(), 3 * 3);
-    assert_close("the output", &run(&result, &data), &run(&float, &data), 0.15, 0.0);
+    assert_close(
+        "the output",
+        &run(&result, &data),
+        &run(&float, &data),
+        0.15,
+        0.0,
+    );
 }
 
 #[test]
@@ -212,42 +296,94 @@ fn bad_data_is_refused_and_constant_data_gets_a_warning() {
     let scratch = scratch();
     let save = |shape: &[usize], value: fn(usize) -> f32| {
         let values = (0..shape.iter().product()).map(value).collect();
-        batch(&[("x", Tensor::from_f32(shape, values))]).save_npz(scratch.path("d.npz")).unwrap();
+        batch(&[("x", Tensor::from_f32(shape, values))])
+            .save_npz(scratch.path("d.npz"))
+            .unwrap();
     };
     let line = "qat quantize float.onnx --data d.npz --out out.onnx";
     save(&[0, 2, 6, 6], |_| 0.0);
     scratch.fails(line, &["d.npz", "0 samples"]);
-    save(&[4, 2, 6, 6], |at| if at == 150 { f32::NAN } else { at as f32 });
+    save(
+        &[4, 2, 6, 6],
+        |at| if at == 150 { f32::NAN } else { at as f32 },
+    );
     scratch.fails(line, &["d.npz", "sample 2 of 'x' holds NaN"]);
-    let overflowing =
-        model(&[2], &[("w", scaled(&[2, 2], 1e30))], ["a = MatMul x w", "b = Mul a a", "y = MatMul b w"].map(node));
-    let error = try_quantize(&overflowing, &samples(4, &[2]), |_| {}).unwrap_err().to_string();
+    let overflowing = model(
+        &[2],
+        &[("w", scaled(&[2, 2], 1e30))],
+        ["a = MatMul x w", "b = Mul a a", "y = MatMul b w"].map(node),
+    );
+    let error = try_quantize(&overflowing, &samples(4, &[2]), |_| {})
+        .unwrap_err()
+        .to_string();
     assert!(error.contains("'b' holds infinity for sample 0"), "{error}");
 
     save(&[4, 2, 6, 6], |_| 0.0);
     let output = scratch.call(line);
     let warnings = String::from_utf8_lossy(&output.stderr);
-    assert!(warnings.contains("d.npz is constant") && warnings.contains("'x' is 0 for all"), "{warnings}");
-    assert!(quantizer(&qat_onnx::read(&scratch.path("out.onnx")).unwrap(), "stem", 0).unwrap().scales[0].is_normal());
+    assert!(
+        warnings.contains("d.npz is constant") && warnings.contains("'x' is 0 for all"),
+        "{warnings}"
+    );
+    assert!(
+        quantizer(
+            &qat_onnx::read(&scratch.path("out.onnx")).unwrap(),
+            "stem",
+            0
+        )
+        .unwrap()
+        .scales[0]
+            .is_normal()
+    );
 }
 
 #[test]
 fn what_cannot_be_done_is_refused_by_name() {
     let scratch = scratch();
     let fails = |flags: &str, parts: &[&str]| {
-        scratch.fails(&format!("qat quantize float.onnx --data data.npz --out out.onnx {flags}"), parts);
+        scratch.fails(
+            &format!("qat quantize float.onnx --data data.npz --out out.onnx {flags}"),
+            parts,
+        );
     };
-    fails("--target tensorrt --activations uint8", &["tensorrt takes no uint8 activations", "int8"]);
-    fails("--target qnn --weights float8e4m3fn", &["qnn takes no float8e4m3fn weights"]);
-    fails("--weights uint8 --activations int8", &["ort takes no uint8 weights with int8 activations"]);
-    fails("--target qnn --layer stem=int8,uint4", &["--layer 'stem'", "uint4 activations"]);
-    fails("--exclude stme", &["--exclude 'stme' matches no node", "stem"]);
+    fails(
+        "--target tensorrt --activations uint8",
+        &["tensorrt takes no uint8 activations", "int8"],
+    );
+    fails(
+        "--target qnn --weights float8e4m3fn",
+        &["qnn takes no float8e4m3fn weights"],
+    );
+    fails(
+        "--weights uint8 --activations int8",
+        &["ort takes no uint8 weights with int8 activations"],
+    );
+    fails(
+        "--target qnn --layer stem=int8,uint4",
+        &["--layer 'stem'", "uint4 activations"],
+    );
+    fails(
+        "--exclude stme",
+        &["--exclude 'stme' matches no node", "stem"],
+    );
     fails("--exclude *", &["nothing would be quantized"]);
     fails("--percentile 0.999", &["the percentile is 0.999"]);
-    scratch.fails("qat quantize model.onnx --data batch.npz --out out.onnx", &["model.onnx", "quantized already"]);
-    scratch.fails("qat quantize float.onnx --data data.npz --out float.onnx", &["float.onnx"]);
+    scratch.fails(
+        "qat quantize model.onnx --data batch.npz --out out.onnx",
+        &["model.onnx", "quantized already"],
+    );
+    scratch.fails(
+        "qat quantize float.onnx --data data.npz --out float.onnx",
+        &["float.onnx"],
+    );
 
-    let broken = model(&[2], &[("w", Tensor::from_f32(&[2, 1], vec![1.0, f32::NAN]))], [node("y = MatMul x w")]);
-    let error = try_quantize(&broken, &samples(4, &[2]), |_| {}).unwrap_err().to_string();
+    let broken = model(
+        &[2],
+        &[("w", Tensor::from_f32(&[2, 1], vec![1.0, f32::NAN]))],
+        [node("y = MatMul x w")],
+    );
+    let error = try_quantize(&broken, &samples(4, &[2]), |_| {})
+        .unwrap_err()
+        .to_string();
     assert!(error.contains("'w' holds NaN"), "{error}");
 }

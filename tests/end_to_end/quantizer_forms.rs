@@ -3,11 +3,16 @@
 use qat::{Batch, Loss};
 use qat_graph::{DType, Model, Node, Tensor};
 
-use crate::support::{Opened, assert_close, batch, bytes, integers, model, node, noise, options, run};
+use crate::support::{
+    Opened, assert_close, batch, bytes, integers, model, node, noise, options, run,
+};
 
 /// Returns four samples of two features, with their targets.
 fn data() -> Batch {
-    batch(&[("x", noise(&[4, 2])), ("target", Tensor::from_f32(&[4, 2], vec![0.5; 8]))])
+    batch(&[
+        ("x", noise(&[4, 2])),
+        ("target", Tensor::from_f32(&[4, 2], vec![0.5; 8])),
+    ])
 }
 
 /// Builds a model from two features to two outputs, whose nodes may use any of the constants below.
@@ -17,7 +22,10 @@ fn with_constants(nodes: impl Into<Vec<Node>>) -> Model {
         ("other", Tensor::scalar(0.02)),
         ("product", Tensor::scalar(0.0002)),
         ("zero", integers(DType::Int8, &[], &[0])),
-        ("floats", Tensor::from_f32(&[2, 2], vec![0.64, -0.1, 0.3, 0.2])),
+        (
+            "floats",
+            Tensor::from_f32(&[2, 2], vec![0.64, -0.1, 0.3, 0.2]),
+        ),
         ("w", integers(DType::Int8, &[2, 2], &[100, -3, 40, -90])),
         ("w_scale", Tensor::scalar(0.01)),
         ("b", integers(DType::Int32, &[2], &[800, -160])),
@@ -49,20 +57,36 @@ fn changed(source: &Model) -> Vec<&str> {
     let mut opened = opened(source);
     opened.train(&data(), 5, 0.02);
     let exported = opened.export();
-    assert_close("the export", &run(&exported, &data()), &opened.output(&data()), 1e-6, 0.0);
+    assert_close(
+        "the export",
+        &run(&exported, &data()),
+        &opened.output(&data()),
+        1e-6,
+        0.0,
+    );
     let names = source.graph.initializers.keys().map(String::as_str);
-    names.filter(|name| source.graph.constant(name) != exported.graph.constant(name)).collect()
+    names
+        .filter(|name| source.graph.constant(name) != exported.graph.constant(name))
+        .collect()
 }
 
 #[test]
 fn per_axis_scales_that_disagree_are_not_taken_for_weights() {
-    let nodes = ["q = QuantizeLinear floats columns", "d = DequantizeLinear q other_columns", "y = MatMul x d"];
+    let nodes = [
+        "q = QuantizeLinear floats columns",
+        "d = DequantizeLinear q other_columns",
+        "y = MatMul x d",
+    ];
     assert_eq!(changed(&with_constants(nodes.map(node))), ["floats"]);
 }
 
 #[test]
 fn integers_train_behind_a_lookup_with_a_scale_for_each_column() {
-    let nodes = ["rows = Gather w order", "d = DequantizeLinear rows columns", "y = MatMul x d"];
+    let nodes = [
+        "rows = Gather w order",
+        "d = DequantizeLinear rows columns",
+        "y = MatMul x d",
+    ];
     assert_eq!(changed(&with_constants(nodes.map(node))), ["w", "columns"]);
 }
 
@@ -75,7 +99,10 @@ fn a_bias_keeps_its_product_scale_after_a_quantizer_that_did_not_fuse() {
         "bd = DequantizeLinear b product",
         "y = Gemm d wd bd",
     ];
-    assert_eq!(changed(&with_constants(nodes.map(node))), ["product", "w", "w_scale", "b"]);
+    assert_eq!(
+        changed(&with_constants(nodes.map(node))),
+        ["product", "w", "w_scale", "b"]
+    );
 }
 
 #[test]
@@ -83,7 +110,9 @@ fn gradients_cross_operators_that_select_among_integers() {
     let source = with_constants([
         node("h = MatMul x floats"),
         node("q = QuantizeLinear h s zero"),
-        node("left right = Split q").with("axis", 1).with("num_outputs", 2),
+        node("left right = Split q")
+            .with("axis", 1)
+            .with("num_outputs", 2),
         node("positive = Relu left"),
         node("joined = Concat right positive").with("axis", 1),
         node("y = DequantizeLinear joined s zero"),
@@ -93,13 +122,23 @@ fn gradients_cross_operators_that_select_among_integers() {
 
 #[test]
 fn the_scale_of_a_quantized_scalar_is_not_learned() {
-    let nodes = ["h = MatMul x floats", "q = QuantizeLinear half s", "d = DequantizeLinear q s", "y = Mul h d"];
+    let nodes = [
+        "h = MatMul x floats",
+        "q = QuantizeLinear half s",
+        "d = DequantizeLinear q s",
+        "y = Mul h d",
+    ];
     assert_eq!(changed(&with_constants(nodes.map(node))), ["floats"]);
 }
 
 #[test]
 fn the_loss_reads_what_a_quantized_output_stands_for() {
-    let nodes = ["h = MatMul x floats", "q = QuantizeLinear h s zero", "y = DequantizeLinear q s zero"].map(node);
+    let nodes = [
+        "h = MatMul x floats",
+        "q = QuantizeLinear h s zero",
+        "y = DequantizeLinear q s zero",
+    ]
+    .map(node);
     let mut source = with_constants(&nodes[..2]);
     source.graph.outputs[0].dtype = Some(DType::Int8);
     let loss = |source: &Model| opened(source).module.eval_step(&data()).unwrap().loss;
@@ -109,11 +148,21 @@ fn the_loss_reads_what_a_quantized_output_stands_for() {
 
 #[test]
 fn a_float_weight_is_exported_within_its_reduced_range() {
-    let nodes = ["q = QuantizeLinear floats s zero", "d = DequantizeLinear q s zero", "y = MatMul x d"];
+    let nodes = [
+        "q = QuantizeLinear floats s zero",
+        "d = DequantizeLinear q s zero",
+        "y = MatMul x d",
+    ];
     let source = with_constants(nodes.map(node));
     let mut opened = opened(&source);
-    assert_eq!(opened.export().graph.constant("floats"), source.graph.constant("floats"));
-    opened.state.set_parameter("floats", &[1.0, -1.0, 0.123, 0.0]).unwrap();
+    assert_eq!(
+        opened.export().graph.constant("floats"),
+        source.graph.constant("floats")
+    );
+    opened
+        .state
+        .set_parameter("floats", &[1.0, -1.0, 0.123, 0.0])
+        .unwrap();
     assert_eq!(run(&opened.export(), &data()), opened.output(&data()));
 }
 
@@ -127,18 +176,35 @@ fn a_short_last_block_counts_its_own_elements_for_lsq() {
         ("z", integers(DType::Int8, &[2, 1], &[0, 0])),
     ];
     let blocked = |text| node(text).with("axis", 0).with("block_size", 2);
-    let nodes = [blocked("q = QuantizeLinear w s z"), blocked("d = DequantizeLinear q s z"), node("y = MatMul x d")];
+    let nodes = [
+        blocked("q = QuantizeLinear w s z"),
+        blocked("d = DequantizeLinear q s z"),
+        node("y = MatMul x d"),
+    ];
     let mut opened = opened(&model(&[3], &constants, nodes));
     let x = Tensor::from_f32(&[1, 3], vec![1.0; 3]);
     let target = Tensor::from_f32(&[1, 1], vec![380.5]);
-    opened.module.train_step(&batch(&[("x", x), ("target", target)])).unwrap();
-    assert_close("the gradient", &opened.gradient("s"), &[254f32.sqrt(), 127f32.sqrt()], 1e-6, 0.0);
+    opened
+        .module
+        .train_step(&batch(&[("x", x), ("target", target)]))
+        .unwrap();
+    assert_close(
+        "the gradient",
+        &opened.gradient("s"),
+        &[254f32.sqrt(), 127f32.sqrt()],
+        1e-6,
+        0.0,
+    );
 }
 
 #[test]
 fn frozen_and_prescribed_scales_are_not_learned() {
     let learned = |middle: &str, scale: f32, frozen: &[&str]| {
-        let constants = [("w", noise(&[2, 2])), ("first", Tensor::scalar(scale)), ("second", Tensor::scalar(scale))];
+        let constants = [
+            ("w", noise(&[2, 2])),
+            ("first", Tensor::scalar(scale)),
+            ("second", Tensor::scalar(scale)),
+        ];
         let nodes = [
             "h = MatMul x w",
             "q = QuantizeLinear h first",
@@ -153,15 +219,37 @@ fn frozen_and_prescribed_scales_are_not_learned() {
             options.freeze = freeze;
             options.loss.kind = Loss::Mse;
         });
-        Opened::new(&bytes(&model(&[2], &constants, nodes.map(node))), &options).summary.learned_scales.len()
+        Opened::new(&bytes(&model(&[2], &constants, nodes.map(node))), &options)
+            .summary
+            .learned_scales
+            .len()
     };
-    assert_eq!([learned("m = Flatten d", 0.1, &[]), learned("m = Flatten d", 0.1, &["second"])], [1, 0]);
-    assert_eq!([0.1, 2f32.powi(-16)].map(|scale| learned("m = Sigmoid d", scale, &[])), [2, 1]);
+    assert_eq!(
+        [
+            learned("m = Flatten d", 0.1, &[]),
+            learned("m = Flatten d", 0.1, &["second"])
+        ],
+        [1, 0]
+    );
+    assert_eq!(
+        [0.1, 2f32.powi(-16)].map(|scale| learned("m = Sigmoid d", scale, &[])),
+        [2, 1]
+    );
 }
 
 #[test]
 fn a_weight_with_the_name_of_the_labels_is_refused() {
-    let source = bytes(&model(&[2], &[("labels", noise(&[2, 2]))], [node("y = MatMul x labels")]));
-    let error = qat::generate_artifacts(&source, tempfile::tempdir().unwrap(), &Default::default()).unwrap_err();
-    assert!(error.to_string().contains("'labels' has a name that training needs"), "{error}");
+    let source = bytes(&model(
+        &[2],
+        &[("labels", noise(&[2, 2]))],
+        [node("y = MatMul x labels")],
+    ));
+    let error = qat::generate_artifacts(&source, tempfile::tempdir().unwrap(), &Default::default())
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("'labels' has a name that training needs"),
+        "{error}"
+    );
 }

@@ -2,13 +2,15 @@
 //! report.
 
 use qat::{
-    Batch, CheckpointState, Event, FinetuneOptions, Finetuned, GenerateOptions, Loss, QuantType, QuantizeOptions,
-    Target, TrainOptions, Trainer,
+    Batch, CheckpointState, Event, FinetuneOptions, Finetuned, GenerateOptions, Loss, QuantType,
+    QuantizeOptions, Target, TrainOptions, Trainer,
 };
 use qat_graph::{DType, Model, Tensor};
 
 use crate::float_models::{IMAGE, cnn, quantized, quantizer, samples, signature};
-use crate::support::{Opened, Scratch, assert_close, batch, bytes, device, integers, model, node, noise, options, run};
+use crate::support::{
+    Opened, Scratch, assert_close, batch, bytes, device, integers, model, node, noise, options, run,
+};
 
 /// Selects 4-bit weights and activations.
 fn four_bits(options: &mut QuantizeOptions) {
@@ -23,7 +25,10 @@ fn labelled(count: usize, offset: usize) -> Batch {
     let images = samples(count, &IMAGE);
     let scores = run(&cnn(), &samples(count, &IMAGE));
     let best = |row: &[f32]| (0..3).max_by(|&a, &b| row[a].total_cmp(&row[b])).unwrap();
-    let labels: Vec<i64> = scores.chunks(3).map(|row| ((best(row) + offset) % 3) as i64).collect();
+    let labels: Vec<i64> = scores
+        .chunks(3)
+        .map(|row| ((best(row) + offset) % 3) as i64)
+        .collect();
     images.with("labels", &[count], &labels).unwrap()
 }
 
@@ -55,14 +60,26 @@ impl Pair {
     }
 
     /// Fine-tunes the model in the file `name` briefly, and writes it to `out.onnx`.
-    fn finetune(&self, name: &str, data: &Batch, change: impl FnOnce(&mut FinetuneOptions)) -> Finetuned {
+    fn finetune(
+        &self,
+        name: &str,
+        data: &Batch,
+        change: impl FnOnce(&mut FinetuneOptions),
+    ) -> Finetuned {
         let mut options = FinetuneOptions::default();
         options.train.steps = Some(40);
         options.train.batch_size = 16;
         options.generate.float_model = Some(self.0.path("float.onnx"));
         change(&mut options);
-        qat::finetune(&self.0.path(name), &data.clone().into(), self.0.path("out.onnx"), &device(), &options, |_| {})
-            .unwrap()
+        qat::finetune(
+            &self.0.path(name),
+            &data.clone().into(),
+            self.0.path("out.onnx"),
+            &device(),
+            &options,
+            |_| {},
+        )
+        .unwrap()
     }
 }
 
@@ -89,9 +106,15 @@ fn fit(opened: &Opened, data: &Batch, change: impl FnOnce(&mut TrainOptions)) ->
         Event::Notice(text) => notices += text,
         _ => {}
     };
-    let report =
-        Trainer::new(&opened.folder, &device()).unwrap().fit_with(&data.clone().into(), &options, observe).unwrap();
-    Fitted { state: CheckpointState::load(report.checkpoint).unwrap(), losses, notices }
+    let report = Trainer::new(&opened.folder, &device())
+        .unwrap()
+        .fit_with(&data.clone().into(), &options, observe)
+        .unwrap();
+    Fitted {
+        state: CheckpointState::load(report.checkpoint).unwrap(),
+        losses,
+        notices,
+    }
 }
 
 /// Returns the values of a tensor of a checkpoint.
@@ -103,8 +126,15 @@ fn parameter(state: &CheckpointState, name: &str) -> Vec<f32> {
 fn masters_start_from_the_float_weights_without_changing_the_model() {
     let pair = Pair::of_cnn(four_bits);
     let opened = pair.open(|_| {});
-    assert_eq!(opened.parameter("head.weight_quantized"), *cnn().graph.constant("head.weight").unwrap().to_f32());
-    assert!(opened.summary.notices.is_empty(), "{:?}", opened.summary.notices);
+    assert_eq!(
+        opened.parameter("head.weight_quantized"),
+        *cnn().graph.constant("head.weight").unwrap().to_f32()
+    );
+    assert!(
+        opened.summary.notices.is_empty(),
+        "{:?}",
+        opened.summary.notices
+    );
     assert!(bytes(&opened.export()) == pair.0.read("model.onnx"));
 }
 
@@ -119,26 +149,46 @@ fn distillation_is_the_softened_divergence_and_mixes_with_the_labels() {
         };
         scores.chunks(3).flat_map(row).collect()
     };
-    let [ours, theirs] =
-        ["model.onnx", "float.onnx"].map(|name| log_softmax(run(&pair.read(name), &samples(8, &IMAGE))));
-    let divergence = 4.0 * ours.iter().zip(&theirs).map(|(q, p)| p.exp() * (p - q)).sum::<f32>() / 8.0;
+    let [ours, theirs] = ["model.onnx", "float.onnx"]
+        .map(|name| log_softmax(run(&pair.read(name), &samples(8, &IMAGE))));
+    let divergence = 4.0
+        * ours
+            .iter()
+            .zip(&theirs)
+            .map(|(q, p)| p.exp() * (p - q))
+            .sum::<f32>()
+        / 8.0;
 
-    let loss = |data: &Batch, change: fn(&mut GenerateOptions)| pair.open(change).module.train_step(data).unwrap().loss;
+    let loss = |data: &Batch, change: fn(&mut GenerateOptions)| {
+        pair.open(change).module.train_step(data).unwrap().loss
+    };
     let alone = loss(&samples(8, &IMAGE), |options| {
         options.loss.kind = Loss::Distill;
         options.loss.class_axis = Some(1);
     });
     let plain = loss(&data, |_| {});
     let mixed = loss(&data, |options| options.distill_weight = Some(0.25));
-    assert_close("the losses", &[alone, mixed], &[divergence, 0.75 * plain + 0.25 * divergence], 1e-3, 0.0);
+    assert_close(
+        "the losses",
+        &[alone, mixed],
+        &[divergence, 0.75 * plain + 0.25 * divergence],
+        1e-3,
+        0.0,
+    );
 }
 
 #[test]
 fn a_float_model_of_another_shape_is_refused() {
     let other = model(&IMAGE, &[], [node("y = Flatten x")]);
     let pair = Pair::new(&other, &quantized(&cnn(), &samples(4, &IMAGE), |_| {}));
-    pair.0.fails("qat-gen model.onnx --out a --loss distill --float-model float.onnx", &["'y' has the shape", "72"]);
-    pair.0.fails("qat-gen model.onnx --out a --loss distill", &["--float-model"]);
+    pair.0.fails(
+        "qat-gen model.onnx --out a --loss distill --float-model float.onnx",
+        &["'y' has the shape", "72"],
+    );
+    pair.0.fails(
+        "qat-gen model.onnx --out a --loss distill",
+        &["--float-model"],
+    );
 }
 
 #[test]
@@ -149,11 +199,16 @@ fn refitting_lowers_the_loss_before_any_step_and_needs_learned_scales() {
         options.loss.kind = Loss::Distill;
         options.learn_scales = true;
     });
-    let Fitted { losses, notices, .. } = fit(&opened, &data, |options| {
+    let Fitted {
+        losses, notices, ..
+    } = fit(&opened, &data, |options| {
         options.refit = true;
         options.learning_rate = Some(0.0);
     });
-    assert!(losses[1] < 0.9 * losses[0] && notices.contains("lowers the loss"), "{losses:?} {notices}");
+    assert!(
+        losses[1] < 0.9 * losses[0] && notices.contains("lowers the loss"),
+        "{losses:?} {notices}"
+    );
 
     let scratch = Scratch::generated();
     scratch.fails("qat train a --data batch.npz --refit", &["--learn-scales"]);
@@ -166,10 +221,17 @@ fn only_an_offset_that_the_target_allows_and_no_relu_needs_is_learned() {
         &[("w", Tensor::from_f32(&[1, 1], vec![1.0]))],
         ["h = MatMul x w", "r = Relu h", "y = MatMul r w"].map(node),
     );
-    let ramp =
-        |low: f32| batch(&[("x", Tensor::from_f32(&[32, 1], (0..32).map(|at| low + at as f32 / 8.0).collect()))]);
+    let ramp = |low: f32| {
+        batch(&[(
+            "x",
+            Tensor::from_f32(&[32, 1], (0..32).map(|at| low + at as f32 / 8.0).collect()),
+        )])
+    };
     for (target, moves) in [(Target::Ort, true), (Target::TensorRt, false)] {
-        let pair = Pair::new(&float, &quantized(&float, &ramp(-3.0), |options| options.target = target));
+        let pair = Pair::new(
+            &float,
+            &quantized(&float, &ramp(-3.0), |options| options.target = target),
+        );
         let mut opened = pair.open(|options| {
             options.loss.kind = Loss::Distill;
             options.learn_scales = true;
@@ -179,26 +241,71 @@ fn only_an_offset_that_the_target_allows_and_no_relu_needs_is_learned() {
         let before = pair.read("model.onnx");
         let after = opened.export();
         let moved = |layer| {
-            quantizer(&before, layer, 0).unwrap().zero_points != quantizer(&after, layer, 0).unwrap().zero_points
+            quantizer(&before, layer, 0).unwrap().zero_points
+                != quantizer(&after, layer, 0).unwrap().zero_points
         };
         assert_eq!([moved("h"), moved("y")], [moves, false], "{target}");
-        assert_close("the export", &run(&after, &ramp(-1.0)), &opened.output(&ramp(-1.0)), 1e-6, 0.0);
+        assert_close(
+            "the export",
+            &run(&after, &ramp(-1.0)),
+            &opened.output(&ramp(-1.0)),
+            1e-6,
+            0.0,
+        );
     }
 }
 
 #[test]
 fn refitting_gives_a_level_to_the_negative_values_of_a_gelu_but_never_to_a_relu() {
-    let spelled_out = ["e = Erf h", "s = Add e one", "m = Mul h s", "a = Mul m half"].map(node).to_vec();
-    let tails = [(vec![node("a = Gelu h")], true), (spelled_out, true), (vec![node("a = Relu h")], false)];
-    let values = (0..8192).map(|at| if at == 0 { 6.0 } else { (at as f32).sin() - 0.4 }).collect();
+    let spelled_out = [
+        "e = Erf h",
+        "s = Add e one",
+        "m = Mul h s",
+        "a = Mul m half",
+    ]
+    .map(node)
+    .to_vec();
+    let tails = [
+        (vec![node("a = Gelu h")], true),
+        (spelled_out, true),
+        (vec![node("a = Relu h")], false),
+    ];
+    let values = (0..8192)
+        .map(|at| {
+            if at == 0 {
+                6.0
+            } else {
+                (at as f32).sin() - 0.4
+            }
+        })
+        .collect();
     let data = batch(&[("x", Tensor::from_f32(&[256, 32], values))]);
-    let identity = Tensor::from_f32(&[32, 32], (0..1024).map(|at| f32::from(at % 33 == 0)).collect());
-    let constants = [("w", identity), ("one", Tensor::scalar(1.0_f32)), ("half", Tensor::scalar(0.5_f32))];
+    let identity = Tensor::from_f32(
+        &[32, 32],
+        (0..1024).map(|at| f32::from(at % 33 == 0)).collect(),
+    );
+    let constants = [
+        ("w", identity),
+        ("one", Tensor::scalar(1.0_f32)),
+        ("half", Tensor::scalar(0.5_f32)),
+    ];
     for (tail, moves) in tails {
-        let float =
-            model(&[32], &constants, [vec![node("h = MatMul x w")], tail, vec![node("y = MatMul a w")]].concat());
+        let float = model(
+            &[32],
+            &constants,
+            [
+                vec![node("h = MatMul x w")],
+                tail,
+                vec![node("y = MatMul a w")],
+            ]
+            .concat(),
+        );
         let start = quantized(&float, &data, |options| {
-            options.layers = vec![qat::LayerTypes::new("y", QuantType::Int8, Some(QuantType::UInt4))];
+            options.layers = vec![qat::LayerTypes::new(
+                "y",
+                QuantType::Int8,
+                Some(QuantType::UInt4),
+            )];
             options.calibration = Some(qat::Calibration::MinMax);
         });
         assert_eq!(quantizer(&start, "y", 0).unwrap().zero_points, [0.0]);
@@ -230,7 +337,9 @@ fn an_average_over_the_whole_run_is_the_mean_of_its_steps() {
         parameter(&state, "head.bias_quantized")
     };
     let steps = [1, 2, 3].map(|steps| bias_after(steps, 0));
-    let mean: Vec<f32> = (0..3).map(|at| steps.iter().map(|bias| bias[at]).sum::<f32>() / 3.0).collect();
+    let mean: Vec<f32> = (0..3)
+        .map(|at| steps.iter().map(|bias| bias[at]).sum::<f32>() / 3.0)
+        .collect();
     assert_close("the average", &bias_after(3, 3), &mean, 1e-6, 0.0);
 }
 
@@ -247,25 +356,48 @@ fn dampening_pulls_four_bit_weights_to_their_levels() {
             options.eval_data = None;
             options.schedule = qat::Schedule::Constant;
         });
-        let steps =
-            parameter(&state, "head.weight_quantized").into_iter().enumerate().map(|(at, w)| w / scales[at / 16]);
-        steps.map(|steps| (steps - steps.round()).abs()).sum::<f32>() / 48.0
+        let steps = parameter(&state, "head.weight_quantized")
+            .into_iter()
+            .enumerate()
+            .map(|(at, w)| w / scales[at / 16]);
+        steps
+            .map(|steps| (steps - steps.round()).abs())
+            .sum::<f32>()
+            / 48.0
     };
     assert!(distance(0.0) > 0.15 && distance(300.0) < 0.05);
 }
 
 #[test]
 fn batch_normalization_is_estimated_anew_from_the_data() {
-    let constants = [("gain", 1.0), ("shift", 0.0), ("mean", 5.0), ("variance", 9.0)]
-        .map(|(name, value)| (name, Tensor::from_f32(&[2], vec![value; 2])));
-    let pair = Pair::new(&cnn(), &model(&[2], &constants, [node("y = BatchNormalization x gain shift mean variance")]));
+    let constants = [
+        ("gain", 1.0),
+        ("shift", 0.0),
+        ("mean", 5.0),
+        ("variance", 9.0),
+    ]
+    .map(|(name, value)| (name, Tensor::from_f32(&[2], vec![value; 2])));
+    let pair = Pair::new(
+        &cnn(),
+        &model(
+            &[2],
+            &constants,
+            [node("y = BatchNormalization x gain shift mean variance")],
+        ),
+    );
     let column = |[a, b]: [f32; 2]| Tensor::from_f32(&[32, 2], [a, a, b, b].repeat(16));
-    let opened = Opened::new(&pair.0.path("model.onnx"), &options(|options| options.loss.kind = Loss::Mse));
-    let Fitted { losses, .. } =
-        fit(&opened, &batch(&[("x", column([1.0, 5.0])), ("target", column([-1.0, 1.0]))]), |options| {
+    let opened = Opened::new(
+        &pair.0.path("model.onnx"),
+        &options(|options| options.loss.kind = Loss::Mse),
+    );
+    let Fitted { losses, .. } = fit(
+        &opened,
+        &batch(&[("x", column([1.0, 5.0])), ("target", column([-1.0, 1.0]))]),
+        |options| {
             options.reestimate_batch_norm = true;
             options.learning_rate = Some(0.0);
-        });
+        },
+    );
     assert!(losses[0] > 0.5 && losses[1] < 1e-3, "{losses:?}");
 }
 
@@ -277,10 +409,19 @@ fn finetune_takes_a_float_model_to_a_better_quantized_one_without_labels() {
         four_bits(&mut options.quantize);
         options.generate.float_model = None;
     });
-    assert!(outcome.improved && outcome.trained.evaluation.samples == 20, "{outcome:?}");
-    assert!(outcome.trained.evaluation.loss < 0.8 * outcome.quantized.evaluation.loss, "{outcome:?}");
+    assert!(
+        outcome.improved && outcome.trained.evaluation.samples == 20,
+        "{outcome:?}"
+    );
+    assert!(
+        outcome.trained.evaluation.loss < 0.8 * outcome.quantized.evaluation.loss,
+        "{outcome:?}"
+    );
     assert_eq!(outcome.trained.bytes, pair.0.read("out.onnx").len() as u64);
-    assert_eq!(quantizer(&pair.read("out.onnx"), "block", 1).unwrap().dtype, DType::Int4);
+    assert_eq!(
+        quantizer(&pair.read("out.onnx"), "block", 1).unwrap().dtype,
+        DType::Int4
+    );
 }
 
 #[test]
@@ -294,10 +435,26 @@ fn finetune_keeps_the_quantizers_of_a_qdq_model_and_scores_the_file_that_it_writ
     });
     let before = pair.read("model.onnx");
     let after = pair.read("out.onnx");
-    let types =
-        |model: &Model| model.graph.initializers.values().map(|stored| stored.tensor.dtype()).collect::<Vec<_>>();
-    assert!(outcome.improved && signature(&before) == signature(&after) && types(&before) == types(&after));
-    let scores = qat::evaluate(pair.0.path("out.onnx"), &data.into(), &device(), &Default::default()).unwrap();
+    let types = |model: &Model| {
+        model
+            .graph
+            .initializers
+            .values()
+            .map(|stored| stored.tensor.dtype())
+            .collect::<Vec<_>>()
+    };
+    assert!(
+        outcome.improved
+            && signature(&before) == signature(&after)
+            && types(&before) == types(&after)
+    );
+    let scores = qat::evaluate(
+        pair.0.path("out.onnx"),
+        &data.into(),
+        &device(),
+        &Default::default(),
+    )
+    .unwrap();
     assert_eq!(scores.accuracy, outcome.trained.evaluation.accuracy);
 }
 
@@ -324,35 +481,69 @@ fn the_best_state_is_kept_instead_of_the_last() {
         options.epochs = 6;
         options.learning_rate = Some(0.1);
     });
-    assert!(losses[1..].iter().all(|loss| *loss > losses[0]) && state.step() == 0, "{losses:?}");
+    assert!(
+        losses[1..].iter().all(|loss| *loss > losses[0]) && state.step() == 0,
+        "{losses:?}"
+    );
 }
 
 #[test]
 fn the_command_ends_with_a_table_and_refuses_before_the_work_what_it_could_not_finish() {
     let Pair(scratch) = Pair::of_cnn(four_bits);
     labelled(64, 0).save_npz(scratch.path("d.npz")).unwrap();
-    samples(64, &IMAGE).save_npz(scratch.path("unlabelled.npz")).unwrap();
-    let table = scratch.succeeds("qat finetune float.onnx --data d.npz --steps 8 --out out.onnx").to_lowercase();
+    samples(64, &IMAGE)
+        .save_npz(scratch.path("unlabelled.npz"))
+        .unwrap();
+    let table = scratch
+        .succeeds("qat finetune float.onnx --data d.npz --steps 8 --out out.onnx")
+        .to_lowercase();
     assert!(
-        ["float", "quantized", "trained", "accuracy", "size", "100.00%"].iter().all(|part| table.contains(part)),
+        [
+            "float",
+            "quantized",
+            "trained",
+            "accuracy",
+            "size",
+            "100.00%"
+        ]
+        .iter()
+        .all(|part| table.contains(part)),
         "{table}"
     );
 
-    scratch.fails("qat finetune model.onnx --data unlabelled.npz --out out.onnx", &["unlabelled.npz", "--float-model"]);
-    scratch.fails("qat finetune model.onnx --data d.npz --out model.onnx", &["model.onnx"]);
-    scratch.fails("qat finetune model.onnx --data d.npz --float-model float.onnx --out float.onnx", &["float.onnx"]);
-    scratch.fails("qat finetune model.onnx --data d.npz --out new.onnx --report d.npz", &["d.npz"]);
+    scratch.fails(
+        "qat finetune model.onnx --data unlabelled.npz --out out.onnx",
+        &["unlabelled.npz", "--float-model"],
+    );
+    scratch.fails(
+        "qat finetune model.onnx --data d.npz --out model.onnx",
+        &["model.onnx"],
+    );
+    scratch.fails(
+        "qat finetune model.onnx --data d.npz --float-model float.onnx --out float.onnx",
+        &["float.onnx"],
+    );
+    scratch.fails(
+        "qat finetune model.onnx --data d.npz --out new.onnx --report d.npz",
+        &["d.npz"],
+    );
 }
 
 #[test]
 fn the_report_needs_no_network_keeps_names_as_text_and_names_a_flag_that_works() {
     let hostile = "<script>alert(\"&\")</script>";
     let constants = [("first", noise(&[8, 8])), ("second", noise(&[8, 3]))];
-    let mut float = model(&[8], &constants, ["h = MatMul x first", "y = MatMul h second"].map(node));
+    let mut float = model(
+        &[8],
+        &constants,
+        ["h = MatMul x first", "y = MatMul h second"].map(node),
+    );
     float.graph.nodes[0].name = hostile.into();
     let Pair(scratch) = Pair::new(&float, &float);
     let labels = integers(DType::Int64, &[30], &[0, 1, 2].repeat(10));
-    batch(&[("x", noise(&[30, 8])), ("labels", labels)]).save_npz(scratch.path("d.npz")).unwrap();
+    batch(&[("x", noise(&[30, 8])), ("labels", labels)])
+        .save_npz(scratch.path("d.npz"))
+        .unwrap();
     scratch.succeeds(
         "qat finetune float.onnx --data d.npz --layer y=int4 --steps 8 \
          --out o.onnx --artifacts a --report r.html",
@@ -360,9 +551,17 @@ fn the_report_needs_no_network_keeps_names_as_text_and_names_a_flag_that_works()
     scratch.succeeds("qat report a --data d.npz --out again.html");
     for name in ["r.html", "again.html"] {
         let page = String::from_utf8(scratch.read(name)).unwrap();
-        assert!(page.contains("&lt;script&gt;alert(&quot;&amp;&quot;)") && page.matches("<svg").count() == 3);
-        assert!(["<script", "http:", "https:", "src=", "NaN"].iter().all(|part| !page.contains(part)));
-        let flags = ["--layer &#39;y=int8&#39;", "--exclude &#39;&lt;script"].map(|flag| page.find(flag).unwrap());
+        assert!(
+            page.contains("&lt;script&gt;alert(&quot;&amp;&quot;)")
+                && page.matches("<svg").count() == 3
+        );
+        assert!(
+            ["<script", "http:", "https:", "src=", "NaN"]
+                .iter()
+                .all(|part| !page.contains(part))
+        );
+        let flags = ["--layer &#39;y=int8&#39;", "--exclude &#39;&lt;script"]
+            .map(|flag| page.find(flag).unwrap());
         assert!(flags[0] < flags[1], "the 4-bit layer costs most");
     }
     scratch.succeeds(&format!(

@@ -11,19 +11,25 @@ use tempfile::TempDir;
 
 /// Returns the path of a file, given relative to the repository's root.
 pub fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../..")
+        .join(path)
 }
 
 /// Opens the device that `QAT_DEVICE` names, as the binaries do.
 pub fn device() -> Device {
     let mut options = qat::DeviceOptions::default();
-    options.kind = std::env::var("QAT_DEVICE").map_or(qat::DeviceKind::Auto, |name| name.parse().unwrap());
+    options.kind =
+        std::env::var("QAT_DEVICE").map_or(qat::DeviceKind::Auto, |name| name.parse().unwrap());
     Device::new(&options).unwrap()
 }
 
 /// Parses a node from text such as `y = Gemm x w b` or `a b = Split x`. `_` leaves out an input.
 pub fn node(text: &str) -> Node {
-    let words: Vec<&str> = text.split_whitespace().map(|word| if word == "_" { "" } else { word }).collect();
+    let words: Vec<&str> = text
+        .split_whitespace()
+        .map(|word| if word == "_" { "" } else { word })
+        .collect();
     let equals = words.iter().position(|&word| word == "=").unwrap();
     Node::new(words[equals + 1], &words[equals + 2..], &words[..equals])
 }
@@ -31,16 +37,29 @@ pub fn node(text: &str) -> Node {
 /// Builds a model from the input `x`, of shape `[batch, ..sample]`, to its last node's outputs.
 pub fn model(sample: &[usize], constants: &[(&str, Tensor)], nodes: impl Into<Vec<Node>>) -> Model {
     let nodes = nodes.into();
-    let shape = [Extent::Named("batch".into())].into_iter().chain(sample.iter().map(|&size| Extent::Fixed(size)));
-    let output = |name: &String| ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
+    let shape = [Extent::Named("batch".into())]
+        .into_iter()
+        .chain(sample.iter().map(|&size| Extent::Fixed(size)));
+    let output = |name: &String| ValueInfo {
+        shape: None,
+        ..ValueInfo::new(name, DType::Float32, [])
+    };
     let graph = Graph {
         inputs: vec![ValueInfo::new("x", DType::Float32, shape)],
         outputs: nodes[nodes.len() - 1].outputs.iter().map(output).collect(),
-        initializers: constants.iter().map(|(name, tensor)| (name.to_string(), tensor.clone().into())).collect(),
+        initializers: constants
+            .iter()
+            .map(|(name, tensor)| (name.to_string(), tensor.clone().into()))
+            .collect(),
         nodes,
         ..Graph::default()
     };
-    Model { ir_version: 10, opsets: vec![(String::new(), 21)], graph, ..Model::default() }
+    Model {
+        ir_version: 10,
+        opsets: vec![(String::new(), 21)],
+        graph,
+        ..Model::default()
+    }
 }
 
 /// Replaces a model's inputs.
@@ -58,14 +77,18 @@ pub fn bytes(model: &Model) -> Vec<u8> {
 pub fn noise(shape: &[usize]) -> Tensor {
     Tensor::from_f32(
         shape,
-        (0..shape.iter().product()).map(|at: usize| ((at * at) as f32 * 0.37 + 0.3).sin()).collect(),
+        (0..shape.iter().product())
+            .map(|at: usize| ((at * at) as f32 * 0.37 + 0.3).sin())
+            .collect(),
     )
 }
 
 /// Returns a seeded generator, which gives a number below the bound that it is called with.
 pub fn random(mut state: u64) -> impl FnMut(usize) -> usize {
     move |bound| {
-        state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        state = state
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
         (state >> 33) as usize % bound
     }
 }
@@ -73,7 +96,12 @@ pub fn random(mut state: u64) -> impl FnMut(usize) -> usize {
 /// Returns seeded random values between `-limit` and `limit`.
 pub fn uniform(shape: &[usize], limit: f32, seed: u64) -> Tensor {
     let mut below = random(seed);
-    Tensor::from_f32(shape, (0..shape.iter().product()).map(|_| limit * (below(20_001) as f32 / 1e4 - 1.0)).collect())
+    Tensor::from_f32(
+        shape,
+        (0..shape.iter().product())
+            .map(|_| limit * (below(20_001) as f32 / 1e4 - 1.0))
+            .collect(),
+    )
 }
 
 /// Builds a tensor of an integer type.
@@ -96,13 +124,25 @@ pub fn batch(arrays: &[(&str, Tensor)]) -> Batch {
 
 /// Reads one array of a data file, as float32.
 pub fn read_array(file: &Path, name: &str) -> Tensor {
-    let info = ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) };
-    qat_data::Dataset::open(file).unwrap().select(&[info]).unwrap().whole().unwrap().remove(0)
+    let info = ValueInfo {
+        shape: None,
+        ..ValueInfo::new(name, DType::Float32, [])
+    };
+    qat_data::Dataset::open(file)
+        .unwrap()
+        .select(&[info])
+        .unwrap()
+        .whole()
+        .unwrap()
+        .remove(0)
 }
 
 /// Runs a model, and returns its first output.
 pub fn run(model: &Model, inputs: &Batch) -> Vec<f32> {
-    let outputs = qat::Model::load(&bytes(model), &device()).unwrap().run(inputs).unwrap();
+    let outputs = qat::Model::load(&bytes(model), &device())
+        .unwrap()
+        .run(inputs)
+        .unwrap();
     outputs.iter().next().unwrap().1.to_f32()
 }
 
@@ -112,7 +152,10 @@ pub fn run(model: &Model, inputs: &Batch) -> Vec<f32> {
 pub fn assert_close(what: &str, actual: &[f32], expected: &[f32], tolerance: f32, floor: f32) {
     let differences: Vec<f32> = actual.iter().zip(expected).map(|(a, b)| a - b).collect();
     let error = norm(&differences) / norm(expected).max(floor).max(1e-30);
-    assert!(actual.len() == expected.len() && error <= tolerance, "{what}: off by {error}\n{actual:?}\n{expected:?}");
+    assert!(
+        actual.len() == expected.len() && error <= tolerance,
+        "{what}: off by {error}\n{actual:?}\n{expected:?}"
+    );
 }
 
 /// Returns the L2 norm.
@@ -145,7 +188,12 @@ impl Opened {
         let folder = tempfile::tempdir().unwrap();
         let summary = qat::generate_artifacts(model, &folder, options).unwrap();
         let state = CheckpointState::load(folder.path().join("checkpoint.safetensors")).unwrap();
-        Self { module: Module::on_device(&folder, &state, &device()).unwrap(), folder, summary, state }
+        Self {
+            module: Module::on_device(&folder, &state, &device()).unwrap(),
+            folder,
+            summary,
+            state,
+        }
     }
 
     /// Returns a parameter's accumulated gradient.
@@ -172,13 +220,23 @@ impl Opened {
     /// Exports the present state, and reads the model back.
     pub fn export(&self) -> Model {
         let path = self.folder.path().join("exported.onnx");
-        self.module.export_model_for_inferencing(&path, &Default::default()).unwrap();
+        self.module
+            .export_model_for_inferencing(&path, &Default::default())
+            .unwrap();
         qat_onnx::read(&path).unwrap()
     }
 
     /// Returns the model's first output, as the eval graph computes it.
     pub fn output(&mut self, batch: &Batch) -> Vec<f32> {
-        self.module.eval_step(batch).unwrap().outputs.iter().next().unwrap().1.to_f32()
+        self.module
+            .eval_step(batch)
+            .unwrap()
+            .outputs
+            .iter()
+            .next()
+            .unwrap()
+            .1
+            .to_f32()
     }
 }
 
@@ -191,7 +249,11 @@ impl Scratch {
     pub fn new() -> Self {
         let scratch = Self(tempfile::tempdir().unwrap());
         for name in ["model.onnx", "batch.npz"] {
-            fs::copy(repository("tests/corpus/ort_defaults").join(name), scratch.path(name)).unwrap();
+            fs::copy(
+                repository("tests/corpus/ort_defaults").join(name),
+                scratch.path(name),
+            )
+            .unwrap();
         }
         scratch
     }
@@ -222,8 +284,11 @@ impl Scratch {
     /// and no shell reads it.
     pub fn command(&self, line: &str) -> Command {
         let (program, arguments) = line.split_once(' ').unwrap();
-        let mut command =
-            Command::new(if program == "qat" { env!("CARGO_BIN_EXE_qat") } else { env!("CARGO_BIN_EXE_qat-gen") });
+        let mut command = Command::new(if program == "qat" {
+            env!("CARGO_BIN_EXE_qat")
+        } else {
+            env!("CARGO_BIN_EXE_qat-gen")
+        });
         command.args(arguments.split(' ')).current_dir(&self.0);
         command
     }
@@ -252,7 +317,11 @@ impl Scratch {
     #[track_caller]
     pub fn succeeds(&self, line: &str) -> String {
         let output = self.call(line);
-        assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{line}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8(output.stdout).unwrap()
     }
 
@@ -279,11 +348,17 @@ impl Scratch {
 /// Returns the name and content of each file below a folder, sorted by name.
 pub fn files(folder: &Path) -> Vec<(String, Vec<u8>)> {
     let mut found = Vec::new();
-    for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+    for path in fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+    {
         if path.is_dir() {
             found.extend(files(&path));
         } else {
-            found.push((path.file_name().unwrap().to_string_lossy().into(), fs::read(&path).unwrap()));
+            found.push((
+                path.file_name().unwrap().to_string_lossy().into(),
+                fs::read(&path).unwrap(),
+            ));
         }
     }
     found.sort();

@@ -77,7 +77,10 @@ where
 {
     let behind_kind = || find(&error.downcast_ref::<Classified>()?.error);
     let behind_advice = || find(&error.downcast_ref::<Advised>()?.error);
-    error.downcast_ref().or_else(behind_kind).or_else(behind_advice)
+    error
+        .downcast_ref()
+        .or_else(behind_kind)
+        .or_else(behind_advice)
 }
 
 /// Returns the error behind any kind and advice, whose chain holds the first causes.

@@ -35,13 +35,21 @@ pub fn settings(options: &impl Serialize) -> Result<Settings> {
         Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
         other => other.to_string(),
     };
-    Ok(fields.into_iter().map(|(name, value)| (format!("`{name}`"), text(value))).collect())
+    Ok(fields
+        .into_iter()
+        .map(|(name, value)| (format!("`{name}`"), text(value)))
+        .collect())
 }
 
 /// Parses one of these values, each spelled as it displays.
-pub fn one_of<T: Copy + Display + Send + Sync>(values: &'static [T]) -> impl TypedValueParser<Value = T> {
+pub fn one_of<T: Copy + Display + Send + Sync>(
+    values: &'static [T],
+) -> impl TypedValueParser<Value = T> {
     let find = move |name: String| {
-        let found = values.iter().copied().find(|value| value.to_string() == name);
+        let found = values
+            .iter()
+            .copied()
+            .find(|value| value.to_string() == name);
         found.ok_or("no such value")
     };
     PossibleValuesParser::new(values.iter().map(T::to_string)).try_map(find)
@@ -54,13 +62,18 @@ pub fn at_least_one<T: TryFrom<u64>>() -> RangedU64ValueParser<T> {
 
 /// Parses a finite number of 0 or more.
 pub fn non_negative(text: &str) -> Result<f32, &'static str> {
-    let number = text.parse().ok().filter(|value: &f32| *value >= 0.0 && value.is_finite());
+    let number = text
+        .parse()
+        .ok()
+        .filter(|value: &f32| *value >= 0.0 && value.is_finite());
     number.ok_or("expected a number of 0 or more")
 }
 
 /// Parses `NAME=VALUE`.
 pub fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (name, value) = text.rsplit_once('=').ok_or("expected a name, '=' and a value")?;
+    let (name, value) = text
+        .rsplit_once('=')
+        .ok_or("expected a name, '=' and a value")?;
     Ok((name.into(), value.into()))
 }
 

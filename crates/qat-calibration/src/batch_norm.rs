@@ -26,20 +26,27 @@ pub fn estimate_batch_norm(
     if statistics.is_empty() {
         return Ok(Updates::new());
     }
-    let measured: Vec<&str> = statistics.iter().map(|statistic| statistic.measured.as_str()).collect();
+    let measured: Vec<&str> = statistics
+        .iter()
+        .map(|statistic| statistic.measured.as_str())
+        .collect();
     let progress = Progress::new(monitor, Stage::Refitting, 1);
     let mut channel_sums = vec![Vec::new(); statistics.len()];
     let mut batches = 0.0;
-    Probe::new(&graph, &measured, data, device)?.for_each(batch_size, &progress, |_, tensors| {
-        for (sums, tensor) in channel_sums.iter_mut().zip(tensors) {
-            sums.resize(tensor.len(), 0.0);
-            for (sum, value) in sums.iter_mut().zip(tensor.to_f64()) {
-                *sum += value;
+    Probe::new(&graph, &measured, data, device)?.for_each(
+        batch_size,
+        &progress,
+        |_, tensors| {
+            for (sums, tensor) in channel_sums.iter_mut().zip(tensors) {
+                sums.resize(tensor.len(), 0.0);
+                for (sum, value) in sums.iter_mut().zip(tensor.to_f64()) {
+                    *sum += value;
+                }
             }
-        }
-        batches += 1.0;
-        Ok(())
-    })?;
+            batches += 1.0;
+            Ok(())
+        },
+    )?;
 
     let mut updates = Updates::new();
     for (statistic, sums) in statistics.into_iter().zip(channel_sums) {

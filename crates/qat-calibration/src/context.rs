@@ -49,55 +49,105 @@ pub(crate) struct StoredQuantizer<'a> {
 impl StoredQuantizer<'_> {
     /// Returns the least and the greatest value that it stands for, if it has only one scale.
     pub fn limits(&self) -> Option<[f32; 2]> {
-        let &[scale] = self.scales.as_slice() else { return None };
-        let &[zero_point] = self.zero_points.as_slice() else { return None };
-        let grid = Grid { spec: self.quantizer.spec, zero_point: None };
+        let &[scale] = self.scales.as_slice() else {
+            return None;
+        };
+        let &[zero_point] = self.zero_points.as_slice() else {
+            return None;
+        };
+        let grid = Grid {
+            spec: self.quantizer.spec,
+            zero_point: None,
+        };
         let [low, high] = grid.ends(Fit { scale, zero_point });
         // A free zero point is also at the lowest level where there were negative values of under
         // half a step, as after a Gelu.
         let may_hide_negatives = self.has_free_zero_point && low == 0.0;
-        Some([if may_hide_negatives { -scale / 2.0 } else { low }, high])
+        Some([
+            if may_hide_negatives {
+                -scale / 2.0
+            } else {
+                low
+            },
+            high,
+        ])
     }
 }
 
 impl<'a> CalibrationContext<'a> {
     /// Lists the quantizers to measure. Those of biases are left out, as they lose next to nothing.
     pub(crate) fn stored_quantizers(&self) -> Vec<StoredQuantizer<'a>> {
-        let fake_quants = self.graph.nodes.iter().filter(|node| node.is("qat.FakeQuant"));
-        let by_output: HashMap<&String, &Node> = fake_quants.map(|node| (&node.outputs[0], node)).collect();
+        let fake_quants = self
+            .graph
+            .nodes
+            .iter()
+            .filter(|node| node.is("qat.FakeQuant"));
+        let by_output: HashMap<&String, &Node> =
+            fake_quants.map(|node| (&node.outputs[0], node)).collect();
         self.description
             .quantizers
             .iter()
             .filter(|quantizer| quantizer.spec.dtype != DType::Int32)
-            .filter_map(|quantizer| self.stored_quantizer(quantizer, by_output.get(&quantizer.output)?))
+            .filter_map(|quantizer| {
+                self.stored_quantizer(quantizer, by_output.get(&quantizer.output)?)
+            })
             .collect()
     }
 
     /// Looks up the numbers of a quantizer, if its FakeQuant `node` reads them from the checkpoint.
-    fn stored_quantizer(&self, quantizer: &'a Quantizer, node: &'a Node) -> Option<StoredQuantizer<'a>> {
+    fn stored_quantizer(
+        &self,
+        quantizer: &'a Quantizer,
+        node: &'a Node,
+    ) -> Option<StoredQuantizer<'a>> {
         if node.inputs[1] != quantizer.scale {
             return None;
         }
         let scales = self.tensors.get(&quantizer.scale)?.to_f32().into_owned();
         // A zero point that trains is stored as a float.
-        let nearest_level = |value: &f32| value.round_ties_even().clamp(quantizer.spec.min, quantizer.spec.max);
-        let zero_points: Vec<f32> =
-            self.tensors.get(&quantizer.zero_point)?.to_f32().iter().map(nearest_level).collect();
+        let nearest_level = |value: &f32| {
+            value
+                .round_ties_even()
+                .clamp(quantizer.spec.min, quantizer.spec.max)
+        };
+        let zero_points: Vec<f32> = self
+            .tensors
+            .get(&quantizer.zero_point)?
+            .to_f32()
+            .iter()
+            .map(nearest_level)
+            .collect();
         if scales.len() != zero_points.len() {
             return None;
         }
-        let has_free_zero_point = self.description.ties.zero_points.iter().any(|free| free.scale == quantizer.scale);
-        Some(StoredQuantizer { quantizer, input: &node.inputs[0], scales, zero_points, has_free_zero_point })
+        let has_free_zero_point = self
+            .description
+            .ties
+            .zero_points
+            .iter()
+            .any(|free| free.scale == quantizer.scale);
+        Some(StoredQuantizer {
+            quantizer,
+            input: &node.inputs[0],
+            scales,
+            zero_points,
+            has_free_zero_point,
+        })
     }
 
     /// Returns the graph with the checkpoint as constants, in which these quantizers do not round.
     /// Those with one scale still clamp, as they may stand for a Relu or a Clip.
-    pub(crate) fn without_rounding<'s>(&self, quantizers: impl IntoIterator<Item = &'s StoredQuantizer<'a>>) -> Graph
+    pub(crate) fn without_rounding<'s>(
+        &self,
+        quantizers: impl IntoIterator<Item = &'s StoredQuantizer<'a>>,
+    ) -> Graph
     where
         'a: 's,
     {
-        let by_output: HashMap<&String, &StoredQuantizer> =
-            quantizers.into_iter().map(|stored| (&stored.quantizer.output, stored)).collect();
+        let by_output: HashMap<&String, &StoredQuantizer> = quantizers
+            .into_iter()
+            .map(|stored| (&stored.quantizer.output, stored))
+            .collect();
         let b = Builder::beside(self.graph);
         for node in &self.graph.nodes {
             let Some(stored) = node.outputs.first().and_then(|name| by_output.get(name)) else {
@@ -111,13 +161,20 @@ impl<'a> CalibrationContext<'a> {
             b.define(&node.outputs[0], &unrounded);
         }
 
-        let mut graph = Graph { nodes: b.take_nodes(), ..self.graph.clone() };
+        let mut graph = Graph {
+            nodes: b.take_nodes(),
+            ..self.graph.clone()
+        };
         for info in &self.graph.inputs {
             if let Some(tensor) = self.tensors.get(&info.name) {
-                graph.initializers.insert(info.name.clone(), tensor.clone().into());
+                graph
+                    .initializers
+                    .insert(info.name.clone(), tensor.clone().into());
             }
         }
-        graph.inputs.retain(|info| !self.tensors.contains_key(&info.name));
+        graph
+            .inputs
+            .retain(|info| !self.tensors.contains_key(&info.name));
         graph
     }
 }

@@ -49,12 +49,23 @@ impl QuantizerError {
     fn record_tensor(&mut self, stored: &StoredQuantizer, tensor: &Tensor) {
         let spec = &stored.quantizer.spec;
         let unclipped_levels = spec.min - 0.5..=spec.max + 0.5;
-        for (&value, position) in tensor.to_f32().iter().zip(spec.scale_positions(tensor.shape())) {
+        for (&value, position) in tensor
+            .to_f32()
+            .iter()
+            .zip(spec.scale_positions(tensor.shape()))
+        {
             let scale = stored.scales[position];
             let zero_point = stored.zero_points[position];
             // Such a quantizer is also a Relu, and what that drops is no loss.
-            let value = if zero_point == spec.min { value.max(0.0) } else { value };
-            self.record(value, (spec.level(value, scale, zero_point) - zero_point) * scale);
+            let value = if zero_point == spec.min {
+                value.max(0.0)
+            } else {
+                value
+            };
+            self.record(
+                value,
+                (spec.level(value, scale, zero_point) - zero_point) * scale,
+            );
             self.clipped += u64::from(!unclipped_levels.contains(&(value / scale + zero_point)));
         }
     }
@@ -77,15 +88,23 @@ impl<'a> CalibrationContext<'a> {
         let tensors = self.tensors;
         let quantizers = self.stored_quantizers();
         let mut errors = vec![QuantizerError::default(); quantizers.len()];
-        let (mut of_constants, mut of_activations): (Vec<_>, Vec<_>) =
-            quantizers.iter().zip(&mut errors).partition(|(stored, _)| tensors.contains_key(stored.input));
+        let (mut of_constants, mut of_activations): (Vec<_>, Vec<_>) = quantizers
+            .iter()
+            .zip(&mut errors)
+            .partition(|(stored, _)| tensors.contains_key(stored.input));
         self.device.install(|| {
-            of_constants.par_iter_mut().for_each(|(stored, error)| error.record_tensor(stored, &tensors[stored.input]));
+            of_constants
+                .par_iter_mut()
+                .for_each(|(stored, error)| error.record_tensor(stored, &tensors[stored.input]));
         });
 
         // The model's own inputs make it run on the data, even if only constants are quantized.
         let first_input = self.description.data_inputs.first().map(String::as_str);
-        let names: Vec<&str> = of_activations.iter().map(|(stored, _)| stored.input).chain(first_input).collect();
+        let names: Vec<&str> = of_activations
+            .iter()
+            .map(|(stored, _)| stored.input)
+            .chain(first_input)
+            .collect();
         let mut probe = Probe::new(&self.without_rounding([]), &names, self.data, self.device)?;
         let progress = Progress::new(self.monitor, Stage::MeasuringErrors, 1);
         probe.for_each(self.batch_size, &progress, |_, values| {
@@ -95,16 +114,25 @@ impl<'a> CalibrationContext<'a> {
                 .for_each(|((stored, error), value)| error.record_tensor(stored, value));
             Ok(())
         })?;
-        Ok(quantizers.iter().map(|stored| stored.quantizer).zip(errors).collect())
+        Ok(quantizers
+            .iter()
+            .map(|stored| stored.quantizer)
+            .zip(errors)
+            .collect())
     }
 
     /// Runs the model once for each layer, with only that layer rounding. The costliest layer comes
     /// first. `layers` is the result of [`layers_of`](crate::layers::layers_of).
     pub fn layer_costs(&self, layers: &IndexMap<String, Vec<String>>) -> Result<Vec<LayerCost>> {
         let quantizers = self.stored_quantizers();
-        let measurable: HashSet<&String> = quantizers.iter().map(|stored| &stored.quantizer.output).collect();
-        let layers: Vec<_> =
-            layers.iter().filter(|(_, rounding)| rounding.iter().any(|name| measurable.contains(name))).collect();
+        let measurable: HashSet<&String> = quantizers
+            .iter()
+            .map(|stored| &stored.quantizer.output)
+            .collect();
+        let layers: Vec<_> = layers
+            .iter()
+            .filter(|(_, rounding)| rounding.iter().any(|name| measurable.contains(name)))
+            .collect();
         let progress = Progress::new(self.monitor, Stage::MeasuringErrors, 1 + layers.len());
 
         let exact = self.outputs_with_only(&[], &quantizers, &progress)?;
@@ -129,8 +157,15 @@ impl<'a> CalibrationContext<'a> {
             Some(head) => Some(head.output.as_str()),
             None => self.graph.output_names().first().copied(),
         };
-        let others = quantizers.iter().filter(|stored| !rounding.contains(&stored.quantizer.output));
-        let mut probe = Probe::new(&self.without_rounding(others), output.as_slice(), self.data, self.device)?;
+        let others = quantizers
+            .iter()
+            .filter(|stored| !rounding.contains(&stored.quantizer.output));
+        let mut probe = Probe::new(
+            &self.without_rounding(others),
+            output.as_slice(),
+            self.data,
+            self.device,
+        )?;
         let mut batches = Vec::new();
         probe.for_each(self.batch_size, progress, |_, values| {
             batches.extend(values);
@@ -142,7 +177,10 @@ impl<'a> CalibrationContext<'a> {
     /// Compares the model's output with and without a layer's rounding, batch by batch.
     fn layer_cost(&self, layer: &str, exact: &[Tensor], rounded: &[Tensor]) -> Result<LayerCost> {
         let head = self.description.heads.first();
-        let classes = |output: &Tensor| head.and_then(|head| head.classes(output)).unwrap_or_default();
+        let classes = |output: &Tensor| {
+            head.and_then(|head| head.classes(output))
+                .unwrap_or_default()
+        };
         let mut output = QuantizerError::default();
         let mut answers = 0_usize;
         let mut changed = 0_usize;
@@ -157,9 +195,14 @@ impl<'a> CalibrationContext<'a> {
         }
         ensure!(
             output.noise.is_finite(),
-            ErrorKind::InvalidData.error("the model's output is not finite; check the data for NaN or infinity")
+            ErrorKind::InvalidData
+                .error("the model's output is not finite; check the data for NaN or infinity")
         );
         let changed_answers = (answers > 0).then(|| changed as f64 / answers as f64);
-        Ok(LayerCost { layer: layer.into(), output, changed_answers })
+        Ok(LayerCost {
+            layer: layer.into(),
+            output,
+            changed_answers,
+        })
     }
 }

@@ -25,12 +25,24 @@ pub fn before_layers<'a>(nodes: impl DoubleEndedIterator<Item = &'a Node>) -> Ha
 pub fn layers_of(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>> {
     let graph = &model.fused()?.graph;
     let use_def = UseDef::new(graph);
-    let is_quantized = |name: &&str| use_def.producer(name).is_some_and(|node| node.is("qat.FakeQuant"));
+    let is_quantized = |name: &&str| {
+        use_def
+            .producer(name)
+            .is_some_and(|node| node.is("qat.FakeQuant"))
+    };
     let mut layers = IndexMap::new();
     for node in graph.nodes.iter().filter(|node| is_layer(node)) {
-        let operands = node.inputs.iter().take(2).map(|name| use_def.trace_back(name, moves_elements).0);
+        let operands = node
+            .inputs
+            .iter()
+            .take(2)
+            .map(|name| use_def.trace_back(name, moves_elements).0);
         let quantizers: Vec<String> = operands.filter(is_quantized).map(str::to_owned).collect();
-        let name = if node.name.is_empty() { &node.outputs[0] } else { &node.name };
+        let name = if node.name.is_empty() {
+            &node.outputs[0]
+        } else {
+            &node.name
+        };
         layers.insert(name.clone(), quantizers);
     }
     layers.retain(|_, quantizers| !quantizers.is_empty());

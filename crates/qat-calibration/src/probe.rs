@@ -22,7 +22,12 @@ pub struct Progress<'a> {
 impl<'a> Progress<'a> {
     /// Starts a stage. If it takes more passes than expected, its total grows with each.
     pub fn new(monitor: &'a dyn Monitor, stage: Stage, expected_passes: usize) -> Self {
-        Self { monitor, stage, samples_done: Cell::new(0), passes_left: Cell::new(expected_passes) }
+        Self {
+            monitor,
+            stage,
+            samples_done: Cell::new(0),
+            passes_left: Cell::new(expected_passes),
+        }
     }
 
     /// Reports that the present pass has seen `done` of its `count` samples. Fails if the job was
@@ -34,7 +39,8 @@ impl<'a> Progress<'a> {
             self.samples_done.set(earlier + count);
             self.passes_left.set(passes_left - 1);
         }
-        self.monitor.progress(self.stage, earlier + done, earlier + passes_left * count)
+        self.monitor
+            .progress(self.stage, earlier + done, earlier + passes_left * count)
     }
 }
 
@@ -52,19 +58,34 @@ impl Probe {
     }
 
     /// Does what [`Probe::new`] does, for `values` whose types and shapes are known already.
-    pub fn with_facts(source: &Graph, facts: &Facts, values: &[&str], data: &Dataset, device: &Device) -> Result<Self> {
+    pub fn with_facts(
+        source: &Graph,
+        facts: &Facts,
+        values: &[&str],
+        data: &Dataset,
+        device: &Device,
+    ) -> Result<Self> {
         let mut names = Names::of(source);
-        let mut graph = Graph { outputs: Vec::new(), ..source.clone() };
+        let mut graph = Graph {
+            outputs: Vec::new(),
+            ..source.clone()
+        };
         for &value in values {
-            let fact = facts.get(value).with_context(|| format!("no value is named '{value}'"))?;
+            let fact = facts
+                .get(value)
+                .with_context(|| format!("no value is named '{value}'"))?;
             let copy = names.fresh(value);
             graph.nodes.push(Node::new("Identity", &[value], &[&copy]));
             graph.outputs.push(fact.to_info(&copy));
         }
         graph.prune();
         let read_counts = graph.read_counts();
-        graph.inputs =
-            graph.inputs.iter().filter(|info| read_counts.contains_key(info.name.as_str())).cloned().collect();
+        graph.inputs = graph
+            .inputs
+            .iter()
+            .filter(|info| read_counts.contains_key(info.name.as_str()))
+            .cloned()
+            .collect();
         let samples = data.select(&graph.inputs)?;
         let session = Session::new(expand_composites(&graph)?, device)?;
         Ok(Self { session, samples })
@@ -87,15 +108,26 @@ impl Probe {
         let device = self.session.device().clone();
         for start in (0..count).step_by(batch_size) {
             let done = count.min(start + batch_size);
-            let end = if fixed_size.is_some() { start + batch_size } else { done };
+            let end = if fixed_size.is_some() {
+                start + batch_size
+            } else {
+                done
+            };
             let rows: Vec<usize> = (start..end).map(|row| row % count).collect();
             let first_row = self.samples.row_in_file(start);
-            let inputs = self.samples.batch(&rows)?.into_iter().map(Buffer::from).collect();
-            let outputs = self
-                .session
-                .run(inputs)
-                .with_context(|| format!("running on sample {first_row} of {}", self.samples.origin()))?;
-            let values = outputs.into_iter().map(Buffer::into_host).collect::<Result<_>>()?;
+            let inputs = self
+                .samples
+                .batch(&rows)?
+                .into_iter()
+                .map(Buffer::from)
+                .collect();
+            let outputs = self.session.run(inputs).with_context(|| {
+                format!("running on sample {first_row} of {}", self.samples.origin())
+            })?;
+            let values = outputs
+                .into_iter()
+                .map(Buffer::into_host)
+                .collect::<Result<_>>()?;
             device.install(|| visit(first_row, values))?;
             progress.report(done, count)?;
         }
@@ -126,6 +158,9 @@ mod tests {
         for done in [4, 6, 4, 6, 4, 6] {
             progress.report(done, 6).unwrap();
         }
-        assert_eq!(recorder.0.take(), [(4, 12), (6, 12), (10, 12), (12, 12), (16, 18), (18, 18)]);
+        assert_eq!(
+            recorder.0.take(),
+            [(4, 12), (6, 12), (10, 12), (12, 12), (16, 18), (18, 18)]
+        );
     }
 }

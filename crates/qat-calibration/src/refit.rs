@@ -38,13 +38,34 @@ impl<'a> CalibrationContext<'a> {
     pub fn refit_weights(&self) -> Updates {
         let quantizers = self.stored_quantizers();
         let mut updates = Updates::new();
-        for group in self.scale_groups(&quantizers).iter().filter(|group| is_of_one_weight(group)) {
-            let StoredQuantizer { quantizer, input, scales, zero_points, .. } = group[0];
-            let Some(weight) = self.tensors.get(*input) else { continue };
+        for group in self
+            .scale_groups(&quantizers)
+            .iter()
+            .filter(|group| is_of_one_weight(group))
+        {
+            let StoredQuantizer {
+                quantizer,
+                input,
+                scales,
+                zero_points,
+                ..
+            } = group[0];
+            let Some(weight) = self.tensors.get(*input) else {
+                continue;
+            };
             let scale_shape = self.tensors[&quantizer.scale].shape();
-            if quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(scale_shape)).is_ok() {
-                let new_scales = self.device.install(|| refit_weight(weight, &quantizer.spec, scales, zero_points));
-                updates.push((quantizer.scale.clone(), Tensor::from_f32(scale_shape, new_scales)));
+            if quantizer
+                .spec
+                .check_shapes(&known_dims(weight.shape()), &known_dims(scale_shape))
+                .is_ok()
+            {
+                let new_scales = self
+                    .device
+                    .install(|| refit_weight(weight, &quantizer.spec, scales, zero_points));
+                updates.push((
+                    quantizer.scale.clone(),
+                    Tensor::from_f32(scale_shape, new_scales),
+                ));
             }
         }
         updates
@@ -71,21 +92,34 @@ impl<'a> CalibrationContext<'a> {
             return Ok(Vec::new());
         }
 
-        let graph = self.without_rounding(quantizers.iter().filter(|stored| is_of_activation(stored)));
+        let graph =
+            self.without_rounding(quantizers.iter().filter(|stored| is_of_activation(stored)));
         let names: Vec<&str> = groups.iter().map(|group| group[0].input).collect();
         let progress = Progress::new(self.monitor, Stage::Refitting, 1);
-        Probe::new(&graph, &names, self.data, self.device)?.for_each(self.batch_size, &progress, |_, values| {
-            histograms.par_iter_mut().zip(&values).for_each(|(histogram, value)| histogram.add(&value.to_f32()));
-            Ok(())
-        })?;
+        Probe::new(&graph, &names, self.data, self.device)?.for_each(
+            self.batch_size,
+            &progress,
+            |_, values| {
+                histograms
+                    .par_iter_mut()
+                    .zip(&values)
+                    .for_each(|(histogram, value)| histogram.add(&value.to_f32()));
+                Ok(())
+            },
+        )?;
 
         let tensors = self.tensors;
         let before_layer = before_layers(self.graph.nodes.iter());
         let refit = |(group, histogram): (&ScaleGroup, &Histogram)| Refit {
-            choices: ERROR_POWERS.map(|power| least_error_updates(group, histogram, power, tensors)),
-            is_last: group.iter().all(|stored| !before_layer.contains(&stored.quantizer.output)),
+            choices: ERROR_POWERS
+                .map(|power| least_error_updates(group, histogram, power, tensors)),
+            is_last: group
+                .iter()
+                .all(|stored| !before_layer.contains(&stored.quantizer.output)),
         };
-        Ok(self.device.install(|| groups.par_iter().zip(&histograms).map(refit).collect()))
+        Ok(self
+            .device
+            .install(|| groups.par_iter().zip(&histograms).map(refit).collect()))
     }
 
     /// Groups the quantizers by their learned scale. A group is left out unless its quantizers have
@@ -93,14 +127,21 @@ impl<'a> CalibrationContext<'a> {
     fn scale_groups<'s>(&self, quantizers: &'s [StoredQuantizer<'a>]) -> Vec<ScaleGroup<'s, 'a>> {
         let learned: HashSet<&String> = self.description.parameters.iter().collect();
         let mut groups: IndexMap<&String, ScaleGroup> = IndexMap::new();
-        for stored in quantizers.iter().filter(|stored| learned.contains(&stored.quantizer.scale)) {
-            groups.entry(&stored.quantizer.scale).or_default().push(stored);
+        for stored in quantizers
+            .iter()
+            .filter(|stored| learned.contains(&stored.quantizer.scale))
+        {
+            groups
+                .entry(&stored.quantizer.scale)
+                .or_default()
+                .push(stored);
         }
         let is_uniform = |group: &ScaleGroup| {
             let first = group[0];
-            group
-                .iter()
-                .all(|other| other.quantizer.spec == first.quantizer.spec && other.zero_points == first.zero_points)
+            group.iter().all(|other| {
+                other.quantizer.spec == first.quantizer.spec
+                    && other.zero_points == first.zero_points
+            })
         };
         groups.into_values().filter(is_uniform).collect()
     }
@@ -112,7 +153,9 @@ fn is_of_activation(stored: &StoredQuantizer) -> bool {
 
 /// Whether all quantizers of the group round the same weight.
 fn is_of_one_weight(group: &ScaleGroup) -> bool {
-    group.iter().all(|stored| stored.input == group[0].input && !is_of_activation(stored))
+    group
+        .iter()
+        .all(|stored| stored.input == group[0].input && !is_of_activation(stored))
 }
 
 /// Returns the scale and zero points that minimize this power of the error, with the types and
@@ -124,16 +167,33 @@ fn least_error_updates(
     tensors: &IndexMap<String, Tensor>,
 ) -> Updates {
     let first = group[0];
-    let zero_point = if first.has_free_zero_point { None } else { Some(first.zero_points[0]) };
-    let fit = histogram.least_error(&Grid { spec: first.quantizer.spec, zero_point }, power);
+    let zero_point = if first.has_free_zero_point {
+        None
+    } else {
+        Some(first.zero_points[0])
+    };
+    let fit = histogram.least_error(
+        &Grid {
+            spec: first.quantizer.spec,
+            zero_point,
+        },
+        power,
+    );
     if !fit.scale.is_normal() {
         return Updates::new();
     }
     let update = |name: &String, value: f32| {
         let old = &tensors[name];
-        (name.clone(), Tensor::from_reals(old.dtype(), old.shape(), [value.into()]))
+        (
+            name.clone(),
+            Tensor::from_reals(old.dtype(), old.shape(), [value.into()]),
+        )
     };
     let mut updates = vec![update(&first.quantizer.scale, fit.scale)];
-    updates.extend(group.iter().map(|stored| update(&stored.quantizer.zero_point, fit.zero_point)));
+    updates.extend(
+        group
+            .iter()
+            .map(|stored| update(&stored.quantizer.zero_point, fit.zero_point)),
+    );
     updates
 }

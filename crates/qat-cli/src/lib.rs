@@ -1,4 +1,5 @@
-//! The `qat` and `qat-gen` commands: flags, progress and exit codes. The work is done by the `qat` crate.
+//! The `qat` and `qat-gen` commands: flags, progress and exit codes. The work is done by the `qat`
+//! crate.
 //!
 //! The commands are stable. This library is internal to them, and has no stable API.
 
@@ -34,10 +35,16 @@ const OUTPUT_FLAGS: [&str; 4] = ["out", "report", "metrics", "ort_checkpoint"];
 /// Parses the command line, and sets up the process for it.
 fn start<Command: Parser>() -> Command {
     signals::report_exhaustion();
-    let matches =
-        spelling::learn(Command::command(), &[commands::Qat::command(), commands::Generate::command()]).get_matches();
+    let matches = spelling::learn(
+        Command::command(),
+        &[commands::Qat::command(), commands::Generate::command()],
+    )
+    .get_matches();
     let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
-    for file in OUTPUT_FLAGS.iter().filter_map(|flag| flags.try_get_one::<PathBuf>(flag).ok()?) {
+    for file in OUTPUT_FLAGS
+        .iter()
+        .filter_map(|flag| flags.try_get_one::<PathBuf>(flag).ok()?)
+    {
         output::make_way_for(file);
     }
     Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())

@@ -1,4 +1,5 @@
-//! Results go to stdout, and all else to stderr. Unlike `println!`, neither panics on a closed pipe.
+//! Results go to stdout, and all else to stderr. Unlike `println!`, neither panics on a closed
+//! pipe.
 //!
 //! Names come from users' files, so no character that could steer a terminal is printed as it is.
 
@@ -40,7 +41,9 @@ fn is_stdout(file: &Path) -> bool {
     use std::os::unix::fs::MetadataExt;
     let is_null = file == Path::new("/dev/null");
     let both = file.metadata().ok().zip(Handle::stdout().ok());
-    !is_null && both.is_some_and(|(file, stdout)| file.dev() == stdout.dev() && file.ino() == stdout.ino())
+    !is_null
+        && both
+            .is_some_and(|(file, stdout)| file.dev() == stdout.dev() && file.ino() == stdout.ino())
 }
 
 #[cfg(not(unix))]
@@ -48,9 +51,11 @@ fn is_stdout(file: &Path) -> bool {
     Handle::from_path(file).is_ok_and(|file| Handle::stdout().is_ok_and(|stdout| file == stdout))
 }
 
-/// Spells each control character, and each that reorders text, as JSON does. Valid JSON stays valid.
+/// Spells each control character, and each that reorders text, as JSON does. Valid JSON stays
+/// valid.
 pub fn escaped(text: &str) -> String {
-    let reorders = |character| matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let reorders =
+        |character| matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_control() || reorders(character) {
@@ -64,7 +69,11 @@ pub fn escaped(text: &str) -> String {
 
 /// Spells options as flags, escapes each line, and puts `separator` between them.
 fn escaped_lines(text: impl Display, separator: &str) -> String {
-    spelled(&text.to_string()).split('\n').map(escaped).collect::<Vec<_>>().join(separator)
+    spelled(&text.to_string())
+        .split('\n')
+        .map(escaped)
+        .collect::<Vec<_>>()
+        .join(separator)
 }
 
 /// Prints a command's result, which may have several lines.
@@ -73,14 +82,21 @@ pub fn result(text: impl Display) -> Outcome {
         return Ok(());
     }
     let is_diverted = IS_STDOUT_TAKEN.load(Ordering::Relaxed);
-    let stream: &mut dyn Write = if is_diverted { &mut std::io::stderr() } else { &mut std::io::stdout() };
+    let stream: &mut dyn Write = if is_diverted {
+        &mut std::io::stderr()
+    } else {
+        &mut std::io::stdout()
+    };
     match writeln!(stream, "{}", escaped_lines(text, "\n")) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(format!("cannot write the result: {error}").into()),
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the result: {error}").into())
+        }
         _ => Ok(()),
     }
 }
 
-/// Prints to stderr. Later lines are indented, so that a name with a line break cannot pass for a message of ours.
+/// Prints to stderr. Later lines are indented, so that a name with a line break cannot pass for a
+/// message of ours.
 pub fn message(text: impl Display) {
     if !is_muted() {
         _ = writeln!(std::io::stderr(), "{}", escaped_lines(text, "\n  "));

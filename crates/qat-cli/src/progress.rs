@@ -30,7 +30,8 @@ pub struct Display {
 impl Display {
     /// Makes a display that has shown nothing yet.
     pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}").expect("a valid template");
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")
+            .expect("a valid template");
         Self {
             bar: ProgressBar::no_length().with_style(style),
             last_output: Instant::now(),
@@ -42,16 +43,27 @@ impl Display {
 
     /// Returns how often it shows a training step.
     pub fn interval(&self) -> Duration {
-        if self.bar.is_hidden() { LOG_INTERVAL } else { BAR_INTERVAL }
+        if self.bar.is_hidden() {
+            LOG_INTERVAL
+        } else {
+            BAR_INTERVAL
+        }
     }
 
     /// Turns the display into a callback. The bar disappears when that is dropped.
     pub fn into_observer(mut self) -> impl FnMut(Event) {
         move |event| match event {
             Event::Step(progress) => self.show_step(progress),
-            Event::Stage { stage, done, total, .. } => self.show_stage(stage, done, total),
-            Event::Evaluated { step, evaluation, .. } => self.beside_bar(|| {
-                output::message(format_args!("step {step}, eval data: {}", report::scores(evaluation)));
+            Event::Stage {
+                stage, done, total, ..
+            } => self.show_stage(stage, done, total),
+            Event::Evaluated {
+                step, evaluation, ..
+            } => self.beside_bar(|| {
+                output::message(format_args!(
+                    "step {step}, eval data: {}",
+                    report::scores(evaluation)
+                ));
             }),
             Event::Notice(text) => self.beside_bar(|| output::notice(text)),
             _ => {}
@@ -69,7 +81,11 @@ impl Display {
     }
 
     fn show_stage(&mut self, stage: Stage, done: usize, total: usize) {
-        let interval = if self.bar.is_hidden() { MAX_SILENCE } else { BAR_INTERVAL };
+        let interval = if self.bar.is_hidden() {
+            MAX_SILENCE
+        } else {
+            BAR_INTERVAL
+        };
         if output::is_muted() || self.last_output.elapsed() < interval {
             return;
         }
@@ -80,9 +96,20 @@ impl Display {
     }
 
     fn show_step(&mut self, progress: &Progress) {
-        let Progress { step, total_steps, epoch, loss, learning_rate, .. } = *progress;
+        let Progress {
+            step,
+            total_steps,
+            epoch,
+            loss,
+            learning_rate,
+            ..
+        } = *progress;
         self.losses.push(loss);
-        if step < total_steps && self.last_step_shown.is_some_and(|shown| shown.elapsed() < self.interval()) {
+        if step < total_steps
+            && self
+                .last_step_shown
+                .is_some_and(|shown| shown.elapsed() < self.interval())
+        {
             return;
         }
         let loss = self.losses.iter().sum::<f32>() / self.losses.len() as f32;
@@ -90,8 +117,13 @@ impl Display {
         let (first_step, began) = *self.first_step.get_or_insert((step, Instant::now()));
         if first_step < step && step < total_steps {
             let seconds_per_step = began.elapsed().as_secs_f64() / (step - first_step) as f64;
-            let left = Duration::try_from_secs_f64(seconds_per_step * (total_steps - step) as f64).unwrap_or_default();
-            status += &format!("  {:.1} steps/s  {} left", 1.0 / seconds_per_step, HumanDuration(left));
+            let left = Duration::try_from_secs_f64(seconds_per_step * (total_steps - step) as f64)
+                .unwrap_or_default();
+            status += &format!(
+                "  {:.1} steps/s  {} left",
+                1.0 / seconds_per_step,
+                HumanDuration(left)
+            );
         }
         if self.bar.is_hidden() {
             output::message(format_args!("step {step}/{total_steps}  {status}"));

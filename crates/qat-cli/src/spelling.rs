@@ -14,10 +14,16 @@ static FLAGS: OnceLock<HashMap<String, char>> = OnceLock::new();
 pub fn learn(program: Command, others: &[Command]) -> Command {
     let programs = others.iter().chain([&program]);
     let commands = programs.flat_map(|own| own.get_subcommands().chain([own]));
-    let flags = commands.flat_map(Command::get_arguments).filter_map(|flag| {
-        let separator = if flag.is_require_equals_set() { '=' } else { ' ' };
-        Some((flag.get_long()?.to_owned(), separator))
-    });
+    let flags = commands
+        .flat_map(Command::get_arguments)
+        .filter_map(|flag| {
+            let separator = if flag.is_require_equals_set() {
+                '='
+            } else {
+                ' '
+            };
+            Some((flag.get_long()?.to_owned(), separator))
+        });
     _ = FLAGS.set(flags.collect());
     with_spelled_help(program).mut_subcommands(with_spelled_help)
 }
@@ -35,7 +41,10 @@ pub fn spelled(text: &str) -> String {
     let mut rest = text;
     while let Some((before, after)) = rest.split_once('`') {
         result += before;
-        match after.split_once('`').and_then(|(quoted, tail)| Some((flag(quoted)?, tail))) {
+        match after
+            .split_once('`')
+            .and_then(|(quoted, tail)| Some((flag(quoted)?, tail)))
+        {
             Some((flag, tail)) => {
                 result += &flag;
                 rest = tail;

@@ -45,17 +45,30 @@ impl FileRegion {
     /// Returns all of a file, or `None` for a pipe.
     pub fn whole(file: File, max_loaded_bytes: u64) -> Option<Self> {
         let length = file.metadata().ok().filter(|found| found.is_file())?.len();
-        Some(Self { file: Arc::new(Mutex::new(file)), start: 0, length, max_loaded_bytes })
+        Some(Self {
+            file: Arc::new(Mutex::new(file)),
+            start: 0,
+            length,
+            max_loaded_bytes,
+        })
     }
 
     /// Returns `length` bytes from `offset` on, if they lie within the region.
     pub fn part(self, offset: u64, length: u64) -> Option<Self> {
-        (offset.checked_add(length)? <= self.length).then(|| Self { start: self.start + offset, length, ..self })
+        (offset.checked_add(length)? <= self.length).then(|| Self {
+            start: self.start + offset,
+            length,
+            ..self
+        })
     }
 
     /// Returns the bytes from `offset` on.
     pub fn after(self, offset: u64) -> Self {
-        Self { start: self.start + offset, length: self.length.saturating_sub(offset), ..self }
+        Self {
+            start: self.start + offset,
+            length: self.length.saturating_sub(offset),
+            ..self
+        }
     }
 
     /// Gives `read` the file, at `offset` into the region. No other thread moves it meanwhile.
@@ -69,13 +82,32 @@ impl FileRegion {
 impl Array {
     /// Reads an array whose elements come next in `reader`. A large one is left on disk instead, if
     /// the same elements fill `region`.
-    pub fn read(reader: &mut impl Read, layout: ArrayLayout, region: Option<FileRegion>) -> Result<Self> {
-        let ArrayLayout { dtype, shape, big_endian } = &layout;
+    pub fn read(
+        reader: &mut impl Read,
+        layout: ArrayLayout,
+        region: Option<FileRegion>,
+    ) -> Result<Self> {
+        let ArrayLayout {
+            dtype,
+            shape,
+            big_endian,
+        } = &layout;
         let bytes = (element_count(shape).context(DAMAGED)? * dtype.bits() / 8) as u64;
-        let Some(region) = region.filter(|region| bytes > region.max_loaded_bytes && !shape.is_empty()) else {
-            return Ok(Self::Loaded(read_tensor(reader, *dtype, shape, *big_endian)?));
+        let Some(region) =
+            region.filter(|region| bytes > region.max_loaded_bytes && !shape.is_empty())
+        else {
+            return Ok(Self::Loaded(read_tensor(
+                reader,
+                *dtype,
+                shape,
+                *big_endian,
+            )?));
         };
-        let fault = if region.length < bytes { "the data ends sooner" } else { "more data follows" };
+        let fault = if region.length < bytes {
+            "the data ends sooner"
+        } else {
+            "more data follows"
+        };
         ensure!(
             region.length == bytes,
             "the header promises {dtype} of shape {shape:?} ({bytes} bytes), but {fault}; \
@@ -104,9 +136,13 @@ impl Array {
     pub fn reshaped(&self, shape: &[usize]) -> Self {
         match self {
             Self::Loaded(tensor) => Self::Loaded(tensor.reshaped(shape)),
-            Self::OnDisk(layout, region) => {
-                Self::OnDisk(ArrayLayout { shape: shape.into(), ..layout.clone() }, region.clone())
-            }
+            Self::OnDisk(layout, region) => Self::OnDisk(
+                ArrayLayout {
+                    shape: shape.into(),
+                    ..layout.clone()
+                },
+                region.clone(),
+            ),
         }
     }
 
@@ -114,9 +150,16 @@ impl Array {
     pub fn load(&self) -> Result<Tensor> {
         match self {
             Self::Loaded(tensor) => Ok(tensor.clone()),
-            Self::OnDisk(ArrayLayout { dtype, shape, big_endian }, region) => {
-                region.reading(0, |file| read_tensor(&mut file.take(region.length), *dtype, shape, *big_endian))
-            }
+            Self::OnDisk(
+                ArrayLayout {
+                    dtype,
+                    shape,
+                    big_endian,
+                },
+                region,
+            ) => region.reading(0, |file| {
+                read_tensor(&mut file.take(region.length), *dtype, shape, *big_endian)
+            }),
         }
     }
 
@@ -133,9 +176,12 @@ impl Array {
             Self::Loaded(tensor) => to.copy_from_slice(&tensor.bytes()[start..][..to.len()]),
             Self::OnDisk(layout, region) => {
                 let read = region.reading(start as u64, |file| Ok(file.read_exact(to)?));
-                read.with_context(|| format!("cannot read sample {first}; the file must stay as it is during a run"))?;
+                read.with_context(|| {
+                    format!("cannot read sample {first}; the file must stay as it is during a run")
+                })?;
                 if layout.big_endian {
-                    to.chunks_exact_mut(layout.dtype.bits() / 8).for_each(<[u8]>::reverse);
+                    to.chunks_exact_mut(layout.dtype.bits() / 8)
+                        .for_each(<[u8]>::reverse);
                 }
             }
         }
@@ -170,7 +216,10 @@ impl Array {
         }
         let rows_at_once = (BYTES_AT_ONCE / self.row_bytes().max(1)).max(1);
         let mut bytes = Vec::new();
-        for run in rows.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(rows_at_once)) {
+        for run in rows
+            .chunk_by(|a, b| a + 1 == *b)
+            .flat_map(|run| run.chunks(rows_at_once))
+        {
             bytes.resize(run.len() * self.row_bytes(), 0);
             self.copy_rows(run[0], &mut bytes)?;
             sum.update(&bytes);
@@ -229,19 +278,31 @@ pub struct NamedArray {
 impl NamedArray {
     /// Names an array that has been read, or the reason why it could not be.
     pub fn new(name: &str, array: Result<Array>) -> Self {
-        let pixels = array.as_ref().is_ok_and(|array| may_hold_pixels(array.dtype(), array.shape()));
+        let pixels = array
+            .as_ref()
+            .is_ok_and(|array| may_hold_pixels(array.dtype(), array.shape()));
         Self::lazy(name, pixels, || array)
     }
 
     /// Names the array that `load` will read.
-    pub fn lazy(name: &str, may_hold_pixels: bool, load: impl FnOnce() -> Result<Array> + Send + 'static) -> Self {
+    pub fn lazy(
+        name: &str,
+        may_hold_pixels: bool,
+        load: impl FnOnce() -> Result<Array> + Send + 'static,
+    ) -> Self {
         let loader: Loader = Box::new(|| load().map_err(|error| SharedError(Arc::new(error))));
-        Self { name: name.into(), may_hold_pixels, array: Arc::new(LazyLock::new(loader)) }
+        Self {
+            name: name.into(),
+            may_hold_pixels,
+            array: Arc::new(LazyLock::new(loader)),
+        }
     }
 
     /// Returns the array, and reads it if this is the first call.
     pub fn array(&self) -> Result<&Array> {
-        LazyLock::force(&self.array).as_ref().map_err(|error| error.clone().into())
+        LazyLock::force(&self.array)
+            .as_ref()
+            .map_err(|error| error.clone().into())
     }
 }
 

@@ -26,20 +26,40 @@ pub struct Arrays {
 impl Arrays {
     /// Wraps the arrays that a program has made.
     pub fn in_memory(arrays: Vec<NamedArray>) -> Self {
-        let positions = arrays.iter().enumerate().rev().map(|(at, array)| (array.name.clone(), at)).collect();
-        Self { arrays, positions, are_from_file: false }
+        let positions = arrays
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(at, array)| (array.name.clone(), at))
+            .collect();
+        Self {
+            arrays,
+            positions,
+            are_from_file: false,
+        }
     }
 
     /// Wraps the arrays of a file or a folder.
     pub fn found(arrays: Vec<NamedArray>) -> Found {
-        let has_byte_arrays = arrays.iter().any(|array| array.may_hold_pixels && !is_for_loss(&array.name));
-        Found { has_byte_arrays, ..Found::new(Self { are_from_file: true, ..Self::in_memory(arrays) }) }
+        let has_byte_arrays = arrays
+            .iter()
+            .any(|array| array.may_hold_pixels && !is_for_loss(&array.name));
+        Found {
+            has_byte_arrays,
+            ..Found::new(Self {
+                are_from_file: true,
+                ..Self::in_memory(arrays)
+            })
+        }
     }
 }
 
 impl Contents for Arrays {
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>> {
-        let mut columns: Vec<Column> = assign(&self.arrays, inputs)?.into_iter().map(|(_, column)| column).collect();
+        let mut columns: Vec<Column> = assign(&self.arrays, inputs)?
+            .into_iter()
+            .map(|(_, column)| column)
+            .collect();
         if self.are_from_file {
             scale_byte_images(&mut columns, inputs, reading)?;
         }
@@ -51,7 +71,10 @@ impl Contents for Arrays {
 
     fn answers(&self, inputs: &[ValueInfo], prefix: &str, _: &Reading) -> Option<&'static str> {
         let is_there = |noun: &&str| self.positions.contains_key(&format!("{prefix}{noun}"));
-        [LABELS, TARGET].into_iter().find(is_there).or_else(|| spare_answer(&self.arrays, inputs))
+        [LABELS, TARGET]
+            .into_iter()
+            .find(is_there)
+            .or_else(|| spare_answer(&self.arrays, inputs))
     }
 
     fn named(&self, name: &str) -> Option<NamedArray> {

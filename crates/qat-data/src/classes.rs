@@ -39,19 +39,31 @@ impl Classes {
     pub(crate) fn sorted(names: BTreeSet<&str>) -> Self {
         // macOS writes an accent apart from its letter, and other systems do not.
         let mut spellings = HashSet::new();
-        let distinct = names.into_iter().filter(|name| spellings.insert(name.nfc().collect::<String>()));
-        Self { names: distinct.map(str::to_owned).collect(), source: ClassSource::Sorted, is_assumed: true }
+        let distinct = names
+            .into_iter()
+            .filter(|name| spellings.insert(name.nfc().collect::<String>()));
+        Self {
+            names: distinct.map(str::to_owned).collect(),
+            source: ClassSource::Sorted,
+            is_assumed: true,
+        }
     }
 
     /// Whether they are the `LABEL_0` and so on that transformers writes for a model without names.
     pub(crate) fn are_placeholders(&self) -> bool {
-        self.names.iter().enumerate().all(|(at, name)| *name == format!("LABEL_{at}"))
+        self.names
+            .iter()
+            .enumerate()
+            .all(|(at, name)| *name == format!("LABEL_{at}"))
     }
 
     /// Whether each name is the number of its own class, so that a class that is missing shifts
     /// none.
     pub fn are_own_numbers(&self) -> bool {
-        self.names.iter().enumerate().all(|(at, name)| name.parse() == Ok(at))
+        self.names
+            .iter()
+            .enumerate()
+            .all(|(at, name)| name.parse() == Ok(at))
     }
 
     /// Refuses sorted names that nobody would have sorted so.
@@ -79,9 +91,15 @@ impl Classes {
         let whose = match self.source {
             ClassSource::Given | ClassSource::Sorted => "",
             ClassSource::Stored => ", which the model was trained with; `classes` gives others",
-            ClassSource::Config => ", the id2label of config.json; give the data's names in that order with `classes`",
+            ClassSource::Config => {
+                ", the id2label of config.json; give the data's names in that order with `classes`"
+            }
         };
-        bail!("the class {} is not among {}{whose}", quoted(name), listed(&self.names))
+        bail!(
+            "the class {} is not among {}{whose}",
+            quoted(name),
+            listed(&self.names)
+        )
     }
 }
 
@@ -96,31 +114,56 @@ pub struct NameIndex<'a> {
 impl<'a> NameIndex<'a> {
     /// Indexes these names.
     pub fn new(names: &'a [String]) -> Self {
-        let mut index = Self { exact: HashMap::new(), loose: HashMap::new() };
+        let mut index = Self {
+            exact: HashMap::new(),
+            loose: HashMap::new(),
+        };
         for (at, name) in names.iter().enumerate() {
-            index.exact.entry(name).and_modify(|place| *place = None).or_insert(Some(at));
-            index.loose.entry(loose(name)).and_modify(|place| *place = None).or_insert(Some(at));
+            index
+                .exact
+                .entry(name)
+                .and_modify(|place| *place = None)
+                .or_insert(Some(at));
+            index
+                .loose
+                .entry(loose(name))
+                .and_modify(|place| *place = None)
+                .or_insert(Some(at));
         }
         index
     }
 
     /// Returns the position of the only such name.
     pub fn get(&self, name: &str) -> Option<usize> {
-        *self.exact.get(name).or_else(|| self.loose.get(&loose(name)))?
+        *self
+            .exact
+            .get(name)
+            .or_else(|| self.loose.get(&loose(name)))?
     }
 }
 
 /// Spells a name so that `Golden Retriever` and `golden_retriever` are the same.
 pub fn loose(name: &str) -> String {
-    name.trim().nfc().collect::<String>().to_lowercase().replace('_', " ")
+    name.trim()
+        .nfc()
+        .collect::<String>()
+        .to_lowercase()
+        .replace('_', " ")
 }
 
 /// Reads a file with the name of one class on each line.
 pub fn read_class_names(path: &Path) -> Result<Vec<String>> {
     let text = read_text(path).with_kind(ErrorKind::InvalidData)?;
-    let names: Vec<String> =
-        text.split(['\r', '\n']).map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect();
-    ensure!(!names.is_empty(), ErrorKind::InvalidData.error(format!("{} names no class", path.display())));
+    let names: Vec<String> = text
+        .split(['\r', '\n'])
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .map(str::to_owned)
+        .collect();
+    ensure!(
+        !names.is_empty(),
+        ErrorKind::InvalidData.error(format!("{} names no class", path.display()))
+    );
     Ok(names)
 }
 
@@ -136,7 +179,11 @@ pub fn quoted(text: &str) -> String {
 /// Lists the first few names for a message.
 pub fn listed(names: &[impl AsRef<str>]) -> String {
     const SHOWN: usize = 12;
-    let shown: Vec<String> = names.iter().take(SHOWN).map(|name| quoted(name.as_ref())).collect();
+    let shown: Vec<String> = names
+        .iter()
+        .take(SHOWN)
+        .map(|name| quoted(name.as_ref()))
+        .collect();
     match names.len() {
         0 => "none".into(),
         1..=SHOWN => shown.join(", "),

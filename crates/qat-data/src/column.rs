@@ -25,7 +25,12 @@ pub trait BatchMaker: Debug + Send + Sync {
     fn count(&self) -> usize;
 
     /// Makes a batch of `rows`. They are some of `whole`, which decide the shape of a sample.
-    fn batch(&self, rows: &[usize], whole: &[usize], augmentation: Option<Augmentation>) -> Result<Tensor>;
+    fn batch(
+        &self,
+        rows: &[usize],
+        whole: &[usize],
+        augmentation: Option<Augmentation>,
+    ) -> Result<Tensor>;
 
     /// Whether a batch is only a copy of memory.
     fn is_loaded(&self) -> bool;
@@ -78,16 +83,28 @@ impl Column {
             Array::Loaded(tensor) if divisor.is_none() => {
                 let conformed = conform(&tensor, input)?;
                 // A row of 4-bit values need not start on a byte.
-                Array::Loaded(if dtype.bits() == 4 { conformed.cast(dtype.widened()) } else { conformed })
+                Array::Loaded(if dtype.bits() == 4 {
+                    conformed.cast(dtype.widened())
+                } else {
+                    conformed
+                })
             }
             array => array,
         };
-        Ok(Self { input: input.clone(), places: None, source: ColumnSource::Array { array, divisor } })
+        Ok(Self {
+            input: input.clone(),
+            places: None,
+            source: ColumnSource::Array { array, divisor },
+        })
     }
 
     /// Feeds an input with the batches of `maker`.
     pub fn made_by(maker: impl BatchMaker + 'static, input: &ValueInfo) -> Self {
-        Self { input: input.clone(), places: None, source: ColumnSource::Made(Arc::new(maker)) }
+        Self {
+            input: input.clone(),
+            places: None,
+            source: ColumnSource::Made(Arc::new(maker)),
+        }
     }
 
     /// Sets how messages name the samples.
@@ -97,7 +114,11 @@ impl Column {
 
     /// Returns the array that it is cut from, if it is.
     pub fn array(&self) -> Option<&Array> {
-        if let ColumnSource::Array { array, .. } = &self.source { Some(array) } else { None }
+        if let ColumnSource::Array { array, .. } = &self.source {
+            Some(array)
+        } else {
+            None
+        }
     }
 
     /// Whether a batch is only a copy of memory.
@@ -151,18 +172,29 @@ impl Column {
             }
         };
         let shape = [&[rows.len()], &array.shape()[1..]].concat();
-        let dtype = if divisor.is_some() { DType::Float32 } else { array.dtype() };
+        let dtype = if divisor.is_some() {
+            DType::Float32
+        } else {
+            array.dtype()
+        };
         let mut batch = match earlier.and_then(|earlier| reusable(earlier, dtype, &shape)) {
             Some(earlier) => earlier,
             None => Tensor::try_zeros(dtype, &shape)?,
         };
         let bytes = batch.bytes_mut().unwrap_or_default();
-        let samples = bytes.chunks_mut((bytes.len() / rows.len().max(1)).max(1)).zip(rows.clone());
+        let samples = bytes
+            .chunks_mut((bytes.len() / rows.len().max(1)).max(1))
+            .zip(rows.clone());
         if let Some(divisor) = divisor {
             let mut levels = vec![0; array.row_bytes()];
             for (sample, row) in samples {
                 array.copy_rows(row, &mut levels)?;
-                for (to, value) in sample.as_chunks_mut().0.iter_mut().zip(divided(&levels, divisor)) {
+                for (to, value) in sample
+                    .as_chunks_mut()
+                    .0
+                    .iter_mut()
+                    .zip(divided(&levels, divisor))
+                {
                     *to = value.to_le_bytes();
                 }
             }
@@ -171,17 +203,28 @@ impl Column {
                 array.copy_rows(row, sample)?;
             }
         }
-        conform_rows(&batch, &self.input, |place| rows.nth(place).unwrap_or(place))
+        conform_rows(&batch, &self.input, |place| {
+            rows.nth(place).unwrap_or(place)
+        })
     }
 
     /// Returns all samples as one tensor.
     pub fn whole(&self) -> Result<Tensor> {
         let tensor = match &self.source {
-            ColumnSource::Made(maker) => return self.rows(0..maker.count(), 0..maker.count(), None, None),
-            ColumnSource::Array { array, divisor: None } => array.load()?,
-            ColumnSource::Array { array, divisor: Some(divisor) } => {
-                Tensor::from_f32(array.shape(), divided(array.load()?.bytes(), *divisor).collect())
+            ColumnSource::Made(maker) => {
+                return self.rows(0..maker.count(), 0..maker.count(), None, None);
             }
+            ColumnSource::Array {
+                array,
+                divisor: None,
+            } => array.load()?,
+            ColumnSource::Array {
+                array,
+                divisor: Some(divisor),
+            } => Tensor::from_f32(
+                array.shape(),
+                divided(array.load()?.bytes(), *divisor).collect(),
+            ),
         };
         conform(&tensor, &self.input)
     }
@@ -189,7 +232,8 @@ impl Column {
 
 /// Returns an earlier batch if it has this type and shape, and nothing else holds its memory.
 fn reusable(mut batch: Tensor, dtype: DType, shape: &[usize]) -> Option<Tensor> {
-    (batch.shape() == shape && batch.dtype() == dtype && batch.bytes_mut().is_some()).then_some(batch)
+    (batch.shape() == shape && batch.dtype() == dtype && batch.bytes_mut().is_some())
+        .then_some(batch)
 }
 
 /// Divides bytes to floats. Multiplying by the reciprocal would round some values differently from

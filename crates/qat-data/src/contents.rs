@@ -35,7 +35,12 @@ pub trait Contents: Debug + Send + Sync {
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>>;
 
     /// See [`Dataset::answers`](crate::Dataset::answers).
-    fn answers(&self, inputs: &[ValueInfo], prefix: &str, reading: &Reading) -> Option<&'static str>;
+    fn answers(
+        &self,
+        inputs: &[ValueInfo],
+        prefix: &str,
+        reading: &Reading,
+    ) -> Option<&'static str>;
 
     /// Returns the array or the column of this very name.
     fn named(&self, _name: &str) -> Option<NamedArray> {

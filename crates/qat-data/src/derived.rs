@@ -22,7 +22,8 @@ pub(crate) fn is_mask(name: &str) -> bool {
 /// Returns the mask that is worth reading for the sake of these inputs' positions, though it is
 /// none of them.
 pub(crate) fn helping_mask(inputs: &[ValueInfo]) -> Option<ValueInfo> {
-    let helps = inputs.iter().any(|input| input.name == POSITIONS) && !inputs.iter().any(|input| is_mask(&input.name));
+    let helps = inputs.iter().any(|input| input.name == POSITIONS)
+        && !inputs.iter().any(|input| is_mask(&input.name));
     helps.then(|| ValueInfo::new("attention_mask", DType::Int64, [None.into(), None.into()]))
 }
 
@@ -33,11 +34,19 @@ pub fn derive(input: &ValueInfo, given: &[(&str, &Tensor)]) -> Result<Tensor> {
 }
 
 fn derive_from_tokens(input: &ValueInfo, given: &[(&str, &Tensor)]) -> Result<Tensor> {
-    let sequences = || given.iter().filter(|(name, tensor)| tensor.shape().len() > 1 && !name.starts_with("past"));
+    let sequences = || {
+        given
+            .iter()
+            .filter(|(name, tensor)| tensor.shape().len() > 1 && !name.starts_with("past"))
+    };
     let mask = sequences().find(|(name, tensor)| is_mask(name) && tensor.shape().len() == 2);
     let tokens = sequences().find(|(name, _)| !is_mask(name)).or(mask);
-    let (_, tokens) =
-        tokens.with_context(|| format!("the data has no '{}', and no tokens to make it for", input.name))?;
+    let (_, tokens) = tokens.with_context(|| {
+        format!(
+            "the data has no '{}', and no tokens to make it for",
+            input.name
+        )
+    })?;
     let batch = tokens.shape()[0];
     let length = tokens.shape()[1];
     if let Some(shape) = input.empty_cache_shape(batch) {
@@ -46,8 +55,13 @@ fn derive_from_tokens(input: &ValueInfo, given: &[(&str, &Tensor)]) -> Result<Te
     let positions = match mask {
         Some((name, mask)) => positions_by_mask(name, mask, batch, length)?,
         None => {
-            let has_cache = given.iter().any(|(name, tensor)| name.starts_with("past") && !tensor.is_empty());
-            ensure!(!has_cache, "the data has a cache but no mask, so it must also have '{POSITIONS}'");
+            let has_cache = given
+                .iter()
+                .any(|(name, tensor)| name.starts_with("past") && !tensor.is_empty());
+            ensure!(
+                !has_cache,
+                "the data has a cache but no mask, so it must also have '{POSITIONS}'"
+            );
             (0..batch).flat_map(|_| 0..length as i64).collect()
         }
     };

@@ -12,10 +12,16 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let line_at = |offset: usize| text[..offset].split('\n').count();
     if is_malformed {
         let line = line_at(text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
-        bail!("line {line} is not {}; save the file in the encoding UTF-8", encoding.name());
+        bail!(
+            "line {line} is not {}; save the file in the encoding UTF-8",
+            encoding.name()
+        );
     }
     if let Some(offset) = text.find('\0') {
-        bail!("line {} holds a NUL character, so it is no UTF-8 text; save the file in that encoding", line_at(offset));
+        bail!(
+            "line {} holds a NUL character, so it is no UTF-8 text; save the file in that encoding",
+            line_at(offset)
+        );
     }
     Ok(text)
 }

@@ -26,13 +26,18 @@ pub struct Share {
 
 impl Share {
     /// The share of a reader that is alone.
-    pub const WHOLE: Self = Self { index: 0, readers: 1 };
+    pub const WHOLE: Self = Self {
+        index: 0,
+        readers: 1,
+    };
 
     /// Returns this reader's part of a batch, which may be empty. The first readers take what does
     /// not divide evenly.
     pub fn of(self, places: Range<usize>) -> Range<usize> {
         let start = |index: usize| {
-            places.start + index * (places.len() / self.readers) + index.min(places.len() % self.readers)
+            places.start
+                + index * (places.len() / self.readers)
+                + index.min(places.len() % self.readers)
         };
         start(self.index)..start(self.index + 1)
     }
@@ -58,12 +63,23 @@ pub struct Order {
 impl Order {
     /// Returns the file's own order, for scoring.
     pub fn plain(count: usize, batch_size: usize) -> Self {
-        Self { count, batch_size, seed: 0, shuffles: false, augments: false, share: Share::WHOLE }
+        Self {
+            count,
+            batch_size,
+            seed: 0,
+            shuffles: false,
+            augments: false,
+            share: Share::WHOLE,
+        }
     }
 
     /// Returns the samples of an epoch, in its order.
     fn rows_of_epoch(&self, epoch: u64) -> Vec<usize> {
-        if self.shuffles { shuffled(self.count, self.seed, epoch) } else { (0..self.count).collect() }
+        if self.shuffles {
+            shuffled(self.count, self.seed, epoch)
+        } else {
+            (0..self.count).collect()
+        }
     }
 
     /// Returns the number of batches in an epoch, of which the last may be short.
@@ -74,19 +90,29 @@ impl Order {
     /// Returns the epoch of a step, and its batch's places in that epoch. All count from 0.
     pub fn position(&self, step: u64) -> (u64, Range<usize>) {
         let start = (step % self.steps_per_epoch()) as usize * self.batch_size;
-        (step / self.steps_per_epoch(), start..self.count.min(start.saturating_add(self.batch_size)))
+        (
+            step / self.steps_per_epoch(),
+            start..self.count.min(start.saturating_add(self.batch_size)),
+        )
     }
 
     /// Returns the samples of a step's whole batch.
     pub fn rows_of(&self, step: u64) -> Vec<usize> {
         let (epoch, places) = self.position(step);
-        if self.shuffles { shuffled(self.count, self.seed, epoch)[places].to_vec() } else { places.collect() }
+        if self.shuffles {
+            shuffled(self.count, self.seed, epoch)[places].to_vec()
+        } else {
+            places.collect()
+        }
     }
 
     /// Returns this reader's share of the samples that the first so many steps take, in the file's
     /// order.
     pub fn rows_within(&self, steps: u64) -> Vec<usize> {
-        let taken = usize::try_from(steps).unwrap_or(usize::MAX).saturating_mul(self.batch_size).min(self.count);
+        let taken = usize::try_from(steps)
+            .unwrap_or(usize::MAX)
+            .saturating_mul(self.batch_size)
+            .min(self.count);
         let mut rows = self.rows_of_epoch(0);
         rows.truncate(taken);
         rows.sort_unstable();
@@ -129,10 +155,17 @@ impl Iterator for Batcher {
         if order.shuffles && self.rows.as_ref().is_some_and(|(known, _)| *known != epoch) {
             self.rows = None;
         }
-        let (_, rows) = self.rows.get_or_insert_with(|| (epoch, order.rows_of_epoch(epoch)));
-        let augmentation = order.augments.then_some(Augmentation { seed: order.seed, epoch });
+        let (_, rows) = self
+            .rows
+            .get_or_insert_with(|| (epoch, order.rows_of_epoch(epoch)));
+        let augmentation = order.augments.then_some(Augmentation {
+            seed: order.seed,
+            epoch,
+        });
         let earlier = std::mem::take(&mut self.last);
-        let batch = self.samples.next_batch(&rows[own_places], &rows[places], augmentation, earlier);
+        let batch =
+            self.samples
+                .next_batch(&rows[own_places], &rows[places], augmentation, earlier);
         if let Ok(batch) = &batch {
             self.last.clone_from(batch);
         }
@@ -143,13 +176,20 @@ impl Iterator for Batcher {
 impl Feed {
     /// Starts to feed these steps.
     pub fn new(samples: &Samples, order: Order, steps: Range<u64>) -> Result<Self> {
-        let mut batcher = Batcher { samples: samples.clone(), order, steps, rows: None, last: Vec::new() };
+        let mut batcher = Batcher {
+            samples: samples.clone(),
+            order,
+            steps,
+            rows: None,
+            last: Vec::new(),
+        };
         if samples.is_loaded() {
             return Ok(Self(Supply::Here(Box::new(batcher))));
         }
         // The thread ends when the feed is dropped.
         let (sender, receiver) = sync_channel(AHEAD);
-        let thread = std::thread::Builder::new().spawn(move || batcher.try_for_each(|batch| sender.send(batch)));
+        let thread = std::thread::Builder::new()
+            .spawn(move || batcher.try_for_each(|batch| sender.send(batch)));
         thread.context("cannot start the thread that reads data")?;
         Ok(Self(Supply::Ahead(receiver)))
     }
@@ -160,6 +200,8 @@ impl Feed {
             Supply::Here(batcher) => batcher.next(),
             Supply::Ahead(receiver) => receiver.recv().ok(),
         };
-        batch.context("reading the data has stopped").with_kind(ErrorKind::InvalidData)?
+        batch
+            .context("reading the data has stopped")
+            .with_kind(ErrorKind::InvalidData)?
     }
 }

@@ -10,7 +10,8 @@ pub const JSON_LINES: [&str; 2] = ["jsonl", "ndjson"];
 
 /// Whether a path has one of these extensions, in any letter case.
 pub fn has_extension(path: &Path, known: &[&str]) -> bool {
-    path.extension().is_some_and(|own| known.iter().any(|known| own.eq_ignore_ascii_case(known)))
+    path.extension()
+        .is_some_and(|own| known.iter().any(|known| own.eq_ignore_ascii_case(known)))
 }
 
 /// Whether a file holds one text on each line.
@@ -20,15 +21,21 @@ pub fn is_plain_text(path: &Path) -> bool {
 
 /// Returns the last part of a path, as text.
 pub fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    path.file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 /// Lists a folder, sorted, and without what archivers, notebooks and file managers leave behind.
 pub fn visible_entries(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot list {}", folder.display()))?;
+    let entries =
+        fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> =
+        entries.with_context(|| format!("cannot list {}", folder.display()))?;
     paths.retain(|path| {
-        !name_of(path).starts_with('.') && !["__MACOSX", "__pycache__", "@eaDir"].contains(&&*name_of(path))
+        !name_of(path).starts_with('.')
+            && !["__MACOSX", "__pycache__", "@eaDir"].contains(&&*name_of(path))
     });
     paths.sort();
     Ok(paths)

@@ -5,7 +5,10 @@
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
 // What the readers share has no use in a build without them.
-#![cfg_attr(not(all(feature = "npz", feature = "images", feature = "text")), allow(dead_code))]
+#![cfg_attr(
+    not(all(feature = "npz", feature = "images", feature = "text")),
+    allow(dead_code)
+)]
 
 mod array;
 mod arrays;

@@ -32,17 +32,24 @@ pub fn is_answer(input: &ValueInfo) -> bool {
 /// another name.
 fn stand_ins(arrays: &[NamedArray], is_answer: bool) -> Vec<usize> {
     let positions = |is_wanted: &dyn Fn(&str) -> bool| -> Vec<usize> {
-        (0..arrays.len()).filter(|&at| is_wanted(&arrays[at].name)).collect()
+        (0..arrays.len())
+            .filter(|&at| is_wanted(&arrays[at].name))
+            .collect()
     };
     let generic = positions(&|name| {
         name.eq_ignore_ascii_case(if is_answer { "y" } else { "x" })
-            || name.strip_prefix("arr_").is_some_and(|number| number.parse::<u8>().is_ok())
+            || name
+                .strip_prefix("arr_")
+                .is_some_and(|number| number.parse::<u8>().is_ok())
     });
     if !is_answer || !generic.is_empty() {
         return generic;
     }
     positions(&|name| {
-        ![LABELS, TARGET].contains(&name) && ANSWER_SPELLINGS.iter().any(|known| name.eq_ignore_ascii_case(known))
+        ![LABELS, TARGET].contains(&name)
+            && ANSWER_SPELLINGS
+                .iter()
+                .any(|known| name.eq_ignore_ascii_case(known))
     })
 }
 
@@ -52,12 +59,20 @@ type Match = (usize, Column);
 /// Finds an array for each input. An input without an array of its name takes `x`, `y` or `arr_N`,
 /// if only one assignment fits.
 pub fn assign(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Result<Vec<Match>> {
-    let positions: HashMap<&str, usize> =
-        arrays.iter().enumerate().rev().map(|(at, array)| (array.name.as_str(), at)).collect();
+    let positions: HashMap<&str, usize> = arrays
+        .iter()
+        .enumerate()
+        .rev()
+        .map(|(at, array)| (array.name.as_str(), at))
+        .collect();
     let mut matches = Vec::new();
     let mut unnamed = Vec::new();
     for input in inputs {
-        let binary_labels = || positions.get(LABELS).filter(|&&at| are_binary_target(&arrays[at], input));
+        let binary_labels = || {
+            positions
+                .get(LABELS)
+                .filter(|&&at| are_binary_target(&arrays[at], input))
+        };
         match positions.get(input.name.as_str()).or_else(binary_labels) {
             Some(&at) => matches.push(Some((at, column(&arrays[at], input)?))),
             None => {
@@ -67,11 +82,18 @@ pub fn assign(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Result<Vec<Match>>
         }
     }
     let mut others = assign_stand_ins(arrays, inputs, &unnamed)?.into_iter();
-    Ok(matches.into_iter().filter_map(|own| own.or_else(|| others.next())).collect())
+    Ok(matches
+        .into_iter()
+        .filter_map(|own| own.or_else(|| others.next()))
+        .collect())
 }
 
 /// Finds the only assignment of stand-ins to the `unnamed` ones among the inputs.
-fn assign_stand_ins(arrays: &[NamedArray], inputs: &[ValueInfo], unnamed: &[&ValueInfo]) -> Result<Vec<Match>> {
+fn assign_stand_ins(
+    arrays: &[NamedArray],
+    inputs: &[ValueInfo],
+    unnamed: &[&ValueInfo],
+) -> Result<Vec<Match>> {
     ensure!(unnamed.len() <= MAX_UNNAMED, missing(arrays, unnamed[0]));
     let taken: HashSet<&str> = inputs.iter().map(|input| input.name.as_str()).collect();
     let choices_for = |input: &ValueInfo| {
@@ -79,38 +101,57 @@ fn assign_stand_ins(arrays: &[NamedArray], inputs: &[ValueInfo], unnamed: &[&Val
         let mut spare = stand_ins(arrays, is_answer(input));
         spare.retain(|&at| !taken.contains(arrays[at].name.as_str()));
         match spare[..] {
-            [only] if !arrays[only].name.starts_with("arr_") || inputs.len() == 1 => {
-                make(only).map(|choice| vec![choice]).with_context(|| missing(arrays, input))
-            }
-            _ => Ok(spare.iter().filter_map(|&at| make(at).ok()).take(2 * MAX_UNNAMED).collect()),
+            [only] if !arrays[only].name.starts_with("arr_") || inputs.len() == 1 => make(only)
+                .map(|choice| vec![choice])
+                .with_context(|| missing(arrays, input)),
+            _ => Ok(spare
+                .iter()
+                .filter_map(|&at| make(at).ok())
+                .take(2 * MAX_UNNAMED)
+                .collect()),
         }
     };
     let mut assignments: Vec<Vec<Match>> = vec![Vec::new()];
     for input in unnamed {
         let choices: Vec<Match> = choices_for(input)?;
         let extended = assignments.iter().flat_map(|so_far| {
-            let free = choices.iter().filter(|(at, _)| so_far.iter().all(|(taken, _)| taken != at));
+            let free = choices
+                .iter()
+                .filter(|(at, _)| so_far.iter().all(|(taken, _)| taken != at));
             free.map(|choice| [so_far.as_slice(), std::slice::from_ref(choice)].concat())
         });
         assignments = extended.collect();
         ensure!(!assignments.is_empty(), missing(arrays, input));
     }
     if let [first, second, ..] = assignments.as_slice()
-        && let Some(position) = (0..unnamed.len()).find(|&position| first[position].0 != second[position].0)
+        && let Some(position) =
+            (0..unnamed.len()).find(|&position| first[position].0 != second[position].0)
     {
         let [one, other] = [first, second].map(|assignment| &arrays[assignment[position].0].name);
-        bail!("both '{one}' and '{other}' would fit '{}'; name the arrays after the inputs", unnamed[position].name);
+        bail!(
+            "both '{one}' and '{other}' would fit '{}'; name the arrays after the inputs",
+            unnamed[position].name
+        );
     }
     Ok(assignments.swap_remove(0))
 }
 
 /// Whether these labels can feed `target`, as labels of 0 and 1 can for a model with one output.
 pub fn are_binary_target(labels: &NamedArray, input: &ValueInfo) -> bool {
-    let are_binary = |tensor: Tensor| tensor.to_f32().iter().all(|&label| label == 0.0 || label == 1.0);
+    let are_binary = |tensor: Tensor| {
+        tensor
+            .to_f32()
+            .iter()
+            .all(|&label| label == 0.0 || label == 1.0)
+    };
     let has_one_a_sample = |array: &&Array| matches!(array.shape(), [_] | [_, 1]);
     input.name == TARGET
         && column(labels, input).is_ok()
-        && labels.array().ok().filter(has_one_a_sample).is_some_and(|array| array.load().is_ok_and(are_binary))
+        && labels
+            .array()
+            .ok()
+            .filter(has_one_a_sample)
+            .is_some_and(|array| array.load().is_ok_and(are_binary))
 }
 
 /// Returns the values of a `sample_weight`, and refuses any but one of 0 or more for each of
@@ -120,12 +161,18 @@ pub fn checked_weights(array: &Tensor, count: usize) -> Result<Vec<f32>> {
     let weights = array.to_f32();
     ensure!(
         shape == [count] || shape == [count, 1],
-        ErrorKind::InvalidData
-            .error(format!("'{SAMPLE_WEIGHT}' has shape {shape:?}, but {count} samples need [{count}]"))
+        ErrorKind::InvalidData.error(format!(
+            "'{SAMPLE_WEIGHT}' has shape {shape:?}, but {count} samples need [{count}]"
+        ))
     );
-    match weights.iter().position(|weight| *weight < 0.0 || !weight.is_finite()) {
-        Some(at) => Err(ErrorKind::InvalidData
-            .error(format!("'{SAMPLE_WEIGHT}' is {} for sample {at}, but must be 0 or more", weights[at]))),
+    match weights
+        .iter()
+        .position(|weight| *weight < 0.0 || !weight.is_finite())
+    {
+        Some(at) => Err(ErrorKind::InvalidData.error(format!(
+            "'{SAMPLE_WEIGHT}' is {} for sample {at}, but must be 0 or more",
+            weights[at]
+        ))),
         None => Ok(weights.into_owned()),
     }
 }
@@ -133,8 +180,11 @@ pub fn checked_weights(array: &Tensor, count: usize) -> Result<Vec<f32>> {
 /// Returns what to say of an input for which there is no array.
 fn missing(arrays: &[NamedArray], input: &ValueInfo) -> String {
     let names: Vec<&str> = arrays.iter().map(|array| array.name.as_str()).collect();
-    let otherwise =
-        if is_for_loss(&input.name) { "" } else { ". For a switch or an initial state, there is also `fix_input`" };
+    let otherwise = if is_for_loss(&input.name) {
+        ""
+    } else {
+        ". For a switch or an initial state, there is also `fix_input`"
+    };
     format!(
         "there is no array named '{}'; it holds {}. Add or rename one, of shape {}{otherwise}",
         input.name,
@@ -152,7 +202,9 @@ pub fn spare_answer(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Option<&'sta
     }
     // Arrays that fit no input are no reason to call the data unlabelled. Selecting them gives the
     // real error.
-    let Ok(taken) = assign(arrays, inputs) else { return Some(LABELS) };
+    let Ok(taken) = assign(arrays, inputs) else {
+        return Some(LABELS);
+    };
     let taken: HashSet<usize> = taken.into_iter().map(|(at, _)| at).collect();
     spare.retain(|at| !taken.contains(at));
     let [only] = spare[..] else { return None };
@@ -164,7 +216,10 @@ pub fn spare_answer(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Option<&'sta
 pub fn answer_kind(answers: &NamedArray) -> &'static str {
     let are_classes = match answers.array() {
         Ok(Array::Loaded(tensor)) if tensor.dtype().is_float() => match tensor.shape() {
-            [_] | [_, 1] => tensor.to_f32().iter().all(|value| value.fract() == 0.0 && *value >= 0.0),
+            [_] | [_, 1] => tensor
+                .to_f32()
+                .iter()
+                .all(|value| value.fract() == 0.0 && *value >= 0.0),
             shape => shape.len() == 2 && from_one_hot(tensor, 1).is_ok(),
         },
         Ok(array) => !array.dtype().is_float(),
@@ -176,8 +231,11 @@ pub fn answer_kind(answers: &NamedArray) -> &'static str {
 /// Fits an array to an input: it turns one-hot labels into class numbers, adds or drops a target's
 /// axis of size 1, and checks the shape.
 pub fn column(named: &NamedArray, input: &ValueInfo) -> Result<Column> {
-    let array = named.array().with_context(|| format!("cannot read the array '{}'", named.name))?;
-    let wants_classes = input.name.ends_with(LABELS) && input.dtype.is_some_and(|dtype| dtype.is_integer());
+    let array = named
+        .array()
+        .with_context(|| format!("cannot read the array '{}'", named.name))?;
+    let wants_classes =
+        input.name.ends_with(LABELS) && input.dtype.is_some_and(|dtype| dtype.is_integer());
     let fitted = match (input.shape.as_ref().map(Vec::len), array.shape()) {
         (Some(rank), shape) if wants_classes && rank > 0 && shape.len() == rank + 1 => {
             class_numbers(array).with_context(|| misfit(named, array, input))?
@@ -197,12 +255,24 @@ pub fn column(named: &NamedArray, input: &ValueInfo) -> Result<Column> {
         "{}; reshape or transpose it, with samples on the first axis",
         misfit(named, array, input)
     );
-    Column::new(fitted, &ValueInfo { name: named.name.clone(), ..input.clone() }, 1.0)
+    Column::new(
+        fitted,
+        &ValueInfo {
+            name: named.name.clone(),
+            ..input.clone()
+        },
+        1.0,
+    )
 }
 
 /// Returns what to say of an array of the wrong shape.
 fn misfit(named: &NamedArray, array: &Array, input: &ValueInfo) -> String {
-    format!("the array '{}' has shape {:?}, but the model needs {}", named.name, array.shape(), input.show_shape())
+    format!(
+        "the array '{}' has shape {:?}, but the model needs {}",
+        named.name,
+        array.shape(),
+        input.show_shape()
+    )
 }
 
 /// Returns the class numbers of labels with one axis too many: the second or the last, which is of
@@ -218,7 +288,10 @@ fn class_numbers(array: &Array) -> Result<Array> {
     if last > 1
         && let Ok(along_second) = from_one_hot(&tensor, 1)
     {
-        ensure!(along_last.is_err(), "it is one-hot along both axis 1 and axis {last}; give class numbers");
+        ensure!(
+            along_last.is_err(),
+            "it is one-hot along both axis 1 and axis {last}; give class numbers"
+        );
         return Ok(Array::Loaded(along_second));
     }
     along_last.map(Array::Loaded)
@@ -231,9 +304,12 @@ fn from_one_hot(tensor: &Tensor, axis: usize) -> Result<Tensor> {
     let rest = [&shape[..axis], &shape[axis + 1..]].concat();
     let inner = shape[axis + 1..].iter().product::<usize>();
     let class_of = |term: usize| {
-        let value = |class: usize| values[(term / inner * shape[axis] + class) * inner + term % inner];
+        let value =
+            |class: usize| values[(term / inner * shape[axis] + class) * inner + term % inner];
         let mut set = (0..shape[axis]).filter(|&class| value(class) != 0.0);
-        let only = set.next().filter(|&class| value(class) == 1.0 && set.next().is_none());
+        let only = set
+            .next()
+            .filter(|&class| value(class) == 1.0 && set.next().is_none());
         only.map(|class| class as i64).with_context(|| {
             let sample = term / rest[1..].iter().product::<usize>();
             format!(
@@ -242,7 +318,12 @@ fn from_one_hot(tensor: &Tensor, axis: usize) -> Result<Tensor> {
             )
         })
     };
-    Ok(Tensor::from_i64(&rest, (0..rest.iter().product()).map(class_of).collect::<Result<_>>()?))
+    Ok(Tensor::from_i64(
+        &rest,
+        (0..rest.iter().product())
+            .map(class_of)
+            .collect::<Result<_>>()?,
+    ))
 }
 
 /// Whether a name is that of labels or targets, also for one of several outputs.

@@ -23,16 +23,41 @@ pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 
 /// Each file, with the keys of it that bear on reading data. `None` is all of them.
 const FILES: [(&str, Option<&[&str]>); 4] = [
-    (CONFIG, Some(&["id2label", "pad_token_id", "max_position_embeddings", "n_positions", "model_type"])),
+    (
+        CONFIG,
+        Some(&[
+            "id2label",
+            "pad_token_id",
+            "max_position_embeddings",
+            "n_positions",
+            "model_type",
+        ]),
+    ),
     (PREPROCESSOR_CONFIG, None),
-    (TOKENIZER_CONFIG, Some(&["pad_token", "model_max_length", "padding_side", "truncation_side", "add_prefix_space"])),
+    (
+        TOKENIZER_CONFIG,
+        Some(&[
+            "pad_token",
+            "model_max_length",
+            "padding_side",
+            "truncation_side",
+            "add_prefix_space",
+        ]),
+    ),
     (SPECIAL_TOKENS, Some(&["pad_token"])),
 ];
 
 /// The keys of an image processor. A `preprocessor_config.json` without any is for audio or for
 /// text.
-const IMAGE_KEYS: [&str; 7] =
-    ["size", "crop_size", "image_mean", "image_std", "rescale_factor", "do_rescale", "do_resize"];
+const IMAGE_KEYS: [&str; 7] = [
+    "size",
+    "crop_size",
+    "image_mean",
+    "image_std",
+    "rescale_factor",
+    "do_rescale",
+    "do_resize",
+];
 
 /// A file's contents lie in a model's metadata under this prefix and its name.
 const METADATA_PREFIX: &str = "qat.";
@@ -59,14 +84,21 @@ impl ModelConfig {
         for (key, json) in metadata {
             let damaged = || format!("the model's metadata '{key}' is damaged; remove that entry");
             if key == PREPROCESSING_KEY {
-                config.preprocessing =
-                    Some(serde_json::from_str(json).with_context(damaged).with_kind(ErrorKind::InvalidModel)?);
-            } else if let Some((name, _)) =
-                FILES.iter().find(|(name, _)| key.strip_prefix(METADATA_PREFIX) == Some(name))
+                config.preprocessing = Some(
+                    serde_json::from_str(json)
+                        .with_context(damaged)
+                        .with_kind(ErrorKind::InvalidModel)?,
+                );
+            } else if let Some((name, _)) = FILES
+                .iter()
+                .find(|(name, _)| key.strip_prefix(METADATA_PREFIX) == Some(name))
             {
-                config
-                    .files
-                    .insert(name, serde_json::from_str(json).with_context(damaged).with_kind(ErrorKind::InvalidModel)?);
+                config.files.insert(
+                    name,
+                    serde_json::from_str(json)
+                        .with_context(damaged)
+                        .with_kind(ErrorKind::InvalidModel)?,
+                );
             }
         }
         Ok(config)
@@ -76,10 +108,16 @@ impl ModelConfig {
     pub fn to_metadata(&self) -> Result<Vec<(String, String)>> {
         let mut entries = Vec::new();
         if let Some(preprocessing) = &self.preprocessing {
-            entries.push((PREPROCESSING_KEY.to_owned(), serde_json::to_string(preprocessing)?));
+            entries.push((
+                PREPROCESSING_KEY.to_owned(),
+                serde_json::to_string(preprocessing)?,
+            ));
         }
         for (name, contents) in &self.files {
-            entries.push((format!("{METADATA_PREFIX}{name}"), serde_json::to_string(contents)?));
+            entries.push((
+                format!("{METADATA_PREFIX}{name}"),
+                serde_json::to_string(contents)?,
+            ));
         }
         Ok(entries)
     }
@@ -93,7 +131,8 @@ impl ModelConfig {
             if stored.describes_pixels() {
                 beside.files.remove(PREPROCESSOR_CONFIG);
             }
-            stored.tokenizer = find_beside(model, "tokenizer.json").filter(|path| stored.was_tokenized_by(path));
+            stored.tokenizer =
+                find_beside(model, "tokenizer.json").filter(|path| stored.was_tokenized_by(path));
         }
         Ok(self.completed_by(&beside))
     }
@@ -102,14 +141,18 @@ impl ModelConfig {
     pub(crate) fn beside(file: &Path) -> Result<Self> {
         let mut config = Self::default();
         for (name, keys) in FILES {
-            let Some(path) = find_beside(file, name) else { continue };
+            let Some(path) = find_beside(file, name) else {
+                continue;
+            };
             let mut contents = match read_object(&path) {
                 Ok(contents) => contents,
                 // Many programs have a file of this name, in dialects of their own.
                 Err(_) if name == CONFIG && !mentions_labels(&path) => continue,
                 Err(error) => return Err(ErrorKind::InvalidData.wrap(error)),
             };
-            contents.retain(|key, value| !value.is_null() && keys.is_none_or(|keys| keys.contains(&key.as_str())));
+            contents.retain(|key, value| {
+                !value.is_null() && keys.is_none_or(|keys| keys.contains(&key.as_str()))
+            });
             if !contents.is_empty() && (name != PREPROCESSOR_CONFIG || is_for_images(&contents)) {
                 config.files.insert(name, contents);
             }
@@ -127,7 +170,10 @@ impl ModelConfig {
 
     /// Forgets the configuration files, and keeps the preprocessing.
     pub(crate) fn without_files(self) -> Self {
-        Self { files: BTreeMap::new(), ..self }
+        Self {
+            files: BTreeMap::new(),
+            ..self
+        }
     }
 
     /// Whether the model says nothing about its data.
@@ -147,12 +193,17 @@ impl ModelConfig {
 
     /// Returns the names of `id2label` in the order of their numbers, or none.
     pub(crate) fn labels(&self) -> Vec<String> {
-        self.value(CONFIG, "id2label").and_then(ordered_labels).unwrap_or_default()
+        self.value(CONFIG, "id2label")
+            .and_then(ordered_labels)
+            .unwrap_or_default()
     }
 
     /// Returns the classes with which the model was last trained or quantized, if they had names.
     pub(crate) fn stored_classes(&self) -> Option<Classes> {
-        let stored = self.preprocessing.as_ref().filter(|stored| !stored.classes.is_empty())?;
+        let stored = self
+            .preprocessing
+            .as_ref()
+            .filter(|stored| !stored.classes.is_empty())?;
         Some(Classes {
             names: stored.classes.clone(),
             source: ClassSource::Stored,
@@ -171,7 +222,11 @@ fn find_beside(file: &Path, name: &str) -> Option<PathBuf> {
         return Some(own);
     }
     // The file itself may be a link into the hub's cache, so only its folder is resolved.
-    let folder = std::path::absolute(file).ok()?.parent()?.canonicalize().ok()?;
+    let folder = std::path::absolute(file)
+        .ok()?
+        .parent()?
+        .canonicalize()
+        .ok()?;
     let above = folder.with_file_name(name);
     (folder.ends_with("onnx") && above.is_file()).then_some(above)
 }
@@ -184,8 +239,11 @@ fn is_for_images(contents: &Map<String, Value>) -> bool {
 fn read_object(path: &Path) -> Result<Map<String, Value>> {
     let text = read_text(path)?;
     // Python writes these, though JSON has no such numbers.
-    let text = [": Infinity", ": -Infinity", ": NaN"].iter().fold(text, |text, word| text.replace(word, ": null"));
-    serde_json::from_str(&text).with_context(|| format!("{} is no JSON object; mend or move it", path.display()))
+    let text = [": Infinity", ": -Infinity", ": NaN"]
+        .iter()
+        .fold(text, |text, word| text.replace(word, ": null"));
+    serde_json::from_str(&text)
+        .with_context(|| format!("{} is no JSON object; mend or move it", path.display()))
 }
 
 fn mentions_labels(path: &Path) -> bool {
@@ -197,12 +255,29 @@ fn mentions_labels(path: &Path) -> bool {
 /// COCO's classes do, gets a placeholder.
 fn ordered_labels(id2label: &Value) -> Option<Vec<String>> {
     const MAX_CLASSES: usize = 1 << 20;
-    let text = |name: &Value| name.as_str().map_or_else(|| name.to_string(), str::to_owned);
+    let text = |name: &Value| {
+        name.as_str()
+            .map_or_else(|| name.to_string(), str::to_owned)
+    };
     if let Value::Array(names) = id2label {
         return Some(names.iter().map(text).collect());
     }
-    let numbered = id2label.as_object()?.iter().filter_map(|(number, name)| Some((number.parse().ok()?, text(name))));
+    let numbered = id2label
+        .as_object()?
+        .iter()
+        .filter_map(|(number, name)| Some((number.parse().ok()?, text(name))));
     let mut names: BTreeMap<usize, String> = numbered.collect();
-    let last = *names.keys().next_back().filter(|&&last| last < MAX_CLASSES)?;
-    Some((0..=last).map(|number| names.remove(&number).unwrap_or_else(|| format!("LABEL_{number}"))).collect())
+    let last = *names
+        .keys()
+        .next_back()
+        .filter(|&&last| last < MAX_CLASSES)?;
+    Some(
+        (0..=last)
+            .map(|number| {
+                names
+                    .remove(&number)
+                    .unwrap_or_else(|| format!("LABEL_{number}"))
+            })
+            .collect(),
+    )
 }

@@ -17,17 +17,34 @@ use crate::matching::LABELS;
 const ROWS_SEEN: usize = 256;
 
 /// Shifts the labels among these columns by one token, if they repeat an input at the same places.
-pub fn shift_unshifted_labels(columns: &mut [Column], inputs: &[ValueInfo], reading: &Reading) -> Result<()> {
-    let Some(at) = inputs.iter().position(|input| input.name == LABELS) else { return Ok(()) };
-    let Some(labels) = columns[at].array().filter(|array| matches!(array.shape(), [(1..), (2..)])) else {
+pub fn shift_unshifted_labels(
+    columns: &mut [Column],
+    inputs: &[ValueInfo],
+    reading: &Reading,
+) -> Result<()> {
+    let Some(at) = inputs.iter().position(|input| input.name == LABELS) else {
+        return Ok(());
+    };
+    let Some(labels) = columns[at]
+        .array()
+        .filter(|array| matches!(array.shape(), [(1..), (2..)]))
+    else {
         return Ok(());
     };
     let seen = labels.spread_rows(ROWS_SEEN)?;
     for (column, input) in columns.iter().zip(inputs) {
         let may_be_ids = input.name != LABELS && !is_mask(&input.name);
-        let Some(ids) = column.array().filter(|ids| may_be_ids && ids.shape() == labels.shape()) else { continue };
+        let Some(ids) = column
+            .array()
+            .filter(|ids| may_be_ids && ids.shape() == labels.shape())
+        else {
+            continue;
+        };
         if repeats(&seen, &ids.spread_rows(ROWS_SEEN)?) {
-            (reading.tell)(format!("the labels repeat '{}', so they are shifted to the next token", input.name));
+            (reading.tell)(format!(
+                "the labels repeat '{}', so they are shifted to the next token",
+                input.name
+            ));
             columns[at] = Column::made_by(Shifted(columns[at].clone()), &inputs[at]);
             break;
         }
@@ -64,7 +81,9 @@ impl BatchMaker for Shifted {
     }
 
     fn batch(&self, rows: &[usize], whole: &[usize], _: Option<Augmentation>) -> Result<Tensor> {
-        let labels = self.0.rows(rows.iter().copied(), whole.iter().copied(), None, None)?;
+        let labels = self
+            .0
+            .rows(rows.iter().copied(), whole.iter().copied(), None, None)?;
         let mut values = labels.to_i64().into_owned();
         for row in values.chunks_mut(labels.shape()[1]) {
             row[0] = IGNORED_LABEL;

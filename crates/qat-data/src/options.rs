@@ -80,7 +80,10 @@ const DEFAULT_MAX_LOADED_BYTES: u64 = 64 << 20;
 /// The settings for reading data. The commands that read data have a flag for each but the last.
 #[derive(Clone, Debug, Args)]
 #[non_exhaustive]
-#[allow(rustdoc::broken_intra_doc_links, reason = "help puts a default in square brackets")]
+#[allow(
+    rustdoc::broken_intra_doc_links,
+    reason = "help puts a default in square brackets"
+)]
 pub struct DataOptions {
     /// Scale images so that the shorter side is N, or to HxW [default: until they cover the model's
     /// input]
@@ -115,7 +118,12 @@ pub struct DataOptions {
     pub bgr: bool,
     /// Subtract this from the pixels in their range: one number, or one for each of the model's
     /// channels
-    #[arg(long, value_name = "X,Y,Z", value_delimiter = ',', allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "X,Y,Z",
+        value_delimiter = ',',
+        allow_hyphen_values = true
+    )]
     pub mean: Vec<f32>,
     /// Then divide by this standard deviation
     #[arg(long, value_name = "X,Y,Z", value_delimiter = ',')]
@@ -172,8 +180,10 @@ pub struct DataOptions {
     /// Whether the model's metadata and the configuration files beside it complete these settings,
     /// as by default. Messages call its opposite `no_model_config`.
     #[arg(long = "no-model-config", action = ArgAction::SetFalse)]
-    #[arg(help = "Ignore what the model says about its data: in its metadata, its checkpoint and \
-                  the JSON files beside it")]
+    #[arg(
+        help = "Ignore what the model says about its data: in its metadata, its checkpoint and \
+                  the JSON files beside it"
+    )]
     pub use_model_config: bool,
     /// An uncompressed array of more bytes stays on disk, and is read batch by batch; 64 MiB by
     /// default.
@@ -225,16 +235,28 @@ fn parse_crop(text: &str) -> Result<[u32; 2], &'static str> {
 }
 
 fn parse_side(text: &str) -> Result<u32, &'static str> {
-    text.parse().ok().filter(|&side| side > 0).ok_or("expected a size such as 224 or 240x320")
+    text.parse()
+        .ok()
+        .filter(|&side| side > 0)
+        .ok_or("expected a size such as 224 or 240x320")
 }
 
 /// Parses `LOW..HIGH`, also with a comma, a colon or a dash between the two, or `HIGH` alone.
 fn parse_pixel_range(text: &str) -> Result<[f32; 2], &'static str> {
-    let number = |text: &str| text.trim().parse::<f32>().ok().filter(|number| number.is_finite());
+    let number = |text: &str| {
+        text.trim()
+            .parse::<f32>()
+            .ok()
+            .filter(|number| number.is_finite())
+    };
     // A dash at the start is a minus sign.
     let dash = text.match_indices('-').find(|(at, _)| *at > 0);
     let around_dash = dash.map(|(at, _)| (&text[..at], &text[at + 1..]));
-    let (low, high) = text.split_once("..").or(text.split_once([',', ':'])).or(around_dash).unwrap_or(("0", text));
+    let (low, high) = text
+        .split_once("..")
+        .or(text.split_once([',', ':']))
+        .or(around_dash)
+        .unwrap_or(("0", text));
     match (number(low), number(high)) {
         (Some(low), Some(high)) if low < high => Ok([low, high]),
         _ => Err("expected a range such as 0..1, 0..255 or -1..1"),
@@ -243,7 +265,10 @@ fn parse_pixel_range(text: &str) -> Result<[f32; 2], &'static str> {
 
 /// Returns the name of the first of these options that is given.
 fn first_given<const N: usize>(options: [(&'static str, bool); N]) -> Option<&'static str> {
-    options.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name)
+    options
+        .into_iter()
+        .find(|(_, is_given)| *is_given)
+        .map(|(name, _)| name)
 }
 
 impl DataOptions {
@@ -287,7 +312,9 @@ impl DataOptions {
 
     /// Refuses values that are out of range, or that contradict each other.
     pub(crate) fn check(&self) -> Result<()> {
-        self.check_images().and_then(|()| self.check_tables()).with_kind(ErrorKind::InvalidOption)
+        self.check_images()
+            .and_then(|()| self.check_tables())
+            .with_kind(ErrorKind::InvalidOption)
     }
 
     fn check_images(&self) -> Result<()> {
@@ -296,7 +323,13 @@ impl DataOptions {
             Some(Resize::Exact(height, width)) => [height, width],
             None => [1; 2],
         };
-        ensure!(sides.iter().chain(self.crop.iter().flatten()).all(|&side| side > 0), "an image's size cannot be 0");
+        ensure!(
+            sides
+                .iter()
+                .chain(self.crop.iter().flatten())
+                .all(|&side| side > 0),
+            "an image's size cannot be 0"
+        );
         ensure!(
             self.letterbox.is_none() || self.crop.is_none(),
             "`letterbox` keeps the whole image, so leave out `crop`"
@@ -307,7 +340,11 @@ impl DataOptions {
                 "`pixel_range` is {low}..{high}, but needs two different, finite numbers"
             );
         }
-        ensure!(self.mean.iter().all(|mean| mean.is_finite()), "the mean is {:?}, but must be finite", self.mean);
+        ensure!(
+            self.mean.iter().all(|mean| mean.is_finite()),
+            "the mean is {:?}, but must be finite",
+            self.mean
+        );
         ensure!(
             self.std.iter().all(|&std| std > 0.0 && std.is_finite()),
             "`std` is {:?}, but must be positive",
@@ -322,10 +359,17 @@ impl DataOptions {
             "a sample has one text or a pair, but {} columns are named",
             self.text_columns.len()
         );
-        let is_text = !self.text_columns.is_empty() || self.max_length.is_some() || self.pad_token.is_some();
-        ensure!(!is_text || self.tokenizer.is_some(), "`text_column`, `max_length` and `pad_token` need `tokenizer`");
+        let is_text =
+            !self.text_columns.is_empty() || self.max_length.is_some() || self.pad_token.is_some();
+        ensure!(
+            !is_text || self.tokenizer.is_some(),
+            "`text_column`, `max_length` and `pad_token` need `tokenizer`"
+        );
         let distinct_classes: HashSet<&String> = self.classes.iter().collect();
-        ensure!(distinct_classes.len() == self.classes.len(), "`classes` names a class twice");
+        ensure!(
+            distinct_classes.len() == self.classes.len(),
+            "`classes` names a class twice"
+        );
         Ok(())
     }
 }

@@ -52,10 +52,14 @@ impl Pixels {
         // Such a mean makes sense for no other range.
         let implies_unit = numbers().any(|&number| number > 0.0 && number < 1.0)
             && numbers().all(|number| (0.0..=1.0).contains(number));
-        let holds_words = dtype.integer_range().is_some_and(|(_, max)| max >= i64::from(u16::MAX));
+        let holds_words = dtype
+            .integer_range()
+            .is_some_and(|(_, max)| max >= i64::from(u16::MAX));
         let range = match options.pixel_range {
             Some(WORDS) if holds_words => WORDS,
-            Some([low, high]) if !dtype.is_float() && (high - low != 255.0 || low.fract() != 0.0) => {
+            Some([low, high])
+                if !dtype.is_float() && (high - low != 255.0 || low.fract() != 0.0) =>
+            {
                 bail!(
                     "the input '{name}' is {dtype} and takes plain pixels, so its `pixel_range` \
                      cannot be {low}..{high}"
@@ -71,10 +75,22 @@ impl Pixels {
                 )
             })?,
         };
-        let deep_range = if holds_words && options.pixel_range.is_none() { WORDS } else { range };
-        let mut pixels = Self { tables: Vec::new(), range, deep_range, dtype, mean: mean.clone(), std: std.clone() };
+        let deep_range = if holds_words && options.pixel_range.is_none() {
+            WORDS
+        } else {
+            range
+        };
+        let mut pixels = Self {
+            tables: Vec::new(),
+            range,
+            deep_range,
+            dtype,
+            mean: mean.clone(),
+            std: std.clone(),
+        };
         let in_range = |byte: usize| byte as f32 * (range[1] - range[0]) / 255.0 + range[0];
-        let table = |channel| std::array::from_fn(|byte| pixels.normalized(in_range(byte), channel));
+        let table =
+            |channel| std::array::from_fn(|byte| pixels.normalized(in_range(byte), channel));
         pixels.tables = (0..channels).map(table).collect();
         Ok(pixels)
     }
@@ -88,7 +104,11 @@ impl Pixels {
     pub fn deep_value(&self, level: u16, channel: usize) -> f32 {
         let [low, high] = self.deep_range.map(f64::from);
         let value = f64::from(level) * (high - low) / f64::from(u16::MAX) + low;
-        if self.dtype.is_float() { self.normalized(value as f32, channel) } else { value.round() as f32 }
+        if self.dtype.is_float() {
+            self.normalized(value as f32, channel)
+        } else {
+            value.round() as f32
+        }
     }
 
     /// Whether the levels of a 16-bit image are rounded to 256.
@@ -98,7 +118,9 @@ impl Pixels {
 
     /// Whether each byte keeps its value.
     pub fn keeps_bytes(&self) -> bool {
-        self.tables.iter().all(|table| (0..=u8::MAX).all(|byte| table[usize::from(byte)] == f32::from(byte)))
+        self.tables
+            .iter()
+            .all(|table| (0..=u8::MAX).all(|byte| table[usize::from(byte)] == f32::from(byte)))
     }
 }
 

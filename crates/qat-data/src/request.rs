@@ -24,13 +24,21 @@ impl Request<'_> {
     pub fn known_classes(&self) -> Option<Classes> {
         if !self.options.classes.is_empty() {
             let names = self.options.classes.clone();
-            return Some(Classes { names, source: ClassSource::Given, is_assumed: false });
+            return Some(Classes {
+                names,
+                source: ClassSource::Given,
+                is_assumed: false,
+            });
         }
         if let Some(stored) = self.config.stored_classes() {
             return Some(stored);
         }
         let names = self.config.labels();
-        (!names.is_empty()).then_some(Classes { names, source: ClassSource::Config, is_assumed: true })
+        (!names.is_empty()).then_some(Classes {
+            names,
+            source: ClassSource::Config,
+            is_assumed: true,
+        })
     }
 
     /// Returns the classes for data with these names: the known ones, or else the names, sorted.
@@ -54,5 +62,9 @@ fn is_uninformative(known: &Classes, found: &BTreeSet<&str>) -> bool {
 
 /// Whether a name is a number, or a WordNet id such as ImageNet's folders have.
 fn is_code(name: &str) -> bool {
-    name.strip_prefix('n').filter(|digits| digits.len() == 8).unwrap_or(name).parse::<u64>().is_ok()
+    name.strip_prefix('n')
+        .filter(|digits| digits.len() == 8)
+        .unwrap_or(name)
+        .parse::<u64>()
+        .is_ok()
 }

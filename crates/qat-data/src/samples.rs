@@ -31,16 +31,28 @@ impl Samples {
         inputs: &[ValueInfo],
         rows: Option<Arc<[usize]>>,
     ) -> Self {
-        let are_same = columns.iter().map(|(name, _)| name).eq(inputs.iter().map(|input| &input.name));
+        let are_same = columns
+            .iter()
+            .map(|(name, _)| name)
+            .eq(inputs.iter().map(|input| &input.name));
         let places = columns.iter().find_map(|(_, column)| column.places.clone());
-        Self { origin, columns, inputs: (!are_same).then(|| inputs.into()), rows, weights: None, places }
+        Self {
+            origin,
+            columns,
+            inputs: (!are_same).then(|| inputs.into()),
+            rows,
+            weights: None,
+            places,
+        }
     }
 
     /// Returns the number of samples. It is an error if the arrays disagree, one is a scalar, or it
     /// is 0.
     pub fn count(&self) -> Result<usize> {
         let count = self.count_in_file()?;
-        let Some(rows) = &self.rows else { return Ok(count) };
+        let Some(rows) = &self.rows else {
+            return Ok(count);
+        };
         ensure!(
             rows.last().is_some_and(|&last| last < count),
             ErrorKind::InvalidData.error(format!("{}: it has too few samples", self.origin))
@@ -77,7 +89,11 @@ impl Samples {
                 other.input.name
             );
         }
-        ensure!(count > 0, "{origin}: the array '{}' has 0 samples; give at least one", first.input.name);
+        ensure!(
+            count > 0,
+            "{origin}: the array '{}' has 0 samples; give at least one",
+            first.input.name
+        );
         Ok(count)
     }
 
@@ -110,12 +126,18 @@ impl Samples {
     /// Names the part of the data in which these samples lie.
     pub fn describe_rows(&self, rows: &[usize]) -> String {
         let in_file = || rows.iter().map(|&row| self.row_in_file(row));
-        let Some((first, last)) = in_file().min().zip(in_file().max()) else { return "no samples".into() };
+        let Some((first, last)) = in_file().min().zip(in_file().max()) else {
+            return "no samples".into();
+        };
         match &self.places {
             _ if first == last => self.describe_row(rows[0]),
             None => format!("samples {first} to {last}"),
             Some(Places::Lines(lines)) => format!("lines {} to {}", lines[first], lines[last]),
-            Some(Places::Files(paths)) => format!("the images {} to {}", paths[first].display(), paths[last].display()),
+            Some(Places::Files(paths)) => format!(
+                "the images {} to {}",
+                paths[first].display(),
+                paths[last].display()
+            ),
         }
     }
 
@@ -138,10 +160,14 @@ impl Samples {
         let mut earlier = earlier.into_iter();
         let in_file = rows.iter().map(|&row| self.row_in_file(row));
         let whole = whole.iter().map(|&row| self.row_in_file(row));
-        let mut batch =
-            self.each_input(|column| column.rows(in_file.clone(), whole.clone(), augmentation, earlier.next()))?;
+        let mut batch = self.each_input(|column| {
+            column.rows(in_file.clone(), whole.clone(), augmentation, earlier.next())
+        })?;
         if let Some(weights) = &self.weights {
-            batch.push(Tensor::from_f32(&[rows.len()], rows.iter().map(|&row| weights[row]).collect()));
+            batch.push(Tensor::from_f32(
+                &[rows.len()],
+                rows.iter().map(|&row| weights[row]).collect(),
+            ));
         }
         Ok(batch)
     }
@@ -154,10 +180,23 @@ impl Samples {
 
     /// Reads a tensor from each column, and derives the inputs that have none.
     fn each_input(&self, mut read: impl FnMut(&Column) -> Result<Tensor>) -> Result<Vec<Tensor>> {
-        let tensors = self.columns.iter().map(|(_, column)| read(column)).collect::<Result<Vec<_>>>();
-        let tensors = tensors.with_context(|| self.origin.clone()).with_kind(ErrorKind::InvalidData)?;
-        let Some(inputs) = &self.inputs else { return Ok(tensors) };
-        let given: Vec<(&str, &Tensor)> = self.columns.iter().map(|(name, _)| name.as_str()).zip(&tensors).collect();
+        let tensors = self
+            .columns
+            .iter()
+            .map(|(_, column)| read(column))
+            .collect::<Result<Vec<_>>>();
+        let tensors = tensors
+            .with_context(|| self.origin.clone())
+            .with_kind(ErrorKind::InvalidData)?;
+        let Some(inputs) = &self.inputs else {
+            return Ok(tensors);
+        };
+        let given: Vec<(&str, &Tensor)> = self
+            .columns
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .zip(&tensors)
+            .collect();
         let by_name: HashMap<&str, &Tensor> = given.iter().copied().collect();
         let feed = |input: &ValueInfo| match by_name.get(input.name.as_str()) {
             Some(tensor) => Ok(Tensor::clone(tensor)),
@@ -173,13 +212,26 @@ impl Samples {
 
     /// Returns the samples of one input, without the others.
     pub fn only(&self, input: &str) -> Self {
-        let columns = self.columns.iter().filter(|(name, _)| name == input).cloned().collect();
-        Self { columns, inputs: None, weights: None, ..self.clone() }
+        let columns = self
+            .columns
+            .iter()
+            .filter(|(name, _)| name == input)
+            .cloned()
+            .collect();
+        Self {
+            columns,
+            inputs: None,
+            weights: None,
+            ..self.clone()
+        }
     }
 
     /// Gives each sample a weight. Each batch then ends in a tensor of those.
     pub fn with_weights(self, weights: Vec<f32>) -> Self {
-        Self { weights: Some(weights.into()), ..self }
+        Self {
+            weights: Some(weights.into()),
+            ..self
+        }
     }
 
     /// Whether a batch is only a copy of memory.
@@ -189,7 +241,11 @@ impl Samples {
 
     /// Describes the data by its count and checksum, for messages and checkpoints.
     pub fn identity(&self) -> Result<String> {
-        Ok(format!("{} samples with the checksum {:08x}", self.count()?, self.checksum()?))
+        Ok(format!(
+            "{} samples with the checksum {:08x}",
+            self.count()?,
+            self.checksum()?
+        ))
     }
 
     /// Tells this data from other data quickly, wherever it lies. Images count by their names,
@@ -204,7 +260,9 @@ impl Samples {
             sum.update(bytemuck::cast_slice(weights));
         }
         for (_, column) in &self.columns {
-            column.add_to_checksum(&mut sum).with_kind(ErrorKind::InvalidData)?;
+            column
+                .add_to_checksum(&mut sum)
+                .with_kind(ErrorKind::InvalidData)?;
         }
         Ok(sum.finalize())
     }
@@ -212,7 +270,9 @@ impl Samples {
 
 /// Returns the size that the first axis of every input must have, if there is one.
 pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
-    let mut sizes = inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
+    let mut sizes = inputs
+        .iter()
+        .map(|info| info.shape.as_ref()?.first()?.size());
     let first = sizes.next()??;
     sizes.all(|size| size == Some(first)).then_some(first)
 }

@@ -33,10 +33,14 @@ impl Samples {
     /// An image file that is empty, cut short or damaged is an error.
     pub fn digest(&self, monitor: &dyn Monitor) -> Result<u32> {
         const ROWS_AT_ONCE: usize = 1024;
-        let rows: Vec<usize> = (0..self.count()?).map(|row| self.row_in_file(row)).collect();
+        let rows: Vec<usize> = (0..self.count()?)
+            .map(|row| self.row_in_file(row))
+            .collect();
         let mut sum = crc32fast::Hasher::new();
         in_chunks(&rows, ROWS_AT_ONCE, monitor, |rows| {
-            self.columns.iter().try_for_each(|(_, column)| column.add_to_digest(rows, &mut sum))
+            self.columns
+                .iter()
+                .try_for_each(|(_, column)| column.add_to_digest(rows, &mut sum))
         })
         .with_context(|| self.origin().to_owned())?;
         Ok(sum.finalize())
@@ -45,8 +49,8 @@ impl Samples {
     /// Reads these samples as a run would, so that one that cannot be read is an error now.
     ///
     /// Returns, for each input, the first sample with NaN, the first with infinity and the first
-    /// with minus infinity. Only the model can tell whether those are errors: masks hold the last on
-    /// purpose.
+    /// with minus infinity. Only the model can tell whether those are errors: masks hold the last
+    /// on purpose.
     pub fn scan(&self, rows: &[usize], monitor: &dyn Monitor) -> Result<Vec<NotFiniteSample>> {
         const ROWS_AT_ONCE: usize = 32;
         let mut found = Vec::new();
@@ -59,11 +63,20 @@ impl Samples {
                     continue;
                 }
                 let values = batch.to_f32();
-                for (at, &value) in values.iter().enumerate().filter(|(_, value)| !value.is_finite()) {
+                for (at, &value) in values
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, value)| !value.is_finite())
+                {
                     if kinds.insert((name, value.is_nan(), value > 0.0)) {
                         let row = rows[at / (values.len() / rows.len())];
                         let input = column.input.name.clone();
-                        found.push(NotFiniteSample { row, place: self.describe_row(row), input, value });
+                        found.push(NotFiniteSample {
+                            row,
+                            place: self.describe_row(row),
+                            input,
+                            value,
+                        });
                     }
                 }
             }
@@ -76,8 +89,8 @@ impl Samples {
     }
 }
 
-/// Whether reading a column can show a fault. What is in memory has been read and converted already,
-/// and only floats can then be at fault.
+/// Whether reading a column can show a fault. What is in memory has been read and converted
+/// already, and only floats can then be at fault.
 fn may_be_bad(column: &Column) -> bool {
     !column.is_loaded() || column.array().is_some_and(|array| array.dtype().is_float())
 }

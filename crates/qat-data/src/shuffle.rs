@@ -75,7 +75,11 @@ mod tests {
     #[test]
     fn each_seed_and_epoch_has_its_own_permutation() {
         let mut order = shuffled(100, 0, 1);
-        assert!(order != shuffled(100, 0, 0) && order != shuffled(100, 1, 0) && order != shuffled(100, 1, 1));
+        assert!(
+            order != shuffled(100, 0, 0)
+                && order != shuffled(100, 1, 0)
+                && order != shuffled(100, 1, 1)
+        );
         order.sort_unstable();
         assert!(order.into_iter().eq(0..100));
         assert_eq!((shuffled(0, 0, 0), shuffled(1, 0, 0)), (vec![], vec![0]));

@@ -19,7 +19,10 @@ pub fn describe(data: &Dataset) -> String {
 
 /// Returns the batch size, unless it is 0.
 pub fn checked_batch_size(size: usize) -> Result<usize> {
-    ensure!(size > 0, ErrorKind::InvalidOption.error("the batch size is 0, but must be at least 1"));
+    ensure!(
+        size > 0,
+        ErrorKind::InvalidOption.error("the batch size is 0, but must be at least 1")
+    );
     Ok(size)
 }
 
@@ -44,12 +47,18 @@ pub fn subsample(data: &Dataset, inputs: &[ValueInfo], max_count: usize) -> Resu
 pub fn select(batch: &NamedTensors, inputs: &[ValueInfo]) -> Result<Vec<Tensor>> {
     let tensor_for = |input: &ValueInfo| {
         if !batch.contains_key(&input.name) && qat_data::is_derivable(input) {
-            let given = inputs.iter().filter_map(|other| Some((other.name.as_str(), batch.get(&other.name)?)));
+            let given = inputs
+                .iter()
+                .filter_map(|other| Some((other.name.as_str(), batch.get(&other.name)?)));
             return qat_data::derive(input, &given.collect::<Vec<_>>());
         }
         let tensor = batch.get(&input.name).with_context(|| {
             let names: Vec<&String> = batch.keys().collect();
-            format!("the batch lacks '{}', of shape {}; it has {names:?}", input.name, input.show_shape())
+            format!(
+                "the batch lacks '{}', of shape {}; it has {names:?}",
+                input.name,
+                input.show_shape()
+            )
         })?;
         qat_data::conform(tensor, input)
     };

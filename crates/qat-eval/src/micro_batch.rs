@@ -1,7 +1,7 @@
 //! Cuts a batch into micro-batches, called parts here, and joins their outputs.
 //!
-//! That saves memory, and it is the only way to run a batch on a model that is tied to batch size 1.
-//! A batch is a list of tensors, one for each input, whose first axis counts the samples.
+//! That saves memory, and it is the only way to run a batch on a model that is tied to batch size
+//! 1. A batch is a list of tensors, one for each input, whose first axis counts the samples.
 
 use anyhow::{Result, ensure};
 use qat_data::fixed_batch_size;
@@ -12,14 +12,22 @@ use crate::data::NamedTensors;
 
 /// Returns the number of samples in a batch.
 pub fn sample_count(batch: &[Tensor]) -> usize {
-    batch.first().and_then(|tensor| tensor.shape().first()).copied().unwrap_or(0)
+    batch
+        .first()
+        .and_then(|tensor| tensor.shape().first())
+        .copied()
+        .unwrap_or(0)
 }
 
 /// Whether a graph with these inputs takes this batch in several parts, if `parts` are wanted.
 pub fn is_split(inputs: &[ValueInfo], batch: &[Tensor], parts: usize) -> bool {
     let count = sample_count(batch);
     let is_wanted = parts > 1 || fixed_batch_size(inputs) == Some(1);
-    count > 1 && is_wanted && batch.iter().all(|tensor| tensor.shape().first() == Some(&count))
+    count > 1
+        && is_wanted
+        && batch
+            .iter()
+            .all(|tensor| tensor.shape().first() == Some(&count))
 }
 
 /// Returns twice `parts`, if a graph with these inputs can take this batch in smaller parts.
@@ -34,14 +42,23 @@ pub fn split(inputs: &[ValueInfo], batch: Vec<Tensor>, parts: usize) -> Vec<Vec<
         return vec![batch];
     }
     let count = sample_count(&batch);
-    let part_size = if fixed_batch_size(inputs) == Some(1) { 1 } else { count.div_ceil(parts) };
+    let part_size = if fixed_batch_size(inputs) == Some(1) {
+        1
+    } else {
+        count.div_ceil(parts)
+    };
     let rows_from = |tensor: &Tensor, start: usize| {
         let end = count.min(start + part_size);
         let row_length = tensor.len() / count;
         let shape = [&[end - start], &tensor.shape()[1..]].concat();
         tensor.take(&shape, start * row_length..end * row_length)
     };
-    let part_from = |start| batch.iter().map(|tensor| rows_from(tensor, start)).collect();
+    let part_from = |start| {
+        batch
+            .iter()
+            .map(|tensor| rows_from(tensor, start))
+            .collect()
+    };
     (0..count).step_by(part_size).map(part_from).collect()
 }
 
@@ -52,7 +69,10 @@ pub fn join_outputs(mut parts: Vec<NamedTensors>) -> Result<NamedTensors> {
     }
     let mut outputs = NamedTensors::new();
     for (name, first) in &parts[0] {
-        let pieces: Vec<Tensor> = parts.iter().filter_map(|part| part.get(name).cloned()).collect();
+        let pieces: Vec<Tensor> = parts
+            .iter()
+            .filter_map(|part| part.get(name).cloned())
+            .collect();
         let sample_shape = first.shape().get(1..);
         for shape in pieces.iter().map(Tensor::shape) {
             ensure!(
@@ -63,7 +83,10 @@ pub fn join_outputs(mut parts: Vec<NamedTensors>) -> Result<NamedTensors> {
         }
         let rows = pieces.iter().map(|piece| piece.shape()[0]).sum();
         let shape = [&[rows], &first.shape()[1..]].concat();
-        outputs.insert(name.clone(), joined(first.dtype(), &pieces).reshaped(&shape));
+        outputs.insert(
+            name.clone(),
+            joined(first.dtype(), &pieces).reshaped(&shape),
+        );
     }
     Ok(outputs)
 }

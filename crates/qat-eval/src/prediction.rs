@@ -4,7 +4,9 @@ use qat_passes::loss::Head;
 
 /// Returns the position of the highest score. The first of equal maxima wins.
 pub fn argmax(scores: impl Iterator<Item = f32>) -> usize {
-    let best = scores.enumerate().reduce(|best, next| if next.1 > best.1 { next } else { best });
+    let best = scores
+        .enumerate()
+        .reduce(|best, next| if next.1 > best.1 { next } else { best });
     best.map_or(0, |(position, _)| position)
 }
 

@@ -23,12 +23,18 @@ impl StepResult {
     pub fn download(outputs: impl IntoIterator<Item = (String, Buffer)>) -> Result<Self> {
         let mut outputs = download(outputs)?;
         let mut take_scalar = |name: &str| {
-            let value = outputs.shift_remove(name).and_then(|tensor| tensor.to_f64().pop());
+            let value = outputs
+                .shift_remove(name)
+                .and_then(|tensor| tensor.to_f64().pop());
             value.with_context(|| not_returned(name))
         };
         let loss = take_scalar(LOSS)? as f32;
         let loss_terms = take_scalar(LOSS_TERMS)? as u64;
-        Ok(Self { loss, loss_terms, outputs })
+        Ok(Self {
+            loss,
+            loss_terms,
+            outputs,
+        })
     }
 
     /// Makes the result of a batch from those of its parts.
@@ -37,7 +43,10 @@ impl StepResult {
             return Ok(whole.clone());
         }
         let loss_terms: u64 = parts.iter().map(|part| part.loss_terms).sum();
-        let loss_sum: f64 = parts.iter().map(|part| f64::from(part.loss) * part.loss_terms as f64).sum();
+        let loss_sum: f64 = parts
+            .iter()
+            .map(|part| f64::from(part.loss) * part.loss_terms as f64)
+            .sum();
         Ok(Self {
             loss: (loss_sum / loss_terms.max(1) as f64) as f32,
             loss_terms,
@@ -48,7 +57,10 @@ impl StepResult {
 
 /// Fetches named buffers from their device.
 pub fn download(outputs: impl IntoIterator<Item = (String, Buffer)>) -> Result<NamedTensors> {
-    outputs.into_iter().map(|(name, buffer)| Ok((name, buffer.into_host()?))).collect()
+    outputs
+        .into_iter()
+        .map(|(name, buffer)| Ok((name, buffer.into_host()?)))
+        .collect()
 }
 
 /// Returns the message for a stored graph that lacks an output.

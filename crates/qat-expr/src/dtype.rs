@@ -60,7 +60,12 @@ struct TypeInfo {
 
 impl TypeInfo {
     const fn new(dtype: DType, onnx_number: i32, name: &'static str, bits: usize) -> Self {
-        Self { dtype, onnx_number, name, bits }
+        Self {
+            dtype,
+            onnx_number,
+            name,
+            bits,
+        }
     }
 }
 
@@ -96,13 +101,17 @@ impl DType {
             ("U", bits) => format!("uint{bits}"),
             _ => name.replace("BF", "bfloat").to_lowercase(),
         };
-        let info = TYPES.iter().find(|info| info.name == spelled && info.bits >= 8)?;
+        let info = TYPES
+            .iter()
+            .find(|info| info.name == spelled && info.bits >= 8)?;
         Some(info.dtype)
     }
 
     /// Returns the type that has this number in ONNX's `TensorProto.DataType`.
     pub fn from_onnx(number: i64) -> Self {
-        let known = TYPES.iter().find(|info| i64::from(info.onnx_number) == number);
+        let known = TYPES
+            .iter()
+            .find(|info| i64::from(info.onnx_number) == number);
         known.map_or(Self::Other(number as i32), |info| info.dtype)
     }
 
@@ -121,7 +130,10 @@ impl DType {
 
     /// Returns whether models compute in this type. The float8 types only store quantized values.
     pub fn is_float(self) -> bool {
-        matches!(self, Self::Float32 | Self::Float16 | Self::BFloat16 | Self::Float64)
+        matches!(
+            self,
+            Self::Float32 | Self::Float16 | Self::BFloat16 | Self::Float64
+        )
     }
 
     /// Returns whether this is a signed or unsigned integer type.

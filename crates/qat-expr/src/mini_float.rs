@@ -17,10 +17,30 @@ pub struct MiniFloat {
 }
 
 impl MiniFloat {
-    pub(crate) const E4M3FN: Self = Self { mantissa_bits: 3, bias: 7, max_code: 0x7e, unsigned_zero: false };
-    pub(crate) const E4M3FNUZ: Self = Self { mantissa_bits: 3, bias: 8, max_code: 0x7f, unsigned_zero: true };
-    pub(crate) const E5M2: Self = Self { mantissa_bits: 2, bias: 15, max_code: 0x7b, unsigned_zero: false };
-    pub(crate) const E5M2FNUZ: Self = Self { mantissa_bits: 2, bias: 16, max_code: 0x7f, unsigned_zero: true };
+    pub(crate) const E4M3FN: Self = Self {
+        mantissa_bits: 3,
+        bias: 7,
+        max_code: 0x7e,
+        unsigned_zero: false,
+    };
+    pub(crate) const E4M3FNUZ: Self = Self {
+        mantissa_bits: 3,
+        bias: 8,
+        max_code: 0x7f,
+        unsigned_zero: true,
+    };
+    pub(crate) const E5M2: Self = Self {
+        mantissa_bits: 2,
+        bias: 15,
+        max_code: 0x7b,
+        unsigned_zero: false,
+    };
+    pub(crate) const E5M2FNUZ: Self = Self {
+        mantissa_bits: 2,
+        bias: 16,
+        max_code: 0x7f,
+        unsigned_zero: true,
+    };
 
     /// Returns the greatest finite value.
     #[inline]
@@ -53,10 +73,15 @@ impl MiniFloat {
         let value = if self.unsigned_zero && code == SIGN {
             f32::NAN
         } else if magnitude > self.max_code {
-            if mantissa == 0 { f32::INFINITY } else { f32::NAN }
+            if mantissa == 0 {
+                f32::INFINITY
+            } else {
+                f32::NAN
+            }
         } else {
             let leading = i32::from(exponent > 0) << self.mantissa_bits;
-            (leading + mantissa) as f32 * 2f32.powi(exponent.max(1) - self.bias - self.mantissa_bits)
+            (leading + mantissa) as f32
+                * 2f32.powi(exponent.max(1) - self.bias - self.mantissa_bits)
         };
         if code & SIGN == 0 { value } else { -value }
     }
@@ -107,6 +132,9 @@ mod tests {
     #[test]
     fn rounding_ties_to_even_and_saturates() {
         let format = DType::Float8E4M3FN.mini_float().unwrap();
-        assert_eq!([17.0, 19.0, -1e9, 0.0009].map(|x| format.round(x)), [16.0, 20.0, -448.0, 0.0]);
+        assert_eq!(
+            [17.0, 19.0, -1e9, 0.0009].map(|x| format.round(x)),
+            [16.0, 20.0, -448.0, 0.0]
+        );
     }
 }

@@ -28,7 +28,13 @@ impl QuantSpec {
             (_, Some(format)) => (-format.max(), format.max()),
             _ => bail!("quantizing to {dtype} is not supported"),
         };
-        Ok(Self { dtype, min, max, axis: None, block_size: 0 })
+        Ok(Self {
+            dtype,
+            min,
+            max,
+            axis: None,
+            block_size: 0,
+        })
     }
 
     /// Checks that a scale or zero point of shape `parameter` covers a tensor of shape `x`.
@@ -71,7 +77,11 @@ impl QuantSpec {
     pub fn split(&self, shape: &[usize]) -> [usize; 3] {
         match self.axis {
             None => [1, 1, shape.iter().product()],
-            Some(axis) => [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()],
+            Some(axis) => [
+                shape[..axis].iter().product(),
+                shape[axis],
+                shape[axis + 1..].iter().product(),
+            ],
         }
     }
 
@@ -96,7 +106,10 @@ impl QuantSpec {
             // Blocked scales also vary along the inner axes.
             let (first, step) = match block {
                 0 => (row % channels, 0),
-                _ => ((row / channels * channels.div_ceil(block) + row % channels / block) * inner, 1),
+                _ => (
+                    (row / channels * channels.div_ceil(block) + row % channels / block) * inner,
+                    1,
+                ),
             };
             (0..inner).map(move |offset| first + offset * step)
         })
@@ -115,19 +128,41 @@ impl QuantSpec {
     /// Returns the greatest value of an integer type, and infinity for others. That of int32 is not
     /// a float32, so `max` and levels can lie just above it.
     pub fn top_level(&self) -> f64 {
-        self.dtype.integer_range().map_or(f64::INFINITY, |(_, max)| max as f64)
+        self.dtype
+            .integer_range()
+            .map_or(f64::INFINITY, |(_, max)| max as f64)
     }
 
     /// Replaces the elements of a tensor by their levels, as QuantizeLinear does. The shapes must
     /// have passed [`QuantSpec::check_shapes`].
-    pub fn quantize_in_place(&self, values: &mut [f32], shape: &[usize], scale: &[f32], zero_point: &[f32]) {
-        self.map(values, shape, scale, zero_point, |x, scale, zero_point| self.level(x, scale, zero_point));
+    pub fn quantize_in_place(
+        &self,
+        values: &mut [f32],
+        shape: &[usize],
+        scale: &[f32],
+        zero_point: &[f32],
+    ) {
+        self.map(values, shape, scale, zero_point, |x, scale, zero_point| {
+            self.level(x, scale, zero_point)
+        });
     }
 
     /// Replaces the levels of a tensor by the values that they stand for, as DequantizeLinear does.
     /// The shapes must have passed [`QuantSpec::check_shapes`].
-    pub fn dequantize_in_place(&self, levels: &mut [f32], shape: &[usize], scale: &[f32], zero_point: &[f32]) {
-        self.map(levels, shape, scale, zero_point, |level, scale, zero_point| (level - zero_point) * scale);
+    pub fn dequantize_in_place(
+        &self,
+        levels: &mut [f32],
+        shape: &[usize],
+        scale: &[f32],
+        zero_point: &[f32],
+    ) {
+        self.map(
+            levels,
+            shape,
+            scale,
+            zero_point,
+            |level, scale, zero_point| (level - zero_point) * scale,
+        );
     }
 
     /// Replaces each element by `f` of itself, its scale and its zero point.
@@ -149,7 +184,10 @@ impl QuantSpec {
         let parameters = || scale.iter().zip(zero_point);
         for slices in values.chunks_mut((channels * inner).max(1)) {
             if inner == 1 {
-                slices.iter_mut().zip(parameters()).for_each(|(value, (&s, &z))| *value = f(*value, s, z));
+                slices
+                    .iter_mut()
+                    .zip(parameters())
+                    .for_each(|(value, (&s, &z))| *value = f(*value, s, z));
                 continue;
             }
             for (slice, (&s, &z)) in slices.chunks_mut(inner).zip(parameters()) {
@@ -167,17 +205,40 @@ mod tests {
     fn divides_and_rounds_ties_to_even_before_adding_the_zero_point() {
         let spec = QuantSpec::per_tensor(DType::Int8).unwrap();
         assert_eq!(spec.level(1.55, 0.1, 0.0), 15.0);
-        assert_eq!([0.5, 1.5, 2.5].map(|x| spec.level(x, 1.0, 1.0)), [1.0, 3.0, 3.0]);
-        assert_eq!([-1e9, 1e9].map(|x| spec.level(x, 1.0, 0.0)), [-128.0, 127.0]);
+        assert_eq!(
+            [0.5, 1.5, 2.5].map(|x| spec.level(x, 1.0, 1.0)),
+            [1.0, 3.0, 3.0]
+        );
+        assert_eq!(
+            [-1e9, 1e9].map(|x| spec.level(x, 1.0, 0.0)),
+            [-128.0, 127.0]
+        );
         assert!(spec.level(f32::NAN, 1.0, 0.0).is_nan());
     }
 
     #[test]
     fn scales_spread_per_axis_and_per_block() {
-        let per_axis = QuantSpec { axis: Some(1), ..QuantSpec::per_tensor(DType::Int8).unwrap() };
-        assert_eq!(per_axis.scale_positions(&[2, 2, 2]).collect::<Vec<_>>(), [0, 0, 1, 1, 0, 0, 1, 1]);
-        let blocked = QuantSpec { axis: Some(0), block_size: 2, ..per_axis };
-        assert_eq!(blocked.scale_positions(&[3, 2]).collect::<Vec<_>>(), [0, 1, 0, 1, 2, 3]);
-        assert!(blocked.check_shapes(&[Some(3), Some(2)], &[Some(1), Some(2)]).is_err());
+        let per_axis = QuantSpec {
+            axis: Some(1),
+            ..QuantSpec::per_tensor(DType::Int8).unwrap()
+        };
+        assert_eq!(
+            per_axis.scale_positions(&[2, 2, 2]).collect::<Vec<_>>(),
+            [0, 0, 1, 1, 0, 0, 1, 1]
+        );
+        let blocked = QuantSpec {
+            axis: Some(0),
+            block_size: 2,
+            ..per_axis
+        };
+        assert_eq!(
+            blocked.scale_positions(&[3, 2]).collect::<Vec<_>>(),
+            [0, 1, 0, 1, 2, 3]
+        );
+        assert!(
+            blocked
+                .check_shapes(&[Some(3), Some(2)], &[Some(1), Some(2)])
+                .is_err()
+        );
     }
 }

@@ -43,17 +43,28 @@ impl<'a> InferenceContext<'a> {
     /// Returns a required input, and refuses it unless it holds floats.
     pub fn float_input(&self, index: usize) -> Result<&'a Fact> {
         let fact = self.input(index);
-        ensure!(fact.dtype.is_float(), "its input '{}' is {}, but must be float", self.name(index), fact.dtype);
+        ensure!(
+            fact.dtype.is_float(),
+            "its input '{}' is {}, but must be float",
+            self.name(index),
+            fact.dtype
+        );
         Ok(fact)
     }
 
     /// Returns the value of an input, and refuses it unless it follows from constants and shapes.
     pub fn value(&self, index: usize) -> Result<&'a Tensor> {
         let value = self.optional(index).and_then(|fact| fact.value.as_ref());
-        value.with_context(|| format!("its input '{}' must follow from constants and shapes", self.name(index)))
+        value.with_context(|| {
+            format!(
+                "its input '{}' must follow from constants and shapes",
+                self.name(index)
+            )
+        })
     }
 
-    /// Returns the value of an optional input of integers, under the rule of [`InferenceContext::value`].
+    /// Returns the value of an optional input of integers, under the rule of
+    /// [`InferenceContext::value`].
     pub fn ints(&self, index: usize) -> Result<Option<Vec<i64>>> {
         if self.optional(index).is_none() {
             return Ok(None);

@@ -26,7 +26,12 @@ pub struct Fact {
 impl Fact {
     /// Describes a tensor of this type and shape, whose elements are unknown.
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = Dim>) -> Self {
-        Self { dtype, shape: shape.into_iter().collect(), value: None, partial: None }
+        Self {
+            dtype,
+            shape: shape.into_iter().collect(),
+            value: None,
+            partial: None,
+        }
     }
 
     /// Describes a tensor whose sizes are all known.
@@ -36,21 +41,33 @@ impl Fact {
 
     /// Describes a constant.
     pub fn constant(tensor: Tensor) -> Self {
-        Self { value: Some(tensor.clone()), ..Self::fixed(tensor.dtype(), tensor.shape()) }
+        Self {
+            value: Some(tensor.clone()),
+            ..Self::fixed(tensor.dtype(), tensor.shape())
+        }
     }
 
     /// Describes an int64 tensor of which these elements are known.
     pub fn integers(shape: &[usize], elements: Vec<Option<i64>>) -> Self {
         match elements.iter().copied().collect() {
             Some(all) => Self::constant(Tensor::from_i64(shape, all)),
-            None => Self { partial: Some(elements), ..Self::fixed(DType::Int64, shape) },
+            None => Self {
+                partial: Some(elements),
+                ..Self::fixed(DType::Int64, shape)
+            },
         }
     }
 
     /// Describes a graph's input from its declaration, which must give a supported type and a rank.
     pub fn declared(info: &ValueInfo) -> Result<Self> {
-        let dtype = info.dtype.with_context(|| format!("the input '{}' is not a tensor", info.name))?;
-        ensure!(!matches!(dtype, DType::Other(_)), "the input '{}' has {dtype}, which is not supported", info.name);
+        let dtype = info
+            .dtype
+            .with_context(|| format!("the input '{}' is not a tensor", info.name))?;
+        ensure!(
+            !matches!(dtype, DType::Other(_)),
+            "the input '{}' has {dtype}, which is not supported",
+            info.name
+        );
         let Some(shape) = &info.shape else {
             bail!(
                 "the input '{}' declares no shape; \
@@ -94,7 +111,12 @@ impl Fact {
     /// Returns the shape, and fails unless every size is known.
     pub fn sizes(&self) -> Result<Vec<usize>> {
         let sizes: Option<_> = self.shape.iter().copied().collect();
-        sizes.with_context(|| format!("the shape {} depends on the values of the inputs", show_dims(&self.shape)))
+        sizes.with_context(|| {
+            format!(
+                "the shape {} depends on the values of the inputs",
+                show_dims(&self.shape)
+            )
+        })
     }
 
     /// Returns an axis of this tensor as a position, as [`normalize_axis`] does.
@@ -104,7 +126,11 @@ impl Fact {
 
     /// Returns the elements of a short integer tensor, as far as they are known.
     pub fn elements(&self) -> Result<Vec<Option<i64>>> {
-        ensure!(self.dtype.is_integer(), "expected integers, but got {}", self.dtype);
+        ensure!(
+            self.dtype.is_integer(),
+            "expected integers, but got {}",
+            self.dtype
+        );
         if let Some(value) = &self.value {
             return Ok(value.to_i64().iter().copied().map(Some).collect());
         }
@@ -119,8 +145,15 @@ impl Fact {
 
     /// Reads the elements as a shape, and refuses negative ones.
     pub fn as_shape(&self) -> Result<Vec<Dim>> {
-        let size = |size: i64| usize::try_from(size).ok().with_context(|| format!("{size} is not a valid size"));
-        self.elements()?.into_iter().map(|element| element.map(size).transpose()).collect()
+        let size = |size: i64| {
+            usize::try_from(size)
+                .ok()
+                .with_context(|| format!("{size} is not a valid size"))
+        };
+        self.elements()?
+            .into_iter()
+            .map(|element| element.map(size).transpose())
+            .collect()
     }
 }
 
@@ -128,7 +161,10 @@ impl Fact {
 /// one that is out of range is refused.
 pub fn normalize_axis(axis: i64, rank: usize) -> Result<usize> {
     let rank = rank as i64;
-    ensure!((-rank..rank).contains(&axis), "axis {axis} is out of range for a tensor of rank {rank}");
+    ensure!(
+        (-rank..rank).contains(&axis),
+        "axis {axis} is out of range for a tensor of rank {rank}"
+    );
     Ok(axis.rem_euclid(rank) as usize)
 }
 

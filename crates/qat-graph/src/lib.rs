@@ -17,8 +17,8 @@ mod tensor;
 pub use context::InferenceContext;
 pub use fact::{Fact, known_dims, normalize_axis};
 pub use graph::{
-    Attribute, AttributeValue, Builder, Encoding, Extent, Function, Graph, Model, Names, Node, Opaque, Stored, UseDef,
-    ValueInfo,
+    Attribute, AttributeValue, Builder, Encoding, Extent, Function, Graph, Model, Names, Node,
+    Opaque, Stored, UseDef, ValueInfo,
 };
 pub use operators::facts::Facts;
 pub use qat_expr::{DType, Dim, MiniFloat, QuantSpec, show_dims};

@@ -38,13 +38,27 @@ impl QuantSpecExt for QuantSpec {
     }
 
     fn of_fake_quant(node: &Node) -> Result<Self> {
-        let dtype = DType::from_onnx(node.int("dtype").context("it lacks the attribute 'dtype'")?);
+        let dtype = DType::from_onnx(
+            node.int("dtype")
+                .context("it lacks the attribute 'dtype'")?,
+        );
         let whole = Self::per_tensor(dtype)?;
         let min = node.float("quant_min").unwrap_or(whole.min);
         let max = node.float("quant_max").unwrap_or(whole.max);
         ensure!(min <= max, "its range {min} to {max} is empty");
-        let axis = node.int("axis").map(usize::try_from).transpose().ok().context("its axis is negative")?;
-        Ok(Self { dtype, min, max, axis, block_size: block_size(node)? })
+        let axis = node
+            .int("axis")
+            .map(usize::try_from)
+            .transpose()
+            .ok()
+            .context("its axis is negative")?;
+        Ok(Self {
+            dtype,
+            min,
+            max,
+            axis,
+            block_size: block_size(node)?,
+        })
     }
 
     fn to_attributes(self) -> Vec<Attribute> {
@@ -64,14 +78,28 @@ impl QuantSpecExt for QuantSpec {
 
     fn quantize(&self, x: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Tensor {
         let mut levels = x.to_f32().into_owned();
-        self.quantize_in_place(&mut levels, x.shape(), &scale.to_f32(), &zero_point.to_f32());
+        self.quantize_in_place(
+            &mut levels,
+            x.shape(),
+            &scale.to_f32(),
+            &zero_point.to_f32(),
+        );
         let top = self.top_level();
-        Tensor::from_reals(self.dtype, x.shape(), levels.into_iter().map(|level| f64::from(level).min(top)))
+        Tensor::from_reals(
+            self.dtype,
+            x.shape(),
+            levels.into_iter().map(|level| f64::from(level).min(top)),
+        )
     }
 
     fn dequantize(&self, levels: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Tensor {
         let mut values = levels.to_f32().into_owned();
-        self.dequantize_in_place(&mut values, levels.shape(), &scale.to_f32(), &zero_point.to_f32());
+        self.dequantize_in_place(
+            &mut values,
+            levels.shape(),
+            &scale.to_f32(),
+            &zero_point.to_f32(),
+        );
         Tensor::from_f32(levels.shape(), values)
     }
 }
@@ -79,7 +107,9 @@ impl QuantSpecExt for QuantSpec {
 /// Reads the attribute `block_size`, which is 0 for a quantizer without blocks.
 fn block_size(node: &Node) -> Result<usize> {
     let size = node.int("block_size").unwrap_or(0);
-    usize::try_from(size).ok().with_context(|| format!("its block_size {size} is negative"))
+    usize::try_from(size)
+        .ok()
+        .with_context(|| format!("its block_size {size} is negative"))
 }
 
 #[cfg(test)]
@@ -89,7 +119,11 @@ mod tests {
     #[test]
     fn int32_saturates_without_wrapping() {
         let spec = QuantSpec::per_tensor(DType::Int32).unwrap();
-        let levels = spec.quantize(&Tensor::scalar(1e20), &Tensor::scalar(1.0), &Tensor::scalar(0.0));
+        let levels = spec.quantize(
+            &Tensor::scalar(1e20),
+            &Tensor::scalar(1.0),
+            &Tensor::scalar(0.0),
+        );
         assert_eq!(*levels.to_i64(), [i32::MAX.into()]);
     }
 }

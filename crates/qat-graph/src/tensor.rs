@@ -38,10 +38,19 @@ const MAX_RANK: usize = 32;
 
 /// Returns the number of elements in a shape that came from outside, and refuses an absurd one.
 pub fn element_count(shape: &[usize]) -> Result<usize> {
-    ensure!(shape.len() <= MAX_RANK, "a shape has {} axes, and the limit is {MAX_RANK}", shape.len());
+    ensure!(
+        shape.len() <= MAX_RANK,
+        "a shape has {} axes, and the limit is {MAX_RANK}",
+        shape.len()
+    );
     // An empty axis must not excuse the others, whose product is still used for strides.
-    let bound = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
-    ensure!(bound.is_some_and(|count| count as u64 <= MAX_ELEMENTS), "the shape {shape:?} is too large");
+    let bound = shape
+        .iter()
+        .try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+    ensure!(
+        bound.is_some_and(|count| count as u64 <= MAX_ELEMENTS),
+        "the shape {shape:?} is too large"
+    );
     Ok(shape.iter().product())
 }
 
@@ -68,8 +77,16 @@ impl Tensor {
     ///
     /// Panics if the length does not match the shape.
     pub fn from_f32(shape: &[usize], values: Vec<f32>) -> Self {
-        assert_eq!(shape.iter().product::<usize>(), values.len(), "shape {shape:?}");
-        Self { dtype: DType::Float32, shape: shape.to_vec(), data: Data::Float32(Arc::new(values)) }
+        assert_eq!(
+            shape.iter().product::<usize>(),
+            values.len(),
+            "shape {shape:?}"
+        );
+        Self {
+            dtype: DType::Float32,
+            shape: shape.to_vec(),
+            data: Data::Float32(Arc::new(values)),
+        }
     }
 
     /// Creates an int64 tensor.
@@ -78,8 +95,16 @@ impl Tensor {
     ///
     /// Panics if the length does not match the shape.
     pub fn from_i64(shape: &[usize], values: Vec<i64>) -> Self {
-        assert_eq!(shape.iter().product::<usize>(), values.len(), "shape {shape:?}");
-        Self { dtype: DType::Int64, shape: shape.to_vec(), data: Data::Int64(Arc::new(values)) }
+        assert_eq!(
+            shape.iter().product::<usize>(),
+            values.len(),
+            "shape {shape:?}"
+        );
+        Self {
+            dtype: DType::Int64,
+            shape: shape.to_vec(),
+            data: Data::Int64(Arc::new(values)),
+        }
     }
 
     /// Creates a float32 scalar.
@@ -97,7 +122,11 @@ impl Tensor {
         let count: usize = shape.iter().product();
         match dtype {
             DType::Float32 => Self::from_f32(shape, vec![0.0; count]),
-            _ => Self::encode(dtype, shape, vec![0; (count * dtype.bits()).div_ceil(8)].into()),
+            _ => Self::encode(
+                dtype,
+                shape,
+                vec![0; (count * dtype.bits()).div_ceil(8)].into(),
+            ),
         }
     }
 
@@ -109,7 +138,11 @@ impl Tensor {
 
     /// Creates a tensor from little-endian elements in row-major order. 4-bit elements come two to
     /// a byte, low half first.
-    pub fn from_bytes<'a>(dtype: DType, shape: &[usize], bytes: impl Into<Cow<'a, [u8]>>) -> Result<Self> {
+    pub fn from_bytes<'a>(
+        dtype: DType,
+        shape: &[usize],
+        bytes: impl Into<Cow<'a, [u8]>>,
+    ) -> Result<Self> {
         let bytes = bytes.into();
         check_length(dtype, shape, bytes.len() as u64)?;
         Ok(Self::encode(dtype, shape, bytes))
@@ -122,12 +155,22 @@ impl Tensor {
     }
 
     /// Allocates a tensor of `length` bytes, and fills it from the file, or else with zeros.
-    fn filled(dtype: DType, shape: &[usize], length: u64, file: Option<&mut dyn Read>) -> Result<Self> {
-        fn allocate<T: bytemuck::Pod>(length: u64, file: Option<&mut dyn Read>) -> Result<Arc<Vec<T>>> {
+    fn filled(
+        dtype: DType,
+        shape: &[usize],
+        length: u64,
+        file: Option<&mut dyn Read>,
+    ) -> Result<Self> {
+        fn allocate<T: bytemuck::Pod>(
+            length: u64,
+            file: Option<&mut dyn Read>,
+        ) -> Result<Arc<Vec<T>>> {
             let values = bytemuck::try_zeroed_vec(usize::try_from(length)? / size_of::<T>()).ok();
-            let mut values = values.with_context(|| format!("its {} MiB do not fit in memory", length >> 20))?;
+            let mut values =
+                values.with_context(|| format!("its {} MiB do not fit in memory", length >> 20))?;
             if let Some(file) = file {
-                file.read_exact(bytemuck::cast_slice_mut(&mut values)).context("cannot read its data")?;
+                file.read_exact(bytemuck::cast_slice_mut(&mut values))
+                    .context("cannot read its data")?;
             }
             Ok(Arc::new(values))
         }
@@ -137,7 +180,11 @@ impl Tensor {
             DType::Int64 => Data::Int64(allocate(length, file)?),
             _ => Data::Packed(allocate(length, file)?),
         };
-        Ok(Self { dtype, shape: shape.to_vec(), data })
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            data,
+        })
     }
 
     /// Does the work of [`Tensor::from_bytes`], for bytes whose length is known to be right.
@@ -147,7 +194,11 @@ impl Tensor {
             DType::Int64 => Data::Int64(Arc::new(elements(&bytes, i64::from_le_bytes))),
             _ => Data::Packed(Arc::new(bytes.into_owned())),
         };
-        Self { dtype, shape: shape.to_vec(), data }
+        Self {
+            dtype,
+            shape: shape.to_vec(),
+            data,
+        }
     }
 
     /// Creates a tensor of any type from integers. It converts as ONNX's Cast does: integers wrap.
@@ -155,27 +206,48 @@ impl Tensor {
         let bytes: Vec<u8> = match (dtype, dtype.bits()) {
             (DType::Int64, _) => return Self::from_i64(shape, values),
             (DType::Bool, _) => values.iter().map(|&value| u8::from(value != 0)).collect(),
-            _ if !dtype.is_integer() => return Self::from_reals(dtype, shape, values.iter().map(|&v| v as f64)),
+            _ if !dtype.is_integer() => {
+                return Self::from_reals(dtype, shape, values.iter().map(|&v| v as f64));
+            }
             (_, 4) => values.chunks(2).map(pack_nibbles).collect(),
             (_, 8) => values.iter().map(|&value| value as u8).collect(),
-            (_, bits) => values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(bits / 8)).collect(),
+            (_, bits) => values
+                .iter()
+                .flat_map(|value| value.to_le_bytes().into_iter().take(bits / 8))
+                .collect(),
         };
         Self::encode(dtype, shape, bytes.into())
     }
 
     /// Creates a tensor of any type from floats. It converts as ONNX's Cast does: to the nearest
     /// float, or toward zero for integers.
-    pub fn from_reals(dtype: DType, shape: &[usize], values: impl IntoIterator<Item = f64>) -> Self {
+    pub fn from_reals(
+        dtype: DType,
+        shape: &[usize],
+        values: impl IntoIterator<Item = f64>,
+    ) -> Self {
         let values = values.into_iter();
         let bytes: Vec<u8> = match (dtype, dtype.mini_float()) {
-            (DType::Float32, _) => return Self::from_f32(shape, values.map(|value| value as f32).collect()),
+            (DType::Float32, _) => {
+                return Self::from_f32(shape, values.map(|value| value as f32).collect());
+            }
             (DType::Float64, _) => values.flat_map(f64::to_le_bytes).collect(),
-            (DType::Float16, _) => values.flat_map(|value| f16::from_f64(value).to_le_bytes()).collect(),
-            (DType::BFloat16, _) => values.flat_map(|value| bf16::from_f64(value).to_le_bytes()).collect(),
+            (DType::Float16, _) => values
+                .flat_map(|value| f16::from_f64(value).to_le_bytes())
+                .collect(),
+            (DType::BFloat16, _) => values
+                .flat_map(|value| bf16::from_f64(value).to_le_bytes())
+                .collect(),
             (DType::Bool, _) => values.map(|value| u8::from(value != 0.0)).collect(),
             (DType::Other(_), _) => Vec::new(),
             (_, Some(format)) => values.map(|value| format.encode(value as f32)).collect(),
-            _ => return Self::from_integers(dtype, shape, values.map(|value| value as i64).collect()),
+            _ => {
+                return Self::from_integers(
+                    dtype,
+                    shape,
+                    values.map(|value| value as i64).collect(),
+                );
+            }
         };
         Self::encode(dtype, shape, bytes.into())
     }
@@ -212,8 +284,12 @@ impl Tensor {
     /// Returns the bytes to be overwritten, unless a clone shares them.
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         match &mut self.data {
-            Data::Float32(values) => Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values)),
-            Data::Int64(values) => Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values)),
+            Data::Float32(values) => {
+                Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values))
+            }
+            Data::Int64(values) => {
+                Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values))
+            }
             Data::Packed(bytes) => Arc::get_mut(bytes).map(Vec::as_mut_slice),
         }
     }
@@ -223,8 +299,16 @@ impl Tensor {
         match (&self.data, self.dtype) {
             (Data::Float32(values), _) => Cow::Borrowed(values),
             (_, DType::UInt8) => self.bytes().iter().map(|&value| f32::from(value)).collect(),
-            (_, DType::Int8) => self.bytes().iter().map(|&value| f32::from(value as i8)).collect(),
-            _ => self.to_f64().into_iter().map(|value| value as f32).collect(),
+            (_, DType::Int8) => self
+                .bytes()
+                .iter()
+                .map(|&value| f32::from(value as i8))
+                .collect(),
+            _ => self
+                .to_f64()
+                .into_iter()
+                .map(|value| value as f32)
+                .collect(),
         }
     }
 
@@ -246,7 +330,10 @@ impl Tensor {
             (DType::BFloat16, _) => elements(bytes, |b| bf16::from_le_bytes(b).into()),
             (DType::UInt64, _) => elements(bytes, |b| u64::from_le_bytes(b) as f64),
             (DType::Other(_), _) => vec![f64::NAN; self.len()],
-            (_, Some(format)) => bytes.iter().map(|&code| format.decode(code).into()).collect(),
+            (_, Some(format)) => bytes
+                .iter()
+                .map(|&code| format.decode(code).into())
+                .collect(),
             _ => self.to_i64().iter().map(|&value| value as f64).collect(),
         }
     }
@@ -258,10 +345,17 @@ impl Tensor {
             return Cow::Borrowed(values);
         }
         let bytes = self.bytes();
-        let nibbles = || bytes.iter().flat_map(|byte| [byte & 15, byte >> 4]).take(self.len());
+        let nibbles = || {
+            bytes
+                .iter()
+                .flat_map(|byte| [byte & 15, byte >> 4])
+                .take(self.len())
+        };
         Cow::Owned(match self.dtype {
             DType::UInt4 => nibbles().map(i64::from).collect(),
-            DType::Int4 => nibbles().map(|nibble| i64::from((nibble << 4) as i8 >> 4)).collect(),
+            DType::Int4 => nibbles()
+                .map(|nibble| i64::from((nibble << 4) as i8 >> 4))
+                .collect(),
             DType::Bool => bytes.iter().map(|&byte| i64::from(byte != 0)).collect(),
             DType::UInt8 => bytes.iter().map(|&byte| byte.into()).collect(),
             DType::Int8 => bytes.iter().map(|&byte| (byte as i8).into()).collect(),
@@ -270,7 +364,11 @@ impl Tensor {
             DType::UInt32 => elements(bytes, |b| u32::from_le_bytes(b).into()),
             DType::Int32 => elements(bytes, |b| i32::from_le_bytes(b).into()),
             DType::UInt64 => elements(bytes, i64::from_le_bytes),
-            _ => self.to_f64().into_iter().map(|value| value as i64).collect(),
+            _ => self
+                .to_f64()
+                .into_iter()
+                .map(|value| value as i64)
+                .collect(),
         })
     }
 
@@ -293,14 +391,27 @@ impl Tensor {
     ///
     /// Panics if the number of elements would change.
     pub fn reshaped(&self, shape: &[usize]) -> Self {
-        assert_eq!(shape.iter().product::<usize>(), self.len(), "{:?} as {shape:?}", self.shape);
-        Self { shape: shape.to_vec(), ..self.clone() }
+        assert_eq!(
+            shape.iter().product::<usize>(),
+            self.len(),
+            "{:?} as {shape:?}",
+            self.shape
+        );
+        Self {
+            shape: shape.to_vec(),
+            ..self.clone()
+        }
     }
 
     /// Returns a matrix with its rows and columns exchanged, and any other tensor as it is.
     pub fn transposed(&self) -> Self {
-        let &[rows, columns] = self.shape() else { return self.clone() };
-        self.take(&[columns, rows], (0..self.len()).map(|at| at % rows * columns + at / rows))
+        let &[rows, columns] = self.shape() else {
+            return self.clone();
+        };
+        self.take(
+            &[columns, rows],
+            (0..self.len()).map(|at| at % rows * columns + at / rows),
+        )
     }
 
     /// Returns a tensor of this shape with the elements at these row-major positions.
@@ -309,10 +420,21 @@ impl Tensor {
         let width = self.dtype.bits() / 8;
         if self.dtype.bits() == 4 {
             let values = self.to_i64();
-            return Self::from_integers(self.dtype, shape, positions.map(|at| values[at]).collect());
+            return Self::from_integers(
+                self.dtype,
+                shape,
+                positions.map(|at| values[at]).collect(),
+            );
         }
         let bytes = self.bytes();
-        Self::encode(self.dtype, shape, positions.flat_map(|at| &bytes[at * width..][..width]).copied().collect())
+        Self::encode(
+            self.dtype,
+            shape,
+            positions
+                .flat_map(|at| &bytes[at * width..][..width])
+                .copied()
+                .collect(),
+        )
     }
 }
 
@@ -325,7 +447,12 @@ fn pack_nibbles(pair: &[i64]) -> u8 {
 
 /// Decodes bytes into elements of `WIDTH` bytes each.
 fn elements<T, const WIDTH: usize>(bytes: &[u8], decode: impl Fn([u8; WIDTH]) -> T) -> Vec<T> {
-    bytes.as_chunks().0.iter().map(|&chunk| decode(chunk)).collect()
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&chunk| decode(chunk))
+        .collect()
 }
 
 /// Tensors are compared bit for bit, so NaN equals itself.
@@ -338,7 +465,11 @@ impl PartialEq for Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?}", self.dtype, self.shape)?;
-        if self.len() <= 32 { write!(f, " {:?}", self.to_f64()) } else { Ok(()) }
+        if self.len() <= 32 {
+            write!(f, " {:?}", self.to_f64())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -356,16 +487,33 @@ mod tests {
 
     #[test]
     fn casts_wrap_integers_and_truncate_floats() {
-        assert_eq!(*Tensor::vector(&[200, -1]).cast(DType::Int8).to_i64(), [-56, -1]);
-        assert_eq!(*Tensor::from_f32(&[2], vec![-1.9, 2.9]).cast(DType::Int32).to_i64(), [-1, 2]);
-        assert_eq!(*Tensor::scalar(0.1).cast(DType::Float16).to_f32(), [0.099975586]);
-        assert_eq!(*Tensor::vector(&[i64::MAX]).cast(DType::UInt64).to_i64(), [i64::MAX]);
+        assert_eq!(
+            *Tensor::vector(&[200, -1]).cast(DType::Int8).to_i64(),
+            [-56, -1]
+        );
+        assert_eq!(
+            *Tensor::from_f32(&[2], vec![-1.9, 2.9])
+                .cast(DType::Int32)
+                .to_i64(),
+            [-1, 2]
+        );
+        assert_eq!(
+            *Tensor::scalar(0.1).cast(DType::Float16).to_f32(),
+            [0.099975586]
+        );
+        assert_eq!(
+            *Tensor::vector(&[i64::MAX]).cast(DType::UInt64).to_i64(),
+            [i64::MAX]
+        );
     }
 
     #[test]
     fn bytes_must_match_the_shape() {
         let error = Tensor::from_bytes(DType::Float32, &[2, 2], vec![0; 12]).unwrap_err();
-        assert_eq!(error.to_string(), "it holds 12 bytes, but float32 of shape [2, 2] needs 16");
+        assert_eq!(
+            error.to_string(),
+            "it holds 12 bytes, but float32 of shape [2, 2] needs 16"
+        );
         assert!(Tensor::from_bytes(DType::Int8, &[usize::MAX, 0, 2], vec![]).is_err());
     }
 }

@@ -12,22 +12,42 @@ use crate::proto::StringStringEntryProto as Entry;
 
 /// Reads the tensor that these entries of `external_data` point at, and returns it with the path
 /// of its file. `model` is the path of the model.
-pub fn read(entries: &[Entry], model: Option<&Path>, dtype: DType, shape: &[usize]) -> Result<(Tensor, PathBuf)> {
+pub fn read(
+    entries: &[Entry],
+    model: Option<&Path>,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<(Tensor, PathBuf)> {
     let bits = element_count(shape)? * dtype.bits();
     let location = entry(entries, "location").context("its external data has no location")?;
-    let inside = Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    ensure!(inside, "its data is at '{location}', outside the model's folder");
-    let model = model.with_context(|| format!("its data is in the file '{location}'; load the model by its path"))?;
+    let inside = Path::new(location)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(
+        inside,
+        "its data is at '{location}', outside the model's folder"
+    );
+    let model = model.with_context(|| {
+        format!("its data is in the file '{location}'; load the model by its path")
+    })?;
 
     let path = model.with_file_name(location);
-    let unreadable = || format!("cannot read its data from {}; keep that file beside the model", path.display());
+    let unreadable = || {
+        format!(
+            "cannot read its data from {}; keep that file beside the model",
+            path.display()
+        )
+    };
     let real_path = fs::canonicalize(&path).with_context(unreadable)?;
     ensure!(
         is_in_folder_of(model, &real_path),
         "its data '{location}' is a link that leads outside the model's folder; \
          put the file itself there"
     );
-    ensure!(real_path.is_file(), "its data '{location}' is no plain file");
+    ensure!(
+        real_path.is_file(),
+        "its data '{location}' is no plain file"
+    );
     let mut file = File::open(&real_path).with_context(unreadable)?;
 
     let available = file.metadata().with_context(unreadable)?.len();
@@ -39,20 +59,32 @@ pub fn read(entries: &[Entry], model: Option<&Path>, dtype: DType, shape: &[usiz
         None => available.saturating_sub(offset),
     };
     let end = offset.saturating_add(length);
-    ensure!(end <= available, "its data ends at byte {end}, but {} has only {available}", path.display());
-    file.seek(SeekFrom::Start(offset)).with_context(unreadable)?;
+    ensure!(
+        end <= available,
+        "its data ends at byte {end}, but {} has only {available}",
+        path.display()
+    );
+    file.seek(SeekFrom::Start(offset))
+        .with_context(unreadable)?;
     Ok((Tensor::read(dtype, shape, &mut file, length)?, path))
 }
 
 /// Returns the value of the entry with this key.
 fn entry<'a>(entries: &'a [Entry], key: &str) -> Option<&'a str> {
-    entries.iter().find(|entry| entry.key() == key).map(Entry::value)
+    entries
+        .iter()
+        .find(|entry| entry.key() == key)
+        .map(Entry::value)
 }
 
 /// Returns the value of the entry with this key, which must be a number if it is there.
 fn number_entry(entries: &[Entry], key: &str) -> Result<Option<u64>> {
-    let Some(text) = entry(entries, key) else { return Ok(None) };
-    let number = text.parse().with_context(|| format!("its external {key} '{text}' is not valid"))?;
+    let Some(text) = entry(entries, key) else {
+        return Ok(None);
+    };
+    let number = text
+        .parse()
+        .with_context(|| format!("its external {key} '{text}' is not valid"))?;
     Ok(Some(number))
 }
 
@@ -61,7 +93,10 @@ fn number_entry(entries: &[Entry], key: &str) -> Result<Option<u64>> {
 fn is_in_folder_of(model: &Path, real_path: &Path) -> bool {
     let own_folder = fs::canonicalize(model.with_file_name("."));
     let linked_folder = fs::canonicalize(model).map(|real_model| real_model.with_file_name(""));
-    [own_folder, linked_folder].iter().flatten().any(|folder| real_path.starts_with(folder))
+    [own_folder, linked_folder]
+        .iter()
+        .flatten()
+        .any(|folder| real_path.starts_with(folder))
 }
 
 /// A file of external data that is being put together.
@@ -82,7 +117,17 @@ impl DataFile {
         self.pieces.push(vec![0; offset - self.length].into());
         self.pieces.push(bytes);
         self.length = offset + length;
-        let entries = [("location", name.to_owned()), ("offset", offset.to_string()), ("length", length.to_string())];
-        entries.into_iter().map(|(key, value)| Entry { key: Some(key.into()), value: Some(value) }).collect()
+        let entries = [
+            ("location", name.to_owned()),
+            ("offset", offset.to_string()),
+            ("length", length.to_string()),
+        ];
+        entries
+            .into_iter()
+            .map(|(key, value)| Entry {
+                key: Some(key.into()),
+                value: Some(value),
+            })
+            .collect()
     }
 }

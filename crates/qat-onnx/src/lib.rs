@@ -43,10 +43,16 @@ pub fn read(path: &Path) -> Result<Model> {
 /// Reads a model as [`read()`] does, and also returns every file that it consists of, so that no
 /// output replaces one.
 pub fn read_with_files(path: &Path) -> Result<(Model, Vec<PathBuf>)> {
-    ensure!(!path.is_dir(), "cannot read the model {}: it is a folder; name an .onnx file", path.display());
-    let mut source = open(path).with_context(|| format!("cannot read the model {}", path.display()))?;
+    ensure!(
+        !path.is_dir(),
+        "cannot read the model {}: it is a folder; name an .onnx file",
+        path.display()
+    );
+    let mut source =
+        open(path).with_context(|| format!("cannot read the model {}", path.display()))?;
     let mut files = vec![path.to_owned()];
-    let model = parse(&mut source, Some(path), &mut files).with_context(|| path.display().to_string())?;
+    let model =
+        parse(&mut source, Some(path), &mut files).with_context(|| path.display().to_string())?;
     Ok((model, files))
 }
 
@@ -65,14 +71,20 @@ fn open(path: &Path) -> io::Result<Box<dyn ModelBytes>> {
 }
 
 /// Reads a model from `source`, and adds the files of its external data to `files`.
-fn parse(source: &mut dyn ModelBytes, path: Option<&Path>, files: &mut Vec<PathBuf>) -> Result<Model> {
+fn parse(
+    source: &mut dyn ModelBytes,
+    path: Option<&Path>,
+    files: &mut Vec<PathBuf>,
+) -> Result<Model> {
     let length = source.seek(SeekFrom::End(0))?;
     source.rewind()?;
     let is_pointer = source.fill_buf()?.starts_with(b"version https://git-lfs");
     ensure!(!is_pointer, "this is a Git LFS pointer; run `git lfs pull`");
 
     // The weights stay in the file for now, and are later read straight into their tensors.
-    let pieces = wire::replace_raw_data(source, length, &mut wire::Span::skip).ok().context(NOT_ONNX)?;
+    let pieces = wire::replace_raw_data(source, length, &mut wire::Span::skip)
+        .ok()
+        .context(NOT_ONNX)?;
     let model = match proto::ModelProto::decode(Bytes::from(pieces.concat())) {
         Ok(model) => model,
         // prost takes 100 messages within each other, and a subgraph adds three.
@@ -81,7 +93,10 @@ fn parse(source: &mut dyn ModelBytes, path: Option<&Path>, files: &mut Vec<PathB
         }
         Err(_) => bail!(NOT_ONNX),
     };
-    ensure!(model.graph.is_some() && model.ir_version.is_some() && !model.opset_import.is_empty(), NOT_ONNX);
+    ensure!(
+        model.graph.is_some() && model.ir_version.is_some() && !model.opset_import.is_empty(),
+        NOT_ONNX
+    );
     let version = model.ir_version();
     ensure!(
         version <= NEWEST_IR_VERSION,
@@ -101,28 +116,44 @@ pub struct Encoded<T = Vec<u8>> {
 /// Encodes a model. `data_name` is the name that the file of external data will have, beside it.
 pub fn encode(model: &Model, data_name: &str) -> Result<Encoded> {
     let Encoded { model, data } = encode_in_pieces(model, data_name)?;
-    Ok(Encoded { model: model.concat(), data: data.map(|pieces| pieces.concat()) })
+    Ok(Encoded {
+        model: model.concat(),
+        data: data.map(|pieces| pieces.concat()),
+    })
 }
 
 /// Encodes a model as [`encode`] does, in pieces that share the memory of its tensors.
 pub fn encode_in_pieces(model: &Model, data_name: &str) -> Result<Encoded<Vec<Bytes>>> {
-    let mut writer = write::ModelWriter { data_name, data: None };
+    let mut writer = write::ModelWriter {
+        data_name,
+        data: None,
+    };
     let mut message = writer.model(model)?;
     let size = message.encoded_len();
-    ensure!(size <= i32::MAX as usize, "the model takes {size} bytes, over the 2 GiB that one ONNX file can hold");
+    ensure!(
+        size <= i32::MAX as usize,
+        "the model takes {size} bytes, over the 2 GiB that one ONNX file can hold"
+    );
 
     // prost would copy the weights, so it encodes the message with those left empty, and they are
     // then put back between its pieces.
     let mut weights = Vec::new();
     if let Some(graph) = &mut message.graph {
-        let raw_data = graph.initializer.iter_mut().filter_map(|tensor| tensor.raw_data.as_mut());
+        let raw_data = graph
+            .initializer
+            .iter_mut()
+            .filter_map(|tensor| tensor.raw_data.as_mut());
         weights.extend(raw_data.map(std::mem::take));
     }
     let skeleton = message.encode_to_vec();
     let mut weights = weights.into_iter();
     let put_back = &mut |_: &mut dyn ModelBytes, _| Ok(weights.next().unwrap_or_default());
-    let model = wire::replace_raw_data(&mut Cursor::new(&skeleton), skeleton.len() as u64, put_back)?;
-    Ok(Encoded { model, data: writer.data.map(|data| data.pieces) })
+    let model =
+        wire::replace_raw_data(&mut Cursor::new(&skeleton), skeleton.len() as u64, put_back)?;
+    Ok(Encoded {
+        model,
+        data: writer.data.map(|data| data.pieces),
+    })
 }
 
 #[cfg(test)]

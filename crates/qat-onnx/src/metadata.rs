@@ -13,7 +13,9 @@ use crate::{proto, wire};
 
 /// Returns a model's metadata.
 pub fn metadata(model: &Model) -> Result<Vec<(String, String)>> {
-    Ok(entries(&proto::ModelProto::decode(model.rest.0.as_slice())?))
+    Ok(entries(&proto::ModelProto::decode(
+        model.rest.0.as_slice(),
+    )?))
 }
 
 /// Returns the metadata of a model file, without reading its weights.
@@ -21,8 +23,11 @@ pub fn read_metadata(path: &Path) -> Result<Vec<(String, String)>> {
     let read = || {
         let file = File::open(path)?;
         let length = file.metadata()?.len();
-        let pieces = wire::replace_raw_data(&mut BufReader::new(file), length, &mut wire::Span::skip)?;
-        anyhow::Ok(entries(&proto::ModelProto::decode(Bytes::from(pieces.concat()))?))
+        let pieces =
+            wire::replace_raw_data(&mut BufReader::new(file), length, &mut wire::Span::skip)?;
+        anyhow::Ok(entries(&proto::ModelProto::decode(Bytes::from(
+            pieces.concat(),
+        ))?))
     };
     read().with_context(|| format!("cannot read the model {}", path.display()))
 }
@@ -31,9 +36,16 @@ pub fn read_metadata(path: &Path) -> Result<Vec<(String, String)>> {
 pub fn set_metadata(model: &mut Model, entries: Vec<(String, String)>) -> Result<()> {
     let mut rest = proto::ModelProto::decode(model.rest.0.as_slice())?;
     for (key, value) in entries {
-        match rest.metadata_props.iter_mut().find(|entry| entry.key() == key) {
+        match rest
+            .metadata_props
+            .iter_mut()
+            .find(|entry| entry.key() == key)
+        {
             Some(entry) => entry.value = Some(value),
-            None => rest.metadata_props.push(proto::StringStringEntryProto { key: Some(key), value: Some(value) }),
+            None => rest.metadata_props.push(proto::StringStringEntryProto {
+                key: Some(key),
+                value: Some(value),
+            }),
         }
     }
     model.rest = Opaque(rest.encode_to_vec());
@@ -41,5 +53,9 @@ pub fn set_metadata(model: &mut Model, entries: Vec<(String, String)>) -> Result
 }
 
 fn entries(model: &proto::ModelProto) -> Vec<(String, String)> {
-    model.metadata_props.iter().map(|entry| (entry.key().to_owned(), entry.value().to_owned())).collect()
+    model
+        .metadata_props
+        .iter()
+        .map(|entry| (entry.key().to_owned(), entry.value().to_owned()))
+        .collect()
 }

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, bail, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 use qat_graph::{
-    Attribute, AttributeValue, DType, Encoding, Extent, Function, Graph, Model, Node, Opaque, Stored, Tensor, ValueInfo,
+    Attribute, AttributeValue, DType, Encoding, Extent, Function, Graph, Model, Node, Opaque,
+    Stored, Tensor, ValueInfo,
 };
 
 use crate::proto::attribute_proto::AttributeType;
@@ -48,13 +49,20 @@ fn shape_of(dims: &[i64]) -> Result<Vec<usize>> {
 }
 
 fn opsets(imports: Vec<proto::OperatorSetIdProto>) -> Vec<(String, i64)> {
-    imports.iter().map(|import| (import.domain().to_owned(), import.version())).collect()
+    imports
+        .iter()
+        .map(|import| (import.domain().to_owned(), import.version()))
+        .collect()
 }
 
 impl ModelReader<'_> {
     /// Converts a model whose weights are still in `source`: in place of the `raw_data` of each
     /// initializer of its main graph, it has a [`Span`].
-    pub fn model(&mut self, mut model: proto::ModelProto, source: &mut dyn ModelBytes) -> Result<Model> {
+    pub fn model(
+        &mut self,
+        mut model: proto::ModelProto,
+        source: &mut dyn ModelBytes,
+    ) -> Result<Model> {
         Ok(Model {
             ir_version: model.ir_version.take().unwrap_or_default(),
             opsets: opsets(take(&mut model.opset_import)),
@@ -84,8 +92,14 @@ impl ModelReader<'_> {
     }
 
     /// Converts a graph. Only the main graph has a `source`, to which its initializers refer.
-    fn graph(&mut self, mut graph: proto::GraphProto, mut source: Option<&mut dyn ModelBytes>) -> Result<Graph> {
-        let infos = |infos: &mut Vec<proto::ValueInfoProto>| take(infos).into_iter().map(value_info).collect();
+    fn graph(
+        &mut self,
+        mut graph: proto::GraphProto,
+        mut source: Option<&mut dyn ModelBytes>,
+    ) -> Result<Graph> {
+        let infos = |infos: &mut Vec<proto::ValueInfoProto>| {
+            take(infos).into_iter().map(value_info).collect()
+        };
         let mut seen = HashSet::new();
         if let Some(twice) = graph.input.iter().find(|info| !seen.insert(info.name())) {
             bail!("two inputs are named '{}'", twice.name());
@@ -101,18 +115,37 @@ impl ModelReader<'_> {
         for mut initializer in take(&mut graph.initializer) {
             let name = text(&mut initializer.name);
             // Each initializer borrows the source anew.
-            let source = source.as_mut().map(|source| &mut **source as &mut dyn ModelBytes);
-            let stored = self.tensor(initializer, source).with_context(|| format!("the tensor '{name}'"))?;
-            ensure!(!read.initializers.contains_key(&name), "two initializers are named '{name}'");
+            let source = source
+                .as_mut()
+                .map(|source| &mut **source as &mut dyn ModelBytes);
+            let stored = self
+                .tensor(initializer, source)
+                .with_context(|| format!("the tensor '{name}'"))?;
+            ensure!(
+                !read.initializers.contains_key(&name),
+                "two initializers are named '{name}'"
+            );
             read.initializers.insert(name, stored);
         }
         for mut initializer in take(&mut graph.sparse_initializer) {
-            let name = initializer.values.as_mut().map(|values| text(&mut values.name)).unwrap_or_default();
-            let dense = self.sparse_tensor(initializer).with_context(|| format!("the sparse initializer '{name}'"))?;
-            ensure!(!read.initializers.contains_key(&name), "two initializers are named '{name}'");
+            let name = initializer
+                .values
+                .as_mut()
+                .map(|values| text(&mut values.name))
+                .unwrap_or_default();
+            let dense = self
+                .sparse_tensor(initializer)
+                .with_context(|| format!("the sparse initializer '{name}'"))?;
+            ensure!(
+                !read.initializers.contains_key(&name),
+                "two initializers are named '{name}'"
+            );
             read.set_constant(&name, dense);
         }
-        Ok(Graph { rest: rest(&graph), ..read })
+        Ok(Graph {
+            rest: rest(&graph),
+            ..read
+        })
     }
 
     fn sparse_tensor(&mut self, proto: proto::SparseTensorProto) -> Result<Tensor> {
@@ -132,8 +165,14 @@ impl ModelReader<'_> {
                 outputs: take(&mut node.output),
                 ..Node::default()
             };
-            let attributes = self.attributes(take(&mut node.attribute)).with_context(|| read.describe())?;
-            Ok(Node { attributes, rest: rest(&node), ..read })
+            let attributes = self
+                .attributes(take(&mut node.attribute))
+                .with_context(|| read.describe())?;
+            Ok(Node {
+                attributes,
+                rest: rest(&node),
+                ..read
+            })
         };
         nodes.into_iter().map(read).collect()
     }
@@ -142,7 +181,11 @@ impl ModelReader<'_> {
         let read = |mut attribute: proto::AttributeProto| {
             let name = text(&mut attribute.name);
             let value = self.attribute_value(&mut attribute)?;
-            Ok(Attribute { name, value, rest: rest(&attribute) })
+            Ok(Attribute {
+                name,
+                value,
+                rest: rest(&attribute),
+            })
         };
         attributes.into_iter().map(read).collect()
     }
@@ -153,19 +196,32 @@ impl ModelReader<'_> {
             return Ok(AttributeValue::Reference(reference));
         }
         // A string attribute may hold any bytes. Those that are not UTF-8 stay encoded.
-        let is_text = attribute.s.iter().chain(&attribute.strings).all(|bytes| str::from_utf8(bytes).is_ok());
+        let is_text = attribute
+            .s
+            .iter()
+            .chain(&attribute.strings)
+            .all(|bytes| str::from_utf8(bytes).is_ok());
         let decode = |bytes: Vec<u8>| String::from_utf8(bytes).unwrap_or_default();
         let value = match attribute.r#type() {
             AttributeType::Int => AttributeValue::Int(attribute.i.take().unwrap_or_default()),
             AttributeType::Float => AttributeValue::Float(attribute.f.take().unwrap_or_default()),
             AttributeType::Ints => AttributeValue::Ints(take(&mut attribute.ints)),
             AttributeType::Floats => AttributeValue::Floats(take(&mut attribute.floats)),
-            AttributeType::String if is_text => AttributeValue::Text(decode(attribute.s.take().unwrap_or_default())),
-            AttributeType::Strings if is_text => {
-                AttributeValue::Texts(take(&mut attribute.strings).into_iter().map(decode).collect())
+            AttributeType::String if is_text => {
+                AttributeValue::Text(decode(attribute.s.take().unwrap_or_default()))
             }
-            AttributeType::Tensor => AttributeValue::Tensor(self.tensor(attribute.t.take().unwrap_or_default(), None)?),
-            AttributeType::Graph => self.graph(attribute.g.take().unwrap_or_default(), None)?.into(),
+            AttributeType::Strings if is_text => AttributeValue::Texts(
+                take(&mut attribute.strings)
+                    .into_iter()
+                    .map(decode)
+                    .collect(),
+            ),
+            AttributeType::Tensor => {
+                AttributeValue::Tensor(self.tensor(attribute.t.take().unwrap_or_default(), None)?)
+            }
+            AttributeType::Graph => self
+                .graph(attribute.g.take().unwrap_or_default(), None)?
+                .into(),
             _ => return Ok(AttributeValue::Other),
         };
         attribute.r#type = None;
@@ -173,13 +229,18 @@ impl ModelReader<'_> {
     }
 
     /// Converts a tensor. With a `source`, its `raw_data` is a [`Span`] in that.
-    fn tensor(&mut self, mut proto: proto::TensorProto, source: Option<&mut dyn ModelBytes>) -> Result<Stored> {
+    fn tensor(
+        &mut self,
+        mut proto: proto::TensorProto,
+        source: Option<&mut dyn ModelBytes>,
+    ) -> Result<Stored> {
         let dtype = DType::from_onnx(proto.data_type.take().unwrap_or_default().into());
         let shape = shape_of(&take(&mut proto.dims))?;
         let raw = proto.raw_data.take();
         let (encoding, tensor) = if proto.data_location() == DataLocation::External {
             proto.data_location = None;
-            let (tensor, file) = external::read(&take(&mut proto.external_data), self.path, dtype, &shape)?;
+            let (tensor, file) =
+                external::read(&take(&mut proto.external_data), self.path, dtype, &shape)?;
             if !self.files.contains(&file) {
                 self.files.push(file);
             }
@@ -188,7 +249,11 @@ impl ModelReader<'_> {
             let typed = tensor::take_typed(&mut proto, dtype);
             inline_tensor(dtype, &shape, raw, typed, source)?
         };
-        Ok(Stored { tensor, encoding, rest: rest(&proto) })
+        Ok(Stored {
+            tensor,
+            encoding,
+            rest: rest(&proto),
+        })
     }
 }
 
@@ -206,7 +271,10 @@ fn inline_tensor(
             let span = Span::decode(raw);
             if span.length > 0 || typed.is_empty() {
                 source.seek(SeekFrom::Start(span.start))?;
-                return Ok((Encoding::Raw, Tensor::read(dtype, shape, source, span.length)?));
+                return Ok((
+                    Encoding::Raw,
+                    Tensor::read(dtype, shape, source, span.length)?,
+                ));
             }
         }
         (Some(raw), None) if !raw.is_empty() || typed.is_empty() => {
@@ -221,12 +289,19 @@ fn inline_tensor(
 /// tensor's element type and shape.
 fn value_info(mut info: proto::ValueInfoProto) -> ValueInfo {
     let (dtype, shape) = declared_type(&info);
-    ValueInfo { name: text(&mut info.name), dtype, shape, rest: rest(&info) }
+    ValueInfo {
+        name: text(&mut info.name),
+        dtype,
+        shape,
+        rest: rest(&info),
+    }
 }
 
 /// Returns the element type and the shape that a declaration gives, as [`ValueInfo`] holds them.
 pub fn declared_type(info: &proto::ValueInfoProto) -> (Option<DType>, Option<Vec<Extent>>) {
-    let Some(type_proto::Value::TensorType(tensor)) = info.r#type.as_ref().and_then(|kind| kind.value.as_ref()) else {
+    let Some(type_proto::Value::TensorType(tensor)) =
+        info.r#type.as_ref().and_then(|kind| kind.value.as_ref())
+    else {
         return (None, None);
     };
     // Some exporters write -1 or 0 for a size that varies.
@@ -235,6 +310,9 @@ pub fn declared_type(info: &proto::ValueInfoProto) -> (Option<DType>, Option<Vec
         Some(dimension::Value::DimParam(name)) if !name.is_empty() => Extent::Named(name.clone()),
         _ => Extent::Unknown,
     };
-    let shape = tensor.shape.as_ref().map(|shape| shape.dim.iter().map(extent).collect());
+    let shape = tensor
+        .shape
+        .as_ref()
+        .map(|shape| shape.dim.iter().map(extent).collect());
     (Some(DType::from_onnx(tensor.elem_type().into())), shape)
 }

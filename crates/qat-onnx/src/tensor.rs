@@ -7,8 +7,15 @@ use crate::proto::TensorProto;
 /// Empties the field that holds this type, and returns its values in the layout of `raw_data`.
 pub fn take_typed(proto: &mut TensorProto, dtype: DType) -> Vec<u8> {
     /// Empties `values`, and returns the low `width` bytes of each.
-    fn low_bytes<T, const N: usize>(values: &mut Vec<T>, to_bytes: fn(T) -> [u8; N], width: usize) -> Vec<u8> {
-        std::mem::take(values).into_iter().flat_map(|value| to_bytes(value).into_iter().take(width)).collect()
+    fn low_bytes<T, const N: usize>(
+        values: &mut Vec<T>,
+        to_bytes: fn(T) -> [u8; N],
+        width: usize,
+    ) -> Vec<u8> {
+        std::mem::take(values)
+            .into_iter()
+            .flat_map(|value| to_bytes(value).into_iter().take(width))
+            .collect()
     }
     // Each int32 holds one element, or two of 4 bits.
     let width = dtype.bits().div_ceil(8);
@@ -26,11 +33,17 @@ pub fn take_typed(proto: &mut TensorProto, dtype: DType) -> Vec<u8> {
 /// [`take_typed`].
 pub fn put_typed(proto: &mut TensorProto, dtype: DType, bytes: &[u8]) {
     let width = dtype.bits().div_ceil(8).max(1);
-    let from_little_endian = |chunk: &[u8]| chunk.iter().rfold(0u64, |word, &byte| (word << 8) | u64::from(byte));
+    let from_little_endian = |chunk: &[u8]| {
+        chunk
+            .iter()
+            .rfold(0u64, |word, &byte| (word << 8) | u64::from(byte))
+    };
     let words = bytes.chunks(width).map(from_little_endian);
     match dtype {
         DType::Other(_) => {}
-        DType::Float32 => proto.float_data = words.map(|word| f32::from_bits(word as u32)).collect(),
+        DType::Float32 => {
+            proto.float_data = words.map(|word| f32::from_bits(word as u32)).collect()
+        }
         DType::Float64 => proto.double_data = words.map(f64::from_bits).collect(),
         DType::Int64 => proto.int64_data = words.map(|word| word as i64).collect(),
         DType::UInt32 | DType::UInt64 => proto.uint64_data = words.collect(),

@@ -51,14 +51,25 @@ type Replace<'a> = &'a mut dyn FnMut(&mut dyn ModelBytes, u64) -> io::Result<Byt
 
 /// Returns the model in the next `length` bytes, in pieces, with the `raw_data` of its main graph's
 /// initializers replaced.
-pub fn replace_raw_data(source: &mut dyn ModelBytes, length: u64, replace: Replace) -> io::Result<Vec<Bytes>> {
+pub fn replace_raw_data(
+    source: &mut dyn ModelBytes,
+    length: u64,
+    replace: Replace,
+) -> io::Result<Vec<Bytes>> {
     rewrite(source, length, &RAW_DATA_PATH, replace)
 }
 
 /// Copies the message in the next `remaining` bytes, and replaces each value that the field numbers
 /// in `path` lead to.
-fn rewrite(source: &mut dyn ModelBytes, mut remaining: u64, path: &[u64], replace: Replace) -> io::Result<Vec<Bytes>> {
-    let Some((&wanted_field, deeper)) = path.split_first() else { return Ok(vec![replace(source, remaining)?]) };
+fn rewrite(
+    source: &mut dyn ModelBytes,
+    mut remaining: u64,
+    path: &[u64],
+    replace: Replace,
+) -> io::Result<Vec<Bytes>> {
+    let Some((&wanted_field, deeper)) = path.split_first() else {
+        return Ok(vec![replace(source, remaining)?]);
+    };
     let mut pieces = Vec::new();
     // What has been copied since the last piece.
     let mut copied = Vec::new();
@@ -77,7 +88,9 @@ fn rewrite(source: &mut dyn ModelBytes, mut remaining: u64, path: &[u64], replac
             DELIMITED => read_varint(source, &mut remaining)?,
             _ => return Err(io::ErrorKind::InvalidData.into()),
         };
-        remaining = remaining.checked_sub(length).ok_or(io::ErrorKind::UnexpectedEof)?;
+        remaining = remaining
+            .checked_sub(length)
+            .ok_or(io::ErrorKind::UnexpectedEof)?;
 
         if field == wanted_field && wire_type == DELIMITED {
             let inner = rewrite(source, length, deeper, replace)?;
@@ -103,7 +116,9 @@ fn rewrite(source: &mut dyn ModelBytes, mut remaining: u64, path: &[u64], replac
 fn read_varint(source: &mut dyn ModelBytes, remaining: &mut u64) -> io::Result<u64> {
     let mut value = 0;
     for shift in (0..u64::BITS).step_by(7) {
-        *remaining = remaining.checked_sub(1).ok_or(io::ErrorKind::UnexpectedEof)?;
+        *remaining = remaining
+            .checked_sub(1)
+            .ok_or(io::ErrorKind::UnexpectedEof)?;
         let mut byte = [0];
         source.read_exact(&mut byte)?;
         value |= u64::from(byte[0] & 0x7f) << shift;

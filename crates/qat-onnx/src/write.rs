@@ -6,7 +6,8 @@ use anyhow::Result;
 use prost::Message;
 use prost::bytes::Bytes;
 use qat_graph::{
-    Attribute, AttributeValue, Encoding, Extent, Function, Graph, Model, Node, Opaque, Stored, Tensor, ValueInfo,
+    Attribute, AttributeValue, Encoding, Extent, Function, Graph, Model, Node, Opaque, Stored,
+    Tensor, ValueInfo,
 };
 
 use crate::proto::attribute_proto::AttributeType;
@@ -63,7 +64,11 @@ impl ModelWriter<'_> {
             ir_version: Some(model.ir_version),
             opset_import: opsets(&model.opsets),
             graph: Some(self.graph(&model.graph)?),
-            functions: model.functions.iter().map(|function| self.function(function)).collect::<Result<_>>()?,
+            functions: model
+                .functions
+                .iter()
+                .map(|function| self.function(function))
+                .collect::<Result<_>>()?,
             ..restore(&model.rest)?
         };
         set_text(&mut proto.producer_name, &model.producer);
@@ -97,7 +102,10 @@ impl ModelWriter<'_> {
         };
         set_text(&mut proto.name, &graph.name);
         for (name, stored) in &graph.initializers {
-            proto.initializer.push(proto::TensorProto { name: Some(name.clone()), ..self.tensor(stored)? });
+            proto.initializer.push(proto::TensorProto {
+                name: Some(name.clone()),
+                ..self.tensor(stored)?
+            });
         }
         Ok(proto)
     }
@@ -120,7 +128,10 @@ impl ModelWriter<'_> {
     }
 
     fn attributes(&mut self, attributes: &[Attribute]) -> Result<Vec<proto::AttributeProto>> {
-        attributes.iter().map(|attribute| self.attribute(attribute)).collect()
+        attributes
+            .iter()
+            .map(|attribute| self.attribute(attribute))
+            .collect()
     }
 
     fn attribute(&mut self, attribute: &Attribute) -> Result<proto::AttributeProto> {
@@ -128,20 +139,74 @@ impl ModelWriter<'_> {
         let mut base: Proto = restore(&attribute.rest)?;
         set_text(&mut base.name, &attribute.name);
         let (kind, proto) = match &attribute.value {
-            AttributeValue::Int(value) => (AttributeType::Int, Proto { i: Some(*value), ..base }),
-            AttributeValue::Float(value) => (AttributeType::Float, Proto { f: Some(*value), ..base }),
-            AttributeValue::Text(text) => (AttributeType::String, Proto { s: Some(text.clone().into()), ..base }),
-            AttributeValue::Ints(values) => (AttributeType::Ints, Proto { ints: values.clone(), ..base }),
-            AttributeValue::Floats(values) => (AttributeType::Floats, Proto { floats: values.clone(), ..base }),
-            AttributeValue::Texts(texts) => {
-                (AttributeType::Strings, Proto { strings: texts.iter().cloned().map(Vec::from).collect(), ..base })
+            AttributeValue::Int(value) => (
+                AttributeType::Int,
+                Proto {
+                    i: Some(*value),
+                    ..base
+                },
+            ),
+            AttributeValue::Float(value) => (
+                AttributeType::Float,
+                Proto {
+                    f: Some(*value),
+                    ..base
+                },
+            ),
+            AttributeValue::Text(text) => (
+                AttributeType::String,
+                Proto {
+                    s: Some(text.clone().into()),
+                    ..base
+                },
+            ),
+            AttributeValue::Ints(values) => (
+                AttributeType::Ints,
+                Proto {
+                    ints: values.clone(),
+                    ..base
+                },
+            ),
+            AttributeValue::Floats(values) => (
+                AttributeType::Floats,
+                Proto {
+                    floats: values.clone(),
+                    ..base
+                },
+            ),
+            AttributeValue::Texts(texts) => (
+                AttributeType::Strings,
+                Proto {
+                    strings: texts.iter().cloned().map(Vec::from).collect(),
+                    ..base
+                },
+            ),
+            AttributeValue::Tensor(stored) => (
+                AttributeType::Tensor,
+                Proto {
+                    t: Some(self.tensor(stored)?),
+                    ..base
+                },
+            ),
+            AttributeValue::Graph(graph) => (
+                AttributeType::Graph,
+                Proto {
+                    g: Some(self.graph(graph)?),
+                    ..base
+                },
+            ),
+            AttributeValue::Reference(name) => {
+                return Ok(Proto {
+                    ref_attr_name: Some(name.clone()),
+                    ..base
+                });
             }
-            AttributeValue::Tensor(stored) => (AttributeType::Tensor, Proto { t: Some(self.tensor(stored)?), ..base }),
-            AttributeValue::Graph(graph) => (AttributeType::Graph, Proto { g: Some(self.graph(graph)?), ..base }),
-            AttributeValue::Reference(name) => return Ok(Proto { ref_attr_name: Some(name.clone()), ..base }),
             AttributeValue::Other => return Ok(base),
         };
-        Ok(Proto { r#type: Some(kind.into()), ..proto })
+        Ok(Proto {
+            r#type: Some(kind.into()),
+            ..proto
+        })
     }
 
     fn tensor(&mut self, stored: &Stored) -> Result<proto::TensorProto> {
@@ -188,5 +253,7 @@ fn shape_proto(shape: &[Extent]) -> proto::TensorShapeProto {
         },
         denotation: None,
     };
-    proto::TensorShapeProto { dim: shape.iter().map(dimension).collect() }
+    proto::TensorShapeProto {
+        dim: shape.iter().map(dimension).collect(),
+    }
 }

@@ -29,5 +29,8 @@ fn the_generated_messages_are_current() {
         fs::write(&path, &generated).unwrap();
     }
     let written = fs::read_to_string(&path).unwrap().replace("\r\n", "\n");
-    assert!(written == generated, "proto/onnx.rs is stale; run `QAT_UPDATE_DOCS=1 cargo test`");
+    assert!(
+        written == generated,
+        "proto/onnx.rs is stale; run `QAT_UPDATE_DOCS=1 cargo test`"
+    );
 }

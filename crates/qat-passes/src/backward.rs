@@ -50,7 +50,8 @@ pub fn differentiate(
 
     b.enter(&gradient_name(loss));
     let batched_input = batch.iter().find(|name| facts[name].rank() > 0);
-    let batch_size = batched_input.map(|name| b.cast(&b.gather(&b.shape(name), &b.int(0), 0), DType::Float32));
+    let batch_size =
+        batched_input.map(|name| b.cast(&b.gather(&b.shape(name), &b.int(0), 0), DType::Float32));
     let mut pass = BackwardPass {
         facts: &facts,
         b: &b,
@@ -67,7 +68,9 @@ pub fn differentiate(
 
     let mut reached = Vec::new();
     for (name, output) in parameters.iter().zip(&outputs) {
-        let Some(mut gradient) = pass.gradients.remove(name.as_str()) else { continue };
+        let Some(mut gradient) = pass.gradients.remove(name.as_str()) else {
+            continue;
+        };
         if overrides.pruned_weights.contains(name) {
             // With no gradient and no momentum, a zero stays exactly 0, so the weight is its own
             // mask.
@@ -78,7 +81,11 @@ pub fn differentiate(
         b.define(output, &gradient);
         reached.push(name.clone());
     }
-    graph.outputs.extend(reached.iter().map(|name| facts[name].to_info(&gradient_name(name))));
+    graph.outputs.extend(
+        reached
+            .iter()
+            .map(|name| facts[name].to_info(&gradient_name(name))),
+    );
     graph.nodes.extend(b.take_nodes());
     graph.prune();
     Ok((graph, reached))
@@ -105,14 +112,21 @@ impl<'a> BackwardPass<'a> {
     /// Turns the gradients of a node's outputs into parts of those of its inputs. All readers of
     /// those outputs must have been visited.
     fn propagate(&mut self, node: &'a Node) -> Result<()> {
-        let output_gradients: Vec<_> = node.outputs.iter().map(|name| self.gradients.remove(name.as_str())).collect();
+        let output_gradients: Vec<_> = node
+            .outputs
+            .iter()
+            .map(|name| self.gradients.remove(name.as_str()))
+            .collect();
         let mut inputs = differentiable_inputs(node, self.facts);
         inputs.retain(|(_, name)| self.from_parameters.contains(name));
         if inputs.is_empty() || output_gradients.iter().all(Option::is_none) {
             return Ok(());
         }
         let Derivative::Rule(_, rule) = operators::check(node)?.derivative else {
-            bail!("{} has no gradient; freeze the parameters before it", node.describe());
+            bail!(
+                "{} has no gradient; freeze the parameters before it",
+                node.describe()
+            );
         };
         let is_needed = |index: usize| inputs.iter().any(|&(position, _)| position == index);
         let reads_samples = self.from_batch.contains(node.inputs[0].as_str());
@@ -121,8 +135,16 @@ impl<'a> BackwardPass<'a> {
             builder: self.b,
             output_gradients,
             needed: (0..node.inputs.len()).map(is_needed).collect(),
-            rounded: node.inputs.iter().map(|name| self.rounded.contains(name.as_str())).collect(),
-            samples: if reads_samples { self.batch_size.clone() } else { None },
+            rounded: node
+                .inputs
+                .iter()
+                .map(|name| self.rounded.contains(name.as_str()))
+                .collect(),
+            samples: if reads_samples {
+                self.batch_size.clone()
+            } else {
+                None
+            },
         };
         for (index, name) in inputs {
             self.b.enter(&gradient_name(name));
@@ -141,25 +163,46 @@ impl<'a> BackwardPass<'a> {
 
 /// Returns the float inputs of a node that a gradient can flow into, with their positions.
 fn differentiable_inputs<'a>(node: &'a Node, facts: &Facts) -> Vec<(usize, &'a str)> {
-    let passes = |index| operators::find(node).is_some_and(|operator| operator.passes_gradient_to(index));
+    let passes =
+        |index| operators::find(node).is_some_and(|operator| operator.passes_gradient_to(index));
     let inputs = (0..node.inputs.len()).filter_map(|index| Some((index, node.input(index)?)));
-    inputs.filter(|&(index, name)| facts[name].dtype.is_float() && passes(index)).collect()
+    inputs
+        .filter(|&(index, name)| facts[name].dtype.is_float() && passes(index))
+        .collect()
 }
 
 /// Returns the values that a gradient of `targets` reaches.
 pub fn reaching<'a>(graph: &'a Graph, facts: &Facts, targets: &[&'a str]) -> HashSet<&'a str> {
-    let mut reached: HashSet<&str> = targets.iter().copied().filter(|name| facts[name].dtype.is_float()).collect();
+    let mut reached: HashSet<&str> = targets
+        .iter()
+        .copied()
+        .filter(|name| facts[name].dtype.is_float())
+        .collect();
     for node in graph.nodes.iter().rev() {
-        if node.outputs.iter().any(|name| reached.contains(name.as_str())) {
-            reached.extend(differentiable_inputs(node, facts).into_iter().map(|(_, name)| name));
+        if node
+            .outputs
+            .iter()
+            .any(|name| reached.contains(name.as_str()))
+        {
+            reached.extend(
+                differentiable_inputs(node, facts)
+                    .into_iter()
+                    .map(|(_, name)| name),
+            );
         }
     }
     reached
 }
 
-fn from_parameters<'a>(graph: &'a Graph, facts: &Facts, parameters: &'a [String]) -> HashSet<&'a str> {
+fn from_parameters<'a>(
+    graph: &'a Graph,
+    facts: &Facts,
+    parameters: &'a [String],
+) -> HashSet<&'a str> {
     downstream(graph, parameters, |node, found| {
-        differentiable_inputs(node, facts).iter().any(|(_, name)| found.contains(name))
+        differentiable_inputs(node, facts)
+            .iter()
+            .any(|(_, name)| found.contains(name))
     })
 }
 
@@ -186,7 +229,12 @@ fn downstream<'a>(
     let mut found: HashSet<&str> = sources.iter().map(String::as_str).collect();
     for node in &graph.nodes {
         if depends(node, &found) {
-            found.extend(node.outputs.iter().map(String::as_str).filter(|name| !name.is_empty()));
+            found.extend(
+                node.outputs
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|name| !name.is_empty()),
+            );
         }
     }
     found
@@ -201,7 +249,12 @@ pub fn finish_gradients_early(graph: &mut Graph) {
     let mut feeds_product: HashSet<&str> = HashSet::new();
     let mut stays = vec![false; graph.nodes.len()];
     for (position, node) in graph.nodes.iter().enumerate().rev() {
-        if is_product(node) || node.outputs.iter().any(|name| feeds_product.contains(name.as_str())) {
+        if is_product(node)
+            || node
+                .outputs
+                .iter()
+                .any(|name| feeds_product.contains(name.as_str()))
+        {
             stays[position] = true;
             feeds_product.extend(node.reads());
         }
@@ -212,12 +265,20 @@ pub fn finish_gradients_early(graph: &mut Graph) {
     let mut made_at = HashMap::new();
     let mut places = Vec::new();
     for (position, node) in graph.nodes.iter().enumerate() {
-        let ready_at = node.reads().into_iter().filter_map(|name| made_at.get(name).copied()).max().unwrap_or(0);
+        let ready_at = node
+            .reads()
+            .into_iter()
+            .filter_map(|name| made_at.get(name).copied())
+            .max()
+            .unwrap_or(0);
         let place = if stays[position] { position } else { ready_at };
         places.push(place);
         made_at.extend(node.outputs.iter().map(|name| (name.as_str(), place)));
     }
-    let mut placed: Vec<_> = places.into_iter().zip(std::mem::take(&mut graph.nodes)).collect();
+    let mut placed: Vec<_> = places
+        .into_iter()
+        .zip(std::mem::take(&mut graph.nodes))
+        .collect();
     placed.sort_by_key(|(place, _)| *place);
     graph.nodes = placed.into_iter().map(|(_, node)| node).collect();
 }
@@ -233,23 +294,49 @@ mod tests {
     use crate::testing::{graph, node, operators, weights};
 
     fn two_layers() -> Graph {
-        let constants = [("w1", weights(&[2, 2])), ("w2", weights(&[2, 2])), ("unused", weights(&[2]))];
-        let nodes =
-            [node("w1_grad = Gemm x w1"), node("b = Gemm w1_grad w2"), node("loss = ReduceSum b").with("keepdims", 0)];
+        let constants = [
+            ("w1", weights(&[2, 2])),
+            ("w2", weights(&[2, 2])),
+            ("unused", weights(&[2])),
+        ];
+        let nodes = [
+            node("w1_grad = Gemm x w1"),
+            node("b = Gemm w1_grad w2"),
+            node("loss = ReduceSum b").with("keepdims", 0),
+        ];
         graph(&[2], &constants, nodes)
     }
 
     fn products_for(parameters: &[&str]) -> (usize, Vec<String>) {
         let parameters: Vec<String> = parameters.iter().map(|name| name.to_string()).collect();
-        let (graph, reached) =
-            differentiate(&two_layers(), "loss", &parameters, &["x".into()], &Default::default()).unwrap();
+        let (graph, reached) = differentiate(
+            &two_layers(),
+            "loss",
+            &parameters,
+            &["x".into()],
+            &Default::default(),
+        )
+        .unwrap();
         graph.clone().sort().unwrap();
-        (operators(&graph).iter().filter(|&&kind| kind == "Gemm").count() - 2, reached)
+        (
+            operators(&graph)
+                .iter()
+                .filter(|&&kind| kind == "Gemm")
+                .count()
+                - 2,
+            reached,
+        )
     }
 
     #[test]
     fn a_gradient_can_be_finished_before_the_next_product() {
-        let lines = ["a = Gemm x w", "b = Gemm a w", "size = Size w", "c = Div a size", "d = Neg b"];
+        let lines = [
+            "a = Gemm x w",
+            "b = Gemm a w",
+            "size = Size w",
+            "c = Div a size",
+            "d = Neg b",
+        ];
         let mut graph = graph(&[2], &[("w", weights(&[2, 2]))], lines.map(node));
         finish_gradients_early(&mut graph);
         assert_eq!(operators(&graph), ["Gemm", "Size", "Div", "Gemm", "Neg"]);
@@ -259,6 +346,9 @@ mod tests {
     fn only_the_needed_gradients_are_written() {
         assert_eq!(products_for(&["w2"]).0, 1);
         assert_eq!(products_for(&["w1"]).0, 2);
-        assert_eq!(products_for(&["w1", "w2", "unused"]), (3, vec!["w1".into(), "w2".into()]));
+        assert_eq!(
+            products_for(&["w1", "w2", "unused"]),
+            (3, vec!["w1".into(), "w2".into()])
+        );
     }
 }

@@ -24,11 +24,21 @@ pub fn fold_batch_norm(source: &Graph, value: impl Fn(&str) -> Option<Tensor>) -
     // Each folded layer leaves its own place, and takes that of its normalization.
     let mut removed = HashSet::new();
     let mut replacements = HashMap::new();
-    for norm in source.nodes.iter().filter(|node| node.is("BatchNormalization") && node.outputs.len() == 1) {
+    for norm in source
+        .nodes
+        .iter()
+        .filter(|node| node.is("BatchNormalization") && node.outputs.len() == 1)
+    {
         let input = norm.input(0).filter(|x| reads.get(x) == Some(&1));
-        let Some(layer) = input.and_then(|x| use_def.producer(x)).and_then(layer::of) else { continue };
-        let Some(bias_index) = layer.spec.bias else { continue };
-        let Some(folded) = fold(layer, norm, &value) else { continue };
+        let Some(layer) = input.and_then(|x| use_def.producer(x)).and_then(layer::of) else {
+            continue;
+        };
+        let Some(bias_index) = layer.spec.bias else {
+            continue;
+        };
+        let Some(folded) = fold(layer, norm, &value) else {
+            continue;
+        };
 
         let old_weight = &layer.node.inputs[layer.spec.weight];
         // A constant that only this layer reads keeps its name and its place.
@@ -38,13 +48,19 @@ pub fn fold_batch_norm(source: &Graph, value: impl Fn(&str) -> Option<Tensor>) -
         };
         let weight_name = name_for(layer.weight(), "folded");
         let bias_name = name_for(layer.bias(), "bias");
-        let mut node = Node { outputs: norm.outputs.clone(), ..layer.node.clone() };
+        let mut node = Node {
+            outputs: norm.outputs.clone(),
+            ..layer.node.clone()
+        };
         node.set_input(layer.spec.weight, &weight_name);
         node.set_input(bias_index, &bias_name);
 
         // The weight is stored as the old one was, as in an external file.
         let weight = match source.initializers.get(old_weight) {
-            Some(old) => Stored { tensor: folded.weight, ..old.clone() },
+            Some(old) => Stored {
+                tensor: folded.weight,
+                ..old.clone()
+            },
             None => folded.weight.into(),
         };
         graph.initializers.insert(weight_name, weight);
@@ -60,7 +76,9 @@ pub fn fold_batch_norm(source: &Graph, value: impl Fn(&str) -> Option<Tensor>) -
     for node in &source.nodes {
         let id = node.output(0).unwrap_or_default();
         if !removed.contains(id) {
-            graph.nodes.push(replacements.remove(id).unwrap_or_else(|| node.clone()));
+            graph
+                .nodes
+                .push(replacements.remove(id).unwrap_or_else(|| node.clone()));
         }
     }
     graph.prune();
@@ -75,7 +93,11 @@ struct FoldedParameters {
 }
 
 /// Computes the parameters with which a layer does the work of the normalization after it too.
-fn fold(layer: Layer, norm: &Node, value: impl Fn(&str) -> Option<Tensor>) -> Option<FoldedParameters> {
+fn fold(
+    layer: Layer,
+    norm: &Node,
+    value: impl Fn(&str) -> Option<Tensor>,
+) -> Option<FoldedParameters> {
     let scales_bias = layer.node.float("beta").is_some_and(|beta| beta != 1.0);
     if scales_bias || norm.flag("training_mode") {
         return None;
@@ -95,16 +117,25 @@ fn fold(layer: Layer, norm: &Node, value: impl Fn(&str) -> Option<Tensor>) -> Op
         Some(name) => vector(name)?,
         None => vec![0.0; channels],
     };
-    if [&shift, &mean, &variance, &bias].iter().any(|vector| vector.len() != channels) {
+    if [&shift, &mean, &variance, &bias]
+        .iter()
+        .any(|vector| vector.len() != channels)
+    {
         return None;
     }
 
     let channel_of = output_channels(layer, weight.shape(), channels)?;
     let epsilon = f64::from(norm.float("epsilon").unwrap_or(1e-5));
-    let factors: Vec<f64> =
-        gain.iter().zip(&variance).map(|(gain, variance)| gain / (variance + epsilon).sqrt()).collect();
+    let factors: Vec<f64> = gain
+        .iter()
+        .zip(&variance)
+        .map(|(gain, variance)| gain / (variance + epsilon).sqrt())
+        .collect();
     let values = weight.to_f32();
-    let scaled = values.iter().enumerate().map(|(at, &value)| f64::from(value) * factors[channel_of(at)]);
+    let scaled = values
+        .iter()
+        .enumerate()
+        .map(|(at, &value)| f64::from(value) * factors[channel_of(at)]);
     let shifted = (0..channels).map(|at| (bias[at] - mean[at]) * factors[at] + shift[at]);
     let folded = FoldedParameters {
         weight: Tensor::from_reals(dtype, weight.shape(), scaled),
@@ -116,7 +147,11 @@ fn fold(layer: Layer, norm: &Node, value: impl Fn(&str) -> Option<Tensor>) -> Op
 
 /// Returns the function from an element's position in a layer's weight to its output channel, if a
 /// weight of this shape has that many `channels`.
-fn output_channels(layer: Layer, shape: &[usize], channels: usize) -> Option<Box<dyn Fn(usize) -> usize>> {
+fn output_channels(
+    layer: Layer,
+    shape: &[usize],
+    channels: usize,
+) -> Option<Box<dyn Fn(usize) -> usize>> {
     let has_channels_first = match layer.kind() {
         LayerKind::Convolution => true,
         LayerKind::TransposedConvolution => false,
@@ -132,7 +167,9 @@ fn output_channels(layer: Layer, shape: &[usize], channels: usize) -> Option<Box
         Some(Box::new(move |at| at / row_length))
     } else if !has_channels_first && columns * groups == channels && rows.is_multiple_of(groups) {
         // Each group of rows has output channels of its own.
-        Some(Box::new(move |at| at / row_length / (rows / groups) * columns + at / taps % columns))
+        Some(Box::new(move |at| {
+            at / row_length / (rows / groups) * columns + at / taps % columns
+        }))
     } else {
         None
     }
@@ -161,16 +198,28 @@ pub fn with_batch_statistics(source: &Graph) -> Result<(Graph, Vec<Statistic>)> 
         if node.is("BatchNormalization") && node.inputs[MEAN..].iter().all(is_own) {
             let x = node.inputs[0].clone();
             let momentum = node.float("momentum").unwrap_or(0.9);
-            let axes: Vec<i64> = (0..facts[&x].rank() as i64).filter(|&axis| axis != 1).collect();
+            let axes: Vec<i64> = (0..facts[&x].rank() as i64)
+                .filter(|&axis| axis != 1)
+                .collect();
             let centred = b.sub(&x, &b.reduce("ReduceMean", &x, &axes, true));
             let squares = b.mul(&centred, &centred);
             for (index, terms) in [(MEAN, x), (VARIANCE, squares)] {
                 let measured = b.reduce("ReduceMean", &terms, &axes, false);
                 let stored = std::mem::replace(&mut node.inputs[index], measured.clone());
-                statistics.push(Statistic { stored, measured, momentum });
+                statistics.push(Statistic {
+                    stored,
+                    measured,
+                    momentum,
+                });
             }
         }
         b.push(node);
     }
-    Ok((Graph { nodes: b.take_nodes(), ..source.clone() }, statistics))
+    Ok((
+        Graph {
+            nodes: b.take_nodes(),
+            ..source.clone()
+        },
+        statistics,
+    ))
 }

@@ -9,14 +9,24 @@ use qat_graph::{AttributeValue, Graph, Tensor};
 pub fn writable_constants(graph: &Graph) -> HashMap<String, Tensor> {
     let mut found = HashMap::new();
     collect(graph, None, &mut found);
-    found.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
+    found
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .collect()
 }
 
 /// Records each name that a graph or its subgraphs define: with its value if it is a constant that
 /// is defined once, and else with `None`. `sibling` is the branch before this one in the same node.
-fn collect<'a>(graph: &'a Graph, sibling: Option<&Graph>, found: &mut HashMap<&'a str, Option<Tensor>>) {
+fn collect<'a>(
+    graph: &'a Graph,
+    sibling: Option<&Graph>,
+    found: &mut HashMap<&'a str, Option<Tensor>>,
+) {
     let mut record = |name: &'a str, value: Option<Tensor>| {
-        found.entry(name).and_modify(|earlier| *earlier = None).or_insert(value);
+        found
+            .entry(name)
+            .and_modify(|earlier| *earlier = None)
+            .or_insert(value);
     };
     for (name, stored) in &graph.initializers {
         let is_in_sibling = sibling.and_then(|other| other.constant(name)) == Some(&stored.tensor);
@@ -49,7 +59,9 @@ pub fn replace_constants(graph: &mut Graph, values: &HashMap<String, Tensor>) {
         for branch in node.subgraphs_mut() {
             replace_constants(branch, values);
         }
-        let Some(value) = node.output(0).and_then(|name| values.get(name).cloned()) else { continue };
+        let Some(value) = node.output(0).and_then(|name| values.get(name).cloned()) else {
+            continue;
+        };
         match &mut node.attributes[0].value {
             AttributeValue::Tensor(stored) => stored.tensor = value,
             AttributeValue::Float(number) => *number = value.to_f32()[0],

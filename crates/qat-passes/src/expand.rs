@@ -7,11 +7,18 @@ use crate::rewrite::with_nodes;
 
 /// Returns the graph in primitive operators alone, and pruned. Every value keeps its name.
 pub fn expand_composites(graph: &Graph) -> Result<Graph> {
-    let mut expander =
-        Expander { builder: Builder::beside(graph), facts: Facts::of_sources(graph)?, nodes: Vec::new() };
+    let mut expander = Expander {
+        builder: Builder::beside(graph),
+        facts: Facts::of_sources(graph)?,
+        nodes: Vec::new(),
+    };
     for node in &graph.nodes {
         // Errors in a plan name a part by its output, which thus tells the user's operator too.
-        expander.builder.enter(&format!("{}/{}", node.output(0).unwrap_or_default(), node.op_type));
+        expander.builder.enter(&format!(
+            "{}/{}",
+            node.output(0).unwrap_or_default(),
+            node.op_type
+        ));
         expander.add(node.clone())?;
     }
     let mut expanded = with_nodes(graph, expander.nodes);
@@ -38,7 +45,12 @@ impl Expander {
             self.nodes.push(node);
             return Ok(());
         };
-        for (name, result) in node.outputs.iter().zip(&results).filter(|(name, _)| !name.is_empty()) {
+        for (name, result) in node
+            .outputs
+            .iter()
+            .zip(&results)
+            .filter(|(name, _)| !name.is_empty())
+        {
             self.builder.define(name, result);
         }
         for part in self.builder.take_nodes() {
@@ -55,9 +67,19 @@ mod tests {
 
     #[test]
     fn composites_go_and_their_outputs_keep_name_and_shape() {
-        let source = graph(&[3, 4, 4], &[], [node("p = GlobalAveragePool x"), node("y = Mean p p p")]);
+        let source = graph(
+            &[3, 4, 4],
+            &[],
+            [node("p = GlobalAveragePool x"), node("y = Mean p p p")],
+        );
         let expanded = expand_composites(&source).unwrap();
-        assert_eq!(operators(&expanded), ["ReduceMean", "Identity", "Add", "Add", "Div", "Identity"]);
-        assert_eq!(Facts::of(&expanded).unwrap()["y"].shape, [None, Some(3), Some(1), Some(1)]);
+        assert_eq!(
+            operators(&expanded),
+            ["ReduceMean", "Identity", "Add", "Add", "Div", "Identity"]
+        );
+        assert_eq!(
+            Facts::of(&expanded).unwrap()["y"].shape,
+            [None, Some(3), Some(1), Some(1)]
+        );
     }
 }

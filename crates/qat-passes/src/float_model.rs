@@ -20,25 +20,43 @@ const MIN_COMPARED: usize = 64;
 
 /// Replaces each master weight that was recovered from integers by the float weight that rounds to
 /// those integers, whatever its name. No level changes. Returns the weights that have no match.
-pub fn start_from(float: &Graph, quantizers: &[Quantizer], checkpoint: &mut IndexMap<String, Tensor>) -> Vec<String> {
+pub fn start_from(
+    float: &Graph,
+    quantizers: &[Quantizer],
+    checkpoint: &mut IndexMap<String, Tensor>,
+) -> Vec<String> {
     // The model may have been quantized with or without its BatchNormalization folded.
     let folded = fold_batch_norm(float, |name| float.constant(name).cloned());
     let mut by_length = HashMap::<usize, Vec<(&String, &Tensor)>>::new();
-    for (name, stored) in folded.iter().chain([float]).flat_map(|graph| &graph.initializers) {
+    for (name, stored) in folded
+        .iter()
+        .chain([float])
+        .flat_map(|graph| &graph.initializers)
+    {
         if stored.tensor.dtype().is_float() {
-            by_length.entry(stored.tensor.len()).or_default().push((name, &stored.tensor));
+            by_length
+                .entry(stored.tensor.len())
+                .or_default()
+                .push((name, &stored.tensor));
         }
     }
 
     let mut seen = HashSet::new();
     let mut unmatched = Vec::new();
-    for quantizer in quantizers.iter().filter(|quantizer| quantizer.origin == Origin::IntegerWeight) {
+    for quantizer in quantizers
+        .iter()
+        .filter(|quantizer| quantizer.origin == Origin::IntegerWeight)
+    {
         let name = &quantizer.tensor;
         if !seen.insert(name) {
             continue;
         }
-        let Some(master) = MasterWeight::of(quantizer, checkpoint) else { continue };
-        let candidates = by_length.get(&master.values.len()).map_or(&[][..], Vec::as_slice);
+        let Some(master) = MasterWeight::of(quantizer, checkpoint) else {
+            continue;
+        };
+        let candidates = by_length
+            .get(&master.values.len())
+            .map_or(&[][..], Vec::as_slice);
         if let Some(values) = master.best_match(name, candidates) {
             checkpoint[name] = values;
         } else if master.values.shape().len() > 1 {
@@ -50,9 +68,16 @@ pub fn start_from(float: &Graph, quantizers: &[Quantizer], checkpoint: &mut Inde
 
 /// Whether this is the float model whose weights a checkpoint holds as its teacher's.
 pub fn is_teacher_in(float: &Model, checkpoint: &IndexMap<String, Tensor>) -> bool {
-    let stored = checkpoint.iter().filter_map(|(name, tensor)| Some((name.strip_prefix(PREFIX)?, tensor)));
-    let pairs: Vec<_> = stored.filter_map(|(name, tensor)| Some((float.graph.constant(name)?, tensor))).collect();
-    !pairs.is_empty() && pairs.into_iter().all(|(own, stored)| own.cast(DType::Float32) == *stored)
+    let stored = checkpoint
+        .iter()
+        .filter_map(|(name, tensor)| Some((name.strip_prefix(PREFIX)?, tensor)));
+    let pairs: Vec<_> = stored
+        .filter_map(|(name, tensor)| Some((float.graph.constant(name)?, tensor)))
+        .collect();
+    !pairs.is_empty()
+        && pairs
+            .into_iter()
+            .all(|(own, stored)| own.cast(DType::Float32) == *stored)
 }
 
 /// A master weight, and the quantizer on whose levels it lies.
@@ -77,7 +102,10 @@ impl MasterWeight {
         let values = checkpoint.get(&quantizer.tensor)?;
         let scale = checkpoint.get(&quantizer.scale)?;
         let zero_point = checkpoint.get(&quantizer.zero_point)?;
-        quantizer.spec.check_shapes(&known_dims(values.shape()), &known_dims(scale.shape())).ok()?;
+        quantizer
+            .spec
+            .check_shapes(&known_dims(values.shape()), &known_dims(scale.shape()))
+            .ok()?;
         (scale.len() == zero_point.len()).then(|| Self {
             values: values.clone(),
             spec: quantizer.spec,
@@ -89,14 +117,19 @@ impl MasterWeight {
     /// Returns new values for the master of this name, from the candidate with the fewest misses.
     fn best_match(&self, name: &str, candidates: &[(&String, &Tensor)]) -> Option<Tensor> {
         let max_misses = MAX_MISS_SHARE * self.values.len() as f64;
-        let matches = candidates.iter().filter_map(|&(candidate_name, candidate)| {
-            let found = self.compare(candidate).filter(|found| found.misses as f64 <= max_misses)?;
-            Some((candidate_name, candidate, found))
-        });
+        let matches = candidates
+            .iter()
+            .filter_map(|&(candidate_name, candidate)| {
+                let found = self
+                    .compare(candidate)
+                    .filter(|found| found.misses as f64 <= max_misses)?;
+                Some((candidate_name, candidate, found))
+            });
         // Several can match where few levels are in use, as with a bias near zero. The name decides
         // then.
-        let (_, candidate, found) = matches
-            .min_by_key(|(candidate_name, _, found)| (found.misses, !name.starts_with(candidate_name.as_str())))?;
+        let (_, candidate, found) = matches.min_by_key(|(candidate_name, _, found)| {
+            (found.misses, !name.starts_with(candidate_name.as_str()))
+        })?;
         let shape = self.values.shape();
         if found.values == *candidate.to_f32() {
             // Sharing its memory spares a large model a copy.
@@ -122,7 +155,10 @@ impl MasterWeight {
     /// Compares the master with the element that `candidate` gives for each position. It gives up
     /// once a quarter have missed.
     fn compare_elements(&self, candidate: impl Fn(usize) -> f32) -> Option<WeightMatch> {
-        let mut found = WeightMatch { values: Vec::new(), misses: 0 };
+        let mut found = WeightMatch {
+            values: Vec::new(),
+            misses: 0,
+        };
         let scale_positions = self.spec.scale_positions(self.values.shape());
         for (index, (&old, at)) in self.values.to_f32().iter().zip(scale_positions).enumerate() {
             let new = candidate(index);
@@ -158,7 +194,10 @@ impl Teacher {
         for (position, input) in float.inputs.iter().enumerate() {
             let by_name = graph.inputs.iter().find(|info| info.name == input.name);
             let by_position = has_as_many_inputs.then(|| &graph.inputs[position]);
-            let Some(own) = by_name.or(by_position).filter(|own| own.dtype == input.dtype) else {
+            let Some(own) = by_name
+                .or(by_position)
+                .filter(|own| own.dtype == input.dtype)
+            else {
                 bail!(
                     "the float model's input '{}' is no input of the quantized model, \
                      or has another type",
@@ -169,7 +208,9 @@ impl Teacher {
         }
         let mut names = Names::of(graph);
         for name in float.defined_names() {
-            values.entry(name.to_owned()).or_insert_with(|| names.fresh(&format!("{PREFIX}{name}")));
+            values
+                .entry(name.to_owned())
+                .or_insert_with(|| names.fresh(&format!("{PREFIX}{name}")));
         }
 
         let mut float = float.clone();
@@ -180,7 +221,10 @@ impl Teacher {
             graph.nodes.push(node);
         }
         graph.initializers.extend(float.initializers);
-        Ok(Self { values, outputs: float.outputs.into_iter().map(|info| info.name).collect() })
+        Ok(Self {
+            values,
+            outputs: float.outputs.into_iter().map(|info| info.name).collect(),
+        })
     }
 
     /// Returns the name in the graph of the float model's value of this name.
@@ -190,7 +234,8 @@ impl Teacher {
 
     /// Like [`Teacher::value`], for the float model's outputs only.
     pub fn output(&self, name: &str) -> Option<&str> {
-        self.value(name).filter(|own| self.outputs.iter().any(|output| output == own))
+        self.value(name)
+            .filter(|own| self.outputs.iter().any(|output| output == own))
     }
 
     /// Returns the name in the graph of the float model's output at this position.
@@ -208,14 +253,33 @@ mod tests {
 
     #[test]
     fn masters_are_matched_by_their_values_and_keep_their_levels() {
-        let mut prepared = AnalyzedModel::from(model(quantized_layer(), 13)).prepare(&Options::default()).unwrap();
+        let mut prepared = AnalyzedModel::from(model(quantized_layer(), 13))
+            .prepare(&Options::default())
+            .unwrap();
         let matrix = |values: [f32; 4]| Tensor::from_f32(&[2, 2], values.to_vec());
-        let constants = [("w", matrix([1.0, 2.0, 3.0, 4.0])), ("other", matrix([40.0, -0.8, 5.05, -15.9]))];
+        let constants = [
+            ("w", matrix([1.0, 2.0, 3.0, 4.0])),
+            ("other", matrix([40.0, -0.8, 5.05, -15.9])),
+        ];
         let float = graph(&[2], &constants, [node("y = Gemm x w other")]);
-        assert!(start_from(&float, &prepared.description.quantizers, &mut prepared.checkpoint).is_empty());
+        assert!(
+            start_from(
+                &float,
+                &prepared.description.quantizers,
+                &mut prepared.checkpoint
+            )
+            .is_empty()
+        );
         assert_eq!(prepared.checkpoint["w"], constants[1].1);
 
         let stranger = graph(&[2], &constants[..1], [node("y = Gemm x w")]);
-        assert_eq!(start_from(&stranger, &prepared.description.quantizers, &mut prepared.checkpoint), ["w"]);
+        assert_eq!(
+            start_from(
+                &stranger,
+                &prepared.description.quantizers,
+                &mut prepared.checkpoint
+            ),
+            ["w"]
+        );
     }
 }

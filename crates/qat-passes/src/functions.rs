@@ -3,7 +3,9 @@
 
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use qat_graph::{Builder, DOMAIN, DType, Function, Graph, Model, Node, OPSET, ValueInfo, operators};
+use qat_graph::{
+    Builder, DOMAIN, DType, Function, Graph, Model, Node, OPSET, ValueInfo, operators,
+};
 
 /// The first IR version with function overloads.
 const IR_VERSION: i64 = 10;
@@ -15,9 +17,16 @@ pub fn portable_model(graph: &Graph) -> Result<Model> {
     let mut graph = graph.clone();
     let mut functions = IndexMap::new();
     for node in graph.nodes.iter_mut().filter(|node| node.domain == DOMAIN) {
-        let form = format!("{} {} {} {:?}", node.op_type, node.inputs.len(), node.outputs.len(), node.attributes);
+        let form = format!(
+            "{} {} {} {:?}",
+            node.op_type,
+            node.inputs.len(),
+            node.outputs.len(),
+            node.attributes
+        );
         if !functions.contains_key(&form) {
-            let function = write_function(node, format!("v{}", functions.len())).with_context(|| node.describe())?;
+            let function = write_function(node, format!("v{}", functions.len()))
+                .with_context(|| node.describe())?;
             functions.insert(form.clone(), function);
         }
         node.overload.clone_from(&functions[&form].overload);
@@ -34,8 +43,14 @@ pub fn portable_model(graph: &Graph) -> Result<Model> {
 
 /// Writes the function that a node of one of our operators calls.
 fn write_function(call: &Node, overload: String) -> Result<Function> {
-    let body = operators::check(call)?.body.context("it has no body in standard operators")?;
-    let numbered = |stem: &str, count: usize| (0..count).map(|index| format!("{stem}_{index}")).collect::<Vec<_>>();
+    let body = operators::check(call)?
+        .body
+        .context("it has no body in standard operators")?;
+    let numbered = |stem: &str, count: usize| {
+        (0..count)
+            .map(|index| format!("{stem}_{index}"))
+            .collect::<Vec<_>>()
+    };
     let node = Node {
         inputs: numbered("input", call.inputs.len()),
         outputs: numbered("output", call.outputs.len()),
@@ -45,8 +60,15 @@ fn write_function(call: &Node, overload: String) -> Result<Function> {
     for (name, result) in node.outputs.iter().zip(body(&node, &builder)?) {
         builder.define(name, &result);
     }
-    let outputs = node.outputs.iter().map(|name| ValueInfo::new(name, DType::Float32, []));
-    let mut graph = Graph { nodes: builder.take_nodes(), outputs: outputs.collect(), ..Graph::default() };
+    let outputs = node
+        .outputs
+        .iter()
+        .map(|name| ValueInfo::new(name, DType::Float32, []));
+    let mut graph = Graph {
+        nodes: builder.take_nodes(),
+        outputs: outputs.collect(),
+        ..Graph::default()
+    };
     graph.prune();
     Ok(Function {
         name: node.op_type,
@@ -54,7 +76,11 @@ fn write_function(call: &Node, overload: String) -> Result<Function> {
         overload,
         inputs: node.inputs,
         outputs: node.outputs,
-        attributes: node.attributes.into_iter().map(|attribute| attribute.name).collect(),
+        attributes: node
+            .attributes
+            .into_iter()
+            .map(|attribute| attribute.name)
+            .collect(),
         nodes: graph.nodes,
         opsets: vec![(String::new(), OPSET)],
         ..Function::default()
@@ -69,7 +95,10 @@ mod tests {
     #[test]
     fn each_of_our_operators_has_a_body() {
         let ours = || operators::all().filter(|operator| operator.kind.starts_with("qat."));
-        assert!(ours().count() > 10 && ours().all(|operator| operator.body.is_some() || operator.is_composite()));
+        assert!(
+            ours().count() > 10
+                && ours().all(|operator| operator.body.is_some() || operator.is_composite())
+        );
     }
 
     #[test]
@@ -81,7 +110,21 @@ mod tests {
             fake_quant("y = qat.FakeQuant b s z", 2),
         ];
         let model = portable_model(&graph(&[2], &[], nodes)).unwrap();
-        assert_eq!(model.graph.nodes.iter().map(|node| node.overload.as_str()).collect::<Vec<_>>(), ["v0", "v1", "v0"]);
-        assert!(model.functions.iter().flat_map(|function| &function.nodes).all(|node| node.domain.is_empty()));
+        assert_eq!(
+            model
+                .graph
+                .nodes
+                .iter()
+                .map(|node| node.overload.as_str())
+                .collect::<Vec<_>>(),
+            ["v0", "v1", "v0"]
+        );
+        assert!(
+            model
+                .functions
+                .iter()
+                .flat_map(|function| &function.nodes)
+                .all(|node| node.domain.is_empty())
+        );
     }
 }

@@ -69,7 +69,11 @@ pub enum ParameterRole {
 
 /// Builds the graph that takes each parameter with its gradient and state, and gives their next
 /// values. `taken` holds the names of the checkpoint, which that state must not use.
-pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &OptimizerOptions) -> Result<Graph> {
+pub fn optimizer_graph(
+    parameters: &[Parameter],
+    taken: &[&str],
+    options: &OptimizerOptions,
+) -> Result<Graph> {
     options.check()?;
     let b = builder_with_reserved_names(parameters, taken)?;
     b.enter("clipping");
@@ -79,7 +83,10 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
     };
     let mut graph = Graph {
         name: "optimizer".into(),
-        inputs: vec![ValueInfo::new(LEARNING_RATE, DType::Float32, []), ValueInfo::new(STEP, DType::Int64, [])],
+        inputs: vec![
+            ValueInfo::new(LEARNING_RATE, DType::Float32, []),
+            ValueInfo::new(STEP, DType::Int64, []),
+        ],
         ..Graph::default()
     };
     for parameter in parameters {
@@ -93,13 +100,28 @@ pub fn optimizer_graph(parameters: &[Parameter], taken: &[&str], options: &Optim
 /// momentum, or nothing.
 pub fn state_names<'a>(graph: &'a Graph, parameters: &[String]) -> Vec<&'a [String]> {
     let mut by_gradient = HashMap::new();
-    for update in graph.nodes.iter().filter(|node| node.is_any(&["qat.AdamW", "qat.SGD"])) {
+    for update in graph
+        .nodes
+        .iter()
+        .filter(|node| node.is_any(&["qat.AdamW", "qat.SGD"]))
+    {
         // An update reads the gradient just before the parameter, and the state after it.
-        if let (Some(gradient), Some(state)) = (update.input(PARAMETER - 1), update.inputs.get(PARAMETER + 1..)) {
+        if let (Some(gradient), Some(state)) = (
+            update.input(PARAMETER - 1),
+            update.inputs.get(PARAMETER + 1..),
+        ) {
             by_gradient.insert(gradient, state);
         }
     }
-    parameters.iter().map(|name| by_gradient.get(gradient_name(name).as_str()).copied().unwrap_or_default()).collect()
+    parameters
+        .iter()
+        .map(|name| {
+            by_gradient
+                .get(gradient_name(name).as_str())
+                .copied()
+                .unwrap_or_default()
+        })
+        .collect()
 }
 
 impl OptimizerOptions {
@@ -112,13 +134,22 @@ impl OptimizerOptions {
             );
         }
         if let Some(decay) = self.weight_decay {
-            ensure!(decay >= 0.0 && decay.is_finite(), "the weight decay is {decay}, but must be 0 or more");
+            ensure!(
+                decay >= 0.0 && decay.is_finite(),
+                "the weight decay is {decay}, but must be 0 or more"
+            );
         }
         if let Some(norm) = self.max_gradient_norm {
-            ensure!(norm > 0.0 && norm.is_finite(), "the gradient norm limit is {norm}, but must be positive");
+            ensure!(
+                norm > 0.0 && norm.is_finite(),
+                "the gradient norm limit is {norm}, but must be positive"
+            );
         }
         let momentum = self.momentum;
-        ensure!((0.0..1.0).contains(&momentum), "the momentum is {momentum}, but must be at least 0 and below 1");
+        ensure!(
+            (0.0..1.0).contains(&momentum),
+            "the momentum is {momentum}, but must be at least 0 and below 1"
+        );
         ensure!(
             momentum == 0.0 || self.kind == OptimizerKind::Sgd,
             "momentum is a setting of SGD; add `optimizer=sgd`"
@@ -145,10 +176,23 @@ impl OptimizerOptions {
 
     /// Returns the attributes of the update of a parameter with this role.
     fn attributes(&self, role: ParameterRole) -> Vec<Attribute> {
-        let default_decay = if self.kind == OptimizerKind::AdamW { 0.01 } else { 0.0 };
-        let decay = if role == ParameterRole::Weight { self.weight_decay.unwrap_or(default_decay) } else { 0.0 };
+        let default_decay = if self.kind == OptimizerKind::AdamW {
+            0.01
+        } else {
+            0.0
+        };
+        let decay = if role == ParameterRole::Weight {
+            self.weight_decay.unwrap_or(default_decay)
+        } else {
+            0.0
+        };
         let mut settings = match self.kind {
-            OptimizerKind::AdamW => vec![("beta1", 0.9), ("beta2", 0.999), ("epsilon", 1e-8), ("weight_decay", decay)],
+            OptimizerKind::AdamW => vec![
+                ("beta1", 0.9),
+                ("beta2", 0.999),
+                ("epsilon", 1e-8),
+                ("weight_decay", decay),
+            ],
             OptimizerKind::Sgd => vec![("momentum", self.momentum), ("weight_decay", decay)],
         };
         let scale_rate_factor = self.scale_rate_factor.unwrap_or(1.0);
@@ -161,7 +205,9 @@ impl OptimizerOptions {
             settings.push(("rate_factor", rate_factor));
         }
         settings.retain(|(name, _)| self.adamw.iter().all(|given| given.name != *name));
-        let defaults = settings.into_iter().map(|(name, value)| Attribute::new(name, value));
+        let defaults = settings
+            .into_iter()
+            .map(|(name, value)| Attribute::new(name, value));
         defaults.chain(self.adamw.iter().cloned()).collect()
     }
 }
@@ -200,7 +246,9 @@ fn add_update(
     b.enter(name);
     let gradient = gradient_name(name);
     let suffixes = options.state_suffixes().iter();
-    let state: Vec<String> = suffixes.map(|suffix| fresh_state_name(b, &format!("{name}_{suffix}"))).collect();
+    let state: Vec<String> = suffixes
+        .map(|suffix| fresh_state_name(b, &format!("{name}_{suffix}")))
+        .collect();
     let state: Vec<&str> = state.iter().map(String::as_str).collect();
 
     // A scale takes the step that a weight of 0 would take, as a change of its logarithm. So it
@@ -209,15 +257,32 @@ fn add_update(
         ParameterRole::Scale(_) => b.constant(Tensor::zeros(DType::Float32, shape)),
         _ => name.into(),
     };
-    let inputs = [&[LEARNING_RATE, STEP, gradient_factor, &gradient, &start], &state[..]].concat();
-    let mut results = b.multi(options.operator(), &inputs, &options.attributes(role), 1 + state.len());
+    let inputs = [
+        &[LEARNING_RATE, STEP, gradient_factor, &gradient, &start],
+        &state[..],
+    ]
+    .concat();
+    let mut results = b.multi(
+        options.operator(),
+        &inputs,
+        &options.attributes(role),
+        1 + state.len(),
+    );
     if let ParameterRole::Scale(limit) = role {
         let moved = b.mul(name, &b.op("Exp", &[&results[0]]));
-        results[0] = b.op("Clip", &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(limit)]);
+        results[0] = b.op(
+            "Clip",
+            &[&moved, &b.float(f32::MIN_POSITIVE), &b.float(limit)],
+        );
     }
 
     let declare = |name: &str| ValueInfo::fixed(name, DType::Float32, shape);
-    graph.inputs.extend([name, &gradient].into_iter().chain(state.iter().copied()).map(declare));
+    graph.inputs.extend(
+        [name, &gradient]
+            .into_iter()
+            .chain(state.iter().copied())
+            .map(declare),
+    );
     for (updated, result) in [name].into_iter().chain(state).zip(&results) {
         b.define(&next_name(updated), result);
         graph.outputs.push(declare(&next_name(updated)));
@@ -243,7 +308,13 @@ fn clipping_factor(b: &Builder, parameters: &[Parameter], limit: f32) -> String 
         squares = b.add(&squares, &b.sum_all(&b.mul(&gradient, &gradient)));
     }
     let norm = b.op("Sqrt", &[&squares]);
-    b.op("Min", &[&b.div(&b.float(limit), &b.add(&norm, &b.float(1e-6))), &b.float(1.0)])
+    b.op(
+        "Min",
+        &[
+            &b.div(&b.float(limit), &b.add(&norm, &b.float(1e-6))),
+            &b.float(1.0),
+        ],
+    )
 }
 
 #[cfg(test)]
@@ -251,8 +322,15 @@ mod tests {
     use super::*;
 
     fn interface(options: &OptimizerOptions, taken: &[&str]) -> Result<(Vec<String>, Vec<String>)> {
-        let graph =
-            optimizer_graph(&[Parameter { name: "w", shape: &[2], role: ParameterRole::Weight }], taken, options)?;
+        let graph = optimizer_graph(
+            &[Parameter {
+                name: "w",
+                shape: &[2],
+                role: ParameterRole::Weight,
+            }],
+            taken,
+            options,
+        )?;
         qat_graph::Facts::of(&graph)?;
         let names = |infos: &[ValueInfo]| infos.iter().map(|info| info.name.clone()).collect();
         Ok((names(&graph.inputs), names(&graph.outputs)))
@@ -260,20 +338,45 @@ mod tests {
 
     #[test]
     fn inputs_and_outputs_follow_the_contract() {
-        let sgd = OptimizerOptions { kind: OptimizerKind::Sgd, ..Default::default() };
+        let sgd = OptimizerOptions {
+            kind: OptimizerKind::Sgd,
+            ..Default::default()
+        };
         let (inputs, outputs) = interface(&sgd, &["w"]).unwrap();
-        assert_eq!((inputs.join(" "), outputs.join(" ")), ("learning_rate step w w_grad".into(), "w_next".into()));
+        assert_eq!(
+            (inputs.join(" "), outputs.join(" ")),
+            ("learning_rate step w w_grad".into(), "w_next".into())
+        );
         let (_, outputs) = interface(&OptimizerOptions::default(), &["w", "w_exp_avg"]).unwrap();
         assert_eq!(outputs, ["w_next", "w_exp_avg_2_next", "w_exp_avg_sq_next"]);
-        let (_, outputs) = interface(&OptimizerOptions::default(), &["w", "w_exp_avg_next"]).unwrap();
+        let (_, outputs) =
+            interface(&OptimizerOptions::default(), &["w", "w_exp_avg_next"]).unwrap();
         assert_eq!(outputs[1], "w_exp_avg_2_next");
     }
 
     #[test]
     fn bad_settings_and_clashing_names_are_refused() {
         let error = |options, taken| interface(&options, taken).unwrap_err().to_string();
-        assert!(error(OptimizerOptions { momentum: 0.9, ..Default::default() }, &[]).contains("`optimizer=sgd`"));
-        assert!(error(OptimizerOptions { weight_decay: Some(f32::NAN), ..Default::default() }, &[]).contains("NaN"));
+        assert!(
+            error(
+                OptimizerOptions {
+                    momentum: 0.9,
+                    ..Default::default()
+                },
+                &[]
+            )
+            .contains("`optimizer=sgd`")
+        );
+        assert!(
+            error(
+                OptimizerOptions {
+                    weight_decay: Some(f32::NAN),
+                    ..Default::default()
+                },
+                &[]
+            )
+            .contains("NaN")
+        );
         assert!(error(OptimizerOptions::default(), &["step"]).contains("'step'"));
     }
 }

@@ -14,13 +14,21 @@ const BATCH_SIZE: usize = 7;
 pub fn sources(graph: &Graph, batch_size: Option<usize>, size: usize) -> Option<Facts> {
     let mut facts = Facts::of_sources(graph).ok()?;
     for info in &graph.inputs {
-        facts.insert(&info.name, Fact::fixed(info.dtype?, &input_shape(info, batch_size, size)));
+        facts.insert(
+            &info.name,
+            Fact::fixed(info.dtype?, &input_shape(info, batch_size, size)),
+        );
     }
     Some(facts)
 }
 
 fn input_shape(input: &ValueInfo, batch_size: Option<usize>, size: usize) -> Vec<usize> {
-    let mut shape: Vec<usize> = input.shape.iter().flatten().map(|extent| extent.size().unwrap_or(size)).collect();
+    let mut shape: Vec<usize> = input
+        .shape
+        .iter()
+        .flatten()
+        .map(|extent| extent.size().unwrap_or(size))
+        .collect();
     if let (Some(first), Some(batch_size)) = (shape.first_mut(), batch_size) {
         *first = batch_size;
     }
@@ -41,7 +49,19 @@ pub fn facts(graph: &Graph, batch_size: Option<usize>, size: usize) -> Option<Fa
 /// Returns the facts at the first made-up sizes that the graph takes, with a batch of several
 /// samples if the batch size may vary.
 pub fn any_facts(graph: &Graph) -> Option<Facts> {
-    let mut data = graph.inputs.iter().filter(|info| info.empty_cache_shape(1).is_none());
-    let batch_varies = data.all(|info| info.shape.iter().flatten().next().and_then(Extent::size).is_none());
-    SIZES.into_iter().find_map(|size| facts(graph, batch_varies.then_some(BATCH_SIZE), size))
+    let mut data = graph
+        .inputs
+        .iter()
+        .filter(|info| info.empty_cache_shape(1).is_none());
+    let batch_varies = data.all(|info| {
+        info.shape
+            .iter()
+            .flatten()
+            .next()
+            .and_then(Extent::size)
+            .is_none()
+    });
+    SIZES
+        .into_iter()
+        .find_map(|size| facts(graph, batch_varies.then_some(BATCH_SIZE), size))
 }

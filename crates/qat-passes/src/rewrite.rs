@@ -71,7 +71,10 @@ pub fn rewrite<'a>(
 }
 
 fn defined_values(node: &Node) -> impl Iterator<Item = &str> {
-    node.outputs.iter().map(String::as_str).filter(|name| !name.is_empty())
+    node.outputs
+        .iter()
+        .map(String::as_str)
+        .filter(|name| !name.is_empty())
 }
 
 /// Infers the nodes that the patches brought, from the `old` facts of the values that they read,
@@ -79,15 +82,23 @@ fn defined_values(node: &Node) -> impl Iterator<Item = &str> {
 fn assert_patches_fit(rewritten: &Graph, patched_values: &HashSet<&str>, old: &Facts) {
     let is_new = |name: &str| patched_values.contains(name) || old.get(name).is_none();
     let mut new = Facts::default();
-    for node in rewritten.nodes.iter().filter(|node| defined_values(node).any(is_new)) {
+    for node in rewritten
+        .nodes
+        .iter()
+        .filter(|node| defined_values(node).any(is_new))
+    {
         for name in &node.inputs {
             if let Some(fact) = old.get(name) {
                 new.insert(name, fact.clone());
             }
         }
-        let Ok(outputs) = new.infer(node) else { continue };
+        let Ok(outputs) = new.infer(node) else {
+            continue;
+        };
         for (name, after) in node.outputs.iter().zip(&outputs) {
-            let Some(before) = old.get(name) else { continue };
+            let Some(before) = old.get(name) else {
+                continue;
+            };
             assert!(
                 before.dtype == after.dtype && could_be_equal(&before.shape, &after.shape),
                 "a patch changed '{name}' from {} to {}",
@@ -104,7 +115,10 @@ fn show_type(fact: &Fact) -> String {
 
 /// Whether two shapes have the same rank, and agree wherever both sizes are known.
 pub fn could_be_equal(a: &[Dim], b: &[Dim]) -> bool {
-    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.is_none() || b.is_none() || a == b)
+    a.len() == b.len()
+        && a.iter()
+            .zip(b)
+            .all(|(a, b)| a.is_none() || b.is_none() || a == b)
 }
 
 /// Returns a graph with the same name, interface and initializers, and these nodes. It declares no
@@ -133,9 +147,16 @@ pub fn with_subgraphs(graph: &Graph, pass: &impl Fn(&Graph) -> Result<Graph>) ->
 /// fixes. Fails if an input or an output has one.
 pub fn free_names(graph: &mut Graph, reserved: &[String]) -> Result<()> {
     let defined: HashSet<&str> = graph.defined_names().collect();
-    let taken: Vec<&String> = reserved.iter().filter(|name| defined.contains(name.as_str())).collect();
+    let taken: Vec<&String> = reserved
+        .iter()
+        .filter(|name| defined.contains(name.as_str()))
+        .collect();
     for name in taken {
-        let is_public = graph.inputs.iter().chain(&graph.outputs).any(|info| info.name == *name);
+        let is_public = graph
+            .inputs
+            .iter()
+            .chain(&graph.outputs)
+            .any(|info| info.name == *name);
         ensure!(
             !is_public,
             "the model's input, output or weight '{name}' has a name that training needs; \
@@ -181,7 +202,10 @@ mod tests {
     }
 
     #[test]
-    #[cfg_attr(debug_assertions, should_panic(expected = "from float32 [?, 2, 3] to int64"))]
+    #[cfg_attr(
+        debug_assertions,
+        should_panic(expected = "from float32 [?, 2, 3] to int64")
+    )]
     fn a_patch_must_keep_the_type_in_a_debug_build() {
         let rewritten = with_relu_as(|b, x| b.cast(x, DType::Int64));
         assert_eq!(operators(&rewritten), ["Cast", "Identity", "Neg"]);

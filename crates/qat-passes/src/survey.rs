@@ -41,14 +41,29 @@ pub fn survey(source: &Graph) -> Result<(IndexMap<String, Tensor>, Description)>
         }
     }
     let inputs = graph.inputs.iter().map(|info| info.name.clone());
-    let data_inputs = inputs.filter(|name| graph.constant(name).is_none()).collect();
-    Ok((tensors, Description { data_inputs, parameters, quantizers, ..Description::default() }))
+    let data_inputs = inputs
+        .filter(|name| graph.constant(name).is_none())
+        .collect();
+    Ok((
+        tensors,
+        Description {
+            data_inputs,
+            parameters,
+            quantizers,
+            ..Description::default()
+        },
+    ))
 }
 
 /// Returns what the shape rules give, and where they fail, what the model declares.
 fn known_facts(graph: &Graph) -> Facts {
     let mut facts = Facts::default();
-    for info in graph.inputs.iter().chain(&graph.value_infos).chain(&graph.outputs) {
+    for info in graph
+        .inputs
+        .iter()
+        .chain(&graph.value_infos)
+        .chain(&graph.outputs)
+    {
         if let Ok(fact) = Fact::declared(info) {
             facts.insert(&info.name, fact);
         }
@@ -66,8 +81,16 @@ fn known_facts(graph: &Graph) -> Facts {
 /// Lists the graph's quantizers, counting those that treat one tensor alike as one.
 fn distinct_quantizers(use_def: &UseDef, facts: &Facts) -> Vec<Quantizer> {
     let mut quantizers: Vec<Quantizer> = Vec::new();
-    for found in use_def.graph.nodes.iter().filter_map(|node| quantizer(node, use_def, facts)) {
-        if !quantizers.iter().any(|earlier| earlier.tensor == found.tensor && earlier.spec == found.spec) {
+    for found in use_def
+        .graph
+        .nodes
+        .iter()
+        .filter_map(|node| quantizer(node, use_def, facts))
+    {
+        if !quantizers
+            .iter()
+            .any(|earlier| earlier.tensor == found.tensor && earlier.spec == found.spec)
+        {
             quantizers.push(found);
         }
     }
@@ -92,7 +115,9 @@ fn quantizer<'a>(dequantize: &'a Node, use_def: &UseDef<'a>, facts: &Facts) -> O
         spec: pair.spec(facts)?,
         scale: node.input(1)?.into(),
         scale_copies: Vec::new(),
-        zero_point: node.input(2).map_or_else(|| format!("{quantized}_zero_point"), str::to_owned),
+        zero_point: node
+            .input(2)
+            .map_or_else(|| format!("{quantized}_zero_point"), str::to_owned),
         zero_point_created: node.input(2).is_none() || dequantize.input(2).is_none(),
     })
 }
@@ -116,7 +141,11 @@ fn usage_of(use_def: &UseDef, name: &str) -> Usage {
     };
     // Exporters write parameters as initializers, and fixed numbers as Constant nodes.
     let is_literal = use_def.producer(name).is_some();
-    let by_default = if is_literal { Usage::Table } else { Usage::Parameter };
+    let by_default = if is_literal {
+        Usage::Table
+    } else {
+        Usage::Parameter
+    };
     let usage = |(reader, index): (&Node, usize)| match operators::find(reader) {
         _ if reader.is("BatchNormalization") && index > 2 => Usage::Table,
         _ if is_linear(reader) => Usage::Setting,
@@ -124,5 +153,10 @@ fn usage_of(use_def: &UseDef, name: &str) -> Usage {
         Some(operator) if operator.parameters.contains(&index) => Usage::Parameter,
         _ => by_default,
     };
-    use_def.readers_past(name, keeps_values).into_iter().map(usage).max().unwrap_or(Usage::Setting)
+    use_def
+        .readers_past(name, keeps_values)
+        .into_iter()
+        .map(usage)
+        .max()
+        .unwrap_or(Usage::Setting)
 }

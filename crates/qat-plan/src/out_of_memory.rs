@@ -8,7 +8,11 @@ pub struct OutOfMemory(pub String);
 
 impl std::fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}; use a smaller batch size or smaller samples, or more memory", self.0)
+        write!(
+            f,
+            "{}; use a smaller batch size or smaller samples, or more memory",
+            self.0
+        )
     }
 }
 

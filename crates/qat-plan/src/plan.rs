@@ -22,13 +22,23 @@ pub struct Plan {
 impl Plan {
     /// Returns a step's node with the facts of its operands, as operator rules take them.
     pub fn ctx<'a>(&'a self, step: &'a Step) -> InferenceContext<'a> {
-        let inputs = step.operands.iter().map(|operand| operand.map(|operand| &self.values[operand.slot]));
-        InferenceContext { node: &step.node, inputs: inputs.collect() }
+        let inputs = step
+            .operands
+            .iter()
+            .map(|operand| operand.map(|operand| &self.values[operand.slot]));
+        InferenceContext {
+            node: &step.node,
+            inputs: inputs.collect(),
+        }
     }
 
     /// Returns the shape of a value.
     pub fn shape(&self, slot: Slot) -> Vec<usize> {
-        self.values[slot].shape.iter().map(|size| size.expect("a plan knows every size")).collect()
+        self.values[slot]
+            .shape
+            .iter()
+            .map(|size| size.expect("a plan knows every size"))
+            .collect()
     }
 
     /// Returns the constants that a step or an output needs, in the order of their slots.
@@ -61,7 +71,11 @@ impl Plan {
         let mut is_read_later = self.output_flags();
         self.steps.reverse();
         self.steps.retain_mut(|step| {
-            step.wanted = step.results.iter().map(|&slot| is_read_later[slot]).collect();
+            step.wanted = step
+                .results
+                .iter()
+                .map(|&slot| is_read_later[slot])
+                .collect();
             if !step.wanted.contains(&true) {
                 return false;
             }

@@ -18,13 +18,23 @@ impl Plan {
     /// Plans a graph for inputs of these shapes. The graph must be sorted, and hold no composite
     /// operators.
     pub fn new(graph: &Graph, input_shapes: &[&[usize]]) -> Result<Self> {
-        ensure!(input_shapes.len() == graph.inputs.len(), "the graph takes {} inputs", graph.inputs.len());
+        ensure!(
+            input_shapes.len() == graph.inputs.len(),
+            "the graph takes {} inputs",
+            graph.inputs.len()
+        );
         let mut planner = Planner::default();
         let mut inputs = Vec::new();
         for (info, shape) in graph.inputs.iter().zip(input_shapes) {
             let name = &info.name;
-            ensure!(info.accepts(shape), "'{name}' has shape {shape:?}, but the model takes {}", info.show_shape());
-            let dtype = info.dtype.with_context(|| format!("the input '{name}' is not a tensor"))?;
+            ensure!(
+                info.accepts(shape),
+                "'{name}' has shape {shape:?}, but the model takes {}",
+                info.show_shape()
+            );
+            let dtype = info
+                .dtype
+                .with_context(|| format!("the input '{name}' is not a tensor"))?;
             inputs.push(planner.add_source(name, Fact::fixed(dtype, shape)));
         }
         for (name, stored) in &graph.initializers {
@@ -33,10 +43,24 @@ impl Plan {
         for node in &graph.nodes {
             planner.add_node(node)?;
         }
-        let slot =
-            |name| planner.slots.get(name).copied().with_context(|| format!("nothing makes the output '{name}'"));
-        let outputs = graph.output_names().into_iter().map(slot).collect::<Result<_>>()?;
-        let mut plan = Self { values: planner.values, inputs, steps: planner.steps, outputs };
+        let slot = |name| {
+            planner
+                .slots
+                .get(name)
+                .copied()
+                .with_context(|| format!("nothing makes the output '{name}'"))
+        };
+        let outputs = graph
+            .output_names()
+            .into_iter()
+            .map(slot)
+            .collect::<Result<_>>()?;
+        let mut plan = Self {
+            values: planner.values,
+            inputs,
+            steps: planner.steps,
+            outputs,
+        };
         plan.mark_liveness();
         check_largest_result(&plan)?;
         Ok(plan)
@@ -46,15 +70,33 @@ impl Plan {
 /// Fails if the plan's largest result cannot be allocated, which while running would abort the
 /// process.
 fn check_largest_result(plan: &Plan) -> Result<()> {
-    let bytes = |fact: &Fact| fact.count().unwrap_or(0).saturating_mul(fact.dtype.bits().div_ceil(8));
-    let results = plan.steps.iter().flat_map(|step| step.results.iter().map(move |&slot| (step, &plan.values[slot])));
+    let bytes = |fact: &Fact| {
+        fact.count()
+            .unwrap_or(0)
+            .saturating_mul(fact.dtype.bits().div_ceil(8))
+    };
+    let results = plan.steps.iter().flat_map(|step| {
+        step.results
+            .iter()
+            .map(move |&slot| (step, &plan.values[slot]))
+    });
     // Reversed, so that the message names the first of equal results.
-    let Some((step, largest)) = results.rev().max_by_key(|(_, fact)| bytes(fact)) else { return Ok(()) };
+    let Some((step, largest)) = results.rev().max_by_key(|(_, fact)| bytes(fact)) else {
+        return Ok(());
+    };
     if bytes(largest) < LARGE_BYTES || can_reserve(bytes(largest)) {
         return Ok(());
     }
-    let result = format!("{}: its result of shape {}", step.node.describe(), show_dims(&largest.shape));
-    Err(OutOfMemory(format!("{result} takes {} MiB, which does not fit in memory", bytes(largest) >> 20)).into())
+    let result = format!(
+        "{}: its result of shape {}",
+        step.node.describe(),
+        show_dims(&largest.shape)
+    );
+    Err(OutOfMemory(format!(
+        "{result} takes {} MiB, which does not fit in memory",
+        bytes(largest) >> 20
+    ))
+    .into())
 }
 
 /// A plan in the making.
@@ -95,7 +137,12 @@ impl<'a> Planner<'a> {
             return Ok(());
         }
         let is_folded = results.iter().all(|fact| fact.value.is_some());
-        let results = node.outputs.iter().zip(results).map(|(name, fact)| self.add_value(name, fact)).collect();
+        let results = node
+            .outputs
+            .iter()
+            .zip(results)
+            .map(|(name, fact)| self.add_value(name, fact))
+            .collect();
         if !is_folded {
             self.steps.push(Step::new(node.clone(), operands, results));
         }
@@ -119,8 +166,17 @@ mod tests {
     fn graph(build: impl Fn(&Builder) -> String) -> Graph {
         let builder = Builder::default();
         let output = ValueInfo::new(&build(&builder), DType::Float32, []);
-        let input = ValueInfo::new("x", DType::Float32, [Extent::Named("batch".into()), Extent::Fixed(6)]);
-        Graph { nodes: builder.take_nodes(), inputs: vec![input], outputs: vec![output], ..Graph::default() }
+        let input = ValueInfo::new(
+            "x",
+            DType::Float32,
+            [Extent::Named("batch".into()), Extent::Fixed(6)],
+        );
+        Graph {
+            nodes: builder.take_nodes(),
+            inputs: vec![input],
+            outputs: vec![output],
+            ..Graph::default()
+        }
     }
 
     fn kinds(plan: &Plan) -> Vec<String> {
@@ -131,7 +187,10 @@ mod tests {
     fn shape_arithmetic_identities_and_values_used_only_for_their_shape_leave_no_step() {
         let graph = graph(|b| {
             let rows = b.mul(&b.dim(&b.op("Exp", &["x"]), 0), &b.int(2));
-            b.reshape_to(&b.sum_like(&b.op("Relu", &["x"]), "x"), &[&rows, &b.ints(&[-1])])
+            b.reshape_to(
+                &b.sum_like(&b.op("Relu", &["x"]), "x"),
+                &[&rows, &b.ints(&[-1])],
+            )
         });
         let plan = Plan::new(&graph, &[&[5, 6]]).unwrap();
         assert_eq!(kinds(&plan), ["Relu", "Reshape"]);
@@ -140,8 +199,18 @@ mod tests {
 
     #[test]
     fn a_value_dies_at_its_last_use_only() {
-        let plan = Plan::new(&graph(|b| b.add(&b.op("Relu", &["x"]), &b.mul("x", "x"))), &[&[1, 6]]).unwrap();
-        let last_uses = |step: &Step| step.operands.iter().flatten().map(|operand| operand.is_last_use).collect();
+        let plan = Plan::new(
+            &graph(|b| b.add(&b.op("Relu", &["x"]), &b.mul("x", "x"))),
+            &[&[1, 6]],
+        )
+        .unwrap();
+        let last_uses = |step: &Step| {
+            step.operands
+                .iter()
+                .flatten()
+                .map(|operand| operand.is_last_use)
+                .collect()
+        };
         assert_eq!(
             plan.steps.iter().map(last_uses).collect::<Vec<Vec<_>>>(),
             [&[false][..], &[false, true], &[true, true]]
@@ -155,15 +224,28 @@ mod tests {
             b.define("gradient", &b.op("Neg", &[&shared]));
             b.op("Exp", &[&shared])
         });
-        graph.outputs.push(ValueInfo::new("gradient", DType::Float32, []));
+        graph
+            .outputs
+            .push(ValueInfo::new("gradient", DType::Float32, []));
         let mut plan = Plan::new(&graph, &[&[1, 6]]).unwrap();
         plan.mark_backward(|output| output == 1);
-        assert_eq!(plan.steps.iter().map(|step| step.is_backward).collect::<Vec<_>>(), [false, true, false]);
+        assert_eq!(
+            plan.steps
+                .iter()
+                .map(|step| step.is_backward)
+                .collect::<Vec<_>>(),
+            [false, true, false]
+        );
     }
 
     #[test]
     fn inputs_must_have_their_declared_shapes() {
-        let error = Plan::new(&graph(|b| b.op("Relu", &["x"])), &[&[2, 7]]).err().unwrap();
-        assert_eq!(error.to_string(), "'x' has shape [2, 7], but the model takes [batch, 6]");
+        let error = Plan::new(&graph(|b| b.op("Relu", &["x"])), &[&[2, 7]])
+            .err()
+            .unwrap();
+        assert_eq!(
+            error.to_string(),
+            "'x' has shape [2, 7], but the model takes [batch, 6]"
+        );
     }
 }

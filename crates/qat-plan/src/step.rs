@@ -33,7 +33,10 @@ pub struct Operand {
 impl Operand {
     /// Returns an operand that is not known to be a last use.
     pub(crate) fn new(slot: Slot) -> Self {
-        Self { slot, is_last_use: false }
+        Self {
+            slot,
+            is_last_use: false,
+        }
     }
 }
 
@@ -83,9 +86,23 @@ pub struct Levels {
 }
 
 impl Step {
-    pub(crate) fn new(node: Node, operands: impl IntoIterator<Item = Option<Slot>>, results: Vec<Slot>) -> Self {
-        let operands = operands.into_iter().map(|slot| slot.map(Operand::new)).collect();
-        Self { node, fused: None, operands, wanted: vec![true; results.len()], results, is_backward: false }
+    pub(crate) fn new(
+        node: Node,
+        operands: impl IntoIterator<Item = Option<Slot>>,
+        results: Vec<Slot>,
+    ) -> Self {
+        let operands = operands
+            .into_iter()
+            .map(|slot| slot.map(Operand::new))
+            .collect();
+        Self {
+            node,
+            fused: None,
+            operands,
+            wanted: vec![true; results.len()],
+            results,
+            is_backward: false,
+        }
     }
 
     /// Returns the value that is the operand at this position, if there is one.
@@ -127,7 +144,11 @@ impl Step {
 
     /// Makes the step run a chain, with the chain's reads as operands and its writes as results.
     pub(crate) fn set_chain(&mut self, chain: Chain) {
-        self.operands = chain.reads.iter().map(|read| Some(Operand::new(read.slot))).collect();
+        self.operands = chain
+            .reads
+            .iter()
+            .map(|read| Some(Operand::new(read.slot)))
+            .collect();
         self.take_results_from(&chain);
         self.fused = Some(Fused::Chain(chain));
     }
@@ -135,10 +156,20 @@ impl Step {
     /// Makes the step run a layer. After the node's own operands come the quantizers' scales and
     /// zero points, and then the epilogue's reads.
     pub(crate) fn set_layer(&mut self, layer: Layer) {
-        let parameters = layer.levels.iter().flatten().flat_map(|levels| [levels.scale, levels.zero_point]);
-        let reads = layer.epilogue.reads.iter().map(|read| read.slot).filter(|&slot| slot != layer.raw);
+        let parameters = layer
+            .levels
+            .iter()
+            .flatten()
+            .flat_map(|levels| [levels.scale, levels.zero_point]);
+        let reads = layer
+            .epilogue
+            .reads
+            .iter()
+            .map(|read| read.slot)
+            .filter(|&slot| slot != layer.raw);
         self.operands.truncate(layer.own_operands);
-        self.operands.extend(parameters.chain(reads).map(|slot| Some(Operand::new(slot))));
+        self.operands
+            .extend(parameters.chain(reads).map(|slot| Some(Operand::new(slot))));
         self.take_results_from(&layer.epilogue);
         self.fused = Some(Fused::Layer(layer));
     }

@@ -28,7 +28,11 @@ impl Uses {
             }
         }
         readers.iter_mut().for_each(Vec::dedup);
-        Self { makers, readers, is_output: plan.output_flags() }
+        Self {
+            makers,
+            readers,
+            is_output: plan.output_flags(),
+        }
     }
 
     /// Returns the one step that reads a value, if nothing else needs it.

@@ -44,7 +44,13 @@ impl<'a> Ranges<'a> {
         let [low, high] = self.limits.get(name).copied().unwrap_or([0.0, 1.0]);
         let fit = match quantizer.range {
             RangeRule::Fixed(fit) => fit,
-            _ => usable_fit(grid.covering(low, high), &grid, quantizer, float.float_type(name), target),
+            _ => usable_fit(
+                grid.covering(low, high),
+                &grid,
+                quantizer,
+                float.float_type(name),
+                target,
+            ),
         };
         self.fits.insert(name, fit);
         Ok(())
@@ -76,7 +82,9 @@ impl Observed<'_> {
         let [low, high] = extremes(&values);
         self.limits = [self.limits[0].min(low), self.limits[1].max(high)];
         // Unlike `any`, this vectorizes.
-        let has_nan = values.iter().fold(false, |found, value| found | value.is_nan());
+        let has_nan = values
+            .iter()
+            .fold(false, |found, value| found | value.is_nan());
         if has_nan {
             Some("NaN")
         } else if self.limits[1].is_infinite() || (self.limits[0].is_infinite() && !self.is_score) {
@@ -101,7 +109,13 @@ pub fn calibrate<'a>(
         if matches!(quantizer.range, RangeRule::Calibrated { .. }) {
             let is_score = placement.scores.contains(name);
             let method = rules.method_for(quantizer.dtype);
-            observed.push(Observed { name, is_score, limits: [0.0; 2], method, histogram: None });
+            observed.push(Observed {
+                name,
+                is_score,
+                limits: [0.0; 2],
+                method,
+                histogram: None,
+            });
         }
     }
     if !observed.is_empty() {
@@ -114,16 +128,36 @@ pub fn calibrate<'a>(
                 ranges.samples
             ));
         }
-        observe(&mut observed, Runner { data: &runner.data.sample(count, ranges.samples), ..runner })?;
+        observe(
+            &mut observed,
+            Runner {
+                data: &runner.data.sample(count, ranges.samples),
+                ..runner
+            },
+        )?;
 
         let fit = |seen: &Observed<'a>| {
             let quantizer = &placement.activations[seen.name];
-            Ok((seen.name, fit_activation(seen, quantizer, float, rules.target)?))
+            Ok((
+                seen.name,
+                fit_activation(seen, quantizer, float, rules.target)?,
+            ))
         };
-        ranges.fits = runner.device.install(|| observed.par_iter().map(fit).collect::<Result<_>>())?;
-        ranges.limits = observed.iter().map(|seen| (seen.name, seen.limits)).collect();
-        if let Some(dead) = observed.iter().find(|seen| seen.limits == [0.0, 0.0] && !seen.is_score) {
-            ranges.notices.push(format!("'{}' is 0 for all calibration data, so its range is a guess", dead.name));
+        ranges.fits = runner
+            .device
+            .install(|| observed.par_iter().map(fit).collect::<Result<_>>())?;
+        ranges.limits = observed
+            .iter()
+            .map(|seen| (seen.name, seen.limits))
+            .collect();
+        if let Some(dead) = observed
+            .iter()
+            .find(|seen| seen.limits == [0.0, 0.0] && !seen.is_score)
+        {
+            ranges.notices.push(format!(
+                "'{}' is 0 for all calibration data, so its range is a guess",
+                dead.name
+            ));
         }
         for masked in observed.iter().filter(|seen| seen.is_masked()) {
             placement.leave_masked(masked.name);
@@ -135,14 +169,22 @@ pub fn calibrate<'a>(
 
 /// Adds the fits that the target prescribes, and drops the quantizers that shared the range of a
 /// masked value. In the graph's order, a value comes after the one whose range it shares.
-fn settle_unmeasured<'a>(float: &FloatGraph<'a>, placement: &mut Placement<'a>, ranges: &mut Ranges<'a>) {
+fn settle_unmeasured<'a>(
+    float: &FloatGraph<'a>,
+    placement: &mut Placement<'a>,
+    ranges: &mut Ranges<'a>,
+) {
     for name in float.graph.nodes.iter().flat_map(|node| &node.outputs) {
-        let Some(quantizer) = placement.activations.get(name.as_str()) else { continue };
+        let Some(quantizer) = placement.activations.get(name.as_str()) else {
+            continue;
+        };
         match quantizer.range {
             RangeRule::Fixed(fit) => {
                 ranges.fits.insert(name, fit);
             }
-            RangeRule::SameAs(input) if !placement.activations.contains_key(input) => placement.leave_masked(name),
+            RangeRule::SameAs(input) if !placement.activations.contains_key(input) => {
+                placement.leave_masked(name)
+            }
             _ => {}
         }
     }
@@ -152,12 +194,21 @@ fn settle_unmeasured<'a>(float: &FloatGraph<'a>, placement: &mut Placement<'a>, 
 /// there are.
 ///
 /// It looks at all samples if they are in memory, and otherwise at those that calibration takes.
-fn check_data(runner: Runner, placement: &Placement, max_samples: usize, notices: &mut Vec<String>) -> Result<usize> {
+fn check_data(
+    runner: Runner,
+    placement: &Placement,
+    max_samples: usize,
+    notices: &mut Vec<String>,
+) -> Result<usize> {
     let inputs = &runner.working.graph.inputs;
     let all = runner.data.select(inputs)?;
     let count = all.count()?;
     let origin = all.origin();
-    let checked = if all.is_loaded() { all.clone() } else { runner.data.sample(count, max_samples).select(inputs)? };
+    let checked = if all.is_loaded() {
+        all.clone()
+    } else {
+        runner.data.sample(count, max_samples).select(inputs)?
+    };
     let checked_count = checked.count()?;
 
     let first = checked.batch(&[0])?;
@@ -168,17 +219,24 @@ fn check_data(runner: Runner, placement: &Placement, max_samples: usize, notices
         for (input, tensor) in inputs.iter().zip(&sample) {
             let name = &input.name;
             let values = tensor.to_f32();
-            let is_mask = |value: f32| value == f32::NEG_INFINITY && placement.scores.contains(name.as_str());
-            if let Some(bad) = values.iter().find(|&&value| !value.is_finite() && !is_mask(value)) {
+            let is_mask =
+                |value: f32| value == f32::NEG_INFINITY && placement.scores.contains(name.as_str());
+            if let Some(bad) = values
+                .iter()
+                .find(|&&value| !value.is_finite() && !is_mask(value))
+            {
                 bail!(ErrorKind::InvalidData.error(format!(
                     "{origin}: sample {} of '{name}' holds {bad}; calibration needs finite data",
                     checked.row_in_file(row)
                 )));
             }
-            varies_within_sample = varies_within_sample || values.iter().any(|value| *value != values[0]);
+            varies_within_sample =
+                varies_within_sample || values.iter().any(|value| *value != values[0]);
         }
         varies_between_samples = varies_between_samples || sample != first;
-        runner.monitor.progress(Stage::CheckingData, row + 1, checked_count)?;
+        runner
+            .monitor
+            .progress(Stage::CheckingData, row + 1, checked_count)?;
     }
     let are_all_alike = checked_count > 1 && !varies_between_samples;
     if are_all_alike || (count == 1 && !varies_within_sample) {
@@ -193,9 +251,21 @@ fn check_data(runner: Runner, placement: &Placement, max_samples: usize, notices
 /// Runs the model on all of the runner's data, to find the limits and fill the histograms.
 fn observe(observed: &mut [Observed], runner: Runner) -> Result<()> {
     let names: Vec<&str> = observed.iter().map(|seen| seen.name).collect();
-    let Runner { working, data, device, monitor } = runner;
+    let Runner {
+        working,
+        data,
+        device,
+        monitor,
+    } = runner;
     let mut probe = Probe::with_facts(working.graph, working.facts, &names, data, device)?;
-    let passes = if observed.iter().all(|seen| seen.method == Calibration::MinMax) { 1 } else { 2 };
+    let passes = if observed
+        .iter()
+        .all(|seen| seen.method == Calibration::MinMax)
+    {
+        1
+    } else {
+        2
+    };
     let progress = Progress::new(monitor, Stage::Calibrating, passes);
 
     probe.for_each(1, &progress, |row, tensors| {
@@ -212,37 +282,61 @@ fn observe(observed: &mut [Observed], runner: Runner) -> Result<()> {
         Ok(())
     })?;
 
-    for seen in observed.iter_mut().filter(|seen| seen.method != Calibration::MinMax && !seen.is_masked()) {
+    for seen in observed
+        .iter_mut()
+        .filter(|seen| seen.method != Calibration::MinMax && !seen.is_masked())
+    {
         seen.histogram = Some(Histogram::new(seen.limits));
     }
     if observed.iter().all(|seen| seen.histogram.is_none()) {
         return Ok(());
     }
     probe.for_each(1, &progress, |_, tensors| {
-        observed.par_iter_mut().zip(&tensors).for_each(|(seen, tensor)| {
-            if let Some(histogram) = &mut seen.histogram {
-                histogram.add(&tensor.to_f32());
-            }
-        });
+        observed
+            .par_iter_mut()
+            .zip(&tensors)
+            .for_each(|(seen, tensor)| {
+                if let Some(histogram) = &mut seen.histogram {
+                    histogram.add(&tensor.to_f32());
+                }
+            });
         Ok(())
     })
 }
 
 /// Returns the scale and zero point for what was seen of an activation.
-fn fit_activation(seen: &Observed, quantizer: &ActivationQuantizer, float: &FloatGraph, target: Target) -> Result<Fit> {
+fn fit_activation(
+    seen: &Observed,
+    quantizer: &ActivationQuantizer,
+    float: &FloatGraph,
+    target: Target,
+) -> Result<Fit> {
     let grid = activation_grid(quantizer.dtype, target)?;
     let fit = match &seen.histogram {
         Some(histogram) => histogram.fit(&grid, seen.method),
         None => grid.covering(seen.limits[0], seen.limits[1]),
     };
-    Ok(usable_fit(fit, &grid, quantizer, float.float_type(seen.name), target))
+    Ok(usable_fit(
+        fit,
+        &grid,
+        quantizer,
+        float.float_type(seen.name),
+        target,
+    ))
 }
 
 /// Returns the levels for an activation of this type. TensorRT and float8 need a zero point of 0.
 fn activation_grid(dtype: DType, target: Target) -> Result<Grid> {
     let spec = QuantSpec::per_tensor(dtype)?;
     let is_symmetric = target == Target::TensorRt || !dtype.is_integer();
-    Ok(if is_symmetric { Grid::symmetric(spec) } else { Grid { spec, zero_point: None } })
+    Ok(if is_symmetric {
+        Grid::symmetric(spec)
+    } else {
+        Grid {
+            spec,
+            zero_point: None,
+        }
+    })
 }
 
 /// Adjusts a scale so that the file can hold it and the engine takes it, and so that the top of the
@@ -255,15 +349,29 @@ fn usable_fit(
     target: Target,
 ) -> Fit {
     let float_type = float_type.unwrap_or(DType::Float32);
-    let measured = if fit.scale > 0.0 { fit.scale } else { 1.0 / grid.steps() };
-    let mut fit = Fit { scale: storable(measured.max(min_scale(grid, target)), float_type), ..fit };
+    let measured = if fit.scale > 0.0 {
+        fit.scale
+    } else {
+        1.0 / grid.steps()
+    };
+    let mut fit = Fit {
+        scale: storable(measured.max(min_scale(grid, target)), float_type),
+        ..fit
+    };
     if let RangeRule::Calibrated { ceiling } = quantizer.range
         && grid.ends(fit)[1] > ceiling
     {
         let nearest = storable(ceiling / grid.steps(), float_type);
-        let below =
-            if float_type == DType::Float16 { storable(nearest * 0.999, float_type) } else { nearest.next_down() };
-        fit.scale = if nearest * grid.steps() > ceiling { below } else { nearest };
+        let below = if float_type == DType::Float16 {
+            storable(nearest * 0.999, float_type)
+        } else {
+            nearest.next_down()
+        };
+        fit.scale = if nearest * grid.steps() > ceiling {
+            below
+        } else {
+            nearest
+        };
     }
     fit
 }

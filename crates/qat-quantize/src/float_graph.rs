@@ -57,7 +57,9 @@ impl<'a> FloatGraph<'a> {
 
     /// Returns the input of a node at this position, if it is a float constant with any elements.
     pub fn weight(&self, node: &Node, index: usize) -> Option<&'a Tensor> {
-        let name = node.input(index).filter(|name| self.float_type(name).is_some())?;
+        let name = node
+            .input(index)
+            .filter(|name| self.float_type(name).is_some())?;
         self.constant(name).filter(|weight| !weight.is_empty())
     }
 
@@ -76,7 +78,8 @@ impl<'a> FloatGraph<'a> {
             Some(name) => self.constant(name)?.to_f32().first().copied(),
             None => Some(node.float(attribute).unwrap_or(default)),
         };
-        let is_rectifier = node.is("Relu") || (node.is("Clip") && bound(1, "min", f32::MIN)? == 0.0);
+        let is_rectifier =
+            node.is("Relu") || (node.is("Clip") && bound(1, "min", f32::MIN)? == 0.0);
         if !is_rectifier {
             return None;
         }

@@ -23,8 +23,14 @@ impl InlinedGraph {
     /// `conditions` has the condition of each If by its first output. `ends` are the values that a
     /// loss may read.
     pub fn new(source: &Graph, conditions: &HashMap<String, bool>, ends: &[&str]) -> Self {
-        let graph = Graph { nodes: Vec::new(), ..source.clone() };
-        let mut inlined = Self { graph, taken_branches: HashMap::new() };
+        let graph = Graph {
+            nodes: Vec::new(),
+            ..source.clone()
+        };
+        let mut inlined = Self {
+            graph,
+            taken_branches: HashMap::new(),
+        };
         inlined.add_nodes(source, conditions, &mut source.defined_names().collect());
         let outputs = source.output_names();
         inlined.keep_names(ends.iter().copied().filter(|name| !outputs.contains(name)));
@@ -33,11 +39,20 @@ impl InlinedGraph {
 
     /// Makes these values outputs, so that they keep their names.
     fn keep_names<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) {
-        self.graph.outputs.extend(names.into_iter().map(|name| ValueInfo::new(name, DType::Float32, [])));
+        self.graph.outputs.extend(
+            names
+                .into_iter()
+                .map(|name| ValueInfo::new(name, DType::Float32, [])),
+        );
     }
 
     /// Appends the nodes of a graph or branch. `defined` collects the names that are in use.
-    fn add_nodes<'a>(&mut self, graph: &'a Graph, conditions: &HashMap<String, bool>, defined: &mut HashSet<&'a str>) {
+    fn add_nodes<'a>(
+        &mut self,
+        graph: &'a Graph,
+        conditions: &HashMap<String, bool>,
+        defined: &mut HashSet<&'a str>,
+    ) {
         for node in &graph.nodes {
             let Some((attribute, branch)) = taken_branch(node, conditions) else {
                 self.graph.nodes.push(node.clone());
@@ -53,7 +68,8 @@ impl InlinedGraph {
                 self.graph.nodes.push(node.clone());
                 continue;
             }
-            self.taken_branches.insert(node.outputs[0].clone(), attribute);
+            self.taken_branches
+                .insert(node.outputs[0].clone(), attribute);
             self.graph.initializers.extend(branch.initializers.clone());
             self.add_nodes(branch, conditions, defined);
 
@@ -62,7 +78,9 @@ impl InlinedGraph {
             self.keep_names(without_branch.reads());
             self.keep_names(branch.output_names());
             for (inner, outer) in branch.output_names().into_iter().zip(&node.outputs) {
-                self.graph.nodes.push(Node::new(BRANCH_OUTPUT, &[inner], &[outer]));
+                self.graph
+                    .nodes
+                    .push(Node::new(BRANCH_OUTPUT, &[inner], &[outer]));
             }
         }
     }
@@ -70,11 +88,18 @@ impl InlinedGraph {
 
 /// Returns the name of the attribute and the branch that a node takes, if it is an If whose
 /// condition is known.
-fn taken_branch<'a>(node: &'a Node, conditions: &HashMap<String, bool>) -> Option<(&'static str, &'a Graph)> {
+fn taken_branch<'a>(
+    node: &'a Node,
+    conditions: &HashMap<String, bool>,
+) -> Option<(&'static str, &'a Graph)> {
     if !node.is("If") {
         return None;
     }
-    let attribute = if *conditions.get(node.output(0)?)? { "then_branch" } else { "else_branch" };
+    let attribute = if *conditions.get(node.output(0)?)? {
+        "then_branch"
+    } else {
+        "else_branch"
+    };
     match node.attribute(attribute)? {
         AttributeValue::Graph(branch) => Some((attribute, branch)),
         _ => None,
@@ -83,5 +108,7 @@ fn taken_branch<'a>(node: &'a Node, conditions: &HashMap<String, bool>) -> Optio
 
 /// Whether any subgraph of the node has a layer, at any depth.
 pub fn has_nested_layers(node: &Node) -> bool {
-    node.subgraphs().flat_map(Graph::with_nested).any(|graph| graph.nodes.iter().any(is_layer))
+    node.subgraphs()
+        .flat_map(Graph::with_nested)
+        .any(|graph| graph.nodes.iter().any(is_layer))
 }

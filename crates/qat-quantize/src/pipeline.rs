@@ -51,9 +51,15 @@ pub fn is_quantized(model: &Model) -> bool {
 fn first_quantized_node(model: &Model) -> Option<&Node> {
     // The first part matches both QuantizeLinear and DequantizeLinear.
     const NAME_PARTS: [&str; 4] = ["uantizeLinear", "QLinear", "Integer", "MatMulNBits"];
-    let in_graphs = model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes);
+    let in_graphs = model
+        .graph
+        .with_nested()
+        .into_iter()
+        .flat_map(|graph| &graph.nodes);
     let in_functions = model.functions.iter().flat_map(|function| &function.nodes);
-    in_graphs.chain(in_functions).find(|node| NAME_PARTS.iter().any(|part| node.op_type.contains(part)))
+    in_graphs
+        .chain(in_functions)
+        .find(|node| NAME_PARTS.iter().any(|part| node.op_type.contains(part)))
 }
 
 /// Turns a float model into a QDQ model for `options.target`, calibrating on `data`.
@@ -77,7 +83,9 @@ pub fn quantize(
     let missing_kernels = rules.missing_kernels();
     let mut notices = Vec::new();
     if let Some(reason) = &missing_kernels {
-        notices.push(format!("{reason}, so it computes such layers in float on the rounded values"));
+        notices.push(format!(
+            "{reason}, so it computes such layers in float on the rounded values"
+        ));
     }
 
     let prepared = prepare(&float.with_scope(&options.scope()), &rules, &mut notices)?;
@@ -88,7 +96,11 @@ pub fn quantize(
     notices.extend_from_slice(&working.normalized.notices);
     notices.extend(float_parts.notices);
 
-    let ends: Vec<&str> = results.iter().map(|(name, _)| name.as_str()).chain(working.graph.output_names()).collect();
+    let ends: Vec<&str> = results
+        .iter()
+        .map(|(name, _)| name.as_str())
+        .chain(working.graph.output_names())
+        .collect();
     let inlined = InlinedGraph::new(&model.graph, &working.normalized.conditions, &ends);
     let float = FloatGraph::new(&inlined.graph, working, &prepared.facts);
     let mut placement = place(&float, &rules, &float_parts.nodes)?;
@@ -100,11 +112,22 @@ pub fn quantize(
         )
     );
 
-    let runner = Runner { working, data, device, monitor };
+    let runner = Runner {
+        working,
+        data,
+        device,
+        monitor,
+    };
     let mut ranges = calibrate(&float, &mut placement, &rules, runner)?;
     let weight_fits = WeightFits::default();
     let opset = model.opset().unwrap_or(0);
-    let check = SensitivityCheck { float: &float, rules: &rules, weight_fits: &weight_fits, runner, opset };
+    let check = SensitivityCheck {
+        float: &float,
+        rules: &rules,
+        weight_fits: &weight_fits,
+        runner,
+        opset,
+    };
     let of_check = check.run(&results, &mut placement, &mut ranges)?;
     notices.extend_from_slice(&ranges.notices);
     notices.extend_from_slice(&placement.notices);
@@ -119,9 +142,18 @@ pub fn quantize(
         weight_fits: &weight_fits,
     };
     let graph = device.install(|| write(&model.graph, input))?;
-    let written = prepared.analyzed.with_source(Model { graph, ..model.clone() });
+    let written = prepared.analyzed.with_source(Model {
+        graph,
+        ..model.clone()
+    });
 
-    let adapted = EngineAdapter { options, data, device, monitor }.adapt(&written, None)?;
+    let adapted = EngineAdapter {
+        options,
+        data,
+        device,
+        monitor,
+    }
+    .adapt(&written, None)?;
     notices.extend(adapted.notices);
     let mut model = adapted.model.source().clone();
     choose_encoding(&mut model);
@@ -139,7 +171,10 @@ pub fn quantize(
 /// Keeps the model in one file if that can hold it, wherever the float model kept its tensors.
 fn choose_encoding(model: &mut Model) {
     let constants = &mut model.graph.initializers;
-    let total_bytes: usize = constants.values().map(|stored| stored.tensor.bytes().len()).sum();
+    let total_bytes: usize = constants
+        .values()
+        .map(|stored| stored.tensor.bytes().len())
+        .sum();
     for stored in constants.values_mut() {
         if total_bytes > MAX_INLINE_BYTES && stored.tensor.bytes().len() > MAX_SMALL_TENSOR_BYTES {
             stored.encoding = Encoding::External;
@@ -170,14 +205,20 @@ mod tests {
             assert!(done <= total, "{stage}: {done} of {total}");
             let mut stages = self.stages.borrow_mut();
             stages.push(stage);
-            ensure!(stages.len() != self.cancel_at, ErrorKind::Cancelled.error("cancelled"));
+            ensure!(
+                stages.len() != self.cancel_at,
+                ErrorKind::Cancelled.error("cancelled")
+            );
             Ok(())
         }
     }
 
     fn varied(shape: &[usize]) -> Tensor {
         let count: usize = shape.iter().product();
-        Tensor::from_f32(shape, (0..count).map(|index| (index as f32 * 1.7).sin()).collect())
+        Tensor::from_f32(
+            shape,
+            (0..count).map(|index| (index as f32 * 1.7).sin()).collect(),
+        )
     }
 
     fn one_layer() -> AnalyzedModel {
@@ -185,16 +226,31 @@ mod tests {
         let mut graph = Graph {
             inputs: vec![ValueInfo::new("x", DType::Float32, rows_of(16))],
             outputs: vec![ValueInfo::new("y", DType::Float32, rows_of(2))],
-            nodes: vec![Node { name: "layer".into(), ..Node::new("MatMul", &["x", "w"], &["y"]) }],
+            nodes: vec![Node {
+                name: "layer".into(),
+                ..Node::new("MatMul", &["x", "w"], &["y"])
+            }],
             ..Graph::default()
         };
         graph.set_constant("w", varied(&[16, 2]));
-        Model { ir_version: 10, opsets: vec![(String::new(), 21)], graph, ..Model::default() }.into()
+        Model {
+            ir_version: 10,
+            opsets: vec![(String::new(), 21)],
+            graph,
+            ..Model::default()
+        }
+        .into()
     }
 
     fn run(samples: Tensor, options: &QuantizeOptions, monitor: &dyn Monitor) -> Result<Quantized> {
         let data = Dataset::from_arrays(vec![("x".into(), samples)]);
-        quantize(&one_layer(), &data, &Device::cpu(Some(1))?, options, monitor)
+        quantize(
+            &one_layer(),
+            &data,
+            &Device::cpu(Some(1))?,
+            options,
+            monitor,
+        )
     }
 
     fn kind_of_failure(outcome: Result<Quantized>) -> Option<ErrorKind> {
@@ -204,18 +260,37 @@ mod tests {
     #[test]
     fn every_report_of_progress_can_cancel() {
         // Blocks leave the activations float, so the engine's own rounding is tried instead.
-        let in_blocks = QuantizeOptions { granularity: Granularity::PerBlock(16), ..QuantizeOptions::default() };
+        let in_blocks = QuantizeOptions {
+            granularity: Granularity::PerBlock(16),
+            ..QuantizeOptions::default()
+        };
         let cases = [
-            (QuantizeOptions::default(), vec![Stage::CheckingData, Stage::Calibrating, Stage::CheckingOutputs]),
+            (
+                QuantizeOptions::default(),
+                vec![
+                    Stage::CheckingData,
+                    Stage::Calibrating,
+                    Stage::CheckingOutputs,
+                ],
+            ),
             (in_blocks, vec![Stage::CheckingOutputs]),
         ];
         for (options, expected_stages) in cases {
-            let never = Canceller { cancel_at: 0, stages: RefCell::default() };
+            let never = Canceller {
+                cancel_at: 0,
+                stages: RefCell::default(),
+            };
             run(varied(&[3, 16]), &options, &never).unwrap();
             let mut stages = never.stages.take();
             for cancel_at in 1..=stages.len() {
-                let monitor = Canceller { cancel_at, stages: RefCell::default() };
-                assert_eq!(kind_of_failure(run(varied(&[3, 16]), &options, &monitor)), Some(ErrorKind::Cancelled));
+                let monitor = Canceller {
+                    cancel_at,
+                    stages: RefCell::default(),
+                };
+                assert_eq!(
+                    kind_of_failure(run(varied(&[3, 16]), &options, &monitor)),
+                    Some(ErrorKind::Cancelled)
+                );
                 assert_eq!(monitor.stages.take().len(), cancel_at);
             }
             stages.dedup();
@@ -225,13 +300,25 @@ mod tests {
 
     #[test]
     fn bad_options_and_bad_data_have_their_kinds() {
-        let misspelt = QuantizeOptions { exclude: vec!["lyaer".into()], ..QuantizeOptions::default() };
-        let no_samples = QuantizeOptions { calibration_samples: 0, ..QuantizeOptions::default() };
+        let misspelt = QuantizeOptions {
+            exclude: vec!["lyaer".into()],
+            ..QuantizeOptions::default()
+        };
+        let no_samples = QuantizeOptions {
+            calibration_samples: 0,
+            ..QuantizeOptions::default()
+        };
         for options in [misspelt, no_samples] {
-            assert_eq!(kind_of_failure(run(varied(&[3, 16]), &options, &Silent)), Some(ErrorKind::InvalidOption));
+            assert_eq!(
+                kind_of_failure(run(varied(&[3, 16]), &options, &Silent)),
+                Some(ErrorKind::InvalidOption)
+            );
         }
         let infinite = Tensor::from_f32(&[1, 16], vec![f32::INFINITY; 16]);
-        assert_eq!(kind_of_failure(run(infinite, &QuantizeOptions::default(), &Silent)), Some(ErrorKind::InvalidData));
+        assert_eq!(
+            kind_of_failure(run(infinite, &QuantizeOptions::default(), &Silent)),
+            Some(ErrorKind::InvalidData)
+        );
     }
 
     #[test]
@@ -239,6 +326,9 @@ mod tests {
         let float = one_layer();
         let options = QuantizeOptions::default();
         let prepared = prepare(&float, &Rules::new(&options).unwrap(), &mut Vec::new()).unwrap();
-        assert!(std::ptr::eq(float.normalized().unwrap(), prepared.analyzed.normalized().unwrap()));
+        assert!(std::ptr::eq(
+            float.normalized().unwrap(),
+            prepared.analyzed.normalized().unwrap()
+        ));
     }
 }

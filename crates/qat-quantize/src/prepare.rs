@@ -26,7 +26,11 @@ pub struct PreparedModel {
 
 /// Flattens the model, raises its opset as far as the quantizers need, names its layers and folds
 /// its BatchNormalization. Adds to `notices` what the user should know.
-pub fn prepare(float: &AnalyzedModel, rules: &Rules, notices: &mut Vec<String>) -> Result<PreparedModel> {
+pub fn prepare(
+    float: &AnalyzedModel,
+    rules: &Rules,
+    notices: &mut Vec<String>,
+) -> Result<PreparedModel> {
     let mut opset = rules.min_opset();
     if computes_in_float16(float.source())? {
         opset = opset.max(FLOAT16_SCALE_OPSET);
@@ -34,7 +38,9 @@ pub fn prepare(float: &AnalyzedModel, rules: &Rules, notices: &mut Vec<String>) 
     if let Some(old) = float.source().opset()
         && old < opset
     {
-        notices.push(format!("the opset goes from {old} to {opset}, which quantizers of this kind need"));
+        notices.push(format!(
+            "the opset goes from {old} to {opset}, which quantizers of this kind need"
+        ));
     }
 
     let deployed = float.in_inference_mode();
@@ -42,7 +48,11 @@ pub fn prepare(float: &AnalyzedModel, rules: &Rules, notices: &mut Vec<String>) 
     rename_clashes(&mut model.graph);
     name_layers(&mut model.graph);
     let prepared = PreparedModel::new(deployed.with_source(model))?;
-    if rules.options.keep_batch_norm { Ok(prepared) } else { prepared.with_batch_norm_folded() }
+    if rules.options.keep_batch_norm {
+        Ok(prepared)
+    } else {
+        prepared.with_batch_norm_folded()
+    }
 }
 
 impl PreparedModel {
@@ -54,13 +64,23 @@ impl PreparedModel {
     /// Folds each BatchNormalization that allows it into the layer before it.
     fn with_batch_norm_folded(self) -> Result<Self> {
         let model = self.analyzed.source();
-        if !model.graph.nodes.iter().any(|node| node.is("BatchNormalization")) {
+        if !model
+            .graph
+            .nodes
+            .iter()
+            .any(|node| node.is("BatchNormalization"))
+        {
             return Ok(self);
         }
         let float_types = FloatTypes::of(&model.graph);
         let constant = |name: &str| Some(self.facts.value(name)?.cast(float_types.get(name)));
-        let Some(graph) = fold_batch_norm(&model.graph, constant) else { return Ok(self) };
-        let folded = self.analyzed.with_source(Model { graph, ..model.clone() });
+        let Some(graph) = fold_batch_norm(&model.graph, constant) else {
+            return Ok(self);
+        };
+        let folded = self.analyzed.with_source(Model {
+            graph,
+            ..model.clone()
+        });
         // The old constants are freed before the new ones are computed.
         drop(self);
         Self::new(folded)
@@ -72,8 +92,13 @@ impl PreparedModel {
 fn computes_in_float16(model: &Model) -> Result<bool> {
     let graph = flattened(model, 0)?.graph;
     let float_types = FloatTypes::of(&graph);
-    let nodes = graph.with_nested().into_iter().flat_map(|graph| &graph.nodes);
-    let mut operands = nodes.filter(|node| !node.is("Cast")).flat_map(|node| &node.inputs);
+    let nodes = graph
+        .with_nested()
+        .into_iter()
+        .flat_map(|graph| &graph.nodes);
+    let mut operands = nodes
+        .filter(|node| !node.is("Cast"))
+        .flat_map(|node| &node.inputs);
     Ok(operands.any(|name| float_types.get(name) == DType::Float16))
 }
 
@@ -85,13 +110,23 @@ fn computes_in_float16(model: &Model) -> Result<bool> {
 fn rename_clashes(graph: &mut Graph) {
     let mut names = Names::of(graph);
     let mut taken: HashSet<String> = graph.defined_names().map(str::to_owned).collect();
-    for node in graph.nodes.iter_mut().filter(|node| node.is("If") && has_nested_layers(node)) {
+    for node in graph
+        .nodes
+        .iter_mut()
+        .filter(|node| node.is("If") && has_nested_layers(node))
+    {
         for branch in node.subgraphs_mut() {
             let clashing = branch.defined_names().filter(|name| taken.contains(*name));
-            let renamed: HashMap<String, String> = clashing.map(|name| (name.into(), names.fresh(name))).collect();
+            let renamed: HashMap<String, String> = clashing
+                .map(|name| (name.into(), names.fresh(name)))
+                .collect();
             branch.rename_values(&|name| renamed.get(name).cloned());
         }
-        taken.extend(node.subgraphs().flat_map(Graph::defined_names).map(str::to_owned));
+        taken.extend(
+            node.subgraphs()
+                .flat_map(Graph::defined_names)
+                .map(str::to_owned),
+        );
     }
 }
 
@@ -102,9 +137,19 @@ fn name_layers(graph: &mut Graph) {
         name_layers(subgraph);
     }
     // A layer may be named like a value, so only the nodes' own names count as taken.
-    let only_names = graph.nodes.iter().map(|node| Node { name: node.name.clone(), ..Node::default() });
-    let mut names = Names::of(&Graph { nodes: only_names.collect(), ..Graph::default() });
-    for node in graph.nodes.iter_mut().filter(|node| node.name.is_empty() && is_layer(node)) {
+    let only_names = graph.nodes.iter().map(|node| Node {
+        name: node.name.clone(),
+        ..Node::default()
+    });
+    let mut names = Names::of(&Graph {
+        nodes: only_names.collect(),
+        ..Graph::default()
+    });
+    for node in graph
+        .nodes
+        .iter_mut()
+        .filter(|node| node.name.is_empty() && is_layer(node))
+    {
         node.name = names.fresh(node.output(0).unwrap_or(&node.op_type));
     }
 }

@@ -67,16 +67,34 @@ pub struct Reference<'a> {
 impl<'a> Reference<'a> {
     /// Runs the runner's model on as many samples as the size of its results allows.
     pub fn new(runner: Runner<'a>, results: &'a [(String, OutputSpec)]) -> Result<Self> {
-        let masks = results.iter().filter_map(|(_, profile)| profile.mask.as_deref());
-        let names = results.iter().map(|(name, _)| name.as_str()).chain(masks).collect();
+        let masks = results
+            .iter()
+            .filter_map(|(_, profile)| profile.mask.as_deref());
+        let names = results
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .chain(masks)
+            .collect();
         let graph = runner.working.graph;
         let count = runner.data.select(&graph.inputs)?.count()?;
         // Two passes follow here, and at least one comparison.
         let progress = Progress::new(runner.monitor, Stage::CheckingOutputs, 3);
         let samples = runner.data.sample(count, 1);
-        let mut reference = Self { runner, progress, results, names, samples, expected: Vec::new() };
+        let mut reference = Self {
+            runner,
+            progress,
+            results,
+            names,
+            samples,
+            expected: Vec::new(),
+        };
 
-        let sample_size: usize = reference.run(graph)?.iter().flat_map(HashMap::values).map(Tensor::len).sum();
+        let sample_size: usize = reference
+            .run(graph)?
+            .iter()
+            .flat_map(HashMap::values)
+            .map(Tensor::len)
+            .sum();
         let affordable = (MAX_ELEMENTS / sample_size.max(1)).clamp(1, MAX_SAMPLES);
         reference.samples = runner.data.sample(count, affordable);
         reference.expected = reference.run(graph)?;
@@ -86,7 +104,13 @@ impl<'a> Reference<'a> {
     /// Runs a graph whose results have the types and shapes of the reference's.
     fn run(&self, graph: &Graph) -> Result<Vec<BatchResults<'a>>> {
         let names = &self.names;
-        let mut probe = Probe::with_facts(graph, self.runner.working.facts, names, &self.samples, self.runner.device)?;
+        let mut probe = Probe::with_facts(
+            graph,
+            self.runner.working.facts,
+            names,
+            &self.samples,
+            self.runner.device,
+        )?;
         let mut batches = Vec::new();
         probe.for_each(BATCH_SIZE, &self.progress, |_, tensors| {
             batches.push(names.iter().copied().zip(tensors).collect());
@@ -114,14 +138,22 @@ impl<'a> Reference<'a> {
         let distance = |(name, profile): &(String, OutputSpec)| {
             let channels = self.compare(name, profile, &actual);
             let error: f64 = channels.iter().map(|channel| channel.squared_error).sum();
-            let variation: f64 = channels.iter().map(|channel| channel.count as f64 * channel.variance()).sum();
+            let variation: f64 = channels
+                .iter()
+                .map(|channel| channel.count as f64 * channel.variance())
+                .sum();
             (error / variation.max(f64::MIN_POSITIVE)).sqrt()
         };
         Ok(self.results.iter().map(distance).fold(0.0, f64::max))
     }
 
     /// Compares one result over all batches, and returns the sums for each of its channels.
-    fn compare(&self, name: &str, profile: &OutputSpec, actual: &[BatchResults]) -> Vec<ChannelSums> {
+    fn compare(
+        &self,
+        name: &str,
+        profile: &OutputSpec,
+        actual: &[BatchResults],
+    ) -> Vec<ChannelSums> {
         let mut channels = Vec::new();
         for (expected, actual) in self.expected.iter().zip(actual) {
             let mask = profile.mask.as_deref().map(|mask| &expected[mask]);
@@ -192,8 +224,13 @@ fn add_batch(
         let pairs = positions.map(|position| (expected_values[position], actual_values[position]));
         // A shift of all logits changes no probability.
         let shift = if matches!(profile.meaning, OutputKind::Classes) {
-            let differences = pairs.clone().map(|(expected, actual)| f64::from(actual - expected));
-            differences.filter(|difference| difference.is_finite()).sum::<f64>() / channel_count as f64
+            let differences = pairs
+                .clone()
+                .map(|(expected, actual)| f64::from(actual - expected));
+            differences
+                .filter(|difference| difference.is_finite())
+                .sum::<f64>()
+                / channel_count as f64
         } else {
             0.0
         };
@@ -213,25 +250,42 @@ fn damage_to_result(name: &str, profile: &OutputSpec, channels: &[ChannelSums]) 
         OutputKind::Detections => profile.score_channels.contains(index),
         OutputKind::Numbers | OutputKind::ClassesOrNumbers => false,
     };
-    let variances: Vec<f64> =
-        (0..channels.len()).filter(is_of_one_kind).map(|index| channels[index].variance()).collect();
-    let shared_floor = MIN_VARIANCE_SHARE * variances.iter().sum::<f64>() / variances.len().max(1) as f64;
+    let variances: Vec<f64> = (0..channels.len())
+        .filter(is_of_one_kind)
+        .map(|index| channels[index].variance())
+        .collect();
+    let shared_floor =
+        MIN_VARIANCE_SHARE * variances.iter().sum::<f64>() / variances.len().max(1) as f64;
 
     let mut error_sum = 0.0;
     let mut counted = 0_usize;
     let mut flat_channel = None;
-    for (index, channel) in channels.iter().enumerate().filter(|(_, channel)| channel.count >= MIN_VALUES) {
+    for (index, channel) in channels
+        .iter()
+        .enumerate()
+        .filter(|(_, channel)| channel.count >= MIN_VALUES)
+    {
         // Float32's own rounding is no variation.
         let rounding_floor = 1e-10 * f64::from(channel.first_expected).powi(2);
-        let floor = rounding_floor.max(if is_of_one_kind(&index) { shared_floor } else { 0.0 });
+        let floor = rounding_floor.max(if is_of_one_kind(&index) {
+            shared_floor
+        } else {
+            0.0
+        });
         let variance = channel.variance().max(floor);
         if variance > 0.0 {
             error_sum += (channel.centred_squared_error / channel.count as f64 / variance).min(1.0);
             counted += 1;
             if flat_channel.is_none() && channel.variance() > floor && !channel.actual_varies {
-                flat_channel = Some(FlatChannel { result: name.into(), index });
+                flat_channel = Some(FlatChannel {
+                    result: name.into(),
+                    index,
+                });
             }
         }
     }
-    Damage { error: error_sum / counted.max(1) as f64, flat_channel }
+    Damage {
+        error: error_sum / counted.max(1) as f64,
+        flat_channel,
+    }
 }

@@ -32,8 +32,13 @@ struct Exception {
 impl Exception {
     /// Whether the pattern matches the node's name, operator or first output, or its weight's name.
     fn matches(&self, node: &Node, weight: Option<&str>) -> bool {
-        let names = [node.name.as_str(), &node.op_type].into_iter().chain(node.output(0)).chain(weight);
-        names.filter(|name| !name.is_empty()).any(|name| self.pattern.matches(name))
+        let names = [node.name.as_str(), &node.op_type]
+            .into_iter()
+            .chain(node.output(0))
+            .chain(weight);
+        names
+            .filter(|name| !name.is_empty())
+            .any(|name| self.pattern.matches(name))
     }
 }
 
@@ -44,8 +49,14 @@ impl<'a> Rules<'a> {
     }
 
     fn resolve(options: &'a QuantizeOptions) -> Result<Self> {
-        ensure!(options.calibration_samples > 0, "cannot calibrate on 0 samples");
-        ensure!(options.granularity != Granularity::PerBlock(0), "the block size is 0, but must be at least 1");
+        ensure!(
+            options.calibration_samples > 0,
+            "cannot calibrate on 0 samples"
+        );
+        ensure!(
+            options.granularity != Granularity::PerBlock(0),
+            "the block size is 0, but must be at least 1"
+        );
         let calibration = options.calibration_method().map_err(anyhow::Error::msg)?;
         if let Some(Calibration::Percentile(percent)) = calibration {
             ensure!(
@@ -54,31 +65,64 @@ impl<'a> Rules<'a> {
             );
         }
         let target = options.target;
-        let block_size = if let Granularity::PerBlock(size) = options.granularity { size } else { 0 };
+        let block_size = if let Granularity::PerBlock(size) = options.granularity {
+            size
+        } else {
+            0
+        };
         let weights = options.weights.map(QuantType::dtype);
         let activations = options.activations.map(QuantType::dtype);
         let types = target.with_defaults(weights, activations, block_size);
         target.check(types)?;
 
         let mut exceptions = Vec::new();
-        for LayerTypes { glob, weights, activations } in &options.layers {
+        for LayerTypes {
+            glob,
+            weights,
+            activations,
+        } in &options.layers
+        {
             let weights = weights.dtype();
             let activations = activations.map_or(types.activations, QuantType::dtype);
-            let block_size = if weights == types.weights { types.block_size } else { 0 };
+            let block_size = if weights == types.weights {
+                types.block_size
+            } else {
+                0
+            };
             let own_types = target.with_defaults(Some(weights), Some(activations), block_size);
-            target.check(own_types).with_context(|| format!("`layer` '{glob}'"))?;
-            exceptions.push(Exception { option: "layer", pattern: Pattern::new(glob), types: own_types });
+            target
+                .check(own_types)
+                .with_context(|| format!("`layer` '{glob}'"))?;
+            exceptions.push(Exception {
+                option: "layer",
+                pattern: Pattern::new(glob),
+                types: own_types,
+            });
         }
         for glob in &options.exclude {
-            exceptions.push(Exception { option: "exclude", pattern: Pattern::new(glob), types: Types::FLOAT });
+            exceptions.push(Exception {
+                option: "exclude",
+                pattern: Pattern::new(glob),
+                types: Types::FLOAT,
+            });
         }
-        Ok(Self { options, target, types, calibration, exceptions })
+        Ok(Self {
+            options,
+            target,
+            types,
+            calibration,
+            exceptions,
+        })
     }
 
     /// Returns the types that an exception gives this node, if one does. `weight` is the name of
     /// the node's weight.
     pub fn exception_for(&self, node: &Node, weight: Option<&str>) -> Option<Types> {
-        let last_match = self.exceptions.iter().rev().find(|exception| exception.matches(node, weight));
+        let last_match = self
+            .exceptions
+            .iter()
+            .rev()
+            .find(|exception| exception.matches(node, weight));
         last_match.map(|exception| exception.types)
     }
 
@@ -86,7 +130,10 @@ impl<'a> Rules<'a> {
     /// unnoticed. Each node comes with the name of its weight.
     pub fn check_all_match(&self, nodes: &[(&Node, Option<&str>)]) -> Result<()> {
         for exception in &self.exceptions {
-            if nodes.iter().any(|(node, weight)| exception.matches(node, *weight)) {
+            if nodes
+                .iter()
+                .any(|(node, weight)| exception.matches(node, *weight))
+            {
                 continue;
             }
             let layers = nodes.iter().filter(|(_, weight)| weight.is_some());
@@ -103,7 +150,10 @@ impl<'a> Rules<'a> {
 
     /// Returns the types of each exception, and then those of the other layers.
     fn all_types(&self) -> impl Iterator<Item = Types> {
-        self.exceptions.iter().map(|exception| exception.types).chain([self.types])
+        self.exceptions
+            .iter()
+            .map(|exception| exception.types)
+            .chain([self.types])
     }
 
     /// Returns the lowest opset that has all of the quantizers that were asked for.
@@ -123,12 +173,17 @@ impl<'a> Rules<'a> {
 
     /// Returns why the target has no integer kernels for some of the types, if it lacks any.
     pub fn missing_kernels(&self) -> Option<String> {
-        self.all_types().find_map(|types| self.target.runs_in_float(types))
+        self.all_types()
+            .find_map(|types| self.target.runs_in_float(types))
     }
 
     /// Returns the calibration method for a quantizer of this type.
     pub fn method_for(&self, dtype: DType) -> Calibration {
-        let default = if dtype.bits() < 8 { Calibration::Mse } else { Calibration::MinMax };
+        let default = if dtype.bits() < 8 {
+            Calibration::Mse
+        } else {
+            Calibration::MinMax
+        };
         self.calibration.unwrap_or(default)
     }
 }

@@ -22,11 +22,18 @@ impl WeightFits {
     /// Returns one fit for each scale of the weight that has this name.
     pub fn of(&self, name: &str, weight: &Tensor, grid: &Grid, rules: &Rules) -> Vec<Fit> {
         let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(entry) = entries().iter().find(|entry| entry.name == name && entry.grid == *grid) {
+        if let Some(entry) = entries()
+            .iter()
+            .find(|entry| entry.name == name && entry.grid == *grid)
+        {
             return entry.fits.clone();
         }
         let fits = fit_weight(weight, grid, rules.method_for(grid.spec.dtype));
-        entries().push(Entry { name: name.into(), grid: *grid, fits: fits.clone() });
+        entries().push(Entry {
+            name: name.into(),
+            grid: *grid,
+            fits: fits.clone(),
+        });
         fits
     }
 }

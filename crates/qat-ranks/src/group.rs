@@ -45,7 +45,10 @@ pub struct Pending<T>(Receiver<Result<T>>);
 impl<T> Pending<T> {
     /// Blocks until the exchange is done.
     pub fn wait(self) -> Result<T> {
-        let received = self.0.recv().context("the exchange with the other ranks has ended");
+        let received = self
+            .0
+            .recv()
+            .context("the exchange with the other ranks has ended");
         received.flatten().with_kind(ErrorKind::Ranks)
     }
 }
@@ -54,7 +57,11 @@ impl Group {
     /// Returns the group of a process that works by itself.
     pub fn alone() -> &'static Self {
         static ALONE: Group = Group {
-            membership: Membership { rank: 0, size: 1, neighbours: Neighbours::NONE },
+            membership: Membership {
+                rank: 0,
+                size: 1,
+                neighbours: Neighbours::NONE,
+            },
             commands: None,
             thread: Mutex::new(None),
         };
@@ -63,7 +70,9 @@ impl Group {
 
     /// Joins the other ranks. `connect` runs on the thread that then owns the exchange.
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
-    pub(crate) fn new(connect: impl FnOnce() -> Result<(Box<dyn Exchange>, Seat)> + Send + 'static) -> Result<Self> {
+    pub(crate) fn new(
+        connect: impl FnOnce() -> Result<(Box<dyn Exchange>, Seat)> + Send + 'static,
+    ) -> Result<Self> {
         let (commands, queue) = channel();
         let (joined, outcome) = channel();
         let serve = move || match connect().and_then(|(exchange, seat)| meet(exchange, &seat)) {
@@ -78,16 +87,27 @@ impl Group {
                 _ = joined.send(Err(error));
             }
         };
-        let thread = std::thread::Builder::new().spawn(serve).context("cannot start the thread that exchanges")?;
+        let thread = std::thread::Builder::new()
+            .spawn(serve)
+            .context("cannot start the thread that exchanges")?;
         let membership = Pending(outcome).wait()?;
-        Ok(Self { membership, commands: Some(commands), thread: Mutex::new(Some(thread)) })
+        Ok(Self {
+            membership,
+            commands: Some(commands),
+            thread: Mutex::new(Some(thread)),
+        })
     }
 
     /// Tells the other ranks that this one is done, and closes the exchange.
     #[cfg_attr(not(feature = "mpi"), allow(dead_code))]
     pub(crate) fn leave(&self) {
         self.send(Command::Leave);
-        if let Some(thread) = self.thread.lock().unwrap_or_else(PoisonError::into_inner).take() {
+        if let Some(thread) = self
+            .thread
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+        {
             _ = thread.join();
         }
     }
@@ -126,7 +146,10 @@ impl Group {
 
     /// Starts an exchange, and returns at once. For a process that is alone, waiting gives an
     /// error.
-    pub fn start<T: Send + 'static>(&self, job: impl FnOnce(&mut Link) -> Result<T> + Send + 'static) -> Pending<T> {
+    pub fn start<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Link) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
         let (result, pending) = channel();
         self.send(Command::Run(Box::new(move |link| {
             _ = result.send(job(link));
@@ -150,7 +173,10 @@ impl Group {
         });
         let outcome = work();
         let own_message = outcome.as_ref().err().map(|error| format!("{error:#}"));
-        match (self.start(|link| link.close_section(own_message)).wait(), outcome) {
+        match (
+            self.start(|link| link.close_section(own_message)).wait(),
+            outcome,
+        ) {
             (Ok(()), outcome) => outcome,
             (Err(shared), Ok(_)) => Err(shared),
             (Err(shared), Err(own)) => Err(own_if_reported(own, shared)),
@@ -158,12 +184,18 @@ impl Group {
     }
 
     /// Returns every rank's value, by rank. JSON carries it, so its numbers must be finite.
-    pub fn gather<T: Serialize + DeserializeOwned>(&self, topic: &'static str, own: T) -> Result<Vec<T>> {
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        topic: &'static str,
+        own: T,
+    ) -> Result<Vec<T>> {
         if self.is_alone() {
             return Ok(vec![own]);
         }
         let bytes = serde_json::to_vec(&own)?;
-        let all = self.start(move |link| link.gather_bytes(topic, &bytes)).wait()?;
+        let all = self
+            .start(move |link| link.gather_bytes(topic, &bytes))
+            .wait()?;
         parse_all(topic, &all)
     }
 
@@ -212,7 +244,10 @@ impl Group {
 
     /// Fails with the first of these facts in which a rank differs from rank 0. They are worked out
     /// only if there are other ranks.
-    pub fn ensure_same(&self, facts: impl FnOnce() -> Result<BTreeMap<String, String>>) -> Result<()> {
+    pub fn ensure_same(
+        &self,
+        facts: impl FnOnce() -> Result<BTreeMap<String, String>>,
+    ) -> Result<()> {
         if self.is_alone() {
             return Ok(());
         }
@@ -240,7 +275,14 @@ fn meet(exchange: Box<dyn Exchange>, seat: &Seat) -> Result<(Link, Membership)> 
     let size = exchange.size();
     let mut link = Link::new(exchange);
     let seats = link.gather("starts", seat)?;
-    Ok((link, Membership { rank, size, neighbours: Neighbours::of(rank, &seats) }))
+    Ok((
+        link,
+        Membership {
+            rank,
+            size,
+            neighbours: Neighbours::of(rank, &seats),
+        },
+    ))
 }
 
 /// Returns this rank's own error if that is the one which all ranks report, and else the shared

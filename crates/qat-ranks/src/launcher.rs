@@ -33,7 +33,10 @@ impl Launch {
         }
         for name in names {
             if let Some(ranks) = variable(name).and_then(|value| value.parse().ok()) {
-                return (ranks > 1).then_some(Self { variable: name, ranks });
+                return (ranks > 1).then_some(Self {
+                    variable: name,
+                    ranks,
+                });
             }
         }
         None
@@ -42,7 +45,11 @@ impl Launch {
 
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "this process is one of {} ranks, as {} says", self.ranks, self.variable)
+        write!(
+            f,
+            "this process is one of {} ranks, as {} says",
+            self.ranks, self.variable
+        )
     }
 }
 
@@ -51,17 +58,27 @@ mod tests {
     use super::*;
 
     fn ranks(environment: &str) -> Option<usize> {
-        let value = |name: &str| environment.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        let value = |name: &str| {
+            environment
+                .split(' ')
+                .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+        };
         Launch::read(|name| value(name).map(str::to_owned)).map(|launch| launch.ranks)
     }
 
     #[test]
     fn the_innermost_launcher_counts() {
-        assert_eq!(ranks("OMPI_COMM_WORLD_SIZE=8 SLURM_STEP_NUM_TASKS=2"), Some(8));
+        assert_eq!(
+            ranks("OMPI_COMM_WORLD_SIZE=8 SLURM_STEP_NUM_TASKS=2"),
+            Some(8)
+        );
         assert_eq!(ranks("OMPI_COMM_WORLD_SIZE=1 SLURM_STEP_NUM_TASKS=2"), None);
         assert_eq!(ranks("PMI_SIZE=3"), Some(3));
         assert_eq!(ranks("SLURM_STEP_ID=0 SLURM_NTASKS=4"), Some(4));
-        assert_eq!(ranks("SLURM_STEP_ID=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1"), None);
+        assert_eq!(
+            ranks("SLURM_STEP_ID=0 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=1"),
+            None
+        );
     }
 
     #[test]

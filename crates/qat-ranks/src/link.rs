@@ -42,11 +42,19 @@ pub struct Link {
 
 impl Link {
     pub(crate) fn new(exchange: Box<dyn Exchange>) -> Self {
-        Self { exchange, depth: 0, failure: None }
+        Self {
+            exchange,
+            depth: 0,
+            failure: None,
+        }
     }
 
     /// Returns every rank's value, by rank. JSON carries it, so its numbers must be finite.
-    pub(crate) fn gather<T: Serialize + DeserializeOwned>(&mut self, topic: &str, own: &T) -> Result<Vec<T>> {
+    pub(crate) fn gather<T: Serialize + DeserializeOwned>(
+        &mut self,
+        topic: &str,
+        own: &T,
+    ) -> Result<Vec<T>> {
         let all = self.gather_bytes(topic, &serde_json::to_vec(own)?)?;
         parse_all(topic, &all)
     }
@@ -68,7 +76,9 @@ impl Link {
         let mut pieces = bytes.chunks(MAX_PIECE_BYTES);
         let mut received = Vec::new();
         loop {
-            let piece = self.gather_bytes(topic, pieces.next().unwrap_or_default())?.swap_remove(0);
+            let piece = self
+                .gather_bytes(topic, pieces.next().unwrap_or_default())?
+                .swap_remove(0);
             if self.exchange.rank() != 0 {
                 received.extend_from_slice(&piece);
             }
@@ -105,7 +115,11 @@ impl Link {
 
     /// Forgets a failure that ends only a section of this depth, or a deeper one.
     fn forget_failure_from(&mut self, depth: usize) {
-        if self.failure.as_ref().is_some_and(|failure| failure.depth >= depth) {
+        if self
+            .failure
+            .as_ref()
+            .is_some_and(|failure| failure.depth >= depth)
+        {
             self.failure = None;
         }
     }
@@ -115,7 +129,10 @@ impl Link {
         self.ensure_no_failure()?;
         let own = [&serde_json::to_vec(announcement)?[..], b"\n", payload].concat();
         let mut messages = self.exchange.gather(&own)?;
-        let announcements: Vec<Announcement> = messages.iter_mut().map(take_announcement).collect::<Result<_>>()?;
+        let announcements: Vec<Announcement> = messages
+            .iter_mut()
+            .map(take_announcement)
+            .collect::<Result<_>>()?;
         self.failure = find_failure(&announcements);
         self.ensure_no_failure()?;
         Ok(messages)
@@ -131,7 +148,10 @@ impl Link {
 
 /// Removes the first line of a message, which leaves its payload.
 fn take_announcement(message: &mut Vec<u8>) -> Result<Announcement> {
-    let end = message.iter().position(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+    let end = message
+        .iter()
+        .position(|&byte| byte == b'\n')
+        .map_or(0, |at| at + 1);
     serde_json::from_slice(message.drain(..end).as_slice()).context("a rank runs another program")
 }
 
@@ -157,9 +177,19 @@ fn find_failure(announcements: &[Announcement]) -> Option<Failure> {
         }
     }
     if let Some(&(rank, failure)) = failures.iter().min_by_key(|(_, failure)| failure.depth) {
-        let is_common = topics.is_empty() && failures.iter().all(|(_, other)| other.message == failure.message);
-        let message = if is_common { failure.message.clone() } else { format!("rank {rank}: {}", failure.message) };
-        return Some(Failure { message, ..*failure });
+        let is_common = topics.is_empty()
+            && failures
+                .iter()
+                .all(|(_, other)| other.message == failure.message);
+        let message = if is_common {
+            failure.message.clone()
+        } else {
+            format!("rank {rank}: {}", failure.message)
+        };
+        return Some(Failure {
+            message,
+            ..*failure
+        });
     }
     let rank = topics.iter().position(|topic| *topic != topics[0])?;
     let message = format!(

@@ -33,8 +33,12 @@ struct Mpi {
 
 /// Starts MPI unless the program has, and checks that it finds the `expected` number of ranks.
 pub fn connect(expected: usize) -> Result<(Box<dyn Exchange>, Seat)> {
-    ensure!(!environment::is_finalized(), "the program has already ended MPI");
-    let universe = mpi::initialize_with_threading(Threading::Serialized).map(|(universe, _)| universe);
+    ensure!(
+        !environment::is_finalized(),
+        "the program has already ended MPI"
+    );
+    let universe =
+        mpi::initialize_with_threading(Threading::Serialized).map(|(universe, _)| universe);
     ensure!(
         environment::threading_support() >= Threading::Serialized,
         "MPI takes calls from one thread only; start it with Threading::Serialized or above"
@@ -48,7 +52,15 @@ pub fn connect(expected: usize) -> Result<(Box<dyn Exchange>, Seat)> {
          with srun --mpi=pmix"
     );
     let seat = Seat::on(environment::processor_name().unwrap_or_default());
-    Ok((Box::new(Mpi { ranks, rank, size, universe }), seat))
+    Ok((
+        Box::new(Mpi {
+            ranks,
+            rank,
+            size,
+            universe,
+        }),
+        seat,
+    ))
 }
 
 impl Mpi {
@@ -57,7 +69,9 @@ impl Mpi {
         let mut lengths = vec![0_u64; self.size];
         let began = Instant::now();
         mpi::request::scope(|scope| {
-            let mut request = self.ranks.immediate_all_gather_into(scope, &own, &mut lengths[..]);
+            let mut request = self
+                .ranks
+                .immediate_all_gather_into(scope, &own, &mut lengths[..]);
             while let Err(unfinished) = request.test() {
                 request = unfinished;
                 let waited = began.elapsed();
@@ -87,7 +101,10 @@ impl Exchange for Mpi {
         }
         let lengths = self.gather_lengths(own.len() as u64);
         let total: u64 = lengths.iter().sum();
-        ensure!(i32::try_from(total).is_ok(), "the ranks cannot exchange {total} bytes at once");
+        ensure!(
+            i32::try_from(total).is_ok(),
+            "the ranks cannot exchange {total} bytes at once"
+        );
         let counts: Vec<i32> = lengths.iter().map(|&length| length as i32).collect();
         let mut starts = Vec::new();
         let mut end = 0;
@@ -96,14 +113,19 @@ impl Exchange for Mpi {
             end += count;
         }
         let mut all = vec![0_u8; total as usize];
-        self.ranks.all_gather_varcount_into(own, &mut PartitionMut::new(&mut all[..], &counts[..], &starts[..]));
-        let part = |(&start, &count): (&i32, &i32)| all[start as usize..][..count as usize].to_vec();
+        self.ranks.all_gather_varcount_into(
+            own,
+            &mut PartitionMut::new(&mut all[..], &counts[..], &starts[..]),
+        );
+        let part =
+            |(&start, &count): (&i32, &i32)| all[start as usize..][..count as usize].to_vec();
         Ok(starts.iter().zip(&counts).map(part).collect())
     }
 
     fn sum(&mut self, own: &[f32], sums: &mut [f32]) -> Result<()> {
         for (own, sums) in own.chunks(MAX_SUMMED).zip(sums.chunks_mut(MAX_SUMMED)) {
-            self.ranks.all_reduce_into(own, sums, SystemOperation::sum());
+            self.ranks
+                .all_reduce_into(own, sums, SystemOperation::sum());
         }
         Ok(())
     }

@@ -42,7 +42,8 @@ impl Exchange for ThreadExchange {
     }
 
     fn sum(&mut self, own: &[f32], sums: &mut [f32]) -> Result<()> {
-        let all: Vec<Vec<f32>> = crate::link::parse_all("sums", &self.gather(&serde_json::to_vec(own)?)?)?;
+        let all: Vec<Vec<f32>> =
+            crate::link::parse_all("sums", &self.gather(&serde_json::to_vec(own)?)?)?;
         for (at, sum) in sums.iter_mut().enumerate() {
             *sum = all.iter().map(|values| values[at]).sum();
         }
@@ -52,12 +53,21 @@ impl Exchange for ThreadExchange {
 
 /// Does the work on each of three ranks, and returns what each gets.
 fn on_ranks<T: Send>(work: impl Fn(&Group) -> Result<T> + Sync) -> [Result<T, String>; RANKS] {
-    let shared = Arc::new(Mailboxes { messages: Mutex::default(), barrier: Barrier::new(RANKS) });
+    let shared = Arc::new(Mailboxes {
+        messages: Mutex::default(),
+        barrier: Barrier::new(RANKS),
+    });
     let work = &work;
     std::thread::scope(|scope| {
         let start = |rank| {
-            let exchange = ThreadExchange { rank, shared: shared.clone() };
-            let seat = Seat { host: "a".into(), cores: "0".into() };
+            let exchange = ThreadExchange {
+                rank,
+                shared: shared.clone(),
+            };
+            let seat = Seat {
+                host: "a".into(),
+                cores: "0".into(),
+            };
             scope.spawn(move || {
                 let group = Group::new(|| Ok((Box::new(exchange) as _, seat))).unwrap();
                 let outcome = work(&group).map_err(|error| format!("{error:#}"));
@@ -78,7 +88,14 @@ fn every_rank_gets_the_sums() {
     let sums = on_ranks(|group| {
         let rank = group.rank();
         let mut sums = [0.0; 2];
-        group.start(move |link| Ok((link.sum(rank as u64, &[1.0, 2.0 * rank as f32], &mut sums)?, sums))).wait()
+        group
+            .start(move |link| {
+                Ok((
+                    link.sum(rank as u64, &[1.0, 2.0 * rank as f32], &mut sums)?,
+                    sums,
+                ))
+            })
+            .wait()
     });
     assert_eq!(sums, [0; 3].map(|_| Ok((3, [3.0, 6.0]))));
 }
@@ -96,7 +113,10 @@ fn a_failure_at_any_point_ends_every_rank_with_its_message() {
         });
         assert_eq!(outcomes, all_fail_with("rank 1: a bad label"));
     }
-    assert_eq!(on_ranks(|group| group.together(|| anyhow::bail!("no such file"))), all_fail_with("no such file"));
+    assert_eq!(
+        on_ranks(|group| group.together(|| anyhow::bail!("no such file"))),
+        all_fail_with("no such file")
+    );
 }
 
 #[test]
@@ -119,17 +139,41 @@ fn a_failed_section_can_be_forgiven_unless_the_failure_lay_outside_it() {
 
 #[test]
 fn a_rank_that_leaves_or_does_something_else_is_an_error() {
-    let [_, stayed, _] = on_ranks(|group| if group.rank() == 2 { Ok(true) } else { group.any("steps", true) });
-    assert!(stayed.unwrap_err().starts_with("rank 2: its process has ended"));
-    let [first, ..] = on_ranks(|group| group.any(if group.rank() == 1 { "scores" } else { "steps" }, true));
-    assert!(first.unwrap_err().starts_with("rank 0 steps, but rank 1 scores;"));
+    let [_, stayed, _] = on_ranks(|group| {
+        if group.rank() == 2 {
+            Ok(true)
+        } else {
+            group.any("steps", true)
+        }
+    });
+    assert!(
+        stayed
+            .unwrap_err()
+            .starts_with("rank 2: its process has ended")
+    );
+    let [first, ..] =
+        on_ranks(|group| group.any(if group.rank() == 1 { "scores" } else { "steps" }, true));
+    assert!(
+        first
+            .unwrap_err()
+            .starts_with("rank 0 steps, but rank 1 scores;")
+    );
 }
 
 #[test]
 fn a_differing_setting_is_named() {
-    let facts = |rank: usize| BTreeMap::from([("`lr`".into(), "1".into()), ("`seed`".into(), (rank / 2).to_string())]);
+    let facts = |rank: usize| {
+        BTreeMap::from([
+            ("`lr`".into(), "1".into()),
+            ("`seed`".into(), (rank / 2).to_string()),
+        ])
+    };
     let [first, ..] = on_ranks(|group| group.ensure_same(|| Ok(facts(group.rank()))));
-    assert!(first.unwrap_err().starts_with("`seed` is 0 on rank 0, but 1 on rank 2;"));
+    assert!(
+        first
+            .unwrap_err()
+            .starts_with("`seed` is 0 on rank 0, but 1 on rank 2;")
+    );
 }
 
 #[test]
@@ -144,8 +188,18 @@ fn an_error_keeps_its_kind_and_cause_on_the_rank_that_raised_it() {
         };
         let error = group.together(|| group.together(work)).unwrap_err();
         assert_eq!(format!("{error:#}"), "rank 1: d.npz: no disk");
-        Ok((ErrorKind::of(&error), error.root_cause().is::<std::io::Error>()))
+        Ok((
+            ErrorKind::of(&error),
+            error.root_cause().is::<std::io::Error>(),
+        ))
     });
     let elsewhere = Ok((Some(ErrorKind::Ranks), false));
-    assert_eq!(outcomes, [elsewhere.clone(), Ok((Some(ErrorKind::InvalidData), true)), elsewhere]);
+    assert_eq!(
+        outcomes,
+        [
+            elsewhere.clone(),
+            Ok((Some(ErrorKind::InvalidData), true)),
+            elsewhere
+        ]
+    );
 }

@@ -17,8 +17,9 @@ impl Group {
     /// results of the rest.
     pub fn world() -> Result<&'static Self> {
         let join = |launch: Launch| {
-            connect(&launch)
-                .map_err(|error| format!("{launch}, but {error:#}; or set {ALONE}=1 if each has its own job"))
+            connect(&launch).map_err(|error| {
+                format!("{launch}, but {error:#}; or set {ALONE}=1 if each has its own job")
+            })
         };
         match WORLD.get_or_init(|| Launch::of_this_process().map(join).transpose()) {
             Ok(group) => Ok(group.as_ref().unwrap_or(Self::alone())),

@@ -90,9 +90,15 @@ impl Report<'_> {
 
         let source_inputs = &self.source.source().graph.inputs;
         let is_model_input = |name: &String| {
-            description.data_inputs.contains(name) && source_inputs.iter().any(|info| info.name == *name)
+            description.data_inputs.contains(name)
+                && source_inputs.iter().any(|info| info.name == *name)
         };
-        let inputs: Vec<_> = graph.inputs.iter().filter(|info| is_model_input(&info.name)).cloned().collect();
+        let inputs: Vec<_> = graph
+            .inputs
+            .iter()
+            .filter(|info| is_model_input(&info.name))
+            .cloned()
+            .collect();
         let data = subsample(self.data, &inputs, SAMPLES)?;
         let context = |tensors, batch_size| CalibrationContext {
             graph: &graph,
@@ -104,10 +110,20 @@ impl Report<'_> {
             monitor: self.monitor,
         };
         let layers = layers_of(self.source)?;
-        let errors = |tensors| with_fitting_batch(PROBE_BATCH_SIZE, |size| context(tensors, size).quantizer_errors());
+        let errors = |tensors| {
+            with_fitting_batch(PROBE_BATCH_SIZE, |size| {
+                context(tensors, size).quantizer_errors()
+            })
+        };
         let before = errors(&initial.tensors)?;
-        let after = if trained.is_some() { errors(latest)? } else { Vec::new() };
-        let costs = with_fitting_batch(PROBE_BATCH_SIZE, |size| context(latest, size).layer_costs(&layers))?;
+        let after = if trained.is_some() {
+            errors(latest)?
+        } else {
+            Vec::new()
+        };
+        let costs = with_fitting_batch(PROBE_BATCH_SIZE, |size| {
+            context(latest, size).layer_costs(&layers)
+        })?;
 
         let mut first_reader: HashMap<&String, &String> = HashMap::new();
         for (layer, quantized_values) in &layers {
@@ -117,7 +133,9 @@ impl Report<'_> {
         }
         let mut after = after.into_iter().map(|(_, error)| error);
         let row = |(quantizer, before): (&Quantizer, _)| QuantizerRow {
-            layer: first_reader.get(&quantizer.output).map(|layer| layer.to_string()),
+            layer: first_reader
+                .get(&quantizer.output)
+                .map(|layer| layer.to_string()),
             quantizer: quantizer.clone(),
             before,
             after: after.next(),
@@ -125,18 +143,29 @@ impl Report<'_> {
         let mut quantizers: Vec<QuantizerRow> = before.into_iter().map(row).collect();
         // In the order of the layers, each with its input before its weight.
         quantizers.sort_by_key(|row| {
-            let position = row.layer.as_ref().and_then(|layer| layers.get_index_of(layer));
-            (position.unwrap_or(usize::MAX), row.quantizer.origin != Origin::Activation)
+            let position = row
+                .layer
+                .as_ref()
+                .and_then(|layer| layers.get_index_of(layer));
+            (
+                position.unwrap_or(usize::MAX),
+                row.quantizer.origin != Origin::Activation,
+            )
         });
         let with_flag = |cost: LayerCost| {
-            let own = description.quantizers.iter().filter(|quantizer| layers[&cost.layer].contains(&quantizer.output));
+            let own = description
+                .quantizers
+                .iter()
+                .filter(|quantizer| layers[&cost.layer].contains(&quantizer.output));
             let flag = widening_flag(&cost.layer, own);
             (cost, flag)
         };
         Ok(Contents {
             title: &self.title,
             outcome: self.outcome,
-            history: trained.as_ref().map(|trained| trained.header.history.clone()),
+            history: trained
+                .as_ref()
+                .map(|trained| trained.header.history.clone()),
             samples: data.select(&inputs)?.count()?,
             quantizers,
             costs: costs.into_iter().map(with_flag).collect(),
@@ -159,9 +188,13 @@ impl Report<'_> {
 /// Four bits become eight. Every target takes a float layer, so that is the step after eight.
 fn widening_flag<'a>(layer: &str, quantizers: impl Iterator<Item = &'a Quantizer>) -> String {
     let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-    let is_narrow = |own: &&Quantizer| own.spec.dtype != DType::Int32 && own.spec.max - own.spec.min < 32.0;
+    let is_narrow =
+        |own: &&Quantizer| own.spec.dtype != DType::Int32 && own.spec.max - own.spec.min < 32.0;
     let narrow: Vec<&Quantizer> = quantizers.filter(is_narrow).collect();
-    if narrow.iter().any(|quantizer| quantizer.origin == Origin::Activation) {
+    if narrow
+        .iter()
+        .any(|quantizer| quantizer.origin == Origin::Activation)
+    {
         format!("--layer {}", quoted(&format!("{layer}=int8,uint8")))
     } else if !narrow.is_empty() {
         format!("--layer {}", quoted(&format!("{layer}=int8")))

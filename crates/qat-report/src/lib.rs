@@ -19,6 +19,8 @@ impl Report<'_> {
     /// Measures the model, and writes the report as one HTML file.
     pub fn write(&self, out: &Path) -> Result<()> {
         let html = page::render(&self.measure()?);
-        qat_store::write_file(out, |file| file.write_all(html.as_bytes()).context("the report"))
+        qat_store::write_file(out, |file| {
+            file.write_all(html.as_bytes()).context("the report")
+        })
     }
 }

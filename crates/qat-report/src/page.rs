@@ -18,7 +18,10 @@ const NO_VALUE: &str = "–";
 pub fn render(contents: &Contents) -> String {
     let sections = [
         contents.outcome.map(scores).unwrap_or_default(),
-        contents.history.as_ref().map_or("<p>These artifacts have not been trained.</p>".into(), curves),
+        contents.history.as_ref().map_or(
+            "<p>These artifacts have not been trained.</p>".into(),
+            curves,
+        ),
         costs(contents),
         quantizers(contents),
     ];
@@ -37,7 +40,11 @@ pub fn render(contents: &Contents) -> String {
 
 /// Returns text that HTML shows as it is.
 fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;").replace('\'', "&#39;")
+    text.replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;")
+        .replace('\'', "&#39;")
 }
 
 fn code(text: &str) -> String {
@@ -49,15 +56,25 @@ fn percent(share: f64) -> String {
 }
 
 fn decibels(error: &QuantizerError) -> String {
-    error.decibels().map_or("exact".into(), |decibels| format!("{decibels:.1}"))
+    error
+        .decibels()
+        .map_or("exact".into(), |decibels| format!("{decibels:.1}"))
 }
 
 /// Returns a table of cells that are HTML already. The columns in `numbers` align right.
-fn table(headings: &[&str], numbers: Range<usize>, rows: impl Iterator<Item = Vec<String>>) -> String {
+fn table(
+    headings: &[&str],
+    numbers: Range<usize>,
+    rows: impl Iterator<Item = Vec<String>>,
+) -> String {
     let line = |tag: &str, cells: Vec<String>| {
         let mut html = String::from("<tr>");
         for (column, cell) in cells.iter().enumerate() {
-            let class = if numbers.contains(&column) { " class=\"number\"" } else { "" };
+            let class = if numbers.contains(&column) {
+                " class=\"number\""
+            } else {
+                ""
+            };
             html += &format!("<{tag}{class}>{cell}</{tag}>");
         }
         html + "</tr>\n"
@@ -69,7 +86,11 @@ fn table(headings: &[&str], numbers: Range<usize>, rows: impl Iterator<Item = Ve
 
 /// Returns the section that compares the float, the quantized and the trained model.
 fn scores(outcome: Outcome) -> String {
-    let models = [("Float", outcome.float), ("Quantized", Some(outcome.quantized)), ("Trained", Some(outcome.trained))];
+    let models = [
+        ("Float", outcome.float),
+        ("Quantized", Some(outcome.quantized)),
+        ("Trained", Some(outcome.trained)),
+    ];
     let row = |(name, model): (&str, Option<ScoredModel>)| {
         let ScoredModel { evaluation, bytes } = model?;
         let mut cells = vec![name.to_owned()];
@@ -81,17 +102,39 @@ fn scores(outcome: Outcome) -> String {
         Some(cells)
     };
     let start = outcome.quantized.evaluation;
-    let metrics: Vec<String> = start.values().map(|(metric, _)| metric_title(&metric.to_string())).collect();
-    let headings: Vec<&str> = ["Model"].into_iter().chain(metrics.iter().map(String::as_str)).chain(["Size"]).collect();
-    let caveat =
-        if outcome.improved { "" } else { " Training found nothing better, so the result is the quantized model." };
-    let table = table(&headings, 1..headings.len(), models.into_iter().filter_map(row));
-    format!("<h2>Scores</h2>\n<p>On {} samples of the eval data.{caveat}</p>\n{table}", start.samples)
+    let metrics: Vec<String> = start
+        .values()
+        .map(|(metric, _)| metric_title(&metric.to_string()))
+        .collect();
+    let headings: Vec<&str> = ["Model"]
+        .into_iter()
+        .chain(metrics.iter().map(String::as_str))
+        .chain(["Size"])
+        .collect();
+    let caveat = if outcome.improved {
+        ""
+    } else {
+        " Training found nothing better, so the result is the quantized model."
+    };
+    let table = table(
+        &headings,
+        1..headings.len(),
+        models.into_iter().filter_map(row),
+    );
+    format!(
+        "<h2>Scores</h2>\n<p>On {} samples of the eval data.{caveat}</p>\n{table}",
+        start.samples
+    )
 }
 
 /// Turns a metric's name, such as `balanced-accuracy`, into a heading.
 fn metric_title(name: &str) -> String {
-    let mut title = escaped(&name.replace('-', " ").replace("auc", "AUC").replace("agreement", "agreement with float"));
+    let mut title = escaped(
+        &name
+            .replace('-', " ")
+            .replace("auc", "AUC")
+            .replace("agreement", "agreement with float"),
+    );
     if let Some(initial) = title.get_mut(..1) {
         initial.make_ascii_uppercase();
     }
@@ -99,33 +142,80 @@ fn metric_title(name: &str) -> String {
 }
 
 /// Returns the section with the curves of the run.
-fn curves(History { losses, scores, metric }: &History) -> String {
+fn curves(
+    History {
+        losses,
+        scores,
+        metric,
+    }: &History,
+) -> String {
     let eval_losses: Vec<_> = scores.iter().map(|&(step, loss, _)| (step, loss)).collect();
     let is_share = metric != "perplexity";
     let factor = if is_share { 100.0 } else { 1.0 };
-    let values: Vec<_> = scores.iter().filter_map(|&(step, _, value)| Some((step, factor * value?))).collect();
-    let caption = format!("{} on the eval data{}", metric_title(metric), if is_share { ", in %" } else { "" });
-    let charts =
-        [chart("Training loss", losses), chart("Loss on the eval data", &eval_losses), chart(&caption, &values)];
+    let values: Vec<_> = scores
+        .iter()
+        .filter_map(|&(step, _, value)| Some((step, factor * value?)))
+        .collect();
+    let caption = format!(
+        "{} on the eval data{}",
+        metric_title(metric),
+        if is_share { ", in %" } else { "" }
+    );
+    let charts = [
+        chart("Training loss", losses),
+        chart("Loss on the eval data", &eval_losses),
+        chart(&caption, &values),
+    ];
     let note = if scores.is_empty() {
         "The run had no eval data; <code>--eval-data</code> adds its loss and accuracy."
     } else {
         "Losses include any distillation."
     };
-    format!("<h2>Training</h2>\n<p>{note}</p>\n<div class=\"charts\">{}</div>", charts.concat())
+    format!(
+        "<h2>Training</h2>\n<p>{note}</p>\n<div class=\"charts\">{}</div>",
+        charts.concat()
+    )
 }
 
 /// Returns the section on the layers whose rounding changes the output most.
 fn costs(contents: &Contents) -> String {
-    let noise = |error: &QuantizerError| error.decibels().map_or(0.0, |decibels| 10f64.powf(-decibels / 10.0));
-    let total: f64 = contents.costs.iter().map(|(cost, _)| noise(&cost.output)).sum();
+    let noise = |error: &QuantizerError| {
+        error
+            .decibels()
+            .map_or(0.0, |decibels| 10f64.powf(-decibels / 10.0))
+    };
+    let total: f64 = contents
+        .costs
+        .iter()
+        .map(|(cost, _)| noise(&cost.output))
+        .sum();
     let rows = contents.costs.iter().take(COSTS_SHOWN).map(|(cost, flag)| {
-        let share = if total > 0.0 && total.is_finite() { noise(&cost.output) / total } else { 0.0 };
-        let bar = format!("<span class=\"bar\" style=\"width: {:.1}rem\"></span>{:.0}%", 8.0 * share, 100.0 * share);
+        let share = if total > 0.0 && total.is_finite() {
+            noise(&cost.output) / total
+        } else {
+            0.0
+        };
+        let bar = format!(
+            "<span class=\"bar\" style=\"width: {:.1}rem\"></span>{:.0}%",
+            8.0 * share,
+            100.0 * share
+        );
         let changed = cost.changed_answers.map_or(NO_VALUE.into(), percent);
-        vec![code(&cost.layer), bar, decibels(&cost.output), changed, code(flag)]
+        vec![
+            code(&cost.layer),
+            bar,
+            decibels(&cost.output),
+            changed,
+            code(flag),
+        ]
     });
-    let headings = ["Layer", "Share of the noise", "Output SNR, dB", "Answers changed", "Flag that widens it"];
+    let headings = [
+        "Layer",
+        "Share of the noise",
+        "Output SNR, dB",
+        "Answers changed",
+        "Flag that widens it",
+    ];
     format!(
         "<h2>Layers that cost most</h2>\n<p>What happens to the model's output, on {} samples, \
          when only this layer rounds its input and weight. Give the flag to \
@@ -138,8 +228,17 @@ fn costs(contents: &Contents) -> String {
 /// Returns the section on each quantizer's own error.
 fn quantizers(contents: &Contents) -> String {
     let clipped = |error: &QuantizerError| percent(error.clipped_share());
-    let cells = |QuantizerRow { layer, quantizer, before, after }: &QuantizerRow| {
-        let kind = if quantizer.origin == Origin::Activation { "activation" } else { "weight" };
+    let cells = |QuantizerRow {
+                     layer,
+                     quantizer,
+                     before,
+                     after,
+                 }: &QuantizerRow| {
+        let kind = if quantizer.origin == Origin::Activation {
+            "activation"
+        } else {
+            "weight"
+        };
         vec![
             layer.as_deref().map_or(NO_VALUE.into(), code),
             code(&quantizer.tensor),
@@ -150,7 +249,15 @@ fn quantizers(contents: &Contents) -> String {
             after.as_ref().map_or(NO_VALUE.into(), clipped),
         ]
     };
-    let headings = ["Layer", "Tensor", "Type", "SNR before, dB", "SNR after, dB", "Clipped before", "Clipped after"];
+    let headings = [
+        "Layer",
+        "Tensor",
+        "Type",
+        "SNR before, dB",
+        "SNR after, dB",
+        "Clipped before",
+        "Clipped after",
+    ];
     format!(
         "<h2>Quantizers</h2>\n<p>The signal-to-noise ratio of each quantizer on its own values, \
          and the share of them that it clips, before and after training. A weight starts exact if \

@@ -87,7 +87,11 @@ pub struct QuantizerSummary {
 /// Describes an artifact folder, and how far it has been trained.
 pub fn of_folder(folder: &Folder) -> Result<Summary> {
     let initial = Checkpoint::load(&folder.initial_checkpoint())?;
-    let mut summary = of_artifacts(&folder.graph(GraphFile::Eval)?, &initial.tensors, folder.description());
+    let mut summary = of_artifacts(
+        &folder.graph(GraphFile::Eval)?,
+        &initial.tensors,
+        folder.description(),
+    );
     if folder.trained_checkpoint().exists() {
         let header = Checkpoint::load(&folder.trained_checkpoint())?.header;
         match folder.ensure_owns(&header) {
@@ -98,13 +102,22 @@ pub fn of_folder(folder: &Folder) -> Result<Summary> {
     Ok(summary)
 }
 
-/// Describes a model as it would train by default. One that cannot is described from its file alone.
+/// Describes a model as it would train by default. One that cannot is described from its file
+/// alone.
 pub fn of_model(model: &AnalyzedModel) -> Result<Summary> {
     let error = match model.prepare(&pipeline::Options::default()) {
-        Ok(prepared) => return Ok(of_graph(&prepared.graph, &prepared.checkpoint, &prepared.description)),
+        Ok(prepared) => {
+            return Ok(of_graph(
+                &prepared.graph,
+                &prepared.checkpoint,
+                &prepared.description,
+            ));
+        }
         Err(error) => error,
     };
-    let Some(Unsupported { nodes, advice }) = find(&error) else { return Err(error) };
+    let Some(Unsupported { nodes, advice }) = find(&error) else {
+        return Err(error);
+    };
     let graph = &model.source().graph;
     let (tensors, description) = survey(graph)?;
     let caveat = "the model cannot train as it is, \
@@ -117,11 +130,15 @@ pub fn of_model(model: &AnalyzedModel) -> Result<Summary> {
 }
 
 /// Describes artifacts by their eval graph, their initial checkpoint and their description.
-pub fn of_artifacts(eval: &Graph, checkpoint: &IndexMap<String, Tensor>, description: &Description) -> Summary {
+pub fn of_artifacts(
+    eval: &Graph,
+    checkpoint: &IndexMap<String, Tensor>,
+    description: &Description,
+) -> Summary {
     let mut summary = of_graph(eval, checkpoint, description);
-    summary
-        .outputs
-        .retain(|output| ![LOSS, LOSS_TERMS].contains(&output.name.as_str()) && !output.name.starts_with(PREFIX));
+    summary.outputs.retain(|output| {
+        ![LOSS, LOSS_TERMS].contains(&output.name.as_str()) && !output.name.starts_with(PREFIX)
+    });
     let loss = match description.loss {
         LossKind::CrossEntropy => "cross-entropy",
         LossKind::Mse => "mse",
@@ -131,13 +148,28 @@ pub fn of_artifacts(eval: &Graph, checkpoint: &IndexMap<String, Tensor>, descrip
         LossKind::External => "external",
         LossKind::Own => "the model's own",
     };
-    let optimizer = if description.optimizer == OptimizerKind::Sgd { "sgd" } else { "adamw" };
-    Summary { loss: Some(loss.into()), optimizer: Some(optimizer.into()), ..summary }
+    let optimizer = if description.optimizer == OptimizerKind::Sgd {
+        "sgd"
+    } else {
+        "adamw"
+    };
+    Summary {
+        loss: Some(loss.into()),
+        optimizer: Some(optimizer.into()),
+        ..summary
+    }
 }
 
-fn of_graph(graph: &Graph, checkpoint: &IndexMap<String, Tensor>, description: &Description) -> Summary {
+fn of_graph(
+    graph: &Graph,
+    checkpoint: &IndexMap<String, Tensor>,
+    description: &Description,
+) -> Summary {
     let quantizers = &description.quantizers;
-    let data_inputs = graph.inputs.iter().filter(|info| description.data_inputs.contains(&info.name));
+    let data_inputs = graph
+        .inputs
+        .iter()
+        .filter(|info| description.data_inputs.contains(&info.name));
     let mut summary = Summary {
         inputs: data_inputs.map(of_value).collect(),
         outputs: graph.outputs.iter().map(of_value).collect(),
@@ -145,8 +177,14 @@ fn of_graph(graph: &Graph, checkpoint: &IndexMap<String, Tensor>, description: &
         notices: description.notices.clone(),
         ..Summary::default()
     };
-    let scales: HashSet<&String> = quantizers.iter().map(|quantizer| &quantizer.scale).collect();
-    let zero_points: HashSet<&String> = quantizers.iter().map(|quantizer| &quantizer.zero_point).collect();
+    let scales: HashSet<&String> = quantizers
+        .iter()
+        .map(|quantizer| &quantizer.scale)
+        .collect();
+    let zero_points: HashSet<&String> = quantizers
+        .iter()
+        .map(|quantizer| &quantizer.zero_point)
+        .collect();
     let trained: HashSet<&String> = description.parameters.iter().collect();
     for (name, tensor) in checkpoint {
         let is_teachers = name.starts_with(PREFIX);
@@ -157,7 +195,11 @@ fn of_graph(graph: &Graph, checkpoint: &IndexMap<String, Tensor>, description: &
             (false, true) => &mut summary.trained,
             (false, false) => &mut summary.frozen,
         };
-        list.push(of_value(&ValueInfo::fixed(name, tensor.dtype(), tensor.shape())));
+        list.push(of_value(&ValueInfo::fixed(
+            name,
+            tensor.dtype(),
+            tensor.shape(),
+        )));
     }
     summary
 }
@@ -165,8 +207,15 @@ fn of_graph(graph: &Graph, checkpoint: &IndexMap<String, Tensor>, description: &
 fn of_value(info: &ValueInfo) -> TensorSummary {
     TensorSummary {
         name: info.name.clone(),
-        dtype: info.dtype.map_or("not a tensor".into(), |dtype| dtype.to_string()),
-        shape: info.shape.iter().flatten().map(|extent| extent.size()).collect(),
+        dtype: info
+            .dtype
+            .map_or("not a tensor".into(), |dtype| dtype.to_string()),
+        shape: info
+            .shape
+            .iter()
+            .flatten()
+            .map(|extent| extent.size())
+            .collect(),
     }
 }
 

@@ -66,12 +66,24 @@ impl Buffer {
 
     /// Moves the tensor to the host, waiting for the device if need be.
     pub fn into_host(self) -> Result<Tensor> {
-        Ok(self.storage.into_host()?.reshaped(&self.shape).cast(self.dtype))
+        Ok(self
+            .storage
+            .into_host()?
+            .reshaped(&self.shape)
+            .cast(self.dtype))
     }
 
     /// Wraps an array of the engine `E`, with the type and shape that it stands for.
-    pub(crate) fn new<E: Engine>(dtype: DType, shape: Vec<usize>, array: Array<E::Backend>) -> Self {
-        Self { dtype, shape, storage: Box::new(OnDevice::<E>(array)) }
+    pub(crate) fn new<E: Engine>(
+        dtype: DType,
+        shape: Vec<usize>,
+        array: Array<E::Backend>,
+    ) -> Self {
+        Self {
+            dtype,
+            shape,
+            storage: Box::new(OnDevice::<E>(array)),
+        }
     }
 
     /// The data, if it is on this engine's device.
@@ -104,18 +116,30 @@ impl Buffer {
         if self.own_array(engine).is_some() {
             return Ok(self);
         }
-        Ok(Self::new::<E>(self.dtype, self.shape.clone(), self.into_array(engine)?))
+        Ok(Self::new::<E>(
+            self.dtype,
+            self.shape.clone(),
+            self.into_array(engine)?,
+        ))
     }
 }
 
 impl From<Tensor> for Buffer {
     fn from(tensor: Tensor) -> Self {
-        Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), storage: Box::new(tensor) }
+        Self {
+            dtype: tensor.dtype(),
+            shape: tensor.shape().to_vec(),
+            storage: Box::new(tensor),
+        }
     }
 }
 
 impl Clone for Buffer {
     fn clone(&self) -> Self {
-        Self { dtype: self.dtype, shape: self.shape.clone(), storage: self.storage.share() }
+        Self {
+            dtype: self.dtype,
+            shape: self.shape.clone(),
+            storage: self.storage.share(),
+        }
     }
 }

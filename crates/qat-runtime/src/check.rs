@@ -42,20 +42,34 @@ impl Check {
     pub fn error(&self, [value, other]: [i64; 2]) -> Error {
         match self {
             Self::Index { size } => {
-                let cause = checked_index(value, *size).err().unwrap_or_else(|| anyhow!("a bad index"));
-                cause.context("the data does not fit the model; check its token ids and sequence length")
+                let cause = checked_index(value, *size)
+                    .err()
+                    .unwrap_or_else(|| anyhow!("a bad index"));
+                cause.context(
+                    "the data does not fit the model; check its token ids and sequence length",
+                )
             }
             Self::Label { classes } => anyhow!(
                 "the label {value} is out of range: the model has {classes} classes, so \
                  labels run from 0 to {} ({IGNORED_LABEL} skips a sample)",
                 classes - 1
             ),
-            Self::SequenceLength { steps } => anyhow!("sequence_lens has {value}, but the input has {steps} steps"),
+            Self::SequenceLength { steps } => {
+                anyhow!("sequence_lens has {value}, but the input has {steps} steps")
+            }
             Self::Undefined => anyhow!("it is undefined for {value} and {other}"),
-            Self::Loss => NotFiniteLoss { loss: f32::from_bits(value as u32), cause: None }.into(),
+            Self::Loss => NotFiniteLoss {
+                loss: f32::from_bits(value as u32),
+                cause: None,
+            }
+            .into(),
             Self::Gradient(names) => {
                 let parameter = names[value as usize].clone();
-                NotFiniteGradient { parameter, value: f32::from_bits(other as u32) }.into()
+                NotFiniteGradient {
+                    parameter,
+                    value: f32::from_bits(other as u32),
+                }
+                .into()
             }
         }
     }
@@ -104,7 +118,11 @@ impl std::error::Error for NotFiniteGradient {}
 
 /// Fails with [`NotFiniteLoss`] if the loss is NaN or infinite.
 pub fn ensure_finite_loss(loss: f32) -> anyhow::Result<()> {
-    if loss.is_finite() { Ok(()) } else { Err(Check::Loss.error([loss.to_bits().into(), 0])) }
+    if loss.is_finite() {
+        Ok(())
+    } else {
+        Err(Check::Loss.error([loss.to_bits().into(), 0]))
+    }
 }
 
 /// The position that an index from the user's data picks on an axis of this size. A negative index

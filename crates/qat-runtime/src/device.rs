@@ -41,12 +41,23 @@ impl Device {
 
     /// Like [`Device::cpu`], with a precision for the backward pass, and a profiler that times each
     /// step. A precision that the CPU has no instructions for gives float32.
-    pub fn cpu_with(threads: Option<usize>, precision: Precision, profiler: Option<Arc<Profiler>>) -> Result<Self> {
+    pub fn cpu_with(
+        threads: Option<usize>,
+        precision: Precision,
+        profiler: Option<Arc<Profiler>>,
+    ) -> Result<Self> {
         let allows_bf16 = precision == Precision::Bf16 && qat_kernels_cpu::has_bf16();
-        let precision = if allows_bf16 { Precision::Bf16 } else { Precision::F32 };
+        let precision = if allows_bf16 {
+            Precision::Bf16
+        } else {
+            Precision::F32
+        };
         let name = format!("cpu ({})", qat_kernels_cpu::instruction_set());
         let device = Self::on_host(name, Cpu::new(allows_bf16, profiler), threads)?;
-        Ok(Self { precision, ..device })
+        Ok(Self {
+            precision,
+            ..device
+        })
     }
 
     /// The CPU with burn-flex alone: the reference that our kernels are tested against.
@@ -56,17 +67,36 @@ impl Device {
 
     /// The CPU with burn-ndarray alone: a second reference for tests.
     #[cfg(feature = "ndarray")]
-    #[allow(deprecated, reason = "it is an independent second opinion, never the default")]
+    #[allow(
+        deprecated,
+        reason = "it is an independent second opinion, never the default"
+    )]
     pub fn ndarray(threads: Option<usize>) -> Result<Self> {
-        Self::on_host("burn-ndarray".into(), PlainEngine::<burn_ndarray::NdArray>(Default::default()), threads)
+        Self::on_host(
+            "burn-ndarray".into(),
+            PlainEngine::<burn_ndarray::NdArray>(Default::default()),
+            threads,
+        )
     }
 
     fn on_host(name: String, engine: impl Compile, threads: Option<usize>) -> Result<Self> {
-        Ok(Self::new(name, Precision::F32, HostExecutor::new(engine, threads)?))
+        Ok(Self::new(
+            name,
+            Precision::F32,
+            HostExecutor::new(engine, threads)?,
+        ))
     }
 
-    pub(crate) fn new(name: String, precision: Precision, executor: impl Executor + 'static) -> Self {
-        Self { name, precision, executor: Arc::new(executor) }
+    pub(crate) fn new(
+        name: String,
+        precision: Precision,
+        executor: impl Executor + 'static,
+    ) -> Self {
+        Self {
+            name,
+            precision,
+            executor: Arc::new(executor),
+        }
     }
 
     /// The name that users see, with the instruction set or the GPU's model.
@@ -103,7 +133,9 @@ impl Device {
     /// [`Device::check`] tells of it.
     pub fn check_gradient(&self, parameter: &str, gradient: &Buffer) -> Result<()> {
         match self.executor.first_not_finite(gradient)? {
-            Some(bad) => Err(Check::Gradient(vec![parameter.into()]).error([0, bad.to_bits().into()])),
+            Some(bad) => {
+                Err(Check::Gradient(vec![parameter.into()]).error([0, bad.to_bits().into()]))
+            }
             None => Ok(()),
         }
     }
@@ -132,6 +164,12 @@ impl Device {
     /// The same device with errors of its own, and a log for the losses of the runs on it.
     pub fn with_loss_log(&self) -> (Self, Box<dyn LossLog>) {
         let (executor, log) = self.install(|| Arc::clone(&self.executor).with_loss_log());
-        (Self { executor, ..self.clone() }, log)
+        (
+            Self {
+                executor,
+                ..self.clone()
+            },
+            log,
+        )
     }
 }

@@ -33,8 +33,18 @@ pub trait Engine: Sized + Send + Sync + 'static {
     }
 
     /// Fails, now or when the device is next checked, unless all `lengths` lie in `0..=steps`.
-    fn check_lengths(&self, _node: &Node, lengths: Array<Self::Backend>, steps: usize) -> Result<()> {
-        match lengths.download()?.to_i64().iter().find(|&&length| !(0..=steps as i64).contains(&length)) {
+    fn check_lengths(
+        &self,
+        _node: &Node,
+        lengths: Array<Self::Backend>,
+        steps: usize,
+    ) -> Result<()> {
+        match lengths
+            .download()?
+            .to_i64()
+            .iter()
+            .find(|&&length| !(0..=steps as i64).contains(&length))
+        {
             Some(&length) => Err(Check::SequenceLength { steps }.error([length, 0])),
             None => Ok(()),
         }

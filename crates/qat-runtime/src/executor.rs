@@ -49,9 +49,14 @@ pub struct HostExecutor<E> {
 impl<E> HostExecutor<E> {
     /// Starts the worker threads. `None` takes one per core.
     pub fn new(engine: E, threads: Option<usize>) -> Result<Self> {
-        let pool = ThreadPoolBuilder::new().num_threads(threads.unwrap_or(0)).build();
+        let pool = ThreadPoolBuilder::new()
+            .num_threads(threads.unwrap_or(0))
+            .build();
         let threads = pool.context("cannot start the worker threads")?;
-        Ok(Self { engine: Arc::new(engine), threads })
+        Ok(Self {
+            engine: Arc::new(engine),
+            threads,
+        })
     }
 }
 
@@ -94,7 +99,9 @@ impl<E: Compile> Executor for HostExecutor<E> {
         {
             return Ok(qat_kernels_cpu::first_not_finite(values));
         }
-        Ok(qat_kernels_cpu::first_not_finite(&buffer.to_host()?.to_f32()))
+        Ok(qat_kernels_cpu::first_not_finite(
+            &buffer.to_host()?.to_f32(),
+        ))
     }
 
     fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>) {
@@ -103,11 +110,18 @@ impl<E: Compile> Executor for HostExecutor<E> {
 }
 
 /// Computes `total * weights[0] + addend * weights[1]` with the plain operators of any engine.
-pub fn weighted_sum<E: Engine>(engine: &E, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
+pub fn weighted_sum<E: Engine>(
+    engine: &E,
+    total: Buffer,
+    addend: Buffer,
+    weights: [f32; 2],
+) -> Result<Buffer> {
     let dtype = total.dtype();
     let shape = total.shape().to_vec();
     let weighted = |buffer: Buffer, weight: f32| {
-        buffer.into_array(engine).map(|array| if weight == 1.0 { array } else { array * weight })
+        buffer
+            .into_array(engine)
+            .map(|array| if weight == 1.0 { array } else { array * weight })
     };
     let addend = weighted(addend, weights[1])?;
     let sum = weighted(total, weights[0])? + addend.clone();

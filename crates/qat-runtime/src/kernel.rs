@@ -23,7 +23,8 @@ pub struct Operands<B: Backend> {
 impl<B: Backend> Operands<B> {
     /// Moves a required input out.
     pub fn take(&mut self, index: usize) -> Array<B> {
-        self.optional(index).expect("the shape rule has required this input")
+        self.optional(index)
+            .expect("the shape rule has required this input")
     }
 
     /// Moves an input out, if the step has it.
@@ -53,7 +54,10 @@ pub struct Setup<'a, B: Backend> {
 
 /// The shape of a value in a plan, where every size is known.
 pub fn sizes(fact: &Fact) -> Vec<usize> {
-    fact.shape.iter().map(|size| size.expect("a plan knows every size")).collect()
+    fact.shape
+        .iter()
+        .map(|size| size.expect("a plan knows every size"))
+        .collect()
 }
 
 impl<'a, B: Backend> Setup<'a, B> {
@@ -96,7 +100,9 @@ impl<'a, B: Backend> Setup<'a, B> {
 }
 
 /// A kernel with one output.
-pub fn single<B: Backend>(run: impl Fn(&mut Operands<B>) -> Array<B> + Send + Sync + 'static) -> Kernel<B> {
+pub fn single<B: Backend>(
+    run: impl Fn(&mut Operands<B>) -> Array<B> + Send + Sync + 'static,
+) -> Kernel<B> {
     Box::new(move |operands| Ok(vec![run(operands)]))
 }
 
@@ -106,7 +112,9 @@ pub fn unary<B: Backend>(run: impl Fn(Array<B>) -> Array<B> + Send + Sync + 'sta
 }
 
 /// A kernel with one output, which reads its first two inputs.
-pub fn binary<B: Backend>(run: impl Fn(Array<B>, Array<B>) -> Array<B> + Send + Sync + 'static) -> Kernel<B> {
+pub fn binary<B: Backend>(
+    run: impl Fn(Array<B>, Array<B>) -> Array<B> + Send + Sync + 'static,
+) -> Kernel<B> {
     single(move |operands| run(operands.take(0), operands.take(1)))
 }
 

@@ -37,8 +37,17 @@ pub struct HostLosses(Vec<StepLoss>);
 
 impl LossLog for HostLosses {
     fn add(&mut self, loss: Buffer, terms: Buffer) -> Result<()> {
-        let number = |buffer: Buffer| buffer.into_host()?.to_f64().pop().context("the loss is empty");
-        let step = StepLoss { loss: number(loss)? as f32, terms: number(terms)? as u64 };
+        let number = |buffer: Buffer| {
+            buffer
+                .into_host()?
+                .to_f64()
+                .pop()
+                .context("the loss is empty")
+        };
+        let step = StepLoss {
+            loss: number(loss)? as f32,
+            terms: number(terms)? as u64,
+        };
         ensure_finite_loss(step.loss)?;
         self.0.push(step);
         Ok(())

@@ -31,12 +31,20 @@ impl<E: Engine> Program<E> {
     /// Lets the engine adapt the plan, chooses the kernels, and uploads the constants.
     pub fn new(engine: Arc<E>, mut plan: Plan) -> Result<Self> {
         engine.adapt(&mut plan)?;
-        let choose = |step: &Step| choose_kernel(&*engine, &plan, step).with_context(|| step.node.describe());
+        let choose = |step: &Step| {
+            choose_kernel(&*engine, &plan, step).with_context(|| step.node.describe())
+        };
         let kernels = plan.steps.iter().map(choose).collect::<Result<_>>()?;
         let upload = |slot: Slot| Some((slot, engine.upload(plan.values[slot].value.clone()?)));
         let constants = plan.constants().into_iter().filter_map(upload).collect();
         let shapes = plan.values.iter().map(sizes).collect();
-        Ok(Self { engine, plan, shapes, kernels, constants })
+        Ok(Self {
+            engine,
+            plan,
+            shapes,
+            kernels,
+            constants,
+        })
     }
 
     /// Runs every step, and returns the plan's outputs.
@@ -60,15 +68,24 @@ impl<E: Engine> Program<E> {
             slots[slot].get_or_insert_with(|| destination.clone());
         }
 
-        let mut operands = Operands { inputs: Vec::new(), destinations: Vec::new() };
+        let mut operands = Operands {
+            inputs: Vec::new(),
+            destinations: Vec::new(),
+        };
         for (step, kernel) in self.plan.steps.iter().zip(&self.kernels) {
             operands.inputs.extend(step.operands.iter().map(|&operand| {
                 let operand = operand?;
                 let value = &mut slots[operand.slot];
-                if operand.is_last_use { value.take() } else { value.clone() }
+                if operand.is_last_use {
+                    value.take()
+                } else {
+                    value.clone()
+                }
             }));
             operands.destinations.clear();
-            operands.destinations.extend(step.results.iter().map(|&slot| slots[slot].take()));
+            operands
+                .destinations
+                .extend(step.results.iter().map(|&slot| slots[slot].take()));
             let results = kernel(&mut operands).with_context(|| step.node.describe())?;
             for ((&slot, &wanted), array) in step.results.iter().zip(&step.wanted).zip(results) {
                 slots[slot] = wanted.then(|| array.reshape(&self.shapes[slot]));
@@ -77,24 +94,46 @@ impl<E: Engine> Program<E> {
                 self.engine.recycle(array);
             }
         }
-        let output = |&slot: &Slot| slots[slot].clone().context("a kernel left out one of its outputs");
+        let output = |&slot: &Slot| {
+            slots[slot]
+                .clone()
+                .context("a kernel left out one of its outputs")
+        };
         self.plan.outputs.iter().map(output).collect()
     }
 
     /// Gives the outputs of a run their planned types and shapes.
     pub fn output_buffers(&self, arrays: Vec<Array<E::Backend>>) -> Vec<Buffer> {
         let buffer = |(&slot, array): (&Slot, _)| {
-            Buffer::new::<E>(self.plan.values[slot].dtype, self.shapes[slot].clone(), array)
+            Buffer::new::<E>(
+                self.plan.values[slot].dtype,
+                self.shapes[slot].clone(),
+                array,
+            )
         };
         self.plan.outputs.iter().zip(arrays).map(buffer).collect()
     }
 }
 
 /// The engine's own kernel for a step if it has one, and otherwise the plain operator.
-pub fn choose_kernel<E: Engine>(engine: &E, plan: &Plan, step: &Step) -> Result<Kernel<E::Backend>> {
-    let results: Vec<&Fact> = step.results.iter().map(|&slot| &plan.values[slot]).collect();
+pub fn choose_kernel<E: Engine>(
+    engine: &E,
+    plan: &Plan,
+    step: &Step,
+) -> Result<Kernel<E::Backend>> {
+    let results: Vec<&Fact> = step
+        .results
+        .iter()
+        .map(|&slot| &plan.values[slot])
+        .collect();
     let upload = |tensor| engine.upload(tensor);
-    let setup = Setup { ctx: plan.ctx(step), step, results, device: engine.device(), uploader: &upload };
+    let setup = Setup {
+        ctx: plan.ctx(step),
+        step,
+        results,
+        device: engine.device(),
+        uploader: &upload,
+    };
     if setup.results.iter().all(|fact| fact.count() == Some(0)) {
         return Ok(setup.zeros_kernel());
     }
@@ -106,7 +145,10 @@ pub fn choose_kernel<E: Engine>(engine: &E, plan: &Plan, step: &Step) -> Result<
 
 impl<E: Engine> Runnable for Program<E> {
     fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
-        let inputs = inputs.into_iter().map(|buffer| buffer.into_array(&*self.engine)).collect::<Result<_>>()?;
+        let inputs = inputs
+            .into_iter()
+            .map(|buffer| buffer.into_array(&*self.engine))
+            .collect::<Result<_>>()?;
         Ok(self.output_buffers(self.run(inputs, &[])?))
     }
 }

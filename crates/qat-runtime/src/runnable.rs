@@ -32,7 +32,11 @@ pub trait Runnable: Send + Sync {
 
     /// Gives outputs to the callback, with their positions, as soon as the run is done with them.
     /// Returns those that it kept.
-    fn stream(&mut self, inputs: Vec<Buffer>, _on_output: &mut OnOutput) -> Result<Vec<(usize, Buffer)>> {
+    fn stream(
+        &mut self,
+        inputs: Vec<Buffer>,
+        _on_output: &mut OnOutput,
+    ) -> Result<Vec<(usize, Buffer)>> {
         Ok(self.start(inputs)?.into_iter().enumerate().collect())
     }
 }

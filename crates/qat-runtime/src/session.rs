@@ -29,13 +29,26 @@ impl Session {
     /// until the inputs' shapes are known.
     pub fn new(mut graph: Graph, device: &Device) -> Result<Self> {
         graph.sort()?;
-        Ok(Self { gradients: vec![false; graph.outputs.len()], graph, device: device.clone(), programs: Vec::new() })
+        Ok(Self {
+            gradients: vec![false; graph.outputs.len()],
+            graph,
+            device: device.clone(),
+            programs: Vec::new(),
+        })
     }
 
     /// Says which outputs are gradients. What only they need is computed in the device's precision.
     #[must_use]
     pub fn with_gradients(self, is_gradient: impl Fn(&str) -> bool) -> Self {
-        Self { gradients: self.graph.output_names().into_iter().map(is_gradient).collect(), ..self }
+        Self {
+            gradients: self
+                .graph
+                .output_names()
+                .into_iter()
+                .map(is_gradient)
+                .collect(),
+            ..self
+        }
     }
 
     /// The graph, with its nodes in the order in which they run.
@@ -60,10 +73,16 @@ impl Session {
             let name = &info.name;
             let given = buffer.dtype();
             let declared = info.dtype.unwrap_or(given);
-            ensure!(given == declared, "'{name}' is {given}, but the model takes {declared}");
+            ensure!(
+                given == declared,
+                "'{name}' is {given}, but the model takes {declared}"
+            );
         }
         let shapes: Vec<&[usize]> = inputs.iter().map(|buffer| buffer.shape()).collect();
-        let position = self.programs.iter().rposition(|(known, _)| *known == shapes);
+        let position = self
+            .programs
+            .iter()
+            .rposition(|(known, _)| *known == shapes);
         let is_current = position.is_some_and(|position| position + 1 == self.programs.len());
         if !is_current && let Some((_, previous)) = self.programs.last_mut() {
             previous.rest();
@@ -94,7 +113,11 @@ impl Session {
 
     /// Like [`Session::run`], but gives each output to `take`, with its position. The CPU does that
     /// while it still computes the others, so some may have come before an error.
-    pub fn stream(&mut self, inputs: Vec<Buffer>, take: &mut (dyn FnMut(usize, Buffer) + Send)) -> Result<()> {
+    pub fn stream(
+        &mut self,
+        inputs: Vec<Buffer>,
+        take: &mut (dyn FnMut(usize, Buffer) + Send),
+    ) -> Result<()> {
         self.prepare(&inputs.iter().collect::<Vec<_>>())?;
         let device = self.device.clone();
         let kept = device.install(|| {
@@ -115,12 +138,17 @@ impl Session {
         if self.programs.len() == MAX_PLANS {
             self.programs.remove(0);
         }
-        self.programs.push((shapes.iter().map(|shape| shape.to_vec()).collect(), program));
+        self.programs
+            .push((shapes.iter().map(|shape| shape.to_vec()).collect(), program));
         Ok(self.programs.len() - 1)
     }
 
     /// The program that was prepared last.
     fn current(&mut self) -> &mut dyn Runnable {
-        &mut *self.programs.last_mut().expect("a plan has been prepared").1
+        &mut *self
+            .programs
+            .last_mut()
+            .expect("a plan has been prepared")
+            .1
     }
 }

@@ -25,8 +25,15 @@ const THREADS: [usize; 2] = [132 * 2048, 0];
 
 /// A device that hands its kernels to `collector` in place of running them.
 fn device(collector: &Arc<Collector>, threads: usize, precision: Precision) -> Device {
-    let traits = Traits { divides_exactly: true, has_tensor_cores: true, threads };
-    qat_runtime::gpu::wgpu_adapter().expect("a wgpu adapter").open_offline(traits, precision, collector).unwrap()
+    let traits = Traits {
+        divides_exactly: true,
+        has_tensor_cores: true,
+        threads,
+    };
+    qat_runtime::gpu::wgpu_adapter()
+        .expect("a wgpu adapter")
+        .open_offline(traits, precision, collector)
+        .unwrap()
 }
 
 /// Compiles the kernels that are new since the last call, and returns each with its PTX.
@@ -42,7 +49,9 @@ fn compile(collector: &Collector) -> Vec<(Collected, String)> {
 
 /// A path in the repository.
 fn repository(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../..")
+        .join(path)
 }
 
 /// The names of the kernels in the sources below `folder`.
@@ -54,7 +63,11 @@ fn declared_kernels(folder: &Path) -> Vec<String> {
             names.extend(declared_kernels(&path));
             continue;
         }
-        for after_attribute in fs::read_to_string(path).unwrap().split("#[cube(launch").skip(1) {
+        for after_attribute in fs::read_to_string(path)
+            .unwrap()
+            .split("#[cube(launch")
+            .skip(1)
+        {
             let (_, signature) = after_attribute.split_once("fn ").unwrap();
             names.push(signature.split(['(', '<']).next().unwrap().into());
         }
@@ -77,19 +90,47 @@ fn every_kernel_compiles_in_every_variant() {
             // float32.
             let format = [("tf32", Precision::Tf32), ("bf16", Precision::Bf16)]
                 .into_iter()
-                .find(|(name, _)| ptx.lines().any(|line| line.contains("mma.sync") && line.contains(name)));
-            assert_eq!(format.map_or(Precision::F32, |(_, format)| format), precision, "{}", kernel.describe());
+                .find(|(name, _)| {
+                    ptx.lines()
+                        .any(|line| line.contains("mma.sync") && line.contains(name))
+                });
+            assert_eq!(
+                format.map_or(Precision::F32, |(_, format)| format),
+                precision,
+                "{}",
+                kernel.describe()
+            );
             if kernel.describe().contains("Ratio") {
-                assert!(ptx.contains("div.rn.f32") && !ptx.contains("div.approx") && !ptx.contains("div.full"));
+                assert!(
+                    ptx.contains("div.rn.f32")
+                        && !ptx.contains("div.approx")
+                        && !ptx.contains("div.full")
+                );
             }
-            if kernel.describe().split_whitespace().collect::<String>().contains("Level(None") {
-                assert!(ptx.contains("cvt.rni.f32.f32"), "ties must go to even in {}", kernel.describe());
+            if kernel
+                .describe()
+                .split_whitespace()
+                .collect::<String>()
+                .contains("Level(None")
+            {
+                assert!(
+                    ptx.contains("cvt.rni.f32.f32"),
+                    "ties must go to even in {}",
+                    kernel.describe()
+                );
             }
         }
     }
-    let reached: BTreeSet<_> = collector.names().into_iter().flat_map(|name| name.split("::")).collect();
+    let reached: BTreeSet<_> = collector
+        .names()
+        .into_iter()
+        .flat_map(|name| name.split("::"))
+        .collect();
     for kernel in declared_kernels(&repository("kernels/gpu/src")) {
-        assert!(reached.contains(kernel.as_str()), "the self-test does not reach the kernel {kernel}");
+        assert!(
+            reached.contains(kernel.as_str()),
+            "the self-test does not reach the kernel {kernel}"
+        );
     }
 }
 
@@ -97,10 +138,18 @@ fn every_kernel_compiles_in_every_variant() {
 fn the_chains_of_real_models_compile() {
     let collector = Collector::new(&ARCHITECTURES);
     let device = device(&collector, THREADS[0], Precision::F32);
-    for case in ["ort_bert", "ort_mobilenet", "dynamo_llama", "script_lstm_gru"] {
+    for case in [
+        "ort_bert",
+        "ort_mobilenet",
+        "dynamo_llama",
+        "script_lstm_gru",
+    ] {
         let case = repository("tests/corpus").join(case);
         let options = Options {
-            loss: LossOptions { kind: LossKind::Mse, ..Default::default() },
+            loss: LossOptions {
+                kind: LossKind::Mse,
+                ..Default::default()
+            },
             learn_scales: true,
             ..Default::default()
         };
@@ -108,10 +157,18 @@ fn the_chains_of_real_models_compile() {
         let graph = model.generate(&options).unwrap().training;
         let data = qat_data::Dataset::open(&case.join("batch.npz")).unwrap();
         let expected = qat_data::Dataset::open(&case.join("expected.npz")).unwrap();
-        let read = |file: &qat_data::Dataset, info: ValueInfo| file.select(&[info]).unwrap().whole().unwrap().remove(0);
+        let read = |file: &qat_data::Dataset, info: ValueInfo| {
+            file.select(&[info]).unwrap().whole().unwrap().remove(0)
+        };
         let input = |info: &ValueInfo| match Fact::declared(info).unwrap().sizes() {
             Ok(shape) => Tensor::zeros(info.dtype.unwrap(), &shape),
-            Err(_) if info.name == "target" => read(&expected, ValueInfo { name: "output".into(), ..info.clone() }),
+            Err(_) if info.name == "target" => read(
+                &expected,
+                ValueInfo {
+                    name: "output".into(),
+                    ..info.clone()
+                },
+            ),
             Err(_) => read(&data, info.clone()),
         };
         let inputs = graph.inputs.iter().map(input).map(Buffer::from).collect();

@@ -26,13 +26,24 @@ struct StagedFile {
 
 /// Returns the folder that a path lies in, which is `.` for a bare name.
 fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 /// Returns where a path leads, through any links, even if there is no file yet.
 fn resolved(path: &Path) -> PathBuf {
-    let in_folder = || Some(fs::canonicalize(folder_of(path)).ok()?.join(path.file_name()?));
-    fs::canonicalize(path).ok().or_else(in_folder).unwrap_or_else(|| path.to_owned())
+    let in_folder = || {
+        Some(
+            fs::canonicalize(folder_of(path))
+                .ok()?
+                .join(path.file_name()?),
+        )
+    };
+    fs::canonicalize(path)
+        .ok()
+        .or_else(in_folder)
+        .unwrap_or_else(|| path.to_owned())
 }
 
 /// Whether a path is a pipe or a device, such as /dev/null. Such a target is written to, because a
@@ -47,14 +58,22 @@ fn cannot_write(path: &Path) -> String {
 
 /// Returns how the names of a target's unfinished copies start.
 fn temporary_prefix(target: &Path) -> String {
-    let name: String = target.file_name().unwrap_or_default().to_string_lossy().chars().take(40).collect();
+    let name: String = target
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .chars()
+        .take(40)
+        .collect();
     format!(".qat-{name}-")
 }
 
 /// Deletes the unfinished copies that killed writers have left. Nobody else may be writing this
 /// target.
 pub fn remove_leftovers(target: &Path) {
-    let Ok(entries) = fs::read_dir(folder_of(&resolved(target))) else { return };
+    let Ok(entries) = fs::read_dir(folder_of(&resolved(target))) else {
+        return;
+    };
     let prefix = temporary_prefix(target);
     for entry in entries.flatten() {
         if entry.file_name().to_string_lossy().starts_with(&prefix) {
@@ -72,25 +91,40 @@ impl Staging {
     /// Starts a file, and returns a handle to write it through.
     pub fn create(&mut self, target: &Path) -> Result<File> {
         if target.is_dir() || target.to_string_lossy().ends_with(is_separator) {
-            bail!(refusal(ErrorKind::InvalidOption, target, "it is a folder; name a file"));
+            bail!(refusal(
+                ErrorKind::InvalidOption,
+                target,
+                "it is a folder; name a file"
+            ));
         }
         if !folder_of(target).is_dir() {
             let reason = format!("the folder {} does not exist", folder_of(target).display());
             bail!(refusal(ErrorKind::InvalidOption, target, &reason));
         }
-        let folder = if is_stream(target) { env::temp_dir() } else { folder_of(&resolved(target)).to_owned() };
+        let folder = if is_stream(target) {
+            env::temp_dir()
+        } else {
+            folder_of(&resolved(target)).to_owned()
+        };
         // `File::create_new` gives the usual permissions, where tempfile's own would be private.
         let temporary = tempfile::Builder::new()
             .prefix(&temporary_prefix(target))
             .make_in(folder, |path| File::create_new(path))
             .with_context(|| cannot_write(target))?;
         let handle = temporary.as_file().try_clone()?;
-        self.files.push(StagedFile { temporary, target: target.to_owned() });
+        self.files.push(StagedFile {
+            temporary,
+            target: target.to_owned(),
+        });
         Ok(handle)
     }
 
     /// Writes a whole file, and syncs it.
-    pub fn add(&mut self, target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+    pub fn add(
+        &mut self,
+        target: &Path,
+        write: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
+    ) -> Result<()> {
         let mut file = BufWriter::with_capacity(1 << 16, self.create(target)?);
         let write_and_sync = || {
             write(&mut file)?;
@@ -113,11 +147,16 @@ impl Staging {
 
     /// Adds a model, and `<target>.data` if it has external data. Returns whether it has.
     pub fn add_model(&mut self, target: &Path, model: &Model) -> Result<bool> {
-        let Some(name) = target.file_name() else { bail!(refusal(ErrorKind::InvalidOption, target, "name a file")) };
+        let Some(name) = target.file_name() else {
+            bail!(refusal(ErrorKind::InvalidOption, target, "name a file"))
+        };
         let data_name = format!("{}.data", name.to_string_lossy());
-        let encoded = qat_onnx::encode_in_pieces(model, &data_name).with_context(|| cannot_write(target))?;
+        let encoded =
+            qat_onnx::encode_in_pieces(model, &data_name).with_context(|| cannot_write(target))?;
         if let Some(data) = &encoded.data {
-            self.add(&target.with_file_name(data_name), |file| write_pieces(file, data))?;
+            self.add(&target.with_file_name(data_name), |file| {
+                write_pieces(file, data)
+            })?;
         }
         self.add(target, |file| write_pieces(file, &encoded.model))?;
         Ok(encoded.data.is_some())
@@ -126,9 +165,15 @@ impl Staging {
     /// Puts the files in their places, in the order in which they were added.
     pub fn commit(self) -> Result<()> {
         for StagedFile { temporary, target } in &self.files {
-            temporary.as_file().sync_all().with_context(|| cannot_write(target))?;
+            temporary
+                .as_file()
+                .sync_all()
+                .with_context(|| cannot_write(target))?;
         }
-        let folder = self.files.last().map(|file| folder_of(&resolved(&file.target)).to_owned());
+        let folder = self
+            .files
+            .last()
+            .map(|file| folder_of(&resolved(&file.target)).to_owned());
         for StagedFile { temporary, target } in self.files {
             put_in_place(temporary, &target).with_context(|| cannot_write(&target))?;
         }
@@ -152,19 +197,27 @@ fn write_pieces(file: &mut impl Write, pieces: &[impl AsRef<[u8]>]) -> Result<()
 /// Renames a finished file to its target, or copies it there if that is a stream.
 fn put_in_place(temporary: NamedTempFile, target: &Path) -> io::Result<()> {
     if is_stream(target) {
-        io::copy(&mut File::open(temporary.path())?, &mut File::create(target)?)?;
+        io::copy(
+            &mut File::open(temporary.path())?,
+            &mut File::create(target)?,
+        )?;
         return Ok(());
     }
     if let Ok(old) = fs::metadata(target) {
         // A private file stays private, where the file system has permissions.
         _ = temporary.as_file().set_permissions(old.permissions());
     }
-    temporary.persist(resolved(target)).map_err(|failure| failure.error)?;
+    temporary
+        .persist(resolved(target))
+        .map_err(|failure| failure.error)?;
     Ok(())
 }
 
 /// Writes a file, whole or not at all.
-pub fn write_file(target: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+pub fn write_file(
+    target: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
+) -> Result<()> {
     let mut staging = Staging::default();
     staging.add(target, write)?;
     staging.commit()
@@ -187,7 +240,9 @@ pub fn ensure_data_file_is_free(target: &Path, model: &Model) -> Result<()> {
     if !data.exists() || qat_onnx::encode_in_pieces(model, "data")?.data.is_none() {
         return Ok(());
     }
-    let owned = qat_onnx::read_with_files(target).map(|(_, files)| files).unwrap_or_default();
+    let owned = qat_onnx::read_with_files(target)
+        .map(|(_, files)| files)
+        .unwrap_or_default();
     if owned.iter().any(|file| resolved(file) == resolved(&data)) {
         return Ok(());
     }
@@ -212,7 +267,10 @@ pub fn ensure_room(files: &[(&Path, u64)]) -> Result<()> {
             && matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge)
         {
             let needed = bytes.div_ceil(1000);
-            return Err(error).context(format!("{}: there is no room for its {needed} kB", cannot_write(target)));
+            return Err(error).context(format!(
+                "{}: there is no room for its {needed} kB",
+                cannot_write(target)
+            ));
         }
     }
     Ok(())

@@ -59,7 +59,9 @@ impl Checkpoint {
 
     /// Reads only the header of a checkpoint file, and so cannot verify the checksum.
     pub fn load_header(path: &Path) -> Result<Header> {
-        read_file(path, |file, length| Ok(Index::read(file, length)?.into_header()))
+        read_file(path, |file, length| {
+            Ok(Index::read(file, length)?.into_header())
+        })
     }
 
     /// Reads a checkpoint of `length` bytes. Its tensors come in the order of their names. A file
@@ -71,7 +73,10 @@ impl Checkpoint {
             index.matches_checksum(&tensors),
             "it is damaged, as its checksum does not match; restore it, or generate or train again"
         );
-        Ok(Self { tensors, header: index.into_header() })
+        Ok(Self {
+            tensors,
+            header: index.into_header(),
+        })
     }
 
     /// Writes the checkpoint. The widest types come first, so that each tensor is aligned.
@@ -79,7 +84,9 @@ impl Checkpoint {
         let mut tensors = Vec::from_iter(&self.tensors);
         tensors.sort_by_key(|(name, tensor)| (Reverse(tensor.dtype().bits()), *name));
         let entries = index_entries(&tensors).with_kind(ErrorKind::InvalidModel)?;
-        let metadata = [(HEADER_KEY.to_owned(), self.sealed_header()?)].into_iter().collect();
+        let metadata = [(HEADER_KEY.to_owned(), self.sealed_header()?)]
+            .into_iter()
+            .collect();
         let mut json = serde_json::to_vec(&Metadata::new(Some(metadata), entries)?)?;
         json.resize(json.len().next_multiple_of(8), b' ');
         file.write_all(&[&(json.len() as u64).to_le_bytes(), &json[..]].concat())?;
@@ -97,7 +104,11 @@ impl Checkpoint {
             other_fields: BTreeMap::new(),
         };
         let blank = serde_json::to_string(&with_version(&sealed))?;
-        Ok(replace_checksum(&blank, BLANK_CHECKSUM, &checksum(&blank, &self.tensors)))
+        Ok(replace_checksum(
+            &blank,
+            BLANK_CHECKSUM,
+            &checksum(&blank, &self.tensors),
+        ))
     }
 
     /// Reads a checkpoint that is in memory.
@@ -124,8 +135,14 @@ impl Checkpoint {
 fn read_file<T>(path: &Path, read: fn(&mut dyn Read, u64) -> Result<T>) -> Result<T> {
     let shown = path.display();
     let open_and_read = || {
-        ensure!(!path.is_dir(), "{shown} is a folder; name a checkpoint in it, such as checkpoint.safetensors");
-        ensure!(path.exists(), "the checkpoint {shown} does not exist; check the path, or run qat-gen again");
+        ensure!(
+            !path.is_dir(),
+            "{shown} is a folder; name a checkpoint in it, such as checkpoint.safetensors"
+        );
+        ensure!(
+            path.exists(),
+            "the checkpoint {shown} does not exist; check the path, or run qat-gen again"
+        );
         let unreadable = || format!("cannot read the checkpoint {shown}");
         let file = File::open(path).with_context(unreadable)?;
         let length = file.metadata().with_context(unreadable)?.len();
@@ -139,12 +156,19 @@ fn index_entries(tensors: &[(&String, &Tensor)]) -> Result<Vec<(String, TensorIn
     let mut entries = Vec::new();
     let mut start = 0;
     for &(name, tensor) in tensors {
-        ensure!(name != "__metadata__", "safetensors reserves the name '{name}'; rename that weight in the model");
+        ensure!(
+            name != "__metadata__",
+            "safetensors reserves the name '{name}'; rename that weight in the model"
+        );
         let Some(&(_, dtype)) = TYPES.iter().find(|(own, _)| *own == tensor.dtype()) else {
             bail!("a checkpoint cannot hold '{name}' as {}", tensor.dtype())
         };
         let end = start + tensor.bytes().len();
-        let info = TensorInfo { dtype, shape: tensor.shape().to_vec(), data_offsets: (start, end) };
+        let info = TensorInfo {
+            dtype,
+            shape: tensor.shape().to_vec(),
+            data_offsets: (start, end),
+        };
         entries.push((name.clone(), info));
         start = end;
     }
@@ -176,14 +200,24 @@ impl Index {
         let mut prefix = [0; 8];
         file.read_exact(&mut prefix).ok().context(DAMAGED)?;
         let json_length = u64::from_le_bytes(prefix);
-        let data_length = length.checked_sub(json_length.saturating_add(8)).context(DAMAGED)?;
+        let data_length = length
+            .checked_sub(json_length.saturating_add(8))
+            .context(DAMAGED)?;
         let mut json = Vec::new();
         file.take(json_length).read_to_end(&mut json)?;
         let safetensors: Metadata = serde_json::from_slice(&json).ok().context(DAMAGED)?;
         ensure!(safetensors.data_len() as u64 == data_length, DAMAGED);
-        let header = safetensors.metadata().as_ref().and_then(|entries| entries.get(HEADER_KEY));
-        let sealed = header.map(|json| parse_versioned(json.as_bytes())).transpose()?;
-        Ok(Self { safetensors, sealed })
+        let header = safetensors
+            .metadata()
+            .as_ref()
+            .and_then(|entries| entries.get(HEADER_KEY));
+        let sealed = header
+            .map(|json| parse_versioned(json.as_bytes()))
+            .transpose()?;
+        Ok(Self {
+            safetensors,
+            sealed,
+        })
     }
 
     /// Reads the tensors that follow the index, and sorts them by name.
@@ -206,15 +240,25 @@ impl Index {
 
     /// Whether the file's checksum holds, or the file never had one.
     fn matches_checksum(&self, tensors: &IndexMap<String, Tensor>) -> bool {
-        let Some(metadata) = self.safetensors.metadata() else { return true };
+        let Some(metadata) = self.safetensors.metadata() else {
+            return true;
+        };
         match &self.sealed {
-            Some(SealedHeader { checksum: Some(stated), .. }) => {
+            Some(SealedHeader {
+                checksum: Some(stated),
+                ..
+            }) => {
                 let blank = replace_checksum(&metadata[HEADER_KEY], stated, BLANK_CHECKSUM);
                 *stated == checksum(&blank, tensors)
             }
             // Damage can also hit the very names that announce a checksum.
-            Some(sealed) => sealed.other_fields.keys().all(|key| key == "format_version"),
-            None => metadata.values().all(|text| !text.starts_with("{\"format_version\"")),
+            Some(sealed) => sealed
+                .other_fields
+                .keys()
+                .all(|key| key == "format_version"),
+            None => metadata
+                .values()
+                .all(|text| !text.starts_with("{\"format_version\"")),
         }
     }
 
@@ -240,7 +284,11 @@ fn checksum(header: &str, tensors: &IndexMap<String, Tensor>) -> String {
 
 /// Changes the checksum in a header's text, and no other byte of it.
 fn replace_checksum(header: &str, old: &str, new: &str) -> String {
-    header.replacen(&format!("\"checksum\":\"{old}\""), &format!("\"checksum\":\"{new}\""), 1)
+    header.replacen(
+        &format!("\"checksum\":\"{old}\""),
+        &format!("\"checksum\":\"{new}\""),
+        1,
+    )
 }
 
 #[cfg(test)]
@@ -253,10 +301,24 @@ mod tests {
     }
 
     fn sample() -> Checkpoint {
-        let tensors = [("scale", Tensor::scalar(0.5)), ("zero", Tensor::zeros(DType::UInt16, &[2, 1]))];
+        let tensors = [
+            ("scale", Tensor::scalar(0.5)),
+            ("zero", Tensor::zeros(DType::UInt16, &[2, 1])),
+        ];
         let properties = [("best".to_owned(), Property::Float("inf".into()))].into();
-        let header = Header { artifacts: Some("abc".into()), step: 7, seed: u64::MAX, properties, ..Header::default() };
-        Checkpoint { tensors: tensors.map(|(name, tensor)| (name.to_owned(), tensor)).into(), header }
+        let header = Header {
+            artifacts: Some("abc".into()),
+            step: 7,
+            seed: u64::MAX,
+            properties,
+            ..Header::default()
+        };
+        Checkpoint {
+            tensors: tensors
+                .map(|(name, tensor)| (name.to_owned(), tensor))
+                .into(),
+            header,
+        }
     }
 
     #[test]
@@ -270,26 +332,50 @@ mod tests {
         for (at, bit) in (0..bytes.len()).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
             let mut flipped = bytes.clone();
             flipped[at] ^= 1 << bit;
-            assert!(from_bytes(&flipped).is_err() && from_bytes(&bytes[..at]).is_err(), "byte {at}, bit {bit}");
+            assert!(
+                from_bytes(&flipped).is_err() && from_bytes(&bytes[..at]).is_err(),
+                "byte {at}, bit {bit}"
+            );
         }
     }
 
     #[test]
     fn the_name_that_safetensors_reserves_is_refused() {
         let mut checkpoint = sample();
-        checkpoint.tensors.insert("__metadata__".into(), Tensor::scalar(1.0));
-        assert!(checkpoint.to_bytes().unwrap_err().to_string().contains("reserves the name '__metadata__'"));
+        checkpoint
+            .tensors
+            .insert("__metadata__".into(), Tensor::scalar(1.0));
+        assert!(
+            checkpoint
+                .to_bytes()
+                .unwrap_err()
+                .to_string()
+                .contains("reserves the name '__metadata__'")
+        );
     }
 
     #[test]
     fn a_short_file_and_a_newer_format_are_refused() {
         let mut bytes = sample().to_bytes().unwrap();
-        assert!(from_bytes(&bytes[..bytes.len() - 1]).unwrap_err().to_string().contains("cut short"));
+        assert!(
+            from_bytes(&bytes[..bytes.len() - 1])
+                .unwrap_err()
+                .to_string()
+                .contains("cut short")
+        );
         let error = Checkpoint::from_bytes(&bytes[..9]).unwrap_err();
         assert_eq!(ErrorKind::of(&error), Some(ErrorKind::InvalidArtifacts));
         let marker = br#"format_version\":"#;
-        let at = bytes.windows(marker.len()).position(|window| window == marker).unwrap();
+        let at = bytes
+            .windows(marker.len())
+            .position(|window| window == marker)
+            .unwrap();
         bytes[at + marker.len()] = b'9';
-        assert!(from_bytes(&bytes).unwrap_err().to_string().contains("version 9, and this release reads up to 1"));
+        assert!(
+            from_bytes(&bytes)
+                .unwrap_err()
+                .to_string()
+                .contains("version 9, and this release reads up to 1")
+        );
     }
 }

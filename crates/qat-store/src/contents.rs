@@ -12,9 +12,13 @@ pub fn describe_contents(files: &[PathBuf]) -> Result<String> {
     let mut sum = crc32fast::Hasher::new();
     let mut size = 0;
     for path in files.iter().filter(|path| path.is_file()) {
-        size += add_file(&mut sum, path).with_context(|| format!("cannot read {}", path.display()))?;
+        size +=
+            add_file(&mut sum, path).with_context(|| format!("cannot read {}", path.display()))?;
     }
-    Ok(format!("{size} bytes with the checksum {:08x}", sum.finalize()))
+    Ok(format!(
+        "{size} bytes with the checksum {:08x}",
+        sum.finalize()
+    ))
 }
 
 /// Adds a file's bytes to a checksum, and returns their number.

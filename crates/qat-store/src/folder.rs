@@ -92,11 +92,22 @@ impl Folder {
     /// Writes the generated files, all or none, and touches no others.
     ///
     /// A checkpoint that belongs to other artifacts is a conflict, unless `overwrite` gives it up.
-    pub fn create(lock: &Lock, source: &Model, artifacts: &Artifacts, header: Header, overwrite: bool) -> Result<Self> {
+    pub fn create(
+        lock: &Lock,
+        source: &Model,
+        artifacts: &Artifacts,
+        header: Header,
+        overwrite: bool,
+    ) -> Result<Self> {
         let path = lock.folder();
         Self::ensure_replaceable(lock)?;
         let (manifest, staging) = stage_artifacts(path, source, artifacts, header)?;
-        let folder = Self { path: path.to_owned(), manifest, in_memory: None, generated_at: None };
+        let folder = Self {
+            path: path.to_owned(),
+            manifest,
+            in_memory: None,
+            generated_at: None,
+        };
         let orphans = folder.orphaned_checkpoints(&staging)?;
         if !overwrite && let Some(orphan) = orphans.first() {
             bail!(ErrorKind::Conflict.error(format!(
@@ -109,9 +120,13 @@ impl Folder {
         staging.commit()?;
         let trained = folder.trained_checkpoint();
         if orphans.contains(&trained) {
-            fs::remove_file(&trained).with_context(|| format!("cannot remove {}", trained.display()))?;
+            fs::remove_file(&trained)
+                .with_context(|| format!("cannot remove {}", trained.display()))?;
         }
-        Ok(Self { generated_at: generated_at(path), ..folder })
+        Ok(Self {
+            generated_at: generated_at(path),
+            ..folder
+        })
     }
 
     /// Returns the checkpoints in the folder that would not belong to these staged artifacts.
@@ -119,9 +134,14 @@ impl Folder {
         let mut trained = Vec::new();
         for entry in fs::read_dir(&self.path)?.flatten() {
             let file = self.path.join(entry.file_name());
-            if file.extension().is_some_and(|extension| extension == "safetensors")
+            if file
+                .extension()
+                .is_some_and(|extension| extension == "safetensors")
                 && file.is_file()
-                && let Ok(Header { artifacts: Some(hash), .. }) = Checkpoint::load_header(&file)
+                && let Ok(Header {
+                    artifacts: Some(hash),
+                    ..
+                }) = Checkpoint::load_header(&file)
             {
                 trained.push((file, hash));
             }
@@ -139,7 +159,8 @@ impl Folder {
     pub fn ensure_replaceable(lock: &Lock) -> Result<()> {
         let manifest = lock.folder().join(MANIFEST);
         if let Ok(json) = fs::read(&manifest) {
-            return ensure_not_newer(&json).with_context(|| format!("cannot replace {}", manifest.display()));
+            return ensure_not_newer(&json)
+                .with_context(|| format!("cannot replace {}", manifest.display()));
         }
         for file in own_names().map(|name| lock.folder().join(name)) {
             if file.symlink_metadata().is_ok() {
@@ -163,10 +184,10 @@ impl Folder {
     pub fn ensure_not_generated(path: &Path) -> Result<()> {
         let has_generated_name = GENERATED.iter().any(|name| path.ends_with(name));
         if has_generated_name && path.with_file_name(MANIFEST).exists() {
-            bail!(
-                ErrorKind::Conflict
-                    .error(format!("cannot write {}: it is one of the artifacts; save as {TRAINED}", path.display()))
-            );
+            bail!(ErrorKind::Conflict.error(format!(
+                "cannot write {}: it is one of the artifacts; save as {TRAINED}",
+                path.display()
+            )));
         }
         Ok(())
     }
@@ -189,11 +210,16 @@ fn stage_artifacts(
 ) -> Result<(Manifest, Staging)> {
     let mut models = Staging::default();
     let mut weights = Staging::default();
-    let checkpoint = Checkpoint { tensors: artifacts.checkpoint.clone(), header };
+    let checkpoint = Checkpoint {
+        tensors: artifacts.checkpoint.clone(),
+        header,
+    };
     // Much of the time goes to waiting for the disk, so the largest file has a thread of its own.
     let source_has_external_data = std::thread::scope(|scope| {
         let save = || weights.add(&folder.join(CHECKPOINT), |file| checkpoint.write(file));
-        let saving = std::thread::Builder::new().spawn_scoped(scope, save).context("cannot start a thread")?;
+        let saving = std::thread::Builder::new()
+            .spawn_scoped(scope, save)
+            .context("cannot start a thread")?;
         for (file, graph) in [
             (GraphFile::Training, &artifacts.training),
             (GraphFile::Eval, &artifacts.eval),
@@ -202,12 +228,17 @@ fn stage_artifacts(
             models.add_model(&folder.join(file.name()), &portable_model(graph)?)?;
         }
         let has_external_data = models.add_model(&folder.join(SOURCE), source)?;
-        saving.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        saving
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
         anyhow::Ok(has_external_data)
     })?;
 
     // The manifest goes first, as it marks the other files as ours if a kill leaves only some.
-    let manifest = Manifest { source_has_external_data, description: artifacts.description.clone() };
+    let manifest = Manifest {
+        source_has_external_data,
+        description: artifacts.description.clone(),
+    };
     let mut staging = Staging::default();
     staging.add(&folder.join(MANIFEST), |file| manifest.write(file))?;
     staging.join(models);
@@ -228,21 +259,35 @@ impl Folder {
         let generated_at = generated_at(path);
         let file = path.join(MANIFEST);
         let unreadable = || format!("cannot read {}", file.display());
-        let json = fs::read(&file).with_context(unreadable).with_kind(ErrorKind::InvalidArtifacts)?;
+        let json = fs::read(&file)
+            .with_context(unreadable)
+            .with_kind(ErrorKind::InvalidArtifacts)?;
         let manifest = Manifest::parse(&json).with_context(unreadable)?;
-        Ok(Self { path: path.to_owned(), manifest, in_memory: None, generated_at })
+        Ok(Self {
+            path: path.to_owned(),
+            manifest,
+            in_memory: None,
+            generated_at,
+        })
     }
 
     /// Opens artifacts that are in memory. Each file comes with its name in the folder, and others
     /// than the generated ones are ignored.
     pub fn from_bytes(files: &[(&str, &[u8])]) -> Result<Self> {
         let generated = files.iter().filter(|(name, _)| GENERATED.contains(name));
-        Self::in_memory(generated.map(|(name, bytes)| ((*name).to_owned(), bytes.to_vec())).collect())
+        Self::in_memory(
+            generated
+                .map(|(name, bytes)| ((*name).to_owned(), bytes.to_vec()))
+                .collect(),
+        )
     }
 
     /// Makes a copy in memory of a folder on another machine. `fetch` gets the path of each file
     /// that it may have. Returns `None` if it has none of them.
-    pub fn copied(path: &Path, mut fetch: impl FnMut(&Path) -> Result<Option<Vec<u8>>>) -> Result<Option<Self>> {
+    pub fn copied(
+        path: &Path,
+        mut fetch: impl FnMut(&Path) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Option<Self>> {
         let mut files = HashMap::new();
         for name in GENERATED {
             if let Some(bytes) = fetch(&path.join(name))? {
@@ -252,20 +297,28 @@ impl Folder {
         if files.is_empty() {
             return Ok(None);
         }
-        Ok(Some(Self { path: path.into(), ..Self::in_memory(files)? }))
+        Ok(Some(Self {
+            path: path.into(),
+            ..Self::in_memory(files)?
+        }))
     }
 
     fn in_memory(files: HashMap<String, Vec<u8>>) -> Result<Self> {
         for name in GENERATED {
             if name != SOURCE_DATA && !files.contains_key(name) {
-                bail!(
-                    ErrorKind::InvalidArtifacts
-                        .error(format!("the artifacts in memory lack {name}; give every file that qat-gen wrote"))
-                );
+                bail!(ErrorKind::InvalidArtifacts.error(format!(
+                    "the artifacts in memory lack {name}; give every file that qat-gen wrote"
+                )));
             }
         }
-        let manifest = Manifest::parse(&files[MANIFEST]).with_context(|| format!("cannot read {MANIFEST}"))?;
-        Ok(Self { path: "memory".into(), manifest, in_memory: Some(Arc::new(files)), generated_at: None })
+        let manifest =
+            Manifest::parse(&files[MANIFEST]).with_context(|| format!("cannot read {MANIFEST}"))?;
+        Ok(Self {
+            path: "memory".into(),
+            manifest,
+            in_memory: Some(Arc::new(files)),
+            generated_at: None,
+        })
     }
 
     /// Refuses to go on if the artifacts have been generated anew since this was opened.
@@ -312,12 +365,17 @@ impl Folder {
         // The folder is at fault, and no model of the user's. Boxing drops the reader's own kind,
         // and keeps the causes.
         let model = model.map_err(|error| anyhow::Error::from_boxed(error.into()));
-        model.with_context(|| self.damaged()).with_kind(ErrorKind::InvalidArtifacts)
+        model
+            .with_context(|| self.damaged())
+            .with_kind(ErrorKind::InvalidArtifacts)
     }
 
     /// Returns what to say of files that are unreadable, or that do not fit each other.
     pub fn damaged(&self) -> String {
-        format!("the artifacts in {} are damaged or mixed with others; run qat-gen again", self.path.display())
+        format!(
+            "the artifacts in {} are damaged or mixed with others; run qat-gen again",
+            self.path.display()
+        )
     }
 
     /// Returns the path of the checkpoint that generation wrote.
@@ -346,7 +404,11 @@ impl Folder {
     /// Returns the path of the trained checkpoint if there is one, and else of the initial one.
     pub fn latest_checkpoint(&self) -> PathBuf {
         let trained = self.trained_checkpoint();
-        if trained.exists() { trained } else { self.initial_checkpoint() }
+        if trained.exists() {
+            trained
+        } else {
+            self.initial_checkpoint()
+        }
     }
 
     /// Returns where the tokenizer of the training data is kept.
@@ -357,8 +419,14 @@ impl Folder {
 
 fn ensure_has_manifest(folder: &Path) -> Result<()> {
     let shown = folder.display();
-    ensure!(folder.exists(), "the artifact folder {shown} does not exist; make it with qat-gen");
-    ensure!(folder.is_dir(), "{shown} is a file, not an artifact folder; make one with qat-gen MODEL `out=DIR`");
+    ensure!(
+        folder.exists(),
+        "the artifact folder {shown} does not exist; make it with qat-gen"
+    );
+    ensure!(
+        folder.is_dir(),
+        "{shown} is a file, not an artifact folder; make one with qat-gen MODEL `out=DIR`"
+    );
     ensure!(
         Folder::exists(folder),
         "{shown} is not an artifact folder, as it has no {MANIFEST}; make one with qat-gen"
@@ -368,7 +436,9 @@ fn ensure_has_manifest(folder: &Path) -> Result<()> {
 
 /// Returns when a folder's manifest was written.
 fn generated_at(folder: &Path) -> Option<SystemTime> {
-    fs::metadata(folder.join(MANIFEST)).and_then(|metadata| metadata.modified()).ok()
+    fs::metadata(folder.join(MANIFEST))
+        .and_then(|metadata| metadata.modified())
+        .ok()
 }
 
 /// The hash that ties a checkpoint to its artifacts.
@@ -395,13 +465,21 @@ impl Folder {
                 .with_context(|| format!("cannot read {}; run qat-gen again", path.display()))
                 .with_kind(ErrorKind::InvalidArtifacts)?;
         }
-        Ok(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+        Ok(hasher
+            .finalize()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect())
     }
 
     /// Refuses a state that was trained with other artifacts. Returns the hash of these.
     pub fn ensure_owns(&self, header: &Header) -> Result<String> {
         let hash = self.hash()?;
-        if header.artifacts.as_ref().is_some_and(|recorded| *recorded != hash) {
+        if header
+            .artifacts
+            .as_ref()
+            .is_some_and(|recorded| *recorded != hash)
+        {
             bail!(ErrorKind::InvalidArtifacts.error(format!(
                 "the trained checkpoint belongs to other artifacts than those in {}; generate \
                  those again, or replace {TRAINED} with qat train `overwrite`",

@@ -42,7 +42,9 @@ pub struct Header {
 impl Header {
     /// Refuses to hand over a state that its own run has scored as ruined.
     pub fn ensure_no_setback(&self, path: &Path) -> Result<()> {
-        let Some(setback) = &self.setback else { return Ok(()) };
+        let Some(setback) = &self.setback else {
+            return Ok(());
+        };
         Err(ErrorKind::Diverged.error(format!(
             "{} is far worse than its start: {setback}; resume the run, or train with a lower `lr`",
             path.display()

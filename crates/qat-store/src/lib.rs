@@ -18,7 +18,10 @@ pub mod ort;
 pub mod run;
 mod version;
 
-pub use atomic::{Staging, ensure_data_file_is_free, ensure_distinct, ensure_room, is_stream, write_file, write_model};
+pub use atomic::{
+    Staging, ensure_data_file_is_free, ensure_distinct, ensure_room, is_stream, write_file,
+    write_model,
+};
 pub use checkpoint::Checkpoint;
 pub use contents::describe_contents;
 pub use folder::{Folder, GraphFile};

@@ -31,15 +31,19 @@ impl Lock {
     pub(crate) fn on(folder: &Path) -> Result<Self> {
         let shown = folder.display();
         if folder.is_file() {
-            bail!(
-                ErrorKind::Conflict
-                    .error(format!("cannot write the artifacts to {shown}: it is a file; name a folder"))
-            );
+            bail!(ErrorKind::Conflict.error(format!(
+                "cannot write the artifacts to {shown}: it is a file; name a folder"
+            )));
         }
         let missing = folder.ancestors().take_while(|path| !path.exists());
-        let mut lock = Self { folder: folder.into(), file: None, made_folders: missing.map(Into::into).collect() };
+        let mut lock = Self {
+            folder: folder.into(),
+            file: None,
+            made_folders: missing.map(Into::into).collect(),
+        };
         for _ in 0..TRIES {
-            fs::create_dir_all(folder).with_context(|| format!("cannot create the folder {shown}"))?;
+            fs::create_dir_all(folder)
+                .with_context(|| format!("cannot create the folder {shown}"))?;
             match try_lock(&folder.join(FILE)) {
                 Ok(Some(file)) => {
                     lock.file = Some(file);
@@ -52,8 +56,9 @@ impl Lock {
                 Ok(None) | Err(_) => std::thread::sleep(PAUSE),
             }
         }
-        Err(ErrorKind::Conflict
-            .error(format!("another run is using {shown}; wait until it ends, or work in a copy of the folder")))
+        Err(ErrorKind::Conflict.error(format!(
+            "another run is using {shown}; wait until it ends, or work in a copy of the folder"
+        )))
     }
 
     /// Returns the folder that is locked.
@@ -64,7 +69,11 @@ impl Lock {
 
 /// Returns the locked file, or `None` if another process has it.
 fn try_lock(path: &Path) -> io::Result<Option<File>> {
-    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    let file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path)?;
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => Ok(None),
         // Some network file systems have no locks.
@@ -100,7 +109,10 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let folder = scratch.path().join("new/artifacts");
         let lock = Lock::on(&folder).unwrap();
-        assert!(matches!(File::open(folder.join(FILE)).unwrap().try_lock(), Err(TryLockError::WouldBlock)));
+        assert!(matches!(
+            File::open(folder.join(FILE)).unwrap().try_lock(),
+            Err(TryLockError::WouldBlock)
+        ));
         let refusal = Lock::on(&folder).err().unwrap();
         assert!(refusal.to_string().contains("another run is using"));
         assert_eq!(ErrorKind::of(&refusal), Some(ErrorKind::Conflict));

@@ -39,7 +39,10 @@ fn name_metric(scores: &mut Map<String, Value>) {
         return;
     }
     let has_number = |name: &&str| scores.get(*name).is_some_and(Value::is_number);
-    if let Some(metric) = ["accuracy", "agreement", "loss"].into_iter().find(has_number) {
+    if let Some(metric) = ["accuracy", "agreement", "loss"]
+        .into_iter()
+        .find(has_number)
+    {
         let value = scores[metric].clone();
         scores.insert("metric".into(), metric.into());
         scores.insert("value".into(), value);

@@ -42,7 +42,8 @@ pub struct RunRecord {
     /// Whether the last update still has to be scored, or after the run's last, the result chosen.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_step_open: bool,
-    /// Into how many parts a lack of memory has cut the batches. That changes the order of the sums.
+    /// Into how many parts a lack of memory has cut the batches. That changes the order of the
+    /// sums.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parts: Option<usize>,
     /// Present if a batch has stopped the run.
@@ -54,7 +55,9 @@ impl RunRecord {
     /// Reads a header's `run`, as any release has written it.
     pub fn from_json(mut json: Value) -> Result<Self> {
         upgrade_run(&mut json);
-        serde_json::from_value(json).context("it is damaged").with_kind(ErrorKind::InvalidArtifacts)
+        serde_json::from_value(json)
+            .context("it is damaged")
+            .with_kind(ErrorKind::InvalidArtifacts)
     }
 
     /// Returns the value for a header's `run`.
@@ -124,27 +127,50 @@ struct StoredComparison {
 pub struct StoredSettings(BTreeMap<String, String>);
 
 /// What the format holds for these options when they are not set.
-const UNSET_VALUES: [(&str, &str); 3] =
-    [("--eval-every", "each epoch"), ("--metric", "the usual one"), ("--class-weights", "those of the artifacts")];
+const UNSET_VALUES: [(&str, &str); 3] = [
+    ("--eval-every", "each epoch"),
+    ("--metric", "the usual one"),
+    ("--class-weights", "those of the artifacts"),
+];
 
 impl StoredSettings {
     /// Spells these settings as the format does.
     pub fn new(settings: &Settings) -> Self {
-        let as_flag = |word: &str| Some(format!("--{}", word.strip_prefix('`')?.strip_suffix('`')?.replace('_', "-")));
+        let as_flag = |word: &str| {
+            Some(format!(
+                "--{}",
+                word.strip_prefix('`')?.strip_suffix('`')?.replace('_', "-")
+            ))
+        };
         let stored = |(name, value): (&String, &String)| {
             let name = respelled(name, as_flag);
-            let unset = UNSET_VALUES.iter().find(|(own, _)| *own == name && value == NOT_SET);
-            (name, unset.map_or(value.as_str(), |(_, stored)| stored).to_owned())
+            let unset = UNSET_VALUES
+                .iter()
+                .find(|(own, _)| *own == name && value == NOT_SET);
+            (
+                name,
+                unset
+                    .map_or(value.as_str(), |(_, stored)| stored)
+                    .to_owned(),
+            )
         };
         Self(settings.iter().map(stored).collect())
     }
 
     /// The reverse of [`StoredSettings::new`].
     pub fn to_settings(&self) -> Settings {
-        let as_option = |word: &str| Some(format!("`{}`", word.strip_prefix("--")?.replace('-', "_")));
+        let as_option =
+            |word: &str| Some(format!("`{}`", word.strip_prefix("--")?.replace('-', "_")));
         let setting = |(name, value): (&String, &String)| {
             let is_unset = UNSET_VALUES.contains(&(name, value));
-            (respelled(name, as_option), if is_unset { NOT_SET.to_owned() } else { value.clone() })
+            (
+                respelled(name, as_option),
+                if is_unset {
+                    NOT_SET.to_owned()
+                } else {
+                    value.clone()
+                },
+            )
         };
         self.0.iter().map(setting).collect()
     }
@@ -152,7 +178,10 @@ impl StoredSettings {
 
 /// Replaces each word for which `respell` has another spelling.
 fn respelled(text: &str, respell: impl Fn(&str) -> Option<String>) -> String {
-    let words: Vec<String> = text.split(' ').map(|word| respell(word).unwrap_or_else(|| word.into())).collect();
+    let words: Vec<String> = text
+        .split(' ')
+        .map(|word| respell(word).unwrap_or_else(|| word.into()))
+        .collect();
     words.join(" ")
 }
 
@@ -162,7 +191,11 @@ mod tests {
 
     #[test]
     fn settings_are_stored_as_the_first_release_spelled_them() {
-        let settings = [("`batch_size`", "32"), ("`eval_every`", NOT_SET), ("the checksum of `eval_data`", "none")];
+        let settings = [
+            ("`batch_size`", "32"),
+            ("`eval_every`", NOT_SET),
+            ("the checksum of `eval_data`", "none"),
+        ];
         let settings = Settings::from(settings.map(|(name, value)| (name.into(), value.into())));
         let stored = StoredSettings::new(&settings);
         assert_eq!(

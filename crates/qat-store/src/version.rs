@@ -39,7 +39,9 @@ pub fn parse_versioned<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 }
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    serde_json::from_slice(json).context(DAMAGED).with_kind(ErrorKind::InvalidArtifacts)
+    serde_json::from_slice(json)
+        .context(DAMAGED)
+        .with_kind(ErrorKind::InvalidArtifacts)
 }
 
 /// Puts our `format_version` before the fields of `content`, for [`parse_versioned`] to read.
@@ -50,5 +52,8 @@ pub fn with_version<T: Serialize>(content: &T) -> impl Serialize {
         #[serde(flatten)]
         content: &'a T,
     }
-    Versioned { format_version: FORMAT_VERSION, content }
+    Versioned {
+        format_version: FORMAT_VERSION,
+        content,
+    }
 }

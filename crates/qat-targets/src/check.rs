@@ -25,13 +25,21 @@ pub fn findings(model: &Model, target: Target) -> Result<Vec<Finding>> {
 /// Says why the types of a QDQ model's layers give no integer kernels, if they give none.
 pub fn missing_kernels(model: &Model, target: Target) -> Option<String> {
     let findings = findings(model, target).ok()?;
-    findings.into_iter().find(|finding| Cause::of(finding) == Cause::NoKernel).map(|finding| finding.reason)
+    findings
+        .into_iter()
+        .find(|finding| Cause::of(finding) == Cause::NoKernel)
+        .map(|finding| finding.reason)
 }
 
 /// Lists the inputs of the model whose sizes the engine needs fixed.
 pub fn dynamic_shapes(model: &Model, target: Target) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for input in model.graph.inputs.iter().filter(|input| model.graph.constant(&input.name).is_none()) {
+    for input in model
+        .graph
+        .inputs
+        .iter()
+        .filter(|input| model.graph.constant(&input.name).is_none())
+    {
         let mut found = Objections::default();
         target.engine().check_input(input, &mut found);
         findings.extend(found.about(|| format!("the input '{}'", input.name)));
@@ -54,7 +62,11 @@ fn check_graph(reader: &Reader, findings: &mut Vec<Finding>) {
         }
         findings.extend(found.about(|| node.describe()));
     }
-    for hazard in reader.hazards().into_iter().filter(|hazard| !hazard.is_harmless_now()) {
+    for hazard in reader
+        .hazards()
+        .into_iter()
+        .filter(|hazard| !hazard.is_harmless_now())
+    {
         let mut found = Objections::default();
         found.add(hazard.verdict, hazard.reason);
         findings.extend(found.about(|| hazard.node.describe()));
@@ -68,21 +80,37 @@ fn check_validity(reader: &Reader, quantizer: &LinearQuantizer, found: &mut Obje
     let needed = min_opset(quantizer.dtype, is_per_axis, is_blocked);
     // ONNX Runtime's own operators do not depend on the opset.
     if quantizer.node.domain != "com.microsoft" && reader.opset < needed {
-        found.refused(format!("it needs opset {needed}, and the model has {}", reader.opset));
+        found.refused(format!(
+            "it needs opset {needed}, and the model has {}",
+            reader.opset
+        ));
     }
-    if let Some(bad) = quantizer.scales.iter().find(|scale| !(**scale > 0.0 && scale.is_finite())) {
-        found.refused(format!("its scale is {bad}, but must be positive and finite"));
+    if let Some(bad) = quantizer
+        .scales
+        .iter()
+        .find(|scale| !(**scale > 0.0 && scale.is_finite()))
+    {
+        found.refused(format!(
+            "its scale is {bad}, but must be positive and finite"
+        ));
     }
 }
 
 /// Checks that a layer is quantized in types that have a kernel, and then asks the engine.
 fn check_layer(reader: &Reader, node: &Node, found: &mut Objections) {
-    let barrier = node.input(1).and_then(|name| reader.use_def.producer(name)).filter(|node| is_barrier(node));
+    let barrier = node
+        .input(1)
+        .and_then(|name| reader.use_def.producer(name))
+        .filter(|node| is_barrier(node));
     let second_input = match barrier {
         Some(barrier) => reader.before(barrier, 0),
         None => reader.before(node, 1),
     };
-    let layer = QuantizedLayer { node, input: reader.before(node, 0), second_input };
+    let layer = QuantizedLayer {
+        node,
+        input: reader.before(node, 0),
+        second_input,
+    };
     if layer.types() == Types::FLOAT {
         if reader.constant(node, 1).is_some() {
             found.unfused("it is not quantized");
@@ -116,20 +144,30 @@ mod tests {
         };
         graph.set_constant("levels", Tensor::zeros(DType::Int8, &[2, 2]));
         graph.set_constant("scale", Tensor::scalar(scale));
-        Model { ir_version: 10, opsets: vec![(String::new(), 13)], graph, ..Model::default() }
+        Model {
+            ir_version: 10,
+            opsets: vec![(String::new(), 13)],
+            graph,
+            ..Model::default()
+        }
     }
 
     #[test]
     fn a_missing_kernel_is_found_by_its_cause() {
         let reason = missing_kernels(&weight_only_model(0.1), Target::Ort).unwrap();
-        assert_eq!(reason, "the target ort has no kernel for int8 weights with float activations");
+        assert_eq!(
+            reason,
+            "the target ort has no kernel for int8 weights with float activations"
+        );
     }
 
     #[test]
     fn a_narrow_range_is_a_cause_only_for_an_engine_that_refuses_it() {
         let is_narrow = |scale, target| {
             let findings = findings(&weight_only_model(scale), target).unwrap();
-            findings.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange)
+            findings
+                .iter()
+                .any(|finding| Cause::of(finding) == Cause::NarrowRange)
         };
         assert!(is_narrow(1e-9, Target::Qnn));
         assert!(!is_narrow(0.1, Target::Qnn));

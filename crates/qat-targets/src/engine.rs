@@ -53,7 +53,12 @@ pub trait Engine {
     fn check_input(&self, _input: &ValueInfo, _found: &mut Objections) {}
 
     /// Checks a quantizer by itself.
-    fn check_quantizer(&self, reader: &QdqReader, quantizer: &LinearQuantizer, found: &mut Objections);
+    fn check_quantizer(
+        &self,
+        reader: &QdqReader,
+        quantizer: &LinearQuantizer,
+        found: &mut Objections,
+    );
 
     /// Checks a layer whose input or weight is quantized.
     fn check_layer(&self, reader: &QdqReader, layer: &QuantizedLayer, found: &mut Objections);
@@ -103,12 +108,17 @@ impl<'a> QuantizedLayer<'a> {
         Types {
             weights: self.second_input.as_ref().map(|quantizer| quantizer.dtype),
             activations: self.input.as_ref().map(|quantizer| quantizer.dtype),
-            block_size: self.second_input.as_ref().map_or(0, |quantizer| quantizer.block_size),
+            block_size: self
+                .second_input
+                .as_ref()
+                .map_or(0, |quantizer| quantizer.block_size),
         }
     }
 
     /// The quantizer of its second input, if that input is a constant.
     pub fn weight(&self) -> Option<&LinearQuantizer<'a>> {
-        self.second_input.as_ref().filter(|quantizer| quantizer.weight.is_some())
+        self.second_input
+            .as_ref()
+            .filter(|quantizer| quantizer.weight.is_some())
     }
 }

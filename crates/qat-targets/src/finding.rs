@@ -81,7 +81,12 @@ impl Objections {
 
     /// Returns the findings, as those of the node that `describe` names.
     pub fn about(self, describe: impl Fn() -> String) -> Vec<Finding> {
-        let finding = |(verdict, cause, reason)| Finding { verdict, node: describe(), reason, cause };
+        let finding = |(verdict, cause, reason)| Finding {
+            verdict,
+            node: describe(),
+            reason,
+            cause,
+        };
         self.entries.into_iter().map(finding).collect()
     }
 }

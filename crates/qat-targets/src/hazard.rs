@@ -40,13 +40,30 @@ pub enum Remedy<'a> {
 
 impl<'a> Hazard<'a> {
     /// Makes a hazard that only a barrier prevents.
-    pub(crate) fn new(node: &'a Node, verdict: Verdict, reason: impl Into<String>, barrier: (&'a Node, usize)) -> Self {
-        Self { node, verdict, reason: reason.into(), barrier, remedy: None }
+    pub(crate) fn new(
+        node: &'a Node,
+        verdict: Verdict,
+        reason: impl Into<String>,
+        barrier: (&'a Node, usize),
+    ) -> Self {
+        Self {
+            node,
+            verdict,
+            reason: reason.into(),
+            barrier,
+            remedy: None,
+        }
     }
 
     /// Whether the numbers that the model has now come to no harm, although training could change
     /// that.
     pub fn is_harmless_now(&self) -> bool {
-        matches!(self.remedy, Some(Remedy::RoundBias { is_rounded: true, .. }))
+        matches!(
+            self.remedy,
+            Some(Remedy::RoundBias {
+                is_rounded: true,
+                ..
+            })
+        )
     }
 }

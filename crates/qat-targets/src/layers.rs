@@ -25,7 +25,9 @@ pub fn depth_axis(node: &Node, weight_rank: usize) -> Option<usize> {
 
 /// Whether the node has no `alpha` or `beta` other than 1.
 pub fn is_unscaled(node: &Node) -> bool {
-    ["alpha", "beta"].iter().all(|factor| node.float(factor).is_none_or(|value| value == 1.0))
+    ["alpha", "beta"]
+        .iter()
+        .all(|factor| node.float(factor).is_none_or(|value| value == 1.0))
 }
 
 /// Whether the product of the scales of these two types is large enough to be the scale of an int32
@@ -58,11 +60,14 @@ pub fn shares_quantizer(node: &Node) -> bool {
 
 /// Whether the node is a Pad that names no other value than 0.
 fn pads_with_zeros(node: &Node) -> bool {
-    node.is("Pad") && node.input(2).is_none() && node.float("value").is_none_or(|value| value == 0.0)
+    node.is("Pad")
+        && node.input(2).is_none()
+        && node.float("value").is_none_or(|value| value == 0.0)
 }
 
 /// Whether the node's output holds weighted means of its input. Under the input's quantizer, many
 /// would lie exactly between two levels, where each kernel rounds its own way.
 pub fn interpolates(node: &Node) -> bool {
-    node.is("AveragePool") || node.is("Resize") && node.text("mode").is_some_and(|mode| mode != "nearest")
+    node.is("AveragePool")
+        || node.is("Resize") && node.text("mode").is_some_and(|mode| mode != "nearest")
 }

@@ -28,12 +28,18 @@ impl<'a> Deref for Reader<'a> {
 impl<'a> Reader<'a> {
     /// Reads the main graph, which must be sorted.
     pub fn new(model: &'a Model, target: Target) -> Self {
-        Self { target, quantizers: QdqReader::new(model) }
+        Self {
+            target,
+            quantizers: QdqReader::new(model),
+        }
     }
 
     /// Reads a subgraph of one of this graph's nodes.
     pub fn within<'b>(&'b self, graph: &'b Graph) -> Reader<'b> {
-        Reader { target: self.target, quantizers: self.quantizers.within(graph) }
+        Reader {
+            target: self.target,
+            quantizers: self.quantizers.within(graph),
+        }
     }
 
     /// Calls `visit` for this graph and for each one inside it.

@@ -86,9 +86,18 @@ impl Target {
         };
         let engine = self.engine();
         let weights = weights.unwrap_or(Some(default_weights));
-        let block_size = if block_size > 0 { block_size } else { engine.default_block_size(weights) };
-        let activations = activations.unwrap_or_else(|| engine.default_activations(weights, block_size));
-        Types { weights, activations, block_size }
+        let block_size = if block_size > 0 {
+            block_size
+        } else {
+            engine.default_block_size(weights)
+        };
+        let activations =
+            activations.unwrap_or_else(|| engine.default_activations(weights, block_size));
+        Types {
+            weights,
+            activations,
+            block_size,
+        }
     }
 
     /// Fails if the engine refuses a layer of these types.

@@ -35,7 +35,11 @@ impl Engine for TensorRt {
     }
 
     fn default_block_size(&self, weights: Option<DType>) -> usize {
-        if weights == Some(Int4) { DEFAULT_BLOCK_SIZE } else { 0 }
+        if weights == Some(Int4) {
+            DEFAULT_BLOCK_SIZE
+        } else {
+            0
+        }
     }
 
     fn default_activations(&self, weights: Option<DType>, block_size: usize) -> Option<DType> {
@@ -57,19 +61,32 @@ impl Engine for TensorRt {
     }
 
     fn missing_kernel(&self, types: Types) -> Option<String> {
-        let has_kernel =
-            types.weights.is_some() == types.activations.is_some() || rules::is_weight_only_in_blocks(types);
+        let has_kernel = types.weights.is_some() == types.activations.is_some()
+            || rules::is_weight_only_in_blocks(types);
         (!has_kernel).then(|| rules::describe_types(types))
     }
 
-    fn check_quantizer(&self, _reader: &QdqReader, quantizer: &LinearQuantizer, found: &mut Objections) {
+    fn check_quantizer(
+        &self,
+        _reader: &QdqReader,
+        quantizer: &LinearQuantizer,
+        found: &mut Objections,
+    ) {
         rules::check_constant_scale(quantizer, found);
         let is_weight = quantizer.weight.is_some();
-        let listed = if is_weight { self.weight_types() } else { self.activation_types() };
+        let listed = if is_weight {
+            self.weight_types()
+        } else {
+            self.activation_types()
+        };
         if !listed.contains(&quantizer.dtype) {
             rules::refuse_type(self, quantizer, found);
         }
-        if let Some(zero_point) = quantizer.zero_points.iter().find(|zero_point| **zero_point != 0.0) {
+        if let Some(zero_point) = quantizer
+            .zero_points
+            .iter()
+            .find(|zero_point| **zero_point != 0.0)
+        {
             found.refused(format!("its zero point is {zero_point}, but must be 0"));
         }
         let block_size = quantizer.block_size;
@@ -77,7 +94,9 @@ impl Engine for TensorRt {
             found.refused("int4 weights must be in blocks");
         }
         if block_size > 0 && !BLOCK_SIZES.contains(&block_size) {
-            found.refused(format!("its blocks have {block_size} elements, but must have 64 or 128"));
+            found.refused(format!(
+                "its blocks have {block_size} elements, but must have 64 or 128"
+            ));
         }
         rules::check_one_activation_scale(quantizer, Verdict::Refused, found);
     }

@@ -15,7 +15,11 @@ pub struct Types {
 
 impl Types {
     /// The types of a layer that is not quantized.
-    pub const FLOAT: Self = Self { weights: None, activations: None, block_size: 0 };
+    pub const FLOAT: Self = Self {
+        weights: None,
+        activations: None,
+        block_size: 0,
+    };
 }
 
 /// Returns the first opset whose QuantizeLinear and DequantizeLinear take such a quantizer.

@@ -39,14 +39,22 @@ pub fn benchmark(trainer: &mut Trainer, batch: &Dataset) -> Result<Benchmark> {
     let samples = batch.select(trainer.module.data_inputs())?;
     ensure_same_device_kind(&trainer.module.device, ranks)?;
     let batch_size = samples.count()?;
-    let mut feed = Feed::new(&samples, trainer.share_of(Order::plain(batch_size, batch_size))?, 0..u64::MAX)?;
+    let mut feed = Feed::new(
+        &samples,
+        trainer.share_of(Order::plain(batch_size, batch_size))?,
+        0..u64::MAX,
+    )?;
     trainer.optimizer.learning_rate = TIMING_LEARNING_RATE;
     let max_series = trainer.losses.capacity();
     // Returns the first loss of a series of steps, and the time of one step.
     let mut run_series = |steps: usize| {
         let start = Instant::now();
-        let error = (0..steps).try_for_each(|_| trainer.start_step(&mut feed)).err();
-        let losses = trainer.wait(error).with_context(|| format!("a step on {}", describe(batch)))?;
+        let error = (0..steps)
+            .try_for_each(|_| trainer.start_step(&mut feed))
+            .err();
+        let losses = trainer
+            .wait(error)
+            .with_context(|| format!("a step on {}", describe(batch)))?;
         anyhow::Ok((losses[0].loss, start.elapsed() / steps as u32))
     };
 
@@ -55,16 +63,25 @@ pub fn benchmark(trainer: &mut Trainer, batch: &Dataset) -> Result<Benchmark> {
     let mut series = 1;
     for _ in 0..GPU_WARM_UP_STEPS.min(max_series) {
         let (_, time) = run_series(1)?;
-        series = ranks
-            .run_on_root("warms up", || Ok((GPU_SERIES_TIME.div_duration_f64(time) as usize).clamp(1, max_series)))?;
+        series = ranks.run_on_root("warms up", || {
+            Ok((GPU_SERIES_TIME.div_duration_f64(time) as usize).clamp(1, max_series))
+        })?;
     }
     let began = Instant::now();
     let mut times = Vec::new();
-    while ranks.any("times its steps", times.len() < MIN_TIMINGS || began.elapsed() < MIN_TIME)? {
+    while ranks.any(
+        "times its steps",
+        times.len() < MIN_TIMINGS || began.elapsed() < MIN_TIME,
+    )? {
         let (_, time) = run_series(series)?;
         times.push(time);
     }
     times.sort_unstable();
     let step_ms = times[times.len() / 2].as_secs_f64() * 1000.0;
-    Ok(Benchmark { step_ms, first_loss, steps: times.len() * series, batch_size })
+    Ok(Benchmark {
+        step_ms,
+        first_loss,
+        steps: times.len() * series,
+        batch_size,
+    })
 }

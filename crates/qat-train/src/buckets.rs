@@ -51,8 +51,17 @@ impl Buckets {
                 floats = 0;
             }
         }
-        let positions = parameters.iter().enumerate().map(|(position, (name, _))| (name.clone(), position)).collect();
-        Self { parameters, positions, ranges, scratch: Arc::default() }
+        let positions = parameters
+            .iter()
+            .enumerate()
+            .map(|(position, (name, _))| (name.clone(), position))
+            .collect();
+        Self {
+            parameters,
+            positions,
+            ranges,
+            scratch: Arc::default(),
+        }
     }
 
     /// Returns the parameters' names, in the order in which their gradients are sent.
@@ -62,7 +71,13 @@ impl Buckets {
 
     /// Begins the exchange of one step.
     pub fn begin<'a>(&'a self, ranks: &'a Group) -> AllReduce<'a> {
-        AllReduce { buckets: self, ranks, loss: None, waiting: vec![None; self.parameters.len()], sent: Vec::new() }
+        AllReduce {
+            buckets: self,
+            ranks,
+            loss: None,
+            waiting: vec![None; self.parameters.len()],
+            sent: Vec::new(),
+        }
     }
 }
 
@@ -81,7 +96,10 @@ impl AllReduce<'_> {
 
     /// Gives zeros for everything, as a rank with no samples must.
     pub fn add_nothing(&mut self) {
-        self.set_loss(StepLoss { loss: 0.0, terms: 0 });
+        self.set_loss(StepLoss {
+            loss: 0.0,
+            terms: 0,
+        });
         for (name, shape) in &self.buckets.parameters {
             self.add(name, Tensor::zeros(qat_graph::DType::Float32, shape).into());
         }
@@ -92,10 +110,18 @@ impl AllReduce<'_> {
         while let (Some(loss), Some(range)) = (self.loss, self.buckets.ranges.get(self.sent.len()))
             && self.waiting[range.clone()].iter().all(Option::is_some)
         {
-            let gradients = self.waiting[range.clone()].iter_mut().filter_map(Option::take).collect();
+            let gradients = self.waiting[range.clone()]
+                .iter_mut()
+                .filter_map(Option::take)
+                .collect();
             let scratch = Arc::clone(&self.buckets.scratch);
             self.sent.push(self.ranks.start(move |link| {
-                average(link, gradients, loss, &mut scratch.lock().unwrap_or_else(PoisonError::into_inner))
+                average(
+                    link,
+                    gradients,
+                    loss,
+                    &mut scratch.lock().unwrap_or_else(PoisonError::into_inner),
+                )
             }));
         }
     }
@@ -110,9 +136,14 @@ impl AllReduce<'_> {
             whole_loss = Some(loss);
         }
         match whole_loss {
-            Some(loss) if gradients.len() == self.buckets.parameters.len() => {
-                Ok((loss, self.buckets.order().map(str::to_owned).zip(gradients).collect()))
-            }
+            Some(loss) if gradients.len() == self.buckets.parameters.len() => Ok((
+                loss,
+                self.buckets
+                    .order()
+                    .map(str::to_owned)
+                    .zip(gradients)
+                    .collect(),
+            )),
             _ => bail!("the training graph left out a gradient; run qat-gen again"),
         }
     }
@@ -145,7 +176,13 @@ fn average(
         }
         rest = &rest[values.len()..];
     }
-    Ok((gradients, StepLoss { loss: rest[0] * factor, terms }))
+    Ok((
+        gradients,
+        StepLoss {
+            loss: rest[0] * factor,
+            terms,
+        },
+    ))
 }
 
 #[cfg(test)]
@@ -155,7 +192,13 @@ mod tests {
     #[test]
     fn a_bucket_closes_once_it_is_full_and_the_last_takes_the_rest() {
         let sizes = [10, BUCKET_FLOATS - 10, 3 * BUCKET_FLOATS, 5, 5];
-        let buckets = Buckets::new(sizes.iter().enumerate().map(|(at, &size)| (at.to_string(), vec![size])).collect());
+        let buckets = Buckets::new(
+            sizes
+                .iter()
+                .enumerate()
+                .map(|(at, &size)| (at.to_string(), vec![size]))
+                .collect(),
+        );
         assert_eq!(buckets.ranges, [0..2, 2..3, 3..5]);
     }
 }

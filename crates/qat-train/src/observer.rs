@@ -110,7 +110,10 @@ impl Monitor for Observer<'_> {
         if !self.is_cancelled() {
             self.tell(Event::Stage { stage, done, total });
         }
-        ensure!(!self.is_cancelled(), ErrorKind::Cancelled.error(format!("cancelled while {stage}")));
+        ensure!(
+            !self.is_cancelled(),
+            ErrorKind::Cancelled.error(format!("cancelled while {stage}"))
+        );
         Ok(())
     }
 }

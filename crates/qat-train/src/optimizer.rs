@@ -39,11 +39,20 @@ impl Optimizer {
         let graph = folder.graph(GraphFile::Optimizer)?;
         let parameters = &folder.description().parameters;
         let input_names: HashSet<&String> = graph.inputs.iter().map(|info| &info.name).collect();
-        if let Some(name) = parameters.iter().find(|name| !input_names.contains(&gradient_name(name))) {
-            bail!("{}: the optimizer graph does not update '{name}'", folder.damaged());
+        if let Some(name) = parameters
+            .iter()
+            .find(|name| !input_names.contains(&gradient_name(name)))
+        {
+            bail!(
+                "{}: the optimizer graph does not update '{name}'",
+                folder.damaged()
+            );
         }
 
-        let parameter_of: HashMap<_, _> = parameters.iter().map(|name| (gradient_name(name), name)).collect();
+        let parameter_of: HashMap<_, _> = parameters
+            .iter()
+            .map(|name| (gradient_name(name), name))
+            .collect();
         let mut state = module.state.lock();
         let mut inputs = Vec::new();
         let mut replaced_by = HashMap::new();
@@ -60,11 +69,24 @@ impl Optimizer {
                 }
             });
         }
-        let replaced =
-            |name| replaced_by.remove(name).with_context(|| format!("the optimizer's output '{name}' updates nothing"));
-        let updated = graph.output_names().into_iter().map(replaced).collect::<Result<_>>()?;
+        let replaced = |name| {
+            replaced_by
+                .remove(name)
+                .with_context(|| format!("the optimizer's output '{name}' updates nothing"))
+        };
+        let updated = graph
+            .output_names()
+            .into_iter()
+            .map(replaced)
+            .collect::<Result<_>>()?;
         let session = Session::new(graph, &module.device)?;
-        Ok(Self { learning_rate: 1e-3, session, state: module.state.clone(), inputs, updated })
+        Ok(Self {
+            learning_rate: 1e-3,
+            session,
+            state: module.state.clone(),
+            inputs,
+            updated,
+        })
     }
 
     /// Makes one update and waits for it. A gradient that is not finite is an error, and changes
@@ -92,9 +114,11 @@ impl Optimizer {
         let buffer_for = |input: &Input| match input {
             Input::LearningRate => Ok(Tensor::scalar(rate).into()),
             Input::Step => Ok(Tensor::from_i64(&[], vec![step as i64]).into()),
-            Input::GradientOf(name) => {
-                state.gradients.get(name).cloned().context("there are no gradients yet; call train_step first")
-            }
+            Input::GradientOf(name) => state
+                .gradients
+                .get(name)
+                .cloned()
+                .context("there are no gradients yet; call train_step first"),
             Input::State(name) => state.tensor(name).cloned(),
         };
         let inputs: Vec<Buffer> = self.inputs.iter().map(buffer_for).collect::<Result<_>>()?;
@@ -128,7 +152,8 @@ impl Optimizer {
 fn add_zeros_if_missing(state: &mut State, input: &ValueInfo) -> Result<()> {
     let name = &input.name;
     let shape: Option<Vec<usize>> = input.shape.iter().flatten().map(Extent::size).collect();
-    let shape = shape.with_context(|| format!("the optimizer's input '{name}' has no fixed shape"))?;
+    let shape =
+        shape.with_context(|| format!("the optimizer's input '{name}' has no fixed shape"))?;
     if !state.tensors.contains_key(name) {
         let zeros = Tensor::try_zeros(input.dtype.unwrap_or(DType::Float32), &shape);
         let zeros = zeros.with_context(|| format!("the optimizer's '{name}'"))?;
@@ -141,7 +166,9 @@ fn add_zeros_if_missing(state: &mut State, input: &ValueInfo) -> Result<()> {
 pub(crate) fn checked_rate(rate: f32) -> Result<f32> {
     ensure!(
         rate >= 0.0 && rate.is_finite(),
-        ErrorKind::InvalidOption.error(format!("the learning rate is {rate}, but must be 0 or more"))
+        ErrorKind::InvalidOption.error(format!(
+            "the learning rate is {rate}, but must be 0 or more"
+        ))
     );
     Ok(rate)
 }

@@ -18,7 +18,8 @@ use crate::schedule::{SCHEDULES, Schedule};
 const DEFAULT_LEARNING_RATE: f32 = 1e-4;
 
 // The ranks compare every field that is serialized. So does resuming, but for the few in
-// `run::settings`. Skip a field only if it cannot change the result, or is compared in another form.
+// `run::settings`. Skip a field only if it cannot change the result, or is compared in another
+// form.
 
 /// The options of a training run. The defaults suit fine-tuning a trained model. `finetune` makes
 /// its own choice for each that is `None`.
@@ -170,7 +171,10 @@ fn rate_or_default<S: Serializer>(rate: &Option<f32>, serializer: S) -> Result<S
     rate.unwrap_or(DEFAULT_LEARNING_RATE).serialize(serializer)
 }
 
-fn or_zero<T: Copy + Default + Serialize, S: Serializer>(number: &Option<T>, serializer: S) -> Result<S::Ok, S::Error> {
+fn or_zero<T: Copy + Default + Serialize, S: Serializer>(
+    number: &Option<T>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     number.unwrap_or_default().serialize(serializer)
 }
 
@@ -187,13 +191,17 @@ pub(crate) fn peak_rate<D>(options: &TrainOptions<D>) -> f32 {
 
 /// Returns how many samples run at once, if so many ranks share them.
 pub fn part_size<D>(options: &TrainOptions<D>, ranks: usize) -> usize {
-    options.batch_size.div_ceil(options.accumulate.saturating_mul(ranks).max(1))
+    options
+        .batch_size
+        .div_ceil(options.accumulate.saturating_mul(ranks).max(1))
 }
 
 /// Returns the number of updates in a run on so many samples. The batch size must not be 0.
 pub fn total_steps<D>(options: &TrainOptions<D>, samples: usize) -> u64 {
     let steps_per_epoch = samples.div_ceil(options.batch_size) as u64;
-    options.steps.unwrap_or(options.epochs.saturating_mul(steps_per_epoch))
+    options
+        .steps
+        .unwrap_or(options.epochs.saturating_mul(steps_per_epoch))
 }
 
 /// Refuses to replace a trained checkpoint, unless the options say so.

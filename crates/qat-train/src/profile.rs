@@ -65,12 +65,21 @@ pub struct ProfileRow {
 }
 
 /// Times each kernel of a folder's training step on a CPU, with all of `batch` as one batch.
-pub fn profile(folder: Folder, batch: &Dataset, device: &Device, ranks: &'static Group) -> Result<Profile> {
+pub fn profile(
+    folder: Folder,
+    batch: &Dataset,
+    device: &Device,
+    ranks: &'static Group,
+) -> Result<Profile> {
     let Some(threads) = device.thread_count() else {
         return Err(ErrorKind::Device.error("only the CPU can be profiled; use the device cpu"));
     };
     let profiler = Arc::<Profiler>::default();
-    let device = Device::cpu_with(Some(threads), device.precision(), Some(Arc::clone(&profiler)))?;
+    let device = Device::cpu_with(
+        Some(threads),
+        device.precision(),
+        Some(Arc::clone(&profiler)),
+    )?;
     let mut trainer = Trainer::new(folder, &device, ranks)?;
     trainer.optimizer.learning_rate = TIMING_LEARNING_RATE;
     let samples = batch.select(trainer.module.data_inputs())?;
@@ -80,7 +89,9 @@ pub fn profile(folder: Folder, batch: &Dataset, device: &Device, ranks: &'static
     let began = Instant::now();
     let mut runs = Vec::new();
     while runs.len() < WARM_UP_STEPS + MIN_STEPS || began.elapsed() < MIN_TIME {
-        trainer.start_step(&mut feed).with_context(|| format!("a step on {}", describe(batch)))?;
+        trainer
+            .start_step(&mut feed)
+            .with_context(|| format!("a step on {}", describe(batch)))?;
         runs.push(profiler.take());
     }
     drop(feed);
@@ -91,15 +102,28 @@ pub fn profile(folder: Folder, batch: &Dataset, device: &Device, ranks: &'static
 
     let mut kinds = IndexMap::<_, Vec<&StepTime>>::new();
     for step in &steps {
-        kinds.entry((&step.kernel, step.method)).or_default().push(step);
+        kinds
+            .entry((&step.kernel, step.method))
+            .or_default()
+            .push(step);
     }
     let sorted = |mut rows: Vec<ProfileRow>| {
         rows.sort_by(|a, b| b.ms.total_cmp(&a.ms));
         rows
     };
     Ok(Profile {
-        kernels: sorted(kinds.values().map(|steps| row(steps, None, &peaks)).collect()),
-        layers: sorted(steps.iter().map(|step| row(&[step], Some(step.place.clone()), &peaks)).collect()),
+        kernels: sorted(
+            kinds
+                .values()
+                .map(|steps| row(steps, None, &peaks))
+                .collect(),
+        ),
+        layers: sorted(
+            steps
+                .iter()
+                .map(|step| row(&[step], Some(step.place.clone()), &peaks))
+                .collect(),
+        ),
         peak_gflops: peaks.float_operations / 1e9,
         peak_integer_gops: peaks.integer_operations.map(|rate| rate / 1e9),
         peak_bf16_gflops: peaks.bf16_operations.map(|rate| rate / 1e9),
@@ -111,17 +135,29 @@ pub fn profile(folder: Folder, batch: &Dataset, device: &Device, ranks: &'static
 /// Returns each launch of a kernel with its median time over the runs.
 fn medians(runs: &[Vec<StepTime>]) -> Vec<StepTime> {
     let median = |(index, step): (usize, &StepTime)| {
-        let mut times: Vec<Duration> = runs.iter().filter_map(|run| Some(run.get(index)?.time)).collect();
+        let mut times: Vec<Duration> = runs
+            .iter()
+            .filter_map(|run| Some(run.get(index)?.time))
+            .collect();
         times.sort_unstable();
-        StepTime { time: times[times.len() / 2], ..step.clone() }
+        StepTime {
+            time: times[times.len() / 2],
+            ..step.clone()
+        }
     };
     runs[0].iter().enumerate().map(median).collect()
 }
 
 /// Adds up launches of one kind of kernel.
 fn row(steps: &[&StepTime], layer: Option<String>, peaks: &Peaks) -> ProfileRow {
-    let seconds = steps.iter().map(|step| step.time.as_secs_f64()).sum::<f64>().max(1e-9);
-    let rate = |count: fn(&StepTime) -> usize| steps.iter().map(|step| count(step) as f64).sum::<f64>() / seconds;
+    let seconds = steps
+        .iter()
+        .map(|step| step.time.as_secs_f64())
+        .sum::<f64>()
+        .max(1e-9);
+    let rate = |count: fn(&StepTime) -> usize| {
+        steps.iter().map(|step| count(step) as f64).sum::<f64>() / seconds
+    };
     let operations = rate(|step| 2 * step.multiply_adds);
     let bytes = rate(|step| step.bytes);
     let StepTime { kernel, method, .. } = steps[0];
@@ -137,12 +173,17 @@ fn row(steps: &[&StepTime], layer: Option<String>, peaks: &Peaks) -> ProfileRow 
         ms: 1e3 * seconds,
         gflops: (operations > 0.0).then_some(operations / 1e9),
         gb_per_s: bytes / 1e9,
-        share_of_peak: (operations / peak.unwrap_or(peaks.float_operations)).max(bytes / peaks.bytes),
+        share_of_peak: (operations / peak.unwrap_or(peaks.float_operations))
+            .max(bytes / peaks.bytes),
     }
 }
 
 fn peak_memory_mib() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix("kB")?;
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))?
+        .trim()
+        .strip_suffix("kB")?;
     Some(kib.trim().parse::<f64>().ok()? / 1024.0)
 }

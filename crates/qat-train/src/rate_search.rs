@@ -42,22 +42,39 @@ impl RateSearch<'_> {
     /// Starts from `first_rate`, and goes by the loss on some samples of `judge`.
     ///
     /// Returns the best rate, and a notice that tells of the trials. The state ends as it was.
-    pub fn run(&self, trainer: &mut Trainer, first_rate: f32, judge: &Dataset) -> Result<(f32, String)> {
+    pub fn run(
+        &self,
+        trainer: &mut Trainer,
+        first_rate: f32,
+        judge: &Dataset,
+    ) -> Result<(f32, String)> {
         let steps = self.trial_steps();
         // Judging should cost less than the trial.
         let affordable = self.order.batch_size.saturating_mul(steps as usize / 2);
-        let judge = trainer.module.judging_sample(judge, affordable.clamp(MIN_JUDGING_SAMPLES, MAX_JUDGING_SAMPLES))?;
-        let start = trainer.ranks.together(|| trainer.module.score(&judge, self.loss_scoring()))?;
+        let judge = trainer.module.judging_sample(
+            judge,
+            affordable.clamp(MIN_JUDGING_SAMPLES, MAX_JUDGING_SAMPLES),
+        )?;
+        let start = trainer
+            .ranks
+            .together(|| trainer.module.score(&judge, self.loss_scoring()))?;
         let mut number = 0;
         let (best, mut trials) = walk(first_rate, start.loss, |rate| {
             number += 1;
             self.trial(trainer, &judge, rate, number)
         })?;
         trials.sort_by(|a, b| a.rate.total_cmp(&b.rate));
-        let outcomes: Vec<String> =
-            trials.iter().map(|Trial { rate, loss }| format!("{loss:.4} at {rate:.1e}")).collect();
+        let outcomes: Vec<String> = trials
+            .iter()
+            .map(|Trial { rate, loss }| format!("{loss:.4} at {rate:.1e}"))
+            .collect();
         let outcomes = outcomes.join(", ");
-        Ok((best, format!("the learning rate is {best:.1e}; trials of {steps} steps gave the loss {outcomes}")))
+        Ok((
+            best,
+            format!(
+                "the learning rate is {best:.1e}; trials of {steps} steps gave the loss {outcomes}"
+            ),
+        ))
     }
 
     fn trial_steps(&self) -> u64 {
@@ -65,27 +82,47 @@ impl RateSearch<'_> {
     }
 
     fn loss_scoring(&self) -> Scoring<'_> {
-        Scoring { metric: Some(Metric::Loss), monitor: &Silent, ..self.scoring }
+        Scoring {
+            metric: Some(Metric::Loss),
+            monitor: &Silent,
+            ..self.scoring
+        }
     }
 
     /// Makes the trial of this number, from 1, and returns its loss.
     ///
     /// That is infinite if the trial fails. A fault in the data fails the real run too, and is
     /// reported there.
-    fn trial(&self, trainer: &mut Trainer, judge: &Dataset, rate: f32, number: usize) -> Result<f64> {
+    fn trial(
+        &self,
+        trainer: &mut Trainer,
+        judge: &Dataset,
+        rate: f32,
+        number: usize,
+    ) -> Result<f64> {
         let steps = self.trial_steps();
-        let rates =
-            LearningRates { schedule: Schedule::Cosine, peak_rate: rate, total_steps: steps, warmup_steps: steps / 8 };
+        let rates = LearningRates {
+            schedule: Schedule::Cosine,
+            peak_rate: rate,
+            total_steps: steps,
+            warmup_steps: steps / 8,
+        };
         let report = |completed: u64| {
             let done = (number - 1) * steps as usize + completed as usize;
-            self.scoring.monitor.progress(Stage::SearchingLearningRate, done, number.max(MAX_TRIALS) * steps as usize)
+            self.scoring.monitor.progress(
+                Stage::SearchingLearningRate,
+                done,
+                number.max(MAX_TRIALS) * steps as usize,
+            )
         };
         let mut feed = Feed::new(self.samples, self.order, 0..steps)?;
         let start = trainer.module.state.lock().snapshot();
         let scores = trainer.ranks.together(|| {
             for step in 1..=steps {
                 trainer.optimizer.learning_rate = rates.after(step - 1);
-                let error = report(step - 1).and_then(|()| trainer.start_step(&mut feed)).err();
+                let error = report(step - 1)
+                    .and_then(|()| trainer.start_step(&mut feed))
+                    .err();
                 let is_log_full = step.is_multiple_of(trainer.losses.capacity() as u64);
                 if error.is_some() || step == steps || is_log_full {
                     trainer.wait(error)?;
@@ -100,9 +137,19 @@ impl RateSearch<'_> {
     }
 }
 
-/// Goes down or up from a rate for as long as the loss falls. Returns the best rate, and all trials.
-fn walk(first_rate: f32, start_loss: f64, mut loss_at: impl FnMut(f32) -> Result<f64>) -> Result<(f32, Vec<Trial>)> {
-    let mut try_rate = |rate: f32| anyhow::Ok(Trial { rate, loss: loss_at(rate)? });
+/// Goes down or up from a rate for as long as the loss falls. Returns the best rate, and all
+/// trials.
+fn walk(
+    first_rate: f32,
+    start_loss: f64,
+    mut loss_at: impl FnMut(f32) -> Result<f64>,
+) -> Result<(f32, Vec<Trial>)> {
+    let mut try_rate = |rate: f32| {
+        anyhow::Ok(Trial {
+            rate,
+            loss: loss_at(rate)?,
+        })
+    };
     let mut best = try_rate(first_rate)?;
     let mut trials = vec![best];
     // Among rates that diverge, the order of the losses is chance.
@@ -136,13 +183,20 @@ mod tests {
     /// Walks from the rate 1 and the loss 1. The losses are at the factor's powers from 1 down.
     fn chosen_power(losses: &[f64]) -> i32 {
         let power = |rate: f32| rate.log(FACTOR).round() as i32;
-        power(walk(1.0, 1.0, |rate| Ok(losses[(1 - power(rate)) as usize])).unwrap().0)
+        power(
+            walk(1.0, 1.0, |rate| Ok(losses[(1 - power(rate)) as usize]))
+                .unwrap()
+                .0,
+        )
     }
 
     #[test]
     fn the_walk_stops_at_the_least_loss_but_not_among_rates_that_wreck_the_model() {
         assert_eq!(chosen_power(&[0.9, 0.7, 0.8]), 0);
         assert_eq!(chosen_power(&[3.0, 1.1, 0.8, 0.7, 0.9]), -2);
-        assert_eq!(chosen_power(&[60.0, 40.0, 190.0, 30.0, 5.0, 0.9, 0.8, 0.95]), -5);
+        assert_eq!(
+            chosen_power(&[60.0, 40.0, 190.0, 30.0, 5.0, 0.9, 0.8, 0.95]),
+            -5
+        );
     }
 }

@@ -19,7 +19,8 @@ pub enum Schedule {
     Cosine,
 }
 
-pub(crate) const SCHEDULES: [Schedule; 3] = [Schedule::Constant, Schedule::Linear, Schedule::Cosine];
+pub(crate) const SCHEDULES: [Schedule; 3] =
+    [Schedule::Constant, Schedule::Linear, Schedule::Cosine];
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -62,10 +63,18 @@ mod tests {
     #[test]
     fn cosine_and_constant_schedules() {
         let rates = |schedule, warmup_steps| {
-            let rates = LearningRates { schedule, peak_rate: 1.0, total_steps: 4, warmup_steps };
+            let rates = LearningRates {
+                schedule,
+                peak_rate: 1.0,
+                total_steps: 4,
+                warmup_steps,
+            };
             [0, 1, 2, 4, 9].map(|step| rates.after(step))
         };
-        assert_eq!(rates(Schedule::Cosine, 0), [1.0, 0.853_553_4, 0.5, 0.0, 0.0]);
+        assert_eq!(
+            rates(Schedule::Cosine, 0),
+            [1.0, 0.853_553_4, 0.5, 0.0, 0.0]
+        );
         assert_eq!(rates(Schedule::Constant, 2), [0.0, 0.5, 1.0, 1.0, 1.0]);
     }
 }

@@ -42,13 +42,18 @@ pub fn improve_start<D>(
 ) -> Result<Vec<String>> {
     let Trainer { module, ranks, .. } = trainer;
     let batch_size = part_size(options, ranks.size());
-    let notices =
-        ranks.run_on_root("improves the start", || try_changes(module, data, options, batch_size, monitor))?;
+    let notices = ranks.run_on_root("improves the start", || {
+        try_changes(module, data, options, batch_size, monitor)
+    })?;
     if !notices.is_empty()
-        && let Some(bytes) =
-            ranks.broadcast_from_root("passes the start on", || module.state.to_checkpoint()?.to_bytes())?
+        && let Some(bytes) = ranks.broadcast_from_root("passes the start on", || {
+            module.state.to_checkpoint()?.to_bytes()
+        })?
     {
-        module.state.lock().set_tensors(Checkpoint::from_bytes(&bytes)?.tensors);
+        module
+            .state
+            .lock()
+            .set_tensors(Checkpoint::from_bytes(&bytes)?.tensors);
     }
     Ok(notices)
 }
@@ -68,24 +73,48 @@ fn try_changes<D>(
         )
     );
     let has_batch_norm = options.reestimate_batch_norm
-        && module.folder.source()?.graph.nodes.iter().any(|node| node.is("BatchNormalization"));
+        && module
+            .folder
+            .source()?
+            .graph
+            .nodes
+            .iter()
+            .any(|node| node.is("BatchNormalization"));
     if !options.refit && !has_batch_norm {
         return Ok(Vec::new());
     }
 
     let data = module.objective().adapted(data);
     let inputs = module.data_inputs().to_vec();
-    let steps = usize::try_from(total_steps(options, data.select(&inputs)?.count()?)).unwrap_or(usize::MAX);
+    let steps =
+        usize::try_from(total_steps(options, data.select(&inputs)?.count()?)).unwrap_or(usize::MAX);
     let affordable = steps.saturating_mul(options.batch_size) / TRAINED_PER_TRIAL_SAMPLE;
     let few = module.judging_sample(&data, affordable.clamp(MIN_SAMPLES, MAX_SAMPLES))?;
-    let scoring = Scoring { batch_size, metric: Some(Metric::Loss), ranks: Group::alone(), monitor: &Silent };
+    let scoring = Scoring {
+        batch_size,
+        metric: Some(Metric::Loss),
+        ranks: Group::alone(),
+        monitor: &Silent,
+    };
     let loss = module.score(&few, scoring)?.loss;
-    let mut trials = Trials { module, data: &few, scoring, monitor, loss, count: 0, notices: Vec::new() };
+    let mut trials = Trials {
+        module,
+        data: &few,
+        scoring,
+        monitor,
+        loss,
+        count: 0,
+        notices: Vec::new(),
+    };
     if options.refit {
         trials.refit()?;
     }
     if has_batch_norm {
-        let many = subsample(&data, &inputs, options.batch_size.saturating_mul(BATCH_NORM_BATCHES))?;
+        let many = subsample(
+            &data,
+            &inputs,
+            options.batch_size.saturating_mul(BATCH_NORM_BATCHES),
+        )?;
         trials.reestimate_batch_norm(&many)?;
     }
     Ok(trials.notices)
@@ -122,18 +151,35 @@ impl Trials<'_> {
             monitor: self.monitor,
         };
         let refits = with_fitting_batch(PROBE_BATCH_SIZE, |batch_size| {
-            CalibrationContext { batch_size, ..context }.refit_activations()
+            CalibrationContext {
+                batch_size,
+                ..context
+            }
+            .refit_activations()
         })?;
-        self.attempt("re-fitting the ranges of the activations", |trials| trials.try_refits(refits, &tensors))?;
+        self.attempt("re-fitting the ranges of the activations", |trials| {
+            trials.try_refits(refits, &tensors)
+        })?;
 
         let tensors = self.module.state.to_checkpoint()?.tensors;
-        let mut updates = CalibrationContext { tensors: &tensors, ..context }.refit_weights();
+        let mut updates = CalibrationContext {
+            tensors: &tensors,
+            ..context
+        }
+        .refit_weights();
         updates.retain(|(name, new)| tensors[name] != *new);
-        self.attempt("re-fitting the ranges of the weights", |trials| trials.keep_if_better(updates).map(drop))
+        self.attempt("re-fitting the ranges of the weights", |trials| {
+            trials.keep_if_better(updates).map(drop)
+        })
     }
 
     fn reestimate_batch_norm(&mut self, data: &Dataset) -> Result<()> {
-        let Module { folder, device, state, .. } = &*self.module;
+        let Module {
+            folder,
+            device,
+            state,
+            ..
+        } = &*self.module;
         let description = folder.description();
         let tensors = state.to_checkpoint()?.tensors;
         let model = qat_passes::export::export(&folder.source()?, description, &tensors)?;
@@ -141,8 +187,14 @@ impl Trials<'_> {
         let mut updates = with_fitting_batch(self.scoring.batch_size, |batch_size| {
             estimate_batch_norm(&model, data, batch_size, device, self.monitor)
         })?;
-        updates.retain(|(name, new)| tensors.get(name).is_some_and(|old| old.shape() == new.shape()));
-        self.attempt("re-estimating BatchNormalization", |trials| trials.keep_if_better(updates).map(drop))
+        updates.retain(|(name, new)| {
+            tensors
+                .get(name)
+                .is_some_and(|old| old.shape() == new.shape())
+        });
+        self.attempt("re-estimating BatchNormalization", |trials| {
+            trials.keep_if_better(updates).map(drop)
+        })
     }
 
     /// Runs the trials of one method, and adds a notice that says `what` came of it.
@@ -151,9 +203,13 @@ impl Trials<'_> {
         let count_before = self.count;
         method(self)?;
         if self.loss < loss_before {
-            self.notices.push(format!("{what} lowers the loss from {loss_before:.4} to {:.4}", self.loss));
+            self.notices.push(format!(
+                "{what} lowers the loss from {loss_before:.4} to {:.4}",
+                self.loss
+            ));
         } else if self.count > count_before {
-            self.notices.push(format!("{what} does not lower the loss, and is left out"));
+            self.notices
+                .push(format!("{what} does not lower the loss, and is left out"));
         }
         Ok(())
     }
@@ -164,7 +220,8 @@ impl Trials<'_> {
             return Ok(false);
         }
         // How many trials follow depends on how this one goes.
-        self.monitor.progress(Stage::Refitting, self.count, self.count + 1)?;
+        self.monitor
+            .progress(Stage::Refitting, self.count, self.count + 1)?;
         self.count += 1;
         let before = self.module.state.lock().snapshot();
         self.module.state.lock().set_tensors(updates);
@@ -182,11 +239,21 @@ impl Trials<'_> {
 
     /// Tries new ranges for the activations. `old` has the tensors as they were before.
     fn try_refits(&mut self, mut refits: Vec<Refit>, old: &IndexMap<String, Tensor>) -> Result<()> {
-        refits.retain(|refit| refit.choices.iter().flatten().any(|(name, new)| old[name] != *new));
+        refits.retain(|refit| {
+            refit
+                .choices
+                .iter()
+                .flatten()
+                .any(|(name, new)| old[name] != *new)
+        });
         let choices = 0..refits.first().map_or(0, |refit| refit.choices.len());
-        let (last, inner): (Vec<Refit>, Vec<Refit>) = refits.into_iter().partition(|refit| refit.is_last);
+        let (last, inner): (Vec<Refit>, Vec<Refit>) =
+            refits.into_iter().partition(|refit| refit.is_last);
         let together = |refits: &[Refit], choice: usize| -> Updates {
-            refits.iter().flat_map(|refit| refit.choices[choice].clone()).collect()
+            refits
+                .iter()
+                .flat_map(|refit| refit.choices[choice].clone())
+                .collect()
         };
 
         // First all inner ranges together.

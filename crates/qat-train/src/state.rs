@@ -35,12 +35,19 @@ pub(crate) struct Snapshot {
 impl SharedState {
     /// Takes a checkpoint's tensors and header, without what belongs to the run that saved it.
     pub fn new(checkpoint: Checkpoint) -> Self {
-        let own = checkpoint.tensors.into_iter().filter(|(name, _)| !name.starts_with(RUN_PREFIX));
+        let own = checkpoint
+            .tensors
+            .into_iter()
+            .filter(|(name, _)| !name.starts_with(RUN_PREFIX));
         Self(Arc::new(Mutex::new(State {
             tensors: own.map(|(name, tensor)| (name, tensor.into())).collect(),
             gradients: HashMap::new(),
             reset_pending: true,
-            header: Header { run: None, setback: None, ..checkpoint.header },
+            header: Header {
+                run: None,
+                setback: None,
+                ..checkpoint.header
+            },
         })))
     }
 
@@ -57,14 +64,23 @@ impl SharedState {
     /// Fetches the tensors into host memory, and returns them with the header.
     pub fn to_checkpoint(&self) -> Result<Checkpoint> {
         let state = self.lock();
-        let tensors = state.tensors.iter().map(|(name, buffer)| Ok((name.clone(), buffer.to_host()?)));
-        Ok(Checkpoint { tensors: tensors.collect::<Result<_>>()?, header: state.header.clone() })
+        let tensors = state
+            .tensors
+            .iter()
+            .map(|(name, buffer)| Ok((name.clone(), buffer.to_host()?)));
+        Ok(Checkpoint {
+            tensors: tensors.collect::<Result<_>>()?,
+            header: state.header.clone(),
+        })
     }
 }
 
 impl State {
     pub(crate) fn snapshot(&self) -> Snapshot {
-        Snapshot { tensors: self.tensors.clone(), header: self.header.clone() }
+        Snapshot {
+            tensors: self.tensors.clone(),
+            header: self.header.clone(),
+        }
     }
 
     pub(crate) fn restore(&mut self, snapshot: Snapshot) {
@@ -74,12 +90,18 @@ impl State {
 
     /// Adds or replaces these tensors.
     pub(crate) fn set_tensors(&mut self, tensors: impl IntoIterator<Item = (String, Tensor)>) {
-        self.tensors.extend(tensors.into_iter().map(|(name, tensor)| (name, tensor.into())));
+        self.tensors.extend(
+            tensors
+                .into_iter()
+                .map(|(name, tensor)| (name, tensor.into())),
+        );
     }
 
     /// Returns the tensor of this name.
     pub fn tensor(&self, name: &str) -> Result<&Buffer> {
-        self.tensors.get(name).with_context(|| format!("the checkpoint has no tensor '{name}'"))
+        self.tensors
+            .get(name)
+            .with_context(|| format!("the checkpoint has no tensor '{name}'"))
     }
 
     /// Checks that there is a tensor of the right type and shape for this input of a graph.
@@ -91,7 +113,10 @@ impl State {
             input.name,
             tensor.dtype(),
             tensor.shape(),
-            input.dtype.map(|dtype| dtype.to_string()).unwrap_or_default(),
+            input
+                .dtype
+                .map(|dtype| dtype.to_string())
+                .unwrap_or_default(),
             input.show_shape()
         );
         Ok(())

@@ -31,16 +31,33 @@ impl Trainer {
         let state = SharedState::new(folder.load_initial()?);
         let mut module = Module::open(folder, &state, &device)?;
         module.ensure_has_loss()?;
-        let buckets = if ranks.is_alone() { None } else { Some(module.prepare_sharing()?) };
-        Ok(Self { optimizer: Optimizer::new(&module)?, module, losses, ranks, buckets })
+        let buckets = if ranks.is_alone() {
+            None
+        } else {
+            Some(module.prepare_sharing()?)
+        };
+        Ok(Self {
+            optimizer: Optimizer::new(&module)?,
+            module,
+            losses,
+            ranks,
+            buckets,
+        })
     }
 
     /// Returns the same order of samples, of which this rank reads its share.
     pub(crate) fn share_of(&self, order: Order) -> Result<Order> {
         if !self.ranks.is_alone() {
-            self.module.check_shareable(self.ranks.size(), order.batch_size)?;
+            self.module
+                .check_shareable(self.ranks.size(), order.batch_size)?;
         }
-        Ok(Order { share: Share { index: self.ranks.rank(), readers: self.ranks.size() }, ..order })
+        Ok(Order {
+            share: Share {
+                index: self.ranks.rank(),
+                readers: self.ranks.size(),
+            },
+            ..order
+        })
     }
 
     /// Starts one whole step on the feed's next batch.
@@ -51,7 +68,9 @@ impl Trainer {
         let batch = feed.next_batch()?;
         self.module.device.clone().install(|| {
             let pending = match &self.buckets {
-                Some(buckets) => self.module.start_shared_gradients(batch, buckets, self.ranks)?,
+                Some(buckets) => self
+                    .module
+                    .start_shared_gradients(batch, buckets, self.ranks)?,
                 None => self.module.start_gradients(batch)?,
             };
             self.losses.add(pending.loss, pending.terms)?;

@@ -12,7 +12,8 @@ use crate::error::{Result, public};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tensor(pub(crate) qat_graph::Tensor);
 
-/// The types that a [`Tensor`] can be made from. They are converted to the type that the model takes.
+/// The types that a [`Tensor`] can be made from. They are converted to the type that the model
+/// takes.
 pub trait Element: sealed::Sealed {}
 
 mod sealed {
@@ -45,7 +46,11 @@ elements! {
 }
 
 fn integers<T: Copy + Into<i64>>(dtype: DType, shape: &[usize], values: &[T]) -> qat_graph::Tensor {
-    qat_graph::Tensor::from_integers(dtype, shape, values.iter().map(|&value| value.into()).collect())
+    qat_graph::Tensor::from_integers(
+        dtype,
+        shape,
+        values.iter().map(|&value| value.into()).collect(),
+    )
 }
 
 impl Tensor {
@@ -61,7 +66,10 @@ impl Tensor {
         public(ErrorKind::InvalidData, || {
             let needed = qat_graph::element_count(shape)?;
             let given = values.len();
-            ensure!(needed == given, "the shape {shape:?} needs {needed} values, but {given} were given");
+            ensure!(
+                needed == given,
+                "the shape {shape:?} needs {needed} values, but {given} were given"
+            );
             Ok(T::tensor(shape, values))
         })
     }
@@ -135,20 +143,32 @@ impl Batch {
         self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
-    /// Writes the tensors as a numpy `.npz` file. In their names, a leading `/`, a `..` between slashes, backslashes and
-    /// control characters are percent-encoded, so that unpacking the file writes nothing outside its folder.
+    /// Writes the tensors as a numpy `.npz` file. In their names, a leading `/`, a `..` between
+    /// slashes, backslashes and control characters are percent-encoded, so that unpacking the file
+    /// writes nothing outside its folder.
     #[cfg(feature = "npz")]
     pub fn save_npz(&self, path: impl AsRef<std::path::Path>) -> Result<()> {
         let arrays = Vec::from_iter(self.to_tensors());
-        public(ErrorKind::Io, || qat_store::write_file(path.as_ref(), |file| qat_data::write_npz(file, &arrays)))
+        public(ErrorKind::Io, || {
+            qat_store::write_file(path.as_ref(), |file| qat_data::write_npz(file, &arrays))
+        })
     }
 
-    pub(crate) fn from_tensors(tensors: impl IntoIterator<Item = (String, qat_graph::Tensor)>) -> Self {
-        Self(tensors.into_iter().map(|(name, tensor)| (name, Tensor(tensor))).collect())
+    pub(crate) fn from_tensors(
+        tensors: impl IntoIterator<Item = (String, qat_graph::Tensor)>,
+    ) -> Self {
+        Self(
+            tensors
+                .into_iter()
+                .map(|(name, tensor)| (name, Tensor(tensor)))
+                .collect(),
+        )
     }
 
     /// Returns the tensors as the other crates take them. They share their data with these.
     pub(crate) fn to_tensors(&self) -> NamedTensors {
-        self.iter().map(|(name, tensor)| (name.to_owned(), tensor.0.clone())).collect()
+        self.iter()
+            .map(|(name, tensor)| (name.to_owned(), tensor.0.clone()))
+            .collect()
     }
 }

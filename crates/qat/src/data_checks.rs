@@ -22,19 +22,30 @@ pub struct FolderCheck<'a> {
 
 impl FolderCheck<'_> {
     /// Returns the training data and any eval data, checked against the folder's source model.
-    pub fn for_training(&self, data: &Dataset, eval_data: Option<&Dataset>) -> Result<(Dataset, Option<Dataset>)> {
+    pub fn for_training(
+        &self,
+        data: &Dataset,
+        eval_data: Option<&Dataset>,
+    ) -> Result<(Dataset, Option<Dataset>)> {
         let check = |data: Dataset| self.checked(data, || self.folder.source());
         let data = check(data.for_model(|| model_config::of_folder(self.folder))?)?;
-        let eval_data = eval_data.map(|other| check(other.matched_to(&data)?)).transpose()?;
+        let eval_data = eval_data
+            .map(|other| check(other.matched_to(&data)?))
+            .transpose()?;
         Ok((data, eval_data))
     }
 
     /// Returns the data as it is read for the folder's latest state, and checked against that.
     pub fn for_scoring(&self, data: &Dataset) -> Result<Dataset> {
         let folder = self.folder;
-        let data = data.for_model(|| Ok(model_config::of_path(folder.path())?.unwrap_or_default()))?;
+        let data =
+            data.for_model(|| Ok(model_config::of_path(folder.path())?.unwrap_or_default()))?;
         self.checked(data, || {
-            exported(folder, &Checkpoint::load(&folder.latest_checkpoint())?, &ExportOptions::default())
+            exported(
+                folder,
+                &Checkpoint::load(&folder.latest_checkpoint())?,
+                &ExportOptions::default(),
+            )
         })
     }
 
@@ -46,13 +57,22 @@ impl FolderCheck<'_> {
         let description = self.folder.description();
         let loss = LossOptions {
             kind: description.loss,
-            class_axis: description.heads.first().and_then(|head| head.class_axis).map(|axis| axis as i64),
+            class_axis: description
+                .heads
+                .first()
+                .and_then(|head| head.class_axis)
+                .map(|axis| axis as i64),
             on: description.scope.ends.clone(),
             fixed_inputs: description.scope.fixed_inputs.clone(),
             ..LossOptions::default()
         };
         let model = AnalyzedModel::new(model()?, loss.scope());
-        let check = LabelCheck { model: &model, loss, device: self.device, monitor: self.monitor };
+        let check = LabelCheck {
+            model: &model,
+            loss,
+            device: self.device,
+            monitor: self.monitor,
+        };
         check.apply(&data).with_kind(ErrorKind::InvalidData)
     }
 }

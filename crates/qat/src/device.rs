@@ -20,18 +20,21 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceKind {
-    /// The first of these that the build and the machine have: [`Self::LocalCuda`], a hardware adapter of wgpu, the CPU.
+    /// The first of these that the build and the machine have: [`Self::LocalCuda`], a hardware
+    /// adapter of wgpu, the CPU.
     #[default]
     Auto,
     /// The CPU, with SIMD kernels chosen at run time.
     Cpu,
     /// The NVIDIA GPU of this index. It needs the feature `cuda`.
     Cuda(usize),
-    /// What `cuda` parses to: the first NVIDIA GPU, or among several [ranks](crate::Ranks) that of the local rank.
+    /// What `cuda` parses to: the first NVIDIA GPU, or among several [ranks](crate::Ranks) that of
+    /// the local rank.
     LocalCuda,
     /// wgpu's best adapter, even one that only emulates a GPU. It needs the feature `wgpu`.
     Wgpu,
-    /// burn's `ndarray` backend, if built with that feature. It is slow, and serves as a second opinion.
+    /// burn's `ndarray` backend, if built with that feature. It is slow, and serves as a second
+    /// opinion.
     NdArray,
 }
 
@@ -39,20 +42,23 @@ impl FromStr for DeviceKind {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        public(ErrorKind::InvalidOption, || match (text, text.strip_prefix("cuda:").map(str::parse)) {
-            ("auto", _) => Ok(Self::Auto),
-            ("cpu", _) => Ok(Self::Cpu),
-            ("cuda", _) => Ok(Self::LocalCuda),
-            (_, Some(Ok(index))) => Ok(Self::Cuda(index)),
-            ("wgpu", _) => Ok(Self::Wgpu),
-            ("ndarray", _) => Ok(Self::NdArray),
-            _ => bail!("'{text}' is not a device; use auto, cpu, cuda, cuda:N or wgpu"),
+        public(ErrorKind::InvalidOption, || {
+            match (text, text.strip_prefix("cuda:").map(str::parse)) {
+                ("auto", _) => Ok(Self::Auto),
+                ("cpu", _) => Ok(Self::Cpu),
+                ("cuda", _) => Ok(Self::LocalCuda),
+                (_, Some(Ok(index))) => Ok(Self::Cuda(index)),
+                ("wgpu", _) => Ok(Self::Wgpu),
+                ("ndarray", _) => Ok(Self::NdArray),
+                _ => bail!("'{text}' is not a device; use auto, cpu, cuda, cuda:N or wgpu"),
+            }
         })
     }
 }
 
-/// What the matrix products and convolutions of the backward pass may round their operands to. The forward pass, all
-/// sums and the weights are always float32, and a device that lacks a format computes in float32.
+/// What the matrix products and convolutions of the backward pass may round their operands to. The
+/// forward pass, all sums and the weights are always float32, and a device that lacks a format
+/// computes in float32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -80,8 +86,15 @@ impl fmt::Display for Precision {
 #[command(next_help_heading = "Device")]
 #[non_exhaustive]
 pub struct DeviceOptions {
-    /// Which device: auto, which is the default, cpu, cuda, cuda:N or wgpu. `qat devices` lists them.
-    #[arg(id = "device", long, value_name = "DEVICE", env = "QAT_DEVICE", required = false)]
+    /// Which device: auto, which is the default, cpu, cuda, cuda:N or wgpu. `qat devices` lists
+    /// them.
+    #[arg(
+        id = "device",
+        long,
+        value_name = "DEVICE",
+        env = "QAT_DEVICE",
+        required = false
+    )]
     pub kind: DeviceKind,
     /// The number of CPU threads. By default one per core, divided among the ranks that share them.
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
@@ -123,7 +136,9 @@ impl Device {
             let threads = options.threads.unwrap_or(1);
             ensure!(
                 (1..=MAX_THREADS).contains(&threads),
-                ErrorKind::InvalidOption.error(format!("cannot use {threads} threads; choose 1 to {MAX_THREADS}"))
+                ErrorKind::InvalidOption.error(format!(
+                    "cannot use {threads} threads; choose 1 to {MAX_THREADS}"
+                ))
             );
             let precision = options.precision.map(|precision| match precision {
                 Precision::F32 => qat_runtime::Precision::F32,
@@ -131,13 +146,25 @@ impl Device {
                 Precision::Bf16 => qat_runtime::Precision::Bf16,
             });
             // Ranks that cannot reach each other are refused only when they would train.
-            let ranks = if options.alone { Group::alone() } else { Group::world().unwrap_or(Group::alone()) };
+            let ranks = if options.alone {
+                Group::alone()
+            } else {
+                Group::world().unwrap_or(Group::alone())
+            };
             let neighbours = ranks.neighbours();
             let threads = options.threads.or_else(|| share_of_cores(neighbours));
             let mut notices = Vec::new();
-            let cpu = || qat_runtime::Device::cpu_with(threads, precision.unwrap_or(qat_runtime::Precision::F32), None);
+            let cpu = || {
+                qat_runtime::Device::cpu_with(
+                    threads,
+                    precision.unwrap_or(qat_runtime::Precision::F32),
+                    None,
+                )
+            };
             let runtime = match options.kind {
-                DeviceKind::Auto => open_best(precision, neighbours, &mut notices).map_or_else(cpu, Ok)?,
+                DeviceKind::Auto => {
+                    open_best(precision, neighbours, &mut notices).map_or_else(cpu, Ok)?
+                }
                 DeviceKind::Cpu => cpu()?,
                 DeviceKind::Cuda(index) => open_cuda(index, precision)?,
                 DeviceKind::LocalCuda => open_cuda(local_cuda(neighbours), precision)?,
@@ -145,10 +172,15 @@ impl Device {
                 #[cfg(feature = "ndarray")]
                 DeviceKind::NdArray => qat_runtime::Device::ndarray(threads)?,
                 #[cfg(not(feature = "ndarray"))]
-                DeviceKind::NdArray => bail!("this build has no ndarray backend; build with --features ndarray"),
+                DeviceKind::NdArray => {
+                    bail!("this build has no ndarray backend; build with --features ndarray")
+                }
             };
             if precision.is_some_and(|asked| asked != runtime.precision()) {
-                notices.push("this device has no instructions for that precision, and computes in f32".into());
+                notices.push(
+                    "this device has no instructions for that precision, and computes in f32"
+                        .into(),
+                );
             }
             Ok(Self { runtime, notices })
         })
@@ -163,7 +195,8 @@ impl Device {
         }
     }
 
-    /// Returns what the user should know, such as why [`DeviceKind::Auto`] passed over a GPU that is there.
+    /// Returns what the user should know, such as why [`DeviceKind::Auto`] passed over a GPU that
+    /// is there.
     pub fn notices(&self) -> &[String] {
         &self.notices
     }
@@ -174,8 +207,16 @@ impl fmt::Display for Device {
         let name = self.runtime.name();
         match (self.runtime.thread_count(), self.precision()) {
             (Some(threads), precision) => {
-                let rounding = if precision == Precision::Bf16 { ", bf16 gradients" } else { "" };
-                write!(f, "{name}{rounding}, {threads} thread{}", if threads == 1 { "" } else { "s" })
+                let rounding = if precision == Precision::Bf16 {
+                    ", bf16 gradients"
+                } else {
+                    ""
+                };
+                write!(
+                    f,
+                    "{name}{rounding}, {threads} thread{}",
+                    if threads == 1 { "" } else { "s" }
+                )
             }
             (None, Precision::F32) => write!(f, "{name}, f32"),
             (None, precision) => write!(f, "{name}, {precision} gradients"),

@@ -27,21 +27,41 @@ pub fn devices() -> Vec<DeviceInfo> {
     let info = |id: String, opened: Result<Device>| {
         let text = match &opened {
             Ok(device) => device.name().trim_start_matches(&id).trim_start().into(),
-            Err(error) => error.chain().skip(1).map(ToString::to_string).collect::<Vec<_>>().join(": "),
+            Err(error) => error
+                .chain()
+                .skip(1)
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(": "),
         };
-        let description = text.strip_prefix('(').and_then(|rest| rest.strip_suffix(')')).unwrap_or(&text).into();
-        DeviceInfo { available: opened.is_ok(), default: opened.is_ok() && default_id == Some(&id), id, description }
+        let description = text
+            .strip_prefix('(')
+            .and_then(|rest| rest.strip_suffix(')'))
+            .unwrap_or(&text)
+            .into();
+        DeviceInfo {
+            available: opened.is_ok(),
+            default: opened.is_ok() && default_id == Some(&id),
+            id,
+            description,
+        }
     };
     // With no CUDA device, one line says why.
     let cuda_lines = cuda_count().unwrap_or(0).max(1);
-    let mut all: Vec<_> = (0..cuda_lines).map(|index| info(format!("cuda:{index}"), open_cuda(index, None))).collect();
+    let mut all: Vec<_> = (0..cuda_lines)
+        .map(|index| info(format!("cuda:{index}"), open_cuda(index, None)))
+        .collect();
     all.push(info("wgpu".into(), open_wgpu(None)));
     all.push(info("cpu".into(), Device::cpu(Some(1))));
     all
 }
 
 /// Opens the best GPU, if any opens. `notices` gets what kept a better one from opening.
-pub fn open_best(precision: Option<Precision>, neighbours: Neighbours, notices: &mut Vec<String>) -> Option<Device> {
+pub fn open_best(
+    precision: Option<Precision>,
+    neighbours: Neighbours,
+    notices: &mut Vec<String>,
+) -> Option<Device> {
     if cfg!(feature = "cuda") && !matches!(cuda_count(), Ok(0)) {
         match open_cuda(local_cuda(neighbours), precision) {
             Ok(device) => return Some(device),
@@ -58,7 +78,8 @@ pub fn open_best(precision: Option<Precision>, neighbours: Neighbours, notices: 
     None
 }
 
-/// Returns the index of this rank's GPU. A launcher may show each rank only its own GPU, and ranks may outnumber the GPUs.
+/// Returns the index of this rank's GPU. A launcher may show each rank only its own GPU, and ranks
+/// may outnumber the GPUs.
 pub fn local_cuda(neighbours: Neighbours) -> usize {
     neighbours.local_rank % cuda_count().unwrap_or(0).max(1)
 }
@@ -87,8 +108,13 @@ fn cuda_count() -> Result<usize> {
 #[cfg(feature = "cuda")]
 fn cuda(index: usize, precision: Option<Precision>) -> Result<Device> {
     match qat_runtime::gpu::cuda_adapters()?.as_slice() {
-        [] => bail!("there is no NVIDIA GPU with a driver; see what nvidia-smi says, or use the device cpu"),
-        all if index >= all.len() => bail!("the last NVIDIA GPU is cuda:{}; `qat devices` lists them", all.len() - 1),
+        [] => bail!(
+            "there is no NVIDIA GPU with a driver; see what nvidia-smi says, or use the device cpu"
+        ),
+        all if index >= all.len() => bail!(
+            "the last NVIDIA GPU is cuda:{}; `qat devices` lists them",
+            all.len() - 1
+        ),
         all => all[index].open(precision),
     }
 }
@@ -108,7 +134,10 @@ fn wgpu(precision: Option<Precision>) -> Result<Device> {
     match qat_runtime::gpu::wgpu_adapter() {
         Some(adapter) => adapter.open(precision),
         None => {
-            bail!("there is no adapter; install your GPU's Vulkan, Metal or DirectX 12 driver, or use the device cpu")
+            bail!(
+                "there is no adapter; install your GPU's Vulkan, Metal or DirectX 12 driver, or \
+                 use the device cpu"
+            )
         }
     }
 }

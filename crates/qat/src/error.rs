@@ -60,8 +60,14 @@ impl std::error::Error for Error {
 /// Runs the body of a public function, and keeps the internal error type out of the public API.
 ///
 /// An error whose causes tell no kind gets `usual_kind`: that of what the function mainly works on.
-pub(crate) fn public<T>(usual_kind: ErrorKind, body: impl FnOnce() -> anyhow::Result<T>) -> Result<T> {
-    body().map_err(|inner| Error { kind: kind_of(&inner).unwrap_or(usual_kind), inner })
+pub(crate) fn public<T>(
+    usual_kind: ErrorKind,
+    body: impl FnOnce() -> anyhow::Result<T>,
+) -> Result<T> {
+    body().map_err(|inner| Error {
+        kind: kind_of(&inner).unwrap_or(usual_kind),
+        inner,
+    })
 }
 
 /// A cause of a known type tells more than a kind that a stage gave to all of its errors.
@@ -83,6 +89,8 @@ fn kind_of(error: &anyhow::Error) -> Option<ErrorKind> {
 
 /// Finds an error of the operating system. Decoders use the same type for malformed input.
 fn os_error(error: &anyhow::Error) -> Option<&io::Error> {
-    let mut causes = innermost(error).chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    let mut causes = innermost(error)
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>());
     causes.find(|cause| cause.raw_os_error().is_some())
 }

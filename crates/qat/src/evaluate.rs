@@ -31,7 +31,8 @@ pub struct EvalOptions {
     /// Samples per step; 64 by default. It affects only speed and memory.
     #[arg(long, value_name = "N", required = false, value_parser = at_least_one::<usize>())]
     pub batch_size: usize,
-    /// The loss for a model file. An artifact folder has its own, and takes only other class weights.
+    /// The loss for a model file. An artifact folder has its own, and takes only other class
+    /// weights.
     #[arg(skip)]
     pub loss: Option<LossOptions>,
     /// Whether the model and the data decide the kind of loss, as in [`finetune`](crate::finetune),
@@ -44,15 +45,22 @@ pub struct EvalOptions {
     /// What to judge by. By default, what suits the model and the data.
     #[arg(long, value_parser = one_of(&METRICS))]
     pub metric: Option<Metric>,
-    /// Whether the [ranks](crate::Ranks) divide the data among them, as in `qat eval`. All must then
-    /// make the call.
+    /// Whether the [ranks](crate::Ranks) divide the data among them, as in `qat eval`. All must
+    /// then make the call.
     #[arg(skip)]
     pub shared: bool,
 }
 
 impl Default for EvalOptions {
     fn default() -> Self {
-        Self { batch_size: 64, loss: None, choose_loss: false, float_model: None, metric: None, shared: false }
+        Self {
+            batch_size: 64,
+            loss: None,
+            choose_loss: false,
+            float_model: None,
+            metric: None,
+            shared: false,
+        }
     }
 }
 
@@ -66,7 +74,12 @@ impl Default for EvalOptions {
 /// assert!(scores.samples == 2000 && scores.accuracy > Some(0.7));
 /// # Ok::<(), qat::Error>(())
 /// ```
-pub fn evaluate(path: impl AsRef<Path>, data: &Dataset, device: &Device, options: &EvalOptions) -> Result<Evaluation> {
+pub fn evaluate(
+    path: impl AsRef<Path>,
+    data: &Dataset,
+    device: &Device,
+    options: &EvalOptions,
+) -> Result<Evaluation> {
     evaluate_with(path, data, device, options, |_| {})
 }
 
@@ -79,7 +92,11 @@ pub fn evaluate_with<R: Reply>(
     observe: impl FnMut(Event) -> R,
 ) -> Result<Evaluation> {
     public(ErrorKind::InvalidData, || {
-        let ranks = if options.shared { Group::world()? } else { Group::alone() };
+        let ranks = if options.shared {
+            Group::world()?
+        } else {
+            Group::alone()
+        };
         let observer = observer(ranks, observe);
         let job = EvalJob {
             path: path.as_ref(),
@@ -88,7 +105,12 @@ pub fn evaluate_with<R: Reply>(
             float_model: options.float_model.as_deref(),
             loss: options.loss.clone().unwrap_or_default(),
             chooses_loss: options.choose_loss || options.loss.is_none(),
-            scoring: Scoring { batch_size: options.batch_size, metric: options.metric, ranks, monitor: &observer },
+            scoring: Scoring {
+                batch_size: options.batch_size,
+                metric: options.metric,
+                ranks,
+                monitor: &observer,
+            },
         };
         ranks.together(|| job.run())
     })
@@ -108,7 +130,11 @@ struct EvalJob<'a> {
 impl EvalJob<'_> {
     fn run(&self) -> anyhow::Result<Evaluation> {
         self.ensure_ranks_agree()?;
-        if self.path.is_dir() { self.score_folder() } else { self.score_file() }
+        if self.path.is_dir() {
+            self.score_folder()
+        } else {
+            self.score_file()
+        }
     }
 
     fn ensure_ranks_agree(&self) -> anyhow::Result<()> {
@@ -117,7 +143,11 @@ impl EvalJob<'_> {
             let files = if self.path.is_dir() {
                 vec![Folder::open(self.path)?.latest_checkpoint()]
             } else {
-                [self.path].into_iter().chain(self.float_model).map(Path::to_owned).collect()
+                [self.path]
+                    .into_iter()
+                    .chain(self.float_model)
+                    .map(Path::to_owned)
+                    .collect()
             };
             let mut all = settings(&self.loss)?;
             all.insert("the model".into(), qat_store::describe_contents(&files)?);
@@ -128,30 +158,51 @@ impl EvalJob<'_> {
     fn score_folder(&self) -> anyhow::Result<Evaluation> {
         let folder = Folder::open(self.path)?;
         let loss = &self.loss;
-        let is_same_kind = self.chooses_loss || pass_options(loss).kind == folder.description().loss;
-        let has_no_details =
-            loss.class_axis.is_none() && loss.on.is_empty() && loss.distill.is_empty() && loss.fixed_inputs.is_empty();
+        let is_same_kind =
+            self.chooses_loss || pass_options(loss).kind == folder.description().loss;
+        let has_no_details = loss.class_axis.is_none()
+            && loss.on.is_empty()
+            && loss.distill.is_empty()
+            && loss.fixed_inputs.is_empty();
         ensure!(
             is_same_kind && has_no_details && self.float_model.is_none(),
-            ErrorKind::InvalidOption
-                .error(format!("{} has its loss built in; choose another with qat-gen", self.path.display()))
+            ErrorKind::InvalidOption.error(format!(
+                "{} has its loss built in; choose another with qat-gen",
+                self.path.display()
+            ))
         );
         let state = SharedState::new(Checkpoint::load(&folder.latest_checkpoint())?);
-        let mut module = Module::open(folder, &state, self.device).with_kind(ErrorKind::InvalidArtifacts)?;
+        let mut module =
+            Module::open(folder, &state, self.device).with_kind(ErrorKind::InvalidArtifacts)?;
         module.class_weights = loss.class_weights.clone().or(module.class_weights);
-        let check = FolderCheck { folder: &module.folder, device: self.device, monitor: self.scoring.monitor };
+        let check = FolderCheck {
+            folder: &module.folder,
+            device: self.device,
+            monitor: self.scoring.monitor,
+        };
         module.score(&check.for_scoring(self.data)?, self.scoring)
     }
 
     fn score_file(&self) -> anyhow::Result<Evaluation> {
         let source = ModelSource::from(self.path);
         let mut loss = self.loss.clone();
-        let analyze =
-            |source: ModelSource| anyhow::Ok(AnalyzedModel::new(source.read()?.0, pass_options(&loss).scope()));
+        let analyze = |source: ModelSource| {
+            anyhow::Ok(AnalyzedModel::new(
+                source.read()?.0,
+                pass_options(&loss).scope(),
+            ))
+        };
         let model = analyze(source)?;
-        let float = self.float_model.map(|path| analyze(path.into())).transpose()?;
-        let data = self.data.for_model(|| model_config::of_model(model.source(), source))?;
-        let signature = model.signature(&pass_options(&loss)).with_kind(ErrorKind::InvalidModel);
+        let float = self
+            .float_model
+            .map(|path| analyze(path.into()))
+            .transpose()?;
+        let data = self
+            .data
+            .for_model(|| model_config::of_model(model.source(), source))?;
+        let signature = model
+            .signature(&pass_options(&loss))
+            .with_kind(ErrorKind::InvalidModel);
         let signature = signature.with_context(|| source.describe())?;
         if self.chooses_loss {
             let labelled = data.predicting_next_token(signature.predicts_next_token);
@@ -161,9 +212,15 @@ impl EvalJob<'_> {
                 data.tell(format!("it {reason}"));
             }
         }
-        let check =
-            LabelCheck { model: &model, loss: pass_options(&loss), device: self.device, monitor: self.scoring.monitor };
+        let check = LabelCheck {
+            model: &model,
+            loss: pass_options(&loss),
+            device: self.device,
+            monitor: self.scoring.monitor,
+        };
         let data = check.apply(&data)?;
-        self.scoring.score_model(&model, &loss, float.as_ref(), &data, self.device).with_context(|| source.describe())
+        self.scoring
+            .score_model(&model, &loss, float.as_ref(), &data, self.device)
+            .with_context(|| source.describe())
     }
 }

@@ -20,16 +20,23 @@ pub struct ExportOptions {
     pub fold_weights: bool,
 }
 
-/// Writes the source model of an artifact folder with the numbers of `trained.safetensors`, or of the initial
-/// checkpoint if there is none. Returns how many steps those were trained for.
+/// Writes the source model of an artifact folder with the numbers of `trained.safetensors`, or of
+/// the initial checkpoint if there is none. Returns how many steps those were trained for.
 ///
-/// Its metadata also says how the training data was read. Tensors that the source kept as external data go to `<out>.data`.
-pub fn export(artifacts: impl AsRef<Path>, out: impl AsRef<Path>, options: &ExportOptions) -> Result<u64> {
+/// Its metadata also says how the training data was read. Tensors that the source kept as external
+/// data go to `<out>.data`.
+pub fn export(
+    artifacts: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    options: &ExportOptions,
+) -> Result<u64> {
     public(ErrorKind::InvalidArtifacts, || {
         let folder = Folder::open(artifacts.as_ref())?;
         let checkpoint = Checkpoint::load(&folder.latest_checkpoint())?;
         folder.ensure_owns(&checkpoint.header)?;
-        checkpoint.header.ensure_no_setback(&folder.latest_checkpoint())?;
+        checkpoint
+            .header
+            .ensure_no_setback(&folder.latest_checkpoint())?;
         write_export(&folder, &checkpoint, out.as_ref(), options)?;
         Ok(checkpoint.header.step)
     })
@@ -52,8 +59,15 @@ pub(crate) fn exported(
     checkpoint: &Checkpoint,
     options: &ExportOptions,
 ) -> anyhow::Result<qat_graph::Model> {
-    let mut model = qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
-        .with_context(|| format!("cannot export the artifacts in {}", folder.path().display()))?;
+    let mut model =
+        qat_passes::export::export(&folder.source()?, folder.description(), &checkpoint.tensors)
+            .with_context(|| {
+                format!("cannot export the artifacts in {}", folder.path().display())
+            })?;
     model_config::store_training(&mut model, &checkpoint.header)?;
-    if options.fold_weights { qat_passes::export::fold_weights(&model, &folder.description().scope) } else { Ok(model) }
+    if options.fold_weights {
+        qat_passes::export::fold_weights(&model, &folder.description().scope)
+    } else {
+        Ok(model)
+    }
 }

@@ -92,7 +92,8 @@ pub struct GenerateOptions {
     /// The update rule; adamw by default.
     #[arg(long, required = false, value_parser = one_of(&OptimizerKind::ALL), help_heading = OPTIMIZER)]
     pub optimizer: OptimizerKind,
-    /// The weight decay. In qat-gen it is 0.01 for adamw and 0 for sgd by default. Scales never decay.
+    /// The weight decay. In qat-gen it is 0.01 for adamw and 0 for sgd by default. Scales never
+    /// decay.
     #[arg(long, value_name = "X", value_parser = non_negative, help_heading = OPTIMIZER)]
     pub weight_decay: Option<f32>,
     /// The momentum of sgd; 0 by default.
@@ -112,8 +113,8 @@ pub struct GenerateOptions {
     pub overwrite: bool,
 }
 
-/// Writes the training, eval and optimizer graphs and the initial checkpoint into `folder`, which is created if need
-/// be. Other files in it are left alone, and after an error all are.
+/// Writes the training, eval and optimizer graphs and the initial checkpoint into `folder`, which
+/// is created if need be. Other files in it are left alone, and after an error all are.
 ///
 /// ```
 /// # let scratch = tempfile::tempdir()?;
@@ -141,7 +142,13 @@ pub fn generate_artifacts<'a>(
             Folder::ensure_not_own_file(folder, file)?;
         }
         Folder::ensure_replaceable(&lock)?;
-        create_artifacts(&model.into(), float.map(Into::into), &lock, options, &source.describe())
+        create_artifacts(
+            &model.into(),
+            float.map(Into::into),
+            &lock,
+            options,
+            &source.describe(),
+        )
     })
 }
 
@@ -153,20 +160,38 @@ pub(crate) fn create_artifacts(
     options: &GenerateOptions,
     name: &str,
 ) -> anyhow::Result<Summary> {
-    let mut artifacts = model.generate(&options.to_pass_options(float)).with_context(|| name.to_owned())?;
-    artifacts.description.balances_classes = options.loss.class_weights == Some(ClassWeights::Balanced);
+    let mut artifacts = model
+        .generate(&options.to_pass_options(float))
+        .with_context(|| name.to_owned())?;
+    artifacts.description.balances_classes =
+        options.loss.class_weights == Some(ClassWeights::Balanced);
     if options.loss.class_weights.is_some() {
         ensure_has_classes(artifacts.description.loss)?;
     }
-    let summary = summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
-    Folder::create(lock, model.source(), &artifacts, Header::default(), options.overwrite)?;
+    let summary = summary::of_artifacts(
+        &artifacts.eval,
+        &artifacts.checkpoint,
+        &artifacts.description,
+    );
+    Folder::create(
+        lock,
+        model.source(),
+        &artifacts,
+        Header::default(),
+        options.overwrite,
+    )?;
     Ok(summary)
 }
 
 impl GenerateOptions {
     /// Reads the float model, if one is named, and adds the files that it came from to `files`.
-    pub(crate) fn read_float_model(&self, files: &mut Vec<PathBuf>) -> anyhow::Result<Option<Model>> {
-        let Some(path) = &self.float_model else { return Ok(None) };
+    pub(crate) fn read_float_model(
+        &self,
+        files: &mut Vec<PathBuf>,
+    ) -> anyhow::Result<Option<Model>> {
+        let Some(path) = &self.float_model else {
+            return Ok(None);
+        };
         let (model, own_files) = ModelSource::from(path).read()?;
         files.extend(own_files);
         Ok(Some(model))

@@ -1,9 +1,9 @@
 //! Quantization-aware training for ONNX models, with no training code.
 //!
-//! [`finetune`] takes a float or a QDQ model and some data, and does the whole job. Its parts are public too.
-//! [`quantize`] makes a QDQ model of a float one.
-//! [`generate_artifacts`] turns a QDQ model into training, eval and optimizer graphs and a checkpoint. From there,
-//! a [`Trainer`] does the rest, or you write the loop:
+//! [`finetune`] takes a float or a QDQ model and some data, and does the whole job. Its parts are
+//! public too. [`quantize`] makes a QDQ model of a float one. [`generate_artifacts`] turns a QDQ
+//! model into training, eval and optimizer graphs and a checkpoint. From there, a [`Trainer`] does
+//! the rest, or you write the loop:
 //!
 //! ```
 //! use qat::{Batch, CheckpointState, ExportOptions, GenerateOptions, Module, Optimizer};
@@ -33,16 +33,18 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The names follow ONNX Runtime's training API. `docs/from-onnx-runtime.md` maps each of its calls to ours.
+//! The names follow ONNX Runtime's training API. `docs/from-onnx-runtime.md` maps each of its calls
+//! to ours.
 //!
-//! Each command of the `qat` binary is also a function here:
-//! [`evaluate`], [`export`], [`import_ort`], [`export_ort_checkpoint`], [`inspect`], [`check_target`], [`report`],
+//! Each command of the `qat` binary is also a function here: [`evaluate`], [`export`],
+//! [`import_ort`], [`export_ort_checkpoint`], [`inspect`], [`check_target`], [`report`],
 //! [`benchmark`], [`profile`], [`devices`], [`selftest`] and [`Model::run`].
 //!
-//! Every [`Error`] has a [kind](ErrorKind). Each long job tells an observer of its [`Event`]s, and that
-//! [may cancel](Reply) it.
+//! Every [`Error`] has a [kind](ErrorKind). Each long job tells an observer of its [`Event`]s, and
+//! that [may cancel](Reply) it.
 //!
-//! With the feature `mpi`, the processes that `mpirun` or `srun` starts train one model together; see [`Ranks`].
+//! With the feature `mpi`, the processes that `mpirun` or `srun` starts train one model together;
+//! see [`Ranks`].
 
 mod batch;
 mod data_checks;
@@ -82,7 +84,9 @@ pub use qat_base::{ErrorKind, Stage};
 pub use qat_data::{DataOptions, DecimalMark, Interpolation, Resize};
 pub use qat_eval::loss::{ClassWeights, Distill, Loss, LossOptions};
 pub use qat_eval::scoring::{Comparison, Evaluation, Metric};
-pub use qat_quantize::{Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict};
+pub use qat_quantize::{
+    Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict,
+};
 pub use qat_report::summary::{QuantizerSummary, Summary, TensorSummary};
 pub use qat_train::benchmark::Benchmark;
 pub use qat_train::observer::{Event, Progress};

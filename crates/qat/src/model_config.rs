@@ -14,18 +14,29 @@ use crate::source::ModelSource;
 /// `None` if the path is neither. What is wrong with it is left for the command itself to report.
 pub fn of_path(path: &Path) -> Result<Option<ModelConfig>> {
     if path.is_dir() {
-        return Folder::open(path).ok().map(|folder| of_trained_folder(&folder)).transpose();
+        return Folder::open(path)
+            .ok()
+            .map(|folder| of_trained_folder(&folder))
+            .transpose();
     }
     // Reading a pipe would leave nothing of the model.
-    let Some(Ok(metadata)) = path.is_file().then(|| qat_onnx::read_metadata(path)) else { return Ok(None) };
-    let config = ModelConfig::from_metadata(&metadata).with_context(|| path.display().to_string())?;
+    let Some(Ok(metadata)) = path.is_file().then(|| qat_onnx::read_metadata(path)) else {
+        return Ok(None);
+    };
+    let config =
+        ModelConfig::from_metadata(&metadata).with_context(|| path.display().to_string())?;
     config.with_files_beside(path).map(Some)
 }
 
 /// Returns the configuration of a model that was read from `source`.
 pub fn of_model(model: &Model, source: ModelSource) -> Result<ModelConfig> {
-    let config = ModelConfig::from_metadata(&qat_onnx::metadata(model)?).with_context(|| source.describe())?;
-    if let ModelSource::Path(path) = source { config.with_files_beside(path) } else { Ok(config) }
+    let config = ModelConfig::from_metadata(&qat_onnx::metadata(model)?)
+        .with_context(|| source.describe())?;
+    if let ModelSource::Path(path) = source {
+        config.with_files_beside(path)
+    } else {
+        Ok(config)
+    }
 }
 
 /// Returns the configuration that `qat-gen` kept with a folder's source model.
@@ -50,7 +61,11 @@ fn of_trained_folder(folder: &Folder) -> Result<ModelConfig> {
 }
 
 fn stored_preprocessing(header: &Header) -> Result<Option<Preprocessing>> {
-    Ok(header.preprocessing.clone().map(serde_json::from_value).transpose()?)
+    Ok(header
+        .preprocessing
+        .clone()
+        .map(serde_json::from_value)
+        .transpose()?)
 }
 
 /// Writes a configuration into a model's metadata. The user's own entries stay.
@@ -58,7 +73,8 @@ pub fn store(model: &mut Model, config: &ModelConfig) -> Result<()> {
     qat_onnx::set_metadata(model, config.to_metadata()?)
 }
 
-/// Copies the configuration files beside a model into its metadata, so that they still hold once it has moved.
+/// Copies the configuration files beside a model into its metadata, so that they still hold once it
+/// has moved.
 pub fn take_along(model: &mut Model, source: ModelSource) -> Result<()> {
     let config = of_model(model, source)?;
     store(model, &config)

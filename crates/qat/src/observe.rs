@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use qat_ranks::Group;
 use qat_train::observer::{Event, Observer};
 
-/// What an observer returns: `()` to let the job go on, or a [`ControlFlow`] to be able to cancel it.
+/// What an observer returns: `()` to let the job go on, or a [`ControlFlow`] to be able to cancel
+/// it.
 ///
 /// After `Break`, the job ends with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled) within
 /// about one batch. If it is training, it saves first, so that it can be resumed.
@@ -50,6 +51,9 @@ mod sealed {
 }
 
 /// Makes the observer of a job on these ranks from the user's callback.
-pub(crate) fn observer<'a, R: Reply>(ranks: &Group, mut observe: impl FnMut(Event) -> R + 'a) -> Observer<'a> {
+pub(crate) fn observer<'a, R: Reply>(
+    ranks: &Group,
+    mut observe: impl FnMut(Event) -> R + 'a,
+) -> Observer<'a> {
     Observer::new(ranks, move |event| observe(event).into_flow())
 }

@@ -29,8 +29,8 @@ pub struct ImportOptions {
     pub overwrite: bool,
 }
 
-/// Turns ONNX Runtime's training artifacts into ours, with the same loss, trainable parameters and optimizer. Its
-/// weights, moments, step and properties go to `checkpoint.safetensors`.
+/// Turns ONNX Runtime's training artifacts into ours, with the same loss, trainable parameters and
+/// optimizer. Its weights, moments, step and properties go to `checkpoint.safetensors`.
 ///
 /// ```
 /// # let scratch = tempfile::tempdir()?;
@@ -39,8 +39,14 @@ pub struct ImportOptions {
 /// assert_eq!(summary.trained.len(), 4);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub fn import_ort(ort_folder: impl AsRef<Path>, out: impl AsRef<Path>, options: &ImportOptions) -> Result<Summary> {
-    public(ErrorKind::InvalidArtifacts, || import(ort_folder.as_ref(), out.as_ref(), options))
+pub fn import_ort(
+    ort_folder: impl AsRef<Path>,
+    out: impl AsRef<Path>,
+    options: &ImportOptions,
+) -> Result<Summary> {
+    public(ErrorKind::InvalidArtifacts, || {
+        import(ort_folder.as_ref(), out.as_ref(), options)
+    })
 }
 
 fn import(folder: &Path, out: &Path, options: &ImportOptions) -> anyhow::Result<Summary> {
@@ -63,35 +69,68 @@ fn import(folder: &Path, out: &Path, options: &ImportOptions) -> anyhow::Result<
         Some(path) => path.clone(),
         None => file("checkpoint"),
     };
-    let OrtCheckpoint { trainable, frozen, step, moments, properties } = OrtCheckpoint::load(&checkpoint)?;
+    let OrtCheckpoint {
+        trainable,
+        frozen,
+        step,
+        moments,
+        properties,
+    } = OrtCheckpoint::load(&checkpoint)?;
     let theirs = OrtArtifacts {
         training: qat_onnx::read(&training)?.graph,
         eval: qat_onnx::read(&eval)?,
-        optimizer: if optimizer.exists() { Some(qat_onnx::read(&optimizer)?.graph) } else { None },
+        optimizer: if optimizer.exists() {
+            Some(qat_onnx::read(&optimizer)?.graph)
+        } else {
+            None
+        },
         parameters: trainable.into_iter().chain(frozen).collect(),
     };
-    let (model, mut artifacts) = qat_passes::ort::import(&theirs).with_context(|| folder.display().to_string())?;
+    let (model, mut artifacts) =
+        qat_passes::ort::import(&theirs).with_context(|| folder.display().to_string())?;
 
     if !moments.is_empty() {
         let parameters = &artifacts.description.parameters;
-        for (name, state) in parameters.iter().zip(state_names(&artifacts.optimizer, parameters)) {
+        for (name, state) in parameters
+            .iter()
+            .zip(state_names(&artifacts.optimizer, parameters))
+        {
             let weight = &artifacts.checkpoint[name];
             let stored = moments.get(name).map_or(&[][..], Vec::as_slice);
-            let fits = stored.iter().all(|moment| moment.dtype() == weight.dtype() && moment.shape() == weight.shape());
+            let fits = stored
+                .iter()
+                .all(|moment| moment.dtype() == weight.dtype() && moment.shape() == weight.shape());
             ensure!(
                 fits && stored.len() >= state.len(),
                 "the checkpoint's optimizer state for '{name}' does not suit this optimizer graph"
             );
-            artifacts.checkpoint.extend(state.iter().cloned().zip(stored.iter().cloned()));
+            artifacts
+                .checkpoint
+                .extend(state.iter().cloned().zip(stored.iter().cloned()));
         }
     }
-    let summary = summary::of_artifacts(&artifacts.eval, &artifacts.checkpoint, &artifacts.description);
-    Folder::create(&lock, &model, &artifacts, Header { step, properties, ..Header::default() }, options.overwrite)?;
+    let summary = summary::of_artifacts(
+        &artifacts.eval,
+        &artifacts.checkpoint,
+        &artifacts.description,
+    );
+    Folder::create(
+        &lock,
+        &model,
+        &artifacts,
+        Header {
+            step,
+            properties,
+            ..Header::default()
+        },
+        options.overwrite,
+    )?;
     Ok(summary)
 }
 
-/// Writes the latest state of an artifact folder as a checkpoint of ONNX Runtime, with the optimizer's state and the
-/// properties. It suits that runtime's graphs for the same model and trainable parameters. Returns the step.
+/// Writes the latest state of an artifact folder as a checkpoint of ONNX Runtime, with the
+/// optimizer's state and the properties. It suits that runtime's graphs for the same model and
+/// trainable parameters. Returns the step.
 pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>) -> Result<u64> {
     public(ErrorKind::InvalidArtifacts, || {
         let folder = Folder::open(artifacts.as_ref())?;
@@ -100,7 +139,11 @@ pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>)
         let description = folder.description();
         folder.ensure_owns(&header)?;
         header.ensure_no_setback(&folder.latest_checkpoint())?;
-        if let Some(learned) = description.quantizers.iter().find(|q| description.parameters.contains(&q.scale)) {
+        if let Some(learned) = description
+            .quantizers
+            .iter()
+            .find(|q| description.parameters.contains(&q.scale))
+        {
             bail!(
                 "ONNX Runtime keeps scales in its graphs, so it would miss the learned '{}'; \
                  export the model instead",
@@ -110,31 +153,59 @@ pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>)
         let source = folder.source()?;
         let optimizer = folder.graph(GraphFile::Optimizer)?;
         let value = |name: &String| {
-            let tensor = tensors.get(name).or(source.graph.constant(name)).with_context(|| folder.damaged())?;
+            let tensor = tensors
+                .get(name)
+                .or(source.graph.constant(name))
+                .with_context(|| folder.damaged())?;
             anyhow::Ok((name.clone(), tensor.clone()))
         };
         let is_frozen = |name: &&String| {
             !description.parameters.contains(name)
                 && source.graph.constant(name).is_some()
-                && description.quantizers.iter().all(|q| ![&q.scale, &q.zero_point].contains(name))
+                && description
+                    .quantizers
+                    .iter()
+                    .all(|q| ![&q.scale, &q.zero_point].contains(name))
         };
-        let frozen =
-            description.ort_frozen.clone().unwrap_or_else(|| tensors.keys().filter(is_frozen).cloned().collect());
-        let trainable: Vec<_> = description.parameters.iter().map(value).collect::<anyhow::Result<_>>()?;
+        let frozen = description
+            .ort_frozen
+            .clone()
+            .unwrap_or_else(|| tensors.keys().filter(is_frozen).cloned().collect());
+        let trainable: Vec<_> = description
+            .parameters
+            .iter()
+            .map(value)
+            .collect::<anyhow::Result<_>>()?;
 
         let moments_of = |((name, weight), state): (&(String, Tensor), &[String])| {
-            let moments: Vec<Tensor> = state.iter().map(|name| tensors.get(name).cloned()).collect::<Option<_>>()?;
+            let moments: Vec<Tensor> = state
+                .iter()
+                .map(|name| tensors.get(name).cloned())
+                .collect::<Option<_>>()?;
             // Its SGD stores a moment that it never reads.
             Some((
                 name.clone(),
-                if moments.is_empty() { vec![Tensor::zeros(weight.dtype(), weight.shape())] } else { moments },
+                if moments.is_empty() {
+                    vec![Tensor::zeros(weight.dtype(), weight.shape())]
+                } else {
+                    moments
+                },
             ))
         };
-        let moments =
-            trainable.iter().zip(state_names(&optimizer, &description.parameters)).filter_map(moments_of).collect();
+        let moments = trainable
+            .iter()
+            .zip(state_names(&optimizer, &description.parameters))
+            .filter_map(moments_of)
+            .collect();
         let frozen = frozen.iter().map(value).collect::<anyhow::Result<_>>()?;
-        OrtCheckpoint { trainable, frozen, step: header.step, moments, properties: header.properties }
-            .save(out.as_ref())?;
+        OrtCheckpoint {
+            trainable,
+            frozen,
+            step: header.step,
+            moments,
+            properties: header.properties,
+        }
+        .save(out.as_ref())?;
         Ok(header.step)
     })
 }

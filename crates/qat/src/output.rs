@@ -17,14 +17,25 @@ pub fn ensure_not_input(out: &Path, inputs: &[PathBuf]) -> Result<()> {
 
 /// Returns the bytes that a model takes at this path, with its external data.
 pub fn file_size(model: &Model, path: &Path) -> Result<u64> {
-    let data_name = format!("{}.data", path.file_name().unwrap_or_default().to_string_lossy());
+    let data_name = format!(
+        "{}.data",
+        path.file_name().unwrap_or_default().to_string_lossy()
+    );
     let encoded = qat_onnx::encode_in_pieces(model, &data_name)?;
-    Ok(encoded.model.iter().chain(encoded.data.iter().flatten()).map(|piece| piece.len() as u64).sum())
+    Ok(encoded
+        .model
+        .iter()
+        .chain(encoded.data.iter().flatten())
+        .map(|piece| piece.len() as u64)
+        .sum())
 }
 
 /// Returns the model as one file would hold it.
 pub fn model_bytes(model: &Model) -> Result<Vec<u8>> {
     let encoded = qat_onnx::encode(model, "")?;
-    ensure!(encoded.data.is_none(), "the model keeps tensors in a second file, so it can only be saved");
+    ensure!(
+        encoded.data.is_none(),
+        "the model keeps tensors in a second file, so it can only be saved"
+    );
     Ok(encoded.model)
 }

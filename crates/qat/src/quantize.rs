@@ -39,8 +39,9 @@ pub struct Quantized {
     pub notices: Vec<String>,
 }
 
-/// Calibrates a float model on data, which needs no labels, and gives it quantizers for an engine. The same arguments
-/// give the same bytes, whatever else runs before or beside it. The model's metadata says how the data was read.
+/// Calibrates a float model on data, which needs no labels, and gives it quantizers for an engine.
+/// The same arguments give the same bytes, whatever else runs before or beside it. The model's
+/// metadata says how the data was read.
 ///
 /// ```
 /// # let mnist = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
@@ -71,7 +72,15 @@ pub fn quantize_with<'a, R: Reply>(
     observe: impl FnMut(Event) -> R,
 ) -> Result<Quantized> {
     let observer = observer(Group::alone(), observe);
-    public(ErrorKind::InvalidModel, || run(model.into(), &data.inner, &device.runtime, options, &observer))
+    public(ErrorKind::InvalidModel, || {
+        run(
+            model.into(),
+            &data.inner,
+            &device.runtime,
+            options,
+            &observer,
+        )
+    })
 }
 
 fn run(
@@ -91,15 +100,27 @@ fn run(
     let float = AnalyzedModel::new(model.clone(), loss.scope());
     let mut data = data.for_model(|| model_config::of_model(&model, source))?;
     // A language model is calibrated on all of a long text, and not only on its start.
-    if data.is_text() && float.signature(&loss).is_ok_and(|signature| signature.predicts_next_token) {
+    if data.is_text()
+        && float
+            .signature(&loss)
+            .is_ok_and(|signature| signature.predicts_next_token)
+    {
         data = data.predicting_next_token(true);
     }
     // The class names go into the model's metadata, so they stay only if they fit the model.
-    let data = LabelCheck { model: &float, loss, device, monitor }.apply(&data).with_kind(ErrorKind::InvalidData)?;
+    let data = LabelCheck {
+        model: &float,
+        loss,
+        device,
+        monitor,
+    }
+    .apply(&data)
+    .with_kind(ErrorKind::InvalidData)?;
     model_config::store(&mut model, &data.model_config())?;
 
-    let quantized = qat_quantize::quantize(&float.with_source(model), &data, device, options, monitor)
-        .with_context(|| format!("cannot quantize {}", source.describe()))?;
+    let quantized =
+        qat_quantize::quantize(&float.with_source(model), &data, device, options, monitor)
+            .with_context(|| format!("cannot quantize {}", source.describe()))?;
     inputs.extend_from_slice(data.files());
     Ok(Quantized {
         model: quantized.model.source().clone(),
@@ -113,7 +134,8 @@ fn run(
 }
 
 impl Quantized {
-    /// Writes the model, and returns its size in bytes. One of over 1.5 GiB keeps its tensors in `<path>.data`.
+    /// Writes the model, and returns its size in bytes. One of over 1.5 GiB keeps its tensors in
+    /// `<path>.data`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<u64> {
         public(ErrorKind::InvalidModel, || {
             ensure_not_input(path.as_ref(), &self.inputs)?;
@@ -130,12 +152,17 @@ impl Quantized {
 
 impl fmt::Debug for Quantized {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Quantized({} of {} layers)", self.quantized_layers, self.layers)
+        write!(
+            f,
+            "Quantized({} of {} layers)",
+            self.quantized_layers, self.layers
+        )
     }
 }
 
-/// Lists what an engine would refuse in a QDQ model, or would not run in integers. A folder stands for its source model.
-/// The rules for TensorRT and QNN come from their documentation, and were not run on them.
+/// Lists what an engine would refuse in a QDQ model, or would not run in integers. A folder stands
+/// for its source model. The rules for TensorRT and QNN come from their documentation, and were not
+/// run on them.
 ///
 /// ```
 /// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/corpus/ort_defaults/model.onnx");

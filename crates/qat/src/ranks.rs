@@ -9,12 +9,13 @@ use crate::error::{Result, public};
 
 /// The processes that `mpirun` or `srun` has started with this one, or this one alone.
 ///
-/// [`Trainer`](crate::Trainer), [`finetune`](crate::finetune) and [`benchmark`](crate::benchmark) find them by
-/// themselves, and every rank must call those. A program needs this only to do something on one rank, such as printing.
+/// [`Trainer`](crate::Trainer), [`finetune`](crate::finetune) and [`benchmark`](crate::benchmark)
+/// find them by themselves, and every rank must call those. A program needs this only to do
+/// something on one rank, such as printing.
 ///
-/// MPI starts with the first `Ranks`, or [`Device`](crate::Device) that is not [alone](crate::DeviceOptions::alone),
-/// and ends with the process. A program that uses MPI
-/// itself must start it before that, with the thread level `Serialized` or above.
+/// MPI starts with the first `Ranks`, or [`Device`](crate::Device) that is not
+/// [alone](crate::DeviceOptions::alone), and ends with the process. A program that uses MPI itself
+/// must start it before that, with the thread level `Serialized` or above.
 ///
 /// ```
 /// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/t10k-images-idx3-ubyte.gz");
@@ -29,7 +30,8 @@ use crate::error::{Result, public};
 pub struct Ranks(&'static Group);
 
 impl Ranks {
-    /// Finds the other processes. Among several, it is an error without the feature `mpi`. `QAT_ALONE=1` makes each work by itself.
+    /// Finds the other processes. Among several, it is an error without the feature `mpi`.
+    /// `QAT_ALONE=1` makes each work by itself.
     pub fn join() -> Result<Self> {
         public(ErrorKind::Ranks, || Group::world().map(Self))
     }
@@ -46,10 +48,16 @@ impl Ranks {
 
     /// Does some work on every rank, and returns once all have done it. Every rank must call it.
     ///
-    /// If the work failed on one, it fails on all with the same message, and the kind [`ErrorKind::Ranks`].
-    pub fn together<T, E: fmt::Display>(self, work: impl FnOnce() -> std::result::Result<T, E>) -> Result<T> {
+    /// If the work failed on one, it fails on all with the same message, and the kind
+    /// [`ErrorKind::Ranks`].
+    pub fn together<T, E: fmt::Display>(
+        self,
+        work: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> Result<T> {
         let as_message = |error: E| anyhow::anyhow!("{error}");
-        public(ErrorKind::Ranks, || self.0.together(|| work().map_err(as_message)))
+        public(ErrorKind::Ranks, || {
+            self.0.together(|| work().map_err(as_message))
+        })
     }
 }
 

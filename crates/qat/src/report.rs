@@ -27,7 +27,9 @@ use crate::observe::{Reply, observer};
 pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
     let path = path.as_ref();
     if path.is_dir() {
-        return public(ErrorKind::InvalidArtifacts, || summary::of_folder(&Folder::open(path)?));
+        return public(ErrorKind::InvalidArtifacts, || {
+            summary::of_folder(&Folder::open(path)?)
+        });
     }
     public(ErrorKind::InvalidModel, || {
         let model = AnalyzedModel::from(qat_onnx::read(path)?);
@@ -35,7 +37,8 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
     })
 }
 
-/// Writes a report on an artifact folder, as one HTML file that needs no network and runs no script.
+/// Writes a report on an artifact folder, as one HTML file that needs no network and runs no
+/// script.
 ///
 /// It has the curves of the run, each quantizer's error before and after it, and the layers whose
 /// rounding changes the output most. It reads 64 samples of the data, and no labels.
@@ -50,7 +53,12 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
 /// assert!(std::fs::read_to_string(out)?.contains("Layers that cost most"));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub fn report(artifacts: impl AsRef<Path>, data: &Dataset, out: impl AsRef<Path>, device: &Device) -> Result<()> {
+pub fn report(
+    artifacts: impl AsRef<Path>,
+    data: &Dataset,
+    out: impl AsRef<Path>,
+    device: &Device,
+) -> Result<()> {
     report_with(artifacts, data, out, device, |_| {})
 }
 

@@ -14,7 +14,8 @@ pub struct SelfTest {
     pub passed: bool,
     /// The checks, in the order that they ran.
     pub checks: Vec<SelfTestCheck>,
-    /// The bytes that FakeQuant reads and writes in a second, in billions. It is no part of passing.
+    /// The bytes that FakeQuant reads and writes in a second, in billions. It is no part of
+    /// passing.
     pub fake_quant_gb_per_s: Option<f64>,
 }
 
@@ -26,7 +27,8 @@ pub struct SelfTestCheck {
     pub name: String,
     /// Whether it ran, and its difference is within the limit.
     pub passed: bool,
-    /// The largest difference of any element, over the largest magnitude in its tensor. `None` if it did not run.
+    /// The largest difference of any element, over the largest magnitude in its tensor. `None` if
+    /// it did not run.
     pub difference: Option<f64>,
     /// The largest difference that passes. 0 demands the same values.
     pub limit: f64,
@@ -34,14 +36,18 @@ pub struct SelfTestCheck {
     pub error: Option<String>,
 }
 
-/// Compares each of the device's kernels, forward and backward, with burn's plain operators on the CPU, and a few
-/// training steps with the CPU's. `observe` sees each check as it ends.
+/// Compares each of the device's kernels, forward and backward, with burn's plain operators on the
+/// CPU, and a few training steps with the CPU's. `observe` sees each check as it ends.
 pub fn selftest(device: &Device, mut observe: impl FnMut(&SelfTestCheck)) -> Result<SelfTest> {
     let mut checks = Vec::new();
-    for check in public(ErrorKind::Device, || qat_runtime::selftest::checks(device.runtime.precision()))? {
+    for check in public(ErrorKind::Device, || {
+        qat_runtime::selftest::checks(device.runtime.precision())
+    })? {
         let difference = check.difference(&device.runtime);
         let result = SelfTestCheck {
-            passed: difference.as_ref().is_ok_and(|difference| *difference <= check.limit),
+            passed: difference
+                .as_ref()
+                .is_ok_and(|difference| *difference <= check.limit),
             error: difference.as_ref().err().map(|error| format!("{error:#}")),
             difference: difference.ok(),
             limit: check.limit,
@@ -50,6 +56,12 @@ pub fn selftest(device: &Device, mut observe: impl FnMut(&SelfTestCheck)) -> Res
         observe(&result);
         checks.push(result);
     }
-    let fake_quant_gb_per_s = qat_runtime::selftest::fake_quant_rate(&device.runtime).ok().map(|rate| rate / 1e9);
-    Ok(SelfTest { passed: checks.iter().all(|check| check.passed), checks, fake_quant_gb_per_s })
+    let fake_quant_gb_per_s = qat_runtime::selftest::fake_quant_rate(&device.runtime)
+        .ok()
+        .map(|rate| rate / 1e9);
+    Ok(SelfTest {
+        passed: checks.iter().all(|check| check.passed),
+        checks,
+        fake_quant_gb_per_s,
+    })
 }

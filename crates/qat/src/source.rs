@@ -33,7 +33,9 @@ impl ModelSource<'_> {
     pub(crate) fn read(self) -> Result<(Model, Vec<PathBuf>)> {
         let read = match self {
             Self::Path(path) => qat_onnx::read_with_files(path),
-            Self::Bytes(bytes) => qat_onnx::from_bytes(bytes).map(|model| (model, Vec::new())).context(self.describe()),
+            Self::Bytes(bytes) => qat_onnx::from_bytes(bytes)
+                .map(|model| (model, Vec::new()))
+                .context(self.describe()),
         };
         read.with_kind(ErrorKind::InvalidModel)
     }

@@ -17,18 +17,28 @@ const BATCH: usize = 16;
 
 /// Returns scattered values in `(-1, 1)`.
 fn floats(length: usize) -> Vec<f32> {
-    (0..length).map(|index| (index.wrapping_mul(2654435761) >> 8 & 1023) as f32 / 512.0 - 0.999).collect()
+    (0..length)
+        .map(|index| (index.wrapping_mul(2654435761) >> 8 & 1023) as f32 / 512.0 - 0.999)
+        .collect()
 }
 
 /// Returns as many levels as there are floats, made of the floats' first bytes.
 fn levels(floats: &[f32]) -> Values<'_> {
-    Values::Levels(Levels { bytes: &cast_slice(floats)[..floats.len()], scales: &[0.01], zeros: &[128.0] })
+    Values::Levels(Levels {
+        bytes: &cast_slice(floats)[..floats.len()],
+        scales: &[0.01],
+        zeros: &[128.0],
+    })
 }
 
 /// Times a call and prints its best rate, unless the command line leaves it out. `amount` is the
 /// operations or bytes of one call.
 fn report(name: &str, amount: usize, unit: &str, mut call: impl FnMut()) {
-    if !std::env::args().skip(1).filter(|word| !word.starts_with('-')).all(|word| name.contains(&word)) {
+    if !std::env::args()
+        .skip(1)
+        .filter(|word| !word.starts_with('-'))
+        .all(|word| name.contains(&word))
+    {
         return;
     }
     let started = Instant::now();
@@ -41,41 +51,91 @@ fn report(name: &str, amount: usize, unit: &str, mut call: impl FnMut()) {
         calls += 1;
     }
     let seconds = best.as_secs_f64();
-    println!("{name:<64} {:>9.3} ms {:>7.1} {unit}", seconds * 1e3, amount as f64 / seconds / 1e9);
+    println!(
+        "{name:<64} {:>9.3} ms {:>7.1} {unit}",
+        seconds * 1e3,
+        amount as f64 / seconds / 1e9
+    );
 }
 
 /// Times a layer with an epilogue that only stores its `length` results.
 fn layer(name: &str, layer: &Layer, [a, b]: [Values; 2], length: usize) {
-    let store = Expression::new(&Chain::copy(&[length], &[length], Kind::Float), &[0], &[None]);
+    let store = Expression::new(
+        &Chain::copy(&[length], &[length], Kind::Float),
+        &[0],
+        &[None],
+    );
     let mut results = floats(length);
-    let (amount, unit) =
-        if layer.multiply_adds() > 0 { (2 * layer.multiply_adds(), "GFLOP/s") } else { (length, "G results/s") };
-    report(&format!("{name}, {}", layer.method(a, b)), amount, unit, || {
-        layer.run(a, b, store.bind(vec![&[]], vec![cast_slice_mut(&mut results)]));
-    });
+    let (amount, unit) = if layer.multiply_adds() > 0 {
+        (2 * layer.multiply_adds(), "GFLOP/s")
+    } else {
+        (length, "G results/s")
+    };
+    report(
+        &format!("{name}, {}", layer.method(a, b)),
+        amount,
+        unit,
+        || {
+            layer.run(
+                a,
+                b,
+                store.bind(vec![&[]], vec![cast_slice_mut(&mut results)]),
+            );
+        },
+    );
 }
 
 /// Returns the axes of a square window with "same" padding.
 fn square(input: usize, kernel: usize, stride: usize) -> [WindowAxis; 2] {
     let pad = kernel / 2;
     let output = input.div_ceil(stride);
-    [WindowAxis { input, output, kernel, stride, dilation: 1, pad_before: pad, pad_after: pad }; 2]
+    [WindowAxis {
+        input,
+        output,
+        kernel,
+        stride,
+        dilation: 1,
+        pad_before: pad,
+        pad_after: pad,
+    }; 2]
 }
 
 /// Times the three passes of a convolution.
 fn convolution([inputs, outputs, groups, size, kernel, stride]: [usize; 6]) {
-    let conv = Convolution::new(BATCH, [inputs, outputs], groups, &square(size, kernel, stride));
+    let conv = Convolution::new(
+        BATCH,
+        [inputs, outputs],
+        groups,
+        &square(size, kernel, stride),
+    );
     let x = floats(BATCH * inputs * size * size);
     let dy = floats(BATCH * outputs * size.div_ceil(stride).pow(2));
     let weight = floats(outputs * inputs / groups * kernel * kernel);
-    let stored_weight = if groups > 1 { Values::Floats(&weight) } else { levels(&weight) };
+    let stored_weight = if groups > 1 {
+        Values::Floats(&weight)
+    } else {
+        levels(&weight)
+    };
     for (pass, operands, length) in [
         (Pass::Forward, [levels(&x), stored_weight], dy.len()),
-        (Pass::InputGradient, [Values::Floats(&dy), stored_weight], x.len()),
-        (Pass::WeightGradient, [Values::Floats(&dy), levels(&x)], weight.len()),
+        (
+            Pass::InputGradient,
+            [Values::Floats(&dy), stored_weight],
+            x.len(),
+        ),
+        (
+            Pass::WeightGradient,
+            [Values::Floats(&dy), levels(&x)],
+            weight.len(),
+        ),
     ] {
         let name = format!("conv {inputs}->{outputs} {size}x{size} k{kernel} s{stride} {pass:?}");
-        layer(&name, &Layer::convolution(&conv, pass, Precision::Float32), operands, length);
+        layer(
+            &name,
+            &Layer::convolution(&conv, pass, Precision::Float32),
+            operands,
+            length,
+        );
     }
 }
 
@@ -84,21 +144,47 @@ fn linear([rows, inputs, outputs]: [usize; 3]) {
     let x = floats(rows * inputs);
     let weight = floats(inputs * outputs);
     let dy = floats(rows * outputs);
-    let plain = |rows, columns| Matrices { shape: vec![rows, columns], strides: vec![columns, 1], channel_axis: 1 };
-    let transposed = |rows, columns| Matrices { strides: vec![1, rows], ..plain(rows, columns) };
+    let plain = |rows, columns| Matrices {
+        shape: vec![rows, columns],
+        strides: vec![columns, 1],
+        channel_axis: 1,
+    };
+    let transposed = |rows, columns| Matrices {
+        strides: vec![1, rows],
+        ..plain(rows, columns)
+    };
     let name = |pass| format!("linear {rows}x{inputs}x{outputs} {pass}");
 
-    let forward = Layer::gemm(plain(rows, inputs), plain(inputs, outputs), Precision::Direct);
-    layer(&name("Forward"), &forward, [levels(&x), levels(&weight)], dy.len());
+    let forward = Layer::gemm(
+        plain(rows, inputs),
+        plain(inputs, outputs),
+        Precision::Direct,
+    );
+    layer(
+        &name("Forward"),
+        &forward,
+        [levels(&x), levels(&weight)],
+        dy.len(),
+    );
     let mut precisions = vec![Precision::Float32];
     if has_bf16() {
         precisions.push(Precision::Bf16);
     }
     for precision in precisions {
         let of_x = Layer::gemm(plain(rows, outputs), transposed(outputs, inputs), precision);
-        layer(&name("InputGradient"), &of_x, [Values::Floats(&dy), levels(&weight)], x.len());
+        layer(
+            &name("InputGradient"),
+            &of_x,
+            [Values::Floats(&dy), levels(&weight)],
+            x.len(),
+        );
         let of_weight = Layer::gemm(transposed(inputs, rows), plain(rows, outputs), precision);
-        layer(&name("WeightGradient"), &of_weight, [levels(&x), Values::Floats(&dy)], weight.len());
+        layer(
+            &name("WeightGradient"),
+            &of_weight,
+            [levels(&x), Values::Floats(&dy)],
+            weight.len(),
+        );
     }
 }
 
@@ -106,7 +192,12 @@ fn pooling() {
     let x = floats(BATCH * 64 * 112 * 112);
     let dy = floats(BATCH * 64 * 56 * 56);
     let axes = square(112, 3, 2);
-    layer("max pool 64x112x112", &Layer::max_pool(BATCH, 64, &axes), [levels(&x); 2], dy.len());
+    layer(
+        "max pool 64x112x112",
+        &Layer::max_pool(BATCH, 64, &axes),
+        [levels(&x); 2],
+        dy.len(),
+    );
     layer(
         "max pool 64x112x112 gradient",
         &Layer::max_pool_gradient(BATCH, 64, &axes),
@@ -121,15 +212,24 @@ fn chain(name: &str, store: Store, build: fn(&mut Chain, TermId) -> TermId) {
     let mut chain = Chain::over(&CHAIN_SHAPE);
     let input = chain.read_broadcast(0, &CHAIN_SHAPE, Kind::Float);
     let term = build(&mut chain, input);
-    chain.writes.push(Write { slot: 1, term, store });
+    chain.writes.push(Write {
+        slot: 1,
+        term,
+        store,
+    });
 
-    let operand = Operand { element: Element::Float, strides: dense_strides(&CHAIN_SHAPE, &[0, 1]) };
+    let operand = Operand {
+        element: Element::Float,
+        strides: dense_strides(&CHAIN_SHAPE, &[0, 1]),
+    };
     let expression = Expression::new(&chain, &[0, 1], &[Some(operand)]);
     let x = floats(CHAIN_SHAPE.iter().product());
     let mut y = x.clone();
     let bytes = x.len() * if store == Store::Level { 5 } else { 8 };
     report(name, bytes, "GB/s", || {
-        expression.bind(vec![cast_slice(&x)], vec![cast_slice_mut(&mut y)]).run();
+        expression
+            .bind(vec![cast_slice(&x)], vec![cast_slice_mut(&mut y)])
+            .run();
     });
 }
 
@@ -186,13 +286,27 @@ fn updates(length: usize) {
         decays_last: false,
     };
     let name = |kernel| format!("{kernel} {length}");
-    report(&name("adamw"), 28 * length, "GB/s", || adamw(&settings, &gradient, &mut weight, &mut mean, &mut square));
-    let settings = Sgd { learning_rate, momentum: 0.0, weight_decay, gradient_factor };
-    report(&name("sgd"), 12 * length, "GB/s", || sgd(&settings, &gradient, &mut weight, None));
+    report(&name("adamw"), 28 * length, "GB/s", || {
+        adamw(&settings, &gradient, &mut weight, &mut mean, &mut square)
+    });
+    let settings = Sgd {
+        learning_rate,
+        momentum: 0.0,
+        weight_decay,
+        gradient_factor,
+    };
+    report(&name("sgd"), 12 * length, "GB/s", || {
+        sgd(&settings, &gradient, &mut weight, None)
+    });
 }
 
 fn main() {
-    println!("{}, {} threads: {:.3?}", instruction_set(), rayon::current_num_threads(), Peaks::measure());
+    println!(
+        "{}, {} threads: {:.3?}",
+        instruction_set(),
+        rayon::current_num_threads(),
+        Peaks::measure()
+    );
     // Inside the pool, as in training: a call from outside would pay for waking a worker.
     rayon::scope(|_| {
         convolution([3, 64, 1, 224, 7, 2]);
@@ -207,7 +321,14 @@ fn main() {
             convolution([channels / 6, channels, 1, size, 1, 1]);
             convolution([channels, channels, channels, size, 3, stride]);
         }
-        [[64, 784, 500], [2048, 384, 384], [2048, 384, 1536], [2048, 1536, 384]].into_iter().for_each(linear);
+        [
+            [64, 784, 500],
+            [2048, 384, 384],
+            [2048, 384, 1536],
+            [2048, 1536, 384],
+        ]
+        .into_iter()
+        .for_each(linear);
         pooling();
         chain("Relu and FakeQuant", Store::Level, relu_and_fake_quant);
         chain("Gelu", Store::Each, gelu);

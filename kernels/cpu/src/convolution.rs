@@ -33,9 +33,20 @@ pub struct Convolution {
 
 impl Convolution {
     /// Describes a convolution over one to three spatial axes.
-    pub fn new(batch: usize, [in_channels, out_channels]: [usize; 2], groups: usize, axes: &[WindowAxis]) -> Self {
+    pub fn new(
+        batch: usize,
+        [in_channels, out_channels]: [usize; 2],
+        groups: usize,
+        axes: &[WindowAxis],
+    ) -> Self {
         assert!(in_channels.is_multiple_of(groups) && out_channels.is_multiple_of(groups));
-        Self { batch, in_channels, out_channels, groups, axes: three_axes(axes) }
+        Self {
+            batch,
+            in_channels,
+            out_channels,
+            groups,
+            axes: three_axes(axes),
+        }
     }
 
     /// Returns the input channels of one group.
@@ -66,7 +77,15 @@ impl Convolution {
 
 /// Fills spatial axes up to three, with leading axes of size 1.
 pub(crate) fn three_axes(axes: &[WindowAxis]) -> [WindowAxis; 3] {
-    let unit = WindowAxis { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
+    let unit = WindowAxis {
+        input: 1,
+        output: 1,
+        kernel: 1,
+        stride: 1,
+        dilation: 1,
+        pad_before: 0,
+        pad_after: 0,
+    };
     let mut all = [unit; 3];
     all[3 - axes.len()..].copy_from_slice(axes);
     all

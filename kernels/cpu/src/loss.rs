@@ -13,7 +13,11 @@ const PIECE: usize = 256;
 /// is negative has a loss of 0.
 pub fn cross_entropy(logits: &[f32], labels: &[i64], losses: &mut [f32]) {
     let classes = class_count(logits, labels, losses.len());
-    let rows = logits.par_chunks(classes).zip(labels).zip(losses).with_min_len(GRAIN.div_ceil(classes));
+    let rows = logits
+        .par_chunks(classes)
+        .zip(labels)
+        .zip(losses)
+        .with_min_len(GRAIN.div_ceil(classes));
     rows.for_each(|((logits, &label), loss)| {
         *loss = usize::try_from(label).map_or(0.0, |label| row_loss(logits, label))
     });
@@ -24,16 +28,26 @@ pub fn cross_entropy(logits: &[f32], labels: &[i64], losses: &mut [f32]) {
 pub fn cross_entropy_gradient(logits: &[f32], labels: &[i64], dy: &[f32], dx: &mut [f32]) {
     let classes = class_count(logits, labels, dy.len());
     assert_eq!(dx.len(), logits.len());
-    let rows = logits.par_chunks(classes).zip(dx.par_chunks_mut(classes)).zip(labels).zip(dy);
-    rows.with_min_len(GRAIN.div_ceil(classes)).for_each(|(((logits, dx), &label), &dy)| match usize::try_from(label) {
-        Ok(label) => row_gradient(logits, label, dy, dx),
-        Err(_) => dx.fill(0.0),
-    });
+    let rows = logits
+        .par_chunks(classes)
+        .zip(dx.par_chunks_mut(classes))
+        .zip(labels)
+        .zip(dy);
+    rows.with_min_len(GRAIN.div_ceil(classes))
+        .for_each(
+            |(((logits, dx), &label), &dy)| match usize::try_from(label) {
+                Ok(label) => row_gradient(logits, label, dy, dx),
+                Err(_) => dx.fill(0.0),
+            },
+        );
 }
 
 /// Returns the length of a row, after checking that there are `terms` rows and labels.
 fn class_count(logits: &[f32], labels: &[i64], terms: usize) -> usize {
-    assert!(terms == labels.len() && logits.len().is_multiple_of(terms), "the labels do not fit the logits");
+    assert!(
+        terms == labels.len() && logits.len().is_multiple_of(terms),
+        "the labels do not fit the logits"
+    );
     logits.len() / terms
 }
 

@@ -45,23 +45,43 @@ struct AdamWFactors {
 }
 
 /// Makes one AdamW update of a weight and its two running means, in place.
-pub fn adamw(settings: &AdamW, gradient: &[f32], weight: &mut [f32], exp_avg: &mut [f32], exp_avg_sq: &mut [f32]) {
-    assert_eq!([weight.len(), exp_avg.len(), exp_avg_sq.len()], [gradient.len(); 3], "adamw: the lengths differ");
+pub fn adamw(
+    settings: &AdamW,
+    gradient: &[f32],
+    weight: &mut [f32],
+    exp_avg: &mut [f32],
+    exp_avg_sq: &mut [f32],
+) {
+    assert_eq!(
+        [weight.len(), exp_avg.len(), exp_avg_sq.len()],
+        [gradient.len(); 3],
+        "adamw: the lengths differ"
+    );
     let correction = |beta: f32| 1.0 - f64::from(beta).powf(settings.step as f64);
     let learning_rate = f64::from(settings.learning_rate);
     let decay = 1.0 - learning_rate * f64::from(settings.weight_decay);
     let deviation_correction = correction(settings.beta2).sqrt().recip();
-    let (step_factor, epsilon_factor) = if settings.decays_last { (decay, deviation_correction) } else { (1.0, 1.0) };
+    let (step_factor, epsilon_factor) = if settings.decays_last {
+        (decay, deviation_correction)
+    } else {
+        (1.0, 1.0)
+    };
     let factors = AdamWFactors {
         decay: decay as f32,
         step_size: (step_factor * learning_rate / correction(settings.beta1)) as f32,
         deviation_correction: deviation_correction as f32,
         epsilon: (epsilon_factor * f64::from(settings.epsilon)) as f32,
     };
-    let state = exp_avg.par_chunks_mut(GRAIN).zip(exp_avg_sq.par_chunks_mut(GRAIN));
-    gradient.par_chunks(GRAIN).zip(weight.par_chunks_mut(GRAIN)).zip(state).for_each(
-        |((gradient, weight), (mean, square))| adamw_chunk(settings, &factors, gradient, weight, mean, square),
-    );
+    let state = exp_avg
+        .par_chunks_mut(GRAIN)
+        .zip(exp_avg_sq.par_chunks_mut(GRAIN));
+    gradient
+        .par_chunks(GRAIN)
+        .zip(weight.par_chunks_mut(GRAIN))
+        .zip(state)
+        .for_each(|((gradient, weight), (mean, square))| {
+            adamw_chunk(settings, &factors, gradient, weight, mean, square)
+        });
 }
 
 multiversion! {
@@ -112,22 +132,37 @@ impl Sgd {
     fn direction(&self, gradient: f32, weight: f32) -> f32 {
         let gradient = gradient * self.gradient_factor;
         // Zero times an infinite weight would be NaN.
-        if self.weight_decay == 0.0 { gradient } else { gradient + self.weight_decay * weight }
+        if self.weight_decay == 0.0 {
+            gradient
+        } else {
+            gradient + self.weight_decay * weight
+        }
     }
 }
 
 /// Makes one SGD update, in place. No multiply-add is fused, so plain SGD is exactly
 /// `w - learning_rate * g`.
-pub fn sgd(settings: &Sgd, gradient: &[f32], weight: &mut [f32], momentum_buffer: Option<&mut [f32]>) {
+pub fn sgd(
+    settings: &Sgd,
+    gradient: &[f32],
+    weight: &mut [f32],
+    momentum_buffer: Option<&mut [f32]>,
+) {
     assert_eq!(weight.len(), gradient.len(), "sgd: the lengths differ");
     let chunks = gradient.par_chunks(GRAIN).zip(weight.par_chunks_mut(GRAIN));
     match momentum_buffer {
         None => chunks.for_each(|(gradient, weight)| plain_chunk(settings, gradient, weight)),
         Some(buffer) => {
-            assert_eq!(buffer.len(), gradient.len(), "sgd: the momentum buffer's length differs");
+            assert_eq!(
+                buffer.len(),
+                gradient.len(),
+                "sgd: the momentum buffer's length differs"
+            );
             chunks
                 .zip(buffer.par_chunks_mut(GRAIN))
-                .for_each(|((gradient, weight), buffer)| momentum_chunk(settings, gradient, weight, buffer));
+                .for_each(|((gradient, weight), buffer)| {
+                    momentum_chunk(settings, gradient, weight, buffer)
+                });
         }
     }
 }
@@ -154,14 +189,23 @@ multiversion! {
 /// Returns the sum of the values' squares. It adds in a fixed order, whatever the number of
 /// threads.
 pub fn sum_of_squares(values: &[f32]) -> f64 {
-    values.par_chunks(GRAIN).map(chunk_squares).collect::<Vec<_>>().into_iter().map(f64::from).sum()
+    values
+        .par_chunks(GRAIN)
+        .map(chunk_squares)
+        .collect::<Vec<_>>()
+        .into_iter()
+        .map(f64::from)
+        .sum()
 }
 
 /// Returns the first value that is NaN or infinite.
 pub fn first_not_finite(values: &[f32]) -> Option<f32> {
     let search = |chunk: &[f32]| chunk.iter().copied().find(|value| !value.is_finite());
     // The sum of squares is a vectorized test that rules out most chunks.
-    values.par_chunks(GRAIN).filter(|chunk| !chunk_squares(chunk).is_finite()).find_map_first(search)
+    values
+        .par_chunks(GRAIN)
+        .filter(|chunk| !chunk_squares(chunk).is_finite())
+        .find_map_first(search)
 }
 
 multiversion! {

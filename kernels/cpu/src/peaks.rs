@@ -72,15 +72,34 @@ fn tile_rate(format: WordFormat) -> f64 {
         let mut data = Scratch::new(DEPTH);
         let mut sums = Scratch::new(rows * columns);
         data.fill(1.0);
-        let words =
-            |free| Words { data: bytemuck::cast_slice(&data), free, depth: DEPTH, free_stride: 4, depth_stride: 4 };
-        let left = Words { free_stride: 0, ..words(rows) };
-        let right = Words { depth_stride: 0, ..words(columns) };
+        let words = |free| Words {
+            data: bytemuck::cast_slice(&data),
+            free,
+            depth: DEPTH,
+            free_stride: 4,
+            depth_stride: 4,
+        };
+        let left = Words {
+            free_stride: 0,
+            ..words(rows)
+        };
+        let right = Words {
+            depth_stride: 0,
+            ..words(columns)
+        };
         for _ in 0..TURNS {
-            multiply(format, &left, &right, &mut sums, columns, SumMode::Overwrite);
+            multiply(
+                format,
+                &left,
+                &right,
+                &mut sums,
+                columns,
+                SumMode::Overwrite,
+            );
         }
     };
-    let operations = 2 * rows * columns * DEPTH * format.per_word() * TURNS * rayon::current_num_threads();
+    let operations =
+        2 * rows * columns * DEPTH * format.per_word() * TURNS * rayon::current_num_threads();
     operations as f64
         / best_seconds(|| {
             rayon::broadcast(work);

@@ -8,7 +8,8 @@ use crate::simd::LINE_FLOATS;
 
 /// The buffers that are not in use. Each one's length is a power of two, and the exponent is the
 /// index of its list.
-static FREE: Mutex<[Vec<Vec<f32>>; usize::BITS as usize]> = Mutex::new([const { Vec::new() }; usize::BITS as usize]);
+static FREE: Mutex<[Vec<Vec<f32>>; usize::BITS as usize]> =
+    Mutex::new([const { Vec::new() }; usize::BITS as usize]);
 
 /// A buffer of floats that starts on a cache line, and whose contents are arbitrary at first.
 pub struct Scratch {
@@ -22,8 +23,12 @@ impl Scratch {
     pub(crate) fn new(length: usize) -> Self {
         // Pages that are never touched cost nothing, so rounding up is free.
         let capacity = (length + LINE_FLOATS).next_power_of_two();
-        let kept = FREE.lock().unwrap_or_else(PoisonError::into_inner)[capacity.ilog2() as usize].pop();
-        Self::aligned_in(kept.unwrap_or_else(|| with_huge_pages(vec![0.0; capacity])), length)
+        let kept =
+            FREE.lock().unwrap_or_else(PoisonError::into_inner)[capacity.ilog2() as usize].pop();
+        Self::aligned_in(
+            kept.unwrap_or_else(|| with_huge_pages(vec![0.0; capacity])),
+            length,
+        )
     }
 
     /// Allocates memory that goes back to the system when it is dropped, or returns `None` if there
@@ -31,13 +36,19 @@ impl Scratch {
     pub fn unpooled(length: usize) -> Option<Self> {
         // An odd length is no power of two, which keeps the buffer out of the pool.
         let capacity = (length + LINE_FLOATS) | 1;
-        bytemuck::try_zeroed_vec(capacity).ok().map(|buffer| Self::aligned_in(with_huge_pages(buffer), length))
+        bytemuck::try_zeroed_vec(capacity)
+            .ok()
+            .map(|buffer| Self::aligned_in(with_huge_pages(buffer), length))
     }
 
     /// Uses `length` floats of the buffer, from its first cache line on.
     fn aligned_in(buffer: Vec<f32>, length: usize) -> Self {
         let start = (buffer.as_ptr().addr() / size_of::<f32>()).wrapping_neg() % LINE_FLOATS;
-        Self { buffer, start, length }
+        Self {
+            buffer,
+            start,
+            length,
+        }
     }
 }
 
@@ -51,7 +62,11 @@ pub fn with_huge_pages(mut buffer: Vec<f32>) -> Vec<f32> {
         // SAFETY: the range is ours, and this advice leaves its contents alone.
         #[cfg(target_os = "linux")]
         unsafe {
-            libc::madvise(pages.as_mut_ptr().cast(), size_of_val(pages), libc::MADV_HUGEPAGE);
+            libc::madvise(
+                pages.as_mut_ptr().cast(),
+                size_of_val(pages),
+                libc::MADV_HUGEPAGE,
+            );
         }
         // Other systems have no use for it.
         let _ = pages;
@@ -63,7 +78,8 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         if self.buffer.len().is_power_of_two() {
             let class = self.buffer.len().ilog2() as usize;
-            FREE.lock().unwrap_or_else(PoisonError::into_inner)[class].push(std::mem::take(&mut self.buffer));
+            FREE.lock().unwrap_or_else(PoisonError::into_inner)[class]
+                .push(std::mem::take(&mut self.buffer));
         }
     }
 }

@@ -17,7 +17,11 @@ unsafe impl<T: Send> Send for SharedSlice<'_, T> {}
 impl<'a, T> SharedSlice<'a, T> {
     /// Borrows the buffer for as long as any copy of the result lives.
     pub fn of(buffer: &'a mut [T]) -> Self {
-        Self { start: buffer.as_mut_ptr(), length: buffer.len(), buffer: std::marker::PhantomData }
+        Self {
+            start: buffer.as_mut_ptr(),
+            length: buffer.len(),
+            buffer: std::marker::PhantomData,
+        }
     }
 
     /// Returns the length of the whole buffer.
@@ -28,7 +32,10 @@ impl<'a, T> SharedSlice<'a, T> {
     /// Returns a pointer to element `start`, after checking that `length` elements follow.
     #[inline(always)]
     pub fn pointer(&self, start: usize, length: usize) -> *mut T {
-        assert!(start <= self.length && length <= self.length - start, "a part lies outside its buffer");
+        assert!(
+            start <= self.length && length <= self.length - start,
+            "a part lies outside its buffer"
+        );
         self.start.wrapping_add(start)
     }
 

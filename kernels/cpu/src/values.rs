@@ -35,7 +35,14 @@ impl Values<'_> {
     /// Returns the factor that sums of [`Centred`] values still lack. It is 1 for floats, and where
     /// each channel has its own scale.
     pub(crate) fn common_scale(&self) -> f32 {
-        if let Self::Levels(Levels { scales: &[scale], .. }) = *self { scale } else { 1.0 }
+        if let Self::Levels(Levels {
+            scales: &[scale], ..
+        }) = *self
+        {
+            scale
+        } else {
+            1.0
+        }
     }
 }
 
@@ -99,7 +106,10 @@ macro_rules! centred {
         match $values {
             $crate::values::Values::Floats($name) => $body,
             $crate::values::Values::Levels(levels) => {
-                let $name = $crate::values::CentredLevels { bytes: levels.bytes, zero: levels.zeros[0] };
+                let $name = $crate::values::CentredLevels {
+                    bytes: levels.bytes,
+                    zero: levels.zeros[0],
+                };
                 $body
             }
         }

@@ -64,8 +64,15 @@ impl Gpu {
     /// A queue that allocates with `client`, but hands every launch to `collector`. `traits` choose
     /// the kernels.
     #[cfg(feature = "cuda")]
-    pub fn collecting(client: Client, traits: Traits, collector: &std::sync::Arc<crate::offline::Collector>) -> Self {
-        Self { offline: Some(collector.clone()), ..Self::new(client, traits) }
+    pub fn collecting(
+        client: Client,
+        traits: Traits,
+        collector: &std::sync::Arc<crate::offline::Collector>,
+    ) -> Self {
+        Self {
+            offline: Some(collector.clone()),
+            ..Self::new(client, traits)
+        }
     }
 
     /// The same queue, whose faults this one does not see.
@@ -89,7 +96,9 @@ impl Gpu {
 
     /// Waits for the device, and reads its first fault and its log.
     pub fn read_status(&self) -> Result<Status, ServerError> {
-        Ok(Status::from_bytes(&self.client.read_one(self.status.clone())?))
+        Ok(Status::from_bytes(
+            &self.client.read_one(self.status.clone())?,
+        ))
     }
 
     /// Makes these buffers, and the shared ones, readable again after a failed capture. That has
@@ -105,7 +114,10 @@ impl Gpu {
     /// launch.
     pub fn reset(&self) {
         for handle in [&self.status, &self.scratch] {
-            self.client.write(handle, cubecl::bytes::Bytes::from_bytes_vec(vec![0; handle.size_in_used() as usize]));
+            self.client.write(
+                handle,
+                cubecl::bytes::Bytes::from_bytes_vec(vec![0; handle.size_in_used() as usize]),
+            );
         }
     }
 }
@@ -133,8 +145,13 @@ pub struct View<'a> {
 /// kernel keeps within its buffers itself.
 pub fn buffer(handle: &Handle) -> BufferArg {
     let shape = [handle.size_in_used() as usize / 4].into();
-    TensorBinding { handle: handle.clone().binding(), strides: [1].into(), shape, tiling: Tiling::UNTILED }
-        .into_buffer_arg()
+    TensorBinding {
+        handle: handle.clone().binding(),
+        strides: [1].into(),
+        shape,
+        tiling: Tiling::UNTILED,
+    }
+    .into_buffer_arg()
 }
 
 /// A grid for so many cubes. It may hold a few more, so each kernel checks its position.

@@ -36,7 +36,13 @@ pub fn combine(a: f32, b: f32, #[comptime] folding: Folding) -> f32 {
 /// Folds the values of `size` threads that are `spacing` apart, of which this is number `member`,
 /// and gives each the result. All threads of the cube must call it.
 #[cube]
-pub fn across(value: f32, member: usize, size: usize, spacing: usize, #[comptime] folding: Folding) -> f32 {
+pub fn across(
+    value: f32,
+    member: usize,
+    size: usize,
+    spacing: usize,
+    #[comptime] folding: Folding,
+) -> f32 {
     let mut shared = Shared::<[f32]>::new_slice(THREADS);
     let own = UNIT_POS as usize;
     shared[own] = value;

@@ -31,7 +31,14 @@ impl Gpu {
     /// Copies the slices of `x` at `count` indices to `y`.
     /// `lines.inner` counts words. An index that is out of range raises `check`, here and in
     /// [`Gpu::scatter`].
-    pub fn gather(&self, lines: Lines, [x, indices]: [&Handle; 2], count: usize, y: &Handle, check: CheckId) {
+    pub fn gather(
+        &self,
+        lines: Lines,
+        [x, indices]: [&Handle; 2],
+        count: usize,
+        y: &Handle,
+        check: CheckId,
+    ) {
         let words = lines.outer * count * lines.inner;
         let [x, indices, y, status] = [x, indices, y, &self.status].map(|handle| || buffer(handle));
         let cubes = words.div_ceil(THREADS);
@@ -52,22 +59,71 @@ impl Gpu {
     }
 
     /// Applies the updates to `y` in the order of the indices.
-    pub fn scatter(&self, scatter: Scatter, [indices, updates]: [&Handle; 2], y: &Handle, check: CheckId) {
-        let Scatter { lines: Lines { outer, length, inner }, indices: count, kind, function } = scatter;
-        let owners = (self.traits.threads / (outer * inner)).min(length).min(MAX_OWNERS).next_power_of_two();
-        let [indices, updates, y, status] = [indices, updates, y, &self.status].map(|handle| || buffer(handle));
+    pub fn scatter(
+        &self,
+        scatter: Scatter,
+        [indices, updates]: [&Handle; 2],
+        y: &Handle,
+        check: CheckId,
+    ) {
+        let Scatter {
+            lines:
+                Lines {
+                    outer,
+                    length,
+                    inner,
+                },
+            indices: count,
+            kind,
+            function,
+        } = scatter;
+        let owners = (self.traits.threads / (outer * inner))
+            .min(length)
+            .min(MAX_OWNERS)
+            .next_power_of_two();
+        let [indices, updates, y, status] =
+            [indices, updates, y, &self.status].map(|handle| || buffer(handle));
         for start in (0..count).step_by(MAX_ITERATIONS) {
             let work = || {
-                ScatterWorkLaunch::new(outer, length, inner, owners, count, start, count.min(start + MAX_ITERATIONS))
+                ScatterWorkLaunch::new(
+                    outer,
+                    length,
+                    inner,
+                    owners,
+                    count,
+                    start,
+                    count.min(start + MAX_ITERATIONS),
+                )
             };
             let cubes = (outer * owners * inner).div_ceil(THREADS);
-            launch!(self, scatter_in_order, cubes, indices(), updates(), y(), status(), check, work(), kind, function);
+            launch!(
+                self,
+                scatter_in_order,
+                cubes,
+                indices(),
+                updates(),
+                y(),
+                status(),
+                check,
+                work(),
+                kind,
+                function
+            );
         }
     }
 
     /// Raises `check` unless all `count` integers lie in `0..=limit`.
     pub fn check_range(&self, values: &Handle, count: usize, limit: usize, check: CheckId) {
-        launch!(self, check_range, count.div_ceil(THREADS), buffer(values), buffer(&self.status), check, count, limit);
+        launch!(
+            self,
+            check_range,
+            count.div_ceil(THREADS),
+            buffer(values),
+            buffer(&self.status),
+            check,
+            count,
+            limit
+        );
     }
 }
 
@@ -101,7 +157,9 @@ fn gather(
     if own < words {
         let (slice, within) = inner.div_mod(own);
         let (outer, index) = count.div_mod(slice);
-        y[own] = x[(outer * length + position(indices[index], length, status, check)) * inner.value + within];
+        y[own] = x[(outer * length + position(indices[index], length, status, check))
+            * inner.value
+            + within];
     }
 }
 
@@ -144,9 +202,18 @@ fn scatter_in_order(
             let row = position(indices[index], work.length, status, check);
             if row & (work.owners - 1) == owner {
                 let at = (outer * work.length + row) * work.inner + within;
-                let update = load_at(updates, (outer * work.count + index) * work.inner + within, kind);
+                let update = load_at(
+                    updates,
+                    (outer * work.count + index) * work.inner + within,
+                    kind,
+                );
                 if comptime!(function.is_some()) {
-                    let value = apply_pair(load_at(&*y, at, kind), update, comptime!(function.unwrap()), kind);
+                    let value = apply_pair(
+                        load_at(&*y, at, kind),
+                        update,
+                        comptime!(function.unwrap()),
+                        kind,
+                    );
                     store(y, at, value, kind);
                 } else {
                     store(y, at, update, kind);

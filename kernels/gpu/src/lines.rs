@@ -29,12 +29,20 @@ pub struct Lines {
 impl Lines {
     /// The lines along one axis of a shape.
     pub fn along(shape: &[usize], axis: usize) -> Self {
-        Self { outer: shape[..axis].iter().product(), length: shape[axis], inner: shape[axis + 1..].iter().product() }
+        Self {
+            outer: shape[..axis].iter().product(),
+            length: shape[axis],
+            inner: shape[axis + 1..].iter().product(),
+        }
     }
 
     /// The number of threads that share a line.
     fn group(self) -> usize {
-        if self.inner > 1 && self.length <= MAX_SHORT_LENGTH { 1 } else { group_size(self.length) }
+        if self.inner > 1 && self.length <= MAX_SHORT_LENGTH {
+            1
+        } else {
+            group_size(self.length)
+        }
     }
 
     /// The number of cubes that all lines need.
@@ -43,40 +51,117 @@ impl Lines {
     }
 
     fn argument(self) -> LineShapeLaunch {
-        LineShapeLaunch::new(self.outer * self.inner, self.length, self.inner, self.group())
+        LineShapeLaunch::new(
+            self.outer * self.inner,
+            self.length,
+            self.inner,
+            self.group(),
+        )
     }
 }
 
 impl Gpu {
     /// Computes the softmax of each line, or its logarithm.
     pub fn softmax(&self, lines: Lines, x: &Handle, y: &Handle, is_log: bool) {
-        launch!(self, softmax, lines.cubes(), lines.argument(), buffer(x), buffer(y), is_log);
+        launch!(
+            self,
+            softmax,
+            lines.cubes(),
+            lines.argument(),
+            buffer(x),
+            buffer(y),
+            is_log
+        );
     }
 
     /// Computes the loss of each line of logits, which is 0 for the ignored label.
     /// A label that is out of range raises `check`.
-    pub fn cross_entropy(&self, lines: Lines, [logits, labels]: [&Handle; 2], losses: &Handle, check: CheckId) {
-        let [logits, labels, losses, status] = [logits, labels, losses, &self.status].map(|handle| || buffer(handle));
-        launch!(self, cross_entropy, lines.cubes(), lines.argument(), logits(), labels(), losses(), status(), check);
+    pub fn cross_entropy(
+        &self,
+        lines: Lines,
+        [logits, labels]: [&Handle; 2],
+        losses: &Handle,
+        check: CheckId,
+    ) {
+        let [logits, labels, losses, status] =
+            [logits, labels, losses, &self.status].map(|handle| || buffer(handle));
+        launch!(
+            self,
+            cross_entropy,
+            lines.cubes(),
+            lines.argument(),
+            logits(),
+            labels(),
+            losses(),
+            status(),
+            check
+        );
     }
 
     /// Computes the gradient of the logits from `dy`, that of each line's loss.
-    pub fn cross_entropy_backward(&self, lines: Lines, [logits, labels, dy]: [&Handle; 3], dx: &Handle) {
+    pub fn cross_entropy_backward(
+        &self,
+        lines: Lines,
+        [logits, labels, dy]: [&Handle; 3],
+        dx: &Handle,
+    ) {
         let [logits, labels, dy, dx] = [logits, labels, dy, dx].map(|handle| || buffer(handle));
-        launch!(self, cross_entropy_backward, lines.cubes(), lines.argument(), logits(), labels(), dy(), dx());
+        launch!(
+            self,
+            cross_entropy_backward,
+            lines.cubes(),
+            lines.argument(),
+            logits(),
+            labels(),
+            dy(),
+            dx()
+        );
     }
 
     /// Divides each line by its standard deviation, and writes the reciprocal of that to `inverse`.
     /// With `center`, the line's mean is taken off first.
-    pub fn standardize(&self, lines: Lines, x: &Handle, [y, inverse]: [&Handle; 2], center: bool, epsilon: f32) {
+    pub fn standardize(
+        &self,
+        lines: Lines,
+        x: &Handle,
+        [y, inverse]: [&Handle; 2],
+        center: bool,
+        epsilon: f32,
+    ) {
         let [x, y, inverse] = [x, y, inverse].map(|handle| || buffer(handle));
-        launch!(self, standardize, lines.cubes(), lines.argument(), x(), y(), inverse(), epsilon, center);
+        launch!(
+            self,
+            standardize,
+            lines.cubes(),
+            lines.argument(),
+            x(),
+            y(),
+            inverse(),
+            epsilon,
+            center
+        );
     }
 
     /// Computes the gradient of [`Gpu::standardize`]'s input from `dy` and both its outputs.
-    pub fn standardize_backward(&self, lines: Lines, [dy, y, inverse]: [&Handle; 3], dx: &Handle, center: bool) {
+    pub fn standardize_backward(
+        &self,
+        lines: Lines,
+        [dy, y, inverse]: [&Handle; 3],
+        dx: &Handle,
+        center: bool,
+    ) {
         let [dy, y, inverse, dx] = [dy, y, inverse, dx].map(|handle| || buffer(handle));
-        launch!(self, standardize_backward, lines.cubes(), lines.argument(), dy(), y(), inverse(), dx(), center);
+        launch!(
+            self,
+            standardize_backward,
+            lines.cubes(),
+            lines.argument(),
+            dy(),
+            y(),
+            inverse(),
+            dx(),
+            center
+        );
     }
 }
 
@@ -118,7 +203,15 @@ fn share(shape: &LineShape) -> Share {
     let line = select(exists, index, 0usize);
     let start = line / inner * shape.length * inner + line % inner;
     let end = select(exists, start + shape.length * inner, 0usize);
-    Share { line, start, first: start + member * inner, end, step: group * inner, group, leads: exists & (member == 0) }
+    Share {
+        line,
+        start,
+        first: start + member * inner,
+        end,
+        step: group * inner,
+        group,
+        leads: exists & (member == 0),
+    }
 }
 
 /// The line's maximum, and the sum of the exponentials once that is taken off.
@@ -128,7 +221,13 @@ fn exponential_sum(x: &[f32], share: &Share) -> (f32, f32) {
     for at in range_stepped(share.first, share.end, share.step) {
         peak = maximum(peak, x[at]);
     }
-    peak = across(peak, UNIT_POS as usize % share.group, share.group, 1usize, Folding::Max);
+    peak = across(
+        peak,
+        UNIT_POS as usize % share.group,
+        share.group,
+        1usize,
+        Folding::Max,
+    );
     let mut sum = 0f32;
     for at in range_stepped(share.first, share.end, share.step) {
         sum += (x[at] - peak).exp();
@@ -142,7 +241,11 @@ fn softmax(shape: &LineShape, x: &[f32], y: &mut [f32], #[comptime] is_log: bool
     let share = share(shape);
     let (peak, sum) = exponential_sum(x, &share);
     for at in range_stepped(share.first, share.end, share.step) {
-        y[at] = if is_log { x[at] - peak - sum.ln() } else { (x[at] - peak).exp() / sum };
+        y[at] = if is_log {
+            x[at] - peak - sum.ln()
+        } else {
+            (x[at] - peak).exp() / sum
+        };
     }
 }
 
@@ -172,7 +275,13 @@ fn cross_entropy(
 
 /// The kernel for [`Gpu::cross_entropy_backward`].
 #[cube(launch, create_dummy_kernel)]
-fn cross_entropy_backward(shape: &LineShape, logits: &[f32], labels: &[i64], dy: &[f32], dx: &mut [f32]) {
+fn cross_entropy_backward(
+    shape: &LineShape,
+    logits: &[f32],
+    labels: &[i64],
+    dy: &[f32],
+    dx: &mut [f32],
+) {
     let share = share(shape);
     let (peak, sum) = exponential_sum(logits, &share);
     let label = labels[share.line];

@@ -11,7 +11,15 @@ impl Gpu {
     /// Logs a loss and the number of its terms. A loss that is not finite raises `check` instead,
     /// with its bits as the value.
     pub fn log(&self, loss: &Handle, terms: &Handle, check: CheckId) {
-        launch!(self, log, 1, buffer(loss), buffer(terms), buffer(&self.status), check);
+        launch!(
+            self,
+            log,
+            1,
+            buffer(loss),
+            buffer(terms),
+            buffer(&self.status),
+            check
+        );
     }
 }
 
@@ -24,7 +32,12 @@ fn log(loss: &[f32], terms: &[i64], status: &mut [Atomic<u32>], check: u32) {
             status[at].store(u32::reinterpret(loss[0]));
             status[at + 1].store(u32::cast_from(terms[0]));
         } else {
-            raise(status, check, i64::cast_from(u32::reinterpret(loss[0])), 0i64);
+            raise(
+                status,
+                check,
+                i64::cast_from(u32::reinterpret(loss[0])),
+                0i64,
+            );
         }
     }
 }

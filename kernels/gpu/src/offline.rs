@@ -36,7 +36,11 @@ pub struct Collected {
 impl Collector {
     /// A collector for these architectures, such as 80 for `sm_80`.
     pub fn new(architectures: &[u32]) -> Arc<Self> {
-        Arc::new(Self { architectures: architectures.to_vec(), seen: Mutex::default(), kernels: Mutex::default() })
+        Arc::new(Self {
+            architectures: architectures.to_vec(),
+            seen: Mutex::default(),
+            kernels: Mutex::default(),
+        })
     }
 
     /// Takes a launch. `create` makes its kernel for the properties of one architecture.
@@ -49,16 +53,30 @@ impl Collector {
         let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
         for &architecture in &self.architectures {
             let target = <CudaRuntime as cubecl::__private::Runtime>::target_properties();
-            let kernel = create(Arc::new(properties(client.properties(), architecture)), Arc::new(target));
-            if seen.insert((architecture, kernel.id()), kernel.name()).is_none() {
-                kernels.push(Collected { architecture, kernel });
+            let kernel = create(
+                Arc::new(properties(client.properties(), architecture)),
+                Arc::new(target),
+            );
+            if seen
+                .insert((architecture, kernel.id()), kernel.name())
+                .is_none()
+            {
+                kernels.push(Collected {
+                    architecture,
+                    kernel,
+                });
             }
         }
     }
 
     /// The Rust paths of all kernels so far.
     pub fn names(&self) -> Vec<&'static str> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner).values().copied().collect()
+        self.seen
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .values()
+            .copied()
+            .collect()
     }
 
     /// The kernels that are new since the last call.
@@ -84,22 +102,45 @@ impl Collected {
             clusters: is_hopper,
             elect_sync: is_hopper,
         };
-        let cpp = CompilationOptions { warp_size: 32, supports_features, ..Default::default() };
-        let options =
-            CudaCompilationOptions { cpp, arch: Some(SmArch::new(self.architecture, true)), ptx_version: None };
-        Ok(CudaCompiler::default().compile(define_kernel(&*self.kernel)?, &options)?.to_string())
+        let cpp = CompilationOptions {
+            warp_size: 32,
+            supports_features,
+            ..Default::default()
+        };
+        let options = CudaCompilationOptions {
+            cpp,
+            arch: Some(SmArch::new(self.architecture, true)),
+            ptx_version: None,
+        };
+        Ok(CudaCompiler::default()
+            .compile(define_kernel(&*self.kernel)?, &options)?
+            .to_string())
     }
 
     /// Runs NVRTC as CubeCL would, and returns the PTX. A real architecture makes it assemble that
     /// too.
     pub fn compile(&self) -> Result<String> {
-        let headers = cubecl_cuda::install::cuda_path().context("set CUDA_PATH to a folder with CUDA's headers")?;
-        let include_paths = ["include", "include/cccl"].map(|folder| headers.join(folder).display().to_string()).into();
+        let headers = cubecl_cuda::install::cuda_path()
+            .context("set CUDA_PATH to a folder with CUDA's headers")?;
+        let include_paths = ["include", "include/cccl"]
+            .map(|folder| headers.join(folder).display().to_string())
+            .into();
         let suffix = if self.architecture >= 90 { "a" } else { "" };
-        let options = vec![format!("--gpu-architecture=sm_{}{suffix}", self.architecture)];
-        let ptx =
-            compile_ptx_with_opts(self.source()?, CompileOptions { include_paths, options, ..Default::default() });
-        Ok(ptx.map_err(|error| anyhow!("NVRTC refuses {}: {error}", self.describe()))?.to_src())
+        let options = vec![format!(
+            "--gpu-architecture=sm_{}{suffix}",
+            self.architecture
+        )];
+        let ptx = compile_ptx_with_opts(
+            self.source()?,
+            CompileOptions {
+                include_paths,
+                options,
+                ..Default::default()
+            },
+        );
+        Ok(ptx
+            .map_err(|error| anyhow!("NVRTC refuses {}: {error}", self.describe()))?
+            .to_src())
     }
 }
 
@@ -114,7 +155,13 @@ fn properties(template: &DeviceProperties, version: u32) -> DeviceProperties {
     properties.features.plane.insert(Plane::Ops);
     properties.features.memory_reinterpret = true;
     properties.features.alignment = true;
-    let architecture = CudaArchitecture { version, tensor_cores: true };
-    register_wmma_features(CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture), &mut properties);
+    let architecture = CudaArchitecture {
+        version,
+        tensor_cores: true,
+    };
+    register_wmma_features(
+        CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture),
+        &mut properties,
+    );
     properties
 }

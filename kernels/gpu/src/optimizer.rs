@@ -65,29 +65,72 @@ impl Gpu {
                     span.parameter as u32,
                     decay.to_bits(),
                 ]);
-                table.extend([range.is_some().into(), min_scale.to_bits(), max_scale.to_bits(), factor.to_bits()]);
+                table.extend([
+                    range.is_some().into(),
+                    min_scale.to_bits(),
+                    max_scale.to_bits(),
+                    factor.to_bits(),
+                ]);
             }
         }
-        Pieces { table: self.client.create_from_slice(bytemuck::cast_slice(&table)), count: table.len() / ROW }
+        Pieces {
+            table: self.client.create_from_slice(bytemuck::cast_slice(&table)),
+            count: table.len() / ROW,
+        }
     }
 
     /// Writes a sum for each piece into `sums`, from `first` on. A gradient that is not finite
     /// raises `check`, with its parameter and its bits.
-    pub fn sum_of_squares(&self, pieces: &Pieces, gradients: &Handle, sums: &Handle, first: usize, check: CheckId) {
-        let [table, gradients, sums, status] = [&pieces.table, gradients, sums, &self.status].map(|h| || buffer(h));
-        launch!(self, sum_of_squares, pieces.count, table(), gradients(), sums(), status(), check, pieces.count, first);
+    pub fn sum_of_squares(
+        &self,
+        pieces: &Pieces,
+        gradients: &Handle,
+        sums: &Handle,
+        first: usize,
+        check: CheckId,
+    ) {
+        let [table, gradients, sums, status] =
+            [&pieces.table, gradients, sums, &self.status].map(|h| || buffer(h));
+        launch!(
+            self,
+            sum_of_squares,
+            pieces.count,
+            table(),
+            gradients(),
+            sums(),
+            status(),
+            check,
+            pieces.count,
+            first
+        );
     }
 
     /// Updates in place, unless there has been a fault. `scalars` are the learning rate, the step
     /// and the gradients' factor; `tensors` the gradients, the values and the state.
-    pub fn update(&self, update: &Update, pieces: &Pieces, scalars: [&Handle; 3], tensors: &[&Handle]) {
+    pub fn update(
+        &self,
+        update: &Update,
+        pieces: &Pieces,
+        scalars: [&Handle; 3],
+        tensors: &[&Handle],
+    ) {
         let settings = update.settings;
         // Without bias correction, `beta^step` must be 0, which a hugely negative logarithm gives.
-        let logarithm = |beta: f32| if settings.corrects_bias { f64::from(beta).ln().max(-1e30) as f32 } else { -1e30 };
+        let logarithm = |beta: f32| {
+            if settings.corrects_bias {
+                f64::from(beta).ln().max(-1e30) as f32
+            } else {
+                -1e30
+            }
+        };
         let rule = || {
             let [rate, step, factor] = scalars.map(buffer);
             let [log1, log2] = [settings.beta1, settings.beta2].map(logarithm);
-            let first = if update.is_adamw { settings.beta1 } else { settings.momentum };
+            let first = if update.is_adamw {
+                settings.beta1
+            } else {
+                settings.momentum
+            };
             RuleLaunch::new(
                 rate,
                 step,
@@ -101,7 +144,8 @@ impl Gpu {
             )
         };
         let state = || tensors[1..].iter().map(|handle| buffer(handle)).collect();
-        let [table, gradients, status] = [&pieces.table, tensors[0], &self.status].map(|handle| || buffer(handle));
+        let [table, gradients, status] =
+            [&pieces.table, tensors[0], &self.status].map(|handle| || buffer(handle));
         launch!(
             self,
             apply,
@@ -137,7 +181,12 @@ fn sum_of_squares(
         worst = select(is_finite(gradient), worst, gradient);
     }
     if !is_finite(worst) {
-        raise(status, check, i64::cast_from(table[row + PARAMETER]), i64::cast_from(u32::reinterpret(worst)));
+        raise(
+            status,
+            check,
+            i64::cast_from(table[row + PARAMETER]),
+            i64::cast_from(u32::reinterpret(worst)),
+        );
     }
     sum = sum_across(sum, THREADS);
     if UNIT_POS == 0 && CUBE_POS < count {
@@ -203,7 +252,11 @@ fn apply(
     let is_scale = table[row + IS_SCALE] != 0;
     let correction1 = one_minus_exp(step * rule.log_beta1);
     let correction2 = one_minus_exp(step * rule.log_beta2);
-    let epsilon = select(rule.decays_last != 0, rule.epsilon / correction2.sqrt(), rule.epsilon);
+    let epsilon = select(
+        rule.decays_last != 0,
+        rule.epsilon / correction2.sqrt(),
+        rule.epsilon,
+    );
     let step_size = rate / correction1 * select(rule.decays_last != 0, 1.0 - rate * decay, 1f32);
 
     for at in range_stepped(UNIT_POS, table[row + LENGTH], THREADS as u32) {
@@ -216,7 +269,8 @@ fn apply(
         if is_adamw {
             let second_at = (table[row + 3] + at) as usize;
             let mean = tensors[1usize][first_at] * rule.beta1 + gradient * (1.0 - rule.beta1);
-            let square = tensors[2usize][second_at] * rule.beta2 + gradient * gradient * (1.0 - rule.beta2);
+            let square =
+                tensors[2usize][second_at] * rule.beta2 + gradient * gradient * (1.0 - rule.beta2);
             tensors.index_mut(1usize)[first_at] = mean;
             tensors.index_mut(2usize)[second_at] = square;
             let change = mean / ((square / correction2).sqrt() + epsilon) * step_size;

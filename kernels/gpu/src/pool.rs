@@ -10,8 +10,15 @@ use crate::float_bits::is_nan;
 use crate::gpu::{Gpu, MAX_ITERATIONS, THREADS, buffer, launch};
 
 /// The axis that stands in for those that a window lacks.
-const UNIT_AXIS: WindowAxis =
-    WindowAxis { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, pad_before: 0, pad_after: 0 };
+const UNIT_AXIS: WindowAxis = WindowAxis {
+    input: 1,
+    output: 1,
+    kernel: 1,
+    stride: 1,
+    dilation: 1,
+    pad_before: 0,
+    pad_after: 0,
+};
 /// Stands for the position of a window's maximum until one is found.
 const NO_WINNER: u32 = u32::MAX;
 
@@ -50,7 +57,10 @@ impl Pool {
     pub fn new(planes: usize, given: &[WindowAxis], kind: PoolKind) -> Option<Self> {
         let mut axes = [UNIT_AXIS; 3];
         axes[3_usize.checked_sub(given.len())?..].copy_from_slice(given);
-        let spans = axes.iter().map(|axis| axis.kernel * axis.dilation).try_fold(1, usize::checked_mul)?;
+        let spans = axes
+            .iter()
+            .map(|axis| axis.kernel * axis.dilation)
+            .try_fold(1, usize::checked_mul)?;
         (spans <= 2 * MAX_ITERATIONS).then_some(Self { planes, axes, kind })
     }
 
@@ -65,10 +75,25 @@ impl Pool {
 
     fn argument(&self) -> PoolWindowLaunch {
         let [depth, height, width] = self.axes.map(|axis| {
-            let WindowAxis { input, output, kernel, stride, dilation, pad_before, pad_after } = axis;
+            let WindowAxis {
+                input,
+                output,
+                kernel,
+                stride,
+                dilation,
+                pad_before,
+                pad_after,
+            } = axis;
             let end = pad_before + input;
-            let counts_padding = self.kind == PoolKind::Average { counts_padding: true };
-            let counted = if counts_padding { 0..end + pad_after } else { pad_before..end };
+            let counts_padding = self.kind
+                == PoolKind::Average {
+                    counts_padding: true,
+                };
+            let counted = if counts_padding {
+                0..end + pad_after
+            } else {
+                pad_before..end
+            };
             PoolAxisLaunch::new(
                 by(input),
                 by(output),
@@ -87,7 +112,16 @@ impl Pool {
 impl Gpu {
     /// Pools `x` into `y`.
     pub fn pool(&self, pool: &Pool, x: &Handle, y: &Handle) {
-        self.pool_to(pool, x, y, if pool.is_max() { PoolOutput::Maximum } else { PoolOutput::Average });
+        self.pool_to(
+            pool,
+            x,
+            y,
+            if pool.is_max() {
+                PoolOutput::Maximum
+            } else {
+                PoolOutput::Average
+            },
+        );
     }
 
     /// Computes the gradient of the layer's input.
@@ -99,15 +133,40 @@ impl Gpu {
             winners
         });
         let count = pool.count(|axis| axis.input);
-        let [dy, winners, dx] = [dy, winners.as_ref().unwrap_or(dy), dx].map(|handle| || buffer(handle));
-        launch!(self, backward, count.div_ceil(THREADS), pool.argument(), dy(), winners(), dx(), count, pool.is_max());
+        let [dy, winners, dx] =
+            [dy, winners.as_ref().unwrap_or(dy), dx].map(|handle| || buffer(handle));
+        launch!(
+            self,
+            backward,
+            count.div_ceil(THREADS),
+            pool.argument(),
+            dy(),
+            winners(),
+            dx(),
+            count,
+            pool.is_max()
+        );
     }
 
     /// Launches the forward kernel.
     fn pool_to(&self, pool: &Pool, x: &Handle, y: &Handle, output: PoolOutput) {
         let count = pool.count(|axis| axis.output);
-        let start = if pool.is_max() { f32::NEG_INFINITY } else { 0.0 };
-        launch!(self, forward, count.div_ceil(THREADS), pool.argument(), buffer(x), buffer(y), count, start, output);
+        let start = if pool.is_max() {
+            f32::NEG_INFINITY
+        } else {
+            0.0
+        };
+        launch!(
+            self,
+            forward,
+            count.div_ceil(THREADS),
+            pool.argument(),
+            buffer(x),
+            buffer(y),
+            count,
+            start,
+            output
+        );
     }
 }
 
@@ -140,12 +199,19 @@ impl PoolAxis {
     /// The first tap of an output's window that lies at or beyond a padded position.
     fn tap_at(&self, output: usize, position: usize) -> usize {
         let start = output * self.stride.value;
-        min(self.dilation.div(max(position, start) - start + self.dilation.value - 1), self.kernel)
+        min(
+            self.dilation
+                .div(max(position, start) - start + self.dilation.value - 1),
+            self.kernel,
+        )
     }
 
     /// The first tap of an output's window that lies inside the input, and the one after the last.
     fn taps(&self, output: usize) -> (usize, usize) {
-        (self.tap_at(output, self.padding), self.tap_at(output, self.padding + self.input.value))
+        (
+            self.tap_at(output, self.padding),
+            self.tap_at(output, self.padding + self.input.value),
+        )
     }
 
     /// The number of an output's taps that an average counts.
@@ -155,26 +221,39 @@ impl PoolAxis {
 
     /// The flat index of the input that a tap reads, where `outer` is that of the axes before.
     fn source(&self, outer: usize, output: usize, tap: usize) -> usize {
-        outer * self.input.value + output * self.stride.value + tap * self.dilation.value - self.padding
+        outer * self.input.value + output * self.stride.value + tap * self.dilation.value
+            - self.padding
     }
 
     /// The first output whose window spans an input position, and the one after the last.
     fn windows(&self, input: usize) -> (usize, usize) {
         let padded = input + self.padding;
         let span = (self.kernel - 1) * self.dilation.value;
-        let first = self.stride.div(max(padded, span) - span + self.stride.value - 1);
+        let first = self
+            .stride
+            .div(max(padded, span) - span + self.stride.value - 1);
         (first, min(self.stride.div(padded) + 1, self.output.value))
     }
 
     /// Whether a window that spans an input position also has a tap on it, despite its dilation.
     fn has_tap(&self, output: usize, input: usize) -> bool {
-        self.dilation.div_mod(input + self.padding - output * self.stride.value).1 == 0
+        self.dilation
+            .div_mod(input + self.padding - output * self.stride.value)
+            .1
+            == 0
     }
 }
 
 /// The kernel for [`Gpu::pool`], with a thread for each output.
 #[cube(launch, create_dummy_kernel)]
-fn forward(window: &PoolWindow, x: &[f32], y: &mut [u32], count: usize, start: f32, #[comptime] output: PoolOutput) {
+fn forward(
+    window: &PoolWindow,
+    x: &[f32],
+    y: &mut [u32],
+    count: usize,
+    start: f32,
+    #[comptime] output: PoolOutput,
+) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own >= count {
         terminate!();
@@ -189,13 +268,18 @@ fn forward(window: &PoolWindow, x: &[f32], y: &mut [u32], count: usize, start: f
     let mut winner = NO_WINNER.runtime();
     for tap_d in first_d..end_d {
         for tap_h in first_h..end_h {
-            let row = window.height.source(window.depth.source(plane, d, tap_d), h, tap_h);
+            let row = window
+                .height
+                .source(window.depth.source(plane, d, tap_d), h, tap_h);
             for tap_w in first_w..end_w {
                 let at = window.width.source(row, w, tap_w);
                 let value = x[at];
                 if comptime!(output == PoolOutput::Average) {
                     result += value;
-                } else if is_nan(value) || winner == NO_WINNER || (value > result && !is_nan(result)) {
+                } else if is_nan(value)
+                    || winner == NO_WINNER
+                    || (value > result && !is_nan(result))
+                {
                     result = value;
                     winner = at as u32;
                 }
@@ -218,7 +302,14 @@ fn divisor(window: &PoolWindow, d: usize, h: usize, w: usize) -> f32 {
 /// The kernel for [`Gpu::pool_backward`]. A thread takes one input, and sums over the windows that
 /// hold it.
 #[cube(launch, create_dummy_kernel)]
-fn backward(window: &PoolWindow, dy: &[f32], winners: &[u32], dx: &mut [f32], count: usize, #[comptime] is_max: bool) {
+fn backward(
+    window: &PoolWindow,
+    dy: &[f32],
+    winners: &[u32],
+    dx: &mut [f32],
+    count: usize,
+    #[comptime] is_max: bool,
+) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own >= count {
         terminate!();

@@ -13,18 +13,44 @@ use crate::lines::Lines;
 impl Gpu {
     /// Writes the positions of the `count` largest or smallest elements of each line, in their
     /// order. `indices` has `count` in the place of `lines.length`. NaN is the largest float.
-    pub fn top_k(&self, lines: Lines, x: &Handle, kind: Kind, is_largest: bool, count: usize, indices: &Handle) {
-        let Lines { outer, length, inner } = lines;
+    pub fn top_k(
+        &self,
+        lines: Lines,
+        x: &Handle,
+        kind: Kind,
+        is_largest: bool,
+        count: usize,
+        indices: &Handle,
+    ) {
+        let Lines {
+            outer,
+            length,
+            inner,
+        } = lines;
         let total = outer * length * inner;
         // Each pass doubles the sorted runs, from one of these buffers into the other. The last
         // writes the result.
         let orders = [(); 2].map(|()| self.client.empty(8 * total));
         let passes = length.next_power_of_two().ilog2().max(1) as usize;
         for pass in 0..passes {
-            let (kept, to) = if pass + 1 == passes { (count, indices) } else { (length, &orders[(pass + 1) % 2]) };
+            let (kept, to) = if pass + 1 == passes {
+                (count, indices)
+            } else {
+                (length, &orders[(pass + 1) % 2])
+            };
             let [x, from, to] = [x, &orders[pass % 2], to].map(|handle| || buffer(handle));
             let round = || RoundLaunch::new(total, length, inner, 1 << pass, kept);
-            launch!(self, merge, total.div_ceil(THREADS), x(), from(), to(), round(), kind, is_largest);
+            launch!(
+                self,
+                merge,
+                total.div_ceil(THREADS),
+                x(),
+                from(),
+                to(),
+                round(),
+                kind,
+                is_largest
+            );
         }
     }
 }
@@ -50,7 +76,11 @@ fn key(x: &[u32], at: usize, #[comptime] kind: Kind, #[comptime] is_largest: boo
     if comptime!(kind != Kind::Int) {
         let bits = u32::reinterpret(value.float);
         let magnitude = widen(bits << 1);
-        key = select(is_nan(value.float), 1i64 << 32, select(bits >> 31 != 0, -magnitude, magnitude));
+        key = select(
+            is_nan(value.float),
+            1i64 << 32,
+            select(bits >> 31 != 0, -magnitude, magnitude),
+        );
     }
     if is_largest { !key } else { key }
 }
@@ -58,7 +88,14 @@ fn key(x: &[u32], at: usize, #[comptime] kind: Kind, #[comptime] is_largest: boo
 /// Merges each pair of runs. Each element finds its place in the merged run by a binary search in
 /// the other run.
 #[cube(launch, create_dummy_kernel)]
-fn merge(x: &[u32], from: &[i64], to: &mut [i64], round: &Round, #[comptime] kind: Kind, #[comptime] is_largest: bool) {
+fn merge(
+    x: &[u32],
+    from: &[i64],
+    to: &mut [i64],
+    round: &Round,
+    #[comptime] kind: Kind,
+    #[comptime] is_largest: bool,
+) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own < round.total {
         let inner = round.inner;
@@ -75,7 +112,11 @@ fn merge(x: &[u32], from: &[i64], to: &mut [i64], round: &Round, #[comptime] kin
         let mut high = min(other_start + run, round.length);
         while low < high {
             let middle = (low + high) / 2;
-            let other = select(run == 1, middle, usize::cast_from(from[start + middle * inner]));
+            let other = select(
+                run == 1,
+                middle,
+                usize::cast_from(from[start + middle * inner]),
+            );
             let other_key = key(x, start + other * inner, kind, is_largest);
             if other_key < own_key || (other_key == own_key && other < index) {
                 low = middle + 1;

@@ -50,7 +50,11 @@ impl Status {
         }
         let value = |at: usize| i64::from(self.0[at]) | i64::from(self.0[at + 1]) << 32;
         let values = [value(VALUES), value(VALUES + 2)];
-        Some(Fault { check: self.0[CHECK], values, logged: self.0[LOGGED_AT_FAULT] })
+        Some(Fault {
+            check: self.0[CHECK],
+            values,
+            logged: self.0[LOGGED_AT_FAULT],
+        })
     }
 
     /// The number of steps logged since the last reset. It wraps around.

@@ -98,9 +98,16 @@ pub struct PlironCompiler {
 
 impl PlironCompiler {
     /// Fails, saying how to compile with NVRTC instead.
-    pub fn compile(&mut self, _: KernelDefinition, _: &PlironOptions) -> Result<PlironArtifact, CompilationError> {
+    pub fn compile(
+        &mut self,
+        _: KernelDefinition,
+        _: &PlironOptions,
+    ) -> Result<PlironArtifact, CompilationError> {
         let reason = "this build has no LLVM; enable cubecl's feature cuda-cpp".into();
-        Err(CompilationError::Generic { reason, backtrace: Default::default() })
+        Err(CompilationError::Generic {
+            reason,
+            backtrace: Default::default(),
+        })
     }
 
     /// The extension for files of its output.

@@ -10,7 +10,8 @@ const CANDIDATES: usize = 256;
 /// `zero_bin` on both sides, as far as there are any.
 pub fn best_bins(counts: &[u64], zero_bin: usize, levels: usize) -> Range<usize> {
     let max_reach = zero_bin.max(counts.len() - zero_bin);
-    let around_zero = |reach: usize| zero_bin.saturating_sub(reach)..counts.len().min(zero_bin + reach);
+    let around_zero =
+        |reach: usize| zero_bin.saturating_sub(reach)..counts.len().min(zero_bin + reach);
     // With about one bin a level, quantizing would seem to cost nothing.
     let min_bins = (2 * levels).max(128);
     let best = (1..=CANDIDATES)
@@ -35,10 +36,17 @@ fn divergence(counts: &[u64], kept: &Range<usize>, levels: usize) -> f64 {
     let mut divergence = 0.0;
     for level in 0..levels {
         let bins = level * inner.len() / levels..(level + 1) * inner.len() / levels;
-        let filled = || clipped[bins.clone()].iter().filter(|count| **count > 0).map(|&count| count as f64);
+        let filled = || {
+            clipped[bins.clone()]
+                .iter()
+                .filter(|count| **count > 0)
+                .map(|&count| count as f64)
+        };
         // This is not scaled up to the total, or keeping one filled bin would be a perfect match.
         let merged = (sum(&inner[bins.clone()]) as f64 / filled().count().max(1) as f64).max(1e-4);
-        divergence += filled().map(|count| count / total * (count / merged).ln()).sum::<f64>();
+        divergence += filled()
+            .map(|count| count / total * (count / merged).ln())
+            .sum::<f64>();
     }
     divergence
 }

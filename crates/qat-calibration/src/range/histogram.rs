@@ -42,7 +42,12 @@ impl Histogram {
     /// Makes an empty histogram between these limits, widened to include 0. Values beyond the
     /// limits will count as the limits.
     pub fn new([low, high]: [f32; 2]) -> Self {
-        Self { low: low.min(0.0), high: high.max(0.0), counts: vec![0; BINS], zeros: 0 }
+        Self {
+            low: low.min(0.0),
+            high: high.max(0.0),
+            counts: vec![0; BINS],
+            zeros: 0,
+        }
     }
 
     fn bin_width(&self) -> f32 {
@@ -103,7 +108,8 @@ impl Histogram {
     /// The search shrinks both limits together, and then each alone if the zero point is free.
     pub fn least_error(&self, grid: &Grid, power: f64) -> Fit {
         let bins = self.filled_bins();
-        let error_of = |[low, high]: [f32; 2]| self.total_error(&bins, grid, grid.covering(low, high), power);
+        let error_of =
+            |[low, high]: [f32; 2]| self.total_error(&bins, grid, grid.covering(low, high), power);
         let rounds: &[Side] = if grid.zero_point.is_none() && self.low < 0.0 {
             &[Side::Both, Side::Low, Side::High, Side::Low, Side::High]
         } else {
@@ -116,8 +122,16 @@ impl Histogram {
             let [kept_low, kept_high] = best_limits;
             for step in 0..=OCTAVES * STEPS_PER_OCTAVE {
                 let magnitude = max_magnitude * (-step as f32 / STEPS_PER_OCTAVE as f32).exp2();
-                let low = if side == Side::High { kept_low } else { self.low.max(-magnitude) };
-                let high = if side == Side::Low { kept_high } else { self.high.min(magnitude) };
+                let low = if side == Side::High {
+                    kept_low
+                } else {
+                    self.low.max(-magnitude)
+                };
+                let high = if side == Side::Low {
+                    kept_high
+                } else {
+                    self.high.min(magnitude)
+                };
                 let error = error_of([low, high]);
                 if error < best_error {
                     best_limits = [low, high];
@@ -130,8 +144,17 @@ impl Histogram {
 
     fn filled_bins(&self) -> Vec<FilledBin> {
         let centre = |bin: usize| self.lower_edge(bin) + self.bin_width() / 2.0;
-        let filled = self.counts.iter().enumerate().filter(|(_, count)| **count > 0);
-        filled.map(|(bin, &count)| FilledBin { centre: centre(bin), count: count as f64 }).collect()
+        let filled = self
+            .counts
+            .iter()
+            .enumerate()
+            .filter(|(_, count)| **count > 0);
+        filled
+            .map(|(bin, &count)| FilledBin {
+                centre: centre(bin),
+                count: count as f64,
+            })
+            .collect()
     }
 
     /// Estimates the sum of the errors that a fit makes, each raised to this power.
@@ -140,7 +163,11 @@ impl Histogram {
         let Fit { scale, zero_point } = fit;
         let raised = |error: f32| {
             let error = f64::from(error.abs());
-            if power == 2.0 { error * error } else { error.powf(power) }
+            if power == 2.0 {
+                error * error
+            } else {
+                error.powf(power)
+            }
         };
         // Where a bin spans several levels, its centre says nothing about rounding. Its values then
         // get the mean error of values that are spread evenly.
@@ -153,13 +180,18 @@ impl Histogram {
                 raised(value - (grid.spec.level(value, scale, zero_point) - zero_point) * scale)
             }
         };
-        bins.iter().map(|bin| bin.count * error_at(bin.centre)).sum()
+        bins.iter()
+            .map(|bin| bin.count * error_at(bin.centre))
+            .sum()
     }
 }
 
 /// Returns how many of the first bins together hold at most `max_dropped` values, or `None` if all
 /// of them do.
-fn droppable_bins<'a>(mut counts: impl Iterator<Item = &'a u64>, max_dropped: f64) -> Option<usize> {
+fn droppable_bins<'a>(
+    mut counts: impl Iterator<Item = &'a u64>,
+    max_dropped: f64,
+) -> Option<usize> {
     let mut dropped = 0;
     counts.position(|count| {
         dropped += count;
@@ -181,7 +213,10 @@ mod tests {
     }
 
     fn ends(values: &[f32], dtype: DType, method: Calibration) -> [f32; 2] {
-        let grid = Grid { spec: QuantSpec::per_tensor(dtype).unwrap(), zero_point: None };
+        let grid = Grid {
+            spec: QuantSpec::per_tensor(dtype).unwrap(),
+            zero_point: None,
+        };
         let mut histogram = Histogram::new(extremes(values));
         histogram.add(values);
         grid.ends(histogram.fit(&grid, method))
@@ -193,19 +228,29 @@ mod tests {
         // eight on one side.
         let [low, high] = ends(&laplace(), DType::UInt4, Calibration::Mse);
         assert!(((high - low) / 15.0 - 0.662).abs() < 0.02, "{low} {high}");
-        assert!((high.max(-low) / high.min(-low) - 8.0 / 7.0).abs() < 1e-3, "{low} {high}");
+        assert!(
+            (high.max(-low) / high.min(-low) - 8.0 / 7.0).abs() < 1e-3,
+            "{low} {high}"
+        );
     }
 
     #[test]
     fn a_percentile_is_that_of_the_values() {
         let [low, high] = ends(&laplace(), DType::UInt16, Calibration::Percentile(99.0));
         let expected = 50f32.ln();
-        assert!((high - expected).abs() < 0.01 && (low + expected).abs() < 0.01, "{low} {high}");
+        assert!(
+            (high - expected).abs() < 0.01 && (low + expected).abs() < 0.01,
+            "{low} {high}"
+        );
     }
 
     #[test]
     fn entropy_drops_an_outlier_and_keeps_an_even_spread() {
-        let [_, high] = ends(&[laplace(), vec![100.0]].concat(), DType::UInt8, Calibration::Entropy);
+        let [_, high] = ends(
+            &[laplace(), vec![100.0]].concat(),
+            DType::UInt8,
+            Calibration::Entropy,
+        );
         assert!((5.0..20.0).contains(&high), "{high}");
         let even: Vec<f32> = (0..=100_000).map(|at| at as f32 / 100_000.0).collect();
         assert!(ends(&even, DType::UInt8, Calibration::Entropy)[1] > 0.99);

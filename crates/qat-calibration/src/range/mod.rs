@@ -47,10 +47,19 @@ pub struct Fit {
 }
 
 /// Returns a tensor of the scales and a tensor of the zero points, both of this shape.
-pub fn parameter_tensors(fits: &[Fit], shape: &[usize], scale_type: DType, level_type: DType) -> [Tensor; 2] {
+pub fn parameter_tensors(
+    fits: &[Fit],
+    shape: &[usize],
+    scale_type: DType,
+    level_type: DType,
+) -> [Tensor; 2] {
     [
         Tensor::from_reals(scale_type, shape, fits.iter().map(|fit| fit.scale.into())),
-        Tensor::from_reals(level_type, shape, fits.iter().map(|fit| fit.zero_point.into())),
+        Tensor::from_reals(
+            level_type,
+            shape,
+            fits.iter().map(|fit| fit.zero_point.into()),
+        ),
     ]
 }
 
@@ -72,7 +81,10 @@ impl Grid {
         if spec.dtype.bits() > 4 {
             spec.min = 2.0 * middle - spec.max;
         }
-        Self { spec, zero_point: Some(middle) }
+        Self {
+            spec,
+            zero_point: Some(middle),
+        }
     }
 
     /// Returns the finest fit that reaches both values and holds 0 exactly. Its scale is 0 if both
@@ -82,13 +94,21 @@ impl Grid {
         let low = low.min(0.0);
         let high = high.max(0.0);
         if let Some(zero_point) = self.zero_point {
-            let scale_for = |extent: f32, levels: f32| if levels > 0.0 { extent / levels } else { 0.0 };
+            let scale_for =
+                |extent: f32, levels: f32| if levels > 0.0 { extent / levels } else { 0.0 };
             let scale = scale_for(high, max - zero_point).max(scale_for(-low, zero_point - min));
             return Fit { scale, zero_point };
         }
         let scale = (f64::from(high) - f64::from(low)) / f64::from(max - min);
-        let negative_levels = if scale > 0.0 { (f64::from(-low) / scale).round_ties_even() as f32 } else { 0.0 };
-        Fit { scale: scale as f32, zero_point: (min + negative_levels).min(max) }
+        let negative_levels = if scale > 0.0 {
+            (f64::from(-low) / scale).round_ties_even() as f32
+        } else {
+            0.0
+        };
+        Fit {
+            scale: scale as f32,
+            zero_point: (min + negative_levels).min(max),
+        }
     }
 
     /// Returns the least and the greatest value that a fit can represent.
@@ -105,7 +125,9 @@ impl Grid {
 /// Returns the nearest scale that is a positive normal number of this float type.
 pub fn storable(scale: f32, float_type: DType) -> f32 {
     match float_type {
-        DType::Float16 => Tensor::scalar(scale.clamp(2f32.powi(-14), 65504.0)).cast(float_type).to_f32()[0],
+        DType::Float16 => Tensor::scalar(scale.clamp(2f32.powi(-14), 65504.0))
+            .cast(float_type)
+            .to_f32()[0],
         _ => scale.clamp(f32::MIN_POSITIVE, f32::MAX),
     }
 }
@@ -121,7 +143,10 @@ pub fn extremes(values: &[f32]) -> [f32; 2] {
             *high = if value > *high { value } else { *high };
         }
     }
-    [lows.into_iter().fold(f32::INFINITY, f32::min), highs.into_iter().fold(f32::NEG_INFINITY, f32::max)]
+    [
+        lows.into_iter().fold(f32::INFINITY, f32::min),
+        highs.into_iter().fold(f32::NEG_INFINITY, f32::max),
+    ]
 }
 
 #[cfg(test)]
@@ -131,12 +156,44 @@ mod tests {
     #[test]
     fn a_range_always_holds_zero_and_never_overflows() {
         let spec = |dtype| QuantSpec::per_tensor(dtype).unwrap();
-        let free = Grid { spec: spec(DType::UInt8), zero_point: None };
-        assert_eq!(free.covering(-1.0, 4.1), Fit { scale: 0.02, zero_point: 50.0 });
-        assert_eq!(free.covering(2.0, 255.0), Fit { scale: 1.0, zero_point: 0.0 });
+        let free = Grid {
+            spec: spec(DType::UInt8),
+            zero_point: None,
+        };
+        assert_eq!(
+            free.covering(-1.0, 4.1),
+            Fit {
+                scale: 0.02,
+                zero_point: 50.0
+            }
+        );
+        assert_eq!(
+            free.covering(2.0, 255.0),
+            Fit {
+                scale: 1.0,
+                zero_point: 0.0
+            }
+        );
         assert!(free.covering(f32::MIN, f32::MAX).scale.is_finite());
-        assert_eq!(Grid::symmetric(spec(DType::Int8)).covering(-254.0, 3.0), Fit { scale: 2.0, zero_point: 0.0 });
-        assert_eq!(Grid::symmetric(spec(DType::UInt8)).covering(-254.0, 3.0), Fit { scale: 2.0, zero_point: 128.0 });
-        assert_eq!(Grid::symmetric(spec(DType::Int4)).covering(-16.0, 3.0).scale, 2.0);
+        assert_eq!(
+            Grid::symmetric(spec(DType::Int8)).covering(-254.0, 3.0),
+            Fit {
+                scale: 2.0,
+                zero_point: 0.0
+            }
+        );
+        assert_eq!(
+            Grid::symmetric(spec(DType::UInt8)).covering(-254.0, 3.0),
+            Fit {
+                scale: 2.0,
+                zero_point: 128.0
+            }
+        );
+        assert_eq!(
+            Grid::symmetric(spec(DType::Int4))
+                .covering(-16.0, 3.0)
+                .scale,
+            2.0
+        );
     }
 }

@@ -33,7 +33,9 @@ impl Export {
     pub fn run(self) -> Outcome {
         let wrote = |path: &PathBuf, steps: u64| {
             if steps == 0 {
-                output::notice("these artifacts have not been trained, so the export has the source's numbers");
+                output::notice(
+                    "these artifacts have not been trained, so the export has the source's numbers",
+                );
             }
             output::result(format_args!(
                 "Wrote {}, trained for {}",
@@ -43,13 +45,23 @@ impl Export {
         };
         if let Some(path) = &self.ort_checkpoint {
             if self.out.as_ref() == Some(path) {
-                return Err(format!("--out and --ort-checkpoint both name {}", path.display()).into());
+                return Err(
+                    format!("--out and --ort-checkpoint both name {}", path.display()).into(),
+                );
             }
             wrote(path, qat::export_ort_checkpoint(&self.artifacts, path)?)?;
         }
-        let default = self.ort_checkpoint.is_none().then(|| self.artifacts.join("trained.onnx"));
-        let Some(out) = self.out.or(default) else { return Ok(()) };
-        wrote(&out, qat::export(&self.artifacts, &out, &self.options.options())?)
+        let default = self
+            .ort_checkpoint
+            .is_none()
+            .then(|| self.artifacts.join("trained.onnx"));
+        let Some(out) = self.out.or(default) else {
+            return Ok(());
+        };
+        wrote(
+            &out,
+            qat::export(&self.artifacts, &out, &self.options.options())?,
+        )
     }
 }
 
@@ -73,13 +85,20 @@ impl Import {
     pub fn run(self) -> Outcome {
         let summary = qat::import_ort(&self.folder, &self.out, &self.options.options())?;
         summary.notices.iter().for_each(output::notice);
-        output::result(format_args!("Wrote {}\n{}", self.out.display(), report::overview(&summary)))
+        output::result(format_args!(
+            "Wrote {}\n{}",
+            self.out.display(),
+            report::overview(&summary)
+        ))
     }
 }
 
 /// Show the quantizers and parameters of a model or an artifact folder
 #[derive(Args)]
-#[command(after_help = "Examples:\n  qat inspect model.onnx --target tensorrt\n  qat inspect artifacts/ --json")]
+#[command(
+    after_help = "Examples:\n  qat inspect model.onnx --target tensorrt\n  qat inspect artifacts/ \
+             --json"
+)]
 pub struct Inspect {
     /// An ONNX model, or a folder that qat-gen wrote
     #[arg(value_name = "MODEL|DIR")]
@@ -106,15 +125,23 @@ impl Inspect {
         };
         // What stops a model from training is often the very thing that the engine refuses.
         let findings = qat::check_target(&self.path, target)?;
-        let summary = summary.inspect_err(|error| output::notice(format_args!("it cannot train: {error}"))).ok();
-        summary.iter().flat_map(|summary| &summary.notices).for_each(output::notice);
+        let summary = summary
+            .inspect_err(|error| output::notice(format_args!("it cannot train: {error}")))
+            .ok();
+        summary
+            .iter()
+            .flat_map(|summary| &summary.notices)
+            .for_each(output::notice);
         if self.json {
             let mut json = serde_json::to_value(summary.unwrap_or_default())?;
             json["target"] = target.to_string().into();
             json["findings"] = serde_json::to_value(findings)?;
             return output::result(json);
         }
-        let sections = summary.iter().map(report::details).chain([report::findings(target, &findings)]);
+        let sections = summary
+            .iter()
+            .map(report::details)
+            .chain([report::findings(target, &findings)]);
         output::result(sections.collect::<Vec<_>>().join("\n\n"))
     }
 }

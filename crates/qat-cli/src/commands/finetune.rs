@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use qat::{ExportOptions, FinetuneOptions, GenerateOptions};
 
-use crate::flags::{DataFlags, DeviceFlags, Given, LOSS_FLAG, QuantizeFlags, TrainFlags, imply_distillation};
+use crate::flags::{
+    DataFlags, DeviceFlags, Given, LOSS_FLAG, QuantizeFlags, TrainFlags, imply_distillation,
+};
 use crate::output::{self, Outcome};
 use crate::{progress, report, signals};
 
@@ -21,7 +23,8 @@ pub struct Finetune {
     /// Also write an HTML report
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Keep the artifacts in this folder [default: MODEL.qat-run beside --out, until the run has ended]
+    /// Keep the artifacts in this folder [default: MODEL.qat-run beside --out, until the run has
+    /// ended]
     #[arg(long, value_name = "DIR")]
     artifacts: Option<PathBuf>,
     #[command(flatten)]

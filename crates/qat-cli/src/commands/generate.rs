@@ -8,7 +8,8 @@ use crate::flags::{Given, LOSS_FLAG, imply_distillation};
 use crate::output::{self, Outcome};
 use crate::report;
 
-/// Turns a QDQ ONNX model into training, eval and optimizer graphs and a checkpoint, for `qat train`.
+/// Turns a QDQ ONNX model into training, eval and optimizer graphs and a checkpoint, for
+/// `qat train`.
 #[derive(Parser)]
 #[command(name = "qat-gen", version, allow_negative_numbers = true, after_help = EXAMPLES)]
 pub struct Generate {
@@ -37,6 +38,10 @@ impl Generate {
         options.overwrite = self.overwrite;
         let summary = qat::generate_artifacts(&self.model, &self.out, &options)?;
         summary.notices.iter().for_each(output::notice);
-        output::result(format_args!("Wrote {}\n{}", self.out.display(), report::overview(&summary)))
+        output::result(format_args!(
+            "Wrote {}\n{}",
+            self.out.display(),
+            report::overview(&summary)
+        ))
     }
 }

@@ -27,7 +27,10 @@ impl Devices {
                 (true, false) => "available",
                 (false, _) => "missing",
             };
-            output::result(format_args!("{:<8}{state:<11}{}", device.id, device.description))
+            output::result(format_args!(
+                "{:<8}{state:<11}{}",
+                device.id, device.description
+            ))
         })
     }
 }
@@ -46,8 +49,17 @@ pub struct Selftest {
 impl Selftest {
     pub fn run(self) -> Outcome {
         let device = self.device.open()?;
-        let show = |line: String| if self.json { Ok(()) } else { output::result(line) };
-        let mut shown = show(format!("{:<52}{:>11}{:>9}  result", "check", "difference", "limit"));
+        let show = |line: String| {
+            if self.json {
+                Ok(())
+            } else {
+                output::result(line)
+            }
+        };
+        let mut shown = show(format!(
+            "{:<52}{:>11}{:>9}  result",
+            "check", "difference", "limit"
+        ));
         let test = qat::selftest(&device, |check| {
             if shown.is_ok() {
                 shown = show(row(check));
@@ -63,17 +75,30 @@ impl Selftest {
         let count = report::counted(test.checks.len(), "check");
         match test.checks.iter().filter(|check| !check.passed).count() {
             0 => show(format!("All {count} passed on {device}")),
-            failed => Err(format!("{failed} of {count} failed on {device}; do not train there").into()),
+            failed => {
+                Err(format!("{failed} of {count} failed on {device}; do not train there").into())
+            }
         }
     }
 }
 
 /// Returns a check's line of the table.
 fn row(check: &SelfTestCheck) -> String {
-    let number = |value: f64| if value == 0.0 { "0".into() } else { format!("{value:.1e}") };
+    let number = |value: f64| {
+        if value == 0.0 {
+            "0".into()
+        } else {
+            format!("{value:.1e}")
+        }
+    };
     let result = match &check.error {
         Some(error) => format!("FAILED: {error}"),
         None => if check.passed { "ok" } else { "FAILED" }.into(),
     };
-    format!("{:<52}{:>11}{:>9}  {result}", check.name, check.difference.map_or("-".into(), number), number(check.limit))
+    format!(
+        "{:<52}{:>11}{:>9}  {result}",
+        check.name,
+        check.difference.map_or("-".into(), number),
+        number(check.limit)
+    )
 }

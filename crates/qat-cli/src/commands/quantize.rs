@@ -23,10 +23,12 @@ pub struct Quantize {
     /// The model to write
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
-    /// It changes nothing: the model sees one sample at a time, so that no range depends on a batch size
+    /// It changes nothing: the model sees one sample at a time, so that no range depends on a batch
+    /// size
     #[arg(long, hide = true, value_name = "N", value_parser = at_least_one::<usize>())]
     batch_size: Option<usize>,
-    /// Quantize only up to this value. What follows it may be unsupported, and stays as it is. May be repeated
+    /// Quantize only up to this value. What follows it may be unsupported, and stays as it is. May
+    /// be repeated
     #[arg(long, value_name = "TENSOR")]
     loss_on: Vec<String>,
     #[command(flatten)]

@@ -18,7 +18,8 @@ pub struct Train {
     artifacts: PathBuf,
     #[command(flatten)]
     flags: TrainFlags,
-    /// How much each class counts: inversely to its frequency, or a number for each [default: as given to qat-gen]
+    /// How much each class counts: inversely to its frequency, or a number for each [default: as
+    /// given to qat-gen]
     #[arg(long, value_name = "balanced|LIST")]
     class_weights: Option<qat::ClassWeights>,
     #[command(flatten)]
@@ -39,15 +40,22 @@ impl Train {
         let trainer = Trainer::new(&self.artifacts, &device)?;
         let data = self.data.open(&self.artifacts)?;
         let display = progress::Display::new();
-        let mut options = self.flags.over(TrainOptions::default(), &data, display.interval())?;
+        let mut options = self
+            .flags
+            .over(TrainOptions::default(), &data, display.interval())?;
         options.class_weights = self.class_weights;
         let observe = signals::stopping(&mut options, display.into_observer());
         let outcome = trainer.fit_with(&data, &options, observe)?;
         if options.warmup_steps >= Some(outcome.steps) {
-            output::notice("the run ended within its warm-up, below the rate of --lr; lower --warmup-steps");
+            output::notice(
+                "the run ended within its warm-up, below the rate of --lr; lower --warmup-steps",
+            );
         }
         let steps = report::counted(outcome.steps as usize, "step");
-        output::result(format_args!("Trained for {steps}, with a mean loss of {:.4} in the last epoch", outcome.loss))?;
+        output::result(format_args!(
+            "Trained for {steps}, with a mean loss of {:.4} in the last epoch",
+            outcome.loss
+        ))?;
         if let Some(evaluation) = &outcome.evaluation {
             output::result(format_args!("Eval data: {}", report::scores(evaluation)))?;
         }

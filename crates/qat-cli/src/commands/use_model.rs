@@ -43,17 +43,29 @@ impl Eval {
         options.choose_loss = !self.loss.has(LOSS_FLAG);
         options.loss = Some(loss);
         let data = self.data.open(&self.path)?;
-        let device = if is_shared { self.device.open_for_ranks()? } else { self.device.open()? };
+        let device = if is_shared {
+            self.device.open_for_ranks()?
+        } else {
+            self.device.open()?
+        };
         let observe = progress::Display::new().into_observer();
         let scores = qat::evaluate_with(&self.path, &data, &device, &options, observe)?;
-        let lines = [report::scores(&scores)].into_iter().chain(report::outputs(&scores));
-        output::result(if self.json { serde_json::to_string(&scores)? } else { lines.collect::<Vec<_>>().join("\n") })
+        let lines = [report::scores(&scores)]
+            .into_iter()
+            .chain(report::outputs(&scores));
+        output::result(if self.json {
+            serde_json::to_string(&scores)?
+        } else {
+            lines.collect::<Vec<_>>().join("\n")
+        })
     }
 }
 
 /// Run a model, and write every output to an .npz file
 #[derive(Args)]
-#[command(after_help = "Example:\n  qat run trained.onnx --data inputs.npz --out outputs.npz --batch-size 64")]
+#[command(
+    after_help = "Example:\n  qat run trained.onnx --data inputs.npz --out outputs.npz --batch-size 64"
+)]
 pub struct Run {
     /// The ONNX model
     model: PathBuf,
@@ -73,10 +85,19 @@ pub struct Run {
 
 impl Run {
     pub fn run(self) -> Outcome {
-        let mut model = qat::Model::load_with(&self.model, &self.device.open()?, &self.options.options())?;
-        let outputs = model.run_to_npz(&self.data.open(&self.model)?, self.batch_size, &self.out)?;
-        let shapes: Vec<String> = outputs.iter().map(|(name, tensor)| format!("{name} {:?}", tensor.shape())).collect();
-        output::result(format_args!("Wrote {}: {}", self.out.display(), shapes.join(", ")))
+        let mut model =
+            qat::Model::load_with(&self.model, &self.device.open()?, &self.options.options())?;
+        let outputs =
+            model.run_to_npz(&self.data.open(&self.model)?, self.batch_size, &self.out)?;
+        let shapes: Vec<String> = outputs
+            .iter()
+            .map(|(name, tensor)| format!("{name} {:?}", tensor.shape()))
+            .collect();
+        output::result(format_args!(
+            "Wrote {}: {}",
+            self.out.display(),
+            shapes.join(", ")
+        ))
     }
 }
 
@@ -98,10 +119,18 @@ pub struct Report {
 
 impl Report {
     pub fn run(self) -> Outcome {
-        let out = self.out.unwrap_or_else(|| self.artifacts.join("report.html"));
+        let out = self
+            .out
+            .unwrap_or_else(|| self.artifacts.join("report.html"));
         let data = self.data.open(&self.artifacts)?;
         let device = self.device.open()?;
-        qat::report_with(&self.artifacts, &data, &out, &device, progress::Display::new().into_observer())?;
+        qat::report_with(
+            &self.artifacts,
+            &data,
+            &out,
+            &device,
+            progress::Display::new().into_observer(),
+        )?;
         output::result(format_args!("Wrote {}", out.display()))
     }
 }
@@ -116,7 +145,8 @@ pub struct Bench {
     /// Print JSON, with step_ms (the median) and first_loss
     #[arg(long)]
     json: bool,
-    /// Also list the time of each kernel and layer beside the machine's peaks, and the peak memory. For the CPU
+    /// Also list the time of each kernel and layer beside the machine's peaks, and the peak memory.
+    /// For the CPU
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
@@ -130,7 +160,10 @@ impl Bench {
         let device = self.device.open_for_ranks()?;
         let batch = self.data.open(&self.artifacts)?;
         // First, so that its peak memory is that of one run.
-        let profile = self.profile.then(|| qat::profile(&self.artifacts, &batch, &device)).transpose()?;
+        let profile = self
+            .profile
+            .then(|| qat::profile(&self.artifacts, &batch, &device))
+            .transpose()?;
         let timing = qat::benchmark(&self.artifacts, &batch, &device)?;
         if self.json {
             let mut json = serde_json::to_value(&timing)?;
@@ -142,7 +175,13 @@ impl Bench {
         if let Some(profile) = &profile {
             output::result(profile_table::show(profile))?;
         }
-        let qat::Benchmark { step_ms, first_loss, steps, batch_size, .. } = timing;
+        let qat::Benchmark {
+            step_ms,
+            first_loss,
+            steps,
+            batch_size,
+            ..
+        } = timing;
         output::result(format_args!(
             "{step_ms:.3} ms a step at batch size {batch_size}, the median of {steps} on {device}; \
              first loss {first_loss:.4}"

@@ -31,7 +31,8 @@ impl DataFlags {
         if let Some(classes) = &self.classes {
             options.classes = class_names(classes)?;
         }
-        let data = Dataset::open_for(model, &self.data, &options)?.with_observer(|text| output::notice(text));
+        let data = Dataset::open_for(model, &self.data, &options)?
+            .with_observer(|text| output::notice(text));
         for notice in data.notices() {
             output::notice(notice);
         }
@@ -44,5 +45,10 @@ fn class_names(given: &str) -> qat::Result<Vec<String>> {
     if Path::new(given).is_file() {
         return Dataset::read_class_names(given);
     }
-    Ok(given.split(',').map(str::trim).filter(|name| !name.is_empty()).map(str::to_owned).collect())
+    Ok(given
+        .split(',')
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .map(str::to_owned)
+        .collect())
 }

@@ -38,7 +38,10 @@ impl<Options: Args> Given<Options> {
 
 impl<Options> FromArgMatches for Given<Options> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self { matches: matches.clone(), options: PhantomData })
+        Ok(Self {
+            matches: matches.clone(),
+            options: PhantomData,
+        })
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -51,7 +54,9 @@ impl<Options: Args> Args for Given<Options> {
     fn augment_args(command: Command) -> Command {
         // The struct's doc comment must not become the command's.
         let about = command.get_about().cloned();
-        Options::augment_args(command).about(about.unwrap_or_default()).long_about(None)
+        Options::augment_args(command)
+            .about(about.unwrap_or_default())
+            .long_about(None)
     }
 
     fn augment_args_for_update(command: Command) -> Command {

@@ -24,7 +24,12 @@ impl TrainFlags {
     /// Returns the command's `defaults` with the given flags, and opens the eval data like `data`.
     ///
     /// `shown_every` is how often the progress of the steps is shown.
-    pub fn over(self, defaults: TrainOptions, data: &Dataset, shown_every: Duration) -> qat::Result<TrainOptions> {
+    pub fn over(
+        self,
+        defaults: TrainOptions,
+        data: &Dataset,
+        shown_every: Duration,
+    ) -> qat::Result<TrainOptions> {
         let mut options = self.given.over(defaults);
         if self.given.has("epochs") {
             options.steps = None;
@@ -36,7 +41,11 @@ impl TrainFlags {
         }
         // A metrics file is followed while it grows.
         let is_followed = options.metrics_file.is_some();
-        options.report_interval = if is_followed { shown_every.min(options.report_interval) } else { shown_every };
+        options.report_interval = if is_followed {
+            shown_every.min(options.report_interval)
+        } else {
+            shown_every
+        };
         Ok(options)
     }
 }

@@ -81,8 +81,15 @@ impl Dataset {
 
     /// Wraps arrays that a program has made.
     pub fn from_arrays(arrays: Vec<(String, Tensor)>) -> Self {
-        let arrays = arrays.into_iter().map(|(name, tensor)| NamedArray::new(&name, Ok(Array::Loaded(tensor))));
-        Self::new("the data", DataKind::Arrays, Found::new(Arrays::in_memory(arrays.collect())), DataOptions::default())
+        let arrays = arrays
+            .into_iter()
+            .map(|(name, tensor)| NamedArray::new(&name, Ok(Array::Loaded(tensor))));
+        Self::new(
+            "the data",
+            DataKind::Arrays,
+            Found::new(Arrays::in_memory(arrays.collect())),
+            DataOptions::default(),
+        )
     }
 
     /// Whether it holds texts for a tokenizer.
@@ -97,36 +104,59 @@ impl Dataset {
 
     /// Whether its labels may rest on a guess, which [`Dataset::label_guess`] then describes.
     pub fn may_guess_labels(&self) -> bool {
-        self.found.answer_columns.as_ref().is_some_and(|columns| columns.may_be_features)
+        self.found
+            .answer_columns
+            .as_ref()
+            .is_some_and(|columns| columns.may_be_features)
     }
 
     /// Returns the column that is taken for the labels beside these inputs, if only its values
     /// suggest that.
     pub fn label_guess(&self, inputs: &[ValueInfo]) -> Option<LabelGuess> {
-        self.reading(|reading| self.found.contents.label_guess(&self.without_derived(inputs), reading))
+        self.reading(|reading| {
+            self.found
+                .contents
+                .label_guess(&self.without_derived(inputs), reading)
+        })
     }
 
     /// Returns the data without its [`labels`](Dataset::labels) and classes, for a job that does
     /// not train on them.
     pub fn ignoring_labels(&self) -> Self {
-        Self { ignores_labels: true, ..self.clone() }
+        Self {
+            ignores_labels: true,
+            ..self.clone()
+        }
     }
 
     /// Sets a callback that learns how the data is prepared for a model, once that is known.
     pub fn with_observer(self, hear: Box<dyn Fn(&str) + Send + Sync>) -> Self {
-        Self { observer: Some(Arc::new(NoticeListener { hear, told: Mutex::default() })), ..self }
+        Self {
+            observer: Some(Arc::new(NoticeListener {
+                hear,
+                told: Mutex::default(),
+            })),
+            ..self
+        }
     }
 
     /// Returns the data for a language model if `predicts`, whose labels a text then holds. It
     /// changes the count, so it comes before any split.
     pub fn predicting_next_token(&self, predicts: bool) -> Self {
-        Self { predicts_next_token: self.predicts_next_token || predicts, ..self.clone() }
+        Self {
+            predicts_next_token: self.predicts_next_token || predicts,
+            ..self.clone()
+        }
     }
 
     /// Returns the data for outputs that will be joined: every batch of text is as long as the
     /// longest sample. A causal model does not see the padding after a text.
     pub fn padded_alike(&self, is_causal: bool) -> Self {
-        Self { pads_alike: true, is_causal, ..self.clone() }
+        Self {
+            pads_alike: true,
+            is_causal,
+            ..self.clone()
+        }
     }
 
     /// Returns the path that was named, and the files that were read with it, but for images.
@@ -147,9 +177,15 @@ impl Dataset {
 
     /// Returns these of its samples, in the file's order.
     pub fn subset(&self, rows: &[usize]) -> Self {
-        let mut rows: Vec<usize> = rows.iter().map(|&row| self.rows.as_ref().map_or(row, |own| own[row])).collect();
+        let mut rows: Vec<usize> = rows
+            .iter()
+            .map(|&row| self.rows.as_ref().map_or(row, |own| own[row]))
+            .collect();
         rows.sort_unstable();
-        Self { rows: Some(rows.into()), ..self.clone() }
+        Self {
+            rows: Some(rows.into()),
+            ..self.clone()
+        }
     }
 
     /// Returns at most `limit` of its `count` samples, and the same ones each time.
@@ -160,8 +196,14 @@ impl Dataset {
 
     /// Gives a notice to its observer, unless that has heard it before.
     pub fn tell(&self, text: String) {
-        let Some(observer) = &self.observer else { return };
-        let is_new = observer.told.lock().unwrap_or_else(PoisonError::into_inner).insert(text.clone());
+        let Some(observer) = &self.observer else {
+            return;
+        };
+        let is_new = observer
+            .told
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(text.clone());
         if is_new {
             (observer.hear)(&format!("{}: {text}", self.origin));
         }
@@ -181,14 +223,20 @@ impl Dataset {
 
     /// Leaves out the inputs that the data lacks and that follow from others.
     fn without_derived(&self, inputs: &[ValueInfo]) -> Vec<ValueInfo> {
-        let is_read = |input: &&ValueInfo| !is_derivable(input) || self.found.contents.named(&input.name).is_some();
+        let is_read = |input: &&ValueInfo| {
+            !is_derivable(input) || self.found.contents.named(&input.name).is_some()
+        };
         inputs.iter().filter(is_read).cloned().collect()
     }
 
     /// Returns `labels` or `target`, if it has those beside the model's own inputs, even ones that
     /// cannot be read. Their names start with `prefix`.
     pub fn answers(&self, inputs: &[ValueInfo], prefix: &str) -> Option<&'static str> {
-        self.reading(|reading| self.found.contents.answers(&self.without_derived(inputs), prefix, reading))
+        self.reading(|reading| {
+            self.found
+                .contents
+                .answers(&self.without_derived(inputs), prefix, reading)
+        })
     }
 
     /// Finds an array for each input, and ignores the rest. Checks rank, every fixed size but the
@@ -208,9 +256,16 @@ impl Dataset {
     /// Returns samples for `inputs`, with a column for each of `read`. The others are derived.
     fn samples_of(&self, read: &[ValueInfo], inputs: &[ValueInfo]) -> Result<Samples> {
         let columns = self.reading(|reading| self.found.contents.columns(read, reading));
-        let columns = columns.with_context(|| self.origin.clone()).with_kind(ErrorKind::InvalidData)?;
+        let columns = columns
+            .with_context(|| self.origin.clone())
+            .with_kind(ErrorKind::InvalidData)?;
         let named = read.iter().map(|input| input.name.clone()).zip(columns);
-        Ok(Samples::new(self.origin.clone(), named.collect(), inputs, self.rows.clone()))
+        Ok(Samples::new(
+            self.origin.clone(),
+            named.collect(),
+            inputs,
+            self.rows.clone(),
+        ))
     }
 
     /// Returns its class labels in whatever shape they have, if it has any that can be read.
@@ -218,7 +273,10 @@ impl Dataset {
         if self.ignores_labels {
             return None;
         }
-        let labels = ValueInfo { shape: None, ..ValueInfo::new(LABELS, DType::Int64, []) };
+        let labels = ValueInfo {
+            shape: None,
+            ..ValueInfo::new(LABELS, DType::Int64, [])
+        };
         let all = self.select(&[inputs, &[labels]].concat()).ok()?;
         all.count().is_ok().then(|| all.only(LABELS))
     }
@@ -234,7 +292,9 @@ impl Dataset {
 
     /// Returns a weight for each of these samples of it, if it has a `sample_weight`.
     pub fn sample_weights(&self, samples: &Samples) -> Result<Option<Vec<f32>>> {
-        let Some(array) = self.array(SAMPLE_WEIGHT)? else { return Ok(None) };
+        let Some(array) = self.array(SAMPLE_WEIGHT)? else {
+            return Ok(None);
+        };
         let count = samples.count()?;
         let whole = samples.count_in_file()?;
         let weights = checked_weights(&array, whole).with_context(|| self.origin.clone())?;
@@ -242,6 +302,10 @@ impl Dataset {
             weights.iter().any(|&weight| weight > 0.0),
             ErrorKind::InvalidData.error(format!("{}: every '{SAMPLE_WEIGHT}' is 0", self.origin))
         );
-        Ok(Some((0..count).map(|row| weights[samples.row_in_file(row)]).collect()))
+        Ok(Some(
+            (0..count)
+                .map(|row| weights[samples.row_in_file(row)])
+                .collect(),
+        ))
     }
 }

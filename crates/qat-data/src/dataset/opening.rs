@@ -25,13 +25,24 @@ impl Dataset {
     /// only when [`Dataset::select`] asks for them.
     pub fn open_with(path: &Path, options: &DataOptions) -> Result<Self> {
         let data = Self::open_for(path, options, &ModelConfig::default())?;
-        Ok(Self { knows_model: false, ..data })
+        Ok(Self {
+            knows_model: false,
+            ..data
+        })
     }
 
     /// Like [`Dataset::open_with`], but what the model says about its data completes the options.
     pub fn open_for(path: &Path, given: &DataOptions, config: &ModelConfig) -> Result<Self> {
         let none = ModelConfig::default();
-        let data = Self::read(path, given, if given.use_model_config { config } else { &none })?;
+        let data = Self::read(
+            path,
+            given,
+            if given.use_model_config {
+                config
+            } else {
+                &none
+            },
+        )?;
         data.check_options_apply()?;
         Ok(data)
     }
@@ -40,7 +51,11 @@ impl Dataset {
     /// classes even if some are missing there.
     pub fn open_alike(&self, path: &Path) -> Result<Self> {
         let other = Self::read(path, &self.given, &self.model_config())?;
-        Ok(Self { observer: self.observer.clone(), knows_model: self.knows_model, ..other })
+        Ok(Self {
+            observer: self.observer.clone(),
+            knows_model: self.knows_model,
+            ..other
+        })
     }
 
     /// Reads the data again for a model, if it was opened without one. `config` is called only
@@ -48,7 +63,9 @@ impl Dataset {
     pub fn for_model(&self, config: impl FnOnce() -> Result<ModelConfig>) -> Result<Self> {
         let needs_none = self.kind == DataKind::Arrays && !self.found.has_byte_arrays;
         let is_settled = self.knows_model || needs_none || !self.given.use_model_config;
-        let Some(path) = self.files().first() else { return Ok(self.clone()) };
+        let Some(path) = self.files().first() else {
+            return Ok(self.clone());
+        };
         if is_settled || self.rows.is_some() || !(path.is_file() || path.is_dir()) {
             return Ok(self.clone());
         }
@@ -57,25 +74,35 @@ impl Dataset {
             return Ok(self.clone());
         }
         let again = Self::read(path, &self.given, &config)?;
-        Ok(Self { observer: self.observer.clone(), ..again }.predicting_next_token(self.predicts_next_token))
+        Ok(Self {
+            observer: self.observer.clone(),
+            ..again
+        }
+        .predicting_next_token(self.predicts_next_token))
     }
 
     /// Returns the data as it is read for scoring a model that trains on `training`.
     pub fn matched_to(&self, training: &Self) -> Result<Self> {
         let matched = self.for_model(|| Ok(training.model_config()))?;
-        Ok(Self { ignores_labels: training.ignores_labels && matched.classes().is_some(), ..matched })
+        Ok(Self {
+            ignores_labels: training.ignores_labels && matched.classes().is_some(),
+            ..matched
+        })
     }
 
     fn read(path: &Path, given: &DataOptions, config: &ModelConfig) -> Result<Self> {
         let origin = path.display().to_string();
-        let is_same_kind =
-            |stored: &&Preprocessing| formats::kind_of(path, given).is_ok_and(|kind| kind == stored.kind);
+        let is_same_kind = |stored: &&Preprocessing| {
+            formats::kind_of(path, given).is_ok_and(|kind| kind == stored.kind)
+        };
         let stored = config.preprocessing.as_ref().filter(is_same_kind);
         // Starting afresh is how a folder's stored switches are turned off.
         let restates_reading = given.pixel_range.is_some() || given.tokenizer.is_some();
         let starts_afresh = config.is_from_checkpoint && restates_reading;
         let options = match stored {
-            Some(stored) if !starts_afresh && !stored.is_replaced_by(given) => stored.complete(given, path),
+            Some(stored) if !starts_afresh && !stored.is_replaced_by(given) => {
+                stored.complete(given, path)
+            }
             _ => given.clone(),
         };
         if options.tokenizer.is_none() && stored.is_some_and(|stored| stored.has_tokenizer) {
@@ -88,27 +115,43 @@ impl Dataset {
         let config = if !options.use_model_config {
             config.clone().without_files()
         } else if let Some(tokenizer) = &given.tokenizer {
-            config.clone().completed_by(&ModelConfig::beside(tokenizer)?)
+            config
+                .clone()
+                .completed_by(&ModelConfig::beside(tokenizer)?)
         } else {
             config.clone()
         };
-        let request = Request { given, options: &options, config: &config, stored };
-        let (kind, mut found) =
-            formats::read(path, &request).with_context(|| origin.clone()).with_kind(ErrorKind::InvalidData)?;
+        let request = Request {
+            given,
+            options: &options,
+            config: &config,
+            stored,
+        };
+        let (kind, mut found) = formats::read(path, &request)
+            .with_context(|| origin.clone())
+            .with_kind(ErrorKind::InvalidData)?;
         found.files.insert(0, path.to_owned());
         found.notices.extend(class_order_notice(&found));
         for notice in &mut found.notices {
             *notice = format!("{origin}: {notice}");
         }
         let data = Self::new(&origin, kind, found, options);
-        Ok(Self { given: Arc::new(given.clone()), config: Arc::new(config), knows_model: true, ..data })
+        Ok(Self {
+            given: Arc::new(given.clone()),
+            config: Arc::new(config),
+            knows_model: true,
+            ..data
+        })
     }
 
     /// Refuses an option that is for another kind of data, and so would do nothing.
     fn check_options_apply(&self) -> Result<()> {
         let given = &self.given;
         let refuse = |option: &str, kind: &str| {
-            let message = format!("{}: {option} is for {kind}, and this data has none", self.origin);
+            let message = format!(
+                "{}: {option} is for {kind}, and this data has none",
+                self.origin
+            );
             Err(ErrorKind::InvalidOption.error(message))
         };
         let image_option = match self.kind {
@@ -135,12 +178,16 @@ impl Dataset {
 
     /// Returns how the data is read, for later commands, or `None` if that needed no settings.
     pub fn preprocessing(&self) -> Option<Preprocessing> {
-        let has_settings =
-            self.kind == DataKind::Table || self.options.image_option().is_some() || self.classes().is_some();
+        let has_settings = self.kind == DataKind::Table
+            || self.options.image_option().is_some()
+            || self.classes().is_some();
         if !has_settings {
             return None;
         }
-        let classes = self.classes().cloned().or_else(|| self.config.stored_classes());
+        let classes = self
+            .classes()
+            .cloned()
+            .or_else(|| self.config.stored_classes());
         let mut preprocessing = Preprocessing::new(self.kind, &self.options, classes.as_ref());
         preprocessing.column_order = self.found.column_order.clone();
         preprocessing.answer_columns = self.found.answer_columns.clone();
@@ -167,5 +214,8 @@ fn class_order_notice(found: &Found) -> Option<String> {
         ClassSource::Config => "as in config.json",
         ClassSource::Given | ClassSource::Stored => return None,
     };
-    Some(format!("its classes, from 0 on and {order}, are {}", listed(names)))
+    Some(format!(
+        "its classes, from 0 on and {order}, are {}",
+        listed(names)
+    ))
 }

@@ -22,20 +22,25 @@ use crate::preprocessing::DataKind;
 use crate::request::Request;
 
 /// What to say of data in no known format.
-const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a folder \
-     of images or .npy files";
+const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a \
+         folder of images or .npy files";
 /// What to say of a pickle.
-const PICKLED: &str = "it is a Python pickle, which could run any code and is never loaded; save its arrays with \
-     numpy.savez";
+const PICKLED: &str = "it is a Python pickle, which could run any code and is never loaded; save its arrays \
+         with numpy.savez";
 /// The first bytes of a gzip file.
 const GZIP: &[u8] = &[0x1f, 0x8b];
 
 /// Tells the kind of a file that starts with these bytes. Tables are told by their extension, and
 /// the other files by their content.
 fn kind_of_file(path: &Path, start: &[u8]) -> DataKind {
-    if has_extension(path, &["csv", "tsv"]) || has_extension(path, &JSON_LINES) || is_plain_text(path) {
+    if has_extension(path, &["csv", "tsv"])
+        || has_extension(path, &JSON_LINES)
+        || is_plain_text(path)
+    {
         DataKind::Table
-    } else if !safetensors::recognizes(start) && (start.starts_with(GZIP) || start.starts_with(&[0, 0])) {
+    } else if !safetensors::recognizes(start)
+        && (start.starts_with(GZIP) || start.starts_with(&[0, 0]))
+    {
         DataKind::Images
     } else {
         DataKind::Arrays
@@ -45,7 +50,11 @@ fn kind_of_file(path: &Path, start: &[u8]) -> DataKind {
 /// Tells the kind of the data at a path. It reads nothing from a pipe.
 pub fn kind_of(path: &Path, options: &DataOptions) -> Result<DataKind> {
     if path.is_dir() {
-        return Ok(if array_files(path)?.is_empty() { DataKind::Images } else { DataKind::Arrays });
+        return Ok(if array_files(path)?.is_empty() {
+            DataKind::Images
+        } else {
+            DataKind::Arrays
+        });
     }
     if path.is_file() {
         let (mut file, _) = open(path, options)?;
@@ -65,9 +74,13 @@ pub fn read(path: &Path, request: &Request) -> Result<(DataKind, Found)> {
     let found = match (kind, file.fill_buf()?) {
         (_, []) => bail!("the file is empty; {ADVICE}"),
         #[cfg(feature = "text")]
-        (DataKind::Table, _) if options.tokenizer.is_some() => crate::text::read(path, file, request)?,
+        (DataKind::Table, _) if options.tokenizer.is_some() => {
+            crate::text::read(path, file, request)?
+        }
         #[cfg(not(feature = "text"))]
-        (DataKind::Table, _) if options.tokenizer.is_some() => bail!("reading it needs the feature 'text'"),
+        (DataKind::Table, _) if options.tokenizer.is_some() => {
+            bail!("reading it needs the feature 'text'")
+        }
         #[cfg(feature = "tables")]
         (DataKind::Table, _) => crate::table::read(path, file, request)?,
         #[cfg(not(feature = "tables"))]
@@ -80,13 +93,19 @@ pub fn read(path: &Path, request: &Request) -> Result<(DataKind, Found)> {
         (_, [b'P', b'K', 3 | 5, ..]) => Arrays::found(npz::read(file, region)?),
         #[cfg(not(feature = "npz"))]
         (_, [b'P', b'K', 3 | 5, ..]) => bail!("reading it needs the feature 'npz'"),
-        (_, start) if safetensors::recognizes(start) => Arrays::found(safetensors::read(file, region)?),
-        (_, start) if start.starts_with(npy::MAGIC) => {
-            Arrays::found(vec![NamedArray::new("arr_0", Ok(npy::read(&mut file, region)?))])
+        (_, start) if safetensors::recognizes(start) => {
+            Arrays::found(safetensors::read(file, region)?)
         }
+        (_, start) if start.starts_with(npy::MAGIC) => Arrays::found(vec![NamedArray::new(
+            "arr_0",
+            Ok(npy::read(&mut file, region)?),
+        )]),
         (_, [0x80, 2..=5, ..]) => bail!(PICKLED),
         (_, start) => {
-            bail!("its format is unknown (it starts with \"{}\"); {ADVICE}", start[..start.len().min(8)].escape_ascii())
+            bail!(
+                "its format is unknown (it starts with \"{}\"); {ADVICE}",
+                start[..start.len().min(8)].escape_ascii()
+            )
         }
     };
     Ok((kind, found))
@@ -96,7 +115,11 @@ pub fn read(path: &Path, request: &Request) -> Result<(DataKind, Found)> {
 /// handle of its own, as a clone would share the reader's position.
 fn open(path: &Path, options: &DataOptions) -> Result<(BufReader<File>, Option<FileRegion>)> {
     let open = || File::open(path).context("cannot open the data file");
-    let region = if path.is_file() { FileRegion::whole(open()?, options.most_loaded_bytes) } else { None };
+    let region = if path.is_file() {
+        FileRegion::whole(open()?, options.most_loaded_bytes)
+    } else {
+        None
+    };
     Ok((BufReader::new(open()?), region))
 }
 
@@ -112,13 +135,15 @@ fn read_folder(folder: &Path, request: &Request) -> Result<(DataKind, Found)> {
     #[cfg(feature = "images")]
     let images = crate::images::read_folder(folder, request);
     #[cfg(not(feature = "images"))]
-    let images: Result<Option<Found>> =
-        Err(anyhow::anyhow!("the folder holds no .npy file, and images need the feature 'images'"));
+    let images: Result<Option<Found>> = Err(anyhow::anyhow!(
+        "the folder holds no .npy file, and images need the feature 'images'"
+    ));
     let files = array_files(folder)?;
     match (files.first(), images) {
         (None, images) => {
-            let found =
-                images?.with_context(|| format!("the folder holds no .npy file, and no JPEG or PNG image; {ADVICE}"));
+            let found = images?.with_context(|| {
+                format!("the folder holds no .npy file, and no JPEG or PNG image; {ADVICE}")
+            });
             Ok((DataKind::Images, found?))
         }
         // An image beside arrays is a preview, but folders of them may be the data.
@@ -130,15 +155,28 @@ fn read_folder(folder: &Path, request: &Request) -> Result<(DataKind, Found)> {
             )
         }
         _ => {
-            let arrays = files.iter().map(|path| array_in_file(path, request.options)).collect();
-            Ok((DataKind::Arrays, Found { files, ..Arrays::found(arrays) }))
+            let arrays = files
+                .iter()
+                .map(|path| array_in_file(path, request.options))
+                .collect();
+            Ok((
+                DataKind::Arrays,
+                Found {
+                    files,
+                    ..Arrays::found(arrays)
+                },
+            ))
         }
     }
 }
 
 /// Returns the array of an `.npy` file, under the file's name.
 fn array_in_file(path: &Path, options: &DataOptions) -> NamedArray {
-    let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let name = path
+        .file_stem()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned();
     let may_hold_pixels = File::open(path).is_ok_and(|mut file| npy::promises_pixels(&mut file));
     let path = path.to_owned();
     let options = options.clone();

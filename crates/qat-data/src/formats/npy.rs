@@ -33,22 +33,45 @@ const TYPES: [(&str, DType); 12] = [
 /// Reads an array. `region` is where the same bytes lie uncompressed, if they do.
 pub fn read(reader: &mut impl Read, region: Option<FileRegion>) -> Result<Array> {
     let (header, header_bytes) = read_header(reader)?;
-    let malformed = || format!("its header, {:?}, is not one that numpy writes; {DAMAGED}", header.trim_end());
+    let malformed = || {
+        format!(
+            "its header, {:?}, is not one that numpy writes; {DAMAGED}",
+            header.trim_end()
+        )
+    };
     let (dtype, big_endian) = parse_type(field(&header, "descr").with_context(malformed)?)?;
-    let shape = field(&header, "shape").and_then(parse_shape).with_context(malformed)?;
-    let column_major = field(&header, "fortran_order").and_then(parse_bool).with_context(malformed)?;
+    let shape = field(&header, "shape")
+        .and_then(parse_shape)
+        .with_context(malformed)?;
+    let column_major = field(&header, "fortran_order")
+        .and_then(parse_bool)
+        .with_context(malformed)?;
     if column_major && shape.len() > 1 {
-        return Ok(Array::Loaded(from_column_major(&read_tensor(reader, dtype, &shape, big_endian)?)));
+        return Ok(Array::Loaded(from_column_major(&read_tensor(
+            reader, dtype, &shape, big_endian,
+        )?)));
     }
-    Array::read(reader, ArrayLayout { dtype, shape, big_endian }, region.map(|region| region.after(header_bytes)))
+    Array::read(
+        reader,
+        ArrayLayout {
+            dtype,
+            shape,
+            big_endian,
+        },
+        region.map(|region| region.after(header_bytes)),
+    )
 }
 
 /// Reads only the header, and tells whether the array [`may_hold_pixels`].
 pub fn promises_pixels(reader: &mut impl Read) -> bool {
-    let Ok((header, _)) = read_header(reader) else { return false };
+    let Ok((header, _)) = read_header(reader) else {
+        return false;
+    };
     let dtype = field(&header, "descr").and_then(|text| parse_type(text).ok());
     let shape = field(&header, "shape").and_then(parse_shape);
-    dtype.zip(shape).is_some_and(|((dtype, _), shape)| may_hold_pixels(dtype, &shape))
+    dtype
+        .zip(shape)
+        .is_some_and(|((dtype, _), shape)| may_hold_pixels(dtype, &shape))
 }
 
 /// Returns the header's text, and how many bytes come before the elements.
@@ -67,21 +90,35 @@ fn read_header(reader: &mut impl Read) -> Result<(String, u64)> {
     };
     fill(&mut length[..width])?;
     let length = u32::from_le_bytes(length) as usize;
-    ensure!(length <= MAX_HEADER_BYTES, "its header claims {length} bytes; {DAMAGED}");
+    ensure!(
+        length <= MAX_HEADER_BYTES,
+        "its header claims {length} bytes; {DAMAGED}"
+    );
     let mut header = vec![0; length];
     fill(&mut header)?;
-    Ok((String::from_utf8_lossy(&header).into_owned(), (start.len() + width + length) as u64))
+    Ok((
+        String::from_utf8_lossy(&header).into_owned(),
+        (start.len() + width + length) as u64,
+    ))
 }
 
 /// Returns the header from the start of this key's value.
 fn field<'a>(header: &'a str, key: &str) -> Option<&'a str> {
     let (_, rest) = header.split_once(key)?;
-    Some(rest.strip_prefix(['\'', '"'])?.trim_start().strip_prefix(':')?.trim_start())
+    Some(
+        rest.strip_prefix(['\'', '"'])?
+            .trim_start()
+            .strip_prefix(':')?
+            .trim_start(),
+    )
 }
 
 /// Returns the element type, and whether it is big-endian.
 fn parse_type(text: &str) -> Result<(DType, bool)> {
-    let Some(descr) = text.strip_prefix(['\'', '"']).and_then(|rest| rest.split(['\'', '"']).next()) else {
+    let Some(descr) = text
+        .strip_prefix(['\'', '"'])
+        .and_then(|rest| rest.split(['\'', '"']).next())
+    else {
         bail!(
             "it is a structured array, but plain numbers are needed; save each field as an array \
              of its own"
@@ -105,11 +142,19 @@ fn parse_type(text: &str) -> Result<(DType, bool)> {
 fn parse_shape(text: &str) -> Option<Vec<usize>> {
     let (sizes, _) = text.strip_prefix('(')?.split_once(')')?;
     // Python 2 wrote `3L`.
-    sizes.trim().split_terminator(',').map(|size| size.trim().trim_end_matches('L').parse().ok()).collect()
+    sizes
+        .trim()
+        .split_terminator(',')
+        .map(|size| size.trim().trim_end_matches('L').parse().ok())
+        .collect()
 }
 
 fn parse_bool(text: &str) -> Option<bool> {
-    if text.starts_with("True") { Some(true) } else { text.starts_with("False").then_some(false) }
+    if text.starts_with("True") {
+        Some(true)
+    } else {
+        text.starts_with("False").then_some(false)
+    }
 }
 
 /// Rearranges elements that were stored in Fortran's order.
@@ -131,10 +176,18 @@ fn from_column_major(stored: &Tensor) -> Tensor {
 /// Writes a tensor as an `.npy` file. Types that numpy lacks are widened.
 pub fn write(writer: &mut impl Write, tensor: &Tensor) -> Result<()> {
     let dtype = tensor.dtype().widened();
-    let (code, _) = TYPES.iter().find(|row| row.1 == dtype).with_context(|| format!("numpy has no {dtype}"))?;
+    let (code, _) = TYPES
+        .iter()
+        .find(|row| row.1 == dtype)
+        .with_context(|| format!("numpy has no {dtype}"))?;
     let order = if dtype.bits() == 8 { '|' } else { '<' };
-    let sizes: String = tensor.shape().iter().map(|size| format!("{size},")).collect();
-    let mut header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
+    let sizes: String = tensor
+        .shape()
+        .iter()
+        .map(|size| format!("{size},"))
+        .collect();
+    let mut header =
+        format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
     // The format pads with spaces and a newline, so that the elements start at a multiple of 64
     // bytes.
     let unpadded = MAGIC.len() + 4 + header.len() + 1;
@@ -150,16 +203,41 @@ mod tests {
     use super::*;
 
     fn parse(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Result<Tensor> {
-        let header = format!("{{'descr': {descr}, 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
-        read(&mut &*[MAGIC, &[2, 0], &(header.len() as u32).to_le_bytes(), header.as_bytes(), data].concat(), None)?
-            .load()
+        let header =
+            format!("{{'descr': {descr}, 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
+        read(
+            &mut &*[
+                MAGIC,
+                &[2, 0],
+                &(header.len() as u32).to_le_bytes(),
+                header.as_bytes(),
+                data,
+            ]
+            .concat(),
+            None,
+        )?
+        .load()
     }
 
     #[test]
     fn big_endian_and_column_major_arrays_are_rearranged() {
-        assert_eq!(*parse("'>i2'", "False", "(2L,)", &[1, 0, 0xff, 0xfe]).unwrap().to_i64(), [256, -2]);
-        assert_eq!(parse("'>f4'", "True", "()", &1.5f32.to_be_bytes()).unwrap(), Tensor::scalar(1.5));
-        let tensor = parse("'|u1'", "True", "(2, 3, 2)", &[0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11]).unwrap();
+        assert_eq!(
+            *parse("'>i2'", "False", "(2L,)", &[1, 0, 0xff, 0xfe])
+                .unwrap()
+                .to_i64(),
+            [256, -2]
+        );
+        assert_eq!(
+            parse("'>f4'", "True", "()", &1.5f32.to_be_bytes()).unwrap(),
+            Tensor::scalar(1.5)
+        );
+        let tensor = parse(
+            "'|u1'",
+            "True",
+            "(2, 3, 2)",
+            &[0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11],
+        )
+        .unwrap();
         assert!(tensor.shape() == [2, 3, 2] && tensor.bytes().iter().copied().eq(0..12));
         assert!(parse("'<f8'", "True", "(3, 0)", &[]).unwrap().is_empty());
     }

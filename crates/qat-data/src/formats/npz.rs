@@ -16,36 +16,63 @@ use crate::payload::DAMAGED;
 const LARGE_ELEMENTS: usize = 1 << 28;
 
 /// Lists the arrays of an archive. Each is unpacked when it is first asked for.
-pub(super) fn read(file: impl Read + Seek + Send + 'static, whole: Option<FileRegion>) -> Result<Vec<NamedArray>> {
-    let mut archive = ZipArchive::new(file).with_context(|| format!("cannot read it as .npz; {DAMAGED}"))?;
+pub(super) fn read(
+    file: impl Read + Seek + Send + 'static,
+    whole: Option<FileRegion>,
+) -> Result<Vec<NamedArray>> {
+    let mut archive =
+        ZipArchive::new(file).with_context(|| format!("cannot read it as .npz; {DAMAGED}"))?;
     let mut entries = Vec::new();
     for index in 0..archive.len() {
-        let Some(Ok(entry)) = archive.name_for_index(index) else { continue };
+        let Some(Ok(entry)) = archive.name_for_index(index) else {
+            continue;
+        };
         ensure!(!entry.ends_with("/data.pkl"), PICKLED);
         let name = array_name(entry.strip_suffix(".npy").unwrap_or(&entry));
-        let may_hold_pixels = archive.by_index(index).is_ok_and(|mut entry| npy::promises_pixels(&mut entry));
+        let may_hold_pixels = archive
+            .by_index(index)
+            .is_ok_and(|mut entry| npy::promises_pixels(&mut entry));
         entries.push((index, name, may_hold_pixels));
     }
     let archive = Arc::new(Mutex::new(archive));
     let named = |(index, name, may_hold_pixels): (usize, String, bool)| {
         let archive = archive.clone();
         let whole = whole.clone();
-        let load = move || unpack(&mut archive.lock().unwrap_or_else(PoisonError::into_inner), index, whole);
+        let load = move || {
+            unpack(
+                &mut archive.lock().unwrap_or_else(PoisonError::into_inner),
+                index,
+                whole,
+            )
+        };
         NamedArray::lazy(&name, may_hold_pixels, load)
     };
     Ok(entries.into_iter().map(named).collect())
 }
 
 /// Reads one array. A large one that is not compressed stays on disk.
-fn unpack(archive: &mut ZipArchive<impl Read + Seek>, index: usize, whole: Option<FileRegion>) -> Result<Array> {
-    let mut entry =
-        archive.by_index(index).context("cannot unpack it; save it with numpy.savez or savez_compressed")?;
-    let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
-    let region = whole.zip(start).and_then(|(whole, start)| whole.part(start, entry.size()));
+fn unpack(
+    archive: &mut ZipArchive<impl Read + Seek>,
+    index: usize,
+    whole: Option<FileRegion>,
+) -> Result<Array> {
+    let mut entry = archive
+        .by_index(index)
+        .context("cannot unpack it; save it with numpy.savez or savez_compressed")?;
+    let start = entry
+        .data_start()
+        .filter(|_| entry.compression() == CompressionMethod::Stored);
+    let region = whole
+        .zip(start)
+        .and_then(|(whole, start)| whole.part(start, entry.size()));
     let array = npy::read(&mut entry, region)?;
     if matches!(array, Array::OnDisk(..)) {
         // Reaching the end verifies the checksum.
-        io::copy(&mut io::BufReader::with_capacity(1 << 20, entry), &mut io::sink()).context(DAMAGED)?;
+        io::copy(
+            &mut io::BufReader::with_capacity(1 << 20, entry),
+            &mut io::sink(),
+        )
+        .context(DAMAGED)?;
     }
     Ok(array)
 }
@@ -63,7 +90,10 @@ fn entry_name(array: &str) -> String {
             entry.push(character);
         }
     }
-    let parts: Vec<&str> = entry.split('/').map(|part| if part == ".." { "%2E%2E" } else { part }).collect();
+    let parts: Vec<&str> = entry
+        .split('/')
+        .map(|part| if part == ".." { "%2E%2E" } else { part })
+        .collect();
     parts.join("/")
 }
 
@@ -72,12 +102,19 @@ fn array_name(entry: &str) -> String {
     let mut pieces = entry.split('%');
     let mut decoded = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        match piece.get(..2).and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+        match piece
+            .get(..2)
+            .and_then(|digits| u8::from_str_radix(digits, 16).ok())
+        {
             Some(code) => decoded += &format!("{}{}", char::from(code), &piece[2..]),
             None => decoded += &format!("%{piece}"),
         }
     }
-    if entry_name(&decoded) == entry { decoded } else { entry.to_owned() }
+    if entry_name(&decoded) == entry {
+        decoded
+    } else {
+        entry.to_owned()
+    }
 }
 
 /// Writes an uncompressed `.npz` with the arrays in this order. The same arrays give the same
@@ -91,7 +128,9 @@ pub fn write_npz(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> Resu
     for (name, tensor) in arrays {
         let failed = || format!("cannot write the array '{name}'");
         let options = options.large_file(tensor.len() >= LARGE_ELEMENTS);
-        archive.start_file(format!("{}.npy", entry_name(name)), options).with_context(failed)?;
+        archive
+            .start_file(format!("{}.npy", entry_name(name)), options)
+            .with_context(failed)?;
         npy::write(&mut archive, tensor).with_context(failed)?;
     }
     Ok(archive.finish()?.flush()?)

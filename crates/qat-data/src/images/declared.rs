@@ -29,9 +29,18 @@ impl DeclaredImage {
             [None, height, width] => (3, false, [height, width]),
             [height, width] => (1, false, [height, width]),
             [_] => (1, false, [None; 2]),
-            _ => bail!("the input '{}', of shape {}, is no image with 1 or 3 channels", input.name, input.show_shape()),
+            _ => bail!(
+                "the input '{}', of shape {}, is no image with 1 or 3 channels",
+                input.name,
+                input.show_shape()
+            ),
         };
-        Ok(Self { sizes, sides, channels, channels_last })
+        Ok(Self {
+            sizes,
+            sides,
+            channels,
+            channels_last,
+        })
     }
 
     /// Returns the height and the width, with those of `fallback` where they are not fixed.
@@ -55,7 +64,10 @@ impl DeclaredImage {
 
     /// Whether a sample's shape has every size that is fixed.
     pub fn accepts(&self, shape: &[usize]) -> bool {
-        self.sizes.iter().zip(shape).all(|(fixed, size)| fixed.is_none_or(|fixed| fixed == *size))
+        self.sizes
+            .iter()
+            .zip(shape)
+            .all(|(fixed, size)| fixed.is_none_or(|fixed| fixed == *size))
     }
 }
 

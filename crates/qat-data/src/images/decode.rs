@@ -16,7 +16,10 @@ const MAX_PIXELS: u64 = 1 << 27;
 /// Refuses a height and a width that make no pixels, or too many.
 pub fn checked_size([height, width]: [u64; 2]) -> Result<[u32; 2]> {
     let is_within = (1..=MAX_PIXELS).contains(&height.saturating_mul(width));
-    ensure!(is_within, "an image would have {height} by {width} pixels, but must have from 1 to {MAX_PIXELS}");
+    ensure!(
+        is_within,
+        "an image would have {height} by {width} pixels, but must have from 1 to {MAX_PIXELS}"
+    );
     Ok([height as u32, width as u32])
 }
 
@@ -75,7 +78,9 @@ fn with_file<T>(path: &Path, read: fn(&[u8]) -> Result<T>) -> Result<T> {
 /// Reads an image's header. The content tells the format, as scraped files often have the wrong
 /// extension.
 fn decoder(bytes: &[u8]) -> Result<impl ImageDecoder> {
-    let decoder = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?.into_decoder()?;
+    let decoder = ImageReader::new(Cursor::new(bytes))
+        .with_guessed_format()?
+        .into_decoder()?;
     checked_size(<[u32; 2]>::from(decoder.dimensions()).map(u64::from))?;
     Ok(decoder)
 }

@@ -18,10 +18,22 @@ use crate::request::Request;
 const MAX_NESTING: usize = 16;
 const READ_EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
 /// The extensions of images in formats that cannot be decoded here.
-const UNREAD_EXTENSIONS: [&str; 11] = ["avif", "bmp", "dcm", "gif", "heic", "jp2", "pgm", "ppm", "tif", "tiff", "webp"];
+const UNREAD_EXTENSIONS: [&str; 11] = [
+    "avif", "bmp", "dcm", "gif", "heic", "jp2", "pgm", "ppm", "tif", "tiff", "webp",
+];
 /// Folders of these names, which a year may follow, hold the parts of a data set.
-const SPLIT_NAMES: [&str; 10] =
-    ["train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing", "holdout"];
+const SPLIT_NAMES: [&str; 10] = [
+    "train",
+    "training",
+    "val",
+    "valid",
+    "validation",
+    "dev",
+    "eval",
+    "test",
+    "testing",
+    "holdout",
+];
 /// Those of these names hold what belongs to the images in another.
 const ANNOTATION_NAMES: [&str; 3] = ["masks", "labels", "annotations"];
 
@@ -35,8 +47,9 @@ struct Subfolder {
 /// Lists a folder's images. Those in the folder itself count only if no subfolder has any, and have
 /// no labels.
 pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
-    let (subfolder_paths, loose): (Vec<_>, Vec<_>) =
-        visible_entries(folder)?.into_iter().partition(|path| path.is_dir());
+    let (subfolder_paths, loose): (Vec<_>, Vec<_>) = visible_entries(folder)?
+        .into_iter()
+        .partition(|path| path.is_dir());
     let mut subfolders = Vec::new();
     let mut skipped = Vec::new();
     for path in subfolder_paths {
@@ -44,11 +57,20 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
         add_files(&path, 0, &mut files)?;
         let (images, others): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| is_image(file));
         skipped.extend(others);
-        subfolders.push(Subfolder { name: name_of(&path), path, images });
+        subfolders.push(Subfolder {
+            name: name_of(&path),
+            path,
+            images,
+        });
     }
-    let mut images: Vec<PathBuf> = subfolders.iter().flat_map(|subfolder| subfolder.images.clone()).collect();
+    let mut images: Vec<PathBuf> = subfolders
+        .iter()
+        .flat_map(|subfolder| subfolder.images.clone())
+        .collect();
     let is_labelled = !images.is_empty();
-    let (loose_images, others): (Vec<_>, Vec<_>) = loose.into_iter().partition(|path| !is_labelled && is_image(path));
+    let (loose_images, others): (Vec<_>, Vec<_>) = loose
+        .into_iter()
+        .partition(|path| !is_labelled && is_image(path));
     images.extend(loose_images);
     skipped.extend(others);
     if images.is_empty() {
@@ -56,20 +78,34 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
     }
     check_skipped(&skipped, images.len())?;
 
-    let names =
-        subfolders.iter().filter(|subfolder| !subfolder.images.is_empty()).map(|subfolder| subfolder.name.as_str());
+    let names = subfolders
+        .iter()
+        .filter(|subfolder| !subfolder.images.is_empty())
+        .map(|subfolder| subfolder.name.as_str());
     let classes = is_labelled.then(|| request.classes_for(names));
     let labels = match &classes {
         Some(classes) => labels(&subfolders, classes),
-        None => Err(anyhow!("labels are needed, so put the images of each class into a subfolder of its name")),
+        None => Err(anyhow!(
+            "labels are needed, so put the images of each class into a subfolder of its name"
+        )),
     };
     let notice = |first: &PathBuf| {
         let count = skipped.len();
-        format!("files that are no JPEG or PNG image of a class are skipped: {count}, such as {}", name_of(first))
+        format!(
+            "files that are no JPEG or PNG image of a class are skipped: {count}, such as {}",
+            name_of(first)
+        )
     };
-    let images =
-        Images { source: ImageSource::Files(images.into()), is_labelled, labels: NamedArray::new(LABELS, labels) };
-    Ok(Some(Found { classes, notices: skipped.first().map(notice).into_iter().collect(), ..Found::new(images) }))
+    let images = Images {
+        source: ImageSource::Files(images.into()),
+        is_labelled,
+        labels: NamedArray::new(LABELS, labels),
+    };
+    Ok(Some(Found {
+        classes,
+        notices: skipped.first().map(notice).into_iter().collect(),
+        ..Found::new(images)
+    }))
 }
 
 fn is_image(path: &Path) -> bool {
@@ -78,7 +114,11 @@ fn is_image(path: &Path) -> bool {
 
 /// Adds every file below a folder.
 fn add_files(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()> {
-    ensure!(depth < MAX_NESTING, "{} lies over {MAX_NESTING} folders deep; do links form a circle?", folder.display());
+    ensure!(
+        depth < MAX_NESTING,
+        "{} lies over {MAX_NESTING} folders deep; do links form a circle?",
+        folder.display()
+    );
     for path in visible_entries(folder)? {
         if path.is_dir() {
             add_files(&path, depth + 1, files)?;
@@ -91,7 +131,10 @@ fn add_files(folder: &Path, depth: usize, files: &mut Vec<PathBuf>) -> Result<()
 
 /// Refuses to leave out images, unless they are as few as previews and logos are.
 fn check_skipped(skipped: &[PathBuf], read: usize) -> Result<()> {
-    let unread: Vec<&PathBuf> = skipped.iter().filter(|path| has_extension(path, &UNREAD_EXTENSIONS)).collect();
+    let unread: Vec<&PathBuf> = skipped
+        .iter()
+        .filter(|path| has_extension(path, &UNREAD_EXTENSIONS))
+        .collect();
     ensure!(
         unread.len() <= (read / 100).max(2),
         "{} of its images, such as {}, are no JPEG or PNG; convert them, or move them away",
@@ -112,11 +155,16 @@ fn check_skipped(skipped: &[PathBuf], read: usize) -> Result<()> {
 /// Returns each image's class. An error here stops only the jobs that need labels.
 fn labels(subfolders: &[Subfolder], classes: &Classes) -> Result<Array> {
     let numbering = classes.numbering();
-    let are_known = subfolders.iter().all(|subfolder| numbering.get(&subfolder.name).is_some());
+    let are_known = subfolders
+        .iter()
+        .all(|subfolder| numbering.get(&subfolder.name).is_some());
     if classes.source == ClassSource::Sorted || !are_known {
         check_are_classes(subfolders)?;
     }
-    if let Some(empty) = subfolders.iter().find(|subfolder| subfolder.images.is_empty()) {
+    if let Some(empty) = subfolders
+        .iter()
+        .find(|subfolder| subfolder.images.is_empty())
+    {
         ensure!(
             classes.source != ClassSource::Sorted,
             "the subfolder '{}' holds no JPEG or PNG image, so it may or may not be a class; \
@@ -126,41 +174,75 @@ fn labels(subfolders: &[Subfolder], classes: &Classes) -> Result<Array> {
     }
     classes.check_order()?;
     let mut labels = Vec::new();
-    for subfolder in subfolders.iter().filter(|subfolder| !subfolder.images.is_empty()) {
-        labels.resize(labels.len() + subfolder.images.len(), classes.number(&numbering, &subfolder.name)?);
+    for subfolder in subfolders
+        .iter()
+        .filter(|subfolder| !subfolder.images.is_empty())
+    {
+        labels.resize(
+            labels.len() + subfolder.images.len(),
+            classes.number(&numbering, &subfolder.name)?,
+        );
     }
     Ok(Array::Loaded(Tensor::vector(&labels)))
 }
 
 /// Refuses subfolders that divide the data by something other than its classes.
 fn check_are_classes(subfolders: &[Subfolder]) -> Result<()> {
-    let filled: Vec<&Subfolder> = subfolders.iter().filter(|subfolder| !subfolder.images.is_empty()).collect();
+    let filled: Vec<&Subfolder> = subfolders
+        .iter()
+        .filter(|subfolder| !subfolder.images.is_empty())
+        .collect();
     let has_word = |subfolder: &Subfolder, words: &[&str]| {
         let name = subfolder.name.to_lowercase();
-        name.split(|letter: char| !letter.is_alphabetic()).any(|word| words.contains(&word))
+        name.split(|letter: char| !letter.is_alphabetic())
+            .any(|word| words.contains(&word))
     };
     let inner_names = |subfolder: &Subfolder| -> BTreeSet<String> {
-        let inner = subfolder
-            .images
-            .iter()
-            .filter_map(|image| image.strip_prefix(&subfolder.path).ok()?.parent()?.iter().next());
-        inner.map(|name| name.to_string_lossy().into_owned()).collect()
+        let inner = subfolder.images.iter().filter_map(|image| {
+            image
+                .strip_prefix(&subfolder.path)
+                .ok()?
+                .parent()?
+                .iter()
+                .next()
+        });
+        inner
+            .map(|name| name.to_string_lossy().into_owned())
+            .collect()
     };
-    let splits: Vec<&Subfolder> =
-        filled.iter().copied().filter(|subfolder| has_word(subfolder, &SPLIT_NAMES)).collect();
+    let splits: Vec<&Subfolder> = filled
+        .iter()
+        .copied()
+        .filter(|subfolder| has_word(subfolder, &SPLIT_NAMES))
+        .collect();
     // A train may also be a vehicle, so one such name among others shows nothing.
-    let are_splits = splits.len() == filled.len() || splits.iter().any(|split| inner_names(split).len() > 1);
+    let are_splits =
+        splits.len() == filled.len() || splits.iter().any(|split| inner_names(split).len() > 1);
     let first_inner = inner_names(filled[0]);
-    let repeat_inner = first_inner.len() > 1 && filled.iter().all(|subfolder| inner_names(subfolder) == first_inner);
+    let repeat_inner = first_inner.len() > 1
+        && filled
+            .iter()
+            .all(|subfolder| inner_names(subfolder) == first_inner);
     let has_annotations = filled.len() <= 3
-        && filled.iter().any(|subfolder| has_word(subfolder, &ANNOTATION_NAMES))
-        && filled.iter().any(|subfolder| has_word(subfolder, &["images", "imgs"]));
+        && filled
+            .iter()
+            .any(|subfolder| has_word(subfolder, &ANNOTATION_NAMES))
+        && filled
+            .iter()
+            .any(|subfolder| has_word(subfolder, &["images", "imgs"]));
     if are_splits || repeat_inner || has_annotations {
-        let training = splits.iter().find(|split| has_word(split, &["train", "training"]));
+        let training = splits
+            .iter()
+            .find(|split| has_word(split, &["train", "training"]));
         bail!(
             "its subfolders {} look like parts of a data set, and not like classes; name one of \
              them, such as {}, or if they are the classes, list them with `classes`",
-            listed(&filled.iter().map(|subfolder| &subfolder.name).collect::<Vec<_>>()),
+            listed(
+                &filled
+                    .iter()
+                    .map(|subfolder| &subfolder.name)
+                    .collect::<Vec<_>>()
+            ),
             training.unwrap_or(&filled[0]).path.display()
         );
     }

@@ -50,17 +50,29 @@ impl Contents for Images {
 
     /// Feeds the images to the one input that is not `labels` or `target`.
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>> {
-        let own: Vec<&str> = inputs.iter().filter(|input| !is_answer(input)).map(|input| input.name.as_str()).collect();
+        let own: Vec<&str> = inputs
+            .iter()
+            .filter(|input| !is_answer(input))
+            .map(|input| input.name.as_str())
+            .collect();
         ensure!(
             own.len() <= 1,
             "images feed one input, but the model has {}; give an .npz file with an array for each",
             listed(&own)
         );
-        let has_settings = reading.options.image_option().is_some() || image_processor::is_configured(reading.config);
+        let has_settings = reading.options.image_option().is_some()
+            || image_processor::is_configured(reading.config);
         let column = |input: &ValueInfo| match (input.name.as_str(), &self.source) {
-            (LABELS, _) => self.labels.array().and_then(|_| matching::column(&self.labels, input)),
-            (TARGET, _) if matching::are_binary_target(&self.labels, input) => matching::column(&self.labels, input),
-            (TARGET, _) if self.is_labelled && self.labels.array().is_err() => matching::column(&self.labels, input),
+            (LABELS, _) => self
+                .labels
+                .array()
+                .and_then(|_| matching::column(&self.labels, input)),
+            (TARGET, _) if matching::are_binary_target(&self.labels, input) => {
+                matching::column(&self.labels, input)
+            }
+            (TARGET, _) if self.is_labelled && self.labels.array().is_err() => {
+                matching::column(&self.labels, input)
+            }
             (TARGET, _) => bail!(
                 "it holds images and class labels, but the loss needs '{TARGET}', of shape {}; \
                  give an .npz file with that array, or use the cross-entropy loss",
@@ -73,9 +85,15 @@ impl Contents for Images {
                 Ok(Column::made_by(pipeline, input))
             }
         };
-        let places =
-            if let ImageSource::Files(paths) = &self.source { Some(Places::Files(paths.clone())) } else { None };
-        inputs.iter().map(|input| Ok(column(input)?.with_places(places.clone()))).collect()
+        let places = if let ImageSource::Files(paths) = &self.source {
+            Some(Places::Files(paths.clone()))
+        } else {
+            None
+        };
+        inputs
+            .iter()
+            .map(|input| Ok(column(input)?.with_places(places.clone())))
+            .collect()
     }
 }
 
@@ -84,7 +102,9 @@ fn pixel_column(pixels: &Array, input: &ValueInfo) -> Result<Column> {
     let (count, image) = pixels.shape().split_at(1);
     let fitted = match &input.shape {
         None => Some(image.to_vec()),
-        Some(declared) => declared.get(1..).and_then(|sample| reshape::fit(image, sample)),
+        Some(declared) => declared
+            .get(1..)
+            .and_then(|sample| reshape::fit(image, sample)),
     };
     let Some(fitted) = fitted else {
         bail!(

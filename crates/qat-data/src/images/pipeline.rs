@@ -44,7 +44,8 @@ impl ImagePipeline {
     /// model's configuration and the first image.
     pub fn new(source: ImageSource, input: &ValueInfo, reading: &Reading) -> Result<Self> {
         ensure_batch_axis(input)?;
-        let mut options = image_processor::with_pixel_values(reading.options.clone(), reading.config, input)?;
+        let mut options =
+            image_processor::with_pixel_values(reading.options.clone(), reading.config, input)?;
         let configured = image_processor::geometry(&options, reading.config)?;
         let is_sized_by_config = configured.resize.is_some() || configured.crop.is_some();
         options.resize = options.resize.or(configured.resize);
@@ -60,7 +61,11 @@ impl ImagePipeline {
         let own = asked.unwrap_or([first.height(), first.width()]);
         let size = declared.size_or(own);
         let sample_shape = declared.sample_shape(checked_size(size.map(u64::from))?);
-        let DeclaredImage { channels, channels_last, .. } = declared;
+        let DeclaredImage {
+            channels,
+            channels_last,
+            ..
+        } = declared;
         let name = &input.name;
         let shape = input.show_shape();
         let is_final = options.crop.is_some() || is_sized_by_config;
@@ -70,7 +75,11 @@ impl ImagePipeline {
              `resize` or `crop`",
             own[0],
             own[1],
-            if is_sized_by_config { format!(" by {PREPROCESSOR_CONFIG}") } else { String::new() }
+            if is_sized_by_config {
+                format!(" by {PREPROCESSOR_CONFIG}")
+            } else {
+                String::new()
+            }
         );
         Ok(Self {
             pixels: Pixels::new(input, channels, &options, source.customary_range())?,
@@ -88,8 +97,9 @@ impl ImagePipeline {
     /// Writes one image into its sample. With `random`, it is augmented.
     fn fill(&self, sample: &mut [f32], row: usize, mut random: Option<Random>) -> Result<()> {
         let image = self.source.decode(row)?;
-        let [height, width] =
-            self.resized([image.height(), image.width()]).with_context(|| self.source.describe(row))?;
+        let [height, width] = self
+            .resized([image.height(), image.width()])
+            .with_context(|| self.source.describe(row))?;
         let levels = resized_levels(image, self.channels, [height, width], self.interpolation);
         if let Levels::Deep(levels) = &levels
             && self.pixels.drops_deep_levels()
@@ -111,10 +121,16 @@ impl ImagePipeline {
         for (y, x) in (0..rows).flat_map(|y| (0..columns).map(move |x| (y, x))) {
             let from_y = top + y as i64;
             let from_x = left + if is_flipped { columns - 1 - x } else { x } as i64;
-            let is_inside = (0..i64::from(height)).contains(&from_y) && (0..i64::from(width)).contains(&from_x);
+            let is_inside =
+                (0..i64::from(height)).contains(&from_y) && (0..i64::from(width)).contains(&from_x);
             for (channel, values) in self.pixels.tables.iter().enumerate() {
-                let from_channel = if self.options.bgr { channels - 1 - channel } else { channel };
-                let from = || (from_y * i64::from(width) + from_x) as usize * channels + from_channel;
+                let from_channel = if self.options.bgr {
+                    channels - 1 - channel
+                } else {
+                    channel
+                };
+                let from =
+                    || (from_y * i64::from(width) + from_x) as usize * channels + from_channel;
                 let value = match &levels {
                     _ if !is_inside => values[usize::from(self.options.letterbox.unwrap_or(0))],
                     Levels::Bytes(bytes) => values[usize::from(bytes[from()])],
@@ -140,7 +156,11 @@ impl ImagePipeline {
         {
             return random.up_to((spare + 2 * padding) as usize) as i64 - padding;
         }
-        if spare < 0 || self.is_sized_by_config { spare / 2 } else { (spare as f64 / 2.0).round_ties_even() as i64 }
+        if spare < 0 || self.is_sized_by_config {
+            spare / 2
+        } else {
+            (spare as f64 / 2.0).round_ties_even() as i64
+        }
     }
 
     /// Returns the height and the width to which an image of this size is scaled.
@@ -156,7 +176,11 @@ impl ImagePipeline {
         };
         let inside = || {
             let ratio = [0, 1].map(|axis| f64::from(self.size[axis]) / f64::from(own[axis].max(1)));
-            own.map(|side| (f64::from(side) * ratio[0].min(ratio[1])).round_ties_even().max(1.0) as u64)
+            own.map(|side| {
+                (f64::from(side) * ratio[0].min(ratio[1]))
+                    .round_ties_even()
+                    .max(1.0) as u64
+            })
         };
         checked_size(match (self.options.resize, self.options.crop) {
             _ if self.options.letterbox.is_some() => inside(),
@@ -187,7 +211,9 @@ impl fmt::Display for ImagePipeline {
         };
         let sizing = match (options.letterbox, options.resize) {
             (Some(level), _) => format!("letterboxed with the level {level}"),
-            (_, Some(Resize::Exact(height, width))) => format!("from the centre after a resize to {height}x{width}"),
+            (_, Some(Resize::Exact(height, width))) => {
+                format!("from the centre after a resize to {height}x{width}")
+            }
             (_, Some(Resize::ShorterSide(side))) => {
                 format!("from the centre after a resize of the shorter side to {side}")
             }
@@ -200,7 +226,11 @@ impl fmt::Display for ImagePipeline {
             Interpolation::Bicubic => ", bicubic",
             Interpolation::Lanczos => ", Lanczos",
         };
-        write!(f, "{layout} {colours}, {height}x{width} {sizing}{filter}, {}", self.pixels)
+        write!(
+            f,
+            "{layout} {colours}, {height}x{width} {sizing}{filter}, {}",
+            self.pixels
+        )
     }
 }
 
@@ -212,16 +242,27 @@ impl BatchMaker for ImagePipeline {
         }
     }
 
-    fn batch(&self, rows: &[usize], _: &[usize], augmentation: Option<Augmentation>) -> Result<Tensor> {
-        let mut batch = Tensor::try_zeros(DType::Float32, &[&[rows.len()], &self.sample_shape[..]].concat())?;
+    fn batch(
+        &self,
+        rows: &[usize],
+        _: &[usize],
+        augmentation: Option<Augmentation>,
+    ) -> Result<Tensor> {
+        let mut batch = Tensor::try_zeros(
+            DType::Float32,
+            &[&[rows.len()], &self.sample_shape[..]].concat(),
+        )?;
         let values: &mut [f32] =
             bytemuck::try_cast_slice_mut(batch.bytes_mut().unwrap_or_default()).unwrap_or_default();
-        let samples = values.par_chunks_mut(self.sample_shape.iter().product()).zip(rows);
+        let samples = values
+            .par_chunks_mut(self.sample_shape.iter().product())
+            .zip(rows);
         let fill = |(sample, &row): (&mut [f32], &usize)| {
             self.fill(
                 sample,
                 row,
-                augmentation.map(|Augmentation { seed, epoch }| Random::for_sample(seed, epoch, row)),
+                augmentation
+                    .map(|Augmentation { seed, epoch }| Random::for_sample(seed, epoch, row)),
             )
         };
         // The error is that of the first bad sample, whichever thread fails first.
@@ -236,15 +277,36 @@ impl BatchMaker for ImagePipeline {
     }
 
     fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
-        let DataOptions { resize, crop, mean, std, flip, random_crop, pixel_range, bgr, letterbox, .. } = &self.options;
+        let DataOptions {
+            resize,
+            crop,
+            mean,
+            std,
+            flip,
+            random_crop,
+            pixel_range,
+            bgr,
+            letterbox,
+            ..
+        } = &self.options;
         let resize = resize.map(|resize| match resize {
             Resize::ShorterSide(side) => [side, 0],
             Resize::Exact(height, width) => [height, width],
         });
         sum.update(
-            serde_json::json!([resize, crop, mean, std, flip, random_crop, pixel_range, bgr, letterbox])
-                .to_string()
-                .as_bytes(),
+            serde_json::json!([
+                resize,
+                crop,
+                mean,
+                std,
+                flip,
+                random_crop,
+                pixel_range,
+                bgr,
+                letterbox
+            ])
+            .to_string()
+            .as_bytes(),
         );
         if self.interpolation != Interpolation::Bilinear {
             sum.update(serde_json::to_string(&self.interpolation)?.as_bytes());
@@ -265,7 +327,10 @@ impl BatchMaker for ImagePipeline {
             ImageSource::Pixels(pixels) => return pixels.add_to_digest(rows, sum),
             ImageSource::Files(paths) => paths,
         };
-        let checksums: Vec<Result<u64>> = rows.par_iter().map(|&row| file_checksum(&paths[row])).collect();
+        let checksums: Vec<Result<u64>> = rows
+            .par_iter()
+            .map(|&row| file_checksum(&paths[row]))
+            .collect();
         for checksum in checksums {
             sum.update(&checksum?.to_le_bytes());
         }

@@ -13,13 +13,18 @@ pub fn fit(image: &[usize], declared: &[Extent]) -> Option<Vec<usize>> {
         let sizes: Vec<usize> = declared.iter().map(Extent::size).collect::<Option<_>>()?;
         (squeezed.len() == 1 && qat_graph::element_count(&sizes).ok()? == pixels).then_some(sizes)
     };
-    [image, &squeezed, &[pixels]].into_iter().find_map(|sizes| pad_with_ones(sizes, declared)).or_else(unflattened)
+    [image, &squeezed, &[pixels]]
+        .into_iter()
+        .find_map(|sizes| pad_with_ones(sizes, declared))
+        .or_else(unflattened)
 }
 
 /// Adds axes of size 1 until the sizes fit the declared ones. Where there is a choice the ones go
 /// first, because ONNX puts channels first.
 fn pad_with_ones(sizes: &[usize], declared: &[Extent]) -> Option<Vec<usize>> {
-    let Some((extent, earlier)) = declared.split_last() else { return sizes.is_empty().then(Vec::new) };
+    let Some((extent, earlier)) = declared.split_last() else {
+        return sizes.is_empty().then(Vec::new);
+    };
     let ending_in = |size: usize, rest: &[usize]| {
         if extent.size().is_some_and(|fixed| fixed != size) {
             return None;
@@ -28,7 +33,10 @@ fn pad_with_ones(sizes: &[usize], declared: &[Extent]) -> Option<Vec<usize>> {
         shape.push(size);
         Some(shape)
     };
-    sizes.split_last().and_then(|(&size, rest)| ending_in(size, rest)).or_else(|| ending_in(1, sizes))
+    sizes
+        .split_last()
+        .and_then(|(&size, rest)| ending_in(size, rest))
+        .or_else(|| ending_in(1, sizes))
 }
 
 #[cfg(test)]
@@ -37,7 +45,13 @@ mod tests {
 
     /// 0 stands for a dynamic axis.
     fn fitted(image: &[usize], declared: &[usize]) -> Option<Vec<usize>> {
-        fit(image, &declared.iter().map(|&size| Extent::from((size > 0).then_some(size))).collect::<Vec<_>>())
+        fit(
+            image,
+            &declared
+                .iter()
+                .map(|&size| Extent::from((size > 0).then_some(size)))
+                .collect::<Vec<_>>(),
+        )
     }
 
     #[test]

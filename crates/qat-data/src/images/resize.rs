@@ -17,7 +17,12 @@ type Image<P> = ImageBuffer<P, Vec<<P as Pixel>::Subpixel>>;
 
 /// Converts an image to 1 or 3 channels, and resizes it to a height and a width. It keeps its
 /// depth.
-pub fn resized_levels(image: DynamicImage, channels: usize, size: [u32; 2], filter: Interpolation) -> Levels {
+pub fn resized_levels(
+    image: DynamicImage,
+    channels: usize,
+    size: [u32; 2],
+    filter: Interpolation,
+) -> Levels {
     let is_deep = image.color().bytes_per_pixel() > image.color().channel_count();
     match (is_deep, channels) {
         (false, 3) => Levels::Bytes(resize(image.into_rgb8(), size, filter)),
@@ -25,12 +30,20 @@ pub fn resized_levels(image: DynamicImage, channels: usize, size: [u32; 2], filt
         (false, _) => {
             let colour = image.into_rgb8();
             let grey = |x, y| Luma([luminance(colour.get_pixel(x, y).0.map(u64::from)) as u8]);
-            Levels::Bytes(resize(Image::from_fn(colour.width(), colour.height(), grey), size, filter))
+            Levels::Bytes(resize(
+                Image::from_fn(colour.width(), colour.height(), grey),
+                size,
+                filter,
+            ))
         }
         (true, _) => {
             let colour = image.into_rgb16();
             let grey = |x, y| Luma([luminance(colour.get_pixel(x, y).0.map(u64::from)) as u16]);
-            Levels::Deep(resize(Image::from_fn(colour.width(), colour.height(), grey), size, filter))
+            Levels::Deep(resize(
+                Image::from_fn(colour.width(), colour.height(), grey),
+                size,
+                filter,
+            ))
         }
     }
 }
@@ -40,13 +53,21 @@ fn luminance([red, green, blue]: [u64; 3]) -> u64 {
     (red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16
 }
 
-fn resize<P: Pixel + 'static>(image: Image<P>, [height, width]: [u32; 2], filter: Interpolation) -> Vec<P::Subpixel> {
+fn resize<P: Pixel + 'static>(
+    image: Image<P>,
+    [height, width]: [u32; 2],
+    filter: Interpolation,
+) -> Vec<P::Subpixel> {
     if image.dimensions() == (width, height) {
         return image.into_raw();
     }
     let overshooting = match filter {
-        Interpolation::Nearest => return imageops::resize(&image, width, height, FilterType::Nearest).into_raw(),
-        Interpolation::Bilinear => return imageops::resize(&image, width, height, FilterType::Triangle).into_raw(),
+        Interpolation::Nearest => {
+            return imageops::resize(&image, width, height, FilterType::Nearest).into_raw();
+        }
+        Interpolation::Bilinear => {
+            return imageops::resize(&image, width, height, FilterType::Triangle).into_raw();
+        }
         Interpolation::Bicubic => FilterType::CatmullRom,
         Interpolation::Lanczos => FilterType::Lanczos3,
     };

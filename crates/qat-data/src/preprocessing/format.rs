@@ -130,7 +130,9 @@ impl From<Preprocessing> for StoredPreprocessing {
 
 impl From<StoredPreprocessing> for Preprocessing {
     fn from(stored: StoredPreprocessing) -> Self {
-        let exact = stored.exact_size.map(|[height, width]| Resize::Exact(height, width));
+        let exact = stored
+            .exact_size
+            .map(|[height, width]| Resize::Exact(height, width));
         Self {
             kind: stored.kind,
             column_order: stored.column_order,
@@ -189,7 +191,10 @@ mod tests {
     #[track_caller]
     fn round_trip(json: &str) -> Preprocessing {
         let read: Preprocessing = serde_json::from_str(json).unwrap();
-        assert_eq!(serde_json::to_string(&read).unwrap(), json.split_whitespace().collect::<String>());
+        assert_eq!(
+            serde_json::to_string(&read).unwrap(),
+            json.split_whitespace().collect::<String>()
+        );
         read
     }
 

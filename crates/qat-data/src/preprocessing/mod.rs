@@ -74,7 +74,9 @@ impl Preprocessing {
             bgr: options.bgr,
             mean: options.mean,
             std: options.std,
-            classes: classes.map(|classes| classes.names.clone()).unwrap_or_default(),
+            classes: classes
+                .map(|classes| classes.names.clone())
+                .unwrap_or_default(),
             has_assumed_classes: classes.is_some_and(|classes| classes.is_assumed),
             label_columns: options.label_columns,
             skip_columns: options.skip_columns,
@@ -99,16 +101,24 @@ impl Preprocessing {
     pub(crate) fn was_tokenized_by(&self, tokenizer: &Path) -> bool {
         self.tokenizer_settings.as_ref().is_some_and(|settings| {
             tokenizer.is_file()
-                && crate::encoding::read_text(tokenizer).is_ok_and(|text| text_checksum(&text) == settings.checksum)
+                && crate::encoding::read_text(tokenizer)
+                    .is_ok_and(|text| text_checksum(&text) == settings.checksum)
         })
     }
 
     /// Whether the given options have a pixel range or a tokenizer to which the stored ones do not
     /// belong.
     pub(crate) fn is_replaced_by(&self, given: &DataOptions) -> bool {
-        let is_unit_by_default = self.pixel_range.is_none() && given.pixel_range == Some([0.0, 1.0]);
-        let has_new_range = given.pixel_range.is_some() && given.pixel_range != self.pixel_range && !is_unit_by_default;
-        has_new_range || given.tokenizer.as_deref().is_some_and(|path| !self.was_tokenized_by(path))
+        let is_unit_by_default =
+            self.pixel_range.is_none() && given.pixel_range == Some([0.0, 1.0]);
+        let has_new_range = given.pixel_range.is_some()
+            && given.pixel_range != self.pixel_range
+            && !is_unit_by_default;
+        has_new_range
+            || given
+                .tokenizer
+                .as_deref()
+                .is_some_and(|path| !self.was_tokenized_by(path))
     }
 
     /// Returns the options for the data at this path: the given ones, and these where none is

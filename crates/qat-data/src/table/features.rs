@@ -27,7 +27,11 @@ struct Features {
 pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
     let mut table = Table::read(path, file, request)?;
     table.find_classes(request);
-    Ok(table.found(|table| Features { table, made: Mutex::default(), answers: OnceLock::new() }))
+    Ok(table.found(|table| Features {
+        table,
+        made: Mutex::default(),
+        answers: OnceLock::new(),
+    }))
 }
 
 impl Contents for Features {
@@ -36,14 +40,21 @@ impl Contents for Features {
         let mut features = self.features_for(&own)?.into_iter();
         let places = self.table.places(0..self.table.rows.len());
         let column = |input: &ValueInfo| {
-            let column = if is_answer(input) { Some(self.answer_for(input, &own)?) } else { features.next() };
-            Ok(column.context("an input has no column")?.with_places(Some(places.clone())))
+            let column = if is_answer(input) {
+                Some(self.answer_for(input, &own)?)
+            } else {
+                features.next()
+            };
+            Ok(column
+                .context("an input has no column")?
+                .with_places(Some(places.clone())))
         };
         inputs.iter().map(column).collect()
     }
 
     fn answers(&self, inputs: &[ValueInfo], _: &str, _: &Reading) -> Option<&'static str> {
-        let has_answer = !self.table.answer.columns().is_empty() && !self.answer_is_feature(&own_inputs(inputs));
+        let has_answer =
+            !self.table.answer.columns().is_empty() && !self.answer_is_feature(&own_inputs(inputs));
         has_answer.then(|| answer_kind(self.answer_array()))
     }
 
@@ -63,7 +74,11 @@ impl Contents for Features {
 
 /// Returns the inputs of the model itself, without those of the loss.
 fn own_inputs(inputs: &[ValueInfo]) -> Vec<ValueInfo> {
-    inputs.iter().filter(|input| !is_answer(input)).cloned().collect()
+    inputs
+        .iter()
+        .filter(|input| !is_answer(input))
+        .cloned()
+        .collect()
 }
 
 /// Returns how many numbers a sample of this input has, if that is fixed.
@@ -78,7 +93,10 @@ impl Features {
 
     fn answer_for(&self, input: &ValueInfo, own: &[ValueInfo]) -> Result<Column> {
         if self.answer_is_feature(own) {
-            bail!("all its columns feed the input '{}', so none is left for the labels", own[0].name);
+            bail!(
+                "all its columns feed the input '{}', so none is left for the labels",
+                own[0].name
+            );
         }
         self.answer_array().array()?;
         self.table.check_labels(input)?;
@@ -87,7 +105,9 @@ impl Features {
 
     /// Whether the column that seemed to hold the labels feeds one of these inputs.
     fn answer_is_feature(&self, inputs: &[ValueInfo]) -> bool {
-        let Answer::Likely { column, .. } = self.table.answer else { return false };
+        let Answer::Likely { column, .. } = self.table.answer else {
+            return false;
+        };
         match self.columns_by_name(inputs) {
             Ok(columns) => columns.contains(&column),
             Err(_) => matches!(inputs, [input] if width(input) == Some(self.table.used.len())),
@@ -104,7 +124,9 @@ impl Features {
         }
         let names: Vec<String> = inputs.iter().map(|input| input.name.clone()).collect();
         let columns: Result<Vec<usize>> = self.table.find_all(&names).into_iter().collect();
-        columns.context("the model has several inputs, so each needs a column of its name, or else `tokenizer`")
+        columns.context(
+            "the model has several inputs, so each needs a column of its name, or else `tokenizer`",
+        )
     }
 
     /// Returns the columns that feed a model's only input, in their order.
@@ -114,10 +136,16 @@ impl Features {
             bail!("{mismatch}");
         }
         let takes_all = self.answer_is_feature(std::slice::from_ref(input));
-        let columns = if takes_all { table.used.clone() } else { table.beside_answer() };
+        let columns = if takes_all {
+            table.used.clone()
+        } else {
+            table.beside_answer()
+        };
         if let Some(wanted) = width(input).filter(|&wanted| wanted != columns.len()) {
             let advice = match &table.answer {
-                Answer::Absent(reason) | Answer::Ambiguous(reason) if wanted < columns.len() => reason,
+                Answer::Absent(reason) | Answer::Ambiguous(reason) if wanted < columns.len() => {
+                    reason
+                }
                 _ => "`skip_column` leaves one out, and `tokenizer` reads text",
             };
             bail!(
@@ -145,7 +173,11 @@ impl Features {
             let array = Array::Loaded(self.table.numbers(columns, input)?);
             matching::column(&NamedArray::new(&input.name, Ok(array)), input)
         };
-        let columns: Vec<Column> = sources.iter().zip(inputs).map(make).collect::<Result<_>>()?;
+        let columns: Vec<Column> = sources
+            .iter()
+            .zip(inputs)
+            .map(make)
+            .collect::<Result<_>>()?;
         made.push((inputs.to_vec(), columns.clone()));
         Ok(columns)
     }

@@ -24,12 +24,17 @@ impl ColumnKind {
         let mut filled = 0;
         let mut numbers = 0;
         let mut are_whole = true;
-        for cell in rows.iter().map(|row| &row[column]).filter(|cell| !cell.is_empty()) {
+        for cell in rows
+            .iter()
+            .map(|row| &row[column])
+            .filter(|cell| !cell.is_empty())
+        {
             filled += 1;
             let values = CellValues::of(cell);
             if let Some(number) = values.any() {
                 numbers += 1;
-                are_whole &= number.fract() == 0.0 && !(values.is_ambiguous() && cell.contains(','));
+                are_whole &=
+                    number.fract() == 0.0 && !(values.is_ambiguous() && cell.contains(','));
             }
         }
         if 2 * numbers <= filled {
@@ -45,10 +50,16 @@ impl ColumnKind {
 /// Whether a column repeats a few short values, as the names of classes do.
 pub fn is_categorical(rows: &[StringRecord], column: usize) -> bool {
     const MAX_WORDS: usize = 3;
-    let values: HashSet<&str> = rows.iter().map(|row| &row[column]).filter(|cell| !cell.is_empty()).collect();
+    let values: HashSet<&str> = rows
+        .iter()
+        .map(|row| &row[column])
+        .filter(|cell| !cell.is_empty())
+        .collect();
     values.len() > 1
         && 2 * values.len() <= rows.len()
-        && values.iter().all(|value| value.split_whitespace().nth(MAX_WORDS).is_none())
+        && values
+            .iter()
+            .all(|value| value.split_whitespace().nth(MAX_WORDS).is_none())
 }
 
 /// Whether most of a column's cells are running text, and not ids, dates or single words.
@@ -56,8 +67,15 @@ pub fn holds_sentences(rows: &[StringRecord], column: usize) -> bool {
     /// More letters than this make a sentence, in a script that sets no spaces between its words.
     const MIN_LETTERS: usize = 6;
     let is_sentence = |cell: &str| {
-        cell.split_whitespace().filter(|word| word.contains(char::is_alphabetic)).nth(1).is_some()
-            || cell.chars().filter(|letter| letter.is_alphabetic() && letter.len_utf8() > 2).nth(MIN_LETTERS).is_some()
+        cell.split_whitespace()
+            .filter(|word| word.contains(char::is_alphabetic))
+            .nth(1)
+            .is_some()
+            || cell
+                .chars()
+                .filter(|letter| letter.is_alphabetic() && letter.len_utf8() > 2)
+                .nth(MIN_LETTERS)
+                .is_some()
     };
     2 * rows.iter().filter(|row| is_sentence(&row[column])).count() >= rows.len()
 }

@@ -15,7 +15,9 @@ const MAX_KEYS: usize = 4096;
 
 /// Returns the lines that are not blank, with their numbers. A line ends in LF, CRLF or CR.
 fn numbered(text: &str) -> impl Iterator<Item = (u64, &str)> {
-    (1..).zip(text.lines().flat_map(|line| line.split('\r'))).filter(|(_, line)| !line.trim().is_empty())
+    (1..)
+        .zip(text.lines().flat_map(|line| line.split('\r')))
+        .filter(|(_, line)| !line.trim().is_empty())
 }
 
 fn rows(names: Vec<String>, lines: impl Iterator<Item = (u64, StringRecord)>) -> Result<Rows> {
@@ -25,12 +27,20 @@ fn rows(names: Vec<String>, lines: impl Iterator<Item = (u64, StringRecord)>) ->
     };
     let records: Vec<StringRecord> = lines.map(placed).collect();
     ensure!(!records.is_empty() && !names.is_empty(), "it has no rows");
-    Ok(Rows { records, names, separator: None, titles: Vec::new() })
+    Ok(Rows {
+        records,
+        names,
+        separator: None,
+        titles: Vec::new(),
+    })
 }
 
 /// Reads a text on each line, as one column.
 pub fn plain(text: &str) -> Result<Rows> {
-    rows(vec![TEXT.into()], numbered(text).map(|(number, line)| (number, StringRecord::from(vec![line]))))
+    rows(
+        vec![TEXT.into()],
+        numbered(text).map(|(number, line)| (number, StringRecord::from(vec![line]))),
+    )
 }
 
 #[derive(Deserialize)]
@@ -49,15 +59,20 @@ pub fn json(text: &str) -> Result<Rows> {
             !line.trim_start().starts_with('['),
             "line {number} starts a JSON list, but each line must hold one object"
         );
-        let parsed =
-            serde_json::from_str(line).map_err(|error| anyhow::anyhow!("it goes wrong at column {}", error.column()));
+        let parsed = serde_json::from_str(line)
+            .map_err(|error| anyhow::anyhow!("it goes wrong at column {}", error.column()));
         let object = match parsed.with_context(|| format!("line {number} is not JSON"))? {
             Line::Object(object) => object,
             Line::Other(text @ Value::String(_)) => IndexMap::from([(TEXT.into(), text)]),
-            Line::Other(_) => bail!("line {number} must hold an object, such as {{\"text\": \"...\"}}, or a string"),
+            Line::Other(_) => bail!(
+                "line {number} must hold an object, such as {{\"text\": \"...\"}}, or a string"
+            ),
         };
         names.extend(object.keys().cloned());
-        ensure!(names.len() <= MAX_KEYS, "by line {number} it has over {MAX_KEYS} different keys");
+        ensure!(
+            names.len() <= MAX_KEYS,
+            "by line {number} it has over {MAX_KEYS} different keys"
+        );
         lines.push((number, object));
     }
     let cell = |value: Option<Value>| match value {
@@ -66,7 +81,16 @@ pub fn json(text: &str) -> Result<Rows> {
         Some(other) => other.to_string(),
     };
     let record = |(number, mut object): (u64, IndexMap<String, Value>)| {
-        (number, names.iter().map(|name| cell(object.swap_remove(name))).collect())
+        (
+            number,
+            names
+                .iter()
+                .map(|name| cell(object.swap_remove(name)))
+                .collect(),
+        )
     };
-    rows(names.iter().cloned().collect(), lines.into_iter().map(record))
+    rows(
+        names.iter().cloned().collect(),
+        lines.into_iter().map(record),
+    )
 }

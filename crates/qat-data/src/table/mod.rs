@@ -33,7 +33,9 @@ use numbers::{CellValues, decimal_marks};
 pub use roles::Answer;
 
 /// The usual names of a column of labels. The last, `y`, counts only where no other does.
-const LABEL_NAMES: [&str; 7] = ["label", "labels", "target", "class", "tags", "ner_tags", "y"];
+const LABEL_NAMES: [&str; 7] = [
+    "label", "labels", "target", "class", "tags", "ner_tags", "y",
+];
 /// The usual names of a column of texts.
 const TEXT_NAMES: [&str; 4] = ["text", "sentence", "tokens", "words"];
 
@@ -68,14 +70,24 @@ impl Table {
             header::take_header(&mut rows, request)?;
             ensure_no_total(&rows.records)?;
         }
-        let Rows { records, names, separator, titles } = rows;
+        let Rows {
+            records,
+            names,
+            separator,
+            titles,
+        } = rows;
         let mut notices = Vec::new();
         if !titles.is_empty() {
             notices.push(format!("the table starts at line {}", line_of(&records[0])));
         }
         let mut table = Self {
-            kinds: (0..names.len()).map(|column| ColumnKind::of(&records, column)).collect(),
-            decimal_marks: vec![request.options.decimal_mark.or(Some(DecimalMark::Point)); names.len()],
+            kinds: (0..names.len())
+                .map(|column| ColumnKind::of(&records, column))
+                .collect(),
+            decimal_marks: vec![
+                request.options.decimal_mark.or(Some(DecimalMark::Point));
+                names.len()
+            ],
             rows: records,
             names,
             used: Vec::new(),
@@ -91,7 +103,11 @@ impl Table {
         {
             let mut numeric = table.used_where(|column| table.kinds[column] != ColumnKind::Words);
             numeric.extend(table.weights);
-            for (&column, mark) in numeric.iter().zip(decimal_marks(&table.rows, &numeric, separator)) {
+            for (&column, mark) in
+                numeric
+                    .iter()
+                    .zip(decimal_marks(&table.rows, &numeric, separator))
+            {
                 table.decimal_marks[column] = mark;
             }
         }
@@ -100,7 +116,12 @@ impl Table {
 
     /// Describes the table for a dataset. `contents` makes a model's inputs of it.
     pub fn found<C: Contents + 'static>(self, contents: impl FnOnce(Self) -> C) -> Found {
-        let names = |columns: &[usize]| columns.iter().map(|&column| self.names[column].clone()).collect();
+        let names = |columns: &[usize]| {
+            columns
+                .iter()
+                .map(|&column| self.names[column].clone())
+                .collect()
+        };
         let answer_columns = AnswerColumns {
             names: names(self.answer.columns()),
             may_be_features: matches!(self.answer, Answer::Likely { .. }),
@@ -120,24 +141,43 @@ impl Table {
     }
 
     fn names_of(&self, columns: &[usize]) -> String {
-        listed(&columns.iter().map(|&column| &self.names[column]).collect::<Vec<_>>())
+        listed(
+            &columns
+                .iter()
+                .map(|&column| &self.names[column])
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn used_where(&self, is_wanted: impl Fn(usize) -> bool) -> Vec<usize> {
-        self.used.iter().copied().filter(|&column| is_wanted(column)).collect()
+        self.used
+            .iter()
+            .copied()
+            .filter(|&column| is_wanted(column))
+            .collect()
     }
 
     /// Finds the classes, if the answer is one column of their names.
     pub fn find_classes(&mut self, request: &Request) {
-        let &[column] = self.answer.columns() else { return };
-        let cells = || self.rows.iter().map(|row| &row[column]).filter(|cell| !cell.is_empty());
+        let &[column] = self.answer.columns() else {
+            return;
+        };
+        let cells = || {
+            self.rows
+                .iter()
+                .map(|row| &row[column])
+                .filter(|cell| !cell.is_empty())
+        };
         self.classes = if self.kinds[column] == ColumnKind::Words {
             Some(request.classes_for(cells()))
         } else {
             // Numbers are the model's own numbers for its classes, unless those are named by
             // numbers or by truth values.
             let are_names = |known: &Classes| {
-                let names_numbers = known.names.iter().all(|name| CellValues::of(name).any().is_some());
+                let names_numbers = known
+                    .names
+                    .iter()
+                    .all(|name| CellValues::of(name).any().is_some());
                 let numbering = known.numbering();
                 let has_all = cells().all(|cell| numbering.get(cell).is_some());
                 match known.source {
@@ -164,7 +204,9 @@ impl Table {
     /// sample.
     pub fn check_labels(&self, input: &ValueInfo) -> Result<()> {
         match self.answer.columns() {
-            &[column] if input.name == LABELS && self.classes.is_none() => self.numbers(&[column], input).map(drop),
+            &[column] if input.name == LABELS && self.classes.is_none() => {
+                self.numbers(&[column], input).map(drop)
+            }
             _ => Ok(()),
         }
     }
@@ -174,10 +216,18 @@ impl Table {
         let numbering = classes.numbering();
         let number = |row: &StringRecord| {
             let line = line_of(row);
-            ensure!(!row[column].is_empty(), "line {line} has no label in the column {}", quoted(&self.names[column]));
-            classes.number(&numbering, &row[column]).with_context(|| format!("line {line}"))
+            ensure!(
+                !row[column].is_empty(),
+                "line {line} has no label in the column {}",
+                quoted(&self.names[column])
+            );
+            classes
+                .number(&numbering, &row[column])
+                .with_context(|| format!("line {line}"))
         };
-        Ok(Tensor::vector(&self.rows.iter().map(number).collect::<Result<Vec<_>>>()?))
+        Ok(Tensor::vector(
+            &self.rows.iter().map(number).collect::<Result<Vec<_>>>()?,
+        ))
     }
 
     /// Returns the column of this name. Only the weights go by their name alone.
@@ -186,12 +236,16 @@ impl Table {
             return None;
         }
         let column = self.weights?;
-        Some(NamedArray::new(name, self.numbers(&[column], &any_numbers()).map(Array::Loaded)))
+        Some(NamedArray::new(
+            name,
+            self.numbers(&[column], &any_numbers()).map(Array::Loaded),
+        ))
     }
 
     /// Returns the numbers of these columns in the input's shape, or else as a matrix.
     fn numbers(&self, columns: &[usize], input: &ValueInfo) -> Result<Tensor> {
-        let sample = sample_shape(input).filter(|shape| shape.iter().product::<usize>() == columns.len());
+        let sample =
+            sample_shape(input).filter(|shape| shape.iter().product::<usize>() == columns.len());
         let shape = [vec![self.rows.len()], sample.unwrap_or(vec![columns.len()])].concat();
         let dtype = input.dtype.unwrap_or(DType::Float64);
         let mut values = Vec::new();
@@ -200,14 +254,27 @@ impl Table {
                 values.push(self.number(row, column, dtype)?);
             }
         }
-        Ok(Tensor::from_reals(if dtype == DType::Float32 { dtype } else { DType::Float64 }, &shape, values))
+        Ok(Tensor::from_reals(
+            if dtype == DType::Float32 {
+                dtype
+            } else {
+                DType::Float64
+            },
+            &shape,
+            values,
+        ))
     }
 
     /// Reads one cell as a number that fits `dtype`.
     fn number(&self, row: &StringRecord, column: usize, dtype: DType) -> Result<f64> {
         let values = CellValues::of(&row[column]);
-        let fault = match (values.value(self.decimal_marks[column]), dtype.integer_range()) {
-            (Some(value), Some((low, high))) if value.fract() != 0.0 || value < low as f64 || value > high as f64 => {
+        let fault = match (
+            values.value(self.decimal_marks[column]),
+            dtype.integer_range(),
+        ) {
+            (Some(value), Some((low, high)))
+                if value.fract() != 0.0 || value < low as f64 || value > high as f64 =>
+            {
                 format!("where a whole number of the type {dtype} is needed")
             }
             (Some(value), _) => return Ok(value),
@@ -243,38 +310,76 @@ fn read_rows(path: &Path, mut file: impl Read, request: &Request) -> Result<Rows
         return lines::json(&text);
     }
     let is_text_name = |cell: &str| {
-        let is_given = options.text_columns.iter().any(|name| name == cell && name.parse::<usize>().is_err());
-        is_given || TEXT_NAMES.iter().any(|name| cell.eq_ignore_ascii_case(name))
+        let is_given = options
+            .text_columns
+            .iter()
+            .any(|name| name == cell && name.parse::<usize>().is_err());
+        is_given
+            || TEXT_NAMES
+                .iter()
+                .any(|name| cell.eq_ignore_ascii_case(name))
     };
-    dialect::parse(&text, if has_extension(path, &["tsv"]) { b'\t' } else { b',' }, &is_text_name)
+    dialect::parse(
+        &text,
+        if has_extension(path, &["tsv"]) {
+            b'\t'
+        } else {
+            b','
+        },
+        &is_text_name,
+    )
 }
 
 /// Refuses a last row that sums up the others, as a spreadsheet's does.
 fn ensure_no_total(rows: &[StringRecord]) -> Result<()> {
-    let Some((last, others)) = rows.split_last() else { return Ok(()) };
-    let says_total =
-        |cell: &str| ["total", "totals", "sum"].contains(&cell.trim_end_matches(':').to_lowercase().as_str());
+    let Some((last, others)) = rows.split_last() else {
+        return Ok(());
+    };
+    let says_total = |cell: &str| {
+        ["total", "totals", "sum"].contains(&cell.trim_end_matches(':').to_lowercase().as_str())
+    };
     let is_sum = |column: usize| {
-        let sum: f64 = others.iter().filter_map(|row| CellValues::of(&row[column]).any()).sum();
-        CellValues::of(&last[column]).any().is_some_and(|total| sum != 0.0 && (total / sum - 1.0).abs() < 1e-3)
+        let sum: f64 = others
+            .iter()
+            .filter_map(|row| CellValues::of(&row[column]).any())
+            .sum();
+        CellValues::of(&last[column])
+            .any()
+            .is_some_and(|total| sum != 0.0 && (total / sum - 1.0).abs() < 1e-3)
     };
     let is_total = others.len() > 1 && last.iter().any(says_total) && (0..last.len()).any(is_sum);
-    ensure!(!is_total, "line {} is the total of the others, and no sample; remove it", line_of(last));
+    ensure!(
+        !is_total,
+        "line {} is the total of the others, and no sample; remove it",
+        line_of(last)
+    );
     Ok(())
 }
 
 /// Whether these are the names of a table that has no header.
 fn are_numbers(names: &[String]) -> bool {
-    !names.is_empty() && names.iter().all(|name| name.parse::<usize>().is_ok_and(|number| number > 0))
+    !names.is_empty()
+        && names
+            .iter()
+            .all(|name| name.parse::<usize>().is_ok_and(|number| number > 0))
 }
 
 /// Returns an input that takes numbers of any value and shape.
 fn any_numbers() -> ValueInfo {
-    ValueInfo { shape: None, ..ValueInfo::fixed("y", DType::Float64, &[]) }
+    ValueInfo {
+        shape: None,
+        ..ValueInfo::fixed("y", DType::Float64, &[])
+    }
 }
 
 /// Returns an input's sizes after the batch's, if all are fixed.
 fn sample_shape(input: &ValueInfo) -> Option<Vec<usize>> {
-    let shape: Vec<usize> = input.shape.as_ref()?.get(1..)?.iter().map(Extent::size).collect::<Option<_>>()?;
+    let shape: Vec<usize> = input
+        .shape
+        .as_ref()?
+        .get(1..)?
+        .iter()
+        .map(Extent::size)
+        .collect::<Option<_>>()?;
     qat_graph::element_count(&shape).ok().map(|_| shape)
 }

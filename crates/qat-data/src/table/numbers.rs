@@ -19,16 +19,35 @@ pub struct CellValues {
 impl CellValues {
     /// Reads a cell with each decimal mark. `true` and `false` are 1 and 0.
     pub fn of(cell: &str) -> Self {
-        let truth = || ["false", "true"].iter().position(|word| cell.eq_ignore_ascii_case(word)).map(|at| at as f64);
-        let plain = cell.parse::<f64>().ok().filter(|number| number.is_finite()).or_else(truth);
+        let truth = || {
+            ["false", "true"]
+                .iter()
+                .position(|word| cell.eq_ignore_ascii_case(word))
+                .map(|at| at as f64)
+        };
+        let plain = cell
+            .parse::<f64>()
+            .ok()
+            .filter(|number| number.is_finite())
+            .or_else(truth);
         match plain {
-            Some(_) if !cell.contains('.') => Self { with_point: plain, with_comma: plain },
+            Some(_) if !cell.contains('.') => Self {
+                with_point: plain,
+                with_comma: plain,
+            },
             // Only three digits after the point can be thousands.
-            Some(_) if cell.len() < 5 || cell.as_bytes()[cell.len() - 4] != b'.' => {
-                Self { with_point: plain, with_comma: None }
-            }
-            Some(_) => Self { with_point: plain, with_comma: parse(cell, ',', '.') },
-            None => Self { with_point: parse(cell, '.', ','), with_comma: parse(cell, ',', '.') },
+            Some(_) if cell.len() < 5 || cell.as_bytes()[cell.len() - 4] != b'.' => Self {
+                with_point: plain,
+                with_comma: None,
+            },
+            Some(_) => Self {
+                with_point: plain,
+                with_comma: parse(cell, ',', '.'),
+            },
+            None => Self {
+                with_point: parse(cell, '.', ','),
+                with_comma: parse(cell, ',', '.'),
+            },
         }
     }
 
@@ -49,7 +68,9 @@ impl CellValues {
 
     /// Whether its value depends on the decimal mark.
     pub fn is_ambiguous(self) -> bool {
-        self.with_point.zip(self.with_comma).is_some_and(|(one, other)| one != other)
+        self.with_point
+            .zip(self.with_comma)
+            .is_some_and(|(one, other)| one != other)
     }
 }
 
@@ -67,12 +88,22 @@ fn parse(cell: &str, decimal_mark: char, other_mark: char) -> Option<f64> {
     let first = groups.next()?;
     let are_thousands = (1..=3).contains(&first.len())
         && !first.starts_with('0')
-        && groups.clone().all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()));
+        && groups
+            .clone()
+            .all(|group| group.len() == 3 && group.bytes().all(|byte| byte.is_ascii_digit()));
     if first.len() < whole.len() && !are_thousands {
         return None;
     }
-    let point = if unsigned.contains(decimal_mark) { "." } else { "" };
-    let plain: String = [first].into_iter().chain(groups).chain([point, fraction]).collect();
+    let point = if unsigned.contains(decimal_mark) {
+        "."
+    } else {
+        ""
+    };
+    let plain: String = [first]
+        .into_iter()
+        .chain(groups)
+        .chain([point, fraction])
+        .collect();
     let number: f64 = plain.parse().ok()?;
     number.is_finite().then_some(sign * number)
 }
@@ -98,9 +129,13 @@ impl Evidence {
             match (values.with_point, values.with_comma) {
                 (Some(_), None) => evidence.for_point = true,
                 (None, Some(_)) => evidence.for_comma = true,
-                _ if values.is_ambiguous() && cell.contains('.') => evidence.has_ambiguous_point = true,
+                _ if values.is_ambiguous() && cell.contains('.') => {
+                    evidence.has_ambiguous_point = true
+                }
                 _ if values.is_ambiguous() => evidence.has_ambiguous_comma = true,
-                (Some(number), _) => evidence.has_small_integer |= (10.0..1000.0).contains(&number.abs()),
+                (Some(number), _) => {
+                    evidence.has_small_integer |= (10.0..1000.0).contains(&number.abs())
+                }
                 (None, None) => {}
             }
         }
@@ -112,22 +147,36 @@ impl Evidence {
 ///
 /// A column's own unambiguous numbers decide first, then those of the other columns, and last the
 /// separator.
-pub fn decimal_marks(rows: &[StringRecord], columns: &[usize], separator: u8) -> Vec<Option<DecimalMark>> {
-    let evidence: Vec<Evidence> =
-        columns.iter().map(|&column| Evidence::of(rows.iter().map(|row| &row[column]))).collect();
+pub fn decimal_marks(
+    rows: &[StringRecord],
+    columns: &[usize],
+    separator: u8,
+) -> Vec<Option<DecimalMark>> {
+    let evidence: Vec<Evidence> = columns
+        .iter()
+        .map(|&column| Evidence::of(rows.iter().map(|row| &row[column])))
+        .collect();
     let anywhere = |shows: fn(&Evidence) -> bool| evidence.iter().any(shows);
     // Whether anything speaks for a point, and whether anything speaks for a comma.
     let in_table = (anywhere(|own| own.for_point), anywhere(|own| own.for_comma));
     let has_ambiguous_comma = anywhere(|own| own.has_ambiguous_comma);
     let has_ambiguous_point = anywhere(|own| own.has_ambiguous_point);
     let mark = |own: &Evidence| {
-        let shown = if own.for_point || own.for_comma { (own.for_point, own.for_comma) } else { in_table };
+        let shown = if own.for_point || own.for_comma {
+            (own.for_point, own.for_comma)
+        } else {
+            in_table
+        };
         match shown {
             (true, false) => Some(DecimalMark::Point),
             (false, true) => Some(DecimalMark::Comma),
             (true, true) => None,
             // Semicolons are what spreadsheets write where the comma is the decimal mark.
-            _ if separator == b';' && (own.has_small_integer || has_ambiguous_comma && has_ambiguous_point) => None,
+            _ if separator == b';'
+                && (own.has_small_integer || has_ambiguous_comma && has_ambiguous_point) =>
+            {
+                None
+            }
             _ if separator == b';' && has_ambiguous_comma => Some(DecimalMark::Comma),
             _ if has_ambiguous_comma => None,
             _ => Some(DecimalMark::Point),
@@ -157,7 +206,14 @@ mod tests {
             ("inf", None, None),
             ("", None, None),
         ] {
-            assert_eq!(CellValues::of(cell), CellValues { with_point, with_comma }, "{cell}");
+            assert_eq!(
+                CellValues::of(cell),
+                CellValues {
+                    with_point,
+                    with_comma
+                },
+                "{cell}"
+            );
         }
     }
 }

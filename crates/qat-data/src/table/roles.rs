@@ -14,8 +14,16 @@ use crate::preprocessing::Preprocessing;
 use crate::request::Request;
 
 /// Columns of these names hold one text of a pair, however short their cells are.
-const PAIR_NAMES: [&str; 8] =
-    ["question", "query", "answer", "context", "passage", "premise", "hypothesis", "text_pair"];
+const PAIR_NAMES: [&str; 8] = [
+    "question",
+    "query",
+    "answer",
+    "context",
+    "passage",
+    "premise",
+    "hypothesis",
+    "text_pair",
+];
 
 /// Where a table's labels or targets are.
 #[derive(Clone, Debug)]
@@ -47,35 +55,58 @@ impl Table {
     pub(super) fn assign_roles(&mut self, request: &Request) -> Result<()> {
         let Request { given, options, .. } = request;
         let has_texts = options.tokenizer.is_some();
-        let stored = request.stored.filter(|stored| !stored.has_tokenizer && !has_texts);
+        let stored = request
+            .stored
+            .filter(|stored| !stored.has_tokenizer && !has_texts);
         // Without names on both sides, only their places can match columns.
-        let stored = stored.filter(|stored| !are_numbers(&stored.column_order) && !are_numbers(&self.names));
+        let stored =
+            stored.filter(|stored| !are_numbers(&stored.column_order) && !are_numbers(&self.names));
         // A stored column number would point elsewhere in a table of another order.
         let knows_names = stored.is_some_and(|stored| stored.answer_columns.is_some());
         let find = |given: &[String], completed: &[String]| match given {
             [] if knows_names => Ok(Vec::new()),
             [] => Ok(self.find_all(completed).into_iter().flatten().collect()),
-            _ => self.find_all(given).into_iter().collect::<Result<Vec<usize>>>(),
+            _ => self
+                .find_all(given)
+                .into_iter()
+                .collect::<Result<Vec<usize>>>(),
         };
-        let skipped: HashSet<usize> = find(&given.skip_columns, &options.skip_columns)?.into_iter().collect();
+        let skipped: HashSet<usize> = find(&given.skip_columns, &options.skip_columns)?
+            .into_iter()
+            .collect();
         let labels = find(&given.label_columns, &options.label_columns)?;
-        let texts: Vec<usize> = self.find_all(&options.text_columns).into_iter().flatten().collect();
+        let texts: Vec<usize> = self
+            .find_all(&options.text_columns)
+            .into_iter()
+            .flatten()
+            .collect();
 
-        let is_kept = |column: &usize| !skipped.contains(column) && !is_unnamed(&self.names[*column]);
-        let (weights, used): (Vec<usize>, _) =
-            (0..self.names.len()).filter(is_kept).partition(|&column| self.names[column] == SAMPLE_WEIGHT);
+        let is_kept =
+            |column: &usize| !skipped.contains(column) && !is_unnamed(&self.names[*column]);
+        let (weights, used): (Vec<usize>, _) = (0..self.names.len())
+            .filter(is_kept)
+            .partition(|&column| self.names[column] == SAMPLE_WEIGHT);
         self.weights = weights.first().copied();
         self.used = used;
         match stored {
             Some(stored) => self.match_by_name(stored, labels),
             None if labels.is_empty() => {
-                self.answer = self.find_answer(&self.used_where(|column| !texts.contains(&column)), has_texts);
+                self.answer = self.find_answer(
+                    &self.used_where(|column| !texts.contains(&column)),
+                    has_texts,
+                );
             }
             None => self.answer = Answer::Named(labels),
         }
-        if let Answer::Likely { column, is_guess: true } = self.answer {
+        if let Answer::Likely {
+            column,
+            is_guess: true,
+        } = self.answer
+        {
             let name = quoted(&self.names[column]);
-            self.notices.push(format!("any labels are taken from the column {name}; `label_column` names another"));
+            self.notices.push(format!(
+                "any labels are taken from the column {name}; `label_column` names another"
+            ));
         }
         Ok(())
     }
@@ -87,9 +118,20 @@ impl Table {
             if let Some(column) = index.get(name) {
                 return Ok(column);
             }
-            ensure!(!self.names.contains(name), "several columns are named '{name}'; give the number of one");
-            let number = name.parse::<usize>().ok().filter(|number| (1..=self.names.len()).contains(number));
-            let missing = || format!("it has no column '{name}'; its columns are {}", listed(&self.names));
+            ensure!(
+                !self.names.contains(name),
+                "several columns are named '{name}'; give the number of one"
+            );
+            let number = name
+                .parse::<usize>()
+                .ok()
+                .filter(|number| (1..=self.names.len()).contains(number));
+            let missing = || {
+                format!(
+                    "it has no column '{name}'; its columns are {}",
+                    listed(&self.names)
+                )
+            };
             number.map(|number| number - 1).with_context(missing)
         };
         wanted.iter().map(find).collect()
@@ -100,13 +142,28 @@ impl Table {
     fn match_by_name(&mut self, stored: &Preprocessing, labels: Vec<usize>) {
         // Columns that share a name keep their order among each other.
         let own_names: HashSet<&String> = self.names.iter().collect();
-        let is_exact = stored.column_order.iter().all(|name| own_names.contains(name));
-        let key = |name: &str| if is_exact { name.to_owned() } else { loose(name) };
+        let is_exact = stored
+            .column_order
+            .iter()
+            .all(|name| own_names.contains(name));
+        let key = |name: &str| {
+            if is_exact {
+                name.to_owned()
+            } else {
+                loose(name)
+            }
+        };
         let mut by_name: HashMap<String, VecDeque<usize>> = HashMap::new();
         for &column in &self.used {
-            by_name.entry(key(&self.names[column])).or_default().push_back(column);
+            by_name
+                .entry(key(&self.names[column]))
+                .or_default()
+                .push_back(column);
         }
-        let old_answers = stored.answer_columns.as_ref().map_or(&[][..], |columns| &columns.names);
+        let old_answers = stored
+            .answer_columns
+            .as_ref()
+            .map_or(&[][..], |columns| &columns.names);
         let mut matched = Vec::new();
         let mut missing = Vec::new();
         for name in &stored.column_order {
@@ -128,9 +185,14 @@ impl Table {
         self.answer = match (&stored.answer_columns, answers.as_deref()) {
             _ if !labels.is_empty() => Answer::Named(labels),
             (None, _) => self.find_answer(&self.used, false),
-            (Some(old), Some(&[column])) if old.may_be_features => Answer::Likely { column, is_guess: false },
+            (Some(old), Some(&[column])) if old.may_be_features => Answer::Likely {
+                column,
+                is_guess: false,
+            },
             (_, Some(columns @ [_, ..])) => Answer::Named(columns.into()),
-            _ => self.find_named_answer(&others).unwrap_or_else(|| self.absent_answer()),
+            _ => self
+                .find_named_answer(&others)
+                .unwrap_or_else(|| self.absent_answer()),
         };
         let answer_columns = self.answer.columns();
         let has_strangers = others.iter().any(|column| !answer_columns.contains(column));
@@ -144,21 +206,32 @@ impl Table {
                 listed(&self.names)
             ));
         }
-        matched.extend(others.iter().filter(|column| answer_columns.contains(column)));
+        matched.extend(
+            others
+                .iter()
+                .filter(|column| answer_columns.contains(column)),
+        );
         self.used = matched;
     }
 
     /// Looks for the answer among these columns by their names.
     fn find_named_answer(&self, candidates: &[usize]) -> Option<Answer> {
         let named = |names: &[&str]| -> Vec<usize> {
-            candidates.iter().copied().filter(|&column| self.has_name(column, names)).collect()
+            candidates
+                .iter()
+                .copied()
+                .filter(|&column| self.has_name(column, names))
+                .collect()
         };
         // `y` may be a coordinate, so it counts only where no other name does.
         let (plain_names, coordinate) = LABEL_NAMES.split_at(LABEL_NAMES.len() - 1);
         match (&named(plain_names)[..], &named(coordinate)[..]) {
             ([], []) => None,
             (&[column], _) => Some(Answer::Named(vec![column])),
-            ([], &[column]) => Some(Answer::Likely { column, is_guess: false }),
+            ([], &[column]) => Some(Answer::Likely {
+                column,
+                is_guess: false,
+            }),
             ([], several) | (several, _) => Some(self.ambiguous_answer(several)),
         }
     }
@@ -168,19 +241,34 @@ impl Table {
         if let Some(answer) = self.find_named_answer(candidates) {
             return answer;
         }
-        let of_kind =
-            |kind| -> Vec<usize> { candidates.iter().copied().filter(|&at| self.kinds[at] == kind).collect() };
+        let of_kind = |kind| -> Vec<usize> {
+            candidates
+                .iter()
+                .copied()
+                .filter(|&at| self.kinds[at] == kind)
+                .collect()
+        };
         let mut words = of_kind(ColumnKind::Words);
         let whole = of_kind(ColumnKind::Whole);
         if has_texts {
-            let is_text = |column| self.has_name(column, &TEXT_NAMES) || self.is_further_text(column);
-            words.retain(|&column| self.used.len() > 1 && !is_text(column) && is_categorical(&self.rows, column));
+            let is_text =
+                |column| self.has_name(column, &TEXT_NAMES) || self.is_further_text(column);
+            words.retain(|&column| {
+                self.used.len() > 1 && !is_text(column) && is_categorical(&self.rows, column)
+            });
         }
         // Beside texts, words are no likelier to be the labels than numbers are.
-        let likeliest = if words.is_empty() || has_texts && !whole.is_empty() { whole } else { words };
+        let likeliest = if words.is_empty() || has_texts && !whole.is_empty() {
+            whole
+        } else {
+            words
+        };
         match likeliest[..] {
             [] => self.absent_answer(),
-            [column] => Answer::Likely { column, is_guess: true },
+            [column] => Answer::Likely {
+                column,
+                is_guess: true,
+            },
             _ => self.ambiguous_answer(&likeliest),
         }
     }
@@ -195,11 +283,15 @@ impl Table {
 
     fn absent_answer(&self) -> Answer {
         let names = self.names_of(&self.used);
-        Answer::Absent(format!("none of the columns {names} is named 'label'; name one with `label_column`"))
+        Answer::Absent(format!(
+            "none of the columns {names} is named 'label'; name one with `label_column`"
+        ))
     }
 
     fn has_name(&self, column: usize, names: &[&str]) -> bool {
-        names.iter().any(|name| self.names[column].eq_ignore_ascii_case(name))
+        names
+            .iter()
+            .any(|name| self.names[column].eq_ignore_ascii_case(name))
     }
 
     /// Returns the used columns that hold no answer.
@@ -210,8 +302,18 @@ impl Table {
 
     /// Describes the answer's column, if it was chosen only for holding whole numbers.
     pub fn label_guess(&self, shifts_features: bool) -> Option<LabelGuess> {
-        let Answer::Likely { column, is_guess: true } = self.answer else { return None };
-        let values = || self.rows.iter().filter_map(|row| CellValues::of(&row[column]).any());
+        let Answer::Likely {
+            column,
+            is_guess: true,
+        } = self.answer
+        else {
+            return None;
+        };
+        let values = || {
+            self.rows
+                .iter()
+                .filter_map(|row| CellValues::of(&row[column]).any())
+        };
         self.classes.is_none().then(|| LabelGuess {
             column: self.names[column].clone(),
             least: values().fold(f64::INFINITY, f64::min),
@@ -225,20 +327,27 @@ impl Table {
     fn is_further_text(&self, column: usize) -> bool {
         let name = self.names[column].to_lowercase();
         let describes_labels = name.starts_with("label") || name.ends_with("tags");
-        self.has_name(column, &PAIR_NAMES) || !describes_labels && holds_sentences(&self.rows, column)
+        self.has_name(column, &PAIR_NAMES)
+            || !describes_labels && holds_sentences(&self.rows, column)
     }
 
     /// Returns the column of each sample's text, and that of the second of a pair.
     pub fn text_columns(&self, request: &Request) -> Result<Vec<usize>> {
         let wanted = &request.options.text_columns;
-        match self.find_all(wanted).into_iter().collect::<Result<Vec<usize>>>() {
+        match self
+            .find_all(wanted)
+            .into_iter()
+            .collect::<Result<Vec<usize>>>()
+        {
             // Other data may call its one text otherwise than the stored name does.
             Err(_) if request.given.text_columns.is_empty() && wanted.len() == 1 => {}
             Ok(_) if wanted.is_empty() => {}
             found => return found,
         }
         let mut candidates = self.beside_answer();
-        candidates.retain(|&column| self.kinds[column] == ColumnKind::Words || self.has_name(column, &TEXT_NAMES));
+        candidates.retain(|&column| {
+            self.kinds[column] == ColumnKind::Words || self.has_name(column, &TEXT_NAMES)
+        });
         let is_named = |column: &usize| self.has_name(*column, &TEXT_NAMES);
         if candidates.iter().any(is_named) {
             candidates.retain(|column| is_named(column) || self.is_further_text(*column));
@@ -256,5 +365,8 @@ impl Table {
 /// Whether a column is the index that pandas writes, also after it has been read and written once
 /// more.
 fn is_unnamed(name: &str) -> bool {
-    name.is_empty() || name.strip_prefix("Unnamed: ").is_some_and(|number| number.parse::<usize>().is_ok())
+    name.is_empty()
+        || name
+            .strip_prefix("Unnamed: ")
+            .is_some_and(|number| number.parse::<usize>().is_ok())
 }

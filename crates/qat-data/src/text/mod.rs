@@ -44,7 +44,11 @@ struct Corpus {
 
 /// Reads a table of texts, and its tokenizer.
 pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
-    let tokenizer_path = request.options.tokenizer.as_deref().context("text needs `tokenizer`")?;
+    let tokenizer_path = request
+        .options
+        .tokenizer
+        .as_deref()
+        .context("text needs `tokenizer`")?;
     let tokenizer = Tokenizer::open(tokenizer_path, request)?;
     let tokenizer_settings = Some(tokenizer.settings.clone());
     let mut table = Table::read(path, file, request)?;
@@ -54,8 +58,18 @@ pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
         Some(_) => table.classes = request.known_classes(),
         None => table.find_classes(request),
     }
-    let found = table.found(|table| Corpus { table, tokenizer, columns, tags, encoded: Mutex::default() });
-    Ok(Found { files: vec![tokenizer_path.to_owned()], tokenizer_settings, ..found })
+    let found = table.found(|table| Corpus {
+        table,
+        tokenizer,
+        columns,
+        tags,
+        encoded: Mutex::default(),
+    });
+    Ok(Found {
+        files: vec![tokenizer_path.to_owned()],
+        tokenizer_settings,
+        ..found
+    })
 }
 
 /// Tells what an input takes, by its name.
@@ -73,8 +87,10 @@ fn role(input: &ValueInfo) -> TokenRole {
 impl Contents for Corpus {
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>> {
         let own = || inputs.iter().filter(|input| !is_answer(input));
-        let names: Vec<&str> =
-            own().filter(|input| role(input) == TokenRole::Ids).map(|input| input.name.as_str()).collect();
+        let names: Vec<&str> = own()
+            .filter(|input| role(input) == TokenRole::Ids)
+            .map(|input| input.name.as_str())
+            .collect();
         ensure!(
             names.len() <= 1,
             "text gives token ids, a mask and token types, but beside the last two the model \
@@ -84,21 +100,48 @@ impl Contents for Corpus {
         let fixed = own().find_map(|input| input.shape.as_ref()?.get(1)?.size());
         let is_language = self.is_language(reading);
         let keeps_rest = is_language && self.columns.len() == 1;
-        let wanted = reading.options.max_length.or(fixed).unwrap_or(self.tokenizer.limit(keeps_rest));
+        let wanted = reading
+            .options
+            .max_length
+            .or(fixed)
+            .unwrap_or(self.tokenizer.limit(keeps_rest));
         let limit = wanted.min(fixed.unwrap_or(usize::MAX));
         let samples = self.encoded(Truncation { limit, keeps_rest })?;
-        let longest = fixed.unwrap_or_else(|| samples.iter().map(|sample| sample.ids.len()).max().unwrap_or(0)).max(1);
+        let longest = fixed
+            .unwrap_or_else(|| {
+                samples
+                    .iter()
+                    .map(|sample| sample.ids.len())
+                    .max()
+                    .unwrap_or(0)
+            })
+            .max(1);
         let has_mask = own().any(|input| role(input) == TokenRole::Mask);
         // Without a mask, padding changes the answer, unless it follows all that a language model
         // looks at.
         let is_trimmed = fixed.is_none() && !reading.pads_alike && (has_mask || is_language);
         let pads_left = self.tokenizer.settings.pads_left && !is_language;
         let is_hidden = has_mask || reading.is_causal && !pads_left;
-        let pad_id = self.pad_id(!is_hidden && samples.iter().any(|sample| sample.ids.len() < longest))?;
-        let ids = Padded { samples: samples.clone(), role: TokenRole::Ids, longest, is_trimmed, pad_id, pads_left };
+        let pad_id =
+            self.pad_id(!is_hidden && samples.iter().any(|sample| sample.ids.len() < longest))?;
+        let ids = Padded {
+            samples: samples.clone(),
+            role: TokenRole::Ids,
+            longest,
+            is_trimmed,
+            pad_id,
+            pads_left,
+        };
         (reading.tell)(self.notice(&ids, limit, reading));
         let places = self.table.places(samples.iter().map(|sample| sample.row));
-        inputs.iter().map(|input| Ok(self.column(input, &ids, reading)?.with_places(Some(places.clone())))).collect()
+        inputs
+            .iter()
+            .map(|input| {
+                Ok(self
+                    .column(input, &ids, reading)?
+                    .with_places(Some(places.clone())))
+            })
+            .collect()
     }
 
     fn answers(&self, _: &[ValueInfo], _: &str, reading: &Reading) -> Option<&'static str> {
@@ -125,11 +168,14 @@ impl Corpus {
     /// Returns the column for one input. Those with a value for each token are padded as `ids` is.
     fn column(&self, input: &ValueInfo, ids: &Padded, reading: &Reading) -> Result<Column> {
         let is_language = self.is_language(reading);
-        let has_places = input.name == LABELS && input.shape.as_ref().is_none_or(|shape| shape.len() == 2);
+        let has_places =
+            input.name == LABELS && input.shape.as_ref().is_none_or(|shape| shape.len() == 2);
         let role = match self.tags {
             _ if !is_answer(input) => role(input),
             _ if has_places && is_language => TokenRole::NextTokens,
-            Some(column) if has_places => TokenRole::Tags(tags::numbers(&self.table, self.columns[0], column)?),
+            Some(column) if has_places => {
+                TokenRole::Tags(tags::numbers(&self.table, self.columns[0], column)?)
+            }
             Some(column) => bail!(
                 "the column '{}' has a tag for each word, but the loss needs '{}', of shape {}",
                 self.table.names[column],
@@ -153,12 +199,22 @@ impl Corpus {
             input.name,
             input.show_shape()
         );
-        Ok(Column::made_by(Padded { role, ..ids.clone() }, input))
+        Ok(Column::made_by(
+            Padded {
+                role,
+                ..ids.clone()
+            },
+            input,
+        ))
     }
 
     /// Tells how the texts have become samples of at most `limit` tokens.
     fn notice(&self, ids: &Padded, limit: usize, reading: &Reading) -> String {
-        let names: Vec<&String> = self.columns.iter().map(|&column| &self.table.names[column]).collect();
+        let names: Vec<&String> = self
+            .columns
+            .iter()
+            .map(|&column| &self.table.names[column])
+            .collect();
         let mut notice = format!(
             "the texts in {} become {} samples of at most {} tokens",
             listed(&names),
@@ -167,8 +223,13 @@ impl Corpus {
         );
         let cut = ids.samples.iter().filter(|sample| sample.is_cut).count();
         if cut > 0 {
-            let fate = if self.is_language(reading) { "go on in further samples" } else { "are cut" };
-            notice += &format!("; {cut} are longer than {limit} and {fate}, which `max_length` changes");
+            let fate = if self.is_language(reading) {
+                "go on in further samples"
+            } else {
+                "are cut"
+            };
+            notice +=
+                &format!("; {cut} are longer than {limit} and {fate}, which `max_length` changes");
         }
         notice
     }
@@ -202,16 +263,25 @@ impl Corpus {
         let encode = |(number, row): (usize, &csv::StringRecord)| {
             let first = &row[self.columns[0]];
             let second = self.columns.get(1).map(|&column| &row[column]);
-            let words = if self.tags.is_some() { Some(tags::items(first)) } else { tags::list(first) };
+            let words = if self.tags.is_some() {
+                Some(tags::items(first))
+            } else {
+                tags::list(first)
+            };
             let text = match words {
                 Some(words) => Text::Words(words),
                 None => Text::Plain(first),
             };
-            encoder.encode(number, &text, second).with_context(|| format!("cannot tokenize line {}", line_of(row)))
+            encoder
+                .encode(number, &text, second)
+                .with_context(|| format!("cannot tokenize line {}", line_of(row)))
         };
         let mut samples = Vec::new();
         for (chunk, rows) in self.table.rows.chunks(TEXTS_AT_ONCE).enumerate() {
-            let numbered = rows.par_iter().enumerate().map(|(at, row)| (chunk * TEXTS_AT_ONCE + at, row));
+            let numbered = rows
+                .par_iter()
+                .enumerate()
+                .map(|(at, row)| (chunk * TEXTS_AT_ONCE + at, row));
             for encoded in numbered.map(encode).collect::<Vec<_>>() {
                 samples.extend(encoded?);
             }

@@ -53,7 +53,11 @@ impl Padded {
             TokenRole::Mask | TokenRole::Types => 0,
             TokenRole::NextTokens | TokenRole::Tags(_) => IGNORED_LABEL,
         });
-        let start = if self.pads_left { row.len().saturating_sub(sample.ids.len()) } else { 0 };
+        let start = if self.pads_left {
+            row.len().saturating_sub(sample.ids.len())
+        } else {
+            0
+        };
         let own = &mut row[start..];
         let mut copy = |values: &[u32]| {
             for (to, &value) in own.iter_mut().zip(values) {
@@ -64,7 +68,10 @@ impl Padded {
             TokenRole::Ids => copy(&sample.ids),
             TokenRole::Types => copy(&sample.types),
             TokenRole::NextTokens => copy(&sample.ids[1..]),
-            TokenRole::Mask => own.iter_mut().take(sample.ids.len()).for_each(|mark| *mark = 1),
+            TokenRole::Mask => own
+                .iter_mut()
+                .take(sample.ids.len())
+                .for_each(|mark| *mark = 1),
             TokenRole::Tags(tags) => {
                 for &(word, place) in &sample.word_starts {
                     own[place] = tags[sample.row][word];

@@ -22,12 +22,17 @@ pub fn for_each_piece(
         let end = cut_near(text, start + PIECE_BYTES);
         let is_last = end == text.len();
         let window_start = cut_near(text, start.saturating_sub(CONTEXT_BYTES));
-        let window = tokenizer.encode(&text[window_start..cut_near(text, end + CONTEXT_BYTES)], false)?;
+        let window = tokenizer.encode(
+            &text[window_start..cut_near(text, end + CONTEXT_BYTES)],
+            false,
+        )?;
         // A token belongs to the piece in which it starts.
         let own = start..if is_last { usize::MAX } else { end };
         let tokens = window.get_ids().iter().zip(window.get_offsets());
-        let ids: Vec<u32> =
-            tokens.filter(|(_, (offset, _))| own.contains(&(window_start + offset))).map(|(&id, _)| id).collect();
+        let ids: Vec<u32> = tokens
+            .filter(|(_, (offset, _))| own.contains(&(window_start + offset)))
+            .map(|(&id, _)| id)
+            .collect();
         if !take(&ids) || is_last {
             return Ok(());
         }
@@ -42,5 +47,7 @@ fn cut_near(text: &str, place: usize) -> usize {
     }
     let place = text.floor_char_boundary(place);
     let earliest = text.floor_char_boundary(place.saturating_sub(CONTEXT_BYTES / 2));
-    text[earliest..place].rfind(' ').map_or(place, |at| earliest + at)
+    text[earliest..place]
+        .rfind(' ')
+        .map_or(place, |at| earliest + at)
 }

@@ -14,7 +14,15 @@ pub fn list(cell: &str) -> Option<Vec<String>> {
         return None;
     }
     let items: Vec<Value> = serde_json::from_str(cell).ok()?;
-    Some(items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned)).collect())
+    Some(
+        items
+            .iter()
+            .map(|item| {
+                item.as_str()
+                    .map_or_else(|| item.to_string(), str::to_owned)
+            })
+            .collect(),
+    )
 }
 
 /// Returns the items of a cell that holds a JSON list, or words with spaces between them.
@@ -24,9 +32,12 @@ pub fn items(cell: &str) -> Vec<String> {
 
 /// Returns the answer's column, if it holds tags and not the name of one class.
 pub fn column(table: &Table, words: usize) -> Option<usize> {
-    let &[column] = table.answer.columns() else { return None };
-    let matches =
-        |row: &&csv::StringRecord| row[column].contains(' ') && items(&row[column]).len() == items(&row[words]).len();
+    let &[column] = table.answer.columns() else {
+        return None;
+    };
+    let matches = |row: &&csv::StringRecord| {
+        row[column].contains(' ') && items(&row[column]).len() == items(&row[words]).len()
+    };
     let are_tags = table.names[column].ends_with("_tags")
         || list(&table.rows[0][column]).is_some()
         || 2 * table.rows.iter().filter(matches).count() > table.rows.len();
@@ -43,16 +54,24 @@ pub fn numbers(table: &Table, words: usize, column: usize) -> Result<Arc<[Vec<i6
         tag.parse().or_else(|_| {
             // Sorting the names would hardly ever give the model's order, which starts with O.
             let known = table.classes.as_ref().zip(numbering.as_ref());
-            let (classes, numbering) =
-                known.context("its tags are names; list them in the model's order with `classes`")?;
+            let (classes, numbering) = known
+                .context("its tags are names; list them in the model's order with `classes`")?;
             classes.number(numbering, tag)
         })
     };
     let of_row = |row: &csv::StringRecord| {
         let tags = items(&row[column]);
         let words = items(&row[words]).len();
-        ensure!(tags.len() == words, "it has {words} words, but {} tags", tags.len());
+        ensure!(
+            tags.len() == words,
+            "it has {words} words, but {} tags",
+            tags.len()
+        );
         tags.iter().map(number).collect::<Result<Vec<i64>>>()
     };
-    table.rows.iter().map(|row| of_row(row).with_context(|| format!("line {}", line_of(row)))).collect()
+    table
+        .rows
+        .iter()
+        .map(|row| of_row(row).with_context(|| format!("line {}", line_of(row))))
+        .collect()
 }

@@ -16,13 +16,24 @@ pub struct Template(pub Vec<(Part, u32)>);
 impl Template {
     /// Returns the number of special tokens in a sample.
     pub fn special_count(&self) -> usize {
-        self.0.iter().filter(|(part, _)| matches!(part, Part::Special(_))).count()
+        self.0
+            .iter()
+            .filter(|(part, _)| matches!(part, Part::Special(_)))
+            .count()
     }
 
     /// Returns the place in a sample at which the first of these texts starts.
     pub fn first_text_start(&self, texts: [&[u32]; 2]) -> usize {
         let before = self.0.iter().take_while(|(part, _)| *part != Part::Text(0));
-        before.map(|(part, _)| if let Part::Text(text) = part { texts[*text].len() } else { 1 }).sum()
+        before
+            .map(|(part, _)| {
+                if let Part::Text(text) = part {
+                    texts[*text].len()
+                } else {
+                    1
+                }
+            })
+            .sum()
     }
 
     /// Returns the ids and the token types of a sample of these texts.

@@ -72,11 +72,19 @@ pub struct Encoder<'a> {
 impl Tokenizer {
     /// Reads a `tokenizer.json`, and settles how it is used.
     pub fn open(path: &Path, request: &Request) -> Result<Self> {
-        let unreadable = || format!("cannot read the tokenizer {}, which must be a tokenizer.json", path.display());
+        let unreadable = || {
+            format!(
+                "cannot read the tokenizer {}, which must be a tokenizer.json",
+                path.display()
+            )
+        };
         let json = read_text(path).with_context(unreadable)?;
         let vocabulary = Vocabulary::parse(&json).with_context(unreadable)?;
         let settings = settle(&vocabulary, text_checksum(&json), request)?;
-        Ok(Self { vocabulary, settings })
+        Ok(Self {
+            vocabulary,
+            settings,
+        })
     }
 
     /// Returns the most tokens of a sample, where neither an option nor the model's shape sets
@@ -94,11 +102,17 @@ impl Tokenizer {
     /// Returns the token of the id 0, unless that is a placeholder such as `[UNK]`, and so stands
     /// for no text.
     pub fn first_word(&self) -> Option<String> {
-        self.vocabulary.token_of(0).filter(|token| !is_placeholder(token))
+        self.vocabulary
+            .token_of(0)
+            .filter(|token| !is_placeholder(token))
     }
 
     /// Returns an encoder for single texts or for pairs.
-    pub fn encoder(&self, Truncation { limit, keeps_rest }: Truncation, is_pair: bool) -> Result<Encoder<'_>> {
+    pub fn encoder(
+        &self,
+        Truncation { limit, keeps_rest }: Truncation,
+        is_pair: bool,
+    ) -> Result<Encoder<'_>> {
         let template = self.vocabulary.template(is_pair).context("the tokenizer")?;
         let special = template.special_count();
         ensure!(
@@ -108,7 +122,12 @@ impl Tokenizer {
                  tokens"
             ))
         );
-        Ok(Encoder { tokenizer: self, template, room: limit - special, keeps_rest })
+        Ok(Encoder {
+            tokenizer: self,
+            template,
+            room: limit - special,
+            keeps_rest,
+        })
     }
 }
 
@@ -125,14 +144,26 @@ impl Encoder<'_> {
             let texts = [&first[kept.clone()], second];
             let start = self.template.first_text_start(texts);
             let skipped = word_starts.partition_point(|&(_, place)| place < kept.start);
-            let words = word_starts[skipped..].iter().take_while(|&&(_, place)| place < kept.end);
-            let word_starts = words.map(|&(word, place)| (word, start + place - kept.start)).collect();
+            let words = word_starts[skipped..]
+                .iter()
+                .take_while(|&&(_, place)| place < kept.end);
+            let word_starts = words
+                .map(|&(word, place)| (word, start + place - kept.start))
+                .collect();
             let (ids, types) = self.template.fill(texts);
-            Tokens { row, ids, types, word_starts, is_cut }
+            Tokens {
+                row,
+                ids,
+                types,
+                word_starts,
+                is_cut,
+            }
         };
         if self.keeps_rest {
             let window = |start: usize| start..first.len().min(start.saturating_add(self.room));
-            let rest = (self.room..first.len()).step_by(self.room).map(|start| sample(window(start), &[], false));
+            let rest = (self.room..first.len())
+                .step_by(self.room)
+                .map(|start| sample(window(start), &[], false));
             // One token alone has nothing to predict.
             return Ok([sample(window(0), &[], is_cut)]
                 .into_iter()
@@ -145,16 +176,27 @@ impl Encoder<'_> {
         };
         let second = second.unwrap_or_default();
         let kept = |ids: &[u32], length: usize| {
-            if self.tokenizer.settings.cuts_left { ids.len() - length..ids.len() } else { 0..length }
+            if self.tokenizer.settings.cuts_left {
+                ids.len() - length..ids.len()
+            } else {
+                0..length
+            }
         };
-        Ok(vec![sample(kept(&first, lengths[0]), &second[kept(&second, lengths[1])], is_cut)])
+        Ok(vec![sample(
+            kept(&first, lengths[0]),
+            &second[kept(&second, lengths[1])],
+            is_cut,
+        )])
     }
 
     /// Returns a text's ids. If its end will be cut off, it stops somewhere past the room for them.
     fn text_ids(&self, text: &str) -> Result<Vec<u32>> {
         let settings = &self.tokenizer.settings;
-        let text: Cow<str> =
-            if settings.spaces_texts && !text.starts_with(' ') { format!(" {text}").into() } else { text.into() };
+        let text: Cow<str> = if settings.spaces_texts && !text.starts_with(' ') {
+            format!(" {text}").into()
+        } else {
+            text.into()
+        };
         let mut ids = Vec::new();
         self.tokenizer.vocabulary.encode(&text, |more| {
             ids.extend_from_slice(more);
@@ -166,7 +208,10 @@ impl Encoder<'_> {
     /// Tokenizes each word by itself, as transformers does. Also returns each word that has a
     /// token, with the place of its first.
     fn word_ids(&self, words: &[String]) -> Result<(Vec<u32>, Vec<WordStart>)> {
-        let Tokenizer { vocabulary, settings } = self.tokenizer;
+        let Tokenizer {
+            vocabulary,
+            settings,
+        } = self.tokenizer;
         let needs_spaces = vocabulary.lacks_prefix_space();
         let mut ids = Vec::new();
         let mut starts = Vec::new();
@@ -174,7 +219,11 @@ impl Encoder<'_> {
             let start = ids.len();
             // The space before a token such as `<unk>` would become a token of its own.
             let is_one_token = || is_placeholder(word) && vocabulary.id_of(word).is_some();
-            let is_spaced = if settings.spaces_words { !is_one_token() } else { number > 0 };
+            let is_spaced = if settings.spaces_words {
+                !is_one_token()
+            } else {
+                number > 0
+            };
             let space = if needs_spaces && is_spaced { " " } else { "" };
             vocabulary.encode(&format!("{space}{word}"), |more| {
                 ids.extend_from_slice(more);
@@ -190,12 +239,20 @@ impl Encoder<'_> {
     /// Returns how many tokens each text of a pair keeps. The longer is cut first, unless the
     /// tokenizer names one.
     fn kept_lengths(&self, lengths: [usize; 2]) -> [usize; 2] {
-        let named = self.tokenizer.vocabulary.only_text_to_cut().filter(|&text| lengths[1 - text] < self.room);
+        let named = self
+            .tokenizer
+            .vocabulary
+            .only_text_to_cut()
+            .filter(|&text| lengths[1 - text] < self.room);
         let to_cut = named.unwrap_or(usize::from(lengths[0] <= lengths[1]));
         let other = 1 - to_cut;
         let mut kept = lengths;
         if lengths[0] + lengths[1] > self.room {
-            kept[other] = if named.is_some() { lengths[other] } else { lengths[other].min(self.room / 2) };
+            kept[other] = if named.is_some() {
+                lengths[other]
+            } else {
+                lengths[other].min(self.room / 2)
+            };
             kept[to_cut] = self.room - kept[other];
         }
         kept

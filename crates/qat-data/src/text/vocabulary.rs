@@ -47,7 +47,10 @@ struct ModelSettings {
 
 /// Calls a library, and turns a panic into an error. Both panic on some damaged files.
 fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).ok().context("it is damaged")?.map_err(|error| anyhow!("{error}"))
+    catch_unwind(AssertUnwindSafe(call))
+        .ok()
+        .context("it is damaged")?
+        .map_err(|error| anyhow!("{error}"))
 }
 
 impl Vocabulary {
@@ -55,7 +58,11 @@ impl Vocabulary {
     pub fn parse(json: &str) -> Result<Self> {
         let file: FileSettings = serde_json::from_str(json)?;
         let library = guarded(|| {
-            if file.version.as_str().is_some_and(|version| version != "1.0") {
+            if file
+                .version
+                .as_str()
+                .is_some_and(|version| version != "1.0")
+            {
                 return Ok(Library::Format2(tokenizers_1::from_json(json)?));
             }
             let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
@@ -84,7 +91,10 @@ impl Vocabulary {
     /// Returns the id that the file itself pads with, if it names one.
     pub fn pad_id(&self) -> Option<u32> {
         let by_role = || self.id_of(self.file.role_to_token["pad_token"].as_str()?);
-        self.file.padding["pad_id"].as_u64().and_then(|id| id.try_into().ok()).or_else(by_role)
+        self.file.padding["pad_id"]
+            .as_u64()
+            .and_then(|id| id.try_into().ok())
+            .or_else(by_role)
     }
 
     /// Whether the file itself pads before a text.
@@ -104,7 +114,9 @@ impl Vocabulary {
 
     /// Returns the one text of a pair that the file lets be cut, if it does not let both.
     pub fn only_text_to_cut(&self) -> Option<usize> {
-        ["OnlyFirst", "OnlySecond"].iter().position(|strategy| self.file.truncation["strategy"] == *strategy)
+        ["OnlyFirst", "OnlySecond"]
+            .iter()
+            .position(|strategy| self.file.truncation["strategy"] == *strategy)
     }
 
     /// Whether the space before a word is part of its token, and none is added before a text's
@@ -114,13 +126,24 @@ impl Vocabulary {
             match step["type"].as_str() {
                 Some("ByteLevel") => step["add_prefix_space"] == false,
                 Some("Metaspace") => {
-                    step["prepend_scheme"] == "never" || step["prepend"] == "never" || step["add_prefix_space"] == false
+                    step["prepend_scheme"] == "never"
+                        || step["prepend"] == "never"
+                        || step["add_prefix_space"] == false
                 }
-                _ => step["pretokenizers"].as_array().is_some_and(|steps| steps.iter().any(lacks)),
+                _ => step["pretokenizers"]
+                    .as_array()
+                    .is_some_and(|steps| steps.iter().any(lacks)),
             }
         }
-        let FileSettings { pre_tokenizer, piece_normalizer, model, .. } = &self.file;
-        lacks(pre_tokenizer) || lacks(piece_normalizer) || model.byte_level == Some(true) && piece_normalizer.is_null()
+        let FileSettings {
+            pre_tokenizer,
+            piece_normalizer,
+            model,
+            ..
+        } = &self.file;
+        lacks(pre_tokenizer)
+            || lacks(piece_normalizer)
+            || model.byte_level == Some(true) && piece_normalizer.is_null()
     }
 
     /// Gives `take` a text's ids, in one part or several, for as long as it returns true.
@@ -128,7 +151,9 @@ impl Vocabulary {
         guarded(|| match &self.library {
             Library::Format1(tokenizer) => for_each_piece(tokenizer, text, take),
             Library::Format2(tokenizer) => {
-                let options = EncodeOptions::no_specials().without_padding().without_truncation();
+                let options = EncodeOptions::no_specials()
+                    .without_padding()
+                    .without_truncation();
                 for encoding in tokenizer.encode(text, &options).wait()? {
                     take(encoding.ids());
                 }
@@ -148,17 +173,31 @@ impl Vocabulary {
                     let token = tokenizers::Token::new(u32::MAX - text, String::new(), (0, 0));
                     tokenizers::Encoding::from_tokens(vec![token], text)
                 };
-                let marked = guarded(|| tokenizer.post_process(marker(0), is_pair.then(|| marker(1)), true))?;
+                let marked = guarded(|| {
+                    tokenizer.post_process(marker(0), is_pair.then(|| marker(1)), true)
+                })?;
                 for (&id, &type_id) in marked.get_ids().iter().zip(marked.get_type_ids()) {
                     let text = (u32::MAX - id) as usize;
-                    parts.push((if text < 2 { Part::Text(text) } else { Part::Special(id) }, type_id));
+                    parts.push((
+                        if text < 2 {
+                            Part::Text(text)
+                        } else {
+                            Part::Special(id)
+                        },
+                        type_id,
+                    ));
                 }
             }
             Library::Format2(tokenizer) => {
                 let processor = tokenizer.get_post_processor();
-                let own = if is_pair { processor.pair() } else { processor.single() };
-                let special =
-                    |&(token, type_id): &(tokenizers_1::Token, u8)| (Part::Special(token.into()), type_id.into());
+                let own = if is_pair {
+                    processor.pair()
+                } else {
+                    processor.single()
+                };
+                let special = |&(token, type_id): &(tokenizers_1::Token, u8)| {
+                    (Part::Special(token.into()), type_id.into())
+                };
                 parts.extend(own.prefix.iter().map(special));
                 parts.push((Part::Text(0), own.a_type_id.into()));
                 parts.extend(own.infix.iter().map(special));

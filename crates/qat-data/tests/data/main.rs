@@ -16,7 +16,11 @@ use tempfile::TempDir;
 /// Returns an input with any number of samples of this shape.
 fn input(name: &str, dtype: DType, sample: &[usize]) -> ValueInfo {
     let sample = sample.iter().map(|&size| Extent::Fixed(size));
-    ValueInfo::new(name, dtype, [Extent::Named("batch".into())].into_iter().chain(sample))
+    ValueInfo::new(
+        name,
+        dtype,
+        [Extent::Named("batch".into())].into_iter().chain(sample),
+    )
 }
 
 fn labels() -> ValueInfo {
@@ -29,13 +33,20 @@ fn names(names: &[&str]) -> Vec<String> {
 
 /// Returns a tensor of 0, 1, 2 and so on.
 fn counting(dtype: DType, shape: &[usize]) -> Tensor {
-    Tensor::from_integers(dtype, shape, (0..shape.iter().product::<usize>() as i64).collect())
+    Tensor::from_integers(
+        dtype,
+        shape,
+        (0..shape.iter().product::<usize>() as i64).collect(),
+    )
 }
 
 /// Writes these files into a temporary folder.
 fn folder(files: &[(&str, &[u8])]) -> TempDir {
     let folder = TempDir::new().unwrap();
-    for (path, bytes) in files.iter().map(|(name, bytes)| (folder.path().join(name), bytes)) {
+    for (path, bytes) in files
+        .iter()
+        .map(|(name, bytes)| (folder.path().join(name), bytes))
+    {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, bytes).unwrap();
     }
@@ -64,16 +75,31 @@ fn assert_error<T: std::fmt::Debug>(result: Result<T>, texts: &[&str]) {
     let message = format!("{error:#}");
     assert!(texts.iter().all(|text| message.contains(text)), "{message}");
     let kind = ErrorKind::of(&error);
-    assert!(matches!(kind, Some(ErrorKind::InvalidData | ErrorKind::InvalidOption)), "{kind:?}: {message}");
+    assert!(
+        matches!(
+            kind,
+            Some(ErrorKind::InvalidData | ErrorKind::InvalidOption)
+        ),
+        "{kind:?}: {message}"
+    );
 }
 
 #[test]
 fn bad_options_are_told_from_bad_data_and_the_systems_error_stays_a_cause() {
     let kind = |result: Result<Dataset>| ErrorKind::of(&result.unwrap_err());
     let table: [(&str, &[u8]); 1] = [("t.csv", b"a,b\n1,2\n")];
-    assert_eq!(kind(open_with(&table, |options| options.flip = true)), Some(ErrorKind::InvalidOption));
-    assert_eq!(kind(open_with(&table, |options| options.std = vec![0.0])), Some(ErrorKind::InvalidOption));
-    assert_eq!(kind(open(&[("a.dat", b"1,2,3")])), Some(ErrorKind::InvalidData));
+    assert_eq!(
+        kind(open_with(&table, |options| options.flip = true)),
+        Some(ErrorKind::InvalidOption)
+    );
+    assert_eq!(
+        kind(open_with(&table, |options| options.std = vec![0.0])),
+        Some(ErrorKind::InvalidOption)
+    );
+    assert_eq!(
+        kind(open(&[("a.dat", b"1,2,3")])),
+        Some(ErrorKind::InvalidData)
+    );
 
     let files = folder(&[("x.npy", b"")]);
     let data = Dataset::open(files.path()).unwrap();

@@ -13,59 +13,121 @@ const TOKENIZER: &str = r#"{"version": "1.0", "added_tokens": [], "pre_tokenizer
 
 /// Returns an input with a value for each token. A length of 0 may vary.
 fn tokens(name: &str, length: usize) -> ValueInfo {
-    ValueInfo::new(name, DType::Int32, [Extent::Unknown, Extent::from((length > 0).then_some(length))])
+    ValueInfo::new(
+        name,
+        DType::Int32,
+        [
+            Extent::Unknown,
+            Extent::from((length > 0).then_some(length)),
+        ],
+    )
 }
 
 /// Returns the ids, the mask, the token types and the labels.
-fn tokenized(name: &str, text: &str, length: usize, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<Vec<i64>>> {
-    let [ids, mask, types] = ["input_ids", "attention_mask", "token_type_ids"].map(|name| tokens(name, length));
+fn tokenized(
+    name: &str,
+    text: &str,
+    length: usize,
+    change: impl FnOnce(&mut DataOptions),
+) -> Result<Vec<Vec<i64>>> {
+    let [ids, mask, types] =
+        ["input_ids", "attention_mask", "token_type_ids"].map(|name| tokens(name, length));
     read(name, text, &[ids, mask, types, labels()], change)
 }
 
-fn read(name: &str, text: &str, inputs: &[ValueInfo], change: impl FnOnce(&mut DataOptions)) -> Result<Vec<Vec<i64>>> {
-    let files = folder(&[(name, text.as_bytes()), ("tokenizer.json", TOKENIZER.as_bytes())]);
-    let mut given = options(|options| options.tokenizer = Some(files.path().join("tokenizer.json")));
+fn read(
+    name: &str,
+    text: &str,
+    inputs: &[ValueInfo],
+    change: impl FnOnce(&mut DataOptions),
+) -> Result<Vec<Vec<i64>>> {
+    let files = folder(&[
+        (name, text.as_bytes()),
+        ("tokenizer.json", TOKENIZER.as_bytes()),
+    ]);
+    let mut given =
+        options(|options| options.tokenizer = Some(files.path().join("tokenizer.json")));
     change(&mut given);
-    let whole = Dataset::open_with(&files.path().join(name), &given)?.select(inputs)?.whole()?;
-    Ok(whole.iter().map(|tensor| tensor.to_i64().to_vec()).collect())
+    let whole = Dataset::open_with(&files.path().join(name), &given)?
+        .select(inputs)?
+        .whole()?;
+    Ok(whole
+        .iter()
+        .map(|tensor| tensor.to_i64().to_vec())
+        .collect())
 }
 
 #[test]
 fn text_is_tokenized_padded_and_cut_to_the_models_length() {
-    let expected = [vec![1, 4, 7, 6, 2, 1, 5, 2, 3, 3], vec![1, 1, 1, 1, 1, 1, 1, 1, 0, 0], vec![0; 10], vec![1, 0]];
+    let expected = [
+        vec![1, 4, 7, 6, 2, 1, 5, 2, 3, 3],
+        vec![1, 1, 1, 1, 1, 1, 1, 1, 0, 0],
+        vec![0; 10],
+        vec![1, 0],
+    ];
     for (name, text) in [
-        ("t.csv", "text,label\n\"good,\nfilm\",positive\nbad,negative\n"),
-        ("t.csv", "id,sentence,stars\nr1,\"good, film\",1\nr2,bad,0\n"),
+        (
+            "t.csv",
+            "text,label\n\"good,\nfilm\",positive\nbad,negative\n",
+        ),
+        (
+            "t.csv",
+            "id,sentence,stars\nr1,\"good, film\",1\nr2,bad,0\n",
+        ),
         ("t.tsv", "good, film\t1\nbad\t0\n"),
         ("t.tsv", "label\tsentence\n1\t\"good, film\"\n0\tbad\n"),
     ] {
-        assert_eq!(tokenized(name, text, 0, |_| {}).unwrap(), expected, "{text}");
+        assert_eq!(
+            tokenized(name, text, 0, |_| {}).unwrap(),
+            expected,
+            "{text}"
+        );
     }
     let table = "good, film\t1\nbad\t0\n";
-    assert_eq!(tokenized("t.tsv", table, 4, |_| {}).unwrap()[0], [1, 4, 7, 2, 1, 5, 2, 3]);
+    assert_eq!(
+        tokenized("t.tsv", table, 4, |_| {}).unwrap()[0],
+        [1, 4, 7, 2, 1, 5, 2, 3]
+    );
     assert_eq!(
         tokenized("t.tsv", table, 4, |options| options.max_length = Some(3)).unwrap()[0],
         [1, 4, 2, 3, 1, 5, 2, 3]
     );
-    assert_eq!(tokenized("t.tsv", "\"good\t1\nbad\t0\n", 0, |_| {}).unwrap()[0], [1, 8, 4, 2, 1, 5, 2, 3]);
+    assert_eq!(
+        tokenized("t.tsv", "\"good\t1\nbad\t0\n", 0, |_| {}).unwrap()[0],
+        [1, 8, 4, 2, 1, 5, 2, 3]
+    );
 }
 
 #[test]
 fn two_texts_are_a_pair_only_when_both_are_named() {
     let table = "first,second,label\ngood,bad film,1\n";
-    assert_error(tokenized("t.csv", table, 0, |_| {}), &["'first', 'second'", "`text_column`"]);
-    let pair = tokenized("t.csv", table, 0, |options| options.text_columns = names(&["first", "second"])).unwrap();
+    assert_error(
+        tokenized("t.csv", table, 0, |_| {}),
+        &["'first', 'second'", "`text_column`"],
+    );
+    let pair = tokenized("t.csv", table, 0, |options| {
+        options.text_columns = names(&["first", "second"])
+    })
+    .unwrap();
     assert_eq!(pair[0], [1, 4, 2, 5, 6, 2]);
     assert_eq!(pair[2], [0, 0, 0, 1, 1, 1]);
 
-    assert_error(tokenized("t.tsv", "good\t1\n", 2, |_| {}), &["length of 2", "2 special tokens"]);
     assert_error(
-        tokenized("t.csv", table, 0, |options| options.tokenizer = Some("vocab.txt".into())),
+        tokenized("t.tsv", "good\t1\n", 2, |_| {}),
+        &["length of 2", "2 special tokens"],
+    );
+    assert_error(
+        tokenized("t.csv", table, 0, |options| {
+            options.tokenizer = Some("vocab.txt".into())
+        }),
         &["vocab.txt", "tokenizer.json"],
     );
     let untokenized = open(&[("t.csv", b"text,label\ngood,1\n")]);
     assert_error(
-        untokenized.and_then(|data| data.select(&[input("x", DType::Float32, &[2]), labels()])?.whole()),
+        untokenized.and_then(|data| {
+            data.select(&[input("x", DType::Float32, &[2]), labels()])?
+                .whole()
+        }),
         &["`tokenizer`"],
     );
 }
@@ -77,20 +139,44 @@ fn lines_of_text_and_of_json_read_alike_in_every_spelling() {
     for (name, text) in [
         ("t.txt", "good, film\nbad\n"),
         ("t.txt", "\u{feff}good, film\r\n\r\n  \r\nbad"),
-        ("t.jsonl", "{\"text\": \"good, film\"}\n{\"text\": \"bad\"}\n"),
-        ("t.jsonl", "\u{feff}{\"id\": 1, \"text\": \"good,\\nfilm\"}\r\n\r\n{\"text\": \"b\\u0061d\", \"id\": 2}"),
+        (
+            "t.jsonl",
+            "{\"text\": \"good, film\"}\n{\"text\": \"bad\"}\n",
+        ),
+        (
+            "t.jsonl",
+            "\u{feff}{\"id\": 1, \"text\": \"good,\\nfilm\"}\r\n\r\n{\"text\": \"b\\u0061d\", \"id\": 2}",
+        ),
     ] {
         assert_eq!(read(name, text, &ids, |_| {}).unwrap(), expected, "{text}");
     }
-    assert_error(read("t.jsonl", "{\"text\": \"good\"}\n{\"text\": \"bad\n", &ids, |_| {}), &["t.jsonl", "line 2"]);
+    assert_error(
+        read(
+            "t.jsonl",
+            "{\"text\": \"good\"}\n{\"text\": \"bad\n",
+            &ids,
+            |_| {},
+        ),
+        &["t.jsonl", "line 2"],
+    );
     assert_error(read("t.txt", "\n", &ids, |_| {}), &["t.txt"]);
 }
 
 #[test]
 fn each_token_is_labelled_with_the_next_and_positions_follow_the_mask() {
     let inputs = ["input_ids", "position_ids", "labels"].map(|name| tokens(name, 0));
-    let found = read("t.txt", "good film\nbad\n", &inputs, |options| options.next_token = true).unwrap();
-    assert_eq!(found, [[1, 4, 6, 2, 1, 5, 2, 3], [0, 1, 2, 3, 0, 1, 2, 2], [4, 6, 2, -100, 5, 2, -100, -100]]);
+    let found = read("t.txt", "good film\nbad\n", &inputs, |options| {
+        options.next_token = true
+    })
+    .unwrap();
+    assert_eq!(
+        found,
+        [
+            [1, 4, 6, 2, 1, 5, 2, 3],
+            [0, 1, 2, 3, 0, 1, 2, 2],
+            [4, 6, 2, -100, 5, 2, -100, -100]
+        ]
+    );
 }
 
 #[test]
@@ -99,14 +185,27 @@ fn a_words_tag_goes_to_its_first_token() {
     let expected = [[1, 4, 7, 6, 2, 3], [-100, 1, -100, 0, -100, -100]];
     let named = |options: &mut DataOptions| options.classes = names(&["O", "B"]);
     for (name, text) in [
-        ("t.jsonl", r#"{"tokens": ["good,", "film"], "ner_tags": [1, 0]}"#),
-        ("t.jsonl", r#"{"tokens": ["good,", "film"], "labels": ["B", "O"]}"#),
+        (
+            "t.jsonl",
+            r#"{"tokens": ["good,", "film"], "ner_tags": [1, 0]}"#,
+        ),
+        (
+            "t.jsonl",
+            r#"{"tokens": ["good,", "film"], "labels": ["B", "O"]}"#,
+        ),
         ("t.tsv", "text\tlabel\ngood, film\tB O\n"),
     ] {
-        assert_eq!(read(name, text, &inputs, named).unwrap(), expected, "{text}");
+        assert_eq!(
+            read(name, text, &inputs, named).unwrap(),
+            expected,
+            "{text}"
+        );
     }
     let short = r#"{"tokens": ["good", "film"], "ner_tags": [1]}"#;
-    assert_error(read("t.jsonl", short, &inputs, |_| {}), &["line 1", "2 words, but 1 tags"]);
+    assert_error(
+        read("t.jsonl", short, &inputs, |_| {}),
+        &["line 1", "2 words, but 1 tags"],
+    );
 }
 
 fn ids_of(name: &str, text: &str, change: impl FnOnce(&mut DataOptions)) -> Result<Vec<i64>> {
@@ -115,40 +214,85 @@ fn ids_of(name: &str, text: &str, change: impl FnOnce(&mut DataOptions)) -> Resu
 
 #[test]
 fn a_second_text_is_not_dropped_but_an_id_is() {
-    for table in ["question\tsentence\tlabel\ngood\tbad film\t0\n", "title\ttext\tlabel\ngood film\tbad\t0\n"] {
+    for table in [
+        "question\tsentence\tlabel\ngood\tbad film\t0\n",
+        "title\ttext\tlabel\ngood film\tbad\t0\n",
+    ] {
         assert_error(ids_of("t.tsv", table, |_| {}), &["`text_column`"]);
     }
-    assert_eq!(ids_of("t.tsv", "id\ttext\tlabel\tlabel_text\nr1\tbad\t0\tvery bad\n", |_| {}).unwrap(), [1, 5, 2]);
+    assert_eq!(
+        ids_of(
+            "t.tsv",
+            "id\ttext\tlabel\tlabel_text\nr1\tbad\t0\tvery bad\n",
+            |_| {}
+        )
+        .unwrap(),
+        [1, 5, 2]
+    );
 }
 
 #[test]
 fn a_header_above_texts_is_no_sample() {
     let expected = [1, 4, 2, 1, 5, 2];
-    assert_error(ids_of("t.csv", "review\ngood\nbad\n", |_| {}), &["line 1", "'review'", "`header`"]);
-    assert_eq!(ids_of("t.csv", "review\ngood\nbad\n", |options| options.header = Some(true)).unwrap(), expected);
-    for table in ["0,1\ngood,1\nbad,0\n", "Details,Values\ntext,label\ngood,1\nbad,0\n"] {
+    assert_error(
+        ids_of("t.csv", "review\ngood\nbad\n", |_| {}),
+        &["line 1", "'review'", "`header`"],
+    );
+    assert_eq!(
+        ids_of("t.csv", "review\ngood\nbad\n", |options| options.header =
+            Some(true))
+        .unwrap(),
+        expected
+    );
+    for table in [
+        "0,1\ngood,1\nbad,0\n",
+        "Details,Values\ntext,label\ngood,1\nbad,0\n",
+    ] {
         assert_eq!(ids_of("t.csv", table, |_| {}).unwrap(), expected, "{table}");
     }
-    assert_error(ids_of("t.tsv", "good film\nbad\t0\ngood\t1\n", |_| {}), &["line 1 has 1 cells"]);
+    assert_error(
+        ids_of("t.tsv", "good film\nbad\t0\ngood\t1\n", |_| {}),
+        &["line 1 has 1 cells"],
+    );
 }
 
 #[test]
 fn a_stray_quote_swallows_no_rows() {
-    for rest in ["0,good\n0,good\n", "0,good\n0,\"good, film\"\n", "0,good\n0,good\"\n"] {
-        assert_error(ids_of("t.csv", &format!("label,text\n0,good\n1,\"bad\n{rest}"), |_| {}), &["line 3", "quote"]);
+    for rest in [
+        "0,good\n0,good\n",
+        "0,good\n0,\"good, film\"\n",
+        "0,good\n0,good\"\n",
+    ] {
+        assert_error(
+            ids_of(
+                "t.csv",
+                &format!("label,text\n0,good\n1,\"bad\n{rest}"),
+                |_| {},
+            ),
+            &["line 3", "quote"],
+        );
     }
-    assert_eq!(ids_of("t.tsv", "label\ttext\n1\t\"bad\n0\tgood\"\n", |_| {}).unwrap(), [1, 8, 5, 2, 1, 4, 8, 2]);
+    assert_eq!(
+        ids_of("t.tsv", "label\ttext\n1\t\"bad\n0\tgood\"\n", |_| {}).unwrap(),
+        [1, 8, 5, 2, 1, 4, 8, 2]
+    );
 }
 
 #[test]
 fn one_column_between_tabs_may_hold_commas() {
     let expected = [1, 4, 7, 6, 2, 1, 5, 7, 6, 2];
-    assert_eq!(ids_of("t.tsv", "text\ngood, film\nbad, film\n", |_| {}).unwrap(), expected);
+    assert_eq!(
+        ids_of("t.tsv", "text\ngood, film\nbad, film\n", |_| {}).unwrap(),
+        expected
+    );
 }
 
 #[test]
 fn utf_16_without_its_mark_is_refused() {
-    assert_error(ids_of("t.txt", "g\0o\0o\0d\0", |_| {}), &["line 1", "NUL", "UTF-8"]);
+    assert_error(
+        ids_of("t.txt", "g\0o\0o\0d\0", |_| {}),
+        &["line 1", "NUL", "UTF-8"],
+    );
 }
 
 #[test]
@@ -160,10 +304,15 @@ fn both_formats_of_tokenizer_json_give_the_same_pairs() {
                   "vocab": {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "[PAD]": 3, "good": 4, "bad": 5, "film": 6}}}"#;
     for tokenizer in [TOKENIZER, second_format] {
         let files = folder(&[("t.json", tokenizer.as_bytes())]);
-        let pairs = tokenized("t.csv", "a,b,label\ngood,bad film bad film,1\nbad,good,0\n", 6, |options| {
-            options.text_columns = names(&["a", "b"]);
-            options.tokenizer = Some(files.path().join("t.json"));
-        });
+        let pairs = tokenized(
+            "t.csv",
+            "a,b,label\ngood,bad film bad film,1\nbad,good,0\n",
+            6,
+            |options| {
+                options.text_columns = names(&["a", "b"]);
+                options.tokenizer = Some(files.path().join("t.json"));
+            },
+        );
         let pairs = pairs.unwrap();
         assert_eq!(pairs[0], [1, 4, 2, 5, 6, 2, 1, 5, 2, 4, 2, 3]);
         assert_eq!(pairs[2], [0, 0, 0, 1, 1, 1, 0, 0, 0, 1, 1, 0]);

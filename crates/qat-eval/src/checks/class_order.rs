@@ -47,13 +47,20 @@ impl Confusion {
 
     /// Returns the share of right answers.
     pub fn accuracy(&self) -> f64 {
-        let right: u64 = self.labelled.keys().map(|&label| self.count(label, label)).sum();
+        let right: u64 = self
+            .labelled
+            .keys()
+            .map(|&label| self.count(label, label))
+            .sum();
         right as f64 / self.total().max(1) as f64
     }
 
     /// Returns the mean of the classes' recalls.
     pub fn balanced_accuracy(&self) -> f64 {
-        let recalls = self.labelled.iter().map(|(&label, &count)| self.count(label, label) as f64 / count as f64);
+        let recalls = self
+            .labelled
+            .iter()
+            .map(|(&label, &count)| self.count(label, label) as f64 / count as f64);
         recalls.sum::<f64>() / self.labelled.len().max(1) as f64
     }
 
@@ -74,36 +81,59 @@ impl Confusion {
             }
             is_convinced |= self.is_convincing(&cycle, &answer_for);
         }
-        let right: u64 = (0..classes).map(|label| self.count(label, answer_for[label])).sum();
-        is_convinced.then(|| BetterOrder { order, accuracy: right as f64 / self.total() as f64 })
+        let right: u64 = (0..classes)
+            .map(|label| self.count(label, answer_for[label]))
+            .sum();
+        is_convinced.then(|| BetterOrder {
+            order,
+            accuracy: right as f64 / self.total() as f64,
+        })
     }
 
     /// Gives each label an answer of its own, the most frequent pairs first. Where a model fits an
     /// order well, this finds it.
     fn greedy_assignment(&self, classes: usize) -> Vec<usize> {
-        let mut pairs: Vec<(usize, usize)> = self.counts.keys().copied().filter(|&(a, b)| a.max(b) < classes).collect();
+        let mut pairs: Vec<(usize, usize)> = self
+            .counts
+            .keys()
+            .copied()
+            .filter(|&(a, b)| a.max(b) < classes)
+            .collect();
         pairs.sort_by_key(|&(label, answer)| (Reverse(self.count(label, answer)), label != answer));
         let mut answer_for = vec![None; classes];
         let mut is_taken = vec![false; classes];
-        for (label, answer) in pairs.into_iter().chain((0..classes).map(|class| (class, class))) {
+        for (label, answer) in pairs
+            .into_iter()
+            .chain((0..classes).map(|class| (class, class)))
+        {
             if answer_for[label].is_none() && !is_taken[answer] {
                 answer_for[label] = Some(answer);
                 is_taken[answer] = true;
             }
         }
         let mut free = (0..classes).filter(|&answer| !is_taken[answer]);
-        answer_for.into_iter().filter_map(|answer| answer.or_else(|| free.next())).collect()
+        answer_for
+            .into_iter()
+            .filter_map(|answer| answer.or_else(|| free.next()))
+            .collect()
     }
 
     /// Whether moving each label of a cycle to its answer gains far more than chance would.
     fn is_convincing(&self, cycle: &[usize], answer_for: &[usize]) -> bool {
-        let seen: Vec<usize> = cycle.iter().copied().filter(|label| self.labelled.contains_key(label)).collect();
+        let seen: Vec<usize> = cycle
+            .iter()
+            .copied()
+            .filter(|label| self.labelled.contains_key(label))
+            .collect();
         let moved_hits = |label: &usize| self.count(*label, answer_for[*label]);
         let own_hits = |label: &usize| self.count(*label, *label);
         let samples: u64 = seen.iter().map(|label| self.labelled[label]).sum();
         let moved: u64 = seen.iter().map(moved_hits).sum();
         let own: u64 = seen.iter().map(own_hits).sum();
-        let gaining = seen.iter().filter(|label| moved_hits(label) > own_hits(label)).count();
+        let gaining = seen
+            .iter()
+            .filter(|label| moved_hits(label) > own_hits(label))
+            .count();
         // Each class's answer was chosen for its hits, so its first one shows nothing.
         let evidence = moved as f64 - own as f64 - seen.len() as f64;
         seen.len() > 1
@@ -132,8 +162,14 @@ mod tests {
     #[test]
     fn a_cycle_of_classes_is_found() {
         assert_eq!(better_order([[0, 5], [5, 0]]), Some(vec![1, 0]));
-        assert_eq!(better_order([[50, 7, 7], [8, 12, 44], [6, 46, 12]]), Some(vec![0, 2, 1]));
-        assert_eq!(better_order([[0, 9, 0], [0, 0, 9], [9, 0, 0]]), Some(vec![2, 0, 1]));
+        assert_eq!(
+            better_order([[50, 7, 7], [8, 12, 44], [6, 46, 12]]),
+            Some(vec![0, 2, 1])
+        );
+        assert_eq!(
+            better_order([[0, 9, 0], [0, 0, 9], [9, 0, 0]]),
+            Some(vec![2, 0, 1])
+        );
     }
 
     #[test]

@@ -9,7 +9,12 @@ use qat_data::Samples;
 /// That is the first of these rows that is not finite either, or else all of them.
 pub fn locate_not_finite_loss(error: Error, samples: &Samples, rows: &[usize]) -> Error {
     let origin = samples.origin();
-    match samples.scan(rows, &Silent).unwrap_or_default().into_iter().next() {
+    match samples
+        .scan(rows, &Silent)
+        .unwrap_or_default()
+        .into_iter()
+        .next()
+    {
         Some(sample) => error.context(sample).context(origin.to_owned()),
         None => error.context(format!("{origin}, {}", samples.describe_rows(rows))),
     }

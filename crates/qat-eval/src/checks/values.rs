@@ -30,9 +30,17 @@ pub fn check_data(
         return Ok(None);
     }
     let (graph, heads) = model.scoring_graph(&loss, None)?;
-    let objective = Objective { loss: loss.kind, heads: &heads, inputs: &graph.inputs };
+    let objective = Objective {
+        loss: loss.kind,
+        heads: &heads,
+        inputs: &graph.inputs,
+    };
     for data in [data].into_iter().chain(eval_data) {
-        check_values(objective, &graph, &objective.adapted(data).select(&graph.inputs)?)?;
+        check_values(
+            objective,
+            &graph,
+            &objective.adapted(data).select(&graph.inputs)?,
+        )?;
     }
     counted_rows(objective, data, options.class_weights.as_ref()).map(Some)
 }
@@ -41,13 +49,19 @@ pub fn check_data(
 pub fn check_values(objective: Objective, graph: &Graph, samples: &Samples) -> Result<()> {
     if objective.loss.reads_labels() {
         for head in objective.heads {
-            let Some(input) = &head.expected else { continue };
-            check_input(samples, input, |value| fault_of_answer(objective.loss, head, value))?;
+            let Some(input) = &head.expected else {
+                continue;
+            };
+            check_input(samples, input, |value| {
+                fault_of_answer(objective.loss, head, value)
+            })?;
         }
     }
     for (input, size) in embedding_lookups(graph) {
         let valid = -(size as f64)..size as f64;
-        let fault = |index: f64| (!valid.contains(&index)).then(|| Check::Index { size }.error([index as i64, 0]));
+        let fault = |index: f64| {
+            (!valid.contains(&index)).then(|| Check::Index { size }.error([index as i64, 0]))
+        };
         check_input(samples, input, fault)?;
     }
     Ok(())
@@ -55,7 +69,11 @@ pub fn check_values(objective: Objective, graph: &Graph, samples: &Samples) -> R
 
 /// Returns the rows that have a term in the loss: a label that is not ignored, with a weight above
 /// 0. It is an error if there are none.
-pub fn counted_rows(objective: Objective, data: &Dataset, class_weights: Option<&ClassWeights>) -> Result<Vec<usize>> {
+pub fn counted_rows(
+    objective: Objective,
+    data: &Dataset,
+    class_weights: Option<&ClassWeights>,
+) -> Result<Vec<usize>> {
     let samples = objective.adapted(data).select(objective.inputs)?;
     let reads_classes = objective.loss == LossKind::CrossEntropy && !objective.heads.is_empty();
     let counts = |label: &i64| match class_weights {
@@ -77,7 +95,9 @@ pub fn counted_rows(objective: Objective, data: &Dataset, class_weights: Option<
     }
     let weights = objective.sample_weights(data, &samples)?;
     let has_weight = |row: usize| weights.as_ref().is_none_or(|weights| weights[row] > 0.0);
-    let rows: Vec<usize> = (0..has_term.len()).filter(|&row| has_term[row] && has_weight(row)).collect();
+    let rows: Vec<usize> = (0..has_term.len())
+        .filter(|&row| has_term[row] && has_weight(row))
+        .collect();
     ensure!(
         !rows.is_empty(),
         ErrorKind::InvalidData.error(format!(
@@ -97,9 +117,9 @@ fn fault_of_answer(loss: LossKind, head: &Head, value: f64) -> Option<Error> {
             let fits = value == IGNORED_LABEL as f64 || (0.0..classes as f64).contains(&value);
             (!fits).then(|| Check::Label { classes }.error([value as i64, 0]))
         }
-        LossKind::BceWithLogits if !(0.0..=1.0).contains(&value) => {
-            Some(anyhow!("the target {value} is out of range: binary cross-entropy takes 0 to 1"))
-        }
+        LossKind::BceWithLogits if !(0.0..=1.0).contains(&value) => Some(anyhow!(
+            "the target {value} is out of range: binary cross-entropy takes 0 to 1"
+        )),
         _ => (!value.is_finite()).then(|| anyhow!("the target is {value}")),
     }
 }
@@ -110,16 +130,26 @@ fn embedding_lookups(graph: &Graph) -> Vec<(&str, usize)> {
     let input = |name: &str| graph.inputs.iter().find(|info| info.name == name);
     let keeps_table = |node: &Node| node.is_any(&["qat.FakeQuant", "Cast", "Identity"]);
     // Such a node may leave out the very ids that would not fit.
-    let drops_ids = |node: &&Node| node.is_any(&["Slice", "Gather", "GatherND", "GatherElements", "Split"]);
+    let drops_ids =
+        |node: &&Node| node.is_any(&["Slice", "Gather", "GatherND", "GatherElements", "Split"]);
     let mut lookups = Vec::new();
-    for node in graph.nodes.iter().filter(|node| node.is("Gather") && node.int("axis").unwrap_or(0) == 0) {
+    for node in graph
+        .nodes
+        .iter()
+        .filter(|node| node.is("Gather") && node.int("axis").unwrap_or(0) == 0)
+    {
         let (table, _) = use_def.trace_back(&node.inputs[0], keeps_table);
-        let (ids, path) = use_def.trace_back(&node.inputs[1], |node| node.is("Cast") || moves_elements(node));
-        let is_integer_input = input(ids).is_some_and(|info| info.dtype.is_some_and(|dtype| dtype.is_integer()));
+        let (ids, path) = use_def.trace_back(&node.inputs[1], |node| {
+            node.is("Cast") || moves_elements(node)
+        });
+        let is_integer_input =
+            input(ids).is_some_and(|info| info.dtype.is_some_and(|dtype| dtype.is_integer()));
         if !is_integer_input || path.iter().any(drops_ids) {
             continue;
         }
-        let stored_rows = graph.constant(table).and_then(|table| table.shape().first().copied());
+        let stored_rows = graph
+            .constant(table)
+            .and_then(|table| table.shape().first().copied());
         if let Some(rows) = stored_rows.or_else(|| input(table)?.shape.as_ref()?.first()?.size()) {
             lookups.push((ids, rows));
         }
@@ -135,7 +165,13 @@ fn check_input(samples: &Samples, input: &str, fault: impl Fn(f64) -> Option<Err
         for (index, value) in values.to_f64().into_iter().enumerate() {
             let Some(error) = fault(value) else { continue };
             let row = rows[index / (values.len() / rows.len())];
-            let place = || format!("{}, {} of '{input}'", samples.origin(), samples.describe_row(row));
+            let place = || {
+                format!(
+                    "{}, {} of '{input}'",
+                    samples.origin(),
+                    samples.describe_row(row)
+                )
+            };
             return Err(ErrorKind::InvalidData.wrap(error)).with_context(place);
         }
         Ok(())
@@ -145,8 +181,13 @@ fn check_input(samples: &Samples, input: &str, fault: impl Fn(f64) -> Option<Err
 /// Reads the only array of these samples piece by piece, and shows `visit` each piece and its rows.
 ///
 /// There is no array for an input that the data does not hold.
-fn for_each_chunk(samples: &Samples, mut visit: impl FnMut(&[usize], &Tensor) -> Result<()>) -> Result<()> {
-    let Ok(count) = samples.count() else { return Ok(()) };
+fn for_each_chunk(
+    samples: &Samples,
+    mut visit: impl FnMut(&[usize], &Tensor) -> Result<()>,
+) -> Result<()> {
+    let Ok(count) = samples.count() else {
+        return Ok(());
+    };
     let values_per_row = samples.batch(&[0])?.first().map_or(1, Tensor::len);
     let rows = Vec::from_iter(0..count);
     for rows in rows.chunks(VALUES_AT_ONCE.div_ceil(values_per_row.max(1))) {

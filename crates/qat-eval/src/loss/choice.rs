@@ -34,9 +34,15 @@ pub fn choose_loss(
         // The kind is then ignored.
         return expected(Loss::default());
     }
-    let prefix = if options.on.len() > 1 { format!("{}_", options.on[0]) } else { String::new() };
-    let has_no_classes =
-        matches!(model.profile.meaning, OutputKind::Embedding | OutputKind::Detections) && options.class_axis.is_none();
+    let prefix = if options.on.len() > 1 {
+        format!("{}_", options.on[0])
+    } else {
+        String::new()
+    };
+    let has_no_classes = matches!(
+        model.profile.meaning,
+        OutputKind::Embedding | OutputKind::Detections
+    ) && options.class_axis.is_none();
     let (kind, reason) = match data.answers(&model.inputs, &prefix) {
         Some("labels") if has_no_classes && has_float_model => (
             Loss::Distill,
@@ -54,7 +60,10 @@ pub fn choose_loss(
             "has targets and no labels, so the loss is their squared error; \
              `loss` chooses another",
         ),
-        None => (Loss::Distill, "has no 'labels' or 'target', so the loss is the distance from the float model"),
+        None => (
+            Loss::Distill,
+            "has no 'labels' or 'target', so the loss is the distance from the float model",
+        ),
     };
     ensure!(
         has_float_model || kind != Loss::Distill,
@@ -64,10 +73,15 @@ pub fn choose_loss(
             describe(data)
         ))
     );
-    Ok(LossChoice { kind, reason: Some(reason) })
+    Ok(LossChoice {
+        kind,
+        reason: Some(reason),
+    })
 }
 
 fn has_binary_labels(model: &ModelSignature, data: &Dataset) -> bool {
-    let labels = data.labels(&model.inputs).and_then(|labels| labels.whole().ok()?.pop());
+    let labels = data
+        .labels(&model.inputs)
+        .and_then(|labels| labels.whole().ok()?.pop());
     labels.is_some_and(|labels| labels.to_i64().iter().all(|label| [0, 1].contains(label)))
 }

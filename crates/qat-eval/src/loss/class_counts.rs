@@ -25,7 +25,11 @@ impl ClassCounts {
     /// Counts a batch of labels or targets. `sample_weights` has a weight for each of its samples.
     pub fn add(&mut self, loss: LossKind, answers: &Tensor, sample_weights: &[f32]) {
         let terms_per_sample = (answers.len() / sample_weights.len().max(1)).max(1);
-        for (sample, &weight) in answers.to_f64().chunks(terms_per_sample).zip(sample_weights) {
+        for (sample, &weight) in answers
+            .to_f64()
+            .chunks(terms_per_sample)
+            .zip(sample_weights)
+        {
             for &answer in sample {
                 match loss {
                     LossKind::CrossEntropy if answer < 0.0 => {}
@@ -54,20 +58,34 @@ impl ClassCounts {
     ///
     /// Without a `class_count`, the highest label that was seen is the last class.
     pub fn balancing_weights(&self, class_count: Option<usize>) -> Vec<f32> {
-        let highest_seen = self.0.range(..MAX_CLASSES).next_back().map_or(0, |(class, _)| *class);
+        let highest_seen = self
+            .0
+            .range(..MAX_CLASSES)
+            .next_back()
+            .map_or(0, |(class, _)| *class);
         let total = self.total_terms();
         let occurring = self.0.values().filter(|count| count.terms > 0.0).count();
         let weight_of = |class| match self.0.get(&class) {
             Some(count) if count.terms > 0.0 => (total / (occurring as f64 * count.terms)) as f32,
             _ => 1.0,
         };
-        (0..class_count.unwrap_or(highest_seen + 1)).map(weight_of).collect()
+        (0..class_count.unwrap_or(highest_seen + 1))
+            .map(weight_of)
+            .collect()
     }
 
     /// Scales the samples' weights so that, with these class weights, the terms' have the mean 1.
     pub fn normalized(&self, sample_weights: Vec<f32>, class_weights: &[f32]) -> Vec<f32> {
-        let class_weight = |class: usize| class_weights.get(class).map_or(1.0, |&weight| f64::from(weight));
-        let weighted: f64 = self.0.iter().map(|(&class, count)| count.weighted_terms * class_weight(class)).sum();
+        let class_weight = |class: usize| {
+            class_weights
+                .get(class)
+                .map_or(1.0, |&weight| f64::from(weight))
+        };
+        let weighted: f64 = self
+            .0
+            .iter()
+            .map(|(&class, count)| count.weighted_terms * class_weight(class))
+            .sum();
         let terms = self.total_terms();
         let factor = if weighted > 0.0 {
             terms / weighted
@@ -76,6 +94,9 @@ impl ClassCounts {
         } else {
             0.0
         };
-        sample_weights.into_iter().map(|weight| (f64::from(weight) * factor) as f32).collect()
+        sample_weights
+            .into_iter()
+            .map(|weight| (f64::from(weight) * factor) as f32)
+            .collect()
     }
 }

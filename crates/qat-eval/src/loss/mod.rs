@@ -1,4 +1,5 @@
-//! What a run minimizes: the options, the choice among them, and the weights of samples and classes.
+//! What a run minimizes: the options, the choice among them, and the weights of samples and
+//! classes.
 
 mod choice;
 mod class_counts;

@@ -44,7 +44,8 @@ pub enum TermWeights {
 pub fn ensure_has_classes(loss: LossKind) -> Result<()> {
     ensure!(
         matches!(loss, LossKind::CrossEntropy | LossKind::BceWithLogits),
-        ErrorKind::InvalidOption.error("`class_weights` is for the losses cross-entropy and bce-with-logits")
+        ErrorKind::InvalidOption
+            .error("`class_weights` is for the losses cross-entropy and bce-with-logits")
     );
     Ok(())
 }
@@ -55,7 +56,8 @@ impl Objective<'_> {
         self.heads.iter().any(|head| head.predicts_next_token)
     }
 
-    /// Returns the data as this loss reads it: for a language model, with the next tokens as labels.
+    /// Returns the data as this loss reads it: for a language model, with the next tokens as
+    /// labels.
     pub fn adapted(&self, data: &Dataset) -> Dataset {
         data.predicting_next_token(self.predicts_next_token())
     }
@@ -72,12 +74,24 @@ impl Objective<'_> {
     }
 
     /// Returns the weights that the data gives these samples of it, if the loss takes any.
-    pub(crate) fn sample_weights(&self, data: &Dataset, samples: &Samples) -> Result<Option<Vec<f32>>> {
-        if self.takes_sample_weights() { data.sample_weights(samples) } else { Ok(None) }
+    pub(crate) fn sample_weights(
+        &self,
+        data: &Dataset,
+        samples: &Samples,
+    ) -> Result<Option<Vec<f32>>> {
+        if self.takes_sample_weights() {
+            data.sample_weights(samples)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Matches a dataset to the inputs, and works out the weights of its terms.
-    pub fn samples(&self, data: &Dataset, class_weights: Option<&ClassWeights>) -> Result<(Samples, TermWeights)> {
+    pub fn samples(
+        &self,
+        data: &Dataset,
+        class_weights: Option<&ClassWeights>,
+    ) -> Result<(Samples, TermWeights)> {
         let samples = self.adapted(data).select(self.inputs)?;
         let given = self.sample_weights(data, &samples)?;
         if given.is_none() && class_weights.is_none() {
@@ -96,8 +110,15 @@ impl Objective<'_> {
         }
         let classes = self.class_weights(class_weights, &counts)?;
         let weights = counts.normalized(weights, &classes);
-        ensure!(weights.iter().any(|&weight| weight > 0.0), "every term of {} has the weight 0", describe(data));
-        Ok((samples.with_weights(weights), TermWeights::BySample { classes }))
+        ensure!(
+            weights.iter().any(|&weight| weight > 0.0),
+            "every term of {} has the weight 0",
+            describe(data)
+        );
+        Ok((
+            samples.with_weights(weights),
+            TermWeights::BySample { classes },
+        ))
     }
 
     /// Does what [`Objective::samples`] does for one batch, whose weights then have the mean 1.
@@ -107,7 +128,11 @@ impl Objective<'_> {
         class_weights: Option<&ClassWeights>,
     ) -> Result<(Vec<Tensor>, TermWeights)> {
         let mut tensors = select(batch, self.inputs)?;
-        let given = if self.takes_sample_weights() { batch.get(SAMPLE_WEIGHT) } else { None };
+        let given = if self.takes_sample_weights() {
+            batch.get(SAMPLE_WEIGHT)
+        } else {
+            None
+        };
         if given.is_none() && class_weights.is_none() {
             return Ok((tensors, TermWeights::AsGenerated));
         }
@@ -118,7 +143,10 @@ impl Objective<'_> {
         );
         let is_answer = |input: &ValueInfo| self.answer_inputs().any(|name| *name == input.name);
         let named = self.inputs.iter().zip(&tensors);
-        let answers: Vec<Tensor> = named.filter(|(input, _)| is_answer(input)).map(|(_, own)| own.clone()).collect();
+        let answers: Vec<Tensor> = named
+            .filter(|(input, _)| is_answer(input))
+            .map(|(_, own)| own.clone())
+            .collect();
         let count = sample_count(&answers);
         let weights = match given {
             Some(given) => qat_data::checked_weights(given, count)?,
@@ -129,17 +157,28 @@ impl Objective<'_> {
             counts.add(self.loss, tensor, &weights);
         }
         let classes = self.class_weights(class_weights, &counts)?;
-        tensors.push(Tensor::from_f32(&[count], counts.normalized(weights, &classes)));
+        tensors.push(Tensor::from_f32(
+            &[count],
+            counts.normalized(weights, &classes),
+        ));
         Ok((tensors, TermWeights::BySample { classes }))
     }
 
     /// Returns a weight for each class, or none if none was asked for.
-    fn class_weights(&self, asked: Option<&ClassWeights>, counts: &ClassCounts) -> Result<Vec<f32>> {
-        let Some(asked) = asked else { return Ok(Vec::new()) };
+    fn class_weights(
+        &self,
+        asked: Option<&ClassWeights>,
+        counts: &ClassCounts,
+    ) -> Result<Vec<f32>> {
+        let Some(asked) = asked else {
+            return Ok(Vec::new());
+        };
         ensure_has_classes(self.loss)?;
         let weights = match asked {
             ClassWeights::Listed(weights) => weights.clone(),
-            ClassWeights::Balanced if self.loss == LossKind::BceWithLogits => counts.balancing_weights(Some(2)),
+            ClassWeights::Balanced if self.loss == LossKind::BceWithLogits => {
+                counts.balancing_weights(Some(2))
+            }
             ClassWeights::Balanced => counts.balancing_weights(self.heads[0].class_count),
         };
         for head in self.heads {

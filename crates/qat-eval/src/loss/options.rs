@@ -30,8 +30,14 @@ pub enum Loss {
 }
 
 impl Loss {
-    const ALL: [Self; 6] =
-        [Self::CrossEntropy, Self::Mse, Self::L1, Self::BceWithLogits, Self::Distill, Self::External];
+    const ALL: [Self; 6] = [
+        Self::CrossEntropy,
+        Self::Mse,
+        Self::L1,
+        Self::BceWithLogits,
+        Self::Distill,
+        Self::External,
+    ];
 }
 
 impl fmt::Display for Loss {
@@ -61,7 +67,14 @@ pub enum Distill {
 }
 
 impl Distill {
-    const ALL: [Self; 6] = [Self::Kl, Self::BinaryKl, Self::Cosine, Self::Mse, Self::KlAndMse, Self::None];
+    const ALL: [Self; 6] = [
+        Self::Kl,
+        Self::BinaryKl,
+        Self::Cosine,
+        Self::Mse,
+        Self::KlAndMse,
+        Self::None,
+    ];
 
     /// Returns the kind of output that is compared in this way.
     fn output_kind(self) -> Option<OutputKind> {
@@ -85,8 +98,13 @@ impl fmt::Display for Distill {
 /// Parses `OUTPUT=KIND`.
 fn distilled_output(text: &str) -> Result<(String, Distill), &'static str> {
     let (output, name) = assignment(text)?;
-    let kind = Distill::ALL.into_iter().find(|kind| kind.to_string() == name);
-    Ok((output, kind.ok_or("the kind must be kl, binary-kl, cosine, mse, kl+mse or none")?))
+    let kind = Distill::ALL
+        .into_iter()
+        .find(|kind| kind.to_string() == name);
+    Ok((
+        output,
+        kind.ok_or("the kind must be kl, binary-kl, cosine, mse, kl+mse or none")?,
+    ))
 }
 
 /// How much each class counts in a label loss. A binary loss has two classes.
@@ -108,10 +126,13 @@ impl FromStr for ClassWeights {
         if text == "balanced" {
             return Ok(Self::Balanced);
         }
-        let weights: Result<_, _> = text.split(',').map(|number| non_negative(number.trim())).collect();
-        weights
-            .map(Self::Listed)
-            .map_err(|_| "expected 'balanced', or a number of 0 or more for each class, such as 1,20")
+        let weights: Result<_, _> = text
+            .split(',')
+            .map(|number| non_negative(number.trim()))
+            .collect();
+        weights.map(Self::Listed).map_err(
+            |_| "expected 'balanced', or a number of 0 or more for each class, such as 1,20",
+        )
     }
 }
 
@@ -181,7 +202,11 @@ pub fn pass_options(options: &LossOptions) -> qat_passes::loss::LossOptions {
         kind,
         class_axis: options.class_axis,
         on: options.on.clone(),
-        distill: options.distill.iter().map(|(name, way)| (name.clone(), way.output_kind())).collect(),
+        distill: options
+            .distill
+            .iter()
+            .map(|(name, way)| (name.clone(), way.output_kind()))
+            .collect(),
         class_weights,
         fixed_inputs: options.fixed_inputs.clone(),
     }

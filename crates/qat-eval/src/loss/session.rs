@@ -51,7 +51,11 @@ impl LossSession {
         }
         let mut graph = generated()?;
         if let TermWeights::BySample { classes } = &weights {
-            let weighting = Weighting { classes: classes.clone(), by_sample: true, mean: Some(1.0) };
+            let weighting = Weighting {
+                classes: classes.clone(),
+                by_sample: true,
+                mean: Some(1.0),
+            };
             graph = weighting.applied_to(&graph, heads)?;
         }
         self.replace_graph(graph)?;

@@ -1,7 +1,8 @@
 //! Compares one output's answers with the labels, for the metrics of classification.
 //!
 //! An output has either exclusive classes, of which each term has one, or binary scores, each of
-//! which is a yes or a no. In both cases each class, or column of scores, is judged against the rest.
+//! which is a yes or a no. In both cases each class, or column of scores, is judged against the
+//! rest.
 
 use anyhow::{Result, ensure};
 use qat_graph::Tensor;
@@ -52,8 +53,13 @@ impl Answers {
     }
 
     fn make_room(&mut self, classes: usize, new_scores: usize) -> Result<()> {
-        self.classes.resize(classes.max(self.classes.len()), Class::default());
-        let kept: u64 = self.classes.iter().map(|class| class.scores.len() as u64).sum();
+        self.classes
+            .resize(classes.max(self.classes.len()), Class::default());
+        let kept: u64 = self
+            .classes
+            .iter()
+            .map(|class| class.scores.len() as u64)
+            .sum();
         ensure!(
             !self.keeps_scores || kept + new_scores as u64 <= MAX_SCORES,
             "`metric=auc` would hold over {MAX_SCORES} scores; use less data"
@@ -65,7 +71,9 @@ impl Answers {
     /// output's, and are passed over.
     pub fn add_classes(&mut self, head: &Head, output: &Tensor, labels: &Tensor) -> Result<()> {
         let shape = output.shape();
-        let Some(axis) = head.class_axis.filter(|&axis| axis < shape.len()) else { return Ok(()) };
+        let Some(axis) = head.class_axis.filter(|&axis| axis < shape.len()) else {
+            return Ok(());
+        };
         let class_count = shape[axis];
         let stride: usize = shape[axis + 1..].iter().product();
         if labels.len() * class_count != output.len() {
@@ -79,11 +87,20 @@ impl Answers {
                 continue;
             }
             let start = term / stride * class_count * stride + term % stride;
-            let scores = values[start..].iter().copied().step_by(stride).take(class_count);
+            let scores = values[start..]
+                .iter()
+                .copied()
+                .step_by(stride)
+                .take(class_count);
             let answer = argmax(scores.clone());
             self.total += 1;
             self.classes[answer].predicted += 1;
-            let Some(label) = usize::try_from(label).ok().filter(|&label| label < class_count) else { continue };
+            let Some(label) = usize::try_from(label)
+                .ok()
+                .filter(|&label| label < class_count)
+            else {
+                continue;
+            };
             self.right += u64::from(label == answer);
             self.classes[label].labelled += 1;
             self.classes[label].true_positives += u64::from(label == answer);
@@ -97,15 +114,24 @@ impl Answers {
     /// Adds the log-softmax of one term's logits, of which the one at `answer` is the highest.
     fn add_log_probabilities(&mut self, logits: &[f32], answer: usize, label: usize) {
         let top = logits[answer];
-        let others = logits.iter().enumerate().filter(|(class, _)| *class != answer);
-        let log_sum = others.map(|(_, logit)| f64::from((logit - top).exp())).sum::<f64>().ln_1p();
+        let others = logits
+            .iter()
+            .enumerate()
+            .filter(|(class, _)| *class != answer);
+        let log_sum = others
+            .map(|(_, logit)| f64::from((logit - top).exp()))
+            .sum::<f64>()
+            .ln_1p();
         let log_probability = |class: usize| f64::from(logits[class] - top) - log_sum;
         if let Some(cross_entropy) = &mut self.cross_entropy {
             cross_entropy.add(-log_probability(label));
         }
         if self.keeps_scores {
             for (number, class) in self.classes[..logits.len()].iter_mut().enumerate() {
-                class.scores.push(((log_probability(number) as f32).max(f32::MIN), number == label));
+                class.scores.push((
+                    (log_probability(number) as f32).max(f32::MIN),
+                    number == label,
+                ));
             }
         }
     }
@@ -116,9 +142,18 @@ impl Answers {
         if targets.len() != output.len() {
             return Ok(());
         }
-        let columns = if let &[_, columns] = output.shape() { columns } else { 1 };
+        let columns = if let &[_, columns] = output.shape() {
+            columns
+        } else {
+            1
+        };
         self.make_room(columns, output.len())?;
-        for (index, (&score, &target)) in output.to_f32().iter().zip(targets.to_f32().iter()).enumerate() {
+        for (index, (&score, &target)) in output
+            .to_f32()
+            .iter()
+            .zip(targets.to_f32().iter())
+            .enumerate()
+        {
             let is_predicted = score > threshold(head);
             let is_labelled = target > 0.5;
             self.right += u64::from(is_predicted == is_labelled);
@@ -128,7 +163,9 @@ impl Answers {
             class.predicted += u64::from(is_predicted);
             class.true_positives += u64::from(is_labelled && is_predicted);
             if self.keeps_scores {
-                class.scores.push((score.clamp(f32::MIN, f32::MAX), is_labelled));
+                class
+                    .scores
+                    .push((score.clamp(f32::MIN, f32::MAX), is_labelled));
             }
         }
         Ok(())
@@ -142,7 +179,10 @@ impl Answers {
             own.merge(other);
         }
         self.are_exclusive |= other.are_exclusive;
-        self.classes.resize(other.classes.len().max(self.classes.len()), Class::default());
+        self.classes.resize(
+            other.classes.len().max(self.classes.len()),
+            Class::default(),
+        );
         for (own, other) in self.classes.iter_mut().zip(other.classes) {
             own.labelled += other.labelled;
             own.predicted += other.predicted;
@@ -190,21 +230,34 @@ impl Answers {
 
     /// Returns [`Metric::F1`].
     pub fn f1(&self) -> Option<f64> {
-        let f1 = |class: &Class| Mean::new(2.0 * class.true_positives as f64, class.labelled + class.predicted).value();
-        mean(self.classes[self.first_judged()..].iter().filter_map(f1)).or((self.total > 0).then_some(0.0))
+        let f1 = |class: &Class| {
+            Mean::new(
+                2.0 * class.true_positives as f64,
+                class.labelled + class.predicted,
+            )
+            .value()
+        };
+        mean(self.classes[self.first_judged()..].iter().filter_map(f1))
+            .or((self.total > 0).then_some(0.0))
     }
 
     /// Returns [`Metric::Auc`]. It sorts the scores.
     pub fn auc(&mut self) -> Option<f64> {
         let first = self.first_judged();
-        mean(self.classes[first..].iter_mut().filter_map(|class| area_under_curve(&mut class.scores)))
+        mean(
+            self.classes[first..]
+                .iter_mut()
+                .filter_map(|class| area_under_curve(&mut class.scores)),
+        )
     }
 }
 
 /// Undoes the Sigmoid or Softmax that an output comes from, if it comes from one.
 fn to_logits(head: &Head, scores: impl Iterator<Item = f32>) -> Vec<f32> {
     match head.logits_of.as_deref() {
-        Some("Sigmoid") => scores.map(|p| (p / (1.0 - p)).ln().clamp(-80.0, 80.0)).collect(),
+        Some("Sigmoid") => scores
+            .map(|p| (p / (1.0 - p)).ln().clamp(-80.0, 80.0))
+            .collect(),
         Some(_) => scores.map(|p| p.max(f32::MIN_POSITIVE).ln()).collect(),
         None => scores.collect(),
     }
@@ -233,12 +286,17 @@ mod tests {
 
     #[test]
     fn the_first_maximum_wins_and_ignored_labels_do_not_count() {
-        let head = Head { class_axis: Some(1), ..Head::default() };
+        let head = Head {
+            class_axis: Some(1),
+            ..Head::default()
+        };
         // Two classes at three positions: a tie, a clear 1, and one that is ignored.
         let output = Tensor::from_f32(&[1, 2, 3], vec![5.0, 0.0, 9.0, 5.0, 1.0, 0.0]);
         for (labels, right) in [([0, 1, IGNORED_LABEL], 2), ([1, 1, IGNORED_LABEL], 1)] {
             let mut answers = Answers::default();
-            answers.add_classes(&head, &output, &Tensor::vector(&labels)).unwrap();
+            answers
+                .add_classes(&head, &output, &Tensor::vector(&labels))
+                .unwrap();
             assert_eq!((answers.right, answers.total), (right, 2));
         }
     }
@@ -249,15 +307,36 @@ mod tests {
         let labels = Tensor::vector(&[0, 0, 0, 1, 1, 1, 0]);
         let mut single = Answers::new(Some(Metric::Auc));
         let mut pair = Answers::new(Some(Metric::Auc));
-        single.add_binary(&Head::default(), &Tensor::from_f32(&[7, 1], scores.into()), &labels).unwrap();
-        let logits = Tensor::from_f32(&[7, 2], scores.iter().flat_map(|&score| [0.0, score]).collect());
-        pair.add_classes(&Head { class_axis: Some(1), ..Head::default() }, &logits, &labels).unwrap();
+        single
+            .add_binary(
+                &Head::default(),
+                &Tensor::from_f32(&[7, 1], scores.into()),
+                &labels,
+            )
+            .unwrap();
+        let logits = Tensor::from_f32(
+            &[7, 2],
+            scores.iter().flat_map(|&score| [0.0, score]).collect(),
+        );
+        pair.add_classes(
+            &Head {
+                class_axis: Some(1),
+                ..Head::default()
+            },
+            &logits,
+            &labels,
+        )
+        .unwrap();
         for answers in [&mut single, &mut pair] {
             // Two of three positives are found, and two of four negatives. Of the 12 pairs, 7 are
             // in order and 2 tie.
-            let found = [answers.balanced_accuracy(), answers.f1(), answers.auc()].map(Option::unwrap);
+            let found =
+                [answers.balanced_accuracy(), answers.f1(), answers.auc()].map(Option::unwrap);
             assert!(
-                found.iter().zip([7.0 / 12.0, 4.0 / 7.0, 8.0 / 12.0]).all(|(a, b)| (a - b).abs() < 1e-12),
+                found
+                    .iter()
+                    .zip([7.0 / 12.0, 4.0 / 7.0, 8.0 / 12.0])
+                    .all(|(a, b)| (a - b).abs() < 1e-12),
                 "{found:?}"
             );
         }

@@ -20,7 +20,8 @@ pub struct Comparison {
     /// For classes or scores, the share of equal answers. For detections, the share of the scores
     /// above one half in either model that are so in both.
     pub agreement: Option<f64>,
-    /// The float output's energy over that of the difference, in decibels. `None` if they are equal.
+    /// The float output's energy over that of the difference, in decibels. `None` if they are
+    /// equal.
     pub sqnr_db: Option<f64>,
 }
 
@@ -62,7 +63,11 @@ impl Energies {
         let mut sums = Self::default();
         for pair in pairs.filter(|pair| pair.iter().all(|value| value.is_finite())) {
             let [ours, float] = pair.map(f64::from);
-            sums.merge(Self { ours: ours * ours, float: float * float, noise: (ours - float).powi(2) });
+            sums.merge(Self {
+                ours: ours * ours,
+                float: float * float,
+                noise: (ours - float).powi(2),
+            });
         }
         sums
     }
@@ -95,10 +100,18 @@ impl Differences {
         }
         let ours = pair.ours.to_f32();
         let float = pair.float.to_f32();
-        let profile = OutputSpec { axis: head.class_axis.or(profile.axis), ..profile.clone() };
+        let profile = OutputSpec {
+            axis: head.class_axis.or(profile.axis),
+            ..profile.clone()
+        };
         let (channels, stride) = profile.channels(shape);
         for start in profile.places(shape, pair.mask) {
-            let pair_at = |channel: usize| [ours[start + channel * stride], float[start + channel * stride]];
+            let pair_at = |channel: usize| {
+                [
+                    ours[start + channel * stride],
+                    float[start + channel * stride],
+                ]
+            };
             let pairs = || (0..channels).map(pair_at);
             let energies = Energies::of(pairs());
             self.positions += 1;
@@ -117,7 +130,11 @@ impl Differences {
                     self.add_answer(ours == float);
                 }
             } else if profile.meaning == OutputKind::Detections {
-                for &channel in profile.score_channels.iter().filter(|&&channel| channel < channels) {
+                for &channel in profile
+                    .score_channels
+                    .iter()
+                    .filter(|&&channel| channel < channels)
+                {
                     let [ours, float] = pair_at(channel).map(|score| score > 0.5);
                     if ours || float {
                         self.add_answer(ours == float);

@@ -98,7 +98,8 @@ impl Evaluation {
             (Metric::Cosine, self.cosine),
             (Metric::Agreement, self.agreement),
         ];
-        all.into_iter().filter_map(|(metric, value)| Some((metric, value?)))
+        all.into_iter()
+            .filter_map(|(metric, value)| Some((metric, value?)))
     }
 }
 

@@ -61,17 +61,39 @@ impl Scoring<'_> {
         );
         let loss = pass_options(options);
         let (graph, heads) = model.scoring_graph(&loss, float)?;
-        let kind = if heads.is_empty() { LossKind::Own } else { loss.kind };
-        let objective = Objective { loss: kind, heads: &heads, inputs: &graph.inputs };
+        let kind = if heads.is_empty() {
+            LossKind::Own
+        } else {
+            loss.kind
+        };
+        let objective = Objective {
+            loss: kind,
+            heads: &heads,
+            inputs: &graph.inputs,
+        };
         let (samples, weights) = objective.samples(data, options.class_weights.as_ref())?;
         check_values(objective, &graph, &samples)?;
 
         let mut eval = LossSession::new(graph.clone(), HashSet::new(), device)?;
         eval.set_weights(weights, &heads, || Ok(graph.clone()))?;
-        self.run(objective, data, &samples, options.class_weights.is_some(), |batch| {
-            let outputs = eval.session.run(batch.into_iter().map(Buffer::from).collect())?;
-            StepResult::download(graph.outputs.iter().map(|info| info.name.clone()).zip(outputs))
-        })
+        self.run(
+            objective,
+            data,
+            &samples,
+            options.class_weights.is_some(),
+            |batch| {
+                let outputs = eval
+                    .session
+                    .run(batch.into_iter().map(Buffer::from).collect())?;
+                StepResult::download(
+                    graph
+                        .outputs
+                        .iter()
+                        .map(|info| info.name.clone())
+                        .zip(outputs),
+                )
+            },
+        )
     }
 
     /// Scores these samples of the data. `step` runs an eval graph on one batch of them.
@@ -94,31 +116,43 @@ impl Scoring<'_> {
         };
         let size_per_rank = checked_batch_size(self.batch_size)?.div_ceil(self.ranks.size());
         self.ensure_ranks_agree(samples)?;
-        let order = Order::plain(count, fixed_batch_size(inputs).unwrap_or(size_per_rank).max(1));
-        let share = Share { index: self.ranks.rank(), readers: self.ranks.size() };
+        let order = Order::plain(
+            count,
+            fixed_batch_size(inputs).unwrap_or(size_per_rank).max(1),
+        );
+        let share = Share {
+            index: self.ranks.rank(),
+            readers: self.ranks.size(),
+        };
         let own_steps = share.of(0..order.steps_per_epoch() as usize);
         let mut feed = Feed::new(samples, order, own_steps.start as u64..own_steps.end as u64)?;
 
         let mut tally = Tally::new(objective, self.metric);
         let mut parts = 1;
         for number in own_steps.clone() {
-            self.monitor.progress(Stage::Scoring, number - own_steps.start, own_steps.len())?;
+            self.monitor
+                .progress(Stage::Scoring, number - own_steps.start, own_steps.len())?;
             let (_, rows) = order.position(number as u64);
             let mut pending = split_with_rows(inputs, rows, feed.next_batch()?, parts);
             while let Some((range, batch)) = pending.pop() {
                 let rows = Vec::from_iter(range.clone());
                 let result = match step(batch.clone()) {
-                    Err(error) if is_out_of_memory(&error) && more_parts(inputs, &batch, 1).is_some() => {
+                    Err(error)
+                        if is_out_of_memory(&error) && more_parts(inputs, &batch, 1).is_some() =>
+                    {
                         parts *= 2;
                         pending.extend(split_with_rows(inputs, range, batch, 2));
                         continue;
                     }
-                    result => {
-                        result.with_context(|| format!("{}, {}", describe(data), samples.describe_rows(&rows)))?
-                    }
+                    result => result.with_context(|| {
+                        format!("{}, {}", describe(data), samples.describe_rows(&rows))
+                    })?,
                 };
-                ensure_finite_loss(result.loss).map_err(|error| locate_not_finite_loss(error, samples, &rows))?;
-                let labels = spare_labels.as_ref().and_then(|labels| labels.batch(&rows).ok()?.pop());
+                ensure_finite_loss(result.loss)
+                    .map_err(|error| locate_not_finite_loss(error, samples, &rows))?;
+                let labels = spare_labels
+                    .as_ref()
+                    .and_then(|labels| labels.batch(&rows).ok()?.pop());
                 tally.add(objective, &batch, labels.as_ref(), &result)?;
             }
         }
@@ -128,7 +162,9 @@ impl Scoring<'_> {
         for other in tallies {
             total.merge(other);
         }
-        total.evaluation(objective, count, has_class_weights).with_context(|| describe(data))
+        total
+            .evaluation(objective, count, has_class_weights)
+            .with_context(|| describe(data))
     }
 
     fn ensure_ranks_agree(&self, samples: &Samples) -> Result<()> {
@@ -146,7 +182,9 @@ impl Scoring<'_> {
 pub fn ensure_same_device_kind(device: &Device, ranks: &Group) -> Result<()> {
     let own = device.name().split([' ', ':']).next().unwrap_or_default();
     let kinds = ranks.gather("compares its device", own.to_owned())?;
-    let Some(rank) = kinds.iter().position(|kind| *kind != kinds[0]) else { return Ok(()) };
+    let Some(rank) = kinds.iter().position(|kind| *kind != kinds[0]) else {
+        return Ok(());
+    };
     Err(ErrorKind::Ranks.error(format!(
         "the device is {} on rank 0, but {} on rank {rank}; name one kind with `device`",
         kinds[0], kinds[rank]
@@ -171,5 +209,9 @@ fn split_with_rows(
         end = own.start;
         (own, part)
     };
-    split(inputs, batch, parts).into_iter().rev().map(with_rows).collect()
+    split(inputs, batch, parts)
+        .into_iter()
+        .rev()
+        .map(with_rows)
+        .collect()
 }

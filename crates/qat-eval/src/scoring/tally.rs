@@ -30,17 +30,25 @@ pub struct Tally {
 }
 
 fn has_output_kind(head: &Head, kind: OutputKind) -> bool {
-    head.profile.as_ref().is_some_and(|profile| profile.meaning == kind)
+    head.profile
+        .as_ref()
+        .is_some_and(|profile| profile.meaning == kind)
 }
 
 impl Tally {
     /// Starts an empty tally, which keeps what the metric `asked` for needs.
     pub fn new(objective: Objective, asked: Option<Metric>) -> Self {
-        let metric = asked.or(objective.predicts_next_token().then_some(Metric::Perplexity));
+        let metric = asked.or(objective
+            .predicts_next_token()
+            .then_some(Metric::Perplexity));
         Self {
             asked,
             loss: Mean::default(),
-            answers: objective.heads.iter().map(|_| Answers::new(metric)).collect(),
+            answers: objective
+                .heads
+                .iter()
+                .map(|_| Answers::new(metric))
+                .collect(),
             differences: vec![Differences::default(); objective.heads.len()],
         }
     }
@@ -53,25 +61,43 @@ impl Tally {
         spare_labels: Option<&Tensor>,
         result: &StepResult,
     ) -> Result<()> {
-        self.loss.merge(Mean::new(f64::from(result.loss) * result.loss_terms as f64, result.loss_terms));
+        self.loss.merge(Mean::new(
+            f64::from(result.loss) * result.loss_terms as f64,
+            result.loss_terms,
+        ));
         let input = |name: &String| {
-            let position = objective.inputs.iter().position(|input| input.name == *name)?;
+            let position = objective
+                .inputs
+                .iter()
+                .position(|input| input.name == *name)?;
             Some(&batch[position])
         };
         for (position, head) in objective.heads.iter().enumerate() {
-            let Some(output) = result.outputs.get(&head.output) else { continue };
+            let Some(output) = result.outputs.get(&head.output) else {
+                continue;
+            };
             let is_binary = objective.loss == LossKind::BceWithLogits
-                || objective.loss == LossKind::Distill && has_output_kind(head, OutputKind::Chances);
+                || objective.loss == LossKind::Distill
+                    && has_output_kind(head, OutputKind::Chances);
             let spare_labels = if position == 0 { spare_labels } else { None };
             let answers = &mut self.answers[position];
             match head.expected.as_ref().and_then(input).or(spare_labels) {
-                Some(labels) if head.class_axis.is_some() => answers.add_classes(head, output, labels)?,
+                Some(labels) if head.class_axis.is_some() => {
+                    answers.add_classes(head, output, labels)?
+                }
                 Some(targets) if is_binary => answers.add_binary(head, output, targets)?,
                 _ => {}
             }
-            let float = head.float_output.as_ref().and_then(|name| result.outputs.get(name));
+            let float = head
+                .float_output
+                .as_ref()
+                .and_then(|name| result.outputs.get(name));
             if let (Some(float), Some(profile)) = (float, &head.profile) {
-                let pair = OutputPair { ours: output, float, mask: profile.mask.as_ref().and_then(input) };
+                let pair = OutputPair {
+                    ours: output,
+                    float,
+                    mask: profile.mask.as_ref().and_then(input),
+                };
                 self.differences[position].add(head, profile, is_binary, pair);
             }
         }
@@ -90,15 +116,28 @@ impl Tally {
     }
 
     /// Works out the scores, once all of so many samples have been added.
-    pub fn evaluation(mut self, objective: Objective, samples: usize, has_class_weights: bool) -> Result<Evaluation> {
+    pub fn evaluation(
+        mut self,
+        objective: Objective,
+        samples: usize,
+        has_class_weights: bool,
+    ) -> Result<Evaluation> {
         let loss = self.loss.value();
-        let loss = loss.with_context(|| format!("every label is {IGNORED_LABEL}, so there is nothing to score"))?;
-        let metric = self.asked.unwrap_or_else(|| self.usual_metric(objective, has_class_weights));
-        let value = self.value(metric).with_context(|| format!("`metric={metric}` needs {}", needs_of(metric)))?;
+        let loss = loss.with_context(|| {
+            format!("every label is {IGNORED_LABEL}, so there is nothing to score")
+        })?;
+        let metric = self
+            .asked
+            .unwrap_or_else(|| self.usual_metric(objective, has_class_weights));
+        let value = self
+            .value(metric)
+            .with_context(|| format!("`metric={metric}` needs {}", needs_of(metric)))?;
         let if_chosen = |own: Metric| (own == metric).then_some(value);
         let compared = objective.heads.iter().zip(&self.differences);
         Ok(Evaluation {
-            outputs: compared.filter_map(|(head, differences)| differences.comparison(&head.output)).collect(),
+            outputs: compared
+                .filter_map(|(head, differences)| differences.comparison(&head.output))
+                .collect(),
             loss,
             accuracy: self.value(Metric::Accuracy),
             samples,
@@ -118,7 +157,10 @@ impl Tally {
         let mut top_shares = self.answers.iter().filter_map(Answers::top_class_share);
         let is_imbalanced = top_shares.any(|share| (IMBALANCED_SHARE..1.0).contains(&share));
         let is_distilled = objective.loss == LossKind::Distill;
-        let has_embedding = objective.heads.iter().any(|head| has_output_kind(head, OutputKind::Embedding));
+        let has_embedding = objective
+            .heads
+            .iter()
+            .any(|head| has_output_kind(head, OutputKind::Embedding));
         let candidates = [
             (Metric::Perplexity, true),
             (Metric::BalancedAccuracy, has_class_weights || is_imbalanced),
@@ -158,7 +200,9 @@ impl Tally {
 fn needs_of(metric: Metric) -> &'static str {
     match metric {
         Metric::Cosine => "the float model, which `float_model` names",
-        Metric::Agreement => "the float model, which `float_model` names, and an output with classes or scores",
+        Metric::Agreement => {
+            "the float model, which `float_model` names, and an output with classes or scores"
+        }
         Metric::Perplexity => "labels or a text, and an output with classes",
         Metric::Auc => "labels of at least two classes, and an output with classes or scores",
         _ => "labels, and an output with classes or scores",

@@ -8,14 +8,21 @@ use super::{Chain, Read, Slot, Store, Term, TermId, Write};
 impl Chain {
     /// Returns a chain over `shape` that has no terms yet.
     pub fn over(shape: &[usize]) -> Self {
-        Self { shape: shape.to_vec(), ..Self::default() }
+        Self {
+            shape: shape.to_vec(),
+            ..Self::default()
+        }
     }
 
     /// Returns a chain that copies a tensor of shape `from`, broadcast to `shape`.
     pub fn copy(from: &[usize], shape: &[usize], kind: Kind) -> Self {
         let mut chain = Self::over(shape);
         let term = chain.read_broadcast(0, from, kind);
-        chain.writes.push(Write { slot: 1, term, store: Store::Each });
+        chain.writes.push(Write {
+            slot: 1,
+            term,
+            store: Store::Each,
+        });
         chain
     }
 
@@ -23,7 +30,11 @@ impl Chain {
     pub fn zeros(shape: &[usize]) -> Self {
         let mut chain = Self::over(shape);
         let term = chain.float(0.0);
-        chain.writes.push(Write { slot: 0, term, store: Store::Each });
+        chain.writes.push(Write {
+            slot: 0,
+            term,
+            store: Store::Each,
+        });
         chain
     }
 
@@ -47,7 +58,15 @@ impl Chain {
         // A single number may have more axes than the result.
         let extra_axes = shape.len().saturating_sub(self.shape.len());
         let shape = [&vec![1; missing_axes], &shape[extra_axes..]].concat();
-        self.read(Read { slot, shape, block: None, is_packed: false }, kind)
+        self.read(
+            Read {
+                slot,
+                shape,
+                block: None,
+                is_packed: false,
+            },
+            kind,
+        )
     }
 
     /// Adds a constant, given as in [`Chain::numbers`], and returns its term.
@@ -64,7 +83,10 @@ impl Chain {
     /// Adds a function of earlier terms, and returns its term.
     pub fn apply(&mut self, function: Function, arguments: &[TermId]) -> TermId {
         let kind = function.result(self.kind(arguments[arguments.len() - 1]));
-        position_or_push(&mut self.terms, (Term::Apply(function, arguments.to_vec()), kind))
+        position_or_push(
+            &mut self.terms,
+            (Term::Apply(function, arguments.to_vec()), kind),
+        )
     }
 
     /// Adds a term of another chain with all that it needs. What this chain writes is not read
@@ -81,16 +103,27 @@ impl Chain {
         let written: Vec<TermId> = other.writes.iter().map(|write| write.term).collect();
         let imported = self.import_all(other, &written);
         for (write, term) in other.writes.iter().zip(imported) {
-            self.writes.push(Write { term, ..write.clone() });
+            self.writes.push(Write {
+                term,
+                ..write.clone()
+            });
         }
     }
 
     /// Returns the chain with only the writes for which `is_kept` holds, and only the terms and
     /// operands that those need.
     pub fn keeping(&self, is_kept: impl Fn(Slot) -> bool) -> Self {
-        let writes = self.writes.iter().filter(|write| is_kept(write.slot)).cloned().collect();
+        let writes = self
+            .writes
+            .iter()
+            .filter(|write| is_kept(write.slot))
+            .cloned()
+            .collect();
         let mut pruned = Self::over(&self.shape);
-        pruned.absorb(&Self { writes, ..self.clone() });
+        pruned.absorb(&Self {
+            writes,
+            ..self.clone()
+        });
         pruned
     }
 
@@ -105,11 +138,15 @@ impl Chain {
             new_ids[index] = match term {
                 Term::Read(read) => {
                     let read = &other.reads[*read];
-                    self.written(read).unwrap_or_else(|| self.read(read.clone(), *kind))
+                    self.written(read)
+                        .unwrap_or_else(|| self.read(read.clone(), *kind))
                 }
                 Term::Number(number) => self.number(other.numbers[*number], *kind),
                 Term::Apply(function, arguments) => {
-                    let arguments: Vec<TermId> = arguments.iter().map(|&argument| new_ids[argument]).collect();
+                    let arguments: Vec<TermId> = arguments
+                        .iter()
+                        .map(|&argument| new_ids[argument])
+                        .collect();
                     self.apply(*function, &arguments)
                 }
             };

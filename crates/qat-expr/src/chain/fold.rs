@@ -62,7 +62,12 @@ impl Fold {
         // sort. The even places, `outer` and `length`, are the reduced ones.
         let mut sizes = [1; 4];
         let mut place = 3_usize;
-        for (axis, &size) in shape.iter().enumerate().rev().filter(|(_, size)| **size != 1) {
+        for (axis, &size) in shape
+            .iter()
+            .enumerate()
+            .rev()
+            .filter(|(_, size)| **size != 1)
+        {
             if place.is_multiple_of(2) != axes.contains(&axis) {
                 place = place.checked_sub(1)?;
             }
@@ -72,7 +77,11 @@ impl Fold {
         for &axis in axes {
             axis_bits |= 1_u64.checked_shl(axis as u32)?;
         }
-        Some(Self { folding, axes: axis_bits, ..Self::sum(sizes) })
+        Some(Self {
+            folding,
+            axes: axis_bits,
+            ..Self::sum(sizes)
+        })
     }
 
     /// Returns the number of results.
@@ -93,7 +102,8 @@ mod tests {
     #[test]
     fn runs_of_axes_merge() {
         let sizes = |shape: &[usize], axes: &[usize]| {
-            Fold::over_axes(Folding::Sum, shape, axes).map(|fold| [fold.outer, fold.kept, fold.length, fold.inner])
+            Fold::over_axes(Folding::Sum, shape, axes)
+                .map(|fold| [fold.outer, fold.kept, fold.length, fold.inner])
         };
         assert_eq!(sizes(&[2, 3, 5, 7], &[0, 2, 3]), Some([2, 3, 35, 1]));
         assert_eq!(sizes(&[2, 3, 5], &[0, 1]), Some([1, 1, 6, 5]));

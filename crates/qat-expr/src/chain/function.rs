@@ -131,7 +131,9 @@ impl Function {
     /// Returns the kind of the result, given that of the last argument.
     pub(super) fn result(self, last_argument: Kind) -> Kind {
         match self {
-            Self::IsNaN | Self::Inside(_) | Self::Equal | Self::Greater | Self::AtLeast => Kind::Bool,
+            Self::IsNaN | Self::Inside(_) | Self::Equal | Self::Greater | Self::AtLeast => {
+                Kind::Bool
+            }
             Self::To(kind) => kind,
             _ => last_argument,
         }
@@ -161,11 +163,20 @@ impl FloatFormat {
     /// Returns the format of float16, bfloat16 or a float8 type.
     pub fn of(dtype: DType) -> Option<Self> {
         let (mantissa_bits, min_normal, max) = match (dtype, dtype.mini_float()) {
-            (_, Some(format)) => (format.mantissa_bits as u32, format.min_normal(), format.max()),
+            (_, Some(format)) => (
+                format.mantissa_bits as u32,
+                format.min_normal(),
+                format.max(),
+            ),
             (DType::Float16, _) => (10, 2f32.powi(-14), 65504.0),
             (DType::BFloat16, _) => (7, f32::MIN_POSITIVE, f32::from_bits(0x7f7f_0000)),
             _ => return None,
         };
-        Some(Self { mantissa_bits, min_normal: min_normal.to_bits(), max: max.to_bits(), saturates: dtype.bits() == 8 })
+        Some(Self {
+            mantissa_bits,
+            min_normal: min_normal.to_bits(),
+            max: max.to_bits(),
+            saturates: dtype.bits() == 8,
+        })
     }
 }

@@ -123,13 +123,18 @@ impl Chain {
     /// Returns whether some operands have no result. Such a chain holds a single operator, so that
     /// a failure can name its node.
     pub fn may_fail(&self) -> bool {
-        self.terms.iter().any(|(term, kind)| matches!(term, Term::Apply(function, _) if function.may_fail(*kind)))
+        self.terms.iter().any(
+            |(term, kind)| matches!(term, Term::Apply(function, _) if function.may_fail(*kind)),
+        )
     }
 
     /// Returns the dividend and the divisor, if the chain only divides a tensor by a constant.
     pub fn division_by_number(&self) -> Option<(Slot, f32)> {
-        let [(Term::Read(0), Kind::Float), (Term::Number(0), _), (Term::Apply(Function::Div, arguments), _)] =
-            &self.terms[..]
+        let [
+            (Term::Read(0), Kind::Float),
+            (Term::Number(0), _),
+            (Term::Apply(Function::Div, arguments), _),
+        ] = &self.terms[..]
         else {
             return None;
         };
@@ -139,7 +144,9 @@ impl Chain {
     /// Returns the value of a term that is a constant.
     pub fn number_of(&self, term: TermId) -> Option<f32> {
         match self.terms[term] {
-            (Term::Number(number), Kind::Float) => Some(f32::from_bits(self.numbers[number] as u32)),
+            (Term::Number(number), Kind::Float) => {
+                Some(f32::from_bits(self.numbers[number] as u32))
+            }
             (Term::Number(number), _) => Some(self.numbers[number] as f32),
             _ => None,
         }

@@ -34,7 +34,9 @@ fn operation_key(kind: &str, inputs: &[&str], attributes: &[Attribute], outputs:
     for Attribute { name, value, .. } in attributes {
         key += &match value {
             // A tensor's `Debug` form leaves out the values of a large one.
-            AttributeValue::Tensor(stored) => format!("{name}{:?}{:?}", stored.tensor, stored.tensor.bytes()),
+            AttributeValue::Tensor(stored) => {
+                format!("{name}{:?}{:?}", stored.tensor, stored.tensor.bytes())
+            }
             other => format!("{name}{other:?}"),
         };
     }
@@ -44,7 +46,10 @@ fn operation_key(kind: &str, inputs: &[&str], attributes: &[Attribute], outputs:
 impl Builder {
     /// Creates a builder whose new names do not collide with those of `graph`.
     pub fn beside(graph: &Graph) -> Self {
-        Self(RefCell::new(State { names: Names::of(graph), ..State::default() }))
+        Self(RefCell::new(State {
+            names: Names::of(graph),
+            ..State::default()
+        }))
     }
 
     /// Starts the names of later values with `scope`, so that a reader can tell where they came
@@ -82,8 +87,16 @@ impl Builder {
     }
 
     /// Adds a node with one output and these attributes.
-    pub fn op_with(&self, kind: &str, inputs: &[&str], attributes: &[(&str, AttributeValue)]) -> String {
-        let attributes: Vec<_> = attributes.iter().map(|(name, value)| Attribute::new(name, value.clone())).collect();
+    pub fn op_with(
+        &self,
+        kind: &str,
+        inputs: &[&str],
+        attributes: &[(&str, AttributeValue)],
+    ) -> String {
+        let attributes: Vec<_> = attributes
+            .iter()
+            .map(|(name, value)| Attribute::new(name, value.clone()))
+            .collect();
         self.multi(kind, inputs, &attributes, 1).remove(0)
     }
 
@@ -94,18 +107,30 @@ impl Builder {
 
     /// Adds a copy of `node` that has `x` as its first input, and one output.
     pub fn redo(&self, node: &Node, x: &str) -> String {
-        let inputs: Vec<&str> = [x].into_iter().chain(node.inputs[1..].iter().map(String::as_str)).collect();
+        let inputs: Vec<&str> = [x]
+            .into_iter()
+            .chain(node.inputs[1..].iter().map(String::as_str))
+            .collect();
         self.op_like(&node.kind(), &inputs, node)
     }
 
     /// Adds a node with this number of outputs, and returns their names.
-    pub fn multi(&self, kind: &str, inputs: &[&str], attributes: &[Attribute], outputs: usize) -> Vec<String> {
+    pub fn multi(
+        &self,
+        kind: &str,
+        inputs: &[&str],
+        attributes: &[Attribute],
+        outputs: usize,
+    ) -> Vec<String> {
         let key = operation_key(kind, inputs, attributes, outputs);
         let state = &mut *self.0.borrow_mut();
         if let Some(names) = state.known.get(&key) {
             return names.clone();
         }
-        let mut node = Node { attributes: attributes.to_vec(), ..Node::new(kind, inputs, &[]) };
+        let mut node = Node {
+            attributes: attributes.to_vec(),
+            ..Node::new(kind, inputs, &[])
+        };
         let stem = format!("{}{}", state.scope, node.op_type);
         let names: Vec<String> = (0..outputs).map(|_| state.names.fresh(&stem)).collect();
         node.outputs = names.clone();
@@ -136,7 +161,12 @@ impl Builder {
 
     /// Adds a constant int64 vector of sizes, axes or positions.
     pub fn indices(&self, values: impl IntoIterator<Item = usize>) -> String {
-        self.ints(&values.into_iter().map(|value| value as i64).collect::<Vec<_>>())
+        self.ints(
+            &values
+                .into_iter()
+                .map(|value| value as i64)
+                .collect::<Vec<_>>(),
+        )
     }
 
     /// Computes `a + b`.
@@ -169,7 +199,11 @@ impl Builder {
 
     /// Multiplies `x` by a number, or returns `x` itself if that is 1.
     pub fn scaled(&self, x: &str, factor: f32) -> String {
-        if factor == 1.0 { x.into() } else { self.mul(x, &self.float(factor)) }
+        if factor == 1.0 {
+            x.into()
+        } else {
+            self.mul(x, &self.float(factor))
+        }
     }
 
     /// Keeps `x` where `condition` holds, and gives 0 elsewhere.
@@ -211,12 +245,23 @@ impl Builder {
 
     /// Gives the integers from 0 up to but without `limit`, which has one element.
     pub fn range(&self, limit: &str) -> String {
-        self.op("Range", &[&self.int(0), &self.reshape(limit, &self.ints(&[])), &self.int(1)])
+        self.op(
+            "Range",
+            &[
+                &self.int(0),
+                &self.reshape(limit, &self.ints(&[])),
+                &self.int(1),
+            ],
+        )
     }
 
     /// Gives a tensor of this shape, with the one element of `value` everywhere.
     pub fn filled(&self, shape: &str, value: Tensor) -> String {
-        self.op_with("ConstantOfShape", &[shape], &[("value", value.reshaped(&[1]).into())])
+        self.op_with(
+            "ConstantOfShape",
+            &[shape],
+            &[("value", value.reshaped(&[1]).into())],
+        )
     }
 
     /// Gives float32 zeros of this shape.
@@ -236,7 +281,11 @@ impl Builder {
 
     /// Inserts an axis of size 1 at each of these positions of the result.
     pub fn unsqueeze(&self, x: &str, axes: &[i64]) -> String {
-        if axes.is_empty() { x.into() } else { self.op("Unsqueeze", &[x, &self.ints(axes)]) }
+        if axes.is_empty() {
+            x.into()
+        } else {
+            self.op("Unsqueeze", &[x, &self.ints(axes)])
+        }
     }
 
     /// Reorders the axes of `x`: axis `i` of the result is its axis `permutation[i]`.
@@ -248,12 +297,20 @@ impl Builder {
     pub fn swap_axes(&self, x: &str, rank: usize, first: usize, second: usize) -> String {
         let mut permutation: Vec<usize> = (0..rank).collect();
         permutation.swap(first, second);
-        if first == second { x.into() } else { self.transpose(x, &permutation) }
+        if first == second {
+            x.into()
+        } else {
+            self.transpose(x, &permutation)
+        }
     }
 
     /// Joins tensors along an axis. A single one is returned as it is.
     pub fn concat(&self, parts: &[&str], axis: i64) -> String {
-        if let [only] = parts { (*only).into() } else { self.op_with("Concat", parts, &[("axis", axis.into())]) }
+        if let [only] = parts {
+            (*only).into()
+        } else {
+            self.op_with("Concat", parts, &[("axis", axis.into())])
+        }
     }
 
     /// Joins tensors as [`Builder::concat`] does, for a list of owned names.
@@ -270,7 +327,11 @@ impl Builder {
     /// Applies a reduction such as `ReduceSum` over `axes`, or over all if there are none. With
     /// `keep_dims`, the reduced axes stay, with size 1.
     pub fn reduce(&self, kind: &str, x: &str, axes: &[i64], keep_dims: bool) -> String {
-        self.op_with(kind, &[x, &self.ints(axes)], &[("keepdims", keep_dims.into())])
+        self.op_with(
+            kind,
+            &[x, &self.ints(axes)],
+            &[("keepdims", keep_dims.into())],
+        )
     }
 
     /// Sums all elements of `x` to a scalar.

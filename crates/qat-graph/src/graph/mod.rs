@@ -44,7 +44,10 @@ pub struct Model {
 impl Model {
     /// Returns the version of the standard operators, if the model imports them.
     pub fn opset(&self) -> Option<i64> {
-        self.opsets.iter().find(|(domain, _)| domain.is_empty() || domain == "ai.onnx").map(|(_, version)| *version)
+        self.opsets
+            .iter()
+            .find(|(domain, _)| domain.is_empty() || domain == "ai.onnx")
+            .map(|(_, version)| *version)
     }
 }
 
@@ -116,7 +119,11 @@ pub enum Encoding {
 
 impl From<Tensor> for Stored {
     fn from(tensor: Tensor) -> Self {
-        Self { tensor, encoding: Encoding::Raw, rest: Opaque::default() }
+        Self {
+            tensor,
+            encoding: Encoding::Raw,
+            rest: Opaque::default(),
+        }
     }
 }
 
@@ -152,15 +159,26 @@ impl ValueInfo {
     /// Whether a tensor of this shape can be the value.
     pub fn accepts(&self, shape: &[usize]) -> bool {
         self.shape.as_ref().is_none_or(|declared| {
-            let fits = |(extent, &size): (&Extent, &usize)| extent.size().is_none_or(|fixed| fixed == size);
+            let fits = |(extent, &size): (&Extent, &usize)| {
+                extent.size().is_none_or(|fixed| fixed == size)
+            };
             declared.len() == shape.len() && declared.iter().zip(shape).all(fits)
         })
     }
 
     /// Returns the shape as messages show it: `[batch, 784]`.
     pub fn show_shape(&self) -> String {
-        let Some(shape) = &self.shape else { return "any shape".into() };
-        format!("[{}]", shape.iter().map(Extent::to_string).collect::<Vec<_>>().join(", "))
+        let Some(shape) = &self.shape else {
+            return "any shape".into();
+        };
+        format!(
+            "[{}]",
+            shape
+                .iter()
+                .map(Extent::to_string)
+                .collect::<Vec<_>>()
+                .join(", ")
+        )
     }
 }
 
@@ -178,7 +196,11 @@ pub enum Extent {
 impl Extent {
     /// Returns the size, if it is fixed.
     pub fn size(&self) -> Option<usize> {
-        if let Self::Fixed(size) = self { Some(*size) } else { None }
+        if let Self::Fixed(size) = self {
+            Some(*size)
+        } else {
+            None
+        }
     }
 }
 
@@ -217,22 +239,38 @@ impl Graph {
     /// Returns the names of this graph's inputs, initializers and node outputs, without those of
     /// its subgraphs.
     pub fn defined_names(&self) -> impl Iterator<Item = &str> {
-        let given = self.inputs.iter().map(|info| &info.name).chain(self.initializers.keys());
+        let given = self
+            .inputs
+            .iter()
+            .map(|info| &info.name)
+            .chain(self.initializers.keys());
         let computed = self.nodes.iter().flat_map(|node| &node.outputs);
-        given.chain(computed).map(String::as_str).filter(|name| !name.is_empty())
+        given
+            .chain(computed)
+            .map(String::as_str)
+            .filter(|name| !name.is_empty())
     }
 
     /// Returns the names that a subgraph takes from the graphs around it.
     fn captured_names(&self) -> Vec<&str> {
         let defined: HashSet<&str> = self.defined_names().collect();
-        let read = self.nodes.iter().flat_map(Node::reads).chain(self.output_names());
+        let read = self
+            .nodes
+            .iter()
+            .flat_map(Node::reads)
+            .chain(self.output_names());
         read.filter(|name| !defined.contains(name)).collect()
     }
 
     /// Counts how often each value is read: by nodes, by their subgraphs, and as an output.
     pub fn read_counts(&self) -> HashMap<&str, usize> {
         let mut counts = HashMap::new();
-        for name in self.nodes.iter().flat_map(Node::reads).chain(self.output_names()) {
+        for name in self
+            .nodes
+            .iter()
+            .flat_map(Node::reads)
+            .chain(self.output_names())
+        {
             *counts.entry(name).or_default() += 1;
         }
         counts
@@ -242,7 +280,9 @@ impl Graph {
     /// graph before that rewrite.
     pub fn drop_stale_declarations(&mut self, source: &Self) {
         let initializers = &self.initializers;
-        self.inputs.retain(|info| source.constant(&info.name).is_none() || initializers.contains_key(&info.name));
+        self.inputs.retain(|info| {
+            source.constant(&info.name).is_none() || initializers.contains_key(&info.name)
+        });
         let defined: HashSet<String> = self.defined_names().map(str::to_owned).collect();
         self.value_infos.retain(|info| defined.contains(&info.name));
     }
@@ -255,10 +295,19 @@ impl Graph {
     /// Replaces each name for which `new_name` returns another, in subgraphs too.
     pub fn rename_values(&mut self, new_name: &impl Fn(&str) -> Option<String>) {
         let renamed = |name: String| new_name(&name).unwrap_or(name);
-        for info in self.inputs.iter_mut().chain(&mut self.outputs).chain(&mut self.value_infos) {
+        for info in self
+            .inputs
+            .iter_mut()
+            .chain(&mut self.outputs)
+            .chain(&mut self.value_infos)
+        {
             info.name = renamed(std::mem::take(&mut info.name));
         }
-        self.initializers = self.initializers.drain(..).map(|(name, stored)| (renamed(name), stored)).collect();
+        self.initializers = self
+            .initializers
+            .drain(..)
+            .map(|(name, stored)| (renamed(name), stored))
+            .collect();
         for node in &mut self.nodes {
             node.rename_values(new_name);
         }

@@ -19,8 +19,12 @@ impl Names {
         let mut names = Self::default();
         for graph in graph.with_nested() {
             names.taken.extend(graph.defined_names().map(str::to_owned));
-            names.taken.extend(graph.value_infos.iter().map(|info| info.name.clone()));
-            names.taken.extend(graph.nodes.iter().map(|node| node.name.clone()));
+            names
+                .taken
+                .extend(graph.value_infos.iter().map(|info| info.name.clone()));
+            names
+                .taken
+                .extend(graph.nodes.iter().map(|node| node.name.clone()));
         }
         names
     }

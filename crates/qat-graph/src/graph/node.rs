@@ -65,7 +65,11 @@ pub enum AttributeValue {
 impl Attribute {
     /// Creates an attribute with this name and value.
     pub fn new(name: &str, value: impl Into<AttributeValue>) -> Self {
-        Self { name: name.into(), value: value.into(), rest: Opaque::default() }
+        Self {
+            name: name.into(),
+            value: value.into(),
+            rest: Opaque::default(),
+        }
     }
 }
 
@@ -125,7 +129,11 @@ impl Node {
 
     /// Returns the operator behind its domain, as [`Node::new`] takes it.
     pub fn kind(&self) -> String {
-        if self.domain.is_empty() { self.op_type.clone() } else { format!("{}.{}", self.domain, self.op_type) }
+        if self.domain.is_empty() {
+            self.op_type.clone()
+        } else {
+            format!("{}.{}", self.domain, self.op_type)
+        }
     }
 
     /// Whether the node's operator and domain are this kind.
@@ -141,14 +149,19 @@ impl Node {
     /// Returns the words with which messages name the node.
     pub fn describe(&self) -> String {
         match self.outputs.first() {
-            Some(output) if self.name.is_empty() => format!("the {} node that makes '{output}'", self.kind()),
+            Some(output) if self.name.is_empty() => {
+                format!("the {} node that makes '{output}'", self.kind())
+            }
             _ => format!("{} node '{}'", self.kind(), self.name),
         }
     }
 
     /// Returns the name of the input at this position, unless it was left out.
     pub fn input(&self, index: usize) -> Option<&str> {
-        self.inputs.get(index).map(String::as_str).filter(|name| !name.is_empty())
+        self.inputs
+            .get(index)
+            .map(String::as_str)
+            .filter(|name| !name.is_empty())
     }
 
     /// Returns the names of the first `N` inputs.
@@ -162,7 +175,10 @@ impl Node {
 
     /// Returns the name of the output at this position, unless it was left out.
     pub fn output(&self, index: usize) -> Option<&str> {
-        self.outputs.get(index).map(String::as_str).filter(|name| !name.is_empty())
+        self.outputs
+            .get(index)
+            .map(String::as_str)
+            .filter(|name| !name.is_empty())
     }
 
     /// Sets the input at this position. Any missing inputs before it are marked as left out.
@@ -175,25 +191,34 @@ impl Node {
 
     /// Returns every name that the node reads, also from inside its subgraphs.
     pub fn reads(&self) -> Vec<&str> {
-        let mut names: Vec<&str> = self.inputs.iter().map(String::as_str).filter(|name| !name.is_empty()).collect();
+        let mut names: Vec<&str> = self
+            .inputs
+            .iter()
+            .map(String::as_str)
+            .filter(|name| !name.is_empty())
+            .collect();
         names.extend(self.subgraphs().flat_map(Graph::captured_names));
         names
     }
 
     /// Returns the graphs among the node's attributes.
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
-        self.attributes.iter().filter_map(|attribute| match &attribute.value {
-            AttributeValue::Graph(graph) => Some(&**graph),
-            _ => None,
-        })
+        self.attributes
+            .iter()
+            .filter_map(|attribute| match &attribute.value {
+                AttributeValue::Graph(graph) => Some(&**graph),
+                _ => None,
+            })
     }
 
     /// Returns the graphs among the node's attributes, to be changed.
     pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
-        self.attributes.iter_mut().filter_map(|attribute| match &mut attribute.value {
-            AttributeValue::Graph(graph) => Some(&mut **graph),
-            _ => None,
-        })
+        self.attributes
+            .iter_mut()
+            .filter_map(|attribute| match &mut attribute.value {
+                AttributeValue::Graph(graph) => Some(&mut **graph),
+                _ => None,
+            })
     }
 
     /// Replaces each name that `new_name` has another for, in subgraphs too.
@@ -210,12 +235,18 @@ impl Node {
 
     /// Returns the value of the attribute with this name.
     pub fn attribute(&self, name: &str) -> Option<&AttributeValue> {
-        self.attributes.iter().find(|attribute| attribute.name == name).map(|attribute| &attribute.value)
+        self.attributes
+            .iter()
+            .find(|attribute| attribute.name == name)
+            .map(|attribute| &attribute.value)
     }
 
     /// Removes the attribute with this name, and returns its value.
     pub fn remove_attribute(&mut self, name: &str) -> Option<AttributeValue> {
-        let position = self.attributes.iter().position(|attribute| attribute.name == name)?;
+        let position = self
+            .attributes
+            .iter()
+            .position(|attribute| attribute.name == name)?;
         Some(self.attributes.remove(position).value)
     }
 
@@ -224,7 +255,11 @@ impl Node {
 
     /// Returns the value of an integer attribute.
     pub fn int(&self, name: &str) -> Option<i64> {
-        if let AttributeValue::Int(value) = self.attribute(name)? { Some(*value) } else { None }
+        if let AttributeValue::Int(value) = self.attribute(name)? {
+            Some(*value)
+        } else {
+            None
+        }
     }
 
     /// Whether an integer attribute that serves as a switch is on. It is off by default.
@@ -234,27 +269,47 @@ impl Node {
 
     /// Returns the value of a float attribute.
     pub fn float(&self, name: &str) -> Option<f32> {
-        if let AttributeValue::Float(value) = self.attribute(name)? { Some(*value) } else { None }
+        if let AttributeValue::Float(value) = self.attribute(name)? {
+            Some(*value)
+        } else {
+            None
+        }
     }
 
     /// Returns the value of a string attribute.
     pub fn text(&self, name: &str) -> Option<&str> {
-        if let AttributeValue::Text(value) = self.attribute(name)? { Some(value) } else { None }
+        if let AttributeValue::Text(value) = self.attribute(name)? {
+            Some(value)
+        } else {
+            None
+        }
     }
 
     /// Returns the value of an attribute that is a list of integers.
     pub fn ints(&self, name: &str) -> Option<&[i64]> {
-        if let AttributeValue::Ints(values) = self.attribute(name)? { Some(values) } else { None }
+        if let AttributeValue::Ints(values) = self.attribute(name)? {
+            Some(values)
+        } else {
+            None
+        }
     }
 
     /// Returns the value of an attribute that is a list of floats.
     pub fn floats(&self, name: &str) -> Option<&[f32]> {
-        if let AttributeValue::Floats(values) = self.attribute(name)? { Some(values) } else { None }
+        if let AttributeValue::Floats(values) = self.attribute(name)? {
+            Some(values)
+        } else {
+            None
+        }
     }
 
     /// Returns the value of a tensor attribute.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
-        if let AttributeValue::Tensor(stored) = self.attribute(name)? { Some(&stored.tensor) } else { None }
+        if let AttributeValue::Tensor(stored) = self.attribute(name)? {
+            Some(&stored.tensor)
+        } else {
+            None
+        }
     }
 
     /// Returns the value of a `Constant` node, in any of its numeric forms.
@@ -262,12 +317,16 @@ impl Node {
         if !self.is("Constant") {
             return None;
         }
-        let [attribute] = self.attributes.as_slice() else { return None };
+        let [attribute] = self.attributes.as_slice() else {
+            return None;
+        };
         match (attribute.name.as_str(), &attribute.value) {
             ("value", AttributeValue::Tensor(stored)) => Some(stored.tensor.clone()),
             ("value_float", AttributeValue::Float(value)) => Some(Tensor::scalar(*value)),
             ("value_int", AttributeValue::Int(value)) => Some(Tensor::from_i64(&[], vec![*value])),
-            ("value_floats", AttributeValue::Floats(values)) => Some(Tensor::from_f32(&[values.len()], values.clone())),
+            ("value_floats", AttributeValue::Floats(values)) => {
+                Some(Tensor::from_f32(&[values.len()], values.clone()))
+            }
             ("value_ints", AttributeValue::Ints(values)) => Some(Tensor::vector(values)),
             _ => None,
         }

@@ -13,19 +13,31 @@ impl Graph {
     pub fn sort(&mut self) -> Result<()> {
         let order = self.running_order()?;
         let mut nodes: Vec<_> = self.nodes.drain(..).map(Some).collect();
-        self.nodes = order.into_iter().filter_map(|index| nodes[index].take()).collect();
+        self.nodes = order
+            .into_iter()
+            .filter_map(|index| nodes[index].take())
+            .collect();
         Ok(())
     }
 
     /// Maps each name to the position of the node that defines it, or to `None` for an input or
     /// an initializer.
     fn producer_positions(&self) -> Result<HashMap<&str, Option<usize>>> {
-        let given = self.inputs.iter().map(|info| &info.name).chain(self.initializers.keys());
-        let mut producers: HashMap<&str, Option<usize>> = given.map(|name| (name.as_str(), None)).collect();
+        let given = self
+            .inputs
+            .iter()
+            .map(|info| &info.name)
+            .chain(self.initializers.keys());
+        let mut producers: HashMap<&str, Option<usize>> =
+            given.map(|name| (name.as_str(), None)).collect();
         for (index, node) in self.nodes.iter().enumerate() {
             for name in node.outputs.iter().filter(|name| !name.is_empty()) {
                 let earlier = producers.insert(name, Some(index));
-                ensure!(earlier.is_none(), "{} defines '{name}', which is already defined", node.describe());
+                ensure!(
+                    earlier.is_none(),
+                    "{} defines '{name}', which is already defined",
+                    node.describe()
+                );
             }
         }
         Ok(producers)
@@ -35,7 +47,11 @@ impl Graph {
     /// earliest always goes first.
     fn running_order(&self) -> Result<Vec<usize>> {
         let producers = self.producer_positions()?;
-        if let Some(missing) = self.output_names().into_iter().find(|name| !producers.contains_key(name)) {
+        if let Some(missing) = self
+            .output_names()
+            .into_iter()
+            .find(|name| !producers.contains_key(name))
+        {
             bail!("nothing in the graph makes its output '{missing}'");
         }
 
@@ -44,7 +60,10 @@ impl Graph {
         for (index, node) in self.nodes.iter().enumerate() {
             for name in node.reads() {
                 let Some(&producer) = producers.get(name) else {
-                    bail!("{} reads '{name}', which has no value anywhere in the model", node.describe());
+                    bail!(
+                        "{} reads '{name}', which has no value anywhere in the model",
+                        node.describe()
+                    );
                 };
                 if let Some(producer) = producer {
                     waiting_for[index] += 1;
@@ -53,8 +72,10 @@ impl Graph {
             }
         }
 
-        let mut ready: BinaryHeap<_> =
-            (0..self.nodes.len()).filter(|&index| waiting_for[index] == 0).map(Reverse).collect();
+        let mut ready: BinaryHeap<_> = (0..self.nodes.len())
+            .filter(|&index| waiting_for[index] == 0)
+            .map(Reverse)
+            .collect();
         let mut order = Vec::with_capacity(self.nodes.len());
         while let Some(Reverse(index)) = ready.pop() {
             order.push(index);
@@ -66,7 +87,10 @@ impl Graph {
             }
         }
         if let Some(stuck) = waiting_for.iter().position(|&count| count > 0) {
-            bail!("the graph has a cycle: {} can never run", self.nodes[stuck].describe());
+            bail!(
+                "the graph has a cycle: {} can never run",
+                self.nodes[stuck].describe()
+            );
         }
         Ok(order)
     }
@@ -95,7 +119,10 @@ mod tests {
     /// Builds a graph from `x` to `y`, with a Relu for each pair of an input and an output.
     fn graph(use_def: &[(&str, &str)]) -> Graph {
         Graph {
-            nodes: use_def.iter().map(|&(from, to)| Node::new("Relu", &[from], &[to])).collect(),
+            nodes: use_def
+                .iter()
+                .map(|&(from, to)| Node::new("Relu", &[from], &[to]))
+                .collect(),
             inputs: vec![ValueInfo::fixed("x", DType::Float32, &[1])],
             outputs: vec![ValueInfo::fixed("y", DType::Float32, &[1])],
             ..Graph::default()

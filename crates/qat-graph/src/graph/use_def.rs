@@ -22,11 +22,23 @@ impl<'a> UseDef<'a> {
             for name in node.outputs.iter().filter(|name| !name.is_empty()) {
                 producers.insert(name.as_str(), node);
             }
-            for (index, name) in node.inputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-                readers.entry(name.as_str()).or_default().push((node, index));
+            for (index, name) in node
+                .inputs
+                .iter()
+                .enumerate()
+                .filter(|(_, name)| !name.is_empty())
+            {
+                readers
+                    .entry(name.as_str())
+                    .or_default()
+                    .push((node, index));
             }
         }
-        Self { graph, producers, readers }
+        Self {
+            graph,
+            producers,
+            readers,
+        }
     }
 
     /// Returns the node that defines the value. An input or an initializer has none.
@@ -41,9 +53,16 @@ impl<'a> UseDef<'a> {
 
     /// Follows first inputs back through the nodes that `passes` accepts. Returns where that ends,
     /// and the nodes on the way in the order in which they run.
-    pub fn trace_back(&self, mut name: &'a str, passes: impl Fn(&Node) -> bool) -> (&'a str, Vec<&'a Node>) {
+    pub fn trace_back(
+        &self,
+        mut name: &'a str,
+        passes: impl Fn(&Node) -> bool,
+    ) -> (&'a str, Vec<&'a Node>) {
         let mut path = Vec::new();
-        while let Some(node) = self.producer(name).filter(|node| passes(node) && node.output(0) == Some(name)) {
+        while let Some(node) = self
+            .producer(name)
+            .filter(|node| passes(node) && node.output(0) == Some(name))
+        {
             let Some(input) = node.input(0) else { break };
             path.push(node);
             name = input;
@@ -54,7 +73,11 @@ impl<'a> UseDef<'a> {
 
     /// Returns the readers of a value. A reader that takes it as its first input, and that `passes`
     /// accepts, is replaced by the readers of its own outputs, and so on.
-    pub fn readers_past(&self, name: &str, passes: impl Fn(&Node) -> bool) -> Vec<(&'a Node, usize)> {
+    pub fn readers_past(
+        &self,
+        name: &str,
+        passes: impl Fn(&Node) -> bool,
+    ) -> Vec<(&'a Node, usize)> {
         let mut pending = self.readers(name).to_vec();
         let mut found = Vec::new();
         while let Some((node, index)) = pending.pop() {

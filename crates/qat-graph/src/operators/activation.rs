@@ -31,14 +31,22 @@ pub(super) const OPERATORS: &[Operator] = &[
     unary("Sigmoid").gradient(|g, _| times(g, &g.mul(g.y(), &g.sub(&g.float(1.0), g.y())))),
     unary("Tanh").gradient(|g, _| times(g, &g.sub(&g.float(1.0), &g.mul(g.y(), g.y())))),
     unary("Softplus").gradient(|g, _| times(g, &g.op("Sigmoid", &[g.x(0)]))),
-    composite("LeakyRelu", |ctx, b| Ok(vec![leaky(ctx, b, &b.float(alpha(ctx, 0.01)))])).attributes(&[Float("alpha")]),
-    Operator::composite("PRelu", 2..=2, |ctx, b| Ok(vec![leaky(ctx, b, ctx.name(1))]))
-        .role(Role::Elementwise)
-        .parameters(&[1]),
+    composite("LeakyRelu", |ctx, b| {
+        Ok(vec![leaky(ctx, b, &b.float(alpha(ctx, 0.01)))])
+    })
+    .attributes(&[Float("alpha")]),
+    Operator::composite("PRelu", 2..=2, |ctx, b| {
+        Ok(vec![leaky(ctx, b, ctx.name(1))])
+    })
+    .role(Role::Elementwise)
+    .parameters(&[1]),
     composite("HardSigmoid", expand_hard_sigmoid).attributes(&[Float("alpha"), Float("beta")]),
     // Not a composite: PyTorch takes the outer slopes at ±3, where Clip would take the inner one.
     unary("HardSwish").gradient(|g, _| times(g, &hard_swish_slope(g, g.x(0)))),
-    composite("Elu", |ctx, b| Ok(vec![exponential(ctx, b, alpha(ctx, 1.0), 1.0)])).attributes(&[Float("alpha")]),
+    composite("Elu", |ctx, b| {
+        Ok(vec![exponential(ctx, b, alpha(ctx, 1.0), 1.0)])
+    })
+    .attributes(&[Float("alpha")]),
     composite("Selu", |ctx, b| {
         let gamma = ctx.node.float("gamma").unwrap_or(1.050_701);
         let elu = exponential(ctx, b, alpha(ctx, 1.673_263_2), 1.0);
@@ -57,9 +65,12 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(vec![b.mul(x, &gate)])
     }),
     composite("Softsign", |ctx, b| Ok(vec![softsign(b, ctx.name(0))])),
-    composite("Swish", |ctx, b| Ok(vec![swish(ctx, b, alpha(ctx, 1.0))])).attributes(&[Float("alpha")]),
-    composite("com.microsoft.QuickGelu", |ctx, b| Ok(vec![swish(ctx, b, alpha(ctx, 1.702))]))
+    composite("Swish", |ctx, b| Ok(vec![swish(ctx, b, alpha(ctx, 1.0))]))
         .attributes(&[Float("alpha")]),
+    composite("com.microsoft.QuickGelu", |ctx, b| {
+        Ok(vec![swish(ctx, b, alpha(ctx, 1.702))])
+    })
+    .attributes(&[Float("alpha")]),
     // Nothing passes at the threshold.
     composite("ThresholdedRelu", |ctx, b| {
         let x = ctx.name(0);
@@ -102,7 +113,10 @@ fn exponential(ctx: &InferenceContext, b: &Builder, alpha: f32, rate: f32) -> St
 
 /// Writes `x * sigmoid(alpha * x)`.
 fn swish(ctx: &InferenceContext, b: &Builder, alpha: f32) -> String {
-    b.mul(ctx.name(0), &b.op("Sigmoid", &[&b.scaled(ctx.name(0), alpha)]))
+    b.mul(
+        ctx.name(0),
+        &b.op("Sigmoid", &[&b.scaled(ctx.name(0), alpha)]),
+    )
 }
 
 /// Writes `x / (|x| + 1)`.
@@ -128,16 +142,27 @@ fn hard_swish_slope(b: &Builder, x: &str) -> String {
 
 /// Passes the input on, with a mask that keeps everything: the model trains as it is deployed.
 fn expand_dropout(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
-    let is_training = ctx.ints(2)?.is_some_and(|mode| mode.iter().any(|&on| on != 0));
-    ensure!(!is_training, "training_mode is on; export the model for inference");
+    let is_training = ctx
+        .ints(2)?
+        .is_some_and(|mode| mode.iter().any(|&on| on != 0));
+    ensure!(
+        !is_training,
+        "training_mode is on; export the model for inference"
+    );
     let x = ctx.name(0);
-    let mask = b.filled(&b.shape(x), Tensor::from_integers(DType::Bool, &[1], vec![1]));
+    let mask = b.filled(
+        &b.shape(x),
+        Tensor::from_integers(DType::Bool, &[1], vec![1]),
+    );
     Ok(vec![x.into(), mask])
 }
 
 fn infer_clip(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     common_type(ctx.present())?;
-    ensure!(ctx.present().skip(1).all(|bound| bound.count() == Some(1)), "its bounds must be single numbers");
+    ensure!(
+        ctx.present().skip(1).all(|bound| bound.count() == Some(1)),
+        "its bounds must be single numbers"
+    );
     Ok(vec![ctx.input(0).like()])
 }
 
@@ -146,7 +171,11 @@ fn evaluate_clip(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Resul
     let min = bound(1, f64::NEG_INFINITY);
     let max = bound(2, f64::INFINITY);
     let clip = |x: f64| if x.is_nan() { x } else { x.max(min).min(max) };
-    Ok(Tensor::from_reals(dtype, shape, ctx.value(0)?.to_f64().into_iter().map(clip)))
+    Ok(Tensor::from_reals(
+        dtype,
+        shape,
+        ctx.value(0)?.to_f64().into_iter().map(clip),
+    ))
 }
 
 /// Passes the gradient wherever the value passed, the bounds included.

@@ -20,40 +20,87 @@ const fn binary(kind: &'static str) -> Operator {
 const fn extremum(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=MANY, same_numbers)
         .role(Role::Elementwise)
-        .expand_when(|node| node.inputs.len() != 2, |ctx, b| Ok(vec![chain(b, &ctx.node.op_type, ctx.node)]))
+        .expand_when(
+            |node| node.inputs.len() != 2,
+            |ctx, b| Ok(vec![chain(b, &ctx.node.op_type, ctx.node)]),
+        )
 }
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     binary("Add")
-        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a + b, |a, b| Some(a.wrapping_add(b))))
+        .evaluate(|ctx, dtype, shape| {
+            zip_numbers(
+                ctx,
+                dtype,
+                shape,
+                |a, b| a + b,
+                |a, b| Some(a.wrapping_add(b)),
+            )
+        })
         .gradient(|g, input| Ok(g.unbroadcast(&g.dy(), input))),
     binary("Sub")
-        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a - b, |a, b| Some(a.wrapping_sub(b))))
+        .evaluate(|ctx, dtype, shape| {
+            zip_numbers(
+                ctx,
+                dtype,
+                shape,
+                |a, b| a - b,
+                |a, b| Some(a.wrapping_sub(b)),
+            )
+        })
         .gradient(|g, input| {
             let summed = g.unbroadcast(&g.dy(), input);
-            Ok(if input == 0 { summed } else { g.op("Neg", &[&summed]) })
+            Ok(if input == 0 {
+                summed
+            } else {
+                g.op("Neg", &[&summed])
+            })
         }),
     binary("Mul")
-        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a * b, |a, b| Some(a.wrapping_mul(b))))
+        .evaluate(|ctx, dtype, shape| {
+            zip_numbers(
+                ctx,
+                dtype,
+                shape,
+                |a, b| a * b,
+                |a, b| Some(a.wrapping_mul(b)),
+            )
+        })
         .gradient(|g, input| Ok(g.unbroadcast(&g.mul(&g.dy(), g.x(1 - input)), input))),
     binary("Div")
-        .evaluate(|ctx, dtype, shape| zip_numbers(ctx, dtype, shape, |a, b| a / b, i64::checked_div))
-        .gradient(div_gradient),
-    Operator::new("Pow", 2..=2, |ctx| Ok(vec![ctx.input(0).with_shape(broadcast_inputs(ctx)?)]))
-        .role(Role::Elementwise)
         .evaluate(|ctx, dtype, shape| {
-            zip_numbers(ctx, dtype, shape, f64::powf, |a, b| Some(a.wrapping_pow(b.try_into().ok()?)))
+            zip_numbers(ctx, dtype, shape, |a, b| a / b, i64::checked_div)
         })
-        .gradient(pow_gradient),
-    binary("Mod").attributes(&[Int("fmod")]).evaluate(evaluate_mod).gradient(mod_gradient),
+        .gradient(div_gradient),
+    Operator::new("Pow", 2..=2, |ctx| {
+        Ok(vec![ctx.input(0).with_shape(broadcast_inputs(ctx)?)])
+    })
+    .role(Role::Elementwise)
+    .evaluate(|ctx, dtype, shape| {
+        zip_numbers(ctx, dtype, shape, f64::powf, |a, b| {
+            Some(a.wrapping_pow(b.try_into().ok()?))
+        })
+    })
+    .gradient(pow_gradient),
+    binary("Mod")
+        .attributes(&[Int("fmod")])
+        .evaluate(evaluate_mod)
+        .gradient(mod_gradient),
     extremum("Max")
-        .evaluate(|ctx, dtype, shape| evaluate_extremum(ctx, dtype, shape, f64::max, |a, b| Some(a.max(b))))
+        .evaluate(|ctx, dtype, shape| {
+            evaluate_extremum(ctx, dtype, shape, f64::max, |a, b| Some(a.max(b)))
+        })
         .gradient(|g, input| Ok(extremum_gradient(g, input, "Greater"))),
     extremum("Min")
-        .evaluate(|ctx, dtype, shape| evaluate_extremum(ctx, dtype, shape, f64::min, |a, b| Some(a.min(b))))
+        .evaluate(|ctx, dtype, shape| {
+            evaluate_extremum(ctx, dtype, shape, f64::min, |a, b| Some(a.min(b)))
+        })
         .gradient(|g, input| Ok(extremum_gradient(g, input, "Less"))),
-    Operator::composite("Sum", 1..=MANY, |ctx, b| Ok(vec![chain(b, "Add", ctx.node)])).role(Role::Elementwise),
+    Operator::composite("Sum", 1..=MANY, |ctx, b| {
+        Ok(vec![chain(b, "Add", ctx.node)])
+    })
+    .role(Role::Elementwise),
     Operator::composite("Mean", 1..=MANY, |ctx, b| {
         let sum = chain(b, "Add", ctx.node);
         Ok(vec![b.div(&sum, &b.float(ctx.inputs.len() as f32))])
@@ -63,7 +110,11 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// Combines all the node's inputs from left to right, with a binary operator of this kind.
 fn chain(b: &Builder, kind: &str, node: &Node) -> String {
-    node.inputs[1..].iter().fold(node.inputs[0].clone(), |total, input| b.op(kind, &[&total, input]))
+    node.inputs[1..]
+        .iter()
+        .fold(node.inputs[0].clone(), |total, input| {
+            b.op(kind, &[&total, input])
+        })
 }
 
 fn div_gradient(g: &Backward, input: usize) -> Result<String> {
@@ -81,18 +132,32 @@ fn evaluate_mod(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result
     if ctx.node.flag("fmod") {
         zip_numbers(ctx, dtype, shape, |a, b| a % b, i64::checked_rem)
     } else {
-        zip_numbers(ctx, dtype, shape, floored_remainder, floored_integer_remainder)
+        zip_numbers(
+            ctx,
+            dtype,
+            shape,
+            floored_remainder,
+            floored_integer_remainder,
+        )
     }
 }
 
 fn floored_remainder(a: f64, b: f64) -> f64 {
     let rest = a % b;
-    if rest != 0.0 && (rest < 0.0) != (b < 0.0) { rest + b } else { rest }
+    if rest != 0.0 && (rest < 0.0) != (b < 0.0) {
+        rest + b
+    } else {
+        rest
+    }
 }
 
 fn floored_integer_remainder(a: i64, b: i64) -> Option<i64> {
     let rest = a.checked_rem(b)?;
-    Some(if rest != 0 && (rest < 0) != (b < 0) { rest + b } else { rest })
+    Some(if rest != 0 && (rest < 0) != (b < 0) {
+        rest + b
+    } else {
+        rest
+    })
 }
 
 fn mod_gradient(g: &Backward, input: usize) -> Result<String> {
@@ -116,7 +181,10 @@ fn evaluate_extremum(
     let mut best = ctx.value(0)?.clone();
     for next in ctx.present().skip(1) {
         let so_far = Fact::constant(best);
-        let pair = InferenceContext { node: ctx.node, inputs: vec![Some(&so_far), Some(next)] };
+        let pair = InferenceContext {
+            node: ctx.node,
+            inputs: vec![Some(&so_far), Some(next)],
+        };
         best = zip_numbers(&pair, dtype, shape, reals, integers)?;
     }
     Ok(best)
@@ -146,8 +214,15 @@ fn pow_gradient(g: &Backward, input: usize) -> Result<String> {
         let safe_base = base_unless_zero(&exponent);
         let lower_power = g.op("Pow", &[&safe_base, &g.sub(&exponent, &g.float(1.0))]);
         let slope = g.mul(&exponent, &lower_power);
-        let has_pole = g.ctx.value(1).is_ok_and(|powers| powers.to_f32().iter().all(|&power| power < 1.0));
-        if has_pole { g.zero_at_pole(&slope, 0) } else { slope }
+        let has_pole = g
+            .ctx
+            .value(1)
+            .is_ok_and(|powers| powers.to_f32().iter().all(|&power| power < 1.0));
+        if has_pole {
+            g.zero_at_pole(&slope, 0)
+        } else {
+            slope
+        }
     } else {
         g.mul(g.y(), &g.op("Log", &[&base_unless_zero(base)]))
     };

@@ -8,8 +8,8 @@ use super::Operator;
 use super::attributes::positive_count;
 use super::broadcast::check_fits;
 use super::heads::{
-    KeysAndValues, check_shapes, join_with_past, merge_heads, past, per_sample, positions, scores, split_heads,
-    split_shape,
+    KeysAndValues, check_shapes, join_with_past, merge_heads, past, per_sample, positions, scores,
+    split_heads, split_shape,
 };
 use crate::context::InferenceContext;
 use crate::graph::Builder;
@@ -25,8 +25,9 @@ const LENGTHS: usize = 6;
 ///
 /// The mask is not declared a setting, as a float one may be a learned position bias. Its values
 /// tell which it is, as they do for a mask before an Add.
-pub(super) const OPERATORS: &[Operator] =
-    &[Operator::composite("Attention", 3..=7, expand).outputs(4).attributes(ATTRIBUTES)];
+pub(super) const OPERATORS: &[Operator] = &[Operator::composite("Attention", 3..=7, expand)
+    .outputs(4)
+    .attributes(ATTRIBUTES)];
 
 const ATTRIBUTES: &[Declared] = &[
     Int("is_causal"),
@@ -47,10 +48,20 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let (key, key_shape) = with_heads(ctx, b, 1, "kv_num_heads")?;
     let (value, value_shape) = with_heads(ctx, b, 2, "kv_num_heads")?;
     check_shapes(&query_shape, &key_shape, &value_shape)?;
-    check_fits(ctx, &[MASK], &[query_shape[0], query_shape[1], query_shape[2], None])?;
+    check_fits(
+        ctx,
+        &[MASK],
+        &[query_shape[0], query_shape[1], query_shape[2], None],
+    )?;
     let (present, past_length) = join_with_past(b, past(ctx, PAST)?, KeysAndValues { key, value });
     let is_grouped = query_shape[1].is_none() || query_shape[1] != key_shape[1];
-    let for_each_head = |x: &str| if is_grouped { repeat_heads(b, x, &query) } else { x.into() };
+    let for_each_head = |x: &str| {
+        if is_grouped {
+            repeat_heads(b, x, &query)
+        } else {
+            x.into()
+        }
+    };
 
     let raw = scores(b, &query, &for_each_head(&present.key), node.float("scale"));
     let capped = match node.float("softcap") {
@@ -87,7 +98,12 @@ fn is_flat(ctx: &InferenceContext) -> bool {
 }
 
 /// Returns an input with heads, and its shape. The attribute says how many heads a flat one has.
-fn with_heads(ctx: &InferenceContext, b: &Builder, index: usize, attribute: &str) -> Result<(String, Vec<Dim>)> {
+fn with_heads(
+    ctx: &InferenceContext,
+    b: &Builder,
+    index: usize,
+    attribute: &str,
+) -> Result<(String, Vec<Dim>)> {
     let name = ctx.name(index);
     let shape = &ctx.float_input(index)?.shape;
     if !is_flat(ctx) {
@@ -98,23 +114,36 @@ fn with_heads(ctx: &InferenceContext, b: &Builder, index: usize, attribute: &str
 }
 
 /// Writes which queries have all their keys hidden by the bias, if the node allows that at all.
-fn queries_without_keys(ctx: &InferenceContext, b: &Builder, bias: Option<&str>) -> Result<Option<String>> {
+fn queries_without_keys(
+    ctx: &InferenceContext,
+    b: &Builder,
+    bias: Option<&str>,
+) -> Result<Option<String>> {
     let Some(bias) = bias else { return Ok(None) };
     let node = ctx.node;
-    let may_hide_all =
-        node.input(MASK).is_some() || node.input(LENGTHS).is_some() || window_size(ctx, "left")?.is_some();
+    let may_hide_all = node.input(MASK).is_some()
+        || node.input(LENGTHS).is_some()
+        || window_size(ctx, "left")?.is_some();
     if !may_hide_all {
         return Ok(None);
     }
     let largest = b.reduce("ReduceMax", bias, &[-1], true);
-    Ok(Some(b.op("Equal", &[&largest, &b.float(f32::NEG_INFINITY)])))
+    Ok(Some(
+        b.op("Equal", &[&largest, &b.float(f32::NEG_INFINITY)]),
+    ))
 }
 
 /// Copies each head of keys or values for the neighbouring query heads that share it.
 fn repeat_heads(b: &Builder, x: &str, query: &str) -> String {
-    let copies = b.concat(&[&b.div(&b.dim(query, 1), &b.dim(x, 1)), &b.ints(&[1, 1])], 0);
+    let copies = b.concat(
+        &[&b.div(&b.dim(query, 1), &b.dim(x, 1)), &b.ints(&[1, 1])],
+        0,
+    );
     let repeated = b.op("Expand", &[&b.unsqueeze(x, &[2]), &copies]);
-    b.reshape_to(&repeated, &[&b.dims(query, 0, Some(2)), &b.dims(x, 2, None)])
+    b.reshape_to(
+        &repeated,
+        &[&b.dims(query, 0, Some(2)), &b.dims(x, 2, None)],
+    )
 }
 
 /// Returns how far a query sees to this side, if that is limited.
@@ -138,7 +167,9 @@ fn score_bias(
         Some(_) => Some(additive_mask(ctx, b, key)?),
         None => None,
     };
-    let Some(visible) = visible else { return Ok(mask) };
+    let Some(visible) = visible else {
+        return Ok(mask);
+    };
     let mask = mask.unwrap_or_else(|| b.float(0.0));
     Ok(Some(hide_unless(b, &visible, &mask)))
 }
@@ -151,8 +182,14 @@ fn visible_keys(
     key: &str,
     past_length: &str,
 ) -> Result<Option<String>> {
-    let lengths = ctx.node.input(LENGTHS).map(|lengths| per_sample(b, lengths, query));
-    ensure!(lengths.is_none() || ctx.optional(PAST).is_none(), "nonpad_kv_seqlen cannot be used with past_key");
+    let lengths = ctx
+        .node
+        .input(LENGTHS)
+        .map(|lengths| per_sample(b, lengths, query));
+    ensure!(
+        lengths.is_none() || ctx.optional(PAST).is_none(),
+        "nonpad_kv_seqlen cannot be used with past_key"
+    );
     // The position of the first query among the keys.
     let first_query = match &lengths {
         Some(lengths) => b.sub(lengths, &b.dim(query, 2)),
@@ -176,7 +213,9 @@ fn visible_keys(
     if let Some(lengths) = lengths {
         conditions.push(b.op("Less", &[&keys, &lengths]));
     }
-    Ok(conditions.into_iter().reduce(|first, second| b.op("And", &[&first, &second])))
+    Ok(conditions
+        .into_iter()
+        .reduce(|first, second| b.op("And", &[&first, &second])))
 }
 
 /// Keeps `bias` where a key is seen, and gives minus infinity elsewhere.
@@ -189,7 +228,10 @@ fn additive_mask(ctx: &InferenceContext, b: &Builder, key: &str) -> Result<Strin
     let name = ctx.name(MASK);
     let fact = ctx.input(MASK);
     let zero = b.ints(&[0]);
-    ensure!(fact.rank() > 0, "its mask '{name}' has no axis for the keys");
+    ensure!(
+        fact.rank() > 0,
+        "its mask '{name}' has no axis for the keys"
+    );
     let mask = match fact.dtype {
         DType::Bool => hide_unless(b, name, &b.float(0.0)),
         DType::Float32 => name.into(),
@@ -197,5 +239,8 @@ fn additive_mask(ctx: &InferenceContext, b: &Builder, key: &str) -> Result<Strin
     };
     let missing = b.op("Max", &[&b.sub(&b.dim(key, 2), &b.dim(name, -1)), &zero]);
     let pads = b.concat(&[&zero, &missing], 0);
-    Ok(b.op("Pad", &[&mask, &pads, &b.float(f32::NEG_INFINITY), &b.ints(&[-1])]))
+    Ok(b.op(
+        "Pad",
+        &[&mask, &pads, &b.float(f32::NEG_INFINITY), &b.ints(&[-1])],
+    ))
 }

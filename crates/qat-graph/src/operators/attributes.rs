@@ -47,10 +47,13 @@ impl Declared {
     pub(super) fn problem_with(self, value: &AttributeValue) -> Option<String> {
         use AttributeValue as Given;
         match (self, value) {
-            (Self::Choice(_, choices), Given::Text(text)) if choices.contains(&text.as_str()) => None,
-            (Self::Choice(name, choices), Given::Text(text)) => {
-                Some(format!("{name} = '{text}' is not supported (only {})", choices.join(", ")))
+            (Self::Choice(_, choices), Given::Text(text)) if choices.contains(&text.as_str()) => {
+                None
             }
+            (Self::Choice(name, choices), Given::Text(text)) => Some(format!(
+                "{name} = '{text}' is not supported (only {})",
+                choices.join(", ")
+            )),
             (Self::Int(_), Given::Int(_))
             | (Self::Ints(_), Given::Ints(_))
             | (Self::Float(_), Given::Float(_))
@@ -59,13 +62,21 @@ impl Declared {
             | (Self::Texts(_), Given::Texts(_))
             | (Self::Value(_), Given::Tensor(_))
             | (Self::Subgraph(_), Given::Graph(_)) => None,
-            _ => Some(format!("the attribute '{}' has the wrong type", self.name())),
+            _ => Some(format!(
+                "the attribute '{}' has the wrong type",
+                self.name()
+            )),
         }
     }
 }
 
 /// Reads a required attribute that counts something, and so must be at least 1.
 pub fn positive_count(node: &Node, name: &str) -> Result<usize> {
-    let count = node.int(name).with_context(|| format!("it lacks the attribute '{name}'"))?;
-    usize::try_from(count).ok().filter(|&count| count > 0).with_context(|| format!("{name} = {count} is not valid"))
+    let count = node
+        .int(name)
+        .with_context(|| format!("it lacks the attribute '{name}'"))?;
+    usize::try_from(count)
+        .ok()
+        .filter(|&count| count > 0)
+        .with_context(|| format!("{name} = {count} is not valid"))
 }

@@ -13,7 +13,10 @@ use crate::tensor::Tensor;
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Expand", 2..=2, |ctx| {
         let x = ctx.input(0);
-        Ok(vec![x.with_shape(broadcast(&x.shape, &ctx.input(1).as_shape()?)?)])
+        Ok(vec![x.with_shape(broadcast(
+            &x.shape,
+            &ctx.input(1).as_shape()?,
+        )?)])
     })
     .role(Role::Move)
     .evaluate(|ctx, _, shape| Ok(stretched(ctx.value(0)?, shape)))
@@ -22,7 +25,12 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("qat.SumToShape", 2..=2, |ctx| {
         let x = ctx.float_input(0)?;
         let shape = ctx.input(1).as_shape()?;
-        ensure!(shape.len() <= x.rank(), "cannot sum {} to {}", show_dims(&x.shape), show_dims(&shape));
+        ensure!(
+            shape.len() <= x.rank(),
+            "cannot sum {} to {}",
+            show_dims(&x.shape),
+            show_dims(&shape)
+        );
         agree(&broadcast(&x.shape, &shape)?, &x.shape)?;
         Ok(vec![x.with_shape(shape)])
     })
@@ -36,7 +44,11 @@ pub fn sum_to_shape(b: &Builder, x: &str, shape: &str) -> String {
     let aligned = b.concat(&[&leading_ones, shape], 0);
     let is_summed = b.op("Equal", &[&aligned, &b.int(1)]);
     let axes = b.reshape(&b.op("NonZero", &[&is_summed]), &b.ints(&[-1]));
-    let sums = b.op_with("ReduceSum", &[x, &axes], &[("noop_with_empty_axes", 1.into())]);
+    let sums = b.op_with(
+        "ReduceSum",
+        &[x, &axes],
+        &[("noop_with_empty_axes", 1.into())],
+    );
     b.reshape(&sums, shape)
 }
 
@@ -50,7 +62,11 @@ pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
     };
     let common_size = |axis| match (size_at(a, axis), size_at(b, axis)) {
         (Some(1), other) | (other, Some(1)) => Ok(other),
-        (Some(x), Some(y)) if x != y => bail!("the shapes {} and {} do not broadcast", show_dims(a), show_dims(b)),
+        (Some(x), Some(y)) if x != y => bail!(
+            "the shapes {} and {} do not broadcast",
+            show_dims(a),
+            show_dims(b)
+        ),
         (x, y) => Ok(x.or(y)),
     };
     (0..rank).map(common_size).collect()
@@ -60,25 +76,42 @@ pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
 /// that were left out pass.
 pub fn check_fits(ctx: &InferenceContext, inputs: &[usize], shape: &[Dim]) -> Result<()> {
     for &index in inputs {
-        let Some(fact) = ctx.optional(index) else { continue };
-        let fits = broadcast(shape, &fact.shape).and_then(|common| agree(&common, shape)).is_ok();
+        let Some(fact) = ctx.optional(index) else {
+            continue;
+        };
+        let fits = broadcast(shape, &fact.shape)
+            .and_then(|common| agree(&common, shape))
+            .is_ok();
         let name = ctx.name(index);
         let given = show_dims(&fact.shape);
-        ensure!(fits, "its input '{name}' of shape {given} does not fit {}", show_dims(shape));
+        ensure!(
+            fits,
+            "its input '{name}' of shape {given} does not fit {}",
+            show_dims(shape)
+        );
     }
     Ok(())
 }
 
 /// Checks that two shapes can be the same, and returns the shape with every size that either knows.
 pub fn agree(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
-    let fits = a.len() == b.len() && a.iter().zip(b).all(|(x, y)| x.is_none() || y.is_none() || x == y);
-    ensure!(fits, "the shapes {} and {} must be equal", show_dims(a), show_dims(b));
+    let fits = a.len() == b.len()
+        && a.iter()
+            .zip(b)
+            .all(|(x, y)| x.is_none() || y.is_none() || x == y);
+    ensure!(
+        fits,
+        "the shapes {} and {} must be equal",
+        show_dims(a),
+        show_dims(b)
+    );
     Ok(a.iter().zip(b).map(|(x, y)| x.or(*y)).collect())
 }
 
 /// Returns the shape that all inputs broadcast to.
 pub fn broadcast_inputs(ctx: &InferenceContext) -> Result<Vec<Dim>> {
-    ctx.present().try_fold(Vec::new(), |shape, fact| broadcast(&shape, &fact.shape))
+    ctx.present()
+        .try_fold(Vec::new(), |shape, fact| broadcast(&shape, &fact.shape))
 }
 
 /// Returns the one type that these facts have, and refuses a mixture.
@@ -98,7 +131,10 @@ pub fn same_float(ctx: &InferenceContext) -> Result<Vec<Fact>> {
 /// The shape rule of an elementwise operator on numbers of one type.
 pub fn same_numbers(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let dtype = common_type(ctx.present())?;
-    ensure!(dtype.is_float() || dtype.is_integer(), "it cannot compute with {dtype}");
+    ensure!(
+        dtype.is_float() || dtype.is_integer(),
+        "it cannot compute with {dtype}"
+    );
     Ok(vec![Fact::new(dtype, broadcast_inputs(ctx)?)])
 }
 
@@ -106,7 +142,9 @@ pub fn same_numbers(ctx: &InferenceContext) -> Result<Vec<Fact>> {
 pub fn strided_positions(shape: &[usize], strides: &[isize], offset: usize) -> Vec<usize> {
     let mut positions = vec![offset];
     for (&size, &stride) in shape.iter().zip(strides) {
-        let along_axis = |start: usize| (0..size).map(move |step| start.wrapping_add_signed(step as isize * stride));
+        let along_axis = |start: usize| {
+            (0..size).map(move |step| start.wrapping_add_signed(step as isize * stride))
+        };
         positions = positions.into_iter().flat_map(along_axis).collect();
     }
     positions
@@ -114,7 +152,9 @@ pub fn strided_positions(shape: &[usize], strides: &[isize], offset: usize) -> V
 
 /// Returns the strides of a row-major tensor of this shape.
 pub fn strides(shape: &[usize]) -> Vec<isize> {
-    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
+    (0..shape.len())
+        .map(|axis| shape[axis + 1..].iter().product::<usize>() as isize)
+        .collect()
 }
 
 /// Broadcasts a tensor to this shape.
@@ -130,7 +170,11 @@ pub fn stretched(tensor: &Tensor, shape: &[usize]) -> Tensor {
 /// Applies a function of one float to each element of the first input.
 pub fn map_reals(ctx: &InferenceContext, f: fn(f64) -> f64) -> Result<Tensor> {
     let x = ctx.value(0)?;
-    Ok(Tensor::from_reals(x.dtype(), x.shape(), x.to_f64().into_iter().map(f)))
+    Ok(Tensor::from_reals(
+        x.dtype(),
+        x.shape(),
+        x.to_f64().into_iter().map(f),
+    ))
 }
 
 /// Applies a function of two numbers to the broadcast inputs: `reals` if either holds floats, and
@@ -145,10 +189,20 @@ pub fn zip_numbers(
     let a = stretched(ctx.value(0)?, shape);
     let b = stretched(ctx.value(1)?, shape);
     if a.dtype().is_float() || b.dtype().is_float() {
-        let values = a.to_f64().into_iter().zip(b.to_f64()).map(|(a, b)| reals(a, b));
+        let values = a
+            .to_f64()
+            .into_iter()
+            .zip(b.to_f64())
+            .map(|(a, b)| reals(a, b));
         return Ok(Tensor::from_reals(dtype, shape, values));
     }
-    let combine = |(&a, &b)| integers(a, b).with_context(|| format!("it is undefined for {a} and {b}"));
-    let values = a.to_i64().iter().zip(b.to_i64().iter()).map(combine).collect::<Result<_>>()?;
+    let combine =
+        |(&a, &b)| integers(a, b).with_context(|| format!("it is undefined for {a} and {b}"));
+    let values = a
+        .to_i64()
+        .iter()
+        .zip(b.to_i64().iter())
+        .map(combine)
+        .collect::<Result<_>>()?;
     Ok(Tensor::from_integers(dtype, shape, values))
 }

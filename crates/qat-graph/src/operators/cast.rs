@@ -29,8 +29,14 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn infer_cast(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let to = DType::from_onnx(ctx.node.int("to").context("it lacks the attribute 'to'")?);
-    ensure!(!matches!(to, DType::Other(_)), "casting to {to} is not supported");
+    ensure!(
+        !matches!(to, DType::Other(_)),
+        "casting to {to} is not supported"
+    );
     let saturates = ctx.node.int("saturate") != Some(0);
-    ensure!(saturates || to.mini_float().is_none(), "casting to {to} with saturate = 0 is not supported");
+    ensure!(
+        saturates || to.mini_float().is_none(),
+        "casting to {to} with saturate = 0 is not supported"
+    );
     Ok(vec![ctx.input(0).with_dtype(to)])
 }

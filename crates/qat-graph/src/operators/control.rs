@@ -11,9 +11,11 @@ use crate::graph::{Builder, Node};
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("If", 1..=1, |_| bail!("its condition must follow from constants and shapes"))
-        .outputs(MANY)
-        .attributes(&[Subgraph("then_branch"), Subgraph("else_branch")]),
+    Operator::new("If", 1..=1, |_| {
+        bail!("its condition must follow from constants and shapes")
+    })
+    .outputs(MANY)
+    .attributes(&[Subgraph("then_branch"), Subgraph("else_branch")]),
     // Inputs: the result of a branch, and the condition, which must equal `value`.
     Operator::new("qat.Assume", 2..=2, infer_assume)
         .attributes(&[Int("value")])

@@ -12,8 +12,14 @@ use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 
-const ATTRIBUTES: &[Declared] =
-    &[AUTO_PAD, Ints("dilations"), Int("group"), Ints("kernel_shape"), Ints("pads"), Ints("strides")];
+const ATTRIBUTES: &[Declared] = &[
+    AUTO_PAD,
+    Ints("dilations"),
+    Int("group"),
+    Ints("kernel_shape"),
+    Ints("pads"),
+    Ints("strides"),
+];
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
@@ -25,7 +31,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     // Inputs: dy, the weight, and the shape of x.
     Operator::new("qat.ConvInputGrad", 3..=3, |ctx| {
         let x = ctx.input(2).as_shape()?;
-        agree(&output_shape(ctx.node, &x, &ctx.float_input(1)?.shape)?, &ctx.input(0).shape)?;
+        agree(
+            &output_shape(ctx.node, &x, &ctx.float_input(1)?.shape)?,
+            &ctx.input(0).shape,
+        )?;
         Ok(vec![ctx.float_input(0)?.with_shape(x)])
     })
     .attributes(ATTRIBUTES)
@@ -33,14 +42,21 @@ pub(super) const OPERATORS: &[Operator] = &[
     .gradient_of(&[0, 1], |g, input| {
         Ok(match input {
             0 => g.op_like("Conv", &[&g.dy(), g.x(1)], g.ctx.node),
-            _ => g.op_like("qat.ConvWeightGrad", &[g.x(0), &g.dy(), &g.shape(g.x(1))], g.ctx.node),
+            _ => g.op_like(
+                "qat.ConvWeightGrad",
+                &[g.x(0), &g.dy(), &g.shape(g.x(1))],
+                g.ctx.node,
+            ),
         })
     })
     .body(input_gradient_body),
     // Inputs: dy, x, and the shape of the weight.
     Operator::new("qat.ConvWeightGrad", 3..=3, |ctx| {
         let weight = ctx.input(2).as_shape()?;
-        agree(&output_shape(ctx.node, &ctx.float_input(1)?.shape, &weight)?, &ctx.input(0).shape)?;
+        agree(
+            &output_shape(ctx.node, &ctx.float_input(1)?.shape, &weight)?,
+            &ctx.input(0).shape,
+        )?;
         Ok(vec![ctx.float_input(0)?.with_shape(weight)])
     })
     .attributes(ATTRIBUTES)
@@ -50,12 +66,19 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// Reads the number of groups into which a convolution splits its channels.
 pub fn groups(node: &Node) -> Result<usize> {
     let groups = node.int("group").unwrap_or(1);
-    usize::try_from(groups).ok().filter(|&groups| groups > 0).with_context(|| format!("group = {groups} is not valid"))
+    usize::try_from(groups)
+        .ok()
+        .filter(|&groups| groups > 0)
+        .with_context(|| format!("group = {groups} is not valid"))
 }
 
 /// Reads the sliding window of a convolution whose weight has this shape.
 pub fn window(node: &Node, weight: &[Dim]) -> Result<Window> {
-    ensure!(weight.len() > 2, "its weight of shape {} has no spatial axis", show_dims(weight));
+    ensure!(
+        weight.len() > 2,
+        "its weight of shape {} has no spatial axis",
+        show_dims(weight)
+    );
     Window::parse(node, Some(&weight[2..]))
 }
 
@@ -64,8 +87,9 @@ fn output_shape(node: &Node, x: &[Dim], weight: &[Dim]) -> Result<Vec<Dim>> {
     let window = window(node, weight)?;
     let groups = groups(node)?;
     let shape = window.output_shape(x, weight[0])?;
-    let channels_fit =
-        x[1].zip(weight[1]).is_none_or(|(given, per_group)| Some(given) == per_group.checked_mul(groups));
+    let channels_fit = x[1]
+        .zip(weight[1])
+        .is_none_or(|(given, per_group)| Some(given) == per_group.checked_mul(groups));
     let filters_fit = weight[0].is_none_or(|filters| filters % groups == 0);
     ensure!(
         channels_fit && filters_fit && weight.len() == x.len(),
@@ -86,12 +110,25 @@ fn infer_conv(ctx: &InferenceContext) -> Result<Vec<Fact>> {
 
 fn conv_gradient(g: &Backward, input: usize) -> Result<String> {
     let window = window(g.ctx.node, &g.ctx.input(1).shape)?;
-    let like = g.ctx.node.clone().with("kernel_shape", window.kernel.as_slice());
+    let like = g
+        .ctx
+        .node
+        .clone()
+        .with("kernel_shape", window.kernel.as_slice());
     Ok(match input {
-        0 => g.op_like("qat.ConvInputGrad", &[&g.dy(), g.x(1), &g.shape(g.x(0))], &like),
-        1 => g.op_like("qat.ConvWeightGrad", &[&g.dy(), g.x(0), &g.shape(g.x(1))], &like),
+        0 => g.op_like(
+            "qat.ConvInputGrad",
+            &[&g.dy(), g.x(1), &g.shape(g.x(0))],
+            &like,
+        ),
+        1 => g.op_like(
+            "qat.ConvWeightGrad",
+            &[&g.dy(), g.x(0), &g.shape(g.x(1))],
+            &like,
+        ),
         _ => {
-            let all_but_channels: Vec<i64> = (0..g.rank(0) as i64).filter(|&axis| axis != 1).collect();
+            let all_but_channels: Vec<i64> =
+                (0..g.rank(0) as i64).filter(|&axis| axis != 1).collect();
             g.reduce("ReduceSum", &g.dy(), &all_but_channels, false)
         }
     })
@@ -120,7 +157,15 @@ fn weight_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let padded = geometry.input_to_reach(b, x);
 
     // The batch becomes the channels of each group, and a group's channels become the batch.
-    let grouped = b.reshape_to(&padded, &[&b.dim(x, 0), &b.indices([groups]), &per_group, &geometry.reach]);
+    let grouped = b.reshape_to(
+        &padded,
+        &[
+            &b.dim(x, 0),
+            &b.indices([groups]),
+            &per_group,
+            &geometry.reach,
+        ],
+    );
     let swapped = b.swap_axes(&grouped, rank + 1, 0, 2);
     let images = b.reshape_to(&swapped, &[&per_group, &b.ints(&[-1]), &geometry.reach]);
     let filters = b.swap_axes(dy, rank, 0, 1);

@@ -41,9 +41,17 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
         show_dims(&weight.shape)
     );
     let spatial_axes: Vec<i64> = (1..=window.rank() as i64).collect();
-    let y = ConvTranspose { ctx, b, window, groups }.without_bias()?;
+    let y = ConvTranspose {
+        ctx,
+        b,
+        window,
+        groups,
+    }
+    .without_bias()?;
 
-    let Some(bias) = ctx.optional(2) else { return Ok(vec![y]) };
+    let Some(bias) = ctx.optional(2) else {
+        return Ok(vec![y]);
+    };
     let channels = weight.shape[1].map(|per_group| per_group.saturating_mul(groups));
     agree(&bias.shape, &[channels]).context("its bias does not fit its weight")?;
     Ok(vec![b.add(&y, &b.unsqueeze(ctx.name(2), &spatial_axes))])
@@ -72,7 +80,11 @@ impl ConvTranspose<'_> {
         if let Some(sizes) = self.requested_sizes()? {
             return Ok(self.fitted(&sizes, &output_padding));
         }
-        if output_padding.iter().zip(&self.window.strides).all(|(extra, stride)| extra < stride) {
+        if output_padding
+            .iter()
+            .zip(&self.window.strides)
+            .all(|(extra, stride)| extra < stride)
+        {
             return Ok(self.input_gradient(&pads, &output_padding));
         }
         // No convolution has an input with a whole stride to spare, so Pad must add that.
@@ -86,13 +98,15 @@ impl ConvTranspose<'_> {
     /// Writes the input's size along a spatial axis, times the stride.
     fn strided_size(&self, axis: usize) -> String {
         let size = self.b.dim(self.ctx.name(0), axis as i64 + 2);
-        self.b.mul(&size, &self.b.indices([self.window.strides[axis]]))
+        self.b
+            .mul(&size, &self.b.indices([self.window.strides[axis]]))
     }
 
     /// Writes the number of positions that the windows span along a spatial axis, plus `more`.
     fn reach(&self, axis: usize, more: i64) -> String {
         let overlap = self.window.extent(axis) as i64 - self.window.strides[axis] as i64;
-        self.b.add(&self.strided_size(axis), &self.b.ints(&[overlap + more]))
+        self.b
+            .add(&self.strided_size(axis), &self.b.ints(&[overlap + more]))
     }
 
     /// Writes the output's spatial sizes, if the node fixes those and lets the pads follow.
@@ -102,15 +116,26 @@ impl ConvTranspose<'_> {
         let given = node.ints("output_shape").unwrap_or_default();
         if given.is_empty() {
             return Ok(match node.text("auto_pad") {
-                Some("SAME_UPPER" | "SAME_LOWER") => Some((0..rank).map(|axis| self.strided_size(axis)).collect()),
+                Some("SAME_UPPER" | "SAME_LOWER") => {
+                    Some((0..rank).map(|axis| self.strided_size(axis)).collect())
+                }
                 _ => None,
             });
         }
         // Some exporters put the batch and the channels first.
-        let sizes = if given.len() == rank + 2 { &given[2..] } else { given };
+        let sizes = if given.len() == rank + 2 {
+            &given[2..]
+        } else {
+            given
+        };
         let is_valid = sizes.len() == rank && sizes.iter().all(|size| (1..1 << 32).contains(size));
-        ensure!(is_valid, "output_shape {given:?} must have {rank} positive values");
-        Ok(Some(sizes.iter().map(|&size| self.b.ints(&[size])).collect()))
+        ensure!(
+            is_valid,
+            "output_shape {given:?} must have {rank} positive values"
+        );
+        Ok(Some(
+            sizes.iter().map(|&size| self.b.ints(&[size])).collect(),
+        ))
     }
 
     /// Writes the output as the input gradient of a convolution with these pads. Each
@@ -133,14 +158,19 @@ impl ConvTranspose<'_> {
             .with("dilations", self.window.dilations.as_slice())
             .with("pads", pads)
             .with("group", self.groups);
-        b.op_like("qat.ConvInputGrad", &[x, weight, &b.concat_all(&shape, 0)], &convolution)
+        b.op_like(
+            "qat.ConvInputGrad",
+            &[x, weight, &b.concat_all(&shape, 0)],
+            &convolution,
+        )
     }
 
     /// Writes all that the windows span, padded by these amounts. Negative ones cut.
     fn whole_padded(&self, amounts: &str) -> String {
         let rank = self.window.rank();
         let whole = self.input_gradient(&vec![0; 2 * rank], &vec![0; rank]);
-        self.b.op("Pad", &[&whole, amounts, "", &self.b.indices(2..rank + 2)])
+        self.b
+            .op("Pad", &[&whole, amounts, "", &self.b.indices(2..rank + 2)])
     }
 
     /// Writes the output with both ends cut evenly to reach these sizes. As in onnxruntime, a

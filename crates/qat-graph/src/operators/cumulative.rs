@@ -14,20 +14,31 @@ pub(super) const OPERATORS: &[Operator] = &[Operator::new("CumSum", 2..=2, infer
     .attributes(&[Int("exclusive"), Int("reverse")])
     .evaluate(evaluate_running_sum)
     .gradient_of(&[0], |g, _| {
-        let reversed = g.ctx.node.clone().with("reverse", !g.ctx.node.flag("reverse"));
+        let reversed = g
+            .ctx
+            .node
+            .clone()
+            .with("reverse", !g.ctx.node.flag("reverse"));
         Ok(g.redo(&reversed, &g.dy()))
     })];
 
 /// Returns the axis along which a CumSum node sums.
 pub fn summed_axis(ctx: &InferenceContext) -> Result<usize> {
     let axis = ctx.value(1)?;
-    ensure!(axis.len() == 1 && axis.dtype().is_integer(), "its axis must be a single integer");
+    ensure!(
+        axis.len() == 1 && axis.dtype().is_integer(),
+        "its axis must be a single integer"
+    );
     ctx.input(0).axis(axis.to_i64()[0])
 }
 
 fn infer_running_sum(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
-    ensure!(x.dtype.is_float() || x.dtype.is_integer(), "it cannot compute with {}", x.dtype);
+    ensure!(
+        x.dtype.is_float() || x.dtype.is_integer(),
+        "it cannot compute with {}",
+        x.dtype
+    );
     summed_axis(ctx)?;
     Ok(vec![x.like()])
 }

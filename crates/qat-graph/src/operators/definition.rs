@@ -96,11 +96,18 @@ pub enum Derivative {
 impl Operator {
     /// Defines an operator that the runtime has a kernel for.
     pub const fn new(kind: &'static str, inputs: RangeInclusive<usize>, infer: Infer) -> Self {
-        Self { infer: Some(infer), ..Self::blank(kind, inputs) }
+        Self {
+            infer: Some(infer),
+            ..Self::blank(kind, inputs)
+        }
     }
 
     /// Defines an operator as a composition of others. It needs no shape rule, gradient or kernel.
-    pub const fn composite(kind: &'static str, inputs: RangeInclusive<usize>, expand: Expand) -> Self {
+    pub const fn composite(
+        kind: &'static str,
+        inputs: RangeInclusive<usize>,
+        expand: Expand,
+    ) -> Self {
         Self::blank(kind, inputs).expand_when(|_| true, expand)
     }
 
@@ -125,7 +132,10 @@ impl Operator {
 
     /// Allows up to this many outputs, instead of one.
     pub const fn outputs(self, max_outputs: usize) -> Self {
-        Self { max_outputs, ..self }
+        Self {
+            max_outputs,
+            ..self
+        }
     }
 
     /// Declares the attributes that a node may have.
@@ -140,7 +150,10 @@ impl Operator {
 
     /// Lets shape inference compute the output where the inputs are constant.
     pub const fn evaluate(self, evaluate: Evaluate) -> Self {
-        Self { evaluate: Some(evaluate), ..self }
+        Self {
+            evaluate: Some(evaluate),
+            ..self
+        }
     }
 
     /// Sets the rule that writes the gradient of every input.
@@ -151,33 +164,51 @@ impl Operator {
     /// Sets the rule that writes the gradients of the inputs at these positions. The others take
     /// none.
     pub const fn gradient_of(self, inputs: &'static [usize], rule: Gradient) -> Self {
-        Self { derivative: Derivative::Rule(inputs, rule), ..self }
+        Self {
+            derivative: Derivative::Rule(inputs, rule),
+            ..self
+        }
     }
 
     /// Declares that no gradient flows back through the operator.
     pub const fn zero_gradient(self) -> Self {
-        Self { derivative: Derivative::Zero, ..self }
+        Self {
+            derivative: Derivative::Zero,
+            ..self
+        }
     }
 
     /// Makes the nodes for which `applies` holds composite.
     pub const fn expand_when(self, applies: fn(&Node) -> bool, expand: Expand) -> Self {
-        Self { expansion: Some((Applies::ByNode(applies), expand)), ..self }
+        Self {
+            expansion: Some((Applies::ByNode(applies), expand)),
+            ..self
+        }
     }
 
     /// Makes some forms composite, as [`Operator::expand_when`] does, where only the shapes of the
     /// inputs tell them apart.
     pub const fn expand_for(self, applies: fn(&InferenceContext) -> bool, expand: Expand) -> Self {
-        Self { expansion: Some((Applies::ByInputs(applies), expand)), ..self }
+        Self {
+            expansion: Some((Applies::ByInputs(applies), expand)),
+            ..self
+        }
     }
 
     /// Sets the function body with which other engines run one of our own operators.
     pub const fn body(self, body: Body) -> Self {
-        Self { body: Some(body), ..self }
+        Self {
+            body: Some(body),
+            ..self
+        }
     }
 
     /// Declares that the operator is a layer.
     pub const fn layer(self, spec: LayerSpec) -> Self {
-        Self { layer: Some(spec), ..self }
+        Self {
+            layer: Some(spec),
+            ..self
+        }
     }
 
     /// Declares the inputs that hold a layer's weight, gain or bias.
@@ -196,13 +227,23 @@ impl Operator {
     }
 
     /// Writes the node's expansion and returns its outputs, if this form of the operator has one.
-    pub fn expanded(&self, ctx: &InferenceContext, builder: &Builder) -> Result<Option<Vec<String>>> {
-        let Some((applies, expand)) = self.expansion else { return Ok(None) };
+    pub fn expanded(
+        &self,
+        ctx: &InferenceContext,
+        builder: &Builder,
+    ) -> Result<Option<Vec<String>>> {
+        let Some((applies, expand)) = self.expansion else {
+            return Ok(None);
+        };
         let is_composite = match applies {
             Applies::ByNode(applies) => applies(ctx.node),
             Applies::ByInputs(applies) => applies(ctx),
         };
-        if is_composite { expand(ctx, builder).map(Some) } else { Ok(None) }
+        if is_composite {
+            expand(ctx, builder).map(Some)
+        } else {
+            Ok(None)
+        }
     }
 
     /// Whether a gradient can flow from the outputs into the input at this position.
@@ -230,22 +271,35 @@ impl Operator {
         if let Some(missing) = (0..required).find(|&index| node.input(index).is_none()) {
             bail!("it lacks input {missing}");
         }
-        ensure!(count <= max, "it has {count} inputs, and at most {max} are supported");
+        ensure!(
+            count <= max,
+            "it has {count} inputs, and at most {max} are supported"
+        );
         Ok(())
     }
 
     fn check_outputs(&self, node: &Node) -> Result<()> {
-        ensure!(node.outputs.iter().any(|name| !name.is_empty()), "it has no output");
+        ensure!(
+            node.outputs.iter().any(|name| !name.is_empty()),
+            "it has no output"
+        );
         let count = node.outputs.len();
         let max = self.max_outputs;
-        ensure!(count <= max, "it has {count} outputs, and at most {max} are supported");
+        ensure!(
+            count <= max,
+            "it has {count} outputs, and at most {max} are supported"
+        );
         Ok(())
     }
 
     fn check_attributes(&self, node: &Node) -> Result<()> {
         let mut problems = Vec::new();
         for attribute in &node.attributes {
-            match self.attributes.iter().find(|declared| declared.name() == attribute.name) {
+            match self
+                .attributes
+                .iter()
+                .find(|declared| declared.name() == attribute.name)
+            {
                 Some(declared) => problems.extend(declared.problem_with(&attribute.value)),
                 None => problems.push(format!("the attribute '{}' is unknown", attribute.name)),
             }

@@ -37,7 +37,11 @@ impl Facts {
 
     /// Infers the facts as [`Facts::of`] does, and computes large constant expressions too.
     pub fn with_all_constants(graph: &Graph) -> Result<Self> {
-        Self { folds_any_size: true, ..Self::of_sources(graph)? }.infer_nodes(graph)
+        Self {
+            folds_any_size: true,
+            ..Self::of_sources(graph)?
+        }
+        .infer_nodes(graph)
     }
 
     fn infer_nodes(mut self, graph: &Graph) -> Result<Self> {
@@ -76,13 +80,23 @@ impl Facts {
 
     /// Pairs a node with what is known about its inputs.
     pub fn ctx<'a>(&'a self, node: &'a Node) -> InferenceContext<'a> {
-        InferenceContext { node, inputs: (0..node.inputs.len()).map(|index| self.get(node.input(index)?)).collect() }
+        InferenceContext {
+            node,
+            inputs: (0..node.inputs.len())
+                .map(|index| self.get(node.input(index)?))
+                .collect(),
+        }
     }
 
     /// Adds the facts of a node's outputs, and returns them. Those of its inputs must be there.
     pub fn infer(&mut self, node: &Node) -> Result<Vec<Fact>> {
         let outputs = self.outputs_of(node).with_context(|| node.describe())?;
-        for (name, fact) in node.outputs.iter().zip(&outputs).filter(|(name, _)| !name.is_empty()) {
+        for (name, fact) in node
+            .outputs
+            .iter()
+            .zip(&outputs)
+            .filter(|(name, _)| !name.is_empty())
+        {
             self.insert(name, fact.clone());
         }
         Ok(outputs)
@@ -92,22 +106,40 @@ impl Facts {
     pub fn outputs_of(&self, node: &Node) -> Result<Vec<Fact>> {
         let operator = super::check(node)?;
         for name in node.inputs.iter().filter(|name| !name.is_empty()) {
-            let dtype = self.get(name).with_context(|| format!("its input '{name}' has no value"))?.dtype;
-            ensure!(!matches!(dtype, DType::Other(_)), "its input '{name}' has {dtype}, which is not supported");
+            let dtype = self
+                .get(name)
+                .with_context(|| format!("its input '{name}' has no value"))?
+                .dtype;
+            ensure!(
+                !matches!(dtype, DType::Other(_)),
+                "its input '{name}' has {dtype}, which is not supported"
+            );
         }
         let ctx = self.ctx(node);
         let mut outputs = match operator.infer {
             Some(infer) => infer(&ctx)?,
             None => infer_by_expansion(operator, &ctx)?,
         };
-        ensure!(outputs.len() >= node.outputs.len(), "it has {} outputs, not {}", node.outputs.len(), outputs.len());
+        ensure!(
+            outputs.len() >= node.outputs.len(),
+            "it has {} outputs, not {}",
+            node.outputs.len(),
+            outputs.len()
+        );
         outputs.truncate(node.outputs.len());
         // Refuses absurd shapes before anything is allocated for them.
         for fact in &outputs {
-            element_count(&fact.shape.iter().map(|dim| dim.unwrap_or(1)).collect::<Vec<_>>())?;
+            element_count(
+                &fact
+                    .shape
+                    .iter()
+                    .map(|dim| dim.unwrap_or(1))
+                    .collect::<Vec<_>>(),
+            )?;
         }
         if let [output] = outputs.as_mut_slice() {
-            let is_cheap = operator.role == Role::Reshape || output.count().is_none_or(|count| count <= FOLDING_LIMIT);
+            let is_cheap = operator.role == Role::Reshape
+                || output.count().is_none_or(|count| count <= FOLDING_LIMIT);
             if self.folds_any_size || is_cheap {
                 fold(operator, &ctx, output)?;
             }
@@ -137,7 +169,9 @@ fn infer_by_expansion(operator: &Operator, ctx: &InferenceContext) -> Result<Vec
             inner.insert(&builder.fresh(name), fact.clone());
         }
     }
-    let results = operator.expanded(ctx, &builder)?.context("it has no shape rule")?;
+    let results = operator
+        .expanded(ctx, &builder)?
+        .context("it has no shape rule")?;
     for node in builder.take_nodes() {
         let outputs = inner.outputs_of(&node)?;
         inner.by_name.extend(node.outputs.into_iter().zip(outputs));
@@ -147,8 +181,12 @@ fn infer_by_expansion(operator: &Operator, ctx: &InferenceContext) -> Result<Vec
 
 /// Computes the output's value, or some of its elements, as far as the inputs allow.
 fn fold(operator: &Operator, ctx: &InferenceContext, output: &mut Fact) -> Result<()> {
-    let Some(evaluate) = operator.evaluate else { return Ok(()) };
-    let Ok(shape) = output.sizes() else { return Ok(()) };
+    let Some(evaluate) = operator.evaluate else {
+        return Ok(());
+    };
+    let Ok(shape) = output.sizes() else {
+        return Ok(());
+    };
     if output.value.is_some() {
         return Ok(());
     }
@@ -166,12 +204,23 @@ fn fold(operator: &Operator, ctx: &InferenceContext, output: &mut Fact) -> Resul
     let mut inputs = Vec::new();
     for (index, fact) in ctx.inputs.iter().enumerate() {
         let is_moved = index == 0 || ctx.node.is("Concat");
-        inputs.push(if is_moved { fact.map(with_placeholders) } else { fact.cloned() });
+        inputs.push(if is_moved {
+            fact.map(with_placeholders)
+        } else {
+            fact.cloned()
+        });
     }
     if inputs.iter().flatten().all(|fact| fact.value.is_some()) {
-        let ctx = InferenceContext { node: ctx.node, inputs: inputs.iter().map(Option::as_ref).collect() };
+        let ctx = InferenceContext {
+            node: ctx.node,
+            inputs: inputs.iter().map(Option::as_ref).collect(),
+        };
         let moved = evaluate(&ctx, output.dtype, &shape)?;
-        let elements = moved.to_i64().iter().map(|&size| (size != UNKNOWN).then_some(size)).collect();
+        let elements = moved
+            .to_i64()
+            .iter()
+            .map(|&size| (size != UNKNOWN).then_some(size))
+            .collect();
         *output = Fact::integers(&shape, elements);
     }
     Ok(())
@@ -198,7 +247,14 @@ mod tests {
         let builder = Builder::default();
         let output = build(&builder);
         let inputs = vec![ValueInfo::new("x", DType::Float32, shape.iter().cloned())];
-        (Graph { nodes: builder.take_nodes(), inputs, ..Graph::default() }, output)
+        (
+            Graph {
+                nodes: builder.take_nodes(),
+                inputs,
+                ..Graph::default()
+            },
+            output,
+        )
     }
 
     #[test]
@@ -207,13 +263,21 @@ mod tests {
             let batch = b.unsqueeze(&b.gather(&b.shape("x"), &b.int(0), 0), &[0]);
             b.reshape_to("x", &[&batch, &b.ints(&[3, 4])])
         });
-        assert_eq!(Facts::of(&graph).unwrap()[&y].shape, [None, Some(3), Some(4)]);
+        assert_eq!(
+            Facts::of(&graph).unwrap()[&y].shape,
+            [None, Some(3), Some(4)]
+        );
     }
 
     #[test]
     fn errors_name_the_node_and_the_shapes() {
-        let (graph, _) = graph(&[Extent::Fixed(2), Extent::Fixed(3)], |b| b.op("MatMul", &["x", "x"]));
+        let (graph, _) = graph(&[Extent::Fixed(2), Extent::Fixed(3)], |b| {
+            b.op("MatMul", &["x", "x"])
+        });
         let message = format!("{:#}", Facts::of(&graph).err().unwrap());
-        assert!(message.contains("MatMul node") && message.contains("[2, 3] by [2, 3]"), "{message}");
+        assert!(
+            message.contains("MatMul node") && message.contains("[2, 3] by [2, 3]"),
+            "{message}"
+        );
     }
 }

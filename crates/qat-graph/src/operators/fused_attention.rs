@@ -9,8 +9,8 @@ use super::Operator;
 use super::attributes::positive_count;
 use super::broadcast::{agree, check_fits};
 use super::heads::{
-    KeysAndValues, check_shapes, join_with_past, merge_heads, past, per_sample, positions, scores, split_heads,
-    split_shape,
+    KeysAndValues, check_shapes, join_with_past, merge_heads, past, per_sample, positions, scores,
+    split_heads, split_shape,
 };
 use super::layer::{LayerKind, LayerSpec};
 use super::slice::slice_axis;
@@ -38,11 +38,20 @@ pub(super) const OPERATORS: &[Operator] = &[
         .layer(LayerSpec::new(LayerKind::Attention).with_bias(2))
         .parameters(&[1, 2])
         .settings(&[3, 6]),
-    Operator::composite("com.microsoft.MultiHeadAttention", 1..=10, expand_multi_head)
-        .outputs(3)
-        .attributes(&[Float("mask_filter_value"), Int("num_heads"), Float("scale"), Int("unidirectional")])
-        .parameters(&[3])
-        .settings(&[4, 8, 9]),
+    Operator::composite(
+        "com.microsoft.MultiHeadAttention",
+        1..=10,
+        expand_multi_head,
+    )
+    .outputs(3)
+    .attributes(&[
+        Float("mask_filter_value"),
+        Int("num_heads"),
+        Float("scale"),
+        Int("unidirectional"),
+    ])
+    .parameters(&[3])
+    .settings(&[4, 8, 9]),
 ];
 
 /// Expands Attention, which projects its one input to queries, keys and values.
@@ -58,7 +67,11 @@ fn expand_with_projection(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Str
     }
     let x = ctx.float_input(0)?;
     let sizes = projection_sizes(ctx)?;
-    ensure!(x.rank() == 3, "its input has the shape {}, not [batch, positions, hidden]", show_dims(&x.shape));
+    ensure!(
+        x.rank() == 3,
+        "its input has the shape {}, not [batch, positions, hidden]",
+        show_dims(&x.shape)
+    );
     let shape = |part: usize| split_shape(&[x.shape[0], x.shape[1], Some(sizes[part])], heads);
     let query_shape = shape(0)?;
     check_shapes(&query_shape, &shape(1)?, &shape(2)?)?;
@@ -66,19 +79,36 @@ fn expand_with_projection(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Str
 
     let product = b.op("MatMul", &[ctx.name(0), ctx.name(1)]);
     let projected = b.add_bias(&product, node.input(BIAS));
-    let [query, key, value] = split_three(b, &projected, 2, &b.indices(sizes)).map(|part| split_heads(b, &part, heads));
+    let [query, key, value] =
+        split_three(b, &projected, 2, &b.indices(sizes)).map(|part| split_heads(b, &part, heads));
 
     // This operator stacks the keys and the values in one tensor, for its past and its present.
     if let Some(past) = ctx.optional(PAST) {
-        agree(&past.shape, &[Some(2), None, None, None, None]).context("its past must hold keys and values")?;
+        agree(&past.shape, &[Some(2), None, None, None, None])
+            .context("its past must hold keys and values")?;
     }
-    let past = node
-        .input(PAST)
-        .map(|past| KeysAndValues { key: b.gather(past, &b.int(0), 0), value: b.gather(past, &b.int(1), 0) });
+    let past = node.input(PAST).map(|past| KeysAndValues {
+        key: b.gather(past, &b.int(0), 0),
+        value: b.gather(past, &b.int(1), 0),
+    });
     let (present, past_length) = join_with_past(b, past, KeysAndValues { key, value });
-    let mut outputs = vec![attend(ctx, b, &query, &query_shape, &present, PADDING_MASK, &past_length)?];
+    let mut outputs = vec![attend(
+        ctx,
+        b,
+        &query,
+        &query_shape,
+        &present,
+        PADDING_MASK,
+        &past_length,
+    )?];
     if node.outputs.len() > 1 {
-        outputs.push(b.concat(&[&b.unsqueeze(&present.key, &[0]), &b.unsqueeze(&present.value, &[0])], 0));
+        outputs.push(b.concat(
+            &[
+                &b.unsqueeze(&present.key, &[0]),
+                &b.unsqueeze(&present.value, &[0]),
+            ],
+            0,
+        ));
     }
     Ok(outputs)
 }
@@ -86,14 +116,24 @@ fn expand_with_projection(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Str
 /// Returns how many columns of the weight make the queries, the keys and the values.
 fn projection_sizes(ctx: &InferenceContext) -> Result<[usize; 3]> {
     let &[_, Some(columns)] = ctx.input(1).shape.as_slice() else {
-        bail!("its weight has the shape {}, but must be a matrix of known size", show_dims(&ctx.input(1).shape));
+        bail!(
+            "its weight has the shape {}, but must be a matrix of known size",
+            show_dims(&ctx.input(1).shape)
+        );
     };
     let thirds = [columns as i64 / 3; 3];
-    let given = ctx.node.ints("qkv_hidden_sizes").filter(|sizes| !sizes.is_empty()).unwrap_or(&thirds);
+    let given = ctx
+        .node
+        .ints("qkv_hidden_sizes")
+        .filter(|sizes| !sizes.is_empty())
+        .unwrap_or(&thirds);
     let fits = given.len() == 3
         && given.iter().all(|&size| size > 0)
         && given.iter().map(|&size| size as u128).sum::<u128>() == columns as u128;
-    ensure!(fits, "its weight's {columns} columns do not split into qkv_hidden_sizes {given:?}");
+    ensure!(
+        fits,
+        "its weight's {columns} columns do not split into qkv_hidden_sizes {given:?}"
+    );
     Ok(std::array::from_fn(|part| given[part] as usize))
 }
 
@@ -111,7 +151,10 @@ fn expand_multi_head(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>>
 
     let node = ctx.node;
     let heads = positive_count(node, "num_heads")?;
-    ensure!(node.input(1).is_some() && node.input(2).is_some(), "packed queries, keys and values are not supported");
+    ensure!(
+        node.input(1).is_some() && node.input(2).is_some(),
+        "packed queries, keys and values are not supported"
+    );
     ensure!(
         node.input(8).is_none() && node.input(9).is_none(),
         "past_sequence_length and cache_indirection are not supported"
@@ -119,7 +162,11 @@ fn expand_multi_head(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>>
     let has_heads = |index: usize| index > 0 && ctx.input(index).rank() == 4;
     let shape = |index: usize| {
         let given = &ctx.float_input(index)?.shape;
-        if has_heads(index) { agree(given, &[None, Some(heads), None, None]) } else { split_shape(given, heads) }
+        if has_heads(index) {
+            agree(given, &[None, Some(heads), None, None])
+        } else {
+            split_shape(given, heads)
+        }
     };
     let query_shape = shape(0)?;
     check_shapes(&query_shape, &shape(1)?, &shape(2)?)?;
@@ -141,7 +188,15 @@ fn expand_multi_head(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>>
         split_heads(b, &b.add_bias(ctx.name(index), bias), heads)
     });
     let (present, past_length) = join_with_past(b, past(ctx, PAST)?, KeysAndValues { key, value });
-    let y = attend(ctx, b, &query, &query_shape, &present, PADDING_MASK, &past_length)?;
+    let y = attend(
+        ctx,
+        b,
+        &query,
+        &query_shape,
+        &present,
+        PADDING_MASK,
+        &past_length,
+    )?;
     Ok(vec![y, present.key, present.value])
 }
 
@@ -157,7 +212,11 @@ fn attend(
     past_length: &str,
 ) -> Result<String> {
     let node = ctx.node;
-    check_fits(ctx, &[ATTENTION_BIAS], &[query_shape[0], query_shape[1], query_shape[2], None])?;
+    check_fits(
+        ctx,
+        &[ATTENTION_BIAS],
+        &[query_shape[0], query_shape[1], query_shape[2], None],
+    )?;
     let padding_bias = b.float(node.float("mask_filter_value").unwrap_or(-10000.0));
     let mut bias = None;
     if ctx.optional(mask_input).is_some() {
@@ -184,15 +243,28 @@ fn causal_keys(b: &Builder, query: &str, key: &str, past_length: &str) -> String
     let queries = b.unsqueeze(&positions(b, query), &[1]);
     // The last query sees every key, also where there are more keys than queries.
     let is_last = b.op("Equal", &[&b.add(&queries, &b.int(1)), &b.dim(query, 2)]);
-    let is_not_ahead = b.op("LessOrEqual", &[&positions(b, key), &b.add(&queries, past_length)]);
+    let is_not_ahead = b.op(
+        "LessOrEqual",
+        &[&positions(b, key), &b.add(&queries, past_length)],
+    );
     b.op("Or", &[&is_not_ahead, &is_last])
 }
 
 /// Writes which keys are not padding, shaped to broadcast over the scores.
-fn kept_keys(ctx: &InferenceContext, b: &Builder, mask_input: usize, query: &str, key: &str) -> Result<String> {
+fn kept_keys(
+    ctx: &InferenceContext,
+    b: &Builder,
+    mask_input: usize,
+    query: &str,
+    key: &str,
+) -> Result<String> {
     let name = ctx.name(mask_input);
     let fact = ctx.input(mask_input);
-    ensure!(!fact.dtype.is_float(), "its mask '{name}' is {}, but must hold integers", fact.dtype);
+    ensure!(
+        !fact.dtype.is_float(),
+        "its mask '{name}' is {}, but must hold integers",
+        fact.dtype
+    );
     let mask = b.cast(name, DType::Int64);
     let is_set = |new_axes: &[i64]| b.op("Greater", &[&b.unsqueeze(&mask, new_axes), &b.int(0)]);
     Ok(match fact.rank() {
@@ -211,7 +283,13 @@ fn kept_keys(ctx: &InferenceContext, b: &Builder, mask_input: usize, query: &str
             let ends = bounds_from(&b.ints(&[0]));
             // Without starts, this reads the ends again and multiplies them by 0.
             let starts = b.mul(&bounds_from(&b.mul(&batch_size, &has_starts)), &has_starts);
-            b.op("And", &[&b.op("GreaterOrEqual", &[&keys, &starts]), &b.op("Less", &[&keys, &ends])])
+            b.op(
+                "And",
+                &[
+                    &b.op("GreaterOrEqual", &[&keys, &starts]),
+                    &b.op("Less", &[&keys, &ends]),
+                ],
+            )
         }
         2 => is_set(&[1, 2]),
         3 => is_set(&[1]),

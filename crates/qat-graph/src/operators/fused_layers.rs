@@ -21,32 +21,54 @@ pub(super) const OPERATORS: &[Operator] = &[
     .outputs(4)
     .attributes(&[Float("epsilon")])
     .parameters(&[2, 3, 4]),
-    Operator::composite("com.microsoft.SkipSimplifiedLayerNormalization", 3..=4, |ctx, b| {
-        expand_skip(ctx, b, Statistic::RootMeanSquare)
-    })
+    Operator::composite(
+        "com.microsoft.SkipSimplifiedLayerNormalization",
+        3..=4,
+        |ctx, b| expand_skip(ctx, b, Statistic::RootMeanSquare),
+    )
     .outputs(4)
     .attributes(&[Float("epsilon")])
     .parameters(&[2, 3]),
     // Its second input is optional, so the expansion looks for the later ones.
-    Operator::composite("com.microsoft.EmbedLayerNormalization", 1..=9, expand_embedding)
-        .outputs(3)
-        .attributes(&[Float("epsilon"), Int("mask_index_type")])
-        .parameters(&[2, 3, 4, 5, 6]),
+    Operator::composite(
+        "com.microsoft.EmbedLayerNormalization",
+        1..=9,
+        expand_embedding,
+    )
+    .outputs(3)
+    .attributes(&[Float("epsilon"), Int("mask_index_type")])
+    .parameters(&[2, 3, 4, 5, 6]),
     Operator::composite("com.microsoft.FusedMatMul", 2..=2, expand_matmul)
-        .attributes(&[Float("alpha"), Int("transA"), Int("transB"), Int("transBatchA"), Int("transBatchB")])
+        .attributes(&[
+            Float("alpha"),
+            Int("transA"),
+            Int("transB"),
+            Int("transBatchA"),
+            Int("transBatchB"),
+        ])
         .layer(LayerSpec::new(LayerKind::MatrixProduct))
         .parameters(&[0, 1]),
 ];
 
 /// Returns a normalization over the last axis, whose gain is the input at this position. Unless it
 /// is an RMS normalization, which has none, its bias is the next input.
-fn last_axis<'a>(ctx: &InferenceContext<'a>, gain_input: usize, statistic: Statistic) -> Normalization<'a> {
+fn last_axis<'a>(
+    ctx: &InferenceContext<'a>,
+    gain_input: usize,
+    statistic: Statistic,
+) -> Normalization<'a> {
     let bias = match statistic {
         Statistic::StandardDeviation => ctx.node.input(gain_input + 1),
         Statistic::RootMeanSquare => None,
     };
     let epsilon = ctx.node.float("epsilon").unwrap_or(1e-12);
-    Normalization { axes: 1, statistic, epsilon, gain: ctx.name(gain_input), bias }
+    Normalization {
+        axes: 1,
+        statistic,
+        epsilon,
+        gain: ctx.name(gain_input),
+        bias,
+    }
 }
 
 /// Expands a normalization of the sum of an input, a skip connection and an optional bias.
@@ -57,7 +79,11 @@ fn expand_skip(ctx: &InferenceContext, b: &Builder, statistic: Statistic) -> Res
     let bias = ctx.node.input(if centers { 4 } else { 3 });
     let sum = b.add_bias(&b.add(ctx.name(0), ctx.name(1)), bias);
     let normalized = last_axis(ctx, 2, statistic).apply(b, &sum);
-    let mean = if centers { normalized.mean } else { b.zeros(&b.shape(&normalized.mean)) };
+    let mean = if centers {
+        normalized.mean
+    } else {
+        b.zeros(&b.shape(&normalized.mean))
+    };
     Ok(vec![normalized.y, mean, normalized.inverse_deviation, sum])
 }
 
@@ -78,7 +104,11 @@ fn expand_embedding(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> 
     for index in [WORD_TABLE, POSITION_TABLE, GAIN, BIAS] {
         ensure!(node.input(index).is_some(), "it lacks input {index}");
     }
-    ensure!(shape.len() == 2, "its ids have the shape {}, not [batch, positions]", show_dims(shape));
+    ensure!(
+        shape.len() == 2,
+        "its ids have the shape {}, not [batch, positions]",
+        show_dims(shape)
+    );
     ensure!(
         node.input(SEGMENT_IDS).is_some() == node.input(SEGMENT_TABLE).is_some(),
         "segment_ids and segment_embedding go together"
@@ -97,11 +127,16 @@ fn expand_embedding(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> 
         None => b.range(&b.dim(ids, 1)),
     };
     let look_up = |table: usize, ids: &str| b.gather(ctx.name(table), ids, 0);
-    let mut sum = b.add(&look_up(WORD_TABLE, ids), &look_up(POSITION_TABLE, &positions));
+    let mut sum = b.add(
+        &look_up(WORD_TABLE, ids),
+        &look_up(POSITION_TABLE, &positions),
+    );
     if let Some(segments) = node.input(SEGMENT_IDS) {
         sum = b.add(&sum, &look_up(SEGMENT_TABLE, segments));
     }
-    let y = last_axis(ctx, GAIN, Statistic::StandardDeviation).apply(b, &sum).y;
+    let y = last_axis(ctx, GAIN, Statistic::StandardDeviation)
+        .apply(b, &sum)
+        .y;
     // Attention reads the number of ones as where each sample's padding starts.
     let mask_index = match node.input(MASK) {
         Some(mask) => {
@@ -117,21 +152,33 @@ fn expand_matmul(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     // Before a vector, ONNX Runtime reshapes the matrix instead of transposing it, so no answer
     // would match both it and its schema.
     let by_vector = ctx.input(0).rank() > 1 && ctx.input(1).rank() == 1;
-    ensure!(!(by_vector && ctx.node.flag("transA")), "transA is not supported when B is a vector");
+    ensure!(
+        !(by_vector && ctx.node.flag("transA")),
+        "transA is not supported when B is a vector"
+    );
     let operand = |index: usize, letter: &str| -> Result<String> {
         let x = ctx.name(index);
         let rank = ctx.input(index).rank();
         let mut order: Vec<usize> = (0..rank).collect();
         // With transBatch, the matrix's first axis comes before the batch axes.
         if ctx.node.flag(&format!("transBatch{letter}")) {
-            ensure!(rank > 2, "transBatch{letter} needs a batch axis, and '{x}' has rank {rank}");
+            ensure!(
+                rank > 2,
+                "transBatch{letter} needs a batch axis, and '{x}' has rank {rank}"
+            );
             order[..rank - 1].rotate_left(1);
         }
         if ctx.node.flag(&format!("trans{letter}")) && rank > 1 {
             order.swap(rank - 2, rank - 1);
         }
-        Ok(if order.is_sorted() { x.into() } else { b.transpose(x, &order) })
+        Ok(if order.is_sorted() {
+            x.into()
+        } else {
+            b.transpose(x, &order)
+        })
     };
     let product = b.op("MatMul", &[&operand(0, "A")?, &operand(1, "B")?]);
-    Ok(vec![b.scaled(&product, ctx.node.float("alpha").unwrap_or(1.0))])
+    Ok(vec![
+        b.scaled(&product, ctx.node.float("alpha").unwrap_or(1.0)),
+    ])
 }

@@ -13,14 +13,22 @@ use crate::tensor::Tensor;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("Gather", 2..=2, |ctx| Ok(vec![ctx.input(0).with_shape(gathered(ctx, &ctx.input(0).shape)?)]))
-        .attributes(&[Int("axis")])
-        .role(Role::Move)
-        .parameters(&[0])
-        .evaluate(evaluate_gather)
-        .gradient_of(&[0], |g, _| {
-            Ok(g.op_with("qat.GatherGrad", &[&g.dy(), g.x(1), &g.shape(g.x(0))], &[("axis", g.ctx.axis(0)?.into())]))
-        }),
+    Operator::new("Gather", 2..=2, |ctx| {
+        Ok(vec![
+            ctx.input(0).with_shape(gathered(ctx, &ctx.input(0).shape)?),
+        ])
+    })
+    .attributes(&[Int("axis")])
+    .role(Role::Move)
+    .parameters(&[0])
+    .evaluate(evaluate_gather)
+    .gradient_of(&[0], |g, _| {
+        Ok(g.op_with(
+            "qat.GatherGrad",
+            &[&g.dy(), g.x(1), &g.shape(g.x(0))],
+            &[("axis", g.ctx.axis(0)?.into())],
+        ))
+    }),
     // Inputs: dy, the indices, and the shape of x.
     Operator::new("qat.GatherGrad", 3..=3, |ctx| {
         let dy = ctx.float_input(0)?;
@@ -42,7 +50,11 @@ fn gathered(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Dim>> {
 
 /// Refuses indices that are not integers.
 pub fn check_index_type(indices: &Fact) -> Result<()> {
-    ensure!(indices.dtype.is_integer(), "its indices are {}, but must be integers", indices.dtype);
+    ensure!(
+        indices.dtype.is_integer(),
+        "its indices are {}, but must be integers",
+        indices.dtype
+    );
     Ok(())
 }
 
@@ -50,7 +62,10 @@ pub fn check_index_type(indices: &Fact) -> Result<()> {
 /// and one that is out of range is refused.
 pub fn checked_index(index: i64, size: usize) -> Result<usize> {
     let size = size as i64;
-    ensure!((-size..size).contains(&index), "the index {index} is out of range for an axis of size {size}");
+    ensure!(
+        (-size..size).contains(&index),
+        "the index {index} is out of range for an axis of size {size}"
+    );
     Ok(index.rem_euclid(size) as usize)
 }
 
@@ -59,7 +74,12 @@ fn evaluate_gather(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result<
     let axis = ctx.axis(0)?;
     let size = x.shape()[axis];
     let inner = x.shape()[axis + 1..].iter().product::<usize>();
-    let indices: Vec<usize> = ctx.value(1)?.to_i64().iter().map(|&i| checked_index(i, size)).collect::<Result<_>>()?;
+    let indices: Vec<usize> = ctx
+        .value(1)?
+        .to_i64()
+        .iter()
+        .map(|&i| checked_index(i, size))
+        .collect::<Result<_>>()?;
     let outer: usize = x.shape()[..axis].iter().product();
     let rows = (0..outer).flat_map(|block| indices.iter().map(move |index| block * size + index));
     Ok(x.take(shape, rows.flat_map(|row| row * inner..(row + 1) * inner)))
@@ -85,6 +105,10 @@ pub fn scatter_flat(b: &Builder, values: &str, positions: &str, shape: &str) -> 
     let zeros = flat(&b.zeros(shape));
     let positions = flat(positions);
     let values = flat(values);
-    let sums = b.op_with("ScatterElements", &[&zeros, &positions, &values], &[("reduction", "add".into())]);
+    let sums = b.op_with(
+        "ScatterElements",
+        &[&zeros, &positions, &values],
+        &[("reduction", "add".into())],
+    );
     b.reshape(&sums, shape)
 }

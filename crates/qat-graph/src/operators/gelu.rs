@@ -22,25 +22,39 @@ const ATTRIBUTES: &[Declared] = &[Choice("approximate", &["none", "tanh"])];
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    unary("Gelu").attributes(ATTRIBUTES).gradient(|g, _| Ok(g.op_like("qat.GeluGrad", &[&g.dy(), g.x(0)], g.ctx.node))),
+    unary("Gelu")
+        .attributes(ATTRIBUTES)
+        .gradient(|g, _| Ok(g.op_like("qat.GeluGrad", &[&g.dy(), g.x(0)], g.ctx.node))),
     // Inputs: dy and x.
     Operator::new("qat.GeluGrad", 2..=2, |ctx| {
         common_type(ctx.present())?;
-        Ok(vec![ctx.float_input(0)?.with_shape(agree(&ctx.input(0).shape, &ctx.input(1).shape)?)])
+        Ok(vec![ctx.float_input(0)?.with_shape(agree(
+            &ctx.input(0).shape,
+            &ctx.input(1).shape,
+        )?)])
     })
     .attributes(ATTRIBUTES)
     .role(Role::Elementwise)
     .body(|node, b| {
-        let slope = if is_approximate(node) { approximate_slope } else { exact_slope };
+        let slope = if is_approximate(node) {
+            approximate_slope
+        } else {
+            exact_slope
+        };
         Ok(vec![b.mul(&node.inputs[0], &slope(b, &node.inputs[1]))])
     }),
-    Operator::composite("com.microsoft.Gelu", 1..=1, |ctx, b| biased(ctx, b, "none")).role(Role::Elementwise),
-    Operator::composite("com.microsoft.BiasGelu", 2..=2, |ctx, b| biased(ctx, b, "none"))
-        .role(Role::Elementwise)
-        .parameters(&[1]),
-    Operator::composite("com.microsoft.FastGelu", 1..=2, |ctx, b| biased(ctx, b, "tanh"))
-        .role(Role::Elementwise)
-        .parameters(&[1]),
+    Operator::composite("com.microsoft.Gelu", 1..=1, |ctx, b| biased(ctx, b, "none"))
+        .role(Role::Elementwise),
+    Operator::composite("com.microsoft.BiasGelu", 2..=2, |ctx, b| {
+        biased(ctx, b, "none")
+    })
+    .role(Role::Elementwise)
+    .parameters(&[1]),
+    Operator::composite("com.microsoft.FastGelu", 1..=2, |ctx, b| {
+        biased(ctx, b, "tanh")
+    })
+    .role(Role::Elementwise)
+    .parameters(&[1]),
 ];
 
 /// Whether a Gelu or GeluGrad node uses the approximation with tanh.
@@ -52,7 +66,11 @@ pub fn is_approximate(node: &Node) -> bool {
 fn biased(ctx: &InferenceContext, b: &Builder, approximate: &str) -> Result<Vec<String>> {
     check_fits(ctx, &[1], &ctx.input(0).shape)?;
     let x = b.add_bias(ctx.name(0), ctx.node.input(1));
-    Ok(vec![b.op_with("Gelu", &[&x], &[("approximate", approximate.into())])])
+    Ok(vec![b.op_with(
+        "Gelu",
+        &[&x],
+        &[("approximate", approximate.into())],
+    )])
 }
 
 /// Writes `Φ(x) + x φ(x)`, with the distribution and the density of the standard normal.

@@ -13,17 +13,39 @@ use crate::tensor::Tensor;
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Constant", 0..=0, |ctx| {
-        Ok(vec![Fact::constant(ctx.node.constant_value().context("it must have exactly one numeric value")?)])
+        Ok(vec![Fact::constant(
+            ctx.node
+                .constant_value()
+                .context("it must have exactly one numeric value")?,
+        )])
     })
-    .attributes(&[Value("value"), Float("value_float"), Floats("value_floats"), Int("value_int"), Ints("value_ints")])
+    .attributes(&[
+        Value("value"),
+        Float("value_float"),
+        Floats("value_floats"),
+        Int("value_int"),
+        Ints("value_ints"),
+    ])
     .zero_gradient(),
-    Operator::new("Shape", 1..=1, infer_shape).attributes(&[Int("start"), Int("end")]).zero_gradient(),
-    Operator::new("Size", 1..=1, |ctx| Ok(vec![Fact::integers(&[], vec![ctx.input(0).count().map(|n| n as i64)])]))
+    Operator::new("Shape", 1..=1, infer_shape)
+        .attributes(&[Int("start"), Int("end")])
         .zero_gradient(),
-    Operator::new("ConstantOfShape", 1..=1, |ctx| Ok(vec![Fact::new(filler(ctx)?.dtype(), ctx.input(0).as_shape()?)]))
-        .attributes(&[Value("value")])
-        .evaluate(|ctx, _, shape| Ok(stretched(&filler(ctx)?, shape)))
-        .zero_gradient(),
+    Operator::new("Size", 1..=1, |ctx| {
+        Ok(vec![Fact::integers(
+            &[],
+            vec![ctx.input(0).count().map(|n| n as i64)],
+        )])
+    })
+    .zero_gradient(),
+    Operator::new("ConstantOfShape", 1..=1, |ctx| {
+        Ok(vec![Fact::new(
+            filler(ctx)?.dtype(),
+            ctx.input(0).as_shape()?,
+        )])
+    })
+    .attributes(&[Value("value")])
+    .evaluate(|ctx, _, shape| Ok(stretched(&filler(ctx)?, shape)))
+    .zero_gradient(),
     Operator::new("Range", 3..=3, infer_range)
         .attributes(&[Int("stash_type")])
         .evaluate(evaluate_range)
@@ -38,30 +60,56 @@ fn infer_shape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
         let from_start = if axis < 0 { axis + rank } else { axis };
         from_start.clamp(0, rank) as usize
     };
-    let sizes = shape.get(bound("start", 0)..bound("end", rank)).unwrap_or_default();
-    Ok(vec![Fact::integers(&[sizes.len()], sizes.iter().map(|size| size.map(|size| size as i64)).collect())])
+    let sizes = shape
+        .get(bound("start", 0)..bound("end", rank))
+        .unwrap_or_default();
+    Ok(vec![Fact::integers(
+        &[sizes.len()],
+        sizes
+            .iter()
+            .map(|size| size.map(|size| size as i64))
+            .collect(),
+    )])
 }
 
 /// Returns the scalar with which a ConstantOfShape fills its output.
 fn filler(ctx: &InferenceContext) -> Result<Tensor> {
-    let value = ctx.node.tensor("value").cloned().unwrap_or_else(|| Tensor::scalar(0.0));
-    ensure!(value.len() == 1, "its value has {} elements, but must have one", value.len());
+    let value = ctx
+        .node
+        .tensor("value")
+        .cloned()
+        .unwrap_or_else(|| Tensor::scalar(0.0));
+    ensure!(
+        value.len() == 1,
+        "its value has {} elements, but must have one",
+        value.len()
+    );
     Ok(value.reshaped(&[]))
 }
 
 fn infer_range(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let dtype = common_type(ctx.present())?;
-    ensure!(ctx.present().all(|fact| fact.count() == Some(1)), "its inputs must be single numbers");
+    ensure!(
+        ctx.present().all(|fact| fact.count() == Some(1)),
+        "its inputs must be single numbers"
+    );
     let known = |index| ctx.value(index).ok().map(|value| value.to_f64()[0]);
     let (Some(start), Some(limit), Some(step)) = (known(0), known(1), known(2)) else {
         return Ok(vec![Fact::new(dtype, [None])]);
     };
     ensure!(step != 0.0, "its step is 0");
-    Ok(vec![Fact::fixed(dtype, &[((limit - start) / step).ceil() as usize])])
+    Ok(vec![Fact::fixed(
+        dtype,
+        &[((limit - start) / step).ceil() as usize],
+    )])
 }
 
 fn evaluate_range(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     let start = ctx.value(0)?.to_f64()[0];
     let step = ctx.value(2)?.to_f64()[0];
-    Ok(Tensor::from_reals(dtype, shape, (0..shape[0]).map(|index| start + index as f64 * step)))
+    Ok(Tensor::from_reals(
+        dtype,
+        shape,
+        (0..shape[0]).map(|index| start + index as f64 * step),
+    ))
 }

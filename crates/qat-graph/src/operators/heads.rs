@@ -15,14 +15,22 @@ const HEADS_FIRST: &[usize] = &[0, 2, 1, 3];
 /// Returns the shape that an input of `[batch, positions, hidden]` has once it is split into heads.
 pub fn split_shape(shape: &[Dim], heads: usize) -> Result<Vec<Dim>> {
     let &[batch, positions, hidden] = shape else {
-        bail!("it needs a shape of [batch, positions, hidden], not {}", show_dims(shape));
+        bail!(
+            "it needs a shape of [batch, positions, hidden], not {}",
+            show_dims(shape)
+        );
     };
     ensure!(
         hidden.is_none_or(|size| size.is_multiple_of(heads)),
         "{} does not split into {heads} heads",
         show_dims(shape)
     );
-    Ok(vec![batch, Some(heads), positions, hidden.map(|size| size / heads)])
+    Ok(vec![
+        batch,
+        Some(heads),
+        positions,
+        hidden.map(|size| size / heads),
+    ])
 }
 
 /// Turns `[batch, positions, hidden]` into a tensor with heads.
@@ -30,13 +38,19 @@ pub fn split_heads(b: &Builder, x: &str, heads: usize) -> String {
     let heads = b.indices([heads]);
     let leading_sizes = b.dims(x, 0, Some(2));
     let head_size = b.div(&b.dim(x, 2), &heads);
-    b.transpose(&b.reshape_to(x, &[&leading_sizes, &heads, &head_size]), HEADS_FIRST)
+    b.transpose(
+        &b.reshape_to(x, &[&leading_sizes, &heads, &head_size]),
+        HEADS_FIRST,
+    )
 }
 
 /// Turns a tensor with heads back into `[batch, positions, hidden]`.
 pub fn merge_heads(b: &Builder, x: &str) -> String {
     let hidden = b.mul(&b.dim(x, 1), &b.dim(x, 3));
-    b.reshape_to(&b.transpose(x, HEADS_FIRST), &[&b.dim(x, 0), &b.dim(x, 2), &hidden])
+    b.reshape_to(
+        &b.transpose(x, HEADS_FIRST),
+        &[&b.dim(x, 0), &b.dim(x, 2), &hidden],
+    )
 }
 
 /// Checks the shapes of queries, keys and values with heads, where MatMul would broadcast them.
@@ -48,10 +62,15 @@ pub fn check_shapes(query: &[Dim], key: &[Dim], value: &[Dim]) -> Result<()> {
              do not fit together"
         )
     };
-    ensure!([query, key, value].iter().all(|shape| shape.len() == 4), mismatch());
+    ensure!(
+        [query, key, value].iter().all(|shape| shape.len() == 4),
+        mismatch()
+    );
     agree(&[query[0], None, None, query[3]], key).with_context(mismatch)?;
     agree(&key[..3], &value[..3]).with_context(mismatch)?;
-    let shared_evenly = query[1].zip(key[1]).is_none_or(|(heads, shared)| shared > 0 && heads.is_multiple_of(shared));
+    let shared_evenly = query[1]
+        .zip(key[1])
+        .is_none_or(|(heads, shared)| shared > 0 && heads.is_multiple_of(shared));
     ensure!(shared_evenly, mismatch());
     Ok(())
 }
@@ -67,15 +86,24 @@ pub struct KeysAndValues {
 /// Returns the inputs at `first` and after it, which hold the keys and values of earlier positions.
 pub fn past(ctx: &InferenceContext, first: usize) -> Result<Option<KeysAndValues>> {
     match (ctx.node.input(first), ctx.node.input(first + 1)) {
-        (Some(key), Some(value)) => Ok(Some(KeysAndValues { key: key.into(), value: value.into() })),
+        (Some(key), Some(value)) => Ok(Some(KeysAndValues {
+            key: key.into(),
+            value: value.into(),
+        })),
         (None, None) => Ok(None),
         _ => bail!("past_key and past_value must be given together"),
     }
 }
 
 /// Puts the past keys and values before the new ones. Also returns the number of past positions.
-pub fn join_with_past(b: &Builder, past: Option<KeysAndValues>, new: KeysAndValues) -> (KeysAndValues, String) {
-    let Some(past) = past else { return (new, b.ints(&[0])) };
+pub fn join_with_past(
+    b: &Builder,
+    past: Option<KeysAndValues>,
+    new: KeysAndValues,
+) -> (KeysAndValues, String) {
+    let Some(past) = past else {
+        return (new, b.ints(&[0]));
+    };
     let key = b.concat(&[&past.key, &new.key], 2);
     let value = b.concat(&[&past.value, &new.value], 2);
     (KeysAndValues { key, value }, b.dim(&past.key, 2))
@@ -103,5 +131,8 @@ pub fn positions(b: &Builder, x: &str) -> String {
 
 /// Shapes one value per sample so that it broadcasts over the scores.
 pub fn per_sample(b: &Builder, values: &str, query: &str) -> String {
-    b.reshape_to(&b.cast(values, DType::Int64), &[&b.dim(query, 0), &b.ints(&[1, 1, 1])])
+    b.reshape_to(
+        &b.cast(values, DType::Int64),
+        &[&b.dim(query, 0), &b.ints(&[1, 1, 1])],
+    )
 }

@@ -13,21 +13,31 @@ use crate::graph::Builder;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::composite("GatherElements", 2..=2, |ctx, b| Ok(vec![pick(ctx, b, &element_coordinates(ctx, b)?)]))
-        .attributes(&[Int("axis")])
-        .role(Role::Move)
-        .parameters(&[0]),
-    Operator::composite("GatherND", 2..=2, |ctx, b| Ok(vec![pick(ctx, b, &tuple_coordinates(ctx, b)?)]))
-        .attributes(&[Int("batch_dims")])
-        .role(Role::Move)
-        .parameters(&[0]),
+    Operator::composite("GatherElements", 2..=2, |ctx, b| {
+        Ok(vec![pick(ctx, b, &element_coordinates(ctx, b)?)])
+    })
+    .attributes(&[Int("axis")])
+    .role(Role::Move)
+    .parameters(&[0]),
+    Operator::composite("GatherND", 2..=2, |ctx, b| {
+        Ok(vec![pick(ctx, b, &tuple_coordinates(ctx, b)?)])
+    })
+    .attributes(&[Int("batch_dims")])
+    .role(Role::Move)
+    .parameters(&[0]),
 ];
 
 /// Picks the elements or slices of the first input at these coordinates, one for each leading axis.
 fn pick(ctx: &InferenceContext, b: &Builder, coordinates: &[String]) -> String {
     let x = ctx.name(0);
     let axes = coordinates.len() as i64;
-    let rows = b.reshape_to(x, &[&product_of_sizes(b, x, 0, Some(axes)), &b.dims(x, axes, None)]);
+    let rows = b.reshape_to(
+        x,
+        &[
+            &product_of_sizes(b, x, 0, Some(axes)),
+            &b.dims(x, axes, None),
+        ],
+    );
     b.gather(&rows, &row_positions(b, x, coordinates), 0)
 }
 
@@ -76,7 +86,13 @@ pub fn element_coordinates(ctx: &InferenceContext, b: &Builder) -> Result<Vec<St
     let indexed = ctx.axis(0)?;
     check_index_type(ctx.input(1))?;
     ensure!(ctx.input(1).rank() == rank, misfit(ctx));
-    let coordinate = |axis| if axis == indexed { ctx.name(1).into() } else { own_coordinate(ctx, b, axis, rank) };
+    let coordinate = |axis| {
+        if axis == indexed {
+            ctx.name(1).into()
+        } else {
+            own_coordinate(ctx, b, axis, rank)
+        }
+    };
     Ok((0..rank).map(coordinate).collect())
 }
 
@@ -90,9 +106,13 @@ pub fn tuple_coordinates(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Stri
         .ok()
         .filter(|&batch_dims| batch_dims < x.rank().min(indices.rank()))
         .with_context(|| format!("{}, or its batch_dims is out of range", misfit(ctx)))?;
-    let length = indices.shape[indices.rank() - 1].context("the last axis of its indices must have a fixed size")?;
+    let length = indices.shape[indices.rank() - 1]
+        .context("the last axis of its indices must have a fixed size")?;
     let batches_agree = agree(&x.shape[..batch_dims], &indices.shape[..batch_dims]).is_ok();
-    ensure!(batches_agree && length <= x.rank() - batch_dims, misfit(ctx));
+    ensure!(
+        batches_agree && length <= x.rank() - batch_dims,
+        misfit(ctx)
+    );
     ensure!(length > 0 || ctx.node.is("ScatterND"), misfit(ctx));
 
     let mut coordinates = Vec::new();

@@ -49,13 +49,21 @@ pub struct LayerSpec {
 impl LayerSpec {
     /// Declares a layer that multiplies its first input by its second, and takes no bias.
     pub const fn new(kind: LayerKind) -> Self {
-        Self { kind, data: 0, weight: 1, bias: None }
+        Self {
+            kind,
+            data: 0,
+            weight: 1,
+            bias: None,
+        }
     }
 
     /// Declares that the input at this position is the bias.
     #[must_use]
     pub const fn with_bias(self, position: usize) -> Self {
-        Self { bias: Some(position), ..self }
+        Self {
+            bias: Some(position),
+            ..self
+        }
     }
 }
 
@@ -126,7 +134,8 @@ impl<'a> Layer<'a> {
         if self.kind().is_convolution() {
             return None;
         }
-        self.weight_channel_axis(weight_rank).map(|channel_axis| 1 - channel_axis)
+        self.weight_channel_axis(weight_rank)
+            .map(|channel_axis| 1 - channel_axis)
     }
 
     /// The axis of an output of this rank that holds the weight's output channels.
@@ -153,7 +162,9 @@ mod tests {
 
     #[test]
     fn exactly_these_operators_are_layers() {
-        let mut layers: Vec<_> = all().filter_map(|op| Some((op.kind, kind(&node(op.kind))?))).collect();
+        let mut layers: Vec<_> = all()
+            .filter_map(|op| Some((op.kind, kind(&node(op.kind))?)))
+            .collect();
         layers.sort_by_key(|&(name, _)| name);
         let expected = [
             ("Conv", LayerKind::Convolution),
@@ -178,13 +189,27 @@ mod tests {
 
     #[test]
     fn a_layer_names_its_inputs() {
-        let biases = [("Conv", Some("third")), ("Gemm", Some("third")), ("LSTM", Some("fourth")), ("MatMul", None)];
+        let biases = [
+            ("Conv", Some("third")),
+            ("Gemm", Some("third")),
+            ("LSTM", Some("fourth")),
+            ("MatMul", None),
+        ];
         for (operator, bias) in biases {
             let node = node(operator);
             let layer = of(&node).unwrap();
-            assert_eq!((layer.data(), layer.weight(), layer.bias()), (Some("x"), Some("w"), bias), "{operator}");
+            assert_eq!(
+                (layer.data(), layer.weight(), layer.bias()),
+                (Some("x"), Some("w"), bias),
+                "{operator}"
+            );
         }
-        assert_eq!(of(&Node::new("Conv", &["x", "w", ""], &["y"])).unwrap().bias(), None);
+        assert_eq!(
+            of(&Node::new("Conv", &["x", "w", ""], &["y"]))
+                .unwrap()
+                .bias(),
+            None
+        );
     }
 
     #[test]
@@ -192,15 +217,28 @@ mod tests {
         // The weight's channel axis, its depth axis, and the output's channel axis.
         let axes = |node: Node, rank: usize| {
             let layer = of(&node).unwrap();
-            [layer.weight_channel_axis(rank), layer.weight_depth_axis(rank), layer.output_channel_axis(rank)]
+            [
+                layer.weight_channel_axis(rank),
+                layer.weight_depth_axis(rank),
+                layer.output_channel_axis(rank),
+            ]
         };
         assert_eq!(axes(node("Conv"), 4), [Some(0), None, Some(1)]);
         assert_eq!(axes(node("ConvTranspose"), 4), [Some(1), None, Some(1)]);
-        assert_eq!(axes(node("ConvTranspose").with("group", 2), 4), [None, None, Some(1)]);
+        assert_eq!(
+            axes(node("ConvTranspose").with("group", 2), 4),
+            [None, None, Some(1)]
+        );
         assert_eq!(axes(node("Gemm"), 2), [Some(1), Some(0), Some(1)]);
-        assert_eq!(axes(node("Gemm").with("transB", true), 2), [Some(0), Some(1), Some(1)]);
+        assert_eq!(
+            axes(node("Gemm").with("transB", true), 2),
+            [Some(0), Some(1), Some(1)]
+        );
         assert_eq!(axes(node("MatMul"), 3), [None, None, Some(2)]);
-        assert_eq!(axes(node("com.microsoft.Attention"), 2), [Some(1), Some(0), None]);
+        assert_eq!(
+            axes(node("com.microsoft.Attention"), 2),
+            [Some(1), Some(0), None]
+        );
         assert_eq!(axes(node("LSTM"), 3), [None, None, None]);
     }
 }

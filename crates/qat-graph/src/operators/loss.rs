@@ -14,16 +14,24 @@ use crate::graph::{Builder, Node};
 use crate::tensor::Tensor;
 
 /// The attributes of both of ONNX's loss operators.
-const ONNX_ATTRIBUTES: &[Declared] = &[Int("ignore_index"), Choice("reduction", &["none", "sum", "mean"])];
+const ONNX_ATTRIBUTES: &[Declared] = &[
+    Int("ignore_index"),
+    Choice("reduction", &["none", "sum", "mean"]),
+];
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::composite("NegativeLogLikelihoodLoss", 2..=3, |ctx, b| Ok(vec![likelihood_loss(ctx, b, ctx.name(0))]))
-        .attributes(ONNX_ATTRIBUTES)
-        .settings(&[2]),
+    Operator::composite("NegativeLogLikelihoodLoss", 2..=3, |ctx, b| {
+        Ok(vec![likelihood_loss(ctx, b, ctx.name(0))])
+    })
+    .attributes(ONNX_ATTRIBUTES)
+    .settings(&[2]),
     Operator::composite("SoftmaxCrossEntropyLoss", 2..=3, |ctx, b| {
         let log_probabilities = b.op_with("LogSoftmax", &[ctx.name(0)], &[("axis", 1.into())]);
-        Ok(vec![likelihood_loss(ctx, b, &log_probabilities), log_probabilities])
+        Ok(vec![
+            likelihood_loss(ctx, b, &log_probabilities),
+            log_probabilities,
+        ])
     })
     .outputs(2)
     .attributes(ONNX_ATTRIBUTES)
@@ -32,7 +40,13 @@ pub(super) const OPERATORS: &[Operator] = &[
     // ignored.
     Operator::new("qat.CrossEntropy", 2..=2, |ctx| Ok(vec![terms(ctx)?]))
         .attributes(&[Int("axis")])
-        .gradient_of(&[0], |g, _| Ok(g.op_like("qat.CrossEntropyGrad", &[g.x(0), g.x(1), &g.dy()], g.ctx.node)))
+        .gradient_of(&[0], |g, _| {
+            Ok(g.op_like(
+                "qat.CrossEntropyGrad",
+                &[g.x(0), g.x(1), &g.dy()],
+                g.ctx.node,
+            ))
+        })
         .body(cross_entropy_body),
     // Inputs: logits, labels and dy.
     Operator::new("qat.CrossEntropyGrad", 3..=3, |ctx| {
@@ -55,13 +69,20 @@ fn likelihood_loss(ctx: &InferenceContext, b: &Builder, log_probabilities: &str)
         Some(class_weights) => b.gather(class_weights, &classes, 0),
         None => b.float(1.0),
     };
-    let picked = b.op_with("GatherElements", &[log_probabilities, &b.unsqueeze(&classes, &[1])], &[("axis", 1.into())]);
+    let picked = b.op_with(
+        "GatherElements",
+        &[log_probabilities, &b.unsqueeze(&classes, &[1])],
+        &[("axis", 1.into())],
+    );
     let losses = b.op("Neg", &[&b.op("Squeeze", &[&picked, &b.ints(&[1])])]);
     let terms = b.only_where(&counted, &b.mul(&losses, &weights));
     match ctx.node.text("reduction") {
         Some("none") => terms,
         Some("sum") => b.sum_all(&terms),
-        _ => b.div(&b.sum_all(&terms), &b.sum_all(&b.only_where(&counted, &weights))),
+        _ => b.div(
+            &b.sum_all(&terms),
+            &b.sum_all(&b.only_where(&counted, &weights)),
+        ),
     }
 }
 
@@ -69,11 +90,19 @@ fn likelihood_loss(ctx: &InferenceContext, b: &Builder, log_probabilities: &str)
 fn terms(ctx: &InferenceContext) -> Result<Fact> {
     let logits = ctx.float_input(0)?;
     let labels = ctx.input(1);
-    let class_axis = logits.axis(ctx.node.int("axis").context("it lacks the attribute 'axis'")?)?;
+    let class_axis = logits.axis(
+        ctx.node
+            .int("axis")
+            .context("it lacks the attribute 'axis'")?,
+    )?;
     let mut needed = logits.shape.clone();
     let classes = needed.remove(class_axis);
     ensure!(classes != Some(0), "its logits have no classes");
-    ensure!(labels.dtype == DType::Int64, "the labels are {}, but must be int64", labels.dtype);
+    ensure!(
+        labels.dtype == DType::Int64,
+        "the labels are {}, but must be int64",
+        labels.dtype
+    );
     let Ok(shape) = agree(&needed, &labels.shape) else {
         bail!(
             "the labels have shape {}, but an output of shape {} needs {}",
@@ -100,16 +129,26 @@ impl LabelValues {
         let labels = b.unsqueeze(&node.inputs[1], &[class_axis]);
         let counted = b.op("Not", &[&b.op("Equal", &[&labels, &b.int(IGNORED_LABEL)])]);
         let classes = b.op("Where", &[&counted, &labels, &b.int(0)]);
-        Self { class_axis, counted, classes }
+        Self {
+            class_axis,
+            counted,
+            classes,
+        }
     }
 }
 
 fn cross_entropy_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let labels = LabelValues::write(node, b);
     let log_probabilities = b.op_like("LogSoftmax", &[&node.inputs[0]], node);
-    let picked = b.op_like("GatherElements", &[&log_probabilities, &labels.classes], node);
+    let picked = b.op_like(
+        "GatherElements",
+        &[&log_probabilities, &labels.classes],
+        node,
+    );
     let terms = b.only_where(&labels.counted, &b.op("Neg", &[&picked]));
-    Ok(vec![b.op("Squeeze", &[&terms, &b.ints(&[labels.class_axis])])])
+    Ok(vec![
+        b.op("Squeeze", &[&terms, &b.ints(&[labels.class_axis])]),
+    ])
 }
 
 /// Writes `(softmax(logits) - one_hot(labels)) * dy`.

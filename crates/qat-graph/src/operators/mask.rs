@@ -12,8 +12,12 @@ use crate::tensor::Tensor;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::composite("Trilu", 1..=2, expand_triangle).attributes(&[Int("upper")]).settings(&[1]),
-    Operator::composite("OneHot", 3..=3, expand_one_hot).attributes(&[Int("axis")]).settings(&[0, 1, 2]),
+    Operator::composite("Trilu", 1..=2, expand_triangle)
+        .attributes(&[Int("upper")])
+        .settings(&[1]),
+    Operator::composite("OneHot", 3..=3, expand_one_hot)
+        .attributes(&[Int("axis")])
+        .settings(&[0, 1, 2]),
 ];
 
 /// Writes a Where for any type. onnxruntime has none for booleans and most integers.
@@ -29,7 +33,10 @@ fn choose(b: &Builder, dtype: DType, condition: &str, if_true: &str, if_false: &
 /// Turns an input of one element into an int64 scalar.
 fn single_integer(ctx: &InferenceContext, b: &Builder, index: usize) -> Result<String> {
     let name = ctx.name(index);
-    ensure!(ctx.input(index).count().is_none_or(|count| count == 1), "its input '{name}' must be a single number");
+    ensure!(
+        ctx.input(index).count().is_none_or(|count| count == 1),
+        "its input '{name}' must be a single number"
+    );
     Ok(b.reshape(&b.cast(name, DType::Int64), &b.ints(&[])))
 }
 
@@ -39,11 +46,19 @@ fn expand_triangle(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let dtype = ctx.input(0).dtype;
     let rank = ctx.input(0).rank();
     ensure!(rank >= 2, "its input has rank {rank}, and is no matrix");
-    let edge = if ctx.optional(1).is_some() { single_integer(ctx, b, 1)? } else { b.int(0) };
+    let edge = if ctx.optional(1).is_some() {
+        single_integer(ctx, b, 1)?
+    } else {
+        b.int(0)
+    };
     let columns = b.range(&b.dim(x, -1));
     let rows = b.unsqueeze(&b.range(&b.dim(x, -2)), &[1]);
     let diagonals = b.sub(&columns, &rows);
-    let side = if ctx.node.int("upper") == Some(0) { "LessOrEqual" } else { "GreaterOrEqual" };
+    let side = if ctx.node.int("upper") == Some(0) {
+        "LessOrEqual"
+    } else {
+        "GreaterOrEqual"
+    };
     let is_kept = b.op(side, &[&diagonals, &edge]);
     let zero = b.constant(Tensor::zeros(dtype, &[]));
     Ok(vec![choose(b, dtype, &is_kept, x, &zero)])
@@ -53,7 +68,10 @@ fn expand_triangle(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
 fn expand_one_hot(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let rank = ctx.input(0).rank() + 1;
     let values = ctx.input(2);
-    ensure!(values.rank() == 1 && values.count().is_none_or(|count| count == 2), "it needs two values, off and on");
+    ensure!(
+        values.rank() == 1 && values.count().is_none_or(|count| count == 2),
+        "it needs two values, off and on"
+    );
     let axis = normalize_axis(ctx.node.int("axis").unwrap_or(-1), rank)?;
     let given = b.cast(ctx.name(0), DType::Int64);
     let depth = single_integer(ctx, b, 1)?;

@@ -21,7 +21,10 @@ pub(super) const OPERATORS: &[Operator] = &[
         .attributes(&[Float("alpha"), Float("beta"), Int("transA"), Int("transB")])
         .layer(LayerSpec::new(LayerKind::MatrixProduct).with_bias(2))
         .parameters(&[0, 1, 2])
-        .expand_for(|ctx| ctx.input(0).rank() != 2, |ctx, b| Ok(vec![gemm_as_matmul(ctx, b)]))
+        .expand_for(
+            |ctx| ctx.input(0).rank() != 2,
+            |ctx, b| Ok(vec![gemm_as_matmul(ctx, b)]),
+        )
         .gradient(|g, input| Ok(gemm_gradient(g, input))),
 ];
 
@@ -29,7 +32,10 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn check_depth(ctx: &InferenceContext, left: Dim, right: Dim) -> Result<()> {
     let a = show_dims(&ctx.input(0).shape);
     let b = show_dims(&ctx.input(1).shape);
-    ensure!(left.is_none() || right.is_none() || left == right, "cannot multiply {a} by {b}");
+    ensure!(
+        left.is_none() || right.is_none() || left == right,
+        "cannot multiply {a} by {b}"
+    );
     Ok(())
 }
 
@@ -76,13 +82,22 @@ fn matmul_gradient(g: &Backward, input: usize) -> String {
         let product = g.op("MatMul", &[&transposed(&a, g.rank(0)), &dy]);
         g.sum_like(&product, &b)
     };
-    if g.rank(input) == 1 { g.reshape(&gradient, &g.shape(g.x(input))) } else { gradient }
+    if g.rank(input) == 1 {
+        g.reshape(&gradient, &g.shape(g.x(input)))
+    } else {
+        gradient
+    }
 }
 
 fn infer_gemm(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let a = ctx.float_input(0)?;
     let b = ctx.input(1);
-    ensure!(a.rank() > 0 && b.rank() == 2, "cannot multiply {} by {}", show_dims(&a.shape), show_dims(&b.shape));
+    ensure!(
+        a.rank() > 0 && b.rank() == 2,
+        "cannot multiply {} by {}",
+        show_dims(&a.shape),
+        show_dims(&b.shape)
+    );
     let mut shape = a.shape.clone();
     let last = a.rank() - 1;
     let trans_b = usize::from(ctx.node.flag("transB"));
@@ -100,12 +115,17 @@ fn infer_gemm(ctx: &InferenceContext) -> Result<Vec<Fact>> {
 /// Writes a Gemm with MatMul. From opset 29, its left operand need not be a matrix.
 fn gemm_as_matmul(ctx: &InferenceContext, b: &Builder) -> String {
     let operand = |index: usize, transpose: &str| match ctx.input(index).rank() {
-        rank @ 2.. if ctx.node.flag(transpose) => b.swap_axes(ctx.name(index), rank, rank - 2, rank - 1),
+        rank @ 2.. if ctx.node.flag(transpose) => {
+            b.swap_axes(ctx.name(index), rank, rank - 2, rank - 1)
+        }
         _ => ctx.name(index).into(),
     };
     let alpha = ctx.node.float("alpha").unwrap_or(1.0);
     let beta = ctx.node.float("beta").unwrap_or(1.0);
-    let product = b.scaled(&b.op("MatMul", &[&operand(0, "transA"), &operand(1, "transB")]), alpha);
+    let product = b.scaled(
+        &b.op("MatMul", &[&operand(0, "transA"), &operand(1, "transB")]),
+        alpha,
+    );
     match ctx.node.input(2) {
         Some(bias) if beta != 0.0 => b.add(&product, &b.scaled(bias, beta)),
         _ => product,
@@ -121,15 +141,27 @@ struct Operand<'a> {
 
 impl Operand<'_> {
     fn transposed(self) -> Self {
-        Self { is_transposed: !self.is_transposed, ..self }
+        Self {
+            is_transposed: !self.is_transposed,
+            ..self
+        }
     }
 }
 
 fn gemm_gradient(g: &Backward, input: usize) -> String {
     let node = g.ctx.node;
-    let a = Operand { name: g.x(0), is_transposed: node.flag("transA") };
-    let b = Operand { name: g.x(1), is_transposed: node.flag("transB") };
-    let dy = Operand { name: &g.dy(), is_transposed: false };
+    let a = Operand {
+        name: g.x(0),
+        is_transposed: node.flag("transA"),
+    };
+    let b = Operand {
+        name: g.x(1),
+        is_transposed: node.flag("transB"),
+    };
+    let dy = Operand {
+        name: &g.dy(),
+        is_transposed: false,
+    };
     let gemm = |left: Operand, right: Operand| {
         let attributes = [
             ("alpha", node.float("alpha").unwrap_or(1.0).into()),
@@ -144,6 +176,9 @@ fn gemm_gradient(g: &Backward, input: usize) -> String {
         0 => gemm(dy, b.transposed()),
         1 if b.is_transposed => gemm(dy.transposed(), a),
         1 => gemm(a.transposed(), dy),
-        _ => g.scaled(&g.unbroadcast(dy.name, 2), node.float("beta").unwrap_or(1.0)),
+        _ => g.scaled(
+            &g.unbroadcast(dy.name, 2),
+            node.float("beta").unwrap_or(1.0),
+        ),
     }
 }

@@ -117,9 +117,13 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
 
 /// Returns the node's operator, or `None` if it is unknown.
 pub fn find(node: &Node) -> Option<&'static Operator> {
-    static BY_KIND: LazyLock<HashMap<&str, &Operator>> = LazyLock::new(|| all().map(|op| (op.kind, op)).collect());
+    static BY_KIND: LazyLock<HashMap<&str, &Operator>> =
+        LazyLock::new(|| all().map(|op| (op.kind, op)).collect());
     // Another split into domain and operator can spell the same kind.
-    BY_KIND.get(node.kind().as_str()).copied().filter(|operator| node.is(operator.kind))
+    BY_KIND
+        .get(node.kind().as_str())
+        .copied()
+        .filter(|operator| node.is(operator.kind))
 }
 
 /// Returns what the node does to its first input. An unknown node has [`Role::Other`].

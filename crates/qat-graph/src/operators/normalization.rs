@@ -41,13 +41,18 @@ pub(super) const OPERATORS: &[Operator] = &[
     // ONNX Runtime's name for it, which it registers in the default domain.
     root_mean_square("SimplifiedLayerNormalization").outputs(2),
     root_mean_square("com.microsoft.SimplifiedLayerNormalization").outputs(2),
-    Operator::composite("InstanceNormalization", 3..=3, expand_instance_normalization)
-        .attributes(&[Float("epsilon")])
-        .parameters(&[1, 2]),
+    Operator::composite(
+        "InstanceNormalization",
+        3..=3,
+        expand_instance_normalization,
+    )
+    .attributes(&[Float("epsilon")])
+    .parameters(&[1, 2]),
     Operator::composite("GroupNormalization", 3..=3, expand_group_normalization)
         .attributes(&[Float("epsilon"), Int("num_groups"), Int("stash_type")])
         .parameters(&[1, 2]),
-    Operator::composite("LpNormalization", 1..=1, expand_lp_normalization).attributes(&[Int("axis"), Int("p")]),
+    Operator::composite("LpNormalization", 1..=1, expand_lp_normalization)
+        .attributes(&[Int("axis"), Int("p")]),
     Operator::composite("LRN", 1..=1, expand_local_response).attributes(&[
         Float("alpha"),
         Float("beta"),
@@ -87,32 +92,54 @@ pub struct Normalized {
 impl Normalization<'_> {
     /// Writes the normalization of `x`.
     pub fn apply(&self, b: &Builder, x: &str) -> Normalized {
-        let (standard, inverse_deviation) = standardize(b, x, self.axes, self.statistic, self.epsilon);
+        let (standard, inverse_deviation) =
+            standardize(b, x, self.axes, self.statistic, self.epsilon);
         let axes: Vec<i64> = (-(self.axes as i64)..0).collect();
         let mean = b.reduce("ReduceMean", x, &axes, true);
         let y = b.add_bias(&b.mul(&standard, self.gain), self.bias);
-        Normalized { y, mean, inverse_deviation }
+        Normalized {
+            y,
+            mean,
+            inverse_deviation,
+        }
     }
 }
 
 /// Normalizes the first input over the axes from the node's `axis` on.
-fn normalize_from_axis(ctx: &InferenceContext, b: &Builder, statistic: Statistic) -> Result<Normalized> {
+fn normalize_from_axis(
+    ctx: &InferenceContext,
+    b: &Builder,
+    statistic: Statistic,
+) -> Result<Normalized> {
     let x = ctx.float_input(0)?;
     check_fits(ctx, &[1, 2], &x.shape)?;
     let axes = x.rank() - ctx.axis(-1)?;
-    let normalization =
-        Normalization { axes, statistic, epsilon: epsilon(ctx), gain: ctx.name(1), bias: ctx.node.input(2) };
+    let normalization = Normalization {
+        axes,
+        statistic,
+        epsilon: epsilon(ctx),
+        gain: ctx.name(1),
+        bias: ctx.node.input(2),
+    };
     Ok(normalization.apply(b, ctx.name(0)))
 }
 
 fn expand_layer_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let normalized = normalize_from_axis(ctx, b, Statistic::StandardDeviation)?;
-    Ok(vec![normalized.y, normalized.mean, normalized.inverse_deviation])
+    Ok(vec![
+        normalized.y,
+        normalized.mean,
+        normalized.inverse_deviation,
+    ])
 }
 
 fn expand_instance_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let x = ctx.float_input(0)?;
-    ensure!(x.rank() > 2, "its input of shape {} has no spatial axis", show_dims(&x.shape));
+    ensure!(
+        x.rank() > 2,
+        "its input of shape {} has no spatial axis",
+        show_dims(&x.shape)
+    );
     for fact in ctx.present().skip(1) {
         agree(&fact.shape, &x.shape[1..2])?;
     }
@@ -131,17 +158,31 @@ fn expand_instance_normalization(ctx: &InferenceContext, b: &Builder) -> Result<
 fn expand_group_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let x = ctx.float_input(0)?;
     let groups = positive_count(ctx.node, "num_groups")?;
-    ensure!(x.rank() > 1, "its input of shape {} has no channel axis", show_dims(&x.shape));
+    ensure!(
+        x.rank() > 1,
+        "its input of shape {} has no channel axis",
+        show_dims(&x.shape)
+    );
     if let Some(channels) = x.shape[1] {
-        ensure!(channels.is_multiple_of(groups), "its {channels} channels do not form {groups} equal groups");
+        ensure!(
+            channels.is_multiple_of(groups),
+            "its {channels} channels do not form {groups} equal groups"
+        );
     }
-    for fact in ctx.present().skip(1).filter(|fact| fact.shape != [Some(groups)]) {
+    for fact in ctx
+        .present()
+        .skip(1)
+        .filter(|fact| fact.shape != [Some(groups)])
+    {
         agree(&fact.shape, &x.shape[1..2])?;
     }
     let input = ctx.name(0);
     let count = b.indices([groups]);
     let members = b.div(&b.dim(input, 1), &count);
-    let grouped = b.reshape_to(input, &[&b.dim(input, 0), &count, &members, &b.dims(input, 2, None)]);
+    let grouped = b.reshape_to(
+        input,
+        &[&b.dim(input, 0), &count, &members, &b.dims(input, 2, None)],
+    );
     let shape = b.ints(&[vec![groups as i64, -1], vec![1; x.rank() - 2]].concat());
     let normalization = Normalization {
         axes: x.rank() - 1,
@@ -158,17 +199,36 @@ fn expand_group_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec
 fn expand_local_response(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let fact = ctx.float_input(0)?;
     let size = positive_count(ctx.node, "size")? as i64;
-    ensure!(fact.rank() > 1, "its input of shape {} has no channel axis", show_dims(&fact.shape));
+    ensure!(
+        fact.rank() > 1,
+        "its input of shape {} has no channel axis",
+        show_dims(&fact.shape)
+    );
     let alpha = ctx.node.float("alpha").unwrap_or(1e-4);
     let beta = ctx.node.float("beta").unwrap_or(0.75);
     let bias = ctx.node.float("bias").unwrap_or(1.0);
 
     // With the channels as the rows of an image, a pool takes the means.
     let x = ctx.name(0);
-    let shape = [b.dim(x, 0), b.ints(&[1]), b.dim(x, 1), product_of_sizes(b, x, 2, None)];
+    let shape = [
+        b.dim(x, 0),
+        b.ints(&[1]),
+        b.dim(x, 1),
+        product_of_sizes(b, x, 2, None),
+    ];
     let squares = b.reshape(&b.mul(x, x), &b.concat_all(&shape, 0));
-    let padded = b.op("Pad", &[&squares, &b.ints(&[0, 0, (size - 1) / 2, 0, 0, 0, size / 2, 0])]);
-    let pooled = b.op_with("AveragePool", &[&padded], &[("kernel_shape", vec![size, 1].into())]);
+    let padded = b.op(
+        "Pad",
+        &[
+            &squares,
+            &b.ints(&[0, 0, (size - 1) / 2, 0, 0, 0, size / 2, 0]),
+        ],
+    );
+    let pooled = b.op_with(
+        "AveragePool",
+        &[&padded],
+        &[("kernel_shape", vec![size, 1].into())],
+    );
     let means = b.reshape(&pooled, &b.shape(x));
     let base = b.add(&b.scaled(&means, alpha), &b.float(bias));
     Ok(vec![b.div(x, &b.op("Pow", &[&base, &b.float(beta)]))])
@@ -179,9 +239,16 @@ fn expand_lp_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<St
     let x = ctx.name(0);
     let axis = ctx.axis(-1)? as i64;
     let order = ctx.node.int("p").unwrap_or(2);
-    ensure!(matches!(order, 1 | 2), "p = {order} is not supported (only 1, 2)");
+    ensure!(
+        matches!(order, 1 | 2),
+        "p = {order} is not supported (only 1, 2)"
+    );
     let total = |terms: &str| b.reduce("ReduceSum", terms, &[axis], true);
-    let norm = if order == 1 { total(&b.op("Abs", &[x])) } else { root_of_squares(b, &total(&b.mul(x, x))) };
+    let norm = if order == 1 {
+        total(&b.op("Abs", &[x]))
+    } else {
+        root_of_squares(b, &total(&b.mul(x, x)))
+    };
     let is_zero = b.op("Equal", &[&norm, &b.float(0.0)]);
     let divisor = b.op("Where", &[&is_zero, &b.float(1.0), &norm]);
     Ok(vec![b.div(x, &divisor)])
@@ -195,7 +262,10 @@ fn per_channel(b: &Builder, values: &str, rank: usize) -> String {
 /// Expands BatchNormalization as it runs in inference. Folding its inputs to one gain and one shift
 /// first rounds as onnxruntime does.
 fn expand_batch_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
-    ensure!(!ctx.node.flag("training_mode"), "training_mode is on; export the model for inference");
+    ensure!(
+        !ctx.node.flag("training_mode"),
+        "training_mode is on; export the model for inference"
+    );
     let x = ctx.float_input(0)?;
     let channels = x.shape.get(1).copied().unwrap_or(Some(1));
     for fact in ctx.present().skip(1) {

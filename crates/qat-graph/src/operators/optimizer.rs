@@ -34,7 +34,11 @@ pub(super) const OPERATORS: &[Operator] = &[
         .body(adamw_body),
     Operator::new("qat.SGD", 5..=6, infer_update)
         .outputs(2)
-        .attributes(&[Float("momentum"), Float("weight_decay"), Float("rate_factor")])
+        .attributes(&[
+            Float("momentum"),
+            Float("weight_decay"),
+            Float("rate_factor"),
+        ])
         .body(sgd_body),
 ];
 
@@ -54,20 +58,48 @@ pub fn hyperparameters(node: &Node) -> Hyperparameters {
 }
 
 fn infer_update(ctx: &InferenceContext) -> Result<Vec<Fact>> {
-    ensure!(ctx.present().take(3).all(|scalar| scalar.count() == Some(1)), "its first three inputs must be scalars");
-    ensure!(ctx.node.outputs.len() == ctx.present().count() - PARAMETER, "it must return its parameter and state");
+    ensure!(
+        ctx.present()
+            .take(3)
+            .all(|scalar| scalar.count() == Some(1)),
+        "its first three inputs must be scalars"
+    );
+    ensure!(
+        ctx.node.outputs.len() == ctx.present().count() - PARAMETER,
+        "it must return its parameter and state"
+    );
     let gradient = ctx.float_input(3)?;
-    ctx.present().skip(PARAMETER).map(|fact| Ok(gradient.with_shape(agree(&fact.shape, &gradient.shape)?))).collect()
+    ctx.present()
+        .skip(PARAMETER)
+        .map(|fact| Ok(gradient.with_shape(agree(&fact.shape, &gradient.shape)?)))
+        .collect()
 }
 
 fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
-    let [learning_rate, step, clip_factor, gradient, weight, first_moment, second_moment] = node.first_inputs();
-    let Hyperparameters { beta1, beta2, epsilon, weight_decay, rate_factor, decays_last, corrects_bias, .. } =
-        hyperparameters(node);
+    let [
+        learning_rate,
+        step,
+        clip_factor,
+        gradient,
+        weight,
+        first_moment,
+        second_moment,
+    ] = node.first_inputs();
+    let Hyperparameters {
+        beta1,
+        beta2,
+        epsilon,
+        weight_decay,
+        rate_factor,
+        decays_last,
+        corrects_bias,
+        ..
+    } = hyperparameters(node);
     let learning_rate = b.scaled(learning_rate, rate_factor);
     let gradient = b.mul(gradient, clip_factor);
     let one = b.float(1.0);
-    let moving_average = |old: &str, new: &str, beta: f32| b.add(&b.scaled(old, beta), &b.scaled(new, 1.0 - beta));
+    let moving_average =
+        |old: &str, new: &str, beta: f32| b.add(&b.scaled(old, beta), &b.scaled(new, 1.0 - beta));
     let first_moment = moving_average(first_moment, &gradient, beta1);
     let second_moment = moving_average(second_moment, &b.mul(&gradient, &gradient), beta2);
 
@@ -75,7 +107,10 @@ fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
         if !corrects_bias {
             return one.clone();
         }
-        b.sub(&one, &b.op("Pow", &[&b.float(beta), &b.cast(step, DType::Float32)]))
+        b.sub(
+            &one,
+            &b.op("Pow", &[&b.float(beta), &b.cast(step, DType::Float32)]),
+        )
     };
     let mut epsilon = b.float(epsilon);
     if decays_last {
@@ -98,7 +133,12 @@ fn adamw_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
 
 fn sgd_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [learning_rate, _step, clip_factor, gradient, weight] = node.first_inputs();
-    let Hyperparameters { momentum, weight_decay, rate_factor, .. } = hyperparameters(node);
+    let Hyperparameters {
+        momentum,
+        weight_decay,
+        rate_factor,
+        ..
+    } = hyperparameters(node);
     let learning_rate = b.scaled(learning_rate, rate_factor);
     let mut direction = b.mul(gradient, clip_factor);
     if weight_decay != 0.0 {
@@ -107,5 +147,8 @@ fn sgd_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     if let Some(buffer) = node.input(5) {
         direction = b.add(&b.scaled(buffer, momentum), &direction);
     }
-    Ok(vec![b.sub(weight, &b.mul(&learning_rate, &direction)), direction])
+    Ok(vec![
+        b.sub(weight, &b.mul(&learning_rate, &direction)),
+        direction,
+    ])
 }

@@ -14,7 +14,10 @@ use crate::graph::Builder;
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[Operator::new("Pad", 2..=4, infer_pad)
     .attributes(&[Choice("mode", &["constant", "reflect", "edge", "wrap"])])
-    .expand_when(|node| node.text("mode").is_some_and(|mode| mode != "constant"), expand_copying_pad)
+    .expand_when(
+        |node| node.text("mode").is_some_and(|mode| mode != "constant"),
+        expand_copying_pad,
+    )
     .gradient_of(&[0], |g, _| {
         let dy = g.dy();
         let negated = g.op("Neg", &[g.x(1)]);
@@ -37,7 +40,12 @@ fn padded_axes(ctx: &InferenceContext) -> Result<Vec<usize>> {
 fn known_amounts(ctx: &InferenceContext) -> Result<Vec<Option<(i64, i64)>>> {
     let pads = ctx.input(1).elements()?;
     let axes = padded_axes(ctx)?;
-    ensure!(pads.len() == 2 * axes.len(), "it has {} pads for {} axes", pads.len(), axes.len());
+    ensure!(
+        pads.len() == 2 * axes.len(),
+        "it has {} pads for {} axes",
+        pads.len(),
+        axes.len()
+    );
     let mut amounts = vec![Some((0, 0)); ctx.input(0).rank()];
     for (at, &axis) in axes.iter().enumerate() {
         amounts[axis] = pads[at].zip(pads[axes.len() + at]);
@@ -56,7 +64,10 @@ fn infer_pad(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
     if let Some(value) = ctx.optional(2) {
         common_type([x, value])?;
-        ensure!(value.count().is_none_or(|count| count <= 1), "its value must be a single number");
+        ensure!(
+            value.count().is_none_or(|count| count <= 1),
+            "its value must be a single number"
+        );
     }
     let mut shape = Vec::new();
     for (&size, amount) in x.shape.iter().zip(known_amounts(ctx)?) {
@@ -66,7 +77,9 @@ fn infer_pad(ctx: &InferenceContext) -> Result<Vec<Fact>> {
         };
         let total = usize::try_from(size as i128 + i128::from(before) + i128::from(after))
             .ok()
-            .with_context(|| format!("the pads {before} and {after} do not fit an axis of size {size}"))?;
+            .with_context(|| {
+                format!("the pads {before} and {after} do not fit an axis of size {size}")
+            })?;
         shape.push(Some(total));
     }
     Ok(vec![x.with_shape(shape)])

@@ -35,7 +35,9 @@ const AVERAGE_ATTRIBUTES: &[Declared] = &[
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("MaxPool", 1..=1, |ctx| {
-        let y = ctx.input(0).with_shape(pooled(ctx.node, &ctx.input(0).shape)?);
+        let y = ctx
+            .input(0)
+            .with_shape(pooled(ctx.node, &ctx.input(0).shape)?);
         Ok(vec![y.clone(), y.with_dtype(DType::Int64)])
     })
     .outputs(2)
@@ -43,21 +45,39 @@ pub(super) const OPERATORS: &[Operator] = &[
     .role(Role::Move)
     .gradient(|g, _| Ok(g.op_like("qat.MaxPoolGrad", &[&g.dy(), g.x(0)], g.ctx.node))),
     // Inputs: dy and x. Each window's gradient goes to its first maximum.
-    Operator::new("qat.MaxPoolGrad", 2..=2, |ctx| infer_gradient(ctx, ctx.float_input(1)?.shape.clone()))
-        .attributes(MAX_POOL_ATTRIBUTES)
-        .body(max_gradient_body),
+    Operator::new("qat.MaxPoolGrad", 2..=2, |ctx| {
+        infer_gradient(ctx, ctx.float_input(1)?.shape.clone())
+    })
+    .attributes(MAX_POOL_ATTRIBUTES)
+    .body(max_gradient_body),
     Operator::new("AveragePool", 1..=1, |ctx| {
         check_overhang(ctx)?;
-        Ok(vec![ctx.float_input(0)?.with_shape(pooled(ctx.node, &ctx.input(0).shape)?)])
+        Ok(vec![
+            ctx.float_input(0)?
+                .with_shape(pooled(ctx.node, &ctx.input(0).shape)?),
+        ])
     })
     .attributes(AVERAGE_ATTRIBUTES)
-    .gradient(|g, _| Ok(g.op_like("qat.AveragePoolGrad", &[&g.dy(), &g.shape(g.x(0))], g.ctx.node))),
+    .gradient(|g, _| {
+        Ok(g.op_like(
+            "qat.AveragePoolGrad",
+            &[&g.dy(), &g.shape(g.x(0))],
+            g.ctx.node,
+        ))
+    }),
     // Inputs: dy and the shape of x.
-    Operator::new("qat.AveragePoolGrad", 2..=2, |ctx| infer_gradient(ctx, ctx.input(1).as_shape()?))
-        .attributes(AVERAGE_ATTRIBUTES)
-        .body(average_gradient_body),
+    Operator::new("qat.AveragePoolGrad", 2..=2, |ctx| {
+        infer_gradient(ctx, ctx.input(1).as_shape()?)
+    })
+    .attributes(AVERAGE_ATTRIBUTES)
+    .body(average_gradient_body),
     Operator::composite("GlobalAveragePool", 1..=1, |ctx, b| {
-        Ok(vec![b.reduce("ReduceMean", ctx.name(0), &spatial_axes(ctx)?, true)])
+        Ok(vec![b.reduce(
+            "ReduceMean",
+            ctx.name(0),
+            &spatial_axes(ctx)?,
+            true,
+        )])
     }),
     Operator::composite("GlobalMaxPool", 1..=1, expand_global_max_pool),
 ];
@@ -70,11 +90,17 @@ fn expand_global_max_pool(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Str
     let any_size = b.ints(&[-1]);
     let plane_size = b.reduce("ReduceProd", &b.dims(x, 2, None), &[], true);
     let planes = b.reshape_to(x, &[&any_size, &plane_size]);
-    let first_maximum = b.op_with("ArgMax", &[&planes], &[("axis", 1.into()), ("keepdims", 0.into())]);
+    let first_maximum = b.op_with(
+        "ArgMax",
+        &[&planes],
+        &[("axis", 1.into()), ("keepdims", 0.into())],
+    );
     let plane_starts = b.mul(&b.range(&b.dim(&planes, 0)), &b.dim(&planes, 1));
     let positions = b.add(&plane_starts, &first_maximum);
     let maxima = b.gather(&b.reshape(x, &any_size), &positions, 0);
-    Ok(vec![b.reshape_to(&maxima, &[&b.dims(x, 0, Some(2)), &ones])])
+    Ok(vec![
+        b.reshape_to(&maxima, &[&b.dims(x, 0, Some(2)), &ones]),
+    ])
 }
 
 fn spatial_axes(ctx: &InferenceContext) -> Result<Vec<i64>> {
@@ -97,10 +123,13 @@ fn check_overhang(ctx: &InferenceContext) -> Result<()> {
     if !ctx.node.flag("count_include_pad") {
         return Ok(());
     }
-    let Ok(shape) = ctx.input(0).sizes() else { return Ok(()) };
+    let Ok(shape) = ctx.input(0).sizes() else {
+        return Ok(());
+    };
     let axes = Window::parse(ctx.node, None)?.axes(&shape)?;
-    let is_disputed =
-        |axis: &WindowAxis| axis.dilation > 1 && axis.reach() > axis.pad_before + axis.input + axis.pad_after;
+    let is_disputed = |axis: &WindowAxis| {
+        axis.dilation > 1 && axis.reach() > axis.pad_before + axis.input + axis.pad_after
+    };
     ensure!(
         !axes.iter().any(is_disputed),
         "ONNX and onnxruntime disagree on count_include_pad for a dilated window that ceil_mode \
@@ -129,7 +158,12 @@ fn average_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [dy, shape] = node.first_inputs();
     let window = Window::parse(node, None)?;
     let geometry = window.write_geometry(b, shape, dy);
-    let ones = |sizes: &str| b.filled(&b.concat(&[&b.ints(&[1, 1]), sizes], 0), Tensor::scalar(1.0));
+    let ones = |sizes: &str| {
+        b.filled(
+            &b.concat(&[&b.ints(&[1, 1]), sizes], 0),
+            Tensor::scalar(1.0),
+        )
+    };
     // It is 1 at each position that counts as a term.
     let counted = if node.flag("count_include_pad") {
         let origin = b.ints(&vec![0; window.rank()]);

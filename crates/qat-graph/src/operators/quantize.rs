@@ -15,28 +15,46 @@ use crate::quantize::QuantSpecExt;
 use crate::tensor::Tensor;
 
 /// The attributes of FakeQuant and its gradient, which spell a [`QuantSpec`].
-const ATTRIBUTES: &[Declared] = &[Int("dtype"), Float("quant_min"), Float("quant_max"), Int("axis"), Int("block_size")];
+const ATTRIBUTES: &[Declared] = &[
+    Int("dtype"),
+    Float("quant_min"),
+    Float("quant_max"),
+    Int("axis"),
+    Int("block_size"),
+];
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("QuantizeLinear", 2..=3, |ctx| Ok(vec![ctx.input(0).with_dtype(linear_spec(ctx)?.dtype)]))
-        .attributes(&[Int("axis"), Int("block_size"), Int("output_dtype"), Int("precision"), Int("saturate")])
-        .settings(&[1, 2]),
+    Operator::new("QuantizeLinear", 2..=3, |ctx| {
+        Ok(vec![ctx.input(0).with_dtype(linear_spec(ctx)?.dtype)])
+    })
+    .attributes(&[
+        Int("axis"),
+        Int("block_size"),
+        Int("output_dtype"),
+        Int("precision"),
+        Int("saturate"),
+    ])
+    .settings(&[1, 2]),
     Operator::new("DequantizeLinear", 2..=3, |ctx| {
         linear_spec(ctx)?;
-        Ok(vec![ctx.input(0).with_dtype(output_dtype(ctx.node).unwrap_or(ctx.input(1).dtype))])
+        Ok(vec![ctx.input(0).with_dtype(
+            output_dtype(ctx.node).unwrap_or(ctx.input(1).dtype),
+        )])
     })
     .attributes(&[Int("axis"), Int("block_size"), Int("output_dtype")])
     .settings(&[1, 2]),
     // Inputs: x, scale and zero point.
-    Operator::new("qat.FakeQuant", 3..=3, |ctx| Ok(vec![check_fake_quant(ctx, 0)?.like()]))
-        .attributes(ATTRIBUTES)
-        .settings(&[1, 2])
-        .gradient(fake_quant_gradient)
-        .body(|node, b| {
-            let levels = Levels::write(node, b, 0)?;
-            Ok(vec![b.mul(&levels.centred, &levels.scale)])
-        }),
+    Operator::new("qat.FakeQuant", 3..=3, |ctx| {
+        Ok(vec![check_fake_quant(ctx, 0)?.like()])
+    })
+    .attributes(ATTRIBUTES)
+    .settings(&[1, 2])
+    .gradient(fake_quant_gradient)
+    .body(|node, b| {
+        let levels = Levels::write(node, b, 0)?;
+        Ok(vec![b.mul(&levels.centred, &levels.scale)])
+    }),
     // Inputs: dy, x, scale and zero point. Outputs: the gradient of x and, if asked for, of the
     // scale.
     Operator::new("qat.FakeQuantGrad", 4..=4, |ctx| {
@@ -48,14 +66,18 @@ pub(super) const OPERATORS: &[Operator] = &[
     .attributes(ATTRIBUTES)
     .body(fake_quant_gradient_body),
     // Marks a value, such as a derived scale, that takes no gradient.
-    Operator::new("qat.StopGradient", 1..=1, |ctx| Ok(vec![ctx.input(0).like()]))
-        .zero_gradient()
-        .body(|node, _| Ok(vec![node.inputs[0].clone()])),
+    Operator::new("qat.StopGradient", 1..=1, |ctx| {
+        Ok(vec![ctx.input(0).like()])
+    })
+    .zero_gradient()
+    .body(|node, _| Ok(vec![node.inputs[0].clone()])),
 ];
 
 /// Reads the attribute `output_dtype`, for which 0 means that it is not set.
 fn output_dtype(node: &Node) -> Option<DType> {
-    node.int("output_dtype").filter(|&number| number != 0).map(DType::from_onnx)
+    node.int("output_dtype")
+        .filter(|&number| number != 0)
+        .map(DType::from_onnx)
 }
 
 /// Returns the quantizer that a QuantizeLinear or DequantizeLinear node describes, and checks the
@@ -66,17 +88,25 @@ pub fn linear_spec(ctx: &InferenceContext) -> Result<QuantSpec> {
     let scale = ctx.float_input(1)?;
     let zero_point = ctx.optional(2);
     let dtype = if node.is("QuantizeLinear") {
-        output_dtype(node).or(zero_point.map(|fact| fact.dtype)).unwrap_or(DType::UInt8)
+        output_dtype(node)
+            .or(zero_point.map(|fact| fact.dtype))
+            .unwrap_or(DType::UInt8)
     } else {
         x.dtype
     };
     let saturates = node.int("saturate") != Some(0);
-    ensure!(saturates || dtype.mini_float().is_none(), "quantizing to {dtype} with saturate = 0 is not supported");
+    ensure!(
+        saturates || dtype.mini_float().is_none(),
+        "quantizing to {dtype} with saturate = 0 is not supported"
+    );
     let spec = QuantSpec::of_linear(node, dtype, x, scale)?;
     if let Some(zero_point) = zero_point {
         let name = ctx.name(2);
         let given = zero_point.dtype;
-        ensure!(given == dtype, "its zero point '{name}' is {given}, but the quantized values are {dtype}");
+        ensure!(
+            given == dtype,
+            "its zero point '{name}' is {given}, but the quantized values are {dtype}"
+        );
         // onnxruntime's quantizer can pair per-channel scales with one zero point.
         if zero_point.count() != Some(1) {
             spec.check_shapes(&x.shape, &zero_point.shape)?;
@@ -99,7 +129,12 @@ fn check_fake_quant<'a>(ctx: &InferenceContext<'a>, first: usize) -> Result<&'a 
 fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
     let dy = g.dy();
     let output_count = if g.needed[1] { 2 } else { 1 };
-    let gradients = g.multi("qat.FakeQuantGrad", &[&dy, g.x(0), g.x(1), g.x(2)], &g.ctx.node.attributes, output_count);
+    let gradients = g.multi(
+        "qat.FakeQuantGrad",
+        &[&dy, g.x(0), g.x(1), g.x(2)],
+        &g.ctx.node.attributes,
+        output_count,
+    );
     if input == 0 {
         return Ok(gradients[0].clone());
     }
@@ -108,14 +143,23 @@ fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
     let gradient = if input == 1 {
         gradients[1].clone()
     } else {
-        ensure!(spec.axis.is_none(), "only a zero point for the whole tensor has a gradient");
+        ensure!(
+            spec.axis.is_none(),
+            "only a zero point for the whole tensor has a gradient"
+        );
         // The zero point changes only the clamped values, each with a slope of minus the scale.
         let minus_clamped_dy = g.sum_all(&g.sub(&gradients[0], &dy));
         g.reshape(&g.mul(&minus_clamped_dy, g.x(1)), &g.shape(g.x(2)))
     };
     // LSQ divides by the root of the top level times the elements under one scale. An empty tensor
     // has no elements, and its gradient of 0 must not become 0 / 0.
-    let divisor = g.op("Max", &[&g.scaled(&elements, spec.max.max(1.0)), &g.float(f32::MIN_POSITIVE)]);
+    let divisor = g.op(
+        "Max",
+        &[
+            &g.scaled(&elements, spec.max.max(1.0)),
+            &g.float(f32::MIN_POSITIVE),
+        ],
+    );
     Ok(g.div(&gradient, &g.op("Sqrt", &[&divisor])))
 }
 
@@ -151,12 +195,22 @@ fn block_lengths(g: &Backward, spec: QuantSpec, axis: i64) -> String {
     let block_starts = g.mul(&g.range(&g.dim(g.x(1), axis)), &size);
     let remaining = g.sub(&axis_length, &block_starts);
     let lengths = g.cast(&g.op("Min", &[&remaining, &size]), DType::Float32);
-    spread(g, &QuantSpec { block_size: 0, ..spec }, &lengths, g.x(0))
+    spread(
+        g,
+        &QuantSpec {
+            block_size: 0,
+            ..spec
+        },
+        &lengths,
+        g.x(0),
+    )
 }
 
 /// Shapes a scale or zero point so that it broadcasts over `x`.
 pub fn spread(b: &Builder, spec: &QuantSpec, parameter: &str, x: &str) -> String {
-    let Some(axis) = spec.axis.map(|axis| axis as i64) else { return b.reshape(parameter, &b.ints(&[])) };
+    let Some(axis) = spec.axis.map(|axis| axis as i64) else {
+        return b.reshape(parameter, &b.ints(&[]));
+    };
     if spec.block_size > 0 {
         let block_indices = b.div(&b.range(&b.dim(x, axis)), &b.int(spec.block_size as i64));
         return b.gather(parameter, &block_indices, axis);
@@ -184,18 +238,40 @@ impl Levels {
         let spec = QuantSpec::of_fake_quant(node)?;
         let x = node.inputs[first].as_str();
         let scale = spread(b, &spec, &node.inputs[first + 1], x);
-        let zero_point = spread(b, &spec, &b.cast(&node.inputs[first + 2], DType::Float32), x);
+        let zero_point = spread(
+            b,
+            &spec,
+            &b.cast(&node.inputs[first + 2], DType::Float32),
+            x,
+        );
         let ratio = b.div(x, &scale);
         let is_integer = spec.dtype.is_integer();
         // Integers are rounded before clamping, and small floats after it, by a cast there and
         // back.
-        let rounded = if is_integer { b.op("Round", &[&ratio]) } else { ratio.clone() };
+        let rounded = if is_integer {
+            b.op("Round", &[&ratio])
+        } else {
+            ratio.clone()
+        };
         let unclamped = b.add(&rounded, &zero_point);
-        let clamped = b.op("Clip", &[&unclamped, &b.float(spec.min), &b.float(spec.max)]);
-        let level = if is_integer { clamped.clone() } else { b.cast(&b.cast(&clamped, spec.dtype), DType::Float32) };
+        let clamped = b.op(
+            "Clip",
+            &[&unclamped, &b.float(spec.min), &b.float(spec.max)],
+        );
+        let level = if is_integer {
+            clamped.clone()
+        } else {
+            b.cast(&b.cast(&clamped, spec.dtype), DType::Float32)
+        };
         let centred = b.sub(&level, &zero_point);
         let inside = b.op("Equal", &[&clamped, &unclamped]);
-        Ok(Self { spec, scale, ratio, centred, inside })
+        Ok(Self {
+            spec,
+            scale,
+            ratio,
+            centred,
+            inside,
+        })
     }
 }
 
@@ -204,7 +280,10 @@ fn fake_quant_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let levels = Levels::write(node, b, 1)?;
     let shape = b.shape(scale);
     // The slope in the scale is the rounding error inside the range, and the level outside it.
-    let slope = b.sub(&levels.centred, &b.only_where(&levels.inside, &levels.ratio));
+    let slope = b.sub(
+        &levels.centred,
+        &b.only_where(&levels.inside, &levels.ratio),
+    );
     let terms = b.mul(dy, &slope);
     let sums = if levels.spec.block_size == 0 {
         b.reshape(&sum_to_shape(b, &terms, &b.shape(&levels.scale)), &shape)

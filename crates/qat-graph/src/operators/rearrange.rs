@@ -13,15 +13,23 @@ const BLOCK_ATTRIBUTES: &[Declared] = &[Int("blocksize"), Choice("mode", &["DCR"
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::composite("Tile", 2..=2, expand_tile).role(Role::Move),
-    Operator::composite("DepthToSpace", 1..=1, depth_to_space).attributes(BLOCK_ATTRIBUTES).role(Role::Move),
-    Operator::composite("SpaceToDepth", 1..=1, space_to_depth).attributes(BLOCK_ATTRIBUTES).role(Role::Move),
+    Operator::composite("DepthToSpace", 1..=1, depth_to_space)
+        .attributes(BLOCK_ATTRIBUTES)
+        .role(Role::Move),
+    Operator::composite("SpaceToDepth", 1..=1, space_to_depth)
+        .attributes(BLOCK_ATTRIBUTES)
+        .role(Role::Move),
 ];
 
 /// Expands Tile one axis at a time, since devices limit the rank.
 fn expand_tile(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let rank = ctx.input(0).rank();
     let repeats = ctx.input(1).as_shape()?;
-    ensure!(ctx.input(1).shape == [Some(rank)], "it has {} repeats for {rank} axes", repeats.len());
+    ensure!(
+        ctx.input(1).shape == [Some(rank)],
+        "it has {} repeats for {rank} axes",
+        repeats.len()
+    );
     let mut x = ctx.name(0).to_owned();
     for axis in (0..rank).rev().filter(|&axis| repeats[axis] != Some(1)) {
         // The copies go on a new axis, which is then merged with the one after it.
@@ -48,8 +56,14 @@ struct BlockSizes {
 
 impl BlockSizes {
     fn write(ctx: &InferenceContext, b: &Builder) -> Result<Self> {
-        let block = ctx.node.int("blocksize").context("it lacks the attribute 'blocksize'")?;
-        ensure!((1..1 << 16).contains(&block), "blocksize = {block} is out of range");
+        let block = ctx
+            .node
+            .int("blocksize")
+            .context("it lacks the attribute 'blocksize'")?;
+        ensure!(
+            (1..1 << 16).contains(&block),
+            "blocksize = {block} is out of range"
+        );
         let rank = ctx.input(0).rank();
         ensure!(rank == 4, "its input has rank {rank}, but must have 4");
         let x = ctx.name(0);
@@ -64,23 +78,59 @@ impl BlockSizes {
 }
 
 fn depth_to_space(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
-    let BlockSizes { block, batch, channels, height, width } = BlockSizes::write(ctx, b)?;
+    let BlockSizes {
+        block,
+        batch,
+        channels,
+        height,
+        width,
+    } = BlockSizes::write(ctx, b)?;
     let depth = b.div(&channels, &b.mul(&block, &block));
     // The mode says whether the depth varies slowest among the channels, or fastest.
     let (shape, order): ([&str; 6], _) = match ctx.node.text("mode") {
-        Some("CRD") => ([&batch, &depth, &block, &block, &height, &width], [0, 1, 4, 2, 5, 3]),
-        _ => ([&batch, &block, &block, &depth, &height, &width], [0, 3, 4, 1, 5, 2]),
+        Some("CRD") => (
+            [&batch, &depth, &block, &block, &height, &width],
+            [0, 1, 4, 2, 5, 3],
+        ),
+        _ => (
+            [&batch, &block, &block, &depth, &height, &width],
+            [0, 3, 4, 1, 5, 2],
+        ),
     };
     let blocks = b.transpose(&b.reshape_to(ctx.name(0), &shape), &order);
-    Ok(vec![b.reshape_to(&blocks, &[&batch, &depth, &b.mul(&height, &block), &b.mul(&width, &block)])])
+    Ok(vec![b.reshape_to(
+        &blocks,
+        &[
+            &batch,
+            &depth,
+            &b.mul(&height, &block),
+            &b.mul(&width, &block),
+        ],
+    )])
 }
 
 fn space_to_depth(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
-    let BlockSizes { block, batch, channels, height, width } = BlockSizes::write(ctx, b)?;
+    let BlockSizes {
+        block,
+        batch,
+        channels,
+        height,
+        width,
+    } = BlockSizes::write(ctx, b)?;
     let rows = b.div(&height, &block);
     let columns = b.div(&width, &block);
-    let order = if ctx.node.text("mode") == Some("CRD") { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
-    let blocks = b.reshape_to(ctx.name(0), &[&batch, &channels, &rows, &block, &columns, &block]);
+    let order = if ctx.node.text("mode") == Some("CRD") {
+        [0, 1, 3, 5, 2, 4]
+    } else {
+        [0, 3, 5, 1, 2, 4]
+    };
+    let blocks = b.reshape_to(
+        ctx.name(0),
+        &[&batch, &channels, &rows, &block, &columns, &block],
+    );
     let depth = b.mul(&channels, &b.mul(&block, &block));
-    Ok(vec![b.reshape_to(&b.transpose(&blocks, &order), &[&batch, &depth, &rows, &columns])])
+    Ok(vec![b.reshape_to(
+        &b.transpose(&blocks, &order),
+        &[&batch, &depth, &rows, &columns],
+    )])
 }

@@ -30,7 +30,10 @@ const fn composite(kind: &'static str, expand: Expand) -> Operator {
 const fn arg_extremum(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=1, |ctx| {
         let axis = ctx.axis(0)?;
-        ensure!(ctx.input(0).shape[axis] != Some(0), "its axis {axis} is empty");
+        ensure!(
+            ctx.input(0).shape[axis] != Some(0),
+            "its axis {axis} is empty"
+        );
         Ok(vec![reduced(ctx, &[axis]).with_dtype(DType::Int64)])
     })
     .attributes(&[Int("axis"), Int("keepdims"), Int("select_last_index")])
@@ -52,11 +55,21 @@ pub(super) const OPERATORS: &[Operator] = &[
     reduction("ReduceProd")
         .evaluate(|ctx, _, shape| evaluate(ctx, shape, 1.0, |a, b| a * b))
         .gradient_of(&[0], product_gradient),
-    composite("ReduceL1", |ctx, b| Ok(vec![total(ctx, b, &b.op("Abs", &[ctx.name(0)]))])),
-    composite("ReduceSumSquare", |ctx, b| Ok(vec![total(ctx, b, &b.mul(ctx.name(0), ctx.name(0)))])),
-    composite("ReduceL2", |ctx, b| in_floats(ctx, b, |x| root_of_squares(b, &total(ctx, b, &b.mul(x, x))))),
-    composite("ReduceLogSum", |ctx, b| in_floats(ctx, b, |x| b.op("Log", &[&total(ctx, b, x)]))),
-    composite("ReduceLogSumExp", |ctx, b| in_floats(ctx, b, |x| log_sum_exp(ctx, b, x))),
+    composite("ReduceL1", |ctx, b| {
+        Ok(vec![total(ctx, b, &b.op("Abs", &[ctx.name(0)]))])
+    }),
+    composite("ReduceSumSquare", |ctx, b| {
+        Ok(vec![total(ctx, b, &b.mul(ctx.name(0), ctx.name(0)))])
+    }),
+    composite("ReduceL2", |ctx, b| {
+        in_floats(ctx, b, |x| root_of_squares(b, &total(ctx, b, &b.mul(x, x))))
+    }),
+    composite("ReduceLogSum", |ctx, b| {
+        in_floats(ctx, b, |x| b.op("Log", &[&total(ctx, b, x)]))
+    }),
+    composite("ReduceLogSumExp", |ctx, b| {
+        in_floats(ctx, b, |x| log_sum_exp(ctx, b, x))
+    }),
     arg_extremum("ArgMax"),
     arg_extremum("ArgMin"),
 ];
@@ -92,7 +105,12 @@ fn reduced(ctx: &InferenceContext, axes: &[usize]) -> Fact {
 }
 
 /// Computes a reduction whose totals begin at `start`, and take in each element with `combine`.
-fn evaluate(ctx: &InferenceContext, shape: &[usize], start: f64, combine: fn(f64, f64) -> f64) -> Result<Tensor> {
+fn evaluate(
+    ctx: &InferenceContext,
+    shape: &[usize],
+    start: f64,
+    combine: fn(f64, f64) -> f64,
+) -> Result<Tensor> {
     let x = ctx.value(0)?;
     let axes = axes(ctx)?;
     let mut kept_shape = x.shape().to_vec();
@@ -105,17 +123,29 @@ fn evaluate(ctx: &InferenceContext, shape: &[usize], start: f64, combine: fn(f64
         steps[axis] = 0;
     }
     let mut totals = vec![start; shape.iter().product()];
-    for (value, at) in x.to_f64().into_iter().zip(strided_positions(x.shape(), &steps, 0)) {
+    for (value, at) in x
+        .to_f64()
+        .into_iter()
+        .zip(strided_positions(x.shape(), &steps, 0))
+    {
         totals[at] = combine(totals[at], value);
     }
 
     // The extreme of no elements is infinite, which for integers means the limit of their type.
-    let limits = if x.dtype() == DType::Bool { Some((0, 1)) } else { x.dtype().integer_range() };
+    let limits = if x.dtype() == DType::Bool {
+        Some((0, 1))
+    } else {
+        x.dtype().integer_range()
+    };
     let limited = |total: f64| match limits {
         Some((min, max)) if total.is_infinite() => total.clamp(min as f64, max as f64),
         _ => total,
     };
-    Ok(Tensor::from_reals(x.dtype(), shape, totals.into_iter().map(limited)))
+    Ok(Tensor::from_reals(
+        x.dtype(),
+        shape,
+        totals.into_iter().map(limited),
+    ))
 }
 
 /// Returns the node's [`axes`] in the form that the builder takes.
@@ -125,7 +155,11 @@ fn signed_axes(g: &Backward) -> Result<Vec<i64>> {
 
 /// Gives a tensor shaped like the output the rank of the input.
 fn restore_axes(g: &Backward, value: &str) -> Result<String> {
-    Ok(if keeps_dims(&g.ctx) { value.into() } else { g.unsqueeze(value, &signed_axes(g)?) })
+    Ok(if keeps_dims(&g.ctx) {
+        value.into()
+    } else {
+        g.unsqueeze(value, &signed_axes(g)?)
+    })
 }
 
 /// Broadcasts a tensor shaped like the output to the shape of the input.
@@ -136,7 +170,11 @@ fn spread(g: &Backward, value: &str) -> Result<String> {
 /// Reduces another tensor over the node's axes, and keeps its rank.
 fn reduce_alike(g: &Backward, kind: &str, value: &str) -> Result<String> {
     let axes = signed_axes(g)?;
-    Ok(if axes.is_empty() { value.into() } else { g.reduce(kind, value, &axes, true) })
+    Ok(if axes.is_empty() {
+        value.into()
+    } else {
+        g.reduce(kind, value, &axes, true)
+    })
 }
 
 fn mean_gradient(g: &Backward, _: usize) -> Result<String> {
@@ -161,7 +199,10 @@ fn product_gradient(g: &Backward, _: usize) -> Result<String> {
     let factors = g.add(g.x(0), &zeros);
     let others = g.div(&reduce_alike(g, "ReduceProd", &factors)?, &factors);
     let no_other_zero = g.op("Equal", &[&reduce_alike(g, "ReduceSum", &zeros)?, &zeros]);
-    Ok(g.mul(&restore_axes(g, &g.dy())?, &g.only_where(&no_other_zero, &others)))
+    Ok(g.mul(
+        &restore_axes(g, &g.dy())?,
+        &g.only_where(&no_other_zero, &others),
+    ))
 }
 
 /// Writes a reduction of this kind over `x`, with the axes and attributes of `node`.
@@ -178,7 +219,11 @@ fn total(ctx: &InferenceContext, b: &Builder, terms: &str) -> String {
 }
 
 /// Applies a function of floats to the first input, which may hold integers.
-fn in_floats(ctx: &InferenceContext, b: &Builder, function: impl Fn(&str) -> String) -> Result<Vec<String>> {
+fn in_floats(
+    ctx: &InferenceContext,
+    b: &Builder,
+    function: impl Fn(&str) -> String,
+) -> Result<Vec<String>> {
     let x = ctx.name(0);
     let dtype = ctx.input(0).dtype;
     if dtype.is_float() {
@@ -214,5 +259,7 @@ fn log_sum_exp(ctx: &InferenceContext, b: &Builder, x: &str) -> String {
 /// Returns the axes of `shape` that a sum down to `target` removes.
 pub fn summed_axes(shape: &[usize], target: &[usize]) -> Vec<usize> {
     let added = shape.len() - target.len();
-    (0..shape.len()).filter(|&axis| axis < added || target[axis - added] == 1).collect()
+    (0..shape.len())
+        .filter(|&axis| axis < added || target[axis - added] == 1)
+        .collect()
 }

@@ -29,7 +29,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     view("Unsqueeze", 2..=2, infer_unsqueeze),
     Operator::new("Transpose", 1..=1, |ctx| {
         let x = ctx.input(0);
-        Ok(vec![x.with_shape(permutation(ctx)?.iter().map(|&axis| x.shape[axis]))])
+        Ok(vec![x.with_shape(
+            permutation(ctx)?.iter().map(|&axis| x.shape[axis]),
+        )])
     })
     .attributes(&[Ints("perm")])
     .role(Role::Move)
@@ -43,22 +45,37 @@ pub(super) const OPERATORS: &[Operator] = &[
         let order = permutation(&g.ctx)?;
         let mut inverse: Vec<usize> = (0..order.len()).collect();
         inverse.sort_by_key(|&axis| order[axis]);
-        Ok(if inverse.is_empty() { g.dy() } else { g.transpose(&g.dy(), &inverse) })
+        Ok(if inverse.is_empty() {
+            g.dy()
+        } else {
+            g.transpose(&g.dy(), &inverse)
+        })
     }),
 ];
 
 /// Returns, for each axis of a Transpose's output, the axis of its input.
 pub fn permutation(ctx: &InferenceContext) -> Result<Vec<usize>> {
     let rank = ctx.input(0).rank();
-    let Some(given) = ctx.node.ints("perm") else { return Ok((0..rank).rev().collect()) };
-    ensure!(given.len() == rank, "perm {given:?} does not fit a tensor of rank {rank}");
+    let Some(given) = ctx.node.ints("perm") else {
+        return Ok((0..rank).rev().collect());
+    };
+    ensure!(
+        given.len() == rank,
+        "perm {given:?} does not fit a tensor of rank {rank}"
+    );
     distinct_axes(given, rank)
 }
 
 /// Counts negative axes from the end, and refuses repeats.
 pub fn distinct_axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
-    let axes: Vec<usize> = given.iter().map(|&axis| normalize_axis(axis, rank)).collect::<Result<_>>()?;
-    ensure!((0..axes.len()).all(|at| !axes[..at].contains(&axes[at])), "the axes {given:?} repeat");
+    let axes: Vec<usize> = given
+        .iter()
+        .map(|&axis| normalize_axis(axis, rank))
+        .collect::<Result<_>>()?;
+    ensure!(
+        (0..axes.len()).all(|at| !axes[..at].contains(&axes[at])),
+        "the axes {given:?} repeat"
+    );
     Ok(axes)
 }
 
@@ -66,8 +83,15 @@ fn infer_reshape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
     let target = ctx.input(1).elements()?;
     let mismatch = || {
-        let sizes: Vec<String> = target.iter().map(|size| size.map_or("?".into(), |size| size.to_string())).collect();
-        format!("cannot reshape {} to [{}]", show_dims(&x.shape), sizes.join(", "))
+        let sizes: Vec<String> = target
+            .iter()
+            .map(|size| size.map_or("?".into(), |size| size.to_string()))
+            .collect();
+        format!(
+            "cannot reshape {} to [{}]",
+            show_dims(&x.shape),
+            sizes.join(", ")
+        )
     };
     // Without `allowzero`, a 0 in the target copies the input's size.
     let is_copied = |axis: usize| target.get(axis) == Some(&Some(0)) && !ctx.node.flag("allowzero");
@@ -81,7 +105,9 @@ fn infer_reshape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     }
 
     // A -1 in the target takes whatever size the others leave.
-    let free_axes: Vec<usize> = (0..target.len()).filter(|&axis| target[axis] == Some(-1)).collect();
+    let free_axes: Vec<usize> = (0..target.len())
+        .filter(|&axis| target[axis] == Some(-1))
+        .collect();
     ensure!(free_axes.len() <= 1, mismatch());
     let free_axis = free_axes.first().copied();
 
@@ -112,20 +138,41 @@ fn infer_flatten(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
     let axis = ctx.node.int("axis").unwrap_or(1);
     // Unlike other axes, this one may lie just past the last.
-    let axis = if axis == x.rank() as i64 { x.rank() } else { x.axis(axis)? };
+    let axis = if axis == x.rank() as i64 {
+        x.rank()
+    } else {
+        x.axis(axis)?
+    };
     let (outer, inner) = x.shape.split_at(axis);
-    Ok(vec![x.with_shape([outer.iter().copied().product(), inner.iter().copied().product()])])
+    Ok(vec![x.with_shape([
+        outer.iter().copied().product(),
+        inner.iter().copied().product(),
+    ])])
 }
 
 fn infer_squeeze(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
     let axes = match ctx.ints(1)? {
         Some(axes) if !axes.is_empty() => distinct_axes(&axes, x.rank())?,
-        _ => (0..x.rank()).filter(|&axis| x.shape[axis] == Some(1)).collect(),
+        _ => (0..x.rank())
+            .filter(|&axis| x.shape[axis] == Some(1))
+            .collect(),
     };
-    let all_ones = axes.iter().all(|&axis| x.shape[axis].is_none_or(|size| size == 1));
-    ensure!(all_ones, "cannot squeeze the axes {axes:?} of {}", show_dims(&x.shape));
-    Ok(vec![x.with_shape((0..x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| x.shape[axis]))])
+    let all_ones = axes
+        .iter()
+        .all(|&axis| x.shape[axis].is_none_or(|size| size == 1));
+    ensure!(
+        all_ones,
+        "cannot squeeze the axes {axes:?} of {}",
+        show_dims(&x.shape)
+    );
+    Ok(vec![
+        x.with_shape(
+            (0..x.rank())
+                .filter(|axis| !axes.contains(axis))
+                .map(|axis| x.shape[axis]),
+        ),
+    ])
 }
 
 fn infer_unsqueeze(ctx: &InferenceContext) -> Result<Vec<Fact>> {

@@ -15,10 +15,14 @@ use crate::tensor::Tensor;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("Slice", 3..=5, |ctx| Ok(vec![ctx.input(0).with_shape(sliced(ctx, &ctx.input(0).shape)?)]))
-        .role(Role::Move)
-        .evaluate(evaluate_slice)
-        .gradient_of(&[0], slice_gradient),
+    Operator::new("Slice", 3..=5, |ctx| {
+        Ok(vec![
+            ctx.input(0).with_shape(sliced(ctx, &ctx.input(0).shape)?),
+        ])
+    })
+    .role(Role::Move)
+    .evaluate(evaluate_slice)
+    .gradient_of(&[0], slice_gradient),
     // Inputs: dy, the starts, ends, axes and steps, and the shape of x. The shape comes last, so
     // that the bounds keep the positions that they have in Slice.
     Operator::new("qat.SliceGrad", 6..=6, |ctx| {
@@ -41,7 +45,9 @@ pub(super) const OPERATORS: &[Operator] = &[
         .attributes(&[Int("axis"), Int("num_outputs")])
         .role(Role::Move)
         .gradient_of(&[0], |g, _| {
-            let parts: Vec<String> = (0..g.output_gradients.len()).map(|index| g.output_gradient(index)).collect();
+            let parts: Vec<String> = (0..g.output_gradients.len())
+                .map(|index| g.output_gradient(index))
+                .collect();
             Ok(g.concat_all(&parts, g.ctx.axis(0)? as i64))
         }),
 ];
@@ -60,7 +66,11 @@ pub struct Span {
 impl Span {
     /// Returns the span of a whole axis of this size.
     pub fn whole(size: usize) -> Self {
-        Self { start: 0, count: size, step: 1 }
+        Self {
+            start: 0,
+            count: size,
+            step: 1,
+        }
     }
 
     /// Returns the span that these bounds of a Slice take from an axis of this size.
@@ -72,10 +82,17 @@ impl Span {
         let (start, end) = if step > 0 {
             (absolute(start).clamp(0, size), absolute(end).clamp(0, size))
         } else {
-            (absolute(start).max(0).min(size - 1), absolute(end).clamp(-1, size - 1))
+            (
+                absolute(start).max(0).min(size - 1),
+                absolute(end).clamp(-1, size - 1),
+            )
         };
         let count = ((end - start + step - step.signum()) / step).max(0);
-        Self { start: start.max(0) as usize, count: count as usize, step: if count > 1 { step as isize } else { 1 } }
+        Self {
+            start: start.max(0) as usize,
+            count: count as usize,
+            step: if count > 1 { step as isize } else { 1 },
+        }
     }
 }
 
@@ -84,18 +101,25 @@ impl Span {
 fn known_spans(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
     let starts = ctx.input(1).elements()?;
     let ends = ctx.input(2).elements()?;
-    let given_axes = ctx.ints(3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let given_axes = ctx
+        .ints(3)?
+        .unwrap_or_else(|| (0..starts.len() as i64).collect());
     let axes = distinct_axes(&given_axes, shape.len())?;
     let steps = match ctx.optional(4) {
         Some(steps) => steps.elements()?,
         None => vec![Some(1); starts.len()],
     };
-    ensure!([ends.len(), axes.len(), steps.len()] == [starts.len(); 3], "its bounds differ in length");
+    ensure!(
+        [ends.len(), axes.len(), steps.len()] == [starts.len(); 3],
+        "its bounds differ in length"
+    );
     ensure!(!steps.contains(&Some(0)), "a step is 0");
     let mut spans: Vec<_> = shape.iter().map(|size| size.map(Span::whole)).collect();
     for (at, &axis) in axes.iter().enumerate() {
         spans[axis] = match (shape[axis], starts[at], ends[at], steps[at]) {
-            (Some(size), Some(start), Some(end), Some(step)) => Some(Span::clamped(size, start, end, step)),
+            (Some(size), Some(start), Some(end), Some(step)) => {
+                Some(Span::clamped(size, start, end, step))
+            }
             _ => None,
         };
     }
@@ -110,14 +134,26 @@ pub fn spans(ctx: &InferenceContext, shape: &[usize]) -> Result<Vec<Span>> {
 
 /// Returns the shape of what the node takes from a tensor of this shape.
 fn sliced(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Dim>> {
-    Ok(known_spans(ctx, shape)?.into_iter().map(|span| span.map(|span| span.count)).collect())
+    Ok(known_spans(ctx, shape)?
+        .into_iter()
+        .map(|span| span.map(|span| span.count))
+        .collect())
 }
 
 fn evaluate_slice(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result<Tensor> {
     let x = ctx.value(0)?;
-    let axes: Vec<_> = spans(ctx, x.shape())?.into_iter().zip(strides(x.shape())).collect();
-    let steps: Vec<isize> = axes.iter().map(|(span, stride)| span.step * stride).collect();
-    let offset = axes.iter().map(|(span, stride)| span.start * *stride as usize).sum();
+    let axes: Vec<_> = spans(ctx, x.shape())?
+        .into_iter()
+        .zip(strides(x.shape()))
+        .collect();
+    let steps: Vec<isize> = axes
+        .iter()
+        .map(|(span, stride)| span.step * stride)
+        .collect();
+    let offset = axes
+        .iter()
+        .map(|(span, stride)| span.start * *stride as usize)
+        .sum();
     Ok(x.take(shape, strided_positions(shape, &steps, offset)))
 }
 
@@ -134,7 +170,10 @@ fn slice_gradient(g: &Backward, _: usize) -> Result<String> {
         Some(steps) => g.cast(steps, DType::Int64),
         None => g.filled(&g.shape(g.x(1)), Tensor::vector(&[1])),
     };
-    Ok(g.op("qat.SliceGrad", &[&dy, &starts, &ends, &axes, &steps, &shape]))
+    Ok(g.op(
+        "qat.SliceGrad",
+        &[&dy, &starts, &ends, &axes, &steps, &shape],
+    ))
 }
 
 /// Takes the positions from `start` up to `end` of one axis. The bounds are vectors of length 1.
@@ -143,10 +182,20 @@ pub fn slice_axis(b: &Builder, x: &str, axis: i64, start: &str, end: &str) -> St
 }
 
 fn infer_concat(ctx: &InferenceContext) -> Result<Vec<Fact>> {
-    let axis = ctx.input(0).axis(ctx.node.int("axis").context("it lacks the attribute 'axis'")?)?;
+    let axis = ctx.input(0).axis(
+        ctx.node
+            .int("axis")
+            .context("it lacks the attribute 'axis'")?,
+    )?;
     let mut shape = ctx.input(0).shape.clone();
     for fact in ctx.present() {
-        let mismatch = || format!("cannot join {} and {}", show_dims(&ctx.input(0).shape), show_dims(&fact.shape));
+        let mismatch = || {
+            format!(
+                "cannot join {} and {}",
+                show_dims(&ctx.input(0).shape),
+                show_dims(&fact.shape)
+            )
+        };
         shape[axis] = None;
         shape = agree(&shape, &fact.shape).ok().with_context(mismatch)?;
     }
@@ -154,7 +203,10 @@ fn infer_concat(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let joined = Fact::new(common_type(ctx.present())?, shape);
 
     // A shape keeps its known sizes beside those that are computed.
-    if joined.dtype == DType::Int64 && joined.rank() == 1 && ctx.present().any(|fact| fact.value.is_none()) {
+    if joined.dtype == DType::Int64
+        && joined.rank() == 1
+        && ctx.present().any(|fact| fact.value.is_none())
+    {
         let parts: Result<Vec<_>> = ctx.present().map(Fact::elements).collect();
         if let Ok(elements) = parts.map(|parts| parts.concat()) {
             return Ok(vec![Fact::integers(&[elements.len()], elements)]);
@@ -167,7 +219,10 @@ fn infer_concat(ctx: &InferenceContext) -> Result<Vec<Fact>> {
 pub fn joined(dtype: DType, parts: &[Tensor]) -> Tensor {
     let count = parts.iter().map(Tensor::len).sum();
     if dtype.is_integer() {
-        let values = parts.iter().flat_map(|part| part.to_i64().into_owned()).collect();
+        let values = parts
+            .iter()
+            .flat_map(|part| part.to_i64().into_owned())
+            .collect();
         Tensor::from_integers(dtype, &[count], values)
     } else {
         Tensor::from_reals(dtype, &[count], parts.iter().flat_map(Tensor::to_f64))
@@ -175,7 +230,9 @@ pub fn joined(dtype: DType, parts: &[Tensor]) -> Tensor {
 }
 
 fn evaluate_concat(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let parts: Vec<Tensor> = (0..ctx.inputs.len()).map(|index| ctx.value(index).cloned()).collect::<Result<_>>()?;
+    let parts: Vec<Tensor> = (0..ctx.inputs.len())
+        .map(|index| ctx.value(index).cloned())
+        .collect::<Result<_>>()?;
     let rows: usize = shape[..ctx.axis(0)?].iter().product();
     let mut positions = Vec::new();
     for row in 0..rows {
@@ -192,8 +249,18 @@ fn evaluate_concat(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Res
 fn concat_gradient(g: &Backward, input: usize) -> Result<String> {
     let axis = g.ctx.axis(0)? as i64;
     // Gives the position at which the first `count` inputs end.
-    let end_of = |count| (0..count).fold(g.ints(&[0]), |offset, index| g.add(&offset, &g.dim(g.x(index), axis)));
-    Ok(slice_axis(g, &g.dy(), axis, &end_of(input), &end_of(input + 1)))
+    let end_of = |count| {
+        (0..count).fold(g.ints(&[0]), |offset, index| {
+            g.add(&offset, &g.dim(g.x(index), axis))
+        })
+    };
+    Ok(slice_axis(
+        g,
+        &g.dy(),
+        axis,
+        &end_of(input),
+        &end_of(input + 1),
+    ))
 }
 
 fn infer_split(ctx: &InferenceContext) -> Result<Vec<Fact>> {
@@ -216,12 +283,21 @@ fn split_sizes(ctx: &InferenceContext) -> Result<Vec<Dim>> {
         Some(given) => given.as_shape()?,
         None => {
             let end = |part: usize| total.map(|total| total.min(part * total.div_ceil(parts)));
-            (0..parts).map(|part| Some(end(part + 1)? - end(part)?)).collect()
+            (0..parts)
+                .map(|part| Some(end(part + 1)? - end(part)?))
+                .collect()
         }
     };
-    let sum = sizes.iter().try_fold(0usize, |sum, size| Some(sum.saturating_add((*size)?)));
+    let sum = sizes
+        .iter()
+        .try_fold(0usize, |sum, size| Some(sum.saturating_add((*size)?)));
     let fits = sizes.len() == parts && (sum.is_none() || total.is_none() || sum == total);
-    ensure!(fits, "cannot split {} into {parts} parts of sizes {}", show_dims(&[total]), show_dims(&sizes));
+    ensure!(
+        fits,
+        "cannot split {} into {parts} parts of sizes {}",
+        show_dims(&[total]),
+        show_dims(&sizes)
+    );
     Ok(sizes)
 }
 
@@ -231,8 +307,22 @@ mod tests {
 
     #[test]
     fn bounds_are_clamped_as_onnx_says() {
-        assert_eq!(Span::clamped(10, -3, i64::MAX, 2), Span { start: 7, count: 2, step: 2 });
-        assert_eq!(Span::clamped(4, -1, i64::MIN, -1), Span { start: 3, count: 4, step: -1 });
+        assert_eq!(
+            Span::clamped(10, -3, i64::MAX, 2),
+            Span {
+                start: 7,
+                count: 2,
+                step: 2
+            }
+        );
+        assert_eq!(
+            Span::clamped(4, -1, i64::MIN, -1),
+            Span {
+                start: 3,
+                count: 4,
+                step: -1
+            }
+        );
         assert_eq!(Span::clamped(4, 1000, 1000, 1).count, 0);
         assert_eq!(Span::clamped(0, -1, i64::MIN, -1).count, 0);
     }

@@ -15,8 +15,10 @@ const fn along_axis(kind: &'static str) -> Operator {
 }
 
 /// The operators of this family.
-pub(super) const OPERATORS: &[Operator] =
-    &[along_axis("Softmax").gradient(softmax_gradient), along_axis("LogSoftmax").gradient(log_softmax_gradient)];
+pub(super) const OPERATORS: &[Operator] = &[
+    along_axis("Softmax").gradient(softmax_gradient),
+    along_axis("LogSoftmax").gradient(log_softmax_gradient),
+];
 
 /// Writes `y * (dy - sum(dy * y))`.
 fn softmax_gradient(g: &Backward, _: usize) -> Result<String> {

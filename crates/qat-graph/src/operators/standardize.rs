@@ -16,22 +16,30 @@ use crate::graph::{Attribute, Builder, Node};
 pub(super) const OPERATORS: &[Operator] = &[
     // A row is all the axes from `axis` on, which counts from the end. Outputs: the result, and the
     // reciprocal of each row's standard deviation.
-    Operator::new("qat.Standardize", 1..=1, |ctx| Ok(vec![ctx.float_input(0)?.like(), per_row(ctx)?]))
-        .outputs(2)
-        .attributes(&[Int("axis"), Int("center"), Float("epsilon")])
-        .gradient(|g, _| Ok(gradient(g)))
-        .body(|node, b| Ok(body(node, b))),
+    Operator::new("qat.Standardize", 1..=1, |ctx| {
+        Ok(vec![ctx.float_input(0)?.like(), per_row(ctx)?])
+    })
+    .outputs(2)
+    .attributes(&[Int("axis"), Int("center"), Float("epsilon")])
+    .gradient(|g, _| Ok(gradient(g)))
+    .body(|node, b| Ok(body(node, b))),
     // Inputs: dy, and both outputs of Standardize.
     Operator::new("qat.StandardizeGrad", 3..=3, |ctx| {
         common_type(ctx.present())?;
         agree(&per_row(ctx)?.shape, &ctx.input(2).shape)?;
-        Ok(vec![ctx.float_input(0)?.with_shape(agree(&ctx.input(0).shape, &ctx.input(1).shape)?)])
+        Ok(vec![ctx.float_input(0)?.with_shape(agree(
+            &ctx.input(0).shape,
+            &ctx.input(1).shape,
+        )?)])
     })
     .attributes(&[Int("axis"), Int("center")])
     .body(|node, b| {
         let [dy, y, inverse_deviation] = [0, 1, 2].map(|index| node.inputs[index].as_str());
         let along_y = b.mul(y, &row_mean(b, node, &b.mul(dy, y)));
-        Ok(vec![b.mul(&b.sub(&centered(b, node, dy), &along_y), inverse_deviation)])
+        Ok(vec![b.mul(
+            &b.sub(&centered(b, node, dy), &along_y),
+            inverse_deviation,
+        )])
     }),
 ];
 
@@ -46,7 +54,13 @@ pub enum Statistic {
 
 /// Standardizes `x` over its last `axes` axes. Returns the result, and the reciprocal of the
 /// statistic.
-pub fn standardize(b: &Builder, x: &str, axes: usize, statistic: Statistic, epsilon: f32) -> (String, String) {
+pub fn standardize(
+    b: &Builder,
+    x: &str,
+    axes: usize,
+    statistic: Statistic,
+    epsilon: f32,
+) -> (String, String) {
     let attributes = [
         Attribute::new("axis", -(axes as i64)),
         Attribute::new("center", statistic == Statistic::StandardDeviation),
@@ -70,12 +84,21 @@ fn per_row(ctx: &InferenceContext) -> Result<Fact> {
 }
 
 fn row_mean(b: &Builder, node: &Node, x: &str) -> String {
-    b.reduce("ReduceMean", x, &(first_axis(node)..0).collect::<Vec<_>>(), true)
+    b.reduce(
+        "ReduceMean",
+        x,
+        &(first_axis(node)..0).collect::<Vec<_>>(),
+        true,
+    )
 }
 
 /// Subtracts the mean of each row, if the node centers.
 fn centered(b: &Builder, node: &Node, x: &str) -> String {
-    if node.flag("center") { b.sub(x, &row_mean(b, node, x)) } else { x.into() }
+    if node.flag("center") {
+        b.sub(x, &row_mean(b, node, x))
+    } else {
+        x.into()
+    }
 }
 
 fn body(node: &Node, b: &Builder) -> Vec<String> {
@@ -89,11 +112,23 @@ fn body(node: &Node, b: &Builder) -> Vec<String> {
 fn gradient(g: &Backward) -> String {
     let node = g.ctx.node;
     let inverse_deviation = node.output(1).unwrap_or_default();
-    let attributes = [("axis", first_axis(node).into()), ("center", node.flag("center").into())];
-    let through_result = g.op_with("qat.StandardizeGrad", &[&g.dy(), g.y(), inverse_deviation], &attributes);
+    let attributes = [
+        ("axis", first_axis(node).into()),
+        ("center", node.flag("center").into()),
+    ];
+    let through_result = g.op_with(
+        "qat.StandardizeGrad",
+        &[&g.dy(), g.y(), inverse_deviation],
+        &attributes,
+    );
     // Few losses depend on the second output too.
-    let Some(Some(of_inverse)) = g.output_gradients.get(1) else { return through_result };
+    let Some(Some(of_inverse)) = g.output_gradients.get(1) else {
+        return through_result;
+    };
     let width = g.div(&g.count(g.y()), &g.count(inverse_deviation));
-    let factor = g.div(&g.mul(of_inverse, &g.mul(inverse_deviation, inverse_deviation)), &width);
+    let factor = g.div(
+        &g.mul(of_inverse, &g.mul(inverse_deviation, inverse_deviation)),
+        &width,
+    );
     g.sub(&through_result, &g.mul(g.y(), &factor))
 }

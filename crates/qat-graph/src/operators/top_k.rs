@@ -18,7 +18,14 @@ pub(super) const OPERATORS: &[Operator] = &[
         let x = ctx.name(0);
         let like = ctx.node.clone().with("sorted", 1);
         let indices = b.op_like("qat.TopKIndices", &[x, ctx.name(1)], &like);
-        Ok(vec![b.op_with("GatherElements", &[x, &indices], &[("axis", ctx.axis(-1)?.into())]), indices])
+        Ok(vec![
+            b.op_with(
+                "GatherElements",
+                &[x, &indices],
+                &[("axis", ctx.axis(-1)?.into())],
+            ),
+            indices,
+        ])
     })
     .outputs(2)
     .attributes(ATTRIBUTES),
@@ -27,16 +34,32 @@ pub(super) const OPERATORS: &[Operator] = &[
         .attributes(ATTRIBUTES)
         .evaluate(evaluate_indices)
         .zero_gradient()
-        .body(|node, b| Ok(vec![b.multi("TopK", &[&node.inputs[0], &node.inputs[1]], &node.attributes, 2).remove(1)])),
+        .body(|node, b| {
+            Ok(vec![
+                b.multi(
+                    "TopK",
+                    &[&node.inputs[0], &node.inputs[1]],
+                    &node.attributes,
+                    2,
+                )
+                .remove(1),
+            ])
+        }),
 ];
 
 fn infer_indices(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let mut indices = ctx.input(0).with_dtype(DType::Int64);
     let axis = ctx.axis(-1)?;
-    ensure!(ctx.input(1).shape == [Some(1)], "its K must be a vector of one number");
+    ensure!(
+        ctx.input(1).shape == [Some(1)],
+        "its K must be a vector of one number"
+    );
     let count = ctx.input(1).as_shape()?[0];
     if let (Some(count), Some(size)) = (count, indices.shape[axis]) {
-        ensure!(count <= size, "it cannot take {count} elements from an axis of size {size}");
+        ensure!(
+            count <= size,
+            "it cannot take {count} elements from an axis of size {size}"
+        );
     }
     indices.shape[axis] = count;
     Ok(vec![indices])
@@ -46,14 +69,19 @@ fn evaluate_indices(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result
     let x = ctx.value(0)?;
     let axis = ctx.axis(-1)?;
     let largest = ctx.node.int("largest") != Some(0);
-    let keys = if x.dtype().is_float() { x.to_f64().into_iter().map(sort_key).collect() } else { x.to_i64() };
+    let keys = if x.dtype().is_float() {
+        x.to_f64().into_iter().map(sort_key).collect()
+    } else {
+        x.to_i64()
+    };
     let size = x.shape()[axis];
     let count = shape[axis];
     let stride: usize = shape[axis + 1..].iter().product();
     let mut indices = vec![0; shape.iter().product()];
     for line in 0..indices.len() / count.max(1) {
         // Gives the position of an element of this line, in a tensor whose axis has this length.
-        let place = |length: usize, at: usize| (line / stride * length + at) * stride + line % stride;
+        let place =
+            |length: usize, at: usize| (line / stride * length + at) * stride + line % stride;
         // Inverting the bits reverses the order. Of equal elements, the lower index comes first.
         let ranked = |at| {
             let key = keys[place(size, at)];

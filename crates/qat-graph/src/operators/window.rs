@@ -41,9 +41,15 @@ pub fn sizes_attribute(node: &Node, name: &str, count: usize, min: usize) -> Res
     if given.is_empty() {
         return Ok(vec![min; count]);
     }
-    ensure!(given.len() == count, "{name} {given:?} must have {count} values");
+    ensure!(
+        given.len() == count,
+        "{name} {given:?} must have {count} values"
+    );
     let valid_sizes = min as i64..1 << 24;
-    ensure!(given.iter().all(|size| valid_sizes.contains(size)), "{name} {given:?} is out of range");
+    ensure!(
+        given.iter().all(|size| valid_sizes.contains(size)),
+        "{name} {given:?} is out of range"
+    );
     Ok(given.iter().map(|&size| size as usize).collect())
 }
 
@@ -51,18 +57,26 @@ impl Window {
     /// Reads the window from a node's attributes. `weight` gives the spatial sizes of a
     /// convolution's weight, where `kernel_shape` is optional.
     pub fn parse(node: &Node, weight: Option<&[Dim]>) -> Result<Self> {
-        let from_weight: Option<Vec<usize>> = weight.and_then(|sizes| sizes.iter().copied().collect());
+        let from_weight: Option<Vec<usize>> =
+            weight.and_then(|sizes| sizes.iter().copied().collect());
         let kernel = match node.ints("kernel_shape") {
             Some(given) => sizes_attribute(node, "kernel_shape", given.len(), 1)?,
-            None => from_weight.clone().context("it lacks the attribute 'kernel_shape'")?,
+            None => from_weight
+                .clone()
+                .context("it lacks the attribute 'kernel_shape'")?,
         };
         let fits = from_weight.is_none_or(|sizes| sizes == kernel) && !kernel.contains(&0);
         ensure!(fits, "kernel_shape {kernel:?} does not fit its weight");
         let rank = kernel.len();
-        ensure!((1..=3).contains(&rank), "it has {rank} spatial axes, and 1 to 3 are supported");
+        ensure!(
+            (1..=3).contains(&rank),
+            "it has {rank} spatial axes, and 1 to 3 are supported"
+        );
         let auto_pad = node.text("auto_pad").unwrap_or("NOTSET");
         let padding = match auto_pad {
-            "SAME_UPPER" | "SAME_LOWER" => Padding::Same { lower: auto_pad == "SAME_LOWER" },
+            "SAME_UPPER" | "SAME_LOWER" => Padding::Same {
+                lower: auto_pad == "SAME_LOWER",
+            },
             "VALID" => Padding::Explicit(vec![0; 2 * rank]),
             _ => Padding::Explicit(sizes_attribute(node, "pads", 2 * rank, 0)?),
         };
@@ -100,7 +114,8 @@ impl Window {
         };
         let overhang = if self.ceil_mode { stride - 1 } else { 0 };
         let room = (input + pad_before + pad_after + overhang).checked_sub(extent);
-        let room = room.with_context(|| format!("a window of {extent} does not fit an axis of {input}"))?;
+        let room =
+            room.with_context(|| format!("a window of {extent} does not fit an axis of {input}"))?;
         let mut output = room / stride + 1;
         // A last window that would start in the padding is dropped.
         if self.ceil_mode && (output - 1) * stride >= input + pad_before {
@@ -108,14 +123,26 @@ impl Window {
         }
         let kernel = self.kernel[axis];
         let dilation = self.dilations[axis];
-        Ok(WindowAxis { input, output, kernel, stride, dilation, pad_before, pad_after })
+        Ok(WindowAxis {
+            input,
+            output,
+            kernel,
+            stride,
+            dilation,
+            pad_before,
+            pad_after,
+        })
     }
 
     /// Returns the geometry of each spatial axis. The shape `input` includes the batch and the
     /// channels.
     pub fn axes(&self, input: &[usize]) -> Result<Vec<WindowAxis>> {
         self.check_rank(input.len())?;
-        input[2..].iter().enumerate().map(|(axis, &size)| self.axis(axis, size)).collect()
+        input[2..]
+            .iter()
+            .enumerate()
+            .map(|(axis, &size)| self.axis(axis, size))
+            .collect()
     }
 
     /// Returns the shape of the output, which has this many channels.
@@ -132,31 +159,51 @@ impl Window {
     }
 
     fn check_rank(&self, rank: usize) -> Result<()> {
-        ensure!(rank == self.rank() + 2, "a window of shape {:?} does not fit an input of rank {rank}", self.kernel);
+        ensure!(
+            rank == self.rank() + 2,
+            "a window of shape {:?} does not fit an input of rank {rank}",
+            self.kernel
+        );
         Ok(())
     }
 
     /// Returns the strides and dilations as attributes, for an operator in a function body.
     pub fn spacing(&self) -> Vec<(&'static str, AttributeValue)> {
-        vec![("strides", self.strides.as_slice().into()), ("dilations", self.dilations.as_slice().into())]
+        vec![
+            ("strides", self.strides.as_slice().into()),
+            ("dilations", self.dilations.as_slice().into()),
+        ]
     }
 
     /// Writes the geometry as nodes, for an input of `input_shape` and its output `output`.
     pub fn write_geometry(&self, b: &Builder, input_shape: &str, output: &str) -> Geometry {
         let input = b.gather(input_shape, &b.indices(2..self.rank() + 2), 0);
-        let last_start = b.mul(&b.sub(&b.dims(output, 2, None), &b.int(1)), &b.indices(self.strides.clone()));
-        let reach = b.add(&last_start, &b.indices((0..self.rank()).map(|axis| self.extent(axis))));
+        let last_start = b.mul(
+            &b.sub(&b.dims(output, 2, None), &b.int(1)),
+            &b.indices(self.strides.clone()),
+        );
+        let reach = b.add(
+            &last_start,
+            &b.indices((0..self.rank()).map(|axis| self.extent(axis))),
+        );
         let (before, after) = match &self.padding {
-            Padding::Explicit(pads) => {
-                (b.indices(pads[..self.rank()].to_vec()), b.indices(pads[self.rank()..].to_vec()))
-            }
+            Padding::Explicit(pads) => (
+                b.indices(pads[..self.rank()].to_vec()),
+                b.indices(pads[self.rank()..].to_vec()),
+            ),
             Padding::Same { lower } => {
                 let total = b.op("Max", &[&b.sub(&reach, &input), &b.int(0)]);
                 let before = b.div(&b.add(&total, &b.int((*lower).into())), &b.int(2));
                 (before.clone(), b.sub(&total, &before))
             }
         };
-        Geometry { rank: self.rank(), input, reach, before, after }
+        Geometry {
+            rank: self.rank(),
+            input,
+            reach,
+            before,
+            after,
+        }
     }
 }
 
@@ -188,12 +235,24 @@ impl Geometry {
 
     /// Pads or cuts a tensor of the input's sizes to the positions that the windows span.
     pub fn input_to_reach(&self, b: &Builder, x: &str) -> String {
-        self.reframe(b, x, &self.before, &b.ints(&vec![0; self.rank]), &self.reach)
+        self.reframe(
+            b,
+            x,
+            &self.before,
+            &b.ints(&vec![0; self.rank]),
+            &self.reach,
+        )
     }
 
     /// Cuts or pads the positions that the windows span to the input's sizes, which undoes
     /// [`Geometry::input_to_reach`].
     pub fn reach_to_input(&self, b: &Builder, x: &str) -> String {
-        self.reframe(b, x, &b.ints(&vec![0; self.rank]), &self.before, &self.input)
+        self.reframe(
+            b,
+            x,
+            &b.ints(&vec![0; self.rank]),
+            &self.before,
+            &self.input,
+        )
     }
 }

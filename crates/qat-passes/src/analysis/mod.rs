@@ -80,7 +80,12 @@ impl AnalyzedModel {
     }
 
     fn unanalyzed(source: Arc<Model>, scope: Scope) -> Self {
-        Self { source, scope, stages: Arc::default(), variants: Arc::default() }
+        Self {
+            source,
+            scope,
+            stages: Arc::default(),
+            variants: Arc::default(),
+        }
     }
 
     /// Returns the model as the user gave it.
@@ -113,7 +118,9 @@ impl AnalyzedModel {
     /// Returns the normalized graph in which each Q and DQ reads its scale and its zero point
     /// straight from initializers.
     pub fn with_zero_points(&self) -> Result<&WithZeroPoints> {
-        get_or_try_init(&self.stages.with_zero_points, || resolve_zero_points(&self.normalized()?.graph))
+        get_or_try_init(&self.stages.with_zero_points, || {
+            resolve_zero_points(&self.normalized()?.graph)
+        })
     }
 
     /// Returns the graph with FakeQuant in place of Q and DQ, and its quantizers. It still has
@@ -152,7 +159,11 @@ impl AnalyzedModel {
         if *scope == self.scope {
             return self.clone();
         }
-        let mut others = self.variants.other_scopes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut others = self
+            .variants
+            .other_scopes
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if let Some(known) = others.iter().find(|other| other.scope == *scope) {
             return known.clone();
         }
@@ -173,7 +184,12 @@ impl AnalyzedModel {
     }
 
     fn switched_to_inference_mode(&self) -> Option<&Self> {
-        let switch = || Some(Self::new(to_inference_mode(&self.source)?, self.scope.clone()));
+        let switch = || {
+            Some(Self::new(
+                to_inference_mode(&self.source)?,
+                self.scope.clone(),
+            ))
+        };
         self.variants.inference_mode.get_or_init(switch).as_ref()
     }
 
@@ -186,8 +202,15 @@ impl AnalyzedModel {
                 _ => return None,
             };
             let (model, real) = dequantize_output(&self.source, quantized)?;
-            let scope = Scope { ends: vec![real.clone()], ..self.scope.clone() };
-            Some(RealOutput { model: Self::new(model, scope), quantized: quantized.clone(), real })
+            let scope = Scope {
+                ends: vec![real.clone()],
+                ..self.scope.clone()
+            };
+            Some(RealOutput {
+                model: Self::new(model, scope),
+                quantized: quantized.clone(),
+                real,
+            })
         };
         self.variants.real_output.get_or_init(dequantize).as_ref()
     }
@@ -241,11 +264,20 @@ mod tests {
         let analyzed = AnalyzedModel::from(model(quantized_layer(), 13));
         assert!(share_analysis(&analyzed, &analyzed.clone()));
         assert!(share_analysis(&analyzed, analyzed.in_inference_mode()));
-        assert!(share_analysis(&analyzed, &analyzed.with_scope(&Scope::default())));
+        assert!(share_analysis(
+            &analyzed,
+            &analyzed.with_scope(&Scope::default())
+        ));
 
-        let whole = Scope { is_whole: true, ..Scope::default() };
+        let whole = Scope {
+            is_whole: true,
+            ..Scope::default()
+        };
         assert!(!share_analysis(&analyzed, &analyzed.with_scope(&whole)));
-        assert!(share_analysis(&analyzed.with_scope(&whole), &analyzed.with_scope(&whole)));
+        assert!(share_analysis(
+            &analyzed.with_scope(&whole),
+            &analyzed.with_scope(&whole)
+        ));
     }
 
     #[test]
@@ -265,11 +297,20 @@ mod tests {
 
     #[test]
     fn a_model_in_training_mode_has_a_variant_that_is_not() {
-        let constants = [("ratio", Tensor::scalar(0.5)), ("on", integers(DType::Bool, &[], &[1]))];
-        let source = model(graph(&[2], &constants, [node("y = Dropout x ratio on")]), 13);
+        let constants = [
+            ("ratio", Tensor::scalar(0.5)),
+            ("on", integers(DType::Bool, &[], &[1])),
+        ];
+        let source = model(
+            graph(&[2], &constants, [node("y = Dropout x ratio on")]),
+            13,
+        );
         let analyzed = AnalyzedModel::from(source);
         assert!(analyzed.has_training_mode());
         assert!(!analyzed.in_inference_mode().has_training_mode());
-        assert!(share_analysis(analyzed.in_inference_mode(), analyzed.clone().in_inference_mode()));
+        assert!(share_analysis(
+            analyzed.in_inference_mode(),
+            analyzed.clone().in_inference_mode()
+        ));
     }
 }

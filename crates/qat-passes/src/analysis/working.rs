@@ -41,7 +41,10 @@ impl<'a> WorkingGraph<'a> {
 
     /// Returns what the source calls a value of this graph.
     pub fn source_name(&self, name: &'a str) -> &'a str {
-        self.normalized.source_names.get(name).map_or(name, String::as_str)
+        self.normalized
+            .source_names
+            .get(name)
+            .map_or(name, String::as_str)
     }
 
     /// Returns the values that tell how well the model does, each with the way to compare it.
@@ -57,7 +60,10 @@ impl<'a> WorkingGraph<'a> {
         }
         let analysis = self.graph_analysis();
         let compared = analysis.compared(&ends);
-        Ok(compared.into_iter().map(|name| (name.to_owned(), analysis.profile(name))).collect())
+        Ok(compared
+            .into_iter()
+            .map(|name| (name.to_owned(), analysis.profile(name)))
+            .collect())
     }
 
     /// Finds the parts of the model that should stay float when it is quantized.
@@ -66,17 +72,40 @@ impl<'a> WorkingGraph<'a> {
         let regions = analysis.regions();
         let mut parts = FloatParts::default();
         for (part, values) in [
-            ("the model's own loss stays", &analysis.own_loss(&self.scope.ends)),
+            (
+                "the model's own loss stays",
+                &analysis.own_loss(&self.scope.ends),
+            ),
             ("the signal's fixed front end stays", &regions.front_end),
-            ("the decoding after the last layers stays", &regions.decoding),
-            ("layers whose weights were computed, not learned, stay", &regions.fixed_layers),
-            ("the cache of keys and values stays", &analysis.cache_values()),
+            (
+                "the decoding after the last layers stays",
+                &regions.decoding,
+            ),
+            (
+                "layers whose weights were computed, not learned, stay",
+                &regions.fixed_layers,
+            ),
+            (
+                "the cache of keys and values stays",
+                &analysis.cache_values(),
+            ),
         ] {
-            let is_new = |name: &'a str| values.contains(name) && !parts.nodes.contains(self.source_name(name));
-            if let Some(first) = self.graph.nodes.iter().find(|node| node.output(0).is_some_and(is_new)) {
-                parts.notices.push(format!("{part} float, from {} on", first.describe()));
+            let is_new = |name: &'a str| {
+                values.contains(name) && !parts.nodes.contains(self.source_name(name))
+            };
+            if let Some(first) = self
+                .graph
+                .nodes
+                .iter()
+                .find(|node| node.output(0).is_some_and(is_new))
+            {
+                parts
+                    .notices
+                    .push(format!("{part} float, from {} on", first.describe()));
             }
-            parts.nodes.extend(values.iter().map(|name| self.source_name(name).to_owned()));
+            parts
+                .nodes
+                .extend(values.iter().map(|name| self.source_name(name).to_owned()));
         }
         parts
     }

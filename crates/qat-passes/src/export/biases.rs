@@ -20,9 +20,14 @@ fn bias_scale(exporter: &Exporter, tie: &BiasTie, bias: &Quantizer) -> Result<Te
         Some(original) => original.cast(DType::Float32),
         None => exporter.value(&bias.scale)?.cast(DType::Float32),
     };
-    let is_unchanged =
-        |name, value: &Tensor| exporter.constants.original(name).is_none_or(|old| old.to_f32() == value.to_f32());
-    if is_unchanged(&tie.input_scale, input_scale) && is_unchanged(&tie.weight_scale, weight_scale) {
+    let is_unchanged = |name, value: &Tensor| {
+        exporter
+            .constants
+            .original(name)
+            .is_none_or(|old| old.to_f32() == value.to_f32())
+    };
+    if is_unchanged(&tie.input_scale, input_scale) && is_unchanged(&tie.weight_scale, weight_scale)
+    {
         return Ok(old_scale);
     }
     ensure!(
@@ -31,9 +36,18 @@ fn bias_scale(exporter: &Exporter, tie: &BiasTie, bias: &Quantizer) -> Result<Te
         bias.tensor
     );
     let input_scale = input_scale.to_f32()[0];
-    let product = |weight_scale: &f32| (input_scale * weight_scale * tie.factor).max(f32::MIN_POSITIVE);
-    let products = weight_scale.to_f32().iter().cycle().take(old_scale.len()).map(product).collect();
-    Ok(exporter.constants.storable_scale(&bias.scale, &Tensor::from_f32(old_scale.shape(), products)))
+    let product =
+        |weight_scale: &f32| (input_scale * weight_scale * tie.factor).max(f32::MIN_POSITIVE);
+    let products = weight_scale
+        .to_f32()
+        .iter()
+        .cycle()
+        .take(old_scale.len())
+        .map(product)
+        .collect();
+    Ok(exporter
+        .constants
+        .storable_scale(&bias.scale, &Tensor::from_f32(old_scale.shape(), products)))
 }
 
 /// Widens the weight's scale wherever a bias would overflow int32, as onnxruntime's quantizer does.
@@ -53,19 +67,31 @@ fn widened_weight_scale(exporter: &Exporter, tie: &BiasTie) -> Result<Tensor> {
     let input_scale = exporter.value(&tie.input_scale)?.to_f32()[0];
     let weight_scale = exporter.value(&tie.weight_scale)?;
     // float16 scales round by up to 5 parts in 10,000, and the product rounds again.
-    let is_half = exporter.constants.original(&tie.weight_scale).is_some_and(|old| old.dtype() == DType::Float16);
+    let is_half = exporter
+        .constants
+        .original(&tie.weight_scale)
+        .is_some_and(|old| old.dtype() == DType::Float16);
     let margin = if is_half { 1.002 } else { 1.0001 };
 
     let mut widened = weight_scale.to_f32().into_owned();
-    for (value, at) in values.to_f32().iter().zip(bias.spec.scale_positions(values.shape())) {
-        let overflows = bias_scales.get(at).is_some_and(|scale| value.abs() / scale >= MAX_LEVEL);
+    for (value, at) in values
+        .to_f32()
+        .iter()
+        .zip(bias.spec.scale_positions(values.shape()))
+    {
+        let overflows = bias_scales
+            .get(at)
+            .is_some_and(|scale| value.abs() / scale >= MAX_LEVEL);
         if overflows {
             let channel = at % widened.len();
             let needed = margin * value.abs() / (input_scale * tie.factor * MAX_LEVEL);
             widened[channel] = widened[channel].max(needed);
         }
     }
-    Ok(exporter.constants.storable_scale(&tie.weight_scale, &Tensor::from_f32(weight_scale.shape(), widened)))
+    Ok(exporter.constants.storable_scale(
+        &tie.weight_scale,
+        &Tensor::from_f32(weight_scale.shape(), widened),
+    ))
 }
 
 /// A bias under one scale. The first is the source's DequantizeLinear, and the others are copies.
@@ -88,7 +114,10 @@ pub fn write_tied(exporter: &mut Exporter) -> Result<()> {
         let variants = variants_by_bias.entry(&bias.output).or_default();
         if variants.is_empty() && exporter.index.has_untied_use(bias) {
             let scale = exporter.scale(&bias.scale)?.cast(DType::Float32);
-            variants.push(Variant { scale, output: bias.output.clone() });
+            variants.push(Variant {
+                scale,
+                output: bias.output.clone(),
+            });
         }
         if variants.iter().all(|variant| variant.scale != scale) {
             let position = exporter.index.position_of(&bias.output)?;
@@ -101,12 +130,19 @@ pub fn write_tied(exporter: &mut Exporter) -> Result<()> {
                 dequantize.name = names.fresh(&format!("{}_copy", dequantize.name));
                 copies.push((position, dequantize.clone()));
             }
-            variants.push(Variant { scale: scale.clone(), output: dequantize.outputs[0].clone() });
+            variants.push(Variant {
+                scale: scale.clone(),
+                output: dequantize.outputs[0].clone(),
+            });
         }
         let position = exporter.index.position_of(&tie.reader)?;
         let reader = &mut exporter.constants.graph.nodes[position];
         if let Some(variant) = variants.iter().find(|variant| variant.scale == scale) {
-            for input in reader.inputs.iter_mut().filter(|input| **input == bias.output) {
+            for input in reader
+                .inputs
+                .iter_mut()
+                .filter(|input| **input == bias.output)
+            {
                 input.clone_from(&variant.output);
             }
         }
@@ -134,7 +170,9 @@ fn store_operands(
     for (input, (name, value)) in dequantize.inputs.iter_mut().zip(operands) {
         if constants.would_conflict(name, value) {
             *input = names.fresh(name);
-            let copy = constants.as_stored(name, value).unwrap_or_else(|| value.clone());
+            let copy = constants
+                .as_stored(name, value)
+                .unwrap_or_else(|| value.clone());
             constants.graph.set_constant(input, copy);
         } else {
             constants.write(name, value);

@@ -25,14 +25,25 @@ pub struct Exporter<'a> {
 
 impl<'a> Exporter<'a> {
     /// Starts an export of a checkpoint into this graph.
-    pub fn new(graph: &'a mut Graph, description: &'a Description, checkpoint: &IndexMap<String, Tensor>) -> Self {
+    pub fn new(
+        graph: &'a mut Graph,
+        description: &'a Description,
+        checkpoint: &IndexMap<String, Tensor>,
+    ) -> Self {
         let index = ExportIndex::new(graph, description);
-        Self { constants: SourceConstants::new(graph), description, index, values: checkpoint.clone() }
+        Self {
+            constants: SourceConstants::new(graph),
+            description,
+            index,
+            values: checkpoint.clone(),
+        }
     }
 
     /// Returns a tensor of the checkpoint.
     pub fn value(&self, name: &str) -> Result<&Tensor> {
-        self.values.get(name).with_context(|| format!("the checkpoint lacks the tensor '{name}'"))
+        self.values
+            .get(name)
+            .with_context(|| format!("the checkpoint lacks the tensor '{name}'"))
     }
 
     /// Returns a scale. The checkpoint has none that training derives, so that comes from the
@@ -46,10 +57,20 @@ impl<'a> Exporter<'a> {
 
     /// Refuses a parameter that is no longer finite.
     pub fn check_parameters(&self) -> Result<()> {
-        let first_non_finite = |tensor: &Tensor| tensor.to_f32().iter().copied().find(|value| !value.is_finite());
+        let first_non_finite = |tensor: &Tensor| {
+            tensor
+                .to_f32()
+                .iter()
+                .copied()
+                .find(|value| !value.is_finite())
+        };
         for name in &self.description.parameters {
             if let Some(bad) = first_non_finite(self.value(name)?)
-                && self.constants.original(name).and_then(first_non_finite).is_none()
+                && self
+                    .constants
+                    .original(name)
+                    .and_then(first_non_finite)
+                    .is_none()
             {
                 bail!("the parameter '{name}' holds {bad}; train again with a lower learning rate");
             }
@@ -61,8 +82,14 @@ impl<'a> Exporter<'a> {
     /// that. Refuses a scale that no engine could use.
     pub fn round_scales(&mut self) -> Result<()> {
         for Quantizer { scale: name, .. } in &self.description.quantizers {
-            let Some(scale) = self.values.get_mut(name) else { continue };
-            if let Some(bad) = scale.to_f32().iter().find(|value| !(**value > 0.0 && value.is_finite())) {
+            let Some(scale) = self.values.get_mut(name) else {
+                continue;
+            };
+            if let Some(bad) = scale
+                .to_f32()
+                .iter()
+                .find(|value| !(**value > 0.0 && value.is_finite()))
+            {
                 bail!("the scale '{name}' holds {bad}, but a scale must be positive and finite");
             }
             *scale = self.constants.storable_scale(name, scale);
@@ -96,17 +123,37 @@ impl<'a> Exporter<'a> {
         let clamp = |(value, at): (f32, usize)| {
             let level = reduced.level(value, scales[at], zero_points[at]);
             let is_within = level == whole.level(value, scales[at], zero_points[at]);
-            if is_within { value } else { (level - zero_points[at]) * scales[at] }
+            if is_within {
+                value
+            } else {
+                (level - zero_points[at]) * scales[at]
+            }
         };
-        let stored = self.constants.as_stored(&quantizer.tensor, weight).unwrap_or_else(|| weight.clone());
-        let values = stored.into_f32().into_iter().zip(reduced.scale_positions(weight.shape())).map(clamp).collect();
+        let stored = self
+            .constants
+            .as_stored(&quantizer.tensor, weight)
+            .unwrap_or_else(|| weight.clone());
+        let values = stored
+            .into_f32()
+            .into_iter()
+            .zip(reduced.scale_positions(weight.shape()))
+            .map(clamp)
+            .collect();
         Ok(Tensor::from_f32(weight.shape(), values))
     }
 
     /// Writes the tensors that are floats in the source too, and the copies of each scale.
     pub fn write_floats(&mut self) {
-        for (name, value) in self.values.iter().filter(|(_, value)| value.dtype().is_float()) {
-            if self.constants.original(name).is_some_and(|original| original.dtype().is_float()) {
+        for (name, value) in self
+            .values
+            .iter()
+            .filter(|(_, value)| value.dtype().is_float())
+        {
+            if self
+                .constants
+                .original(name)
+                .is_some_and(|original| original.dtype().is_float())
+            {
                 self.constants.write(name, value);
             }
         }
@@ -121,12 +168,20 @@ impl<'a> Exporter<'a> {
     pub fn write_zero_points(&mut self) -> Result<()> {
         let mut first_with_scale = HashMap::new();
         for quantizer in &self.description.quantizers {
-            first_with_scale.entry(&quantizer.scale).or_insert(quantizer);
+            first_with_scale
+                .entry(&quantizer.scale)
+                .or_insert(quantizer);
         }
         for free in &self.description.ties.zero_points {
-            let Some(quantizer) = first_with_scale.get(&free.scale) else { continue };
+            let Some(quantizer) = first_with_scale.get(&free.scale) else {
+                continue;
+            };
             let learned = self.value(&quantizer.zero_point)?.to_f32().first().copied();
-            let to_level = |value: f32| value.round_ties_even().clamp(quantizer.spec.min, quantizer.spec.max);
+            let to_level = |value: f32| {
+                value
+                    .round_ties_even()
+                    .clamp(quantizer.spec.min, quantizer.spec.max)
+            };
             let level = Tensor::scalar(learned.map_or(0.0, to_level));
             for copy in &free.copies {
                 self.constants.write(copy, &level);
@@ -139,7 +194,8 @@ impl<'a> Exporter<'a> {
     pub fn write_integer_weights(&mut self) -> Result<()> {
         let mut written = HashSet::new();
         for quantizer in &self.description.quantizers {
-            let is_wanted = quantizer.origin == Origin::IntegerWeight && self.index.has_untied_use(quantizer);
+            let is_wanted =
+                quantizer.origin == Origin::IntegerWeight && self.index.has_untied_use(quantizer);
             // A second quantizer on the same integers agrees with the first, or reads its levels.
             if is_wanted && written.insert(&quantizer.tensor) {
                 let levels = self.levels(quantizer, &self.scale(&quantizer.scale)?)?;
@@ -159,7 +215,11 @@ impl<'a> Exporter<'a> {
         let whole = QuantSpec::per_tensor(quantizer.spec.dtype)?;
         let mut spec = quantizer.spec;
         // Any Clip on the integers is still in the model, and other readers may clip differently.
-        if self.index.differently_quantized.contains(quantizer.tensor.as_str()) {
+        if self
+            .index
+            .differently_quantized
+            .contains(quantizer.tensor.as_str())
+        {
             spec.min = whole.min;
             spec.max = whole.max;
         }
@@ -174,9 +234,16 @@ impl<'a> Exporter<'a> {
 }
 
 /// Checks that a quantizer's scale and zero point fit its weight.
-fn check_shapes(quantizer: &Quantizer, weight: &Tensor, scale: &Tensor, zero_point: &Tensor) -> Result<()> {
+fn check_shapes(
+    quantizer: &Quantizer,
+    weight: &Tensor,
+    scale: &Tensor,
+    zero_point: &Tensor,
+) -> Result<()> {
     for parameter in [scale, zero_point] {
-        let checked = quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(parameter.shape()));
+        let checked = quantizer
+            .spec
+            .check_shapes(&known_dims(weight.shape()), &known_dims(parameter.shape()));
         checked.with_context(|| quantizer.tensor.clone())?;
     }
     Ok(())

@@ -37,18 +37,32 @@ fn with_folded_weights(source: &Model, working: &Graph) -> Result<Model> {
         if quantize_of(&use_def, name).is_none() {
             continue;
         }
-        let [Ok(weight), Ok(scale), Ok(zero_point)] = [0, 1, 2].map(|index| ctx.value(index)) else {
+        let [Ok(weight), Ok(scale), Ok(zero_point)] = [0, 1, 2].map(|index| ctx.value(index))
+        else {
             continue;
         };
         let stored = source.graph.initializers.get(&node.inputs[0]);
         let was_external = stored.is_some_and(|stored| stored.encoding == Encoding::External);
-        let encoding = if was_external { Encoding::External } else { Encoding::Raw };
+        let encoding = if was_external {
+            Encoding::External
+        } else {
+            Encoding::Raw
+        };
         let levels = linear_spec(&ctx)?.quantize(weight, scale, zero_point);
         // Before IR version 4, every initializer is also an input.
         if source.ir_version < 4 {
-            model.graph.inputs.push(ValueInfo::fixed(name, levels.dtype(), levels.shape()));
+            model
+                .graph
+                .inputs
+                .push(ValueInfo::fixed(name, levels.dtype(), levels.shape()));
         }
-        model.graph.initializers.insert(name.clone(), Stored { encoding, ..levels.into() });
+        model.graph.initializers.insert(
+            name.clone(),
+            Stored {
+                encoding,
+                ..levels.into()
+            },
+        );
         folded.insert(name.as_str());
     }
     if folded.is_empty() {
@@ -56,7 +70,9 @@ fn with_folded_weights(source: &Model, working: &Graph) -> Result<Model> {
     }
 
     let graph = &mut model.graph;
-    graph.nodes.retain(|node| !node.output(0).is_some_and(|name| folded.contains(name)));
+    graph
+        .nodes
+        .retain(|node| !node.output(0).is_some_and(|name| folded.contains(name)));
     graph.sort()?;
     graph.prune();
     graph.drop_stale_declarations(&source.graph);
@@ -72,7 +88,10 @@ mod tests {
 
     #[test]
     fn float_weights_become_integers_and_activations_keep_their_pairs() {
-        let constants = [("w", Tensor::from_f32(&[1, 2], vec![0.3, 99.0])), ("s", Tensor::scalar(0.1))];
+        let constants = [
+            ("w", Tensor::from_f32(&[1, 2], vec![0.3, 99.0])),
+            ("s", Tensor::scalar(0.1)),
+        ];
         let nodes = [
             "t = Transpose w",
             "wq = QuantizeLinear t s",
@@ -82,13 +101,39 @@ mod tests {
             "y = MatMul xd wd",
         ];
         let mut source = graph(&[2], &constants, nodes.map(node));
-        source.inputs.push(ValueInfo::fixed("w", DType::Float32, &[1, 2]));
-        let graph = fold_weights(&model(source.clone(), 13), &Scope::default()).unwrap().graph;
-        assert_eq!(operators(&graph), ["DequantizeLinear", "QuantizeLinear", "DequantizeLinear", "MatMul"]);
-        assert_eq!(graph.constant("wq"), Some(&integers(DType::UInt8, &[2, 1], &[3, 255])));
+        source
+            .inputs
+            .push(ValueInfo::fixed("w", DType::Float32, &[1, 2]));
+        let graph = fold_weights(&model(source.clone(), 13), &Scope::default())
+            .unwrap()
+            .graph;
+        assert_eq!(
+            operators(&graph),
+            [
+                "DequantizeLinear",
+                "QuantizeLinear",
+                "DequantizeLinear",
+                "MatMul"
+            ]
+        );
+        assert_eq!(
+            graph.constant("wq"),
+            Some(&integers(DType::UInt8, &[2, 1], &[3, 255]))
+        );
         assert_eq!((graph.constant("w"), graph.inputs.len()), (None, 1));
 
-        let graph = fold_weights(&Model { ir_version: 3, ..model(source, 10) }, &Scope::default()).unwrap().graph;
-        assert_eq!(graph.inputs[1..], [ValueInfo::fixed("wq", DType::UInt8, &[2, 1])]);
+        let graph = fold_weights(
+            &Model {
+                ir_version: 3,
+                ..model(source, 10)
+            },
+            &Scope::default(),
+        )
+        .unwrap()
+        .graph;
+        assert_eq!(
+            graph.inputs[1..],
+            [ValueInfo::fixed("wq", DType::UInt8, &[2, 1])]
+        );
     }
 }

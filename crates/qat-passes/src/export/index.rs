@@ -27,15 +27,28 @@ impl<'a> ExportIndex<'a> {
         let mut first_specs = HashMap::new();
         let mut differently_quantized = HashSet::new();
         for quantizer in &description.quantizers {
-            quantizers.entry(quantizer.output.as_str()).or_insert(quantizer);
-            if *first_specs.entry(&quantizer.tensor).or_insert(quantizer.spec) != quantizer.spec {
+            quantizers
+                .entry(quantizer.output.as_str())
+                .or_insert(quantizer);
+            if *first_specs
+                .entry(&quantizer.tensor)
+                .or_insert(quantizer.spec)
+                != quantizer.spec
+            {
                 differently_quantized.insert(quantizer.tensor.as_str());
             }
         }
         let nodes = source.nodes.iter().enumerate();
-        let positions = nodes.filter_map(|(position, node)| Some((node.output(0)?.into(), position))).collect();
+        let positions = nodes
+            .filter_map(|(position, node)| Some((node.output(0)?.into(), position)))
+            .collect();
         let only_tied = only_tied(source, &description.ties.biases);
-        Self { differently_quantized, quantizers, positions, only_tied }
+        Self {
+            differently_quantized,
+            quantizers,
+            positions,
+            only_tied,
+        }
     }
 
     /// Returns the quantizer of a tied bias.
@@ -59,11 +72,16 @@ impl<'a> ExportIndex<'a> {
 /// Returns the dequantized biases that are no output of the graph, and that have a tie for each of
 /// their readers.
 fn only_tied<'a>(source: &Graph, ties: &'a [BiasTie]) -> HashSet<&'a str> {
-    let tied_reads: HashSet<_> = ties.iter().map(|tie| (tie.dequantized.as_str(), tie.reader.as_str())).collect();
+    let tied_reads: HashSet<_> = ties
+        .iter()
+        .map(|tie| (tie.dequantized.as_str(), tie.reader.as_str()))
+        .collect();
     let mut biases: HashSet<_> = ties.iter().map(|tie| tie.dequantized.as_str()).collect();
     for node in &source.nodes {
         for input in &node.inputs {
-            let is_tied = node.output(0).is_some_and(|reader| tied_reads.contains(&(input, reader)));
+            let is_tied = node
+                .output(0)
+                .is_some_and(|reader| tied_reads.contains(&(input, reader)));
             if !is_tied {
                 biases.remove(input.as_str());
             }

@@ -19,15 +19,25 @@ pub use fold::fold_weights;
 pub use rescale::{narrow_weights, widen_ranges};
 
 /// Returns the source model with the numbers of a checkpoint.
-pub fn export(source: &Model, description: &Description, checkpoint: &IndexMap<String, Tensor>) -> Result<Model> {
+pub fn export(
+    source: &Model,
+    description: &Description,
+    checkpoint: &IndexMap<String, Tensor>,
+) -> Result<Model> {
     match unpack(source) {
-        Some(unpacked) => Ok(unpacked.repack(export_qdq(&unpacked.model, description, checkpoint)?)),
+        Some(unpacked) => {
+            Ok(unpacked.repack(export_qdq(&unpacked.model, description, checkpoint)?))
+        }
         None => export_qdq(source, description, checkpoint),
     }
 }
 
 /// Exports into a model that has no packed weights.
-fn export_qdq(source: &Model, description: &Description, checkpoint: &IndexMap<String, Tensor>) -> Result<Model> {
+fn export_qdq(
+    source: &Model,
+    description: &Description,
+    checkpoint: &IndexMap<String, Tensor>,
+) -> Result<Model> {
     let mut model = to_inference_mode(source).unwrap_or_else(|| source.clone());
     let mut exporter = Exporter::new(&mut model.graph, description, checkpoint);
 
@@ -58,8 +68,10 @@ mod tests {
 
     /// Exports after giving some tensors of the checkpoint new values.
     fn exported(source: &Model, changes: &[(&str, &[f32])]) -> Result<Model> {
-        let mut prepared =
-            AnalyzedModel::from(source.clone()).prepare(&Options { learn_scales: true, ..Options::default() })?;
+        let mut prepared = AnalyzedModel::from(source.clone()).prepare(&Options {
+            learn_scales: true,
+            ..Options::default()
+        })?;
         for (name, values) in changes {
             let tensor = &mut prepared.checkpoint[*name];
             *tensor = Tensor::from_f32(tensor.shape(), values.to_vec());
@@ -74,15 +86,25 @@ mod tests {
     #[test]
     fn an_untrained_export_is_the_source() {
         let mut source = model(quantized_layer(), 13);
-        source.graph.set_constant("b", integers(DType::Int32, &[2], &[2_147_000_001, -16_777_217]));
+        source.graph.set_constant(
+            "b",
+            integers(DType::Int32, &[2], &[2_147_000_001, -16_777_217]),
+        );
         assert_eq!(exported(&source, &[]).unwrap(), source);
     }
 
     #[test]
     fn integers_follow_their_new_scales_and_the_bias_scale_stays_the_product() {
-        let changes: [(_, &[f32]); 3] = [("x_scale", &[0.25]), ("w_scale", &[0.5, 0.125]), ("b", &[2.0, -1.0])];
+        let changes: [(_, &[f32]); 3] = [
+            ("x_scale", &[0.25]),
+            ("w_scale", &[0.5, 0.125]),
+            ("b", &[2.0, -1.0]),
+        ];
         let model = exported(&model(quantized_layer(), 13), &changes).unwrap();
-        assert_eq!(model.graph.constant("w"), Some(&integers(DType::Int8, &[2, 2], &[64, -2, 40, -127])));
+        assert_eq!(
+            model.graph.constant("w"),
+            Some(&integers(DType::Int8, &[2, 2], &[64, -2, 40, -127]))
+        );
         assert_eq!(values(&model, "b_scale"), [0.125, 0.03125]);
         assert_eq!(values(&model, "b"), [16.0, -32.0]);
     }
@@ -114,10 +136,16 @@ mod tests {
         let model = exported(&source, &[("y_scale", &[0.25])]).unwrap();
         let copy = producer(&model.graph, &producer(&model.graph, "z").inputs[2]);
         assert_eq!(
-            [values(&model, &copy.inputs[0]), values(&model, &copy.inputs[1])],
+            [
+                values(&model, &copy.inputs[0]),
+                values(&model, &copy.inputs[1])
+            ],
             [[16.0, -32.0], [0.0625, 0.03125]]
         );
-        assert_eq!([values(&model, "b"), values(&model, "b_scale")], [[8.0, -16.0], [0.125, 0.0625]]);
+        assert_eq!(
+            [values(&model, "b"), values(&model, "b_scale")],
+            [[8.0, -16.0], [0.125, 0.0625]]
+        );
         let mut sorted = model.graph.clone();
         sorted.sort().unwrap();
         assert_eq!(sorted, model.graph);
@@ -125,7 +153,11 @@ mod tests {
 
     #[test]
     fn unusable_numbers_are_refused() {
-        let error = |change| exported(&model(quantized_layer(), 13), &[change]).unwrap_err().to_string();
+        let error = |change| {
+            exported(&model(quantized_layer(), 13), &[change])
+                .unwrap_err()
+                .to_string()
+        };
         assert!(error(("b", &[f32::NAN, 0.0])).contains("'b' holds NaN"));
         assert!(error(("x_scale", &[0.0])).contains("'x_scale' holds 0"));
     }

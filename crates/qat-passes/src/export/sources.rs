@@ -22,7 +22,11 @@ pub struct SourceConstants<'a> {
 impl<'a> SourceConstants<'a> {
     /// Notes the constants that the graph has now.
     pub fn new(graph: &'a mut Graph) -> Self {
-        Self { originals: writable_constants(graph), graph, written: HashMap::new() }
+        Self {
+            originals: writable_constants(graph),
+            graph,
+            written: HashMap::new(),
+        }
     }
 
     /// Returns the value that a constant had before the export.
@@ -37,12 +41,15 @@ impl<'a> SourceConstants<'a> {
             DType::Float16 => value.clamp(MIN_FLOAT16, MAX_FLOAT16),
             _ => value.clamp(0.0, f64::MAX),
         };
-        Tensor::from_reals(dtype, scale.shape(), scale.to_f64().into_iter().map(limit)).cast(DType::Float32)
+        Tensor::from_reals(dtype, scale.shape(), scale.to_f64().into_iter().map(limit))
+            .cast(DType::Float32)
     }
 
     /// Returns `value` in the type and shape of a constant, if that has as many elements.
     pub fn as_stored(&self, name: &str, value: &Tensor) -> Option<Tensor> {
-        let original = self.original(name).filter(|original| original.len() == value.len())?;
+        let original = self
+            .original(name)
+            .filter(|original| original.len() == value.len())?;
         // A float64 constant that has not changed keeps the digits that float32 lacks.
         if original.dtype() == DType::Float64 && original.to_f32() == value.to_f32() {
             return Some(original.clone());
@@ -52,7 +59,9 @@ impl<'a> SourceConstants<'a> {
 
     /// Whether writing this would undo an earlier write.
     pub fn would_conflict(&self, name: &str, value: &Tensor) -> bool {
-        self.written.get(name).is_some_and(|earlier| Some(earlier) != self.as_stored(name, value).as_ref())
+        self.written
+            .get(name)
+            .is_some_and(|earlier| Some(earlier) != self.as_stored(name, value).as_ref())
     }
 
     /// Replaces the numbers of a constant, and keeps its type, shape and place in the file.

@@ -33,15 +33,23 @@ impl<'a> GraphAnalysis<'a> {
             }
         }
         let is_attended = |origin: &'a str| !self.attention_path(origin).products.is_empty();
-        self.use_def.graph.outputs.len() > 1 && self.facts[output].rank() >= 3 && origins.into_iter().any(is_attended)
+        self.use_def.graph.outputs.len() > 1
+            && self.facts[output].rank() >= 3
+            && origins.into_iter().any(is_attended)
     }
 
     /// Returns the caches, the values between them and attention, and the outputs of the products
     /// that read them.
     pub fn cache_values(&self) -> Values<'a> {
         let graph = self.use_def.graph;
-        let returned = graph.output_names().into_iter().filter(|name| self.is_cache(name));
-        let taken = graph.inputs.iter().filter(|info| info.empty_cache_shape(1).is_some());
+        let returned = graph
+            .output_names()
+            .into_iter()
+            .filter(|name| self.is_cache(name));
+        let taken = graph
+            .inputs
+            .iter()
+            .filter(|info| info.empty_cache_shape(1).is_some());
         let mut found = Values::new();
         for cache in returned.chain(taken.map(|info| info.name.as_str())) {
             let (origin, moves) = self.use_def.trace_back(cache, keeps_values);
@@ -51,7 +59,11 @@ impl<'a> GraphAnalysis<'a> {
             found.extend(path.values);
             found.extend(path.products);
         }
-        found.retain(|name| self.use_def.producer(name).is_none_or(|node| !self.is_layer(node)));
+        found.retain(|name| {
+            self.use_def
+                .producer(name)
+                .is_none_or(|node| !self.is_layer(node))
+        });
         found
     }
 
@@ -67,9 +79,14 @@ impl<'a> GraphAnalysis<'a> {
                 let scales = node.is_any(&["Mul", "Div"]) && operands == 1;
                 let moves = index == 0 && keeps_values(node);
                 if node.is_any(&["Concat", "Split"]) || scales || moves {
-                    let new: Vec<&str> = flow::outputs(node).filter(|name| !values.contains(name)).collect();
+                    let new: Vec<&str> = flow::outputs(node)
+                        .filter(|name| !values.contains(name))
+                        .collect();
                     values.extend(new);
-                } else if index > 0 && operands > 1 && (is_fused_attention(node) || self.is_attention_product(node)) {
+                } else if index > 0
+                    && operands > 1
+                    && (is_fused_attention(node) || self.is_attention_product(node))
+                {
                     products.push(node.outputs[0].as_str());
                 }
             }
@@ -80,9 +97,14 @@ impl<'a> GraphAnalysis<'a> {
     /// Whether the node is one of attention's two products: a Softmax comes soon before or after
     /// it.
     fn is_attention_product(&self, node: &'a Node) -> bool {
-        let is_product = matches!(layer::kind(node), Some(LayerKind::MatrixProduct | LayerKind::Einsum));
+        let is_product = matches!(
+            layer::kind(node),
+            Some(LayerKind::MatrixProduct | LayerKind::Einsum)
+        );
         // Attention multiplies stacks of matrices, which Gemm cannot.
-        is_product && !node.is("Gemm") && (self.follows_softmax(node) || self.leads_to_softmax(node))
+        is_product
+            && !node.is("Gemm")
+            && (self.follows_softmax(node) || self.leads_to_softmax(node))
     }
 
     /// Whether the node's first input comes from a Softmax, perhaps through a Where that guards
@@ -97,7 +119,9 @@ impl<'a> GraphAnalysis<'a> {
 
     /// Whether the node's output reaches a Softmax, after being scaled and masked at most.
     fn leads_to_softmax(&self, node: &'a Node) -> bool {
-        let adjusts = |node: &Node| keeps_values(node) || node.is_any(&["Add", "Mul", "Div", "Where", "Tanh"]);
+        let adjusts = |node: &Node| {
+            keeps_values(node) || node.is_any(&["Add", "Mul", "Div", "Where", "Tanh"])
+        };
         let mut scores = vec![node.outputs[0].as_str()];
         for _ in 0..=MAX_SCORE_ADJUSTMENTS {
             let uses = scores.iter().flat_map(|name| self.use_def.readers(name));
@@ -105,7 +129,11 @@ impl<'a> GraphAnalysis<'a> {
             if readers.iter().any(|node| node.is("Softmax")) {
                 return true;
             }
-            scores = readers.iter().filter(|node| adjusts(node)).map(|node| node.outputs[0].as_str()).collect();
+            scores = readers
+                .iter()
+                .filter(|node| adjusts(node))
+                .map(|node| node.outputs[0].as_str())
+                .collect();
         }
         false
     }

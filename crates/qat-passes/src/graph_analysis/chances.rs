@@ -22,11 +22,19 @@ impl<'a> GraphAnalysis<'a> {
         let ctx = self.fullest_facts().ctx(node);
         let input = node.input(0)?;
         if node.is("Concat") {
-            let parts: Vec<_> = node.inputs.iter().map(|part| self.chances_along(part, axis)).collect::<Option<_>>()?;
+            let parts: Vec<_> = node
+                .inputs
+                .iter()
+                .map(|part| self.chances_along(part, axis))
+                .collect::<Option<_>>()?;
             if ctx.axis(0).ok()? == axis {
                 return Some(parts.concat());
             }
-            return Some((0..size).map(|at| parts.iter().all(|part| part.get(at) == Some(&true))).collect());
+            return Some(
+                (0..size)
+                    .map(|at| parts.iter().all(|part| part.get(at) == Some(&true)))
+                    .collect(),
+            );
         }
         let input_axis = if node.is("Transpose") {
             reshape::permutation(&ctx).ok()?[axis]
@@ -37,7 +45,8 @@ impl<'a> GraphAnalysis<'a> {
         } else {
             return None;
         };
-        self.chances_along(input, input_axis).filter(|is_chance| is_chance.len() == size)
+        self.chances_along(input, input_axis)
+            .filter(|is_chance| is_chance.len() == size)
     }
 
     /// Returns the node that computed a value's elements, looking past moves and splits.

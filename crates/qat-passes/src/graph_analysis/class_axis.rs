@@ -14,13 +14,19 @@ pub fn class_axes<'a>(graph: &'a Graph, facts: &Facts) -> HashMap<&'a str, usize
     let mut from_data: HashSet<&str> = graph.inputs.iter().map(|info| info.name.as_str()).collect();
     let mut axes = HashMap::new();
     for node in &graph.nodes {
-        if flow::reads_only_shape(node) || !node.inputs.iter().any(|name| from_data.contains(name.as_str())) {
+        if flow::reads_only_shape(node)
+            || !node
+                .inputs
+                .iter()
+                .any(|name| from_data.contains(name.as_str()))
+        {
             continue;
         }
         let ctx = facts.ctx(node);
         for name in flow::outputs(node) {
             let shape = &facts[name].shape;
-            let axis = own_axis(&ctx, shape.len(), &from_data).or_else(|| inherited_axis(&ctx, shape, &axes));
+            let axis = own_axis(&ctx, shape.len(), &from_data)
+                .or_else(|| inherited_axis(&ctx, shape, &axes));
             if let Some(axis) = axis.filter(|&axis| axis < shape.len()) {
                 axes.insert(name, axis);
             }
@@ -45,13 +51,22 @@ fn own_axis(ctx: &InferenceContext, rank: usize, from_data: &HashSet<&str>) -> O
 
 /// Returns where the class axis of the first input that passes one on is in an output of this
 /// shape.
-fn inherited_axis(ctx: &InferenceContext, output: &[Dim], axes: &HashMap<&str, usize>) -> Option<usize> {
+fn inherited_axis(
+    ctx: &InferenceContext,
+    output: &[Dim],
+    axes: &HashMap<&str, usize>,
+) -> Option<usize> {
     let mut inputs = ctx.node.inputs.iter().enumerate();
     inputs.find_map(|(index, name)| carried_axis(ctx, index, *axes.get(name.as_str())?, output))
 }
 
 /// Returns where `axis` of the input at `index` is in an output of this shape.
-fn carried_axis(ctx: &InferenceContext, index: usize, axis: usize, output: &[Dim]) -> Option<usize> {
+fn carried_axis(
+    ctx: &InferenceContext,
+    index: usize,
+    axis: usize,
+    output: &[Dim],
+) -> Option<usize> {
     let node = ctx.node;
     let input = &ctx.input(index).shape;
     let counted_from_end = (axis + output.len()).checked_sub(input.len());
@@ -63,11 +78,18 @@ fn carried_axis(ctx: &InferenceContext, index: usize, axis: usize, output: &[Dim
     } else if role == Role::Reshape {
         reshaped_axis(input, axis, output)
     } else if node.is("Transpose") {
-        reshape::permutation(ctx).ok()?.iter().position(|&from| from == axis)
+        reshape::permutation(ctx)
+            .ok()?
+            .iter()
+            .position(|&from| from == axis)
     } else if node.is("GatherND") {
         let batch_axes = usize::try_from(node.int("batch_dims").unwrap_or(0)).ok()?;
         let indexed_axes = (*ctx.input(1).shape.last()?)?;
-        if axis >= batch_axes + indexed_axes { counted_from_end } else { None }
+        if axis >= batch_axes + indexed_axes {
+            counted_from_end
+        } else {
+            None
+        }
     } else if input.len() == output.len() {
         Some(axis)
     } else if node.is("Gather") {
@@ -92,21 +114,27 @@ pub fn reshaped_axis(input: &[Dim], axis: usize, output: &[Dim]) -> Option<usize
         return Some(axis);
     }
     let count = |dims: &[Dim]| dims.iter().copied().product::<Dim>();
-    let same_size: Vec<usize> = (0..output.len()).filter(|&at| output[at] == input[axis]).collect();
+    let same_size: Vec<usize> = (0..output.len())
+        .filter(|&at| output[at] == input[axis])
+        .collect();
     if let [only] = same_size[..] {
-        let rest_is_unknown = count(&input[axis + 1..]).is_none() || count(&output[only + 1..]).is_none();
+        let rest_is_unknown =
+            count(&input[axis + 1..]).is_none() || count(&output[only + 1..]).is_none();
         if input[axis] > Some(1) && rest_is_unknown {
             return Some(only);
         }
     }
     // `x.view(batch, -1)` after global pooling: the sizes are lost, but nothing else can be on the
     // last axis.
-    if same_size.is_empty() && output == [None, None] && axis == 1 && count(&input[2..]) == Some(1) {
+    if same_size.is_empty() && output == [None, None] && axis == 1 && count(&input[2..]) == Some(1)
+    {
         return Some(1);
     }
     let are_as_many = |a: &[Dim], b: &[Dim]| count(a).is_some() && count(a) == count(b);
-    let is_aligned =
-        |&at: &usize| are_as_many(&input[axis + 1..], &output[at + 1..]) || are_as_many(&input[..axis], &output[..at]);
+    let is_aligned = |&at: &usize| {
+        are_as_many(&input[axis + 1..], &output[at + 1..])
+            || are_as_many(&input[..axis], &output[..at])
+    };
     same_size.into_iter().find(is_aligned)
 }
 
@@ -126,17 +154,37 @@ mod tests {
             ("space", Tensor::vector(&[2, 3])),
         ];
         let graph = graph(&[3, 4, 4], &constants, nodes);
-        class_axes(&graph, &Facts::of(&graph).unwrap()).get("y").copied()
+        class_axes(&graph, &Facts::of(&graph).unwrap())
+            .get("y")
+            .copied()
     }
 
     #[test]
     fn channels_are_followed_through_layout_changes() {
         let conv = node("c = Conv x filters");
         assert_eq!(axis_after(&[conv.clone(), node("y = Relu c")]), Some(1));
-        assert_eq!(axis_after(&[conv.clone(), node("y = Transpose c").with("perm", vec![0, 2, 3, 1])]), Some(3));
-        assert_eq!(axis_after(&[conv.clone(), node("y = Reshape c rows")]), Some(1));
-        assert_eq!(axis_after(&[conv.clone(), node("y = ReduceMean c space").with("keepdims", 0)]), Some(1));
-        assert_eq!(axis_after(&[conv.clone(), node("y = Softmax c").with("axis", 2)]), Some(2));
+        assert_eq!(
+            axis_after(&[
+                conv.clone(),
+                node("y = Transpose c").with("perm", vec![0, 2, 3, 1])
+            ]),
+            Some(3)
+        );
+        assert_eq!(
+            axis_after(&[conv.clone(), node("y = Reshape c rows")]),
+            Some(1)
+        );
+        assert_eq!(
+            axis_after(&[
+                conv.clone(),
+                node("y = ReduceMean c space").with("keepdims", 0)
+            ]),
+            Some(1)
+        );
+        assert_eq!(
+            axis_after(&[conv.clone(), node("y = Softmax c").with("axis", 2)]),
+            Some(2)
+        );
         assert_eq!(axis_after(&[node("y = MatMul x matrix")]), Some(3));
         assert_eq!(axis_after(&[conv, node("y = Reshape c mixed")]), None);
     }

@@ -37,8 +37,20 @@ impl<'a> WeightMatrix<'a> {
         let rows = shape.first().copied().unwrap_or(1).max(1);
         let columns = values.len() / rows;
         [
-            Self { values, rows, columns, row_stride: columns, column_stride: 1 },
-            Self { values, rows: columns, columns: rows, row_stride: 1, column_stride: columns },
+            Self {
+                values,
+                rows,
+                columns,
+                row_stride: columns,
+                column_stride: 1,
+            },
+            Self {
+                values,
+                rows: columns,
+                columns: rows,
+                row_stride: 1,
+                column_stride: columns,
+            },
         ]
     }
 
@@ -61,7 +73,11 @@ impl<'a> WeightMatrix<'a> {
         let mut total = 0.0;
         let mut multiples = Vec::new();
         for column in (0..self.columns).step_by(self.columns.div_ceil(MAX_SAMPLED)) {
-            let NeighbourFit { own, shared, beside } = self.fit_neighbours(column, rows.clone(), step);
+            let NeighbourFit {
+                own,
+                shared,
+                beside,
+            } = self.fit_neighbours(column, rows.clone(), step);
             if own > 0.0 {
                 unexplained = unexplained + beside - shared * shared / own;
                 total += beside;
@@ -72,7 +88,8 @@ impl<'a> WeightMatrix<'a> {
             return false;
         }
         multiples.sort_by(f64::total_cmp);
-        let range_of_pitches = multiples[multiples.len() * 9 / 10] - multiples[multiples.len() / 10];
+        let range_of_pitches =
+            multiples[multiples.len() * 9 / 10] - multiples[multiples.len() / 10];
         range_of_pitches > 1.0 && unexplained < 0.01 * total
     }
 
@@ -103,31 +120,44 @@ impl<'a> WeightMatrix<'a> {
 /// cosines, or alternate with them.
 pub fn is_fourier_basis(weight: &Tensor) -> bool {
     let values = weight.to_f32();
-    WeightMatrix::both_ways(&values, weight.shape()).iter().any(|matrix| matrix.has_waves(1) || matrix.has_waves(2))
+    WeightMatrix::both_ways(&values, weight.shape())
+        .iter()
+        .any(|matrix| matrix.has_waves(1) || matrix.has_waves(2))
 }
 
 /// Whether the weight is a bank of filters that each pass one band, as a mel filter bank is.
 pub fn is_filter_bank(weight: &Tensor) -> bool {
     let values = weight.to_f32();
     values.iter().all(|&value| value >= 0.0)
-        && WeightMatrix::both_ways(&values, weight.shape()).iter().any(WeightMatrix::is_banded)
+        && WeightMatrix::both_ways(&values, weight.shape())
+            .iter()
+            .any(WeightMatrix::is_banded)
 }
 
 /// Whether the weight holds the evenly spaced bins by which a detector takes the mean of a
 /// distribution.
 pub fn is_ramp(weight: &Tensor) -> bool {
     let values = weight.to_f32();
-    let [first, _, .., last] = values[..] else { return false };
+    let [first, _, .., last] = values[..] else {
+        return false;
+    };
     let step = (last - first) / (values.len() - 1) as f32;
     let is_vector = weight.shape().contains(&values.len());
-    let is_even = |(at, value): (usize, &f32)| (value - first - step * at as f32).abs() <= 0.01 * (last - first);
+    let is_even = |(at, value): (usize, &f32)| {
+        (value - first - step * at as f32).abs() <= 0.01 * (last - first)
+    };
     is_vector && step > 0.0 && values.iter().enumerate().all(is_even)
 }
 
 /// Whether the weight is the matrix between a box's centre and size and its corners.
 pub fn is_box_conversion(weight: &Tensor) -> bool {
     let values = weight.to_f32();
-    let count = |size: f32| values.iter().filter(|value| (value.abs() - size).abs() < 0.01).count();
+    let count = |size: f32| {
+        values
+            .iter()
+            .filter(|value| (value.abs() - size).abs() < 0.01)
+            .count()
+    };
     weight.shape() == [4, 4] && [0.0, 0.5, 1.0].map(count) == [8, 4, 4]
 }
 
@@ -139,7 +169,12 @@ mod tests {
 
     fn matrix(shape: &[usize], at: impl Fn(usize, usize) -> f32) -> Tensor {
         let columns: usize = shape[1..].iter().product();
-        Tensor::from_f32(shape, (0..shape[0] * columns).map(|place| at(place / columns, place % columns)).collect())
+        Tensor::from_f32(
+            shape,
+            (0..shape[0] * columns)
+                .map(|place| at(place / columns, place % columns))
+                .collect(),
+        )
     }
 
     #[test]
@@ -151,9 +186,13 @@ mod tests {
         for weight in [
             matrix(&[34, 1, 32], |row, n| wave(row % 17, n, row >= 17)),
             matrix(&[34, 1, 32], |row, n| wave(row / 2, n, row % 2 == 1)),
-            matrix(&[17, 1, 1, 32], |row, n| (127.0 * wave(row, n, true)).round()),
+            matrix(&[17, 1, 1, 32], |row, n| {
+                (127.0 * wave(row, n, true)).round()
+            }),
             matrix(&[32, 17], |n, column| wave(column, n, false)),
-            matrix(&[13, 40], |k, n| (PI * k as f32 * (n as f32 + 0.5) / 40.0).cos()),
+            matrix(&[13, 40], |k, n| {
+                (PI * k as f32 * (n as f32 + 0.5) / 40.0).cos()
+            }),
         ] {
             assert!(is_fourier_basis(&weight), "{:?}", weight.shape());
         }
@@ -167,6 +206,10 @@ mod tests {
             |row, column| (0.37 * (row * 32 + column) as f32).sin(),
             |_, _| 0.0,
         ];
-        assert!(patterns.iter().all(|pattern| !is_fourier_basis(&matrix(&[32, 32], pattern))));
+        assert!(
+            patterns
+                .iter()
+                .all(|pattern| !is_fourier_basis(&matrix(&[32, 32], pattern)))
+        );
     }
 }

@@ -15,7 +15,10 @@ pub fn reads_only_shape(node: &Node) -> bool {
 
 /// Returns the names of a node's outputs, without those that are left out.
 pub fn outputs(node: &Node) -> impl Iterator<Item = &str> {
-    node.outputs.iter().map(String::as_str).filter(|name| !name.is_empty())
+    node.outputs
+        .iter()
+        .map(String::as_str)
+        .filter(|name| !name.is_empty())
 }
 
 /// Whether the node makes any of these values.
@@ -25,7 +28,10 @@ pub fn makes_any(node: &Node, values: &Values) -> bool {
 
 /// Returns the values that depend on the inputs' elements, and not only on their shapes.
 pub fn from_data(graph: &Graph) -> Values<'_> {
-    dependents(graph, graph.inputs.iter().map(|info| info.name.as_str()).collect())
+    dependents(
+        graph,
+        graph.inputs.iter().map(|info| info.name.as_str()).collect(),
+    )
 }
 
 /// Returns these values, and all that depend on their elements.
@@ -36,7 +42,9 @@ pub fn dependents<'a>(graph: &'a Graph, values: Values<'a>) -> Values<'a> {
 /// Returns the outputs of the nodes for which `is_start` holds, and all values that depend on their
 /// elements.
 pub fn after<'a>(graph: &'a Graph, is_start: impl Fn(&'a Node) -> bool) -> Values<'a> {
-    spread_from(graph, Values::new(), is_start, |node| !reads_only_shape(node))
+    spread_from(graph, Values::new(), is_start, |node| {
+        !reads_only_shape(node)
+    })
 }
 
 /// Adds to `found` the outputs of each node for which `is_start` holds, and of each node that
@@ -48,7 +56,8 @@ pub fn spread_from<'a>(
     passes: impl Fn(&'a Node) -> bool,
 ) -> Values<'a> {
     for node in &graph.nodes {
-        if is_start(node) || (passes(node) && node.reads().iter().any(|name| found.contains(name))) {
+        if is_start(node) || (passes(node) && node.reads().iter().any(|name| found.contains(name)))
+        {
             found.extend(outputs(node));
         }
     }

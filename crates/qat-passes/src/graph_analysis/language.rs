@@ -9,9 +9,17 @@ impl<'a> GraphAnalysis<'a> {
     /// Whether a value has, at each of several places, a score for each row of a table that the
     /// input looks up.
     pub(super) fn scores_vocabulary(&self, name: &str) -> bool {
-        let has_as_many_rows = |node: &Node| self.facts[&node.inputs[0]].shape.first() == self.shape(name).last();
-        let mut lookups = self.use_def.graph.nodes.iter().filter(|node| node.is("Gather") && self.is_lookup(node));
-        self.facts[name].rank() == 3 && self.class_axis(name) == Some(2) && lookups.any(has_as_many_rows)
+        let has_as_many_rows =
+            |node: &Node| self.facts[&node.inputs[0]].shape.first() == self.shape(name).last();
+        let mut lookups = self
+            .use_def
+            .graph
+            .nodes
+            .iter()
+            .filter(|node| node.is("Gather") && self.is_lookup(node));
+        self.facts[name].rank() == 3
+            && self.class_axis(name) == Some(2)
+            && lookups.any(has_as_many_rows)
     }
 
     /// Whether a value holds a causal language model's logits. A masked language model also scores
@@ -21,17 +29,26 @@ impl<'a> GraphAnalysis<'a> {
             return false;
         }
         let graph = self.use_def.graph;
-        graph.output_names().iter().any(|output| self.is_cache(output))
+        graph
+            .output_names()
+            .iter()
+            .any(|output| self.is_cache(output))
             || graph.nodes.iter().any(says_causal)
-            || !graph.nodes.iter().any(|node| self.may_look_ahead(node, name))
+            || !graph
+                .nodes
+                .iter()
+                .any(|node| self.may_look_ahead(node, name))
             || self.has_causal_mask()
     }
 
     /// Whether the node may let a token see later ones, in a model with these logits.
     fn may_look_ahead(&self, node: &Node, logits: &str) -> bool {
         let last_size = |name: &str| self.facts[name].shape.last();
-        let is_attention_softmax = node.is("Softmax") && last_size(&node.outputs[0]) != last_size(logits);
-        let runs_backward = node.text("direction").is_some_and(|direction| direction != "forward");
+        let is_attention_softmax =
+            node.is("Softmax") && last_size(&node.outputs[0]) != last_size(logits);
+        let runs_backward = node
+            .text("direction")
+            .is_some_and(|direction| direction != "forward");
         is_attention_softmax || is_fused_attention(node) || node.is("Conv") || runs_backward
     }
 
@@ -39,7 +56,11 @@ impl<'a> GraphAnalysis<'a> {
     fn has_causal_mask(&self) -> bool {
         let graph = self.use_def.graph;
         let facts = self.fullest_facts();
-        let names = graph.initializers.keys().map(String::as_str).chain(graph.nodes.iter().flat_map(flow::outputs));
+        let names = graph
+            .initializers
+            .keys()
+            .map(String::as_str)
+            .chain(graph.nodes.iter().flat_map(flow::outputs));
         names.filter_map(|name| facts.value(name)).any(is_triangle)
     }
 }
@@ -51,7 +72,9 @@ fn says_causal(node: &Node) -> bool {
 
 /// Whether the tensor's first square has one value above the diagonal, and another on it and below.
 fn is_triangle(tensor: &Tensor) -> bool {
-    let &[.., rows, size] = tensor.shape() else { return false };
+    let &[.., rows, size] = tensor.shape() else {
+        return false;
+    };
     if rows != size || size < 3 || tensor.is_empty() {
         return false;
     }

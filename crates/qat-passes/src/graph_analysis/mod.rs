@@ -1,7 +1,7 @@
 //! Tells what the parts of a working graph are for, by its structure and its constants.
 //!
-//! Each file adds the methods of [`GraphAnalysis`] for one question, such as which axis holds the classes
-//! or which outputs are a decoder's cache.
+//! Each file adds the methods of [`GraphAnalysis`] for one question, such as which axis holds the
+//! classes or which outputs are a decoder's cache.
 
 mod caches;
 mod chances;
@@ -59,7 +59,8 @@ impl<'a> GraphAnalysis<'a> {
         Self::with_probe(graph, facts, SharedProbe::default())
     }
 
-    /// Like [`GraphAnalysis::new`], sharing the probed facts with others who ask about the same graph.
+    /// Like [`GraphAnalysis::new`], sharing the probed facts with others who ask about the same
+    /// graph.
     pub(crate) fn with_probe(graph: &'a Graph, facts: &'a Facts, probed: SharedProbe) -> Self {
         Self {
             use_def: UseDef::new(graph),
@@ -77,7 +78,9 @@ impl<'a> GraphAnalysis<'a> {
 
     /// Returns the facts at made-up sizes for the axes that vary, if the graph takes any.
     pub fn probed(&self) -> Option<&Facts> {
-        self.probed.get_or_init(|| probe::any_facts(self.use_def.graph)).as_ref()
+        self.probed
+            .get_or_init(|| probe::any_facts(self.use_def.graph))
+            .as_ref()
     }
 
     /// Returns the probed facts if there are any, and else the declared ones.
@@ -94,11 +97,15 @@ impl<'a> GraphAnalysis<'a> {
     /// one where the last layer's output channels end up.
     pub fn class_axis(&self, name: &str) -> Option<usize> {
         let graph = self.use_def.graph;
-        let declared = self.class_axes.get_or_init(|| class_axis::class_axes(graph, self.facts));
+        let declared = self
+            .class_axes
+            .get_or_init(|| class_axis::class_axes(graph, self.facts));
         if let Some(&axis) = declared.get(name) {
             return Some(axis);
         }
-        class_axis::class_axes(graph, self.probed()?).get(name).copied()
+        class_axis::class_axes(graph, self.probed()?)
+            .get(name)
+            .copied()
     }
 
     /// Whether the node applies a constant weight to the data.
@@ -119,7 +126,10 @@ impl<'a> GraphAnalysis<'a> {
 
     /// Returns the inputs of a node that depend on the data.
     fn data_inputs(&self, node: &'a Node) -> impl Iterator<Item = &'a str> {
-        node.inputs.iter().map(String::as_str).filter(|name| self.from_data.contains(name))
+        node.inputs
+            .iter()
+            .map(String::as_str)
+            .filter(|name| self.from_data.contains(name))
     }
 
     /// Returns a node's one input that depends on the data, if it has exactly one.

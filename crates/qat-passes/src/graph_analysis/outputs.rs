@@ -21,7 +21,8 @@ impl<'a> GraphAnalysis<'a> {
     /// TopK or an ArgMax has selected, what that chose from.
     pub fn compared(&self, outputs: &[&'a str]) -> Vec<&'a str> {
         let tail = Tail::of(self.use_def.graph, |_| false);
-        let (selected, computed): (Vec<&str>, Vec<&str>) = outputs.iter().partition(|name| tail.values.contains(*name));
+        let (selected, computed): (Vec<&str>, Vec<&str>) =
+            outputs.iter().partition(|name| tail.values.contains(*name));
         let mut compared: IndexSet<&str> = computed.iter().copied().collect();
         if !selected.is_empty() {
             for source in tail.sources {
@@ -32,14 +33,19 @@ impl<'a> GraphAnalysis<'a> {
                 }
             }
         }
-        compared.into_iter().filter(|name| self.facts[name].dtype.is_float() && !self.is_cache(name)).collect()
+        compared
+            .into_iter()
+            .filter(|name| self.facts[name].dtype.is_float() && !self.is_cache(name))
+            .collect()
     }
 
     /// Returns the node that computed a value, and those that have rearranged it since.
     pub fn computation(&self, name: &'a str) -> Option<(&'a Node, Vec<&'a Node>)> {
-        let rearranges = |node: &Node| operators::role(node) == Role::Reshape || node.is("Transpose");
-        let (origin, mut path) =
-            self.use_def.trace_back(name, |node| rearranges(node) || node.is_any(&["qat.FakeQuant", "Cast"]));
+        let rearranges =
+            |node: &Node| operators::role(node) == Role::Reshape || node.is("Transpose");
+        let (origin, mut path) = self.use_def.trace_back(name, |node| {
+            rearranges(node) || node.is_any(&["qat.FakeQuant", "Cast"])
+        });
         path.retain(|node| rearranges(node));
         Some((self.use_def.producer(origin)?, path))
     }
@@ -51,7 +57,11 @@ impl<'a> GraphAnalysis<'a> {
         }
         let class_axis = self.class_axis(name);
         // The second axis cannot count both classes and tokens.
-        let mask = if class_axis == Some(1) { None } else { self.padding_mask(name) };
+        let mask = if class_axis == Some(1) {
+            None
+        } else {
+            self.padding_mask(name)
+        };
         let axis = class_axis.or_else(|| self.likely_channel_axis(name, mask));
         OutputSpec {
             meaning: self.meaning(name, axis),
@@ -64,9 +74,13 @@ impl<'a> GraphAnalysis<'a> {
     /// Describes a value in which some channels hold probabilities and others do not.
     fn detections(&self, name: &'a str) -> Option<OutputSpec> {
         for axis in 1..self.shape(name).len() {
-            let Some(is_chance) = self.chances_along(name, axis) else { continue };
+            let Some(is_chance) = self.chances_along(name, axis) else {
+                continue;
+            };
             if is_chance.contains(&true) && is_chance.contains(&false) {
-                let score_channels = (0..is_chance.len()).filter(|&channel| is_chance[channel]).collect();
+                let score_channels = (0..is_chance.len())
+                    .filter(|&channel| is_chance[channel])
+                    .collect();
                 return Some(OutputSpec {
                     meaning: OutputKind::Detections,
                     axis: Some(axis),
@@ -86,8 +100,13 @@ impl<'a> GraphAnalysis<'a> {
             // Each token has one number.
             [_, _] if padding_mask.is_some() => None,
             [_, second, _, .., last] => {
-                let has_channels_last = last.is_some_and(|last| last <= MAX_IMAGE_CHANNELS && second > Some(last));
-                Some(if has_channels_last { shape.len() - 1 } else { 1 })
+                let has_channels_last =
+                    last.is_some_and(|last| last <= MAX_IMAGE_CHANNELS && second > Some(last));
+                Some(if has_channels_last {
+                    shape.len() - 1
+                } else {
+                    1
+                })
             }
             _ => Some(shape.len() - 1),
         }
@@ -111,7 +130,8 @@ impl<'a> GraphAnalysis<'a> {
             OutputKind::Numbers
         } else if self.is_embedding(name, width) {
             OutputKind::Embedding
-        } else if has_class_axis && (self.scores_vocabulary(name) || self.is_read_as_classes(name)) {
+        } else if has_class_axis && (self.scores_vocabulary(name) || self.is_read_as_classes(name))
+        {
             OutputKind::Classes
         } else if has_class_axis && self.may_be_classes(name) {
             OutputKind::ClassesOrNumbers
@@ -122,16 +142,25 @@ impl<'a> GraphAnalysis<'a> {
 
     /// Whether the graph itself takes the ArgMax or the Softmax of a value.
     fn is_read_as_classes(&self, name: &'a str) -> bool {
-        let (origin, _) = self.use_def.trace_back(name, |node| operators::role(node) == Role::Reshape);
+        let (origin, _) = self
+            .use_def
+            .trace_back(name, |node| operators::role(node) == Role::Reshape);
         let readers = self.use_def.readers_past(origin, keeps_values);
-        readers.iter().any(|(node, _)| node.is_any(&["ArgMax", "Softmax", "LogSoftmax"]))
+        readers
+            .iter()
+            .any(|(node, _)| node.is_any(&["ArgMax", "Softmax", "LogSoftmax"]))
     }
 
     /// Whether a value comes from a dense layer whose rows have about one length, which is not
     /// great. Layers that give class scores are like that.
     fn may_be_classes(&self, name: &'a str) -> bool {
-        let Some(spreads) = self.dense_spread(name, self.class_axis(name)) else { return false };
+        let Some(spreads) = self.dense_spread(name, self.class_axis(name)) else {
+            return false;
+        };
         let greatest = spreads.iter().copied().fold(0.0, f32::max);
-        greatest <= MAX_CLASS_SPREAD && spreads.iter().all(|&spread| spread * MAX_SPREAD_RATIO >= greatest)
+        greatest <= MAX_CLASS_SPREAD
+            && spreads
+                .iter()
+                .all(|&spread| spread * MAX_SPREAD_RATIO >= greatest)
     }
 }

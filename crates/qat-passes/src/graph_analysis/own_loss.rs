@@ -23,8 +23,10 @@ impl<'a> GraphAnalysis<'a> {
             let fact = &self.facts[name];
             named == Some(name) || (fact.rank() == 0 && fact.dtype.is_float())
         };
-        let (mut losses, predictions): (Values, Values) =
-            graph.output_names().into_iter().partition(|name| is_loss(name));
+        let (mut losses, predictions): (Values, Values) = graph
+            .output_names()
+            .into_iter()
+            .partition(|name| is_loss(name));
         if let Some(producer) = named.and_then(|name| self.use_def.producer(name)) {
             losses.extend(flow::outputs(producer));
         }
@@ -34,8 +36,10 @@ impl<'a> GraphAnalysis<'a> {
 
         // A layer that reads the targets belongs to the loss, as in a perceptual one.
         let from_targets = flow::dependents(graph, self.target_inputs(&predictions));
-        let ends_model =
-            |node: &Node| makes_any(node, &predictions) || (self.is_layer(node) && !makes_any(node, &from_targets));
+        let ends_model = |node: &Node| {
+            makes_any(node, &predictions)
+                || (self.is_layer(node) && !makes_any(node, &from_targets))
+        };
         let feeds_model = flow::before(graph, ends_model);
         let feeds_loss = flow::before(graph, |node| makes_any(node, &losses));
 
@@ -57,6 +61,8 @@ impl<'a> GraphAnalysis<'a> {
         let graph = self.use_def.graph;
         let feeds_prediction = flow::before(graph, |node| makes_any(node, predictions));
         let inputs = graph.inputs.iter().map(|info| info.name.as_str());
-        inputs.filter(|name| !feeds_prediction.contains(name)).collect()
+        inputs
+            .filter(|name| !feeds_prediction.contains(name))
+            .collect()
     }
 }

@@ -10,7 +10,8 @@ use crate::probe;
 impl<'a> GraphAnalysis<'a> {
     /// Returns the mask for the second axis of a value, if that axis counts tokens.
     pub(super) fn padding_mask(&self, name: &str) -> Option<&'a str> {
-        let reaches_scores = self.values_reaching(|node| node.is("Softmax") || is_fused_attention(node));
+        let reaches_scores =
+            self.values_reaching(|node| node.is("Softmax") || is_fused_attention(node));
         let looked_up = self.values_reaching(|node| node.is("Gather") && self.is_lookup(node));
         let is_mask = |input: &str| {
             let fact = &self.facts[input];
@@ -20,8 +21,11 @@ impl<'a> GraphAnalysis<'a> {
                 return false;
             }
             let only_hides_scores = reaches_scores.contains(input) && !looked_up.contains(input);
-            let is_named_otherwise = ["position", "type", "ids"].iter().any(|word| words.contains(word));
-            words.contains("mask") || (only_hides_scores && !is_named_otherwise && fact.dtype.is_integer())
+            let is_named_otherwise = ["position", "type", "ids"]
+                .iter()
+                .any(|word| words.contains(word));
+            words.contains("mask")
+                || (only_hides_scores && !is_named_otherwise && fact.dtype.is_integer())
         };
         let mut inputs = self.use_def.graph.inputs.iter();
         let mask = inputs.find(|input| is_mask(&input.name) && self.has_length_of(name, input))?;
@@ -31,18 +35,24 @@ impl<'a> GraphAnalysis<'a> {
     /// Returns the values whose elements reach a node for which `is_end` holds, with no layer or
     /// lookup on the way.
     fn values_reaching(&self, is_end: impl Fn(&Node) -> bool) -> Values<'a> {
-        flow::before_through(self.use_def.graph, is_end, |node| !self.is_layer(node) && !self.is_lookup(node))
+        flow::before_through(self.use_def.graph, is_end, |node| {
+            !self.is_layer(node) && !self.is_lookup(node)
+        })
     }
 
     /// Whether the second axis of a value is as long as the mask's, and not only by chance.
     fn has_length_of(&self, name: &str, mask: &ValueInfo) -> bool {
         let length_of = |name: &str| self.shape(name).get(1).copied().flatten();
-        let Some(length) = length_of(&mask.name) else { return false };
+        let Some(length) = length_of(&mask.name) else {
+            return false;
+        };
         if length_of(name) != Some(length) {
             return false;
         }
         let inputs = self.use_def.graph.inputs.iter();
-        let as_long: Vec<&ValueInfo> = inputs.filter(|info| second_extent(info) == second_extent(mask)).collect();
+        let as_long: Vec<&ValueInfo> = inputs
+            .filter(|info| second_extent(info) == second_extent(mask))
+            .collect();
         if as_long.len() < 2 || !matches!(second_extent(mask), Some(Extent::Named(_))) {
             return true;
         }

@@ -30,7 +30,9 @@ impl fmt::Display for OutputKind {
             Self::Chances => "binary KL divergence of its scores",
             Self::Embedding => "cosine distance, as an embedding",
             Self::Numbers => "squared error (MSE), normalized per channel",
-            Self::ClassesOrNumbers => "KL divergence plus normalized squared error, as it may or may not hold classes",
+            Self::ClassesOrNumbers => {
+                "KL divergence plus normalized squared error, as it may or may not hold classes"
+            }
             Self::Detections => {
                 "binary KL divergence of its scores, and normalized squared error of its other \
                  channels"
@@ -67,8 +69,11 @@ impl OutputSpec {
     pub fn places(&self, shape: &[usize], mask: Option<&Tensor>) -> Vec<usize> {
         let (channels, stride) = self.channels(shape);
         let count: usize = shape.iter().product();
-        let starts = (0..count / channels.max(1)).map(|place| place / stride * channels * stride + place % stride);
-        let (Some(mask), &[samples, tokens, ..]) = (mask, shape) else { return starts.collect() };
+        let starts = (0..count / channels.max(1))
+            .map(|place| place / stride * channels * stride + place % stride);
+        let (Some(mask), &[samples, tokens, ..]) = (mask, shape) else {
+            return starts.collect();
+        };
         let mask_width = mask.len() / samples.max(1);
         if mask_width < tokens || count == 0 {
             return starts.collect();
@@ -78,9 +83,15 @@ impl OutputSpec {
         for row in mask.to_f32().chunks(mask_width) {
             let greatest = row.iter().copied().fold(f32::MIN, f32::max);
             // A decoder's mask also covers its cache, which comes first.
-            is_token.extend(row[mask_width - tokens..].iter().map(|&mark| mark == greatest));
+            is_token.extend(
+                row[mask_width - tokens..]
+                    .iter()
+                    .map(|&mark| mark == greatest),
+            );
         }
         let elements_per_token = count / (samples * tokens);
-        starts.filter(|start| is_token[start / elements_per_token]).collect()
+        starts
+            .filter(|start| is_token[start / elements_per_token])
+            .collect()
     }
 }

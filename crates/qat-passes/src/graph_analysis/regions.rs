@@ -10,7 +10,9 @@ use super::fixed_layers::{is_box_conversion, is_filter_bank, is_fourier_basis, i
 use super::flow::{self, Values};
 
 /// The operators that take a layer's output apart, or give it its meaning.
-const DECODES: [&str; 7] = ["Slice", "Split", "Gather", "Concat", "Sigmoid", "Softmax", "Exp"];
+const DECODES: [&str; 7] = [
+    "Slice", "Split", "Gather", "Concat", "Sigmoid", "Softmax", "Exp",
+];
 const ARITHMETIC: [&str; 5] = ["Add", "Sub", "Mul", "Div", "Pow"];
 
 /// The parts of a graph outside its learned layers. Nodes are named by their first outputs.
@@ -52,7 +54,12 @@ impl<'a> GraphAnalysis<'a> {
         let is_last = |node: &&Node| !is_learned(node) && !flow::makes_any(node, &before_learned);
         let last_nodes: Vec<&Node> = graph.nodes.iter().filter(is_last).collect();
         let last = last_nodes.iter().map(|node| id(node)).collect();
-        let mut regions = Regions { fixed_layers, front_end, last, ..Regions::default() };
+        let mut regions = Regions {
+            fixed_layers,
+            front_end,
+            last,
+            ..Regions::default()
+        };
         self.find_decoding(&last_nodes, &mut regions);
         regions
     }
@@ -61,7 +68,8 @@ impl<'a> GraphAnalysis<'a> {
     /// learned layer.
     fn front_end(&self, bases: &Values, after_learned: &Values) -> Values<'a> {
         let graph = self.use_def.graph;
-        let is_first_basis = |node: &Node| bases.contains(id(node)) && !after_learned.contains(id(node));
+        let is_first_basis =
+            |node: &Node| bases.contains(id(node)) && !after_learned.contains(id(node));
         let before = flow::before(graph, is_first_basis);
         let after = flow::after(graph, is_first_basis);
         let is_front = |name: &&str| {
@@ -74,12 +82,20 @@ impl<'a> GraphAnalysis<'a> {
 
     /// Fills in `decoded` and `decoding`, from the nodes that no learned layer follows.
     fn find_decoding(&self, last_nodes: &[&'a Node], regions: &mut Regions<'a>) {
-        let on_data = || last_nodes.iter().copied().filter(|node| self.from_data.contains(id(node)));
+        let on_data = || {
+            last_nodes
+                .iter()
+                .copied()
+                .filter(|node| self.from_data.contains(id(node)))
+        };
         let mut decodes = false;
         for node in on_data() {
-            let reads_only_decoded = self.data_inputs(node).all(|name| regions.decoded.contains(name));
+            let reads_only_decoded = self
+                .data_inputs(node)
+                .all(|name| regions.decoded.contains(name));
             // What has been normalized is features again, and may have a gain.
-            let normalizes = node.is_any(&["Sqrt", "ReduceL2"]) || node.op_type.ends_with("Normalization");
+            let normalizes =
+                node.is_any(&["Sqrt", "ReduceL2"]) || node.op_type.ends_with("Normalization");
             if node.is_any(&DECODES) || (reads_only_decoded && !normalizes) {
                 regions.decoded.extend(flow::outputs(node));
             }
@@ -101,7 +117,10 @@ impl<'a> GraphAnalysis<'a> {
     /// Returns the layers whose weight is a Fourier basis.
     fn fourier_bases(&self) -> Values<'a> {
         let nodes = self.use_def.graph.nodes.iter();
-        nodes.filter(|node| self.stored_weight(node).is_some_and(is_fourier_basis)).map(id).collect()
+        nodes
+            .filter(|node| self.stored_weight(node).is_some_and(is_fourier_basis))
+            .map(id)
+            .collect()
     }
 
     /// Returns the layers whose weights were computed: the Fourier bases, the filter banks after
@@ -111,18 +130,29 @@ impl<'a> GraphAnalysis<'a> {
         let is_basis = |node: &Node| bases.contains(id(node));
         let keeps_spectrum = |node: &'a Node| {
             // Without a basis there is no spectrum, and no need to read the weights.
-            !bases.is_empty() && (!self.is_layer(node) || self.stored_weight(node).is_some_and(is_filter_bank))
+            !bases.is_empty()
+                && (!self.is_layer(node) || self.stored_weight(node).is_some_and(is_filter_bank))
         };
         let spectra = flow::spread_from(graph, Values::new(), is_basis, keeps_spectrum);
         let signals = flow::before(graph, is_basis);
 
         let mut fixed = Values::new();
         for node in &graph.nodes {
-            let Some(weight) = self.stored_weight(node) else { continue };
-            let before = self.data_inputs(node).next().and_then(|name| self.origin_node(name));
-            let takes_expectation = before.is_some_and(|node| node.is("Softmax")) && is_ramp(weight);
+            let Some(weight) = self.stored_weight(node) else {
+                continue;
+            };
+            let before = self
+                .data_inputs(node)
+                .next()
+                .and_then(|name| self.origin_node(name));
+            let takes_expectation =
+                before.is_some_and(|node| node.is("Softmax")) && is_ramp(weight);
             let is_pre_emphasis = weight.len() == 2 && signals.contains(id(node));
-            if spectra.contains(id(node)) || is_pre_emphasis || takes_expectation || is_box_conversion(weight) {
+            if spectra.contains(id(node))
+                || is_pre_emphasis
+                || takes_expectation
+                || is_box_conversion(weight)
+            {
                 fixed.insert(id(node));
             }
         }
@@ -144,7 +174,14 @@ impl Regions<'_> {
 /// neither, unless they are all the same.
 fn is_regular(constant: &Tensor) -> bool {
     let values = constant.to_f32();
-    let distinct = values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len();
-    let are_round = values.iter().all(|value| (2.0 * value).fract() == 0.0) && values.iter().any(|&value| value > 1.0);
-    distinct > 1 && values.iter().all(|&value| value >= 0.0) && (are_round || 2 * distinct <= values.len())
+    let distinct = values
+        .iter()
+        .map(|value| value.to_bits())
+        .collect::<HashSet<_>>()
+        .len();
+    let are_round = values.iter().all(|value| (2.0 * value).fract() == 0.0)
+        && values.iter().any(|&value| value > 1.0);
+    distinct > 1
+        && values.iter().all(|&value| value >= 0.0)
+        && (are_round || 2 * distinct <= values.len())
 }

@@ -6,8 +6,16 @@ use qat_graph::operators::layer::{self, LayerKind};
 use super::{GraphAnalysis, flow, keeps_values};
 
 /// The operators that leave the spread about as it was.
-const KEEPS_SPREAD: [&str; 8] =
-    ["Add", "Sub", "Relu", "LeakyRelu", "Clip", "Softplus", "GlobalAveragePool", "ReduceMean"];
+const KEEPS_SPREAD: [&str; 8] = [
+    "Add",
+    "Sub",
+    "Relu",
+    "LeakyRelu",
+    "Clip",
+    "Softplus",
+    "GlobalAveragePool",
+    "ReduceMean",
+];
 /// How many nodes are searched back for a layer.
 const MAX_DEPTH: usize = 32;
 /// The spread that is assumed after a Tanh or a Sigmoid.
@@ -42,7 +50,10 @@ impl<'a> GraphAnalysis<'a> {
             return self.layer_spread(node, weight);
         }
         if node.is("Concat") {
-            let mut joined = Spread { channels: Vec::new(), is_dense: true };
+            let mut joined = Spread {
+                channels: Vec::new(),
+                is_dense: true,
+            };
             for input in self.data_inputs(node) {
                 let part = self.spread(input, depth)?;
                 joined.channels.extend(part.channels);
@@ -59,7 +70,11 @@ impl<'a> GraphAnalysis<'a> {
                 return None;
             }
             let power = if node.is("Div") { -1 } else { 1 };
-            for (channel, factor) in spread.channels.iter_mut().zip(factors.to_f32().iter().cycle()) {
+            for (channel, factor) in spread
+                .channels
+                .iter_mut()
+                .zip(factors.to_f32().iter().cycle())
+            {
                 *channel *= factor.abs().powi(power);
             }
         } else if node.is_any(&["Tanh", "Sigmoid"]) {
@@ -74,11 +89,15 @@ impl<'a> GraphAnalysis<'a> {
     /// Returns the spread of a layer's output: the norm of each output channel's weights.
     fn layer_spread(&self, node: &'a Node, weight: &'a str) -> Option<Spread> {
         let layer = layer::of(node).filter(|layer| layer.is_standard())?;
-        let (tensor, moves) = self.stored(weight).filter(|(tensor, _)| !tensor.is_empty())?;
+        let (tensor, moves) = self
+            .stored(weight)
+            .filter(|(tensor, _)| !tensor.is_empty())?;
         let is_transposed = moves.iter().filter(|node| node.is("Transpose")).count() % 2 == 1;
         let channels_are_rows = match layer.kind() {
             LayerKind::Convolution => true,
-            LayerKind::MatrixProduct if layer.weight() == Some(weight) => node.flag("transB") != is_transposed,
+            LayerKind::MatrixProduct if layer.weight() == Some(weight) => {
+                node.flag("transB") != is_transposed
+            }
             _ => return None,
         };
 
@@ -90,7 +109,11 @@ impl<'a> GraphAnalysis<'a> {
                 squares[if channels_are_rows { row } else { column }] += value * value;
             }
         }
-        let has_one_place = self.facts[&node.outputs[0]].shape.iter().skip(2).all(|size| *size == Some(1));
+        let has_one_place = self.facts[&node.outputs[0]]
+            .shape
+            .iter()
+            .skip(2)
+            .all(|size| *size == Some(1));
         Some(Spread {
             channels: squares.into_iter().map(f32::sqrt).collect(),
             is_dense: layer.kind() == LayerKind::MatrixProduct || has_one_place,

@@ -30,14 +30,28 @@ impl<'a> Tail<'a> {
         let results = flow::after(graph, is_layer);
         let selects = |node: &Node| {
             node.is_any(&["ArgMax", "ArgMin", "TopK"])
-                && flow::outputs(node).all(|name| results.contains(name) && !before_layers.contains(name))
+                && flow::outputs(node)
+                    .all(|name| results.contains(name) && !before_layers.contains(name))
         };
-        let values = flow::spread_from(graph, Values::new(), |node| is_start(node) || selects(node), |_| true);
-        let nodes: Vec<&Node> = graph.nodes.iter().filter(|node| flow::makes_any(node, &values)).collect();
+        let values = flow::spread_from(
+            graph,
+            Values::new(),
+            |node| is_start(node) || selects(node),
+            |_| true,
+        );
+        let nodes: Vec<&Node> = graph
+            .nodes
+            .iter()
+            .filter(|node| flow::makes_any(node, &values))
+            .collect();
 
         let mut sources = IndexSet::new();
         for node in nodes.iter().filter(|node| !flow::reads_only_shape(node)) {
-            for name in node.reads().into_iter().filter(|name| !values.contains(name)) {
+            for name in node
+                .reads()
+                .into_iter()
+                .filter(|name| !values.contains(name))
+            {
                 let source = whole_of(&use_def, before_comparison(&use_def, name));
                 if results.contains(source) {
                     sources.insert(source);
@@ -47,8 +61,14 @@ impl<'a> Tail<'a> {
 
         // These values hold nothing of the layers' results but what the sources do.
         let mut derived = Values::new();
-        for node in graph.nodes.iter().filter(|node| !is_layer(node) && !node.is_any(&["Softmax", "Sigmoid"])) {
-            let is_known = |name: &&str| !results.contains(name) || sources.contains(name) || derived.contains(name);
+        for node in graph
+            .nodes
+            .iter()
+            .filter(|node| !is_layer(node) && !node.is_any(&["Softmax", "Sigmoid"]))
+        {
+            let is_known = |name: &&str| {
+                !results.contains(name) || sources.contains(name) || derived.contains(name)
+            };
             if node.reads().iter().all(is_known) {
                 derived.extend(flow::outputs(node));
             }
@@ -56,9 +76,19 @@ impl<'a> Tail<'a> {
         sources.retain(|name| !derived.contains(name));
 
         // A box conversion is no layer that anybody would want to train.
-        let may_be_learned = |name| graph.constant(name).is_none_or(|weight| weight.shape() != [4, 4]);
-        let has_layers = nodes.iter().any(|node| flow::weight_of(node, &from_data).is_some_and(may_be_learned));
-        Self { sources: sources.into_iter().collect(), has_layers, values }
+        let may_be_learned = |name| {
+            graph
+                .constant(name)
+                .is_none_or(|weight| weight.shape() != [4, 4])
+        };
+        let has_layers = nodes
+            .iter()
+            .any(|node| flow::weight_of(node, &from_data).is_some_and(may_be_learned));
+        Self {
+            sources: sources.into_iter().collect(),
+            has_layers,
+            values,
+        }
     }
 }
 
@@ -66,7 +96,9 @@ impl<'a> Tail<'a> {
 /// itself.
 fn before_comparison<'a>(use_def: &UseDef<'a>, name: &'a str) -> &'a str {
     let (origin, _) = use_def.trace_back(name, keeps_values);
-    let comparison = use_def.producer(origin).filter(|node| node.is_any(&COMPARISONS));
+    let comparison = use_def
+        .producer(origin)
+        .filter(|node| node.is_any(&COMPARISONS));
     comparison.and_then(|node| node.input(0)).unwrap_or(name)
 }
 
@@ -75,7 +107,9 @@ fn before_comparison<'a>(use_def: &UseDef<'a>, name: &'a str) -> &'a str {
 /// A detector joins its boxes and scores, and its tail takes them apart again. Only the whole shows
 /// which is which.
 fn whole_of<'a>(use_def: &UseDef<'a>, part: &'a str) -> &'a str {
-    let moves = |node: &&Node| keeps_values(node) || node.is_any(&["Split", "QuantizeLinear", "DequantizeLinear"]);
+    let moves = |node: &&Node| {
+        keeps_values(node) || node.is_any(&["Split", "QuantizeLinear", "DequantizeLinear"])
+    };
     let mut origin = part;
     let mut whole = part;
     while let Some(node) = use_def.producer(origin).filter(moves) {
@@ -85,5 +119,12 @@ fn whole_of<'a>(use_def: &UseDef<'a>, part: &'a str) -> &'a str {
             whole = input;
         }
     }
-    if use_def.producer(origin).is_some_and(|node| node.is("Concat")) { whole } else { part }
+    if use_def
+        .producer(origin)
+        .is_some_and(|node| node.is("Concat"))
+    {
+        whole
+    } else {
+        part
+    }
 }

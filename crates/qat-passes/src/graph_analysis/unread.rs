@@ -16,9 +16,16 @@ impl<'a> GraphAnalysis<'a> {
 
         // A loss on probabilities also settles their logits, and all else that is computed from
         // those alone.
-        let mut settled: Values = read.iter().map(|name| self.before_reversible_nodes(name)).collect();
+        let mut settled: Values = read
+            .iter()
+            .map(|name| self.before_reversible_nodes(name))
+            .collect();
         for node in graph.nodes.iter().filter(|node| !has_weights(node)) {
-            if node.reads().iter().all(|name| settled.contains(name) || !results.contains(name)) {
+            if node
+                .reads()
+                .iter()
+                .all(|name| settled.contains(name) || !results.contains(name))
+            {
                 settled.extend(flow::outputs(node));
             }
         }
@@ -31,7 +38,13 @@ impl<'a> GraphAnalysis<'a> {
     fn before_reversible_nodes(&self, mut name: &'a str) -> &'a str {
         while let Some(node) = self.use_def.producer(name) {
             let keeps_all = matches!(operators::role(node), Role::Reshape | Role::Elementwise)
-                || node.is_any(&["Transpose", "Cast", "qat.FakeQuant", "Softmax", "LogSoftmax"]);
+                || node.is_any(&[
+                    "Transpose",
+                    "Cast",
+                    "qat.FakeQuant",
+                    "Softmax",
+                    "LogSoftmax",
+                ]);
             match self.only_data_input(node) {
                 Some(input) if keeps_all => name = input,
                 _ => break,

@@ -21,7 +21,10 @@ pub struct Pair {
 impl Pair {
     /// Derives a pair from two names in the same way, first for the student.
     pub fn of<'a>(student: &'a str, teacher: &'a str, derive: impl Fn(&'a str) -> String) -> Self {
-        Self { student: derive(student), teacher: derive(teacher) }
+        Self {
+            student: derive(student),
+            teacher: derive(teacher),
+        }
     }
 
     /// Writes each element's squared difference.
@@ -38,7 +41,13 @@ pub fn square(b: &Builder, x: &str) -> String {
 /// Writes the mean along these axes, which it keeps, of the elements where `tokens` is 1. With no
 /// axes, it averages nothing.
 pub fn masked_mean(b: &Builder, x: &str, tokens: Option<&str>, axes: &[i64]) -> String {
-    let mean = |x: &str| if axes.is_empty() { x.into() } else { b.reduce("ReduceMean", x, axes, true) };
+    let mean = |x: &str| {
+        if axes.is_empty() {
+            x.into()
+        } else {
+            b.reduce("ReduceMean", x, axes, true)
+        }
+    };
     let Some(tokens) = tokens else { return mean(x) };
     // Padding may hold anything, even infinity.
     let kept = b.only_where(&b.op("Greater", &[tokens, &b.float(0.0)]), x);
@@ -49,7 +58,10 @@ pub fn masked_mean(b: &Builder, x: &str, tokens: Option<&str>, axes: &[i64]) -> 
 pub fn variance(b: &Builder, x: &str, tokens: Option<&str>, axes: &[i64]) -> String {
     let mean = masked_mean(b, x, tokens, axes);
     let floor = b.scaled(&b.add(&square(b, &mean), &b.float(1.0)), MIN_VARIANCE);
-    b.add(&masked_mean(b, &square(b, &b.sub(x, &mean)), tokens, axes), &floor)
+    b.add(
+        &masked_mean(b, &square(b, &b.sub(x, &mean)), tokens, axes),
+        &floor,
+    )
 }
 
 /// Writes `log(1 + ratio)`, which is about the ratio while that is small. A sample with a flat
@@ -64,10 +76,16 @@ pub fn damped(b: &Builder, ratio: &str) -> String {
 pub fn cosine_distance(b: &Builder, pair: &Pair, axis: Option<usize>) -> String {
     let axes = [axis.map_or(-1, |axis| axis as i64)];
     let directions = Pair::of(&pair.student, &pair.teacher, |x| {
-        let squares = b.add(&b.reduce("ReduceSum", &square(b, x), &axes, true), &b.float(1e-20));
+        let squares = b.add(
+            &b.reduce("ReduceSum", &square(b, x), &axes, true),
+            &b.float(1e-20),
+        );
         b.div(x, &b.op("Sqrt", &[&squares]))
     });
-    b.scaled(&b.reduce("ReduceSum", &directions.squared_errors(b), &axes, false), 0.5)
+    b.scaled(
+        &b.reduce("ReduceSum", &directions.squared_errors(b), &axes, false),
+        0.5,
+    )
 }
 
 /// Writes the distillation terms that go with a label loss of this kind. They have the shape of its
@@ -93,8 +111,19 @@ fn kl_divergence(b: &Builder, logits: &Pair, axis: usize) -> String {
 /// Writes the KL divergence of each softened logit, as one between two classes.
 pub fn binary_kl_divergence(b: &Builder, logits: &Pair) -> String {
     let chance = b.op("Sigmoid", &[&softened(b, &logits.teacher)]);
-    let cross_entropy = |x: &str| b.sub(&b.op("Softplus", &[&softened(b, x)]), &b.mul(&softened(b, x), &chance));
-    at_full_gradient(b, &b.sub(&cross_entropy(&logits.student), &cross_entropy(&logits.teacher)))
+    let cross_entropy = |x: &str| {
+        b.sub(
+            &b.op("Softplus", &[&softened(b, x)]),
+            &b.mul(&softened(b, x), &chance),
+        )
+    };
+    at_full_gradient(
+        b,
+        &b.sub(
+            &cross_entropy(&logits.student),
+            &cross_entropy(&logits.teacher),
+        ),
+    )
 }
 
 fn softened(b: &Builder, logits: &str) -> String {

@@ -6,7 +6,9 @@
 use anyhow::{Context, Result, ensure};
 use qat_graph::{DType, Dim, Tensor, show_dims};
 
-use super::distances::{self, Pair, binary_kl_divergence, cosine_distance, damped, masked_mean, variance};
+use super::distances::{
+    self, Pair, binary_kl_divergence, cosine_distance, damped, masked_mean, variance,
+};
 use super::head::Head;
 use super::options::LossKind;
 use super::writer::LossWriter;
@@ -30,14 +32,22 @@ impl<'a> LossWriter<'a> {
         let profile = self.chosen_profile(output, float, class_axis)?;
         let distance = self.distance(output, float, &profile);
         // The mean over an empty output is NaN.
-        let distance = b.only_where(&b.op("Greater", &[&b.op("Size", &[output]), &b.int(0)]), &distance);
+        let distance = b.only_where(
+            &b.op("Greater", &[&b.op("Size", &[output]), &b.int(0)]),
+            &distance,
+        );
 
         let logits_of = match self.logits(output) {
             Some(logits) => Some(logits.operator.into()),
-            None if self.analysis.profile(float).meaning == OutputKind::Chances => Some("Sigmoid".into()),
+            None if self.analysis.profile(float).meaning == OutputKind::Chances => {
+                Some("Sigmoid".into())
+            }
             None => None,
         };
-        let has_classes = matches!(profile.meaning, OutputKind::Classes | OutputKind::ClassesOrNumbers);
+        let has_classes = matches!(
+            profile.meaning,
+            OutputKind::Classes | OutputKind::ClassesOrNumbers
+        );
         let head = Head {
             output: output.into(),
             class_axis: if has_classes { profile.axis } else { None },
@@ -56,13 +66,24 @@ impl<'a> LossWriter<'a> {
     }
 
     /// Returns what the graph shows an output to hold, with the user's corrections.
-    fn chosen_profile(&self, output: &str, float: &'a str, class_axis: Option<i64>) -> Result<OutputSpec> {
+    fn chosen_profile(
+        &self,
+        output: &str,
+        float: &'a str,
+        class_axis: Option<i64>,
+    ) -> Result<OutputSpec> {
         let fact = &self.analysis.facts[output];
         let mut profile = self.analysis.profile(float);
-        let last_choice = self.options.distill.iter().rfind(|(name, _)| name == output);
+        let last_choice = self
+            .options
+            .distill
+            .iter()
+            .rfind(|(name, _)| name == output);
         let mut chosen_meaning = last_choice.and_then(|(_, meaning)| *meaning);
         if let Some(axis) = class_axis {
-            let axis = fact.axis(axis).with_context(|| format!("`class_axis` does not fit '{output}'"))?;
+            let axis = fact
+                .axis(axis)
+                .with_context(|| format!("`class_axis` does not fit '{output}'"))?;
             profile.axis = Some(axis);
             if axis == 1 {
                 // That axis cannot count tokens too.
@@ -94,7 +115,11 @@ impl<'a> LossWriter<'a> {
         let rank = self.analysis.facts[output].rank();
         let divergence = || {
             let logits = self.loss_inputs(output, float, LossKind::CrossEntropy);
-            self.mean(&distances::terms(b, LossKind::CrossEntropy, &logits, profile.axis), rank - 1, profile)
+            self.mean(
+                &distances::terms(b, LossKind::CrossEntropy, &logits, profile.axis),
+                rank - 1,
+                profile,
+            )
         };
         match profile.meaning {
             OutputKind::Classes => divergence(),
@@ -104,10 +129,17 @@ impl<'a> LossWriter<'a> {
             }
             OutputKind::Embedding => {
                 let vectors = self.loss_inputs(output, float, LossKind::Mse);
-                self.mean(&cosine_distance(b, &vectors, profile.axis), rank - 1, profile)
+                self.mean(
+                    &cosine_distance(b, &vectors, profile.axis),
+                    rank - 1,
+                    profile,
+                )
             }
             OutputKind::Numbers => self.normalized_squares(output, float, profile),
-            OutputKind::ClassesOrNumbers => b.add(&divergence(), &self.normalized_squares(output, float, profile)),
+            OutputKind::ClassesOrNumbers => b.add(
+                &divergence(),
+                &self.normalized_squares(output, float, profile),
+            ),
             OutputKind::Detections => self.detection_distance(output, float, profile),
         }
     }
@@ -117,11 +149,17 @@ impl<'a> LossWriter<'a> {
     fn tokens(&self, value: &str, rank: usize, profile: &OutputSpec) -> Option<String> {
         let b = self.b;
         let mask = b.cast(profile.mask.as_ref()?, DType::Float32);
-        let marks = b.cast(&b.op("Equal", &[&mask, &b.reduce("ReduceMax", &mask, &[1], true)]), DType::Float32);
+        let marks = b.cast(
+            &b.op("Equal", &[&mask, &b.reduce("ReduceMax", &mask, &[1], true)]),
+            DType::Float32,
+        );
         // A decoder's mask also covers its cache.
         let end = b.dim(&mask, 1);
         let length = b.dim(value, 1);
-        let own = b.op("Slice", &[&marks, &b.sub(&end, &length), &end, &b.ints(&[1])]);
+        let own = b.op(
+            "Slice",
+            &[&marks, &b.sub(&end, &length), &end, &b.ints(&[1])],
+        );
         Some(b.unsqueeze(&own, &(2..rank as i64).collect::<Vec<_>>()))
     }
 
@@ -149,14 +187,22 @@ impl<'a> LossWriter<'a> {
         }
 
         let place_axes = place_axes(rank, profile.axis);
-        let place_count: Dim = place_axes.iter().map(|&axis| shape[axis as usize]).product();
+        let place_count: Dim = place_axes
+            .iter()
+            .map(|&axis| shape[axis as usize])
+            .product();
         if place_count.is_some_and(|count| count < MIN_PLACES) {
             return self.mean(&squares, rank, profile);
         }
         let tokens = self.tokens(&pair.student, rank, profile);
         let errors = masked_mean(b, &squares, tokens.as_deref(), &place_axes);
         let variances = variance(b, &pair.teacher, tokens.as_deref(), &place_axes);
-        b.reduce("ReduceMean", &damped(b, &b.div(&errors, &variances)), &[], false)
+        b.reduce(
+            "ReduceMean",
+            &damped(b, &b.div(&errors, &variances)),
+            &[],
+            false,
+        )
     }
 
     /// Writes the distance of a detector's scores, plus that of its boxes. Boxes count where the
@@ -167,18 +213,38 @@ impl<'a> LossWriter<'a> {
         let axis = channel_axis as i64;
         let width = self.analysis.fullest_facts()[float].shape[channel_axis].unwrap_or(0);
         let score_channels = b.indices(profile.score_channels.iter().copied());
-        let box_channels = b.indices((0..width).filter(|channel| !profile.score_channels.contains(channel)));
-        let logits = Pair::of(output, float, |name| b.gather(&self.without_sigmoids(name), &score_channels, axis));
-        let boxes =
-            Pair::of(output, float, |name| b.gather(&self.loss_input(name, LossKind::Mse), &box_channels, axis));
+        let box_channels =
+            b.indices((0..width).filter(|channel| !profile.score_channels.contains(channel)));
+        let logits = Pair::of(output, float, |name| {
+            b.gather(&self.without_sigmoids(name), &score_channels, axis)
+        });
+        let boxes = Pair::of(output, float, |name| {
+            b.gather(&self.loss_input(name, LossKind::Mse), &box_channels, axis)
+        });
 
         let place_axes = place_axes(self.analysis.facts[float].rank(), Some(channel_axis));
-        let sum_over_places =
-            |x: &str| if place_axes.is_empty() { x.into() } else { b.reduce("ReduceSum", x, &place_axes, true) };
-        let found = b.op("Sigmoid", &[&b.reduce("ReduceMax", &logits.teacher, &[axis], true)]);
+        let sum_over_places = |x: &str| {
+            if place_axes.is_empty() {
+                x.into()
+            } else {
+                b.reduce("ReduceSum", x, &place_axes, true)
+            }
+        };
+        let found = b.op(
+            "Sigmoid",
+            &[&b.reduce("ReduceMax", &logits.teacher, &[axis], true)],
+        );
         let found_count = b.add(&sum_over_places(&found), &b.float(1.0));
-        let divergence = b.reduce("ReduceSum", &sum_over_places(&binary_kl_divergence(b, &logits)), &[axis], true);
-        let box_errors = b.div(&sum_over_places(&b.mul(&boxes.squared_errors(b), &found)), &found_count);
+        let divergence = b.reduce(
+            "ReduceSum",
+            &sum_over_places(&binary_kl_divergence(b, &logits)),
+            &[axis],
+            true,
+        );
+        let box_errors = b.div(
+            &sum_over_places(&b.mul(&boxes.squared_errors(b), &found)),
+            &found_count,
+        );
         let box_ratios = b.div(&box_errors, &variance(b, &boxes.teacher, None, &place_axes));
 
         let score_terms = b.div(&divergence, &found_count);
@@ -189,13 +255,19 @@ impl<'a> LossWriter<'a> {
 
     /// Writes the same value with logits wherever it holds what a Sigmoid gave.
     fn without_sigmoids(&self, name: &'a str) -> String {
-        let Some(node) = self.analysis.use_def.producer(name) else { return name.into() };
+        let Some(node) = self.analysis.use_def.producer(name) else {
+            return name.into();
+        };
         if node.is("Sigmoid") {
             return node.inputs[0].clone();
         }
         let mut inputs = node.inputs.clone();
         if node.is("Concat") {
-            inputs = node.inputs.iter().map(|part| self.without_sigmoids(part)).collect();
+            inputs = node
+                .inputs
+                .iter()
+                .map(|part| self.without_sigmoids(part))
+                .collect();
         } else if keeps_values(node) || node.is("Split") {
             inputs[0] = self.without_sigmoids(&node.inputs[0]);
         }
@@ -207,23 +279,50 @@ impl<'a> LossWriter<'a> {
             // Rounding that suits probabilities would not suit their logits.
             return inputs.swap_remove(0);
         }
-        let position = node.outputs.iter().position(|output| output == name).unwrap_or(0);
+        let position = node
+            .outputs
+            .iter()
+            .position(|output| output == name)
+            .unwrap_or(0);
         let inputs: Vec<&str> = inputs.iter().map(String::as_str).collect();
-        self.b.multi(&node.kind(), &inputs, &node.attributes, node.outputs.len()).swap_remove(position)
+        self.b
+            .multi(&node.kind(), &inputs, &node.attributes, node.outputs.len())
+            .swap_remove(position)
     }
 }
 
 /// Returns the axes that count neither samples nor channels, such as an image's rows and columns.
 fn place_axes(rank: usize, channel_axis: Option<usize>) -> Vec<i64> {
-    (1..rank).filter(|&axis| Some(axis) != channel_axis).map(|axis| axis as i64).collect()
+    (1..rank)
+        .filter(|&axis| Some(axis) != channel_axis)
+        .map(|axis| axis as i64)
+        .collect()
 }
 
 /// Returns one over the square of each channel's spread, shaped to broadcast at this rank. A
 /// channel that hardly varies gets 1.
 fn inverse_variances(spreads: &[f32], rank: usize, channel_axis: Option<usize>) -> Tensor {
     // The floor keeps every inverse square finite.
-    let negligible = 1e-6 * spreads.iter().copied().fold(f32::MIN_POSITIVE.sqrt() * 1e7, f32::max);
-    let inverse = |spread: &f32| if *spread > negligible { spread.powi(-2) } else { 1.0 };
-    let shape: Vec<usize> = (0..rank).map(|axis| if Some(axis) == channel_axis { spreads.len() } else { 1 }).collect();
+    let negligible = 1e-6
+        * spreads
+            .iter()
+            .copied()
+            .fold(f32::MIN_POSITIVE.sqrt() * 1e7, f32::max);
+    let inverse = |spread: &f32| {
+        if *spread > negligible {
+            spread.powi(-2)
+        } else {
+            1.0
+        }
+    };
+    let shape: Vec<usize> = (0..rank)
+        .map(|axis| {
+            if Some(axis) == channel_axis {
+                spreads.len()
+            } else {
+                1
+            }
+        })
+        .collect();
     Tensor::from_f32(&shape, spreads.iter().map(inverse).collect())
 }

@@ -47,9 +47,14 @@ impl Head {
             weights.len(),
             self.output
         );
-        let are_valid = weights.iter().all(|weight| *weight >= 0.0 && weight.is_finite())
+        let are_valid = weights
+            .iter()
+            .all(|weight| *weight >= 0.0 && weight.is_finite())
             && weights.iter().any(|weight| *weight > 0.0);
-        ensure!(are_valid, "`class_weights` is {weights:?}, but each must be 0 or more, and one above 0");
+        ensure!(
+            are_valid,
+            "`class_weights` is {weights:?}, but each must be 0 or more, and one above 0"
+        );
         Ok(())
     }
 
@@ -61,9 +66,21 @@ impl Head {
         let stride: usize = shape[axis + 1..].iter().product();
         let scores = output.to_f32();
         let best_class = |term: usize| {
-            let score = |class: usize| scores[(term / stride * class_count + class) * stride + term % stride];
-            (1..class_count).fold(0, |best, class| if score(class) > score(best) { class } else { best }) as i64
+            let score = |class: usize| {
+                scores[(term / stride * class_count + class) * stride + term % stride]
+            };
+            (1..class_count).fold(0, |best, class| {
+                if score(class) > score(best) {
+                    class
+                } else {
+                    best
+                }
+            }) as i64
         };
-        Some((0..scores.len() / class_count.max(1)).map(best_class).collect())
+        Some(
+            (0..scores.len() / class_count.max(1))
+                .map(best_class)
+                .collect(),
+        )
     }
 }

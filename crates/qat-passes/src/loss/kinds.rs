@@ -25,7 +25,11 @@ impl<'a> LossWriter<'a> {
     pub(super) fn own_loss(&self, name: &str) -> MainLoss {
         let b = self.b;
         let mean = b.reshape(&b.cast(name, DType::Float32), &b.ints(&[]));
-        MainLoss { mean, count: self.sample_count(), ..MainLoss::default() }
+        MainLoss {
+            mean,
+            count: self.sample_count(),
+            ..MainLoss::default()
+        }
     }
 
     /// Writes the sum of each value's distance from the float model's.
@@ -40,22 +44,44 @@ impl<'a> LossWriter<'a> {
             distances.push(distance);
         }
         let count = self.sample_count();
-        Ok(MainLoss { heads, inputs: Vec::new(), mean: self.sum(distances), count })
+        Ok(MainLoss {
+            heads,
+            inputs: Vec::new(),
+            mean: self.sum(distances),
+            count,
+        })
     }
 
     /// Writes a sum of products, whose gradient for each value is the one that the caller gave.
-    pub(super) fn external_loss(&self, read: &'a [String], gradients: &[String]) -> Result<MainLoss> {
+    pub(super) fn external_loss(
+        &self,
+        read: &'a [String],
+        gradients: &[String],
+    ) -> Result<MainLoss> {
         let b = self.b;
         let mut loss = MainLoss::default();
         let mut products = Vec::new();
         for (name, gradient) in read.iter().zip(gradients) {
             let fact = &self.analysis.facts[name];
-            ensure!(fact.dtype.is_float(), "'{name}' is {}, and has no gradient", fact.dtype);
+            ensure!(
+                fact.dtype.is_float(),
+                "'{name}' is {}, and has no gradient",
+                fact.dtype
+            );
             products.push(b.sum_all(&b.mul(&self.loss_input(name, LossKind::External), gradient)));
-            loss.heads.push(Head { output: name.clone(), expected: Some(gradient.clone()), ..Head::default() });
-            loss.inputs.push(fact.with_dtype(DType::Float32).to_info(gradient));
+            loss.heads.push(Head {
+                output: name.clone(),
+                expected: Some(gradient.clone()),
+                ..Head::default()
+            });
+            loss.inputs
+                .push(fact.with_dtype(DType::Float32).to_info(gradient));
         }
-        Ok(MainLoss { mean: self.sum(products), count: self.sample_count(), ..loss })
+        Ok(MainLoss {
+            mean: self.sum(products),
+            count: self.sample_count(),
+            ..loss
+        })
     }
 
     /// Writes the mean over the terms of all values that have labels or targets.
@@ -70,8 +96,16 @@ impl<'a> LossWriter<'a> {
         let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
         let totals: Vec<String> = parts.iter().map(|part| b.sum_all(&part.terms)).collect();
         let mean = b.div(&self.sum(totals), &divisor);
-        let (heads, inputs) = parts.into_iter().map(|part| (part.head, part.input)).unzip();
-        Ok(MainLoss { heads, inputs, mean, count })
+        let (heads, inputs) = parts
+            .into_iter()
+            .map(|part| (part.head, part.input))
+            .unzip();
+        Ok(MainLoss {
+            heads,
+            inputs,
+            mean,
+            count,
+        })
     }
 
     /// Writes the batch size: the first size of the first input that has any.

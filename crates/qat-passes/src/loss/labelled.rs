@@ -30,8 +30,12 @@ impl<'a> LossWriter<'a> {
         if let Some(distillation) = self.distillation {
             self.mix_in_distillation(&mut part, output, distillation)?;
         }
-        let weighting = Weighting { classes: self.options.class_weights.clone(), ..Weighting::default() };
-        part.head.check_class_weights(self.options.kind, &weighting.classes)?;
+        let weighting = Weighting {
+            classes: self.options.class_weights.clone(),
+            ..Weighting::default()
+        };
+        part.head
+            .check_class_weights(self.options.kind, &weighting.classes)?;
         let weights = b.fresh("loss/weights");
         b.define(&weights, &weighting.write(b, &part.input));
         part.terms = b.mul(&part.terms, &weights);
@@ -53,11 +57,19 @@ impl<'a> LossWriter<'a> {
         if weight > 0.0 {
             let b = self.b;
             let kind = self.options.kind;
-            let mut terms = distances::terms(b, kind, &self.loss_inputs(output, float, kind), part.head.class_axis);
+            let mut terms = distances::terms(
+                b,
+                kind,
+                &self.loss_inputs(output, float, kind),
+                part.head.class_axis,
+            );
             if kind == LossKind::CrossEntropy {
                 terms = b.only_where(&is_counted(b, &part.input.name), &terms);
             }
-            part.terms = b.add(&b.scaled(&part.terms, 1.0 - weight), &b.scaled(&terms, weight));
+            part.terms = b.add(
+                &b.scaled(&part.terms, 1.0 - weight),
+                &b.scaled(&terms, weight),
+            );
         }
         Ok(())
     }
@@ -67,9 +79,17 @@ impl<'a> LossWriter<'a> {
         let b = self.b;
         let kind = self.options.kind;
         let fact = &self.analysis.facts[output];
-        ensure!(fact.dtype.is_float(), "the loss reads the output '{output}', which is {} and not float", fact.dtype);
+        ensure!(
+            fact.dtype.is_float(),
+            "the loss reads the output '{output}', which is {} and not float",
+            fact.dtype
+        );
         let y = &self.loss_input(output, kind);
-        let mut head = Head { output: output.into(), expected: Some(expected.into()), ..Head::default() };
+        let mut head = Head {
+            output: output.into(),
+            expected: Some(expected.into()),
+            ..Head::default()
+        };
         if kind.reads_logits() {
             head.logits_of = self.logits(output).map(|logits| logits.operator.into());
         }
@@ -83,7 +103,12 @@ impl<'a> LossWriter<'a> {
             shape.remove(axis);
             let terms = b.op_with("qat.CrossEntropy", &[y, expected], &[("axis", axis.into())]);
             let count = b.sum_all(&b.cast(&is_counted(b, expected), DType::Int64));
-            return Ok(HeadTerms { head, input: ValueInfo::new(expected, DType::Int64, shape), terms, count });
+            return Ok(HeadTerms {
+                head,
+                input: ValueInfo::new(expected, DType::Int64, shape),
+                terms,
+                count,
+            });
         }
 
         // Reshaping refuses a target of another size, which would otherwise broadcast.
@@ -93,13 +118,22 @@ impl<'a> LossWriter<'a> {
             LossKind::L1 => b.op("Abs", &[&b.sub(y, &target)]),
             _ => b.sub(&b.op("Softplus", &[y]), &b.mul(y, &target)),
         };
-        Ok(HeadTerms { head, input: ValueInfo::new(expected, DType::Float32, shape), terms, count: b.op("Size", &[y]) })
+        Ok(HeadTerms {
+            head,
+            input: ValueInfo::new(expected, DType::Float32, shape),
+            terms,
+            count: b.op("Size", &[y]),
+        })
     }
 
     /// Returns the shape to declare for an output's targets. A size that varies keeps the name that
     /// the model gives it.
     fn target_shape(&self, output: &str) -> Vec<Extent> {
-        let mut shape: Vec<Extent> = self.analysis.facts[output].shape.iter().map(|&dim| dim.into()).collect();
+        let mut shape: Vec<Extent> = self.analysis.facts[output]
+            .shape
+            .iter()
+            .map(|&dim| dim.into())
+            .collect();
         let declared = self.declared_shape(output);
         for (extent, declared) in shape.iter_mut().zip(declared) {
             if *extent == Extent::Unknown && matches!(declared, Extent::Named(_)) {
@@ -114,13 +148,26 @@ impl<'a> LossWriter<'a> {
 
     /// Returns the shape that the graph declares for an output. It is empty if there is none.
     fn declared_shape(&self, output: &str) -> &[Extent] {
-        let info = self.analysis.use_def.graph.outputs.iter().find(|info| info.name == output);
-        info.and_then(|info| info.shape.as_deref()).unwrap_or_default()
+        let info = self
+            .analysis
+            .use_def
+            .graph
+            .outputs
+            .iter()
+            .find(|info| info.name == output);
+        info.and_then(|info| info.shape.as_deref())
+            .unwrap_or_default()
     }
 
     /// Returns the batch size that the inputs are tied to, if the output's first axis has it too.
     fn tied_batch_size(&self, output: &str) -> Option<usize> {
-        let mut sizes = self.analysis.use_def.graph.inputs.iter().map(|info| info.shape.as_ref()?.first()?.size());
+        let mut sizes = self
+            .analysis
+            .use_def
+            .graph
+            .inputs
+            .iter()
+            .map(|info| info.shape.as_ref()?.first()?.size());
         let batch_size = sizes.next().flatten()?;
         if sizes.any(|size| size != Some(batch_size)) {
             return None;
@@ -137,9 +184,9 @@ impl<'a> LossWriter<'a> {
         let fact = &self.analysis.facts[output];
         let shape = show_dims(&fact.shape);
         let axis = match self.options.class_axis {
-            Some(axis) => {
-                fact.axis(axis).with_context(|| format!("`class_axis` does not fit '{output}', of shape {shape}"))?
-            }
+            Some(axis) => fact.axis(axis).with_context(|| {
+                format!("`class_axis` does not fit '{output}', of shape {shape}")
+            })?,
             None => self.analysis.class_axis(output).with_context(|| {
                 format!(
                     "cannot tell which axis of '{output}', of shape {shape}, holds the classes; \

@@ -62,20 +62,39 @@ pub fn add_loss(
     let read = read_values(source, options)?;
 
     let mut graph = squeeze::with_fixed_axes(source_graph, source.facts)?;
-    for name in read.iter().filter(|name| !source_outputs.contains(&name.as_str())) {
-        graph.outputs.push(fact_of_end(source_graph, source.facts, name)?.to_info(name));
+    for name in read
+        .iter()
+        .filter(|name| !source_outputs.contains(&name.as_str()))
+    {
+        graph
+            .outputs
+            .push(fact_of_end(source_graph, source.facts, name)?.to_info(name));
     }
     let own_loss = match source.named_loss(&options.on) {
         Some(name) => Some(take_own_loss(&mut graph, source.facts, name)?),
         None => None,
     };
-    let expected = if own_loss.is_some() { Vec::new() } else { expected_inputs(&read, options.kind) };
-    free_names(&mut graph, &[&[LOSS.into(), LOSS_TERMS.into()], &expected[..]].concat())?;
+    let expected = if own_loss.is_some() {
+        Vec::new()
+    } else {
+        expected_inputs(&read, options.kind)
+    };
+    free_names(
+        &mut graph,
+        &[&[LOSS.into(), LOSS_TERMS.into()], &expected[..]].concat(),
+    )?;
 
     // Most graphs have only gained outputs so far, which changes no fact.
-    let has_same_values =
-        graph.nodes == source_graph.nodes && graph.initializers.keys().eq(source_graph.initializers.keys());
-    let new_facts = if has_same_values { None } else { Some(Facts::of(&graph)?) };
+    let has_same_values = graph.nodes == source_graph.nodes
+        && graph
+            .initializers
+            .keys()
+            .eq(source_graph.initializers.keys());
+    let new_facts = if has_same_values {
+        None
+    } else {
+        Some(Facts::of(&graph)?)
+    };
     let analysis = match &new_facts {
         Some(facts) => GraphAnalysis::new(&graph, facts),
         None => source.with_other_outputs(&graph),
@@ -83,8 +102,18 @@ pub fn add_loss(
 
     let b = Builder::beside(&graph);
     b.enter(LOSS);
-    let own_outputs = graph.outputs.iter().take_while(|info| source_outputs.contains(&info.name.as_str())).count();
-    let writer = LossWriter { analysis: &analysis, options, b: &b, distillation, own_outputs };
+    let own_outputs = graph
+        .outputs
+        .iter()
+        .take_while(|info| source_outputs.contains(&info.name.as_str()))
+        .count();
+    let writer = LossWriter {
+        analysis: &analysis,
+        options,
+        b: &b,
+        distillation,
+        own_outputs,
+    };
     let main = match (&own_loss, options.kind) {
         (Some(name), _) => writer.own_loss(name),
         (None, LossKind::Distill) => writer.distillation_loss(&read)?,
@@ -92,26 +121,44 @@ pub fn add_loss(
         (None, _) => writer.label_loss(&read, &expected)?,
     };
     let judged = held::judged_values(&analysis, &read, own_loss.as_deref());
-    let (held, distances): (Vec<Head>, Vec<String>) = writer.held_outputs(&judged)?.into_iter().unzip();
+    let (held, distances): (Vec<Head>, Vec<String>) =
+        writer.held_outputs(&judged)?.into_iter().unzip();
     b.define(LOSS, &writer.sum([main.mean].into_iter().chain(distances)));
     b.define(LOSS_TERMS, &main.count);
 
     let loss_nodes = b.take_nodes();
-    let last_quantizers = last_quantizers(&analysis.use_def, loss_nodes.iter().flat_map(Node::reads).chain(judged));
+    let last_quantizers = last_quantizers(
+        &analysis.use_def,
+        loss_nodes.iter().flat_map(Node::reads).chain(judged),
+    );
     let teacher_outputs = teacher_outputs(&main.heads, analysis.facts);
-    let loss_outputs = [ValueInfo::new(LOSS, DType::Float32, []), ValueInfo::new(LOSS_TERMS, DType::Int64, [])];
+    let loss_outputs = [
+        ValueInfo::new(LOSS, DType::Float32, []),
+        ValueInfo::new(LOSS_TERMS, DType::Int64, []),
+    ];
     graph.outputs.splice(..0, loss_outputs);
     graph.outputs.extend(teacher_outputs);
     graph.inputs.extend(main.inputs);
     graph.nodes.extend(loss_nodes);
-    Ok(WithLoss { graph, heads: main.heads, held, last_quantizers })
+    Ok(WithLoss {
+        graph,
+        heads: main.heads,
+        held,
+        last_quantizers,
+    })
 }
 
 /// Takes the model's own loss from its outputs, and gives it a new name, as it is often called
 /// `loss`. Returns the new name.
 fn take_own_loss(graph: &mut Graph, facts: &Facts, name: &str) -> Result<String> {
-    ensure!(facts[name].dtype.is_float(), "`loss_on` '{name}' is not a float");
-    ensure!(graph.inputs.iter().all(|info| info.name != name), "`loss_on` '{name}' is an input of the model");
+    ensure!(
+        facts[name].dtype.is_float(),
+        "`loss_on` '{name}' is not a float"
+    );
+    ensure!(
+        graph.inputs.iter().all(|info| info.name != name),
+        "`loss_on` '{name}' is an input of the model"
+    );
     let renamed = Builder::beside(graph).fresh(name);
     graph.outputs.retain(|info| info.name != name);
     for node in &mut graph.nodes {
@@ -133,19 +180,33 @@ fn expected_inputs(read: &[String], kind: LossKind) -> Vec<String> {
 
 /// Returns the outputs of the FakeQuant nodes that give these values, seen through casts, reshapes
 /// and transposes.
-fn last_quantizers<'a>(use_def: &UseDef<'a>, values: impl Iterator<Item = &'a str>) -> HashSet<String> {
-    let rearranges = |node: &Node| role(node) == Role::Reshape || node.is_any(&["Cast", "Transpose"]);
+fn last_quantizers<'a>(
+    use_def: &UseDef<'a>,
+    values: impl Iterator<Item = &'a str>,
+) -> HashSet<String> {
+    let rearranges =
+        |node: &Node| role(node) == Role::Reshape || node.is_any(&["Cast", "Transpose"]);
     let origins = values.map(|name| use_def.trace_back(name, rearranges).0);
     origins
-        .filter(|name| use_def.producer(name).is_some_and(|node| node.is("qat.FakeQuant")))
+        .filter(|name| {
+            use_def
+                .producer(name)
+                .is_some_and(|node| node.is("qat.FakeQuant"))
+        })
         .map(String::from)
         .collect()
 }
 
 /// Declares the float model's values for these heads as outputs, each once.
 fn teacher_outputs(heads: &[Head], facts: &Facts) -> Vec<ValueInfo> {
-    let names: IndexSet<&String> = heads.iter().filter_map(|head| head.float_output.as_ref()).collect();
-    names.into_iter().map(|name| facts[name].to_info(name)).collect()
+    let names: IndexSet<&String> = heads
+        .iter()
+        .filter_map(|head| head.float_output.as_ref())
+        .collect();
+    names
+        .into_iter()
+        .map(|name| facts[name].to_info(name))
+        .collect()
 }
 
 #[cfg(test)]
@@ -156,31 +217,59 @@ mod tests {
     use crate::testing::{graph, node, weights};
 
     fn with_loss(kind: LossKind, classes: usize, tail: &str) -> Result<(Graph, Vec<Head>)> {
-        let nodes = [node("loss = MatMul x w"), node(tail), node("y = Identity p")];
-        let added = added_to(&graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes), kind)?;
+        let nodes = [
+            node("loss = MatMul x w"),
+            node(tail),
+            node("y = Identity p"),
+        ];
+        let added = added_to(
+            &graph(&[7, 4], &[("w", weights(&[4, classes]))], nodes),
+            kind,
+        )?;
         Ok((added.graph, added.heads))
     }
 
     fn added_to(graph: &Graph, kind: LossKind) -> Result<WithLoss> {
         let facts = Facts::of(graph)?;
-        add_loss(&GraphAnalysis::new(graph, &facts), &LossOptions { kind, ..LossOptions::default() }, None)
+        add_loss(
+            &GraphAnalysis::new(graph, &facts),
+            &LossOptions {
+                kind,
+                ..LossOptions::default()
+            },
+            None,
+        )
     }
 
     #[test]
     fn labels_have_the_shape_of_the_output_without_its_class_axis() {
         let (graph, heads) = with_loss(LossKind::CrossEntropy, 3, "p = Relu loss").unwrap();
-        assert_eq!((graph.inputs[1].name.as_str(), graph.inputs[1].show_shape()), ("labels", "[?, 7]".into()));
-        assert_eq!((graph.output_names(), heads[0].class_axis), (vec!["loss", "loss_terms", "y"], Some(2)));
+        assert_eq!(
+            (graph.inputs[1].name.as_str(), graph.inputs[1].show_shape()),
+            ("labels", "[?, 7]".into())
+        );
+        assert_eq!(
+            (graph.output_names(), heads[0].class_axis),
+            (vec!["loss", "loss_terms", "y"], Some(2))
+        );
         assert!(Facts::of(&graph).unwrap()["loss"].shape.is_empty());
     }
 
     #[test]
     fn computed_shapes_hide_neither_the_class_axis_nor_a_fixed_batch() {
-        let nodes = ["h = MatMul x w", "sizes = Shape h", "same = Max sizes sizes", "y = Reshape h same"];
+        let nodes = [
+            "h = MatMul x w",
+            "sizes = Shape h",
+            "same = Max sizes sizes",
+            "y = Reshape h same",
+        ];
         let mut source = graph(&[7, 4], &[("w", weights(&[4, 3]))], nodes.map(node));
         source.inputs[0].shape = Some(vec![Extent::Fixed(1), Extent::Unknown, Extent::Fixed(4)]);
         let WithLoss { graph, heads, .. } = added_to(&source, LossKind::CrossEntropy).unwrap();
-        assert_eq!((graph.inputs[1].show_shape(), heads[0].class_axis), ("[1, ?]".into(), Some(2)));
+        assert_eq!(
+            (graph.inputs[1].show_shape(), heads[0].class_axis),
+            ("[1, ?]".into(), Some(2))
+        );
     }
 
     #[test]
@@ -194,7 +283,10 @@ mod tests {
             assert_eq!(heads[0].logits_of.as_deref(), logits_of);
             graph.outputs.truncate(1);
             graph.prune();
-            assert_eq!(graph.defined_names().any(|name| name == "p"), logits_of.is_none());
+            assert_eq!(
+                graph.defined_names().any(|name| name == "p"),
+                logits_of.is_none()
+            );
         }
     }
 

@@ -36,7 +36,11 @@ impl LossKind {
 
     /// Returns the name of the input with the labels or targets, if the loss reads one value.
     pub(crate) fn expected_name(self) -> &'static str {
-        if self == Self::CrossEntropy { "labels" } else { "target" }
+        if self == Self::CrossEntropy {
+            "labels"
+        } else {
+            "target"
+        }
     }
 }
 
@@ -60,7 +64,11 @@ pub struct LossOptions {
 impl LossOptions {
     /// Returns the part of a model that this loss needs.
     pub fn scope(&self) -> Scope {
-        Scope { fixed_inputs: self.fixed_inputs.clone(), ends: self.on.clone(), is_whole: false }
+        Scope {
+            fixed_inputs: self.fixed_inputs.clone(),
+            ends: self.on.clone(),
+            is_whole: false,
+        }
     }
 }
 

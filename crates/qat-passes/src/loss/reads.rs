@@ -21,8 +21,14 @@ pub fn read_values(analysis: &GraphAnalysis, options: &LossOptions) -> Result<Ve
     };
 
     for (name, meaning) in &options.distill {
-        let is_known = analysis.facts.get(name).is_some_and(|fact| fact.dtype.is_float());
-        ensure!(is_known, "`distill` '{name}' names no float value of the model; its outputs are {outputs:?}");
+        let is_known = analysis
+            .facts
+            .get(name)
+            .is_some_and(|fact| fact.dtype.is_float());
+        ensure!(
+            is_known,
+            "`distill` '{name}' names no float value of the model; its outputs are {outputs:?}"
+        );
         if options.kind != LossKind::Distill {
             ensure!(
                 reads_labels && !read.contains(name.as_str()),
@@ -35,7 +41,10 @@ pub fn read_values(analysis: &GraphAnalysis, options: &LossOptions) -> Result<Ve
             read.shift_remove(name.as_str());
         }
     }
-    ensure!(!read.is_empty(), "the model has no float output that a loss could read; name a value with `loss_on`");
+    ensure!(
+        !read.is_empty(),
+        "the model has no float output that a loss could read; name a value with `loss_on`"
+    );
     Ok(read.into_iter().map(str::to_owned).collect())
 }
 
@@ -45,10 +54,16 @@ fn labelled_value<'a>(analysis: &GraphAnalysis<'a>, kind: LossKind) -> &'a str {
     let outputs = analysis.use_def.graph.output_names();
     let first = outputs[0];
     // The greatest scores alone are no classes, though a regression may well read them.
-    let is_selection =
-        kind == LossKind::CrossEntropy && analysis.origin_node(first).is_some_and(|node| node.is("TopK"));
+    let is_selection = kind == LossKind::CrossEntropy
+        && analysis
+            .origin_node(first)
+            .is_some_and(|node| node.is("TopK"));
     if analysis.facts[first].dtype.is_float() && !is_selection && !analysis.is_cache(first) {
         return first;
     }
-    analysis.compared(&outputs).first().copied().unwrap_or(first)
+    analysis
+        .compared(&outputs)
+        .first()
+        .copied()
+        .unwrap_or(first)
 }

@@ -14,8 +14,14 @@ pub fn with_fixed_axes(graph: &Graph, facts: &Facts) -> Result<Graph> {
         }
         let x = &node.inputs[0];
         let shape = &facts[x].shape;
-        let axes: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] == Some(1)).collect();
-        let squeezed = if axes.is_empty() { x.clone() } else { b.op("Squeeze", &[x, &b.indices(axes)]) };
+        let axes: Vec<usize> = (0..shape.len())
+            .filter(|&axis| shape[axis] == Some(1))
+            .collect();
+        let squeezed = if axes.is_empty() {
+            x.clone()
+        } else {
+            b.op("Squeeze", &[x, &b.indices(axes)])
+        };
         b.define(&node.outputs[0], &squeezed);
         Ok(Some(Patch::Written))
     })
@@ -31,6 +37,9 @@ mod tests {
     fn a_batch_of_one_keeps_its_axis() {
         let source = graph(&[5, 1], &[], [node("y = Squeeze x")]);
         let fixed = with_fixed_axes(&source, &Facts::of(&source).unwrap()).unwrap();
-        assert_eq!(probe::facts(&fixed, Some(1), 0).unwrap()["y"].shape, [Some(1), Some(5)]);
+        assert_eq!(
+            probe::facts(&fixed, Some(1), 0).unwrap()["y"].shape,
+            [Some(1), Some(5)]
+        );
     }
 }

@@ -32,7 +32,10 @@ impl Weighting {
         let mut graph = source.clone();
         let b = Builder::beside(source);
         for head in heads {
-            let expected = source.inputs.iter().find(|info| Some(&info.name) == head.expected.as_ref());
+            let expected = source
+                .inputs
+                .iter()
+                .find(|info| Some(&info.name) == head.expected.as_ref());
             let (Some(name), Some(expected)) = (&head.term_weights, expected) else {
                 bail!("the loss has no place for weights; run qat-gen again");
             };
@@ -80,8 +83,15 @@ impl Weighting {
             _ => {
                 let count = self.classes.len();
                 // The loss itself reports a label that is out of range.
-                let class = b.op("Min", &[&b.op("Max", &[name, &b.int(0)]), &b.int(count as i64 - 1)]);
-                b.gather(&b.constant(Tensor::from_f32(&[count], self.classes.clone())), &class, 0)
+                let class = b.op(
+                    "Min",
+                    &[&b.op("Max", &[name, &b.int(0)]), &b.int(count as i64 - 1)],
+                );
+                b.gather(
+                    &b.constant(Tensor::from_f32(&[count], self.classes.clone())),
+                    &class,
+                    0,
+                )
             }
         }
     }
@@ -100,7 +110,13 @@ fn batch_mean(b: &Builder, weights: &str, expected: &ValueInfo) -> String {
         b.filled(&b.shape(&expected.name), Tensor::scalar(1.0))
     };
     let count = b.op("Max", &[&b.sum_all(&counted), &b.float(1.0)]);
-    b.op("Max", &[&b.div(&b.sum_all(&b.mul(weights, &counted)), &count), &b.float(1e-30)])
+    b.op(
+        "Max",
+        &[
+            &b.div(&b.sum_all(&b.mul(weights, &counted)), &count),
+            &b.float(1e-30),
+        ],
+    )
 }
 
 /// Writes whether each label counts, which all do but the one that marks a term as ignored.

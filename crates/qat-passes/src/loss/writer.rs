@@ -43,7 +43,10 @@ pub struct Logits<'a> {
 impl<'a> LossWriter<'a> {
     /// Adds up some values, of which there is at least one.
     pub fn sum(&self, parts: impl IntoIterator<Item = String>) -> String {
-        parts.into_iter().reduce(|sum, part| self.b.add(&sum, &part)).unwrap_or_default()
+        parts
+            .into_iter()
+            .reduce(|sum, part| self.b.add(&sum, &part))
+            .unwrap_or_default()
     }
 
     /// Returns what a loss of this kind reads for an output: its logits, or itself in float32.
@@ -56,18 +59,29 @@ impl<'a> LossWriter<'a> {
             return logits.value;
         }
         // A float16 output is cast from float32, and the loss takes it from before that.
-        let is_rounding =
-            |node: &Node| node.is("Cast") && self.analysis.facts[&node.outputs[0]].dtype != DType::Float32;
-        self.analysis.use_def.trace_back(output, is_rounding).0.into()
+        let is_rounding = |node: &Node| {
+            node.is("Cast") && self.analysis.facts[&node.outputs[0]].dtype != DType::Float32
+        };
+        self.analysis
+            .use_def
+            .trace_back(output, is_rounding)
+            .0
+            .into()
     }
 
     /// Writes the logits of an output, if it comes from a Softmax or a Sigmoid.
     pub fn logits(&self, output: &'a str) -> Option<Logits<'a>> {
         let (last, rearrangements) = self.analysis.computation(output)?;
         let mut logits = if last.is_any(&["Softmax", "Sigmoid"]) {
-            Logits { value: last.inputs[0].clone(), operator: &last.op_type }
+            Logits {
+                value: last.inputs[0].clone(),
+                operator: &last.op_type,
+            }
         } else {
-            Logits { value: SpelledSoftmax::rounded(self.analysis, last)?.logits(self.b), operator: "Softmax" }
+            Logits {
+                value: SpelledSoftmax::rounded(self.analysis, last)?.logits(self.b),
+                operator: "Softmax",
+            }
         };
         for node in rearrangements {
             logits.value = self.b.redo(node, &logits.value);
@@ -81,7 +95,12 @@ impl<'a> LossWriter<'a> {
         let use_def = &self.analysis.use_def;
         // Quantizers often leave a value's name with their input.
         let (unquantized, _) = use_def.trace_back(output, |node| node.is("qat.FakeQuant"));
-        let position = use_def.graph.outputs.iter().take(self.own_outputs).position(|info| info.name == output);
+        let position = use_def
+            .graph
+            .outputs
+            .iter()
+            .take(self.own_outputs)
+            .position(|info| info.name == output);
         let found = teacher
             .output(output)
             .or_else(|| teacher.output(unquantized))

@@ -9,7 +9,9 @@ use crate::rewrite::with_nodes;
 /// Turns `Constant` nodes into initializers. Returns the new graph, and the names of those.
 pub fn hoist(source: &Graph) -> (Graph, HashSet<String>) {
     let mut graph = with_nodes(source, Vec::new());
-    graph.inputs.retain(|info| source.constant(&info.name).is_none());
+    graph
+        .inputs
+        .retain(|info| source.constant(&info.name).is_none());
     // This drops how and where the source's file held each tensor.
     for stored in graph.initializers.values_mut() {
         *stored = stored.tensor.clone().into();
@@ -35,9 +37,14 @@ mod tests {
 
     #[test]
     fn constant_nodes_and_initializers_listed_as_inputs_become_plain_initializers() {
-        let nodes = [node("c = Constant").with("value_float", 2.0), node("y = Sum x c w")];
+        let nodes = [
+            node("c = Constant").with("value_float", 2.0),
+            node("y = Sum x c w"),
+        ];
         let mut source = graph(&[2], &[("w", weights(&[2]))], nodes);
-        source.inputs.push(ValueInfo::fixed("w", DType::Float32, &[2]));
+        source
+            .inputs
+            .push(ValueInfo::fixed("w", DType::Float32, &[2]));
         let (graph, hoisted) = hoist(&source);
         assert_eq!((graph.inputs.len(), graph.nodes.len()), (1, 1));
         assert_eq!(graph.constant("c"), Some(&Tensor::scalar(2.0)));

@@ -26,15 +26,25 @@ pub fn flattened(source: &Model, min_opset: i64) -> Result<Model> {
 fn without_calls(source: &Model) -> Result<Model> {
     let mut model = source.clone();
     model.graph = functions::inline(source)?;
-    for (domain, version) in source.functions.iter().flat_map(|function| &function.opsets) {
+    for (domain, version) in source
+        .functions
+        .iter()
+        .flat_map(|function| &function.opsets)
+    {
         if model.opsets.iter().all(|(imported, _)| imported != domain) {
             model.opsets.push((domain.clone(), *version));
         }
     }
     // A call stays where we have an operator of the function's name, and other engines may not.
-    let kinds: HashSet<String> =
-        model.graph.with_nested().iter().flat_map(|graph| &graph.nodes).map(Node::kind).collect();
-    let is_called = |function: &Function| kinds.contains(&format!("{}.{}", function.domain, function.name));
+    let kinds: HashSet<String> = model
+        .graph
+        .with_nested()
+        .iter()
+        .flat_map(|graph| &graph.nodes)
+        .map(Node::kind)
+        .collect();
+    let is_called =
+        |function: &Function| kinds.contains(&format!("{}.{}", function.domain, function.name));
     if !model.functions.iter().any(is_called) {
         model.functions.clear();
     }
@@ -43,13 +53,21 @@ fn without_calls(source: &Model) -> Result<Model> {
 
 /// Moves the model from opset `version` to `target`.
 fn raise_opset(model: &mut Model, version: i64, target: i64) -> Result<()> {
-    for node in model.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes) {
+    for node in model
+        .graph
+        .with_nested()
+        .into_iter()
+        .flat_map(|graph| &graph.nodes)
+    {
         opset::ensure_writable(node, version, target)?;
     }
     let types = FloatTypes::of(&model.graph);
     model.graph = with_subgraphs(&model.graph, &|graph| {
         let nodes = opset::raise(graph, version, target, &types)?.nodes;
-        Ok(Graph { nodes, ..graph.clone() })
+        Ok(Graph {
+            nodes,
+            ..graph.clone()
+        })
     })?;
     for (domain, imported) in &mut model.opsets {
         if domain.is_empty() || domain == "ai.onnx" {
@@ -73,14 +91,20 @@ fn min_ir_version(opset: i64) -> i64 {
 /// Sorts a graph and each of its subgraphs.
 fn sort_nested(graph: &mut Graph) -> Result<()> {
     graph.sort()?;
-    for node in graph.nodes.iter_mut().filter(|node| node.subgraphs().next().is_some()) {
+    for node in graph
+        .nodes
+        .iter_mut()
+        .filter(|node| node.subgraphs().next().is_some())
+    {
         let captured: Vec<String> = node.reads().into_iter().map(str::to_owned).collect();
         for inner in node.subgraphs_mut() {
             // While it is sorted, a subgraph takes the values from outside as inputs.
             let own: HashSet<String> = inner.defined_names().map(str::to_owned).collect();
             let input_count = inner.inputs.len();
             let outside = captured.iter().filter(|name| !own.contains(*name));
-            inner.inputs.extend(outside.map(|name| ValueInfo::new(name, DType::Float32, [])));
+            inner
+                .inputs
+                .extend(outside.map(|name| ValueInfo::new(name, DType::Float32, [])));
             sort_nested(inner)?;
             inner.inputs.truncate(input_count);
         }

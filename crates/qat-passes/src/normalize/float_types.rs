@@ -43,16 +43,26 @@ impl FloatTypes {
 
     /// Records the types of the values in a graph and its subgraphs.
     fn add(&mut self, graph: &Graph) {
-        let declared = graph.inputs.iter().filter_map(|info| Some((&info.name, info.dtype?)));
-        let stored = graph.initializers.iter().map(|(name, stored)| (name, stored.tensor.dtype()));
+        let declared = graph
+            .inputs
+            .iter()
+            .filter_map(|info| Some((&info.name, info.dtype?)));
+        let stored = graph
+            .initializers
+            .iter()
+            .map(|(name, stored)| (name, stored.tensor.dtype()));
         let floats = declared.chain(stored).filter(|(_, dtype)| dtype.is_float());
-        self.0.extend(floats.map(|(name, dtype)| (name.clone(), dtype)));
+        self.0
+            .extend(floats.map(|(name, dtype)| (name.clone(), dtype)));
         for node in &graph.nodes {
             for inner in node.subgraphs() {
                 self.add(inner);
             }
             for (index, name) in node.outputs.iter().enumerate() {
-                if let Some(dtype) = self.output_type(node, index).filter(|dtype| dtype.is_float()) {
+                if let Some(dtype) = self
+                    .output_type(node, index)
+                    .filter(|dtype| dtype.is_float())
+                {
                     self.0.insert(name.clone(), dtype);
                 }
             }
@@ -67,11 +77,16 @@ impl FloatTypes {
             let output = inner.outputs.get(index + usize::from(node.is("Loop")))?;
             return known(&output.name);
         }
-        if node.is_any(&LEAVE_FLOATS) || (index > 0 && node.is_any(&["TopK", "MaxPool", "Dropout"])) {
+        if node.is_any(&LEAVE_FLOATS) || (index > 0 && node.is_any(&["TopK", "MaxPool", "Dropout"]))
+        {
             return None;
         }
-        let asked = ["to", "dtype", "output_dtype"].iter().find_map(|name| node.int(name).filter(|&code| code != 0));
-        let stated = asked.map(DType::from_onnx).or(node.tensor("value").map(|value| value.dtype()));
+        let asked = ["to", "dtype", "output_dtype"]
+            .iter()
+            .find_map(|name| node.int(name).filter(|&code| code != 0));
+        let stated = asked
+            .map(DType::from_onnx)
+            .or(node.tensor("value").map(|value| value.dtype()));
         // CastLike gives the type of its second input.
         let first_input = usize::from(node.is("CastLike"));
         stated.or_else(|| node.inputs.iter().skip(first_input).find_map(known))
@@ -86,8 +101,16 @@ mod tests {
     #[test]
     fn a_type_passes_through_arithmetic_but_not_through_a_comparison() {
         let half = node("half = Cast x").with("to", DType::Float16.to_onnx());
-        let nodes = [half, node("sum = Add half half"), node("less = Less sum half"), node("y = Where less x x")];
+        let nodes = [
+            half,
+            node("sum = Add half half"),
+            node("less = Less sum half"),
+            node("y = Where less x x"),
+        ];
         let types = FloatTypes::of(&graph(&[2], &[], nodes));
-        assert_eq!([types.get("sum"), types.get("y")], [DType::Float16, DType::Float32]);
+        assert_eq!(
+            [types.get("sum"), types.get("y")],
+            [DType::Float16, DType::Float32]
+        );
     }
 }

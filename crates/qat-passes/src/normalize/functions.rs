@@ -16,14 +16,23 @@ pub struct Functions<'a>(HashMap<[&'a str; 3], &'a Function>);
 impl<'a> Functions<'a> {
     /// Indexes the functions of a model.
     pub fn of(model: &'a Model) -> Self {
-        let key = |function: &'a Function| [function.domain.as_str(), &function.name, &function.overload];
-        Self(model.functions.iter().map(|function| (key(function), function)).collect())
+        let key =
+            |function: &'a Function| [function.domain.as_str(), &function.name, &function.overload];
+        Self(
+            model
+                .functions
+                .iter()
+                .map(|function| (key(function), function))
+                .collect(),
+        )
     }
 
     /// Returns the function that a node calls. As in onnxruntime, an operator that has a kernel
     /// wins over a function of its name.
     pub fn called_by(&self, node: &Node) -> Option<&'a Function> {
-        let function = *self.0.get(&[node.domain.as_str(), &node.op_type, &node.overload])?;
+        let function = *self
+            .0
+            .get(&[node.domain.as_str(), &node.op_type, &node.overload])?;
         operators::find(node).is_none().then_some(function)
     }
 }
@@ -31,7 +40,11 @@ impl<'a> Functions<'a> {
 /// Returns the model's graph with each call, however deep, replaced by the function's body.
 pub fn inline(model: &Model) -> Result<Graph> {
     let mut graph = model.graph.clone();
-    let mut inliner = FunctionInliner { functions: Functions::of(model), names: Names::of(&graph), calls: 0 };
+    let mut inliner = FunctionInliner {
+        functions: Functions::of(model),
+        names: Names::of(&graph),
+        calls: 0,
+    };
     graph.nodes = inliner.inline_calls(graph.nodes, 0)?;
     Ok(graph)
 }
@@ -56,8 +69,14 @@ impl FunctionInliner<'_> {
                 continue;
             };
             self.calls += 1;
-            ensure!(depth < MAX_DEPTH && self.calls < MAX_CALLS, "the calls of the function {} never end", node.kind());
-            let body = self.body(function, &node).with_context(|| node.describe())?;
+            ensure!(
+                depth < MAX_DEPTH && self.calls < MAX_CALLS,
+                "the calls of the function {} never end",
+                node.kind()
+            );
+            let body = self
+                .body(function, &node)
+                .with_context(|| node.describe())?;
             flat.extend(self.inline_calls(body, depth + 1)?);
         }
         Ok(flat)
@@ -65,15 +84,24 @@ impl FunctionInliner<'_> {
 
     /// Returns the function's nodes, with the call's values and attributes.
     fn body(&mut self, function: &Function, call: &Node) -> Result<Vec<Node>> {
-        let fits = call.inputs.len() <= function.inputs.len() && call.outputs.len() <= function.outputs.len();
+        let fits = call.inputs.len() <= function.inputs.len()
+            && call.outputs.len() <= function.outputs.len();
         ensure!(fits, "it has more inputs or outputs than its function");
 
         let mut renamed: HashMap<String, String> = HashMap::new();
         for (index, inner) in function.inputs.iter().enumerate() {
-            renamed.insert(inner.clone(), call.input(index).unwrap_or_default().to_owned());
+            renamed.insert(
+                inner.clone(),
+                call.input(index).unwrap_or_default().to_owned(),
+            );
         }
         let mut copies = Vec::new();
-        for (inner, outer) in function.outputs.iter().zip(&call.outputs).filter(|(_, outer)| !outer.is_empty()) {
+        for (inner, outer) in function
+            .outputs
+            .iter()
+            .zip(&call.outputs)
+            .filter(|(_, outer)| !outer.is_empty())
+        {
             // A function may return one of its inputs, or one value twice.
             if let Some(earlier) = renamed.get(inner) {
                 copies.push(Node::new("Identity", &[earlier], &[outer]));
@@ -81,10 +109,23 @@ impl FunctionInliner<'_> {
                 renamed.insert(inner.clone(), outer.clone());
             }
         }
-        let mut body = Graph { nodes: function.nodes.clone(), ..Graph::default() };
-        let prefix = if call.name.is_empty() { &function.name } else { &call.name };
-        for name in body.with_nested().into_iter().flat_map(Graph::defined_names) {
-            renamed.entry(name.into()).or_insert_with(|| self.names.fresh(&format!("{prefix}/{name}")));
+        let mut body = Graph {
+            nodes: function.nodes.clone(),
+            ..Graph::default()
+        };
+        let prefix = if call.name.is_empty() {
+            &function.name
+        } else {
+            &call.name
+        };
+        for name in body
+            .with_nested()
+            .into_iter()
+            .flat_map(Graph::defined_names)
+        {
+            renamed
+                .entry(name.into())
+                .or_insert_with(|| self.names.fresh(&format!("{prefix}/{name}")));
         }
 
         for node in &mut body.nodes {
@@ -104,11 +145,20 @@ fn bind_attributes(node: &mut Node, function: &Function, call: &Node) {
         bind_attributes(inner, function, call);
     }
     let bound = |attribute: Attribute| {
-        let AttributeValue::Reference(name) = &attribute.value else { return Some(attribute) };
-        let given = call.attributes.iter().chain(&function.defaults).find(|given| given.name == *name)?;
+        let AttributeValue::Reference(name) = &attribute.value else {
+            return Some(attribute);
+        };
+        let given = call
+            .attributes
+            .iter()
+            .chain(&function.defaults)
+            .find(|given| given.name == *name)?;
         Some(Attribute::new(&attribute.name, given.value.clone()))
     };
-    node.attributes = std::mem::take(&mut node.attributes).into_iter().filter_map(bound).collect();
+    node.attributes = std::mem::take(&mut node.attributes)
+        .into_iter()
+        .filter_map(bound)
+        .collect();
 }
 
 #[cfg(test)]
@@ -130,22 +180,43 @@ mod tests {
 
     #[test]
     fn nested_calls_get_their_own_names_and_attributes() {
-        let mut source =
-            model(graph(&[2], &[], [node("h = my.Outer x"), node("y = my.Inner h").with("slope", 0.25)]), 18);
-        let leaky = node("b = LeakyRelu t").with("alpha", AttributeValue::Reference("slope".into()));
-        source.functions =
-            vec![function("Outer", [node("b = my.Inner a")]), function("Inner", [node("t = Neg a"), leaky])];
+        let mut source = model(
+            graph(
+                &[2],
+                &[],
+                [
+                    node("h = my.Outer x"),
+                    node("y = my.Inner h").with("slope", 0.25),
+                ],
+            ),
+            18,
+        );
+        let leaky =
+            node("b = LeakyRelu t").with("alpha", AttributeValue::Reference("slope".into()));
+        source.functions = vec![
+            function("Outer", [node("b = my.Inner a")]),
+            function("Inner", [node("t = Neg a"), leaky]),
+        ];
         let mut inlined = inline(&source).unwrap();
         inlined.sort().unwrap();
-        let slopes: Vec<_> =
-            inlined.nodes.iter().filter_map(|node| Some((node.output(0)?, node.float("alpha")?))).collect();
-        assert_eq!((inlined.nodes.len(), slopes), (4, vec![("h", 0.5), ("y", 0.25)]));
+        let slopes: Vec<_> = inlined
+            .nodes
+            .iter()
+            .filter_map(|node| Some((node.output(0)?, node.float("alpha")?)))
+            .collect();
+        assert_eq!(
+            (inlined.nodes.len(), slopes),
+            (4, vec![("h", 0.5), ("y", 0.25)])
+        );
     }
 
     #[test]
     fn a_function_that_calls_itself_is_refused() {
         let mut source = model(graph(&[2], &[], [node("y = my.Loop x")]), 18);
         source.functions = vec![function("Loop", [node("b = my.Loop a")])];
-        assert_eq!(inline(&source).unwrap_err().to_string(), "the calls of the function my.Loop never end");
+        assert_eq!(
+            inline(&source).unwrap_err().to_string(),
+            "the calls of the function my.Loop never end"
+        );
     }
 }

@@ -81,7 +81,11 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
     let (graph, mut conditions) = branches::inline(&graph)?;
     let (graph, from_branches) = constants::hoist(&graph);
     hoisted.extend(from_branches);
-    let inputs = model.graph.inputs.iter().filter(|info| model.graph.constant(&info.name).is_none());
+    let inputs = model
+        .graph
+        .inputs
+        .iter()
+        .filter(|info| model.graph.constant(&info.name).is_none());
     hoisted.extend(inputs.map(|info| info.name.clone()));
     // An If that gives an output of another float type is known by both of that output's names.
     for (outer, inner) in &inner_names {
@@ -95,7 +99,12 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
 
     let writable = writable_constants(&model.graph);
     Ok(Normalized {
-        unwritable: graph.initializers.keys().filter(|name| !writable.contains_key(*name)).cloned().collect(),
+        unwritable: graph
+            .initializers
+            .keys()
+            .filter(|name| !writable.contains_key(*name))
+            .cloned()
+            .collect(),
         source_names: source_names(model, &inner_names),
         notices,
         conditions,
@@ -105,7 +114,9 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
 }
 
 fn opset_of(model: &Model) -> Result<i64> {
-    model.opset().context("the model imports no standard operators")
+    model
+        .opset()
+        .context("the model imports no standard operators")
 }
 
 /// Rewrites a graph of opset `version`, and its subgraphs, at our opset and in float32.
@@ -121,8 +132,16 @@ fn at_our_opset_in_float32(graph: &Graph, version: i64) -> Result<Graph> {
 
 /// Drops what does not affect results, and the other spellings of standard operators.
 fn plain_node(node: &Node) -> Node {
-    let mut node = Node { rest: Opaque::default(), ..node.clone() };
-    if node.domain == "ai.onnx" || node.is_any(&["com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"]) {
+    let mut node = Node {
+        rest: Opaque::default(),
+        ..node.clone()
+    };
+    if node.domain == "ai.onnx"
+        || node.is_any(&[
+            "com.microsoft.QuantizeLinear",
+            "com.microsoft.DequantizeLinear",
+        ])
+    {
         node.domain.clear();
     }
     drop_omitted_at_end(&mut node.inputs);
@@ -145,7 +164,12 @@ fn source_names(model: &Model, inner_names: &HashMap<String, String>) -> HashMap
     let functions = Functions::of(model);
     let mut names = HashMap::new();
     // Branches and function calls have been replaced by their bodies.
-    for node in model.graph.nodes.iter().filter(|node| !node.is("If") && functions.called_by(node).is_none()) {
+    for node in model
+        .graph
+        .nodes
+        .iter()
+        .filter(|node| !node.is("If") && functions.called_by(node).is_none())
+    {
         for name in &node.outputs {
             names.insert(inner_names.get(name).unwrap_or(name).clone(), name.clone());
         }
@@ -160,7 +184,16 @@ mod tests {
 
     #[test]
     fn opsets_out_of_range_are_refused() {
-        let error = normalize(&model(graph(&[2], &[], [node("y = Relu x")]), 9), &Scope::default()).err().unwrap();
-        assert!(error.to_string().contains("opset 9, and 10 to 29 are supported"));
+        let error = normalize(
+            &model(graph(&[2], &[], [node("y = Relu x")]), 9),
+            &Scope::default(),
+        )
+        .err()
+        .unwrap();
+        assert!(
+            error
+                .to_string()
+                .contains("opset 9, and 10 to 29 are supported")
+        );
     }
 }

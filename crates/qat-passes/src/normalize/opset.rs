@@ -13,7 +13,12 @@ use crate::rewrite::{Check, Patch, rewrite};
 /// The target is at least 13.
 pub fn raise(graph: &Graph, version: i64, target: i64, types: &FloatTypes) -> Result<Graph> {
     rewrite(graph, Check::Impossible, |node, b| {
-        let upgrade = Upgrade { version, target, types, b };
+        let upgrade = Upgrade {
+            version,
+            target,
+            types,
+            b,
+        };
         Ok(Some(Patch::Replace(upgrade.raised(node.clone()))))
     })
 }
@@ -23,11 +28,16 @@ pub fn raise(graph: &Graph, version: i64, target: i64, types: &FloatTypes) -> Re
 pub fn ensure_writable(node: &Node, version: i64, target: i64) -> Result<()> {
     let changed_at = match node.op_type.as_str() {
         "GroupNormalization" => 21,
-        "Resize" if node.text("coordinate_transformation_mode") == Some("tf_half_pixel_for_nn") => 13,
+        "Resize" if node.text("coordinate_transformation_mode") == Some("tf_half_pixel_for_nn") => {
+            13
+        }
         _ => return Ok(()),
     };
     if version < changed_at && changed_at <= target {
-        bail!("{} means something else at opset {target}; export the model at that opset", node.describe());
+        bail!(
+            "{} means something else at opset {target}; export the model at that opset",
+            node.describe()
+        );
     }
     Ok(())
 }
@@ -57,7 +67,9 @@ impl Upgrade<'_> {
             "Resize" if self.crosses(11) => node = asymmetric_resize(node, self.b),
             "Scatter" => node.op_type = "ScatterElements".into(),
             "Dropout" if self.crosses(12) => self.move_to_inputs(&mut node, &["ratio"]),
-            "Squeeze" | "Unsqueeze" | "ReduceSum" if self.crosses(13) => self.move_to_inputs(&mut node, &["axes"]),
+            "Squeeze" | "Unsqueeze" | "ReduceSum" if self.crosses(13) => {
+                self.move_to_inputs(&mut node, &["axes"])
+            }
             "Split" => {
                 self.move_to_inputs(&mut node, &["split"]);
                 if self.crosses(18) && node.input(1).is_none() {
@@ -65,14 +77,19 @@ impl Upgrade<'_> {
                     node = node.with("num_outputs", count);
                 }
             }
-            kind if kind.starts_with("Reduce") && self.crosses(18) => self.move_to_inputs(&mut node, &["axes"]),
+            kind if kind.starts_with("Reduce") && self.crosses(18) => {
+                self.move_to_inputs(&mut node, &["axes"])
+            }
             "Softmax" | "LogSoftmax" | "Hardmax" if self.crosses(13) => {
                 node = softmax_over_flattened(node, self.b);
                 if self.target < 14 {
-                    node.attributes.retain(|attribute| attribute.name != "allowzero");
+                    node.attributes
+                        .retain(|attribute| attribute.name != "allowzero");
                 }
             }
-            "RoiAlign" if self.crosses(16) => node = node.with("coordinate_transformation_mode", "output_half_pixel"),
+            "RoiAlign" if self.crosses(16) => {
+                node = node.with("coordinate_transformation_mode", "output_half_pixel")
+            }
             "GridSample" if self.crosses(20) => match node.text("mode") {
                 Some("bilinear") => node = node.with("mode", "linear"),
                 Some("bicubic") => node = node.with("mode", "cubic"),
@@ -101,7 +118,9 @@ impl Upgrade<'_> {
         for (position, name) in attributes.iter().enumerate() {
             let input = match node.attribute(name) {
                 Some(AttributeValue::Ints(values)) => self.b.ints(values),
-                Some(AttributeValue::Float(value)) => self.b.constant(Tensor::scalar(*value).cast(float_type)),
+                Some(AttributeValue::Float(value)) => {
+                    self.b.constant(Tensor::scalar(*value).cast(float_type))
+                }
                 _ => continue,
             };
             node.remove_attribute(name);
@@ -114,15 +133,29 @@ impl Upgrade<'_> {
 ///
 /// Its nearest neighbour is the one before where an axis grows, and the one after where it shrinks.
 fn asymmetric_resize(node: Node, b: &Builder) -> Node {
-    let (Some(x), Some(scales)) = (node.input(0), node.input(1)) else { return node };
-    let like = node.clone().with("coordinate_transformation_mode", "asymmetric");
+    let (Some(x), Some(scales)) = (node.input(0), node.input(1)) else {
+        return node;
+    };
+    let like = node
+        .clone()
+        .with("coordinate_transformation_mode", "asymmetric");
     if node.text("mode") == Some("linear") {
-        return Node { inputs: vec![x.into(), String::new(), scales.into()], ..like };
+        return Node {
+            inputs: vec![x.into(), String::new(), scales.into()],
+            ..like
+        };
     }
     let shrinking = b.op("Min", &[scales, &b.float(1.0)]);
     let growing = b.op("Max", &[scales, &b.float(1.0)]);
-    let shrunk = b.op_like("Resize", &[x, "", &shrinking], &like.clone().with("nearest_mode", "ceil"));
-    Node { inputs: vec![shrunk, String::new(), growing], ..like.with("nearest_mode", "floor") }
+    let shrunk = b.op_like(
+        "Resize",
+        &[x, "", &shrinking],
+        &like.clone().with("nearest_mode", "ceil"),
+    );
+    Node {
+        inputs: vec![shrunk, String::new(), growing],
+        ..like.with("nearest_mode", "floor")
+    }
 }
 
 /// Rewrites a Softmax from before opset 13, which normalized over all axes from `axis` on. Returns
@@ -132,10 +165,19 @@ fn softmax_over_flattened(node: Node, b: &Builder) -> Node {
     if axis == -1 {
         return node;
     }
-    let (Some(x), Some(y)) = (node.input(0), node.output(0)) else { return node };
+    let (Some(x), Some(y)) = (node.input(0), node.output(0)) else {
+        return node;
+    };
     let rows = b.op_with("Flatten", &[x], &[("axis", axis.into())]);
     let normalized = b.fresh(y);
-    b.push(Node { inputs: vec![rows], outputs: vec![normalized.clone()], ..node.clone() }.with("axis", 1));
+    b.push(
+        Node {
+            inputs: vec![rows],
+            outputs: vec![normalized.clone()],
+            ..node.clone()
+        }
+        .with("axis", 1),
+    );
     Node::new("Reshape", &[&normalized, &b.shape(x)], &[y]).with("allowzero", 1)
 }
 
@@ -152,12 +194,20 @@ mod tests {
 
     #[test]
     fn operators_whose_defaults_changed_state_the_old_ones() {
-        let nodes =
-            [node("a = RoiAlign x"), node("b = GridSample a").with("mode", "bilinear"), node("y = ai.onnx.DFT b")];
+        let nodes = [
+            node("a = RoiAlign x"),
+            node("b = GridSample a").with("mode", "bilinear"),
+            node("y = ai.onnx.DFT b"),
+        ];
         let raised = raise(&graph(&[4], &[], nodes), 15).unwrap();
-        assert_eq!(producer(&raised, "a").text("coordinate_transformation_mode"), Some("output_half_pixel"));
+        assert_eq!(
+            producer(&raised, "a").text("coordinate_transformation_mode"),
+            Some("output_half_pixel")
+        );
         assert_eq!(producer(&raised, "b").text("mode"), Some("linear"));
-        let axis = producer(&raised, &producer(&raised, "y").inputs[2]).constant_value().unwrap();
+        let axis = producer(&raised, &producer(&raised, "y").inputs[2])
+            .constant_value()
+            .unwrap();
         assert_eq!(*axis.to_i64(), [1]);
     }
 
@@ -166,7 +216,9 @@ mod tests {
         let nodes = [
             node("c = Clip x").with("max", 6.0),
             node("u = Unsqueeze c").with("axes", vec![1]),
-            node("y = ReduceMean u").with("axes", vec![3]).with("keepdims", 0),
+            node("y = ReduceMean u")
+                .with("axes", vec![3])
+                .with("keepdims", 0),
         ];
         let raised = raise(&graph(&[4, 5], &[], nodes), 10).unwrap();
         let facts = Facts::of(&raised).unwrap();
@@ -179,7 +231,10 @@ mod tests {
     #[test]
     fn an_old_softmax_flattens_and_a_new_one_does_not() {
         let source = graph(&[3, 4], &[], [node("y = Softmax x")]);
-        assert_eq!(operators(&raise(&source, 11).unwrap()), ["Flatten", "Softmax", "Shape", "Reshape"]);
+        assert_eq!(
+            operators(&raise(&source, 11).unwrap()),
+            ["Flatten", "Softmax", "Shape", "Reshape"]
+        );
         assert_eq!(raise(&source, 13).unwrap(), source);
     }
 }

@@ -30,8 +30,16 @@ impl Scope {
             constants.push((name.clone(), fixed_value(graph, name, text)?));
         }
         let has_switch = graph.inputs.iter().any(|info| info.name == CACHE_SWITCH);
-        if has_switch && self.fixed_inputs.iter().all(|(name, _)| name != CACHE_SWITCH) {
-            constants.push((CACHE_SWITCH.into(), fixed_value(graph, CACHE_SWITCH, "false")?));
+        if has_switch
+            && self
+                .fixed_inputs
+                .iter()
+                .all(|(name, _)| name != CACHE_SWITCH)
+        {
+            constants.push((
+                CACHE_SWITCH.into(),
+                fixed_value(graph, CACHE_SWITCH, "false")?,
+            ));
         }
         Ok(constants)
     }
@@ -45,7 +53,8 @@ impl Scope {
             graph.inputs.retain(|info| info.name != name);
             graph.set_constant(&name, tensor);
         }
-        Ok(is_unasked.then(|| format!("'{CACHE_SWITCH}' is false; `fix_input` gives it another value")))
+        Ok(is_unasked
+            .then(|| format!("'{CACHE_SWITCH}' is false; `fix_input` gives it another value")))
     }
 }
 
@@ -60,7 +69,11 @@ pub fn fact_of_end<'a>(graph: &Graph, facts: &'a Facts, name: &str) -> Result<&'
 /// Reads the value that the user has given to an input.
 fn fixed_value(graph: &Graph, name: &str, text: &str) -> Result<Tensor> {
     let Some(input) = graph.inputs.iter().find(|info| info.name == name) else {
-        let names = graph.inputs.iter().map(|info| &info.name).filter(|name| graph.constant(name).is_none());
+        let names = graph
+            .inputs
+            .iter()
+            .map(|info| &info.name)
+            .filter(|name| graph.constant(name).is_none());
         let listed: Vec<_> = names.take(MAX_LISTED_INPUTS).collect();
         bail!("`fix_input` '{name}' names no input; the model has {listed:?}");
     };
@@ -69,19 +82,32 @@ fn fixed_value(graph: &Graph, name: &str, text: &str) -> Result<Tensor> {
 
 /// Reads one number for all elements, or one for each with commas between. A size that varies is 1.
 fn parse_tensor(text: &str, input: &ValueInfo) -> Result<Tensor> {
-    let dtype = input.dtype.filter(|dtype| dtype.bits() > 0).context("that input is no tensor of numbers")?;
+    let dtype = input
+        .dtype
+        .filter(|dtype| dtype.bits() > 0)
+        .context("that input is no tensor of numbers")?;
     let mut numbers = Vec::new();
     for word in text.split(',').map(str::trim) {
-        numbers.push(parse_element(word, dtype).with_context(|| format!("'{word}' is no {dtype}"))?);
+        numbers
+            .push(parse_element(word, dtype).with_context(|| format!("'{word}' is no {dtype}"))?);
     }
-    let shape: Vec<usize> = input.shape.iter().flatten().map(|extent| extent.size().unwrap_or(1)).collect();
+    let shape: Vec<usize> = input
+        .shape
+        .iter()
+        .flatten()
+        .map(|extent| extent.size().unwrap_or(1))
+        .collect();
     let count = Tensor::try_zeros(dtype, &shape)?.len();
     ensure!(
         numbers.len() == 1 || numbers.len() == count,
         "the input has shape {}, so give 1 or {count} numbers",
         input.show_shape()
     );
-    Ok(Tensor::from_reals(dtype, &shape, numbers.into_iter().cycle().take(count)))
+    Ok(Tensor::from_reals(
+        dtype,
+        &shape,
+        numbers.into_iter().cycle().take(count),
+    ))
 }
 
 /// Reads a number, `true` or `false`, if this type can hold it.
@@ -91,7 +117,13 @@ fn parse_element(word: &str, dtype: DType) -> Option<f64> {
         "true" => 1.0,
         _ => word.parse::<f64>().ok()?,
     };
-    let range = if dtype == DType::Bool { Some((0, 1)) } else { dtype.integer_range() };
-    let fits = range.is_none_or(|(low, high)| number.fract() == 0.0 && (low as f64..=high as f64).contains(&number));
+    let range = if dtype == DType::Bool {
+        Some((0, 1))
+    } else {
+        dtype.integer_range()
+    };
+    let fits = range.is_none_or(|(low, high)| {
+        number.fract() == 0.0 && (low as f64..=high as f64).contains(&number)
+    });
     fits.then_some(number)
 }

@@ -4,8 +4,10 @@ use std::fmt;
 
 use qat_graph::{Graph, operators};
 
-const QUANTIZE_STATIC: &str = "onnxruntime.quantization.quantize_static and quant_format=QuantFormat.QDQ";
-const QUANTIZE_WEIGHTS: &str = "onnxruntime's MatMulNBitsQuantizer and quant_format=QuantFormat.QDQ";
+const QUANTIZE_STATIC: &str =
+    "onnxruntime.quantization.quantize_static and quant_format=QuantFormat.QDQ";
+const QUANTIZE_WEIGHTS: &str =
+    "onnxruntime's MatMulNBitsQuantizer and quant_format=QuantFormat.QDQ";
 
 /// A way to write a quantized model other than with Q and DQ.
 struct QuantizedForm {
@@ -18,7 +20,11 @@ struct QuantizedForm {
 }
 
 const OTHER_FORMS: [QuantizedForm; 4] = [
-    QuantizedForm { prefixes: &["DynamicQuantize"], description: "uses dynamic quantization", remedy: QUANTIZE_STATIC },
+    QuantizedForm {
+        prefixes: &["DynamicQuantize"],
+        description: "uses dynamic quantization",
+        remedy: QUANTIZE_STATIC,
+    },
     QuantizedForm {
         prefixes: &["QLinear", "QGemm", "QAttention", "QEmbedLayerNormalization"],
         description: "is in QOperator form",
@@ -30,7 +36,12 @@ const OTHER_FORMS: [QuantizedForm; 4] = [
         remedy: QUANTIZE_STATIC,
     },
     QuantizedForm {
-        prefixes: &["MatMulNBits", "MatMulBnb4", "MatMulFpQ4", "GatherBlockQuantized"],
+        prefixes: &[
+            "MatMulNBits",
+            "MatMulBnb4",
+            "MatMulFpQ4",
+            "GatherBlockQuantized",
+        ],
         description: "has packed weights",
         remedy: QUANTIZE_WEIGHTS,
     },
@@ -47,7 +58,11 @@ pub struct Unsupported {
 
 impl fmt::Display for Unsupported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{} of the model's nodes cannot be used:", self.nodes.len())?;
+        writeln!(
+            f,
+            "{} of the model's nodes cannot be used:",
+            self.nodes.len()
+        )?;
         for line in &self.nodes {
             writeln!(f, "  {line}")?;
         }
@@ -69,14 +84,24 @@ pub fn check(graph: &Graph) -> Result<(), Unsupported> {
         return Ok(());
     }
     let general = "docs/operators.md lists what is supported; export the model without the rest";
-    Err(Unsupported { nodes, advice: other_quantized_form(graph).unwrap_or_else(|| general.into()) })
+    Err(Unsupported {
+        nodes,
+        advice: other_quantized_form(graph).unwrap_or_else(|| general.into()),
+    })
 }
 
 /// Names the form of a model that is quantized but not QDQ, and the way to a QDQ one.
 fn other_quantized_form(graph: &Graph) -> Option<String> {
-    for QuantizedForm { prefixes, description, remedy } in OTHER_FORMS {
+    for QuantizedForm {
+        prefixes,
+        description,
+        remedy,
+    } in OTHER_FORMS
+    {
         let mut kinds = graph.nodes.iter().map(|node| &node.op_type);
-        if let Some(kind) = kinds.find(|kind| prefixes.iter().any(|prefix| kind.starts_with(prefix))) {
+        if let Some(kind) =
+            kinds.find(|kind| prefixes.iter().any(|prefix| kind.starts_with(prefix)))
+        {
             return Some(format!(
                 "the model {description} ({kind}), and training needs QDQ form; \
                  quantize the float model again with {remedy}"
@@ -117,8 +142,13 @@ mod tests {
             ("DynamicQuantizeLinear", "dynamic quantization"),
             ("com.microsoft.MatMulNBits", "packed weights (MatMulNBits)"),
         ] {
-            let advice = check(&graph(&[2], &[], [node(&format!("y = {kind} x"))])).unwrap_err().advice;
-            assert!(advice.contains(form) && advice.contains("QuantFormat.QDQ"), "{advice}");
+            let advice = check(&graph(&[2], &[], [node(&format!("y = {kind} x"))]))
+                .unwrap_err()
+                .advice;
+            assert!(
+                advice.contains(form) && advice.contains("QuantFormat.QDQ"),
+                "{advice}"
+            );
         }
     }
 }

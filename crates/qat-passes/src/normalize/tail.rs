@@ -17,10 +17,17 @@ pub fn cut(graph: &mut Graph, scope: &Scope) -> Result<Option<String>, Unsupport
     let source = graph.clone();
     let varying = from_data(&source);
     let is_obstacle = |node: &Node| {
-        let keeps_a_varying_count = node.is("TopK") && node.input(1).is_some_and(|count| varying.contains(count));
-        operators::check(node).is_err() || keeps_a_varying_count || (node.is("If") && holds_selection(node))
+        let keeps_a_varying_count =
+            node.is("TopK") && node.input(1).is_some_and(|count| varying.contains(count));
+        operators::check(node).is_err()
+            || keeps_a_varying_count
+            || (node.is("If") && holds_selection(node))
     };
-    let first_obstacle = if scope.is_whole { None } else { source.nodes.iter().find(|node| is_obstacle(node)) };
+    let first_obstacle = if scope.is_whole {
+        None
+    } else {
+        source.nodes.iter().find(|node| is_obstacle(node))
+    };
     let Some(first_obstacle) = first_obstacle else {
         support::check(graph)?;
         return Ok(None);
@@ -28,19 +35,30 @@ pub fn cut(graph: &mut Graph, scope: &Scope) -> Result<Option<String>, Unsupport
     let lost = downstream(&source, is_obstacle);
 
     let is_defined = |name: &&str| source.defined_names().any(|own| own == *name);
-    let named: Vec<&str> = scope.ends.iter().map(String::as_str).filter(is_defined).collect();
+    let named: Vec<&str> = scope
+        .ends
+        .iter()
+        .map(String::as_str)
+        .filter(is_defined)
+        .collect();
     if !named.is_empty() {
-        graph.outputs.retain(|info| !lost.contains(&info.name) || named.contains(&info.name.as_str()));
+        graph
+            .outputs
+            .retain(|info| !lost.contains(&info.name) || named.contains(&info.name.as_str()));
         end_in(graph, &named);
         support::check(graph)?;
         return Ok(None);
     }
 
     // Floats after an unknown operator may be the very results, unless that only selects.
-    let loses_floats =
-        source.outputs.iter().any(|info| lost.contains(&info.name) && info.dtype.is_some_and(DType::is_float));
-    let starts_tail = |node: &&Node| is_obstacle(node) && node.reads().iter().all(|name| !lost.contains(*name));
-    let loses_no_result = !loses_floats || source.nodes.iter().filter(starts_tail).all(holds_selection);
+    let loses_floats = source
+        .outputs
+        .iter()
+        .any(|info| lost.contains(&info.name) && info.dtype.is_some_and(DType::is_float));
+    let starts_tail =
+        |node: &&Node| is_obstacle(node) && node.reads().iter().all(|name| !lost.contains(*name));
+    let loses_no_result =
+        !loses_floats || source.nodes.iter().filter(starts_tail).all(holds_selection);
     let tail = Tail::of(&source, is_obstacle);
     let follows_all_layers = !tail.has_layers && !tail.sources.is_empty();
     let ends = format!("'{}'", tail.sources.join("', '"));
@@ -56,7 +74,8 @@ pub fn cut(graph: &mut Graph, scope: &Scope) -> Result<Option<String>, Unsupport
 
     if let Err(mut unsupported) = support::check(graph) {
         if follows_all_layers {
-            unsupported.advice += &format!(", or name a value before them with `loss_on`, such as {ends}");
+            unsupported.advice +=
+                &format!(", or name a value before them with `loss_on`, such as {ends}");
         }
         return Err(unsupported);
     }
@@ -67,7 +86,10 @@ pub fn cut(graph: &mut Graph, scope: &Scope) -> Result<Option<String>, Unsupport
 fn end_in(graph: &mut Graph, ends: &[&str]) {
     for name in ends {
         if !graph.output_names().contains(name) {
-            graph.outputs.push(ValueInfo { shape: None, ..ValueInfo::new(name, DType::Float32, []) });
+            graph.outputs.push(ValueInfo {
+                shape: None,
+                ..ValueInfo::new(name, DType::Float32, [])
+            });
         }
     }
     graph.prune();
@@ -75,8 +97,13 @@ fn end_in(graph: &mut Graph, ends: &[&str]) {
 
 /// Whether the node selects among results, or a node in its subgraphs does with more than a TopK.
 fn holds_selection(node: &Node) -> bool {
-    let selects = |node: &Node| node.is_any(&SELECTIONS) || node.domain == "ai.onnx.ml" || node.op_type.contains("NMS");
-    let mut inner = node.subgraphs().flat_map(Graph::with_nested).flat_map(|graph| &graph.nodes);
+    let selects = |node: &Node| {
+        node.is_any(&SELECTIONS) || node.domain == "ai.onnx.ml" || node.op_type.contains("NMS")
+    };
+    let mut inner = node
+        .subgraphs()
+        .flat_map(Graph::with_nested)
+        .flat_map(|graph| &graph.nodes);
     selects(node) || inner.any(|node| selects(node) && !node.is("TopK"))
 }
 

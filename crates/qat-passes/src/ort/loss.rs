@@ -16,7 +16,10 @@ const FORMULAS: [(LossKind, &str); 4] = [
     (LossKind::CrossEntropy, "SoftmaxCrossEntropyLoss y t"),
     (LossKind::Mse, "ReduceMean Pow Sub y t 2"),
     (LossKind::L1, "ReduceMean Abs Sub y t"),
-    (LossKind::BceWithLogits, "ReduceMean Neg Add Mul Log Sigmoid y t Mul Log Sub 1 Sigmoid y Sub 1 t"),
+    (
+        LossKind::BceWithLogits,
+        "ReduceMean Neg Add Mul Log Sigmoid y t Mul Log Sub 1 Sigmoid y Sub 1 t",
+    ),
 ];
 
 /// A built-in loss in a graph.
@@ -32,14 +35,28 @@ struct BuiltInLoss<'a> {
 /// for the loss. The value that the loss reads comes first among the model's outputs.
 pub fn split_off(whole: &Model, loss: &str) -> Result<Option<(Model, LossOptions)>> {
     let use_def = UseDef::new(&whole.graph);
-    let Some(BuiltInLoss { kind, output, expected }) = recognize(&use_def, loss) else { return Ok(None) };
+    let Some(BuiltInLoss {
+        kind,
+        output,
+        expected,
+    }) = recognize(&use_def, loss)
+    else {
+        return Ok(None);
+    };
 
     let declared = whole.graph.outputs.iter().find(|info| info.name == output);
-    let undeclared = ValueInfo { shape: None, ..ValueInfo::new(output, DType::Float32, []) };
+    let undeclared = ValueInfo {
+        shape: None,
+        ..ValueInfo::new(output, DType::Float32, [])
+    };
     let mut model = whole.clone();
     let graph = &mut model.graph;
-    graph.outputs.retain(|info| info.name != loss && info.name != output);
-    graph.outputs.insert(0, declared.cloned().unwrap_or(undeclared));
+    graph
+        .outputs
+        .retain(|info| info.name != loss && info.name != output);
+    graph
+        .outputs
+        .insert(0, declared.cloned().unwrap_or(undeclared));
     graph.prune();
     graph.drop_stale_declarations(&whole.graph);
     // Our loss must take its labels under the same name, and be their only reader.
@@ -52,15 +69,31 @@ pub fn split_off(whole: &Model, loss: &str) -> Result<Option<(Model, LossOptions
         model.graph.outputs[0] = analyzed.working()?.facts[output].to_info(output);
     }
     let class_axis = (kind == LossKind::CrossEntropy).then_some(1);
-    Ok(Some((model, LossOptions { kind, class_axis, on: vec![output.into()], ..LossOptions::default() })))
+    Ok(Some((
+        model,
+        LossOptions {
+            kind,
+            class_axis,
+            on: vec![output.into()],
+            ..LossOptions::default()
+        },
+    )))
 }
 
 /// Finds the formula by which the value `loss` is computed.
 fn recognize<'a>(use_def: &'a UseDef<'a>, loss: &'a str) -> Option<BuiltInLoss<'a>> {
     for (kind, formula) in FORMULAS {
-        let mut matcher = FormulaMatcher { use_def, words: formula.split(' '), variables: HashMap::new() };
+        let mut matcher = FormulaMatcher {
+            use_def,
+            words: formula.split(' '),
+            variables: HashMap::new(),
+        };
         if matcher.take_expression(loss) && matcher.words.next().is_none() {
-            return Some(BuiltInLoss { kind, output: matcher.variables["y"], expected: matcher.variables["t"] });
+            return Some(BuiltInLoss {
+                kind,
+                output: matcher.variables["y"],
+                expected: matcher.variables["t"],
+            });
         }
     }
     None
@@ -83,9 +116,15 @@ impl<'a> FormulaMatcher<'a> {
             return *self.variables.entry(word).or_insert(name) == name;
         }
         if let Ok(number) = word.parse::<f32>() {
-            return self.use_def.graph.constant(name).is_some_and(|tensor| *tensor.to_f32() == [number]);
+            return self
+                .use_def
+                .graph
+                .constant(name)
+                .is_some_and(|tensor| *tensor.to_f32() == [number]);
         }
-        let Some(node) = self.use_def.producer(name) else { return false };
+        let Some(node) = self.use_def.producer(name) else {
+            return false;
+        };
         node.is(word)
             && node.output(0) == Some(name)
             && has_default_reduction(node)
@@ -96,6 +135,10 @@ impl<'a> FormulaMatcher<'a> {
 /// Whether the node, if it reduces, takes the mean of all terms and ignores the label that we do.
 fn has_default_reduction(node: &Node) -> bool {
     node.ints("axes").is_none()
-        && node.text("reduction").is_none_or(|reduction| reduction == "mean")
-        && node.int("ignore_index").is_none_or(|label| label == IGNORED_LABEL)
+        && node
+            .text("reduction")
+            .is_none_or(|reduction| reduction == "mean")
+        && node
+            .int("ignore_index")
+            .is_none_or(|label| label == IGNORED_LABEL)
 }

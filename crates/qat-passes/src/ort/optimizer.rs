@@ -18,7 +18,13 @@ struct AdamWSettings {
 
 impl AdamWSettings {
     /// What ONNX Runtime's tools write into an optimizer graph by default.
-    const DEFAULT: Self = Self { beta1: 0.9, beta2: 0.999, epsilon: 1e-6, mode: 1, correct_bias: 1 };
+    const DEFAULT: Self = Self {
+        beta1: 0.9,
+        beta2: 0.999,
+        epsilon: 1e-6,
+        mode: 1,
+        correct_bias: 1,
+    };
 
     /// Reads and checks the attributes of an AdamWOptimizer node.
     fn of(node: &Node) -> Result<Self> {
@@ -29,14 +35,22 @@ impl AdamWSettings {
         let correct_bias = node.int("correct_bias").unwrap_or(1);
         let are_valid = [beta1, beta2].iter().all(|beta| (0.0..1.0).contains(beta))
             && epsilon >= 0.0
-            && [mode, correct_bias].iter().all(|switch| (0..=1).contains(switch));
+            && [mode, correct_bias]
+                .iter()
+                .all(|switch| (0..=1).contains(switch));
         ensure!(
             are_valid,
             "{} has the betas {beta1} and {beta2}, the epsilon {epsilon}, and \
              [{mode}, {correct_bias}] as its mode and bias correction",
             node.describe()
         );
-        Ok(Self { beta1, beta2, epsilon, mode, correct_bias })
+        Ok(Self {
+            beta1,
+            beta2,
+            epsilon,
+            mode,
+            correct_bias,
+        })
     }
 
     /// Spells the settings as attributes of our own AdamW.
@@ -54,7 +68,10 @@ impl AdamWSettings {
 /// Returns the options with which our optimizer does what this graph does. Without a graph, those
 /// are the options of ONNX Runtime's default AdamW.
 pub fn read_options(graph: Option<&Graph>) -> Result<OptimizerOptions> {
-    let mut options = OptimizerOptions { weight_decay: Some(0.0), ..OptimizerOptions::default() };
+    let mut options = OptimizerOptions {
+        weight_decay: Some(0.0),
+        ..OptimizerOptions::default()
+    };
     let Some(graph) = graph else {
         options.adamw = AdamWSettings::DEFAULT.to_attributes();
         return Ok(options);
@@ -74,9 +91,15 @@ pub fn read_options(graph: Option<&Graph>) -> Result<OptimizerOptions> {
                 options.weight_decay = Some(node.float("weight_decay").unwrap_or(0.01));
                 updates += 1;
             }
-            _ => bail!("{} is not supported; only AdamW, SGD and norm clipping are", node.describe()),
+            _ => bail!(
+                "{} is not supported; only AdamW, SGD and norm clipping are",
+                node.describe()
+            ),
         }
     }
-    ensure!(updates == 1, "it has {updates} AdamW or SGD nodes, but needs one");
+    ensure!(
+        updates == 1,
+        "it has {updates} AdamW or SGD nodes, but needs one"
+    );
     Ok(options)
 }

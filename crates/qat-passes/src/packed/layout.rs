@@ -20,7 +20,11 @@ impl Layout {
     /// Reads the attributes of a MatMulNBits. Returns `None` for sizes that no QDQ model can
     /// express.
     pub fn of(node: &Node) -> Option<Self> {
-        let size = |value: i64| usize::try_from(value).ok().filter(|size| (1..1 << 30).contains(size));
+        let size = |value: i64| {
+            usize::try_from(value)
+                .ok()
+                .filter(|size| (1..1 << 30).contains(size))
+        };
         let layout = Self {
             depth: size(node.int("K")?)?,
             columns: size(node.int("N")?)?,
@@ -69,7 +73,11 @@ impl Layout {
             let (byte, shift) = self.place(at, bytes.len());
             i64::from((bytes[byte] >> shift) & self.mask()) - offset
         };
-        Tensor::from_integers(dtype, &[rows, self.columns], (0..rows * self.columns).map(level).collect())
+        Tensor::from_integers(
+            dtype,
+            &[rows, self.columns],
+            (0..rows * self.columns).map(level).collect(),
+        )
     }
 
     /// Returns `packed` with the levels of this matrix written into it. The padding of each column
@@ -116,10 +124,21 @@ mod tests {
 
     #[test]
     fn columns_are_packed_low_half_first_and_padded_to_whole_blocks() {
-        let layout = Layout { depth: 3, columns: 2, bits: 4, block_size: 16 };
+        let layout = Layout {
+            depth: 3,
+            columns: 2,
+            bits: 4,
+            block_size: 16,
+        };
         let levels = Tensor::from_integers(DType::Int4, &[3, 2], vec![-8, 7, 1, 0, -1, 2]);
-        let packed = layout.pack(&levels, &Tensor::zeros(DType::UInt8, &layout.weight_shape()));
-        assert_eq!(packed.bytes(), [0x90, 0x07, 0, 0, 0, 0, 0, 0, 0x8f, 0x0a, 0, 0, 0, 0, 0, 0]);
+        let packed = layout.pack(
+            &levels,
+            &Tensor::zeros(DType::UInt8, &layout.weight_shape()),
+        );
+        assert_eq!(
+            packed.bytes(),
+            [0x90, 0x07, 0, 0, 0, 0, 0, 0, 0x8f, 0x0a, 0, 0, 0, 0, 0, 0]
+        );
         assert_eq!(layout.unpack(&packed, 3, DType::Int4), levels);
     }
 }

@@ -39,7 +39,12 @@ pub struct Unpacked {
 /// Spells out each MatMulNBits of a model, or returns `None` if it has none. One that QDQ cannot
 /// express stays, and is reported as unsupported.
 pub fn unpack(source: &Model) -> Option<Unpacked> {
-    let nodes: Vec<&Node> = source.graph.with_nested().into_iter().flat_map(|graph| &graph.nodes).collect();
+    let nodes: Vec<&Node> = source
+        .graph
+        .with_nested()
+        .into_iter()
+        .flat_map(|graph| &graph.nodes)
+        .collect();
     if !nodes.iter().any(|node| node.is(MATMUL_NBITS)) {
         return None;
     }
@@ -63,7 +68,11 @@ pub fn unpack(source: &Model) -> Option<Unpacked> {
         let layout = Layout::of(node)?;
         let output = node.output(0)?;
         constants.extend(unpacked_constants(node, &layout, &packed)?);
-        let stem = if node.name.is_empty() { output } else { &node.name };
+        let stem = if node.name.is_empty() {
+            output
+        } else {
+            &node.name
+        };
         let mut replacements = spelled_out(node, &layout, &mut names);
         for replacement in &mut replacements {
             replacement.name = names.fresh(&format!("{stem}/{}", replacement.op_type));
@@ -76,7 +85,12 @@ pub fn unpack(source: &Model) -> Option<Unpacked> {
         Some(replacements)
     });
     replace_constants(&mut model.graph, &constants);
-    Some(Unpacked { model, products, added, packed })
+    Some(Unpacked {
+        model,
+        products,
+        added,
+        packed,
+    })
 }
 
 impl Unpacked {
@@ -91,8 +105,16 @@ impl Unpacked {
             let (product, layout) = self.products.get(&node.name)?;
             let weight = &product.inputs[WEIGHT];
             let scales = &product.inputs[SCALES];
-            constants.insert(weight.clone(), layout.pack(&trained[weight], &self.packed[weight]));
-            constants.insert(scales.clone(), trained[scales].transposed().reshaped(self.packed[scales].shape()));
+            constants.insert(
+                weight.clone(),
+                layout.pack(&trained[weight], &self.packed[weight]),
+            );
+            constants.insert(
+                scales.clone(),
+                trained[scales]
+                    .transposed()
+                    .reshaped(self.packed[scales].shape()),
+            );
             if let Some(zero_points) = product.input(ZERO_POINTS) {
                 constants.insert(zero_points.to_owned(), self.packed[zero_points].clone());
             }
@@ -109,7 +131,9 @@ fn is_read_alike(node: &Node, readers: &HashMap<&str, Vec<&Node>>) -> bool {
     let is_alike = |other: &&Node| {
         other.is(MATMUL_NBITS)
             && Layout::of(other) == Layout::of(node)
-            && CONSTANTS.into_iter().all(|index| other.input(index) == node.input(index))
+            && CONSTANTS
+                .into_iter()
+                .all(|index| other.input(index) == node.input(index))
     };
     let mut constants = CONSTANTS.into_iter().filter_map(|index| node.input(index));
     constants.all(|name| readers[name].iter().all(is_alike))
@@ -131,12 +155,18 @@ fn replace_nodes(graph: &mut Graph, replacement: &mut impl FnMut(&Node) -> Optio
 
 /// Returns the weight, the scales and any zero points of a MatMulNBits by name, as
 /// DequantizeLinear takes them. Returns `None` if QDQ cannot express the node.
-fn unpacked_constants(node: &Node, layout: &Layout, packed: &HashMap<String, Tensor>) -> Option<Vec<(String, Tensor)>> {
+fn unpacked_constants(
+    node: &Node,
+    layout: &Layout,
+    packed: &HashMap<String, Tensor>,
+) -> Option<Vec<(String, Tensor)>> {
     if node.input(DATA).is_none() || node.input(GROUP_INDICES).is_some() {
         return None;
     }
     let bytes = |name: &str, shape: Vec<usize>| {
-        packed.get(name).filter(|bytes| bytes.dtype() == DType::UInt8 && bytes.len() == shape.iter().product())
+        packed
+            .get(name)
+            .filter(|bytes| bytes.dtype() == DType::UInt8 && bytes.len() == shape.iter().product())
     };
     let weight = bytes(node.input(WEIGHT)?, layout.weight_shape())?;
     let scales = packed.get(node.input(SCALES)?)?;
@@ -145,24 +175,39 @@ fn unpacked_constants(node: &Node, layout: &Layout, packed: &HashMap<String, Ten
     }
     let zero_points = node.input(ZERO_POINTS);
     let dtype = layout.level_type(zero_points.is_some());
-    let mut tensors = vec![layout.unpack(weight, layout.depth, dtype), layout.unpack_scales(scales)];
+    let mut tensors = vec![
+        layout.unpack(weight, layout.depth, dtype),
+        layout.unpack_scales(scales),
+    ];
     if let Some(name) = zero_points {
-        tensors.push(layout.unpack(bytes(name, layout.zero_point_shape())?, layout.blocks(), dtype));
+        tensors.push(layout.unpack(
+            bytes(name, layout.zero_point_shape())?,
+            layout.blocks(),
+            dtype,
+        ));
     }
     Some(node.inputs[WEIGHT..].iter().cloned().zip(tensors).collect())
 }
 
 /// Returns the DequantizeLinear, the MatMul and any Add that compute a MatMulNBits.
 fn spelled_out(node: &Node, layout: &Layout, names: &mut Names) -> Vec<Node> {
-    let constants: Vec<&str> = CONSTANTS.into_iter().filter_map(|index| node.input(index)).collect();
+    let constants: Vec<&str> = CONSTANTS
+        .into_iter()
+        .filter_map(|index| node.input(index))
+        .collect();
     let weight = names.fresh(&format!("{}_dequantized", constants[0]));
-    let dequantize =
-        Node::new("DequantizeLinear", &constants, &[&weight]).with("axis", 0).with("block_size", layout.block_size);
+    let dequantize = Node::new("DequantizeLinear", &constants, &[&weight])
+        .with("axis", 0)
+        .with("block_size", layout.block_size);
     let data = &node.inputs[DATA];
     let output = &node.outputs[0];
     let Some(bias) = node.input(BIAS) else {
         return vec![dequantize, Node::new("MatMul", &[data, &weight], &[output])];
     };
     let product = names.fresh(&format!("{output}_product"));
-    vec![dequantize, Node::new("MatMul", &[data, &weight], &[&product]), Node::new("Add", &[&product, bias], &[output])]
+    vec![
+        dequantize,
+        Node::new("MatMul", &[data, &weight], &[&product]),
+        Node::new("Add", &[&product, bias], &[output]),
+    ]
 }

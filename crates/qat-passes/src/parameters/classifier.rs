@@ -7,7 +7,9 @@ use qat_graph::operators::{self, Role};
 use qat_graph::{Node, Tensor};
 
 use super::Usage;
-use super::tables::{hides, is_alibi, is_coordinate_grid, is_mask, is_shared_filter, is_sinusoidal, is_uniform};
+use super::tables::{
+    hides, is_alibi, is_coordinate_grid, is_mask, is_shared_filter, is_sinusoidal, is_uniform,
+};
 use crate::graph_analysis::{GraphAnalysis, Regions, keeps_values, reads_only_shape};
 
 /// One place where a constant is computed with.
@@ -92,7 +94,13 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         hoisted: &'r HashSet<String>,
         loss_on: &[String],
     ) -> Self {
-        Self { analysis, regions: analysis.regions(), own_loss: analysis.own_loss(loss_on), with_gradient, hoisted }
+        Self {
+            analysis,
+            regions: analysis.regions(),
+            own_loss: analysis.own_loss(loss_on),
+            with_gradient,
+            hoisted,
+        }
     }
 
     /// Lists the constants that have a usage, in the graph's order.
@@ -100,24 +108,39 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         let initializers = self.analysis.use_def.graph.initializers.iter();
         let constants: Vec<FloatConstant> = initializers
             .filter(|(_, stored)| stored.tensor.dtype().is_float())
-            .map(|(name, stored)| FloatConstant { name, tensor: &stored.tensor, uses: self.uses(name) })
+            .map(|(name, stored)| FloatConstant {
+                name,
+                tensor: &stored.tensor,
+                uses: self.uses(name),
+            })
             .collect();
 
         // Most exporters use Constant nodes for fixed tables only, but some keep all weights there.
         let parameters = || constants.iter().filter(|constant| constant.is_parameter());
-        let hoisted_count = parameters().filter(|constant| self.hoisted.contains(constant.name)).count();
+        let hoisted_count = parameters()
+            .filter(|constant| self.hoisted.contains(constant.name))
+            .count();
         let keeps_weights_in_nodes = 2 * hoisted_count > parameters().count();
 
         let mut usages = Vec::new();
         for constant in &constants {
-            let has_gradient = self.with_gradient.contains(constant.name) && !constant.uses.iter().all(Use::is_setting);
+            let has_gradient = self.with_gradient.contains(constant.name)
+                && !constant.uses.iter().all(Use::is_setting);
             if !has_gradient && !constant.uses.iter().any(Use::is_statistic) {
                 continue;
             }
             let is_literal = self.hoisted.contains(constant.name) && !keeps_weights_in_nodes;
-            let is_weight =
-                has_gradient && self.is_weight(constant) && !(is_literal && self.is_fixed_literal(constant));
-            usages.push((constant.name.to_owned(), if is_weight { Usage::Weight } else { Usage::Fixed }));
+            let is_weight = has_gradient
+                && self.is_weight(constant)
+                && !(is_literal && self.is_fixed_literal(constant));
+            usages.push((
+                constant.name.to_owned(),
+                if is_weight {
+                    Usage::Weight
+                } else {
+                    Usage::Fixed
+                },
+            ));
         }
         usages
     }
@@ -125,8 +148,12 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
     /// Finds where a constant's values are computed with. A lookup by the data counts as such a
     /// place, though it only moves them.
     fn uses(&self, name: &str) -> Vec<Use<'a>> {
-        let is_lookup = |node: &Node| node.is("Gather") && self.analysis.facts.value(&node.inputs[1]).is_none();
-        let readers = self.analysis.use_def.readers_past(name, |node| keeps_values(node) && !is_lookup(node));
+        let is_lookup =
+            |node: &Node| node.is("Gather") && self.analysis.facts.value(&node.inputs[1]).is_none();
+        let readers = self
+            .analysis
+            .use_def
+            .readers_past(name, |node| keeps_values(node) && !is_lookup(node));
         let uses = readers.into_iter().map(|(node, index)| Use { node, index });
         uses.filter(|used| !reads_only_shape(used.node)).collect()
     }
@@ -173,13 +200,20 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
                 && !self.is_bias_at(used, constant.tensor)
                 && !used.is_in_normalization()
         };
-        constant.uses.iter().any(|used| shapes_loss(used) && used.is_parameter()) || constant.is_only_used(shapes_loss)
+        constant
+            .uses
+            .iter()
+            .any(|used| shapes_loss(used) && used.is_parameter())
+            || constant.is_only_used(shapes_loss)
     }
 
     /// Whether the values are those of a known table: of positions, a mask, or a fixed filter.
     fn follows_formula(&self, constant: &FloatConstant<'a>) -> bool {
         let tensor = constant.tensor;
-        let is_multiplied = constant.uses.iter().any(|used| used.is_parameter() && !used.node.is("Gather"));
+        let is_multiplied = constant
+            .uses
+            .iter()
+            .any(|used| used.is_parameter() && !used.node.is("Gather"));
         self.is_rotary(constant)
             || (!is_multiplied && (is_mask(tensor) || is_sinusoidal(tensor)))
             || (!constant.is_parameter() && !self.is_bias(constant) && is_coordinate_grid(tensor))
@@ -193,15 +227,25 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         if !is_uniform(constant.tensor) {
             return false;
         }
-        let readers = self.analysis.use_def.readers_past(constant.name, keeps_values);
+        let readers = self
+            .analysis
+            .use_def
+            .readers_past(constant.name, keeps_values);
         readers.iter().any(|(node, _)| node.is("Trilu"))
-            || constant.uses.iter().all(|used| self.is_open_side_of_mask(used))
-            || (constant.uses.iter().all(Use::is_initial_state) && constant.tensor.to_f32()[0] == 0.0)
+            || constant
+                .uses
+                .iter()
+                .all(|used| self.is_open_side_of_mask(used))
+            || (constant.uses.iter().all(Use::is_initial_state)
+                && constant.tensor.to_f32()[0] == 0.0)
     }
 
     /// Whether any use takes the constant as a bias.
     fn is_bias(&self, constant: &FloatConstant<'a>) -> bool {
-        constant.uses.iter().any(|used| self.is_bias_at(used, constant.tensor))
+        constant
+            .uses
+            .iter()
+            .any(|used| self.is_bias_at(used, constant.tensor))
     }
 
     /// Whether this use takes the tensor as an operator's bias, or adds one element of it to each
@@ -216,7 +260,8 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
 
     /// Returns the number of output channels of the layer that a value comes straight from.
     fn channels_of_layer_before(&self, name: &'a str) -> Option<usize> {
-        let layer = layer::of(self.analysis.origin_node(name)?).filter(|layer| layer.is_standard())?;
+        let layer =
+            layer::of(self.analysis.origin_node(name)?).filter(|layer| layer.is_standard())?;
         let shape = &self.analysis.facts[&layer.node.outputs[0]].shape;
         *shape.get(layer.output_channel_axis(shape.len())?)?
     }
@@ -227,7 +272,10 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
             return false;
         }
         let other_side = self.analysis.origin(&used.node.inputs[3 - used.index]);
-        self.analysis.facts.value(other_side).is_some_and(|other| other.to_f32().iter().all(|&value| hides(value)))
+        self.analysis
+            .facts
+            .value(other_side)
+            .is_some_and(|other| other.to_f32().iter().all(|&value| hides(value)))
     }
 
     /// Whether this use is that of a mean or deviation that the model applies to its raw input.
@@ -236,7 +284,8 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
             return false;
         }
         let use_def = &self.analysis.use_def;
-        let is_no_layer = |node: &Node| keeps_values(node) || operators::role(node) == Role::Elementwise;
+        let is_no_layer =
+            |node: &Node| keeps_values(node) || operators::role(node) == Role::Elementwise;
         let (origin, _) = use_def.trace_back(&used.node.inputs[0], is_no_layer);
         use_def.graph.inputs.iter().any(|info| info.name == origin)
     }
@@ -247,12 +296,21 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         let values = constant.tensor.to_f32();
         let shape = constant.tensor.shape();
         let (first_row, later_rows) = values.split_at(shape[shape.len() - 1]);
-        let starts_flat = [0.0, 1.0].iter().any(|&flat| first_row.iter().all(|value| (value - flat).abs() < 0.01));
-        let reaches_one = || later_rows.iter().any(|value| value.abs() > 0.8 && value.abs() < 0.999);
+        let starts_flat = [0.0, 1.0]
+            .iter()
+            .any(|&flat| first_row.iter().all(|value| (value - flat).abs() < 0.01));
+        let reaches_one = || {
+            later_rows
+                .iter()
+                .any(|value| value.abs() > 0.8 && value.abs() < 0.999)
+        };
         if starts_flat && reaches_one() && values.iter().all(|value| value.abs() <= 1.01) {
-            let readers =
-                self.analysis.use_def.readers_past(constant.name, |node| keeps_values(node) || node.is("Concat"));
-            return readers.iter().all(|(node, _)| node.is_any(&["Mul", "Concat", "Shape"]));
+            let readers = self.analysis.use_def.readers_past(constant.name, |node| {
+                keeps_values(node) || node.is("Concat")
+            });
+            return readers
+                .iter()
+                .all(|(node, _)| node.is_any(&["Mul", "Concat", "Shape"]));
         }
         let last = values[values.len() - 1];
         let is_descending = values.is_sorted_by(|a, b| a >= b) && values[0] > last;
@@ -269,7 +327,9 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
                 if node.is_any(&["Sin", "Cos", "Shape"]) {
                     continue;
                 }
-                if !keeps_values(node) && !node.is_any(&["Mul", "Div", "MatMul", "Einsum", "Concat"]) {
+                if !keeps_values(node)
+                    && !node.is_any(&["Mul", "Div", "MatMul", "Einsum", "Concat"])
+                {
                     return false;
                 }
                 for output in &node.outputs {
@@ -279,6 +339,10 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
                 }
             }
         }
-        !use_def.graph.output_names().iter().any(|output| seen.contains(output))
+        !use_def
+            .graph
+            .output_names()
+            .iter()
+            .any(|output| seen.contains(output))
     }
 }

@@ -27,12 +27,20 @@ pub enum Usage {
 ///
 /// `hoisted` holds the constants that were `Constant` nodes, and `loss_on` any values that the user
 /// has named for the loss.
-pub fn classify(analysis: &GraphAnalysis, hoisted: &HashSet<String>, loss_on: &[String]) -> Vec<(String, Usage)> {
+pub fn classify(
+    analysis: &GraphAnalysis,
+    hoisted: &HashSet<String>,
+    loss_on: &[String],
+) -> Vec<(String, Usage)> {
     let graph = analysis.use_def.graph;
     let mut results = graph.output_names();
     // No gradient crosses an ArgMax, so a loss reads what that chose from.
     results.extend(analysis.compared(&graph.output_names()));
-    results.extend(graph.defined_names().filter(|name| loss_on.iter().any(|named| named == name)));
+    results.extend(
+        graph
+            .defined_names()
+            .filter(|name| loss_on.iter().any(|named| named == name)),
+    );
     let with_gradient = reaching(graph, analysis.facts, &results);
     ParameterClassifier::new(analysis, with_gradient, hoisted, loss_on).classify_all()
 }
@@ -87,7 +95,10 @@ mod tests {
     fn alibi_and_the_parts_of_a_mask_do_not_train() {
         let constants = [
             ("slopes", Tensor::from_f32(&[2], vec![0.0625, 0.003_906_25])),
-            ("rounded_mask", Tensor::from_f32(&[2], vec![0.0, -99.999_99])),
+            (
+                "rounded_mask",
+                Tensor::from_f32(&[2], vec![0.0, -99.999_99]),
+            ),
             ("lowest", Tensor::scalar(f32::NEG_INFINITY)),
             ("open", Tensor::from_f32(&[2], vec![0.0; 2])),
             ("fresh_token", Tensor::from_f32(&[2], vec![0.0; 2])),
@@ -98,7 +109,10 @@ mod tests {
             "filled = Where hidden fresh_token x",
             "y = Sum filled mask slopes rounded_mask",
         ];
-        assert_eq!(trained(&graph(&[2], &constants, nodes.map(node)), &[]), ["fresh_token"]);
+        assert_eq!(
+            trained(&graph(&[2], &constants, nodes.map(node)), &[]),
+            ["fresh_token"]
+        );
     }
 
     #[test]
@@ -110,13 +124,24 @@ mod tests {
             ("c", Tensor::from_f32(&[1, 3, 1], vec![0.0; 3])),
         ];
         let layer = Node::new("LSTM", &["x", "w", "r", "", "", "h", "c"], &["y"]);
-        assert_eq!(trained(&graph(&[3, 2], &constants, [layer]), &[]), ["w", "r", "h"]);
+        assert_eq!(
+            trained(&graph(&[3, 2], &constants, [layer]), &[]),
+            ["w", "r", "h"]
+        );
     }
 
     #[test]
     fn constant_nodes_train_in_layers_or_if_the_model_keeps_its_weights_there() {
-        let constants = [("w", weights(&[2, 2])), ("b", weights(&[2])), ("gain", weights(&[2]))];
-        let graph = graph(&[2], &constants, ["a = MatMul x w", "c = Add a b", "y = Mul c gain"].map(node));
+        let constants = [
+            ("w", weights(&[2, 2])),
+            ("b", weights(&[2])),
+            ("gain", weights(&[2])),
+        ];
+        let graph = graph(
+            &[2],
+            &constants,
+            ["a = MatMul x w", "c = Add a b", "y = Mul c gain"].map(node),
+        );
         assert_eq!(trained(&graph, &["b", "gain"]), ["w", "b"]);
         assert_eq!(trained(&graph, &["w", "b", "gain"]), ["w", "b", "gain"]);
     }

@@ -21,14 +21,18 @@ pub fn pruned_weights(
     quantizers: &[Quantizer],
     checkpoint: &IndexMap<String, Tensor>,
 ) -> HashSet<String> {
-    let quantizer_of: HashMap<&String, &Quantizer> = quantizers.iter().map(|own| (&own.tensor, own)).collect();
+    let quantizer_of: HashMap<&String, &Quantizer> =
+        quantizers.iter().map(|own| (&own.tensor, own)).collect();
     let is_pruned = |name: &&String| {
         let weight = &checkpoint[*name];
         if !is_sparse(weight) {
             return false;
         }
         // A float is exactly 0 only on purpose, but rounding also gives zeros.
-        match quantizer_of.get(name).and_then(|quantizer| levels(weight, quantizer, checkpoint)) {
+        match quantizer_of
+            .get(name)
+            .and_then(|quantizer| levels(weight, quantizer, checkpoint))
+        {
             Some(levels) => has_excess_zeros(&levels) || has_two_in_four(weight),
             None => true,
         }
@@ -46,23 +50,37 @@ fn is_sparse(weight: &Tensor) -> bool {
     let zeros = values.iter().filter(|&&value| value == 0.0).count();
     let mut others = values.iter().filter(|&&value| value != 0.0);
     zeros as f64 >= MIN_SHARE * values.len() as f64
-        && others.next().is_some_and(|first| others.any(|value| value != first))
+        && others
+            .next()
+            .is_some_and(|first| others.any(|value| value != first))
 }
 
 /// Returns each element's distance from 0 in steps of its quantizer, if the weight has already been
 /// rounded.
-fn levels(weight: &Tensor, quantizer: &Quantizer, checkpoint: &IndexMap<String, Tensor>) -> Option<Vec<usize>> {
+fn levels(
+    weight: &Tensor,
+    quantizer: &Quantizer,
+    checkpoint: &IndexMap<String, Tensor>,
+) -> Option<Vec<usize>> {
     if !quantizer.spec.dtype.is_integer() {
         return None;
     }
     let scale = checkpoint.get(&quantizer.scale)?;
-    quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape())).ok()?;
+    quantizer
+        .spec
+        .check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape()))
+        .ok()?;
     let scales = scale.to_f32();
     let level = |(value, at): (&f32, usize)| {
         let steps = (value / scales[at]).abs();
         ((steps - steps.round()).abs() < 0.01).then_some(steps.round() as usize)
     };
-    weight.to_f32().iter().zip(quantizer.spec.scale_positions(weight.shape())).map(level).collect()
+    weight
+        .to_f32()
+        .iter()
+        .zip(quantizer.spec.scale_positions(weight.shape()))
+        .map(level)
+        .collect()
 }
 
 /// Whether the level 0 towers over what the two levels on each side of it lead one to expect.
@@ -80,13 +98,18 @@ fn has_excess_zeros(levels: &[usize]) -> bool {
 fn has_two_in_four(weight: &Tensor) -> bool {
     let values = weight.to_f32();
     let shape = weight.shape();
-    (0..shape.len()).filter(|&axis| shape[axis].is_multiple_of(4)).any(|axis| {
-        let stride: usize = shape[axis + 1..].iter().product();
-        let zeros_in = |group: usize| {
-            let first = group / stride * 4 * stride + group % stride;
-            (0..4).filter(|at| values[first + at * stride] == 0.0).count()
-        };
-        let groups = || (0..values.len() / 4).map(zeros_in);
-        groups().all(|zeros| zeros >= 2) && 3 * groups().filter(|&zeros| zeros == 2).count() > values.len() / 4
-    })
+    (0..shape.len())
+        .filter(|&axis| shape[axis].is_multiple_of(4))
+        .any(|axis| {
+            let stride: usize = shape[axis + 1..].iter().product();
+            let zeros_in = |group: usize| {
+                let first = group / stride * 4 * stride + group % stride;
+                (0..4)
+                    .filter(|at| values[first + at * stride] == 0.0)
+                    .count()
+            };
+            let groups = || (0..values.len() / 4).map(zeros_in);
+            groups().all(|zeros| zeros >= 2)
+                && 3 * groups().filter(|&zeros| zeros == 2).count() > values.len() / 4
+        })
 }

@@ -24,7 +24,10 @@ pub struct Pattern {
 impl Pattern {
     /// Reads a pattern. Any text is one.
     pub fn new(text: &str) -> Self {
-        Self { text: text.into(), glob: Glob::new(text).ok().map(|glob| glob.compile_matcher()) }
+        Self {
+            text: text.into(),
+            glob: Glob::new(text).ok().map(|glob| glob.compile_matcher()),
+        }
     }
 
     /// Whether the name is the pattern's very text, or matches it as a glob.
@@ -37,7 +40,10 @@ impl Selection {
     /// Reads the patterns of the two options.
     pub fn new(train: &[String], freeze: &[String]) -> Self {
         let parse = |text: &String| Pattern::new(text);
-        Self { train: train.iter().map(parse).collect(), freeze: freeze.iter().map(parse).collect() }
+        Self {
+            train: train.iter().map(parse).collect(),
+            freeze: freeze.iter().map(parse).collect(),
+        }
     }
 
     /// Whether a pattern of `freeze` matches the name.
@@ -51,14 +57,22 @@ impl Selection {
     /// would leave none of them, it is an exception to `freeze` instead. A pattern that matches
     /// nothing is an error.
     pub fn apply(&self, constants: &[(String, Usage)], scales: &[&str]) -> Result<Vec<String>> {
-        let weights = || constants.iter().filter(|(_, usage)| *usage == Usage::Weight).map(|(name, _)| name.as_str());
+        let weights = || {
+            constants
+                .iter()
+                .filter(|(_, usage)| *usage == Usage::Weight)
+                .map(|(name, _)| name.as_str())
+        };
         let unmatched = |option: &str, pattern: &Pattern| {
             let text = &pattern.text;
             let examples = weights().take(5).collect::<Vec<_>>().join(", ");
             format!("`{option}` '{text}' matches no parameter; the names are like {examples}")
         };
         for pattern in &self.freeze {
-            let mut names = constants.iter().map(|(name, _)| name.as_str()).chain(scales.iter().copied());
+            let mut names = constants
+                .iter()
+                .map(|(name, _)| name.as_str())
+                .chain(scales.iter().copied());
             if !names.any(|name| pattern.matches(name)) {
                 bail!(unmatched("freeze", pattern));
             }
@@ -79,12 +93,17 @@ impl Selection {
             }
         }
 
-        let is_chosen =
-            |name: &str| !self.is_frozen(name) && narrowed_to.as_ref().is_none_or(|only| only.contains(name));
+        let is_chosen = |name: &str| {
+            !self.is_frozen(name) && narrowed_to.as_ref().is_none_or(|only| only.contains(name))
+        };
         let trains = |(name, usage): &&(String, Usage)| {
             exceptions.contains(name.as_str()) || (*usage == Usage::Weight && is_chosen(name))
         };
-        Ok(constants.iter().filter(trains).map(|(name, _)| name.clone()).collect())
+        Ok(constants
+            .iter()
+            .filter(trains)
+            .map(|(name, _)| name.clone())
+            .collect())
     }
 }
 
@@ -94,15 +113,36 @@ mod tests {
 
     #[test]
     fn patterns_narrow_freeze_and_make_exceptions() {
-        let mut constants =
-            ["body/0.w", "body/0.b", "body/1.w", "head.w"].map(|n| (n.to_owned(), Usage::Weight)).to_vec();
+        let mut constants = ["body/0.w", "body/0.b", "body/1.w", "head.w"]
+            .map(|n| (n.to_owned(), Usage::Weight))
+            .to_vec();
         constants.push(("body/temperature".into(), Usage::Fixed));
-        let owned = |patterns: &[&str]| patterns.iter().map(|pattern| pattern.to_string()).collect::<Vec<_>>();
-        let select = |train, freeze| Selection::new(&owned(train), &owned(freeze)).apply(&constants, &[]);
+        let owned = |patterns: &[&str]| {
+            patterns
+                .iter()
+                .map(|pattern| pattern.to_string())
+                .collect::<Vec<_>>()
+        };
+        let select =
+            |train, freeze| Selection::new(&owned(train), &owned(freeze)).apply(&constants, &[]);
         assert_eq!(select(&[], &["body*"]).unwrap(), ["head.w"]);
-        assert_eq!(select(&["body*"], &["*.b"]).unwrap(), ["body/0.w", "body/1.w"]);
-        assert_eq!(select(&["body/1*"], &["body*"]).unwrap(), ["body/1.w", "head.w"]);
-        assert_eq!(select(&["body/temperature"], &["*.?"]).unwrap(), ["body/temperature"]);
-        assert!(select(&[], &["tail*"]).unwrap_err().to_string().starts_with("`freeze` 'tail*' matches no parameter"));
+        assert_eq!(
+            select(&["body*"], &["*.b"]).unwrap(),
+            ["body/0.w", "body/1.w"]
+        );
+        assert_eq!(
+            select(&["body/1*"], &["body*"]).unwrap(),
+            ["body/1.w", "head.w"]
+        );
+        assert_eq!(
+            select(&["body/temperature"], &["*.?"]).unwrap(),
+            ["body/temperature"]
+        );
+        assert!(
+            select(&[], &["tail*"])
+                .unwrap_err()
+                .to_string()
+                .starts_with("`freeze` 'tail*' matches no parameter")
+        );
     }
 }

@@ -52,6 +52,8 @@ impl Description {
     /// Whether the scale of any quantizer trains.
     pub fn learns_scales(&self) -> bool {
         let parameters: HashSet<&String> = self.parameters.iter().collect();
-        self.quantizers.iter().any(|quantizer| parameters.contains(&quantizer.scale))
+        self.quantizers
+            .iter()
+            .any(|quantizer| parameters.contains(&quantizer.scale))
     }
 }

@@ -12,7 +12,7 @@
 //!
 //! [`AnalyzedModel`]: crate::analysis::AnalyzedModel
 //! [`AnalyzedModel::inference_graph`]: crate::analysis::AnalyzedModel::inference_graph
-//! [`AnalyzedModel::signature`]: crate::analysis::AnalyzedModel::outline
+//! [`AnalyzedModel::signature`]: crate::analysis::AnalyzedModel::signature
 //! [`AnalyzedModel::scoring_graph`]: crate::analysis::AnalyzedModel::scoring_graph
 //! [`AnalyzedModel::prepare`]: crate::analysis::AnalyzedModel::prepare
 //! [`AnalyzedModel::generate`]: crate::analysis::AnalyzedModel::generate

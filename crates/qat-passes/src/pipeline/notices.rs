@@ -21,10 +21,14 @@ impl LossSetting<'_> {
         let kind = self.options.kind;
         let mut notices = Vec::new();
         if kind.reads_labels() && self.options.on.is_empty() && self.output_count > 1 {
-            notices.push(format!("the labels are for the first output only, '{output}'; `loss_on` chooses others"));
+            notices.push(format!(
+                "the labels are for the first output only, '{output}'; `loss_on` chooses others"
+            ));
         }
         if let Some(operator) = &head.logits_of {
-            notices.push(format!("'{output}' comes from a {operator}, so the loss reads its logits"));
+            notices.push(format!(
+                "'{output}' comes from a {operator}, so the loss reads its logits"
+            ));
         }
         if kind == LossKind::Distill
             && let Some(profile) = &head.profile
@@ -34,7 +38,9 @@ impl LossSetting<'_> {
                 Some(mask) => format!(", where '{mask}' shows no padding"),
                 None => String::new(),
             };
-            notices.push(format!("'{output}' is distilled by {meaning}{padding}; `distill` chooses another way"));
+            notices.push(format!(
+                "'{output}' is distilled by {meaning}{padding}; `distill` chooses another way"
+            ));
         } else if self.distill_weight > 0.0 {
             let weight = self.distill_weight;
             let way = match kind {
@@ -42,7 +48,9 @@ impl LossSetting<'_> {
                 LossKind::BceWithLogits => "binary KL divergence",
                 _ => "its difference from the float model's",
             };
-            notices.push(format!("'{output}' is also distilled, by {way}, as {weight} of the loss"));
+            notices.push(format!(
+                "'{output}' is also distilled, by {way}, as {weight} of the loss"
+            ));
         }
         notices
     }
@@ -51,7 +59,10 @@ impl LossSetting<'_> {
 /// Says that an output without labels is held to the teacher's.
 pub fn held_notice(head: &Head) -> Option<String> {
     let meaning = head.profile.as_ref()?.meaning;
-    Some(format!("'{}' has no labels, so it is held to what it was, by {meaning}", head.output))
+    Some(format!(
+        "'{}' has no labels, so it is held to what it was, by {meaning}",
+        head.output
+    ))
 }
 
 /// Says that pruned weights keep their zeros, if any of the parameters is pruned.

@@ -14,8 +14,8 @@ use crate::graph_analysis::GraphAnalysis;
 use crate::normalize::Unsupported;
 use crate::parameters::{Selection, Usage, classify};
 use crate::quantizers::{
-    Fused, Limits, Origin, Quantizer, Tied, free_zero_points, keep_reduced_range, learn_zero_points, scale_names,
-    tie_scales,
+    Fused, Limits, Origin, Quantizer, Tied, free_zero_points, keep_reduced_range,
+    learn_zero_points, scale_names, tie_scales,
 };
 
 /// The fused model, and what in it would train. It has no loss yet.
@@ -44,15 +44,25 @@ impl AnalyzedModel {
         let fused = model.fused()?;
         let reduced = keep_reduced_range(fused);
         let selection = Selection::new(&options.train, &options.freeze);
-        let mut tied = tie(model, reduced.as_ref().unwrap_or(fused), &selection, options)?;
+        let mut tied = tie(
+            model,
+            reduced.as_ref().unwrap_or(fused),
+            &selection,
+            options,
+        )?;
 
         let mut facts = Facts::of(&tied.graph)?;
         let scales: Vec<&str> = scale_names(&model.with_zero_points()?.graph).collect();
         let is_scale: HashSet<&str> = scales.iter().copied().collect();
-        let mut constants = classify(&GraphAnalysis::new(&tied.graph, &facts), &normalized.hoisted, &options.loss.on);
+        let mut constants = classify(
+            &GraphAnalysis::new(&tied.graph, &facts),
+            &normalized.hoisted,
+            &options.loss.on,
+        );
         constants.retain(|(name, _)| !is_scale.contains(name.as_str()));
-        let (unwritable, constants): (Vec<_>, Vec<_>) =
-            constants.into_iter().partition(|(name, _)| normalized.unwritable.contains(name));
+        let (unwritable, constants): (Vec<_>, Vec<_>) = constants
+            .into_iter()
+            .partition(|(name, _)| normalized.unwritable.contains(name));
 
         ensure!(
             options.learn_scales || !options.learn_zero_points,
@@ -71,15 +81,26 @@ impl AnalyzedModel {
             notices.push("the model has no quantizers, so it trains in float".into());
         }
         if scoped.has_training_mode() {
-            notices.push("layers that were exported in training mode train and export in inference mode".into());
+            notices.push(
+                "layers that were exported in training mode train and export in inference mode"
+                    .into(),
+            );
         }
         if reduced.is_some() {
-            notices.push("the int8 weights lie within -64 to 64, and stay so, as x86 CPUs without VNNI need".into());
+            notices.push(
+                "the int8 weights lie within -64 to 64, and stay so, as x86 CPUs without VNNI need"
+                    .into(),
+            );
         }
 
         let description = Description {
             revision: REVISION,
-            data_inputs: tied.graph.inputs.iter().map(|info| info.name.clone()).collect(),
+            data_inputs: tied
+                .graph
+                .inputs
+                .iter()
+                .map(|info| info.name.clone())
+                .collect(),
             parameters: [weights, tied.learned, zero_points].concat(),
             quantizers: tied.quantizers,
             ties: tied.ties,
@@ -89,7 +110,13 @@ impl AnalyzedModel {
             ..Description::default()
         };
         let checkpoint = initial_checkpoint(&tied.graph, &constants, &description);
-        Ok(Prepared { graph: tied.graph, checkpoint, description, facts, capped_scales: tied.capped })
+        Ok(Prepared {
+            graph: tied.graph,
+            checkpoint,
+            description,
+            facts,
+            capped_scales: tied.capped,
+        })
     }
 }
 
@@ -108,20 +135,48 @@ fn ensure_trainable(model: &AnalyzedModel) -> Result<()> {
 
 /// Fails with this advice if any nodes are listed.
 fn refuse(nodes: &[String], advice: &str) -> Result<(), Unsupported> {
-    if nodes.is_empty() { Ok(()) } else { Err(Unsupported { nodes: nodes.to_vec(), advice: advice.into() }) }
+    if nodes.is_empty() {
+        Ok(())
+    } else {
+        Err(Unsupported {
+            nodes: nodes.to_vec(),
+            advice: advice.into(),
+        })
+    }
 }
 
 /// Ties the scales that must stay related, and chooses those that are learned. `fused` is the
 /// model's fused graph, or that with a reduced range.
-fn tie(model: &AnalyzedModel, fused: &Fused, selection: &Selection, options: &Options) -> Result<Tied> {
+fn tie(
+    model: &AnalyzedModel,
+    fused: &Fused,
+    selection: &Selection,
+    options: &Options,
+) -> Result<Tied> {
     let normalized = model.normalized()?;
     let resolved = model.with_zero_points()?;
-    let of_fixed_values = if options.learn_scales { scales_of_fixed_values(model)? } else { Vec::new() };
-    let fixed = resolved.fixed_scales.iter().chain(&normalized.unwritable).chain(&of_fixed_values);
-    let limits = Limits { fixed: fixed.map(String::as_str).collect(), source_names: &normalized.source_names };
+    let of_fixed_values = if options.learn_scales {
+        scales_of_fixed_values(model)?
+    } else {
+        Vec::new()
+    };
+    let fixed = resolved
+        .fixed_scales
+        .iter()
+        .chain(&normalized.unwritable)
+        .chain(&of_fixed_values);
+    let limits = Limits {
+        fixed: fixed.map(String::as_str).collect(),
+        source_names: &normalized.source_names,
+    };
     let is_learned = |scale: &str| options.learn_scales && !selection.is_frozen(scale);
     let mut tied = tie_scales(fused, &resolved.graph, &limits, is_learned)?;
-    tied.ties.zero_points = free_zero_points(&tied, &normalized.graph, &resolved.graph, &normalized.unwritable);
+    tied.ties.zero_points = free_zero_points(
+        &tied,
+        &normalized.graph,
+        &resolved.graph,
+        &normalized.unwritable,
+    );
     Ok(tied)
 }
 
@@ -131,15 +186,20 @@ fn scales_of_fixed_values(model: &AnalyzedModel) -> Result<Vec<String>> {
     let working = model.working()?;
     let analysis = working.graph_analysis();
     let loss_on = &working.scope.ends;
-    let usages: HashMap<String, Usage> =
-        classify(&analysis, &working.normalized.hoisted, loss_on).into_iter().collect();
+    let usages: HashMap<String, Usage> = classify(&analysis, &working.normalized.hoisted, loss_on)
+        .into_iter()
+        .collect();
     let own_loss = analysis.own_loss(loss_on);
     let is_fixed = |quantizer: &&Quantizer| {
-        let is_table = quantizer.spec.dtype != DType::Int32 && usages.get(&quantizer.tensor) == Some(&Usage::Fixed);
+        let is_table = quantizer.spec.dtype != DType::Int32
+            && usages.get(&quantizer.tensor) == Some(&Usage::Fixed);
         is_table || own_loss.contains(quantizer.output.as_str())
     };
     let quantizers = model.fused()?.quantizers.iter();
-    Ok(quantizers.filter(is_fixed).map(|quantizer| quantizer.scale.clone()).collect())
+    Ok(quantizers
+        .filter(is_fixed)
+        .map(|quantizer| quantizer.scale.clone())
+        .collect())
 }
 
 /// Tells of the weights that cannot train. `unwritable` holds the constants that export could not
@@ -147,7 +207,9 @@ fn scales_of_fixed_values(model: &AnalyzedModel) -> Result<Vec<String>> {
 fn untrainable_weight_notices(unwritable: &[(String, Usage)], fused: &Fused) -> Vec<String> {
     let mut notices = Vec::new();
     if let Some((name, _)) = unwritable.iter().find(|(_, usage)| *usage == Usage::Weight) {
-        notices.push(format!("weights inside a function, such as '{name}', cannot be exported and do not train"));
+        notices.push(format!(
+            "weights inside a function, such as '{name}', cannot be exported and do not train"
+        ));
     }
     if let Some(name) = fused.without_master.first() {
         notices.push(format!(
@@ -165,10 +227,17 @@ fn initial_checkpoint(
     constants: &[(String, Usage)],
     description: &Description,
 ) -> IndexMap<String, Tensor> {
-    let norms = graph.nodes.iter().filter(|node| node.is("BatchNormalization"));
-    let statistics: HashSet<&str> = norms.flat_map(|node| node.inputs.iter().skip(3)).map(String::as_str).collect();
-    let is_plain_scalar =
-        |name: &str| graph.constant(name).is_some_and(|tensor| tensor.len() <= 1) && !statistics.contains(name);
+    let norms = graph
+        .nodes
+        .iter()
+        .filter(|node| node.is("BatchNormalization"));
+    let statistics: HashSet<&str> = norms
+        .flat_map(|node| node.inputs.iter().skip(3))
+        .map(String::as_str)
+        .collect();
+    let is_plain_scalar = |name: &str| {
+        graph.constant(name).is_some_and(|tensor| tensor.len() <= 1) && !statistics.contains(name)
+    };
 
     let mut kept: HashSet<&String> = description.parameters.iter().collect();
     for (name, usage) in constants {
@@ -184,6 +253,11 @@ fn initial_checkpoint(
     }
     kept.extend(description.ties.biases.iter().map(|tie| &tie.input_scale));
 
-    let entries = graph.initializers.iter().filter(|(name, _)| kept.contains(name));
-    entries.map(|(name, stored)| (name.clone(), stored.tensor.clone())).collect()
+    let entries = graph
+        .initializers
+        .iter()
+        .filter(|(name, _)| kept.contains(name));
+    entries
+        .map(|(name, stored)| (name.clone(), stored.tensor.clone()))
+        .collect()
 }

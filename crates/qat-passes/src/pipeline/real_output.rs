@@ -19,7 +19,11 @@ impl LossSubject {
         let model = model.with_scope(&loss.scope());
         let mut loss = loss.clone();
         let Some(output) = model.real_output() else {
-            return Self { model, loss, real_output: None };
+            return Self {
+                model,
+                loss,
+                real_output: None,
+            };
         };
         loss.on = vec![output.real.clone()];
         for (name, _) in &mut loss.distill {
@@ -27,6 +31,10 @@ impl LossSubject {
                 name.clone_from(&output.real);
             }
         }
-        Self { model: output.model.clone(), loss, real_output: Some(output.real.clone()) }
+        Self {
+            model: output.model.clone(),
+            loss,
+            real_output: Some(output.real.clone()),
+        }
     }
 }

@@ -31,10 +31,17 @@ impl AnalyzedModel {
         let LossSubject { model, loss, .. } = LossSubject::new(self, loss);
         let working = model.working()?;
         let analysis = working.graph_analysis();
-        let plain = LossOptions { on: loss.on.clone(), ..LossOptions::default() };
+        let plain = LossOptions {
+            on: loss.on.clone(),
+            ..LossOptions::default()
+        };
         let read = read_values(&analysis, &plain)?.swap_remove(0);
         let fact = fact_of_end(working.graph, working.facts, &read)?;
-        let labelled = LossOptions { kind: LossKind::CrossEntropy, class_weights: Vec::new(), ..loss };
+        let labelled = LossOptions {
+            kind: LossKind::CrossEntropy,
+            class_weights: Vec::new(),
+            ..loss
+        };
         Ok(ModelSignature {
             has_own_loss: analysis.named_loss(&labelled.on).is_some(),
             has_unread_outputs: has_unread_outputs(&analysis, &labelled).unwrap_or(false),

@@ -11,9 +11,14 @@ use crate::graph_analysis::GraphAnalysis;
 use crate::loss::{LossKind, LossOptions, has_unread_outputs};
 
 /// Returns the float model in inference mode, and in the scope that matches the quantized graph's.
-pub fn matching_float_model(float: &AnalyzedModel, quantized: &Graph, loss: &LossOptions) -> AnalyzedModel {
+pub fn matching_float_model(
+    float: &AnalyzedModel,
+    quantized: &Graph,
+    loss: &LossOptions,
+) -> AnalyzedModel {
     let use_def = UseDef::new(quantized);
-    let is_in_float_model = |name: &str| float.source().graph.defined_names().any(|own| own == name);
+    let is_in_float_model =
+        |name: &str| float.source().graph.defined_names().any(|own| own == name);
     let mut scope = loss.scope();
     for end in &mut scope.ends {
         // The float model lacks a quantizer's output, but has its input.
@@ -22,7 +27,9 @@ pub fn matching_float_model(float: &AnalyzedModel, quantized: &Graph, loss: &Los
             *end = unquantized.to_owned();
         }
     }
-    scope.fixed_inputs.retain(|(name, _)| is_in_float_model(name));
+    scope
+        .fixed_inputs
+        .retain(|(name, _)| is_in_float_model(name));
     float.with_scope(&scope).in_inference_mode().clone()
 }
 
@@ -30,17 +37,30 @@ pub fn matching_float_model(float: &AnalyzedModel, quantized: &Graph, loss: &Los
 /// float model to the prepared graph, whose facts are then out of date.
 pub fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<Teacher>> {
     let weight = options.distill_weight;
-    ensure!((0.0..=1.0).contains(&weight), "its weight in the loss is {weight}, but must be from 0 to 1");
+    ensure!(
+        (0.0..=1.0).contains(&weight),
+        "its weight in the loss is {weight}, but must be from 0 to 1"
+    );
     let distills = options.loss.kind == LossKind::Distill || weight > 0.0;
-    ensure!(!distills || options.loss.kind != LossKind::External, "an external loss takes no share of distillation");
+    ensure!(
+        !distills || options.loss.kind != LossKind::External,
+        "an external loss takes no share of distillation"
+    );
     let Some(float) = &options.float_model else {
-        ensure!(!distills, "distillation needs it; name it with `float_model`");
+        ensure!(
+            !distills,
+            "distillation needs it; name it with `float_model`"
+        );
         return Ok(None);
     };
     let float = matching_float_model(float, &prepared.graph, &options.loss);
     let float_graph = &float.fused()?.graph;
 
-    let unmatched = start_from(float_graph, &prepared.description.quantizers, &mut prepared.checkpoint);
+    let unmatched = start_from(
+        float_graph,
+        &prepared.description.quantizers,
+        &mut prepared.checkpoint,
+    );
     if let Some(first) = unmatched.first() {
         prepared.description.notices.push(format!(
             "weights that match none in the float model start from their integers: {}, \

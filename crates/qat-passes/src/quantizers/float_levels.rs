@@ -34,14 +34,18 @@ impl FloatLevels {
     /// Follows the levels through a node that is no quantizer, and repeats it on floats if it can.
     pub fn follow(&mut self, node: &Node, facts: &Facts, b: &Builder) {
         let reads_levels = node.inputs.iter().any(|name| self.quantized.contains(name));
-        let makes_floats = node.outputs.iter().any(|name| facts.get(name).is_some_and(|fact| fact.dtype.is_float()));
+        let makes_floats = node
+            .outputs
+            .iter()
+            .any(|name| facts.get(name).is_some_and(|fact| fact.dtype.is_float()));
         if !reads_levels || makes_floats || node.is_any(&["Shape", "Size"]) {
             return;
         }
         if let Some(floats) = self.repeat(node, facts, b) {
             self.floats.extend(node.outputs.iter().cloned().zip(floats));
         }
-        self.quantized.extend(node.outputs.iter().filter(|name| !name.is_empty()).cloned());
+        self.quantized
+            .extend(node.outputs.iter().filter(|name| !name.is_empty()).cloned());
     }
 
     /// Writes the node again with floats for levels, and returns its outputs. Returns `None` if the
@@ -66,7 +70,11 @@ impl FloatLevels {
             inputs.push(input);
         }
         let inputs: Vec<&str> = inputs.iter().map(String::as_str).collect();
-        let output_count = if node.is("Split") { node.outputs.len() } else { 1 };
+        let output_count = if node.is("Split") {
+            node.outputs.len()
+        } else {
+            1
+        };
         Some(b.multi(&node.kind(), &inputs, &node.attributes, output_count))
     }
 }
@@ -79,7 +87,8 @@ fn selects_from(node: &Node, index: usize) -> bool {
         "Pad" => index == 0 || index == 2,
         "Where" => index > 0,
         _ => {
-            let takes_nearest = node.is("Resize") && node.text("mode").is_none_or(|mode| mode == "nearest");
+            let takes_nearest =
+                node.is("Resize") && node.text("mode").is_none_or(|mode| mode == "nearest");
             index == 0 && (moves_elements(node) || takes_nearest)
         }
     }

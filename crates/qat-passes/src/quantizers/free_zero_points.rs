@@ -23,7 +23,11 @@ pub fn free_zero_points(
     resolved: &Graph,
     unwritable: &HashSet<String>,
 ) -> Vec<FreeZeroPoint> {
-    if !tied.quantizers.iter().any(|quantizer| is_integer_activation(quantizer) && is_asymmetric(tied, quantizer)) {
+    if !tied
+        .quantizers
+        .iter()
+        .any(|quantizer| is_integer_activation(quantizer) && is_asymmetric(tied, quantizer))
+    {
         return Vec::new();
     }
     let held = scales_with_held_zero_points(tied);
@@ -44,7 +48,9 @@ fn zero_point_of(tied: &Tied, quantizer: &Quantizer) -> Option<f32> {
 
 /// Whether the quantizer has a zero point that an engine of symmetric quantizers would not take.
 fn is_asymmetric(tied: &Tied, quantizer: &Quantizer) -> bool {
-    let Some(zero_point) = zero_point_of(tied, quantizer) else { return false };
+    let Some(zero_point) = zero_point_of(tied, quantizer) else {
+        return false;
+    };
     let spec = quantizer.spec;
     if zero_point == spec.min {
         // A signed quantizer that starts at its lowest level is not symmetric either.
@@ -63,19 +69,28 @@ fn writable_zero_points(
     unwritable: &HashSet<String>,
 ) -> Vec<FreeZeroPoint> {
     let use_def = UseDef::new(written);
-    let leaders: HashMap<&String, &String> = tied.ties.scale_copies.iter().map(|(copy, scale)| (copy, scale)).collect();
+    let leaders: HashMap<&String, &String> = tied
+        .ties
+        .scale_copies
+        .iter()
+        .map(|(copy, scale)| (copy, scale))
+        .collect();
     // The scale that leads the group of each Q and DQ, by the node's output.
     let mut scale_of = IndexMap::<&str, &String>::new();
     for node in resolved.nodes.iter().filter(|node| is_linear(node)) {
         let scale = &node.inputs[1];
-        scale_of.insert(&node.outputs[0], leaders.get(scale).copied().unwrap_or(scale));
+        scale_of.insert(
+            &node.outputs[0],
+            leaders.get(scale).copied().unwrap_or(scale),
+        );
     }
 
     let mut copies = HashMap::<&String, IndexSet<&str>>::new();
     let mut refused = HashSet::new();
     for (&output, &scale) in &scale_of {
-        let is_in_group =
-            |&(reader, index): &(&Node, usize)| index == 2 && scale_of.get(reader.outputs[0].as_str()) == Some(&scale);
+        let is_in_group = |&(reader, index): &(&Node, usize)| {
+            index == 2 && scale_of.get(reader.outputs[0].as_str()) == Some(&scale)
+        };
         let is_writable = |name: &&str| {
             written.constant(name).is_some()
                 && !unwritable.contains(*name)
@@ -90,9 +105,18 @@ fn writable_zero_points(
     }
     let free_zero_point = |scale: &String| FreeZeroPoint {
         scale: scale.clone(),
-        copies: copies.get(scale).into_iter().flatten().map(|&copy| copy.to_owned()).collect(),
+        copies: copies
+            .get(scale)
+            .into_iter()
+            .flatten()
+            .map(|&copy| copy.to_owned())
+            .collect(),
     };
-    tied.learned.iter().filter(|scale| !refused.contains(scale)).map(free_zero_point).collect()
+    tied.learned
+        .iter()
+        .filter(|scale| !refused.contains(scale))
+        .map(free_zero_point)
+        .collect()
 }
 
 /// Returns the scales whose zero points must stay: their quantizers differ from each other, are not
@@ -102,10 +126,14 @@ fn scales_with_held_zero_points(tied: &Tied) -> HashSet<&String> {
     let mut first_with_scale = HashMap::new();
     let mut held = HashSet::new();
     for quantizer in &tied.quantizers {
-        let first: &Quantizer = first_with_scale.entry(&quantizer.scale).or_insert(quantizer);
+        let first: &Quantizer = first_with_scale
+            .entry(&quantizer.scale)
+            .or_insert(quantizer);
         let zero_point = zero_point_of(tied, quantizer);
         let is_alike = quantizer.spec == first.spec && zero_point == zero_point_of(tied, first);
-        let is_no_relu = |level: f32| level != quantizer.spec.min || dips_below_zero(&use_def, &quantizer.tensor);
+        let is_no_relu = |level: f32| {
+            level != quantizer.spec.min || dips_below_zero(&use_def, &quantizer.tensor)
+        };
         if !(is_alike && is_integer_activation(quantizer) && zero_point.is_some_and(is_no_relu)) {
             held.insert(&quantizer.scale);
         }
@@ -116,17 +144,32 @@ fn scales_with_held_zero_points(tied: &Tied) -> HashSet<&String> {
 /// Whether a value comes from an activation that lets some negatives through on purpose, fused or
 /// spelled out.
 fn dips_below_zero(use_def: &UseDef, name: &str) -> bool {
-    const ACTIVATIONS: [&str; 8] =
-        ["Gelu", "BiasGelu", "FastGelu", "QuickGelu", "Swish", "HardSwish", "Mish", "LeakyRelu"];
-    let Some(last) = use_def.producer(name) else { return false };
+    const ACTIVATIONS: [&str; 8] = [
+        "Gelu",
+        "BiasGelu",
+        "FastGelu",
+        "QuickGelu",
+        "Swish",
+        "HardSwish",
+        "Mish",
+        "LeakyRelu",
+    ];
+    let Some(last) = use_def.producer(name) else {
+        return false;
+    };
     ACTIVATIONS.contains(&last.op_type.as_str())
         || last.is("Mul") && (is_self_gated(use_def, last) || is_near_erf(use_def, last, 3))
 }
 
 /// Whether a Mul multiplies a value by a sigmoid of that value, as Swish does.
 fn is_self_gated(use_def: &UseDef, product: &Node) -> bool {
-    let mut factors = product.inputs.iter().filter_map(|name| use_def.producer(name));
-    factors.any(|gate| gate.is_any(&["Sigmoid", "HardSigmoid"]) && product.inputs.contains(&gate.inputs[0]))
+    let mut factors = product
+        .inputs
+        .iter()
+        .filter_map(|name| use_def.producer(name));
+    factors.any(|gate| {
+        gate.is_any(&["Sigmoid", "HardSigmoid"]) && product.inputs.contains(&gate.inputs[0])
+    })
 }
 
 /// Whether an Erf leads to this node through at most `steps` Mul and Add nodes, this one included.
@@ -136,15 +179,21 @@ fn is_near_erf(use_def: &UseDef, node: &Node, steps: usize) -> bool {
         return true;
     }
     let mut operands = node.inputs.iter().filter_map(|name| use_def.producer(name));
-    steps > 0 && node.is_any(&["Mul", "Add"]) && operands.any(|operand| is_near_erf(use_def, operand, steps - 1))
+    steps > 0
+        && node.is_any(&["Mul", "Add"])
+        && operands.any(|operand| is_near_erf(use_def, operand, steps - 1))
 }
 
 /// Gives each group of [`Ties::zero_points`](super::Ties) one float zero point, which its FakeQuant
 /// nodes read rounded. Returns the names of those zero points.
 pub fn learn_zero_points(tied: &mut Tied) -> Result<Vec<String>> {
     // By its scale, each group's zero point, which is that of its first quantizer.
-    let mut shared: IndexMap<&String, Option<String>> =
-        tied.ties.zero_points.iter().map(|free| (&free.scale, None)).collect();
+    let mut shared: IndexMap<&String, Option<String>> = tied
+        .ties
+        .zero_points
+        .iter()
+        .map(|free| (&free.scale, None))
+        .collect();
     for quantizer in &mut tied.quantizers {
         if let Some(name) = shared.get_mut(&quantizer.scale) {
             quantizer.zero_point = name.get_or_insert(quantizer.zero_point.clone()).clone();

@@ -43,7 +43,10 @@ pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
     let use_def = UseDef::new(source);
     let mut pairs = Pairs::new();
     for node in source.nodes.iter().filter(|node| is_dequantize(node)) {
-        pairs.insert(node.outputs[0].as_str(), ExactPair::find(node, &use_def, &facts)?);
+        pairs.insert(
+            node.outputs[0].as_str(),
+            ExactPair::find(node, &use_def, &facts)?,
+        );
     }
     let mut fuser = Fuser {
         facts: &facts,
@@ -75,7 +78,12 @@ pub fn fuse(resolved: &WithZeroPoints) -> Result<Fused> {
     let mut quantizers = fuser.quantizers;
     quantizers.retain(|quantizer| unlisted.remove(quantizer.output.as_str()));
     let without_master = integer_tables(&pairs, &use_def, &graph);
-    Ok(Fused { graph, quantizers, integer_paths: fuser.integer_paths.into_iter().collect(), without_master })
+    Ok(Fused {
+        graph,
+        quantizers,
+        integer_paths: fuser.integer_paths.into_iter().collect(),
+        without_master,
+    })
 }
 
 /// How a float tensor becomes levels, as one Q or DQ states it.
@@ -90,7 +98,12 @@ struct Quantization<'a> {
 impl<'a> Quantization<'a> {
     /// Takes the scale and the zero point from a Q or DQ.
     fn new(tensor: &'a str, node: &'a Node, spec: QuantSpec) -> Self {
-        Self { tensor, scale: &node.inputs[1], zero_point: &node.inputs[2], spec }
+        Self {
+            tensor,
+            scale: &node.inputs[1],
+            zero_point: &node.inputs[2],
+            spec,
+        }
     }
 }
 
@@ -102,14 +115,28 @@ type Masters<'a> = IndexMap<&'a str, Quantization<'a>>;
 fn masters<'a>(pairs: &Pairs<'a>, use_def: &UseDef<'a>) -> Masters<'a> {
     let mut masters = Masters::new();
     for pair in pairs.values() {
-        let operands = [pair.levels, &pair.dequantize.inputs[1], &pair.dequantize.inputs[2]];
-        let is_stored = operands.iter().all(|name| use_def.graph.constant(name).is_some());
+        let operands = [
+            pair.levels,
+            &pair.dequantize.inputs[1],
+            &pair.dequantize.inputs[2],
+        ];
+        let is_stored = operands
+            .iter()
+            .all(|name| use_def.graph.constant(name).is_some());
         if is_stored
             && is_only_dequantized(pair.levels, pairs, use_def)
             && let Ok(whole) = QuantSpec::per_tensor(pair.spec.dtype)
         {
-            let unclipped = QuantSpec { min: whole.min, max: whole.max, ..pair.spec };
-            masters.entry(pair.levels).or_insert(Quantization::new(pair.levels, pair.dequantize, unclipped));
+            let unclipped = QuantSpec {
+                min: whole.min,
+                max: whole.max,
+                ..pair.spec
+            };
+            masters.entry(pair.levels).or_insert(Quantization::new(
+                pair.levels,
+                pair.dequantize,
+                unclipped,
+            ));
         }
     }
     masters
@@ -118,18 +145,26 @@ fn masters<'a>(pairs: &Pairs<'a>, use_def: &UseDef<'a>) -> Masters<'a> {
 /// Whether every reader of these levels is a DQ that traces back to them, or takes only their
 /// shape.
 fn is_only_dequantized(levels: &str, pairs: &Pairs, use_def: &UseDef) -> bool {
-    let readers = use_def.readers_past(levels, |node| moves_elements(node) || node.is_any(&["Clip", "Cast"]));
-    readers.iter().all(|(reader, index)| match pairs.get(reader.outputs[0].as_str()) {
-        Some(pair) => *index == 0 && pair.levels == levels,
-        None => reader.is_any(&["Shape", "Size"]),
-    })
+    let readers = use_def.readers_past(levels, |node| {
+        moves_elements(node) || node.is_any(&["Clip", "Cast"])
+    });
+    readers.iter().all(
+        |(reader, index)| match pairs.get(reader.outputs[0].as_str()) {
+            Some(pair) => *index == 0 && pair.levels == levels,
+            None => reader.is_any(&["Shape", "Size"]),
+        },
+    )
 }
 
 /// Replaces each integer constant that has a master by its dequantized values.
 fn store_masters(graph: &mut Graph, source: &Graph, masters: &Masters) {
     let stored = |name: &str| &source.initializers[name].tensor;
     for (name, master) in masters {
-        let values = master.spec.dequantize(stored(name), stored(master.scale), stored(master.zero_point));
+        let values = master.spec.dequantize(
+            stored(name),
+            stored(master.scale),
+            stored(master.zero_point),
+        );
         graph.set_constant(name, values);
     }
 }
@@ -145,9 +180,14 @@ fn widen_zero_points(graph: &mut Graph, source: &Graph) {
 
 /// Lists the constants that lead to a DQ and still hold integers in the fused graph.
 fn integer_tables<'a>(pairs: &Pairs<'a>, use_def: &UseDef<'a>, fused: &Graph) -> Vec<String> {
-    let roots = pairs.values().map(|pair| use_def.trace_back(pair.levels, |node| !is_linear(node)).0);
-    let is_integer_table =
-        |name: &&str| fused.constant(name).is_some_and(|tensor| tensor.len() > 1 && !tensor.dtype().is_float());
+    let roots = pairs
+        .values()
+        .map(|pair| use_def.trace_back(pair.levels, |node| !is_linear(node)).0);
+    let is_integer_table = |name: &&str| {
+        fused
+            .constant(name)
+            .is_some_and(|tensor| tensor.len() > 1 && !tensor.dtype().is_float())
+    };
     roots.filter(is_integer_table).map(str::to_owned).collect()
 }
 
@@ -155,8 +195,14 @@ fn integer_tables<'a>(pairs: &Pairs<'a>, use_def: &UseDef<'a>, fused: &Graph) ->
 fn redo_moves(pair: &ExactPair, start: String, b: &Builder) -> String {
     let mut moved = start;
     for &(node, output) in &pair.moves {
-        let inputs: Vec<&str> = [&moved].into_iter().chain(&node.inputs[1..]).map(String::as_str).collect();
-        moved = b.multi(&node.kind(), &inputs, &node.attributes, node.outputs.len()).remove(output);
+        let inputs: Vec<&str> = [&moved]
+            .into_iter()
+            .chain(&node.inputs[1..])
+            .map(String::as_str)
+            .collect();
+        moved = b
+            .multi(&node.kind(), &inputs, &node.attributes, node.outputs.len())
+            .remove(output);
     }
     moved
 }
@@ -177,14 +223,21 @@ struct Fuser<'a> {
 
 impl<'a> Fuser<'a> {
     fn quantization_of<'n>(&self, quantize: &'n Node) -> Result<Quantization<'n>> {
-        Ok(Quantization::new(&quantize.inputs[0], quantize, linear_spec(&self.facts.ctx(quantize))?))
+        Ok(Quantization::new(
+            &quantize.inputs[0],
+            quantize,
+            linear_spec(&self.facts.ctx(quantize))?,
+        ))
     }
 
     /// Spells a QuantizeLinear out. Pruning removes that again if only fused DQs read it.
     fn write_quantize(&mut self, quantize: &Node, b: &Builder) -> Result<()> {
         let quantization = self.quantization_of(quantize)?;
         let levels = self.float_levels(&quantization, b);
-        b.define(&quantize.outputs[0], &b.cast(&levels, quantization.spec.dtype));
+        b.define(
+            &quantize.outputs[0],
+            &b.cast(&levels, quantization.spec.dtype),
+        );
         self.floats.start(&quantize.outputs[0], levels);
         Ok(())
     }
@@ -196,7 +249,10 @@ impl<'a> Fuser<'a> {
         if self.floats.is_lost(pair.levels)
             && let Some(producer) = self.use_def.producer(pair.levels)
         {
-            self.integer_paths.insert(format!("{} computes with quantized integers", producer.describe()));
+            self.integer_paths.insert(format!(
+                "{} computes with quantized integers",
+                producer.describe()
+            ));
         }
         let read = Quantization::new(pair.levels, dequantize, pair.spec);
         let written = match pair.quantize {
@@ -213,9 +269,15 @@ impl<'a> Fuser<'a> {
             redo_moves(pair, self.float_levels(&written, b), b)
         } else {
             let integers = &dequantize.inputs[0];
-            self.floats.get(integers).cloned().unwrap_or_else(|| b.cast(integers, DType::Float32))
+            self.floats
+                .get(integers)
+                .cloned()
+                .unwrap_or_else(|| b.cast(integers, DType::Float32))
         };
-        b.define(&dequantize.outputs[0], &self.rescale(dequantize, &levels, b)?);
+        b.define(
+            &dequantize.outputs[0],
+            &self.rescale(dequantize, &levels, b)?,
+        );
         Ok(())
     }
 
@@ -232,7 +294,13 @@ impl<'a> Fuser<'a> {
     }
 
     /// Defines a DQ's output by a FakeQuant, given that it reads its levels as they were written.
-    fn write_fused(&mut self, pair: &ExactPair<'a>, written: &Quantization, read: &Quantization, b: &Builder) {
+    fn write_fused(
+        &mut self,
+        pair: &ExactPair<'a>,
+        written: &Quantization,
+        read: &Quantization,
+        b: &Builder,
+    ) {
         // The DQs of one Q share a FakeQuant. Those of one constant do not: a bias may need two
         // scales.
         let position = if pair.quantize.is_none() {
@@ -241,7 +309,10 @@ impl<'a> Fuser<'a> {
             position
         } else {
             let position = self.write_fake_quant(pair, written, b);
-            self.by_levels.entry(pair.levels).or_default().push(position);
+            self.by_levels
+                .entry(pair.levels)
+                .or_default()
+                .push(position);
             position
         };
         let quantizer = &mut self.quantizers[position];
@@ -257,13 +328,26 @@ impl<'a> Fuser<'a> {
 
     /// Returns the position of the quantizer that another DQ of these levels got, if it has `spec`.
     fn earlier_quantizer(&self, levels: &str, spec: QuantSpec) -> Option<usize> {
-        self.by_levels.get(levels)?.iter().copied().find(|&position| self.quantizers[position].spec == spec)
+        self.by_levels
+            .get(levels)?
+            .iter()
+            .copied()
+            .find(|&position| self.quantizers[position].spec == spec)
     }
 
     /// Writes the FakeQuant of a pair, and returns its position in `quantizers`.
-    fn write_fake_quant(&mut self, pair: &ExactPair, quantization: &Quantization, b: &Builder) -> usize {
+    fn write_fake_quant(
+        &mut self,
+        pair: &ExactPair,
+        quantization: &Quantization,
+        b: &Builder,
+    ) -> usize {
         let dequantized = &pair.dequantize.outputs[0];
-        let output = if pair.moves.is_empty() { dequantized.clone() } else { b.fresh(dequantized) };
+        let output = if pair.moves.is_empty() {
+            dequantized.clone()
+        } else {
+            b.fresh(dequantized)
+        };
         let input = self.as_float(quantization.tensor, b);
         let inputs = [&input, quantization.scale, quantization.zero_point];
         b.push(Node {
@@ -286,7 +370,12 @@ impl<'a> Fuser<'a> {
 
     /// Computes the levels of a tensor, as floats.
     fn float_levels(&mut self, quantization: &Quantization, b: &Builder) -> String {
-        let Quantization { tensor, scale, zero_point, spec } = *quantization;
+        let Quantization {
+            tensor,
+            scale,
+            zero_point,
+            spec,
+        } = *quantization;
         let input = self.as_float(tensor, b);
         let steps = b.div(&input, &spread(b, &spec, scale, &input));
         let scale_shape = b.shape(scale);
@@ -295,7 +384,14 @@ impl<'a> Fuser<'a> {
             None => b.op("Expand", &[zero_point, &scale_shape]),
         };
         let ones = b.filled(&scale_shape, Tensor::scalar(1.0));
-        let centred = b.multi("qat.FakeQuant", &[&steps, &ones, &zero_point], &spec.to_attributes(), 1).remove(0);
+        let centred = b
+            .multi(
+                "qat.FakeQuant",
+                &[&steps, &ones, &zero_point],
+                &spec.to_attributes(),
+                1,
+            )
+            .remove(0);
         self.record(quantization, centred.clone());
         let offset = spread(b, &spec, &b.cast(&zero_point, DType::Float32), &input);
         b.add(&centred, &offset)
@@ -304,7 +400,12 @@ impl<'a> Fuser<'a> {
     /// Computes a DequantizeLinear on levels that are floats already.
     fn rescale(&self, dequantize: &Node, levels: &str, b: &Builder) -> Result<String> {
         let spec = linear_spec(&self.facts.ctx(dequantize))?;
-        let zero_point = spread(b, &spec, &b.cast(&dequantize.inputs[2], DType::Float32), levels);
+        let zero_point = spread(
+            b,
+            &spec,
+            &b.cast(&dequantize.inputs[2], DType::Float32),
+            levels,
+        );
         let centred = b.sub(levels, &zero_point);
         Ok(b.mul(&centred, &spread(b, &spec, &dequantize.inputs[1], levels)))
     }
@@ -340,56 +441,103 @@ mod tests {
     }
 
     fn activations(nodes: impl Into<Vec<Node>>) -> Fused {
-        let scales = [("s", Tensor::scalar(0.1)), ("same", Tensor::scalar(0.1)), ("other", Tensor::scalar(0.2))];
-        fused(&graph(&[2, 2], &[&scales[..], &[("top", integers(DType::UInt8, &[], &[15]))]].concat(), nodes))
+        let scales = [
+            ("s", Tensor::scalar(0.1)),
+            ("same", Tensor::scalar(0.1)),
+            ("other", Tensor::scalar(0.2)),
+        ];
+        fused(&graph(
+            &[2, 2],
+            &[&scales[..], &[("top", integers(DType::UInt8, &[], &[15]))]].concat(),
+            nodes,
+        ))
     }
 
     #[test]
     fn integer_weights_become_float_masters_under_their_own_names() {
-        let Fused { graph, quantizers, .. } = fused(&quantized_layer());
-        assert_eq!(operators(&graph), ["FakeQuant", "FakeQuant", "FakeQuant", "Gemm"]);
-        assert_eq!(*graph.constant("w").unwrap().to_f32(), [31.75, -0.75, 5.0, -15.875]);
+        let Fused {
+            graph, quantizers, ..
+        } = fused(&quantized_layer());
+        assert_eq!(
+            operators(&graph),
+            ["FakeQuant", "FakeQuant", "FakeQuant", "Gemm"]
+        );
+        assert_eq!(
+            *graph.constant("w").unwrap().to_f32(),
+            [31.75, -0.75, 5.0, -15.875]
+        );
         assert_eq!(*graph.constant("b").unwrap().to_f32(), [1.0, -1.0]);
-        let described: Vec<_> = quantizers.iter().map(|q| (q.origin, q.spec.axis, q.zero_point_created)).collect();
+        let described: Vec<_> = quantizers
+            .iter()
+            .map(|q| (q.origin, q.spec.axis, q.zero_point_created))
+            .collect();
         let weight = (Origin::IntegerWeight, Some(0), true);
-        assert_eq!(described, [(Origin::Activation, None, false), weight, weight]);
+        assert_eq!(
+            described,
+            [(Origin::Activation, None, false), weight, weight]
+        );
     }
 
     #[test]
     fn one_q_with_two_dq_is_one_fake_quant() {
-        let Fused { graph, quantizers, .. } = activations([
+        let Fused {
+            graph, quantizers, ..
+        } = activations([
             node("q = QuantizeLinear x s"),
             node("a = DequantizeLinear q s"),
             node("b = DequantizeLinear q same"),
             node("y = Add a b"),
         ]);
         assert_eq!(operators(&graph), ["FakeQuant", "Identity", "Add"]);
-        assert_eq!((quantizers.len(), &quantizers[0].scale_copies[..]), (1, &["same".to_owned()][..]));
+        assert_eq!(
+            (quantizers.len(), &quantizers[0].scale_copies[..]),
+            (1, &["same".to_owned()][..])
+        );
     }
 
     #[test]
     fn a_clip_on_the_integers_narrows_the_range_and_moves_are_redone_on_floats() {
-        let Fused { graph, quantizers, .. } = activations([
+        let Fused {
+            graph, quantizers, ..
+        } = activations([
             node("q = QuantizeLinear x s"),
             node("c = Clip q _ top"),
             node("t = Transpose c"),
             node("y = DequantizeLinear t s"),
         ]);
         assert_eq!(operators(&graph), ["FakeQuant", "Transpose", "Identity"]);
-        assert_eq!((quantizers[0].spec.min, quantizers[0].spec.max), (0.0, 15.0));
+        assert_eq!(
+            (quantizers[0].spec.min, quantizers[0].spec.max),
+            (0.0, 15.0)
+        );
     }
 
     #[test]
     fn scales_that_disagree_are_both_used() {
-        let Fused { graph, .. } = activations([node("q = QuantizeLinear x s"), node("y = DequantizeLinear q other")]);
-        let scale_of = |kind| &producer(&graph, &graph.nodes.iter().find(|n| n.is(kind)).unwrap().inputs[1]).inputs[0];
+        let Fused { graph, .. } = activations([
+            node("q = QuantizeLinear x s"),
+            node("y = DequantizeLinear q other"),
+        ]);
+        let scale_of = |kind| {
+            &producer(
+                &graph,
+                &graph.nodes.iter().find(|n| n.is(kind)).unwrap().inputs[1],
+            )
+            .inputs[0]
+        };
         assert_eq!([scale_of("Div"), scale_of("Mul")], ["s", "other"]);
     }
 
     #[test]
     fn arithmetic_on_quantized_integers_is_reported() {
-        let fused =
-            activations([node("q = QuantizeLinear x s"), node("m = Add q q"), node("y = DequantizeLinear m s")]);
-        assert_eq!(fused.integer_paths, ["the Add node that makes 'm' computes with quantized integers"]);
+        let fused = activations([
+            node("q = QuantizeLinear x s"),
+            node("m = Add q q"),
+            node("y = DequantizeLinear m s"),
+        ]);
+        assert_eq!(
+            fused.integer_paths,
+            ["the Add node that makes 'm' computes with quantized integers"]
+        );
     }
 }

@@ -19,7 +19,9 @@ use qat_graph::QuantSpec;
 pub use free_zero_points::{free_zero_points, learn_zero_points};
 pub use fuse::{Fused, fuse};
 pub use integer_output::dequantize_output;
-pub use operators::{has_integer_kernel, is_barrier, is_dequantize, is_linear, is_quantize, is_standard_layer};
+pub use operators::{
+    has_integer_kernel, is_barrier, is_dequantize, is_linear, is_quantize, is_standard_layer,
+};
 pub use reduced_range::{REDUCED_LIMIT, has_reduced_range, is_only_quantized, keep_reduced_range};
 pub use ties::{BiasTie, FreeZeroPoint, Limits, Tied, Ties, tie_scales};
 pub use zero_points::{WithZeroPoints, resolve_zero_points, scale_names};

@@ -26,14 +26,20 @@ pub fn is_barrier(node: &Node) -> bool {
 
 /// Whether the node is one of ONNX's own convolutions or matrix products.
 pub fn is_standard_layer(node: &Node) -> bool {
-    standard_kind(node).is_some_and(|kind| kind.is_convolution() || kind == LayerKind::MatrixProduct)
+    standard_kind(node)
+        .is_some_and(|kind| kind.is_convolution() || kind == LayerKind::MatrixProduct)
 }
 
 /// Whether the node is a layer of which onnxruntime makes an integer kernel.
 pub fn has_integer_kernel(node: &Node) -> bool {
-    matches!(standard_kind(node), Some(LayerKind::Convolution | LayerKind::MatrixProduct))
+    matches!(
+        standard_kind(node),
+        Some(LayerKind::Convolution | LayerKind::MatrixProduct)
+    )
 }
 
 fn standard_kind(node: &Node) -> Option<LayerKind> {
-    layer::of(node).filter(|layer| layer.is_standard()).map(|layer| layer.kind())
+    layer::of(node)
+        .filter(|layer| layer.is_standard())
+        .map(|layer| layer.kind())
 }

@@ -48,7 +48,11 @@ pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
     }
     let mut narrowed = fused.clone();
     let mut specs = HashMap::new();
-    for quantizer in narrowed.quantizers.iter_mut().filter(|quantizer| reduced.contains(quantizer.tensor.as_str())) {
+    for quantizer in narrowed
+        .quantizers
+        .iter_mut()
+        .filter(|quantizer| reduced.contains(quantizer.tensor.as_str()))
+    {
         quantizer.spec.min = quantizer.spec.min.max(-REDUCED_LIMIT);
         quantizer.spec.max = REDUCED_LIMIT;
         specs.insert(quantizer.output.as_str(), quantizer.spec);
@@ -63,15 +67,19 @@ pub fn keep_reduced_range(fused: &Fused) -> Option<Fused> {
 
 /// Whether only FakeQuant nodes read a weight, so that clamping its floats changes nothing else.
 pub fn is_only_quantized(use_def: &UseDef, weight: &str) -> bool {
-    use_def.readers_past(weight, moves_elements).iter().all(|(node, _)| node.is("qat.FakeQuant"))
+    use_def
+        .readers_past(weight, moves_elements)
+        .iter()
+        .all(|(node, _)| node.is("qat.FakeQuant"))
 }
 
 /// Returns the names of the weights whose levels show a reduced range.
 fn reduced_weights(fused: &Fused) -> HashSet<&str> {
     // The two kinds are judged apart: a lookup table, or a layer with wider activations, may use
     // the whole range.
-    let (saturating, others): (Vec<_>, Vec<_>) =
-        int8_weights(fused).into_iter().partition(|weight| weight.can_saturate);
+    let (saturating, others): (Vec<_>, Vec<_>) = int8_weights(fused)
+        .into_iter()
+        .partition(|weight| weight.can_saturate);
     let mut reduced = HashSet::new();
     for (weights, min_peak) in [(saturating, MIN_SATURATING_PEAK), (others, MIN_OTHER_PEAK)] {
         let peak = weights.iter().map(|weight| weight.peak).fold(0.0, f32::max);
@@ -86,17 +94,33 @@ fn reduced_weights(fused: &Fused) -> HashSet<&str> {
 fn int8_weights(fused: &Fused) -> Vec<Int8Weight<'_>> {
     let use_def = UseDef::new(&fused.graph);
     let mut by_tensor = IndexMap::<&str, Vec<&Quantizer>>::new();
-    for quantizer in fused.quantizers.iter().filter(|quantizer| quantizer.origin != Origin::Activation) {
-        by_tensor.entry(&quantizer.tensor).or_default().push(quantizer);
+    for quantizer in fused
+        .quantizers
+        .iter()
+        .filter(|quantizer| quantizer.origin != Origin::Activation)
+    {
+        by_tensor
+            .entry(&quantizer.tensor)
+            .or_default()
+            .push(quantizer);
     }
-    by_tensor.into_iter().filter_map(|(name, quantizers)| int8_weight(&use_def, name, &quantizers)).collect()
+    by_tensor
+        .into_iter()
+        .filter_map(|(name, quantizers)| int8_weight(&use_def, name, &quantizers))
+        .collect()
 }
 
 /// Describes a weight with these quantizers, if all of them are int8 and could be narrowed.
-fn int8_weight<'a>(use_def: &UseDef, name: &'a str, quantizers: &[&Quantizer]) -> Option<Int8Weight<'a>> {
+fn int8_weight<'a>(
+    use_def: &UseDef,
+    name: &'a str,
+    quantizers: &[&Quantizer],
+) -> Option<Int8Weight<'a>> {
     let is_matrix = use_def.graph.constant(name)?.shape().len() >= 2;
-    let is_wide = |spec: &QuantSpec| spec.dtype == DType::Int8 && spec.max > REDUCED_LIMIT && spec.min <= 0.0;
-    let can_narrow = quantizers.iter().all(|quantizer| is_wide(&quantizer.spec)) && is_only_quantized(use_def, name);
+    let is_wide =
+        |spec: &QuantSpec| spec.dtype == DType::Int8 && spec.max > REDUCED_LIMIT && spec.min <= 0.0;
+    let can_narrow = quantizers.iter().all(|quantizer| is_wide(&quantizer.spec))
+        && is_only_quantized(use_def, name);
     if !is_matrix || !can_narrow {
         return None;
     }
@@ -104,8 +128,14 @@ fn int8_weight<'a>(use_def: &UseDef, name: &'a str, quantizers: &[&Quantizer]) -
     for quantizer in quantizers {
         peak = peak_level(use_def, quantizer)?.max(peak);
     }
-    let can_saturate = quantizers.iter().any(|quantizer| is_multiplied_with_bytes(use_def, quantizer));
-    Some(Int8Weight { name, peak, can_saturate })
+    let can_saturate = quantizers
+        .iter()
+        .any(|quantizer| is_multiplied_with_bytes(use_def, quantizer));
+    Some(Int8Weight {
+        name,
+        peak,
+        can_saturate,
+    })
 }
 
 /// Returns the greatest magnitude among the levels that an int8 quantizer gives its weight.
@@ -119,19 +149,33 @@ fn peak_level(use_def: &UseDef, quantizer: &Quantizer) -> Option<f32> {
     if is_moved && quantizer.spec.axis.is_some() {
         return None;
     }
-    quantizer.spec.check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape())).ok()?;
+    quantizer
+        .spec
+        .check_shapes(&known_dims(weight.shape()), &known_dims(scale.shape()))
+        .ok()?;
     let levels = quantizer.spec.quantize(weight, scale, zero_point);
-    levels.bytes().iter().map(|&level| (level as i8).unsigned_abs()).max().map(f32::from)
+    levels
+        .bytes()
+        .iter()
+        .map(|&level| (level as i8).unsigned_abs())
+        .max()
+        .map(f32::from)
 }
 
 /// Whether an integer kernel multiplies this weight with 8-bit activations.
 fn is_multiplied_with_bytes(use_def: &UseDef, weight: &Quantizer) -> bool {
     let reads_bytes = |layer: &Node| {
-        let (input, _) = use_def.trace_back(&layer.inputs[0], |node| moves_elements(node) || node.is("Pad"));
-        let quantizer = use_def.producer(input).filter(|node| node.is("qat.FakeQuant"));
+        let (input, _) = use_def.trace_back(&layer.inputs[0], |node| {
+            moves_elements(node) || node.is("Pad")
+        });
+        let quantizer = use_def
+            .producer(input)
+            .filter(|node| node.is("qat.FakeQuant"));
         let spec = quantizer.and_then(|node| QuantSpec::of_fake_quant(node).ok());
         spec.is_some_and(|spec| matches!(spec.dtype, DType::Int8 | DType::UInt8))
     };
     let readers = use_def.readers_past(&weight.output, moves_elements);
-    readers.iter().any(|&(node, index)| index == 1 && has_integer_kernel(node) && reads_bytes(node))
+    readers
+        .iter()
+        .any(|&(node, index)| index == 1 && has_integer_kernel(node) && reads_bytes(node))
 }

@@ -37,7 +37,11 @@ pub fn resolve_zero_points(source: &Graph) -> Result<WithZeroPoints> {
 
 /// Lists the name of the scale of every Q and DQ.
 pub fn scale_names(graph: &Graph) -> impl Iterator<Item = &str> {
-    graph.nodes.iter().filter(|node| is_linear(node)).filter_map(|node| node.input(1))
+    graph
+        .nodes
+        .iter()
+        .filter(|node| is_linear(node))
+        .filter_map(|node| node.input(1))
 }
 
 fn resolve(source: &Graph, facts: Facts) -> Result<WithZeroPoints> {
@@ -47,9 +51,19 @@ fn resolve(source: &Graph, facts: Facts) -> Result<WithZeroPoints> {
         fixed_scales: HashSet::new(),
         without_value: Vec::new(),
     };
-    let mut resolver =
-        Resolver { facts, use_def: UseDef::new(source), names: Names::of(source), claimed: HashSet::new(), result };
-    for (index, node) in source.nodes.iter().enumerate().filter(|(_, node)| is_linear(node)) {
+    let mut resolver = Resolver {
+        facts,
+        use_def: UseDef::new(source),
+        names: Names::of(source),
+        claimed: HashSet::new(),
+        result,
+    };
+    for (index, node) in source
+        .nodes
+        .iter()
+        .enumerate()
+        .filter(|(_, node)| is_linear(node))
+    {
         let scale = resolver.scale(node).with_context(|| node.describe())?;
         let zero_point = resolver.zero_point(node).with_context(|| node.describe())?;
         resolver.result.graph.nodes[index].inputs = vec![node.inputs[0].clone(), scale, zero_point];
@@ -71,7 +85,9 @@ struct Resolver<'a> {
 impl<'a> Resolver<'a> {
     /// Returns the name of the initializer that holds a node's scale, adding one if it is computed.
     fn scale(&mut self, node: &'a Node) -> Result<String> {
-        let is_copy = |copy: &Node| copy.is_any(&["Identity", "Cast"]) && self.facts[&copy.inputs[0]].dtype.is_float();
+        let is_copy = |copy: &Node| {
+            copy.is_any(&["Identity", "Cast"]) && self.facts[&copy.inputs[0]].dtype.is_float()
+        };
         let (root, _) = self.use_def.trace_back(&node.inputs[1], is_copy);
         let Some(value) = self.facts.value(root).cloned() else {
             self.note_unknown(node, "scale", &node.inputs[1]);
@@ -83,8 +99,15 @@ impl<'a> Resolver<'a> {
             self.result.fixed_scales.insert(name.clone());
             return Ok(name);
         }
-        let is_use_as_scale = |&(reader, index): &(&Node, usize)| is_linear(reader) && index == 1 || reader.is("Shape");
-        if !self.use_def.readers_past(root, is_copy).iter().all(is_use_as_scale) {
+        let is_use_as_scale = |&(reader, index): &(&Node, usize)| {
+            is_linear(reader) && index == 1 || reader.is("Shape")
+        };
+        if !self
+            .use_def
+            .readers_past(root, is_copy)
+            .iter()
+            .all(is_use_as_scale)
+        {
             self.result.fixed_scales.insert(root.into());
         }
         Ok(root.into())
@@ -99,8 +122,15 @@ impl<'a> Resolver<'a> {
             // The scale's shape may depend on the data, and one zero point serves a DQ of any
             // length.
             let broadcasts = is_dequantize(node) && node.int("block_size").unwrap_or(0) == 0;
-            let shape = if broadcasts { scale_shape.unwrap_or_default() } else { scale_shape? };
-            let name = self.add_constant(&format!("{}_zero_point", node.inputs[0]), Tensor::zeros(dtype, &shape));
+            let shape = if broadcasts {
+                scale_shape.unwrap_or_default()
+            } else {
+                scale_shape?
+            };
+            let name = self.add_constant(
+                &format!("{}_zero_point", node.inputs[0]),
+                Tensor::zeros(dtype, &shape),
+            );
             self.result.created.insert(name.clone());
             return Ok(name);
         };
@@ -109,12 +139,23 @@ impl<'a> Resolver<'a> {
             return Ok(given.into());
         };
         let shape = scale_shape?;
-        let is_reusable = self.use_def.graph.constant(given).is_some_and(|stored| stored.shape() == shape)
-            && self.use_def.readers(given).iter().all(|(reader, index)| is_linear(reader) && *index == 2);
+        let is_reusable = self
+            .use_def
+            .graph
+            .constant(given)
+            .is_some_and(|stored| stored.shape() == shape)
+            && self
+                .use_def
+                .readers(given)
+                .iter()
+                .all(|(reader, index)| is_linear(reader) && *index == 2);
         if is_reusable && self.claimed.insert(given) {
             return Ok(given.into());
         }
-        let repeated = value.take(&shape, (0..shape.iter().product()).map(|at| at % value.len()));
+        let repeated = value.take(
+            &shape,
+            (0..shape.iter().product()).map(|at| at % value.len()),
+        );
         Ok(self.add_constant(given, repeated))
     }
 
@@ -127,14 +168,25 @@ impl<'a> Resolver<'a> {
 
     /// Records that a node's scale or zero point is known only at run time.
     fn note_unknown(&mut self, node: &Node, role: &str, name: &str) {
-        self.result.without_value.push(format!("the {role} '{name}' of {} has no value in the model", node.describe()));
+        self.result.without_value.push(format!(
+            "the {role} '{name}' of {} has no value in the model",
+            node.describe()
+        ));
     }
 }
 
 fn check_scale(name: &str, scale: &Tensor) -> Result<()> {
-    if let Some(bad) = scale.to_f32().iter().find(|value| !(**value > 0.0 && value.is_finite())) {
+    if let Some(bad) = scale
+        .to_f32()
+        .iter()
+        .find(|value| !(**value > 0.0 && value.is_finite()))
+    {
         // A calibrator that meets an attention mask of -inf writes an infinite scale.
-        let advice = if bad.is_infinite() { ", and exclude any node that reads an infinite mask" } else { "" };
+        let advice = if bad.is_infinite() {
+            ", and exclude any node that reads an infinite mask"
+        } else {
+            ""
+        };
         bail!(
             "its scale '{name}' holds {bad}, but a scale must be positive and finite; \
              quantize the model again{advice}"
@@ -151,28 +203,53 @@ mod tests {
     use crate::testing::{graph, integers, node, producer, quantized_layer};
 
     fn zero_point<'a>(resolved: &'a WithZeroPoints, output: &str) -> &'a Tensor {
-        resolved.graph.constant(&producer(&resolved.graph, output).inputs[2]).unwrap()
+        resolved
+            .graph
+            .constant(&producer(&resolved.graph, output).inputs[2])
+            .unwrap()
     }
 
     #[test]
     fn an_omitted_zero_point_has_the_type_that_onnx_gives_it() {
         let resolved = resolve_zero_points(&quantized_layer()).unwrap();
-        assert_eq!(zero_point(&resolved, "wd"), &Tensor::zeros(DType::Int8, &[2]));
-        assert_eq!(zero_point(&resolved, "bd"), &Tensor::zeros(DType::Int32, &[2]));
-        assert_eq!(resolved.created, HashSet::from(["w_zero_point".into(), "b_zero_point".into()]));
+        assert_eq!(
+            zero_point(&resolved, "wd"),
+            &Tensor::zeros(DType::Int8, &[2])
+        );
+        assert_eq!(
+            zero_point(&resolved, "bd"),
+            &Tensor::zeros(DType::Int32, &[2])
+        );
+        assert_eq!(
+            resolved.created,
+            HashSet::from(["w_zero_point".into(), "b_zero_point".into()])
+        );
 
         for (quantize, dtype) in [
             (node("q = QuantizeLinear x s"), DType::UInt8),
-            (node("q = QuantizeLinear x s").with("output_dtype", DType::Int16.to_onnx()), DType::Int16),
+            (
+                node("q = QuantizeLinear x s").with("output_dtype", DType::Int16.to_onnx()),
+                DType::Int16,
+            ),
         ] {
-            let source = graph(&[2], &[("s", Tensor::scalar(0.1))], [quantize, node("y = DequantizeLinear q s")]);
-            assert_eq!(zero_point(&resolve_zero_points(&source).unwrap(), "q"), &Tensor::zeros(dtype, &[]));
+            let source = graph(
+                &[2],
+                &[("s", Tensor::scalar(0.1))],
+                [quantize, node("y = DequantizeLinear q s")],
+            );
+            assert_eq!(
+                zero_point(&resolve_zero_points(&source).unwrap(), "q"),
+                &Tensor::zeros(dtype, &[])
+            );
         }
     }
 
     #[test]
     fn shared_and_indirect_zero_points_are_resolved_to_one_initializer_each() {
-        let constants = [("s", Tensor::scalar(0.1)), ("wide", Tensor::from_i64(&[], vec![-3]))];
+        let constants = [
+            ("s", Tensor::scalar(0.1)),
+            ("wide", Tensor::from_i64(&[], vec![-3])),
+        ];
         let nodes = [
             node("cast = Cast wide").with("to", DType::Int8.to_onnx()),
             node("z = Identity cast"),
@@ -181,8 +258,14 @@ mod tests {
         ];
         let resolved = resolve_zero_points(&graph(&[2], &constants, nodes)).unwrap();
         assert_eq!(resolved.graph.nodes.len(), 2);
-        assert_ne!(resolved.graph.nodes[0].inputs[2], resolved.graph.nodes[1].inputs[2]);
-        assert_eq!([zero_point(&resolved, "q"), zero_point(&resolved, "y")], [&integers(DType::Int8, &[], &[-3]); 2]);
+        assert_ne!(
+            resolved.graph.nodes[0].inputs[2],
+            resolved.graph.nodes[1].inputs[2]
+        );
+        assert_eq!(
+            [zero_point(&resolved, "q"), zero_point(&resolved, "y")],
+            [&integers(DType::Int8, &[], &[-3]); 2]
+        );
         assert!(resolved.created.is_empty());
     }
 
@@ -190,8 +273,13 @@ mod tests {
     fn a_zero_point_with_no_value_is_named() {
         let mut source = quantized_layer();
         source.initializers.shift_remove("x_zero");
-        source.inputs.push(ValueInfo::fixed("x_zero", DType::UInt8, &[]));
-        assert!(resolve_zero_points(&source).unwrap().without_value[0].starts_with("the zero point 'x_zero' of"));
+        source
+            .inputs
+            .push(ValueInfo::fixed("x_zero", DType::UInt8, &[]));
+        assert!(
+            resolve_zero_points(&source).unwrap().without_value[0]
+                .starts_with("the zero point 'x_zero' of")
+        );
     }
 
     #[test]
@@ -200,7 +288,10 @@ mod tests {
             let mut source = quantized_layer();
             source.set_constant("w_scale", Tensor::from_f32(&[2], vec![0.1, bad]));
             let message = format!("{:#}", resolve_zero_points(&source).err().unwrap());
-            assert!(message.contains(&format!("its scale 'w_scale' holds {bad}")), "{message}");
+            assert!(
+                message.contains(&format!("its scale 'w_scale' holds {bad}")),
+                "{message}"
+            );
         }
     }
 }

@@ -17,12 +17,23 @@ const MAX_TERMS: usize = 64;
 pub fn merge(plan: &mut Plan, limits: Fusions) {
     let uses = Uses::of(plan);
     let steps = std::mem::take(&mut plan.steps);
-    let mut merger = Merger { plan, limits, makers: uses.makers.clone(), uses, placed: Vec::new() };
+    let mut merger = Merger {
+        plan,
+        limits,
+        makers: uses.makers.clone(),
+        uses,
+        placed: Vec::new(),
+    };
     for step in steps {
         merger.place(step);
     }
 
-    let mut steps: Vec<Step> = merger.placed.into_iter().flatten().map(|placed| placed.step).collect();
+    let mut steps: Vec<Step> = merger
+        .placed
+        .into_iter()
+        .flatten()
+        .map(|placed| placed.step)
+        .collect();
     // Going backwards, each chain drops the writes that nothing reads any more.
     let mut is_read = plan.output_flags();
     for step in steps.iter_mut().rev() {
@@ -61,11 +72,19 @@ impl Merger<'_> {
     /// Adds the next step, and moves the open chains that it reads into it where they fit.
     fn place(&mut self, step: Step) {
         let position = self.placed.len();
-        let mut placed = Placed { step, members: vec![position], is_open: true };
+        let mut placed = Placed {
+            step,
+            members: vec![position],
+            is_open: true,
+        };
         if self.divide_fold(&placed.step).is_some() || self.hoist_fold(&placed).is_some() {
             return self.placed.push(None);
         }
-        let sources: Vec<usize> = placed.step.reads().filter_map(|slot| self.makers[slot]).collect();
+        let sources: Vec<usize> = placed
+            .step
+            .reads()
+            .filter_map(|slot| self.makers[slot])
+            .collect();
         for &source in &sources {
             if let Some(earlier) = &self.placed[source]
                 && earlier.is_open
@@ -92,8 +111,11 @@ impl Merger<'_> {
     fn join(&self, first: &Placed, second: &Placed) -> Option<Chain> {
         let mut chain = first.step.chain()?.clone();
         let next = second.step.chain()?;
-        let reads_elements = |read: &Read| !first.step.results.contains(&read.slot) || chain.written(read).is_some();
-        let rows_agree = chain.row_axes == next.row_axes || chain.row_axes.is_empty() || next.row_axes.is_empty();
+        let reads_elements =
+            |read: &Read| !first.step.results.contains(&read.slot) || chain.written(read).is_some();
+        let rows_agree = chain.row_axes == next.row_axes
+            || chain.row_axes.is_empty()
+            || next.row_axes.is_empty();
         if chain.shape != next.shape || !next.reads.iter().all(reads_elements) || !rows_agree {
             return None;
         }
@@ -103,22 +125,31 @@ impl Merger<'_> {
         }
         chain.absorb(next);
 
-        let is_member = |step: &usize| first.members.contains(step) || second.members.contains(step);
-        let chain = chain.keeping(|slot| self.uses.is_output[slot] || !self.uses.readers[slot].iter().all(is_member));
-        let count = |is: fn(&Store) -> bool| chain.writes.iter().filter(|write| is(&write.store)).count();
+        let is_member =
+            |step: &usize| first.members.contains(step) || second.members.contains(step);
+        let chain = chain.keeping(|slot| {
+            self.uses.is_output[slot] || !self.uses.readers[slot].iter().all(is_member)
+        });
+        let count =
+            |is: fn(&Store) -> bool| chain.writes.iter().filter(|write| is(&write.store)).count();
         let folds = count(|store| matches!(store, Store::Fold(_)));
         let packed = count(|store| *store == Store::Packed);
-        let fits =
-            chain.reads.len() + chain.writes.len() <= self.limits.chain_tensors && chain.terms.len() <= MAX_TERMS;
+        let fits = chain.reads.len() + chain.writes.len() <= self.limits.chain_tensors
+            && chain.terms.len() <= MAX_TERMS;
         (fits && (folds == 0 || folds + packed == 1)).then_some(chain)
     }
 
     /// Moves a fold of a closed chain's result, such as a bias gradient, up into that chain.
     /// Returns `None` and changes nothing if it cannot.
     fn hoist_fold(&mut self, placed: &Placed) -> Option<()> {
-        let chain = placed.step.chain().filter(|chain| chain.fold().is_some() && chain.terms.len() == 1)?;
+        let chain = placed
+            .step
+            .chain()
+            .filter(|chain| chain.fold().is_some() && chain.terms.len() == 1)?;
         let position = self.makers[chain.reads.first()?.slot]?;
-        let closed = self.placed[position].as_ref().filter(|earlier| !earlier.is_open)?;
+        let closed = self.placed[position]
+            .as_ref()
+            .filter(|earlier| !earlier.is_open)?;
         let joined = self.join(closed, placed)?;
         let host = self.replace(position, joined, placed.step.results[0])?;
         host.members.extend(&placed.members);
@@ -135,9 +166,15 @@ impl Merger<'_> {
         self.uses.only_reader(dividend)?;
         let position = self.makers[dividend]?;
         let mut chain = self.placed[position].as_ref()?.step.chain()?.clone();
-        let write = chain.writes.iter_mut().find(|write| write.slot == dividend)?;
-        let Store::Fold(fold) = &mut write.store else { return None };
-        if fold.divisor != 1.0 || self.plan.values[step.results[0]].count() != Some(fold.results()) {
+        let write = chain
+            .writes
+            .iter_mut()
+            .find(|write| write.slot == dividend)?;
+        let Store::Fold(fold) = &mut write.store else {
+            return None;
+        };
+        if fold.divisor != 1.0 || self.plan.values[step.results[0]].count() != Some(fold.results())
+        {
             return None;
         }
         fold.divisor = divisor;

@@ -8,7 +8,13 @@ use crate::plan::Plan;
 use crate::step::{Layer, Step};
 
 /// The operators that are GEMMs, or can be computed as such.
-const GEMMS: [&str; 5] = ["MatMul", "Gemm", "Conv", "qat.ConvInputGrad", "qat.ConvWeightGrad"];
+const GEMMS: [&str; 5] = [
+    "MatMul",
+    "Gemm",
+    "Conv",
+    "qat.ConvInputGrad",
+    "qat.ConvWeightGrad",
+];
 /// The most taps in a pooling window, whose winner is saved in a byte.
 const MAX_POOL_TAPS: usize = 255;
 
@@ -23,7 +29,12 @@ pub fn wrap(plan: &mut Plan) {
         let own_operands = step.operands.len();
         let raw = plan.add_value(plan.values[step.results[0]].like());
         let epilogue = epilogue(plan, &plan.steps[index], raw);
-        plan.steps[index].set_layer(Layer { own_operands, levels: [None; 2], raw, epilogue });
+        plan.steps[index].set_layer(Layer {
+            own_operands,
+            levels: [None; 2],
+            raw,
+            epilogue,
+        });
     }
 }
 
@@ -36,7 +47,9 @@ fn is_layer(plan: &Plan, step: &Step) -> bool {
 /// Returns whether a step is max pooling or its gradient, with a window that the kernels take and
 /// without wanted indices.
 fn is_small_pool(step: &Step) -> bool {
-    let fits = |window: Window| window.kernel.len() <= 3 && window.kernel.iter().product::<usize>() <= MAX_POOL_TAPS;
+    let fits = |window: Window| {
+        window.kernel.len() <= 3 && window.kernel.iter().product::<usize>() <= MAX_POOL_TAPS
+    };
     step.node.is_any(&["MaxPool", "qat.MaxPoolGrad"])
         && step.wanted.get(1) != Some(&true)
         && Window::parse(&step.node, None).is_ok_and(fits)
@@ -61,10 +74,18 @@ fn epilogue(plan: &Plan, step: &Step, raw: Slot) -> Chain {
         && let Some(bias) = step.operand(2)
     {
         let spatial_axes = if node.is("Conv") { shape.len() - 2 } else { 0 };
-        let bias = chain.read_broadcast(bias, &[plan.shape(bias), vec![1; spatial_axes]].concat(), Kind::Float);
+        let bias = chain.read_broadcast(
+            bias,
+            &[plan.shape(bias), vec![1; spatial_axes]].concat(),
+            Kind::Float,
+        );
         let bias = scaled(&mut chain, bias, "beta");
         term = chain.apply(Function::Add, &[term, bias]);
     }
-    chain.writes.push(Write { slot: step.results[0], term, store: Store::Each });
+    chain.writes.push(Write {
+        slot: step.results[0],
+        term,
+        store: Store::Each,
+    });
     chain
 }

@@ -36,7 +36,13 @@ pub fn store(plan: &mut Plan) {
         } else if let Some(layer) = step.layer().cloned() {
             feed_levels(plan, &mut step, layer, &forms);
         } else if let Some((twin, levels)) = moved(plan, &step, &forms) {
-            forms.insert(step.results[0], ByteForm { slot: twin.results[0], levels });
+            forms.insert(
+                step.results[0],
+                ByteForm {
+                    slot: twin.results[0],
+                    levels,
+                },
+            );
             plan.steps.push(twin);
         }
         plan.steps.push(step);
@@ -45,7 +51,9 @@ pub fn store(plan: &mut Plan) {
     let uses = Uses::of(plan);
     for step in &mut plan.steps {
         if let Some(chain) = step.chain() {
-            step.set_chain(chain.keeping(|slot| uses.is_output[slot] || !uses.readers[slot].is_empty()));
+            step.set_chain(
+                chain.keeping(|slot| uses.is_output[slot] || !uses.readers[slot].is_empty()),
+            );
         }
     }
 }
@@ -66,7 +74,11 @@ fn feed_levels(plan: &Plan, step: &mut Step, mut layer: Layer, forms: &ByteForms
 /// Returns whether a layer's kernel can read its operand at `index` as these levels.
 fn takes_levels(plan: &Plan, step: &Step, index: usize, levels: &Levels) -> bool {
     if plan.is_depthwise(step) {
-        let image_index = if step.node.is("qat.ConvWeightGrad") { 1 } else { 0 };
+        let image_index = if step.node.is("qat.ConvWeightGrad") {
+            1
+        } else {
+            0
+        };
         return levels.axis.is_none() && index == image_index;
     }
     if step.node.is("qat.MaxPoolGrad") && index == 0 {
@@ -77,7 +89,10 @@ fn takes_levels(plan: &Plan, step: &Step, index: usize, levels: &Levels) -> bool
     match levels.axis {
         None => true,
         Some(_) if step.node.is_any(&["MatMul", "Gemm"]) => {
-            is_weight && step.operand(1).is_some_and(|weight| plan.values[weight].rank() == 2)
+            is_weight
+                && step
+                    .operand(1)
+                    .is_some_and(|weight| plan.values[weight].rank() == 2)
         }
         Some(axis) => is_weight && axis == 0,
     }
@@ -86,10 +101,15 @@ fn takes_levels(plan: &Plan, step: &Step, index: usize, levels: &Levels) -> bool
 /// If a step reshapes or transposes a value that has bytes, returns the same step for the bytes,
 /// with their quantizer after it.
 fn moved(plan: &mut Plan, step: &Step, forms: &ByteForms) -> Option<(Step, Levels)> {
-    let &ByteForm { slot: bytes, mut levels } = forms.get(&step.operand(0)?)?;
+    let &ByteForm {
+        slot: bytes,
+        mut levels,
+    } = forms.get(&step.operand(0)?)?;
     if step.node.is("Transpose") {
         let order = reshape::permutation(&plan.ctx(step)).ok()?;
-        levels.axis = levels.axis.and_then(|axis| order.iter().position(|&from| from == axis));
+        levels.axis = levels
+            .axis
+            .and_then(|axis| order.iter().position(|&from| from == axis));
     } else if operators::role(&step.node) != Role::Reshape || levels.axis.is_some() {
         return None;
     }
@@ -105,10 +125,15 @@ fn add_levels(plan: &mut Plan, chain: &mut Chain, write: &Write) -> Option<ByteF
     if write.store != Store::Each {
         return None;
     }
-    let &[level, scale] = chain.arguments_of(write.term, Function::Dequantize)? else { return None };
-    let &[_, zero_point, min, max] = chain.arguments_of(level, Function::Level(None))? else { return None };
-    let given_zero_point =
-        chain.arguments_of(zero_point, Function::To(Kind::Float)).map_or(zero_point, |given| given[0]);
+    let &[level, scale] = chain.arguments_of(write.term, Function::Dequantize)? else {
+        return None;
+    };
+    let &[_, zero_point, min, max] = chain.arguments_of(level, Function::Level(None))? else {
+        return None;
+    };
+    let given_zero_point = chain
+        .arguments_of(zero_point, Function::To(Kind::Float))
+        .map_or(zero_point, |given| given[0]);
     let offset = match (chain.number_of(min)?, chain.number_of(max)?) {
         (min, max) if min.fract() != 0.0 || max.fract() != 0.0 => return None,
         (0.0.., ..=255.0) => 0_u8,
@@ -125,8 +150,20 @@ fn add_levels(plan: &mut Plan, chain: &mut Chain, write: &Write) -> Option<ByteF
     let stored_zero = chain.apply(Function::Add, &[zero_point, shift]);
     let term = chain.apply(Function::Add, &[level, stored_zero]);
     let slot = plan.add_value(Fact::fixed(DType::UInt8, &chain.shape));
-    chain.writes.push(Write { slot, term, store: Store::Level });
-    Some(ByteForm { slot, levels: Levels { scale, zero_point: zero_slot, offset, axis } })
+    chain.writes.push(Write {
+        slot,
+        term,
+        store: Store::Level,
+    });
+    Some(ByteForm {
+        slot,
+        levels: Levels {
+            scale,
+            zero_point: zero_slot,
+            offset,
+            axis,
+        },
+    })
 }
 
 /// Returns the slot of a scale or zero point and the axis that it runs along, unless it runs along
@@ -135,8 +172,18 @@ fn parameter(plan: &mut Plan, chain: &Chain, term: TermId) -> Option<(Slot, Opti
     if let Some(number) = chain.number_of(term) {
         return Some((plan.add_value(Fact::constant(Tensor::scalar(number))), None));
     }
-    let Term::Read(read) = chain.terms[term].0 else { return None };
-    let Read { slot, shape, block: None, .. } = &chain.reads[read] else { return None };
+    let Term::Read(read) = chain.terms[term].0 else {
+        return None;
+    };
+    let Read {
+        slot,
+        shape,
+        block: None,
+        ..
+    } = &chain.reads[read]
+    else {
+        return None;
+    };
     let mut axes = (0..shape.len()).filter(|&axis| shape[axis] != 1);
     let axis = axes.next();
     axes.next().is_none().then_some((*slot, axis))
@@ -145,21 +192,43 @@ fn parameter(plan: &mut Plan, chain: &Chain, term: TermId) -> Option<(Slot, Opti
 /// Returns the chain, with each quantized operand that has one scale rebuilt from its bytes.
 fn reading_levels(plan: &Plan, chain: &Chain, forms: &ByteForms) -> Chain {
     let mut front = Chain::over(&chain.shape);
-    for read in chain.reads.iter().filter(|read| read.shape == chain.shape && read.block.is_none()) {
-        let Some(&ByteForm { slot, levels: levels @ Levels { axis: None, .. } }) = forms.get(&read.slot) else {
+    for read in chain
+        .reads
+        .iter()
+        .filter(|read| read.shape == chain.shape && read.block.is_none())
+    {
+        let Some(&ByteForm {
+            slot,
+            levels: levels @ Levels { axis: None, .. },
+        }) = forms.get(&read.slot)
+        else {
             continue;
         };
         let [scale, zero_point] = [levels.scale, levels.zero_point].map(|slot| {
             let kind = Kind::of(plan.values[slot].dtype);
             let given = front.read_broadcast(slot, &[], kind);
-            if kind == Kind::Float { given } else { front.apply(Function::To(Kind::Float), &[given]) }
+            if kind == Kind::Float {
+                given
+            } else {
+                front.apply(Function::To(Kind::Float), &[given])
+            }
         });
-        let bytes = front.read(Read { slot, ..read.clone() }, Kind::Float);
+        let bytes = front.read(
+            Read {
+                slot,
+                ..read.clone()
+            },
+            Kind::Float,
+        );
         let shift = front.float(levels.offset.into());
         let stored_zero = front.apply(Function::Add, &[zero_point, shift]);
         let level = front.apply(Function::Sub, &[bytes, stored_zero]);
         let term = front.apply(Function::Dequantize, &[level, scale]);
-        front.writes.push(Write { slot: read.slot, term, store: Store::Each });
+        front.writes.push(Write {
+            slot: read.slot,
+            term,
+            store: Store::Each,
+        });
     }
     front.absorb(chain);
     front.keeping(|slot| chain.writes.iter().any(|write| write.slot == slot))

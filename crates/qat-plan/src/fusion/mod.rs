@@ -56,9 +56,15 @@ impl Plan {
     fn lower_steps(&mut self, limits: Fusions) {
         for index in 0..self.steps.len() {
             let step = &self.steps[index];
-            let Some(chain) = lower(self, step, limits) else { continue };
-            let is_wanted =
-                |slot: Slot| step.results.iter().zip(&step.wanted).any(|(&result, &wanted)| result == slot && wanted);
+            let Some(chain) = lower(self, step, limits) else {
+                continue;
+            };
+            let is_wanted = |slot: Slot| {
+                step.results
+                    .iter()
+                    .zip(&step.wanted)
+                    .any(|(&result, &wanted)| result == slot && wanted)
+            };
             let chain = chain.keeping(is_wanted);
             self.steps[index].set_chain(chain);
         }

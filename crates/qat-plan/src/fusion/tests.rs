@@ -11,11 +11,24 @@ const SHAPE: [usize; 2] = [4, 4];
 /// Returns the fused plan of a graph whose inputs `x`, `dy` and `w` are matrices.
 fn fused(chain_tensors: usize, build: impl Fn(&Builder) -> Vec<String>) -> Plan {
     let b = Builder::default();
-    let outputs = build(&b).iter().map(|name| ValueInfo::new(name, DType::Float32, [])).collect();
-    let inputs = ["x", "dy", "w"].map(|name| ValueInfo::fixed(name, DType::Float32, &SHAPE)).into();
-    let graph = Graph { nodes: b.take_nodes(), inputs, outputs, ..Graph::default() };
+    let outputs = build(&b)
+        .iter()
+        .map(|name| ValueInfo::new(name, DType::Float32, []))
+        .collect();
+    let inputs = ["x", "dy", "w"]
+        .map(|name| ValueInfo::fixed(name, DType::Float32, &SHAPE))
+        .into();
+    let graph = Graph {
+        nodes: b.take_nodes(),
+        inputs,
+        outputs,
+        ..Graph::default()
+    };
     let mut plan = Plan::new(&graph, &[&SHAPE[..]; 3]).unwrap();
-    plan.fuse(Fusions { chain_tensors, ..Fusions::default() });
+    plan.fuse(Fusions {
+        chain_tensors,
+        ..Fusions::default()
+    });
     plan
 }
 
@@ -31,7 +44,15 @@ fn steps(plan: &Plan) -> Vec<String> {
     };
     let show = |step: &Step| match step.chain() {
         Some(chain) => {
-            format!("{}{}", chain.reads.len(), chain.writes.iter().map(|w| letter(w.store)).collect::<String>())
+            format!(
+                "{}{}",
+                chain.reads.len(),
+                chain
+                    .writes
+                    .iter()
+                    .map(|w| letter(w.store))
+                    .collect::<String>()
+            )
         }
         None => step.node.kind(),
     };
@@ -58,7 +79,10 @@ fn a_chain_does_not_move_past_its_reader_or_outgrow_the_device() {
         vec![b.add(&first, &b.op("MatMul", &[&first, "w"]))]
     };
     assert_eq!(steps(&fused(8, around_a_gemm)), ["1e", "MatMul", "2e"]);
-    assert_eq!(steps(&fused(3, |b| vec![b.add(&b.add("x", "w"), "dy")])), ["2e", "2e"]);
+    assert_eq!(
+        steps(&fused(3, |b| vec![b.add(&b.add("x", "w"), "dy")])),
+        ["2e", "2e"]
+    );
 }
 
 #[test]
@@ -67,9 +91,23 @@ fn a_quantizer_and_its_activation_save_one_mask() {
         let positive = b.op("Relu", &["x"]);
         let scale = b.float(0.1);
         let zero = b.float(0.0);
-        let y = b.multi("qat.FakeQuant", &[&positive, &scale, &zero], &quantizer(), 1).remove(0);
+        let y = b
+            .multi(
+                "qat.FakeQuant",
+                &[&positive, &scale, &zero],
+                &quantizer(),
+                1,
+            )
+            .remove(0);
         let dy = b.op("MatMul", &[&y, "dy"]);
-        let passed = b.multi("qat.FakeQuantGrad", &[&dy, &positive, &scale, &zero], &quantizer(), 1).remove(0);
+        let passed = b
+            .multi(
+                "qat.FakeQuantGrad",
+                &[&dy, &positive, &scale, &zero],
+                &quantizer(),
+                1,
+            )
+            .remove(0);
         vec![b.only_where(&b.op("Greater", &[&positive, &zero]), &passed)]
     });
     assert_eq!(steps(&plan), ["1ep", "MatMul", "2e"]);
@@ -80,17 +118,36 @@ fn a_quantizer_and_its_activation_save_one_mask() {
 fn sums_and_their_divisors_join_the_chain_that_makes_their_terms() {
     let plan = fused(8, |b| {
         let dx = b.mul("dy", "x");
-        vec![b.op("MatMul", &[&dx, "w"]), b.div(&b.reduce("ReduceSum", &dx, &[0], false), &b.float(3.0))]
+        vec![
+            b.op("MatMul", &[&dx, "w"]),
+            b.div(&b.reduce("ReduceSum", &dx, &[0], false), &b.float(3.0)),
+        ]
     });
     assert_eq!(steps(&plan), ["2ef", "MatMul"]);
-    assert_eq!(plan.steps[0].chain().and_then(Chain::fold).map(|fold| (fold.results(), fold.divisor)), Some((4, 3.0)));
+    assert_eq!(
+        plan.steps[0]
+            .chain()
+            .and_then(Chain::fold)
+            .map(|fold| (fold.results(), fold.divisor)),
+        Some((4, 3.0))
+    );
 }
 
 #[test]
 fn updates_become_one_step_that_may_work_in_place() {
-    let update = |b: &Builder, weight| b.op("qat.SGD", &[&b.float(0.1), &b.int(1), &b.float(1.0), "dy", weight]);
+    let update = |b: &Builder, weight| {
+        b.op(
+            "qat.SGD",
+            &[&b.float(0.1), &b.int(1), &b.float(1.0), "dy", weight],
+        )
+    };
     let plan = fused(8, |b| vec![update(b, "x"), update(b, "w")]);
-    assert_eq!((steps(&plan), plan.updated_inputs()), (vec!["qat.SGD".into()], vec![(0, 0), (2, 1)]));
-    let plan = fused(8, |b| vec![update(b, "x"), update(b, "w"), b.op("Transpose", &["w"])]);
+    assert_eq!(
+        (steps(&plan), plan.updated_inputs()),
+        (vec!["qat.SGD".into()], vec![(0, 0), (2, 1)])
+    );
+    let plan = fused(8, |b| {
+        vec![update(b, "x"), update(b, "w"), b.op("Transpose", &["w"])]
+    });
     assert_eq!(plan.updated_inputs(), [(0, 0)]);
 }

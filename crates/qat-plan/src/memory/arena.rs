@@ -47,13 +47,20 @@ pub fn place(plan: &Plan, memory: &mut Memory) {
     memory.dying = vec![Vec::new(); plan.steps.len()];
     let mut lives = Vec::new();
     for slot in 0..count {
-        let Some(last_step) = last_steps[slot] else { continue };
+        let Some(last_step) = last_steps[slot] else {
+            continue;
+        };
         memory.dying[last_step].push(slot);
         if may_be_in_arena[slot]
             && let Some(first_step) = first_steps[slot]
         {
             let bytes = memory.views[slot].bytes().next_multiple_of(ALIGNMENT);
-            lives.push(Life { slot, bytes, first_step, last_step });
+            lives.push(Life {
+                slot,
+                bytes,
+                first_step,
+                last_step,
+            });
         }
     }
     lives.sort_by_key(|life| Reverse(life.bytes));
@@ -68,15 +75,19 @@ fn pack(lives: &[Life], memory: &mut Memory) {
     // The values so far with their offsets, in the order of those.
     let mut placed: Vec<(usize, Life)> = Vec::new();
     for life in lives {
-        let in_the_way =
-            placed.iter().filter(|(_, other)| other.first_step <= life.last_step && life.first_step <= other.last_step);
+        let in_the_way = placed.iter().filter(|(_, other)| {
+            other.first_step <= life.last_step && life.first_step <= other.last_step
+        });
         let mut offset = 0;
         for (start, other) in in_the_way {
             if *start < offset + life.bytes {
                 offset = offset.max(start + other.bytes);
             }
         }
-        placed.insert(placed.partition_point(|(start, _)| *start < offset), (offset, *life));
+        placed.insert(
+            placed.partition_point(|(start, _)| *start < offset),
+            (offset, *life),
+        );
         memory.offsets[life.slot] = Some(offset);
         memory.arena_bytes = memory.arena_bytes.max(offset + life.bytes);
     }
@@ -88,7 +99,13 @@ fn shelve(mut lives: Vec<Life>, memory: &mut Memory) {
     // For each size, the places so far as their last step and their offset. The one that is free
     // soonest is on top.
     let mut shelves: HashMap<usize, BinaryHeap<(Reverse<usize>, usize)>> = HashMap::new();
-    for Life { slot, bytes, first_step, last_step } in lives {
+    for Life {
+        slot,
+        bytes,
+        first_step,
+        last_step,
+    } in lives
+    {
         let shelf = shelves.entry(bytes).or_default();
         let offset = match shelf.peek() {
             Some(&(Reverse(busy_until), offset)) if busy_until < first_step => {

@@ -27,10 +27,22 @@ pub fn assign(plan: &mut Plan) -> Memory {
     let views = (0..plan.values.len()).map(|slot| {
         let shape = plan.shape(slot);
         let element = Element::of(Kind::of(plan.values[slot].dtype));
-        View { storage: slot, element, strides: dense_strides(&shape, &row_major(shape.len())), shape }
+        View {
+            storage: slot,
+            element,
+            strides: dense_strides(&shape, &row_major(shape.len())),
+            shape,
+        }
     });
     let views = views.collect();
-    let mut layouts = Layouts { plan, uses, views, placed: Vec::new(), layers: HashMap::new(), copies: HashMap::new() };
+    let mut layouts = Layouts {
+        plan,
+        uses,
+        views,
+        placed: Vec::new(),
+        layers: HashMap::new(),
+        copies: HashMap::new(),
+    };
     for step in steps {
         layouts.place(step);
     }
@@ -41,12 +53,24 @@ pub fn assign(plan: &mut Plan) -> Memory {
     let Layouts { views, placed, .. } = layouts;
     let mut orders = Vec::new();
     let mut is_sliced = Vec::new();
-    for OrderedStep { step, order, sliced } in placed.into_iter().flatten() {
+    for OrderedStep {
+        step,
+        order,
+        sliced,
+    } in placed.into_iter().flatten()
+    {
         plan.steps.push(step);
         orders.push(order);
         is_sliced.push(sliced);
     }
-    Memory { views, orders, is_sliced, offsets: Vec::new(), arena_bytes: 0, dying: Vec::new() }
+    Memory {
+        views,
+        orders,
+        is_sliced,
+        offsets: Vec::new(),
+        arena_bytes: 0,
+        dying: Vec::new(),
+    }
 }
 
 /// Moves each chain that finishes a gradient up to just after the last step that it reads.
@@ -57,12 +81,24 @@ fn finish_gradients_early(plan: &mut Plan) {
     let uses = Uses::of(plan);
     let mut places: Vec<usize> = Vec::new();
     for (index, step) in plan.steps.iter().enumerate() {
-        let finishes_gradient =
-            step.is_backward && step.chain().is_some() && step.results.iter().any(|&slot| uses.is_output[slot]);
-        let ready = step.reads().filter_map(|slot| uses.makers[slot]).map(|maker| places[maker]).max();
-        places.push(if finishes_gradient { ready.unwrap_or(index) } else { index });
+        let finishes_gradient = step.is_backward
+            && step.chain().is_some()
+            && step.results.iter().any(|&slot| uses.is_output[slot]);
+        let ready = step
+            .reads()
+            .filter_map(|slot| uses.makers[slot])
+            .map(|maker| places[maker])
+            .max();
+        places.push(if finishes_gradient {
+            ready.unwrap_or(index)
+        } else {
+            index
+        });
     }
-    let mut steps: Vec<_> = places.into_iter().zip(std::mem::take(&mut plan.steps)).collect();
+    let mut steps: Vec<_> = places
+        .into_iter()
+        .zip(std::mem::take(&mut plan.steps))
+        .collect();
     // The sort is stable, so steps with one place keep their order.
     steps.sort_by_key(|(place, _)| *place);
     plan.steps = steps.into_iter().map(|(_, step)| step).collect();
@@ -92,17 +128,27 @@ struct Layouts<'a> {
 impl Layouts<'_> {
     /// Adds the next step, after any copies that it needs. A step that becomes a view is dropped.
     fn place(&mut self, mut step: Step) {
-        let has_elements = step.touched().all(|slot| !self.views[slot].shape.contains(&0));
+        let has_elements = step
+            .touched()
+            .all(|slot| !self.views[slot].shape.contains(&0));
         if let Some(chain) = step.chain().cloned() {
             let placed = match self.as_epilogue(&chain) {
                 Some(layer) => layer,
-                None => OrderedStep { order: self.order_for(&chain), step, sliced: true },
+                None => OrderedStep {
+                    order: self.order_for(&chain),
+                    step,
+                    sliced: true,
+                },
             };
             self.push(placed);
         } else if step.layer().is_some() {
             let order = self.prepare_layer(&mut step);
             self.layers.insert(step.results[0], self.placed.len());
-            self.push(OrderedStep { step, order, sliced: true });
+            self.push(OrderedStep {
+                step,
+                order,
+                sliced: true,
+            });
         } else if has_elements && let Some(view) = self.view(&step) {
             self.views[step.results[0]] = view;
         } else {
@@ -112,7 +158,11 @@ impl Layouts<'_> {
             } else {
                 self.make_operands_dense(&mut step, 0);
             }
-            self.push(OrderedStep { step, order: Vec::new(), sliced });
+            self.push(OrderedStep {
+                step,
+                order: Vec::new(),
+                sliced,
+            });
         }
     }
 
@@ -161,9 +211,19 @@ impl Layouts<'_> {
         let shape = self.plan.shape(step.results[0]);
         let source = self.views[x].clone();
         let strides = if step.node.is("Transpose") {
-            reshape::permutation(&self.plan.ctx(step)).ok()?.iter().map(|&axis| source.strides[axis]).collect()
+            reshape::permutation(&self.plan.ctx(step))
+                .ok()?
+                .iter()
+                .map(|&axis| source.strides[axis])
+                .collect()
         } else if step.node.is("Expand") {
-            source.strides_as(&[vec![1; shape.len() - source.shape.len()], source.shape.clone()].concat())
+            source.strides_as(
+                &[
+                    vec![1; shape.len() - source.shape.len()],
+                    source.shape.clone(),
+                ]
+                .concat(),
+            )
         } else if operators::role(&step.node) == Role::Reshape {
             return source.reshaped(&shape).or_else(|| {
                 let dense = self.dense(x);
@@ -172,18 +232,34 @@ impl Layouts<'_> {
         } else {
             return None;
         };
-        Some(View { shape, strides, ..source })
+        Some(View {
+            shape,
+            strides,
+            ..source
+        })
     }
 
     /// Chooses the order of a chain's axes. A mask decides, as gathering bits is slow, and
     /// otherwise the first operand that has an element for each of the chain's. Row axes come last.
     fn order_for(&self, chain: &Chain) -> Vec<usize> {
         let mut order = row_major(chain.shape.len());
-        let mut reads: Vec<_> = chain.reads.iter().filter(|read| read.shape == chain.shape).collect();
+        let mut reads: Vec<_> = chain
+            .reads
+            .iter()
+            .filter(|read| read.shape == chain.shape)
+            .collect();
         reads.sort_by_key(|read| !read.is_packed);
-        let is_whole =
-            |strides: &Vec<usize>| strides.iter().zip(&chain.shape).all(|(&stride, &size)| stride > 0 || size == 1);
-        if let Some(strides) = reads.iter().map(|read| self.views[read.slot].strides_as(&read.shape)).find(is_whole) {
+        let is_whole = |strides: &Vec<usize>| {
+            strides
+                .iter()
+                .zip(&chain.shape)
+                .all(|(&stride, &size)| stride > 0 || size == 1)
+        };
+        if let Some(strides) = reads
+            .iter()
+            .map(|read| self.views[read.slot].strides_as(&read.shape))
+            .find(is_whole)
+        {
             order.sort_by_key(|&axis| Reverse(strides[axis]));
         }
         order.sort_by_key(|axis| chain.row_axes.contains(axis));
@@ -193,9 +269,15 @@ impl Layouts<'_> {
     /// Moves the latest layer whose result only this chain reads down to here, with the chain in
     /// its epilogue.
     fn as_epilogue(&mut self, chain: &Chain) -> Option<OrderedStep> {
-        let layers = chain.reads.iter().filter_map(|read| self.layers.get(&read.slot).copied());
-        let fits =
-            |&position: &usize| self.placed[position].as_ref().is_some_and(|placed| self.can_take(placed, chain));
+        let layers = chain
+            .reads
+            .iter()
+            .filter_map(|read| self.layers.get(&read.slot).copied());
+        let fits = |&position: &usize| {
+            self.placed[position]
+                .as_ref()
+                .is_some_and(|placed| self.can_take(placed, chain))
+        };
         let position = layers.filter(fits).max()?;
         let mut placed = self.placed[position].take()?;
         let mut layer = placed.step.layer()?.clone();
@@ -208,13 +290,23 @@ impl Layouts<'_> {
 
     /// Returns whether a layer can run this chain in its epilogue.
     fn can_take(&self, placed: &OrderedStep, chain: &Chain) -> bool {
-        let Some(layer) = placed.step.layer() else { return false };
+        let Some(layer) = placed.step.layer() else {
+            return false;
+        };
         let result = placed.step.results[0];
         layer.epilogue.shape == chain.shape
             && self.uses.only_reader(result).is_some()
-            && chain.reads.iter().all(|read| read.slot != result || layer.epilogue.written(read).is_some())
-            && chain.reads.iter().all(|read| !read.is_packed || self.views[read.slot].is_dense_in(&placed.order))
-            && chain.fold().is_none_or(|fold| fold.results() <= MAX_FOLDED_RESULTS)
+            && chain
+                .reads
+                .iter()
+                .all(|read| read.slot != result || layer.epilogue.written(read).is_some())
+            && chain
+                .reads
+                .iter()
+                .all(|read| !read.is_packed || self.views[read.slot].is_dense_in(&placed.order))
+            && chain
+                .fold()
+                .is_none_or(|fold| fold.results() <= MAX_FOLDED_RESULTS)
             && (chain.row_axes.is_empty() || self.gives_whole_rows(placed, chain))
     }
 
@@ -222,8 +314,11 @@ impl Layouts<'_> {
     /// rows.
     fn gives_whole_rows(&self, placed: &OrderedStep, chain: &Chain) -> bool {
         let OrderedStep { step, order, .. } = placed;
-        let is_ungrouped = step.node.int("group").unwrap_or(1) == 1 && !step.node.is("qat.ConvWeightGrad");
-        let is_matrix = step.operand(1).is_none_or(|slot| self.views[slot].shape.len() > 1);
+        let is_ungrouped =
+            step.node.int("group").unwrap_or(1) == 1 && !step.node.is("qat.ConvWeightGrad");
+        let is_matrix = step
+            .operand(1)
+            .is_none_or(|slot| self.views[slot].shape.len() > 1);
         chain.row_axes == order[order.len() - 1..]
             && chain.shape[chain.row_axes[0]] <= MAX_GEMM_ROW_LENGTH
             && is_ungrouped
@@ -235,9 +330,14 @@ impl Layouts<'_> {
         let rank = self.views[step.results[0]].shape.len();
         if step.node.is_any(&["MatMul", "Gemm"]) {
             for index in 0..2 {
-                let View { shape, strides, .. } = &self.views[step.operand(index).unwrap_or_default()];
+                let View { shape, strides, .. } =
+                    &self.views[step.operand(index).unwrap_or_default()];
                 // Either of a matrix's axes may be the adjacent one.
-                if !(0..shape.len()).rev().take(2).any(|axis| strides[axis] == 1 || shape[axis] == 1) {
+                if !(0..shape.len())
+                    .rev()
+                    .take(2)
+                    .any(|axis| strides[axis] == 1 || shape[axis] == 1)
+                {
                     self.replace_operand(step, index, row_major);
                 }
             }
@@ -245,7 +345,11 @@ impl Layouts<'_> {
         }
         let channels_last = ending_in(rank, &[1]);
         // A depthwise weight is small, and its kernels reorder it themselves.
-        let weight_order = if self.plan.is_depthwise(step) { row_major(rank) } else { channels_last.clone() };
+        let weight_order = if self.plan.is_depthwise(step) {
+            row_major(rank)
+        } else {
+            channels_last.clone()
+        };
         self.replace_operand(step, 0, |_| channels_last.clone());
         if step.node.is("qat.ConvWeightGrad") {
             self.replace_operand(step, 1, |_| channels_last.clone());
@@ -258,7 +362,12 @@ impl Layouts<'_> {
     }
 
     /// Makes an operand dense in the order that `order` gives for its rank.
-    fn replace_operand(&mut self, step: &mut Step, index: usize, order: impl Fn(usize) -> Vec<usize>) {
+    fn replace_operand(
+        &mut self,
+        step: &mut Step,
+        index: usize,
+        order: impl Fn(usize) -> Vec<usize>,
+    ) {
         if let Some(slot) = step.operand(index) {
             let slot = self.ordered(slot, order(self.views[slot].shape.len()));
             step.operands[index] = Some(Operand::new(slot));
@@ -282,18 +391,32 @@ impl Layouts<'_> {
         let fact = self.plan.values[slot].like();
         let copy = self.plan.values.len();
         let is_level = view.element == Element::Byte && Kind::of(fact.dtype) != Kind::Bool;
-        let mut chain =
-            Chain::copy(&view.shape, &view.shape, if is_level { Kind::Float } else { Kind::of(fact.dtype) });
+        let mut chain = Chain::copy(
+            &view.shape,
+            &view.shape,
+            if is_level {
+                Kind::Float
+            } else {
+                Kind::of(fact.dtype)
+            },
+        );
         chain.reads[0].slot = slot;
         chain.writes[0].slot = copy;
         chain.writes[0].store = if is_level { Store::Level } else { Store::Each };
         self.plan.add_value(fact);
-        self.views.push(View { storage: copy, ..view });
+        self.views.push(View {
+            storage: copy,
+            ..view
+        });
         self.copies.insert((slot, order.clone()), copy);
 
         let mut step = Step::new(Node::new("Transpose", &[], &[]), [], Vec::new());
         step.set_chain(chain);
-        self.push(OrderedStep { step, order, sliced: true });
+        self.push(OrderedStep {
+            step,
+            order,
+            sliced: true,
+        });
         copy
     }
 }

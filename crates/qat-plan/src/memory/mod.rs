@@ -19,7 +19,12 @@ pub use qat_expr::{Element, dense_strides};
 
 /// The steps other than chains and layers that work on the arena. They take dense operands, but for
 /// the logits of a loss, whose classes must come last.
-const SLICE_STEPS: [&str; 4] = ["Gather", SPARSE_STEP, "qat.CrossEntropy", "qat.CrossEntropyGrad"];
+const SLICE_STEPS: [&str; 4] = [
+    "Gather",
+    SPARSE_STEP,
+    "qat.CrossEntropy",
+    "qat.CrossEntropyGrad",
+];
 /// The step whose result is mostly zeros. That result stays outside the arena, so that the zeros
 /// need not be written again.
 pub const SPARSE_STEP: &str = "qat.GatherGrad";
@@ -72,14 +77,22 @@ impl Memory {
             let mut new = 0_usize;
             // An update works in place.
             if !matches!(step.fused, Some(Fused::Update(_))) {
-                for &slot in step.results.iter().filter(|&&slot| self.offsets[slot].is_none()) {
+                for &slot in step
+                    .results
+                    .iter()
+                    .filter(|&&slot| self.offsets[slot].is_none())
+                {
                     bytes_outside[slot] = self.views[slot].bytes();
                     new = new.saturating_add(bytes_outside[slot]);
                 }
             }
             live = live.saturating_add(new);
             // burn's operators make temporaries of about their result's size.
-            let temporaries = if self.is_sliced[index] { 0 } else { new.saturating_mul(2) };
+            let temporaries = if self.is_sliced[index] {
+                0
+            } else {
+                new.saturating_mul(2)
+            };
             peak = peak.max(live.saturating_add(temporaries));
             for &slot in &self.dying[index] {
                 live = live.saturating_sub(bytes_outside[slot]);

@@ -9,7 +9,10 @@ pub fn row_major(rank: usize) -> Vec<usize> {
 
 /// Returns the order that has the other axes as they come, and then those in `last`.
 pub fn ending_in(rank: usize, last: &[usize]) -> Vec<usize> {
-    (0..rank).filter(|axis| !last.contains(axis)).chain(last.iter().copied()).collect()
+    (0..rank)
+        .filter(|axis| !last.contains(axis))
+        .chain(last.iter().copied())
+        .collect()
 }
 
 impl View {
@@ -22,20 +25,40 @@ impl View {
     pub fn is_dense_in(&self, order: &[usize]) -> bool {
         let expected = dense_strides(&self.shape, order);
         self.shape.contains(&0)
-            || (0..order.len()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == expected[axis])
+            || (0..order.len())
+                .all(|axis| self.shape[axis] == 1 || self.strides[axis] == expected[axis])
     }
 
     /// Returns its strides as an operand of this shape, which differs from its own only in axes of
     /// size 1. Those get 0.
     pub fn strides_as(&self, shape: &[usize]) -> Vec<usize> {
-        let mut own = self.shape.iter().zip(&self.strides).filter(|(size, _)| **size != 1).map(|(_, stride)| *stride);
-        shape.iter().map(|&size| if size == 1 { 0 } else { own.next().unwrap_or(0) }).collect()
+        let mut own = self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .filter(|(size, _)| **size != 1)
+            .map(|(_, stride)| *stride);
+        shape
+            .iter()
+            .map(|&size| {
+                if size == 1 {
+                    0
+                } else {
+                    own.next().unwrap_or(0)
+                }
+            })
+            .collect()
     }
 
     /// Returns a view of the same elements in another shape, or `None` if no strides can show them
     /// so.
     pub(super) fn reshaped(&self, shape: &[usize]) -> Option<Self> {
-        let mut axes = self.shape.iter().zip(&self.strides).rev().filter(|(size, _)| **size != 1);
+        let mut axes = self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .rev()
+            .filter(|(size, _)| **size != 1);
         // How many evenly spaced elements are still to be handed out, and how far apart they are.
         let mut strides = vec![0; shape.len()];
         let mut left = 1;
@@ -54,6 +77,10 @@ impl View {
             left /= size;
             stride *= size;
         }
-        Some(Self { shape: shape.to_vec(), strides, ..self.clone() })
+        Some(Self {
+            shape: shape.to_vec(),
+            strides,
+            ..self.clone()
+        })
     }
 }

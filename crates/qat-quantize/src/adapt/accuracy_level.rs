@@ -45,18 +45,26 @@ impl EngineAdapter<'_> {
         if let Some(level) = level
             && ![FLOAT_LEVEL, INT8_LEVEL].contains(&level)
         {
-            bail!(ErrorKind::InvalidOption.error(format!("the accuracy level is {level}, but must be 1 or 4")));
+            bail!(
+                ErrorKind::InvalidOption
+                    .error(format!("the accuracy level is {level}, but must be 1 or 4"))
+            );
         }
         if self.options.target != Target::Ort || level == Some(INT8_LEVEL) {
             return Ok(());
         }
         let flat = adapted.flattened()?;
-        let Some(exact) = with_float_products(&flat) else { return Ok(()) };
+        let Some(exact) = with_float_products(&flat) else {
+            return Ok(());
+        };
         if level == Some(FLOAT_LEVEL) {
             adapted.set_model(exact.model);
             return Ok(());
         }
-        let analyzed = adapted.model.with_scope(&self.options.scope()).with_source(flat);
+        let analyzed = adapted
+            .model
+            .with_scope(&self.options.scope())
+            .with_source(flat);
         let distance = self.distance_with_rounding(&analyzed, &exact.block_sizes)?;
         if distance > TOLERANCE {
             adapted.set_model(exact.model);
@@ -72,13 +80,22 @@ impl EngineAdapter<'_> {
 
     /// Runs the model with and without the rounding in these products, and returns how far apart
     /// the results are. That is infinite if it has none to compare.
-    fn distance_with_rounding(&self, model: &AnalyzedModel, block_sizes: &HashMap<String, usize>) -> Result<f64> {
+    fn distance_with_rounding(
+        &self,
+        model: &AnalyzedModel,
+        block_sizes: &HashMap<String, usize>,
+    ) -> Result<f64> {
         let working = model.working()?;
         let results = working.results()?;
         if results.is_empty() {
             return Ok(f64::INFINITY);
         }
-        let runner = Runner { working, data: self.data, device: self.device, monitor: self.monitor };
+        let runner = Runner {
+            working,
+            data: self.data,
+            device: self.device,
+            monitor: self.monitor,
+        };
         Reference::new(runner, &results)?.distance(&with_rounded_activations(working, block_sizes))
     }
 }
@@ -89,8 +106,14 @@ fn with_float_products(model: &Model) -> Option<WithFloatProducts> {
     let mut packer = WeightPacker::default();
     let mut model = patched(model, Target::Ort, |reader, patch| {
         for node in &reader.use_def.graph.nodes {
-            let Some(weight) = weight_packed_at_load(reader, node) else { continue };
-            let block_size = if weight.block_size > 0 { weight.block_size } else { DEFAULT_BLOCK_SIZE };
+            let Some(weight) = weight_packed_at_load(reader, node) else {
+                continue;
+            };
+            let block_size = if weight.block_size > 0 {
+                weight.block_size
+            } else {
+                DEFAULT_BLOCK_SIZE
+            };
             block_sizes.insert(node.outputs[0].clone(), block_size);
             match packer.matmul_nbits(reader, node, &weight, patch) {
                 Some(nodes) => patch.replace(node, nodes),
@@ -98,7 +121,12 @@ fn with_float_products(model: &Model) -> Option<WithFloatProducts> {
             }
         }
     })?;
-    if !packer.packed.is_empty() && model.opsets.iter().all(|(domain, _)| domain != "com.microsoft") {
+    if !packer.packed.is_empty()
+        && model
+            .opsets
+            .iter()
+            .all(|(domain, _)| domain != "com.microsoft")
+    {
         model.opsets.push(("com.microsoft".into(), 1));
     }
     Some(WithFloatProducts { model, block_sizes })
@@ -111,10 +139,13 @@ fn weight_packed_at_load<'a>(reader: &Reader<'a>, node: &'a Node) -> Option<Line
     }
     let weight = reader.reaching(node, 1)?;
     let is_matrix = weight.is_of_matrix();
-    let has_wide_input = reader.reaching(node, 0).is_none_or(|input| input.dtype.bits() > 8);
+    let has_wide_input = reader
+        .reaching(node, 0)
+        .is_none_or(|input| input.dtype.bits() > 8);
     let has_kernel = weight.dtype.is_integer()
         && weight.dtype.bits() <= 8
-        && (weight.block_size == 0 || (weight.block_size >= 16 && weight.block_size.is_power_of_two()));
+        && (weight.block_size == 0
+            || (weight.block_size >= 16 && weight.block_size.is_power_of_two()));
     let is_transposed = node.flag("transB") && reader.before(node, 1).is_some();
     (is_matrix && has_wide_input && has_kernel && !is_transposed).then_some(weight)
 }
@@ -127,13 +158,17 @@ fn with_rounded_activations(working: WorkingGraph, block_sizes: &HashMap<String,
         if old.is_any(&PACKABLE)
             && !old.flag("transA")
             && let Some(&block_size) = block_sizes.get(working.source_name(&old.outputs[0]))
-            && let Some(depth) = working.facts[&old.inputs[1]].shape[usize::from(old.flag("transB"))]
+            && let Some(depth) =
+                working.facts[&old.inputs[1]].shape[usize::from(old.flag("transB"))]
         {
             node.inputs[0] = round_in_blocks(&b, &old.inputs[0], depth, block_size);
         }
         b.push(node);
     }
-    Graph { nodes: b.take_nodes(), ..working.graph.clone() }
+    Graph {
+        nodes: b.take_nodes(),
+        ..working.graph.clone()
+    }
 }
 
 /// Rounds each block of the last axis of `x`, whose size is `depth`, to 127 steps of the block's
@@ -144,10 +179,16 @@ fn round_in_blocks(b: &Builder, x: &str, depth: usize, block_size: usize) -> Str
     let padded = b.op("Pad", &[x, &padding, "", &last_axis]);
     let blocks = b.reshape(&padded, &b.ints(&[-1, block_size as i64]));
     let peaks = b.reduce("ReduceMax", &b.op("Abs", &[&blocks]), &[1], true);
-    let steps = b.op("Max", &[&b.scaled(&peaks, 1.0 / 127.0), &b.float(f32::MIN_POSITIVE)]);
+    let steps = b.op(
+        "Max",
+        &[&b.scaled(&peaks, 1.0 / 127.0), &b.float(f32::MIN_POSITIVE)],
+    );
     let levels = b.op("Round", &[&b.div(&blocks, &steps)]);
     let rounded = b.reshape(&b.mul(&levels, &steps), &b.shape(&padded));
-    b.op("Slice", &[&rounded, &b.ints(&[0]), &b.indices([depth]), &last_axis])
+    b.op(
+        "Slice",
+        &[&rounded, &b.ints(&[0]), &b.indices([depth]), &last_axis],
+    )
 }
 
 /// Writes MatMulNBits nodes that state their level. Unlike a barrier, that keeps onnxruntime's
@@ -189,24 +230,46 @@ impl WeightPacker {
         }
         let levels = reader.constant(weight.node, 0)?;
         let (spec, [scales, zero_points]) = reader.parameters(weight.node, weight.dtype, levels)?;
-        let &[depth, columns] = levels.shape() else { return None };
-        let layout = Layout { depth, columns, bits: weight.dtype.bits(), block_size: spec.block_size };
+        let &[depth, columns] = levels.shape() else {
+            return None;
+        };
+        let layout = Layout {
+            depth,
+            columns,
+            bits: weight.dtype.bits(),
+            block_size: spec.block_size,
+        };
         if !layout.is_valid() || spec.axis != Some(0) || levels.is_empty() {
             return None;
         }
 
-        let unpacked = UnpackedWeight { levels: levels.clone(), scales, zero_points };
+        let unpacked = UnpackedWeight {
+            levels: levels.clone(),
+            scales,
+            zero_points,
+        };
         let constants = self.store(&weight.node.inputs[0], unpacked, &layout, patch);
-        let inputs: Vec<&str> = [&node.inputs[0]].into_iter().chain(&constants).map(String::as_str).collect();
+        let inputs: Vec<&str> = [&node.inputs[0]]
+            .into_iter()
+            .chain(&constants)
+            .map(String::as_str)
+            .collect();
         let output = &node.outputs[0];
         let bias = node.input(2);
-        let product = if bias.is_some() { patch.names.fresh(&format!("{output}_product")) } else { output.clone() };
-        let matmul = Node { name: node.name.clone(), ..Node::new(MATMUL_NBITS, &inputs, &[&product]) }
-            .with("K", depth)
-            .with("N", columns)
-            .with("bits", layout.bits)
-            .with("block_size", layout.block_size)
-            .with("accuracy_level", i64::from(FLOAT_LEVEL));
+        let product = if bias.is_some() {
+            patch.names.fresh(&format!("{output}_product"))
+        } else {
+            output.clone()
+        };
+        let matmul = Node {
+            name: node.name.clone(),
+            ..Node::new(MATMUL_NBITS, &inputs, &[&product])
+        }
+        .with("K", depth)
+        .with("N", columns)
+        .with("bits", layout.bits)
+        .with("block_size", layout.block_size)
+        .with("accuracy_level", i64::from(FLOAT_LEVEL));
         let mut nodes = vec![matmul];
         if let Some(bias) = bias {
             nodes.push(Node::new("Add", &[&product, bias], &[output]));
@@ -215,24 +278,44 @@ impl WeightPacker {
     }
 
     /// Packs and stores a weight, unless that was done before. Returns the names of its constants.
-    fn store(&mut self, name: &str, source: UnpackedWeight, layout: &Layout, patch: &mut ModelPatch) -> Vec<String> {
+    fn store(
+        &mut self,
+        name: &str,
+        source: UnpackedWeight,
+        layout: &Layout,
+        patch: &mut ModelPatch,
+    ) -> Vec<String> {
         let namesakes = self.packed.entry(name.into()).or_default();
         if let Some(earlier) = namesakes.iter().find(|earlier| earlier.source == source) {
             return earlier.names.clone();
         }
-        let UnpackedWeight { levels, scales, zero_points } = &source;
-        let pack = |levels, shape: Vec<usize>| layout.pack(levels, &Tensor::zeros(DType::UInt8, &shape));
+        let UnpackedWeight {
+            levels,
+            scales,
+            zero_points,
+        } = &source;
+        let pack =
+            |levels, shape: Vec<usize>| layout.pack(levels, &Tensor::zeros(DType::UInt8, &shape));
         let mut names = vec![
-            patch.add_constant(&format!("{name}_packed"), pack(levels, layout.weight_shape())),
+            patch.add_constant(
+                &format!("{name}_packed"),
+                pack(levels, layout.weight_shape()),
+            ),
             patch.add_constant(&format!("{name}_packed_scale"), scales.transposed()),
         ];
         let is_symmetric = levels.dtype() == layout.level_type(false)
-            && zero_points.to_i64().iter().all(|&zero_point| zero_point == 0);
+            && zero_points
+                .to_i64()
+                .iter()
+                .all(|&zero_point| zero_point == 0);
         if !is_symmetric {
             let packed = pack(zero_points, layout.zero_point_shape());
             names.push(patch.add_constant(&format!("{name}_packed_zero_point"), packed));
         }
-        namesakes.push(PackedWeight { source, names: names.clone() });
+        namesakes.push(PackedWeight {
+            source,
+            names: names.clone(),
+        });
         names
     }
 }

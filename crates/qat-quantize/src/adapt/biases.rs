@@ -49,13 +49,20 @@ impl RoundedBiases {
 
 /// Returns a bias with each value rounded to a multiple of its scale.
 pub fn rounded_bias(bias: &Tensor, scales: &[f32]) -> Tensor {
-    let values = levels(bias, scales).into_iter().zip(scales.iter().cycle()).map(|(level, scale)| level * scale);
+    let values = levels(bias, scales)
+        .into_iter()
+        .zip(scales.iter().cycle())
+        .map(|(level, scale)| level * scale);
     Tensor::from_f32(bias.shape(), values.collect())
 }
 
 /// Returns the nearest level for each value of a bias.
 fn levels(bias: &Tensor, scales: &[f32]) -> Vec<f32> {
-    bias.to_f32().iter().zip(scales.iter().cycle()).map(|(value, scale)| (value / scale).round_ties_even()).collect()
+    bias.to_f32()
+        .iter()
+        .zip(scales.iter().cycle())
+        .map(|(value, scale)| (value / scale).round_ties_even())
+        .collect()
 }
 
 /// Replaces the float bias that a layer reads at this position by int32 levels behind a
@@ -69,10 +76,21 @@ fn store_as_int32(
 ) -> Option<String> {
     let name = layer.input(index)?;
     let bias = reader.value(name)?;
-    let integers = Tensor::from_reals(DType::Int32, bias.shape(), levels(bias, scales).into_iter().map(f64::from));
+    let integers = Tensor::from_reals(
+        DType::Int32,
+        bias.shape(),
+        levels(bias, scales).into_iter().map(f64::from),
+    );
     let integers = patch.supersede(reader, name, integers);
-    let scale_shape = if scales.len() == 1 { Vec::new() } else { vec![scales.len()] };
-    let scale = patch.add_constant(&format!("{name}_scale"), Tensor::from_f32(&scale_shape, scales.to_vec()));
+    let scale_shape = if scales.len() == 1 {
+        Vec::new()
+    } else {
+        vec![scales.len()]
+    };
+    let scale = patch.add_constant(
+        &format!("{name}_scale"),
+        Tensor::from_f32(&scale_shape, scales.to_vec()),
+    );
     let output = patch.names.fresh(&format!("{name}_dequantized"));
     let mut dequantize = Node::new("DequantizeLinear", &[&integers, &scale], &[&output]);
     if scales.len() > 1 {
@@ -88,10 +106,16 @@ fn store_as_int32(
 
 /// Replaces the chosen DequantizeLinear nodes of int32 constants by their values. Returns `None` if
 /// there are none.
-pub fn with_float_biases(model: &Model, target: Target, is_chosen: impl Fn(&Node) -> bool) -> Option<Model> {
+pub fn with_float_biases(
+    model: &Model,
+    target: Target,
+    is_chosen: impl Fn(&Node) -> bool,
+) -> Option<Model> {
     patched(model, target, |reader, patch| {
         for node in &reader.use_def.graph.nodes {
-            if reader.quantizer(node).is_some_and(|quantizer| quantizer.dtype == DType::Int32)
+            if reader
+                .quantizer(node)
+                .is_some_and(|quantizer| quantizer.dtype == DType::Int32)
                 && let Some(output) = node.output(0)
                 && is_chosen(node)
                 && can_rewire_readers(reader, output)
@@ -110,5 +134,6 @@ pub fn with_float_biases(model: &Model, target: Target, is_chosen: impl Fn(&Node
 /// nor by a subgraph.
 fn can_rewire_readers(reader: &Reader, name: &str) -> bool {
     let readers = reader.use_def.readers(name);
-    reader.read_counts.get(name) == Some(&readers.len()) && readers.iter().all(|(node, _)| node.output(0).is_some())
+    reader.read_counts.get(name) == Some(&readers.len())
+        && readers.iter().all(|(node, _)| node.output(0).is_some())
 }

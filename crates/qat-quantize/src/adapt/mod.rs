@@ -20,7 +20,9 @@ use qat_passes::analysis::AnalyzedModel;
 use qat_passes::export::{narrow_weights, widen_ranges};
 use qat_passes::normalize::flattened;
 use qat_runtime::Device;
-use qat_targets::{Cause, Finding, Hazard, Reader, Remedy, Target, Verdict, dynamic_shapes, findings};
+use qat_targets::{
+    Cause, Finding, Hazard, Reader, Remedy, Target, Verdict, dynamic_shapes, findings,
+};
 
 use crate::options::QuantizeOptions;
 pub use biases::RoundedBiases;
@@ -73,7 +75,11 @@ impl EngineAdapter<'_> {
     /// Weights that need other scales are rounded from those of the `float` model, if there is one.
     pub fn adapt(&self, model: &AnalyzedModel, float: Option<&AnalyzedModel>) -> Result<Adapted> {
         let target = self.options.target;
-        let mut adapted = Adapted { model: model.clone(), changes: Vec::new(), notices: Vec::new() };
+        let mut adapted = Adapted {
+            model: model.clone(),
+            changes: Vec::new(),
+            notices: Vec::new(),
+        };
         if self.options.avoids_saturation() {
             self.reduce_range(&mut adapted, float)?;
         }
@@ -83,7 +89,9 @@ impl EngineAdapter<'_> {
             self.mend_refusals(&mut adapted)?;
         }
         if let Some(finding) = dynamic_shapes(adapted.model.source(), target).first() {
-            adapted.notices.push(format!("{}: {}", finding.node, finding.reason));
+            adapted
+                .notices
+                .push(format!("{}: {}", finding.node, finding.reason));
         }
         Ok(adapted)
     }
@@ -101,7 +109,12 @@ impl EngineAdapter<'_> {
         if weights.is_empty() {
             return Ok(());
         }
-        adapted.set_model(narrow_weights(&adapted.model, &weights, &self.options.scope(), float)?);
+        adapted.set_model(narrow_weights(
+            &adapted.model,
+            &weights,
+            &self.options.scope(),
+            float,
+        )?);
         adapted.changes.push(
             "int8 weights are rounded anew within ±64, as x86 CPUs without VNNI saturate beyond \
              that; `reduce_range=false` keeps their range, and so does a `target` other than ort"
@@ -116,17 +129,34 @@ impl EngineAdapter<'_> {
         for _ in 0..MAX_HAZARD_ROUNDS {
             let mut first_by_constants = None;
             let mut first_by_barrier = None;
-            let mended = patched(&adapted.flattened()?, self.options.target, |reader, patch| {
-                for hazard in reader.hazards().iter().filter(|hazard| self.must_mend(hazard)) {
-                    let (first, outcome) = match mend(reader, hazard, patch) {
-                        Mended::ByConstants => (&mut first_by_constants, "its constants now allow for that"),
-                        Mended::ByBarrier => (&mut first_by_barrier, "a Sum of one input now prevents that"),
-                    };
-                    if first.is_none() {
-                        *first = Some(format!("{}: {}; {outcome}", hazard.node.describe(), hazard.reason));
+            let mended = patched(
+                &adapted.flattened()?,
+                self.options.target,
+                |reader, patch| {
+                    for hazard in reader
+                        .hazards()
+                        .iter()
+                        .filter(|hazard| self.must_mend(hazard))
+                    {
+                        let (first, outcome) = match mend(reader, hazard, patch) {
+                            Mended::ByConstants => {
+                                (&mut first_by_constants, "its constants now allow for that")
+                            }
+                            Mended::ByBarrier => (
+                                &mut first_by_barrier,
+                                "a Sum of one input now prevents that",
+                            ),
+                        };
+                        if first.is_none() {
+                            *first = Some(format!(
+                                "{}: {}; {outcome}",
+                                hazard.node.describe(),
+                                hazard.reason
+                            ));
+                        }
                     }
-                }
-            });
+                },
+            );
             let Some(mended) = mended else { break };
             adapted.set_model(mended);
             adapted.changes.extend(first_by_constants);
@@ -150,23 +180,41 @@ impl EngineAdapter<'_> {
             && let Some(model) = biases::with_float_biases(&adapted.flattened()?, target, |_| true)
         {
             adapted.set_model(model);
-            adapted.changes.push(format!("the int32 biases become floats, as the target {target} takes no others"));
+            adapted.changes.push(format!(
+                "the int32 biases become floats, as the target {target} takes no others"
+            ));
         }
         let mut found = findings(adapted.model.source(), target)?;
-        if found.iter().any(|finding| Cause::of(finding) == Cause::NarrowRange) {
-            adapted.set_model(widen_ranges(&adapted.model, target.min_range(), &self.options.scope())?);
-            adapted.changes.push(format!("ranges that are too narrow for the target {target} are widened"));
+        if found
+            .iter()
+            .any(|finding| Cause::of(finding) == Cause::NarrowRange)
+        {
+            adapted.set_model(widen_ranges(
+                &adapted.model,
+                target.min_range(),
+                &self.options.scope(),
+            )?);
+            adapted.changes.push(format!(
+                "ranges that are too narrow for the target {target} are widened"
+            ));
             found = findings(adapted.model.source(), target)?;
         }
         found.retain(|finding| finding.verdict == Verdict::Refused);
-        if found.is_empty() { Ok(()) } else { Err(refusal(target, &found)) }
+        if found.is_empty() {
+            Ok(())
+        } else {
+            Err(refusal(target, &found))
+        }
     }
 }
 
 /// Returns the error that a target would refuse a model for these findings.
 fn refusal(target: Target, refused: &[Finding]) -> anyhow::Error {
-    let lines: String =
-        refused.iter().take(MAX_LISTED).map(|finding| format!("  {}: {}\n", finding.node, finding.reason)).collect();
+    let lines: String = refused
+        .iter()
+        .take(MAX_LISTED)
+        .map(|finding| format!("  {}: {}\n", finding.node, finding.reason))
+        .collect();
     ErrorKind::InvalidModel.error(format!(
         "the target {target} would refuse the model:\n{lines}`qat inspect` with `target={target}` \
          lists all {} findings of this kind; start from the float model, or choose another \

@@ -9,7 +9,10 @@ use qat_targets::{Reader, Target};
 /// does not look through it.
 pub fn barrier(input: &str, names: &mut Names) -> Node {
     let copy = names.fresh(&format!("{input}_copy"));
-    Node { name: names.fresh(&format!("{input}_Sum")), ..Node::new("Sum", &[input], &[&copy]) }
+    Node {
+        name: names.fresh(&format!("{input}_Sum")),
+        ..Node::new("Sum", &[input], &[&copy])
+    }
 }
 
 /// The edits that have been asked for so far.
@@ -28,7 +31,11 @@ pub struct ModelPatch {
 
 /// Lets `edit` look at each graph of a model without functions, and applies what it asks for.
 /// Returns `None` if it asks for no change.
-pub fn patched(model: &Model, target: Target, mut edit: impl FnMut(&Reader, &mut ModelPatch)) -> Option<Model> {
+pub fn patched(
+    model: &Model,
+    target: Target,
+    mut edit: impl FnMut(&Reader, &mut ModelPatch),
+) -> Option<Model> {
     let mut patch = ModelPatch {
         names: Names::of(&model.graph),
         replacements: HashMap::new(),
@@ -54,7 +61,10 @@ pub fn patched(model: &Model, target: Target, mut edit: impl FnMut(&Reader, &mut
     }
     graph.prune();
     graph.drop_stale_declarations(&model.graph);
-    Some(Model { graph, ..model.clone() })
+    Some(Model {
+        graph,
+        ..model.clone()
+    })
 }
 
 impl ModelPatch {
@@ -64,8 +74,13 @@ impl ModelPatch {
         let mut replacements = std::mem::take(&mut self.replacements);
         let is_edited = !replacements.is_empty();
         let source = reader.use_def.graph;
-        let mut graph = Graph { nodes: Vec::new(), ..source.clone() };
-        graph.value_infos.retain(|info| !self.retyped.contains(&info.name));
+        let mut graph = Graph {
+            nodes: Vec::new(),
+            ..source.clone()
+        };
+        graph
+            .value_infos
+            .retain(|info| !self.retyped.contains(&info.name));
         for old in &source.nodes {
             let replacement = old.output(0).and_then(|name| replacements.remove(name));
             for mut node in replacement.unwrap_or_else(|| vec![old.clone()]) {
@@ -92,7 +107,9 @@ impl ModelPatch {
     /// Returns the nodes that stand in the place of this one, to change them further.
     fn replacement(&mut self, node: &Node) -> &mut Vec<Node> {
         self.has_changed = true;
-        self.replacements.entry(node.outputs[0].clone()).or_insert_with(|| vec![node.clone()])
+        self.replacements
+            .entry(node.outputs[0].clone())
+            .or_insert_with(|| vec![node.clone()])
     }
 
     /// Changes a node, on top of any earlier edit.

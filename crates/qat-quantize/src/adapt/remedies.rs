@@ -40,13 +40,20 @@ pub fn mend(reader: &Reader, hazard: &Hazard, patch: &mut ModelPatch) -> Mended 
 
 /// Turns an int8 quantizer into a uint8 one. Shifting its zero point by 128 changes no value.
 fn make_unsigned(reader: &Reader, quantize: &Node, patch: &mut ModelPatch) {
-    let dequantizers = reader.use_def.readers(&quantize.outputs[0]).iter().map(|(node, _)| *node);
+    let dequantizers = reader
+        .use_def
+        .readers(&quantize.outputs[0])
+        .iter()
+        .map(|(node, _)| *node);
     // The name of each zero point's unsigned copy.
     let mut copies = HashMap::new();
     for node in [quantize].into_iter().chain(dequantizers) {
-        let Some(signed) = reader.constant(node, 2) else { continue };
+        let Some(signed) = reader.constant(node, 2) else {
+            continue;
+        };
         let copy = copies.entry(&node.inputs[2]).or_insert_with(|| {
-            let unsigned = Tensor::from_integers(DType::UInt8, signed.shape(), vec![signed.to_i64()[0] + 128]);
+            let unsigned =
+                Tensor::from_integers(DType::UInt8, signed.shape(), vec![signed.to_i64()[0] + 128]);
             patch.add_constant(&format!("{}_unsigned", node.inputs[2]), unsigned)
         });
         patch.rewire(node, 2, copy);

@@ -142,7 +142,9 @@ impl QuantizeOptions {
     pub fn calibration_method(&self) -> Result<Option<Calibration>, &'static str> {
         match (self.calibration, self.percentile) {
             (method, None) => Ok(method),
-            (None | Some(Calibration::Percentile(_)), Some(percent)) => Ok(Some(Calibration::Percentile(percent))),
+            (None | Some(Calibration::Percentile(_)), Some(percent)) => {
+                Ok(Some(Calibration::Percentile(percent)))
+            }
             (Some(_), Some(_)) => Err("`percentile` goes only with `calibration=percentile`"),
         }
     }
@@ -154,7 +156,11 @@ impl QuantizeOptions {
 
     /// Returns the part of the model that is quantized.
     pub(crate) fn scope(&self) -> Scope {
-        Scope { fixed_inputs: self.fixed_inputs.clone(), ends: self.loss_on.clone(), is_whole: false }
+        Scope {
+            fixed_inputs: self.fixed_inputs.clone(),
+            ends: self.loss_on.clone(),
+            is_whole: false,
+        }
     }
 }
 
@@ -176,19 +182,27 @@ mod tests {
 
     fn parse(flags: &str) -> QuantizeOptions {
         let mut options = QuantizeOptions::default();
-        let matches = command().try_get_matches_from(flags.split_whitespace()).unwrap();
+        let matches = command()
+            .try_get_matches_from(flags.split_whitespace())
+            .unwrap();
         options.update_from_arg_matches(&matches).unwrap();
         options
     }
 
     #[test]
     fn no_flags_leave_the_defaults() {
-        assert_eq!(settings(&parse("")).unwrap(), settings(&QuantizeOptions::default()).unwrap());
+        assert_eq!(
+            settings(&parse("")).unwrap(),
+            settings(&QuantizeOptions::default()).unwrap()
+        );
     }
 
     #[test]
     fn every_flag_is_a_setting_of_the_same_name() {
-        let listed = settings(&parse("--block-size 32 --layer a=b=int4,none --calibration min-max")).unwrap();
+        let listed = settings(&parse(
+            "--block-size 32 --layer a=b=int4,none --calibration min-max",
+        ))
+        .unwrap();
         for flag in command().get_arguments() {
             let name = format!("`{}`", flag.get_long().unwrap().replace('-', "_"));
             assert!(listed.contains_key(&name), "{name}");
@@ -201,11 +215,17 @@ mod tests {
 
     #[test]
     fn reduce_range_has_three_states() {
-        for (flags, reduce_range, full_range) in
-            [("", false, false), ("--reduce-range", true, false), ("--reduce-range=false", false, true)]
-        {
+        for (flags, reduce_range, full_range) in [
+            ("", false, false),
+            ("--reduce-range", true, false),
+            ("--reduce-range=false", false, true),
+        ] {
             let options = parse(flags);
-            assert_eq!((options.reduce_range, options.full_range), (reduce_range, full_range), "{flags}");
+            assert_eq!(
+                (options.reduce_range, options.full_range),
+                (reduce_range, full_range),
+                "{flags}"
+            );
         }
     }
 
@@ -213,9 +233,18 @@ mod tests {
     fn a_percentile_implies_its_method_and_contradicts_the_others() {
         let method = |flags: &str| parse(flags).calibration_method();
         assert_eq!(method(""), Ok(None));
-        assert_eq!(method("--calibration percentile"), Ok(Some(Calibration::Percentile(99.999))));
-        assert_eq!(method("--percentile 99"), Ok(Some(Calibration::Percentile(99.0))));
-        assert_eq!(method("--calibration percentile --percentile 99"), Ok(Some(Calibration::Percentile(99.0))));
+        assert_eq!(
+            method("--calibration percentile"),
+            Ok(Some(Calibration::Percentile(99.999)))
+        );
+        assert_eq!(
+            method("--percentile 99"),
+            Ok(Some(Calibration::Percentile(99.0)))
+        );
+        assert_eq!(
+            method("--calibration percentile --percentile 99"),
+            Ok(Some(Calibration::Percentile(99.0)))
+        );
         assert!(method("--calibration mse --percentile 99").is_err());
     }
 }

@@ -35,8 +35,16 @@ pub enum QuantType {
 }
 
 impl QuantType {
-    pub(super) const ALL: [Self; 8] =
-        [Self::Int8, Self::UInt8, Self::Int4, Self::UInt4, Self::Int16, Self::UInt16, Self::Float8E4M3FN, Self::Float];
+    pub(super) const ALL: [Self; 8] = [
+        Self::Int8,
+        Self::UInt8,
+        Self::Int4,
+        Self::UInt4,
+        Self::Int16,
+        Self::UInt16,
+        Self::Float8E4M3FN,
+        Self::Float,
+    ];
 
     /// Returns the element type of the levels, or `None` for values that stay float.
     pub(crate) fn dtype(self) -> Option<DType> {
@@ -53,8 +61,15 @@ impl QuantType {
     }
 
     fn parse(name: &str) -> Result<Self, String> {
-        let found = Self::ALL.into_iter().find(|known| known.to_string() == name);
-        found.ok_or_else(|| format!("'{name}' is not one of {}", Self::ALL.map(|known| known.to_string()).join(", ")))
+        let found = Self::ALL
+            .into_iter()
+            .find(|known| known.to_string() == name);
+        found.ok_or_else(|| {
+            format!(
+                "'{name}' is not one of {}",
+                Self::ALL.map(|known| known.to_string()).join(", ")
+            )
+        })
     }
 }
 
@@ -101,8 +116,15 @@ struct GranularityOptions {
 
 impl From<Granularity> for GranularityOptions {
     fn from(granularity: Granularity) -> Self {
-        let block_size = if let Granularity::PerBlock(size) = granularity { Some(size) } else { None };
-        Self { per_tensor: granularity == Granularity::PerTensor, block_size }
+        let block_size = if let Granularity::PerBlock(size) = granularity {
+            Some(size)
+        } else {
+            None
+        };
+        Self {
+            per_tensor: granularity == Granularity::PerTensor,
+            block_size,
+        }
     }
 }
 
@@ -149,18 +171,24 @@ pub struct LayerTypes {
 impl LayerTypes {
     /// Gives these types to the layers that `glob` matches.
     pub fn new(glob: &str, weights: QuantType, activations: Option<QuantType>) -> Self {
-        Self { glob: glob.into(), weights, activations }
+        Self {
+            glob: glob.into(),
+            weights,
+            activations,
+        }
     }
 
     /// Parses `GLOB=WEIGHTS` or `GLOB=WEIGHTS,ACTIVATIONS`.
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        let (glob, types) = text
-            .rsplit_once('=')
-            .ok_or("expected GLOB=WEIGHTS or GLOB=WEIGHTS,ACTIVATIONS, such as 'head*=int8,uint8'")?;
+        let (glob, types) = text.rsplit_once('=').ok_or(
+            "expected GLOB=WEIGHTS or GLOB=WEIGHTS,ACTIVATIONS, such as 'head*=int8,uint8'",
+        )?;
         Ok(match types.split_once(',') {
-            Some((weights, activations)) => {
-                Self::new(glob, QuantType::parse(weights)?, Some(QuantType::parse(activations)?))
-            }
+            Some((weights, activations)) => Self::new(
+                glob,
+                QuantType::parse(weights)?,
+                Some(QuantType::parse(activations)?),
+            ),
             None => Self::new(glob, QuantType::parse(types)?, None),
         })
     }
@@ -168,9 +196,15 @@ impl LayerTypes {
 
 impl Serialize for LayerTypes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { glob, weights, activations } = self;
+        let Self {
+            glob,
+            weights,
+            activations,
+        } = self;
         match activations {
-            Some(activations) => serializer.collect_str(&format_args!("{glob}={weights},{activations}")),
+            Some(activations) => {
+                serializer.collect_str(&format_args!("{glob}={weights},{activations}"))
+            }
             None => serializer.collect_str(&format_args!("{glob}={weights}")),
         }
     }
@@ -178,7 +212,12 @@ impl Serialize for LayerTypes {
 
 /// Parses the name of a calibration method.
 pub(super) fn calibration_parser() -> impl TypedValueParser<Value = Calibration> {
-    let names = [PossibleValue::new("minmax").alias("min-max"), "mse".into(), "percentile".into(), "entropy".into()];
+    let names = [
+        PossibleValue::new("minmax").alias("min-max"),
+        "mse".into(),
+        "percentile".into(),
+        "entropy".into(),
+    ];
     PossibleValuesParser::new(names).map(|name| match name.as_str() {
         "mse" => Calibration::Mse,
         "percentile" => Calibration::Percentile(DEFAULT_PERCENTILE),

@@ -28,7 +28,10 @@ fn adds_bias_to_sum(node: &Node) -> bool {
 impl<'a> Placer<'a, '_> {
     /// Places the quantizers of one layer, or of a normalization that counts as one.
     pub(super) fn place_layer(&mut self, node: &'a Node) -> Result<()> {
-        if !node.input(0).is_some_and(|name| self.float.is_activation(name)) {
+        if !node
+            .input(0)
+            .is_some_and(|name| self.float.is_activation(name))
+        {
             return Ok(());
         }
         let Some(weight) = self.float.weight(node, 1) else {
@@ -47,8 +50,13 @@ impl<'a> Placer<'a, '_> {
         if let Some(dtype) = types.weights {
             let id = node.outputs[0].as_str();
             let grid = weight_grid(self.rules, node, dtype, types, rank)?;
-            self.placement.weights.insert(NodeInput::weight_of(id), grid);
-            if types.activations.is_some_and(|input_type| self.has_integer_bias(node, input_type, weight, &grid)) {
+            self.placement
+                .weights
+                .insert(NodeInput::weight_of(id), grid);
+            if types
+                .activations
+                .is_some_and(|input_type| self.has_integer_bias(node, input_type, weight, &grid))
+            {
                 self.placement.biases.insert(id);
             }
         }
@@ -73,7 +81,11 @@ impl<'a> Placer<'a, '_> {
         let types = self.types(node);
         let lacks_axis_for_blocks = types.block_size > 0 && depth_axis(node, weight_rank).is_none();
         if is_normalization(node) {
-            Types { weights: types.weights.map(|_| DType::UInt8), block_size: 0, ..types }
+            Types {
+                weights: types.weights.map(|_| DType::UInt8),
+                block_size: 0,
+                ..types
+            }
         } else if self.rules.target == Target::TensorRt && lacks_axis_for_blocks {
             Types::FLOAT
         } else {
@@ -82,12 +94,24 @@ impl<'a> Placer<'a, '_> {
     }
 
     /// Whether the bias of a layer with this input type, weight and grid becomes an int32.
-    fn has_integer_bias(&self, node: &Node, input_type: DType, weight: &Tensor, grid: &Grid) -> bool {
+    fn has_integer_bias(
+        &self,
+        node: &Node,
+        input_type: DType,
+        weight: &Tensor,
+        grid: &Grid,
+    ) -> bool {
         let target = self.rules.target;
-        let Some(bias) = self.float.weight(node, 2) else { return false };
-        let has_one_value_a_channel =
-            bias.shape().len() == 1 && grid.spec.axis.is_none_or(|axis| weight.shape()[axis] == bias.len());
-        let joins_sum = adds_bias_to_sum(node) && has_one_value_a_channel && grid.spec.block_size == 0;
+        let Some(bias) = self.float.weight(node, 2) else {
+            return false;
+        };
+        let has_one_value_a_channel = bias.shape().len() == 1
+            && grid
+                .spec
+                .axis
+                .is_none_or(|axis| weight.shape()[axis] == bias.len());
+        let joins_sum =
+            adds_bias_to_sum(node) && has_one_value_a_channel && grid.spec.block_size == 0;
         // With more bits, or float16 scales, the product of the two scales is too small for a bias.
         // QNN needs an int32 bias whatever the bits.
         let has_room = target == Target::Qnn || has_room_for_bias(input_type, grid.spec.dtype);
@@ -98,13 +122,19 @@ impl<'a> Placer<'a, '_> {
 
 /// Returns the levels for a weight of this type and rank, in a layer with the activations and
 /// blocks of `types`.
-pub fn weight_grid(rules: &Rules, node: &Node, dtype: DType, types: Types, rank: usize) -> Result<Grid> {
+pub fn weight_grid(
+    rules: &Rules,
+    node: &Node,
+    dtype: DType,
+    types: Types,
+    rank: usize,
+) -> Result<Grid> {
     let options = rules.options;
     let mut spec = QuantSpec::per_tensor(dtype)?;
     let is_signed = spec.min < 0.0;
     let depth_axis = depth_axis(node, rank);
-    let takes_channel_scales =
-        rules.target != Target::Qnn || (is_signed && (dtype == DType::Int4 || depth_axis.is_none()));
+    let takes_channel_scales = rules.target != Target::Qnn
+        || (is_signed && (dtype == DType::Int4 || depth_axis.is_none()));
     if types.block_size > 0 && depth_axis.is_some() {
         spec.axis = depth_axis;
         spec.block_size = types.block_size;
@@ -113,11 +143,20 @@ pub fn weight_grid(rules: &Rules, node: &Node, dtype: DType, types: Types, rank:
     }
 
     let can_saturate = types.activations.is_some_and(is_byte) && spec.block_size == 0;
-    if dtype == DType::Int8 && (options.reduce_range || (can_saturate && options.avoids_saturation())) {
+    if dtype == DType::Int8
+        && (options.reduce_range || (can_saturate && options.avoids_saturation()))
+    {
         spec.min = -REDUCED_LIMIT;
         spec.max = REDUCED_LIMIT;
     }
     // The channels of a layer must share one zero point.
     let is_per_channel = spec.axis.is_some() && spec.block_size == 0;
-    Ok(if is_signed || is_per_channel { Grid::symmetric(spec) } else { Grid { spec, zero_point: None } })
+    Ok(if is_signed || is_per_channel {
+        Grid::symmetric(spec)
+    } else {
+        Grid {
+            spec,
+            zero_point: None,
+        }
+    })
 }

@@ -13,7 +13,9 @@ use crate::float_graph::FloatGraph;
 pub const MASK_THRESHOLD: f32 = -1000.0;
 
 /// The operators that put scores and masks together, beside those that only move elements.
-const COMBINING: [&str; 10] = ["Add", "Sub", "Mul", "Div", "Where", "Cast", "Max", "Min", "Trilu", "Concat"];
+const COMBINING: [&str; 10] = [
+    "Add", "Sub", "Mul", "Div", "Where", "Cast", "Max", "Min", "Trilu", "Concat",
+];
 
 /// Returns the scores: the values from which the input of a Softmax is put together.
 pub fn find_scores<'a>(float: &FloatGraph<'a>) -> HashSet<&'a str> {
@@ -21,11 +23,18 @@ pub fn find_scores<'a>(float: &FloatGraph<'a>) -> HashSet<&'a str> {
     // The user's graph may spell a Softmax out, but the working graph has recognized it.
     let working = float.working;
     let softmaxes = working.graph.nodes.iter().filter(|node| node.is("Softmax"));
-    let mut scores: HashSet<&str> =
-        softmaxes.map(|node| working.source_name(&node.inputs[0])).filter(is_float).collect();
+    let mut scores: HashSet<&str> = softmaxes
+        .map(|node| working.source_name(&node.inputs[0]))
+        .filter(is_float)
+        .collect();
     for node in float.graph.nodes.iter().rev() {
         let combines = moves_elements(node) || node.is_any(&COMBINING);
-        if combines && node.outputs.iter().any(|name| scores.contains(name.as_str())) {
+        if combines
+            && node
+                .outputs
+                .iter()
+                .any(|name| scores.contains(name.as_str()))
+        {
             scores.extend(node.inputs.iter().map(String::as_str).filter(is_float));
         }
     }
@@ -35,11 +44,24 @@ pub fn find_scores<'a>(float: &FloatGraph<'a>) -> HashSet<&'a str> {
 /// Returns the scores that are constant masks, or are computed from one.
 pub fn find_masked<'a>(float: &FloatGraph<'a>, scores: &HashSet<&'a str>) -> HashSet<&'a str> {
     let is_mask = |tensor: &Tensor| tensor.to_f32().iter().any(|&value| value <= MASK_THRESHOLD);
-    let mut masked: HashSet<&str> =
-        scores.iter().copied().filter(|name| float.constant(name).is_some_and(is_mask)).collect();
+    let mut masked: HashSet<&str> = scores
+        .iter()
+        .copied()
+        .filter(|name| float.constant(name).is_some_and(is_mask))
+        .collect();
     for node in float.graph.nodes.iter().filter(|node| !node.is("Softmax")) {
-        if node.tensor("value").is_some_and(is_mask) || node.inputs.iter().any(|name| masked.contains(name.as_str())) {
-            masked.extend(node.outputs.iter().map(String::as_str).filter(|name| scores.contains(name)));
+        if node.tensor("value").is_some_and(is_mask)
+            || node
+                .inputs
+                .iter()
+                .any(|name| masked.contains(name.as_str()))
+        {
+            masked.extend(
+                node.outputs
+                    .iter()
+                    .map(String::as_str)
+                    .filter(|name| scores.contains(name)),
+            );
         }
     }
     masked
@@ -56,7 +78,9 @@ impl Placement<'_> {
     pub(super) fn notice_mask(&mut self, name: &str) {
         if !self.has_mask_notice {
             self.has_mask_notice = true;
-            self.notices.push(format!("masks and masked scores stay float, such as '{name}'"));
+            self.notices.push(format!(
+                "masks and masked scores stay float, such as '{name}'"
+            ));
         }
     }
 }

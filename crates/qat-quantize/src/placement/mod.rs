@@ -41,12 +41,18 @@ pub struct NodeInput<'a> {
 impl<'a> NodeInput<'a> {
     /// Names the input of a node at this position.
     pub fn of(node: &'a Node, index: usize) -> Self {
-        Self { node: node.output(0).unwrap_or_default(), index }
+        Self {
+            node: node.output(0).unwrap_or_default(),
+            index,
+        }
     }
 
     /// Names the weight of the layer that has this first output.
     pub fn weight_of(layer: &'a str) -> Self {
-        Self { node: layer, index: 1 }
+        Self {
+            node: layer,
+            index: 1,
+        }
     }
 }
 
@@ -96,7 +102,8 @@ impl<'a> Placement<'a> {
     /// takes that weight's levels, so that both stay one constant.
     pub fn table_grid(&self, table: &str, float: &FloatGraph) -> Result<Grid> {
         let readers = float.use_def.readers(table).iter();
-        let mut grids = readers.filter_map(|(node, index)| self.weights.get(&NodeInput::of(node, *index)));
+        let mut grids =
+            readers.filter_map(|(node, index)| self.weights.get(&NodeInput::of(node, *index)));
         match grids.find(|grid| grid.spec.dtype == DType::Int8 && grid.spec.axis.is_none()) {
             Some(tied) => Ok(*tied),
             None => Ok(Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?)),
@@ -105,13 +112,16 @@ impl<'a> Placement<'a> {
 
     /// Whether the input of a node at this position is a quantized activation.
     pub fn reads_quantized(&self, node: &Node, index: usize) -> bool {
-        let Some(quantizer) = self.activations.get(node.inputs[index].as_str()) else { return false };
+        let Some(quantizer) = self.activations.get(node.inputs[index].as_str()) else {
+            return false;
+        };
         quantizer.replaces_float || self.quantized_reads.contains(&NodeInput::of(node, index))
     }
 
     /// Whether the node is a Relu or Clip that a quantizer replaces.
     pub fn is_absorbed(&self, node: &Node) -> bool {
-        node.input(0).is_some_and(|name| self.absorbed.contains_key(name))
+        node.input(0)
+            .is_some_and(|name| self.absorbed.contains_key(name))
     }
 }
 
@@ -140,10 +150,23 @@ pub enum RangeRule<'a> {
 impl<'a> RangeRule<'a> {
     /// Returns the rule for an activation that has a range of its own: the range that the target
     /// prescribes for its producer, or else a calibrated one.
-    pub fn own(float: &FloatGraph<'a>, target: Target, name: &'a str, dtype: DType, ceiling: f32) -> Self {
+    pub fn own(
+        float: &FloatGraph<'a>,
+        target: Target,
+        name: &'a str,
+        dtype: DType,
+        ceiling: f32,
+    ) -> Self {
         let (origin, _) = float.use_def.trace_back(name, moves_elements);
-        match float.use_def.producer(origin).and_then(|node| target.fixed_quantizer(node, dtype)) {
-            Some(fixed) => Self::Fixed(Fit { scale: fixed.scale, zero_point: fixed.zero_point }),
+        match float
+            .use_def
+            .producer(origin)
+            .and_then(|node| target.fixed_quantizer(node, dtype))
+        {
+            Some(fixed) => Self::Fixed(Fit {
+                scale: fixed.scale,
+                zero_point: fixed.zero_point,
+            }),
             None => Self::Calibrated { ceiling },
         }
     }
@@ -161,21 +184,41 @@ struct Placer<'a, 'r> {
 }
 
 /// Places the quantizers. The nodes in `left_float` get none, unless the user names them.
-pub fn place<'a>(float: &FloatGraph<'a>, rules: &Rules, left_float: &HashSet<String>) -> Result<Placement<'a>> {
+pub fn place<'a>(
+    float: &FloatGraph<'a>,
+    rules: &Rules,
+    left_float: &HashSet<String>,
+) -> Result<Placement<'a>> {
     let scores = masks::find_scores(float);
     let masked = masks::find_masked(float, &scores);
-    let placement = Placement { scores, ..Placement::default() };
-    let mut placer = Placer { float, rules, left_float, masked, placement };
+    let placement = Placement {
+        scores,
+        ..Placement::default()
+    };
+    let mut placer = Placer {
+        float,
+        rules,
+        left_float,
+        masked,
+        placement,
+    };
     let nodes = &float.graph.nodes;
-    let with_weights: Vec<_> = nodes.iter().map(|node| (node, placer.weight_name(node))).collect();
+    let with_weights: Vec<_> = nodes
+        .iter()
+        .map(|node| (node, placer.weight_name(node)))
+        .collect();
     rules.check_all_match(&with_weights)?;
 
-    let makes_activation =
-        |node: &&Node| !node.is(BRANCH_OUTPUT) && node.output(0).is_some_and(|name| float.is_activation(name));
+    let makes_activation = |node: &&Node| {
+        !node.is(BRANCH_OUTPUT) && node.output(0).is_some_and(|name| float.is_activation(name))
+    };
     let live: Vec<&Node> = nodes.iter().filter(makes_activation).collect();
     for &node in &live {
         let id = node.outputs[0].as_str();
-        if rules.exception_for(node, placer.weight_name(node)).is_some() {
+        if rules
+            .exception_for(node, placer.weight_name(node))
+            .is_some()
+        {
             placer.placement.chosen_by_user.insert(id);
         }
         if is_layer(node) || (rules.target == Target::Qnn && is_normalization(node)) {
@@ -190,7 +233,10 @@ pub fn place<'a>(float: &FloatGraph<'a>, rules: &Rules, left_float: &HashSet<Str
         PlacementStyle::AroundAll => placer.place_around_all(&live)?,
     }
 
-    if let Some(node) = nodes.iter().find(|node| has_nested_layers(node) || is_recurrent(node)) {
+    if let Some(node) = nodes
+        .iter()
+        .find(|node| has_nested_layers(node) || is_recurrent(node))
+    {
         placer.placement.notices.push(format!(
             "recurrent layers and those inside a loop or an unsettled branch stay float, \
              as in {}",
@@ -214,7 +260,10 @@ impl<'a> Placer<'a, '_> {
     fn has_table_to_quantize(&self, node: &'a Node) -> bool {
         self.is_lookup(node)
             && self.types(node).weights.is_some()
-            && self.float.weight(node, 0).is_some_and(|table| table.len() >= MIN_TABLE_ELEMENTS)
+            && self
+                .float
+                .weight(node, 0)
+                .is_some_and(|table| table.len() >= MIN_TABLE_ELEMENTS)
     }
 
     /// Returns the name of a lookup's table, or of a layer's constant weight.
@@ -232,7 +281,10 @@ impl<'a> Placer<'a, '_> {
     fn types(&self, node: &'a Node) -> Types {
         if let Some(types) = self.rules.exception_for(node, self.weight_name(node)) {
             types
-        } else if node.output(0).is_some_and(|id| self.left_float.contains(id)) {
+        } else if node
+            .output(0)
+            .is_some_and(|id| self.left_float.contains(id))
+        {
             Types::FLOAT
         } else {
             self.rules.types
@@ -246,9 +298,18 @@ impl<'a> Placer<'a, '_> {
         let known = self.placement.activations.get(name);
         if known.is_none_or(|known| known.dtype.bits() < dtype.bits() && is_layer(node)) {
             let range = RangeRule::own(self.float, self.rules.target, name, dtype, f32::INFINITY);
-            self.placement.activations.insert(name, ActivationQuantizer { dtype, range, replaces_float: false });
+            self.placement.activations.insert(
+                name,
+                ActivationQuantizer {
+                    dtype,
+                    range,
+                    replaces_float: false,
+                },
+            );
         }
-        self.placement.quantized_reads.insert(NodeInput::of(node, index));
+        self.placement
+            .quantized_reads
+            .insert(NodeInput::of(node, index));
     }
 
     /// Ends a node in integers, of the type that its readers want or else of `dtype`.
@@ -256,15 +317,25 @@ impl<'a> Placer<'a, '_> {
     /// With `shared`, the output has the range of that activation. Otherwise a Relu or Clip that
     /// alone reads the output is dropped, as the quantizer's clamp does its work.
     fn quantize_output(&mut self, output: &'a str, dtype: DType, shared: Option<&'a str>) {
-        let rectifier = if shared.is_none() { self.rectifier_after(output) } else { None };
+        let rectifier = if shared.is_none() {
+            self.rectifier_after(output)
+        } else {
+            None
+        };
         let name = rectifier.map_or(output, |rectifier| rectifier.output);
-        let wanted = self.placement.activations.get(name).map_or(dtype, |known| known.dtype);
+        let wanted = self
+            .placement
+            .activations
+            .get(name)
+            .map_or(dtype, |known| known.dtype);
         if !wanted.is_integer() || (self.rules.target == Target::Ort && !is_byte(wanted)) {
             return;
         }
         let range = if let Some(rectifier) = rectifier {
             self.placement.absorbed.insert(output, name);
-            RangeRule::Calibrated { ceiling: rectifier.bound }
+            RangeRule::Calibrated {
+                ceiling: rectifier.bound,
+            }
         } else if let Some(input) = shared
             && wanted == dtype
         {
@@ -272,14 +343,29 @@ impl<'a> Placer<'a, '_> {
         } else {
             RangeRule::own(self.float, self.rules.target, name, wanted, f32::INFINITY)
         };
-        self.placement.activations.insert(name, ActivationQuantizer { dtype: wanted, range, replaces_float: true });
+        self.placement.activations.insert(
+            name,
+            ActivationQuantizer {
+                dtype: wanted,
+                range,
+                replaces_float: true,
+            },
+        );
     }
 
     /// Returns the Relu or Clip that alone reads a value, if a quantizer may replace it.
     fn rectifier_after(&self, name: &str) -> Option<Rectifier<'a>> {
-        let reader = self.float.only_reader(name).filter(|node| self.types(node) != Types::FLOAT)?;
-        let output = reader.output(0).filter(|output| self.float.is_activation(output))?;
-        Some(Rectifier { output, bound: self.float.rectifier_bound(reader)? })
+        let reader = self
+            .float
+            .only_reader(name)
+            .filter(|node| self.types(node) != Types::FLOAT)?;
+        let output = reader
+            .output(0)
+            .filter(|output| self.float.is_activation(output))?;
+        Some(Rectifier {
+            output,
+            bound: self.float.rectifier_bound(reader)?,
+        })
     }
 }
 

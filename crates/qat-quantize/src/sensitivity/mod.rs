@@ -93,14 +93,18 @@ impl<'a> SensitivityCheck<'a, '_> {
         }
         let reference = Reference::new(self.runner, results)?;
         let total = self.weight_size(placement, |_| true);
-        let mut budget =
-            WeightSize { tensors: total.tensors / WEIGHTS_PER_WIDENED, elements: total.elements / WEIGHTS_PER_WIDENED };
+        let mut budget = WeightSize {
+            tensors: total.tensors / WEIGHTS_PER_WIDENED,
+            elements: total.elements / WEIGHTS_PER_WIDENED,
+        };
         // The culprits that keep their types. Later rounds run without them.
         let mut kept = HashSet::new();
         for _ in 0..MAX_ROUNDS {
             let mut candidates = self.candidates(placement)?;
             candidates.retain(|candidate| !kept.contains(candidate));
-            let damage_of = |chosen: &[Candidate<'a>]| reference.damage(&self.trial_graph(chosen, placement, ranges)?);
+            let damage_of = |chosen: &[Candidate<'a>]| {
+                reference.damage(&self.trial_graph(chosen, placement, ranges)?)
+            };
             let mut has_changed = false;
             for (culprit, damage) in find_culprits(&candidates, damage_of)? {
                 let size = match culprit {
@@ -116,10 +120,14 @@ impl<'a> SensitivityCheck<'a, '_> {
                         Some(dtype) => format!("is widened to {dtype}"),
                         None => "stays float".into(),
                     };
-                    notices.push(format!("{finding}, so it {change}; `strict` keeps every type"));
+                    notices.push(format!(
+                        "{finding}, so it {change}; `strict` keeps every type"
+                    ));
                 } else {
                     kept.insert(culprit);
-                    notices.push(format!("{finding}; it keeps its type, and `layer` or `exclude` would change that"));
+                    notices.push(format!(
+                        "{finding}; it keeps its type, and `layer` or `exclude` would change that"
+                    ));
                 }
             }
             if !has_changed {
@@ -131,20 +139,34 @@ impl<'a> SensitivityCheck<'a, '_> {
 
     /// Returns the node that has this first output.
     fn node(&self, id: &str) -> &'a Node {
-        self.float.use_def.producer(id).expect("a placement names nodes of its graph")
+        self.float
+            .use_def
+            .producer(id)
+            .expect("a placement names nodes of its graph")
     }
 
     /// Lists each read of a quantized constant: those of weights, and then those of tables.
     fn weight_reads(&self, placement: &Placement<'a>) -> Result<Vec<WeightRead<'a>>> {
         let mut reads = Vec::new();
         for (&input, &grid) in &placement.weights {
-            reads.push(WeightRead { input, name: &self.node(input.node).inputs[input.index], grid });
+            reads.push(WeightRead {
+                input,
+                name: &self.node(input.node).inputs[input.index],
+                grid,
+            });
         }
         for node in &self.float.graph.nodes {
-            if node.output(0).is_some_and(|id| placement.tables.contains(id)) {
+            if node
+                .output(0)
+                .is_some_and(|id| placement.tables.contains(id))
+            {
                 let name = &node.inputs[0];
                 let grid = placement.table_grid(name, self.float)?;
-                reads.push(WeightRead { input: NodeInput::of(node, 0), name, grid });
+                reads.push(WeightRead {
+                    input: NodeInput::of(node, 0),
+                    name,
+                    grid,
+                });
             }
         }
         Ok(reads)
@@ -152,8 +174,14 @@ impl<'a> SensitivityCheck<'a, '_> {
 
     /// Lists each quantizer of the placement once.
     fn candidates(&self, placement: &Placement<'a>) -> Result<Vec<Candidate<'a>>> {
-        let activations = placement.activations.keys().map(|name| Candidate::Activation(placement.range_owner(name)));
-        let weights = self.weight_reads(placement)?.into_iter().map(|read| Candidate::Weight(read.name));
+        let activations = placement
+            .activations
+            .keys()
+            .map(|name| Candidate::Activation(placement.range_owner(name)));
+        let weights = self
+            .weight_reads(placement)?
+            .into_iter()
+            .map(|read| Candidate::Weight(read.name));
         let unique: IndexSet<Candidate> = activations.chain(weights).collect();
         Ok(unique.into_iter().collect())
     }
@@ -162,18 +190,37 @@ impl<'a> SensitivityCheck<'a, '_> {
     /// it is the model's only quantizer.
     fn may_change(&self, culprit: Candidate<'a>, placement: &Placement<'a>) -> Result<bool> {
         let (Candidate::Activation(name) | Candidate::Weight(name)) = culprit;
-        let mut readers = self.float.use_def.readers(name).iter().filter_map(|(node, _)| node.output(0));
+        let mut readers = self
+            .float
+            .use_def
+            .readers(name)
+            .iter()
+            .filter_map(|(node, _)| node.output(0));
         let is_chosen_by_user = readers.any(|id| placement.chosen_by_user.contains(id));
         let is_alone = self.candidates(placement)?.len() == 1;
         Ok(!self.rules.options.strict && !is_chosen_by_user && !is_alone)
     }
 
     /// Returns the size of the quantized weights whose names `is_counted` accepts.
-    fn weight_size(&self, placement: &Placement<'a>, is_counted: impl Fn(&str) -> bool) -> WeightSize {
-        let names = placement.weights.keys().map(|input| self.node(input.node).inputs[input.index].as_str());
+    fn weight_size(
+        &self,
+        placement: &Placement<'a>,
+        is_counted: impl Fn(&str) -> bool,
+    ) -> WeightSize {
+        let names = placement
+            .weights
+            .keys()
+            .map(|input| self.node(input.node).inputs[input.index].as_str());
         let names: HashSet<&str> = names.filter(|name| is_counted(name)).collect();
-        let elements = names.iter().filter_map(|name| self.float.constant(name)).map(|weight| weight.len()).sum();
-        WeightSize { tensors: names.len(), elements }
+        let elements = names
+            .iter()
+            .filter_map(|name| self.float.constant(name))
+            .map(|weight| weight.len())
+            .sum();
+        WeightSize {
+            tensors: names.len(),
+            elements,
+        }
     }
 }
 
@@ -184,7 +231,9 @@ fn describe(culprit: Candidate, damage: &Damage) -> String {
         Candidate::Weight(name) => format!("the quantizer of the weight '{name}'"),
     };
     match &damage.flat_channel {
-        Some(FlatChannel { result, index }) => format!("{quantizer} makes channel {index} of '{result}' constant"),
+        Some(FlatChannel { result, index }) => {
+            format!("{quantizer} makes channel {index} of '{result}' constant")
+        }
         None => format!(
             "{quantizer} alone causes an error of {:.0}% of the output's variance, far more than \
              the others",

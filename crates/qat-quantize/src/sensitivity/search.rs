@@ -41,12 +41,20 @@ pub fn find_culprits<T: Copy + PartialEq>(
         }
     }
 
-    if culprits.iter().any(|(_, damage)| damage.flat_channel.is_none()) {
+    if culprits
+        .iter()
+        .any(|(_, damage)| damage.flat_channel.is_none())
+    {
         let is_innocent = |candidate: &T| culprits.iter().all(|(culprit, _)| culprit != candidate);
         let others: Vec<T> = candidates.iter().copied().filter(is_innocent).collect();
-        let mean_error =
-            if others.is_empty() { f64::INFINITY } else { damage_of(&others)?.error / others.len() as f64 };
-        culprits.retain(|(_, damage)| damage.flat_channel.is_some() || damage.error >= MIN_RATIO * mean_error);
+        let mean_error = if others.is_empty() {
+            f64::INFINITY
+        } else {
+            damage_of(&others)?.error / others.len() as f64
+        };
+        culprits.retain(|(_, damage)| {
+            damage.flat_channel.is_some() || damage.error >= MIN_RATIO * mean_error
+        });
     }
     Ok(culprits)
 }
@@ -60,14 +68,24 @@ mod tests {
         let all: Vec<usize> = (0..errors.len()).collect();
         let damage_of = |chosen: &[usize]| {
             let error = chosen.iter().map(|&index| errors[index]).sum();
-            Ok(Damage { error, flat_channel: None })
+            Ok(Damage {
+                error,
+                flat_channel: None,
+            })
         };
-        find_culprits(&all, damage_of).unwrap().into_iter().map(|(index, _)| index).collect()
+        find_culprits(&all, damage_of)
+            .unwrap()
+            .into_iter()
+            .map(|(index, _)| index)
+            .collect()
     }
 
     #[test]
     fn a_culprit_is_both_large_and_far_above_the_others() {
-        assert_eq!(culprits_among(&[0.001, 0.3, 0.002, 0.001, 0.2, 0.0]), [1, 4]);
+        assert_eq!(
+            culprits_among(&[0.001, 0.3, 0.002, 0.001, 0.2, 0.0]),
+            [1, 4]
+        );
         assert!(culprits_among(&[0.1, 0.2, 0.1, 0.05]).is_empty());
         assert!(culprits_among(&[0.0, 0.01, 0.0]).is_empty());
     }

@@ -57,12 +57,18 @@ impl<'a> SensitivityCheck<'a, '_> {
             chosen,
             weights: reads.into_iter().map(|read| (read.input, read)).collect(),
             builder: Builder::beside(working),
-            graph: Graph { nodes: Vec::new(), ..working.clone() },
+            graph: Graph {
+                nodes: Vec::new(),
+                ..working.clone()
+            },
         };
         for node in &working.nodes {
             trial.add_node(node);
         }
-        Ok(Graph { nodes: trial.builder.take_nodes(), ..trial.graph })
+        Ok(Graph {
+            nodes: trial.builder.take_nodes(),
+            ..trial.graph
+        })
     }
 }
 
@@ -98,14 +104,25 @@ impl<'a> TrialBuilder<'a, '_> {
 
     /// Adds a quantizer before an input of a node, if the trial has one there. Returns its output.
     fn round_input(&mut self, node: &'a Node, index: usize) -> Option<String> {
-        let SensitivityCheck { float, rules, weight_fits, runner, .. } = *self.check;
+        let SensitivityCheck {
+            float,
+            rules,
+            weight_fits,
+            runner,
+            ..
+        } = *self.check;
         let name = &node.inputs[index];
-        let input = NodeInput { node: float.working.source_name(&node.outputs[0]), index };
+        let input = NodeInput {
+            node: float.working.source_name(&node.outputs[0]),
+            index,
+        };
         if let Some(&read) = self.weights.get(&input)
             && let Some(weight) = float.constant(read.name)
         {
             let spec = read.grid.spec;
-            let fits = runner.device.install(|| weight_fits.of(read.name, weight, &read.grid, rules));
+            let fits = runner
+                .device
+                .install(|| weight_fits.of(read.name, weight, &read.grid, rules));
             return Some(self.fake_quant(name, spec, &fits, &spec.scale_shape(weight.shape())));
         }
         let quantizer = self.active_quantizer(name)?;
@@ -121,7 +138,10 @@ impl<'a> TrialBuilder<'a, '_> {
     /// Whether a node of the user's graph makes this value of the working graph.
     fn has_producer(&self, name: &'a str) -> bool {
         let float = self.check.float;
-        float.use_def.producer(float.working.source_name(name)).is_some()
+        float
+            .use_def
+            .producer(float.working.source_name(name))
+            .is_some()
     }
 
     /// Returns the quantizer of a value of the working graph, if it has one that is chosen.
@@ -133,17 +153,34 @@ impl<'a> TrialBuilder<'a, '_> {
             return None;
         }
         let spec = QuantSpec::per_tensor(quantizer.dtype).ok()?;
-        Some(ActiveQuantizer { spec, fit: self.ranges.fits[owner], replaces_float: quantizer.replaces_float })
+        Some(ActiveQuantizer {
+            spec,
+            fit: self.ranges.fits[owner],
+            replaces_float: quantizer.replaces_float,
+        })
     }
 
     /// Adds a FakeQuant node with these scales and zero points, and returns its output.
-    fn fake_quant(&mut self, input: &str, spec: QuantSpec, fits: &[Fit], scale_shape: &[usize]) -> String {
+    fn fake_quant(
+        &mut self,
+        input: &str,
+        spec: QuantSpec,
+        fits: &[Fit],
+        scale_shape: &[usize],
+    ) -> String {
         let tensors = parameter_tensors(fits, scale_shape, DType::Float32, spec.dtype.widened());
         let [scale, zero_point] = tensors.map(|tensor| {
             let name = self.builder.fresh("parameter");
             self.graph.set_constant(&name, tensor);
             name
         });
-        self.builder.multi("qat.FakeQuant", &[input, &scale, &zero_point], &spec.to_attributes(), 1).swap_remove(0)
+        self.builder
+            .multi(
+                "qat.FakeQuant",
+                &[input, &scale, &zero_point],
+                &spec.to_attributes(),
+                1,
+            )
+            .swap_remove(0)
     }
 }

@@ -46,10 +46,16 @@ impl<'a> SensitivityCheck<'a, '_> {
         ranges: &mut Ranges<'a>,
     ) -> Result<Option<DType>> {
         let target = self.rules.target;
-        let sharing: Vec<&str> =
-            placement.activations.keys().copied().filter(|name| placement.range_owner(name) == owner).collect();
+        let sharing: Vec<&str> = placement
+            .activations
+            .keys()
+            .copied()
+            .filter(|name| placement.range_owner(name) == owner)
+            .collect();
         let Some(wider) = self.wider_activation_type(placement.activations[owner].dtype) else {
-            placement.activations.retain(|name, _| !sharing.contains(name));
+            placement
+                .activations
+                .retain(|name, _| !sharing.contains(name));
             placement.absorbed.retain(|_, output| *output != owner);
             return Ok(None);
         };
@@ -57,12 +63,18 @@ impl<'a> SensitivityCheck<'a, '_> {
             placement.activations[name].dtype = wider;
         }
         let quantizer = &mut placement.activations[owner];
-        let ceiling = if let RangeRule::Calibrated { ceiling } = quantizer.range { ceiling } else { f32::INFINITY };
+        let ceiling = if let RangeRule::Calibrated { ceiling } = quantizer.range {
+            ceiling
+        } else {
+            f32::INFINITY
+        };
         quantizer.range = RangeRule::own(self.float, target, owner, wider, ceiling);
         ranges.cover(owner, quantizer, self.float, target)?;
 
         // The int8 weights that now meet 8-bit activations could saturate.
-        let readers = sharing.iter().flat_map(|name| self.float.use_def.readers(name));
+        let readers = sharing
+            .iter()
+            .flat_map(|name| self.float.use_def.readers(name));
         for (layer, _) in readers.filter(|(node, _)| is_layer(node)) {
             let input = NodeInput::weight_of(&layer.outputs[0]);
             if let Some(grid) = placement.weights.get(&input)
@@ -70,7 +82,8 @@ impl<'a> SensitivityCheck<'a, '_> {
                 && grid.spec.block_size == 0
                 && let Some(weight) = self.float.weight(layer, 1)
             {
-                placement.weights[&input] = self.int8_grid(layer, weight.shape().len(), placement)?;
+                placement.weights[&input] =
+                    self.int8_grid(layer, weight.shape().len(), placement)?;
             }
         }
         Ok(Some(wider))
@@ -78,7 +91,10 @@ impl<'a> SensitivityCheck<'a, '_> {
 
     /// Widens a weight of fewer than 8 bits to int8, and leaves any other float.
     fn widen_weight(&self, name: &'a str, placement: &mut Placement<'a>) -> Result<Option<DType>> {
-        let rank = self.float.constant(name).map_or(0, |weight| weight.shape().len());
+        let rank = self
+            .float
+            .constant(name)
+            .map_or(0, |weight| weight.shape().len());
         let mut wider = None;
         let reads = self.weight_reads(placement)?;
         for WeightRead { input, grid, .. } in reads.into_iter().filter(|read| read.name == name) {
@@ -101,7 +117,19 @@ impl<'a> SensitivityCheck<'a, '_> {
 
     /// Returns the levels for an int8 weight of this layer, beside the input that it now has.
     fn int8_grid(&self, layer: &Node, rank: usize, placement: &Placement<'a>) -> Result<Grid> {
-        let activations = placement.activations.get(layer.inputs[0].as_str()).map(|quantizer| quantizer.dtype);
-        weight_grid(self.rules, layer, DType::Int8, Types { activations, ..Types::FLOAT }, rank)
+        let activations = placement
+            .activations
+            .get(layer.inputs[0].as_str())
+            .map(|quantizer| quantizer.dtype);
+        weight_grid(
+            self.rules,
+            layer,
+            DType::Int8,
+            Types {
+                activations,
+                ..Types::FLOAT
+            },
+            rank,
+        )
     }
 }

@@ -16,14 +16,26 @@ use super::Writer;
 impl<'a> Writer<'a> {
     /// Quantizes the branches of `node`, the copy of the If `old`. The attribute named `taken`
     /// holds the branch that the placement covers.
-    pub(super) fn write_branches(&mut self, old: &'a Node, taken: &str, node: &mut Node) -> Result<()> {
-        let Some(AttributeValue::Graph(taken_float)) = old.attribute(taken) else { return Ok(()) };
+    pub(super) fn write_branches(
+        &mut self,
+        old: &'a Node,
+        taken: &str,
+        node: &mut Node,
+    ) -> Result<()> {
+        let Some(AttributeValue::Graph(taken_float)) = old.attribute(taken) else {
+            return Ok(());
+        };
         // The writer's list of nodes serves each branch in turn.
         let outer_nodes = std::mem::take(&mut self.graph.nodes);
         self.add_nodes(taken_float)?;
-        let taken_quantized = Graph { nodes: std::mem::take(&mut self.graph.nodes), ..Graph::clone(taken_float) };
+        let taken_quantized = Graph {
+            nodes: std::mem::take(&mut self.graph.nodes),
+            ..Graph::clone(taken_float)
+        };
         for attribute in &mut node.attributes {
-            let AttributeValue::Graph(branch) = &mut attribute.value else { continue };
+            let AttributeValue::Graph(branch) = &mut attribute.value else {
+                continue;
+            };
             let mut quantized = if attribute.name == taken {
                 taken_quantized.clone()
             } else {
@@ -40,15 +52,22 @@ impl<'a> Writer<'a> {
     /// Quantizes the `other` branch like the taken one, which is given before and after quantizing.
     fn mirror(&mut self, other: &Graph, taken_float: &Graph, taken_quantized: &Graph) -> Graph {
         let use_def = UseDef::new(taken_quantized);
-        let by_name: HashMap<&str, &Node> =
-            taken_quantized.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+        let by_name: HashMap<&str, &Node> = taken_quantized
+            .nodes
+            .iter()
+            .map(|node| (node.name.as_str(), node))
+            .collect();
         // The outputs of layers with blocks, and those outputs with a bias added.
         let mut after_blocks: HashSet<&String> = HashSet::new();
         for node in &other.nodes {
             let twin = self.find_twin(node, other, taken_float);
             let mut copy = node.clone();
             if let Some(twin) = twin
-                && self.input.placement.tables.contains(twin.outputs[0].as_str())
+                && self
+                    .input
+                    .placement
+                    .tables
+                    .contains(twin.outputs[0].as_str())
             {
                 copy = self.mirror_lookup(node, twin, &use_def).unwrap_or(copy);
             } else if let Some(twin) = twin
@@ -70,7 +89,10 @@ impl<'a> Writer<'a> {
             }
             self.graph.nodes.push(copy);
         }
-        Graph { nodes: std::mem::take(&mut self.graph.nodes), ..other.clone() }
+        Graph {
+            nodes: std::mem::take(&mut self.graph.nodes),
+            ..other.clone()
+        }
     }
 
     /// Returns the twin in the `taken` branch of a layer or lookup of the `other` branch.
@@ -96,13 +118,18 @@ impl<'a> Writer<'a> {
     /// Adds a Gather from the twin's quantized table, and returns the DequantizeLinear that is to
     /// follow it. `use_def` are those of the quantized taken branch.
     fn mirror_lookup(&mut self, node: &Node, twin: &Node, use_def: &UseDef) -> Option<Node> {
-        let twin_dequantize = use_def.producer(&twin.outputs[0]).filter(|node| node.is("DequantizeLinear"))?;
+        let twin_dequantize = use_def
+            .producer(&twin.outputs[0])
+            .filter(|node| node.is("DequantizeLinear"))?;
         let twin_gather = use_def.producer(&twin_dequantize.inputs[0])?;
         let mut gather = node.clone();
         gather.inputs[0].clone_from(&twin_gather.inputs[0]);
         gather.outputs[0] = self.names.fresh(&format!("{}_quantized", node.outputs[0]));
         let rows = self.push(gather);
-        Some(Node { outputs: node.outputs.clone(), ..self.copy_with_input(twin_dequantize, &rows) })
+        Some(Node {
+            outputs: node.outputs.clone(),
+            ..self.copy_with_input(twin_dequantize, &rows)
+        })
     }
 
     /// Returns a layer of the `other` branch with the quantizers that its twin has been given.
@@ -114,8 +141,13 @@ impl<'a> Writer<'a> {
         quantized_twin: &Node,
         use_def: &UseDef,
     ) -> Node {
-        let mut copy = Node { attributes: quantized_twin.attributes.clone(), ..node.clone() };
-        for (index, (input, twin_input)) in node.inputs.iter().zip(&quantized_twin.inputs).enumerate() {
+        let mut copy = Node {
+            attributes: quantized_twin.attributes.clone(),
+            ..node.clone()
+        };
+        for (index, (input, twin_input)) in
+            node.inputs.iter().zip(&quantized_twin.inputs).enumerate()
+        {
             let is_shared = *input == twin.inputs[index] && !defines(other, input);
             if is_shared && use_def.producer(twin_input).is_none() {
                 // The twin reads it from outside the If, where this branch can read it too.
@@ -130,7 +162,10 @@ impl<'a> Writer<'a> {
     /// Gives `input` the quantizer that `twin_input` comes from, if it comes from one. Returns the
     /// value to read.
     fn repeat_quantizer(&mut self, use_def: &UseDef, twin_input: &str, input: &str) -> String {
-        let Some(dequantize) = use_def.producer(twin_input).filter(|node| node.is("DequantizeLinear")) else {
+        let Some(dequantize) = use_def
+            .producer(twin_input)
+            .filter(|node| node.is("DequantizeLinear"))
+        else {
             return input.into();
         };
         let levels = match use_def.producer(&dequantize.inputs[0]) {
@@ -149,7 +184,11 @@ impl<'a> Writer<'a> {
     fn copy_with_input(&mut self, template: &Node, input: &str) -> Node {
         let name = self.names.fresh(&template.name);
         let output = self.names.fresh(&template.outputs[0]);
-        let mut node = Node { name, outputs: vec![output], ..template.clone() };
+        let mut node = Node {
+            name,
+            outputs: vec![output],
+            ..template.clone()
+        };
         node.inputs[0] = input.into();
         node
     }
@@ -174,9 +213,17 @@ pub fn move_weights_into_branches(graph: &mut Graph) {
     for node in graph.nodes.iter_mut().filter(|node| node.is("If")) {
         let packed: HashSet<String> = node.subgraphs().flat_map(packed_constants).collect();
         for branch in node.subgraphs_mut() {
-            let read: HashSet<String> = branch.nodes.iter().flat_map(Node::reads).map(str::to_owned).collect();
+            let read: HashSet<String> = branch
+                .nodes
+                .iter()
+                .flat_map(Node::reads)
+                .map(str::to_owned)
+                .collect();
             for (name, stored) in &graph.initializers {
-                if packed.contains(name) && read.contains(name) && reader_counts.get(name) == Some(&1) {
+                if packed.contains(name)
+                    && read.contains(name)
+                    && reader_counts.get(name) == Some(&1)
+                {
                     branch.initializers.insert(name.clone(), stored.clone());
                 }
             }
@@ -188,10 +235,17 @@ pub fn move_weights_into_branches(graph: &mut Graph) {
 /// nodes that have blocks or a float input.
 fn packed_constants(branch: &Graph) -> Vec<String> {
     let use_def = UseDef::new(branch);
-    let dequantize_at =
-        |node: &Node, index| use_def.producer(node.input(index)?).filter(|producer| producer.is("DequantizeLinear"));
+    let dequantize_at = |node: &Node, index| {
+        use_def
+            .producer(node.input(index)?)
+            .filter(|producer| producer.is("DequantizeLinear"))
+    };
     let mut constants = Vec::new();
-    for node in branch.nodes.iter().filter(|node| node.is_any(&["MatMul", "Gemm"])) {
+    for node in branch
+        .nodes
+        .iter()
+        .filter(|node| node.is_any(&["MatMul", "Gemm"]))
+    {
         if let Some(weight) = dequantize_at(node, 1)
             && (weight.int("block_size") > Some(0) || dequantize_at(node, 0).is_none())
         {

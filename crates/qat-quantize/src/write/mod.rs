@@ -38,7 +38,10 @@ pub struct WriterInput<'a> {
 pub fn write(original: &Graph, input: WriterInput) -> Result<Graph> {
     let mut writer = Writer {
         input,
-        graph: Graph { nodes: Vec::new(), ..original.clone() },
+        graph: Graph {
+            nodes: Vec::new(),
+            ..original.clone()
+        },
         names: Names::of(original),
         dequantized: HashMap::new(),
         activation_parameters: HashMap::new(),
@@ -118,9 +121,21 @@ impl<'a> Writer<'a> {
         }
 
         // Where a quantizer replaces the Relu or Clip after the node, the node makes that output.
-        let outputs: Vec<&str> =
-            old.outputs.iter().map(|name| placement.absorbed.get(name.as_str()).copied().unwrap_or(name)).collect();
-        node.outputs = outputs.iter().map(|name| self.name_before_quantizer(name)).collect();
+        let outputs: Vec<&str> = old
+            .outputs
+            .iter()
+            .map(|name| {
+                placement
+                    .absorbed
+                    .get(name.as_str())
+                    .copied()
+                    .unwrap_or(name)
+            })
+            .collect();
+        node.outputs = outputs
+            .iter()
+            .map(|name| self.name_before_quantizer(name))
+            .collect();
         self.graph.nodes.push(node.clone());
         for (name, float_name) in outputs.into_iter().zip(&node.outputs) {
             self.quantize_activation(name, float_name)?;
@@ -131,11 +146,22 @@ impl<'a> Writer<'a> {
     /// Returns the name for an activation's float value. The graph's outputs and what subgraphs
     /// read cannot be rewired, so there the quantized value takes over the name.
     fn name_before_quantizer(&mut self, name: &str) -> String {
-        let WriterInput { float, placement, .. } = self.input;
-        let must_keep_name =
-            float.read_counts.get(name).is_some_and(|&count| count > float.use_def.readers(name).len());
-        let replaces_float = placement.activations.get(name).is_some_and(|quantizer| quantizer.replaces_float);
-        if must_keep_name && replaces_float { self.names.fresh(&format!("{name}_float")) } else { name.into() }
+        let WriterInput {
+            float, placement, ..
+        } = self.input;
+        let must_keep_name = float
+            .read_counts
+            .get(name)
+            .is_some_and(|&count| count > float.use_def.readers(name).len());
+        let replaces_float = placement
+            .activations
+            .get(name)
+            .is_some_and(|quantizer| quantizer.replaces_float);
+        if must_keep_name && replaces_float {
+            self.names.fresh(&format!("{name}_float"))
+        } else {
+            name.into()
+        }
     }
 
     /// Returns the scale and zero point of a quantized activation, as the file will hold them.
@@ -144,7 +170,10 @@ impl<'a> Writer<'a> {
         let fit = self.input.activation_fits[owner];
         match self.input.placement.activations[owner].range {
             RangeRule::Fixed(_) => fit,
-            _ => Fit { scale: storable(fit.scale, self.float_type(name)), ..fit },
+            _ => Fit {
+                scale: storable(fit.scale, self.float_type(name)),
+                ..fit
+            },
         }
     }
 
@@ -157,19 +186,42 @@ impl<'a> Writer<'a> {
     /// value is now called `float_name`.
     fn quantize_activation(&mut self, name: &'a str, float_name: &str) -> Result<()> {
         let placement = self.input.placement;
-        let Some(quantizer) = placement.activations.get(name) else { return Ok(()) };
+        let Some(quantizer) = placement.activations.get(name) else {
+            return Ok(());
+        };
         let spec = QuantSpec::per_tensor(quantizer.dtype)?;
         let owner = placement.range_owner(name);
         if !self.activation_parameters.contains_key(owner) {
-            let tensors = parameter_tensors(&[self.activation_fit(name)], &[], self.float_type(name), spec.dtype);
+            let tensors = parameter_tensors(
+                &[self.activation_fit(name)],
+                &[],
+                self.float_type(name),
+                spec.dtype,
+            );
             let stored = self.store_parameters(owner, tensors);
             self.activation_parameters.insert(owner, stored);
         }
         let parameters = self.activation_parameters[owner].clone();
         let levels = self.names.fresh(&format!("{name}_quantized"));
-        let output = if float_name == name { self.names.fresh(&format!("{name}_dequantized")) } else { name.into() };
-        self.add_q_or_dq("QuantizeLinear", name, parameters.inputs(float_name), &levels, &spec);
-        self.add_q_or_dq("DequantizeLinear", name, parameters.inputs(&levels), &output, &spec);
+        let output = if float_name == name {
+            self.names.fresh(&format!("{name}_dequantized"))
+        } else {
+            name.into()
+        };
+        self.add_q_or_dq(
+            "QuantizeLinear",
+            name,
+            parameters.inputs(float_name),
+            &levels,
+            &spec,
+        );
+        self.add_q_or_dq(
+            "DequantizeLinear",
+            name,
+            parameters.inputs(&levels),
+            &output,
+            &spec,
+        );
         self.dequantized.insert(name, output);
         Ok(())
     }
@@ -181,13 +233,24 @@ impl<'a> Writer<'a> {
             return false;
         }
         let input = &node.inputs[0];
-        let adds_bias = |add: &Node| add.is("Add") && add.inputs.iter().any(|name| self.has_blocks(name));
-        self.has_blocks(input) || self.input.float.use_def.producer(input).is_some_and(adds_bias)
+        let adds_bias =
+            |add: &Node| add.is("Add") && add.inputs.iter().any(|name| self.has_blocks(name));
+        self.has_blocks(input)
+            || self
+                .input
+                .float
+                .use_def
+                .producer(input)
+                .is_some_and(adds_bias)
     }
 
     /// Whether this value is the output of a layer whose weight is quantized in blocks.
     fn has_blocks(&self, name: &str) -> bool {
-        self.input.placement.weights.get(&NodeInput::weight_of(name)).is_some_and(|grid| grid.spec.block_size > 0)
+        self.input
+            .placement
+            .weights
+            .get(&NodeInput::weight_of(name))
+            .is_some_and(|grid| grid.spec.block_size > 0)
     }
 
     /// Adds a barrier after a value, and returns its output.
@@ -219,11 +282,19 @@ impl<'a> Writer<'a> {
     }
 
     /// Adds a QuantizeLinear or DequantizeLinear, named after the value that it is for.
-    fn add_q_or_dq(&mut self, operator: &str, value: &str, inputs: [&str; 3], output: &str, spec: &QuantSpec) {
+    fn add_q_or_dq(
+        &mut self,
+        operator: &str,
+        value: &str,
+        inputs: [&str; 3],
+        output: &str,
+        spec: &QuantSpec,
+    ) {
         let mut node = Node::new(operator, &inputs, &[output]);
         node.name = self.names.fresh(&format!("{value}_{operator}"));
         node.attributes = spec.to_attributes();
-        node.attributes.retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
+        node.attributes
+            .retain(|attribute| ["axis", "block_size"].contains(&attribute.name.as_str()));
         self.graph.nodes.push(node);
     }
 }

@@ -50,7 +50,8 @@ impl IntegerBias<'_> {
     /// fit an int32, or its scale would be no normal float.
     fn min_weight_scales(&self) -> Vec<f32> {
         let min_weight_scale = |value: &f32| {
-            let min_bias_scale = (f64::from(value.abs()) / f64::from(MAX_BIAS_LEVEL)).max(MIN_BIAS_SCALE);
+            let min_bias_scale =
+                (f64::from(value.abs()) / f64::from(MAX_BIAS_LEVEL)).max(MIN_BIAS_SCALE);
             (min_bias_scale / f64::from(self.input_scale)) as f32
         };
         self.values.to_f32().iter().map(min_weight_scale).collect()
@@ -61,25 +62,44 @@ impl<'a> Writer<'a> {
     /// Copies a Gather so that it reads a quantized table, and dequantizes only the rows it takes.
     pub(super) fn add_lookup(&mut self, old: &'a Node) -> Result<()> {
         let output = old.outputs[0].as_str();
-        let grid = self.input.placement.table_grid(&old.inputs[0], self.input.float)?;
+        let grid = self
+            .input
+            .placement
+            .table_grid(&old.inputs[0], self.input.float)?;
         let table = self.store_weight(&old.inputs[0], &grid, &[], Orientation::Original)?;
         let mut gather = old.clone();
         gather.inputs[0] = table.constants.levels;
         gather.outputs[0] = self.names.fresh(&format!("{output}_quantized"));
         let rows = self.push(gather);
-        self.add_q_or_dq("DequantizeLinear", output, table.constants.parameters.inputs(&rows), output, &table.spec);
+        self.add_q_or_dq(
+            "DequantizeLinear",
+            output,
+            table.constants.parameters.inputs(&rows),
+            output,
+            &table.spec,
+        );
         self.quantize_activation(output, output)
     }
 
     /// Makes `node`, the copy of `old`, read a quantized weight at this position, and a quantized
     /// bias if it is to have one. Layers never share a bias, as its scale depends on their input.
-    pub(super) fn quantize_weight(&mut self, old: &'a Node, index: usize, grid: &Grid, node: &mut Node) -> Result<()> {
+    pub(super) fn quantize_weight(
+        &mut self,
+        old: &'a Node,
+        index: usize,
+        grid: &Grid,
+        node: &mut Node,
+    ) -> Result<()> {
         let bias = self.integer_bias(old)?;
-        let min_scales = bias.as_ref().map(IntegerBias::min_weight_scales).unwrap_or_default();
+        let min_scales = bias
+            .as_ref()
+            .map(IntegerBias::min_weight_scales)
+            .unwrap_or_default();
         let mut orientation = Orientation::Original;
         let mut stored_spec = grid.spec;
         // onnxruntime makes a MatMulNBits only of a weight whose blocks lie along its first axis.
-        if self.input.rules.target == Target::Ort && grid.spec.block_size > 0 && old.flag("transB") {
+        if self.input.rules.target == Target::Ort && grid.spec.block_size > 0 && old.flag("transB")
+        {
             orientation = Orientation::Transposed;
             stored_spec.axis = Some(0);
             node.remove_attribute("transB");
@@ -87,11 +107,24 @@ impl<'a> Writer<'a> {
         let weight = self.store_weight(&old.inputs[index], grid, &min_scales, orientation)?;
         node.inputs[index] = self.dequantize(weight.name, &weight.constants, &stored_spec);
 
-        if let Some(IntegerBias { values, input_scale }) = bias {
+        if let Some(IntegerBias {
+            values,
+            input_scale,
+        }) = bias
+        {
             let name = &old.inputs[2];
-            let spec = QuantSpec { axis: weight.spec.axis.map(|_| 0), ..QuantSpec::per_tensor(DType::Int32)? };
-            let fits: Vec<Fit> =
-                weight.scales.iter().map(|scale| Fit { scale: scale * input_scale, zero_point: 0.0 }).collect();
+            let spec = QuantSpec {
+                axis: weight.spec.axis.map(|_| 0),
+                ..QuantSpec::per_tensor(DType::Int32)?
+            };
+            let fits: Vec<Fit> = weight
+                .scales
+                .iter()
+                .map(|scale| Fit {
+                    scale: scale * input_scale,
+                    zero_point: 0.0,
+                })
+                .collect();
             let constants = self.store_quantized(name, values, &spec, &fits);
             node.inputs[2] = self.dequantize(name, &constants, &spec);
         }
@@ -103,18 +136,28 @@ impl<'a> Writer<'a> {
         let placement = self.input.placement;
         let input = layer.inputs[0].as_str();
         // The input may have lost its quantizer since the bias was placed.
-        if !placement.biases.contains(layer.outputs[0].as_str()) || !placement.activations.contains_key(input) {
+        if !placement.biases.contains(layer.outputs[0].as_str())
+            || !placement.activations.contains_key(input)
+        {
             return Ok(None);
         }
         let values = self.finite_constant(&layer.inputs[2])?;
-        Ok(Some(IntegerBias { values, input_scale: self.activation_fit(input).scale }))
+        Ok(Some(IntegerBias {
+            values,
+            input_scale: self.activation_fit(input).scale,
+        }))
     }
 
     /// Returns a constant's elements, and fails if any of them is NaN or infinite.
     fn finite_constant(&self, name: &str) -> Result<&'a Tensor> {
-        let tensor = self.input.float.constant(name).with_context(|| format!("'{name}' is no constant"))?;
+        let tensor = self
+            .input
+            .float
+            .constant(name)
+            .with_context(|| format!("'{name}' is no constant"))?;
         if let Some(bad) = tensor.to_f32().iter().find(|value| !value.is_finite()) {
-            let message = format!("its constant '{name}' holds {bad}; mend the model, or `exclude` the node");
+            let message =
+                format!("its constant '{name}' holds {bad}; mend the model, or `exclude` the node");
             bail!(ErrorKind::InvalidModel.error(message));
         }
         Ok(tensor)
@@ -133,7 +176,10 @@ impl<'a> Writer<'a> {
             known.name == name
                 && known.spec == grid.spec
                 && known.orientation == orientation
-                && min_scales.iter().zip(known.scales.iter().cycle()).all(|(min_scale, scale)| min_scale <= scale)
+                && min_scales
+                    .iter()
+                    .zip(known.scales.iter().cycle())
+                    .all(|(min_scale, scale)| min_scale <= scale)
         };
         if let Some(known) = self.weights.iter().find(suits) {
             return Ok(known.clone());
@@ -160,24 +206,54 @@ impl<'a> Writer<'a> {
             }
         }
         let scales = fits.iter().map(|fit| fit.scale).collect();
-        let weight = StoredWeight { name, spec: grid.spec, orientation, scales, constants };
+        let weight = StoredWeight {
+            name,
+            spec: grid.spec,
+            orientation,
+            scales,
+            constants,
+        };
         self.weights.push(weight.clone());
         Ok(weight)
     }
 
     /// Rounds a tensor with these fits, and stores its levels, scales and zero points.
-    fn store_quantized(&mut self, name: &str, tensor: &Tensor, spec: &QuantSpec, fits: &[Fit]) -> QuantizedConstants {
-        let [scale, zero_point] =
-            parameter_tensors(fits, &spec.scale_shape(tensor.shape()), self.float_type(name), spec.dtype);
-        let levels = self.store(&format!("{name}_quantized"), spec.quantize(tensor, &scale, &zero_point));
+    fn store_quantized(
+        &mut self,
+        name: &str,
+        tensor: &Tensor,
+        spec: &QuantSpec,
+        fits: &[Fit],
+    ) -> QuantizedConstants {
+        let [scale, zero_point] = parameter_tensors(
+            fits,
+            &spec.scale_shape(tensor.shape()),
+            self.float_type(name),
+            spec.dtype,
+        );
+        let levels = self.store(
+            &format!("{name}_quantized"),
+            spec.quantize(tensor, &scale, &zero_point),
+        );
         let parameters = self.store_parameters(name, [scale, zero_point]);
         QuantizedConstants { levels, parameters }
     }
 
     /// Adds the DequantizeLinear of a stored tensor, and returns its output.
-    fn dequantize(&mut self, name: &str, constants: &QuantizedConstants, spec: &QuantSpec) -> String {
+    fn dequantize(
+        &mut self,
+        name: &str,
+        constants: &QuantizedConstants,
+        spec: &QuantSpec,
+    ) -> String {
         let output = self.names.fresh(&format!("{name}_dequantized"));
-        self.add_q_or_dq("DequantizeLinear", name, constants.parameters.inputs(&constants.levels), &output, spec);
+        self.add_q_or_dq(
+            "DequantizeLinear",
+            name,
+            constants.parameters.inputs(&constants.levels),
+            &output,
+            spec,
+        );
         output
     }
 }

@@ -31,7 +31,11 @@ impl<B: Backend> Array<B> {
     /// The same elements, in row-major order, in another shape.
     pub fn reshape(self, shape: &[usize]) -> Self {
         let shape = burn_shape(shape);
-        if self.shape() == shape[..] { self } else { by_kind!(self, float_reshape | int_reshape | bool_reshape(shape)) }
+        if self.shape() == shape[..] {
+            self
+        } else {
+            by_kind!(self, float_reshape | int_reshape | bool_reshape(shape))
+        }
     }
 
     /// Adds leading axes of size 1 until the array has this rank.
@@ -44,12 +48,20 @@ impl<B: Backend> Array<B> {
     pub fn expand(self, shape: &[usize]) -> Self {
         let array = self.with_rank(shape.len());
         let shape = burn_shape(shape);
-        if array.shape() == shape[..] { array } else { by_kind!(array, float_expand | int_expand | bool_expand(shape)) }
+        if array.shape() == shape[..] {
+            array
+        } else {
+            by_kind!(array, float_expand | int_expand | bool_expand(shape))
+        }
     }
 
     /// Reorders the axes.
     pub fn permute(self, axes: &[usize]) -> Self {
-        if axes.is_sorted() { self } else { by_kind!(self, float_permute | int_permute | bool_permute(axes)) }
+        if axes.is_sorted() {
+            self
+        } else {
+            by_kind!(self, float_permute | int_permute | bool_permute(axes))
+        }
     }
 
     /// Reverses the order of the positions along an axis.
@@ -65,16 +77,28 @@ impl<B: Backend> Array<B> {
     /// Takes `count` positions of one axis, from `start` on.
     pub fn narrow(self, axis: usize, start: usize, count: usize) -> Self {
         let mut spans: Vec<Span> = self.shape().into_iter().map(Span::whole).collect();
-        spans[axis] = Span { start, count, step: 1 };
+        spans[axis] = Span {
+            start,
+            count,
+            step: 1,
+        };
         self.slice(&spans)
     }
 
     /// Overwrites a slice.
     pub fn assign(self, spans: &[Span], values: Self) -> Self {
         match self {
-            Self::Float(tensor) => Self::Float(B::float_slice_assign(tensor, &slices(spans), values.float())),
-            Self::Int(tensor) => Self::Int(B::int_slice_assign(tensor, &slices(spans), values.int())),
-            Self::Bool(tensor) => Self::Bool(B::bool_slice_assign(tensor, &slices(spans), values.bool())),
+            Self::Float(tensor) => Self::Float(B::float_slice_assign(
+                tensor,
+                &slices(spans),
+                values.float(),
+            )),
+            Self::Int(tensor) => {
+                Self::Int(B::int_slice_assign(tensor, &slices(spans), values.int()))
+            }
+            Self::Bool(tensor) => {
+                Self::Bool(B::bool_slice_assign(tensor, &slices(spans), values.bool()))
+            }
         }
     }
 
@@ -85,13 +109,24 @@ impl<B: Backend> Array<B> {
         let mut shape = Vec::new();
         for (size, &(before, after)) in self.shape().into_iter().zip(amounts) {
             let count = (size as i64 + before.min(0) + after.min(0)).max(0) as usize;
-            kept.push(Span { start: (-before).max(0) as usize, count, step: 1 });
-            placed.push(Span { start: before.max(0) as usize, count, step: 1 });
+            kept.push(Span {
+                start: (-before).max(0) as usize,
+                count,
+                step: 1,
+            });
+            placed.push(Span {
+                start: before.max(0) as usize,
+                count,
+                step: 1,
+            });
             shape.push((size as i64 + before + after) as usize);
         }
         if kept.iter().any(|span| span.count == 0) {
             fill.expand(&shape)
-        } else if amounts.iter().all(|&(before, after)| before <= 0 && after <= 0) {
+        } else if amounts
+            .iter()
+            .all(|&(before, after)| before <= 0 && after <= 0)
+        {
             self.slice(&kept)
         } else {
             fill.expand(&shape).assign(&placed, self.slice(&kept))
@@ -101,9 +136,15 @@ impl<B: Backend> Array<B> {
     /// Joins arrays along an axis. `parts` must not be empty.
     pub fn concat(parts: Vec<Self>, axis: usize) -> Self {
         match parts[0] {
-            Self::Float(_) => Self::Float(B::float_cat(parts.into_iter().map(Self::float).collect(), axis)),
+            Self::Float(_) => Self::Float(B::float_cat(
+                parts.into_iter().map(Self::float).collect(),
+                axis,
+            )),
             Self::Int(_) => Self::Int(B::int_cat(parts.into_iter().map(Self::int).collect(), axis)),
-            Self::Bool(_) => Self::Bool(B::bool_cat(parts.into_iter().map(Self::bool).collect(), axis)),
+            Self::Bool(_) => Self::Bool(B::bool_cat(
+                parts.into_iter().map(Self::bool).collect(),
+                axis,
+            )),
         }
     }
 

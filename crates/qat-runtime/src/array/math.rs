@@ -10,7 +10,12 @@ impl<B: Backend> Array<B> {
     /// Stretches both operands to their common shape.
     pub fn broadcast_with(self, other: Self) -> (Self, Self) {
         let (a, b) = self.align_ranks(other);
-        let shape: Vec<usize> = a.shape().into_iter().zip(b.shape()).map(|(a, b)| if a == 1 { b } else { a }).collect();
+        let shape: Vec<usize> = a
+            .shape()
+            .into_iter()
+            .zip(b.shape())
+            .map(|(a, b)| if a == 1 { b } else { a })
+            .collect();
         (a.expand(&shape), b.expand(&shape))
     }
 
@@ -48,7 +53,11 @@ impl<B: Backend> Array<B> {
     /// do not.
     pub fn beats(&self, best: &Self) -> Self {
         let greater = self.clone().greater(best.clone());
-        if self.is_float() { greater.or(self.is_nan()) } else { greater }
+        if self.is_float() {
+            greater.or(self.is_nan())
+        } else {
+            greater
+        }
     }
 
     /// The larger of each pair of elements, or NaN if either is.
@@ -60,7 +69,11 @@ impl<B: Backend> Array<B> {
     /// The smaller of each pair of elements, or NaN if either is.
     pub fn minimum(self, other: Self) -> Self {
         let less = self.clone().greater(other.clone());
-        let wins = if other.is_float() { less.or(other.is_nan()) } else { less };
+        let wins = if other.is_float() {
+            less.or(other.is_nan())
+        } else {
+            less
+        };
         self.replaced(wins, other)
     }
 
@@ -88,13 +101,18 @@ impl<B: Backend> Array<B> {
 
     /// Sums over these axes. It keeps the rank, as all reductions here do.
     pub fn sum(self, axes: &[usize]) -> Self {
-        self.reduce(axes, |x, axis| x.map_number(|t| B::float_sum_dim(t, axis), |t| B::int_sum_dim(t, axis)))
+        self.reduce(axes, |x, axis| {
+            x.map_number(|t| B::float_sum_dim(t, axis), |t| B::int_sum_dim(t, axis))
+        })
     }
 
     /// Applies a reduction over one axis to each of `axes` that has more than one position.
     pub fn reduce(self, axes: &[usize], along: impl Fn(Self, usize) -> Self) -> Self {
         let shape = self.shape();
-        axes.iter().rev().filter(|&&axis| shape[axis] != 1).fold(self, |array, &axis| along(array, axis))
+        axes.iter()
+            .rev()
+            .filter(|&&axis| shape[axis] != 1)
+            .fold(self, |array, &axis| along(array, axis))
     }
 }
 

@@ -9,7 +9,9 @@ mod math;
 
 use anyhow::{Context, Result};
 use burn_backend::tensor::{BoolTensor, FloatTensor, IntTensor};
-use burn_backend::{Backend, BoolDType, FloatDType, IntDType, Shape, TensorData, TensorMetadata, try_read_sync};
+use burn_backend::{
+    Backend, BoolDType, FloatDType, IntDType, Shape, TensorData, TensorMetadata, try_read_sync,
+};
 use qat_graph::{DType, Tensor};
 
 /// A tensor on a burn backend. Clones share the data.
@@ -25,7 +27,11 @@ pub enum Array<B: Backend> {
 
 /// A shape as burn takes it, with `[1]` for a scalar.
 fn burn_shape(shape: &[usize]) -> Shape {
-    if shape.is_empty() { Shape::from([1]) } else { Shape::from(shape.to_vec()) }
+    if shape.is_empty() {
+        Shape::from([1])
+    } else {
+        Shape::from(shape.to_vec())
+    }
 }
 
 impl<B: Backend> Array<B> {
@@ -33,10 +39,20 @@ impl<B: Backend> Array<B> {
     pub fn upload(tensor: Tensor, device: &B::Device) -> Self {
         let shape = burn_shape(tensor.shape());
         if tensor.dtype().is_integer() || tensor.dtype() == DType::Bool {
-            let array = Self::Int(B::int_from_data(TensorData::new(tensor.to_i64().into_owned(), shape), device));
-            if tensor.dtype() == DType::Bool { Self::Bool(array.bool()) } else { array }
+            let array = Self::Int(B::int_from_data(
+                TensorData::new(tensor.to_i64().into_owned(), shape),
+                device,
+            ));
+            if tensor.dtype() == DType::Bool {
+                Self::Bool(array.bool())
+            } else {
+                array
+            }
         } else {
-            Self::Float(B::float_from_data(TensorData::new(tensor.into_f32(), shape), device))
+            Self::Float(B::float_from_data(
+                TensorData::new(tensor.into_f32(), shape),
+                device,
+            ))
         }
     }
 
@@ -78,12 +94,22 @@ impl<B: Backend> Array<B> {
 
     /// One number of the same kind, made on the same device: a captured step cannot upload.
     pub fn scalar_like(&self, value: f32) -> Self {
-        Self::Float(B::float_full(burn_shape(&[]), value.into(), &self.device(), FloatDType::F32)).same_kind_as(self)
+        Self::Float(B::float_full(
+            burn_shape(&[]),
+            value.into(),
+            &self.device(),
+            FloatDType::F32,
+        ))
+        .same_kind_as(self)
     }
 
     /// Float zeros on the same device.
     pub fn zeros(&self, shape: &[usize]) -> Self {
-        Self::Float(B::float_zeros(burn_shape(shape), &self.device(), FloatDType::F32))
+        Self::Float(B::float_zeros(
+            burn_shape(shape),
+            &self.device(),
+            FloatDType::F32,
+        ))
     }
 
     /// Converts to burn's float tensor.
@@ -139,7 +165,11 @@ impl<B: Backend> Array<B> {
         float: impl FnOnce(FloatTensor<B>) -> FloatTensor<B>,
         int: impl FnOnce(IntTensor<B>) -> IntTensor<B>,
     ) -> Self {
-        if self.is_float() { self.map(float) } else { Self::Int(int(self.int())) }
+        if self.is_float() {
+            self.map(float)
+        } else {
+            Self::Int(int(self.int()))
+        }
     }
 
     /// How booleans are stored on this device.

@@ -13,7 +13,10 @@ impl Buffer {
     /// the CPU's memory, in order, and this is the only handle on them.
     pub fn floats_mut(&mut self) -> Result<&mut [f32]> {
         let dtype = self.dtype();
-        ensure!(dtype == DType::Float32, "a gradient is {dtype}, and not float32");
+        ensure!(
+            dtype == DType::Float32,
+            "a gradient is {dtype}, and not float32"
+        );
         let count = self.shape().iter().product();
         let is_usable = match self.array_mut::<Cpu>() {
             Some(Array::Float(tensor)) => tensor.layout().contiguous_offsets() == Some((0, count)),

@@ -21,16 +21,27 @@ impl BoundChain {
         let stored = |read: &Read| Some(read.slot).filter(|&slot| Some(slot) != raw);
         let operand = |read: &Read| {
             let view = &memory.views[stored(read)?];
-            Some(Operand { element: view.element, strides: view.strides_as(&read.shape) })
+            Some(Operand {
+                element: view.element,
+                strides: view.strides_as(&read.shape),
+            })
         };
         let operands: Vec<_> = chain.reads.iter().map(operand).collect();
         let expression = Expression::new(chain, &memory.orders[step], &operands);
-        Self { expression, reads: chain.reads.iter().map(stored).collect() }
+        Self {
+            expression,
+            reads: chain.reads.iter().map(stored).collect(),
+        }
     }
 
     /// Gives the chain the memory of one call. The sink runs by itself, or takes a layer's results.
-    pub fn sink<'a>(&'a self, operands: &OperandSlices<'a>, results: Vec<&'a mut [u8]>) -> Sink<'a> {
+    pub fn sink<'a>(
+        &'a self,
+        operands: &OperandSlices<'a>,
+        results: Vec<&'a mut [u8]>,
+    ) -> Sink<'a> {
         let bytes = |read: &Option<Slot>| read.map_or(&[][..], |slot| operands.bytes(slot));
-        self.expression.bind(self.reads.iter().map(bytes).collect(), results)
+        self.expression
+            .bind(self.reads.iter().map(bytes).collect(), results)
     }
 }

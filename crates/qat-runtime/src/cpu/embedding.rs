@@ -43,12 +43,21 @@ impl SparseGradients {
     fn take(&self, [outer, size, inner]: [usize; 3]) -> (FlexTensor, Vec<usize>) {
         let mut kept = self.kept();
         let shape = Shape::from([outer, size, inner]);
-        let fits = |KeptGradient { tensor, .. }: &KeptGradient| tensor.is_unique() && *tensor.layout().shape() == shape;
+        let fits = |KeptGradient { tensor, .. }: &KeptGradient| {
+            tensor.is_unique() && *tensor.layout().shape() == shape
+        };
         let Some(at) = kept.iter().position(fits) else {
             // The system gives zeros no memory until they are written.
-            return (FlexTensor::from_data(TensorData::new(vec![0.0_f32; outer * size * inner], shape)), Vec::new());
+            return (
+                FlexTensor::from_data(TensorData::new(vec![0.0_f32; outer * size * inner], shape)),
+                Vec::new(),
+            );
         };
-        let KeptGradient { mut tensor, mut used, .. } = kept.swap_remove(at);
+        let KeptGradient {
+            mut tensor,
+            mut used,
+            ..
+        } = kept.swap_remove(at);
         for slices in tensor.storage_mut::<f32>().chunks_exact_mut(size * inner) {
             for position in &used {
                 slices[position * inner..][..inner].fill(0.0);
@@ -72,8 +81,15 @@ impl GatherGradient {
     pub fn new(plan: &Plan, step: &Step) -> Result<Self> {
         let shape = plan.shape(step.results[0]);
         let axis = plan.values[step.results[0]].axis(step.node.int("axis").unwrap_or(0))?;
-        let sizes = [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
-        Ok(Self { sizes, operands: step.reads().collect() })
+        let sizes = [
+            shape[..axis].iter().product(),
+            shape[axis],
+            shape[axis + 1..].iter().product(),
+        ];
+        Ok(Self {
+            sizes,
+            operands: step.reads().collect(),
+        })
     }
 
     /// Adds each slice of the output's gradient to the position that it was gathered from.
@@ -86,10 +102,17 @@ impl GatherGradient {
         let mut picked = operands.get::<f32>(self.operands[0]).chunks_exact(inner);
         for slices in gradient.storage_mut::<f32>().chunks_exact_mut(size * inner) {
             for (position, dy) in used.iter().zip(&mut picked) {
-                slices[position * inner..][..inner].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
+                slices[position * inner..][..inner]
+                    .iter_mut()
+                    .zip(dy)
+                    .for_each(|(sum, dy)| *sum += dy);
             }
         }
-        sparse.kept().push(KeptGradient { tensor: gradient.clone(), used, idle_runs: 0 });
+        sparse.kept().push(KeptGradient {
+            tensor: gradient.clone(),
+            used,
+            idle_runs: 0,
+        });
         Ok(gradient)
     }
 }

@@ -30,10 +30,17 @@ pub fn kernel(
     };
     // Max pooling has one operand, and ignores the second.
     let second = usize::from(!step.node.is("MaxPool"));
-    let slots = [0, second].map(|index| step.operand(index).expect("the shape rule has required this input"));
+    let slots = [0, second].map(|index| {
+        step.operand(index)
+            .expect("the shape rule has required this input")
+    });
     let layer = layer(plan, memory, step, slots, fused, precision)?;
     let operand = |index: usize| {
-        let channels = |levels: Levels| levels.axis.map_or(1, |axis| memory.views[slots[index]].shape[axis]);
+        let channels = |levels: Levels| {
+            levels
+                .axis
+                .map_or(1, |axis| memory.views[slots[index]].shape[axis])
+        };
         LayerOperand {
             slot: slots[index],
             levels: fused.levels[index],
@@ -44,10 +51,18 @@ pub fn kernel(
     let operands = Mutex::new([operand(0), operand(second)]);
     let run = Box::new(move |call: StepSlices| {
         let [a, b] = &mut *operands.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(a) = a.values(&call.operands) else { return Ok(Outcome::NeedsFloats) };
-        let Some(b) = b.values(&call.operands) else { return Ok(Outcome::NeedsFloats) };
+        let Some(a) = a.values(&call.operands) else {
+            return Ok(Outcome::NeedsFloats);
+        };
+        let Some(b) = b.values(&call.operands) else {
+            return Ok(Outcome::NeedsFloats);
+        };
         let is_stored = layer.run(a, b, epilogue.sink(&call.operands, call.results));
-        Ok(if is_stored { Outcome::DoneBy(layer.method(a, b)) } else { Outcome::NeedsFloats })
+        Ok(if is_stored {
+            Outcome::DoneBy(layer.method(a, b))
+        } else {
+            Outcome::NeedsFloats
+        })
     });
     Ok(SlicedKernel { run, multiply_adds })
 }
@@ -64,7 +79,9 @@ struct LayerOperand {
 impl LayerOperand {
     /// The operand as the kernels take it, or `None` if they cannot use its scales or zero points.
     fn values<'a>(&'a mut self, operands: &OperandSlices<'a>) -> Option<Values<'a>> {
-        let Some(levels) = self.levels else { return Some(Values::Floats(operands.get(self.slot))) };
+        let Some(levels) = self.levels else {
+            return Some(Values::Floats(operands.get(self.slot)));
+        };
         let channels = self.numbers.len() / 2;
         let (scales, zeros) = self.numbers.split_at_mut(channels);
         operands.read_numbers(levels.scale, scales);
@@ -75,7 +92,13 @@ impl LayerOperand {
         // Two scales are multiplied, which must neither overflow nor vanish.
         let is_valid = scales.iter().all(|scale| (1e-18..1e18).contains(scale))
             && zeros.iter().all(|&zero| f32::from(zero as u8) == zero);
-        is_valid.then(|| Values::Levels(qat_kernels_cpu::Levels { bytes: operands.bytes(self.slot), scales, zeros }))
+        is_valid.then(|| {
+            Values::Levels(qat_kernels_cpu::Levels {
+                bytes: operands.bytes(self.slot),
+                scales,
+                zeros,
+            })
+        })
     }
 }
 
@@ -96,22 +119,43 @@ fn layer(
         "qat.ConvInputGrad" => (Pass::InputGradient, result, second),
         "qat.ConvWeightGrad" => (Pass::WeightGradient, second, result),
         "MatMul" | "Gemm" => {
-            let [a, b] = matrices(memory, step, slots, fused.levels[1].and_then(|levels| levels.axis));
+            let [a, b] = matrices(
+                memory,
+                step,
+                slots,
+                fused.levels[1].and_then(|levels| levels.axis),
+            );
             return Ok(Layer::gemm(a, b, precision));
         }
         kind => {
             let axes = Window::parse(node, None)?.axes(&second)?;
-            let prepare = if kind == "MaxPool" { Layer::max_pool } else { Layer::max_pool_gradient };
+            let prepare = if kind == "MaxPool" {
+                Layer::max_pool
+            } else {
+                Layer::max_pool_gradient
+            };
             return Ok(prepare(second[0], second[1], &axes));
         }
     };
     let axes = window(node, &known_dims(&weight))?.axes(&x)?;
-    Ok(Layer::convolution(&Convolution::new(x[0], [x[1], weight[0]], groups(node)?, &axes), pass, precision))
+    Ok(Layer::convolution(
+        &Convolution::new(x[0], [x[1], weight[0]], groups(node)?, &axes),
+        pass,
+        precision,
+    ))
 }
 
 /// Describes both operands of a MatMul or Gemm as batches of matrices, with the same batch axes.
-fn matrices(memory: &Memory, step: &Step, slots: [Slot; 2], channel_axis: Option<usize>) -> [Matrices; 2] {
-    let rank = slots.iter().map(|&slot| memory.views[slot].shape.len()).fold(2, usize::max);
+fn matrices(
+    memory: &Memory,
+    step: &Step,
+    slots: [Slot; 2],
+    channel_axis: Option<usize>,
+) -> [Matrices; 2] {
+    let rank = slots
+        .iter()
+        .map(|&slot| memory.views[slot].shape.len())
+        .fold(2, usize::max);
     let [mut a, mut b] = [0, 1].map(|index| {
         let view = &memory.views[slots[index]];
         // A vector is one row on the left, and one column on the right.
@@ -120,8 +164,11 @@ fn matrices(memory: &Memory, step: &Step, slots: [Slot; 2], channel_axis: Option
             own.push(1);
         }
         let shape = [vec![1; rank - own.len()], own].concat();
-        let mut matrices =
-            Matrices { strides: view.strides_as(&shape), shape, channel_axis: channel_axis.unwrap_or(0) };
+        let mut matrices = Matrices {
+            strides: view.strides_as(&shape),
+            shape,
+            channel_axis: channel_axis.unwrap_or(0),
+        };
         if step.node.flag(["transA", "transB"][index]) {
             matrices.shape.swap(0, 1);
             matrices.strides.swap(0, 1);

@@ -47,7 +47,12 @@ pub struct Cpu {
 impl Cpu {
     /// An engine that holds no memory yet.
     pub fn new(allows_bf16: bool, profiler: Option<Arc<Profiler>>) -> Self {
-        Self { pool: Arc::default(), sparse: Arc::default(), allows_bf16, profiler }
+        Self {
+            pool: Arc::default(),
+            sparse: Arc::default(),
+            allows_bf16,
+            profiler,
+        }
     }
 }
 
@@ -71,7 +76,9 @@ impl Engine for Cpu {
         match &setup.step.fused {
             Some(Fused::Update(update)) => Ok(Some(optimizer::update(update.clone(), pool))),
             Some(Fused::SumOfSquares(_)) => Ok(Some(optimizer::sum_of_squares(pool))),
-            _ if setup.output_dtype().is_float() && kind.contains("Resize") => resize::kernel(&kind, setup, pool),
+            _ if setup.output_dtype().is_float() && kind.contains("Resize") => {
+                resize::kernel(&kind, setup, pool)
+            }
             // A time loop finishes a run in every step, so it gets a pool that ages by itself.
             _ => recurrent::kernel(&kind, setup, || Self::new(self.allows_bf16, None)),
         }

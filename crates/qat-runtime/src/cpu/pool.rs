@@ -64,7 +64,9 @@ impl BufferPool {
     /// Fails unless a plan that takes so many bytes at its peak can run next.
     pub fn make_room(&self, peak_bytes: usize) -> Result<()> {
         // A plan that runs again finds its own buffers.
-        if peak_bytes < room::MIN_CHECKED_BYTES || self.checked_peak.load(Ordering::Relaxed) == peak_bytes {
+        if peak_bytes < room::MIN_CHECKED_BYTES
+            || self.checked_peak.load(Ordering::Relaxed) == peak_bytes
+        {
             return Ok(());
         }
         if !room::fits(peak_bytes) {
@@ -92,7 +94,12 @@ impl BufferPool {
             shelf.idle_runs = 0;
             shelf.free.pop()
         };
-        let allocate = || FlexTensor::from_data(TensorData::new(with_huge_pages(vec![0.0; length]), [length]));
+        let allocate = || {
+            FlexTensor::from_data(TensorData::new(
+                with_huge_pages(vec![0.0; length]),
+                [length],
+            ))
+        };
         OwnedFloats(kept.unwrap_or_else(allocate))
     }
 
@@ -101,10 +108,15 @@ impl BufferPool {
     pub fn give_back(&self, tensor: FlexTensor) {
         let length = tensor.storage::<f32>().len();
         if tensor.is_unique()
-            && let Some(shelf) = self.shelves().get_mut(&length).filter(|shelf| shelf.lent > 0)
+            && let Some(shelf) = self
+                .shelves()
+                .get_mut(&length)
+                .filter(|shelf| shelf.lent > 0)
         {
             shelf.lent -= 1;
-            shelf.free.push(tensor.with_layout(Layout::contiguous(Shape::from([length]))));
+            shelf
+                .free
+                .push(tensor.with_layout(Layout::contiguous(Shape::from([length]))));
         }
     }
 
@@ -134,7 +146,9 @@ pub struct OwnedFloats(FlexTensor);
 impl OwnedFloats {
     /// Takes an operand that is at its last use and fills its buffer.
     pub fn take_from(operands: &mut Operands<Flex>, index: usize) -> Option<Self> {
-        let Some(Array::Float(tensor)) = operands.get(index) else { return None };
+        let Some(Array::Float(tensor)) = operands.get(index) else {
+            return None;
+        };
         let fills_buffer = tensor.as_slice::<f32>()?.len() == tensor.storage::<f32>().len();
         (tensor.is_unique() && fills_buffer).then(|| Self(operands.take(index).float()))
     }
@@ -173,8 +187,16 @@ impl Deref for SharedFloats {
 /// An operand's values as contiguous floats. It leaves the operand in place, so that the program
 /// can recycle it.
 pub fn read_floats(operands: &Operands<Flex>, index: usize) -> SharedFloats {
-    let tensor = operands.get(index).expect("the shape rule has required this input").clone().float();
-    SharedFloats(if tensor.as_slice::<f32>().is_some() { tensor } else { tensor.to_contiguous() })
+    let tensor = operands
+        .get(index)
+        .expect("the shape rule has required this input")
+        .clone()
+        .float();
+    SharedFloats(if tensor.as_slice::<f32>().is_some() {
+        tensor
+    } else {
+        tensor.to_contiguous()
+    })
 }
 
 #[cfg(test)]

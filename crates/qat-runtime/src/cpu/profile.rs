@@ -47,8 +47,18 @@ impl Profiler {
         let bytes = bytes_moved(step, memory);
         let kernel = kernel_name(step);
         let place = step.node.outputs.first().cloned().unwrap_or_default();
-        let entry = StepTime { kernel, method, place, time, multiply_adds, bytes };
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).push(entry);
+        let entry = StepTime {
+            kernel,
+            method,
+            place,
+            time,
+            multiply_adds,
+            bytes,
+        };
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(entry);
     }
 }
 
@@ -68,8 +78,13 @@ fn bytes_moved(step: &Step, memory: &Memory) -> usize {
 
 /// The name under which a profile lists a step.
 fn kernel_name(step: &Step) -> String {
-    let Some(Fused::Chain(chain)) = &step.fused else { return step.node.op_type.clone() };
-    let quantizes = chain.terms.iter().any(|(term, _)| matches!(term, Term::Apply(Function::Ratio(_), _)));
+    let Some(Fused::Chain(chain)) = &step.fused else {
+        return step.node.op_type.clone();
+    };
+    let quantizes = chain
+        .terms
+        .iter()
+        .any(|(term, _)| matches!(term, Term::Apply(Function::Ratio(_), _)));
     let name = match &chain.writes[..] {
         _ if !chain.row_axes.is_empty() => "chain over rows",
         _ if quantizes => "chain with FakeQuant",

@@ -25,12 +25,19 @@ impl CpuProgram {
     /// Fuses the plan, lays out its memory, and chooses its kernels.
     pub fn new(engine: Cpu, plan: Plan) -> Result<Self> {
         let with_levels = Schedule::new(&engine, plan.clone(), QuantizedStorage::AsLevels)?;
-        Ok(Self { engine, plan, with_levels, with_floats: None })
+        Ok(Self {
+            engine,
+            plan,
+            with_levels,
+            with_floats: None,
+        })
     }
 
     /// Runs the plan. A run that starts again gives some outputs twice.
     fn run(&mut self, inputs: Vec<Buffer>, on_output: &mut OnOutput) -> Result<()> {
-        let inputs = inputs.into_iter().map(|buffer| Stored::of_buffer(buffer, &self.engine));
+        let inputs = inputs
+            .into_iter()
+            .map(|buffer| Stored::of_buffer(buffer, &self.engine));
         let inputs: Vec<Stored> = inputs.collect::<Result<_>>()?;
         // A second handle on an input keeps kernels from overwriting it, so it is taken only where
         // it may be needed.
@@ -41,11 +48,18 @@ impl CpuProgram {
         {
             let schedule = match &mut self.with_floats {
                 Some(schedule) => schedule,
-                none => none.insert(Schedule::new(&self.engine, self.plan.clone(), QuantizedStorage::AsFloats)?),
+                none => none.insert(Schedule::new(
+                    &self.engine,
+                    self.plan.clone(),
+                    QuantizedStorage::AsFloats,
+                )?),
             };
             end = schedule.run(&self.engine, inputs, on_output)?;
         }
-        ensure!(end == RunEnd::Finished, "a run with floats alone asked for floats");
+        ensure!(
+            end == RunEnd::Finished,
+            "a run with floats alone asked for floats"
+        );
         Ok(())
     }
 }
@@ -57,11 +71,17 @@ impl Runnable for CpuProgram {
 
     fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
         let mut outputs = vec![None; self.plan.outputs.len()];
-        self.run(inputs, &mut |position, output| outputs[position] = Some(output))?;
+        self.run(inputs, &mut |position, output| {
+            outputs[position] = Some(output)
+        })?;
         Ok(outputs.into_iter().flatten().collect())
     }
 
-    fn stream(&mut self, inputs: Vec<Buffer>, on_output: &mut OnOutput) -> Result<Vec<(usize, Buffer)>> {
+    fn stream(
+        &mut self,
+        inputs: Vec<Buffer>,
+        on_output: &mut OnOutput,
+    ) -> Result<Vec<(usize, Buffer)>> {
         let mut is_given = vec![false; self.plan.outputs.len()];
         self.run(inputs, &mut |position, output| {
             if !is_given[position] {

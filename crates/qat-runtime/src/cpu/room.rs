@@ -14,7 +14,10 @@ const MARGIN_BYTES: usize = 64 << 20;
 
 /// The error for a plan of so many bytes that does not fit.
 pub fn too_much(bytes: usize) -> OutOfMemory {
-    OutOfMemory(format!("a step needs {} MiB, which does not fit in memory", bytes >> 20))
+    OutOfMemory(format!(
+        "a step needs {} MiB, which does not fit in memory",
+        bytes >> 20
+    ))
 }
 
 /// Whether this process can take so many more bytes.
@@ -53,12 +56,21 @@ const CGROUP_V2: CgroupFiles = CgroupFiles {
 /// and what the process's control group and those above it have.
 fn free_bytes(root: &Path) -> Option<u64> {
     let machine = root.join("proc/meminfo");
-    let mut free = (number_in(&machine, "MemAvailable:")? + number_in(&machine, "SwapFree:")?) << 10;
+    let mut free =
+        (number_in(&machine, "MemAvailable:")? + number_in(&machine, "SwapFree:")?) << 10;
     let own_usage = number_in(&root.join("proc/self/status"), "RssAnon:").unwrap_or(0) << 10;
     for (files, group) in own_cgroups(root) {
-        let Some(limit) = number_in(&group.join(files.limit), "") else { continue };
-        let cached: u64 = files.caches.iter().filter_map(|key| number_in(&group.join("memory.stat"), key)).sum();
-        let usage = number_in(&group.join(files.usage), "").unwrap_or(0).saturating_sub(cached);
+        let Some(limit) = number_in(&group.join(files.limit), "") else {
+            continue;
+        };
+        let cached: u64 = files
+            .caches
+            .iter()
+            .filter_map(|key| number_in(&group.join("memory.stat"), key))
+            .sum();
+        let usage = number_in(&group.join(files.usage), "")
+            .unwrap_or(0)
+            .saturating_sub(cached);
         free = free.min(limit.saturating_sub(usage.max(own_usage)));
     }
     Some(free)
@@ -70,7 +82,9 @@ fn own_cgroups(root: &Path) -> Vec<(&'static CgroupFiles, PathBuf)> {
     let listed = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let mut groups = Vec::new();
     for line in listed.lines() {
-        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
+        let [_, controllers, path] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+            continue;
+        };
         let files = match controllers {
             "" => &CGROUP_V2,
             _ if controllers.split(',').any(|name| name == "memory") => &CGROUP_V1,
@@ -85,7 +99,12 @@ fn own_cgroups(root: &Path) -> Vec<(&'static CgroupFiles, PathBuf)> {
 /// The number after `key` on the first line that starts with it.
 fn number_in(file: &Path, key: &str) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;
-    text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+    text.lines()
+        .find_map(|line| line.strip_prefix(key))?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
 }
 
 #[cfg(test)]
@@ -96,8 +115,10 @@ mod tests {
     /// process that uses 1,024.
     fn free_with(files: &[(&str, &str)]) -> u64 {
         let root = tempfile::tempdir().unwrap();
-        let machine =
-            [("proc/meminfo", "MemAvailable: 8000 kB\nSwapFree: 1000 kB"), ("proc/self/status", "RssAnon: 1 kB")];
+        let machine = [
+            ("proc/meminfo", "MemAvailable: 8000 kB\nSwapFree: 1000 kB"),
+            ("proc/self/status", "RssAnon: 1 kB"),
+        ];
         for (name, text) in machine.iter().chain(files) {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -110,10 +131,19 @@ mod tests {
     fn the_tightest_of_the_processs_own_groups_counts() {
         assert_eq!(free_with(&[]), 9_216_000);
         let slurm = [
-            ("proc/self/cgroup", "5:cpu:/other\n4:memory:/slurm/job_7/step_0\n0::/"),
-            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712"),
+            (
+                "proc/self/cgroup",
+                "5:cpu:/other\n4:memory:/slurm/job_7/step_0\n0::/",
+            ),
+            (
+                "sys/fs/cgroup/memory/memory.limit_in_bytes",
+                "9223372036854771712",
+            ),
             ("sys/fs/cgroup/memory/other/memory.limit_in_bytes", "10"),
-            ("sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes", "51024"),
+            (
+                "sys/fs/cgroup/memory/slurm/job_7/memory.limit_in_bytes",
+                "51024",
+            ),
         ];
         assert_eq!(free_with(&slurm), 50_000);
         let shared = [
@@ -121,7 +151,10 @@ mod tests {
             ("sys/fs/cgroup/pod/own/memory.max", "max"),
             ("sys/fs/cgroup/pod/memory.max", "90000"),
             ("sys/fs/cgroup/pod/memory.current", "60000"),
-            ("sys/fs/cgroup/pod/memory.stat", "anon 35000\ninactive_file 20000\nactive_file 5000"),
+            (
+                "sys/fs/cgroup/pod/memory.stat",
+                "anon 35000\ninactive_file 20000\nactive_file 5000",
+            ),
         ];
         assert_eq!(free_with(&shared), 55_000);
     }

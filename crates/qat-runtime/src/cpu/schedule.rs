@@ -93,11 +93,28 @@ impl Schedule {
         let kernel = |(index, step): (usize, &Step)| {
             StepKernel::new(engine, &plan, &memory, index).with_context(|| step.node.describe())
         };
-        let kernels = plan.steps.iter().enumerate().map(kernel).collect::<Result<_>>()?;
+        let kernels = plan
+            .steps
+            .iter()
+            .enumerate()
+            .map(kernel)
+            .collect::<Result<_>>()?;
         let constants = upload_constants(engine, &plan, &memory);
-        let has_levels = plan.steps.iter().filter_map(Step::any_chain).any(Chain::stores_levels);
+        let has_levels = plan
+            .steps
+            .iter()
+            .filter_map(Step::any_chain)
+            .any(Chain::stores_levels);
         let handovers = handovers(&plan, &memory);
-        Ok(Self { plan, memory, peak_bytes, kernels, constants, has_levels, handovers })
+        Ok(Self {
+            plan,
+            memory,
+            peak_bytes,
+            kernels,
+            constants,
+            has_levels,
+            handovers,
+        })
     }
 
     /// The most bytes that a run holds at once.
@@ -111,9 +128,19 @@ impl Schedule {
     }
 
     /// Runs the steps, and gives each output to `on_output` as soon as the run is done with it.
-    pub fn run(&self, engine: &Cpu, inputs: Vec<Stored>, on_output: &mut OnOutput) -> Result<RunEnd> {
+    pub fn run(
+        &self,
+        engine: &Cpu,
+        inputs: Vec<Stored>,
+        on_output: &mut OnOutput,
+    ) -> Result<RunEnd> {
         let mut arena = engine.pool.take_arena(self.memory.arena_bytes)?;
-        let end = self.run_in(engine, inputs, bytemuck::cast_slice_mut(&mut arena), on_output);
+        let end = self.run_in(
+            engine,
+            inputs,
+            bytemuck::cast_slice_mut(&mut arena),
+            on_output,
+        );
         engine.pool.give_back_arena(arena);
         engine.sparse.age();
         engine.pool.age();
@@ -121,7 +148,13 @@ impl Schedule {
     }
 
     /// Runs the steps in an arena that is large enough.
-    fn run_in(&self, engine: &Cpu, inputs: Vec<Stored>, arena: &mut [u8], on_output: &mut OnOutput) -> Result<RunEnd> {
+    fn run_in(
+        &self,
+        engine: &Cpu,
+        inputs: Vec<Stored>,
+        arena: &mut [u8],
+        on_output: &mut OnOutput,
+    ) -> Result<RunEnd> {
         let mut stored: Vec<Option<Box<Stored>>> = vec![None; self.plan.values.len()];
         let given = self.plan.inputs.iter().copied().zip(inputs);
         for (slot, value) in self.constants.iter().cloned().chain(given) {
@@ -155,24 +188,52 @@ impl Schedule {
 
     /// Gives away the outputs that are due after so many steps. The run keeps no handle on them, so
     /// whoever takes them may write to them without a copy.
-    fn hand_over(&self, engine: &Cpu, steps: usize, stored: &mut StoredSlots, on_output: &mut OnOutput) -> Result<()> {
-        let first = self.handovers.partition_point(|handover| handover.after_steps < steps);
-        let mut due = self.handovers[first..].iter().take_while(|handover| handover.after_steps == steps).peekable();
+    fn hand_over(
+        &self,
+        engine: &Cpu,
+        steps: usize,
+        stored: &mut StoredSlots,
+        on_output: &mut OnOutput,
+    ) -> Result<()> {
+        let first = self
+            .handovers
+            .partition_point(|handover| handover.after_steps < steps);
+        let mut due = self.handovers[first..]
+            .iter()
+            .take_while(|handover| handover.after_steps == steps)
+            .peekable();
         let view = |position: usize| &self.memory.views[self.plan.outputs[position]];
         while let Some(&Handover { position, .. }) = due.next() {
             let own = view(position);
             let dtype = self.plan.values[self.plan.outputs[position]].dtype;
-            let is_shared = due.peek().is_some_and(|next| view(next.position).storage == own.storage);
-            let value = if is_shared { stored[own.storage].clone() } else { stored[own.storage].take() };
-            let array = value.context("a kernel left out one of its outputs")?.into_array(engine);
-            on_output(position, Buffer::new::<Cpu>(dtype, own.shape.clone(), array.reshape(&own.shape)));
+            let is_shared = due
+                .peek()
+                .is_some_and(|next| view(next.position).storage == own.storage);
+            let value = if is_shared {
+                stored[own.storage].clone()
+            } else {
+                stored[own.storage].take()
+            };
+            let array = value
+                .context("a kernel left out one of its outputs")?
+                .into_array(engine);
+            on_output(
+                position,
+                Buffer::new::<Cpu>(dtype, own.shape.clone(), array.reshape(&own.shape)),
+            );
         }
         Ok(())
     }
 
     /// Runs the step with this index, and puts the results that lie outside the arena into
     /// `stored`.
-    fn run_step(&self, engine: &Cpu, index: usize, stored: &mut StoredSlots, arena: &mut [u8]) -> Result<Outcome> {
+    fn run_step(
+        &self,
+        engine: &Cpu,
+        index: usize,
+        stored: &mut StoredSlots,
+        arena: &mut [u8],
+    ) -> Result<Outcome> {
         let step = &self.plan.steps[index];
         if self.memory.is_sliced[index] {
             for slot in step.reads() {
@@ -205,9 +266,20 @@ impl Schedule {
         stored: &mut StoredSlots,
         arena: &mut [u8],
     ) -> Result<Outcome> {
-        let outside = step.results.iter().filter(|&&slot| self.memory.offsets[slot].is_none());
-        let mut results: Vec<(Slot, FlexTensor)> = outside.map(|&slot| (slot, self.allocate(engine, slot))).collect();
-        let outcome = (kernel.run)(StepSlices::new(&self.memory, step, stored, arena, &mut results));
+        let outside = step
+            .results
+            .iter()
+            .filter(|&&slot| self.memory.offsets[slot].is_none());
+        let mut results: Vec<(Slot, FlexTensor)> = outside
+            .map(|&slot| (slot, self.allocate(engine, slot)))
+            .collect();
+        let outcome = (kernel.run)(StepSlices::new(
+            &self.memory,
+            step,
+            stored,
+            arena,
+            &mut results,
+        ));
         for (slot, tensor) in results {
             let array = match self.memory.views[slot].element {
                 Element::Float => Array::Float(tensor),
@@ -231,14 +303,28 @@ impl Schedule {
     }
 
     /// Calls a kernel that takes and returns burn's tensors.
-    fn run_whole(&self, engine: &Cpu, index: usize, kernel: &Kernel<Flex>, stored: &mut StoredSlots) -> Result<()> {
+    fn run_whole(
+        &self,
+        engine: &Cpu,
+        index: usize,
+        kernel: &Kernel<Flex>,
+        stored: &mut StoredSlots,
+    ) -> Result<()> {
         let step = &self.plan.steps[index];
         let operand = |position| {
             let view = &self.memory.views[step.operand(position)?];
-            Some(stored[view.storage].clone()?.into_array(engine).reshape(&view.shape))
+            Some(
+                stored[view.storage]
+                    .clone()?
+                    .into_array(engine)
+                    .reshape(&view.shape),
+            )
         };
         let inputs = (0..step.operands.len()).map(operand).collect();
-        let mut operands = Operands { inputs, destinations: Vec::new() };
+        let mut operands = Operands {
+            inputs,
+            destinations: Vec::new(),
+        };
         // An operand that dies here is then the kernel's alone, to overwrite.
         for &slot in &self.memory.dying[index] {
             stored[slot] = None;
@@ -283,7 +369,11 @@ fn store(stored: &mut StoredSlots, slot: Slot, array: Array<Flex>) {
 
 /// Uploads each constant that a step reads or that is an output, once however many views it has.
 fn upload_constants(engine: &Cpu, plan: &Plan, memory: &Memory) -> Vec<(Slot, Stored)> {
-    let used = plan.steps.iter().flat_map(Step::reads).chain(plan.outputs.iter().copied());
+    let used = plan
+        .steps
+        .iter()
+        .flat_map(Step::reads)
+        .chain(plan.outputs.iter().copied());
     let mut storages: Vec<Slot> = used.map(|slot| memory.views[slot].storage).collect();
     storages.sort_unstable();
     storages.dedup();
@@ -304,7 +394,10 @@ fn handovers(plan: &Plan, memory: &Memory) -> Vec<Handover> {
         }
     }
     let storage = |position: usize| memory.views[plan.outputs[position]].storage;
-    let handover = |position| Handover { after_steps: done_after[storage(position)], position };
+    let handover = |position| Handover {
+        after_steps: done_after[storage(position)],
+        position,
+    };
     let mut handovers: Vec<Handover> = (0..plan.outputs.len()).map(handover).collect();
     handovers.sort_by_key(|handover| (handover.after_steps, storage(handover.position)));
     handovers

@@ -113,9 +113,15 @@ impl<'a> StepSlices<'a> {
         mut arena: &'a mut [u8],
         outside: &'a mut [(Slot, FlexTensor)],
     ) -> Self {
-        let mut results: Vec<(Slot, &mut [u8])> =
-            outside.iter_mut().map(|(slot, tensor)| (*slot, bytes_mut(tensor))).collect();
-        let mut inside: Vec<_> = step.results.iter().filter_map(|&slot| Some((memory.offsets[slot]?, slot))).collect();
+        let mut results: Vec<(Slot, &mut [u8])> = outside
+            .iter_mut()
+            .map(|(slot, tensor)| (*slot, bytes_mut(tensor)))
+            .collect();
+        let mut inside: Vec<_> = step
+            .results
+            .iter()
+            .filter_map(|&slot| Some((memory.offsets[slot]?, slot)))
+            .collect();
         inside.sort_unstable();
         let mut gaps = Vec::new();
         let mut passed = 0;
@@ -130,7 +136,11 @@ impl<'a> StepSlices<'a> {
         gaps.push((passed, arena));
         results.sort_by_key(|(slot, _)| step.results.iter().position(|result| result == slot));
         Self {
-            operands: OperandSlices { memory, stored, gaps },
+            operands: OperandSlices {
+                memory,
+                stored,
+                gaps,
+            },
             results: results.into_iter().map(|(_, bytes)| bytes).collect(),
         }
     }
@@ -150,9 +160,16 @@ impl<'a> OperandSlices<'a> {
     pub fn bytes(&self, slot: Slot) -> &'a [u8] {
         let storage = self.memory.views[slot].storage;
         let Some(offset) = self.memory.offsets[storage] else {
-            return self.stored[storage].as_ref().expect("an operand is alive").bytes();
+            return self.stored[storage]
+                .as_ref()
+                .expect("an operand is alive")
+                .bytes();
         };
-        let (start, gap) = self.gaps.iter().rfind(|(start, _)| *start <= offset).expect("the first gap starts at 0");
+        let (start, gap) = self
+            .gaps
+            .iter()
+            .rfind(|(start, _)| *start <= offset)
+            .expect("the first gap starts at 0");
         &gap[offset - start..][..self.memory.views[storage].bytes()]
     }
 
@@ -164,8 +181,12 @@ impl<'a> OperandSlices<'a> {
     /// Fills `numbers` from a vector of integers or floats. A scalar is repeated.
     pub fn read_numbers(&self, slot: Slot, numbers: &mut [f32]) {
         let view = &self.memory.views[slot];
-        let stride =
-            view.shape.iter().zip(&view.strides).find(|(size, _)| **size != 1).map_or(0, |(_, stride)| *stride);
+        let stride = view
+            .shape
+            .iter()
+            .zip(&view.strides)
+            .find(|(size, _)| **size != 1)
+            .map_or(0, |(_, stride)| *stride);
         let numbers = numbers.iter_mut().enumerate();
         match view.element {
             Element::Int => {

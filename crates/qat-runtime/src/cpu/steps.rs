@@ -14,7 +14,12 @@ use crate::check::{checked_position, ensure_valid_labels};
 const TASK_BYTES: usize = 1 << 17;
 
 /// The kernel for the sliced step with this index.
-pub fn kernel(plan: &Plan, memory: &Memory, index: usize, allows_bf16: bool) -> Result<SlicedKernel> {
+pub fn kernel(
+    plan: &Plan,
+    memory: &Memory,
+    index: usize,
+    allows_bf16: bool,
+) -> Result<SlicedKernel> {
     let step = &plan.steps[index];
     let run: SlicedRun = if let Some(chain) = step.any_chain() {
         let chain = BoundChain::new(chain, memory, index, step.layer().map(|layer| layer.raw));
@@ -23,7 +28,11 @@ pub fn kernel(plan: &Plan, memory: &Memory, index: usize, allows_bf16: bool) -> 
         }
         Box::new(move |call| {
             let is_stored = chain.sink(&call.operands, call.results).run();
-            Ok(if is_stored { Outcome::Done } else { Outcome::NeedsFloats })
+            Ok(if is_stored {
+                Outcome::Done
+            } else {
+                Outcome::NeedsFloats
+            })
         })
     } else {
         match step.node.kind().as_str() {
@@ -32,7 +41,10 @@ pub fn kernel(plan: &Plan, memory: &Memory, index: usize, allows_bf16: bool) -> 
             _ => bail!("the CPU has no kernel for this step"),
         }
     };
-    Ok(SlicedKernel { run, multiply_adds: 0 })
+    Ok(SlicedKernel {
+        run,
+        multiply_adds: 0,
+    })
 }
 
 /// The kernel for Gather, which copies one slice of bytes for each index.
@@ -49,19 +61,28 @@ fn gather(plan: &Plan, memory: &Memory, step: &Step) -> Result<SlicedRun> {
             checked_position(index, size)?;
         }
         let slices_per_task = TASK_BYTES.div_ceil(slice_bytes);
-        call.results[0].par_chunks_mut(slices_per_task * slice_bytes).enumerate().for_each(|(piece, picked)| {
-            let mut outer = piece * slices_per_task / indices.len();
-            let mut at = piece * slices_per_task % indices.len();
-            for picked in picked.chunks_exact_mut(slice_bytes) {
-                let position = if indices[at] < 0 { indices[at] + size as i64 } else { indices[at] } as usize;
-                picked.copy_from_slice(&x[(outer * size + position) * slice_bytes..][..slice_bytes]);
-                at += 1;
-                if at == indices.len() {
-                    outer += 1;
-                    at = 0;
+        call.results[0]
+            .par_chunks_mut(slices_per_task * slice_bytes)
+            .enumerate()
+            .for_each(|(piece, picked)| {
+                let mut outer = piece * slices_per_task / indices.len();
+                let mut at = piece * slices_per_task % indices.len();
+                for picked in picked.chunks_exact_mut(slice_bytes) {
+                    let position = if indices[at] < 0 {
+                        indices[at] + size as i64
+                    } else {
+                        indices[at]
+                    } as usize;
+                    picked.copy_from_slice(
+                        &x[(outer * size + position) * slice_bytes..][..slice_bytes],
+                    );
+                    at += 1;
+                    if at == indices.len() {
+                        outer += 1;
+                        at = 0;
+                    }
                 }
-            }
-        });
+            });
         Ok(Outcome::Done)
     }))
 }
@@ -76,7 +97,12 @@ fn cross_entropy(plan: &Plan, step: &Step) -> Result<SlicedRun> {
         ensure_valid_labels(labels, classes)?;
         let results = bytemuck::cast_slice_mut(call.results[0]);
         match slots.get(2) {
-            Some(&dy) => qat_kernels_cpu::cross_entropy_gradient(logits, labels, call.operands.get(dy), results),
+            Some(&dy) => qat_kernels_cpu::cross_entropy_gradient(
+                logits,
+                labels,
+                call.operands.get(dy),
+                results,
+            ),
             None => qat_kernels_cpu::cross_entropy(logits, labels, results),
         }
         Ok(Outcome::Done)

@@ -44,9 +44,14 @@ pub fn cuda_adapters() -> Result<Vec<Adapter>> {
         return Ok(Vec::new());
     }
     let count = match driver::CudaContext::device_count() {
-        Ok(0) | Err(driver::DriverError(driver::sys::CUresult::CUDA_ERROR_NO_DEVICE)) => return Ok(Vec::new()),
+        Ok(0) | Err(driver::DriverError(driver::sys::CUresult::CUDA_ERROR_NO_DEVICE)) => {
+            return Ok(Vec::new());
+        }
         Ok(count) => count,
-        Err(error) => anyhow::bail!("the NVIDIA driver reports {:?}; see what nvidia-smi says", error.0),
+        Err(error) => anyhow::bail!(
+            "the NVIDIA driver reports {:?}; see what nvidia-smi says",
+            error.0
+        ),
     };
     // SAFETY: this only loads NVIDIA's compiler library, which any use of CUDA does.
     let has_nvrtc = unsafe { nvrtc::sys::is_culib_present() };
@@ -56,12 +61,18 @@ pub fn cuda_adapters() -> Result<Vec<Adapter>> {
          CUDA toolkit, and add its lib64 to LD_LIBRARY_PATH"
     );
     ensure!(
-        cubecl::cuda::install::cuda_path().is_some_and(|path| path.join("include/cuda_runtime.h").is_file()),
+        cubecl::cuda::install::cuda_path()
+            .is_some_and(|path| path.join("include/cuda_runtime.h").is_file()),
         "there is an NVIDIA GPU, but no CUDA headers to compile kernels with; install the CUDA \
          toolkit, and set CUDA_PATH to the folder that holds include/cuda_runtime.h"
     );
-    let adapter =
-        |index| Ok(Adapter { id: format!("cuda:{index}"), is_software: false, device: CubeDevice::cuda(index)? });
+    let adapter = |index| {
+        Ok(Adapter {
+            id: format!("cuda:{index}"),
+            is_software: false,
+            device: CubeDevice::cuda(index)?,
+        })
+    };
     (0..count as usize).map(adapter).collect()
 }
 
@@ -70,11 +81,21 @@ pub fn cuda_adapters() -> Result<Vec<Adapter>> {
 pub fn wgpu_adapter() -> Option<Adapter> {
     use cubecl::device::WgpuDeviceKind::{Cpu, DiscreteGpu, IntegratedGpu, Other, VirtualGpu};
 
-    let kinds = [DiscreteGpu(0), IntegratedGpu(0), VirtualGpu(0), Other(0), Cpu];
+    let kinds = [
+        DiscreteGpu(0),
+        IntegratedGpu(0),
+        VirtualGpu(0),
+        Other(0),
+        Cpu,
+    ];
     let found = CubeDevice::enumerate_all();
     kinds.into_iter().find_map(|kind| {
         let device = CubeDevice::Wgpu(kind.clone().into());
-        found.contains(&device).then(|| Adapter { id: "wgpu".into(), is_software: kind == Cpu, device })
+        found.contains(&device).then(|| Adapter {
+            id: "wgpu".into(),
+            is_software: kind == Cpu,
+            device,
+        })
     })
 }
 
@@ -107,12 +128,36 @@ impl Adapter {
         let client = self.client()?;
         let properties = client.properties();
         let is_cuda = matches!(self.device, CubeDevice::Cuda(_));
-        let processors = properties.hardware.num_streaming_multiprocessors.map(|count| count as usize);
-        let guess = if self.is_software { SOFTWARE_THREADS } else { WGPU_THREADS };
-        let takes = |kind| properties.features.matmul.cmma.iter().any(|mma| mma.a_type == ElemType::Float(kind));
+        let processors = properties
+            .hardware
+            .num_streaming_multiprocessors
+            .map(|count| count as usize);
+        let guess = if self.is_software {
+            SOFTWARE_THREADS
+        } else {
+            WGPU_THREADS
+        };
+        let takes = |kind| {
+            properties
+                .features
+                .matmul
+                .cmma
+                .iter()
+                .any(|mma| mma.a_type == ElemType::Float(kind))
+        };
         let has_tensor_cores = is_cuda && takes(FloatKind::TF32) && takes(FloatKind::BF16);
         let threads = processors.map_or(guess, |count| count * THREADS_PER_PROCESSOR);
-        Ok(self.engine_on(Gpu::new(client, Traits { divides_exactly: is_cuda, has_tensor_cores, threads }), precision))
+        Ok(self.engine_on(
+            Gpu::new(
+                client,
+                Traits {
+                    divides_exactly: is_cuda,
+                    has_tensor_cores,
+                    threads,
+                },
+            ),
+            precision,
+        ))
     }
 
     /// An engine on this queue, with the tensor cores that the precision allows.
@@ -133,7 +178,15 @@ impl Adapter {
             Some(TensorCores::Tf32) => Precision::Tf32,
             Some(TensorCores::Bf16) => Precision::Bf16,
         };
-        Device::new(format!("{} ({})", self.id, engine.gpu.client().properties().identity.name), precision, engine)
+        Device::new(
+            format!(
+                "{} ({})",
+                self.id,
+                engine.gpu.client().properties().identity.name
+            ),
+            precision,
+            engine,
+        )
     }
 
     /// Starts the device, and returns its client if it can run our kernels.
@@ -142,9 +195,15 @@ impl Adapter {
         let client = self.device.client();
         let properties = client.properties();
         let name = &properties.identity.name;
-        ensure!(properties.supports_type(ElemType::Int(IntKind::I64)), "{name} has no 64-bit integers, which we need");
+        ensure!(
+            properties.supports_type(ElemType::Int(IntKind::I64)),
+            "{name} has no 64-bit integers, which we need"
+        );
         let bindings = properties.hardware.max_bindings;
-        ensure!(bindings >= MIN_BINDINGS, "{name} binds {bindings} buffers to a kernel, and we need {MIN_BINDINGS}");
+        ensure!(
+            bindings >= MIN_BINDINGS,
+            "{name} binds {bindings} buffers to a kernel, and we need {MIN_BINDINGS}"
+        );
         Ok(client)
     }
 
@@ -169,7 +228,9 @@ impl Adapter {
             }
             #[cfg(feature = "wgpu")]
             CubeDevice::Wgpu(device) => {
-                use cubecl::wgpu::{AutoGraphicsApi, RuntimeOptions, WgpuInitError, try_init_setup};
+                use cubecl::wgpu::{
+                    AutoGraphicsApi, RuntimeOptions, WgpuInitError, try_init_setup,
+                };
                 match try_init_setup::<AutoGraphicsApi>(device, RuntimeOptions::try_default()?) {
                     // The program that we are part of may use CubeCL too.
                     Ok(_) | Err(WgpuInitError::Registration { .. }) => {}

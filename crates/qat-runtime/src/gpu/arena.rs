@@ -30,7 +30,10 @@ struct ArenaEntry {
 
 impl Arena {
     /// Allocates room for tensors of these kinds and shapes.
-    pub fn new(engine: &GpuEngine, tensors: impl IntoIterator<Item = (Kind, Vec<usize>)>) -> Result<Self> {
+    pub fn new(
+        engine: &GpuEngine,
+        tensors: impl IntoIterator<Item = (Kind, Vec<usize>)>,
+    ) -> Result<Self> {
         let client = engine.gpu.client();
         let alignment = client.properties().memory.alignment as usize;
         let max_bytes = engine.largest_buffer().min(MAX_CHUNK_BYTES);
@@ -42,7 +45,12 @@ impl Arena {
                 sizes.push(0);
             }
             let chunk = sizes.len() - 1;
-            entries.push(ArenaEntry { kind, shape, chunk, offset: sizes[chunk] });
+            entries.push(ArenaEntry {
+                kind,
+                shape,
+                chunk,
+                offset: sizes[chunk],
+            });
             sizes[chunk] += bytes;
         }
         let chunks: Vec<Handle> = sizes.into_iter().map(|size| client.empty(size)).collect();
@@ -62,16 +70,27 @@ impl Arena {
 
     /// The tensor with this index, as a dense array on its part of its chunk.
     pub fn array(&self, engine: &GpuEngine, index: usize) -> GpuArray {
-        let ArenaEntry { kind, shape, chunk, offset } = &self.entries[index];
+        let ArenaEntry {
+            kind,
+            shape,
+            chunk,
+            offset,
+        } = &self.entries[index];
         let chunk = self.chunks[*chunk].clone();
         let end = offset + byte_count(*kind, shape);
         let rest = chunk.size_in_used() - end as u64;
-        engine.array(*kind, shape, chunk.offset_start(*offset as u64).offset_end(rest))
+        engine.array(
+            *kind,
+            shape,
+            chunk.offset_start(*offset as u64).offset_end(rest),
+        )
     }
 
     /// All the tensors, in their order.
     pub fn arrays(&self, engine: &GpuEngine) -> Vec<GpuArray> {
-        (0..self.entries.len()).map(|index| self.array(engine, index)).collect()
+        (0..self.entries.len())
+            .map(|index| self.array(engine, index))
+            .collect()
     }
 
     /// Whether any of its arrays is still held.

@@ -75,7 +75,10 @@ impl GpuEngine {
 
     /// The number under which a kernel raises this check's fault.
     pub fn check_id(&self, node: Option<&Node>, check: Check) -> CheckId {
-        let entry = PlacedCheck { place: node.map(Node::describe), check };
+        let entry = PlacedCheck {
+            place: node.map(Node::describe),
+            check,
+        };
         let mut checks = self.checks.lock();
         if let Some(known) = checks.iter().position(|known| *known == entry) {
             return known as CheckId;
@@ -90,7 +93,8 @@ impl GpuEngine {
         self.is_unchecked.store(true, Ordering::Relaxed);
         if self.pending_bytes.fetch_add(bytes, Ordering::Relaxed) > MAX_PENDING_BYTES {
             self.pending_bytes.store(bytes, Ordering::Relaxed);
-            cubecl::future::block_on(self.gpu.client().sync()).map_err(|error| self.fail(explain(&error)))?;
+            cubecl::future::block_on(self.gpu.client().sync())
+                .map_err(|error| self.fail(explain(&error)))?;
         }
         Ok(())
     }
@@ -101,7 +105,10 @@ impl GpuEngine {
         traffic::count(Event::Readback);
         self.pending_bytes.store(0, Ordering::Relaxed);
         self.is_unchecked.store(false, Ordering::Relaxed);
-        let status = self.gpu.read_status().map_err(|error| self.fail(explain(&error)))?;
+        let status = self
+            .gpu
+            .read_status()
+            .map_err(|error| self.fail(explain(&error)))?;
         if status.fault().is_some() {
             self.gpu.reset();
         }

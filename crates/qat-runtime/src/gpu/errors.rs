@@ -13,11 +13,13 @@ pub fn explain(error: &ServerError) -> Error {
             IoError::OutOfMemory { size, .. }
             | IoError::BufferTooBig { size, .. }
             | IoError::PageSizesExhausted { size, .. },
-        ) => out_of_memory(&format!(", when asked for {} MiB more", size.div_ceil(1 << 20))),
+        ) => out_of_memory(&format!(
+            ", when asked for {} MiB more",
+            size.div_ceil(1 << 20)
+        )),
         // A buffer whose allocation failed is not found when it is used.
-        ServerError::Launch(LaunchError::OutOfMemory { .. }) | ServerError::Io(IoError::NotFound { .. }) => {
-            out_of_memory("")
-        }
+        ServerError::Launch(LaunchError::OutOfMemory { .. })
+        | ServerError::Io(IoError::NotFound { .. }) => out_of_memory(""),
         _ if error.to_string().contains("UNSUPPORTED_PTX_VERSION") => {
             anyhow!(
                 "NVRTC is newer than the NVIDIA driver; update the driver, or use an \
@@ -27,8 +29,15 @@ pub fn explain(error: &ServerError) -> Error {
         _ => {
             // The rest is a backtrace or a kernel's whole source.
             let text = error.to_string();
-            let lines = text.lines().map(str::trim).take_while(|line| !["Backtrace:", "[Source]"].contains(line));
-            let cause = lines.filter(|line| !["", "Caused by:"].contains(line)).take(8).collect::<Vec<_>>().join(" ");
+            let lines = text
+                .lines()
+                .map(str::trim)
+                .take_while(|line| !["Backtrace:", "[Source]"].contains(line));
+            let cause = lines
+                .filter(|line| !["", "Caused by:"].contains(line))
+                .take(8)
+                .collect::<Vec<_>>()
+                .join(" ");
             anyhow!(
                 "the GPU failed ({cause}); `qat selftest` checks it, and the device cpu \
                  always works"

@@ -60,7 +60,10 @@ impl Executor for GpuEngine {
 
     fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>) {
         let engine = self.with_own_status();
-        (Arc::new(engine.clone()), Box::new(DeviceLosses::new(engine)))
+        (
+            Arc::new(engine.clone()),
+            Box::new(DeviceLosses::new(engine)),
+        )
     }
 }
 
@@ -92,14 +95,23 @@ impl Engine for GpuEngine {
     fn adapt(&self, plan: &mut Plan) -> Result<()> {
         let bindings = self.gpu.client().properties().hardware.max_bindings as usize;
         plan.fuse(Fusions {
-            chain_tensors: bindings.saturating_sub(OTHER_BINDINGS).min(MAX_CHAIN_TENSORS),
+            chain_tensors: bindings
+                .saturating_sub(OTHER_BINDINGS)
+                .min(MAX_CHAIN_TENSORS),
             failures: true,
             ..Fusions::default()
         });
         let max_bytes = self.largest_buffer();
         for step in &plan.steps {
-            for fact in step.reads().chain(step.results.iter().copied()).map(|slot| &plan.values[slot]) {
-                let bytes = fact.count().unwrap_or(0).saturating_mul(4 * words(Kind::of(fact.dtype)));
+            for fact in step
+                .reads()
+                .chain(step.results.iter().copied())
+                .map(|slot| &plan.values[slot])
+            {
+                let bytes = fact
+                    .count()
+                    .unwrap_or(0)
+                    .saturating_mul(4 * words(Kind::of(fact.dtype)));
                 ensure!(
                     bytes <= max_bytes,
                     qat_plan::OutOfMemory(format!(
@@ -120,7 +132,8 @@ impl Engine for GpuEngine {
         let count = lengths.shape().iter().product();
         let lengths = self.dense(lengths);
         let check = self.check_id(Some(node), Check::SequenceLength { steps });
-        self.gpu.check_range(&tensors::of(&lengths).handle, count, steps, check);
+        self.gpu
+            .check_range(&tensors::of(&lengths).handle, count, steps, check);
         Ok(())
     }
 

@@ -23,7 +23,11 @@ pub struct DeviceLosses {
 impl DeviceLosses {
     /// A log on an engine whose status nobody else uses.
     pub fn new(engine: GpuEngine) -> Self {
-        Self { check: engine.check_id(None, Check::Loss), engine, taken: 0 }
+        Self {
+            check: engine.check_id(None, Check::Loss),
+            engine,
+            taken: 0,
+        }
     }
 }
 
@@ -32,7 +36,11 @@ impl LossLog for DeviceLosses {
         exclusive(|| {
             let loss = loss.into_array(&self.engine)?.to_float();
             let terms = Array::Int(terms.into_array(&self.engine)?.int());
-            self.engine.gpu.log(&tensors::of(&loss).handle, &tensors::of(&terms).handle, self.check);
+            self.engine.gpu.log(
+                &tensors::of(&loss).handle,
+                &tensors::of(&terms).handle,
+                self.check,
+            );
             Ok(())
         })
     }
@@ -59,7 +67,9 @@ impl LossLog for DeviceLosses {
         }
         let count = (end.wrapping_sub(self.taken) as usize).min(LOG_CAPACITY) as u32;
         let entries = (0..count).map(|step| status.entry(self.taken.wrapping_add(step)));
-        let losses = entries.map(|(loss, terms)| StepLoss { loss, terms }).collect();
+        let losses = entries
+            .map(|(loss, terms)| StepLoss { loss, terms })
+            .collect();
         self.taken = if error.is_some() { 0 } else { end };
         (losses, error)
     }

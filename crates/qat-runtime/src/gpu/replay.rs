@@ -52,7 +52,10 @@ struct Recording {
 }
 
 /// Where an input lies when a run starts.
-#[allow(clippy::large_enum_variant, reason = "nearly all inputs are on the device")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "nearly all inputs are on the device"
+)]
 enum InputLocation {
     /// It is on the host.
     Host(Tensor),
@@ -91,16 +94,22 @@ impl Replayer {
         let plan = &self.program.plan;
         Arena::new(
             &self.engine(),
-            plan.outputs.iter().map(|&slot| (Kind::of(plan.values[slot].dtype), plan.shape(slot))),
+            plan.outputs
+                .iter()
+                .map(|&slot| (Kind::of(plan.values[slot].dtype), plan.shape(slot))),
         )
     }
 
     /// Finds where the buffer for the input at this position lies.
     fn location(&self, outputs: &Arena, input: usize, buffer: Buffer) -> Result<InputLocation> {
         let engine = &*self.program.engine;
-        let Some(array) = buffer.own_array(engine) else { return buffer.into_host().map(InputLocation::Host) };
+        let Some(array) = buffer.own_array(engine) else {
+            return buffer.into_host().map(InputLocation::Host);
+        };
         Ok(match self.replaced_by[input] {
-            Some(output) if address(array) == address(&outputs.array(engine, output)) => InputLocation::InPlace(output),
+            Some(output) if address(array) == address(&outputs.array(engine, output)) => {
+                InputLocation::InPlace(output)
+            }
             _ => InputLocation::Device(array.clone()),
         })
     }
@@ -126,7 +135,8 @@ impl Replayer {
                 }
                 (InputLocation::Host(tensor), own) => {
                     let new = || engine.allocate(Kind::of(tensor.dtype()), tensor.shape());
-                    let array = own.unwrap_or_else(|| self.staging[input].get_or_insert_with(new).clone());
+                    let array =
+                        own.unwrap_or_else(|| self.staging[input].get_or_insert_with(new).clone());
                     let bytes = tensors::bytes(tensor);
                     uploaded += bytes.len();
                     engine.write(&tensors::of(&array).handle, bytes);
@@ -137,7 +147,10 @@ impl Replayer {
         engine.note_run(uploaded)?;
         // The scalars fill the gaps that they have left among the arrays.
         let mut scalars = self.place_scalars(scalars)?.into_iter();
-        Ok(arrays.into_iter().filter_map(|array| array.or_else(|| scalars.next())).collect())
+        Ok(arrays
+            .into_iter()
+            .filter_map(|array| array.or_else(|| scalars.next()))
+            .collect())
     }
 
     /// Uploads the scalar inputs, such as the learning rate and the step, all at once.
@@ -146,9 +159,18 @@ impl Replayer {
         let positions = scalars.iter().map(|(input, _)| *input).collect::<Vec<_>>();
         let arena = match self.scalars.take() {
             Some((known, arena)) if known == positions => arena,
-            _ => Arena::new(&engine, scalars.iter().map(|(_, tensor)| (Kind::of(tensor.dtype()), Vec::new())))?,
+            _ => Arena::new(
+                &engine,
+                scalars
+                    .iter()
+                    .map(|(_, tensor)| (Kind::of(tensor.dtype()), Vec::new())),
+            )?,
         };
-        let mut chunks: Vec<_> = arena.chunks().iter().map(|chunk| vec![0; chunk.size_in_used() as usize]).collect();
+        let mut chunks: Vec<_> = arena
+            .chunks()
+            .iter()
+            .map(|chunk| vec![0; chunk.size_in_used() as usize])
+            .collect();
         for (index, (_, tensor)) in scalars.into_iter().enumerate() {
             let (chunk, offset) = arena.place(index);
             let bytes = tensors::bytes(tensor);
@@ -173,11 +195,18 @@ impl Replayer {
 
     /// Runs once, as the warm-up that a capture needs, and then records the same launches without
     /// running them.
-    fn launch_and_capture(&self, inputs: &[GpuArray], outputs: &[GpuArray]) -> Result<Option<Recording>> {
+    fn launch_and_capture(
+        &self,
+        inputs: &[GpuArray],
+        outputs: &[GpuArray],
+    ) -> Result<Option<Recording>> {
         let device = &self.program.engine.device;
         let is_prepared = CubeBackend::graph_prepare(device).is_ok();
-        let warm_up = self.launch(inputs, outputs).and_then(|()| self.check(outputs));
-        let mut is_recorded = is_prepared && warm_up.is_ok() && CubeBackend::graph_start_capture(device).is_ok();
+        let warm_up = self
+            .launch(inputs, outputs)
+            .and_then(|()| self.check(outputs));
+        let mut is_recorded =
+            is_prepared && warm_up.is_ok() && CubeBackend::graph_start_capture(device).is_ok();
         let launches = traffic::recorded_launches(|| {
             if is_recorded {
                 is_recorded = self.launch(inputs, outputs).is_ok();
@@ -197,11 +226,18 @@ impl Replayer {
     fn check(&self, outputs: &[GpuArray]) -> Result<()> {
         let engine = &self.program.engine;
         let handles = outputs.iter().map(|array| &tensors::of(array).handle);
-        engine.gpu.client().check(handles).map_err(|error| engine.fail(explain(&error)))
+        engine
+            .gpu
+            .client()
+            .check(handles)
+            .map_err(|error| engine.fail(explain(&error)))
     }
 
     /// Launches a captured run again.
-    #[allow(unsafe_code, reason = "CubeCL cannot know that a graph's buffers are still alive")]
+    #[allow(
+        unsafe_code,
+        reason = "CubeCL cannot know that a graph's buffers are still alive"
+    )]
     fn replay(&self, Recording { graph, launches }: &Recording) -> Result<()> {
         traffic::count_replay(*launches);
         // SAFETY: the inputs are held by the caller, at the addresses of the capture. The outputs,
@@ -234,7 +270,10 @@ impl Runnable for Replayer {
             Some(arena) => arena,
             None => self.new_outputs()?,
         };
-        let locations = inputs.into_iter().enumerate().map(|(input, buffer)| self.location(&arena, input, buffer));
+        let locations = inputs
+            .into_iter()
+            .enumerate()
+            .map(|(input, buffer)| self.location(&arena, input, buffer));
         let mut locations: Vec<InputLocation> = locations.collect::<Result<_>>()?;
         // Until the run has started well, nothing is known about the next.
         let mut graph = self.graph.take();
@@ -296,11 +335,24 @@ mod tests {
 
     #[test]
     fn a_run_that_cannot_be_captured_still_gives_its_results() {
-        let [inputs, outputs] = ["x", "y"].map(|name| vec![ValueInfo::fixed(name, DType::Float32, &[2])]);
-        let graph = Graph { nodes: vec![Node::new("Neg", &["x"], &["y"])], inputs, outputs, ..Graph::default() };
+        let [inputs, outputs] =
+            ["x", "y"].map(|name| vec![ValueInfo::fixed(name, DType::Float32, &[2])]);
+        let graph = Graph {
+            nodes: vec![Node::new("Neg", &["x"], &["y"])],
+            inputs,
+            outputs,
+            ..Graph::default()
+        };
         exclusive(|| {
-            let engine = crate::gpu::adapters::wgpu_adapter().unwrap().engine(None).unwrap();
-            let mut program = Program::new(Arc::new(engine.clone()), Plan::new(&graph, &[&[2]]).unwrap()).unwrap();
+            let engine = crate::gpu::adapters::wgpu_adapter()
+                .unwrap()
+                .engine(None)
+                .unwrap();
+            let mut program = Program::new(
+                Arc::new(engine.clone()),
+                Plan::new(&graph, &[&[2]]).unwrap(),
+            )
+            .unwrap();
             let negate = program.kernels.remove(0);
             let uploader = engine.clone();
             program.kernels.push(Box::new(move |operands| {
@@ -312,9 +364,16 @@ mod tests {
             let mut replayer = Replayer::new(program);
             for run in 1..=2 + CAPTURE_ATTEMPTS {
                 let x = Tensor::from_f32(&[2], vec![run as f32, 0.5]);
-                let y = replayer.start(vec![x.into()]).unwrap().remove(0).into_host().unwrap();
+                let y = replayer
+                    .start(vec![x.into()])
+                    .unwrap()
+                    .remove(0)
+                    .into_host()
+                    .unwrap();
                 assert_eq!(*y.to_f32(), [-(run as f32), -0.5]);
-                assert!(replayer.graph.is_none() && engine.read_status().unwrap().fault().is_none());
+                assert!(
+                    replayer.graph.is_none() && engine.read_status().unwrap().fault().is_none()
+                );
             }
             assert_eq!(replayer.attempts_left, 0);
         });

@@ -39,7 +39,11 @@ pub fn kind(array: &GpuArray) -> Kind {
 /// An array as our kernels take it.
 pub fn view(array: &GpuArray) -> View<'_> {
     let tensor = of(array);
-    View { handle: &tensor.handle, shape: tensor.meta.shape(), strides: tensor.meta.strides() }
+    View {
+        handle: &tensor.handle,
+        shape: tensor.meta.shape(),
+        strides: tensor.meta.strides(),
+    }
 }
 
 /// The number of 32-bit words in one element.
@@ -49,7 +53,11 @@ pub fn words(kind: Kind) -> usize {
 
 /// The size of the buffer for a dense tensor.
 pub fn byte_count(kind: Kind, shape: &[usize]) -> usize {
-    if shape.contains(&0) { MIN_BYTES } else { 4 * words(kind) * shape.iter().product::<usize>() }
+    if shape.contains(&0) {
+        MIN_BYTES
+    } else {
+        4 * words(kind) * shape.iter().product::<usize>()
+    }
 }
 
 /// Tells where an array lies, without keeping it alive. No later allocation has the same.
@@ -70,9 +78,22 @@ pub fn allocation(handle: &Handle) -> Allocation {
 
 /// Where an array lies.
 pub fn address(array: &GpuArray) -> Address {
-    let View { handle, shape, strides } = view(array);
-    let strides = shape.iter().zip(strides).filter(|(size, _)| **size != 1).map(|(_, stride)| *stride).collect();
-    Address { allocation: allocation(handle), offset: handle.offset_start.unwrap_or(0), strides }
+    let View {
+        handle,
+        shape,
+        strides,
+    } = view(array);
+    let strides = shape
+        .iter()
+        .zip(strides)
+        .filter(|(size, _)| **size != 1)
+        .map(|(_, stride)| *stride)
+        .collect();
+    Address {
+        allocation: allocation(handle),
+        offset: handle.offset_start.unwrap_or(0),
+        strides,
+    }
 }
 
 /// A tensor's bytes as the device stores them.
@@ -80,7 +101,13 @@ pub fn bytes(tensor: Tensor) -> Bytes {
     match Kind::of(tensor.dtype()) {
         Kind::Float => Bytes::from_elems(tensor.into_f32()),
         Kind::Int => Bytes::from_elems(tensor.to_i64().into_owned()),
-        Kind::Bool => Bytes::from_elems(tensor.to_i64().iter().map(|&flag| flag as u32).collect::<Vec<_>>()),
+        Kind::Bool => Bytes::from_elems(
+            tensor
+                .to_i64()
+                .iter()
+                .map(|&flag| flag as u32)
+                .collect::<Vec<_>>(),
+        ),
     }
 }
 
@@ -93,21 +120,41 @@ pub fn download(array: GpuArray) -> Result<Tensor> {
     }
     traffic::count(Event::Readback);
     let tensor = burn_cubecl::kernel::into_contiguous(of(&array).clone());
-    let bytes = tensor.client.read_one(tensor.handle).map_err(|error| explain(&error))?;
+    let bytes = tensor
+        .client
+        .read_one(tensor.handle)
+        .map_err(|error| explain(&error))?;
     let bytes = &bytes[..byte_count(kind, &shape)];
     Ok(match kind {
         Kind::Float => Tensor::from_f32(&shape, bytemuck::pod_collect_to_vec(bytes)),
         Kind::Int => Tensor::from_i64(&shape, bytemuck::pod_collect_to_vec(bytes)),
-        Kind::Bool => Tensor::from_i64(&shape, bytes.chunks(4).map(|word| (word != [0; 4]).into()).collect()),
+        Kind::Bool => Tensor::from_i64(
+            &shape,
+            bytes
+                .chunks(4)
+                .map(|word| (word != [0; 4]).into())
+                .collect(),
+        ),
     })
 }
 
 impl GpuEngine {
     /// A dense array on this memory.
     pub fn array(&self, kind: Kind, shape: &[usize], handle: Handle) -> GpuArray {
-        let shape = if shape.is_empty() { Shape::from([1]) } else { Shape::from(shape.to_vec()) };
-        let tensor =
-            |dtype| CubeTensor::new_contiguous(self.gpu.client().clone(), self.device.clone(), shape, handle, dtype);
+        let shape = if shape.is_empty() {
+            Shape::from([1])
+        } else {
+            Shape::from(shape.to_vec())
+        };
+        let tensor = |dtype| {
+            CubeTensor::new_contiguous(
+                self.gpu.client().clone(),
+                self.device.clone(),
+                shape,
+                handle,
+                dtype,
+            )
+        };
         match kind {
             Kind::Float => Array::Float(tensor(DType::F32)),
             Kind::Int => Array::Int(tensor(DType::I64)),
@@ -117,7 +164,11 @@ impl GpuEngine {
 
     /// A dense array on new memory, whose values may be anything.
     pub fn allocate(&self, kind: Kind, shape: &[usize]) -> GpuArray {
-        self.array(kind, shape, self.gpu.client().empty(byte_count(kind, shape)))
+        self.array(
+            kind,
+            shape,
+            self.gpu.client().empty(byte_count(kind, shape)),
+        )
     }
 
     /// Uploads bytes to a buffer.
@@ -132,7 +183,12 @@ impl GpuEngine {
     pub fn copy(&self, from: &GpuArray, to: &GpuArray) {
         let shape = from.shape();
         if !shape.contains(&0) && address(from) != address(to) {
-            self.gpu.chain(&Chain::copy(&shape, &shape, kind(from)), &[view(from)], &[&of(to).handle], 0);
+            self.gpu.chain(
+                &Chain::copy(&shape, &shape, kind(from)),
+                &[view(from)],
+                &[&of(to).handle],
+                0,
+            );
         }
     }
 
@@ -140,7 +196,9 @@ impl GpuEngine {
     /// burn transposes and broadcasts by strides, and pads the rows of what it allocates on CUDA.
     pub fn dense(&self, array: GpuArray) -> GpuArray {
         let View { shape, strides, .. } = view(&array);
-        let is_dense = |axis: usize| shape[axis] == 1 || strides[axis] == shape[axis + 1..].iter().product::<usize>();
+        let is_dense = |axis: usize| {
+            shape[axis] == 1 || strides[axis] == shape[axis + 1..].iter().product::<usize>()
+        };
         if (0..shape.len()).all(is_dense) {
             return array;
         }

@@ -32,7 +32,9 @@ pub fn recorded_launches(record: impl FnOnce()) -> u64 {
     let launches = &COUNTS[Event::Launch as usize];
     let before = launches.load(Ordering::Relaxed);
     record();
-    launches.swap(before, Ordering::Relaxed).wrapping_sub(before)
+    launches
+        .swap(before, Ordering::Relaxed)
+        .wrapping_sub(before)
 }
 
 /// Counts a replay, and the launches within it.
@@ -67,10 +69,19 @@ impl Traffic {
     /// Counts the traffic of all threads while `work` runs.
     pub fn during(work: impl FnOnce()) -> Self {
         let _observation = LaunchObservation::new(Arc::new(LaunchCounter));
-        let take = || COUNTS.each_ref().map(|count| count.swap(0, Ordering::Relaxed));
+        let take = || {
+            COUNTS
+                .each_ref()
+                .map(|count| count.swap(0, Ordering::Relaxed))
+        };
         take();
         work();
         let [uploads, readbacks, replays, launches] = take();
-        Self { uploads, readbacks, replays, launches }
+        Self {
+            uploads,
+            readbacks,
+            replays,
+            launches,
+        }
     }
 }

@@ -34,7 +34,12 @@ impl ConvGeometry {
             _ => return Ok(None),
         };
         let axes = window(setup.node(), &known_dims(&weight))?.axes(&x)?;
-        Ok(Some(Self { x, weight, groups: groups(setup.node())?, axes }))
+        Ok(Some(Self {
+            x,
+            weight,
+            groups: groups(setup.node())?,
+            axes,
+        }))
     }
 
     /// One property of each of `N` spatial axes. A 1-D convolution runs as 2-D, behind an axis of
@@ -48,12 +53,23 @@ impl ConvGeometry {
 
     /// burn's options for the forward pass and the weight's gradient.
     fn options<const N: usize>(&self) -> ConvOptions<N> {
-        ConvOptions::new(self.each(|axis| axis.stride), [0; N], self.each(|axis| axis.dilation), self.groups)
+        ConvOptions::new(
+            self.each(|axis| axis.stride),
+            [0; N],
+            self.each(|axis| axis.dilation),
+            self.groups,
+        )
     }
 
     /// burn's options for the input's gradient, which is a transposed convolution.
     fn transposed<const N: usize>(&self) -> ConvTransposeOptions<N> {
-        ConvTransposeOptions::new(self.each(|a| a.stride), [0; N], [0; N], self.each(|a| a.dilation), self.groups)
+        ConvTransposeOptions::new(
+            self.each(|a| a.stride),
+            [0; N],
+            [0; N],
+            self.each(|a| a.dilation),
+            self.groups,
+        )
     }
 }
 
@@ -67,7 +83,9 @@ fn at_least_2d<B: Backend>(x: Array<B>) -> B::FloatTensorPrimitive {
 
 /// The kernel for a convolution or one of its gradients, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
-    let Some(conv) = ConvGeometry::of(kind, setup)? else { return Ok(None) };
+    let Some(conv) = ConvGeometry::of(kind, setup)? else {
+        return Ok(None);
+    };
     let is_3d = conv.axes.len() == 3;
     Ok(Some(match kind {
         "Conv" => single(move |operands: &mut Operands<B>| {
@@ -88,7 +106,10 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             } else {
                 B::conv_transpose2d(dy, weight, None, conv.transposed())
             });
-            reach_to_input(padded_dx.reshape(&reach_shape(&conv.x, &conv.axes)), &conv.axes)
+            reach_to_input(
+                padded_dx.reshape(&reach_shape(&conv.x, &conv.axes)),
+                &conv.axes,
+            )
         }),
         _ => binary(move |dy: Array<B>, x| {
             let weight = at_least_2d(dy.zeros(&conv.weight));

@@ -21,6 +21,10 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     let oriented = move |x: Array<B>| if reverse { x.flip(axis) } else { x };
     Ok(Some(unary(move |x: Array<B>| {
         let sums = oriented(x).map_number(|x| B::float_cumsum(x, axis), |x| B::int_cumsum(x, axis));
-        oriented(if exclusive { sums.clone().pad(&shift, sums.scalar_like(0.0)) } else { sums })
+        oriented(if exclusive {
+            sums.clone().pad(&shift, sums.scalar_like(0.0))
+        } else {
+            sums
+        })
     })))
 }

@@ -43,9 +43,9 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "Sigmoid" => float(B::sigmoid),
         "Tanh" => float(B::float_tanh),
         // max(x, 0) + log(1 + exp(-|x|)) cannot overflow.
-        "Softplus" => {
-            unary(|x: Array<B>| x.clone().map(B::relu) + (-x.map(B::float_abs)).map(B::float_exp).map(B::float_log1p))
-        }
+        "Softplus" => unary(|x: Array<B>| {
+            x.clone().map(B::relu) + (-x.map(B::float_abs)).map(B::float_exp).map(B::float_log1p)
+        }),
         "HardSwish" => unary(|x: Array<B>| (x.clone() * (1.0 / 6.0) + 0.5).clamp(0.0, 1.0) * x),
         "Gelu" if gelu::is_approximate(setup.node()) => {
             unary(|x: Array<B>| gelu_cubic(&x, gelu::CUBIC).map(B::sigmoid) * x)
@@ -72,7 +72,11 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "Xor" => binary(|a: Array<B>, b| a.equal(b).inverted()),
         "Not" => unary(Array::inverted),
         "IsNaN" => unary(|x: Array<B>| x.is_nan()),
-        "Where" => single(|operands| operands.take(2).replaced(operands.take(0), operands.take(1))),
+        "Where" => single(|operands| {
+            operands
+                .take(2)
+                .replaced(operands.take(0), operands.take(1))
+        }),
 
         "Cast" => return Ok(cast(dtype)),
         _ => return Ok(None),
@@ -89,7 +93,9 @@ fn wrap<B: Backend>(x: Array<B>, dtype: DType) -> Array<B> {
     if dtype.bits() >= 64 {
         return x;
     }
-    let Some((min, max)) = dtype.integer_range() else { return x };
+    let Some((min, max)) = dtype.integer_range() else {
+        return x;
+    };
     let offset = B::bitwise_and_scalar(B::int_sub_scalar(x.int(), min.into()), (max - min).into());
     Array::Int(B::int_add_scalar(offset, min.into()))
 }
@@ -107,7 +113,12 @@ fn cast<B: Backend>(to: DType) -> Option<Kernel<B>> {
 
 /// An input's value, if it is one number that the plan knows.
 fn known_number<B: Backend>(setup: &Setup<B>, index: usize) -> Option<f32> {
-    setup.ctx.value(index).ok().filter(|value| value.len() == 1).map(|value| value.to_f32()[0])
+    setup
+        .ctx
+        .value(index)
+        .ok()
+        .filter(|value| value.len() == 1)
+        .map(|value| value.to_f32()[0])
 }
 
 /// The kernel for a float Pow, which multiplies where the exponent is a known 1, 2 or 3.
@@ -125,7 +136,13 @@ fn pow<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
 
 /// The kernel for Clip, which is one clamp where both bounds are known.
 fn clip<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
-    let bound = |index, open| if setup.ctx.optional(index).is_some() { known_number(setup, index) } else { Some(open) };
+    let bound = |index, open| {
+        if setup.ctx.optional(index).is_some() {
+            known_number(setup, index)
+        } else {
+            Some(open)
+        }
+    };
     match (bound(1, f32::NEG_INFINITY), bound(2, f32::INFINITY)) {
         (Some(min), Some(max)) if min <= max && setup.output_dtype().is_float() => {
             unary(move |x: Array<B>| x.clamp(min, max))

@@ -16,7 +16,13 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "Gather" => {
             let axis = setup.ctx.axis(0)?;
             let size = setup.input_shape(0)[axis];
-            Box::new(move |operands| Ok(vec![operands.take(0).select(axis, checked_indices(operands.take(1), size)?)]))
+            Box::new(move |operands| {
+                Ok(vec![
+                    operands
+                        .take(0)
+                        .select(axis, checked_indices(operands.take(1), size)?),
+                ])
+            })
         }
         "qat.GatherGrad" => {
             let shape = setup.output_shape();
@@ -27,7 +33,13 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
                 let dy = operands.take(0).reshape(&picked);
                 let indices = checked_indices(operands.take(1), shape[axis])?;
                 let add = |zeros| {
-                    B::float_select_assign(zeros, axis, indices.int(), dy.clone().float(), IndexingUpdateOp::Add)
+                    B::float_select_assign(
+                        zeros,
+                        axis,
+                        indices.int(),
+                        dy.clone().float(),
+                        IndexingUpdateOp::Add,
+                    )
                 };
                 Ok(vec![dy.zeros(&shape).map(add)])
             })
@@ -47,8 +59,16 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
                 let rows = checked_indices(operands.take(1), height)?.int();
                 let updates = operands.take(2);
                 Ok(vec![match x {
-                    Array::Float(x) => Array::Float(B::float_select_assign(x, 0, rows, updates.float(), update)),
-                    _ => Array::Int(B::int_select_assign(x.int(), 0, rows, updates.int(), update)),
+                    Array::Float(x) => {
+                        Array::Float(B::float_select_assign(x, 0, rows, updates.float(), update))
+                    }
+                    _ => Array::Int(B::int_select_assign(
+                        x.int(),
+                        0,
+                        rows,
+                        updates.int(),
+                        update,
+                    )),
                 }])
             })
         }
@@ -63,5 +83,8 @@ fn checked_indices<B: Backend>(indices: Array<B>, size: usize) -> Result<Array<B
     let given = indices.download()?;
     let position = |&index| checked_position(index, size).map(|at| at as i64);
     let valid = given.to_i64().iter().map(position).collect::<Result<_>>()?;
-    Ok(Array::upload(Tensor::from_i64(&[given.len()], valid), &device))
+    Ok(Array::upload(
+        Tensor::from_i64(&[given.len()], valid),
+        &device,
+    ))
 }

@@ -25,12 +25,25 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "qat.SliceGrad" => {
             let spans = slice::spans(ctx, &shape)?;
             let is_empty = spans.iter().any(|span| span.count == 0);
-            unary(move |dy: Array<B>| if is_empty { dy.zeros(&shape) } else { dy.zeros(&shape).assign(&spans, dy) })
+            unary(move |dy: Array<B>| {
+                if is_empty {
+                    dy.zeros(&shape)
+                } else {
+                    dy.zeros(&shape).assign(&spans, dy)
+                }
+            })
         }
         "Concat" => {
             let axis = ctx.axis(0)?;
-            let filled: Vec<usize> = (0..ctx.inputs.len()).filter(|&i| ctx.input(i).count() != Some(0)).collect();
-            single(move |operands| Array::concat(filled.iter().map(|&index| operands.take(index)).collect(), axis))
+            let filled: Vec<usize> = (0..ctx.inputs.len())
+                .filter(|&i| ctx.input(i).count() != Some(0))
+                .collect();
+            single(move |operands| {
+                Array::concat(
+                    filled.iter().map(|&index| operands.take(index)).collect(),
+                    axis,
+                )
+            })
         }
         "Split" => split(setup)?,
         "Pad" => {
@@ -38,7 +51,11 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             let has_fill = ctx.optional(2).is_some_and(|fill| fill.count() == Some(1));
             single(move |operands: &mut Operands<B>| {
                 let x = operands.take(0);
-                let fill = if has_fill { operands.take(2).reshape(&[]) } else { x.scalar_like(0.0) };
+                let fill = if has_fill {
+                    operands.take(2).reshape(&[])
+                } else {
+                    x.scalar_like(0.0)
+                };
                 x.pad(&amounts, fill)
             })
         }

@@ -21,7 +21,8 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     label_shape[axis] = 1;
     if kind == "qat.CrossEntropy" {
         return Ok(Some(Box::new(move |operands| {
-            let (labels, counted) = checked_labels(operands.take(1).reshape(&label_shape), classes)?;
+            let (labels, counted) =
+                checked_labels(operands.take(1).reshape(&label_shape), classes)?;
             let log_probabilities = operands.take(0).map(|logits| B::log_softmax(logits, axis));
             let picked = log_probabilities.map(|all| B::float_gather(axis, all, labels.int()));
             Ok(vec![(-picked).only_where(counted)])
@@ -32,7 +33,8 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         let (labels, counted) = checked_labels(operands.take(1).reshape(&label_shape), classes)?;
         let dy = operands.take(2).reshape(&label_shape).only_where(counted);
         let weighted = operands.take(0).map(|logits| B::softmax(logits, axis)) * dy.clone();
-        let dx = weighted.map(|x| B::float_scatter(axis, x, labels.int(), (-dy).float(), IndexingUpdateOp::Add));
+        let dx = weighted
+            .map(|x| B::float_scatter(axis, x, labels.int(), (-dy).float(), IndexingUpdateOp::Add));
         Ok(vec![dx])
     })))
 }
@@ -44,7 +46,13 @@ fn checked_labels<B: Backend>(labels: Array<B>, classes: usize) -> Result<(Array
     let labels = given.to_i64();
     ensure_valid_labels(&labels, classes)?;
     let upload = |each: fn(i64) -> i64| {
-        Array::upload(Tensor::from_i64(given.shape(), labels.iter().copied().map(each).collect()), &device)
+        Array::upload(
+            Tensor::from_i64(given.shape(), labels.iter().copied().map(each).collect()),
+            &device,
+        )
     };
-    Ok((upload(|label| label.max(0)), upload(|label| (label != IGNORED_LABEL).into())))
+    Ok((
+        upload(|label| label.max(0)),
+        upload(|label| (label != IGNORED_LABEL).into()),
+    ))
 }

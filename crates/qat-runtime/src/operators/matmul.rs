@@ -24,7 +24,10 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             let alpha = node.float("alpha").unwrap_or(1.0);
             let beta = node.float("beta").unwrap_or(1.0);
             single(move |operands: &mut Operands<B>| {
-                let y = matmul(operands.take(0).permute(&order_a), operands.take(1).permute(&order_b));
+                let y = matmul(
+                    operands.take(0).permute(&order_a),
+                    operands.take(1).permute(&order_b),
+                );
                 let y = if alpha == 1.0 { y } else { y * alpha };
                 match operands.optional(2) {
                     Some(bias) if beta != 0.0 => y + bias * beta,
@@ -60,18 +63,28 @@ impl MatMulShapes {
         // With one matrix on the right, all of the left is one tall matrix.
         if b.len() == 2 {
             let depth = a.pop().unwrap_or(1);
-            return Self { a: vec![a.iter().product(), depth], b, batch: Vec::new() };
+            return Self {
+                a: vec![a.iter().product(), depth],
+                b,
+                batch: Vec::new(),
+            };
         }
         if a.len() == 1 {
             a.insert(0, 1);
         }
-        Self { a, b, batch: setup.output_shape()[..batch_rank].to_vec() }
+        Self {
+            a,
+            b,
+            batch: setup.output_shape()[..batch_rank].to_vec(),
+        }
     }
 
     /// Gives both operands the same batch axes.
     pub fn align<B: Backend>(&self, a: Array<B>, b: Array<B>) -> (Array<B>, Array<B>) {
-        let align =
-            |x: Array<B>, shape: &[usize]| x.reshape(shape).expand(&[&self.batch, &shape[shape.len() - 2..]].concat());
+        let align = |x: Array<B>, shape: &[usize]| {
+            x.reshape(shape)
+                .expand(&[&self.batch, &shape[shape.len() - 2..]].concat())
+        };
         (align(a, &self.a), align(b, &self.b))
     }
 }

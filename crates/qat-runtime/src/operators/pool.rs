@@ -61,16 +61,26 @@ pub fn reach_to_input<B: Backend>(x: Array<B>, axes: &[WindowAxis]) -> Array<B> 
 
 /// The shape that [`input_to_reach`] gives an input of this shape.
 pub fn reach_shape(input: &[usize], axes: &[WindowAxis]) -> Vec<usize> {
-    input[..2].iter().copied().chain(axes.iter().map(WindowAxis::reach)).collect()
+    input[..2]
+        .iter()
+        .copied()
+        .chain(axes.iter().map(WindowAxis::reach))
+        .collect()
 }
 
 /// The amounts to add before and after each axis of the input, times `sign`.
 fn padding(axes: &[WindowAxis], sign: i64) -> Vec<(i64, i64)> {
     let amounts = |axis: &WindowAxis| {
         let before = axis.pad_before as i64;
-        (sign * before, sign * (axis.reach() as i64 - before - axis.input as i64))
+        (
+            sign * before,
+            sign * (axis.reach() as i64 - before - axis.input as i64),
+        )
     };
-    [(0, 0); 2].into_iter().chain(axes.iter().map(amounts)).collect()
+    [(0, 0); 2]
+        .into_iter()
+        .chain(axes.iter().map(amounts))
+        .collect()
 }
 
 /// A pooling window as a list of taps, one for each position in the window.
@@ -87,7 +97,11 @@ impl PoolTaps {
         let axes = Window::parse(setup.node(), None)?.axes(&shape)?;
         let mut taps = vec![vec![Span::whole(shape[0]), Span::whole(shape[1])]];
         for axis in &axes {
-            let span = |tap| Span { start: tap * axis.dilation, count: axis.output, step: axis.stride as isize };
+            let span = |tap| Span {
+                start: tap * axis.dilation,
+                count: axis.output,
+                step: axis.stride as isize,
+            };
             let mut longer = Vec::new();
             for outer in &taps {
                 longer.extend((0..axis.kernel).map(|tap| [&outer[..], &[span(tap)]].concat()));
@@ -98,9 +112,16 @@ impl PoolTaps {
     }
 
     /// Combines the slices of all taps into one.
-    fn fold<B: Backend>(&self, padded: &Array<B>, combine: impl Fn(Array<B>, Array<B>) -> Array<B>) -> Array<B> {
+    fn fold<B: Backend>(
+        &self,
+        padded: &Array<B>,
+        combine: impl Fn(Array<B>, Array<B>) -> Array<B>,
+    ) -> Array<B> {
         let tap = |spans: &Vec<Span>| padded.clone().slice(spans);
-        self.taps[1..].iter().map(tap).fold(tap(&self.taps[0]), combine)
+        self.taps[1..]
+            .iter()
+            .map(tap)
+            .fold(tap(&self.taps[0]), combine)
     }
 
     /// Returns the maximum of each window, and the padded input.
@@ -110,7 +131,11 @@ impl PoolTaps {
     }
 
     /// Adds each tap's share into zeros shaped like the input.
-    fn spread<B: Backend>(&self, like: &Array<B>, mut share: impl FnMut(&[Span]) -> Array<B>) -> Array<B> {
+    fn spread<B: Backend>(
+        &self,
+        like: &Array<B>,
+        mut share: impl FnMut(&[Span]) -> Array<B>,
+    ) -> Array<B> {
         let mut total = like.zeros(&reach_shape(&self.shape, &self.axes));
         for tap in &self.taps {
             let sum = share(tap) + total.clone().slice(tap);
@@ -125,12 +150,21 @@ impl PoolTaps {
         let mut counts = vec![1.0_f32];
         for axis in &self.axes {
             let end = axis.pad_before + axis.input;
-            let counted = if counts_padding { 0..end + axis.pad_after } else { axis.pad_before..end };
+            let counted = if counts_padding {
+                0..end + axis.pad_after
+            } else {
+                axis.pad_before..end
+            };
             let count = |at: usize| {
                 let positions = (0..axis.kernel).map(|tap| at * axis.stride + tap * axis.dilation);
-                positions.filter(|position| counted.contains(position)).count()
+                positions
+                    .filter(|position| counted.contains(position))
+                    .count()
             };
-            counts = counts.iter().flat_map(|outer| (0..axis.output).map(move |at| outer * count(at) as f32)).collect();
+            counts = counts
+                .iter()
+                .flat_map(|outer| (0..axis.output).map(move |at| outer * count(at) as f32))
+                .collect();
         }
         let shape: Vec<usize> = self.axes.iter().map(|axis| axis.output).collect();
         setup.upload(Tensor::from_f32(&shape, counts))
@@ -149,14 +183,24 @@ fn max_pool<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
         shape[2..].reverse();
         order[2..].reverse();
     }
-    let positions = Tensor::from_i64(&shape, (0..shape.iter().product::<usize>() as i64).collect());
+    let positions = Tensor::from_i64(
+        &shape,
+        (0..shape.iter().product::<usize>() as i64).collect(),
+    );
     let positions = input_to_reach(setup.upload(positions).permute(&order), &pool.axes, -1.0);
     Ok(Box::new(move |operands| {
         let (maxima, padded) = pool.maxima(operands.take(0));
         // Going backwards leaves the first maximum.
-        let winners = pool.taps.iter().rev().fold(positions.scalar_like(-1.0), |winners, tap| {
-            winners.replaced(padded.clone().slice(tap).equal(maxima.clone()), positions.clone().slice(tap))
-        });
+        let winners = pool
+            .taps
+            .iter()
+            .rev()
+            .fold(positions.scalar_like(-1.0), |winners, tap| {
+                winners.replaced(
+                    padded.clone().slice(tap).equal(maxima.clone()),
+                    positions.clone().slice(tap),
+                )
+            });
         Ok(vec![maxima, winners])
     }))
 }

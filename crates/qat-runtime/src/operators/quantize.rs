@@ -46,7 +46,9 @@ pub fn round_to_mini_float<B: Backend>(x: Array<B>, format: MiniFloat) -> Array<
     let magnified = x.clone() * (2f32.powi(23 - format.mantissa_bits) + 1.0);
     let normal = magnified.clone() - (magnified - x.clone());
     let step = format.min_normal() * 2f32.powi(-format.mantissa_bits);
-    let is_subnormal = x.scalar_like(format.min_normal()).greater(x.clone().map(B::float_abs));
+    let is_subnormal = x
+        .scalar_like(format.min_normal())
+        .greater(x.clone().map(B::float_abs));
     normal.replaced(is_subnormal, (x / step).map(B::float_round) * step)
 }
 
@@ -75,28 +77,50 @@ impl<B: Backend> FakeQuant<B> {
     fn new(setup: &Setup<B>) -> Result<Self> {
         let spec = QuantSpec::of_fake_quant(setup.node())?;
         let shape = spec.split(&setup.output_shape());
-        let blocks = || Tensor::from_i64(&[shape[1]], (0..shape[1]).map(|at| (at / spec.block_size) as i64).collect());
-        Ok(Self { spec, shape, blocks: (spec.block_size > 0).then(|| setup.upload(blocks())) })
+        let blocks = || {
+            Tensor::from_i64(
+                &[shape[1]],
+                (0..shape[1])
+                    .map(|at| (at / spec.block_size) as i64)
+                    .collect(),
+            )
+        };
+        Ok(Self {
+            spec,
+            shape,
+            blocks: (spec.block_size > 0).then(|| setup.upload(blocks())),
+        })
     }
 
     /// The shape of a blocked scale, as `[outer, blocks, inner]`.
     fn blocked_shape(&self) -> [usize; 3] {
-        [self.shape[0], self.shape[1].div_ceil(self.spec.block_size), self.shape[2]]
+        [
+            self.shape[0],
+            self.shape[1].div_ceil(self.spec.block_size),
+            self.shape[2],
+        ]
     }
 
     /// Makes a scale or zero point broadcast over the tensor.
     fn spread(&self, parameter: Array<B>) -> Array<B> {
         match &self.blocks {
-            Some(blocks) => parameter.to_float().reshape(&self.blocked_shape()).select(1, blocks.clone()),
+            Some(blocks) => parameter
+                .to_float()
+                .reshape(&self.blocked_shape())
+                .select(1, blocks.clone()),
             None => parameter.to_float().reshape(&[1, self.shape[1], 1]),
         }
     }
 
     /// Sums the terms under each scale.
     fn collect(&self, terms: Array<B>) -> Array<B> {
-        let Some(blocks) = self.blocks.clone() else { return terms.sum(&[0, 2]) };
+        let Some(blocks) = self.blocks.clone() else {
+            return terms.sum(&[0, 2]);
+        };
         let zeros = terms.zeros(&self.blocked_shape());
-        zeros.map(|zeros| B::float_select_assign(zeros, 1, blocks.int(), terms.float(), IndexingUpdateOp::Add))
+        zeros.map(|zeros| {
+            B::float_select_assign(zeros, 1, blocks.int(), terms.float(), IndexingUpdateOp::Add)
+        })
     }
 
     /// Quantizes x. It, the scale and the zero point are the operands from `first` on.
@@ -105,7 +129,11 @@ impl<B: Backend> FakeQuant<B> {
         let zero_point = self.spread(operands.take(first + 2));
         let ratio = operands.take(first).reshape(&self.shape) / scale.clone();
         let format = self.spec.dtype.mini_float();
-        let rounded = if format.is_none() { ratio.clone().map(B::float_round) } else { ratio.clone() };
+        let rounded = if format.is_none() {
+            ratio.clone().map(B::float_round)
+        } else {
+            ratio.clone()
+        };
         let unclamped = rounded + zero_point.clone();
         let clamped = unclamped.clone().clamp(self.spec.min, self.spec.max);
         let inside = clamped.clone().equal(unclamped);
@@ -113,6 +141,11 @@ impl<B: Backend> FakeQuant<B> {
             Some(format) => round_to_mini_float(clamped, format),
             None => clamped,
         };
-        Quantized { scale, ratio, centred: level - zero_point, inside }
+        Quantized {
+            scale,
+            ratio,
+            centred: level - zero_point,
+            inside,
+        }
     }
 }

@@ -24,9 +24,15 @@ pub fn kernel<E: Compile>(
     }
     let time_loop = time_loop(setup.node())?;
     let inputs = time_loop.step_inputs(&setup.ctx);
-    ensure!(inputs.iter().all(|fact| fact.count() != Some(0)), "the batch is empty");
+    ensure!(
+        inputs.iter().all(|fact| fact.count() != Some(0)),
+        "the batch is empty"
+    );
     let shapes: Vec<Vec<usize>> = inputs.iter().map(sizes).collect();
-    let mut plan = Plan::new(&time_loop.step, &shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+    let mut plan = Plan::new(
+        &time_loop.step,
+        &shapes.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+    )?;
     plan.mark_backward(|_| setup.step.is_backward);
     let engine = Arc::new(engine());
     let steps = CompiledLoop {
@@ -62,21 +68,46 @@ impl<E: Compile> CompiledLoop<E> {
     /// Runs every time step. The first operands are the states, which each step replaces. The
     /// steps' other results are stacked along time.
     fn run(&self, mut operands: Vec<Array<E::Backend>>) -> Result<Vec<Array<E::Backend>>> {
-        let TimeLoop { states, reverse, .. } = &self.time_loop;
-        if let Some(remaining) = self.inputs.iter().position(|fact| fact.dtype == DType::Int64) {
-            self.engine.check_lengths(&self.node, operands[remaining].clone().narrow(0, 0, 1), self.count)?;
+        let TimeLoop {
+            states, reverse, ..
+        } = &self.time_loop;
+        if let Some(remaining) = self
+            .inputs
+            .iter()
+            .position(|fact| fact.dtype == DType::Int64)
+        {
+            self.engine.check_lengths(
+                &self.node,
+                operands[remaining].clone().narrow(0, 0, 1),
+                self.count,
+            )?;
         }
         let mut program = self.program.lock().unwrap_or_else(PoisonError::into_inner);
         let mut stacks = vec![Vec::new(); self.wanted.len()];
         for step in 0..self.count {
-            let time = if *reverse { self.count - 1 - step } else { step };
+            let time = if *reverse {
+                self.count - 1 - step
+            } else {
+                step
+            };
             let input = |(index, (operand, fact)): (usize, (&Array<E::Backend>, &Fact))| {
                 let whole = operand.clone();
                 let shape = sizes(fact);
-                let part = if self.time_loop.is_sequence(index) { whole.narrow(0, time, 1) } else { whole };
+                let part = if self.time_loop.is_sequence(index) {
+                    whole.narrow(0, time, 1)
+                } else {
+                    whole
+                };
                 Buffer::new::<E>(fact.dtype, shape.clone(), part.reshape(&shape))
             };
-            let results = program.start(operands.iter().zip(&self.inputs).enumerate().map(input).collect())?;
+            let results = program.start(
+                operands
+                    .iter()
+                    .zip(&self.inputs)
+                    .enumerate()
+                    .map(input)
+                    .collect(),
+            )?;
             for (index, result) in results.into_iter().enumerate() {
                 if index < *states {
                     operands[index] = result.into_array(&*self.engine)?;

@@ -16,16 +16,24 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
     };
     Ok(Some(match kind {
         // The host knows what each reduction gives for no elements.
-        "ReduceSum" | "ReduceProd" | "ReduceMax" | "ReduceMin" if ctx.input(0).count() == Some(0) => return Ok(None),
-        "ReduceSum" => over_axes(|x, axis| x.sum(&[axis]))?,
-        "ReduceProd" => {
-            over_axes(|x, axis| x.map_number(|x| B::float_prod_dim(x, axis), |x| B::int_prod_dim(x, axis)))?
+        "ReduceSum" | "ReduceProd" | "ReduceMax" | "ReduceMin"
+            if ctx.input(0).count() == Some(0) =>
+        {
+            return Ok(None);
         }
+        "ReduceSum" => over_axes(|x, axis| x.sum(&[axis]))?,
+        "ReduceProd" => over_axes(|x, axis| {
+            x.map_number(|x| B::float_prod_dim(x, axis), |x| B::int_prod_dim(x, axis))
+        })?,
         "ReduceMax" => over_axes(|x, axis| {
-            x.clone().map_number(|x| B::float_max_dim(x, axis), |x| B::int_max_dim(x, axis)).same_kind_as(&x)
+            x.clone()
+                .map_number(|x| B::float_max_dim(x, axis), |x| B::int_max_dim(x, axis))
+                .same_kind_as(&x)
         })?,
         "ReduceMin" => over_axes(|x, axis| {
-            x.clone().map_number(|x| B::float_min_dim(x, axis), |x| B::int_min_dim(x, axis)).same_kind_as(&x)
+            x.clone()
+                .map_number(|x| B::float_min_dim(x, axis), |x| B::int_min_dim(x, axis))
+                .same_kind_as(&x)
         })?,
         "ReduceMean" => {
             let axes = axes(ctx)?;
@@ -34,7 +42,11 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
             let is_float = setup.output_dtype().is_float();
             unary(move |x: Array<B>| {
                 let mean = x.sum(&axes) / count as f32;
-                if is_float { mean } else { Array::Int(mean.int()) }
+                if is_float {
+                    mean
+                } else {
+                    Array::Int(mean.int())
+                }
             })
         }
         "qat.SumToShape" if ctx.input(0).count() == Some(0) => setup.zeros_kernel(),
@@ -45,7 +57,11 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "ArgMax" | "ArgMin" => arg_extremum(kind, setup)?,
         "Softmax" | "LogSoftmax" => {
             let axis = ctx.axis(-1)?;
-            let function = if kind == "Softmax" { B::softmax } else { B::log_softmax };
+            let function = if kind == "Softmax" {
+                B::softmax
+            } else {
+                B::log_softmax
+            };
             unary(move |x: Array<B>| x.map(|x| function(x, axis)))
         }
         _ => return Ok(None),
@@ -62,8 +78,15 @@ fn arg_extremum<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Kernel<B>> {
     Ok(unary(move |x: Array<B>| {
         let x = if is_minimum { -x } else { x };
         let x = if from_end { x.flip(axis) } else { x };
-        let first =
-            if x.is_float() { B::float_argmax(x.float(), axis, IntDType::I64) } else { B::int_argmax(x.int(), axis) };
-        Array::Int(if from_end { B::int_add_scalar(B::int_neg(first), last.into()) } else { first })
+        let first = if x.is_float() {
+            B::float_argmax(x.float(), axis, IntDType::I64)
+        } else {
+            B::int_argmax(x.int(), axis)
+        };
+        Array::Int(if from_end {
+            B::int_add_scalar(B::int_neg(first), last.into())
+        } else {
+            first
+        })
     }))
 }

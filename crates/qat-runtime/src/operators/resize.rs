@@ -10,7 +10,10 @@ use crate::kernel::{Kernel, Setup, unary};
 
 /// The weights for each axis that a step resizes, or `None` if it is neither a Resize nor its
 /// gradient.
-pub fn resize_weights<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Vec<AxisWeights>>> {
+pub fn resize_weights<B: Backend>(
+    kind: &str,
+    setup: &Setup<B>,
+) -> Result<Option<Vec<AxisWeights>>> {
     match kind {
         "Resize" => axis_weights(&setup.ctx, &setup.input_shape(0)).map(Some),
         "qat.ResizeGrad" => axis_weights(&setup.ctx, &setup.output_shape()).map(Some),
@@ -20,14 +23,25 @@ pub fn resize_weights<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option
 
 /// The kernel for Resize or its gradient, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
-    let Some(steps) = resize_weights(kind, setup)? else { return Ok(None) };
+    let Some(steps) = resize_weights(kind, setup)? else {
+        return Ok(None);
+    };
     if setup.ctx.input(0).count() == Some(0) {
         return Ok(Some(setup.zeros_kernel()));
     }
-    let steps: Vec<AxisResize<B>> = steps.iter().map(|weights| AxisResize::new(setup, weights)).collect();
-    let outside = if kind == "Resize" { setup.node().float("extrapolation_value").unwrap_or(0.0) } else { 0.0 };
+    let steps: Vec<AxisResize<B>> = steps
+        .iter()
+        .map(|weights| AxisResize::new(setup, weights))
+        .collect();
+    let outside = if kind == "Resize" {
+        setup.node().float("extrapolation_value").unwrap_or(0.0)
+    } else {
+        0.0
+    };
     let outside = setup.upload(Tensor::scalar(outside).cast(setup.output_dtype()));
-    Ok(Some(unary(move |x| steps.iter().fold(x, |x, step| step.apply(&x, &outside)))))
+    Ok(Some(unary(move |x| {
+        steps.iter().fold(x, |x, step| step.apply(&x, &outside))
+    })))
 }
 
 /// The resizing of one axis. A row is the list of taps, or weighted input positions, that make one
@@ -49,7 +63,11 @@ struct Tap<B: Backend> {
 
 impl<B: Backend> AxisResize<B> {
     fn new(setup: &Setup<B>, AxisWeights { axis, rows, .. }: &AxisWeights) -> Self {
-        let along_axis = [vec![rows.len()], vec![1; setup.results[0].rank() - axis - 1]].concat();
+        let along_axis = [
+            vec![rows.len()],
+            vec![1; setup.results[0].rank() - axis - 1],
+        ]
+        .concat();
         let tap = |at: usize| {
             // A short row repeats a position of its own, which keeps another's infinity out of its
             // sum.
@@ -59,7 +77,10 @@ impl<B: Backend> AxisResize<B> {
                 (None, None) => (0, 1.0),
             };
             let (positions, weights): (Vec<i64>, Vec<f32>) = rows.iter().map(of_row).unzip();
-            let weights = weights.iter().any(|&weight| weight != 1.0).then(|| Tensor::from_f32(&along_axis, weights));
+            let weights = weights
+                .iter()
+                .any(|&weight| weight != 1.0)
+                .then(|| Tensor::from_f32(&along_axis, weights));
             Tap {
                 positions: setup.upload(Tensor::vector(&positions)),
                 weights: weights.map(|weights| setup.upload(weights)),
@@ -68,8 +89,12 @@ impl<B: Backend> AxisResize<B> {
         let empty: Vec<i64> = rows.iter().map(|row| row.is_empty().into()).collect();
         Self {
             axis: *axis,
-            taps: (0..rows.iter().map(Vec::len).fold(1, usize::max)).map(tap).collect(),
-            empty: empty.contains(&1).then(|| setup.upload(Tensor::from_integers(DType::Bool, &along_axis, empty))),
+            taps: (0..rows.iter().map(Vec::len).fold(1, usize::max))
+                .map(tap)
+                .collect(),
+            empty: empty
+                .contains(&1)
+                .then(|| setup.upload(Tensor::from_integers(DType::Bool, &along_axis, empty))),
         }
     }
 
@@ -82,7 +107,10 @@ impl<B: Backend> AxisResize<B> {
                 None => picked,
             }
         };
-        let sum = self.taps[1..].iter().map(term).fold(term(&self.taps[0]), |sum, term| sum + term);
+        let sum = self.taps[1..]
+            .iter()
+            .map(term)
+            .fold(term(&self.taps[0]), |sum, term| sum + term);
         match &self.empty {
             Some(empty) => sum.replaced(empty.clone(), outside.clone()),
             None => sum,

@@ -47,13 +47,23 @@ impl Case {
     /// Draws floats uniformly from `low..high`.
     pub fn random(&self, shape: &[usize], low: f32, high: f32) -> Tensor {
         let random = &mut *self.random.borrow_mut();
-        Tensor::from_f32(shape, (0..shape.iter().product()).map(|_: usize| random.random_range(low..high)).collect())
+        Tensor::from_f32(
+            shape,
+            (0..shape.iter().product())
+                .map(|_: usize| random.random_range(low..high))
+                .collect(),
+        )
     }
 
     /// Draws integers uniformly from `low..end`.
     pub fn random_integers(&self, shape: &[usize], low: i64, end: i64) -> Tensor {
         let random = &mut *self.random.borrow_mut();
-        Tensor::from_i64(shape, (0..shape.iter().product()).map(|_: usize| random.random_range(low..end)).collect())
+        Tensor::from_i64(
+            shape,
+            (0..shape.iter().product())
+                .map(|_: usize| random.random_range(low..end))
+                .collect(),
+        )
     }
 
     /// Adds an input that takes no gradient, and returns its name.
@@ -76,8 +86,16 @@ impl Case {
     }
 
     /// Adds an operator whose attributes are `lists` of integers, and `more` single ones.
-    pub fn windowed(&self, kind: &str, inputs: &[&str], lists: &[(&str, &[usize])], more: &[(&str, i64)]) -> String {
-        let lists = lists.iter().map(|&(name, list)| (name, AttributeValue::from(list)));
+    pub fn windowed(
+        &self,
+        kind: &str,
+        inputs: &[&str],
+        lists: &[(&str, &[usize])],
+        more: &[(&str, i64)],
+    ) -> String {
+        let lists = lists
+            .iter()
+            .map(|&(name, list)| (name, AttributeValue::from(list)));
         let more = more.iter().map(|&(name, value)| (name, value.into()));
         let attributes: Vec<_> = lists.chain(more).collect();
         self.op_with(kind, inputs, &attributes)
@@ -88,24 +106,51 @@ impl Case {
 /// weighted sum of them.
 pub fn check(name: &str, limit: f64, build: impl FnOnce(&Case) -> Vec<String>) -> Result<SelfTest> {
     let case = Case::new();
-    let outputs = build(&case).into_iter().map(|name| ValueInfo::new(&name, DType::Float32, [])).collect();
-    let declare = |(name, value): &(String, Tensor)| ValueInfo::fixed(name, value.dtype(), value.shape());
+    let outputs = build(&case)
+        .into_iter()
+        .map(|name| ValueInfo::new(&name, DType::Float32, []))
+        .collect();
+    let declare =
+        |(name, value): &(String, Tensor)| ValueInfo::fixed(name, value.dtype(), value.shape());
     let inputs = case.inputs.borrow().iter().map(declare).collect();
-    let mut graph = expand_composites(&Graph { nodes: case.take_nodes(), inputs, outputs, ..Graph::default() })?;
+    let mut graph = expand_composites(&Graph {
+        nodes: case.take_nodes(),
+        inputs,
+        outputs,
+        ..Graph::default()
+    })?;
 
     let facts = Facts::of(&graph)?;
     let b = Builder::beside(&graph);
     let count = graph.outputs.len();
     let mut total = b.float(0.0);
-    for output in graph.outputs.iter().filter(|output| facts[&output.name].dtype == DType::Float32) {
+    for output in graph
+        .outputs
+        .iter()
+        .filter(|output| facts[&output.name].dtype == DType::Float32)
+    {
         let weights = b.constant(case.random(&facts[&output.name].sizes()?, -1.0, 1.0));
         total = b.add(&total, &b.sum_all(&b.mul(&output.name, &weights)));
     }
     graph.nodes.extend(b.take_nodes());
-    let (graph, _) = differentiate(&graph, &total, &case.varying.borrow(), &[], &Default::default())?;
+    let (graph, _) = differentiate(
+        &graph,
+        &total,
+        &case.varying.borrow(),
+        &[],
+        &Default::default(),
+    )?;
 
-    let inputs: Vec<Tensor> = case.inputs.take().into_iter().map(|(_, value)| value).collect();
-    let gradients: Vec<String> = graph.outputs[count..].iter().map(|info| info.name.clone()).collect();
+    let inputs: Vec<Tensor> = case
+        .inputs
+        .take()
+        .into_iter()
+        .map(|(_, value)| value)
+        .collect();
+    let gradients: Vec<String> = graph.outputs[count..]
+        .iter()
+        .map(|info| info.name.clone())
+        .collect();
     let run = move |device: &Device| {
         let is_gradient = |name: &str| gradients.iter().any(|gradient| gradient == name);
         let mut session = Session::new(graph.clone(), device)?.with_gradients(is_gradient);

@@ -44,7 +44,12 @@ pub fn checks(precision: Precision) -> Result<Vec<SelfTest>> {
 
 impl SelfTest {
     fn new(name: &str, limit: f64, run: RunOnDevice) -> Self {
-        Self { name: name.into(), limit, run, reference: Device::reference }
+        Self {
+            name: name.into(),
+            limit,
+            run,
+            reference: Device::reference,
+        }
     }
 
     /// Computes the test's results on a device.
@@ -55,10 +60,19 @@ impl SelfTest {
     /// Runs on the device and on the reference. Returns the largest difference of any element, over
     /// the largest magnitude in its tensor.
     pub fn difference(&self, device: &Device) -> Result<f64> {
-        let reference = if device.thread_count().is_some() { Device::reference } else { self.reference };
+        let reference = if device.thread_count().is_some() {
+            Device::reference
+        } else {
+            self.reference
+        };
         let results = self.run(device)?;
         let expected = self.run(&reference(None)?)?;
-        ensure!(results.len() == expected.len(), "there are {} results, not {}", results.len(), expected.len());
+        ensure!(
+            results.len() == expected.len(),
+            "there are {} results, not {}",
+            results.len(),
+            expected.len()
+        );
         let mut worst = 0.0_f64;
         for (index, (result, expected)) in results.iter().zip(&expected).enumerate() {
             let result = result.to_f64();
@@ -69,7 +83,10 @@ impl SelfTest {
                 if a == b || (a.is_nan() && b.is_nan()) {
                     continue;
                 }
-                ensure!((a - b).is_finite(), "result {index} holds {a} in place of {b}");
+                ensure!(
+                    (a - b).is_finite(),
+                    "result {index} holds {a} in place of {b}"
+                );
                 worst = worst.max((a - b).abs() / largest);
             }
         }

@@ -5,7 +5,11 @@ use qat_graph::{DType, Fact, Facts, Node};
 use crate::harness::{Case, case, floats, integers};
 
 fn einsum(equation: &str, shapes: &[&[usize]]) -> Case {
-    shapes.iter().fold(case("Einsum").with("equation", equation), |case, shape| case.x(shape))
+    shapes
+        .iter()
+        .fold(case("Einsum").with("equation", equation), |case, shape| {
+            case.x(shape)
+        })
 }
 
 #[test]
@@ -53,14 +57,22 @@ fn integers_and_a_known_product() {
     let a = [1, 2, 3, 4];
     let b = [5, 6];
     let product = || case("Einsum").with("equation", "ij,j");
-    let exact = product().input(integers(DType::Int64, &[2, 2], &a)).input(integers(DType::Int64, &[2], &b));
-    let real = product().input(floats(&[2, 2], &a.map(|a| a as f32))).input(floats(&[2], &b.map(|b| b as f32)));
+    let exact = product()
+        .input(integers(DType::Int64, &[2, 2], &a))
+        .input(integers(DType::Int64, &[2], &b));
+    let real = product()
+        .input(floats(&[2, 2], &a.map(|a| a as f32)))
+        .input(floats(&[2], &b.map(|b| b as f32)));
     assert_eq!([exact.values(), real.values()], [[17.0, 39.0]; 2]);
 }
 
 #[test]
 fn bad_equations_are_refused() {
-    let error = |equation| einsum(equation, &[&[2, 3], &[3, 4]]).known_axes(&[0, 1]).error();
+    let error = |equation| {
+        einsum(equation, &[&[2, 3], &[3, 4]])
+            .known_axes(&[0, 1])
+            .error()
+    };
     assert!(error("ij->i").contains("1 terms for 2 inputs"));
     assert!(error("i,jk").contains("'i' does not fit a tensor of rank 2"));
     assert!(error("i..j,jk").contains("stray '.'"));
@@ -76,6 +88,8 @@ fn bad_equations_are_refused() {
 fn an_implicit_output_has_the_ellipsis_then_capitals_then_small_letters() {
     let mut facts = Facts::default();
     facts.insert("x", Fact::fixed(DType::Float32, &[2, 3, 4]));
-    let outputs = facts.infer(&Node::new("Einsum", &["x"], &["y"]).with("equation", "aZ...")).unwrap();
+    let outputs = facts
+        .infer(&Node::new("Einsum", &["x"], &["y"]).with("equation", "aZ..."))
+        .unwrap();
     assert_eq!(outputs[0].shape, [Some(4), Some(3), Some(2)]);
 }

@@ -10,8 +10,9 @@ use qat_passes::quantizers::{BiasTie, FreeZeroPoint, Origin, Quantizer, Ties};
 
 use super::Manifest;
 use super::format::{
-    StoredBiasTie, StoredDType, StoredHead, StoredLoss, StoredManifest, StoredMeaning, StoredOptimizer, StoredOrigin,
-    StoredProfile, StoredQuantizer, StoredScope, StoredSpec, StoredTies, StoredZeroPoint,
+    StoredBiasTie, StoredDType, StoredHead, StoredLoss, StoredManifest, StoredMeaning,
+    StoredOptimizer, StoredOrigin, StoredProfile, StoredQuantizer, StoredScope, StoredSpec,
+    StoredTies, StoredZeroPoint,
 };
 
 /// Implements `From` both ways between two enums. The stored name is on the left of each `=`.
@@ -82,7 +83,10 @@ impl From<StoredManifest> for Manifest {
             balances_classes: stored.balances_classes,
             notices: stored.notices,
         };
-        Self { source_has_external_data: stored.source_has_external_data, description }
+        Self {
+            source_has_external_data: stored.source_has_external_data,
+            description,
+        }
     }
 }
 
@@ -172,7 +176,13 @@ impl From<StoredQuantizer> for Quantizer {
 
 impl From<QuantSpec> for StoredSpec {
     fn from(spec: QuantSpec) -> Self {
-        Self { dtype: spec.dtype.into(), min: spec.min, max: spec.max, axis: spec.axis, block_size: spec.block_size }
+        Self {
+            dtype: spec.dtype.into(),
+            min: spec.min,
+            max: spec.max,
+            axis: spec.axis,
+            block_size: spec.block_size,
+        }
     }
 }
 
@@ -234,25 +244,38 @@ impl From<StoredBiasTie> for BiasTie {
 
 impl From<FreeZeroPoint> for StoredZeroPoint {
     fn from(zero_point: FreeZeroPoint) -> Self {
-        Self { scale: zero_point.scale, copies: zero_point.copies }
+        Self {
+            scale: zero_point.scale,
+            copies: zero_point.copies,
+        }
     }
 }
 
 impl From<StoredZeroPoint> for FreeZeroPoint {
     fn from(stored: StoredZeroPoint) -> Self {
-        Self { scale: stored.scale, copies: stored.copies }
+        Self {
+            scale: stored.scale,
+            copies: stored.copies,
+        }
     }
 }
 
 impl From<Scope> for StoredScope {
     fn from(scope: Scope) -> Self {
-        Self { fixed_inputs: scope.fixed_inputs, ends: scope.ends }
+        Self {
+            fixed_inputs: scope.fixed_inputs,
+            ends: scope.ends,
+        }
     }
 }
 
 impl From<StoredScope> for Scope {
     fn from(stored: StoredScope) -> Self {
-        Self { fixed_inputs: stored.fixed_inputs, ends: stored.ends, is_whole: false }
+        Self {
+            fixed_inputs: stored.fixed_inputs,
+            ends: stored.ends,
+            is_whole: false,
+        }
     }
 }
 

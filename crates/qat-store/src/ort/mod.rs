@@ -45,14 +45,26 @@ mod tests {
 
     fn sample() -> OrtCheckpoint {
         let weight = Tensor::from_f32(&[2, 1], vec![0.5, -1.0]);
-        let properties =
-            [("a", Property::Int(-3)), ("b", Property::Float("0.25".into())), ("c", Property::Text("é".into()))];
+        let properties = [
+            ("a", Property::Int(-3)),
+            ("b", Property::Float("0.25".into())),
+            ("c", Property::Text("é".into())),
+        ];
         OrtCheckpoint {
             trainable: vec![("w".into(), weight.clone())],
-            frozen: vec![("f".into(), Tensor::zeros(DType::Int8, &[3])), ("s".into(), Tensor::scalar(2.0))],
+            frozen: vec![
+                ("f".into(), Tensor::zeros(DType::Int8, &[3])),
+                ("s".into(), Tensor::scalar(2.0)),
+            ],
             step: 7,
-            moments: [("w".into(), vec![weight.clone(), Tensor::zeros(DType::Float32, &[2, 1])])].into(),
-            properties: properties.map(|(name, value)| (name.to_owned(), value)).into(),
+            moments: [(
+                "w".into(),
+                vec![weight.clone(), Tensor::zeros(DType::Float32, &[2, 1])],
+            )]
+            .into(),
+            properties: properties
+                .map(|(name, value)| (name.to_owned(), value))
+                .into(),
         }
     }
 
@@ -60,10 +72,18 @@ mod tests {
     fn a_checkpoint_comes_back_whole_with_or_without_external_data() {
         let folder = tempfile::tempdir().unwrap();
         for (name, max_inline) in [("inline", usize::MAX), ("external", 60)] {
-            sample().save_within(&folder.path().join(name), max_inline).unwrap();
-            assert_eq!(OrtCheckpoint::load(&folder.path().join(name)).unwrap(), sample());
+            sample()
+                .save_within(&folder.path().join(name), max_inline)
+                .unwrap();
+            assert_eq!(
+                OrtCheckpoint::load(&folder.path().join(name)).unwrap(),
+                sample()
+            );
         }
-        assert!(folder.path().join("external.data").exists() && !folder.path().join("inline.data").exists());
+        assert!(
+            folder.path().join("external.data").exists()
+                && !folder.path().join("inline.data").exists()
+        );
     }
 
     #[test]

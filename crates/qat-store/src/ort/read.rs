@@ -28,12 +28,20 @@ impl OrtCheckpoint {
     }
 
     fn decode(bytes: &[u8], data: Option<&Path>) -> Result<Self> {
-        ensure!(bytes.get(4..8) == Some(IDENTIFIER.as_bytes()), "this is not a checkpoint of ONNX Runtime");
+        ensure!(
+            bytes.get(4..8) == Some(IDENTIFIER.as_bytes()),
+            "this is not a checkpoint of ONNX Runtime"
+        );
         let buffer = FlatBuffer::new(bytes);
         let root = buffer.root()?;
         let version = i32::from_le_bytes(root.scalar(slots::root::VERSION, [0; 4])?);
-        ensure!((1..=VERSION).contains(&version), "it has version {version}, and this release reads 1 to {VERSION}");
-        let module = root.table(slots::root::MODULE)?.context("it holds no parameters")?;
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "it has version {version}, and this release reads 1 to {VERSION}"
+        );
+        let module = root
+            .table(slots::root::MODULE)?
+            .context("it holds no parameters")?;
         ensure!(
             module.scalar(slots::module::IS_NOMINAL, [0])? == [0],
             "it is a nominal checkpoint, with names but no values; name a full one with \
@@ -46,7 +54,11 @@ impl OrtCheckpoint {
             ..Self::default()
         };
         let groups = root.tables(slots::root::GROUPS)?;
-        ensure!(groups.len() <= 1, "it has {} optimizer groups, and only one is supported", groups.len());
+        ensure!(
+            groups.len() <= 1,
+            "it has {} optimizer groups, and only one is supported",
+            groups.len()
+        );
         if let Some(group) = groups.first() {
             checkpoint.read_optimizer_state(group, data)?;
         }
@@ -58,7 +70,9 @@ impl OrtCheckpoint {
 
     fn read_optimizer_state(&mut self, group: &FlatTable, data: Option<&Path>) -> Result<()> {
         let step = i64::from_le_bytes(group.scalar(slots::group::STEP, [0; 8])?);
-        self.step = step.try_into().with_context(|| format!("its step is {step}"))?;
+        self.step = step
+            .try_into()
+            .with_context(|| format!("its step is {step}"))?;
         for state in group.tables(slots::group::STATES)? {
             let mut moments = named_tensors(&state, slots::state::MOMENTS, data)?;
             moments.sort_by(|(one, _), (other, _)| one.cmp(other));
@@ -79,7 +93,10 @@ fn properties(bag: &FlatTable) -> Result<BTreeMap<String, Property>> {
     }
     for property in bag.tables(slots::bag::FLOATS)? {
         let value = f64::from(f32::from_le_bytes(property.scalar(VALUE, [0; 4])?));
-        properties.insert(property.text(slots::NAME)?, Property::Float(format!("{value:?}")));
+        properties.insert(
+            property.text(slots::NAME)?,
+            Property::Float(format!("{value:?}")),
+        );
     }
     for property in bag.tables(slots::bag::TEXTS)? {
         let value = property.text(VALUE)?;
@@ -89,7 +106,11 @@ fn properties(bag: &FlatTable) -> Result<BTreeMap<String, Property>> {
 }
 
 /// Reads the list of tensors in a slot of `owner`.
-fn named_tensors(owner: &FlatTable, slot: u16, data: Option<&Path>) -> Result<Vec<(String, Tensor)>> {
+fn named_tensors(
+    owner: &FlatTable,
+    slot: u16,
+    data: Option<&Path>,
+) -> Result<Vec<(String, Tensor)>> {
     let mut tensors = Vec::new();
     for table in owner.tables(slot)? {
         let name = table.text(slots::NAME)?;
@@ -101,9 +122,14 @@ fn named_tensors(owner: &FlatTable, slot: u16, data: Option<&Path>) -> Result<Ve
 
 fn tensor(table: &FlatTable, data: Option<&Path>) -> Result<Tensor> {
     let (sizes, _) = table.vector(slots::tensor::SHAPE, 8)?.as_chunks();
-    let sizes = sizes.iter().map(|&size| usize::try_from(i64::from_le_bytes(size)).ok());
-    let shape = sizes.collect::<Option<Vec<usize>>>().context("it has a negative size")?;
-    let dtype = DType::from_onnx(i32::from_le_bytes(table.scalar(slots::tensor::DTYPE, [0; 4])?).into());
+    let sizes = sizes
+        .iter()
+        .map(|&size| usize::try_from(i64::from_le_bytes(size)).ok());
+    let shape = sizes
+        .collect::<Option<Vec<usize>>>()
+        .context("it has a negative size")?;
+    let dtype =
+        DType::from_onnx(i32::from_le_bytes(table.scalar(slots::tensor::DTYPE, [0; 4])?).into());
     ensure!(dtype.bits() > 0, "it has {dtype}, which is not supported");
     let offset = i64::from_le_bytes(table.scalar(slots::tensor::OFFSET, (-1_i64).to_le_bytes())?);
     let Ok(offset) = u64::try_from(offset) else {
@@ -111,8 +137,13 @@ fn tensor(table: &FlatTable, data: Option<&Path>) -> Result<Tensor> {
     };
     let path = data.context("its data is in another file")?;
     let length = (element_count(&shape)? * dtype.bits()).div_ceil(8) as u64;
-    let mut file = File::open(path).with_context(|| format!("cannot read its data from {}", path.display()))?;
-    ensure!(offset + length <= file.metadata()?.len(), "its data ends beyond the end of {}", path.display());
+    let mut file = File::open(path)
+        .with_context(|| format!("cannot read its data from {}", path.display()))?;
+    ensure!(
+        offset + length <= file.metadata()?.len(),
+        "its data ends beyond the end of {}",
+        path.display()
+    );
     file.seek(SeekFrom::Start(offset))?;
     Tensor::read(dtype, &shape, &mut file, length)
 }

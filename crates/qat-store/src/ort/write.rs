@@ -4,7 +4,9 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use flatbuffers::{FlatBufferBuilder, ForwardsUOffset, Push, TableFinishedWIPOffset, Vector, WIPOffset};
+use flatbuffers::{
+    FlatBufferBuilder, ForwardsUOffset, Push, TableFinishedWIPOffset, Vector, WIPOffset,
+};
 use qat_base::ErrorKind;
 use qat_graph::Tensor;
 
@@ -40,7 +42,12 @@ impl OrtCheckpoint {
 
     /// Writes the checkpoint with at most `max_inline` bytes of tensors in its own file.
     pub(super) fn save_within(&self, path: &Path, max_inline: usize) -> Result<()> {
-        let parameters = || self.trainable.iter().chain(&self.frozen).map(|(_, tensor)| tensor);
+        let parameters = || {
+            self.trainable
+                .iter()
+                .chain(&self.frozen)
+                .map(|(_, tensor)| tensor)
+        };
         let size = |tensor: &Tensor| tensor.bytes().len() + 16;
         let moment_bytes: usize = self.moments.values().flatten().map(size).sum();
         if moment_bytes > max_inline {
@@ -94,10 +101,17 @@ impl OrtCheckpoint {
         for (name, moments) in &self.moments {
             let mut tensors = Vec::new();
             for (number, moment) in moments.iter().enumerate() {
-                tensors.push(tensor(builder, &format!("momentum{number}"), moment, Placement::Inline));
+                tensors.push(tensor(
+                    builder,
+                    &format!("momentum{number}"),
+                    moment,
+                    Placement::Inline,
+                ));
             }
             let tensors = builder.create_vector(&tensors);
-            states.push(named_table(builder, name, |fields| set(fields, slots::state::MOMENTS, tensors)));
+            states.push(named_table(builder, name, |fields| {
+                set(fields, slots::state::MOMENTS, tensors)
+            }));
         }
         let mut groups = Vec::new();
         if !states.is_empty() {
@@ -118,7 +132,9 @@ impl OrtCheckpoint {
         for (name, value) in &self.properties {
             match value {
                 Property::Int(number) => ints.push(property(builder, name, *number)),
-                Property::Float(text) => floats.push(property(builder, name, text.parse().unwrap_or(f32::NAN))),
+                Property::Float(text) => {
+                    floats.push(property(builder, name, text.parse().unwrap_or(f32::NAN)))
+                }
                 Property::Text(text) => {
                     let text = builder.create_string(text);
                     texts.push(property(builder, name, text));
@@ -142,7 +158,10 @@ fn set(fields: &mut FlatBufferBuilder, slot: u16, value: impl Push) {
 }
 
 /// Writes a table with the fields that `fill` sets.
-fn table<'a>(builder: &mut FlatBufferBuilder<'a>, fill: impl FnOnce(&mut FlatBufferBuilder<'a>)) -> TableOffset {
+fn table<'a>(
+    builder: &mut FlatBufferBuilder<'a>,
+    fill: impl FnOnce(&mut FlatBufferBuilder<'a>),
+) -> TableOffset {
     let start = builder.start_table();
     fill(builder);
     builder.end_table(start)
@@ -162,7 +181,9 @@ fn named_table<'a>(
 }
 
 fn property(builder: &mut FlatBufferBuilder, name: &str, value: impl Push) -> TableOffset {
-    named_table(builder, name, |fields| set(fields, slots::property::VALUE, value))
+    named_table(builder, name, |fields| {
+        set(fields, slots::property::VALUE, value)
+    })
 }
 
 /// Writes a list of tensors, and moves an external `place` past their values.
@@ -181,7 +202,12 @@ fn tensor_list<'a>(
     builder.create_vector(&written)
 }
 
-fn tensor(builder: &mut FlatBufferBuilder, name: &str, tensor: &Tensor, place: Placement) -> TableOffset {
+fn tensor(
+    builder: &mut FlatBufferBuilder,
+    name: &str,
+    tensor: &Tensor,
+    place: Placement,
+) -> TableOffset {
     let doc = builder.create_string("");
     let shape = builder.create_vector_from_iter(tensor.shape().iter().map(|&size| size as i64));
     let bytes = (place == Placement::Inline).then(|| builder.create_vector(tensor.bytes()));

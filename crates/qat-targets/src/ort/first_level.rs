@@ -18,8 +18,15 @@ const ROUND_OPSET: i64 = 11;
 
 /// Lists the places in one graph that the optimizer's first level would mishandle.
 pub fn first_level_hazards<'a>(reader: &QdqReader<'a>) -> Vec<Hazard<'a>> {
-    let outputs = reader.use_def.graph.nodes.iter().filter_map(|node| reader.activation_quantizer(node));
-    outputs.filter_map(|output| merged_pair(reader, &output).or_else(|| requantized(reader, &output))).collect()
+    let outputs = reader
+        .use_def
+        .graph
+        .nodes
+        .iter()
+        .filter_map(|node| reader.activation_quantizer(node));
+    outputs
+        .filter_map(|output| merged_pair(reader, &output).or_else(|| requantized(reader, &output)))
+        .collect()
 }
 
 /// Finds another quantizer of the same type straight before this QuantizeLinear.
@@ -41,7 +48,8 @@ pub fn requantized<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) -> 
     let barrier = (output.node, 0);
     let Some(weight) = reaching(reader, layer, 1) else {
         // A MatMul is safe unless it becomes a Gemm.
-        let is_exposed = reader.moved_constant(layer, 1).is_some() && (!layer.is("MatMul") || !folded.is_empty());
+        let is_exposed = reader.moved_constant(layer, 1).is_some()
+            && (!layer.is("MatMul") || !folded.is_empty());
         let reason = "onnxruntime quantizes its float weight as it loads the model";
         return is_exposed.then(|| Hazard::new(layer, Inexact, reason, barrier));
     };
@@ -65,7 +73,10 @@ pub fn requantized<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) -> 
 
 /// Goes back from a node over the operators with a constant that the optimizer can fold into a
 /// layer. Returns that layer, and those operators.
-fn layer_ending_in<'a>(reader: &QdqReader<'a>, mut node: &'a Node) -> Option<(&'a Node, Vec<&'a Node>)> {
+fn layer_ending_in<'a>(
+    reader: &QdqReader<'a>,
+    mut node: &'a Node,
+) -> Option<(&'a Node, Vec<&'a Node>)> {
     let mut folded = Vec::new();
     while !is_standard_layer(node) {
         let index = match node.kind().as_str() {
@@ -84,7 +95,9 @@ fn layer_ending_in<'a>(reader: &QdqReader<'a>, mut node: &'a Node) -> Option<(&'
 
 /// Returns the position of the input of a binary operator whose other input is a constant.
 fn variable_input<'a>(reader: &QdqReader<'a>, node: &'a Node) -> Option<usize> {
-    [0, 1].into_iter().find(|index| reader.moved_constant(node, 1 - index).is_some())
+    [0, 1]
+        .into_iter()
+        .find(|index| reader.moved_constant(node, 1 - index).is_some())
 }
 
 /// Returns the remedy of rounding the bias at this input ourselves. That is enough where the bias
@@ -101,14 +114,23 @@ fn bias_rounding<'a>(
     if reader.opset < ROUND_OPSET {
         return None;
     }
-    let bias = reader.constant(node, index).filter(|bias| bias.dtype() == DType::Float32)?;
-    let [input_scale] = input.scales[..] else { return None };
-    let is_vector = bias.shape().last() == Some(&bias.len()) && [1, bias.len()].contains(&weight.scales.len());
+    let bias = reader
+        .constant(node, index)
+        .filter(|bias| bias.dtype() == DType::Float32)?;
+    let [input_scale] = input.scales[..] else {
+        return None;
+    };
+    let is_vector =
+        bias.shape().last() == Some(&bias.len()) && [1, bias.len()].contains(&weight.scales.len());
     let is_in_subgraph = reader.outer.is_some();
     if !is_vector || is_in_subgraph || !has_room_for_bias(input.dtype, weight.dtype) {
         return None;
     }
-    let scales: Vec<f32> = weight.scales.iter().map(|scale| scale * input_scale).collect();
+    let scales: Vec<f32> = weight
+        .scales
+        .iter()
+        .map(|scale| scale * input_scale)
+        .collect();
     let mut is_rounded = true;
     for (value, scale) in bias.to_f32().iter().zip(scales.iter().cycle()) {
         let level = (value / scale).round_ties_even();
@@ -118,5 +140,9 @@ fn bias_rounding<'a>(
         }
         is_rounded &= (level * scale - value).abs() <= 1e-6 * value.abs();
     }
-    Some(Remedy::RoundBias { index, scales, is_rounded })
+    Some(Remedy::RoundBias {
+        index,
+        scales,
+        is_rounded,
+    })
 }

@@ -25,20 +25,29 @@ fn is_taken_for_byte(dtype: DType) -> bool {
 
 /// Finds a node that is merged into this 4-bit or float8 QuantizeLinear as if that had 8 bits. A
 /// MaxPool or Clip then stops the model from loading, and a Relu is dropped.
-pub fn wrongly_merged<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) -> Option<Hazard<'a>> {
+pub fn wrongly_merged<'a>(
+    reader: &QdqReader<'a>,
+    output: &LinearQuantizer<'a>,
+) -> Option<Hazard<'a>> {
     let dtype = output.dtype;
     if !is_taken_for_byte(dtype) {
         return None;
     }
-    let (name, _) =
-        reader.use_def.trace_back(output.node.input(0)?, |node| is_transparent(node) && !node.is("MaxPool"));
+    let (name, _) = reader.use_def.trace_back(output.node.input(0)?, |node| {
+        is_transparent(node) && !node.is("MaxPool")
+    });
     let node = reader.use_def.producer(name)?;
-    let stops_negatives = dtype.integer_range().is_some_and(|(min, _)| output.zero_point() == min as f32);
+    let stops_negatives = dtype
+        .integer_range()
+        .is_some_and(|(min, _)| output.zero_point() == min as f32);
     let is_mishandled = node.is_any(&["MaxPool", "Clip"]) || node.is("Relu") && !stops_negatives;
     if !is_mishandled {
         return None;
     }
-    let reason = format!("onnxruntime's optimizations mishandle {dtype} after a {}", node.op_type);
+    let reason = format!(
+        "onnxruntime's optimizations mishandle {dtype} after a {}",
+        node.op_type
+    );
     Some(Hazard::new(node, Refused, reason, (output.node, 0)))
 }
 
@@ -46,15 +55,26 @@ pub fn wrongly_merged<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) 
 /// pools integers that it cannot.
 pub fn in_max_pool<'a>(reader: &QdqReader<'a>, pool: &'a Node) -> Option<Hazard<'a>> {
     let input = reaching(reader, pool, 0).filter(|input| is_taken_for_byte(input.dtype))?;
-    let reason = format!("onnxruntime's optimizations mishandle {} before a MaxPool", input.dtype);
+    let reason = format!(
+        "onnxruntime's optimizations mishandle {} before a MaxPool",
+        input.dtype
+    );
     Some(Hazard::new(pool, Refused, reason, (pool, 0)))
 }
 
 /// Finds a node before this QuantizeLinear that would be fused into a kernel with a fault.
-pub fn faulty_fusion<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) -> Option<Hazard<'a>> {
+pub fn faulty_fusion<'a>(
+    reader: &QdqReader<'a>,
+    output: &LinearQuantizer<'a>,
+) -> Option<Hazard<'a>> {
     let node = node_before(reader, output)?;
     let (verdict, kernel) = faulty_kernel(reader, node, output)?;
-    let mut hazard = Hazard::new(node, verdict, format!("onnxruntime fuses it into a {kernel}"), (output.node, 0));
+    let mut hazard = Hazard::new(
+        node,
+        verdict,
+        format!("onnxruntime fuses it into a {kernel}"),
+        (output.node, 0),
+    );
     if node.is("Softmax") {
         hazard.remedy = softmax_scale(reader, output);
     }
@@ -62,27 +82,49 @@ pub fn faulty_fusion<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) -
 }
 
 /// Names the kernel that would be made of a node between two quantizers, if it has a fault there.
-fn faulty_kernel<'a>(reader: &QdqReader<'a>, node: &'a Node, output: &LinearQuantizer) -> Option<(Verdict, String)> {
-    let input = reaching(reader, node, 0).filter(|input| input.dtype.bits() == output.dtype.bits())?;
+fn faulty_kernel<'a>(
+    reader: &QdqReader<'a>,
+    node: &'a Node,
+    output: &LinearQuantizer,
+) -> Option<(Verdict, String)> {
+    let input =
+        reaching(reader, node, 0).filter(|input| input.dtype.bits() == output.dtype.bits())?;
     let dtype = input.dtype;
-    if node.is("Conv") && dtype.bits() == 4 && reaching(reader, node, 1).is_some_and(|weight| is_byte(weight.dtype)) {
-        return Some((Refused, format!("QLinearConv, which takes no {dtype} activations")));
+    if node.is("Conv")
+        && dtype.bits() == 4
+        && reaching(reader, node, 1).is_some_and(|weight| is_byte(weight.dtype))
+    {
+        return Some((
+            Refused,
+            format!("QLinearConv, which takes no {dtype} activations"),
+        ));
     }
     if !is_byte(dtype) {
         return None;
     }
-    let has_half_scale = reader.constant(output.node, 1).is_some_and(|scale| scale.dtype() != DType::Float32);
+    let has_half_scale = reader
+        .constant(output.node, 1)
+        .is_some_and(|scale| scale.dtype() != DType::Float32);
     let (verdict, kernel) = match node.kind().as_str() {
         "Concat" if has_half_scale => (Refused, "QLinearConcat, which takes only float32 scales"),
         _ if has_half_scale => return None,
         "AveragePool" if node.attribute("dilations").is_some() => {
             (Refused, "QLinearAveragePool, which does not know dilations")
         }
-        "AveragePool" if node.flag("ceil_mode") && counts_padding(reader, node) => {
-            (Inexact, "QLinearAveragePool, which divides an overhanging window by its whole size")
-        }
-        "Softmax" if output.scales.first().is_some_and(|scale| (1.0 / scale).fract() > MAX_INVERSE_FRACTION) => {
-            (Inexact, "QLinearSoftmax, which rounds the inverse of the output's scale down")
+        "AveragePool" if node.flag("ceil_mode") && counts_padding(reader, node) => (
+            Inexact,
+            "QLinearAveragePool, which divides an overhanging window by its whole size",
+        ),
+        "Softmax"
+            if output
+                .scales
+                .first()
+                .is_some_and(|scale| (1.0 / scale).fract() > MAX_INVERSE_FRACTION) =>
+        {
+            (
+                Inexact,
+                "QLinearSoftmax, which rounds the inverse of the output's scale down",
+            )
         }
         _ => return None,
     };
@@ -91,7 +133,11 @@ fn faulty_kernel<'a>(reader: &QdqReader<'a>, node: &'a Node, output: &LinearQuan
 
 /// Whether a pool counts its padding. It also does once the optimizer has merged a Pad into it.
 fn counts_padding(reader: &QdqReader, pool: &Node) -> bool {
-    pool.flag("count_include_pad") || reader.use_def.producer(&pool.inputs[0]).is_some_and(|node| node.is("Pad"))
+    pool.flag("count_include_pad")
+        || reader
+            .use_def
+            .producer(&pool.inputs[0])
+            .is_some_and(|node| node.is("Pad"))
 }
 
 /// Returns the remedy of lowering a Softmax's scale to the next float32, if that helps. The float32
@@ -124,7 +170,8 @@ pub fn in_byte_layer<'a>(reader: &QdqReader<'a>, layer: &'a Node) -> Option<Haza
     }
     let Some(stored) = weight.weight else {
         let stays_signed = weight.dtype == DType::Int8 && !becomes_unsigned(reader, layer);
-        let reason = format!("onnxruntime multiplies uint8 with its int8 second input, where {SATURATION}");
+        let reason =
+            format!("onnxruntime multiplies uint8 with its int8 second input, where {SATURATION}");
         return stays_signed.then(|| hazard(Inexact, &reason));
     };
     if weight.block_size > 0 {
@@ -137,14 +184,23 @@ pub fn in_byte_layer<'a>(reader: &QdqReader<'a>, layer: &'a Node) -> Option<Haza
         let reason = "onnxruntime takes its weight's scales for those of the output channels";
         return Some(hazard(Inexact, reason));
     }
-    if layer.is("Gemm") && is_unscaled(layer) && has_other_bias_scale(reader, layer, &input, &weight) {
+    if layer.is("Gemm")
+        && is_unscaled(layer)
+        && has_other_bias_scale(reader, layer, &input, &weight)
+    {
         let reason = "onnxruntime takes its bias's scale for the input's times the weight's";
         return Some(hazard(Inexact, reason));
     }
     if weight.dtype != DType::Int8 {
         return None;
     }
-    let peak = reader.peak_level(&weight).filter(|&peak| peak > REDUCED_LIMIT)?;
-    let reason = format!("its int8 weight reaches ±{peak}, and beyond ±64 {SATURATION}; use `reduce_range`");
-    Some(Hazard { remedy: Some(Remedy::Narrow(stored.name)), ..hazard(Inexact, &reason) })
+    let peak = reader
+        .peak_level(&weight)
+        .filter(|&peak| peak > REDUCED_LIMIT)?;
+    let reason =
+        format!("its int8 weight reaches ±{peak}, and beyond ±64 {SATURATION}; use `reduce_range`");
+    Some(Hazard {
+        remedy: Some(Remedy::Narrow(stored.name)),
+        ..hazard(Inexact, &reason)
+    })
 }

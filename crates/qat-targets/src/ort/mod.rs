@@ -52,28 +52,44 @@ impl Engine for Ort {
 
     fn accept_types(&self, types: Types) -> Result<()> {
         rules::accept_listed_types(self, types, &[(UInt8, Int8)])?;
-        ensure!(types.block_size == 0 || types.weights.is_some(), "blocks are for weights, but those stay float");
+        ensure!(
+            types.block_size == 0 || types.weights.is_some(),
+            "blocks are for weights, but those stay float"
+        );
         Ok(())
     }
 
     fn missing_kernel(&self, types: Types) -> Option<String> {
         let block_size = types.block_size;
         if block_size > 0 && !BLOCK_SIZES.contains(&block_size) {
-            return Some(format!("blocks of {block_size}, but for 16, 32, 64, 128 or 256"));
+            return Some(format!(
+                "blocks of {block_size}, but for 16, 32, 64, 128 or 256"
+            ));
         }
         let has_kernel = match (types.weights, types.activations) {
             (None, None) => true,
-            (Some(weights), Some(activations)) => is_byte(weights) && is_byte(activations) && block_size == 0,
+            (Some(weights), Some(activations)) => {
+                is_byte(weights) && is_byte(activations) && block_size == 0
+            }
             _ => rules::is_weight_only_in_blocks(types),
         };
         (!has_kernel).then(|| rules::describe_types(types))
     }
 
     fn fixed_quantizer(&self, node: &Node, dtype: DType) -> Option<FixedQuantizer> {
-        if node.is("Softmax") { rules::softmax_quantizer(dtype) } else { None }
+        if node.is("Softmax") {
+            rules::softmax_quantizer(dtype)
+        } else {
+            None
+        }
     }
 
-    fn check_quantizer(&self, _reader: &QdqReader, quantizer: &LinearQuantizer, found: &mut Objections) {
+    fn check_quantizer(
+        &self,
+        _reader: &QdqReader,
+        quantizer: &LinearQuantizer,
+        found: &mut Objections,
+    ) {
         rules::check_one_activation_scale(quantizer, Verdict::Unfused, found);
     }
 

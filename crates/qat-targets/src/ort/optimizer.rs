@@ -20,13 +20,21 @@ pub fn is_absorbed(node: &Node) -> bool {
 }
 
 /// Returns the quantizer that an input may come straight from in the optimized graph.
-pub fn reaching<'a>(reader: &QdqReader<'a>, node: &'a Node, index: usize) -> Option<LinearQuantizer<'a>> {
-    let (name, _) = reader.use_def.trace_back(node.input(index)?, |node| is_transparent(node) || node.is("Pad"));
+pub fn reaching<'a>(
+    reader: &QdqReader<'a>,
+    node: &'a Node,
+    index: usize,
+) -> Option<LinearQuantizer<'a>> {
+    let (name, _) = reader.use_def.trace_back(node.input(index)?, |node| {
+        is_transparent(node) || node.is("Pad")
+    });
     reader.quantizer_of(name)
 }
 
 /// Returns the node that may come straight before this QuantizeLinear in the optimized graph.
 pub fn node_before<'a>(reader: &QdqReader<'a>, output: &LinearQuantizer<'a>) -> Option<&'a Node> {
-    let (name, _) = reader.use_def.trace_back(output.node.input(0)?, is_absorbed);
+    let (name, _) = reader
+        .use_def
+        .trace_back(output.node.input(0)?, is_absorbed);
     reader.use_def.producer(name)
 }

@@ -17,12 +17,19 @@ impl Module {
     /// Runs forward only, on a batch that the user made.
     pub fn eval_step(&mut self, batch: &NamedTensors) -> Result<StepResult> {
         self.ensure_has_loss()?;
-        let (batch, weights) = self.objective().tensors(batch, self.class_weights.as_ref())?;
+        let (batch, weights) = self
+            .objective()
+            .tensors(batch, self.class_weights.as_ref())?;
         self.weigh_eval_graph(weights)?;
         loop {
             let parts = self.split(batch.clone()).into_iter();
             let results = parts.map(|part| {
-                StepResult::download(run_eval_graph(&mut self.eval.session, &self.state, &self.fed_inputs, part)?)
+                StepResult::download(run_eval_graph(
+                    &mut self.eval.session,
+                    &self.state,
+                    &self.fed_inputs,
+                    part,
+                )?)
             });
             match results.collect() {
                 Ok(results) => return StepResult::join(results),
@@ -34,17 +41,33 @@ impl Module {
     /// Scores the present state on a dataset.
     pub fn score(&mut self, data: &Dataset, scoring: Scoring) -> Result<Evaluation> {
         self.ensure_has_loss()?;
-        let (samples, weights) = self.objective().samples(data, self.class_weights.as_ref())?;
+        let (samples, weights) = self
+            .objective()
+            .samples(data, self.class_weights.as_ref())?;
         self.weigh_eval_graph(weights)?;
         let objective = objective(&self.folder, &self.data_inputs);
-        scoring.run(objective, data, &samples, self.class_weights.is_some(), |batch| {
-            StepResult::download(run_eval_graph(&mut self.eval.session, &self.state, &self.fed_inputs, batch)?)
-        })
+        scoring.run(
+            objective,
+            data,
+            &samples,
+            self.class_weights.is_some(),
+            |batch| {
+                StepResult::download(run_eval_graph(
+                    &mut self.eval.session,
+                    &self.state,
+                    &self.fed_inputs,
+                    batch,
+                )?)
+            },
+        )
     }
 
     fn weigh_eval_graph(&mut self, weights: TermWeights) -> Result<()> {
         let folder = &self.folder;
-        self.eval.set_weights(weights, &folder.description().heads, || folder.graph(GraphFile::Eval))
+        self.eval
+            .set_weights(weights, &folder.description().heads, || {
+                folder.graph(GraphFile::Eval)
+            })
     }
 }
 
@@ -57,5 +80,11 @@ pub(super) fn run_eval_graph(
 ) -> Result<Vec<(String, Buffer)>> {
     let inputs = bind(eval, &mut state.lock(), fed, batch)?;
     let outputs = eval.run(inputs)?;
-    Ok(eval.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs).collect())
+    Ok(eval
+        .graph()
+        .outputs
+        .iter()
+        .map(|info| info.name.clone())
+        .zip(outputs)
+        .collect())
 }

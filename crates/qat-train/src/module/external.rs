@@ -33,25 +33,52 @@ impl Module {
         let batch = select(inputs, self.data_inputs())?;
         let mut parts = Vec::new();
         for part in self.split(batch.clone()) {
-            parts.push(download(run_eval_graph(&mut self.eval.session, &self.state, &self.fed_inputs, part)?)?);
+            parts.push(download(run_eval_graph(
+                &mut self.eval.session,
+                &self.state,
+                &self.fed_inputs,
+                part,
+            )?)?);
         }
         let outputs = join_outputs(parts)?;
-        let shapes = self.objective().heads.iter().map(|head| Some(outputs.get(&head.output)?.shape().to_vec()));
-        let output_shapes = shapes.collect::<Option<_>>().with_context(|| self.folder.damaged())?;
-        self.forward_pass = Some(ForwardPass { batch, output_shapes });
+        let shapes = self
+            .objective()
+            .heads
+            .iter()
+            .map(|head| Some(outputs.get(&head.output)?.shape().to_vec()));
+        let output_shapes = shapes
+            .collect::<Option<_>>()
+            .with_context(|| self.folder.damaged())?;
+        self.forward_pass = Some(ForwardPass {
+            batch,
+            output_shapes,
+        });
         Ok(outputs)
     }
 
-    /// Takes the gradients of the last forward pass's outputs, and adds the parameters' gradients to
-    /// the state's. An output that is left out has the gradient 0.
+    /// Takes the gradients of the last forward pass's outputs, and adds the parameters' gradients
+    /// to the state's. An output that is left out has the gradient 0.
     pub fn backward(&mut self, gradients: &NamedTensors) -> Result<()> {
-        let ForwardPass { mut batch, output_shapes } =
-            self.forward_pass.clone().context("there is no forward pass to go back through; call forward first")?;
-        let names: Vec<&String> = self.objective().heads.iter().map(|head| &head.output).collect();
+        let ForwardPass {
+            mut batch,
+            output_shapes,
+        } = self
+            .forward_pass
+            .clone()
+            .context("there is no forward pass to go back through; call forward first")?;
+        let names: Vec<&String> = self
+            .objective()
+            .heads
+            .iter()
+            .map(|head| &head.output)
+            .collect();
         if let Some(name) = gradients.keys().find(|name| !names.contains(name)) {
             bail!("'{name}' takes no gradient; these outputs do: {names:?}");
         }
-        ensure!(!gradients.is_empty(), "there is no gradient; give one for any of {names:?}");
+        ensure!(
+            !gradients.is_empty(),
+            "there is no gradient; give one for any of {names:?}"
+        );
         for (name, shape) in names.into_iter().zip(output_shapes) {
             let gradient = match gradients.get(name) {
                 Some(given) => given.cast(DType::Float32),

@@ -58,8 +58,11 @@ impl Module {
     pub fn open(folder: Folder, state: &SharedState, device: &Device) -> Result<Self> {
         let hash = folder.ensure_owns(&state.lock().header)?;
         let description = folder.description();
-        let parameter_of: HashMap<_, _> =
-            description.parameters.iter().map(|name| (gradient_name(name), name.clone())).collect();
+        let parameter_of: HashMap<_, _> = description
+            .parameters
+            .iter()
+            .map(|name| (gradient_name(name), name.clone()))
+            .collect();
         let gradients = parameter_of.keys().cloned().collect();
         let training = LossSession::new(folder.graph(GraphFile::Training)?, gradients, device)?;
         let eval = LossSession::new(folder.graph(GraphFile::Eval)?, HashSet::new(), device)?;
@@ -67,7 +70,8 @@ impl Module {
         check_graphs(graph, eval.session.graph(), description).with_context(|| folder.damaged())?;
 
         let is_fed = |info: &ValueInfo| description.data_inputs.contains(&info.name);
-        let (mut fed_inputs, stored_inputs): (Vec<_>, Vec<_>) = graph.inputs.iter().cloned().partition(is_fed);
+        let (mut fed_inputs, stored_inputs): (Vec<_>, Vec<_>) =
+            graph.inputs.iter().cloned().partition(is_fed);
         for input in &stored_inputs {
             state.lock().check_holds(input).with_context(|| {
                 format!(
@@ -79,9 +83,17 @@ impl Module {
         }
         state.lock().header.artifacts = Some(hash);
 
-        let successors = stored_inputs.iter().map(|info| (next_name(&info.name), info.name.clone()));
-        let statistic_of = successors.filter(|(output, _)| !description.extra_outputs.contains(output)).collect();
-        let gradient_inputs = if description.loss == LossKind::External { description.heads.len() } else { 0 };
+        let successors = stored_inputs
+            .iter()
+            .map(|info| (next_name(&info.name), info.name.clone()));
+        let statistic_of = successors
+            .filter(|(output, _)| !description.extra_outputs.contains(output))
+            .collect();
+        let gradient_inputs = if description.loss == LossKind::External {
+            description.heads.len()
+        } else {
+            0
+        };
         let data_inputs = fed_inputs[..fed_inputs.len().saturating_sub(gradient_inputs)].to_vec();
         fed_inputs.push(Weighting::sample_input());
         Ok(Self {
@@ -128,26 +140,45 @@ impl Module {
                 !self.fed_inputs.contains(info) && info.dtype.is_some_and(|dtype| dtype.is_float())
             }
         };
-        let size = |info: &ValueInfo| info.shape.iter().flatten().map(|extent| extent.size().unwrap_or(0)).product();
+        let size = |info: &ValueInfo| {
+            info.shape
+                .iter()
+                .flatten()
+                .map(|extent| extent.size().unwrap_or(0))
+                .product()
+        };
         let inputs = self.training.session.graph().inputs.iter();
-        inputs.filter(is_listed).map(move |info| (info.name.as_str(), size(info)))
+        inputs
+            .filter(is_listed)
+            .map(move |info| (info.name.as_str(), size(info)))
     }
 
     /// Returns a running statistic that each training step replaces, if there is one.
     pub(crate) fn running_statistic(&self) -> Option<&String> {
-        self.training.session.graph().outputs.iter().find_map(|info| self.statistic_of.get(&info.name))
+        self.training
+            .session
+            .graph()
+            .outputs
+            .iter()
+            .find_map(|info| self.statistic_of.get(&info.name))
     }
 
     /// Checks the data of a run, and returns its samples.
     ///
     /// Balanced class weights follow from those, and then also hold for scoring.
-    pub(crate) fn prepare_training(&mut self, data: &Dataset, class_weights: Option<&ClassWeights>) -> Result<Samples> {
+    pub(crate) fn prepare_training(
+        &mut self,
+        data: &Dataset,
+        class_weights: Option<&ClassWeights>,
+    ) -> Result<Samples> {
         let class_weights = class_weights.or(self.class_weights.as_ref());
         let (samples, weights) = self.objective().samples(data, class_weights)?;
         self.check_samples(&samples)?;
         counted_rows(self.objective(), data, class_weights)?;
         self.class_weights = match &weights {
-            TermWeights::BySample { classes } if !classes.is_empty() => Some(ClassWeights::Listed(classes.clone())),
+            TermWeights::BySample { classes } if !classes.is_empty() => {
+                Some(ClassWeights::Listed(classes.clone()))
+            }
             _ => None,
         };
         self.weigh_training_graph(weights)?;
@@ -156,15 +187,23 @@ impl Module {
 
     fn weigh_training_graph(&mut self, weights: TermWeights) -> Result<()> {
         let folder = &self.folder;
-        self.training.set_weights(weights, &folder.description().heads, || folder.graph(GraphFile::Training))
+        self.training
+            .set_weights(weights, &folder.description().heads, || {
+                folder.graph(GraphFile::Training)
+            })
     }
 
-    /// Draws at most so many samples by which a trial can be judged, as each has a term in the loss.
+    /// Draws at most so many samples by which a trial can be judged, as each has a term in the
+    /// loss.
     pub(crate) fn judging_sample(&self, data: &Dataset, max_count: usize) -> Result<Dataset> {
         let mut data = self.objective().adapted(data);
         // With a fixed batch size, the rows that count need not fill a batch.
         if fixed_batch_size(&self.data_inputs).is_none_or(|size| size <= 1) {
-            data = data.subset(&counted_rows(self.objective(), &data, self.class_weights.as_ref())?);
+            data = data.subset(&counted_rows(
+                self.objective(),
+                &data,
+                self.class_weights.as_ref(),
+            )?);
         }
         subsample(&data, &self.data_inputs, max_count)
     }
@@ -177,11 +216,16 @@ impl Module {
     /// Makes each step cut its batch into so many parts.
     pub(crate) fn set_parts(&mut self, parts: usize) -> Result<()> {
         let invalid = |message: String| ErrorKind::InvalidOption.error(message);
-        ensure!(parts > 0, invalid("cannot split a batch into 0 parts".into()));
+        ensure!(
+            parts > 0,
+            invalid("cannot split a batch into 0 parts".into())
+        );
         let fixed_size = fixed_batch_size(&self.data_inputs).unwrap_or(1);
         ensure!(
             fixed_size <= 1 || parts == 1,
-            invalid(format!("the model takes only batches of {fixed_size}, so `accumulate` cannot split them"))
+            invalid(format!(
+                "the model takes only batches of {fixed_size}, so `accumulate` cannot split them"
+            ))
         );
         self.parts = parts;
         Ok(())
@@ -209,12 +253,18 @@ impl Module {
 /// Borrows only these two parts of a module, so that its sessions stay free.
 fn objective<'a>(folder: &'a Folder, inputs: &'a [ValueInfo]) -> Objective<'a> {
     let description = folder.description();
-    Objective { loss: description.loss, heads: &description.heads, inputs }
+    Objective {
+        loss: description.loss,
+        heads: &description.heads,
+        inputs,
+    }
 }
 
 fn generated_class_weights(description: &Description) -> Option<ClassWeights> {
     if description.class_weights.is_empty() {
-        description.balances_classes.then_some(ClassWeights::Balanced)
+        description
+            .balances_classes
+            .then_some(ClassWeights::Balanced)
     } else {
         Some(ClassWeights::Listed(description.class_weights.clone()))
     }
@@ -224,14 +274,28 @@ fn generated_class_weights(description: &Description) -> Option<ClassWeights> {
 fn check_graphs(training: &Graph, eval: &Graph, description: &Description) -> Result<()> {
     let inputs: HashSet<&String> = training.inputs.iter().map(|info| &info.name).collect();
     let outputs: HashSet<&str> = training.output_names().into_iter().collect();
-    for name in description.data_inputs.iter().chain(&description.parameters) {
-        ensure!(inputs.contains(name), "the training graph does not take '{name}'");
+    for name in description
+        .data_inputs
+        .iter()
+        .chain(&description.parameters)
+    {
+        ensure!(
+            inputs.contains(name),
+            "the training graph does not take '{name}'"
+        );
     }
     for name in &description.parameters {
-        ensure!(outputs.contains(gradient_name(name).as_str()), "the training graph has no gradient for '{name}'");
+        ensure!(
+            outputs.contains(gradient_name(name).as_str()),
+            "the training graph has no gradient for '{name}'"
+        );
     }
     for info in &eval.inputs {
-        ensure!(inputs.contains(&info.name), "the eval graph takes '{}', and the training graph does not", info.name);
+        ensure!(
+            inputs.contains(&info.name),
+            "the eval graph takes '{}', and the training graph does not",
+            info.name
+        );
     }
     Ok(())
 }
@@ -239,9 +303,23 @@ fn check_graphs(training: &Graph, eval: &Graph, description: &Description) -> Re
 /// Returns the inputs of a session's graph in its order, from a batch and the state.
 ///
 /// `fed` names the batch's tensors. Those of the state move to the device for good.
-fn bind(session: &Session, state: &mut State, fed: &[ValueInfo], batch: Vec<Tensor>) -> Result<Vec<Buffer>> {
-    ensure!(batch.first().is_none_or(|tensor| tensor.shape().first() != Some(&0)), "the batch has no samples");
-    let mut batch: HashMap<&str, Tensor> = fed.iter().map(|info| info.name.as_str()).zip(batch).collect();
+fn bind(
+    session: &Session,
+    state: &mut State,
+    fed: &[ValueInfo],
+    batch: Vec<Tensor>,
+) -> Result<Vec<Buffer>> {
+    ensure!(
+        batch
+            .first()
+            .is_none_or(|tensor| tensor.shape().first() != Some(&0)),
+        "the batch has no samples"
+    );
+    let mut batch: HashMap<&str, Tensor> = fed
+        .iter()
+        .map(|info| info.name.as_str())
+        .zip(batch)
+        .collect();
     let buffer_for = |info: &ValueInfo| match batch.remove(info.name.as_str()) {
         Some(tensor) => Ok(tensor.into()),
         None => {

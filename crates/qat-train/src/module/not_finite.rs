@@ -43,7 +43,12 @@ impl Module {
         monitor: &dyn Monitor,
     ) -> Result<()> {
         let batch_size = min_batch_size(self.data_inputs());
-        let scoring = Scoring { batch_size, metric: None, ranks: Group::alone(), monitor: &Silent };
+        let scoring = Scoring {
+            batch_size,
+            metric: None,
+            ranks: Group::alone(),
+            monitor: &Silent,
+        };
         for suspect in samples.scan(rows, monitor)? {
             // One sample may fail for reasons that a run would not have, such as its weight of 0.
             if let Err(error) = self.score(&data.subset(&vec![suspect.row; batch_size]), scoring)
@@ -67,7 +72,10 @@ impl Module {
     /// the forward pass.
     pub(crate) fn first_not_finite_value(&self, batch: Vec<Tensor>) -> Result<Option<BadValue>> {
         let names = self.data_inputs.iter().map(|info| &info.name);
-        let in_data = first_bad_value(names.zip(batch.iter().cloned().map(Ok)), is_nan_or_plus_infinity)?;
+        let in_data = first_bad_value(
+            names.zip(batch.iter().cloned().map(Ok)),
+            is_nan_or_plus_infinity,
+        )?;
         let found = in_data.or(self.first_not_finite_parameter()?);
         if found.is_some() || batch.is_empty() {
             return Ok(found);
@@ -78,12 +86,21 @@ impl Module {
         let mut session = Session::new(graph, &Device::cpu(None)?)?;
         let stored = self.state.to_checkpoint()?.tensors;
         for part in self.split(batch) {
-            let input = |name: &String| match self.data_inputs.iter().position(|info| info.name == *name) {
-                Some(position) => part[position].clone(),
-                None => stored[name].clone(),
-            };
-            let outputs = session.run(eval.inputs.iter().map(|info| input(&info.name).into()).collect())?;
-            let tensors = values.iter().copied().zip(outputs.into_iter().map(Buffer::into_host));
+            let input =
+                |name: &String| match self.data_inputs.iter().position(|info| info.name == *name) {
+                    Some(position) => part[position].clone(),
+                    None => stored[name].clone(),
+                };
+            let outputs = session.run(
+                eval.inputs
+                    .iter()
+                    .map(|info| input(&info.name).into())
+                    .collect(),
+            )?;
+            let tensors = values
+                .iter()
+                .copied()
+                .zip(outputs.into_iter().map(Buffer::into_host));
             if let Some(found) = first_bad_value(tensors, is_nan_or_plus_infinity)? {
                 return Ok(Some(found));
             }
@@ -95,11 +112,22 @@ impl Module {
 /// Returns a graph whose outputs are all float values that this one computes, and their names.
 fn returning_every_float(source: &Graph) -> Result<(Graph, Vec<&String>)> {
     let facts = Facts::of(source)?;
-    let is_computed_float =
-        |name: &&String| facts.get(name).is_some_and(|fact| fact.dtype.is_float() && fact.value.is_none());
-    let values: Vec<&String> = source.nodes.iter().flat_map(|node| &node.outputs).filter(is_computed_float).collect();
+    let is_computed_float = |name: &&String| {
+        facts
+            .get(name)
+            .is_some_and(|fact| fact.dtype.is_float() && fact.value.is_none())
+    };
+    let values: Vec<&String> = source
+        .nodes
+        .iter()
+        .flat_map(|node| &node.outputs)
+        .filter(is_computed_float)
+        .collect();
     let mut names = Names::of(source);
-    let mut graph = Graph { outputs: Vec::new(), ..source.clone() };
+    let mut graph = Graph {
+        outputs: Vec::new(),
+        ..source.clone()
+    };
     for &name in &values {
         let copy = names.fresh(name);
         graph.nodes.push(Node::new("Identity", &[name], &[&copy]));

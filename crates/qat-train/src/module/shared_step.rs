@@ -39,13 +39,19 @@ impl Module {
     pub(crate) fn prepare_sharing(&mut self) -> Result<Buckets> {
         self.training.finish_gradients_early()?;
         let nodes = self.training.session.graph().nodes.iter().enumerate();
-        let finished_at: HashMap<&String, usize> =
-            nodes.flat_map(|(position, node)| node.outputs.iter().map(move |name| (name, position))).collect();
+        let finished_at: HashMap<&String, usize> = nodes
+            .flat_map(|(position, node)| node.outputs.iter().map(move |name| (name, position)))
+            .collect();
         let mut gradients = Vec::from_iter(&self.parameter_of);
         gradients.sort_by_key(|&(gradient, parameter)| (finished_at.get(gradient), parameter));
         let state = self.state.lock();
-        let with_shape = |(_, name): (_, &String)| Ok((name.clone(), state.tensor(name)?.shape().to_vec()));
-        gradients.into_iter().map(with_shape).collect::<Result<_>>().map(Buckets::new)
+        let with_shape =
+            |(_, name): (_, &String)| Ok((name.clone(), state.tensor(name)?.shape().to_vec()));
+        gradients
+            .into_iter()
+            .map(with_shape)
+            .collect::<Result<_>>()
+            .map(Buckets::new)
     }
 
     /// Replaces the gradients by those of a whole batch, of which this rank has this share.
@@ -62,17 +68,30 @@ impl Module {
         if share.is_empty() {
             all_reduce.add_nothing();
         } else if !self.try_streaming(&mut all_reduce, &share)? {
-            // A GPU runs its step as a whole, and a split batch has no gradient before its last part.
+            // A GPU runs its step as a whole, and a split batch has no gradient before its last
+            // part.
             let result = self.add_gradients(share)?;
-            all_reduce.set_loss(StepLoss { loss: result.loss, terms: result.loss_terms });
+            all_reduce.set_loss(StepLoss {
+                loss: result.loss,
+                terms: result.loss_terms,
+            });
             let mut gradients = std::mem::take(&mut self.state.lock().gradients);
             for name in buckets.order() {
                 let gradient = gradients.remove(name).with_context(|| not_returned(name))?;
-                all_reduce.add(name, if self.is_on_gpu() { gradient.into_host()?.into() } else { gradient });
+                all_reduce.add(
+                    name,
+                    if self.is_on_gpu() {
+                        gradient.into_host()?.into()
+                    } else {
+                        gradient
+                    },
+                );
             }
         }
         let (StepLoss { loss, terms }, gradients) = all_reduce.finish()?;
-        let held = gradients.into_iter().map(|(name, gradient)| Ok((name, self.device.hold(gradient)?)));
+        let held = gradients
+            .into_iter()
+            .map(|(name, gradient)| Ok((name, self.device.hold(gradient)?)));
         self.state.lock().gradients = held.collect::<Result<_>>()?;
         Ok(PendingLoss::known(loss, terms))
     }
@@ -81,12 +100,15 @@ impl Module {
         self.device.thread_count().is_none()
     }
 
-    /// Sends each gradient on its way as soon as it is finished. Returns false if that cannot be done.
+    /// Sends each gradient on its way as soon as it is finished. Returns false if that cannot be
+    /// done.
     fn try_streaming(&mut self, all_reduce: &mut AllReduce, share: &[Tensor]) -> Result<bool> {
         if self.is_on_gpu() || self.is_split(share) {
             return Ok(false);
         }
-        let Err(error) = self.stream_into(all_reduce, share.to_vec()) else { return Ok(true) };
+        let Err(error) = self.stream_into(all_reduce, share.to_vec()) else {
+            return Ok(true);
+        };
         // A lack of memory shows before the first output, so nothing has been sent.
         self.split_further_after(error, share)?;
         Ok(false)
@@ -95,7 +117,12 @@ impl Module {
     fn stream_into(&mut self, all_reduce: &mut AllReduce, share: Vec<Tensor>) -> Result<()> {
         let session = &mut self.training.session;
         let inputs = bind(session, &mut self.state.lock(), &self.fed_inputs, share)?;
-        let names: Vec<String> = session.graph().outputs.iter().map(|info| info.name.clone()).collect();
+        let names: Vec<String> = session
+            .graph()
+            .outputs
+            .iter()
+            .map(|info| info.name.clone())
+            .collect();
         let mut scalars = Vec::new();
         let mut loss_outcome = None;
         session.stream(inputs, &mut |position, output| {
@@ -109,7 +136,10 @@ impl Module {
                         // A loss that is not finite sends nothing, so that this rank's error is
                         // the first to be heard.
                         ensure_finite_loss(result.loss)?;
-                        all_reduce.set_loss(StepLoss { loss: result.loss, terms: result.loss_terms });
+                        all_reduce.set_loss(StepLoss {
+                            loss: result.loss,
+                            terms: result.loss_terms,
+                        });
                         Ok(())
                     }));
                 }

@@ -25,7 +25,10 @@ pub struct PendingLoss {
 impl PendingLoss {
     /// Wraps a loss that is known already.
     pub fn known(loss: f32, terms: u64) -> Self {
-        Self { loss: Tensor::scalar(loss).into(), terms: Tensor::from_i64(&[], vec![terms as i64]).into() }
+        Self {
+            loss: Tensor::scalar(loss).into(),
+            terms: Tensor::from_i64(&[], vec![terms as i64]).into(),
+        }
     }
 }
 
@@ -44,7 +47,9 @@ impl Module {
     /// state's. A loss that is not finite is an error, and adds nothing.
     pub fn train_step(&mut self, batch: &NamedTensors) -> Result<StepResult> {
         self.ensure_has_loss()?;
-        let (batch, weights) = self.objective().tensors(batch, self.class_weights.as_ref())?;
+        let (batch, weights) = self
+            .objective()
+            .tensors(batch, self.class_weights.as_ref())?;
         self.weigh_training_graph(weights)?;
         self.add_gradients(batch)
     }
@@ -85,7 +90,11 @@ impl Module {
             // loss's gradients are scaled by its owner, and add up.
             terms += result.loss_terms;
             let share = result.loss_terms as f32 / terms.max(1) as f32;
-            let weights = if self.is_external() { [1.0, 1.0] } else { [1.0 - share, share] };
+            let weights = if self.is_external() {
+                [1.0, 1.0]
+            } else {
+                [1.0 - share, share]
+            };
             accumulate(&self.device, &mut gradients, outputs.gradients, weights)?;
             results.push(result);
         }
@@ -114,15 +123,24 @@ impl Module {
         release_all(&self.device, &mut state.gradients);
         let inputs = bind(&self.training.session, state, &self.fed_inputs, batch)?;
         let outputs = self.training.session.start(inputs)?;
-        let TrainingOutputs { gradients, statistics, others } = self.sort_outputs(outputs);
+        let TrainingOutputs {
+            gradients,
+            statistics,
+            others,
+        } = self.sort_outputs(outputs);
         state.tensors.extend(statistics);
         state.gradients = gradients;
         state.reset_pending = false;
         let scalar = |name: &str| {
             let found = others.iter().find(|(output, _)| output == name);
-            found.map(|(_, buffer)| buffer.clone()).with_context(|| not_returned(name))
+            found
+                .map(|(_, buffer)| buffer.clone())
+                .with_context(|| not_returned(name))
         };
-        Ok(PendingLoss { loss: scalar(LOSS)?, terms: scalar(LOSS_TERMS)? })
+        Ok(PendingLoss {
+            loss: scalar(LOSS)?,
+            terms: scalar(LOSS_TERMS)?,
+        })
     }
 
     fn sort_outputs(&self, buffers: Vec<Buffer>) -> TrainingOutputs {
@@ -149,7 +167,12 @@ pub(super) fn release_all(device: &Device, gradients: &mut Gradients) {
 
 /// Replaces each total by a weighted sum of itself and the new gradient. A total that is not there
 /// yet becomes the new gradient.
-fn accumulate(device: &Device, totals: &mut Gradients, new: Gradients, weights: [f32; 2]) -> Result<()> {
+fn accumulate(
+    device: &Device,
+    totals: &mut Gradients,
+    new: Gradients,
+    weights: [f32; 2],
+) -> Result<()> {
     for (name, gradient) in new {
         let total = match totals.remove(&name) {
             Some(earlier) => device.weighted_sum(earlier, gradient, weights)?,

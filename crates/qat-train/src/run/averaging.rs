@@ -17,14 +17,19 @@ pub struct Average {
     window: u64,
     /// How many states have gone into it.
     pub samples: u64,
-    /// The average of each parameter, in the order of the description. Empty before the first sample.
+    /// The average of each parameter, in the order of the description. Empty before the first
+    /// sample.
     pub values: Vec<Buffer>,
 }
 
 impl Average {
     /// Starts an empty average over about so many steps.
     pub fn new(window: u64) -> Self {
-        Self { window, samples: 0, values: Vec::new() }
+        Self {
+            window,
+            samples: 0,
+            values: Vec::new(),
+        }
     }
 
     /// Adds the module's parameters after this step, if a sample is due.
@@ -52,7 +57,15 @@ impl Average {
     pub fn install(&self, module: &Module) -> Snapshot {
         let mut state = module.state.lock();
         let before = state.snapshot();
-        state.tensors.extend(module.folder.description().parameters.iter().cloned().zip(self.values.iter().cloned()));
+        state.tensors.extend(
+            module
+                .folder
+                .description()
+                .parameters
+                .iter()
+                .cloned()
+                .zip(self.values.iter().cloned()),
+        );
         before
     }
 }

@@ -20,13 +20,19 @@ impl Best {
     /// accuracy is mostly noise.
     pub fn new(module: &Module, evaluation: Evaluation, chosen_metric: Option<Metric>) -> Self {
         let min_merit = chosen_metric.is_none().then(|| merit(&evaluation));
-        Self { min_merit, evaluation, state: module.state.lock().snapshot() }
+        Self {
+            min_merit,
+            evaluation,
+            state: module.state.lock().snapshot(),
+        }
     }
 
     /// Takes the module's present state, if its scores are better.
     pub fn consider(&mut self, module: &Module, evaluation: &Evaluation) {
         let wins = match self.min_merit {
-            Some(min_merit) => evaluation.loss < self.evaluation.loss && merit(evaluation) >= min_merit,
+            Some(min_merit) => {
+                evaluation.loss < self.evaluation.loss && merit(evaluation) >= min_merit
+            }
             None => is_better(evaluation, &self.evaluation),
         };
         if wins {

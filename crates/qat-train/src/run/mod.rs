@@ -78,8 +78,14 @@ impl<D> Job<'_, D> {
         let ranks = trainer.ranks;
         ranks.together(|| {
             let needs_lock = ranks.is_root() && self.finetuning.is_none();
-            let _lock = if needs_lock { Some(Folder::lock(trainer.module.folder.path())?) } else { None };
-            let is_saved = ranks.run_on_root("checks its outputs", || self.check_outputs(&trainer.module.folder))?;
+            let _lock = if needs_lock {
+                Some(Folder::lock(trainer.module.folder.path())?)
+            } else {
+                None
+            };
+            let is_saved = ranks.run_on_root("checks its outputs", || {
+                self.check_outputs(&trainer.module.folder)
+            })?;
             ensure_same_device_kind(&trainer.module.device, ranks)?;
             let mut run = Run::new(trainer, self)?;
             run.ensure_ranks_agree()?;
@@ -102,7 +108,11 @@ impl<D> Job<'_, D> {
         Staging::default().create(&checkpoint)?;
         if let Some(metrics) = &self.options.metrics_file {
             Folder::ensure_not_own_file(folder.path(), metrics)?;
-            for input in [self.data].into_iter().chain(self.eval_data).flat_map(Dataset::files) {
+            for input in [self.data]
+                .into_iter()
+                .chain(self.eval_data)
+                .flat_map(Dataset::files)
+            {
                 qat_store::ensure_distinct(metrics, input)?;
             }
             Staging::default().create(metrics)?;
@@ -114,8 +124,14 @@ impl<D> Job<'_, D> {
         let options = self.options;
         let invalid = |message: &str| ErrorKind::InvalidOption.error(message);
         checked_rate(peak_rate(options))?;
-        ensure!(options.eval_every != Some(0), invalid("cannot score after every 0 steps"));
-        ensure!(options.save_every != Some(0), invalid("cannot save after every 0 steps"));
+        ensure!(
+            options.eval_every != Some(0),
+            invalid("cannot score after every 0 steps")
+        );
+        ensure!(
+            options.save_every != Some(0),
+            invalid("cannot save after every 0 steps")
+        );
         ensure!(
             self.eval_data.is_some() || !options.keep_best,
             invalid("the best state is judged on eval data; name some with `eval_data`")
@@ -155,17 +171,29 @@ impl<'a, D> Run<'a, D> {
         job.check_options()?;
         let options = job.options;
         trainer.module.set_parts(options.accumulate)?;
-        let samples = trainer.module.prepare_training(job.data, options.class_weights.as_ref())?;
+        let samples = trainer
+            .module
+            .prepare_training(job.data, options.class_weights.as_ref())?;
         let plain = Order::plain(samples.count()?, checked_batch_size(options.batch_size)?);
-        let order =
-            trainer.share_of(Order { seed: options.seed, shuffles: options.shuffle, augments: true, ..plain })?;
+        let order = trainer.share_of(Order {
+            seed: options.seed,
+            shuffles: options.shuffle,
+            augments: true,
+            ..plain
+        })?;
         let total_steps = total_steps(options, order.count);
         ensure!(
             total_steps > 0,
-            ErrorKind::InvalidOption.error("there is nothing to do; train for at least one step or epoch")
+            ErrorKind::InvalidOption
+                .error("there is nothing to do; train for at least one step or epoch")
         );
         let module = &trainer.module;
-        let select = |data| module.objective().adapted(data).select(module.data_inputs());
+        let select = |data| {
+            module
+                .objective()
+                .adapted(data)
+                .select(module.data_inputs())
+        };
         let eval_samples = job.eval_data.map(select).transpose()?;
         if let Some(eval_samples) = &eval_samples {
             module.check_samples(eval_samples)?;
@@ -193,7 +221,13 @@ impl<'a, D> Run<'a, D> {
 
     /// Does what comes before the first step of a new run.
     fn begin(&mut self) -> Result<()> {
-        let Job { data, eval_data, options, observer, .. } = *self.job;
+        let Job {
+            data,
+            eval_data,
+            options,
+            observer,
+            ..
+        } = *self.job;
         self.ensure_room()?;
         self.check_finite()?;
         let preprocessing = data.preprocessing().map(serde_json::to_value).transpose()?;
@@ -205,7 +239,11 @@ impl<'a, D> Run<'a, D> {
         if options.keep_best
             && let Some(scores) = &self.evaluation
         {
-            self.best = Some(Best::new(&self.trainer.module, scores.clone(), options.metric));
+            self.best = Some(Best::new(
+                &self.trainer.module,
+                scores.clone(),
+                options.metric,
+            ));
         }
         let changes = improve_start(self.trainer, data, options, observer)?;
         observer.notices(&changes);
@@ -216,10 +254,20 @@ impl<'a, D> Run<'a, D> {
             let scores = self.trainer.module.score(eval_data, scoring)?;
             best.consider(&self.trainer.module, &scores);
         }
-        if self.job.finetuning.as_ref().is_some_and(|finetuning| finetuning.searches_rate) {
-            let search =
-                RateSearch { samples: &self.samples, order: self.order, total_steps: self.total_steps, scoring };
-            let (rate, notice) = search.run(self.trainer, self.peak_rate, eval_data.unwrap_or(data))?;
+        if self
+            .job
+            .finetuning
+            .as_ref()
+            .is_some_and(|finetuning| finetuning.searches_rate)
+        {
+            let search = RateSearch {
+                samples: &self.samples,
+                order: self.order,
+                total_steps: self.total_steps,
+                scoring,
+            };
+            let (rate, notice) =
+                search.run(self.trainer, self.peak_rate, eval_data.unwrap_or(data))?;
             self.peak_rate = rate;
             observer.notice(&notice);
         }
@@ -234,12 +282,21 @@ impl<'a, D> Run<'a, D> {
                  that is meant, give qat-gen its name with `freeze`"
             )));
         }
-        // A run may be given more steps when it resumes, and a sample that is mended then would be a
-        // change of its data. But decoding is slow, and the checksum has already found every image
-        // that is not whole.
-        let steps = if self.samples.are_image_files() { self.total_steps } else { u64::MAX };
+        // A run may be given more steps when it resumes, and a sample that is mended then would be
+        // a change of its data. But decoding is slow, and the checksum has already found every
+        // image that is not whole.
+        let steps = if self.samples.are_image_files() {
+            self.total_steps
+        } else {
+            u64::MAX
+        };
         let rows = self.order.rows_within(steps);
-        self.trainer.module.check_finite_samples(self.job.data, &self.samples, &rows, self.job.observer)
+        self.trainer.module.check_finite_samples(
+            self.job.data,
+            &self.samples,
+            &rows,
+            self.job.observer,
+        )
     }
 
     /// Makes the remaining steps, and saves the result.
@@ -263,7 +320,12 @@ impl<'a, D> Run<'a, D> {
                 checkpoint.display()
             ))
         );
-        Ok(TrainReport { steps: self.total_steps, loss, evaluation: self.evaluation, checkpoint })
+        Ok(TrainReport {
+            steps: self.total_steps,
+            loss,
+            evaluation: self.evaluation,
+            checkpoint,
+        })
     }
 
     fn has_ended(&self) -> bool {
@@ -290,9 +352,16 @@ impl<'a, D> Run<'a, D> {
             if self.trainer.module.parts > known_parts {
                 known_parts = self.trainer.module.parts;
                 let size = self.options.batch_size.div_ceil(known_parts);
-                self.job.observer.notice(&format!("a batch does not fit in memory, so it runs in parts of {size}"));
+                self.job.observer.notice(&format!(
+                    "a batch does not fit in memory, so it runs in parts of {size}"
+                ));
             }
-            if self.trainer.ranks.any("ends a step", self.is_asked_to_stop())? || self.completed == self.total_steps {
+            if self
+                .trainer
+                .ranks
+                .any("ends a step", self.is_asked_to_stop())?
+                || self.completed == self.total_steps
+            {
                 break;
             }
             if self.is_save_due() {
@@ -304,7 +373,11 @@ impl<'a, D> Run<'a, D> {
     }
 
     fn is_asked_to_stop(&self) -> bool {
-        let is_flag_set = self.options.stop.as_ref().is_some_and(|stop| stop.load(Ordering::Relaxed));
+        let is_flag_set = self
+            .options
+            .stop
+            .as_ref()
+            .is_some_and(|stop| stop.load(Ordering::Relaxed));
         is_flag_set || self.job.observer.is_cancelled()
     }
 
@@ -328,7 +401,13 @@ impl<'a, D> Run<'a, D> {
         let is_last = step == total_steps;
         let is_scored = self.is_scored();
         self.reporter.expect(StartedStep {
-            progress: Progress { step, total_steps, epoch: epoch + 1, loss: 0.0, learning_rate },
+            progress: Progress {
+                step,
+                total_steps,
+                epoch: epoch + 1,
+                loss: 0.0,
+                learning_rate,
+            },
             ends_epoch: rows.end == self.order.count || is_last,
             is_scored,
         });
@@ -349,7 +428,10 @@ impl<'a, D> Run<'a, D> {
 
     /// Whether the eval data is scored after the last completed step.
     fn is_scored(&self) -> bool {
-        let interval = self.options.eval_every.unwrap_or(self.order.steps_per_epoch());
+        let interval = self
+            .options
+            .eval_every
+            .unwrap_or(self.order.steps_per_epoch());
         let is_due = self.completed.is_multiple_of(interval) || self.completed == self.total_steps;
         self.job.eval_data.is_some() && is_due
     }
@@ -359,7 +441,8 @@ impl<'a, D> Run<'a, D> {
         if self.is_scored() {
             let training_state = self.average.install(&self.trainer.module);
             let outcome = self.evaluate(&BetweenSteps(self.job.observer));
-            if let (Ok(()), Some(best), Some(scores)) = (&outcome, &mut self.best, &self.evaluation) {
+            if let (Ok(()), Some(best), Some(scores)) = (&outcome, &mut self.best, &self.evaluation)
+            {
                 best.consider(&self.trainer.module, scores);
             }
             self.trainer.module.state.lock().restore(training_state);
@@ -383,8 +466,14 @@ impl<'a, D> Run<'a, D> {
     fn explained(&self, mut error: Error) -> Error {
         let step = self.reporter.last_step();
         if let Some(&NotFiniteLoss { loss, .. }) = error.downcast_ref() {
-            let cause = self.batch_of(step).and_then(|batch| self.trainer.module.first_not_finite_value(batch));
-            error = NotFiniteLoss { loss, cause: cause.ok().flatten() }.into();
+            let cause = self
+                .batch_of(step)
+                .and_then(|batch| self.trainer.module.first_not_finite_value(batch));
+            error = NotFiniteLoss {
+                loss,
+                cause: cause.ok().flatten(),
+            }
+            .into();
         }
         error.context(format!("step {}, on {}", step + 1, describe(self.job.data)))
     }
@@ -396,15 +485,23 @@ impl<'a, D> Run<'a, D> {
 
     fn scoring<'m>(&self, monitor: &'m dyn Monitor) -> Scoring<'m> {
         let batch_size = part_size(self.options, 1);
-        Scoring { batch_size, metric: self.options.metric, ranks: self.trainer.ranks, monitor }
+        Scoring {
+            batch_size,
+            metric: self.options.metric,
+            ranks: self.trainer.ranks,
+            monitor,
+        }
     }
 
     /// Scores the eval data, if there is any, and reports the scores.
     fn evaluate(&mut self, monitor: &dyn Monitor) -> Result<()> {
-        let Some(data) = self.job.eval_data else { return Ok(()) };
+        let Some(data) = self.job.eval_data else {
+            return Ok(());
+        };
         let scoring = self.scoring(monitor);
         let evaluation = self.trainer.module.score(data, scoring)?;
-        self.reporter.report_evaluation(self.completed, self.evaluation.insert(evaluation))
+        self.reporter
+            .report_evaluation(self.completed, self.evaluation.insert(evaluation))
     }
 
     /// Puts the average or the best state in place of the last.
@@ -417,7 +514,9 @@ impl<'a, D> Run<'a, D> {
             module.state.lock().restore(best.state);
             self.evaluation = Some(best.evaluation);
             let step = module.state.step();
-            self.job.observer.notice(&format!("the best state on the eval data is that of step {step}"));
+            self.job.observer.notice(&format!(
+                "the best state on the eval data is that of step {step}"
+            ));
         }
     }
 }

@@ -66,7 +66,10 @@ impl<'a, D> Reporter<'a, D> {
             steps_per_point: total_steps.div_ceil(HISTORY_POINTS),
             first_loss: None,
             totals: LossTotals::default(),
-            history: History { losses: Vec::with_capacity(HISTORY_POINTS as usize), ..History::default() },
+            history: History {
+                losses: Vec::with_capacity(HISTORY_POINTS as usize),
+                ..History::default()
+            },
         }
     }
 
@@ -97,7 +100,8 @@ impl<'a, D> Reporter<'a, D> {
     /// Returns what stopped the step after those, if anything did.
     pub fn report(&mut self, log: &mut dyn LossLog) -> Result<Option<Error>> {
         let (losses, failure) = log.take();
-        let seconds_per_step = self.last_report.elapsed().as_secs_f64() / losses.len().max(1) as f64;
+        let seconds_per_step =
+            self.last_report.elapsed().as_secs_f64() / losses.len().max(1) as f64;
         let steps_per_interval = self.job.options.report_interval.as_secs_f64() / seconds_per_step;
         self.steps_per_report = (steps_per_interval as usize).clamp(1, log.capacity());
         self.last_report = Instant::now();
@@ -111,9 +115,16 @@ impl<'a, D> Reporter<'a, D> {
 
     /// Reports the scores of the eval data after so many steps.
     pub fn report_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
-        self.job.observer.tell(Event::Evaluated { step, evaluation });
+        self.job
+            .observer
+            .tell(Event::Evaluated { step, evaluation });
         let point_of = |step: u64| step.div_ceil(self.steps_per_point);
-        if self.history.scores.last().is_none_or(|&(last, ..)| point_of(last) < point_of(step)) {
+        if self
+            .history
+            .scores
+            .last()
+            .is_none_or(|&(last, ..)| point_of(last) < point_of(step))
+        {
             let value = (evaluation.metric != Metric::Loss).then_some(evaluation.value);
             self.history.metric = evaluation.metric.to_string();
             self.history.scores.push((step, evaluation.loss, value));
@@ -130,7 +141,8 @@ impl<'a, D> Reporter<'a, D> {
         terms > 0 || self.totals.last_epoch_loss.is_some()
     }
 
-    /// Puts the metrics so far in their place, where a run that resumes from here goes on with them.
+    /// Puts the metrics so far in their place, where a run that resumes from here goes on with
+    /// them.
     pub fn keep_metrics(&mut self) -> Result<()> {
         if let Some(progress) = self.unrecorded.take() {
             self.record(&progress, None)?;
@@ -145,7 +157,10 @@ impl<'a, D> Reporter<'a, D> {
     }
 
     fn report_step(&mut self, step: StartedStep, loss: StepLoss) -> Result<()> {
-        let progress = Progress { loss: loss.loss, ..step.progress };
+        let progress = Progress {
+            loss: loss.loss,
+            ..step.progress
+        };
         self.last_step = progress.step;
         self.first_loss.get_or_insert(loss.loss);
         self.job.observer.tell(Event::Step(&progress));
@@ -166,9 +181,14 @@ impl<'a, D> Reporter<'a, D> {
     /// Each point of the history is the mean loss of the steps since the point before.
     fn add_to_history(&mut self, progress: &Progress) {
         self.totals.point += f64::from(progress.loss);
-        if progress.step.is_multiple_of(self.steps_per_point) || progress.step == progress.total_steps {
+        if progress.step.is_multiple_of(self.steps_per_point)
+            || progress.step == progress.total_steps
+        {
             let steps = progress.step - self.history.losses.last().map_or(0, |(last, _)| *last);
-            self.history.losses.push((progress.step, std::mem::take(&mut self.totals.point) / steps as f64));
+            self.history.losses.push((
+                progress.step,
+                std::mem::take(&mut self.totals.point) / steps as f64,
+            ));
         }
     }
 
@@ -194,8 +214,13 @@ impl<'a, D> Reporter<'a, D> {
             && let Some(path) = &options.metrics_file
         {
             let can_be_resumed = options.resume || options.save_every.is_some();
-            self.metrics = Some(MetricsFile::create(path, can_be_resumed.then_some(progress.step - 1))?);
+            self.metrics = Some(MetricsFile::create(
+                path,
+                can_be_resumed.then_some(progress.step - 1),
+            )?);
         }
-        self.metrics.as_mut().map_or(Ok(()), |file| file.record(progress, evaluation))
+        self.metrics
+            .as_mut()
+            .map_or(Ok(()), |file| file.record(progress, evaluation))
     }
 }

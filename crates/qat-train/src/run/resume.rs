@@ -8,7 +8,9 @@ use qat_base::options::Settings;
 use qat_base::{ErrorKind, WithKind};
 use qat_eval::scoring::Evaluation;
 use qat_runtime::Buffer;
-use qat_store::run::{AVERAGE_PREFIX, BEST_PREFIX, BestRecord, RunRecord, StoredScores, StoredSettings};
+use qat_store::run::{
+    AVERAGE_PREFIX, BEST_PREFIX, BestRecord, RunRecord, StoredScores, StoredSettings,
+};
 use qat_store::{Checkpoint, Header};
 
 use super::Run;
@@ -37,17 +39,27 @@ impl<D> Run<'_, D> {
         let module = &self.trainer.module;
         // No loss has seen the last update.
         if let Some((name, bad)) = module.first_not_finite_parameter()? {
-            return Err(ErrorKind::Diverged
-                .error(format!("the parameter '{name}' became {bad}, so nothing was saved; lower the learning rate")));
+            return Err(ErrorKind::Diverged.error(format!(
+                "the parameter '{name}' became {bad}, so nothing was saved; lower the learning rate"
+            )));
         }
-        let Checkpoint { mut tensors, header } = module.state.to_checkpoint()?;
+        let Checkpoint {
+            mut tensors,
+            header,
+        } = module.state.to_checkpoint()?;
         for (name, buffer) in self.best.iter().flat_map(|best| &best.state.tensors) {
             let tensor = buffer.to_host()?;
             if tensors[name] != tensor {
                 tensors.insert(format!("{BEST_PREFIX}{name}"), tensor);
             }
         }
-        for (name, buffer) in module.folder.description().parameters.iter().zip(&self.average.values) {
+        for (name, buffer) in module
+            .folder
+            .description()
+            .parameters
+            .iter()
+            .zip(&self.average.values)
+        {
             tensors.insert(format!("{AVERAGE_PREFIX}{name}"), buffer.to_host()?);
         }
         let header = Header {
@@ -63,7 +75,11 @@ impl<D> Run<'_, D> {
     fn record(&self) -> Result<RunRecord> {
         let best_record = |best: &Best| {
             let evaluation = to_stored(&best.evaluation)?;
-            anyhow::Ok(BestRecord { min_merit: best.min_merit, evaluation, header: best.state.header.clone() })
+            anyhow::Ok(BestRecord {
+                min_merit: best.min_merit,
+                evaluation,
+                header: best.state.header.clone(),
+            })
         };
         let parts = self.trainer.module.parts;
         Ok(RunRecord {
@@ -73,7 +89,10 @@ impl<D> Run<'_, D> {
             totals: self.reporter.totals,
             evaluation: self.evaluation.as_ref().map(to_stored).transpose()?,
             average_samples: self.average.samples,
-            pending_pull: self.dampening.as_ref().map_or(0.0, |dampening| dampening.pending_pull),
+            pending_pull: self
+                .dampening
+                .as_ref()
+                .map_or(0.0, |dampening| dampening.pending_pull),
             best: self.best.as_ref().map(best_record).transpose()?,
             is_step_open: self.is_step_open,
             parts: (parts > self.options.accumulate).then_some(parts),
@@ -83,16 +102,27 @@ impl<D> Run<'_, D> {
 
     /// Copies the tokenizer into the folder, so that later commands find it wherever that is moved.
     fn keep_tokenizer(&self) -> Result<()> {
-        let Some(source) = self.job.data.preprocessing().and_then(|own| own.tokenizer) else { return Ok(()) };
-        let Ok(bytes) = std::fs::read(source) else { return Ok(()) };
-        qat_store::write_file(&self.trainer.module.folder.tokenizer(), |file| Ok(file.write_all(&bytes)?))
+        let Some(source) = self.job.data.preprocessing().and_then(|own| own.tokenizer) else {
+            return Ok(());
+        };
+        let Ok(bytes) = std::fs::read(source) else {
+            return Ok(());
+        };
+        qat_store::write_file(&self.trainer.module.folder.tokenizer(), |file| {
+            Ok(file.write_all(&bytes)?)
+        })
     }
 
     /// Takes over the run that the folder's trained checkpoint holds.
     pub(super) fn resume(&mut self) -> Result<()> {
         let path = self.trainer.module.folder.trained_checkpoint();
-        let read = || std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
-        let checkpoint = match self.trainer.ranks.broadcast_from_root("passes the saved run on", read)? {
+        let read =
+            || std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
+        let checkpoint = match self
+            .trainer
+            .ranks
+            .broadcast_from_root("passes the saved run on", read)?
+        {
             Some(bytes) => Checkpoint::from_bytes(&bytes)?,
             None => Checkpoint::load(&path)?,
         };
@@ -100,14 +130,25 @@ impl<D> Run<'_, D> {
             .with_kind(ErrorKind::InvalidArtifacts)
             .with_context(|| format!("cannot resume from {}", path.display()))?;
         if self.has_ended() {
-            self.job.observer.notice("the saved run has ended, so there is nothing left to do");
+            self.job
+                .observer
+                .notice("the saved run has ended, so there is nothing left to do");
             return Ok(());
         }
-        self.job.observer.notice(&format!("resuming after step {} of {}", self.completed, self.total_steps));
+        self.job.observer.notice(&format!(
+            "resuming after step {} of {}",
+            self.completed, self.total_steps
+        ));
         self.ensure_room()
     }
 
-    fn take_over(&mut self, Checkpoint { tensors, mut header }: Checkpoint) -> Result<()> {
+    fn take_over(
+        &mut self,
+        Checkpoint {
+            tensors,
+            mut header,
+        }: Checkpoint,
+    ) -> Result<()> {
         self.trainer.module.folder.ensure_owns(&header)?;
         let Some(record) = header.run.take() else {
             bail!("`qat train` did not save it, so it holds no run; {START_ANEW}");
@@ -117,31 +158,60 @@ impl<D> Run<'_, D> {
 
         // A tensor that the file lacks under a prefix is the same as the one without it.
         let stored = |prefix: &str, name: &str, like: &Buffer| {
-            let tensor = tensors.get(&format!("{prefix}{name}")).or(tensors.get(name));
-            let fitting = tensor.filter(|tensor| tensor.dtype() == like.dtype() && tensor.shape() == like.shape());
-            fitting.map(|tensor| Buffer::from(tensor.clone())).with_context(|| format!("it lacks the tensor '{name}'"))
+            let tensor = tensors
+                .get(&format!("{prefix}{name}"))
+                .or(tensors.get(name));
+            let fitting = tensor
+                .filter(|tensor| tensor.dtype() == like.dtype() && tensor.shape() == like.shape());
+            fitting
+                .map(|tensor| Buffer::from(tensor.clone()))
+                .with_context(|| format!("it lacks the tensor '{name}'"))
         };
         let module = &mut self.trainer.module;
         let mut state = module.state.lock();
         let all_stored = |prefix: &str| -> Result<IndexMap<_, _>> {
-            state.tensors.iter().map(|(name, like)| Ok((name.clone(), stored(prefix, name, like)?))).collect()
+            state
+                .tensors
+                .iter()
+                .map(|(name, like)| Ok((name.clone(), stored(prefix, name, like)?)))
+                .collect()
         };
-        if let Some(BestRecord { min_merit, evaluation, header }) = record.best {
-            let state = Snapshot { tensors: all_stored(BEST_PREFIX)?, header };
-            self.best = Some(Best { min_merit, evaluation: from_stored(&evaluation)?, state });
+        if let Some(BestRecord {
+            min_merit,
+            evaluation,
+            header,
+        }) = record.best
+        {
+            let state = Snapshot {
+                tensors: all_stored(BEST_PREFIX)?,
+                header,
+            };
+            self.best = Some(Best {
+                min_merit,
+                evaluation: from_stored(&evaluation)?,
+                state,
+            });
         }
         let latest = all_stored("")?;
         if record.average_samples > 0 {
             let names = module.folder.description().parameters.iter();
-            self.average.values =
-                names.map(|name| stored(AVERAGE_PREFIX, name, &latest[name])).collect::<Result<_>>()?;
+            self.average.values = names
+                .map(|name| stored(AVERAGE_PREFIX, name, &latest[name]))
+                .collect::<Result<_>>()?;
             self.average.samples = record.average_samples;
         }
         if let Some(dampening) = &mut self.dampening {
             dampening.pending_pull = record.pending_pull;
         }
-        self.reporter.resume(record.completed, record.totals, std::mem::take(&mut header.history));
-        state.restore(Snapshot { tensors: latest, header });
+        self.reporter.resume(
+            record.completed,
+            record.totals,
+            std::mem::take(&mut header.history),
+        );
+        state.restore(Snapshot {
+            tensors: latest,
+            header,
+        });
         drop(state);
         module.parts = record.parts.unwrap_or(0).max(self.options.accumulate);
         self.completed = record.completed;
@@ -154,8 +224,11 @@ impl<D> Run<'_, D> {
     /// Refuses to go on from a run with other data or options.
     fn ensure_same_run(&self, record: &RunRecord) -> Result<()> {
         let mut saved = record.settings.to_settings();
-        if record.failed_batch.is_some() && record.failed_batch == self.describe_failed_batch(record.completed).ok() {
-            // The data differs at most in the batch that stopped the run, which may have been mended.
+        if record.failed_batch.is_some()
+            && record.failed_batch == self.describe_failed_batch(record.completed).ok()
+        {
+            // The data differs at most in the batch that stopped the run, which may have been
+            // mended.
             saved.remove(DATA);
             saved.remove(DATA_CHECKSUM);
         }
@@ -167,7 +240,9 @@ impl<D> Run<'_, D> {
             self.job.observer.notices(changes.values());
         } else {
             let changes = Vec::from_iter(changes.into_values()).join("; ");
-            return Err(ErrorKind::Conflict.error(format!("{changes}; repeat the run's command, or {START_ANEW}")));
+            return Err(ErrorKind::Conflict.error(format!(
+                "{changes}; repeat the run's command, or {START_ANEW}"
+            )));
         }
         Ok(())
     }
@@ -176,7 +251,10 @@ impl<D> Run<'_, D> {
     fn can_change_length(&self) -> bool {
         let options = self.options;
         let has_average = options.average_steps > Some(0);
-        options.schedule == Schedule::Constant && !options.keep_best && !has_average && self.dampening.is_none()
+        options.schedule == Schedule::Constant
+            && !options.keep_best
+            && !has_average
+            && self.dampening.is_none()
     }
 }
 

@@ -24,12 +24,17 @@ pub fn of_run<D>(
     eval_samples: Option<&Samples>,
 ) -> Result<Settings> {
     let checksum = |samples: &Samples| Ok(format!("{:08x}", samples.digest(job.observer)?));
-    let of_eval_data = |describe: &dyn Fn(&Samples) -> Result<String>| eval_samples.map_or(Ok("none".into()), describe);
+    let of_eval_data = |describe: &dyn Fn(&Samples) -> Result<String>| {
+        eval_samples.map_or(Ok("none".into()), describe)
+    };
     let others = [
         (DATA, samples.identity()?),
         (DATA_CHECKSUM, checksum(samples)?),
         ("`eval_data`", of_eval_data(&Samples::identity)?),
-        ("the checksum of the images and large arrays in `eval_data`", of_eval_data(&checksum)?),
+        (
+            "the checksum of the images and large arrays in `eval_data`",
+            of_eval_data(&checksum)?,
+        ),
         (STEPS, total_steps.to_string()),
     ];
     let mut all = settings(job.options)?;
@@ -46,7 +51,10 @@ impl<D> Run<'_, D> {
             let mut all = settings(self.options)?;
             all.extend(self.settings.clone());
             all.insert("the artifacts' hash".into(), hash.unwrap_or_default());
-            all.insert("the version of qat".into(), env!("CARGO_PKG_VERSION").into());
+            all.insert(
+                "the version of qat".into(),
+                env!("CARGO_PKG_VERSION").into(),
+            );
             Ok(all)
         })
     }

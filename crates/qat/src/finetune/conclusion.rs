@@ -15,7 +15,13 @@ use crate::output::file_size;
 
 /// Writes the better of the trained model and the start, and any report.
 pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned> {
-    let Request { source, out, device, observer, .. } = *task.request;
+    let Request {
+        source,
+        out,
+        device,
+        observer,
+        ..
+    } = *task.request;
     let options = &task.options;
     let improvement = improvement(task, start, folder)?;
     let improved = improvement.is_some();
@@ -31,7 +37,13 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
                 model = qat_passes::export::fold_weights(&model, task.given.scope())?;
             }
             let bytes = file_size(&model, out)?;
-            (model, Scored { bytes, ..start.quantized.clone() })
+            (
+                model,
+                Scored {
+                    bytes,
+                    ..start.quantized.clone()
+                },
+            )
         }
     };
     qat_store::write_model(out, &model)?;
@@ -61,7 +73,9 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
 /// Returns the trained model and its scores, if those beat the start's.
 fn improvement(task: &Task, start: &Start, folder: &Folder) -> Result<Option<(Model, Scored)>> {
     let checkpoint = Checkpoint::load(&folder.trained_checkpoint())?;
-    let export = start.rounded_biases.restore(exported(folder, &checkpoint, &task.options.export)?);
+    let export = start
+        .rounded_biases
+        .restore(exported(folder, &checkpoint, &task.options.export)?);
     drop(checkpoint);
     if export.graph == start.model.graph {
         // The best state was the first one.
@@ -70,11 +84,15 @@ fn improvement(task: &Task, start: &Start, folder: &Folder) -> Result<Option<(Mo
     let export = task.adapt_to_engine(&task.given.with_source(export), None, &task.held_back)?;
     // The export itself is scored, so that the promise holds for the file.
     let scored = task.score(&export)?;
-    Ok(is_better(&scored.evaluation, &start.quantized.evaluation).then(|| (export.source().clone(), scored)))
+    Ok(is_better(&scored.evaluation, &start.quantized.evaluation)
+        .then(|| (export.source().clone(), scored)))
 }
 
 fn outcome_of<'a>(finetuned: &'a Finetuned) -> Outcome<'a> {
-    let model = |scored: &'a Scored| ScoredModel { evaluation: &scored.evaluation, bytes: scored.bytes };
+    let model = |scored: &'a Scored| ScoredModel {
+        evaluation: &scored.evaluation,
+        bytes: scored.bytes,
+    };
     Outcome {
         float: finetuned.float.as_ref().map(model),
         quantized: model(&finetuned.quantized),

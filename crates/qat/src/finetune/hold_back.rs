@@ -32,7 +32,8 @@ pub struct Split {
 /// Holds back some of the data, unless there is eval data. Each class has the same share in both
 /// parts.
 ///
-/// If only the `counted_rows` have a term in the loss, the samples to score on are drawn from those.
+/// If only the `counted_rows` have a term in the loss, the samples to score on are drawn from
+/// those.
 pub fn hold_back(
     data: &Dataset,
     eval_data: Option<Dataset>,
@@ -43,7 +44,11 @@ pub fn hold_back(
     let total = data.select(inputs)?.count()?;
     let batch_size = checked_batch_size(train.batch_size)?;
     if let Some(held_back) = eval_data {
-        return Ok(Split { training: data.clone(), held_back, notice: None });
+        return Ok(Split {
+            training: data.clone(),
+            held_back,
+            notice: None,
+        });
     }
     let candidates = counted_rows.unwrap_or_else(|| (0..total).collect());
     let count = candidates.len();
@@ -53,22 +58,50 @@ pub fn hold_back(
     };
     let mut sorted = classes.clone();
     sorted.sort_unstable();
-    let rarest_count = sorted.chunk_by(i64::eq).map(<[i64]>::len).min().unwrap_or(count);
-    let trained = usize::try_from(total_steps(train, total)).unwrap_or(usize::MAX).saturating_mul(batch_size);
-    let wanted = (trained / TRAINED_PER_HELD_BACK).max(USUAL_HELD_BACK).max(MIN_PER_CLASS * count / rarest_count);
+    let rarest_count = sorted
+        .chunk_by(i64::eq)
+        .map(<[i64]>::len)
+        .min()
+        .unwrap_or(count);
+    let trained = usize::try_from(total_steps(train, total))
+        .unwrap_or(usize::MAX)
+        .saturating_mul(batch_size);
+    let wanted = (trained / TRAINED_PER_HELD_BACK)
+        .max(USUAL_HELD_BACK)
+        .max(MIN_PER_CLASS * count / rarest_count);
     let unit = min_batch_size(inputs);
     let held = (count / 10).min(MAX_HELD_BACK).min(wanted) / unit * unit;
     if count < MIN_SAMPLES || held == 0 {
-        let samples = if count < total { "samples that count" } else { "samples" };
-        let notice = format!("with {count} {samples} none is held back, so the scores are those of the training data");
-        return Ok(Split { training: data.clone(), held_back: data.clone(), notice: Some(notice) });
+        let samples = if count < total {
+            "samples that count"
+        } else {
+            "samples"
+        };
+        let notice = format!(
+            "with {count} {samples} none is held back, so the scores are those of the training data"
+        );
+        return Ok(Split {
+            training: data.clone(),
+            held_back: data.clone(),
+            notice: Some(notice),
+        });
     }
 
     let [drawn, _] = qat_data::draw(&classes, held, train.seed);
-    let held_rows: BTreeSet<usize> = drawn.into_iter().map(|position| candidates[position]).collect();
-    let (held_back, training): (Vec<usize>, Vec<usize>) = (0..total).partition(|row| held_rows.contains(row));
-    let notice = format!("{held} of the {total} samples are held back for scoring; `eval_data` names others");
-    Ok(Split { training: data.subset(&training), held_back: data.subset(&held_back), notice: Some(notice) })
+    let held_rows: BTreeSet<usize> = drawn
+        .into_iter()
+        .map(|position| candidates[position])
+        .collect();
+    let (held_back, training): (Vec<usize>, Vec<usize>) =
+        (0..total).partition(|row| held_rows.contains(row));
+    let notice = format!(
+        "{held} of the {total} samples are held back for scoring; `eval_data` names others"
+    );
+    Ok(Split {
+        training: data.subset(&training),
+        held_back: data.subset(&held_back),
+        notice: Some(notice),
+    })
 }
 
 /// Returns the classes of all `count` samples, if each has one: as a label, as a target of 0 or 1,
@@ -76,10 +109,18 @@ pub fn hold_back(
 fn class_of_each_sample(data: &Dataset, inputs: &[ValueInfo], count: usize) -> Option<Vec<i64>> {
     let name = data.answers(inputs, "")?;
     let one_per_sample = ValueInfo::new(name, DType::Int64, [None.into()]);
-    let answers = data.select(&[inputs, &[one_per_sample]].concat()).ok()?.only(name);
+    let answers = data
+        .select(&[inputs, &[one_per_sample]].concat())
+        .ok()?
+        .only(name);
     if answers.count().ok()? != count {
         return None;
     }
-    let classes = answers.batch(&Vec::from_iter(0..count)).ok()?.pop()?.to_i64().into_owned();
+    let classes = answers
+        .batch(&Vec::from_iter(0..count))
+        .ok()?
+        .pop()?
+        .to_i64()
+        .into_owned();
     (name == "labels" || classes.iter().all(|class| [0, 1].contains(class))).then_some(classes)
 }

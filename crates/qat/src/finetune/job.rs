@@ -23,12 +23,18 @@ pub fn run(request: &Request, workplace: &mut Workplace) -> Result<Finetuned> {
     ranks.run_on_root("locks its folder", || workplace.acquire(out))?;
     let models = request.read_models()?;
     request.ensure_ranks_agree(&models.files)?;
-    ranks.run_on_root("checks its outputs", || request.check_outputs(&models.files, workplace))?;
+    ranks.run_on_root("checks its outputs", || {
+        request.check_outputs(&models.files, workplace)
+    })?;
 
     // From here on, the loss and the data are settled.
     let task = Task::new(request, models).with_kind(ErrorKind::InvalidData)?;
     // Rank 0 quantizes, chooses the numbers that the user left open, and writes the artifacts.
-    let start = if ranks.is_root() { Some(Start::prepare(&task, workplace)?) } else { None };
+    let start = if ranks.is_root() {
+        Some(Start::prepare(&task, workplace)?)
+    } else {
+        None
+    };
     let on_rank_0 = || start.as_ref().context("only rank 0 has the start");
     let tuning: Tuning = ranks.run_on_root("prepares the model", || Ok(on_rank_0()?.tuning))?;
     let folder = share_artifacts(request, workplace.path())?;
@@ -43,18 +49,29 @@ pub fn run(request: &Request, workplace: &mut Workplace) -> Result<Finetuned> {
             result: start.as_ref().map(|start| (out, start.quantized.bytes)),
         }),
     };
-    training.run(&mut Trainer::new(folder.clone(), request.device, ranks)?).with_kind(ErrorKind::InvalidData)?;
+    training
+        .run(&mut Trainer::new(folder.clone(), request.device, ranks)?)
+        .with_kind(ErrorKind::InvalidData)?;
 
-    ranks.run_on_root("writes the model", || conclude(&task, on_rank_0()?, &folder))
+    ranks.run_on_root("writes the model", || {
+        conclude(&task, on_rank_0()?, &folder)
+    })
 }
 
 /// Gives every rank the artifacts that rank 0 has written. They need not see its files.
 fn share_artifacts(request: &Request, path: &Path) -> Result<Folder> {
     let copy = Folder::copied(path, |file| {
-        let read = || std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
+        let read =
+            || std::fs::read(file).with_context(|| format!("cannot read {}", file.display()));
         request
             .ranks
-            .broadcast_from_root("passes the artifacts on", || if file.exists() { read() } else { Ok(Vec::new()) })
+            .broadcast_from_root("passes the artifacts on", || {
+                if file.exists() {
+                    read()
+                } else {
+                    Ok(Vec::new())
+                }
+            })
     })?;
     copy.map_or_else(|| Folder::open(path), Ok)
 }

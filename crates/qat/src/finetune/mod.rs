@@ -34,20 +34,23 @@ use workplace::{Ending, Workplace};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FinetuneOptions {
-    /// How a float model is quantized. A QDQ model keeps its quantizers, and is only adapted to the target. Its
-    /// `loss_on` and `fixed_inputs` are those of the loss.
+    /// How a float model is quantized. A QDQ model keeps its quantizers, and is only adapted to the
+    /// target. Its `loss_on` and `fixed_inputs` are those of the loss.
     pub quantize: QuantizeOptions,
-    /// What trains, and against which loss. By default, scales and zero points are learned. A float model is its own `float_model`.
+    /// What trains, and against which loss. By default, scales and zero points are learned. A float
+    /// model is its own `float_model`.
     pub generate: GenerateOptions,
-    /// How it trains. By default: 1000 steps, after re-fitting and re-estimating, and the best state is kept. Without `eval_data`,
-    /// some of the training data is held back.
+    /// How it trains. By default: 1000 steps, after re-fitting and re-estimating, and the best
+    /// state is kept. Without `eval_data`, some of the training data is held back.
     pub train: TrainOptions,
     /// How the result is written.
     pub export: ExportOptions,
-    /// Whether the data decides the kind of loss, as it does by default: cross-entropy if it has `labels`, binary for a
-    /// model with one score; squared error if it has `target`; and otherwise distillation alone.
+    /// Whether the data decides the kind of loss, as it does by default: cross-entropy if it has
+    /// `labels`, binary for a model with one score; squared error if it has `target`; and otherwise
+    /// distillation alone.
     pub choose_loss: bool,
-    /// A folder to keep the artifacts in. Otherwise they lie in `<out>.qat-run`, until there is nothing left to resume.
+    /// A folder to keep the artifacts in. Otherwise they lie in `<out>.qat-run`, until there is
+    /// nothing left to resume.
     pub artifacts: Option<PathBuf>,
     /// A file for the [`report`](crate::report).
     pub report: Option<PathBuf>,
@@ -62,7 +65,11 @@ impl Default for FinetuneOptions {
         train.keep_best = true;
         Self {
             quantize: QuantizeOptions::default(),
-            generate: GenerateOptions { learn_scales: true, learn_zero_points: true, ..GenerateOptions::default() },
+            generate: GenerateOptions {
+                learn_scales: true,
+                learn_zero_points: true,
+                ..GenerateOptions::default()
+            },
             train,
             export: ExportOptions::default(),
             choose_loss: true,
@@ -72,7 +79,8 @@ impl Default for FinetuneOptions {
     }
 }
 
-/// The outcome of [`finetune`]. The losses are those of [`evaluate`](crate::evaluate), with no share of distillation.
+/// The outcome of [`finetune`]. The losses are those of [`evaluate`](crate::evaluate), with no
+/// share of distillation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finetuned {
@@ -82,7 +90,8 @@ pub struct Finetuned {
     pub quantized: Scored,
     /// The model that was written.
     pub trained: Scored,
-    /// Whether that has trained numbers. If training found nothing better, it is the quantized model.
+    /// Whether that has trained numbers. If training found nothing better, it is the quantized
+    /// model.
     pub improved: bool,
     /// Why the target has no integer kernels for the model's types, if it has none.
     pub missing_kernels: Option<String>,
@@ -98,12 +107,14 @@ pub struct Scored {
     pub bytes: u64,
 }
 
-/// Takes a float or a QDQ model, and writes a trained QDQ model to `out`. That is never worse on the held-back data
-/// than the QDQ model that training started from: by the `metric`, and by loss where that is equal.
+/// Takes a float or a QDQ model, and writes a trained QDQ model to `out`. That is never worse on
+/// the held-back data than the QDQ model that training started from: by the `metric`, and by loss
+/// where that is equal.
 ///
 /// `observe` hears of each [`Event`], and [may cancel](Reply) the job.
 ///
-/// Several [ranks](crate::Ranks) share the training, as in a [`Trainer`](crate::Trainer). Rank 0 does what comes before and after.
+/// Several [ranks](crate::Ranks) share the training, as in a [`Trainer`](crate::Trainer). Rank 0
+/// does what comes before and after.
 ///
 /// ```
 /// # let scratch = tempfile::tempdir()?;

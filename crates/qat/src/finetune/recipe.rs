@@ -15,8 +15,8 @@ use crate::training::trainer::TrainOptions;
 const SCALE_RATE: f32 = 1e-2;
 /// AdamW's learning rate, as a share of [`typical_weight_size`].
 const RELATIVE_RATE: f32 = 0.05;
-/// Multiplies the rates of a model with 8 bits or more. It loses little, and its weights should stay
-/// near where they are.
+/// Multiplies the rates of a model with 8 bits or more. It loses little, and its weights should
+/// stay near where they are.
 const EIGHT_BIT_FACTOR: f32 = 0.1;
 const SGD_RATE: f32 = 1e-3;
 /// The share of a label loss that goes to distillation, if there is a float model.
@@ -44,20 +44,40 @@ pub struct Tuning {
 
 impl Recipe {
     /// Chooses each number that the options leave open, for a run of so many steps.
-    pub fn new(options: &FinetuneOptions, model: &Prepared, steps: u64, has_float_model: bool) -> Self {
-        let mut specs = model.description.quantizers.iter().map(|quantizer| quantizer.spec);
+    pub fn new(
+        options: &FinetuneOptions,
+        model: &Prepared,
+        steps: u64,
+        has_float_model: bool,
+    ) -> Self {
+        let mut specs = model
+            .description
+            .quantizers
+            .iter()
+            .map(|quantizer| quantizer.spec);
         let is_narrow = specs.any(|spec| spec.dtype != DType::Int32 && spec.max - spec.min < 32.0);
         let factor = if is_narrow { 1.0 } else { EIGHT_BIT_FACTOR };
         let is_adaptive = options.generate.optimizer == OptimizerKind::AdamW;
-        let usual_rate = factor * if is_adaptive { RELATIVE_RATE * typical_weight_size(model) } else { SGD_RATE };
+        let usual_rate = factor
+            * if is_adaptive {
+                RELATIVE_RATE * typical_weight_size(model)
+            } else {
+                SGD_RATE
+            };
         let train = &options.train;
         let learning_rate = train.learning_rate.unwrap_or(usual_rate);
-        let scale_factor = if is_adaptive && learning_rate > 0.0 { factor * SCALE_RATE / learning_rate } else { 1.0 };
+        let scale_factor = if is_adaptive && learning_rate > 0.0 {
+            factor * SCALE_RATE / learning_rate
+        } else {
+            1.0
+        };
 
         let mut generate = options.generate.clone();
         generate.scale_lr_factor.get_or_insert(scale_factor);
         generate.weight_decay.get_or_insert(0.0);
-        generate.distill_weight.get_or_insert(if has_float_model { DISTILL_WEIGHT } else { 0.0 });
+        generate
+            .distill_weight
+            .get_or_insert(if has_float_model { DISTILL_WEIGHT } else { 0.0 });
         generate.learn_zero_points &= generate.learn_scales;
         let tuning = Tuning {
             learning_rate,
@@ -87,12 +107,31 @@ fn typical_weight_size(model: &Prepared) -> f32 {
     let log_size = |weight: &Tensor| {
         let count = weight.len() as f64;
         // Which axis of a matrix is summed over is not known here, and matters little.
-        let fan_in = if weight.shape().len() > 2 { count / weight.shape()[0] as f64 } else { count.sqrt() };
-        let energy: f64 = weight.to_f32().iter().map(|&value| f64::from(value).powi(2)).sum();
+        let fan_in = if weight.shape().len() > 2 {
+            count / weight.shape()[0] as f64
+        } else {
+            count.sqrt()
+        };
+        let energy: f64 = weight
+            .to_f32()
+            .iter()
+            .map(|&value| f64::from(value).powi(2))
+            .sum();
         (energy / count / fan_in).ln() / 2.0
     };
-    let parameters = model.description.parameters.iter().filter_map(|name| model.checkpoint.get(name));
+    let parameters = model
+        .description
+        .parameters
+        .iter()
+        .filter_map(|name| model.checkpoint.get(name));
     let weights = parameters.filter(|parameter| parameter.shape().len() > 1);
-    let logs: Vec<f64> = weights.map(log_size).filter(|log| log.is_finite()).collect();
-    if logs.is_empty() { 0.01 } else { (logs.iter().sum::<f64>() / logs.len() as f64).exp() as f32 }
+    let logs: Vec<f64> = weights
+        .map(log_size)
+        .filter(|log| log.is_finite())
+        .collect();
+    if logs.is_empty() {
+        0.01
+    } else {
+        (logs.iter().sum::<f64>() / logs.len() as f64).exp() as f32
+    }
 }

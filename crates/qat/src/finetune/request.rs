@@ -43,7 +43,11 @@ impl Request<'_> {
     pub fn read_models(&self) -> Result<Models> {
         let (given, mut files) = self.source.read()?;
         let float = self.options.generate.read_float_model(&mut files)?;
-        Ok(Models { given, float, files })
+        Ok(Models {
+            given,
+            float,
+            files,
+        })
     }
 
     /// Returns the eval data that the user gave.
@@ -54,14 +58,26 @@ impl Request<'_> {
     /// Refuses ranks with other models or options than rank 0. The trainer compares the data.
     pub fn ensure_ranks_agree(&self, model_files: &[PathBuf]) -> Result<()> {
         ensure_same_device_kind(self.device, self.ranks)?;
-        let FinetuneOptions { quantize, generate, train, choose_loss, .. } = self.options;
+        let FinetuneOptions {
+            quantize,
+            generate,
+            train,
+            choose_loss,
+            ..
+        } = self.options;
         self.ranks.ensure_same(|| {
             let mut all = settings(train)?;
             all.extend(settings(quantize)?);
             all.extend(settings(generate)?);
-            all.insert("the model".into(), qat_store::describe_contents(model_files)?);
+            all.insert(
+                "the model".into(),
+                qat_store::describe_contents(model_files)?,
+            );
             all.insert("the choice of the loss".into(), choose_loss.to_string());
-            all.insert("the search for a learning rate".into(), train.learning_rate.is_none().to_string());
+            all.insert(
+                "the search for a learning rate".into(),
+                train.learning_rate.is_none().to_string(),
+            );
             Ok(all)
         })
     }
@@ -70,8 +86,18 @@ impl Request<'_> {
     pub fn check_outputs(&self, model_files: &[PathBuf], workplace: &Workplace) -> Result<()> {
         let FinetuneOptions { train, report, .. } = self.options;
         let mut taken = model_files.to_vec();
-        taken.extend([self.data].into_iter().chain(self.eval_data()).flat_map(Dataset::files).cloned());
-        for output in [self.out].into_iter().chain(report.as_deref()).chain(train.metrics_file.as_deref()) {
+        taken.extend(
+            [self.data]
+                .into_iter()
+                .chain(self.eval_data())
+                .flat_map(Dataset::files)
+                .cloned(),
+        );
+        for output in [self.out]
+            .into_iter()
+            .chain(report.as_deref())
+            .chain(train.metrics_file.as_deref())
+        {
             ensure_not_input(output, &taken)?;
             Staging::default().create(output)?;
             taken.push(output.to_owned());

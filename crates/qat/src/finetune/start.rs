@@ -18,7 +18,8 @@ use crate::generate::create_artifacts;
 
 /// What rank 0 keeps from before the training for after it.
 pub struct Start {
-    /// The QDQ model that training starts from, which is the result if training finds nothing better.
+    /// The QDQ model that training starts from, which is the result if training finds nothing
+    /// better.
     pub model: qat_graph::Model,
     /// The model that the artifacts were generated from, if a report will need its analysis.
     pub trainable: Option<AnalyzedModel>,
@@ -38,32 +39,60 @@ impl Start {
         let model = qdq_model(task, earlier.as_ref().unwrap_or(&task.given))?;
         qat_store::ensure_data_file_is_free(task.request.out, model.source())?;
         let quantized = task.score(&model).with_context(|| name.clone())?;
-        let float = task.float.as_ref().map(|float| task.score(float)).transpose().context("the float model")?;
+        let float = task
+            .float
+            .as_ref()
+            .map(|float| task.score(float))
+            .transpose()
+            .context("the float model")?;
 
         task.request.observer.progress(Stage::Generating, 0, 1)?;
-        let scoped = pipeline::Options { loss: pass_options(&task.options.generate.loss), ..Default::default() };
-        let prepared = earlier.as_ref().unwrap_or(&model).prepare(&scoped).with_context(|| name.clone())?;
+        let scoped = pipeline::Options {
+            loss: pass_options(&task.options.generate.loss),
+            ..Default::default()
+        };
+        let prepared = earlier
+            .as_ref()
+            .unwrap_or(&model)
+            .prepare(&scoped)
+            .with_context(|| name.clone())?;
         let recipe = Recipe::new(&task.options, &prepared, task.steps, task.float.is_some());
         drop(prepared);
 
         let (rounded_biases, trainable) = match earlier {
             Some(earlier) => (RoundedBiases::default(), earlier),
             None => {
-                let (rounded_biases, trainable) = RoundedBiases::of(model.source(), task.options.quantize.target)?;
+                let (rounded_biases, trainable) =
+                    RoundedBiases::of(model.source(), task.options.quantize.target)?;
                 let trainable = model.with_source(trainable);
-                // Without a float model, the outputs that have no labels are held to those of the start.
-                let teacher = task.float.clone().or_else(|| task.signature.has_unread_outputs.then(|| model.clone()));
-                let summary = create_artifacts(&trainable, teacher, workplace.lock()?, &recipe.generate, &name)?;
+                // Without a float model, the outputs that have no labels are held to those of the
+                // start.
+                let teacher = task
+                    .float
+                    .clone()
+                    .or_else(|| task.signature.has_unread_outputs.then(|| model.clone()));
+                let summary = create_artifacts(
+                    &trainable,
+                    teacher,
+                    workplace.lock()?,
+                    &recipe.generate,
+                    &name,
+                )?;
                 task.request.observer.notices(&summary.notices);
                 (rounded_biases, trainable)
             }
         };
         workplace.has_own_artifacts = true;
-        let learns_scales = Folder::open(workplace.path())?.description().learns_scales();
+        let learns_scales = Folder::open(workplace.path())?
+            .description()
+            .learns_scales();
         Ok(Self {
             model: model.source().clone(),
             trainable: task.options.report.is_some().then_some(trainable),
-            tuning: Tuning { refit: recipe.tuning.refit && learns_scales, ..recipe.tuning },
+            tuning: Tuning {
+                refit: recipe.tuning.refit && learns_scales,
+                ..recipe.tuning
+            },
             rounded_biases,
             quantized,
             float,
@@ -73,14 +102,25 @@ impl Start {
 
 /// Quantizes a float model, or adapts a QDQ model to the target.
 fn qdq_model(task: &Task, given: &AnalyzedModel) -> Result<AnalyzedModel> {
-    let Request { source, device, observer, .. } = *task.request;
+    let Request {
+        source,
+        device,
+        observer,
+        ..
+    } = *task.request;
     if is_quantized(given.source()) {
         return task
             .adapt_to_engine(given, task.float.as_ref(), &task.training_data)
             .with_context(|| source.describe());
     }
-    let quantized = qat_quantize::quantize(given, &task.training_data, device, &task.options.quantize, observer)
-        .with_context(|| format!("cannot quantize {}", source.describe()))?;
+    let quantized = qat_quantize::quantize(
+        given,
+        &task.training_data,
+        device,
+        &task.options.quantize,
+        observer,
+    )
+    .with_context(|| format!("cannot quantize {}", source.describe()))?;
     observer.notices(&quantized.notices);
     Ok(quantized.model)
 }
@@ -93,7 +133,9 @@ fn source_of_earlier_run(task: &Task, workplace: &Workplace) -> Result<Option<An
     if !task.options.train.resume || !Folder::trained_checkpoint_in(path).exists() {
         return Ok(None);
     }
-    let Some(folder) = Folder::open(path).ok().filter(|folder| folder.description().revision < pipeline::REVISION)
+    let Some(folder) = Folder::open(path)
+        .ok()
+        .filter(|folder| folder.description().revision < pipeline::REVISION)
     else {
         return Ok(None);
     };
@@ -108,8 +150,9 @@ fn source_of_earlier_run(task: &Task, workplace: &Workplace) -> Result<Option<An
     if !is_same_model {
         return Ok(None);
     }
-    task.request
-        .observer
-        .notice("an earlier release began this run, so it goes on with that release's quantizers and graphs");
+    task.request.observer.notice(
+        "an earlier release began this run, so it goes on with that release's quantizers \
+                 and graphs",
+    );
     Ok(Some(task.given.with_source(source)))
 }

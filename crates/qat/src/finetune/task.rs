@@ -38,17 +38,23 @@ pub struct Task<'a> {
 
 impl<'a> Task<'a> {
     pub fn new(request: &'a Request<'a>, models: Models) -> Result<Self> {
-        let Request { source, observer, .. } = *request;
+        let Request {
+            source, observer, ..
+        } = *request;
         let mut options = consistent(request.options);
         let given = AnalyzedModel::new(models.given, pass_options(&options.generate.loss).scope());
         let float = match models.float {
             Some(float) => Some(given.with_source(float)),
             None => (!qat_quantize::is_quantized(given.source())).then(|| given.clone()),
         };
-        let signature = given.signature(&pass_options(&options.generate.loss)).with_kind(ErrorKind::InvalidModel);
+        let signature = given
+            .signature(&pass_options(&options.generate.loss))
+            .with_kind(ErrorKind::InvalidModel);
         let signature = signature.with_context(|| source.describe())?;
 
-        let data = request.data.for_model(|| model_config::of_model(given.source(), source))?;
+        let data = request
+            .data
+            .for_model(|| model_config::of_model(given.source(), source))?;
         let data = data.predicting_next_token(signature.predicts_next_token);
         if options.choose_loss {
             let choice = choose_loss(&options.generate.loss, &signature, &data, float.is_some())?;
@@ -60,16 +66,35 @@ impl<'a> Task<'a> {
         let loss = &options.generate.loss;
 
         let model = float.as_ref().unwrap_or(&given);
-        let labels = LabelCheck { model, loss: pass_options(loss), device: request.device, monitor: observer };
+        let labels = LabelCheck {
+            model,
+            loss: pass_options(loss),
+            device: request.device,
+            monitor: observer,
+        };
         let data = labels.apply(&data)?;
-        let matched =
-            |own: &Dataset| labels.apply(&own.predicting_next_token(signature.predicts_next_token).matched_to(&data)?);
+        let matched = |own: &Dataset| {
+            labels.apply(
+                &own.predicting_next_token(signature.predicts_next_token)
+                    .matched_to(&data)?,
+            )
+        };
         let eval_data = request.eval_data().map(matched).transpose()?;
-        let counted_rows = check_data(&given, loss, &data, eval_data.as_ref()).with_context(|| source.describe())?;
+        let counted_rows = check_data(&given, loss, &data, eval_data.as_ref())
+            .with_context(|| source.describe())?;
 
-        let split = hold_back(&data, eval_data, counted_rows, &signature.inputs, &options.train)?;
+        let split = hold_back(
+            &data,
+            eval_data,
+            counted_rows,
+            &signature.inputs,
+            &options.train,
+        )?;
         observer.notices(&split.notice);
-        let steps = total_steps(&options.train, split.training.select(&signature.inputs)?.count()?);
+        let steps = total_steps(
+            &options.train,
+            split.training.select(&signature.inputs)?.count()?,
+        );
         let mut with_config = given.source().clone();
         model_config::store(&mut with_config, &data.model_config())?;
         Ok(Self {
@@ -86,13 +111,28 @@ impl<'a> Task<'a> {
 
     /// Scores a model on the held-back data, on this rank alone.
     pub fn score(&self, model: &AnalyzedModel) -> Result<Scored> {
-        let Request { out, device, ranks, observer, .. } = *self.request;
+        let Request {
+            out,
+            device,
+            ranks,
+            observer,
+            ..
+        } = *self.request;
         let train = &self.options.train;
         let batch_size = part_size(train, ranks.size());
-        let scoring = Scoring { batch_size, metric: train.metric, ranks: Group::alone(), monitor: observer };
+        let scoring = Scoring {
+            batch_size,
+            metric: train.metric,
+            ranks: Group::alone(),
+            monitor: observer,
+        };
         let loss = &self.options.generate.loss;
-        let evaluation = scoring.score_model(model, loss, self.float.as_ref(), &self.held_back, device)?;
-        Ok(Scored { evaluation, bytes: file_size(model.source(), out)? })
+        let evaluation =
+            scoring.score_model(model, loss, self.float.as_ref(), &self.held_back, device)?;
+        Ok(Scored {
+            evaluation,
+            bytes: file_size(model.source(), out)?,
+        })
     }
 
     /// Mends what the target would mishandle in a QDQ model that the user brought, or that training
@@ -103,9 +143,16 @@ impl<'a> Task<'a> {
         float: Option<&AnalyzedModel>,
         data: &Dataset,
     ) -> Result<AnalyzedModel> {
-        let Request { device, observer, .. } = *self.request;
-        let adapted =
-            EngineAdapter { options: &self.options.quantize, data, device, monitor: observer }.adapt(model, float)?;
+        let Request {
+            device, observer, ..
+        } = *self.request;
+        let adapted = EngineAdapter {
+            options: &self.options.quantize,
+            data,
+            device,
+            monitor: observer,
+        }
+        .adapt(model, float)?;
         observer.notices(adapted.changes.iter().chain(&adapted.notices));
         Ok(adapted.model)
     }
@@ -117,7 +164,11 @@ fn consistent(given: &FinetuneOptions) -> FinetuneOptions {
     let loss = &mut options.generate.loss;
     options.quantize.loss_on.clone_from(&loss.on);
     options.quantize.fixed_inputs.clone_from(&loss.fixed_inputs);
-    loss.class_weights = options.train.class_weights.take().or(loss.class_weights.take());
+    loss.class_weights = options
+        .train
+        .class_weights
+        .take()
+        .or(loss.class_weights.take());
     options.generate.overwrite = options.train.overwrite;
     options
 }

@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use qat_store::{Folder, Lock, Staging};
 use tempfile::TempDir;
 
-/// The folders whose entries stand for open files, such as `/dev/stdout`. Nothing can lie beside those.
+/// The folders whose entries stand for open files, such as `/dev/stdout`. Nothing can lie beside
+/// those.
 const DESCRIPTOR_FOLDERS: [&str; 3] = ["/dev", "/dev/fd", "/proc/self/fd"];
 
 /// How far a `finetune` got.
@@ -32,12 +33,16 @@ pub struct Workplace {
 }
 
 impl Workplace {
-    /// Chooses the named folder, or else one beside the output, where the same command finds it again to resume.
+    /// Chooses the named folder, or else one beside the output, where the same command finds it
+    /// again to resume.
     pub fn new(named: Option<&Path>, out: &Path) -> Result<Self> {
-        let is_descriptor = DESCRIPTOR_FOLDERS.iter().any(|folder| out.parent() == Some(Path::new(folder)));
+        let is_descriptor = DESCRIPTOR_FOLDERS
+            .iter()
+            .any(|folder| out.parent() == Some(Path::new(folder)));
         let needs_temporary = named.is_none() && (is_descriptor || qat_store::is_stream(out));
         let temporary = needs_temporary.then(tempfile::tempdir).transpose();
-        let temporary = temporary.context("cannot make a temporary folder; name one with `artifacts`")?;
+        let temporary =
+            temporary.context("cannot make a temporary folder; name one with `artifacts`")?;
         let given = named.or(temporary.as_ref().map(TempDir::path));
         Ok(Self {
             path: given.map_or_else(|| out.with_added_extension("qat-run"), Into::into),
@@ -56,7 +61,8 @@ impl Workplace {
     /// Takes the folder's lock. `out` is the job's output.
     pub fn acquire(&mut self, out: &Path) -> Result<()> {
         if !self.is_named {
-            // Locking would create a missing folder of the output's, which is more likely a typing error.
+            // Locking would create a missing folder of the output's, which is more likely a typing
+            // error.
             Staging::default().create(out)?;
         }
         self.lock = Some(Folder::lock(&self.path)?);
@@ -65,14 +71,19 @@ impl Workplace {
     }
 
     pub fn lock(&self) -> Result<&Lock> {
-        self.lock.as_ref().context("only rank 0 writes the artifacts")
+        self.lock
+            .as_ref()
+            .context("only rank 0 writes the artifacts")
     }
 
     /// Removes this job's artifacts, unless they hold a run to resume or the user wants them.
     pub fn clear_up(self, ending: Ending) {
-        let (Some(lock), true) = (self.lock, self.has_own_artifacts) else { return };
+        let (Some(lock), true) = (self.lock, self.has_own_artifacts) else {
+            return;
+        };
         let has_saved_run = Folder::trained_checkpoint_in(&self.path).exists();
-        let is_wanted = self.is_named && (ending != Ending::FailedBeforeTraining || self.had_artifacts);
+        let is_wanted =
+            self.is_named && (ending != Ending::FailedBeforeTraining || self.had_artifacts);
         if is_wanted || has_saved_run && ending != Ending::Succeeded {
             return;
         }

@@ -61,12 +61,21 @@ impl Model {
     }
 
     /// Like [`Model::load`], with values for the inputs that switch between branches.
-    pub fn load_with<'a>(model: impl Into<ModelSource<'a>>, device: &Device, options: &ModelOptions) -> Result<Self> {
+    pub fn load_with<'a>(
+        model: impl Into<ModelSource<'a>>,
+        device: &Device,
+        options: &ModelOptions,
+    ) -> Result<Self> {
         let source = model.into();
         public(ErrorKind::InvalidModel, || {
             let (model, files) = source.read()?;
-            let model =
-                AnalyzedModel::new(model, Scope { fixed_inputs: options.fixed_inputs.clone(), ..Scope::default() });
+            let model = AnalyzedModel::new(
+                model,
+                Scope {
+                    fixed_inputs: options.fixed_inputs.clone(),
+                    ..Scope::default()
+                },
+            );
             let graph = model.inference_graph().with_context(|| source.describe())?;
             Ok(Self {
                 fixed: model.scope().constants(&model.source().graph)?,
@@ -83,17 +92,26 @@ impl Model {
         let inputs = inputs.to_tensors();
         public(ErrorKind::InvalidData, || {
             self.check_fixed(|name| Ok(inputs.get(name).cloned()))?;
-            self.run_tensors(select(&inputs, &self.inputs)?).map(Batch::from_tensors)
+            self.run_tensors(select(&inputs, &self.inputs)?)
+                .map(Batch::from_tensors)
         })
     }
 
-    /// Refuses data that has another value for a fixed input. `given` looks an input up in the data.
-    fn check_fixed(&self, given: impl Fn(&str) -> anyhow::Result<Option<Tensor>>) -> anyhow::Result<()> {
+    /// Refuses data that has another value for a fixed input. `given` looks an input up in the
+    /// data.
+    fn check_fixed(
+        &self,
+        given: impl Fn(&str) -> anyhow::Result<Option<Tensor>>,
+    ) -> anyhow::Result<()> {
         for (name, fixed) in &self.fixed {
             let Some(given) = given(name)? else { continue };
             let fixed = fixed.to_f32();
             ensure!(
-                given.to_f32().iter().zip(fixed.iter().cycle()).all(|(given, fixed)| given == fixed),
+                given
+                    .to_f32()
+                    .iter()
+                    .zip(fixed.iter().cycle())
+                    .all(|(given, fixed)| given == fixed),
                 "the data has another '{name}' than {fixed:?}, with which the model was loaded; \
                  give it with `fix_input={name}=VALUE`"
             );
@@ -105,8 +123,17 @@ impl Model {
     fn run_tensors(&mut self, batch: Vec<Tensor>) -> anyhow::Result<NamedTensors> {
         let mut parts = Vec::new();
         for part in split(&self.inputs, batch, 1) {
-            let outputs = self.session.run(part.into_iter().map(Buffer::from).collect())?;
-            parts.push(download(self.session.graph().outputs.iter().map(|info| info.name.clone()).zip(outputs))?);
+            let outputs = self
+                .session
+                .run(part.into_iter().map(Buffer::from).collect())?;
+            parts.push(download(
+                self.session
+                    .graph()
+                    .outputs
+                    .iter()
+                    .map(|info| info.name.clone())
+                    .zip(outputs),
+            )?);
         }
         join_outputs(parts)
     }

@@ -17,18 +17,26 @@ use crate::dataset::Dataset;
 use crate::error::{Result, public};
 
 impl Model {
-    /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays go in whole.
-    pub fn run_to_npz(&mut self, data: &Dataset, batch_size: Option<usize>, out: impl AsRef<Path>) -> Result<Batch> {
+    /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays
+    /// go in whole.
+    pub fn run_to_npz(
+        &mut self,
+        data: &Dataset,
+        batch_size: Option<usize>,
+        out: impl AsRef<Path>,
+    ) -> Result<Batch> {
         let outputs = public(ErrorKind::InvalidData, || {
             for input in self.files.iter().chain(data.inner.files()) {
                 qat_store::ensure_distinct(out.as_ref(), input)?;
             }
             let data = data.inner.for_model(|| self.config())?;
             let samples = self.select(&data)?;
-            let outputs = self.check_fixed(|name| data.array(name)).and_then(|()| match batch_size {
-                None => self.run_tensors(samples.whole()?),
-                Some(size) => self.run_in_batches(&samples, checked_batch_size(size)?),
-            });
+            let outputs =
+                self.check_fixed(|name| data.array(name))
+                    .and_then(|()| match batch_size {
+                        None => self.run_tensors(samples.whole()?),
+                        Some(size) => self.run_in_batches(&samples, checked_batch_size(size)?),
+                    });
             outputs.with_context(|| format!("running on {}", describe(&data)))
         })?;
         let outputs = Batch::from_tensors(outputs);
@@ -39,13 +47,19 @@ impl Model {
     /// Returns what the model says about its data.
     fn config(&self) -> anyhow::Result<ModelConfig> {
         let config = ModelConfig::from_metadata(&self.metadata)?;
-        if let Some(path) = self.files.first() { config.with_files_beside(path) } else { Ok(config) }
+        if let Some(path) = self.files.first() {
+            config.with_files_beside(path)
+        } else {
+            Ok(config)
+        }
     }
 
     /// Matches the data to the inputs, after the checks that depend on what the model answers.
     fn select(&self, data: &qat_data::Dataset) -> anyhow::Result<Samples> {
         let graph = self.session.graph();
-        let guess = data.label_guess(&self.inputs).filter(|guess| guess.shifts_features);
+        let guess = data
+            .label_guess(&self.inputs)
+            .filter(|guess| guess.shifts_features);
         let mut is_causal = false;
         if (guess.is_some() || data.is_text())
             && let Some(first) = graph.outputs.first()
@@ -61,7 +75,8 @@ impl Model {
             if let Some(guess) = guess {
                 check_guess(&guess, output, false).with_context(|| describe(data))?;
             }
-            is_causal = data.is_text() && GraphAnalysis::new(graph, &facts).predicts_next_token(&first.name);
+            is_causal = data.is_text()
+                && GraphAnalysis::new(graph, &facts).predicts_next_token(&first.name);
         }
         data.padded_alike(is_causal).select(&self.inputs)
     }

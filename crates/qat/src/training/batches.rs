@@ -58,7 +58,10 @@ impl Dataset {
 }
 
 /// Matches the data to a module, and returns it with the name of each tensor of a batch.
-fn samples_for(data: &qat_data::Dataset, module: &qat_train::module::Module) -> anyhow::Result<(Samples, Vec<String>)> {
+fn samples_for(
+    data: &qat_data::Dataset,
+    module: &qat_train::module::Module,
+) -> anyhow::Result<(Samples, Vec<String>)> {
     let objective = module.objective();
     let data = objective.adapted(&data.for_model(|| model_config::of_folder(&module.folder))?);
     if let (Some(classes), [head]) = (data.classes(), objective.heads)
@@ -71,8 +74,15 @@ fn samples_for(data: &qat_data::Dataset, module: &qat_train::module::Module) -> 
     if module.is_external()
         && let Some(name) = data.answers(&inputs, "")
     {
-        let dtype = if name == "labels" { DType::Int64 } else { DType::Float32 };
-        inputs.push(ValueInfo { shape: None, ..ValueInfo::new(name, dtype, []) });
+        let dtype = if name == "labels" {
+            DType::Int64
+        } else {
+            DType::Float32
+        };
+        inputs.push(ValueInfo {
+            shape: None,
+            ..ValueInfo::new(name, dtype, [])
+        });
     }
     let mut samples = data.select(&inputs)?;
     let mut names: Vec<String> = inputs.into_iter().map(|input| input.name).collect();

@@ -31,8 +31,18 @@ pub struct StepOutput {
 }
 
 impl StepOutput {
-    fn new(StepResult { loss, loss_terms, outputs }: StepResult) -> Self {
-        Self { loss, loss_terms, outputs: Batch::from_tensors(outputs) }
+    fn new(
+        StepResult {
+            loss,
+            loss_terms,
+            outputs,
+        }: StepResult,
+    ) -> Self {
+        Self {
+            loss,
+            loss_terms,
+            outputs: Batch::from_tensors(outputs),
+        }
     }
 }
 
@@ -69,37 +79,60 @@ impl Module {
     }
 
     /// Like [`Module::new`], on a device of your choice.
-    pub fn on_device(artifacts: impl AsRef<Path>, state: &CheckpointState, device: &Device) -> Result<Self> {
+    pub fn on_device(
+        artifacts: impl AsRef<Path>,
+        state: &CheckpointState,
+        device: &Device,
+    ) -> Result<Self> {
         Self::open(Folder::open(artifacts.as_ref()), state, device)
     }
 
     /// Like [`Module::on_device`], for artifacts that are not on disk. Each file that `qat-gen`
     /// wrote comes with its name.
-    pub fn from_bytes(files: &[(&str, &[u8])], state: &CheckpointState, device: &Device) -> Result<Self> {
+    pub fn from_bytes(
+        files: &[(&str, &[u8])],
+        state: &CheckpointState,
+        device: &Device,
+    ) -> Result<Self> {
         Self::open(Folder::from_bytes(files), state, device)
     }
 
-    fn open(folder: anyhow::Result<Folder>, state: &CheckpointState, device: &Device) -> Result<Self> {
+    fn open(
+        folder: anyhow::Result<Folder>,
+        state: &CheckpointState,
+        device: &Device,
+    ) -> Result<Self> {
         public(ErrorKind::InvalidArtifacts, || {
-            Ok(Self { inner: qat_train::module::Module::open(folder?, &state.inner, &device.runtime)? })
+            Ok(Self {
+                inner: qat_train::module::Module::open(folder?, &state.inner, &device.runtime)?,
+            })
         })
     }
 
     /// Runs forward and backward, and adds the gradients to those in the state. A loss that is not
     /// finite is an error, and adds nothing.
     pub fn train_step(&mut self, batch: &Batch) -> Result<StepOutput> {
-        public(ErrorKind::InvalidData, || self.inner.train_step(&batch.to_tensors())).map(StepOutput::new)
+        public(ErrorKind::InvalidData, || {
+            self.inner.train_step(&batch.to_tensors())
+        })
+        .map(StepOutput::new)
     }
 
     /// Runs forward only.
     pub fn eval_step(&mut self, batch: &Batch) -> Result<StepOutput> {
-        public(ErrorKind::InvalidData, || self.inner.eval_step(&batch.to_tensors())).map(StepOutput::new)
+        public(ErrorKind::InvalidData, || {
+            self.inner.eval_step(&batch.to_tensors())
+        })
+        .map(StepOutput::new)
     }
 
-    /// For artifacts with [`Loss::External`](crate::Loss::External): runs the model, and returns its
-    /// outputs.
+    /// For artifacts with [`Loss::External`](crate::Loss::External): runs the model, and returns
+    /// its outputs.
     pub fn forward(&mut self, inputs: &Batch) -> Result<Batch> {
-        public(ErrorKind::InvalidData, || self.inner.forward(&inputs.to_tensors())).map(Batch::from_tensors)
+        public(ErrorKind::InvalidData, || {
+            self.inner.forward(&inputs.to_tensors())
+        })
+        .map(Batch::from_tensors)
     }
 
     /// Takes the gradient of your loss for the outputs of the last [`Module::forward`], and adds
@@ -108,7 +141,9 @@ impl Module {
     /// Each gradient stands under its output's name. An output that is left out has the gradient 0.
     /// It runs the model again, so the parameters must not have changed in between.
     pub fn backward(&mut self, gradients: &Batch) -> Result<()> {
-        public(ErrorKind::InvalidData, || self.inner.backward(&gradients.to_tensors()))
+        public(ErrorKind::InvalidData, || {
+            self.inner.backward(&gradients.to_tensors())
+        })
     }
 
     /// Makes the next training step overwrite the gradients. They stay readable until then.
@@ -118,28 +153,49 @@ impl Module {
 
     /// Returns the loss over a whole dataset, and the metric that suits it.
     pub fn evaluate(&mut self, data: &Dataset, batch_size: usize) -> Result<Evaluation> {
-        let scoring = Scoring { batch_size, metric: None, ranks: Group::alone(), monitor: &Silent };
-        public(ErrorKind::InvalidData, || self.inner.score(&data.inner, scoring))
+        let scoring = Scoring {
+            batch_size,
+            metric: None,
+            ranks: Group::alone(),
+            monitor: &Silent,
+        };
+        public(ErrorKind::InvalidData, || {
+            self.inner.score(&data.inner, scoring)
+        })
     }
 
     /// Returns what a [`Batch`] must hold: the model's inputs, then `labels` or `target`.
     pub fn input_names(&self) -> Vec<String> {
-        self.inner.data_inputs().iter().map(|info| info.name.clone()).collect()
+        self.inner
+            .data_inputs()
+            .iter()
+            .map(|info| info.name.clone())
+            .collect()
     }
 
     /// Returns what [`StepOutput::outputs`] holds after an eval step.
     pub fn output_names(&self) -> Vec<String> {
-        self.inner.output_names().into_iter().map(str::to_owned).collect()
+        self.inner
+            .output_names()
+            .into_iter()
+            .map(str::to_owned)
+            .collect()
     }
 
     /// Returns the names of the parameters that train, learned scales included.
     pub fn trainable_names(&self) -> Vec<String> {
-        self.inner.parameters(true).map(|(name, _)| name.to_owned()).collect()
+        self.inner
+            .parameters(true)
+            .map(|(name, _)| name.to_owned())
+            .collect()
     }
 
     /// Returns the length of [`Module::contiguous_parameters`].
     pub fn parameters_size(&self, trainable_only: bool) -> usize {
-        self.inner.parameters(trainable_only).map(|(_, size)| size).sum()
+        self.inner
+            .parameters(trainable_only)
+            .map(|(_, size)| size)
+            .sum()
     }
 
     /// Returns the trainable parameters, or all float tensors that the graphs take, one after the
@@ -156,10 +212,18 @@ impl Module {
     }
 
     /// Sets the parameters from a buffer in the order of [`Module::contiguous_parameters`].
-    pub fn copy_buffer_to_parameters(&mut self, mut buffer: &[f32], trainable_only: bool) -> Result<()> {
+    pub fn copy_buffer_to_parameters(
+        &mut self,
+        mut buffer: &[f32],
+        trainable_only: bool,
+    ) -> Result<()> {
         public(ErrorKind::InvalidOption, || {
             let needed = self.parameters_size(trainable_only);
-            ensure!(buffer.len() == needed, "the buffer has {} values, but the parameters have {needed}", buffer.len());
+            ensure!(
+                buffer.len() == needed,
+                "the buffer has {} values, but the parameters have {needed}",
+                buffer.len()
+            );
             let mut state = self.inner.state.lock();
             for (name, size) in self.inner.parameters(trainable_only) {
                 state.set_values(name, buffer.split_off(..size).unwrap_or_default())?;
@@ -170,16 +234,29 @@ impl Module {
 
     /// Writes the source model with the state's numbers. Its operators, names, opset and types stay
     /// as they were.
-    pub fn export_model_for_inferencing(&self, path: impl AsRef<Path>, options: &ExportOptions) -> Result<()> {
+    pub fn export_model_for_inferencing(
+        &self,
+        path: impl AsRef<Path>,
+        options: &ExportOptions,
+    ) -> Result<()> {
         public(ErrorKind::InvalidArtifacts, || {
-            write_export(&self.inner.folder, &self.inner.state.to_checkpoint()?, path.as_ref(), options)
+            write_export(
+                &self.inner.folder,
+                &self.inner.state.to_checkpoint()?,
+                path.as_ref(),
+                options,
+            )
         })
     }
 
     /// Returns the same model as a file would hold it.
     pub fn export_to_bytes(&self, options: &ExportOptions) -> Result<Vec<u8>> {
         public(ErrorKind::InvalidArtifacts, || {
-            model_bytes(&exported(&self.inner.folder, &self.inner.state.to_checkpoint()?, options)?)
+            model_bytes(&exported(
+                &self.inner.folder,
+                &self.inner.state.to_checkpoint()?,
+                options,
+            )?)
         })
     }
 }

@@ -12,10 +12,14 @@ pub struct Optimizer {
 }
 
 impl Optimizer {
-    /// Makes the optimizer of a module. The learning rate starts at 0.001. Moments and the step come
-    /// from the state, or start at zero.
+    /// Makes the optimizer of a module. The learning rate starts at 0.001. Moments and the step
+    /// come from the state, or start at zero.
     pub fn new(module: &Module) -> Result<Self> {
-        public(ErrorKind::InvalidArtifacts, || Ok(Self { inner: qat_train::optimizer::Optimizer::new(&module.inner)? }))
+        public(ErrorKind::InvalidArtifacts, || {
+            Ok(Self {
+                inner: qat_train::optimizer::Optimizer::new(&module.inner)?,
+            })
+        })
     }
 
     /// Makes one update. The gradients stay; [`Module::lazy_reset_grad`] clears them. A gradient
@@ -48,13 +52,21 @@ pub struct Scheduler(LearningRates);
 impl Scheduler {
     /// Makes a schedule over `total_steps` updates, with no warm-up.
     pub fn new(schedule: Schedule, peak_rate: f32, total_steps: u64) -> Self {
-        Self(LearningRates { schedule, peak_rate, total_steps, warmup_steps: 0 })
+        Self(LearningRates {
+            schedule,
+            peak_rate,
+            total_steps,
+            warmup_steps: 0,
+        })
     }
 
     /// Makes the rate rise from 0 over the first `steps` of the updates.
     #[must_use]
     pub fn with_warmup(self, steps: u64) -> Self {
-        Self(LearningRates { warmup_steps: steps, ..self.0 })
+        Self(LearningRates {
+            warmup_steps: steps,
+            ..self.0
+        })
     }
 
     /// Returns the rate of the update that follows `completed` others.

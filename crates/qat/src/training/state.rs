@@ -9,8 +9,8 @@ use qat_train::state::SharedState;
 use crate::batch::Tensor;
 use crate::error::{Result, public};
 
-/// All that training changes. A [`Module`](crate::Module) and its [`Optimizer`](crate::Optimizer) work on it in
-/// place, and clones are handles on the same state.
+/// All that training changes. A [`Module`](crate::Module) and its [`Optimizer`](crate::Optimizer)
+/// work on it in place, and clones are handles on the same state.
 ///
 /// ```
 /// # let scratch = tempfile::tempdir()?;
@@ -58,28 +58,40 @@ macro_rules! properties {
 properties!(i64 => Int, i32 => Int, f64 => Float, f32 => Float, &str => Text, String => Text);
 
 impl CheckpointState {
-    /// Reads `checkpoint.safetensors`, `trained.safetensors` or any file that [`CheckpointState::save`] wrote.
+    /// Reads `checkpoint.safetensors`, `trained.safetensors` or any file that
+    /// [`CheckpointState::save`] wrote.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        public(ErrorKind::InvalidArtifacts, || Checkpoint::load(path.as_ref())).map(Self::new)
+        public(ErrorKind::InvalidArtifacts, || {
+            Checkpoint::load(path.as_ref())
+        })
+        .map(Self::new)
     }
 
     /// Reads the bytes of such a file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        public(ErrorKind::InvalidArtifacts, || Checkpoint::from_bytes(bytes)).map(Self::new)
+        public(ErrorKind::InvalidArtifacts, || {
+            Checkpoint::from_bytes(bytes)
+        })
+        .map(Self::new)
     }
 
     /// Returns what [`CheckpointState::save`] would write.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        public(ErrorKind::InvalidArtifacts, || self.inner.to_checkpoint()?.to_bytes())
+        public(ErrorKind::InvalidArtifacts, || {
+            self.inner.to_checkpoint()?.to_bytes()
+        })
     }
 
     fn new(checkpoint: Checkpoint) -> Self {
-        Self { inner: SharedState::new(checkpoint) }
+        Self {
+            inner: SharedState::new(checkpoint),
+        }
     }
 
-    /// Writes every tensor, the optimizer's state, the step and the properties, but no gradients. If it fails, any
-    /// earlier file is still there. `qat eval` and `qat export` look for `trained.safetensors` in the artifact folder.
-    /// The state of a [`Module`](crate::Module) cannot replace that folder's `checkpoint.safetensors`.
+    /// Writes every tensor, the optimizer's state, the step and the properties, but no gradients.
+    /// If it fails, any earlier file is still there. `qat eval` and `qat export` look for
+    /// `trained.safetensors` in the artifact folder. The state of a [`Module`](crate::Module)
+    /// cannot replace that folder's `checkpoint.safetensors`.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         public(ErrorKind::InvalidArtifacts, || {
             let checkpoint = self.inner.to_checkpoint()?;
@@ -90,28 +102,38 @@ impl CheckpointState {
         })
     }
 
-    /// Returns the names of all tensors: weights, scales, zero points and, once it exists, the optimizer's state.
-    /// [`Module::trainable_names`](crate::Module::trainable_names) tells which of them train.
+    /// Returns the names of all tensors: weights, scales, zero points and, once it exists, the
+    /// optimizer's state. [`Module::trainable_names`](crate::Module::trainable_names) tells which
+    /// of them train.
     pub fn parameter_names(&self) -> Vec<String> {
         self.inner.lock().tensors.keys().cloned().collect()
     }
 
     /// Returns a copy of one tensor.
     pub fn parameter(&self, name: &str) -> Result<Tensor> {
-        public(ErrorKind::InvalidOption, || Ok(Tensor(self.inner.lock().tensor(name)?.to_host()?)))
+        public(ErrorKind::InvalidOption, || {
+            Ok(Tensor(self.inner.lock().tensor(name)?.to_host()?))
+        })
     }
 
     /// Replaces the values of one tensor. Its shape and type stay.
     pub fn set_parameter(&self, name: &str, values: &[f32]) -> Result<()> {
-        public(ErrorKind::InvalidOption, || self.inner.lock().set_values(name, values))
+        public(ErrorKind::InvalidOption, || {
+            self.inner.lock().set_values(name, values)
+        })
     }
 
-    /// Returns a copy of a parameter's gradient, summed since the last reset. `None` if it is frozen or no step has run.
+    /// Returns a copy of a parameter's gradient, summed since the last reset. `None` if it is
+    /// frozen or no step has run.
     pub fn gradient(&self, name: &str) -> Result<Option<Tensor>> {
         public(ErrorKind::InvalidOption, || {
             let state = self.inner.lock();
             state.tensor(name)?;
-            state.gradients.get(name).map(|gradient| Ok(Tensor(gradient.to_host()?))).transpose()
+            state
+                .gradients
+                .get(name)
+                .map(|gradient| Ok(Tensor(gradient.to_host()?)))
+                .transpose()
         })
     }
 
@@ -122,7 +144,13 @@ impl CheckpointState {
 
     /// Returns the names of the user's properties.
     pub fn property_names(&self) -> Vec<String> {
-        self.inner.lock().header.properties.keys().cloned().collect()
+        self.inner
+            .lock()
+            .header
+            .properties
+            .keys()
+            .cloned()
+            .collect()
     }
 
     /// Returns one of the user's properties.
@@ -141,6 +169,10 @@ impl CheckpointState {
             Property::Float(value) => qat_store::Property::Float(format!("{value:?}")),
             Property::Text(text) => qat_store::Property::Text(text),
         };
-        self.inner.lock().header.properties.insert(name.into(), stored);
+        self.inner
+            .lock()
+            .header
+            .properties
+            .insert(name.into(), stored);
     }
 }

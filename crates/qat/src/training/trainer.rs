@@ -17,8 +17,8 @@ use crate::observe::{Reply, observer};
 
 /// The options of [`Trainer::fit`]. Most are also flags of `qat train`.
 ///
-/// The defaults suit fine-tuning a trained model. [`finetune`](crate::finetune) makes its own choice
-/// for each that is `None`.
+/// The defaults suit fine-tuning a trained model. [`finetune`](crate::finetune) makes its own
+/// choice for each that is `None`.
 pub type TrainOptions = qat_train::options::TrainOptions<Dataset>;
 
 /// Trains an artifact folder from its initial checkpoint, and saves `trained.safetensors` in it, as
@@ -47,7 +47,9 @@ impl Trainer {
     pub fn new(artifacts: impl AsRef<Path>, device: &Device) -> Result<Self> {
         public(ErrorKind::InvalidArtifacts, || {
             let folder = Folder::open(artifacts.as_ref())?;
-            Ok(Self { inner: qat_train::trainer::Trainer::new(folder, &device.runtime, Group::world()?)? })
+            Ok(Self {
+                inner: qat_train::trainer::Trainer::new(folder, &device.runtime, Group::world()?)?,
+            })
         })
     }
 
@@ -64,7 +66,8 @@ impl Trainer {
         self.fit_with(data, &options, |_| {})
     }
 
-    /// Like [`Trainer::fit`], and tells `observe` of each [`Event`]. That [may cancel](Reply) the run.
+    /// Like [`Trainer::fit`], and tells `observe` of each [`Event`]. That [may cancel](Reply) the
+    /// run.
     pub fn fit_with<R: Reply>(
         self,
         data: &Dataset,
@@ -72,14 +75,35 @@ impl Trainer {
         observe: impl FnMut(Event) -> R,
     ) -> Result<TrainReport> {
         let observer = observer(self.inner.ranks, observe);
-        public(ErrorKind::InvalidData, || self.run(data, options, &observer))
+        public(ErrorKind::InvalidData, || {
+            self.run(data, options, &observer)
+        })
     }
 
-    fn run(mut self, data: &Dataset, options: &TrainOptions, observer: &Observer) -> anyhow::Result<TrainReport> {
+    fn run(
+        mut self,
+        data: &Dataset,
+        options: &TrainOptions,
+        observer: &Observer,
+    ) -> anyhow::Result<TrainReport> {
         let module = &self.inner.module;
-        let check = FolderCheck { folder: &module.folder, device: &module.device, monitor: observer };
+        let check = FolderCheck {
+            folder: &module.folder,
+            device: &module.device,
+            monitor: observer,
+        };
         let eval_data = options.eval_data.as_ref().map(|own| &own.inner);
-        let (data, eval_data) = self.inner.ranks.together(|| check.for_training(&data.inner, eval_data))?;
-        Job { data: &data, eval_data: eval_data.as_ref(), options, observer, finetuning: None }.run(&mut self.inner)
+        let (data, eval_data) = self
+            .inner
+            .ranks
+            .together(|| check.for_training(&data.inner, eval_data))?;
+        Job {
+            data: &data,
+            eval_data: eval_data.as_ref(),
+            options,
+            observer,
+            finetuning: None,
+        }
+        .run(&mut self.inner)
     }
 }

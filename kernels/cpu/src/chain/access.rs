@@ -37,16 +37,29 @@ pub struct Run {
 impl Access {
     /// Returns the access of a chain of this shape, whose axes run in this order, to a tensor with
     /// these strides. `block` is an axis and the positions along it that share an element.
-    pub fn new(shape: &[usize], order: &[usize], strides: &[usize], block: Option<(usize, usize)>) -> Self {
+    pub fn new(
+        shape: &[usize],
+        order: &[usize],
+        strides: &[usize],
+        block: Option<(usize, usize)>,
+    ) -> Self {
         let mut axes: Vec<MergedAxis> = Vec::new();
         for &axis in order.iter().rev().filter(|&&axis| shape[axis] != 1) {
             let block = match block {
                 Some((blocked_axis, size)) if blocked_axis == axis => size,
                 _ => 1,
             };
-            let merged = MergedAxis { size: shape[axis], stride: strides[axis], block };
+            let merged = MergedAxis {
+                size: shape[axis],
+                stride: strides[axis],
+                block,
+            };
             match axes.last_mut() {
-                Some(last) if last.block == 1 && block == 1 && last.stride * last.size == merged.stride => {
+                Some(last)
+                    if last.block == 1
+                        && block == 1
+                        && last.stride * last.size == merged.stride =>
+                {
                     last.size *= merged.size
                 }
                 _ => axes.push(merged),
@@ -54,14 +67,23 @@ impl Access {
         }
         assert!(axes.len() <= MAX_AXES);
         match axes[..] {
-            [] | [MergedAxis { stride: 1, block: 1, .. }] => Self::Dense,
+            []
+            | [
+                MergedAxis {
+                    stride: 1,
+                    block: 1,
+                    ..
+                },
+            ] => Self::Dense,
             _ => Self::Strided(axes),
         }
     }
 
     /// Returns after how many elements the offsets repeat, if they do.
     pub fn period(&self) -> Option<usize> {
-        let Self::Strided(axes) = self else { return None };
+        let Self::Strided(axes) = self else {
+            return None;
+        };
         let (last, faster) = axes.split_last()?;
         (last.stride == 0).then(|| faster.iter().map(|merged| merged.size).product())
     }
@@ -73,7 +95,9 @@ impl Access {
 
     /// Returns the offset of one element.
     pub fn offset(&self, mut element: usize) -> usize {
-        let Self::Strided(axes) = self else { return element };
+        let Self::Strided(axes) = self else {
+            return element;
+        };
         let mut offset = 0;
         for merged in axes {
             offset += element % merged.size / merged.block * merged.stride;
@@ -86,13 +110,27 @@ impl Access {
     /// start again from its first.
     #[inline(always)]
     pub fn runs(&self, start: usize, length: usize) -> Runs<'_> {
-        let axes = if let Self::Strided(axes) = self { &axes[..] } else { &[] };
-        let mut runs = Runs { axes, positions: [0; MAX_AXES], base: 0, done: 0, length };
+        let axes = if let Self::Strided(axes) = self {
+            &axes[..]
+        } else {
+            &[]
+        };
+        let mut runs = Runs {
+            axes,
+            positions: [0; MAX_AXES],
+            base: 0,
+            done: 0,
+            length,
+        };
         let mut rest = start;
         for (index, merged) in axes.iter().enumerate() {
             runs.positions[index] = rest % merged.size;
             rest /= merged.size;
-            runs.base += if index == 0 { 0 } else { merged.offset(runs.positions[index]) };
+            runs.base += if index == 0 {
+                0
+            } else {
+                merged.offset(runs.positions[index])
+            };
         }
         runs.base += if axes.is_empty() { start } else { 0 };
         runs
@@ -102,7 +140,11 @@ impl Access {
 impl MergedAxis {
     #[inline(always)]
     fn offset(&self, position: usize) -> usize {
-        (if self.block == 1 { position } else { position / self.block }) * self.stride
+        (if self.block == 1 {
+            position
+        } else {
+            position / self.block
+        }) * self.stride
     }
 }
 
@@ -129,7 +171,12 @@ impl Iterator for Runs<'_> {
         }
         let Some((first, slower)) = self.axes.split_first() else {
             self.done = self.length;
-            return Some(Run { to, from: self.base, length: left, stride: 1 });
+            return Some(Run {
+                to,
+                from: self.base,
+                length: left,
+                stride: 1,
+            });
         };
         let position = self.positions[0];
         let mut run = Run {
@@ -148,7 +195,11 @@ impl Iterator for Runs<'_> {
             self.positions[0] = 0;
             for (merged, position) in slower.iter().zip(&mut self.positions[1..]) {
                 self.base -= merged.offset(*position);
-                *position = if *position + 1 == merged.size { 0 } else { *position + 1 };
+                *position = if *position + 1 == merged.size {
+                    0
+                } else {
+                    *position + 1
+                };
                 self.base += merged.offset(*position);
                 if *position != 0 {
                     break;

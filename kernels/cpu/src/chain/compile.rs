@@ -26,9 +26,21 @@ impl Expression {
     /// from a layer.
     pub fn new(chain: &Chain, order: &[usize], reads: &[Option<Operand>]) -> Self {
         assert!(!chain.may_fail() && reads.len() == chain.reads.len());
-        let row: usize = chain.row_axes.iter().map(|&axis| chain.shape[axis]).product();
+        let row: usize = chain
+            .row_axes
+            .iter()
+            .map(|&axis| chain.shape[axis])
+            .product();
         let is_last = |axis: &&usize| chain.row_axes.contains(axis) || chain.shape[**axis] == 1;
-        assert_eq!(order.iter().rev().take_while(is_last).map(|&axis| chain.shape[axis]).product::<usize>(), row);
+        assert_eq!(
+            order
+                .iter()
+                .rev()
+                .take_while(is_last)
+                .map(|&axis| chain.shape[axis])
+                .product::<usize>(),
+            row
+        );
         let expression = Self {
             count: chain.shape.iter().product(),
             tile: (TILE / row).max(1) * row,
@@ -78,11 +90,19 @@ fn quantizer_at(quantizers: &[QuantizeLoop], term: TermId) -> Option<&QuantizeLo
 
 /// Returns, for each term, the last term that needs it. A term that only a quantizer's loop stands
 /// for has none, and is left out.
-fn last_uses(chain: &Chain, quantizers: &[QuantizeLoop], plain_writes: &[usize]) -> Vec<Option<TermId>> {
+fn last_uses(
+    chain: &Chain,
+    quantizers: &[QuantizeLoop],
+    plain_writes: &[usize],
+) -> Vec<Option<TermId>> {
     let mut last_uses = vec![None; chain.terms.len()];
     for (index, (term, _)) in chain.terms.iter().enumerate().rev() {
         let quantizer = quantizer_at(quantizers, index);
-        if quantizer.is_some() || plain_writes.iter().any(|&write| chain.writes[write].term == index) {
+        if quantizer.is_some()
+            || plain_writes
+                .iter()
+                .any(|&write| chain.writes[write].term == index)
+        {
             last_uses[index].get_or_insert(index);
         }
         let arguments = match (quantizer, term) {
@@ -115,12 +135,15 @@ impl Compiler<'_> {
     /// Emits the terms in their order, each followed by its writes.
     fn compile(&mut self) {
         let Chain { terms, writes, .. } = self.chain;
-        let mut quantizers: Vec<_> =
-            (0..writes.len()).filter_map(|write| QuantizeLoop::find(self.chain, write)).collect();
+        let mut quantizers: Vec<_> = (0..writes.len())
+            .filter_map(|write| QuantizeLoop::find(self.chain, write))
+            .collect();
         quantizers.sort_by_key(|quantizer| quantizer.level);
         quantizers.dedup_by_key(|quantizer| quantizer.level);
         let is_plain = |&write: &usize| {
-            quantizers.iter().all(|quantizer| quantizer.bytes != write && quantizer.mask != Some(write))
+            quantizers
+                .iter()
+                .all(|quantizer| quantizer.bytes != write && quantizer.mask != Some(write))
         };
         let plain_writes: Vec<usize> = (0..writes.len()).filter(is_plain).collect();
 
@@ -131,7 +154,10 @@ impl Compiler<'_> {
                 None => self.term(index),
             };
             self.registers.insert(index, register);
-            for &write in plain_writes.iter().filter(|&&write| writes[write].term == index) {
+            for &write in plain_writes
+                .iter()
+                .filter(|&&write| writes[write].term == index)
+            {
                 self.write(write);
             }
             for dead in (0..=index).filter(|&term| last_uses[term] == Some(index)) {
@@ -142,26 +168,48 @@ impl Compiler<'_> {
 
     /// Emits a quantizer's loop with its writes, and returns the register of its levels.
     fn quantize(&mut self, quantizer: &QuantizeLoop) -> Register {
-        let QuantizeLoop { bounds, bytes, mask, .. } = *quantizer;
+        let QuantizeLoop {
+            bounds,
+            bytes,
+            mask,
+            ..
+        } = *quantizer;
         let Expression { count, tile, .. } = self.expression;
         let arguments = quantizer.arguments.map(|term| match term {
             Some(term) => self.registers[&term],
             None => self.number(0, Kind::Float),
         });
         let levels = self.tile_register(Kind::Float);
-        let to = [levels.offset, self.reserve(tile / 4, Kind::Float), self.reserve(tile / 32, Kind::Float)];
+        let to = [
+            levels.offset,
+            self.reserve(tile / 4, Kind::Float),
+            self.reserve(tile / 32, Kind::Float),
+        ];
         self.declare_write(bytes, Element::Byte, count);
         if let Some(mask) = mask {
             self.declare_write(mask, Element::Bit, count);
         }
-        self.emit_for_each_tile(Instruction::Quantize { bounds, arguments, to, bytes, mask });
+        self.emit_for_each_tile(Instruction::Quantize {
+            bounds,
+            arguments,
+            to,
+            bytes,
+            mask,
+        });
         levels
     }
 
     /// Emits a constant, and returns its register.
     fn number(&mut self, bits: i64, kind: Kind) -> Register {
         let to = self.uniform_register(kind);
-        self.emit_filling(to, Instruction::Number { bits, is_int: kind == Kind::Int, to: to.offset });
+        self.emit_filling(
+            to,
+            Instruction::Number {
+                bits,
+                is_int: kind == Kind::Int,
+                to: to.offset,
+            },
+        );
         to
     }
 
@@ -175,18 +223,33 @@ impl Compiler<'_> {
     }
 
     fn free_list(&mut self, kind: Kind) -> &mut Vec<usize> {
-        if kind == Kind::Int { &mut self.free_ints } else { &mut self.free_floats }
+        if kind == Kind::Int {
+            &mut self.free_ints
+        } else {
+            &mut self.free_floats
+        }
     }
 
     /// Returns a register for a tile, which is that of a dead term if there is one.
     fn tile_register(&mut self, kind: Kind) -> Register {
-        let offset = self.free_list(kind).pop().unwrap_or_else(|| self.reserve(self.expression.tile, kind));
-        Register { offset, backing: Backing::Own, is_uniform: false }
+        let offset = self
+            .free_list(kind)
+            .pop()
+            .unwrap_or_else(|| self.reserve(self.expression.tile, kind));
+        Register {
+            offset,
+            backing: Backing::Own,
+            is_uniform: false,
+        }
     }
 
     /// Returns a new register for a value that all elements share.
     fn uniform_register(&mut self, kind: Kind) -> Register {
-        Register { offset: self.reserve(BLOCK, kind), backing: Backing::Own, is_uniform: true }
+        Register {
+            offset: self.reserve(BLOCK, kind),
+            backing: Backing::Own,
+            is_uniform: true,
+        }
     }
 
     /// Lets later terms reuse a term's register, unless it must last for all tiles.
@@ -219,16 +282,40 @@ impl Compiler<'_> {
             Term::Apply(function @ (Function::RowSum | Function::RowMax), arguments) => {
                 let from = self.whole_tile(arguments[0]);
                 let to = self.tile_register(Kind::Float);
-                let folding = if *function == Function::RowSum { Folding::Sum } else { Folding::Max };
-                self.emit_filling(to, Instruction::FoldRows { folding, from, to: to.offset });
+                let folding = if *function == Function::RowSum {
+                    Folding::Sum
+                } else {
+                    Folding::Max
+                };
+                self.emit_filling(
+                    to,
+                    Instruction::FoldRows {
+                        folding,
+                        from,
+                        to: to.offset,
+                    },
+                );
                 to
             }
             Term::Apply(function, terms) => {
-                let arguments: Vec<Register> = terms.iter().map(|&term| self.registers[&term]).collect();
+                let arguments: Vec<Register> =
+                    terms.iter().map(|&term| self.registers[&term]).collect();
                 let is_uniform = arguments.iter().all(|register| register.is_uniform);
-                let to = if is_uniform { self.uniform_register(kind) } else { self.tile_register(kind) };
+                let to = if is_uniform {
+                    self.uniform_register(kind)
+                } else {
+                    self.tile_register(kind)
+                };
                 let is_int = self.chain.kind(terms[terms.len() - 1]) == Kind::Int;
-                self.emit_filling(to, Instruction::Apply { function: *function, is_int, arguments, to: to.offset });
+                self.emit_filling(
+                    to,
+                    Instruction::Apply {
+                        function: *function,
+                        is_int,
+                        arguments,
+                        to: to.offset,
+                    },
+                );
                 to
             }
         }
@@ -237,29 +324,65 @@ impl Compiler<'_> {
     /// Emits the load of a read, and returns its register.
     fn load(&mut self, read: usize, kind: Kind) -> Register {
         let Some(operand) = &self.reads[read] else {
-            let to = Register { backing: Backing::Given, ..self.tile_register(Kind::Float) };
-            self.emit_filling(to, Instruction::Load { read, element: Element::Float, access: Access::Dense, to });
+            let to = Register {
+                backing: Backing::Given,
+                ..self.tile_register(Kind::Float)
+            };
+            self.emit_filling(
+                to,
+                Instruction::Load {
+                    read,
+                    element: Element::Float,
+                    access: Access::Dense,
+                    to,
+                },
+            );
             return to;
         };
         let element = operand.element;
-        let access = Access::new(&self.chain.shape, self.order, &operand.strides, self.chain.reads[read].block);
+        let access = Access::new(
+            &self.chain.shape,
+            self.order,
+            &operand.strides,
+            self.chain.reads[read].block,
+        );
         assert_eq!(element == Element::Int, kind == Kind::Int);
         self.expression.read_needs[read] = Need::of(element, access.reach(self.expression.count));
         if access == Access::Dense {
-            self.expression.read_streams.push(Stream { index: read, element });
+            self.expression.read_streams.push(Stream {
+                index: read,
+                element,
+            });
         }
         let to = match access.period() {
             Some(1) => self.uniform_register(kind),
-            Some(period) if period <= MAX_PERIOD && kind != Kind::Int && self.expression.count > 4 * period => {
+            Some(period)
+                if period <= MAX_PERIOD
+                    && kind != Kind::Int
+                    && self.expression.count > 4 * period =>
+            {
                 let offset = self.reserve(period + self.expression.tile, Kind::Float);
-                Register { offset, backing: Backing::Periodic(period), is_uniform: false }
+                Register {
+                    offset,
+                    backing: Backing::Periodic(period),
+                    is_uniform: false,
+                }
             }
-            _ if access == Access::Dense && element == Element::Float => {
-                Register { backing: Backing::Input(read), ..self.tile_register(Kind::Float) }
-            }
+            _ if access == Access::Dense && element == Element::Float => Register {
+                backing: Backing::Input(read),
+                ..self.tile_register(Kind::Float)
+            },
             _ => self.tile_register(kind),
         };
-        self.emit_filling(to, Instruction::Load { read, element, access, to });
+        self.emit_filling(
+            to,
+            Instruction::Load {
+                read,
+                element,
+                access,
+                to,
+            },
+        );
         to
     }
 
@@ -271,9 +394,19 @@ impl Compiler<'_> {
             return register;
         }
         let kind = self.chain.kind(term);
-        let to =
-            Register { offset: self.reserve(self.expression.tile, kind), backing: Backing::Own, is_uniform: false };
-        self.emit_filling(to, Instruction::Spread { from: register.offset, is_int: kind == Kind::Int, to: to.offset });
+        let to = Register {
+            offset: self.reserve(self.expression.tile, kind),
+            backing: Backing::Own,
+            is_uniform: false,
+        };
+        self.emit_filling(
+            to,
+            Instruction::Spread {
+                from: register.offset,
+                is_int: kind == Kind::Int,
+                to: to.offset,
+            },
+        );
         to
     }
 
@@ -290,19 +423,38 @@ impl Compiler<'_> {
             Store::Each | Store::PerRow | Store::Fold(_) => Element::of(chain.kind(term)),
         };
         let (instruction, length) = match store {
-            Store::Each | Store::Level | Store::Packed => {
-                (Instruction::Store { write, element, is_level: store == Store::Level, from }, count)
-            }
+            Store::Each | Store::Level | Store::Packed => (
+                Instruction::Store {
+                    write,
+                    element,
+                    is_level: store == Store::Level,
+                    from,
+                },
+                count,
+            ),
             Store::PerRow => {
                 let access = self.reduced_access(&chain.row_shape(), None);
-                (Instruction::StoreRows { write, access, from }, count / self.expression.row)
+                (
+                    Instruction::StoreRows {
+                        write,
+                        access,
+                        from,
+                    },
+                    count / self.expression.row,
+                )
             }
             Store::Fold(fold) => {
                 let shape = folded_shape(&chain.shape, &fold);
-                let access = self.reduced_access(&shape, fold.blocked_axis.map(|axis| (axis, fold.block)));
+                let access =
+                    self.reduced_access(&shape, fold.blocked_axis.map(|axis| (axis, fold.block)));
                 let results = shape.iter().product();
-                self.expression.fold =
-                    Some(FoldState { write, access, results, fold, is_int: element == Element::Int });
+                self.expression.fold = Some(FoldState {
+                    write,
+                    access,
+                    results,
+                    fold,
+                    is_int: element == Element::Int,
+                });
                 (Instruction::Fold { from }, results)
             }
         };
@@ -315,7 +467,9 @@ impl Compiler<'_> {
     fn reduced_access(&self, shape: &[usize], block: Option<(usize, usize)>) -> Access {
         let row_major: Vec<usize> = (0..shape.len()).collect();
         let strides = dense_strides(shape, &row_major).into_iter().zip(shape);
-        let strides: Vec<usize> = strides.map(|(stride, &size)| if size == 1 { 0 } else { stride }).collect();
+        let strides: Vec<usize> = strides
+            .map(|(stride, &size)| if size == 1 { 0 } else { stride })
+            .collect();
         Access::new(&self.chain.shape, self.order, &strides, block)
     }
 
@@ -323,7 +477,10 @@ impl Compiler<'_> {
     fn declare_write(&mut self, write: usize, element: Element, length: usize) {
         self.expression.write_needs[write] = Need::of(element, length);
         if length == self.expression.count {
-            self.expression.write_streams.push(Stream { index: write, element });
+            self.expression.write_streams.push(Stream {
+                index: write,
+                element,
+            });
         }
     }
 }

@@ -54,11 +54,17 @@ pub struct Need {
 
 impl Need {
     /// Any slice meets this need.
-    pub const NOTHING: Self = Self { bytes: 0, alignment: 1 };
+    pub const NOTHING: Self = Self {
+        bytes: 0,
+        alignment: 1,
+    };
 
     /// Returns the need for `count` elements.
     pub fn of(element: Element, count: usize) -> Self {
-        Self { bytes: element.bytes(count), alignment: element.bytes(1) }
+        Self {
+            bytes: element.bytes(count),
+            alignment: element.bytes(1),
+        }
     }
 
     fn is_met_by(self, slice: &[u8]) -> bool {
@@ -70,7 +76,17 @@ impl Expression {
     /// Panics unless there is a slice for each read and write that is long enough, and aligned.
     pub(super) fn check_lengths(&self, inputs: &[&[u8]], outputs: &[&mut [u8]]) {
         assert!(inputs.len() == self.read_needs.len() && outputs.len() == self.write_needs.len());
-        assert!(self.read_needs.iter().zip(inputs).all(|(need, slice)| need.is_met_by(slice)));
-        assert!(self.write_needs.iter().zip(outputs).all(|(need, slice)| need.is_met_by(slice)));
+        assert!(
+            self.read_needs
+                .iter()
+                .zip(inputs)
+                .all(|(need, slice)| need.is_met_by(slice))
+        );
+        assert!(
+            self.write_needs
+                .iter()
+                .zip(outputs)
+                .all(|(need, slice)| need.is_met_by(slice))
+        );
     }
 }

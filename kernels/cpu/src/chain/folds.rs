@@ -76,27 +76,51 @@ impl FoldState {
     /// # Safety
     /// The register holds `length` elements of the fold's kind.
     #[inline(always)]
-    pub unsafe fn add(&self, register: *const f32, start: usize, length: usize, partials: &mut [f32]) {
+    pub unsafe fn add(
+        &self,
+        register: *const f32,
+        start: usize,
+        length: usize,
+        partials: &mut [f32],
+    ) {
         let runs = self.access.runs(start, length);
         let neutral = neutral(self.fold.folding);
         if self.is_int {
             // SAFETY: the caller vouches for `length` integers.
             let values = unsafe { from_raw_parts(register.cast::<i64>(), length) };
-            return accumulate(runs, values, bytemuck::cast_slice_mut(partials), 0, i64::wrapping_add);
+            return accumulate(
+                runs,
+                values,
+                bytemuck::cast_slice_mut(partials),
+                0,
+                i64::wrapping_add,
+            );
         }
         // SAFETY: the caller vouches for `length` floats.
         let values = unsafe { from_raw_parts(register, length) };
-        with_function!(self.fold.folding, |combine| accumulate(runs, values, partials, neutral, combine));
+        with_function!(self.fold.folding, |combine| accumulate(
+            runs, values, partials, neutral, combine
+        ));
     }
 
     /// Combines the tasks' results in their order.
     pub fn finish(&self, partials: &[f32], output: &mut [u8]) {
         if self.is_int {
             let output = &mut bytemuck::cast_slice_mut(output)[..self.results];
-            return merge(bytemuck::cast_slice(partials), self.floats() / 2, output, i64::wrapping_add);
+            return merge(
+                bytemuck::cast_slice(partials),
+                self.floats() / 2,
+                output,
+                i64::wrapping_add,
+            );
         }
         let output: &mut [f32] = &mut bytemuck::cast_slice_mut(output)[..self.results];
-        with_function!(self.fold.folding, |combine| merge(partials, self.floats(), output, combine));
+        with_function!(self.fold.folding, |combine| merge(
+            partials,
+            self.floats(),
+            output,
+            combine
+        ));
         for result in output {
             *result /= self.fold.divisor;
         }
@@ -104,10 +128,18 @@ impl FoldState {
 }
 
 /// Combines the tasks' results, which are `task_length` apart, into the output.
-fn merge<T: Copy>(partials: &[T], task_length: usize, output: &mut [T], combine: impl Fn(T, T) -> T) {
+fn merge<T: Copy>(
+    partials: &[T],
+    task_length: usize,
+    output: &mut [T],
+    combine: impl Fn(T, T) -> T,
+) {
     output.copy_from_slice(&partials[..output.len()]);
     for task in partials.chunks(task_length).skip(1) {
-        output.iter_mut().zip(task).for_each(|(result, &partial)| *result = combine(*result, partial));
+        output
+            .iter_mut()
+            .zip(task)
+            .for_each(|(result, &partial)| *result = combine(*result, partial));
     }
 }
 
@@ -120,7 +152,13 @@ fn accumulate<T: Copy>(
     neutral: T,
     combine: impl Fn(T, T) -> T,
 ) {
-    for Run { to, from, length, stride } in runs {
+    for Run {
+        to,
+        from,
+        length,
+        stride,
+    } in runs
+    {
         let values = &values[to..][..length];
         match stride {
             0 => partials[from] = combine(partials[from], reduce(values, neutral, &combine)),
@@ -153,7 +191,8 @@ pub fn reduce<T: Copy>(values: &[T], neutral: T, combine: impl Fn(T, T) -> T) ->
             lanes[lane] = combine(lanes[lane], lanes[lane + half]);
         }
     }
-    rest.iter().fold(lanes[0], |total, &value| combine(total, value))
+    rest.iter()
+        .fold(lanes[0], |total, &value| combine(total, value))
 }
 
 /// Gives each element its row's sum or maximum.
@@ -163,7 +202,11 @@ pub fn reduce<T: Copy>(values: &[T], neutral: T, combine: impl Fn(T, T) -> T) ->
 #[inline(always)]
 pub unsafe fn spread_rows<V: Vector>(folding: Folding, values: &[f32], row: usize, to: *mut f32) {
     for (index, values) in values.chunks(row).enumerate() {
-        let result = if folding == Folding::Max { row_maximum(values) } else { row_sum::<V>(values) };
+        let result = if folding == Folding::Max {
+            row_maximum(values)
+        } else {
+            row_sum::<V>(values)
+        };
         // SAFETY: the row is among the values, for which `to` has room with a vector more.
         unsafe { fill::<V>(result, to.add(index * row), row) };
     }

@@ -26,7 +26,12 @@ impl Argument {
     pub unsafe fn block<T: Copy>(self, index: usize) -> [T; BLOCK] {
         // SAFETY: the mask turns the index into 0 for a uniform argument, and the caller vouches
         // for others.
-        unsafe { self.floats.cast::<[T; BLOCK]>().add(index & self.mask).read_unaligned() }
+        unsafe {
+            self.floats
+                .cast::<[T; BLOCK]>()
+                .add(index & self.mask)
+                .read_unaligned()
+        }
     }
 }
 
@@ -78,7 +83,10 @@ pub unsafe fn spread(from: *const f32, is_int: bool, to: *mut f32, blocks: usize
     let floats = BLOCK * (1 + usize::from(is_int));
     for block in 0..blocks {
         // SAFETY: this is one of the blocks that the caller vouches for.
-        unsafe { to.add(block * floats).copy_from_nonoverlapping(from, floats) };
+        unsafe {
+            to.add(block * floats)
+                .copy_from_nonoverlapping(from, floats)
+        };
     }
 }
 
@@ -124,13 +132,21 @@ pub unsafe fn apply<V: Vector>(
         (Mul | Dequantize | And, false) => each!(|a, b| a * b),
         (Div | Ratio(_), _) => each!(|a, b| a / b),
         (Remainder, _) => each!(|a, b| a % b),
-        (Modulo, _) => each!(|a, b| if a % b != 0.0 && (a % b < 0.0) != (b < 0.0) { a % b + b } else { a % b }),
+        (Modulo, _) => each!(|a, b| if a % b != 0.0 && (a % b < 0.0) != (b < 0.0) {
+            a % b + b
+        } else {
+            a % b
+        }),
         (Pow, _) => each!(|a, b| a.powf(b)),
         (Max | Or, false) => each!(|a, b| maximum(a, b)),
         (Min, false) => each!(|a, b| minimum(a, b)),
         (Neg, false) => each!(|x| -x),
         (Abs, false) => each!(|x| x.abs()),
-        (Sign, false) => each!(|x| if x.is_nan() { x } else { flag(x > 0.0) - flag(x < 0.0) }),
+        (Sign, false) => each!(|x| if x.is_nan() {
+            x
+        } else {
+            flag(x > 0.0) - flag(x < 0.0)
+        }),
         (Floor, _) => each!(|x| x.floor()),
         (Ceil, _) => each!(|x| x.ceil()),
         (Round, _) => each!(|x| x.round_ties_even()),
@@ -156,13 +172,19 @@ pub unsafe fn apply<V: Vector>(
         (Softplus, _) => each!(|x| maximum(x, 0.0) + math::exp::<V>(-x.abs()).ln_1p()),
         (IsNaN, _) => each!(|x| flag(x.is_nan())),
         (Narrow(format), _) => each!(|x| math::narrow(x, format)),
-        (Level(None), _) => each!(|ratio, zero, min, max| clamp(ratio.round_ties_even() + zero, min, max) - zero),
-        (Level(Some(format)), _) => each!(|ratio, zero, min, max| float_level(ratio + zero, min, max, format) - zero),
+        (Level(None), _) => {
+            each!(|ratio, zero, min, max| clamp(ratio.round_ties_even() + zero, min, max) - zero)
+        }
+        (Level(Some(format)), _) => {
+            each!(|ratio, zero, min, max| float_level(ratio + zero, min, max, format) - zero)
+        }
         (Inside(None), _) => each!(|ratio, zero, min, max| {
             let level = ratio.round_ties_even() + zero;
             flag((level >= min) & (level <= max))
         }),
-        (Inside(Some(_)), _) => each!(|ratio, zero, min, max| flag((ratio + zero >= min) & (ratio + zero <= max))),
+        (Inside(Some(_)), _) => {
+            each!(|ratio, zero, min, max| flag((ratio + zero >= min) & (ratio + zero <= max)))
+        }
         (Equal, false) => each!(|a, b| flag(a == b)),
         (Greater, false) => each!(|a, b| flag(a > b)),
         (AtLeast, false) => each!(|a, b| flag(a >= b)),
@@ -185,9 +207,13 @@ pub unsafe fn apply<V: Vector>(
         (Equal, true) => each!(|a: i64, b: i64| -> f32 { flag(a == b) }),
         (Greater, true) => each!(|a: i64, b: i64| -> f32 { flag(a > b) }),
         (AtLeast, true) => each!(|a: i64, b: i64| -> f32 { flag(a >= b) }),
-        (Select, true) => each!(|condition: f32, a: i64, b: i64| -> i64 { if condition != 0.0 { a } else { b } }),
+        (Select, true) => {
+            each!(|condition: f32, a: i64, b: i64| -> i64 { if condition != 0.0 { a } else { b } })
+        }
         (To(Kind::Float), true) => each!(|x: i64| -> f32 { x as f32 }),
         (To(Kind::Bool), true) => each!(|x: i64| -> f32 { flag(x != 0) }),
-        (RowSum | RowMax, _) | (Dequantize | And | Or, true) => unreachable!("{function:?} is no function of these"),
+        (RowSum | RowMax, _) | (Dequantize | And | Or, true) => {
+            unreachable!("{function:?} is no function of these")
+        }
     }
 }

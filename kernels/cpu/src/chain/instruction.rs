@@ -52,20 +52,53 @@ pub enum Instruction {
     /// Fills a uniform register with a constant.
     Number { bits: i64, is_int: bool, to: usize },
     /// Copies a read's elements into a register.
-    Load { read: usize, element: Element, access: Access, to: Register },
+    Load {
+        read: usize,
+        element: Element,
+        access: Access,
+        to: Register,
+    },
     /// Applies a function. `is_int` says whether its last argument is an integer.
-    Apply { function: Function, is_int: bool, arguments: Vec<Register>, to: usize },
+    Apply {
+        function: Function,
+        is_int: bool,
+        arguments: Vec<Register>,
+        to: usize,
+    },
     /// Runs FakeQuant to bytes as one loop. `to` takes the levels, and then their bytes and their
     /// mask on the way to the writes `bytes` and `mask`.
-    Quantize { bounds: Bounds, arguments: [Register; 4], to: [usize; 3], bytes: usize, mask: Option<usize> },
+    Quantize {
+        bounds: Bounds,
+        arguments: [Register; 4],
+        to: [usize; 3],
+        bytes: usize,
+        mask: Option<usize>,
+    },
     /// Makes a whole tile of a uniform register.
-    Spread { from: usize, is_int: bool, to: usize },
+    Spread {
+        from: usize,
+        is_int: bool,
+        to: usize,
+    },
     /// Gives each element the sum or the maximum of its row.
-    FoldRows { folding: Folding, from: Register, to: usize },
+    FoldRows {
+        folding: Folding,
+        from: Register,
+        to: usize,
+    },
     /// Stores every element. If they are levels, it also looks for NaN.
-    Store { write: usize, element: Element, is_level: bool, from: Register },
+    Store {
+        write: usize,
+        element: Element,
+        is_level: bool,
+        from: Register,
+    },
     /// Stores the first element of each row.
-    StoreRows { write: usize, access: Access, from: Register },
+    StoreRows {
+        write: usize,
+        access: Access,
+        from: Register,
+    },
     /// Adds the tile to the task's results of the chain's fold.
     Fold { from: Register },
 }

@@ -55,7 +55,14 @@ impl Expression {
         }
         let partials = self.fold.as_ref().map(|fold| fold.start(tasks));
         let outputs = outputs.into_iter().map(SharedSlice::of).collect();
-        Sink { expression: self, inputs, outputs, partials, tasks, met_nan: AtomicBool::new(false) }
+        Sink {
+            expression: self,
+            inputs,
+            outputs,
+            partials,
+            tasks,
+            met_nan: AtomicBool::new(false),
+        }
     }
 }
 
@@ -65,11 +72,15 @@ impl Sink<'_> {
     pub fn run(mut self) -> bool {
         let Expression { count, tile, .. } = *self.expression;
         assert!(!self.expression.is_fed, "the chain needs a layer");
-        self.share(count.div_ceil(tile), GRAIN.div_ceil(tile), |tiles, writer| {
-            for start in tiles.map(|index| index * tile) {
-                writer.evaluate(start, tile.min(count - start), &[]);
-            }
-        });
+        self.share(
+            count.div_ceil(tile),
+            GRAIN.div_ceil(tile),
+            |tiles, writer| {
+                for start in tiles.map(|index| index * tile) {
+                    writer.evaluate(start, tile.min(count - start), &[]);
+                }
+            },
+        );
         self.finish()
     }
 
@@ -104,16 +115,33 @@ impl Sink<'_> {
         let tasks = self.tasks.min(count / min_items.max(1)).max(1);
         let threads = rayon::current_num_threads();
         // Whole rounds of tasks leave no thread idle at the end.
-        let tasks = if tasks > threads { tasks - tasks % threads } else { tasks };
-        let Self { expression, inputs, outputs, met_nan, .. } = self;
+        let tasks = if tasks > threads {
+            tasks - tasks % threads
+        } else {
+            tasks
+        };
+        let Self {
+            expression,
+            inputs,
+            outputs,
+            met_nan,
+            ..
+        } = self;
         let partials = SharedSlice::of(self.partials.as_deref_mut().unwrap_or_default());
         let task_floats = expression.fold.as_ref().map_or(0, |fold| fold.floats());
         let task = |task: usize| {
             // SAFETY: each task has its own partial results.
             let partials = unsafe { partials.get(task * task_floats, task_floats) };
             let mut writer = SinkWriter::new(expression, inputs, outputs, partials, met_nan);
-            work(task * count / tasks..(task + 1) * count / tasks, &mut writer);
+            work(
+                task * count / tasks..(task + 1) * count / tasks,
+                &mut writer,
+            );
         };
-        if tasks == 1 { task(0) } else { (0..tasks).into_par_iter().with_max_len(1).for_each(task) }
+        if tasks == 1 {
+            task(0)
+        } else {
+            (0..tasks).into_par_iter().with_max_len(1).for_each(task)
+        }
     }
 }

@@ -44,20 +44,34 @@ impl QuantizeLoop {
         if chain.writes[bytes].store != Store::Level {
             return None;
         }
-        let &[level, stored_zero] = chain.arguments_of(chain.writes[bytes].term, Function::Add)? else { return None };
-        let clamping @ &[ratio, zero, min, max] = chain.arguments_of(level, Function::Level(None))? else {
+        let &[level, stored_zero] = chain.arguments_of(chain.writes[bytes].term, Function::Add)?
+        else {
             return None;
         };
-        let &[activated, scale] = chain.arguments_of(ratio, Function::Ratio(None))? else { return None };
-        let &[shifted, shift] = chain.arguments_of(stored_zero, Function::Add)? else { return None };
+        let clamping @ &[ratio, zero, min, max] =
+            chain.arguments_of(level, Function::Level(None))?
+        else {
+            return None;
+        };
+        let &[activated, scale] = chain.arguments_of(ratio, Function::Ratio(None))? else {
+            return None;
+        };
+        let &[shifted, shift] = chain.arguments_of(stored_zero, Function::Add)? else {
+            return None;
+        };
         if shifted != zero {
             return None;
         }
 
         let activation = Activation::ending_in(chain, activated);
-        let mut masks = chain.writes.iter().enumerate().filter(|(_, write)| write.store == Store::Packed);
-        let (mask, gate) =
-            masks.find_map(|(index, write)| Some((index, activation.gate(chain, write.term, clamping)?))).unzip();
+        let mut masks = chain
+            .writes
+            .iter()
+            .enumerate()
+            .filter(|(_, write)| write.store == Store::Packed);
+        let (mask, gate) = masks
+            .find_map(|(index, write)| Some((index, activation.gate(chain, write.term, clamping)?)))
+            .unzip();
         let bounds = Bounds {
             activation: [activation.low, activation.high],
             gate: gate.unwrap_or(UNBOUNDED),
@@ -68,7 +82,13 @@ impl QuantizeLoop {
             Some(&[x, bias]) => (x, Some(bias)),
             _ => (activation.x, None),
         };
-        Some(Self { level, arguments: [Some(x), bias, Some(scale), Some(zero)], bounds, bytes, mask })
+        Some(Self {
+            level,
+            arguments: [Some(x), bias, Some(scale), Some(zero)],
+            bounds,
+            bytes,
+            mask,
+        })
     }
 }
 
@@ -93,7 +113,13 @@ impl Activation {
         };
         let (raised, high) = bounded(result, Function::Min).unwrap_or((result, f32::INFINITY));
         let (x, low) = bounded(raised, Function::Max).unwrap_or((raised, f32::NEG_INFINITY));
-        Self { x, raised, result, low, high }
+        Self {
+            x,
+            raised,
+            result,
+            low,
+            high,
+        }
     }
 
     /// Returns the range of `x` that a mask passes, if the loop can compute that mask. `clamping`
@@ -103,18 +129,25 @@ impl Activation {
         if is_inside(mask) {
             return Some(UNBOUNDED);
         }
-        let &[inside, passes] = chain.arguments_of(mask, Function::And)? else { return None };
+        let &[inside, passes] = chain.arguments_of(mask, Function::And)? else {
+            return None;
+        };
         if !is_inside(inside) {
             return None;
         }
         // Clip passes its gradient where it changed nothing.
-        if chain.arguments_of(passes, Function::Equal) == Some(&[self.x, self.result]) && self.low <= self.high {
+        if chain.arguments_of(passes, Function::Equal) == Some(&[self.x, self.result])
+            && self.low <= self.high
+        {
             return Some([self.low, self.high]);
         }
         // Relu passes it where its input, or its result, is positive.
-        let &[greater, less] = chain.arguments_of(passes, Function::Greater)? else { return None };
+        let &[greater, less] = chain.arguments_of(passes, Function::Greater)? else {
+            return None;
+        };
         let has_sign_of_x = greater == self.x || greater == self.raised && self.low <= 0.0;
-        (has_sign_of_x && chain.number_of(less)? == 0.0).then_some([0.0_f32.next_up(), f32::INFINITY])
+        (has_sign_of_x && chain.number_of(less)? == 0.0)
+            .then_some([0.0_f32.next_up(), f32::INFINITY])
     }
 }
 
@@ -130,14 +163,25 @@ pub unsafe fn quantize<V: Vector>(
     [levels, bytes, bits]: [*mut f32; 3],
     blocks: usize,
 ) -> bool {
-    let Bounds { activation: [low, high], gate, levels: [min, max], shift } = bounds;
+    let Bounds {
+        activation: [low, high],
+        gate,
+        levels: [min, max],
+        shift,
+    } = bounds;
     // A NaN among the levels survives in their totals.
     let mut totals = [0.0_f32; BLOCK];
     for block in 0..blocks {
         let [x, bias, scale, zero] = arguments;
         // SAFETY: the caller vouches for so many blocks of each argument.
-        let [x, bias, scale, zero]: [[f32; BLOCK]; 4] =
-            unsafe { [x.block(block), bias.block(block), scale.block(block), zero.block(block)] };
+        let [x, bias, scale, zero]: [[f32; BLOCK]; 4] = unsafe {
+            [
+                x.block(block),
+                bias.block(block),
+                scale.block(block),
+                zero.block(block),
+            ]
+        };
         let mut centred = [0.0; BLOCK];
         let mut stored = [0; BLOCK];
         let mut flags = [0.0; BLOCK];
@@ -154,7 +198,9 @@ pub unsafe fn quantize<V: Vector>(
         unsafe {
             levels.cast::<[f32; BLOCK]>().add(block).write(centred);
             bytes.cast::<[u8; BLOCK]>().add(block).write(stored);
-            bits.cast::<[u8; 2]>().add(block).write(block_bits::<V>(&flags));
+            bits.cast::<[u8; 2]>()
+                .add(block)
+                .write(block_bits::<V>(&flags));
         }
     }
     !has_nan(&totals)

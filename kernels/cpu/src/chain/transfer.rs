@@ -29,7 +29,17 @@ pub unsafe fn load<V: Vector>(
     // SAFETY: each run lies within the register.
     unsafe {
         if *access == Access::Dense {
-            return load_run::<V>(tensor, element, Run { to: 0, from: start, length, stride: 1 }, register);
+            return load_run::<V>(
+                tensor,
+                element,
+                Run {
+                    to: 0,
+                    from: start,
+                    length,
+                    stride: 1,
+                },
+                register,
+            );
         }
         for run in access.runs(start, length) {
             load_run::<V>(tensor, element, run, register);
@@ -45,7 +55,12 @@ pub unsafe fn load<V: Vector>(
 unsafe fn load_run<V: Vector>(
     tensor: &[u8],
     element: Element,
-    Run { to, from, length, stride }: Run,
+    Run {
+        to,
+        from,
+        length,
+        stride,
+    }: Run,
     register: *mut f32,
 ) {
     // SAFETY: each arm writes at most a vector past the run's end. The unchecked slices start
@@ -53,14 +68,23 @@ unsafe fn load_run<V: Vector>(
     unsafe {
         let floats = register.add(to);
         match (element, stride) {
-            (Element::Float, 0) => fill::<V>(bytemuck::cast_slice::<_, f32>(tensor)[from], floats, length),
+            (Element::Float, 0) => {
+                fill::<V>(bytemuck::cast_slice::<_, f32>(tensor)[from], floats, length)
+            }
             (Element::Float, 1) => {
                 let source = &bytemuck::cast_slice::<_, f32>(tensor)[from..][..length];
                 for at in (0..length).step_by(V::LANES) {
                     V::load(source.get_unchecked(at..)).write(floats.add(at), V::LANES);
                 }
             }
-            (Element::Float, _) => gather(bytemuck::cast_slice(tensor), from, stride, floats, length, |x: f32| x),
+            (Element::Float, _) => gather(
+                bytemuck::cast_slice(tensor),
+                from,
+                stride,
+                floats,
+                length,
+                |x: f32| x,
+            ),
             (Element::Byte, 0) => fill::<V>(tensor[from].into(), floats, length),
             (Element::Byte, 1) => {
                 let source = &tensor[from..][..length];
@@ -70,13 +94,26 @@ unsafe fn load_run<V: Vector>(
             }
             (Element::Byte, _) => gather(tensor, from, stride, floats, length, f32::from),
             (Element::Int, 0) => {
-                from_raw_parts_mut(register.cast::<i64>().add(to), length).fill(bytemuck::cast_slice(tensor)[from]);
+                from_raw_parts_mut(register.cast::<i64>().add(to), length)
+                    .fill(bytemuck::cast_slice(tensor)[from]);
             }
             (Element::Int, _) => {
-                gather(bytemuck::cast_slice(tensor), from, stride, register.cast::<i64>().add(to), length, |x: i64| x);
+                gather(
+                    bytemuck::cast_slice(tensor),
+                    from,
+                    stride,
+                    register.cast::<i64>().add(to),
+                    length,
+                    |x: i64| x,
+                );
             }
             (Element::Bit, 1) if from.is_multiple_of(8) && length.is_multiple_of(BLOCK) => {
-                for (block, &bits) in tensor[from / 8..][..length / 8].as_chunks().0.iter().enumerate() {
+                for (block, &bits) in tensor[from / 8..][..length / 8]
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .enumerate()
+                {
                     for lane in (0..BLOCK).step_by(V::LANES) {
                         let flags = V::from_bits(u32::from(u16::from_le_bytes(bits)) >> lane);
                         flags.write(floats.add(block * BLOCK + lane), V::LANES);
@@ -90,7 +127,9 @@ unsafe fn load_run<V: Vector>(
             }
             (Element::Bit, _) => {
                 for (at, value) in from_raw_parts_mut(floats, length).iter_mut().enumerate() {
-                    *value = f32::from(tensor[(from + at * stride) / 8] >> ((from + at * stride) % 8) & 1);
+                    *value = f32::from(
+                        tensor[(from + at * stride) / 8] >> ((from + at * stride) % 8) & 1,
+                    );
                 }
             }
         }
@@ -126,7 +165,10 @@ unsafe fn gather<T: Copy, U>(
     for at in 0..length {
         // SAFETY: the slice above covers the source, and the caller vouches for the destination.
         // Volatile reads keep the compiler from using gather instructions, which are slower.
-        unsafe { to.add(at).write(convert(source.add(at * stride).read_volatile())) };
+        unsafe {
+            to.add(at)
+                .write(convert(source.add(at * stride).read_volatile()))
+        };
     }
 }
 
@@ -135,7 +177,10 @@ unsafe fn gather<T: Copy, U>(
 fn bits_at(bytes: &[u8], first: usize) -> u32 {
     let word = match bytes[first / 8..] {
         [a, b, c, d, ..] => u32::from_le_bytes([a, b, c, d]),
-        ref few => few.iter().rev().fold(0, |word, &byte| word << 8 | u32::from(byte)),
+        ref few => few
+            .iter()
+            .rev()
+            .fold(0, |word, &byte| word << 8 | u32::from(byte)),
     };
     word >> (first % 8)
 }
@@ -151,7 +196,9 @@ pub fn to_bytes(numbers: &[f32], bytes: &mut [u8]) {
 /// Returns whether any value is NaN. It never stops early, so that it vectorizes.
 #[inline(always)]
 pub fn has_nan(values: &[f32]) -> bool {
-    values.iter().fold(false, |found, value| found | value.is_nan())
+    values
+        .iter()
+        .fold(false, |found, value| found | value.is_nan())
 }
 
 /// Stores a register as the `length` elements of a tensor from `start` on.
@@ -174,7 +221,9 @@ pub unsafe fn store<V: Vector>(
         match element {
             Element::Float | Element::Int => {
                 let size = element.bytes(1);
-                tensor.pointer(start * size, length * size).copy_from_nonoverlapping(register.cast(), length * size);
+                tensor
+                    .pointer(start * size, length * size)
+                    .copy_from_nonoverlapping(register.cast(), length * size);
             }
             Element::Byte => to_bytes(from_raw_parts(register, length), tensor.get(start, length)),
             Element::Bit => {
@@ -217,14 +266,23 @@ pub unsafe fn store_bits(bits: &[u8], tensor: SharedSlice<u8>, start: usize, len
         let body = tensor.get(start.div_ceil(8).min(tensor.len()), whole);
         match head {
             0 => body.copy_from_slice(&bits[..whole]),
-            _ => body.iter_mut().enumerate().for_each(|(at, byte)| *byte = bits_at(bits, head + 8 * at) as u8),
+            _ => body
+                .iter_mut()
+                .enumerate()
+                .for_each(|(at, byte)| *byte = bits_at(bits, head + 8 * at) as u8),
         }
-        for (first, count) in [(0, head), (length - tail, tail)].into_iter().filter(|&(_, count)| count > 0) {
+        for (first, count) in [(0, head), (length - tail, tail)]
+            .into_iter()
+            .filter(|&(_, count)| count > 0)
+        {
             let byte = AtomicU8::from_ptr(tensor.pointer((start + first) / 8, 1));
             let shift = (start + first) % 8;
             let own = ((1 << count) - 1) << shift;
             byte.fetch_and(!own, Ordering::Relaxed);
-            byte.fetch_or((bits_at(bits, first) as u8) << shift & own, Ordering::Relaxed);
+            byte.fetch_or(
+                (bits_at(bits, first) as u8) << shift & own,
+                Ordering::Relaxed,
+            );
         }
     }
 }

@@ -38,7 +38,15 @@ impl<'a> SinkWriter<'a> {
         met_nan: &'a AtomicBool,
     ) -> Self {
         let registers = Scratch::new(expression.register_floats);
-        let mut writer = Self { expression, inputs, outputs, partials, registers, met_nan, previous: 0 };
+        let mut writer = Self {
+            expression,
+            inputs,
+            outputs,
+            partials,
+            registers,
+            met_nan,
+            previous: 0,
+        };
         execute(&mut writer, &expression.once, 0, BLOCK, &[]);
         writer
     }
@@ -48,7 +56,9 @@ impl<'a> SinkWriter<'a> {
     /// # Safety
     /// No other call for this sink takes any of these elements.
     pub unsafe fn put(&mut self, start: usize, values: &[f32]) {
-        let Expression { count, tile, row, .. } = *self.expression;
+        let Expression {
+            count, tile, row, ..
+        } = *self.expression;
         assert!(
             start + values.len() <= count
                 && (row == 1 || start.is_multiple_of(row) && values.len().is_multiple_of(row))
@@ -66,12 +76,23 @@ impl<'a> SinkWriter<'a> {
         // at even distances.
         let distance = start.wrapping_sub(self.previous);
         self.previous = start;
-        let next = start + if distance < GRAIN { distance.max(length) } else { length };
+        let next = start
+            + if distance < GRAIN {
+                distance.max(length)
+            } else {
+                length
+            };
         for &Stream { index, element } in &expression.read_streams {
-            prefetch(self.inputs[index].as_ptr().addr() + element.bytes(next), element.bytes(length));
+            prefetch(
+                self.inputs[index].as_ptr().addr() + element.bytes(next),
+                element.bytes(length),
+            );
         }
         for &Stream { index, element } in &expression.write_streams {
-            prefetch(self.outputs[index].pointer(0, 0).addr() + element.bytes(next), element.bytes(length));
+            prefetch(
+                self.outputs[index].pointer(0, 0).addr() + element.bytes(next),
+                element.bytes(length),
+            );
         }
         execute(self, &expression.each_tile, start, length, given);
     }
@@ -79,16 +100,27 @@ impl<'a> SinkWriter<'a> {
     /// Finds a register's values for the tile at `start`. `is_whole` says that the tile is whole
     /// blocks.
     #[inline(always)]
-    fn argument(&mut self, register: Register, start: usize, given: &[f32], is_whole: bool) -> Argument {
+    fn argument(
+        &mut self,
+        register: Register,
+        start: usize,
+        given: &[f32],
+        is_whole: bool,
+    ) -> Argument {
         let own = self.registers.as_mut_ptr().wrapping_add(register.offset);
         let floats = match register.backing {
             Backing::Own => own.cast_const(),
             Backing::Periodic(period) => own.wrapping_add(start % period),
-            Backing::Input(read) if is_whole => self.inputs[read].as_ptr().cast::<f32>().wrapping_add(start),
+            Backing::Input(read) if is_whole => {
+                self.inputs[read].as_ptr().cast::<f32>().wrapping_add(start)
+            }
             Backing::Given if is_whole => given.as_ptr(),
             Backing::Input(_) | Backing::Given => own,
         };
-        Argument { floats, mask: if register.is_uniform { 0 } else { usize::MAX } }
+        Argument {
+            floats,
+            mask: if register.is_uniform { 0 } else { usize::MAX },
+        }
     }
 
     /// Runs instructions on one tile.
@@ -97,7 +129,13 @@ impl<'a> SinkWriter<'a> {
     /// and a block more, and no instruction the register of one of its arguments. `bind` has
     /// checked the tensors' lengths. The tile's elements of the outputs are this task's alone.
     #[inline(always)]
-    fn execute<V: Vector>(&mut self, instructions: &[Instruction], start: usize, length: usize, given: &[f32]) {
+    fn execute<V: Vector>(
+        &mut self,
+        instructions: &[Instruction],
+        start: usize,
+        length: usize,
+        given: &[f32],
+    ) {
         // Whole blocks of floats are read where they lie. A short last block would reach past its
         // tensor.
         let is_whole = length.is_multiple_of(BLOCK);
@@ -110,50 +148,105 @@ impl<'a> SinkWriter<'a> {
                     functions::fill(*bits, *is_int, registers.add(*to));
                 },
                 Instruction::Load { to, .. } if is_whole && to.is_borrowed() => {}
-                // SAFETY: the register has room for a tile and a vector more.
-                Instruction::Load { to: Register { backing: Backing::Given, offset, .. }, .. } => unsafe {
-                    transfer::load::<V>(
-                        bytemuck::cast_slice(given),
-                        Element::Float,
-                        &Access::Dense,
-                        0,
-                        length,
-                        registers.add(*offset),
-                    );
-                },
-                // SAFETY: the register has room for a tile and a vector more, and for a period too
-                // if it is periodic.
-                Instruction::Load { read, element, access, to } => unsafe {
-                    let length =
-                        if let Backing::Periodic(period) = to.backing { period + self.expression.tile } else { length };
-                    transfer::load::<V>(self.inputs[*read], *element, access, start, length, registers.add(to.offset));
-                },
-                // SAFETY: the arguments hold the tile's blocks, and the result has a register of
-                // its own.
-                Instruction::Apply { function, is_int, arguments, to } => unsafe {
-                    let mut given_arguments = [Argument { floats: registers, mask: 0 }; 4];
-                    for (slot, &register) in given_arguments.iter_mut().zip(arguments) {
-                        *slot = self.argument(register, start, given, is_whole);
+                Instruction::Load {
+                    to:
+                        Register {
+                            backing: Backing::Given,
+                            offset,
+                            ..
+                        },
+                    ..
+                } => {
+                    // SAFETY: the register has room for a tile and a vector more.
+                    unsafe {
+                        transfer::load::<V>(
+                            bytemuck::cast_slice(given),
+                            Element::Float,
+                            &Access::Dense,
+                            0,
+                            length,
+                            registers.add(*offset),
+                        );
                     }
-                    functions::apply::<V>(*function, *is_int, &given_arguments, registers.add(*to), blocks);
-                },
-                // SAFETY: the arguments hold the tile's blocks, the three results have registers of
-                // their own, and the task owns these elements of the outputs.
-                Instruction::Quantize { bounds, arguments, to, bytes, mask } => unsafe {
-                    let arguments = arguments.map(|register| self.argument(register, start, given, is_whole));
-                    let to @ [levels, level_bytes, mask_bits] = to.map(|offset| registers.add(offset));
-                    // The end of the last block holds anything, so a NaN is looked for again.
-                    if !quantize::quantize::<V>(*bounds, arguments, to, blocks)
-                        && transfer::has_nan(from_raw_parts(levels, length))
-                    {
-                        self.met_nan.store(true, Ordering::Relaxed);
+                }
+                Instruction::Load {
+                    read,
+                    element,
+                    access,
+                    to,
+                } => {
+                    // SAFETY: the register has room for a tile and a vector more, and for a period too
+                    // if it is periodic.
+                    unsafe {
+                        let length = if let Backing::Periodic(period) = to.backing {
+                            period + self.expression.tile
+                        } else {
+                            length
+                        };
+                        transfer::load::<V>(
+                            self.inputs[*read],
+                            *element,
+                            access,
+                            start,
+                            length,
+                            registers.add(to.offset),
+                        );
                     }
-                    self.outputs[*bytes].pointer(start, length).copy_from_nonoverlapping(level_bytes.cast(), length);
-                    if let Some(mask) = mask {
-                        let bits = from_raw_parts(mask_bits.cast(), 2 * blocks);
-                        transfer::store_bits(bits, self.outputs[*mask], start, length);
+                }
+                Instruction::Apply {
+                    function,
+                    is_int,
+                    arguments,
+                    to,
+                } => {
+                    // SAFETY: the arguments hold the tile's blocks, and the result has a register of
+                    // its own.
+                    unsafe {
+                        let mut given_arguments = [Argument {
+                            floats: registers,
+                            mask: 0,
+                        }; 4];
+                        for (slot, &register) in given_arguments.iter_mut().zip(arguments) {
+                            *slot = self.argument(register, start, given, is_whole);
+                        }
+                        functions::apply::<V>(
+                            *function,
+                            *is_int,
+                            &given_arguments,
+                            registers.add(*to),
+                            blocks,
+                        );
                     }
-                },
+                }
+                Instruction::Quantize {
+                    bounds,
+                    arguments,
+                    to,
+                    bytes,
+                    mask,
+                } => {
+                    // SAFETY: the arguments hold the tile's blocks, the three results have registers of
+                    // their own, and the task owns these elements of the outputs.
+                    unsafe {
+                        let arguments = arguments
+                            .map(|register| self.argument(register, start, given, is_whole));
+                        let to @ [levels, level_bytes, mask_bits] =
+                            to.map(|offset| registers.add(offset));
+                        // The end of the last block holds anything, so a NaN is looked for again.
+                        if !quantize::quantize::<V>(*bounds, arguments, to, blocks)
+                            && transfer::has_nan(from_raw_parts(levels, length))
+                        {
+                            self.met_nan.store(true, Ordering::Relaxed);
+                        }
+                        self.outputs[*bytes]
+                            .pointer(start, length)
+                            .copy_from_nonoverlapping(level_bytes.cast(), length);
+                        if let Some(mask) = mask {
+                            let bits = from_raw_parts(mask_bits.cast(), 2 * blocks);
+                            transfer::store_bits(bits, self.outputs[*mask], start, length);
+                        }
+                    }
+                }
                 // SAFETY: `from` holds a block, and `to` has room for a tile.
                 Instruction::Spread { from, is_int, to } => unsafe {
                     functions::spread(registers.add(*from), *is_int, registers.add(*to), blocks);
@@ -161,26 +254,47 @@ impl<'a> SinkWriter<'a> {
                 // SAFETY: `from` holds the tile, and `to` is another register with room for it and
                 // a vector more.
                 Instruction::FoldRows { folding, from, to } => unsafe {
-                    let from = from_raw_parts(self.argument(*from, start, given, is_whole).floats, length);
-                    folds::spread_rows::<V>(*folding, from, self.expression.row, registers.add(*to));
+                    let from =
+                        from_raw_parts(self.argument(*from, start, given, is_whole).floats, length);
+                    folds::spread_rows::<V>(
+                        *folding,
+                        from,
+                        self.expression.row,
+                        registers.add(*to),
+                    );
                 },
-                // SAFETY: `from` holds the tile in whole blocks, and the task owns these elements
-                // of the output.
-                Instruction::Store { write, element, is_level, from } => unsafe {
-                    let from = self.argument(*from, start, given, is_whole).floats;
-                    if *is_level && transfer::has_nan(from_raw_parts(from, length)) {
-                        self.met_nan.store(true, Ordering::Relaxed);
+                Instruction::Store {
+                    write,
+                    element,
+                    is_level,
+                    from,
+                } => {
+                    // SAFETY: `from` holds the tile in whole blocks, and the task owns these elements
+                    // of the output.
+                    unsafe {
+                        let from = self.argument(*from, start, given, is_whole).floats;
+                        if *is_level && transfer::has_nan(from_raw_parts(from, length)) {
+                            self.met_nan.store(true, Ordering::Relaxed);
+                        }
+                        transfer::store::<V>(from, *element, self.outputs[*write], start, length);
                     }
-                    transfer::store::<V>(from, *element, self.outputs[*write], start, length);
-                },
-                // SAFETY: `from` holds the tile, and the task owns its rows, and so their results.
-                Instruction::StoreRows { write, access, from } => unsafe {
-                    let from = self.argument(*from, start, given, is_whole).floats;
-                    for at in (0..length).step_by(self.expression.row) {
-                        let bytes = (*from.add(at)).to_ne_bytes();
-                        self.outputs[*write].get(4 * access.offset(start + at), 4).copy_from_slice(&bytes);
+                }
+                Instruction::StoreRows {
+                    write,
+                    access,
+                    from,
+                } => {
+                    // SAFETY: `from` holds the tile, and the task owns its rows, and so their results.
+                    unsafe {
+                        let from = self.argument(*from, start, given, is_whole).floats;
+                        for at in (0..length).step_by(self.expression.row) {
+                            let bytes = (*from.add(at)).to_ne_bytes();
+                            self.outputs[*write]
+                                .get(4 * access.offset(start + at), 4)
+                                .copy_from_slice(&bytes);
+                        }
                     }
-                },
+                }
                 // SAFETY: `from` holds the tile.
                 Instruction::Fold { from } => unsafe {
                     let from = self.argument(*from, start, given, is_whole).floats;

@@ -54,13 +54,21 @@ impl Parallelism {
     /// Returns the parallelism for so many multiply-adds of words, on the current pool.
     fn for_work(work: usize) -> Self {
         let threads = rayon::current_num_threads();
-        let wanted_tasks = if threads == 1 { 1 } else { (2 * threads).min(work / TASK_WORK).max(1) };
-        Self { wanted_tasks, threads }
+        let wanted_tasks = if threads == 1 {
+            1
+        } else {
+            (2 * threads).min(work / TASK_WORK).max(1)
+        };
+        Self {
+            wanted_tasks,
+            threads,
+        }
     }
 
     /// Returns whether so many tasks are enough, and keep the threads busy nine tenths of the time.
     fn is_balanced(self, tasks: usize) -> bool {
-        tasks >= self.wanted_tasks && (self.wanted_tasks == 1 || 10 * tasks >= 9 * tasks.next_multiple_of(self.threads))
+        tasks >= self.wanted_tasks
+            && (self.wanted_tasks == 1 || 10 * tasks >= 9 * tasks.next_multiple_of(self.threads))
     }
 }
 
@@ -69,7 +77,10 @@ impl Blocking {
     /// then splits the depth, and after that shrinks the blocks.
     pub fn of(gemm: &Gemm, format: WordFormat, constraints: Constraints) -> Self {
         let words = gemm.depth.div_ceil(format.per_word());
-        let work = gemm.batch.len() * gemm.rows * gemm.columns.max(tile_columns() / 2) * words.max(LINE_FLOATS);
+        let work = gemm.batch.len()
+            * gemm.rows
+            * gemm.columns.max(tile_columns() / 2)
+            * words.max(LINE_FLOATS);
         let parallelism = Parallelism::for_work(work);
 
         let mut blocking = Self::largest(gemm, words, constraints);
@@ -78,7 +89,10 @@ impl Blocking {
         }
         blocking.shrink_until_balanced(gemm, constraints, parallelism);
         let blocks = blocking.block_count(gemm);
-        blocking.min_task_blocks = (TASK_WORK * blocks).div_ceil(work).min(blocks / parallelism.wanted_tasks).max(1);
+        blocking.min_task_blocks = (TASK_WORK * blocks)
+            .div_ceil(work)
+            .min(blocks / parallelism.wanted_tasks)
+            .max(1);
         blocking
     }
 
@@ -91,9 +105,22 @@ impl Blocking {
             even_size(gemm.columns, MAX_COLUMNS, width).min(gemm.columns)
         };
         // With little depth the epilogue is most of the work, and wants the sums nearer.
-        let max_sums = if words < CHUNK_WORDS / 2 { MAX_SUMS / 8 } else { MAX_SUMS };
-        let rows = even_size(gemm.rows, (max_sums / columns).clamp(MIN_ROWS, MAX_ROWS), TILE_ROWS);
-        Self { rows, columns, splits: 1, min_task_blocks: 1 }
+        let max_sums = if words < CHUNK_WORDS / 2 {
+            MAX_SUMS / 8
+        } else {
+            MAX_SUMS
+        };
+        let rows = even_size(
+            gemm.rows,
+            (max_sums / columns).clamp(MIN_ROWS, MAX_ROWS),
+            TILE_ROWS,
+        );
+        Self {
+            rows,
+            columns,
+            splits: 1,
+            min_task_blocks: 1,
+        }
     }
 
     /// Returns into how many shares the depth must be split to balance the threads, or 1 if they
@@ -106,12 +133,25 @@ impl Blocking {
         let max_splits = (words / (4 * CHUNK_WORDS)).min(MAX_PARTIAL_SUMS / (blocks * self.sums()));
         // Much depth is worth more tasks, which even out the threads.
         let is_deep = words * self.sums() > 256 * TASK_WORK;
-        let min_tasks = if is_deep { 2 * parallelism.wanted_tasks } else { parallelism.wanted_tasks };
-        let balanced = || (2..=max_splits).filter(|splits| parallelism.is_balanced(blocks * splits));
-        balanced().find(|splits| blocks * splits >= min_tasks).or(balanced().next()).unwrap_or(1)
+        let min_tasks = if is_deep {
+            2 * parallelism.wanted_tasks
+        } else {
+            parallelism.wanted_tasks
+        };
+        let balanced =
+            || (2..=max_splits).filter(|splits| parallelism.is_balanced(blocks * splits));
+        balanced()
+            .find(|splits| blocks * splits >= min_tasks)
+            .or(balanced().next())
+            .unwrap_or(1)
     }
 
-    fn shrink_until_balanced(&mut self, gemm: &Gemm, constraints: Constraints, parallelism: Parallelism) {
+    fn shrink_until_balanced(
+        &mut self,
+        gemm: &Gemm,
+        constraints: Constraints,
+        parallelism: Parallelism,
+    ) {
         let width = tile_columns();
         while !parallelism.is_balanced(self.block_count(gemm) * self.splits) {
             let can_narrow = !constraints.needs_whole_rows && self.columns > width;
@@ -142,6 +182,10 @@ impl Blocking {
 
     /// Returns the length of the chunks that a range of the depth is cut into, in elements.
     pub fn chunk(&self, depth: usize, format: WordFormat) -> usize {
-        even_size(depth.max(1), CHUNK_WORDS * format.per_word(), LINE_FLOATS * format.per_word())
+        even_size(
+            depth.max(1),
+            CHUNK_WORDS * format.per_word(),
+            LINE_FLOATS * format.per_word(),
+        )
     }
 }

@@ -37,11 +37,14 @@ impl OutputRows {
     fn offset(&self, mut row: usize) -> usize {
         match self {
             Self::Strided(pitch) => row * pitch,
-            Self::Grid(axes) => axes.iter().rev().fold(0, |offset, &GridAxis { count, stride }| {
-                let position = row % count;
-                row /= count;
-                offset + position * stride
-            }),
+            Self::Grid(axes) => axes
+                .iter()
+                .rev()
+                .fold(0, |offset, &GridAxis { count, stride }| {
+                    let position = row % count;
+                    row /= count;
+                    offset + position * stride
+                }),
         }
     }
 }
@@ -77,7 +80,13 @@ impl IntegerTotals {
         let needs_rows = has_zeros && !all_zeros_are(job.right, SIGN_SHIFT);
         let rows = needs_rows.then(|| Scratch::new(job.blocking.rows * MAX_LANES));
         let needs_columns = has_zeros && !all_zeros_are(job.left, 0);
-        Self { columns: Scratch::new(TILE_ROWS * pitch), rows, terms: Scratch::new(3 * pitch), pitch, needs_columns }
+        Self {
+            columns: Scratch::new(TILE_ROWS * pitch),
+            rows,
+            terms: Scratch::new(3 * pitch),
+            pitch,
+            needs_columns,
+        }
     }
 
     /// Sets the totals to those of an empty depth.
@@ -90,9 +99,22 @@ impl IntegerTotals {
 
     /// Takes in one chunk of the packed operands.
     pub fn add(&mut self, left: &Words, right: &Words, mode: SumMode) {
-        let ones = Words { data: &ONES, free: 1, depth: left.depth, free_stride: 4, depth_stride: 0 };
+        let ones = Words {
+            data: &ONES,
+            free: 1,
+            depth: left.depth,
+            free_stride: 4,
+            depth_stride: 0,
+        };
         if self.needs_columns {
-            multiply(WordFormat::Int8, &ones, right, &mut self.columns, self.pitch, mode);
+            multiply(
+                WordFormat::Int8,
+                &ones,
+                right,
+                &mut self.columns,
+                self.pitch,
+                mode,
+            );
         }
         if let Some(rows) = &mut self.rows {
             multiply(WordFormat::Int8, left, &ones, rows, MAX_LANES, mode);
@@ -103,16 +125,28 @@ impl IntegerTotals {
     ///
     /// With `b'` as packed, `(a - za)(b - zb)` is `a b' + a c - za (b' + c)`, where `c = 128 - zb`.
     fn set_terms(&mut self, job: &GemmJob, block: &Block) {
-        let (Values::Levels(left), Values::Levels(right)) = (job.left, job.right) else { return };
+        let (Values::Levels(left), Values::Levels(right)) = (job.left, job.right) else {
+            return;
+        };
         let (offsets, rest) = self.terms.split_at_mut(self.pitch);
         let (factors, scales) = rest.split_at_mut(self.pitch);
         let totals: &[i32] = cast_slice(&self.columns);
         let depth = job.gemm.depth as i32;
         for (at, column) in block.columns.clone().enumerate() {
-            let channel = if right.scales.len() == 1 { 0 } else { block.starts.channel + column };
+            let channel = if right.scales.len() == 1 {
+                0
+            } else {
+                block.starts.channel + column
+            };
             let factor = SIGN_SHIFT - right.zeros[channel] as i32;
-            let left_zero = if self.needs_columns { left.zeros[0] as i32 } else { 0 };
-            let offset = left_zero.wrapping_mul(totals[at].wrapping_add(depth * factor)).wrapping_neg();
+            let left_zero = if self.needs_columns {
+                left.zeros[0] as i32
+            } else {
+                0
+            };
+            let offset = left_zero
+                .wrapping_mul(totals[at].wrapping_add(depth * factor))
+                .wrapping_neg();
             offsets[at] = f32::from_bits(offset as u32);
             factors[at] = f32::from_bits(factor as u32);
             scales[at] = left.scales[0] * right.scales[channel];
@@ -159,8 +193,11 @@ pub unsafe fn emit(
             None if factor != 1.0 => scale(piece, factor),
             None => {}
         }
-        let start =
-            |row| block.starts.output + job.gemm.output.offset(block.rows.start + first + row) + block.columns.start;
+        let start = |row| {
+            block.starts.output
+                + job.gemm.output.offset(block.rows.start + first + row)
+                + block.columns.start
+        };
         if is_contiguous {
             // Without the gaps between its rows, the piece goes out in one call.
             if pitch != columns {

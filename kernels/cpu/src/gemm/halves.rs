@@ -23,7 +23,12 @@ pub struct Pairing {
 ///
 /// Both buffers have room for a vector more than the length, and `lines` for a line more.
 pub fn pair_up(format: WordFormat, pairing: Pairing, lines: &mut [f32], words: &mut [f32]) {
-    let Pairing { count, length, line_pitch, .. } = pairing;
+    let Pairing {
+        count,
+        length,
+        line_pitch,
+        ..
+    } = pairing;
     if pairing.is_along_depth {
         for line in lines.chunks_exact_mut(line_pitch).take(count) {
             line[length] = 0.0;
@@ -95,15 +100,27 @@ mod x86 {
     /// Rounds floats to pairs of bfloat16.
     #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
     pub fn pair_bf16(pairing: Pairing, lines: &[f32], words: &mut [f32]) {
-        let Pairing { count, length, line_pitch, pitch, is_along_depth } = pairing;
+        let Pairing {
+            count,
+            length,
+            line_pitch,
+            pitch,
+            is_along_depth,
+        } = pairing;
         let round = |low: &[f32], high: &[f32]| {
-            let halves = _mm512_cvtne2ps_pbh(Avx512::load(&high[..16]).0, Avx512::load(&low[..16]).0);
+            let halves =
+                _mm512_cvtne2ps_pbh(Avx512::load(&high[..16]).0, Avx512::load(&low[..16]).0);
             // SAFETY: both are 512 plain bits.
             unsafe { std::mem::transmute::<__m512bh, __m512i>(halves) }
         };
-        let store = |bits, words: &mut [f32]| Avx512(_mm512_castsi512_ps(bits)).store(&mut words[..16]);
+        let store =
+            |bits, words: &mut [f32]| Avx512(_mm512_castsi512_ps(bits)).store(&mut words[..16]);
         if is_along_depth {
-            for (line, words) in lines.chunks_exact(line_pitch).zip(words.chunks_exact_mut(pitch)).take(count) {
+            for (line, words) in lines
+                .chunks_exact(line_pitch)
+                .zip(words.chunks_exact_mut(pitch))
+                .take(count)
+            {
                 for at in (0..length).step_by(32) {
                     store(round(&line[at..], &line[at + 16..]), &mut words[at / 2..]);
                 }
@@ -114,11 +131,16 @@ mod x86 {
         let order: [u16; 32] = std::array::from_fn(|at| (at / 2 + at % 2 * 16) as u16);
         // SAFETY: both are 512 plain bits.
         let order = unsafe { std::mem::transmute::<[u16; 32], __m512i>(order) };
-        for (two, words) in
-            lines.chunks_exact(2 * line_pitch).zip(words.chunks_exact_mut(pitch)).take(count.div_ceil(2))
+        for (two, words) in lines
+            .chunks_exact(2 * line_pitch)
+            .zip(words.chunks_exact_mut(pitch))
+            .take(count.div_ceil(2))
         {
             for at in (0..length).step_by(16) {
-                store(_mm512_permutexvar_epi16(order, round(&two[at..], &two[line_pitch + at..])), &mut words[at..]);
+                store(
+                    _mm512_permutexvar_epi16(order, round(&two[at..], &two[line_pitch + at..])),
+                    &mut words[at..],
+                );
             }
         }
     }

@@ -18,12 +18,20 @@ pub struct OperandLayout {
 impl OperandLayout {
     /// Returns an operand whose lines are its channels, and run along the depth.
     pub fn along_depth(source: LineSource) -> Self {
-        Self { source, is_along_depth: true, channel_is_line: true }
+        Self {
+            source,
+            is_along_depth: true,
+            channel_is_line: true,
+        }
     }
 
     /// Returns an operand whose lines are its channels, and are steps of the depth.
     pub fn across_depth(source: LineSource) -> Self {
-        Self { source, is_along_depth: false, channel_is_line: true }
+        Self {
+            source,
+            is_along_depth: false,
+            channel_is_line: true,
+        }
     }
 
     /// Returns whether the channel stays the same along the depth, so that its scale can wait until
@@ -54,7 +62,11 @@ pub struct Matrix {
 impl Matrix {
     /// Returns a single matrix whose lines are `stride` apart.
     pub fn plain(stride: usize) -> LineSource {
-        LineSource::Matrix(Self { starts: vec![0], lines: usize::MAX, stride })
+        LineSource::Matrix(Self {
+            starts: vec![0],
+            lines: usize::MAX,
+            stride,
+        })
     }
 }
 
@@ -149,15 +161,21 @@ impl LineSource {
 impl Patches {
     /// Wraps the patches, or returns a plain matrix where each patch is one whole pixel.
     pub fn into_source(self) -> LineSource {
-        let is_plain =
-            |axis: &PatchAxis| axis.taps == 1 && axis.origin == 0 && axis.step == 1 && axis.positions == axis.size;
-        if self.axes.iter().all(is_plain) { Matrix::plain(self.pixel) } else { LineSource::Patches(self) }
+        let is_plain = |axis: &PatchAxis| {
+            axis.taps == 1 && axis.origin == 0 && axis.step == 1 && axis.positions == axis.size
+        };
+        if self.axes.iter().all(is_plain) {
+            Matrix::plain(self.pixel)
+        } else {
+            LineSource::Patches(self)
+        }
     }
 
     /// Returns the offset in elements of a position in an image.
     #[inline(always)]
     fn offset(&self, [d, h, w]: [isize; 3]) -> isize {
-        ((d * self.axes[1].size as isize + h) * self.axes[2].size as isize + w) * self.pixel as isize
+        ((d * self.axes[1].size as isize + h) * self.axes[2].size as isize + w)
+            * self.pixel as isize
     }
 
     /// Cuts a span of a line into its pieces, which are the same for every line.
@@ -171,10 +189,17 @@ impl Patches {
             let numbers = [tap / width / height, tap / width % height, tap % width];
             let taps = [0, 1, 2].map(|axis| numbers[axis] as isize * self.axes[axis].tap_step);
             let offset = self.offset(taps) + (first - tap * self.channels) as isize;
-            let piece = Piece { at: first - span.start, length: end - first, offset, taps };
+            let piece = Piece {
+                at: first - span.start,
+                length: end - first,
+                offset,
+                taps,
+            };
             by_tap.push(piece);
             match merged.last_mut() {
-                Some(last) if last.offset + last.length as isize == offset => last.length += piece.length,
+                Some(last) if last.offset + last.length as isize == offset => {
+                    last.length += piece.length
+                }
                 _ => merged.push(piece),
             }
         }
@@ -182,7 +207,13 @@ impl Patches {
 
     /// Hands the pieces of each of these lines to the copier.
     #[inline(always)]
-    fn read(&self, start: usize, lines: Range<usize>, pieces: &Pieces, copier: &mut impl LineCopier) {
+    fn read(
+        &self,
+        start: usize,
+        lines: Range<usize>,
+        pieces: &Pieces,
+        copier: &mut impl LineCopier,
+    ) {
         let axes = &self.axes;
         let mut positions = [0; 3];
         let mut rest = lines.start;
@@ -198,15 +229,33 @@ impl Patches {
             let mut corner = [0; 3];
             let mut is_interior = true;
             for axis in 0..3 {
-                let PatchAxis { origin, step, taps, tap_step, .. } = axes[axis];
+                let PatchAxis {
+                    origin,
+                    step,
+                    taps,
+                    tap_step,
+                    ..
+                } = axes[axis];
                 corner[axis] = origin + positions[axis] as isize * step;
-                is_interior &=
-                    is_inside(axis, corner[axis]) & is_inside(axis, corner[axis] + (taps as isize - 1) * tap_step);
+                is_interior &= is_inside(axis, corner[axis])
+                    & is_inside(axis, corner[axis] + (taps as isize - 1) * tap_step);
             }
             let base = image as isize + self.offset(corner);
-            for piece in if is_interior { &pieces.merged } else { &pieces.by_tap } {
-                if is_interior || (0..3).all(|axis| is_inside(axis, corner[axis] + piece.taps[axis])) {
-                    copier.copy(line, 0, piece.at, (base + piece.offset) as usize, piece.length);
+            for piece in if is_interior {
+                &pieces.merged
+            } else {
+                &pieces.by_tap
+            } {
+                if is_interior
+                    || (0..3).all(|axis| is_inside(axis, corner[axis] + piece.taps[axis]))
+                {
+                    copier.copy(
+                        line,
+                        0,
+                        piece.at,
+                        (base + piece.offset) as usize,
+                        piece.length,
+                    );
                 } else {
                     copier.pad(line, piece.at, piece.length);
                 }

@@ -100,7 +100,11 @@ impl Gemm {
         {
             return format;
         }
-        if self.allows_bf16 && features().has_bf16 { WordFormat::Bf16 } else { WordFormat::Float }
+        if self.allows_bf16 && features().has_bf16 {
+            WordFormat::Bf16
+        } else {
+            WordFormat::Float
+        }
     }
 
     /// Multiplies the operands, and hands the results to the sink.
@@ -108,14 +112,21 @@ impl Gemm {
     /// # Safety
     /// `batch` and `output` give each result an element of the sink to itself.
     pub unsafe fn run(&self, left: Values, right: Values, sink: &mut Sink) {
-        let constraints = Constraints { needs_whole_rows: sink.row_length() > 1, may_split_depth: true };
+        let constraints = Constraints {
+            needs_whole_rows: sink.row_length() > 1,
+            may_split_depth: true,
+        };
         let job = GemmJob::new(self, left, right, constraints);
         let partials = job.partials();
-        sink.share(job.block_count(), job.blocking.min_task_blocks, |blocks, writer| {
-            // SAFETY: the tasks get different blocks, and the caller keeps the blocks' results
-            // apart.
-            unsafe { job.run_blocks(blocks, &partials, writer) }
-        });
+        sink.share(
+            job.block_count(),
+            job.blocking.min_task_blocks,
+            |blocks, writer| {
+                // SAFETY: the tasks get different blocks, and the caller keeps the blocks' results
+                // apart.
+                unsafe { job.run_blocks(blocks, &partials, writer) }
+            },
+        );
     }
 
     /// Multiplies the operands, and hands the results to an output that `output` makes for each
@@ -123,14 +134,25 @@ impl Gemm {
     ///
     /// # Safety
     /// `batch` and `output` give each result an element of the output to itself.
-    pub unsafe fn run_into<O: GemmOutput>(&self, left: Values, right: Values, output: impl Fn() -> O + Sync) {
-        let constraints = Constraints { needs_whole_rows: false, may_split_depth: false };
+    pub unsafe fn run_into<O: GemmOutput>(
+        &self,
+        left: Values,
+        right: Values,
+        output: impl Fn() -> O + Sync,
+    ) {
+        let constraints = Constraints {
+            needs_whole_rows: false,
+            may_split_depth: false,
+        };
         let job = GemmJob::new(self, left, right, constraints);
-        (0..job.block_count()).into_par_iter().with_max_len(1).for_each(|block| {
-            // SAFETY: the tasks get different blocks, and the caller keeps the blocks' results
-            // apart.
-            unsafe { job.run_blocks(block..block + 1, &None, &mut output()) }
-        });
+        (0..job.block_count())
+            .into_par_iter()
+            .with_max_len(1)
+            .for_each(|block| {
+                // SAFETY: the tasks get different blocks, and the caller keeps the blocks' results
+                // apart.
+                unsafe { job.run_blocks(block..block + 1, &None, &mut output()) }
+            });
     }
 }
 
@@ -145,9 +167,24 @@ struct GemmJob<'a> {
 
 impl<'a> GemmJob<'a> {
     fn new(gemm: &'a Gemm, left: Values<'a>, right: Values<'a>, constraints: Constraints) -> Self {
-        assert!(!matches!(left, Values::Levels(Levels { scales: [_, _, ..], .. })), "only weights have channels");
+        assert!(
+            !matches!(
+                left,
+                Values::Levels(Levels {
+                    scales: [_, _, ..],
+                    ..
+                })
+            ),
+            "only weights have channels"
+        );
         let format = gemm.format(&left, &right);
-        Self { gemm, left, right, format, blocking: Blocking::of(gemm, format, constraints) }
+        Self {
+            gemm,
+            left,
+            right,
+            format,
+            blocking: Blocking::of(gemm, format, constraints),
+        }
     }
 
     fn block_count(&self) -> usize {
@@ -179,11 +216,22 @@ impl<'a> GemmJob<'a> {
         let block_sums = self.blocking.sums();
         let mut partials = Scratch::new(self.block_count() * splits * block_sums);
         let share = self.gemm.depth.div_ceil(splits);
-        partials.par_chunks_mut(block_sums).enumerate().with_max_len(1).for_each(|(index, sums)| {
-            let first = (index % splits * share).min(self.gemm.depth);
-            let depth = first..self.gemm.depth.min(first + share);
-            self.accumulate(&self.block(index / splits), None, depth, &mut Packer::new(self), sums, None);
-        });
+        partials
+            .par_chunks_mut(block_sums)
+            .enumerate()
+            .with_max_len(1)
+            .for_each(|(index, sums)| {
+                let first = (index % splits * share).min(self.gemm.depth);
+                let depth = first..self.gemm.depth.min(first + share);
+                self.accumulate(
+                    &self.block(index / splits),
+                    None,
+                    depth,
+                    &mut Packer::new(self),
+                    sums,
+                    None,
+                );
+            });
         Some(partials)
     }
 
@@ -191,7 +239,12 @@ impl<'a> GemmJob<'a> {
     ///
     /// # Safety
     /// Nothing else takes these blocks' elements of the output.
-    unsafe fn run_blocks(&self, blocks: Range<usize>, partials: &Option<Scratch>, output: &mut impl GemmOutput) {
+    unsafe fn run_blocks(
+        &self,
+        blocks: Range<usize>,
+        partials: &Option<Scratch>,
+        output: &mut impl GemmOutput,
+    ) {
         let block_sums = self.blocking.sums();
         let block_partials = self.blocking.splits * block_sums;
         let mut packer = Packer::new(self);
@@ -201,10 +254,18 @@ impl<'a> GemmJob<'a> {
             let block = self.block(index);
             let next = (index + 1 < self.block_count()).then(|| self.block(index + 1));
             match partials {
-                Some(partials) => {
-                    finish::add_partials(&partials[index * block_partials..][..block_partials], &mut sums)
-                }
-                None => self.accumulate(&block, next, 0..self.gemm.depth, &mut packer, &mut sums, totals.as_mut()),
+                Some(partials) => finish::add_partials(
+                    &partials[index * block_partials..][..block_partials],
+                    &mut sums,
+                ),
+                None => self.accumulate(
+                    &block,
+                    next,
+                    0..self.gemm.depth,
+                    &mut packer,
+                    &mut sums,
+                    totals.as_mut(),
+                ),
             }
             // SAFETY: this is one of the caller's blocks.
             unsafe { finish::emit(self, &block, &mut sums, totals.as_mut(), output) };
@@ -239,7 +300,11 @@ impl<'a> GemmJob<'a> {
             } else {
                 Prefetcher::default()
             };
-            let mode = if start == depth.start { SumMode::Overwrite } else { SumMode::Add };
+            let mode = if start == depth.start {
+                SumMode::Overwrite
+            } else {
+                SumMode::Add
+            };
             let (left, right) = packer.pack(self, block, chunk(start));
             tiles::multiply_prefetching(self.format, &left, &right, sums, pitch, mode, prefetcher);
             if let Some(totals) = &mut totals {

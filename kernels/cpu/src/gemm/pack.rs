@@ -65,8 +65,8 @@ impl Packer {
     /// Makes room for the largest chunk of the job's blocks.
     pub fn new(job: &GemmJob) -> Self {
         let Blocking { rows, columns, .. } = job.blocking;
-        let [left, right, words] =
-            [rows, columns, columns].map(|free| Scratch::new(pitch_for(free) * pitch_for(CHUNK_WORDS)));
+        let [left, right, words] = [rows, columns, columns]
+            .map(|free| Scratch::new(pitch_for(free) * pitch_for(CHUNK_WORDS)));
         // Either operand may run along the depth or across it, and its lines are filled up to a
         // whole word.
         let free = rows.max(columns);
@@ -74,11 +74,22 @@ impl Packer {
         let along_depth = free * line_pitch(job.format, depth);
         let across_depth = depth * line_pitch(job.format, free);
         let lines = Scratch::new(along_depth.max(across_depth));
-        Self { left, right, lines, words, packed_right: None }
+        Self {
+            left,
+            right,
+            lines,
+            words,
+            packed_right: None,
+        }
     }
 
     /// Returns both operands of a block as words, for one chunk of the depth.
-    pub fn pack<'a>(&'a mut self, job: &GemmJob<'a>, block: &Block, depth: Range<usize>) -> (Words<'a>, Words<'a>) {
+    pub fn pack<'a>(
+        &'a mut self,
+        job: &GemmJob<'a>,
+        block: &Block,
+        depth: Range<usize>,
+    ) -> (Words<'a>, Words<'a>) {
         let left = OperandChunk {
             side: &job.gemm.left,
             values: job.left,
@@ -121,7 +132,13 @@ impl Packer {
         if right.side.is_along_depth {
             let words = right.depth_words();
             copy(right, &mut self.lines, &mut self.words, pitch_for(words));
-            transpose(&self.words, pitch_for(words), [right.free.len(), words], &mut self.right, pitch);
+            transpose(
+                &self.words,
+                pitch_for(words),
+                [right.free.len(), words],
+                &mut self.right,
+                pitch,
+            );
         } else {
             copy(right, &mut self.lines, &mut self.right, pitch);
         }
@@ -140,24 +157,49 @@ impl<'a> OperandChunk<'a> {
         let free = self.free.len();
         let depth = self.depth_words();
         if let Some((data, free_stride)) = self.in_place() {
-            return Words { data, free, depth, free_stride, depth_stride: 4 };
+            return Words {
+                data,
+                free,
+                depth,
+                free_stride,
+                depth_stride: 4,
+            };
         }
-        let pitch = pitch_for(if self.side.is_along_depth { depth } else { free });
+        let pitch = pitch_for(if self.side.is_along_depth {
+            depth
+        } else {
+            free
+        });
         copy(self, lines, packed, pitch);
-        let (free_stride, depth_stride) = if self.side.is_along_depth { (4 * pitch, 4) } else { (4, 4 * pitch) };
-        Words { data: cast_slice(packed), free, depth, free_stride, depth_stride }
+        let (free_stride, depth_stride) = if self.side.is_along_depth {
+            (4 * pitch, 4)
+        } else {
+            (4, 4 * pitch)
+        };
+        Words {
+            data: cast_slice(packed),
+            free,
+            depth,
+            free_stride,
+            depth_stride,
+        }
     }
 
     /// If the operand already is rows of words, returns their bytes and their distance in bytes.
     fn in_place(&self) -> Option<(&'a [u8], usize)> {
-        let LineSource::Matrix(matrix) = &self.side.source else { return None };
+        let LineSource::Matrix(matrix) = &self.side.source else {
+            return None;
+        };
         let (data, size): (&[u8], _) = match (self.values, self.format) {
             (Values::Floats(floats), WordFormat::Float) => (cast_slice(floats), 4),
-            (Values::Levels(levels), WordFormat::Int8) if self.depth.len().is_multiple_of(4) => (levels.bytes, 1),
+            (Values::Levels(levels), WordFormat::Int8) if self.depth.len().is_multiple_of(4) => {
+                (levels.bytes, 1)
+            }
             _ => return None,
         };
         let first = self.start + self.free.start * matrix.stride + self.depth.start;
-        (self.side.is_along_depth && matrix.starts == [0]).then(|| (&data[first * size..], matrix.stride * size))
+        (self.side.is_along_depth && matrix.starts == [0])
+            .then(|| (&data[first * size..], matrix.stride * size))
     }
 
     /// Returns the chunk's lines, and the span of each.
@@ -180,7 +222,12 @@ fn copy(part: &OperandChunk, lines: &mut [f32], words: &mut [f32], pitch: usize)
         (WordFormat::Float, _) => read_floats(part, pieces, words, pitch),
         (WordFormat::Int8, true) => {
             read_bytes(part, pieces, cast_slice_mut(words), 4 * pitch);
-            finish_bytes(cast_slice_mut(&mut words[..count * pitch]), 4 * pitch, length, part.is_right);
+            finish_bytes(
+                cast_slice_mut(&mut words[..count * pitch]),
+                4 * pitch,
+                length,
+                part.is_right,
+            );
         }
         (WordFormat::Int8, false) => {
             let line_pitch = 4 * line_pitch(part.format, length);
@@ -197,7 +244,18 @@ fn copy(part: &OperandChunk, lines: &mut [f32], words: &mut [f32], pitch: usize)
         (WordFormat::Int16 | WordFormat::Bf16, is_along_depth) => {
             let line_pitch = line_pitch(part.format, length);
             read_floats(part, pieces, lines, line_pitch);
-            pair_up(part.format, Pairing { count, length, line_pitch, pitch, is_along_depth }, lines, words);
+            pair_up(
+                part.format,
+                Pairing {
+                    count,
+                    length,
+                    line_pitch,
+                    pitch,
+                    is_along_depth,
+                },
+                lines,
+                words,
+            );
         }
     });
 }
@@ -247,24 +305,42 @@ impl<V: Vector> LineCopier for FloatCopier<'_, V> {
             }};
         }
         match self.values {
-            Values::Floats(floats) => each_vector!(floats, |done, count, from| V::read(from, count)),
-            // One scale waits for the sums, which leaves these whole numbers, exact in any format.
-            Values::Levels(Levels { bytes, zeros: &[zero], .. }) => {
-                each_vector!(bytes, |done, count, from| V::read_bytes(from, count).subtract(V::splat(zero)));
+            Values::Floats(floats) => {
+                each_vector!(floats, |done, count, from| V::read(from, count))
             }
-            Values::Levels(Levels { bytes, scales, zeros }) if self.channel_is_line => {
+            // One scale waits for the sums, which leaves these whole numbers, exact in any format.
+            Values::Levels(Levels {
+                bytes,
+                zeros: &[zero],
+                ..
+            }) => {
+                each_vector!(bytes, |done, count, from| V::read_bytes(from, count)
+                    .subtract(V::splat(zero)));
+            }
+            Values::Levels(Levels {
+                bytes,
+                scales,
+                zeros,
+            }) if self.channel_is_line => {
                 let channel = self.first_channel + channel;
                 let zero = V::splat(zeros[channel]);
                 let scale = V::splat(if self.is_scaled { scales[channel] } else { 1.0 });
-                each_vector!(bytes, |done, count, from| V::read_bytes(from, count).subtract(zero).multiply(scale));
+                each_vector!(bytes, |done, count, from| V::read_bytes(from, count)
+                    .subtract(zero)
+                    .multiply(scale));
             }
             Values::Levels(Levels { bytes, zeros, .. }) if !self.is_scaled => {
                 let zeros = zeros[self.span_channel + at..][..length].as_ptr();
                 each_vector!(bytes, |done, count, from| V::read_bytes(from, count)
                     .subtract(V::read(zeros.add(done), count)));
             }
-            Values::Levels(Levels { bytes, scales, zeros }) => {
-                let [zeros, scales] = [zeros, scales].map(|all| all[self.span_channel + at..][..length].as_ptr());
+            Values::Levels(Levels {
+                bytes,
+                scales,
+                zeros,
+            }) => {
+                let [zeros, scales] =
+                    [zeros, scales].map(|all| all[self.span_channel + at..][..length].as_ptr());
                 each_vector!(bytes, |done, count, from| V::read_bytes(from, count)
                     .subtract(V::read(zeros.add(done), count))
                     .multiply(V::read(scales.add(done), count)));
@@ -274,8 +350,8 @@ impl<V: Vector> LineCopier for FloatCopier<'_, V> {
 
     #[inline(always)]
     fn pad(&mut self, line: usize, at: usize, length: usize) {
-        for lanes in
-            self.lines[line * self.pitch + at..][..length.next_multiple_of(V::LANES)].chunks_exact_mut(V::LANES)
+        for lanes in self.lines[line * self.pitch + at..][..length.next_multiple_of(V::LANES)]
+            .chunks_exact_mut(V::LANES)
         {
             V::zero().store(lanes);
         }
@@ -322,7 +398,10 @@ impl<V: Vector> LineCopier for ByteCopier<'_, V> {
 
     #[inline(always)]
     fn pad(&mut self, line: usize, at: usize, length: usize) {
-        for block in self.lines[line * self.pitch + at..][..length.next_multiple_of(64)].as_chunks_mut::<64>().0 {
+        for block in self.lines[line * self.pitch + at..][..length.next_multiple_of(64)]
+            .as_chunks_mut::<64>()
+            .0
+        {
             *block = [self.zero; 64];
         }
     }

@@ -19,19 +19,37 @@ struct ByteLines {
 impl ByteLines {
     /// Returns the lines of an operand's chunk, up to the end of the first of its matrices that the
     /// chunk touches.
-    fn of(side: &OperandLayout, values: Values, start: usize, free: &Range<usize>, depth: &Range<usize>) -> Self {
+    fn of(
+        side: &OperandLayout,
+        values: Values,
+        start: usize,
+        free: &Range<usize>,
+        depth: &Range<usize>,
+    ) -> Self {
         // Patches overlap, so the hardware has mostly fetched them already.
-        let LineSource::Matrix(matrix) = &side.source else { return Self::default() };
-        let (lines, span) = if side.is_along_depth { (free, depth) } else { (depth, free) };
+        let LineSource::Matrix(matrix) = &side.source else {
+            return Self::default();
+        };
+        let (lines, span) = if side.is_along_depth {
+            (free, depth)
+        } else {
+            (depth, free)
+        };
         let (address, size) = match values {
             Values::Floats(floats) => (floats.as_ptr().addr(), 4),
             Values::Levels(levels) => (levels.bytes.as_ptr().addr(), 1),
         };
         let block = lines.start / matrix.lines;
         let within = lines.start % matrix.lines;
-        let first = start + matrix.starts.get(block).unwrap_or(&0) + within * matrix.stride + span.start;
+        let first =
+            start + matrix.starts.get(block).unwrap_or(&0) + within * matrix.stride + span.start;
         let count = lines.len().min(matrix.lines - within);
-        Self { address: address + size * first, count, length: size * span.len(), stride: size * matrix.stride }
+        Self {
+            address: address + size * first,
+            count,
+            length: size * span.len(),
+            stride: size * matrix.stride,
+        }
     }
 }
 
@@ -52,12 +70,18 @@ impl Prefetcher {
         let starts = block.starts;
         let left = ByteLines::of(&gemm.left, job.left, starts.left, &block.rows, &depth);
         let right = ByteLines::of(&gemm.right, job.right, starts.right, &block.columns, &depth);
-        Self { sides: [left, right], shares: [0; 2] }
+        Self {
+            sides: [left, right],
+            shares: [0; 2],
+        }
     }
 
     /// Divides the lines evenly between so many tiles.
     pub fn spread_over(self, tiles: usize) -> Self {
-        Self { shares: self.sides.map(|lines| lines.count.div_ceil(tiles)), ..self }
+        Self {
+            shares: self.sides.map(|lines| lines.count.div_ceil(tiles)),
+            ..self
+        }
     }
 
     /// Prefetches one tile's share of the lines.

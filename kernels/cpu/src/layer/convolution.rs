@@ -5,7 +5,9 @@ use qat_expr::WindowAxis;
 
 use super::{Algorithm, Layer, Precision};
 use crate::convolution::{Convolution, Pass};
-use crate::gemm::{BatchOffsets, Gemm, GridAxis, LineSource, Matrix, OperandLayout, OutputRows, PatchAxis, Patches};
+use crate::gemm::{
+    BatchOffsets, Gemm, GridAxis, LineSource, Matrix, OperandLayout, OutputRows, PatchAxis, Patches,
+};
 use crate::window::{Direction, SlidingWindow};
 use crate::winograd::Winograd;
 
@@ -28,8 +30,15 @@ impl Layer {
 
 fn choose_algorithm(conv: &Convolution, pass: Pass, precision: Precision) -> Algorithm {
     if conv.groups > 1 && conv.group_inputs() == 1 && conv.group_outputs() == 1 {
-        let direction = if pass == Pass::InputGradient { Direction::Backward } else { Direction::Forward };
-        return Algorithm::Depthwise(SlidingWindow::new(conv.batch, conv.groups, &conv.axes, direction), pass);
+        let direction = if pass == Pass::InputGradient {
+            Direction::Backward
+        } else {
+            Direction::Forward
+        };
+        return Algorithm::Depthwise(
+            SlidingWindow::new(conv.batch, conv.groups, &conv.axes, direction),
+            pass,
+        );
     }
     if precision != Precision::Direct
         && let Some(winograd) = Winograd::new(conv, pass)
@@ -49,7 +58,11 @@ fn choose_algorithm(conv: &Convolution, pass: Pass, precision: Precision) -> Alg
 
 /// Returns where each group's GEMM begins, given the distance between groups in the two operands
 /// and the result.
-fn group_starts(conv: &Convolution, [left, right, output]: [usize; 3], first_output: usize) -> Vec<BatchOffsets> {
+fn group_starts(
+    conv: &Convolution,
+    [left, right, output]: [usize; 3],
+    first_output: usize,
+) -> Vec<BatchOffsets> {
     let starts = |group| BatchOffsets {
         left: group * left,
         right: group * right,
@@ -69,7 +82,12 @@ fn input_patches(conv: &Convolution) -> LineSource {
         step: axis.stride as isize,
         tap_step: axis.dilation as isize,
     });
-    Patches { axes, channels: conv.group_inputs(), pixel: conv.in_channels }.into_source()
+    Patches {
+        axes,
+        channels: conv.group_inputs(),
+        pixel: conv.in_channels,
+    }
+    .into_source()
 }
 
 /// Returns the GEMM of the input's patches by the transposed weight.
@@ -129,30 +147,55 @@ fn phase_gradient(conv: &Convolution, phases: [&Phase; 3]) -> Gemm {
     // These three grow axis by axis. The grid's strides count pixels until the end.
     let mut taps = vec![0];
     let mut first_pixel = 0;
-    let mut grid = [GridAxis { count: conv.batch, stride: 1 }; 4];
+    let mut grid = [GridAxis {
+        count: conv.batch,
+        stride: 1,
+    }; 4];
     for (index, (axis, phase)) in conv.axes.iter().zip(phases).enumerate() {
-        taps = taps.iter().flat_map(|outer| phase.taps.iter().map(move |tap| outer * axis.kernel + tap)).collect();
+        taps = taps
+            .iter()
+            .flat_map(|outer| phase.taps.iter().map(move |tap| outer * axis.kernel + tap))
+            .collect();
         first_pixel = first_pixel * axis.input + phase.first;
         for slower in &mut grid[..=index] {
             slower.stride *= axis.input;
         }
-        grid[index + 1] = GridAxis { count: phase.of_outputs.positions, stride: axis.stride };
+        grid[index + 1] = GridAxis {
+            count: phase.of_outputs.positions,
+            stride: axis.stride,
+        };
     }
     for axis in &mut grid {
         axis.stride *= conv.in_channels;
     }
     let is_strided = conv.axes.iter().any(|axis| axis.stride != 1);
     let stride = conv.taps() * inputs;
-    let weights = Matrix { starts: taps.iter().map(|tap| tap * inputs).collect(), lines: outputs, stride };
-    let patches = Patches { axes: phases.map(|phase| phase.of_outputs), channels: outputs, pixel: conv.out_channels };
+    let weights = Matrix {
+        starts: taps.iter().map(|tap| tap * inputs).collect(),
+        lines: outputs,
+        stride,
+    };
+    let patches = Patches {
+        axes: phases.map(|phase| phase.of_outputs),
+        channels: outputs,
+        pixel: conv.out_channels,
+    };
     Gemm {
         rows: grid.iter().map(|axis| axis.count).product(),
         columns: inputs,
         depth: taps.len() * outputs,
         left: OperandLayout::along_depth(patches.into_source()),
         right: OperandLayout::across_depth(LineSource::Matrix(weights)),
-        batch: group_starts(conv, [outputs, outputs * stride, inputs], first_pixel * conv.in_channels),
-        output: if is_strided { OutputRows::Grid(grid) } else { OutputRows::Strided(conv.in_channels) },
+        batch: group_starts(
+            conv,
+            [outputs, outputs * stride, inputs],
+            first_pixel * conv.in_channels,
+        ),
+        output: if is_strided {
+            OutputRows::Grid(grid)
+        } else {
+            OutputRows::Strided(conv.in_channels)
+        },
         allows_bf16: false,
     }
 }
@@ -169,19 +212,38 @@ struct Phase {
 
 impl Phase {
     fn all(axis: &WindowAxis) -> Vec<Self> {
-        (0..axis.stride.min(axis.input)).map(|first| Self::starting_at(axis, first)).collect()
+        (0..axis.stride.min(axis.input))
+            .map(|first| Self::starting_at(axis, first))
+            .collect()
     }
 
     fn starting_at(axis: &WindowAxis, first: usize) -> Self {
         let stride = axis.stride as isize;
         // Where a window would have to start for this tap to meet the first input.
-        let window_start = |tap: usize| (first + axis.pad_before) as isize - (tap * axis.dilation) as isize;
+        let window_start =
+            |tap: usize| (first + axis.pad_before) as isize - (tap * axis.dilation) as isize;
         // From the last tap on, so that the outputs are read in their order.
-        let taps: Vec<usize> = (0..axis.kernel).rev().filter(|&tap| window_start(tap) % stride == 0).collect();
+        let taps: Vec<usize> = (0..axis.kernel)
+            .rev()
+            .filter(|&tap| window_start(tap) % stride == 0)
+            .collect();
         let origin = taps.first().map_or(0, |&tap| window_start(tap) / stride);
-        let tap_step = taps.get(1).map_or(0, |&tap| window_start(tap) / stride - origin);
+        let tap_step = taps
+            .get(1)
+            .map_or(0, |&tap| window_start(tap) / stride - origin);
         let positions = (axis.input - first).div_ceil(axis.stride);
-        let of_outputs = PatchAxis { size: axis.output, positions, taps: taps.len(), origin, step: 1, tap_step };
-        Self { first, taps, of_outputs }
+        let of_outputs = PatchAxis {
+            size: axis.output,
+            positions,
+            taps: taps.len(),
+            origin,
+            step: 1,
+            tap_step,
+        };
+        Self {
+            first,
+            taps,
+            of_outputs,
+        }
     }
 }

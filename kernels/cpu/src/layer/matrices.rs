@@ -23,9 +23,13 @@ impl Matrices {
         let sizes = &self.shape[self.shape.len() - 2..];
         let strides = &self.strides[self.strides.len() - 2..];
         let axes = [depth_axis, 1 - depth_axis];
-        let adjacent = axes.into_iter().find(|&axis| strides[axis] == 1 && sizes[axis] > 1);
+        let adjacent = axes
+            .into_iter()
+            .find(|&axis| strides[axis] == 1 && sizes[axis] > 1);
         let single = axes.into_iter().find(|&axis| sizes[axis] == 1);
-        let line_axis = adjacent.or(single).expect("a matrix has no adjacent elements");
+        let line_axis = adjacent
+            .or(single)
+            .expect("a matrix has no adjacent elements");
         OperandLayout {
             source: Matrix::plain(strides[1 - line_axis]),
             is_along_depth: line_axis == depth_axis,
@@ -42,13 +46,20 @@ impl Matrices {
     /// Merges the last batch axis into the rows, if the matrices lie one below the other. Returns
     /// whether it did.
     fn stack(&mut self) -> bool {
-        let Some(last) = self.shape.len().checked_sub(3) else { return false };
+        let Some(last) = self.shape.len().checked_sub(3) else {
+            return false;
+        };
         let rows = self.shape[last + 1];
         let stride = self.strides[last + 1];
         let is_row_adjacent = self.strides[last + 2] == 1 || self.shape[last + 2] == 1;
-        let fits = self.shape[last] == 1 || is_row_adjacent && (rows == 1 || self.strides[last] == rows * stride);
+        let fits = self.shape[last] == 1
+            || is_row_adjacent && (rows == 1 || self.strides[last] == rows * stride);
         if fits {
-            self.strides[last + 1] = if rows == 1 { self.strides[last] } else { stride };
+            self.strides[last + 1] = if rows == 1 {
+                self.strides[last]
+            } else {
+                stride
+            };
             self.shape[last + 1] *= self.shape[last];
             self.remove_axis(last);
         }
@@ -80,7 +91,10 @@ impl Layer {
             "cannot multiply {a:?} by {b:?}"
         );
         let starts = |index: usize| {
-            let mut starts = BatchOffsets { output: index * rows * columns, ..BatchOffsets::default() };
+            let mut starts = BatchOffsets {
+                output: index * rows * columns,
+                ..BatchOffsets::default()
+            };
             let mut rest = index;
             for (axis, size) in batch_shape.iter().enumerate().rev() {
                 starts.left += rest % size * a.strides[axis];

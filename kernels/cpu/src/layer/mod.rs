@@ -53,12 +53,23 @@ impl Layer {
     /// ignores the second.
     pub fn max_pool(batch: usize, channels: usize, axes: &[WindowAxis]) -> Self {
         let window = SlidingWindow::new(batch, channels, &three_axes(axes), Direction::Forward);
-        Self { length: window.length(), algorithm: Algorithm::MaxPool(window), multiply_adds: 0 }
+        Self {
+            length: window.length(),
+            algorithm: Algorithm::MaxPool(window),
+            multiply_adds: 0,
+        }
     }
 
     /// Prepares the gradient of [`Layer::max_pool`]. Its operands are `dy` and `x`.
     pub fn max_pool_gradient(batch: usize, channels: usize, axes: &[WindowAxis]) -> Self {
-        let window = |direction| Box::new(SlidingWindow::new(batch, channels, &three_axes(axes), direction));
+        let window = |direction| {
+            Box::new(SlidingWindow::new(
+                batch,
+                channels,
+                &three_axes(axes),
+                direction,
+            ))
+        };
         let forward = window(Direction::Forward);
         let backward = window(Direction::Backward);
         Self {
@@ -86,9 +97,13 @@ impl Layer {
                     unsafe { gemm.run(a, b, &mut sink) };
                 }
             }
-            Algorithm::Winograd(winograd, Pass::WeightGradient) => winograd.weight_gradient(a, b, &mut sink),
+            Algorithm::Winograd(winograd, Pass::WeightGradient) => {
+                winograd.weight_gradient(a, b, &mut sink)
+            }
             Algorithm::Winograd(winograd, _) => winograd.input_gradient(a, b, &mut sink),
-            Algorithm::Depthwise(window, Pass::WeightGradient) => window.weight_gradient(floats(a), b, &mut sink),
+            Algorithm::Depthwise(window, Pass::WeightGradient) => {
+                window.weight_gradient(floats(a), b, &mut sink)
+            }
             Algorithm::Depthwise(window, _) => window.convolve(a, floats(b), &mut sink),
             Algorithm::MaxPool(window) => window.max_pool(a, &mut sink),
             Algorithm::MaxPoolGradient { forward, backward } => {

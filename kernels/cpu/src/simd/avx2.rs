@@ -50,24 +50,36 @@ impl Vector for Avx2 {
         unsafe {
             let bytes = match count {
                 Self::LANES => source.cast::<i64>().read_unaligned(),
-                _ => (0..count).fold(0, |bytes, at| bytes | i64::from(*source.add(at)) << (8 * at)),
+                _ => (0..count).fold(0, |bytes, at| {
+                    bytes | i64::from(*source.add(at)) << (8 * at)
+                }),
             };
-            Self(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes))))
+            Self(_mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(
+                bytes,
+            ))))
         }
     }
 
     #[inline(always)]
     fn to_bits(self) -> u32 {
         // SAFETY: the processor has AVX2.
-        unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NEQ_UQ>(self.0, _mm256_setzero_ps())) as u32 }
+        unsafe {
+            _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NEQ_UQ>(self.0, _mm256_setzero_ps())) as u32
+        }
     }
 
     #[inline(always)]
     fn from_bits(bits: u32) -> Self {
         // SAFETY: the processor has AVX2.
         unsafe {
-            let shifted = _mm256_srlv_epi32(_mm256_set1_epi32(bits as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-            Self(_mm256_cvtepi32_ps(_mm256_and_si256(shifted, _mm256_set1_epi32(1))))
+            let shifted = _mm256_srlv_epi32(
+                _mm256_set1_epi32(bits as i32),
+                _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
+            );
+            Self(_mm256_cvtepi32_ps(_mm256_and_si256(
+                shifted,
+                _mm256_set1_epi32(1),
+            )))
         }
     }
 
@@ -110,7 +122,12 @@ impl Vector for Avx2 {
     #[inline(always)]
     fn exceeds(self, other: Self) -> Self::Mask {
         // SAFETY: the processor has AVX2.
-        unsafe { _mm256_and_ps(other.equals(other), _mm256_cmp_ps::<_CMP_NLE_UQ>(self.0, other.0)) }
+        unsafe {
+            _mm256_and_ps(
+                other.equals(other),
+                _mm256_cmp_ps::<_CMP_NLE_UQ>(self.0, other.0),
+            )
+        }
     }
 
     #[inline(always)]
@@ -123,7 +140,10 @@ impl Vector for Avx2 {
     fn sum(self) -> f32 {
         // SAFETY: the processor has AVX2.
         unsafe {
-            let four = _mm_add_ps(_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0));
+            let four = _mm_add_ps(
+                _mm256_castps256_ps128(self.0),
+                _mm256_extractf128_ps::<1>(self.0),
+            );
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
@@ -136,8 +156,14 @@ impl Vector for Avx2 {
             // Transpose each 4x4 square within its 128 bits, then move the squares.
             for square in 0..2 {
                 let rows = &mut block[square * 4..][..4];
-                let low = [_mm256_unpacklo_ps(rows[0].0, rows[1].0), _mm256_unpacklo_ps(rows[2].0, rows[3].0)];
-                let high = [_mm256_unpackhi_ps(rows[0].0, rows[1].0), _mm256_unpackhi_ps(rows[2].0, rows[3].0)];
+                let low = [
+                    _mm256_unpacklo_ps(rows[0].0, rows[1].0),
+                    _mm256_unpacklo_ps(rows[2].0, rows[3].0),
+                ];
+                let high = [
+                    _mm256_unpackhi_ps(rows[0].0, rows[1].0),
+                    _mm256_unpackhi_ps(rows[2].0, rows[3].0),
+                ];
                 rows[0].0 = _mm256_shuffle_ps::<0x44>(low[0], low[1]);
                 rows[1].0 = _mm256_shuffle_ps::<0xee>(low[0], low[1]);
                 rows[2].0 = _mm256_shuffle_ps::<0x44>(high[0], high[1]);
@@ -157,5 +183,8 @@ impl Vector for Avx2 {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn first_lanes(count: usize) -> __m256i {
-    _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
+    _mm256_cmpgt_epi32(
+        _mm256_set1_epi32(count as i32),
+        _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
+    )
 }

@@ -36,7 +36,9 @@ impl Vector for Avx512 {
         // SAFETY: the processor has AVX-512. The caller vouches for `count` bytes, and no others
         // are read.
         unsafe {
-            Self(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first_lanes(count), source.cast()))))
+            Self(_mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(
+                _mm_maskz_loadu_epi8(first_lanes(count), source.cast()),
+            )))
         }
     }
 
@@ -48,7 +50,10 @@ impl Vector for Avx512 {
             // SAFETY: the processor has AVX-512. The caller vouches for `count` bytes to read,
             // which the mask keeps to, and for 64 more to write.
             unsafe {
-                _mm512_storeu_epi8(destination.add(done).cast(), _mm512_maskz_loadu_epi8(mask, source.add(done).cast()))
+                _mm512_storeu_epi8(
+                    destination.add(done).cast(),
+                    _mm512_maskz_loadu_epi8(mask, source.add(done).cast()),
+                )
             };
             done += 64;
         }
@@ -127,8 +132,14 @@ impl Vector for Avx512 {
             // Transpose each 4x4 square within its 128 bits, then move the squares.
             for square in 0..4 {
                 let rows = &mut block[square * 4..][..4];
-                let low = [_mm512_unpacklo_ps(rows[0].0, rows[1].0), _mm512_unpacklo_ps(rows[2].0, rows[3].0)];
-                let high = [_mm512_unpackhi_ps(rows[0].0, rows[1].0), _mm512_unpackhi_ps(rows[2].0, rows[3].0)];
+                let low = [
+                    _mm512_unpacklo_ps(rows[0].0, rows[1].0),
+                    _mm512_unpacklo_ps(rows[2].0, rows[3].0),
+                ];
+                let high = [
+                    _mm512_unpackhi_ps(rows[0].0, rows[1].0),
+                    _mm512_unpackhi_ps(rows[2].0, rows[3].0),
+                ];
                 rows[0].0 = _mm512_shuffle_ps::<0x44>(low[0], low[1]);
                 rows[1].0 = _mm512_shuffle_ps::<0xee>(low[0], low[1]);
                 rows[2].0 = _mm512_shuffle_ps::<0x44>(high[0], high[1]);
@@ -139,8 +150,14 @@ impl Vector for Avx512 {
                 let b = block[row + 4].0;
                 let c = block[row + 8].0;
                 let d = block[row + 12].0;
-                let even = [_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0x88>(c, d)];
-                let odd = [_mm512_shuffle_f32x4::<0xdd>(a, b), _mm512_shuffle_f32x4::<0xdd>(c, d)];
+                let even = [
+                    _mm512_shuffle_f32x4::<0x88>(a, b),
+                    _mm512_shuffle_f32x4::<0x88>(c, d),
+                ];
+                let odd = [
+                    _mm512_shuffle_f32x4::<0xdd>(a, b),
+                    _mm512_shuffle_f32x4::<0xdd>(c, d),
+                ];
                 block[row].0 = _mm512_shuffle_f32x4::<0x88>(even[0], even[1]);
                 block[row + 4].0 = _mm512_shuffle_f32x4::<0x88>(odd[0], odd[1]);
                 block[row + 8].0 = _mm512_shuffle_f32x4::<0xdd>(even[0], even[1]);

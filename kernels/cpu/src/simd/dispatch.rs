@@ -31,13 +31,25 @@ fn detect() -> Features {
         let is_wide = has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
         if is_wide && !["portable", "avx2", "avx2vnni"].contains(&cap.as_str()) {
             let has_int8 = cap != "avx512" && has!("avx512vnni");
-            return Features { set: InstructionSet::Avx512, has_int8, has_bf16: has_int8 && has!("avx512bf16") };
+            return Features {
+                set: InstructionSet::Avx512,
+                has_int8,
+                has_bf16: has_int8 && has!("avx512bf16"),
+            };
         }
         if cap != "portable" && has!("avx2") && has!("fma") {
-            return Features { set: InstructionSet::Avx2, has_int8: cap != "avx2" && has!("avxvnni"), has_bf16: false };
+            return Features {
+                set: InstructionSet::Avx2,
+                has_int8: cap != "avx2" && has!("avxvnni"),
+                has_bf16: false,
+            };
         }
     }
-    Features { set: InstructionSet::Portable, has_int8: false, has_bf16: false }
+    Features {
+        set: InstructionSet::Portable,
+        has_int8: false,
+        has_bf16: false,
+    }
 }
 
 /// Returns the features in use, which are detected on the first call.

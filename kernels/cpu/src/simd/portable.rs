@@ -48,8 +48,14 @@ impl Vector for Portable {
 
     #[inline(always)]
     unsafe fn read_bytes(source: *const u8, count: usize) -> Self {
-        // SAFETY: the caller vouches for `count` bytes.
-        let lane = |at: usize| if at < count { f32::from(unsafe { *source.add(at) }) } else { 0.0 };
+        let lane = |at: usize| {
+            if at < count {
+                // SAFETY: the caller vouches for `count` bytes.
+                f32::from(unsafe { *source.add(at) })
+            } else {
+                0.0
+            }
+        };
         Self(f32x4::from_array([lane(0), lane(1), lane(2), lane(3)]))
     }
 
@@ -60,7 +66,9 @@ impl Vector for Portable {
 
     #[inline(always)]
     fn from_bits(bits: u32) -> Self {
-        Self(f32x4::from_array([0, 1, 2, 3].map(|lane| ((bits >> lane) & 1) as f32)))
+        Self(f32x4::from_array(
+            [0, 1, 2, 3].map(|lane| ((bits >> lane) & 1) as f32),
+        ))
     }
 
     #[inline(always)]

@@ -31,7 +31,10 @@ impl<V: Vector, X: Centred> TapReducer<V> for WeightedSum<'_, X> {
         // SAFETY: `convolve` has made a weight for each tap and channel, and the caller vouches for
         // the channels and for `at`.
         unsafe {
-            let weight = V::read(self.weights.as_ptr().add(tap * self.channels + channel), count);
+            let weight = V::read(
+                self.weights.as_ptr().add(tap * self.channels + channel),
+                count,
+            );
             self.x.read::<V>(at, count).multiply_add(weight, sum)
         }
     }
@@ -54,25 +57,35 @@ impl SlidingWindow {
                 weights[tap * self.channels + channel] = weight * scale;
             }
         }
-        self.emit_rows(sink, |row, results| convolve_row(self, x, &weights, row, results));
+        self.emit_rows(sink, |row, results| {
+            convolve_row(self, x, &weights, row, results)
+        });
     }
 
     /// Computes the gradient of the weight. The window must be the forward one.
     pub fn weight_gradient(&self, dy: &[f32], x: Values, sink: &mut Sink) {
         let taps = self.taps();
         let length = self.row_length();
-        assert!(dy.len() == self.length() && x.len() == self.source_length() && sink.len() == taps * self.channels);
+        assert!(
+            dy.len() == self.length()
+                && x.len() == self.source_length()
+                && sink.len() == taps * self.channels
+        );
         let by_tap = self.stretches();
         let task_floats = sink.len().next_multiple_of(LINE_FLOATS);
         let rows = self.rows();
         let tasks = max_tasks().min(rows / self.min_task_rows()).max(1);
         let mut partials = Scratch::new(tasks * task_floats);
-        partials.par_chunks_mut(task_floats).enumerate().with_max_len(1).for_each(|(task, sums)| {
-            sums.fill(0.0);
-            for row in task * rows / tasks..(task + 1) * rows / tasks {
-                add_row(self, &by_tap, &dy[row * length..][..length], x, row, sums);
-            }
-        });
+        partials
+            .par_chunks_mut(task_floats)
+            .enumerate()
+            .with_max_len(1)
+            .for_each(|(task, sums)| {
+                sums.fill(0.0);
+                for row in task * rows / tasks..(task + 1) * rows / tasks {
+                    add_row(self, &by_tap, &dy[row * length..][..length], x, row, sums);
+                }
+            });
         let mut gradient = Scratch::new(sink.len());
         let scale = x.common_scale();
         let (total, others) = partials.split_at_mut(task_floats);
@@ -97,7 +110,13 @@ impl SlidingWindow {
             for tap in taps {
                 let stretch = &mut by_tap[tap.number];
                 match stretch.count {
-                    0 => *stretch = Stretch { first: position, source: tap.source, ..*stretch },
+                    0 => {
+                        *stretch = Stretch {
+                            first: position,
+                            source: tap.source,
+                            ..*stretch
+                        }
+                    }
                     1 => stretch.step = tap.source - stretch.source,
                     _ => {}
                 }
@@ -201,7 +220,10 @@ impl StretchPixels<'_> {
     fn add_to<V: Vector>(&self, x: impl Centred, sums: &mut [f32]) {
         let channels = sums.len();
         let mut channel = 0;
-        assert!(self.at + (self.count - 1) * self.step + channels <= x.len() && self.dy.len() == self.count * channels);
+        assert!(
+            self.at + (self.count - 1) * self.step + channels <= x.len()
+                && self.dy.len() == self.count * channels
+        );
         // SAFETY: just checked, and each call stays within the channels.
         unsafe {
             while channel + 4 * V::LANES <= channels {
@@ -211,7 +233,8 @@ impl StretchPixels<'_> {
                 channel = self.add_block::<V, 2>(x, channel, V::LANES, sums);
             }
             while channel < channels {
-                channel = self.add_block::<V, 1>(x, channel, V::LANES.min(channels - channel), sums);
+                channel =
+                    self.add_block::<V, 1>(x, channel, V::LANES.min(channels - channel), sums);
             }
         }
     }
@@ -236,7 +259,9 @@ impl StretchPixels<'_> {
                 for (index, total) in totals.iter_mut().enumerate() {
                     let channel = channel + index * V::LANES;
                     let dy = V::read(self.dy.as_ptr().add(position * sums.len() + channel), lanes);
-                    *total = x.read::<V>(self.at + position * self.step + channel, lanes).multiply_add(dy, *total);
+                    *total = x
+                        .read::<V>(self.at + position * self.step + channel, lanes)
+                        .multiply_add(dy, *total);
                 }
             }
             for (index, total) in totals.into_iter().enumerate() {

@@ -29,7 +29,14 @@ impl<V: Vector, X: Centred> TapReducer<V> for Maximum<X> {
     }
 
     #[inline(always)]
-    unsafe fn add(self, (best, winner): (V, V), tap: usize, _: usize, at: usize, count: usize) -> (V, V) {
+    unsafe fn add(
+        self,
+        (best, winner): (V, V),
+        tap: usize,
+        _: usize,
+        at: usize,
+        count: usize,
+    ) -> (V, V) {
         // SAFETY: the caller vouches for `count` elements from `at` on.
         let value = unsafe { self.x.read::<V>(at, count) };
         let tap = V::splat(tap as f32);
@@ -41,7 +48,11 @@ impl<V: Vector, X: Centred> TapReducer<V> for Maximum<X> {
 
     #[inline(always)]
     fn finish(self, (best, winner): (V, V)) -> V {
-        if let Some(scale) = self.scale { best.multiply(V::splat(scale)) } else { winner }
+        if let Some(scale) = self.scale {
+            best.multiply(V::splat(scale))
+        } else {
+            winner
+        }
     }
 }
 
@@ -65,8 +76,13 @@ impl<V: Vector> TapReducer<V> for WonGradients<'_> {
     unsafe fn add(self, sum: V, tap: usize, _: usize, at: usize, count: usize) -> V {
         // SAFETY: both slices are as long as the source, in which the caller vouches for `at`.
         unsafe {
-            let has_won = V::read_bytes(self.winners.as_ptr().add(at), count).equals(V::splat(tap as f32));
-            V::select(has_won, sum.add(V::read(self.dy.as_ptr().add(at), count)), sum)
+            let has_won =
+                V::read_bytes(self.winners.as_ptr().add(at), count).equals(V::splat(tap as f32));
+            V::select(
+                has_won,
+                sum.add(V::read(self.dy.as_ptr().add(at), count)),
+                sum,
+            )
         }
     }
 
@@ -80,25 +96,39 @@ impl SlidingWindow {
     /// Computes the maximum of each window.
     pub fn max_pool(&self, x: Values, sink: &mut Sink) {
         assert_eq!(x.len(), self.source_length());
-        self.emit_rows(sink, |row, results| maximum_row(self, x, Some(x.common_scale()), row, results));
+        self.emit_rows(sink, |row, results| {
+            maximum_row(self, x, Some(x.common_scale()), row, results)
+        });
     }
 
     /// Computes the gradient of `x`. It finds each window's winner again, and then follows the
     /// `backward` window to collect each input's gradients.
     pub fn max_pool_gradient(&self, backward: &Self, dy: &[f32], x: Values, sink: &mut Sink) {
-        assert!(x.len() == self.source_length() && dy.len() == self.length() && dy.len() == backward.source_length());
+        assert!(
+            x.len() == self.source_length()
+                && dy.len() == self.length()
+                && dy.len() == backward.source_length()
+        );
         assert!(self.taps() <= NO_WINNER as usize);
         let mut memory = Scratch::new(dy.len().div_ceil(4));
         let length = self.row_length();
         let winners = &mut bytemuck::cast_slice_mut::<_, u8>(&mut memory)[..dy.len()];
-        winners.par_chunks_mut(self.min_task_rows() * length).enumerate().for_each(|(piece, winners)| {
-            let mut taps = Scratch::new(length);
-            for (winners, row) in winners.chunks_mut(length).zip(piece * self.min_task_rows()..) {
-                maximum_row(self, x, None, row, &mut taps);
-                to_bytes(&taps, winners);
-            }
+        winners
+            .par_chunks_mut(self.min_task_rows() * length)
+            .enumerate()
+            .for_each(|(piece, winners)| {
+                let mut taps = Scratch::new(length);
+                for (winners, row) in winners
+                    .chunks_mut(length)
+                    .zip(piece * self.min_task_rows()..)
+                {
+                    maximum_row(self, x, None, row, &mut taps);
+                    to_bytes(&taps, winners);
+                }
+            });
+        backward.emit_rows(sink, |row, results| {
+            gradient_row(backward, WonGradients { dy, winners }, row, results)
         });
-        backward.emit_rows(sink, |row, results| gradient_row(backward, WonGradients { dy, winners }, row, results));
     }
 }
 

@@ -48,15 +48,28 @@ impl AxisTaps {
         let mut positions = vec![Vec::new(); count];
         for output in 0..axis.output {
             for number in 0..axis.kernel {
-                let input = (output * axis.stride + number * axis.dilation).checked_sub(axis.pad_before);
-                let Some(input) = input.filter(|&input| input < axis.input) else { continue };
+                let input =
+                    (output * axis.stride + number * axis.dilation).checked_sub(axis.pad_before);
+                let Some(input) = input.filter(|&input| input < axis.input) else {
+                    continue;
+                };
                 match direction {
-                    Direction::Forward => positions[output].push(Tap { number, source: input }),
-                    Direction::Backward => positions[input].push(Tap { number, source: output }),
+                    Direction::Forward => positions[output].push(Tap {
+                        number,
+                        source: input,
+                    }),
+                    Direction::Backward => positions[input].push(Tap {
+                        number,
+                        source: output,
+                    }),
                 }
             }
         }
-        Self { positions, kernel: axis.kernel, sources }
+        Self {
+            positions,
+            kernel: axis.kernel,
+            sources,
+        }
     }
 }
 
@@ -80,15 +93,31 @@ trait TapReducer<V: Vector>: Copy {
     /// # Safety
     /// `count` channels from `channel` on exist, and `at` is the first of them in a pixel of the
     /// source.
-    unsafe fn add(self, state: Self::State, tap: usize, channel: usize, at: usize, count: usize) -> Self::State;
+    unsafe fn add(
+        self,
+        state: Self::State,
+        tap: usize,
+        channel: usize,
+        at: usize,
+        count: usize,
+    ) -> Self::State;
     /// Returns the result after the last tap.
     fn finish(self, state: Self::State) -> V;
 }
 
 impl SlidingWindow {
     /// Lists the taps of every position.
-    pub fn new(batch: usize, channels: usize, axes: &[WindowAxis; 3], direction: Direction) -> Self {
-        Self { batch, channels, axes: axes.each_ref().map(|axis| AxisTaps::new(axis, direction)) }
+    pub fn new(
+        batch: usize,
+        channels: usize,
+        axes: &[WindowAxis; 3],
+        direction: Direction,
+    ) -> Self {
+        Self {
+            batch,
+            channels,
+            axes: axes.each_ref().map(|axis| AxisTaps::new(axis, direction)),
+        }
     }
 
     /// Returns the number of taps in the kernel.
@@ -128,15 +157,25 @@ impl SlidingWindow {
         let h = row % height.positions.len();
         let image = plane / depth.positions.len();
         let d = plane % depth.positions.len();
-        depth.positions[d].iter().flat_map(move |&Tap { number: d_tap, source: d }| {
-            height.positions[h].iter().map(move |&Tap { number: h_tap, source: h }| {
-                let source = (image * depth.sources + d) * height.sources + h;
-                Tap {
-                    number: (d_tap * height.kernel + h_tap) * width.kernel,
-                    source: source * width.sources * self.channels,
-                }
-            })
-        })
+        depth.positions[d].iter().flat_map(
+            move |&Tap {
+                      number: d_tap,
+                      source: d,
+                  }| {
+                height.positions[h].iter().map(
+                    move |&Tap {
+                              number: h_tap,
+                              source: h,
+                          }| {
+                        let source = (image * depth.sources + d) * height.sources + h;
+                        Tap {
+                            number: (d_tap * height.kernel + h_tap) * width.kernel,
+                            source: source * width.sources * self.channels,
+                        }
+                    },
+                )
+            },
+        )
     }
 
     /// Hands each row that `fill` computes to the sink.
@@ -163,7 +202,12 @@ impl SlidingWindow {
     /// # Safety
     /// The source that `reducer` reads has [`SlidingWindow::source_length`] elements.
     #[inline(always)]
-    unsafe fn reduce_row<V: Vector>(&self, row: usize, reducer: impl TapReducer<V>, results: &mut [f32]) {
+    unsafe fn reduce_row<V: Vector>(
+        &self,
+        row: usize,
+        reducer: impl TapReducer<V>,
+        results: &mut [f32],
+    ) {
         // A row's taps are listed on the stack, unless there are more than this.
         const MAX_KEPT: usize = 16;
         let mut kept = [Tap::default(); MAX_KEPT];
@@ -177,19 +221,38 @@ impl SlidingWindow {
             many.extend(self.row_taps(row));
         }
         let row_taps = kept.get(..count).unwrap_or(&many);
-        for (taps, results) in self.axes[2].positions.iter().zip(results.chunks_exact_mut(self.channels)) {
+        for (taps, results) in self.axes[2]
+            .positions
+            .iter()
+            .zip(results.chunks_exact_mut(self.channels))
+        {
             let mut channel = 0;
             // SAFETY: each call stays within the channels.
             unsafe {
                 while channel + 4 * V::LANES <= self.channels {
-                    channel = self.reduce_block::<V, _, 4>(reducer, row_taps, taps, channel, V::LANES, results);
+                    channel = self.reduce_block::<V, _, 4>(
+                        reducer,
+                        row_taps,
+                        taps,
+                        channel,
+                        V::LANES,
+                        results,
+                    );
                 }
                 while channel + 2 * V::LANES <= self.channels {
-                    channel = self.reduce_block::<V, _, 2>(reducer, row_taps, taps, channel, V::LANES, results);
+                    channel = self.reduce_block::<V, _, 2>(
+                        reducer,
+                        row_taps,
+                        taps,
+                        channel,
+                        V::LANES,
+                        results,
+                    );
                 }
                 while channel < self.channels {
                     let count = V::LANES.min(self.channels - channel);
-                    channel = self.reduce_block::<V, _, 1>(reducer, row_taps, taps, channel, count, results);
+                    channel = self
+                        .reduce_block::<V, _, 1>(reducer, row_taps, taps, channel, count, results);
                 }
             }
         }
@@ -212,20 +275,38 @@ impl SlidingWindow {
         results: &mut [f32],
     ) -> usize {
         let mut states = [reducer.start(); WIDTH];
-        for &Tap { number: first_tap, source: row } in row_taps {
-            for &Tap { number: tap, source } in taps {
+        for &Tap {
+            number: first_tap,
+            source: row,
+        } in row_taps
+        {
+            for &Tap {
+                number: tap,
+                source,
+            } in taps
+            {
                 for (index, state) in states.iter_mut().enumerate() {
                     let channel = channel + index * V::LANES;
                     // SAFETY: taps lie within the source, and the caller vouches for the channels.
                     *state = unsafe {
-                        reducer.add(*state, first_tap + tap, channel, row + source * self.channels + channel, count)
+                        reducer.add(
+                            *state,
+                            first_tap + tap,
+                            channel,
+                            row + source * self.channels + channel,
+                            count,
+                        )
                     };
                 }
             }
         }
         for (index, state) in states.into_iter().enumerate() {
             // SAFETY: `results` is a whole pixel, which has these channels.
-            unsafe { reducer.finish(state).write(results.as_mut_ptr().add(channel + index * V::LANES), count) };
+            unsafe {
+                reducer
+                    .finish(state)
+                    .write(results.as_mut_ptr().add(channel + index * V::LANES), count)
+            };
         }
         channel + WIDTH * V::LANES
     }

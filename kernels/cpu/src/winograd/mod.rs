@@ -64,9 +64,11 @@ pub(crate) struct Winograd {
 fn is_suitable(conv: &Convolution) -> bool {
     let [depth, height, width] = conv.axes;
     let is_flat = depth.input == 1 && depth.output == 1 && depth.kernel == 1;
-    let has_three_taps =
-        |axis: WindowAxis| axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && axis.pad_before <= 2;
-    let fills_vectors = |channels: usize| channels >= MIN_CHANNELS && channels.is_multiple_of(MAX_LANES);
+    let has_three_taps = |axis: WindowAxis| {
+        axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1 && axis.pad_before <= 2
+    };
+    let fills_vectors =
+        |channels: usize| channels >= MIN_CHANNELS && channels.is_multiple_of(MAX_LANES);
     conv.groups == 1
         && is_flat
         && has_three_taps(height)
@@ -84,18 +86,41 @@ fn band_gemm(conv: &Convolution, pass: Pass, tiles: usize, max_tiles: usize) -> 
     let y_plane = plane_length(max_tiles * outputs);
     let weight_plane = plane_length(inputs * outputs);
     let batch = |right: usize, output: usize| {
-        let starts =
-            |plane| BatchOffsets { left: plane * y_plane, right: plane * right, output: plane * output, channel: 0 };
+        let starts = |plane| BatchOffsets {
+            left: plane * y_plane,
+            right: plane * right,
+            output: plane * output,
+            channel: 0,
+        };
         (0..PLANES).map(starts).collect()
     };
     let dy = Matrix::plain(outputs);
     let (rows, depth, left, batch) = if pass == Pass::WeightGradient {
-        (outputs, tiles, OperandLayout::across_depth(dy), batch(x_plane, weight_plane))
+        (
+            outputs,
+            tiles,
+            OperandLayout::across_depth(dy),
+            batch(x_plane, weight_plane),
+        )
     } else {
-        (tiles, outputs, OperandLayout::along_depth(dy), batch(weight_plane, x_plane))
+        (
+            tiles,
+            outputs,
+            OperandLayout::along_depth(dy),
+            batch(weight_plane, x_plane),
+        )
     };
     let right = OperandLayout::across_depth(Matrix::plain(inputs));
-    Gemm { rows, columns: inputs, depth, left, right, batch, output: OutputRows::Strided(inputs), allows_bf16: false }
+    Gemm {
+        rows,
+        columns: inputs,
+        depth,
+        left,
+        right,
+        batch,
+        output: OutputRows::Strided(inputs),
+        allows_bf16: false,
+    }
 }
 
 impl Winograd {
@@ -106,8 +131,18 @@ impl Winograd {
         }
         let [_, height, width] = conv.axes;
         let pads = [height.pad_before as isize, width.pad_before as isize];
-        let mut x = Image { height: height.input, width: width.input, channels: conv.in_channels, margins: [0; 2] };
-        let mut y = Image { height: height.output, width: width.output, channels: conv.out_channels, margins: [0; 2] };
+        let mut x = Image {
+            height: height.input,
+            width: width.input,
+            channels: conv.in_channels,
+            margins: [0; 2],
+        };
+        let mut y = Image {
+            height: height.output,
+            width: width.output,
+            channels: conv.out_channels,
+            margins: [0; 2],
+        };
         // One image is cut into squares that do not overlap. The kernel slides over the other.
         let tiled = match pass {
             Pass::Forward => return None,
@@ -128,18 +163,36 @@ impl Winograd {
             return None;
         }
 
-        let max_rows = (BAND_FLOATS / (PLANES * (x.channels + y.channels))).max(MIN_TILES).div_ceil(across);
+        let max_rows = (BAND_FLOATS / (PLANES * (x.channels + y.channels)))
+            .max(MIN_TILES)
+            .div_ceil(across);
         let band_rows = rows.div_ceil(rows.div_ceil(max_rows));
         let last_rows = (rows - 1) % band_rows + 1;
         let gemm = |rows: usize| band_gemm(conv, pass, rows * across, band_rows * across);
-        Some(Self { x, y, across, down, band_rows, rows, full_band: gemm(band_rows), last_band: gemm(last_rows) })
+        Some(Self {
+            x,
+            y,
+            across,
+            down,
+            band_rows,
+            rows,
+            full_band: gemm(band_rows),
+            last_band: gemm(last_rows),
+        })
     }
 
     /// Yields each band's rows of tiles, with its GEMMs.
     fn bands(&self) -> impl Iterator<Item = (Range<usize>, &Gemm)> {
         (0..self.rows).step_by(self.band_rows).map(|first| {
             let end = self.rows.min(first + self.band_rows);
-            (first..end, if end == self.rows { &self.last_band } else { &self.full_band })
+            (
+                first..end,
+                if end == self.rows {
+                    &self.last_band
+                } else {
+                    &self.full_band
+                },
+            )
         })
     }
 
@@ -153,7 +206,10 @@ impl Winograd {
         let inputs = self.x.channels;
         let outputs = self.y.channels;
         let length = self.x.width * self.x.channels;
-        assert!(weight.len() == 9 * inputs * outputs && sink.len() == self.rows / self.down * self.x.height * length);
+        assert!(
+            weight.len() == 9 * inputs * outputs
+                && sink.len() == self.rows / self.down * self.x.height * length
+        );
         let mut kernels = Scratch::new(PLANES * plane_length(inputs * outputs));
         let parts = SharedSlice::of(&mut kernels);
         (0..outputs)
@@ -167,9 +223,11 @@ impl Winograd {
             let planes = SharedSlice::of(&mut x_planes);
             // SAFETY: each GEMM has a plane of its own.
             unsafe {
-                gemm.run_into(Values::Floats(&y_planes), Values::Floats(&kernels), || PlaneOutput {
-                    planes,
-                    adds: false,
+                gemm.run_into(Values::Floats(&y_planes), Values::Floats(&kernels), || {
+                    PlaneOutput {
+                        planes,
+                        adds: false,
+                    }
                 })
             };
             sink.share(band.len(), 1, |rows, writer| {
@@ -205,13 +263,20 @@ impl Winograd {
             let adds = band.start > 0;
             // SAFETY: each GEMM has a plane of its own.
             unsafe {
-                gemm.run_into(Values::Floats(&y_planes), Values::Floats(&x_planes), || PlaneOutput { planes, adds })
+                gemm.run_into(Values::Floats(&y_planes), Values::Floats(&x_planes), || {
+                    PlaneOutput { planes, adds }
+                })
             };
         }
         sink.share(outputs, 8, |outputs, writer| {
             let mut gradient = Scratch::new(9 * inputs);
             for output in outputs {
-                restore_kernels(&sums, output, dy.common_scale() * x.common_scale(), &mut gradient);
+                restore_kernels(
+                    &sums,
+                    output,
+                    dy.common_scale() * x.common_scale(),
+                    &mut gradient,
+                );
                 // SAFETY: each output channel belongs to one task.
                 unsafe { writer.put(output * gradient.len(), &gradient) };
             }
@@ -219,11 +284,22 @@ impl Winograd {
     }
 
     /// Transforms a band of an image's tiles into planes.
-    fn transform(&self, image: Image, values: Values, band: Range<usize>, role: TileRole, planes: &mut [f32]) {
-        assert_eq!(values.len(), self.rows / self.down * image.height * image.width * image.channels);
+    fn transform(
+        &self,
+        image: Image,
+        values: Values,
+        band: Range<usize>,
+        role: TileRole,
+        planes: &mut [f32],
+    ) {
+        assert_eq!(
+            values.len(),
+            self.rows / self.down * image.height * image.width * image.channels
+        );
         let planes = SharedSlice::of(planes);
         let first = band.start;
-        band.into_par_iter().for_each(|row| transform_row(self, image, values, [row, row - first], role, planes));
+        band.into_par_iter()
+            .for_each(|row| transform_row(self, image, values, [row, row - first], role, planes));
     }
 }
 
@@ -244,7 +320,11 @@ impl GemmOutput for PlaneOutput<'_> {
     unsafe fn put(&mut self, start: usize, values: &[f32]) {
         // SAFETY: the caller promises that no other call takes these elements.
         let own = unsafe { self.planes.get(start, values.len()) };
-        if self.adds { add(values, own) } else { own.copy_from_slice(values) }
+        if self.adds {
+            add(values, own)
+        } else {
+            own.copy_from_slice(values)
+        }
     }
 }
 

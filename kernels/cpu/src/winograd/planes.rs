@@ -1,7 +1,8 @@
 //! Moves images and kernels into Winograd's 36 planes, and results back out of them.
 
 use super::transform::{
-    InputTransform, KernelTransform, OutputTransform, PLANES, STEP, TILE, Transform, gather, scatter,
+    InputTransform, KernelTransform, OutputTransform, PLANES, STEP, TILE, Transform, gather,
+    scatter,
 };
 use super::{Image, Winograd};
 use crate::shared_slice::SharedSlice;
@@ -41,7 +42,8 @@ impl Image {
                     // SAFETY: the pixel is in the image, which the assertion covers.
                     *vector = unsafe {
                         values.read(
-                            ((image * self.height + row) * self.width + column) * self.channels + channel,
+                            ((image * self.height + row) * self.width + column) * self.channels
+                                + channel,
                             V::LANES,
                         )
                     };

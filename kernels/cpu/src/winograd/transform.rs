@@ -18,7 +18,10 @@ pub trait Transform<const FROM: usize, const TO: usize> {
 
     /// Applies the map along both axes of a square.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "closures would be compiled without the instruction set")]
+    #[allow(
+        clippy::needless_range_loop,
+        reason = "closures would be compiled without the instruction set"
+    )]
     fn square<V: Vector>(x: [[V; FROM]; FROM]) -> [[V; TO]; TO] {
         let mut half = [[V::zero(); FROM]; TO];
         let mut result = [[V::zero(); TO]; TO];
@@ -63,7 +66,14 @@ impl Transform<6, 6> for InputTransform {
         let odd2 = d.subtract(b);
         let first = plus(plus(e, -5.0, c), 4.0, a);
         let last = plus(plus(f, -5.0, d), 4.0, b);
-        [first, even1.add(odd1), even1.subtract(odd1), plus(even2, 2.0, odd2), plus(even2, -2.0, odd2), last]
+        [
+            first,
+            even1.add(odd1),
+            even1.subtract(odd1),
+            plus(even2, 2.0, odd2),
+            plus(even2, -2.0, odd2),
+            last,
+        ]
     }
 }
 
@@ -77,7 +87,14 @@ impl Transform<3, 6> for KernelTransform {
         let even2 = plus(times(1.0 / 24.0, a), 1.0 / 6.0, c);
         let plus1 = plus(even1, -1.0 / 6.0, b);
         let minus1 = plus(even1, 1.0 / 6.0, b);
-        [times(0.25, a), plus1, minus1, plus(even2, 1.0 / 12.0, b), plus(even2, -1.0 / 12.0, b), c]
+        [
+            times(0.25, a),
+            plus1,
+            minus1,
+            plus(even2, 1.0 / 12.0, b),
+            plus(even2, -1.0 / 12.0, b),
+            c,
+        ]
     }
 }
 
@@ -87,7 +104,11 @@ impl Transform<6, 3> for KernelTransform {
         let sum1 = times(-1.0 / 6.0, b.add(c));
         let sum2 = d.add(e);
         let middle = plus(times(1.0 / 6.0, c.subtract(b)), 1.0 / 12.0, d.subtract(e));
-        [plus(plus(sum1, 0.25, a), 1.0 / 24.0, sum2), middle, plus(sum1.add(f), 1.0 / 6.0, sum2)]
+        [
+            plus(plus(sum1, 0.25, a), 1.0 / 24.0, sum2),
+            middle,
+            plus(sum1.add(f), 1.0 / 6.0, sum2),
+        ]
     }
 }
 
@@ -101,7 +122,12 @@ impl Transform<6, 4> for OutputTransform {
         let odd1 = b.subtract(c);
         let sum2 = d.add(e);
         let odd2 = d.subtract(e);
-        [a.add(sum1).add(sum2), plus(odd1, 2.0, odd2), plus(sum1, 4.0, sum2), plus(odd1.add(f), 8.0, odd2)]
+        [
+            a.add(sum1).add(sum2),
+            plus(odd1, 2.0, odd2),
+            plus(sum1, 4.0, sum2),
+            plus(odd1.add(f), 8.0, odd2),
+        ]
     }
 }
 
@@ -112,7 +138,14 @@ impl Transform<4, 6> for OutputTransform {
         let odd1 = b.add(d);
         let even2 = plus(a, 4.0, c);
         let odd2 = plus(b, 4.0, d);
-        [a, even1.add(odd1), even1.subtract(odd1), plus(even2, 2.0, odd2), plus(even2, -2.0, odd2), d]
+        [
+            a,
+            even1.add(odd1),
+            even1.subtract(odd1),
+            plus(even2, 2.0, odd2),
+            plus(even2, -2.0, odd2),
+            d,
+        ]
     }
 }
 
@@ -121,7 +154,12 @@ impl Transform<4, 6> for OutputTransform {
 /// # Safety
 /// Nothing else uses these elements of the planes.
 #[inline(always)]
-pub unsafe fn scatter<V: Vector>(tile: [[V; TILE]; TILE], planes: SharedSlice<f32>, plane: usize, at: usize) {
+pub unsafe fn scatter<V: Vector>(
+    tile: [[V; TILE]; TILE],
+    planes: SharedSlice<f32>,
+    plane: usize,
+    at: usize,
+) {
     let first = planes.pointer(at, (PLANES - 1) * plane + V::LANES);
     for (index, vector) in tile.as_flattened().iter().enumerate() {
         // SAFETY: `pointer` has checked the range up to the last plane, and the caller owns these

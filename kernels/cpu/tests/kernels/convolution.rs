@@ -20,19 +20,31 @@ impl Problem {
     fn lengths(conv: &Convolution) -> [usize; 3] {
         let [input, output, taps] = sizes(&conv.axes);
         let weights = conv.out_channels * taps * conv.in_channels / conv.groups;
-        [conv.batch * input * conv.in_channels, weights, conv.batch * output * conv.out_channels]
+        [
+            conv.batch * input * conv.in_channels,
+            weights,
+            conv.batch * output * conv.out_channels,
+        ]
     }
 
     /// Makes tensors whose sums are exact in any order and format.
     fn exact(conv: Convolution, random: &mut Random) -> Self {
         let [x, weights, dy] = Self::lengths(&conv);
-        let is_depthwise = conv.groups > 1 && [conv.in_channels, conv.out_channels] == [conv.groups; 2];
+        let is_depthwise =
+            conv.groups > 1 && [conv.in_channels, conv.out_channels] == [conv.groups; 2];
         let weight = if is_depthwise {
             Tensor::floats(random.integers(weights))
         } else {
-            Tensor::exact(random, weights, conv.out_channels, |at| at / (weights / conv.out_channels))
+            Tensor::exact(random, weights, conv.out_channels, |at| {
+                at / (weights / conv.out_channels)
+            })
         };
-        Self { conv, x: Tensor::exact(random, x, 1, |_| 0), weight, dy: Tensor::floats(random.integers(dy)) }
+        Self {
+            conv,
+            x: Tensor::exact(random, x, 1, |_| 0),
+            weight,
+            dy: Tensor::floats(random.integers(dy)),
+        }
     }
 
     /// Returns the result of each pass, with its method.
@@ -44,22 +56,35 @@ impl Problem {
                 Pass::WeightGradient => [&self.dy, &self.x, &self.weight],
             };
             let layer = Layer::convolution(&self.conv, pass, precision);
-            (run(&layer, a.values(), b.values(), like.numbers.len()), layer.method(a.values(), b.values()))
+            (
+                run(&layer, a.values(), b.values(), like.numbers.len()),
+                layer.method(a.values(), b.values()),
+            )
         })
     }
 
     /// Returns the result of each pass, term by term.
     fn reference(&self) -> [Vec<f32>; 3] {
-        let Convolution { batch, in_channels, out_channels, groups, axes } = self.conv;
+        let Convolution {
+            batch,
+            in_channels,
+            out_channels,
+            groups,
+            axes,
+        } = self.conv;
         let [inputs, outputs, taps] = sizes(&axes);
         let group_inputs = in_channels / groups;
         let [x, weight, dy] = [&self.x, &self.weight, &self.dy].map(|tensor| &tensor.numbers[..]);
         let [mut y, mut dx, mut dweight] = [dy, x, weight].map(|like| vec![0.0; like.len()]);
         for [output, tap, input] in connections(&axes) {
-            for (image, channel) in (0..batch * out_channels).map(|at| (at / out_channels, at % out_channels)) {
-                let first_x = (image * inputs + input) * in_channels + channel / (out_channels / groups) * group_inputs;
+            for (image, channel) in
+                (0..batch * out_channels).map(|at| (at / out_channels, at % out_channels))
+            {
+                let first_x = (image * inputs + input) * in_channels
+                    + channel / (out_channels / groups) * group_inputs;
                 let at_y = (image * outputs + output) * out_channels + channel;
-                for (at_x, at_weight) in (first_x..first_x + group_inputs).zip((channel * taps + tap) * group_inputs..)
+                for (at_x, at_weight) in
+                    (first_x..first_x + group_inputs).zip((channel * taps + tap) * group_inputs..)
                 {
                     y[at_y] += x[at_x] * weight[at_weight];
                     dx[at_x] += dy[at_y] * weight[at_weight];
@@ -71,8 +96,17 @@ impl Problem {
     }
 }
 
-fn shape([batch, in_channels, out_channels, groups]: [usize; 4], axes: [WindowAxis; 3]) -> Convolution {
-    Convolution { batch, in_channels, out_channels, groups, axes }
+fn shape(
+    [batch, in_channels, out_channels, groups]: [usize; 4],
+    axes: [WindowAxis; 3],
+) -> Convolution {
+    Convolution {
+        batch,
+        in_channels,
+        out_channels,
+        groups,
+        axes,
+    }
 }
 
 /// Compares each pass with the reference, and returns their methods. Only Winograd's transforms may
@@ -80,10 +114,22 @@ fn shape([batch, in_channels, out_channels, groups]: [usize; 4], axes: [WindowAx
 fn check(conv: Convolution, precision: Precision, random: &mut Random) -> [&'static str; 3] {
     let problem = Problem::exact(conv, random);
     let results = problem.run(precision);
-    for (((actual, method), expected), pass) in results.iter().zip(problem.reference()).zip(PASSES) {
-        let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
-        let tolerance = if *method == "winograd" { 1e-5 * largest } else { 0.0 };
-        assert_close(actual, &expected, tolerance, &format!("{pass:?} by {method} of {conv:?}"));
+    for (((actual, method), expected), pass) in results.iter().zip(problem.reference()).zip(PASSES)
+    {
+        let largest = expected
+            .iter()
+            .fold(0.0, |largest, value| value.abs().max(largest));
+        let tolerance = if *method == "winograd" {
+            1e-5 * largest
+        } else {
+            0.0
+        };
+        assert_close(
+            actual,
+            &expected,
+            tolerance,
+            &format!("{pass:?} by {method} of {conv:?}"),
+        );
     }
     results.map(|(_, method)| method)
 }
@@ -93,9 +139,19 @@ fn odd_shapes_match_the_reference() {
     let mut random = Random(1);
     for _ in 0..200 {
         let groups = random.pick(&[1, 1, 2, 3]);
-        let channels = [random.pick(&[1, 3, 8, 17, 35]) * groups, random.pick(&[1, 2, 9, 20, 37]) * groups];
-        let conv = shape([random.between(1, 3), channels[0], channels[1], groups], random.axes());
-        check(conv, random.pick(&[Precision::Float32, Precision::Bf16]), &mut random);
+        let channels = [
+            random.pick(&[1, 3, 8, 17, 35]) * groups,
+            random.pick(&[1, 2, 9, 20, 37]) * groups,
+        ];
+        let conv = shape(
+            [random.between(1, 3), channels[0], channels[1], groups],
+            random.axes(),
+        );
+        check(
+            conv,
+            random.pick(&[Precision::Float32, Precision::Bf16]),
+            &mut random,
+        );
     }
 }
 
@@ -107,10 +163,18 @@ fn long_kernels_and_wide_padding_match_the_reference() {
         let groups = random.pick(&[1, 1, 1, 2]);
         let inputs = random.pick(&[1, 1, 3, 8, 16, 33, 130]) * groups;
         let outputs = random.pick(&[1, 2, 8, 19]) * groups;
-        let conv = shape([random.between(1, 2), inputs, outputs, groups], random.extreme_axes());
+        let conv = shape(
+            [random.between(1, 2), inputs, outputs, groups],
+            random.extreme_axes(),
+        );
         // The reference is slow.
-        if Layer::convolution(&conv, Pass::Forward, Precision::Float32).multiply_adds() < 2_000_000 {
-            check(conv, random.pick(&[Precision::Float32, Precision::Bf16]), &mut random);
+        if Layer::convolution(&conv, Pass::Forward, Precision::Float32).multiply_adds() < 2_000_000
+        {
+            check(
+                conv,
+                random.pick(&[Precision::Float32, Precision::Bf16]),
+                &mut random,
+            );
             checked += 1;
         }
     }
@@ -121,11 +185,24 @@ fn long_kernels_and_wide_padding_match_the_reference() {
 fn blocks_and_chunks_of_the_greatest_size_match_the_reference() {
     let mut random = Random(5);
     for _ in 0..120 {
-        let (positions, outputs) = random.pick(&[(768, 2), (768, 9), (1536, 2), (512, 3), (7, 384), (12, 768)]);
+        let (positions, outputs) =
+            random.pick(&[(768, 2), (768, 9), (1536, 2), (512, 3), (7, 384), (12, 768)]);
         let (kernel, inputs) = random.pick(&[(1, 256), (32, 8), (16, 32), (51, 5), (3, 43)]);
-        let window = WindowAxis { output: positions, ..axis(positions, kernel, 1, kernel / 2) };
-        let conv = shape([1, inputs, outputs, 1], [axis(1, 1, 1, 0), axis(1, 1, 1, 0), window]);
-        with_threads(1, || check(conv, random.pick(&[Precision::Float32, Precision::Bf16]), &mut random));
+        let window = WindowAxis {
+            output: positions,
+            ..axis(positions, kernel, 1, kernel / 2)
+        };
+        let conv = shape(
+            [1, inputs, outputs, 1],
+            [axis(1, 1, 1, 0), axis(1, 1, 1, 0), window],
+        );
+        with_threads(1, || {
+            check(
+                conv,
+                random.pick(&[Precision::Float32, Precision::Bf16]),
+                &mut random,
+            )
+        });
     }
 }
 
@@ -134,7 +211,10 @@ fn depthwise_shapes_match_the_reference() {
     let mut random = Random(2);
     for _ in 0..150 {
         let channels = random.pick(&[2, 7, 16, 21, 32, 40, 70, 115]);
-        let conv = shape([random.between(1, 3), channels, channels, channels], random.axes());
+        let conv = shape(
+            [random.between(1, 3), channels, channels, channels],
+            random.axes(),
+        );
         assert_eq!(check(conv, Precision::Float32, &mut random), ["direct"; 3]);
     }
 }
@@ -159,16 +239,27 @@ fn large_shapes_match_the_reference() {
     for (index, conv) in large_shapes().into_iter().enumerate() {
         let threads = [1, 2, 16, 3][index % 4];
         let precision = [Precision::Float32, Precision::Bf16][index % 3 / 2];
-        with_threads(threads, || check(conv, precision, &mut Random(index as u64)));
+        with_threads(threads, || {
+            check(conv, precision, &mut Random(index as u64))
+        });
     }
 }
 
 #[test]
 fn winograd_gradients_match_the_reference() {
     let mut random = Random(6);
-    for (counts, size, pad) in [([9, 32, 48, 1], 14, 1), ([3, 48, 32, 1], 29, 0), ([1, 32, 32, 1], 109, 2)] {
-        let methods =
-            with_threads(3, || check(shape(counts, square(size, 3, 1, pad)), Precision::Float32, &mut random));
+    for (counts, size, pad) in [
+        ([9, 32, 48, 1], 14, 1),
+        ([3, 48, 32, 1], 29, 0),
+        ([1, 32, 32, 1], 109, 2),
+    ] {
+        let methods = with_threads(3, || {
+            check(
+                shape(counts, square(size, 3, 1, pad)),
+                Precision::Float32,
+                &mut random,
+            )
+        });
         assert_eq!(methods[1..], ["winograd"; 2]);
     }
 }
@@ -176,10 +267,25 @@ fn winograd_gradients_match_the_reference() {
 #[test]
 fn work_stealing_does_not_change_the_bits() {
     let mut random = Random(4);
-    for conv in large_shapes().into_iter().chain([shape([9, 32, 48, 1], square(14, 3, 1, 1))]) {
-        let [x, weight, dy] = Problem::lengths(&conv).map(|length| Tensor::floats(random.floats(length)));
-        let problem = Problem { conv, x, weight, dy };
-        let run = || with_threads(5, || problem.run(Precision::Float32).map(|(values, _)| bits(&values)));
+    for conv in large_shapes()
+        .into_iter()
+        .chain([shape([9, 32, 48, 1], square(14, 3, 1, 1))])
+    {
+        let [x, weight, dy] =
+            Problem::lengths(&conv).map(|length| Tensor::floats(random.floats(length)));
+        let problem = Problem {
+            conv,
+            x,
+            weight,
+            dy,
+        };
+        let run = || {
+            with_threads(5, || {
+                problem
+                    .run(Precision::Float32)
+                    .map(|(values, _)| bits(&values))
+            })
+        };
         assert!(run() == run(), "{conv:?}");
     }
 }

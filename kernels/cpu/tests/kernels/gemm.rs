@@ -12,31 +12,59 @@ fn view(random: &mut Random, [batch, rows, columns]: [usize; 3]) -> (Matrices, u
     let length = (rows - 1) * row + (columns - 1) * column + 1;
     let strides = vec![random.pick(&[0, length, length + 2]), row, column];
     let length = (batch - 1) * strides[0] + length;
-    (Matrices { shape: vec![batch, rows, columns], strides, channel_axis: random.between(0, 1) }, length)
+    (
+        Matrices {
+            shape: vec![batch, rows, columns],
+            strides,
+            channel_axis: random.between(0, 1),
+        },
+        length,
+    )
 }
 
 /// Compares a GEMM of these sizes, in random layouts, with the reference.
 fn check(random: &mut Random, batch: usize, [rows, depth, columns]: [usize; 3]) {
     let (left, left_length) = view(random, [batch, rows, depth]);
     let (right, right_length) = view(random, [batch, depth, columns]);
-    let at = |m: &Matrices, index: [usize; 3]| (0..3).map(|axis| index[axis] * m.strides[axis]).sum::<usize>();
+    let at = |m: &Matrices, index: [usize; 3]| {
+        (0..3)
+            .map(|axis| index[axis] * m.strides[axis])
+            .sum::<usize>()
+    };
     let mut channel_of = vec![0; right_length];
     for (k, column) in (0..depth * columns).map(|index| (index / columns, index % columns)) {
         channel_of[at(&right, [0, k, column])] = [k, column][right.channel_axis];
     }
-    let channels = if batch == 1 || right.strides[0] == 0 { right.shape[1 + right.channel_axis] } else { 1 };
+    let channels = if batch == 1 || right.strides[0] == 0 {
+        right.shape[1 + right.channel_axis]
+    } else {
+        1
+    };
     let a = Tensor::exact(random, left_length, 1, |_| 0);
     let b = Tensor::exact(random, right_length, channels, |at| channel_of[at]);
     let element = |index: usize| {
         let matrix = index / columns / rows;
         let row = index / columns % rows;
         let column = index % columns;
-        (0..depth).map(|k| a.numbers[at(&left, [matrix, row, k])] * b.numbers[at(&right, [matrix, k, column])]).sum()
+        (0..depth)
+            .map(|k| {
+                a.numbers[at(&left, [matrix, row, k])] * b.numbers[at(&right, [matrix, k, column])]
+            })
+            .sum()
     };
     let expected: Vec<f32> = (0..batch * rows * columns).map(element).collect();
     let context = format!("{left:?} by {right:?}");
-    let layer = Layer::gemm(left, right, random.pick(&[Precision::Float32, Precision::Bf16]));
-    assert_close(&run(&layer, a.values(), b.values(), expected.len()), &expected, 0.0, &context);
+    let layer = Layer::gemm(
+        left,
+        right,
+        random.pick(&[Precision::Float32, Precision::Bf16]),
+    );
+    assert_close(
+        &run(&layer, a.values(), b.values(), expected.len()),
+        &expected,
+        0.0,
+        &context,
+    );
 }
 
 #[test]
@@ -51,13 +79,27 @@ fn odd_shapes_match_the_reference() {
 
 #[test]
 fn large_gemms_nest_inside_a_parallel_loop() {
-    let sizes = [[64, 784, 100], [900, 40, 131], [7, 2500, 70], [200, 600, 10], [20, 33, 900]];
-    with_threads(7, || (0..20).into_par_iter().for_each(|seed| check(&mut Random(seed as u64), 1, sizes[seed % 5])));
+    let sizes = [
+        [64, 784, 100],
+        [900, 40, 131],
+        [7, 2500, 70],
+        [200, 600, 10],
+        [20, 33, 900],
+    ];
+    with_threads(7, || {
+        (0..20)
+            .into_par_iter()
+            .for_each(|seed| check(&mut Random(seed as u64), 1, sizes[seed % 5]))
+    });
 }
 
 /// Returns the layout of one row-major matrix.
 fn plain(rows: usize, columns: usize) -> Matrices {
-    Matrices { shape: vec![rows, columns], strides: vec![columns, 1], channel_axis: 0 }
+    Matrices {
+        shape: vec![rows, columns],
+        strides: vec![columns, 1],
+        channel_axis: 0,
+    }
 }
 
 /// Older byte instructions saturate at 16 bits, and the deepest sums would overflow 32.
@@ -67,12 +109,21 @@ fn extreme_levels_neither_saturate_nor_overflow() {
         let layer = Layer::gemm(plain(2, depth), plain(depth, 2), Precision::Direct);
         let bytes = [vec![0; 2 * depth], vec![255; 2 * depth]];
         let levels = |sign: usize| {
-            Values::Levels(Levels { bytes: &bytes[sign], scales: &[1.0], zeros: [&[255.0], &[0.0]][sign] })
+            Values::Levels(Levels {
+                bytes: &bytes[sign],
+                scales: &[1.0],
+                zeros: [&[255.0], &[0.0]][sign],
+            })
         };
         for (a, b) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
             let size = (255 * 255 * depth) as f32;
             let expected = if a == b { size } else { -size };
-            assert_close(&run(&layer, levels(a), levels(b), 4), &[expected; 4], tolerance * size, &format!("{depth}"));
+            assert_close(
+                &run(&layer, levels(a), levels(b), 4),
+                &[expected; 4],
+                tolerance * size,
+                &format!("{depth}"),
+            );
         }
     }
 }
@@ -80,7 +131,12 @@ fn extreme_levels_neither_saturate_nor_overflow() {
 /// Multiplies two matrices of 2 × 2 floats, whose slices have these lengths.
 fn multiply_squares(left_length: usize, right_length: usize) {
     let layer = Layer::gemm(plain(2, 2), plain(2, 2), Precision::Direct);
-    run(&layer, Values::Floats(&vec![0.0; left_length]), Values::Floats(&vec![0.0; right_length]), 4);
+    run(
+        &layer,
+        Values::Floats(&vec![0.0; left_length]),
+        Values::Floats(&vec![0.0; right_length]),
+        4,
+    );
 }
 
 /// The tiles read this operand in place, so their own check must catch it.

@@ -16,14 +16,27 @@ fn narrower_instruction_sets_pass_too() {
     if let Ok(expected) = std::env::var("QAT_TEST_EXPECTED_ISA") {
         return assert_eq!(qat_kernels_cpu::instruction_set(), expected);
     }
-    let caps =
-        [("avx512", has!("avx512vl")), ("avx2vnni", has!("avxvnni")), ("avx2", has!("avx2")), ("portable", true)];
+    let caps = [
+        ("avx512", has!("avx512vl")),
+        ("avx2vnni", has!("avxvnni")),
+        ("avx2", has!("avx2")),
+        ("portable", true),
+    ];
     for (cap, is_supported) in caps {
         if !is_supported || cap == qat_kernels_cpu::instruction_set() {
             continue;
         }
         let mut suite = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = suite.env("QAT_CPU_ISA", cap).env("QAT_TEST_EXPECTED_ISA", cap).output().unwrap();
-        assert!(output.status.success(), "with {cap}: {}\n{}", output.status, String::from_utf8_lossy(&output.stdout));
+        let output = suite
+            .env("QAT_CPU_ISA", cap)
+            .env("QAT_TEST_EXPECTED_ISA", cap)
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success(),
+            "with {cap}: {}\n{}",
+            output.status,
+            String::from_utf8_lossy(&output.stdout)
+        );
     }
 }

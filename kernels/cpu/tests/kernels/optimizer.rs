@@ -10,7 +10,13 @@ const LENGTHS: [usize; 5] = [0, 1, 17, 100, 70_001];
 fn the_sum_of_squares_matches_the_reference() {
     for length in LENGTHS {
         let values = Random(1).integers(length);
-        assert_eq!(sum_of_squares(&values), values.iter().map(|&value| f64::from(value * value)).sum::<f64>());
+        assert_eq!(
+            sum_of_squares(&values),
+            values
+                .iter()
+                .map(|&value| f64::from(value * value))
+                .sum::<f64>()
+        );
     }
 }
 
@@ -27,8 +33,12 @@ fn adamw_matches_the_reference() {
                 let g = f64::from(gradient[index]) * 0.5;
                 let mean = 0.9 * mean + 0.1 * g;
                 let square = 0.99 * square + 0.01 * g * g;
-                let update = mean / (1.0 - 0.9f64.powi(step)) / ((square / (1.0 - 0.99f64.powi(step))).sqrt() + 1e-3);
-                for (part, value) in [weight * (1.0 - 0.01 * 0.1) - 0.01 * update, mean, square].into_iter().enumerate()
+                let update = mean
+                    / (1.0 - 0.9f64.powi(step))
+                    / ((square / (1.0 - 0.99f64.powi(step))).sqrt() + 1e-3);
+                for (part, value) in [weight * (1.0 - 0.01 * 0.1) - 0.01 * update, mean, square]
+                    .into_iter()
+                    .enumerate()
                 {
                     expected[part][index] = value as f32;
                 }
@@ -45,7 +55,12 @@ fn adamw_matches_the_reference() {
             };
             let [weight, mean, square] = &mut state;
             adamw(&settings, &gradient, weight, mean, square);
-            assert_close(&state.concat(), &expected.concat(), 3e-7, &format!("step {step}"));
+            assert_close(
+                &state.concat(),
+                &expected.concat(),
+                3e-7,
+                &format!("step {step}"),
+            );
         }
     }
 }
@@ -55,15 +70,34 @@ fn sgd_is_exact() {
     let mut random = Random(5);
     for length in LENGTHS {
         let [gradient, mut weight, mut buffer] = [0; 3].map(|_| random.floats(length));
-        let plain = Sgd { learning_rate: 0.1, momentum: 0.0, weight_decay: 0.0, gradient_factor: 1.0 };
-        let expected: Vec<f32> = weight.iter().zip(&gradient).map(|(w, g)| w - 0.1 * g).collect();
+        let plain = Sgd {
+            learning_rate: 0.1,
+            momentum: 0.0,
+            weight_decay: 0.0,
+            gradient_factor: 1.0,
+        };
+        let expected: Vec<f32> = weight
+            .iter()
+            .zip(&gradient)
+            .map(|(w, g)| w - 0.1 * g)
+            .collect();
         sgd(&plain, &gradient, &mut weight, None);
         assert!(weight == expected);
 
-        let full = Sgd { learning_rate: 0.1, momentum: 0.9, weight_decay: 0.01, gradient_factor: 0.3 };
-        let direction: Vec<f32> =
-            (0..length).map(|i| 0.9 * buffer[i] + (gradient[i] * 0.3 + 0.01 * weight[i])).collect();
-        let expected: Vec<f32> = weight.iter().zip(&direction).map(|(w, d)| w - 0.1 * d).collect();
+        let full = Sgd {
+            learning_rate: 0.1,
+            momentum: 0.9,
+            weight_decay: 0.01,
+            gradient_factor: 0.3,
+        };
+        let direction: Vec<f32> = (0..length)
+            .map(|i| 0.9 * buffer[i] + (gradient[i] * 0.3 + 0.01 * weight[i]))
+            .collect();
+        let expected: Vec<f32> = weight
+            .iter()
+            .zip(&direction)
+            .map(|(w, d)| w - 0.1 * d)
+            .collect();
         sgd(&full, &gradient, &mut weight, Some(&mut buffer));
         assert!(weight == expected && buffer == direction);
     }

@@ -32,7 +32,10 @@ fn check(random: &mut Random, [batch, channels]: [usize; 2], axes: [WindowAxis; 
             }
         }
     }
-    let expected_y: Vec<f32> = winners.iter().map(|winner| winner.map_or(f32::NEG_INFINITY, |at| x[at])).collect();
+    let expected_y: Vec<f32> = winners
+        .iter()
+        .map(|winner| winner.map_or(f32::NEG_INFINITY, |at| x[at]))
+        .collect();
     let mut expected_dx = vec![0.0; x.len()];
     for (winner, gradient) in winners.iter().zip(&dy) {
         if let Some(at) = *winner {
@@ -40,10 +43,25 @@ fn check(random: &mut Random, [batch, channels]: [usize; 2], axes: [WindowAxis; 
         }
     }
 
-    let y = run(&Layer::max_pool(batch, channels, &axes), given.values(), given.values(), dy.len());
-    let dx = run(&Layer::max_pool_gradient(batch, channels, &axes), Values::Floats(&dy), given.values(), x.len());
+    let y = run(
+        &Layer::max_pool(batch, channels, &axes),
+        given.values(),
+        given.values(),
+        dy.len(),
+    );
+    let dx = run(
+        &Layer::max_pool_gradient(batch, channels, &axes),
+        Values::Floats(&dy),
+        given.values(),
+        x.len(),
+    );
     assert_close(&y, &expected_y, 0.0, &format!("y of {channels} x {axes:?}"));
-    assert_close(&dx, &expected_dx, 0.0, &format!("dx of {channels} x {axes:?}"));
+    assert_close(
+        &dx,
+        &expected_dx,
+        0.0,
+        &format!("dx of {channels} x {axes:?}"),
+    );
 }
 
 #[test]
@@ -59,7 +77,12 @@ fn odd_shapes_with_ties_and_nan_match_the_reference() {
 #[test]
 fn images_of_several_tasks_match_the_reference() {
     let mut random = Random(2);
-    for axes in [square(75, 3, 2, 1), square(61, 2, 2, 0), square(90, 2, 3, 0), [axis(12, 3, 1, 1); 3]] {
+    for axes in [
+        square(75, 3, 2, 1),
+        square(61, 2, 2, 0),
+        square(90, 2, 3, 0),
+        [axis(12, 3, 1, 1); 3],
+    ] {
         with_threads(3, || check(&mut random, [2, 35], axes));
     }
 }

@@ -51,16 +51,29 @@ impl InputLayout {
     /// The layout of the tensor `view`, which the chain reads as `read` says.
     pub fn of(chain: &Chain, read: &Read, view: &View) -> Self {
         if read.is_packed {
-            return Self { access: Access::Packed, runs: Vec::new(), block: 1 };
+            return Self {
+                access: Access::Packed,
+                runs: Vec::new(),
+                block: 1,
+            };
         }
         // The view and the read have the same sizes, but for axes of size 1.
-        let mut strides = view.shape.iter().zip(view.strides).rev().filter(|(size, _)| **size != 1);
+        let mut strides = view
+            .shape
+            .iter()
+            .zip(view.strides)
+            .rev()
+            .filter(|(size, _)| **size != 1);
         let mut runs: Vec<AxisRun> = Vec::new();
         let mut below = 1;
         let mut blocked = None;
         let mut block_size = 1;
         for (axis, (&size, &own)) in chain.shape.iter().zip(&read.shape).enumerate().rev() {
-            let stride = if own == 1 { 0 } else { strides.next().map_or(0, |(_, stride)| *stride) };
+            let stride = if own == 1 {
+                0
+            } else {
+                strides.next().map_or(0, |(_, stride)| *stride)
+            };
             let block = read.block.filter(|&(at, _)| at == axis);
             let count = runs.len();
             match runs.last_mut() {
@@ -75,7 +88,11 @@ impl InputLayout {
                     last.size *= size;
                 }
                 _ => {
-                    runs.push(AxisRun { below, size, stride });
+                    runs.push(AxisRun {
+                        below,
+                        size,
+                        stride,
+                    });
                     if let Some((_, block)) = block {
                         blocked = Some(count);
                         block_size = block;
@@ -84,15 +101,34 @@ impl InputLayout {
             }
             below *= size;
         }
-        if blocked.is_none() && (below == 1 || runs == [AxisRun { below: 1, size: below, stride: 1 }]) {
-            return Self { access: Access::Dense, runs: Vec::new(), block: 1 };
+        if blocked.is_none()
+            && (below == 1
+                || runs
+                    == [AxisRun {
+                        below: 1,
+                        size: below,
+                        stride: 1,
+                    }])
+        {
+            return Self {
+                access: Access::Dense,
+                runs: Vec::new(),
+                block: 1,
+            };
         }
-        Self { access: Access::Strided { blocked }, runs, block: block_size }
+        Self {
+            access: Access::Strided { blocked },
+            runs,
+            block: block_size,
+        }
     }
 
     /// A buffer with this layout, as a kernel's argument.
     pub fn argument(&self, handle: &Handle) -> InputLaunch {
-        let parts = self.runs.iter().map(|run| PartLaunch::new(by(run.below), by(run.size), run.stride));
+        let parts = self
+            .runs
+            .iter()
+            .map(|run| PartLaunch::new(by(run.below), by(run.size), run.stride));
         InputLaunch::new(buffer(handle), parts.collect(), by(self.block))
     }
 }
@@ -115,13 +151,19 @@ pub struct Part {
 
 /// Loads an input's value for one element of the chain.
 #[cube]
-pub fn load(input: &Input, element: usize, #[comptime] access: Access, #[comptime] kind: Kind) -> Value {
+pub fn load(
+    input: &Input,
+    element: usize,
+    #[comptime] access: Access,
+    #[comptime] kind: Kind,
+) -> Value {
     match access {
         Access::Dense => load_at(&input.words, element, kind),
         Access::Packed => {
             let thread = element % THREADS;
             let turn = element % PACKED_GROUP / THREADS;
-            let word = input.words[element / PACKED_GROUP * (PACKED_GROUP / 32) + thread / THREADS_PER_WORD];
+            let word = input.words
+                [element / PACKED_GROUP * (PACKED_GROUP / 32) + thread / THREADS_PER_WORD];
             flag((word >> (thread % THREADS_PER_WORD * PER_THREAD + turn) as u32) & 1 != 0)
         }
         Access::Strided { blocked } => {

@@ -18,14 +18,24 @@ const NEAR: f32 = 2.5e-6;
 /// A device that may be off by a few bits divides again, in integers, where that could change the
 /// level.
 #[cube]
-pub fn ratio(x: f32, scale: f32, #[comptime] is_integer: bool, #[comptime] divides_exactly: bool) -> f32 {
+pub fn ratio(
+    x: f32,
+    scale: f32,
+    #[comptime] is_integer: bool,
+    #[comptime] divides_exactly: bool,
+) -> f32 {
     let mut quotient = x / scale;
     if !divides_exactly {
         let mut may_matter = true;
         if is_integer {
             may_matter = (quotient - quotient.floor() - 0.5).abs() <= quotient.abs() * NEAR;
         }
-        if may_matter && is_normal(x) && is_normal(scale) && is_normal(quotient * 0.25) && is_normal(quotient * 4.0) {
+        if may_matter
+            && is_normal(x)
+            && is_normal(scale)
+            && is_normal(quotient * 0.25)
+            && is_normal(quotient * 4.0)
+        {
             quotient = divide_exactly(x, scale);
         }
     }
@@ -57,12 +67,22 @@ fn divide_exactly(dividend: f32, divisor: f32) -> f32 {
 /// The level before it is clamped. `format` is `None` for an integer type.
 #[cube]
 fn unclamped(ratio: f32, zero_point: f32, #[comptime] format: Option<FloatFormat>) -> f32 {
-    if comptime!(format.is_none()) { ratio.round() + zero_point } else { ratio + zero_point }
+    if comptime!(format.is_none()) {
+        ratio.round() + zero_point
+    } else {
+        ratio + zero_point
+    }
 }
 
 /// The clamped and rounded level, less the zero point.
 #[cube]
-pub fn level(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format: Option<FloatFormat>) -> f32 {
+pub fn level(
+    ratio: f32,
+    zero_point: f32,
+    min: f32,
+    max: f32,
+    #[comptime] format: Option<FloatFormat>,
+) -> f32 {
     let mut level = minimum(maximum(unclamped(ratio, zero_point, format), min), max);
     if comptime!(format.is_some()) {
         level = narrow(level, comptime!(format.unwrap()));
@@ -72,7 +92,13 @@ pub fn level(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format
 
 /// Whether clamping leaves the level as it is, so that the gradient passes.
 #[cube]
-pub fn is_inside(ratio: f32, zero_point: f32, min: f32, max: f32, #[comptime] format: Option<FloatFormat>) -> bool {
+pub fn is_inside(
+    ratio: f32,
+    zero_point: f32,
+    min: f32,
+    max: f32,
+    #[comptime] format: Option<FloatFormat>,
+) -> bool {
     let level = unclamped(ratio, zero_point, format);
     (level >= min) & (level <= max) & !is_nan(level)
 }
@@ -97,11 +123,21 @@ pub fn narrow(x: f32, #[comptime] format: FloatFormat) -> f32 {
     let mut rounded = (magnitude + below_half + ((magnitude >> dropped) & 1)) >> dropped << dropped;
     if comptime!(format.min_normal > HIDDEN_BIT) {
         // Subnormal values lie on a fixed grid.
-        let step = comptime!(f32::from_bits(format.min_normal - (format.mantissa_bits << 23)));
+        let step = comptime!(f32::from_bits(
+            format.min_normal - (format.mantissa_bits << 23)
+        ));
         let on_grid = (f32::reinterpret(magnitude) * comptime!(step.recip())).round() * step;
-        rounded = select(magnitude < comptime!(format.min_normal), u32::reinterpret(on_grid), rounded);
+        rounded = select(
+            magnitude < comptime!(format.min_normal),
+            u32::reinterpret(on_grid),
+            rounded,
+        );
     }
-    let beyond = comptime!(if format.saturates { format.max } else { INFINITY });
+    let beyond = comptime!(if format.saturates {
+        format.max
+    } else {
+        INFINITY
+    });
     rounded = select(rounded > comptime!(format.max), beyond, rounded);
     f32::reinterpret(select(is_nan(x), bits, (bits & !MAGNITUDE) | rounded))
 }

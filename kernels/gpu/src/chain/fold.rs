@@ -17,20 +17,33 @@ const QUIET_NAN: u32 = 0x7fc0_0000;
 
 impl Gpu {
     /// Launches a chain that ends in this fold.
-    pub(super) fn fold(&self, fold: Fold, tensors: impl Fn() -> TensorsLaunch, program: &ChainCode) {
+    pub(super) fn fold(
+        &self,
+        fold: Fold,
+        tensors: impl Fn() -> TensorsLaunch,
+        program: &ChainCode,
+    ) {
         let results = fold.results();
         let terms = fold.terms();
-        let lanes = (THREADS / group_size(terms)).max(fold.inner.next_power_of_two().min(ADJACENT_LANES));
+        let lanes =
+            (THREADS / group_size(terms)).max(fold.inner.next_power_of_two().min(ADJACENT_LANES));
         let tiles = results.div_ceil(lanes);
         let turns = terms.div_ceil(THREADS / lanes * PER_THREAD);
         // With few results, several cubes split the terms of each tile: enough to keep the device
         // busy and the loops short, as far as the scratch buffer allows.
-        let wished = (self.traits.threads / THREADS / tiles).min(turns / 2).max(turns.div_ceil(MAX_ITERATIONS));
+        let wished = (self.traits.threads / THREADS / tiles)
+            .min(turns / 2)
+            .max(turns.div_ceil(MAX_ITERATIONS));
         let splits = wished.min(SCRATCH_WORDS / tiles / (lanes + 1)).max(1);
         let share = turns.div_ceil(splits) * THREADS / lanes * PER_THREAD;
-        let write = program.writes.iter().position(|write| write.1 == StoreMode::Fold(fold.folding)).unwrap_or(0);
+        let write = program
+            .writes
+            .iter()
+            .position(|write| write.1 == StoreMode::Fold(fold.folding))
+            .unwrap_or(0);
         let shape = || {
-            let [block, blocks, inner] = [fold.block, fold.length.div_ceil(fold.block), fold.inner].map(divisor::by);
+            let [block, blocks, inner] =
+                [fold.block, fold.length.div_ceil(fold.block), fold.inner].map(divisor::by);
             FoldShapeLaunch::new(results, terms, fold.kept, fold.length, block, blocks, inner)
         };
         launch!(
@@ -101,7 +114,11 @@ fn folded(
     let (kept, block) = shape.blocks.div_mod(rest);
 
     let start = CUBE_POS % sharing.splits * sharing.share;
-    let end = select(result < shape.results, min(start + sharing.share, shape.terms), 0usize);
+    let end = select(
+        result < shape.results,
+        min(start + sharing.share, shape.terms),
+        0usize,
+    );
     let mut total = neutral;
     let mut first = start + member;
     while first < end {
@@ -112,7 +129,9 @@ fn folded(
             let term = first + turn * members;
             let (outer, within) = shape.block.div_mod(term);
             let along = block * shape.block.value + within;
-            elements.push(((outer * shape.kept + kept) * shape.length + along) * shape.inner.value + inner);
+            elements.push(
+                ((outer * shape.kept + kept) * shape.length + along) * shape.inner.value + inner,
+            );
             exist.push((term < end) & (along < shape.length));
         }
         let values = program::run(tensors, &elements, &exist, comptime!(program.clone()));
@@ -128,7 +147,13 @@ fn folded(
     let mut is_last = true;
     if is_split {
         is_last = hand_over(scratch, sharing, total);
-        total = across(collect(scratch, sharing, is_last, neutral, folding), member, members, lanes, folding);
+        total = across(
+            collect(scratch, sharing, is_last, neutral, folding),
+            member,
+            members,
+            lanes,
+            folding,
+        );
     }
     if is_last && member == 0 && result < shape.results {
         tensors.outputs.index_mut(write)[result] = u32::reinterpret(total / divisor);

@@ -79,18 +79,34 @@ pub fn apply(
             let is_set = a.float != 0.0;
             let b = given[1usize];
             let c = given[2usize];
-            Value { float: select(is_set, b.float, c.float), int: select(is_set, b.int, c.int) }
+            Value {
+                float: select(is_set, b.float, c.float),
+                int: select(is_set, b.int, c.int),
+            }
         }
-        Function::Wrap => int(((a.int - given[1usize].int) & given[2usize].int) + given[1usize].int),
-        Function::Ratio(format) => {
-            float(fake_quant::ratio(a.float, given[1usize].float, comptime!(format.is_none()), divides_exactly))
+        Function::Wrap => {
+            int(((a.int - given[1usize].int) & given[2usize].int) + given[1usize].int)
         }
-        Function::Level(format) => {
-            float(fake_quant::level(a.float, given[1usize].float, given[2usize].float, given[3usize].float, format))
-        }
-        Function::Inside(format) => {
-            flag(fake_quant::is_inside(a.float, given[1usize].float, given[2usize].float, given[3usize].float, format))
-        }
+        Function::Ratio(format) => float(fake_quant::ratio(
+            a.float,
+            given[1usize].float,
+            comptime!(format.is_none()),
+            divides_exactly,
+        )),
+        Function::Level(format) => float(fake_quant::level(
+            a.float,
+            given[1usize].float,
+            given[2usize].float,
+            given[3usize].float,
+            format,
+        )),
+        Function::Inside(format) => flag(fake_quant::is_inside(
+            a.float,
+            given[1usize].float,
+            given[2usize].float,
+            given[3usize].float,
+            format,
+        )),
         _ => {
             if comptime!(given.len() == 2) {
                 apply_pair(a, given[1usize], function, kind)
@@ -105,8 +121,17 @@ pub fn apply(
 
 /// Applies a function to two arguments of one kind.
 #[cube]
-pub fn apply_pair(a: Value, b: Value, #[comptime] function: Function, #[comptime] kind: Kind) -> Value {
-    if comptime!(kind == Kind::Int) { of_ints(a.int, b.int, function) } else { of_floats(a.float, b.float, function) }
+pub fn apply_pair(
+    a: Value,
+    b: Value,
+    #[comptime] function: Function,
+    #[comptime] kind: Kind,
+) -> Value {
+    if comptime!(kind == Kind::Int) {
+        of_ints(a.int, b.int, function)
+    } else {
+        of_floats(a.float, b.float, function)
+    }
 }
 
 /// Casts a value to another kind.
@@ -114,8 +139,16 @@ pub fn apply_pair(a: Value, b: Value, #[comptime] function: Function, #[comptime
 fn convert(x: Value, #[comptime] from: Kind, #[comptime] to: Kind) -> Value {
     match to {
         Kind::Int => int(i64::cast_from(x.float)),
-        Kind::Float => float(if comptime!(from == Kind::Int) { f32::cast_from(x.int) } else { x.float }),
-        Kind::Bool => flag(if comptime!(from == Kind::Int) { x.int != 0 } else { (x.float != 0.0) | is_nan(x.float) }),
+        Kind::Float => float(if comptime!(from == Kind::Int) {
+            f32::cast_from(x.int)
+        } else {
+            x.float
+        }),
+        Kind::Bool => flag(if comptime!(from == Kind::Int) {
+            x.int != 0
+        } else {
+            (x.float != 0.0) | is_nan(x.float)
+        }),
     }
 }
 
@@ -125,7 +158,11 @@ fn of_float(x: f32, #[comptime] function: Function) -> f32 {
     match function {
         Function::Neg => -x,
         Function::Abs => x.abs(),
-        Function::Sign => select(is_nan(x), x, f32::cast_from(x > 0.0) - f32::cast_from(x < 0.0)),
+        Function::Sign => select(
+            is_nan(x),
+            x,
+            f32::cast_from(x > 0.0) - f32::cast_from(x < 0.0),
+        ),
         Function::Floor => x.floor(),
         Function::Ceil => x.ceil(),
         Function::Round => x.round(),
@@ -187,7 +224,11 @@ fn power(base: f32, exponent: f32) -> f32 {
     }
     if base < 0.0 {
         let signed = select((exponent * 0.5).floor() == exponent * 0.5, power, -power);
-        power = select(exponent.floor() == exponent, signed, f32::reinterpret(u32::reinterpret(base) | MAGNITUDE));
+        power = select(
+            exponent.floor() == exponent,
+            signed,
+            f32::reinterpret(u32::reinterpret(base) | MAGNITUDE),
+        );
     }
     select(exponent == 0.0, 1f32, power)
 }

@@ -28,13 +28,25 @@ impl Gpu {
     /// function that fails.
     pub fn chain(&self, chain: &Chain, inputs: &[View], outputs: &[&Handle], check: CheckId) {
         let count: usize = chain.shape.iter().product();
-        let layouts: Vec<_> =
-            chain.reads.iter().zip(inputs).map(|(read, view)| access::InputLayout::of(chain, read, view)).collect();
+        let layouts: Vec<_> = chain
+            .reads
+            .iter()
+            .zip(inputs)
+            .map(|(read, view)| access::InputLayout::of(chain, read, view))
+            .collect();
         let program = ChainCode::new(chain, &layouts, self.traits.divides_exactly);
         let tensors = || {
             TensorsLaunch::new(
-                layouts.iter().zip(inputs).map(|(layout, view)| layout.argument(view.handle)).collect(),
-                chain.numbers.iter().flat_map(|&bits| [bits as u32, (bits >> 32) as u32]).collect(),
+                layouts
+                    .iter()
+                    .zip(inputs)
+                    .map(|(layout, view)| layout.argument(view.handle))
+                    .collect(),
+                chain
+                    .numbers
+                    .iter()
+                    .flat_map(|&bits| [bits as u32, (bits >> 32) as u32])
+                    .collect(),
                 outputs.iter().map(|handle| buffer(handle)).collect(),
                 buffer(&self.status),
                 check,
@@ -42,7 +54,14 @@ impl Gpu {
         };
         match chain.fold() {
             Some(fold) => self.fold(fold, tensors, &program),
-            None => launch!(self, elementwise, count.div_ceil(PACKED_GROUP), tensors(), count, program.clone()),
+            None => launch!(
+                self,
+                elementwise,
+                count.div_ceil(PACKED_GROUP),
+                tensors(),
+                count,
+                program.clone()
+            ),
         }
     }
 }
@@ -69,7 +88,11 @@ fn elementwise(tensors: &mut Tensors, count: usize, #[comptime] program: ChainCo
                 let is_set = values[comptime!(program.position(turn, write))].float != 0.0;
                 bits |= u32::cast_from(is_set) << turn as u32;
             }
-            access::store_packed(tensors.outputs.index_mut(write), bits, CUBE_POS * PACKED_GROUP < count);
+            access::store_packed(
+                tensors.outputs.index_mut(write),
+                bits,
+                CUBE_POS * PACKED_GROUP < count,
+            );
         }
     }
 }

@@ -44,7 +44,11 @@ impl ChainCode {
         Self {
             accesses: layouts.iter().map(|layout| layout.access).collect(),
             terms: chain.terms.clone(),
-            writes: chain.writes.iter().map(|write| (write.term, target(write.store))).collect(),
+            writes: chain
+                .writes
+                .iter()
+                .map(|write| (write.term, target(write.store)))
+                .collect(),
             divides_exactly,
         }
     }
@@ -89,7 +93,14 @@ pub fn run(
         for turn in 0..PER_THREAD {
             // Element 0 stands in for one past the end, so that no load waits behind a branch.
             let element = select(exist[turn], elements[turn], 0usize);
-            let value = term(tensors, &values, element, turn, index, comptime!(program.clone()));
+            let value = term(
+                tensors,
+                &values,
+                element,
+                turn,
+                index,
+                comptime!(program.clone()),
+            );
             values.push(value);
         }
     }
@@ -101,7 +112,12 @@ pub fn run(
                 if comptime!(program.writes[write].1 == StoreMode::Each) {
                     let value = values[comptime!(program.position(turn, write))];
                     let kind = comptime!(program.terms[program.writes[write].0].1);
-                    access::store(tensors.outputs.index_mut(write), elements[turn], value, kind);
+                    access::store(
+                        tensors.outputs.index_mut(write),
+                        elements[turn],
+                        value,
+                        kind,
+                    );
                 }
             }
         }
@@ -122,7 +138,12 @@ fn term(
     let kind = comptime!(program.terms[index].1);
     let term = comptime!(program.terms[index].0.clone());
     match term {
-        Term::Read(read) => access::load(&tensors.inputs[read], element, comptime!(program.accesses[read]), kind),
+        Term::Read(read) => access::load(
+            &tensors.inputs[read],
+            element,
+            comptime!(program.accesses[read]),
+            kind,
+        ),
         Term::Number(number) => functions::from_words(
             tensors.numbers[comptime!(2 * number)],
             tensors.numbers[comptime!(2 * number + 1)],
@@ -142,7 +163,12 @@ fn term(
                 }
             }
             let given_kind = comptime!(program.terms[arguments[arguments.len() - 1]].1);
-            functions::apply(&given, function, given_kind, comptime!(program.divides_exactly))
+            functions::apply(
+                &given,
+                function,
+                given_kind,
+                comptime!(program.divides_exactly),
+            )
         }
     }
 }

@@ -31,7 +31,11 @@ pub struct Dimension {
 
 /// A dimension that does not move the window.
 pub fn dimension(size: usize, strides: [usize; 4]) -> Dimension {
-    Dimension { size, strides: strides.map(|stride| stride as isize), step: 0 }
+    Dimension {
+        size,
+        strides: strides.map(|stride| stride as isize),
+        step: 0,
+    }
 }
 
 /// The number of positions on an axis.
@@ -65,12 +69,18 @@ impl Geometry {
     pub fn runs_along_depth(&self, operand: usize) -> bool {
         let gap = |axis: usize| {
             let last = self.axes[axis].iter().rfind(|dimension| dimension.size > 1);
-            last.map_or(usize::MAX, |dimension| dimension.strides[operand].unsigned_abs())
+            last.map_or(usize::MAX, |dimension| {
+                dimension.strides[operand].unsigned_abs()
+            })
         };
         // A window's few taps are adjacent too, but the longer run wins.
         let free = ROWS + operand;
         let length = |axis: usize| self.axes[axis].last().map_or(0, |last| last.size);
-        if operand == 1 && !self.window.is_empty() { length(DEPTH) > length(free) } else { gap(DEPTH) < gap(free) }
+        if operand == 1 && !self.window.is_empty() {
+            length(DEPTH) > length(free)
+        } else {
+            gap(DEPTH) < gap(free)
+        }
     }
 
     /// The geometry as a kernel's argument.
@@ -80,14 +90,39 @@ impl Geometry {
         let axis = |index: usize| {
             let dimensions = self.axes[index].iter().map(|dimension| {
                 let [a, b, bias, y] = dimension.strides.map(wrapped);
-                StridesLaunch::new(by(dimension.size.max(1)), a, b, bias, y, wrapped(dimension.step))
+                StridesLaunch::new(
+                    by(dimension.size.max(1)),
+                    a,
+                    b,
+                    bias,
+                    y,
+                    wrapped(dimension.step),
+                )
             });
             GemmAxisLaunch::new(size(&self.axes[index]), dimensions.collect())
         };
         let [a, b, _, y] = self.starts.map(wrapped);
-        let origins = self.window.iter().map(|dimension| wrapped(dimension.origin)).collect();
-        let bounds = self.window.iter().map(|dimension| dimension.bound).collect();
-        AxesLaunch::new(axis(BATCH), axis(ROWS), axis(COLUMNS), axis(DEPTH), a, b, y, origins, bounds)
+        let origins = self
+            .window
+            .iter()
+            .map(|dimension| wrapped(dimension.origin))
+            .collect();
+        let bounds = self
+            .window
+            .iter()
+            .map(|dimension| dimension.bound)
+            .collect();
+        AxesLaunch::new(
+            axis(BATCH),
+            axis(ROWS),
+            axis(COLUMNS),
+            axis(DEPTH),
+            a,
+            b,
+            y,
+            origins,
+            bounds,
+        )
     }
 }
 
@@ -185,7 +220,14 @@ impl GemmAxis {
             y += position * dimension.y;
             coordinates.push(position * dimension.step);
         }
-        Place { exists: index < self.size, a, b, bias, y, coordinates }
+        Place {
+            exists: index < self.size,
+            a,
+            b,
+            bias,
+            y,
+            coordinates,
+        }
     }
 }
 
@@ -194,7 +236,11 @@ impl GemmOperands {
     /// An element of the first operand, or 0 beyond its end.
     pub fn load_a(&self, axes: &Axes, batch: &Place, row: &Place, depth: &Place) -> f32 {
         let exists = batch.exists & row.exists & depth.exists;
-        select(exists, self.a[select(exists, axes.a_start + batch.a + row.a + depth.a, 0usize)], 0f32)
+        select(
+            exists,
+            self.a[select(exists, axes.a_start + batch.a + row.a + depth.a, 0usize)],
+            0f32,
+        )
     }
 
     /// An element of the second operand, or 0 beyond its end or in the padding.
@@ -204,9 +250,14 @@ impl GemmOperands {
         #[unroll]
         for turn in 0..count {
             let axis = comptime!(count - 1 - turn);
-            exists &= axes.origins[axis] + column.coordinates[turn] + depth.coordinates[turn] < axes.bounds[axis];
+            exists &= axes.origins[axis] + column.coordinates[turn] + depth.coordinates[turn]
+                < axes.bounds[axis];
         }
-        select(exists, self.b[select(exists, axes.b_start + batch.b + column.b + depth.b, 0usize)], 0f32)
+        select(
+            exists,
+            self.b[select(exists, axes.b_start + batch.b + column.b + depth.b, 0usize)],
+            0f32,
+        )
     }
 
     /// Scales a sum and stores it, unless it lies beyond the result. Only the first split adds the

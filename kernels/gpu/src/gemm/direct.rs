@@ -18,7 +18,17 @@ impl Gpu {
         group: usize,
     ) {
         let [rows, columns] = [ROWS, COLUMNS].map(|axis| move || by(size(&geometry.axes[axis])));
-        launch!(self, direct, cubes, geometry.argument(), operands(), rows(), columns(), by(group), group > 1);
+        launch!(
+            self,
+            direct,
+            cubes,
+            geometry.argument(),
+            operands(),
+            rows(),
+            columns(),
+            by(group),
+            group > 1
+        );
     }
 }
 
@@ -41,9 +51,14 @@ fn direct(
 
     let start = CUBE_POS % operands.splits * operands.share;
     let mut sum = 0f32;
-    for index in range_stepped(start + member, min(start + operands.share, axes.depth.size), group.value) {
+    for index in range_stepped(
+        start + member,
+        min(start + operands.share, axes.depth.size),
+        group.value,
+    ) {
         let depth = axes.depth.locate(index);
-        sum += operands.load_a(axes, &batch, &row, &depth) * operands.load_b(axes, &batch, &column, &depth);
+        sum += operands.load_a(axes, &batch, &row, &depth)
+            * operands.load_b(axes, &batch, &column, &depth);
     }
     if is_shared {
         sum = sum_across(sum, group.value);

@@ -26,7 +26,14 @@ pub struct MatMul<'a> {
 impl Gpu {
     /// Multiplies a batch of matrices into the dense tensor `y`.
     pub fn matmul(&self, matmul: &MatMul, y: &Handle) {
-        let MatMul { a, b, bias, alpha, beta, cores } = *matmul;
+        let MatMul {
+            a,
+            b,
+            bias,
+            alpha,
+            beta,
+            cores,
+        } = *matmul;
         let row = a.shape.len() - 2;
         let column = a.shape.len() - 1;
         let rows = a.shape[row];
@@ -35,18 +42,46 @@ impl Gpu {
         let of_bias = |axis: usize| bias.map_or(0, |bias| bias.strides[axis]);
         let batch_dimension = |axis: usize| {
             let below = a.shape[axis + 1..row].iter().product::<usize>() * rows * columns;
-            dimension(a.shape[axis], [a.strides[axis], b.strides[axis], of_bias(axis), below])
+            dimension(
+                a.shape[axis],
+                [a.strides[axis], b.strides[axis], of_bias(axis), below],
+            )
         };
-        let batch: Vec<Dimension> = (0..row).map(batch_dimension).filter(|dimension| dimension.size != 1).collect();
+        let batch: Vec<Dimension> = (0..row)
+            .map(batch_dimension)
+            .filter(|dimension| dimension.size != 1)
+            .collect();
         let length = size(&batch) * rows * columns;
         let axes = [
-            if batch.is_empty() { vec![dimension(1, [0; 4])] } else { batch },
+            if batch.is_empty() {
+                vec![dimension(1, [0; 4])]
+            } else {
+                batch
+            },
             vec![dimension(rows, [a.strides[row], 0, of_bias(row), columns])],
-            vec![dimension(columns, [0, b.strides[column], of_bias(column), 1])],
+            vec![dimension(
+                columns,
+                [0, b.strides[column], of_bias(column), 1],
+            )],
             vec![dimension(depth, [a.strides[column], b.strides[row], 0, 0])],
         ];
-        let geometry = Geometry { axes, ..Geometry::default() };
+        let geometry = Geometry {
+            axes,
+            ..Geometry::default()
+        };
         let bias = bias.map(|bias| bias.handle);
-        self.gemm(&Gemm { geometry, a: a.handle, b: b.handle, bias, alpha, beta, cores }, y, length);
+        self.gemm(
+            &Gemm {
+                geometry,
+                a: a.handle,
+                b: b.handle,
+                bias,
+                alpha,
+                beta,
+                cores,
+            },
+            y,
+            length,
+        );
     }
 }

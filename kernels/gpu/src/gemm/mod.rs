@@ -56,7 +56,11 @@ impl Gpu {
         let results = batch * rows * columns;
         let is_tiled = rows.min(columns) >= MIN_TILED_SIZE;
         let tile = self.tile_size(batch, rows, columns);
-        let group = if results < self.traits.threads { group_size(depth / 8) } else { 1 };
+        let group = if results < self.traits.threads {
+            group_size(depth / 8)
+        } else {
+            1
+        };
         let cubes = if is_tiled {
             batch * rows.div_ceil(tile) * columns.div_ceil(tile)
         } else {
@@ -67,17 +71,31 @@ impl Gpu {
         // A weight's gradient has few results and a great depth, so several cubes share each
         // result.
         let wished = (self.traits.threads / THREADS / 2 / cubes).min(depth / MIN_SHARE);
-        let splits = if results == length { wished.max(turns.div_ceil(MAX_ITERATIONS)).max(1) } else { 1 };
-        let share = depth.div_ceil(splits).next_multiple_of(tiled::STAGE_DEPTH).max(1);
+        let splits = if results == length {
+            wished.max(turns.div_ceil(MAX_ITERATIONS)).max(1)
+        } else {
+            1
+        };
+        let share = depth
+            .div_ceil(splits)
+            .next_multiple_of(tiled::STAGE_DEPTH)
+            .max(1);
         let splits = depth.div_ceil(share).max(1);
         let partials = (splits > 1).then(|| self.client.empty(4 * splits * length));
         let operands = || {
             // Without a bias, `a` fills its binding, and is not read there.
-            let [a, b, bias, y] =
-                [gemm.a, gemm.b, gemm.bias.unwrap_or(gemm.a), partials.as_ref().unwrap_or(y)].map(buffer);
+            let [a, b, bias, y] = [
+                gemm.a,
+                gemm.b,
+                gemm.bias.unwrap_or(gemm.a),
+                partials.as_ref().unwrap_or(y),
+            ]
+            .map(buffer);
             let beta = gemm.beta;
             let has_bias = gemm.bias.is_some().into();
-            GemmOperandsLaunch::new(a, b, bias, y, gemm.alpha, beta, has_bias, splits, share, length)
+            GemmOperandsLaunch::new(
+                a, b, bias, y, gemm.alpha, beta, has_bias, splits, share, length,
+            )
         };
         if is_tiled {
             self.tiled_gemm(geometry, operands, cubes * splits, tile, gemm.cores);
@@ -85,8 +103,17 @@ impl Gpu {
             self.direct_gemm(geometry, operands, cubes * splits, group);
         }
         if let Some(handle) = &partials {
-            let partials = View { handle, shape: &[splits * length], strides: &[1] };
-            self.chain(&Chain::folding(partials.shape, Fold::sum([1, 1, splits, length])), &[partials], &[y], 0);
+            let partials = View {
+                handle,
+                shape: &[splits * length],
+                strides: &[1],
+            };
+            self.chain(
+                &Chain::folding(partials.shape, Fold::sum([1, 1, splits, length])),
+                &[partials],
+                &[y],
+                0,
+            );
         }
     }
 }

@@ -39,7 +39,11 @@ impl Gpu {
     /// Large tiles load half as much, but only pay where they are full and keep the device busy.
     pub(super) fn tile_size(&self, batch: usize, rows: usize, columns: usize) -> usize {
         let tiles = batch * (rows / LARGE_TILE) * (columns / LARGE_TILE);
-        if 8 * tiles * THREADS >= self.traits.threads { LARGE_TILE } else { SMALL_TILE }
+        if 8 * tiles * THREADS >= self.traits.threads {
+            LARGE_TILE
+        } else {
+            SMALL_TILE
+        }
     }
 
     /// Launches the GEMM in tiles of this side, on tensor cores if `cores` asks for them and the
@@ -52,17 +56,53 @@ impl Gpu {
         tile: usize,
         cores: Option<TensorCores>,
     ) {
-        let [a_along_depth, b_along_depth] = [0, 1].map(|operand| u32::from(geometry.runs_along_depth(operand)));
+        let [a_along_depth, b_along_depth] =
+            [0, 1].map(|operand| u32::from(geometry.runs_along_depth(operand)));
         let axes = || geometry.argument();
-        let tiling = |padding, core_depth| Tiling { blocks: tile / BLOCK, pitch: tile + padding, core_depth };
-        let cores = if self.traits.has_tensor_cores { cores } else { None };
+        let tiling = |padding, core_depth| Tiling {
+            blocks: tile / BLOCK,
+            pitch: tile + padding,
+            core_depth,
+        };
+        let cores = if self.traits.has_tensor_cores {
+            cores
+        } else {
+            None
+        };
         match cores {
-            None => launch!(self, tiled::<f32>, cubes, axes(), operands(), a_along_depth, b_along_depth, tiling(2, 0)),
+            None => launch!(
+                self,
+                tiled::<f32>,
+                cubes,
+                axes(),
+                operands(),
+                a_along_depth,
+                b_along_depth,
+                tiling(2, 0)
+            ),
             Some(TensorCores::Tf32) => {
-                launch!(self, tiled::<tf32>, cubes, axes(), operands(), a_along_depth, b_along_depth, tiling(8, 8));
+                launch!(
+                    self,
+                    tiled::<tf32>,
+                    cubes,
+                    axes(),
+                    operands(),
+                    a_along_depth,
+                    b_along_depth,
+                    tiling(8, 8)
+                );
             }
             Some(TensorCores::Bf16) => {
-                launch!(self, tiled::<bf16>, cubes, axes(), operands(), a_along_depth, b_along_depth, tiling(8, 16));
+                launch!(
+                    self,
+                    tiled::<bf16>,
+                    cubes,
+                    axes(),
+                    operands(),
+                    a_along_depth,
+                    b_along_depth,
+                    tiling(8, 16)
+                );
             }
         }
     }
@@ -74,7 +114,10 @@ impl Gpu {
 fn loading_role(runs_along_depth: u32) -> (usize, usize) {
     let fast = UNIT_POS as usize % BLOCK;
     let slow = UNIT_POS as usize / BLOCK;
-    (select(runs_along_depth != 0, fast, slow), select(runs_along_depth != 0, slow, fast))
+    (
+        select(runs_along_depth != 0, fast, slow),
+        select(runs_along_depth != 0, slow, fast),
+    )
 }
 
 /// The kernel, in which a cube computes one tile for its share of the depth. `E` is the type that
@@ -122,12 +165,22 @@ fn tiled<E: Float>(
 
     let start = CUBE_POS % operands.splits * operands.share;
     let end = min(start + operands.share, axes.depth.size);
-    fetch(axes, &*operands, &batch, &rows, &columns, start + a_depth, start + b_depth, &mut next);
+    fetch(
+        axes,
+        &*operands,
+        &batch,
+        &rows,
+        &columns,
+        start + a_depth,
+        start + b_depth,
+        &mut next,
+    );
     for depth in range_stepped(start, end, STAGE_DEPTH) {
         #[unroll]
         for block in 0..blocks {
             a_stage[a_depth * pitch + block * BLOCK + a_row] = E::cast_from(next[block]);
-            b_stage[b_depth * pitch + block * BLOCK + b_column] = E::cast_from(next[blocks + block]);
+            b_stage[b_depth * pitch + block * BLOCK + b_column] =
+                E::cast_from(next[blocks + block]);
         }
         sync_cube();
         // The next stage loads while this one is multiplied.
@@ -154,10 +207,14 @@ fn tiled<E: Float>(
 
     #[unroll]
     for i in 0..blocks {
-        let row = axes.rows.locate(first_row + i * BLOCK + UNIT_POS as usize / BLOCK);
+        let row = axes
+            .rows
+            .locate(first_row + i * BLOCK + UNIT_POS as usize / BLOCK);
         #[unroll]
         for j in 0..blocks {
-            let column = axes.columns.locate(first_column + j * BLOCK + UNIT_POS as usize % BLOCK);
+            let column = axes
+                .columns
+                .locate(first_column + j * BLOCK + UNIT_POS as usize % BLOCK);
             operands.store(axes, &batch, &row, &column, sums[i * blocks + j]);
         }
     }
@@ -189,7 +246,12 @@ fn fetch(
 
 /// Adds a stage's terms to this thread's element of every block, in float32.
 #[cube]
-fn multiply<E: Float>(a_stage: &[E], b_stage: &[E], sums: &mut Array<f32>, #[comptime] tiling: Tiling) {
+fn multiply<E: Float>(
+    a_stage: &[E],
+    b_stage: &[E],
+    sums: &mut Array<f32>,
+    #[comptime] tiling: Tiling,
+) {
     let blocks = comptime!(tiling.blocks);
     let pitch = comptime!(tiling.pitch);
     let row = UNIT_POS as usize / BLOCK;
@@ -217,10 +279,21 @@ fn multiply<E: Float>(a_stage: &[E], b_stage: &[E], sums: &mut Array<f32>, #[com
 fn new_fragments(#[comptime] tiling: Tiling) -> Sequence<cmma::Matrix<f32>> {
     let mut fragments = Sequence::<cmma::Matrix<f32>>::new();
     #[unroll]
-    for _ in 0..comptime!(if tiling.core_depth == 0 { 0 } else { tiling.blocks.pow(2) * WARP / THREADS }) {
+    for _ in 0..comptime!(if tiling.core_depth == 0 {
+        0
+    } else {
+        tiling.blocks.pow(2) * WARP / THREADS
+    }) {
         let sum = comptime!(cmma::MatrixIdent::Accumulator);
         let layout = comptime!(cmma::MatrixLayout::Undefined);
-        fragments.push(cmma::Matrix::<f32>::from_value(sum, BLOCK, BLOCK, comptime!(tiling.core_depth), layout, 0f32));
+        fragments.push(cmma::Matrix::<f32>::from_value(
+            sum,
+            BLOCK,
+            BLOCK,
+            comptime!(tiling.core_depth),
+            layout,
+            0f32,
+        ));
     }
     fragments
 }
@@ -244,17 +317,35 @@ fn multiply_on_cores<E: Float>(
         let mut from_b = Sequence::<cmma::Matrix<E>>::new();
         #[unroll]
         for j in 0..columns {
-            let stage = &b_stage[part * depth * pitch + (j * WARP_COLUMNS + warp % WARP_COLUMNS) * BLOCK..end];
+            let stage = &b_stage
+                [part * depth * pitch + (j * WARP_COLUMNS + warp % WARP_COLUMNS) * BLOCK..end];
             let ident = comptime!(cmma::MatrixIdent::B);
             let layout = comptime!(cmma::MatrixLayout::RowMajor);
-            from_b.push(cmma::Matrix::<E>::from_slice(ident, BLOCK, BLOCK, depth, layout, stage, pitch as u32));
+            from_b.push(cmma::Matrix::<E>::from_slice(
+                ident,
+                BLOCK,
+                BLOCK,
+                depth,
+                layout,
+                stage,
+                pitch as u32,
+            ));
         }
         #[unroll]
         for i in 0..rows {
-            let stage = &a_stage[part * depth * pitch + (i * WARP_ROWS + warp / WARP_COLUMNS) * BLOCK..end];
+            let stage =
+                &a_stage[part * depth * pitch + (i * WARP_ROWS + warp / WARP_COLUMNS) * BLOCK..end];
             let ident = comptime!(cmma::MatrixIdent::A);
             let layout = comptime!(cmma::MatrixLayout::ColMajor);
-            let from_a = cmma::Matrix::<E>::from_slice(ident, BLOCK, BLOCK, depth, layout, stage, pitch as u32);
+            let from_a = cmma::Matrix::<E>::from_slice(
+                ident,
+                BLOCK,
+                BLOCK,
+                depth,
+                layout,
+                stage,
+                pitch as u32,
+            );
             #[unroll]
             for j in 0..columns {
                 let sum = &fragments[comptime!(i * columns + j)];
@@ -266,7 +357,11 @@ fn multiply_on_cores<E: Float>(
 
 /// Hands each thread its element of every warp's blocks.
 #[cube]
-fn distribute(fragments: &Sequence<cmma::Matrix<f32>>, sums: &mut Array<f32>, #[comptime] tiling: Tiling) {
+fn distribute(
+    fragments: &Sequence<cmma::Matrix<f32>>,
+    sums: &mut Array<f32>,
+    #[comptime] tiling: Tiling,
+) {
     let blocks = comptime!(tiling.blocks);
     let warps = comptime!(THREADS / WARP);
     let mut exchange = Shared::<[f32]>::new_aligned_slice(comptime!(warps * THREADS), 32usize);
@@ -283,7 +378,8 @@ fn distribute(fragments: &Sequence<cmma::Matrix<f32>>, sums: &mut Array<f32>, #[
         #[unroll]
         for warp in 0..warps {
             let i = comptime!(fragment / (blocks / WARP_COLUMNS) * WARP_ROWS + warp / WARP_COLUMNS);
-            let j = comptime!(fragment % (blocks / WARP_COLUMNS) * WARP_COLUMNS + warp % WARP_COLUMNS);
+            let j =
+                comptime!(fragment % (blocks / WARP_COLUMNS) * WARP_COLUMNS + warp % WARP_COLUMNS);
             sums[i * blocks + j] = exchange[warp * THREADS + UNIT_POS as usize];
         }
         sync_cube();

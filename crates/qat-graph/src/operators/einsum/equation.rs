@@ -24,9 +24,20 @@ pub fn parse(ctx: &InferenceContext, equation: &str) -> Result<(Vec<Term>, Vec<L
         let letters = parse_labels(text, 0)?.len();
         let elided = shape.len().saturating_sub(letters);
         let labels = parse_labels(text, elided)?;
-        ensure!(labels.len() == shape.len(), "'{text}' does not fit a tensor of rank {}", shape.len());
-        let axes = labels.into_iter().zip(shape).map(|(label, &size)| Axis { label, size }).collect();
-        terms.push(Term { name: ctx.name(index).into(), axes });
+        ensure!(
+            labels.len() == shape.len(),
+            "'{text}' does not fit a tensor of rank {}",
+            shape.len()
+        );
+        let axes = labels
+            .into_iter()
+            .zip(shape)
+            .map(|(label, &size)| Axis { label, size })
+            .collect();
+        terms.push(Term {
+            name: ctx.name(index).into(),
+            axes,
+        });
         max_elided = max_elided.max(elided);
     }
 
@@ -41,7 +52,10 @@ pub fn parse(ctx: &InferenceContext, equation: &str) -> Result<(Vec<Term>, Vec<L
     };
     let output = parse_labels(output, max_elided)?;
     for label in &output {
-        ensure!(counts.remove(label).is_some(), "the output repeats a letter, or has one that no input has");
+        ensure!(
+            counts.remove(label).is_some(),
+            "the output repeats a letter, or has one that no input has"
+        );
     }
     Ok((terms, output))
 }
@@ -52,9 +66,18 @@ fn parse_labels(text: &str, elided: usize) -> Result<Vec<Label>> {
         Some((before, after)) => (before, elided, after),
         None => (text, 0, ""),
     };
-    if let Some(other) = before.chars().chain(after.chars()).find(|letter| !letter.is_ascii_alphabetic()) {
+    if let Some(other) = before
+        .chars()
+        .chain(after.chars())
+        .find(|letter| !letter.is_ascii_alphabetic())
+    {
         bail!("'{text}' has a stray '{other}'");
     }
     let middle = (-(elided as isize)..0).map(Label::Elided);
-    Ok(before.chars().map(Label::Letter).chain(middle).chain(after.chars().map(Label::Letter)).collect())
+    Ok(before
+        .chars()
+        .map(Label::Letter)
+        .chain(middle)
+        .chain(after.chars().map(Label::Letter))
+        .collect())
 }

@@ -19,8 +19,13 @@ use crate::graph::Builder;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[Operator::composite("Einsum", 1..=MANY, |ctx, b| {
-    let equation = ctx.node.text("equation").context("it lacks the attribute 'equation'")?;
-    Ok(vec![expand(ctx, b, equation).with_context(|| format!("in the equation '{equation}'"))?])
+    let equation = ctx
+        .node
+        .text("equation")
+        .context("it lacks the attribute 'equation'")?;
+    Ok(vec![expand(ctx, b, equation).with_context(|| {
+        format!("in the equation '{equation}'")
+    })?])
 })
 .attributes(&[Text("equation")])
 .layer(LayerSpec::new(LayerKind::Einsum))
@@ -33,9 +38,15 @@ const TYPICAL_SIZE: usize = 64;
 /// it.
 fn expand(ctx: &InferenceContext, b: &Builder, equation: &str) -> Result<String> {
     let dtype = common_type(ctx.present())?;
-    ensure!(dtype.is_float() || dtype.is_integer(), "it cannot compute with {dtype}");
+    ensure!(
+        dtype.is_float() || dtype.is_integer(),
+        "it cannot compute with {dtype}"
+    );
     let (terms, output) = parse(ctx, &equation.replace(' ', ""))?;
-    let mut terms: Vec<Term> = terms.into_iter().map(|term| term.diagonals(b)).collect::<Result<_>>()?;
+    let mut terms: Vec<Term> = terms
+        .into_iter()
+        .map(|term| term.diagonals(b))
+        .collect::<Result<_>>()?;
     let sizes = common_sizes(&terms)?;
 
     while let Some((first, second)) = cheapest_pair(&terms, &output, &sizes) {
@@ -67,36 +78,67 @@ fn common_sizes<'a>(terms: impl IntoIterator<Item = &'a Term>) -> Result<BTreeMa
 }
 
 /// Returns the positions of the two terms whose product has the fewest elements, the lower first.
-fn cheapest_pair(terms: &[Term], output: &[Label], sizes: &BTreeMap<Label, Dim>) -> Option<(usize, usize)> {
+fn cheapest_pair(
+    terms: &[Term],
+    output: &[Label],
+    sizes: &BTreeMap<Label, Dim>,
+) -> Option<(usize, usize)> {
     let pairs = (0..terms.len()).flat_map(|second| (0..second).map(move |first| (first, second)));
     pairs.min_by_key(|&(first, second)| {
-        let in_others = |label| (0..terms.len()).any(|at| at != first && at != second && terms[at].has(label));
+        let in_others =
+            |label| (0..terms.len()).any(|at| at != first && at != second && terms[at].has(label));
         let remains = |label| {
-            (terms[first].has(label) || terms[second].has(label)) && (output.contains(&label) || in_others(label))
+            (terms[first].has(label) || terms[second].has(label))
+                && (output.contains(&label) || in_others(label))
         };
         let remaining = sizes.iter().filter(|(label, _)| remains(**label));
-        remaining.fold(1usize, |count, (_, size)| count.saturating_mul(size.unwrap_or(TYPICAL_SIZE)))
+        remaining.fold(1usize, |count, (_, size)| {
+            count.saturating_mul(size.unwrap_or(TYPICAL_SIZE))
+        })
     })
 }
 
 /// Multiplies two terms element by element, each broadcast over the labels that it lacks.
 fn elementwise_product(b: &Builder, left: Term, right: Term) -> Result<Term> {
     let sizes = common_sizes([&left, &right])?;
-    let labels: Vec<Label> = left.labels().chain(right.labels().filter(|&label| !left.has(label))).collect();
+    let labels: Vec<Label> = left
+        .labels()
+        .chain(right.labels().filter(|&label| !left.has(label)))
+        .collect();
     let aligned = |term: Term| {
-        let missing: Vec<i64> = (0..).zip(&labels).filter(|(_, label)| !term.has(**label)).map(|(at, _)| at).collect();
+        let missing: Vec<i64> = (0..)
+            .zip(&labels)
+            .filter(|(_, label)| !term.has(**label))
+            .map(|(at, _)| at)
+            .collect();
         b.unsqueeze(&term.arranged(b, &labels).name, &missing)
     };
     let name = b.mul(&aligned(left), &aligned(right));
-    Ok(Term { name, axes: labels.iter().map(|&label| Axis { label, size: sizes[&label] }).collect() })
+    Ok(Term {
+        name,
+        axes: labels
+            .iter()
+            .map(|&label| Axis {
+                label,
+                size: sizes[&label],
+            })
+            .collect(),
+    })
 }
 
 /// Multiplies two terms as `[batch.., rows, depth]` by `[batch.., depth, columns]`, which sums over
 /// the shared labels that are not kept. Labels that only one side has must be kept.
-fn matrix_product(b: &Builder, left: Term, right: Term, is_kept: impl Fn(Label) -> bool) -> Result<Term> {
+fn matrix_product(
+    b: &Builder,
+    left: Term,
+    right: Term,
+    is_kept: impl Fn(Label) -> bool,
+) -> Result<Term> {
     let sizes = common_sizes([&left, &right])?;
-    let (shared, rows): (Vec<Label>, Vec<Label>) = left.labels().partition(|&label| right.has(label));
-    let (batch, depth): (Vec<Label>, Vec<Label>) = shared.into_iter().partition(|&label| is_kept(label));
+    let (shared, rows): (Vec<Label>, Vec<Label>) =
+        left.labels().partition(|&label| right.has(label));
+    let (batch, depth): (Vec<Label>, Vec<Label>) =
+        shared.into_iter().partition(|&label| is_kept(label));
     let columns: Vec<Label> = right.labels().filter(|&label| !left.has(label)).collect();
     let left = left.arranged(b, &[&batch[..], &rows, &depth].concat());
     let right = right.arranged(b, &[&batch[..], &depth, &columns].concat());
@@ -111,12 +153,23 @@ fn matrix_product(b: &Builder, left: Term, right: Term, is_kept: impl Fn(Label) 
     let right_matrices = matrices(&right, &left, &depth, &columns);
     let mut name = b.op("MatMul", &[&left_matrices, &right_matrices]);
     if rows.len() != 1 || columns.len() != 1 {
-        let dims = |x: &str, start: usize, count: usize| b.dims(x, start as i64, Some((start + count) as i64));
+        let dims = |x: &str, start: usize, count: usize| {
+            b.dims(x, start as i64, Some((start + count) as i64))
+        };
         let row_sizes = dims(&left.name, batch.len(), rows.len());
         let column_sizes = dims(&right.name, batch.len() + depth.len(), columns.len());
-        name = b.reshape_to(&name, &[&dims(&name, 0, batch.len()), &row_sizes, &column_sizes]);
+        name = b.reshape_to(
+            &name,
+            &[&dims(&name, 0, batch.len()), &row_sizes, &column_sizes],
+        );
     }
     let labels = [batch, rows, columns].concat();
-    let axes = labels.into_iter().map(|label| Axis { label, size: sizes[&label] }).collect();
+    let axes = labels
+        .into_iter()
+        .map(|label| Axis {
+            label,
+            size: sizes[&label],
+        })
+        .collect();
     Ok(Term { name, axes })
 }

@@ -49,20 +49,33 @@ impl Term {
     }
 
     fn permuted(self, b: &Builder, order: &[usize]) -> Self {
-        let name = if order.is_sorted() { self.name } else { b.transpose(&self.name, order) };
-        Self { name, axes: order.iter().map(|&axis| self.axes[axis]).collect() }
+        let name = if order.is_sorted() {
+            self.name
+        } else {
+            b.transpose(&self.name, order)
+        };
+        Self {
+            name,
+            axes: order.iter().map(|&axis| self.axes[axis]).collect(),
+        }
     }
 
     /// Puts the axes in the order that they have in `labels`.
     pub fn arranged(self, b: &Builder, labels: &[Label]) -> Self {
-        let order: Vec<usize> = labels.iter().filter_map(|&label| self.position(label)).collect();
+        let order: Vec<usize> = labels
+            .iter()
+            .filter_map(|&label| self.position(label))
+            .collect();
         self.permuted(b, &order)
     }
 
     /// Sums over the axes whose labels are not kept.
     pub fn sum(mut self, b: &Builder, is_kept: impl Fn(Label) -> bool) -> Self {
-        let summed: Vec<i64> =
-            (0..).zip(self.labels()).filter(|&(_, label)| !is_kept(label)).map(|(axis, _)| axis).collect();
+        let summed: Vec<i64> = (0..)
+            .zip(self.labels())
+            .filter(|&(_, label)| !is_kept(label))
+            .map(|(axis, _)| axis)
+            .collect();
         if !summed.is_empty() {
             self.name = b.reduce("ReduceSum", &self.name, &summed, false);
             self.axes.retain(|axis| is_kept(axis.label));
@@ -82,7 +95,10 @@ impl Term {
     pub fn diagonals(mut self, b: &Builder) -> Result<Self> {
         while let Some((first, second)) = self.repeated_axes() {
             if let (Some(one), Some(other)) = (self.axes[first].size, self.axes[second].size) {
-                ensure!(one == other, "a diagonal needs axes of one size, not {one} and {other}");
+                ensure!(
+                    one == other,
+                    "a diagonal needs axes of one size, not {one} and {other}"
+                );
             }
             let others = (0..self.axes.len()).filter(|&axis| axis != first && axis != second);
             let order: Vec<usize> = others.chain([first, second]).collect();
@@ -109,7 +125,8 @@ impl Term {
         let mut wanted = Vec::new();
         let one = b.ints(&[1]);
         for axis in &mut stretched.axes {
-            let may_stretch = labels.contains(&axis.label) && axis.size.is_none_or(|size| size == 1);
+            let may_stretch =
+                labels.contains(&axis.label) && axis.size.is_none_or(|size| size == 1);
             wanted.push(match other.position(axis.label) {
                 Some(position) if may_stretch => b.dim(&other.name, position as i64),
                 _ => one.clone(),
@@ -132,8 +149,9 @@ impl Term {
             1 => x.into(),
             _ => {
                 let end = start + count;
-                let known_size =
-                    self.axes[start..end].iter().try_fold(1usize, |size, axis| size.checked_mul(axis.size?));
+                let known_size = self.axes[start..end]
+                    .iter()
+                    .try_fold(1usize, |size, axis| size.checked_mul(axis.size?));
                 let before = b.dims(x, 0, Some(start as i64));
                 let merged = b.ints(&[known_size.map_or(-1, |size| size as i64)]);
                 let after = b.dims(x, end as i64, None);

@@ -16,8 +16,16 @@ struct ActivationFunction {
     write: Write,
 }
 
-const fn function(name: &'static str, defaults: &'static [Option<f32>], write: Write) -> ActivationFunction {
-    ActivationFunction { name, defaults, write }
+const fn function(
+    name: &'static str,
+    defaults: &'static [Option<f32>],
+    write: Write,
+) -> ActivationFunction {
+    ActivationFunction {
+        name,
+        defaults,
+        write,
+    }
 }
 
 const FUNCTIONS: &[ActivationFunction] = &[
@@ -27,10 +35,20 @@ const FUNCTIONS: &[ActivationFunction] = &[
     function("Softplus", &[], |b, x, _, _| b.op("Softplus", &[x])),
     function("Softsign", &[], |b, x, _, _| softsign(b, x)),
     function("Affine", &[Some(1.0), Some(0.0)], affine),
-    function("ScaledTanh", &[None, None], |b, x, alpha, beta| b.scaled(&b.op("Tanh", &[&b.scaled(x, beta)]), alpha)),
-    function("HardSigmoid", &[Some(0.2), Some(0.5)], |b, x, alpha, beta| clip(b, &affine(b, x, alpha, beta), 0.0, 1.0)),
-    function("LeakyRelu", &[Some(0.01)], |b, x, alpha, _| above(b, x, 0.0, &b.scaled(x, alpha))),
-    function("ThresholdedRelu", &[Some(1.0)], |b, x, alpha, _| above(b, x, alpha, &b.float(0.0))),
+    function("ScaledTanh", &[None, None], |b, x, alpha, beta| {
+        b.scaled(&b.op("Tanh", &[&b.scaled(x, beta)]), alpha)
+    }),
+    function(
+        "HardSigmoid",
+        &[Some(0.2), Some(0.5)],
+        |b, x, alpha, beta| clip(b, &affine(b, x, alpha, beta), 0.0, 1.0),
+    ),
+    function("LeakyRelu", &[Some(0.01)], |b, x, alpha, _| {
+        above(b, x, 0.0, &b.scaled(x, alpha))
+    }),
+    function("ThresholdedRelu", &[Some(1.0)], |b, x, alpha, _| {
+        above(b, x, alpha, &b.float(0.0))
+    }),
     function("Elu", &[Some(1.0)], |b, x, alpha, _| {
         // An exponential that overflowed on the unused side would make the gradient NaN.
         let exponential = b.op("Exp", &[&clip(b, x, f32::MIN, 0.0)]);
@@ -53,7 +71,10 @@ pub fn clip(b: &Builder, x: &str, min: f32, max: f32) -> String {
 
 /// Writes `x` where it exceeds the threshold, and `otherwise` elsewhere.
 fn above(b: &Builder, x: &str, threshold: f32, otherwise: &str) -> String {
-    b.op("Where", &[&b.op("Greater", &[x, &b.float(threshold)]), x, otherwise])
+    b.op(
+        "Where",
+        &[&b.op("Greater", &[x, &b.float(threshold)]), x, otherwise],
+    )
 }
 
 /// One activation of a layer: a function, and those of alpha and beta that it takes.
@@ -66,11 +87,14 @@ impl Activation {
     /// Reads the node's activations, which are `defaults` if it names none.
     pub fn all_of(node: &Node, defaults: &[&str]) -> Result<Vec<Self>> {
         let names = match node.attribute("activations") {
-            Some(AttributeValue::Texts(names)) if !names.is_empty() => names.iter().map(String::as_str).collect(),
+            Some(AttributeValue::Texts(names)) if !names.is_empty() => {
+                names.iter().map(String::as_str).collect()
+            }
             _ => defaults.to_vec(),
         };
         // Only a function that takes an alpha or a beta uses up the next one of that list.
-        let mut unused = ARGUMENTS.map(|name| node.floats(name).unwrap_or_default().iter().copied());
+        let mut unused =
+            ARGUMENTS.map(|name| node.floats(name).unwrap_or_default().iter().copied());
         let mut activations = Vec::new();
         for name in names {
             let function = FUNCTIONS
@@ -80,21 +104,31 @@ impl Activation {
             let mut arguments = Vec::new();
             for (&default, given) in function.defaults.iter().zip(&mut unused) {
                 let argument = given.next().or(default);
-                arguments
-                    .push(argument.with_context(|| format!("{} needs {}", function.name, ARGUMENTS.join(" and ")))?);
+                arguments.push(argument.with_context(|| {
+                    format!("{} needs {}", function.name, ARGUMENTS.join(" and "))
+                })?);
             }
-            activations.push(Self { function, arguments });
+            activations.push(Self {
+                function,
+                arguments,
+            });
         }
         Ok(activations)
     }
 
     /// Returns the attributes from which [`Activation::all_of`] reads these again.
     pub fn attributes(all: &[Self]) -> Vec<Attribute> {
-        let names = all.iter().map(|activation| activation.function.name.to_owned()).collect();
+        let names = all
+            .iter()
+            .map(|activation| activation.function.name.to_owned())
+            .collect();
         let mut attributes = vec![Attribute::new("activations", AttributeValue::Texts(names))];
         for (index, name) in ARGUMENTS.into_iter().enumerate() {
-            let values: Vec<f32> =
-                all.iter().filter_map(|activation| activation.arguments.get(index)).copied().collect();
+            let values: Vec<f32> = all
+                .iter()
+                .filter_map(|activation| activation.arguments.get(index))
+                .copied()
+                .collect();
             if !values.is_empty() {
                 attributes.push(Attribute::new(name, values));
             }

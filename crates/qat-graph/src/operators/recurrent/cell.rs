@@ -69,7 +69,9 @@ const CELLS: &[Cell] = &[
 impl Cell {
     /// Returns the cell of the operator with this name.
     pub fn named(name: &str) -> Result<&'static Self> {
-        let Some(cell) = CELLS.iter().find(|cell| cell.name == name) else { bail!("there is no cell '{name}'") };
+        let Some(cell) = CELLS.iter().find(|cell| cell.name == name) else {
+            bail!("there is no cell '{name}'")
+        };
         Ok(cell)
     }
 }
@@ -78,30 +80,63 @@ impl Cell {
 pub fn forward_loop(node: &Node) -> Result<TimeLoop> {
     let cell = Cell::named(node.text("cell").context("it lacks the attribute 'cell'")?)?;
     let activations = Activation::all_of(node, cell.default_activations)?;
-    ensure!(activations.len() == cell.default_activations.len(), "it has the wrong number of activations");
+    ensure!(
+        activations.len() == cell.default_activations.len(),
+        "it has the wrong number of activations"
+    );
     let b = Builder::default();
     b.enter("step");
-    let mut next = (cell.step)(&Step { b: &b, node, activations });
+    let mut next = (cell.step)(&Step {
+        b: &b,
+        node,
+        activations,
+    });
 
-    let declare = |name: &str, dtype, rank| ValueInfo::new(name, dtype, vec![Extent::Unknown; rank]);
+    let declare =
+        |name: &str, dtype, rank| ValueInfo::new(name, dtype, vec![Extent::Unknown; rank]);
     let matrix = |name: &str| declare(name, DType::Float32, 2);
-    let mut inputs: Vec<ValueInfo> = cell.states.iter().chain(cell.projections).copied().map(matrix).collect();
+    let mut inputs: Vec<ValueInfo> = cell
+        .states
+        .iter()
+        .chain(cell.projections)
+        .copied()
+        .map(matrix)
+        .collect();
     if node.flag("masked") {
         // A sample rests outside its length, so a reverse loop starts at that sample's own end.
         let is_running = b.op("Greater", &["remaining", &b.int(0)]);
-        next = next.iter().zip(cell.states).map(|(new, old)| b.op("Where", &[&is_running, new, old])).collect();
+        next = next
+            .iter()
+            .zip(cell.states)
+            .map(|(new, old)| b.op("Where", &[&is_running, new, old]))
+            .collect();
         inputs.push(declare("remaining", DType::Int64, 2));
     }
     let states = cell.states.len();
     let sequences = inputs.len() - cell.states.len();
-    inputs.extend(cell.weights.iter().map(|&(name, rank)| declare(name, DType::Float32, rank)));
+    inputs.extend(
+        cell.weights
+            .iter()
+            .map(|&(name, rank)| declare(name, DType::Float32, rank)),
+    );
     if node.flag("peepholes") {
         ensure!(cell.name == "LSTM", "only an LSTM has peepholes");
         inputs.push(declare("peepholes", DType::Float32, 1));
     }
     let outputs = next.iter().chain(&next).map(|name| matrix(name)).collect();
-    let step = Graph { name: "step".into(), nodes: b.take_nodes(), inputs, outputs, ..Graph::default() };
-    Ok(TimeLoop { step, states, sequences, reverse: node.flag("reverse") })
+    let step = Graph {
+        name: "step".into(),
+        nodes: b.take_nodes(),
+        inputs,
+        outputs,
+        ..Graph::default()
+    };
+    Ok(TimeLoop {
+        step,
+        states,
+        sequences,
+        reverse: node.flag("reverse"),
+    })
 }
 
 /// What a cell's equations are written with.
@@ -134,8 +169,15 @@ pub fn linear(b: &Builder, inputs: &[&str]) -> String {
 
 /// Splits `x` along an axis into this many parts of one size.
 pub fn equal_parts(b: &Builder, x: &str, axis: i64, count: usize) -> Vec<String> {
-    let attributes = [Attribute::new("axis", axis), Attribute::new("num_outputs", count)];
-    if count == 1 { vec![x.into()] } else { b.multi("Split", &[x], &attributes, count) }
+    let attributes = [
+        Attribute::new("axis", axis),
+        Attribute::new("num_outputs", count),
+    ];
+    if count == 1 {
+        vec![x.into()]
+    } else {
+        b.multi("Split", &[x], &attributes, count)
+    }
 }
 
 fn lstm(step: &Step) -> Vec<String> {
@@ -155,7 +197,11 @@ fn lstm(step: &Step) -> Vec<String> {
         step.gate(0, &b.add(&sums[index], &b.mul(c, &peepholes[index])))
     };
     let input = gate(INPUT, "c");
-    let forget = if step.node.flag("input_forget") { b.sub(&b.float(1.0), &input) } else { gate(FORGET, "c") };
+    let forget = if step.node.flag("input_forget") {
+        b.sub(&b.float(1.0), &input)
+    } else {
+        gate(FORGET, "c")
+    };
     let remembered = b.mul(&forget, "c");
     let candidate = step.gate(1, &sums[CANDIDATE]);
     let c = b.add(&remembered, &b.mul(&input, &candidate));

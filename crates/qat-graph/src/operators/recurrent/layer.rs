@@ -35,16 +35,25 @@ pub fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     };
     // Padding may hold anything, and a NaN there would reach the weights' gradients.
     let x = without_padding(&x);
-    let runs: Vec<_> = (0..layer.directions).map(|index| layer.recurrence(index, &x, remaining.as_deref())).collect();
+    let runs: Vec<_> = (0..layer.directions)
+        .map(|index| layer.recurrence(index, &x, remaining.as_deref()))
+        .collect();
 
     // Takes one value from the outputs of each direction, and stacks those along a new axis.
     let joined = |axis: i64, part: &dyn Fn(&[String]) -> String| {
-        let parts: Vec<String> = runs.iter().map(|run| b.unsqueeze(&part(run), &[axis])).collect();
+        let parts: Vec<String> = runs
+            .iter()
+            .map(|run| b.unsqueeze(&part(run), &[axis]))
+            .collect();
         b.concat_all(&parts, axis)
     };
     let states = layer.cell.states.len();
     let y = joined(1, &|run| without_padding(&run[states]));
-    let mut outputs = vec![if layer.batch_first { b.transpose(&y, &[2, 0, 1, 3]) } else { y }];
+    let mut outputs = vec![if layer.batch_first {
+        b.transpose(&y, &[2, 0, 1, 3])
+    } else {
+        y
+    }];
     for state in 0..states {
         let mut last = joined(0, &|run| run[state].clone());
         // onnxruntime ends an empty sequence with zeros, not with the initial state.
@@ -76,22 +85,45 @@ impl<'a> RecurrentLayer<'a> {
     fn read(ctx: &'a InferenceContext<'a>, b: &'a Builder) -> Result<Self> {
         let node = ctx.node;
         let cell = Cell::named(&ctx.node.op_type)?;
-        let directions = if node.text("direction") == Some("bidirectional") { 2 } else { 1 };
+        let directions = if node.text("direction") == Some("bidirectional") {
+            2
+        } else {
+            1
+        };
         let hidden = match node.int("hidden_size") {
             Some(size) => usize::try_from(size).ok(),
             None => ctx.input(RECURRENT_WEIGHTS).shape.last().copied().flatten(),
         };
-        let hidden = hidden.filter(|size| (1..1 << 28).contains(size)).context("it has no valid hidden_size")?;
-        ensure!(matches!(node.int("layout"), None | Some(0 | 1)), "layout must be 0 or 1");
-        ensure!(node.float("clip").is_none_or(|bound| bound > 0.0), "clip must be positive");
+        let hidden = hidden
+            .filter(|size| (1..1 << 28).contains(size))
+            .context("it has no valid hidden_size")?;
+        ensure!(
+            matches!(node.int("layout"), None | Some(0 | 1)),
+            "layout must be 0 or 1"
+        );
+        ensure!(
+            node.float("clip").is_none_or(|bound| bound > 0.0),
+            "clip must be positive"
+        );
 
         let activations = Activation::all_of(node, &cell.default_activations.repeat(directions))?;
         let given = activations.len();
         let needed = cell.default_activations.len() * directions;
         // ONNX's default for an RNN has two, whatever the direction, and some exporters spell it
         // out.
-        ensure!(given == needed || node.is("RNN") && given == 2, "it needs {needed} activations, not {given}");
-        let layer = Self { ctx, b, cell, directions, hidden, batch_first: node.flag("layout"), activations };
+        ensure!(
+            given == needed || node.is("RNN") && given == 2,
+            "it needs {needed} activations, not {given}"
+        );
+        let layer = Self {
+            ctx,
+            b,
+            cell,
+            directions,
+            hidden,
+            batch_first: node.flag("layout"),
+            activations,
+        };
         layer.check_inputs()?;
         Ok(layer)
     }
@@ -99,12 +131,20 @@ impl<'a> RecurrentLayer<'a> {
     fn check_inputs(&self) -> Result<()> {
         let ctx = self.ctx;
         let x = self.ctx.float_input(X)?;
-        ensure!(x.rank() == 3, "its input has shape {}, but must have rank 3", show_dims(&x.shape));
+        ensure!(
+            x.rank() == 3,
+            "its input has shape {}, but must have rank 3",
+            show_dims(&x.shape)
+        );
         let directions = Some(self.directions);
         let batch = x.shape[usize::from(!self.batch_first)];
         let gates = self.cell.gates;
         let blocks = |count: usize| Some(count * self.hidden);
-        let state = if self.batch_first { [batch, directions, blocks(1)] } else { [directions, batch, blocks(1)] };
+        let state = if self.batch_first {
+            [batch, directions, blocks(1)]
+        } else {
+            [directions, batch, blocks(1)]
+        };
         let shapes: [(usize, &[Dim]); 7] = [
             (WEIGHTS, &[directions, blocks(gates), x.shape[2]]),
             (RECURRENT_WEIGHTS, &[directions, blocks(gates), blocks(1)]),
@@ -115,9 +155,16 @@ impl<'a> RecurrentLayer<'a> {
             (PEEPHOLES, &[directions, blocks(3)]),
         ];
         for (index, shape) in shapes {
-            let (Some(fact), name) = (ctx.optional(index), ctx.name(index)) else { continue };
-            agree(&fact.shape, shape).with_context(|| format!("its input '{name}' has the wrong shape"))?;
-            let fits = if index == LENGTHS { fact.dtype.is_integer() } else { fact.dtype == x.dtype };
+            let (Some(fact), name) = (ctx.optional(index), ctx.name(index)) else {
+                continue;
+            };
+            agree(&fact.shape, shape)
+                .with_context(|| format!("its input '{name}' has the wrong shape"))?;
+            let fits = if index == LENGTHS {
+                fact.dtype.is_integer()
+            } else {
+                fact.dtype == x.dtype
+            };
             ensure!(fits, "its input '{name}' cannot be {}", fact.dtype);
         }
         Ok(())
@@ -125,24 +172,39 @@ impl<'a> RecurrentLayer<'a> {
 
     /// Converts a tensor from the node's layout to the one with the batch second, or back.
     fn swap_layout(&self, x: &str) -> String {
-        if self.batch_first { self.b.transpose(x, &[1, 0, 2]) } else { x.into() }
+        if self.batch_first {
+            self.b.transpose(x, &[1, 0, 2])
+        } else {
+            x.into()
+        }
     }
 
     /// Writes one direction's Recurrence, and returns its outputs.
     fn recurrence(&self, direction: usize, x: &str, remaining: Option<&str>) -> Vec<String> {
         let (projections, weights) = self.projections_and_weights(direction, x);
-        let states: Vec<String> =
-            (0..self.cell.states.len()).map(|state| self.initial_state(direction, state, x)).collect();
-        let mut inputs: Vec<&str> = states.iter().chain(&projections).map(String::as_str).collect();
+        let states: Vec<String> = (0..self.cell.states.len())
+            .map(|state| self.initial_state(direction, state, x))
+            .collect();
+        let mut inputs: Vec<&str> = states
+            .iter()
+            .chain(&projections)
+            .map(String::as_str)
+            .collect();
         inputs.extend(remaining);
         inputs.extend(weights.iter().map(String::as_str));
-        self.b.multi("qat.Recurrence", &inputs, &self.attributes(direction), 2 * states.len())
+        self.b.multi(
+            "qat.Recurrence",
+            &inputs,
+            &self.attributes(direction),
+            2 * states.len(),
+        )
     }
 
     /// Takes one direction's part from a tensor whose first axis holds the directions.
     fn part_of(&self, direction: usize, all: &str) -> String {
         let parts = equal_parts(self.b, all, 0, self.directions);
-        self.b.op("Squeeze", &[&parts[direction], &self.b.ints(&[0])])
+        self.b
+            .op("Squeeze", &[&parts[direction], &self.b.ints(&[0])])
     }
 
     /// Writes the value that a state starts with, which is zeros unless the node gives one.
@@ -177,14 +239,25 @@ impl<'a> RecurrentLayer<'a> {
             // The reset gate comes between the candidate's two halves, so those stay apart.
             const GATES: usize = 0;
             const CANDIDATE: usize = 1;
-            let split = |whole: &str| b.multi("Split", &[whole, &b.indices([2 * self.hidden, self.hidden])], &[], 2);
+            let split = |whole: &str| {
+                b.multi(
+                    "Split",
+                    &[whole, &b.indices([2 * self.hidden, self.hidden])],
+                    &[],
+                    2,
+                )
+            };
             let w = split(&w);
             let r = split(&r);
             let w_bias = split(&biases[0]);
             let r_bias = split(&biases[1]);
             let gates = project(&w[GATES], &b.add(&w_bias[GATES], &r_bias[GATES]));
             let candidate = project(&w[CANDIDATE], &w_bias[CANDIDATE]);
-            let weights = vec![r[GATES].clone(), r[CANDIDATE].clone(), r_bias[CANDIDATE].clone()];
+            let weights = vec![
+                r[GATES].clone(),
+                r[CANDIDATE].clone(),
+                r_bias[CANDIDATE].clone(),
+            ];
             return (vec![gates, candidate], weights);
         }
         let mut weights = vec![r];
@@ -203,10 +276,15 @@ impl<'a> RecurrentLayer<'a> {
             ("linear_before_reset", node.flag("linear_before_reset")),
             ("masked", node.input(LENGTHS).is_some()),
             ("peepholes", node.input(PEEPHOLES).is_some()),
-            ("reverse", direction == 1 || node.text("direction") == Some("reverse")),
+            (
+                "reverse",
+                direction == 1 || node.text("direction") == Some("reverse"),
+            ),
         ];
         let mut attributes = vec![Attribute::new("cell", self.cell.name)];
-        attributes.extend(Activation::attributes(&self.activations[direction * count..][..count]));
+        attributes.extend(Activation::attributes(
+            &self.activations[direction * count..][..count],
+        ));
         if let Some(bound) = node.float("clip") {
             attributes.push(Attribute::new("clip", bound));
         }

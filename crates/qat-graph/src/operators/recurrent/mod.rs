@@ -81,5 +81,9 @@ const fn looping(kind: &'static str) -> Operator {
 /// Returns the loop that a Recurrence or RecurrenceGrad node stands for.
 pub fn time_loop(node: &Node) -> Result<TimeLoop> {
     let forward = cell::forward_loop(node)?;
-    if node.is("qat.Recurrence") { Ok(forward) } else { Ok(gradient::backward_loop(&forward)?.time_loop) }
+    if node.is("qat.Recurrence") {
+        Ok(forward)
+    } else {
+        Ok(gradient::backward_loop(&forward)?.time_loop)
+    }
 }

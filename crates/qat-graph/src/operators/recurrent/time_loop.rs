@@ -75,7 +75,11 @@ impl TimeLoop {
         for (index, (info, fact)) in self.step.inputs.iter().zip(inputs).enumerate() {
             let declared = Fact::declared(info)?;
             let fits = declared.dtype == fact.dtype && declared.rank() == fact.rank();
-            ensure!(fits, "its input '{}' has the wrong type or rank", ctx.name(index));
+            ensure!(
+                fits,
+                "its input '{}' has the wrong type or rank",
+                ctx.name(index)
+            );
             facts.insert(&info.name, fact.clone());
         }
         Ok(facts)
@@ -86,9 +90,11 @@ impl TimeLoop {
         let mut length = vec![None];
         let mut batch_size = vec![None];
         for (index, fact) in inputs[..self.states + self.sequences].iter().enumerate() {
-            batch_size = agree(&batch_size, &fact.shape[..1]).context("its inputs differ in batch size")?;
+            batch_size =
+                agree(&batch_size, &fact.shape[..1]).context("its inputs differ in batch size")?;
             if self.is_sequence(index) {
-                length = agree(&length, &ctx.input(index).shape[..1]).context("its sequences differ in length")?;
+                length = agree(&length, &ctx.input(index).shape[..1])
+                    .context("its sequences differ in length")?;
             }
         }
         ensure!(length != [Some(0)], "the sequence is empty");
@@ -103,9 +109,17 @@ impl TimeLoop {
             Attribute::new("body", self.scan_body(node)?),
             Attribute::new("num_scan_inputs", self.sequences),
             Attribute::new("scan_input_directions", vec![direction; self.sequences]),
-            Attribute::new("scan_output_directions", vec![direction; output_count - self.states]),
+            Attribute::new(
+                "scan_output_directions",
+                vec![direction; output_count - self.states],
+            ),
         ];
-        let inputs: Vec<&str> = node.inputs.iter().take(self.states + self.sequences).map(String::as_str).collect();
+        let inputs: Vec<&str> = node
+            .inputs
+            .iter()
+            .take(self.states + self.sequences)
+            .map(String::as_str)
+            .collect();
         Ok(outer.multi("Scan", &inputs, &attributes, output_count))
     }
 
@@ -123,7 +137,9 @@ impl TimeLoop {
                 b.push(part.clone());
                 continue;
             }
-            let body = check(part)?.body.with_context(|| format!("{} has no body", part.describe()))?;
+            let body = check(part)?
+                .body
+                .with_context(|| format!("{} has no body", part.describe()))?;
             for (name, result) in part.outputs.iter().zip(body(part, &b)?) {
                 b.define(name, &result);
             }
@@ -133,10 +149,19 @@ impl TimeLoop {
         for info in &self.step.outputs {
             let name = b.fresh("step/output");
             b.define(&name, &info.name);
-            outputs.push(ValueInfo { shape: None, ..ValueInfo::new(&name, DType::Float32, []) });
+            outputs.push(ValueInfo {
+                shape: None,
+                ..ValueInfo::new(&name, DType::Float32, [])
+            });
         }
         let inputs = self.step.inputs[..scanned].to_vec();
-        let mut body = Graph { name: "step".into(), nodes: b.take_nodes(), inputs, outputs, ..Graph::default() };
+        let mut body = Graph {
+            name: "step".into(),
+            nodes: b.take_nodes(),
+            inputs,
+            outputs,
+            ..Graph::default()
+        };
         body.prune();
         Ok(body)
     }

@@ -38,9 +38,15 @@ const GRADIENT_ATTRIBUTES: &[Declared] = &[
     Float("cubic_coeff_a"),
     Int("exclude_outside"),
     Float("extrapolation_value"),
-    Choice("keep_aspect_ratio_policy", &["stretch", "not_larger", "not_smaller"]),
+    Choice(
+        "keep_aspect_ratio_policy",
+        &["stretch", "not_larger", "not_smaller"],
+    ),
     Choice("mode", &["nearest", "linear", "cubic"]),
-    Choice("nearest_mode", &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]),
+    Choice(
+        "nearest_mode",
+        &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"],
+    ),
 ];
 
 /// The operators of this family.
@@ -75,11 +81,19 @@ fn given<'a>(ctx: &InferenceContext<'a>, index: usize) -> Option<&'a Fact> {
 }
 
 fn has_empty_input(ctx: &InferenceContext) -> bool {
-    [ROI, SCALES, SIZES].into_iter().any(|index| ctx.optional(index).is_some() && given(ctx, index).is_none())
+    [ROI, SCALES, SIZES]
+        .into_iter()
+        .any(|index| ctx.optional(index).is_some() && given(ctx, index).is_none())
 }
 
 fn without_empty_inputs(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
-    let name = |index| if index == 0 || given(ctx, index).is_some() { ctx.name(index) } else { "" };
+    let name = |index| {
+        if index == 0 || given(ctx, index).is_some() {
+            ctx.name(index)
+        } else {
+            ""
+        }
+    };
     let inputs: Vec<&str> = (0..ctx.inputs.len()).map(name).collect();
     Ok(vec![b.op_like("Resize", &inputs, ctx.node)])
 }
@@ -90,7 +104,11 @@ fn is_nearest(node: &Node) -> bool {
 
 fn infer_resize(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
-    ensure!(x.dtype.is_float() || is_nearest(ctx.node), "for {}, only mode = 'nearest' is supported", x.dtype);
+    ensure!(
+        x.dtype.is_float() || is_nearest(ctx.node),
+        "for {}, only mode = 'nearest' is supported",
+        x.dtype
+    );
     Ok(vec![x.with_shape(Target::of(ctx, &x.shape)?.shape)])
 }
 
@@ -104,7 +122,13 @@ fn resize_gradient(g: &Backward, _: usize) -> Result<String> {
         .clone()
         .with("axes", resized_axes(node, g.rank(0))?.as_slice())
         .with("by_sizes", given(&g.ctx, SIZES).is_some());
-    let inputs: [&str; 5] = [&g.dy(), &or_empty(ROI), &or_empty(SCALES), &or_empty(SIZES), &g.shape(g.x(0))];
+    let inputs: [&str; 5] = [
+        &g.dy(),
+        &or_empty(ROI),
+        &or_empty(SCALES),
+        &or_empty(SIZES),
+        &g.shape(g.x(0)),
+    ];
     Ok(g.op_like("qat.ResizeGrad", &inputs, &like))
 }
 
@@ -118,7 +142,14 @@ fn gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
         let weights = weights_in_body(node, b, axes, at);
         let matrices = b.reshape_to(&dy, &[&outer, &b.dim(&dy, axis), &inner]);
         let sums = b.op("MatMul", &[&weights, &matrices]);
-        dy = b.reshape_to(&sums, &[&b.dims(&dy, 0, Some(axis)), &b.dim(&weights, 0), &b.dims(&dy, axis + 1, None)]);
+        dy = b.reshape_to(
+            &sums,
+            &[
+                &b.dims(&dy, 0, Some(axis)),
+                &b.dim(&weights, 0),
+                &b.dims(&dy, axis + 1, None),
+            ],
+        );
     }
     Ok(vec![dy])
 }
@@ -138,9 +169,22 @@ fn weights_in_body(node: &Node, b: &Builder, axes: &[i64], at: usize) -> String 
     let float_vector = |value: f32| b.constant(Tensor::from_f32(&[1], vec![value]));
     let (height, new_height) = match aspect_ratio_policy(node) {
         Some(policy) if by_sizes => {
-            let ratios = b.div(&b.cast(sizes, DType::Float32), &b.cast(&input_sizes, DType::Float32));
-            let deciding = b.op(if policy == "not_larger" { "ArgMin" } else { "ArgMax" }, &[&ratios]);
-            (b.gather(&input_sizes, &deciding, 0), b.gather(sizes, &deciding, 0))
+            let ratios = b.div(
+                &b.cast(sizes, DType::Float32),
+                &b.cast(&input_sizes, DType::Float32),
+            );
+            let deciding = b.op(
+                if policy == "not_larger" {
+                    "ArgMin"
+                } else {
+                    "ArgMax"
+                },
+                &[&ratios],
+            );
+            (
+                b.gather(&input_sizes, &deciding, 0),
+                b.gather(sizes, &deciding, 0),
+            )
         }
         _ => (one.clone(), b.ints(&[2])),
     };
@@ -151,12 +195,23 @@ fn weights_in_body(node: &Node, b: &Builder, axes: &[i64], at: usize) -> String 
     let identity = b.cast(&is_diagonal, DType::Float32);
     let images = b.op("Expand", &[&identity, &b.concat(&[&height, &one], 0)]);
     let roi = if crops(node) {
-        b.concat(&[&float_vector(0.0), &element(roi, at), &float_vector(1.0), &element(roi, axes.len() + at)], 0)
+        b.concat(
+            &[
+                &float_vector(0.0),
+                &element(roi, at),
+                &float_vector(1.0),
+                &element(roi, axes.len() + at),
+            ],
+            0,
+        )
     } else {
         String::new()
     };
 
-    let mut like = node.clone().with("axes", vec![2, 3]).with("extrapolation_value", 0.0);
+    let mut like = node
+        .clone()
+        .with("axes", vec![2, 3])
+        .with("extrapolation_value", 0.0);
     like.remove_attribute("by_sizes");
     let resized = if by_sizes {
         let sizes = b.concat(&[&new_height, &element(sizes, at)], 0);

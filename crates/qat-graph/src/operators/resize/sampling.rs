@@ -33,7 +33,11 @@ impl AxisWeights {
                 rows[input].push((output, weight));
             }
         }
-        Self { axis: self.axis, input: self.rows.len(), rows }
+        Self {
+            axis: self.axis,
+            input: self.rows.len(),
+            rows,
+        }
     }
 }
 
@@ -52,16 +56,34 @@ pub fn axis_weights(ctx: &InferenceContext, shape: &[usize]) -> Result<Vec<AxisW
         if output == input && scale == 1.0 && region == WHOLE_AXIS {
             continue;
         }
-        let sampler = Sampler { node: ctx.node, input, output, scale, region };
-        steps.push(AxisWeights { axis, input, rows: (0..output).map(|at| sampler.row(at)).collect() });
+        let sampler = Sampler {
+            node: ctx.node,
+            input,
+            output,
+            scale,
+            region,
+        };
+        steps.push(AxisWeights {
+            axis,
+            input,
+            rows: (0..output).map(|at| sampler.row(at)).collect(),
+        });
     }
     // Inner axes cost the most for each element, so they go while the tensor is smallest: after the
     // other axes that shrink, and before the others that grow.
     steps.sort_by_key(|step| {
         let grows = step.rows.len() > step.input;
-        if grows { shape.len() * 2 - step.axis } else { step.axis }
+        if grows {
+            shape.len() * 2 - step.axis
+        } else {
+            step.axis
+        }
     });
-    if ctx.node.is("Resize") { Ok(steps) } else { Ok(steps.iter().rev().map(AxisWeights::transposed).collect()) }
+    if ctx.node.is("Resize") {
+        Ok(steps)
+    } else {
+        Ok(steps.iter().rev().map(AxisWeights::transposed).collect())
+    }
 }
 
 /// The part of an axis that is resized, as shares of its length.
@@ -71,7 +93,10 @@ struct Region {
     end: f32,
 }
 
-const WHOLE_AXIS: Region = Region { start: 0.0, end: 1.0 };
+const WHOLE_AXIS: Region = Region {
+    start: 0.0,
+    end: 1.0,
+};
 
 /// Returns the region of each of the `count` resized axes.
 fn regions(ctx: &InferenceContext, count: usize) -> Result<Vec<Region>> {
@@ -79,8 +104,16 @@ fn regions(ctx: &InferenceContext, count: usize) -> Result<Vec<Region>> {
         return Ok(vec![WHOLE_AXIS; count]);
     }
     let roi = ctx.value(ROI)?.to_f32();
-    ensure!(roi.iter().all(|bound| bound.is_finite()), "its roi must be finite");
-    Ok((0..count).map(|at| Region { start: roi[at], end: roi[count + at] }).collect())
+    ensure!(
+        roi.iter().all(|bound| bound.is_finite()),
+        "its roi must be finite"
+    );
+    Ok((0..count)
+        .map(|at| Region {
+            start: roi[at],
+            end: roi[count + at],
+        })
+        .collect())
 }
 
 /// Computes the weights of one axis.
@@ -114,14 +147,22 @@ impl Sampler<'_> {
         let output = self.output as f32;
         let scale = self.scale;
         let Region { start, end } = self.region;
-        match self.node.text("coordinate_transformation_mode").unwrap_or("half_pixel") {
+        match self
+            .node
+            .text("coordinate_transformation_mode")
+            .unwrap_or("half_pixel")
+        {
             "pytorch_half_pixel" | "align_corners" if self.output == 1 => 0.0,
             "align_corners" => at * (input - 1.0) / (output - 1.0),
             "asymmetric" => at / scale,
             "tf_half_pixel_for_nn" => (at + 0.5) / scale,
             "tf_crop_and_resize" if self.output == 1 => 0.5 * (start + end) * (input - 1.0),
-            "tf_crop_and_resize" => start * (input - 1.0) + at * (end - start) * (input - 1.0) / (output - 1.0),
-            "half_pixel_symmetric" => input / 2.0 * (1.0 - output / (scale * input)) + (at + 0.5) / scale - 0.5,
+            "tf_crop_and_resize" => {
+                start * (input - 1.0) + at * (end - start) * (input - 1.0) / (output - 1.0)
+            }
+            "half_pixel_symmetric" => {
+                input / 2.0 * (1.0 - output / (scale * input)) + (at + 0.5) / scale - 0.5
+            }
             _ => (at + 0.5) / scale - 0.5,
         }
     }
@@ -155,7 +196,11 @@ impl Sampler<'_> {
             _ => (1.0 - distance).max(0.0),
         };
         // Antialiasing widens the filter by the factor by which the axis shrinks.
-        let shrinking = if self.node.flag("antialias") { f64::from(self.scale).min(1.0) } else { 1.0 };
+        let shrinking = if self.node.flag("antialias") {
+            f64::from(self.scale).min(1.0)
+        } else {
+            1.0
+        };
         let support = if is_cubic { 2.0 } else { 1.0 };
         let radius = support / shrinking;
 
@@ -174,6 +219,8 @@ impl Sampler<'_> {
             }
         }
         let total: f64 = taps.iter().map(|(_, weight)| weight).sum();
-        taps.into_iter().map(|(position, weight)| (position, (weight / total) as f32)).collect()
+        taps.into_iter()
+            .map(|(position, weight)| (position, (weight / total) as f32))
+            .collect()
     }
 }

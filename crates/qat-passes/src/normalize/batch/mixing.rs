@@ -12,17 +12,22 @@ impl BatchRewriter<'_> {
     pub(super) fn keeps_samples_apart(&self, ctx: &InferenceContext) -> bool {
         let node = ctx.node;
         let has_samples = |name: &String| self.places.contains_key(name);
-        let holds_batch_size =
-            |name: &String| self.base.value(name).is_some() && !self.ignores_batch_size(name) && !has_samples(name);
+        let holds_batch_size = |name: &String| {
+            self.base.value(name).is_some() && !self.ignores_batch_size(name) && !has_samples(name)
+        };
         // Expand and Resize take it as a size, but others would compute with it.
         if !node.is_any(&["Expand", "Resize"]) && node.inputs.iter().any(holds_batch_size) {
             return false;
         }
         // These pair each element of their indices with a place in their first input.
-        if node.is_any(&["GatherElements", "ScatterElements"]) && !node.inputs.iter().all(has_samples) {
+        if node.is_any(&["GatherElements", "ScatterElements"])
+            && !node.inputs.iter().all(has_samples)
+        {
             return false;
         }
-        self.places.get(ctx.name(0)).is_none_or(|place| is_independent_along(ctx, place.axis))
+        self.places
+            .get(ctx.name(0))
+            .is_none_or(|place| is_independent_along(ctx, place.axis))
     }
 }
 
@@ -41,18 +46,26 @@ fn is_independent_along(ctx: &InferenceContext, axis: usize) -> bool {
     let own_axis = |default| ctx.axis(default).ok();
     // Whether the input at this position is known to list other axes only.
     let lists_other_axes = |index| match ctx.ints(index) {
-        Ok(Some(listed)) => listed.iter().all(|&at| ctx.input(0).axis(at).ok() != Some(axis)),
+        Ok(Some(listed)) => listed
+            .iter()
+            .all(|&at| ctx.input(0).axis(at).ok() != Some(axis)),
         _ => false,
     };
     match node.op_type.as_str() {
         "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => own_axis(-1) != Some(axis),
-        "Concat" | "Split" | "Gather" | "GatherElements" | "ScatterElements" => own_axis(0) != Some(axis),
-        "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization" => own_axis(-1) > Some(axis),
+        "Concat" | "Split" | "Gather" | "GatherElements" | "ScatterElements" => {
+            own_axis(0) != Some(axis)
+        }
+        "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization" => {
+            own_axis(-1) > Some(axis)
+        }
         "CumSum" => lists_other_axes(1),
         "Slice" => lists_other_axes(3),
         "Trilu" => axis + 2 < ctx.input(0).rank(),
         "GatherND" | "ScatterND" => false,
         "Transpose" | "Expand" | "QuantizeLinear" | "DequantizeLinear" => true,
-        kind => kind.starts_with("Reduce") || operators::role(node) == Role::Elementwise || axis == 0,
+        kind => {
+            kind.starts_with("Reduce") || operators::role(node) == Role::Elementwise || axis == 0
+        }
     }
 }

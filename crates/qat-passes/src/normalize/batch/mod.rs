@@ -38,22 +38,39 @@ const GROWTH: usize = 7;
 /// as it was, and a notice with the reason.
 pub fn free(graph: &Graph) -> (Graph, Option<String>) {
     let unchanged = || (graph.clone(), None);
-    let Some(extent) = common_first_extent(graph) else { return unchanged() };
+    let Some(extent) = common_first_extent(graph) else {
+        return unchanged();
+    };
     let is_declared_free = extent.size().is_none();
     let batch_size = extent.size().unwrap_or(1);
     let probe_at = |size| Some((size, probe::facts(graph, Some(batch_size), size)?));
-    let Some((probe_size, base)) = probe::SIZES.into_iter().find_map(probe_at) else { return unchanged() };
+    let Some((probe_size, base)) = probe::SIZES.into_iter().find_map(probe_at) else {
+        return unchanged();
+    };
 
     // Declaring the batch axis dynamic after the export leaves the 1 in the graph.
-    let as_declared = if is_declared_free { probe::facts(graph, Some(GROWTH), probe_size) } else { None };
+    let as_declared = if is_declared_free {
+        probe::facts(graph, Some(GROWTH), probe_size)
+    } else {
+        None
+    };
     // A graph that takes a longer first axis as it is may work along it on purpose.
     let takes_one_sample = batch_size == 1 && as_declared.is_none();
-    let grows = |facts: Facts| graph.output_names().iter().any(|name| facts[name].shape.first() != Some(&Some(1)));
+    let grows = |facts: Facts| {
+        graph
+            .output_names()
+            .iter()
+            .any(|name| facts[name].shape.first() != Some(&Some(1)))
+    };
     if as_declared.is_some_and(grows) {
         return unchanged();
     }
 
-    let fixed = if takes_one_sample { &with_batch_size(graph.clone(), &Extent::Fixed(1)) } else { graph };
+    let fixed = if takes_one_sample {
+        &with_batch_size(graph.clone(), &Extent::Fixed(1))
+    } else {
+        graph
+    };
     match BatchRewriter::run(fixed, batch_size, probe_size, &base) {
         Ok(freed) => (freed, None),
         Err(_) if is_declared_free => unchanged(),
@@ -63,7 +80,8 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
             } else {
                 "every batch must have that size"
             };
-            let notice = format!("the model is tied to batch size {batch_size} ({reason:#}), so {effect}");
+            let notice =
+                format!("the model is tied to batch size {batch_size} ({reason:#}), so {effect}");
             (graph.clone(), Some(notice))
         }
     }
@@ -71,9 +89,16 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
 
 /// Returns the first axis of the inputs, if all have one and agree on its size.
 fn common_first_extent(graph: &Graph) -> Option<&Extent> {
-    let extents: Vec<&Extent> = graph.inputs.iter().map(|info| info.shape.as_ref()?.first()).collect::<Option<_>>()?;
+    let extents: Vec<&Extent> = graph
+        .inputs
+        .iter()
+        .map(|info| info.shape.as_ref()?.first())
+        .collect::<Option<_>>()?;
     let (first, others) = extents.split_first()?;
-    others.iter().all(|other| other.size() == first.size()).then_some(*first)
+    others
+        .iter()
+        .all(|other| other.size() == first.size())
+        .then_some(*first)
 }
 
 /// Declares this size for the first axis of every input and output.
@@ -124,7 +149,12 @@ struct BatchRewriter<'a> {
 impl<'a> BatchRewriter<'a> {
     /// Returns the copy, or the reason why the batch size must stay. `probe_size` is the made-up
     /// size in `base`.
-    fn run(graph: &'a Graph, batch_size: usize, probe_size: usize, base: &'a Facts) -> Result<Graph> {
+    fn run(
+        graph: &'a Graph,
+        batch_size: usize,
+        probe_size: usize,
+        base: &'a Facts,
+    ) -> Result<Graph> {
         let inputs = || graph.inputs.iter().map(|info| info.name.clone());
         let declared = Facts::of(graph)?;
         let grown = probe::sources(graph, batch_size.checked_mul(GROWTH), probe_size);
@@ -145,9 +175,15 @@ impl<'a> BatchRewriter<'a> {
         }
         for name in graph.output_names() {
             let is_first = rewriter.places.get(name) == Some(&Place::FIRST);
-            ensure!(is_first && base[name].shape[0] == Some(batch_size), "the output '{name}' has no batch axis");
+            ensure!(
+                is_first && base[name].shape[0] == Some(batch_size),
+                "the output '{name}' has no batch axis"
+            );
         }
-        let mut freed = with_batch_size(with_nodes(graph, rewriter.nodes), &Extent::Named("batch".into()));
+        let mut freed = with_batch_size(
+            with_nodes(graph, rewriter.nodes),
+            &Extent::Named("batch".into()),
+        );
         freed.prune();
         Facts::of(&freed)?;
         Ok(freed)
@@ -155,17 +191,26 @@ impl<'a> BatchRewriter<'a> {
 
     /// Adds one of the graph's nodes to the copy: in place if it can be, and else on a stack.
     fn add(&mut self, source: &Node) -> Result<()> {
-        let reads_samples = source.inputs.iter().any(|name| self.places.contains_key(name));
+        let reads_samples = source
+            .inputs
+            .iter()
+            .any(|name| self.places.contains_key(name));
         if self.takes_one_sample() && reads_samples && reads_only_shape(source) {
             self.write_sizes_of_one_sample(source);
             return self.keep_written();
         }
         let node_count = self.nodes.len();
-        let Err(reason) = self.add_in_place(source) else { return Ok(()) };
+        let Err(reason) = self.add_in_place(source) else {
+            return Ok(());
+        };
         // Undo what that attempt has written.
         self.nodes.truncate(node_count);
         self.b.take_nodes();
-        if self.takes_one_sample() && self.add_stacked(source).is_ok() { Ok(()) } else { Err(reason) }
+        if self.takes_one_sample() && self.add_stacked(source).is_ok() {
+            Ok(())
+        } else {
+            Err(reason)
+        }
     }
 
     /// Whether the graph takes exactly one sample. Whatever it computes then belongs to that
@@ -177,7 +222,9 @@ impl<'a> BatchRewriter<'a> {
     /// Moves the nodes that have been written to the copy, if they take the grown batch.
     fn keep_written(&mut self) -> Result<()> {
         for node in self.b.take_nodes() {
-            self.grown.infer(&node).map_err(|_| anyhow!("its shapes fit one batch size only"))?;
+            self.grown
+                .infer(&node)
+                .map_err(|_| anyhow!("its shapes fit one batch size only"))?;
             self.nodes.push(node);
         }
         Ok(())
@@ -207,47 +254,93 @@ mod tests {
             ("whole", &[1, 4, 6]),
             ("zero", &[0]),
         ];
-        let mut constants = shapes.map(|(name, values)| (name, Tensor::vector(values))).to_vec();
+        let mut constants = shapes
+            .map(|(name, values)| (name, Tensor::vector(values)))
+            .to_vec();
         constants.extend([("w", weights(&[6, 6])), ("token", weights(&[1, 1, 6]))]);
         let mut source = graph(&[4, 6], &constants, nodes);
         source.inputs[0].shape.as_mut().unwrap()[0] = Extent::Fixed(1);
         let (graph, notice) = free(&source);
-        let facts = graph.inputs[0].accepts(&[5, 4, 6]).then(|| probe::facts(&graph, Some(5), 0).unwrap());
+        let facts = graph.inputs[0]
+            .accepts(&[5, 4, 6])
+            .then(|| probe::facts(&graph, Some(5), 0).unwrap());
         (notice, facts.map(|facts| facts["y"].sizes().unwrap()))
     }
 
     #[test]
     fn baked_sizes_and_tokens_follow_the_batch() {
-        assert_eq!(freed(&[node("y = Reshape x flat")]), (None, Some(vec![5, 24])));
-        assert_eq!(freed(&[node("y = Concat token x").with("axis", 1)]), (None, Some(vec![5, 5, 6])));
+        assert_eq!(
+            freed(&[node("y = Reshape x flat")]),
+            (None, Some(vec![5, 24]))
+        );
+        assert_eq!(
+            freed(&[node("y = Concat token x").with("axis", 1)]),
+            (None, Some(vec![5, 5, 6]))
+        );
         let through_rows = ["r = Squeeze x zero", "p = Gemm r w", "y = Reshape p whole"];
         assert_eq!(freed(&through_rows.map(node)), (None, Some(vec![5, 4, 6])));
     }
 
     #[test]
     fn a_token_that_was_repeated_for_a_larger_batch_follows_it_too() {
-        let constants = [("token", weights(&[1, 6])), ("pair", Tensor::vector(&[2, 1, 6]))];
-        let nodes = [node("tokens = Expand token pair"), node("y = Concat tokens x").with("axis", 1)];
-        let (graph, notice) = free(&with_batch_size(graph(&[4, 6], &constants, nodes), &Extent::Fixed(2)));
-        assert_eq!((notice, probe::facts(&graph, Some(3), 0).unwrap()["y"].sizes().unwrap()), (None, vec![3, 5, 6]));
+        let constants = [
+            ("token", weights(&[1, 6])),
+            ("pair", Tensor::vector(&[2, 1, 6])),
+        ];
+        let nodes = [
+            node("tokens = Expand token pair"),
+            node("y = Concat tokens x").with("axis", 1),
+        ];
+        let (graph, notice) = free(&with_batch_size(
+            graph(&[4, 6], &constants, nodes),
+            &Extent::Fixed(2),
+        ));
+        assert_eq!(
+            (
+                notice,
+                probe::facts(&graph, Some(3), 0).unwrap()["y"]
+                    .sizes()
+                    .unwrap()
+            ),
+            (None, vec![3, 5, 6])
+        );
     }
 
     #[test]
     fn samples_are_followed_where_the_sequence_comes_first() {
         let swap = |text| node(text).with("perm", vec![1, 0, 2]);
-        let middle =
-            ["r = Reshape t rows", "p = Gemm r w", "h = Reshape p heads", "s = Softmax h", "u = Reshape s back"];
-        let nodes = [&[swap("t = Transpose x")], &middle.map(node)[..], &[swap("y = Transpose u")]].concat();
+        let middle = [
+            "r = Reshape t rows",
+            "p = Gemm r w",
+            "h = Reshape p heads",
+            "s = Softmax h",
+            "u = Reshape s back",
+        ];
+        let nodes = [
+            &[swap("t = Transpose x")],
+            &middle.map(node)[..],
+            &[swap("y = Transpose u")],
+        ]
+        .concat();
         assert_eq!(freed(&nodes), (None, Some(vec![5, 4, 6])));
     }
 
     #[test]
     fn a_graph_that_would_mix_samples_keeps_its_batch_size() {
-        for nodes in
-            [vec![node("m = ReduceMean x").with("keepdims", 0), node("y = Sub x m")], vec![node("y = CumSum x zero")]]
-        {
+        for nodes in [
+            vec![
+                node("m = ReduceMean x").with("keepdims", 0),
+                node("y = Sub x m"),
+            ],
+            vec![node("y = CumSum x zero")],
+        ] {
             let (notice, shape) = freed(&nodes);
-            assert!(shape.is_none() && notice.unwrap().starts_with("the model is tied to batch size 1"));
+            assert!(
+                shape.is_none()
+                    && notice
+                        .unwrap()
+                        .starts_with("the model is tied to batch size 1")
+            );
         }
     }
 }

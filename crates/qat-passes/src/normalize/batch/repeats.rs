@@ -17,7 +17,9 @@ const RESIZE_SIZES: usize = 3;
 impl BatchRewriter<'_> {
     /// Rewrites those inputs of a node that have no samples, but must have a size for each.
     pub(super) fn grow_constant_inputs(&self, node: &mut Node) -> Result<()> {
-        let Some(place) = node.inputs.iter().find_map(|name| self.places.get(name)) else { return Ok(()) };
+        let Some(place) = node.inputs.iter().find_map(|name| self.places.get(name)) else {
+            return Ok(());
+        };
         if node.is("Resize") {
             if let Some(sizes) = node.input(RESIZE_SIZES)
                 && self.ignores_batch_size(sizes)
@@ -34,17 +36,28 @@ impl BatchRewriter<'_> {
             return Ok(());
         }
         for (index, name) in node.inputs.iter_mut().enumerate() {
-            if (is_recurrent && !RECURRENT_STATES.contains(&index)) || self.places.contains_key(name) {
+            if (is_recurrent && !RECURRENT_STATES.contains(&index))
+                || self.places.contains_key(name)
+            {
                 continue;
             }
-            let Some(fact) = self.base.get(name) else { continue };
+            let Some(fact) = self.base.get(name) else {
+                continue;
+            };
             let axis = place.axis.min(fact.rank().saturating_sub(1));
-            let is_same_for_all = || self.is_broadcast(name, axis) || (is_recurrent && is_zero(fact));
+            let is_same_for_all =
+                || self.is_broadcast(name, axis) || (is_recurrent && is_zero(fact));
             if self.batch_size > 1 && is_same_for_all() {
-                ensure!(fact.shape.get(axis) == Some(&Some(self.batch_size)), "'{name}' does not fit the batch");
+                ensure!(
+                    fact.shape.get(axis) == Some(&Some(self.batch_size)),
+                    "'{name}' does not fit the batch"
+                );
                 *name = self.b.gather(name, &self.b.ints(&[0]), axis as i64);
             } else {
-                ensure!(fact.shape.get(axis) == Some(&Some(1)), "'{name}' holds values for a whole batch");
+                ensure!(
+                    fact.shape.get(axis) == Some(&Some(1)),
+                    "'{name}' holds values for a whole batch"
+                );
             }
             *name = self.repeated_for_each_sample(name, fact.rank() - axis - 1);
         }
@@ -60,7 +73,11 @@ impl BatchRewriter<'_> {
 
     /// Whether the value is one row that an Expand repeats along this axis.
     fn is_broadcast(&self, name: &str, axis: usize) -> bool {
-        let Some(expand) = self.nodes.iter().rfind(|node| node.is("Expand") && node.outputs[0] == name) else {
+        let Some(expand) = self
+            .nodes
+            .iter()
+            .rfind(|node| node.is("Expand") && node.outputs[0] == name)
+        else {
             return false;
         };
         let row = &self.grown[&expand.inputs[0]].shape;
@@ -71,5 +88,7 @@ impl BatchRewriter<'_> {
 
 /// Whether a value is known to hold only zeros.
 fn is_zero(fact: &Fact) -> bool {
-    fact.value.as_ref().is_some_and(|tensor| tensor.to_f32().iter().all(|&value| value == 0.0))
+    fact.value
+        .as_ref()
+        .is_some_and(|tensor| tensor.to_f32().iter().all(|&value| value == 0.0))
 }

@@ -15,7 +15,9 @@ impl BatchRewriter<'_> {
         if !ctx.node.is_any(&["Gather", "GatherND", "Slice"]) {
             return false;
         }
-        let Some(picked) = self.picked_positions(ctx) else { return false };
+        let Some(picked) = self.picked_positions(ctx) else {
+            return false;
+        };
         picked.to_i64().iter().copied().eq(0..picked.len() as i64)
     }
 
@@ -26,12 +28,25 @@ impl BatchRewriter<'_> {
         let output = self.declared.get(ctx.node.output(0)?)?;
         let shape = self.declared[ctx.name(0)].sizes().ok()?;
         let count = output.count()?;
-        if count != shape.iter().product::<usize>() || ctx.present().skip(1).any(|fact| fact.value.is_none()) {
+        if count != shape.iter().product::<usize>()
+            || ctx.present().skip(1).any(|fact| fact.value.is_none())
+        {
             return None;
         }
         let positions = Fact::constant(Tensor::from_i64(&shape, (0..count as i64).collect()));
-        let inputs = [Some(&positions)].into_iter().chain(ctx.inputs[1..].iter().copied()).collect();
-        evaluate(&InferenceContext { node: ctx.node, inputs }, positions.dtype, &output.sizes().ok()?).ok()
+        let inputs = [Some(&positions)]
+            .into_iter()
+            .chain(ctx.inputs[1..].iter().copied())
+            .collect();
+        evaluate(
+            &InferenceContext {
+                node: ctx.node,
+                inputs,
+            },
+            positions.dtype,
+            &output.sizes().ok()?,
+        )
+        .ok()
     }
 
     /// Makes a reshaping node carry the samples, which are at `from` in its input. Returns where
@@ -55,10 +70,20 @@ impl BatchRewriter<'_> {
 
         // An axis of their own is best. Else the samples join the axes before them, if those after
         // them stay as they are. Else they keep off the last axis, along which layers compute.
-        let own_axis = candidates.iter().find(|place| output[place.axis] == self.batch_size && place.outer == 1);
-        let keeps_rest = candidates.iter().find(|place| output[place.axis + 1..] == input[from.axis + 1..]);
-        let before_last = candidates.iter().rfind(|place| place.axis + 1 < output.len());
-        let place = own_axis.or(keeps_rest).or(before_last).or(candidates.last()).context("it splits the batch")?;
+        let own_axis = candidates
+            .iter()
+            .find(|place| output[place.axis] == self.batch_size && place.outer == 1);
+        let keeps_rest = candidates
+            .iter()
+            .find(|place| output[place.axis + 1..] == input[from.axis + 1..]);
+        let before_last = candidates
+            .iter()
+            .rfind(|place| place.axis + 1 < output.len());
+        let place = own_axis
+            .or(keeps_rest)
+            .or(before_last)
+            .or(candidates.last())
+            .context("it splits the batch")?;
         if !grows_at(place) {
             *node = self.growing_reshape(node, output.len(), place.axis)?;
         }
@@ -71,8 +96,12 @@ impl BatchRewriter<'_> {
         let runs = input[..from.axis].iter().product::<usize>() * from.outer;
         let place_at = |axis: usize| {
             let before_axis: usize = output[..axis].iter().product();
-            let outer = runs.checked_div(before_axis).filter(|&outer| outer > 0 && outer * before_axis == runs)?;
-            output[axis].is_multiple_of(outer * self.batch_size).then_some(Place { axis, outer })
+            let outer = runs
+                .checked_div(before_axis)
+                .filter(|&outer| outer > 0 && outer * before_axis == runs)?;
+            output[axis]
+                .is_multiple_of(outer * self.batch_size)
+                .then_some(Place { axis, outer })
         };
         (0..output.len()).filter_map(place_at).collect()
     }
@@ -95,6 +124,9 @@ impl BatchRewriter<'_> {
         };
         let shape = self.in_proportion(&shape, rank, axis);
         let reshape = Node::new("Reshape", &[&node.inputs[0], &shape], &[&node.outputs[0]]);
-        Ok(Node { name: node.name.clone(), ..reshape })
+        Ok(Node {
+            name: node.name.clone(),
+            ..reshape
+        })
     }
 }

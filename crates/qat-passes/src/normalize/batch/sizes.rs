@@ -38,11 +38,17 @@ impl BatchRewriter<'_> {
         let b = &self.b;
         let size = |axis: usize| match (self.declared[x].shape[axis], self.places.get(x)) {
             (Some(size), _) => b.indices([size]),
-            (None, Some(place)) if place.axis == axis => b.div(&b.dim(x, axis as i64), &self.sample_count()),
+            (None, Some(place)) if place.axis == axis => {
+                b.div(&b.dim(x, axis as i64), &self.sample_count())
+            }
             (None, _) => b.dim(x, axis as i64),
         };
         let sizes: Vec<String> = axes.map(size).collect();
-        if sizes.is_empty() { b.ints(&[]) } else { b.concat_all(&sizes, 0) }
+        if sizes.is_empty() {
+            b.ints(&[])
+        } else {
+            b.concat_all(&sizes, 0)
+        }
     }
 
     /// Writes the `rank` sizes in `shape`, with the one at `axis` in proportion to the batch size.
@@ -52,7 +58,10 @@ impl BatchRewriter<'_> {
         for at in 0..rank {
             let mut size = b.gather(shape, &b.indices([at]), 0);
             if at == axis {
-                let grown = b.div(&b.mul(&size, &self.sample_count()), &b.indices([self.batch_size]));
+                let grown = b.div(
+                    &b.mul(&size, &self.sample_count()),
+                    &b.indices([self.batch_size]),
+                );
                 // A size of -1 stays.
                 size = b.op("Max", &[&grown, &b.ints(&[-1])]);
             }

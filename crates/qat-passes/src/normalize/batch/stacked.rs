@@ -28,7 +28,12 @@ impl BatchRewriter<'_> {
         let mut node = self.on_stacks(&self.declared.ctx(source))?;
         node.outputs = source.outputs.iter().map(|name| b.fresh(name)).collect();
         b.push(node.clone());
-        for (name, stack) in source.outputs.iter().zip(&node.outputs).filter(|(name, _)| !name.is_empty()) {
+        for (name, stack) in source
+            .outputs
+            .iter()
+            .zip(&node.outputs)
+            .filter(|(name, _)| !name.is_empty())
+        {
             let fact = &self.declared[name];
             ensure!(fact.rank() > 0, "its result has no axis for the samples");
             let sizes = match fact.sizes() {
@@ -51,20 +56,28 @@ impl BatchRewriter<'_> {
     fn on_stacks(&self, ctx: &InferenceContext) -> Result<Node> {
         let b = &self.b;
         let mut node = ctx.node.clone();
-        let output = self.declared.get(ctx.node.output(0).unwrap_or_default()).context("it has no first output")?;
+        let output = self
+            .declared
+            .get(ctx.node.output(0).unwrap_or_default())
+            .context("it has no first output")?;
         match ctx.node.op_type.as_str() {
             _ if broadcasts(ctx) => {
                 for index in (0..node.inputs.len()).filter(|&index| self.varies(ctx, index)) {
                     node.inputs[index] = self.stack_at_rank(ctx.name(index), output.rank())?;
                 }
             }
-            "Expand" if !self.varies(ctx, 1) => node.inputs[0] = self.stack_at_rank(ctx.name(0), output.rank())?,
+            "Expand" if !self.varies(ctx, 1) => {
+                node.inputs[0] = self.stack_at_rank(ctx.name(0), output.rank())?
+            }
             "Gather" if self.varies(ctx, 1) && ctx.axis(0)? == 0 => {
                 let indices = b.unsqueeze(&self.stack(ctx.name(1))?, &[-1]);
-                node = Node::new("GatherND", &[&self.stack(ctx.name(0))?, &indices], &[]).with("batch_dims", 1);
+                node = Node::new("GatherND", &[&self.stack(ctx.name(0))?, &indices], &[])
+                    .with("batch_dims", 1);
             }
             "ScatterND" => {
-                node.inputs = (0..3).map(|index| self.stack(ctx.name(index))).collect::<Result<_>>()?;
+                node.inputs = (0..3)
+                    .map(|index| self.stack(ctx.name(index)))
+                    .collect::<Result<_>>()?;
                 node.inputs[1] = self.with_sample_numbers(&node.inputs[1], ctx.input(1).rank());
             }
             // The reshape that follows every stacked node does their work.
@@ -74,7 +87,8 @@ impl BatchRewriter<'_> {
             _ => {
                 node = self.with_shifted_axes(ctx)?;
                 let operands = operand_count(ctx.node);
-                let settings_vary = (operands..ctx.node.inputs.len()).any(|index| self.varies(ctx, index));
+                let settings_vary =
+                    (operands..ctx.node.inputs.len()).any(|index| self.varies(ctx, index));
                 ensure!(!settings_vary, "its settings differ between samples");
                 for index in 0..operands {
                     node.inputs[index] = self.stack(ctx.name(index))?;
@@ -89,21 +103,31 @@ impl BatchRewriter<'_> {
         let b = &self.b;
         let mut node = ctx.node.clone();
         match ctx.node.op_type.as_str() {
-            "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => node = node.with("axis", ctx.axis(-1)? + 1),
-            "Split" | "ArgMax" | "ArgMin" | "Concat" | "Gather" | "GatherElements" | "ScatterElements" => {
+            "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => {
+                node = node.with("axis", ctx.axis(-1)? + 1)
+            }
+            "Split" | "ArgMax" | "ArgMin" | "Concat" | "Gather" | "GatherElements"
+            | "ScatterElements" => {
                 node = node.with("axis", ctx.axis(0)? + 1);
             }
-            "GatherND" => node = node.with("batch_dims", ctx.node.int("batch_dims").unwrap_or(0) + 1),
+            "GatherND" => {
+                node = node.with("batch_dims", ctx.node.int("batch_dims").unwrap_or(0) + 1)
+            }
             "Slice" => {
                 let count = ctx.input(1).count().context("its axes are unknown")? as i64;
                 let axes = ctx.ints(3)?.unwrap_or_else(|| (0..count).collect());
-                let axes: Vec<usize> = axes.iter().map(|&axis| ctx.input(0).axis(axis)).collect::<Result<_>>()?;
+                let axes: Vec<usize> = axes
+                    .iter()
+                    .map(|&axis| ctx.input(0).axis(axis))
+                    .collect::<Result<_>>()?;
                 let shifted = b.indices(axes.into_iter().map(|axis| axis + 1));
                 node.set_input(3, &b.cast(&shifted, ctx.input(1).dtype));
             }
             "Reshape" => node.inputs[1] = b.concat(&[&self.sample_count(), ctx.name(1)], 0),
             "Transpose" => {
-                let shifted = reshape::permutation(ctx)?.into_iter().map(|axis| axis as i64 + 1);
+                let shifted = reshape::permutation(ctx)?
+                    .into_iter()
+                    .map(|axis| axis as i64 + 1);
                 node = node.with("perm", [0].into_iter().chain(shifted).collect::<Vec<_>>());
             }
             "Tile" => node.inputs[1] = b.concat(&[&b.ints(&[1]), ctx.name(1)], 0),
@@ -137,16 +161,34 @@ impl BatchRewriter<'_> {
         let b = &self.b;
         let fact = &self.declared[name];
         let padding = b.ints(&vec![1; rank.saturating_sub(fact.rank())]);
-        let shape = b.concat(&[&self.sample_count(), &padding, &self.sizes_of_one_sample(name, 0..fact.rank())], 0);
-        let Some(&Place { axis, outer }) = self.places.get(name) else { return Ok(b.op("Expand", &[name, &shape])) };
+        let shape = b.concat(
+            &[
+                &self.sample_count(),
+                &padding,
+                &self.sizes_of_one_sample(name, 0..fact.rank()),
+            ],
+            0,
+        );
+        let Some(&Place { axis, outer }) = self.places.get(name) else {
+            return Ok(b.op("Expand", &[name, &shape]));
+        };
         let are_first = outer == 1 && fact.shape[..axis].iter().all(|&size| size == Some(1));
         if are_first {
             return Ok(b.reshape(name, &shape));
         }
 
         // See the value as [before, samples, after], and bring the samples to the front.
-        ensure!(outer == 1 || fact.shape[axis].is_some(), "the order of its samples depends on a size that varies");
-        let sizes_before = b.concat(&[&b.indices([outer]), &self.sizes_of_one_sample(name, 0..axis)], 0);
+        ensure!(
+            outer == 1 || fact.shape[axis].is_some(),
+            "the order of its samples depends on a size that varies"
+        );
+        let sizes_before = b.concat(
+            &[
+                &b.indices([outer]),
+                &self.sizes_of_one_sample(name, 0..axis),
+            ],
+            0,
+        );
         let before = b.reduce("ReduceProd", &sizes_before, &[0], true);
         let three_axes = b.concat(&[&before, &self.sample_count(), &b.ints(&[-1])], 0);
         let split = b.op("Reshape", &[name, &three_axes]);
@@ -158,7 +200,8 @@ impl BatchRewriter<'_> {
 /// an axis from the front.
 fn broadcasts(ctx: &InferenceContext) -> bool {
     let node = ctx.node;
-    let is_elementwise = operators::role(node) == Role::Elementwise && !node.op_type.ends_with("Linear");
+    let is_elementwise =
+        operators::role(node) == Role::Elementwise && !node.op_type.ends_with("Linear");
     is_elementwise || (node.is("MatMul") && ctx.present().all(|fact| fact.rank() > 1))
 }
 

@@ -33,7 +33,9 @@ impl<'a> ExactPair<'a> {
         let mut levels = dequantize.inputs[0].as_str();
         let mut moves = Vec::new();
         while let Some(node) = use_def.producer(levels) {
-            let Some(earlier) = spec_before(node, levels, spec, facts)? else { break };
+            let Some(earlier) = spec_before(node, levels, spec, facts)? else {
+                break;
+            };
             if moves_elements(node) && !node.is("Identity") {
                 let position = node.outputs.iter().position(|name| name == levels);
                 moves.extend(position.map(|position| (node, position)));
@@ -42,13 +44,24 @@ impl<'a> ExactPair<'a> {
             levels = &node.inputs[0];
         }
         moves.reverse();
-        Ok(Self { dequantize, quantize: quantize_of(use_def, levels), levels, spec, moves })
+        Ok(Self {
+            dequantize,
+            quantize: quantize_of(use_def, levels),
+            levels,
+            spec,
+            moves,
+        })
     }
 }
 
 /// Returns the quantizer of a node's first input that equals `spec` on this output of the node, or
 /// `None` if quantizing cannot be moved across the node.
-fn spec_before(node: &Node, output: &str, spec: QuantSpec, facts: &Facts) -> Result<Option<QuantSpec>> {
+fn spec_before(
+    node: &Node,
+    output: &str,
+    spec: QuantSpec,
+    facts: &Facts,
+) -> Result<Option<QuantSpec>> {
     let ctx = facts.ctx(node);
     match node.kind().as_str() {
         "Identity" => Ok(Some(spec)),
@@ -62,7 +75,10 @@ fn spec_before(node: &Node, output: &str, spec: QuantSpec, facts: &Facts) -> Res
             Some(_) if spec.block_size > 0 => Ok(None),
             Some(axis) => {
                 let before = axis_before(&ctx, &facts[output].shape, axis)?;
-                Ok(before.map(|axis| QuantSpec { axis: Some(axis), ..spec }))
+                Ok(before.map(|axis| QuantSpec {
+                    axis: Some(axis),
+                    ..spec
+                }))
             }
         },
         _ => Ok(None),
@@ -73,8 +89,16 @@ fn spec_before(node: &Node, output: &str, spec: QuantSpec, facts: &Facts) -> Res
 fn spec_before_cast(input_type: DType, spec: QuantSpec) -> Option<QuantSpec> {
     let from = QuantSpec::per_tensor(input_type).ok()?;
     let to = QuantSpec::per_tensor(spec.dtype).ok()?;
-    let widens = from.dtype.is_integer() && to.dtype.is_integer() && to.min <= from.min && from.max <= to.max;
-    widens.then(|| QuantSpec { dtype: from.dtype, min: spec.min.max(from.min), max: spec.max.min(from.max), ..spec })
+    let widens = from.dtype.is_integer()
+        && to.dtype.is_integer()
+        && to.min <= from.min
+        && from.max <= to.max;
+    widens.then(|| QuantSpec {
+        dtype: from.dtype,
+        min: spec.min.max(from.min),
+        max: spec.max.min(from.max),
+        ..spec
+    })
 }
 
 /// Returns the axis of a move's input that becomes `axis` of its result, if the same scales fit

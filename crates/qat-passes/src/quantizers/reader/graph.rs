@@ -76,7 +76,9 @@ impl LinearQuantizer<'_> {
 
     /// Whether the two give every value the same level.
     pub fn equals(&self, other: &Self) -> bool {
-        self.dtype == other.dtype && self.scales == other.scales && self.zero_point() == other.zero_point()
+        self.dtype == other.dtype
+            && self.scales == other.scales
+            && self.zero_point() == other.zero_point()
     }
 }
 
@@ -132,7 +134,10 @@ impl<'a> QdqReader<'a> {
         match node.kind().as_str() {
             "Identity" => self.constant(node, 0).cloned(),
             "Cast" => {
-                let to = node.int("to").map(DType::from_onnx).filter(|&to| is_numeric(to))?;
+                let to = node
+                    .int("to")
+                    .map(DType::from_onnx)
+                    .filter(|&to| is_numeric(to))?;
                 Some(self.constant(node, 0)?.cast(to))
             }
             _ => node.constant_value(),
@@ -146,7 +151,10 @@ impl<'a> QdqReader<'a> {
 
     /// Returns what the shape rules know of a value, if they take the whole graph.
     pub fn fact(&self, name: &str) -> Option<&Fact> {
-        self.facts.get_or_init(|| Facts::of(self.use_def.graph).ok()).as_ref()?.get(name)
+        self.facts
+            .get_or_init(|| Facts::of(self.use_def.graph).ok())
+            .as_ref()?
+            .get(name)
     }
 
     /// Returns an input of a node, if it is a constant.
@@ -157,14 +165,18 @@ impl<'a> QdqReader<'a> {
     /// Returns the constant that an input comes from, if its elements are at most moved on the way.
     pub fn moved_constant(&self, node: &'a Node, index: usize) -> Option<&Tensor> {
         let name = node.input(index)?;
-        self.value(name).or_else(|| self.value(self.use_def.trace_back(name, moves_elements).0))
+        self.value(name)
+            .or_else(|| self.value(self.use_def.trace_back(name, moves_elements).0))
     }
 
     /// Describes a DequantizeLinear. Returns `None` for any other node.
     pub fn quantizer(&self, node: &'a Node) -> Option<LinearQuantizer<'a>> {
         let pair = Pair::find(node, &self.use_def)?;
         let written = || pair.quantize.map(|quantize| written_type(quantize, self));
-        let dtype = pair.read_type(self).or_else(written).unwrap_or(DType::UInt8);
+        let dtype = pair
+            .read_type(self)
+            .or_else(written)
+            .unwrap_or(DType::UInt8);
         Some(self.describe(node, dtype, pair.tensor().unwrap_or(pair.levels)))
     }
 
@@ -178,7 +190,10 @@ impl<'a> QdqReader<'a> {
     }
 
     fn describe(&self, node: &'a Node, dtype: DType, tensor: &'a str) -> LinearQuantizer<'a> {
-        let numbers = |index| self.constant(node, index).map(|tensor| tensor.to_f32().into_owned());
+        let numbers = |index| {
+            self.constant(node, index)
+                .map(|tensor| tensor.to_f32().into_owned())
+        };
         // These are the nodes that an engine folds into a weight before it looks for layers to
         // fuse.
         let is_folded = |node: &Node| node.is_any(&["Transpose", "Identity", "Cast"]);
@@ -188,7 +203,10 @@ impl<'a> QdqReader<'a> {
             dtype,
             scales: numbers(1).unwrap_or_default(),
             zero_points: numbers(2).unwrap_or_default(),
-            weight: self.value(name).map(|stored| StoredWeight { name, rank: stored.shape().len() }),
+            weight: self.value(name).map(|stored| StoredWeight {
+                name,
+                rank: stored.shape().len(),
+            }),
             block_size: stated_block_size(node).unwrap_or(0),
         }
     }
@@ -210,7 +228,9 @@ impl<'a> QdqReader<'a> {
         }
         let levels = self.sole_quantize_after(node)?.output(0)?;
         let readers = self.use_def.readers_past(levels, |node| node.is("Clip"));
-        readers.iter().find_map(|(reader, _)| self.quantizer(reader))
+        readers
+            .iter()
+            .find_map(|(reader, _)| self.quantizer(reader))
     }
 
     /// Whether only QuantizeLinear nodes read a node's output, perhaps behind a Relu or Clip.
@@ -220,9 +240,14 @@ impl<'a> QdqReader<'a> {
 
     /// Returns the first QuantizeLinear after a node, if no other operator reads its output.
     fn sole_quantize_after(&self, node: &Node) -> Option<&'a Node> {
-        let readers = self.use_def.readers_past(node.output(0)?, |node| node.is_any(&["Relu", "Clip"]));
+        let readers = self
+            .use_def
+            .readers_past(node.output(0)?, |node| node.is_any(&["Relu", "Clip"]));
         let &(first, _) = readers.first()?;
-        readers.iter().all(|(reader, _)| is_quantize(reader)).then_some(first)
+        readers
+            .iter()
+            .all(|(reader, _)| is_quantize(reader))
+            .then_some(first)
     }
 
     /// Returns the greatest magnitude among the levels of an int8 weight.
@@ -245,12 +270,15 @@ impl<'a> QdqReader<'a> {
 
     /// Computes a QuantizeLinear of a float weight, which may be transposed first.
     fn quantized(&self, quantize: &'a Node) -> Option<Tensor> {
-        let (name, transposes) = self.use_def.trace_back(quantize.input(0)?, |node| node.is("Transpose"));
+        let (name, transposes) = self
+            .use_def
+            .trace_back(quantize.input(0)?, |node| node.is("Transpose"));
         let mut weight = self.value(name)?.clone();
         for _ in transposes {
             weight = weight.transposed();
         }
-        let (spec, [scale, zero_point]) = self.parameters(quantize, written_type(quantize, self), &weight)?;
+        let (spec, [scale, zero_point]) =
+            self.parameters(quantize, written_type(quantize, self), &weight)?;
         Some(spec.quantize(&weight, &scale, &zero_point))
     }
 
@@ -258,20 +286,41 @@ impl<'a> QdqReader<'a> {
     pub fn dequantized(&self, dequantize: &Node) -> Option<Tensor> {
         let levels = self.constant(dequantize, 0)?;
         let (spec, [scale, zero_point]) = self.parameters(dequantize, levels.dtype(), levels)?;
-        Some(spec.dequantize(levels, &scale, &zero_point).cast(scale.dtype()))
+        Some(
+            spec.dequantize(levels, &scale, &zero_point)
+                .cast(scale.dtype()),
+        )
     }
 
     /// Returns a Q's or DQ's specification, its scale, and a zero point for each scale, if they fit
     /// `x`.
-    pub fn parameters(&self, node: &Node, dtype: DType, x: &Tensor) -> Option<(QuantSpec, [Tensor; 2])> {
-        let scale = self.constant(node, 1).filter(|scale| scale.dtype().is_float())?;
-        let spec =
-            QuantSpec::of_linear(node, dtype, &Fact::constant(x.clone()), &Fact::constant(scale.clone())).ok()?;
+    pub fn parameters(
+        &self,
+        node: &Node,
+        dtype: DType,
+        x: &Tensor,
+    ) -> Option<(QuantSpec, [Tensor; 2])> {
+        let scale = self
+            .constant(node, 1)
+            .filter(|scale| scale.dtype().is_float())?;
+        let spec = QuantSpec::of_linear(
+            node,
+            dtype,
+            &Fact::constant(x.clone()),
+            &Fact::constant(scale.clone()),
+        )
+        .ok()?;
         let zero_point = match node.input(2) {
-            Some(name) => self.value(name).filter(|given| [1, scale.len()].contains(&given.len()))?.clone(),
+            Some(name) => self
+                .value(name)
+                .filter(|given| [1, scale.len()].contains(&given.len()))?
+                .clone(),
             None => Tensor::zeros(dtype, &[]),
         };
-        let zero_points = zero_point.take(scale.shape(), (0..scale.len()).map(|at| at % zero_point.len()));
+        let zero_points = zero_point.take(
+            scale.shape(),
+            (0..scale.len()).map(|at| at % zero_point.len()),
+        );
         Some((spec, [scale.clone(), zero_points]))
     }
 }

@@ -26,8 +26,15 @@ mod tests {
 
     #[test]
     fn a_pair_is_read_behind_an_unknown_operator() {
-        let constants = [("s", Tensor::scalar(0.1)), ("z", integers(DType::Int8, &[], &[3]))];
-        let nodes = ["u = Unheard x", "q = QuantizeLinear u s z", "y = DequantizeLinear q s z"];
+        let constants = [
+            ("s", Tensor::scalar(0.1)),
+            ("z", integers(DType::Int8, &[], &[3])),
+        ];
+        let nodes = [
+            "u = Unheard x",
+            "q = QuantizeLinear u s z",
+            "y = DequantizeLinear q s z",
+        ];
         let model = model(graph(&[2], &constants, nodes.map(node)), 13);
         let reader = QdqReader::new(&model);
 
@@ -36,7 +43,12 @@ mod tests {
         assert_eq!(quantizer.scales, [0.1]);
         assert_eq!(quantizer.zero_point(), 3.0);
         assert!(quantizer.weight.is_none());
-        assert!(reader.after(producer(&model.graph, "u")).unwrap().equals(&quantizer));
+        assert!(
+            reader
+                .after(producer(&model.graph, "u"))
+                .unwrap()
+                .equals(&quantizer)
+        );
         assert!(reader.fact("y").is_none());
     }
 
@@ -52,8 +64,16 @@ mod tests {
 
     #[test]
     fn the_tolerant_and_the_exact_pair_agree_across_a_clip_and_a_move() {
-        let constants = [("s", Tensor::scalar(0.1)), ("top", integers(DType::UInt8, &[], &[15]))];
-        let nodes = ["q = QuantizeLinear x s", "c = Clip q _ top", "t = Transpose c", "y = DequantizeLinear t s"];
+        let constants = [
+            ("s", Tensor::scalar(0.1)),
+            ("top", integers(DType::UInt8, &[], &[15])),
+        ];
+        let nodes = [
+            "q = QuantizeLinear x s",
+            "c = Clip q _ top",
+            "t = Transpose c",
+            "y = DequantizeLinear t s",
+        ];
         let graph = graph(&[2, 2], &constants, nodes.map(node));
         let use_def = UseDef::new(&graph);
         let facts = Facts::of(&graph).unwrap();

@@ -44,7 +44,12 @@ impl<'a> Pair<'a> {
         }
         let keeps_levels = |node: &Node| node.is("Clip") || moves_elements(node);
         let (levels, between) = use_def.trace_back(dequantize.input(0)?, keeps_levels);
-        Some(Self { dequantize, quantize: quantize_of(use_def, levels), levels, between })
+        Some(Self {
+            dequantize,
+            quantize: quantize_of(use_def, levels),
+            levels,
+            between,
+        })
     }
 
     /// The node whose scale and zero point define the levels: the Q, or else the DQ.
@@ -86,12 +91,18 @@ impl<'a> Pair<'a> {
         if facts.get(node.input(1)?)?.count() != Some(1) {
             let axis = match usize::try_from(stated_axis(node)) {
                 Ok(axis) => axis,
-                Err(_) => normalize_axis(stated_axis(node), facts.get(node.input(0)?)?.rank()).ok()?,
+                Err(_) => {
+                    normalize_axis(stated_axis(node), facts.get(node.input(0)?)?.rank()).ok()?
+                }
             };
             spec.axis = Some(axis);
             spec.block_size = stated_block_size(node)?;
         }
-        Some(self.clips(facts).iter().fold(spec, |spec, clip| clip.narrow(spec)))
+        Some(
+            self.clips(facts)
+                .iter()
+                .fold(spec, |spec, clip| clip.narrow(spec)),
+        )
     }
 }
 
@@ -105,8 +116,17 @@ pub struct ClipBounds {
 impl ClipBounds {
     /// Reads the bounds from the inputs of a Clip.
     pub fn of(clip: &Node, known: &impl KnownValues) -> Self {
-        let bound = |index| known.known_value(clip.input(index)?)?.to_f32().first().copied();
-        Self { low: bound(1).unwrap_or(f32::MIN), high: bound(2).unwrap_or(f32::MAX) }
+        let bound = |index| {
+            known
+                .known_value(clip.input(index)?)?
+                .to_f32()
+                .first()
+                .copied()
+        };
+        Self {
+            low: bound(1).unwrap_or(f32::MIN),
+            high: bound(2).unwrap_or(f32::MAX),
+        }
     }
 
     /// Clips one level.
@@ -117,7 +137,11 @@ impl ClipBounds {
     /// Returns the quantizer with the part of its range that lies within the bounds. If no part
     /// does, its `min` is greater than its `max`.
     pub fn narrow(&self, spec: QuantSpec) -> QuantSpec {
-        QuantSpec { min: spec.min.max(self.low), max: spec.max.min(self.high), ..spec }
+        QuantSpec {
+            min: spec.min.max(self.low),
+            max: spec.max.min(self.high),
+            ..spec
+        }
     }
 }
 
@@ -135,12 +159,17 @@ pub fn stored_weight<'a>(use_def: &UseDef<'a>, tensor: &'a str) -> Option<&'a st
 
 /// Returns the type that a QuantizeLinear states in its attribute `output_dtype`.
 pub fn stated_type(quantize: &Node) -> Option<DType> {
-    quantize.int("output_dtype").filter(|&code| code != 0).map(DType::from_onnx)
+    quantize
+        .int("output_dtype")
+        .filter(|&code| code != 0)
+        .map(DType::from_onnx)
 }
 
 /// Returns the type of the levels that a QuantizeLinear writes.
 pub(super) fn written_type(quantize: &Node, known: &impl KnownValues) -> DType {
-    zero_point_type(quantize, known).or_else(|| stated_type(quantize)).unwrap_or(DType::UInt8)
+    zero_point_type(quantize, known)
+        .or_else(|| stated_type(quantize))
+        .unwrap_or(DType::UInt8)
 }
 
 /// Returns the axis of a Q's or DQ's scales, which counts from the end if it is negative.

@@ -17,7 +17,10 @@ pub(super) fn find_ties(graphs: &Graphs, groups: &ScaleGroups) -> Vec<BiasTie> {
         let zero_point = bias.input(2).and_then(|name| source.graph.constant(name));
         if zero_point.is_some_and(|value| value.dtype() == DType::Int32) {
             let readers = source.readers(&bias.outputs[0]).iter();
-            ties.extend(readers.filter_map(|&(reader, index)| find_tie(source, groups, bias, reader, index)));
+            ties.extend(
+                readers
+                    .filter_map(|&(reader, index)| find_tie(source, groups, bias, reader, index)),
+            );
         }
     }
     ties
@@ -43,20 +46,27 @@ fn find_tie<'a>(
         reader: reader.outputs[0].clone(),
         input_scale: groups.leader(input_scale).into(),
         weight_scale: groups.leader(weight_scale).into(),
-        factor: factors.into_iter().find(|&factor| is_product(input_value, weight_value, factor, bias_value))?,
+        factor: factors
+            .into_iter()
+            .find(|&factor| is_product(input_value, weight_value, factor, bias_value))?,
     })
 }
 
 /// Returns the layer that a bias belongs to: the one whose third input it is, or to whose output it
 /// is added.
-fn layer_of_bias<'a>(source: &UseDef<'a>, mut reader: &'a Node, mut index: usize) -> Option<&'a Node> {
+fn layer_of_bias<'a>(
+    source: &UseDef<'a>,
+    mut reader: &'a Node,
+    mut index: usize,
+) -> Option<&'a Node> {
     while moves_elements(reader) || reader.is("Cast") {
         (reader, index) = *source.readers(&reader.outputs[0]).first()?;
     }
     if !reader.is("Add") {
         return (index == 2).then_some(reader);
     }
-    let is_part_of_quantizer = |node: &Node| is_linear(node) || node.is_any(&["Identity", "Cast", "Clip"]);
+    let is_part_of_quantizer =
+        |node: &Node| is_linear(node) || node.is_any(&["Identity", "Cast", "Clip"]);
     let (product, _) = source.trace_back(&reader.inputs[1 - index], is_part_of_quantizer);
     source.producer(product)
 }
@@ -64,7 +74,10 @@ fn layer_of_bias<'a>(source: &UseDef<'a>, mut reader: &'a Node, mut index: usize
 /// Returns the scale that last dequantized a value, if the value has only been moved since. That DQ
 /// need not have been fused.
 fn scale_before<'a>(source: &UseDef<'a>, name: &'a str) -> Option<&'a str> {
-    source.producer(before_moves(source, name)).filter(|node| is_dequantize(node))?.input(1)
+    source
+        .producer(before_moves(source, name))
+        .filter(|node| is_dequantize(node))?
+        .input(1)
 }
 
 /// Whether the scale `bias` is the product of `input`, `weight` and `factor`, but for rounding.
@@ -82,13 +95,17 @@ fn is_product(input: &Tensor, weight: &Tensor, factor: f32, bias: &Tensor) -> bo
     let is_close = |(&bias, &weight): (&f32, &f32)| {
         (input * weight * factor - bias).abs() <= relative_tolerance * bias + absolute_tolerance
     };
-    bias.to_f32().iter().zip(weight.to_f32().iter().cycle()).all(is_close)
+    bias.to_f32()
+        .iter()
+        .zip(weight.to_f32().iter().cycle())
+        .all(is_close)
 }
 
 /// Writes the nodes that compute a tied bias's scale, in the shape of the `stored` one. No gradient
 /// flows back through them.
 pub fn write_derived_scale(tie: &BiasTie, stored: &Tensor, b: &Builder) -> String {
-    let detached_vector = |scale: &str| b.reshape(&b.op("qat.StopGradient", &[scale]), &b.ints(&[-1]));
+    let detached_vector =
+        |scale: &str| b.reshape(&b.op("qat.StopGradient", &[scale]), &b.ints(&[-1]));
     let input_scale = detached_vector(&tie.input_scale);
     let weight_scale = detached_vector(&tie.weight_scale);
     let product = b.scaled(&b.mul(&input_scale, &weight_scale), tie.factor);
@@ -100,6 +117,17 @@ pub fn write_derived_scale(tie: &BiasTie, stored: &Tensor, b: &Builder) -> Strin
 /// Writes a FakeQuant of a bias with this scale. It never clips: if the bias outgrows int32, export
 /// widens the weight's scale instead.
 pub fn write_fake_quant(bias: &Quantizer, scale: &str, b: &Builder) -> String {
-    let attributes = QuantSpec { min: f32::MIN, max: f32::MAX, ..bias.spec }.to_attributes();
-    b.multi("qat.FakeQuant", &[&bias.tensor, scale, &bias.zero_point], &attributes, 1).remove(0)
+    let attributes = QuantSpec {
+        min: f32::MIN,
+        max: f32::MAX,
+        ..bias.spec
+    }
+    .to_attributes();
+    b.multi(
+        "qat.FakeQuant",
+        &[&bias.tensor, scale, &bias.zero_point],
+        &attributes,
+        1,
+    )
+    .remove(0)
 }

@@ -22,12 +22,25 @@ impl<'a> ScaleGroups<'a> {
     /// and after operators that can share a quantizer.
     pub(super) fn find(graphs: &Graphs<'a>) -> Self {
         let source = graphs.source.graph;
-        let mut groups = Self { parents: IndexMap::new() };
+        let mut groups = Self {
+            parents: IndexMap::new(),
+        };
         let mut first_of_weight = HashMap::new();
-        for quantizer in graphs.quantizers.iter().filter(|quantizer| quantizer.spec.dtype != DType::Int32) {
+        for quantizer in graphs
+            .quantizers
+            .iter()
+            .filter(|quantizer| quantizer.spec.dtype != DType::Int32)
+        {
             let earlier = match quantizer.origin {
-                Origin::IntegerWeight => Some(*first_of_weight.entry(&quantizer.tensor).or_insert(quantizer)),
-                _ => graphs.by_output.get(before_moves(&graphs.fused, &quantizer.tensor)).copied(),
+                Origin::IntegerWeight => Some(
+                    *first_of_weight
+                        .entry(&quantizer.tensor)
+                        .or_insert(quantizer),
+                ),
+                _ => graphs
+                    .by_output
+                    .get(before_moves(&graphs.fused, &quantizer.tensor))
+                    .copied(),
             };
             if let Some(earlier) = earlier {
                 groups.join_if_equal(source, &earlier.scale, &quantizer.scale);
@@ -59,7 +72,9 @@ impl<'a> ScaleGroups<'a> {
     fn join_if_equal(&mut self, source: &Graph, first: &'a str, second: &'a str) {
         let first = self.leader(first);
         let second = self.leader(second);
-        let Some((a, b)) = source.constant(first).zip(source.constant(second)) else { return };
+        let Some((a, b)) = source.constant(first).zip(source.constant(second)) else {
+            return;
+        };
         // A single scale may be a scalar in one place and a vector in another.
         let are_equal = a.bytes() == b.bytes() && (a.len() == 1 || a == b);
         if first != second && are_equal {
@@ -71,7 +86,9 @@ impl<'a> ScaleGroups<'a> {
 /// Follows a value back through the operators whose output can share its input's quantizer.
 pub fn before_moves<'a>(use_def: &UseDef<'a>, mut name: &'a str) -> &'a str {
     let can_share = |node: &&Node| {
-        moves_elements(node) || is_barrier(node) || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"])
+        moves_elements(node)
+            || is_barrier(node)
+            || node.is_any(&["AveragePool", "Resize", "Pad", "Relu"])
     };
     while let Some(node) = use_def.producer(name).filter(can_share) {
         name = &node.inputs[0];

@@ -89,25 +89,46 @@ struct Graphs<'a> {
 
 /// Ties the scales of a fused graph, and chooses those to learn among the ones that `learn`
 /// accepts. `source` is the graph before fusion.
-pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn(&str) -> bool) -> Result<Tied> {
+pub fn tie_scales(
+    fused: &Fused,
+    source: &Graph,
+    limits: &Limits,
+    learn: impl Fn(&str) -> bool,
+) -> Result<Tied> {
     let graphs = Graphs {
         source: UseDef::new(source),
         fused: UseDef::new(&fused.graph),
         quantizers: &fused.quantizers,
-        by_output: fused.quantizers.iter().map(|quantizer| (quantizer.output.as_str(), quantizer)).collect(),
+        by_output: fused
+            .quantizers
+            .iter()
+            .map(|quantizer| (quantizer.output.as_str(), quantizer))
+            .collect(),
     };
     let groups = ScaleGroups::find(&graphs);
     let all_biases = biases::find_ties(&graphs, &groups);
 
     let mut pinned = pinned::pinned_scales(&graphs, &groups, &all_biases, &limits.fixed);
-    let (mut biases, rigid): (Vec<_>, Vec<_>) =
-        all_biases.into_iter().partition(|tie| can_maintain(tie, &graphs, &pinned, limits));
+    let (mut biases, rigid): (Vec<_>, Vec<_>) = all_biases
+        .into_iter()
+        .partition(|tie| can_maintain(tie, &graphs, &pinned, limits));
     // A tie that export could not maintain holds as long as neither scale moves.
-    pinned.extend(rigid.iter().flat_map(|tie| [tie.input_scale.as_str(), &tie.weight_scale]));
-    pinned.extend(groups.followers().filter(|copy| !learn(copy)).map(|copy| groups.leader(copy)));
+    pinned.extend(
+        rigid
+            .iter()
+            .flat_map(|tie| [tie.input_scale.as_str(), &tie.weight_scale]),
+    );
+    pinned.extend(
+        groups
+            .followers()
+            .filter(|copy| !learn(copy))
+            .map(|copy| groups.leader(copy)),
+    );
 
-    let with_leader =
-        |quantizer: &Quantizer| Quantizer { scale: groups.leader(&quantizer.scale).into(), ..quantizer.clone() };
+    let with_leader = |quantizer: &Quantizer| Quantizer {
+        scale: groups.leader(&quantizer.scale).into(),
+        ..quantizer.clone()
+    };
     let quantizers: Vec<Quantizer> = fused.quantizers.iter().map(with_leader).collect();
     let learned: IndexSet<&str> = quantizers
         .iter()
@@ -126,14 +147,29 @@ pub fn tie_scales(fused: &Fused, source: &Graph, limits: &Limits, learn: impl Fn
     for tie in &mut biases {
         tie.reader = limits.source_names[&tie.reader].clone();
     }
-    let scale_copies = groups.followers().map(|copy| (copy.to_owned(), groups.leader(copy).to_owned())).collect();
-    let ties = Ties { scale_copies, biases, zero_points: Vec::new() };
-    Ok(Tied { graph, quantizers, ties, learned, capped })
+    let scale_copies = groups
+        .followers()
+        .map(|copy| (copy.to_owned(), groups.leader(copy).to_owned()))
+        .collect();
+    let ties = Ties {
+        scale_copies,
+        biases,
+        zero_points: Vec::new(),
+    };
+    Ok(Tied {
+        graph,
+        quantizers,
+        ties,
+        learned,
+        capped,
+    })
 }
 
 /// Whether export can give a tied bias new integers and a new scale, and rewire its reader.
 fn can_maintain(tie: &BiasTie, graphs: &Graphs, pinned: &HashSet<&str>, limits: &Limits) -> bool {
-    let Some(bias) = graphs.by_output.get(tie.dequantized.as_str()) else { return false };
+    let Some(bias) = graphs.by_output.get(tie.dequantized.as_str()) else {
+        return false;
+    };
     bias.origin == Origin::IntegerWeight
         && !pinned.contains(tie.weight_scale.as_str())
         && !limits.fixed.contains(bias.tensor.as_str())
@@ -144,7 +180,12 @@ fn can_maintain(tie: &BiasTie, graphs: &Graphs, pinned: &HashSet<&str>, limits: 
 
 /// Points each FakeQuant at the leader of its scale's group, and gives each reader of a tied bias a
 /// FakeQuant of its own.
-fn write_ties(graphs: &Graphs, groups: &ScaleGroups, ties: &[BiasTie], learned: &IndexSet<&str>) -> Result<Graph> {
+fn write_ties(
+    graphs: &Graphs,
+    groups: &ScaleGroups,
+    ties: &[BiasTie],
+    learned: &IndexSet<&str>,
+) -> Result<Graph> {
     let mut by_reader = HashMap::<&str, Vec<&BiasTie>>::new();
     for tie in ties {
         by_reader.entry(&tie.reader).or_default().push(tie);
@@ -154,15 +195,24 @@ fn write_ties(graphs: &Graphs, groups: &ScaleGroups, ties: &[BiasTie], learned: 
         if node.is("qat.FakeQuant") {
             node.inputs[1] = groups.leader(&node.inputs[1]).into();
         }
-        for tie in by_reader.get(node.outputs[0].as_str()).into_iter().flatten() {
+        for tie in by_reader
+            .get(node.outputs[0].as_str())
+            .into_iter()
+            .flatten()
+        {
             let bias = graphs.by_output[tie.dequantized.as_str()];
-            let is_derived = learned.contains(tie.input_scale.as_str()) || learned.contains(tie.weight_scale.as_str());
+            let is_derived = learned.contains(tie.input_scale.as_str())
+                || learned.contains(tie.weight_scale.as_str());
             let scale = match graphs.source.graph.constant(&bias.scale) {
                 Some(stored) if is_derived => biases::write_derived_scale(tie, stored, b),
                 _ => groups.leader(&bias.scale).to_owned(),
             };
             let own_bias = biases::write_fake_quant(bias, &scale, b);
-            for input in node.inputs.iter_mut().filter(|input| **input == tie.dequantized) {
+            for input in node
+                .inputs
+                .iter_mut()
+                .filter(|input| **input == tie.dequantized)
+            {
                 input.clone_from(&own_bias);
             }
         }
@@ -182,10 +232,18 @@ mod tests {
 
     fn tied(graph: &Graph) -> Tied {
         let resolved = resolve_zero_points(graph).unwrap();
-        let source_names = graph.defined_names().map(|name| (name.to_owned(), name.to_owned())).collect();
-        let limits =
-            Limits { fixed: resolved.fixed_scales.iter().map(String::as_str).collect(), source_names: &source_names };
-        tie_scales(&fuse(&resolved).unwrap(), &resolved.graph, &limits, |_| true).unwrap()
+        let source_names = graph
+            .defined_names()
+            .map(|name| (name.to_owned(), name.to_owned()))
+            .collect();
+        let limits = Limits {
+            fixed: resolved.fixed_scales.iter().map(String::as_str).collect(),
+            source_names: &source_names,
+        };
+        tie_scales(&fuse(&resolved).unwrap(), &resolved.graph, &limits, |_| {
+            true
+        })
+        .unwrap()
     }
 
     /// Ties a graph that quantizes `x` with the scale `a`, applies `middle`, and quantizes that
@@ -198,19 +256,39 @@ mod tests {
             node("q2 = QuantizeLinear m b"),
             node("y = DequantizeLinear q2 b"),
         ];
-        tied(&graph(&[4], &[("a", Tensor::scalar(0.1)), ("b", Tensor::scalar(0.1))], nodes))
+        tied(&graph(
+            &[4],
+            &[("a", Tensor::scalar(0.1)), ("b", Tensor::scalar(0.1))],
+            nodes,
+        ))
     }
 
     #[test]
     fn a_bias_scale_that_is_the_product_is_derived_and_any_other_stays() {
-        let Tied { graph, ties, learned, .. } = tied(&quantized_layer());
+        let Tied {
+            graph,
+            ties,
+            learned,
+            ..
+        } = tied(&quantized_layer());
         assert_eq!(learned, ["x_scale", "w_scale"]);
-        assert_eq!((ties.biases[0].input_scale.as_str(), ties.biases[0].weight_scale.as_str()), ("x_scale", "w_scale"));
+        assert_eq!(
+            (
+                ties.biases[0].input_scale.as_str(),
+                ties.biases[0].weight_scale.as_str()
+            ),
+            ("x_scale", "w_scale")
+        );
         assert!(graph.constant("b_scale").is_none());
 
         let mut unrelated = quantized_layer();
         unrelated.set_constant("b_scale", Tensor::from_f32(&[2], vec![0.3, 0.3]));
-        let Tied { graph, ties, learned, .. } = tied(&unrelated);
+        let Tied {
+            graph,
+            ties,
+            learned,
+            ..
+        } = tied(&unrelated);
         assert_eq!((ties.biases.len(), learned.len()), (0, 2));
         assert_eq!(producer(&graph, "bd").inputs[1], "b_scale");
     }
@@ -218,7 +296,10 @@ mod tests {
     #[test]
     fn equal_scales_around_a_move_become_one() {
         let moved = around("m = Flatten d1");
-        assert_eq!((moved.learned, moved.ties.scale_copies), (vec!["a".into()], vec![("b".into(), "a".into())]));
+        assert_eq!(
+            (moved.learned, moved.ties.scale_copies),
+            (vec!["a".into()], vec![("b".into(), "a".into())])
+        );
         assert_eq!(around("m = Tanh d1").learned, ["a", "b"]);
     }
 

@@ -23,17 +23,28 @@ pub(super) fn pinned_scales<'a>(
     fixed: &HashSet<&str>,
 ) -> HashSet<&'a str> {
     let is_spelled_out = |scale: &&str| {
-        graphs.fused.readers(scale).iter().any(|(reader, index)| !reader.is("qat.FakeQuant") || *index != 1)
+        graphs
+            .fused
+            .readers(scale)
+            .iter()
+            .any(|(reader, index)| !reader.is("qat.FakeQuant") || *index != 1)
     };
     let spelled_out = scale_names(graphs.source.graph).filter(is_spelled_out);
     let mut pinned: HashSet<_> = spelled_out.map(|scale| groups.leader(scale)).collect();
 
-    let tied: HashSet<_> = ties.iter().map(|tie| (tie.dequantized.as_str(), tie.reader.as_str())).collect();
+    let tied: HashSet<_> = ties
+        .iter()
+        .map(|tie| (tie.dequantized.as_str(), tie.reader.as_str()))
+        .collect();
     for quantizer in graphs.quantizers {
-        let is_tied = |(reader, _): &(&Node, usize)| tied.contains(&(&quantizer.output, &reader.outputs[0]));
-        let is_untied_int32 =
-            quantizer.spec.dtype == DType::Int32 && !graphs.fused.readers(&quantizer.output).iter().all(is_tied);
-        if is_untied_int32 || has_fixed_range(&graphs.fused, quantizer) || would_write_any(quantizer, fixed) {
+        let is_tied =
+            |(reader, _): &(&Node, usize)| tied.contains(&(&quantizer.output, &reader.outputs[0]));
+        let is_untied_int32 = quantizer.spec.dtype == DType::Int32
+            && !graphs.fused.readers(&quantizer.output).iter().all(is_tied);
+        if is_untied_int32
+            || has_fixed_range(&graphs.fused, quantizer)
+            || would_write_any(quantizer, fixed)
+        {
             pinned.insert(groups.leader(&quantizer.scale));
         }
     }
@@ -51,21 +62,41 @@ fn would_write_any(quantizer: &Quantizer, constants: &HashSet<&str>) -> bool {
 /// Whether engines prescribe the quantizer's range. They give a Softmax the range 0 to 1, and
 /// Qualcomm's fix that of a 16-bit Sigmoid or Tanh too.
 fn has_fixed_range(fused: &UseDef, quantizer: &Quantizer) -> bool {
-    let (origin, _) = fused.trace_back(&quantizer.tensor, |node| moves_elements(node) || is_barrier(node));
-    let Some(producer) = fused.producer(origin) else { return false };
-    let is_prescribed = |scale: &Tensor| *scale.to_f32() == [2f32.powi(-16)] || *scale.to_f32() == [2f32.powi(-15)];
+    let (origin, _) = fused.trace_back(&quantizer.tensor, |node| {
+        moves_elements(node) || is_barrier(node)
+    });
+    let Some(producer) = fused.producer(origin) else {
+        return false;
+    };
+    let is_prescribed =
+        |scale: &Tensor| *scale.to_f32() == [2f32.powi(-16)] || *scale.to_f32() == [2f32.powi(-15)];
     producer.is("Softmax")
-        || producer.is_any(&["Sigmoid", "Tanh"]) && fused.graph.constant(&quantizer.scale).is_some_and(is_prescribed)
+        || producer.is_any(&["Sigmoid", "Tanh"])
+            && fused
+                .graph
+                .constant(&quantizer.scale)
+                .is_some_and(is_prescribed)
 }
 
 /// Whether a layer's output is quantized from exactly 0 to a whole number, as after ReLU6.
 pub fn stands_for_clip(fused: &UseDef, quantizer: &Quantizer) -> bool {
-    let scalar = |name| fused.graph.constant(name).filter(|value| value.len() == 1).map(|value| value.to_f32()[0]);
-    let Some(scale) = scalar(&quantizer.scale) else { return false };
-    let Some(zero_point) = scalar(&quantizer.zero_point) else { return false };
+    let scalar = |name| {
+        fused
+            .graph
+            .constant(name)
+            .filter(|value| value.len() == 1)
+            .map(|value| value.to_f32()[0])
+    };
+    let Some(scale) = scalar(&quantizer.scale) else {
+        return false;
+    };
+    let Some(zero_point) = scalar(&quantizer.zero_point) else {
+        return false;
+    };
 
     let (origin, _) = fused.trace_back(&quantizer.tensor, is_barrier);
-    let ends_layer = |node: &Node| is_standard_layer(node) || node.is_any(&["Add", "BatchNormalization"]);
+    let ends_layer =
+        |node: &Node| is_standard_layer(node) || node.is_any(&["Add", "BatchNormalization"]);
     let follows_layer = fused.producer(origin).is_some_and(ends_layer);
     let starts_at_zero = zero_point == quantizer.spec.min;
     let top = scale * (quantizer.spec.max - zero_point);

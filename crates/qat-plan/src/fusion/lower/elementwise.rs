@@ -15,7 +15,9 @@ impl Lowering<'_> {
         let node = &self.step.node;
         let dtype = self.plan.values[self.step.results[0]].dtype;
         if let Some(function) = direct_function(kind, node) {
-            let arguments: Vec<TermId> = (0..self.step.operands.len()).map(|index| self.input(index)).collect();
+            let arguments: Vec<TermId> = (0..self.step.operands.len())
+                .map(|index| self.input(index))
+                .collect();
             let result = self.apply(function, &arguments);
             return Some(if matches!(function, Add | Sub | Mul | Div | Neg) {
                 self.wrap(result, dtype)
@@ -73,7 +75,10 @@ impl Lowering<'_> {
 
     /// Returns the term of an operand, if the step has it.
     fn optional_input(&mut self, index: usize) -> Option<TermId> {
-        self.step.operand(index).is_some().then(|| self.input(index))
+        self.step
+            .operand(index)
+            .is_some()
+            .then(|| self.input(index))
     }
 
     /// Returns `Gelu(x) / x`, which is the normal distribution function or its approximation.
@@ -93,11 +98,17 @@ impl Lowering<'_> {
         let gate = self.gelu_gate(x);
         let (density, factor) = if gelu::is_approximate(&self.step.node) {
             let rest = self.line(gate, -1.0, 1.0);
-            (self.apply(Mul, &[gate, rest]), self.gelu_cubic(x, 3.0 * gelu::CUBIC))
+            (
+                self.apply(Mul, &[gate, rest]),
+                self.gelu_cubic(x, 3.0 * gelu::CUBIC),
+            )
         } else {
             let square = self.apply(Mul, &[x, x]);
             let exponent = self.with(Mul, square, -0.5);
-            (self.apply(Exp, &[exponent]), self.with(Mul, x, 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2))
+            (
+                self.apply(Exp, &[exponent]),
+                self.with(Mul, x, 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2),
+            )
         };
         let change = self.apply(Mul, &[density, factor]);
         self.apply(Add, &[gate, change])
@@ -113,15 +124,25 @@ impl Lowering<'_> {
     /// Raises `base` to the step's second operand. Constant powers up to 3 become multiplications.
     fn pow(&mut self, base: TermId, dtype: DType) -> TermId {
         let power = match self.plan.number(self.required(1)) {
-            Some(count @ (1.0 | 2.0 | 3.0)) => (1..count as u32).fold(base, |power, _| self.apply(Mul, &[power, base])),
+            Some(count @ (1.0 | 2.0 | 3.0)) => {
+                (1..count as u32).fold(base, |power, _| self.apply(Mul, &[power, base]))
+            }
             _ => {
                 let exponent = self.input(1);
-                let kind = if self.chain.kind(exponent) == Kind::Float { Kind::Float } else { self.chain.kind(base) };
+                let kind = if self.chain.kind(exponent) == Kind::Float {
+                    Kind::Float
+                } else {
+                    self.chain.kind(base)
+                };
                 let arguments = [base, exponent].map(|term| self.convert(term, kind));
                 self.apply(Pow, &arguments)
             }
         };
-        if dtype.is_float() { power } else { self.cast(power, dtype) }
+        if dtype.is_float() {
+            power
+        } else {
+            self.cast(power, dtype)
+        }
     }
 
     /// Converts a term, with the rounding or the overflow of the type `to`.

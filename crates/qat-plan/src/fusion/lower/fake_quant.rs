@@ -38,11 +38,16 @@ impl Lowering<'_> {
             let slope = self.apply(Sub, &[levels.level, passed]);
             let term = self.apply(Mul, &[dy, slope]);
             let [outer, channels, inner] = levels.spec.split(&self.chain.shape);
-            let others: Vec<usize> =
-                (0..self.chain.shape.len()).filter(|&axis| Some(axis) != levels.spec.axis).collect();
+            let others: Vec<usize> = (0..self.chain.shape.len())
+                .filter(|&axis| Some(axis) != levels.spec.axis)
+                .collect();
             let fold = match levels.spec.block_size {
                 0 => Fold::over_axes(Folding::Sum, &self.chain.shape, &others)?,
-                block => Fold { block, blocked_axis: levels.spec.axis, ..Fold::sum([1, outer, channels, inner]) },
+                block => Fold {
+                    block,
+                    blocked_axis: levels.spec.axis,
+                    ..Fold::sum([1, outer, channels, inner])
+                },
             };
             self.write(1, term, Store::Fold(fold));
         }
@@ -53,15 +58,29 @@ impl Lowering<'_> {
     /// `first` on.
     fn levels(&mut self, first: usize) -> Option<LevelTerms> {
         let mut spec = QuantSpec::of_fake_quant(&self.step.node).ok()?;
-        spec.block_size = spec.axis.map_or(0, |axis| spec.block_size.min(self.chain.shape[axis]));
+        spec.block_size = spec
+            .axis
+            .map_or(0, |axis| spec.block_size.min(self.chain.shape[axis]));
         let x = self.input(first);
         let format = FloatFormat::of(spec.dtype);
-        let [scale, zero_point] = [first + 1, first + 2].map(|index| self.quantizer_parameter(index, &spec));
+        let [scale, zero_point] =
+            [first + 1, first + 2].map(|index| self.quantizer_parameter(index, &spec));
         let ratio = self.apply(Ratio(format), &[x, scale]);
-        let arguments = [ratio, zero_point, self.chain.float(spec.min), self.chain.float(spec.max)];
+        let arguments = [
+            ratio,
+            zero_point,
+            self.chain.float(spec.min),
+            self.chain.float(spec.max),
+        ];
         let level = self.apply(Level(format), &arguments);
         let inside = self.apply(Inside(format), &arguments);
-        Some(LevelTerms { spec, scale, ratio, level, inside })
+        Some(LevelTerms {
+            spec,
+            scale,
+            ratio,
+            level,
+            inside,
+        })
     }
 
     /// Returns the float term of a scale or zero point, which is the operand at `index`.
@@ -71,10 +90,26 @@ impl Lowering<'_> {
             None => self.input(index),
             Some(axis) => {
                 let block = (spec.block_size > 0).then_some((axis, spec.block_size));
-                let along_axis =
-                    self.chain.shape.iter().enumerate().map(|(at, &size)| if at == axis { size } else { 1 });
-                let shape = if block.is_some() { self.plan.shape(slot) } else { along_axis.collect() };
-                self.chain.read(Read { slot, shape, block, is_packed: false }, Kind::of(self.plan.values[slot].dtype))
+                let along_axis = self
+                    .chain
+                    .shape
+                    .iter()
+                    .enumerate()
+                    .map(|(at, &size)| if at == axis { size } else { 1 });
+                let shape = if block.is_some() {
+                    self.plan.shape(slot)
+                } else {
+                    along_axis.collect()
+                };
+                self.chain.read(
+                    Read {
+                        slot,
+                        shape,
+                        block,
+                        is_packed: false,
+                    },
+                    Kind::of(self.plan.values[slot].dtype),
+                )
             }
         };
         self.convert(term, Kind::Float)

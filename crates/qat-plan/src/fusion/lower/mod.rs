@@ -16,11 +16,26 @@ use crate::step::Step;
 /// chain or it has no elements.
 pub fn lower(plan: &Plan, step: &Step, target: Fusions) -> Option<Chain> {
     // A reduction's list of axes may well be empty.
-    let data = step.reads().take(if step.node.op_type.starts_with("Reduce") { 1 } else { usize::MAX });
-    if step.fused.is_some() || data.chain(step.results.iter().copied()).any(|slot| plan.is_empty(slot)) {
+    let data = step
+        .reads()
+        .take(if step.node.op_type.starts_with("Reduce") {
+            1
+        } else {
+            usize::MAX
+        });
+    if step.fused.is_some()
+        || data
+            .chain(step.results.iter().copied())
+            .any(|slot| plan.is_empty(slot))
+    {
         return None;
     }
-    let mut lowering = Lowering { plan, step, target, chain: Chain::over(&plan.shape(step.results[0])) };
+    let mut lowering = Lowering {
+        plan,
+        step,
+        target,
+        chain: Chain::over(&plan.shape(step.results[0])),
+    };
     lowering.operator(&step.node.kind())?;
     (target.failures || !lowering.chain.may_fail()).then_some(lowering.chain)
 }
@@ -46,9 +61,8 @@ impl Lowering<'_> {
         match kind {
             "qat.FakeQuant" => self.fake_quant(),
             "qat.FakeQuantGrad" => self.fake_quant_gradient(),
-            "ReduceSum" | "ReduceMean" | "ReduceProd" | "ReduceMax" | "ReduceMin" | "qat.SumToShape" => {
-                self.reduction(kind)
-            }
+            "ReduceSum" | "ReduceMean" | "ReduceProd" | "ReduceMax" | "ReduceMin"
+            | "qat.SumToShape" => self.reduction(kind),
             _ => {
                 let term = self.elementwise(kind)?;
                 self.write(0, term, Store::Each);
@@ -61,7 +75,8 @@ impl Lowering<'_> {
     fn reduction(&mut self, kind: &str) -> Option<()> {
         let ctx = self.plan.ctx(self.step);
         let dtype = ctx.input(0).dtype;
-        let is_integer_sum = self.target.integer_sums && kind == "ReduceSum" && dtype == DType::Int64;
+        let is_integer_sum =
+            self.target.integer_sums && kind == "ReduceSum" && dtype == DType::Int64;
         if !dtype.is_float() && !is_integer_sum {
             return None;
         }
@@ -77,32 +92,55 @@ impl Lowering<'_> {
             _ => Folding::Sum,
         };
         let mut fold = Fold::over_axes(folding, &shape, &axes)?;
-        fold.divisor = if kind == "ReduceMean" { fold.terms() as f32 } else { 1.0 };
+        fold.divisor = if kind == "ReduceMean" {
+            fold.terms() as f32
+        } else {
+            1.0
+        };
         self.chain = Chain::over(&shape);
         let x = self.input(0);
-        self.write(0, x, if shape == self.plan.shape(self.step.results[0]) { Store::Each } else { Store::Fold(fold) });
+        self.write(
+            0,
+            x,
+            if shape == self.plan.shape(self.step.results[0]) {
+                Store::Each
+            } else {
+                Store::Fold(fold)
+            },
+        );
         Some(())
     }
 
     /// Returns the slot of an operand that the operator requires.
     fn required(&self, index: usize) -> Slot {
-        self.step.operand(index).expect("the shape rule has required this input")
+        self.step
+            .operand(index)
+            .expect("the shape rule has required this input")
     }
 
     /// Returns the term of an operand. A constant that is one number becomes part of the chain.
     fn input(&mut self, index: usize) -> TermId {
         let slot = self.required(index);
         let fact = &self.plan.values[slot];
-        match (fact.value.as_ref().filter(|value| value.len() == 1), Kind::of(fact.dtype)) {
+        match (
+            fact.value.as_ref().filter(|value| value.len() == 1),
+            Kind::of(fact.dtype),
+        ) {
             (Some(value), Kind::Float) => self.chain.float(value.to_f32()[0]),
             (Some(value), kind) => self.chain.number(value.to_i64()[0], kind),
-            (None, kind) => self.chain.read_broadcast(slot, &self.plan.shape(slot), kind),
+            (None, kind) => self
+                .chain
+                .read_broadcast(slot, &self.plan.shape(slot), kind),
         }
     }
 
     /// Converts a term to this kind, unless it has it already.
     fn convert(&mut self, x: TermId, kind: Kind) -> TermId {
-        if self.chain.kind(x) == kind { x } else { self.apply(Function::To(kind), &[x]) }
+        if self.chain.kind(x) == kind {
+            x
+        } else {
+            self.apply(Function::To(kind), &[x])
+        }
     }
 
     /// Returns `slope * x + offset`.
@@ -123,6 +161,10 @@ impl Lowering<'_> {
 
     /// Stores a term as the step's result at position `result`.
     fn write(&mut self, result: usize, term: TermId, store: Store) {
-        self.chain.writes.push(Write { slot: self.step.results[result], term, store });
+        self.chain.writes.push(Write {
+            slot: self.step.results[result],
+            term,
+            store,
+        });
     }
 }

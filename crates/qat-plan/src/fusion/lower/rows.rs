@@ -16,11 +16,13 @@ impl Lowering<'_> {
         let shape = self.plan.shape(self.step.operand(0)?);
         let row_axes: Vec<usize> = match kind {
             "Softmax" | "LogSoftmax" => vec![ctx.axis(-1).ok()?],
-            "qat.Standardize" | "qat.StandardizeGrad" => (ctx.axis(-1).ok()?..shape.len()).collect(),
-            // As in the gradient of a softmax, where the sum is spread over its row again.
-            "ReduceSum" if shape.len() == self.chain.shape.len() => {
-                reduce::axes(&ctx).ok().filter(|axes| axes.len() == 1 && axes[0] + 1 == shape.len())?
+            "qat.Standardize" | "qat.StandardizeGrad" => {
+                (ctx.axis(-1).ok()?..shape.len()).collect()
             }
+            // As in the gradient of a softmax, where the sum is spread over its row again.
+            "ReduceSum" if shape.len() == self.chain.shape.len() => reduce::axes(&ctx)
+                .ok()
+                .filter(|axes| axes.len() == 1 && axes[0] + 1 == shape.len())?,
             _ => return None,
         };
         let is_float = Kind::of(ctx.input(0).dtype) == Kind::Float;
@@ -29,7 +31,10 @@ impl Lowering<'_> {
 
     /// Lowers a step for which [`Lowering::row_axes`] has found these axes.
     pub(super) fn along_rows(&mut self, kind: &str, row_axes: Vec<usize>) {
-        self.chain = Chain { row_axes, ..Chain::over(&self.plan.shape(self.required(0))) };
+        self.chain = Chain {
+            row_axes,
+            ..Chain::over(&self.plan.shape(self.required(0)))
+        };
         let x = self.input(0);
         match kind {
             "ReduceSum" => {
@@ -48,7 +53,11 @@ impl Lowering<'_> {
         let x = self.centered(x);
         let square = self.apply(Mul, &[x, x]);
         let variance = self.row_mean(square);
-        let padded = self.with(Add, variance, self.step.node.float("epsilon").unwrap_or(0.0));
+        let padded = self.with(
+            Add,
+            variance,
+            self.step.node.float("epsilon").unwrap_or(0.0),
+        );
         let deviation = self.apply(Sqrt, &[padded]);
         let one = self.chain.float(1.0);
         let y = self.apply(Div, &[x, deviation]);
@@ -99,7 +108,11 @@ impl Lowering<'_> {
 
     fn row_mean(&mut self, x: TermId) -> TermId {
         let sum = self.apply(RowSum, &[x]);
-        self.with(Div, sum, row_length(&self.chain.shape, &self.chain.row_axes) as f32)
+        self.with(
+            Div,
+            sum,
+            row_length(&self.chain.shape, &self.chain.row_axes) as f32,
+        )
     }
 }
 

@@ -11,16 +11,42 @@ use crate::operators::{ConvGeometry, MatMulShapes};
 /// The kernel for MatMul, Gemm, or any pass of a convolution, or `None` for another operator.
 pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
     let node = setup.node();
-    let cores = if setup.step.is_backward { engine.cores } else { None };
-    if let Some(ConvGeometry { x, weight, groups, axes }) = ConvGeometry::of(kind, setup)? {
-        let convolution = Convolution { x, weight, groups, axes, cores };
+    let cores = if setup.step.is_backward {
+        engine.cores
+    } else {
+        None
+    };
+    if let Some(ConvGeometry {
+        x,
+        weight,
+        groups,
+        axes,
+    }) = ConvGeometry::of(kind, setup)?
+    {
+        let convolution = Convolution {
+            x,
+            weight,
+            groups,
+            axes,
+            cores,
+        };
         let kind = kind.to_owned();
         return Ok(Some(launching(engine, setup, move |engine, call| {
             let [first, second] = [0, 1].map(|index| view(call.input(index)));
             let pass = match kind.as_str() {
-                "Conv" => ConvolutionPass::Forward { x: first, weight: second, bias: call.optional(2).map(view) },
-                "qat.ConvInputGrad" => ConvolutionPass::InputGradient { dy: first, weight: second },
-                _ => ConvolutionPass::WeightGradient { dy: first, x: second },
+                "Conv" => ConvolutionPass::Forward {
+                    x: first,
+                    weight: second,
+                    bias: call.optional(2).map(view),
+                },
+                "qat.ConvInputGrad" => ConvolutionPass::InputGradient {
+                    dy: first,
+                    weight: second,
+                },
+                _ => ConvolutionPass::WeightGradient {
+                    dy: first,
+                    x: second,
+                },
             };
             engine.gpu.convolution(&convolution, pass, call.output(0));
         })));
@@ -30,12 +56,20 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             let shapes = MatMulShapes::of(setup);
             launching(engine, setup, move |engine, call| {
                 let (a, b) = shapes.align(call.input(0).clone(), call.input(1).clone());
-                let matmul = MatMul { a: view(&a), b: view(&b), bias: None, alpha: 1.0, beta: 0.0, cores };
+                let matmul = MatMul {
+                    a: view(&a),
+                    b: view(&b),
+                    bias: None,
+                    alpha: 1.0,
+                    beta: 0.0,
+                    cores,
+                };
                 engine.gpu.matmul(&matmul, call.output(0));
             })
         }
         "Gemm" => {
-            let orders = ["transA", "transB"].map(|name| if node.flag(name) { [1, 0] } else { [0, 1] });
+            let orders =
+                ["transA", "transB"].map(|name| if node.flag(name) { [1, 0] } else { [0, 1] });
             let [alpha, beta] = ["alpha", "beta"].map(|name| node.float(name).unwrap_or(1.0));
             let shape = setup.output_shape();
             launching(engine, setup, move |engine, call| {
@@ -44,7 +78,14 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
                     Some(bias) if beta != 0.0 => Some(bias.clone().expand(&shape)),
                     _ => None,
                 };
-                let matmul = MatMul { a: view(&a), b: view(&b), bias: bias.as_ref().map(view), alpha, beta, cores };
+                let matmul = MatMul {
+                    a: view(&a),
+                    b: view(&b),
+                    bias: bias.as_ref().map(view),
+                    alpha,
+                    beta,
+                    cores,
+                };
                 engine.gpu.matmul(&matmul, call.output(0));
             })
         }

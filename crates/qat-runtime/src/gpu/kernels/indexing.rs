@@ -18,22 +18,41 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
     Ok(Some(match kind {
         "Gather" => {
             let lines = Lines::along(&setup.input_shape(0), setup.ctx.axis(0)?);
-            let lines = Lines { inner: lines.inner * words(Kind::of(setup.output_dtype())), ..lines };
+            let lines = Lines {
+                inner: lines.inner * words(Kind::of(setup.output_dtype())),
+                ..lines
+            };
             let check = check(lines);
             let count = indices();
             launching(engine, setup, move |engine, call| {
-                engine.gpu.gather(lines, call.dense(engine).each_ref(), count, call.output(0), check);
+                engine.gpu.gather(
+                    lines,
+                    call.dense(engine).each_ref(),
+                    count,
+                    call.output(0),
+                    check,
+                );
             })
         }
         "qat.GatherGrad" => {
-            let lines = Lines::along(&shape, setup.results[0].axis(node.int("axis").unwrap_or(0))?);
-            let scatter = Scatter { lines, indices: indices(), kind: Kind::Float, function: Some(Function::Add) };
+            let lines = Lines::along(
+                &shape,
+                setup.results[0].axis(node.int("axis").unwrap_or(0))?,
+            );
+            let scatter = Scatter {
+                lines,
+                indices: indices(),
+                kind: Kind::Float,
+                function: Some(Function::Add),
+            };
             let check = check(lines);
             let zeros = Chain::zeros(&shape);
             launching(engine, setup, move |engine, call| {
                 let [dy, indices] = call.dense(engine);
                 engine.gpu.chain(&zeros, &[], &[call.output(0)], 0);
-                engine.gpu.scatter(scatter, [&indices, &dy], call.output(0), check);
+                engine
+                    .gpu
+                    .scatter(scatter, [&indices, &dy], call.output(0), check);
             })
         }
         "qat.ScatterRows" => {
@@ -47,11 +66,18 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             let lines = Lines::along(&shape, 0);
             let kind = Kind::of(setup.output_dtype());
             let check = check(lines);
-            let scatter = Scatter { lines, indices: indices(), kind, function };
+            let scatter = Scatter {
+                lines,
+                indices: indices(),
+                kind,
+                function,
+            };
             launching(engine, setup, move |engine, call| {
                 let [_, rows, updates] = call.dense(engine);
                 engine.copy(call.input(0), &call.outputs[0]);
-                engine.gpu.scatter(scatter, [&rows, &updates], call.output(0), check);
+                engine
+                    .gpu
+                    .scatter(scatter, [&rows, &updates], call.output(0), check);
             })
         }
         "qat.TopKIndices" => {
@@ -61,7 +87,9 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             let is_largest = node.int("largest") != Some(0);
             launching(engine, setup, move |engine, call| {
                 let [x] = call.dense(engine);
-                engine.gpu.top_k(lines, &x, kind, is_largest, shape[axis], call.output(0));
+                engine
+                    .gpu
+                    .top_k(lines, &x, kind, is_largest, shape[axis], call.output(0));
             })
         }
         _ => return Ok(None),

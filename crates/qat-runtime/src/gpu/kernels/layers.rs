@@ -16,8 +16,17 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
     if ctx.present().any(|fact| fact.count() == Some(0)) {
         return Ok(None);
     }
-    let along = |default| ctx.axis(default).map(|axis| Lines::along(&setup.input_shape(0), axis));
-    let rows = || along(-1).map(|lines| Lines { length: lines.length * lines.inner, inner: 1, ..lines });
+    let along = |default| {
+        ctx.axis(default)
+            .map(|axis| Lines::along(&setup.input_shape(0), axis))
+    };
+    let rows = || {
+        along(-1).map(|lines| Lines {
+            length: lines.length * lines.inner,
+            inner: 1,
+            ..lines
+        })
+    };
     let center = node.flag("center");
     Ok(Some(match kind {
         "Softmax" | "LogSoftmax" => {
@@ -30,15 +39,29 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
         }
         "qat.CrossEntropy" => {
             let lines = along(1)?;
-            let check = engine.check_id(Some(node), Check::Label { classes: lines.length });
+            let check = engine.check_id(
+                Some(node),
+                Check::Label {
+                    classes: lines.length,
+                },
+            );
             launching(engine, setup, move |engine, call| {
-                engine.gpu.cross_entropy(lines, call.dense(engine).each_ref(), call.output(0), check);
+                engine.gpu.cross_entropy(
+                    lines,
+                    call.dense(engine).each_ref(),
+                    call.output(0),
+                    check,
+                );
             })
         }
         "qat.CrossEntropyGrad" => {
             let lines = along(1)?;
             launching(engine, setup, move |engine, call| {
-                engine.gpu.cross_entropy_backward(lines, call.dense(engine).each_ref(), call.output(0));
+                engine.gpu.cross_entropy_backward(
+                    lines,
+                    call.dense(engine).each_ref(),
+                    call.output(0),
+                );
             })
         }
         "qat.Standardize" => {
@@ -47,19 +70,35 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             launching(engine, setup, move |engine, call| {
                 // The kernel always writes the reciprocal deviations, even if the step has no such
                 // result.
-                let inverse =
-                    call.outputs.get(1).cloned().unwrap_or_else(|| engine.allocate(Kind::Float, &[lines.outer]));
+                let inverse = call
+                    .outputs
+                    .get(1)
+                    .cloned()
+                    .unwrap_or_else(|| engine.allocate(Kind::Float, &[lines.outer]));
                 let [x] = call.dense(engine);
-                engine.gpu.standardize(lines, &x, [call.output(0), &tensors::of(&inverse).handle], center, epsilon);
+                engine.gpu.standardize(
+                    lines,
+                    &x,
+                    [call.output(0), &tensors::of(&inverse).handle],
+                    center,
+                    epsilon,
+                );
             })
         }
         "qat.StandardizeGrad" => {
             let lines = rows()?;
             launching(engine, setup, move |engine, call| {
-                engine.gpu.standardize_backward(lines, call.dense(engine).each_ref(), call.output(0), center);
+                engine.gpu.standardize_backward(
+                    lines,
+                    call.dense(engine).each_ref(),
+                    call.output(0),
+                    center,
+                );
             })
         }
-        "MaxPool" | "AveragePool" | "qat.MaxPoolGrad" | "qat.AveragePoolGrad" => return pooling(kind, engine, setup),
+        "MaxPool" | "AveragePool" | "qat.MaxPoolGrad" | "qat.AveragePoolGrad" => {
+            return pooling(kind, engine, setup);
+        }
         _ => return Ok(None),
     }))
 }
@@ -69,20 +108,41 @@ fn pooling(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kerne
     let node = setup.node();
     let is_max = kind.contains("Max");
     let is_gradient = kind.ends_with("Grad");
-    let shape = if is_gradient { setup.output_shape() } else { setup.input_shape(0) };
+    let shape = if is_gradient {
+        setup.output_shape()
+    } else {
+        setup.input_shape(0)
+    };
     let axes = Window::parse(node, None)?.axes(&shape)?;
     if !setup.output_dtype().is_float() || setup.wants(1) {
         return Ok(None);
     }
-    let pool_kind =
-        if is_max { PoolKind::Max } else { PoolKind::Average { counts_padding: node.flag("count_include_pad") } };
-    let Some(pool) = Pool::new(shape[0] * shape[1], &axes, pool_kind) else { return Ok(None) };
-    Ok(Some(launching(engine, setup, move |engine, call| match (is_gradient, is_max) {
-        (false, _) => engine.gpu.pool(&pool, &call.dense::<1>(engine)[0], call.output(0)),
-        (true, false) => engine.gpu.pool_backward(&pool, &call.dense::<1>(engine)[0], None, call.output(0)),
-        (true, true) => {
-            let [dy, x] = call.dense(engine);
-            engine.gpu.pool_backward(&pool, &dy, Some(&x), call.output(0));
+    let pool_kind = if is_max {
+        PoolKind::Max
+    } else {
+        PoolKind::Average {
+            counts_padding: node.flag("count_include_pad"),
+        }
+    };
+    let Some(pool) = Pool::new(shape[0] * shape[1], &axes, pool_kind) else {
+        return Ok(None);
+    };
+    Ok(Some(launching(engine, setup, move |engine, call| {
+        match (is_gradient, is_max) {
+            (false, _) => engine
+                .gpu
+                .pool(&pool, &call.dense::<1>(engine)[0], call.output(0)),
+            (true, false) => {
+                engine
+                    .gpu
+                    .pool_backward(&pool, &call.dense::<1>(engine)[0], None, call.output(0))
+            }
+            (true, true) => {
+                let [dy, x] = call.dense(engine);
+                engine
+                    .gpu
+                    .pool_backward(&pool, &dy, Some(&x), call.output(0));
+            }
         }
     })))
 }

@@ -25,8 +25,12 @@ type Setup<'a> = crate::kernel::Setup<'a, CubeBackend>;
 pub fn kernel(engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
     match &setup.step.fused {
         Some(Fused::Chain(chain)) => return Ok(Some(chain_kernel(engine, setup, chain.clone()))),
-        Some(Fused::SumOfSquares(names)) => return Ok(Some(optimizer::sum_of_squares(engine, setup, names))),
-        Some(Fused::Update(update)) => return Ok(Some(optimizer::update(engine, setup, update.clone()))),
+        Some(Fused::SumOfSquares(names)) => {
+            return Ok(Some(optimizer::sum_of_squares(engine, setup, names)));
+        }
+        Some(Fused::Update(update)) => {
+            return Ok(Some(optimizer::update(engine, setup, update.clone())));
+        }
         Some(Fused::Layer(_)) | None => {}
     }
     if operators::role(setup.node()) == Role::Reshape {
@@ -34,7 +38,9 @@ pub fn kernel(engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
         // Adding or dropping axes of size 1 works with any strides. Other reshapes need a dense
         // array.
         let keeps_order = squeezed(setup.input_shape(0)) == squeezed(setup.output_shape());
-        return Ok(Some(unary(move |x| if keeps_order { x } else { engine.dense(x) })));
+        return Ok(Some(unary(
+            move |x| if keeps_order { x } else { engine.dense(x) },
+        )));
     }
     let kind = setup.node().kind();
     for family in [indexing::kernel, layers::kernel, gemm::kernel] {
@@ -53,11 +59,17 @@ fn squeezed(mut shape: Vec<usize>) -> Vec<usize> {
 
 /// The kernel for a chain of elementwise operators.
 fn chain_kernel(engine: &GpuEngine, setup: &Setup, chain: Chain) -> Kernel {
-    let check = chain.may_fail().then(|| engine.check_id(Some(setup.node()), Check::Undefined));
+    let check = chain
+        .may_fail()
+        .then(|| engine.check_id(Some(setup.node()), Check::Undefined));
     launching(engine, setup, move |engine, call| {
         let inputs: Vec<_> = call.inputs.iter().flatten().map(tensors::view).collect();
-        let outputs: Vec<_> = (0..call.outputs.len()).map(|index| call.output(index)).collect();
-        engine.gpu.chain(&chain, &inputs, &outputs, check.unwrap_or(0));
+        let outputs: Vec<_> = (0..call.outputs.len())
+            .map(|index| call.output(index))
+            .collect();
+        engine
+            .gpu
+            .chain(&chain, &inputs, &outputs, check.unwrap_or(0));
     })
 }
 
@@ -70,7 +82,8 @@ struct LaunchArrays {
 impl LaunchArrays {
     /// A required input.
     fn input(&self, index: usize) -> &GpuArray {
-        self.optional(index).expect("the shape rule has required this input")
+        self.optional(index)
+            .expect("the shape rule has required this input")
     }
 
     /// An input, if the step has it.
@@ -80,7 +93,11 @@ impl LaunchArrays {
 
     /// The buffers of the first `N` inputs, copied where they are not dense.
     fn dense<const N: usize>(&self, engine: &GpuEngine) -> [Handle; N] {
-        std::array::from_fn(|index| tensors::of(&engine.dense(self.input(index).clone())).handle.clone())
+        std::array::from_fn(|index| {
+            tensors::of(&engine.dense(self.input(index).clone()))
+                .handle
+                .clone()
+        })
     }
 
     /// The buffer of a result.
@@ -96,13 +113,23 @@ fn launching(
     setup: &Setup,
     run: impl Fn(&GpuEngine, &LaunchArrays) + Send + Sync + 'static,
 ) -> Kernel {
-    let results: Vec<_> = setup.results.iter().map(|fact| (Kind::of(fact.dtype), sizes(fact))).collect();
+    let results: Vec<_> = setup
+        .results
+        .iter()
+        .map(|fact| (Kind::of(fact.dtype), sizes(fact)))
+        .collect();
     let engine = engine.clone();
     Box::new(move |operands| {
         let places = results.iter().zip(&mut operands.destinations);
-        let outputs =
-            places.map(|((kind, shape), place)| place.take().unwrap_or_else(|| engine.allocate(*kind, shape)));
-        let call = LaunchArrays { outputs: outputs.collect(), inputs: std::mem::take(&mut operands.inputs) };
+        let outputs = places.map(|((kind, shape), place)| {
+            place
+                .take()
+                .unwrap_or_else(|| engine.allocate(*kind, shape))
+        });
+        let call = LaunchArrays {
+            outputs: outputs.collect(),
+            inputs: std::mem::take(&mut operands.inputs),
+        };
         run(&engine, &call);
         Ok(call.outputs)
     })

@@ -19,17 +19,36 @@ pub fn sum_of_squares(engine: &GpuEngine, setup: &Setup, names: &[String]) -> Ke
     let check = engine.check_id(None, Check::Gradient(names.to_vec()));
     let tables = PieceTables::default();
     launching(engine, setup, move |engine, call| {
-        let gradients: Vec<_> = call.inputs.iter().flatten().map(|array| vec![engine.dense(array.clone())]).collect();
-        let (handle, count) = check_gradients(engine, &tables.groups(engine, &gradients, &[]), check);
-        let sums = View { handle: &handle, shape: &[count], strides: &[1] };
-        engine.gpu.chain(&Chain::folding(sums.shape, Fold::sum([1, 1, count, 1])), &[sums], &[call.output(0)], 0);
+        let gradients: Vec<_> = call
+            .inputs
+            .iter()
+            .flatten()
+            .map(|array| vec![engine.dense(array.clone())])
+            .collect();
+        let (handle, count) =
+            check_gradients(engine, &tables.groups(engine, &gradients, &[]), check);
+        let sums = View {
+            handle: &handle,
+            shape: &[count],
+            strides: &[1],
+        };
+        engine.gpu.chain(
+            &Chain::folding(sums.shape, Fold::sum([1, 1, count, 1])),
+            &[sums],
+            &[call.output(0)],
+            0,
+        );
     })
 }
 
 /// The kernel that updates every parameter in place. After three scalars, its operands are each
 /// parameter's gradient, value and state.
 pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
-    let names = update.parameters.iter().map(|parameter| parameter.name.clone()).collect();
+    let names = update
+        .parameters
+        .iter()
+        .map(|parameter| parameter.name.clone())
+        .collect();
     let check = engine.check_id(None, Check::Gradient(names));
     let tables = PieceTables::default();
     launching(engine, setup, move |engine, call| {
@@ -38,7 +57,10 @@ pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
         // For each parameter: its gradient, and then its value and state, moved to where their
         // results lie.
         let mut parameters: Vec<Vec<GpuArray>> = Vec::new();
-        for (given, results) in operands.chunks(1 + update.tensors).zip(call.outputs.chunks(update.tensors)) {
+        for (given, results) in operands
+            .chunks(1 + update.tensors)
+            .zip(call.outputs.chunks(update.tensors))
+        {
             for (old, new) in given[1..].iter().zip(results) {
                 engine.copy(old, new);
             }
@@ -50,7 +72,12 @@ pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
             check_gradients(engine, &groups, check);
         }
         for LaunchGroup { buffers, pieces } in &groups {
-            engine.gpu.update(&update, pieces, scalars.each_ref(), &buffers.iter().collect::<Vec<_>>());
+            engine.gpu.update(
+                &update,
+                pieces,
+                scalars.each_ref(),
+                &buffers.iter().collect::<Vec<_>>(),
+            );
         }
     })
 }
@@ -58,10 +85,15 @@ pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
 /// Checks that the gradients are finite. Returns partial sums of their squares, and how many there
 /// are.
 fn check_gradients(engine: &GpuEngine, groups: &[LaunchGroup], check: CheckId) -> (Handle, usize) {
-    let sums = engine.gpu.client().empty(4 * groups.iter().map(|group| group.pieces.count).sum::<usize>());
+    let sums = engine
+        .gpu
+        .client()
+        .empty(4 * groups.iter().map(|group| group.pieces.count).sum::<usize>());
     let mut count = 0;
     for LaunchGroup { buffers, pieces } in groups {
-        engine.gpu.sum_of_squares(pieces, &buffers[0], &sums, count, check);
+        engine
+            .gpu
+            .sum_of_squares(pieces, &buffers[0], &sums, count, check);
         count += pieces.count;
     }
     (sums, count)
@@ -82,12 +114,24 @@ struct PieceTables(Mutex<HashMap<Vec<Span>, Pieces>>);
 impl PieceTables {
     /// Sorts the parameters into groups, given each one's arrays, and uploads the tables that are
     /// new.
-    fn groups(&self, engine: &GpuEngine, arrays: &[Vec<GpuArray>], parameters: &[Parameter]) -> Vec<LaunchGroup> {
+    fn groups(
+        &self,
+        engine: &GpuEngine,
+        arrays: &[Vec<GpuArray>],
+        parameters: &[Parameter],
+    ) -> Vec<LaunchGroup> {
         let mut first_parameters = HashMap::new();
         let mut groups = BTreeMap::<usize, (Vec<Handle>, Vec<Span>)>::new();
         for (parameter, arrays) in arrays.iter().enumerate() {
-            let mut buffers: Vec<Handle> = arrays.iter().map(|array| tensors::of(array).handle.clone()).collect();
-            let mut span = Span { parameter, starts: [0; 4], length: arrays[0].shape().iter().product() };
+            let mut buffers: Vec<Handle> = arrays
+                .iter()
+                .map(|array| tensors::of(array).handle.clone())
+                .collect();
+            let mut span = Span {
+                parameter,
+                starts: [0; 4],
+                length: arrays[0].shape().iter().product(),
+            };
             for (buffer, start) in buffers.iter_mut().zip(&mut span.starts) {
                 *start = buffer.offset_start.take().unwrap_or(0) as usize / 4;
                 buffer.offset_end = None;
@@ -101,8 +145,13 @@ impl PieceTables {
         }
         let mut tables = self.0.lock();
         let group = |(buffers, spans): (Vec<Handle>, Vec<Span>)| {
-            let pieces = tables.entry(spans).or_insert_with_key(|spans| engine.gpu.pieces(spans, parameters));
-            LaunchGroup { buffers, pieces: pieces.clone() }
+            let pieces = tables
+                .entry(spans)
+                .or_insert_with_key(|spans| engine.gpu.pieces(spans, parameters));
+            LaunchGroup {
+                buffers,
+                pieces: pieces.clone(),
+            }
         };
         groups.into_values().map(group).collect()
     }

@@ -77,7 +77,8 @@ impl Words<'_> {
     fn reaches(&self, free: usize) -> bool {
         self.free > 0
             && self.depth > 0
-            && (free - 1) * self.free_stride + (self.depth - 1) * self.depth_stride + 4 <= self.data.len()
+            && (free - 1) * self.free_stride + (self.depth - 1) * self.depth_stride + 4
+                <= self.data.len()
     }
 }
 
@@ -96,8 +97,23 @@ struct TileJob<'a> {
 
 /// Multiplies two operands into `sums`, whose rows are `pitch` apart and which has room for whole
 /// tiles.
-pub fn multiply(format: WordFormat, left: &Words, right: &Words, sums: &mut [f32], pitch: usize, mode: SumMode) {
-    multiply_prefetching(format, left, right, sums, pitch, mode, Prefetcher::default());
+pub fn multiply(
+    format: WordFormat,
+    left: &Words,
+    right: &Words,
+    sums: &mut [f32],
+    pitch: usize,
+    mode: SumMode,
+) {
+    multiply_prefetching(
+        format,
+        left,
+        right,
+        sums,
+        pitch,
+        mode,
+        Prefetcher::default(),
+    );
 }
 
 /// Does [`multiply`], and runs the prefetcher along with it.
@@ -112,11 +128,22 @@ pub fn multiply_prefetching(
 ) {
     let columns = right.free.next_multiple_of(lanes());
     assert!(left.depth == right.depth && right.free_stride == 4);
-    assert!(left.reaches(left.free) && right.reaches(columns), "a GEMM's operand reaches past its data");
+    assert!(
+        left.reaches(left.free) && right.reaches(columns),
+        "a GEMM's operand reaches past its data"
+    );
     assert!(columns <= pitch && left.free.next_multiple_of(TILE_ROWS) * pitch <= sums.len());
-    let prefetcher = prefetcher.spread_over(left.free.div_ceil(TILE_ROWS) * columns.div_ceil(tile_columns()));
+    let prefetcher =
+        prefetcher.spread_over(left.free.div_ceil(TILE_ROWS) * columns.div_ceil(tile_columns()));
     let overwrites = mode == SumMode::Overwrite;
-    let call = TileJob { left, right, sums: sums.as_mut_ptr(), pitch, overwrites, prefetcher };
+    let call = TileJob {
+        left,
+        right,
+        sums: sums.as_mut_ptr(),
+        pitch,
+        overwrites,
+        prefetcher,
+    };
     match format {
         WordFormat::Float => multiply_floats(&call),
         #[cfg(target_arch = "x86_64")]
@@ -173,8 +200,18 @@ fn panels<V: Vector, M: MultiplyAdd<V>>(call: &TileJob) {
 
 /// Computes the tiles of `WIDTH` vectors that start at `column`, from the top down.
 #[inline(always)]
-fn panel<V: Vector, M: MultiplyAdd<V>, const WIDTH: usize>(call: &TileJob, column: usize, prefetcher: &mut Prefetcher) {
-    let TileJob { left, right, pitch, overwrites, .. } = *call;
+fn panel<V: Vector, M: MultiplyAdd<V>, const WIDTH: usize>(
+    call: &TileJob,
+    column: usize,
+    prefetcher: &mut Prefetcher,
+) {
+    let TileJob {
+        left,
+        right,
+        pitch,
+        overwrites,
+        ..
+    } = *call;
     // SAFETY: `multiply_prefetching` has checked the last word of each operand, and the last tile
     // of the sums.
     unsafe {

@@ -14,9 +14,13 @@ pub fn multiply(format: WordFormat, call: &TileJob) {
 
     match (format, features.set) {
         // SAFETY: with AVX-512, `has_int8` means that the processor has AVX-512 VNNI.
-        (WordFormat::Int8, InstructionSet::Avx512) if features.has_int8 => unsafe { int8_wide(call) },
+        (WordFormat::Int8, InstructionSet::Avx512) if features.has_int8 => unsafe {
+            int8_wide(call)
+        },
         // SAFETY: with AVX2, `has_int8` means that the processor has AVX-VNNI.
-        (WordFormat::Int8, InstructionSet::Avx2) if features.has_int8 => unsafe { int8_narrow(call) },
+        (WordFormat::Int8, InstructionSet::Avx2) if features.has_int8 => unsafe {
+            int8_narrow(call)
+        },
         // SAFETY: the processor has AVX-512, with its instructions for words.
         (WordFormat::Int16, InstructionSet::Avx512) => unsafe { int16_wide(call) },
         // SAFETY: the processor has AVX2.
@@ -55,7 +59,9 @@ impl MultiplyAdd<Avx2> for Int8Dot {
             let sum = _mm256_castps_si256(sum.0);
             let left = _mm256_castps_si256(left.0);
             let right = _mm256_castps_si256(right.0);
-            Avx2(_mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(sum, left, right)))
+            Avx2(_mm256_castsi256_ps(_mm256_dpbusd_avx_epi32(
+                sum, left, right,
+            )))
         }
     }
 }
@@ -65,8 +71,12 @@ impl MultiplyAdd<Avx512> for Int16Dot {
     fn apply(left: Avx512, right: Avx512, sum: Avx512) -> Avx512 {
         // SAFETY: only `int16_wide` uses this, and it requires AVX-512.
         unsafe {
-            let pairs = _mm512_madd_epi16(_mm512_castps_si512(left.0), _mm512_castps_si512(right.0));
-            Avx512(_mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sum.0), pairs)))
+            let pairs =
+                _mm512_madd_epi16(_mm512_castps_si512(left.0), _mm512_castps_si512(right.0));
+            Avx512(_mm512_castsi512_ps(_mm512_add_epi32(
+                _mm512_castps_si512(sum.0),
+                pairs,
+            )))
         }
     }
 }
@@ -76,8 +86,12 @@ impl MultiplyAdd<Avx2> for Int16Dot {
     fn apply(left: Avx2, right: Avx2, sum: Avx2) -> Avx2 {
         // SAFETY: only `int16_narrow` uses this, and it requires AVX2.
         unsafe {
-            let pairs = _mm256_madd_epi16(_mm256_castps_si256(left.0), _mm256_castps_si256(right.0));
-            Avx2(_mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum.0), pairs)))
+            let pairs =
+                _mm256_madd_epi16(_mm256_castps_si256(left.0), _mm256_castps_si256(right.0));
+            Avx2(_mm256_castsi256_ps(_mm256_add_epi32(
+                _mm256_castps_si256(sum.0),
+                pairs,
+            )))
         }
     }
 }
