@@ -2,10 +2,13 @@
 
 use qat::{Profile, ProfileRow};
 
-/// So many of the costliest layers are listed. `--json` has them all.
+/// How many layers the table lists, the costliest first. `--json` has them all.
 const LAYERS_SHOWN: usize = 25;
 
-/// Returns the tables of kernels and layers, and the machine's peaks.
+/// Formats the time per kind of kernel, the time per layer, and the machine's peak rates.
+///
+/// The column `share` is a row's part of the time of all kernels. `of peak` is its compute rate or
+/// its memory rate over the machine's peak, whichever gives more.
 pub fn show(profile: &Profile) -> String {
     let total: f64 = profile.kernels.iter().map(|row| row.ms).sum();
     let heading = |last: &str| {

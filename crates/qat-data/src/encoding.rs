@@ -1,13 +1,14 @@
-//! The one place where bytes become text.
+//! Decodes the user's text files, such as tables, class lists and tokenizers.
 
 use std::borrow::Cow;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
-/// Decodes UTF-8, or the UTF-16 that a byte order mark announces. Anything else is refused with its
-/// line.
+/// Decodes UTF-8, or the UTF-16 that a byte order mark announces. Anything else fails with the
+/// number of the offending line.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    // A byte order mark overrides `UTF_8` here, and is stripped.
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
     let line_at = |offset: usize| text[..offset].split('\n').count();
     if is_malformed {
@@ -17,6 +18,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
             encoding.name()
         );
     }
+    // ASCII text in UTF-16 without a byte order mark is valid UTF-8. Only its NULs give it away.
     if let Some(offset) = text.find('\0') {
         bail!(
             "line {} holds a NUL character, so it is no UTF-8 text; save the file in that encoding",

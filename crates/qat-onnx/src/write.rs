@@ -1,6 +1,7 @@
-//! Converts the graph type to protobuf messages.
+//! Converts a `qat_graph::Model` to ONNX's protobuf messages.
 //!
-//! Each function decodes the fields that reading left in `rest`, and fills in the others.
+//! Reading keeps the fields that no pass uses, such as doc strings, encoded in each item's `rest`.
+//! Each function here decodes those and fills in the others, so that a round trip keeps them.
 
 use anyhow::Result;
 use prost::Message;
@@ -24,7 +25,7 @@ pub struct ModelWriter<'a> {
     pub data: Option<external::DataFile>,
 }
 
-/// Decodes the fields that reading left over.
+/// Decodes an item's `rest` into a message that has only those fields set.
 fn restore<M: Message + Default>(rest: &Opaque) -> Result<M> {
     Ok(M::decode(rest.0.as_slice())?)
 }
@@ -46,6 +47,7 @@ fn opsets(opsets: &[(String, i64)]) -> Vec<proto::OperatorSetIdProto> {
 
 /// Returns a tensor's bytes without copying them.
 fn shared_bytes(tensor: &Tensor) -> Bytes {
+    // Clones of a tensor share its memory, so this one keeps the bytes alive at no cost.
     struct Owner(Tensor);
 
     impl AsRef<[u8]> for Owner {
@@ -195,6 +197,7 @@ impl ModelWriter<'_> {
                     ..base
                 },
             ),
+            // These two do not tell their type, so reading has left it in `rest`.
             AttributeValue::Reference(name) => {
                 return Ok(Proto {
                     ref_attr_name: Some(name.clone()),
@@ -229,7 +232,8 @@ impl ModelWriter<'_> {
     }
 }
 
-/// Converts a value's declaration. The type that was read stays, unless a pass has changed it.
+/// Converts a value's declaration. The type that was read stays, unless a pass has changed it:
+/// `dtype` and `shape` cannot express every type, such as a sequence or a size written as -1.
 fn value_info(info: &ValueInfo) -> Result<proto::ValueInfoProto> {
     let mut proto: proto::ValueInfoProto = restore(&info.rest)?;
     set_text(&mut proto.name, &info.name);

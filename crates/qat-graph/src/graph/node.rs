@@ -22,7 +22,7 @@ pub struct Node {
     pub outputs: Vec<String>,
     /// The settings of the operator.
     pub attributes: Vec<Attribute>,
-    /// The node's other fields.
+    /// The other fields of the ONNX message, such as the doc string, still encoded.
     pub rest: Opaque,
 }
 
@@ -33,14 +33,14 @@ pub struct Attribute {
     pub name: String,
     /// The attribute's value.
     pub value: AttributeValue,
-    /// The attribute's other fields.
+    /// The other fields of the ONNX message, still encoded.
     pub rest: Opaque,
 }
 
 /// The value of an attribute.
 #[derive(Clone, Debug, PartialEq)]
 pub enum AttributeValue {
-    /// An integer, which may also stand for a switch.
+    /// An integer. ONNX stores booleans this way too.
     Int(i64),
     /// A float.
     Float(f32),
@@ -58,7 +58,8 @@ pub enum AttributeValue {
     Graph(Box<Graph>),
     /// A reference from a function's body to the calling node's attribute of this name.
     Reference(String),
-    /// A kind that no operator here reads. It stays in [`Attribute::rest`].
+    /// A value that no operator here reads, such as a sparse tensor or a string that is not UTF-8.
+    /// It stays encoded in [`Attribute::rest`].
     Other,
 }
 
@@ -106,7 +107,8 @@ fn split_kind(kind: &str) -> (&str, &str) {
 impl Node {
     /// Creates a node without attributes.
     ///
-    /// `kind` is the operator, behind its domain if it has one: `Relu`, `qat.FakeQuant`.
+    /// `kind` is the operator's name, prefixed by its domain if it has one: `Relu`,
+    /// `qat.FakeQuant`.
     pub fn new(kind: &str, inputs: &[&str], outputs: &[&str]) -> Self {
         let (domain, op_type) = split_kind(kind);
         let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect();
@@ -127,7 +129,8 @@ impl Node {
         self
     }
 
-    /// Returns the operator behind its domain, as [`Node::new`] takes it.
+    /// Returns the operator's name, prefixed by its domain if it has one, as [`Node::new`] takes
+    /// it.
     pub fn kind(&self) -> String {
         if self.domain.is_empty() {
             self.op_type.clone()
@@ -146,7 +149,7 @@ impl Node {
         kinds.iter().any(|kind| self.is(kind))
     }
 
-    /// Returns the words with which messages name the node.
+    /// Describes the node for a message: by its name, or by its first output if it has no name.
     pub fn describe(&self) -> String {
         match self.outputs.first() {
             Some(output) if self.name.is_empty() => {
@@ -189,7 +192,7 @@ impl Node {
         self.inputs[index] = name.into();
     }
 
-    /// Returns every name that the node reads, also from inside its subgraphs.
+    /// Returns the names of the node's inputs, and of the outer values that its subgraphs capture.
     pub fn reads(&self) -> Vec<&str> {
         let mut names: Vec<&str> = self
             .inputs
@@ -221,7 +224,7 @@ impl Node {
             })
     }
 
-    /// Replaces each name that `new_name` has another for, in subgraphs too.
+    /// Renames each input and output for which `new_name` returns a name, in subgraphs too.
     pub fn rename_values(&mut self, new_name: &impl Fn(&str) -> Option<String>) {
         for name in self.inputs.iter_mut().chain(&mut self.outputs) {
             if let Some(new) = new_name(name) {
@@ -262,7 +265,7 @@ impl Node {
         }
     }
 
-    /// Whether an integer attribute that serves as a switch is on. It is off by default.
+    /// Reads an integer attribute as a boolean, which is false if the attribute is absent.
     pub fn flag(&self, name: &str) -> bool {
         self.int(name).is_some_and(|value| value != 0)
     }

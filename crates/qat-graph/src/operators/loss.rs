@@ -1,5 +1,5 @@
-//! Our softmax cross-entropy, term by term, and ONNX's loss operators, for models that compute
-//! their own loss.
+//! The loss operators: `qat.CrossEntropy`, an unreduced softmax cross-entropy with one *term* per
+//! label, and ONNX's two, for models that compute their own loss.
 
 use anyhow::{Context, Result, bail, ensure};
 pub use qat_expr::IGNORED_LABEL;
@@ -57,13 +57,16 @@ pub(super) const OPERATORS: &[Operator] = &[
     .body(cross_entropy_gradient_body),
 ];
 
-/// Writes the negative log-likelihood loss. The classes are on axis 1, and input 2 may weigh them.
+/// Adds the nodes of the negative log-likelihood loss. The classes are on axis 1, and the optional
+/// input 2 holds their weights.
 fn likelihood_loss(ctx: &InferenceContext, b: &Builder, log_probabilities: &str) -> String {
     let labels = b.cast(ctx.name(1), DType::Int64);
     let counted = match ctx.node.int("ignore_index") {
         Some(ignored) => b.op("Not", &[&b.op("Equal", &[&labels, &b.int(ignored)])]),
+        // All true, in the shape of the labels.
         None => b.op("Equal", &[&labels, &labels]),
     };
+    // An ignored label may be out of range, so it gathers class 0 and its term is masked below.
     let classes = b.op("Where", &[&counted, &labels, &b.int(0)]);
     let weights = match ctx.node.input(2) {
         Some(class_weights) => b.gather(class_weights, &classes, 0),
@@ -79,6 +82,7 @@ fn likelihood_loss(ctx: &InferenceContext, b: &Builder, log_probabilities: &str)
     match ctx.node.text("reduction") {
         Some("none") => terms,
         Some("sum") => b.sum_all(&terms),
+        // ONNX's mean divides by the total weight of the counted labels, not by their number.
         _ => b.div(
             &b.sum_all(&terms),
             &b.sum_all(&b.only_where(&counted, &weights)),
@@ -86,7 +90,7 @@ fn likelihood_loss(ctx: &InferenceContext, b: &Builder, log_probabilities: &str)
     }
 }
 
-/// Checks the logits against the labels, and returns the fact of the loss's terms.
+/// Infers the type and shape of the unreduced loss, and checks the logits against the labels.
 fn terms(ctx: &InferenceContext) -> Result<Fact> {
     let logits = ctx.float_input(0)?;
     let labels = ctx.input(1);
@@ -114,12 +118,13 @@ fn terms(ctx: &InferenceContext) -> Result<Fact> {
     Ok(logits.with_shape(shape))
 }
 
-/// The labels in the body of CrossEntropy or its gradient. Both values have the logits' rank.
+/// The names of two values that the function bodies of CrossEntropy and its gradient derive from
+/// the labels. Both have the logits' rank, with size 1 on the class axis.
 struct LabelValues {
     class_axis: i64,
     /// Whether each label counts, or is ignored.
     counted: String,
-    /// The labels, with each ignored one replaced by 0.
+    /// The labels, with each ignored one replaced by 0 so that it is a valid index.
     classes: String,
 }
 
@@ -137,6 +142,7 @@ impl LabelValues {
     }
 }
 
+/// Writes `-log_softmax(logits)[label]` in standard operators, for other engines to run.
 fn cross_entropy_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let labels = LabelValues::write(node, b);
     let log_probabilities = b.op_like("LogSoftmax", &[&node.inputs[0]], node);
@@ -151,7 +157,7 @@ fn cross_entropy_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     ])
 }
 
-/// Writes `(softmax(logits) - one_hot(labels)) * dy`.
+/// Writes `(softmax(logits) - one_hot(labels)) * dy`, with 0 where the label is ignored.
 fn cross_entropy_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [logits, _, dy] = node.first_inputs();
     let labels = LabelValues::write(node, b);

@@ -1,5 +1,8 @@
 //! QuantizeLinear and DequantizeLinear, which the fusion pass removes, and FakeQuant, which takes
 //! their place.
+//!
+//! For an integer type, FakeQuant computes `(level - zero_point) * scale` in floats, where the
+//! *level* is `clamp(round(x / scale) + zero_point, quant_min, quant_max)`.
 
 use anyhow::{Result, ensure};
 use qat_expr::{DType, QuantSpec};
@@ -14,7 +17,7 @@ use crate::graph::{Builder, Node};
 use crate::quantize::QuantSpecExt;
 use crate::tensor::Tensor;
 
-/// The attributes of FakeQuant and its gradient, which spell a [`QuantSpec`].
+/// The attributes of FakeQuant and its gradient, which encode a [`QuantSpec`].
 const ATTRIBUTES: &[Declared] = &[
     Int("dtype"),
     Float("quant_min"),
@@ -124,11 +127,12 @@ fn check_fake_quant<'a>(ctx: &InferenceContext<'a>, first: usize) -> Result<&'a 
     Ok(x)
 }
 
-/// The gradient rule of FakeQuant: the straight-through estimator for x, LSQ's estimator for the
-/// scale, and that of LSQ+ for the zero point.
+/// The gradient rule of FakeQuant: the straight-through estimator for x, that of LSQ (learned step
+/// size quantization) for the scale, and that of LSQ+ for the zero point.
 fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
     let dy = g.dy();
     let output_count = if g.needed[1] { 2 } else { 1 };
+    // The rule runs once per input, but the builder reuses the node, so all three share one.
     let gradients = g.multi(
         "qat.FakeQuantGrad",
         &[&dy, g.x(0), g.x(1), g.x(2)],
@@ -148,11 +152,12 @@ fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
             "only a zero point for the whole tensor has a gradient"
         );
         // The zero point changes only the clamped values, each with a slope of minus the scale.
+        // The gradient of x is `dy` inside the range and 0 outside, so subtracting `dy` picks them.
         let minus_clamped_dy = g.sum_all(&g.sub(&gradients[0], &dy));
         g.reshape(&g.mul(&minus_clamped_dy, g.x(1)), &g.shape(g.x(2)))
     };
-    // LSQ divides by the root of the top level times the elements under one scale. An empty tensor
-    // has no elements, and its gradient of 0 must not become 0 / 0.
+    // LSQ's gradient scaling divides by `sqrt(elements * quant_max)`. An empty tensor has no
+    // elements, and its gradient of 0 must not become 0 / 0.
     let divisor = g.op(
         "Max",
         &[
@@ -163,7 +168,8 @@ fn fake_quant_gradient(g: &Backward, input: usize) -> Result<String> {
     Ok(g.div(&gradient, &g.op("Sqrt", &[&divisor])))
 }
 
-/// Writes how many elements share each scale. Without blocks, they are counted in one sample.
+/// Adds nodes that count the elements that share each scale. Without blocks, an activation's are
+/// counted in one sample, so that the count does not depend on the batch size.
 fn elements_per_scale(g: &Backward, spec: QuantSpec) -> String {
     if let Some(axis) = spec.axis
         && spec.block_size > 0
@@ -178,10 +184,12 @@ fn elements_per_scale(g: &Backward, spec: QuantSpec) -> String {
 }
 
 /// Extends FakeQuant's straight-through gradient to the clamped values that descent would move back
-/// toward the range.
+/// toward the range. It serves the quantizers that the loss reads, where a clamped output would
+/// otherwise get no gradient however wrong it is.
 pub fn with_inward_gradient(g: &Backward, straight_through: &str) -> String {
     let dy = g.dy();
-    // It is 1 above the range and -1 below it. Inside, both choices are `dy`.
+    // `side` is 1 above the range and -1 below it, and descent moves x along `-dy`. Inside the
+    // range `side` does not matter, as `straight_through` is `dy` there.
     let side = g.op("Sign", &[&g.sub(g.x(0), g.y())]);
     let leads_inward = g.op("Greater", &[&g.mul(&side, &dy), &g.float(0.0)]);
     g.op("Where", &[&leads_inward, &dy, straight_through])
@@ -206,7 +214,8 @@ fn block_lengths(g: &Backward, spec: QuantSpec, axis: i64) -> String {
     )
 }
 
-/// Shapes a scale or zero point so that it broadcasts over `x`.
+/// Shapes a scale or zero point so that it broadcasts over `x`. A blockwise one is repeated for
+/// each element of its block.
 pub fn spread(b: &Builder, spec: &QuantSpec, parameter: &str, x: &str) -> String {
     let Some(axis) = spec.axis.map(|axis| axis as i64) else {
         return b.reshape(parameter, &b.ints(&[]));
@@ -219,7 +228,8 @@ pub fn spread(b: &Builder, spec: &QuantSpec, parameter: &str, x: &str) -> String
     b.reshape_to(parameter, &[&b.ints(&[-1]), &trailing_ones])
 }
 
-/// The values that FakeQuant and its gradient share, in a function body.
+/// The names of the intermediate values that the function bodies of FakeQuant and its gradient both
+/// need.
 struct Levels {
     spec: QuantSpec,
     /// The scale, shaped to broadcast over `x`.
@@ -275,6 +285,7 @@ impl Levels {
     }
 }
 
+/// Writes FakeQuantGrad in standard operators, for other engines to run.
 fn fake_quant_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let [dy, x, scale] = node.first_inputs();
     let levels = Levels::write(node, b, 1)?;
@@ -288,6 +299,7 @@ fn fake_quant_gradient_body(node: &Node, b: &Builder) -> Result<Vec<String>> {
     let sums = if levels.spec.block_size == 0 {
         b.reshape(&sum_to_shape(b, &terms, &b.shape(&levels.scale)), &shape)
     } else {
+        // Blocks do not broadcast, so each term is added at the index of the scale that it used.
         let scale_positions = spread(b, &levels.spec, &positions(b, &shape), x);
         scatter_flat(b, &terms, &scale_positions, &shape)
     };

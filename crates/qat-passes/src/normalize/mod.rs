@@ -1,5 +1,6 @@
-//! Brings a user's model to the one form that the passes expect: flat, sorted, at one opset, in
-//! float32, with its constants as initializers and its batch size free.
+//! Brings a user's model, the *source*, to the one form that the passes expect: functions and If
+//! branches inlined, topologically sorted, at one opset, in float32, with its constants as
+//! initializers and, where possible, a dynamic batch size.
 
 mod batch;
 mod branches;
@@ -35,24 +36,25 @@ pub use support::Unsupported;
 /// The opsets that a model may have.
 pub const OPSETS: RangeInclusive<i64> = 10..=29;
 
-/// A normalized graph, and the way back from it to the source.
+/// A normalized graph, and what relates its values to those of the source.
 pub struct Normalized {
     /// The graph. It still has Q and DQ nodes, and composite operators.
     pub graph: Graph,
-    /// The initializers that were `Constant` nodes, or inputs that have been fixed.
+    /// The initializers that were `Constant` nodes, which are less likely to be weights. It also
+    /// names the source's inputs, as those that the scope fixes become initializers too.
     pub hoisted: HashSet<String>,
     /// The initializers that export cannot find in the source, such as those of a function's body.
     pub unwritable: HashSet<String>,
-    /// For the output of each node that stands in the source's main graph, its name there.
+    /// The source's name for each output of a node of its main graph, by the name in `graph`.
     pub source_names: HashMap<String, String>,
-    /// For each If by its first output, the value of its condition.
+    /// The condition of each inlined If, by the name of its first output.
     pub conditions: HashMap<String, bool>,
     /// Decisions that the user should know of.
     pub notices: Vec<String>,
 }
 
-/// Normalizes the part of a model that `scope` covers. Others ask an
-/// [`AnalyzedModel`](crate::analysis::AnalyzedModel), which does this once.
+/// Normalizes the part of a model that `scope` covers. Call it through an
+/// [`AnalyzedModel`](crate::analysis::AnalyzedModel), which caches the result.
 ///
 /// Fails with [`Unsupported`] if the model has operators or attributes that we lack.
 pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
@@ -65,6 +67,7 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
         OPSETS.end()
     );
     ensure!(!model.graph.outputs.is_empty(), "the model has no outputs");
+    // MatMulNBits becomes DequantizeLinear and MatMul, so that no later pass has to know it.
     let unpacked = unpack(model);
     let model = unpacked.as_ref().map_or(model, |unpacked| &unpacked.model);
     let mut notices = Vec::new();
@@ -76,9 +79,11 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
     let (graph, inner_names) = floats::cast_at_interface(&graph);
     let (mut graph, mut hoisted) = constants::hoist(&graph);
     graph.prune();
+    // Drops unsupported nodes at the end, such as a detector's NonMaxSuppression.
     notices.extend(tail::cut(&mut graph, scope)?);
 
     let (graph, mut conditions) = branches::inline(&graph)?;
+    // Inlining has brought the branches' `Constant` nodes into the main graph.
     let (graph, from_branches) = constants::hoist(&graph);
     hoisted.extend(from_branches);
     let inputs = model
@@ -87,7 +92,8 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
         .iter()
         .filter(|info| model.graph.constant(&info.name).is_none());
     hoisted.extend(inputs.map(|info| info.name.clone()));
-    // An If that gives an output of another float type is known by both of that output's names.
+    // A graph output that is not float32 was renamed to make room for its Cast. If an If makes it,
+    // the condition must be found under the source's name too.
     for (outer, inner) in &inner_names {
         if let Some(&condition) = conditions.get(inner) {
             conditions.insert(outer.clone(), condition);
@@ -130,7 +136,8 @@ fn at_our_opset_in_float32(graph: &Graph, version: i64) -> Result<Graph> {
     })
 }
 
-/// Drops what does not affect results, and the other spellings of standard operators.
+/// Returns the node without its metadata and its trailing omitted inputs and outputs. `ai.onnx`
+/// operators and Microsoft's Q and DQ move to the default domain.
 fn plain_node(node: &Node) -> Node {
     let mut node = Node {
         rest: Opaque::default(),
@@ -145,7 +152,7 @@ fn plain_node(node: &Node) -> Node {
         node.domain.clear();
     }
     drop_omitted_at_end(&mut node.inputs);
-    // Split counts its outputs, read or not.
+    // Split's outputs, omitted ones included, say how many parts it makes.
     if !node.is("Split") {
         drop_omitted_at_end(&mut node.outputs);
     }

@@ -1,8 +1,15 @@
 //! Reads the quantizers of a QDQ graph, and turns them into FakeQuant nodes that can train.
 //!
-//! [`reader`] is the one place that reads QuantizeLinear (Q) and DequantizeLinear (DQ) nodes. The
-//! passes run in this order: [`resolve_zero_points`], [`fuse`], [`keep_reduced_range`],
-//! [`tie_scales`], [`free_zero_points`] and [`learn_zero_points`].
+//! The *source* is the user's model, and *levels* are the values of the quantized type. [`reader`]
+//! is the one place that reads QuantizeLinear (Q) and DequantizeLinear (DQ) nodes. The passes run
+//! in this order:
+//!
+//! 1. [`resolve_zero_points`] gives each Q and DQ a zero-point initializer.
+//! 2. [`fuse`] replaces them with FakeQuant nodes.
+//! 3. [`keep_reduced_range`] holds int8 weights that were quantized within ±64 to that range.
+//! 4. [`tie_scales`] merges the scales that must stay equal, and decides which are learned.
+//! 5. [`free_zero_points`] lists the zero points that may change.
+//! 6. [`learn_zero_points`] turns those into floats that can train.
 
 mod float_levels;
 mod free_zero_points;
@@ -33,7 +40,7 @@ pub struct Quantizer {
     pub tensor: String,
     /// Whether that tensor is an activation or a weight, and how the source stores a weight.
     pub origin: Origin,
-    /// The FakeQuant's output. Where nothing lay between Q and DQ, that is the name of the DQ's.
+    /// The name of the FakeQuant's output: that of the DQ's, if no node lay between Q and DQ.
     pub output: String,
     /// The type and range of the levels, and which elements share a scale.
     pub spec: QuantSpec,
@@ -43,7 +50,7 @@ pub struct Quantizer {
     pub scale_copies: Vec<String>,
     /// The name of the zero point.
     pub zero_point: String,
-    /// Whether the source leaves the zero point out, at the Q or at a DQ.
+    /// Whether a zero point had to be created, as the source leaves it out at the Q or at a DQ.
     pub zero_point_created: bool,
 }
 
@@ -52,8 +59,8 @@ pub struct Quantizer {
 pub enum Origin {
     /// A value that the model computes or takes as an input.
     Activation,
-    /// A float constant behind Q and DQ.
+    /// A float constant that passes through Q and DQ.
     FloatWeight,
-    /// An integer constant behind a lone DQ.
+    /// An integer constant that feeds a DQ, with no Q.
     IntegerWeight,
 }

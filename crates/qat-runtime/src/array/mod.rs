@@ -1,8 +1,9 @@
-//! A tensor of any rank and kind over burn's primitives.
+//! A tensor on a burn backend, whose rank and kind (float, integer or boolean) are known only at
+//! run time.
 //!
-//! On a device, every float is a float32 and every integer an int64; the plan remembers the true
-//! types. burn has no rank 0, so a scalar has shape `[1]`. Methods convert between the three kinds
-//! as they need to.
+//! On a device, every float is a float32 and every integer an int64; the execution plan remembers
+//! the graph's own types. burn has no rank 0, so a scalar has shape `[1]`. Methods convert between
+//! the three kinds as they need to.
 
 mod layout;
 mod math;
@@ -56,7 +57,7 @@ impl<B: Backend> Array<B> {
         }
     }
 
-    /// Copies the array to the host, as float32 or int64.
+    /// Copies the array to the host: floats as float32, integers and booleans as int64.
     pub fn download(self) -> Result<Tensor> {
         const NOT_READY: &str = "the device cannot be read";
         let shape = self.shape();
@@ -92,7 +93,9 @@ impl<B: Backend> Array<B> {
         matches!(self, Self::Float(_))
     }
 
-    /// One number of the same kind, made on the same device: a captured step cannot upload.
+    /// Creates a scalar of the same kind on the same device.
+    ///
+    /// The device fills it in, because a GPU run that is captured for replay cannot upload.
     pub fn scalar_like(&self, value: f32) -> Self {
         Self::Float(B::float_full(
             burn_shape(&[]),
@@ -172,8 +175,8 @@ impl<B: Backend> Array<B> {
         }
     }
 
-    /// How booleans are stored on this device.
-    /// Our GPU kernels take words, where CUDA's default would be bytes.
+    /// How booleans are stored on this device: natively, or else as `u32`. Our GPU kernels read
+    /// 32-bit words, where CUDA's default would be bytes.
     fn bool_dtype(&self) -> BoolDType {
         match burn_backend::get_device_settings::<B>(&self.device()).bool_dtype {
             BoolDType::Native => BoolDType::Native,

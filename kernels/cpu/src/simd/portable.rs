@@ -1,5 +1,6 @@
-//! Vectors of four lanes through the `wide` crate: NEON, SSE2, or plain Rust. The compiler does not
-//! vectorize plain arrays here.
+//! The fallback SIMD vector: four float lanes, as NEON, SSE2 or plain Rust.
+//!
+//! It wraps the `wide` crate, because the compiler leaves these kernels scalar on `[f32; 4]`.
 
 use wide::f32x4;
 
@@ -12,7 +13,7 @@ pub(crate) struct Portable(f32x4);
 
 impl Vector for Portable {
     const LANES: usize = 4;
-    /// NEON has 32 registers.
+    /// NEON's 32 registers hold a GEMM tile twice as wide as SSE2's 16 do.
     const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
     const HAS_FMA: bool = cfg!(target_arch = "aarch64");
     type Mask = f32x4;
@@ -103,6 +104,8 @@ impl Vector for Portable {
 
     #[inline(always)]
     fn exceeds(self, other: Self) -> Self::Mask {
+        // NaN counts as the greatest value. `!(self <= other)` holds if either is NaN, and
+        // `other == other` clears the lanes where `other` is.
         other.equals(other) & !self.0.simd_le(other.0)
     }
 
