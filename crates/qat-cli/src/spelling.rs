@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
-use clap::Command;
+use clap::{ArgAction, Command};
 
 /// The long flags of the running program, each with what stands between it and its value.
 static FLAGS: OnceLock<HashMap<String, char>> = OnceLock::new();
@@ -30,8 +30,13 @@ pub fn learn(program: Command, others: &[Command]) -> Command {
 
 fn with_spelled_help(command: Command) -> Command {
     command.mut_args(|flag| {
-        let help = flag.get_help().map(|help| spelled(&help.to_string()));
-        flag.help(help.unwrap_or_default()).long_help(None)
+        let mut help = flag.get_help().map(ToString::to_string).unwrap_or_default();
+        let is_list =
+            matches!(flag.get_action(), ArgAction::Append) && flag.get_value_delimiter().is_none();
+        if is_list && !help.to_lowercase().contains("repeat") {
+            help += ". May be repeated";
+        }
+        flag.help(spelled(&help)).long_help(None)
     })
 }
 
