@@ -41,6 +41,44 @@ pub fn settings(options: &impl Serialize) -> Result<Settings> {
         .collect())
 }
 
+/// Spells each option that a text names as a flag: `` `class_axis` `` as `--class-axis`, and
+/// `` `loss=mse` `` as `--loss mse`.
+///
+/// `separator_of` takes a flag without its dashes. It returns what stands between that flag and its
+/// value, or `None` if there is no such flag. An option starts a word, so backticks within a path
+/// or a quoted name stay as they are.
+pub fn with_flags(text: &str, separator_of: impl Fn(&str) -> Option<char>) -> String {
+    let as_flag = |option: &str| {
+        let name = option.split('=').next()?;
+        let is_name = name
+            .chars()
+            .all(|letter| letter.is_ascii_lowercase() || letter == '_');
+        let long = name.replace('_', "-");
+        let separator = separator_of(&long).filter(|_| is_name)?;
+        Some(match option.split_once('=') {
+            Some((_, value)) => format!("--{long}{separator}{value}"),
+            None => format!("--{long}"),
+        })
+    };
+    let mut result = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once('`') {
+        result += before;
+        let starts_word = result.is_empty() || result.ends_with([' ', '(', '\n']);
+        if starts_word
+            && let Some((option, tail)) = after.split_once('`')
+            && let Some(flag) = as_flag(option)
+        {
+            result += &flag;
+            rest = tail;
+        } else {
+            result.push('`');
+            rest = after;
+        }
+    }
+    result + rest
+}
+
 /// Parses one of these values, each spelled as it displays.
 pub fn one_of<T: Copy + Display + Send + Sync>(
     values: &'static [T],
@@ -93,5 +131,27 @@ impl Switch for Arg {
             .require_equals(true)
             .default_missing_value("true")
             .hide_possible_values(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_become_flags_and_other_backticks_stay() {
+        let spelled = |text| with_flags(text, |_| Some(' '));
+        assert_eq!(
+            spelled("`class_axis`, or `loss=mse`"),
+            "--class-axis, or --loss mse"
+        );
+        for text in [
+            "x`data`y.onnx",
+            "the node '`data`'",
+            "run `qat train`",
+            "one ` alone",
+        ] {
+            assert_eq!(spelled(text), text);
+        }
     }
 }

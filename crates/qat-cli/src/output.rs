@@ -67,9 +67,9 @@ pub fn escaped(text: &str) -> String {
     shown
 }
 
-/// Spells options as flags, escapes each line, and puts `separator` between them.
+/// Escapes each line, and puts `separator` between them.
 fn escaped_lines(text: impl Display, separator: &str) -> String {
-    spelled(&text.to_string())
+    text.to_string()
         .split('\n')
         .map(escaped)
         .collect::<Vec<_>>()
@@ -95,11 +95,15 @@ pub fn result(text: impl Display) -> Outcome {
     }
 }
 
-/// Prints to stderr. Later lines are indented, so that a name with a line break cannot pass for a
-/// message of ours.
+/// Prints to stderr, with options spelled as flags. Later lines are indented, so that a name with a
+/// line break cannot pass for a message of ours.
 pub fn message(text: impl Display) {
     if !is_muted() {
-        _ = writeln!(std::io::stderr(), "{}", escaped_lines(text, "\n  "));
+        _ = writeln!(
+            std::io::stderr(),
+            "{}",
+            escaped_lines(spelled(&text.to_string()), "\n  ")
+        );
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use clap::{ArgAction, Command};
+use qat_base::options::with_flags;
 
 /// The long flags of the running program, each with what stands between it and its value.
 static FLAGS: OnceLock<HashMap<String, char>> = OnceLock::new();
@@ -42,34 +43,5 @@ fn with_spelled_help(command: Command) -> Command {
 
 /// Turns `` `class_axis` `` into `--class-axis`, and `` `loss=mse` `` into `--loss mse`.
 pub fn spelled(text: &str) -> String {
-    let mut result = String::with_capacity(text.len());
-    let mut rest = text;
-    while let Some((before, after)) = rest.split_once('`') {
-        result += before;
-        match after
-            .split_once('`')
-            .and_then(|(quoted, tail)| Some((flag(quoted)?, tail)))
-        {
-            Some((flag, tail)) => {
-                result += &flag;
-                rest = tail;
-            }
-            None => {
-                result.push('`');
-                rest = after;
-            }
-        }
-    }
-    result + rest
-}
-
-/// Returns the flag for `name` or `name=value`, if there is such an option.
-fn flag(option: &str) -> Option<String> {
-    let name = option.split('=').next()?;
-    let long = name.replace('_', "-");
-    let separator = FLAGS.get()?.get(&long)?;
-    Some(match option.split_once('=') {
-        Some((_, value)) => format!("--{long}{separator}{value}"),
-        None => format!("--{long}"),
-    })
+    with_flags(text, |flag| FLAGS.get()?.get(flag).copied())
 }

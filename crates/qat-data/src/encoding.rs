@@ -21,7 +21,7 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     // ASCII text in UTF-16 without a byte order mark is valid UTF-8. Only its NULs give it away.
     if let Some(offset) = text.find('\0') {
         bail!(
-            "line {} holds a NUL character, so it is no UTF-8 text; save the file in that encoding",
+            "line {} holds a NUL character, so it is not UTF-8 text; save the file in that encoding",
             line_at(offset)
         );
     }

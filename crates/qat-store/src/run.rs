@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use qat_base::options::{NOT_SET, Settings};
+use qat_base::options::{NOT_SET, Settings, with_flags};
 use qat_base::{ErrorKind, WithKind};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -136,14 +136,8 @@ const UNSET_VALUES: [(&str, &str); 3] = [
 impl StoredSettings {
     /// Spells these settings as the format does.
     pub fn new(settings: &Settings) -> Self {
-        let as_flag = |word: &str| {
-            Some(format!(
-                "--{}",
-                word.strip_prefix('`')?.strip_suffix('`')?.replace('_', "-")
-            ))
-        };
         let stored = |(name, value): (&String, &String)| {
-            let name = respelled(name, as_flag);
+            let name = with_flags(name, |_| Some(' '));
             let unset = UNSET_VALUES
                 .iter()
                 .find(|(own, _)| *own == name && value == NOT_SET);

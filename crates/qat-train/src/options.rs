@@ -1,5 +1,6 @@
 //! The options of a run.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -167,15 +168,17 @@ impl<Dataset> Default for TrainOptions<Dataset> {
     }
 }
 
+// Numbers are compared as `Display` writes them, which is how checkpoints store them.
+
 fn rate_or_default<S: Serializer>(rate: &Option<f32>, serializer: S) -> Result<S::Ok, S::Error> {
-    rate.unwrap_or(DEFAULT_LEARNING_RATE).serialize(serializer)
+    serializer.collect_str(&rate.unwrap_or(DEFAULT_LEARNING_RATE))
 }
 
-fn or_zero<T: Copy + Default + Serialize, S: Serializer>(
+fn or_zero<T: Copy + Default + Display, S: Serializer>(
     number: &Option<T>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
-    number.unwrap_or_default().serialize(serializer)
+    serializer.collect_str(&number.unwrap_or_default())
 }
 
 fn negated<S: Serializer>(is_on: &bool, serializer: S) -> Result<S::Ok, S::Error> {
@@ -214,4 +217,21 @@ pub fn ensure_may_write<D>(options: &TrainOptions<D>, checkpoint: &Path) -> Resu
         ))
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use qat_base::options::settings;
+
+    use super::*;
+
+    #[test]
+    fn numbers_are_compared_as_checkpoints_store_them() {
+        let mut options = TrainOptions::<()>::default();
+        assert_eq!(settings(&options).unwrap()["`lr`"], "0.0001");
+        assert_eq!(settings(&options).unwrap()["`dampening`"], "0");
+        // Its last digit is a tie, which JSON's writer rounds the other way.
+        options.learning_rate = Some(2_f32.powi(-12));
+        assert_eq!(settings(&options).unwrap()["`lr`"], "0.00024414063");
+    }
 }

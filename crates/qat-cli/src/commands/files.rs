@@ -8,6 +8,7 @@ use qat_base::options::one_of;
 use crate::flags::{Given, TARGETS};
 use crate::output::{self, Outcome};
 use crate::report;
+use crate::spelling::spelled;
 
 /// Write the source model with its trained numbers
 #[derive(Args)]
@@ -113,7 +114,12 @@ pub struct Inspect {
 
 impl Inspect {
     pub fn run(self) -> Outcome {
-        let summary = qat::inspect(&self.path);
+        let mut summary = qat::inspect(&self.path);
+        if let Ok(summary) = &mut summary {
+            for text in summary.notices.iter_mut().chain(&mut summary.unsupported) {
+                *text = spelled(text);
+            }
+        }
         let Some(target) = self.target else {
             let summary = summary?;
             summary.notices.iter().for_each(output::notice);
@@ -124,7 +130,10 @@ impl Inspect {
             });
         };
         // What stops a model from training is often the very thing that the engine refuses.
-        let findings = qat::check_target(&self.path, target)?;
+        let mut findings = qat::check_target(&self.path, target)?;
+        for finding in &mut findings {
+            finding.reason = spelled(&finding.reason);
+        }
         let summary = summary
             .inspect_err(|error| output::notice(format_args!("it cannot train: {error}")))
             .ok();

@@ -1,5 +1,6 @@
 //! Conversions between the manifest's stored types and those of the passes, in both directions.
 
+use qat_base::options::with_flags;
 use qat_graph::{DType, QuantSpec};
 use qat_passes::graph_analysis::{OutputKind, OutputSpec};
 use qat_passes::loss::{Head, LossKind};
@@ -59,7 +60,12 @@ impl From<Manifest> for StoredManifest {
             scope: description.scope.into(),
             class_weights: description.class_weights,
             balances_classes: description.balances_classes,
-            notices: description.notices,
+            // The format spells options as flags.
+            notices: description
+                .notices
+                .iter()
+                .map(|text| with_flags(text, |_| Some(' ')))
+                .collect(),
         }
     }
 }

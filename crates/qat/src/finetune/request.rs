@@ -40,6 +40,7 @@ pub struct Models {
 }
 
 impl Request<'_> {
+    /// Reads the model and any float model.
     pub fn read_models(&self) -> Result<Models> {
         let (given, mut files) = self.source.read()?;
         let float = self.options.generate.read_float_model(&mut files)?;
@@ -48,6 +49,21 @@ impl Request<'_> {
             float,
             files,
         })
+    }
+
+    /// Returns the options, with each that stands in two places copied to the one that reads it.
+    pub fn consistent_options(&self) -> FinetuneOptions {
+        let mut options = self.options.clone();
+        let loss = &mut options.generate.loss;
+        options.quantize.loss_on.clone_from(&loss.on);
+        options.quantize.fixed_inputs.clone_from(&loss.fixed_inputs);
+        loss.class_weights = options
+            .train
+            .class_weights
+            .take()
+            .or(loss.class_weights.take());
+        options.generate.overwrite = options.train.overwrite;
+        options
     }
 
     /// Returns the eval data that the user gave.
@@ -64,7 +80,7 @@ impl Request<'_> {
             train,
             choose_loss,
             ..
-        } = self.options;
+        } = &self.consistent_options();
         self.ranks.ensure_same(|| {
             let mut all = settings(train)?;
             all.extend(settings(quantize)?);

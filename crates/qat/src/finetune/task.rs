@@ -41,7 +41,7 @@ impl<'a> Task<'a> {
         let Request {
             source, observer, ..
         } = *request;
-        let mut options = consistent(request.options);
+        let mut options = request.consistent_options();
         let given = AnalyzedModel::new(models.given, pass_options(&options.generate.loss).scope());
         let float = match models.float {
             Some(float) => Some(given.with_source(float)),
@@ -156,19 +156,4 @@ impl<'a> Task<'a> {
         observer.notices(adapted.changes.iter().chain(&adapted.notices));
         Ok(adapted.model)
     }
-}
-
-/// Copies the options that stand in two places to the one that reads them.
-fn consistent(given: &FinetuneOptions) -> FinetuneOptions {
-    let mut options = given.clone();
-    let loss = &mut options.generate.loss;
-    options.quantize.loss_on.clone_from(&loss.on);
-    options.quantize.fixed_inputs.clone_from(&loss.fixed_inputs);
-    loss.class_weights = options
-        .train
-        .class_weights
-        .take()
-        .or(loss.class_weights.take());
-    options.generate.overwrite = options.train.overwrite;
-    options
 }

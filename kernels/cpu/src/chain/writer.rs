@@ -175,8 +175,8 @@ impl<'a> SinkWriter<'a> {
                     access,
                     to,
                 } => {
-                    // SAFETY: the register has room for a tile and a vector more, and for a period too
-                    // if it is periodic.
+                    // SAFETY: the register has room for a tile and a vector more, and for a period
+                    // too if it is periodic.
                     unsafe {
                         let length = if let Backing::Periodic(period) = to.backing {
                             period + self.expression.tile
@@ -199,8 +199,8 @@ impl<'a> SinkWriter<'a> {
                     arguments,
                     to,
                 } => {
-                    // SAFETY: the arguments hold the tile's blocks, and the result has a register of
-                    // its own.
+                    // SAFETY: the arguments hold the tile's blocks, and the result has a register
+                    // of its own.
                     unsafe {
                         let mut given_arguments = [Argument {
                             floats: registers,
@@ -225,8 +225,8 @@ impl<'a> SinkWriter<'a> {
                     bytes,
                     mask,
                 } => {
-                    // SAFETY: the arguments hold the tile's blocks, the three results have registers of
-                    // their own, and the task owns these elements of the outputs.
+                    // SAFETY: the arguments hold the tile's blocks, the three results have
+                    // registers of their own, and the task owns these elements of the outputs.
                     unsafe {
                         let arguments = arguments
                             .map(|register| self.argument(register, start, given, is_whole));
@@ -269,8 +269,8 @@ impl<'a> SinkWriter<'a> {
                     is_level,
                     from,
                 } => {
-                    // SAFETY: `from` holds the tile in whole blocks, and the task owns these elements
-                    // of the output.
+                    // SAFETY: `from` holds the tile in whole blocks, and the task owns these
+                    // elements of the output.
                     unsafe {
                         let from = self.argument(*from, start, given, is_whole).floats;
                         if *is_level && transfer::has_nan(from_raw_parts(from, length)) {
@@ -284,7 +284,8 @@ impl<'a> SinkWriter<'a> {
                     access,
                     from,
                 } => {
-                    // SAFETY: `from` holds the tile, and the task owns its rows, and so their results.
+                    // SAFETY: `from` holds the tile, and the task owns its rows, and so their
+                    // results.
                     unsafe {
                         let from = self.argument(*from, start, given, is_whole).floats;
                         for at in (0..length).step_by(self.expression.row) {
