@@ -2,5 +2,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    _ = qat_store::Checkpoint::read(&mut { bytes }, bytes.len() as u64);
+    _ = qat_store::Checkpoint::from_bytes(bytes);
 });

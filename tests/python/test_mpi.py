@@ -167,13 +167,13 @@ def test_a_run_killed_on_two_ranks_resumes(ranks):
 # The command lines of rank 0 and rank 1, and what the error must say.
 ERRORS = {
     "bad_label": (training("mlp", data="label"), training("mlp", data="label"), ["sample 13", "the label 77"]),
-    "nan": (training("mlp", data="nan"), training("mlp", data="nan"), ["rank 1: step 1", "the loss is NaN", "'x'"]),
+    "nan": (training("mlp", data="nan"), training("mlp", data="nan"), ["sample 6 of 'x'", "the loss is NaN"]),
     "absent_data": (training("mlp"), training("mlp", data="absent"), ["rank 1: ", "absent.npz"]),
     "other_data": (training("mlp"), training("mlp", data="other"), ["--data is 23 samples", "on rank 1"]),
     "other_device": (
         training("mlp"),
         training("mlp", "--device ndarray"),
-        ["the device is cpu on rank 0, but ndarray on rank 1"],
+        ["the device is cpu on rank 0, but burn-ndarray on rank 1"],
     ),
     "other_rate": (training("mlp"), training("mlp", "--lr 0.5"), ["--lr is 0.0001 on rank 0, but 0.5 on rank 1"]),
     "other_model": (training("mlp"), training("cnn"), ["on rank 1"]),
