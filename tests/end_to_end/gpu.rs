@@ -84,19 +84,25 @@ fn replayed_steps_follow_the_schedule_through_short_batches_and_evaluations() {
 }
 
 #[test]
-fn a_late_error_names_its_step_and_saves_nothing() {
+fn bad_data_is_found_before_the_first_step_and_a_late_error_names_its_step() {
     let line = "qat train a --data data.npz --batch-size 2 --no-shuffle --device wgpu";
-    with_data(|_, labels| labels[31] = 4).fails(
-        line,
-        &["step 16, on data.npz", "the label 4 is out of range"],
-    );
-    with_data(|x, _| x[31 * 6] = f32::NAN)
-        .fails(line, &["step 16, on data.npz", "the loss is NaN"]);
+    with_data(|_, labels| labels[31] = 4)
+        .fails(line, &["sample 31", "the label 4 is out of range"]);
+    with_data(|x, _| x[31 * 6] = f32::NAN).fails(line, &["sample 31 of 'x' holds NaN"]);
+
     // Tanh hides an infinity from the loss, but not from the weight's gradient.
-    with_data(|x, _| x[31 * 6] = f32::INFINITY).fails(
-        line,
-        &["step 16, on data.npz", "the gradient of 'w' holds NaN"],
-    );
+    let scratch = with_data(|x, _| x[31 * 6] = f32::INFINITY);
+    let output = scratch.call(line);
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{message}");
+    for part in [
+        "step 16, on data.npz",
+        "the gradient of 'w' holds NaN",
+        "saved after step 15",
+    ] {
+        assert!(message.contains(part), "{message}");
+    }
+    assert_eq!(scratch.json("qat inspect a --json")["trained_steps"], 15);
 }
 
 #[test]

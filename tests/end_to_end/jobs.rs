@@ -82,7 +82,9 @@ fn a_default_finetune_analyses_each_distinct_graph_once() {
     let scratch = Scratch::new();
     let mnist = |name: &str| repository(&format!("artifacts/mnist/{name}"));
     let digits = Dataset::open(mnist("t10k-images-idx3-ubyte.gz")).unwrap();
-    for name in ["float.onnx", "model.onnx"] {
+    // Each job meets the given model, the QDQ model that it starts from, and any trained one. A
+    // model that was quantized elsewhere also trains with its float biases as int32.
+    for (name, graphs) in [("float.onnx", 2..=3), ("model.onnx", 3..=4)] {
         ANALYSES.take();
         qat::finetune(
             &mnist(name),
@@ -99,8 +101,7 @@ fn a_default_finetune_analyses_each_distinct_graph_once() {
             analyses.len(),
             "{name}: {analyses:#?}"
         );
-        // The given model, the QDQ model that training starts from, and any trained one.
-        assert!((2..=3).contains(&analyses.len()), "{name}: {analyses:#?}");
+        assert!(graphs.contains(&analyses.len()), "{name}: {analyses:#?}");
     }
 }
 

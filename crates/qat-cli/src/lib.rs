@@ -3,6 +3,7 @@
 //!
 //! The commands are stable. This library is internal to them, and has no stable API.
 
+mod allocator;
 mod commands;
 mod flags;
 mod output;
@@ -17,6 +18,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
+pub use crate::allocator::Allocator;
 use crate::output::Outcome;
 
 /// Runs the command `qat-gen`.

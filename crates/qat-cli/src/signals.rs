@@ -71,13 +71,13 @@ pub fn report_exhaustion() {
     const MESSAGE: &[u8] =
         b"error: out of memory; use a smaller batch size or smaller samples, or more memory\n";
     let end_with_error = || {
-        if std::io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM) {
+        if crate::allocator::has_failed() {
             // SAFETY: the pointer and the length are those of a constant.
             unsafe { libc::write(libc::STDERR_FILENO, MESSAGE.as_ptr().cast(), MESSAGE.len()) };
             signal_hook::low_level::exit(1);
         }
     };
-    // SAFETY: the handler only reads errno, writes and exits, all of which a signal handler may do.
+    // SAFETY: the handler only reads a flag, writes and exits, all of which a signal handler may do.
     _ = unsafe { signal_hook::low_level::register(libc::SIGABRT, end_with_error) };
     // With a handler in place, the write fails instead.
     _ = flag::register(libc::SIGXFSZ, Arc::default());

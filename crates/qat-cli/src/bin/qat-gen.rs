@@ -1,5 +1,8 @@
 //! The command `qat-gen`.
 
+#[global_allocator]
+static ALLOCATOR: qat_cli::Allocator = qat_cli::Allocator;
+
 fn main() -> std::process::ExitCode {
     qat_cli::generate_main()
 }

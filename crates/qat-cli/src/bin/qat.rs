@@ -1,5 +1,8 @@
 //! The command `qat`.
 
+#[global_allocator]
+static ALLOCATOR: qat_cli::Allocator = qat_cli::Allocator;
+
 fn main() -> std::process::ExitCode {
     qat_cli::main()
 }
