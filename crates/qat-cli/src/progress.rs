@@ -17,8 +17,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(5);
 /// The observer that shows a job's events to the user.
 pub struct Display {
     bar: ProgressBar,
-    /// When anything was last shown, or else when the job began.
-    last_output: Instant,
+    /// The latest of these: the start of the job, the last output, and the last training step.
+    quiet_since: Instant,
     /// When a training step was last shown.
     last_step_shown: Option<Instant>,
     /// The losses since then. One batch's loss jumps around too much to read.
@@ -34,7 +34,7 @@ impl Display {
             .expect("a valid template");
         Self {
             bar: ProgressBar::no_length().with_style(style),
-            last_output: Instant::now(),
+            quiet_since: Instant::now(),
             last_step_shown: None,
             losses: Vec::new(),
             first_step: None,
@@ -77,7 +77,7 @@ impl Display {
         } else {
             print();
         }
-        self.last_output = Instant::now();
+        self.quiet_since = Instant::now();
     }
 
     fn show_stage(&mut self, stage: Stage, done: usize, total: usize) {
@@ -86,7 +86,7 @@ impl Display {
         } else {
             BAR_INTERVAL
         };
-        if output::is_muted() || self.last_output.elapsed() < interval {
+        if output::is_muted() || self.quiet_since.elapsed() < interval {
             return;
         }
         if self.bar.is_hidden() {
@@ -105,6 +105,7 @@ impl Display {
             ..
         } = *progress;
         self.losses.push(loss);
+        self.quiet_since = Instant::now();
         if step < total_steps
             && self
                 .last_step_shown
@@ -137,7 +138,7 @@ impl Display {
         self.bar.set_length(length);
         self.bar.set_position(position);
         self.bar.set_message(status);
-        self.last_output = Instant::now();
+        self.quiet_since = Instant::now();
     }
 }
 
