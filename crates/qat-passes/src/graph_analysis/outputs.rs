@@ -9,10 +9,14 @@ use super::tail::Tail;
 use super::{GraphAnalysis, keeps_values};
 use crate::float_model::PREFIX;
 
-/// The greatest norm that a row of a layer that gives class scores is taken to have.
+/// The most that a class's score is taken to vary by.
 const MAX_CLASS_SPREAD: f32 = 8.0;
-/// How many times longer than another such a row may be.
+/// How many times more than another such a score may vary.
 const MAX_SPREAD_RATIO: f32 = 4.0;
+/// One class in so many may lie beyond those limits at either end, as one that training never saw.
+const CLASSES_PER_OUTLIER: usize = 20;
+/// About what a feature varies by after global pooling, if each of its places varies by 1.
+const POOLED_SPREAD: f32 = 0.25;
 /// The last axis of an image may hold its channels only if it is no longer than this.
 const MAX_IMAGE_CHANNELS: usize = 4;
 
@@ -151,16 +155,74 @@ impl<'a> GraphAnalysis<'a> {
             .any(|(node, _)| node.is_any(&["ArgMax", "Softmax", "LogSoftmax"]))
     }
 
-    /// Whether a value comes from a dense layer whose rows have about one length, which is not
-    /// great. Layers that give class scores are like that.
+    /// Whether a value comes from a dense layer whose channels vary about alike, and not greatly.
+    /// Layers that give class scores are like that.
     fn may_be_classes(&self, name: &'a str) -> bool {
-        let Some(spreads) = self.dense_spread(name, self.class_axis(name)) else {
+        let Some(mut spreads) = self.dense_spread(name, self.class_axis(name)) else {
             return false;
         };
-        let greatest = spreads.iter().copied().fold(0.0, f32::max);
-        greatest <= MAX_CLASS_SPREAD
-            && spreads
-                .iter()
-                .all(|&spread| spread * MAX_SPREAD_RATIO >= greatest)
+        spreads.sort_by(f32::total_cmp);
+        let outliers = spreads.len() / CLASSES_PER_OUTLIER;
+        let least = spreads[outliers];
+        let greatest = spreads[spreads.len() - 1 - outliers];
+        // An image classifier makes up for its small features with large weights.
+        let input_spread = if self.reads_pooled_features(name) {
+            POOLED_SPREAD
+        } else {
+            1.0
+        };
+        greatest * input_spread <= MAX_CLASS_SPREAD && least * MAX_SPREAD_RATIO >= greatest
+    }
+
+    /// Whether the last layer before a value reads means over the places of a map.
+    fn reads_pooled_features(&self, name: &'a str) -> bool {
+        let (output, _) = self
+            .use_def
+            .trace_back(name, |node| keeps_values(node) || node.is("Add"));
+        self.use_def
+            .producer(output)
+            .filter(|node| self.is_layer(node))
+            .and_then(|layer| self.origin_node(self.only_data_input(layer)?))
+            .is_some_and(|node| node.is_any(&["GlobalAveragePool", "AveragePool", "ReduceMean"]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use qat_graph::{Facts, Tensor};
+
+    use super::*;
+    use crate::testing::{graph, node};
+
+    /// Returns what a dense layer gives whose rows have these norms, and whose input comes from
+    /// this operator.
+    fn meaning_of(norms: &[f32], operator: &str) -> OutputKind {
+        let weight = norms.iter().flat_map(|norm| [norm / 2.0; 4]).collect();
+        let constants = [("w", Tensor::from_f32(&[norms.len(), 4], weight))];
+        let nodes = [
+            node(&format!("features = {operator} x")),
+            node("flat = Flatten features"),
+            node("y = Gemm flat w").with("transB", 1),
+        ];
+        let graph = graph(&[4, 1, 1], &constants, nodes);
+        let facts = Facts::of(&graph).unwrap();
+        GraphAnalysis::new(&graph, &facts).profile("y").meaning
+    }
+
+    #[test]
+    fn large_weights_give_classes_only_on_pooled_features() {
+        let pooled = meaning_of(&[9.0, 12.0], "GlobalAveragePool");
+        assert_eq!(pooled, OutputKind::ClassesOrNumbers);
+        assert_eq!(meaning_of(&[9.0, 12.0], "Relu"), OutputKind::Numbers);
+        let prices = meaning_of(&[90.0, 120.0], "GlobalAveragePool");
+        assert_eq!(prices, OutputKind::Numbers);
+    }
+
+    #[test]
+    fn a_few_odd_rows_among_many_still_give_classes() {
+        let mut norms = [3.0; 40];
+        norms[..2].copy_from_slice(&[0.1, 20.0]);
+        assert_eq!(meaning_of(&norms, "Relu"), OutputKind::ClassesOrNumbers);
+        assert_eq!(meaning_of(&norms[..4], "Relu"), OutputKind::Numbers);
     }
 }
