@@ -49,6 +49,10 @@ pub trait Monitor {
     /// Fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled) if the job should stop.
     /// The caller must pass that error on.
     fn progress(&self, stage: Stage, done: usize, total: usize) -> Result<()>;
+
+    /// Tells the user of a decision or a doubt at once. What follows from the options alone is best
+    /// said before the work starts. A text that is told again reaches the user only once.
+    fn notice(&self, _text: &str) {}
 }
 
 /// The monitor of a job that nobody follows.

@@ -1,10 +1,10 @@
 //! The one observer of a job: it hears of the progress of every stage, and can cancel the job.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
 use std::ops::ControlFlow;
 
 use anyhow::{Result, ensure};
+use indexmap::IndexSet;
 use qat_base::{ErrorKind, Monitor, Stage};
 use qat_eval::scoring::Evaluation;
 use qat_ranks::Group;
@@ -59,7 +59,7 @@ pub struct Observer<'a> {
     callback: Option<Callback<'a>>,
     is_cancelled: Cell<bool>,
     /// Several stages notice some of the same things.
-    notices: RefCell<HashSet<String>>,
+    notices: RefCell<IndexSet<String>>,
 }
 
 type Callback<'a> = Box<dyn Fn(Event) -> ControlFlow<()> + 'a>;
@@ -99,6 +99,11 @@ impl<'a> Observer<'a> {
         }
     }
 
+    /// Returns the decisions that it has told of, in their order.
+    pub fn notices_so_far(&self) -> Vec<String> {
+        self.notices.borrow().iter().cloned().collect()
+    }
+
     /// Whether the callback has asked for the job to end.
     pub fn is_cancelled(&self) -> bool {
         self.is_cancelled.get()
@@ -116,6 +121,10 @@ impl Monitor for Observer<'_> {
         );
         Ok(())
     }
+
+    fn notice(&self, text: &str) {
+        Observer::notice(self, text);
+    }
 }
 
 /// A monitor for work between two steps. It never fails: a run that is cancelled ends after its
@@ -126,5 +135,9 @@ impl Monitor for BetweenSteps<'_> {
     fn progress(&self, stage: Stage, done: usize, total: usize) -> Result<()> {
         _ = self.0.progress(stage, done, total);
         Ok(())
+    }
+
+    fn notice(&self, text: &str) {
+        self.0.notice(text);
     }
 }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use qat_base::{ErrorKind, Monitor, WithKind};
+use qat_base::{ErrorKind, WithKind};
 use qat_eval::checks::LabelCheck;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
 use qat_quantize::{Finding, QuantizeOptions, Target};
 use qat_ranks::Group;
-use qat_train::observer::Event;
+use qat_train::observer::{Event, Observer};
 
 use crate::dataset::Dataset;
 use crate::device::Device;
@@ -88,7 +88,7 @@ fn run(
     data: &qat_data::Dataset,
     device: &qat_runtime::Device,
     options: &QuantizeOptions,
-    monitor: &dyn Monitor,
+    monitor: &Observer,
 ) -> anyhow::Result<Quantized> {
     let (mut model, mut inputs) = source.read()?;
     let loss = LossOptions {
@@ -121,6 +121,7 @@ fn run(
     let quantized =
         qat_quantize::quantize(&float.with_source(model), &data, device, options, monitor)
             .with_context(|| format!("cannot quantize {}", source.describe()))?;
+    monitor.notices(&quantized.notices);
     inputs.extend_from_slice(data.files());
     Ok(Quantized {
         model: quantized.model.source().clone(),
@@ -129,7 +130,7 @@ fn run(
         quantized_layers: quantized.quantized_layers,
         activations: quantized.activations,
         samples: quantized.samples,
-        notices: quantized.notices,
+        notices: monitor.notices_so_far(),
     })
 }
 

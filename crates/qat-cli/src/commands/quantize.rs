@@ -50,7 +50,6 @@ impl Quantize {
         let device = self.device.open()?;
         let observe = progress::Display::new().into_observer();
         let quantized = qat::quantize_with(&self.model, &data, &device, &options, observe)?;
-        quantized.notices.iter().for_each(output::notice);
         let size = DecimalBytes(quantized.save(&self.out)?);
         let calibration = match quantized.samples {
             0 => String::new(),
