@@ -1,18 +1,26 @@
 //! Measures a model's values on data, and derives the ranges and errors of quantizers from them.
 //!
 //! [`probe`] runs a graph to see its inner values, and [`range`] turns values into scales and zero
-//! points. Quantizing builds on those two. Training and the report use [`CalibrationContext`], to
-//! re-fit the quantizers of a model in training and to tell what each of them loses.
+//! points. [`reference`](mod@reference) compares a changed model's results with the unchanged
+//! one's. [`gradients`] tells how much each inner value matters to those results, and [`effects`]
+//! how much each quantizer does. [`widths`] weighs such effects against bytes.
+//!
+//! Quantizing builds on those. Training and the report also use [`CalibrationContext`], to re-fit
+//! the quantizers of a model in training and to tell what each of them loses.
 //!
 //! Internal to `qat`: this crate has no stable API.
 
 mod batch_norm;
 mod context;
+pub mod effects;
 mod errors;
+pub mod gradients;
 pub mod layers;
 pub mod probe;
 pub mod range;
+pub mod reference;
 mod refit;
+pub mod widths;
 
 pub use batch_norm::estimate_batch_norm;
 pub use context::{CalibrationContext, Updates};

@@ -8,6 +8,34 @@ use qat_data::{Dataset, Samples, fixed_batch_size};
 use qat_graph::{Facts, Graph, Names, Node, Tensor};
 use qat_passes::expand::expand_composites;
 use qat_runtime::{Buffer, Device, Session};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+/// The length of the vector of random signs that a probed graph may take. It is a prime, so that
+/// repeating the vector lines up with no axis of a tensor.
+pub(crate) const SIGN_COUNT: usize = 65_521;
+
+/// A graph with all that it takes to run it on data.
+#[derive(Clone, Copy)]
+pub struct Runner<'a> {
+    /// The graph in the form that the runtime takes, but for composite operators.
+    pub graph: &'a Graph,
+    /// The type and shape of each of its values.
+    pub facts: &'a Facts,
+    /// The samples to run on.
+    pub data: &'a Dataset,
+    /// The device that runs the graph.
+    pub device: &'a Device,
+    /// Takes the progress after each batch, and may cancel the run.
+    pub monitor: &'a dyn Monitor,
+}
+
+impl Runner<'_> {
+    /// Returns the number of samples in the data.
+    pub fn sample_count(&self) -> Result<usize> {
+        self.data.select(&self.graph.inputs)?.count()
+    }
+}
 
 /// The progress of a stage that passes over data one or more times, counted in samples.
 pub struct Progress<'a> {
@@ -48,6 +76,10 @@ impl<'a> Progress<'a> {
 pub struct Probe {
     session: Session,
     samples: Samples,
+    /// The batch size that the graph is tied to, if any.
+    fixed_batch_size: Option<usize>,
+    /// Draws the graph's last input, if that is a vector of random signs and not data.
+    signs: Option<ChaCha8Rng>,
 }
 
 impl Probe {
@@ -62,6 +94,19 @@ impl Probe {
         source: &Graph,
         facts: &Facts,
         values: &[&str],
+        data: &Dataset,
+        device: &Device,
+    ) -> Result<Self> {
+        Self::with_signs(source, facts, values, None, data, device)
+    }
+
+    /// Does what [`Probe::with_facts`] does, for a graph whose last input may be named `signs`.
+    /// That input then gets [`SIGN_COUNT`] new values of 1 or -1 for each batch.
+    pub(crate) fn with_signs(
+        source: &Graph,
+        facts: &Facts,
+        values: &[&str],
+        signs: Option<&str>,
         data: &Dataset,
         device: &Device,
     ) -> Result<Self> {
@@ -86,9 +131,22 @@ impl Probe {
             .filter(|info| read_counts.contains_key(info.name.as_str()))
             .cloned()
             .collect();
-        let samples = data.select(&graph.inputs)?;
-        let session = Session::new(expand_composites(&graph)?, device)?;
-        Ok(Self { session, samples })
+        let takes_signs = graph
+            .inputs
+            .last()
+            .is_some_and(|info| Some(info.name.as_str()) == signs);
+        let data_inputs = &graph.inputs[..graph.inputs.len() - usize::from(takes_signs)];
+        Ok(Self {
+            samples: data.select(data_inputs)?,
+            fixed_batch_size: fixed_batch_size(data_inputs),
+            signs: takes_signs.then(|| ChaCha8Rng::seed_from_u64(0)),
+            session: Session::new(expand_composites(&graph)?, device)?,
+        })
+    }
+
+    /// Returns the samples that the graph runs on.
+    pub(crate) fn samples(&self) -> &Samples {
+        &self.samples
     }
 
     /// Passes over the data once. For each batch, `visit` gets the row that its first sample has in
@@ -103,7 +161,7 @@ impl Probe {
         mut visit: impl FnMut(usize, Vec<Tensor>) -> Result<()> + Send,
     ) -> Result<()> {
         let count = self.samples.count()?;
-        let fixed_size = fixed_batch_size(&self.session.graph().inputs);
+        let fixed_size = self.fixed_batch_size;
         let batch_size = fixed_size.unwrap_or(batch_size).max(1);
         let device = self.session.device().clone();
         for start in (0..count).step_by(batch_size) {
@@ -115,12 +173,12 @@ impl Probe {
             };
             let rows: Vec<usize> = (start..end).map(|row| row % count).collect();
             let first_row = self.samples.row_in_file(start);
-            let inputs = self
-                .samples
-                .batch(&rows)?
-                .into_iter()
-                .map(Buffer::from)
-                .collect();
+            let mut inputs = self.samples.batch(&rows)?;
+            if let Some(random) = &mut self.signs {
+                let signs = (0..SIGN_COUNT).map(|_| if random.random() { 1.0 } else { -1.0 });
+                inputs.push(Tensor::from_f32(&[SIGN_COUNT], signs.collect()));
+            }
+            let inputs = inputs.into_iter().map(Buffer::from).collect();
             let outputs = self.session.run(inputs).with_context(|| {
                 format!("running on sample {first_row} of {}", self.samples.origin())
             })?;

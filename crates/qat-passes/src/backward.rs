@@ -52,7 +52,7 @@ pub fn differentiate(
     let batched_input = batch.iter().find(|name| facts[name].rank() > 0);
     let batch_size =
         batched_input.map(|name| b.cast(&b.gather(&b.shape(name), &b.int(0), 0), DType::Float32));
-    let mut pass = BackwardPass {
+    let mut gradients = BackwardPass {
         facts: &facts,
         b: &b,
         overrides,
@@ -60,15 +60,13 @@ pub fn differentiate(
         from_batch: from_batch(&graph, batch),
         rounded: rounded_values(&graph),
         batch_size,
-        gradients: HashMap::from([(loss, b.float(1.0))]),
-    };
-    for node in graph.nodes.iter().rev() {
-        pass.propagate(node)?;
+        gradients: HashMap::new(),
     }
+    .run(&graph, loss)?;
 
     let mut reached = Vec::new();
     for (name, output) in parameters.iter().zip(&outputs) {
-        let Some(mut gradient) = pass.gradients.remove(name.as_str()) else {
+        let Some(mut gradient) = gradients.remove(name.as_str()) else {
             continue;
         };
         if overrides.pruned_weights.contains(name) {
@@ -91,6 +89,33 @@ pub fn differentiate(
     Ok((graph, reached))
 }
 
+/// Writes the gradients of the scalar `loss` with respect to any `values` of a graph, inner ones
+/// too. Returns the name of each gradient, or `None` where the loss does not depend on the value.
+///
+/// The graph must have no composite operators, and `b` must have been made beside it.
+pub fn write_gradients(
+    graph: &Graph,
+    loss: &str,
+    values: &[String],
+    b: &Builder,
+) -> Result<Vec<Option<String>>> {
+    let facts = Facts::of(graph)?;
+    let overrides = GradientOverrides::default();
+    let gradients = BackwardPass {
+        facts: &facts,
+        b,
+        overrides: &overrides,
+        from_parameters: from_parameters(graph, &facts, values),
+        from_batch: HashSet::new(),
+        rounded: rounded_values(graph),
+        batch_size: None,
+        gradients: HashMap::new(),
+    }
+    .run(graph, loss)?;
+    let gradient_of = |name: &String| gradients.get(name.as_str()).cloned();
+    Ok(values.iter().map(gradient_of).collect())
+}
+
 /// The state of the walk from the loss back to the parameters.
 struct BackwardPass<'a> {
     facts: &'a Facts,
@@ -109,13 +134,22 @@ struct BackwardPass<'a> {
 }
 
 impl<'a> BackwardPass<'a> {
+    /// Walks back through the whole graph, and returns the name of each value's gradient.
+    fn run(mut self, graph: &'a Graph, loss: &'a str) -> Result<HashMap<&'a str, String>> {
+        self.gradients.insert(loss, self.b.float(1.0));
+        for node in graph.nodes.iter().rev() {
+            self.propagate(node)?;
+        }
+        Ok(self.gradients)
+    }
+
     /// Turns the gradients of a node's outputs into parts of those of its inputs. All readers of
     /// those outputs must have been visited.
     fn propagate(&mut self, node: &'a Node) -> Result<()> {
         let output_gradients: Vec<_> = node
             .outputs
             .iter()
-            .map(|name| self.gradients.remove(name.as_str()))
+            .map(|name| self.gradients.get(name.as_str()).cloned())
             .collect();
         let mut inputs = differentiable_inputs(node, self.facts);
         inputs.retain(|(_, name)| self.from_parameters.contains(name));

@@ -17,7 +17,7 @@
 pub mod analysis;
 pub mod backward;
 pub mod batch_norm;
-mod constants;
+pub mod constants;
 pub mod expand;
 pub mod export;
 pub mod float_model;

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 use qat_base::{ErrorKind, Stage};
-use qat_calibration::probe::{Probe, Progress};
+use qat_calibration::probe::{Probe, Progress, Runner};
 use qat_calibration::range::{Calibration, Fit, Grid, Histogram, extremes, storable};
 use qat_graph::{DType, QuantSpec, Tensor};
 use qat_targets::Target;
@@ -16,7 +16,6 @@ use rayon::prelude::*;
 
 use crate::float_graph::FloatGraph;
 use crate::placement::{ActivationQuantizer, MASK_THRESHOLD, Placement, RangeRule};
-use crate::reference::Runner;
 use crate::rules::Rules;
 
 /// The outcome of calibration.
@@ -200,7 +199,7 @@ fn check_data(
     max_samples: usize,
     notices: &mut Vec<String>,
 ) -> Result<usize> {
-    let inputs = &runner.working.graph.inputs;
+    let inputs = &runner.graph.inputs;
     let all = runner.data.select(inputs)?;
     let count = all.count()?;
     let origin = all.origin();
@@ -252,12 +251,13 @@ fn check_data(
 fn observe(observed: &mut [Observed], runner: Runner) -> Result<()> {
     let names: Vec<&str> = observed.iter().map(|seen| seen.name).collect();
     let Runner {
-        working,
+        graph,
+        facts,
         data,
         device,
         monitor,
     } = runner;
-    let mut probe = Probe::with_facts(working.graph, working.facts, &names, data, device)?;
+    let mut probe = Probe::with_facts(graph, facts, &names, data, device)?;
     let passes = if observed
         .iter()
         .all(|seen| seen.method == Calibration::MinMax)

@@ -21,7 +21,6 @@ mod options;
 mod pipeline;
 mod placement;
 mod prepare;
-mod reference;
 mod rules;
 mod sensitivity;
 mod weight_fits;

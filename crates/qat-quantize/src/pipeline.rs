@@ -2,6 +2,8 @@
 
 use anyhow::{Result, ensure};
 use qat_base::{ErrorKind, Monitor};
+use qat_calibration::probe::Runner;
+use qat_calibration::widths::LayerWidths;
 use qat_data::Dataset;
 use qat_graph::{Encoding, Model, Node};
 use qat_passes::analysis::AnalyzedModel;
@@ -14,7 +16,6 @@ use crate::inlined::InlinedGraph;
 use crate::options::QuantizeOptions;
 use crate::placement::place;
 use crate::prepare::prepare;
-use crate::reference::Runner;
 use crate::rules::Rules;
 use crate::sensitivity::SensitivityCheck;
 use crate::weight_fits::WeightFits;
@@ -39,6 +40,8 @@ pub struct Quantized {
     pub samples: usize,
     /// Why the target has no integer kernels for these types, if it has none.
     pub missing_kernels: Option<String>,
+    /// The types that each layer could have, if they were measured.
+    pub widths: Vec<LayerWidths>,
     /// What the user should know about the result.
     pub notices: Vec<String>,
 }
@@ -113,7 +116,8 @@ pub fn quantize(
     );
 
     let runner = Runner {
-        working,
+        graph: working.graph,
+        facts: working.facts,
         data,
         device,
         monitor,
@@ -164,6 +168,7 @@ pub fn quantize(
         activations: placement.activations.len(),
         samples: ranges.samples,
         missing_kernels,
+        widths: Vec::new(),
         notices,
     })
 }

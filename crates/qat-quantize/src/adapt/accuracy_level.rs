@@ -8,6 +8,8 @@ use std::collections::HashMap;
 
 use anyhow::{Result, bail};
 use qat_base::ErrorKind;
+use qat_calibration::probe::Runner;
+use qat_calibration::reference::Reference;
 use qat_graph::{Builder, DType, Graph, Model, Node, Tensor};
 use qat_passes::analysis::{AnalyzedModel, WorkingGraph};
 use qat_passes::packed::{Layout, MATMUL_NBITS};
@@ -16,7 +18,6 @@ use qat_targets::{LinearQuantizer, Reader, Target};
 
 use super::patch::{ModelPatch, patched};
 use super::{Adapted, EngineAdapter};
-use crate::reference::{Reference, Runner};
 
 /// The most that the rounding may move the outputs, as a share of their variation. It is under 1%
 /// by a margin for the samples that were not seen.
@@ -91,7 +92,8 @@ impl EngineAdapter<'_> {
             return Ok(f64::INFINITY);
         }
         let runner = Runner {
-            working,
+            graph: working.graph,
+            facts: working.facts,
             data: self.data,
             device: self.device,
             monitor: self.monitor,

@@ -11,14 +11,15 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use indexmap::IndexSet;
+use qat_calibration::probe::Runner;
 use qat_calibration::range::Grid;
+use qat_calibration::reference::{Damage, FlatChannel, Reference};
 use qat_graph::Node;
 use qat_passes::graph_analysis::OutputSpec;
 
 use crate::calibrate::Ranges;
 use crate::float_graph::FloatGraph;
 use crate::placement::{NodeInput, Placement};
-use crate::reference::{Damage, FlatChannel, Reference, Runner};
 use crate::rules::Rules;
 use crate::weight_fits::WeightFits;
 use search::find_culprits;

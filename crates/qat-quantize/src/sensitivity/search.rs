@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::reference::Damage;
+use qat_calibration::reference::Damage;
 
 /// The least error of a culprit, as a share of the results' variance. Any less is what quantization
 /// costs anyway.

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use qat_base::{Monitor, Stage};
-use qat_calibration::probe::{Probe, Progress};
+use qat_base::Stage;
 use qat_data::Dataset;
 use qat_graph::{Graph, Tensor};
-use qat_passes::analysis::WorkingGraph;
 use qat_passes::graph_analysis::{OutputKind, OutputSpec};
-use qat_runtime::Device;
+
+use crate::gradients::{ProjectedResult, Projection};
+use crate::probe::{Probe, Progress, Runner};
 
 /// The most samples that a comparison runs on.
 const MAX_SAMPLES: usize = 64;
@@ -21,16 +21,6 @@ const MIN_VALUES: usize = 8;
 /// Among channels of one kind, none counts as varying by less than this share of their mean
 /// variance. A quiet channel would otherwise make any error look large.
 const MIN_VARIANCE_SHARE: f64 = 0.05;
-
-/// A model with all that it takes to run it on data.
-#[derive(Clone, Copy)]
-pub struct Runner<'a> {
-    /// The model in the form that the runtime takes.
-    pub working: WorkingGraph<'a>,
-    pub data: &'a Dataset,
-    pub device: &'a Device,
-    pub monitor: &'a dyn Monitor,
-}
 
 /// What a change has done to a model's results.
 #[derive(Clone, Debug, Default)]
@@ -46,6 +36,7 @@ pub struct Damage {
 pub struct FlatChannel {
     /// The name of the result that has it.
     pub result: String,
+    /// Its position along the result's axis of channels.
     pub index: usize,
 }
 
@@ -75,8 +66,8 @@ impl<'a> Reference<'a> {
             .map(|(name, _)| name.as_str())
             .chain(masks)
             .collect();
-        let graph = runner.working.graph;
-        let count = runner.data.select(&graph.inputs)?.count()?;
+        let graph = runner.graph;
+        let count = runner.sample_count()?;
         // Two passes follow here, and at least one comparison.
         let progress = Progress::new(runner.monitor, Stage::CheckingOutputs, 3);
         let samples = runner.data.sample(count, 1);
@@ -106,7 +97,7 @@ impl<'a> Reference<'a> {
         let names = &self.names;
         let mut probe = Probe::with_facts(
             graph,
-            self.runner.working.facts,
+            self.runner.facts,
             names,
             &self.samples,
             self.runner.device,
@@ -145,6 +136,44 @@ impl<'a> Reference<'a> {
             (error / variation.max(f64::MIN_POSITIVE)).sqrt()
         };
         Ok(self.results.iter().map(distance).fold(0.0, f64::max))
+    }
+
+    /// Returns the projection under which an effect is a share of the results' variance, averaged
+    /// over the results. With `only`, it is a share of that one channel's.
+    pub fn projection(&self, only: Option<&FlatChannel>) -> Result<Projection> {
+        let samples = self.samples.select(&self.runner.graph.inputs)?.count()?;
+        let mut results = Vec::new();
+        for (name, profile) in self.results {
+            let channels = self.compare(name, profile, &self.expected);
+            let mut variances = unit_variances(profile, &channels);
+            let shape = &self.runner.facts[name].shape;
+            let has_fixed_channels = profile.axis.is_some_and(|axis| shape[axis].is_some());
+            if !has_fixed_channels {
+                variances = vec![mean(&variances)];
+            }
+            let mut values: usize = channels.iter().map(|channel| channel.count).sum();
+            values *= self.results.len();
+            if let Some(only) = only {
+                if only.result != *name {
+                    continue;
+                }
+                if has_fixed_channels {
+                    values = channels[only.index].count;
+                    variances.fill(0.0);
+                    variances[only.index] = channels[only.index].variance();
+                }
+            }
+            let weight = |variance: &f64| {
+                let weight = (samples as f64 / values as f64 / variance).sqrt() as f32;
+                if weight.is_finite() { weight } else { 0.0 }
+            };
+            results.push(ProjectedResult {
+                name: name.clone(),
+                profile: profile.clone(),
+                channel_weights: variances.iter().map(weight).collect(),
+            });
+        }
+        Ok(Projection { results })
     }
 
     /// Compares one result over all batches, and returns the sums for each of its channels.
@@ -197,6 +226,11 @@ impl ChannelSums {
         self.actual_varies |= actual != self.first_actual;
     }
 
+    /// Returns the variance that float32's own rounding can cause, and that means nothing.
+    fn rounding_variance(&self) -> f64 {
+        1e-10 * f64::from(self.first_expected).powi(2)
+    }
+
     /// Returns the variance of the expected values.
     fn variance(&self) -> f64 {
         let count = self.count.max(1) as f64;
@@ -242,21 +276,46 @@ fn add_batch(
     }
 }
 
+fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len().max(1) as f64
+}
+
+/// Whether a channel has the same unit as others, as logits do, so that their variances compare.
+fn shares_unit(profile: &OutputSpec, channel: usize) -> bool {
+    match profile.meaning {
+        OutputKind::Classes | OutputKind::Chances | OutputKind::Embedding => true,
+        OutputKind::Detections => profile.score_channels.contains(&channel),
+        OutputKind::Numbers | OutputKind::ClassesOrNumbers => false,
+    }
+}
+
+/// Returns the mean variance of the channels that share a unit.
+fn shared_variance(profile: &OutputSpec, channels: &[ChannelSums]) -> f64 {
+    let sharing = (0..channels.len()).filter(|&index| shares_unit(profile, index));
+    mean(&Vec::from_iter(
+        sharing.map(|index| channels[index].variance()),
+    ))
+}
+
+/// Returns for each channel the variance that its errors are measured against. That is 0 for a
+/// channel that does not vary.
+fn unit_variances(profile: &OutputSpec, channels: &[ChannelSums]) -> Vec<f64> {
+    let shared = shared_variance(profile, channels);
+    let unit = |(index, channel): (usize, &ChannelSums)| {
+        if shares_unit(profile, index) {
+            shared
+        } else if channel.variance() > channel.rounding_variance() {
+            channel.variance()
+        } else {
+            0.0
+        }
+    };
+    channels.iter().enumerate().map(unit).collect()
+}
+
 /// Averages the errors of one result's channels, and looks for one that has become constant.
 fn damage_to_result(name: &str, profile: &OutputSpec, channels: &[ChannelSums]) -> Damage {
-    // Channels of one kind, such as logits, have the same unit, so their variances can be compared.
-    let is_of_one_kind = |index: &usize| match profile.meaning {
-        OutputKind::Classes | OutputKind::Chances | OutputKind::Embedding => true,
-        OutputKind::Detections => profile.score_channels.contains(index),
-        OutputKind::Numbers | OutputKind::ClassesOrNumbers => false,
-    };
-    let variances: Vec<f64> = (0..channels.len())
-        .filter(is_of_one_kind)
-        .map(|index| channels[index].variance())
-        .collect();
-    let shared_floor =
-        MIN_VARIANCE_SHARE * variances.iter().sum::<f64>() / variances.len().max(1) as f64;
-
+    let shared_floor = MIN_VARIANCE_SHARE * shared_variance(profile, channels);
     let mut error_sum = 0.0;
     let mut counted = 0_usize;
     let mut flat_channel = None;
@@ -265,13 +324,10 @@ fn damage_to_result(name: &str, profile: &OutputSpec, channels: &[ChannelSums]) 
         .enumerate()
         .filter(|(_, channel)| channel.count >= MIN_VALUES)
     {
-        // Float32's own rounding is no variation.
-        let rounding_floor = 1e-10 * f64::from(channel.first_expected).powi(2);
-        let floor = rounding_floor.max(if is_of_one_kind(&index) {
-            shared_floor
-        } else {
-            0.0
-        });
+        let mut floor = channel.rounding_variance();
+        if shares_unit(profile, index) {
+            floor = floor.max(shared_floor);
+        }
         let variance = channel.variance().max(floor);
         if variance > 0.0 {
             error_sum += (channel.centred_squared_error / channel.count as f64 / variance).min(1.0);
