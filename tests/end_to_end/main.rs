@@ -26,6 +26,7 @@ mod quantize;
 mod quantizer_forms;
 mod quantizer_traps;
 mod recovery;
+mod scores;
 mod shapes;
 mod stored;
 mod support;

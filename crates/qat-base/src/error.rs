@@ -26,6 +26,9 @@ pub enum ErrorKind {
     Diverged,
     /// The device is absent, was not built in, or has failed.
     Device,
+    /// The engine's library is missing or unsuitable, or the engine refuses a model or computes
+    /// other results with it than we do.
+    Engine,
     /// The ranks cannot reach each other or disagree, or another rank has failed.
     Ranks,
     /// The observer or the stop flag has ended the job.

@@ -5,6 +5,7 @@
 
 pub mod error;
 pub mod monitor;
+pub mod numbers;
 pub mod options;
 
 pub use error::{ErrorKind, WithKind};

@@ -22,6 +22,8 @@ pub enum Stage {
     SearchingLearningRate,
     /// Scoring a model on a dataset.
     Scoring,
+    /// Measuring how long a model takes in an engine.
+    Timing,
     /// Measuring the error of each quantizer and layer, for the report.
     MeasuringErrors,
 }
@@ -36,6 +38,7 @@ impl fmt::Display for Stage {
             Self::Refitting => "re-fitting",
             Self::SearchingLearningRate => "searching for a learning rate",
             Self::Scoring => "scoring",
+            Self::Timing => "timing the model",
             Self::MeasuringErrors => "measuring each layer's error",
         })
     }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use qat::{Event, Progress, Stage};
+use qat_base::numbers::loss_name;
 
 use crate::{output, report};
 
@@ -58,11 +59,14 @@ impl Display {
                 stage, done, total, ..
             } => self.show_stage(stage, done, total),
             Event::Evaluated {
-                step, evaluation, ..
+                step,
+                evaluation,
+                includes_distillation,
+                ..
             } => self.beside_bar(|| {
                 output::message(format_args!(
                     "step {step}, eval data: {}",
-                    report::scores(evaluation)
+                    report::scores(evaluation, loss_name(includes_distillation))
                 ));
             }),
             Event::Notice(text) => self.beside_bar(|| output::notice(text)),
@@ -114,7 +118,8 @@ impl Display {
             return;
         }
         let loss = self.losses.iter().sum::<f32>() / self.losses.len() as f32;
-        let mut status = format!("epoch {epoch}  loss {loss:.4}  lr {learning_rate:.2e}");
+        let name = loss_name(progress.includes_distillation);
+        let mut status = format!("epoch {epoch}  {name} {loss:.4}  lr {learning_rate:.2e}");
         let (first_step, began) = *self.first_step.get_or_insert((step, Instant::now()));
         if first_step < step && step < total_steps {
             let seconds_per_step = began.elapsed().as_secs_f64() / (step - first_step) as f64;

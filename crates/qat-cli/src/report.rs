@@ -1,37 +1,33 @@
 //! Results as text for people.
 
-use indicatif::{DecimalBytes, HumanCount};
 use qat::{
-    Evaluation, Finding, Finetuned, Metric, QuantizerSummary, Scored, Summary, Target,
-    TensorSummary, Verdict,
+    Evaluation, Finding, Metric, QuantizerSummary, Scorecard, Summary, Target, TensorSummary,
+    Verdict,
 };
+use qat_base::numbers::{counted, milliseconds, percent};
 
 use crate::output::escaped;
 
 /// Returns the scores on one line.
-pub fn scores(evaluation: &Evaluation) -> String {
-    let values: Vec<String> = values(evaluation)
-        .map(|(name, value)| format!("{name} {value}"))
-        .collect();
+pub fn scores(evaluation: &Evaluation, loss_name: &str) -> String {
+    let named = |(metric, value): (Metric, f64)| match metric {
+        Metric::Loss => format!("{loss_name} {}", metric.show(value)),
+        Metric::Agreement => format!("agreement with float {}", metric.show(value)),
+        _ => format!("{metric} {}", metric.show(value)),
+    };
+    let error = evaluation
+        .error
+        .map(|error| format!("error {}", percent(error)));
+    let values: Vec<String> = evaluation.values().map(named).chain(error).collect();
+    let latency = evaluation
+        .latency_ms
+        .map(|time| format!("; {} for one sample", milliseconds(time)));
     format!(
-        "{} on {}",
+        "{} on {}{}",
         values.join(", "),
-        counted(evaluation.samples, "sample")
+        counted(evaluation.samples, "sample"),
+        latency.unwrap_or_default()
     )
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.2}%", 100.0 * share)
-}
-
-/// Returns each metric's name and value, as they are shown.
-fn values(evaluation: &Evaluation) -> impl Iterator<Item = (String, String)> {
-    evaluation.values().map(|(metric, value)| match metric {
-        Metric::Agreement => ("agreement with float".into(), percent(value)),
-        Metric::Accuracy | Metric::BalancedAccuracy => (metric.to_string(), percent(value)),
-        Metric::Perplexity => (metric.to_string(), format!("{value:.2}")),
-        _ => (metric.to_string(), format!("{value:.4}")),
-    })
 }
 
 /// Returns a line for each output that was compared with the float model's.
@@ -50,41 +46,15 @@ pub fn outputs(evaluation: &Evaluation) -> Vec<String> {
     }))
 }
 
-/// Returns the table of the three models that `qat finetune` ends with.
-pub fn comparison(outcome: &Finetuned) -> String {
-    let start = &outcome.quantized.evaluation;
-    let models = [
-        outcome.float.as_ref(),
-        Some(&outcome.quantized),
-        Some(&outcome.trained),
-    ];
-    let head = [String::new()]
-        .into_iter()
-        .chain(values(start).map(|(name, _)| name))
-        .chain(["size".into()])
-        .collect();
-    let row = |(name, scored): (&str, Option<&Scored>)| {
-        let Scored {
-            evaluation, bytes, ..
-        } = scored?;
-        let cells = values(evaluation)
-            .map(|(_, value)| value)
-            .chain([DecimalBytes(*bytes).to_string()]);
-        Some([name.to_owned()].into_iter().chain(cells).collect())
-    };
-    let rows = ["float", "quantized", "trained"]
-        .into_iter()
-        .zip(models)
-        .filter_map(row);
-    let mut lines = vec![format!("On {}:", counted(start.samples, "sample"))];
-    lines.extend(table([head].into_iter().chain(rows)));
-    if start.outputs.len() > 1 {
-        lines.push("Each output of the result, beside the float model's:".into());
-        lines.extend(outputs(&outcome.trained.evaluation));
+/// Returns the summary that `qat quantize` and `qat finetune` end with.
+pub fn scorecard(card: Scorecard) -> String {
+    let mut lines = Vec::new();
+    for own in card.tables {
+        lines.push(format!("{}:", own.title));
+        let head = Some(own.headings).filter(|headings| !headings.is_empty());
+        lines.extend(table(head.into_iter().chain(own.rows)));
     }
-    lines.extend(outcome.missing_kernels.iter().map(|reason| {
-        format!("Smaller, but no faster: {reason}, so it computes such layers in float.")
-    }));
+    lines.extend(card.remarks);
     lines.join("\n")
 }
 
@@ -108,15 +78,6 @@ pub fn findings(target: Target, findings: &[Finding]) -> String {
         } else {
             lines.join("\n")
         }
-    )
-}
-
-/// Returns a count with its noun, such as "1,000 steps".
-pub fn counted(count: usize, noun: &str) -> String {
-    format!(
-        "{} {noun}{}",
-        HumanCount(count as u64),
-        if count == 1 { "" } else { "s" }
     )
 }
 

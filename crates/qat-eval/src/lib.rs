@@ -1,16 +1,22 @@
 //! Scores a model on data: its loss, its metrics, and its distance from the float model.
 //!
 //! [`loss`] says what is minimized and gives data the form that a loss takes. [`checks`] finds data
-//! that does not fit the model, before any long work. [`scoring`] runs a graph over a dataset.
+//! that does not fit the model, before any long work. [`scoring`] runs a graph over a dataset,
+//! and [`engine`] lets onnxruntime compute the model's part of that graph. A [`Judge`] scores each
+//! model that a job meets in the same way.
 //!
 //! Internal to `qat`, which makes the loss options and the scores public. The rest has no stable
 //! API.
 
 pub mod checks;
 pub mod data;
+pub mod engine;
+mod judge;
 pub mod loss;
 pub mod memory;
 pub mod micro_batch;
 mod prediction;
 pub mod scoring;
 pub mod step;
+
+pub use judge::Judge;

@@ -8,12 +8,13 @@ use qat_calibration::{CalibrationContext, LayerCost, QuantizerError, layers_of};
 use qat_data::Dataset;
 use qat_eval::data::subsample;
 use qat_eval::memory::{PROBE_BATCH_SIZE, with_fitting_batch};
-use qat_eval::scoring::Evaluation;
 use qat_graph::DType;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::quantizers::{Origin, Quantizer};
 use qat_runtime::Device;
 use qat_store::{Checkpoint, Folder, GraphFile, History};
+
+use crate::scorecard::Scorecard;
 
 /// The model runs on so many samples, once for each layer.
 const SAMPLES: usize = 64;
@@ -33,35 +34,21 @@ pub struct Report<'a> {
     /// Hears of each batch, and may cancel.
     pub monitor: &'a dyn Monitor,
     /// The scores, if the report is that of a `finetune`.
-    pub outcome: Option<Outcome<'a>>,
+    pub outcome: Option<Outcome>,
 }
 
-/// The scores that a `finetune` ends with.
-#[derive(Clone, Copy)]
-pub struct Outcome<'a> {
-    /// The float model, if there is one.
-    pub float: Option<ScoredModel<'a>>,
-    /// The QDQ model before training.
-    pub quantized: ScoredModel<'a>,
-    /// The model that was written.
-    pub trained: ScoredModel<'a>,
+/// How a `finetune` has ended.
+pub struct Outcome {
+    /// The scores of its models.
+    pub scorecard: Scorecard,
     /// Whether training found anything better than its start.
     pub improved: bool,
-}
-
-/// One model's scores and size.
-#[derive(Clone, Copy)]
-pub struct ScoredModel<'a> {
-    /// Its scores on the eval data.
-    pub evaluation: &'a Evaluation,
-    /// Its size on disk.
-    pub bytes: u64,
 }
 
 /// All that the page shows.
 pub(crate) struct Contents<'a> {
     pub title: &'a str,
-    pub outcome: Option<Outcome<'a>>,
+    pub outcome: Option<&'a Outcome>,
     /// `None` before any training.
     pub history: Option<History>,
     /// The number of samples that the errors were measured on.
@@ -162,7 +149,7 @@ impl Report<'_> {
         };
         Ok(Contents {
             title: &self.title,
-            outcome: self.outcome,
+            outcome: self.outcome.as_ref(),
             history: trained
                 .as_ref()
                 .map(|trained| trained.header.history.clone()),

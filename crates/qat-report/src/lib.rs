@@ -6,6 +6,7 @@
 mod chart;
 mod contents;
 mod page;
+pub mod scorecard;
 pub mod summary;
 
 use std::io::Write;
@@ -13,7 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-pub use contents::{Outcome, Report, ScoredModel};
+pub use contents::{Outcome, Report};
 
 impl Report<'_> {
     /// Measures the model, and writes the report as one HTML file.

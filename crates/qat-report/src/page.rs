@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use qat_base::numbers::percent;
 use qat_calibration::QuantizerError;
-use qat_eval::scoring::Metric;
 use qat_passes::quantizers::Origin;
 use qat_store::History;
 
 use crate::chart::chart;
-use crate::contents::{Contents, Outcome, QuantizerRow, ScoredModel};
+use crate::contents::{Contents, Outcome, QuantizerRow};
+use crate::scorecard::ScoreTable;
 
 const COSTS_SHOWN: usize = 10;
 /// Stands in a cell that has no value.
@@ -51,10 +52,6 @@ fn code(text: &str) -> String {
     format!("<code>{}</code>", escaped(text))
 }
 
-fn percent(share: f64) -> String {
-    format!("{:.2}%", 100.0 * share)
-}
-
 fn decibels(error: &QuantizerError) -> String {
     error
         .decibels()
@@ -79,52 +76,47 @@ fn table(
         }
         html + "</tr>\n"
     };
-    let head = line("th", headings.iter().map(ToString::to_string).collect());
+    let head = line("th", headings.iter().map(|text| escaped(text)).collect());
     let body: String = rows.map(|cells| line("td", cells)).collect();
     format!("<div class=\"table\"><table>\n{head}{body}</table></div>")
 }
 
-/// Returns the section that compares the float, the quantized and the trained model.
-fn scores(outcome: Outcome) -> String {
-    let models = [
-        ("Float", outcome.float),
-        ("Quantized", Some(outcome.quantized)),
-        ("Trained", Some(outcome.trained)),
-    ];
-    let row = |(name, model): (&str, Option<ScoredModel>)| {
-        let ScoredModel { evaluation, bytes } = model?;
-        let mut cells = vec![name.to_owned()];
-        cells.extend(evaluation.values().map(|(metric, value)| match metric {
-            Metric::Accuracy | Metric::BalancedAccuracy | Metric::Agreement => percent(value),
-            _ => format!("{value:.4}"),
-        }));
-        cells.push(format!("{:.3} MB", bytes as f64 / 1e6));
-        Some(cells)
+/// Returns the section with the scores that a `finetune` has ended with.
+fn scores(outcome: &Outcome) -> String {
+    let mut html = String::from("<h2>Scores</h2>\n");
+    for (position, own) in outcome.scorecard.tables.iter().enumerate() {
+        html += &format!("<h3>{}</h3>\n", escaped(&own.title));
+        html += &if position == 0 {
+            tiles(own)
+        } else {
+            let headings: Vec<&str> = own.headings.iter().map(String::as_str).collect();
+            let escaped_row = |row: &Vec<String>| row.iter().map(|cell| escaped(cell)).collect();
+            table(
+                &headings,
+                1..headings.len(),
+                own.rows.iter().map(escaped_row),
+            )
+        };
+    }
+    if !outcome.improved {
+        html += "<p>Training found nothing better, so the result is the quantized model.</p>\n";
+    }
+    for remark in &outcome.scorecard.remarks {
+        html += &format!("<p>{}</p>\n", escaped(remark));
+    }
+    html
+}
+
+/// Shows each row of a table as a tile: its name, its value in large type, and the rest below.
+fn tiles(scores: &ScoreTable) -> String {
+    let tile = |row: &Vec<String>| {
+        let lines = row
+            .iter()
+            .map(|cell| format!("<div>{}</div>", escaped(cell)));
+        format!("<div class=\"tile\">{}</div>", String::from_iter(lines))
     };
-    let start = outcome.quantized.evaluation;
-    let metrics: Vec<String> = start
-        .values()
-        .map(|(metric, _)| metric_title(&metric.to_string()))
-        .collect();
-    let headings: Vec<&str> = ["Model"]
-        .into_iter()
-        .chain(metrics.iter().map(String::as_str))
-        .chain(["Size"])
-        .collect();
-    let caveat = if outcome.improved {
-        ""
-    } else {
-        " Training found nothing better, so the result is the quantized model."
-    };
-    let table = table(
-        &headings,
-        1..headings.len(),
-        models.into_iter().filter_map(row),
-    );
-    format!(
-        "<h2>Scores</h2>\n<p>On {} samples of the eval data.{caveat}</p>\n{table}",
-        start.samples
-    )
+    let tiles = String::from_iter(scores.rows.iter().map(tile));
+    format!("<div class=\"tiles\">{tiles}</div>\n")
 }
 
 /// Turns a metric's name, such as `balanced-accuracy`, into a heading.

@@ -108,6 +108,9 @@ pub struct StoredScores {
     value: f64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     outputs: Vec<StoredComparison>,
+    /// The confidence intervals, by the name of their score.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    intervals: BTreeMap<String, [f64; 2]>,
     /// Any further metrics, by name.
     #[serde(flatten)]
     others: BTreeMap<String, Option<f64>>,
@@ -120,6 +123,8 @@ struct StoredComparison {
     cosine: f64,
     agreement: Option<f64>,
     sqnr_db: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    error: Option<f64>,
 }
 
 /// A run's settings. The format spells each option as a flag, such as `--batch-size`.

@@ -22,6 +22,8 @@ pub enum Event<'a> {
         step: u64,
         /// The scores.
         evaluation: &'a Evaluation,
+        /// Whether their loss is [mixed with distillation](Progress::includes_distillation).
+        includes_distillation: bool,
     },
     /// A decision was made that the user should know of.
     Notice(&'a str),
@@ -49,6 +51,9 @@ pub struct Progress {
     pub epoch: u64,
     /// The loss of its batch, before the update.
     pub loss: f32,
+    /// Whether that is a label loss which also counts the distance from the float model. The
+    /// scores of a model file never do.
+    pub includes_distillation: bool,
     /// Its learning rate.
     pub learning_rate: f32,
 }

@@ -1,6 +1,7 @@
 //! Chooses a learning rate by short runs from the same start.
 
 use anyhow::Result;
+use qat_base::numbers::loss_name;
 use qat_base::{Silent, Stage};
 use qat_data::{Dataset, Feed, Order, Samples};
 use qat_eval::scoring::{Metric, Scoring};
@@ -69,10 +70,11 @@ impl RateSearch<'_> {
             .map(|Trial { rate, loss }| format!("{loss:.4} at {rate:.1e}"))
             .collect();
         let outcomes = outcomes.join(", ");
+        let loss = loss_name(trainer.module.objective().includes_distillation());
         Ok((
             best,
             format!(
-                "the learning rate is {best:.1e}; trials of {steps} steps gave the loss {outcomes}"
+                "the learning rate is {best:.1e}; trials of {steps} steps gave the {loss} {outcomes}"
             ),
         ))
     }

@@ -4,12 +4,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use qat_base::error::find;
 use qat_base::options::{at_least_one, one_of, settings};
 use qat_base::{ErrorKind, WithKind};
 use qat_eval::checks::LabelCheck;
-use qat_eval::loss::{LossOptions, choose_loss, pass_options};
+use qat_eval::engine::{ENGINES, Engine, EngineModel, Library, stand_in};
+use qat_eval::loss::{Loss, LossOptions, choose_loss, pass_options};
 use qat_eval::scoring::{Evaluation, METRICS, Metric, Scoring, ensure_same_device_kind};
 use qat_passes::analysis::AnalyzedModel;
+use qat_passes::normalize::Unsupported;
+use qat_passes::pipeline::ModelSignature;
 use qat_ranks::Group;
 use qat_store::{Checkpoint, Folder};
 use qat_train::module::Module;
@@ -45,6 +49,10 @@ pub struct EvalOptions {
     /// What to judge by. By default, what suits the model and the data.
     #[arg(long, value_parser = one_of(&METRICS))]
     pub metric: Option<Metric>,
+    /// For a model file, the engine to run it in, with its default settings; its latency is then
+    /// measured too. ORT_DYLIB_PATH names onnxruntime's library. By default our own runtime runs it.
+    #[arg(long, value_parser = one_of(&ENGINES))]
+    pub engine: Option<Engine>,
     /// Whether the [ranks](crate::Ranks) divide the data among them, as in `qat eval`. All must
     /// then make the call.
     #[arg(skip)]
@@ -59,6 +67,7 @@ impl Default for EvalOptions {
             choose_loss: false,
             float_model: None,
             metric: None,
+            engine: None,
             shared: false,
         }
     }
@@ -103,6 +112,7 @@ pub fn evaluate_with<R: Reply>(
             data: &data.inner,
             device: &device.runtime,
             float_model: options.float_model.as_deref(),
+            engine: options.engine,
             loss: options.loss.clone().unwrap_or_default(),
             chooses_loss: options.choose_loss || options.loss.is_none(),
             scoring: Scoring {
@@ -122,6 +132,7 @@ struct EvalJob<'a> {
     data: &'a qat_data::Dataset,
     device: &'a qat_runtime::Device,
     float_model: Option<&'a Path>,
+    engine: Option<Engine>,
     loss: LossOptions,
     chooses_loss: bool,
     scoring: Scoring<'a>,
@@ -151,11 +162,19 @@ impl EvalJob<'_> {
             };
             let mut all = settings(&self.loss)?;
             all.insert("the model".into(), qat_store::describe_contents(&files)?);
+            all.insert("`engine`".into(), format!("{:?}", self.engine));
             Ok(all)
         })
     }
 
     fn score_folder(&self) -> anyhow::Result<Evaluation> {
+        ensure!(
+            self.engine.is_none(),
+            ErrorKind::InvalidOption.error(format!(
+                "an `engine` runs a model file, but {} is a folder; export its model first",
+                self.path.display()
+            ))
+        );
         let folder = Folder::open(self.path)?;
         let loss = &self.loss;
         let is_same_kind =
@@ -184,43 +203,108 @@ impl EvalJob<'_> {
     }
 
     fn score_file(&self) -> anyhow::Result<Evaluation> {
+        let library = self.engine.map(|_| Library::load()).transpose()?;
         let source = ModelSource::from(self.path);
-        let mut loss = self.loss.clone();
         let analyze = |source: ModelSource| {
             anyhow::Ok(AnalyzedModel::new(
                 source.read()?.0,
-                pass_options(&loss).scope(),
+                pass_options(&self.loss).scope(),
             ))
         };
-        let model = analyze(source)?;
+        let given = analyze(source)?;
         let float = self
             .float_model
             .map(|path| analyze(path.into()))
             .transpose()?;
         let data = self
             .data
-            .for_model(|| model_config::of_model(model.source(), source))?;
-        let signature = model
-            .signature(&pass_options(&loss))
-            .with_kind(ErrorKind::InvalidModel);
-        let signature = signature.with_context(|| source.describe())?;
+            .for_model(|| model_config::of_model(given.source(), source))?;
+        let stand_in = self.stand_in_for(&given);
+        let (loss, data) = match &stand_in {
+            None => self.loss_and_data(&given, float.is_some(), data)?,
+            Some(stand_in) => self.loss_and_data_for_stand_in(stand_in, float.as_ref(), data)?,
+        };
+
+        let score = || {
+            let Some(library) = &library else {
+                return self
+                    .scoring
+                    .score_model(&given, &loss, float.as_ref(), &data, self.device);
+            };
+            let analyzed = stand_in.as_ref().unwrap_or(&given);
+            let mut model = EngineModel::load(library, given.source(), Some(self.path), analyzed)?;
+            self.scoring
+                .score_in_engine(&mut model, &loss, float.as_ref(), &data, self.device)
+        };
+        score().with_context(|| source.describe())
+    }
+
+    /// Returns a stand-in for a model that only the engine can run.
+    fn stand_in_for(&self, model: &AnalyzedModel) -> Option<AnalyzedModel> {
+        self.engine?;
+        find::<Unsupported>(&model.signature(&pass_options(&self.loss)).err()?)?;
+        Some(model.with_source(stand_in(model.source())?))
+    }
+
+    /// Settles the loss, and returns it with the data, whose labels have been checked.
+    fn loss_and_data(
+        &self,
+        model: &AnalyzedModel,
+        has_float_model: bool,
+        data: qat_data::Dataset,
+    ) -> anyhow::Result<(LossOptions, qat_data::Dataset)> {
+        let loss = self.chosen_loss(&self.signature(model)?, has_float_model, &data)?;
+        let check = LabelCheck {
+            model,
+            loss: pass_options(&loss),
+            device: self.device,
+            monitor: self.scoring.monitor,
+        };
+        Ok((loss, check.apply(&data)?))
+    }
+
+    /// Does what [`Self::loss_and_data`] does, for a model that says nothing but its shapes. Any
+    /// float model tells the rest.
+    fn loss_and_data_for_stand_in(
+        &self,
+        stand_in: &AnalyzedModel,
+        float: Option<&AnalyzedModel>,
+        data: qat_data::Dataset,
+    ) -> anyhow::Result<(LossOptions, qat_data::Dataset)> {
+        data.tell("we cannot analyse the model, so it is scored by its outputs alone".into());
+        let signature = self.signature(float.unwrap_or(stand_in))?;
+        let (mut loss, data) = match float {
+            Some(float) => self.loss_and_data(float, true, data)?,
+            None => (self.chosen_loss(&signature, false, &data)?, data),
+        };
+        if loss.kind == Loss::CrossEntropy && loss.class_axis.is_none() {
+            loss.class_axis = signature.profile.axis.map(|axis| axis as i64);
+        }
+        Ok((loss, data))
+    }
+
+    fn signature(&self, model: &AnalyzedModel) -> anyhow::Result<ModelSignature> {
+        model
+            .signature(&pass_options(&self.loss))
+            .with_kind(ErrorKind::InvalidModel)
+            .with_context(|| self.path.display().to_string())
+    }
+
+    fn chosen_loss(
+        &self,
+        signature: &ModelSignature,
+        has_float_model: bool,
+        data: &qat_data::Dataset,
+    ) -> anyhow::Result<LossOptions> {
+        let mut loss = self.loss.clone();
         if self.chooses_loss {
             let labelled = data.predicting_next_token(signature.predicts_next_token);
-            let choice = choose_loss(&loss, &signature, &labelled, float.is_some())?;
+            let choice = choose_loss(&loss, signature, &labelled, has_float_model)?;
             loss.kind = choice.kind;
             if let Some(reason) = choice.reason {
                 data.tell(format!("it {reason}"));
             }
         }
-        let check = LabelCheck {
-            model: &model,
-            loss: pass_options(&loss),
-            device: self.device,
-            monitor: self.scoring.monitor,
-        };
-        let data = check.apply(&data)?;
-        self.scoring
-            .score_model(&model, &loss, float.as_ref(), &data, self.device)
-            .with_context(|| source.describe())
+        Ok(loss)
     }
 }

@@ -1,9 +1,9 @@
 //! Quantization-aware training for ONNX models, with no training code.
 //!
 //! [`finetune`] takes a float or a QDQ model and some data, and does the whole job. Its parts are
-//! public too. [`quantize`] makes a QDQ model of a float one. [`generate_artifacts`] turns a QDQ
-//! model into training, eval and optimizer graphs and a checkpoint. From there, a [`Trainer`] does
-//! the rest, or you write the loop:
+//! public too. [`quantize`] makes a QDQ model of a float one, and [`quantize_to_file`] also scores
+//! and writes it. [`generate_artifacts`] turns a QDQ model into training, eval and optimizer graphs
+//! and a checkpoint. From there, a [`Trainer`] does the rest, or you write the loop:
 //!
 //! ```
 //! use qat::{Batch, CheckpointState, ExportOptions, GenerateOptions, Module, Optimizer};
@@ -51,6 +51,7 @@ mod data_checks;
 mod dataset;
 mod device;
 mod discovery;
+mod engine_check;
 mod error;
 mod evaluate;
 mod export;
@@ -75,25 +76,29 @@ pub use discovery::{DeviceInfo, devices};
 pub use error::{Error, Result};
 pub use evaluate::{EvalOptions, evaluate, evaluate_with};
 pub use export::{ExportOptions, export};
-pub use finetune::{FinetuneOptions, Finetuned, Scored, finetune};
+pub use finetune::{FinetuneOptions, Finetuned, finetune};
 pub use generate::{GenerateOptions, OptimizerKind, generate_artifacts};
 pub use model::{Model, ModelOptions};
 pub use observe::Reply;
 pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
 pub use qat_base::{ErrorKind, Stage};
 pub use qat_data::{DataOptions, DecimalMark, Interpolation, Resize};
+pub use qat_eval::engine::{Engine, EngineScores};
 pub use qat_eval::loss::{ClassWeights, Distill, Loss, LossOptions};
-pub use qat_eval::scoring::{Comparison, Evaluation, Metric};
+pub use qat_eval::scoring::{Comparison, Evaluation, Intervals, Metric, Scored};
 pub use qat_quantize::{
     Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict,
 };
+pub use qat_report::scorecard::{ScoreTable, Scorecard};
 pub use qat_report::summary::{QuantizerSummary, Summary, TensorSummary};
 pub use qat_train::benchmark::Benchmark;
 pub use qat_train::observer::{Event, Progress};
 pub use qat_train::profile::{Profile, ProfileRow};
 pub use qat_train::run::TrainReport;
 pub use qat_train::schedule::Schedule;
-pub use quantize::{Quantized, check_target, quantize, quantize_with};
+pub use quantize::{
+    Quantized, QuantizedFile, ScoreOptions, check_target, quantize, quantize_to_file, quantize_with,
+};
 pub use ranks::Ranks;
 pub use report::{inspect, report, report_with};
 pub use selftest::{SelfTest, SelfTestCheck, selftest};

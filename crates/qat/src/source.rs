@@ -28,7 +28,15 @@ macro_rules! sources {
 sources!(Path: Path, PathBuf, str, String);
 sources!(Bytes: [u8], Vec<u8>);
 
-impl ModelSource<'_> {
+impl<'a> ModelSource<'a> {
+    /// Returns the file, unless the model is in memory.
+    pub(crate) fn path(self) -> Option<&'a Path> {
+        match self {
+            Self::Path(path) => Some(path),
+            Self::Bytes(_) => None,
+        }
+    }
+
     /// Returns the model, and the files that it came from.
     pub(crate) fn read(self) -> Result<(Model, Vec<PathBuf>)> {
         let read = match self {

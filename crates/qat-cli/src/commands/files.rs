@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use qat_base::numbers::counted;
 use qat_base::options::one_of;
 
 use crate::flags::{Given, TARGETS};
@@ -41,7 +42,7 @@ impl Export {
             output::result(format_args!(
                 "Wrote {}, trained for {}",
                 path.display(),
-                report::counted(steps as usize, "step")
+                counted(steps as usize, "step")
             ))
         };
         if let Some(path) = &self.ort_checkpoint {

@@ -29,6 +29,9 @@ pub struct Finetune {
     artifacts: Option<PathBuf>,
     #[command(flatten)]
     export: Given<ExportOptions>,
+    /// Do not check the result in onnxruntime, even if its library is found
+    #[arg(long)]
+    no_engine_check: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -71,6 +74,7 @@ impl Finetune {
         options.export = self.export.over(options.export);
         options.artifacts = self.artifacts;
         options.report = self.report;
+        options.no_engine_check = self.no_engine_check;
         let data = self.data.open(&self.model)?;
         let device = self.device.open_for_ranks()?;
         let display = progress::Display::new();
@@ -81,7 +85,7 @@ impl Finetune {
         if self.json {
             return output::result(serde_json::to_string(&outcome)?);
         }
-        output::result(report::comparison(&outcome))?;
+        output::result(report::scorecard(outcome.scorecard()))?;
         for path in [&self.out].into_iter().chain(&options.report) {
             output::result(format_args!("Wrote {}", path.display()))?;
         }

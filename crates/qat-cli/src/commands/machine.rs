@@ -2,10 +2,10 @@
 
 use clap::Args;
 use qat::SelfTestCheck;
+use qat_base::numbers::counted;
 
 use crate::flags::DeviceFlags;
 use crate::output::{self, Outcome};
-use crate::report;
 
 /// List the devices, and say what the missing ones need
 #[derive(Args)]
@@ -72,7 +72,7 @@ impl Selftest {
         if let Some(rate) = test.fake_quant_gb_per_s {
             show(format!("FakeQuant moves {rate:.1} GB/s"))?;
         }
-        let count = report::counted(test.checks.len(), "check");
+        let count = counted(test.checks.len(), "check");
         match test.checks.iter().filter(|check| !check.passed).count() {
             0 => show(format!("All {count} passed on {device}")),
             failed => {

@@ -3,18 +3,19 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use indicatif::DecimalBytes;
+use qat_base::numbers::{bytes, counted};
 use qat_base::options::at_least_one;
 
-use crate::flags::{DataFlags, DeviceFlags, Given, QuantizeFlags};
+use crate::flags::{DataFlags, DeviceFlags, Given, QuantizeFlags, open_alike};
 use crate::output::{self, Outcome};
 use crate::{progress, report};
 
-/// Calibrate a float model on some data, and write it as a QDQ model
+/// Calibrate a float model on some data, score it, and write it as a QDQ model
 #[derive(Args)]
 #[command(after_help = "Examples:
   qat quantize float.onnx --data samples.npz --out model.onnx
   qat quantize float.onnx --data samples.npz --out model.onnx --weights int4 --layer 'stem*=int8'
+  qat quantize float.onnx --data samples.npz --out model.onnx --eval-data test.npz --json
   qat quantize float.onnx --data samples.npz --out model.onnx --target qnn --activations uint16")]
 pub struct Quantize {
     /// The float ONNX model
@@ -23,6 +24,14 @@ pub struct Quantize {
     /// The model to write
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
+    /// Data to score the result on, read like that of --data [default: 32 to 128 samples of that]
+    #[arg(long, value_name = "PATH")]
+    eval_data: Option<PathBuf>,
+    #[command(flatten)]
+    scoring: Given<qat::ScoreOptions>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
     /// It changes nothing: the model sees one sample at a time, so that no range depends on a batch
     /// size
     #[arg(long, hide = true, value_name = "N", value_parser = at_least_one::<usize>())]
@@ -47,21 +56,41 @@ impl Quantize {
         let data = self.data.open(&self.model)?;
         options.loss_on = self.loss_on;
         options.fixed_inputs = self.switches.options().fixed_inputs;
+        let mut scoring = self.scoring.options();
+        scoring.eval_data = self
+            .eval_data
+            .map(|path| open_alike(&data, &path))
+            .transpose()?;
         let device = self.device.open()?;
         let observe = progress::Display::new().into_observer();
-        let quantized = qat::quantize_with(&self.model, &data, &device, &options, observe)?;
-        let size = DecimalBytes(quantized.save(&self.out)?);
+        let written = qat::quantize_to_file(
+            &self.model,
+            &data,
+            &self.out,
+            &device,
+            &options,
+            &scoring,
+            observe,
+        )?;
+        if self.json {
+            return output::result(serde_json::to_string(&written)?);
+        }
+        if let Some(card) = written.scorecard() {
+            output::result(report::scorecard(card))?;
+        }
+        let size = bytes(written.bytes);
+        let quantized = written.model;
         let calibration = match quantized.samples {
             0 => String::new(),
-            count => format!(", calibrated on {}", report::counted(count, "sample")),
+            count => format!(", calibrated on {}", counted(count, "sample")),
         };
         output::result(format_args!(
             "Wrote {} for {}, {size}: {} of {} and {} quantized{calibration}",
             self.out.display(),
             options.target,
             quantized.quantized_layers,
-            report::counted(quantized.layers, "layer"),
-            report::counted(quantized.activations, "activation"),
+            counted(quantized.layers, "layer"),
+            counted(quantized.activations, "activation"),
         ))
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use qat::{TrainOptions, Trainer};
+use qat_base::numbers::{counted, loss_name};
 
 use crate::flags::{DataFlags, DeviceFlags, TrainFlags};
 use crate::output::{self, Outcome};
@@ -51,13 +52,17 @@ impl Train {
                 "the run ended within its warm-up, below the rate of --lr; lower --warmup-steps",
             );
         }
-        let steps = report::counted(outcome.steps as usize, "step");
+        let steps = counted(outcome.steps as usize, "step");
+        let loss_name = loss_name(outcome.includes_distillation);
         output::result(format_args!(
-            "Trained for {steps}, with a mean loss of {:.4} in the last epoch",
+            "Trained for {steps}, with a mean {loss_name} of {:.4} in the last epoch",
             outcome.loss
         ))?;
         if let Some(evaluation) = &outcome.evaluation {
-            output::result(format_args!("Eval data: {}", report::scores(evaluation)))?;
+            output::result(format_args!(
+                "Eval data: {}",
+                report::scores(evaluation, loss_name)
+            ))?;
         }
         output::result(format_args!("Wrote {}", outcome.checkpoint.display()))
     }

@@ -15,14 +15,16 @@ use crate::{profile_table, progress, report};
 #[command(after_help = "Examples:
   qat eval artifacts/ --data t10k-images-idx3-ubyte.gz
   qat eval trained.onnx --data test.npz --metric f1 --json
-  qat eval trained.onnx --data unlabelled.npz --float-model float.onnx")]
+  qat eval trained.onnx --data unlabelled.npz --float-model float.onnx
+  qat eval trained.onnx --data test.npz --engine onnxruntime")]
 pub struct Eval {
     /// A folder, scored with its trained.safetensors if it has one; or an ONNX model
     #[arg(value_name = "DIR|MODEL")]
     path: PathBuf,
     #[command(flatten)]
     options: Given<EvalOptions>,
-    /// Print JSON, with loss, accuracy (0 to 1), samples, metric and value
+    /// Print JSON, with loss, accuracy (0 to 1), samples, metric and value, and with --engine
+    /// latency_ms
     #[arg(long)]
     json: bool,
     #[command(flatten, next_help_heading = "For a model")]
@@ -50,7 +52,7 @@ impl Eval {
         };
         let observe = progress::Display::new().into_observer();
         let scores = qat::evaluate_with(&self.path, &data, &device, &options, observe)?;
-        let lines = [report::scores(&scores)]
+        let lines = [report::scores(&scores, "loss")]
             .into_iter()
             .chain(report::outputs(&scores));
         output::result(if self.json {

@@ -40,6 +40,13 @@ impl DataFlags {
     }
 }
 
+/// Opens the data that scores a job, in the way that the job's own `data` was opened.
+pub fn open_alike(data: &Dataset, path: &Path) -> qat::Result<Dataset> {
+    let eval_data = data.open_alike(path)?;
+    eval_data.notices().iter().for_each(output::notice);
+    Ok(eval_data)
+}
+
 /// Reads the names in a file if there is one at this path, and else splits the text at its commas.
 fn class_names(given: &str) -> qat::Result<Vec<String>> {
     if Path::new(given).is_file() {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::Args;
 use qat::{Dataset, TrainOptions};
 
+use super::data::open_alike;
 use super::given::Given;
-use crate::output;
 
 // A doc comment here would become a command's help.
 #[derive(Args)]
@@ -35,9 +35,7 @@ impl TrainFlags {
             options.steps = None;
         }
         if let Some(path) = self.eval_data {
-            let eval_data = data.open_alike(path)?;
-            eval_data.notices().iter().for_each(output::notice);
-            options.eval_data = Some(eval_data);
+            options.eval_data = Some(open_alike(data, &path)?);
         }
         // A metrics file is followed while it grows.
         let is_followed = options.metrics_file.is_some();

@@ -56,6 +56,11 @@ impl Objective<'_> {
         self.heads.iter().any(|head| head.predicts_next_token)
     }
 
+    /// Whether a stored graph with this label loss also counts the distance from the float model.
+    pub fn includes_distillation(&self) -> bool {
+        self.loss.reads_labels() && self.heads.iter().any(|head| head.float_output.is_some())
+    }
+
     /// Returns the data as this loss reads it: for a language model, with the next tokens as
     /// labels.
     pub fn adapted(&self, data: &Dataset) -> Dataset {

@@ -10,6 +10,7 @@ use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_passes::loss::Head;
 use serde::{Deserialize, Serialize};
 
+use super::estimate::{BySample, Estimate};
 use super::mean::{Mean, mean};
 use super::metric::Metric;
 use crate::prediction::{argmax, threshold};
@@ -20,10 +21,8 @@ const MAX_SCORES: u64 = 1 << 26;
 /// The counts of one output's answers.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Answers {
-    /// How many answers were right.
-    right: u64,
-    /// How many answers were judged.
-    total: u64,
+    /// The share of the answers that were right.
+    pub accuracy: Estimate,
     /// The labels' mean cross-entropy, if the perplexity is wanted.
     pub cross_entropy: Option<Mean>,
     keeps_scores: bool,
@@ -82,6 +81,7 @@ impl Answers {
         self.make_room(class_count, output.len())?;
         self.are_exclusive = true;
         let values = output.to_f32();
+        let mut are_right = BySample::new(shape);
         for (term, &label) in labels.to_i64().iter().enumerate() {
             if label == IGNORED_LABEL {
                 continue;
@@ -93,7 +93,7 @@ impl Answers {
                 .step_by(stride)
                 .take(class_count);
             let answer = argmax(scores.clone());
-            self.total += 1;
+            are_right.add(start, usize::try_from(label) == Ok(answer));
             self.classes[answer].predicted += 1;
             let Some(label) = usize::try_from(label)
                 .ok()
@@ -101,13 +101,13 @@ impl Answers {
             else {
                 continue;
             };
-            self.right += u64::from(label == answer);
             self.classes[label].labelled += 1;
             self.classes[label].true_positives += u64::from(label == answer);
             if self.cross_entropy.is_some() || self.keeps_scores {
                 self.add_log_probabilities(&to_logits(head, scores), answer, label);
             }
         }
+        self.accuracy.add_samples(&are_right.means);
         Ok(())
     }
 
@@ -148,6 +148,7 @@ impl Answers {
             1
         };
         self.make_room(columns, output.len())?;
+        let mut are_right = BySample::new(output.shape());
         for (index, (&score, &target)) in output
             .to_f32()
             .iter()
@@ -156,8 +157,7 @@ impl Answers {
         {
             let is_predicted = score > threshold(head);
             let is_labelled = target > 0.5;
-            self.right += u64::from(is_predicted == is_labelled);
-            self.total += 1;
+            are_right.add(index, is_predicted == is_labelled);
             let class = &mut self.classes[index % columns];
             class.labelled += u64::from(is_labelled);
             class.predicted += u64::from(is_predicted);
@@ -168,13 +168,13 @@ impl Answers {
                     .push((score.clamp(f32::MIN, f32::MAX), is_labelled));
             }
         }
+        self.accuracy.add_samples(&are_right.means);
         Ok(())
     }
 
     /// Adds the answers for other samples.
     pub fn merge(&mut self, other: Self) {
-        self.right += other.right;
-        self.total += other.total;
+        self.accuracy.merge(other.accuracy);
         if let (Some(own), Some(other)) = (&mut self.cross_entropy, other.cross_entropy) {
             own.merge(other);
         }
@@ -197,15 +197,15 @@ impl Answers {
         let top = if self.are_exclusive {
             labelled.max()?
         } else {
-            let positives = labelled.sum::<u64>().min(self.total);
-            positives.max(self.total - positives)
+            let positives = labelled.sum::<u64>().min(self.total());
+            positives.max(self.total() - positives)
         };
-        Mean::new(top as f64, self.total).value()
+        Mean::new(top as f64, self.total()).value()
     }
 
-    /// Returns the share of right answers, in a form that can be pooled with other outputs'.
-    pub fn accuracy(&self) -> Mean {
-        Mean::new(self.right as f64, self.total)
+    /// Returns how many answers were judged.
+    fn total(&self) -> u64 {
+        self.accuracy.mean.count()
     }
 
     /// Returns [`Metric::BalancedAccuracy`].
@@ -215,7 +215,7 @@ impl Answers {
             return mean(self.classes.iter().filter_map(recall));
         }
         let of_column = |class: &Class| {
-            let negatives = self.total / self.classes.len() as u64 - class.labelled;
+            let negatives = self.total() / self.classes.len() as u64 - class.labelled;
             let true_negatives = negatives - (class.predicted - class.true_positives);
             let specificity = Mean::new(true_negatives as f64, negatives).value();
             mean([recall(class), specificity].into_iter().flatten())
@@ -238,7 +238,7 @@ impl Answers {
             .value()
         };
         mean(self.classes[self.first_judged()..].iter().filter_map(f1))
-            .or((self.total > 0).then_some(0.0))
+            .or((self.total() > 0).then_some(0.0))
     }
 
     /// Returns [`Metric::Auc`]. It sorts the scores.
@@ -292,12 +292,12 @@ mod tests {
         };
         // Two classes at three positions: a tie, a clear 1, and one that is ignored.
         let output = Tensor::from_f32(&[1, 2, 3], vec![5.0, 0.0, 9.0, 5.0, 1.0, 0.0]);
-        for (labels, right) in [([0, 1, IGNORED_LABEL], 2), ([1, 1, IGNORED_LABEL], 1)] {
+        for (labels, right) in [([0, 1, IGNORED_LABEL], 2.0), ([1, 1, IGNORED_LABEL], 1.0)] {
             let mut answers = Answers::default();
             answers
                 .add_classes(&head, &output, &Tensor::vector(&labels))
                 .unwrap();
-            assert_eq!((answers.right, answers.total), (right, 2));
+            assert_eq!((answers.accuracy.mean.sum(), answers.total()), (right, 2));
         }
     }
 

@@ -5,6 +5,7 @@ use qat_passes::graph_analysis::{OutputKind, OutputSpec};
 use qat_passes::loss::Head;
 use serde::{Deserialize, Serialize};
 
+use super::estimate::{BySample, Estimate, Interval};
 use super::mean::Mean;
 use crate::prediction::{argmax, threshold};
 
@@ -23,6 +24,10 @@ pub struct Comparison {
     /// The float output's energy over that of the difference, in decibels. `None` if they are
     /// equal.
     pub sqnr_db: Option<f64>,
+    /// The norm of the difference, over that of the float output less each channel's mean. At 1,
+    /// the output tells no more than a constant would. `None` if only the float output is all 0.
+    #[serde(default)]
+    pub error: Option<f64>,
 }
 
 /// One batch's output of both models.
@@ -41,11 +46,14 @@ pub struct OutputPair<'a> {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Differences {
     /// The share of the answers on which both models agree.
-    pub agreement: Mean,
-    positions: u64,
+    pub agreement: Estimate,
     /// The mean cosine of the positions that have several channels.
-    cosine: Mean,
+    cosine: Estimate,
+    /// The mean over the positions of the difference's energy.
+    noise: Estimate,
     energies: Energies,
+    /// The mean of each channel of the float output.
+    channel_means: Vec<Mean>,
 }
 
 /// Sums of squares over pairs of values.
@@ -57,11 +65,15 @@ struct Energies {
     noise: f64,
 }
 
+fn is_finite(pair: &[f32; 2]) -> bool {
+    pair.iter().all(|value| value.is_finite())
+}
+
 impl Energies {
     /// Sums over pairs of our value and the float model's. Pairs that are not finite do not count.
     fn of(pairs: impl Iterator<Item = [f32; 2]>) -> Self {
         let mut sums = Self::default();
-        for pair in pairs.filter(|pair| pair.iter().all(|value| value.is_finite())) {
+        for pair in pairs.filter(is_finite) {
             let [ours, float] = pair.map(f64::from);
             sums.merge(Self {
                 ours: ours * ours,
@@ -105,6 +117,11 @@ impl Differences {
             ..profile.clone()
         };
         let (channels, stride) = profile.channels(shape);
+        self.channel_means
+            .resize(channels.max(self.channel_means.len()), Mean::default());
+        let mut agreement = BySample::new(shape);
+        let mut cosine = BySample::new(shape);
+        let mut noise = BySample::new(shape);
         for start in profile.places(shape, pair.mask) {
             let pair_at = |channel: usize| {
                 [
@@ -114,20 +131,25 @@ impl Differences {
             };
             let pairs = || (0..channels).map(pair_at);
             let energies = Energies::of(pairs());
-            self.positions += 1;
             self.energies.merge(energies);
+            noise.add(start, energies.noise);
             if channels > 1 {
-                self.cosine.add(energies.cosine());
+                cosine.add(start, energies.cosine());
+            }
+            for (mean, pair) in self.channel_means.iter_mut().zip(pairs()) {
+                if is_finite(&pair) {
+                    mean.add(pair[1].into());
+                }
             }
 
             if head.class_axis.is_some() {
                 let our_class = argmax(pairs().map(|[ours, _]| ours));
                 let float_class = argmax(pairs().map(|[_, float]| float));
-                self.add_answer(our_class == float_class);
+                agreement.add(start, our_class == float_class);
             } else if is_binary {
                 for scores in pairs() {
                     let [ours, float] = scores.map(|score| score > threshold(head));
-                    self.add_answer(ours == float);
+                    agreement.add(start, ours == float);
                 }
             } else if profile.meaning == OutputKind::Detections {
                 for &channel in profile
@@ -137,28 +159,71 @@ impl Differences {
                 {
                     let [ours, float] = pair_at(channel).map(|score| score > 0.5);
                     if ours || float {
-                        self.add_answer(ours == float);
+                        agreement.add(start, ours == float);
                     }
                 }
             }
         }
-    }
-
-    fn add_answer(&mut self, is_agreed: bool) {
-        self.agreement.add(f64::from(u8::from(is_agreed)));
+        self.agreement.add_samples(&agreement.means);
+        self.cosine.add_samples(&cosine.means);
+        self.noise.add_samples(&noise.means);
     }
 
     /// Adds the sums of other samples.
     pub fn merge(&mut self, other: &Self) {
         self.agreement.merge(other.agreement);
-        self.positions += other.positions;
         self.cosine.merge(other.cosine);
+        self.noise.merge(other.noise);
         self.energies.merge(other.energies);
+        let channels = self.channel_means.len().max(other.channel_means.len());
+        self.channel_means.resize(channels, Mean::default());
+        for (own, other) in self.channel_means.iter_mut().zip(&other.channel_means) {
+            own.merge(*other);
+        }
     }
 
     /// Returns [`Comparison::cosine`], unless nothing was compared.
     pub fn cosine(&self) -> Option<f64> {
-        (self.positions > 0).then(|| self.cosine.value().unwrap_or(self.energies.cosine()))
+        self.noise.mean.value()?;
+        Some(self.cosine.mean.value().unwrap_or(self.energies.cosine()))
+    }
+
+    /// Returns the interval of the cosine, if that is a mean over several samples.
+    pub fn cosine_interval(&self) -> Option<Interval> {
+        let cosine = self.cosine.mean.value()?;
+        let margin = self.cosine.margin()?;
+        Some([(cosine - margin).max(-1.0), (cosine + margin).min(1.0)])
+    }
+
+    /// Returns [`Comparison::error`], unless nothing was compared.
+    pub fn error(&self) -> Option<f64> {
+        self.noise.mean.value()?;
+        let Energies { float, noise, .. } = self.energies;
+        let of_means: f64 = self
+            .channel_means
+            .iter()
+            .filter_map(|channel| Some(channel.value()? * channel.sum()))
+            .sum();
+        let variation = float - of_means;
+        // An output that is constant, as any is on one sample, has only its size to go by.
+        let signal = if variation > 1e-12 * float {
+            variation
+        } else {
+            float
+        };
+        if noise == 0.0 {
+            return Some(0.0);
+        }
+        (signal > 0.0).then(|| (noise / signal).sqrt())
+    }
+
+    /// Returns the interval of the error, from how the difference varies among the samples.
+    pub fn error_interval(&self) -> Option<Interval> {
+        let error = self.error()?;
+        let noise = self.noise.mean.value()?.max(f64::MIN_POSITIVE);
+        // An energy is skewed and never negative, so the interval is that of its logarithm.
+        let factor = (self.noise.margin()? / noise / 2.0).exp();
+        Some([error / factor, error * factor])
     }
 
     /// Returns the comparison for the output of this name, unless nothing was compared.
@@ -167,8 +232,9 @@ impl Differences {
         Some(Comparison {
             output: output.into(),
             cosine: self.cosine()?,
-            agreement: self.agreement.value(),
+            agreement: self.agreement.mean.value(),
             sqnr_db: decibels.is_finite().then_some(decibels),
+            error: self.error(),
         })
     }
 }

@@ -26,6 +26,16 @@ impl Mean {
         self.count += other.count;
     }
 
+    /// Returns the sum of the terms.
+    pub fn sum(self) -> f64 {
+        self.sum
+    }
+
+    /// Returns the number of terms.
+    pub fn count(self) -> u64 {
+        self.count
+    }
+
     /// Returns the mean, unless there are no terms.
     pub fn value(self) -> Option<f64> {
         (self.count > 0).then(|| self.sum / self.count as f64)

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use qat_base::numbers::percent;
 use serde::{Deserialize, Serialize};
 
 use super::comparison::Comparison;
+use super::estimate::Interval;
 
 /// What a model is judged by. It displays as the command line spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +42,23 @@ pub const METRICS: [Metric; 8] = [
     Metric::Agreement,
     Metric::Loss,
 ];
+
+impl Metric {
+    /// Whether it is at most 1, and higher for a better model. All are but the perplexity and the
+    /// loss.
+    pub fn is_share(self) -> bool {
+        !matches!(self, Self::Perplexity | Self::Loss)
+    }
+
+    /// Returns one of its values as people read it, such as `93.90%`.
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::Accuracy | Self::BalancedAccuracy | Self::Agreement => percent(value),
+            Self::Perplexity => format!("{value:.2}"),
+            _ => format!("{value:.4}"),
+        }
+    }
+}
 
 impl fmt::Display for Metric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -83,6 +102,49 @@ pub struct Evaluation {
     /// With a float model, each output that the loss reads beside that model's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub outputs: Vec<Comparison>,
+    /// With a float model, the greatest [error](Comparison::error) of those outputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<f64>,
+    /// How uncertain the scores are on so many samples.
+    #[serde(default)]
+    pub intervals: Intervals,
+    /// If an engine has run the model, the median of its milliseconds for one sample.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency_ms: Option<f64>,
+}
+
+/// The 95% confidence intervals of those scores of an [`Evaluation`] that have one. Each has its
+/// lower end first.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Intervals {
+    /// That of the accuracy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy: Option<Interval>,
+    /// That of the agreement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<Interval>,
+    /// That of the cosine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cosine: Option<Interval>,
+    /// That of the error.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Interval>,
+}
+
+/// One model's scores and size.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Scored {
+    /// Its scores.
+    pub evaluation: Evaluation,
+    /// Its size on disk.
+    pub bytes: u64,
+}
+
+/// Pairs a model's scores with its size in bytes.
+pub fn scored(evaluation: Evaluation, bytes: u64) -> Scored {
+    Scored { evaluation, bytes }
 }
 
 impl Evaluation {
@@ -105,9 +167,21 @@ impl Evaluation {
 
 /// Returns the metric's value, with the sign that makes more better.
 pub fn merit(scores: &Evaluation) -> f64 {
-    match scores.metric {
-        Metric::Loss | Metric::Perplexity => -scores.value,
-        _ => scores.value,
+    if scores.metric.is_share() {
+        scores.value
+    } else {
+        -scores.value
+    }
+}
+
+/// Returns how many points a value of this metric is worse than the float model's.
+///
+/// A point of a share or a cosine is a hundredth. One of the perplexity or the loss is 1.
+pub fn points_below(metric: Metric, value: f64, of_float: f64) -> f64 {
+    if metric.is_share() {
+        100.0 * (of_float - value)
+    } else {
+        value - of_float
     }
 }
 

@@ -2,31 +2,34 @@
 
 mod answers;
 mod comparison;
+mod estimate;
 mod mean;
 mod metric;
+mod model;
 mod tally;
 
-use std::collections::HashSet;
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use qat_base::options::Settings;
 use qat_base::{ErrorKind, Monitor, Stage};
 use qat_data::{Dataset, Feed, Order, Samples, Share, fixed_batch_size};
 use qat_graph::{Tensor, ValueInfo};
-use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::LossKind;
 use qat_ranks::Group;
-use qat_runtime::{Buffer, Device, ensure_finite_loss};
+use qat_runtime::{Device, ensure_finite_loss};
 
-use crate::checks::{check_values, locate_not_finite_loss};
+use crate::checks::locate_not_finite_loss;
 use crate::data::{checked_batch_size, describe};
-use crate::loss::{Loss, LossOptions, LossSession, Objective, pass_options};
+use crate::loss::Objective;
 use crate::memory::is_out_of_memory;
 use crate::micro_batch::{more_parts, sample_count, split};
 use crate::step::StepResult;
 pub use comparison::Comparison;
-pub use metric::{Evaluation, METRICS, Metric, is_better, merit};
+pub use estimate::Interval;
+pub use metric::{
+    Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, points_below, scored,
+};
 use tally::Tally;
 
 /// How a dataset is scored.
@@ -43,59 +46,6 @@ pub struct Scoring<'a> {
 }
 
 impl Scoring<'_> {
-    /// Scores a model that has no artifacts. With a `float` model, it also compares their outputs.
-    pub fn score_model(
-        self,
-        model: &AnalyzedModel,
-        options: &LossOptions,
-        float: Option<&AnalyzedModel>,
-        data: &Dataset,
-        device: &Device,
-    ) -> Result<Evaluation> {
-        ensure!(
-            options.kind != Loss::External,
-            ErrorKind::InvalidOption.error(
-                "an external loss is computed by your own program, \
-                 so there is none to score here"
-            )
-        );
-        let loss = pass_options(options);
-        let (graph, heads) = model.scoring_graph(&loss, float)?;
-        let kind = if heads.is_empty() {
-            LossKind::Own
-        } else {
-            loss.kind
-        };
-        let objective = Objective {
-            loss: kind,
-            heads: &heads,
-            inputs: &graph.inputs,
-        };
-        let (samples, weights) = objective.samples(data, options.class_weights.as_ref())?;
-        check_values(objective, &graph, &samples)?;
-
-        let mut eval = LossSession::new(graph.clone(), HashSet::new(), device)?;
-        eval.set_weights(weights, &heads, || Ok(graph.clone()))?;
-        self.run(
-            objective,
-            data,
-            &samples,
-            options.class_weights.is_some(),
-            |batch| {
-                let outputs = eval
-                    .session
-                    .run(batch.into_iter().map(Buffer::from).collect())?;
-                StepResult::download(
-                    graph
-                        .outputs
-                        .iter()
-                        .map(|info| info.name.clone())
-                        .zip(outputs),
-                )
-            },
-        )
-    }
-
     /// Scores these samples of the data. `step` runs an eval graph on one batch of them.
     ///
     /// Where class weights are in use, the usual metric is the balanced accuracy.

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::answers::Answers;
 use super::comparison::{Differences, OutputPair};
+use super::estimate::{Estimate, Interval};
 use super::mean::{Mean, mean, pooled};
-use super::metric::{Evaluation, Metric};
+use super::metric::{Evaluation, Intervals, Metric};
 use crate::loss::Objective;
 use crate::step::StepResult;
 
@@ -149,7 +150,42 @@ impl Tally {
             perplexity: if_chosen(Metric::Perplexity),
             cosine: if_chosen(Metric::Cosine),
             agreement: self.value(Metric::Agreement),
+            error: self.worst_output().and_then(Differences::error),
+            intervals: Intervals {
+                accuracy: self.accuracy().interval_of_share(),
+                agreement: self.agreement().interval_of_share(),
+                cosine: if_chosen(Metric::Cosine).and_then(|_| self.cosine_interval()),
+                error: self.worst_output().and_then(Differences::error_interval),
+            },
+            latency_ms: None,
         })
+    }
+
+    fn accuracy(&self) -> Estimate {
+        Estimate::pooled(self.answers.iter().map(|own| own.accuracy))
+    }
+
+    fn agreement(&self) -> Estimate {
+        Estimate::pooled(self.differences.iter().map(|own| own.agreement))
+    }
+
+    /// Returns the mean of the outputs' intervals, as the cosine is the mean of theirs.
+    fn cosine_interval(&self) -> Option<Interval> {
+        let compared = self.differences.iter().filter(|own| own.cosine().is_some());
+        let intervals: Vec<Interval> = compared
+            .map(Differences::cosine_interval)
+            .collect::<Option<_>>()?;
+        let end = |end: usize| mean(intervals.iter().map(|interval| interval[end]));
+        Some([end(0)?, end(1)?])
+    }
+
+    /// Returns the output with the greatest error.
+    fn worst_output(&self) -> Option<&Differences> {
+        self.differences
+            .iter()
+            .filter_map(|own| Some((own, own.error()?)))
+            .max_by(|(_, a), (_, b)| a.total_cmp(b))
+            .map(|(own, _)| own)
     }
 
     /// Returns the first metric that suits the model and has a value on this data.
@@ -181,7 +217,7 @@ impl Tally {
         let answers = self.answers.iter();
         match metric {
             Metric::Loss => self.loss.value(),
-            Metric::Accuracy => pooled(answers.map(Answers::accuracy)),
+            Metric::Accuracy => self.accuracy().mean.value(),
             Metric::BalancedAccuracy => mean(answers.filter_map(Answers::balanced_accuracy)),
             Metric::F1 => mean(answers.filter_map(Answers::f1)),
             Metric::Auc => mean(self.answers.iter_mut().filter_map(Answers::auc)),
@@ -191,7 +227,7 @@ impl Tally {
                 Some(cross_entropy.exp().min(f64::MAX))
             }
             Metric::Cosine => mean(self.differences.iter().filter_map(Differences::cosine)),
-            Metric::Agreement => pooled(self.differences.iter().map(|own| own.agreement)),
+            Metric::Agreement => self.agreement().mean.value(),
         }
     }
 }

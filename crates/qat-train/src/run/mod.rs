@@ -66,6 +66,8 @@ pub struct TrainReport {
     pub steps: u64,
     /// The mean loss over the batches of the last epoch.
     pub loss: f64,
+    /// Whether the losses are [mixed with distillation](Progress::includes_distillation).
+    pub includes_distillation: bool,
     /// The scores of the saved state on the eval data, if there was any.
     pub evaluation: Option<Evaluation>,
     /// Where the trained state was saved.
@@ -200,7 +202,7 @@ impl<'a, D> Run<'a, D> {
         }
         Ok(Self {
             settings: settings::of_run(job, total_steps, &samples, eval_samples.as_ref())?,
-            reporter: Reporter::new(job, total_steps, trainer.ranks),
+            reporter: Reporter::new(job, total_steps, trainer),
             average: Average::new(options.average_steps.unwrap_or(0)),
             dampening: Dampening::new(module, options.dampening.unwrap_or(0.0))?,
             peak_rate: peak_rate(options),
@@ -323,6 +325,7 @@ impl<'a, D> Run<'a, D> {
         Ok(TrainReport {
             steps: self.total_steps,
             loss,
+            includes_distillation: self.reporter.includes_distillation,
             evaluation: self.evaluation,
             checkpoint,
         })
@@ -406,6 +409,7 @@ impl<'a, D> Run<'a, D> {
                 total_steps,
                 epoch: epoch + 1,
                 loss: 0.0,
+                includes_distillation: self.reporter.includes_distillation,
                 learning_rate,
             },
             ends_epoch: rows.end == self.order.count || is_last,

@@ -10,7 +10,6 @@ use qat_base::ErrorKind;
 use qat_eval::data::describe;
 use qat_eval::scoring::{Evaluation, Metric};
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_ranks::Group;
 use qat_runtime::{LossLog, StepLoss};
 use qat_store::History;
 use qat_store::run::LossTotals;
@@ -18,6 +17,7 @@ use qat_store::run::LossTotals;
 use super::Job;
 use super::metrics::MetricsFile;
 use crate::observer::{Event, Progress};
+use crate::trainer::Trainer;
 
 /// The history keeps about so many points of each curve.
 const HISTORY_POINTS: u64 = 200;
@@ -44,6 +44,8 @@ pub struct Reporter<'a, D> {
     unrecorded: Option<Progress>,
     last_step: u64,
     steps_per_point: u64,
+    /// Whether the run's label loss also counts the distance from the float model.
+    pub includes_distillation: bool,
     /// The first loss that this process has seen.
     pub first_loss: Option<f32>,
     pub totals: LossTotals,
@@ -53,10 +55,10 @@ pub struct Reporter<'a, D> {
 
 impl<'a, D> Reporter<'a, D> {
     /// Starts the reports of a run of so many steps. Only rank 0 writes the metrics.
-    pub fn new(job: &'a Job<'a, D>, total_steps: u64, ranks: &Group) -> Self {
+    pub fn new(job: &'a Job<'a, D>, total_steps: u64, trainer: &Trainer) -> Self {
         Self {
             job,
-            writes_metrics: ranks.is_root(),
+            writes_metrics: trainer.ranks.is_root(),
             metrics: None,
             started: VecDeque::new(),
             steps_per_report: 1,
@@ -64,6 +66,7 @@ impl<'a, D> Reporter<'a, D> {
             unrecorded: None,
             last_step: 0,
             steps_per_point: total_steps.div_ceil(HISTORY_POINTS),
+            includes_distillation: trainer.module.objective().includes_distillation(),
             first_loss: None,
             totals: LossTotals::default(),
             history: History {
@@ -115,9 +118,11 @@ impl<'a, D> Reporter<'a, D> {
 
     /// Reports the scores of the eval data after so many steps.
     pub fn report_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
-        self.job
-            .observer
-            .tell(Event::Evaluated { step, evaluation });
+        self.job.observer.tell(Event::Evaluated {
+            step,
+            evaluation,
+            includes_distillation: self.includes_distillation,
+        });
         let point_of = |step: u64| step.div_ceil(self.steps_per_point);
         if self
             .history

@@ -1,15 +1,17 @@
 //! What comes after the training: the export, its scores, and the report.
 
 use anyhow::Result;
-use qat_eval::scoring::is_better;
-use qat_graph::Model;
-use qat_report::{Outcome, Report, ScoredModel};
+use qat_eval::engine::EngineScores;
+use qat_eval::scoring::{Evaluation, Scored, is_better, scored};
+use qat_passes::analysis::AnalyzedModel;
+use qat_report::{Outcome, Report};
 use qat_store::{Checkpoint, Folder};
 
+use super::Finetuned;
 use super::request::Request;
 use super::start::Start;
 use super::task::Task;
-use super::{Finetuned, Scored};
+use crate::engine_check::Subject;
 use crate::export::exported;
 use crate::output::file_size;
 
@@ -37,23 +39,21 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
                 model = qat_passes::export::fold_weights(&model, task.given.scope())?;
             }
             let bytes = file_size(&model, out)?;
-            (
-                model,
-                Scored {
-                    bytes,
-                    ..start.quantized.clone()
-                },
-            )
+            let scores = scored(start.quantized.evaluation.clone(), bytes);
+            (task.given.with_source(model), scores)
         }
     };
-    qat_store::write_model(out, &model)?;
+    let engine = engine_scores(task, start, &model, &trained.evaluation)?;
+    qat_store::write_model(out, model.source())?;
     let finetuned = Finetuned {
         float: start.float.clone(),
         quantized: start.quantized.clone(),
         trained,
         improved,
-        missing_kernels: qat_quantize::missing_kernels(&model, options.quantize.target),
+        missing_kernels: qat_quantize::missing_kernels(model.source(), options.quantize.target),
+        engine,
     };
+    drop(model);
 
     if let (Some(path), Some(trainable)) = (&options.report, &start.trainable) {
         let report = Report {
@@ -63,7 +63,10 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
             data: &task.held_back,
             device,
             monitor: observer,
-            outcome: Some(outcome_of(&finetuned)),
+            outcome: Some(Outcome {
+                scorecard: finetuned.scorecard(),
+                improved,
+            }),
         };
         report.write(path)?;
     }
@@ -71,7 +74,11 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
 }
 
 /// Returns the trained model and its scores, if those beat the start's.
-fn improvement(task: &Task, start: &Start, folder: &Folder) -> Result<Option<(Model, Scored)>> {
+fn improvement(
+    task: &Task,
+    start: &Start,
+    folder: &Folder,
+) -> Result<Option<(AnalyzedModel, Scored)>> {
     let checkpoint = Checkpoint::load(&folder.trained_checkpoint())?;
     let export = start
         .rounded_biases
@@ -84,19 +91,28 @@ fn improvement(task: &Task, start: &Start, folder: &Folder) -> Result<Option<(Mo
     let export = task.adapt_to_engine(&task.given.with_source(export), None, &task.held_back)?;
     // The export itself is scored, so that the promise holds for the file.
     let scored = task.score(&export)?;
-    Ok(is_better(&scored.evaluation, &start.quantized.evaluation)
-        .then(|| (export.source().clone(), scored)))
+    Ok(is_better(&scored.evaluation, &start.quantized.evaluation).then_some((export, scored)))
 }
 
-fn outcome_of<'a>(finetuned: &'a Finetuned) -> Outcome<'a> {
-    let model = |scored: &'a Scored| ScoredModel {
-        evaluation: &scored.evaluation,
-        bytes: scored.bytes,
+/// Checks the model that will be written in onnxruntime, if the start was checked there.
+fn engine_scores(
+    task: &Task,
+    start: &Start,
+    model: &AnalyzedModel,
+    scores: &Evaluation,
+) -> Result<Option<EngineScores>> {
+    let Some(check) = &start.engine_check else {
+        return Ok(None);
     };
-    Outcome {
-        float: finetuned.float.as_ref().map(model),
-        quantized: model(&finetuned.quantized),
-        trained: model(&finetuned.trained),
-        improved: finetuned.improved,
-    }
+    let subject = Subject {
+        model,
+        scores,
+        given: &task.given,
+    };
+    let named_float = task.options.generate.float_model.as_deref();
+    check.measure(
+        &task.judge,
+        subject,
+        named_float.or(task.request.source.path()),
+    )
 }

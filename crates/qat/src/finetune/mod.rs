@@ -13,9 +13,11 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
 use qat_base::ErrorKind;
-use qat_eval::scoring::Evaluation;
+use qat_eval::engine::EngineScores;
+use qat_eval::scoring::Scored;
 use qat_quantize::QuantizeOptions;
 use qat_ranks::Group;
+use qat_report::scorecard::{Outcome, Scorecard};
 use qat_train::observer::Event;
 use serde::{Deserialize, Serialize};
 
@@ -54,6 +56,9 @@ pub struct FinetuneOptions {
     pub artifacts: Option<PathBuf>,
     /// A file for the [`report`](crate::report).
     pub report: Option<PathBuf>,
+    /// Whether to leave out the check in [onnxruntime](crate::Engine::OnnxRuntime). Otherwise, for
+    /// the target `ort` and if that is found, a model that does clearly worse there is an error.
+    pub no_engine_check: bool,
 }
 
 impl Default for FinetuneOptions {
@@ -75,12 +80,13 @@ impl Default for FinetuneOptions {
             choose_loss: true,
             artifacts: None,
             report: None,
+            no_engine_check: false,
         }
     }
 }
 
-/// The outcome of [`finetune`]. The losses are those of [`evaluate`](crate::evaluate), with no
-/// share of distillation.
+/// The outcome of [`finetune`], on the held-back data. The losses are those of
+/// [`evaluate`](crate::evaluate), with no share of distillation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finetuned {
@@ -95,16 +101,23 @@ pub struct Finetuned {
     pub improved: bool,
     /// Why the target has no integer kernels for the model's types, if it has none.
     pub missing_kernels: Option<String>,
+    /// How the written model does in onnxruntime, if it was checked there.
+    #[serde(default)]
+    pub engine: Option<EngineScores>,
 }
 
-/// One model's result on the held-back data.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Scored {
-    /// Its scores.
-    pub evaluation: Evaluation,
-    /// Its size on disk.
-    pub bytes: u64,
+impl Finetuned {
+    /// Returns the scores as text for people.
+    pub fn scorecard(&self) -> Scorecard {
+        let outcome = Outcome {
+            float: self.float.as_ref(),
+            quantized: &self.quantized,
+            trained: Some(&self.trained),
+            missing_kernels: self.missing_kernels.as_deref(),
+            engine: self.engine.as_ref(),
+        };
+        outcome.scorecard()
+    }
 }
 
 /// Takes a float or a QDQ model, and writes a trained QDQ model to `out`. That is never worse on

@@ -3,21 +3,22 @@
 use anyhow::{Context, Result};
 use qat_base::{Monitor, Stage};
 use qat_eval::loss::pass_options;
+use qat_eval::scoring::Scored;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::pipeline;
 use qat_quantize::adapt::RoundedBiases;
 use qat_quantize::is_quantized;
 use qat_store::Folder;
 
-use super::Scored;
 use super::recipe::{Recipe, Tuning};
 use super::request::Request;
 use super::task::Task;
 use super::workplace::Workplace;
+use crate::engine_check::{EngineCheck, Subject};
 use crate::generate::create_artifacts;
 
 /// What rank 0 keeps from before the training for after it.
-pub struct Start {
+pub struct Start<'a> {
     /// The QDQ model that training starts from, which is the result if training finds nothing
     /// better.
     pub model: qat_graph::Model,
@@ -29,22 +30,31 @@ pub struct Start {
     /// The scores of the float model.
     pub float: Option<Scored>,
     pub tuning: Tuning,
+    /// The check that `model` has passed, and that the result must pass.
+    pub engine_check: Option<EngineCheck<'a>>,
 }
 
-impl Start {
+impl<'a> Start<'a> {
     /// Quantizes, scores, chooses the recipe and writes the artifacts.
-    pub fn prepare(task: &Task, workplace: &mut Workplace) -> Result<Self> {
+    pub fn prepare(task: &Task<'a>, workplace: &mut Workplace) -> Result<Self> {
         let name = task.request.source.describe();
+        let engine_check = (!task.options.no_engine_check)
+            .then(|| EngineCheck::if_available(&task.options.quantize, task.request.observer))
+            .flatten();
         let earlier = source_of_earlier_run(task, workplace)?;
         let model = qdq_model(task, earlier.as_ref().unwrap_or(&task.given))?;
         qat_store::ensure_data_file_is_free(task.request.out, model.source())?;
         let quantized = task.score(&model).with_context(|| name.clone())?;
-        let float = task
-            .float
-            .as_ref()
-            .map(|float| task.score(float))
-            .transpose()
-            .context("the float model")?;
+        let float = task.score_float().context("the float model")?;
+        if let Some(check) = &engine_check {
+            // Training changes only numbers, so most faults show before the time is spent.
+            let subject = Subject {
+                model: &model,
+                scores: &quantized.evaluation,
+                given: &task.given,
+            };
+            check.verify(&task.judge, subject)?;
+        }
 
         task.request.observer.progress(Stage::Generating, 0, 1)?;
         let scoped = pipeline::Options {
@@ -96,6 +106,7 @@ impl Start {
             rounded_biases,
             quantized,
             float,
+            engine_check,
         })
     }
 }

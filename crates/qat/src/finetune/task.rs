@@ -3,19 +3,20 @@
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, WithKind};
 use qat_data::Dataset;
+use qat_eval::Judge;
 use qat_eval::checks::{LabelCheck, check_data};
 use qat_eval::data::describe;
 use qat_eval::loss::{choose_loss, pass_options};
-use qat_eval::scoring::Scoring;
+use qat_eval::scoring::{Evaluation, Scored, Scoring, scored};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::pipeline::ModelSignature;
 use qat_quantize::adapt::EngineAdapter;
 use qat_ranks::Group;
 use qat_train::options::{part_size, total_steps};
 
+use super::FinetuneOptions;
 use super::hold_back::hold_back;
 use super::request::{Models, Request};
-use super::{FinetuneOptions, Scored};
 use crate::model_config;
 use crate::output::file_size;
 
@@ -32,6 +33,8 @@ pub struct Task<'a> {
     pub training_data: Dataset,
     /// The data that judges the run: the user's eval data, or a part of the data.
     pub held_back: Dataset,
+    /// What scores a model on that data, on this rank alone.
+    pub judge: Judge<'a>,
     /// The number of updates.
     pub steps: u64,
 }
@@ -97,7 +100,21 @@ impl<'a> Task<'a> {
         );
         let mut with_config = given.source().clone();
         model_config::store(&mut with_config, &data.model_config())?;
+        let scoring = Scoring {
+            batch_size: part_size(&options.train, request.ranks.size()),
+            metric: options.train.metric,
+            ranks: Group::alone(),
+            monitor: observer,
+        };
+        let held_back = split.held_back.clone();
         Ok(Self {
+            judge: Judge::new(
+                scoring,
+                loss.clone(),
+                held_back,
+                float.clone(),
+                request.device,
+            ),
             given: given.with_source(with_config),
             training_data: split.training,
             held_back: split.held_back,
@@ -109,30 +126,21 @@ impl<'a> Task<'a> {
         })
     }
 
-    /// Scores a model on the held-back data, on this rank alone.
+    /// Scores a model on the held-back data, and measures its size.
     pub fn score(&self, model: &AnalyzedModel) -> Result<Scored> {
-        let Request {
-            out,
-            device,
-            ranks,
-            observer,
-            ..
-        } = *self.request;
-        let train = &self.options.train;
-        let batch_size = part_size(train, ranks.size());
-        let scoring = Scoring {
-            batch_size,
-            metric: train.metric,
-            ranks: Group::alone(),
-            monitor: observer,
-        };
-        let loss = &self.options.generate.loss;
-        let evaluation =
-            scoring.score_model(model, loss, self.float.as_ref(), &self.held_back, device)?;
-        Ok(Scored {
-            evaluation,
-            bytes: file_size(model.source(), out)?,
-        })
+        self.with_size(self.judge.score(model)?, model)
+    }
+
+    /// Scores the float model likewise, if there is one.
+    pub fn score_float(&self) -> Result<Option<Scored>> {
+        let scores = self.judge.float_scores()?.zip(self.float.as_ref());
+        scores
+            .map(|(scores, float)| self.with_size(scores.clone(), float))
+            .transpose()
+    }
+
+    fn with_size(&self, scores: Evaluation, model: &AnalyzedModel) -> Result<Scored> {
+        Ok(scored(scores, file_size(model.source(), self.request.out)?))
     }
 
     /// Mends what the target would mishandle in a QDQ model that the user brought, or that training

@@ -1,24 +1,30 @@
 //! From a float model to a QDQ one.
 
+mod job;
+mod judging;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use qat_base::{ErrorKind, WithKind};
-use qat_eval::checks::LabelCheck;
-use qat_passes::analysis::AnalyzedModel;
-use qat_passes::loss::{LossKind, LossOptions};
+use clap::Args;
+use qat_base::ErrorKind;
+use qat_base::options::one_of;
+use qat_eval::engine::EngineScores;
+use qat_eval::scoring::{METRICS, Metric, Scored};
 use qat_quantize::{Finding, QuantizeOptions, Target};
 use qat_ranks::Group;
-use qat_train::observer::{Event, Observer};
+use qat_report::scorecard::{Outcome, Scorecard};
+use qat_train::observer::Event;
+use serde::Serialize;
 
 use crate::dataset::Dataset;
 use crate::device::Device;
 use crate::error::{Result, public};
-use crate::model_config;
 use crate::observe::{Reply, observer};
 use crate::output::{ensure_not_input, file_size, model_bytes};
 use crate::source::ModelSource;
+use job::Job;
 
 /// A QDQ model in memory, and how it came about.
 #[derive(Clone)]
@@ -73,64 +79,105 @@ pub fn quantize_with<'a, R: Reply>(
 ) -> Result<Quantized> {
     let observer = observer(Group::alone(), observe);
     public(ErrorKind::InvalidModel, || {
-        run(
+        let job = Job::new(
             model.into(),
             &data.inner,
             &device.runtime,
             options,
             &observer,
-        )
+        )?;
+        Ok(job.account_of(&job.quantize()?))
     })
 }
 
-fn run(
-    source: ModelSource,
-    data: &qat_data::Dataset,
-    device: &qat_runtime::Device,
-    options: &QuantizeOptions,
-    monitor: &Observer,
-) -> anyhow::Result<Quantized> {
-    let (mut model, mut inputs) = source.read()?;
-    let loss = LossOptions {
-        kind: LossKind::Distill,
-        on: options.loss_on.clone(),
-        fixed_inputs: options.fixed_inputs.clone(),
-        ..LossOptions::default()
-    };
-    let float = AnalyzedModel::new(model.clone(), loss.scope());
-    let mut data = data.for_model(|| model_config::of_model(&model, source))?;
-    // A language model is calibrated on all of a long text, and not only on its start.
-    if data.is_text()
-        && float
-            .signature(&loss)
-            .is_ok_and(|signature| signature.predicts_next_token)
-    {
-        data = data.predicting_next_token(true);
-    }
-    // The class names go into the model's metadata, so they stay only if they fit the model.
-    let data = LabelCheck {
-        model: &float,
-        loss,
-        device,
-        monitor,
-    }
-    .apply(&data)
-    .with_kind(ErrorKind::InvalidData)?;
-    model_config::store(&mut model, &data.model_config())?;
+/// How [`quantize_to_file`] judges its result. Each is also a flag of `qat quantize`.
+#[derive(Clone, Debug, Default, Args)]
+#[non_exhaustive]
+pub struct ScoreOptions {
+    /// The data to score on. By default that is 32 to 128 samples of the calibration data.
+    #[arg(skip)]
+    pub eval_data: Option<Dataset>,
+    /// What to judge by. By default, what suits the model and the data.
+    #[arg(long, value_parser = one_of(&METRICS))]
+    pub metric: Option<Metric>,
+    /// Do not check the result in onnxruntime, even if its library is found.
+    #[arg(long)]
+    pub no_engine_check: bool,
+}
 
-    let quantized =
-        qat_quantize::quantize(&float.with_source(model), &data, device, options, monitor)
-            .with_context(|| format!("cannot quantize {}", source.describe()))?;
-    monitor.notices(&quantized.notices);
-    inputs.extend_from_slice(data.files());
-    Ok(Quantized {
-        model: quantized.model.source().clone(),
-        inputs,
-        layers: quantized.layers,
-        quantized_layers: quantized.quantized_layers,
-        activations: quantized.activations,
-        samples: quantized.samples,
-        notices: monitor.notices_so_far(),
+/// The outcome of [`quantize_to_file`]. It serializes as a [`Finetuned`](crate::Finetuned) does,
+/// without `trained`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct QuantizedFile {
+    /// The model that was written, and how it came about.
+    #[serde(skip)]
+    pub model: Quantized,
+    /// Its size on disk.
+    #[serde(skip)]
+    pub bytes: u64,
+    /// The float model's scores. `None` if the models could not be scored; a notice says why.
+    pub float: Option<Scored>,
+    /// The written model's scores, likewise.
+    pub quantized: Option<Scored>,
+    /// Always false, as nothing has trained.
+    improved: bool,
+    /// Why the target has no integer kernels for the model's types, if it has none.
+    pub missing_kernels: Option<String>,
+    /// How the model does in onnxruntime, if it was checked there.
+    pub engine: Option<EngineScores>,
+}
+
+impl QuantizedFile {
+    /// Returns the scores as text for people, if there are any.
+    pub fn scorecard(&self) -> Option<Scorecard> {
+        let outcome = Outcome {
+            float: self.float.as_ref(),
+            quantized: self.quantized.as_ref()?,
+            trained: None,
+            missing_kernels: self.missing_kernels.as_deref(),
+            engine: self.engine.as_ref(),
+        };
+        Some(outcome.scorecard())
+    }
+}
+
+/// Does what `qat quantize` does: it quantizes as [`quantize_with`] does, scores the result beside
+/// the float model, and writes it to `out`.
+///
+/// For the target `ort`, it first checks the result in [onnxruntime](crate::Engine::OnnxRuntime), if
+/// that is found. A model that does clearly worse there is an error, and is not written.
+///
+/// ```
+/// # let scratch = tempfile::tempdir()?;
+/// # let mnist = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
+/// # let (float, out) = (mnist.join("float.onnx"), scratch.path().join("model.onnx"));
+/// let digits = qat::Dataset::open(mnist.join("train-images-idx3-ubyte.gz"))?;
+/// let device = qat::Device::auto()?;
+/// let written =
+///     qat::quantize_to_file(&float, &digits, &out, &device, &Default::default(), &Default::default(), |_| {})?;
+/// assert!(written.quantized.unwrap().evaluation.agreement > Some(0.95));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+pub fn quantize_to_file<'a, R: Reply>(
+    model: impl Into<ModelSource<'a>>,
+    data: &Dataset,
+    out: impl AsRef<Path>,
+    device: &Device,
+    options: &QuantizeOptions,
+    scoring: &ScoreOptions,
+    observe: impl FnMut(Event) -> R,
+) -> Result<QuantizedFile> {
+    let observer = observer(Group::alone(), observe);
+    public(ErrorKind::InvalidModel, || {
+        Job::new(
+            model.into(),
+            &data.inner,
+            &device.runtime,
+            options,
+            &observer,
+        )?
+        .write(out.as_ref(), scoring)
     })
 }
 

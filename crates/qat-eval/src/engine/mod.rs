@@ -1,0 +1,63 @@
+//! Scores and times a model in the user's own onnxruntime.
+//!
+//! An [`EngineModel`] is a file that the engine has loaded. To score it, `split` cuts the model out
+//! of the usual scoring graph, so that the loss and the metrics are the same code as without an
+//! engine. [`stand_in()`] serves for a file that we cannot analyse.
+
+mod model;
+mod split;
+mod stand_in;
+
+use std::fmt;
+
+pub use model::EngineModel;
+pub use qat_onnxruntime::Library;
+use serde::{Deserialize, Serialize};
+pub(crate) use split::Split;
+pub use stand_in::stand_in;
+
+use crate::scoring::Evaluation;
+
+/// An inference engine that can run a model in place of our own runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Engine {
+    /// onnxruntime's CPU provider, with its default settings. The environment variable
+    /// `ORT_DYLIB_PATH` names its library; otherwise the system's loader looks for that.
+    OnnxRuntime,
+}
+
+/// Every engine, in the order in which help lists them.
+pub const ENGINES: [Engine; 1] = [Engine::OnnxRuntime];
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// How a written model does in onnxruntime, on the samples that it was scored on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EngineScores {
+    /// The version of onnxruntime, such as `1.23`.
+    pub version: String,
+    /// The model's scores there, with its latency.
+    pub evaluation: Evaluation,
+    /// The float model's latency there, if there is one that the engine runs.
+    pub float_latency_ms: Option<f64>,
+}
+
+/// Gathers what was measured in this library.
+pub fn engine_scores(
+    library: &Library,
+    evaluation: Evaluation,
+    float_latency_ms: Option<f64>,
+) -> EngineScores {
+    EngineScores {
+        version: library.version().into(),
+        evaluation,
+        float_latency_ms,
+    }
+}

@@ -1,0 +1,125 @@
+//! Scores a model that has no artifacts, on our runtime or in an engine.
+
+use std::collections::HashSet;
+
+use anyhow::{Result, ensure};
+use qat_base::ErrorKind;
+use qat_data::Dataset;
+use qat_graph::{Graph, Tensor};
+use qat_passes::analysis::AnalyzedModel;
+use qat_passes::loss::{Head, LossKind};
+use qat_runtime::{Buffer, Device};
+
+use super::{Evaluation, Scoring};
+use crate::checks::check_values;
+use crate::engine::{EngineModel, Split};
+use crate::loss::{Loss, LossOptions, LossSession, Objective, pass_options};
+use crate::step::StepResult;
+
+/// A model with a loss, and with the float model that it is compared with.
+struct ScoringGraph<'a> {
+    graph: Graph,
+    heads: Vec<Head>,
+    options: &'a LossOptions,
+}
+
+impl<'a> ScoringGraph<'a> {
+    fn new(
+        model: &AnalyzedModel,
+        options: &'a LossOptions,
+        float: Option<&AnalyzedModel>,
+    ) -> Result<Self> {
+        ensure!(
+            options.kind != Loss::External,
+            ErrorKind::InvalidOption.error(
+                "an external loss is computed by your own program, \
+                 so there is none to score here"
+            )
+        );
+        let (graph, heads) = model.scoring_graph(&pass_options(options), float)?;
+        Ok(Self {
+            graph,
+            heads,
+            options,
+        })
+    }
+
+    fn objective(&self) -> Objective<'_> {
+        Objective {
+            loss: if self.heads.is_empty() {
+                LossKind::Own
+            } else {
+                pass_options(self.options).kind
+            },
+            heads: &self.heads,
+            inputs: &self.graph.inputs,
+        }
+    }
+}
+
+impl Scoring<'_> {
+    /// Scores a model that has no artifacts. With a `float` model, it also compares their outputs.
+    pub fn score_model(
+        self,
+        model: &AnalyzedModel,
+        options: &LossOptions,
+        float: Option<&AnalyzedModel>,
+        data: &Dataset,
+        device: &Device,
+    ) -> Result<Evaluation> {
+        let whole = ScoringGraph::new(model, options, float)?;
+        self.score_graph(&whole, &whole.graph, data, device, Ok)
+    }
+
+    /// Does what [`Scoring::score_model`] does, with the model's values from an engine, and then
+    /// times the model. The loss and the float model stay on the `device`.
+    pub fn score_in_engine(
+        self,
+        model: &mut EngineModel,
+        options: &LossOptions,
+        float: Option<&AnalyzedModel>,
+        data: &Dataset,
+        device: &Device,
+    ) -> Result<Evaluation> {
+        let whole = ScoringGraph::new(model.analyzed(), options, float)?;
+        // We may have freed a batch size that the file still fixes.
+        let fixed_size = model.fixed_batch_size();
+        let scoring = Self {
+            batch_size: fixed_size.map_or(self.batch_size, |size| size * self.ranks.size()),
+            ..self
+        };
+        let (mut split, rest) = Split::new(model, &whole.graph)?;
+        let mut scores = scoring.score_graph(&whole, &rest, data, device, move |batch| {
+            Ok([split.engine_values(&batch)?, batch].concat())
+        })?;
+        let data = whole.objective().adapted(data);
+        scores.latency_ms = Some(model.latency_ms(&data, self.monitor)?);
+        Ok(scores)
+    }
+
+    /// Scores with `part`, which gives the outputs of `whole`. `inputs_for` turns a batch into the
+    /// inputs of that part.
+    fn score_graph(
+        self,
+        whole: &ScoringGraph,
+        part: &Graph,
+        data: &Dataset,
+        device: &Device,
+        mut inputs_for: impl FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>,
+    ) -> Result<Evaluation> {
+        let objective = whole.objective();
+        let class_weights = whole.options.class_weights.as_ref();
+        let (samples, weights) = objective.samples(data, class_weights)?;
+        check_values(objective, &whole.graph, &samples)?;
+
+        let mut eval = LossSession::new(part.clone(), HashSet::new(), device)?;
+        eval.set_weights(weights, &whole.heads, || Ok(part.clone()))?;
+        let step = |batch| {
+            let inputs = inputs_for(batch)?.into_iter().map(Buffer::from).collect();
+            let outputs = eval.session.run(inputs)?;
+            let names = part.outputs.iter().map(|info| info.name.clone());
+            StepResult::download(names.zip(outputs))
+        };
+        self.run(objective, data, &samples, class_weights.is_some(), step)
+    }
+}

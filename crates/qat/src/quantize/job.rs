@@ -1,0 +1,177 @@
+//! The stages of `quantize`, in their order.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use qat_base::{ErrorKind, WithKind};
+use qat_data::Dataset;
+use qat_eval::Judge;
+use qat_eval::checks::LabelCheck;
+use qat_eval::loss::{Loss, LossOptions, pass_options};
+use qat_eval::scoring::{Evaluation, scored};
+use qat_passes::analysis::AnalyzedModel;
+use qat_quantize::QuantizeOptions;
+use qat_runtime::Device;
+use qat_store::Staging;
+use qat_train::observer::Observer;
+
+use super::{Quantized, QuantizedFile, ScoreOptions};
+use crate::engine_check::{EngineCheck, Subject, unless_cancelled};
+use crate::model_config;
+use crate::output::{ensure_not_input, file_size};
+use crate::source::ModelSource;
+
+/// A float model that has been read, with its data.
+pub struct Job<'a> {
+    pub source: ModelSource<'a>,
+    /// The float model. Its metadata says how the data is read.
+    pub float: AnalyzedModel,
+    /// The data as it is read for that model, without any class names that do not fit it.
+    pub data: Dataset,
+    /// The distance from the float model, within the scope that the options name.
+    pub distillation: LossOptions,
+    /// The files of the float model and the data.
+    inputs: Vec<PathBuf>,
+    pub device: &'a Device,
+    options: &'a QuantizeOptions,
+    pub observer: &'a Observer<'a>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(
+        source: ModelSource<'a>,
+        data: &Dataset,
+        device: &'a Device,
+        options: &'a QuantizeOptions,
+        observer: &'a Observer<'a>,
+    ) -> Result<Self> {
+        let (mut model, mut inputs) = source.read()?;
+        let mut distillation = LossOptions::default();
+        distillation.kind = Loss::Distill;
+        distillation.on.clone_from(&options.loss_on);
+        distillation.fixed_inputs.clone_from(&options.fixed_inputs);
+        let loss = pass_options(&distillation);
+        let float = AnalyzedModel::new(model.clone(), loss.scope());
+        let mut data = data.for_model(|| model_config::of_model(&model, source))?;
+        // A language model is calibrated on all of a long text, and not only on its start.
+        if data.is_text()
+            && float
+                .signature(&loss)
+                .is_ok_and(|signature| signature.predicts_next_token)
+        {
+            data = data.predicting_next_token(true);
+        }
+        // The class names go into the model's metadata, so they stay only if they fit the model.
+        let data = LabelCheck {
+            model: &float,
+            loss,
+            device,
+            monitor: observer,
+        }
+        .apply(&data)
+        .with_kind(ErrorKind::InvalidData)?;
+        model_config::store(&mut model, &data.model_config())?;
+        inputs.extend_from_slice(data.files());
+        Ok(Self {
+            source,
+            float: float.with_source(model),
+            data,
+            distillation,
+            inputs,
+            device,
+            options,
+            observer,
+        })
+    }
+
+    /// Makes the QDQ model.
+    pub fn quantize(&self) -> Result<qat_quantize::Quantized> {
+        let quantized = qat_quantize::quantize(
+            &self.float,
+            &self.data,
+            self.device,
+            self.options,
+            self.observer,
+        )
+        .with_context(|| format!("cannot quantize {}", self.source.describe()))?;
+        self.observer.notices(&quantized.notices);
+        Ok(quantized)
+    }
+
+    /// Returns the QDQ model as the API has it, with all notices so far.
+    pub fn account_of(&self, quantized: &qat_quantize::Quantized) -> Quantized {
+        Quantized {
+            model: quantized.model.source().clone(),
+            inputs: self.inputs.clone(),
+            layers: quantized.layers,
+            quantized_layers: quantized.quantized_layers,
+            activations: quantized.activations,
+            samples: quantized.samples,
+            notices: self.observer.notices_so_far(),
+        }
+    }
+
+    /// Quantizes, scores, checks the result in the engine, and writes it.
+    pub fn write(mut self, out: &Path, scoring: &ScoreOptions) -> Result<QuantizedFile> {
+        if let Some(eval_data) = &scoring.eval_data {
+            self.inputs.extend_from_slice(eval_data.inner.files());
+        }
+        ensure_not_input(out, &self.inputs)?;
+        Staging::default().create(out)?;
+        let check = (!scoring.no_engine_check)
+            .then(|| EngineCheck::if_available(self.options, self.observer))
+            .flatten();
+        let judge = match unless_cancelled(self.judge(scoring))? {
+            Err(error) if scoring.eval_data.is_some() || scoring.metric.is_some() => {
+                return Err(error.context(format!("cannot score {}", self.source.describe())));
+            }
+            // Quantizing says better what is wrong with a model or its data, so this has to wait.
+            judge => judge,
+        };
+
+        let quantized = self.quantize()?;
+        let bytes = file_size(quantized.model.source(), out)?;
+        let mut outcome = QuantizedFile {
+            model: self.account_of(&quantized),
+            bytes,
+            float: None,
+            quantized: None,
+            improved: false,
+            missing_kernels: quantized.missing_kernels.clone(),
+            engine: None,
+        };
+        if let Some((judge, scores)) = self.scores_of(&quantized.model, judge)? {
+            let subject = Subject {
+                model: &quantized.model,
+                scores: &scores,
+                given: &self.float,
+            };
+            if let Some(check) = check {
+                outcome.engine = check.measure(&judge, subject, self.source.path())?;
+            }
+            let float_bytes = file_size(self.float.source(), out)?;
+            let of_float = judge.float_scores()?;
+            outcome.float = of_float.map(|scores| scored(scores.clone(), float_bytes));
+            outcome.quantized = Some(scored(scores, bytes));
+        }
+        outcome.model.notices = self.observer.notices_so_far();
+        qat_store::write_model(out, quantized.model.source())?;
+        Ok(outcome)
+    }
+
+    /// Returns the judge with a model's scores, or else gives a notice of why there are none.
+    fn scores_of(
+        &self,
+        model: &AnalyzedModel,
+        judge: Result<Judge<'a>>,
+    ) -> Result<Option<(Judge<'a>, Evaluation)>> {
+        let with_scores = |judge: Judge<'a>| judge.score(model).map(|scores| (judge, scores));
+        let outcome = unless_cancelled(judge.and_then(with_scores))?;
+        if let Err(error) = &outcome {
+            self.observer.notice(&format!(
+                "the result is neither scored nor checked: {error:#}"
+            ));
+        }
+        Ok(outcome.ok())
+    }
+}
