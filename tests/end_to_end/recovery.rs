@@ -553,7 +553,7 @@ fn the_report_needs_no_network_keeps_names_as_text_and_names_a_flag_that_works()
         let page = String::from_utf8(scratch.read(name)).unwrap();
         assert!(
             page.contains("&lt;script&gt;alert(&quot;&amp;&quot;)")
-                && page.matches("<svg").count() == 3
+                && page.matches("<svg").count() == 4
         );
         assert!(
             ["<script", "http:", "https:", "src=", "NaN"]

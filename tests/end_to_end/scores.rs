@@ -2,10 +2,10 @@
 
 use std::process::Output;
 
-use qat_graph::Tensor;
+use qat_graph::{DType, Tensor};
 use serde_json::Value;
 
-use crate::support::{Scratch, batch, bytes, model, node, uniform};
+use crate::support::{Scratch, batch, bytes, integers, model, node, uniform};
 
 /// Makes a folder with a float model of three outputs that ends in `last`, and with data for it:
 /// `plain.npz` without labels, `labelled.npz` with its classes, and `other.npz` with other labels.
@@ -191,5 +191,84 @@ fn a_library_that_is_not_onnxruntime_stops_only_a_command_that_needs_it() {
     Scratch::generated().fails(
         "qat eval a --data batch.npz --engine onnxruntime",
         &["export"],
+    );
+}
+
+/// Returns the first number after `before` in a report.
+fn number_after(page: &str, before: &str) -> f64 {
+    let (_, rest) = page.split_once(before).unwrap();
+    let is_numeral = |character: char| character.is_ascii_digit() || character == '.';
+    let rest = rest.trim_start_matches(|character| !is_numeral(character));
+    let end = rest.find(|character| !is_numeral(character)).unwrap();
+    rest[..end].parse().unwrap()
+}
+
+/// Builds a model of two layers. Each weight is rounded to any type that is given for it.
+fn two_layers(types: [Option<DType>; 2]) -> Vec<u8> {
+    let names = [["w1", "levels1", "scale1"], ["w2", "levels2", "scale2"]];
+    let weights = [uniform(&[32, 48], 0.3, 1), uniform(&[48, 24], 0.3, 2)];
+    let mut constants = Vec::new();
+    let mut nodes = Vec::new();
+    for (([name, levels, scale], weight), dtype) in names.into_iter().zip(weights).zip(types) {
+        let Some(dtype) = dtype else {
+            constants.push((name, weight));
+            continue;
+        };
+        let step = 0.3 / dtype.integer_range().unwrap().1 as f32;
+        let rounded = Vec::from_iter(
+            weight
+                .to_f32()
+                .iter()
+                .map(|value| (value / step).round() as i64),
+        );
+        constants.push((levels, integers(dtype, weight.shape(), &rounded)));
+        constants.push((scale, Tensor::scalar(step)));
+        nodes.push(node(&format!("{name} = DequantizeLinear {levels} {scale}")));
+    }
+    nodes.extend(["first = MatMul x w1", "a = Tanh first", "y = MatMul a w2"].map(node));
+    bytes(&model(&[32], &constants, nodes))
+}
+
+#[test]
+fn the_report_foretells_a_widening_from_weights_that_lie_on_their_levels() {
+    let scratch = Scratch::new();
+    scratch.write("float.onnx", two_layers([None, None]));
+    let data = batch(&[("x", uniform(&[256, 32], 1.0, 3))]);
+    data.save_npz(scratch.path("d.npz")).unwrap();
+    let error_and_size = |first_type| {
+        scratch.write("q.onnx", two_layers([Some(first_type), Some(DType::Int4)]));
+        let scores = scratch.json("qat eval q.onnx --data d.npz --float-model float.onnx --json");
+        let error = scores["error"].as_f64().unwrap();
+        (100.0 * error, scratch.read("q.onnx").len() as f64)
+    };
+    let (wide_error, wide_size) = error_and_size(DType::Int8);
+    let (error, size) = error_and_size(DType::Int4);
+
+    // Without the float model, the master weights start on their levels.
+    scratch.succeeds("qat-gen q.onnx --out a");
+    scratch.succeeds("qat report a --data d.npz --out r.html");
+    let page = String::from_utf8(scratch.read("r.html")).unwrap();
+    assert!(page.contains("There are none: "), "it has no labels");
+    let (_, row) = page.split_once("<code>first</code>").unwrap();
+    let (_, widening) = row.split_once('+').unwrap();
+    for (told, found) in [
+        (number_after(&page, "estimated error of"), error),
+        (number_after(widening, ""), wide_size - size),
+        (number_after(widening, "</td>"), wide_error),
+    ] {
+        assert!((told / found - 1.0).abs() < 0.15, "{told} for {found}");
+    }
+}
+
+#[test]
+fn the_report_on_a_folder_leads_with_its_scores() {
+    let scratch = Scratch::generated();
+    scratch.succeeds("qat train a --data batch.npz --steps 3 --lr 1e-2");
+    scratch.succeeds("qat report a --data batch.npz --out r.html");
+    let page = String::from_utf8(scratch.read("r.html")).unwrap();
+    let accuracy = scratch.json("qat eval a --data batch.npz --json")["accuracy"].as_f64();
+    assert_eq!(
+        number_after(&page, "<div>top-1 accuracy"),
+        100.0 * accuracy.unwrap()
     );
 }

@@ -168,3 +168,33 @@ def test_what_the_float_model_shares_is_no_fault_of_the_result(binaries, spoil):
     onnx.save(spoil(classifier()), "float.onnx")
     binaries.qat("quantize", "float.onnx", "--data", "d.npz", "--out", "q.onnx")
     onnx.load("q.onnx")
+
+
+def test_external_data_and_a_fixed_input_reach_the_engine(binaries):
+    model = classifier("Softmax")
+    model.graph.node.insert(0, make_node("Mul", ["x", "gain"], ["louder"]))
+    model.graph.node[1].input[0] = "louder"
+    model.graph.input.append(onnx.helper.make_tensor_value_info("gain", TensorProto.FLOAT, []))
+    onnx.save(model, "float.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    line = ["eval", "float.onnx", "--data", "d.npz", "--fix-input", "gain=2"]
+    assert binaries.qat_json(*line, *ENGINE)["loss"] == pytest.approx(binaries.qat_json(*line)["loss"], rel=1e-5)
+
+
+def test_a_decoder_gets_its_empty_cache(binaries):
+    nodes = [
+        make_node("Gather", ["table", "input_ids"], ["tokens"]),
+        make_node("Unsqueeze", ["tokens", "axis"], ["keys"]),
+        make_node("Concat", ["past_key_values.0.key", "keys"], ["present.0.key"], axis=2),
+        make_node("Squeeze", ["present.0.key", "axis"], ["seen"]),
+        make_node("MatMul", ["seen", "w1"], ["logits"]),
+    ]
+    constants = {"table": X[:32], "axis": np.array([1]), "w1": WEIGHTS["w1"]}
+    inputs = {"input_ids": ["n", "length"], "past_key_values.0.key": ["n", 1, "past", 16]}
+    outputs = {"logits": ["n", "length", 32], "present.0.key": ["n", 1, "total", 16]}
+    model = float_model("decoder", nodes, inputs, outputs, constants)
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.INT64
+    onnx.save(model, "float.onnx")
+    tokens = np.random.default_rng(1).integers(32, size=(20, 7))
+    np.savez("d.npz", input_ids=tokens[:, :-1], labels=tokens[:, 1:])
+    line = ["eval", "float.onnx", "--data", "d.npz"]
+    assert binaries.qat_json(*line, *ENGINE)["loss"] == pytest.approx(binaries.qat_json(*line)["loss"], rel=1e-5)

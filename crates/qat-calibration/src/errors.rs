@@ -1,10 +1,6 @@
-//! Measures what each quantizer loses of its own values, and what each layer's rounding does to the
-//! model's output.
-
-use std::collections::HashSet;
+//! Measures what each quantizer loses of its own values.
 
 use anyhow::{Result, ensure};
-use indexmap::IndexMap;
 use qat_base::{ErrorKind, Stage};
 use qat_graph::Tensor;
 use qat_passes::quantizers::Quantizer;
@@ -71,16 +67,6 @@ impl QuantizerError {
     }
 }
 
-/// What happens to the model's output when only one layer rounds.
-pub struct LayerCost {
-    /// The layer's name.
-    pub layer: String,
-    /// How far the output is from that of the model without any rounding.
-    pub output: QuantizerError,
-    /// The share of class predictions that change, if the model predicts classes.
-    pub changed_answers: Option<f64>,
-}
-
 impl<'a> CalibrationContext<'a> {
     /// Measures what each quantizer loses. An activation is measured as it reaches its quantizer,
     /// with all earlier quantizers on.
@@ -114,95 +100,15 @@ impl<'a> CalibrationContext<'a> {
                 .for_each(|((stored, error), value)| error.record_tensor(stored, value));
             Ok(())
         })?;
+        ensure!(
+            !errors.iter().any(|error| error.noise.is_nan()),
+            ErrorKind::InvalidData
+                .error("the model's values hold NaN; check the data for NaN or infinity")
+        );
         Ok(quantizers
             .iter()
             .map(|stored| stored.quantizer)
             .zip(errors)
             .collect())
-    }
-
-    /// Runs the model once for each layer, with only that layer rounding. The costliest layer comes
-    /// first. `layers` is the result of [`layers_of`](crate::layers::layers_of).
-    pub fn layer_costs(&self, layers: &IndexMap<String, Vec<String>>) -> Result<Vec<LayerCost>> {
-        let quantizers = self.stored_quantizers();
-        let measurable: HashSet<&String> = quantizers
-            .iter()
-            .map(|stored| &stored.quantizer.output)
-            .collect();
-        let layers: Vec<_> = layers
-            .iter()
-            .filter(|(_, rounding)| rounding.iter().any(|name| measurable.contains(name)))
-            .collect();
-        let progress = Progress::new(self.monitor, Stage::MeasuringErrors, 1 + layers.len());
-
-        let exact = self.outputs_with_only(&[], &quantizers, &progress)?;
-        let mut costs = Vec::new();
-        for (layer, rounding) in layers {
-            let rounded = self.outputs_with_only(rounding, &quantizers, &progress)?;
-            costs.push(self.layer_cost(layer, &exact, &rounded)?);
-        }
-        costs.sort_by(|a, b| b.output.noise.total_cmp(&a.output.noise));
-        Ok(costs)
-    }
-
-    /// Returns the model's first output for each batch. Only the quantizers whose outputs are named
-    /// in `rounding` round.
-    fn outputs_with_only(
-        &self,
-        rounding: &[String],
-        quantizers: &[StoredQuantizer<'a>],
-        progress: &Progress,
-    ) -> Result<Vec<Tensor>> {
-        let output = match self.description.heads.first() {
-            Some(head) => Some(head.output.as_str()),
-            None => self.graph.output_names().first().copied(),
-        };
-        let others = quantizers
-            .iter()
-            .filter(|stored| !rounding.contains(&stored.quantizer.output));
-        let mut probe = Probe::new(
-            &self.without_rounding(others),
-            output.as_slice(),
-            self.data,
-            self.device,
-        )?;
-        let mut batches = Vec::new();
-        probe.for_each(self.batch_size, progress, |_, values| {
-            batches.extend(values);
-            Ok(())
-        })?;
-        Ok(batches)
-    }
-
-    /// Compares the model's output with and without a layer's rounding, batch by batch.
-    fn layer_cost(&self, layer: &str, exact: &[Tensor], rounded: &[Tensor]) -> Result<LayerCost> {
-        let head = self.description.heads.first();
-        let classes = |output: &Tensor| {
-            head.and_then(|head| head.classes(output))
-                .unwrap_or_default()
-        };
-        let mut output = QuantizerError::default();
-        let mut answers = 0_usize;
-        let mut changed = 0_usize;
-        for (exact, rounded) in exact.iter().zip(rounded) {
-            for (&exact, &rounded) in exact.to_f32().iter().zip(rounded.to_f32().iter()) {
-                output.record(exact, rounded);
-            }
-            for (before, after) in classes(exact).into_iter().zip(classes(rounded)) {
-                answers += 1;
-                changed += usize::from(before != after);
-            }
-        }
-        ensure!(
-            output.noise.is_finite(),
-            ErrorKind::InvalidData
-                .error("the model's output is not finite; check the data for NaN or infinity")
-        );
-        let changed_answers = (answers > 0).then(|| changed as f64 / answers as f64);
-        Ok(LayerCost {
-            layer: layer.into(),
-            output,
-            changed_answers,
-        })
     }
 }

@@ -12,6 +12,7 @@
 
 mod batch_norm;
 mod context;
+mod costs;
 pub mod effects;
 mod errors;
 pub mod gradients;
@@ -24,6 +25,6 @@ pub mod widths;
 
 pub use batch_norm::estimate_batch_norm;
 pub use context::{CalibrationContext, Updates};
-pub use errors::{LayerCost, QuantizerError};
-pub use layers::layers_of;
+pub use costs::{LayerCosts, layers_of};
+pub use errors::QuantizerError;
 pub use refit::Refit;

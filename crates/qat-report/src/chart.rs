@@ -1,4 +1,4 @@
-//! A line chart over the steps of a run, as SVG.
+//! A line chart, as SVG. Its texts are our own, and need no escaping.
 
 const WIDTH: f64 = 440.0;
 const HEIGHT: f64 = 240.0;
@@ -9,59 +9,129 @@ const TOP: f64 = 12.0;
 const BOTTOM: f64 = HEIGHT - 38.0;
 /// Up to so many points get a dot each.
 const MAX_DOTS: usize = 24;
+/// The least distance between two labels, one above the other.
+const LINE_HEIGHT: f64 = 13.0;
 
 /// A round value on an axis, and its label.
 type Tick = (f64, String);
+/// An x and a y.
+pub type Point = (f64, f64);
 
-/// Returns a figure of these pairs of a step and a value, or nothing if there are none.
-pub fn chart(title: &str, points: &[(u64, f64)]) -> String {
-    let Some(&(last_step, _)) = points.last() else {
-        return String::new();
-    };
-    let values = points.iter().map(|&(_, value)| value);
-    let y_ticks = ticks(
-        values.clone().fold(f64::INFINITY, f64::min),
-        values.fold(f64::NEG_INFINITY, f64::max),
-    );
-    let x_ticks = ticks(0.0, last_step.max(5) as f64);
-    let x_of = |step: f64| LEFT + share_of_axis(step, &x_ticks) * (RIGHT - LEFT);
-    let y_of = |value: f64| BOTTOM - share_of_axis(value, &y_ticks) * (BOTTOM - TOP);
+/// A figure with one line.
+pub struct Chart<'a> {
+    pub title: &'a str,
+    /// What the x axis counts.
+    pub x_label: &'a str,
+    pub line: Vec<Point>,
+    /// Points that stand out, each with its label.
+    pub marks: Vec<(Point, &'a str)>,
+    /// Values that the x axis must include, though no point has them.
+    pub x_includes: &'a [f64],
+    /// The same for the y axis.
+    pub y_includes: &'a [f64],
+}
 
-    let mut svg = format!("<figure><figcaption>{title}</figcaption>");
-    svg += &format!(r#"<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">"#);
-    for (value, label) in &y_ticks {
-        let x = LEFT - 6.0;
-        let y = y_of(*value);
-        svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{RIGHT}"/>"#);
-        svg += &format!(r#"<text x="{x}" y="{y:.1}" dy="4" text-anchor="end">{label}</text>"#);
-    }
-    for (step, label) in &x_ticks {
-        let x = x_of(*step);
-        let y = BOTTOM + 16.0;
-        svg += &format!(r#"<text x="{x:.1}" y="{y}" text-anchor="middle">{label}</text>"#);
-    }
-    svg += &format!(
-        r#"<text x="{}" y="{}" text-anchor="middle">step</text>"#,
-        (LEFT + RIGHT) / 2.0,
-        HEIGHT - 4.0
-    );
-    let corner =
-        |&(step, value): &(u64, f64)| format!("{:.1},{:.1}", x_of(step as f64), y_of(value));
-    svg += &format!(
-        r#"<polyline points="{}"/>"#,
-        points.iter().map(corner).collect::<Vec<_>>().join(" ")
-    );
-    if points.len() <= MAX_DOTS {
-        for &(step, value) in points {
-            svg += &format!(
-                r#"<circle cx="{:.1}" cy="{:.1}" r="3.5">"#,
-                x_of(step as f64),
-                y_of(value)
-            );
-            svg += &format!("<title>step {step}: {value:.4}</title></circle>");
+impl<'a> Chart<'a> {
+    /// Makes the chart of these pairs of a step and a value.
+    pub fn over_steps(title: &'a str, values: &[(u64, f64)]) -> Self {
+        Self {
+            title,
+            x_label: "step",
+            line: values
+                .iter()
+                .map(|&(step, value)| (step as f64, value))
+                .collect(),
+            marks: Vec::new(),
+            // Fewer steps would give ticks between them.
+            x_includes: &[0.0, 5.0],
+            y_includes: &[],
         }
     }
-    svg + "</svg></figure>"
+
+    /// Returns the figure, or nothing if its line has no points.
+    pub fn render(&self) -> String {
+        let Self {
+            title,
+            x_label,
+            line,
+            ..
+        } = self;
+        if line.is_empty() {
+            return String::new();
+        }
+        let points = line.iter().chain(self.marks.iter().map(|(point, _)| point));
+        let x_ticks = ticks_around(points.clone().map(|&(x, _)| x), self.x_includes);
+        let y_ticks = ticks_around(points.map(|&(_, y)| y), self.y_includes);
+        let x_of = |x: f64| LEFT + share_of_axis(x, &x_ticks) * (RIGHT - LEFT);
+        let y_of = |y: f64| BOTTOM - share_of_axis(y, &y_ticks) * (BOTTOM - TOP);
+
+        let mut svg = format!("<figure><figcaption>{title}</figcaption>");
+        svg += &format!(r#"<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{title}">"#);
+        for (value, label) in &y_ticks {
+            let x = LEFT - 6.0;
+            let y = y_of(*value);
+            svg += &format!(r#"<path class="grid" d="M{LEFT} {y:.1}H{RIGHT}"/>"#);
+            svg += &format!(r#"<text x="{x}" y="{y:.1}" dy="4" text-anchor="end">{label}</text>"#);
+        }
+        for (value, label) in &x_ticks {
+            let x = x_of(*value);
+            let y = BOTTOM + 16.0;
+            svg += &format!(r#"<text x="{x:.1}" y="{y}" text-anchor="middle">{label}</text>"#);
+        }
+        svg += &format!(
+            r#"<text x="{}" y="{}" text-anchor="middle">{x_label}</text>"#,
+            (LEFT + RIGHT) / 2.0,
+            HEIGHT - 4.0
+        );
+        let corner = |&(x, y): &Point| format!("{:.1},{:.1}", x_of(x), y_of(y));
+        svg += &format!(
+            r#"<polyline points="{}"/>"#,
+            line.iter().map(corner).collect::<Vec<_>>().join(" ")
+        );
+        if line.len() <= MAX_DOTS {
+            for &(x, y) in line {
+                svg += &format!(r#"<circle cx="{:.1}" cy="{:.1}" r="3">"#, x_of(x), y_of(y));
+                svg += &format!("<title>{x_label} {x}: {y:.4}</title></circle>");
+            }
+        }
+        let marks = self.marks.iter();
+        svg += &labelled(
+            marks
+                .map(|&((x, y), label)| ((x_of(x), y_of(y)), label))
+                .collect(),
+        );
+        svg + "</svg></figure>"
+    }
+}
+
+/// Draws points at these places of the figure, with labels that keep clear of each other.
+fn labelled(mut marks: Vec<(Point, &str)>) -> String {
+    // From the bottom up, as there is more room above than beside the axis.
+    marks.sort_by(|((_, a), _), ((_, b), _)| b.total_cmp(a));
+    let mut svg = String::new();
+    let mut free_y = BOTTOM - 4.0;
+    for ((x, y), label) in marks {
+        let label_y = (y - 5.0).min(free_y).max(LINE_HEIGHT);
+        free_y = label_y - LINE_HEIGHT;
+        let (label_x, anchor) = if x < (LEFT + RIGHT) / 2.0 {
+            (x + 8.0, "start")
+        } else {
+            (x - 8.0, "end")
+        };
+        svg += &format!(r#"<circle class="mark" cx="{x:.1}" cy="{y:.1}" r="4"/>"#);
+        svg += &format!(
+            r#"<text class="mark" x="{label_x:.1}" y="{label_y:.1}" text-anchor="{anchor}">{label}</text>"#
+        );
+    }
+    svg
+}
+
+fn ticks_around(values: impl Iterator<Item = f64> + Clone, further: &[f64]) -> Vec<Tick> {
+    let all = values.chain(further.iter().copied());
+    ticks(
+        all.clone().fold(f64::INFINITY, f64::min),
+        all.fold(f64::NEG_INFINITY, f64::max),
+    )
 }
 
 /// Returns where a value lies between an axis's first and last tick, from 0 to 1.

@@ -1,22 +1,26 @@
-//! Measures what the report shows: each quantizer's error, and each layer's effect on the output.
+//! Measures what the report shows: each quantizer's error, and each layer's effect on the outputs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
+use indexmap::IndexMap;
 use qat_base::Monitor;
-use qat_calibration::{CalibrationContext, LayerCost, QuantizerError, layers_of};
+use qat_calibration::widths::LayerWidths;
+use qat_calibration::{CalibrationContext, LayerCosts, QuantizerError, layers_of};
 use qat_data::Dataset;
 use qat_eval::data::subsample;
+use qat_eval::loss::Objective;
 use qat_eval::memory::{PROBE_BATCH_SIZE, with_fitting_batch};
-use qat_graph::DType;
+use qat_graph::{DType, Graph, ValueInfo};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::quantizers::{Origin, Quantizer};
 use qat_runtime::Device;
 use qat_store::{Checkpoint, Folder, GraphFile, History};
 
-use crate::scorecard::Scorecard;
+use crate::scorecard::Outcome;
+use crate::tradeoff::{ModelFacts, Tradeoff};
 
-/// The model runs on so many samples, once for each layer.
+/// The errors are measured on so many samples.
 const SAMPLES: usize = 64;
 
 /// What a report is made from.
@@ -27,35 +31,33 @@ pub struct Report<'a> {
     pub folder: &'a Folder,
     /// The model that they were generated from, in their scope.
     pub source: &'a AnalyzedModel,
+    /// The size on disk of that model, with its weights stored as integers.
+    pub bytes: u64,
+    /// The types that the quantizer has weighed for each layer. Without any, they are estimated from
+    /// the artifacts.
+    pub widths: &'a [LayerWidths],
     /// Data to measure on. It needs no labels.
     pub data: &'a Dataset,
     /// Where the model runs.
     pub device: &'a Device,
     /// Hears of each batch, and may cancel.
     pub monitor: &'a dyn Monitor,
-    /// The scores, if the report is that of a `finetune`.
-    pub outcome: Option<Outcome>,
+    /// The scores, or why there are none.
+    pub outcome: Result<Outcome<'a>, String>,
+    /// Whether training has found nothing better than its start, which is then the result.
+    pub keeps_start: bool,
 }
 
-/// How a `finetune` has ended.
-pub struct Outcome {
-    /// The scores of its models.
-    pub scorecard: Scorecard,
-    /// Whether training found anything better than its start.
-    pub improved: bool,
-}
-
-/// All that the page shows.
-pub(crate) struct Contents<'a> {
-    pub title: &'a str,
-    pub outcome: Option<&'a Outcome>,
+/// What has been measured for the page.
+pub(crate) struct Contents {
     /// `None` before any training.
     pub history: Option<History>,
+    /// Whether the losses of the history are mixed with distillation.
+    pub includes_distillation: bool,
     /// The number of samples that the errors were measured on.
     pub samples: usize,
     pub quantizers: Vec<QuantizerRow>,
-    /// The layers, the costliest first, each with the flag that would widen it.
-    pub costs: Vec<(LayerCost, String)>,
+    pub tradeoff: Tradeoff,
 }
 
 /// One quantizer's error before and after training.
@@ -67,25 +69,18 @@ pub(crate) struct QuantizerRow {
     pub after: Option<QuantizerError>,
 }
 
+/// The outputs of each layer's quantizers, by the layer's name.
+type Layers = IndexMap<String, Vec<String>>;
+
 impl Report<'_> {
-    pub(crate) fn measure(&self) -> Result<Contents<'_>> {
+    pub(crate) fn measure(&self) -> Result<Contents> {
         let graph = self.folder.graph(GraphFile::Eval)?;
         let description = self.folder.description();
         let initial = Checkpoint::load(&self.folder.initial_checkpoint())?;
         let trained = self.trained_checkpoint()?;
         let latest = &trained.as_ref().unwrap_or(&initial).tensors;
 
-        let source_inputs = &self.source.source().graph.inputs;
-        let is_model_input = |name: &String| {
-            description.data_inputs.contains(name)
-                && source_inputs.iter().any(|info| info.name == *name)
-        };
-        let inputs: Vec<_> = graph
-            .inputs
-            .iter()
-            .filter(|info| is_model_input(&info.name))
-            .cloned()
-            .collect();
+        let inputs = self.model_inputs(&graph);
         let data = subsample(self.data, &inputs, SAMPLES)?;
         let context = |tensors, batch_size| CalibrationContext {
             graph: &graph,
@@ -96,7 +91,6 @@ impl Report<'_> {
             device: self.device,
             monitor: self.monitor,
         };
-        let layers = layers_of(self.source)?;
         let errors = |tensors| {
             with_fitting_batch(PROBE_BATCH_SIZE, |size| {
                 context(tensors, size).quantizer_errors()
@@ -108,54 +102,28 @@ impl Report<'_> {
         } else {
             Vec::new()
         };
-        let costs = with_fitting_batch(PROBE_BATCH_SIZE, |size| {
-            context(latest, size).layer_costs(&layers)
-        })?;
-
-        let mut first_reader: HashMap<&String, &String> = HashMap::new();
-        for (layer, quantized_values) in &layers {
-            for name in quantized_values {
-                first_reader.entry(name).or_insert(layer);
-            }
-        }
-        let mut after = after.into_iter().map(|(_, error)| error);
-        let row = |(quantizer, before): (&Quantizer, _)| QuantizerRow {
-            layer: first_reader
-                .get(&quantizer.output)
-                .map(|layer| layer.to_string()),
-            quantizer: quantizer.clone(),
-            before,
-            after: after.next(),
+        let layers = layers_of(self.source)?;
+        let costs = match self.widths {
+            [] => context(latest, PROBE_BATCH_SIZE).layer_costs(&layers)?,
+            given => LayerCosts {
+                layers: given.to_vec(),
+                other_error: 0.0,
+            },
         };
-        let mut quantizers: Vec<QuantizerRow> = before.into_iter().map(row).collect();
-        // In the order of the layers, each with its input before its weight.
-        quantizers.sort_by_key(|row| {
-            let position = row
-                .layer
-                .as_ref()
-                .and_then(|layer| layers.get_index_of(layer));
-            (
-                position.unwrap_or(usize::MAX),
-                row.quantizer.origin != Origin::Activation,
-            )
-        });
-        let with_flag = |cost: LayerCost| {
-            let own = description
-                .quantizers
-                .iter()
-                .filter(|quantizer| layers[&cost.layer].contains(&quantizer.output));
-            let flag = widening_flag(&cost.layer, own);
-            (cost, flag)
+
+        let objective = Objective {
+            loss: description.loss,
+            heads: &description.heads,
+            inputs: &inputs,
         };
         Ok(Contents {
-            title: &self.title,
-            outcome: self.outcome.as_ref(),
             history: trained
                 .as_ref()
                 .map(|trained| trained.header.history.clone()),
+            includes_distillation: objective.includes_distillation(),
             samples: data.select(&inputs)?.count()?,
-            quantizers,
-            costs: costs.into_iter().map(with_flag).collect(),
+            quantizers: quantizer_rows(&layers, before, after),
+            tradeoff: self.tradeoff(&layers, &costs),
         })
     }
 
@@ -168,24 +136,78 @@ impl Report<'_> {
         self.folder.ensure_owns(&checkpoint.header)?;
         Ok(Some(checkpoint))
     }
+
+    /// Returns the inputs of the eval graph that are the model's own.
+    fn model_inputs(&self, graph: &Graph) -> Vec<ValueInfo> {
+        let source_inputs = &self.source.source().graph.inputs;
+        let is_model_input = |info: &&ValueInfo| {
+            self.folder.description().data_inputs.contains(&info.name)
+                && source_inputs.iter().any(|own| own.name == info.name)
+        };
+        graph
+            .inputs
+            .iter()
+            .filter(is_model_input)
+            .cloned()
+            .collect()
+    }
+
+    fn tradeoff(&self, layers: &Layers, costs: &LayerCosts) -> Tradeoff {
+        let quantizers = &self.folder.description().quantizers;
+        let narrow_inputs: HashSet<&String> = quantizers
+            .iter()
+            .filter(|own| own.origin == Origin::Activation && own.spec.max - own.spec.min < 32.0)
+            .map(|own| &own.output)
+            .collect();
+        let has_narrow_input = |layer: &str| {
+            let mut own = layers.get(layer).into_iter().flatten();
+            own.any(|name| narrow_inputs.contains(name))
+        };
+        // A scale has the type of the floats that it stands for.
+        let source = &self.source.source().graph;
+        let scale = quantizers
+            .iter()
+            .find_map(|own| source.constant(&own.scale));
+        let model = ModelFacts {
+            bytes: self.bytes,
+            float_type: scale.map_or(DType::Float32, |scale| scale.dtype()),
+            has_narrow_input: &has_narrow_input,
+        };
+        Tradeoff::new(costs, &model)
+    }
 }
 
-/// Returns the flag, ready for a shell, that gives a layer with these quantizers wider types.
-///
-/// Four bits become eight. Every target takes a float layer, so that is the step after eight.
-fn widening_flag<'a>(layer: &str, quantizers: impl Iterator<Item = &'a Quantizer>) -> String {
-    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-    let is_narrow =
-        |own: &&Quantizer| own.spec.dtype != DType::Int32 && own.spec.max - own.spec.min < 32.0;
-    let narrow: Vec<&Quantizer> = quantizers.filter(is_narrow).collect();
-    if narrow
-        .iter()
-        .any(|quantizer| quantizer.origin == Origin::Activation)
-    {
-        format!("--layer {}", quoted(&format!("{layer}=int8,uint8")))
-    } else if !narrow.is_empty() {
-        format!("--layer {}", quoted(&format!("{layer}=int8")))
-    } else {
-        format!("--exclude {}", quoted(layer))
+/// Pairs the quantizers' errors, in the order of the layers, each with its input before its weight.
+fn quantizer_rows(
+    layers: &Layers,
+    before: Vec<(&Quantizer, QuantizerError)>,
+    after: Vec<(&Quantizer, QuantizerError)>,
+) -> Vec<QuantizerRow> {
+    let mut first_reader: HashMap<&String, &String> = HashMap::new();
+    for (layer, quantized_values) in layers {
+        for name in quantized_values {
+            first_reader.entry(name).or_insert(layer);
+        }
     }
+    let mut after = after.into_iter().map(|(_, error)| error);
+    let row = |(quantizer, before): (&Quantizer, _)| QuantizerRow {
+        layer: first_reader
+            .get(&quantizer.output)
+            .map(|layer| layer.to_string()),
+        quantizer: quantizer.clone(),
+        before,
+        after: after.next(),
+    };
+    let mut rows: Vec<QuantizerRow> = before.into_iter().map(row).collect();
+    rows.sort_by_key(|row| {
+        let position = row
+            .layer
+            .as_ref()
+            .and_then(|layer| layers.get_index_of(layer));
+        (
+            position.unwrap_or(usize::MAX),
+            row.quantizer.origin != Origin::Activation,
+        )
+    });
+    rows
 }

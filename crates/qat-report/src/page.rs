@@ -2,28 +2,30 @@
 
 use std::ops::Range;
 
-use qat_base::numbers::percent;
+use qat_base::numbers::{bytes, counted, loss_name, percent};
 use qat_calibration::QuantizerError;
 use qat_passes::quantizers::Origin;
 use qat_store::History;
 
-use crate::chart::chart;
-use crate::contents::{Contents, Outcome, QuantizerRow};
+use crate::chart::Chart;
+use crate::contents::{Contents, QuantizerRow, Report};
 use crate::scorecard::ScoreTable;
+use crate::tradeoff::{LayerRow, SizeAndError};
 
 const COSTS_SHOWN: usize = 10;
 /// Stands in a cell that has no value.
 const NO_VALUE: &str = "–";
 
 /// Returns the whole page.
-pub fn render(contents: &Contents) -> String {
+pub fn render(report: &Report, contents: &Contents) -> String {
     let sections = [
-        contents.outcome.map(scores).unwrap_or_default(),
-        contents.history.as_ref().map_or(
-            "<p>These artifacts have not been trained.</p>".into(),
-            curves,
-        ),
+        scores(report),
+        error_against_size(report, contents),
         costs(contents),
+        match &contents.history {
+            Some(history) => curves(history, contents.includes_distillation),
+            None => "<h2>Training</h2>\n<p>These artifacts have not been trained.</p>".into(),
+        },
         quantizers(contents),
     ];
     format!(
@@ -33,7 +35,7 @@ pub fn render(contents: &Contents) -> String {
          content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
          <title>qat report: {title}</title>\n<style>\n{style}</style>\n</head>\n\
          <body>\n<h1>qat report: {title}</h1>\n{body}\n</body>\n</html>\n",
-        title = escaped(contents.title),
+        title = escaped(&report.title),
         style = include_str!("style.css"),
         body = sections.join("\n"),
     )
@@ -81,10 +83,14 @@ fn table(
     format!("<div class=\"table\"><table>\n{head}{body}</table></div>")
 }
 
-/// Returns the section with the scores that a `finetune` has ended with.
-fn scores(outcome: &Outcome) -> String {
+/// Returns the section with the scores.
+fn scores(report: &Report) -> String {
     let mut html = String::from("<h2>Scores</h2>\n");
-    for (position, own) in outcome.scorecard.tables.iter().enumerate() {
+    let card = match &report.outcome {
+        Ok(outcome) => outcome.scorecard(),
+        Err(reason) => return html + &format!("<p>There are none: {}</p>", escaped(reason)),
+    };
+    for (position, own) in card.tables.iter().enumerate() {
         html += &format!("<h3>{}</h3>\n", escaped(&own.title));
         html += &if position == 0 {
             tiles(own)
@@ -98,10 +104,10 @@ fn scores(outcome: &Outcome) -> String {
             )
         };
     }
-    if !outcome.improved {
+    if report.keeps_start {
         html += "<p>Training found nothing better, so the result is the quantized model.</p>\n";
     }
-    for remark in &outcome.scorecard.remarks {
+    for remark in &card.remarks {
         html += &format!("<p>{}</p>\n", escaped(remark));
     }
     html
@@ -140,6 +146,7 @@ fn curves(
         scores,
         metric,
     }: &History,
+    includes_distillation: bool,
 ) -> String {
     let eval_losses: Vec<_> = scores.iter().map(|&(step, loss, _)| (step, loss)).collect();
     let is_share = metric != "perplexity";
@@ -153,67 +160,104 @@ fn curves(
         metric_title(metric),
         if is_share { ", in %" } else { "" }
     );
+    let loss = loss_name(includes_distillation);
     let charts = [
-        chart("Training loss", losses),
-        chart("Loss on the eval data", &eval_losses),
-        chart(&caption, &values),
+        Chart::over_steps(&format!("Training {loss}"), losses).render(),
+        Chart::over_steps(
+            &metric_title(&format!("{loss} on the eval data")),
+            &eval_losses,
+        )
+        .render(),
+        Chart::over_steps(&caption, &values).render(),
     ];
     let note = if scores.is_empty() {
-        "The run had no eval data; <code>--eval-data</code> adds its loss and accuracy."
+        "<p>The run had no eval data; <code>--eval-data</code> adds its loss and accuracy.</p>\n"
     } else {
-        "Losses include any distillation."
+        ""
     };
     format!(
-        "<h2>Training</h2>\n<p>{note}</p>\n<div class=\"charts\">{}</div>",
+        "<h2>Training</h2>\n{note}<div class=\"charts\">{}</div>",
         charts.concat()
     )
 }
 
-/// Returns the section on the layers whose rounding changes the output most.
-fn costs(contents: &Contents) -> String {
-    let noise = |error: &QuantizerError| {
-        error
-            .decibels()
-            .map_or(0.0, |decibels| 10f64.powf(-decibels / 10.0))
+/// Returns the section that plots the error against the size, if any weight could have another type.
+fn error_against_size(report: &Report, contents: &Contents) -> String {
+    let tradeoff = &contents.tradeoff;
+    let [_, .., (greatest_size, _)] = tradeoff.frontier[..] else {
+        return String::new();
     };
-    let total: f64 = contents
-        .costs
-        .iter()
-        .map(|(cost, _)| noise(&cost.output))
-        .sum();
-    let rows = contents.costs.iter().take(COSTS_SHOWN).map(|(cost, flag)| {
-        let share = if total > 0.0 && total.is_finite() {
-            noise(&cost.output) / total
-        } else {
-            0.0
-        };
+    let (unit_bytes, unit) = if greatest_size < 1_000_000 {
+        (1e3, "kB")
+    } else {
+        (1e6, "MB")
+    };
+    let point = |&(size, error): &SizeAndError| (size as f64 / unit_bytes, 100.0 * error);
+    let mut marks = vec![(point(&tradeoff.present), "these types, estimated")];
+    if let Ok(outcome) = &report.outcome {
+        let models = [
+            (Some(outcome.quantized), "quantized, measured"),
+            (
+                outcome.trained.filter(|_| !report.keeps_start),
+                "trained, measured",
+            ),
+        ];
+        for (model, label) in models {
+            let error = model.and_then(|model| model.evaluation.error);
+            marks.extend(error.map(|error| (point(&(report.bytes, error)), label)));
+        }
+    }
+    let chart = Chart {
+        title: "Error against the float model, in %",
+        x_label: &format!("size in {unit}"),
+        line: tradeoff.frontier.iter().map(point).collect(),
+        marks,
+        x_includes: &[],
+        y_includes: &[0.0],
+    };
+    format!(
+        "<h2>Error against size</h2>\n<p>The line starts with every weight at its narrowest type. \
+         Each step widens the layer that then gains most for its bytes, and the activations keep \
+         their types. It is an estimate to first order, without what training wins back.</p>\n\
+         <div class=\"wide\">{}</div>",
+        chart.render()
+    )
+}
+
+/// Returns the section on the layers whose rounding changes the outputs most.
+fn costs(contents: &Contents) -> String {
+    let cells = |row: &LayerRow| {
         let bar = format!(
             "<span class=\"bar\" style=\"width: {:.1}rem\"></span>{:.0}%",
-            8.0 * share,
-            100.0 * share
+            8.0 * row.share,
+            100.0 * row.share
         );
-        let changed = cost.changed_answers.map_or(NO_VALUE.into(), percent);
         vec![
-            code(&cost.layer),
+            code(&row.layer),
+            row.dtype.map_or(NO_VALUE.into(), |dtype| dtype.to_string()),
             bar,
-            decibels(&cost.output),
-            changed,
-            code(flag),
+            format!("+{}", bytes(row.added_bytes)),
+            percent(row.error_then),
+            code(&row.flag),
         ]
-    });
+    };
     let headings = [
         "Layer",
-        "Share of the noise",
-        "Output SNR, dB",
-        "Answers changed",
+        "Weight",
+        "Share of the squared error",
+        "Size if widened",
+        "Error if widened",
         "Flag that widens it",
     ];
+    let (_, error) = contents.tradeoff.present;
+    let rows = contents.tradeoff.layers.iter().take(COSTS_SHOWN).map(cells);
     format!(
-        "<h2>Layers that cost most</h2>\n<p>What happens to the model's output, on {} samples, \
-         when only this layer rounds its input and weight. Give the flag to \
-         <code>qat quantize</code> or <code>qat finetune</code>, with the float model.</p>\n{}",
-        contents.samples,
-        table(&headings, 1..4, rows)
+        "<h2>Layers that cost most</h2>\n<p>What the rounding of each layer's input and weight adds \
+         to the model's estimated error of {}, and what widening that layer alone would change. Give \
+         the flag to <code>qat quantize</code> or <code>qat finetune</code>, with the float model. A \
+         layer that is excluded runs in float, and so more slowly.</p>\n{}",
+        percent(error),
+        table(&headings, 2..5, rows)
     )
 }
 
@@ -226,15 +270,15 @@ fn quantizers(contents: &Contents) -> String {
                      before,
                      after,
                  }: &QuantizerRow| {
-        let kind = if quantizer.origin == Origin::Activation {
-            "activation"
-        } else {
-            "weight"
+        let role = match (layer, quantizer.origin) {
+            (None, _) => code(&quantizer.tensor),
+            (Some(_), Origin::Activation) => "input".into(),
+            (Some(_), _) => "weight".into(),
         };
         vec![
             layer.as_deref().map_or(NO_VALUE.into(), code),
-            code(&quantizer.tensor),
-            format!("{}&nbsp;{kind}", quantizer.spec.dtype),
+            role,
+            quantizer.spec.dtype.to_string(),
             decibels(before),
             after.as_ref().map_or(NO_VALUE.into(), decibels),
             clipped(before),
@@ -243,7 +287,7 @@ fn quantizers(contents: &Contents) -> String {
     };
     let headings = [
         "Layer",
-        "Tensor",
+        "Quantizer of",
         "Type",
         "SNR before, dB",
         "SNR after, dB",
@@ -252,8 +296,10 @@ fn quantizers(contents: &Contents) -> String {
     ];
     format!(
         "<h2>Quantizers</h2>\n<p>The signal-to-noise ratio of each quantizer on its own values, \
-         and the share of them that it clips, before and after training. A weight starts exact if \
-         it was read from its integers, without the float model.</p>\n{}",
+         and the share of them that it clips, before and after training, on {}. A weight is exact \
+         while it lies on its levels, however far those are from the float model's weight. A value \
+         that no layer reads is listed under its own name.</p>\n{}",
+        counted(contents.samples, "sample"),
         table(&headings, 3..7, contents.quantizers.iter().map(cells))
     )
 }

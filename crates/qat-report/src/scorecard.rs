@@ -3,7 +3,7 @@
 use qat_eval::engine::EngineScores;
 use qat_eval::scoring::{Evaluation, Interval, Metric, Scored, points_below};
 
-use qat_base::numbers::{bytes, counted, milliseconds, percent};
+use qat_base::numbers::{bytes, counted, loss_name, milliseconds, percent};
 
 /// The scores of a job's models, with the most telling first. Its wording may change.
 #[derive(Clone, Debug)]
@@ -28,13 +28,16 @@ pub struct ScoreTable {
 }
 
 /// What a job has measured.
+#[derive(Clone, Copy)]
 pub struct Outcome<'a> {
     /// The float model, if there is one.
     pub float: Option<&'a Scored>,
     /// The QDQ model before any training.
     pub quantized: &'a Scored,
-    /// The model that a `finetune` has written.
+    /// The model after training, if there was any.
     pub trained: Option<&'a Scored>,
+    /// Whether the losses are those of artifacts, and mixed with distillation.
+    pub includes_distillation: bool,
     /// Why the target has no integer kernels for the model's types, if it has none.
     pub missing_kernels: Option<&'a str>,
     /// How the written model does in onnxruntime, if it was checked there.
@@ -55,7 +58,7 @@ impl Score {
     /// is that metric and compares with labels.
     fn all_of(scores: &Evaluation, float: Option<&Evaluation>) -> Vec<Self> {
         // A distance from the float model is a loss that means little to a reader.
-        let is_distance = float.is_some_and(|float| float.loss == 0.0) && scores.error.is_some();
+        let is_distance = float.is_none_or(|float| float.loss == 0.0) && scores.error.is_some();
         let mut all: Vec<Self> = scores
             .values()
             .map(|(metric, _)| Self::Metric(metric))
@@ -69,12 +72,13 @@ impl Score {
         all
     }
 
-    fn name(self) -> String {
+    fn name(self, includes_distillation: bool) -> String {
         match self {
             Self::Metric(Metric::Accuracy) => "top-1 accuracy".into(),
             Self::Metric(Metric::Agreement) => "agreement with float".into(),
             Self::Metric(Metric::BalancedAccuracy) => "balanced accuracy".into(),
             Self::Metric(Metric::Auc) => "AUC".into(),
+            Self::Metric(Metric::Loss) => loss_name(includes_distillation).into(),
             Self::Metric(Metric::F1) => "F1".into(),
             Self::Metric(metric) => metric.to_string(),
             Self::Error => "error".into(),
@@ -148,7 +152,7 @@ impl Outcome<'_> {
                 .interval(evaluation)
                 .map(|[low, high]| format!("({} to {})", score.show(low), score.show(high)));
             vec![
-                score.name(),
+                score.name(self.includes_distillation),
                 score.cell(evaluation),
                 interval.unwrap_or_default(),
                 self.beside_float(*score).unwrap_or_default(),
@@ -178,13 +182,13 @@ impl Outcome<'_> {
 
     /// Says how one of the result's scores compares with the float model's, if that tells more.
     fn beside_float(&self, score: Score) -> Option<String> {
-        let float = &self.float?.evaluation;
         let metric = match score {
             Score::Error => return Some("of how much the float outputs vary".into()),
             Score::Metric(Metric::Agreement) => return None,
             Score::Metric(Metric::Cosine) => return Some("to the float outputs".into()),
             Score::Metric(metric) => metric,
         };
+        let float = &self.float?.evaluation;
         let (_, result) = self.result();
         let points = points_below(
             metric,
@@ -213,7 +217,13 @@ impl Outcome<'_> {
         };
         ScoreTable {
             title: "Each model".into(),
-            headings: framed("", scores.iter().map(|score| score.name()), ["size".into()]),
+            headings: framed(
+                "",
+                scores
+                    .iter()
+                    .map(|score| score.name(self.includes_distillation)),
+                ["size".into()],
+            ),
             rows: models.into_iter().filter_map(row).collect(),
         }
     }
@@ -266,7 +276,13 @@ impl Outcome<'_> {
             .chain(float.map(|_| "speed".into()));
         ScoreTable {
             title: format!("In onnxruntime {}, on this machine", engine.version),
-            headings: framed("", shown.iter().map(|score| score.name()), timings),
+            headings: framed(
+                "",
+                shown
+                    .iter()
+                    .map(|score| score.name(self.includes_distillation)),
+                timings,
+            ),
             rows: rows.into_iter().flatten().collect(),
         }
     }

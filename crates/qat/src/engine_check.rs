@@ -10,6 +10,8 @@ use qat_eval::scoring::{Evaluation, Interval};
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::{QuantizeOptions, Target};
 
+use crate::error::unless_cancelled;
+
 // Two right runtimes differ on a deep model by about as much as its quantization error: a value
 // near a tie takes the other level, and that spreads. But they are equally far from the float model.
 
@@ -170,14 +172,6 @@ fn refusal(reason: &str) -> Error {
         "the quantized model fails its check, so it was not written: {reason}; \
          `no_engine_check` writes it anyway"
     ))
-}
-
-/// Passes on a cancellation, and leaves any other error to the caller.
-pub fn unless_cancelled<T>(outcome: Result<T>) -> Result<Result<T>> {
-    match outcome {
-        Err(error) if ErrorKind::of(&error) == Some(ErrorKind::Cancelled) => Err(error),
-        other => Ok(other),
-    }
 }
 
 /// Returns the least and the most that an error may be. One sample has no interval, and says little.

@@ -70,6 +70,14 @@ pub(crate) fn public<T>(
     })
 }
 
+/// Passes on a cancellation, and leaves any other error to the caller, who can do without the result.
+pub(crate) fn unless_cancelled<T>(outcome: anyhow::Result<T>) -> anyhow::Result<anyhow::Result<T>> {
+    match outcome {
+        Err(error) if ErrorKind::of(&error) == Some(ErrorKind::Cancelled) => Err(error),
+        other => Ok(other),
+    }
+}
+
 /// A cause of a known type tells more than a kind that a stage gave to all of its errors.
 fn kind_of(error: &anyhow::Error) -> Option<ErrorKind> {
     if find::<OutOfMemory>(error).is_some() {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use qat_graph::Model;
+use qat_passes::analysis::AnalyzedModel;
 
 /// Refuses a place for a model where it, or its external data, would replace one of these files.
 pub fn ensure_not_input(out: &Path, inputs: &[PathBuf]) -> Result<()> {
@@ -28,6 +29,12 @@ pub fn file_size(model: &Model, path: &Path) -> Result<u64> {
         .chain(encoded.data.iter().flatten())
         .map(|piece| piece.len() as u64)
         .sum())
+}
+
+/// Returns the [size](file_size) that a QDQ model has if all its quantized weights are stored as
+/// integers.
+pub fn folded_size(model: &AnalyzedModel, path: &Path) -> Result<u64> {
+    file_size(&model.fold_weights()?, path)
 }
 
 /// Returns the model as one file would hold it.

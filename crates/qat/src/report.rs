@@ -4,17 +4,28 @@ use std::path::Path;
 
 use anyhow::Context;
 use qat_base::ErrorKind;
+use qat_eval::data::subsample;
+use qat_eval::memory::PROBE_BATCH_SIZE;
+use qat_eval::scoring::{Scored, Scoring, scored};
 use qat_passes::analysis::AnalyzedModel;
 use qat_ranks::Group;
 use qat_report::Report;
+use qat_report::scorecard::Outcome;
 use qat_report::summary::{self, Summary};
-use qat_store::{Folder, Staging};
+use qat_store::{Checkpoint, Folder, Staging};
+use qat_train::module::Module;
 use qat_train::observer::Event;
+use qat_train::state::SharedState;
 
+use crate::data_checks::FolderCheck;
 use crate::dataset::Dataset;
 use crate::device::Device;
-use crate::error::{Result, public};
+use crate::error::{Result, public, unless_cancelled};
 use crate::observe::{Reply, observer};
+use crate::output::{file_size, folded_size};
+
+/// A report on a folder scores at most so many samples.
+const SCORED_SAMPLES: usize = 256;
 
 /// Describes an artifact folder, or a model file as it would train by default.
 ///
@@ -40,8 +51,8 @@ pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
 /// Writes a report on an artifact folder, as one HTML file that needs no network and runs no
 /// script.
 ///
-/// It has the curves of the run, each quantizer's error before and after it, and the layers whose
-/// rounding changes the output most. It reads 64 samples of the data, and no labels.
+/// It has the scores, the error at other sizes, the layers whose rounding changes the outputs most,
+/// the curves of the run, and each quantizer's error. Only the scores need labels.
 ///
 /// ```
 /// # let folder = tempfile::tempdir()?;
@@ -78,15 +89,84 @@ pub fn report_with<R: Reply>(
             qat_store::ensure_distinct(out, input)?;
         }
         Staging::default().create(out)?;
+        let observer = observer(Group::alone(), observe);
+        let source = AnalyzedModel::new(folder.source()?, folder.description().scope.clone());
+        let check = FolderCheck {
+            folder: &folder,
+            device: &device.runtime,
+            monitor: &observer,
+        };
+        let file_bytes = file_size(source.source(), out)?;
+        // Data without labels still serves for the rest of the report.
+        let scores = unless_cancelled(FolderScores::measure(&check, &data.inner, file_bytes))?;
         let report = Report {
             title: folder.path().display().to_string(),
             folder: &folder,
-            source: &AnalyzedModel::new(folder.source()?, folder.description().scope.clone()),
+            source: &source,
+            bytes: folded_size(&source, out)?,
+            widths: &[],
             data: &data.inner,
             device: &device.runtime,
-            monitor: &observer(Group::alone(), observe),
-            outcome: None,
+            monitor: &observer,
+            outcome: match &scores {
+                Ok(scores) => Ok(scores.outcome()),
+                Err(error) => Err(format!("{error:#}")),
+            },
+            keeps_start: false,
         };
         report.write(out)
     })
+}
+
+/// The scores of an artifact folder, before and after any training.
+struct FolderScores {
+    initial: Scored,
+    trained: Option<Scored>,
+    includes_distillation: bool,
+}
+
+impl FolderScores {
+    /// Scores each checkpoint on some of the data. `bytes` is the size of the folder's model.
+    fn measure(check: &FolderCheck, data: &qat_data::Dataset, bytes: u64) -> anyhow::Result<Self> {
+        let folder = check.folder;
+        let data = check.for_scoring(data)?;
+        let scoring = Scoring {
+            batch_size: PROBE_BATCH_SIZE,
+            ranks: Group::alone(),
+            metric: None,
+            monitor: check.monitor,
+        };
+        let score = |checkpoint: &Path| {
+            let state = SharedState::new(Checkpoint::load(checkpoint)?);
+            let mut module = Module::open(folder.clone(), &state, check.device)?;
+            let objective = module.objective();
+            let includes_distillation = objective.includes_distillation();
+            let some = subsample(&objective.adapted(&data), objective.inputs, SCORED_SAMPLES)?;
+            anyhow::Ok((
+                scored(module.score(&some, scoring)?, bytes),
+                includes_distillation,
+            ))
+        };
+        let (initial, includes_distillation) = score(&folder.initial_checkpoint())?;
+        let trained = Some(folder.trained_checkpoint()).filter(|path| path.exists());
+        Ok(Self {
+            initial,
+            trained: trained
+                .map(|path| score(&path))
+                .transpose()?
+                .map(|(scores, _)| scores),
+            includes_distillation,
+        })
+    }
+
+    fn outcome(&self) -> Outcome<'_> {
+        Outcome {
+            float: None,
+            quantized: &self.initial,
+            trained: self.trained.as_ref(),
+            includes_distillation: self.includes_distillation,
+            missing_kernels: None,
+            engine: None,
+        }
+    }
 }

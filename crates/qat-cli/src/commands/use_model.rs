@@ -103,7 +103,7 @@ impl Run {
     }
 }
 
-/// Write an HTML report: the curves of a run, each layer's error, and the layers that cost most
+/// Write an HTML report: the scores, the error at other sizes, and the layers that cost most
 #[derive(Args)]
 #[command(after_help = "Example:\n  qat report artifacts/ --data test.npz --out report.html")]
 pub struct Report {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use qat_eval::engine::EngineScores;
 use qat_eval::scoring::{Evaluation, Scored, is_better, scored};
 use qat_passes::analysis::AnalyzedModel;
-use qat_report::{Outcome, Report};
+use qat_report::Report;
 use qat_store::{Checkpoint, Folder};
 
 use super::Finetuned;
@@ -13,7 +13,7 @@ use super::start::Start;
 use super::task::Task;
 use crate::engine_check::Subject;
 use crate::export::exported;
-use crate::output::file_size;
+use crate::output::{file_size, folded_size};
 
 /// Writes the better of the trained model and the start, and any report.
 pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned> {
@@ -60,13 +60,13 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
             title: source.describe(),
             folder,
             source: trainable,
+            bytes: folded_size(trainable, out)?,
+            widths: &[],
             data: &task.held_back,
             device,
             monitor: observer,
-            outcome: Some(Outcome {
-                scorecard: finetuned.scorecard(),
-                improved,
-            }),
+            outcome: Ok(finetuned.outcome()),
+            keeps_start: !improved,
         };
         report.write(path)?;
     }

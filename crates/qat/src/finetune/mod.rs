@@ -109,14 +109,18 @@ pub struct Finetuned {
 impl Finetuned {
     /// Returns the scores as text for people.
     pub fn scorecard(&self) -> Scorecard {
-        let outcome = Outcome {
+        self.outcome().scorecard()
+    }
+
+    fn outcome(&self) -> Outcome<'_> {
+        Outcome {
             float: self.float.as_ref(),
             quantized: &self.quantized,
             trained: Some(&self.trained),
+            includes_distillation: false,
             missing_kernels: self.missing_kernels.as_deref(),
             engine: self.engine.as_ref(),
-        };
-        outcome.scorecard()
+        }
     }
 }
 

@@ -16,7 +16,8 @@ use qat_store::Staging;
 use qat_train::observer::Observer;
 
 use super::{Quantized, QuantizedFile, ScoreOptions};
-use crate::engine_check::{EngineCheck, Subject, unless_cancelled};
+use crate::engine_check::{EngineCheck, Subject};
+use crate::error::unless_cancelled;
 use crate::model_config;
 use crate::output::{ensure_not_input, file_size};
 use crate::source::ModelSource;

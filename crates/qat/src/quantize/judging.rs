@@ -14,7 +14,7 @@ use qat_ranks::Group;
 
 use super::ScoreOptions;
 use super::job::Job;
-use crate::engine_check::unless_cancelled;
+use crate::error::unless_cancelled;
 
 /// Without eval data, one sample in so many is scored, within the two limits below. Scoring runs the
 /// float model three times and the result once, and should stay a small part of the job.

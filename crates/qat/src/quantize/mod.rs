@@ -135,6 +135,7 @@ impl QuantizedFile {
             float: self.float.as_ref(),
             quantized: self.quantized.as_ref()?,
             trained: None,
+            includes_distillation: false,
             missing_kernels: self.missing_kernels.as_deref(),
             engine: self.engine.as_ref(),
         };
