@@ -272,3 +272,26 @@ fn the_report_on_a_folder_leads_with_its_scores() {
         100.0 * accuracy.unwrap()
     );
 }
+
+#[test]
+fn the_report_calls_a_lookup_what_the_float_model_does() {
+    let scratch = Scratch::new();
+    let constants = [
+        ("table", uniform(&[4096, 16], 1.0, 1)),
+        ("w", uniform(&[16, 4], 0.5, 2)),
+    ];
+    let mut nodes = ["rows = Gather table x", "y = MatMul rows w"].map(node);
+    nodes[0].name = "embed".into();
+    let mut float = model(&[], &constants, nodes);
+    float.graph.inputs[0].dtype = Some(DType::Int64);
+    scratch.write("float.onnx", bytes(&float));
+    let data = batch(&[("x", Tensor::vector(&Vec::from_iter(0..64)))]);
+    data.save_npz(scratch.path("d.npz")).unwrap();
+    scratch.succeeds("qat quantize float.onnx --data d.npz --strict --out q.onnx");
+    scratch.succeeds("qat-gen q.onnx --out a");
+    scratch.succeeds("qat report a --data d.npz --out r.html");
+    let page = String::from_utf8(scratch.read("r.html")).unwrap();
+    assert!(page.contains("<code>embed</code></td><td>int8"), "{page}");
+    assert!(page.contains("<code>embed</code></td><td>weight"), "{page}");
+    assert!(page.contains("--exclude &#39;embed&#39;"), "{page}");
+}

@@ -41,6 +41,7 @@ pub struct LayerCosts {
 pub fn layers_of(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>> {
     let working = model.working()?;
     let use_def = UseDef::new(working.graph);
+    let source = UseDef::new(&model.source().graph);
     let quantizer_of = |name| {
         let (origin, _) = use_def.trace_back(name, moves_elements);
         use_def
@@ -62,10 +63,20 @@ pub fn layers_of(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>>
         } else {
             continue;
         };
-        let name = match node.name.as_str() {
-            "" => working.source_name(&node.outputs[0]),
-            name => name,
-        };
+        let mut output = working.source_name(&node.outputs[0]);
+        let mut name = &node.name;
+        // Where the source looks up integers and then dequantizes them, fusing has written a new
+        // Gather. An Identity gives its result the name that the DequantizeLinear's had.
+        if let [(copy, _)] = use_def.readers(&node.outputs[0])
+            && node.is("Gather")
+            && source.producer(output).is_none()
+        {
+            output = working.source_name(&copy.outputs[0]);
+            let is_after_lookup = |own: &Node| own.is_any(&["DequantizeLinear", "Sum"]);
+            let lookup = source.producer(source.trace_back(output, is_after_lookup).0);
+            name = lookup.map_or(name, |lookup| &lookup.name);
+        }
+        let name = if name.is_empty() { output } else { name };
         if !quantizers.is_empty() {
             let outputs = quantizers.iter().map(|node| node.outputs[0].clone());
             layers.insert(name.to_owned(), outputs.collect());

@@ -9,8 +9,8 @@ const TOP: f64 = 12.0;
 const BOTTOM: f64 = HEIGHT - 38.0;
 /// Up to so many points get a dot each.
 const MAX_DOTS: usize = 24;
-/// The least distance between two labels, one above the other.
-const LINE_HEIGHT: f64 = 13.0;
+/// The distance between two lines of the legend.
+const LINE_HEIGHT: f64 = 14.0;
 
 /// A round value on an axis, and its label.
 type Tick = (f64, String);
@@ -23,7 +23,7 @@ pub struct Chart<'a> {
     /// What the x axis counts.
     pub x_label: &'a str,
     pub line: Vec<Point>,
-    /// Points that stand out, each with its label.
+    /// Up to three points that stand out, each with its label.
     pub marks: Vec<(Point, &'a str)>,
     /// Values that the x axis must include, though no point has them.
     pub x_includes: &'a [f64],
@@ -94,36 +94,28 @@ impl<'a> Chart<'a> {
                 svg += &format!("<title>{x_label} {x}: {y:.4}</title></circle>");
             }
         }
-        let marks = self.marks.iter();
-        svg += &labelled(
-            marks
-                .map(|&((x, y), label)| ((x_of(x), y_of(y)), label))
-                .collect(),
-        );
+        for (number, &((x, y), label)) in self.marks.iter().enumerate() {
+            svg += &mark(number, (x_of(x), y_of(y)), label);
+        }
         svg + "</svg></figure>"
     }
 }
 
-/// Draws points at these places of the figure, with labels that keep clear of each other.
-fn labelled(mut marks: Vec<(Point, &str)>) -> String {
-    // From the bottom up, as there is more room above than beside the axis.
-    marks.sort_by(|((_, a), _), ((_, b), _)| b.total_cmp(a));
-    let mut svg = String::new();
-    let mut free_y = BOTTOM - 4.0;
-    for ((x, y), label) in marks {
-        let label_y = (y - 5.0).min(free_y).max(LINE_HEIGHT);
-        free_y = label_y - LINE_HEIGHT;
-        let (label_x, anchor) = if x < (LEFT + RIGHT) / 2.0 {
-            (x + 8.0, "start")
-        } else {
-            (x - 8.0, "end")
-        };
-        svg += &format!(r#"<circle class="mark" cx="{x:.1}" cy="{y:.1}" r="4"/>"#);
-        svg += &format!(
-            r#"<text class="mark" x="{label_x:.1}" y="{label_y:.1}" text-anchor="{anchor}">{label}</text>"#
-        );
-    }
-    svg
+/// Draws a mark at this place of the figure, and its line of the legend. That lies at the top right,
+/// where a falling line leaves room.
+fn mark(number: usize, (x, y): Point, label: &str) -> String {
+    // Each is smaller than the one before, so that all show where they coincide.
+    let radius = 6.0 - 1.25 * number as f64;
+    let dot = |x: f64, y: f64| {
+        format!(r#"<circle class="mark{number}" cx="{x:.1}" cy="{y:.1}" r="{radius}"/>"#)
+    };
+    let legend_y = TOP + LINE_HEIGHT * (number + 1) as f64;
+    let text_x = RIGHT - 16.0;
+    format!(
+        r#"{}{}<text x="{text_x}" y="{legend_y}" dy="3.5" text-anchor="end">{label}</text>"#,
+        dot(x, y),
+        dot(RIGHT - 6.0, legend_y)
+    )
 }
 
 fn ticks_around(values: impl Iterator<Item = f64> + Clone, further: &[f64]) -> Vec<Tick> {
