@@ -119,3 +119,65 @@ impl<'a> Judge<'a> {
         scoring.score_model(model, &self.loss, self.float(), &self.data, self.device)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use qat_base::Silent;
+    use qat_graph::{DType, Extent, Graph, Model, Node, Tensor, ValueInfo};
+    use qat_ranks::Group;
+
+    use super::*;
+    use crate::scoring::Metric;
+
+    /// Makes a classifier that answers 1 for an input above the threshold, and else 0.
+    fn classifier(threshold: f32) -> AnalyzedModel {
+        let rows_of = |width| [Extent::Named("batch".into()), Extent::Fixed(width)];
+        let mut graph = Graph {
+            inputs: vec![ValueInfo::new("x", DType::Float32, rows_of(1))],
+            outputs: vec![ValueInfo::new("y", DType::Float32, rows_of(2))],
+            nodes: vec![Node::new("Gemm", &["x", "w", "b"], &["y"])],
+            ..Graph::default()
+        };
+        graph.set_constant("w", Tensor::from_f32(&[1, 2], vec![0.0, 1.0]));
+        graph.set_constant("b", Tensor::from_f32(&[2], vec![threshold, 0.0]));
+        AnalyzedModel::from(Model {
+            opsets: vec![(String::new(), 21)],
+            graph,
+            ..Model::default()
+        })
+    }
+
+    #[test]
+    fn points_are_lost_against_the_float_model_by_the_metric() {
+        let data = Dataset::from_arrays(vec![
+            (
+                "x".into(),
+                Tensor::from_f32(&[4, 1], vec![0.0, 1.0, 2.0, 3.0]),
+            ),
+            ("labels".into(), Tensor::vector(&[0, 0, 1, 1])),
+        ]);
+        let device = Device::cpu(Some(1)).unwrap();
+        let points_lost = |metric, threshold| {
+            let scoring = Scoring {
+                batch_size: 3,
+                ranks: Group::alone(),
+                metric,
+                monitor: &Silent,
+            };
+            // It gets three of the four right.
+            let float = Some(classifier(0.5));
+            let judge = Judge::new(
+                scoring,
+                LossOptions::default(),
+                data.clone(),
+                float,
+                &device,
+            );
+            judge.points_lost(&classifier(threshold)).unwrap()
+        };
+        assert_eq!(points_lost(None, 3.5), 25.0);
+        assert_eq!(points_lost(None, 1.5), -25.0);
+        assert_eq!(points_lost(Some(Metric::Agreement), 3.5), 75.0);
+        assert!(points_lost(Some(Metric::Loss), 3.5) > 0.0);
+    }
+}
