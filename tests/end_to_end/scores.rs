@@ -295,3 +295,11 @@ fn the_report_calls_a_lookup_what_the_float_model_does() {
     assert!(page.contains("<code>embed</code></td><td>weight"), "{page}");
     assert!(page.contains("--exclude &#39;embed&#39;"), "{page}");
 }
+
+#[test]
+fn a_warm_up_that_is_too_long_is_noted_before_the_first_step() {
+    let line = "qat train a --data batch.npz --steps 2 --warmup-steps 5";
+    let [_, notes] = texts(Scratch::generated().call(line));
+    let (before, _) = notes.split_once("step 1/2").unwrap();
+    assert!(before.contains("lower --warmup-steps"), "{notes}");
+}

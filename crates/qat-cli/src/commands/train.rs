@@ -47,11 +47,6 @@ impl Train {
         options.class_weights = self.class_weights;
         let observe = signals::stopping(&mut options, display.into_observer());
         let outcome = trainer.fit_with(&data, &options, observe)?;
-        if options.warmup_steps >= Some(outcome.steps) {
-            output::notice(
-                "the run ended within its warm-up, below the rate of --lr; lower --warmup-steps",
-            );
-        }
         let steps = counted(outcome.steps as usize, "step");
         let loss_name = loss_name(outcome.includes_distillation);
         output::result(format_args!(

@@ -189,6 +189,11 @@ impl<'a, D> Run<'a, D> {
             ErrorKind::InvalidOption
                 .error("there is nothing to do; train for at least one step or epoch")
         );
+        if options.warmup_steps >= Some(total_steps) {
+            job.observer.notice(
+                "the run will end within its warm-up, below the rate of `lr`; lower `warmup_steps`",
+            );
+        }
         let module = &trainer.module;
         let select = |data| {
             module
