@@ -82,7 +82,7 @@ def weight_types(model: Path) -> list[int]:
     graph = onnx.load(model).graph
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     for node in graph.node:
-        if node.op_type in ("DequantizeLinear", "Sum") and node.input[0] in types:
+        if node.op_type in ("Cast", "DequantizeLinear", "Sum") and node.input[0] in types:
             types[node.output[0]] = types[node.input[0]]
     layers = (node for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul"))
     return [types[node.input[1]] for node in layers if node.input[1] in types]

@@ -14,14 +14,15 @@ const MODEL: &str = concat!(
 const PIXELS: usize = 784;
 
 #[test]
-fn sixty_times_the_samples_take_no_more_memory_than_their_row_numbers() {
+fn thirty_times_the_samples_take_no_more_memory_than_their_row_numbers() {
     let mut device = DeviceOptions::default();
     let mut options = QuantizeOptions::default();
     device.kind = DeviceKind::Cpu;
     device.threads = Some(1);
     options.calibration = Some(Calibration::Mse);
+    options.calibration_samples = 1920;
     let device = Device::new(&device).unwrap();
-    let [few, many] = [16, 960].map(|count| {
+    let [few, many] = [64, 1920].map(|count| {
         let pixels: Vec<f32> = (0..count * PIXELS)
             .map(|at| (at % 251) as f32 / 251.0)
             .collect();
@@ -40,5 +41,5 @@ fn sixty_times_the_samples_take_no_more_memory_than_their_row_numbers() {
         );
         ALLOCATOR.peak_usage() - before
     });
-    assert!(many <= few + 960 * 64, "{few} {many}");
+    assert!(many <= few + 1920 * 64, "{few} {many}");
 }

@@ -290,7 +290,7 @@ fn a_signed_activation_that_onnxruntime_would_not_convert_is_no_second_factor() 
     );
     let with = |dtype| {
         quantized(&float, &samples(8, &[3, 3]), |options| {
-            options.activations = Some(dtype)
+            options.layers = vec![LayerTypes::new("MatMul", QuantType::Int8, Some(dtype))];
         })
     };
     assert_needs_barriers(
@@ -453,7 +453,8 @@ fn an_int8_quantizer_that_onnxruntime_would_fail_to_convert_is_unsigned_already(
         "into uint8",
     );
 
-    let constants = [("table", uniform(&[2048, WIDTH], 1.0, 1))];
+    // Rows this short get no gains, whose Mul would come between.
+    let constants = [("table", uniform(&[4096, 16], 1.0, 1))];
     let lookup = with_token_ids(model(
         &[],
         &constants,

@@ -142,12 +142,13 @@ pub fn quantizer(model: &Model, reader: &str, index: usize) -> Option<Dequantize
         .producer(named(model, reader).input(index)?)
         .filter(|node| node.is("DequantizeLinear"))?;
     let [scale, zero_point] = [1, 2].map(|index| graph.constant(&node.inputs[index]).unwrap());
+    let (stored, _) = use_def.trace_back(&node.inputs[0], |node| node.is("Cast"));
+    let levels = graph.constant(stored);
     Some(Dequantized {
-        dtype: zero_point.dtype(),
+        dtype: levels.unwrap_or(zero_point).dtype(),
         scales: scale.to_f32().into_owned(),
         zero_points: zero_point.to_f32().into_owned(),
-        levels: graph
-            .constant(&node.inputs[0])
+        levels: levels
             .map(|levels| levels.to_i64().to_vec())
             .unwrap_or_default(),
         axis: node.int("axis"),

@@ -83,8 +83,9 @@ fn a_default_finetune_analyses_each_distinct_graph_once() {
     let mnist = |name: &str| repository(&format!("artifacts/mnist/{name}"));
     let digits = Dataset::open(mnist("t10k-images-idx3-ubyte.gz")).unwrap();
     // Each job meets the given model, the QDQ model that it starts from, and any trained one. A
-    // model that was quantized elsewhere also trains with its float biases as int32.
-    for (name, graphs) in [("float.onnx", 2..=3), ("model.onnx", 3..=4)] {
+    // float model is also equalized, and one that was quantized elsewhere trains with its float
+    // biases as int32.
+    for (name, graphs) in [("float.onnx", 3..=4), ("model.onnx", 3..=4)] {
         ANALYSES.take();
         qat::finetune(
             &mnist(name),

@@ -32,8 +32,9 @@ struct Tuned {
 /// Runs `qat finetune` on `float.onnx` with these flags, which must succeed.
 #[track_caller]
 fn finetune(scratch: &Scratch, flags: &str) -> Tuned {
+    // So few samples leave the weights at their nearest levels, and training something to win.
     let output = scratch.call(&format!(
-        "qat finetune float.onnx --out out.onnx --json {flags}"
+        "qat finetune float.onnx --out out.onnx --json --calibration-samples 24 {flags}"
     ));
     let notices = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(output.status.success(), "{notices}");
@@ -103,7 +104,7 @@ fn a_detector_keeps_its_decoding_and_its_suppression() {
     let scratch = scratch(&float, &images);
     let tuned = finetune(
         &scratch,
-        "--data data.npz --weights int4 --steps 60 --batch-size 16 --strict",
+        "--data data.npz --weights int4 --steps 60 --batch-size 16 --strict --metric loss",
     );
     tuned.assert_lowers_the_loss();
     assert!(

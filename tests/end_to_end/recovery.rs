@@ -16,7 +16,8 @@ use crate::support::{
 fn four_bits(options: &mut QuantizeOptions) {
     options.weights = Some(QuantType::Int4);
     options.activations = Some(QuantType::UInt4);
-    // Poor ranges leave more to win back.
+    // Poor ranges, and too few samples to compensate the weights, leave more to win back.
+    options.calibration_samples = 24;
     options.calibration = Some(qat::Calibration::MinMax);
 }
 
@@ -43,9 +44,10 @@ impl Pair {
         Self(scratch)
     }
 
-    /// Pairs [`cnn`] with its quantization under these options.
+    /// Pairs [`cnn`] with its quantization under these options. So few samples leave each weight
+    /// at its nearest level, as other tools do.
     fn of_cnn(change: impl FnOnce(&mut QuantizeOptions)) -> Self {
-        Self::new(&cnn(), &quantized(&cnn(), &samples(32, &IMAGE), change))
+        Self::new(&cnn(), &quantized(&cnn(), &samples(24, &IMAGE), change))
     }
 
     fn read(&self, name: &str) -> Model {
@@ -568,4 +570,23 @@ fn the_report_needs_no_network_keeps_names_as_text_and_names_a_flag_that_works()
         "qat quantize float.onnx --data d.npz --out o.onnx \
         --layer y=int8 --exclude {hostile}"
     ));
+}
+
+#[test]
+fn compensated_weights_keep_their_scales_in_training_and_plain_ones_learn_theirs() {
+    let pair = Pair::of_cnn(|_| {});
+    let data = samples(200, &IMAGE);
+    let [plain, compensated] = [24, 180].map(|count| {
+        pair.finetune("float.onnx", &data, |options| {
+            options.quantize.weights = Some(QuantType::Int4);
+            options.quantize.strict = true;
+            options.quantize.calibration_samples = count;
+            options.artifacts = Some(pair.0.path(&format!("from{count}")));
+        });
+        let manifest = pair.0.read(&format!("from{count}/qat_manifest.json"));
+        let manifest: serde_json::Value = serde_json::from_slice(&manifest).unwrap();
+        let parameters = manifest["parameters"].as_array().unwrap();
+        ["head.weight_scale", "x_scale"].map(|scale| parameters.contains(&scale.into()))
+    });
+    assert_eq!([plain, compensated], [[true, true], [false, true]]);
 }

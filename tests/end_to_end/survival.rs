@@ -353,3 +353,37 @@ fn finetune_goes_on_beside_its_output_and_leaves_nothing_there() {
             && !scratch.path("out.onnx.qat-run").exists()
     );
 }
+
+#[test]
+fn finetune_goes_on_with_the_model_that_it_has_quantized_unless_the_options_change() {
+    let scratch = Scratch::new();
+    scratch.write("float.onnx", bytes(&cnn()));
+    samples(200, &IMAGE)
+        .save_npz(scratch.path("d.npz"))
+        .unwrap();
+    let command = "qat finetune float.onnx --data d.npz --steps 120 --batch-size 8 --threads 1 \
+                   --save-every 1 --weights int4 --strict --calibration-samples 100";
+    let mut child = started(
+        &scratch,
+        &format!("{command} --out out.onnx --metrics m.jsonl"),
+        2,
+    );
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let resume = format!("{command} --out out.onnx --resume");
+    let refusal = scratch.call(&format!("{resume} --per-tensor"));
+    assert!(
+        refusal.status.code() == Some(1)
+            && String::from_utf8_lossy(&refusal.stderr).contains("--overwrite")
+    );
+
+    // Only quantizing says that it leaves samples out.
+    let is_quantizing = |line: &str| {
+        let output = scratch.call(line);
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8_lossy(&output.stderr).contains("calibrating on")
+    };
+    assert!(!is_quantizing(&resume));
+    assert!(is_quantizing(&format!("{command} --out calm.onnx")));
+    assert!(scratch.read("out.onnx") == scratch.read("calm.onnx"));
+}

@@ -12,6 +12,10 @@ pub enum Stage {
     CheckingData,
     /// Measuring the ranges of the activations.
     Calibrating,
+    /// Measuring how much each value matters to the outputs, to equalize and round by that.
+    Measuring,
+    /// Rounding the weights, with their errors compensated.
+    Rounding,
     /// Comparing the quantized model's outputs with the float model's, to find harmful quantizers.
     CheckingOutputs,
     /// Writing the training, eval and optimizer graphs.
@@ -33,6 +37,8 @@ impl fmt::Display for Stage {
         f.write_str(match self {
             Self::CheckingData => "checking the data",
             Self::Calibrating => "calibrating",
+            Self::Measuring => "measuring the layers",
+            Self::Rounding => "rounding the weights",
             Self::CheckingOutputs => "checking the outputs",
             Self::Generating => "generating the training graphs",
             Self::Refitting => "re-fitting",

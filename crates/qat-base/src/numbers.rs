@@ -29,6 +29,16 @@ pub fn milliseconds(time: f64) -> String {
     format!("{time:.decimals$} ms")
 }
 
+/// Returns a loss with four decimals, or with more if it takes those to show three digits.
+pub fn loss(value: f64) -> String {
+    let decimals = if value.is_normal() {
+        (2.0 - value.abs().log10().floor()).clamp(4.0, 9.0) as usize
+    } else {
+        4
+    };
+    format!("{value:.decimals$}")
+}
+
 /// Returns what a loss is called. One that includes distillation is not the loss that the model's
 /// file is scored by, and so has another name.
 pub fn loss_name(includes_distillation: bool) -> &'static str {
@@ -51,6 +61,10 @@ mod tests {
             ["1 step", "999 steps", "1,000 steps", "1,234,567 steps"]
         );
         assert_eq!([999, 11_704_000].map(bytes), ["999 B", "11.70 MB"]);
+        assert_eq!(
+            [0.0, 2.5, 0.000_713_4].map(loss),
+            ["0.0000", "2.5000", "0.000713"]
+        );
         let times = [0.01234, 1.234, 1234.0].map(milliseconds);
         assert_eq!(times, ["0.0123 ms", "1.23 ms", "1234 ms"]);
     }

@@ -92,6 +92,11 @@ impl<'a> Reference<'a> {
         Ok(reference)
     }
 
+    /// Returns the samples that it compares on.
+    pub fn samples(&self) -> &Dataset {
+        &self.samples
+    }
+
     /// Runs a graph whose results have the types and shapes of the reference's.
     fn run(&self, graph: &Graph) -> Result<Vec<BatchResults<'a>>> {
         let names = &self.names;

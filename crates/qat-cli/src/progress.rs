@@ -119,7 +119,8 @@ impl Display {
         }
         let loss = self.losses.iter().sum::<f32>() / self.losses.len() as f32;
         let name = loss_name(progress.includes_distillation);
-        let mut status = format!("epoch {epoch}  {name} {loss:.4}  lr {learning_rate:.2e}");
+        let loss = qat_base::numbers::loss(loss.into());
+        let mut status = format!("epoch {epoch}  {name} {loss}  lr {learning_rate:.2e}");
         let (first_step, began) = *self.first_step.get_or_insert((step, Instant::now()));
         if first_step < step && step < total_steps {
             let seconds_per_step = began.elapsed().as_secs_f64() / (step - first_step) as f64;

@@ -21,6 +21,11 @@ pub struct QuantSpec {
 }
 
 impl QuantSpec {
+    /// Whether it has at most 32 levels, which is 5 bits.
+    pub fn is_narrow(&self) -> bool {
+        self.max - self.min < 32.0
+    }
+
     /// Returns the quantizer that has one scale and uses the whole range of `dtype`.
     pub fn per_tensor(dtype: DType) -> Result<Self> {
         let (min, max) = match (dtype.integer_range(), dtype.mini_float()) {

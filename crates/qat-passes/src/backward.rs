@@ -52,7 +52,7 @@ pub fn differentiate(
     let batched_input = batch.iter().find(|name| facts[name].rank() > 0);
     let batch_size =
         batched_input.map(|name| b.cast(&b.gather(&b.shape(name), &b.int(0), 0), DType::Float32));
-    let mut gradients = BackwardPass {
+    let mut pass = BackwardPass {
         facts: &facts,
         b: &b,
         overrides,
@@ -60,13 +60,15 @@ pub fn differentiate(
         from_batch: from_batch(&graph, batch),
         rounded: rounded_values(&graph),
         batch_size,
-        gradients: HashMap::new(),
+        gradients: HashMap::from([(loss, b.float(1.0))]),
+    };
+    for node in graph.nodes.iter().rev() {
+        pass.propagate(node)?;
     }
-    .run(&graph, loss)?;
 
     let mut reached = Vec::new();
     for (name, output) in parameters.iter().zip(&outputs) {
-        let Some(mut gradient) = gradients.remove(name.as_str()) else {
+        let Some(mut gradient) = pass.gradients.remove(name.as_str()) else {
             continue;
         };
         if overrides.pruned_weights.contains(name) {
@@ -90,9 +92,10 @@ pub fn differentiate(
 }
 
 /// Writes the gradients of the scalar `loss` with respect to any `values` of a graph, inner ones
-/// too. Returns the name of each gradient, or `None` where the loss does not depend on the value.
+/// too. Returns the name of each gradient, or `None` where none reaches the value.
 ///
-/// The graph must have no composite operators, and `b` must have been made beside it.
+/// An operator that cannot be trained through passes no gradient. The graph must have no composite
+/// operators, and `b` must have been made beside it.
 pub fn write_gradients(
     graph: &Graph,
     loss: &str,
@@ -101,7 +104,7 @@ pub fn write_gradients(
 ) -> Result<Vec<Option<String>>> {
     let facts = Facts::of(graph)?;
     let overrides = GradientOverrides::default();
-    let gradients = BackwardPass {
+    let mut pass = BackwardPass {
         facts: &facts,
         b,
         overrides: &overrides,
@@ -109,10 +112,13 @@ pub fn write_gradients(
         from_batch: HashSet::new(),
         rounded: rounded_values(graph),
         batch_size: None,
-        gradients: HashMap::new(),
+        gradients: HashMap::from([(loss, b.float(1.0))]),
+    };
+    for node in graph.nodes.iter().rev() {
+        // Only the lack of a rule is an error here.
+        _ = pass.propagate(node);
     }
-    .run(graph, loss)?;
-    let gradient_of = |name: &String| gradients.get(name.as_str()).cloned();
+    let gradient_of = |name: &String| pass.gradients.get(name.as_str()).cloned();
     Ok(values.iter().map(gradient_of).collect())
 }
 
@@ -134,15 +140,6 @@ struct BackwardPass<'a> {
 }
 
 impl<'a> BackwardPass<'a> {
-    /// Walks back through the whole graph, and returns the name of each value's gradient.
-    fn run(mut self, graph: &'a Graph, loss: &'a str) -> Result<HashMap<&'a str, String>> {
-        self.gradients.insert(loss, self.b.float(1.0));
-        for node in graph.nodes.iter().rev() {
-            self.propagate(node)?;
-        }
-        Ok(self.gradients)
-    }
-
     /// Turns the gradients of a node's outputs into parts of those of its inputs. All readers of
     /// those outputs must have been visited.
     fn propagate(&mut self, node: &'a Node) -> Result<()> {

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use indexmap::IndexMap;
 use qat_graph::operators::{self, moves_elements};
-use qat_graph::{DType, Fact, Facts, Graph, Node, Tensor, UseDef};
+use qat_graph::{DType, Fact, Facts, Graph, Node, QuantSpec, Tensor, UseDef};
 
 use crate::pipeline::Description;
 use crate::quantizers::reader::{Pair, stored_weight};
@@ -102,7 +102,21 @@ fn distinct_quantizers(use_def: &UseDef, facts: &Facts) -> Vec<Quantizer> {
 fn quantizer<'a>(dequantize: &'a Node, use_def: &UseDef<'a>, facts: &Facts) -> Option<Quantizer> {
     let pair = Pair::find(dequantize, use_def)?;
     let node = pair.defining_node();
-    let quantized = pair.tensor()?;
+    let mut quantized = pair.tensor()?;
+    let mut spec = pair.spec(facts)?;
+    // 4-bit levels may be cast to bytes, for an engine's integer kernels.
+    let (uncast, _) = use_def.trace_back(quantized, |node| node.is("Cast"));
+    if let Some(stored) = use_def.graph.constant(uncast)
+        && stored.dtype().bits() < spec.dtype.bits()
+        && pair.quantize.is_none()
+    {
+        quantized = uncast;
+        spec = QuantSpec {
+            axis: spec.axis,
+            block_size: spec.block_size,
+            ..QuantSpec::per_tensor(stored.dtype()).ok()?
+        };
+    }
     let (tensor, origin) = match stored_weight(use_def, quantized) {
         Some(weight) if pair.quantize.is_some() => (weight, Origin::FloatWeight),
         Some(weight) => (weight, Origin::IntegerWeight),
@@ -112,7 +126,7 @@ fn quantizer<'a>(dequantize: &'a Node, use_def: &UseDef<'a>, facts: &Facts) -> O
         tensor: tensor.into(),
         origin,
         output: dequantize.output(0)?.into(),
-        spec: pair.spec(facts)?,
+        spec,
         scale: node.input(1)?.into(),
         scale_copies: Vec::new(),
         zero_point: node

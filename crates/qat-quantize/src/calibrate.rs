@@ -19,14 +19,12 @@ use crate::placement::{ActivationQuantizer, MASK_THRESHOLD, Placement, RangeRule
 use crate::rules::Rules;
 
 /// The outcome of calibration.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Ranges<'a> {
     /// The scale and zero point of each activation that does not share another's.
     pub fits: HashMap<&'a str, Fit>,
     /// The least and the greatest value of each activation that was measured.
-    limits: HashMap<&'a str, [f32; 2]>,
-    /// How many samples were used.
-    pub samples: usize,
+    pub limits: HashMap<&'a str, [f32; 2]>,
     pub notices: Vec<String>,
 }
 
@@ -39,8 +37,20 @@ impl<'a> Ranges<'a> {
         float: &FloatGraph,
         target: Target,
     ) -> Result<()> {
+        let limits = self.limits.get(name).copied().unwrap_or([0.0, 1.0]);
+        self.set(name, limits, quantizer, float, target)
+    }
+
+    /// Gives an activation the fit that covers these limits, unless the target prescribes one.
+    pub fn set(
+        &mut self,
+        name: &'a str,
+        [low, high]: [f32; 2],
+        quantizer: &ActivationQuantizer,
+        float: &FloatGraph,
+        target: Target,
+    ) -> Result<()> {
         let grid = activation_grid(quantizer.dtype, target)?;
-        let [low, high] = self.limits.get(name).copied().unwrap_or([0.0, 1.0]);
         let fit = match quantizer.range {
             RangeRule::Fixed(fit) => fit,
             _ => usable_fit(
@@ -94,8 +104,8 @@ impl Observed<'_> {
     }
 }
 
-/// Finds a scale and zero point for each quantized activation. Takes the quantizers of masked
-/// scores out of the placement.
+/// Finds a scale and zero point for each quantized activation, on all of the runner's data. Takes
+/// the quantizers of masked scores out of the placement.
 pub fn calibrate<'a>(
     float: &FloatGraph<'a>,
     placement: &mut Placement<'a>,
@@ -118,22 +128,7 @@ pub fn calibrate<'a>(
         }
     }
     if !observed.is_empty() {
-        let max_samples = rules.options.calibration_samples;
-        let count = check_data(runner, placement, max_samples, &mut ranges.notices)?;
-        ranges.samples = count.min(max_samples);
-        if ranges.samples < count {
-            ranges.notices.push(format!(
-                "calibrating on {} of the {count} samples; `calibration_samples` sets how many",
-                ranges.samples
-            ));
-        }
-        observe(
-            &mut observed,
-            Runner {
-                data: &runner.data.sample(count, ranges.samples),
-                ..runner
-            },
-        )?;
+        observe(&mut observed, runner)?;
 
         let fit = |seen: &Observed<'a>| {
             let quantizer = &placement.activations[seen.name];
@@ -187,64 +182,6 @@ fn settle_unmeasured<'a>(
             _ => {}
         }
     }
-}
-
-/// Fails on data that is not finite, and warns of data that is constant. Returns how many samples
-/// there are.
-///
-/// It looks at all samples if they are in memory, and otherwise at those that calibration takes.
-fn check_data(
-    runner: Runner,
-    placement: &Placement,
-    max_samples: usize,
-    notices: &mut Vec<String>,
-) -> Result<usize> {
-    let inputs = &runner.graph.inputs;
-    let all = runner.data.select(inputs)?;
-    let count = all.count()?;
-    let origin = all.origin();
-    let checked = if all.is_loaded() {
-        all.clone()
-    } else {
-        runner.data.sample(count, max_samples).select(inputs)?
-    };
-    let checked_count = checked.count()?;
-
-    let first = checked.batch(&[0])?;
-    let mut varies_within_sample = false;
-    let mut varies_between_samples = false;
-    for row in 0..checked_count {
-        let sample = checked.batch(&[row])?;
-        for (input, tensor) in inputs.iter().zip(&sample) {
-            let name = &input.name;
-            let values = tensor.to_f32();
-            let is_mask =
-                |value: f32| value == f32::NEG_INFINITY && placement.scores.contains(name.as_str());
-            if let Some(bad) = values
-                .iter()
-                .find(|&&value| !value.is_finite() && !is_mask(value))
-            {
-                bail!(ErrorKind::InvalidData.error(format!(
-                    "{origin}: sample {} of '{name}' holds {bad}; calibration needs finite data",
-                    checked.row_in_file(row)
-                )));
-            }
-            varies_within_sample =
-                varies_within_sample || values.iter().any(|value| *value != values[0]);
-        }
-        varies_between_samples = varies_between_samples || sample != first;
-        runner
-            .monitor
-            .progress(Stage::CheckingData, row + 1, checked_count)?;
-    }
-    let are_all_alike = checked_count > 1 && !varies_between_samples;
-    if are_all_alike || (count == 1 && !varies_within_sample) {
-        notices.push(format!(
-            "{origin} is constant, as all its samples are the same, so the ranges may not suit \
-             real data"
-        ));
-    }
-    Ok(count)
 }
 
 /// Runs the model on all of the runner's data, to find the limits and fill the histograms.
@@ -326,7 +263,7 @@ fn fit_activation(
 }
 
 /// Returns the levels for an activation of this type. TensorRT and float8 need a zero point of 0.
-fn activation_grid(dtype: DType, target: Target) -> Result<Grid> {
+pub fn activation_grid(dtype: DType, target: Target) -> Result<Grid> {
     let spec = QuantSpec::per_tensor(dtype)?;
     let is_symmetric = target == Target::TensorRt || !dtype.is_integer();
     Ok(if is_symmetric {

@@ -2,9 +2,16 @@
 
 use std::collections::HashMap;
 
-use qat_graph::{DType, Facts, Graph, Node, Tensor, UseDef};
+use qat_graph::{DType, Dim, Facts, Graph, Node, Tensor, UseDef};
 use qat_passes::analysis::WorkingGraph;
+use qat_passes::constants::writable_constants;
 use qat_passes::normalize::FloatTypes;
+use qat_targets::layers::{is_layer, shares_quantizer};
+
+use crate::inlined::BRANCH_OUTPUT;
+
+/// The fewest elements in a row of a table for which a gain of its own is worth four bytes.
+const MIN_ROW_WIDTH: usize = 32;
 
 /// The user's float graph, and the questions that the stages ask about it.
 pub struct FloatGraph<'a> {
@@ -20,6 +27,10 @@ pub struct FloatGraph<'a> {
     facts: &'a Facts,
     /// The type that each float has in the user's model.
     float_types: FloatTypes,
+    /// The constants that the file holds as they are, and does not compute.
+    stored: HashMap<String, Tensor>,
+    /// Whether some of the nodes belong to branches.
+    pub has_branches: bool,
 }
 
 impl<'a> FloatGraph<'a> {
@@ -32,6 +43,8 @@ impl<'a> FloatGraph<'a> {
             read_counts: graph.read_counts(),
             facts,
             float_types: FloatTypes::of(graph),
+            stored: writable_constants(graph),
+            has_branches: graph.nodes.iter().any(|node| node.is(BRANCH_OUTPUT)),
         }
     }
 
@@ -50,6 +63,47 @@ impl<'a> FloatGraph<'a> {
         self.facts.value(name)
     }
 
+    /// Returns a stored float constant that only one node reads, so that it may be changed for that
+    /// node. It comes as float32.
+    pub fn own_constant(&self, name: &str) -> Option<&'a Tensor> {
+        self.only_reader(name)?;
+        self.float_type(name)?;
+        self.stored.get(name)?;
+        self.constant(name)
+    }
+
+    /// Returns the name and the values of the table whose rows the Gather with this output takes, if
+    /// each row can be given a gain.
+    pub fn own_table(&self, lookup: &str) -> Option<(&'a str, &'a Tensor)> {
+        let node = self.use_def.producer(lookup)?;
+        let name = node.input(0)?;
+        let table = self.own_constant(name)?;
+        let has_rows = node.int("axis").unwrap_or(0) == 0
+            && matches!(table.shape(), &[_, width] if width >= MIN_ROW_WIDTH);
+        let can_rewrite = !self.has_branches && self.float_type(name)? == DType::Float32;
+        (has_rows && can_rewrite).then_some((name, table))
+    }
+
+    /// Returns the input of an Add or Mul that is its own constant, with one element for each
+    /// channel of `value` along this axis.
+    pub fn channel_constant(&self, node: &'a Node, value: &str, axis: usize) -> Option<&'a str> {
+        let shape = self.shape(value)?;
+        let channels = shape[axis]?;
+        let fits = |constant: &Tensor| {
+            let own_axis = (constant.shape().len() + axis).checked_sub(shape.len());
+            constant.len() == channels
+                && constant.shape().len() <= shape.len()
+                && own_axis.is_some_and(|own_axis| constant.shape()[own_axis] == channels)
+        };
+        let mut names = node.inputs.iter().map(String::as_str);
+        names.find(|name| self.own_constant(name).is_some_and(fits))
+    }
+
+    /// Returns the sizes of a value, as far as they are known.
+    pub fn shape(&self, name: &str) -> Option<&'a [Dim]> {
+        Some(&self.facts.get(name)?.shape)
+    }
+
     /// Whether a value is a float that depends on the data, and can be quantized.
     pub fn is_activation(&self, name: &str) -> bool {
         self.float_type(name).is_some() && self.constant(name).is_none()
@@ -61,6 +115,32 @@ impl<'a> FloatGraph<'a> {
             .input(index)
             .filter(|name| self.float_type(name).is_some())?;
         self.constant(name).filter(|weight| !weight.is_empty())
+    }
+
+    /// Whether a layer reads a value.
+    pub fn is_read_by_layer(&self, name: &str) -> bool {
+        self.use_def
+            .readers(name)
+            .iter()
+            .any(|(node, _)| is_layer(node))
+    }
+
+    /// Whether an element of a value can be clipped freely if it has no gradient. It cannot before a
+    /// function that saturates, where clipping would bring it back from far out.
+    pub fn trusts_gradients(&self, name: &str) -> bool {
+        let is_plain = |node: &Node| {
+            let joins_activations = node.is_any(&["Add", "Mul", "Concat"])
+                && node.inputs.iter().all(|input| self.is_activation(input));
+            joins_activations
+                || shares_quantizer(node)
+                || node.is_any(&["GlobalAveragePool", "ReduceMean"])
+        };
+        self.is_read_by_layer(name)
+            || self
+                .use_def
+                .readers(name)
+                .iter()
+                .all(|(node, _)| is_plain(node))
     }
 
     /// Returns the node that reads a value, if nothing else does.

@@ -9,17 +9,21 @@ use qat_graph::{Encoding, Model, Node};
 use qat_passes::analysis::AnalyzedModel;
 use qat_runtime::Device;
 
-use crate::adapt::EngineAdapter;
+use crate::adapt::{Adapted, EngineAdapter};
 use crate::calibrate::calibrate;
-use crate::float_graph::FloatGraph;
-use crate::inlined::InlinedGraph;
+use crate::choose::{Chooser, weight_options};
+use crate::data::CalibrationData;
+use crate::draft::Draft;
+use crate::equalize::Equalizer;
+use crate::judge::{Effects, Judge};
+use crate::meter::Meter;
 use crate::options::QuantizeOptions;
 use crate::placement::place;
-use crate::prepare::prepare;
+use crate::prepare::{PreparedModel, prepare};
+use crate::refine::refine;
 use crate::rules::Rules;
-use crate::sensitivity::SensitivityCheck;
-use crate::weight_fits::WeightFits;
-use crate::write::{WriterInput, write};
+use crate::weights::Weights;
+use crate::write::write;
 
 /// The most bytes of tensors that stay inside the model's file, which cannot pass 2 GiB.
 const MAX_INLINE_BYTES: usize = 3 << 29;
@@ -42,8 +46,6 @@ pub struct Quantized {
     pub missing_kernels: Option<String>,
     /// The types that each layer could have, if they were measured.
     pub widths: Vec<LayerWidths>,
-    /// What the user should know about the result.
-    pub notices: Vec<String>,
 }
 
 /// Whether the model has quantizers, or operators on quantized values.
@@ -65,7 +67,8 @@ fn first_quantized_node(model: &Model) -> Option<&Node> {
         .find(|node| NAME_PARTS.iter().any(|part| node.op_type.contains(part)))
 }
 
-/// Turns a float model into a QDQ model for `options.target`, calibrating on `data`.
+/// Turns a float model into a QDQ model for `options.target`, calibrating on `data`. The
+/// monitor hears of each decision that the user should know of.
 ///
 /// It works in the scope that the options name, whatever scope `float` was made with. The result
 /// depends only on the arguments, so calls may run side by side.
@@ -74,6 +77,7 @@ pub fn quantize(
     data: &Dataset,
     device: &Device,
     options: &QuantizeOptions,
+    meter: &Meter,
     monitor: &dyn Monitor,
 ) -> Result<Quantized> {
     if let Some(node) = first_quantized_node(float.source()) {
@@ -82,31 +86,22 @@ pub fn quantize(
             node.describe()
         )));
     }
-    let rules = Rules::new(options)?;
+    let rules = Rules::new(options, meter.input_bytes)?;
     let missing_kernels = rules.missing_kernels();
-    let mut notices = Vec::new();
     if let Some(reason) = &missing_kernels {
-        notices.push(format!(
+        monitor.notice(&format!(
             "{reason}, so it computes such layers in float on the rounded values"
         ));
     }
 
-    let prepared = prepare(&float.with_scope(&options.scope()), &rules, &mut notices)?;
-    let model = prepared.analyzed.source();
-    let working = prepared.analyzed.working()?;
-    let results = working.results()?;
-    let float_parts = working.float_parts();
-    notices.extend_from_slice(&working.normalized.notices);
-    notices.extend(float_parts.notices);
-
-    let ends: Vec<&str> = results
-        .iter()
-        .map(|(name, _)| name.as_str())
-        .chain(working.graph.output_names())
-        .collect();
-    let inlined = InlinedGraph::new(&model.graph, &working.normalized.conditions, &ends);
-    let float = FloatGraph::new(&inlined.graph, working, &prepared.facts);
-    let mut placement = place(&float, &rules, &float_parts.nodes)?;
+    let prepared = prepare(&float.with_scope(&options.scope()), &rules, monitor)?;
+    let float = prepared.float_graph()?;
+    let results = float.working.results()?;
+    let float_parts = float.working.float_parts();
+    let tell = |notices: &[String]| notices.iter().for_each(|notice| monitor.notice(notice));
+    tell(&float.working.normalized.notices);
+    tell(&float_parts.notices);
+    let placement = place(&float, &rules, &float_parts.nodes)?;
     ensure!(
         !placement.is_empty(),
         ErrorKind::InvalidModel.error(
@@ -116,61 +111,111 @@ pub fn quantize(
     );
 
     let runner = Runner {
-        graph: working.graph,
-        facts: working.facts,
+        graph: float.working.graph,
+        facts: float.working.facts,
         data,
         device,
         monitor,
     };
-    let mut ranges = calibrate(&float, &mut placement, &rules, runner)?;
-    let weight_fits = WeightFits::default();
-    let opset = model.opset().unwrap_or(0);
-    let check = SensitivityCheck {
-        float: &float,
-        rules: &rules,
-        weight_fits: &weight_fits,
-        runner,
-        opset,
-    };
-    let of_check = check.run(&results, &mut placement, &mut ranges)?;
-    notices.extend_from_slice(&ranges.notices);
-    notices.extend_from_slice(&placement.notices);
-    notices.extend(of_check);
+    tell(&placement.notices);
+    let samples = CalibrationData::new(runner, &placement, options.calibration_samples)?;
+    let judge = Judge::new(
+        Runner {
+            data: &samples.held_back,
+            ..runner
+        },
+        &results,
+    )?;
 
-    let input = WriterInput {
+    let fitting = samples.fitting.as_ref().zip(judge.as_ref());
+    let equalizer = Equalizer {
         float: &float,
-        taken_branches: &inlined.taken_branches,
         placement: &placement,
         rules: &rules,
-        activation_fits: &ranges.fits,
-        weight_fits: &weight_fits,
     };
-    let graph = device.install(|| write(&model.graph, input))?;
-    let written = prepared.analyzed.with_source(Model {
-        graph,
-        ..model.clone()
-    });
+    let equalized = equalizer.run(&prepared, fitting)?;
+    let prepared = equalized.as_ref().unwrap_or(&prepared);
+    let float = prepared.float_graph()?;
+    let mut placement = place(&float, &rules, &float_parts.nodes)?;
+    equalizer.carry_tables_over(&float, &mut placement);
 
-    let adapted = EngineAdapter {
+    let runner = Runner {
+        graph: float.working.graph,
+        facts: float.working.facts,
+        data: &samples.all,
+        ..runner
+    };
+    let ranges = calibrate(&float, &mut placement, &rules, runner)?;
+    tell(&ranges.notices);
+    tell(&placement.notices);
+    let weights = Weights::new(&float, &rules);
+    let mut draft = Draft {
+        float: &float,
+        rules: &rules,
+        weights: &weights,
+        placement,
+        ranges,
+        opset: prepared.analyzed.source().opset().unwrap_or(0),
+    };
+
+    let weight_options = if options.has_budget() || meter.lists_widths {
+        weight_options(&draft)?
+    } else {
+        draft.weight_reads()?
+    };
+    let effects = match &judge {
+        Some(judge) => refine(&mut draft, &weight_options, samples.fitting.as_ref(), judge)?,
+        None => Effects::default(),
+    };
+
+    let adapter = EngineAdapter {
         options,
         data,
         device,
         monitor,
-    }
-    .adapt(&written, None)?;
-    notices.extend(adapted.notices);
+    };
+    let chooser = Chooser {
+        options: &weight_options,
+        judge: judge.as_ref(),
+        meter,
+        write: &|draft| Ok(finish(prepared, draft, &adapter)?.model),
+        monitor,
+    };
+    let widths = chooser.choose(&mut draft, effects)?;
+
+    let adapted = finish(prepared, &draft, &adapter)?;
+    tell(&adapted.notices);
+    Ok(Quantized {
+        model: adapted.model,
+        layers: draft.placement.layers.len(),
+        quantized_layers: draft.placement.quantized_layers(),
+        activations: draft.placement.activations.len(),
+        samples: samples.count,
+        missing_kernels,
+        widths: if meter.lists_widths {
+            widths
+        } else {
+            Vec::new()
+        },
+    })
+}
+
+/// Writes a draft into its model, and mends what the engine would mishandle.
+fn finish(prepared: &PreparedModel, draft: &Draft, adapter: &EngineAdapter) -> Result<Adapted> {
+    let source = prepared.analyzed.source();
+    let taken_branches = &prepared.inlined.taken_branches;
+    let graph = adapter
+        .device
+        .install(|| write(&source.graph, taken_branches, draft))?;
+    let written = prepared.analyzed.with_source(Model {
+        graph,
+        ..source.clone()
+    });
+    let mut adapted = adapter.adapt(&written, None)?;
     let mut model = adapted.model.source().clone();
     choose_encoding(&mut model);
-    Ok(Quantized {
-        model: adapted.model.with_source(model),
-        layers: placement.layers,
-        quantized_layers: placement.quantized_layers,
-        activations: placement.activations.len(),
-        samples: ranges.samples,
-        missing_kernels,
-        widths: Vec::new(),
-        notices,
-    })
+    adapted.model = adapted.model.with_source(model);
+    Ok(adapted)
 }
 
 /// Keeps the model in one file if that can hold it, wherever the float model kept its tensors.
@@ -193,6 +238,7 @@ fn choose_encoding(model: &mut Model) {
 mod tests {
     use std::cell::RefCell;
 
+    use anyhow::bail;
     use qat_base::{Silent, Stage};
     use qat_graph::{DType, Extent, Graph, Tensor, ValueInfo};
 
@@ -254,6 +300,12 @@ mod tests {
             &data,
             &Device::cpu(Some(1))?,
             options,
+            &Meter {
+                input_bytes: 0,
+                bytes: &|_| bail!("there is no budget"),
+                points_lost: &|_| bail!("there is no budget"),
+                lists_widths: false,
+            },
             monitor,
         )
     }
@@ -274,11 +326,12 @@ mod tests {
                 QuantizeOptions::default(),
                 vec![
                     Stage::CheckingData,
+                    Stage::CheckingOutputs,
                     Stage::Calibrating,
                     Stage::CheckingOutputs,
                 ],
             ),
-            (in_blocks, vec![Stage::CheckingOutputs]),
+            (in_blocks, vec![Stage::CheckingData, Stage::CheckingOutputs]),
         ];
         for (options, expected_stages) in cases {
             let never = Canceller {
@@ -330,7 +383,7 @@ mod tests {
     fn a_model_that_needs_no_preparing_keeps_its_analysis() {
         let float = one_layer();
         let options = QuantizeOptions::default();
-        let prepared = prepare(&float, &Rules::new(&options).unwrap(), &mut Vec::new()).unwrap();
+        let prepared = prepare(&float, &Rules::new(&options, 0).unwrap(), &Silent).unwrap();
         assert!(std::ptr::eq(
             float.normalized().unwrap(),
             prepared.analyzed.normalized().unwrap()

@@ -3,13 +3,15 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
+use qat_base::Monitor;
 use qat_graph::{DType, Facts, Graph, Model, Names, Node};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::batch_norm::fold_batch_norm;
 use qat_passes::normalize::{FloatTypes, flattened};
 use qat_targets::layers::is_layer;
 
-use crate::inlined::has_nested_layers;
+use crate::float_graph::FloatGraph;
+use crate::inlined::{InlinedGraph, has_nested_layers};
 use crate::rules::Rules;
 
 /// The first opset whose quantizers take float16 scales.
@@ -22,14 +24,16 @@ pub struct PreparedModel {
     /// The facts of its working graph. Unlike the analysis, they have the value of a constant
     /// expression however large it is, since a weight may be one.
     pub facts: Facts,
+    /// Its graph as placement sees it.
+    pub inlined: InlinedGraph,
 }
 
 /// Flattens the model, raises its opset as far as the quantizers need, names its layers and folds
-/// its BatchNormalization. Adds to `notices` what the user should know.
+/// its BatchNormalization.
 pub fn prepare(
     float: &AnalyzedModel,
     rules: &Rules,
-    notices: &mut Vec<String>,
+    monitor: &dyn Monitor,
 ) -> Result<PreparedModel> {
     let mut opset = rules.min_opset();
     if computes_in_float16(float.source())? {
@@ -38,7 +42,7 @@ pub fn prepare(
     if let Some(old) = float.source().opset()
         && old < opset
     {
-        notices.push(format!(
+        monitor.notice(&format!(
             "the opset goes from {old} to {opset}, which quantizers of this kind need"
         ));
     }
@@ -57,8 +61,33 @@ pub fn prepare(
 
 impl PreparedModel {
     fn new(analyzed: AnalyzedModel) -> Result<Self> {
-        let facts = Facts::with_all_constants(analyzed.working()?.graph)?;
-        Ok(Self { analyzed, facts })
+        let working = analyzed.working()?;
+        let results = working.results()?;
+        let ends: Vec<&str> = results
+            .iter()
+            .map(|(name, _)| name.as_str())
+            .chain(working.graph.output_names())
+            .collect();
+        let conditions = &working.normalized.conditions;
+        Ok(Self {
+            facts: Facts::with_all_constants(working.graph)?,
+            inlined: InlinedGraph::new(&analyzed.source().graph, conditions, &ends),
+            analyzed,
+        })
+    }
+
+    /// Returns the same model with another graph.
+    pub fn with_graph(&self, graph: Graph) -> Result<Self> {
+        Self::new(self.analyzed.with_source(Model {
+            graph,
+            ..self.analyzed.source().clone()
+        }))
+    }
+
+    /// Returns the graph that the quantizers are placed in.
+    pub fn float_graph(&self) -> Result<FloatGraph<'_>> {
+        let working = self.analyzed.working()?;
+        Ok(FloatGraph::new(&self.inlined.graph, working, &self.facts))
     }
 
     /// Folds each BatchNormalization that allows it into the layer before it.

@@ -15,6 +15,8 @@ pub struct Rules<'a> {
     pub target: Target,
     /// The types of the layers that no exception matches.
     pub types: Types,
+    /// The most bytes that the result may take.
+    pub max_bytes: Option<u64>,
     /// The calibration method, if the user has chosen one.
     calibration: Option<Calibration>,
     /// The last one that matches a node applies to it.
@@ -43,12 +45,12 @@ impl Exception {
 }
 
 impl<'a> Rules<'a> {
-    /// Checks the options, and fills in their defaults.
-    pub fn new(options: &'a QuantizeOptions) -> Result<Self> {
-        Self::resolve(options).with_kind(ErrorKind::InvalidOption)
+    /// Checks the options, and fills in their defaults for a float model of this size.
+    pub fn new(options: &'a QuantizeOptions, input_bytes: u64) -> Result<Self> {
+        Self::resolve(options, input_bytes).with_kind(ErrorKind::InvalidOption)
     }
 
-    fn resolve(options: &'a QuantizeOptions) -> Result<Self> {
+    fn resolve(options: &'a QuantizeOptions, input_bytes: u64) -> Result<Self> {
         ensure!(
             options.calibration_samples > 0,
             "cannot calibrate on 0 samples"
@@ -64,6 +66,19 @@ impl<'a> Rules<'a> {
                 "the percentile is {percent}, but must be above 50 and at most 100"
             );
         }
+        if let Some(limit) = options.max_size {
+            ensure!(
+                limit.is_positive(),
+                "`max_size` is {limit:?}, but must be above 0"
+            );
+        }
+        if let Some(points) = options.max_drop {
+            ensure!(
+                points >= 0.0,
+                "`max_drop` is {points}, but must be 0 or more"
+            );
+        }
+        let max_bytes = options.max_size.map(|limit| limit.bytes(input_bytes));
         let target = options.target;
         let block_size = if let Granularity::PerBlock(size) = options.granularity {
             size
@@ -72,8 +87,15 @@ impl<'a> Rules<'a> {
         };
         let weights = options.weights.map(QuantType::dtype);
         let activations = options.activations.map(QuantType::dtype);
-        let types = target.with_defaults(weights, activations, block_size);
+        let mut types = target.with_defaults(weights, activations, block_size);
         target.check(types)?;
+        // Equalizing suits the type that the weights start with. Where any will keep 4 bits, their
+        // error is what counts. 8 bits take a quarter of the float model's size.
+        let expects_narrow =
+            options.max_drop.is_some() || max_bytes.is_some_and(|bytes| bytes < input_bytes / 4);
+        if expects_narrow && weights.is_none() && target.can_narrow(types) {
+            types.weights = Some(DType::Int4);
+        }
 
         let mut exceptions = Vec::new();
         for LayerTypes {
@@ -110,6 +132,7 @@ impl<'a> Rules<'a> {
             options,
             target,
             types,
+            max_bytes,
             calibration,
             exceptions,
         })
@@ -160,6 +183,12 @@ impl<'a> Rules<'a> {
     pub fn min_opset(&self) -> i64 {
         let is_per_axis = self.options.granularity != Granularity::PerTensor;
         let mut opset = 0;
+        if self.options.has_budget()
+            && self.options.weights.is_none()
+            && self.target.can_narrow(self.types)
+        {
+            opset = min_opset(DType::Int4, is_per_axis, false);
+        }
         for types in self.all_types() {
             if let Some(dtype) = types.weights {
                 opset = opset.max(min_opset(dtype, is_per_axis, types.block_size > 0));
@@ -175,6 +204,11 @@ impl<'a> Rules<'a> {
     pub fn missing_kernels(&self) -> Option<String> {
         self.all_types()
             .find_map(|types| self.target.runs_in_float(types))
+    }
+
+    /// Whether ranges are fitted to the model's results, as they are unless a method is named.
+    pub fn fits_ranges(&self) -> bool {
+        self.calibration.is_none()
     }
 
     /// Returns the calibration method for a quantizer of this type.

@@ -156,7 +156,7 @@ impl Report<'_> {
         let quantizers = &self.folder.description().quantizers;
         let narrow_inputs: HashSet<&String> = quantizers
             .iter()
-            .filter(|own| own.origin == Origin::Activation && own.spec.max - own.spec.min < 32.0)
+            .filter(|own| own.origin == Origin::Activation && own.spec.is_narrow())
             .map(|own| &own.output)
             .collect();
         let has_narrow_input = |layer: &str| {

@@ -1,10 +1,11 @@
-//! Tells whether files on different machines are the same.
+//! Tells whether files or models are the same, on different machines or in different runs.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use qat_graph::Model;
 
 /// Returns the size and the checksum of these files together, in words. A pipe counts as empty, as
 /// it can be read only once.
@@ -15,10 +16,23 @@ pub fn describe_contents(files: &[PathBuf]) -> Result<String> {
         size +=
             add_file(&mut sum, path).with_context(|| format!("cannot read {}", path.display()))?;
     }
-    Ok(format!(
-        "{size} bytes with the checksum {:08x}",
-        sum.finalize()
-    ))
+    Ok(describe(size, sum))
+}
+
+/// Returns the size and the checksum that a model's files would have, in words.
+pub fn describe_model(model: &Model) -> Result<String> {
+    let encoded = qat_onnx::encode_in_pieces(model, "")?;
+    let mut sum = crc32fast::Hasher::new();
+    let mut size = 0;
+    for piece in encoded.model.iter().chain(encoded.data.iter().flatten()) {
+        sum.update(piece);
+        size += piece.len();
+    }
+    Ok(describe(size, sum))
+}
+
+fn describe(size: usize, sum: crc32fast::Hasher) -> String {
+    format!("{size} bytes with the checksum {:08x}", sum.finalize())
 }
 
 /// Adds a file's bytes to a checksum, and returns their number.

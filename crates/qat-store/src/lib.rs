@@ -23,7 +23,7 @@ pub use atomic::{
     write_model,
 };
 pub use checkpoint::Checkpoint;
-pub use contents::describe_contents;
+pub use contents::{describe_contents, describe_model};
 pub use folder::{Folder, GraphFile};
 pub use header::{Header, History, Property};
 pub use lock::Lock;

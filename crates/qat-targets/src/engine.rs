@@ -44,6 +44,17 @@ pub trait Engine {
     /// Says for what it has no integer kernel, if it runs a layer of these types in float.
     fn missing_kernel(&self, types: Types) -> Option<String>;
 
+    /// Returns the type in which its integer kernels take a weight of these types, if the weight
+    /// must be cast to that.
+    fn cast_for_kernel(&self, _types: Types) -> Option<DType> {
+        None
+    }
+
+    /// Whether a product of two activations, as in attention, is worth quantizing for it.
+    fn gains_from_integer_attention(&self) -> bool {
+        true
+    }
+
     /// Returns the quantizer that it prescribes for this node's output, if it prescribes one.
     fn fixed_quantizer(&self, _node: &Node, _dtype: DType) -> Option<FixedQuantizer> {
         None

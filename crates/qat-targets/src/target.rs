@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
-use qat_graph::{DType, Node};
+use qat_graph::{DType, Node, QuantSpec};
 
 use crate::engine::{Engine, FixedQuantizer, PlacementStyle};
 use crate::ort::Ort;
@@ -65,6 +65,34 @@ impl Target {
     /// The narrowest range that an activation or a weight may have.
     pub fn min_range(self) -> f32 {
         self.engine().min_range()
+    }
+
+    /// Returns the type in which a layer reads a weight, beside activations of this type. If that is
+    /// not the type that the weight is stored in, a Cast comes between.
+    pub fn kernel_weight_type(self, weight: QuantSpec, activations: DType) -> DType {
+        let cast = self.engine().cast_for_kernel(Types {
+            weights: Some(weight.dtype),
+            activations: Some(activations),
+            block_size: weight.block_size,
+        });
+        cast.unwrap_or(weight.dtype)
+    }
+
+    /// Whether a layer of these types has int8 weights, and would run as well with int4.
+    pub fn can_narrow(self, types: Types) -> bool {
+        let narrow = Types {
+            weights: Some(DType::Int4),
+            ..types
+        };
+        let has_kernel = |types| self.runs_in_float(types).is_none();
+        types.weights == Some(DType::Int8)
+            && self.check(narrow).is_ok()
+            && (has_kernel(narrow) || !has_kernel(types))
+    }
+
+    /// Whether a product of two activations, as in attention, is worth quantizing for the engine.
+    pub fn gains_from_integer_attention(self) -> bool {
+        self.engine().gains_from_integer_attention()
     }
 
     /// Fills in the types that were not given with those that suit the engine.

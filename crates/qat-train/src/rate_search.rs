@@ -1,7 +1,7 @@
 //! Chooses a learning rate by short runs from the same start.
 
 use anyhow::Result;
-use qat_base::numbers::loss_name;
+use qat_base::numbers::{self, loss_name};
 use qat_base::{Silent, Stage};
 use qat_data::{Dataset, Feed, Order, Samples};
 use qat_eval::scoring::{Metric, Scoring};
@@ -67,7 +67,7 @@ impl RateSearch<'_> {
         trials.sort_by(|a, b| a.rate.total_cmp(&b.rate));
         let outcomes: Vec<String> = trials
             .iter()
-            .map(|Trial { rate, loss }| format!("{loss:.4} at {rate:.1e}"))
+            .map(|Trial { rate, loss }| format!("{} at {rate:.1e}", numbers::loss(*loss)))
             .collect();
         let outcomes = outcomes.join(", ");
         let loss = loss_name(trainer.module.objective().includes_distillation());

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use qat_base::{ErrorKind, Monitor, Silent, Stage};
+use qat_base::{ErrorKind, Monitor, Silent, Stage, numbers};
 use qat_calibration::{CalibrationContext, Refit, Updates, estimate_batch_norm};
 use qat_data::Dataset;
 use qat_eval::data::subsample;
@@ -204,8 +204,9 @@ impl Trials<'_> {
         method(self)?;
         if self.loss < loss_before {
             self.notices.push(format!(
-                "{what} lowers the loss from {loss_before:.4} to {:.4}",
-                self.loss
+                "{what} lowers the loss from {} to {}",
+                numbers::loss(loss_before),
+                numbers::loss(self.loss)
             ));
         } else if self.count > count_before {
             self.notices

@@ -144,7 +144,7 @@ pub fn generate_artifacts<'a>(
         Folder::ensure_replaceable(&lock)?;
         create_artifacts(
             &model.into(),
-            float.map(Into::into),
+            &options.to_pass_options(float.map(Into::into)),
             &lock,
             options,
             &source.describe(),
@@ -155,14 +155,12 @@ pub fn generate_artifacts<'a>(
 /// Generates the artifacts in the locked folder. `name` is what errors call the model.
 pub(crate) fn create_artifacts(
     model: &AnalyzedModel,
-    float: Option<AnalyzedModel>,
+    passes: &pipeline::Options,
     lock: &Lock,
     options: &GenerateOptions,
     name: &str,
 ) -> anyhow::Result<Summary> {
-    let mut artifacts = model
-        .generate(&options.to_pass_options(float))
-        .with_context(|| name.to_owned())?;
+    let mut artifacts = model.generate(passes).with_context(|| name.to_owned())?;
     artifacts.description.balances_classes =
         options.loss.class_weights == Some(ClassWeights::Balanced);
     if options.loss.class_weights.is_some() {
@@ -197,7 +195,8 @@ impl GenerateOptions {
         Ok(Some(model))
     }
 
-    fn to_pass_options(&self, float_model: Option<AnalyzedModel>) -> pipeline::Options {
+    /// Returns the options as the passes take them.
+    pub(crate) fn to_pass_options(&self, float_model: Option<AnalyzedModel>) -> pipeline::Options {
         let kind = match self.optimizer {
             OptimizerKind::AdamW => qat_passes::optimizer::OptimizerKind::AdamW,
             OptimizerKind::Sgd => qat_passes::optimizer::OptimizerKind::Sgd,

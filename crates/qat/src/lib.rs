@@ -87,7 +87,8 @@ pub use qat_eval::engine::{Engine, EngineScores};
 pub use qat_eval::loss::{ClassWeights, Distill, Loss, LossOptions};
 pub use qat_eval::scoring::{Comparison, Evaluation, Intervals, Metric, Scored};
 pub use qat_quantize::{
-    Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, Target, Verdict,
+    Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, SizeLimit, Target,
+    Verdict,
 };
 pub use qat_report::scorecard::{ScoreTable, Scorecard};
 pub use qat_report::summary::{QuantizerSummary, Summary, TensorSummary};

@@ -31,6 +31,15 @@ pub fn file_size(model: &Model, path: &Path) -> Result<u64> {
         .sum())
 }
 
+/// Returns the bytes that a model took in the `files` that it was read from, or would take in one.
+pub fn input_size(model: &Model, files: &[PathBuf]) -> Result<u64> {
+    let sizes = files.iter().map(|file| Some(file.metadata().ok()?.len()));
+    match sizes.sum() {
+        Some(0) | None => file_size(model, Path::new("")),
+        Some(bytes) => Ok(bytes),
+    }
+}
+
 /// Returns the [size](file_size) that a QDQ model has if all its quantized weights are stored as
 /// integers.
 pub fn folded_size(model: &AnalyzedModel, path: &Path) -> Result<u64> {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use qat_base::numbers::percent;
+use qat_base::numbers::{self, percent};
 use serde::{Deserialize, Serialize};
 
 use super::comparison::Comparison;
@@ -55,6 +55,7 @@ impl Metric {
         match self {
             Self::Accuracy | Self::BalancedAccuracy | Self::Agreement => percent(value),
             Self::Perplexity => format!("{value:.2}"),
+            Self::Loss => numbers::loss(value),
             _ => format!("{value:.4}"),
         }
     }

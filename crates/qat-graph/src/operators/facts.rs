@@ -22,7 +22,7 @@ const FOLDING_LIMIT: usize = 1 << 16;
 const UNKNOWN: i64 = i64::MIN + 0x5a5a_5a5a;
 
 /// What is known about each value of a graph.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Facts {
     by_name: HashMap<String, Fact>,
     /// Whether constants beyond [`FOLDING_LIMIT`] are computed too.

@@ -1,5 +1,7 @@
 //! The options of generating training artifacts.
 
+use std::collections::HashSet;
+
 use crate::analysis::AnalyzedModel;
 use crate::loss::LossOptions;
 use crate::optimizer::OptimizerOptions;
@@ -17,6 +19,11 @@ pub struct Options {
     pub learn_zero_points: bool,
     /// The float model. Master weights start from its weights, and distillation imitates it.
     pub float_model: Option<AnalyzedModel>,
+    /// Whether the model is known to come from the float model, so that a weight that matches none
+    /// there is no cause for a notice.
+    pub is_from_float_model: bool,
+    /// The names of scales that stay fixed, even with `learn_scales`.
+    pub fixed_scales: HashSet<String>,
     /// The share of distillation in each term of a label loss, from 0 to 1.
     pub distill_weight: f32,
     /// Patterns for the names of tensors that train.

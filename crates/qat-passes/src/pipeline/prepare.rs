@@ -169,7 +169,9 @@ fn tie(
         fixed: fixed.map(String::as_str).collect(),
         source_names: &normalized.source_names,
     };
-    let is_learned = |scale: &str| options.learn_scales && !selection.is_frozen(scale);
+    let is_learned = |scale: &str| {
+        options.learn_scales && !selection.is_frozen(scale) && !options.fixed_scales.contains(scale)
+    };
     let mut tied = tie_scales(fused, &resolved.graph, &limits, is_learned)?;
     tied.ties.zero_points = free_zero_points(
         &tied,

@@ -1,5 +1,7 @@
 //! Brings the float model in: as the start of the master weights, and as a teacher.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 use qat_graph::{Graph, UseDef};
 
@@ -33,6 +35,34 @@ pub fn matching_float_model(
     float.with_scope(&scope).in_inference_mode().clone()
 }
 
+impl Prepared {
+    /// Returns the scales of the weights that are not the float model's at their nearest levels, as
+    /// after compensated rounding or earlier training.
+    ///
+    /// Such a weight starts exactly on its levels, where a scale's gradient is only noise. A scale
+    /// that wandered would round the weight anew, and undo the care that chose its levels.
+    pub fn scales_of_fitted_weights(
+        &self,
+        float: &AnalyzedModel,
+        loss: &LossOptions,
+    ) -> Result<HashSet<String>> {
+        let float = matching_float_model(float, &self.graph, loss);
+        let quantizers = &self.description.quantizers;
+        let unmatched = start_from(
+            &float.fused()?.graph,
+            quantizers,
+            &mut self.checkpoint.clone(),
+        );
+        let unmatched: HashSet<String> = unmatched.into_iter().collect();
+        let of_unmatched = quantizers
+            .iter()
+            .filter(|quantizer| unmatched.contains(&quantizer.tensor));
+        Ok(of_unmatched
+            .map(|quantizer| quantizer.scale.clone())
+            .collect())
+    }
+}
+
 /// Starts the master weights from the float model's. If the loss needs a teacher, it also adds the
 /// float model to the prepared graph, whose facts are then out of date.
 pub fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Option<Teacher>> {
@@ -61,10 +91,12 @@ pub fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Opt
         &prepared.description.quantizers,
         &mut prepared.checkpoint,
     );
-    if let Some(first) = unmatched.first() {
+    if let Some(first) = unmatched.first()
+        && !options.is_from_float_model
+    {
         prepared.description.notices.push(format!(
             "weights that match none in the float model start from their integers: {}, \
-             such as '{first}'",
+             such as '{first}'; that is as it should be after compensated rounding",
             unmatched.len()
         ));
     }

@@ -12,39 +12,29 @@ use super::patch::{ModelPatch, patched};
 /// The first opset whose DequantizeLinear takes scales along an axis.
 const PER_AXIS_OPSET: i64 = 13;
 
-/// The float biases that an engine rounds as it loads a model.
-///
-/// They train as int32, so that training sees the rounding, and become floats again in the result.
-#[derive(Default)]
-pub struct RoundedBiases {
-    /// The outputs of the DequantizeLinear nodes that were added.
-    dequantized: HashSet<String>,
+/// How the name ends of each DequantizeLinear that [`with_integer_biases`] adds.
+const FOR_TRAINING: &str = "_for_training";
+
+/// Returns the model to train. In it, the float biases that the target would round as it loads the
+/// model are int32, so that training sees that rounding.
+pub fn with_integer_biases(model: &Model, target: Target) -> Result<Model> {
+    let trainable = patched(&flattened(model, 0)?, target, |reader, patch| {
+        let mut seen_layers = HashSet::new();
+        for hazard in reader.hazards() {
+            if let Some(Remedy::RoundBias { index, scales, .. }) = &hazard.remedy
+                && seen_layers.insert(&hazard.node.outputs[0])
+            {
+                store_as_int32(reader, hazard.node, *index, scales, patch);
+            }
+        }
+    });
+    Ok(trainable.unwrap_or_else(|| model.clone()))
 }
 
-impl RoundedBiases {
-    /// Finds the biases that the target rounds. Returns them with the model to train, in which they
-    /// are int32.
-    pub fn of(model: &Model, target: Target) -> Result<(Self, Model)> {
-        let mut biases = Self::default();
-        let trainable = patched(&flattened(model, 0)?, target, |reader, patch| {
-            let mut seen_layers = HashSet::new();
-            for hazard in reader.hazards() {
-                if let Some(Remedy::RoundBias { index, scales, .. }) = &hazard.remedy
-                    && seen_layers.insert(&hazard.node.outputs[0])
-                    && let Some(output) = store_as_int32(reader, hazard.node, *index, scales, patch)
-                {
-                    biases.dequantized.insert(output);
-                }
-            }
-        });
-        Ok((biases, trainable.unwrap_or_else(|| model.clone())))
-    }
-
-    /// Stores the biases as floats again, in an export of the trained model.
-    pub fn restore(&self, trained: Model) -> Model {
-        let is_added = |node: &Node| self.dequantized.contains(&node.outputs[0]);
-        with_float_biases(&trained, Target::default(), is_added).unwrap_or(trained)
-    }
+/// Stores those biases as floats again, in such a model or in its trained export.
+pub fn with_restored_biases(trainable: Model) -> Model {
+    let is_added = |node: &Node| node.name.ends_with(FOR_TRAINING);
+    with_float_biases(&trainable, Target::default(), is_added).unwrap_or(trainable)
 }
 
 /// Returns a bias with each value rounded to a multiple of its scale.
@@ -66,16 +56,17 @@ fn levels(bias: &Tensor, scales: &[f32]) -> Vec<f32> {
 }
 
 /// Replaces the float bias that a layer reads at this position by int32 levels behind a
-/// DequantizeLinear. Returns that node's output, or `None` if the bias is no constant.
+/// DequantizeLinear, if it is a constant.
 fn store_as_int32(
     reader: &Reader,
     layer: &Node,
     index: usize,
     scales: &[f32],
     patch: &mut ModelPatch,
-) -> Option<String> {
-    let name = layer.input(index)?;
-    let bias = reader.value(name)?;
+) {
+    let Some((name, bias)) = layer.input(index).zip(reader.constant(layer, index)) else {
+        return;
+    };
     let integers = Tensor::from_reals(
         DType::Int32,
         bias.shape(),
@@ -93,6 +84,7 @@ fn store_as_int32(
     );
     let output = patch.names.fresh(&format!("{name}_dequantized"));
     let mut dequantize = Node::new("DequantizeLinear", &[&integers, &scale], &[&output]);
+    dequantize.name = format!("{output}{FOR_TRAINING}");
     if scales.len() > 1 {
         dequantize = dequantize.with("axis", bias.shape().len() - 1);
         if reader.opset < PER_AXIS_OPSET {
@@ -101,7 +93,6 @@ fn store_as_int32(
         }
     }
     patch.feed(layer, index, dequantize);
-    Some(output)
 }
 
 /// Replaces the chosen DequantizeLinear nodes of int32 constants by their values. Returns `None` if

@@ -25,7 +25,7 @@ use qat_targets::{
 };
 
 use crate::options::QuantizeOptions;
-pub use biases::RoundedBiases;
+pub use biases::{with_integer_biases, with_restored_biases};
 pub(crate) use patch::barrier;
 use patch::patched;
 use remedies::{Mended, mend};

@@ -11,7 +11,7 @@ use qat_passes::normalize::Scope;
 use qat_targets::Target;
 use serde::{Serialize, Serializer};
 
-pub use types::{Granularity, LayerTypes, QuantType};
+pub use types::{Granularity, LayerTypes, QuantType, SizeLimit};
 use types::{calibration_parser, serialize_calibration};
 
 /// The settings of quantization. Each is also a flag of `qat quantize`.
@@ -53,9 +53,24 @@ pub struct QuantizeOptions {
     #[arg(long, value_name = "GLOB")]
     pub exclude: Vec<String>,
 
-    /// How ranges follow from the data; minmax by default, or mse below 8 bits.
+    /// The most that the file may take: a share of the input's size, as 18%, or bytes, as 25MB.
     ///
-    /// Weights take MSE where activations of their type would, and otherwise min-max.
+    /// Each weight then gets 4 or 8 bits, whichever leaves the least error in all. A type that
+    /// `weights` or `layer` names stays.
+    #[arg(long, value_name = "SIZE", value_parser = SizeLimit::parse)]
+    pub max_size: Option<SizeLimit>,
+
+    /// The most points of `metric` that may be lost against the float model.
+    ///
+    /// The result is the smallest model that is found to do so well. Layers stay float if 8 bits
+    /// are not enough.
+    #[arg(long, value_name = "POINTS", allow_negative_numbers = true)]
+    pub max_drop: Option<f64>,
+
+    /// How ranges follow from the data; by default they are fitted to the model's outputs.
+    ///
+    /// Where fitting shows no gain, the method is min-max, or MSE below 8 bits. Weights take MSE
+    /// where activations of their type would, and otherwise min-max.
     #[arg(long, value_name = "METHOD", value_parser = calibration_parser())]
     #[serde(serialize_with = "serialize_calibration")]
     pub calibration: Option<Calibration>,
@@ -121,6 +136,8 @@ impl Default for QuantizeOptions {
             granularity: Granularity::default(),
             layers: Vec::new(),
             exclude: Vec::new(),
+            max_size: None,
+            max_drop: None,
             calibration: None,
             percentile: None,
             calibration_samples: 1024,
@@ -147,6 +164,11 @@ impl QuantizeOptions {
             }
             (Some(_), Some(_)) => Err("`percentile` goes only with `calibration=percentile`"),
         }
+    }
+
+    /// Whether a limit on the size or on the score decides the weights' types.
+    pub(crate) fn has_budget(&self) -> bool {
+        self.max_size.is_some() || self.max_drop.is_some()
     }
 
     /// Whether weights that could saturate on x86 CPUs without VNNI get a reduced range.

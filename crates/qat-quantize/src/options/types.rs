@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use bytesize::ByteSize;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use qat_base::options::at_least_one;
@@ -206,6 +207,48 @@ impl Serialize for LayerTypes {
                 serializer.collect_str(&format_args!("{glob}={weights},{activations}"))
             }
             None => serializer.collect_str(&format_args!("{glob}={weights}")),
+        }
+    }
+}
+
+/// A limit on the size of a model's files.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub enum SizeLimit {
+    /// A share of the float model's size, such as 0.18.
+    Share(f64),
+    /// A number of bytes.
+    Bytes(u64),
+}
+
+impl SizeLimit {
+    /// Parses a percentage, or bytes with any unit.
+    pub(super) fn parse(text: &str) -> Result<Self, &'static str> {
+        let limit = match text.strip_suffix('%') {
+            Some(percent) => percent
+                .trim()
+                .parse()
+                .ok()
+                .map(|percent: f64| Self::Share(percent / 100.0)),
+            None => text.parse().ok().map(|ByteSize(bytes)| Self::Bytes(bytes)),
+        };
+        limit
+            .filter(|limit| limit.is_positive())
+            .ok_or("expected a share of the input's size, as 18%, or bytes, as 25MB")
+    }
+
+    pub(crate) fn is_positive(self) -> bool {
+        match self {
+            Self::Share(share) => share > 0.0 && share.is_finite(),
+            Self::Bytes(bytes) => bytes > 0,
+        }
+    }
+
+    /// Returns the limit in bytes, for a float model of this size.
+    pub fn bytes(self, input_bytes: u64) -> u64 {
+        match self {
+            Self::Share(share) => (share * input_bytes as f64) as u64,
+            Self::Bytes(bytes) => bytes,
         }
     }
 }

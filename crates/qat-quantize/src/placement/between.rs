@@ -80,7 +80,10 @@ impl<'a> Placer<'a, '_> {
                 .weights
                 .get(&NodeInput::weight_of(&node.outputs[0]))
             {
-                Some(grid) => node.is("Conv") && is_byte(grid.spec.dtype),
+                Some(grid) => {
+                    let kernel_type = self.rules.target.kernel_weight_type(grid.spec, dtype);
+                    node.is("Conv") && is_byte(kernel_type)
+                }
                 None => {
                     (node.is_any(&ORT_KERNELS) || shares_quantizer(node))
                         && node.outputs.iter().any(|name| before_layer.contains(name))

@@ -41,8 +41,7 @@ impl<'a> Placer<'a, '_> {
         let rank = weight.shape().len();
         let types = self.layer_types(node, rank);
         if is_layer(node) {
-            self.placement.layers += 1;
-            self.placement.quantized_layers += usize::from(types != Types::FLOAT);
+            self.placement.layers.push(node);
         }
         if let Some(dtype) = types.activations {
             self.quantize_input(node, 0, dtype);
@@ -64,9 +63,15 @@ impl<'a> Placer<'a, '_> {
     }
 
     /// Quantizes both inputs of a MatMul of two activations, as attention has. Such a product does
-    /// not survive 4 bits, and no engine would gain from them.
+    /// not survive 4 bits, and no engine would gain from them. Where the engine gains little from 8
+    /// bits either, the user must ask for them.
     fn place_product_of_activations(&mut self, node: &'a Node) {
+        let is_named = self
+            .placement
+            .chosen_by_user
+            .contains(node.outputs[0].as_str());
         if node.is("MatMul")
+            && (is_named || self.rules.target.gains_from_integer_attention())
             && self.float.is_activation(&node.inputs[1])
             && let Some(dtype) = self.types(node).activations
             && dtype.bits() >= 8

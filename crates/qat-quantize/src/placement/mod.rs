@@ -28,6 +28,8 @@ pub use masks::MASK_THRESHOLD;
 /// The fewest elements of an embedding table that is quantized. A smaller one is not worth its
 /// error.
 const MIN_TABLE_ELEMENTS: usize = 1 << 16;
+/// The least share of the model's constants that a table must hold to get 4 bits.
+const MIN_NARROW_TABLE_SHARE: f64 = 0.02;
 
 /// One input of one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,7 +59,7 @@ impl<'a> NodeInput<'a> {
 }
 
 /// Where the quantizers go, and their types. It names a node by that node's first output.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Placement<'a> {
     /// The quantizer of each quantized activation, by the activation's name.
     pub activations: IndexMap<&'a str, ActivationQuantizer<'a>>,
@@ -67,18 +69,17 @@ pub struct Placement<'a> {
     pub weights: IndexMap<NodeInput<'a>, Grid>,
     /// The layers whose bias becomes an int32.
     pub biases: HashSet<&'a str>,
-    /// The lookups that read an int8 table, and dequantize the rows that they take.
-    pub tables: HashSet<&'a str>,
+    /// The lookups that read a quantized table, each with its type. They dequantize only the rows
+    /// that they take.
+    pub tables: IndexMap<&'a str, DType>,
     /// For the input of each Relu or Clip that a quantizer replaces, that node's output.
     pub absorbed: HashMap<&'a str, &'a str>,
     /// The values on their way into a Softmax, which may hold a mask.
     pub scores: HashSet<&'a str>,
     /// The nodes whose types the user has named.
     pub chosen_by_user: HashSet<&'a str>,
-    /// How many layers have a quantized weight or input.
-    pub quantized_layers: usize,
-    /// How many layers there are.
-    pub layers: usize,
+    /// The layers that have a weight, quantized or not.
+    pub layers: Vec<&'a Node>,
     pub notices: Vec<String>,
     /// Whether the notices already say that masks stay float.
     has_mask_notice: bool,
@@ -90,6 +91,25 @@ impl<'a> Placement<'a> {
         self.weights.is_empty() && self.activations.is_empty() && self.tables.is_empty()
     }
 
+    /// Returns how many layers have a quantized weight or input.
+    pub fn quantized_layers(&self) -> usize {
+        let is_quantized = |node: &&&Node| {
+            self.weights.contains_key(&NodeInput::of(node, 1)) || self.reads_quantized(node, 0)
+        };
+        self.layers.iter().filter(is_quantized).count()
+    }
+
+    /// Makes a node read its first input as a float, if that is to be had. A quantizer that no node
+    /// reads any more is dropped.
+    pub fn leave_input_float(&mut self, node: &'a Node, float: &FloatGraph) {
+        let name = node.inputs[0].as_str();
+        self.quantized_reads.remove(&NodeInput::of(node, 0));
+        let mut readers = float.use_def.readers(name).iter();
+        if !readers.any(|&(reader, index)| self.reads_quantized(reader, index)) {
+            self.activations.shift_remove(name);
+        }
+    }
+
     /// Returns the activation whose range this one has. That is itself, unless it shares another's.
     pub fn range_owner(&self, mut name: &'a str) -> &'a str {
         while let RangeRule::SameAs(input) = self.activations[name].range {
@@ -98,15 +118,16 @@ impl<'a> Placement<'a> {
         name
     }
 
-    /// Returns the levels for a lookup table. A table that is also a layer's weight under one scale
+    /// Returns the levels for a lookup's table. A table that is also a layer's weight under one scale
     /// takes that weight's levels, so that both stay one constant.
-    pub fn table_grid(&self, table: &str, float: &FloatGraph) -> Result<Grid> {
-        let readers = float.use_def.readers(table).iter();
+    pub fn table_grid(&self, lookup: &Node, float: &FloatGraph) -> Result<Grid> {
+        let dtype = self.tables[lookup.outputs[0].as_str()];
+        let readers = float.use_def.readers(&lookup.inputs[0]).iter();
         let mut grids =
             readers.filter_map(|(node, index)| self.weights.get(&NodeInput::of(node, *index)));
-        match grids.find(|grid| grid.spec.dtype == DType::Int8 && grid.spec.axis.is_none()) {
+        match grids.find(|grid| grid.spec.dtype == dtype && grid.spec.axis.is_none()) {
             Some(tied) => Ok(*tied),
-            None => Ok(Grid::symmetric(QuantSpec::per_tensor(DType::Int8)?)),
+            None => Ok(Grid::symmetric(QuantSpec::per_tensor(dtype)?)),
         }
     }
 
@@ -126,6 +147,7 @@ impl<'a> Placement<'a> {
 }
 
 /// The quantizer that an activation is to get.
+#[derive(Clone)]
 pub struct ActivationQuantizer<'a> {
     pub dtype: DType,
     pub range: RangeRule<'a>,
@@ -223,8 +245,10 @@ pub fn place<'a>(
         }
         if is_layer(node) || (rules.target == Target::Qnn && is_normalization(node)) {
             placer.place_layer(node)?;
-        } else if rules.target == Target::Ort && placer.has_table_to_quantize(node) {
-            placer.placement.tables.insert(id);
+        } else if rules.target == Target::Ort
+            && let Some(dtype) = placer.table_type(node)
+        {
+            placer.placement.tables.insert(id, dtype);
         }
     }
     match rules.target.placement_style() {
@@ -256,14 +280,21 @@ impl<'a> Placer<'a, '_> {
         node.is("Gather") && self.float.weight(node, 0).is_some()
     }
 
-    /// Whether the node is a lookup in a large table, and its weights are to be quantized.
-    fn has_table_to_quantize(&self, node: &'a Node) -> bool {
-        self.is_lookup(node)
-            && self.types(node).weights.is_some()
-            && self
-                .float
-                .weight(node, 0)
-                .is_some_and(|table| table.len() >= MIN_TABLE_ELEMENTS)
+    /// Returns the type of a node's table, if it is a lookup in a large one that is to be quantized.
+    ///
+    /// 4 bits are enough only where each row gets a gain. Nor are they worth their error in a table
+    /// that is a small part of the model, such as that of the positions.
+    fn table_type(&self, node: &'a Node) -> Option<DType> {
+        let elements = self.float.weight(node, 0)?.len();
+        if !self.is_lookup(node) || elements < MIN_TABLE_ELEMENTS {
+            return None;
+        }
+        let constants = self.float.working.graph.initializers.values();
+        let all_elements: usize = constants.map(|stored| stored.tensor.len()).sum();
+        let is_narrow = self.types(node).weights?.bits() < 8
+            && self.float.own_table(&node.outputs[0]).is_some()
+            && elements as f64 >= MIN_NARROW_TABLE_SHARE * all_elements as f64;
+        Some(if is_narrow { DType::Int4 } else { DType::Int8 })
     }
 
     /// Returns the name of a lookup's table, or of a layer's constant weight.

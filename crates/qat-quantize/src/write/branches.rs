@@ -64,10 +64,10 @@ impl<'a> Writer<'a> {
             let mut copy = node.clone();
             if let Some(twin) = twin
                 && self
-                    .input
+                    .draft
                     .placement
                     .tables
-                    .contains(twin.outputs[0].as_str())
+                    .contains_key(twin.outputs[0].as_str())
             {
                 copy = self.mirror_lookup(node, twin, &use_def).unwrap_or(copy);
             } else if let Some(twin) = twin
@@ -77,7 +77,7 @@ impl<'a> Writer<'a> {
                     after_blocks.extend(&node.outputs);
                 }
                 copy = self.mirror_layer(node, other, twin, by_name[twin.name.as_str()], &use_def);
-            } else if self.input.rules.target == Target::Ort
+            } else if self.draft.rules.target == Target::Ort
                 && node.inputs.iter().any(|name| after_blocks.contains(name))
             {
                 // As in the taken branch, a Relu or Clip must not hide the blocks from onnxruntime.
@@ -105,7 +105,7 @@ impl<'a> Writer<'a> {
             return None;
         };
         let weight = node.inputs.get(weight_index)?;
-        if self.input.float.constant(weight).is_none() || defines(other, weight) {
+        if self.draft.float.constant(weight).is_none() || defines(other, weight) {
             return None;
         }
         taken.nodes.iter().find(|twin| {
@@ -170,6 +170,10 @@ impl<'a> Writer<'a> {
         };
         let levels = match use_def.producer(&dequantize.inputs[0]) {
             None => dequantize.inputs[0].clone(),
+            Some(cast) if cast.is("Cast") => {
+                let copy = self.copy_with_input(cast, &cast.inputs[0]);
+                self.push(copy)
+            }
             Some(quantize) if quantize.is("QuantizeLinear") => {
                 let copy = self.copy_with_input(quantize, input);
                 self.push(copy)

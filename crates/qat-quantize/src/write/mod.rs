@@ -11,33 +11,34 @@ use std::collections::HashMap;
 use anyhow::{Context, Result};
 use qat_calibration::range::{Fit, parameter_tensors, storable};
 use qat_graph::{DType, Graph, Names, Node, QuantSpec, QuantSpecExt, Tensor};
+use qat_passes::constants::replace_constants;
 use qat_targets::Target;
 
 use crate::adapt::barrier;
-use crate::float_graph::FloatGraph;
-use crate::placement::{NodeInput, Placement, RangeRule};
-use crate::rules::Rules;
-use crate::weight_fits::WeightFits;
+use crate::draft::Draft;
+use crate::placement::{NodeInput, RangeRule};
 use weights::StoredWeight;
 
-/// All that the earlier stages have decided.
-#[derive(Clone, Copy)]
-pub struct WriterInput<'a> {
-    /// The graph with its taken branches inlined, which the placement refers to.
-    pub float: &'a FloatGraph<'a>,
-    /// For each inlined If by its first output, the attribute that holds its taken branch.
-    pub taken_branches: &'a HashMap<String, &'static str>,
-    pub placement: &'a Placement<'a>,
-    pub rules: &'a Rules<'a>,
-    /// The scale and zero point of each activation that does not share another's.
-    pub activation_fits: &'a HashMap<&'a str, Fit>,
-    pub weight_fits: &'a WeightFits,
-}
-
-/// Returns the QDQ form of the `original` graph, which still has its If nodes.
-pub fn write(original: &Graph, input: WriterInput) -> Result<Graph> {
+/// Returns the QDQ form of the `original` graph, which still has its If nodes. `taken_branches` has
+/// for each If that the draft's graph inlines, by its first output, the attribute with its branch.
+pub fn write<'a>(
+    original: &'a Graph,
+    taken_branches: &'a HashMap<String, &'static str>,
+    draft: &'a Draft<'a, 'a>,
+) -> Result<Graph> {
+    let mut biases = HashMap::new();
+    for read in draft.weight_reads()? {
+        if let Some(correction) = &draft.weights.get(read.name, &read.grid).correction {
+            let name = &correction.bias;
+            let corrected = correction.applied_to(draft.weights.float_values(name));
+            let float_type = draft.float.float_type(name).unwrap_or(DType::Float32);
+            biases.insert(name.clone(), corrected.cast(float_type));
+        }
+    }
     let mut writer = Writer {
-        input,
+        draft,
+        taken_branches,
+        biases,
         graph: Graph {
             nodes: Vec::new(),
             ..original.clone()
@@ -52,7 +53,8 @@ pub fn write(original: &Graph, input: WriterInput) -> Result<Graph> {
     }
     writer.add_nodes(original)?;
     let mut graph = writer.graph;
-    if input.rules.target == Target::Ort {
+    replace_constants(&mut graph, &writer.biases);
+    if draft.rules.target == Target::Ort {
         branches::move_weights_into_branches(&mut graph);
     }
     graph.prune();
@@ -62,7 +64,10 @@ pub fn write(original: &Graph, input: WriterInput) -> Result<Graph> {
 
 /// The QDQ graph in the making.
 struct Writer<'a> {
-    input: WriterInput<'a>,
+    draft: &'a Draft<'a, 'a>,
+    taken_branches: &'a HashMap<String, &'static str>,
+    /// The corrected biases, by name.
+    biases: HashMap<String, Tensor>,
     graph: Graph,
     names: Names,
     /// For each quantized activation, the output of its DequantizeLinear.
@@ -91,7 +96,7 @@ impl<'a> Writer<'a> {
     /// Copies the nodes of a graph or branch, except those that a quantizer replaces.
     fn add_nodes(&mut self, graph: &'a Graph) -> Result<()> {
         for node in &graph.nodes {
-            if !self.input.placement.is_absorbed(node) {
+            if !self.draft.placement.is_absorbed(node) {
                 self.add_node(node).with_context(|| node.describe())?;
             }
         }
@@ -100,13 +105,13 @@ impl<'a> Writer<'a> {
 
     /// Copies one node, with the quantizers of its inputs and outputs.
     fn add_node(&mut self, old: &'a Node) -> Result<()> {
-        let placement = self.input.placement;
+        let placement = &self.draft.placement;
         let id = old.output(0).unwrap_or_default();
-        if placement.tables.contains(id) {
+        if placement.tables.contains_key(id) {
             return self.add_lookup(old);
         }
         let mut node = old.clone();
-        if let Some(taken) = self.input.taken_branches.get(id) {
+        if let Some(taken) = self.taken_branches.get(id) {
             self.write_branches(old, taken, &mut node)?;
         }
         for (index, name) in old.inputs.iter().enumerate() {
@@ -146,9 +151,9 @@ impl<'a> Writer<'a> {
     /// Returns the name for an activation's float value. The graph's outputs and what subgraphs
     /// read cannot be rewired, so there the quantized value takes over the name.
     fn name_before_quantizer(&mut self, name: &str) -> String {
-        let WriterInput {
+        let Draft {
             float, placement, ..
-        } = self.input;
+        } = self.draft;
         let must_keep_name = float
             .read_counts
             .get(name)
@@ -166,9 +171,9 @@ impl<'a> Writer<'a> {
 
     /// Returns the scale and zero point of a quantized activation, as the file will hold them.
     fn activation_fit(&self, name: &'a str) -> Fit {
-        let owner = self.input.placement.range_owner(name);
-        let fit = self.input.activation_fits[owner];
-        match self.input.placement.activations[owner].range {
+        let owner = self.draft.placement.range_owner(name);
+        let fit = self.draft.ranges.fits[owner];
+        match self.draft.placement.activations[owner].range {
             RangeRule::Fixed(_) => fit,
             _ => Fit {
                 scale: storable(fit.scale, self.float_type(name)),
@@ -179,13 +184,13 @@ impl<'a> Writer<'a> {
 
     /// Returns the type of a float value, which its scale must have too.
     fn float_type(&self, name: &str) -> DType {
-        self.input.float.float_type(name).unwrap_or(DType::Float32)
+        self.draft.float.float_type(name).unwrap_or(DType::Float32)
     }
 
     /// Adds the QuantizeLinear and DequantizeLinear of an activation, if it is quantized. Its float
     /// value is now called `float_name`.
     fn quantize_activation(&mut self, name: &'a str, float_name: &str) -> Result<()> {
-        let placement = self.input.placement;
+        let placement = &self.draft.placement;
         let Some(quantizer) = placement.activations.get(name) else {
             return Ok(());
         };
@@ -229,7 +234,7 @@ impl<'a> Writer<'a> {
     /// Whether the node is a Relu or Clip after a layer with blocks, or after that layer's bias.
     /// onnxruntime makes no MatMulNBits of a layer that one follows.
     fn would_hide_blocks(&self, node: &Node) -> bool {
-        if self.input.rules.target != Target::Ort || !node.is_any(&["Relu", "Clip"]) {
+        if self.draft.rules.target != Target::Ort || !node.is_any(&["Relu", "Clip"]) {
             return false;
         }
         let input = &node.inputs[0];
@@ -237,7 +242,7 @@ impl<'a> Writer<'a> {
             |add: &Node| add.is("Add") && add.inputs.iter().any(|name| self.has_blocks(name));
         self.has_blocks(input)
             || self
-                .input
+                .draft
                 .float
                 .use_def
                 .producer(input)
@@ -246,7 +251,7 @@ impl<'a> Writer<'a> {
 
     /// Whether this value is the output of a layer whose weight is quantized in blocks.
     fn has_blocks(&self, name: &str) -> bool {
-        self.input
+        self.draft
             .placement
             .weights
             .get(&NodeInput::weight_of(name))

@@ -8,7 +8,6 @@ use qat_targets::Target;
 use qat_targets::layers::MAX_BIAS_LEVEL;
 
 use super::{Parameters, Writer};
-use crate::calibrate::min_scale;
 
 /// The least scale of a bias, which is just above the least normal float32.
 const MIN_BIAS_SCALE: f64 = 2e-38;
@@ -17,6 +16,8 @@ const MIN_BIAS_SCALE: f64 = 2e-38;
 #[derive(Clone)]
 struct QuantizedConstants {
     levels: String,
+    /// The type that the levels are stored in.
+    dtype: DType,
     parameters: Parameters,
 }
 
@@ -28,24 +29,32 @@ enum Orientation {
     Transposed,
 }
 
+/// How a weight is stored and read.
+#[derive(Clone, Copy, PartialEq)]
+struct Form {
+    orientation: Orientation,
+    /// The type that the levels are cast to, and that their zero points have.
+    read_type: DType,
+}
+
 /// A weight that has been stored.
 #[derive(Clone)]
 pub(super) struct StoredWeight<'a> {
     /// The float weight's name.
     name: &'a str,
     spec: QuantSpec,
-    orientation: Orientation,
+    form: Form,
     scales: Vec<f32>,
     constants: QuantizedConstants,
 }
 
 /// A bias that becomes an int32. Its scales are the weight's, times that of the layer's input.
-struct IntegerBias<'a> {
-    values: &'a Tensor,
+struct IntegerBias {
+    values: Tensor,
     input_scale: f32,
 }
 
-impl IntegerBias<'_> {
+impl IntegerBias {
     /// Returns the least scale of the weight for each output channel. With less, the bias would not
     /// fit an int32, or its scale would be no normal float.
     fn min_weight_scales(&self) -> Vec<f32> {
@@ -62,13 +71,15 @@ impl<'a> Writer<'a> {
     /// Copies a Gather so that it reads a quantized table, and dequantizes only the rows it takes.
     pub(super) fn add_lookup(&mut self, old: &'a Node) -> Result<()> {
         let output = old.outputs[0].as_str();
-        let grid = self
-            .input
-            .placement
-            .table_grid(&old.inputs[0], self.input.float)?;
-        let table = self.store_weight(&old.inputs[0], &grid, &[], Orientation::Original)?;
+        let grid = self.draft.placement.table_grid(old, self.draft.float)?;
+        // No Gather takes 4 bits.
+        let form = Form {
+            orientation: Orientation::Original,
+            read_type: grid.spec.dtype.widened(),
+        };
+        let table = self.store_weight(&old.inputs[0], &grid, &[], form)?;
         let mut gather = old.clone();
-        gather.inputs[0] = table.constants.levels;
+        gather.inputs[0] = self.read_levels(table.name, &table.constants, form.read_type);
         gather.outputs[0] = self.names.fresh(&format!("{output}_quantized"));
         let rows = self.push(gather);
         self.add_q_or_dq(
@@ -98,14 +109,23 @@ impl<'a> Writer<'a> {
         let mut orientation = Orientation::Original;
         let mut stored_spec = grid.spec;
         // onnxruntime makes a MatMulNBits only of a weight whose blocks lie along its first axis.
-        if self.input.rules.target == Target::Ort && grid.spec.block_size > 0 && old.flag("transB")
+        if self.draft.rules.target == Target::Ort && grid.spec.block_size > 0 && old.flag("transB")
         {
             orientation = Orientation::Transposed;
             stored_spec.axis = Some(0);
             node.remove_attribute("transB");
         }
-        let weight = self.store_weight(&old.inputs[index], grid, &min_scales, orientation)?;
-        node.inputs[index] = self.dequantize(weight.name, &weight.constants, &stored_spec);
+        let input = self.draft.placement.activations.get(old.inputs[0].as_str());
+        let target = self.draft.rules.target;
+        let form = Form {
+            orientation,
+            read_type: input.map_or(grid.spec.dtype, |input| {
+                target.kernel_weight_type(grid.spec, input.dtype)
+            }),
+        };
+        let weight = self.store_weight(&old.inputs[index], grid, &min_scales, form)?;
+        node.inputs[index] =
+            self.dequantize(weight.name, &weight.constants, &stored_spec, form.read_type);
 
         if let Some(IntegerBias {
             values,
@@ -125,15 +145,15 @@ impl<'a> Writer<'a> {
                     zero_point: 0.0,
                 })
                 .collect();
-            let constants = self.store_quantized(name, values, &spec, &fits);
-            node.inputs[2] = self.dequantize(name, &constants, &spec);
+            let constants = self.store_quantized(name, &values, &spec, &fits, DType::Int32);
+            node.inputs[2] = self.dequantize(name, &constants, &spec, DType::Int32);
         }
         Ok(())
     }
 
     /// Returns the bias of a layer, if it becomes an int32.
-    fn integer_bias(&self, layer: &'a Node) -> Result<Option<IntegerBias<'a>>> {
-        let placement = self.input.placement;
+    fn integer_bias(&self, layer: &'a Node) -> Result<Option<IntegerBias>> {
+        let placement = &self.draft.placement;
         let input = layer.inputs[0].as_str();
         // The input may have lost its quantizer since the bias was placed.
         if !placement.biases.contains(layer.outputs[0].as_str())
@@ -141,7 +161,9 @@ impl<'a> Writer<'a> {
         {
             return Ok(None);
         }
-        let values = self.finite_constant(&layer.inputs[2])?;
+        let name = &layer.inputs[2];
+        let original = self.finite_constant(name)?;
+        let values = self.biases.get(name).unwrap_or(original).clone();
         Ok(Some(IntegerBias {
             values,
             input_scale: self.activation_fit(input).scale,
@@ -151,7 +173,7 @@ impl<'a> Writer<'a> {
     /// Returns a constant's elements, and fails if any of them is NaN or infinite.
     fn finite_constant(&self, name: &str) -> Result<&'a Tensor> {
         let tensor = self
-            .input
+            .draft
             .float
             .constant(name)
             .with_context(|| format!("'{name}' is no constant"))?;
@@ -170,12 +192,12 @@ impl<'a> Writer<'a> {
         name: &'a str,
         grid: &Grid,
         min_scales: &[f32],
-        orientation: Orientation,
+        form: Form,
     ) -> Result<StoredWeight<'a>> {
         let suits = |known: &&StoredWeight| {
             known.name == name
                 && known.spec == grid.spec
-                && known.orientation == orientation
+                && known.form == form
                 && min_scales
                     .iter()
                     .zip(known.scales.iter().cycle())
@@ -186,20 +208,19 @@ impl<'a> Writer<'a> {
         }
 
         let tensor = self.finite_constant(name)?;
-        let rules = self.input.rules;
-        let mut fits = self.input.weight_fits.of(name, tensor, grid, rules);
+        let rounded = self.draft.weights.get(name, grid);
+        let mut fits = rounded.fits.clone();
         for (channel, &min_scale) in min_scales.iter().enumerate() {
             let fit = &mut fits[if grid.spec.axis.is_some() { channel } else { 0 }];
-            fit.scale = fit.scale.max(min_scale);
-        }
-        let min_for_target = min_scale(grid, rules.target);
-        let float_type = self.float_type(name);
-        for fit in &mut fits {
-            fit.scale = storable(fit.scale.max(min_for_target), float_type);
+            fit.scale = storable(fit.scale.max(min_scale), self.float_type(name));
         }
 
-        let constants = self.store_quantized(name, tensor, &grid.spec, &fits);
-        if orientation == Orientation::Transposed {
+        let values = match rounded.levels {
+            Some(_) => rounded.values(tensor),
+            None => tensor.clone(),
+        };
+        let constants = self.store_quantized(name, &values, &grid.spec, &fits, form.read_type);
+        if form.orientation == Orientation::Transposed {
             for stored in constants.parameters.inputs(&constants.levels) {
                 let transposed = self.graph.initializers[stored].tensor.transposed();
                 self.graph.set_constant(stored, transposed);
@@ -209,7 +230,7 @@ impl<'a> Writer<'a> {
         let weight = StoredWeight {
             name,
             spec: grid.spec,
-            orientation,
+            form,
             scales,
             constants,
         };
@@ -224,19 +245,36 @@ impl<'a> Writer<'a> {
         tensor: &Tensor,
         spec: &QuantSpec,
         fits: &[Fit],
+        read_type: DType,
     ) -> QuantizedConstants {
         let [scale, zero_point] = parameter_tensors(
             fits,
             &spec.scale_shape(tensor.shape()),
             self.float_type(name),
-            spec.dtype,
+            read_type,
         );
         let levels = self.store(
             &format!("{name}_quantized"),
             spec.quantize(tensor, &scale, &zero_point),
         );
         let parameters = self.store_parameters(name, [scale, zero_point]);
-        QuantizedConstants { levels, parameters }
+        QuantizedConstants {
+            levels,
+            dtype: spec.dtype,
+            parameters,
+        }
+    }
+
+    /// Returns the name of a stored tensor's levels in this type, and adds any Cast that it takes.
+    fn read_levels(&mut self, name: &str, constants: &QuantizedConstants, dtype: DType) -> String {
+        if dtype == constants.dtype {
+            return constants.levels.clone();
+        }
+        let output = self.names.fresh(&format!("{name}_{dtype}"));
+        let mut cast =
+            Node::new("Cast", &[&constants.levels], &[&output]).with("to", dtype.to_onnx());
+        cast.name = self.names.fresh(&format!("{name}_Cast"));
+        self.push(cast)
     }
 
     /// Adds the DequantizeLinear of a stored tensor, and returns its output.
@@ -245,12 +283,14 @@ impl<'a> Writer<'a> {
         name: &str,
         constants: &QuantizedConstants,
         spec: &QuantSpec,
+        read_type: DType,
     ) -> String {
+        let levels = self.read_levels(name, constants, read_type);
         let output = self.names.fresh(&format!("{name}_dequantized"));
         self.add_q_or_dq(
             "DequantizeLinear",
             name,
-            constants.parameters.inputs(&constants.levels),
+            constants.parameters.inputs(&levels),
             &output,
             spec,
         );

@@ -66,7 +66,8 @@ impl Engine for Ort {
                 "blocks of {block_size}, but for 16, 32, 64, 128 or 256"
             ));
         }
-        let has_kernel = match (types.weights, types.activations) {
+        let weights = self.cast_for_kernel(types).or(types.weights);
+        let has_kernel = match (weights, types.activations) {
             (None, None) => true,
             (Some(weights), Some(activations)) => {
                 is_byte(weights) && is_byte(activations) && block_size == 0
@@ -74,6 +75,18 @@ impl Engine for Ort {
             _ => rules::is_weight_only_in_blocks(types),
         };
         (!has_kernel).then(|| rules::describe_types(types))
+    }
+
+    /// It would dequantize 4-bit weights in every run, but folds a Cast of them as it loads.
+    fn cast_for_kernel(&self, types: Types) -> Option<DType> {
+        let is_narrow = matches!(types.weights, Some(Int4 | UInt4)) && types.block_size == 0;
+        (is_narrow && types.activations.is_some_and(is_byte)).then_some(Int8)
+    }
+
+    /// Rounding the scores' probabilities costs much, and the small products of attention's heads
+    /// are about as fast in float.
+    fn gains_from_integer_attention(&self) -> bool {
+        false
     }
 
     fn fixed_quantizer(&self, node: &Node, dtype: DType) -> Option<FixedQuantizer> {

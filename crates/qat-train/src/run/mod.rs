@@ -56,6 +56,8 @@ pub struct Finetuning<'a> {
     pub searches_rate: bool,
     /// The file that will be written after the run, and its size in bytes. Only rank 0 has one.
     pub result: Option<(&'a Path, u64)>,
+    /// What the model was quantized from, which the run keeps among its own settings.
+    pub origin: &'a Settings,
 }
 
 /// The outcome of a run.

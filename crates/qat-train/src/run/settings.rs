@@ -40,6 +40,9 @@ pub fn of_run<D>(
     let mut all = settings(job.options)?;
     all.retain(|name, _| !FREE_ON_RESUMING.contains(&name.as_str()));
     all.extend(others.map(|(name, value)| (name.to_owned(), value)));
+    if let Some(finetuning) = &job.finetuning {
+        all.extend(finetuning.origin.clone());
+    }
     Ok(all)
 }
 

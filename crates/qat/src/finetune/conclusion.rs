@@ -4,6 +4,7 @@ use anyhow::Result;
 use qat_eval::engine::EngineScores;
 use qat_eval::scoring::{Evaluation, Scored, is_better, scored};
 use qat_passes::analysis::AnalyzedModel;
+use qat_quantize::adapt::with_restored_biases;
 use qat_report::Report;
 use qat_store::{Checkpoint, Folder};
 
@@ -61,7 +62,7 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
             folder,
             source: trainable,
             bytes: folded_size(trainable, out)?,
-            widths: &[],
+            widths: &start.widths,
             data: &task.held_back,
             device,
             monitor: observer,
@@ -80,9 +81,7 @@ fn improvement(
     folder: &Folder,
 ) -> Result<Option<(AnalyzedModel, Scored)>> {
     let checkpoint = Checkpoint::load(&folder.trained_checkpoint())?;
-    let export = start
-        .rounded_biases
-        .restore(exported(folder, &checkpoint, &task.options.export)?);
+    let export = with_restored_biases(exported(folder, &checkpoint, &task.options.export)?);
     drop(checkpoint);
     if export.graph == start.model.graph {
         // The best state was the first one.
@@ -91,7 +90,13 @@ fn improvement(
     let export = task.adapt_to_engine(&task.given.with_source(export), None, &task.held_back)?;
     // The export itself is scored, so that the promise holds for the file.
     let scored = task.score(&export)?;
-    Ok(is_better(&scored.evaluation, &start.quantized.evaluation).then_some((export, scored)))
+    let fits = task
+        .options
+        .quantize
+        .max_size
+        .is_none_or(|limit| scored.bytes <= limit.bytes(task.given_bytes));
+    let is_better = is_better(&scored.evaluation, &start.quantized.evaluation);
+    Ok((fits && is_better).then_some((export, scored)))
 }
 
 /// Checks the model that will be written in onnxruntime, if the start was checked there.

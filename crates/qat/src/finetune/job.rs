@@ -47,6 +47,7 @@ pub fn run(request: &Request, workplace: &mut Workplace) -> Result<Finetuned> {
         finetuning: Some(Finetuning {
             searches_rate: task.options.train.learning_rate.is_none(),
             result: start.as_ref().map(|start| (out, start.quantized.bytes)),
+            origin: &task.origin,
         }),
     };
     training

@@ -5,6 +5,7 @@ mod hold_back;
 mod job;
 mod recipe;
 mod request;
+mod saved_run;
 mod start;
 mod task;
 mod workplace;

@@ -3,8 +3,14 @@
 //! They follow from the model's bit widths, the size of its weights and the run's length.
 //! docs/accuracy.md has what each one adds.
 
-use qat_graph::{DType, Tensor};
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+use qat_eval::loss::pass_options;
+use qat_graph::Tensor;
+use qat_passes::analysis::AnalyzedModel;
 use qat_passes::pipeline::Prepared;
+use qat_passes::quantizers::Origin;
 use serde::{Deserialize, Serialize};
 
 use super::FinetuneOptions;
@@ -30,6 +36,8 @@ const EVALUATIONS: u64 = 4;
 pub struct Recipe {
     pub generate: GenerateOptions,
     pub tuning: Tuning,
+    /// The scales that are not learned, beside those that the user has frozen.
+    pub fixed_scales: HashSet<String>,
 }
 
 /// The training options that depend on the quantized model. Rank 0 sends them to the others.
@@ -48,14 +56,15 @@ impl Recipe {
         options: &FinetuneOptions,
         model: &Prepared,
         steps: u64,
-        has_float_model: bool,
-    ) -> Self {
-        let mut specs = model
-            .description
-            .quantizers
-            .iter()
-            .map(|quantizer| quantizer.spec);
-        let is_narrow = specs.any(|spec| spec.dtype != DType::Int32 && spec.max - spec.min < 32.0);
+        float: Option<&AnalyzedModel>,
+    ) -> Result<Self> {
+        let quantizers = &model.description.quantizers;
+        let narrow = || {
+            quantizers
+                .iter()
+                .filter(|quantizer| quantizer.spec.is_narrow())
+        };
+        let is_narrow = narrow().next().is_some();
         let factor = if is_narrow { 1.0 } else { EIGHT_BIT_FACTOR };
         let is_adaptive = options.generate.optimizer == OptimizerKind::AdamW;
         let usual_rate = factor
@@ -77,7 +86,7 @@ impl Recipe {
         generate.weight_decay.get_or_insert(0.0);
         generate
             .distill_weight
-            .get_or_insert(if has_float_model { DISTILL_WEIGHT } else { 0.0 });
+            .get_or_insert(if float.is_some() { DISTILL_WEIGHT } else { 0.0 });
         generate.learn_zero_points &= generate.learn_scales;
         let tuning = Tuning {
             learning_rate,
@@ -85,7 +94,21 @@ impl Recipe {
             eval_every: train.eval_every.unwrap_or(steps.div_ceil(EVALUATIONS)),
             refit: train.refit,
         };
-        Self { generate, tuning }
+        // Under narrow activations the weights must move far, and their first levels are not worth
+        // keeping.
+        let fixed_scales = match float {
+            Some(float) if narrow().all(|quantizer| quantizer.origin != Origin::Activation) => {
+                model
+                    .scales_of_fitted_weights(float, &pass_options(&generate.loss))
+                    .context("the float model")?
+            }
+            _ => HashSet::new(),
+        };
+        Ok(Self {
+            generate,
+            tuning,
+            fixed_scales,
+        })
     }
 }
 

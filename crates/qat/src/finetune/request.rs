@@ -15,7 +15,7 @@ use qat_train::options::ensure_may_write;
 
 use super::FinetuneOptions;
 use super::workplace::Workplace;
-use crate::output::ensure_not_input;
+use crate::output::{ensure_not_input, input_size};
 use crate::source::ModelSource;
 
 /// The arguments of one `finetune`, with its ranks and its observer.
@@ -33,6 +33,8 @@ pub struct Request<'a> {
 pub struct Models {
     /// The float or QDQ model to fine-tune.
     pub given: Model,
+    /// The size of its files.
+    pub given_bytes: u64,
     /// The float model that the options name.
     pub float: Option<Model>,
     /// All files that those came from.
@@ -43,9 +45,11 @@ impl Request<'_> {
     /// Reads the model and any float model.
     pub fn read_models(&self) -> Result<Models> {
         let (given, mut files) = self.source.read()?;
+        let given_bytes = input_size(&given, &files)?;
         let float = self.options.generate.read_float_model(&mut files)?;
         Ok(Models {
             given,
+            given_bytes,
             float,
             files,
         })

@@ -1,21 +1,24 @@
 //! What comes before the training: the QDQ model, its scores, the recipe and the artifacts.
 
-use anyhow::{Context, Result};
-use qat_base::{Monitor, Stage};
+use anyhow::{Context, Result, ensure};
+use qat_base::{ErrorKind, Monitor, Stage};
+use qat_calibration::widths::LayerWidths;
 use qat_eval::loss::pass_options;
 use qat_eval::scoring::Scored;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::pipeline;
-use qat_quantize::adapt::RoundedBiases;
-use qat_quantize::is_quantized;
+use qat_quantize::adapt::{with_integer_biases, with_restored_biases};
+use qat_quantize::{Meter, is_quantized};
 use qat_store::Folder;
 
 use super::recipe::{Recipe, Tuning};
 use super::request::Request;
+use super::saved_run::SavedRun;
 use super::task::Task;
 use super::workplace::Workplace;
 use crate::engine_check::{EngineCheck, Subject};
 use crate::generate::create_artifacts;
+use crate::output::file_size;
 
 /// What rank 0 keeps from before the training for after it.
 pub struct Start<'a> {
@@ -24,12 +27,13 @@ pub struct Start<'a> {
     pub model: qat_graph::Model,
     /// The model that the artifacts were generated from, if a report will need its analysis.
     pub trainable: Option<AnalyzedModel>,
-    pub rounded_biases: RoundedBiases,
     /// The scores of `model`.
     pub quantized: Scored,
     /// The scores of the float model.
     pub float: Option<Scored>,
     pub tuning: Tuning,
+    /// The types that each layer could have, if quantizing has measured them for the report.
+    pub widths: Vec<LayerWidths>,
     /// The check that `model` has passed, and that the result must pass.
     pub engine_check: Option<EngineCheck<'a>>,
 }
@@ -41,8 +45,15 @@ impl<'a> Start<'a> {
         let engine_check = (!task.options.no_engine_check)
             .then(|| EngineCheck::if_available(&task.options.quantize, task.request.observer))
             .flatten();
-        let earlier = source_of_earlier_run(task, workplace)?;
-        let model = qdq_model(task, earlier.as_ref().unwrap_or(&task.given))?;
+        let saved = SavedRun::find(task, workplace)?;
+        let (model, widths) = match &saved {
+            Some(saved) if saved.is_of_earlier_release => qdq_model(task, &saved.trainable)?,
+            Some(saved) => {
+                let model = with_restored_biases(saved.trainable.source().clone());
+                (saved.trainable.with_source(model), Vec::new())
+            }
+            None => qdq_model(task, &task.given)?,
+        };
         qat_store::ensure_data_file_is_free(task.request.out, model.source())?;
         let quantized = task.score(&model).with_context(|| name.clone())?;
         let float = task.score_float().context("the float model")?;
@@ -57,41 +68,32 @@ impl<'a> Start<'a> {
         }
 
         task.request.observer.progress(Stage::Generating, 0, 1)?;
-        let scoped = pipeline::Options {
-            loss: pass_options(&task.options.generate.loss),
-            ..Default::default()
-        };
-        let prepared = earlier
+        let has_artifacts = saved
             .as_ref()
-            .unwrap_or(&model)
-            .prepare(&scoped)
-            .with_context(|| name.clone())?;
-        let recipe = Recipe::new(&task.options, &prepared, task.steps, task.float.is_some());
-        drop(prepared);
-
-        let (rounded_biases, trainable) = match earlier {
-            Some(earlier) => (RoundedBiases::default(), earlier),
-            None => {
-                let (rounded_biases, trainable) =
-                    RoundedBiases::of(model.source(), task.options.quantize.target)?;
-                let trainable = model.with_source(trainable);
-                // Without a float model, the outputs that have no labels are held to those of the
-                // start.
-                let teacher = task
-                    .float
-                    .clone()
-                    .or_else(|| task.signature.has_unread_outputs.then(|| model.clone()));
-                let summary = create_artifacts(
-                    &trainable,
-                    teacher,
-                    workplace.lock()?,
-                    &recipe.generate,
-                    &name,
-                )?;
-                task.request.observer.notices(&summary.notices);
-                (rounded_biases, trainable)
-            }
+            .is_some_and(|saved| saved.is_of_earlier_release);
+        let trainable = match saved {
+            Some(saved) => saved.trainable,
+            None => model.with_source(with_integer_biases(
+                model.source(),
+                task.options.quantize.target,
+            )?),
         };
+        let recipe = recipe_for(task, &trainable).with_context(|| name.clone())?;
+        if !has_artifacts {
+            // Without a float model, the outputs that have no labels are held to those of the start.
+            let teacher = task
+                .float
+                .clone()
+                .or_else(|| task.signature.has_unread_outputs.then(|| model.clone()));
+            let passes = pipeline::Options {
+                fixed_scales: recipe.fixed_scales,
+                is_from_float_model: !is_quantized(task.given.source()),
+                ..recipe.generate.to_pass_options(teacher)
+            };
+            let lock = workplace.lock()?;
+            let summary = create_artifacts(&trainable, &passes, lock, &recipe.generate, &name)?;
+            task.request.observer.notices(&summary.notices);
+        }
         workplace.has_own_artifacts = true;
         let learns_scales = Folder::open(workplace.path())?
             .description()
@@ -103,67 +105,62 @@ impl<'a> Start<'a> {
                 refit: recipe.tuning.refit && learns_scales,
                 ..recipe.tuning
             },
-            rounded_biases,
             quantized,
             float,
+            widths,
             engine_check,
         })
     }
 }
 
-/// Quantizes a float model, or adapts a QDQ model to the target.
-fn qdq_model(task: &Task, given: &AnalyzedModel) -> Result<AnalyzedModel> {
+/// Chooses all that the options leave open for training this model.
+fn recipe_for(task: &Task, trainable: &AnalyzedModel) -> Result<Recipe> {
+    let scoped = pipeline::Options {
+        loss: pass_options(&task.options.generate.loss),
+        ..Default::default()
+    };
+    let prepared = trainable.prepare(&scoped)?;
+    Recipe::new(&task.options, &prepared, task.steps, task.float.as_ref())
+}
+
+/// Quantizes a float model, or adapts a QDQ model to the target. Returns the result with
+/// [`Start::widths`].
+fn qdq_model(task: &Task, given: &AnalyzedModel) -> Result<(AnalyzedModel, Vec<LayerWidths>)> {
     let Request {
         source,
+        out,
         device,
         observer,
         ..
     } = *task.request;
+    let options = &task.options.quantize;
     if is_quantized(given.source()) {
-        return task
+        ensure!(
+            options.max_size.is_none() && options.max_drop.is_none(),
+            ErrorKind::InvalidOption.error(format!(
+                "{} is quantized already, and `max_size` and `max_drop` need the float model",
+                source.describe()
+            ))
+        );
+        let model = task
             .adapt_to_engine(given, task.float.as_ref(), &task.training_data)
-            .with_context(|| source.describe());
+            .with_context(|| source.describe())?;
+        return Ok((model, Vec::new()));
     }
+    let meter = Meter {
+        input_bytes: task.given_bytes,
+        bytes: &|model| file_size(model, out),
+        points_lost: &|model| task.judge.points_lost(model),
+        lists_widths: task.options.report.is_some(),
+    };
     let quantized = qat_quantize::quantize(
         given,
         &task.training_data,
         device,
-        &task.options.quantize,
+        options,
+        &meter,
         observer,
     )
     .with_context(|| format!("cannot quantize {}", source.describe()))?;
-    observer.notices(&quantized.notices);
-    Ok(quantized.model)
-}
-
-/// If the run to resume was begun by an earlier release, returns the QDQ model of its artifacts.
-///
-/// This release would generate other artifacts, so the run goes on with its own.
-fn source_of_earlier_run(task: &Task, workplace: &Workplace) -> Result<Option<AnalyzedModel>> {
-    let path = workplace.path();
-    if !task.options.train.resume || !Folder::trained_checkpoint_in(path).exists() {
-        return Ok(None);
-    }
-    let Some(folder) = Folder::open(path)
-        .ok()
-        .filter(|folder| folder.description().revision < pipeline::REVISION)
-    else {
-        return Ok(None);
-    };
-    let source = folder.source()?;
-    let given = task.given.source();
-    let is_same_model = match &task.float {
-        Some(float) if !is_quantized(given) => {
-            qat_passes::float_model::is_teacher_in(float.source(), &folder.load_initial()?.tensors)
-        }
-        _ => source.graph == given.graph,
-    };
-    if !is_same_model {
-        return Ok(None);
-    }
-    task.request.observer.notice(
-        "an earlier release began this run, so it goes on with that release's quantizers \
-                 and graphs",
-    );
-    Ok(Some(task.given.with_source(source)))
+    Ok((quantized.model, quantized.widths))
 }

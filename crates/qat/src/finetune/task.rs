@@ -1,6 +1,7 @@
 //! Settles what follows from the model and the data: the loss, the labels, and the held-back data.
 
 use anyhow::{Context, Result};
+use qat_base::options::{Settings, settings};
 use qat_base::{ErrorKind, WithKind};
 use qat_data::Dataset;
 use qat_eval::Judge;
@@ -27,6 +28,10 @@ pub struct Task<'a> {
     pub options: FinetuneOptions,
     /// The float or QDQ model to fine-tune. Its metadata says how the data is read.
     pub given: AnalyzedModel,
+    /// The size of its files.
+    pub given_bytes: u64,
+    /// Its checksum and the options of quantizing it, if it is a float model.
+    pub origin: Settings,
     /// The float model: the one that the options name, or else the given one if that is float.
     pub float: Option<AnalyzedModel>,
     pub signature: ModelSignature,
@@ -100,6 +105,14 @@ impl<'a> Task<'a> {
         );
         let mut with_config = given.source().clone();
         model_config::store(&mut with_config, &data.model_config())?;
+        let mut origin = Settings::new();
+        if !qat_quantize::is_quantized(given.source()) {
+            origin = settings(&options.quantize)?;
+            origin.insert(
+                "the float model".into(),
+                qat_store::describe_model(given.source())?,
+            );
+        }
         let scoring = Scoring {
             batch_size: part_size(&options.train, request.ranks.size()),
             metric: options.train.metric,
@@ -116,6 +129,8 @@ impl<'a> Task<'a> {
                 request.device,
             ),
             given: given.with_source(with_config),
+            given_bytes: models.given_bytes,
+            origin,
             training_data: split.training,
             held_back: split.held_back,
             request,

@@ -10,7 +10,7 @@ use qat_eval::checks::LabelCheck;
 use qat_eval::loss::{Loss, LossOptions, pass_options};
 use qat_eval::scoring::{Evaluation, scored};
 use qat_passes::analysis::AnalyzedModel;
-use qat_quantize::QuantizeOptions;
+use qat_quantize::{Meter, QuantizeOptions};
 use qat_runtime::Device;
 use qat_store::Staging;
 use qat_train::observer::Observer;
@@ -19,7 +19,7 @@ use super::{Quantized, QuantizedFile, ScoreOptions};
 use crate::engine_check::{EngineCheck, Subject};
 use crate::error::unless_cancelled;
 use crate::model_config;
-use crate::output::{ensure_not_input, file_size};
+use crate::output::{ensure_not_input, file_size, input_size};
 use crate::source::ModelSource;
 
 /// A float model that has been read, with its data.
@@ -33,8 +33,10 @@ pub struct Job<'a> {
     pub distillation: LossOptions,
     /// The files of the float model and the data.
     inputs: Vec<PathBuf>,
+    /// The size of the float model's files.
+    input_bytes: u64,
     pub device: &'a Device,
-    options: &'a QuantizeOptions,
+    pub options: &'a QuantizeOptions,
     pub observer: &'a Observer<'a>,
 }
 
@@ -47,6 +49,7 @@ impl<'a> Job<'a> {
         observer: &'a Observer<'a>,
     ) -> Result<Self> {
         let (mut model, mut inputs) = source.read()?;
+        let input_bytes = input_size(&model, &inputs)?;
         let mut distillation = LossOptions::default();
         distillation.kind = Loss::Distill;
         distillation.on.clone_from(&options.loss_on);
@@ -79,24 +82,39 @@ impl<'a> Job<'a> {
             data,
             distillation,
             inputs,
+            input_bytes,
             device,
             options,
             observer,
         })
     }
 
-    /// Makes the QDQ model.
+    /// Makes the QDQ model, and scores it only as far as a budget needs that.
     pub fn quantize(&self) -> Result<qat_quantize::Quantized> {
-        let quantized = qat_quantize::quantize(
+        let judge = self
+            .options
+            .max_drop
+            .map(|_| self.judge(&ScoreOptions::default()));
+        self.quantize_for(Path::new(""), judge.transpose()?.as_ref())
+    }
+
+    /// Makes the QDQ model for this path. A limit on its score needs the `judge`.
+    fn quantize_for(&self, out: &Path, judge: Option<&Judge>) -> Result<qat_quantize::Quantized> {
+        let meter = Meter {
+            input_bytes: self.input_bytes,
+            bytes: &|model| file_size(model, out),
+            points_lost: &|model| judge.context("the model has no score")?.points_lost(model),
+            lists_widths: false,
+        };
+        qat_quantize::quantize(
             &self.float,
             &self.data,
             self.device,
             self.options,
+            &meter,
             self.observer,
         )
-        .with_context(|| format!("cannot quantize {}", self.source.describe()))?;
-        self.observer.notices(&quantized.notices);
-        Ok(quantized)
+        .with_context(|| format!("cannot quantize {}", self.source.describe()))
     }
 
     /// Returns the QDQ model as the API has it, with all notices so far.
@@ -123,14 +141,18 @@ impl<'a> Job<'a> {
             .then(|| EngineCheck::if_available(self.options, self.observer))
             .flatten();
         let judge = match unless_cancelled(self.judge(scoring))? {
-            Err(error) if scoring.eval_data.is_some() || scoring.metric.is_some() => {
+            Err(error)
+                if scoring.eval_data.is_some()
+                    || scoring.metric.is_some()
+                    || self.options.max_drop.is_some() =>
+            {
                 return Err(error.context(format!("cannot score {}", self.source.describe())));
             }
             // Quantizing says better what is wrong with a model or its data, so this has to wait.
             judge => judge,
         };
 
-        let quantized = self.quantize()?;
+        let quantized = self.quantize_for(out, judge.as_ref().ok())?;
         let bytes = file_size(quantized.model.source(), out)?;
         let mut outcome = QuantizedFile {
             model: self.account_of(&quantized),

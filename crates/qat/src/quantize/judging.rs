@@ -10,6 +10,7 @@ use qat_eval::loss::{Loss, LossOptions, choose_loss, pass_options};
 use qat_eval::scoring::Scoring;
 use qat_graph::ValueInfo;
 use qat_passes::pipeline::ModelSignature;
+use qat_quantize::{QuantizeOptions, unfitted_samples};
 use qat_ranks::Group;
 
 use super::ScoreOptions;
@@ -21,7 +22,8 @@ use crate::error::unless_cancelled;
 const SAMPLES_PER_SCORED: usize = 8;
 const MIN_SCORED: usize = 32;
 const MAX_SCORED: usize = 128;
-const BATCH_SIZE: usize = 16;
+/// A small batch keeps scoring within the memory that quantizing takes.
+const BATCH_SIZE: usize = 4;
 
 impl<'a> Job<'a> {
     /// Returns the judge of this job's models, which has scored the float model already. It goes by
@@ -62,7 +64,7 @@ impl<'a> Job<'a> {
         let predicts_next_token = signature.predicts_next_token;
         let Some(eval_data) = &options.eval_data else {
             let data = self.data.predicting_next_token(predicts_next_token);
-            return samples_to_score(&data, &signature.inputs);
+            return samples_to_score(&data, &signature.inputs, self.options);
         };
         let eval_data = eval_data.inner.predicting_next_token(predicts_next_token);
         self.label_check(&self.distillation)
@@ -113,8 +115,12 @@ impl<'a> Job<'a> {
 }
 
 /// Draws the samples that are scored where there is no eval data.
-fn samples_to_score(data: &Dataset, inputs: &[ValueInfo]) -> Result<Dataset> {
+fn samples_to_score(
+    data: &Dataset,
+    inputs: &[ValueInfo],
+    options: &QuantizeOptions,
+) -> Result<Dataset> {
     let count = data.select(inputs)?.count()?;
     let wanted = (count / SAMPLES_PER_SCORED).clamp(MIN_SCORED, MAX_SCORED);
-    subsample(data, inputs, wanted)
+    subsample(&unfitted_samples(data, count, options), inputs, wanted)
 }

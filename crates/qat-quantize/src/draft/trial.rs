@@ -1,24 +1,22 @@
-//! Builds the graph of one trial: the float model's working graph with some FakeQuant nodes added.
-//! It needs no analysis of its own, since they change no value's type or shape.
+//! Builds the graph of one trial: the float model's working graph with some quantizers on. It needs
+//! no analysis of its own, since they change no value's type or shape.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use qat_calibration::range::{Fit, parameter_tensors};
-use qat_graph::{Builder, DType, Graph, Node, QuantSpec, QuantSpecExt};
+use qat_calibration::effects::fake_quant;
+use qat_calibration::range::Fit;
+use qat_graph::{Builder, Graph, Node, QuantSpec};
 
-use super::{Candidate, SensitivityCheck, WeightRead};
-use crate::calibrate::Ranges;
-use crate::placement::{NodeInput, Placement};
+use super::{Candidate, Draft, WeightRead};
+use crate::placement::NodeInput;
 
 /// ONNX's number for float32, as the `to` of a Cast.
 const ONNX_FLOAT32: i64 = 1;
 
 /// The graph of a trial in the making.
 struct TrialBuilder<'a, 'r> {
-    check: &'r SensitivityCheck<'a, 'r>,
-    placement: &'r Placement<'a>,
-    ranges: &'r Ranges<'a>,
+    draft: &'r Draft<'a, 'r>,
     /// The quantizers that are on in this trial.
     chosen: HashSet<Candidate<'a>>,
     /// The reads of the chosen weights.
@@ -38,22 +36,15 @@ struct ActiveQuantizer {
     replaces_float: bool,
 }
 
-impl<'a> SensitivityCheck<'a, '_> {
+impl<'a> Draft<'a, '_> {
     /// Returns the working graph with only these quantizers.
-    pub(super) fn trial_graph(
-        &self,
-        chosen: &[Candidate<'a>],
-        placement: &Placement<'a>,
-        ranges: &Ranges<'a>,
-    ) -> Result<Graph> {
+    pub fn trial_graph(&self, chosen: &[Candidate<'a>]) -> Result<Graph> {
         let working = self.float.working.graph;
         let chosen: HashSet<Candidate> = chosen.iter().copied().collect();
-        let mut reads = self.weight_reads(placement)?;
+        let mut reads = self.weight_reads()?;
         reads.retain(|read| chosen.contains(&Candidate::Weight(read.name)));
         let mut trial = TrialBuilder {
-            check: self,
-            placement,
-            ranges,
+            draft: self,
             chosen,
             weights: reads.into_iter().map(|read| (read.input, read)).collect(),
             builder: Builder::beside(working),
@@ -97,47 +88,48 @@ impl<'a> TrialBuilder<'a, '_> {
         }
         self.builder.push(node);
         for (name, unrounded, quantizer) in rounded_outputs {
-            let rounded = self.fake_quant(&unrounded, quantizer.spec, &[quantizer.fit], &[]);
+            let rounded = fake_quant(&unrounded, quantizer.spec, quantizer.fit, &self.builder);
             self.builder.define(name, &rounded);
         }
     }
 
-    /// Adds a quantizer before an input of a node, if the trial has one there. Returns its output.
+    /// Returns the rounded value for an input of a node, if the trial has a quantizer there.
     fn round_input(&mut self, node: &'a Node, index: usize) -> Option<String> {
-        let SensitivityCheck {
-            float,
-            rules,
-            weight_fits,
-            runner,
-            ..
-        } = *self.check;
         let name = &node.inputs[index];
         let input = NodeInput {
-            node: float.working.source_name(&node.outputs[0]),
+            node: self.draft.float.working.source_name(&node.outputs[0]),
             index,
         };
-        if let Some(&read) = self.weights.get(&input)
-            && let Some(weight) = float.constant(read.name)
-        {
-            let spec = read.grid.spec;
-            let fits = runner
-                .device
-                .install(|| weight_fits.of(read.name, weight, &read.grid, rules));
-            return Some(self.fake_quant(name, spec, &fits, &spec.scale_shape(weight.shape())));
+        if let Some(&read) = self.weights.get(&input) {
+            return Some(self.add_weight(read));
         }
         let quantizer = self.active_quantizer(name)?;
         let is_rounded_here = if quantizer.replaces_float {
             // Any value but an input of the model has been rounded after its producer.
             !self.has_producer(name)
         } else {
-            self.placement.quantized_reads.contains(&input)
+            self.draft.placement.quantized_reads.contains(&input)
         };
-        is_rounded_here.then(|| self.fake_quant(name, quantizer.spec, &[quantizer.fit], &[]))
+        is_rounded_here.then(|| fake_quant(name, quantizer.spec, quantizer.fit, &self.builder))
+    }
+
+    /// Adds a rounded weight as a constant, corrects its bias, and returns its name.
+    fn add_weight(&mut self, read: WeightRead) -> String {
+        let weights = self.draft.weights;
+        let rounded = weights.get(read.name, &read.grid);
+        if let Some(correction) = &rounded.correction {
+            let bias = correction.applied_to(weights.float_values(&correction.bias));
+            self.graph.set_constant(&correction.bias, bias);
+        }
+        let name = self.builder.fresh(read.name);
+        self.graph
+            .set_constant(&name, rounded.values(weights.float_values(read.name)));
+        name
     }
 
     /// Whether a node of the user's graph makes this value of the working graph.
     fn has_producer(&self, name: &'a str) -> bool {
-        let float = self.check.float;
+        let float = self.draft.float;
         float
             .use_def
             .producer(float.working.source_name(name))
@@ -146,41 +138,22 @@ impl<'a> TrialBuilder<'a, '_> {
 
     /// Returns the quantizer of a value of the working graph, if it has one that is chosen.
     fn active_quantizer(&self, name: &'a str) -> Option<ActiveQuantizer> {
-        let name = self.check.float.working.source_name(name);
-        let quantizer = self.placement.activations.get(name)?;
-        let owner = self.placement.range_owner(name);
+        let Draft {
+            float,
+            placement,
+            ranges,
+            ..
+        } = self.draft;
+        let name = float.working.source_name(name);
+        let quantizer = placement.activations.get(name)?;
+        let owner = placement.range_owner(name);
         if !self.chosen.contains(&Candidate::Activation(owner)) {
             return None;
         }
-        let spec = QuantSpec::per_tensor(quantizer.dtype).ok()?;
         Some(ActiveQuantizer {
-            spec,
-            fit: self.ranges.fits[owner],
+            spec: QuantSpec::per_tensor(quantizer.dtype).ok()?,
+            fit: ranges.fits[owner],
             replaces_float: quantizer.replaces_float,
         })
-    }
-
-    /// Adds a FakeQuant node with these scales and zero points, and returns its output.
-    fn fake_quant(
-        &mut self,
-        input: &str,
-        spec: QuantSpec,
-        fits: &[Fit],
-        scale_shape: &[usize],
-    ) -> String {
-        let tensors = parameter_tensors(fits, scale_shape, DType::Float32, spec.dtype.widened());
-        let [scale, zero_point] = tensors.map(|tensor| {
-            let name = self.builder.fresh("parameter");
-            self.graph.set_constant(&name, tensor);
-            name
-        });
-        self.builder
-            .multi(
-                "qat.FakeQuant",
-                &[input, &scale, &zero_point],
-                &spec.to_attributes(),
-                1,
-            )
-            .swap_remove(0)
     }
 }

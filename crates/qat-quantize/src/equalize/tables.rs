@@ -1,0 +1,53 @@
+//! Gives each row of a lookup table a gain of its own, so that one scale suits all rows.
+//!
+//! No quantizer with a scale for each row can follow a Gather. A second Gather, of the gains, and a
+//! Mul do the same for 4 bytes a row.
+
+use anyhow::Result;
+use qat_calibration::range::{Grid, fit_weight};
+use qat_graph::{DType, Node, QuantSpec, Tensor};
+
+use super::rewrite::Rewrite;
+use crate::rules::Rules;
+
+/// Divides each row of the table that `lookup` reads by a gain, and multiplies its output by that.
+pub fn add_row_gains(
+    lookup: &Node,
+    dtype: DType,
+    rules: &Rules,
+    rewrite: &mut Rewrite,
+) -> Result<()> {
+    let name = &lookup.inputs[0];
+    let table = rewrite.constant(name).clone();
+    let by_row = Grid::symmetric(QuantSpec {
+        axis: Some(0),
+        ..QuantSpec::per_tensor(dtype)?
+    });
+    let scales: Vec<f32> = fit_weight(&table, &by_row, rules.method_for(dtype))
+        .iter()
+        .map(|fit| fit.scale)
+        .collect();
+    // The table keeps the size of its values, for which learning rates are chosen.
+    let mean = scales.iter().map(|&scale| f64::from(scale)).sum::<f64>() / scales.len() as f64;
+    let gains: Vec<f32> = scales.iter().map(|scale| scale / mean as f32).collect();
+    let width = table.shape()[1];
+    rewrite.update(name, |position, value| value / gains[position / width]);
+
+    let output = &lookup.outputs[0];
+    let stored = rewrite.add_constant(
+        &format!("{name}_gains"),
+        Tensor::from_f32(&[gains.len(), 1], gains),
+    );
+    let rows = rewrite.names.fresh(&format!("{output}_rows"));
+    let row_gains = rewrite.names.fresh(&format!("{output}_gains"));
+    let gather = rewrite.named(Node::new(
+        "Gather",
+        &[&stored, &lookup.inputs[1]],
+        &[&row_gains],
+    ));
+    let mul = rewrite.named(Node::new("Mul", &[&rows, &row_gains], &[output]));
+    let edit = rewrite.edit(lookup);
+    edit.node.outputs[0] = rows;
+    edit.after = vec![gather, mul];
+    Ok(())
+}

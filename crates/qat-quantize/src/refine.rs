@@ -1,0 +1,178 @@
+//! Fits the activations' ranges and the weights' levels to the model's results, and keeps each fit
+//! only where the held-back samples show a gain.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use qat_base::Stage;
+use qat_calibration::layers::before_layers;
+use qat_calibration::probe::Runner;
+use qat_data::Dataset;
+use rayon::prelude::*;
+
+use crate::calibrate::activation_grid;
+use crate::clipping::ClippingCosts;
+use crate::draft::{Candidate, Draft, WeightRead};
+use crate::judge::{Effects, Judge, WeightTrial};
+use crate::observe::{Statistic, observe};
+use crate::placement::RangeRule;
+use crate::round::{Compensator, WeightStatistics, start_statistics};
+use crate::tapped::TappedGraph;
+use crate::weights::RoundedWeight;
+
+/// Improves a draft, if there are samples to fit on, and returns the effects of its quantizers.
+/// Each weight is rounded to all grids that the `options` have for it.
+pub fn refine<'a>(
+    draft: &mut Draft<'a, '_>,
+    options: &[WeightRead<'a>],
+    fitting: Option<&Dataset>,
+    judge: &Judge,
+) -> Result<Effects<'a>> {
+    let tapped = TappedGraph::new(draft.float, &draft.placement);
+    let mut compensated = Vec::new();
+    if let Some(fitting) = fitting {
+        let runner = tapped.runner(judge.runner, fitting);
+        let samples = runner.sample_count()?;
+        let mut of_weights = start_statistics(draft.float, &draft.placement, &tapped, samples);
+        let mut of_ranges = start_clipping_costs(draft, &tapped);
+        let mut statistics: Vec<&mut dyn Statistic> = Vec::new();
+        statistics.extend(of_weights.iter_mut().map(|own| own as &mut dyn Statistic));
+        statistics.extend(
+            of_ranges
+                .iter_mut()
+                .map(|(_, own)| own as &mut dyn Statistic),
+        );
+        observe(runner, &judge.projection, statistics)?;
+
+        fit_ranges(draft, &of_ranges, judge)?;
+        compensated = compensate(draft, of_weights, options, runner)?;
+    }
+
+    let nearest: Vec<RoundedWeight> = judge.runner.device.install(|| {
+        let weights = draft.weights;
+        let round = |read: &WeightRead| RoundedWeight::clone(&weights.get(read.name, &read.grid));
+        options.par_iter().map(round).collect()
+    });
+    let all = options.iter().zip(&nearest);
+    let all = all.chain(compensated.iter().map(|(read, rounded)| (read, rounded)));
+    let trials: Vec<WeightTrial> = all
+        .map(|(&read, rounded)| WeightTrial { read, rounded })
+        .collect();
+    let (mut effects, errors) = judge.effects(draft, &tapped, &judge.projection, &trials)?;
+    let (of_nearest, of_compensated) = errors.split_at(options.len());
+    for (read, error) in options.iter().zip(of_nearest) {
+        *effects.of_weight_mut(read) += error;
+    }
+    for ((read, rounded), &error) in compensated.into_iter().zip(of_compensated) {
+        let known = effects.of_weight_mut(&read);
+        if error < *known {
+            *known = error;
+            draft.weights.set(read.name, rounded);
+        }
+    }
+    Ok(effects)
+}
+
+/// Starts the clipping costs of each activation whose range may be fitted, beside its name.
+///
+/// What follows the last layer keeps its whole range, as its rare large values are often the answer.
+fn start_clipping_costs<'a>(
+    draft: &Draft<'a, '_>,
+    tapped: &TappedGraph,
+) -> Vec<(&'a str, ClippingCosts)> {
+    if !draft.rules.fits_ranges() {
+        return Vec::new();
+    }
+    let before_layer = before_layers(draft.float.graph.nodes.iter());
+    let mut all = Vec::new();
+    for (&name, quantizer) in &draft.placement.activations {
+        if matches!(quantizer.range, RangeRule::Calibrated { .. })
+            && quantizer.dtype.is_integer()
+            && before_layer.contains(&name.to_owned())
+            && let Some(tap) = tapped.taps.get(name)
+        {
+            all.push((
+                name,
+                ClippingCosts::new(
+                    tap,
+                    draft.ranges.limits[name],
+                    draft.float.trusts_gradients(name),
+                ),
+            ));
+        }
+    }
+    all
+}
+
+/// Gives the activations the ranges that cost least, if the model then runs more exactly.
+fn fit_ranges<'a>(
+    draft: &mut Draft<'a, '_>,
+    costs: &[(&'a str, ClippingCosts)],
+    judge: &Judge,
+) -> Result<()> {
+    let target = draft.rules.target;
+    let mut fitted = draft.clone();
+    for (name, costs) in costs {
+        let quantizer = &draft.placement.activations[name];
+        if let Some(limits) = costs.best_limits(&activation_grid(quantizer.dtype, target)?) {
+            fitted
+                .ranges
+                .set(name, limits, quantizer, draft.float, target)?;
+        }
+    }
+    if fitted.ranges.fits == draft.ranges.fits {
+        return Ok(());
+    }
+    let mut activations = draft.candidates()?;
+    activations.retain(|candidate| matches!(candidate, Candidate::Activation(_)));
+    let distance =
+        |draft: &Draft<'a, '_>| judge.reference.distance(&draft.trial_graph(&activations)?);
+    if distance(&fitted)? < distance(draft)? {
+        *draft = fitted;
+    }
+    Ok(())
+}
+
+/// Rounds each weight that has statistics to each of its grids, with compensation.
+fn compensate<'a>(
+    draft: &Draft<'a, '_>,
+    mut statistics: Vec<WeightStatistics>,
+    options: &[WeightRead<'a>],
+    runner: Runner,
+) -> Result<Vec<(WeightRead<'a>, RoundedWeight)>> {
+    let mut by_name: HashMap<&str, Vec<WeightRead>> = HashMap::new();
+    for read in options {
+        by_name.entry(read.name).or_default().push(*read);
+    }
+    let weights = draft.weights;
+    let round = |statistics: WeightStatistics| {
+        let name = statistics.name;
+        let Some(compensator) = Compensator::new(statistics) else {
+            return Vec::new();
+        };
+        let to_grid = |read: &WeightRead<'a>| {
+            let nearest = weights.get(name, &read.grid);
+            (
+                *read,
+                compensator.round(weights.float_values(name), &nearest),
+            )
+        };
+        by_name[name].iter().map(to_grid).collect()
+    };
+
+    // Each thread takes a weight. Those of one wave are alike in size, so that no thread waits long.
+    statistics.sort_by_key(|own| own.layout.depth * (own.layout.depth + own.layout.channels));
+    let wave_size = 2 * runner.device.install(rayon::current_num_threads);
+    let total = statistics.len();
+    let mut rounded = Vec::new();
+    while !statistics.is_empty() {
+        let wave = statistics.split_off(statistics.len().saturating_sub(wave_size));
+        runner
+            .device
+            .install(|| rounded.par_extend(wave.into_par_iter().flat_map_iter(round)));
+        runner
+            .monitor
+            .progress(Stage::Rounding, total - statistics.len(), total)?;
+    }
+    Ok(rounded)
+}

@@ -1,0 +1,180 @@
+//! The covariance of a layer's inputs or of its outputs' gradients, and the feedback that follows
+//! from it.
+
+use std::ops::Range;
+
+use faer::dyn_stack::{MemBuffer, MemStack};
+use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
+use faer::linalg::matmul::triangular::{self, BlockStructure};
+use faer::{Accum, Mat, MatRef, Par};
+
+/// The damping grows by so much if a block has as many elements as it has seen vectors.
+const DAMPING_FOR_FEW: f64 = 0.3;
+/// An element that hardly varies is damped as if it had this share of the mean variance. It may
+/// vary more in other samples.
+const MIN_DAMPED_VARIANCE: f64 = 0.1;
+
+/// The weighted second moments of vectors, in blocks along the diagonal. Two elements in different
+/// blocks count as unrelated.
+pub struct Covariance {
+    /// The elements of each block, and the lower triangle of their moments.
+    blocks: Vec<(Range<usize>, Mat<f32>)>,
+    /// The weighted sum of the vectors.
+    sums: Vec<f64>,
+    /// The sum of the weights.
+    weight: f64,
+    /// The sum of the squares of the weights.
+    squared_weight: f64,
+}
+
+/// How the error of each element of a block is passed on to those that are rounded after it.
+pub struct Feedback {
+    /// The elements in the order in which they are rounded.
+    pub order: Vec<usize>,
+    /// At `(later, earlier)`, the share of an earlier element's error that a later one takes. Both
+    /// are positions in `order`.
+    pub shares: Mat<f32>,
+}
+
+impl Covariance {
+    /// Starts with no vectors. They have so many `groups` of `width` elements, and no block crosses
+    /// a group or is wider than `max_width`.
+    pub fn new(groups: usize, width: usize, max_width: usize) -> Self {
+        let block_width = width.div_ceil(width.div_ceil(max_width));
+        let mut blocks = Vec::new();
+        for first in (0..groups * width).step_by(width) {
+            for start in (first..first + width).step_by(block_width) {
+                let range = start..(start + block_width).min(first + width);
+                blocks.push((range.clone(), Mat::zeros(range.len(), range.len())));
+            }
+        }
+        Self {
+            blocks,
+            sums: vec![0.0; groups * width],
+            weight: 0.0,
+            squared_weight: 0.0,
+        }
+    }
+
+    /// Returns the number of elements in a vector.
+    pub fn width(&self) -> usize {
+        self.sums.len()
+    }
+
+    /// Adds vectors that lie one after the other, each with a weight.
+    pub fn add(&mut self, mut vectors: Vec<f32>, weights: &[f64]) {
+        let width = self.width();
+        for (vector, &weight) in vectors.chunks_mut(width).zip(weights) {
+            let root = weight.sqrt() as f32;
+            for (value, sum) in vector.iter_mut().zip(&mut self.sums) {
+                *sum += weight * f64::from(*value);
+                *value *= root;
+            }
+            self.weight += weight;
+            self.squared_weight += weight * weight;
+        }
+        let vectors = MatRef::from_column_major_slice(&vectors, width, weights.len());
+        for (range, moments) in &mut self.blocks {
+            let part = vectors.subrows(range.start, range.len());
+            triangular::matmul(
+                moments.as_mut(),
+                BlockStructure::TriangularLower,
+                Accum::Add,
+                part,
+                BlockStructure::Rectangular,
+                part.transpose(),
+                BlockStructure::Rectangular,
+                1.0,
+                Par::Seq,
+            );
+        }
+    }
+
+    /// Returns the weighted mean of the vectors.
+    pub fn mean(&self) -> Vec<f64> {
+        self.sums.iter().map(|sum| sum / self.weight).collect()
+    }
+
+    /// Returns the feedback within each block, or `None` if nothing usable has been seen.
+    ///
+    /// With `is_centred`, the mean is left out, as a bias will take back the error that it causes.
+    /// `damping` is the least share by which the diagonal is raised.
+    pub fn feedback(&self, is_centred: bool, damping: f64) -> Option<Vec<Feedback>> {
+        let mut centre = self.mean();
+        if !is_centred {
+            centre.fill(0.0);
+        }
+        // The fewer vectors there are for each element, the more of a correlation is chance.
+        let vectors = self.weight * self.weight / self.squared_weight;
+        let of_block = |(range, moments): &(Range<usize>, Mat<f32>)| {
+            let centre = &centre[range.clone()];
+            let covariance = |a: usize, b: usize| {
+                f64::from(moments[(a.max(b), a.min(b))]) / self.weight - centre[a] * centre[b]
+            };
+            let damping = damping + DAMPING_FOR_FEW * range.len() as f64 / vectors;
+            // Float32's own rounding can leave the matrix short of positive definite.
+            [1.0, 30.0]
+                .into_iter()
+                .find_map(|factor| feedback(range.clone(), covariance, factor * damping))
+        };
+        self.blocks.iter().map(of_block).collect()
+    }
+}
+
+/// Factors the covariance of some elements, which `covariance` numbers from 0.
+///
+/// With `H = M Mᵀ` and `M` upper triangular, the cost `e H eᵀ` of the errors `e` is a sum of one
+/// square for each element, which depends on no later one. Each element can so be rounded to make
+/// its own square least. `M` is the Cholesky factor of `H` in the reverse order.
+fn feedback(
+    elements: Range<usize>,
+    covariance: impl Fn(usize, usize) -> f64,
+    damping: f64,
+) -> Option<Feedback> {
+    let size = elements.len();
+    let variances: Vec<f64> = (0..size).map(|at| covariance(at, at).max(0.0)).collect();
+    let mean_variance = variances.iter().sum::<f64>() / size as f64;
+    if !mean_variance.is_finite() {
+        return None;
+    }
+    let unit = if mean_variance > 0.0 {
+        mean_variance
+    } else {
+        1.0
+    };
+    // The elements that vary most are rounded first, while most others can still make up for them.
+    let mut reversed: Vec<usize> = (0..size).collect();
+    reversed.sort_by(|&a, &b| variances[a].total_cmp(&variances[b]));
+
+    let mut factor = Mat::<f32>::from_fn(size, size, |row, column| {
+        if row > column {
+            (covariance(reversed[row], reversed[column]) / unit) as f32
+        } else {
+            let variance = variances[reversed[row]] / unit;
+            (variance + damping * (variance + MIN_DAMPED_VARIANCE)) as f32
+        }
+    });
+    let needs = cholesky_in_place_scratch::<f32>(size, Par::Seq, Default::default());
+    cholesky_in_place(
+        factor.as_mut(),
+        Default::default(),
+        Par::Seq,
+        MemStack::new(&mut MemBuffer::new(needs)),
+        Default::default(),
+    )
+    .ok()?;
+
+    let factor = factor.reverse_rows_and_cols();
+    let shares = Mat::from_fn(size, size, |later, earlier| {
+        if later > earlier {
+            factor[(earlier, later)] / factor[(later, later)]
+        } else {
+            0.0
+        }
+    });
+    let order = reversed.iter().rev().map(|at| elements.start + at);
+    Some(Feedback {
+        order: order.collect(),
+        shares,
+    })
+}
