@@ -1,8 +1,8 @@
 //! Estimates what each layer's quantizers do to the outputs of a model in training, and what other
 //! types would do.
 //!
-//! The float weights are not at hand: a master weight may lie on its levels, or have been trained to
-//! suit them. So a weight's cost is the [effect](crate::effects) of noise as large as that of
+//! The float weights are not at hand: a master weight may lie on its levels, or have been trained
+//! to suit them. So a weight's cost is the [effect](crate::effects) of noise as large as that of
 //! rounding, which is uniform within a step.
 
 use std::collections::{HashMap, HashSet};
@@ -37,7 +37,8 @@ pub struct LayerCosts {
 }
 
 /// Lists the quantized layers and lookups in the model's scope, each with the outputs of the
-/// quantizers on its input and on its weight. Their names are those that the option `layer` matches.
+/// quantizers on its input and on its weight. Their names are those that the option `layer`
+/// matches.
 pub fn layers_of(model: &AnalyzedModel) -> Result<IndexMap<String, Vec<String>>> {
     let working = model.working()?;
     let use_def = UseDef::new(working.graph);
@@ -206,8 +207,8 @@ impl<'a> CalibrationContext<'a> {
         graph
     }
 
-    /// Lists a weight's own type, whose effect is given, with int4 and int8. Returns the position of
-    /// its own too.
+    /// Lists a weight's own type, whose effect is given, with int4 and int8. Returns the position
+    /// of its own too.
     fn widths(
         &self,
         stored: &StoredQuantizer,

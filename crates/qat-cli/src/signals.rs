@@ -77,7 +77,8 @@ pub fn report_exhaustion() {
             signal_hook::low_level::exit(1);
         }
     };
-    // SAFETY: the handler only reads a flag, writes and exits, all of which a signal handler may do.
+    // SAFETY: the handler only reads a flag, writes and exits, all of which a signal handler may
+    // do.
     _ = unsafe { signal_hook::low_level::register(libc::SIGABRT, end_with_error) };
     // With a handler in place, the write fails instead.
     _ = flag::register(libc::SIGXFSZ, Arc::default());

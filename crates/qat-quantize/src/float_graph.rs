@@ -72,8 +72,8 @@ impl<'a> FloatGraph<'a> {
         self.constant(name)
     }
 
-    /// Returns the name and the values of the table whose rows the Gather with this output takes, if
-    /// each row can be given a gain.
+    /// Returns the name and the values of the table whose rows the Gather with this output takes,
+    /// if each row can be given a gain.
     pub fn own_table(&self, lookup: &str) -> Option<(&'a str, &'a Tensor)> {
         let node = self.use_def.producer(lookup)?;
         let name = node.input(0)?;
@@ -125,8 +125,8 @@ impl<'a> FloatGraph<'a> {
             .any(|(node, _)| is_layer(node))
     }
 
-    /// Whether an element of a value can be clipped freely if it has no gradient. It cannot before a
-    /// function that saturates, where clipping would bring it back from far out.
+    /// Whether an element of a value can be clipped freely if it has no gradient. It cannot before
+    /// a function that saturates, where clipping would bring it back from far out.
     pub fn trusts_gradients(&self, name: &str) -> bool {
         let is_plain = |node: &Node| {
             let joins_activations = node.is_any(&["Add", "Mul", "Concat"])

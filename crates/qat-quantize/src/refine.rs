@@ -75,7 +75,8 @@ pub fn refine<'a>(
 
 /// Starts the clipping costs of each activation whose range may be fitted, beside its name.
 ///
-/// What follows the last layer keeps its whole range, as its rare large values are often the answer.
+/// What follows the last layer keeps its whole range, as its rare large values are often the
+/// answer.
 fn start_clipping_costs<'a>(
     draft: &Draft<'a, '_>,
     tapped: &TappedGraph,
@@ -160,7 +161,8 @@ fn compensate<'a>(
         by_name[name].iter().map(to_grid).collect()
     };
 
-    // Each thread takes a weight. Those of one wave are alike in size, so that no thread waits long.
+    // Each thread takes a weight. Those of one wave are alike in size, so that no thread waits
+    // long.
     statistics.sort_by_key(|own| own.layout.depth * (own.layout.depth + own.layout.channels));
     let wave_size = 2 * runner.device.install(rayon::current_num_threads);
     let total = statistics.len();

@@ -101,8 +101,8 @@ impl<'a> Chart<'a> {
     }
 }
 
-/// Draws a mark at this place of the figure, and its line of the legend. That lies at the top right,
-/// where a falling line leaves room.
+/// Draws a mark at this place of the figure, and its line of the legend. That lies at the top
+/// right, where a falling line leaves room.
 fn mark(number: usize, (x, y): Point, label: &str) -> String {
     // Each is smaller than the one before, so that all show where they coincide.
     let radius = 6.0 - 1.25 * number as f64;

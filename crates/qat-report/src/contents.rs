@@ -33,8 +33,8 @@ pub struct Report<'a> {
     pub source: &'a AnalyzedModel,
     /// The size on disk of that model, with its weights stored as integers.
     pub bytes: u64,
-    /// The types that the quantizer has weighed for each layer. Without any, they are estimated from
-    /// the artifacts.
+    /// The types that the quantizer has weighed for each layer. Without any, they are estimated
+    /// from the artifacts.
     pub widths: &'a [LayerWidths],
     /// Data to measure on. It needs no labels.
     pub data: &'a Dataset,

@@ -181,7 +181,8 @@ fn curves(
     )
 }
 
-/// Returns the section that plots the error against the size, if any weight could have another type.
+/// Returns the section that plots the error against the size, if any weight could have another
+/// type.
 fn error_against_size(report: &Report, contents: &Contents) -> String {
     let tradeoff = &contents.tradeoff;
     let [_, .., (greatest_size, _)] = tradeoff.frontier[..] else {

@@ -1,7 +1,6 @@
 //! The scores that a job ends with, as text for people. The commands and the report show the same.
 
-use qat_eval::engine::EngineScores;
-use qat_eval::scoring::{Evaluation, Interval, Metric, Scored, points_below};
+use qat_eval::scoring::{EngineScores, Evaluation, Interval, Metric, Scored, points_below};
 
 use qat_base::numbers::{bytes, counted, loss_name, milliseconds, percent};
 

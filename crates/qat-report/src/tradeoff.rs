@@ -1,6 +1,7 @@
 //! What more bytes would buy: the error at each size, and the widening of each layer.
 //!
-//! A layer's cost is a squared error, and costs add up. The error of a model is the root of their sum.
+//! A layer's cost is a squared error, and costs add up. The error of a model is the root of their
+//! sum.
 
 use qat_calibration::LayerCosts;
 use qat_calibration::widths::{LayerWidths, frontier};

@@ -67,8 +67,8 @@ impl Target {
         self.engine().min_range()
     }
 
-    /// Returns the type in which a layer reads a weight, beside activations of this type. If that is
-    /// not the type that the weight is stored in, a Cast comes between.
+    /// Returns the type in which a layer reads a weight, beside activations of this type. If that
+    /// is not the type that the weight is stored in, a Cast comes between.
     pub fn kernel_weight_type(self, weight: QuantSpec, activations: DType) -> DType {
         let cast = self.engine().cast_for_kernel(Types {
             weights: Some(weight.dtype),

@@ -13,7 +13,8 @@ use qat_quantize::{QuantizeOptions, Target};
 use crate::error::unless_cancelled;
 
 // Two right runtimes differ on a deep model by about as much as its quantization error: a value
-// near a tie takes the other level, and that spreads. But they are equally far from the float model.
+// near a tie takes the other level, and that spreads. But they are equally far from the float
+// model.
 
 /// The error in the engine may be so many times ours.
 const MAX_ERROR_RATIO: f64 = 1.25;
@@ -58,8 +59,8 @@ impl<'a> EngineCheck<'a> {
         })
     }
 
-    /// Does what [`Self::verify`] does, and also times the float model, from `float_file` if that is
-    /// given.
+    /// Does what [`Self::verify`] does, and also times the float model, from `float_file` if that
+    /// is given.
     pub fn measure(
         &self,
         judge: &Judge,
@@ -174,7 +175,8 @@ fn refusal(reason: &str) -> Error {
     ))
 }
 
-/// Returns the least and the most that an error may be. One sample has no interval, and says little.
+/// Returns the least and the most that an error may be. One sample has no interval, and says
+/// little.
 fn bounds(error: f64, interval: Option<Interval>) -> Interval {
     interval.unwrap_or([error / 2.0, error * 2.0])
 }

@@ -70,7 +70,8 @@ pub(crate) fn public<T>(
     })
 }
 
-/// Passes on a cancellation, and leaves any other error to the caller, who can do without the result.
+/// Passes on a cancellation, and leaves any other error to the caller, who can do without the
+/// result.
 pub(crate) fn unless_cancelled<T>(outcome: anyhow::Result<T>) -> anyhow::Result<anyhow::Result<T>> {
     match outcome {
         Err(error) if ErrorKind::of(&error) == Some(ErrorKind::Cancelled) => Err(error),

@@ -50,7 +50,8 @@ pub struct EvalOptions {
     #[arg(long, value_parser = one_of(&METRICS))]
     pub metric: Option<Metric>,
     /// For a model file, the engine to run it in, with its default settings; its latency is then
-    /// measured too. ORT_DYLIB_PATH names onnxruntime's library. By default our own runtime runs it.
+    /// measured too. ORT_DYLIB_PATH names onnxruntime's library. By default our own runtime runs
+    /// it.
     #[arg(long, value_parser = one_of(&ENGINES))]
     pub engine: Option<Engine>,
     /// Whether the [ranks](crate::Ranks) divide the data among them, as in `qat eval`. All must

@@ -12,11 +12,9 @@ use std::fmt;
 
 pub use model::EngineModel;
 pub use qat_onnxruntime::Library;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 pub(crate) use split::Split;
 pub use stand_in::stand_in;
-
-use crate::scoring::Evaluation;
 
 /// An inference engine that can run a model in place of our own runtime.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -34,30 +32,5 @@ pub const ENGINES: [Engine; 1] = [Engine::OnnxRuntime];
 impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
-    }
-}
-
-/// How a written model does in onnxruntime, on the samples that it was scored on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct EngineScores {
-    /// The version of onnxruntime, such as `1.23`.
-    pub version: String,
-    /// The model's scores there, with its latency.
-    pub evaluation: Evaluation,
-    /// The float model's latency there, if there is one that the engine runs.
-    pub float_latency_ms: Option<f64>,
-}
-
-/// Gathers what was measured in this library.
-pub fn engine_scores(
-    library: &Library,
-    evaluation: Evaluation,
-    float_latency_ms: Option<f64>,
-) -> EngineScores {
-    EngineScores {
-        version: library.version().into(),
-        evaluation,
-        float_latency_ms,
     }
 }

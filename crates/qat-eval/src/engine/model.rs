@@ -34,8 +34,8 @@ pub struct EngineModel<'a> {
 }
 
 impl<'a> EngineModel<'a> {
-    /// Loads a model, from its `file` if it has one. `analyzed` is the analysis of that model, or of
-    /// its [stand-in](super::stand_in()).
+    /// Loads a model, from its `file` if it has one. `analyzed` is the analysis of that model, or
+    /// of its [stand-in](super::stand_in()).
     pub fn load(
         library: &'a Library,
         source: &'a Model,
@@ -72,8 +72,8 @@ impl<'a> EngineModel<'a> {
         fixed_batch_size(&self.data_inputs).filter(|&size| size > 0)
     }
 
-    /// Returns the median of the milliseconds that one sample of the data takes. A model that is tied
-    /// to a batch size gets whole batches, and each sample has its share of their time.
+    /// Returns the median of the milliseconds that one sample of the data takes. A model that is
+    /// tied to a batch size gets whole batches, and each sample has its share of their time.
     pub fn latency_ms(&mut self, data: &Dataset, monitor: &dyn Monitor) -> Result<f64> {
         let samples = data.select(&self.data_inputs)?;
         let count = samples.count()?;

@@ -98,8 +98,8 @@ fn names_of(values: &[EngineValue], is_output: bool) -> Vec<&str> {
         .collect()
 }
 
-/// Walks back from a sorted graph's outputs, and returns the first of the `available` values on each
-/// path.
+/// Walks back from a sorted graph's outputs, and returns the first of the `available` values on
+/// each path.
 fn border<'g>(graph: &'g Graph, available: &HashMap<String, String>) -> Vec<&'g str> {
     let mut needed: HashSet<&str> = graph.output_names().into_iter().collect();
     let mut border = Vec::new();

@@ -3,6 +3,7 @@
 mod answers;
 mod comparison;
 mod estimate;
+mod in_engine;
 mod mean;
 mod metric;
 mod model;
@@ -27,6 +28,7 @@ use crate::micro_batch::{more_parts, sample_count, split};
 use crate::step::StepResult;
 pub use comparison::Comparison;
 pub use estimate::Interval;
+pub use in_engine::{EngineScores, engine_scores};
 pub use metric::{
     Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, points_below, scored,
 };

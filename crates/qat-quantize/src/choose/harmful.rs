@@ -229,8 +229,8 @@ mod tests {
 
     use super::*;
 
-    /// Returns the positions of the culprits among quantizers whose errors add up, and the number of
-    /// trials. Their effects are their errors times `seen`.
+    /// Returns the positions of the culprits among quantizers whose errors add up, and the number
+    /// of trials. Their effects are their errors times `seen`.
     fn culprits_among(errors: &[f64], seen: f64) -> (Vec<usize>, usize) {
         let effect = |index: &usize| seen * errors[*index];
         let mut all: Vec<usize> = (0..errors.len()).collect();

@@ -118,8 +118,8 @@ impl<'a> Placement<'a> {
         name
     }
 
-    /// Returns the levels for a lookup's table. A table that is also a layer's weight under one scale
-    /// takes that weight's levels, so that both stay one constant.
+    /// Returns the levels for a lookup's table. A table that is also a layer's weight under one
+    /// scale takes that weight's levels, so that both stay one constant.
     pub fn table_grid(&self, lookup: &Node, float: &FloatGraph) -> Result<Grid> {
         let dtype = self.tables[lookup.outputs[0].as_str()];
         let readers = float.use_def.readers(&lookup.inputs[0]).iter();
@@ -280,7 +280,8 @@ impl<'a> Placer<'a, '_> {
         node.is("Gather") && self.float.weight(node, 0).is_some()
     }
 
-    /// Returns the type of a node's table, if it is a lookup in a large one that is to be quantized.
+    /// Returns the type of a node's table, if it is a lookup in a large one that is to be
+    /// quantized.
     ///
     /// 4 bits are enough only where each row gets a gain. Nor are they worth their error in a table
     /// that is a small part of the model, such as that of the positions.

@@ -17,8 +17,8 @@ use super::workplace::Workplace;
 pub struct SavedRun {
     /// The model that its artifacts were generated from.
     pub trainable: AnalyzedModel,
-    /// Whether an earlier release began it. This one would generate other artifacts, so the run goes
-    /// on with its own.
+    /// Whether an earlier release began it. This one would generate other artifacts, so the run
+    /// goes on with its own.
     pub is_of_earlier_release: bool,
 }
 

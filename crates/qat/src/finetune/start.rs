@@ -80,7 +80,8 @@ impl<'a> Start<'a> {
         };
         let recipe = recipe_for(task, &trainable).with_context(|| name.clone())?;
         if !has_artifacts {
-            // Without a float model, the outputs that have no labels are held to those of the start.
+            // Without a float model, the outputs that have no labels are held to those of the
+            // start.
             let teacher = task
                 .float
                 .clone()

@@ -17,8 +17,8 @@ use super::ScoreOptions;
 use super::job::Job;
 use crate::error::unless_cancelled;
 
-/// Without eval data, one sample in so many is scored, within the two limits below. Scoring runs the
-/// float model three times and the result once, and should stay a small part of the job.
+/// Without eval data, one sample in so many is scored, within the two limits below. Scoring runs
+/// the float model three times and the result once, and should stay a small part of the job.
 const SAMPLES_PER_SCORED: usize = 8;
 const MIN_SCORED: usize = 32;
 const MAX_SCORED: usize = 128;

@@ -10,8 +10,7 @@ use anyhow::Context;
 use clap::Args;
 use qat_base::ErrorKind;
 use qat_base::options::one_of;
-use qat_eval::engine::EngineScores;
-use qat_eval::scoring::{METRICS, Metric, Scored};
+use qat_eval::scoring::{EngineScores, METRICS, Metric, Scored};
 use qat_quantize::{Finding, QuantizeOptions, Target};
 use qat_ranks::Group;
 use qat_report::scorecard::{Outcome, Scorecard};
@@ -146,8 +145,8 @@ impl QuantizedFile {
 /// Does what `qat quantize` does: it quantizes as [`quantize_with`] does, scores the result beside
 /// the float model, and writes it to `out`.
 ///
-/// For the target `ort`, it first checks the result in [onnxruntime](crate::Engine::OnnxRuntime), if
-/// that is found. A model that does clearly worse there is an error, and is not written.
+/// For the target `ort`, it first checks the result in [onnxruntime](crate::Engine::OnnxRuntime),
+/// if that is found. A model that does clearly worse there is an error, and is not written.
 ///
 /// ```
 /// # let scratch = tempfile::tempdir()?;
