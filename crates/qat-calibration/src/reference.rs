@@ -13,7 +13,9 @@ use crate::probe::{Probe, Progress, Runner};
 
 /// The most samples that a comparison runs on.
 const MAX_SAMPLES: usize = 64;
-const BATCH_SIZE: usize = 8;
+const MAX_BATCH_SIZE: usize = 8;
+/// The most elements of the results in one batch.
+const MAX_BATCH_ELEMENTS: usize = 1 << 22;
 /// The most elements of the reference's results, all of which are kept in memory.
 const MAX_ELEMENTS: usize = 1 << 24;
 /// The fewest values that can show whether a channel varies.
@@ -52,6 +54,8 @@ pub struct Reference<'a> {
     /// The names of the results, and then those of their masks.
     names: Vec<&'a str>,
     samples: Dataset,
+    /// The number of elements that the results have for one sample.
+    sample_elements: usize,
     expected: Vec<BatchResults<'a>>,
 }
 
@@ -77,6 +81,7 @@ impl<'a> Reference<'a> {
             results,
             names,
             samples,
+            sample_elements: 1,
             expected: Vec::new(),
         };
 
@@ -86,7 +91,8 @@ impl<'a> Reference<'a> {
             .flat_map(HashMap::values)
             .map(Tensor::len)
             .sum();
-        let affordable = (MAX_ELEMENTS / sample_size.max(1)).clamp(1, MAX_SAMPLES);
+        reference.sample_elements = sample_size.max(1);
+        let affordable = (MAX_ELEMENTS / reference.sample_elements).clamp(1, MAX_SAMPLES);
         reference.samples = runner.data.sample(count, affordable);
         reference.expected = reference.run(graph)?;
         Ok(reference)
@@ -108,7 +114,8 @@ impl<'a> Reference<'a> {
             self.runner.device,
         )?;
         let mut batches = Vec::new();
-        probe.for_each(BATCH_SIZE, &self.progress, |_, tensors| {
+        let batch_size = (MAX_BATCH_ELEMENTS / self.sample_elements).clamp(1, MAX_BATCH_SIZE);
+        probe.for_each(batch_size, &self.progress, |_, tensors| {
             batches.push(names.iter().copied().zip(tensors).collect());
             Ok(())
         })?;
@@ -178,7 +185,10 @@ impl<'a> Reference<'a> {
                 channel_weights: variances.iter().map(weight).collect(),
             });
         }
-        Ok(Projection { results })
+        Ok(Projection {
+            results,
+            result_elements: self.sample_elements,
+        })
     }
 
     /// Compares one result over all batches, and returns the sums for each of its channels.

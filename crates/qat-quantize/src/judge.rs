@@ -99,7 +99,12 @@ impl<'r> Judge<'r> {
                 });
             }
         }
-        let node_of = |trial: &WeightTrial| tapped.node(trial.read.input.node);
+        let node_of = |trial: &WeightTrial| {
+            let input = trial.read.input;
+            tapped
+                .node(input.node)
+                .filter(|node| node.input(input.index).is_some())
+        };
         let of_weights = trials.iter().filter_map(|trial| {
             Some(Change::Constant {
                 node: node_of(trial)?,

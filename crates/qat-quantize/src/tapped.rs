@@ -70,10 +70,12 @@ impl<'a> TappedGraph<'a> {
         let mut positions = HashMap::new();
         for old in &working.graph.nodes {
             let output = old.outputs[0].as_str();
-            // The Cast that makes a float16 output has its name, and comes after the node itself.
-            positions
-                .entry(working.source_name(output))
-                .or_insert(by_output[output]);
+            let id = working.source_name(output);
+            // Normalizing may have put another operator in a node's place.
+            let is_alike = |source: &Node| source.op_type == old.op_type;
+            if float.use_def.producer(id).is_some_and(is_alike) {
+                positions.insert(id, by_output[output]);
+            }
         }
         Self {
             graph: Graph {

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Error, Result};
 use qat_base::{ErrorKind, Monitor};
 use qat_eval::Judge;
-use qat_eval::engine::{EngineScores, Library, engine_scores};
-use qat_eval::scoring::{Evaluation, Interval};
+use qat_eval::engine::Library;
+use qat_eval::scoring::{EngineScores, Evaluation, Interval, engine_scores};
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::{QuantizeOptions, Target};
 

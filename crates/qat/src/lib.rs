@@ -83,9 +83,9 @@ pub use observe::Reply;
 pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
 pub use qat_base::{ErrorKind, Stage};
 pub use qat_data::{DataOptions, DecimalMark, Interpolation, Resize};
-pub use qat_eval::engine::{Engine, EngineScores};
+pub use qat_eval::engine::Engine;
 pub use qat_eval::loss::{ClassWeights, Distill, Loss, LossOptions};
-pub use qat_eval::scoring::{Comparison, Evaluation, Intervals, Metric, Scored};
+pub use qat_eval::scoring::{Comparison, EngineScores, Evaluation, Intervals, Metric, Scored};
 pub use qat_quantize::{
     Calibration, Finding, Granularity, LayerTypes, QuantType, QuantizeOptions, SizeLimit, Target,
     Verdict,

@@ -140,7 +140,8 @@ impl<'a> GroupFinder<'a, '_> {
         let mut next = 0;
         while let Some((&value, &axis)) = group.values.get_index(next) {
             next += 1;
-            if !self.is_inner(value) || self.float.shape(value)?[axis] != Some(group.channels) {
+            if !self.is_inner(value) || *self.float.shape(value)?.get(axis)? != Some(group.channels)
+            {
                 return None;
             }
             let producer = self.float.use_def.producer(value)?;

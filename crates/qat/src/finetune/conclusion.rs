@@ -1,8 +1,7 @@
 //! What comes after the training: the export, its scores, and the report.
 
 use anyhow::Result;
-use qat_eval::engine::EngineScores;
-use qat_eval::scoring::{Evaluation, Scored, is_better, scored};
+use qat_eval::scoring::{EngineScores, Evaluation, Scored, is_better, scored};
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::adapt::with_restored_biases;
 use qat_report::Report;

@@ -14,8 +14,7 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
 use qat_base::ErrorKind;
-use qat_eval::engine::EngineScores;
-use qat_eval::scoring::Scored;
+use qat_eval::scoring::{EngineScores, Scored};
 use qat_quantize::QuantizeOptions;
 use qat_ranks::Group;
 use qat_report::scorecard::{Outcome, Scorecard};
