@@ -5,9 +5,9 @@
 //! (Frantar et al., arXiv 2210.17323). Feedback from row to row as well lowers the whole trace.
 
 use faer::linalg::matmul::matmul;
-use faer::{Accum, Mat, Par};
+use faer::{Accum, Par};
 
-use super::covariance::Feedback;
+use super::covariance::{Feedback, matrix};
 
 /// The columns that are rounded between two matrix products.
 const TILE_COLUMNS: usize = 64;
@@ -35,12 +35,12 @@ pub fn compensate(rows: Rows, columns: &Feedback, mut round: impl FnMut(usize, u
     let row_count = row_order.len();
     let column_count = columns.order.len();
     // Each row of the matrix is a column here, so that its elements are adjacent.
-    let mut errors = Mat::<f32>::zeros(column_count, row_count);
+    let mut errors = matrix(column_count, row_count, |_, _| 0.0);
     for start in (0..column_count).step_by(TILE_COLUMNS) {
         let width = TILE_COLUMNS.min(column_count - start);
         // What each element takes from its own row. Once it is rounded, its error is added, and
         // that sum is what later rows take from it.
-        let mut along_rows = Mat::<f32>::zeros(width, row_count);
+        let mut along_rows = matrix(width, row_count, |_, _| 0.0);
         matmul(
             along_rows.as_mut(),
             Accum::Replace,
@@ -49,7 +49,7 @@ pub fn compensate(rows: Rows, columns: &Feedback, mut round: impl FnMut(usize, u
             1.0,
             Par::Seq,
         );
-        let mut across_rows = Mat::<f32>::zeros(width, TILE_ROWS);
+        let mut across_rows = matrix(width, TILE_ROWS, |_, _| 0.0);
         for first in (0..row_count).step_by(TILE_ROWS) {
             let height = TILE_ROWS.min(row_count - first);
             if let Rows::Related(feedback) = rows {
@@ -96,6 +96,8 @@ fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
 
 #[cfg(test)]
 mod tests {
+    use faer::Mat;
+
     use super::*;
     use crate::round::covariance::Covariance;
     use crate::testing::noise;

@@ -1,6 +1,7 @@
 //! The covariance of a layer's inputs or of its outputs' gradients, and the feedback that follows
 //! from it.
 
+use std::alloc::{Layout, handle_alloc_error};
 use std::ops::Range;
 
 use faer::dyn_stack::{MemBuffer, MemStack};
@@ -45,7 +46,7 @@ impl Covariance {
         for first in (0..groups * width).step_by(width) {
             for start in (first..first + width).step_by(block_width) {
                 let range = start..(start + block_width).min(first + width);
-                blocks.push((range.clone(), Mat::zeros(range.len(), range.len())));
+                blocks.push((range.clone(), matrix(range.len(), range.len(), |_, _| 0.0)));
             }
         }
         Self {
@@ -121,6 +122,17 @@ impl Covariance {
     }
 }
 
+/// Returns a matrix with these elements. It runs out of memory as a `Vec` does, where faer's own
+/// constructors would panic.
+pub fn matrix(rows: usize, columns: usize, element: impl FnMut(usize, usize) -> f32) -> Mat<f32> {
+    let mut matrix = Mat::new();
+    if matrix.try_reserve(rows, columns).is_err() {
+        handle_alloc_error(Layout::array::<f32>(rows * columns).unwrap_or(Layout::new::<f32>()));
+    }
+    matrix.resize_with(rows, columns, element);
+    matrix
+}
+
 /// Factors the covariance of some elements, which `covariance` numbers from 0.
 ///
 /// With `H = M Mᵀ` and `M` upper triangular, the cost `e H eᵀ` of the errors `e` is a sum of one
@@ -146,7 +158,7 @@ fn feedback(
     let mut reversed: Vec<usize> = (0..size).collect();
     reversed.sort_by(|&a, &b| variances[a].total_cmp(&variances[b]));
 
-    let mut factor = Mat::<f32>::from_fn(size, size, |row, column| {
+    let mut factor = matrix(size, size, |row, column| {
         if row > column {
             (covariance(reversed[row], reversed[column]) / unit) as f32
         } else {
@@ -165,7 +177,7 @@ fn feedback(
     .ok()?;
 
     let factor = factor.reverse_rows_and_cols();
-    let shares = Mat::from_fn(size, size, |later, earlier| {
+    let shares = matrix(size, size, |later, earlier| {
         if later > earlier {
             factor[(earlier, later)] / factor[(later, later)]
         } else {

@@ -18,6 +18,7 @@ use crate::weights::{BiasCorrection, RoundedWeight};
 use compensate::{Rows, compensate};
 use covariance::Feedback;
 pub use statistics::WeightStatistics;
+use statistics::max_related_rows;
 
 /// The most bytes of all covariances together. A larger model gets narrower blocks.
 const MAX_COVARIANCE_BYTES: usize = 1 << 30;
@@ -44,9 +45,11 @@ pub fn start_statistics<'a>(
         .filter_map(|input| LinearLayer::of(float, float.use_def.producer(input.node)?))
         .collect();
     let bytes_at = |max_width: usize| -> usize {
-        let block = |width: usize| width * width.min(max_width) * size_of::<f32>();
         let of_layer = |layout: MatrixLayout| {
-            layout.groups * (block(layout.depth) + block(layout.channels / layout.groups))
+            let group_size = layout.channels / layout.groups;
+            let of_columns = layout.depth * layout.depth.min(max_width);
+            let of_rows = group_size * group_size.min(max_width).min(max_related_rows(layout));
+            layout.groups * (of_columns + of_rows) * size_of::<f32>()
         };
         layers.iter().map(|layer| of_layer(layer.layout)).sum()
     };

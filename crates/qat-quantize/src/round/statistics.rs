@@ -19,6 +19,21 @@ const VECTORS_PER_ELEMENT: usize = 32;
 /// A covariance may cost as many products as so many forward passes of its layer.
 const MAX_FORWARD_PASSES: usize = 5;
 
+/// A layer with more output channels than this, such as one that scores a vocabulary, relates only
+/// [`FEW_ROWS`] of them at a time.
+const MANY_ROWS: usize = 8192;
+const FEW_ROWS: usize = 128;
+
+/// Returns the most rows of a weight that pass errors on to each other. It keeps their covariance
+/// within a few times the weight's size.
+pub fn max_related_rows(layout: MatrixLayout) -> usize {
+    if layout.channels > MANY_ROWS {
+        FEW_ROWS
+    } else {
+        FEW_ROWS.max(4 * layout.depth)
+    }
+}
+
 /// What compensated rounding needs to know of one weight.
 pub struct WeightStatistics<'a> {
     /// The weight's name.
@@ -51,8 +66,13 @@ impl<'a> WeightStatistics<'a> {
             layout,
             layer: Some(layer),
             columns: Covariance::new(layout.groups, layout.depth, max_width),
-            rows: (layer.has_output_channels() && group_size > 1)
-                .then(|| Covariance::new(layout.groups, group_size, max_width)),
+            rows: (layer.has_output_channels() && group_size > 1).then(|| {
+                Covariance::new(
+                    layout.groups,
+                    group_size,
+                    max_width.min(max_related_rows(layout)),
+                )
+            }),
             node,
             samples,
         }
