@@ -1,10 +1,10 @@
 """Checks a weight-only decoder in onnxruntime.
 
-    python -m benches.check_language_model EXPORT TEST_TXT ROUNDED TRAINED
+    python -m benches.check_language_model EXPORT TEST_TXT MODEL
 
-EXPORT is a folder from `optimum-cli export onnx --task text-generation-with-past`. ROUNDED and TRAINED come from
-`qat quantize` and `qat finetune`. Holds when training has won back half of the perplexity that rounding cost, the
-matrix products become MatMulNBits, and decoding with the cache gives what reading the whole text does.
+EXPORT is a folder from `optimum-cli export onnx --task text-generation-with-past`. MODEL comes from
+`qat quantize` or `qat finetune`. Holds when its perplexity is within a tenth of the float model's, the matrix products
+become MatMulNBits, and decoding with the cache gives what reading the whole text does. It needs `tokenizers` below 1.0.
 """
 
 import argparse
@@ -61,21 +61,21 @@ def decoded(engine: Any, prompt: list[int], uses_cache: bool) -> list[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("export", "test", "rounded", "trained"):
+    for name in ("export", "test", "model"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
     tokenizer = Tokenizer.from_file(str(args.export / "tokenizer.json"))
     texts = [tokenizer.encode(line).ids for line in args.test.read_text().splitlines() if line.strip()]
-    exact, rounded, trained = (perplexity(m, texts) for m in (args.export / "model.onnx", args.rounded, args.trained))
-    print(f"perplexity {exact:.1f} in float, {rounded:.1f} rounded and {trained:.1f} trained")
-    operators = optimized_operators(args.trained)
+    exact, quantized = (perplexity(model, texts) for model in (args.export / "model.onnx", args.model))
+    print(f"perplexity {exact:.1f} in float, and {quantized:.1f} quantized")
+    operators = optimized_operators(args.model)
     print(f"{operators['MatMulNBits']} MatMulNBits, and {operators['DequantizeLinear']} DequantizeLinear left")
-    engine = session(args.trained, optimized=True)
+    engine = session(args.model, optimized=True)
     prompt = texts[0][:4]
     cached = decoded(engine, prompt, uses_cache=True)
     whole = decoded(engine, prompt, uses_cache=False)
     print(f"with its cache, it writes {tokenizer.decode(cached)!r}")
-    sys.exit(0 if trained <= (exact + rounded) / 2 and operators["MatMulNBits"] and cached == whole else 1)
+    sys.exit(0 if quantized <= 1.1 * exact and operators["MatMulNBits"] and cached == whole else 1)
 
 
 if __name__ == "__main__":

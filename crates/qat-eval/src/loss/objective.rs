@@ -44,8 +44,7 @@ pub enum TermWeights {
 pub fn ensure_has_classes(loss: LossKind) -> Result<()> {
     ensure!(
         matches!(loss, LossKind::CrossEntropy | LossKind::BceWithLogits),
-        ErrorKind::InvalidOption
-            .error("`class_weights` is for the losses cross-entropy and bce-with-logits")
+        ErrorKind::InvalidOption.error(qat_passes::loss::NO_CLASSES)
     );
     Ok(())
 }

@@ -25,7 +25,7 @@ use crate::normalize::fact_of_end;
 use crate::rewrite::free_names;
 pub use head::Head;
 pub use held::has_unread_outputs;
-pub use options::{LossKind, LossOptions};
+pub use options::{LossKind, LossOptions, NO_CLASSES};
 pub use reads::read_values;
 pub use weights::Weighting;
 pub use writer::Distillation;
