@@ -67,7 +67,7 @@ fn quantize_prints_what_finetune_does_and_what_eval_finds_in_the_file() {
 
     let of_file = scratch.json(
         "qat eval q.onnx --data labelled.npz --float-model float.onnx --metric f1 \
-         --batch-size 16 --json",
+         --batch-size 4 --json",
     );
     assert_eq!(quantized["quantized"]["evaluation"], of_file);
     assert_eq!(
