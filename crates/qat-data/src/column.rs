@@ -82,8 +82,8 @@ impl Column {
         let array = match array {
             Array::Loaded(tensor) if divisor.is_none() => {
                 let conformed = conform(&tensor, input)?;
-                // A row of 4-bit values need not start on a byte.
-                Array::Loaded(if dtype.bits() == 4 {
+                // A row of narrow values need not start on a byte.
+                Array::Loaded(if dtype.is_sub_byte() {
                     conformed.cast(dtype.widened())
                 } else {
                     conformed

@@ -15,6 +15,10 @@ pub enum DType {
     BFloat16,
     /// An IEEE 754 double-precision float.
     Float64,
+    /// A signed 2-bit integer.
+    Int2,
+    /// An unsigned 2-bit integer.
+    UInt2,
     /// A signed 4-bit integer.
     Int4,
     /// An unsigned 4-bit integer.
@@ -70,7 +74,7 @@ impl TypeInfo {
 }
 
 /// Every type but [`DType::Other`].
-const TYPES: [TypeInfo; 19] = [
+const TYPES: [TypeInfo; 21] = [
     TypeInfo::new(DType::Float32, 1, "float32", 32),
     TypeInfo::new(DType::UInt8, 2, "uint8", 8),
     TypeInfo::new(DType::Int8, 3, "int8", 8),
@@ -90,6 +94,8 @@ const TYPES: [TypeInfo; 19] = [
     TypeInfo::new(DType::Float8E5M2FNUZ, 20, "float8e5m2fnuz", 8),
     TypeInfo::new(DType::UInt4, 21, "uint4", 4),
     TypeInfo::new(DType::Int4, 22, "int4", 4),
+    TypeInfo::new(DType::UInt2, 25, "uint2", 2),
+    TypeInfo::new(DType::Int2, 26, "int2", 2),
 ];
 
 impl DType {
@@ -128,6 +134,11 @@ impl DType {
         self.info().map_or(0, |info| info.bits)
     }
 
+    /// Returns whether several elements share a byte.
+    pub fn is_sub_byte(self) -> bool {
+        matches!(self.bits(), 2 | 4)
+    }
+
     /// Returns whether models compute in this type. The float8 types only store quantized values.
     pub fn is_float(self) -> bool {
         matches!(
@@ -145,6 +156,8 @@ impl DType {
     #[inline]
     pub fn integer_range(self) -> Option<(i64, i64)> {
         Some(match self {
+            Self::Int2 => (-2, 1),
+            Self::UInt2 => (0, 3),
             Self::Int4 => (-8, 7),
             Self::UInt4 => (0, 15),
             Self::Int8 => (-128, 127),
@@ -174,8 +187,8 @@ impl DType {
     /// Returns the narrowest type that numpy has and that holds every value of this one.
     pub fn widened(self) -> Self {
         match self {
-            Self::Int4 => Self::Int8,
-            Self::UInt4 => Self::UInt8,
+            Self::Int2 | Self::Int4 => Self::Int8,
+            Self::UInt2 | Self::UInt4 => Self::UInt8,
             Self::BFloat16 => Self::Float32,
             _ if self.mini_float().is_some() => Self::Float32,
             _ => self,

@@ -10,6 +10,7 @@
 mod context;
 mod fact;
 mod graph;
+mod mapping;
 pub mod operators;
 mod quantize;
 mod tensor;

@@ -2,12 +2,15 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::io::Read;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use half::{bf16, f16};
 use qat_expr::DType;
+
+use crate::mapping::Mapping;
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are kept in ONNX's little-endian layout");
@@ -27,6 +30,8 @@ enum Data {
     Float32(Arc<Vec<f32>>),
     Int64(Arc<Vec<i64>>),
     Packed(Arc<Vec<u8>>),
+    /// Floats of any type that stay in their file, where they are aligned.
+    Mapped(Arc<Mapping>),
 }
 
 /// The most elements that a shape may have. It is far above any tensor that fits in memory, and low
@@ -35,6 +40,9 @@ const MAX_ELEMENTS: u64 = 1 << 48;
 
 /// The most axes that a shape may have. Real models stay within 8.
 const MAX_RANK: usize = 32;
+
+/// A smaller tensor is not worth a mapping of its own.
+const MIN_MAPPED_BYTES: u64 = 1 << 18;
 
 /// Returns the number of elements in a shape that came from outside, and refuses an absurd one.
 pub fn element_count(shape: &[usize]) -> Result<usize> {
@@ -136,8 +144,8 @@ impl Tensor {
         Self::filled(dtype, shape, byte_length(dtype, shape)?, None)
     }
 
-    /// Creates a tensor from little-endian elements in row-major order. 4-bit elements come two to
-    /// a byte, low half first.
+    /// Creates a tensor from little-endian elements in row-major order. Elements that share a byte
+    /// fill it from its lowest bits.
     pub fn from_bytes<'a>(
         dtype: DType,
         shape: &[usize],
@@ -152,6 +160,37 @@ impl Tensor {
     /// [`Tensor::from_bytes`].
     pub fn read(dtype: DType, shape: &[usize], file: &mut dyn Read, length: u64) -> Result<Self> {
         Self::filled(dtype, shape, length, Some(file))
+    }
+
+    /// Does what [`Tensor::read`] does for the bytes at this `offset`, but leaves a large tensor of
+    /// floats in the file until its elements are used. The file must not change meanwhile.
+    pub fn map(
+        dtype: DType,
+        shape: &[usize],
+        mut file: &File,
+        offset: u64,
+        length: u64,
+    ) -> Result<Self> {
+        let is_aligned = offset.is_multiple_of(align_of::<f32>() as u64);
+        if !dtype.is_float() || !is_aligned || length < MIN_MAPPED_BYTES {
+            file.seek(SeekFrom::Start(offset))?;
+            return Self::read(dtype, shape, &mut file, length);
+        }
+        check_length(dtype, shape, length)?;
+        let mapping = Mapping::new(file, offset, usize::try_from(length)?);
+        Ok(Self {
+            dtype,
+            shape: shape.to_vec(),
+            data: Data::Mapped(Arc::new(mapping.context("cannot map its data")?)),
+        })
+    }
+
+    /// Gives back the memory that the elements of a [mapped](Tensor::map) tensor have taken. They
+    /// are read again when they are next used.
+    pub fn evict(&self) {
+        if let Data::Mapped(mapping) = &self.data {
+            mapping.evict();
+        }
     }
 
     /// Allocates a tensor of `length` bytes, and fills it from the file, or else with zeros.
@@ -209,7 +248,10 @@ impl Tensor {
             _ if !dtype.is_integer() => {
                 return Self::from_reals(dtype, shape, values.iter().map(|&v| v as f64));
             }
-            (_, 4) => values.chunks(2).map(pack_nibbles).collect(),
+            (_, bits @ (2 | 4)) => {
+                let pack = |values| pack_byte(values, bits);
+                values.chunks(8 / bits).map(pack).collect()
+            }
             (_, 8) => values.iter().map(|&value| value as u8).collect(),
             (_, bits) => values
                 .iter()
@@ -278,10 +320,11 @@ impl Tensor {
             Data::Float32(values) => bytemuck::cast_slice(values),
             Data::Int64(values) => bytemuck::cast_slice(values),
             Data::Packed(bytes) => bytes,
+            Data::Mapped(mapping) => mapping.bytes(),
         }
     }
 
-    /// Returns the bytes to be overwritten, unless a clone shares them.
+    /// Returns the bytes to be overwritten, unless a clone or a file shares them.
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         match &mut self.data {
             Data::Float32(values) => {
@@ -291,6 +334,7 @@ impl Tensor {
                 Arc::get_mut(values).map(|values| bytemuck::cast_slice_mut(values))
             }
             Data::Packed(bytes) => Arc::get_mut(bytes).map(Vec::as_mut_slice),
+            Data::Mapped(_) => None,
         }
     }
 
@@ -298,6 +342,10 @@ impl Tensor {
     pub fn to_f32(&self) -> Cow<'_, [f32]> {
         match (&self.data, self.dtype) {
             (Data::Float32(values), _) => Cow::Borrowed(values),
+            (Data::Mapped(_), DType::Float32) => Cow::Borrowed(bytemuck::cast_slice(self.bytes())),
+            (_, DType::Float16) => {
+                Cow::Owned(elements(self.bytes(), |b| f16::from_le_bytes(b).into()))
+            }
             (_, DType::UInt8) => self.bytes().iter().map(|&value| f32::from(value)).collect(),
             (_, DType::Int8) => self
                 .bytes()
@@ -345,17 +393,11 @@ impl Tensor {
             return Cow::Borrowed(values);
         }
         let bytes = self.bytes();
-        let nibbles = || {
-            bytes
-                .iter()
-                .flat_map(|byte| [byte & 15, byte >> 4])
-                .take(self.len())
-        };
         Cow::Owned(match self.dtype {
-            DType::UInt4 => nibbles().map(i64::from).collect(),
-            DType::Int4 => nibbles()
-                .map(|nibble| i64::from((nibble << 4) as i8 >> 4))
-                .collect(),
+            dtype if dtype.is_sub_byte() => {
+                let values = bytes.iter().flat_map(|&byte| unpack_byte(byte, dtype));
+                values.take(self.len()).collect()
+            }
             DType::Bool => bytes.iter().map(|&byte| i64::from(byte != 0)).collect(),
             DType::UInt8 => bytes.iter().map(|&byte| byte.into()).collect(),
             DType::Int8 => bytes.iter().map(|&byte| (byte as i8).into()).collect(),
@@ -418,7 +460,7 @@ impl Tensor {
     pub fn take(&self, shape: &[usize], positions: impl IntoIterator<Item = usize>) -> Self {
         let positions = positions.into_iter();
         let width = self.dtype.bits() / 8;
-        if self.dtype.bits() == 4 {
+        if self.dtype.is_sub_byte() {
             let values = self.to_i64();
             return Self::from_integers(
                 self.dtype,
@@ -438,11 +480,25 @@ impl Tensor {
     }
 }
 
-/// Packs one or two 4-bit values into a byte, the first in its low half.
-fn pack_nibbles(pair: &[i64]) -> u8 {
-    let low = pair[0] as u8 & 15;
-    let high = pair.get(1).map_or(0, |&value| value as u8 & 15);
-    (high << 4) | low
+/// Packs values of so many bits into a byte, the first in its lowest bits.
+fn pack_byte(values: &[i64], bits: usize) -> u8 {
+    let mask = u8::MAX >> (8 - bits);
+    let push = |byte: u8, &value: &i64| (byte << bits) | (value as u8 & mask);
+    values.iter().rfold(0, push)
+}
+
+/// Returns the values that share a byte.
+fn unpack_byte(byte: u8, dtype: DType) -> impl Iterator<Item = i64> {
+    let bits = dtype.bits();
+    let is_signed = dtype.widened() == DType::Int8;
+    (0..8).step_by(bits).map(move |shift| {
+        let at_top = byte << (8 - bits - shift);
+        if is_signed {
+            i64::from(at_top as i8 >> (8 - bits))
+        } else {
+            i64::from(at_top >> (8 - bits))
+        }
+    })
 }
 
 /// Decodes bytes into elements of `WIDTH` bytes each.
@@ -475,6 +531,8 @@ impl fmt::Debug for Tensor {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     #[test]
@@ -483,6 +541,31 @@ mod tests {
         assert_eq!(tensor.bytes(), [0x78, 0x0f]);
         assert_eq!(*tensor.to_i64(), [-8, 7, -1]);
         assert_eq!(*tensor.take(&[2], [2, 0]).to_i64(), [-1, -8]);
+    }
+
+    #[test]
+    fn two_bit_values_fill_a_byte_from_its_lowest_bits() {
+        let tensor = Tensor::from_integers(DType::Int2, &[5], vec![-2, 1, 0, -1, 1]);
+        assert_eq!(tensor.bytes(), [0b1100_0110, 0b01]);
+        assert_eq!(*tensor.to_i64(), [-2, 1, 0, -1, 1]);
+        assert_eq!(*tensor.cast(DType::UInt2).to_i64(), [2, 1, 0, 3, 1]);
+    }
+
+    #[test]
+    fn a_mapped_tensor_equals_one_that_was_read_also_after_eviction() {
+        let values: Vec<f32> = (0..100_000).map(|at| at as f32).collect();
+        let expected = Tensor::from_f32(&[100, 1000], values);
+        for offset in [0, 2, 4100] {
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all(&vec![7; offset]).unwrap();
+            file.write_all(expected.bytes()).unwrap();
+            let tensor =
+                Tensor::map(DType::Float32, &[100, 1000], &file, offset as u64, 400_000).unwrap();
+            assert_eq!(matches!(tensor.data, Data::Mapped(_)), offset != 2);
+            assert_eq!(tensor, expected);
+            tensor.evict();
+            assert_eq!(tensor.into_f32(), *expected.to_f32());
+        }
     }
 
     #[test]

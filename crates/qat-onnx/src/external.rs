@@ -10,11 +10,22 @@ use qat_graph::{DType, Tensor, element_count};
 
 use crate::proto::StringStringEntryProto as Entry;
 
+/// When the tensors in files of external data are read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loading {
+    /// With the model.
+    AtOnce,
+    /// When they are used, so that the model may be larger than the memory. The files must not
+    /// change while the model is in use.
+    OnDemand,
+}
+
 /// Reads the tensor that these entries of `external_data` point at, and returns it with the path
 /// of its file. `model` is the path of the model.
 pub fn read(
     entries: &[Entry],
     model: Option<&Path>,
+    loading: Loading,
     dtype: DType,
     shape: &[usize],
 ) -> Result<(Tensor, PathBuf)> {
@@ -64,6 +75,9 @@ pub fn read(
         "its data ends at byte {end}, but {} has only {available}",
         path.display()
     );
+    if loading == Loading::OnDemand {
+        return Ok((Tensor::map(dtype, shape, &file, offset, length)?, path));
+    }
     file.seek(SeekFrom::Start(offset))
         .with_context(unreadable)?;
     Ok((Tensor::read(dtype, shape, &mut file, length)?, path))

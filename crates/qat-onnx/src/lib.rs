@@ -26,6 +26,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use qat_graph::Model;
 
+pub use external::Loading;
 pub use metadata::{metadata, read_metadata, set_metadata};
 use wire::ModelBytes;
 
@@ -43,6 +44,11 @@ pub fn read(path: &Path) -> Result<Model> {
 /// Reads a model as [`read()`] does, and also returns every file that it consists of, so that no
 /// output replaces one.
 pub fn read_with_files(path: &Path) -> Result<(Model, Vec<PathBuf>)> {
+    load(path, Loading::AtOnce)
+}
+
+/// Does what [`read_with_files`] does, with a choice of when external data is read.
+pub fn load(path: &Path, loading: Loading) -> Result<(Model, Vec<PathBuf>)> {
     ensure!(
         !path.is_dir(),
         "cannot read the model {}: it is a folder; name an .onnx file",
@@ -51,14 +57,19 @@ pub fn read_with_files(path: &Path) -> Result<(Model, Vec<PathBuf>)> {
     let mut source =
         open(path).with_context(|| format!("cannot read the model {}", path.display()))?;
     let mut files = vec![path.to_owned()];
-    let model =
-        parse(&mut source, Some(path), &mut files).with_context(|| path.display().to_string())?;
+    let model = parse(&mut source, Some(path), loading, &mut files)
+        .with_context(|| path.display().to_string())?;
     Ok((model, files))
 }
 
 /// Reads a model that has no external data.
 pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
-    parse(&mut Cursor::new(bytes), None, &mut Vec::new())
+    parse(
+        &mut Cursor::new(bytes),
+        None,
+        Loading::AtOnce,
+        &mut Vec::new(),
+    )
 }
 
 /// Opens a model's file. One that cannot seek, such as a pipe, is read into memory first.
@@ -74,6 +85,7 @@ fn open(path: &Path) -> io::Result<Box<dyn ModelBytes>> {
 fn parse(
     source: &mut dyn ModelBytes,
     path: Option<&Path>,
+    loading: Loading,
     files: &mut Vec<PathBuf>,
 ) -> Result<Model> {
     let length = source.seek(SeekFrom::End(0))?;
@@ -102,7 +114,12 @@ fn parse(
         version <= NEWEST_IR_VERSION,
         "its IR version is {version}, and the newest supported is {NEWEST_IR_VERSION}"
     );
-    read::ModelReader { path, files }.model(model, source)
+    read::ModelReader {
+        path,
+        loading,
+        files,
+    }
+    .model(model, source)
 }
 
 /// The contents of a model's files, each whole or in pieces.

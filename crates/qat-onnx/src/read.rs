@@ -16,6 +16,7 @@ use qat_graph::{
     Stored, Tensor, ValueInfo,
 };
 
+use crate::external::Loading;
 use crate::proto::attribute_proto::AttributeType;
 use crate::proto::tensor_proto::DataLocation;
 use crate::proto::tensor_shape_proto::dimension;
@@ -27,6 +28,7 @@ use crate::{external, sparse, tensor};
 pub struct ModelReader<'a> {
     /// The model's path, beside which its external data lies. A model in memory has none.
     pub path: Option<&'a Path>,
+    pub loading: Loading,
     /// The files that have been read so far.
     pub files: &'a mut Vec<PathBuf>,
 }
@@ -239,8 +241,13 @@ impl ModelReader<'_> {
         let raw = proto.raw_data.take();
         let (encoding, tensor) = if proto.data_location() == DataLocation::External {
             proto.data_location = None;
-            let (tensor, file) =
-                external::read(&take(&mut proto.external_data), self.path, dtype, &shape)?;
+            let (tensor, file) = external::read(
+                &take(&mut proto.external_data),
+                self.path,
+                self.loading,
+                dtype,
+                &shape,
+            )?;
             if !self.files.contains(&file) {
                 self.files.push(file);
             }

@@ -17,7 +17,7 @@ pub fn take_typed(proto: &mut TensorProto, dtype: DType) -> Vec<u8> {
             .flat_map(|value| to_bytes(value).into_iter().take(width))
             .collect()
     }
-    // Each int32 holds one element, or two of 4 bits.
+    // Each int32 holds one element, or a byte of narrower ones.
     let width = dtype.bits().div_ceil(8);
     match dtype {
         DType::Other(_) => Vec::new(),

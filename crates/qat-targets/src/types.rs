@@ -24,7 +24,9 @@ impl Types {
 
 /// Returns the first opset whose QuantizeLinear and DequantizeLinear take such a quantizer.
 pub fn min_opset(dtype: DType, is_per_axis: bool, is_blocked: bool) -> i64 {
-    if is_blocked || matches!(dtype.bits(), 4 | 16) {
+    if dtype.bits() == 2 {
+        25
+    } else if is_blocked || matches!(dtype.bits(), 4 | 16) {
         21
     } else if dtype.mini_float().is_some() {
         19

@@ -25,6 +25,10 @@ pub enum QuantType {
     Int4,
     /// Integers from 0 to 15.
     UInt4,
+    /// Integers from -2 to 1, for weights only.
+    Int2,
+    /// Integers from 0 to 3, for weights only.
+    UInt2,
     /// Integers from -32768 to 32767.
     Int16,
     /// Integers from 0 to 65535.
@@ -36,11 +40,13 @@ pub enum QuantType {
 }
 
 impl QuantType {
-    pub(super) const ALL: [Self; 8] = [
+    pub(super) const ALL: [Self; 10] = [
         Self::Int8,
         Self::UInt8,
         Self::Int4,
         Self::UInt4,
+        Self::Int2,
+        Self::UInt2,
         Self::Int16,
         Self::UInt16,
         Self::Float8E4M3FN,
@@ -54,6 +60,8 @@ impl QuantType {
             Self::UInt8 => Some(DType::UInt8),
             Self::Int4 => Some(DType::Int4),
             Self::UInt4 => Some(DType::UInt4),
+            Self::Int2 => Some(DType::Int2),
+            Self::UInt2 => Some(DType::UInt2),
             Self::Int16 => Some(DType::Int16),
             Self::UInt16 => Some(DType::UInt16),
             Self::Float8E4M3FN => Some(DType::Float8E4M3FN),

@@ -325,6 +325,8 @@ map_variants! {
     Float16 = Float16,
     BFloat16 = BFloat16,
     Float64 = Float64,
+    Int2 = Int2,
+    UInt2 = UInt2,
     Int4 = Int4,
     UInt4 = UInt4,
     Int8 = Int8,

@@ -125,6 +125,8 @@ pub(super) enum StoredDType {
     Float16,
     BFloat16,
     Float64,
+    Int2,
+    UInt2,
     Int4,
     UInt4,
     Int8,

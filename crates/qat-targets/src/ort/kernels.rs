@@ -20,7 +20,7 @@ const SATURATION: &str = "x86 CPUs without VNNI can saturate";
 
 /// Whether the optimizer applies its rules for 8-bit integers to this other type.
 fn is_taken_for_byte(dtype: DType) -> bool {
-    dtype.bits() == 4 || dtype.mini_float().is_some()
+    dtype.is_sub_byte() || dtype.mini_float().is_some()
 }
 
 /// Finds a node that is merged into this 4-bit or float8 QuantizeLinear as if that had 8 bits. A
@@ -91,7 +91,7 @@ fn faulty_kernel<'a>(
         reaching(reader, node, 0).filter(|input| input.dtype.bits() == output.dtype.bits())?;
     let dtype = input.dtype;
     if node.is("Conv")
-        && dtype.bits() == 4
+        && dtype.is_sub_byte()
         && reaching(reader, node, 1).is_some_and(|weight| is_byte(weight.dtype))
     {
         return Some((

@@ -10,7 +10,7 @@ mod optimizer;
 mod signed;
 
 use anyhow::{Result, ensure};
-use qat_graph::DType::{self, Float8E4M3FN, Int4, Int8, Int16, UInt4, UInt8, UInt16};
+use qat_graph::DType::{self, Float8E4M3FN, Int2, Int4, Int8, Int16, UInt2, UInt4, UInt8, UInt16};
 use qat_graph::Node;
 use qat_passes::quantizers::has_integer_kernel;
 use qat_passes::quantizers::reader::{LinearQuantizer, QdqReader};
@@ -39,11 +39,21 @@ impl Engine for Ort {
     }
 
     fn weight_types(&self) -> &'static [DType] {
-        &[Int8, UInt8, Int4, UInt4, Int16, UInt16, Float8E4M3FN]
+        &[
+            Int8,
+            UInt8,
+            Int4,
+            UInt4,
+            Int2,
+            UInt2,
+            Int16,
+            UInt16,
+            Float8E4M3FN,
+        ]
     }
 
     fn activation_types(&self) -> &'static [DType] {
-        self.weight_types()
+        &[Int8, UInt8, Int4, UInt4, Int16, UInt16, Float8E4M3FN]
     }
 
     fn default_activations(&self, weights: Option<DType>, block_size: usize) -> Option<DType> {
@@ -66,6 +76,9 @@ impl Engine for Ort {
                 "blocks of {block_size}, but for 16, 32, 64, 128 or 256"
             ));
         }
+        if block_size == 16 && matches!(types.weights, Some(Int2 | UInt2)) {
+            return Some("2-bit weights in blocks of 16, but for 32, 64, 128 or 256".into());
+        }
         let weights = self.cast_for_kernel(types).or(types.weights);
         let has_kernel = match (weights, types.activations) {
             (None, None) => true,
@@ -77,9 +90,9 @@ impl Engine for Ort {
         (!has_kernel).then(|| rules::describe_types(types))
     }
 
-    /// It would dequantize 4-bit weights in every run, but folds a Cast of them as it loads.
+    /// It would dequantize narrow weights in every run, but folds a Cast of them as it loads.
     fn cast_for_kernel(&self, types: Types) -> Option<DType> {
-        let is_narrow = matches!(types.weights, Some(Int4 | UInt4)) && types.block_size == 0;
+        let is_narrow = types.weights.is_some_and(DType::is_sub_byte) && types.block_size == 0;
         (is_narrow && types.activations.is_some_and(is_byte)).then_some(Int8)
     }
 
