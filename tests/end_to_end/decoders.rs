@@ -7,7 +7,7 @@ use crate::float_models::{quantized, signature};
 use crate::support::{Scratch, batch, bytes, integers, model, node, random, uniform, with_inputs};
 
 const WIDTH: usize = 32;
-const VOCABULARY: usize = 24;
+pub const VOCABULARY: usize = 24;
 
 /// Whether a decoder joins the keys of earlier tokens to those of the new ones.
 #[derive(Clone, Copy)]
@@ -59,6 +59,11 @@ fn decoder(nodes: Vec<Node>, switch: Option<&str>) -> Model {
     let mut decoder = with_inputs(model(&[], &constants, nodes), inputs);
     decoder.graph.outputs = outputs();
     decoder
+}
+
+/// Builds the decoder that always uses its cache. It takes at most 8 tokens.
+pub fn cached_decoder() -> Model {
+    decoder(body(Cache::Used), None)
 }
 
 /// Declares the decoder's outputs: the logits and the new cache.

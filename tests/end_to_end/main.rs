@@ -21,6 +21,7 @@ mod lost_work;
 mod methods;
 mod mishaps;
 mod misread_data;
+mod model_folders;
 mod model_kinds;
 mod operator_page;
 mod placement;

@@ -20,9 +20,12 @@ pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// The file that names a tokenizer's special tokens.
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+/// The file that describes a language model to onnxruntime-genai. Only its section `model` is read.
+pub const GENAI_CONFIG: &str = "genai_config.json";
+const TOKENIZER: &str = "tokenizer.json";
 
 /// Each file, with the keys of it that bear on reading data. `None` is all of them.
-const FILES: [(&str, Option<&[&str]>); 4] = [
+const FILES: [(&str, Option<&[&str]>); 5] = [
     (
         CONFIG,
         Some(&[
@@ -45,6 +48,7 @@ const FILES: [(&str, Option<&[&str]>); 4] = [
         ]),
     ),
     (SPECIAL_TOKENS, Some(&["pad_token"])),
+    (GENAI_CONFIG, Some(&["context_length", "vocab_size"])),
 ];
 
 /// The keys of an image processor. A `preprocessor_config.json` without any is for audio or for
@@ -73,6 +77,9 @@ pub struct ModelConfig {
     pub preprocessing: Option<Preprocessing>,
     /// Whether that comes from an artifact folder's checkpoint, and not from the model.
     pub is_from_checkpoint: bool,
+    /// The tokenizer of the model's folder, which reads text unless the user names another. It is
+    /// not stored.
+    pub(crate) default_tokenizer: Option<PathBuf>,
     /// The contents of the configuration files, by their names.
     files: BTreeMap<&'static str, Map<String, Value>>,
 }
@@ -132,8 +139,10 @@ impl ModelConfig {
                 beside.files.remove(PREPROCESSOR_CONFIG);
             }
             stored.tokenizer =
-                find_beside(model, "tokenizer.json").filter(|path| stored.was_tokenized_by(path));
+                find_beside(model, TOKENIZER).filter(|path| stored.was_tokenized_by(path));
         }
+        self.default_tokenizer =
+            find_beside(model, GENAI_CONFIG).map(|config| config.with_file_name(TOKENIZER));
         Ok(self.completed_by(&beside))
     }
 
@@ -150,6 +159,10 @@ impl ModelConfig {
                 Err(_) if name == CONFIG && !mentions_labels(&path) => continue,
                 Err(error) => return Err(ErrorKind::InvalidData.wrap(error)),
             };
+            if name == GENAI_CONFIG {
+                let section = contents.get("model").and_then(Value::as_object);
+                contents = section.cloned().unwrap_or_default();
+            }
             contents.retain(|key, value| {
                 !value.is_null() && keys.is_none_or(|keys| keys.contains(&key.as_str()))
             });
@@ -178,7 +191,7 @@ impl ModelConfig {
 
     /// Whether the model says nothing about its data.
     pub fn is_empty(&self) -> bool {
-        self.preprocessing.is_none() && self.files.is_empty()
+        self.preprocessing.is_none() && self.files.is_empty() && self.default_tokenizer.is_none()
     }
 
     /// Returns the contents of the configuration file of this name.

@@ -157,7 +157,7 @@ pub struct DataOptions {
     /// A column to ignore. May be repeated
     #[arg(long = "skip-column", value_name = "COLUMN")]
     pub skip_columns: Vec<String>,
-    /// A tokenizer.json, for text
+    /// A tokenizer.json, for text [default: that of a folder with a genai_config.json]
     ///
     /// It makes the table one of texts.
     #[arg(long, value_name = "FILE")]

@@ -25,14 +25,14 @@ struct StagedFile {
 }
 
 /// Returns the folder that a path lies in, which is `.` for a bare name.
-fn folder_of(path: &Path) -> &Path {
+pub(crate) fn folder_of(path: &Path) -> &Path {
     path.parent()
         .filter(|parent| !parent.as_os_str().is_empty())
         .unwrap_or(Path::new("."))
 }
 
 /// Returns where a path leads, through any links, even if there is no file yet.
-fn resolved(path: &Path) -> PathBuf {
+pub(crate) fn resolved(path: &Path) -> PathBuf {
     let in_folder = || {
         Some(
             fs::canonicalize(folder_of(path))
@@ -52,12 +52,12 @@ pub fn is_stream(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| !found.is_file() && !found.is_dir())
 }
 
-fn cannot_write(path: &Path) -> String {
+pub(crate) fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
 /// Returns how the names of a target's unfinished copies start.
-fn temporary_prefix(target: &Path) -> String {
+pub(crate) fn temporary_prefix(target: &Path) -> String {
     let name: String = target
         .file_name()
         .unwrap_or_default()
@@ -83,7 +83,7 @@ pub fn remove_leftovers(target: &Path) {
 }
 
 /// Makes the error for a target that cannot be written.
-fn refusal(kind: ErrorKind, target: &Path, reason: &str) -> anyhow::Error {
+pub(crate) fn refusal(kind: ErrorKind, target: &Path, reason: &str) -> anyhow::Error {
     kind.error(format!("{}: {reason}", cannot_write(target)))
 }
 
@@ -177,13 +177,17 @@ impl Staging {
         for StagedFile { temporary, target } in self.files {
             put_in_place(temporary, &target).with_context(|| cannot_write(&target))?;
         }
-        // Makes the renames durable, on the systems that can sync a folder.
-        if let Some(folder) = folder
-            && let Ok(handle) = File::open(folder)
-        {
-            _ = handle.sync_all();
+        if let Some(folder) = folder {
+            sync_folder(&folder);
         }
         Ok(())
+    }
+}
+
+/// Makes the renames in a folder durable, on the systems that can.
+pub(crate) fn sync_folder(folder: &Path) {
+    if let Ok(handle) = File::open(folder) {
+        _ = handle.sync_all();
     }
 }
 

@@ -1,5 +1,5 @@
-//! What lies on disk: artifact folders, checkpoints and exported models. No write leaves half a
-//! file.
+//! What lies on disk: artifact folders, checkpoints, and models as files or folders. No write
+//! leaves half a file.
 //!
 //! Each format has types of its own here, so that no change to a pass can change a file. The
 //! module `migrations` brings the files of earlier releases up to those types.
@@ -14,6 +14,7 @@ mod header;
 mod lock;
 mod manifest;
 mod migrations;
+mod model_folder;
 pub mod ort;
 pub mod run;
 mod version;
@@ -27,4 +28,5 @@ pub use contents::{describe_contents, describe_model};
 pub use folder::{Folder, GraphFile};
 pub use header::{Header, History, Property};
 pub use lock::Lock;
+pub use model_folder::{Companions, ModelFolder};
 pub use version::FORMAT_VERSION;

@@ -26,7 +26,7 @@ use crate::device::Device;
 use crate::error::{Result, public};
 use crate::model_config;
 use crate::observe::{Reply, observer};
-use crate::source::ModelSource;
+use crate::source::{ModelSource, names_artifacts};
 
 /// The options of [`evaluate`].
 #[derive(Clone, Debug, Args)]
@@ -74,7 +74,7 @@ impl Default for EvalOptions {
     }
 }
 
-/// Scores a model file, or an artifact folder with its trained checkpoint if it has one.
+/// Scores a [model](ModelSource::Path), or an artifact folder with its trained checkpoint if it has one.
 ///
 /// ```
 /// # let mnist = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../artifacts/mnist");
@@ -142,7 +142,7 @@ struct EvalJob<'a> {
 impl EvalJob<'_> {
     fn run(&self) -> anyhow::Result<Evaluation> {
         self.ensure_ranks_agree()?;
-        if self.path.is_dir() {
+        if names_artifacts(self.path) {
             self.score_folder()
         } else {
             self.score_file()
@@ -152,13 +152,13 @@ impl EvalJob<'_> {
     fn ensure_ranks_agree(&self) -> anyhow::Result<()> {
         ensure_same_device_kind(self.device, self.scoring.ranks)?;
         self.scoring.ranks.ensure_same(|| {
-            let files = if self.path.is_dir() {
+            let files = if names_artifacts(self.path) {
                 vec![Folder::open(self.path)?.latest_checkpoint()]
             } else {
                 [self.path]
                     .into_iter()
                     .chain(self.float_model)
-                    .map(Path::to_owned)
+                    .filter_map(|path| ModelSource::from(path).file())
                     .collect()
             };
             let mut all = settings(&self.loss)?;
@@ -233,7 +233,8 @@ impl EvalJob<'_> {
                     .score_model(&given, &loss, float.as_ref(), &data, self.device);
             };
             let analyzed = stand_in.as_ref().unwrap_or(&given);
-            let mut model = EngineModel::load(library, given.source(), Some(self.path), analyzed)?;
+            let file = source.file();
+            let mut model = EngineModel::load(library, given.source(), file.as_deref(), analyzed)?;
             self.scoring
                 .score_in_engine(&mut model, &loss, float.as_ref(), &data, self.device)
         };

@@ -49,6 +49,7 @@
 mod batch;
 mod data_checks;
 mod dataset;
+mod destination;
 mod device;
 mod discovery;
 mod engine_check;

@@ -7,35 +7,43 @@ use qat_data::{ModelConfig, Preprocessing};
 use qat_graph::Model;
 use qat_store::{Checkpoint, Folder, Header};
 
-use crate::source::ModelSource;
+use crate::source::{ModelSource, names_artifacts};
 
-/// Returns the configuration of a model file or an artifact folder, without reading any weights.
+/// Returns the configuration of a model or an artifact folder, without reading any weights.
 ///
 /// `None` if the path is neither. What is wrong with it is left for the command itself to report.
 pub fn of_path(path: &Path) -> Result<Option<ModelConfig>> {
-    if path.is_dir() {
+    if names_artifacts(path) {
         return Folder::open(path)
             .ok()
             .map(|folder| of_trained_folder(&folder))
             .transpose();
     }
+    let source = ModelSource::from(path);
+    // The data would otherwise be refused first, for want of the folder's tokenizer.
+    source.folder()?;
     // Reading a pipe would leave nothing of the model.
-    let Some(Ok(metadata)) = path.is_file().then(|| qat_onnx::read_metadata(path)) else {
+    let file = source.file().filter(|file| file.is_file());
+    let Some(Ok(metadata)) = file.map(|file| qat_onnx::read_metadata(&file)) else {
         return Ok(None);
     };
-    let config =
-        ModelConfig::from_metadata(&metadata).with_context(|| path.display().to_string())?;
-    config.with_files_beside(path).map(Some)
+    of_metadata(&metadata, source.neighbour().as_deref())
+        .with_context(|| source.describe())
+        .map(Some)
 }
 
 /// Returns the configuration of a model that was read from `source`.
 pub fn of_model(model: &Model, source: ModelSource) -> Result<ModelConfig> {
-    let config = ModelConfig::from_metadata(&qat_onnx::metadata(model)?)
-        .with_context(|| source.describe())?;
-    if let ModelSource::Path(path) = source {
-        config.with_files_beside(path)
-    } else {
-        Ok(config)
+    of_metadata(&qat_onnx::metadata(model)?, source.neighbour().as_deref())
+        .with_context(|| source.describe())
+}
+
+/// Returns the configuration in a model's metadata, completed by the files beside `neighbour`.
+pub fn of_metadata(metadata: &[(String, String)], neighbour: Option<&Path>) -> Result<ModelConfig> {
+    let config = ModelConfig::from_metadata(metadata)?;
+    match neighbour {
+        Some(file) => config.with_files_beside(file),
+        None => Ok(config),
     }
 }
 

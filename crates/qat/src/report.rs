@@ -23,11 +23,12 @@ use crate::device::Device;
 use crate::error::{Result, public, unless_cancelled};
 use crate::observe::{Reply, observer};
 use crate::output::{file_size, folded_size};
+use crate::source::{ModelSource, names_artifacts};
 
 /// A report on a folder scores at most so many samples.
 const SCORED_SAMPLES: usize = 256;
 
-/// Describes an artifact folder, or a model file as it would train by default.
+/// Describes an artifact folder, or a model as it would train by default.
 ///
 /// ```
 /// # let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../artifacts/mnist/model.onnx");
@@ -37,13 +38,13 @@ const SCORED_SAMPLES: usize = 256;
 /// ```
 pub fn inspect(path: impl AsRef<Path>) -> Result<Summary> {
     let path = path.as_ref();
-    if path.is_dir() {
+    if names_artifacts(path) {
         return public(ErrorKind::InvalidArtifacts, || {
             summary::of_folder(&Folder::open(path)?)
         });
     }
     public(ErrorKind::InvalidModel, || {
-        let model = AnalyzedModel::from(qat_onnx::read(path)?);
+        let model = AnalyzedModel::from(ModelSource::from(path).read()?.0);
         summary::of_model(&model).with_context(|| path.display().to_string())
     })
 }

@@ -1,16 +1,18 @@
-//! Where a model comes from: a file, or bytes in memory.
+//! Where a model comes from: a file, a folder, or bytes in memory.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, WithKind};
 use qat_graph::Model;
+use qat_store::{Companions, Folder, ModelFolder};
 
-/// An ONNX model, as a file or in memory. Paths, strings and byte slices convert to it.
+/// An ONNX model, on disk or in memory. Paths, strings and byte slices convert to it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum ModelSource<'a> {
-    /// A file. Its external data, if any, lies beside it.
+    /// A file, with any external data beside it; or a folder with a `genai_config.json`, as
+    /// onnxruntime-genai loads it. A job on such a folder writes one too.
     Path(&'a Path),
     /// A serialized model with no external data.
     Bytes(&'a [u8]),
@@ -28,17 +30,45 @@ macro_rules! sources {
 sources!(Path: Path, PathBuf, str, String);
 sources!(Bytes: [u8], Vec<u8>);
 
-impl<'a> ModelSource<'a> {
-    /// Returns the file, unless the model is in memory.
-    pub(crate) fn path(self) -> Option<&'a Path> {
+/// Whether a path that may name a model or artifacts is to be opened as artifacts.
+pub fn names_artifacts(path: &Path) -> bool {
+    let holds_model = ModelFolder::exists(path) || path.join(Companions::MODEL).is_file();
+    path.is_dir() && (Folder::exists(path) || !holds_model)
+}
+
+impl ModelSource<'_> {
+    /// Opens the model's folder, if it is one.
+    pub(crate) fn folder(self) -> Result<Option<ModelFolder>> {
         match self {
-            Self::Path(path) => Some(path),
-            Self::Bytes(_) => None,
+            Self::Path(path) if path.is_dir() => ModelFolder::open(path).map(Some),
+            _ => Ok(None),
         }
     }
 
-    /// Returns the model, and the files that it came from.
+    /// Returns the ONNX file, unless the model is in memory.
+    pub(crate) fn file(self) -> Option<PathBuf> {
+        self.file_or(ModelFolder::model_file)
+    }
+
+    /// Returns the file beside which the model's configuration and its tokenizer would lie.
+    pub(crate) fn neighbour(self) -> Option<PathBuf> {
+        self.file_or(ModelFolder::config_file)
+    }
+
+    /// Returns the path if that is a file, and otherwise what `in_folder` picks from the folder.
+    fn file_or(self, in_folder: fn(&ModelFolder) -> PathBuf) -> Option<PathBuf> {
+        let Self::Path(path) = self else { return None };
+        let folder = self.folder().ok()?;
+        Some(folder.as_ref().map_or_else(|| path.to_owned(), in_folder))
+    }
+
+    /// Returns the model, and the files that hold its graph and weights.
     pub(crate) fn read(self) -> Result<(Model, Vec<PathBuf>)> {
+        if let Some(folder) = self.folder()? {
+            let (model, files) = ModelSource::from(&folder.model_file()).read()?;
+            folder.check(&model)?;
+            return Ok((model, files));
+        }
         let read = match self {
             Self::Path(path) => qat_onnx::read_with_files(path),
             Self::Bytes(bytes) => qat_onnx::from_bytes(bytes)

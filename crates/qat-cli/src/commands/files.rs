@@ -102,7 +102,7 @@ impl Import {
              --json"
 )]
 pub struct Inspect {
-    /// An ONNX model, or a folder that qat-gen wrote
+    /// An ONNX model, a folder with a genai_config.json, or one that qat-gen wrote
     #[arg(value_name = "MODEL|DIR")]
     path: PathBuf,
     /// Also list what this engine would refuse or leave unfused

@@ -15,9 +15,9 @@ use crate::{progress, report, signals};
 #[derive(Args)]
 #[command(allow_negative_numbers = true, after_help = DEFAULTS)]
 pub struct Finetune {
-    /// A float or a QDQ ONNX model
+    /// A float or a QDQ ONNX model, or a folder with a genai_config.json
     model: PathBuf,
-    /// The model to write
+    /// The model to write: a folder if MODEL is one
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
     /// Also write an HTML report
@@ -75,7 +75,9 @@ impl Finetune {
         options.artifacts = self.artifacts;
         options.report = self.report;
         options.no_engine_check = self.no_engine_check;
-        let data = self.data.open(&self.model)?;
+        let data = self
+            .data
+            .open_for_pair(&self.model, options.generate.float_model.as_deref())?;
         let device = self.device.open_for_ranks()?;
         let display = progress::Display::new();
         options.train = self.train.over(options.train, &data, display.interval())?;

@@ -13,7 +13,7 @@ use crate::report;
 #[derive(Parser)]
 #[command(name = "qat-gen", version, allow_negative_numbers = true, after_help = EXAMPLES)]
 pub struct Generate {
-    /// The ONNX model
+    /// The ONNX model, or a folder with a genai_config.json
     model: PathBuf,
     /// The folder for the artifacts. Other files in it are left alone
     #[arg(long, value_name = "DIR")]

@@ -18,10 +18,10 @@ use crate::{progress, report};
   qat quantize float.onnx --data samples.npz --out model.onnx --eval-data test.npz --json
   qat quantize float.onnx --data samples.npz --out model.onnx --target qnn --activations uint16")]
 pub struct Quantize {
-    /// The float ONNX model
+    /// The float ONNX model, or a folder with a genai_config.json
     #[arg(value_name = "FLOAT")]
     model: PathBuf,
-    /// The model to write
+    /// The model to write: a folder if FLOAT is one
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
     /// Data to score the result on, read like that of --data [default: 32 to 128 samples of that]

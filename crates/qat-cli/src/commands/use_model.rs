@@ -18,7 +18,8 @@ use crate::{profile_table, progress, report};
   qat eval trained.onnx --data unlabelled.npz --float-model float.onnx
   qat eval trained.onnx --data test.npz --engine onnxruntime")]
 pub struct Eval {
-    /// A folder, scored with its trained.safetensors if it has one; or an ONNX model
+    /// Artifacts, scored with their trained.safetensors if they have one; an ONNX model; or a folder
+    /// with a genai_config.json
     #[arg(value_name = "DIR|MODEL")]
     path: PathBuf,
     #[command(flatten)]
@@ -44,7 +45,9 @@ impl Eval {
         options.shared = is_shared;
         options.choose_loss = !self.loss.has(LOSS_FLAG);
         options.loss = Some(loss);
-        let data = self.data.open(&self.path)?;
+        let data = self
+            .data
+            .open_for_pair(&self.path, options.float_model.as_deref())?;
         let device = if is_shared {
             self.device.open_for_ranks()?
         } else {
@@ -69,7 +72,7 @@ impl Eval {
     after_help = "Example:\n  qat run trained.onnx --data inputs.npz --out outputs.npz --batch-size 64"
 )]
 pub struct Run {
-    /// The ONNX model
+    /// The ONNX model, or a folder with a genai_config.json
     model: PathBuf,
     /// The .npz file to write
     #[arg(long, value_name = "FILE")]

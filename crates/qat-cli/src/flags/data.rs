@@ -24,7 +24,17 @@ pub struct DataFlags {
 }
 
 impl DataFlags {
-    /// Opens the data for a model file or an artifact folder, which supplies what the flags leave
+    /// Opens the data for a model and its float model. A folder comes first, as it has a tokenizer.
+    pub fn open_for_pair(
+        self,
+        model: &Path,
+        float: Option<&Path>,
+    ) -> Result<Dataset, Box<dyn std::error::Error>> {
+        let folder = float.filter(|float| float.is_dir() && !model.is_dir());
+        self.open(folder.unwrap_or(model))
+    }
+
+    /// Opens the data for a model or an artifact folder, which supplies what the flags leave
     /// open.
     pub fn open(self, model: &Path) -> Result<Dataset, Box<dyn std::error::Error>> {
         let mut options = self.options.options();

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use qat_base::{ErrorKind, WithKind};
 
 use super::Dataset;
@@ -99,12 +99,26 @@ impl Dataset {
         // Starting afresh is how a folder's stored switches are turned off.
         let restates_reading = given.pixel_range.is_some() || given.tokenizer.is_some();
         let starts_afresh = config.is_from_checkpoint && restates_reading;
-        let options = match stored {
+        let mut options = match stored {
             Some(stored) if !starts_afresh && !stored.is_replaced_by(given) => {
                 stored.complete(given, path)
             }
             _ => given.clone(),
         };
+        if options.tokenizer.is_none()
+            && let Some(tokenizer) = &config.default_tokenizer
+            && formats::kind_of(path, given).is_ok_and(|kind| kind == DataKind::Table)
+        {
+            ensure!(
+                tokenizer.exists(),
+                ErrorKind::InvalidModel.error(format!(
+                    "{origin}: the model's folder has no tokenizer, as {} does not exist; put it \
+                     there, or name one with `tokenizer`",
+                    tokenizer.display()
+                ))
+            );
+            options.tokenizer = Some(tokenizer.clone());
+        }
         if options.tokenizer.is_none() && stored.is_some_and(|stored| stored.has_tokenizer) {
             bail!(ErrorKind::InvalidOption.error(format!(
                 "{origin}: the model takes tokenized text; name its tokenizer.json with \

@@ -8,7 +8,7 @@ use qat_base::{ErrorKind, WithKind};
 use serde_json::Value;
 
 use super::vocabulary::Vocabulary;
-use crate::model_config::{CONFIG, ModelConfig, SPECIAL_TOKENS, TOKENIZER_CONFIG};
+use crate::model_config::{CONFIG, GENAI_CONFIG, ModelConfig, SPECIAL_TOKENS, TOKENIZER_CONFIG};
 use crate::preprocessing::TokenizerSettings;
 use crate::request::Request;
 
@@ -35,7 +35,7 @@ pub fn settle(
     let is_configured = beside.file(TOKENIZER_CONFIG).is_some();
     let mut settings = match request.stored.map(|stored| &stored.tokenizer_settings) {
         Some(Some(stored)) if stored.checksum == checksum && !is_configured => stored.clone(),
-        Some(None) if given.is_none() => {
+        Some(None) if given.is_none() && request.config.default_tokenizer.is_none() => {
             let own = of_own_file(tokenizer, checksum);
             TokenizerSettings {
                 pad_id: own.pad_id.or(Some(0)),
@@ -131,5 +131,6 @@ fn model_limit(config: &ModelConfig) -> Option<usize> {
     length(TOKENIZER_CONFIG, "model_max_length")
         .into_iter()
         .chain(positions)
+        .chain(length(GENAI_CONFIG, "context_length"))
         .min()
 }

@@ -11,6 +11,7 @@ use super::settings::settle;
 use super::template::Template;
 use super::vocabulary::Vocabulary;
 use crate::encoding::read_text;
+use crate::model_config::GENAI_CONFIG;
 use crate::preprocessing::{TokenizerSettings, text_checksum};
 use crate::request::Request;
 
@@ -80,6 +81,7 @@ impl Tokenizer {
         };
         let json = read_text(path).with_context(unreadable)?;
         let vocabulary = Vocabulary::parse(&json).with_context(unreadable)?;
+        ensure_fits_model(&vocabulary, path, request)?;
         let settings = settle(&vocabulary, text_checksum(&json), request)?;
         Ok(Self {
             vocabulary,
@@ -256,6 +258,24 @@ impl Encoder<'_> {
             kept[to_cut] = self.room - kept[other];
         }
         kept
+    }
+}
+
+/// Refuses a tokenizer with more words than the model's configuration allows for. Special tokens
+/// beyond those pass: some text models share a tokenizer with a model that also takes images.
+fn ensure_fits_model(vocabulary: &Vocabulary, path: &Path, request: &Request) -> Result<()> {
+    let stated = request.config.value(GENAI_CONFIG, "vocab_size");
+    let Some(size) = stated.and_then(|size| u32::try_from(size.as_u64()?).ok()) else {
+        return Ok(());
+    };
+    let mut surplus = (size..=u32::MAX).map_while(|id| Some((id, vocabulary.token_of(id)?)));
+    match surplus.find(|(_, token)| !is_placeholder(token)) {
+        Some((id, token)) => Err(ErrorKind::InvalidModel.error(format!(
+            "{} is not this model's tokenizer: it gives '{token}' the id {id}, but vocab_size in \
+             {GENAI_CONFIG} is {size}",
+            path.display()
+        ))),
+        None => Ok(()),
     }
 }
 

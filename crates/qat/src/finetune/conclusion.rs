@@ -44,7 +44,7 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
         }
     };
     let engine = engine_scores(task, start, &model, &trained.evaluation)?;
-    qat_store::write_model(out, model.source())?;
+    task.request.destination.write(model.source())?;
     let finetuned = Finetuned {
         float: start.float.clone(),
         quantized: start.quantized.clone(),
@@ -113,10 +113,7 @@ fn engine_scores(
         scores,
         given: &task.given,
     };
-    let named_float = task.options.generate.float_model.as_deref();
-    check.measure(
-        &task.judge,
-        subject,
-        named_float.or(task.request.source.path()),
-    )
+    let named_float = task.options.generate.float_model.as_ref();
+    let float = named_float.map_or(task.request.source, Into::into);
+    check.measure(&task.judge, subject, float.file().as_deref())
 }

@@ -19,7 +19,8 @@ use super::workplace::Workplace;
 
 /// Does the whole job. Every rank must call it.
 pub fn run(request: &Request, workplace: &mut Workplace) -> Result<Finetuned> {
-    let Request { out, ranks, .. } = *request;
+    let ranks = request.ranks;
+    let out = &*request.destination.trial_file();
     ranks.run_on_root("locks its folder", || workplace.acquire(out))?;
     let models = request.read_models()?;
     request.ensure_ranks_agree(&models.files)?;

@@ -22,6 +22,7 @@ use qat_train::observer::Event;
 use serde::{Deserialize, Serialize};
 
 use crate::dataset::Dataset;
+use crate::destination::Packaging;
 use crate::device::Device;
 use crate::error::{Result, public};
 use crate::export::ExportOptions;
@@ -160,17 +161,23 @@ pub fn finetune<'a, R: Reply>(
             has_trained.set(has_trained.get() || matches!(event, Event::Step(_)));
             observe(event)
         });
-        let request = Request {
-            source: model.into(),
-            data: &data.inner,
-            out: out.as_ref(),
-            device: &device.runtime,
-            options,
-            ranks,
-            observer: &observer,
-        };
+        let source = model.into();
+        let all_data = options.train.eval_data.iter().chain([data]);
+        let packaging = Packaging::of(source, all_data.map(|data| &data.inner), &observer);
+        let destination = packaging.and_then(|packaging| packaging.at(out.as_ref()));
         ranks.together(|| {
-            let mut workplace = Workplace::new(options.artifacts.as_deref(), request.out)?;
+            let destination = destination?;
+            let request = Request {
+                source,
+                data: &data.inner,
+                out: destination.model_file(),
+                destination: &destination,
+                device: &device.runtime,
+                options,
+                ranks,
+                observer: &observer,
+            };
+            let mut workplace = Workplace::new(options.artifacts.as_deref(), destination.path())?;
             let outcome = job::run(&request, &mut workplace);
             workplace.clear_up(match outcome {
                 Ok(_) => Ending::Succeeded,

@@ -15,6 +15,7 @@ use qat_train::options::ensure_may_write;
 
 use super::FinetuneOptions;
 use super::workplace::Workplace;
+use crate::destination::Destination;
 use crate::output::{ensure_not_input, input_size};
 use crate::source::ModelSource;
 
@@ -22,7 +23,9 @@ use crate::source::ModelSource;
 pub struct Request<'a> {
     pub source: ModelSource<'a>,
     pub data: &'a Dataset,
+    /// The ONNX file of the destination.
     pub out: &'a Path,
+    pub destination: &'a Destination,
     pub device: &'a Device,
     pub options: &'a FinetuneOptions,
     pub ranks: &'static Group,
@@ -113,13 +116,14 @@ impl Request<'_> {
                 .flat_map(Dataset::files)
                 .cloned(),
         );
-        for output in [self.out]
-            .into_iter()
-            .chain(report.as_deref())
-            .chain(train.metrics_file.as_deref())
-        {
+        self.destination.check(&taken)?;
+        taken.extend(self.destination.paths());
+        for output in report.iter().chain(&train.metrics_file) {
             ensure_not_input(output, &taken)?;
-            Staging::default().create(output)?;
+            // The report is written after the model.
+            if report.as_ref() != Some(output) || !self.destination.will_hold(output) {
+                Staging::default().create(output)?;
+            }
             taken.push(output.to_owned());
         }
         for path in &taken {

@@ -52,6 +52,9 @@ pub struct Model {
     files: Vec<PathBuf>,
     #[cfg_attr(not(feature = "npz"), allow(dead_code))]
     metadata: Vec<(String, String)>,
+    /// The file beside which its configuration would lie.
+    #[cfg_attr(not(feature = "npz"), allow(dead_code))]
+    neighbour: Option<PathBuf>,
 }
 
 impl Model {
@@ -82,6 +85,7 @@ impl Model {
                 metadata: qat_onnx::metadata(model.source())?,
                 inputs: graph.inputs.clone(),
                 session: Session::new(graph, &device.runtime)?,
+                neighbour: source.neighbour(),
                 files,
             })
         })

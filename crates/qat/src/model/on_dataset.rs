@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use qat_base::ErrorKind;
-use qat_data::{Feed, ModelConfig, Order, Samples};
+use qat_data::{Feed, Order, Samples};
 use qat_eval::checks::{AnswerKind, check_guess};
 use qat_eval::data::{NamedTensors, checked_batch_size, describe};
 use qat_eval::micro_batch::join_outputs;
@@ -15,6 +15,7 @@ use super::Model;
 use crate::batch::Batch;
 use crate::dataset::Dataset;
 use crate::error::{Result, public};
+use crate::model_config;
 
 impl Model {
     /// Runs on a dataset and writes every output to an `.npz` file. With no batch size, the arrays
@@ -29,7 +30,8 @@ impl Model {
             for input in self.files.iter().chain(data.inner.files()) {
                 qat_store::ensure_distinct(out.as_ref(), input)?;
             }
-            let data = data.inner.for_model(|| self.config())?;
+            let config = || model_config::of_metadata(&self.metadata, self.neighbour.as_deref());
+            let data = data.inner.for_model(config)?;
             let samples = self.select(&data)?;
             let outputs =
                 self.check_fixed(|name| data.array(name))
@@ -42,16 +44,6 @@ impl Model {
         let outputs = Batch::from_tensors(outputs);
         outputs.save_npz(out)?;
         Ok(outputs)
-    }
-
-    /// Returns what the model says about its data.
-    fn config(&self) -> anyhow::Result<ModelConfig> {
-        let config = ModelConfig::from_metadata(&self.metadata)?;
-        if let Some(path) = self.files.first() {
-            config.with_files_beside(path)
-        } else {
-            Ok(config)
-        }
     }
 
     /// Matches the data to the inputs, after the checks that depend on what the model answers.

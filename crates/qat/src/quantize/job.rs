@@ -12,14 +12,14 @@ use qat_eval::scoring::{Evaluation, scored};
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::{Meter, QuantizeOptions};
 use qat_runtime::Device;
-use qat_store::Staging;
 use qat_train::observer::Observer;
 
 use super::{Quantized, QuantizedFile, ScoreOptions};
+use crate::destination::Packaging;
 use crate::engine_check::{EngineCheck, Subject};
 use crate::error::unless_cancelled;
 use crate::model_config;
-use crate::output::{ensure_not_input, file_size, input_size};
+use crate::output::{file_size, input_size};
 use crate::source::ModelSource;
 
 /// A float model that has been read, with its data.
@@ -118,8 +118,13 @@ impl<'a> Job<'a> {
     }
 
     /// Returns the QDQ model as the API has it, with all notices so far.
-    pub fn account_of(&self, quantized: &qat_quantize::Quantized) -> Quantized {
+    pub fn account_of(
+        &self,
+        quantized: &qat_quantize::Quantized,
+        packaging: Packaging,
+    ) -> Quantized {
         Quantized {
+            packaging,
             model: quantized.model.source().clone(),
             inputs: self.inputs.clone(),
             layers: quantized.layers,
@@ -132,11 +137,14 @@ impl<'a> Job<'a> {
 
     /// Quantizes, scores, checks the result in the engine, and writes it.
     pub fn write(mut self, out: &Path, scoring: &ScoreOptions) -> Result<QuantizedFile> {
-        if let Some(eval_data) = &scoring.eval_data {
-            self.inputs.extend_from_slice(eval_data.inner.files());
-        }
-        ensure_not_input(out, &self.inputs)?;
-        Staging::default().create(out)?;
+        let eval_data = scoring.eval_data.as_ref().map(|own| &own.inner);
+        self.inputs
+            .extend(eval_data.into_iter().flat_map(Dataset::files).cloned());
+        let data = eval_data.into_iter().chain([&self.data]);
+        let packaging = Packaging::of(self.source, data, self.observer)?;
+        let destination = packaging.at(out)?;
+        destination.check(&self.inputs)?;
+        let out = destination.model_file();
         let check = (!scoring.no_engine_check)
             .then(|| EngineCheck::if_available(self.options, self.observer))
             .flatten();
@@ -155,7 +163,7 @@ impl<'a> Job<'a> {
         let quantized = self.quantize_for(out, judge.as_ref().ok())?;
         let bytes = file_size(quantized.model.source(), out)?;
         let mut outcome = QuantizedFile {
-            model: self.account_of(&quantized),
+            model: self.account_of(&quantized, packaging),
             bytes,
             float: None,
             quantized: None,
@@ -170,7 +178,7 @@ impl<'a> Job<'a> {
                 given: &self.float,
             };
             if let Some(check) = check {
-                outcome.engine = check.measure(&judge, subject, self.source.path())?;
+                outcome.engine = check.measure(&judge, subject, self.source.file().as_deref())?;
             }
             let float_bytes = file_size(self.float.source(), out)?;
             let of_float = judge.float_scores()?;
@@ -178,7 +186,7 @@ impl<'a> Job<'a> {
             outcome.quantized = Some(scored(scores, bytes));
         }
         outcome.model.notices = self.observer.notices_so_far();
-        qat_store::write_model(out, quantized.model.source())?;
+        destination.write(quantized.model.source())?;
         Ok(outcome)
     }
 

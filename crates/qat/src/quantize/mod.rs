@@ -18,11 +18,12 @@ use qat_train::observer::Event;
 use serde::Serialize;
 
 use crate::dataset::Dataset;
+use crate::destination::Packaging;
 use crate::device::Device;
 use crate::error::{Result, public};
 use crate::observe::{Reply, observer};
-use crate::output::{ensure_not_input, file_size, model_bytes};
-use crate::source::ModelSource;
+use crate::output::{file_size, model_bytes};
+use crate::source::{ModelSource, names_artifacts};
 use job::Job;
 
 /// A QDQ model in memory, and how it came about.
@@ -32,6 +33,7 @@ pub struct Quantized {
     model: qat_graph::Model,
     /// The files of the float model and the data.
     inputs: Vec<PathBuf>,
+    packaging: Packaging,
     /// How many layers with a weight the model has.
     pub layers: usize,
     /// How many of them are quantized.
@@ -85,7 +87,8 @@ pub fn quantize_with<'a, R: Reply>(
             options,
             &observer,
         )?;
-        Ok(job.account_of(&job.quantize()?))
+        let packaging = Packaging::of(job.source, [&job.data], &observer)?;
+        Ok(job.account_of(&job.quantize()?, packaging))
     })
 }
 
@@ -183,12 +186,13 @@ pub fn quantize_to_file<'a, R: Reply>(
 
 impl Quantized {
     /// Writes the model, and returns its size in bytes. One of over 1.5 GiB keeps its tensors in
-    /// `<path>.data`.
+    /// `<path>.data`. One that came from a [folder](ModelSource::Path) is written as a folder.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<u64> {
         public(ErrorKind::InvalidModel, || {
-            ensure_not_input(path.as_ref(), &self.inputs)?;
-            qat_store::write_model(path.as_ref(), &self.model)?;
-            file_size(&self.model, path.as_ref())
+            let destination = self.packaging.at(path.as_ref())?;
+            destination.check(&self.inputs)?;
+            destination.write(&self.model)?;
+            file_size(&self.model, destination.model_file())
         })
     }
 
@@ -208,8 +212,8 @@ impl fmt::Debug for Quantized {
     }
 }
 
-/// Lists what an engine would refuse in a QDQ model, or would not run in integers. A folder stands
-/// for its source model. The rules for TensorRT and QNN come from their documentation, and were not
+/// Lists what an engine would refuse in a QDQ model, or would not run in integers. An artifact
+/// folder stands for its source model. The rules for TensorRT and QNN come from their documentation, and were not
 /// run on them.
 ///
 /// ```
@@ -222,7 +226,9 @@ pub fn check_target<'a>(model: impl Into<ModelSource<'a>>, target: Target) -> Re
     let source = model.into();
     public(ErrorKind::InvalidModel, || {
         let model = match source {
-            ModelSource::Path(path) if path.is_dir() => qat_store::Folder::open(path)?.source()?,
+            ModelSource::Path(path) if names_artifacts(path) => {
+                qat_store::Folder::open(path)?.source()?
+            }
             _ => source.read()?.0,
         };
         qat_quantize::findings(&model, target).with_context(|| source.describe())
