@@ -20,7 +20,12 @@ These forms are refused by name:
 - float8 with `saturate = 0`;
 - AveragePool with `count_include_pad` where a dilated window overhangs the padding, on which ONNX and onnxruntime disagree;
 - linear or cubic Resize of integers, whose rounding is unspecified;
-- the decoding and GPU forms of ONNX Runtime's attention operators: rotary positions, shared past buffers, packed inputs and 4-D masks.
+- the decoding and GPU forms of ONNX Runtime's Attention and MultiHeadAttention: rotary positions, shared past buffers, packed
+  inputs and 4-D masks;
+- GroupQueryAttention that is not causal, or has a quantized or sliding cache, gains for its queries and keys, or `query_seqlens`.
+
+GroupQueryAttention takes padding on the right only, as in onnxruntime. The cache that it returns is always as long as the given one
+and the new tokens together.
 ";
 
 /// Returns an operator's row of the table.

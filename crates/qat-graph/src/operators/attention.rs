@@ -8,8 +8,8 @@ use super::Operator;
 use super::attributes::positive_count;
 use super::broadcast::check_fits;
 use super::heads::{
-    KeysAndValues, check_shapes, join_with_past, merge_heads, past, per_sample, positions, scores,
-    split_heads, split_shape,
+    KeysAndValues, check_shapes, join_with_past, merge_heads, past, per_sample, positions,
+    repeat_heads, scores, split_heads, split_shape,
 };
 use crate::context::InferenceContext;
 use crate::graph::Builder;
@@ -131,19 +131,6 @@ fn queries_without_keys(
     Ok(Some(
         b.op("Equal", &[&largest, &b.float(f32::NEG_INFINITY)]),
     ))
-}
-
-/// Copies each head of keys or values for the neighbouring query heads that share it.
-fn repeat_heads(b: &Builder, x: &str, query: &str) -> String {
-    let copies = b.concat(
-        &[&b.div(&b.dim(query, 1), &b.dim(x, 1)), &b.ints(&[1, 1])],
-        0,
-    );
-    let repeated = b.op("Expand", &[&b.unsqueeze(x, &[2]), &copies]);
-    b.reshape_to(
-        &repeated,
-        &[&b.dims(query, 0, Some(2)), &b.dims(x, 2, None)],
-    )
 }
 
 /// Returns how far a query sees to this side, if that is limited.

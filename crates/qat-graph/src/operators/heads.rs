@@ -109,6 +109,19 @@ pub fn join_with_past(
     (KeysAndValues { key, value }, b.dim(&past.key, 2))
 }
 
+/// Copies each head of keys or values for the neighbouring query heads that share it.
+pub fn repeat_heads(b: &Builder, x: &str, query: &str) -> String {
+    let copies = b.concat(
+        &[&b.div(&b.dim(query, 1), &b.dim(x, 1)), &b.ints(&[1, 1])],
+        0,
+    );
+    let repeated = b.op("Expand", &[&b.unsqueeze(x, &[2]), &copies]);
+    b.reshape_to(
+        &repeated,
+        &[&b.dims(query, 0, Some(2)), &b.dims(x, 2, None)],
+    )
+}
+
 /// Writes the scaled product of each query with each key. The default scale is one over the root
 /// of the head size.
 pub fn scores(b: &Builder, query: &str, key: &str, scale: Option<f32>) -> String {

@@ -31,6 +31,7 @@ mod fused_layers;
 pub mod gather;
 pub mod gelu;
 mod generate;
+pub mod group_query;
 mod heads;
 mod indexing;
 pub mod layer;
@@ -85,6 +86,7 @@ const FAMILIES: &[&[Operator]] = &[
     gather::OPERATORS,
     gelu::OPERATORS,
     generate::OPERATORS,
+    group_query::OPERATORS,
     indexing::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,

@@ -1,44 +1,113 @@
 //! RotaryEmbedding: turns pairs of features in each head by an angle that depends on the position.
 
-use anyhow::{Context, Result, ensure};
-use qat_expr::{Dim, show_dims};
+use anyhow::{Context, Result, bail, ensure};
+use qat_expr::{DType, Dim, show_dims};
 
-use super::Declared::Int;
+use super::Declared::{Float, Int};
 use super::Operator;
 use super::attributes::positive_count;
 use super::broadcast::{agree, check_fits};
-use super::heads::{merge_heads, split_heads, split_shape};
+use super::heads::{merge_heads, positions, split_heads, split_shape};
 use super::slice::slice_axis;
 use crate::context::InferenceContext;
 use crate::graph::{Attribute, Builder};
 
-// The positions of the inputs.
+// The positions of the standard operator's inputs.
 const COSINES: usize = 1;
 const SINES: usize = 2;
 const POSITION_IDS: usize = 3;
 
 /// The operators of this family.
-pub(super) const OPERATORS: &[Operator] = &[Operator::composite("RotaryEmbedding", 3..=4, expand)
-    .attributes(&[
-        Int("interleaved"),
-        Int("num_heads"),
-        Int("rotary_embedding_dim"),
-    ])
-    .settings(&[COSINES, SINES, POSITION_IDS])];
+pub(super) const OPERATORS: &[Operator] = &[
+    Operator::composite("RotaryEmbedding", 3..=4, expand)
+        .attributes(&[
+            Int("interleaved"),
+            Int("num_heads"),
+            Int("rotary_embedding_dim"),
+        ])
+        .settings(&[COSINES, SINES, POSITION_IDS]),
+    Operator::composite("com.microsoft.RotaryEmbedding", 4..=4, expand_microsoft)
+        .attributes(&[
+            Int("interleaved"),
+            Int("is_packed_batching"),
+            Int("num_heads"),
+            Int("rotary_embedding_dim"),
+            // onnxruntime reads this attribute and does not apply it.
+            Float("scale"),
+        ])
+        .settings(&[1, 2, 3]),
+];
+
+/// The angles by which the heads of each position turn.
+pub(super) struct Rotation {
+    /// The cosines, as `[batch, 1, positions, pairs]`.
+    cosines: String,
+    /// The sines, in the same shape.
+    sines: String,
+    /// Whether a pair is two neighbours, and not the same place in both halves.
+    interleaved: bool,
+    /// How many features of each head turn, unless all do.
+    width: Option<usize>,
+}
+
+impl Rotation {
+    /// Looks up the positions `ids` in the node's table of cosines, which is the input at
+    /// `cosines`, and in the sines that follow it. The tables' width says how many features turn.
+    pub fn from_tables(
+        ctx: &InferenceContext,
+        b: &Builder,
+        cosines: usize,
+        ids: &str,
+        interleaved: bool,
+        head_size: Dim,
+    ) -> Result<Self> {
+        let width = 2 * table_pairs(ctx, cosines)?;
+        if let Some(head_size) = head_size {
+            ensure!(
+                width <= head_size,
+                "its tables turn {width} features, but a head has {head_size}"
+            );
+        }
+        let rows = |input: usize| b.unsqueeze(&b.gather(ctx.name(input), ids, 0), &[-3]);
+        Ok(Self {
+            cosines: rows(cosines),
+            sines: rows(cosines + 1),
+            interleaved,
+            width: (head_size != Some(width)).then_some(width),
+        })
+    }
+
+    /// Turns a tensor with heads.
+    pub fn apply(&self, b: &Builder, x: &str) -> String {
+        let Some(width) = self.width else {
+            return rotate(b, x, self);
+        };
+        let start = b.ints(&[0]);
+        let middle = b.indices([width]);
+        let end = b.dim(x, 3);
+        let front = rotate(b, &slice_axis(b, x, 3, &start, &middle), self);
+        b.concat(&[&front, &slice_axis(b, x, 3, &middle, &end)], 3)
+    }
+}
+
+/// Returns the number of columns of the cosines at this input, and of the sines after it.
+fn table_pairs(ctx: &InferenceContext, cosines: usize) -> Result<usize> {
+    let table = |input: usize| {
+        ctx.optional(input)
+            .context("it lacks cos_cache or sin_cache")
+    };
+    match agree(&table(cosines)?.shape, &table(cosines + 1)?.shape)?[..] {
+        [_, Some(pairs)] if pairs > 0 => Ok(pairs),
+        ref shape => bail!(
+            "its tables have the shape {}, not [positions, pairs] with a fixed number of pairs",
+            show_dims(shape)
+        ),
+    }
+}
 
 fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let node = ctx.node;
-    let given = &ctx.float_input(0)?.shape;
-    let has_heads = given.len() == 4;
-    let (x, shape) = if has_heads {
-        (ctx.name(0).to_owned(), given.clone())
-    } else {
-        let heads = positive_count(node, "num_heads")?;
-        (
-            split_heads(b, ctx.name(0), heads),
-            split_shape(given, heads)?,
-        )
-    };
+    let (x, shape) = with_heads(ctx, b, || positive_count(node, "num_heads"))?;
     check_tables(ctx, &shape)?;
     let cosines = table_rows(ctx, b, COSINES);
     let sines = table_rows(ctx, b, SINES);
@@ -49,22 +118,75 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
         rotated >= 0 && rotated % 2 == 0,
         "rotary_embedding_dim = {rotated} is not valid"
     );
-    let y = if rotated == 0 || shape[3] == Some(rotated as usize) {
-        rotate(ctx, b, &x, &cosines, &sines)
-    } else {
-        let start = b.ints(&[0]);
-        let middle = b.ints(&[rotated]);
-        let end = b.dim(&x, 3);
-        let front = rotate(
-            ctx,
-            b,
-            &slice_axis(b, &x, 3, &start, &middle),
-            &cosines,
-            &sines,
-        );
-        b.concat(&[&front, &slice_axis(b, &x, 3, &middle, &end)], 3)
+    let rotation = Rotation {
+        cosines,
+        sines,
+        interleaved: node.flag("interleaved"),
+        width: Some(rotated as usize).filter(|&width| width > 0 && shape[3] != Some(width)),
     };
-    Ok(vec![if has_heads { y } else { merge_heads(b, &y) }])
+    Ok(vec![like_input(ctx, b, &rotation.apply(b, &x))])
+}
+
+/// Expands ONNX Runtime's operator, which takes the positions before the tables.
+fn expand_microsoft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    const POSITION_IDS: usize = 1;
+    const COSINES: usize = 2;
+
+    let node = ctx.node;
+    ensure!(
+        !node.flag("is_packed_batching"),
+        "is_packed_batching = 1 is not supported"
+    );
+    let width = 2 * table_pairs(ctx, COSINES)?;
+    let rotated = node.int("rotary_embedding_dim").unwrap_or(0);
+    ensure!(
+        rotated == 0 || rotated == width as i64,
+        "rotary_embedding_dim = {rotated}, but its tables turn {width} features"
+    );
+    // Without a number of heads, each is as wide as the tables turn.
+    let heads = || match ctx.input(0).shape[..] {
+        [_, _, Some(hidden)] if !node.flag("num_heads") => Ok((hidden / width).max(1)),
+        _ => positive_count(node, "num_heads"),
+    };
+    let (x, shape) = with_heads(ctx, b, heads)?;
+    let given = ctx.name(POSITION_IDS);
+    let ids = if ctx.input(POSITION_IDS).rank() == 2 {
+        check_fits(ctx, &[POSITION_IDS], &[shape[0], shape[2]])?;
+        given.into()
+    } else {
+        // A single number is the position of the first token.
+        let first = b.reshape(&b.cast(given, DType::Int64), &b.ints(&[1, 1]));
+        b.add(&first, &positions(b, &x))
+    };
+    let rotation =
+        Rotation::from_tables(ctx, b, COSINES, &ids, node.flag("interleaved"), shape[3])?;
+    Ok(vec![like_input(ctx, b, &rotation.apply(b, &x))])
+}
+
+/// Returns the first input with heads, and its shape. `heads` says how many a flat one has.
+fn with_heads(
+    ctx: &InferenceContext,
+    b: &Builder,
+    heads: impl FnOnce() -> Result<usize>,
+) -> Result<(String, Vec<Dim>)> {
+    let given = &ctx.float_input(0)?.shape;
+    if given.len() == 4 {
+        return Ok((ctx.name(0).to_owned(), given.clone()));
+    }
+    let heads = heads()?;
+    Ok((
+        split_heads(b, ctx.name(0), heads),
+        split_shape(given, heads)?,
+    ))
+}
+
+/// Merges the heads of `y` if the first input is flat.
+fn like_input(ctx: &InferenceContext, b: &Builder, y: &str) -> String {
+    if ctx.input(0).rank() == 4 {
+        y.into()
+    } else {
+        merge_heads(b, y)
+    }
 }
 
 /// Checks the tables and the position ids against the shape of the input, with heads.
@@ -100,12 +222,12 @@ fn table_rows(ctx: &InferenceContext, b: &Builder, input: usize) -> String {
     b.unsqueeze(&rows, &[1])
 }
 
-/// Rotates each pair of features as a complex number. A pair is two neighbours if `interleaved`,
-/// and otherwise the same place in both halves.
-fn rotate(ctx: &InferenceContext, b: &Builder, x: &str, cosines: &str, sines: &str) -> String {
+/// Rotates each pair of features as a complex number.
+fn rotate(b: &Builder, x: &str, rotation: &Rotation) -> String {
+    let Rotation { cosines, sines, .. } = rotation;
     let pairs = b.dim(cosines, 3);
     let two = b.ints(&[2]);
-    let (axis, sizes) = if ctx.node.flag("interleaved") {
+    let (axis, sizes) = if rotation.interleaved {
         (4, [&pairs, &two])
     } else {
         (3, [&two, &pairs])

@@ -1,5 +1,6 @@
 //! Tells whether an output predicts each next token.
 
+use qat_graph::operators::group_query::GROUP_QUERY_ATTENTION;
 use qat_graph::{Node, Tensor};
 
 use super::caches::is_fused_attention;
@@ -67,7 +68,9 @@ impl<'a> GraphAnalysis<'a> {
 
 /// Whether the node's operator or an attribute shows that attention is causal.
 fn says_causal(node: &Node) -> bool {
-    node.is("Trilu") || node.flag("is_causal") || node.flag("unidirectional")
+    node.is_any(&["Trilu", GROUP_QUERY_ATTENTION])
+        || node.flag("is_causal")
+        || node.flag("unidirectional")
 }
 
 /// Whether the tensor's first square has one value above the diagonal, and another on it and below.

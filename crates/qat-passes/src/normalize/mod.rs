@@ -4,6 +4,7 @@
 
 mod batch;
 mod branches;
+mod cache_sizes;
 mod constants;
 mod flatten;
 mod float_types;
@@ -79,6 +80,7 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
     let (graph, inner_names) = floats::cast_at_interface(&graph);
     let (mut graph, mut hoisted) = constants::hoist(&graph);
     graph.prune();
+    cache_sizes::fix(&mut graph);
     // Drops unsupported nodes at the end, such as a detector's NonMaxSuppression.
     notices.extend(tail::cut(&mut graph, scope)?);
 

@@ -5,6 +5,7 @@ mod attention;
 mod einsum;
 mod elementwise;
 mod fused;
+mod group_query;
 mod harness;
 mod indexing;
 mod layout;
