@@ -6,7 +6,7 @@ use qat_graph::Extent;
 use serde_json::{Value, json};
 
 use crate::decoders::{VOCABULARY, cached_decoder};
-use crate::support::{Scratch, bytes, device, files, random};
+use crate::support::{Scratch, bytes, device, files, random, read_array};
 
 const FLAGS: &str = "--data text.txt --activations none --weights int4 --block-size 16";
 
@@ -115,6 +115,39 @@ fn every_command_takes_a_folder_and_its_tokenizer() {
     assert!(names(&scratch, "tuned").contains(&"report.html".into()));
     assert!(!scratch.path("tuned.qat-run").exists());
     scratch.succeeds("qat eval tuned --data text.txt");
+}
+
+#[test]
+fn a_language_model_is_scored_by_its_divergence_from_the_float_model() {
+    let scratch = scratch();
+    let summary = scratch.succeeds(&format!("qat quantize float {FLAGS} --out int4"));
+    assert!(summary.contains("KL divergence") && summary.contains("perplexity"));
+    let eval = |flags: &str| scratch.json(&format!("qat eval {flags} --data text.txt --json"));
+    let scores = eval("int4 --float-model float");
+    // 600 tokens fill 75 windows of the model's whole context.
+    assert_eq!(scores["samples"], 75);
+    let number = |value: &Value| value.as_f64().unwrap();
+    let divergence = number(&scores["kl_divergence"]);
+    let [ours, float] = ["int4", "float"].map(|model| {
+        scratch.succeeds(&format!(
+            "qat run {model} --data text.txt --next-token --out y.npz"
+        ));
+        let logits = read_array(&scratch.path("y.npz"), "logits").to_f64();
+        let softmax = |row: &[f64]| {
+            let sum: f64 = row.iter().map(|logit| logit.exp()).sum();
+            Vec::from_iter(row.iter().map(|logit| logit.exp() / sum))
+        };
+        Vec::from_iter(logits.chunks(VOCABULARY).flat_map(softmax))
+    });
+    let sum: f64 = float.iter().zip(ours).map(|(p, q)| p * (p / q).ln()).sum();
+    assert!(
+        (sum / 600.0 / divergence - 1.0).abs() < 1e-3,
+        "{sum}, {scores}"
+    );
+    let [low, high] = [0, 1].map(|end| number(&scores["intervals"]["kl_divergence"][end]));
+    assert!(0.0 < low && low < divergence && divergence < high);
+    assert_eq!(eval("float --float-model float")["kl_divergence"], 0.0);
+    assert!(eval("int4")["kl_divergence"].is_null());
 }
 
 #[test]

@@ -13,6 +13,7 @@ pub fn scores(evaluation: &Evaluation, loss_name: &str) -> String {
     let named = |(metric, value): (Metric, f64)| match metric {
         Metric::Loss => format!("{loss_name} {}", metric.show(value)),
         Metric::Agreement => format!("agreement with float {}", metric.show(value)),
+        Metric::KlDivergence => format!("KL divergence {}", metric.show(value)),
         _ => format!("{metric} {}", metric.show(value)),
     };
     let error = evaluation

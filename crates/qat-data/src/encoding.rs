@@ -1,6 +1,7 @@
 //! Decodes the user's text files, such as tables, class lists and tokenizers.
 
 use std::borrow::Cow;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -28,8 +29,15 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     Ok(text)
 }
 
+/// Reads to the end of an open file, as [`decode`] does.
+pub fn read_all(mut file: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)?;
+    Ok(decode(&bytes)?.into_owned())
+}
+
 /// Reads a whole file as [`decode`] does. Errors name the file.
 pub fn read_text(path: &Path) -> Result<String> {
-    let read = || anyhow::Ok(decode(&std::fs::read(path)?)?.into_owned());
+    let read = || read_all(std::fs::File::open(path)?);
     read().with_context(|| format!("cannot read {}", path.display()))
 }

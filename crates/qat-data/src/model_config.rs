@@ -226,7 +226,7 @@ impl ModelConfig {
 }
 
 /// Looks in a file's folder, and above it if that is the `onnx` folder of a repository on the hub.
-fn find_beside(file: &Path, name: &str) -> Option<PathBuf> {
+pub(crate) fn find_beside(file: &Path, name: &str) -> Option<PathBuf> {
     if !file.is_file() {
         return None;
     }
@@ -249,7 +249,8 @@ fn is_for_images(contents: &Map<String, Value>) -> bool {
     IMAGE_KEYS.iter().any(|key| contents.contains_key(*key))
 }
 
-fn read_object(path: &Path) -> Result<Map<String, Value>> {
+/// Reads a file with one JSON object.
+pub(crate) fn read_object(path: &Path) -> Result<Map<String, Value>> {
     let text = read_text(path)?;
     // Python writes these, though JSON has no such numbers.
     let text = [": Infinity", ": -Infinity", ": NaN"]

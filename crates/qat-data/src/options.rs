@@ -166,9 +166,14 @@ pub struct DataOptions {
     #[arg(long = "text-column", value_name = "COLUMN")]
     pub text_columns: Vec<String>,
     /// The most tokens in a sample [default: the model's fixed length, its configured limit, or
-    /// 512]
+    /// 512; 256 in a packed text]
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     pub max_length: Option<usize>,
+    /// Whether a language model reads a long .txt file as one text, cut into full windows of tokens,
+    /// or else as one text on each line [default: true]
+    #[arg(long, value_name = "BOOL", hide_possible_values = true)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub pack: Option<bool>,
     /// The token that fills up short texts [default: the tokenizer's]
     ///
     /// The tokenizer's configuration may also name it.
@@ -212,6 +217,7 @@ impl Default for DataOptions {
             tokenizer: None,
             text_columns: Vec::new(),
             max_length: None,
+            pack: None,
             pad_token: None,
             next_token: false,
             use_model_config: true,
@@ -359,11 +365,13 @@ impl DataOptions {
             "a sample has one text or a pair, but {} columns are named",
             self.text_columns.len()
         );
-        let is_text =
-            !self.text_columns.is_empty() || self.max_length.is_some() || self.pad_token.is_some();
+        let is_text = !self.text_columns.is_empty()
+            || self.max_length.is_some()
+            || self.pack.is_some()
+            || self.pad_token.is_some();
         ensure!(
             !is_text || self.tokenizer.is_some(),
-            "`text_column`, `max_length` and `pad_token` need `tokenizer`"
+            "`text_column`, `pack`, `max_length` and `pad_token` need `tokenizer`"
         );
         let distinct_classes: HashSet<&String> = self.classes.iter().collect();
         ensure!(

@@ -6,6 +6,8 @@ use qat_base::ErrorKind;
 use qat_data::{Dataset, fixed_batch_size};
 use qat_graph::{Tensor, ValueInfo};
 
+use crate::micro_batch::token_count;
+
 /// Tensors by name: the inputs of a step, or its outputs.
 pub type NamedTensors = IndexMap<String, Tensor>;
 
@@ -39,6 +41,19 @@ pub fn subsample(data: &Dataset, inputs: &[ValueInfo], max_count: usize) -> Resu
     let batch_size = min_batch_size(inputs);
     let batches = (max_count.min(count) / batch_size).max(1);
     Ok(data.sample(count, batches * batch_size))
+}
+
+/// Returns how many of a language model's samples hold about so many tokens. That is at least two,
+/// so that their scores have an interval.
+pub fn samples_for_tokens(data: &Dataset, inputs: &[ValueInfo], tokens: usize) -> Result<usize> {
+    const SAMPLES_SEEN: usize = 16;
+    let samples = subsample(data, inputs, SAMPLES_SEEN)?.select(inputs)?;
+    let count = samples.count()?;
+    let mut seen_tokens = 0;
+    for row in 0..count {
+        seen_tokens += token_count(&samples.batch(&[row])?);
+    }
+    Ok((tokens * count).div_ceil(seen_tokens.max(1)).max(2))
 }
 
 /// Takes from a batch one tensor for each of these inputs, converted to that input's type.

@@ -19,6 +19,12 @@ pub fn sample_count(batch: &[Tensor]) -> usize {
         .unwrap_or(0)
 }
 
+/// Returns the number of tokens in each sample of a language model's batch, with any padding.
+pub fn token_count(batch: &[Tensor]) -> usize {
+    let sequences = batch.iter().filter(|tensor| tensor.shape().len() == 2);
+    sequences.map(|tensor| tensor.shape()[1]).max().unwrap_or(1)
+}
+
 /// Whether a graph with these inputs takes this batch in several parts, if `parts` are wanted.
 pub fn is_split(inputs: &[ValueInfo], batch: &[Tensor], parts: usize) -> bool {
     let count = sample_count(batch);

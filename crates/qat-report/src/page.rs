@@ -149,7 +149,7 @@ fn curves(
     includes_distillation: bool,
 ) -> String {
     let eval_losses: Vec<_> = scores.iter().map(|&(step, loss, _)| (step, loss)).collect();
-    let is_share = metric != "perplexity";
+    let is_share = !["perplexity", "kl-divergence"].contains(&metric.as_str());
     let factor = if is_share { 100.0 } else { 1.0 };
     let values: Vec<_> = scores
         .iter()

@@ -78,6 +78,7 @@ impl Score {
             Self::Metric(Metric::BalancedAccuracy) => "balanced accuracy".into(),
             Self::Metric(Metric::Auc) => "AUC".into(),
             Self::Metric(Metric::Loss) => loss_name(includes_distillation).into(),
+            Self::Metric(Metric::KlDivergence) => "KL divergence".into(),
             Self::Metric(Metric::F1) => "F1".into(),
             Self::Metric(metric) => metric.to_string(),
             Self::Error => "error".into(),
@@ -95,10 +96,7 @@ impl Score {
 
     fn interval(self, scores: &Evaluation) -> Option<Interval> {
         match self {
-            Self::Metric(Metric::Accuracy) => scores.intervals.accuracy,
-            Self::Metric(Metric::Agreement) => scores.intervals.agreement,
-            Self::Metric(Metric::Cosine) => scores.intervals.cosine,
-            Self::Metric(_) => None,
+            Self::Metric(metric) => scores.intervals.of(metric),
             Self::Error => scores.intervals.error,
         }
     }
@@ -184,6 +182,7 @@ impl Outcome<'_> {
         let metric = match score {
             Score::Error => return Some("of how much the float outputs vary".into()),
             Score::Metric(Metric::Agreement) => return None,
+            Score::Metric(Metric::KlDivergence) => return Some("from the float model".into()),
             Score::Metric(Metric::Cosine) => return Some("to the float outputs".into()),
             Score::Metric(metric) => metric,
         };
@@ -249,9 +248,10 @@ impl Outcome<'_> {
     }
 
     fn in_engine(&self, engine: &EngineScores, scores: &[Score]) -> ScoreTable {
-        // The first score and the error are enough to show that the engine agrees.
+        // The first score and the distances from float are enough to show that the engine agrees.
         let mut shown = scores[..1].to_vec();
-        shown.extend(scores[1..].iter().filter(|&&score| score == Score::Error));
+        let distances = [Score::Metric(Metric::KlDivergence), Score::Error];
+        shown.extend(scores[1..].iter().filter(|score| distances.contains(score)));
         let row = |name, evaluation, latency_ms: f64| {
             let speed = engine
                 .float_latency_ms

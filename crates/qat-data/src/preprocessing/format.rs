@@ -41,6 +41,8 @@ pub(super) struct StoredPreprocessing {
     tokenizer_settings: Option<TokenizerSettings>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     ignores_config_files: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pack: bool,
 }
 
 /// The kinds of data, each of which has a reader of its own.
@@ -124,6 +126,7 @@ impl From<Preprocessing> for StoredPreprocessing {
             has_tokenizer: preprocessing.has_tokenizer,
             tokenizer_settings: preprocessing.tokenizer_settings,
             ignores_config_files: preprocessing.ignores_config_files,
+            pack: preprocessing.pack,
         }
     }
 }
@@ -157,6 +160,7 @@ impl From<StoredPreprocessing> for Preprocessing {
             has_tokenizer: stored.has_tokenizer,
             tokenizer_settings: stored.tokenizer_settings,
             ignores_config_files: stored.ignores_config_files,
+            pack: stored.pack,
         }
     }
 }
@@ -221,7 +225,7 @@ mod tests {
             "text_columns": ["a"], "max_length": 64, "pad_token": "[PAD]", "next_token": true,
             "has_tokenizer": true, "tokenizer_settings": {"checksum": 7, "pad_id": 0,
             "pads_left": true, "cuts_left": false, "model_limit": 512, "spaces_texts": false,
-            "spaces_words": true}, "ignores_config_files": true}"#;
+            "spaces_words": true}, "ignores_config_files": true, "pack": true}"#;
         let read = round_trip(json);
         assert_eq!(read.resize, Some(Resize::Exact(4, 6)));
         assert_eq!(read.interpolation, Some(Interpolation::Bicubic));

@@ -40,6 +40,7 @@ pub struct Preprocessing {
     skip_columns: Vec<String>,
     text_columns: Vec<String>,
     max_length: Option<usize>,
+    pack: bool,
     pad_token: Option<String>,
     next_token: bool,
     /// The tokenizer's file. The path is not stored: whoever stores this keeps a copy of the file,
@@ -82,6 +83,7 @@ impl Preprocessing {
             skip_columns: options.skip_columns,
             text_columns: options.text_columns,
             max_length: options.max_length,
+            pack: options.tokenizer.is_some() && options.pack != Some(false),
             pad_token: options.pad_token,
             next_token: options.next_token,
             has_tokenizer: options.tokenizer.is_some(),
@@ -143,6 +145,7 @@ impl Preprocessing {
         fill(&mut options.std, &self.std);
         options.tokenizer = options.tokenizer.or(self.tokenizer.clone());
         options.max_length = given.max_length.or(self.max_length);
+        options.pack = given.pack.or(self.has_tokenizer.then_some(self.pack));
         options.pad_token = options.pad_token.or(self.pad_token.clone());
         options.next_token |= self.next_token;
         options.use_model_config &= !self.ignores_config_files;

@@ -14,7 +14,7 @@ const TEXT: &str = "text";
 const MAX_KEYS: usize = 4096;
 
 /// Returns the lines that are not blank, with their numbers. A line ends in LF, CRLF or CR.
-fn numbered(text: &str) -> impl Iterator<Item = (u64, &str)> {
+pub fn numbered(text: &str) -> impl Iterator<Item = (u64, &str)> {
     (1..)
         .zip(text.lines().flat_map(|line| line.split('\r')))
         .filter(|(_, line)| !line.trim().is_empty())

@@ -20,6 +20,7 @@ use crate::array::{Array, NamedArray};
 use crate::classes::{ClassSource, Classes, listed, quoted};
 use crate::column::Places;
 use crate::contents::{Contents, Found};
+use crate::encoding::read_all;
 use crate::files::{JSON_LINES, has_extension, is_plain_text};
 use crate::matching::{LABELS, SAMPLE_WEIGHT};
 use crate::options::DecimalMark;
@@ -29,6 +30,8 @@ use dialect::Rows;
 pub use dialect::line_of;
 pub use features::read;
 use kinds::ColumnKind;
+#[cfg(feature = "text")]
+pub use lines::numbered as numbered_lines;
 use numbers::{CellValues, decimal_marks};
 pub use roles::Answer;
 
@@ -65,7 +68,12 @@ pub struct Table {
 impl Table {
     /// Reads a table's cells, and settles which columns hold what.
     pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Self> {
-        let mut rows = read_rows(path, file, request)?;
+        Self::parse(path, &read_all(file)?, request)
+    }
+
+    /// Does what [`Table::read`] does, with the text of the file.
+    pub fn parse(path: &Path, text: &str, request: &Request) -> Result<Self> {
+        let mut rows = parse_rows(path, text, request)?;
         if rows.names.is_empty() {
             header::take_header(&mut rows, request)?;
             ensure_no_total(&rows.records)?;
@@ -294,20 +302,17 @@ impl Table {
     }
 }
 
-fn read_rows(path: &Path, mut file: impl Read, request: &Request) -> Result<Rows> {
+fn parse_rows(path: &Path, text: &str, request: &Request) -> Result<Rows> {
     let options = request.options;
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes)?;
-    let text = crate::encoding::decode(&bytes)?;
     if is_plain_text(path) {
         ensure!(
             options.tokenizer.is_some(),
             "a .txt file holds one text on each line; name its tokenizer.json with `tokenizer`"
         );
-        return lines::plain(&text);
+        return lines::plain(text);
     }
     if has_extension(path, &JSON_LINES) {
-        return lines::json(&text);
+        return lines::json(text);
     }
     let is_text_name = |cell: &str| {
         let is_given = options
@@ -320,7 +325,7 @@ fn read_rows(path: &Path, mut file: impl Read, request: &Request) -> Result<Rows
                 .any(|name| cell.eq_ignore_ascii_case(name))
     };
     dialect::parse(
-        &text,
+        text,
         if has_extension(path, &["tsv"]) {
             b'\t'
         } else {

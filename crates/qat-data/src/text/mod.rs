@@ -1,5 +1,6 @@
 //! Texts in a table, which a tokenizer turns into a model's inputs.
 
+mod chat;
 mod padding;
 mod pieces;
 mod settings;
@@ -21,9 +22,12 @@ use crate::classes::{listed, quoted};
 use crate::column::Column;
 use crate::contents::{Contents, Found, LabelGuess, Reading};
 use crate::derived::is_mask;
+use crate::encoding::read_all;
+use crate::files::{JSON_LINES, has_extension, is_plain_text};
 use crate::matching::{self, LABELS, answer_kind, is_answer};
 use crate::request::Request;
-use crate::table::{Answer, Table, line_of};
+use crate::table::{Answer, Table, line_of, numbered_lines};
+use chat::{ChatTemplate, MESSAGES};
 use padding::{Padded, TokenRole};
 use tokenizer::{Text, Tokenizer, Tokens, Truncation};
 
@@ -38,8 +42,21 @@ struct Corpus {
     columns: Vec<usize>,
     /// The column that has a tag for each word.
     tags: Option<usize>,
-    /// The samples for each truncation that was asked for so far.
-    encoded: Mutex<Vec<(Truncation, Arc<[Tokens]>)>>,
+    /// The whole of a plain text file, if a language model may read it as one text.
+    document: Option<String>,
+    /// The text of each row, if the rows are conversations.
+    conversations: Option<Vec<String>>,
+    /// The samples for each cutting that was asked for so far.
+    encoded: Mutex<Vec<(Cutting, Arc<[Tokens]>)>>,
+}
+
+/// How the texts become samples.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Cutting {
+    /// Each row starts a sample.
+    Rows(Truncation),
+    /// The whole document fills samples of so many tokens.
+    Windows(usize),
 }
 
 /// Reads a table of texts, and its tokenizer.
@@ -51,9 +68,19 @@ pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
         .context("text needs `tokenizer`")?;
     let tokenizer = Tokenizer::open(tokenizer_path, request)?;
     let tokenizer_settings = Some(tokenizer.settings.clone());
-    let mut table = Table::read(path, file, request)?;
-    let columns = table.text_columns(request)?;
-    let tags = tags::column(&table, columns[0]);
+    let text = read_all(file)?;
+    let mut table = Table::parse(path, &text, request)?;
+    let chat_column = chat_column(path, &table, request);
+    let columns = match chat_column {
+        Some(column) => vec![column],
+        None => table.text_columns(request)?,
+    };
+    let conversations = chat_column
+        .map(|_| render_conversations(&text, tokenizer_path))
+        .transpose()?;
+    let may_pack = is_plain_text(path) && request.options.pack != Some(false);
+    let document = may_pack.then(|| with_plain_line_ends(text));
+    let tags = tags::column(&table, columns[0]).filter(|_| chat_column.is_none());
     match tags {
         Some(_) => table.classes = request.known_classes(),
         None => table.find_classes(request),
@@ -63,6 +90,8 @@ pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
         tokenizer,
         columns,
         tags,
+        document,
+        conversations,
         encoded: Mutex::default(),
     });
     Ok(Found {
@@ -70,6 +99,36 @@ pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
         tokenizer_settings,
         ..found
     })
+}
+
+/// Returns the column of JSON Lines that holds conversations, unless the user has named another.
+fn chat_column(path: &Path, table: &Table, request: &Request) -> Option<usize> {
+    let column = table.names.iter().position(|name| name == MESSAGES)?;
+    let named = &request.given.text_columns;
+    let is_wanted = named.is_empty() || *named == [MESSAGES];
+    let has_objects = || table.rows.iter().any(|row| row[column].starts_with("[{"));
+    (is_wanted && has_extension(path, &JSON_LINES) && has_objects()).then_some(column)
+}
+
+/// Returns the text that the tokenizer's chat template makes of each line.
+fn render_conversations(lines: &str, tokenizer: &Path) -> Result<Vec<String>> {
+    let template = ChatTemplate::beside(tokenizer)?;
+    numbered_lines(lines)
+        .map(|(number, line)| {
+            template
+                .render(line)
+                .with_context(|| format!("line {number}"))
+        })
+        .collect()
+}
+
+/// Ends each line with LF, so that a text has the same tokens on whichever system it was saved.
+fn with_plain_line_ends(text: String) -> String {
+    if text.contains('\r') {
+        text.replace("\r\n", "\n").replace('\r', "\n")
+    } else {
+        text
+    }
 }
 
 /// Tells what an input takes, by its name.
@@ -99,14 +158,7 @@ impl Contents for Corpus {
         );
         let fixed = own().find_map(|input| input.shape.as_ref()?.get(1)?.size());
         let is_language = self.is_language(reading);
-        let keeps_rest = is_language && self.columns.len() == 1;
-        let wanted = reading
-            .options
-            .max_length
-            .or(fixed)
-            .unwrap_or(self.tokenizer.limit(keeps_rest));
-        let limit = wanted.min(fixed.unwrap_or(usize::MAX));
-        let samples = self.encoded(Truncation { limit, keeps_rest })?;
+        let (cutting, samples) = self.samples(fixed, reading)?;
         let longest = fixed
             .unwrap_or_else(|| {
                 samples
@@ -132,14 +184,15 @@ impl Contents for Corpus {
             pad_id,
             pads_left,
         };
-        (reading.tell)(self.notice(&ids, limit, reading));
-        let places = self.table.places(samples.iter().map(|sample| sample.row));
+        (reading.tell)(self.notice(&ids, cutting, reading));
+        let places = matches!(cutting, Cutting::Rows(_))
+            .then(|| self.table.places(samples.iter().map(|sample| sample.row)));
         inputs
             .iter()
             .map(|input| {
                 Ok(self
                     .column(input, &ids, reading)?
-                    .with_places(Some(places.clone())))
+                    .with_places(places.clone()))
             })
             .collect()
     }
@@ -165,6 +218,25 @@ impl Contents for Corpus {
 }
 
 impl Corpus {
+    /// Returns the samples, and how they were cut. `fixed` is the model's length, if it has one.
+    fn samples(&self, fixed: Option<usize>, reading: &Reading) -> Result<(Cutting, Arc<[Tokens]>)> {
+        let limit = |usual: usize| {
+            let wanted = reading.options.max_length.or(fixed).unwrap_or(usual);
+            wanted.min(fixed.unwrap_or(usize::MAX))
+        };
+        let keeps_rest = self.is_language(reading) && self.columns.len() == 1;
+        if keeps_rest && self.document.is_some() {
+            let cutting = Cutting::Windows(limit(self.tokenizer.window()));
+            let windows = self.encoded(cutting, reading)?;
+            if !windows.is_empty() {
+                return Ok((cutting, windows));
+            }
+        }
+        let limit = limit(self.tokenizer.limit(keeps_rest));
+        let cutting = Cutting::Rows(Truncation { limit, keeps_rest });
+        Ok((cutting, self.encoded(cutting, reading)?))
+    }
+
     /// Returns the column for one input. Those with a value for each token are padded as `ids` is.
     fn column(&self, input: &ValueInfo, ids: &Padded, reading: &Reading) -> Result<Column> {
         let is_language = self.is_language(reading);
@@ -208,15 +280,27 @@ impl Corpus {
         ))
     }
 
-    /// Tells how the texts have become samples of at most `limit` tokens.
-    fn notice(&self, ids: &Padded, limit: usize, reading: &Reading) -> String {
+    /// Tells how the texts have become samples.
+    fn notice(&self, ids: &Padded, cutting: Cutting, reading: &Reading) -> String {
+        let Cutting::Rows(Truncation { limit, .. }) = cutting else {
+            return format!(
+                "the text is packed into {} samples of {} tokens; `max_length` changes that, and \
+                 `pack=false` reads each line by itself",
+                ids.samples.len(),
+                ids.longest
+            );
+        };
+        let form = match self.conversations {
+            Some(_) => "go through the chat template, and ",
+            None => "",
+        };
         let names: Vec<&String> = self
             .columns
             .iter()
             .map(|&column| &self.table.names[column])
             .collect();
         let mut notice = format!(
-            "the texts in {} become {} samples of at most {} tokens",
+            "the texts in {} {form}become {} samples of at most {} tokens",
             listed(&names),
             ids.samples.len(),
             ids.longest
@@ -253,24 +337,40 @@ impl Corpus {
         }
     }
 
-    /// Returns the tokens of all samples, and tokenizes the texts if this truncation is new.
-    fn encoded(&self, truncation: Truncation) -> Result<Arc<[Tokens]>> {
+    /// Returns the tokens of all samples, and tokenizes the texts if this cutting is new.
+    fn encoded(&self, cutting: Cutting, reading: &Reading) -> Result<Arc<[Tokens]>> {
         let mut encoded = self.encoded.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, samples)) = encoded.iter().find(|(known, _)| *known == truncation) {
+        if let Some((_, samples)) = encoded.iter().find(|(known, _)| *known == cutting) {
             return Ok(samples.clone());
         }
-        let encoder = self.tokenizer.encoder(truncation, self.columns.len() > 1)?;
+        let samples: Arc<[Tokens]> = match cutting {
+            Cutting::Rows(truncation) => self.encode_rows(truncation)?.into(),
+            Cutting::Windows(limit) => {
+                let keeps_rest = true;
+                let encoder = self
+                    .tokenizer
+                    .encoder(Truncation { limit, keeps_rest }, false)?;
+                let document = self.document.as_deref().unwrap_or_default();
+                let windows = encoder.windows(document, reading.tell);
+                windows.context("cannot tokenize it")?.into()
+            }
+        };
+        encoded.push((cutting, samples.clone()));
+        Ok(samples)
+    }
+
+    fn encode_rows(&self, truncation: Truncation) -> Result<Vec<Tokens>> {
+        let encoder = match self.conversations {
+            Some(_) => self.tokenizer.bare_encoder(truncation)?,
+            None => self.tokenizer.encoder(truncation, self.columns.len() > 1)?,
+        };
         let encode = |(number, row): (usize, &csv::StringRecord)| {
             let first = &row[self.columns[0]];
             let second = self.columns.get(1).map(|&column| &row[column]);
-            let words = if self.tags.is_some() {
-                Some(tags::items(first))
-            } else {
-                tags::list(first)
-            };
-            let text = match words {
-                Some(words) => Text::Words(words),
-                None => Text::Plain(first),
+            let text = match &self.conversations {
+                Some(rendered) => Text::Rendered(&rendered[number]),
+                None if self.tags.is_some() => Text::Words(tags::items(first)),
+                None => tags::list(first).map_or(Text::Plain(first), Text::Words),
             };
             encoder
                 .encode(number, &text, second)
@@ -286,7 +386,6 @@ impl Corpus {
                 samples.extend(encoded?);
             }
         }
-        let samples: Arc<[Tokens]> = samples.into();
         if let Some(empty) = samples.iter().find(|sample| sample.ids.is_empty()) {
             bail!(
                 "line {} has no tokens in the column '{}'",
@@ -294,7 +393,6 @@ impl Corpus {
                 self.table.names[self.columns[0]]
             );
         }
-        encoded.push((truncation, samples.clone()));
         Ok(samples)
     }
 }

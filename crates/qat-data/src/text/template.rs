@@ -36,17 +36,21 @@ impl Template {
             .sum()
     }
 
-    /// Returns the ids and the token types of a sample of these texts.
+    /// Returns the ids and the token types of a sample of these texts. The types are left out if
+    /// all are 0.
     pub fn fill(&self, texts: [&[u32]; 2]) -> (Vec<u32>, Vec<u32>) {
         let length = self.special_count() + texts[0].len() + texts[1].len();
         let mut ids = Vec::with_capacity(length);
-        let mut types = Vec::with_capacity(length);
+        let has_types = self.0.iter().any(|&(_, type_id)| type_id != 0);
+        let mut types = Vec::new();
         for &(part, type_id) in &self.0 {
             match part {
                 Part::Special(id) => ids.push(id),
                 Part::Text(text) => ids.extend_from_slice(texts[text]),
             }
-            types.resize(ids.len(), type_id);
+            if has_types {
+                types.resize(ids.len(), type_id);
+            }
         }
         (ids, types)
     }

@@ -1,6 +1,5 @@
 //! Texts to samples of tokens, by a Hugging Face `tokenizer.json`.
 
-use std::borrow::Cow;
 use std::ops::Range;
 use std::path::Path;
 
@@ -8,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use qat_base::ErrorKind;
 
 use super::settings::settle;
-use super::template::Template;
+use super::template::{Part, Template};
 use super::vocabulary::Vocabulary;
 use crate::encoding::read_text;
 use crate::model_config::GENAI_CONFIG;
@@ -17,6 +16,11 @@ use crate::request::Request;
 
 /// The most tokens of a sample, where nothing else sets that.
 const USUAL_LIMIT: usize = 512;
+/// The tokens in a window of a packed text, where nothing else sets that. Each token has a logit
+/// for the whole vocabulary, so a model's full context would cost far too much.
+const USUAL_WINDOW: usize = 256;
+/// The user hears of a long text each time that so many more of its tokens are made.
+const TOKENS_PER_NOTICE: usize = 2_000_000;
 
 /// A vocabulary, with the settings for its use.
 #[derive(Debug)]
@@ -30,6 +34,8 @@ pub struct Tokenizer {
 pub enum Text<'a> {
     /// Running text.
     Plain(&'a str),
+    /// What a chat template has written, with its special tokens and spaces.
+    Rendered(&'a str),
     /// Words that are tokenized one by one.
     Words(Vec<String>),
 }
@@ -53,7 +59,7 @@ pub struct Tokens {
     pub row: usize,
     /// The id of each token.
     pub ids: Vec<u32>,
-    /// The token type of each token.
+    /// The token type of each token, or nothing if all are 0.
     pub types: Vec<u32>,
     /// For a text of words, where each word that is left starts.
     pub word_starts: Vec<WordStart>,
@@ -101,6 +107,11 @@ impl Tokenizer {
         }
     }
 
+    /// Returns the tokens in a window of a packed text, where nothing else sets that.
+    pub fn window(&self) -> usize {
+        USUAL_WINDOW.min(self.settings.model_limit.unwrap_or(usize::MAX))
+    }
+
     /// Returns the token of the id 0, unless that is a placeholder such as `[UNK]`, and so stands
     /// for no text.
     pub fn first_word(&self) -> Option<String> {
@@ -110,12 +121,21 @@ impl Tokenizer {
     }
 
     /// Returns an encoder for single texts or for pairs.
-    pub fn encoder(
-        &self,
-        Truncation { limit, keeps_rest }: Truncation,
-        is_pair: bool,
-    ) -> Result<Encoder<'_>> {
+    pub fn encoder(&self, truncation: Truncation, is_pair: bool) -> Result<Encoder<'_>> {
         let template = self.vocabulary.template(is_pair).context("the tokenizer")?;
+        self.encoder_with(template, truncation)
+    }
+
+    /// Returns an encoder that adds no special tokens, for texts that have their own.
+    pub fn bare_encoder(&self, truncation: Truncation) -> Result<Encoder<'_>> {
+        self.encoder_with(Template(vec![(Part::Text(0), 0)]), truncation)
+    }
+
+    fn encoder_with(
+        &self,
+        template: Template,
+        Truncation { limit, keeps_rest }: Truncation,
+    ) -> Result<Encoder<'_>> {
         let special = template.special_count();
         ensure!(
             limit > special,
@@ -138,6 +158,7 @@ impl Encoder<'_> {
     pub fn encode(&self, row: usize, first: &Text, second: Option<&str>) -> Result<Vec<Tokens>> {
         let (first, word_starts) = match first {
             Text::Plain(text) => (self.text_ids(text)?, Vec::new()),
+            Text::Rendered(text) => (self.unspaced_ids(text)?, Vec::new()),
             Text::Words(words) => self.word_ids(words)?,
         };
         let second = second.map(|text| self.text_ids(text)).transpose()?;
@@ -191,16 +212,50 @@ impl Encoder<'_> {
         )])
     }
 
-    /// Returns a text's ids. If its end will be cut off, it stops somewhere past the room for them.
-    fn text_ids(&self, text: &str) -> Result<Vec<u32>> {
-        let settings = &self.tokenizer.settings;
-        let text: Cow<str> = if settings.spaces_texts && !text.starts_with(' ') {
-            format!(" {text}").into()
-        } else {
-            text.into()
-        };
+    /// Cuts a long text into full samples, of which the last overlaps the one before it. A text that
+    /// fits into one gives none. `tell` hears how far a very long text has got.
+    pub fn windows(&self, text: &str, tell: &dyn Fn(String)) -> Result<Vec<Tokens>> {
         let mut ids = Vec::new();
-        self.tokenizer.vocabulary.encode(&text, |more| {
+        self.tokenizer.vocabulary.encode(text, |more| {
+            let told = ids.len() / TOKENS_PER_NOTICE;
+            ids.extend_from_slice(more);
+            if ids.len() / TOKENS_PER_NOTICE > told {
+                let millions = ids.len() / 1_000_000;
+                tell(format!("tokenizing; {millions} million tokens so far"));
+            }
+            true
+        })?;
+        if ids.len() <= self.room {
+            return Ok(Vec::new());
+        }
+        let window = |start: usize| {
+            let start = start.min(ids.len() - self.room);
+            let (ids, types) = self.template.fill([&ids[start..][..self.room], &[]]);
+            Tokens {
+                row: 0,
+                ids,
+                types,
+                word_starts: Vec::new(),
+                is_cut: false,
+            }
+        };
+        Ok((0..ids.len()).step_by(self.room).map(window).collect())
+    }
+
+    /// Returns a text's ids, with a space before it if the tokenizer's configuration asks for that.
+    fn text_ids(&self, text: &str) -> Result<Vec<u32>> {
+        if self.tokenizer.settings.spaces_texts && !text.starts_with(' ') {
+            self.unspaced_ids(&format!(" {text}"))
+        } else {
+            self.unspaced_ids(text)
+        }
+    }
+
+    /// Returns a text's ids. If its end will be cut off, it stops somewhere past the room for them.
+    fn unspaced_ids(&self, text: &str) -> Result<Vec<u32>> {
+        let settings = &self.tokenizer.settings;
+        let mut ids = Vec::new();
+        self.tokenizer.vocabulary.encode(text, |more| {
             ids.extend_from_slice(more);
             self.keeps_rest || settings.cuts_left || ids.len() <= self.room
         })?;

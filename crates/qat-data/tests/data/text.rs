@@ -163,6 +163,90 @@ fn lines_of_text_and_of_json_read_alike_in_every_spelling() {
 }
 
 #[test]
+fn a_language_model_gets_a_long_file_in_full_windows() {
+    let windows = |text: &str, pack| {
+        let inputs = ["input_ids", "labels"].map(|name| tokens(name, 0));
+        read("t.txt", text, &inputs, |options| {
+            options.next_token = true;
+            options.max_length = Some(5);
+            options.pack = pack;
+        })
+        .unwrap()
+    };
+    let text = "good film\n\nbad\nbad , good\nfilm";
+    let packed = windows(text, None);
+    assert_eq!(packed[0], [1, 4, 6, 5, 2, 1, 5, 7, 4, 2, 1, 7, 4, 6, 2]);
+    assert_eq!(packed[1][..5], [4, 6, 5, 2, -100]);
+    assert_eq!(
+        windows(text, Some(false))[0][..10],
+        [1, 4, 6, 2, 3, 1, 5, 2, 3, 3]
+    );
+}
+
+/// Returns the ids of conversations, with these files beside the tokenizer.
+fn chat_ids(lines: &str, beside: &[(&str, &str)]) -> Result<Vec<i64>> {
+    let own = [("t.jsonl", lines), ("tokenizer.json", TOKENIZER)];
+    let all = own
+        .iter()
+        .chain(beside)
+        .map(|(name, text)| (*name, text.as_bytes()));
+    let files = folder(&Vec::from_iter(all));
+    let given = options(|options| options.tokenizer = Some(files.path().join("tokenizer.json")));
+    let data = Dataset::open_with(&files.path().join("t.jsonl"), &given)?;
+    Ok(data.select(&[tokens("input_ids", 0)])?.whole()?[0]
+        .to_i64()
+        .to_vec())
+}
+
+const CHAT: &str = r#"{"id": 1, "messages": [{"role": "good", "content": " FILM "}, {"role": "bad", "content": "film", "name": null}]}"#;
+
+#[test]
+fn conversations_go_through_the_chat_template_and_get_no_other_special_tokens() {
+    let template = "{% for m in messages %}{% generation %}{{ m.role }} {{ m.content.strip().lower() }}\
+        {{ m.name }}{{ eos_token }}{% endgeneration %}{% endfor %}{% if add_generation_prompt %}bad{% endif %}";
+    let expected = [4, 6, 7, 5, 6, 7];
+    let named = serde_json::json!([{"name": "default", "template": template}]);
+    for stated in [template.into(), named] {
+        let config = serde_json::json!({"eos_token": {"content": ","}, "chat_template": stated});
+        let beside = [("tokenizer_config.json", &*config.to_string())];
+        assert_eq!(chat_ids(CHAT, &beside).unwrap(), expected);
+    }
+    let beside = [
+        (
+            "tokenizer_config.json",
+            r#"{"eos_token": ",", "chat_template": "bad"}"#,
+        ),
+        ("chat_template.jinja", template),
+    ];
+    assert_eq!(chat_ids(CHAT, &beside).unwrap(), expected);
+}
+
+#[test]
+fn what_stops_a_chat_template_is_named_with_its_line() {
+    let with = |lines: &str, template| chat_ids(lines, &[("chat_template.jinja", template)]);
+    assert_error(chat_ids(CHAT, &[]), &["t.jsonl", "need a chat template"]);
+    assert_error(with(CHAT, "{% for %}"), &["chat_template.jinja", "syntax"]);
+    assert_error(
+        with(CHAT, "{{ raise_exception('no turns') }}"),
+        &["line 1", "no turns"],
+    );
+    for (second, expected) in [
+        (r#"{"text": "good"}"#, "a list of 'messages'"),
+        (r#"{"messages": []}"#, "a list of 'messages'"),
+        (r#"{"messages": ["good"]}"#, "message 1 has no 'role'"),
+        (
+            r#"{"messages": [{"role": "user"}]}"#,
+            "message 1 has no 'content'",
+        ),
+    ] {
+        assert_error(
+            with(&format!("{CHAT}\n\n{second}"), "good"),
+            &["line 3", expected],
+        );
+    }
+}
+
+#[test]
 fn each_token_is_labelled_with_the_next_and_positions_follow_the_mask() {
     let inputs = ["input_ids", "position_ids", "labels"].map(|name| tokens(name, 0));
     let found = read("t.txt", "good film\nbad\n", &inputs, |options| {

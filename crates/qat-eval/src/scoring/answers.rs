@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::estimate::{BySample, Estimate};
 use super::mean::{Mean, mean};
 use super::metric::Metric;
-use crate::prediction::{argmax, threshold};
+use crate::prediction::{argmax, log_probabilities, threshold};
 
 /// The area under the curve needs every score in memory, so their number has a limit.
 const MAX_SCORES: u64 = 1 << 26;
@@ -24,7 +24,7 @@ pub struct Answers {
     /// The share of the answers that were right.
     pub accuracy: Estimate,
     /// The labels' mean cross-entropy, if the perplexity is wanted.
-    pub cross_entropy: Option<Mean>,
+    pub cross_entropy: Option<Estimate>,
     keeps_scores: bool,
     /// Whether each term has just one class.
     are_exclusive: bool,
@@ -45,7 +45,7 @@ impl Answers {
     /// Starts with no answers. It keeps what `metric` needs beyond the counts.
     pub fn new(metric: Option<Metric>) -> Self {
         Self {
-            cross_entropy: (metric == Some(Metric::Perplexity)).then(Mean::default),
+            cross_entropy: (metric == Some(Metric::Perplexity)).then(Estimate::default),
             keeps_scores: metric == Some(Metric::Auc),
             ..Self::default()
         }
@@ -82,6 +82,7 @@ impl Answers {
         self.are_exclusive = true;
         let values = output.to_f32();
         let mut are_right = BySample::new(shape);
+        let mut cross_entropies = BySample::new(shape);
         for (term, &label) in labels.to_i64().iter().enumerate() {
             if label == IGNORED_LABEL {
                 continue;
@@ -104,35 +105,27 @@ impl Answers {
             self.classes[label].labelled += 1;
             self.classes[label].true_positives += u64::from(label == answer);
             if self.cross_entropy.is_some() || self.keeps_scores {
-                self.add_log_probabilities(&to_logits(head, scores), answer, label);
+                let logs = log_probabilities(head, scores);
+                cross_entropies.add(start, -logs[label]);
+                self.keep_scores(&logs, label);
             }
+        }
+        if let Some(cross_entropy) = &mut self.cross_entropy {
+            cross_entropy.add_samples(&cross_entropies.means);
         }
         self.accuracy.add_samples(&are_right.means);
         Ok(())
     }
 
-    /// Adds the log-softmax of one term's logits, of which the one at `answer` is the highest.
-    fn add_log_probabilities(&mut self, logits: &[f32], answer: usize, label: usize) {
-        let top = logits[answer];
-        let others = logits
-            .iter()
-            .enumerate()
-            .filter(|(class, _)| *class != answer);
-        let log_sum = others
-            .map(|(_, logit)| f64::from((logit - top).exp()))
-            .sum::<f64>()
-            .ln_1p();
-        let log_probability = |class: usize| f64::from(logits[class] - top) - log_sum;
-        if let Some(cross_entropy) = &mut self.cross_entropy {
-            cross_entropy.add(-log_probability(label));
+    /// Keeps one term's log-probabilities, if the area under the curve is wanted.
+    fn keep_scores(&mut self, logs: &[f64], label: usize) {
+        if !self.keeps_scores {
+            return;
         }
-        if self.keeps_scores {
-            for (number, class) in self.classes[..logits.len()].iter_mut().enumerate() {
-                class.scores.push((
-                    (log_probability(number) as f32).max(f32::MIN),
-                    number == label,
-                ));
-            }
+        for (number, (class, &log)) in self.classes.iter_mut().zip(logs).enumerate() {
+            class
+                .scores
+                .push(((log as f32).max(f32::MIN), number == label));
         }
     }
 
@@ -249,17 +242,6 @@ impl Answers {
                 .iter_mut()
                 .filter_map(|class| area_under_curve(&mut class.scores)),
         )
-    }
-}
-
-/// Undoes the Sigmoid or Softmax that an output comes from, if it comes from one.
-fn to_logits(head: &Head, scores: impl Iterator<Item = f32>) -> Vec<f32> {
-    match head.logits_of.as_deref() {
-        Some("Sigmoid") => scores
-            .map(|p| (p / (1.0 - p)).ln().clamp(-80.0, 80.0))
-            .collect(),
-        Some(_) => scores.map(|p| p.max(f32::MIN_POSITIVE).ln()).collect(),
-        None => scores.collect(),
     }
 }
 

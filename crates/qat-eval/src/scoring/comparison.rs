@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::estimate::{BySample, Estimate, Interval};
 use super::mean::Mean;
-use crate::prediction::{argmax, threshold};
+use crate::prediction::{argmax, log_probabilities, threshold};
 
 /// How near an output is to the float model's. Padding does not count.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,6 +47,8 @@ pub struct OutputPair<'a> {
 pub struct Differences {
     /// The share of the answers on which both models agree.
     pub agreement: Estimate,
+    /// The positions' mean KL divergence from the float model, if that is wanted.
+    pub divergence: Option<Estimate>,
     /// The mean cosine of the positions that have several channels.
     cosine: Estimate,
     /// The mean over the positions of the difference's energy.
@@ -103,7 +105,29 @@ impl Energies {
     }
 }
 
+/// Returns the KL divergence of our probabilities from the float model's, given their logarithms.
+fn kl_divergence(ours: &[f64], float: &[f64]) -> f64 {
+    let term = |(ours, float): (&f64, &f64)| f64::from((*float as f32).exp()) * (float - ours);
+    // A class that the float model rules out gives NaN, and counts for nothing.
+    let terms = ours
+        .iter()
+        .zip(float)
+        .map(term)
+        .filter(|term| !term.is_nan());
+    // JSON has no infinity.
+    terms.sum::<f64>().clamp(0.0, f32::MAX.into())
+}
+
 impl Differences {
+    /// Starts with no terms. The KL divergence costs two exponentials for each class, so it is only
+    /// measured where it is wanted.
+    pub fn new(wants_divergence: bool) -> Self {
+        Self {
+            divergence: wants_divergence.then(Estimate::default),
+            ..Self::default()
+        }
+    }
+
     /// Adds a batch. `is_binary` says that each element is a yes-or-no answer of its own.
     pub fn add(&mut self, head: &Head, profile: &OutputSpec, is_binary: bool, pair: OutputPair) {
         let shape = pair.float.shape();
@@ -122,6 +146,7 @@ impl Differences {
         let mut agreement = BySample::new(shape);
         let mut cosine = BySample::new(shape);
         let mut noise = BySample::new(shape);
+        let mut divergence = BySample::new(shape);
         for start in profile.places(shape, pair.mask) {
             let pair_at = |channel: usize| {
                 [
@@ -146,6 +171,11 @@ impl Differences {
                 let our_class = argmax(pairs().map(|[ours, _]| ours));
                 let float_class = argmax(pairs().map(|[_, float]| float));
                 agreement.add(start, our_class == float_class);
+                if self.divergence.is_some() {
+                    let [ours, float] = [0, 1]
+                        .map(|model| log_probabilities(head, pairs().map(|pair| pair[model])));
+                    divergence.add(start, kl_divergence(&ours, &float));
+                }
             } else if is_binary {
                 for scores in pairs() {
                     let [ours, float] = scores.map(|score| score > threshold(head));
@@ -167,6 +197,9 @@ impl Differences {
         self.agreement.add_samples(&agreement.means);
         self.cosine.add_samples(&cosine.means);
         self.noise.add_samples(&noise.means);
+        if let Some(own) = &mut self.divergence {
+            own.add_samples(&divergence.means);
+        }
     }
 
     /// Adds the sums of other samples.
@@ -174,6 +207,9 @@ impl Differences {
         self.agreement.merge(other.agreement);
         self.cosine.merge(other.cosine);
         self.noise.merge(other.noise);
+        if let (Some(own), Some(other)) = (&mut self.divergence, other.divergence) {
+            own.merge(other);
+        }
         self.energies.merge(other.energies);
         let channels = self.channel_means.len().max(other.channel_means.len());
         self.channel_means.resize(channels, Mean::default());
@@ -221,9 +257,8 @@ impl Differences {
     pub fn error_interval(&self) -> Option<Interval> {
         let error = self.error()?;
         let noise = self.noise.mean.value()?.max(f64::MIN_POSITIVE);
-        // An energy is skewed and never negative, so the interval is that of its logarithm.
-        let factor = (self.noise.margin()? / noise / 2.0).exp();
-        Some([error / factor, error * factor])
+        let energies = self.noise.interval_of_positive()?;
+        Some(energies.map(|energy| error * (energy / noise).sqrt()))
     }
 
     /// Returns the comparison for the output of this name, unless nothing was compared.

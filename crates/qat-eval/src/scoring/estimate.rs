@@ -84,6 +84,13 @@ impl Estimate {
         Some(quantile * variance.sqrt())
     }
 
+    /// Returns the interval of a mean that is skewed and never negative, from that of its logarithm.
+    pub fn interval_of_positive(self) -> Option<Interval> {
+        let mean = self.mean.value()?;
+        let factor = (self.margin()? / mean.max(f64::MIN_POSITIVE)).exp();
+        Some([mean / factor, mean * factor])
+    }
+
     fn variance(self, mean: f64) -> f64 {
         let [squares, products, counts] = self.moments;
         let residuals = squares - 2.0 * mean * products + mean * mean * counts;

@@ -44,14 +44,7 @@ impl Mean {
 
 /// Returns the mean of these values, unless there are none.
 pub fn mean(values: impl Iterator<Item = f64>) -> Option<f64> {
-    pooled(values.map(|value| Mean::new(value, 1)))
-}
-
-/// Returns the mean over all terms of these means, unless there are none.
-pub fn pooled(means: impl Iterator<Item = Mean>) -> Option<f64> {
     let mut total = Mean::default();
-    for part in means {
-        total.merge(part);
-    }
+    values.for_each(|value| total.add(value));
     total.value()
 }

@@ -29,25 +29,29 @@ pub enum Metric {
     Agreement,
     /// The loss. Less is better.
     Loss,
+    /// The mean KL divergence of the classes' probabilities from the float model's, in nats. Less
+    /// is better.
+    KlDivergence,
 }
 
 /// Every metric, in the order in which help lists them.
-pub const METRICS: [Metric; 8] = [
+pub const METRICS: [Metric; 9] = [
     Metric::Accuracy,
     Metric::BalancedAccuracy,
     Metric::F1,
     Metric::Auc,
     Metric::Perplexity,
+    Metric::KlDivergence,
     Metric::Cosine,
     Metric::Agreement,
     Metric::Loss,
 ];
 
 impl Metric {
-    /// Whether it is at most 1, and higher for a better model. All are but the perplexity and the
-    /// loss.
+    /// Whether it is at most 1, and higher for a better model. All are but the perplexity, the KL
+    /// divergence and the loss.
     pub fn is_share(self) -> bool {
-        !matches!(self, Self::Perplexity | Self::Loss)
+        !matches!(self, Self::Perplexity | Self::KlDivergence | Self::Loss)
     }
 
     /// Returns one of its values as people read it, such as `93.90%`.
@@ -55,7 +59,7 @@ impl Metric {
         match self {
             Self::Accuracy | Self::BalancedAccuracy | Self::Agreement => percent(value),
             Self::Perplexity => format!("{value:.2}"),
-            Self::Loss => numbers::loss(value),
+            Self::Loss | Self::KlDivergence => numbers::loss(value),
             _ => format!("{value:.4}"),
         }
     }
@@ -94,6 +98,9 @@ pub struct Evaluation {
     /// The perplexity, if that is the metric.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub perplexity: Option<f64>,
+    /// With a float model, the KL divergence from it, for a language model or if that is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kl_divergence: Option<f64>,
     /// The mean cosine, if that is the metric.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cosine: Option<f64>,
@@ -125,12 +132,32 @@ pub struct Intervals {
     /// That of the agreement.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agreement: Option<Interval>,
+    /// That of the perplexity.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perplexity: Option<Interval>,
+    /// That of the KL divergence.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kl_divergence: Option<Interval>,
     /// That of the cosine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cosine: Option<Interval>,
     /// That of the error.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Interval>,
+}
+
+impl Intervals {
+    /// Returns the interval of a metric, if it has one.
+    pub fn of(&self, metric: Metric) -> Option<Interval> {
+        match metric {
+            Metric::Accuracy => self.accuracy,
+            Metric::Agreement => self.agreement,
+            Metric::Perplexity => self.perplexity,
+            Metric::KlDivergence => self.kl_divergence,
+            Metric::Cosine => self.cosine,
+            Metric::BalancedAccuracy | Metric::F1 | Metric::Auc | Metric::Loss => None,
+        }
+    }
 }
 
 /// One model's scores and size.
@@ -158,6 +185,7 @@ impl Evaluation {
             (Metric::F1, self.f1),
             (Metric::Auc, self.auc),
             (Metric::Perplexity, self.perplexity),
+            (Metric::KlDivergence, self.kl_divergence),
             (Metric::Cosine, self.cosine),
             (Metric::Agreement, self.agreement),
         ];
@@ -177,7 +205,7 @@ pub fn merit(scores: &Evaluation) -> f64 {
 
 /// Returns how many points a value of this metric is worse than the float model's.
 ///
-/// A point of a share or a cosine is a hundredth. One of the perplexity or the loss is 1.
+/// A point of a share or a cosine is a hundredth. One of any other metric is 1.
 pub fn points_below(metric: Metric, value: f64, of_float: f64) -> f64 {
     if metric.is_share() {
         100.0 * (of_float - value)

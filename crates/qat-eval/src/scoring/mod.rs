@@ -24,7 +24,7 @@ use crate::checks::locate_not_finite_loss;
 use crate::data::{checked_batch_size, describe};
 use crate::loss::Objective;
 use crate::memory::is_out_of_memory;
-use crate::micro_batch::{more_parts, sample_count, split};
+use crate::micro_batch::{more_parts, sample_count, split, token_count};
 use crate::step::StepResult;
 pub use comparison::Comparison;
 pub use estimate::Interval;
@@ -33,6 +33,10 @@ pub use metric::{
     Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, points_below, scored,
 };
 use tally::Tally;
+
+/// The most logits of a language model in one run, unless one sample has more. The loss and the
+/// comparison hold several tensors of that size, and larger batches run no faster.
+const MAX_LOGITS: usize = 1 << 24;
 
 /// How a dataset is scored.
 #[derive(Clone, Copy)]
@@ -81,12 +85,16 @@ impl Scoring<'_> {
 
         let mut tally = Tally::new(objective, self.metric);
         let mut parts = 1;
-        for number in own_steps.clone() {
-            self.monitor
-                .progress(Stage::Scoring, number - own_steps.start, own_steps.len())?;
-            let (_, rows) = order.position(number as u64);
-            let mut pending = split_with_rows(inputs, rows, feed.next_batch()?, parts);
+        let rows_of = |number: usize| order.position(number as u64).1;
+        let own_count = own_steps.clone().map(|number| rows_of(number).len()).sum();
+        let mut scored_count = 0;
+        for number in own_steps {
+            let batch = feed.next_batch()?;
+            let own_parts = parts.max(parts_for_logits(objective, &batch));
+            let mut pending = split_with_rows(inputs, rows_of(number), batch, own_parts);
             while let Some((range, batch)) = pending.pop() {
+                self.monitor
+                    .progress(Stage::Scoring, scored_count, own_count)?;
                 let rows = Vec::from_iter(range.clone());
                 let result = match step(batch.clone()) {
                     Err(error)
@@ -106,6 +114,7 @@ impl Scoring<'_> {
                     .as_ref()
                     .and_then(|labels| labels.batch(&rows).ok()?.pop());
                 tally.add(objective, &batch, labels.as_ref(), &result)?;
+                scored_count += rows.len();
             }
         }
 
@@ -141,6 +150,21 @@ pub fn ensure_same_device_kind(device: &Device, ranks: &Group) -> Result<()> {
         "the device is {} on rank 0, but {} on rank {rank}; name one kind with `device`",
         kinds[0], kinds[rank]
     )))
+}
+
+/// Returns into how many parts a language model's batch is cut to stay within [`MAX_LOGITS`].
+fn parts_for_logits(objective: Objective, batch: &[Tensor]) -> usize {
+    if more_parts(objective.inputs, batch, 1).is_none() {
+        return 1;
+    }
+    let heads = objective
+        .heads
+        .iter()
+        .filter(|head| head.predicts_next_token);
+    let classes: usize = heads.filter_map(|head| head.class_count).sum();
+    let logits_per_sample = classes.saturating_mul(token_count(batch));
+    let samples_per_part = (MAX_LOGITS / logits_per_sample.max(1)).max(1);
+    sample_count(batch).div_ceil(samples_per_part)
 }
 
 /// Cuts the batch of these rows into at most so many parts, each with its own rows.

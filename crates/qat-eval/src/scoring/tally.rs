@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::answers::Answers;
 use super::comparison::{Differences, OutputPair};
 use super::estimate::{Estimate, Interval};
-use super::mean::{Mean, mean, pooled};
+use super::mean::{Mean, mean};
 use super::metric::{Evaluation, Intervals, Metric};
 use crate::loss::Objective;
 use crate::step::StepResult;
@@ -42,6 +42,8 @@ impl Tally {
         let metric = asked.or(objective
             .predicts_next_token()
             .then_some(Metric::Perplexity));
+        let wants_divergence =
+            objective.predicts_next_token() || asked == Some(Metric::KlDivergence);
         Self {
             asked,
             loss: Mean::default(),
@@ -50,7 +52,7 @@ impl Tally {
                 .iter()
                 .map(|_| Answers::new(metric))
                 .collect(),
-            differences: vec![Differences::default(); objective.heads.len()],
+            differences: vec![Differences::new(wants_divergence); objective.heads.len()],
         }
     }
 
@@ -148,12 +150,15 @@ impl Tally {
             f1: if_chosen(Metric::F1),
             auc: if_chosen(Metric::Auc),
             perplexity: if_chosen(Metric::Perplexity),
+            kl_divergence: self.value(Metric::KlDivergence),
             cosine: if_chosen(Metric::Cosine),
             agreement: self.value(Metric::Agreement),
             error: self.worst_output().and_then(Differences::error),
             intervals: Intervals {
                 accuracy: self.accuracy().interval_of_share(),
                 agreement: self.agreement().interval_of_share(),
+                perplexity: self.perplexity_interval(),
+                kl_divergence: self.divergence().interval_of_positive(),
                 cosine: if_chosen(Metric::Cosine).and_then(|_| self.cosine_interval()),
                 error: self.worst_output().and_then(Differences::error_interval),
             },
@@ -167,6 +172,21 @@ impl Tally {
 
     fn agreement(&self) -> Estimate {
         Estimate::pooled(self.differences.iter().map(|own| own.agreement))
+    }
+
+    fn cross_entropy(&self) -> Estimate {
+        Estimate::pooled(self.answers.iter().filter_map(|own| own.cross_entropy))
+    }
+
+    fn divergence(&self) -> Estimate {
+        Estimate::pooled(self.differences.iter().filter_map(|own| own.divergence))
+    }
+
+    fn perplexity_interval(&self) -> Option<Interval> {
+        let cross_entropy = self.cross_entropy();
+        let mean = cross_entropy.mean.value()?;
+        let margin = cross_entropy.margin()?;
+        Some([(mean - margin).max(0.0), mean + margin].map(perplexity))
     }
 
     /// Returns the mean of the outputs' intervals, as the cosine is the mean of theirs.
@@ -221,15 +241,17 @@ impl Tally {
             Metric::BalancedAccuracy => mean(answers.filter_map(Answers::balanced_accuracy)),
             Metric::F1 => mean(answers.filter_map(Answers::f1)),
             Metric::Auc => mean(self.answers.iter_mut().filter_map(Answers::auc)),
-            Metric::Perplexity => {
-                let cross_entropy = pooled(answers.filter_map(|own| own.cross_entropy))?;
-                // JSON has no infinity.
-                Some(cross_entropy.exp().min(f64::MAX))
-            }
+            Metric::Perplexity => self.cross_entropy().mean.value().map(perplexity),
+            Metric::KlDivergence => self.divergence().mean.value(),
             Metric::Cosine => mean(self.differences.iter().filter_map(Differences::cosine)),
             Metric::Agreement => self.agreement().mean.value(),
         }
     }
+}
+
+fn perplexity(cross_entropy: f64) -> f64 {
+    // JSON has no infinity.
+    cross_entropy.exp().min(f64::MAX)
 }
 
 /// Says what a metric cannot be computed without.
@@ -238,6 +260,9 @@ fn needs_of(metric: Metric) -> &'static str {
         Metric::Cosine => "the float model, which `float_model` names",
         Metric::Agreement => {
             "the float model, which `float_model` names, and an output with classes or scores"
+        }
+        Metric::KlDivergence => {
+            "the float model, which `float_model` names, and an output with classes"
         }
         Metric::Perplexity => "labels or a text, and an output with classes",
         Metric::Auc => "labels of at least two classes, and an output with classes or scores",

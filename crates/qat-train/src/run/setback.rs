@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use qat_base::ErrorKind;
-use qat_eval::scoring::{Evaluation, Metric};
+use qat_eval::scoring::Evaluation;
 
 use super::Run;
 
@@ -38,8 +38,9 @@ impl<D> Run<'_, D> {
 
 /// Whether the metric has got far worse since it had the value `first`.
 fn is_far_worse(latest: &Evaluation, first: f64) -> bool {
-    match latest.metric {
-        Metric::Loss | Metric::Perplexity => latest.value - first > first.abs(),
-        _ => first - latest.value > MAX_DROP.max((latest.samples as f64).powf(-0.5)),
+    if latest.metric.is_share() {
+        first - latest.value > MAX_DROP.max((latest.samples as f64).powf(-0.5))
+    } else {
+        latest.value - first > first.abs()
     }
 }

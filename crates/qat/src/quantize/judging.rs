@@ -5,10 +5,9 @@ use qat_base::{ErrorKind, WithKind};
 use qat_data::Dataset;
 use qat_eval::Judge;
 use qat_eval::checks::LabelCheck;
-use qat_eval::data::{describe, subsample};
+use qat_eval::data::{describe, samples_for_tokens, subsample};
 use qat_eval::loss::{Loss, LossOptions, choose_loss, pass_options};
 use qat_eval::scoring::Scoring;
-use qat_graph::ValueInfo;
 use qat_passes::pipeline::ModelSignature;
 use qat_quantize::{QuantizeOptions, unfitted_samples};
 use qat_ranks::Group;
@@ -22,6 +21,8 @@ use crate::error::unless_cancelled;
 const SAMPLES_PER_SCORED: usize = 8;
 const MIN_SCORED: usize = 32;
 const MAX_SCORED: usize = 128;
+/// A language model is scored on about so many tokens at most, as each is a term of its scores.
+const MAX_SCORED_TOKENS: usize = 2048;
 /// A small batch keeps scoring within the memory that quantizing takes.
 const BATCH_SIZE: usize = 4;
 
@@ -64,7 +65,7 @@ impl<'a> Job<'a> {
         let predicts_next_token = signature.predicts_next_token;
         let Some(eval_data) = &options.eval_data else {
             let data = self.data.predicting_next_token(predicts_next_token);
-            return samples_to_score(&data, &signature.inputs, self.options);
+            return samples_to_score(&data, signature, self.options);
         };
         let eval_data = eval_data.inner.predicting_next_token(predicts_next_token);
         self.label_check(&self.distillation)
@@ -117,10 +118,14 @@ impl<'a> Job<'a> {
 /// Draws the samples that are scored where there is no eval data.
 fn samples_to_score(
     data: &Dataset,
-    inputs: &[ValueInfo],
+    signature: &ModelSignature,
     options: &QuantizeOptions,
 ) -> Result<Dataset> {
+    let inputs = &signature.inputs;
     let count = data.select(inputs)?.count()?;
-    let wanted = (count / SAMPLES_PER_SCORED).clamp(MIN_SCORED, MAX_SCORED);
+    let mut wanted = (count / SAMPLES_PER_SCORED).clamp(MIN_SCORED, MAX_SCORED);
+    if signature.predicts_next_token {
+        wanted = wanted.min(samples_for_tokens(data, inputs, MAX_SCORED_TOKENS)?);
+    }
     subsample(&unfitted_samples(data, count, options), inputs, wanted)
 }
