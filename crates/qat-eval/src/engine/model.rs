@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, Monitor, Stage, WithKind};
-use qat_data::{Dataset, fixed_batch_size};
+use qat_data::{Dataset, fixed_batch_size, is_derivable};
 use qat_graph::{Model, Opaque, Tensor, ValueInfo};
 use qat_onnxruntime::{Inputs, Library, Session};
 use qat_passes::analysis::AnalyzedModel;
@@ -53,8 +53,18 @@ impl<'a> EngineModel<'a> {
             graph.constant(&info.name).is_none()
                 && fixed_inputs.iter().all(|(name, _)| *name != info.name)
         };
+        let mut data_inputs: Vec<ValueInfo> =
+            graph.inputs.iter().filter(is_from_data).cloned().collect();
+        // The file may leave a cache's head size open, which the analysis has found.
+        let normalized = analyzed.normalized().into_iter();
+        for known in normalized.flat_map(|normalized| &normalized.graph.inputs) {
+            let own = data_inputs.iter_mut().find(|own| own.name == known.name);
+            if let Some(own) = own.filter(|own| !is_derivable(own) && is_derivable(known)) {
+                own.shape.clone_from(&known.shape);
+            }
+        }
         Ok(Self {
-            data_inputs: graph.inputs.iter().filter(is_from_data).cloned().collect(),
+            data_inputs,
             library,
             source,
             analyzed,
