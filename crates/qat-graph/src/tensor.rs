@@ -23,6 +23,12 @@ pub struct Tensor {
     data: Data,
 }
 
+impl AsRef<[u8]> for Tensor {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes()
+    }
+}
+
 /// The elements of a tensor. The two types that computation uses are aligned, and the rest stay in
 /// the layout of ONNX's `raw_data`.
 #[derive(Clone)]

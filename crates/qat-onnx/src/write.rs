@@ -48,15 +48,7 @@ fn opsets(opsets: &[(String, i64)]) -> Vec<proto::OperatorSetIdProto> {
 /// Returns a tensor's bytes without copying them.
 fn shared_bytes(tensor: &Tensor) -> Bytes {
     // Clones of a tensor share its memory, so this one keeps the bytes alive at no cost.
-    struct Owner(Tensor);
-
-    impl AsRef<[u8]> for Owner {
-        fn as_ref(&self) -> &[u8] {
-            self.0.bytes()
-        }
-    }
-
-    Bytes::from_owner(Owner(tensor.clone()))
+    Bytes::from_owner(tensor.clone())
 }
 
 impl ModelWriter<'_> {

@@ -6,8 +6,9 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use burn_backend::{BoolDType, DType, Shape};
+use burn_backend::{AllocationProperty, BoolDType, Bytes, DType, Shape, TensorData};
 use burn_flex::{Flex, FlexTensor};
+use qat_graph::Tensor;
 use qat_plan::chain::Chain;
 use qat_plan::memory::{Element, Memory, SPARSE_STEP};
 use qat_plan::{Fusions, Plan, Slot, Step};
@@ -367,6 +368,18 @@ fn store(stored: &mut StoredSlots, slot: Slot, array: Array<Flex>) {
     stored[slot] = Some(Box::new(Stored::Array(array)));
 }
 
+/// Returns a constant as an array. A float32 weight stays in the memory that the graph has for it,
+/// which spares each plan a copy of the model.
+fn shared_constant(engine: &Cpu, value: Tensor) -> Array<Flex> {
+    if value.dtype() != qat_graph::DType::Float32 || value.len() <= 1 {
+        return engine.upload(value);
+    }
+    let shape = value.shape().to_vec();
+    let bytes = Bytes::from_shared(bytes::Bytes::from_owner(value), AllocationProperty::Native);
+    let data = TensorData::from_bytes(bytes, shape, DType::F32);
+    Array::Float(FlexTensor::from_data(data))
+}
+
 /// Uploads each constant that a step reads or that is an output, once however many views it has.
 fn upload_constants(engine: &Cpu, plan: &Plan, memory: &Memory) -> Vec<(Slot, Stored)> {
     let used = plan
@@ -379,7 +392,7 @@ fn upload_constants(engine: &Cpu, plan: &Plan, memory: &Memory) -> Vec<(Slot, St
     storages.dedup();
     let constant = |slot: Slot| {
         let value = plan.values[slot].value.clone()?;
-        Some((slot, Stored::Array(engine.upload(value))))
+        Some((slot, Stored::Array(shared_constant(engine, value))))
     };
     storages.into_iter().filter_map(constant).collect()
 }
