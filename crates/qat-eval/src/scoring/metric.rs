@@ -214,7 +214,52 @@ pub fn points_below(metric: Metric, value: f64, of_float: f64) -> f64 {
     }
 }
 
+/// Returns the least [`merit`] that a state may have if it is to replace the `start` for its lower
+/// loss, where the user has chosen no metric.
+///
+/// With labels that is the start's own. Without them the loss is the distance from the float model
+/// itself, and the agreement or a text's perplexity only a noisy sign of it. Those may then fall as
+/// far as the start's confidence interval reaches.
+pub fn min_merit(start: &Evaluation, is_distilled: bool) -> f64 {
+    match (start.metric, start.intervals.of(start.metric)) {
+        (Metric::Agreement, Some([low, _])) if is_distilled => low.min(start.value),
+        (Metric::Perplexity, Some([_, high])) if is_distilled => -high,
+        _ => merit(start),
+    }
+}
+
 /// Whether these scores beat the others: by the metric, and by the loss where that is equal.
 pub fn is_better(scores: &Evaluation, others: &Evaluation) -> bool {
     (merit(scores), -scores.loss) > (merit(others), -others.loss)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_metric_without_labels_may_fall_and_only_within_its_interval() {
+        let start = |metric: &str, value: f64, interval: Option<Interval>| -> Evaluation {
+            let scores = json!({"loss": 1.0, "samples": 80, "metric": metric, "value": value,
+                "intervals": {metric: interval}});
+            serde_json::from_value(scores).unwrap()
+        };
+        let agreement = start("agreement", 0.95, Some([0.88, 0.98]));
+        assert_eq!(
+            [true, false].map(|is| min_merit(&agreement, is)),
+            [0.88, 0.95]
+        );
+        let perplexity = start("perplexity", 20.0, Some([18.0, 22.0]));
+        assert_eq!(
+            [true, false].map(|is| min_merit(&perplexity, is)),
+            [-22.0, -20.0]
+        );
+        assert_eq!(
+            min_merit(&start("accuracy", 0.95, Some([0.88, 0.98])), true),
+            0.95
+        );
+        assert_eq!(min_merit(&start("perplexity", 20.0, None), true), -20.0);
+    }
 }

@@ -30,7 +30,8 @@ pub use comparison::Comparison;
 pub use estimate::Interval;
 pub use in_engine::{EngineScores, engine_scores};
 pub use metric::{
-    Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, points_below, scored,
+    Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, min_merit, points_below,
+    scored,
 };
 use tally::Tally;
 

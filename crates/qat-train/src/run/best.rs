@@ -1,13 +1,14 @@
 //! Keeps the best state of a run so far, by the eval data.
 
-use qat_eval::scoring::{Evaluation, Metric, is_better, merit};
+use qat_eval::scoring::{Evaluation, Metric, is_better, merit, min_merit};
+use qat_passes::loss::LossKind;
 
 use crate::module::Module;
 use crate::state::Snapshot;
 
 /// The best state so far, and its scores.
 pub struct Best {
-    /// The initial state's merit, which a better state must reach. `None` if the metric decides.
+    /// The merit that a better state must reach. `None` if the metric decides.
     pub min_merit: Option<f64>,
     pub evaluation: Evaluation,
     pub state: Snapshot,
@@ -19,9 +20,11 @@ impl Best {
     /// Unless the user has chosen a metric, the loss decides, as on a few hundred samples an
     /// accuracy is mostly noise.
     pub fn new(module: &Module, evaluation: Evaluation, chosen_metric: Option<Metric>) -> Self {
-        let min_merit = chosen_metric.is_none().then(|| merit(&evaluation));
+        let is_distilled = module.objective().loss == LossKind::Distill;
         Self {
-            min_merit,
+            min_merit: chosen_metric
+                .is_none()
+                .then(|| min_merit(&evaluation, is_distilled)),
             evaluation,
             state: module.state.lock().snapshot(),
         }

@@ -1,7 +1,8 @@
 //! What comes after the training: the export, its scores, and the report.
 
 use anyhow::Result;
-use qat_eval::scoring::{EngineScores, Evaluation, Scored, is_better, scored};
+use qat_eval::loss::Loss;
+use qat_eval::scoring::{EngineScores, Evaluation, Scored, is_better, merit, min_merit, scored};
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::adapt::with_restored_biases;
 use qat_report::Report;
@@ -94,8 +95,18 @@ fn improvement(
         .quantize
         .max_size
         .is_none_or(|limit| scored.bytes <= limit.bytes(task.given_bytes));
-    let is_better = is_better(&scored.evaluation, &start.quantized.evaluation);
-    Ok((fits && is_better).then_some((export, scored)))
+    let wins = beats_start(task, &scored.evaluation, &start.quantized.evaluation);
+    Ok((fits && wins).then_some((export, scored)))
+}
+
+/// Whether scores are better by the metric, or have a lower loss and a metric that chance explains.
+fn beats_start(task: &Task, scores: &Evaluation, start: &Evaluation) -> bool {
+    let options = &task.options;
+    // A metric that the user has named or set a limit on must not fall at all.
+    let is_strict = options.train.metric.is_some() || options.quantize.max_drop.is_some();
+    let is_distilled = options.generate.loss.kind == Loss::Distill;
+    is_better(scores, start)
+        || !is_strict && scores.loss < start.loss && merit(scores) >= min_merit(start, is_distilled)
 }
 
 /// Checks the model that will be written in onnxruntime, if the start was checked there.

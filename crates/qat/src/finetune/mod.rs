@@ -127,7 +127,8 @@ impl Finetuned {
 
 /// Takes a float or a QDQ model, and writes a trained QDQ model to `out`. That is never worse on
 /// the held-back data than the QDQ model that training started from: by the `metric`, and by loss
-/// where that is equal.
+/// where that is equal. Under distillation alone and with no `metric`, a lower loss also wins if the
+/// agreement or the perplexity stays within its confidence interval.
 ///
 /// `observe` hears of each [`Event`], and [may cancel](Reply) the job.
 ///
