@@ -24,6 +24,7 @@ mod misread_data;
 mod model_folders;
 mod model_kinds;
 mod operator_page;
+mod packed_weights;
 mod placement;
 mod quantize;
 mod quantizer_forms;

@@ -62,6 +62,8 @@ pub enum ParameterRole {
     Weight,
     /// A quantizer's scale, with the most that it may become.
     Scale(f32),
+    /// The scale of a packed weight, which keeps its sign.
+    SignedScale,
     /// A quantizer's zero point, with the span of its levels. A step moves it by the share of those
     /// that it would change a scale by.
     ZeroPoint(f32),
@@ -198,7 +200,7 @@ impl OptimizerOptions {
         let scale_rate_factor = self.scale_rate_factor.unwrap_or(1.0);
         let rate_factor = match role {
             ParameterRole::Weight => 1.0,
-            ParameterRole::Scale(_) => scale_rate_factor,
+            ParameterRole::Scale(_) | ParameterRole::SignedScale => scale_rate_factor,
             ParameterRole::ZeroPoint(span) => scale_rate_factor * span,
         };
         if rate_factor != 1.0 {
@@ -255,6 +257,8 @@ fn add_update(
     // moves in proportion to its size, and stays positive.
     let start = match role {
         ParameterRole::Scale(_) => b.constant(Tensor::zeros(DType::Float32, shape)),
+        // These are too many to store zeros for.
+        ParameterRole::SignedScale => b.mul(name, &b.float(0.0)),
         _ => name.into(),
     };
     let inputs = [
@@ -268,6 +272,11 @@ fn add_update(
         &options.attributes(role),
         1 + state.len(),
     );
+    if role == ParameterRole::SignedScale {
+        // The step is one of the scale itself, and a negative scale grows as its magnitude shrinks.
+        let step = b.mul(&results[0], &b.op("Sign", &[name]));
+        results[0] = b.mul(name, &b.op("Exp", &[&step]));
+    }
     if let ParameterRole::Scale(limit) = role {
         let moved = b.mul(name, &b.op("Exp", &[&results[0]]));
         results[0] = b.op(

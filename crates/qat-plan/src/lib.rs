@@ -14,6 +14,7 @@ pub mod memory;
 mod out_of_memory;
 mod plan;
 mod planner;
+mod recompute;
 mod step;
 mod uses;
 

@@ -1,11 +1,12 @@
 //! Makes a plan of a graph. It walks the nodes in order, and folds what the shapes settle.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use qat_expr::chain::Slot;
-use qat_graph::operators::{self, Role};
-use qat_graph::{Fact, Facts, Graph, Node, show_dims};
+use qat_graph::operators::{self, Body, Role};
+use qat_graph::{Builder, Fact, Facts, Graph, InferenceContext, Node, show_dims};
 
 use crate::out_of_memory::{OutOfMemory, can_reserve};
 use crate::plan::Plan;
@@ -14,16 +15,36 @@ use crate::step::Step;
 /// Results below this size are taken to fit in memory.
 const LARGE_BYTES: usize = 1 << 28;
 
+/// Tells whether a device has its own kernel for a node, at the sizes of its inputs.
+type HasKernel<'a> = dyn Fn(&InferenceContext) -> bool + 'a;
+
 impl Plan {
     /// Plans a graph for inputs of these shapes. The graph must be sorted, and hold no composite
-    /// operators.
+    /// operators. An operator whose kernel is optional becomes the steps of its body.
     pub fn new(graph: &Graph, input_shapes: &[&[usize]]) -> Result<Self> {
+        Self::with_kernels(graph, input_shapes, &|_| false)
+    }
+
+    /// Does what [`Plan::new`] does, for a device that has some of the optional kernels.
+    pub fn with_kernels(
+        graph: &Graph,
+        input_shapes: &[&[usize]],
+        has_kernel: &HasKernel,
+    ) -> Result<Self> {
         ensure!(
             input_shapes.len() == graph.inputs.len(),
             "the graph takes {} inputs",
             graph.inputs.len()
         );
-        let mut planner = Planner::default();
+        let mut planner = Planner {
+            graph,
+            has_kernel,
+            builder: OnceCell::new(),
+            facts: Facts::default(),
+            slots: HashMap::new(),
+            values: Vec::new(),
+            steps: Vec::new(),
+        };
         let mut inputs = Vec::new();
         for (info, shape) in graph.inputs.iter().zip(input_shapes) {
             let name = &info.name;
@@ -100,40 +121,50 @@ fn check_largest_result(plan: &Plan) -> Result<()> {
 }
 
 /// A plan in the making.
-#[derive(Default)]
 struct Planner<'a> {
+    graph: &'a Graph,
+    has_kernel: &'a HasKernel<'a>,
+    /// Writes the bodies of operators, once one is needed.
+    builder: OnceCell<Builder>,
     facts: Facts,
     /// The slot of each of the graph's values, by name.
-    slots: HashMap<&'a str, Slot>,
+    slots: HashMap<String, Slot>,
     values: Vec<Fact>,
     steps: Vec<Step>,
 }
 
-impl<'a> Planner<'a> {
+impl Planner<'_> {
     /// Adds a value that no node computes: an input or an initializer.
-    fn add_source(&mut self, name: &'a str, fact: Fact) -> Slot {
+    fn add_source(&mut self, name: &str, fact: Fact) -> Slot {
         self.facts.insert(name, fact.clone());
         self.add_value(name, fact)
     }
 
-    fn add_value(&mut self, name: &'a str, fact: Fact) -> Slot {
-        self.slots.insert(name, self.values.len());
+    fn add_value(&mut self, name: &str, fact: Fact) -> Slot {
+        self.slots.insert(name.into(), self.values.len());
         self.values.push(fact);
         self.values.len() - 1
     }
 
     /// Adds a node's results, and a step for it unless they are constants or its own input.
-    fn add_node(&mut self, node: &'a Node) -> Result<()> {
+    fn add_node(&mut self, node: &Node) -> Result<()> {
         let results = self.facts.infer(node)?;
         for fact in &results {
             fact.sizes().with_context(|| node.describe())?;
+        }
+        let operator = operators::check(node)?;
+        if let Some(body) = operator.body
+            && operator.has_optional_kernel
+            && !(self.has_kernel)(&self.facts.ctx(node))
+        {
+            return self.add_body(node, body).with_context(|| node.describe());
         }
         let operand = |index| Some(self.slots[node.input(index)?]);
         let operands: Vec<_> = (0..node.inputs.len()).map(operand).collect();
         if let ([Some(first), ..], [result]) = (operands.as_slice(), results.as_slice())
             && is_identity(node, &self.values[*first], result)
         {
-            self.slots.insert(&node.outputs[0], *first);
+            self.slots.insert(node.outputs[0].clone(), *first);
             return Ok(());
         }
         let is_folded = results.iter().all(|fact| fact.value.is_some());
@@ -148,6 +179,19 @@ impl<'a> Planner<'a> {
         }
         Ok(())
     }
+
+    /// Adds the nodes of an operator's body, which give its results their names.
+    fn add_body(&mut self, node: &Node, body: Body) -> Result<()> {
+        let b = self.builder.get_or_init(|| Builder::beside(self.graph));
+        b.enter(node.output(0).unwrap_or_default());
+        for (name, result) in node.outputs.iter().zip(body(node, b)?) {
+            b.define(name, &result);
+        }
+        for part in b.take_nodes() {
+            self.add_node(&part)?;
+        }
+        Ok(())
+    }
 }
 
 /// Returns whether, at these shapes, the node's output is its first input.
@@ -159,7 +203,7 @@ fn is_identity(node: &Node, input: &Fact, output: &Fact) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use qat_graph::{Builder, DType, Extent, ValueInfo};
+    use qat_graph::{DType, Extent, ValueInfo};
 
     use super::*;
 

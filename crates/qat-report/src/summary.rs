@@ -11,6 +11,7 @@ use qat_passes::float_model::PREFIX;
 use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind};
 use qat_passes::normalize::Unsupported;
 use qat_passes::optimizer::OptimizerKind;
+use qat_passes::packed::{FrozenWeight, frozen_weights};
 use qat_passes::pipeline::{self, Description};
 use qat_passes::quantizers::{Origin, Quantizer};
 use qat_passes::survey::survey;
@@ -177,13 +178,13 @@ fn of_graph(
         notices: description.notices.clone(),
         ..Summary::default()
     };
-    let scales: HashSet<&String> = quantizers
-        .iter()
-        .map(|quantizer| &quantizer.scale)
+    let packed = frozen_weights(graph);
+    summary.quantizers.extend(packed.iter().map(of_packed));
+    let scales: HashSet<String> = (summary.quantizers.iter())
+        .map(|quantizer| quantizer.scale.clone())
         .collect();
-    let zero_points: HashSet<&String> = quantizers
-        .iter()
-        .map(|quantizer| &quantizer.zero_point)
+    let zero_points: HashSet<String> = (summary.quantizers.iter())
+        .map(|quantizer| quantizer.zero_point.clone())
         .collect();
     let trained: HashSet<&String> = description.parameters.iter().collect();
     for (name, tensor) in checkpoint {
@@ -195,11 +196,14 @@ fn of_graph(
             (false, true) => &mut summary.trained,
             (false, false) => &mut summary.frozen,
         };
-        list.push(of_value(&ValueInfo::fixed(
-            name,
-            tensor.dtype(),
-            tensor.shape(),
-        )));
+        let mut listed = of_value(&ValueInfo::fixed(name, tensor.dtype(), tensor.shape()));
+        if let Some(weight) = packed.iter().find(|weight| weight.levels == *name) {
+            // The words stand for a matrix of levels.
+            listed.dtype = of_packed(weight).dtype;
+            listed.shape.pop();
+            listed.shape.push(Some(weight.packing.depth));
+        }
+        list.push(listed);
     }
     summary
 }
@@ -216,6 +220,30 @@ fn of_value(info: &ValueInfo) -> TensorSummary {
             .flatten()
             .map(|extent| extent.size())
             .collect(),
+    }
+}
+
+fn of_packed(weight: &FrozenWeight) -> QuantizerSummary {
+    let bits = weight.packing.bits;
+    // Levels around the middle are what a signed type expresses.
+    let (dtype, min) = match weight.zero_points {
+        Some(_) => (format!("uint{bits}"), 0.0),
+        None => (
+            format!("int{bits}"),
+            -f64::from(weight.packing.middle_level()),
+        ),
+    };
+    QuantizerSummary {
+        tensor: weight.levels.clone(),
+        is_weight: true,
+        dtype,
+        min,
+        max: min + f64::from((1 << bits) - 1),
+        axis: Some(1),
+        block_size: Some(weight.packing.block_size),
+        scale: weight.scales.clone(),
+        zero_point: weight.zero_points.clone().unwrap_or_default(),
+        zero_point_created: false,
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use burn_flex::Flex;
+use qat_graph::InferenceContext;
 use qat_plan::Plan;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -21,6 +22,10 @@ pub trait Executor: Send + Sync {
     fn enter(&self, work: &mut (dyn FnMut() + Send));
     /// The number of worker threads, or `None` for a GPU.
     fn thread_count(&self) -> Option<usize>;
+    /// Whether there is a kernel for a node that could also run as its body.
+    fn has_optional_kernel(&self, _: &InferenceContext) -> bool {
+        false
+    }
     /// Makes a plan runnable on this device.
     fn compile(&self, plan: Plan) -> Result<Box<dyn Runnable>>;
     /// Moves a buffer to this device.
@@ -67,6 +72,10 @@ impl<E: Compile> Executor for HostExecutor<E> {
 
     fn thread_count(&self) -> Option<usize> {
         Some(self.threads.current_num_threads())
+    }
+
+    fn has_optional_kernel(&self, ctx: &InferenceContext) -> bool {
+        self.engine.has_optional_kernel(ctx)
     }
 
     fn compile(&self, plan: Plan) -> Result<Box<dyn Runnable>> {

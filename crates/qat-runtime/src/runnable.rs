@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use qat_graph::InferenceContext;
 use qat_plan::Plan;
 
 use crate::buffer::Buffer;
@@ -13,6 +14,11 @@ pub type OnOutput<'a> = dyn FnMut(usize, Buffer) + Send + 'a;
 
 /// An engine that can make a plan runnable.
 pub trait Compile: Engine {
+    /// Whether there is a kernel for a node that could also run as its body.
+    fn has_optional_kernel(&self, _: &InferenceContext) -> bool {
+        false
+    }
+
     /// Chooses a kernel for each step of the plan, and uploads its constants.
     fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>>;
 }

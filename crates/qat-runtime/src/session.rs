@@ -1,8 +1,9 @@
 //! A graph on a device, with a plan for each set of input shapes that it has met lately.
 
 use anyhow::{Result, ensure};
-use qat_graph::Graph;
-use qat_plan::Plan;
+use qat_graph::operators::packed::DEQUANTIZE_PACKED;
+use qat_graph::{Graph, InferenceContext};
+use qat_plan::{OutOfMemory, Plan};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
@@ -132,15 +133,33 @@ impl Session {
 
     /// Plans and compiles the graph for these input shapes, and returns the position of the result.
     fn add_program(&mut self, shapes: &[&[usize]]) -> Result<usize> {
-        let mut plan = Plan::new(&self.graph, shapes)?;
-        plan.mark_backward(|output| self.gradients[output]);
-        let program = self.device.executor.compile(plan)?;
+        // Packed weights are there to save memory, which keeping them as floats would undo.
+        let has_packed_weights = self.graph.nodes.iter().any(|n| n.is(DEQUANTIZE_PACKED));
+        let can_recompute = self.gradients.contains(&true);
+        let program = match self.compile(shapes, has_packed_weights) {
+            Err(error) if error.is::<OutOfMemory>() && can_recompute && !has_packed_weights => {
+                self.compile(shapes, true)?
+            }
+            program => program?,
+        };
         if self.programs.len() == MAX_PLANS {
             self.programs.remove(0);
         }
         self.programs
             .push((shapes.iter().map(|shape| shape.to_vec()).collect(), program));
         Ok(self.programs.len() - 1)
+    }
+
+    /// Makes a program, whose backward pass computes cheap values again if it `recomputes`.
+    fn compile(&self, shapes: &[&[usize]], recomputes: bool) -> Result<Box<dyn Runnable>> {
+        let executor = &self.device.executor;
+        let has_kernel = |ctx: &InferenceContext| executor.has_optional_kernel(ctx);
+        let mut plan = Plan::with_kernels(&self.graph, shapes, &has_kernel)?;
+        plan.mark_backward(|output| self.gradients[output]);
+        if recomputes {
+            plan.recompute_cheap_values();
+        }
+        executor.compile(plan)
     }
 
     /// The program that was prepared last.

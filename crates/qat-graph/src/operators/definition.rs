@@ -61,6 +61,8 @@ pub struct Operator {
     expansion: Option<(Applies, Expand)>,
     /// For one of our own operators, the function body with which other engines run it.
     pub body: Option<Body>,
+    /// Whether a device that has no kernel for the operator runs its body.
+    pub has_optional_kernel: bool,
     /// The declaration that the operator is a layer, if it is one.
     pub layer: Option<LayerSpec>,
     /// The inputs that hold a layer's weight, gain or bias.
@@ -124,6 +126,7 @@ impl Operator {
             derivative: Derivative::Missing,
             expansion: None,
             body: None,
+            has_optional_kernel: false,
             layer: None,
             parameters: &[],
             settings: &[],
@@ -199,6 +202,15 @@ impl Operator {
     pub const fn body(self, body: Body) -> Self {
         Self {
             body: Some(body),
+            ..self
+        }
+    }
+
+    /// Declares that the operator needs no plain kernel: its body runs on a device that has none of
+    /// its own, and is the reference for one that has.
+    pub const fn optional_kernel(self) -> Self {
+        Self {
+            has_optional_kernel: true,
             ..self
         }
     }

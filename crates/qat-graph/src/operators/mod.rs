@@ -42,6 +42,7 @@ mod math;
 mod matmul;
 mod normalization;
 pub mod optimizer;
+pub mod packed;
 pub mod pad;
 mod pool;
 pub mod quantize;
@@ -67,7 +68,7 @@ use anyhow::{Context, Result};
 use crate::graph::Node;
 pub use attributes::Declared;
 pub use backward::Backward;
-pub use definition::{Derivative, MANY, Operator, Role};
+pub use definition::{Body, Derivative, MANY, Operator, Role};
 
 /// The operators of each family.
 const FAMILIES: &[&[Operator]] = &[
@@ -95,6 +96,7 @@ const FAMILIES: &[&[Operator]] = &[
     matmul::OPERATORS,
     normalization::OPERATORS,
     optimizer::OPERATORS,
+    packed::OPERATORS,
     pad::OPERATORS,
     pool::OPERATORS,
     quantize::OPERATORS,

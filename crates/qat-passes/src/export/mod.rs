@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use qat_graph::{Model, Tensor};
 
 use crate::normalize::to_inference_mode;
-use crate::packed::unpack;
+use crate::packed::{PackedWeight, unpack};
 use crate::pipeline::Description;
 use exporter::Exporter;
 pub use fold::fold_weights;
@@ -24,7 +24,12 @@ pub fn export(
     description: &Description,
     checkpoint: &IndexMap<String, Tensor>,
 ) -> Result<Model> {
-    match unpack(source) {
+    // A weight that stayed packed has no quantizer. Only its scales are new, and they are floats.
+    let had_master = |weight: &PackedWeight| {
+        let mut quantizers = description.quantizers.iter();
+        quantizers.any(|quantizer| quantizer.tensor == weight.levels.name)
+    };
+    match unpack(source, had_master) {
         Some(unpacked) => {
             Ok(unpacked.repack(export_qdq(&unpacked.model, description, checkpoint)?))
         }
@@ -32,7 +37,7 @@ pub fn export(
     }
 }
 
-/// Exports into a model that has no packed weights.
+/// Exports into a model whose trained levels are not packed.
 fn export_qdq(
     source: &Model,
     description: &Description,

@@ -24,7 +24,7 @@ use anyhow::{Context, Result, ensure};
 use qat_graph::{Graph, Model, Node, Opaque};
 
 use crate::constants::writable_constants;
-use crate::packed::unpack;
+use crate::packed::freeze;
 use crate::rewrite::{with_nodes, with_subgraphs};
 pub use flatten::flattened;
 pub use float_types::FloatTypes;
@@ -68,9 +68,9 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
         OPSETS.end()
     );
     ensure!(!model.graph.outputs.is_empty(), "the model has no outputs");
-    // MatMulNBits becomes DequantizeLinear and MatMul, so that no later pass has to know it.
-    let unpacked = unpack(model);
-    let model = unpacked.as_ref().map_or(model, |unpacked| &unpacked.model);
+    // Packed weights get standard readers, so that no later pass has to know onnxruntime's.
+    let frozen = freeze(model);
+    let model = frozen.as_ref().unwrap_or(model);
     let mut notices = Vec::new();
 
     let mut graph = functions::inline(model)?;

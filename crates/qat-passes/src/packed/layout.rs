@@ -1,7 +1,7 @@
 //! How MatMulNBits stores a weight: column by column, in whole blocks, as unsigned levels packed
 //! into bytes.
 
-use qat_graph::{DType, Node, Tensor};
+use qat_graph::{DType, Node, Packing, Tensor};
 
 /// The sizes of a packed weight. Unpacked, it is a matrix of `depth` rows and `columns` columns.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,14 +17,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Reads the attributes of a MatMulNBits. Returns `None` for sizes that no QDQ model can
-    /// express.
+    /// Reads the attributes of a MatMulNBits. Returns `None` for sizes that are not valid.
     pub fn of(node: &Node) -> Option<Self> {
-        let size = |value: i64| {
-            usize::try_from(value)
-                .ok()
-                .filter(|size| (1..1 << 30).contains(size))
-        };
         let layout = Self {
             depth: size(node.int("K")?)?,
             columns: size(node.int("N")?)?,
@@ -34,14 +28,45 @@ impl Layout {
         layout.is_valid().then_some(layout)
     }
 
+    /// Reads the attributes of a GatherBlockQuantized whose table has this type and shape. Returns
+    /// `None` unless it picks rows of a matrix, and has its blocks along them.
+    pub fn of_table(node: &Node, dtype: DType, shape: &[usize]) -> Option<Self> {
+        let &[rows, width] = shape else { return None };
+        let axis = |name, default| node.int(name).unwrap_or(default);
+        if !matches!(axis("gather_axis", 0), 0 | -2) || !matches!(axis("quantize_axis", 1), 1 | -1)
+        {
+            return None;
+        }
+        let bits = match dtype {
+            DType::UInt8 => size(node.int("bits").unwrap_or(4))?,
+            _ => dtype.bits(),
+        };
+        let layout = Self {
+            depth: size((width * dtype.bits()).checked_div(bits)? as i64)?,
+            columns: size(rows as i64)?,
+            bits,
+            block_size: size(node.int("block_size").unwrap_or(128))?,
+        };
+        layout.is_valid().then_some(layout)
+    }
+
     /// Whether both MatMulNBits and DequantizeLinear take these sizes.
     pub fn is_valid(&self) -> bool {
-        matches!(self.bits, 4 | 8) && self.block_size >= 16 && self.block_size.is_power_of_two()
+        self.packing().is_valid()
+    }
+
+    /// How each column is packed.
+    pub fn packing(&self) -> Packing {
+        Packing {
+            bits: self.bits,
+            block_size: self.block_size,
+            depth: self.depth,
+        }
     }
 
     /// The number of blocks in each column, of which the last may be padded.
     pub fn blocks(&self) -> usize {
-        self.depth.div_ceil(self.block_size)
+        self.packing().blocks()
     }
 
     /// The shape of the bytes that hold the weight.
@@ -58,6 +83,8 @@ impl Layout {
     /// expresses.
     pub fn level_type(&self, has_zero_points: bool) -> DType {
         match (self.bits, has_zero_points) {
+            (2, true) => DType::UInt2,
+            (2, false) => DType::Int2,
             (4, true) => DType::UInt4,
             (4, false) => DType::Int4,
             (_, true) => DType::UInt8,
@@ -111,6 +138,13 @@ impl Layout {
     fn mask(&self) -> u8 {
         u8::MAX >> (8 - self.bits)
     }
+}
+
+/// Returns a size that came from outside, unless it is 0 or absurd.
+fn size(value: i64) -> Option<usize> {
+    usize::try_from(value)
+        .ok()
+        .filter(|size| (1..1 << 28).contains(size))
 }
 
 /// Returns what to add to the levels of this type so that they start at 0.

@@ -51,6 +51,11 @@ impl Selection {
         self.freeze.iter().any(|pattern| pattern.matches(name))
     }
 
+    /// Whether a pattern of `train` matches the name.
+    pub fn asks_for(&self, name: &str) -> bool {
+        self.train.iter().any(|pattern| pattern.matches(name))
+    }
+
     /// Returns the constants that train. `scales` are only there for `freeze` to match.
     ///
     /// A pattern of `train` narrows training to its matches, less what `freeze` matches. If that

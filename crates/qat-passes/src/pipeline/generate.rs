@@ -20,6 +20,7 @@ use crate::float_model::PREFIX;
 use crate::graph_analysis::GraphAnalysis;
 use crate::loss::{Distillation, Head, LOSS, LossKind, WithLoss, add_loss};
 use crate::optimizer::{OptimizerOptions, Parameter, ParameterRole, next_name, optimizer_graph};
+use crate::packed::FrozenWeight;
 use crate::parameters::pruned_weights;
 use crate::rewrite::free_names;
 
@@ -87,6 +88,7 @@ fn generate_artifacts(model: &AnalyzedModel, options: &Options) -> Result<Artifa
         checkpoint,
         mut description,
         capped_scales,
+        packed,
         ..
     } = prepared;
 
@@ -147,6 +149,7 @@ fn generate_artifacts(model: &AnalyzedModel, options: &Options) -> Result<Artifa
         &description,
         &checkpoint,
         &capped_scales,
+        &packed,
         &options.optimizer,
     )?;
     if options.loss.kind == LossKind::External && !heads.is_empty() {
@@ -307,6 +310,7 @@ fn build_optimizer(
     description: &Description,
     checkpoint: &Checkpoint,
     capped_scales: &HashSet<String>,
+    packed: &[FrozenWeight],
     options: &OptimizerOptions,
 ) -> Result<Graph> {
     let mut roles = HashMap::new();
@@ -325,6 +329,11 @@ fn build_optimizer(
             ParameterRole::ZeroPoint(quantizer.spec.max - quantizer.spec.min),
         );
     }
+    roles.extend(
+        packed
+            .iter()
+            .map(|weight| (&weight.scales, ParameterRole::SignedScale)),
+    );
     let mut parameters = Vec::new();
     for name in &description.parameters {
         let role = roles.get(name).copied().unwrap_or(ParameterRole::Weight);

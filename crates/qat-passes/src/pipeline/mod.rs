@@ -21,6 +21,7 @@ mod description;
 mod generate;
 mod notices;
 mod options;
+mod packed;
 mod prepare;
 mod real_output;
 mod scoring;

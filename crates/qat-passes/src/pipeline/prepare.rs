@@ -9,9 +9,11 @@ use qat_graph::{DType, Facts, Graph, Tensor};
 
 use super::description::{Description, REVISION};
 use super::options::Options;
+use super::packed::{frozen_levels_notice, with_trainable_levels};
 use crate::analysis::AnalyzedModel;
 use crate::graph_analysis::GraphAnalysis;
 use crate::normalize::Unsupported;
+use crate::packed::{FrozenWeight, frozen_weights};
 use crate::parameters::{Selection, Usage, classify};
 use crate::quantizers::{
     Fused, Limits, Origin, Quantizer, Tied, free_zero_points, keep_reduced_range,
@@ -26,6 +28,8 @@ pub struct Prepared {
     pub checkpoint: IndexMap<String, Tensor>,
     /// What has been decided so far. The loss and the optimizer are still the defaults.
     pub description: Description,
+    /// The weights that stay packed, with their levels frozen.
+    pub packed: Vec<FrozenWeight>,
     /// The types and shapes of the graph's values.
     pub(super) facts: Facts,
     /// The scales that must not grow.
@@ -37,13 +41,13 @@ impl AnalyzedModel {
     ///
     /// Fails with [`Unsupported`] if some nodes cannot be run or trained through.
     pub fn prepare(&self, options: &Options) -> Result<Prepared> {
-        let scoped = self.with_scope(&options.loss.scope());
+        let selection = Selection::new(&options.train, &options.freeze);
+        let scoped = with_trainable_levels(&self.with_scope(&options.loss.scope()), &selection);
         let model = scoped.in_inference_mode();
         ensure_trainable(model)?;
         let normalized = model.normalized()?;
         let fused = model.fused()?;
         let reduced = keep_reduced_range(fused);
-        let selection = Selection::new(&options.train, &options.freeze);
         let mut tied = tie(
             model,
             reduced.as_ref().unwrap_or(fused),
@@ -52,7 +56,14 @@ impl AnalyzedModel {
         )?;
 
         let mut facts = Facts::of(&tied.graph)?;
-        let scales: Vec<&str> = scale_names(&model.with_zero_points()?.graph).collect();
+        let packed = frozen_weights(&tied.graph);
+        let mut scales: Vec<&str> = scale_names(&model.with_zero_points()?.graph).collect();
+        // The levels are listed too, so that `freeze` can name them.
+        scales.extend(
+            packed
+                .iter()
+                .flat_map(|weight| [&*weight.scales, &*weight.levels]),
+        );
         let is_scale: HashSet<&str> = scales.iter().copied().collect();
         let mut constants = classify(
             &GraphAnalysis::new(&tied.graph, &facts),
@@ -77,7 +88,8 @@ impl AnalyzedModel {
 
         let mut notices = normalized.notices.clone();
         notices.extend(untrainable_weight_notices(&unwritable, fused));
-        if tied.quantizers.is_empty() {
+        notices.extend(frozen_levels_notice(&packed, &selection, options));
+        if tied.quantizers.is_empty() && packed.is_empty() {
             notices.push("the model has no quantizers, so it trains in float".into());
         }
         if scoped.has_training_mode() {
@@ -93,6 +105,10 @@ impl AnalyzedModel {
             );
         }
 
+        let packed_scales = (packed.iter().map(|weight| weight.scales.clone()))
+            .filter(|scales| options.learn_scales && !selection.is_frozen(scales))
+            .filter(|scales| !normalized.unwritable.contains(scales))
+            .collect();
         let description = Description {
             revision: REVISION,
             data_inputs: tied
@@ -101,7 +117,7 @@ impl AnalyzedModel {
                 .iter()
                 .map(|info| info.name.clone())
                 .collect(),
-            parameters: [weights, tied.learned, zero_points].concat(),
+            parameters: [weights, tied.learned, zero_points, packed_scales].concat(),
             quantizers: tied.quantizers,
             ties: tied.ties,
             reduced_range: reduced.is_some(),
@@ -109,11 +125,12 @@ impl AnalyzedModel {
             notices,
             ..Description::default()
         };
-        let checkpoint = initial_checkpoint(&tied.graph, &constants, &description);
+        let checkpoint = initial_checkpoint(&tied.graph, &constants, &packed, &description);
         Ok(Prepared {
             graph: tied.graph,
             checkpoint,
             description,
+            packed,
             facts,
             capped_scales: tied.capped,
         })
@@ -227,6 +244,7 @@ fn untrainable_weight_notices(unwritable: &[(String, Usage)], fused: &Fused) -> 
 fn initial_checkpoint(
     graph: &Graph,
     constants: &[(String, Usage)],
+    packed: &[FrozenWeight],
     description: &Description,
 ) -> IndexMap<String, Tensor> {
     let norms = graph
@@ -252,6 +270,10 @@ fn initial_checkpoint(
         if quantizer.origin == Origin::IntegerWeight {
             kept.insert(&quantizer.tensor);
         }
+    }
+    for weight in packed {
+        kept.extend([&weight.levels, &weight.scales]);
+        kept.extend(&weight.zero_points);
     }
     kept.extend(description.ties.biases.iter().map(|tie| &tie.input_scale));
 

@@ -7,6 +7,7 @@ mod lower;
 mod masks;
 #[cfg(test)]
 mod tests;
+mod transposes;
 mod updates;
 
 use qat_expr::chain::Slot;
@@ -36,6 +37,7 @@ impl Plan {
     /// Joins steps as far as a device's kernels allow. It leaves no elementwise operator outside a
     /// chain, and makes one step of the optimizer's updates.
     pub fn fuse(&mut self, limits: Fusions) {
+        transposes::absorb(self);
         updates::fuse(self);
         self.mark_liveness();
         self.lower_steps(limits);

@@ -9,7 +9,7 @@ use qat_graph::Node;
 use qat_graph::operators::{self, Role, reshape};
 
 use super::strides::{ending_in, row_major};
-use super::{Element, Memory, SLICE_STEPS, View, dense_strides};
+use super::{Element, Memory, View, dense_strides, takes_slices};
 use crate::plan::Plan;
 use crate::step::{Operand, Step};
 use crate::uses::Uses;
@@ -152,7 +152,7 @@ impl Layouts<'_> {
         } else if has_elements && let Some(view) = self.view(&step) {
             self.views[step.results[0]] = view;
         } else {
-            let sliced = has_elements && step.fused.is_none() && step.node.is_any(&SLICE_STEPS);
+            let sliced = has_elements && step.fused.is_none() && takes_slices(&step.node);
             if sliced && step.node.op_type.starts_with("CrossEntropy") {
                 self.prepare_loss(&mut step);
             } else {

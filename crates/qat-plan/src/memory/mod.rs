@@ -12,6 +12,7 @@ mod strides;
 mod tests;
 
 use qat_expr::chain::Slot;
+use qat_graph::{Node, operators};
 
 use crate::plan::Plan;
 use crate::step::Fused;
@@ -28,6 +29,12 @@ const SLICE_STEPS: [&str; 4] = [
 /// The step whose result is mostly zeros. That result stays outside the arena, so that the zeros
 /// need not be written again.
 pub const SPARSE_STEP: &str = "qat.GatherGrad";
+
+/// Whether a node that is neither a chain nor a layer works on the arena. All optional kernels do.
+fn takes_slices(node: &Node) -> bool {
+    node.is_any(&SLICE_STEPS)
+        || operators::find(node).is_some_and(|operator| operator.has_optional_kernel)
+}
 
 /// Where the elements of one value lie.
 #[derive(Clone, Debug, PartialEq)]

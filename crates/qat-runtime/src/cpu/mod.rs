@@ -9,6 +9,7 @@ mod chain;
 mod embedding;
 mod layers;
 mod optimizer;
+mod optional;
 mod pool;
 mod profile;
 mod program;
@@ -22,6 +23,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use burn_flex::{Flex, FlexDevice};
+use qat_graph::InferenceContext;
 use qat_plan::{Fused, Plan};
 
 use crate::array::Array;
@@ -57,6 +59,10 @@ impl Cpu {
 }
 
 impl Compile for Cpu {
+    fn has_optional_kernel(&self, ctx: &InferenceContext) -> bool {
+        optional::has_kernel(ctx)
+    }
+
     fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>> {
         Ok(Box::new(CpuProgram::new(Cpu::clone(&self), plan)?))
     }

@@ -1,13 +1,14 @@
 //! The kernels of the steps that work on slices.
 
 use anyhow::{Result, bail};
+use qat_graph::operators::packed::{DEQUANTIZE_PACKED, DEQUANTIZE_PACKED_GRAD};
 use qat_plan::memory::Memory;
 use qat_plan::{Plan, Slot, Step};
 use rayon::prelude::*;
 
 use super::chain::BoundChain;
-use super::layers;
 use super::slices::{Outcome, SlicedKernel, SlicedRun};
+use super::{layers, optional};
 use crate::check::{checked_position, ensure_valid_labels};
 
 /// The fewest bytes that are worth a task.
@@ -38,6 +39,7 @@ pub fn kernel(
         match step.node.kind().as_str() {
             "Gather" => gather(plan, memory, step)?,
             "qat.CrossEntropy" | "qat.CrossEntropyGrad" => cross_entropy(plan, step)?,
+            DEQUANTIZE_PACKED | DEQUANTIZE_PACKED_GRAD => optional::dequantize(step)?,
             _ => bail!("the CPU has no kernel for this step"),
         }
     };

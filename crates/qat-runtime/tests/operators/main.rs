@@ -11,6 +11,7 @@ mod indexing;
 mod layout;
 mod linear;
 mod normalization;
+mod packed;
 mod quantize;
 mod recurrent;
 mod reduce;

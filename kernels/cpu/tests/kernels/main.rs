@@ -5,6 +5,7 @@ mod convolution;
 mod gemm;
 mod loss;
 mod optimizer;
+mod packed;
 mod pooling;
 mod support;
 
