@@ -25,7 +25,7 @@ fn config() -> Value {
 }
 
 /// Returns a tokenizer that gives the word `wN` the id N.
-fn tokenizer(words: usize) -> String {
+pub fn tokenizer(words: usize) -> String {
     let vocabulary: Value = (0..words).map(|id| (format!("w{id}"), id)).collect();
     json!({
         "version": "1.0",

@@ -9,12 +9,12 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use indexmap::IndexMap;
-use qat_base::{Monitor, Stage};
+use qat_base::Stage;
 use qat_graph::operators::moves_elements;
 use qat_graph::{DType, Facts, Graph, Node, Tensor, UseDef};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::float_model::PREFIX;
-use qat_passes::graph_analysis::{GraphAnalysis, OutputSpec};
+use qat_passes::graph_analysis::GraphAnalysis;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_targets::layers::is_layer;
 use rand::{RngExt, SeedableRng};
@@ -25,7 +25,7 @@ use crate::effects::{Change, effects};
 use crate::probe::{Progress, Runner};
 use crate::range::Fit;
 use crate::reference::Reference;
-use crate::widths::{LayerWidths, Width};
+use crate::widths::{LayerWidths, Width, weight_bytes};
 
 /// What the quantizers of a model cost.
 #[derive(Default)]
@@ -145,7 +145,7 @@ impl<'a> CalibrationContext<'a> {
     ) -> Result<Vec<(&'s StoredQuantizer<'a>, f64)>> {
         let graph = self.model_alone(self.without_rounding(quantizers));
         let facts = Facts::of(&graph)?;
-        let results = results_of(&graph, &facts);
+        let results = GraphAnalysis::new(&graph, &facts).results(&graph.output_names());
         if results.is_empty() {
             return Ok(Vec::new());
         }
@@ -154,9 +154,10 @@ impl<'a> CalibrationContext<'a> {
             facts: &facts,
             data: self.data,
             device: self.device,
-            monitor: &AsMeasuring(self.monitor),
+            monitor: self.monitor,
         };
-        let projection = Reference::new(runner, &results)?.projection(None)?;
+        let projection =
+            Reference::new(runner, &results, Stage::MeasuringErrors)?.projection(None)?;
 
         let use_def = UseDef::new(&graph);
         let measured: Vec<(&StoredQuantizer, &Node)> = quantizers
@@ -219,8 +220,7 @@ impl<'a> CalibrationContext<'a> {
         let scale_count = stored.scales.len();
         let width = |dtype: DType, error: f64| Width {
             dtype,
-            bytes: (((weight.len() + scale_count) * dtype.bits()).div_ceil(8)
-                + scale_count * size_of::<f32>()) as u64,
+            bytes: weight_bytes(dtype, weight.len(), scale_count),
             error,
         };
         let mut widths = vec![width(spec.dtype, effect)];
@@ -243,16 +243,6 @@ impl<'a> CalibrationContext<'a> {
     }
 }
 
-/// Returns the outputs that tell how well a model does, each with the way to compare it.
-fn results_of(graph: &Graph, facts: &Facts) -> Vec<(String, OutputSpec)> {
-    let analysis = GraphAnalysis::new(graph, facts);
-    let compared = analysis.compared(&graph.output_names());
-    compared
-        .into_iter()
-        .map(|name| (name.to_owned(), analysis.profile(name)))
-        .collect()
-}
-
 /// Moves each value of a weight at random, by up to half of its quantizer's step.
 fn with_rounding_noise(
     stored: &StoredQuantizer,
@@ -272,13 +262,4 @@ fn with_rounding_noise(
         weight.shape(),
         weight.to_f32().iter().zip(positions).map(moved).collect(),
     )
-}
-
-/// A monitor that counts any work as part of measuring the errors.
-struct AsMeasuring<'a>(&'a dyn Monitor);
-
-impl Monitor for AsMeasuring<'_> {
-    fn progress(&self, _: Stage, done: usize, total: usize) -> Result<()> {
-        self.0.progress(Stage::MeasuringErrors, done, total)
-    }
 }

@@ -11,7 +11,7 @@ use crate::probe::{Progress, Runner};
 use crate::range::{Fit, parameter_tensors};
 
 /// The most bytes of changed constants that one pass holds.
-const MAX_PASS_BYTES: usize = 1 << 30;
+const MAX_PASS_BYTES: usize = 1 << 29;
 
 /// A small change to a graph.
 pub enum Change<'a> {
@@ -77,7 +77,18 @@ impl Change<'_> {
 
 /// Writes a FakeQuant with one scale, and returns its output.
 pub fn fake_quant(value: &str, spec: QuantSpec, fit: Fit, b: &Builder) -> String {
-    let [scale, zero_point] = parameter_tensors(&[fit], &[], DType::Float32, spec.dtype.widened())
+    fake_quant_by(value, spec, &[fit], &[], b)
+}
+
+/// Writes a FakeQuant whose scales have this shape, and returns its output.
+pub fn fake_quant_by(
+    value: &str,
+    spec: QuantSpec,
+    fits: &[Fit],
+    shape: &[usize],
+    b: &Builder,
+) -> String {
+    let [scale, zero_point] = parameter_tensors(fits, shape, DType::Float32, spec.dtype.widened())
         .map(|tensor| b.constant(tensor));
     let inputs = [value, &scale, &zero_point];
     b.multi("qat.FakeQuant", &inputs, &spec.to_attributes(), 1)
@@ -191,7 +202,7 @@ mod tests {
             monitor: &Silent,
         };
         let results = working.results().unwrap();
-        let reference = Reference::new(runner, &results).unwrap();
+        let reference = Reference::new(runner, &results, Stage::CheckingOutputs).unwrap();
 
         let weight = working.graph.constant("w").unwrap().to_f32();
         let coarse = weight.iter().map(|value| (value * 20.0).round() / 20.0);

@@ -3,7 +3,8 @@
 //! [`probe`] runs a graph to see its inner values, and [`range`] turns values into scales and zero
 //! points. [`reference`](mod@reference) compares a changed model's results with the unchanged
 //! one's. [`gradients`] tells how much each inner value matters to those results, and [`effects`]
-//! how much each quantizer does. [`widths`] weighs such effects against bytes.
+//! how much each quantizer does. [`widths`] weighs such effects against bytes. For a language
+//! model, [`segments`] and [`sweep`] find gradients one block at a time.
 //!
 //! Quantizing builds on those. Training and the report also use [`CalibrationContext`], to re-fit
 //! the quantizers of a model in training and to tell what each of them loses.
@@ -21,6 +22,8 @@ pub mod probe;
 pub mod range;
 pub mod reference;
 mod refit;
+pub mod segments;
+pub mod sweep;
 pub mod widths;
 
 pub use batch_norm::estimate_batch_norm;

@@ -15,6 +15,22 @@ use rand_chacha::ChaCha8Rng;
 /// repeating the vector lines up with no axis of a tensor.
 pub(crate) const SIGN_COUNT: usize = 65_521;
 
+/// A source of vectors of [`SIGN_COUNT`] values of 1 or -1, which are the same in every run.
+pub(crate) struct RandomSigns(ChaCha8Rng);
+
+impl Default for RandomSigns {
+    fn default() -> Self {
+        Self(ChaCha8Rng::seed_from_u64(0))
+    }
+}
+
+impl RandomSigns {
+    pub(crate) fn draw(&mut self) -> Tensor {
+        let signs = (0..SIGN_COUNT).map(|_| if self.0.random() { 1.0 } else { -1.0 });
+        Tensor::from_f32(&[SIGN_COUNT], signs.collect())
+    }
+}
+
 /// A graph with all that it takes to run it on data.
 #[derive(Clone, Copy)]
 pub struct Runner<'a> {
@@ -79,7 +95,7 @@ pub struct Probe {
     /// The batch size that the graph is tied to, if any.
     fixed_batch_size: Option<usize>,
     /// Draws the graph's last input, if that is a vector of random signs and not data.
-    signs: Option<ChaCha8Rng>,
+    signs: Option<RandomSigns>,
 }
 
 impl Probe {
@@ -139,7 +155,7 @@ impl Probe {
         Ok(Self {
             samples: data.select(data_inputs)?,
             fixed_batch_size: fixed_batch_size(data_inputs),
-            signs: takes_signs.then(|| ChaCha8Rng::seed_from_u64(0)),
+            signs: takes_signs.then(RandomSigns::default),
             session: Session::new(expand_composites(&graph)?, device)?,
         })
     }
@@ -174,10 +190,7 @@ impl Probe {
             let rows: Vec<usize> = (start..end).map(|row| row % count).collect();
             let first_row = self.samples.row_in_file(start);
             let mut inputs = self.samples.batch(&rows)?;
-            if let Some(random) = &mut self.signs {
-                let signs = (0..SIGN_COUNT).map(|_| if random.random() { 1.0 } else { -1.0 });
-                inputs.push(Tensor::from_f32(&[SIGN_COUNT], signs.collect()));
-            }
+            inputs.extend(self.signs.as_mut().map(RandomSigns::draw));
             let inputs = inputs.into_iter().map(Buffer::from).collect();
             let outputs = self.session.run(inputs).with_context(|| {
                 format!("running on sample {first_row} of {}", self.samples.origin())

@@ -60,8 +60,13 @@ pub struct Reference<'a> {
 }
 
 impl<'a> Reference<'a> {
-    /// Runs the runner's model on as many samples as the size of its results allows.
-    pub fn new(runner: Runner<'a>, results: &'a [(String, OutputSpec)]) -> Result<Self> {
+    /// Runs the runner's model on as many samples as the size of its results allows. Its
+    /// runs count as work of this stage.
+    pub fn new(
+        runner: Runner<'a>,
+        results: &'a [(String, OutputSpec)],
+        stage: Stage,
+    ) -> Result<Self> {
         let masks = results
             .iter()
             .filter_map(|(_, profile)| profile.mask.as_deref());
@@ -73,7 +78,7 @@ impl<'a> Reference<'a> {
         let graph = runner.graph;
         let count = runner.sample_count()?;
         // Two passes follow here, and at least one comparison.
-        let progress = Progress::new(runner.monitor, Stage::CheckingOutputs, 3);
+        let progress = Progress::new(runner.monitor, stage, 3);
         let samples = runner.data.sample(count, 1);
         let mut reference = Self {
             runner,

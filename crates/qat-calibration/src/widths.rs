@@ -27,6 +27,11 @@ pub struct Width {
     pub error: f64,
 }
 
+/// Returns the size of a weight's levels, with so many scales and as many zero points.
+pub fn weight_bytes(dtype: DType, elements: usize, scales: usize) -> u64 {
+    (((elements + scales) * dtype.bits()).div_ceil(8) + scales * size_of::<f32>()) as u64
+}
+
 /// A step from one of a layer's types to the next wider one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Widening {

@@ -13,7 +13,6 @@ pub mod data;
 pub mod engine;
 mod judge;
 pub mod loss;
-pub mod memory;
 pub mod micro_batch;
 mod prediction;
 pub mod scoring;

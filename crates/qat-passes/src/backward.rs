@@ -102,6 +102,18 @@ pub fn write_gradients(
     values: &[String],
     b: &Builder,
 ) -> Result<Vec<Option<String>>> {
+    write_gradients_from(graph, loss, b.float(1.0), values, b)
+}
+
+/// Does what [`write_gradients`] does, back from a value `end` of any shape that has this
+/// `gradient`.
+pub fn write_gradients_from(
+    graph: &Graph,
+    end: &str,
+    gradient: String,
+    values: &[String],
+    b: &Builder,
+) -> Result<Vec<Option<String>>> {
     let facts = Facts::of(graph)?;
     let overrides = GradientOverrides::default();
     let mut pass = BackwardPass {
@@ -112,7 +124,7 @@ pub fn write_gradients(
         from_batch: HashSet::new(),
         rounded: rounded_values(graph),
         batch_size: None,
-        gradients: HashMap::from([(loss, b.float(1.0))]),
+        gradients: HashMap::from([(end, gradient)]),
     };
     for node in graph.nodes.iter().rev() {
         // Only the lack of a rule is an error here.

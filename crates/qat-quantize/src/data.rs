@@ -1,6 +1,6 @@
 //! Checks the calibration data, and draws the samples that are used.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use qat_base::{ErrorKind, Stage};
 use qat_calibration::probe::Runner;
 use qat_data::{Dataset, draw};
@@ -31,7 +31,18 @@ pub struct CalibrationData {
 impl CalibrationData {
     /// Checks the runner's data, and draws up to `max_samples` of it.
     pub fn new(runner: Runner, placement: &Placement, max_samples: usize) -> Result<Self> {
-        let total = check_data(runner, placement, max_samples)?;
+        let total = if runner.data.is_absent() {
+            ensure!(
+                placement.activations.is_empty(),
+                ErrorKind::InvalidOption.error(
+                    "the activations need `data` to be calibrated on; without any, `block_size=32` \
+                     or `activations=none` quantizes the weights alone"
+                )
+            );
+            0
+        } else {
+            check_data(runner, placement, max_samples)?
+        };
         let count = total.min(max_samples);
         if count < total {
             runner.monitor.notice(&format!(
@@ -49,25 +60,32 @@ impl CalibrationData {
 }
 
 /// The rows that the parts of [`CalibrationData`] have in the data.
-struct SampleRows {
+pub struct SampleRows {
     all: Vec<usize>,
-    fitting: Vec<usize>,
-    held_back: Vec<usize>,
+    pub fitting: Vec<usize>,
+    pub held_back: Vec<usize>,
 }
 
 impl SampleRows {
     fn new(total: usize, max_samples: usize) -> Self {
-        let [all, _] = draw(&vec![(); total], max_samples, 0);
-        if all.len() < MIN_SAMPLES {
-            return Self {
-                fitting: Vec::new(),
-                held_back: all.clone(),
-                all,
-            };
+        let rows = Self::of_texts(total, max_samples);
+        if rows.all.len() >= MIN_SAMPLES {
+            return rows;
         }
+        Self {
+            fitting: Vec::new(),
+            held_back: rows.all.clone(),
+            all: rows.all,
+        }
+    }
+
+    /// Draws the samples of a language model. Each has many tokens, so even one is enough to fit
+    /// on.
+    pub fn of_texts(total: usize, max_samples: usize) -> Self {
+        let [all, _] = draw(&vec![(); total], max_samples, 0);
+        let share = (all.len() / SAMPLES_PER_HELD_BACK).min(MAX_HELD_BACK);
         // A draw comes in a random order.
-        let (held_back, rest) =
-            all.split_at((all.len() / SAMPLES_PER_HELD_BACK).min(MAX_HELD_BACK));
+        let (held_back, rest) = all.split_at(share.max(usize::from(all.len() > 1)));
         Self {
             fitting: rest[..rest.len().min(MAX_FITTED)].to_vec(),
             held_back: held_back.to_vec(),
@@ -76,12 +94,21 @@ impl SampleRows {
     }
 }
 
-/// Returns those of the data's `total` samples that quantizing fits no weights on. Only they give
-/// an honest score.
-pub fn unfitted_samples(data: &Dataset, total: usize, options: &QuantizeOptions) -> Dataset {
-    let fitted = SampleRows::new(total, options.calibration_samples).fitting;
+/// Returns those of the data's `total` samples that quantizing fits no weights on, if there are
+/// any. Only they give an honest score. `are_texts` says that the model is a language model.
+pub fn unfitted_samples(
+    data: &Dataset,
+    total: usize,
+    are_texts: bool,
+    options: &QuantizeOptions,
+) -> Dataset {
+    let rows = if are_texts && total > 1 {
+        SampleRows::of_texts(total, options.calibration_samples)
+    } else {
+        SampleRows::new(total, options.calibration_samples)
+    };
     data.subset(&Vec::from_iter(
-        (0..total).filter(|row| !fitted.contains(row)),
+        (0..total).filter(|row| !rows.fitting.contains(row)),
     ))
 }
 

@@ -76,8 +76,15 @@ impl<'a> FloatGraph<'a> {
     /// if each row can be given a gain.
     pub fn own_table(&self, lookup: &str) -> Option<(&'a str, &'a Tensor)> {
         let node = self.use_def.producer(lookup)?;
+        self.only_reader(node.input(0)?)?;
+        self.table_with_rows(node)
+    }
+
+    /// Does what [`Self::own_table`] does, for a Gather whose table other nodes may read too.
+    pub fn table_with_rows(&self, node: &'a Node) -> Option<(&'a str, &'a Tensor)> {
         let name = node.input(0)?;
-        let table = self.own_constant(name)?;
+        self.stored.get(name)?;
+        let table = self.constant(name)?;
         let has_rows = node.int("axis").unwrap_or(0) == 0
             && matches!(table.shape(), &[_, width] if width >= MIN_ROW_WIDTH);
         let can_rewrite = !self.has_branches && self.float_type(name)? == DType::Float32;

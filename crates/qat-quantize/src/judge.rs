@@ -10,6 +10,7 @@ use qat_calibration::probe::{Progress, Runner};
 use qat_calibration::reference::Reference;
 use qat_graph::{DType, QuantSpec, Tensor};
 use qat_passes::graph_analysis::OutputSpec;
+use rayon::prelude::*;
 
 use crate::draft::{Candidate, Draft, WeightRead};
 use crate::linear::LinearLayer;
@@ -34,6 +35,11 @@ pub struct Effects<'a> {
 }
 
 impl<'a> Effects<'a> {
+    /// Whether none has been measured.
+    pub fn is_empty(&self) -> bool {
+        self.activations.is_empty() && self.weights.is_empty()
+    }
+
     /// Returns the effect of a weight with the type of this read, summed over all of its reads.
     pub fn of_weight(&self, read: &WeightRead<'a>) -> f64 {
         let known = self.weights.get(&(read.name, read.grid.spec.dtype));
@@ -60,18 +66,19 @@ impl<'a> Effects<'a> {
 }
 
 /// One way to round a weight, at one place where it is read.
+#[derive(Clone, Copy)]
 pub struct WeightTrial<'a, 'r> {
     pub read: WeightRead<'a>,
     pub rounded: &'r RoundedWeight,
 }
 
 impl<'r> Judge<'r> {
-    /// Runs the float model. Returns `None` if it has no results that could be compared.
+    /// Runs the float model. Returns `None` if there is no data, or no result that could be compared.
     pub fn new(runner: Runner<'r>, results: &'r [(String, OutputSpec)]) -> Result<Option<Self>> {
-        if results.is_empty() {
+        if results.is_empty() || runner.data.is_absent() {
             return Ok(None);
         }
-        let reference = Reference::new(runner, results)?;
+        let reference = Reference::new(runner, results, Stage::CheckingOutputs)?;
         Ok(Some(Self {
             runner,
             projection: reference.projection(None)?,
@@ -79,8 +86,33 @@ impl<'r> Judge<'r> {
         }))
     }
 
-    /// Returns the effects of a draft's activations, and that of each trial.
+    /// Returns the effects of a draft's activations and of the weights at these `reads`. Also
+    /// returns that of each further trial.
     pub fn effects<'a>(
+        &self,
+        draft: &Draft<'a, '_>,
+        tapped: &TappedGraph<'a>,
+        projection: &Projection,
+        reads: &[WeightRead<'a>],
+        further: &[WeightTrial<'a, '_>],
+    ) -> Result<(Effects<'a>, Vec<f64>)> {
+        let weights = draft.weights;
+        let round = |read: &WeightRead| weights.get(read.name, &read.grid);
+        let device = self.runner.device;
+        let rounded: Vec<_> = device.install(|| reads.par_iter().map(round).collect());
+        let own = reads.iter().zip(&rounded);
+        let own = own.map(|(&read, rounded)| WeightTrial { read, rounded });
+        let trials = Vec::from_iter(own.chain(further.iter().copied()));
+        let (mut effects, mut errors) = self.measure(draft, tapped, projection, &trials)?;
+        let of_further = errors.split_off(reads.len());
+        for (read, error) in reads.iter().zip(errors) {
+            *effects.of_weight_mut(read) += error;
+        }
+        Ok((effects, of_further))
+    }
+
+    /// Returns the effects of a draft's activations, and that of each trial.
+    fn measure<'a>(
         &self,
         draft: &Draft<'a, '_>,
         tapped: &TappedGraph<'a>,
@@ -134,19 +166,8 @@ impl<'r> Judge<'r> {
         draft: &Draft<'a, '_>,
         projection: &Projection,
     ) -> Result<Effects<'a>> {
-        let reads = draft.weight_reads()?;
-        let round = |read: &WeightRead| draft.weights.get(read.name, &read.grid);
-        let rounded: Vec<_> = reads.iter().map(round).collect();
-        let trials: Vec<WeightTrial> = reads
-            .iter()
-            .zip(&rounded)
-            .map(|(&read, rounded)| WeightTrial { read, rounded })
-            .collect();
         let tapped = TappedGraph::new(draft.float, &draft.placement);
-        let (mut effects, errors) = self.effects(draft, &tapped, projection, &trials)?;
-        for (read, error) in reads.iter().zip(errors) {
-            *effects.of_weight_mut(read) += error;
-        }
+        let (effects, _) = self.effects(draft, &tapped, projection, &draft.weight_reads()?, &[])?;
         Ok(effects)
     }
 }

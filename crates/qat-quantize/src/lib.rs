@@ -16,6 +16,9 @@
 //! From `calibrate` to `choose`, the model is a `draft`. Methods are fitted on one part of the
 //! samples (`data`, `observe`), and the other part decides which are kept (`judge`).
 //!
+//! A language model whose weights are to be packed takes a way of its own, block by block
+//! (`language`).
+//!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
 pub mod adapt;
@@ -28,6 +31,7 @@ mod equalize;
 mod float_graph;
 mod inlined;
 mod judge;
+mod language;
 mod linear;
 mod meter;
 mod observe;
@@ -41,11 +45,13 @@ mod rules;
 mod tapped;
 #[cfg(test)]
 mod testing;
+mod tied;
 mod weights;
 mod write;
 
 pub use data::unfitted_samples;
-pub use meter::Meter;
+pub use language::round_again;
+pub use meter::{Input, Meter};
 pub use options::{Granularity, LayerTypes, QuantType, QuantizeOptions, SizeLimit};
 pub use pipeline::{Quantized, is_quantized, quantize};
 pub use qat_calibration::range::Calibration;

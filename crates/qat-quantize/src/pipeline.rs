@@ -16,12 +16,14 @@ use crate::data::CalibrationData;
 use crate::draft::Draft;
 use crate::equalize::Equalizer;
 use crate::judge::{Effects, Judge};
+use crate::language;
 use crate::meter::Meter;
 use crate::options::QuantizeOptions;
 use crate::placement::place;
 use crate::prepare::{PreparedModel, prepare};
 use crate::refine::refine;
 use crate::rules::Rules;
+use crate::tied;
 use crate::weights::Weights;
 use crate::write::write;
 
@@ -86,15 +88,15 @@ pub fn quantize(
             node.describe()
         )));
     }
-    let rules = Rules::new(options, meter.input_bytes)?;
-    let missing_kernels = rules.missing_kernels();
-    if let Some(reason) = &missing_kernels {
-        monitor.notice(&format!(
-            "{reason}, so it computes such layers in float on the rounded values"
-        ));
+    let rules = Rules::new(options, meter.input)?;
+    let float = float.with_scope(&options.scope());
+    if let Some(packed) = language::quantize(&float, data, device, &rules, meter, monitor)? {
+        return Ok(packed);
     }
+    let missing_kernels = rules.missing_kernels();
+    tell_of_missing_kernels(missing_kernels.as_deref(), monitor);
 
-    let prepared = prepare(&float.with_scope(&options.scope()), &rules, monitor)?;
+    let prepared = prepare(&float, &rules, monitor)?;
     let float = prepared.float_graph()?;
     let results = float.working.results()?;
     let float_parts = float.working.float_parts();
@@ -119,13 +121,11 @@ pub fn quantize(
     };
     tell(&placement.notices);
     let samples = CalibrationData::new(runner, &placement, options.calibration_samples)?;
-    let judge = Judge::new(
-        Runner {
-            data: &samples.held_back,
-            ..runner
-        },
-        &results,
-    )?;
+    let held_back = Runner {
+        data: &samples.held_back,
+        ..runner
+    };
+    let judge = Judge::new(held_back, &results)?;
 
     let fitting = samples.fitting.as_ref().zip(judge.as_ref());
     let equalizer = Equalizer {
@@ -134,10 +134,16 @@ pub fn quantize(
         rules: &rules,
     };
     let equalized = equalizer.run(&prepared, fitting)?;
-    let prepared = equalized.as_ref().unwrap_or(&prepared);
-    let float = prepared.float_graph()?;
-    let mut placement = place(&float, &rules, &float_parts.nodes)?;
-    equalizer.carry_tables_over(&float, &mut placement);
+    let (prepared, float, mut placement) = match &equalized {
+        Some(equalized) => {
+            let float = equalized.float_graph()?;
+            let mut placement = place(&float, &rules, &float_parts.nodes)?;
+            equalizer.carry_tables_over(&float, &mut placement);
+            tied::share_scales(&float, &mut placement);
+            (equalized, float, placement)
+        }
+        None => (&prepared, float, placement),
+    };
 
     let runner = Runner {
         graph: float.working.graph,
@@ -158,15 +164,19 @@ pub fn quantize(
         opset: prepared.analyzed.source().opset().unwrap_or(0),
     };
 
-    let weight_options = if options.has_budget() || meter.lists_widths {
+    let weighs_widths = options.has_budget() || meter.lists_widths;
+    let weight_options = if weighs_widths {
         weight_options(&draft)?
     } else {
         draft.weight_reads()?
     };
     let effects = match &judge {
-        Some(judge) => refine(&mut draft, &weight_options, samples.fitting.as_ref(), judge)?,
-        None => Effects::default(),
+        Some(judge) if weighs_widths || samples.fitting.is_some() => {
+            refine(&mut draft, &weight_options, samples.fitting.as_ref(), judge)?
+        }
+        _ => Effects::default(),
     };
+    tied::share_levels(&draft)?;
 
     let adapter = EngineAdapter {
         options,
@@ -200,6 +210,15 @@ pub fn quantize(
     })
 }
 
+/// Passes on the reason why the target has no integer kernels, if there is one.
+pub fn tell_of_missing_kernels(reason: Option<&str>, monitor: &dyn Monitor) {
+    if let Some(reason) = reason {
+        monitor.notice(&format!(
+            "{reason}, so it computes such layers in float on the rounded values"
+        ));
+    }
+}
+
 /// Writes a draft into its model, and mends what the engine would mishandle.
 fn finish(prepared: &PreparedModel, draft: &Draft, adapter: &EngineAdapter) -> Result<Adapted> {
     let source = prepared.analyzed.source();
@@ -219,7 +238,7 @@ fn finish(prepared: &PreparedModel, draft: &Draft, adapter: &EngineAdapter) -> R
 }
 
 /// Keeps the model in one file if that can hold it, wherever the float model kept its tensors.
-fn choose_encoding(model: &mut Model) {
+pub fn choose_encoding(model: &mut Model) {
     let constants = &mut model.graph.initializers;
     let total_bytes: usize = constants
         .values()
@@ -243,6 +262,7 @@ mod tests {
     use qat_graph::{DType, Extent, Graph, Tensor, ValueInfo};
 
     use super::*;
+    use crate::meter::Input;
     use crate::options::Granularity;
 
     /// Notes each stage that reports, and cancels the job at the report with this number.
@@ -301,7 +321,7 @@ mod tests {
             &Device::cpu(Some(1))?,
             options,
             &Meter {
-                input_bytes: 0,
+                input: Input::default(),
                 bytes: &|_| bail!("there is no budget"),
                 points_lost: &|_| bail!("there is no budget"),
                 lists_widths: false,
@@ -383,7 +403,12 @@ mod tests {
     fn a_model_that_needs_no_preparing_keeps_its_analysis() {
         let float = one_layer();
         let options = QuantizeOptions::default();
-        let prepared = prepare(&float, &Rules::new(&options, 0).unwrap(), &Silent).unwrap();
+        let prepared = prepare(
+            &float,
+            &Rules::new(&options, Input::default()).unwrap(),
+            &Silent,
+        )
+        .unwrap();
         assert!(std::ptr::eq(
             float.normalized().unwrap(),
             prepared.analyzed.normalized().unwrap()

@@ -48,22 +48,14 @@ pub fn refine<'a>(
         compensated = compensate(draft, of_weights, options, runner)?;
     }
 
-    let nearest: Vec<RoundedWeight> = judge.runner.device.install(|| {
-        let weights = draft.weights;
-        let round = |read: &WeightRead| RoundedWeight::clone(&weights.get(read.name, &read.grid));
-        options.par_iter().map(round).collect()
-    });
-    let all = options.iter().zip(&nearest);
-    let all = all.chain(compensated.iter().map(|(read, rounded)| (read, rounded)));
-    let trials: Vec<WeightTrial> = all
-        .map(|(&read, rounded)| WeightTrial { read, rounded })
-        .collect();
-    let (mut effects, errors) = judge.effects(draft, &tapped, &judge.projection, &trials)?;
-    let (of_nearest, of_compensated) = errors.split_at(options.len());
-    for (read, error) in options.iter().zip(of_nearest) {
-        *effects.of_weight_mut(read) += error;
-    }
-    for ((read, rounded), &error) in compensated.into_iter().zip(of_compensated) {
+    let trials = compensated.iter();
+    let trials = Vec::from_iter(trials.map(|(read, rounded)| WeightTrial {
+        read: *read,
+        rounded,
+    }));
+    let (mut effects, errors) =
+        judge.effects(draft, &tapped, &judge.projection, options, &trials)?;
+    for ((read, rounded), error) in compensated.into_iter().zip(errors) {
         let known = effects.of_weight_mut(&read);
         if error < *known {
             *known = error;

@@ -7,7 +7,11 @@ use qat_graph::{DType, Node};
 use qat_passes::parameters::Pattern;
 use qat_targets::{Target, Types, min_opset};
 
+use crate::meter::Input;
 use crate::options::{Granularity, LayerTypes, QuantType, QuantizeOptions};
+
+/// The blocks of a model for onnxruntime-genai, unless the options name others.
+const DEFAULT_BLOCK_SIZE: usize = 32;
 
 /// The options with their defaults filled in, known to suit the target.
 pub struct Rules<'a> {
@@ -45,12 +49,12 @@ impl Exception {
 }
 
 impl<'a> Rules<'a> {
-    /// Checks the options, and fills in their defaults for a float model of this size.
-    pub fn new(options: &'a QuantizeOptions, input_bytes: u64) -> Result<Self> {
-        Self::resolve(options, input_bytes).with_kind(ErrorKind::InvalidOption)
+    /// Checks the options, and fills in their defaults for this float model.
+    pub fn new(options: &'a QuantizeOptions, input: Input) -> Result<Self> {
+        Self::resolve(options, input).with_kind(ErrorKind::InvalidOption)
     }
 
-    fn resolve(options: &'a QuantizeOptions, input_bytes: u64) -> Result<Self> {
+    fn resolve(options: &'a QuantizeOptions, input: Input) -> Result<Self> {
         ensure!(
             options.calibration_samples > 0,
             "cannot calibrate on 0 samples"
@@ -78,7 +82,7 @@ impl<'a> Rules<'a> {
                 "`max_drop` is {points}, but must be 0 or more"
             );
         }
-        let max_bytes = options.max_size.map(|limit| limit.bytes(input_bytes));
+        let max_bytes = options.max_size.map(|limit| limit.bytes(input.bytes));
         let target = options.target;
         let block_size = if let Granularity::PerBlock(size) = options.granularity {
             size
@@ -88,11 +92,23 @@ impl<'a> Rules<'a> {
         let weights = options.weights.map(QuantType::dtype);
         let activations = options.activations.map(QuantType::dtype);
         let mut types = target.with_defaults(weights, activations, block_size);
+        let in_blocks = Types {
+            activations: activations.flatten(),
+            block_size: DEFAULT_BLOCK_SIZE,
+            ..types
+        };
+        if input.is_for_genai
+            && target == Target::Ort
+            && options.granularity == Granularity::PerChannel
+            && is_packed(in_blocks)
+        {
+            types = in_blocks;
+        }
         target.check(types)?;
         // Equalizing suits the type that the weights start with. Where any will keep 4 bits, their
         // error is what counts. 8 bits take a quarter of the float model's size.
         let expects_narrow =
-            options.max_drop.is_some() || max_bytes.is_some_and(|bytes| bytes < input_bytes / 4);
+            options.max_drop.is_some() || max_bytes.is_some_and(|bytes| bytes < input.bytes / 4);
         if expects_narrow && weights.is_none() && target.can_narrow(types) {
             types.weights = Some(DType::Int4);
         }
@@ -206,6 +222,14 @@ impl<'a> Rules<'a> {
             .find_map(|types| self.target.runs_in_float(types))
     }
 
+    /// Whether every layer either stays float or has its weight packed for MatMulNBits. A layer of
+    /// another type may then have the blocks of the rest.
+    pub fn packs_weights(&self) -> bool {
+        let block_size = self.types.block_size;
+        let suits = |own: Types| own == Types::FLOAT || is_packed(Types { block_size, ..own });
+        self.target == Target::Ort && is_packed(self.types) && self.all_types().all(suits)
+    }
+
     /// Whether ranges are fitted to the model's results, as they are unless a method is named.
     pub fn fits_ranges(&self) -> bool {
         self.calibration.is_none()
@@ -220,4 +244,13 @@ impl<'a> Rules<'a> {
         };
         self.calibration.unwrap_or(default)
     }
+}
+
+/// Whether MatMulNBits takes a layer of these types.
+fn is_packed(types: Types) -> bool {
+    let is_narrow = |dtype: DType| dtype.is_integer() && dtype.bits() <= 8;
+    types.weights.is_some_and(is_narrow)
+        && types.activations.is_none()
+        && types.block_size.is_power_of_two()
+        && (16..=256).contains(&types.block_size)
 }

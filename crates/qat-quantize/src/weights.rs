@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use qat_calibration::range::{Fit, Grid, fit_weight, parameter_tensors, storable};
+use qat_calibration::widths::weight_bytes;
 use qat_graph::{DType, QuantSpecExt, Tensor};
 
 use crate::calibrate::min_scale;
@@ -56,9 +57,7 @@ impl RoundedWeight {
 
     /// Returns the size of the levels, the scales and the zero points of a weight of this length.
     pub fn bytes(&self, elements: usize) -> u64 {
-        let level_bits = self.grid.spec.dtype.bits();
-        let bits = elements * level_bits + self.fits.len() * (32 + level_bits.max(8));
-        bits.div_ceil(8) as u64
+        weight_bytes(self.grid.spec.dtype, elements, self.fits.len())
     }
 }
 

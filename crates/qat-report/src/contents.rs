@@ -10,11 +10,11 @@ use qat_calibration::{CalibrationContext, LayerCosts, QuantizerError, layers_of}
 use qat_data::Dataset;
 use qat_eval::data::subsample;
 use qat_eval::loss::Objective;
-use qat_eval::memory::{PROBE_BATCH_SIZE, with_fitting_batch};
 use qat_graph::{DType, Graph, ValueInfo};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::quantizers::{Origin, Quantizer};
 use qat_runtime::Device;
+use qat_runtime::memory::{PROBE_BATCH_SIZE, with_fitting_batch};
 use qat_store::{Checkpoint, Folder, GraphFile, History};
 
 use crate::scorecard::Outcome;

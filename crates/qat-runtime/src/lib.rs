@@ -20,6 +20,7 @@ mod executor;
 pub mod gpu;
 mod kernel;
 mod losses;
+pub mod memory;
 mod operators;
 mod plain;
 mod program;

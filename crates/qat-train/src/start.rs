@@ -9,11 +9,11 @@ use qat_base::{ErrorKind, Monitor, Silent, Stage, numbers};
 use qat_calibration::{CalibrationContext, Refit, Updates, estimate_batch_norm};
 use qat_data::Dataset;
 use qat_eval::data::subsample;
-use qat_eval::memory::{PROBE_BATCH_SIZE, with_fitting_batch};
 use qat_eval::scoring::{Metric, Scoring};
 use qat_graph::Tensor;
 use qat_passes::analysis::AnalyzedModel;
 use qat_ranks::Group;
+use qat_runtime::memory::{PROBE_BATCH_SIZE, with_fitting_batch};
 use qat_store::{Checkpoint, GraphFile};
 
 use crate::module::Module;

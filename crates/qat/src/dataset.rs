@@ -64,6 +64,14 @@ impl Dataset {
         })
     }
 
+    /// Returns no data at all. With it, [`quantize`](crate::quantize) can round weights, but cannot
+    /// calibrate activations, make up for the weights' errors or score its result.
+    pub fn none() -> Self {
+        Self {
+            inner: qat_data::Dataset::absent(),
+        }
+    }
+
     /// Reads a file with the name of one class on each line, for [`DataOptions::classes`].
     pub fn read_class_names(path: impl AsRef<Path>) -> Result<Vec<String>> {
         public(ErrorKind::InvalidData, || {

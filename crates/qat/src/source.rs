@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, WithKind};
 use qat_graph::Model;
+use qat_onnx::Loading;
+use qat_quantize::Input;
 use qat_store::{Companions, Folder, ModelFolder};
 
 /// An ONNX model, on disk or in memory. Paths, strings and byte slices convert to it.
@@ -45,6 +47,15 @@ impl ModelSource<'_> {
         }
     }
 
+    /// Describes the model's files to quantizing, given their size.
+    pub(crate) fn as_input(self, bytes: u64) -> Input {
+        let is_for_genai = matches!(self, Self::Path(path) if ModelFolder::exists(path));
+        Input {
+            bytes,
+            is_for_genai,
+        }
+    }
+
     /// Returns the ONNX file, unless the model is in memory.
     pub(crate) fn file(self) -> Option<PathBuf> {
         self.file_or(ModelFolder::model_file)
@@ -64,13 +75,18 @@ impl ModelSource<'_> {
 
     /// Returns the model, and the files that hold its graph and weights.
     pub(crate) fn read(self) -> Result<(Model, Vec<PathBuf>)> {
+        self.load(Loading::AtOnce)
+    }
+
+    /// Does what [`read`](Self::read) does, with a choice of when external data is read.
+    pub(crate) fn load(self, loading: Loading) -> Result<(Model, Vec<PathBuf>)> {
         if let Some(folder) = self.folder()? {
-            let (model, files) = ModelSource::from(&folder.model_file()).read()?;
+            let (model, files) = ModelSource::from(&folder.model_file()).load(loading)?;
             folder.check(&model)?;
             return Ok((model, files));
         }
         let read = match self {
-            Self::Path(path) => qat_onnx::read_with_files(path),
+            Self::Path(path) => qat_onnx::load(path, loading),
             Self::Bytes(bytes) => qat_onnx::from_bytes(bytes)
                 .map(|model| (model, Vec::new()))
                 .context(self.describe()),

@@ -16,7 +16,9 @@ use crate::{progress, report};
   qat quantize float.onnx --data samples.npz --out model.onnx
   qat quantize float.onnx --data samples.npz --out model.onnx --weights int4 --layer 'stem*=int8'
   qat quantize float.onnx --data samples.npz --out model.onnx --eval-data test.npz --json
-  qat quantize float.onnx --data samples.npz --out model.onnx --target qnn --activations uint16")]
+  qat quantize float.onnx --data samples.npz --out model.onnx --target qnn --activations uint16
+  qat quantize genai-folder/ --data text.txt --out int4/ --weights int4")]
+#[command(mut_arg("data", |data| data.required(false)))]
 pub struct Quantize {
     /// The float ONNX model, or a folder with a genai_config.json
     #[arg(value_name = "FLOAT")]
@@ -53,14 +55,21 @@ pub struct Quantize {
 impl Quantize {
     pub fn run(self) -> Outcome {
         let mut options = self.flags.options()?;
-        let data = self.data.open(&self.model)?;
         options.loss_on = self.loss_on;
         options.fixed_inputs = self.switches.options().fixed_inputs;
         let mut scoring = self.scoring.options();
-        scoring.eval_data = self
-            .eval_data
-            .map(|path| open_alike(&data, &path))
-            .transpose()?;
+        let data = match &self.eval_data {
+            Some(path) if !self.data.names_data() => {
+                scoring.eval_data = Some(self.data.open_at(path, &self.model)?);
+                qat::Dataset::none()
+            }
+            Some(path) => {
+                let data = self.data.open(&self.model)?;
+                scoring.eval_data = Some(open_alike(&data, path)?);
+                data
+            }
+            None => self.data.open(&self.model)?,
+        };
         let device = self.device.open()?;
         let observe = progress::Display::new().into_observer();
         let written = qat::quantize_to_file(

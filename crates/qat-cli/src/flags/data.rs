@@ -13,8 +13,8 @@ use crate::output;
 pub struct DataFlags {
     /// An .npz, .safetensors, .csv, .tsv, .jsonl or .txt file; an IDX image file; a folder of .npy
     /// files; or a folder of images, with a subfolder for each class or none
-    #[arg(long, value_name = "PATH")]
-    data: PathBuf,
+    #[arg(long, required = true, value_name = "PATH")]
+    data: Option<PathBuf>,
     /// The classes in the model's order: with commas between them, or as a file with one on each
     /// line [default: the model's, or sorted]
     #[arg(long, value_name = "NAMES|FILE")]
@@ -37,12 +37,25 @@ impl DataFlags {
     /// Opens the data for a model or an artifact folder, which supplies what the flags leave
     /// open.
     pub fn open(self, model: &Path) -> Result<Dataset, Box<dyn std::error::Error>> {
+        match self.data.clone() {
+            Some(path) => self.open_at(&path, model),
+            None => Ok(Dataset::none()),
+        }
+    }
+
+    /// Whether `--data` was given.
+    pub fn names_data(&self) -> bool {
+        self.data.is_some()
+    }
+
+    /// Does what [`open`](Self::open) does, for the data at another path.
+    pub fn open_at(self, path: &Path, model: &Path) -> Result<Dataset, Box<dyn std::error::Error>> {
         let mut options = self.options.options();
         if let Some(classes) = &self.classes {
             options.classes = class_names(classes)?;
         }
-        let data = Dataset::open_for(model, &self.data, &options)?
-            .with_observer(|text| output::notice(text));
+        let data =
+            Dataset::open_for(model, path, &options)?.with_observer(|text| output::notice(text));
         for notice in data.notices() {
             output::notice(notice);
         }

@@ -44,6 +44,7 @@ pub struct Dataset {
     pads_alike: bool,
     /// Whether its labels have turned out not to be the model's, in a job that can do without them.
     ignores_labels: bool,
+    is_absent: bool,
     observer: Option<Arc<NoticeListener>>,
 }
 
@@ -75,6 +76,7 @@ impl Dataset {
             is_causal: false,
             pads_alike: false,
             ignores_labels: false,
+            is_absent: false,
             observer: None,
         }
     }
@@ -90,6 +92,19 @@ impl Dataset {
             Found::new(Arrays::in_memory(arrays.collect())),
             DataOptions::default(),
         )
+    }
+
+    /// Returns a stand-in for a job that was given no data.
+    pub fn absent() -> Self {
+        Self {
+            is_absent: true,
+            ..Self::from_arrays(Vec::new())
+        }
+    }
+
+    /// Whether it is [`Dataset::absent`].
+    pub fn is_absent(&self) -> bool {
+        self.is_absent
     }
 
     /// Whether it holds texts for a tokenizer.

@@ -18,12 +18,12 @@ use qat_data::{Dataset, Feed, Order, Samples, Share, fixed_batch_size};
 use qat_graph::{Tensor, ValueInfo};
 use qat_passes::loss::LossKind;
 use qat_ranks::Group;
+use qat_runtime::memory::is_out_of_memory;
 use qat_runtime::{Device, ensure_finite_loss};
 
 use crate::checks::locate_not_finite_loss;
 use crate::data::{checked_batch_size, describe};
 use crate::loss::Objective;
-use crate::memory::is_out_of_memory;
 use crate::micro_batch::{more_parts, sample_count, split, token_count};
 use crate::step::StepResult;
 pub use comparison::Comparison;

@@ -42,6 +42,13 @@ pub struct Model {
 }
 
 impl Model {
+    /// Imports a domain of operators at this version, unless it is imported already.
+    pub fn import_opset(&mut self, domain: &str, version: i64) {
+        if self.opsets.iter().all(|(imported, _)| imported != domain) {
+            self.opsets.push((domain.into(), version));
+        }
+    }
+
     /// Returns the version of the standard operators, if the model imports them.
     pub fn opset(&self) -> Option<i64> {
         self.opsets

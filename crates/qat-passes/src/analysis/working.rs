@@ -58,12 +58,7 @@ impl<'a> WorkingGraph<'a> {
         if ends.is_empty() {
             ends = self.graph.output_names();
         }
-        let analysis = self.graph_analysis();
-        let compared = analysis.compared(&ends);
-        Ok(compared
-            .into_iter()
-            .map(|name| (name.to_owned(), analysis.profile(name)))
-            .collect())
+        Ok(self.graph_analysis().results(&ends))
     }
 
     /// Finds the parts of the model that should stay float when it is quantized.

@@ -29,7 +29,8 @@ use qat_graph::{Dim, Facts, Graph, Node, Tensor, UseDef};
 
 use crate::probe;
 use flow::Values;
-pub(crate) use flow::{from_data, reads_only_shape};
+pub(crate) use flow::from_data;
+pub use flow::reads_only_shape;
 pub use profile::{OutputKind, OutputSpec};
 pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;
@@ -106,6 +107,13 @@ impl<'a> GraphAnalysis<'a> {
         class_axis::class_axes(graph, self.probed()?)
             .get(name)
             .copied()
+    }
+
+    /// Returns those of these values that tell how well the model does, each with the way to
+    /// compare it.
+    pub fn results(&self, ends: &[&'a str]) -> Vec<(String, OutputSpec)> {
+        let compared = self.compared(ends).into_iter();
+        Vec::from_iter(compared.map(|name| (name.to_owned(), self.profile(name))))
     }
 
     /// Whether the node applies a constant weight to the data.

@@ -31,9 +31,7 @@ fn without_calls(source: &Model) -> Result<Model> {
         .iter()
         .flat_map(|function| &function.opsets)
     {
-        if model.opsets.iter().all(|(imported, _)| imported != domain) {
-            model.opsets.push((domain.clone(), *version));
-        }
+        model.import_opset(domain, *version);
     }
     // A call stays where we have an operator of the function's name, and other engines may not.
     let kinds: HashSet<String> = model
@@ -81,6 +79,7 @@ fn raise_opset(model: &mut Model, version: i64, target: i64) -> Result<()> {
 /// input.
 fn min_ir_version(opset: i64) -> i64 {
     match opset {
+        25.. => 13,
         21.. => 10,
         19.. => 9,
         13.. => 7,

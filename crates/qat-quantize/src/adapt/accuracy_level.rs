@@ -6,8 +6,8 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, bail};
-use qat_base::ErrorKind;
+use anyhow::Result;
+use qat_base::Stage;
 use qat_calibration::probe::Runner;
 use qat_calibration::reference::Reference;
 use qat_graph::{Builder, DType, Graph, Model, Node, Tensor};
@@ -18,16 +18,13 @@ use qat_targets::{LinearQuantizer, Reader, Target};
 
 use super::patch::{ModelPatch, patched};
 use super::{Adapted, EngineAdapter};
+use crate::options::{FLOAT_LEVEL, INT8_LEVEL};
 
 /// The most that the rounding may move the outputs, as a share of their variation. It is under 1%
 /// by a margin for the samples that were not seen.
 const TOLERANCE: f64 = 0.008;
 /// The block size that onnxruntime gives a weight that has none.
 const DEFAULT_BLOCK_SIZE: usize = 32;
-/// The accuracy level that keeps activations float.
-const FLOAT_LEVEL: u8 = 1;
-/// The accuracy level that rounds activations to int8.
-const INT8_LEVEL: u8 = 4;
 /// The operators that onnxruntime turns into a MatMulNBits.
 const PACKABLE: [&str; 2] = ["MatMul", "Gemm"];
 
@@ -42,15 +39,7 @@ impl EngineAdapter<'_> {
     /// Makes the model keep its activations float, if the user has asked for that or the outputs
     /// show the rounding.
     pub(super) fn choose_accuracy_level(&self, adapted: &mut Adapted) -> Result<()> {
-        let level = self.options.accuracy_level;
-        if let Some(level) = level
-            && ![FLOAT_LEVEL, INT8_LEVEL].contains(&level)
-        {
-            bail!(
-                ErrorKind::InvalidOption
-                    .error(format!("the accuracy level is {level}, but must be 1 or 4"))
-            );
-        }
+        let level = self.options.checked_accuracy_level()?;
         if self.options.target != Target::Ort || level == Some(INT8_LEVEL) {
             return Ok(());
         }
@@ -60,6 +49,14 @@ impl EngineAdapter<'_> {
         };
         if level == Some(FLOAT_LEVEL) {
             adapted.set_model(exact.model);
+            return Ok(());
+        }
+        if self.data.is_absent() {
+            adapted.notices.push(
+                "onnxruntime will round the inputs of the matrix products to int8, and without \
+                 data nothing shows what that costs; `accuracy_level=1` prevents it"
+                    .into(),
+            );
             return Ok(());
         }
         let analyzed = adapted
@@ -98,7 +95,8 @@ impl EngineAdapter<'_> {
             device: self.device,
             monitor: self.monitor,
         };
-        Reference::new(runner, &results)?.distance(&with_rounded_activations(working, block_sizes))
+        Reference::new(runner, &results, Stage::CheckingOutputs)?
+            .distance(&with_rounded_activations(working, block_sizes))
     }
 }
 
@@ -123,13 +121,8 @@ fn with_float_products(model: &Model) -> Option<WithFloatProducts> {
             }
         }
     })?;
-    if !packer.packed.is_empty()
-        && model
-            .opsets
-            .iter()
-            .all(|(domain, _)| domain != "com.microsoft")
-    {
-        model.opsets.push(("com.microsoft".into(), 1));
+    if !packer.packed.is_empty() {
+        model.import_opset("com.microsoft", 1);
     }
     Some(WithFloatProducts { model, block_sizes })
 }

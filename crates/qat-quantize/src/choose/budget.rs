@@ -1,105 +1,80 @@
 //! Chooses each weight's type so that the model meets a limit on its size, on its score, or both.
 
 use anyhow::Result;
+use indexmap::IndexMap;
 use qat_base::ErrorKind;
-use qat_base::numbers::{bytes, percent};
+use qat_base::numbers::{bytes, counted, percent};
 use qat_calibration::widths::{LayerWidths, frontier};
+use qat_graph::DType;
 use qat_passes::analysis::AnalyzedModel;
 
-use super::table::WidthTable;
-use crate::draft::Draft;
 use crate::meter::Meter;
+use crate::rules::Rules;
 
 /// The search for the least error divides the spare bytes into so many parts.
 const BUCKETS: usize = 1 << 15;
 
-/// The limits on a model, and the means to measure it.
+/// The limits on a model, the types that its layers may get, and the means to measure it.
 pub struct Budget<'r> {
-    pub max_bytes: Option<u64>,
-    pub max_drop: Option<f64>,
+    pub rules: &'r Rules<'r>,
+    pub layers: &'r [LayerWidths],
+    /// Whether the user has named the type of each layer.
+    pub is_pinned: &'r [bool],
     pub meter: &'r Meter<'r>,
-    /// Turns a draft into the model that would be written.
-    pub write: &'r dyn Fn(&Draft) -> Result<AnalyzedModel>,
+    /// Returns the model that would be written for a choice.
+    pub write: &'r dyn Fn(&Choice) -> Result<AnalyzedModel>,
 }
 
-/// A type for each layer of a [`WidthTable`]: a position in its widths, or `None` for float.
-type Choice = Vec<Option<usize>>;
+/// A type for each layer: a position in its widths, or `None` for float.
+pub type Choice = Vec<Option<usize>>;
 
 impl Budget<'_> {
-    /// Returns the smallest draft within `max_drop`, or without that the most exact one within
-    /// `max_bytes`. Fails if there is none, and says what was reached.
-    pub fn meet<'a, 'r>(&self, draft: &Draft<'a, 'r>, table: &WidthTable) -> Result<Draft<'a, 'r>> {
-        let search = Search {
-            budget: self,
-            draft,
-            table,
+    /// Returns the smallest choice within `max_drop`, or without that the most exact one within
+    /// `max_size`. Fails if there is none, and says what was reached.
+    pub fn meet(&self) -> Result<Choice> {
+        let max_bytes = self.rules.max_bytes;
+        let most_exact = max_bytes.map(|limit| self.most_exact(limit)).transpose()?;
+        let Some(max_drop) = self.rules.options.max_drop else {
+            let present = || self.layers.iter().map(|layer| Some(layer.chosen)).collect();
+            return Ok(most_exact.unwrap_or_else(present));
         };
-        let most_exact = self
-            .max_bytes
-            .map(|limit| search.most_exact(limit))
-            .transpose()?;
-        let Some(max_drop) = self.max_drop else {
-            return most_exact.map_or_else(|| Ok(draft.clone()), |choice| search.apply(&choice));
-        };
-        let (mut choice, mut drop) = search.smallest(max_drop)?;
+        let (mut choice, mut drop) = self.smallest(max_drop)?;
         if let Some(most_exact) = most_exact
-            && Some(search.bytes(&choice)?) > self.max_bytes
+            && Some(self.bytes(&choice)?) > max_bytes
         {
-            drop = search.drop(&most_exact)?;
+            drop = self.drop(&most_exact)?;
             choice = most_exact;
         }
         if drop <= max_drop {
-            return search.apply(&choice);
+            return Ok(choice);
         }
         Err(ErrorKind::InvalidOption.error(format!(
             "`max_drop={max_drop}` cannot be met{}: the most exact model loses {drop:.3} points, \
              at {}",
-            if self.max_bytes.is_some() {
+            if max_bytes.is_some() {
                 " within `max_size`"
             } else {
                 ""
             },
-            self.describe(search.bytes(&choice)?)
+            self.describe(self.bytes(&choice)?)
         )))
     }
 
     fn describe(&self, size: u64) -> String {
-        let share = size as f64 / self.meter.input_bytes as f64;
+        let share = size as f64 / self.meter.input.bytes as f64;
         format!("{}, which is {} of the input", bytes(size), percent(share))
-    }
-}
-
-struct Search<'s, 'a, 'r> {
-    budget: &'s Budget<'s>,
-    draft: &'s Draft<'a, 'r>,
-    table: &'s WidthTable<'s>,
-}
-
-impl<'a, 'r> Search<'_, 'a, 'r> {
-    fn apply(&self, choice: &Choice) -> Result<Draft<'a, 'r>> {
-        let mut draft = self.draft.clone();
-        let layers = self.table.weights.iter().zip(&self.table.layers);
-        for ((name, layer), width) in layers.zip(choice) {
-            match *width {
-                Some(width) if width == layer.chosen => {}
-                Some(width) => draft.set_weight_type(name, layer.widths[width].dtype)?,
-                None => draft.drop_layers(name)?,
-            }
-        }
-        Ok(draft)
     }
 
     fn bytes(&self, choice: &Choice) -> Result<u64> {
-        let model = (self.budget.write)(&self.apply(choice)?)?;
-        (self.budget.meter.bytes)(model.source())
+        (self.meter.bytes)((self.write)(choice)?.source())
     }
 
     fn drop(&self, choice: &Choice) -> Result<f64> {
-        (self.budget.meter.points_lost)(&(self.budget.write)(&self.apply(choice)?)?)
+        (self.meter.points_lost)(&(self.write)(choice)?)
     }
 
     fn narrowest(&self) -> Choice {
-        vec![Some(0); self.table.layers.len()]
+        vec![Some(0); self.layers.len()]
     }
 
     /// Returns the choice with the least error whose file has at most so many bytes.
@@ -109,12 +84,12 @@ impl<'a, 'r> Search<'_, 'a, 'r> {
             return Err(ErrorKind::InvalidOption.error(format!(
                 "`max_size` allows {}, but the smallest model with these options takes {}",
                 bytes(limit),
-                self.budget.describe(least)
+                self.describe(least)
             )));
         };
         // The table does not count the bytes of the nodes that a type brings with it.
         loop {
-            let choice = least_error(&self.table.layers, spare)
+            let choice = least_error(self.layers, spare)
                 .into_iter()
                 .map(Some)
                 .collect();
@@ -129,7 +104,7 @@ impl<'a, 'r> Search<'_, 'a, 'r> {
     /// Returns the smallest choice that loses at most so many points, or else the most exact one,
     /// with what it loses. The choices grow along the frontier, and then leave layers float.
     fn smallest(&self, max_drop: f64) -> Result<(Choice, f64)> {
-        let steps = frontier(&self.table.layers);
+        let steps = frontier(self.layers);
         let mut changes: Vec<_> = steps
             .iter()
             .map(|step| (step.layer, Some(step.width)))
@@ -170,18 +145,31 @@ impl<'a, 'r> Search<'_, 'a, 'r> {
     /// at least is quantized.
     fn float_order(&self) -> Vec<usize> {
         let error_per_byte = |&position: &usize| {
-            let layer = &self.table.layers[position];
+            let layer = &self.layers[position];
             let widest = layer.widths[layer.widths.len() - 1];
             (widest.error + layer.input_error) / widest.bytes as f64
         };
-        let all = 0..self.table.layers.len();
-        let mut order: Vec<usize> = all
-            .filter(|&position| !self.table.is_pinned[position])
-            .collect();
+        let all = 0..self.layers.len();
+        let mut order: Vec<usize> = all.filter(|&position| !self.is_pinned[position]).collect();
         order.sort_by(|a, b| error_per_byte(b).total_cmp(&error_per_byte(a)));
-        order.truncate(self.table.layers.len().saturating_sub(1));
+        order.truncate(self.layers.len().saturating_sub(1));
         order
     }
+}
+
+/// Says how many weights have each of these types, beside so many float layers.
+pub fn summary(types: impl Iterator<Item = DType>, float_layers: usize) -> String {
+    let mut counts: IndexMap<DType, usize> = IndexMap::new();
+    for dtype in types {
+        *counts.entry(dtype).or_default() += 1;
+    }
+    counts.sort_by_key(|dtype, _| dtype.bits());
+    let describe = |(dtype, &count)| format!("{} in {dtype}", counted(count, "weight"));
+    let mut parts: Vec<String> = counts.iter().map(describe).collect();
+    if float_layers > 0 {
+        parts.push(format!("{} in float", counted(float_layers, "layer")));
+    }
+    format!("the budget leaves {}", parts.join(", "))
 }
 
 /// Returns the width of each layer that gives the least error in all, with at most `spare` bytes
@@ -228,7 +216,6 @@ fn least_error(layers: &[LayerWidths], spare: u64) -> Vec<usize> {
 #[cfg(test)]
 mod tests {
     use qat_calibration::widths::Width;
-    use qat_graph::DType;
 
     use super::*;
 

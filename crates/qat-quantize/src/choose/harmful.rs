@@ -66,7 +66,7 @@ impl Allowance {
 }
 
 /// Widens or drops the quantizers that ruin the results, where that is allowed. Returns a notice
-/// for each culprit.
+/// for each culprit. It measures the `effects` if it needs them and has none.
 pub fn mend_harmful<'a>(
     draft: &mut Draft<'a, '_>,
     effects: &mut Effects<'a>,
@@ -97,7 +97,12 @@ pub fn mend_harmful<'a>(
             Some(channel) => judge
                 .effects_under(draft, &judge.reference.projection(Some(channel))?)?
                 .in_draft(draft)?,
-            None if whole.error >= MIN_ERROR => effects.in_draft(draft)?,
+            None if whole.error >= MIN_ERROR => {
+                if effects.is_empty() {
+                    *effects = judge.effects_under(draft, &judge.projection)?;
+                }
+                effects.in_draft(draft)?
+            }
             None => break,
         };
         let effect = |candidate: &Candidate| ranking.get(candidate).copied().unwrap_or(0.0);

@@ -15,7 +15,7 @@ use qat_passes::analysis::AnalyzedModel;
 use crate::draft::{Draft, WeightRead};
 use crate::judge::{Effects, Judge};
 use crate::meter::Meter;
-use budget::Budget;
+pub use budget::{Budget, Choice, summary};
 use harmful::mend_harmful;
 use table::WidthTable;
 pub use table::weight_options;
@@ -33,7 +33,8 @@ pub struct Chooser<'a, 'r> {
 }
 
 impl<'a> Chooser<'a, '_> {
-    /// Gives each quantizer its final type. Returns each layer with the types that it could have.
+    /// Gives each quantizer its final type. Returns each layer with the types that it could have,
+    /// if the meter asks for those.
     pub fn choose(
         &self,
         draft: &mut Draft<'a, '_>,
@@ -52,21 +53,25 @@ impl<'a> Chooser<'a, '_> {
                 self.monitor.notice(&notice);
             }
         }
-        let table = WidthTable::new(draft, self.options, &effects)?;
-        if !has_budget {
-            return Ok(table.layers);
+        if has_budget {
+            let table = WidthTable::new(draft, self.options, &effects)?.pinned();
+            let budget = Budget {
+                rules,
+                layers: &table.layers,
+                is_pinned: &table.is_pinned,
+                meter: self.meter,
+                write: &|choice| (self.write)(&table.apply(draft, choice)?),
+            };
+            let choice = budget.meet()?;
+            *draft = table.apply(draft, &choice)?;
+            let kept = table.layers.iter().zip(choice);
+            let types = kept.filter_map(|(layer, width)| Some(layer.widths[width?].dtype));
+            let float_layers = draft.placement.layers.len() - draft.placement.quantized_layers();
+            self.monitor.notice(&summary(types, float_layers));
         }
-
-        let budget = Budget {
-            max_bytes: rules.max_bytes,
-            max_drop: rules.options.max_drop,
-            meter: self.meter,
-            write: self.write,
-        };
-        *draft = budget.meet(draft, &table.pinned())?;
-        let table = WidthTable::new(draft, self.options, &effects)?;
-        let float_layers = draft.placement.layers.len() - draft.placement.quantized_layers();
-        self.monitor.notice(&table.summary(float_layers));
-        Ok(table.layers)
+        if !self.meter.lists_widths {
+            return Ok(Vec::new());
+        }
+        Ok(WidthTable::new(draft, self.options, &effects)?.layers)
     }
 }

@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use indexmap::IndexMap;
-use qat_base::numbers::counted;
 use qat_calibration::widths::{LayerWidths, Width};
 use qat_graph::DType;
 use qat_targets::layers::is_layer;
 
+use super::budget::Choice;
 use crate::draft::{Candidate, Draft, WeightRead};
 use crate::judge::Effects;
 
@@ -126,19 +126,17 @@ impl<'a> WidthTable<'a> {
         self
     }
 
-    /// Says how many weights have each type, beside so many float layers.
-    pub fn summary(&self, float_layers: usize) -> String {
-        let mut counts: IndexMap<DType, usize> = IndexMap::new();
-        for layer in &self.layers {
-            *counts.entry(layer.widths[layer.chosen].dtype).or_default() += 1;
+    /// Returns the draft that the table was made of, with these types.
+    pub fn apply<'d, 'r>(&self, draft: &Draft<'d, 'r>, choice: &Choice) -> Result<Draft<'d, 'r>> {
+        let mut draft = draft.clone();
+        for ((name, layer), width) in self.weights.iter().zip(&self.layers).zip(choice) {
+            match *width {
+                Some(width) if width == layer.chosen => {}
+                Some(width) => draft.set_weight_type(name, layer.widths[width].dtype)?,
+                None => draft.drop_layers(name)?,
+            }
         }
-        counts.sort_by_key(|dtype, _| dtype.bits());
-        let describe = |(dtype, &count)| format!("{} in {dtype}", counted(count, "weight"));
-        let mut parts: Vec<String> = counts.iter().map(describe).collect();
-        if float_layers > 0 {
-            parts.push(format!("{} in float", counted(float_layers, "layer")));
-        }
-        format!("the budget leaves {}", parts.join(", "))
+        Ok(draft)
     }
 
     /// Gives each weight of the draft that the table was made of its widest type.

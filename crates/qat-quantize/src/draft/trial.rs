@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use qat_calibration::effects::fake_quant;
+use qat_calibration::effects::{fake_quant, fake_quant_by};
 use qat_calibration::range::Fit;
 use qat_graph::{Builder, Graph, Node, QuantSpec};
 
@@ -113,7 +113,7 @@ impl<'a> TrialBuilder<'a, '_> {
         is_rounded_here.then(|| fake_quant(name, quantizer.spec, quantizer.fit, &self.builder))
     }
 
-    /// Adds a rounded weight as a constant, corrects its bias, and returns its name.
+    /// Adds a rounded weight, corrects its bias, and returns its name.
     fn add_weight(&mut self, read: WeightRead) -> String {
         let weights = self.draft.weights;
         let rounded = weights.get(read.name, &read.grid);
@@ -121,10 +121,15 @@ impl<'a> TrialBuilder<'a, '_> {
             let bias = correction.applied_to(weights.float_values(&correction.bias));
             self.graph.set_constant(&correction.bias, bias);
         }
-        let name = self.builder.fresh(read.name);
-        self.graph
-            .set_constant(&name, rounded.values(weights.float_values(read.name)));
-        name
+        let float_values = weights.float_values(read.name);
+        if rounded.levels.is_some() {
+            return self.builder.constant(rounded.values(float_values));
+        }
+        // Rounding as it runs spares a copy of the weight.
+        let spec = rounded.grid.spec;
+        let scale_shape = spec.scale_shape(float_values.shape());
+        let value = self.builder.constant(float_values.clone());
+        fake_quant_by(&value, spec, &rounded.fits, &scale_shape, &self.builder)
     }
 
     /// Whether a node of the user's graph makes this value of the working graph.

@@ -25,10 +25,12 @@ use crate::float_graph::FloatGraph;
 use crate::judge::Judge;
 use crate::linear::LinearLayer;
 use crate::observe::{Statistic, observe};
+use crate::options::Granularity;
 use crate::placement::{NodeInput, Placement};
 use crate::prepare::PreparedModel;
 use crate::rules::Rules;
 use crate::tapped::TappedGraph;
+use crate::tied;
 use factors::{ErrorModel, QuantizedReader, QuantizedValue, Rescaling};
 use groups::{Group, GroupFinder};
 use rewrite::Rewrite;
@@ -67,10 +69,12 @@ impl<'a> Equalizer<'a, '_> {
     ) -> Result<Option<PreparedModel>> {
         let mut rewrite = Rewrite::new(self.float);
         for (&id, &dtype) in &self.placement.tables {
-            if self.float.own_table(id).is_some()
+            let tied = tied::layer_of(self.float, self.placement, id)
+                .filter(|_| self.rules.options.granularity != Granularity::PerTensor);
+            if (self.float.own_table(id).is_some() || tied.is_some())
                 && let Some(lookup) = self.float.use_def.producer(id)
             {
-                tables::add_row_gains(lookup, dtype, self.rules, &mut rewrite)?;
+                tables::add_row_gains(lookup, tied, dtype, self.rules, &mut rewrite)?;
             }
         }
         if let Some((data, judge)) = fitting

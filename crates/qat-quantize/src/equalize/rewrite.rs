@@ -40,11 +40,11 @@ impl<'a, 'r> Rewrite<'a, 'r> {
 
     /// Returns a constant with the changes so far.
     pub fn constant(&self, name: &str) -> &Tensor {
-        let original = || self.float.own_constant(name);
+        let original = || self.float.constant(name);
         self.changed
             .get(name)
             .or_else(original)
-            .expect("only constants with one reader are changed")
+            .expect("only constants are changed")
     }
 
     /// Changes each element of a constant, given its position.
@@ -168,14 +168,16 @@ impl<'a, 'r> Rewrite<'a, 'r> {
         let layer = producer
             .and_then(|node| LinearLayer::of(self.float, node))
             .expect("a group without readers is the output of a layer");
-        let value = layer.output();
-        let gains = self.add_constant(
-            &format!("{value}_gains"),
-            layer.per_channel(factors.to_vec()),
-        );
+        self.add_mul_after(layer.node, layer.per_channel(factors.to_vec()));
+    }
+
+    /// Multiplies a node's output by a constant.
+    pub fn add_mul_after(&mut self, node: &Node, factors: Tensor) {
+        let value = &node.outputs[0];
+        let gains = self.add_constant(&format!("{value}_gains"), factors);
         let even = self.names.fresh(&format!("{value}_equalized"));
         let mul = self.named(Node::new("Mul", &[&even, &gains], &[value]));
-        let edit = self.edit(layer.node);
+        let edit = self.edit(node);
         edit.node.outputs[0] = even;
         edit.after.push(mul);
     }

@@ -11,8 +11,10 @@ use super::rewrite::Rewrite;
 use crate::rules::Rules;
 
 /// Divides each row of the table that `lookup` reads by a gain, and multiplies its output by that.
+/// The output of a layer that is `tied` to the table is multiplied too.
 pub fn add_row_gains(
     lookup: &Node,
+    tied: Option<&Node>,
     dtype: DType,
     rules: &Rules,
     rewrite: &mut Rewrite,
@@ -33,6 +35,10 @@ pub fn add_row_gains(
     let width = table.shape()[1];
     rewrite.update(name, |position, value| value / gains[position / width]);
 
+    if let Some(layer) = tied {
+        let by_channel = Tensor::from_f32(&[gains.len()], gains.clone());
+        rewrite.add_mul_after(layer, by_channel);
+    }
     let output = &lookup.outputs[0];
     let stored = rewrite.add_constant(
         &format!("{name}_gains"),

@@ -5,6 +5,7 @@ mod types;
 use std::fmt::Display;
 
 use clap::Args;
+use qat_base::ErrorKind;
 use qat_base::options::{Switch, at_least_one, one_of};
 use qat_calibration::range::Calibration;
 use qat_passes::normalize::Scope;
@@ -13,6 +14,11 @@ use serde::{Serialize, Serializer};
 
 pub use types::{Granularity, LayerTypes, QuantType, SizeLimit};
 use types::{calibration_parser, serialize_calibration};
+
+/// The accuracy level at which MatMulNBits keeps its input float.
+pub const FLOAT_LEVEL: u8 = 1;
+/// The accuracy level at which it rounds its input to int8.
+pub const INT8_LEVEL: u8 = 4;
 
 /// The settings of quantization. Each is also a flag of `qat quantize`.
 #[derive(Args, Clone, Debug, Serialize)]
@@ -25,7 +31,8 @@ pub struct QuantizeOptions {
 
     /// The type of the weights; int8 by default, or int4 with `block_size`.
     ///
-    /// With float8 activations, the default is float8 too.
+    /// With float8 activations, the default is float8 too. A folder for
+    /// onnxruntime-genai gets blocks of 32 and float activations, unless other options say otherwise.
     #[arg(long, value_name = "TYPE", value_parser = one_of(&QuantType::ALL))]
     pub weights: Option<QuantType>,
 
@@ -55,8 +62,8 @@ pub struct QuantizeOptions {
 
     /// The most that the file may take: a share of the input's size, as 18%, or bytes, as 25MB.
     ///
-    /// Each weight then gets 4 or 8 bits, whichever leaves the least error in all. A type that
-    /// `weights` or `layer` names stays.
+    /// Each weight then gets 4 or 8 bits, whichever leaves the least error in all, and a language
+    /// model's may get 2. A type that `weights` or `layer` names stays.
     #[arg(long, value_name = "SIZE", value_parser = SizeLimit::parse)]
     pub max_size: Option<SizeLimit>,
 
@@ -83,6 +90,8 @@ pub struct QuantizeOptions {
     pub percentile: Option<f64>,
 
     /// The most samples to calibrate on, drawn from all of the data; 1024 by default.
+    ///
+    /// At that default, a language model with packed weights takes only about 9,000 tokens.
     #[arg(long, required = false, value_name = "N", value_parser = at_least_one::<usize>())]
     pub calibration_samples: usize,
 
@@ -103,7 +112,7 @@ pub struct QuantizeOptions {
 
     /// 4 lets onnxruntime round the float inputs of quantized matrix products to int8, and 1 does
     /// not; 4 by default, unless that visibly changes the outputs.
-    #[arg(long, value_name = "LEVEL", value_parser = one_of(&[1_u8, 4]))]
+    #[arg(long, value_name = "LEVEL", value_parser = one_of(&[FLOAT_LEVEL, INT8_LEVEL]))]
     pub accuracy_level: Option<u8>,
 
     /// Do not fold BatchNormalization into the layer before it.
@@ -163,6 +172,17 @@ impl QuantizeOptions {
                 Ok(Some(Calibration::Percentile(percent)))
             }
             (Some(_), Some(_)) => Err("`percentile` goes only with `calibration=percentile`"),
+        }
+    }
+
+    /// Returns the accuracy level, and fails if it is one that is not supported.
+    pub(crate) fn checked_accuracy_level(&self) -> anyhow::Result<Option<u8>> {
+        match self.accuracy_level {
+            Some(level) if ![FLOAT_LEVEL, INT8_LEVEL].contains(&level) => {
+                Err(ErrorKind::InvalidOption
+                    .error(format!("the accuracy level is {level}, but must be 1 or 4")))
+            }
+            level => Ok(level),
         }
     }
 

@@ -27,7 +27,7 @@ pub use masks::MASK_THRESHOLD;
 
 /// The fewest elements of an embedding table that is quantized. A smaller one is not worth its
 /// error.
-const MIN_TABLE_ELEMENTS: usize = 1 << 16;
+pub const MIN_TABLE_ELEMENTS: usize = 1 << 16;
 /// The least share of the model's constants that a table must hold to get 4 bits.
 const MIN_NARROW_TABLE_SHARE: f64 = 0.02;
 
@@ -122,9 +122,12 @@ impl<'a> Placement<'a> {
     /// scale takes that weight's levels, so that both stay one constant.
     pub fn table_grid(&self, lookup: &Node, float: &FloatGraph) -> Result<Grid> {
         let dtype = self.tables[lookup.outputs[0].as_str()];
-        let readers = float.use_def.readers(&lookup.inputs[0]).iter();
-        let mut grids =
-            readers.filter_map(|(node, index)| self.weights.get(&NodeInput::of(node, *index)));
+        let is_transpose = |node: &Node| node.is("Transpose");
+        let readers = float.use_def.readers_past(&lookup.inputs[0], is_transpose);
+        let reads = readers
+            .iter()
+            .map(|&(node, index)| NodeInput::of(node, index));
+        let mut grids = reads.filter_map(|read| self.weights.get(&read));
         match grids.find(|grid| grid.spec.dtype == dtype && grid.spec.axis.is_none()) {
             Some(tied) => Ok(*tied),
             None => Ok(Grid::symmetric(QuantSpec::per_tensor(dtype)?)),

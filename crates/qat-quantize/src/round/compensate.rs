@@ -23,15 +23,22 @@ pub enum Rows<'a> {
     Unrelated(&'a [usize]),
 }
 
+impl<'a> Rows<'a> {
+    /// Returns the rows in the order in which they are rounded.
+    pub fn order(self) -> &'a [usize] {
+        match self {
+            Self::Related(feedback) => &feedback.order,
+            Self::Unrelated(order) => order,
+        }
+    }
+}
+
 /// Rounds some rows of a matrix, in the columns of one block.
 ///
 /// `round` takes a row, a column, and how much the element should be raised before it is rounded.
 /// It keeps the result, and returns the element's error: its own value less the rounded one.
 pub fn compensate(rows: Rows, columns: &Feedback, mut round: impl FnMut(usize, usize, f32) -> f32) {
-    let row_order = match rows {
-        Rows::Related(feedback) => &feedback.order,
-        Rows::Unrelated(order) => order,
-    };
+    let row_order = rows.order();
     let row_count = row_order.len();
     let column_count = columns.order.len();
     // Each row of the matrix is a column here, so that its elements are adjacent.

@@ -96,6 +96,29 @@ impl Covariance {
         self.sums.iter().map(|sum| sum / self.weight).collect()
     }
 
+    /// Returns the weighted mean square of each element.
+    pub fn mean_squares(&self) -> Vec<f32> {
+        let diagonals = self.blocks.iter().flat_map(|(range, moments)| {
+            (0..range.len()).map(|at| f64::from(moments[(at, at)]) / self.weight)
+        });
+        diagonals.map(|square| square as f32).collect()
+    }
+
+    /// Makes it what it would be if each element of the vectors had had its factor.
+    pub fn rescale(&mut self, factors: &[f32]) {
+        for (sum, &factor) in self.sums.iter_mut().zip(factors) {
+            *sum *= f64::from(factor);
+        }
+        for (range, moments) in &mut self.blocks {
+            let factors = &factors[range.clone()];
+            for (column, own) in factors.iter().enumerate() {
+                for (moment, other) in moments.col_as_slice_mut(column).iter_mut().zip(factors) {
+                    *moment *= own * other;
+                }
+            }
+        }
+    }
+
     /// Returns the feedback within each block, or `None` if nothing usable has been seen.
     ///
     /// With `is_centred`, the mean is left out, as a bias will take back the error that it causes.
@@ -133,6 +156,20 @@ pub fn matrix(rows: usize, columns: usize, element: impl FnMut(usize, usize) -> 
     matrix
 }
 
+/// Replaces the lower triangle of a symmetric matrix by its Cholesky factor. Returns `None` if the
+/// matrix is not positive definite.
+pub fn factor_in_place(matrix: &mut Mat<f32>) -> Option<()> {
+    let needs = cholesky_in_place_scratch::<f32>(matrix.nrows(), Par::Seq, Default::default());
+    let outcome = cholesky_in_place(
+        matrix.as_mut(),
+        Default::default(),
+        Par::Seq,
+        MemStack::new(&mut MemBuffer::new(needs)),
+        Default::default(),
+    );
+    outcome.ok().map(drop)
+}
+
 /// Factors the covariance of some elements, which `covariance` numbers from 0.
 ///
 /// With `H = M Mᵀ` and `M` upper triangular, the cost `e H eᵀ` of the errors `e` is a sum of one
@@ -166,15 +203,7 @@ fn feedback(
             (variance + damping * (variance + MIN_DAMPED_VARIANCE)) as f32
         }
     });
-    let needs = cholesky_in_place_scratch::<f32>(size, Par::Seq, Default::default());
-    cholesky_in_place(
-        factor.as_mut(),
-        Default::default(),
-        Par::Seq,
-        MemStack::new(&mut MemBuffer::new(needs)),
-        Default::default(),
-    )
-    .ok()?;
+    factor_in_place(&mut factor)?;
 
     let factor = factor.reverse_rows_and_cols();
     let shares = matrix(size, size, |later, earlier| {

@@ -3,8 +3,8 @@
 //! `statistics` gathers each weight's covariances, `covariance` factors them, and `compensate`
 //! rounds with those factors.
 
-mod compensate;
-mod covariance;
+pub mod compensate;
+pub mod covariance;
 mod statistics;
 
 use qat_calibration::range::Fit;
@@ -23,11 +23,11 @@ use statistics::max_related_rows;
 /// The most bytes of all covariances together. A larger model gets narrower blocks.
 const MAX_COVARIANCE_BYTES: usize = 1 << 30;
 /// The widest block of a covariance. Factoring takes time in proportion to its cube.
-const MAX_BLOCK_WIDTH: usize = 8192;
+pub const MAX_BLOCK_WIDTH: usize = 8192;
 /// So many rows that pass nothing on to each other are rounded at a time.
 const UNRELATED_ROWS: usize = 2048;
 /// The least share by which the diagonal of the inputs' covariance is raised.
-const INPUT_DAMPING: f64 = 0.01;
+pub const INPUT_DAMPING: f64 = 0.01;
 /// The same for that of the gradients, which is only a rough stand-in for the results' curvature.
 const GRADIENT_DAMPING: f64 = 0.1;
 

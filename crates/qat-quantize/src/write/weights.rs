@@ -8,6 +8,8 @@ use qat_targets::Target;
 use qat_targets::layers::MAX_BIAS_LEVEL;
 
 use super::{Parameters, Writer};
+use crate::draft::Draft;
+use crate::tied;
 
 /// The least scale of a bias, which is just above the least normal float32.
 const MIN_BIAS_SCALE: f64 = 2e-38;
@@ -101,6 +103,18 @@ impl<'a> Writer<'a> {
         grid: &Grid,
         node: &mut Node,
     ) -> Result<()> {
+        if let Some(table) = self.transposed_table(old, grid)? {
+            let form = Form {
+                orientation: Orientation::Original,
+                read_type: grid.spec.dtype,
+            };
+            let stored = self.store_weight(table, grid, &[], form)?;
+            let rows = self.dequantize(table, &stored.constants, &grid.spec, form.read_type);
+            let output = self.names.fresh(&format!("{rows}_transposed"));
+            let transpose = Node::new("Transpose", &[&rows], &[&output]);
+            node.inputs[index] = self.push(transpose.with("perm", vec![1_i64, 0]));
+            return Ok(());
+        }
         let bias = self.integer_bias(old)?;
         let min_scales = bias
             .as_ref()
@@ -149,6 +163,23 @@ impl<'a> Writer<'a> {
             node.inputs[2] = self.dequantize(name, &constants, &spec, DType::Int32);
         }
         Ok(())
+    }
+
+    /// Returns the table that a layer reads through a Transpose, if both are on this grid.
+    fn transposed_table(&self, layer: &Node, grid: &Grid) -> Result<Option<&'a str>> {
+        let Draft {
+            float, placement, ..
+        } = self.draft;
+        for id in placement.tables.keys() {
+            let lookup = self.draft.node(id);
+            if tied::layer_of(float, placement, id) == Some(layer)
+                && layer.inputs[1] != lookup.inputs[0]
+                && placement.table_grid(lookup, float)? == *grid
+            {
+                return Ok(Some(&lookup.inputs[0]));
+            }
+        }
+        Ok(None)
     }
 
     /// Returns the bias of a layer, if it becomes an int32.

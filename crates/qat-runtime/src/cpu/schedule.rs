@@ -27,6 +27,10 @@ use crate::runnable::OnOutput;
 /// The most tensors that a chain reads and writes. More would no longer find their registers in L1.
 const MAX_CHAIN_TENSORS: usize = 12;
 
+/// With more bytes of constants than this, those that are mapped from a file leave the memory
+/// after each step that reads them.
+const MAX_RESIDENT_BYTES: usize = 3 << 30;
+
 /// How a schedule stores the results of quantizers.
 #[derive(Clone, Copy, PartialEq)]
 pub enum QuantizedStorage {
@@ -53,6 +57,8 @@ pub struct Schedule {
     /// The kernel of each step.
     kernels: Vec<StepKernel>,
     constants: Vec<(Slot, Stored)>,
+    /// Whether the constants take more than [`MAX_RESIDENT_BYTES`].
+    evicts_constants: bool,
     has_levels: bool,
     /// When each output leaves the run, earliest first.
     handovers: Vec<Handover>,
@@ -101,6 +107,8 @@ impl Schedule {
             .map(kernel)
             .collect::<Result<_>>()?;
         let constants = upload_constants(engine, &plan, &memory);
+        let bytes_of = |&(slot, _): &(Slot, Stored)| memory.views[slot].bytes();
+        let constant_bytes: usize = constants.iter().map(bytes_of).sum();
         let has_levels = plan
             .steps
             .iter()
@@ -112,6 +120,7 @@ impl Schedule {
             memory,
             peak_bytes,
             kernels,
+            evicts_constants: constant_bytes > MAX_RESIDENT_BYTES,
             constants,
             has_levels,
             handovers,
@@ -171,6 +180,11 @@ impl Schedule {
                 Outcome::DoneBy(method) => method,
                 Outcome::NeedsFloats => return Ok(RunEnd::NeedsFloats),
             };
+            for slot in step.reads().filter(|_| self.evicts_constants) {
+                if let Some(constant) = &self.plan.values[self.memory.views[slot].storage].value {
+                    constant.evict();
+                }
+            }
             for &slot in &self.memory.dying[index] {
                 if let Some(value) = stored[slot].take()
                     && let Stored::Array(array) = *value

@@ -14,13 +14,13 @@ use qat_data::{Dataset, Samples, fixed_batch_size};
 use qat_eval::checks::{check_values, counted_rows};
 use qat_eval::data::subsample;
 use qat_eval::loss::{ClassWeights, LossSession, Objective, TermWeights};
-use qat_eval::memory::is_out_of_memory;
 use qat_eval::micro_batch;
 use qat_graph::{Graph, Tensor, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind, Weighting};
 use qat_passes::optimizer::next_name;
 use qat_passes::pipeline::Description;
+use qat_runtime::memory::is_out_of_memory;
 use qat_runtime::{Buffer, Device, Session};
 use qat_store::{Folder, GraphFile};
 

@@ -149,7 +149,7 @@ fn qdq_model(task: &Task, given: &AnalyzedModel) -> Result<(AnalyzedModel, Vec<L
         return Ok((model, Vec::new()));
     }
     let meter = Meter {
-        input_bytes: task.given_bytes,
+        input: source.as_input(task.given_bytes),
         bytes: &|model| file_size(model, out),
         points_lost: &|model| task.judge.points_lost(model),
         lists_widths: task.options.report.is_some(),

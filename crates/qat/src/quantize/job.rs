@@ -9,6 +9,7 @@ use qat_eval::Judge;
 use qat_eval::checks::LabelCheck;
 use qat_eval::loss::{Loss, LossOptions, pass_options};
 use qat_eval::scoring::{Evaluation, scored};
+use qat_onnx::Loading;
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::{Meter, QuantizeOptions};
 use qat_runtime::Device;
@@ -48,7 +49,7 @@ impl<'a> Job<'a> {
         options: &'a QuantizeOptions,
         observer: &'a Observer<'a>,
     ) -> Result<Self> {
-        let (mut model, mut inputs) = source.read()?;
+        let (mut model, mut inputs) = source.load(Loading::OnDemand)?;
         let input_bytes = input_size(&model, &inputs)?;
         let mut distillation = LossOptions::default();
         distillation.kind = Loss::Distill;
@@ -101,7 +102,7 @@ impl<'a> Job<'a> {
     /// Makes the QDQ model for this path. A limit on its score needs the `judge`.
     fn quantize_for(&self, out: &Path, judge: Option<&Judge>) -> Result<qat_quantize::Quantized> {
         let meter = Meter {
-            input_bytes: self.input_bytes,
+            input: self.source.as_input(self.input_bytes),
             bytes: &|model| file_size(model, out),
             points_lost: &|model| judge.context("the model has no score")?.points_lost(model),
             lists_widths: false,

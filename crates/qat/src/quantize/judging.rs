@@ -1,6 +1,6 @@
 //! Chooses the samples and the loss by which `quantize` scores its result.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use qat_base::{ErrorKind, WithKind};
 use qat_data::Dataset;
 use qat_eval::Judge;
@@ -15,6 +15,7 @@ use qat_ranks::Group;
 use super::ScoreOptions;
 use super::job::Job;
 use crate::error::unless_cancelled;
+use crate::model_config;
 
 /// Without eval data, one sample in so many is scored, within the two limits below. Scoring runs
 /// the float model three times and the result once, and should stay a small part of the job.
@@ -64,12 +65,17 @@ impl<'a> Job<'a> {
     fn data_to_score(&self, options: &ScoreOptions, signature: &ModelSignature) -> Result<Dataset> {
         let predicts_next_token = signature.predicts_next_token;
         let Some(eval_data) = &options.eval_data else {
+            ensure!(!self.data.is_absent(), "there is no `data` or `eval_data`");
             let data = self.data.predicting_next_token(predicts_next_token);
             return samples_to_score(&data, signature, self.options);
         };
         let eval_data = eval_data.inner.predicting_next_token(predicts_next_token);
-        self.label_check(&self.distillation)
-            .apply(&eval_data.matched_to(&self.data)?)
+        let eval_data = if self.data.is_absent() {
+            eval_data.for_model(|| model_config::of_model(self.float.source(), self.source))?
+        } else {
+            eval_data.matched_to(&self.data)?
+        };
+        self.label_check(&self.distillation).apply(&eval_data)
     }
 
     fn judge_by_labels(
@@ -127,5 +133,6 @@ fn samples_to_score(
     if signature.predicts_next_token {
         wanted = wanted.min(samples_for_tokens(data, inputs, MAX_SCORED_TOKENS)?);
     }
-    subsample(&unfitted_samples(data, count, options), inputs, wanted)
+    let unfitted = unfitted_samples(data, count, signature.predicts_next_token, options);
+    subsample(&unfitted, inputs, wanted)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Error, Result};
 use qat_base::error::find;
-use qat_runtime::OutOfMemory;
+use qat_plan::OutOfMemory;
 
 /// The batch size to start from where all activations of a batch are held at once.
 pub const PROBE_BATCH_SIZE: usize = 16;

@@ -1,0 +1,214 @@
+//! What the samples show of one matrix: the covariances to round it by, and held-back tokens to
+//! judge the result on.
+
+use faer::MatRef;
+use qat_graph::Tensor;
+use rayon::prelude::*;
+
+use super::basis::product;
+use super::matrix::{Along, Matrix};
+use super::rounded::{Compensation, Rounded};
+use crate::round::covariance::Covariance;
+use crate::round::{INPUT_DAMPING, MAX_BLOCK_WIDTH};
+
+/// The least share by which the diagonal of the gradients' covariance is raised.
+const GRADIENT_DAMPING: f64 = 0.4;
+/// In a layer with over twice as many outputs as inputs, only so many rows at a time pass errors on
+/// to each other. The gradients of an MLP's hidden channels are hardly related.
+const FEW_ROWS: usize = 256;
+/// The most elements of gradients that are held back for one product. Only the vocabulary's
+/// gradients have more.
+const MAX_HELD_BACK_ELEMENTS: usize = 1 << 24;
+/// The errors of so many rows are judged at a time.
+const ROWS_PER_TASK: usize = 256;
+
+/// The covariances that one matrix is rounded by.
+pub struct Moments {
+    /// That of a layer's inputs, and of the gradients of the rows that are looked up.
+    pub columns: Covariance,
+    /// That of the gradients of a layer's outputs. The vocabulary's rows count as unrelated.
+    pub rows: Option<Covariance>,
+}
+
+/// Tokens that nothing is fitted on, as one matrix has seen them.
+#[derive(Default)]
+pub struct HeldBack {
+    /// For each token in a product, the input.
+    inputs: Vec<f32>,
+    /// For each of those, the gradient of the output.
+    gradients: Vec<f32>,
+    /// For each token in a lookup, its row and the gradient of that.
+    lookups: Vec<(usize, Vec<f32>)>,
+}
+
+impl Moments {
+    pub fn new(matrix: &Matrix, is_vocabulary: bool) -> Self {
+        let related_rows = if matrix.rows > 2 * matrix.columns {
+            FEW_ROWS
+        } else {
+            MAX_BLOCK_WIDTH
+        };
+        Self {
+            columns: Covariance::new(1, matrix.columns, MAX_BLOCK_WIDTH),
+            rows: (!is_vocabulary).then(|| Covariance::new(1, matrix.rows, related_rows)),
+        }
+    }
+
+    /// Returns how much the errors of each column count.
+    pub fn importance(&self) -> Option<Vec<f32>> {
+        let squares = self.columns.mean_squares();
+        let greatest = squares.iter().copied().fold(0.0, f32::max);
+        let is_usable = greatest.is_normal() && squares.iter().all(|square| square.is_finite());
+        is_usable.then(|| squares.iter().map(|square| square / greatest).collect())
+    }
+
+    /// Factors the covariances. Returns `None` if they have seen nothing usable.
+    pub fn compensation(self) -> Option<Compensation> {
+        let Self { columns, rows } = self;
+        let (columns, rows) = rayon::join(
+            move || columns.feedback(false, INPUT_DAMPING),
+            move || rows?.feedback(false, GRADIENT_DAMPING),
+        );
+        Some(Compensation {
+            columns: columns?,
+            rows,
+        })
+    }
+
+    /// Takes in a batch of a product. Each token counts by the norm of its gradient, so padding
+    /// counts for nothing. The squared norms would let a few tokens decide.
+    pub fn add_product(&mut self, inputs: &Tensor, gradients: &Tensor) {
+        let tokens = inputs.len() / self.columns.width();
+        let inputs = inputs.to_f32().into_owned();
+        let gradients = gradients.to_f32();
+        let vectors = gradients.par_chunks(gradients.len() / tokens);
+        let squares: Vec<f64> = vectors.map(squared_norm).collect();
+        let Some(rows) = &mut self.rows else {
+            // The logits' squares are all below 1, and in the units of a tied lookup's terms.
+            self.columns.add(inputs, &squares);
+            return;
+        };
+
+        let norms: Vec<f64> = squares.into_iter().map(f64::sqrt).collect();
+        let mut directions = gradients.into_owned();
+        for (direction, &norm) in directions.chunks_mut(rows.width()).zip(&norms) {
+            if norm > 0.0 {
+                let inverse = norm.recip() as f32;
+                direction.iter_mut().for_each(|value| *value *= inverse);
+            } else {
+                direction.fill(0.0);
+            }
+        }
+        rayon::join(
+            || self.columns.add(inputs, &norms),
+            || rows.add(directions, &norms),
+        );
+    }
+
+    /// Takes in the gradients of a batch of rows that were looked up.
+    pub fn add_lookup(&mut self, gradients: &Tensor) {
+        let gradients = gradients.to_f32().into_owned();
+        let vectors = gradients.chunks(self.columns.width());
+        let is_token = |vector| f64::from(squared_norm(vector) > 0.0);
+        let weights: Vec<f64> = vectors.map(is_token).collect();
+        self.columns.add(gradients, &weights);
+    }
+}
+
+impl HeldBack {
+    /// Keeps a batch of a product, or an even part of it if `batches` of those would be too large.
+    pub fn add_product(&mut self, inputs: &Tensor, gradients: &Tensor, batches: usize) {
+        let step = (gradients.len() * batches).div_ceil(MAX_HELD_BACK_ELEMENTS);
+        let kept = |tensor: &Tensor| -> Vec<f32> {
+            let width = tensor.shape()[tensor.shape().len() - 1];
+            let values = tensor.to_f32();
+            Vec::from_iter(values.chunks(width).step_by(step)).concat()
+        };
+        // Each token that is kept stands for `step` of them.
+        let factor = (step as f32).sqrt();
+        self.inputs
+            .extend(kept(inputs).iter().map(|value| value * factor));
+        self.gradients.extend(kept(gradients));
+    }
+
+    /// Keeps a batch of a lookup in a table of so many rows.
+    pub fn add_lookup(&mut self, indices: &Tensor, gradients: &Tensor, rows: usize) {
+        let gradients = gradients.to_f32();
+        let vectors = gradients.chunks(gradients.len() / indices.len());
+        for (index, vector) in indices.to_i64().iter().zip(vectors) {
+            let row = index.rem_euclid(rows as i64) as usize;
+            self.lookups.push((row, vector.to_vec()));
+        }
+    }
+
+    /// Makes the tokens what they would be if the inputs or the outputs' gradients had had these
+    /// factors.
+    pub fn rescale(&mut self, along: Along, factors: &[f32]) {
+        let values = match along {
+            Along::Rows => &mut self.inputs,
+            Along::Columns => &mut self.gradients,
+        };
+        for (value, factor) in values.iter_mut().zip(factors.iter().cycle()) {
+            *value *= factor;
+        }
+    }
+
+    /// Returns the KL divergence that rounding a matrix causes, summed over the tokens. Returns
+    /// `None` if there are none.
+    pub fn divergence(&self, values: &Tensor, rounded: &Rounded) -> Option<f64> {
+        let &[rows, columns] = values.shape() else {
+            return None;
+        };
+        let values = values.to_f32();
+        let tokens = self.inputs.len() / columns;
+        let inputs = MatRef::from_column_major_slice(&self.inputs, columns, tokens);
+        let shifts_by_rows = |(task, values): (usize, &[f32])| -> Vec<f32> {
+            let first = task * ROWS_PER_TASK;
+            let errors = rounded.errors(first, values);
+            let errors = MatRef::from_row_major_slice(&errors, errors.len() / columns, columns);
+            let moves = product(errors, inputs);
+            let gradients = self.gradients.chunks(rows).enumerate();
+            let shift =
+                |(token, all): (usize, &[f32])| dot(moves.col_as_slice(token), &all[first..]);
+            gradients.map(shift).collect()
+        };
+        let tasks = values.par_chunks(ROWS_PER_TASK * columns).enumerate();
+        let parts: Vec<Vec<f32>> = tasks.map(shifts_by_rows).collect();
+        let of_products = (0..tokens).map(|token| parts.iter().map(|part| part[token]).sum());
+        let of_lookups = self.lookups.iter().map(|(row, gradient)| {
+            let own = &values[row * columns..][..columns];
+            dot(&rounded.errors(*row, own), gradient)
+        });
+        let shifts = of_products.chain(of_lookups);
+        let halves = shifts.map(|shift: f32| f64::from(shift).powi(2) / 2.0);
+        let sum: f64 = halves.filter(|half| half.is_finite()).sum();
+        (tokens + self.lookups.len() > 0).then_some(sum)
+    }
+}
+
+/// Returns the sum of the products of the elements that both have. It is written so that it
+/// vectorizes on any CPU.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    const LANES: usize = 16;
+    let length = left.len().min(right.len());
+    let (left, last_left) = left[..length].as_chunks::<LANES>();
+    let (right, last_right) = right[..length].as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for (left, right) in left.iter().zip(right) {
+        for lane in 0..LANES {
+            sums[lane] += left[lane] * right[lane];
+        }
+    }
+    let last = last_left.iter().zip(last_right).map(|(a, b)| a * b);
+    last.chain(sums).sum()
+}
+
+/// Returns the squared norm of a vector, or 0 if that is not finite.
+pub fn squared_norm(vector: &[f32]) -> f64 {
+    let square = dot(vector, vector);
+    if square.is_finite() {
+        square.into()
+    } else {
+        0.0
+    }
+}

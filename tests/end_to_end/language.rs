@@ -1,0 +1,274 @@
+//! Tests of packing a language model's weights: rotation, rounding block by block, and budgets.
+
+use qat::{Batch, Dataset, Granularity, QuantType, QuantizeOptions, Quantized, SizeLimit};
+use qat_graph::{Model, Tensor};
+
+use crate::support::{Scratch, bytes, device, node, run};
+use crate::transformers::{Style, VOCABULARY, WIDTH, texts, transformer};
+
+const STYLES: [Style; 3] = [Style::Builder, Style::Spelled, Style::LayerNorm];
+
+/// Quantizes in blocks of 32, with the options that `change` makes of that.
+fn packed(
+    float: &Model,
+    data: Option<Batch>,
+    change: impl FnOnce(&mut QuantizeOptions),
+) -> qat::Result<Quantized> {
+    let mut options = QuantizeOptions::default();
+    options.granularity = Granularity::PerBlock(32);
+    change(&mut options);
+    let data = data.map_or_else(Dataset::none, Dataset::from);
+    qat::quantize(&bytes(float), &data, &device(), &options)
+}
+
+fn model_of(quantized: &Quantized) -> Model {
+    qat_onnx::from_bytes(&quantized.to_bytes().unwrap()).unwrap()
+}
+
+/// Returns the mean KL divergence from the float model, on texts that nothing was fitted on.
+fn divergence(float: &Model, quantized: &Quantized) -> f32 {
+    let log_chances = |model: &Model| {
+        let mut logits = run(model, &texts(2, 99));
+        for token in logits.chunks_mut(VOCABULARY) {
+            let total = token.iter().map(|logit| logit.exp()).sum::<f32>().ln();
+            token.iter_mut().for_each(|logit| *logit -= total);
+        }
+        logits
+    };
+    let pairs = log_chances(float)
+        .into_iter()
+        .zip(log_chances(&model_of(quantized)));
+    let terms = pairs.map(|(exact, ours)| exact.exp() * (exact - ours));
+    terms.sum::<f32>() / 32.0
+}
+
+fn is_unrotated(quantized: &Quantized) -> bool {
+    let mut notices = quantized.notices.iter();
+    notices.any(|notice| notice.contains("without rotation"))
+}
+
+#[test]
+fn rotating_and_rescaling_keep_the_function() {
+    for style in STYLES {
+        let float = transformer(style);
+        // With all but one layer in float, hardly anything is rounded.
+        for left_float in [&[][..], &["Gather", "/logits", "/[12].*", "/0.[dgkoq]*"]] {
+            let quantized = packed(&float, Some(texts(8, 1)), |options| {
+                options.weights = Some(QuantType::Int8);
+                options.exclude = left_float.iter().map(|&glob| glob.into()).collect();
+            });
+            let quantized = quantized.unwrap();
+            assert_eq!(is_unrotated(&quantized), style == Style::LayerNorm);
+            let limit = if left_float.is_empty() { 2e-3 } else { 1e-4 };
+            let found = divergence(&float, &quantized);
+            assert!(found < limit, "{style:?} {left_float:?}: {found}");
+        }
+    }
+}
+
+#[test]
+fn a_stream_that_anything_else_reads_is_not_rotated() {
+    type Edit = fn(&mut Model);
+    let changes: [(&str, Edit); 3] = [
+        ("/1.first.sum", |model| {
+            let mut hidden = model.graph.outputs[0].clone();
+            hidden.name = "1.first.sum".into();
+            hidden.shape = None;
+            model.graph.outputs.push(hidden);
+        }),
+        ("Relu", |model| {
+            insert_after_layer(model, "1.down = Relu made")
+        }),
+        ("Mul", |model| {
+            insert_after_layer(model, "1.down = Mul made last.gain")
+        }),
+    ];
+    for (obstacle, change) in changes {
+        let mut float = transformer(Style::Spelled);
+        change(&mut float);
+        let eight_bits = |options: &mut QuantizeOptions| options.weights = Some(QuantType::Int8);
+        let quantized = packed(&float, None, eight_bits).unwrap();
+        let names_it =
+            |notice: &String| notice.contains("without rotation") && notice.contains(obstacle);
+        assert!(
+            quantized.notices.iter().any(names_it),
+            "{:?}",
+            quantized.notices
+        );
+        assert!(divergence(&float, &quantized) < 1e-2, "{obstacle}");
+    }
+}
+
+/// Renames the output of the layer `1.down` to `made`, and adds this node after it.
+fn insert_after_layer(model: &mut Model, text: &str) {
+    let nodes = &mut model.graph.nodes;
+    let position = nodes.iter().position(|own| own.name == "/1.down").unwrap();
+    nodes[position].outputs[0] = "made".into();
+    nodes.insert(position + 1, node(text));
+}
+
+#[test]
+fn rotation_and_compensation_each_lower_the_divergence() {
+    let float = transformer(Style::Spelled);
+    let mut blocked = float.clone();
+    blocked
+        .graph
+        .set_constant("ones", Tensor::from_f32(&[WIDTH], vec![1.0; WIDTH]));
+    insert_after_layer(&mut blocked, "1.down = Mul made ones");
+    let [plain, rotated, compensated] = [
+        (&blocked, None),
+        (&float, None),
+        (&float, Some(texts(64, 1))),
+    ]
+    .map(|(model, data)| divergence(&float, &packed(model, data, |_| {}).unwrap()));
+    assert!(
+        rotated < 0.8 * plain && compensated < 0.7 * rotated,
+        "{plain} {rotated} {compensated}"
+    );
+}
+
+#[test]
+fn a_tied_table_is_stored_once() {
+    for (style, tables) in STYLES.into_iter().zip([1, 2, 1]) {
+        let model = model_of(&packed(&transformer(style), None, |_| {}).unwrap());
+        let constants = model.graph.initializers.values();
+        let large = constants.filter(|own| own.tensor.bytes().len() >= VOCABULARY * WIDTH / 2);
+        assert_eq!(large.count(), tables, "{style:?}");
+        let has = |kind| model.graph.nodes.iter().any(|node| node.is(kind));
+        assert!(has("com.microsoft.GatherBlockQuantized") && has("com.microsoft.MatMulNBits"));
+    }
+}
+
+#[test]
+fn a_tied_table_is_stored_once_beside_quantized_activations_too() {
+    let mut float = transformer(Style::LayerNorm);
+    float.graph.initializers.shift_remove("head.weight");
+    float
+        .graph
+        .nodes
+        .insert(0, node("head.weight = Transpose table"));
+    // A tied lookup has the range of its layer, so only full ranges compare.
+    let per_channel = |options: &mut QuantizeOptions| {
+        options.granularity = Granularity::PerChannel;
+        options.full_range = true;
+    };
+    let quantized = packed(&float, Some(texts(64, 1)), per_channel).unwrap();
+    let model = model_of(&quantized);
+    let constants = model.graph.initializers.values();
+    let large = constants.filter(|own| own.tensor.len() == VOCABULARY * WIDTH);
+    assert_eq!(large.count(), 1);
+    let untied = packed(
+        &transformer(Style::LayerNorm),
+        Some(texts(64, 1)),
+        per_channel,
+    )
+    .unwrap();
+    let [tied, untied] = [quantized, untied].map(|own| divergence(&float, &own));
+    // The levels are compensated for the layer, which costs the lookup a little.
+    assert!(tied < 2.0 * untied, "{tied} {untied}");
+}
+
+#[test]
+fn every_type_is_packed_and_more_bits_err_less() {
+    use QuantType::{Int2, Int4, Int8, UInt2, UInt4, UInt8};
+    let float = transformer(Style::Builder);
+    for types in [[Int2, Int4, Int8], [UInt2, UInt4, UInt8]] {
+        let errors = types.map(|weights| {
+            let quantized = packed(&float, None, |options| options.weights = Some(weights));
+            divergence(&float, &quantized.unwrap())
+        });
+        assert!(
+            errors[0] > 4.0 * errors[1] && errors[1] > 20.0 * errors[2],
+            "{errors:?}"
+        );
+    }
+}
+
+#[test]
+fn a_budget_mixes_widths_and_is_used() {
+    let float = transformer(Style::Builder);
+    let mut last_error = f32::INFINITY;
+    for limit in [95_000, 120_000, 150_000] {
+        let quantized = packed(&float, Some(texts(32, 1)), |options| {
+            options.max_size = Some(SizeLimit::Bytes(limit));
+        });
+        let quantized = quantized.unwrap();
+        let size = quantized.to_bytes().unwrap().len() as u64;
+        assert!(
+            (limit * 9 / 10..=limit).contains(&size),
+            "{size} of {limit}"
+        );
+        let error = divergence(&float, &quantized);
+        assert!(error < last_error, "{error} at {limit}");
+        last_error = error;
+    }
+    let too_small = packed(&float, None, |options| {
+        options.max_size = Some(SizeLimit::Share(0.05))
+    });
+    assert!(
+        too_small
+            .unwrap_err()
+            .to_string()
+            .contains("the smallest model")
+    );
+}
+
+#[test]
+fn a_genai_folder_gets_blocks_unasked_and_needs_no_data() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("float")).unwrap();
+    scratch.write("float/model.onnx", bytes(&transformer(Style::Builder)));
+    let config = serde_json::json!({"model": {"decoder": {"filename": "model.onnx"}}});
+    scratch.write("float/genai_config.json", config.to_string());
+    scratch.write(
+        "float/tokenizer.json",
+        crate::model_folders::tokenizer(VOCABULARY),
+    );
+    texts(4, 1).save_npz(scratch.path("texts.npz")).unwrap();
+    let said = scratch.succeeds("qat quantize float --out out");
+    assert!(said.contains("16 of 16 layers"), "{said}");
+    let model = qat_onnx::read(&scratch.path("out/model.onnx")).unwrap();
+    let products = model
+        .graph
+        .nodes
+        .iter()
+        .filter(|node| node.op_type == "MatMulNBits");
+    let sizes = |node: &qat_graph::Node| ["bits", "block_size"].map(|name| node.int(name));
+    assert!(
+        products
+            .map(sizes)
+            .all(|sizes| sizes == [Some(8), Some(32)])
+    );
+
+    let scored = scratch.json("qat quantize float --eval-data texts.npz --out scored --json");
+    assert!(
+        scored["quantized"]["evaluation"]["agreement"].as_f64() > Some(0.9),
+        "{scored}"
+    );
+}
+
+#[test]
+fn without_data_only_weights_can_be_quantized() {
+    let scratch = Scratch::new();
+    scratch.write("float.onnx", bytes(&crate::float_models::cnn()));
+    scratch.fails(
+        "qat quantize float.onnx --out out.onnx",
+        &["--data", "--activations none"],
+    );
+    for weights in ["int8", "int2"] {
+        let flags = format!("--activations none --weights {weights}");
+        let said = scratch.succeeds(&format!("qat quantize float.onnx --out out.onnx {flags}"));
+        assert!(said.contains("3 of 3 layers and 0 activations"), "{said}");
+    }
+}
+
+#[test]
+fn a_weight_that_is_not_finite_is_named() {
+    let mut float = transformer(Style::Builder);
+    let broken = Tensor::from_f32(&[WIDTH, WIDTH], vec![f32::NAN; WIDTH * WIDTH]);
+    float.graph.set_constant("1.out.weight", broken);
+    for data in [None, Some(texts(2, 1))] {
+        let message = packed(&float, data, |_| {}).unwrap_err().to_string();
+        assert!(message.contains("'1.out.weight' holds NaN"), "{message}");
+    }
+}
