@@ -84,8 +84,9 @@ fn a_default_finetune_analyses_each_distinct_graph_once() {
     let digits = Dataset::open(mnist("t10k-images-idx3-ubyte.gz")).unwrap();
     // Each job meets the given model, the QDQ model that it starts from, and any trained one. A
     // float model is also equalized, and one that was quantized elsewhere trains with its float
-    // biases as int32.
-    for (name, graphs) in [("float.onnx", 3..=4), ("model.onnx", 3..=4)] {
+    // biases as int32. Before that it is measured without its rounding, and tried with each of two
+    // methods.
+    for (name, graphs) in [("float.onnx", 3..=4), ("model.onnx", 6..=7)] {
         ANALYSES.take();
         qat::finetune(
             &mnist(name),

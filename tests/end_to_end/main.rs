@@ -31,6 +31,7 @@ mod quantize;
 mod quantizer_forms;
 mod quantizer_traps;
 mod recovery;
+mod requantizing;
 mod scores;
 mod shapes;
 mod stored;

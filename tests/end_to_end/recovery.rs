@@ -467,6 +467,8 @@ fn finetune_returns_its_input_when_training_only_harms() {
         options.train.eval_data = Some(labelled(64, 0).into());
         options.train.learning_rate = Some(0.1);
         options.train.keep_best = false;
+        // Fitting reads no labels, and so would still gain.
+        options.train.refit = false;
         options.generate.distill_weight = Some(0.0);
     });
     assert!(!outcome.improved && outcome.trained.evaluation == outcome.quantized.evaluation);

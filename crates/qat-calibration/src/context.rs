@@ -8,7 +8,7 @@ use qat_base::Monitor;
 use qat_data::Dataset;
 use qat_graph::{Builder, DType, Graph, Node, Tensor};
 use qat_passes::pipeline::Description;
-use qat_passes::quantizers::Quantizer;
+use qat_passes::quantizers::{Origin, Quantizer};
 use qat_runtime::Device;
 
 use crate::range::{Fit, Grid};
@@ -133,6 +133,34 @@ impl<'a> CalibrationContext<'a> {
             zero_points,
             has_free_zero_point,
         })
+    }
+
+    /// Returns the graph with the checkpoint as constants and with no quantizer. Its layers read
+    /// their weights directly. Activations are still clamped.
+    pub fn float_graph(&self) -> Graph {
+        let mut activations = self.stored_quantizers();
+        activations.retain(|stored| stored.quantizer.origin == Origin::Activation);
+        let mut graph = self.without_rounding(&activations);
+        for (name, stored) in &mut graph.initializers {
+            if let Some(tensor) = self.tensors.get(name) {
+                stored.tensor = tensor.clone();
+            }
+        }
+        let mut bypassed: HashMap<String, String> = HashMap::new();
+        for node in &mut graph.nodes {
+            for input in &mut node.inputs {
+                if let Some(source) = bypassed.get(input) {
+                    input.clone_from(source);
+                }
+            }
+            if node.is("qat.FakeQuant") {
+                bypassed.insert(node.outputs[0].clone(), node.inputs[0].clone());
+                // It may be an output.
+                *node = Node::new("Identity", &[&node.inputs[0]], &[&node.outputs[0]]);
+            }
+        }
+        graph.prune();
+        graph
     }
 
     /// Returns the graph with the checkpoint as constants, in which these quantizers do not round.

@@ -30,4 +30,4 @@ pub use batch_norm::estimate_batch_norm;
 pub use context::{CalibrationContext, Updates};
 pub use costs::{LayerCosts, layers_of};
 pub use errors::QuantizerError;
-pub use refit::Refit;
+pub use refit::{ActivationRange, Refit};

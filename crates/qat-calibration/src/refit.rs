@@ -6,13 +6,13 @@ use anyhow::Result;
 use indexmap::IndexMap;
 use qat_base::Stage;
 use qat_graph::{Tensor, known_dims};
-use qat_passes::quantizers::Origin;
+use qat_passes::quantizers::{Origin, Quantizer};
 use rayon::prelude::*;
 
 use crate::context::{CalibrationContext, StoredQuantizer, Updates};
 use crate::layers::before_layers;
 use crate::probe::{Probe, Progress};
-use crate::range::{Grid, Histogram, refit_weight};
+use crate::range::{Fit, Grid, Histogram, refit_weight};
 
 /// The powers of the error that are minimized, each for one choice. Squared error favours a few
 /// outliers, for which it can round all other values to 0. Lower powers clip them.
@@ -25,6 +25,41 @@ pub struct Refit {
     /// Whether no layer follows these activations. Their rare large values are then often the very
     /// results.
     pub is_last: bool,
+}
+
+/// The range of the activations that share one learned scale.
+pub struct ActivationRange<'a> {
+    /// Their quantizers. There is at least one.
+    pub quantizers: Vec<&'a Quantizer>,
+    /// The name of the value that the first of them rounds.
+    input: &'a str,
+    /// The least and the greatest value that it stands for.
+    pub limits: [f32; 2],
+    /// Its levels, and its zero point unless that may change.
+    pub grid: Grid,
+    /// Whether no layer follows these activations.
+    pub is_last: bool,
+}
+
+impl ActivationRange<'_> {
+    /// Returns a fit as the scale and zero points, with the types and shapes that they have in
+    /// `tensors`. Returns no updates if its scale is unusable.
+    pub fn updates(&self, fit: Fit, tensors: &IndexMap<String, Tensor>) -> Updates {
+        if !fit.scale.is_normal() {
+            return Updates::new();
+        }
+        let update = |name: &String, value: f32| {
+            let old = &tensors[name];
+            (
+                name.clone(),
+                Tensor::from_reals(old.dtype(), old.shape(), [value.into()]),
+            )
+        };
+        let mut updates = vec![update(&self.quantizers[0].scale, fit.scale)];
+        let quantizers = self.quantizers.iter();
+        updates.extend(quantizers.map(|own| update(&own.zero_point, fit.zero_point)));
+        updates
+    }
 }
 
 /// The quantizers that share a learned scale. It is never empty.
@@ -71,6 +106,34 @@ impl<'a> CalibrationContext<'a> {
         updates
     }
 
+    /// Lists the ranges of the activations whose scales are learned.
+    pub fn activation_ranges(&self) -> Vec<ActivationRange<'a>> {
+        let quantizers = self.stored_quantizers();
+        let before_layer = before_layers(self.graph.nodes.iter());
+        let range = |group: ScaleGroup<'_, 'a>| {
+            let first = group[0];
+            let limits = first
+                .limits()
+                .filter(|_| group.iter().all(|own| is_of_activation(own)))?;
+            Some(ActivationRange {
+                quantizers: group.iter().map(|stored| stored.quantizer).collect(),
+                input: first.input,
+                limits,
+                grid: Grid {
+                    spec: first.quantizer.spec,
+                    zero_point: (!first.has_free_zero_point).then(|| first.zero_points[0]),
+                },
+                is_last: group
+                    .iter()
+                    .all(|stored| !before_layer.contains(&stored.quantizer.output)),
+            })
+        };
+        self.scale_groups(&quantizers)
+            .into_iter()
+            .filter_map(range)
+            .collect()
+    }
+
     /// Proposes new ranges for the activations whose scales are learned.
     ///
     /// Ranges only shrink, since either end may stand for a Relu or Clip that was deleted. The
@@ -78,23 +141,15 @@ impl<'a> CalibrationContext<'a> {
     /// leave nothing to measure in later layers.
     pub fn refit_activations(&self) -> Result<Vec<Refit>> {
         let quantizers = self.stored_quantizers();
-        let mut groups = Vec::new();
-        let mut histograms = Vec::new();
-        for group in self.scale_groups(&quantizers) {
-            if group.iter().all(|stored| is_of_activation(stored))
-                && let Some(limits) = group[0].limits()
-            {
-                groups.push(group);
-                histograms.push(Histogram::new(limits));
-            }
-        }
-        if groups.is_empty() {
+        let ranges = self.activation_ranges();
+        if ranges.is_empty() {
             return Ok(Vec::new());
         }
 
+        let mut histograms = Vec::from_iter(ranges.iter().map(|own| Histogram::new(own.limits)));
         let graph =
             self.without_rounding(quantizers.iter().filter(|stored| is_of_activation(stored)));
-        let names: Vec<&str> = groups.iter().map(|group| group[0].input).collect();
+        let names: Vec<&str> = ranges.iter().map(|range| range.input).collect();
         let progress = Progress::new(self.monitor, Stage::Refitting, 1);
         Probe::new(&graph, &names, self.data, self.device)?.for_each(
             self.batch_size,
@@ -109,17 +164,14 @@ impl<'a> CalibrationContext<'a> {
         )?;
 
         let tensors = self.tensors;
-        let before_layer = before_layers(self.graph.nodes.iter());
-        let refit = |(group, histogram): (&ScaleGroup, &Histogram)| Refit {
+        let refit = |(range, histogram): (&ActivationRange, &Histogram)| Refit {
             choices: ERROR_POWERS
-                .map(|power| least_error_updates(group, histogram, power, tensors)),
-            is_last: group
-                .iter()
-                .all(|stored| !before_layer.contains(&stored.quantizer.output)),
+                .map(|power| range.updates(histogram.least_error(&range.grid, power), tensors)),
+            is_last: range.is_last,
         };
         Ok(self
             .device
-            .install(|| groups.par_iter().zip(&histograms).map(refit).collect()))
+            .install(|| ranges.par_iter().zip(&histograms).map(refit).collect()))
     }
 
     /// Groups the quantizers by their learned scale. A group is left out unless its quantizers have
@@ -156,44 +208,4 @@ fn is_of_one_weight(group: &ScaleGroup) -> bool {
     group
         .iter()
         .all(|stored| stored.input == group[0].input && !is_of_activation(stored))
-}
-
-/// Returns the scale and zero points that minimize this power of the error, with the types and
-/// shapes that they have in `tensors`. Returns no updates if that scale is unusable.
-fn least_error_updates(
-    group: &ScaleGroup,
-    histogram: &Histogram,
-    power: f64,
-    tensors: &IndexMap<String, Tensor>,
-) -> Updates {
-    let first = group[0];
-    let zero_point = if first.has_free_zero_point {
-        None
-    } else {
-        Some(first.zero_points[0])
-    };
-    let fit = histogram.least_error(
-        &Grid {
-            spec: first.quantizer.spec,
-            zero_point,
-        },
-        power,
-    );
-    if !fit.scale.is_normal() {
-        return Updates::new();
-    }
-    let update = |name: &String, value: f32| {
-        let old = &tensors[name];
-        (
-            name.clone(),
-            Tensor::from_reals(old.dtype(), old.shape(), [value.into()]),
-        )
-    };
-    let mut updates = vec![update(&first.quantizer.scale, fit.scale)];
-    updates.extend(
-        group
-            .iter()
-            .map(|stored| update(&stored.quantizer.zero_point, fit.zero_point)),
-    );
-    updates
 }

@@ -19,6 +19,8 @@
 //! A language model whose weights are to be packed takes a way of its own, block by block
 //! (`language`).
 //!
+//! [`Requantizer`] fits the ranges and the levels of a model that was quantized elsewhere.
+//!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
 
 pub mod adapt;
@@ -40,6 +42,7 @@ mod pipeline;
 mod placement;
 mod prepare;
 mod refine;
+mod requantize;
 mod round;
 mod rules;
 mod tapped;
@@ -56,3 +59,4 @@ pub use options::{Granularity, LayerTypes, QuantType, QuantizeOptions, SizeLimit
 pub use pipeline::{Quantized, is_quantized, quantize};
 pub use qat_calibration::range::Calibration;
 pub use qat_targets::{Finding, Target, Verdict, findings, missing_kernels};
+pub use requantize::{Method, Requantizer};

@@ -4,11 +4,9 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use qat_base::Stage;
 use qat_calibration::layers::before_layers;
 use qat_calibration::probe::Runner;
 use qat_data::Dataset;
-use rayon::prelude::*;
 
 use crate::calibrate::activation_grid;
 use crate::clipping::ClippingCosts;
@@ -16,7 +14,7 @@ use crate::draft::{Candidate, Draft, WeightRead};
 use crate::judge::{Effects, Judge, WeightTrial};
 use crate::observe::{Statistic, observe};
 use crate::placement::RangeRule;
-use crate::round::{Compensator, WeightStatistics, start_statistics};
+use crate::round::{WeightStatistics, compensate_each, start_statistics};
 use crate::tapped::TappedGraph;
 use crate::weights::RoundedWeight;
 
@@ -129,7 +127,7 @@ fn fit_ranges<'a>(
 /// Rounds each weight that has statistics to each of its grids, with compensation.
 fn compensate<'a>(
     draft: &Draft<'a, '_>,
-    mut statistics: Vec<WeightStatistics>,
+    statistics: Vec<WeightStatistics>,
     options: &[WeightRead<'a>],
     runner: Runner,
 ) -> Result<Vec<(WeightRead<'a>, RoundedWeight)>> {
@@ -138,11 +136,7 @@ fn compensate<'a>(
         by_name.entry(read.name).or_default().push(*read);
     }
     let weights = draft.weights;
-    let round = |statistics: WeightStatistics| {
-        let name = statistics.name;
-        let Some(compensator) = Compensator::new(statistics) else {
-            return Vec::new();
-        };
+    compensate_each(statistics, runner, |name, compensator| {
         let to_grid = |read: &WeightRead<'a>| {
             let nearest = weights.get(name, &read.grid);
             (
@@ -151,22 +145,5 @@ fn compensate<'a>(
             )
         };
         by_name[name].iter().map(to_grid).collect()
-    };
-
-    // Each thread takes a weight. Those of one wave are alike in size, so that no thread waits
-    // long.
-    statistics.sort_by_key(|own| own.layout.depth * (own.layout.depth + own.layout.channels));
-    let wave_size = 2 * runner.device.install(rayon::current_num_threads);
-    let total = statistics.len();
-    let mut rounded = Vec::new();
-    while !statistics.is_empty() {
-        let wave = statistics.split_off(statistics.len().saturating_sub(wave_size));
-        runner
-            .device
-            .install(|| rounded.par_extend(wave.into_par_iter().flat_map_iter(round)));
-        runner
-            .monitor
-            .progress(Stage::Rounding, total - statistics.len(), total)?;
-    }
-    Ok(rounded)
+    })
 }

@@ -11,7 +11,7 @@ use super::export;
 use crate::analysis::AnalyzedModel;
 use crate::loss::LossOptions;
 use crate::normalize::Scope;
-use crate::pipeline::{Options, Prepared, use_float_model};
+use crate::pipeline::{Options, Prepared};
 use crate::quantizers::{Origin, Quantizer, REDUCED_LIMIT, is_only_quantized};
 
 /// Widens the scales of these int8 weights until their levels lie within ±64.
@@ -121,9 +121,7 @@ fn with_free_scales(
         float_model: float.cloned(),
         ..Options::default()
     };
-    let mut prepared = model.prepare(&options)?;
-    use_float_model(&mut prepared, &options)?;
-    Ok(prepared)
+    model.with_float_masters(&options)
 }
 
 /// A float weight as its quantizer reads it, with the quantizer's numbers.

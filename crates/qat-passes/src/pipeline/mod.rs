@@ -19,6 +19,7 @@
 
 mod description;
 mod generate;
+mod masters;
 mod notices;
 mod options;
 mod packed;
@@ -33,4 +34,3 @@ pub use generate::Artifacts;
 pub use options::Options;
 pub use prepare::Prepared;
 pub use signature::ModelSignature;
-pub(crate) use teacher::use_float_model;

@@ -7,8 +7,12 @@ pub mod compensate;
 pub mod covariance;
 mod statistics;
 
+use anyhow::Result;
+use qat_base::Stage;
+use qat_calibration::probe::Runner;
 use qat_calibration::range::Fit;
 use qat_graph::Tensor;
+use rayon::prelude::*;
 
 use crate::float_graph::FloatGraph;
 use crate::linear::{LinearLayer, MatrixLayout};
@@ -31,19 +35,8 @@ pub const INPUT_DAMPING: f64 = 0.01;
 /// The same for that of the gradients, which is only a rough stand-in for the results' curvature.
 const GRADIENT_DAMPING: f64 = 0.1;
 
-/// Starts the statistics of each quantized weight that can be compensated, for so many samples.
-pub fn start_statistics<'a>(
-    float: &FloatGraph<'a>,
-    placement: &Placement<'a>,
-    tapped: &'a TappedGraph,
-    samples: usize,
-) -> Vec<WeightStatistics<'a>> {
-    let layers: Vec<LinearLayer> = placement
-        .weights
-        .keys()
-        .filter(|input| input.index == 1)
-        .filter_map(|input| LinearLayer::of(float, float.use_def.producer(input.node)?))
-        .collect();
+/// Returns the widest block with which the covariances of these layers fit in memory together.
+pub fn max_block_width(layers: &[LinearLayer]) -> usize {
     let bytes_at = |max_width: usize| -> usize {
         let of_layer = |layout: MatrixLayout| {
             let group_size = layout.channels / layout.groups;
@@ -57,6 +50,23 @@ pub fn start_statistics<'a>(
     while max_width > 1 && bytes_at(max_width) > MAX_COVARIANCE_BYTES {
         max_width /= 2;
     }
+    max_width
+}
+
+/// Starts the statistics of each quantized weight that can be compensated, for so many samples.
+pub fn start_statistics<'a>(
+    float: &FloatGraph<'a>,
+    placement: &Placement<'a>,
+    tapped: &'a TappedGraph,
+    samples: usize,
+) -> Vec<WeightStatistics<'a>> {
+    let layers: Vec<LinearLayer> = placement
+        .weights
+        .keys()
+        .filter(|input| input.index == 1)
+        .filter_map(|input| LinearLayer::of(float, float.use_def.producer(input.node)?))
+        .collect();
+    let max_width = max_block_width(&layers);
 
     let mut all = Vec::new();
     for &layer in &layers {
@@ -74,6 +84,35 @@ pub fn start_statistics<'a>(
         }
     }
     all
+}
+
+/// Factors the statistics of each weight, and gathers what `use_factors` makes of its name and its
+/// compensator. A weight whose statistics have seen nothing usable is passed over.
+pub fn compensate_each<T: Send>(
+    mut statistics: Vec<WeightStatistics>,
+    runner: Runner,
+    use_factors: impl Fn(&str, Compensator) -> Vec<T> + Sync,
+) -> Result<Vec<T>> {
+    let round = |statistics: WeightStatistics| {
+        let name = statistics.name;
+        Compensator::new(statistics).map_or_else(Vec::new, |factors| use_factors(name, factors))
+    };
+    // Each thread takes a weight. Those of one wave are alike in size, so that no thread waits
+    // long.
+    statistics.sort_by_key(|own| own.layout.depth * (own.layout.depth + own.layout.channels));
+    let wave_size = 2 * runner.device.install(rayon::current_num_threads);
+    let total = statistics.len();
+    let mut rounded = Vec::new();
+    while !statistics.is_empty() {
+        let wave = statistics.split_off(statistics.len().saturating_sub(wave_size));
+        runner
+            .device
+            .install(|| rounded.par_extend(wave.into_par_iter().flat_map_iter(round)));
+        runner
+            .monitor
+            .progress(Stage::Rounding, total - statistics.len(), total)?;
+    }
+    Ok(rounded)
 }
 
 /// A weight's factored covariances, with which it can be rounded to any grid.

@@ -1,8 +1,7 @@
 //! What comes after the training: the export, its scores, and the report.
 
 use anyhow::Result;
-use qat_eval::loss::Loss;
-use qat_eval::scoring::{EngineScores, Evaluation, Scored, is_better, merit, min_merit, scored};
+use qat_eval::scoring::{EngineScores, Evaluation, Scored, scored};
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::adapt::with_restored_biases;
 use qat_report::Report;
@@ -27,7 +26,8 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
     } = *task.request;
     let options = &task.options;
     let improvement = improvement(task, start, folder)?;
-    let improved = improvement.is_some();
+    let improved =
+        improvement.is_some() || start.scores.evaluation.loss < start.quantized.evaluation.loss;
     let (model, trained) = match improvement {
         Some(better) => better,
         None => {
@@ -40,7 +40,7 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
                 model = qat_passes::export::fold_weights(&model, task.given.scope())?;
             }
             let bytes = file_size(&model, out)?;
-            let scores = scored(start.quantized.evaluation.clone(), bytes);
+            let scores = scored(start.scores.evaluation.clone(), bytes);
             (task.given.with_source(model), scores)
         }
     };
@@ -95,18 +95,11 @@ fn improvement(
         .quantize
         .max_size
         .is_none_or(|limit| scored.bytes <= limit.bytes(task.given_bytes));
-    let wins = beats_start(task, &scored.evaluation, &start.quantized.evaluation);
+    let earlier = [&start.scores, &start.quantized];
+    let wins = earlier
+        .iter()
+        .all(|own| task.beats(&scored.evaluation, &own.evaluation));
     Ok((fits && wins).then_some((export, scored)))
-}
-
-/// Whether scores are better by the metric, or have a lower loss and a metric that chance explains.
-fn beats_start(task: &Task, scores: &Evaluation, start: &Evaluation) -> bool {
-    let options = &task.options;
-    // A metric that the user has named or set a limit on must not fall at all.
-    let is_strict = options.train.metric.is_some() || options.quantize.max_drop.is_some();
-    let is_distilled = options.generate.loss.kind == Loss::Distill;
-    is_better(scores, start)
-        || !is_strict && scores.loss < start.loss && merit(scores) >= min_merit(start, is_distilled)
 }
 
 /// Checks the model that will be written in onnxruntime, if the start was checked there.

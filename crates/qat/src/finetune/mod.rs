@@ -1,6 +1,7 @@
 //! The whole job in one call: quantize, generate, choose a rate, train, keep the best, export.
 
 mod conclusion;
+mod fitting;
 mod hold_back;
 mod job;
 mod recipe;
@@ -97,7 +98,7 @@ pub struct Finetuned {
     pub quantized: Scored,
     /// The model that was written.
     pub trained: Scored,
-    /// Whether that has trained numbers. If training found nothing better, it is the quantized
+    /// Whether that has trained or fitted numbers. If nothing better was found, it is the quantized
     /// model.
     pub improved: bool,
     /// Why the target has no integer kernels for the model's types, if it has none.

@@ -96,14 +96,14 @@ impl Recipe {
         };
         // Under narrow activations the weights must move far, and their first levels are not worth
         // keeping.
-        let fixed_scales = match float {
-            Some(float) if narrow().all(|quantizer| quantizer.origin != Origin::Activation) => {
-                model
-                    .scales_of_fitted_weights(float, &pass_options(&generate.loss))
-                    .context("the float model")?
+        let mut fixed_scales = HashSet::new();
+        if narrow().all(|quantizer| quantizer.origin != Origin::Activation) {
+            fixed_scales.extend(model.scales_of_floats_on_levels());
+            if let Some(float) = float {
+                let fitted = model.scales_of_fitted_weights(float, &pass_options(&generate.loss));
+                fixed_scales.extend(fitted.context("the float model")?);
             }
-            _ => HashSet::new(),
-        };
+        }
         Ok(Self {
             generate,
             tuning,

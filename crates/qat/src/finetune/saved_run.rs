@@ -49,7 +49,7 @@ impl SavedRun {
     }
 }
 
-/// Whether a folder's run says that it quantized the task's float model with the task's options.
+/// Whether a folder's run says that it began from the task's model, with the task's options.
 fn has_same_origin(task: &Task, folder: &Folder) -> bool {
     let header = Checkpoint::load_header(&folder.trained_checkpoint()).unwrap_or_default();
     let Some(Ok(record)) = header.run.map(RunRecord::from_json) else {
@@ -57,7 +57,7 @@ fn has_same_origin(task: &Task, folder: &Folder) -> bool {
     };
     let saved = record.settings.to_settings();
     let is_saved = |(name, value): (&String, &String)| saved.get(name) == Some(value);
-    !task.origin.is_empty() && task.origin.iter().all(is_saved)
+    task.origin.iter().all(is_saved)
 }
 
 /// Whether a folder holds the task's QDQ model, or its float model as the teacher.

@@ -11,6 +11,7 @@ use qat_quantize::adapt::{with_integer_biases, with_restored_biases};
 use qat_quantize::{Meter, is_quantized};
 use qat_store::Folder;
 
+use super::fitting::fitted;
 use super::recipe::{Recipe, Tuning};
 use super::request::Request;
 use super::saved_run::SavedRun;
@@ -28,6 +29,8 @@ pub struct Start<'a> {
     /// The model that the artifacts were generated from, if a report will need its analysis.
     pub trainable: Option<AnalyzedModel>,
     /// The scores of `model`.
+    pub scores: Scored,
+    /// The scores of the QDQ model before it was fitted. Only one that the user brought is.
     pub quantized: Scored,
     /// The scores of the float model.
     pub float: Option<Scored>,
@@ -55,13 +58,21 @@ impl<'a> Start<'a> {
             None => qdq_model(task, &task.given)?,
         };
         qat_store::ensure_data_file_is_free(task.request.out, model.source())?;
-        let quantized = task.score(&model).with_context(|| name.clone())?;
+        let scores = task.score(&model).with_context(|| name.clone())?;
+        let (quantized, (model, scores)) = match &saved {
+            _ if !is_quantized(task.given.source()) => (scores.clone(), (model, scores)),
+            Some(_) => (
+                task.score(&qdq_model(task, &task.given)?.0)?,
+                (model, scores),
+            ),
+            None => (scores.clone(), fitted(task, model, scores)?),
+        };
         let float = task.score_float().context("the float model")?;
         if let Some(check) = &engine_check {
             // Training changes only numbers, so most faults show before the time is spent.
             let subject = Subject {
                 model: &model,
-                scores: &quantized.evaluation,
+                scores: &scores.evaluation,
                 given: &task.given,
             };
             check.verify(&task.judge, subject)?;
@@ -106,6 +117,7 @@ impl<'a> Start<'a> {
                 refit: recipe.tuning.refit && learns_scales,
                 ..recipe.tuning
             },
+            scores,
             quantized,
             float,
             widths,

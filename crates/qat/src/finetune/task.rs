@@ -7,8 +7,8 @@ use qat_data::Dataset;
 use qat_eval::Judge;
 use qat_eval::checks::{LabelCheck, check_data};
 use qat_eval::data::describe;
-use qat_eval::loss::{choose_loss, pass_options};
-use qat_eval::scoring::{Evaluation, Scored, Scoring, scored};
+use qat_eval::loss::{Loss, choose_loss, pass_options};
+use qat_eval::scoring::{Evaluation, Scored, Scoring, is_better, merit, min_merit, scored};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::pipeline::ModelSignature;
 use qat_quantize::adapt::EngineAdapter;
@@ -30,7 +30,7 @@ pub struct Task<'a> {
     pub given: AnalyzedModel,
     /// The size of its files.
     pub given_bytes: u64,
-    /// Its checksum and the options of quantizing it, if it is a float model.
+    /// Its checksum and the options of quantizing it.
     pub origin: Settings,
     /// The float model: the one that the options name, or else the given one if that is float.
     pub float: Option<AnalyzedModel>,
@@ -105,14 +105,14 @@ impl<'a> Task<'a> {
         );
         let mut with_config = given.source().clone();
         model_config::store(&mut with_config, &data.model_config())?;
-        let mut origin = Settings::new();
-        if !qat_quantize::is_quantized(given.source()) {
-            origin = settings(&options.quantize)?;
-            origin.insert(
-                "the float model".into(),
-                qat_store::describe_model(given.source())?,
-            );
-        }
+        let mut origin = settings(&options.quantize)?;
+        let is_quantized = qat_quantize::is_quantized(given.source());
+        let name = if is_quantized {
+            "the QDQ model"
+        } else {
+            "the float model"
+        };
+        origin.insert(name.into(), qat_store::describe_model(given.source())?);
         let scoring = Scoring {
             batch_size: part_size(&options.train, request.ranks.size()),
             metric: options.train.metric,
@@ -152,6 +152,18 @@ impl<'a> Task<'a> {
         scores
             .map(|(scores, float)| self.with_size(scores.clone(), float))
             .transpose()
+    }
+
+    /// Whether scores beat the start's by the metric, or by the loss with a metric that chance explains.
+    pub fn beats(&self, scores: &Evaluation, start: &Evaluation) -> bool {
+        let options = &self.options;
+        // A metric that the user has named or set a limit on must not fall at all.
+        let is_strict = options.train.metric.is_some() || options.quantize.max_drop.is_some();
+        let is_distilled = options.generate.loss.kind == Loss::Distill;
+        is_better(scores, start)
+            || !is_strict
+                && scores.loss < start.loss
+                && merit(scores) >= min_merit(start, is_distilled)
     }
 
     fn with_size(&self, scores: Evaluation, model: &AnalyzedModel) -> Result<Scored> {
