@@ -3,7 +3,7 @@
 use qat::{Batch, Dataset, Granularity, QuantType, QuantizeOptions, Quantized, SizeLimit};
 use qat_graph::{Model, Tensor};
 
-use crate::support::{Scratch, bytes, device, node, run};
+use crate::support::{Scratch, bytes, device, node, run, uniform};
 use crate::transformers::{Style, VOCABULARY, WIDTH, texts, transformer};
 
 const STYLES: [Style; 3] = [Style::Builder, Style::Spelled, Style::LayerNorm];
@@ -271,4 +271,33 @@ fn a_weight_that_is_not_finite_is_named() {
         let message = packed(&float, data, |_| {}).unwrap_err().to_string();
         assert!(message.contains("'1.out.weight' holds NaN"), "{message}");
     }
+}
+
+#[test]
+fn a_packed_model_is_rounded_again_from_its_float_model_and_keeps_its_graph() {
+    // Nothing in this one is rotated, so its weights are those of the float model.
+    let mut float = transformer(Style::LayerNorm);
+    float
+        .graph
+        .set_constant("head.weight", uniform(&[WIDTH, VOCABULARY], 0.3, 7));
+    let given = packed(&float, None, |options| {
+        options.weights = Some(QuantType::UInt4);
+        options.exclude = vec!["Gather".into(), "/logits".into()];
+    });
+    let given = model_of(&given.unwrap());
+    let scratch = Scratch::new();
+    scratch.write("float.onnx", bytes(&float));
+    scratch.write("given.onnx", bytes(&given));
+    texts(80, 1).save_npz(scratch.path("texts.npz")).unwrap();
+    let final_loss = |flags: &str| {
+        let outcome = scratch.json(&format!(
+            "qat finetune given.onnx --float-model float.onnx --data texts.npz --loss distill \
+             --steps 1 --batch-size 2 --out out.onnx --overwrite --json{flags}"
+        ));
+        let result = qat_onnx::read(&scratch.path("out.onnx")).unwrap();
+        assert!(result.graph.nodes == given.graph.nodes);
+        outcome["trained"]["evaluation"]["loss"].as_f64().unwrap()
+    };
+    let [frozen, again] = [" --freeze 0.up*", ""].map(final_loss);
+    assert!(again < 0.5 * frozen, "{again} {frozen}");
 }

@@ -42,6 +42,9 @@ impl<'a> EngineModel<'a> {
         file: Option<&Path>,
         analyzed: &'a AnalyzedModel,
     ) -> Result<Self> {
+        // The engine is about to hold its own copy of the weights.
+        let constants = source.graph.initializers.values();
+        constants.for_each(|stored| stored.tensor.evict());
         // A pipe has been read to its end.
         let session = match file.filter(|path| path.is_file()) {
             Some(path) => Session::of_file(library, path)?,

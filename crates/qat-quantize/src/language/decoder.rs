@@ -16,6 +16,8 @@ use crate::inlined::has_nested_layers;
 ///
 /// It names a node by what the user's model calls that node's first output.
 pub struct Decoder<'a> {
+    /// The user's graph.
+    pub source: UseDef<'a>,
     pub working: WorkingGraph<'a>,
     pub analysis: GraphAnalysis<'a>,
     /// The name of the logits in the working graph.
@@ -63,9 +65,13 @@ impl<'a> Decoder<'a> {
         }) else {
             return Ok(None);
         };
+        // A float16 model's outputs are cast at the very end.
+        let (logits, _) = analysis.use_def.trace_back(&logits, |node| node.is("Cast"));
+        let logits = logits.to_owned();
         let mut decoder = Self {
             vocabulary: working.facts[&logits].shape[2].unwrap_or(0),
             width: 0,
+            source: UseDef::new(&model.source().graph),
             working,
             analysis,
             logits,
@@ -119,6 +125,7 @@ impl<'a> Decoder<'a> {
         if !is_lookup && !is_product {
             return None;
         }
+        (!self.id(node).is_empty()).then_some(())?;
         let (name, values, mut is_transposed) = self.weight(node, usize::from(is_product))?;
         is_transposed ^= is_product && !node.flag("transB");
         let is_matrix = values.shape().len() == 2 && !values.is_empty();
@@ -143,9 +150,13 @@ impl<'a> Decoder<'a> {
         &self.analysis.use_def
     }
 
-    /// Returns the name by which a node of the working graph goes here.
+    /// Returns the name by which a node of the working graph goes here. It is empty for a node that
+    /// the user's graph lacks, which therefore cannot be changed.
     pub fn id(&self, node: &'a Node) -> &'a str {
-        self.working.source_name(&node.outputs[0])
+        let id = self.working.source_name(&node.outputs[0]);
+        let original = self.source.producer(id);
+        let is_alike = original.is_some_and(|original| original.op_type == node.op_type);
+        if is_alike { id } else { "" }
     }
 
     /// Returns the site that a node is, if it is one.
@@ -153,8 +164,10 @@ impl<'a> Decoder<'a> {
         self.sites.get(self.id(node))
     }
 
-    /// Returns the present value of a node's input, if that is a small constant.
+    /// Returns the present value of a node's input, if that is a small constant which can be
+    /// changed.
     pub fn constant(&self, node: &'a Node, index: usize) -> Option<&Tensor> {
+        (!self.id(node).is_empty()).then_some(())?;
         let changed = self.constants.get(&(self.id(node), index));
         changed.or_else(|| self.working.facts.value(node.input(index)?))
     }

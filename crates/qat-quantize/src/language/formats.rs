@@ -1,7 +1,7 @@
 //! Gives each matrix of a decoder the formats that the options allow it.
 
 use anyhow::Result;
-use qat_graph::{DType, Graph};
+use qat_graph::DType;
 use qat_passes::normalize::FloatTypes;
 
 use super::decoder::Decoder;
@@ -22,8 +22,9 @@ const BUDGET_FORMATS: [(DType, usize); 4] = [
 
 impl Decoder<'_> {
     /// Gives each matrix its formats, from the smallest up. Returns whether the operators for packed
-    /// weights can take the model. `source` is the user's graph.
-    pub fn assign_formats(&mut self, rules: &Rules, source: &Graph) -> Result<bool> {
+    /// weights can take the model.
+    pub fn assign_formats(&mut self, rules: &Rules) -> Result<bool> {
+        let source = self.source.graph;
         let weight_of = |id: &str| {
             let site = self.sites.get(id)?;
             Some(self.matrices[site.matrices[0]].name.as_str())

@@ -78,7 +78,7 @@ pub fn quantize(
     };
     // Other ways serve a toy as well, and leave its table float.
     let is_toy = decoder.vocabulary * decoder.width < MIN_TABLE_ELEMENTS;
-    if (is_toy && !meter.input.is_for_genai) || !decoder.assign_formats(rules, &source.graph)? {
+    if (is_toy && !meter.input.is_for_genai) || !decoder.assign_formats(rules)? {
         return Ok(None);
     }
     let has_formats = |matrix: &matrix::Matrix| !matrix.formats.is_empty();
@@ -91,7 +91,7 @@ pub fn quantize(
     let missing_kernels = rules.target.runs_in_float(rules.types);
     tell_of_missing_kernels(missing_kernels.as_deref(), monitor);
 
-    decoder.rotate(&source.graph, monitor);
+    decoder.rotate(monitor);
     let (candidates, samples) = if data.is_absent() {
         (round_without_data(&decoder, device, monitor)?, 0)
     } else {

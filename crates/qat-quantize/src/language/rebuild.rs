@@ -168,7 +168,7 @@ impl<'a, 'r> Rebuilder<'a, 'r> {
             } else if step == own {
                 result.clone()
             } else {
-                self.names.fresh(&format!("{}_basis", old.name))
+                self.names.fresh(&format!("{result}_basis"))
             };
             self.graph.nodes.push(node);
             input = application.output.clone();

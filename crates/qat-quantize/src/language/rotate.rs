@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use qat_base::Monitor;
-use qat_graph::{DType, Graph, Node, Tensor};
+use qat_graph::{DType, Node, Tensor};
 
 use super::basis::{Basis, rotation, whitening};
 use super::decoder::Decoder;
@@ -22,9 +22,9 @@ const MIN_ROWS_PER_COLUMN: usize = 16;
 
 impl<'a> Decoder<'a> {
     /// Whitens the vocabulary's matrices, and rotates the residual stream and the attention's
-    /// values as far as the model allows. `source` is the user's graph.
-    pub fn rotate(&mut self, source: &Graph, monitor: &dyn Monitor) {
-        let stream = self.stream(source);
+    /// values as far as the model allows.
+    pub fn rotate(&mut self, monitor: &dyn Monitor) {
+        let stream = self.stream();
         if let Err(obstacle) = &stream {
             monitor.notice(&format!(
                 "the model is rounded without rotation, as its residual stream cannot be rotated \
@@ -53,13 +53,10 @@ impl<'a> Decoder<'a> {
     }
 
     /// Returns the residual stream, or a node that keeps it from being rotated.
-    fn stream<'n>(&self, source: &'n Graph) -> Result<Stream<'a>, &'n Node>
-    where
-        'a: 'n,
-    {
+    fn stream(&self) -> Result<Stream<'a>, &'a Node> {
         // What a branch that is never taken here reads would not be rotated back.
         let reads_from_outside = |node: &&Node| node.reads().len() > node.inputs.len();
-        if let Some(node) = source.nodes.iter().find(reads_from_outside) {
+        if let Some(node) = self.source.graph.nodes.iter().find(reads_from_outside) {
             return Err(node);
         }
         let stream = trace(self)?;

@@ -5,8 +5,9 @@ use qat_base::numbers;
 use qat_eval::data::{samples_for_tokens, subsample};
 use qat_eval::scoring::Scored;
 use qat_passes::analysis::AnalyzedModel;
-use qat_quantize::{Method, Requantizer};
+use qat_quantize::{Method, Requantizer, round_again};
 
+use super::request::Request;
 use super::task::Task;
 use crate::error::unless_cancelled;
 
@@ -24,26 +25,14 @@ pub fn fitted(
     scores: Scored,
 ) -> Result<(AnalyzedModel, Scored)> {
     let observer = task.request.observer;
-    let inputs = &task.signature.inputs;
     let data = &task.training_data;
-    let mut count = MAX_SAMPLES.min(task.options.quantize.calibration_samples);
-    let has_few = count.min(data.select(inputs)?.count()?) < MIN_SAMPLES;
-    if !task.options.train.refit || has_few || is_packed(&model) {
+    if !task.options.train.refit {
         return Ok((model, scores));
     }
-    if task.signature.predicts_next_token {
-        count = count.min(samples_for_tokens(data, inputs, MAX_TOKENS)?);
-    }
-    let requantizer = Requantizer {
-        training: &task.options.generate.to_pass_options(task.float.clone()),
-        data: &subsample(data, inputs, count)?,
-        device: task.request.device,
-        monitor: observer,
-    };
 
     let given = scores.evaluation.clone();
     let mut best = (model.clone(), scores);
-    let outcome = requantizer.run(&model, |method, candidate| {
+    let outcome = try_methods(task, &model, |method, candidate| {
         let candidate = task.adapt_to_engine(candidate, None, data)?;
         let scores = task.score(&candidate)?;
         let what = match method {
@@ -72,6 +61,47 @@ pub fn fitted(
         ));
     }
     Ok(best)
+}
+
+/// Tries each method that suits a model, and asks `keeps` about what it gives.
+fn try_methods(
+    task: &Task,
+    model: &AnalyzedModel,
+    mut keeps: impl FnMut(Method, &AnalyzedModel) -> Result<bool>,
+) -> Result<()> {
+    let Request {
+        device, observer, ..
+    } = *task.request;
+    let options = &task.options.quantize;
+    let data = &task.training_data;
+    if is_packed(model) {
+        // A layer that the user has frozen must keep its numbers.
+        let generate = &task.options.generate;
+        if let Some(float) = &task.float
+            && generate.freeze.is_empty()
+            && generate.train.is_empty()
+            && let Some(rounded) = round_again(model, float, data, device, options, observer)?
+        {
+            keeps(Method::Rounding, &rounded)?;
+        }
+        return Ok(());
+    }
+
+    let inputs = &task.signature.inputs;
+    let mut count = MAX_SAMPLES.min(options.calibration_samples);
+    if count.min(data.select(inputs)?.count()?) < MIN_SAMPLES {
+        return Ok(());
+    }
+    if task.signature.predicts_next_token {
+        count = count.min(samples_for_tokens(data, inputs, MAX_TOKENS)?);
+    }
+    let requantizer = Requantizer {
+        training: &task.options.generate.to_pass_options(task.float.clone()),
+        data: &subsample(data, inputs, count)?,
+        device,
+        monitor: observer,
+    };
+    requantizer.run(model, keeps)
 }
 
 /// Whether a model has packed weights. Those of a large one would not fit in memory as floats.
