@@ -1,7 +1,7 @@
 //! Tests of packing a language model's weights: rotation, rounding block by block, and budgets.
 
 use qat::{Batch, Dataset, Granularity, QuantType, QuantizeOptions, Quantized, SizeLimit};
-use qat_graph::{Model, Tensor};
+use qat_graph::{DType, Model, Tensor};
 
 use crate::support::{Scratch, bytes, device, node, run, uniform};
 use crate::transformers::{Style, VOCABULARY, WIDTH, texts, transformer};
@@ -300,4 +300,48 @@ fn a_packed_model_is_rounded_again_from_its_float_model_and_keeps_its_graph() {
     };
     let [frozen, again] = [" --freeze 0.up*", ""].map(final_loss);
     assert!(again < 0.5 * frozen, "{again} {frozen}");
+}
+
+#[test]
+fn an_input_with_an_outlier_is_kept_from_the_engines_rounding() {
+    let mut float = transformer(Style::LayerNorm);
+    let mut gain = vec![1.0; WIDTH];
+    gain[5] = 2000.0;
+    float
+        .graph
+        .set_constant("0.second.gain", Tensor::from_f32(&[WIDTH], gain));
+    for name in ["0.gate.weight", "0.up.weight"] {
+        let weight = float.graph.constant(name).unwrap();
+        let mut values = weight.to_f32().into_owned();
+        values[5 * weight.shape()[1]..][..weight.shape()[1]].fill(0.0);
+        let weight = Tensor::from_f32(weight.shape(), values);
+        float.graph.set_constant(name, weight);
+    }
+    let kept_float = |accuracy_level| {
+        let quantized = packed(&float, Some(texts(16, 1)), |options| {
+            options.weights = Some(QuantType::Int8);
+            options.accuracy_level = accuracy_level;
+        });
+        let mut nodes = model_of(&quantized.unwrap()).graph.nodes;
+        nodes.retain(|node| node.int("accuracy_level") == Some(1));
+        Vec::from_iter(nodes.into_iter().map(|node| node.name))
+    };
+    assert_eq!(kept_float(None), ["/0.gate", "/0.up"]);
+    assert!(kept_float(Some(4)).is_empty());
+}
+
+#[test]
+fn scales_that_a_budget_stores_as_float16_train_and_stay_so() {
+    let scratch = Scratch::new();
+    scratch.write("float.onnx", bytes(&transformer(Style::Builder)));
+    texts(80, 1).save_npz(scratch.path("texts.npz")).unwrap();
+    let outcome = scratch.json(
+        "qat finetune float.onnx --data texts.npz --loss distill --block-size 32 --max-size 95kB \
+         --steps 8 --batch-size 8 --out out.onnx --json",
+    );
+    assert_eq!(outcome["improved"], true, "{outcome}");
+    assert_eq!(outcome["trained"]["bytes"], outcome["quantized"]["bytes"]);
+    let result = qat_onnx::read(&scratch.path("out.onnx")).unwrap();
+    let scales = result.graph.constant("0.up.weight_scales").unwrap();
+    assert_eq!(scales.dtype(), DType::Float16);
 }

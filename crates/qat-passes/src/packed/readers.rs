@@ -17,11 +17,15 @@ const ZERO_POINTS: usize = 3;
 const GROUP_INDICES: usize = 4;
 const BIAS: usize = 5;
 
+/// The operators that may lie between a constant and the node that reads it as a weight.
+const VIEWS: [&str; 2] = ["Reshape", "Cast"];
+
 /// The packed weights of a model, and the nodes that read them.
 pub struct Readers {
     /// The weights, by the names of their levels.
     pub weights: IndexMap<String, PackedWeight>,
-    /// The constants that are reshaped, by the name of the result. A tied table is looked up so.
+    /// The constants that are reshaped or widened, by the name of the result. A tied table is
+    /// reshaped for its lookup, and scales may be stored as float16.
     views: HashMap<String, NamedConstant>,
 }
 
@@ -45,7 +49,7 @@ impl Readers {
             return found;
         }
         let constants = writable_constants(&model.graph);
-        for node in nodes().filter(|node| node.is("Reshape")) {
+        for node in nodes().filter(|node| node.is_any(&VIEWS)) {
             if let (Some(name), Some(view)) = (node.output(0), view_of(node, &constants)) {
                 found.views.insert(name.into(), view);
             }
@@ -82,7 +86,7 @@ impl Readers {
     }
 
     fn is_view(&self, node: &Node) -> bool {
-        node.is("Reshape") && (node.output(0)).is_some_and(|name| self.views.contains_key(name))
+        node.is_any(&VIEWS) && (node.output(0)).is_some_and(|name| self.views.contains_key(name))
     }
 
     /// Returns the constant behind a view, and any other name as it is.
@@ -159,15 +163,26 @@ impl Readers {
     }
 }
 
-/// Returns the name of the constant that a Reshape reads, with the result as its value.
-fn view_of(reshape: &Node, constants: &HashMap<String, Tensor>) -> Option<NamedConstant> {
+/// Returns the name of the constant that a Reshape reads, with the result as its value. For a Cast
+/// that keeps every value, it returns the constant as it is.
+fn view_of(node: &Node, constants: &HashMap<String, Tensor>) -> Option<NamedConstant> {
+    if node.is("Cast") {
+        let name = node.input(0)?;
+        let tensor = constants.get(name)?;
+        let widens =
+            tensor.dtype() == DType::Float16 && DType::from_onnx(node.int("to")?) == DType::Float32;
+        return widens.then(|| NamedConstant {
+            name: name.into(),
+            tensor: tensor.clone(),
+        });
+    }
     let mut facts = Facts::default();
-    for name in &reshape.inputs {
+    for name in &node.inputs {
         facts.insert(name, Fact::constant(constants.get(name)?.clone()));
     }
     Some(NamedConstant {
-        tensor: facts.outputs_of(reshape).ok()?.pop()?.value?,
-        name: reshape.inputs[0].clone(),
+        tensor: facts.outputs_of(node).ok()?.pop()?.value?,
+        name: node.inputs[0].clone(),
     })
 }
 

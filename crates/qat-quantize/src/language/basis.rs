@@ -40,15 +40,23 @@ pub struct Basis {
     pub inverse: Mat<f32>,
 }
 
-/// Returns the map after which a table's rows vary alike in all directions, at their old size.
+/// Returns the mean of a table's rows.
+pub fn mean_row(table: MatRef<f32>) -> Vec<f32> {
+    let shares = matrix(table.nrows(), 1, |_, _| (table.nrows() as f32).recip());
+    product(table.transpose(), shares.as_ref())
+        .col_as_slice(0)
+        .to_vec()
+}
+
+/// Returns the map after which a table's rows vary alike in all directions around `centre`, at their old size.
 ///
 /// The rows of an embedding table have much in common. Rounding them as they are spends levels on
 /// that common part.
-pub fn whitening(table: MatRef<f32>) -> Basis {
+pub fn whitening(table: MatRef<f32>, centre: &[f32]) -> Basis {
     let size = table.ncols();
     let step = table.nrows().div_ceil(ROWS_PER_COLUMN * size);
     let drawn = matrix(table.nrows() / step, size, |row, column| {
-        table[(row * step, column)]
+        table[(row * step, column)] - centre[column]
     });
     let moments = product(drawn.transpose(), drawn.as_ref());
     let mean = moments.diagonal().column_vector().sum() / size as f32;
@@ -107,7 +115,7 @@ mod tests {
     fn whitening_removes_what_rows_have_in_common_and_can_be_undone() {
         let values = noise(&[500, 16], 1).into_f32();
         let table = Mat::from_fn(500, 16, |row, column| values[row * 16 + column] + 0.6);
-        let Basis { map, inverse } = whitening(table.as_ref());
+        let Basis { map, inverse } = whitening(table.as_ref(), &[0.0; 16]);
         assert!(distance_from_identity(&inverse * &map) < 1e-4);
         let white = &table * map.transpose();
         let moments = white.transpose() * &white;
@@ -117,7 +125,7 @@ mod tests {
 
     #[test]
     fn a_table_of_zeros_is_only_rotated() {
-        let Basis { map, inverse } = whitening(Mat::zeros(40, 8).as_ref());
+        let Basis { map, inverse } = whitening(Mat::zeros(40, 8).as_ref(), &[0.0; 8]);
         assert!(distance_from_identity(&inverse * &map) < 1e-5);
     }
 }

@@ -11,8 +11,10 @@ use crate::options::QuantizeOptions;
 const FITTED_TOKENS: usize = 8192;
 /// About so many more judge the result.
 const HELD_BACK_TOKENS: usize = 1024;
-/// The most tokens in a batch of several texts. The logits of each take much memory.
+/// The most tokens in a batch of several texts. More would run no faster.
 const BATCH_TOKENS: usize = 512;
+/// The most logits in such a batch. Their gradient takes several tensors of that size.
+const BATCH_LOGITS: usize = 1 << 25;
 
 /// Batches of texts, each with a tensor for each input of the model.
 pub struct Batches {
@@ -23,12 +25,28 @@ pub struct Batches {
     /// The number of texts and of tokens in all of them.
     pub texts: usize,
     pub tokens: usize,
+    /// How many of the tokens are held back.
+    pub held_back_tokens: usize,
     /// The number of texts in the data.
     pub available: usize,
 }
 
+/// How many texts a batch takes.
+#[derive(Clone, Copy)]
+enum BatchSize {
+    /// Exactly so many, as the model takes no other number. The last batch repeats its texts.
+    Fixed(usize),
+    /// As many as have at most so many tokens with their padding, and at least one.
+    Tokens(usize),
+}
+
 impl Batches {
-    pub fn new(data: &Dataset, inputs: &[ValueInfo], options: &QuantizeOptions) -> Result<Self> {
+    pub fn new(
+        data: &Dataset,
+        inputs: &[ValueInfo],
+        vocabulary: usize,
+        options: &QuantizeOptions,
+    ) -> Result<Self> {
         let samples = data.select(inputs)?;
         let available = samples.count()?;
         let rows = SampleRows::of_texts(available, options.calibration_samples);
@@ -44,12 +62,17 @@ impl Batches {
             fitted: 0,
             texts: 0,
             tokens: 0,
+            held_back_tokens: 0,
             available,
         };
-        let fixed_size = fixed_batch_size(inputs);
-        batches.add(&samples, &rows.fitting, fitted_tokens, fixed_size)?;
+        let batch_tokens = BATCH_TOKENS.min(BATCH_LOGITS / vocabulary.max(1));
+        let size =
+            fixed_batch_size(inputs).map_or(BatchSize::Tokens(batch_tokens), BatchSize::Fixed);
+        batches.add(&samples, &rows.fitting, fitted_tokens, size)?;
         batches.fitted = batches.inputs.len();
-        batches.add(&samples, &rows.held_back, HELD_BACK_TOKENS, fixed_size)?;
+        let tokens_before = batches.tokens;
+        batches.add(&samples, &rows.held_back, HELD_BACK_TOKENS, size)?;
+        batches.held_back_tokens = batches.tokens - tokens_before;
         Ok(batches)
     }
 
@@ -60,7 +83,7 @@ impl Batches {
         samples: &Samples,
         rows: &[usize],
         wanted_tokens: usize,
-        fixed_size: Option<usize>,
+        size: BatchSize,
     ) -> Result<()> {
         let mut texts = Vec::new();
         let mut tokens = 0;
@@ -79,10 +102,12 @@ impl Batches {
 
         texts.sort_unstable();
         while let Some(&(longest, _)) = texts.last() {
-            let size = fixed_size.unwrap_or(BATCH_TOKENS / longest).max(1);
-            let taken = texts.split_off(texts.len().saturating_sub(size));
-            let rows = taken.iter().map(|&(_, row)| row).cycle();
-            let rows: Vec<usize> = rows.take(fixed_size.unwrap_or(taken.len())).collect();
+            let count = match size {
+                BatchSize::Fixed(count) => count.max(1),
+                BatchSize::Tokens(most) => (most / longest).clamp(1, texts.len()),
+            };
+            let taken = texts.split_off(texts.len().saturating_sub(count));
+            let rows = Vec::from_iter(taken.iter().map(|&(_, row)| row).cycle().take(count));
             self.inputs.push(samples.batch(&rows)?);
         }
         Ok(())

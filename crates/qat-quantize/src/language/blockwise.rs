@@ -21,10 +21,14 @@ use super::matrix::Matrix;
 use super::rebuild::{Application, Hollow};
 use super::rounded::{Packed, Rounded};
 use super::statistics::{HeldBack, Moments, squared_norm};
+use crate::options::{FLOAT_LEVEL, INT8_LEVEL};
 
 /// A segment has at least so many weights, in squares of the model's width. That is more than
 /// attention has, so that a segment is a whole block.
 const MIN_SEGMENT_SQUARES: usize = 6;
+
+/// onnxruntime may always round the inputs of a product if that adds no more KL divergence than this.
+const MAX_INPUT_DIVERGENCE: f64 = 0.005;
 
 /// Whether the channels inside gated MLPs are [rescaled](super::balance) before they are rounded.
 #[derive(Clone, Copy)]
@@ -36,9 +40,22 @@ pub enum Balancing {
 /// A matrix in one of its formats.
 pub struct Candidate {
     pub packed: Packed,
-    /// The KL divergence that it causes on the held-back tokens. Without any, it is the share of
+    /// The mean KL divergence that it causes on the held-back tokens. Without any, it is the share of
     /// the matrix that is lost.
     pub error: f64,
+    /// What onnxruntime adds to that if it rounds the inputs to int8.
+    pub input_error: f64,
+}
+
+impl Candidate {
+    /// Returns the faster accuracy level, unless that would cost both much and more than the weight.
+    pub fn accuracy_level(&self) -> u8 {
+        if self.input_error > self.error.max(MAX_INPUT_DIVERGENCE) {
+            FLOAT_LEVEL
+        } else {
+            INT8_LEVEL
+        }
+    }
 }
 
 /// A matrix that is ready to be rounded.
@@ -79,6 +96,7 @@ pub fn round_with_data(
         Balancing::On => gated_pairs(decoder),
         Balancing::Off => Vec::new(),
     };
+    let held_back_tokens = batches.held_back_tokens.max(1) as f64;
     let mut measurer = Measurer {
         fitted: batches.fitted,
         held_back: batches.inputs.len() - batches.fitted,
@@ -113,7 +131,11 @@ pub fn round_with_data(
                 pair.balance(&mut complete, matrices);
             }
             let round = |(at, measured)| (at, round(&matrices[at], measured));
-            for (at, candidates) in complete.into_par_iter().map(round).collect::<Vec<_>>() {
+            for (at, mut candidates) in complete.into_par_iter().map(round).collect::<Vec<_>>() {
+                for candidate in &mut candidates {
+                    candidate.error /= held_back_tokens;
+                    candidate.input_error /= held_back_tokens;
+                }
                 all[at] = candidates;
             }
         });
@@ -228,6 +250,10 @@ fn round(matrix: &Matrix, measured: Measured) -> Vec<Candidate> {
     let importance = importance.unwrap_or_else(|| vec![1.0; matrix.columns]);
     let compensation = moments.and_then(Moments::compensation);
     let elements = values.to_f32();
+    let block_sizes = matrix.formats.iter().map(|format| format.block_size);
+    let input_error = block_sizes.max().map_or(0.0, |size| {
+        held_back.divergence_of_int8_inputs(&values, size)
+    });
     let to_format = |&format| {
         let judged = |rounded: Rounded| (held_back.divergence(&values, &rounded), rounded);
         let mut best = judged(Rounded::nearest(&elements, &importance, format));
@@ -240,6 +266,7 @@ fn round(matrix: &Matrix, measured: Measured) -> Vec<Candidate> {
         let (divergence, rounded) = best;
         Candidate {
             packed: rounded.pack(),
+            input_error,
             error: divergence.unwrap_or_else(|| share_lost(&elements, matrix.columns, &rounded)),
         }
     };

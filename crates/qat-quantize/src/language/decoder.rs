@@ -41,6 +41,8 @@ pub struct Site<'a> {
     pub node: &'a Node,
     /// The matrices that it comes to apply, one after the other. It starts with one.
     pub matrices: Vec<usize>,
+    /// What each row of the float model's matrix has lost, and the site must make up for.
+    pub centre: Option<Tensor>,
 }
 
 impl Site<'_> {
@@ -111,6 +113,7 @@ impl<'a> Decoder<'a> {
             let site = Site {
                 node,
                 matrices: vec![position],
+                centre: None,
             };
             self.sites.insert(self.id(node), site);
         }

@@ -11,10 +11,10 @@ use crate::rules::Rules;
 
 /// The smallest block that MatMulNBits takes.
 const MIN_BLOCK_SIZE: usize = 16;
-/// The types and block sizes that a budget chooses from, with the fewest bytes first. Half as many
-/// scales save half a bit for each weight, at far less cost than narrower levels.
+/// The types and block sizes that a budget chooses from, with the fewest bytes first. Fewer scales
+/// save bytes at far less cost than narrower levels.
 const BUDGET_FORMATS: [(DType, usize); 4] = [
-    (DType::Int2, 64),
+    (DType::Int2, 32),
     (DType::Int4, 64),
     (DType::Int4, 32),
     (DType::Int8, 64),
@@ -46,7 +46,7 @@ impl Decoder<'_> {
             let Some((first, _)) = own.first() else {
                 return Ok(false);
             };
-            let scale_type = float_types.get(&first.outputs[0]);
+            let float_type = float_types.get(&first.outputs[0]);
             let is_table = self.sites_of(position).any(|site| site.is_lookup());
             // A lookup would return the padding of a last block.
             let max_block_size = if is_table {
@@ -54,7 +54,7 @@ impl Decoder<'_> {
             } else {
                 matrix.columns.next_power_of_two().max(MIN_BLOCK_SIZE)
             };
-            let has_kernel = matches!(scale_type, DType::Float32 | DType::Float16);
+            let has_kernel = matches!(float_type, DType::Float32 | DType::Float16);
             if !has_kernel || max_block_size < MIN_BLOCK_SIZE {
                 return Ok(false);
             }
@@ -72,6 +72,11 @@ impl Decoder<'_> {
                 }
                 Some(_) if rules.options.has_budget() && !is_pinned => budget_formats(rules),
                 Some(dtype) => vec![(dtype, block_size)],
+            };
+            // Where bytes are short, those of the scales are the cheapest to give up.
+            let scale_type = match rules.options.max_size {
+                Some(_) => DType::Float16,
+                None => float_type,
             };
             let format = |(dtype, block_size): (DType, usize)| Format {
                 dtype,

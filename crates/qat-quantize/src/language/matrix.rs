@@ -43,11 +43,13 @@ pub enum Along {
     Columns,
 }
 
-/// A linear map of vectors.
+/// A change of vectors.
 #[derive(Clone)]
 pub enum Change {
     /// Each element is multiplied by its factor.
     Scale(Vec<f32>),
+    /// Each element loses its offset.
+    Shift(Vec<f32>),
     /// From the element `start` on, each run of as many elements as the square `map` takes is
     /// multiplied by that.
     Map { map: Arc<Mat<f32>>, start: usize },
@@ -79,6 +81,13 @@ impl Change {
                 for vector in vectors.col_iter_mut() {
                     for (value, factor) in vector.iter_mut().zip(factors) {
                         *value *= factor;
+                    }
+                }
+            }
+            Self::Shift(offsets) => {
+                for vector in vectors.col_iter_mut() {
+                    for (value, offset) in vector.iter_mut().zip(offsets) {
+                        *value -= offset;
                     }
                 }
             }

@@ -40,7 +40,7 @@ use qat_targets::Target;
 
 use crate::choose::{Budget, Choice, summary};
 use crate::meter::Meter;
-use crate::options::{INT8_LEVEL, QuantizeOptions};
+use crate::options::{FLOAT_LEVEL, QuantizeOptions};
 use crate::pipeline::{Quantized, choose_encoding, tell_of_missing_kernels};
 use crate::placement::MIN_TABLE_ELEMENTS;
 use crate::rules::Rules;
@@ -87,7 +87,6 @@ pub fn quantize(
         ErrorKind::InvalidOption.error("nothing would be quantized: every layer is left float")
     );
     let accuracy_level = rules.options.checked_accuracy_level()?;
-    let accuracy_level = accuracy_level.unwrap_or(INT8_LEVEL);
     let missing_kernels = rules.target.runs_in_float(rules.types);
     tell_of_missing_kernels(missing_kernels.as_deref(), monitor);
 
@@ -105,6 +104,8 @@ pub fn quantize(
         )?
     };
 
+    let level_of = |own: &Candidate| accuracy_level.unwrap_or(own.accuracy_level());
+
     // The budget sees only the matrices that are quantized.
     let quantized: Vec<usize> = (0..candidates.len())
         .filter(|&at| !candidates[at].is_empty())
@@ -112,9 +113,10 @@ pub fn quantize(
     let write = |choice: &Choice| {
         let mut packed = vec![None; candidates.len()];
         for (&at, width) in quantized.iter().zip(choice) {
-            packed[at] = width.map(|width| &candidates[at][width].packed);
+            let candidate = width.map(|width| &candidates[at][width]);
+            packed[at] = candidate.map(|own| (&own.packed, level_of(own)));
         }
-        let mut model = decoder.written(source, &packed, accuracy_level)?;
+        let mut model = decoder.written(source, &packed)?;
         choose_encoding(&mut model);
         Ok(float.with_source(model))
     };
@@ -130,6 +132,18 @@ pub fn quantize(
     };
     let choice = budget.meet()?;
 
+    for (&at, width) in quantized.iter().zip(&choice) {
+        if let Some(own) = width.map(|width| &candidates[at][width])
+            && accuracy_level.is_none()
+            && own.accuracy_level() == FLOAT_LEVEL
+        {
+            monitor.notice(&format!(
+                "the products with '{}' keep their inputs float, as onnxruntime's rounding of \
+                 those would add {:.3} to the KL divergence; `accuracy_level=4` is faster",
+                decoder.matrices[at].name, own.input_error
+            ));
+        }
+    }
     let chosen = layers.iter().zip(&choice);
     let types = chosen.filter_map(|(layer, width)| Some(layer.widths[(*width)?].dtype));
     let is_quantized = |site: &&decoder::Site| {
@@ -172,7 +186,7 @@ fn round(
     monitor: &dyn Monitor,
 ) -> Result<(Vec<Vec<Candidate>>, usize)> {
     let hollow = decoder.hollow();
-    let batches = Batches::new(data, &hollow.graph.inputs, options)?;
+    let batches = Batches::new(data, &hollow.graph.inputs, decoder.vocabulary, options)?;
     let texts = batches.texts;
     if texts < batches.available {
         monitor.notice(&format!(

@@ -32,7 +32,8 @@ pub struct Hollow {
 /// How a matrix goes into a graph.
 enum Form<'p> {
     Float(Tensor),
-    Packed(&'p Packed),
+    /// With the accuracy level of its products.
+    Packed(&'p Packed, u8),
 }
 
 /// A graph in the making.
@@ -40,7 +41,6 @@ struct Rebuilder<'a, 'r> {
     decoder: &'r Decoder<'a>,
     /// The form of each matrix, or `None` if its sites stay as they are.
     forms: Vec<Option<Form<'r>>>,
-    accuracy_level: u8,
     float_types: FloatTypes,
     graph: Graph,
     names: Names,
@@ -54,7 +54,7 @@ impl Decoder<'_> {
         let working = self.working.graph;
         let matrices = self.matrices.iter();
         let forms = matrices.map(|matrix| Some(Form::Float(matrix.placeholder())));
-        let mut rebuilder = Rebuilder::new(self, working, forms.collect(), 0);
+        let mut rebuilder = Rebuilder::new(self, working, forms.collect());
         for node in &working.nodes {
             rebuilder.add(node, self.id(node));
         }
@@ -74,23 +74,19 @@ impl Decoder<'_> {
         }
     }
 
-    /// Returns the user's model with each matrix packed as given, or else in float.
-    pub fn written(
-        &self,
-        source: &Model,
-        packed: &[Option<&Packed>],
-        accuracy_level: u8,
-    ) -> Result<Model> {
+    /// Returns the user's model with each matrix packed as given and at this accuracy level, or
+    /// else in float.
+    pub fn written(&self, source: &Model, packed: &[Option<(&Packed, u8)>]) -> Result<Model> {
         let mut forms = Vec::new();
         for (position, (matrix, packed)) in self.matrices.iter().zip(packed).enumerate() {
             let is_alone = self.sites_of(position).all(|site| site.matrices.len() == 1);
             forms.push(match packed {
-                Some(packed) => Some(Form::Packed(packed)),
+                &Some((packed, level)) => Some(Form::Packed(packed, level)),
                 None if matrix.is_untouched() && is_alone => None,
                 None => Some(Form::Float(matrix.load()?)),
             });
         }
-        let mut rebuilder = Rebuilder::new(self, &source.graph, forms, accuracy_level);
+        let mut rebuilder = Rebuilder::new(self, &source.graph, forms);
         for node in &source.graph.nodes {
             rebuilder.add(node, node.output(0).unwrap_or_default());
         }
@@ -106,16 +102,10 @@ impl Decoder<'_> {
 }
 
 impl<'a, 'r> Rebuilder<'a, 'r> {
-    fn new(
-        decoder: &'r Decoder<'a>,
-        original: &Graph,
-        forms: Vec<Option<Form<'r>>>,
-        accuracy_level: u8,
-    ) -> Self {
+    fn new(decoder: &'r Decoder<'a>, original: &Graph, forms: Vec<Option<Form<'r>>>) -> Self {
         Self {
             decoder,
             forms,
-            accuracy_level,
             float_types: FloatTypes::of(original),
             graph: Graph {
                 nodes: Vec::new(),
@@ -146,8 +136,9 @@ impl<'a, 'r> Rebuilder<'a, 'r> {
     fn add_site(&mut self, site: &Site, old: &Node) {
         let result = &old.outputs[0];
         let float_type = self.float_types.get(result);
-        let bias = old.input(2);
         let mut input = old.inputs[usize::from(site.is_lookup())].clone();
+        let mut terms = Vec::from_iter(self.centre_term(site, &input, float_type));
+        terms.extend(old.input(2).map(str::to_owned));
         // The float model's own matrix is the one that is looked up, or multiplied by last.
         let last = site.matrices.len() - 1;
         let own = if site.is_lookup() { 0 } else { last };
@@ -156,7 +147,7 @@ impl<'a, 'r> Rebuilder<'a, 'r> {
                 matrix,
                 is_lookup: site.is_lookup() && step == 0,
                 input,
-                output: if step == last && bias.is_none() {
+                output: if step == last && terms.is_empty() {
                     result.clone()
                 } else {
                     self.names.fresh(&format!("{result}_product"))
@@ -174,10 +165,24 @@ impl<'a, 'r> Rebuilder<'a, 'r> {
             input = application.output.clone();
             self.applications.push(application);
         }
-        if let Some(bias) = bias {
-            let add = Node::new("Add", &[&input, bias], &[result]);
+        if let Some((last, earlier)) = terms.split_last() {
+            for term in earlier {
+                input = self.push("Add", &[&input, term]);
+            }
+            let add = Node::new("Add", &[&input, last], &[result]);
             self.graph.nodes.push(add);
         }
+    }
+
+    /// Returns what a site's result lacks for this input, if its matrix has been centred.
+    fn centre_term(&mut self, site: &Site, input: &str, float_type: DType) -> Option<String> {
+        let centre = site.centre.as_ref()?.cast(float_type);
+        let stem = format!("{}_centre", self.decoder.matrices[site.matrices[0]].name);
+        if site.is_lookup() {
+            return Some(self.store(&stem, centre));
+        }
+        let column = self.store(&stem, centre.reshaped(&[centre.len(), 1]));
+        Some(self.push("MatMul", &[input, &column]))
     }
 
     /// Returns the node that applies a matrix, and adds any that it needs before it.
@@ -185,7 +190,7 @@ impl<'a, 'r> Rebuilder<'a, 'r> {
         let Application { input, output, .. } = application;
         let constants = self.constants_of(application.matrix, float_type);
         let constants: Vec<&str> = constants.iter().map(String::as_str).collect();
-        let Some(Form::Packed(packed)) = self.forms[application.matrix] else {
+        let Some(Form::Packed(packed, accuracy_level)) = self.forms[application.matrix] else {
             if application.is_lookup {
                 return Node::new("Gather", &[constants[0], input], &[output]);
             }
@@ -208,7 +213,7 @@ impl<'a, 'r> Rebuilder<'a, 'r> {
             Node::new(MATMUL_NBITS, &inputs, &[output])
                 .with("K", layout.depth)
                 .with("N", layout.columns)
-                .with("accuracy_level", i64::from(self.accuracy_level))
+                .with("accuracy_level", i64::from(accuracy_level))
         };
         node.with("bits", layout.bits)
             .with("block_size", layout.block_size)
@@ -228,11 +233,18 @@ impl<'a, 'r> Rebuilder<'a, 'r> {
                 let values = values.cast(float_type);
                 names.push(self.store(&format!("{stem}_rotated"), values));
             }
-            &Some(Form::Packed(packed)) => {
+            &Some(Form::Packed(packed, _)) => {
                 let bits = packed.layout.bits;
                 names.push(self.store(&format!("{stem}_Q{bits}"), packed.levels.clone()));
-                let scales = packed.scales.cast(float_type);
-                names.push(self.store(&format!("{stem}_scales"), scales));
+                let mut scales = self.store(&format!("{stem}_scales"), packed.scales.clone());
+                if packed.scales.dtype() != float_type {
+                    // onnxruntime folds this as it loads the model.
+                    let cast = self.names.fresh(&format!("{scales}_{float_type}"));
+                    let node = Node::new("Cast", &[&scales], &[&cast]);
+                    self.graph.nodes.push(node.with("to", float_type.to_onnx()));
+                    scales = cast;
+                }
+                names.push(scales);
                 if let Some(zero_points) = &packed.zero_points {
                     names.push(self.store(&format!("{stem}_zero_points"), zero_points.clone()));
                 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use qat_base::Monitor;
 use qat_graph::{DType, Node, Tensor};
 
-use super::basis::{Basis, rotation, whitening};
+use super::basis::{Basis, mean_row, rotation, whitening};
 use super::decoder::Decoder;
 use super::format::Format;
 use super::matrix::{Along, Change, Matrix};
@@ -39,7 +39,7 @@ impl<'a> Decoder<'a> {
             // A gain cannot be folded into a matrix that also serves as the table.
             let is_needed = stream.is_ok() && self.sites_of(position).count() > 1;
             if matrix.rows == self.vocabulary && (is_worth_it || is_needed) {
-                self.whiten(position);
+                self.whiten(position, stream.is_ok());
             }
         }
         if let Ok(stream) = stream {
@@ -72,12 +72,24 @@ impl<'a> Decoder<'a> {
 
     /// Moves a table's rows to a basis of their own. Each site that reads it gets a small matrix to
     /// convert, after a lookup or before a product.
-    fn whiten(&mut self, position: usize) {
+    ///
+    /// onnxruntime rounds the input of each packed product to int8. Without a rotation that would
+    /// ruin the first of the two, whose input has outliers, so the small matrices stay float. Such
+    /// models also tend to have all logits far from 0, which would make the second coarse, so their
+    /// tables are centred.
+    fn whiten(&mut self, position: usize, is_rotated: bool) {
         let table = &mut self.matrices[position];
-        let Basis { map, inverse } = table.with_source(whitening);
+        let centre = (!is_rotated).then(|| table.with_source(mean_row));
+        let offsets = centre.clone().unwrap_or_else(|| vec![0.0; table.columns]);
+        let Basis { map, inverse } = table.with_source(|rows| whitening(rows, &offsets));
+        if let Some(centre) = &centre {
+            table.change(Along::Rows, Change::Shift(centre.clone()));
+        }
         let map = Arc::new(map);
         table.change(Along::Rows, Change::Map { map, start: 0 });
-        let widest = table.formats.last().map(|&format| Format {
+        let centre = centre.map(|centre| Tensor::from_f32(&[centre.len()], centre));
+        let own_format = table.formats.last().filter(|_| is_rotated);
+        let widest = own_format.map(|&format| Format {
             dtype: DType::Int8,
             ..format
         });
@@ -92,6 +104,7 @@ impl<'a> Decoder<'a> {
                 site.matrices.insert(0, self.matrices.len());
                 Matrix::from_values(&format!("{name}_to_basis"), inverse.transpose())
             };
+            site.centre.clone_from(&centre);
             converter.formats.extend(widest);
             converter.is_pinned = true;
             self.matrices.push(converter);

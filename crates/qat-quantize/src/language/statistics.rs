@@ -6,6 +6,7 @@ use qat_graph::Tensor;
 use rayon::prelude::*;
 
 use super::basis::product;
+use super::format::level;
 use super::matrix::{Along, Matrix};
 use super::rounded::{Compensation, Rounded};
 use crate::round::covariance::Covariance;
@@ -156,34 +157,66 @@ impl HeldBack {
     /// Returns the KL divergence that rounding a matrix causes, summed over the tokens. Returns
     /// `None` if there are none.
     pub fn divergence(&self, values: &Tensor, rounded: &Rounded) -> Option<f64> {
-        let &[rows, columns] = values.shape() else {
-            return None;
-        };
+        let columns = values.shape()[1];
+        let errors = |first, rows: &[f32]| rounded.errors(first, rows);
+        let mut shifts = self.shifts(values, errors, &self.inputs);
         let values = values.to_f32();
-        let tokens = self.inputs.len() / columns;
-        let inputs = MatRef::from_column_major_slice(&self.inputs, columns, tokens);
-        let shifts_by_rows = |(task, values): (usize, &[f32])| -> Vec<f32> {
+        shifts.extend(self.lookups.iter().map(|(row, gradient)| {
+            let own = &values[row * columns..][..columns];
+            dot(&rounded.errors(*row, own), gradient)
+        }));
+        (!shifts.is_empty()).then(|| divergence_of(&shifts))
+    }
+
+    /// Returns the KL divergence, summed over the tokens, if onnxruntime rounds the inputs of a
+    /// matrix to 127 steps of the greatest magnitude in their block.
+    pub fn divergence_of_int8_inputs(&self, values: &Tensor, block_size: usize) -> f64 {
+        let mut errors = self.inputs.clone();
+        let tokens = errors.chunks_mut(values.shape()[1]);
+        for block in tokens.flat_map(|token| token.chunks_mut(block_size)) {
+            let peak = block
+                .iter()
+                .fold(f32::MIN_POSITIVE, |peak, value| value.abs().max(peak));
+            let step = peak / 127.0;
+            for value in block {
+                *value -= (level(*value, step.recip(), 127.0, 254.0) - 127.0) * step;
+            }
+        }
+        divergence_of(&self.shifts(values, |_, rows| rows.to_vec(), &errors))
+    }
+
+    /// Returns `gradient · (matrix × input)` for each token. The matrix is what `rows_of` makes of
+    /// each run of rows of `values`, given the number of its first row.
+    fn shifts(
+        &self,
+        values: &Tensor,
+        rows_of: impl Fn(usize, &[f32]) -> Vec<f32> + Sync,
+        inputs: &[f32],
+    ) -> Vec<f32> {
+        let columns = values.shape()[1];
+        let tokens = inputs.len() / columns;
+        let inputs = MatRef::from_column_major_slice(inputs, columns, tokens);
+        let of_rows = |(task, own): (usize, &[f32])| -> Vec<f32> {
             let first = task * ROWS_PER_TASK;
-            let errors = rounded.errors(first, values);
-            let errors = MatRef::from_row_major_slice(&errors, errors.len() / columns, columns);
-            let moves = product(errors, inputs);
-            let gradients = self.gradients.chunks(rows).enumerate();
+            let rows = rows_of(first, own);
+            let rows = MatRef::from_row_major_slice(&rows, rows.len() / columns, columns);
+            let moves = product(rows, inputs);
+            let gradients = self.gradients.chunks(values.shape()[0]).enumerate();
             let shift =
                 |(token, all): (usize, &[f32])| dot(moves.col_as_slice(token), &all[first..]);
             gradients.map(shift).collect()
         };
-        let tasks = values.par_chunks(ROWS_PER_TASK * columns).enumerate();
-        let parts: Vec<Vec<f32>> = tasks.map(shifts_by_rows).collect();
-        let of_products = (0..tokens).map(|token| parts.iter().map(|part| part[token]).sum());
-        let of_lookups = self.lookups.iter().map(|(row, gradient)| {
-            let own = &values[row * columns..][..columns];
-            dot(&rounded.errors(*row, own), gradient)
-        });
-        let shifts = of_products.chain(of_lookups);
-        let halves = shifts.map(|shift: f32| f64::from(shift).powi(2) / 2.0);
-        let sum: f64 = halves.filter(|half| half.is_finite()).sum();
-        (tokens + self.lookups.len() > 0).then_some(sum)
+        let elements = values.to_f32();
+        let tasks = elements.par_chunks(ROWS_PER_TASK * columns).enumerate();
+        let parts: Vec<Vec<f32>> = tasks.map(of_rows).collect();
+        Vec::from_iter((0..tokens).map(|token| parts.iter().map(|part| part[token]).sum()))
     }
+}
+
+/// Returns the KL divergence, to second order, for each token's `gradient · error`.
+fn divergence_of(shifts: &[f32]) -> f64 {
+    let halves = shifts.iter().map(|&shift| f64::from(shift).powi(2) / 2.0);
+    halves.filter(|half| half.is_finite()).sum()
 }
 
 /// Returns the sum of the products of the elements that both have. It is written so that it
