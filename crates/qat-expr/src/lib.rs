@@ -6,6 +6,7 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
+mod attention;
 pub mod chain;
 mod dtype;
 mod layout;
@@ -16,6 +17,7 @@ mod quant_spec;
 mod shape;
 mod window;
 
+pub use attention::{AttentionSpec, RotationSpec};
 pub use dtype::DType;
 pub use layout::{Element, dense_strides};
 pub use mini_float::MiniFloat;

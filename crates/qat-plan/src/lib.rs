@@ -8,6 +8,7 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
+mod chunks;
 mod fusion;
 
 pub mod memory;
@@ -18,6 +19,7 @@ mod recompute;
 mod step;
 mod uses;
 
+pub use chunks::ChunkLimits;
 pub use fusion::Fusions;
 pub use out_of_memory::{OutOfMemory, can_reserve};
 pub use plan::Plan;

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use qat_expr::chain::Slot;
 use qat_graph::operators::{self, Body, Role};
-use qat_graph::{Builder, Fact, Facts, Graph, InferenceContext, Node, show_dims};
+use qat_graph::{Builder, Fact, Facts, Graph, InferenceContext, Node, Tensor, show_dims};
 
 use crate::out_of_memory::{OutOfMemory, can_reserve};
 use crate::plan::Plan;
@@ -175,9 +175,29 @@ impl Planner<'_> {
             .map(|(name, fact)| self.add_value(name, fact))
             .collect();
         if !is_folded {
-            self.steps.push(Step::new(node.clone(), operands, results));
+            let mut step = Step::new(node.clone(), operands, results);
+            if operator.has_optional_kernel {
+                self.drop_empty_values(&mut step);
+            }
+            self.steps.push(step);
         }
         Ok(())
+    }
+
+    /// Spares an optional kernel the empty operands and results that it has accepted, such as a
+    /// decoder's past. Those results become constants.
+    fn drop_empty_values(&mut self, step: &mut Step) {
+        let is_empty = |fact: &Fact| fact.count() == Some(0);
+        for operand in &mut step.operands {
+            operand.take_if(|operand| is_empty(&self.values[operand.slot]));
+        }
+        step.results.retain(|&slot| {
+            let fact = &mut self.values[slot];
+            if let (true, Ok(shape)) = (is_empty(fact), fact.sizes()) {
+                fact.value = Some(Tensor::zeros(fact.dtype, &shape));
+            }
+            !is_empty(fact)
+        });
     }
 
     /// Adds the nodes of an operator's body, which give its results their names.

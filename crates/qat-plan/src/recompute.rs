@@ -44,10 +44,22 @@ fn cheap_steps(plan: &Plan) -> HashMap<Slot, Step> {
             uses.makers[slot].is_none() || readers.any(|&reader| plan.steps[reader].is_backward)
         })
         .collect();
+    // A loss in chunks takes turns between the passes. What it reads is kept throughout anyway.
+    let mut is_kept = vec![false; plan.values.len()];
+    let first_backward = plan.steps.iter().position(|step| step.is_backward);
+    let later = &plan.steps[first_backward.unwrap_or(plan.steps.len())..];
+    for slot in later
+        .iter()
+        .filter(|step| !step.is_backward)
+        .flat_map(Step::reads)
+    {
+        is_kept[slot] = true;
+    }
     let mut recipes = HashMap::new();
     for step in plan.steps.iter().filter(|step| !step.is_backward) {
         if let [result] = step.results[..]
             && is_cheap(step)
+            && !is_kept[result]
             && step.reads().all(|slot| is_at_hand[slot])
         {
             is_at_hand[result] = true;

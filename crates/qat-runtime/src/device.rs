@@ -124,6 +124,11 @@ impl Device {
         self.executor.release(buffer);
     }
 
+    /// Gives the system back the memory that is only kept for later runs.
+    pub fn release_kept_memory(&self) {
+        self.executor.release_kept_memory();
+    }
+
     /// Computes `total * weights[0] + addend * weights[1]` for two float buffers of one shape.
     pub fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
         self.install(|| self.executor.weighted_sum(total, addend, weights))

@@ -57,4 +57,7 @@ pub trait Engine: Sized + Send + Sync + 'static {
 
     /// Offers the memory of an array that the program no longer needs.
     fn recycle(&self, _: Array<Self::Backend>) {}
+
+    /// Frees the memory that is only kept for later runs.
+    fn release_kept_memory(&self) {}
 }

@@ -32,6 +32,8 @@ pub trait Executor: Send + Sync {
     fn hold(&self, buffer: Buffer) -> Result<Buffer>;
     /// Offers a buffer's memory to later runs.
     fn release(&self, buffer: Buffer);
+    /// Frees the memory that is only kept for later runs.
+    fn release_kept_memory(&self) {}
     /// Computes `total * weights[0] + addend * weights[1]`.
     fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer>;
     /// Waits for the runs that were started, and reports the first that met bad data.
@@ -90,6 +92,10 @@ impl<E: Compile> Executor for HostExecutor<E> {
         if let Some(array) = buffer.into_own_array(&*self.engine) {
             self.engine.recycle(array);
         }
+    }
+
+    fn release_kept_memory(&self) {
+        self.engine.release_kept_memory();
     }
 
     fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {

@@ -3,15 +3,22 @@
 use anyhow::{Result, ensure};
 use qat_graph::operators::packed::DEQUANTIZE_PACKED;
 use qat_graph::{Graph, InferenceContext};
-use qat_plan::{OutOfMemory, Plan};
+use qat_plan::{ChunkLimits, OutOfMemory, Plan};
 
 use crate::buffer::Buffer;
 use crate::device::Device;
+use crate::memo::{Memo, Remembered};
 use crate::runnable::Runnable;
 
 /// The most plans that a session keeps.
 /// Data of varying sequence length would otherwise collect plans without end.
 const MAX_PLANS: usize = 32;
+
+/// The chunks of a large loss: 64 MiB of logits, but enough tokens to keep a GEMM at its full rate.
+const CHUNK_LIMITS: ChunkLimits = ChunkLimits {
+    max_elements: 1 << 24,
+    min_rows: 256,
+};
 
 type InputShapes = Vec<Vec<usize>>;
 
@@ -23,6 +30,24 @@ pub struct Session {
     gradients: Vec<bool>,
     /// The compiled plans, by their input shapes. The most recently used comes last.
     programs: Vec<(InputShapes, Box<dyn Runnable>)>,
+    /// The two parts that run in the graph's place, if it remembers a value.
+    parts: Option<Box<Parts>>,
+}
+
+/// A graph that is cut at a remembered value.
+struct Parts {
+    before: Session,
+    memo: Memo,
+    after: Session,
+}
+
+impl Parts {
+    /// Returns the inputs of the second part.
+    fn inputs_after(&mut self, mut inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
+        let compute = || Ok(self.before.start(inputs.clone())?.remove(0));
+        inputs.push(self.memo.value(&inputs, compute)?);
+        Ok(inputs)
+    }
 }
 
 impl Session {
@@ -35,6 +60,7 @@ impl Session {
             graph,
             device: device.clone(),
             programs: Vec::new(),
+            parts: None,
         })
     }
 
@@ -50,6 +76,24 @@ impl Session {
                 .collect(),
             ..self
         }
+    }
+
+    /// Makes the session keep a value for each sample that it has run. Call it after
+    /// [`Session::with_gradients`].
+    pub fn remembering(self, remembered: &Remembered) -> Result<Self> {
+        let [before, after] = remembered.cut(&self.graph);
+        let parts = Parts {
+            memo: Memo::new(remembered, &before),
+            before: Self::new(before, &self.device)?,
+            after: Self {
+                gradients: self.gradients.clone(),
+                ..Self::new(after, &self.device)?
+            },
+        };
+        Ok(Self {
+            parts: Some(Box::new(parts)),
+            ..self
+        })
     }
 
     /// The graph, with its nodes in the order in which they run.
@@ -108,6 +152,10 @@ impl Session {
     /// Like [`Session::run`], but does not wait for a GPU. Bad data then shows in
     /// [`Device::check`].
     pub fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
+        if let Some(parts) = &mut self.parts {
+            let inputs = parts.inputs_after(inputs)?;
+            return parts.after.start(inputs);
+        }
         self.prepare(&inputs.iter().collect::<Vec<_>>())?;
         self.device.clone().install(|| self.current().start(inputs))
     }
@@ -119,6 +167,10 @@ impl Session {
         inputs: Vec<Buffer>,
         take: &mut (dyn FnMut(usize, Buffer) + Send),
     ) -> Result<()> {
+        if let Some(parts) = &mut self.parts {
+            let inputs = parts.inputs_after(inputs)?;
+            return parts.after.stream(inputs, take);
+        }
         self.prepare(&inputs.iter().collect::<Vec<_>>())?;
         let device = self.device.clone();
         let kept = device.install(|| {
@@ -156,6 +208,7 @@ impl Session {
         let has_kernel = |ctx: &InferenceContext| executor.has_optional_kernel(ctx);
         let mut plan = Plan::with_kernels(&self.graph, shapes, &has_kernel)?;
         plan.mark_backward(|output| self.gradients[output]);
+        plan.chunk_loss(CHUNK_LIMITS);
         if recomputes {
             plan.recompute_cheap_values();
         }

@@ -9,8 +9,10 @@
 //! - The instruction set is chosen at run time, and `QAT_CPU_ISA` caps it.
 #![allow(unsafe_code)]
 
+mod attention;
 mod chain;
 mod convolution;
+mod divergence;
 mod gemm;
 mod layer;
 mod loss;
@@ -25,8 +27,10 @@ mod values;
 mod window;
 mod winograd;
 
+pub use attention::{Attention, rotate};
 pub use chain::{Expression, Operand, Sink};
 pub use convolution::{Convolution, Pass};
+pub use divergence::LogitPair;
 pub use layer::{Layer, Matrices, Precision};
 pub use loss::{cross_entropy, cross_entropy_gradient};
 pub use optimizer::{AdamW, Sgd, adamw, first_not_finite, sgd, sum_of_squares};

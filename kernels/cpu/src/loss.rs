@@ -7,7 +7,7 @@ use crate::simd::{Vector, multiversion};
 use crate::tasks::GRAIN;
 
 /// How many exponentials the loss computes and sums at a time, on the stack.
-const PIECE: usize = 256;
+pub(crate) const PIECE: usize = 256;
 
 /// Computes the softmax cross-entropy of each row of `logits` against its label. A row whose label
 /// is negative has a loss of 0.
@@ -51,11 +51,16 @@ fn class_count(logits: &[f32], labels: &[i64], terms: usize) -> usize {
     logits.len() / terms
 }
 
-/// Writes `exp(logit - peak)` for each logit, and returns their sum.
+/// Writes `exp((logit - peak) * sharpness)` for each logit, and returns their sum.
 #[inline(always)]
-fn exponentials<V: Vector>(logits: &[f32], peak: f32, results: &mut [f32]) -> f32 {
+pub(crate) fn exponentials<V: Vector>(
+    logits: &[f32],
+    peak: f32,
+    sharpness: f32,
+    results: &mut [f32],
+) -> f32 {
     for (result, logit) in results.iter_mut().zip(logits) {
-        *result = exp::<V>(logit - peak);
+        *result = exp::<V>((logit - peak) * sharpness);
     }
     row_sum::<V>(&results[..logits.len()])
 }
@@ -67,7 +72,7 @@ multiversion! {
         let mut piece = [0.0; PIECE];
         let mut sum = 0.0;
         for logits in logits.chunks(PIECE) {
-            sum += exponentials::<V>(logits, peak, &mut piece);
+            sum += exponentials::<V>(logits, peak, 1.0, &mut piece);
         }
         sum.ln() - (logits[label] - peak)
     }
@@ -76,7 +81,7 @@ multiversion! {
 multiversion! {
     /// Writes `dy * (softmax(logits) - one_hot(label))` for one row.
     fn row_gradient<V>(logits: &[f32], label: usize, dy: f32, dx: &mut [f32]) {
-        let factor = dy / exponentials::<V>(logits, row_maximum(logits), dx);
+        let factor = dy / exponentials::<V>(logits, row_maximum(logits), 1.0, dx);
         for slope in dx.iter_mut() {
             *slope *= factor;
         }

@@ -5,20 +5,19 @@
 //! a prompt that is padded on the right.
 
 use anyhow::{Context, Result, ensure};
-use qat_expr::{DType, Dim, show_dims};
+use qat_expr::{AttentionSpec, DType, Dim, RotationSpec, show_dims};
 
 use super::Declared::{self, Choice, Float, Int};
 use super::Operator;
 use super::attributes::positive_count;
 use super::broadcast::{agree, check_fits};
-use super::heads::{
-    KeysAndValues, check_shapes, join_with_past, merge_heads, past, positions, repeat_heads,
-    scores, split_heads, split_shape,
-};
-use super::rotary::Rotation;
+use super::causal_attention::{self, CAUSAL_ATTENTION, Operands, unpack_heads};
+use super::heads::{KeysAndValues, check_shapes, join_with_past, past, positions, split_shape};
+use super::rotary::table_pairs;
+use super::rotate::rotate;
 use super::slice::slice_axis;
 use crate::context::InferenceContext;
-use crate::graph::{Attribute, Builder};
+use crate::graph::{Builder, Node};
 
 /// The operator's name, with its domain.
 pub const GROUP_QUERY_ATTENTION: &str = "com.microsoft.GroupQueryAttention";
@@ -70,12 +69,11 @@ const ATTRIBUTES: &[Declared] = &[
     Choice("v_quant_type", &["NONE"]),
 ];
 
-/// The queries and the new keys and values, with heads.
-struct Projections {
-    query: String,
-    new: KeysAndValues,
+/// The queries and the new keys and values, side by side as `[batch, positions, hidden]`.
+struct Packed {
+    value: String,
+    /// The shape that the queries have with heads.
     query_shape: Vec<Dim>,
-    key_shape: Vec<Dim>,
 }
 
 /// Where each sample's tokens lie.
@@ -90,51 +88,64 @@ struct Places {
 
 fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     check_supported(ctx)?;
-    let mut projections = project(ctx, b)?;
-    let places = places(ctx, b, &projections)?;
-    if ctx.node.flag("do_rotary") {
-        rotate(ctx, b, &mut projections, &places)?;
+    let node = ctx.node;
+    let spec = spec(node)?;
+    let mut packed = pack(ctx, b, &spec)?;
+    let places = places(ctx, b, &packed)?;
+    if node.flag("do_rotary") {
+        packed.value = rotated(ctx, b, &spec, &packed, &places)?;
     }
 
     let past = past(ctx, PAST)?;
-    let past_keys = past.as_ref().map(|past| positions(b, &past.key));
     if past.is_some() {
-        let expected = [
-            projections.key_shape[0],
-            projections.key_shape[1],
-            None,
-            projections.key_shape[3],
-        ];
+        let shape = &packed.query_shape;
+        let expected = [shape[0], Some(spec.shared_heads), None, shape[3]];
         agree(&ctx.input(PAST).shape, &expected).context("its past does not fit its keys")?;
         agree(&ctx.input(PAST).shape, &ctx.input(PAST + 1).shape)?;
     }
-    let (joined, past_length) = join_with_past(b, past, projections.new);
+    let key_positions = key_positions(b, past.as_ref(), &places);
+    let (query, new) = unpack_heads(b, &spec, &packed.value);
+    let (joined, past_length) = join_with_past(b, past, new);
     let present = KeysAndValues {
         key: without_gap(b, &joined.key, &places, &past_length),
         value: without_gap(b, &joined.value, &places, &past_length),
     };
 
-    // A bias is laid out like the present. Without one, the keys need not move.
-    let (attended, key_positions) = if ctx.optional(BIAS).is_some() {
-        let shape = &projections.query_shape;
-        check_fits(ctx, &[BIAS], &[shape[0], shape[1], shape[2], None])?;
-        let sizes = b.concat(&[&b.dim(&joined.key, 0), &b.dim(&joined.key, 2)], 0);
-        let in_order = b.op("Expand", &[&positions(b, &joined.key), &sizes]);
-        (&present, in_order)
-    } else {
-        (&joined, key_positions(b, past_keys.as_deref(), &places))
-    };
     // Padding sees what the last token does, so that no query is left without keys.
     let query_positions = b.op("Min", &[&places.new, &places.last]);
-    let y = attend(
-        ctx,
-        b,
-        &projections.query,
-        attended,
-        &query_positions,
-        &key_positions,
-    )?;
-    Ok(vec![merge_heads(b, &y), present.key, present.value])
+    let y = if node.input(BIAS).is_some() || has_sink(node) {
+        let shape = &packed.query_shape;
+        check_fits(ctx, &[BIAS], &[shape[0], shape[1], shape[2], None])?;
+        // A bias is laid out like the present, whose keys lie at their positions.
+        let in_order = b.unsqueeze(&positions(b, &present.key), &[0]);
+        let operands = Operands::new(b, spec, &query, &present, [&query_positions, &in_order]);
+        let scores = operands.visible_scores(b, node.input(BIAS));
+        operands.mix(b, &softmax(ctx, b, &spec, &scores)?)
+    } else {
+        let mut inputs = vec![packed.value.as_str(), &query_positions, &key_positions];
+        inputs.extend([PAST, PAST + 1].iter().filter_map(|&at| node.input(at)));
+        let attributes = causal_attention::attributes(&spec);
+        b.multi(CAUSAL_ATTENTION, &inputs, &attributes, 1).remove(0)
+    };
+    Ok(vec![y, present.key, present.value])
+}
+
+fn spec(node: &Node) -> Result<AttentionSpec> {
+    let window = node.int("local_window_size").filter(|&size| size != -1);
+    if let Some(size) = window {
+        ensure!(size > 0, "local_window_size = {size} is not valid");
+    }
+    let heads = positive_count(node, "num_heads")?;
+    let shared_heads = positive_count(node, "kv_num_heads")?;
+    causal_attention::check_heads(heads, shared_heads)?;
+    Ok(AttentionSpec {
+        heads,
+        shared_heads,
+        window,
+        // A scale of 0 asks for the default, and a cap of 0 for none.
+        scale: node.float("scale").filter(|&scale| scale != 0.0),
+        softcap: node.float("softcap").filter(|&cap| cap > 0.0),
+    })
 }
 
 fn check_supported(ctx: &InferenceContext) -> Result<()> {
@@ -152,48 +163,35 @@ fn check_supported(ctx: &InferenceContext) -> Result<()> {
     Ok(())
 }
 
-/// Splits the first three inputs into heads, or the first alone if it packs all three.
-fn project(ctx: &InferenceContext, b: &Builder) -> Result<Projections> {
-    let heads = positive_count(ctx.node, "num_heads")?;
-    let shared_heads = positive_count(ctx.node, "kv_num_heads")?;
-    let counts = [heads, shared_heads, shared_heads];
-    let is_packed = ctx.optional(1).is_none();
+/// Joins the first three inputs, unless the first packs all three.
+fn pack(ctx: &InferenceContext, b: &Builder, spec: &AttentionSpec) -> Result<Packed> {
+    let shape = |input: usize, heads: usize| split_shape(&ctx.float_input(input)?.shape, heads);
     ensure!(
-        is_packed == ctx.optional(2).is_none(),
+        ctx.optional(1).is_some() == ctx.optional(2).is_some(),
         "key and value must be given together"
     );
-    let mut parts = Vec::new();
-    let mut shapes = Vec::new();
-    if is_packed {
-        let all_heads = shared_heads.saturating_mul(2).saturating_add(heads);
-        let shape = split_shape(&ctx.float_input(0)?.shape, all_heads)?;
-        shapes.extend(counts.map(|count| vec![shape[0], Some(count), shape[2], shape[3]]));
-        let packed = split_heads(b, ctx.name(0), all_heads);
-        let axis = [Attribute::new("axis", 1)];
-        parts = b.multi("Split", &[&packed, &b.indices(counts)], &axis, 3);
-    } else {
-        for (index, count) in counts.into_iter().enumerate() {
-            shapes.push(split_shape(&ctx.float_input(index)?.shape, count)?);
-            parts.push(split_heads(b, ctx.name(index), count));
-        }
+    if ctx.optional(1).is_none() {
+        let mut query_shape = shape(0, spec.all_heads())?;
+        query_shape[1] = Some(spec.heads);
+        return Ok(Packed {
+            value: ctx.name(0).into(),
+            query_shape,
+        });
     }
-    check_shapes(&shapes[0], &shapes[1], &shapes[2])?;
-    agree(&shapes[0][2..], &shapes[2][2..])
+    let query_shape = shape(0, spec.heads)?;
+    let value_shape = shape(2, spec.shared_heads)?;
+    check_shapes(&query_shape, &shape(1, spec.shared_heads)?, &value_shape)?;
+    agree(&query_shape[2..], &value_shape[2..])
         .context("its queries and values need the same positions and head size")?;
-    Ok(Projections {
-        query: parts[0].clone(),
-        new: KeysAndValues {
-            key: parts[1].clone(),
-            value: parts[2].clone(),
-        },
-        query_shape: shapes[0].clone(),
-        key_shape: shapes[1].clone(),
+    Ok(Packed {
+        value: b.concat(&[0, 1, 2].map(|input| ctx.name(input)), 2),
+        query_shape,
     })
 }
 
-fn places(ctx: &InferenceContext, b: &Builder, projections: &Projections) -> Result<Places> {
+fn places(ctx: &InferenceContext, b: &Builder, packed: &Packed) -> Result<Places> {
     let given = ctx.optional(LAST_TOKENS).context("it lacks seqlens_k")?;
-    let samples = projections.query_shape[0];
+    let samples = packed.query_shape[0];
     ensure!(
         given.dtype.is_integer() && agree(&[given.count()], &[samples]).is_ok(),
         "its seqlens_k '{}' is {} of shape {}, but must hold an integer for each sample",
@@ -201,61 +199,68 @@ fn places(ctx: &InferenceContext, b: &Builder, projections: &Projections) -> Res
         given.dtype,
         show_dims(&given.shape)
     );
-    let query = &projections.query;
+    let length = b.dim(&packed.value, 1);
     let zero = b.int(0);
     let column = b.reshape_to(
         &b.cast(ctx.name(LAST_TOKENS), DType::Int64),
-        &[&b.dim(query, 0), &b.ints(&[1])],
+        &[&b.dim(&packed.value, 0), &b.ints(&[1])],
     );
     let last = b.op("Max", &[&column, &zero]);
-    let earlier = b.sub(&b.add(&last, &b.int(1)), &b.dim(query, 2));
+    let earlier = b.sub(&b.add(&last, &b.int(1)), &length);
     let cached = b.op("Max", &[&earlier, &zero]);
     Ok(Places {
-        new: b.add(&cached, &positions(b, query)),
+        new: b.add(&cached, &b.range(&length)),
         cached,
         last,
     })
 }
 
 /// Turns the queries and the new keys by the angles of their positions.
-fn rotate(
+fn rotated(
     ctx: &InferenceContext,
     b: &Builder,
-    projections: &mut Projections,
+    spec: &AttentionSpec,
+    packed: &Packed,
     places: &Places,
-) -> Result<()> {
-    let shape = &projections.query_shape;
+) -> Result<String> {
+    let shape = &packed.query_shape;
+    table_pairs(ctx, COSINES)?;
     check_fits(ctx, &[POSITION_IDS], &[shape[0], shape[2]])?;
     let ids = match ctx.optional(POSITION_IDS) {
-        Some(_) => given_positions(ctx, b, &projections.query)?,
+        Some(_) => given_positions(ctx, b, &packed.value)?,
         None => places.new.clone(),
     };
-    let interleaved = ctx.node.flag("rotary_interleaved");
-    let rotation = Rotation::from_tables(ctx, b, COSINES, &ids, interleaved, shape[3])?;
-    projections.query = rotation.apply(b, &projections.query);
-    projections.new.key = rotation.apply(b, &projections.new.key);
-    Ok(())
+    let rotation = RotationSpec {
+        heads: spec.all_heads(),
+        turned_heads: spec.heads + spec.shared_heads,
+        interleaved: ctx.node.flag("rotary_interleaved"),
+    };
+    let [cosines, sines] = [COSINES, SINES].map(|table| b.gather(ctx.name(table), &ids, 0));
+    Ok(rotate(b, rotation, [&packed.value, &cosines, &sines]))
 }
 
 /// Writes the positions that `position_ids` stands for. In the first prompt, all samples count on
 /// from its first element.
-fn given_positions(ctx: &InferenceContext, b: &Builder, query: &str) -> Result<String> {
+fn given_positions(ctx: &InferenceContext, b: &Builder, packed: &str) -> Result<String> {
     agree(&ctx.input(POSITION_IDS).shape, &[None, None])
         .context("its position_ids must be [batch, positions]")?;
     let total = ctx.node.input(TOTAL_LENGTH);
     let total = total.context("it lacks total_sequence_length")?;
     let ids = b.cast(ctx.name(POSITION_IDS), DType::Int64);
     let first = b.gather(&b.reshape(&ids, &b.ints(&[-1])), &b.int(0), 0);
-    let counted = b.add(&first, &positions(b, query));
-    let is_first_prompt = b.op("Equal", &[&b.cast(total, DType::Int64), &b.dim(query, 2)]);
-    Ok(b.op("Where", &[&is_first_prompt, &counted, &ids]))
+    let length = b.dim(packed, 1);
+    let counted = b.add(&first, &b.range(&length));
+    let is_first_prompt = b.op("Equal", &[&b.cast(total, DType::Int64), &length]);
+    let chosen = b.op("Where", &[&is_first_prompt, &counted, &ids]);
+    Ok(b.op("Expand", &[&chosen, &b.dims(packed, 0, Some(2))]))
 }
 
-/// Writes the position of each key of the cache and each new one. `past_keys` counts the former.
-fn key_positions(b: &Builder, past_keys: Option<&str>, places: &Places) -> String {
-    let Some(past_keys) = past_keys else {
+/// Writes the position of each key of the cache and each new one.
+fn key_positions(b: &Builder, past: Option<&KeysAndValues>, places: &Places) -> String {
+    let Some(past) = past else {
         return places.new.clone();
     };
+    let past_keys = &positions(b, &past.key);
     let is_filled = b.op("Less", &[past_keys, &places.cached]);
     let cached = b.op("Where", &[&is_filled, past_keys, &b.int(NEVER)]);
     b.concat(&[&cached, &places.new], 1)
@@ -277,54 +282,25 @@ fn without_gap(b: &Builder, joined: &str, places: &Places, past_length: &str) ->
     b.only_where(&b.unsqueeze(&is_filled, &[1, 3]), &moved)
 }
 
-/// Writes the attention itself, with heads. A query sees the keys up to its own position.
-fn attend(
-    ctx: &InferenceContext,
-    b: &Builder,
-    query: &str,
-    attended: &KeysAndValues,
-    query_positions: &str,
-    key_positions: &str,
-) -> Result<String> {
-    let node = ctx.node;
-    // A scale of 0 asks for the default.
-    let scale = node.float("scale").filter(|&scale| scale != 0.0);
-    let mut scores = scores(b, query, &repeat_heads(b, &attended.key, query), scale);
-    if let Some(cap) = node.float("softcap").filter(|&cap| cap > 0.0) {
-        scores = b.scaled(&b.op("Tanh", &[&b.div(&scores, &b.float(cap))]), cap);
-    }
-    let behind = b.sub(
-        &b.unsqueeze(query_positions, &[1, 3]),
-        &b.unsqueeze(key_positions, &[1, 2]),
-    );
-    let mut seen = b.op("GreaterOrEqual", &[&behind, &b.int(0)]);
-    let window = node.int("local_window_size").unwrap_or(-1);
-    ensure!(
-        window == -1 || window > 0,
-        "local_window_size = {window} is not valid"
-    );
-    if window > 0 {
-        seen = b.op("And", &[&seen, &b.op("Less", &[&behind, &b.int(window)])]);
-    }
-    let bias = node.input(BIAS).map_or_else(|| b.float(0.0), String::from);
-    let hidden = b.op("Where", &[&seen, &bias, &b.float(f32::NEG_INFINITY)]);
-    let weights = softmax(ctx, b, &b.add(&scores, &hidden))?;
-    Ok(b.op(
-        "MatMul",
-        &[&weights, &repeat_heads(b, &attended.value, query)],
-    ))
+/// Whether each row of scores has one more, which has no value.
+fn has_sink(node: &Node) -> bool {
+    node.input(HEAD_SINK).is_some() || node.int("smooth_softmax") == Some(1)
 }
 
-/// Writes the softmax of the scores. A sink is one more score in each row, which has no value.
-fn softmax(ctx: &InferenceContext, b: &Builder, scores: &str) -> Result<String> {
+/// Writes the softmax of the scores, with any sink.
+fn softmax(
+    ctx: &InferenceContext,
+    b: &Builder,
+    spec: &AttentionSpec,
+    scores: &str,
+) -> Result<String> {
     let sink = match ctx.node.input(HEAD_SINK) {
         Some(sink) => {
-            let heads = positive_count(ctx.node, "num_heads")?;
-            agree(&ctx.input(HEAD_SINK).shape, &[Some(heads)])
+            agree(&ctx.input(HEAD_SINK).shape, &[Some(spec.heads)])
                 .context("its head_sink must have a number for each head")?;
             b.unsqueeze(sink, &[1, 2])
         }
-        None if ctx.node.int("smooth_softmax") == Some(1) => b.float(0.0),
+        None if has_sink(ctx.node) => b.float(0.0),
         None => return Ok(b.op("Softmax", &[scores])),
     };
     let one_column = b.concat(&[&b.dims(scores, 0, Some(3)), &b.ints(&[1])], 0);

@@ -122,18 +122,21 @@ pub fn repeat_heads(b: &Builder, x: &str, query: &str) -> String {
     )
 }
 
-/// Writes the scaled product of each query with each key. The default scale is one over the root
-/// of the head size.
-pub fn scores(b: &Builder, query: &str, key: &str, scale: Option<f32>) -> String {
-    let scale = match scale {
+/// Writes the factor of the scores. The default is one over the root of the head size.
+pub fn scale_of(b: &Builder, query: &str, scale: Option<f32>) -> String {
+    match scale {
         Some(scale) => b.float(scale),
         None => {
             let head_size = b.cast(&b.dim(query, 3), DType::Float32);
             b.op("Reciprocal", &[&b.op("Sqrt", &[&head_size])])
         }
-    };
+    }
+}
+
+/// Writes the product of each query with each key, times the [scale](scale_of).
+pub fn scores(b: &Builder, query: &str, key: &str, scale: Option<f32>) -> String {
     // The queries are usually fewer numbers than the scores, so the scale goes on them.
-    let scaled = b.mul(query, &scale);
+    let scaled = b.mul(query, &scale_of(b, query, scale));
     b.op("MatMul", &[&scaled, &b.swap_axes(key, 4, 2, 3)])
 }
 

@@ -19,11 +19,13 @@ mod attributes;
 mod backward;
 mod broadcast;
 mod cast;
+pub mod causal_attention;
 mod control;
 pub mod conv;
 mod conv_transpose;
 pub mod cumulative;
 mod definition;
+pub mod divergence;
 mod einsum;
 pub(crate) mod facts;
 mod fused_attention;
@@ -52,6 +54,7 @@ pub mod reduce;
 pub mod reshape;
 pub mod resize;
 mod rotary;
+pub mod rotate;
 mod scaler;
 pub mod scatter;
 pub mod slice;
@@ -77,10 +80,12 @@ const FAMILIES: &[&[Operator]] = &[
     attention::OPERATORS,
     broadcast::OPERATORS,
     cast::OPERATORS,
+    causal_attention::OPERATORS,
     control::OPERATORS,
     conv::OPERATORS,
     conv_transpose::OPERATORS,
     cumulative::OPERATORS,
+    divergence::OPERATORS,
     einsum::OPERATORS,
     fused_attention::OPERATORS,
     fused_layers::OPERATORS,
@@ -106,6 +111,7 @@ const FAMILIES: &[&[Operator]] = &[
     reshape::OPERATORS,
     resize::OPERATORS,
     rotary::OPERATORS,
+    rotate::OPERATORS,
     scaler::OPERATORS,
     scatter::OPERATORS,
     slice::OPERATORS,

@@ -41,57 +41,47 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// The angles by which the heads of each position turn.
 pub(super) struct Rotation {
     /// The cosines, as `[batch, 1, positions, pairs]`.
-    cosines: String,
+    pub cosines: String,
     /// The sines, in the same shape.
-    sines: String,
+    pub sines: String,
     /// Whether a pair is two neighbours, and not the same place in both halves.
-    interleaved: bool,
+    pub interleaved: bool,
     /// How many features of each head turn, unless all do.
-    width: Option<usize>,
+    pub width: Option<usize>,
 }
 
 impl Rotation {
-    /// Looks up the positions `ids` in the node's table of cosines, which is the input at
-    /// `cosines`, and in the sines that follow it. The tables' width says how many features turn.
-    pub fn from_tables(
-        ctx: &InferenceContext,
-        b: &Builder,
-        cosines: usize,
-        ids: &str,
-        interleaved: bool,
-        head_size: Dim,
-    ) -> Result<Self> {
-        let width = 2 * table_pairs(ctx, cosines)?;
-        if let Some(head_size) = head_size {
-            ensure!(
-                width <= head_size,
-                "its tables turn {width} features, but a head has {head_size}"
-            );
-        }
-        let rows = |input: usize| b.unsqueeze(&b.gather(ctx.name(input), ids, 0), &[-3]);
-        Ok(Self {
-            cosines: rows(cosines),
-            sines: rows(cosines + 1),
-            interleaved,
-            width: (head_size != Some(width)).then_some(width),
-        })
-    }
-
     /// Turns a tensor with heads.
-    pub fn apply(&self, b: &Builder, x: &str) -> String {
+    fn apply(&self, b: &Builder, x: &str) -> String {
         let Some(width) = self.width else {
             return rotate(b, x, self);
         };
+        // Stored graphs have this constant first.
+        b.ints(&[0]);
+        self.apply_to_first(b, x, &b.indices([width]))
+    }
+
+    /// Turns the first `width` features of each head.
+    pub fn apply_to_first(&self, b: &Builder, x: &str, width: &str) -> String {
         let start = b.ints(&[0]);
-        let middle = b.indices([width]);
         let end = b.dim(x, 3);
-        let front = rotate(b, &slice_axis(b, x, 3, &start, &middle), self);
-        b.concat(&[&front, &slice_axis(b, x, 3, &middle, &end)], 3)
+        let front = rotate(b, &slice_axis(b, x, 3, &start, width), self);
+        b.concat(&[&front, &slice_axis(b, x, 3, width, &end)], 3)
+    }
+}
+
+/// Checks that a head has as many features as the tables turn.
+pub(super) fn check_width(width: usize, head_size: Dim) -> Result<()> {
+    match head_size {
+        Some(size) if size < width => {
+            bail!("its tables turn {width} features, but a head has {size}")
+        }
+        _ => Ok(()),
     }
 }
 
 /// Returns the number of columns of the cosines at this input, and of the sines after it.
-fn table_pairs(ctx: &InferenceContext, cosines: usize) -> Result<usize> {
+pub(super) fn table_pairs(ctx: &InferenceContext, cosines: usize) -> Result<usize> {
     let table = |input: usize| {
         ctx.optional(input)
             .context("it lacks cos_cache or sin_cache")
@@ -158,8 +148,14 @@ fn expand_microsoft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> 
         let first = b.reshape(&b.cast(given, DType::Int64), &b.ints(&[1, 1]));
         b.add(&first, &positions(b, &x))
     };
-    let rotation =
-        Rotation::from_tables(ctx, b, COSINES, &ids, node.flag("interleaved"), shape[3])?;
+    check_width(width, shape[3])?;
+    let rows = |table: usize| b.unsqueeze(&b.gather(ctx.name(table), &ids, 0), &[1]);
+    let rotation = Rotation {
+        cosines: rows(COSINES),
+        sines: rows(COSINES + 1),
+        interleaved: node.flag("interleaved"),
+        width: (shape[3] != Some(width)).then_some(width),
+    };
     Ok(vec![like_input(ctx, b, &rotation.apply(b, &x))])
 }
 

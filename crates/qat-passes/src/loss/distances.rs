@@ -1,6 +1,7 @@
 //! The formulas by which a model's values are compared with the float model's.
 
 use qat_graph::Builder;
+use qat_graph::operators::divergence::KL_DIVERGENCE;
 
 use super::options::LossKind;
 
@@ -106,6 +107,14 @@ fn kl_divergence(b: &Builder, logits: &Pair, axis: usize) -> String {
     });
     let terms = b.mul(&b.op("Exp", &[&teacher]), &b.sub(&teacher, &student));
     at_full_gradient(b, &b.reduce("ReduceSum", &terms, &[axis as i64], false))
+}
+
+/// Writes the KL divergence of a language model's next token, whose logits have the vocabulary last.
+///
+/// They are not softened. That would give most of the weight to the thousands of unlikely tokens,
+/// and take it from those that are sampled.
+pub fn token_divergence(b: &Builder, logits: &Pair) -> String {
+    b.op(KL_DIVERGENCE, &[&logits.student, &logits.teacher])
 }
 
 /// Writes the KL divergence of each softened logit, as one between two classes.

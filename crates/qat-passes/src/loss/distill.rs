@@ -65,6 +65,24 @@ impl<'a> LossWriter<'a> {
         Pair::of(output, float, |name| self.loss_input(name, kind))
     }
 
+    /// Writes the [terms](distances::terms) that compare an output with the float model's.
+    pub(super) fn distillation_terms(
+        &self,
+        output: &str,
+        kind: LossKind,
+        pair: &Pair,
+        class_axis: Option<usize>,
+    ) -> String {
+        let scores_tokens = kind == LossKind::CrossEntropy
+            && class_axis == Some(2)
+            && self.analysis.predicts_next_token(output);
+        if scores_tokens {
+            distances::token_divergence(self.b, pair)
+        } else {
+            distances::terms(self.b, kind, pair, class_axis)
+        }
+    }
+
     /// Returns what the graph shows an output to hold, with the user's corrections.
     fn chosen_profile(
         &self,
@@ -115,11 +133,9 @@ impl<'a> LossWriter<'a> {
         let rank = self.analysis.facts[output].rank();
         let divergence = || {
             let logits = self.loss_inputs(output, float, LossKind::CrossEntropy);
-            self.mean(
-                &distances::terms(b, LossKind::CrossEntropy, &logits, profile.axis),
-                rank - 1,
-                profile,
-            )
+            let terms =
+                self.distillation_terms(output, LossKind::CrossEntropy, &logits, profile.axis);
+            self.mean(&terms, rank - 1, profile)
         };
         match profile.meaning {
             OutputKind::Classes => divergence(),

@@ -57,8 +57,8 @@ impl<'a> LossWriter<'a> {
         if weight > 0.0 {
             let b = self.b;
             let kind = self.options.kind;
-            let mut terms = distances::terms(
-                b,
+            let mut terms = self.distillation_terms(
+                output,
                 kind,
                 &self.loss_inputs(output, float, kind),
                 part.head.class_axis,

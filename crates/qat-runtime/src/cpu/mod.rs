@@ -90,6 +90,10 @@ impl Engine for Cpu {
         }
     }
 
+    fn release_kept_memory(&self) {
+        self.pool.clear();
+    }
+
     fn recycle(&self, array: Array<Flex>) {
         if let Array::Float(tensor) = array {
             self.pool.give_back(tensor);

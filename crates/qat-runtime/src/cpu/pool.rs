@@ -71,13 +71,18 @@ impl BufferPool {
         }
         if !room::fits(peak_bytes) {
             // What is kept was another plan's, and is mostly of other sizes.
-            self.checked_peak.store(0, Ordering::Relaxed);
-            self.shelves().clear();
-            *self.arena() = None;
+            self.clear();
             ensure!(room::fits(peak_bytes), room::too_much(peak_bytes));
         }
         self.checked_peak.store(peak_bytes, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Frees the arena and every buffer that is not in use.
+    pub fn clear(&self) {
+        self.checked_peak.store(0, Ordering::Relaxed);
+        self.shelves().clear();
+        *self.arena() = None;
     }
 
     /// Keeps the arena for the next run.

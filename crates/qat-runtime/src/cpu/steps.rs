@@ -1,7 +1,6 @@
 //! The kernels of the steps that work on slices.
 
-use anyhow::{Result, bail};
-use qat_graph::operators::packed::{DEQUANTIZE_PACKED, DEQUANTIZE_PACKED_GRAD};
+use anyhow::Result;
 use qat_plan::memory::Memory;
 use qat_plan::{Plan, Slot, Step};
 use rayon::prelude::*;
@@ -39,8 +38,7 @@ pub fn kernel(
         match step.node.kind().as_str() {
             "Gather" => gather(plan, memory, step)?,
             "qat.CrossEntropy" | "qat.CrossEntropyGrad" => cross_entropy(plan, step)?,
-            DEQUANTIZE_PACKED | DEQUANTIZE_PACKED_GRAD => optional::dequantize(step)?,
-            _ => bail!("the CPU has no kernel for this step"),
+            _ => optional::kernel(plan, step)?,
         }
     };
     Ok(SlicedKernel {

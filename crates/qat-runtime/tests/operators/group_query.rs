@@ -64,6 +64,16 @@ fn windows_caps_and_scales() {
 }
 
 #[test]
+fn prompts_of_several_tiles() {
+    let long = || attention(true, 80, 0, &[80, 50]);
+    long().check();
+    long()
+        .with("local_window_size", 7)
+        .with("softcap", 2.0)
+        .check();
+}
+
+#[test]
 fn kinds_of_rotation() {
     let prompt = || attention(false, 3, 0, &[3, 3]);
     rotary(prompt(), 8).with("rotary_interleaved", 1).check();

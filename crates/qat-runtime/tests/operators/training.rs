@@ -90,3 +90,10 @@ fn updates_follow_pytorch() {
         [1.0 - 0.1 * 0.5, -2.0 + 0.1]
     );
 }
+
+#[test]
+fn kl_divergence() {
+    let divergence = |shape: &[usize]| case("qat.KlDivergence").x(shape).x(shape);
+    divergence(&[2, 3, 7]).check();
+    divergence(&[3, 300]).with("temperature", 2.0).check();
+}

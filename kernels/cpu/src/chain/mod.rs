@@ -25,7 +25,7 @@ use crate::shared_slice::SharedSlice;
 use crate::tasks::{GRAIN, max_tasks};
 pub use expression::{Expression, Operand};
 pub(crate) use folds::{row_maximum, row_sum};
-pub(crate) use math::exp;
+pub(crate) use math::{exp, tanh};
 pub(crate) use transfer::to_bytes;
 pub(crate) use writer::SinkWriter;
 

@@ -1,5 +1,6 @@
 //! Compares every kernel with a plain reference, on every instruction set that the processor has.
 
+mod attention;
 mod chains;
 mod convolution;
 mod gemm;
