@@ -1,11 +1,11 @@
 //! Tests of decoders as onnxruntime-genai's builder writes them: with GroupQueryAttention, and one
 //! packed table that both MatMulNBits and GatherBlockQuantized read.
 
-use qat::{Batch, GenerateOptions, Loss};
+use qat::{Batch, CheckpointState, GenerateOptions, Loss};
 use qat_graph::{DType, Extent, Model, Node, Tensor, ValueInfo};
 
 use crate::support::{
-    Opened, Scratch, assert_close, batch, bytes, integers, model, node, options, random, run,
+    Opened, Scratch, assert_close, batch, bytes, integers, model, node, norm, options, random, run,
     uniform, with_inputs,
 };
 
@@ -329,4 +329,112 @@ fn a_table_that_something_else_reads_is_refused_by_name() {
         "qat-gen packed.onnx --out a",
         &["GatherBlockQuantized node that makes 'h'", "packed weights"],
     );
+}
+
+/// Builds a model that only looks its tokens up in a large table and scores them by it, with a bias.
+fn large_vocabulary(rows: usize) -> (Model, Model) {
+    let table = Weight::random("table", rows, INT4);
+    let tokens = [Extent::Named("batch".into()), Extent::Fixed(LENGTH)];
+    let with_bias = |mut nodes: Vec<Node>| {
+        nodes.push(node("logits = Add product bias"));
+        let model = model(&[], &[("bias", uniform(&[rows], 1.0, 1))], nodes);
+        with_inputs(
+            model,
+            [ValueInfo::new("input_ids", DType::Int64, tokens.clone())],
+        )
+    };
+    let mut packed = with_bias(vec![
+        node("rows = Reshape table rows_shape"),
+        table.reader("h = com.microsoft.GatherBlockQuantized rows input_ids"),
+        table.product("product", "h"),
+    ]);
+    let rows_shape = Tensor::vector(&[rows as i64, -1]);
+    packed.graph.set_constant("rows_shape", rows_shape);
+    table.store(&mut packed);
+    let mut float = with_bias(vec![
+        node("h = Gather table input_ids"),
+        node("columns = Transpose table"),
+        node("product = MatMul h columns"),
+    ]);
+    float
+        .graph
+        .set_constant("table", uniform(&[rows, WIDTH], 0.3, 2));
+    (packed, float)
+}
+
+#[test]
+fn a_loss_in_chunks_has_the_gradients_of_the_whole() {
+    // 276 rows of 2¹⁶ logits make two chunks, and half of them one.
+    let (packed, float) = large_vocabulary(1 << 16);
+    let scratch = Scratch::new();
+    scratch.write("float.onnx", bytes(&float));
+    let mut mixed = learning_scales(&["table"]);
+    mixed.float_model = Some(scratch.path("float.onnx"));
+    mixed.distill_weight = Some(0.5);
+    let mut opened = Opened::new(&bytes(&packed), &mixed);
+
+    let part = |samples: std::ops::Range<usize>| {
+        let places = samples.start * LENGTH..samples.end * LENGTH;
+        let ids = |step: usize| {
+            let ids = places.clone().map(|at| (at * step) as i64).collect();
+            Tensor::from_i64(&[samples.len(), LENGTH], ids)
+        };
+        batch(&[("input_ids", ids(3)), ("labels", ids(7))])
+    };
+    let mut results_of = |samples| {
+        opened.module.lazy_reset_grad();
+        let loss = opened.module.train_step(&part(samples)).unwrap().loss;
+        [
+            vec![loss],
+            opened.gradient("table_scales"),
+            opened.gradient("bias"),
+        ]
+    };
+    let whole = results_of(0..46);
+    let [first, second] = [0..23, 23..46].map(results_of);
+    for ((whole, first), second) in whole.iter().zip(first).zip(second) {
+        let mean: Vec<f32> = first
+            .iter()
+            .zip(second)
+            .map(|(a, b)| (a + b) / 2.0)
+            .collect();
+        assert!(whole.len() == mean.len());
+        let error: Vec<f32> = whole.iter().zip(&mean).map(|(a, b)| a - b).collect();
+        assert!(
+            norm(&error) < 1e-4 * norm(&mean),
+            "{}",
+            norm(&error) / norm(&mean)
+        );
+    }
+}
+
+#[test]
+fn a_remembered_teacher_gives_the_weights_that_a_fresh_one_does() {
+    let scratch = Scratch::new();
+    scratch.write("packed.onnx", bytes(&packed_decoder(INT4)));
+    scratch.write("float.onnx", bytes(&float_decoder(INT4, 1.1)));
+    let data = texts(8);
+    data.save_npz(scratch.path("data.npz")).unwrap();
+    let mut distilling = learning_scales(&LEVELS);
+    distilling.loss.kind = Loss::Distill;
+    distilling.float_model = Some(scratch.path("float.onnx"));
+    let mut opened = Opened::new(&scratch.path("packed.onnx"), &distilling);
+
+    // Each step of the run is an epoch, in which the samples come in another order.
+    let folder = opened.folder.path().to_owned();
+    scratch.succeeds(&format!(
+        "qat train {} --data data.npz --steps 4 --batch-size 8 --lr 0.01 --schedule constant",
+        folder.display()
+    ));
+    let first = opened.parameter("table_scales");
+    opened.train(&data, 4, 0.01);
+    let trained = CheckpointState::load(folder.join("trained.safetensors")).unwrap();
+    let moved = |scales: Vec<f32>| -> Vec<f32> {
+        let pairs = scales.iter().zip(&first);
+        pairs.map(|(new, old)| new - old).collect()
+    };
+    let actual = moved(trained.parameter("table_scales").unwrap().to_f32());
+    let expected = moved(opened.parameter("table_scales"));
+    assert!(norm(&expected) > 0.0);
+    assert_close("the scales' steps", &actual, &expected, 1e-3, 0.0);
 }

@@ -80,6 +80,14 @@ pub fn is_teacher_in(float: &Model, checkpoint: &IndexMap<String, Tensor>) -> bo
             .all(|(own, stored)| own.cast(DType::Float32) == *stored)
 }
 
+/// Returns the float model's constants by the names that a checkpoint has for its teacher's.
+pub fn as_teacher_weights(float: &Model) -> IndexMap<String, Tensor> {
+    let initializers = float.graph.initializers.iter();
+    initializers
+        .map(|(name, stored)| (format!("{PREFIX}{name}"), stored.tensor.clone()))
+        .collect()
+}
+
 /// A master weight, and the quantizer on whose levels it lies.
 struct MasterWeight {
     values: Tensor,

@@ -54,7 +54,13 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Reads a checkpoint file, and verifies its checksum.
     pub fn load(path: &Path) -> Result<Self> {
-        read_file(path, Self::read)
+        Self::load_sharing(path, &IndexMap::new())
+    }
+
+    /// Does what [`Checkpoint::load`] does. A tensor that equals its namesake in `known` shares the
+    /// memory of that, so that a teacher's weights are not held twice.
+    pub fn load_sharing(path: &Path, known: &IndexMap<String, Tensor>) -> Result<Self> {
+        read_file(path, |file, length| Self::read(file, length, known))
     }
 
     /// Reads only the header of a checkpoint file, and so cannot verify the checksum.
@@ -66,9 +72,9 @@ impl Checkpoint {
 
     /// Reads a checkpoint of `length` bytes. Its tensors come in the order of their names. A file
     /// with no header of ours is a state before any step.
-    fn read(file: &mut dyn Read, length: u64) -> Result<Self> {
+    fn read(file: &mut dyn Read, length: u64, known: &IndexMap<String, Tensor>) -> Result<Self> {
         let index = Index::read(file, length)?;
-        let tensors = index.read_tensors(file)?;
+        let tensors = index.read_tensors(file, known)?;
         ensure!(
             index.matches_checksum(&tensors),
             "it is damaged, as its checksum does not match; restore it, or generate or train again"
@@ -114,7 +120,8 @@ impl Checkpoint {
     /// Reads a checkpoint that is in memory.
     pub fn from_bytes(mut bytes: &[u8]) -> Result<Self> {
         let length = bytes.len() as u64;
-        let checkpoint = Self::read(&mut bytes, length).context("the checkpoint in memory");
+        let checkpoint =
+            Self::read(&mut bytes, length, &IndexMap::new()).context("the checkpoint in memory");
         checkpoint.with_kind(ErrorKind::InvalidArtifacts)
     }
 
@@ -132,7 +139,7 @@ impl Checkpoint {
 }
 
 /// Opens a checkpoint file, and gives it to `read` with its length. Errors name the file.
-fn read_file<T>(path: &Path, read: fn(&mut dyn Read, u64) -> Result<T>) -> Result<T> {
+fn read_file<T>(path: &Path, read: impl FnOnce(&mut dyn Read, u64) -> Result<T>) -> Result<T> {
     let shown = path.display();
     let open_and_read = || {
         ensure!(
@@ -221,7 +228,11 @@ impl Index {
     }
 
     /// Reads the tensors that follow the index, and sorts them by name.
-    fn read_tensors(&self, file: &mut dyn Read) -> Result<IndexMap<String, Tensor>> {
+    fn read_tensors(
+        &self,
+        file: &mut dyn Read,
+        known: &IndexMap<String, Tensor>,
+    ) -> Result<IndexMap<String, Tensor>> {
         let mut entries = Vec::from_iter(self.safetensors.tensors());
         entries.sort_by_key(|(_, info)| info.data_offsets);
         let mut tensors = IndexMap::new();
@@ -232,7 +243,8 @@ impl Index {
             let (start, end) = info.data_offsets;
             let tensor = Tensor::read(dtype, &info.shape, file, (end - start) as u64);
             let tensor = tensor.with_context(|| format!("the tensor '{name}'"))?;
-            tensors.insert(name, tensor);
+            let same = known.get(&name).filter(|known| **known == tensor);
+            tensors.insert(name, same.cloned().unwrap_or(tensor));
         }
         tensors.sort_keys();
         Ok(tensors)
@@ -297,7 +309,7 @@ mod tests {
     use crate::header::Property;
 
     fn from_bytes(bytes: &[u8]) -> Result<Checkpoint> {
-        Checkpoint::read(&mut { bytes }, bytes.len() as u64)
+        Checkpoint::read(&mut { bytes }, bytes.len() as u64, &IndexMap::new())
     }
 
     fn sample() -> Checkpoint {

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
+use indexmap::IndexMap;
 use qat_base::{ErrorKind, WithKind};
-use qat_graph::{Graph, Model};
+use qat_graph::{Graph, Model, Tensor};
 use qat_passes::functions::portable_model;
 use qat_passes::pipeline::{Artifacts, Description};
 use sha2::{Digest, Sha256};
@@ -385,9 +386,14 @@ impl Folder {
 
     /// Reads the checkpoint that generation wrote.
     pub fn load_initial(&self) -> Result<Checkpoint> {
+        self.load_initial_sharing(&IndexMap::new())
+    }
+
+    /// Reads the initial checkpoint as [`Checkpoint::load_sharing`] does.
+    pub fn load_initial_sharing(&self, known: &IndexMap<String, Tensor>) -> Result<Checkpoint> {
         match &self.in_memory {
             Some(files) => Checkpoint::from_bytes(&files[CHECKPOINT]),
-            None => Checkpoint::load(&self.initial_checkpoint()),
+            None => Checkpoint::load_sharing(&self.initial_checkpoint(), known),
         }
     }
 

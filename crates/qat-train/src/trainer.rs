@@ -4,7 +4,7 @@ use anyhow::{Error, Result};
 use qat_data::{Feed, Order, Share};
 use qat_ranks::Group;
 use qat_runtime::{Device, LossLog, StepLoss};
-use qat_store::Folder;
+use qat_store::{Checkpoint, Folder};
 
 use crate::buckets::Buckets;
 use crate::module::Module;
@@ -27,8 +27,19 @@ pub struct Trainer {
 impl Trainer {
     /// Prepares a folder's graphs for this rank's device.
     pub fn new(folder: Folder, device: &Device, ranks: &'static Group) -> Result<Self> {
+        let initial = folder.load_initial()?;
+        Self::starting_from(initial, folder, device, ranks)
+    }
+
+    /// Does what [`Trainer::new`] does, for a caller that has read the initial checkpoint.
+    pub fn starting_from(
+        initial: Checkpoint,
+        folder: Folder,
+        device: &Device,
+        ranks: &'static Group,
+    ) -> Result<Self> {
         let (device, losses) = device.with_loss_log();
-        let state = SharedState::new(folder.load_initial()?);
+        let state = SharedState::new(initial);
         let mut module = Module::open(folder, &state, &device)?;
         module.ensure_has_loss()?;
         let buckets = if ranks.is_alone() {

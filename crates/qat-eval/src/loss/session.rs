@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::Result;
 use qat_graph::Graph;
 use qat_passes::backward::finish_gradients_early;
-use qat_passes::loss::{Head, Weighting};
-use qat_runtime::{Device, Session};
+use qat_passes::loss::{Head, Weighting, teacher_hidden_state};
+use qat_runtime::{Device, Remembered, Session};
 
 use super::objective::TermWeights;
 
@@ -18,6 +18,7 @@ pub struct LossSession {
     /// The names of the outputs that are gradients.
     gradients: HashSet<String>,
     finishes_gradients_early: bool,
+    remembered: Option<Remembered>,
 }
 
 impl LossSession {
@@ -28,6 +29,7 @@ impl LossSession {
             weights: TermWeights::AsGenerated,
             gradients,
             finishes_gradients_early: false,
+            remembered: None,
         })
     }
 
@@ -36,6 +38,27 @@ impl LossSession {
     pub fn finish_gradients_early(&mut self) -> Result<()> {
         self.finishes_gradients_early = true;
         self.replace_graph(self.session.graph().clone())
+    }
+
+    /// Keeps a language model's teacher from running twice on a text, if there is one. Its weights
+    /// must not change afterwards.
+    ///
+    /// What is kept is its last hidden state. That is about as small as its top few hundred logits,
+    /// and leaves the loss exact.
+    pub fn remember_teacher(&mut self, heads: &[Head], data_inputs: &[String]) -> Result<()> {
+        let graph = self.session.graph();
+        // A GPU would have to wait for the host in every step.
+        if self.session.device().thread_count().is_none() || self.remembered.is_some() {
+            return Ok(());
+        }
+        let Some(value) = teacher_hidden_state(graph, heads) else {
+            return Ok(());
+        };
+        self.remembered = Some(Remembered {
+            value,
+            sample_inputs: data_inputs.to_vec(),
+        });
+        self.replace_graph(graph.clone())
     }
 
     /// Gives the terms these weights. If they differ from the present ones, `generated` is called
@@ -68,7 +91,11 @@ impl LossSession {
             graph.sort()?;
             finish_gradients_early(&mut graph);
         }
-        self.session = session_for(graph, &self.gradients, self.session.device())?;
+        let session = session_for(graph, &self.gradients, self.session.device())?;
+        self.session = match &self.remembered {
+            Some(remembered) => session.remembering(remembered)?,
+            None => session,
+        };
         Ok(())
     }
 }

@@ -17,6 +17,7 @@ use qat_eval::loss::{ClassWeights, LossSession, Objective, TermWeights};
 use qat_eval::micro_batch;
 use qat_graph::{Graph, Tensor, ValueInfo};
 use qat_passes::backward::gradient_name;
+use qat_passes::float_model::PREFIX;
 use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind, Weighting};
 use qat_passes::optimizer::next_name;
 use qat_passes::pipeline::Description;
@@ -185,6 +186,18 @@ impl Module {
         Ok(samples)
     }
 
+    /// Keeps a language model's teacher from running twice on the same text: in scoring, and in
+    /// training too if its samples `come_again`.
+    pub(crate) fn remember_teacher(&mut self, come_again: bool) -> Result<()> {
+        let Description {
+            heads, data_inputs, ..
+        } = self.folder.description();
+        if come_again {
+            self.training.remember_teacher(heads, data_inputs)?;
+        }
+        self.eval.remember_teacher(heads, data_inputs)
+    }
+
     fn weigh_training_graph(&mut self, weights: TermWeights) -> Result<()> {
         let folder = &self.folder;
         self.training
@@ -322,6 +335,10 @@ fn bind(
         .collect();
     let buffer_for = |info: &ValueInfo| match batch.remove(info.name.as_str()) {
         Some(tensor) => Ok(tensor.into()),
+        // The CPU reads these where they lie, and may share them with the float model.
+        None if info.name.starts_with(PREFIX) && session.device().thread_count().is_some() => {
+            state.tensor(&info.name).cloned()
+        }
         None => {
             let held = session.device().hold(state.tensor(&info.name)?.clone())?;
             state.tensors[&info.name] = held.clone();

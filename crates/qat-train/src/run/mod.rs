@@ -196,6 +196,8 @@ impl<'a, D> Run<'a, D> {
                 "the run will end within its warm-up, below the rate of `lr`; lower `warmup_steps`",
             );
         }
+        let has_several_epochs = total_steps > order.steps_per_epoch();
+        trainer.module.remember_teacher(has_several_epochs)?;
         let module = &trainer.module;
         let select = |data| {
             module

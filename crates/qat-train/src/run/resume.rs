@@ -124,7 +124,10 @@ impl<D> Run<'_, D> {
             .broadcast_from_root("passes the saved run on", read)?
         {
             Some(bytes) => Checkpoint::from_bytes(&bytes)?,
-            None => Checkpoint::load(&path)?,
+            None => {
+                let initial = self.trainer.module.state.to_checkpoint()?;
+                Checkpoint::load_sharing(&path, &initial.tensors)?
+            }
         };
         self.take_over(checkpoint)
             .with_kind(ErrorKind::InvalidArtifacts)

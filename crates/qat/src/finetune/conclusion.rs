@@ -80,7 +80,8 @@ fn improvement(
     start: &Start,
     folder: &Folder,
 ) -> Result<Option<(AnalyzedModel, Scored)>> {
-    let checkpoint = Checkpoint::load(&folder.trained_checkpoint())?;
+    let checkpoint =
+        Checkpoint::load_sharing(&folder.trained_checkpoint(), &task.teacher_weights())?;
     let export = with_restored_biases(exported(folder, &checkpoint, &task.options.export)?);
     drop(checkpoint);
     if export.graph == start.model.graph {

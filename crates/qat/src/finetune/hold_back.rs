@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use qat_data::Dataset;
 use qat_eval::data::{checked_batch_size, min_batch_size};
+use qat_eval::micro_batch::token_count;
 use qat_graph::{DType, ValueInfo};
+use qat_passes::pipeline::ModelSignature;
 use qat_train::options::total_steps;
 
 use crate::training::trainer::TrainOptions;
@@ -14,6 +16,10 @@ use crate::training::trainer::TrainOptions;
 const MAX_HELD_BACK: usize = 2000;
 /// Even a short run holds back so many, if a tenth of the data allows.
 const USUAL_HELD_BACK: usize = 256;
+/// A language model has a term for each token, so it usually holds back no more tokens than this.
+const USUAL_HELD_BACK_TOKENS: usize = 4096;
+/// It holds back at least so many texts, whose differences give the scores their intervals.
+const MIN_HELD_BACK_TEXTS: usize = 16;
 /// With fewer samples than this, none can be spared.
 const MIN_SAMPLES: usize = 20;
 /// Each class should show so often among them, if a tenth of the data allows.
@@ -38,9 +44,10 @@ pub fn hold_back(
     data: &Dataset,
     eval_data: Option<Dataset>,
     counted_rows: Option<Vec<usize>>,
-    inputs: &[ValueInfo],
+    signature: &ModelSignature,
     train: &TrainOptions,
 ) -> Result<Split> {
+    let inputs = &signature.inputs;
     let total = data.select(inputs)?.count()?;
     let batch_size = checked_batch_size(train.batch_size)?;
     if let Some(held_back) = eval_data {
@@ -67,7 +74,7 @@ pub fn hold_back(
         .unwrap_or(usize::MAX)
         .saturating_mul(batch_size);
     let wanted = (trained / TRAINED_PER_HELD_BACK)
-        .max(USUAL_HELD_BACK)
+        .max(usual_count(data, signature)?)
         .max(MIN_PER_CLASS * count / rarest_count);
     let unit = min_batch_size(inputs);
     let held = (count / 10).min(MAX_HELD_BACK).min(wanted) / unit * unit;
@@ -102,6 +109,17 @@ pub fn hold_back(
         held_back: data.subset(&held_back),
         notice: Some(notice),
     })
+}
+
+/// Returns how many samples even a short run holds back.
+fn usual_count(data: &Dataset, signature: &ModelSignature) -> Result<usize> {
+    if !signature.predicts_next_token {
+        return Ok(USUAL_HELD_BACK);
+    }
+    let samples = data.select(&signature.inputs)?;
+    let first = Vec::from_iter(0..samples.count()?.min(MIN_HELD_BACK_TEXTS));
+    let texts = USUAL_HELD_BACK_TOKENS / token_count(&samples.batch(&first)?).max(1);
+    Ok(texts.clamp(MIN_HELD_BACK_TEXTS, USUAL_HELD_BACK))
 }
 
 /// Returns the classes of all `count` samples, if each has one: as a label, as a target of 0 or 1,

@@ -46,14 +46,20 @@ pub fn run(request: &Request, workplace: &mut Workplace) -> Result<Finetuned> {
         options: &tuning.applied_to(&task.options.train),
         observer: request.observer,
         finetuning: Some(Finetuning {
-            searches_rate: task.options.train.learning_rate.is_none(),
+            searches_rate: tuning.searches_rate,
             result: start.as_ref().map(|start| (out, start.quantized.bytes)),
             origin: &task.origin,
         }),
     };
+    // Each stage has plans of other sizes, and should not add its memory to that of the last.
+    request.device.release_kept_memory();
+    let initial = folder.load_initial_sharing(&task.teacher_weights())?;
+    let mut trainer = Trainer::starting_from(initial, folder.clone(), request.device, ranks)?;
     training
-        .run(&mut Trainer::new(folder.clone(), request.device, ranks)?)
+        .run(&mut trainer)
         .with_kind(ErrorKind::InvalidData)?;
+    drop(trainer);
+    request.device.release_kept_memory();
 
     ranks.run_on_root("writes the model", || {
         conclude(&task, on_rank_0()?, &folder)

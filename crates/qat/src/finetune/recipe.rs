@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result};
-use qat_eval::loss::pass_options;
+use qat_eval::loss::{Loss, pass_options};
 use qat_graph::Tensor;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::pipeline::Prepared;
@@ -24,6 +24,12 @@ const RELATIVE_RATE: f32 = 0.05;
 /// Multiplies the rates of a model with 8 bits or more. It loses little, and its weights should
 /// stay near where they are.
 const EIGHT_BIT_FACTOR: f32 = 0.1;
+/// The learning rate of the scales of 4-bit weights that stay packed, as a step in their logarithm.
+/// It doubles with each bit less, as the rounding error does. Millions of scales move at once, and at
+/// five times this rate they add more error than they remove.
+const FROZEN_SCALE_RATE: f32 = 2e-4;
+/// The learning rate of the gains beside those scales, as a multiple of theirs.
+const GAIN_FACTOR: f32 = 2.0;
 const SGD_RATE: f32 = 1e-3;
 /// The share of a label loss that goes to distillation, if there is a float model.
 const DISTILL_WEIGHT: f32 = 0.5;
@@ -48,6 +54,8 @@ pub struct Tuning {
     pub warmup_steps: u64,
     pub eval_every: u64,
     pub refit: bool,
+    /// Whether short trials choose the learning rate.
+    pub searches_rate: bool,
 }
 
 impl Recipe {
@@ -67,16 +75,23 @@ impl Recipe {
         let is_narrow = narrow().next().is_some();
         let factor = if is_narrow { 1.0 } else { EIGHT_BIT_FACTOR };
         let is_adaptive = options.generate.optimizer == OptimizerKind::AdamW;
-        let usual_rate = factor
-            * if is_adaptive {
-                RELATIVE_RATE * typical_weight_size(model)
-            } else {
-                SGD_RATE
-            };
+        let frozen_bits = mean_frozen_bits(model).filter(|_| options.generate.train.is_empty());
+        let matrix_rate = || RELATIVE_RATE * typical_weight_size(model);
+        let (usual_rate, scale_rate) = match frozen_bits {
+            _ if !is_adaptive => (factor * SGD_RATE, 0.0),
+            Some(bits) => {
+                let scale_rate = FROZEN_SCALE_RATE * (4.0 - bits).exp2();
+                (matrix_rate().min(GAIN_FACTOR * scale_rate), scale_rate)
+            }
+            None => (factor * matrix_rate(), factor * SCALE_RATE),
+        };
+        // Those rates only mend the rounding, which is alike in all models. Labels may ask for more.
+        let is_rate_known =
+            frozen_bits.is_some() && is_adaptive && options.generate.loss.kind == Loss::Distill;
         let train = &options.train;
         let learning_rate = train.learning_rate.unwrap_or(usual_rate);
         let scale_factor = if is_adaptive && learning_rate > 0.0 {
-            factor * SCALE_RATE / learning_rate
+            scale_rate / learning_rate
         } else {
             1.0
         };
@@ -93,6 +108,7 @@ impl Recipe {
             warmup_steps: train.warmup_steps.unwrap_or(steps / STEPS_PER_WARMUP_STEP),
             eval_every: train.eval_every.unwrap_or(steps.div_ceil(EVALUATIONS)),
             refit: train.refit,
+            searches_rate: train.learning_rate.is_none() && !is_rate_known,
         };
         // Under narrow activations the weights must move far, and their first levels are not worth
         // keeping.
@@ -122,6 +138,18 @@ impl Tuning {
         options.refit = self.refit;
         options
     }
+}
+
+/// Returns the mean width of the levels that stay packed, unless there are none.
+fn mean_frozen_bits(model: &Prepared) -> Option<f32> {
+    let mut bits = 0;
+    let mut levels = 0;
+    for weight in &model.packed {
+        let count = model.checkpoint.get(&weight.scales)?.len() * weight.packing.block_size;
+        bits += count * weight.packing.bits;
+        levels += count;
+    }
+    (levels > 0).then(|| bits as f32 / levels as f32)
 }
 
 /// Returns a weight's root mean square over the root of its fan-in, as the geometric mean over the

@@ -1,6 +1,7 @@
 //! Settles what follows from the model and the data: the loss, the labels, and the held-back data.
 
 use anyhow::{Context, Result};
+use indexmap::IndexMap;
 use qat_base::options::{Settings, settings};
 use qat_base::{ErrorKind, WithKind};
 use qat_data::Dataset;
@@ -9,7 +10,9 @@ use qat_eval::checks::{LabelCheck, check_data};
 use qat_eval::data::describe;
 use qat_eval::loss::{Loss, choose_loss, pass_options};
 use qat_eval::scoring::{Evaluation, Scored, Scoring, is_better, merit, min_merit, scored};
+use qat_graph::Tensor;
 use qat_passes::analysis::AnalyzedModel;
+use qat_passes::float_model::as_teacher_weights;
 use qat_passes::pipeline::ModelSignature;
 use qat_quantize::adapt::EngineAdapter;
 use qat_ranks::Group;
@@ -91,13 +94,7 @@ impl<'a> Task<'a> {
         let counted_rows = check_data(&given, loss, &data, eval_data.as_ref())
             .with_context(|| source.describe())?;
 
-        let split = hold_back(
-            &data,
-            eval_data,
-            counted_rows,
-            &signature.inputs,
-            &options.train,
-        )?;
+        let split = hold_back(&data, eval_data, counted_rows, &signature, &options.train)?;
         observer.notices(&split.notice);
         let steps = total_steps(
             &options.train,
@@ -164,6 +161,12 @@ impl<'a> Task<'a> {
             || !is_strict
                 && scores.loss < start.loss
                 && merit(scores) >= min_merit(start, is_distilled)
+    }
+
+    /// Returns the tensors that a checkpoint of this task may share with the float model.
+    pub fn teacher_weights(&self) -> IndexMap<String, Tensor> {
+        let float = self.float.as_ref();
+        float.map_or_else(IndexMap::new, |float| as_teacher_weights(float.source()))
     }
 
     fn with_size(&self, scores: Evaluation, model: &AnalyzedModel) -> Result<Scored> {
