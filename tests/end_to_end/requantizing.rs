@@ -108,6 +108,20 @@ fn what_must_not_train_is_not_fitted() {
 }
 
 #[test]
+fn under_narrow_activations_training_starts_from_the_float_weights() {
+    let scratch = scratch(true);
+    let mut narrow = qdq_model(true);
+    narrow
+        .graph
+        .set_constant("x_zero", integers(DType::UInt4, &[], &[8]));
+    scratch.write("qdq.onnx", bytes(&narrow));
+    scratch.succeeds(&format!(
+        "qat finetune qdq.onnx --float-model float.onnx {FLAGS}"
+    ));
+    assert!(constant(&scratch, "out.onnx", "w1") == weights()[0].1);
+}
+
+#[test]
 fn a_method_that_loses_on_the_held_back_data_is_left_out() {
     // As after training: the floats behind the quantizers are not what the model should compute.
     let scratch = scratch(true);

@@ -14,7 +14,7 @@ use qat_graph::{Facts, Model, OPSET, Tensor};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::export::export;
 use qat_passes::pipeline::{self, Prepared};
-use qat_passes::quantizers::Quantizer;
+use qat_passes::quantizers::{Origin, Quantizer};
 use qat_runtime::Device;
 
 use crate::clipping::ClippingCosts;
@@ -48,7 +48,7 @@ pub struct Requantizer<'a> {
 
 impl Requantizer<'_> {
     /// Tries each method on top of those that were kept, and asks `keeps` about the model that it
-    /// gives. Without float weights it tries nothing.
+    /// gives. It tries nothing without float weights, or under narrow activations.
     pub fn run(
         &self,
         model: &AnalyzedModel,
@@ -73,7 +73,12 @@ impl Requantizer<'_> {
     /// Measures the model without its rounding, and returns the new tensors of each method.
     fn proposals(&self, source: &Model, prepared: &Prepared) -> Result<Vec<(Method, Updates)>> {
         let weights = prepared.weights_between_levels();
-        if weights.is_empty() {
+        // Under narrow activations the weights must move far. A fitted start has a lower loss, but
+        // DistilBERT with 4 bits then trains to a clearly lower accuracy than from its float weights.
+        let mut quantizers = prepared.description.quantizers.iter();
+        let is_narrow =
+            quantizers.any(|own| own.origin == Origin::Activation && own.spec.is_narrow());
+        if weights.is_empty() || is_narrow {
             return Ok(Vec::new());
         }
         let context = CalibrationContext {
