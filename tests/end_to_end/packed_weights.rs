@@ -438,3 +438,59 @@ fn a_remembered_teacher_gives_the_weights_that_a_fresh_one_does() {
     assert!(norm(&expected) > 0.0);
     assert_close("the scales' steps", &actual, &expected, 1e-3, 0.0);
 }
+
+#[test]
+fn a_large_model_keeps_its_levels_and_a_small_one_reports_its_layers() {
+    let scratch = Scratch::new();
+    let finetune = |depth: usize, flags: &str| {
+        const COLUMNS: usize = 4100;
+        let blocks = depth / 256;
+        let levels = vec![0b1101_0010; COLUMNS * depth / 4];
+        let constants = [
+            (
+                "w",
+                Tensor::from_bytes(DType::UInt8, &[COLUMNS, blocks, 64], levels).unwrap(),
+            ),
+            (
+                "scales",
+                Tensor::from_f32(&[COLUMNS, blocks], vec![-0.01; COLUMNS * blocks]),
+            ),
+        ];
+        let mut product = node("y = com.microsoft.MatMulNBits x w scales")
+            .with("K", depth)
+            .with("N", COLUMNS)
+            .with("bits", 2)
+            .with("block_size", 256);
+        product.name = "dense".into();
+        let source = model(&[depth], &constants, [product]);
+        scratch.write("packed.onnx", bytes(&source));
+        let data = [
+            ("x", uniform(&[4, depth], 1.0, 1)),
+            ("target", Tensor::zeros(DType::Float32, &[4, COLUMNS])),
+        ];
+        batch(&data).save_npz(scratch.path("data.npz")).unwrap();
+        let output = scratch.call(&format!(
+            "qat finetune packed.onnx --data data.npz --out out.onnx --steps 2 --lr 1e-3{flags}"
+        ));
+        let log = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success(), "{log}");
+        (source, log)
+    };
+
+    let (source, log) = finetune(4096, "");
+    assert!(
+        log.contains("packed weights keep their levels (1, such as 'w'): their scales train"),
+        "{log}"
+    );
+    let trained = qat_onnx::read(&scratch.path("out.onnx")).unwrap();
+    let has_changed = |name| trained.graph.constant(name) != source.graph.constant(name);
+    assert!(has_changed("scales") && !has_changed("w"));
+
+    let (_, log) = finetune(256, " --report report.html");
+    assert!(!log.contains("keep their levels"), "{log}");
+    assert!(
+        String::from_utf8(scratch.read("report.html"))
+            .unwrap()
+            .contains("dense/MatMul")
+    );
+}

@@ -102,7 +102,10 @@ impl Report<'_> {
         } else {
             Vec::new()
         };
-        let layers = layers_of(self.source)?;
+        let layers = match description.unpacked(self.source.source()) {
+            Some(unpacked) => layers_of(&self.source.with_source(unpacked.model))?,
+            None => layers_of(self.source)?,
+        };
         let costs = match self.widths {
             [] => context(latest, PROBE_BATCH_SIZE).layer_costs(&layers)?,
             given => LayerCosts {

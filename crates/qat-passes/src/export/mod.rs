@@ -12,7 +12,6 @@ use indexmap::IndexMap;
 use qat_graph::{Model, Tensor};
 
 use crate::normalize::to_inference_mode;
-use crate::packed::{PackedWeight, unpack};
 use crate::pipeline::Description;
 use exporter::Exporter;
 pub use fold::fold_weights;
@@ -24,12 +23,8 @@ pub fn export(
     description: &Description,
     checkpoint: &IndexMap<String, Tensor>,
 ) -> Result<Model> {
-    // A weight that stayed packed has no quantizer. Only its scales are new, and they are floats.
-    let had_master = |weight: &PackedWeight| {
-        let mut quantizers = description.quantizers.iter();
-        quantizers.any(|quantizer| quantizer.tensor == weight.levels.name)
-    };
-    match unpack(source, had_master) {
+    // Of a weight that stayed packed, only the scales are new, and they are floats.
+    match description.unpacked(source) {
         Some(unpacked) => {
             Ok(unpacked.repack(export_qdq(&unpacked.model, description, checkpoint)?))
         }

@@ -1,8 +1,11 @@
 //! Decides which packed weights keep their levels in training.
 
+use qat_graph::Model;
+
+use super::description::Description;
 use super::options::Options;
 use crate::analysis::AnalyzedModel;
-use crate::packed::{FrozenWeight, PackedWeight, packed_weights, unpack};
+use crate::packed::{FrozenWeight, PackedWeight, Unpacked, packed_weights, unpack};
 use crate::parameters::Selection;
 
 /// The most packed weights of a model whose levels train by default. Each takes 16 bytes then, for
@@ -21,6 +24,16 @@ pub fn with_trainable_levels(model: &AnalyzedModel, selection: &Selection) -> An
     match unpack(model.source(), trains) {
         Some(unpacked) => model.with_source(unpacked.model),
         None => model.clone(),
+    }
+}
+
+impl Description {
+    /// Returns the source as training saw it, if the levels of any packed weight trained.
+    pub fn unpacked(&self, source: &Model) -> Option<Unpacked> {
+        unpack(source, |weight| {
+            let mut quantizers = self.quantizers.iter();
+            quantizers.any(|quantizer| quantizer.tensor == weight.levels.name)
+        })
     }
 }
 
