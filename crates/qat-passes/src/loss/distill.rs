@@ -48,12 +48,15 @@ impl<'a> LossWriter<'a> {
             profile.meaning,
             OutputKind::Classes | OutputKind::ClassesOrNumbers
         );
+        let predicts_next_token = self.analysis.predicts_next_token(output);
+        let last_size = self.analysis.facts[output].shape.last().copied().flatten();
         let head = Head {
             output: output.into(),
             class_axis: if has_classes { profile.axis } else { None },
             logits_of,
             float_output: Some(float.into()),
-            predicts_next_token: self.analysis.predicts_next_token(output),
+            class_count: last_size.filter(|_| predicts_next_token),
+            predicts_next_token,
             profile: Some(profile),
             ..Head::default()
         };

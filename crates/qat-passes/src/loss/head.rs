@@ -21,7 +21,7 @@ pub struct Head {
     pub float_output: Option<String>,
     /// How it is compared with the float model's value, if there is one.
     pub profile: Option<OutputSpec>,
-    /// The number of classes for cross-entropy, if the model fixes it.
+    /// The number of classes for cross-entropy or of a vocabulary, if the model fixes it.
     pub class_count: Option<usize>,
     /// Whether a text is its own labels, one token later.
     pub predicts_next_token: bool,

@@ -15,7 +15,7 @@ use qat_eval::checks::{check_values, counted_rows};
 use qat_eval::data::subsample;
 use qat_eval::loss::{ClassWeights, LossSession, Objective, TermWeights};
 use qat_eval::micro_batch;
-use qat_graph::{Graph, Tensor, ValueInfo};
+use qat_graph::{DType, Graph, Tensor, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::float_model::PREFIX;
 use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind, Weighting};
@@ -313,6 +313,13 @@ fn check_graphs(training: &Graph, eval: &Graph, description: &Description) -> Re
     Ok(())
 }
 
+/// Whether a tensor of the state is a teacher's weight or packed levels, which the CPU reads where
+/// they lie. They are then neither copied to be saved, nor held beside the float model's own.
+fn stays_on_host(input: &ValueInfo, device: &Device) -> bool {
+    let never_changes = input.name.starts_with(PREFIX) || input.dtype == Some(DType::Int64);
+    never_changes && device.thread_count().is_some()
+}
+
 /// Returns the inputs of a session's graph in its order, from a batch and the state.
 ///
 /// `fed` names the batch's tensors. Those of the state move to the device for good.
@@ -335,10 +342,7 @@ fn bind(
         .collect();
     let buffer_for = |info: &ValueInfo| match batch.remove(info.name.as_str()) {
         Some(tensor) => Ok(tensor.into()),
-        // The CPU reads these where they lie, and may share them with the float model.
-        None if info.name.starts_with(PREFIX) && session.device().thread_count().is_some() => {
-            state.tensor(&info.name).cloned()
-        }
+        None if stays_on_host(info, session.device()) => state.tensor(&info.name).cloned(),
         None => {
             let held = session.device().hold(state.tensor(&info.name)?.clone())?;
             state.tensors[&info.name] = held.clone();

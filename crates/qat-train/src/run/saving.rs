@@ -90,6 +90,8 @@ impl<D> Run<'_, D> {
         let began = Instant::now();
         // A save that fails is not tried again on the way out.
         self.last_save.has_failed = true;
+        // Saving copies the state, which should not come on top of the memory of a step.
+        self.trainer.module.device.release_kept_memory();
         self.write_checkpoint()
             .with_context(|| format!("after step {}", self.completed))?;
         self.reporter.keep_metrics()?;
