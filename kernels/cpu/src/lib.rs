@@ -36,6 +36,6 @@ pub use loss::{cross_entropy, cross_entropy_gradient};
 pub use optimizer::{AdamW, Sgd, adamw, first_not_finite, sgd, sum_of_squares};
 pub use packed::PackedLevels;
 pub use peaks::Peaks;
-pub use scratch::{Scratch, with_huge_pages};
+pub use scratch::{Scratch, trim_heap, with_huge_pages};
 pub use simd::{has_bf16, instruction_set};
 pub use values::{Levels, Values};

@@ -74,6 +74,16 @@ pub fn with_huge_pages(mut buffer: Vec<f32>) -> Vec<f32> {
     buffer
 }
 
+/// Gives the system back the free memory between the allocator's live blocks. glibc otherwise keeps
+/// it, and cannot use it for a block as large as an arena.
+pub fn trim_heap() {
+    // SAFETY: it takes the allocator's own locks, and touches no block that is in use.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 impl Drop for Scratch {
     fn drop(&mut self) {
         if self.buffer.len().is_power_of_two() {

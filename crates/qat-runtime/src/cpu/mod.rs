@@ -92,6 +92,7 @@ impl Engine for Cpu {
 
     fn release_kept_memory(&self) {
         self.pool.clear();
+        qat_kernels_cpu::trim_heap();
     }
 
     fn recycle(&self, array: Array<Flex>) {

@@ -512,7 +512,10 @@ impl<'a, D> Run<'a, D> {
             return Ok(());
         };
         let scoring = self.scoring(monitor);
+        // Scoring has outputs of its own, which should not come on top of the memory of a step.
+        self.trainer.module.device.release_kept_memory();
         let evaluation = self.trainer.module.score(data, scoring)?;
+        self.trainer.module.device.release_kept_memory();
         self.reporter
             .report_evaluation(self.completed, self.evaluation.insert(evaluation))
     }
