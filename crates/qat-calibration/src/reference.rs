@@ -11,6 +11,8 @@ use qat_passes::graph_analysis::{OutputKind, OutputSpec};
 use crate::gradients::{ProjectedResult, Projection};
 use crate::probe::{Probe, Progress, Runner};
 
+/// A result with so many classes is taken to score a vocabulary.
+const MIN_VOCABULARY: usize = 1024;
 /// The most samples that a comparison runs on.
 const MAX_SAMPLES: usize = 64;
 const MAX_BATCH_SIZE: usize = 8;
@@ -276,21 +278,27 @@ fn add_batch(
     for start in profile.places(expected.shape(), mask) {
         let positions = (0..channel_count).map(|channel| start + channel * stride);
         let pairs = positions.map(|position| (expected_values[position], actual_values[position]));
+        let mean_of = |term: fn((f32, f32)) -> f32| {
+            let finite = pairs.clone().map(term).filter(|term| term.is_finite());
+            finite.map(f64::from).sum::<f64>() / channel_count as f64
+        };
         // A shift of all logits changes no probability.
-        let shift = if matches!(profile.meaning, OutputKind::Classes) {
-            let differences = pairs
-                .clone()
-                .map(|(expected, actual)| f64::from(actual - expected));
-            differences
-                .filter(|difference| difference.is_finite())
-                .sum::<f64>()
-                / channel_count as f64
+        let has_logits = profile.meaning == OutputKind::Classes;
+        let shift = if has_logits {
+            mean_of(|(expected, actual)| actual - expected)
+        } else {
+            0.0
+        };
+        // In a vocabulary's logits, such a shift can be nearly all of the variance, and would hide
+        // any error beside it.
+        let level = if has_logits && channel_count >= MIN_VOCABULARY {
+            mean_of(|(expected, _)| expected) as f32
         } else {
             0.0
         };
         for (channel, (expected, actual)) in channels.iter_mut().zip(pairs) {
             if expected.is_finite() {
-                channel.add(expected, actual, shift);
+                channel.add(expected - level, actual - level, shift);
             }
         }
     }
@@ -363,5 +371,40 @@ fn damage_to_result(name: &str, profile: &OutputSpec, channels: &[ChannelSums]) 
     Damage {
         error: error_sum / counted.max(1) as f64,
         flat_channel,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shift_of_a_vocabularys_logits_hides_no_error() {
+        let profile = OutputSpec {
+            meaning: OutputKind::Classes,
+            axis: Some(1),
+            score_channels: Vec::new(),
+            mask: None,
+        };
+        let error_with = |shift: f32| {
+            let logits = |noise: f32| {
+                let logit = |at: usize| {
+                    let token = (at / MIN_VOCABULARY) as f32;
+                    (at as f32 * 0.7).sin() + noise * (at as f32 * 1.3).sin() + shift * token
+                };
+                let values = (0..64 * MIN_VOCABULARY).map(logit);
+                Tensor::from_f32(&[64, MIN_VOCABULARY], values.collect())
+            };
+            let mut channels = Vec::new();
+            add_batch(&mut channels, &profile, &logits(0.0), &logits(0.3), None);
+            damage_to_result("logits", &profile, &channels).error
+        };
+        for shift in [0.0, 5.0] {
+            assert!(
+                (error_with(shift) - 0.09).abs() < 0.02,
+                "{}",
+                error_with(shift)
+            );
+        }
     }
 }

@@ -5,7 +5,7 @@ use qat_base::{ErrorKind, Monitor};
 use qat_calibration::probe::Runner;
 use qat_calibration::widths::LayerWidths;
 use qat_data::Dataset;
-use qat_graph::{Encoding, Model, Node};
+use qat_graph::{Encoding, Model, Node, Tensor};
 use qat_passes::analysis::AnalyzedModel;
 use qat_runtime::Device;
 
@@ -111,6 +111,19 @@ pub fn quantize(
              graph is left to quantize"
         )
     );
+
+    let is_decoder = || {
+        let analysis = float.working.graph_analysis();
+        results
+            .iter()
+            .any(|(name, _)| analysis.predicts_next_token(name))
+    };
+    if !placement.tables.is_empty() && !placement.activations.is_empty() && is_decoder() {
+        monitor.notice(
+            "a language model usually errs far less with its weights in blocks and its \
+             activations in float, as `block_size=32` gives",
+        );
+    }
 
     let runner = Runner {
         graph: float.working.graph,
@@ -232,25 +245,31 @@ fn finish(prepared: &PreparedModel, draft: &Draft, adapter: &EngineAdapter) -> R
     });
     let mut adapted = adapter.adapt(&written, None)?;
     let mut model = adapted.model.source().clone();
-    choose_encoding(&mut model);
+    choose_encoding(&mut model)?;
     adapted.model = adapted.model.with_source(model);
     Ok(adapted)
 }
 
-/// Keeps the model in one file if that can hold it, wherever the float model kept its tensors.
-pub fn choose_encoding(model: &mut Model) {
+/// Keeps the model in one file if that can hold it, wherever the float model kept its tensors. The
+/// result no longer depends on the float model's files.
+pub fn choose_encoding(model: &mut Model) -> Result<()> {
     let constants = &mut model.graph.initializers;
     let total_bytes: usize = constants
         .values()
         .map(|stored| stored.tensor.bytes().len())
         .sum();
     for stored in constants.values_mut() {
+        let tensor = &stored.tensor;
+        if stored.encoding == Encoding::External && tensor.dtype().is_float() {
+            stored.tensor = Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes())?;
+        }
         if total_bytes > MAX_INLINE_BYTES && stored.tensor.bytes().len() > MAX_SMALL_TENSOR_BYTES {
             stored.encoding = Encoding::External;
         } else if stored.encoding == Encoding::External {
             stored.encoding = Encoding::Raw;
         }
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -259,7 +278,7 @@ mod tests {
 
     use anyhow::bail;
     use qat_base::{Silent, Stage};
-    use qat_graph::{DType, Extent, Graph, Tensor, ValueInfo};
+    use qat_graph::{DType, Extent, Graph, ValueInfo};
 
     use super::*;
     use crate::meter::Input;

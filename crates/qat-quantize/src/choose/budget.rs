@@ -77,16 +77,23 @@ impl Budget<'_> {
         vec![Some(0); self.layers.len()]
     }
 
-    /// Returns the choice with the least error whose file has at most so many bytes.
-    fn most_exact(&self, limit: u64) -> Result<Choice> {
+    /// Returns by how many bytes the smallest model is within `max_size`, and fails if it is not.
+    pub fn spare_bytes(&self) -> Result<u64> {
+        let limit = self.rules.max_bytes.unwrap_or(u64::MAX);
         let least = self.bytes(&self.narrowest())?;
-        let Some(mut spare) = limit.checked_sub(least) else {
-            return Err(ErrorKind::InvalidOption.error(format!(
+        limit.checked_sub(least).ok_or_else(|| {
+            ErrorKind::InvalidOption.error(format!(
                 "`max_size` allows {}, but the smallest model with these options takes {}",
                 bytes(limit),
                 self.describe(least)
-            )));
-        };
+            ))
+        })
+    }
+
+    /// Returns the choice with the least error whose file is within `max_size`, which is so many
+    /// bytes.
+    fn most_exact(&self, limit: u64) -> Result<Choice> {
+        let mut spare = self.spare_bytes()?;
         // The table does not count the bytes of the nodes that a type brings with it.
         loop {
             let choice = least_error(self.layers, spare)

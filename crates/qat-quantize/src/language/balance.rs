@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use qat_graph::{Node, Tensor};
 
-use super::blockwise::Measured;
+use super::candidate::Measured;
 use super::decoder::Decoder;
 use super::matrix::{Along, Change, Matrix};
 

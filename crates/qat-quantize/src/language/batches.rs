@@ -29,6 +29,8 @@ pub struct Batches {
     pub held_back_tokens: usize,
     /// The number of texts in the data.
     pub available: usize,
+    /// What errors call the data.
+    pub origin: String,
 }
 
 /// How many texts a batch takes.
@@ -64,6 +66,7 @@ impl Batches {
             tokens: 0,
             held_back_tokens: 0,
             available,
+            origin: samples.origin().into(),
         };
         let batch_tokens = BATCH_TOKENS.min(BATCH_LOGITS / vocabulary.max(1));
         let size =

@@ -16,53 +16,21 @@ use rayon::prelude::*;
 
 use super::balance::gated_pairs;
 use super::batches::Batches;
+use super::candidate::{Candidate, Measured, round, round_unmeasured};
 use super::decoder::Decoder;
 use super::matrix::Matrix;
 use super::rebuild::{Application, Hollow};
-use super::rounded::{Packed, Rounded};
-use super::statistics::{HeldBack, Moments, squared_norm};
-use crate::options::{FLOAT_LEVEL, INT8_LEVEL};
+use super::statistics::{HeldBack, Moments};
 
 /// A segment has at least so many weights, in squares of the model's width. That is more than
 /// attention has, so that a segment is a whole block.
 const MIN_SEGMENT_SQUARES: usize = 6;
-
-/// onnxruntime may always round the inputs of a product if that adds no more KL divergence than this.
-const MAX_INPUT_DIVERGENCE: f64 = 0.005;
 
 /// Whether the channels inside gated MLPs are [rescaled](super::balance) before they are rounded.
 #[derive(Clone, Copy)]
 pub enum Balancing {
     On,
     Off,
-}
-
-/// A matrix in one of its formats.
-pub struct Candidate {
-    pub packed: Packed,
-    /// The mean KL divergence that it causes on the held-back tokens. Without any, it is the share of
-    /// the matrix that is lost.
-    pub error: f64,
-    /// What onnxruntime adds to that if it rounds the inputs to int8.
-    pub input_error: f64,
-}
-
-impl Candidate {
-    /// Returns the faster accuracy level, unless that would cost both much and more than the weight.
-    pub fn accuracy_level(&self) -> u8 {
-        if self.input_error > self.error.max(MAX_INPUT_DIVERGENCE) {
-            FLOAT_LEVEL
-        } else {
-            INT8_LEVEL
-        }
-    }
-}
-
-/// A matrix that is ready to be rounded.
-pub struct Measured {
-    pub values: Tensor,
-    pub moments: Option<Moments>,
-    pub held_back: HeldBack,
 }
 
 /// Rounds each matrix to each of its formats, with no regard to data.
@@ -227,59 +195,4 @@ impl Measurer<'_> {
         };
         Some((matrix, measured))
     }
-}
-
-fn round_unmeasured(matrix: &Matrix) -> Result<Vec<Candidate>> {
-    let unmeasured = Measured {
-        values: matrix.load()?,
-        moments: None,
-        held_back: HeldBack::default(),
-    };
-    Ok(round(matrix, unmeasured))
-}
-
-/// Rounds a matrix to each of its formats. Compensation is kept unless the held-back tokens show
-/// that it does harm.
-fn round(matrix: &Matrix, measured: Measured) -> Vec<Candidate> {
-    let Measured {
-        values,
-        moments,
-        held_back,
-    } = measured;
-    let importance = moments.as_ref().and_then(Moments::importance);
-    let importance = importance.unwrap_or_else(|| vec![1.0; matrix.columns]);
-    let compensation = moments.and_then(Moments::compensation);
-    let elements = values.to_f32();
-    let block_sizes = matrix.formats.iter().map(|format| format.block_size);
-    let input_error = block_sizes.max().map_or(0.0, |size| {
-        held_back.divergence_of_int8_inputs(&values, size)
-    });
-    let to_format = |&format| {
-        let judged = |rounded: Rounded| (held_back.divergence(&values, &rounded), rounded);
-        let mut best = judged(Rounded::nearest(&elements, &importance, format));
-        if let Some(compensation) = &compensation {
-            let compensated = judged(best.1.compensated(&elements, compensation));
-            if compensated.0 <= best.0 {
-                best = compensated;
-            }
-        }
-        let (divergence, rounded) = best;
-        Candidate {
-            packed: rounded.pack(),
-            input_error,
-            error: divergence.unwrap_or_else(|| share_lost(&elements, matrix.columns, &rounded)),
-        }
-    };
-    matrix.formats.iter().map(to_format).collect()
-}
-
-/// Returns the squared error of a rounded matrix, as a share of its squared values.
-fn share_lost(values: &[f32], columns: usize, rounded: &Rounded) -> f64 {
-    let mut lost = 0.0;
-    let mut whole = f64::MIN_POSITIVE;
-    for (row, values) in values.chunks(columns).enumerate() {
-        lost += squared_norm(&rounded.errors(row, values));
-        whole += squared_norm(values);
-    }
-    lost / whole
 }

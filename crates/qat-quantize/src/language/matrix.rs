@@ -13,6 +13,8 @@ use rayon::prelude::*;
 use super::format::Format;
 use crate::round::covariance::matrix;
 
+/// A tall matrix has at least so many rows for each column.
+const TALL_RATIO: usize = 16;
 /// So many vectors are changed at a time.
 const VECTORS_PER_TASK: usize = 256;
 
@@ -129,6 +131,11 @@ impl Matrix {
     /// Adds a change, after all earlier ones.
     pub fn change(&mut self, along: Along, change: Change) {
         self.changes.push((along, change));
+    }
+
+    /// Whether it has far more rows than columns, as that of a real vocabulary has.
+    pub fn is_tall(&self) -> bool {
+        self.rows >= TALL_RATIO * self.columns
     }
 
     /// Whether it is still the float model's own constant, and is to stay that.

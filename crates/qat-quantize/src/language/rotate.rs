@@ -15,10 +15,7 @@ use super::format::Format;
 use super::matrix::{Along, Change, Matrix};
 use super::stream::{Stream, trace};
 
-pub const GROUP_QUERY_ATTENTION: &str = "com.microsoft.GroupQueryAttention";
-/// A table gets a basis of its own if it has so many rows for each column. The small matrices that
-/// this takes then add little to its size.
-const MIN_ROWS_PER_COLUMN: usize = 16;
+const GROUP_QUERY_ATTENTION: &str = "com.microsoft.GroupQueryAttention";
 
 impl<'a> Decoder<'a> {
     /// Whitens the vocabulary's matrices, and rotates the residual stream and the attention's
@@ -34,8 +31,8 @@ impl<'a> Decoder<'a> {
         }
         for position in 0..self.matrices.len() {
             let matrix = &self.matrices[position];
-            let is_worth_it =
-                !matrix.formats.is_empty() && matrix.rows >= MIN_ROWS_PER_COLUMN * matrix.columns;
+            // The small matrices that a basis takes add little only to a tall one.
+            let is_worth_it = !matrix.formats.is_empty() && matrix.is_tall();
             // A gain cannot be folded into a matrix that also serves as the table.
             let is_needed = stream.is_ok() && self.sites_of(position).count() > 1;
             if matrix.rows == self.vocabulary && (is_worth_it || is_needed) {

@@ -154,6 +154,21 @@ impl Rounded {
 }
 
 impl Packed {
+    /// Returns constants of the right sizes for a matrix, with nothing in them.
+    pub fn zeros(format: Format, rows: usize, columns: usize) -> Self {
+        let layout = format.layout(rows, columns);
+        let bytes = |shape: Vec<usize>| Tensor::zeros(DType::UInt8, &shape);
+        Self {
+            format,
+            layout,
+            levels: bytes(layout.weight_shape()),
+            scales: Tensor::zeros(format.scale_type, &[rows, layout.blocks()]),
+            zero_points: format
+                .has_zero_points()
+                .then(|| bytes(layout.zero_point_shape())),
+        }
+    }
+
     /// Returns the size of its constants.
     pub fn bytes(&self) -> u64 {
         let tensors = [&self.levels, &self.scales].into_iter();
