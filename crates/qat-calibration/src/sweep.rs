@@ -231,3 +231,114 @@ fn run(session: &mut Session, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
     let outputs = session.run(inputs.into_iter().map(Buffer::from).collect())?;
     outputs.into_iter().map(Buffer::into_host).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use qat_base::Silent;
+    use qat_graph::Extent;
+
+    use super::*;
+    use crate::segments::cut;
+
+    const WORDS: usize = 40;
+    const WIDTH: usize = 8;
+
+    fn waves(shape: &[usize], frequency: f32, size: f32) -> Tensor {
+        let count = shape.iter().product();
+        let wave = |at: usize| size * ((at * at % 997) as f32 * frequency).sin();
+        Tensor::from_f32(shape, (0..count).map(wave).collect())
+    }
+
+    /// Returns a lookup, two residual blocks and a head. The last block reads the lookup's shape.
+    fn decoder() -> Graph {
+        let nodes = vec![
+            Node::new("Gather", &["table", "ids"], &["a"]),
+            Node::new("Shape", &["a"], &["sizes"]),
+            Node::new("MatMul", &["a", "first"], &["a1"]),
+            Node::new("Add", &["a", "a1"], &["b"]),
+            Node::new("MatMul", &["b", "second"], &["b1"]),
+            Node::new("Reshape", &["b1", "sizes"], &["b2"]),
+            Node::new("Tanh", &["b2"], &["b3"]),
+            Node::new("Add", &["b", "b3"], &["c"]),
+            Node::new("MatMul", &["c", "head"], &["logits"]),
+        ];
+        let mut graph = Graph {
+            inputs: vec![ValueInfo::new(
+                "ids",
+                DType::Int64,
+                [Extent::Unknown, Extent::Unknown],
+            )],
+            outputs: vec![ValueInfo::new("logits", DType::Float32, [])],
+            nodes,
+            ..Graph::default()
+        };
+        graph.set_constant("table", waves(&[WORDS, WIDTH], 1.1, 1.0));
+        graph.set_constant("first", waves(&[WIDTH, WIDTH], 1.3, 0.4));
+        graph.set_constant("second", waves(&[WIDTH, WIDTH], 1.7, 0.4));
+        graph.set_constant("head", waves(&[WIDTH, WORDS], 1.9, 0.4));
+        graph
+    }
+
+    fn log_chances(graph: &Graph, ids: &Tensor, device: &Device) -> Vec<f32> {
+        let whole = Graph {
+            outputs: Vec::new(),
+            ..graph.clone()
+        };
+        let b = Builder::beside(&whole);
+        let result = b.op("LogSoftmax", &["logits"]);
+        let mut session = session(whole, &b, &[result], device).unwrap();
+        run(&mut session, vec![ids.clone()])
+            .unwrap()
+            .remove(0)
+            .into_f32()
+    }
+
+    #[test]
+    fn gradients_from_segment_to_segment_predict_the_divergence_of_a_change() {
+        let graph = decoder();
+        let device = Device::cpu(Some(1)).unwrap();
+        let weights = graph.initializers.keys().map(String::as_str).collect();
+        let segments = cut(&graph, &Facts::of(&graph).unwrap(), &weights, 1);
+        let ends = Vec::from_iter(segments.iter().map(|segment| segment.end.as_str()));
+        assert_eq!(ends, ["a", "b", "c", "logits"]);
+        assert_eq!(segments[2].measured, ["a"]);
+
+        let ids = Tensor::from_i64(&[1, WORDS], (0..WORDS as i64).collect());
+        let load = |names: &[String]| {
+            let stored = |name: &String| (name.clone(), graph.initializers[name].tensor.clone());
+            Ok(names.iter().map(stored).collect())
+        };
+        let batches = vec![vec![ids.clone()]; 100];
+        let mut sweep = Sweep::forward(segments, batches, None, load, &device, &Silent).unwrap();
+        // The change makes the first product greater by this share.
+        let share = 0.03;
+        let mut predicted = 0.0;
+        while let Some(segment) = sweep.next_segment() {
+            let taps = Vec::from_iter((segment.end == "b").then_some(["a1", "a1"]));
+            let weights = load(&segment.weights).unwrap();
+            let add = |_, found: &[Option<[&Tensor; 2]>]| {
+                for [value, gradient] in found.iter().flatten() {
+                    let [value, gradient] = [value.to_f32(), gradient.to_f32()];
+                    for (value, gradient) in value.chunks(WIDTH).zip(gradient.chunks(WIDTH)) {
+                        let shift: f32 = value.iter().zip(gradient).map(|(a, b)| a * b).sum();
+                        predicted += (share * shift).powi(2) / 2.0 / 100.0;
+                    }
+                }
+            };
+            sweep.step_back(&weights, &taps, add).unwrap();
+        }
+
+        let mut changed = graph.clone();
+        changed.set_constant("first", waves(&[WIDTH, WIDTH], 1.3, 0.4 * (1.0 + share)));
+        let [exact, other] = [&graph, &changed].map(|own| log_chances(own, &ids, &device));
+        let terms = exact
+            .iter()
+            .zip(other)
+            .map(|(exact, other)| exact.exp() * (exact - other));
+        let measured: f32 = terms.sum();
+        assert!(
+            (predicted / measured - 1.0).abs() < 0.15,
+            "{predicted} {measured}"
+        );
+    }
+}

@@ -33,14 +33,7 @@ pub fn refine<'a>(
         let samples = runner.sample_count()?;
         let mut of_weights = start_statistics(draft.float, &draft.placement, &tapped, samples);
         let mut of_ranges = start_clipping_costs(draft, &tapped);
-        let mut statistics: Vec<&mut dyn Statistic> = Vec::new();
-        statistics.extend(of_weights.iter_mut().map(|own| own as &mut dyn Statistic));
-        statistics.extend(
-            of_ranges
-                .iter_mut()
-                .map(|(_, own)| own as &mut dyn Statistic),
-        );
-        observe(runner, &judge.projection, statistics)?;
+        observe_for_fitting(runner, judge, &mut of_weights, &mut of_ranges)?;
 
         fit_ranges(draft, &of_ranges, judge)?;
         compensated = compensate(draft, of_weights, options, runner)?;
@@ -61,6 +54,25 @@ pub fn refine<'a>(
         }
     }
     Ok(effects)
+}
+
+/// Gathers the statistics of weights and of ranges in one pass. Each of the latter comes with what
+/// tells its range.
+pub fn observe_for_fitting<T>(
+    runner: Runner,
+    judge: &Judge,
+    of_weights: &mut [WeightStatistics],
+    of_ranges: &mut [(T, ClippingCosts)],
+) -> Result<()> {
+    let of_weights = of_weights.iter_mut().map(|own| own as &mut dyn Statistic);
+    let of_ranges = of_ranges
+        .iter_mut()
+        .map(|(_, own)| own as &mut dyn Statistic);
+    observe(
+        runner,
+        &judge.projection,
+        of_weights.chain(of_ranges).collect(),
+    )
 }
 
 /// Starts the clipping costs of each activation whose range may be fitted, beside its name.

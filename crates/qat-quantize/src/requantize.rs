@@ -21,7 +21,7 @@ use crate::clipping::ClippingCosts;
 use crate::float_graph::FloatGraph;
 use crate::judge::Judge;
 use crate::linear::LinearLayer;
-use crate::observe::{Statistic, observe};
+use crate::refine::observe_for_fitting;
 use crate::round::{WeightStatistics, compensate_each, max_block_width};
 use crate::weights::RoundedWeight;
 
@@ -108,14 +108,7 @@ impl Requantizer<'_> {
 
         let mut of_ranges = start_clipping_costs(&float, context.activation_ranges());
         let mut of_weights = start_statistics(&float, &weights, runner.sample_count()?);
-        let mut statistics: Vec<&mut dyn Statistic> = Vec::new();
-        statistics.extend(of_weights.iter_mut().map(|own| own as &mut dyn Statistic));
-        statistics.extend(
-            of_ranges
-                .iter_mut()
-                .map(|(_, own)| own as &mut dyn Statistic),
-        );
-        observe(runner, &judge.projection, statistics)?;
+        observe_for_fitting(runner, &judge, &mut of_weights, &mut of_ranges)?;
 
         let range_updates = of_ranges.iter().filter_map(|(range, costs)| {
             let [low, high] = costs.best_limits(&range.grid)?;
