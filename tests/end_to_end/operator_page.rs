@@ -22,7 +22,7 @@ These forms are refused by name:
 - linear or cubic Resize of integers, whose rounding is unspecified;
 - the decoding and GPU forms of ONNX Runtime's Attention and MultiHeadAttention: rotary positions, shared past buffers, packed
   inputs and 4-D masks;
-- GroupQueryAttention that is not causal, or has a quantized or sliding cache, gains for its queries and keys, or `query_seqlens`.
+- GroupQueryAttention that is not causal, or has a quantized cache, a sliding one that is not empty, gains for its queries and keys, or `query_seqlens`.
 
 GroupQueryAttention takes padding on the right only, as in onnxruntime. The cache that it returns is always as long as the given one
 and the new tokens together.

@@ -206,7 +206,13 @@ impl Transformer {
         let attention = node(&format!(
             "{name} = com.microsoft.GroupQueryAttention {packed} _ _ _ _ ends32 length32"
         ));
-        self.push(attention.with("num_heads", 4).with("kv_num_heads", 2));
+        let mut attention = attention.with("num_heads", 4).with("kv_num_heads", 2);
+        if block == 1 {
+            attention = attention
+                .with("local_window_size", 8)
+                .with("sliding_window_cache", 1);
+        }
+        self.push(attention);
         name
     }
 }

@@ -156,10 +156,16 @@ fn check_supported(ctx: &InferenceContext) -> Result<()> {
             "its input {name} is not supported"
         );
     }
-    for (name, only) in [("causal", 1), ("qk_output", 0), ("sliding_window_cache", 0)] {
+    for (name, only) in [("causal", 1), ("qk_output", 0)] {
         let value = node.int(name).unwrap_or(only);
         ensure!(value == only, "{name} = {value} is not supported");
     }
+    // An empty cache has no layout, and that is all that quantizing and training feed.
+    let past_length = ctx.optional(PAST).and_then(|past| *past.shape.get(2)?);
+    ensure!(
+        !node.flag("sliding_window_cache") || past_length.is_none_or(|length| length == 0),
+        "sliding_window_cache = 1 is supported only with an empty past"
+    );
     Ok(())
 }
 

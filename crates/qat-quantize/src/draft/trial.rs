@@ -122,13 +122,17 @@ impl<'a> TrialBuilder<'a, '_> {
             self.graph.set_constant(&correction.bias, bias);
         }
         let float_values = weights.float_values(read.name);
+        // The builder's own constants are copied, so that equal ones can be found.
+        let value = self.builder.fresh(read.name);
         if rounded.levels.is_some() {
-            return self.builder.constant(rounded.values(float_values));
+            self.graph
+                .set_constant(&value, rounded.values(float_values));
+            return value;
         }
         // Rounding as it runs spares a copy of the weight.
         let spec = rounded.grid.spec;
         let scale_shape = spec.scale_shape(float_values.shape());
-        let value = self.builder.constant(float_values.clone());
+        self.graph.set_constant(&value, float_values.clone());
         fake_quant_by(&value, spec, &rounded.fits, &scale_shape, &self.builder)
     }
 

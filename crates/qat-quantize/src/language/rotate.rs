@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use qat_base::Monitor;
+use qat_graph::operators::group_query::GROUP_QUERY_ATTENTION;
 use qat_graph::{DType, Node, Tensor};
 
 use super::basis::{Basis, mean_row, rotation, whitening};
@@ -14,8 +15,6 @@ use super::decoder::Decoder;
 use super::format::Format;
 use super::matrix::{Along, Change, Matrix};
 use super::stream::{Stream, trace};
-
-const GROUP_QUERY_ATTENTION: &str = "com.microsoft.GroupQueryAttention";
 
 impl<'a> Decoder<'a> {
     /// Whitens the vocabulary's matrices, and rotates the residual stream and the attention's
