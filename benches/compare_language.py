@@ -37,7 +37,6 @@ CASES = {
     # With its scales, a matrix in blocks of 32 takes one bit more for each weight.
     "3-bits": "quantize float --max-size 13% --data {text}",
     "finetune": f"finetune float --weights int4 --block-size 32 {TRAINING}",
-    "finetune-3-bits": f"finetune float --max-size 13% {TRAINING}",
     "finetune-builder": f"finetune builder-default --float-model float {TRAINING}",
 }
 

@@ -1,7 +1,7 @@
 //! Tests of packing a language model's weights: rotation, rounding block by block, and budgets.
 
 use qat::{Batch, Dataset, Granularity, QuantType, QuantizeOptions, Quantized, SizeLimit};
-use qat_graph::{DType, Model, Tensor};
+use qat_graph::{DType, Model, Tensor, ValueInfo};
 
 use crate::support::{Scratch, bytes, device, node, run, uniform};
 use crate::transformers::{Style, VOCABULARY, WIDTH, texts, transformer};
@@ -27,6 +27,10 @@ fn model_of(quantized: &Quantized) -> Model {
 
 /// Returns the mean KL divergence from the float model, on texts that nothing was fitted on.
 fn divergence(float: &Model, quantized: &Quantized) -> f32 {
+    divergence_of(float, &model_of(quantized))
+}
+
+fn divergence_of(float: &Model, other: &Model) -> f32 {
     let log_chances = |model: &Model| {
         let mut logits = run(model, &texts(2, 99));
         for token in logits.chunks_mut(VOCABULARY) {
@@ -35,9 +39,7 @@ fn divergence(float: &Model, quantized: &Quantized) -> f32 {
         }
         logits
     };
-    let pairs = log_chances(float)
-        .into_iter()
-        .zip(log_chances(&model_of(quantized)));
+    let pairs = log_chances(float).into_iter().zip(log_chances(other));
     let terms = pairs.map(|(exact, ours)| exact.exp() * (exact - ours));
     terms.sum::<f32>() / 32.0
 }
@@ -108,22 +110,28 @@ fn insert_after_layer(model: &mut Model, text: &str) {
 }
 
 #[test]
-fn rotation_and_compensation_each_lower_the_divergence() {
+fn rotation_and_compensation_each_lower_the_divergence_even_without_data() {
     let float = transformer(Style::Spelled);
     let mut blocked = float.clone();
-    blocked
-        .graph
-        .set_constant("ones", Tensor::from_f32(&[WIDTH], vec![1.0; WIDTH]));
+    let ones = Tensor::from_f32(&[WIDTH], vec![1.0; WIDTH]);
+    blocked.graph.set_constant("ones", ones);
     insert_after_layer(&mut blocked, "1.down = Mul made ones");
-    let [plain, rotated, compensated] = [
-        (&blocked, None),
-        (&float, None),
-        (&float, Some(texts(64, 1))),
-    ]
-    .map(|(model, data)| divergence(&float, &packed(model, data, |_| {}).unwrap()));
+    let [compensated, rotated] =
+        [&blocked, &float].map(|model| divergence(&float, &packed(model, None, |_| {}).unwrap()));
+
+    // Random tokens are not enough for a model with a further input, so it gets nearest levels.
+    let mut needy = blocked;
+    needy.graph.initializers.shift_remove("ones");
+    let input = ValueInfo::fixed("ones", DType::Float32, &[WIDTH]);
+    needy.graph.inputs.push(input);
+    let mut result = model_of(&packed(&needy, None, |_| {}).unwrap());
+    result.graph.inputs.pop();
+    let ones = Tensor::from_f32(&[WIDTH], vec![1.0; WIDTH]);
+    result.graph.set_constant("ones", ones);
+    let nearest = divergence_of(&float, &result);
     assert!(
-        rotated < 0.8 * plain && compensated < 0.7 * rotated,
-        "{plain} {rotated} {compensated}"
+        rotated < compensated && compensated < 0.5 * nearest,
+        "{rotated} {compensated} {nearest}"
     );
 }
 
@@ -280,7 +288,15 @@ fn a_packed_model_is_rounded_again_from_its_float_model_and_keeps_its_graph() {
     float
         .graph
         .set_constant("head.weight", uniform(&[WIDTH, VOCABULARY], 0.3, 7));
-    let given = packed(&float, None, |options| {
+    // Noise in one weight stands for another tool's careless rounding.
+    let mut noisy = float.clone();
+    let weight = float.graph.constant("0.up.weight").unwrap();
+    let noise = uniform(weight.shape(), 0.1, 8).into_f32();
+    let sums = Vec::from_iter(weight.to_f32().iter().zip(noise).map(|(a, b)| a + b));
+    noisy
+        .graph
+        .set_constant("0.up.weight", Tensor::from_f32(weight.shape(), sums));
+    let given = packed(&noisy, None, |options| {
         options.weights = Some(QuantType::UInt4);
         options.exclude = vec!["Gather".into(), "/logits".into()];
     });

@@ -8,6 +8,7 @@
 //! | `decoder` | Finds the matrices, each of which is a `matrix` that is computed on demand |
 //! | `formats` | Gives each the `format`s that the options allow |
 //! | `rotate` | Changes the `basis` of the table, of the residual `stream` and of attention's values |
+//! | `random_texts` | Stands in for data where there is none |
 //! | `blockwise` | Gathers `statistics` on `batches`, and has each matrix `rounded` to a `candidate` in each format |
 //! | `balance` | Rescales the channels of gated MLPs on the way |
 //! | `choice` | Takes one of those, by any budget |
@@ -25,6 +26,7 @@ mod decoder;
 mod format;
 mod formats;
 mod matrix;
+mod random_texts;
 mod rebuild;
 mod rotate;
 mod rounded;
@@ -80,7 +82,22 @@ pub fn quantize(
     rules.options.checked_accuracy_level()?;
     tell_of_missing_kernels(rules.target.runs_in_float(rules.types).as_deref(), monitor);
 
-    decoder.rotate(monitor);
+    let made_up = data
+        .is_absent()
+        .then(|| decoder.random_texts(device))
+        .flatten();
+    if made_up.is_some() {
+        monitor.notice(
+            "without `data`, the rounding errors are compensated on random tokens; real text gives \
+             a more exact model",
+        );
+    }
+    let texts = made_up.as_ref().unwrap_or(data);
+    // A rotation spreads the gains' outliers over all inputs, and only compensation steers the
+    // errors clear of those. With nearest levels, SmolLM2 errs nearly twice as much after one.
+    if !texts.is_absent() {
+        decoder.rotate(monitor);
+    }
     if rules.max_bytes.is_some() {
         let smallest = |matrix| Vec::from_iter(Candidate::smallest(matrix));
         let before_the_work = Chooser {
@@ -92,12 +109,12 @@ pub fn quantize(
         };
         before_the_work.ensure_smallest_fits()?;
     }
-    let (candidates, samples) = if data.is_absent() {
+    let (candidates, samples) = if texts.is_absent() {
         (round_without_data(&decoder, device, monitor)?, 0)
     } else {
         round(
             &mut decoder,
-            data,
+            texts,
             Balancing::On,
             device,
             rules.options,
@@ -111,7 +128,8 @@ pub fn quantize(
         rules,
         meter,
     };
-    chooser.choose(samples, monitor).map(Some)
+    let own_samples = if made_up.is_some() { 0 } else { samples };
+    chooser.choose(own_samples, monitor).map(Some)
 }
 
 /// Returns a model as it is deployed, and without functions.

@@ -59,7 +59,11 @@ impl<'a> Decoder<'a> {
         let readers = stream.readers.iter().map(|&(node, _)| node);
         for node in readers.chain(stream.writers.iter().copied()) {
             let matrix = self.sites[self.id(node)].matrices[0];
-            if self.matrices[matrix].rows != self.vocabulary && self.sites_of(matrix).count() > 1 {
+            // A shared table gets a small matrix at each site to take the change. A layer that
+            // writes the stream is none, even if the stream is as wide as the vocabulary.
+            let rows = self.matrices[matrix].rows;
+            let is_table = rows == self.vocabulary && rows != self.width;
+            if !is_table && self.sites_of(matrix).count() > 1 {
                 return Err(node);
             }
         }
