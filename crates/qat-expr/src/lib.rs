@@ -14,6 +14,7 @@ mod mini_float;
 mod optimizer;
 mod packing;
 mod quant_spec;
+mod region;
 mod shape;
 mod window;
 
@@ -24,6 +25,7 @@ pub use mini_float::MiniFloat;
 pub use optimizer::{Hyperparameters, Parameter, Update};
 pub use packing::Packing;
 pub use quant_spec::QuantSpec;
+pub use region::RegionSpec;
 pub use shape::{Dim, show_dims};
 pub use window::WindowAxis;
 

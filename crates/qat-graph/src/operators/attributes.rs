@@ -80,3 +80,11 @@ pub fn positive_count(node: &Node, name: &str) -> Result<usize> {
         .filter(|&count| count > 0)
         .with_context(|| format!("{name} = {count} is not valid"))
 }
+
+/// Reads an attribute as [`positive_count`] does, or returns `default` if the node lacks it.
+pub fn count_or(node: &Node, name: &str, default: usize) -> Result<usize> {
+    match node.attribute(name) {
+        Some(_) => positive_count(node, name),
+        None => Ok(default),
+    }
+}

@@ -48,11 +48,13 @@ pub mod packed;
 pub mod pad;
 mod pool;
 pub mod quantize;
+pub mod random;
 mod rearrange;
 pub mod recurrent;
 pub mod reduce;
 pub mod reshape;
 pub mod resize;
+pub mod roi_align;
 mod rotary;
 pub mod rotate;
 mod scaler;
@@ -105,11 +107,13 @@ const FAMILIES: &[&[Operator]] = &[
     pad::OPERATORS,
     pool::OPERATORS,
     quantize::OPERATORS,
+    random::OPERATORS,
     rearrange::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,
+    roi_align::OPERATORS,
     rotary::OPERATORS,
     rotate::OPERATORS,
     scaler::OPERATORS,

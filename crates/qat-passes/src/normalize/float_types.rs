@@ -81,7 +81,7 @@ impl FloatTypes {
         {
             return None;
         }
-        let asked = ["to", "dtype", "output_dtype"]
+        let asked = ["to", "dtype", "output_datatype", "output_dtype"]
             .iter()
             .find_map(|name| node.int(name).filter(|&code| code != 0));
         let stated = asked

@@ -57,7 +57,13 @@ pub fn widen(source: &Graph) -> Graph {
 }
 
 fn widen_attributes(mut node: Node) -> Node {
-    for name in ["to", "output_dtype", "precision"] {
+    for name in [
+        "to",
+        "dtype",
+        "output_datatype",
+        "output_dtype",
+        "precision",
+    ] {
         if node
             .int(name)
             .is_some_and(|code| is_other_float(DType::from_onnx(code)))

@@ -12,6 +12,7 @@ mod floats;
 mod functions;
 mod inference_mode;
 mod opset;
+mod random_keys;
 mod scope;
 mod softmax;
 mod support;
@@ -102,8 +103,9 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
         }
     }
 
-    let (graph, batch_notice) = batch::free(&softmax::recognize(&graph)?);
+    let (mut graph, batch_notice) = batch::free(&softmax::recognize(&graph)?);
     notices.extend(batch_notice);
+    random_keys::add(&mut graph);
 
     let writable = writable_constants(&model.graph);
     Ok(Normalized {

@@ -6,6 +6,7 @@ use qat_graph::InferenceContext;
 use qat_graph::operators::causal_attention::{self, CAUSAL_ATTENTION, CAUSAL_ATTENTION_GRAD};
 use qat_graph::operators::divergence::{self, KL_DIVERGENCE, KL_DIVERGENCE_GRAD};
 use qat_graph::operators::packed::{self, DEQUANTIZE_PACKED, DEQUANTIZE_PACKED_GRAD};
+use qat_graph::operators::random::UNIFORM;
 use qat_graph::operators::rotate::{self, ROTATE};
 use qat_kernels_cpu::{Attention, LogitPair, PackedLevels};
 use qat_plan::{Plan, Slot, Step};
@@ -16,6 +17,9 @@ use super::slices::{Outcome, SlicedRun};
 /// attention's past, which must have none.
 pub fn has_kernel(ctx: &InferenceContext) -> bool {
     let node = ctx.node;
+    if node.is(UNIFORM) {
+        return false;
+    }
     let first_empty = if node.is_any(&[CAUSAL_ATTENTION, CAUSAL_ATTENTION_GRAD]) {
         causal_attention::past_input(node)
     } else {

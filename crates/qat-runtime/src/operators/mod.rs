@@ -19,6 +19,7 @@ mod quantize;
 pub mod recurrent;
 mod reduce;
 mod resize;
+mod roi_align;
 mod standardize;
 
 use anyhow::{Result, bail};
@@ -46,6 +47,7 @@ pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
         quantize::kernel,
         reduce::kernel,
         resize::kernel,
+        roi_align::kernel,
         standardize::kernel,
         host::kernel,
     ];

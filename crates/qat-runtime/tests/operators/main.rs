@@ -16,5 +16,6 @@ mod quantize;
 mod recurrent;
 mod reduce;
 mod resize;
+mod sampling;
 mod training;
 mod window;
