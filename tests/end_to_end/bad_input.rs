@@ -31,7 +31,7 @@ fn bad_models() {
     scratch.fails("qat-gen odd.onnx --out a", &["Det", "'slope' is unknown"]);
     scratch.fails(
         "qat-gen integer.onnx --out a",
-        &["QOperator", "QuantFormat.QDQ"],
+        &["QLinearMatMul", "lacks input 1"],
     );
     for scale in [0.0, -0.25] {
         let mut model = qat_onnx::from_bytes(&whole).unwrap();

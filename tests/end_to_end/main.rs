@@ -15,6 +15,7 @@ mod float_models;
 #[cfg(feature = "wgpu")]
 mod gpu;
 mod gradients;
+mod integer_forms;
 mod jobs;
 mod language;
 mod losses;

@@ -61,7 +61,8 @@ fn page() -> String {
         (
             "com.microsoft",
             "ONNX Runtime's, in `com.microsoft`\n\nThey stay fused in the export. This \
-             domain's QuantizeLinear and DequantizeLinear are read too.",
+             domain's QuantizeLinear and DequantizeLinear are read too, and so are its [quantized \
+             layers](models.md#qoperator-form).",
         ),
         (
             "ai.onnx.ml",

@@ -8,10 +8,11 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.helper import make_node
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import QuantType
 
 from tests.python.support.arrays import first
 from tests.python.support.graphs import float_model
+from tests.python.support.integer_models import dynamic, qoperator
 from tests.python.support.peer import outputs_of
 
 RANDOM = np.random.default_rng(0)
@@ -88,10 +89,30 @@ def test_the_engine_gives_the_scores_that_we_do(binaries, name, flags):
         assert theirs[key] == pytest.approx(ours[key], abs=0.011 if name == "float16" else 1e-3), key
 
 
+def with_foreign_operator(model):
+    """Puts one of onnxruntime's own operators, which we lack, in the place of the first layer and its Relu."""
+    fused = make_node(
+        "FusedGemm", ["x", "w1"], ["a"], domain="com.microsoft", activation="LeakyRelu", activation_alpha=0.1
+    )
+    model.graph.node[0].CopyFrom(fused)
+    del model.graph.node[1]
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+@pytest.mark.parametrize("quantize", [dynamic(), qoperator(QuantType.QInt8)], ids=["dynamic", "qoperator"])
+def test_an_integer_form_is_scored_by_the_logits_before_its_softmax(binaries, quantize):
+    onnx.save(quantize(classifier("Softmax"), {"x": X}), "peer.onnx")
+    line = ["eval", "peer.onnx", "--data", "d.npz", "--batch-size", len(X)]
+    ours, theirs = binaries.qat_json(*line), binaries.qat_json(*line, *ENGINE)
+    assert theirs["loss"] == pytest.approx(ours["loss"], rel=1e-3)
+    assert theirs["accuracy"] == pytest.approx(ours["accuracy"], abs=0.01)
+
+
 @pytest.mark.parametrize("last", ["Identity", "Softmax"])
 def test_a_file_with_operators_that_we_lack_is_scored_by_its_outputs(binaries, last):
     onnx.save(classifier(last), "float.onnx")
-    quantize_dynamic("float.onnx", "peer.onnx")
+    onnx.save(with_foreign_operator(classifier(last)), "peer.onnx")
     line = ["eval", "peer.onnx", "--data", "d.npz", "--batch-size", len(X), *ENGINE]
     output = first(outputs_of(Path("peer.onnx"), {"x": X}, optimized=True))
     chances = output if last == "Softmax" else np.exp(output) / np.exp(output).sum(1, keepdims=True)

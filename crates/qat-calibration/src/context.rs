@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use indexmap::IndexMap;
 use qat_base::Monitor;
 use qat_data::Dataset;
+use qat_graph::operators::integer::DYNAMIC_FAKE_QUANT;
 use qat_graph::{Builder, DType, Graph, Node, Tensor};
 use qat_passes::pipeline::Description;
 use qat_passes::quantizers::{Origin, Quantizer};
@@ -153,7 +154,7 @@ impl<'a> CalibrationContext<'a> {
                     input.clone_from(source);
                 }
             }
-            if node.is("qat.FakeQuant") {
+            if node.is_any(&["qat.FakeQuant", DYNAMIC_FAKE_QUANT]) {
                 bypassed.insert(node.outputs[0].clone(), node.inputs[0].clone());
                 // It may be an output.
                 *node = Node::new("Identity", &[&node.inputs[0]], &[&node.outputs[0]]);

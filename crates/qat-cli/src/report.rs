@@ -204,6 +204,8 @@ fn quantizer_row(quantizer: &QuantizerSummary) -> Vec<String> {
         format!("{} to {}", quantizer.min, quantizer.max),
         if quantizer.zero_point_created {
             "zero point created"
+        } else if quantizer.scale.is_empty() {
+            "dynamic"
         } else {
             ""
         }

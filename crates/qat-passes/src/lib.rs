@@ -23,6 +23,7 @@ pub mod export;
 pub mod float_model;
 pub mod functions;
 pub mod graph_analysis;
+pub mod integer_forms;
 pub mod loss;
 pub mod normalize;
 pub mod optimizer;

@@ -7,6 +7,7 @@ use qat_calibration::widths::LayerWidths;
 use qat_data::Dataset;
 use qat_graph::{Encoding, Model, Node, Tensor};
 use qat_passes::analysis::AnalyzedModel;
+use qat_passes::integer_forms::is_integer_form;
 use qat_runtime::Device;
 
 use crate::adapt::{Adapted, EngineAdapter};
@@ -58,6 +59,7 @@ pub fn is_quantized(model: &Model) -> bool {
 fn first_quantized_node(model: &Model) -> Option<&Node> {
     // The first part matches both QuantizeLinear and DequantizeLinear.
     const NAME_PARTS: [&str; 4] = ["uantizeLinear", "QLinear", "Integer", "MatMulNBits"];
+    let has_such_name = |node: &Node| NAME_PARTS.iter().any(|part| node.op_type.contains(part));
     let in_graphs = model
         .graph
         .with_nested()
@@ -66,7 +68,7 @@ fn first_quantized_node(model: &Model) -> Option<&Node> {
     let in_functions = model.functions.iter().flat_map(|function| &function.nodes);
     in_graphs
         .chain(in_functions)
-        .find(|node| NAME_PARTS.iter().any(|part| node.op_type.contains(part)))
+        .find(|node| has_such_name(node) || is_integer_form(node))
 }
 
 /// Turns a float model into a QDQ model for `options.target`, calibrating on `data`. The

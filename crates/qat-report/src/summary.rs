@@ -5,9 +5,10 @@ use std::collections::HashSet;
 use anyhow::Result;
 use indexmap::IndexMap;
 use qat_base::error::find;
-use qat_graph::{Graph, Tensor, ValueInfo};
+use qat_graph::{DType, Graph, Tensor, ValueInfo};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::float_model::PREFIX;
+use qat_passes::integer_forms::{dynamic_activations, lower};
 use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind};
 use qat_passes::normalize::Unsupported;
 use qat_passes::optimizer::OptimizerKind;
@@ -77,9 +78,9 @@ pub struct QuantizerSummary {
     pub axis: Option<usize>,
     /// How many positions along `axis` share a scale, for blocked scales.
     pub block_size: Option<usize>,
-    /// The name of its scale.
+    /// The name of its scale. It is empty for a dynamic quantizer, which finds that in each run.
     pub scale: String,
-    /// The name of its zero point in the checkpoint.
+    /// The name of its zero point in the checkpoint, if that has one.
     pub zero_point: String,
     /// Whether the model had left the zero point out.
     pub zero_point_created: bool,
@@ -119,7 +120,11 @@ pub fn of_model(model: &AnalyzedModel) -> Result<Summary> {
     let Some(Unsupported { nodes, advice }) = find(&error) else {
         return Err(error);
     };
-    let graph = &model.source().graph;
+    let lowered = lower(model.source())?;
+    let graph = &lowered
+        .as_ref()
+        .map_or(model.source(), |own| &own.model)
+        .graph;
     let (tensors, description) = survey(graph)?;
     let caveat = "the model cannot train as it is, \
                   so its quantizers and parameters are listed from the file alone";
@@ -178,6 +183,8 @@ fn of_graph(
         notices: description.notices.clone(),
         ..Summary::default()
     };
+    let dynamic = dynamic_activations(graph).into_iter();
+    summary.quantizers.extend(dynamic.map(of_dynamic));
     let packed = frozen_weights(graph);
     summary.quantizers.extend(packed.iter().map(of_packed));
     let scales: HashSet<String> = (summary.quantizers.iter())
@@ -220,6 +227,21 @@ fn of_value(info: &ValueInfo) -> TensorSummary {
             .flatten()
             .map(|extent| extent.size())
             .collect(),
+    }
+}
+
+fn of_dynamic(activation: &str) -> QuantizerSummary {
+    QuantizerSummary {
+        tensor: activation.into(),
+        is_weight: false,
+        dtype: DType::UInt8.to_string(),
+        min: u8::MIN.into(),
+        max: u8::MAX.into(),
+        axis: None,
+        block_size: None,
+        scale: String::new(),
+        zero_point: String::new(),
+        zero_point_created: false,
     }
 }
 

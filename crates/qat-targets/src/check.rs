@@ -18,6 +18,7 @@ use crate::types::{Types, min_opset};
 pub fn findings(model: &Model, target: Target) -> Result<Vec<Finding>> {
     let model = flattened(model, 0)?;
     let mut findings = dynamic_shapes(&model, target);
+    findings.extend(target.engine().check_integer_forms(&model)?);
     Reader::new(&model, target).visit(&mut |reader| check_graph(reader, &mut findings));
     Ok(findings)
 }

@@ -1,10 +1,11 @@
 //! What the module of each engine must tell.
 
 use anyhow::Result;
-use qat_graph::{DType, Node, ValueInfo};
+use qat_graph::{DType, Model, Node, ValueInfo};
+use qat_passes::integer_forms::is_integer_form;
 use qat_passes::quantizers::reader::{LinearQuantizer, QdqReader};
 
-use crate::finding::Objections;
+use crate::finding::{Finding, Objections};
 use crate::hazard::Hazard;
 use crate::types::Types;
 
@@ -62,6 +63,24 @@ pub trait Engine {
 
     /// Checks an input of the model that is no constant.
     fn check_input(&self, _input: &ValueInfo, _found: &mut Objections) {}
+
+    /// Checks the nodes of QOperator form and of dynamic quantization. By default they are refused.
+    fn check_integer_forms(&self, model: &Model) -> Result<Vec<Finding>> {
+        let refusal = |node: &Node| {
+            let mut found = Objections::default();
+            found.refused(format!(
+                "the target {} takes only QDQ models; quantize the float model for it",
+                self.name()
+            ));
+            found.about(|| node.describe())
+        };
+        let graphs = model.graph.with_nested().into_iter();
+        let nodes = graphs.flat_map(|graph| &graph.nodes);
+        Ok(nodes
+            .filter(|node| is_integer_form(node))
+            .flat_map(refusal)
+            .collect())
+    }
 
     /// Checks a quantizer by itself.
     fn check_quantizer(

@@ -26,6 +26,7 @@ pub use check::{dynamic_shapes, findings, missing_kernels};
 pub use engine::{FixedQuantizer, PlacementStyle};
 pub use finding::{Cause, Finding, Verdict};
 pub use hazard::{Hazard, Remedy};
+pub use ort::saturating_weights;
 pub use qat_passes::quantizers::reader::LinearQuantizer;
 pub use reader::Reader;
 pub use target::Target;

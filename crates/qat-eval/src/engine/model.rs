@@ -1,14 +1,16 @@
 //! A model in the engine: how a batch becomes its inputs, and how long it takes.
 
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, Monitor, Stage, WithKind};
 use qat_data::{Dataset, fixed_batch_size, is_derivable};
-use qat_graph::{Model, Opaque, Tensor, ValueInfo};
+use qat_graph::{Model, Node, Opaque, Tensor, ValueInfo};
 use qat_onnxruntime::{Inputs, Library, Session};
 use qat_passes::analysis::AnalyzedModel;
+use qat_passes::integer_forms::has_integer_form;
 
 use crate::micro_batch::sample_count;
 
@@ -110,9 +112,34 @@ impl<'a> EngineModel<'a> {
         Ok(1e3 * times[times.len() / 2].as_secs_f64() / batch_size as f64)
     }
 
-    /// Loads a copy of the model that also returns these inner values.
+    /// Returns the DequantizeLinear nodes that give the real numbers of the file's inner integers.
+    /// A model in QOperator form has no floats of its own there.
+    pub(super) fn dequantizers(&self) -> Result<Vec<&'a Node>> {
+        let graph = &self.source.graph;
+        if !has_integer_form(graph) {
+            return Ok(Vec::new());
+        }
+        let in_file: HashSet<&str> = graph.defined_names().collect();
+        let fits_file = |node: &&Node| {
+            node.is("DequantizeLinear")
+                && node.attributes.is_empty()
+                && !in_file.contains(node.outputs[0].as_str())
+                && node
+                    .inputs
+                    .iter()
+                    .all(|name| in_file.contains(name.as_str()))
+        };
+        let nodes = self.analyzed.normalized()?.graph.nodes.iter();
+        Ok(nodes.filter(fits_file).collect())
+    }
+
+    /// Loads a copy of the model that also returns these inner values. They are the file's own, or
+    /// the results of [`Self::dequantizers`].
     pub(super) fn session_returning(&self, names: &[&str]) -> Result<Session> {
         let mut copy = self.source.clone();
+        let added = self.dequantizers()?.into_iter();
+        let wanted = added.filter(|node| names.contains(&node.outputs[0].as_str()));
+        copy.graph.nodes.extend(wanted.cloned());
         copy.graph
             .outputs
             .extend(names.iter().map(|&name| ValueInfo {

@@ -44,7 +44,9 @@ impl<'a, 'm> Split<'a, 'm> {
             source_names.insert(output.into(), output.into());
             source_names.insert(placeholder_name(output), output.into());
         }
-        let in_file: HashSet<&str> = model.source.graph.defined_names().collect();
+        let mut in_file: HashSet<&str> = model.source.graph.defined_names().collect();
+        let dequantizers = model.dequantizers()?.into_iter();
+        in_file.extend(dequantizers.map(|node| node.outputs[0].as_str()));
         source_names.retain(|name, source_name| {
             ![LOSS, LOSS_TERMS].contains(&name.as_str()) && in_file.contains(source_name.as_str())
         });

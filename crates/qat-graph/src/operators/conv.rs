@@ -12,7 +12,8 @@ use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Node};
 
-const ATTRIBUTES: &[Declared] = &[
+/// The attributes of every convolution.
+pub(super) const ATTRIBUTES: &[Declared] = &[
     AUTO_PAD,
     Ints("dilations"),
     Int("group"),

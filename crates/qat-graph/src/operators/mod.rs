@@ -36,6 +36,7 @@ mod generate;
 pub mod group_query;
 mod heads;
 mod indexing;
+pub mod integer;
 pub mod layer;
 mod logic;
 pub mod loss;
@@ -96,6 +97,7 @@ const FAMILIES: &[&[Operator]] = &[
     generate::OPERATORS,
     group_query::OPERATORS,
     indexing::OPERATORS,
+    integer::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,
     mask::OPERATORS,

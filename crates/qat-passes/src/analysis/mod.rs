@@ -19,6 +19,7 @@ use anyhow::Result;
 use qat_graph::{Facts, Model};
 
 use crate::graph_analysis::SharedProbe;
+use crate::integer_forms::lower;
 use crate::normalize::{Normalized, Scope, normalize, to_inference_mode};
 use crate::quantizers::{Fused, WithZeroPoints, dequantize_output, fuse, resolve_zero_points};
 use fingerprint::fingerprint;
@@ -201,7 +202,10 @@ impl AnalyzedModel {
                 [only] => only,
                 _ => return None,
             };
-            let (model, real) = dequantize_output(&self.source, quantized)?;
+            // A node such as QLinearConv ends in a QuantizeLinear of its own.
+            let lowered = lower(&self.source).ok()?;
+            let source = lowered.as_ref().map_or(self.source(), |own| &own.model);
+            let (model, real) = dequantize_output(source, quantized)?;
             let scope = Scope {
                 ends: vec![real.clone()],
                 ..self.scope.clone()

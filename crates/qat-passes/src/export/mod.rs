@@ -9,8 +9,9 @@ mod sources;
 
 use anyhow::Result;
 use indexmap::IndexMap;
-use qat_graph::{Model, Tensor};
+use qat_graph::{Graph, Model, Tensor};
 
+use crate::integer_forms::lower;
 use crate::normalize::to_inference_mode;
 use crate::pipeline::Description;
 use exporter::Exporter;
@@ -26,20 +27,37 @@ pub fn export(
     // Of a weight that stayed packed, only the scales are new, and they are floats.
     match description.unpacked(source) {
         Some(unpacked) => {
-            Ok(unpacked.repack(export_qdq(&unpacked.model, description, checkpoint)?))
+            Ok(unpacked.repack(export_unpacked(&unpacked.model, description, checkpoint)?))
         }
-        None => export_qdq(source, description, checkpoint),
+        None => export_unpacked(source, description, checkpoint),
     }
 }
 
 /// Exports into a model whose trained levels are not packed.
-fn export_qdq(
+fn export_unpacked(
     source: &Model,
     description: &Description,
     checkpoint: &IndexMap<String, Tensor>,
 ) -> Result<Model> {
     let mut model = to_inference_mode(source).unwrap_or_else(|| source.clone());
-    let mut exporter = Exporter::new(&mut model.graph, description, checkpoint);
+    match lower(&model)? {
+        Some(lowered) => {
+            let mut exported = lowered.model.clone();
+            write_numbers(&mut exported.graph, description, checkpoint)?;
+            lowered.numbers_into(&mut model, &exported);
+        }
+        None => write_numbers(&mut model.graph, description, checkpoint)?,
+    }
+    Ok(model)
+}
+
+/// Writes the numbers of a checkpoint into a graph in QDQ form.
+fn write_numbers(
+    graph: &mut Graph,
+    description: &Description,
+    checkpoint: &IndexMap<String, Tensor>,
+) -> Result<()> {
+    let mut exporter = Exporter::new(graph, description, checkpoint);
 
     // The numbers are settled first, because the integers depend on the final scales.
     exporter.check_parameters()?;
@@ -54,7 +72,7 @@ fn export_qdq(
     exporter.write_integer_weights()?;
     biases::write_tied(&mut exporter)?;
     exporter.constants.finish();
-    Ok(model)
+    Ok(())
 }
 
 #[cfg(test)]

@@ -24,6 +24,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
+use qat_graph::operators::integer::DYNAMIC_FAKE_QUANT;
 use qat_graph::operators::moves_elements;
 use qat_graph::{Dim, Facts, Graph, Node, Tensor, UseDef};
 
@@ -169,5 +170,5 @@ impl<'a> GraphAnalysis<'a> {
 
 /// Whether the node's output holds its first input's values, apart from rounding.
 pub(crate) fn keeps_values(node: &Node) -> bool {
-    moves_elements(node) || node.is_any(&["qat.FakeQuant", "Cast"])
+    moves_elements(node) || node.is_any(&["qat.FakeQuant", DYNAMIC_FAKE_QUANT, "Cast"])
 }

@@ -25,6 +25,7 @@ use anyhow::{Context, Result, ensure};
 use qat_graph::{Graph, Model, Node, Opaque};
 
 use crate::constants::writable_constants;
+use crate::integer_forms::lower;
 use crate::packed::freeze;
 use crate::rewrite::{with_nodes, with_subgraphs};
 pub use flatten::flattened;
@@ -69,6 +70,8 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
         OPSETS.end()
     );
     ensure!(!model.graph.outputs.is_empty(), "the model has no outputs");
+    let lowered = lower(model)?;
+    let model = lowered.as_ref().map_or(model, |lowered| &lowered.model);
     // Packed weights get standard readers, so that no later pass has to know onnxruntime's.
     let frozen = freeze(model);
     let model = frozen.as_ref().unwrap_or(model);

@@ -4,8 +4,6 @@ use std::fmt;
 
 use qat_graph::{Graph, operators};
 
-const QUANTIZE_STATIC: &str =
-    "onnxruntime.quantization.quantize_static and quant_format=QuantFormat.QDQ";
 const QUANTIZE_WEIGHTS: &str =
     "onnxruntime's MatMulNBitsQuantizer and quant_format=QuantFormat.QDQ";
 
@@ -19,33 +17,16 @@ struct QuantizedForm {
     remedy: &'static str,
 }
 
-const OTHER_FORMS: [QuantizedForm; 4] = [
-    QuantizedForm {
-        prefixes: &["DynamicQuantize"],
-        description: "uses dynamic quantization",
-        remedy: QUANTIZE_STATIC,
-    },
-    QuantizedForm {
-        prefixes: &["QLinear", "QGemm", "QAttention", "QEmbedLayerNormalization"],
-        description: "is in QOperator form",
-        remedy: QUANTIZE_STATIC,
-    },
-    QuantizedForm {
-        prefixes: &["MatMulInteger", "ConvInteger"],
-        description: "is in integer-operator form",
-        remedy: QUANTIZE_STATIC,
-    },
-    QuantizedForm {
-        prefixes: &[
-            "MatMulNBits",
-            "MatMulBnb4",
-            "MatMulFpQ4",
-            "GatherBlockQuantized",
-        ],
-        description: "has packed weights",
-        remedy: QUANTIZE_WEIGHTS,
-    },
-];
+const OTHER_FORMS: [QuantizedForm; 1] = [QuantizedForm {
+    prefixes: &[
+        "MatMulNBits",
+        "MatMulBnb4",
+        "MatMulFpQ4",
+        "GatherBlockQuantized",
+    ],
+    description: "has packed weights",
+    remedy: QUANTIZE_WEIGHTS,
+}];
 
 /// The error for a model with nodes that cannot be run, or trained through.
 #[derive(Debug)]
@@ -135,20 +116,9 @@ mod tests {
 
     #[test]
     fn other_quantized_forms_are_named_with_their_remedy() {
-        for (kind, form) in [
-            ("QLinearConv", "QOperator form"),
-            ("QLinearMatMul", "QOperator form"),
-            ("MatMulInteger", "integer-operator form"),
-            ("DynamicQuantizeLinear", "dynamic quantization"),
-            ("com.microsoft.MatMulNBits", "packed weights (MatMulNBits)"),
-        ] {
-            let advice = check(&graph(&[2], &[], [node(&format!("y = {kind} x"))]))
-                .unwrap_err()
-                .advice;
-            assert!(
-                advice.contains(form) && advice.contains("QuantFormat.QDQ"),
-                "{advice}"
-            );
-        }
+        let packed = node("y = com.microsoft.MatMulNBits x");
+        let advice = check(&graph(&[2], &[], [packed])).unwrap_err().advice;
+        assert!(advice.contains("packed weights (MatMulNBits)"), "{advice}");
+        assert!(advice.contains("QuantFormat.QDQ"), "{advice}");
     }
 }

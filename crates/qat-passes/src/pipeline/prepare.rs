@@ -12,6 +12,7 @@ use super::options::Options;
 use super::packed::{frozen_levels_notice, with_trainable_levels};
 use crate::analysis::AnalyzedModel;
 use crate::graph_analysis::GraphAnalysis;
+use crate::integer_forms::integer_product_notice;
 use crate::normalize::Unsupported;
 use crate::packed::{FrozenWeight, frozen_weights};
 use crate::parameters::{Selection, Usage, classify};
@@ -88,6 +89,7 @@ impl AnalyzedModel {
 
         let mut notices = normalized.notices.clone();
         notices.extend(untrainable_weight_notices(&unwritable, fused));
+        notices.extend(integer_product_notice(&tied.graph));
         notices.extend(frozen_levels_notice(&packed, &selection, options));
         if tied.quantizers.is_empty() && packed.is_empty() {
             notices.push("the model has no quantizers, so it trains in float".into());
@@ -141,7 +143,7 @@ impl AnalyzedModel {
 fn ensure_trainable(model: &AnalyzedModel) -> Result<()> {
     refuse(
         &model.with_zero_points()?.without_value,
-        "training needs static quantization, with scales and zero points stored as constants",
+        "training needs scales and zero points that are constants, or that DynamicQuantizeLinear finds",
     )?;
     refuse(
         &model.fused()?.integer_paths,

@@ -8,6 +8,7 @@
 use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexMap;
+use qat_graph::operators::integer::DYNAMIC_FAKE_QUANT;
 use qat_graph::operators::moves_elements;
 use qat_graph::{DType, Node, QuantSpec, QuantSpecExt, UseDef, known_dims};
 
@@ -168,11 +169,11 @@ fn is_multiplied_with_bytes(use_def: &UseDef, weight: &Quantizer) -> bool {
         let (input, _) = use_def.trace_back(&layer.inputs[0], |node| {
             moves_elements(node) || node.is("Pad")
         });
-        let quantizer = use_def
-            .producer(input)
-            .filter(|node| node.is("qat.FakeQuant"));
+        let producer = use_def.producer(input);
+        let quantizer = producer.filter(|node| node.is("qat.FakeQuant"));
         let spec = quantizer.and_then(|node| QuantSpec::of_fake_quant(node).ok());
         spec.is_some_and(|spec| matches!(spec.dtype, DType::Int8 | DType::UInt8))
+            || producer.is_some_and(|node| node.is(DYNAMIC_FAKE_QUANT))
     };
     let readers = use_def.readers_past(&weight.output, moves_elements);
     readers

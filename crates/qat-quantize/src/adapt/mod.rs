@@ -22,6 +22,7 @@ use qat_passes::normalize::flattened;
 use qat_runtime::Device;
 use qat_targets::{
     Cause, Finding, Hazard, Reader, Remedy, Target, Verdict, dynamic_shapes, findings,
+    saturating_weights,
 };
 
 use crate::options::QuantizeOptions;
@@ -106,6 +107,17 @@ impl EngineAdapter<'_> {
                 }
             }
         });
+        // A model that names its integer kernels has been run with them, so it keeps its precision.
+        let in_kernels = saturating_weights(adapted.model.source())?;
+        if self.options.reduce_range {
+            weights.extend(in_kernels.into_iter().map(|weight| weight.levels));
+        } else if !in_kernels.is_empty() {
+            adapted.notices.push(
+                "its int8 weights go beyond ±64, where x86 CPUs without VNNI can saturate; \
+                 they keep that range, unless `reduce_range` is given"
+                    .into(),
+            );
+        }
         if weights.is_empty() {
             return Ok(());
         }

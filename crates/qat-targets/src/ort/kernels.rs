@@ -16,7 +16,7 @@ use crate::types::is_byte;
 /// How far above a whole number the inverse of a Softmax's scale may lie.
 const MAX_INVERSE_FRACTION: f32 = 1e-3;
 
-const SATURATION: &str = "x86 CPUs without VNNI can saturate";
+pub(super) const SATURATION: &str = "x86 CPUs without VNNI can saturate";
 
 /// Whether the optimizer applies its rules for 8-bit integers to this other type.
 fn is_taken_for_byte(dtype: DType) -> bool {

@@ -5,22 +5,24 @@
 //! which were seen by running onnxruntime 1.32; `tests/python/test_engine.py` has a model for each.
 
 mod first_level;
+mod integer_forms;
 mod kernels;
 mod optimizer;
 mod signed;
 
 use anyhow::{Result, ensure};
 use qat_graph::DType::{self, Float8E4M3FN, Int2, Int4, Int8, Int16, UInt2, UInt4, UInt8, UInt16};
-use qat_graph::Node;
+use qat_graph::{Model, Node};
 use qat_passes::quantizers::has_integer_kernel;
 use qat_passes::quantizers::reader::{LinearQuantizer, QdqReader};
 
 use crate::engine::{Engine, FixedQuantizer, PlacementStyle, QuantizedLayer};
-use crate::finding::{Objections, Verdict};
+use crate::finding::{Finding, Objections, Verdict};
 use crate::hazard::Hazard;
 use crate::rules;
 use crate::types::{Types, is_byte};
 pub use first_level::first_level_hazards;
+pub use integer_forms::saturating_weights;
 pub use optimizer::reaching;
 
 /// The sizes of block for which MatMulNBits has a kernel.
@@ -108,6 +110,10 @@ impl Engine for Ort {
         } else {
             None
         }
+    }
+
+    fn check_integer_forms(&self, model: &Model) -> Result<Vec<Finding>> {
+        integer_forms::findings(model)
     }
 
     fn check_quantizer(

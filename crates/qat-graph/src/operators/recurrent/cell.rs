@@ -14,9 +14,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use qat_expr::DType;
 
-use super::TimeLoop;
 use super::activation::{Activation, clip};
+use super::{QUANTIZED_STATE, TimeLoop};
 use crate::graph::{Attribute, Builder, Extent, Graph, Node, ValueInfo};
+use crate::operators::integer::DynamicRange;
 
 /// One kind of recurrent layer: the values that its step reads, and the step's equations.
 pub struct Cell {
@@ -158,7 +159,12 @@ impl Step<'_> {
 
     /// Writes the projected input plus the projected hidden state, for all gates at once.
     fn recurrent_sum(&self) -> String {
-        self.b.add("x", &linear(self.b, &["h", "r"]))
+        let h = if self.node.flag(QUANTIZED_STATE) {
+            DynamicRange::write(self.b, "h").rounded(self.b, "h")
+        } else {
+            "h".into()
+        };
+        self.b.add("x", &linear(self.b, &[&h, "r"]))
     }
 }
 

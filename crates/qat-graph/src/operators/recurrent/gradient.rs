@@ -177,7 +177,8 @@ fn differentiate(
     for node in step.nodes.iter().rev() {
         let operator = check(node)?;
         let output_gradients: Vec<_> = node.outputs.iter().map(|name| sums.remove(name)).collect();
-        if output_gradients.iter().all(Option::is_none) {
+        let is_flat = matches!(operator.derivative, Derivative::Zero);
+        if is_flat || output_gradients.iter().all(Option::is_none) {
             continue;
         }
         let Derivative::Rule(_, rule) = operator.derivative else {

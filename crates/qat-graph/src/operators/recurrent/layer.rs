@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use qat_expr::{DType, Dim, show_dims};
 
+use super::QUANTIZED_STATE;
 use super::activation::Activation;
 use super::cell::{Cell, equal_parts, linear};
 use crate::context::InferenceContext;
@@ -276,6 +277,7 @@ impl<'a> RecurrentLayer<'a> {
             ("linear_before_reset", node.flag("linear_before_reset")),
             ("masked", node.input(LENGTHS).is_some()),
             ("peepholes", node.input(PEEPHOLES).is_some()),
+            (QUANTIZED_STATE, node.flag(QUANTIZED_STATE)),
             (
                 "reverse",
                 direction == 1 || node.text("direction") == Some("reverse"),

@@ -19,6 +19,10 @@ use super::{Declared, MANY, Operator};
 use crate::graph::Node;
 pub use time_loop::TimeLoop;
 
+/// The attribute, which ONNX lacks, of an LSTM that quantizes its hidden state dynamically before
+/// each step's product.
+pub const QUANTIZED_STATE: &str = "quantized_state";
+
 /// Lists the attributes that all recurrent layers have, followed by these.
 macro_rules! layer_attributes {
     ($($more:expr),*) => {
@@ -46,6 +50,7 @@ const LOOP_ATTRIBUTES: &[Declared] = &[
     Int("linear_before_reset"),
     Int("masked"),
     Int("peepholes"),
+    Int(QUANTIZED_STATE),
     Int("reverse"),
 ];
 
@@ -53,7 +58,7 @@ const LOOP_ATTRIBUTES: &[Declared] = &[
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::composite("LSTM", 3..=8, layer::expand)
         .outputs(3)
-        .attributes(layer_attributes![Int("input_forget")])
+        .attributes(layer_attributes![Int("input_forget"), Int(QUANTIZED_STATE)])
         .layer(LayerSpec::new(LayerKind::Recurrent).with_bias(3))
         .parameters(&[1, 2, 3, 7]),
     Operator::composite("GRU", 3..=6, layer::expand)

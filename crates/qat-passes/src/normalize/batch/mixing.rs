@@ -63,6 +63,8 @@ fn is_independent_along(ctx: &InferenceContext, axis: usize) -> bool {
         "Slice" => lists_other_axes(3),
         "Trilu" => axis + 2 < ctx.input(0).rank(),
         "GatherND" | "ScatterND" => false,
+        // Its range is that of the whole batch.
+        "DynamicFakeQuant" => false,
         "Transpose" | "Expand" | "QuantizeLinear" | "DequantizeLinear" => true,
         kind => {
             kind.starts_with("Reduce") || operators::role(node) == Role::Elementwise || axis == 0
