@@ -546,9 +546,14 @@ fn one_image_without_a_batch_axis_is_not_a_batch_of_grey_ones() {
             [ValueInfo::fixed("x", DType::Float32, &shape)],
         ));
         write_ants_and_bees(&scratch, "images");
-        scratch.fails(
-            "qat run m.onnx --data images --pixel-range 0..1 --out y.npz",
-            &["no batch axis"],
+        scratch.succeeds("qat run m.onnx --data images --pixel-range 0..1 --out y.npz");
+        // Each image gives two channels of two by two.
+        let all = read_array(&scratch.path("y.npz"), "y");
+        assert_eq!(all.shape()[1..], [2, 2, 2]);
+        let images = ["ants", "bees"].map(|class| fs::read_dir(scratch.path("images").join(class)));
+        assert_eq!(
+            all.shape()[0],
+            images.into_iter().flatten().flatten().count()
         );
     }
 }

@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use anyhow::{Context, Result};
 use qat_base::{Monitor, Stage};
-use qat_data::{Dataset, Samples, fixed_batch_size};
-use qat_graph::{Facts, Graph, Names, Node, Tensor};
+use qat_data::{Dataset, Samples, is_derivable, is_for_loss};
+use qat_graph::{Facts, Graph, Names, Node, Tensor, ValueInfo};
 use qat_passes::expand::expand_composites;
 use qat_runtime::{Buffer, Device, Session};
 use rand::{RngExt, SeedableRng};
@@ -92,8 +92,6 @@ impl<'a> Progress<'a> {
 pub struct Probe {
     session: Session,
     samples: Samples,
-    /// The batch size that the graph is tied to, if any.
-    fixed_batch_size: Option<usize>,
     /// Draws the graph's last input, if that is a vector of random signs and not data.
     signs: Option<RandomSigns>,
 }
@@ -141,20 +139,29 @@ impl Probe {
         }
         graph.prune();
         let read_counts = graph.read_counts();
-        graph.inputs = graph
-            .inputs
-            .iter()
-            .filter(|info| read_counts.contains_key(info.name.as_str()))
-            .cloned()
-            .collect();
-        let takes_signs = graph
+        let is_read = |info: &ValueInfo| read_counts.contains_key(info.name.as_str());
+        let is_signs = |info: &ValueInfo| Some(info.name.as_str()) == signs;
+        let select = |is_kept: &dyn Fn(&ValueInfo) -> bool| {
+            let kept = graph
+                .inputs
+                .iter()
+                .filter(|info| is_kept(info) && !is_signs(info));
+            let inputs = Vec::from_iter(kept.cloned());
+            anyhow::Ok((data.select(&inputs)?, inputs))
+        };
+        // Only beside the other inputs does a setting show that it has no samples of its own.
+        let (samples, mut inputs) =
+            select(&|info| is_read(info) || !is_for_loss(&info.name) && !is_derivable(info))
+                .or_else(|_| select(&is_read))?;
+        let signs_input = graph
             .inputs
             .last()
-            .is_some_and(|info| Some(info.name.as_str()) == signs);
-        let data_inputs = &graph.inputs[..graph.inputs.len() - usize::from(takes_signs)];
+            .filter(|info| is_signs(info) && is_read(info));
+        let takes_signs = signs_input.is_some();
+        inputs.extend(signs_input.cloned());
+        graph.inputs = inputs;
         Ok(Self {
-            samples: data.select(data_inputs)?,
-            fixed_batch_size: fixed_batch_size(data_inputs),
+            samples,
             signs: takes_signs.then(RandomSigns::default),
             session: Session::new(expand_composites(&graph)?, device)?,
         })
@@ -177,7 +184,7 @@ impl Probe {
         mut visit: impl FnMut(usize, Vec<Tensor>) -> Result<()> + Send,
     ) -> Result<()> {
         let count = self.samples.count()?;
-        let fixed_size = self.fixed_batch_size;
+        let fixed_size = self.samples.fixed_batch_size();
         let batch_size = fixed_size.unwrap_or(batch_size).max(1);
         let device = self.session.device().clone();
         for start in (0..count).step_by(batch_size) {
@@ -188,18 +195,22 @@ impl Probe {
                 done
             };
             let rows: Vec<usize> = (start..end).map(|row| row % count).collect();
-            let first_row = self.samples.row_in_file(start);
-            let mut inputs = self.samples.batch(&rows)?;
-            inputs.extend(self.signs.as_mut().map(RandomSigns::draw));
-            let inputs = inputs.into_iter().map(Buffer::from).collect();
-            let outputs = self.session.run(inputs).with_context(|| {
-                format!("running on sample {first_row} of {}", self.samples.origin())
-            })?;
-            let values = outputs
-                .into_iter()
-                .map(Buffer::into_host)
-                .collect::<Result<_>>()?;
-            device.install(|| visit(first_row, values))?;
+            let mut first = start;
+            for part in self.samples.parts(&rows)? {
+                let first_row = self.samples.row_in_file(first % count);
+                first += part.count;
+                let mut inputs = part.tensors;
+                inputs.extend(self.signs.as_mut().map(RandomSigns::draw));
+                let inputs = inputs.into_iter().map(Buffer::from).collect();
+                let outputs = self.session.run(inputs).with_context(|| {
+                    format!("running on sample {first_row} of {}", self.samples.origin())
+                })?;
+                let values = outputs
+                    .into_iter()
+                    .map(Buffer::into_host)
+                    .collect::<Result<_>>()?;
+                device.install(|| visit(first_row, values))?;
+            }
             progress.report(done, count)?;
         }
         Ok(())

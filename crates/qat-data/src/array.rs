@@ -17,6 +17,14 @@ pub enum Array {
     Loaded(Tensor),
     /// The elements fill a region of a file, and are read as they are needed.
     OnDisk(ArrayLayout, FileRegion),
+    /// Each row has a file of its own, and is read as it is needed.
+    InFiles(ArrayLayout, Arc<dyn RowFiles>),
+}
+
+/// The files of an array's rows.
+pub trait RowFiles: fmt::Debug + Send + Sync {
+    /// Reads a row. Only its bytes count, and not its type or shape.
+    fn row(&self, row: usize) -> Result<Tensor>;
 }
 
 /// How an array lies in a file: row-major, with elements of at least a byte each.
@@ -120,7 +128,7 @@ impl Array {
     pub fn dtype(&self) -> DType {
         match self {
             Self::Loaded(tensor) => tensor.dtype(),
-            Self::OnDisk(layout, _) => layout.dtype,
+            Self::OnDisk(layout, _) | Self::InFiles(layout, _) => layout.dtype,
         }
     }
 
@@ -128,22 +136,19 @@ impl Array {
     pub fn shape(&self) -> &[usize] {
         match self {
             Self::Loaded(tensor) => tensor.shape(),
-            Self::OnDisk(layout, _) => &layout.shape,
+            Self::OnDisk(layout, _) | Self::InFiles(layout, _) => &layout.shape,
         }
     }
 
-    /// Returns the array in another shape, which must have as many elements.
+    /// Returns the array in another shape, which must have as many elements. Rows in files of their
+    /// own must stay rows.
     pub fn reshaped(&self, shape: &[usize]) -> Self {
-        match self {
-            Self::Loaded(tensor) => Self::Loaded(tensor.reshaped(shape)),
-            Self::OnDisk(layout, region) => Self::OnDisk(
-                ArrayLayout {
-                    shape: shape.into(),
-                    ..layout.clone()
-                },
-                region.clone(),
-            ),
+        let mut array = self.clone();
+        match &mut array {
+            Self::Loaded(tensor) => *tensor = tensor.reshaped(shape),
+            Self::OnDisk(layout, _) | Self::InFiles(layout, _) => layout.shape = shape.into(),
         }
+        array
     }
 
     /// Returns the whole array in memory.
@@ -160,6 +165,7 @@ impl Array {
             ) => region.reading(0, |file| {
                 read_tensor(&mut file.take(region.length), *dtype, shape, *big_endian)
             }),
+            Self::InFiles(..) => self.spread_rows(usize::MAX),
         }
     }
 
@@ -182,6 +188,16 @@ impl Array {
                 if layout.big_endian {
                     to.chunks_exact_mut(layout.dtype.bits() / 8)
                         .for_each(<[u8]>::reverse);
+                }
+            }
+            Self::InFiles(_, files) => {
+                for (to, row) in to.chunks_mut(self.row_bytes().max(1)).zip(first..) {
+                    let found = files.row(row)?;
+                    ensure!(
+                        found.bytes().len() == to.len(),
+                        "the file of sample {row} has changed; it must stay as it is during a run"
+                    );
+                    to.copy_from_slice(found.bytes());
                 }
             }
         }

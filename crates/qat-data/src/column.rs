@@ -4,11 +4,12 @@ use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use qat_graph::{DType, Tensor, ValueInfo};
 
 use crate::array::Array;
 use crate::conform::{conform, conform_rows, declared_type};
+use crate::layout::Layout;
 
 /// What decides the random flips and crops of a training batch.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +52,8 @@ pub enum Places {
     Lines(Arc<[u64]>),
     /// The file of each image.
     Files(Arc<[PathBuf]>),
+    /// The file or the folder of each sample's arrays.
+    Samples(Arc<[PathBuf]>),
 }
 
 /// The values of one input, for all samples.
@@ -60,6 +63,8 @@ pub struct Column {
     pub input: ValueInfo,
     /// Where a user finds each sample, if not by its number.
     pub places: Option<Places>,
+    /// How its rows become the input's tensor.
+    pub layout: Layout,
     source: ColumnSource,
 }
 
@@ -70,6 +75,12 @@ enum ColumnSource {
     Array { array: Array, divisor: Option<f32> },
     /// Batches are computed.
     Made(Arc<dyn BatchMaker>),
+    /// Each sample is a row of one of several columns, which differ in their shapes. `picks` has
+    /// the column and the row of each.
+    Picked {
+        columns: Arc<[Column]>,
+        picks: Arc<[(usize, usize)]>,
+    },
 }
 
 impl Column {
@@ -94,6 +105,7 @@ impl Column {
         Ok(Self {
             input: input.clone(),
             places: None,
+            layout: Layout::FIRST,
             source: ColumnSource::Array { array, divisor },
         })
     }
@@ -103,7 +115,61 @@ impl Column {
         Self {
             input: input.clone(),
             places: None,
+            layout: Layout::FIRST,
             source: ColumnSource::Made(Arc::new(maker)),
+        }
+    }
+
+    /// Feeds an input with rows of other columns, of which there is at least one. `picks` has the
+    /// column and the row of each sample.
+    pub fn picked(columns: Vec<Self>, picks: Arc<[(usize, usize)]>) -> Self {
+        Self {
+            input: columns[0].input.clone(),
+            places: None,
+            layout: columns[0].layout,
+            source: ColumnSource::Picked {
+                columns: columns.into(),
+                picks,
+            },
+        }
+    }
+
+    /// Returns the layout of one sample. That of a longer one may differ.
+    pub fn layout_of(&self, row: usize) -> Layout {
+        match &self.source {
+            ColumnSource::Picked { columns, picks } => columns[picks[row].0].layout,
+            _ => self.layout,
+        }
+    }
+
+    /// Whether two samples have the same shape.
+    pub fn are_alike(&self, row: usize, other: usize) -> bool {
+        match &self.source {
+            ColumnSource::Picked { picks, .. } => picks[row].0 == picks[other].0,
+            _ => true,
+        }
+    }
+
+    /// Whether one tensor for the input can serve two samples.
+    pub fn can_join(&self, row: usize, other: usize) -> bool {
+        /// A larger value is no setting, and is not worth comparing.
+        const MAX_SETTING_BYTES: usize = 1024;
+        match (&self.source, self.layout) {
+            (ColumnSource::Picked { columns, picks }, _) => {
+                let [(column, row), (other_column, other)] = [picks[row], picks[other]];
+                column == other_column && columns[column].can_join(row, other)
+            }
+            (_, Layout::Along(_)) => true,
+            (_, Layout::Setting) if row == other => true,
+            (ColumnSource::Array { array, .. }, Layout::Setting) => {
+                let read = |row: usize| {
+                    let mut bytes = vec![0; array.row_bytes()];
+                    array.copy_rows(row, &mut bytes).ok().map(|()| bytes)
+                };
+                array.row_bytes() <= MAX_SETTING_BYTES
+                    && read(row).is_some_and(|bytes| Some(bytes) == read(other))
+            }
+            _ => false,
         }
     }
 
@@ -126,6 +192,7 @@ impl Column {
         match &self.source {
             ColumnSource::Array { array, .. } => matches!(array, Array::Loaded(_)),
             ColumnSource::Made(maker) => maker.is_loaded(),
+            ColumnSource::Picked { columns, .. } => columns.iter().all(Self::is_loaded),
         }
     }
 
@@ -134,6 +201,14 @@ impl Column {
         match &self.source {
             ColumnSource::Array { array, .. } => array.add_to_checksum(sum),
             ColumnSource::Made(maker) => maker.add_to_checksum(sum),
+            ColumnSource::Picked { columns, picks } => {
+                for (column, _) in picks.iter() {
+                    sum.update(&(*column as u64).to_le_bytes());
+                }
+                columns
+                    .iter()
+                    .try_for_each(|column| column.add_to_checksum(sum))
+            }
         }
     }
 
@@ -142,6 +217,10 @@ impl Column {
         match &self.source {
             ColumnSource::Array { array, .. } => array.add_to_digest(rows, sum),
             ColumnSource::Made(maker) => maker.add_to_digest(rows, sum),
+            ColumnSource::Picked { columns, picks } => rows.iter().try_for_each(|&row| {
+                let (column, row) = picks[row];
+                columns[column].add_to_digest(&[row], sum)
+            }),
         }
     }
 
@@ -150,11 +229,12 @@ impl Column {
         match &self.source {
             ColumnSource::Array { array, .. } => array.shape().first().copied(),
             ColumnSource::Made(maker) => Some(maker.count()),
+            ColumnSource::Picked { picks, .. } => Some(picks.len()),
         }
     }
 
-    /// Returns these rows of the file, in the memory of an `earlier` batch if it can. See
-    /// [`BatchMaker::batch`] for the rest.
+    /// Returns these rows of the file, stacked on the first axis, in the memory of an `earlier`
+    /// batch if it can. See [`BatchMaker::batch`] for the rest.
     pub fn rows(
         &self,
         mut rows: impl ExactSizeIterator<Item = usize> + Clone,
@@ -169,6 +249,17 @@ impl Column {
                     &maker.batch(&Vec::from_iter(rows), &Vec::from_iter(whole), augmentation)?,
                     &self.input,
                 );
+            }
+            ColumnSource::Picked { columns, picks } => {
+                let (of, rows): (Vec<usize>, Vec<usize>) = rows.map(|row| picks[row]).unzip();
+                let column = of.first().copied().unwrap_or(0);
+                ensure!(
+                    of.iter().all(|&other| other == column),
+                    "the samples of '{}' differ in shape, so they make no single batch",
+                    self.input.name
+                );
+                let rows = rows.iter().copied();
+                return columns[column].rows(rows.clone(), rows, augmentation, earlier);
             }
         };
         let shape = [&[rows.len()], &array.shape()[1..]].concat();
@@ -211,8 +302,9 @@ impl Column {
     /// Returns all samples as one tensor.
     pub fn whole(&self) -> Result<Tensor> {
         let tensor = match &self.source {
-            ColumnSource::Made(maker) => {
-                return self.rows(0..maker.count(), 0..maker.count(), None, None);
+            ColumnSource::Made(_) | ColumnSource::Picked { .. } => {
+                let rows = 0..self.length().unwrap_or(0);
+                return self.rows(rows.clone(), rows, None, None);
             }
             ColumnSource::Array {
                 array,

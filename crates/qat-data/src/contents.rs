@@ -25,14 +25,32 @@ pub struct Reading<'a> {
     pub is_causal: bool,
     /// Whether all batches of text must have one length.
     pub pads_alike: bool,
+    /// Whether arrays are taken as they are, with no search for their samples.
+    pub is_one_run: bool,
     /// Takes what the user should know. It may be told the same again.
     pub tell: &'a dyn Fn(String),
 }
 
 /// What a file holds, which each kind of data turns into a model's inputs in its own way.
 pub trait Contents: Debug + Send + Sync {
-    /// Returns a column for each input.
+    /// Returns a column for each input. Unless they [hold arrays](Contents::holds_arrays), the
+    /// contents are asked for inputs whose first axis counts the samples.
     fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>>;
+
+    /// Whether the contents have shapes of their own, from which they settle each input's layout.
+    fn holds_arrays(&self) -> bool {
+        false
+    }
+
+    /// Whether one sample of the contents fills a model's only input, which has no batch axis.
+    fn is_unbatched(&self, _input: &ValueInfo) -> bool {
+        false
+    }
+
+    /// Whether they are arrays that these inputs take as they are.
+    fn fits_one_run(&self, _inputs: &[ValueInfo]) -> bool {
+        false
+    }
 
     /// See [`Dataset::answers`](crate::Dataset::answers).
     fn answers(

@@ -9,6 +9,7 @@ use qat_base::{ErrorKind, WithKind};
 use qat_graph::Tensor;
 
 use crate::column::Augmentation;
+use crate::part::Part;
 use crate::samples::Samples;
 use crate::shuffle::shuffled;
 
@@ -56,7 +57,7 @@ pub struct Order {
     pub shuffles: bool,
     /// Whether images are flipped and cropped at random, if their options ask for it.
     pub augments: bool,
-    /// The part of each batch that this reader takes. An empty one has no tensors.
+    /// The part of each batch that this reader takes. An empty one has no parts.
     pub share: Share,
 }
 
@@ -74,7 +75,7 @@ impl Order {
     }
 
     /// Returns the samples of an epoch, in its order.
-    fn rows_of_epoch(&self, epoch: u64) -> Vec<usize> {
+    pub fn rows_of_epoch(&self, epoch: u64) -> Vec<usize> {
         if self.shuffles {
             shuffled(self.count, self.seed, epoch)
         } else {
@@ -128,7 +129,7 @@ enum Supply {
     /// Each batch is made when it is asked for.
     Here(Box<Batcher>),
     /// Another thread makes the batches in advance.
-    Ahead(Receiver<Result<Vec<Tensor>>>),
+    Ahead(Receiver<Result<Vec<Part>>>),
 }
 
 /// Cuts samples into the batches of some steps.
@@ -143,7 +144,7 @@ struct Batcher {
 }
 
 impl Iterator for Batcher {
-    type Item = Result<Vec<Tensor>>;
+    type Item = Result<Vec<Part>>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let order = self.order;
@@ -166,8 +167,8 @@ impl Iterator for Batcher {
         let batch =
             self.samples
                 .next_batch(&rows[own_places], &rows[places], augmentation, earlier);
-        if let Ok(batch) = &batch {
-            self.last.clone_from(batch);
+        if let Ok([only]) = batch.as_deref() {
+            self.last.clone_from(&only.tensors);
         }
         Some(batch)
     }
@@ -194,8 +195,8 @@ impl Feed {
         Ok(Self(Supply::Ahead(receiver)))
     }
 
-    /// Returns the next step's tensors. After the last step it is an error.
-    pub fn next_batch(&mut self) -> Result<Vec<Tensor>> {
+    /// Returns the next step's batch. After the last step it is an error.
+    pub fn next_batch(&mut self) -> Result<Vec<Part>> {
         let batch = match &mut self.0 {
             Supply::Here(batcher) => batcher.next(),
             Supply::Ahead(receiver) => receiver.recv().ok(),

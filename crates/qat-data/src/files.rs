@@ -14,6 +14,11 @@ pub fn has_extension(path: &Path, known: &[&str]) -> bool {
         .is_some_and(|own| known.iter().any(|known| own.eq_ignore_ascii_case(known)))
 }
 
+/// Whether a file is an image that can be read, by its extension.
+pub fn is_image(path: &Path) -> bool {
+    has_extension(path, &["jpg", "jpeg", "jpe", "jfif", "png"])
+}
+
 /// Whether a file holds one text on each line.
 pub fn is_plain_text(path: &Path) -> bool {
     has_extension(path, &["txt"])
@@ -25,6 +30,29 @@ pub fn name_of(path: &Path) -> String {
         .unwrap_or_default()
         .to_string_lossy()
         .into_owned()
+}
+
+/// Returns a file's name without its extension.
+pub fn stem_of(path: &Path) -> String {
+    let stem = path.file_stem().unwrap_or_default();
+    stem.to_string_lossy().into_owned()
+}
+
+/// Sorts files by their names, with the numbers in those by value: `9` comes before `10`.
+pub fn in_natural_order(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    const DIGITS: usize = 24;
+    paths.sort_by_cached_key(|path| {
+        let name = name_of(path).into_bytes();
+        let mut key = Vec::new();
+        for run in name.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+            if run[0].is_ascii_digit() {
+                key.resize(key.len() + DIGITS.saturating_sub(run.len()), b'0');
+            }
+            key.extend(run);
+        }
+        key
+    });
+    paths
 }
 
 /// Lists a folder, sorted, and without what archivers, notebooks and file managers leave behind.

@@ -1,5 +1,5 @@
 //! Data files to batches: a [`Dataset`] is what a file holds, [`Samples`] are its arrays matched to
-//! a graph's inputs, and a [`Feed`] cuts those into batches. A [`ModelConfig`] is what a model says
+//! a graph's inputs, and a [`Feed`] cuts those into batches of [`Part`]s. A [`ModelConfig`] is what a model says
 //! about its data.
 //!
 //! Internal to `qat`, which makes the options public. The rest has no stable API.
@@ -10,6 +10,7 @@
     allow(dead_code)
 )]
 
+mod arrangement;
 mod array;
 mod arrays;
 mod byte_images;
@@ -26,14 +27,17 @@ mod formats;
 mod image_processor;
 #[cfg(feature = "images")]
 mod images;
+mod layout;
 mod matching;
 mod model_config;
 mod next_token;
 mod options;
+mod part;
 mod payload;
 mod pixels;
 mod preprocessing;
 mod request;
+mod sample_files;
 mod samples;
 mod scan;
 mod shuffle;
@@ -52,10 +56,12 @@ pub use feed::{Feed, Order, Share};
 pub use formats::idx::read_idx;
 #[cfg(feature = "npz")]
 pub use formats::npz::write_npz;
-pub use matching::{SAMPLE_WEIGHT, checked_weights};
+pub use layout::{batch_axis, fixed_batch_size};
+pub use matching::{SAMPLE_WEIGHT, checked_weights, is_for_loss};
 pub use model_config::ModelConfig;
 pub use options::{DataOptions, DecimalMark, Interpolation, Resize};
+pub use part::{Part, move_axis, slice_along};
 pub use preprocessing::Preprocessing;
-pub use samples::{Samples, fixed_batch_size};
+pub use samples::Samples;
 pub use scan::NotFiniteSample;
 pub use shuffle::draw;

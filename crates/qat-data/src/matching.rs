@@ -30,7 +30,7 @@ pub fn is_answer(input: &ValueInfo) -> bool {
 
 /// Returns the positions of the arrays that may stand for an input or an answer, though they have
 /// another name.
-fn stand_ins(arrays: &[NamedArray], is_answer: bool) -> Vec<usize> {
+pub fn stand_ins(arrays: &[NamedArray], is_answer: bool) -> Vec<usize> {
     let positions = |is_wanted: &dyn Fn(&str) -> bool| -> Vec<usize> {
         (0..arrays.len())
             .filter(|&at| is_wanted(&arrays[at].name))
@@ -54,7 +54,7 @@ fn stand_ins(arrays: &[NamedArray], is_answer: bool) -> Vec<usize> {
 }
 
 /// An array's position, and the column that it makes for an input.
-type Match = (usize, Column);
+pub type Match = (usize, Column);
 
 /// Finds an array for each input. An input without an array of its name takes `x`, `y` or `arr_N`,
 /// if only one assignment fits.
@@ -193,16 +193,19 @@ fn missing(arrays: &[NamedArray], input: &ValueInfo) -> String {
     )
 }
 
-/// Tells whether the one array that these inputs leave over, if there is one, holds classes or
-/// other targets.
-pub fn spare_answer(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Option<&'static str> {
+/// Tells whether the one array that the model's inputs leave over, if there is one, holds classes
+/// or other targets. `assigned` gives the arrays that the inputs take.
+pub fn spare_answer(
+    arrays: &[NamedArray],
+    assigned: impl FnOnce() -> Result<Vec<Match>>,
+) -> Option<&'static str> {
     let mut spare = stand_ins(arrays, true);
     if spare.is_empty() {
         return None;
     }
     // Arrays that fit no input are no reason to call the data unlabelled. Selecting them gives the
     // real error.
-    let Ok(taken) = assign(arrays, inputs) else {
+    let Ok(taken) = assigned() else {
         return Some(LABELS);
     };
     let taken: HashSet<usize> = taken.into_iter().map(|(at, _)| at).collect();

@@ -9,6 +9,9 @@ use qat_graph::{Tensor, ValueInfo};
 
 use crate::column::{Augmentation, Column, Places};
 use crate::derived::derive;
+use crate::layout::{Layout, batch_axis, fixed_batch_size};
+use crate::matching::is_for_loss;
+use crate::part::Part;
 
 /// One array for each input of a graph. Made by [`Dataset::select`](crate::Dataset::select).
 #[derive(Clone, Debug)]
@@ -22,6 +25,10 @@ pub struct Samples {
     rows: Option<Arc<[usize]>>,
     weights: Option<Arc<[f32]>>,
     places: Option<Places>,
+    /// The batch size that the inputs declare, if it is fixed.
+    fixed_size: Option<usize>,
+    /// Whether tensors have the layouts of their inputs, or else their samples first.
+    is_arranged: bool,
 }
 
 impl Samples {
@@ -43,6 +50,8 @@ impl Samples {
             rows,
             weights: None,
             places,
+            fixed_size: fixed_batch_size(inputs),
+            is_arranged: true,
         }
     }
 
@@ -120,6 +129,7 @@ impl Samples {
             None => format!("sample {row}"),
             Some(Places::Lines(lines)) => format!("line {}", lines[row]),
             Some(Places::Files(paths)) => format!("the image {}", paths[row].display()),
+            Some(Places::Samples(paths)) => format!("the sample {}", paths[row].display()),
         }
     }
 
@@ -133,19 +143,94 @@ impl Samples {
             _ if first == last => self.describe_row(rows[0]),
             None => format!("samples {first} to {last}"),
             Some(Places::Lines(lines)) => format!("lines {} to {}", lines[first], lines[last]),
-            Some(Places::Files(paths)) => format!(
-                "the images {} to {}",
+            Some(Places::Files(paths) | Places::Samples(paths)) => format!(
+                "the {} {} to {}",
+                if self.are_image_files() {
+                    "images"
+                } else {
+                    "samples"
+                },
                 paths[first].display(),
                 paths[last].display()
             ),
         }
     }
 
-    /// Returns one tensor for each input, in the inputs' order and of their declared types.
+    /// Returns the only number of samples that the model takes at once, if it takes no other.
+    pub fn fixed_batch_size(&self) -> Option<usize> {
+        let has_samples = self.count().is_ok();
+        if has_samples && (self.runs_alone(0) || self.is_unbatched(0)) {
+            Some(1)
+        } else {
+            self.fixed_size
+        }
+    }
+
+    /// Whether all samples always go into one part, as they have one shape and no settings.
+    pub fn are_uniform(&self) -> bool {
+        let count = self.count().unwrap_or(0);
+        (1..count).all(|row| self.can_join(row - 1, row))
+    }
+
+    /// Returns the layout that each of the model's own columns has for a sample.
+    fn own_layouts(&self, row: usize) -> impl Iterator<Item = Layout> {
+        let row = self.row_in_file(row);
+        let own = self.columns.iter().filter(|(name, _)| !is_for_loss(name));
+        own.map(move |(_, column)| column.layout_of(row))
+    }
+
+    /// Whether a sample fills the model's inputs, which then have no batch axis.
+    fn is_unbatched(&self, row: usize) -> bool {
+        self.is_arranged && self.own_layouts(row).any(|layout| layout == Layout::Alone)
+    }
+
+    /// Whether the model has no input along which a sample could be stacked with others.
+    fn runs_alone(&self, row: usize) -> bool {
+        let stacks = self.own_layouts(row).map(|layout| layout.axis().is_some());
+        self.is_arranged && stacks.reduce(|a, b| a || b) == Some(false)
+    }
+
+    /// Whether two samples have the same shapes.
+    pub(crate) fn are_alike(&self, row: usize, other: usize) -> bool {
+        let [row, other] = [row, other].map(|row| self.row_in_file(row));
+        (self.columns.iter()).all(|(_, column)| column.are_alike(row, other))
+    }
+
+    /// Whether two samples can go into one part.
+    fn can_join(&self, row: usize, other: usize) -> bool {
+        if !self.is_arranged {
+            return self.are_alike(row, other);
+        }
+        let [first, second] = [row, other].map(|row| self.row_in_file(row));
+        !self.runs_alone(row)
+            && (self.columns.iter()).all(|(_, column)| column.can_join(first, second))
+    }
+
+    /// Cuts rows into those of each part, and keeps their order.
+    pub fn runs<'a>(&'a self, rows: &'a [usize]) -> impl Iterator<Item = &'a [usize]> {
+        rows.chunk_by(|&row, &other| self.can_join(row, other))
+    }
+
+    /// Returns a batch of these rows, in as few parts as keep their order. Each has a tensor for
+    /// each input, in the inputs' order and of their declared types.
     ///
     /// Panics unless every row is below [`Samples::count`].
-    pub fn batch(&self, rows: &[usize]) -> Result<Vec<Tensor>> {
+    pub fn parts(&self, rows: &[usize]) -> Result<Vec<Part>> {
         self.next_batch(rows, rows, None, Vec::new())
+    }
+
+    /// Returns the tensors of rows that are known to make one [part](Samples::parts), as a single
+    /// row does.
+    pub fn batch(&self, rows: &[usize]) -> Result<Vec<Tensor>> {
+        ensure!(
+            self.runs(rows).count() <= 1,
+            ErrorKind::InvalidData.error(format!(
+                "{}: {} differ in their shapes or settings, so they make no single batch",
+                self.origin,
+                self.describe_rows(rows)
+            ))
+        );
+        Ok(self.part(rows, rows, None, Vec::new())?.tensors)
     }
 
     /// Makes a batch, in the memory of an `earlier` one where nothing else holds that. The rows are
@@ -155,21 +240,76 @@ impl Samples {
         rows: &[usize],
         whole: &[usize],
         augmentation: Option<Augmentation>,
+        mut earlier: Vec<Tensor>,
+    ) -> Result<Vec<Part>> {
+        let part = |rows| self.part(rows, whole, augmentation, std::mem::take(&mut earlier));
+        self.runs(rows).map(part).collect()
+    }
+
+    fn part(
+        &self,
+        rows: &[usize],
+        whole: &[usize],
+        augmentation: Option<Augmentation>,
         earlier: Vec<Tensor>,
-    ) -> Result<Vec<Tensor>> {
+    ) -> Result<Part> {
         let mut earlier = earlier.into_iter();
-        let in_file = rows.iter().map(|&row| self.row_in_file(row));
+        let first = rows.first().filter(|_| self.is_arranged);
+        let layout_of = |column: &Column| {
+            first.map_or(Layout::FIRST, |&row| {
+                column.layout_of(self.row_in_file(row))
+            })
+        };
         let whole = whole.iter().map(|&row| self.row_in_file(row));
-        let mut batch = self.each_input(|column| {
-            column.rows(in_file.clone(), whole.clone(), augmentation, earlier.next())
+        let tensors = self.each_input(|column| {
+            let layout = layout_of(column);
+            let needed = if layout.axis().is_some() {
+                rows
+            } else {
+                &rows[..1]
+            };
+            let in_file = needed.iter().map(|&row| self.row_in_file(row));
+            let stacked = column.rows(in_file, whole.clone(), augmentation, earlier.next())?;
+            Ok(layout.arrange(&stacked))
         })?;
+        let axes = match &self.inputs {
+            None => self
+                .columns
+                .iter()
+                .map(|(_, column)| layout_of(column).axis())
+                .collect(),
+            Some(inputs) => {
+                let batch = batch_axis(inputs);
+                let axis = |input: &ValueInfo| match self
+                    .columns
+                    .iter()
+                    .find(|(name, _)| *name == input.name)
+                {
+                    Some((_, column)) => layout_of(column).axis(),
+                    None => batch.as_ref()?.position_in(input),
+                };
+                inputs.iter().map(axis).collect()
+            }
+        };
+        let is_unbatched = first.is_some_and(|&row| self.is_unbatched(row) || self.runs_alone(row));
+        let mut part = Part {
+            tensors,
+            axes,
+            count: rows.len(),
+            fixed_size: if is_unbatched {
+                Some(1)
+            } else {
+                self.fixed_size
+            },
+            is_unbatched,
+        };
         if let Some(weights) = &self.weights {
-            batch.push(Tensor::from_f32(
+            part.push(Tensor::from_f32(
                 &[rows.len()],
                 rows.iter().map(|&row| weights[row]).collect(),
             ));
         }
-        Ok(batch)
+        Ok(part)
     }
 
     /// Returns every array whole, also of a part of a dataset. They may have unrelated shapes, or
@@ -210,7 +350,8 @@ impl Samples {
             .with_kind(ErrorKind::InvalidData)
     }
 
-    /// Returns the samples of one input, without the others.
+    /// Returns the samples of one input, without the others. They count along the first axis,
+    /// wherever the input has them.
     pub fn only(&self, input: &str) -> Self {
         let columns = self
             .columns
@@ -221,6 +362,7 @@ impl Samples {
         Self {
             columns,
             inputs: None,
+            is_arranged: false,
             weights: None,
             ..self.clone()
         }
@@ -266,13 +408,4 @@ impl Samples {
         }
         Ok(sum.finalize())
     }
-}
-
-/// Returns the size that the first axis of every input must have, if there is one.
-pub fn fixed_batch_size(inputs: &[ValueInfo]) -> Option<usize> {
-    let mut sizes = inputs
-        .iter()
-        .map(|info| info.shape.as_ref()?.first()?.size());
-    let first = sizes.next()??;
-    sizes.all(|size| size == Some(first)).then_some(first)
 }

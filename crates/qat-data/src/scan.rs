@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::iter::repeat;
 
 use anyhow::{Context, Result};
 use qat_base::{Monitor, Stage};
@@ -56,8 +57,10 @@ impl Samples {
         let mut found = Vec::new();
         let mut kinds = HashSet::new();
         in_chunks(rows, ROWS_AT_ONCE, monitor, |rows| {
-            let in_file = rows.iter().map(|&row| self.row_in_file(row));
-            for (name, column) in self.columns.iter().filter(|(_, column)| may_be_bad(column)) {
+            let columns = || self.columns.iter().filter(|(_, column)| may_be_bad(column));
+            let alike = rows.chunk_by(|&a, &b| self.are_alike(a, b));
+            for (rows, (name, column)) in alike.flat_map(|rows| repeat(rows).zip(columns())) {
+                let in_file = rows.iter().map(|&row| self.row_in_file(row));
                 let batch = column.rows(in_file.clone(), in_file.clone(), None, None)?;
                 if !batch.dtype().is_float() {
                     continue;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use qat_base::ErrorKind;
-use qat_data::{Dataset, fixed_batch_size};
+use qat_data::{Dataset, Part, Samples};
 use qat_graph::{Tensor, ValueInfo};
 
 use crate::micro_batch::token_count;
@@ -28,17 +28,18 @@ pub fn checked_batch_size(size: usize) -> Result<usize> {
     Ok(size)
 }
 
-/// Returns the smallest batch that a graph with these inputs takes: 1, unless its size is fixed.
-pub fn min_batch_size(inputs: &[ValueInfo]) -> usize {
-    fixed_batch_size(inputs).unwrap_or(1).max(1)
+/// Returns the smallest batch of these samples that their graph takes: 1, unless its size is fixed.
+pub fn min_batch_size(samples: &Samples) -> usize {
+    samples.fixed_batch_size().unwrap_or(1).max(1)
 }
 
 /// Draws at most `max_count` samples for a graph with these inputs, and the same ones each time.
 ///
 /// They make whole batches if the graph's batch size is fixed.
 pub fn subsample(data: &Dataset, inputs: &[ValueInfo], max_count: usize) -> Result<Dataset> {
-    let count = data.select(inputs)?.count()?;
-    let batch_size = min_batch_size(inputs);
+    let samples = data.select(inputs)?;
+    let count = samples.count()?;
+    let batch_size = min_batch_size(&samples);
     let batches = (max_count.min(count) / batch_size).max(1);
     Ok(data.sample(count, batches * batch_size))
 }
@@ -51,15 +52,32 @@ pub fn samples_for_tokens(data: &Dataset, inputs: &[ValueInfo], tokens: usize) -
     let count = samples.count()?;
     let mut seen_tokens = 0;
     for row in 0..count {
-        seen_tokens += token_count(&samples.batch(&[row])?);
+        seen_tokens += token_count(&samples.parts(&[row])?);
     }
     Ok((tokens * count).div_ceil(seen_tokens.max(1)).max(2))
+}
+
+/// Makes the parts of a batch that the user made, which may have any form that a dataset may.
+pub fn parts_of(batch: &NamedTensors, inputs: &[ValueInfo]) -> Result<Vec<Part>> {
+    let tensors = select(batch, inputs)?;
+    let as_given = Part::new(inputs, tensors);
+    let fits = |(input, tensor): (&ValueInfo, &Tensor)| input.accepts(tensor.shape());
+    if inputs.iter().zip(&as_given.tensors).all(fits) {
+        return Ok(vec![as_given]);
+    }
+    let names = inputs.iter().map(|input| input.name.clone());
+    let data = Dataset::from_arrays(names.zip(as_given.tensors.clone()).collect());
+    let arranged = data
+        .select(inputs)
+        .and_then(|samples| samples.parts(&Vec::from_iter(0..samples.count()?)));
+    // The run itself names a tensor that fits in no way.
+    Ok(arranged.unwrap_or_else(|_| vec![as_given]))
 }
 
 /// Takes from a batch one tensor for each of these inputs, converted to that input's type.
 ///
 /// An input that follows from the others, such as `position_ids`, may be missing.
-pub fn select(batch: &NamedTensors, inputs: &[ValueInfo]) -> Result<Vec<Tensor>> {
+fn select(batch: &NamedTensors, inputs: &[ValueInfo]) -> Result<Vec<Tensor>> {
     let tensor_for = |input: &ValueInfo| {
         if !batch.contains_key(&input.name) && qat_data::is_derivable(input) {
             let given = inputs

@@ -11,6 +11,7 @@
 pub mod checks;
 pub mod data;
 pub mod engine;
+pub mod joining;
 mod judge;
 pub mod loss;
 pub mod micro_batch;

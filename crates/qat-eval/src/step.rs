@@ -1,11 +1,12 @@
 //! What one run of a graph with a loss returns.
 
 use anyhow::{Context, Result};
+use qat_data::Part;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_runtime::Buffer;
 
 use crate::data::NamedTensors;
-use crate::micro_batch::join_outputs;
+use crate::joining::Joiner;
 
 /// The loss of a batch and the graph's other outputs, in host memory.
 #[derive(Clone, Debug)]
@@ -38,19 +39,23 @@ impl StepResult {
     }
 
     /// Makes the result of a batch from those of its parts.
-    pub fn join(parts: Vec<Self>) -> Result<Self> {
-        if let [whole] = parts.as_slice() {
-            return Ok(whole.clone());
+    pub fn join(parts: &[Part], mut results: Vec<Self>) -> Result<Self> {
+        if results.len() == 1 {
+            return Ok(results.remove(0));
         }
-        let loss_terms: u64 = parts.iter().map(|part| part.loss_terms).sum();
-        let loss_sum: f64 = parts
+        let loss_terms: u64 = results.iter().map(|result| result.loss_terms).sum();
+        let loss_sum: f64 = results
             .iter()
-            .map(|part| f64::from(part.loss) * part.loss_terms as f64)
+            .map(|result| f64::from(result.loss) * result.loss_terms as f64)
             .sum();
+        let mut joiner = Joiner::default();
+        for (part, result) in parts.iter().zip(results) {
+            joiner.add(part, result.outputs);
+        }
         Ok(Self {
             loss: (loss_sum / loss_terms.max(1) as f64) as f32,
             loss_terms,
-            outputs: join_outputs(parts.into_iter().map(|part| part.outputs).collect())?,
+            outputs: joiner.finish()?,
         })
     }
 }

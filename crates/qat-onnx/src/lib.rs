@@ -24,7 +24,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
-use qat_graph::Model;
+use qat_graph::{Model, Tensor};
 
 pub use external::Loading;
 pub use metadata::{metadata, read_metadata, set_metadata};
@@ -70,6 +70,23 @@ pub fn from_bytes(bytes: &[u8]) -> Result<Model> {
         Loading::AtOnce,
         &mut Vec::new(),
     )
+}
+
+/// Reads a file that holds one tensor, as ONNX's tests and its model zoo have them. Returns the
+/// tensor's name, which may be empty, and the tensor.
+pub fn read_tensor(path: &Path) -> Result<(String, Tensor)> {
+    const NO_TENSOR: &str = "it is no ONNX tensor of numbers, or it was cut short";
+    let bytes = Bytes::from(fs::read(path).context("cannot open the file")?);
+    let mut proto = proto::TensorProto::decode(bytes).context(NO_TENSOR)?;
+    let name = proto.name.take().unwrap_or_default();
+    let mut reader = read::ModelReader {
+        path: Some(path),
+        loading: Loading::AtOnce,
+        files: &mut Vec::new(),
+    };
+    let tensor = reader.tensor(proto, None).context(NO_TENSOR)?.tensor;
+    ensure!(tensor.dtype().bits() > 0, NO_TENSOR);
+    Ok((name, tensor))
 }
 
 /// Opens a model's file. One that cannot seek, such as a pipe, is read into memory first.

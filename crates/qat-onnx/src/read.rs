@@ -231,7 +231,7 @@ impl ModelReader<'_> {
     }
 
     /// Converts a tensor. With a `source`, its `raw_data` is a [`Span`] in that.
-    fn tensor(
+    pub fn tensor(
         &mut self,
         mut proto: proto::TensorProto,
         source: Option<&mut dyn ModelBytes>,

@@ -39,6 +39,7 @@ pub fn benchmark(trainer: &mut Trainer, batch: &Dataset) -> Result<Benchmark> {
     let samples = batch.select(trainer.module.data_inputs())?;
     ensure_same_device_kind(&trainer.module.device, ranks)?;
     let batch_size = samples.count()?;
+    trainer.module.fixed_batch_size = samples.fixed_batch_size();
     let mut feed = Feed::new(
         &samples,
         trainer.share_of(Order::plain(batch_size, batch_size))?,

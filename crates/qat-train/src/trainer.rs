@@ -81,8 +81,8 @@ impl Trainer {
             let pending = match &self.buckets {
                 Some(buckets) => self
                     .module
-                    .start_shared_gradients(batch, buckets, self.ranks)?,
-                None => self.module.start_gradients(batch)?,
+                    .start_shared_gradients(&batch, buckets, self.ranks)?,
+                None => self.module.start_gradients(&batch)?,
             };
             self.losses.add(pending.loss, pending.terms)?;
             self.optimizer.start_update()

@@ -14,9 +14,11 @@ use qat_graph::{DType, Tensor, ValueInfo};
 use crate::array::{Array, NamedArray};
 use crate::arrays::Arrays;
 use crate::classes::Classes;
+use crate::column::Column;
 use crate::contents::{Found, LabelGuess, Reading};
 use crate::derived::{helping_mask, is_derivable};
-use crate::matching::{LABELS, SAMPLE_WEIGHT, checked_weights};
+use crate::layout::Layout;
+use crate::matching::{LABELS, SAMPLE_WEIGHT, checked_weights, is_for_loss};
 use crate::model_config::ModelConfig;
 use crate::options::DataOptions;
 use crate::preprocessing::DataKind;
@@ -45,6 +47,7 @@ pub struct Dataset {
     /// Whether its labels have turned out not to be the model's, in a job that can do without them.
     ignores_labels: bool,
     is_absent: bool,
+    is_one_run: bool,
     observer: Option<Arc<NoticeListener>>,
 }
 
@@ -77,6 +80,7 @@ impl Dataset {
             pads_alike: false,
             ignores_labels: false,
             is_absent: false,
+            is_one_run: false,
             observer: None,
         }
     }
@@ -131,7 +135,7 @@ impl Dataset {
         self.reading(|reading| {
             self.found
                 .contents
-                .label_guess(&self.without_derived(inputs), reading)
+                .label_guess(&self.as_asked(inputs), reading)
         })
     }
 
@@ -232,6 +236,7 @@ impl Dataset {
             predicts_next_token: self.predicts_next_token,
             is_causal: self.is_causal || self.predicts_next_token,
             pads_alike: self.pads_alike,
+            is_one_run: self.is_one_run,
             tell: &|text| self.tell(text),
         })
     }
@@ -250,12 +255,12 @@ impl Dataset {
         self.reading(|reading| {
             self.found
                 .contents
-                .answers(&self.without_derived(inputs), prefix, reading)
+                .answers(&self.as_asked(inputs), prefix, reading)
         })
     }
 
     /// Finds an array for each input, and ignores the rest. Checks rank, every fixed size but the
-    /// first, and that types [`conform`](crate::conform).
+    /// batch size, and that types [`conform`](crate::conform).
     pub fn select(&self, inputs: &[ValueInfo]) -> Result<Samples> {
         let read = self.without_derived(inputs);
         // Derived positions are better for a mask, but the data need not have one.
@@ -268,9 +273,56 @@ impl Dataset {
         self.samples_of(&read, inputs)
     }
 
+    /// Returns the arrays as the tensors of one run, if these inputs take them as they are. They
+    /// need not have samples at all.
+    pub fn as_one_run(&self, inputs: &[ValueInfo]) -> Result<Option<Vec<Tensor>>> {
+        if !self
+            .found
+            .contents
+            .fits_one_run(&self.without_derived(inputs))
+        {
+            return Ok(None);
+        }
+        let data = Self {
+            is_one_run: true,
+            ..self.clone()
+        };
+        data.select(inputs)?.whole().map(Some)
+    }
+
+    /// Returns a column for each input, with its layout.
+    fn columns(&self, inputs: &[ValueInfo], reading: &Reading) -> Result<Vec<Column>> {
+        let contents = &self.found.contents;
+        if contents.holds_arrays() {
+            return contents.columns(inputs, reading);
+        }
+        let layouts = self.layouts(inputs);
+        let mut columns = contents.columns(&Layout::all_stored(&layouts, inputs), reading)?;
+        for (column, layout) in columns.iter_mut().zip(layouts) {
+            column.layout = layout;
+        }
+        Ok(columns)
+    }
+
+    /// Returns the layout of each input, for contents that hold no arrays.
+    fn layouts(&self, inputs: &[ValueInfo]) -> Vec<Layout> {
+        let own = Vec::from_iter(inputs.iter().filter(|input| !is_for_loss(&input.name)));
+        let is_unbatched = matches!(own[..], [only] if self.found.contents.is_unbatched(only));
+        Layout::declared(inputs, is_unbatched)
+    }
+
+    /// Leaves out the derived inputs, and declares the others as the contents are asked for them.
+    fn as_asked(&self, inputs: &[ValueInfo]) -> Vec<ValueInfo> {
+        let read = self.without_derived(inputs);
+        if self.found.contents.holds_arrays() {
+            return read;
+        }
+        Layout::all_stored(&self.layouts(&read), &read)
+    }
+
     /// Returns samples for `inputs`, with a column for each of `read`. The others are derived.
     fn samples_of(&self, read: &[ValueInfo], inputs: &[ValueInfo]) -> Result<Samples> {
-        let columns = self.reading(|reading| self.found.contents.columns(read, reading));
+        let columns = self.reading(|reading| self.columns(read, reading));
         let columns = columns
             .with_context(|| self.origin.clone())
             .with_kind(ErrorKind::InvalidData)?;

@@ -2,28 +2,29 @@
 
 #[cfg(feature = "images")]
 pub mod idx;
-mod npy;
+pub mod npy;
 #[cfg(feature = "npz")]
 pub mod npz;
 mod safetensors;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 
 use crate::array::{FileRegion, NamedArray};
 use crate::arrays::Arrays;
 use crate::contents::Found;
-use crate::files::{JSON_LINES, has_extension, is_plain_text, visible_entries};
+use crate::files::{JSON_LINES, has_extension, is_image, is_plain_text, visible_entries};
 use crate::options::DataOptions;
 use crate::preprocessing::DataKind;
 use crate::request::Request;
+use crate::sample_files::{self, Listing};
 
 /// What to say of data in no known format.
 const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a \
-         folder of images or .npy files";
+         folder of images or of .npy, .npz, .pb or .raw files";
 /// What to say of a pickle.
 const PICKLED: &str = "it is a Python pickle, which could run any code and is never loaded; save its arrays \
          with numpy.savez";
@@ -50,11 +51,14 @@ fn kind_of_file(path: &Path, start: &[u8]) -> DataKind {
 /// Tells the kind of the data at a path. It reads nothing from a pipe.
 pub fn kind_of(path: &Path, options: &DataOptions) -> Result<DataKind> {
     if path.is_dir() {
-        return Ok(if array_files(path)?.is_empty() {
-            DataKind::Images
-        } else {
+        return Ok(if has_arrays(path, &Listing::of(path)?) {
             DataKind::Arrays
+        } else {
+            DataKind::Images
         });
+    }
+    if read_list(path).is_some() {
+        return Ok(DataKind::Arrays);
     }
     if path.is_file() {
         let (mut file, _) = open(path, options)?;
@@ -68,6 +72,9 @@ pub fn read(path: &Path, request: &Request) -> Result<(DataKind, Found)> {
     let options = request.options;
     if path.is_dir() {
         return read_folder(path, request);
+    }
+    if let Some(found) = read_list(path) {
+        return Ok((DataKind::Arrays, found?));
     }
     let (mut file, region) = open(path, options)?;
     let kind = kind_of_file(path, file.fill_buf()?);
@@ -123,14 +130,38 @@ fn open(path: &Path, options: &DataOptions) -> Result<(BufReader<File>, Option<F
     Ok((BufReader::new(open()?), region))
 }
 
-/// Lists the `.npy` files of a folder.
-fn array_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = visible_entries(folder)?;
-    files.retain(|path| has_extension(path, &["npy"]) && path.is_file());
-    Ok(files)
+/// Reads a text that lists the files of the samples. Returns `None` for any other file.
+fn read_list(path: &Path) -> Option<Result<Found>> {
+    const MAX_BYTES: u64 = 64 << 20;
+    let is_small = path
+        .metadata()
+        .is_ok_and(|found| found.is_file() && found.len() <= MAX_BYTES);
+    let text = (is_plain_text(path) && is_small).then(|| std::fs::read_to_string(path).ok())??;
+    sample_files::read_list(path, text.trim_start_matches('\u{feff}'))
 }
 
-/// Reads a folder of `.npy` files or of images.
+/// Whether a folder is one of arrays. A stray file beside images does not make it one.
+fn has_arrays(folder: &Path, listing: &Listing) -> bool {
+    let files = listing.loose.len() + listing.nested().count();
+    let has_npy = listing
+        .loose
+        .iter()
+        .any(|path| has_extension(path, &["npy"]));
+    has_npy || files > 0 && count_images(folder) <= files
+}
+
+/// Counts the images in a folder and in those directly below it.
+fn count_images(folder: &Path) -> usize {
+    let entries = |folder: &Path| visible_entries(folder).unwrap_or_default();
+    let own = entries(folder);
+    let nested = own
+        .iter()
+        .filter(|path| path.is_dir())
+        .flat_map(|path| entries(path));
+    nested.filter(|path| is_image(path)).count() + own.iter().filter(|path| is_image(path)).count()
+}
+
+/// Reads a folder of arrays or of images.
 fn read_folder(folder: &Path, request: &Request) -> Result<(DataKind, Found)> {
     #[cfg(feature = "images")]
     let images = crate::images::read_folder(folder, request);
@@ -138,49 +169,25 @@ fn read_folder(folder: &Path, request: &Request) -> Result<(DataKind, Found)> {
     let images: Result<Option<Found>> = Err(anyhow::anyhow!(
         "the folder holds no .npy file, and images need the feature 'images'"
     ));
-    let files = array_files(folder)?;
-    match (files.first(), images) {
-        (None, images) => {
-            let found = images?.with_context(|| {
-                format!("the folder holds no .npy file, and no JPEG or PNG image; {ADVICE}")
-            });
-            Ok((DataKind::Images, found?))
-        }
-        // An image beside arrays is a preview, but folders of them may be the data.
-        (Some(array), Ok(Some(found))) if found.classes.is_some() => {
-            bail!(
-                "the folder holds both arrays, such as {}, and folders of images; keep only one \
-                 kind in it",
-                array.display()
-            )
-        }
-        _ => {
-            let arrays = files
-                .iter()
-                .map(|path| array_in_file(path, request.options))
-                .collect();
-            Ok((
-                DataKind::Arrays,
-                Found {
-                    files,
-                    ..Arrays::found(arrays)
-                },
-            ))
-        }
+    let listing = Listing::of(folder)?;
+    if !has_arrays(folder, &listing) {
+        let found = images?.with_context(|| {
+            format!("the folder holds no .npy file, and no JPEG or PNG image; {ADVICE}")
+        });
+        return Ok((DataKind::Images, found?));
     }
-}
-
-/// Returns the array of an `.npy` file, under the file's name.
-fn array_in_file(path: &Path, options: &DataOptions) -> NamedArray {
-    let name = path
-        .file_stem()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into_owned();
-    let may_hold_pixels = File::open(path).is_ok_and(|mut file| npy::promises_pixels(&mut file));
-    let path = path.to_owned();
-    let options = options.clone();
-    NamedArray::lazy(&name, may_hold_pixels, move || {
-        open(&path, &options).and_then(|(mut file, region)| npy::read(&mut file, region))
-    })
+    // An image beside arrays is a preview, but folders of them may be the data.
+    if let (Some(array), Ok(Some(found))) = (listing.loose.first(), images)
+        && found.classes.is_some()
+    {
+        bail!(
+            "the folder holds both arrays, such as {}, and folders of images; keep only one \
+             kind in it",
+            array.display()
+        );
+    }
+    Ok((
+        DataKind::Arrays,
+        sample_files::read_folder(&listing, request)?,
+    ))
 }

@@ -1,11 +1,15 @@
 //! numpy's format for one array: a magic string, a Python dictionary as text, and the elements.
 
+use std::fs::File;
 use std::io::{Read, Write};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::{DType, Tensor};
 
-use crate::array::{Array, ArrayLayout, FileRegion, may_hold_pixels};
+use crate::array::{Array, ArrayLayout, FileRegion, NamedArray, may_hold_pixels};
+use crate::files::stem_of;
+use crate::options::DataOptions;
 use crate::payload::{DAMAGED, read_tensor};
 
 /// The first bytes of an `.npy` file.
@@ -33,45 +37,61 @@ const TYPES: [(&str, DType); 12] = [
 /// Reads an array. `region` is where the same bytes lie uncompressed, if they do.
 pub fn read(reader: &mut impl Read, region: Option<FileRegion>) -> Result<Array> {
     let (header, header_bytes) = read_header(reader)?;
+    let (layout, column_major) = parse_header(&header)?;
+    if column_major && layout.shape.len() > 1 {
+        let stored = read_tensor(reader, layout.dtype, &layout.shape, layout.big_endian)?;
+        return Ok(Array::Loaded(from_column_major(&stored)));
+    }
+    Array::read(
+        reader,
+        layout,
+        region.map(|region| region.after(header_bytes)),
+    )
+}
+
+/// Returns the array of a file under the file's name. It is read when it is first asked for.
+pub fn in_file(path: &Path, options: &DataOptions) -> NamedArray {
+    let may_hold_pixels = File::open(path).is_ok_and(|mut file| promises_pixels(&mut file));
+    let name = stem_of(path);
+    let path = path.to_owned();
+    let options = options.clone();
+    NamedArray::lazy(&name, may_hold_pixels, move || {
+        super::open(&path, &options).and_then(|(mut file, region)| read(&mut file, region))
+    })
+}
+
+/// Reads only the header, and returns the array's type and shape.
+pub fn header(reader: &mut impl Read) -> Result<(DType, Vec<usize>)> {
+    let (layout, _) = parse_header(&read_header(reader)?.0)?;
+    Ok((layout.dtype, layout.shape))
+}
+
+/// Reads only the header, and tells whether the array [`may_hold_pixels`].
+pub fn promises_pixels(reader: &mut impl Read) -> bool {
+    header(reader).is_ok_and(|(dtype, shape)| may_hold_pixels(dtype, &shape))
+}
+
+/// Returns what a header says, and whether the elements are in Fortran's order.
+fn parse_header(header: &str) -> Result<(ArrayLayout, bool)> {
     let malformed = || {
         format!(
             "its header, {:?}, is not one that numpy writes; {DAMAGED}",
             header.trim_end()
         )
     };
-    let (dtype, big_endian) = parse_type(field(&header, "descr").with_context(malformed)?)?;
-    let shape = field(&header, "shape")
+    let (dtype, big_endian) = parse_type(field(header, "descr").with_context(malformed)?)?;
+    let shape = field(header, "shape")
         .and_then(parse_shape)
         .with_context(malformed)?;
-    let column_major = field(&header, "fortran_order")
+    let column_major = field(header, "fortran_order")
         .and_then(parse_bool)
         .with_context(malformed)?;
-    if column_major && shape.len() > 1 {
-        return Ok(Array::Loaded(from_column_major(&read_tensor(
-            reader, dtype, &shape, big_endian,
-        )?)));
-    }
-    Array::read(
-        reader,
-        ArrayLayout {
-            dtype,
-            shape,
-            big_endian,
-        },
-        region.map(|region| region.after(header_bytes)),
-    )
-}
-
-/// Reads only the header, and tells whether the array [`may_hold_pixels`].
-pub fn promises_pixels(reader: &mut impl Read) -> bool {
-    let Ok((header, _)) = read_header(reader) else {
-        return false;
+    let layout = ArrayLayout {
+        dtype,
+        shape,
+        big_endian,
     };
-    let dtype = field(&header, "descr").and_then(|text| parse_type(text).ok());
-    let shape = field(&header, "shape").and_then(parse_shape);
-    dtype
-        .zip(shape)
-        .is_some_and(|((dtype, _), shape)| may_hold_pixels(dtype, &shape))
+    Ok((layout, column_major))
 }
 
 /// Returns the header's text, and how many bytes come before the elements.

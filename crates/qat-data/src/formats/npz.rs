@@ -4,36 +4,65 @@ use std::io::{self, Read, Seek, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::Tensor;
+use qat_graph::{DType, Tensor};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, DateTime, System, ZipArchive, ZipWriter};
 
 use super::{PICKLED, npy};
-use crate::array::{Array, FileRegion, NamedArray};
+use crate::array::{Array, FileRegion, NamedArray, may_hold_pixels};
 use crate::payload::DAMAGED;
 
 /// Arrays this long may pass 4 GiB once widened, which needs zip64.
 const LARGE_ELEMENTS: usize = 1 << 28;
 
-/// Lists the arrays of an archive. Each is unpacked when it is first asked for.
-pub(super) fn read(
-    file: impl Read + Seek + Send + 'static,
-    whole: Option<FileRegion>,
-) -> Result<Vec<NamedArray>> {
-    let mut archive =
-        ZipArchive::new(file).with_context(|| format!("cannot read it as .npz; {DAMAGED}"))?;
-    let mut entries = Vec::new();
+const PACKED_OTHERWISE: &str = "cannot unpack it; save it with numpy.savez or savez_compressed";
+
+/// An array's position in its archive, its name, and its type and shape.
+type ArrayHeader = (usize, String, Result<(DType, Vec<usize>)>);
+
+fn open<R: Read + Seek>(file: R) -> Result<ZipArchive<R>> {
+    ZipArchive::new(file).with_context(|| format!("cannot read it as .npz; {DAMAGED}"))
+}
+
+/// Reads only the headers of an archive's arrays.
+pub(crate) fn headers(file: impl Read + Seek) -> Result<Vec<ArrayHeader>> {
+    headers_in(&mut open(file)?)
+}
+
+fn headers_in(archive: &mut ZipArchive<impl Read + Seek>) -> Result<Vec<ArrayHeader>> {
+    let mut headers = Vec::new();
     for index in 0..archive.len() {
         let Some(Ok(entry)) = archive.name_for_index(index) else {
             continue;
         };
         ensure!(!entry.ends_with("/data.pkl"), PICKLED);
         let name = array_name(entry.strip_suffix(".npy").unwrap_or(&entry));
-        let may_hold_pixels = archive
-            .by_index(index)
-            .is_ok_and(|mut entry| npy::promises_pixels(&mut entry));
-        entries.push((index, name, may_hold_pixels));
+        let entry = archive.by_index(index).context(PACKED_OTHERWISE);
+        headers.push((
+            index,
+            name,
+            entry.and_then(|mut entry| npy::header(&mut entry)),
+        ));
     }
+    Ok(headers)
+}
+
+/// Reads the array at this position in an archive.
+pub(crate) fn read_one(file: impl Read + Seek, index: usize) -> Result<Tensor> {
+    unpack(&mut open(file)?, index, None)?.load()
+}
+
+/// Lists the arrays of an archive. Each is unpacked when it is first asked for.
+pub(super) fn read(
+    file: impl Read + Seek + Send + 'static,
+    whole: Option<FileRegion>,
+) -> Result<Vec<NamedArray>> {
+    let mut archive = open(file)?;
+    let promises_pixels = |(index, name, header): ArrayHeader| {
+        let pixels = header.is_ok_and(|(dtype, shape)| may_hold_pixels(dtype, &shape));
+        (index, name, pixels)
+    };
+    let entries = headers_in(&mut archive)?.into_iter().map(promises_pixels);
     let archive = Arc::new(Mutex::new(archive));
     let named = |(index, name, may_hold_pixels): (usize, String, bool)| {
         let archive = archive.clone();
@@ -47,7 +76,7 @@ pub(super) fn read(
         };
         NamedArray::lazy(&name, may_hold_pixels, load)
     };
-    Ok(entries.into_iter().map(named).collect())
+    Ok(entries.map(named).collect())
 }
 
 /// Reads one array. A large one that is not compressed stays on disk.
@@ -56,9 +85,7 @@ fn unpack(
     index: usize,
     whole: Option<FileRegion>,
 ) -> Result<Array> {
-    let mut entry = archive
-        .by_index(index)
-        .context("cannot unpack it; save it with numpy.savez or savez_compressed")?;
+    let mut entry = archive.by_index(index).context(PACKED_OTHERWISE)?;
     let start = entry
         .data_start()
         .filter(|_| entry.compression() == CompressionMethod::Stored);
@@ -118,7 +145,7 @@ fn array_name(entry: &str) -> String {
 }
 
 /// Writes an uncompressed `.npz` with the arrays in this order. The same arrays give the same
-/// bytes. Types that numpy lacks are written as [`DType::widened`](qat_graph::DType::widened).
+/// bytes. Types that numpy lacks are written as [`DType::widened`].
 pub fn write_npz(writer: impl Write + Seek, arrays: &[(String, Tensor)]) -> Result<()> {
     let options = SimpleFileOptions::default()
         .compression_method(CompressionMethod::Stored)

@@ -1,6 +1,6 @@
 //! What the shape of an input says about the images that it takes.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use qat_graph::{Extent, ValueInfo};
 
 /// The axes of an input after its batch axis, read as those of an image.
@@ -69,18 +69,4 @@ impl DeclaredImage {
             .zip(shape)
             .all(|(fixed, size)| fixed.is_none_or(|fixed| fixed == *size))
     }
-}
-
-/// Refuses an input of three axes that is one image with its channels, and not a batch of grey
-/// ones.
-pub fn ensure_batch_axis(input: &ValueInfo) -> Result<()> {
-    let sizes: Vec<Option<usize>> = input.shape.iter().flatten().map(Extent::size).collect();
-    ensure!(
-        !matches!(sizes[..], [Some(3), _, _] | [_, _, Some(1 | 3 | 4)]),
-        "the input '{}', of shape {}, takes one image with no batch axis; export the model with a \
-         first axis that counts the images",
-        input.name,
-        input.show_shape()
-    );
-    Ok(())
 }

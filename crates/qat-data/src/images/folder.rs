@@ -10,13 +10,12 @@ use super::{ImageSource, Images};
 use crate::array::{Array, NamedArray};
 use crate::classes::{ClassSource, Classes, listed};
 use crate::contents::Found;
-use crate::files::{has_extension, name_of, visible_entries};
+use crate::files::{has_extension, is_image, name_of, visible_entries};
 use crate::matching::LABELS;
 use crate::request::Request;
 
 /// How deep folders are searched. Links can make a circle of them.
 const MAX_NESTING: usize = 16;
-const READ_EXTENSIONS: [&str; 5] = ["jpg", "jpeg", "jpe", "jfif", "png"];
 /// The extensions of images in formats that cannot be decoded here.
 const UNREAD_EXTENSIONS: [&str; 11] = [
     "avif", "bmp", "dcm", "gif", "heic", "jp2", "pgm", "ppm", "tif", "tiff", "webp",
@@ -106,10 +105,6 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
         notices: skipped.first().map(notice).into_iter().collect(),
         ..Found::new(images)
     }))
-}
-
-fn is_image(path: &Path) -> bool {
-    has_extension(path, &READ_EXTENSIONS)
 }
 
 /// Adds every file below a folder.

@@ -19,6 +19,7 @@ use crate::classes::listed;
 use crate::column::{Column, Places};
 use crate::contents::{Contents, Reading};
 use crate::image_processor;
+use crate::layout::is_one_image;
 use crate::matching::{self, LABELS, TARGET, is_answer};
 pub use folder::read_folder;
 use pipeline::ImagePipeline;
@@ -46,6 +47,10 @@ pub enum ImageSource {
 impl Contents for Images {
     fn answers(&self, _: &[ValueInfo], _: &str, _: &Reading) -> Option<&'static str> {
         self.is_labelled.then_some(LABELS)
+    }
+
+    fn is_unbatched(&self, input: &ValueInfo) -> bool {
+        is_one_image(input)
     }
 
     /// Feeds the images to the one input that is not `labels` or `target`.

@@ -8,7 +8,7 @@ use qat_graph::{DType, Tensor, ValueInfo};
 use rayon::prelude::*;
 
 use super::ImageSource;
-use super::declared::{DeclaredImage, ensure_batch_axis};
+use super::declared::DeclaredImage;
 use super::decode::{checked_size, file_checksum};
 use super::resize::{Levels, resized_levels};
 use crate::column::{Augmentation, BatchMaker};
@@ -43,7 +43,6 @@ impl ImagePipeline {
     /// Settles the size and the layout of a sample, from the input's shape, the options, the
     /// model's configuration and the first image.
     pub fn new(source: ImageSource, input: &ValueInfo, reading: &Reading) -> Result<Self> {
-        ensure_batch_axis(input)?;
         let mut options =
             image_processor::with_pixel_values(reading.options.clone(), reading.config, input)?;
         let configured = image_processor::geometry(&options, reading.config)?;

@@ -35,6 +35,13 @@ pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
 }
 
 impl Contents for Features {
+    fn is_unbatched(&self, input: &ValueInfo) -> bool {
+        matches!(
+            input.shape.as_deref(),
+            Some([qat_graph::Extent::Fixed(2..)])
+        )
+    }
+
     fn columns(&self, inputs: &[ValueInfo], _: &Reading) -> Result<Vec<Column>> {
         let own = own_inputs(inputs);
         let mut features = self.features_for(&own)?.into_iter();

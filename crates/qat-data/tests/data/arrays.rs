@@ -371,7 +371,7 @@ fn every_container_and_layout_reads_as_the_clean_file_does_loaded_or_from_disk()
         assert_eq!(samples.whole().unwrap(), clean, "{name}");
         let mut feed = Feed::new(&samples, Order::plain(3, 2), 1..2).unwrap();
         assert_eq!(
-            feed.next_batch().unwrap(),
+            feed.next_batch().unwrap()[0].tensors,
             [
                 Tensor::from_f32(&[1, 2], vec![4.0, 5.0]),
                 Tensor::vector(&[2])

@@ -244,7 +244,7 @@ fn flips_and_random_crops_follow_from_the_step_and_are_for_training_only() {
         )
         .unwrap();
         steps
-            .map(|_| feed.next_batch().unwrap()[0].bytes().to_vec())
+            .map(|_| feed.next_batch().unwrap()[0].tensors[0].bytes().to_vec())
             .collect::<Vec<_>>()
     };
     let mut seen = epochs(true, 0..40);

@@ -3,7 +3,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_base::{ErrorKind, Monitor, Stage};
-use qat_data::{ClassSource, Classes, Dataset, Feed, LabelGuess, Order, fixed_batch_size, listed};
+use qat_data::{ClassSource, Classes, Dataset, Feed, LabelGuess, Order, listed};
 use qat_graph::{Graph, Tensor};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::graph_analysis::OutputKind;
@@ -225,8 +225,9 @@ impl LabelCheck<'_> {
         graph.prune();
         let inputs = &classifier.graph.inputs;
         graph.inputs.clone_from(inputs);
-        let min_size = min_batch_size(inputs);
-        let batch_size = if fixed_batch_size(inputs).is_some() {
+        let all = data.select(inputs)?;
+        let min_size = min_batch_size(&all);
+        let batch_size = if all.fixed_batch_size().is_some() {
             min_size
         } else {
             BATCH_SIZE
@@ -246,8 +247,6 @@ impl LabelCheck<'_> {
                 step as usize,
                 order.steps_per_epoch() as usize,
             )?;
-            let batch = feed.next_batch()?;
-            let labels = batch[inputs.len() - 1].to_i64().into_owned();
             let place = || {
                 format!(
                     "{}, {}",
@@ -255,12 +254,15 @@ impl LabelCheck<'_> {
                     samples.describe_rows(&Vec::from_iter(order.position(step).1))
                 )
             };
-            let mut outputs = session
-                .run(batch.into_iter().map(Buffer::from).collect())
-                .with_context(place)?;
-            let output = outputs.remove(0).into_host()?;
-            for (label, answer) in labels.iter().zip(answers(head, &output, labels.len())) {
-                confusion.add(*label as usize, answer);
+            for part in feed.next_batch()? {
+                let labels = part.tensors[inputs.len() - 1].to_i64().into_owned();
+                let mut outputs = session
+                    .run(part.tensors.into_iter().map(Buffer::from).collect())
+                    .with_context(place)?;
+                let output = outputs.remove(0).into_host()?;
+                for (label, answer) in labels.iter().zip(answers(head, &output, labels.len())) {
+                    confusion.add(*label as usize, answer);
+                }
             }
         }
         Ok(confusion)

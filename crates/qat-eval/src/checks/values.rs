@@ -190,7 +190,8 @@ fn for_each_chunk(
     };
     let values_per_row = samples.batch(&[0])?.first().map_or(1, Tensor::len);
     let rows = Vec::from_iter(0..count);
-    for rows in rows.chunks(VALUES_AT_ONCE.div_ceil(values_per_row.max(1))) {
+    let chunks = rows.chunks(VALUES_AT_ONCE.div_ceil(values_per_row.max(1)));
+    for rows in chunks.flat_map(|rows| samples.runs(rows)) {
         for values in samples.batch(rows)? {
             visit(rows, &values)?;
         }

@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, Monitor, Stage, WithKind};
-use qat_data::{Dataset, fixed_batch_size, is_derivable};
+use qat_data::{Dataset, Part, fixed_batch_size, is_derivable};
 use qat_graph::{Model, Node, Opaque, Tensor, ValueInfo};
 use qat_onnxruntime::{Inputs, Library, Session};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::integer_forms::has_integer_form;
-
-use crate::micro_batch::sample_count;
 
 /// The first runs allocate memory, and are not timed.
 const WARM_UP_RUNS: usize = 2;
@@ -82,9 +80,10 @@ impl<'a> EngineModel<'a> {
         self.analyzed
     }
 
-    /// Returns the one batch size that the file takes, if it takes no other.
-    pub(crate) fn fixed_batch_size(&self) -> Option<usize> {
-        fixed_batch_size(&self.data_inputs).filter(|&size| size > 0)
+    /// Returns the one number of these samples that the file takes, if it takes no other.
+    pub(crate) fn fixed_batch_size(&self, data: &Dataset) -> Result<Option<usize>> {
+        let samples = data.select(&self.data_inputs)?;
+        Ok(samples.fixed_batch_size().filter(|&size| size > 0))
     }
 
     /// Returns the median of the milliseconds that one sample of the data takes. A model that is
@@ -92,7 +91,7 @@ impl<'a> EngineModel<'a> {
     pub fn latency_ms(&mut self, data: &Dataset, monitor: &dyn Monitor) -> Result<f64> {
         let samples = data.select(&self.data_inputs)?;
         let count = samples.count()?;
-        let batch_size = self.fixed_batch_size().unwrap_or(1);
+        let batch_size = samples.fixed_batch_size().unwrap_or(1).max(1);
         let start = Instant::now();
         let mut times = Vec::new();
         for run in 0..WARM_UP_RUNS + MAX_TIMED_RUNS {
@@ -101,8 +100,8 @@ impl<'a> EngineModel<'a> {
             }
             monitor.progress(Stage::Timing, times.len(), MAX_TIMED_RUNS)?;
             let rows = run * batch_size..(run + 1) * batch_size;
-            let batch = samples.batch(&Vec::from_iter(rows.map(|row| row % count.max(1))))?;
-            let inputs = self.inputs(&self.data_inputs, &batch)?;
+            let batch = samples.parts(&Vec::from_iter(rows.map(|row| row % count.max(1))))?;
+            let inputs = self.inputs(&self.data_inputs, &batch[0])?;
             let time = self.session.time(&inputs)?;
             if run >= WARM_UP_RUNS {
                 times.push(time);
@@ -153,18 +152,19 @@ impl<'a> EngineModel<'a> {
 
     /// Returns the model's inputs, from a batch with a tensor for each of `given`. A batch that is
     /// too short for the file is filled up with its own samples.
-    pub(super) fn inputs(&self, given: &[ValueInfo], batch: &[Tensor]) -> Result<Inputs> {
+    pub(super) fn inputs(&self, given: &[ValueInfo], batch: &Part) -> Result<Inputs> {
         let mut inputs = self.fixed_inputs.clone();
         for ValueInfo { name, .. } in &self.data_inputs {
             let position = given.iter().position(|info| info.name == *name);
-            let tensor = &batch[position
+            let position = position
                 .with_context(|| {
                     format!("onnxruntime needs the input '{name}', but nothing gives it")
                 })
-                .with_kind(ErrorKind::Engine)?];
+                .with_kind(ErrorKind::Engine)?;
+            let tensor = &batch.tensors[position];
             let filled = match self.filled_size(batch) {
-                Some(size) => with_rows(tensor, size),
-                None => tensor.clone(),
+                Some(size) if batch.axes[position] == Some(0) => with_rows(tensor, size),
+                _ => tensor.clone(),
             };
             inputs.push((name.clone(), filled));
         }
@@ -172,19 +172,19 @@ impl<'a> EngineModel<'a> {
     }
 
     /// Takes from a value the rows of the samples that [`Self::inputs`] has added to a batch.
-    pub(super) fn without_filling(&self, value: Tensor, batch: &[Tensor]) -> Tensor {
+    pub(super) fn without_filling(&self, value: Tensor, batch: &Part) -> Tensor {
         match (self.filled_size(batch), value.shape().first()) {
             (Some(size), Some(&rows)) if rows % size == 0 => {
-                with_rows(&value, rows / size * sample_count(batch))
+                with_rows(&value, rows / size * batch.count)
             }
             _ => value,
         }
     }
 
     /// Returns the size that a batch is filled up to, if it is too short.
-    fn filled_size(&self, batch: &[Tensor]) -> Option<usize> {
-        self.fixed_batch_size()
-            .filter(|&size| size > sample_count(batch))
+    fn filled_size(&self, batch: &Part) -> Option<usize> {
+        fixed_batch_size(&self.data_inputs)
+            .filter(|&size| size > batch.count && !batch.is_unbatched)
     }
 }
 

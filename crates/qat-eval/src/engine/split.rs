@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
+use qat_data::Part;
 use qat_graph::{DType, Facts, Graph, Names, Node, Tensor, ValueInfo};
 use qat_onnxruntime::Session;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
@@ -73,7 +74,7 @@ impl<'a, 'm> Split<'a, 'm> {
     }
 
     /// Runs the engine on a batch.
-    pub fn engine_values(&mut self, batch: &[Tensor]) -> Result<Vec<Tensor>> {
+    pub fn engine_values(&mut self, batch: &Part) -> Result<Vec<Tensor>> {
         let inputs = self.model.inputs(self.batch_inputs, batch)?;
         let outputs = names_of(&self.values, true);
         let mut tensors = self.model.session.run(&inputs, &outputs)?;

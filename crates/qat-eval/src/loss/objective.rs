@@ -5,13 +5,13 @@
 
 use anyhow::{Result, ensure};
 use qat_base::ErrorKind;
-use qat_data::{Dataset, SAMPLE_WEIGHT, Samples};
+use qat_data::{Dataset, Part, SAMPLE_WEIGHT, Samples};
 use qat_graph::{Tensor, ValueInfo};
 use qat_passes::loss::{Head, LossKind};
 
 use super::class_counts::ClassCounts;
 use super::options::ClassWeights;
-use crate::data::{NamedTensors, describe, select};
+use crate::data::{NamedTensors, describe, parts_of};
 use crate::micro_batch::sample_count;
 
 /// So many samples' labels are read at once.
@@ -106,7 +106,11 @@ impl Objective<'_> {
         let mut counts = ClassCounts::default();
         for name in self.answer_inputs() {
             let answers = samples.only(name);
-            for (rows, weights) in rows.chunks(ROWS_AT_ONCE).zip(weights.chunks(ROWS_AT_ONCE)) {
+            for rows in rows
+                .chunks(ROWS_AT_ONCE)
+                .flat_map(|rows| answers.runs(rows))
+            {
+                let weights = &weights[rows[0]..][..rows.len()];
                 for tensor in answers.batch(rows)? {
                     counts.add(self.loss, &tensor, weights);
                 }
@@ -126,19 +130,19 @@ impl Objective<'_> {
     }
 
     /// Does what [`Objective::samples`] does for one batch, whose weights then have the mean 1.
-    pub fn tensors(
+    pub fn parts(
         &self,
         batch: &NamedTensors,
         class_weights: Option<&ClassWeights>,
-    ) -> Result<(Vec<Tensor>, TermWeights)> {
-        let mut tensors = select(batch, self.inputs)?;
+    ) -> Result<(Vec<Part>, TermWeights)> {
+        let mut parts = parts_of(batch, self.inputs)?;
         let given = if self.takes_sample_weights() {
             batch.get(SAMPLE_WEIGHT)
         } else {
             None
         };
         if given.is_none() && class_weights.is_none() {
-            return Ok((tensors, TermWeights::AsGenerated));
+            return Ok((parts, TermWeights::AsGenerated));
         }
         ensure!(
             class_weights != Some(&ClassWeights::Balanced),
@@ -146,26 +150,27 @@ impl Objective<'_> {
              does not show; generate them with a list of weights, or use a Trainer"
         );
         let is_answer = |input: &ValueInfo| self.answer_inputs().any(|name| *name == input.name);
-        let named = self.inputs.iter().zip(&tensors);
-        let answers: Vec<Tensor> = named
-            .filter(|(input, _)| is_answer(input))
-            .map(|(_, own)| own.clone())
-            .collect();
-        let count = sample_count(&answers);
+        let count = sample_count(&parts);
         let weights = match given {
             Some(given) => qat_data::checked_weights(given, count)?,
             None => vec![1.0; count],
         };
         let mut counts = ClassCounts::default();
-        for tensor in &answers {
-            counts.add(self.loss, tensor, &weights);
+        let mut rest = weights.as_slice();
+        for part in &parts {
+            let own = rest.split_off(..part.count).unwrap_or_default();
+            let named = self.inputs.iter().zip(&part.tensors);
+            for (_, tensor) in named.filter(|(input, _)| is_answer(input)) {
+                counts.add(self.loss, tensor, own);
+            }
         }
         let classes = self.class_weights(class_weights, &counts)?;
-        tensors.push(Tensor::from_f32(
-            &[count],
-            counts.normalized(weights, &classes),
-        ));
-        Ok((tensors, TermWeights::BySample { classes }))
+        let mut weights = counts.normalized(weights, &classes).into_iter();
+        for part in &mut parts {
+            let own = weights.by_ref().take(part.count).collect();
+            part.push(Tensor::from_f32(&[part.count], own));
+        }
+        Ok((parts, TermWeights::BySample { classes }))
     }
 
     /// Returns a weight for each class, or none if none was asked for.

@@ -14,8 +14,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 use qat_base::options::Settings;
 use qat_base::{ErrorKind, Monitor, Stage};
-use qat_data::{Dataset, Feed, Order, Samples, Share, fixed_batch_size};
-use qat_graph::{Tensor, ValueInfo};
+use qat_data::{Dataset, Feed, Order, Part, Samples, Share};
 use qat_passes::loss::LossKind;
 use qat_ranks::Group;
 use qat_runtime::memory::is_out_of_memory;
@@ -53,7 +52,7 @@ pub struct Scoring<'a> {
 }
 
 impl Scoring<'_> {
-    /// Scores these samples of the data. `step` runs an eval graph on one batch of them.
+    /// Scores these samples of the data. `step` runs an eval graph on one part of a batch.
     ///
     /// Where class weights are in use, the usual metric is the balanced accuracy.
     pub fn run(
@@ -62,7 +61,7 @@ impl Scoring<'_> {
         data: &Dataset,
         samples: &Samples,
         has_class_weights: bool,
-        mut step: impl FnMut(Vec<Tensor>) -> Result<StepResult>,
+        mut step: impl FnMut(&Part) -> Result<StepResult>,
     ) -> Result<Evaluation> {
         let inputs = objective.inputs;
         let count = samples.count()?;
@@ -75,7 +74,7 @@ impl Scoring<'_> {
         self.ensure_ranks_agree(samples)?;
         let order = Order::plain(
             count,
-            fixed_batch_size(inputs).unwrap_or(size_per_rank).max(1),
+            samples.fixed_batch_size().unwrap_or(size_per_rank).max(1),
         );
         let share = Share {
             index: self.ranks.rank(),
@@ -92,17 +91,16 @@ impl Scoring<'_> {
         for number in own_steps {
             let batch = feed.next_batch()?;
             let own_parts = parts.max(parts_for_logits(objective, &batch));
-            let mut pending = split_with_rows(inputs, rows_of(number), batch, own_parts);
-            while let Some((range, batch)) = pending.pop() {
+            let mut pending = split_with_rows(rows_of(number), &batch, own_parts);
+            while let Some((range, part)) = pending.pop() {
                 self.monitor
                     .progress(Stage::Scoring, scored_count, own_count)?;
                 let rows = Vec::from_iter(range.clone());
-                let result = match step(batch.clone()) {
-                    Err(error)
-                        if is_out_of_memory(&error) && more_parts(inputs, &batch, 1).is_some() =>
-                    {
+                let batch = std::slice::from_ref(&part);
+                let result = match step(&part) {
+                    Err(error) if is_out_of_memory(&error) && more_parts(batch, 1).is_some() => {
                         parts *= 2;
-                        pending.extend(split_with_rows(inputs, range, batch, 2));
+                        pending.extend(split_with_rows(range, batch, 2));
                         continue;
                     }
                     result => result.with_context(|| {
@@ -114,7 +112,7 @@ impl Scoring<'_> {
                 let labels = spare_labels
                     .as_ref()
                     .and_then(|labels| labels.batch(&rows).ok()?.pop());
-                tally.add(objective, &batch, labels.as_ref(), &result)?;
+                tally.add(objective, &part.tensors, labels.as_ref(), &result)?;
                 scored_count += rows.len();
             }
         }
@@ -154,8 +152,8 @@ pub fn ensure_same_device_kind(device: &Device, ranks: &Group) -> Result<()> {
 }
 
 /// Returns into how many parts a language model's batch is cut to stay within [`MAX_LOGITS`].
-fn parts_for_logits(objective: Objective, batch: &[Tensor]) -> usize {
-    if more_parts(objective.inputs, batch, 1).is_none() {
+fn parts_for_logits(objective: Objective, batch: &[Part]) -> usize {
+    if more_parts(batch, 1).is_none() {
         return 1;
     }
     let heads = objective
@@ -168,25 +166,17 @@ fn parts_for_logits(objective: Objective, batch: &[Tensor]) -> usize {
     sample_count(batch).div_ceil(samples_per_part)
 }
 
-/// Cuts the batch of these rows into at most so many parts, each with its own rows.
+/// [Splits](split) the batch of these rows, and returns each part with its own rows.
 ///
 /// The first part comes last, so that they can be popped in order.
-fn split_with_rows(
-    inputs: &[ValueInfo],
-    rows: Range<usize>,
-    batch: Vec<Tensor>,
-    parts: usize,
-) -> Vec<(Range<usize>, Vec<Tensor>)> {
-    if parts == 1 {
-        return vec![(rows, batch)];
-    }
+fn split_with_rows(rows: Range<usize>, batch: &[Part], parts: usize) -> Vec<(Range<usize>, Part)> {
     let mut end = rows.end;
-    let with_rows = |part: Vec<Tensor>| {
-        let own = end - sample_count(&part)..end;
+    let with_rows = |part: Part| {
+        let own = end - part.count..end;
         end = own.start;
         (own, part)
     };
-    split(inputs, batch, parts)
+    split(batch, parts)
         .into_iter()
         .rev()
         .map(with_rows)

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::{Result, ensure};
 use qat_base::ErrorKind;
-use qat_data::Dataset;
+use qat_data::{Dataset, Part};
 use qat_graph::{Graph, Tensor};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{Head, LossKind};
@@ -68,7 +68,9 @@ impl Scoring<'_> {
         device: &Device,
     ) -> Result<Evaluation> {
         let whole = ScoringGraph::new(model, options, float)?;
-        self.score_graph(&whole, &whole.graph, data, device, Ok)
+        self.score_graph(&whole, &whole.graph, data, device, |part| {
+            Ok(part.tensors.clone())
+        })
     }
 
     /// Does what [`Scoring::score_model`] does, with the model's values from an engine, and then
@@ -83,17 +85,17 @@ impl Scoring<'_> {
     ) -> Result<Evaluation> {
         let whole = ScoringGraph::new(model.analyzed(), options, float)?;
         // We may have freed a batch size that the file still fixes.
-        let fixed_size = model.fixed_batch_size();
+        let data_for_model = whole.objective().adapted(data);
+        let fixed_size = model.fixed_batch_size(&data_for_model)?;
         let scoring = Self {
             batch_size: fixed_size.map_or(self.batch_size, |size| size * self.ranks.size()),
             ..self
         };
         let (mut split, rest) = Split::new(model, &whole.graph)?;
-        let mut scores = scoring.score_graph(&whole, &rest, data, device, move |batch| {
-            Ok([split.engine_values(&batch)?, batch].concat())
+        let mut scores = scoring.score_graph(&whole, &rest, data, device, move |part| {
+            Ok([split.engine_values(part)?, part.tensors.clone()].concat())
         })?;
-        let data = whole.objective().adapted(data);
-        scores.latency_ms = Some(model.latency_ms(&data, self.monitor)?);
+        scores.latency_ms = Some(model.latency_ms(&data_for_model, self.monitor)?);
         Ok(scores)
     }
 
@@ -105,7 +107,7 @@ impl Scoring<'_> {
         part: &Graph,
         data: &Dataset,
         device: &Device,
-        mut inputs_for: impl FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>,
+        mut inputs_for: impl FnMut(&Part) -> Result<Vec<Tensor>>,
     ) -> Result<Evaluation> {
         let objective = whole.objective();
         let class_weights = whole.options.class_weights.as_ref();
@@ -114,7 +116,7 @@ impl Scoring<'_> {
 
         let mut eval = LossSession::new(part.clone(), HashSet::new(), device)?;
         eval.set_weights(weights, &whole.heads, || Ok(part.clone()))?;
-        let step = |batch| {
+        let step = |batch: &Part| {
             let inputs = inputs_for(batch)?.into_iter().map(Buffer::from).collect();
             let outputs = eval.session.run(inputs)?;
             let names = part.outputs.iter().map(|info| info.name.clone());

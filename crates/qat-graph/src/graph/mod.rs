@@ -1,5 +1,6 @@
 //! Models and graphs. They mirror ONNX closely enough that reading and writing loses nothing.
 
+mod batch_axis;
 mod builder;
 mod cache;
 mod names;
@@ -14,6 +15,7 @@ use indexmap::IndexMap;
 use qat_expr::DType;
 
 use crate::tensor::Tensor;
+pub use batch_axis::BatchAxis;
 pub use builder::Builder;
 pub use names::Names;
 pub use node::{Attribute, AttributeValue, Node};

@@ -1,7 +1,7 @@
 //! Writes the main part of each kind of loss: the part that reads the heads.
 
 use anyhow::{Context, Result, ensure};
-use qat_graph::{DType, ValueInfo};
+use qat_graph::{BatchAxis, DType, ValueInfo};
 
 use super::head::Head;
 use super::options::LossKind;
@@ -108,12 +108,14 @@ impl<'a> LossWriter<'a> {
         })
     }
 
-    /// Writes the batch size: the first size of the first input that has any.
+    /// Writes the batch size, from the first input that has a batch axis.
     fn sample_count(&self) -> String {
         let b = self.b;
-        let mut inputs = self.analysis.use_def.graph.inputs.iter();
-        match inputs.find(|info| info.shape.as_ref().is_some_and(|shape| !shape.is_empty())) {
-            Some(input) => b.gather(&b.shape(&input.name), &b.int(0), 0),
+        let inputs = &self.analysis.use_def.graph.inputs;
+        let batch = BatchAxis::of(inputs);
+        let mut declared = inputs.iter().filter(|info| info.shape.is_some());
+        match declared.find_map(|info| Some((info, batch.as_ref()?.position_in(info)?))) {
+            Some((input, axis)) => b.gather(&b.shape(&input.name), &b.int(axis as i64), 0),
             None => b.int(1),
         }
     }

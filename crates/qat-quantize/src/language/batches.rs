@@ -111,7 +111,8 @@ impl Batches {
             };
             let taken = texts.split_off(texts.len().saturating_sub(count));
             let rows = Vec::from_iter(taken.iter().map(|&(_, row)| row).cycle().take(count));
-            self.inputs.push(samples.batch(&rows)?);
+            let parts = samples.parts(&rows)?.into_iter();
+            self.inputs.extend(parts.map(|part| part.tensors));
         }
         Ok(())
     }

@@ -1,12 +1,12 @@
 //! Runs the eval graph, on a batch or on a whole dataset.
 
 use anyhow::Result;
-use qat_data::Dataset;
+use qat_data::{Dataset, Part};
 use qat_eval::data::NamedTensors;
 use qat_eval::loss::TermWeights;
 use qat_eval::scoring::{Evaluation, Scoring};
 use qat_eval::step::StepResult;
-use qat_graph::{Tensor, ValueInfo};
+use qat_graph::ValueInfo;
 use qat_runtime::{Buffer, Session};
 use qat_store::GraphFile;
 
@@ -17,13 +17,11 @@ impl Module {
     /// Runs forward only, on a batch that the user made.
     pub fn eval_step(&mut self, batch: &NamedTensors) -> Result<StepResult> {
         self.ensure_has_loss()?;
-        let (batch, weights) = self
-            .objective()
-            .tensors(batch, self.class_weights.as_ref())?;
+        let (batch, weights) = self.objective().parts(batch, self.class_weights.as_ref())?;
         self.weigh_eval_graph(weights)?;
         loop {
-            let parts = self.split(batch.clone()).into_iter();
-            let results = parts.map(|part| {
+            let parts = self.split(&batch);
+            let results = parts.iter().map(|part| {
                 StepResult::download(run_eval_graph(
                     &mut self.eval.session,
                     &self.state,
@@ -32,7 +30,7 @@ impl Module {
                 )?)
             });
             match results.collect() {
-                Ok(results) => return StepResult::join(results),
+                Ok(results) => return StepResult::join(&parts, results),
                 Err(error) => self.split_further_after(error, &batch)?,
             }
         }
@@ -76,7 +74,7 @@ pub(super) fn run_eval_graph(
     eval: &mut Session,
     state: &SharedState,
     fed: &[ValueInfo],
-    batch: Vec<Tensor>,
+    batch: &Part,
 ) -> Result<Vec<(String, Buffer)>> {
     let inputs = bind(eval, &mut state.lock(), fed, batch)?;
     let outputs = eval.run(inputs)?;

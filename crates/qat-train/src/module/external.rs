@@ -2,8 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_base::ErrorKind;
-use qat_eval::data::{NamedTensors, select};
-use qat_eval::micro_batch::join_outputs;
+use qat_data::{Part, slice_along};
+use qat_eval::data::{NamedTensors, parts_of};
+use qat_eval::joining::Joiner;
+use qat_eval::micro_batch::sample_count;
 use qat_eval::step::download;
 use qat_graph::{DType, Tensor};
 use qat_passes::loss::LossKind;
@@ -14,7 +16,7 @@ use super::eval::run_eval_graph;
 /// What the backward pass needs to know of the forward pass before it.
 #[derive(Clone)]
 pub struct ForwardPass {
-    batch: Vec<Tensor>,
+    batch: Vec<Part>,
     /// The shape of each output that takes a gradient.
     output_shapes: Vec<Vec<usize>>,
 }
@@ -30,17 +32,20 @@ impl Module {
             )
         );
         self.forward_pass = None;
-        let batch = select(inputs, self.data_inputs())?;
-        let mut parts = Vec::new();
-        for part in self.split(batch.clone()) {
-            parts.push(download(run_eval_graph(
-                &mut self.eval.session,
-                &self.state,
-                &self.fed_inputs,
+        let batch = parts_of(inputs, self.data_inputs())?;
+        let mut joiner = Joiner::default();
+        for part in &self.split(&batch) {
+            joiner.add(
                 part,
-            )?)?);
+                download(run_eval_graph(
+                    &mut self.eval.session,
+                    &self.state,
+                    &self.fed_inputs,
+                    part,
+                )?)?,
+            );
         }
-        let outputs = join_outputs(parts)?;
+        let outputs = joiner.finish()?;
         let shapes = self
             .objective()
             .heads
@@ -93,9 +98,9 @@ impl Module {
                 gradient.to_f32().iter().all(|value| value.is_finite()),
                 "the gradient of '{name}' holds NaN or infinity"
             );
-            batch.push(gradient);
+            add_gradient(&mut batch, gradient);
         }
-        self.add_gradients(batch)?;
+        self.add_gradients(&batch)?;
         Ok(())
     }
 
@@ -116,5 +121,20 @@ impl Module {
             ))
         );
         Ok(())
+    }
+}
+
+/// Gives each part of a batch its own samples' share of an output's gradient.
+fn add_gradient(batch: &mut [Part], gradient: Tensor) {
+    if let [only] = batch {
+        return only.push(gradient);
+    }
+    // The outputs of several parts have been joined along their first axis.
+    let rows_per_sample = gradient.shape()[0] / sample_count(batch).max(1);
+    let mut start = 0;
+    for part in batch {
+        let end = start + part.count * rows_per_sample;
+        part.push(slice_along(&gradient, 0, start..end));
+        start = end;
     }
 }

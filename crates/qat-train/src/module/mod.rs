@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use qat_base::ErrorKind;
-use qat_data::{Dataset, Samples, fixed_batch_size};
+use qat_data::{Dataset, Part, Samples, fixed_batch_size};
 use qat_eval::checks::{check_values, counted_rows};
 use qat_eval::data::subsample;
 use qat_eval::loss::{ClassWeights, LossSession, Objective, TermWeights};
@@ -40,6 +40,8 @@ pub struct Module {
     pub class_weights: Option<ClassWeights>,
     /// Into how many parts a step cuts its batch. It grows when a batch does not fit in memory.
     pub(crate) parts: usize,
+    /// The only number of samples that the graphs take at once, if they take no other.
+    pub(crate) fixed_batch_size: Option<usize>,
     training: LossSession,
     eval: LossSession,
     /// The inputs that come from the data: the model's own, then labels or targets.
@@ -102,6 +104,7 @@ impl Module {
             state: state.clone(),
             device: device.clone(),
             parts: 1,
+            fixed_batch_size: fixed_batch_size(&data_inputs),
             forward_pass: None,
             folder,
             training,
@@ -175,6 +178,7 @@ impl Module {
         let class_weights = class_weights.or(self.class_weights.as_ref());
         let (samples, weights) = self.objective().samples(data, class_weights)?;
         self.check_samples(&samples)?;
+        self.fixed_batch_size = samples.fixed_batch_size();
         counted_rows(self.objective(), data, class_weights)?;
         self.class_weights = match &weights {
             TermWeights::BySample { classes } if !classes.is_empty() => {
@@ -211,7 +215,7 @@ impl Module {
     pub(crate) fn judging_sample(&self, data: &Dataset, max_count: usize) -> Result<Dataset> {
         let mut data = self.objective().adapted(data);
         // With a fixed batch size, the rows that count need not fill a batch.
-        if fixed_batch_size(&self.data_inputs).is_none_or(|size| size <= 1) {
+        if self.fixed_batch_size.is_none_or(|size| size <= 1) {
             data = data.subset(&counted_rows(
                 self.objective(),
                 &data,
@@ -233,7 +237,7 @@ impl Module {
             parts > 0,
             invalid("cannot split a batch into 0 parts".into())
         );
-        let fixed_size = fixed_batch_size(&self.data_inputs).unwrap_or(1);
+        let fixed_size = self.fixed_batch_size.unwrap_or(1);
         ensure!(
             fixed_size <= 1 || parts == 1,
             invalid(format!(
@@ -244,18 +248,18 @@ impl Module {
         Ok(())
     }
 
-    fn split(&self, batch: Vec<Tensor>) -> Vec<Vec<Tensor>> {
-        micro_batch::split(&self.data_inputs, batch, self.parts)
+    fn split(&self, batch: &[Part]) -> Vec<Part> {
+        micro_batch::split(batch, self.parts)
     }
 
-    fn is_split(&self, batch: &[Tensor]) -> bool {
-        micro_batch::is_split(&self.data_inputs, batch, self.parts)
+    fn unsplit<'a>(&self, batch: &'a [Part]) -> Option<&'a Part> {
+        micro_batch::unsplit(batch, self.parts)
     }
 
     /// Cuts this batch and later ones into more parts, if the error says that it did not fit in
     /// memory. Otherwise it returns the error.
-    fn split_further_after(&mut self, error: anyhow::Error, batch: &[Tensor]) -> Result<()> {
-        match micro_batch::more_parts(&self.data_inputs, batch, self.parts) {
+    fn split_further_after(&mut self, error: anyhow::Error, batch: &[Part]) -> Result<()> {
+        match micro_batch::more_parts(batch, self.parts) {
             Some(parts) if is_out_of_memory(&error) => self.parts = parts,
             _ => return Err(error),
         }
@@ -327,18 +331,13 @@ fn bind(
     session: &Session,
     state: &mut State,
     fed: &[ValueInfo],
-    batch: Vec<Tensor>,
+    batch: &Part,
 ) -> Result<Vec<Buffer>> {
-    ensure!(
-        batch
-            .first()
-            .is_none_or(|tensor| tensor.shape().first() != Some(&0)),
-        "the batch has no samples"
-    );
+    ensure!(batch.count > 0, "the batch has no samples");
     let mut batch: HashMap<&str, Tensor> = fed
         .iter()
         .map(|info| info.name.as_str())
-        .zip(batch)
+        .zip(batch.tensors.iter().cloned())
         .collect();
     let buffer_for = |info: &ValueInfo| match batch.remove(info.name.as_str()) {
         Some(tensor) => Ok(tensor.into()),

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use qat_base::error::find;
 use qat_base::{Monitor, Silent};
-use qat_data::{Dataset, NotFiniteSample, Samples};
+use qat_data::{Dataset, NotFiniteSample, Part, Samples};
 use qat_eval::data::min_batch_size;
 use qat_eval::scoring::Scoring;
 use qat_graph::{Facts, Graph, Names, Node, Tensor};
@@ -42,7 +42,7 @@ impl Module {
         rows: &[usize],
         monitor: &dyn Monitor,
     ) -> Result<()> {
-        let batch_size = min_batch_size(self.data_inputs());
+        let batch_size = min_batch_size(samples);
         let scoring = Scoring {
             batch_size,
             metric: None,
@@ -70,10 +70,12 @@ impl Module {
 
     /// Finds where a batch's loss stops being finite: in the data, in a parameter, or in a value of
     /// the forward pass.
-    pub(crate) fn first_not_finite_value(&self, batch: Vec<Tensor>) -> Result<Option<BadValue>> {
-        let names = self.data_inputs.iter().map(|info| &info.name);
+    pub(crate) fn first_not_finite_value(&self, batch: Vec<Part>) -> Result<Option<BadValue>> {
+        let names = || self.data_inputs.iter().map(|info| &info.name);
         let in_data = first_bad_value(
-            names.zip(batch.iter().cloned().map(Ok)),
+            batch
+                .iter()
+                .flat_map(|part| names().zip(part.tensors.iter().cloned().map(Ok))),
             is_nan_or_plus_infinity,
         )?;
         let found = in_data.or(self.first_not_finite_parameter()?);
@@ -85,10 +87,10 @@ impl Module {
         let (graph, values) = returning_every_float(&eval)?;
         let mut session = Session::new(graph, &Device::cpu(None)?)?;
         let stored = self.state.to_checkpoint()?.tensors;
-        for part in self.split(batch) {
+        for part in self.split(&batch) {
             let input =
                 |name: &String| match self.data_inputs.iter().position(|info| info.name == *name) {
-                    Some(position) => part[position].clone(),
+                    Some(position) => part.tensors[position].clone(),
                     None => stored[name].clone(),
                 };
             let outputs = session.run(

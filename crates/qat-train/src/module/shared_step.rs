@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use qat_base::ErrorKind;
+use qat_data::Part;
 use qat_eval::step::{StepResult, not_returned};
-use qat_graph::Tensor;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_ranks::Group;
 use qat_runtime::{StepLoss, ensure_finite_loss};
@@ -23,7 +23,7 @@ impl Module {
                  mode, so ranks cannot divide the batch; use one process"
             )));
         }
-        let fixed_size = qat_data::fixed_batch_size(self.data_inputs()).unwrap_or(1);
+        let fixed_size = self.fixed_batch_size.unwrap_or(1);
         ensure!(
             fixed_size <= 1 || batch_size == fixed_size * ranks,
             ErrorKind::InvalidOption.error(format!(
@@ -56,10 +56,10 @@ impl Module {
 
     /// Replaces the gradients by those of a whole batch, of which this rank has this share.
     ///
-    /// An empty share has no tensors.
+    /// An empty share has no parts.
     pub(crate) fn start_shared_gradients(
         &mut self,
-        share: Vec<Tensor>,
+        share: &[Part],
         buckets: &Buckets,
         ranks: &Group,
     ) -> Result<PendingLoss> {
@@ -67,7 +67,7 @@ impl Module {
         release_all(&self.device, &mut self.state.lock().gradients);
         if share.is_empty() {
             all_reduce.add_nothing();
-        } else if !self.try_streaming(&mut all_reduce, &share)? {
+        } else if !self.try_streaming(&mut all_reduce, share)? {
             // A GPU runs its step as a whole, and a split batch has no gradient before its last
             // part.
             let result = self.add_gradients(share)?;
@@ -102,11 +102,11 @@ impl Module {
 
     /// Sends each gradient on its way as soon as it is finished. Returns false if that cannot be
     /// done.
-    fn try_streaming(&mut self, all_reduce: &mut AllReduce, share: &[Tensor]) -> Result<bool> {
-        if self.is_on_gpu() || self.is_split(share) {
+    fn try_streaming(&mut self, all_reduce: &mut AllReduce, share: &[Part]) -> Result<bool> {
+        let Some(whole) = self.unsplit(share).filter(|_| !self.is_on_gpu()) else {
             return Ok(false);
-        }
-        let Err(error) = self.stream_into(all_reduce, share.to_vec()) else {
+        };
+        let Err(error) = self.stream_into(all_reduce, whole) else {
             return Ok(true);
         };
         // A lack of memory shows before the first output, so nothing has been sent.
@@ -114,7 +114,7 @@ impl Module {
         Ok(false)
     }
 
-    fn stream_into(&mut self, all_reduce: &mut AllReduce, share: Vec<Tensor>) -> Result<()> {
+    fn stream_into(&mut self, all_reduce: &mut AllReduce, share: &Part) -> Result<()> {
         let session = &mut self.training.session;
         let inputs = bind(session, &mut self.state.lock(), &self.fed_inputs, share)?;
         let names: Vec<String> = session

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result};
+use qat_data::Part;
 use qat_eval::data::NamedTensors;
 use qat_eval::step::{StepResult, not_returned};
 use qat_graph::Tensor;
@@ -47,11 +48,9 @@ impl Module {
     /// state's. A loss that is not finite is an error, and adds nothing.
     pub fn train_step(&mut self, batch: &NamedTensors) -> Result<StepResult> {
         self.ensure_has_loss()?;
-        let (batch, weights) = self
-            .objective()
-            .tensors(batch, self.class_weights.as_ref())?;
+        let (batch, weights) = self.objective().parts(batch, self.class_weights.as_ref())?;
         self.weigh_training_graph(weights)?;
-        self.add_gradients(batch)
+        self.add_gradients(&batch)
     }
 
     /// Makes the next training step overwrite the gradients. They stay readable until then.
@@ -61,16 +60,16 @@ impl Module {
 
     /// Adds a batch's gradients to the state's. The batch has a tensor of the right type for each
     /// input that is fed.
-    pub(crate) fn add_gradients(&mut self, batch: Vec<Tensor>) -> Result<StepResult> {
+    pub(crate) fn add_gradients(&mut self, batch: &[Part]) -> Result<StepResult> {
         loop {
-            match self.add_gradients_in_parts(batch.clone()) {
-                Err(error) => self.split_further_after(error, &batch)?,
+            match self.add_gradients_in_parts(batch) {
+                Err(error) => self.split_further_after(error, batch)?,
                 result => return result,
             }
         }
     }
 
-    fn add_gradients_in_parts(&mut self, batch: Vec<Tensor>) -> Result<StepResult> {
+    fn add_gradients_in_parts(&mut self, batch: &[Part]) -> Result<StepResult> {
         let shared = self.state.clone();
         let state = &mut *shared.lock();
         if state.reset_pending {
@@ -79,7 +78,8 @@ impl Module {
         let mut results = Vec::new();
         let mut gradients = Gradients::new();
         let mut terms = 0;
-        for part in self.split(batch) {
+        let parts = self.split(batch);
+        for part in &parts {
             let inputs = bind(&self.training.session, state, &self.fed_inputs, part)?;
             let outputs = self.training.session.run(inputs)?;
             let outputs = self.sort_outputs(outputs);
@@ -98,18 +98,18 @@ impl Module {
             accumulate(&self.device, &mut gradients, outputs.gradients, weights)?;
             results.push(result);
         }
-        let result = StepResult::join(results)?;
+        let result = StepResult::join(&parts, results)?;
         accumulate(&self.device, &mut state.gradients, gradients, [1.0, 1.0])?;
         state.reset_pending = false;
         Ok(result)
     }
 
     /// Replaces the gradients by those of this batch, without waiting for a GPU.
-    pub(crate) fn start_gradients(&mut self, batch: Vec<Tensor>) -> Result<PendingLoss> {
+    pub(crate) fn start_gradients(&mut self, batch: &[Part]) -> Result<PendingLoss> {
         self.lazy_reset_grad();
-        if !self.is_split(&batch) {
-            match self.start_whole_batch(batch.clone()) {
-                Err(error) => self.split_further_after(error, &batch)?,
+        if let Some(whole) = self.unsplit(batch) {
+            match self.start_whole_batch(whole) {
+                Err(error) => self.split_further_after(error, batch)?,
                 loss => return loss,
             }
         }
@@ -118,7 +118,7 @@ impl Module {
         Ok(PendingLoss::known(result.loss, result.loss_terms))
     }
 
-    fn start_whole_batch(&mut self, batch: Vec<Tensor>) -> Result<PendingLoss> {
+    fn start_whole_batch(&mut self, batch: &Part) -> Result<PendingLoss> {
         let state = &mut *self.state.lock();
         release_all(&self.device, &mut state.gradients);
         let inputs = bind(&self.training.session, state, &self.fed_inputs, batch)?;

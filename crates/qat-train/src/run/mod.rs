@@ -174,10 +174,10 @@ impl<'a, D> Run<'a, D> {
     fn new(trainer: &'a mut Trainer, job: &'a Job<'a, D>) -> Result<Self> {
         job.check_options()?;
         let options = job.options;
-        trainer.module.set_parts(options.accumulate)?;
         let samples = trainer
             .module
             .prepare_training(job.data, options.class_weights.as_ref())?;
+        trainer.module.set_parts(options.accumulate)?;
         let plain = Order::plain(samples.count()?, checked_batch_size(options.batch_size)?);
         let order = trainer.share_of(Order {
             seed: options.seed,
@@ -492,7 +492,7 @@ impl<'a, D> Run<'a, D> {
     }
 
     /// Reads this rank's share of a step's batch again. Steps count from 0.
-    fn batch_of(&self, step: u64) -> Result<Vec<qat_graph::Tensor>> {
+    fn batch_of(&self, step: u64) -> Result<Vec<qat_data::Part>> {
         Feed::new(&self.samples, self.order, step..step + 1)?.next_batch()
     }
 

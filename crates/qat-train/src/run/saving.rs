@@ -142,7 +142,7 @@ impl<D> Run<'_, D> {
         }
         module.lazy_reset_grad();
         let loss = batch
-            .and_then(|batch| module.add_gradients(batch))
+            .and_then(|batch| module.add_gradients(&batch))
             .map(|output| output.loss);
         let first = self.reporter.first_loss;
         loss.is_ok_and(|loss| first.is_some_and(|first| loss <= MAX_LOSS_GROWTH * first.abs()))
@@ -157,7 +157,8 @@ impl<D> Run<'_, D> {
             .collect();
         let mut checksum = crc32fast::Hasher::new();
         for rows in others.chunks(ROWS_AT_ONCE) {
-            for tensor in self.samples.batch(rows)? {
+            let parts = self.samples.parts(rows)?;
+            for tensor in parts.iter().flat_map(|part| &part.tensors) {
                 checksum.update(tensor.bytes());
             }
         }

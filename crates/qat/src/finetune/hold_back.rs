@@ -48,7 +48,8 @@ pub fn hold_back(
     train: &TrainOptions,
 ) -> Result<Split> {
     let inputs = &signature.inputs;
-    let total = data.select(inputs)?.count()?;
+    let samples = data.select(inputs)?;
+    let total = samples.count()?;
     let batch_size = checked_batch_size(train.batch_size)?;
     if let Some(held_back) = eval_data {
         return Ok(Split {
@@ -76,7 +77,7 @@ pub fn hold_back(
     let wanted = (trained / TRAINED_PER_HELD_BACK)
         .max(usual_count(data, signature)?)
         .max(MIN_PER_CLASS * count / rarest_count);
-    let unit = min_batch_size(inputs);
+    let unit = min_batch_size(&samples);
     let held = (count / 10).min(MAX_HELD_BACK).min(wanted) / unit * unit;
     if count < MIN_SAMPLES || held == 0 {
         let samples = if count < total {
@@ -118,7 +119,7 @@ fn usual_count(data: &Dataset, signature: &ModelSignature) -> Result<usize> {
     }
     let samples = data.select(&signature.inputs)?;
     let first = Vec::from_iter(0..samples.count()?.min(MIN_HELD_BACK_TEXTS));
-    let texts = USUAL_HELD_BACK_TOKENS / token_count(&samples.batch(&first)?).max(1);
+    let texts = USUAL_HELD_BACK_TOKENS / token_count(&samples.parts(&first)?).max(1);
     Ok(texts.clamp(MIN_HELD_BACK_TEXTS, USUAL_HELD_BACK))
 }
 

@@ -3,16 +3,19 @@
 #[cfg(feature = "npz")]
 mod on_dataset;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::Args;
 use qat_base::ErrorKind;
 use qat_base::options::assignment;
-use qat_eval::data::{NamedTensors, select};
-use qat_eval::micro_batch::{join_outputs, split};
+use qat_data::Part;
+use qat_eval::data::{NamedTensors, parts_of};
+use qat_eval::joining::Joiner;
+use qat_eval::micro_batch::{split, unsplit};
 use qat_eval::step::download;
-use qat_graph::{Tensor, ValueInfo};
+use qat_graph::{Facts, Tensor, ValueInfo};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::normalize::Scope;
 use qat_runtime::{Buffer, Session};
@@ -96,7 +99,7 @@ impl Model {
         let inputs = inputs.to_tensors();
         public(ErrorKind::InvalidData, || {
             self.check_fixed(|name| Ok(inputs.get(name).cloned()))?;
-            self.run_tensors(select(&inputs, &self.inputs)?)
+            self.outputs_of(&parts_of(&inputs, &self.inputs)?)
                 .map(Batch::from_tensors)
         })
     }
@@ -123,22 +126,58 @@ impl Model {
         Ok(())
     }
 
-    /// Runs one batch, sample by sample if the model takes no more.
-    fn run_tensors(&mut self, batch: Vec<Tensor>) -> anyhow::Result<NamedTensors> {
-        let mut parts = Vec::new();
-        for part in split(&self.inputs, batch, 1) {
-            let outputs = self
+    /// Makes the means to join this model's outputs.
+    fn joiner(&self) -> Joiner {
+        let batch = qat_data::batch_axis(&self.inputs);
+        let axis = |info: &ValueInfo| Some((info.name.clone(), batch.as_ref()?.named_in(info)?));
+        let mut joiner = Joiner::default();
+        joiner.declared_axes = self
+            .session
+            .graph()
+            .outputs
+            .iter()
+            .filter_map(axis)
+            .collect();
+        joiner
+    }
+
+    /// Runs one batch, sample by sample if the model takes no more, and keeps its outputs.
+    fn run_batch(&mut self, batch: &[Part], joiner: &mut Joiner) -> anyhow::Result<()> {
+        for part in split(batch, 1) {
+            let inputs = part.tensors.iter().cloned().map(Buffer::from).collect();
+            let outputs = self.session.run(inputs)?;
+            let names = self
                 .session
-                .run(part.into_iter().map(Buffer::from).collect())?;
-            parts.push(download(
-                self.session
-                    .graph()
-                    .outputs
-                    .iter()
-                    .map(|info| info.name.clone())
-                    .zip(outputs),
-            )?);
+                .graph()
+                .outputs
+                .iter()
+                .map(|info| info.name.clone());
+            joiner.add(&part, download(names.zip(outputs))?);
         }
-        join_outputs(parts)
+        Ok(())
+    }
+
+    /// Runs one batch, and returns the outputs of all its parts.
+    fn outputs_of(&mut self, batch: &[Part]) -> anyhow::Result<NamedTensors> {
+        let mut joiner = self.joiner();
+        if unsplit(batch, 1).is_none() {
+            joiner.uneven = self.uneven_outputs(&split(batch, 1)[0]);
+        }
+        self.run_batch(batch, &mut joiner)?;
+        joiner.finish()
+    }
+
+    /// Returns the outputs whose sizes the shapes of these inputs leave open.
+    fn uneven_outputs(&self, part: &Part) -> HashSet<String> {
+        let mut graph = self.session.graph().clone();
+        for (info, tensor) in graph.inputs.iter_mut().zip(&part.tensors) {
+            *info = ValueInfo::fixed(&info.name, tensor.dtype(), tensor.shape());
+        }
+        // The run itself reports shapes that do not fit.
+        let Ok(facts) = Facts::of(&graph) else {
+            return HashSet::new();
+        };
+        let names = graph.outputs.into_iter().map(|info| info.name);
+        names.filter(|name| facts[name].sizes().is_err()).collect()
     }
 }

@@ -1,5 +1,7 @@
 //! Cuts a dataset into batches, for a training loop that the user writes.
 
+use std::collections::VecDeque;
+
 use anyhow::Context;
 use qat_base::ErrorKind;
 use qat_data::{Feed, Order, SAMPLE_WEIGHT, Samples};
@@ -14,7 +16,8 @@ use crate::error::{Result, public};
 use crate::model_config;
 
 impl Dataset {
-    /// Makes one pass over the data, in batches for `module`. The last may be short.
+    /// Makes one pass over the data, in batches for `module`. The last may be short. A batch
+    /// whose samples differ in their shapes or settings comes as several.
     ///
     /// With a seed, the order is shuffled, and images are flipped and cropped at random if the
     /// options ask for that.
@@ -48,11 +51,25 @@ impl Dataset {
                 ..Order::plain(samples.count()?, checked_batch_size(batch_size)?)
             };
             let mut feed = Feed::new(&samples, order, 0..order.steps_per_epoch())?;
-            let next_batch = move |_| {
-                let tensors = public(ErrorKind::InvalidData, || feed.next_batch())?;
-                Ok(Batch::from_tensors(names.iter().cloned().zip(tensors)))
+            let count = if samples.are_uniform() {
+                order.steps_per_epoch() as usize
+            } else {
+                let rows = order.rows_of_epoch(0);
+                rows.chunks(batch_size)
+                    .map(|rows| samples.runs(rows).count())
+                    .sum()
             };
-            Ok((0..order.steps_per_epoch() as usize).map(next_batch))
+            let mut pending = VecDeque::new();
+            let next_batch = move |_| {
+                let part = public(ErrorKind::InvalidData, || {
+                    if pending.is_empty() {
+                        pending.extend(feed.next_batch()?);
+                    }
+                    pending.pop_front().context("reading the data has stopped")
+                })?;
+                Ok(Batch::from_tensors(names.iter().cloned().zip(part.tensors)))
+            };
+            Ok((0..count).map(next_batch))
         })
     }
 }

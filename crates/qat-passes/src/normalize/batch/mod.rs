@@ -24,7 +24,7 @@ mod stacked;
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use qat_graph::{Builder, Extent, Facts, Graph, Node};
+use qat_graph::{BatchAxis, Builder, Extent, Facts, Graph, Node};
 
 use crate::graph_analysis::reads_only_shape;
 use crate::probe;
@@ -74,6 +74,8 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
     match BatchRewriter::run(fixed, batch_size, probe_size, &base) {
         Ok(freed) => (freed, None),
         Err(_) if is_declared_free => unchanged(),
+        // One image of `[3, height, width]` is no batch of three.
+        Err(_) if batch_size > 1 && !has_batch_in_outputs(graph, &base, batch_size) => unchanged(),
         Err(reason) => {
             let effect = if batch_size == 1 {
                 "batches run one sample at a time, which is slower"
@@ -87,7 +89,13 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
     }
 }
 
-/// Returns the first axis of the inputs, if all have one and agree on its size.
+/// Whether the first axis of any output has this size.
+fn has_batch_in_outputs(graph: &Graph, facts: &Facts, size: usize) -> bool {
+    let mut outputs = graph.output_names().into_iter();
+    outputs.any(|name| facts[name].shape.first() == Some(&Some(size)))
+}
+
+/// Returns the first axis of the inputs, if it is the batch axis of all, with one size.
 fn common_first_extent(graph: &Graph) -> Option<&Extent> {
     let extents: Vec<&Extent> = graph
         .inputs
@@ -95,10 +103,9 @@ fn common_first_extent(graph: &Graph) -> Option<&Extent> {
         .map(|info| info.shape.as_ref()?.first())
         .collect::<Option<_>>()?;
     let (first, others) = extents.split_first()?;
-    others
-        .iter()
-        .all(|other| other.size() == first.size())
-        .then_some(*first)
+    let batch = BatchAxis::of(&graph.inputs)?;
+    let is_first = (graph.inputs.iter()).all(|info| batch.position_in(info) == Some(0));
+    (is_first && others.iter().all(|other| other.size() == first.size())).then_some(*first)
 }
 
 /// Declares this size for the first axis of every input and output.
