@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use qat_graph::Node;
+use qat_graph::operators::region::is_marker;
+use qat_graph::operators::sequence::is_on_sequence;
 use qat_graph::operators::{self, Declared, Derivative, Operator};
 
 use crate::support::repository;
@@ -11,7 +14,8 @@ const INTRODUCTION: &str = "# Operators
 This page is generated from the code, by `QAT_UPDATE_DOCS=1 cargo test`.
 
 Operators are read from opset 10 to 29. Any other operator or attribute is an error that lists every such node.
-Inputs that decide a shape, such as Reshape's target or a reduction's axes, must follow from constants and input shapes.
+A size may [depend on values](models.md#sizes-that-depend-on-values), but a rank may not. So axes, such as those of a reduction or a
+Squeeze, must follow from constants.
 
 A *composite* is expanded into other operators, and has their gradients. *Zero* means that the result is flat in the inputs.
 
@@ -33,7 +37,8 @@ fn row(operator: &Operator) -> String {
     let name = operator.kind.rsplit('.').next().unwrap();
     let gradient = match operator.derivative {
         _ if ["QuantizeLinear", "DequantizeLinear"].contains(&name) => "fused to FakeQuant",
-        _ if name == "If" => "inlined",
+        _ if ["If", "Loop", "Scan"].contains(&name) => "through its subgraphs",
+        _ if is_on_sequence(&Node::new(operator.kind, &[], &[])) => "through its tensors",
         _ if operator.is_composite() => "composite",
         Derivative::Rule(..) => "yes",
         Derivative::Zero => "zero",
@@ -78,7 +83,11 @@ fn page() -> String {
     for (domain, heading) in sections {
         let in_domain =
             |operator: &&Operator| operator.kind.rsplit_once('.').unwrap_or_default().0 == domain;
-        let mut rows: Vec<String> = operators::all().filter(in_domain).map(row).collect();
+        let mut rows: Vec<String> = operators::all()
+            .filter(in_domain)
+            .filter(|operator| !is_marker(&Node::new(operator.kind, &[], &[])))
+            .map(row)
+            .collect();
         rows.sort_by_key(|row| row.to_lowercase());
         page += &format!(
             "\n## {heading}\n\n| Operator | Gradient | Attributes |\n|---|---|---|\n{}",

@@ -141,7 +141,7 @@ impl<'a> Sweep<'a> {
 
         let mut wanted: Vec<String> = taps.iter().map(|[_, name]| (*name).into()).collect();
         wanted.extend(segment.start.clone());
-        let gradients = write_gradients_from(&graph, &segment.end, seed, &wanted, &b)?;
+        let gradients = write_gradients_from(&mut graph, &segment.end, seed, &wanted, &b)?;
         let mut outputs = IndexSet::new();
         let mut position = |name: &str| outputs.insert_full(name.to_owned()).0;
         let tapped: Vec<Option<[usize; 2]>> = taps

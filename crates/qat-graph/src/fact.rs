@@ -93,6 +93,21 @@ impl Fact {
         Self::new(self.dtype, shape)
     }
 
+    /// Describes a value that is either this one or another, as the result of an If is. Refuses two
+    /// that differ in type or rank.
+    pub fn either(&self, other: &Self) -> Result<Self> {
+        ensure!(
+            self.dtype == other.dtype && self.rank() == other.rank(),
+            "a value is now {} {}, and now {} {}; its type and its rank must not change",
+            self.dtype,
+            show_dims(&self.shape),
+            other.dtype,
+            show_dims(&other.shape)
+        );
+        let sizes = self.shape.iter().zip(&other.shape);
+        Ok(self.with_shape(sizes.map(|(&a, &b)| if a == b { a } else { None })))
+    }
+
     /// Declares a value with this name, type and shape.
     pub fn to_info(&self, name: &str) -> ValueInfo {
         ValueInfo::new(name, self.dtype, self.shape.iter().map(|&dim| dim.into()))

@@ -18,8 +18,8 @@ mod tensor;
 pub use context::InferenceContext;
 pub use fact::{Fact, known_dims, normalize_axis};
 pub use graph::{
-    Attribute, AttributeValue, BatchAxis, Builder, Encoding, Extent, Function, Graph, Model, Names,
-    Node, Opaque, Stored, UseDef, ValueInfo,
+    Attribute, AttributeValue, BatchAxis, Builder, Encoding, Extent, Function, Graph, LOOP_END,
+    MERGE, Model, Names, Node, Opaque, Stored, UseDef, ValueInfo,
 };
 pub use operators::facts::Facts;
 pub use qat_expr::{DType, Dim, MiniFloat, Packing, QuantSpec, show_dims};

@@ -3,9 +3,11 @@
 use anyhow::{Context, Result};
 use qat_graph::{Builder, Facts, Graph, Node, operators};
 
+use crate::control::nest;
 use crate::rewrite::with_nodes;
 
-/// Returns the graph in primitive operators alone, and pruned. Every value keeps its name.
+/// Returns the graph as it runs: in primitive operators alone, pruned, and with its regions
+/// nested. Every value outside those keeps its name.
 pub fn expand_composites(graph: &Graph) -> Result<Graph> {
     let mut expander = Expander {
         builder: Builder::beside(graph),
@@ -23,7 +25,7 @@ pub fn expand_composites(graph: &Graph) -> Result<Graph> {
     }
     let mut expanded = with_nodes(graph, expander.nodes);
     expanded.prune();
-    Ok(expanded)
+    nest(expanded, expander.facts)
 }
 
 /// Copies a graph node by node. This is no [rewrite](crate::rewrite), because an expansion may hold

@@ -16,7 +16,26 @@ const IR_VERSION: i64 = 10;
 pub fn portable_model(graph: &Graph) -> Result<Model> {
     let mut graph = graph.clone();
     let mut functions = IndexMap::new();
-    for node in graph.nodes.iter_mut().filter(|node| node.domain == DOMAIN) {
+    name_overloads(&mut graph, &mut functions)?;
+    Ok(Model {
+        ir_version: IR_VERSION,
+        opsets: vec![(String::new(), OPSET), (DOMAIN.into(), 1)],
+        producer: "qat".into(),
+        graph,
+        functions: functions.into_values().collect(),
+        ..Model::default()
+    })
+}
+
+/// Gives each node of our operators its overload, also in subgraphs, and collects those functions.
+fn name_overloads(graph: &mut Graph, functions: &mut IndexMap<String, Function>) -> Result<()> {
+    for node in &mut graph.nodes {
+        for subgraph in node.subgraphs_mut() {
+            name_overloads(subgraph, functions)?;
+        }
+        if node.domain != DOMAIN {
+            continue;
+        }
         let form = format!(
             "{} {} {} {:?}",
             node.op_type,
@@ -31,14 +50,7 @@ pub fn portable_model(graph: &Graph) -> Result<Model> {
         }
         node.overload.clone_from(&functions[&form].overload);
     }
-    Ok(Model {
-        ir_version: IR_VERSION,
-        opsets: vec![(String::new(), OPSET), (DOMAIN.into(), 1)],
-        producer: "qat".into(),
-        graph,
-        functions: functions.into_values().collect(),
-        ..Model::default()
-    })
+    Ok(())
 }
 
 /// Writes the function that a node of one of our operators calls.
@@ -94,7 +106,12 @@ mod tests {
 
     #[test]
     fn each_of_our_operators_has_a_body() {
-        let ours = || operators::all().filter(|operator| operator.kind.starts_with("qat."));
+        let ours = || {
+            operators::all().filter(|operator| {
+                operator.kind.starts_with("qat.")
+                    && !operators::region::is_marker(&Node::new(operator.kind, &[], &[]))
+            })
+        };
         assert!(
             ours().count() > 10
                 && ours().all(|operator| operator.body.is_some() || operator.is_composite())

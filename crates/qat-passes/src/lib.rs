@@ -18,6 +18,7 @@ pub mod analysis;
 pub mod backward;
 pub mod batch_norm;
 pub mod constants;
+pub mod control;
 pub mod expand;
 pub mod export;
 pub mod float_model;

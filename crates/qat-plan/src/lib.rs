@@ -6,6 +6,8 @@
 //! as far as the device's kernels allow. [`memory::Memory::plan`] gives each value its strides and
 //! its place, for a device that owns its memory.
 //!
+//! A graph whose sizes depend on its values is a [`Split`] first, with plans for each part.
+//!
 //! Internal to `qat`: this crate has no stable API.
 
 mod chunks;
@@ -16,6 +18,7 @@ mod out_of_memory;
 mod plan;
 mod planner;
 mod recompute;
+mod split;
 mod step;
 mod uses;
 
@@ -25,4 +28,5 @@ pub use out_of_memory::{OutOfMemory, can_reserve};
 pub use plan::Plan;
 pub use qat_expr::chain::{self, Slot};
 pub use qat_expr::{Parameter, Update};
+pub use split::{Part, Split, Work};
 pub use step::{Fused, Layer, Levels, Operand, Step};

@@ -6,7 +6,9 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use qat_expr::chain::Slot;
 use qat_graph::operators::{self, Body, Role};
-use qat_graph::{Builder, Fact, Facts, Graph, InferenceContext, Node, Tensor, show_dims};
+use qat_graph::{
+    Builder, Fact, Facts, Graph, InferenceContext, Node, Tensor, ValueInfo, show_dims,
+};
 
 use crate::out_of_memory::{OutOfMemory, can_reserve};
 use crate::plan::Plan;
@@ -22,17 +24,27 @@ impl Plan {
     /// Plans a graph for inputs of these shapes. The graph must be sorted, and hold no composite
     /// operators. An operator whose kernel is optional becomes the steps of its body.
     pub fn new(graph: &Graph, input_shapes: &[&[usize]]) -> Result<Self> {
-        Self::with_kernels(graph, input_shapes, &|_| false)
+        let fact = |(info, shape): (&ValueInfo, &&[usize])| {
+            let name = &info.name;
+            let dtype = info
+                .dtype
+                .with_context(|| format!("the input '{name}' is not a tensor"))?;
+            Ok(Fact::fixed(dtype, shape))
+        };
+        let inputs = graph.inputs.iter().zip(input_shapes).map(fact);
+        Self::with_kernels(graph, &inputs.collect::<Result<Vec<_>>>()?, &[], &|_| false)
     }
 
-    /// Does what [`Plan::new`] does, for a device that has some of the optional kernels.
+    /// Does what [`Plan::new`] does, for a device that has some of the optional kernels. The graph
+    /// may also read the `known` values, which the plan takes as constants.
     pub fn with_kernels(
         graph: &Graph,
-        input_shapes: &[&[usize]],
+        given: &[Fact],
+        known: &[(String, Tensor)],
         has_kernel: &HasKernel,
     ) -> Result<Self> {
         ensure!(
-            input_shapes.len() == graph.inputs.len(),
+            given.len() == graph.inputs.len(),
             "the graph takes {} inputs",
             graph.inputs.len()
         );
@@ -46,17 +58,12 @@ impl Plan {
             steps: Vec::new(),
         };
         let mut inputs = Vec::new();
-        for (info, shape) in graph.inputs.iter().zip(input_shapes) {
-            let name = &info.name;
-            ensure!(
-                info.accepts(shape),
-                "'{name}' has shape {shape:?}, but the model takes {}",
-                info.show_shape()
-            );
-            let dtype = info
-                .dtype
-                .with_context(|| format!("the input '{name}' is not a tensor"))?;
-            inputs.push(planner.add_source(name, Fact::fixed(dtype, shape)));
+        for (info, fact) in graph.inputs.iter().zip(given) {
+            info.check_shape(&fact.sizes()?)?;
+            inputs.push(planner.add_source(&info.name, fact.clone()));
+        }
+        for (name, value) in known {
+            planner.add_source(name, Fact::constant(value.clone()));
         }
         for (name, stored) in &graph.initializers {
             planner.add_source(name, Fact::constant(stored.tensor.clone()));

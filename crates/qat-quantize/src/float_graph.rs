@@ -8,14 +8,14 @@ use qat_passes::constants::writable_constants;
 use qat_passes::normalize::FloatTypes;
 use qat_targets::layers::{is_layer, shares_quantizer};
 
-use crate::inlined::BRANCH_OUTPUT;
+use crate::inlined::CROSSING;
 
 /// The fewest elements in a row of a table for which a gain of its own is worth four bytes.
 const MIN_ROW_WIDTH: usize = 32;
 
 /// The user's float graph, and the questions that the stages ask about it.
 pub struct FloatGraph<'a> {
-    /// The user's own nodes, with the taken branches inlined.
+    /// The user's own nodes, with the subgraphs that run inlined.
     pub graph: &'a Graph,
     /// The same model in the form that runs, where every float is a float32.
     pub working: WorkingGraph<'a>,
@@ -29,7 +29,7 @@ pub struct FloatGraph<'a> {
     float_types: FloatTypes,
     /// The constants that the file holds as they are, and does not compute.
     stored: HashMap<String, Tensor>,
-    /// Whether some of the nodes belong to branches.
+    /// Whether some of the nodes belong to subgraphs.
     pub has_branches: bool,
 }
 
@@ -44,7 +44,7 @@ impl<'a> FloatGraph<'a> {
             facts,
             float_types: FloatTypes::of(graph),
             stored: writable_constants(graph),
-            has_branches: graph.nodes.iter().any(|node| node.is(BRANCH_OUTPUT)),
+            has_branches: graph.nodes.iter().any(|node| node.is(CROSSING)),
         }
     }
 

@@ -1,37 +1,100 @@
-//! The user's graph as placement sees it. An If whose condition is known gives way to the branch
-//! that it takes, so that the layers in that branch can be quantized.
+//! The user's graph as placement sees it. Control flow gives way to the subgraphs that run, so that
+//! the layers in them can be quantized.
 
 use std::collections::{HashMap, HashSet};
 
-use qat_graph::{AttributeValue, DType, Graph, Node, ValueInfo};
-use qat_targets::layers::is_layer;
+use qat_graph::operators::control::BRANCHES;
+use qat_graph::{AttributeValue, DType, Facts, Graph, Node, ValueInfo};
+use qat_passes::graph_analysis::holds_layers;
+use qat_passes::normalize::ControlFlow;
 
-/// The operator that stands between an output of an inlined branch and that of its If.
-pub const BRANCH_OUTPUT: &str = "qat.BranchOutput";
+/// The operator that makes each value which crosses into or out of an inlined subgraph. No quantizer
+/// is shared across it.
+pub const CROSSING: &str = "qat.Crossing";
 
-/// A graph with the taken branches in place of their If nodes.
+/// For each node whose subgraphs were inlined, by its first output, the attributes that hold those.
+pub type InlinedSubgraphs = HashMap<String, Vec<&'static str>>;
+
+/// A graph with subgraphs in place of their nodes.
 pub struct InlinedGraph {
     /// The graph. Its outputs are all values that must keep their names.
     pub graph: Graph,
-    /// For each If that was replaced, by its first output, the attribute that holds its branch.
-    pub taken_branches: HashMap<String, &'static str>,
+    /// The subgraphs that were inlined.
+    pub subgraphs: InlinedSubgraphs,
+}
+
+/// What the analysis and the data tell of a graph's control flow.
+#[derive(Clone, Copy)]
+pub struct Subgraphs<'a> {
+    /// What has become of each node in the working graph.
+    pub control: &'a ControlFlow,
+    /// The facts of the working graph.
+    pub facts: &'a Facts,
+    /// The tokens of the regions that ran on no calibration sample.
+    pub idle: &'a HashSet<String>,
+}
+
+impl Subgraphs<'_> {
+    /// Returns those subgraphs of a node that run, each with the name of its attribute.
+    fn running<'g>(&self, node: &'g Node) -> Vec<(&'static str, &'g Graph)> {
+        let id = node.output(0).unwrap_or_default();
+        let mut attributes = Vec::new();
+        if let Some(&condition) = self.control.conditions.get(id) {
+            attributes.push(BRANCHES[usize::from(!condition)]);
+        } else if let Some(tokens) = self.control.tokens.get(id) {
+            let all: &[&str] = if node.is("If") { &BRANCHES } else { &["body"] };
+            let running = all
+                .iter()
+                .zip(tokens)
+                .filter(|(_, token)| !self.idle.contains(*token));
+            attributes.extend(running.map(|(&attribute, _)| attribute));
+        }
+        let with_graph = |attribute| match node.attribute(attribute)? {
+            AttributeValue::Graph(graph) => Some((attribute, &**graph)),
+            _ => None,
+        };
+        attributes.into_iter().filter_map(with_graph).collect()
+    }
+
+    /// Returns the activations that a subgraph of this node takes from outside, if it is a region.
+    pub fn entering<'g>(&self, node: &Node, subgraph: &'g Graph) -> Vec<&'g str> {
+        if !self
+            .control
+            .tokens
+            .contains_key(node.output(0).unwrap_or_default())
+        {
+            return Vec::new();
+        }
+        let is_activation = |name: &&str| {
+            let fact = self.facts.get(name);
+            fact.is_some_and(|fact| fact.dtype.is_float() && fact.value.is_none())
+        };
+        subgraph
+            .captured_names()
+            .into_iter()
+            .filter(is_activation)
+            .collect()
+    }
 }
 
 impl InlinedGraph {
-    /// Inlines the taken branches that have layers.
-    ///
-    /// `conditions` has the condition of each If by its first output. `ends` are the values that a
+    /// Inlines the subgraphs that run, of the nodes that have layers. `ends` are the values that a
     /// loss may read.
-    pub fn new(source: &Graph, conditions: &HashMap<String, bool>, ends: &[&str]) -> Self {
+    pub fn new(source: &Graph, subgraphs: Subgraphs, ends: &[&str]) -> Self {
         let graph = Graph {
             nodes: Vec::new(),
             ..source.clone()
         };
         let mut inlined = Self {
             graph,
-            taken_branches: HashMap::new(),
+            subgraphs: HashMap::new(),
         };
-        inlined.add_nodes(source, conditions, &mut source.defined_names().collect());
+        inlined.add_nodes(
+            source,
+            &[],
+            subgraphs,
+            &mut source.defined_names().collect(),
+        );
         let outputs = source.output_names();
         inlined.keep_names(ends.iter().copied().filter(|name| !outputs.contains(name)));
         inlined
@@ -46,69 +109,71 @@ impl InlinedGraph {
         );
     }
 
-    /// Appends the nodes of a graph or branch. `defined` collects the names that are in use.
+    /// Appends the nodes of a graph or subgraph, into which the `entering` activations cross.
+    /// `defined` collects the names that are in use.
     fn add_nodes<'a>(
         &mut self,
         graph: &'a Graph,
-        conditions: &HashMap<String, bool>,
+        entering: &[&str],
+        subgraphs: Subgraphs,
         defined: &mut HashSet<&'a str>,
     ) {
         for node in &graph.nodes {
-            let Some((attribute, branch)) = taken_branch(node, conditions) else {
-                self.graph.nodes.push(node.clone());
+            if node.is("Identity") && entering.contains(&node.inputs[0].as_str()) {
+                self.add_crossing(&[&node.inputs[0]], &node.outputs[0]);
                 continue;
-            };
-            // The working graph has renamed what an earlier branch also defines, so such a value
+            }
+            let running = subgraphs.running(node);
+            // The working graph has renamed what an earlier subgraph also defines, so such a value
             // could not be measured under its own name.
             let mut has_clash = false;
-            for name in branch.defined_names() {
+            for name in running
+                .iter()
+                .flat_map(|(_, graph)| HashSet::<&str>::from_iter(graph.defined_names()))
+            {
                 has_clash |= !defined.insert(name);
             }
-            if has_clash || !has_nested_layers(node) {
+            if running.is_empty() || has_clash || !holds_layers(node) {
                 self.graph.nodes.push(node.clone());
                 continue;
             }
-            self.taken_branches
-                .insert(node.outputs[0].clone(), attribute);
-            self.graph.initializers.extend(branch.initializers.clone());
-            self.add_nodes(branch, conditions, defined);
 
-            let mut without_branch = node.clone();
-            without_branch.remove_attribute(attribute);
-            self.keep_names(without_branch.reads());
-            self.keep_names(branch.output_names());
-            for (inner, outer) in branch.output_names().into_iter().zip(&node.outputs) {
+            let mut rest = node.clone();
+            for &(attribute, subgraph) in &running {
+                rest.remove_attribute(attribute);
                 self.graph
-                    .nodes
-                    .push(Node::new(BRANCH_OUTPUT, &[inner], &[outer]));
+                    .initializers
+                    .extend(subgraph.initializers.clone());
+                for info in &subgraph.inputs {
+                    self.add_crossing(&[], &info.name);
+                }
+                self.add_nodes(
+                    subgraph,
+                    &subgraphs.entering(node, subgraph),
+                    subgraphs,
+                    defined,
+                );
+                self.keep_names(subgraph.output_names());
             }
+            self.keep_names(rest.reads());
+            // A Loop's body gives its condition first.
+            let results = running[0]
+                .1
+                .output_names()
+                .into_iter()
+                .skip(node.is("Loop").into());
+            for (inner, outer) in results.zip(&node.outputs) {
+                self.add_crossing(&[inner], outer);
+            }
+            let attributes = running.into_iter().map(|(attribute, _)| attribute);
+            self.subgraphs
+                .insert(node.outputs[0].clone(), attributes.collect());
         }
     }
-}
 
-/// Returns the name of the attribute and the branch that a node takes, if it is an If whose
-/// condition is known.
-fn taken_branch<'a>(
-    node: &'a Node,
-    conditions: &HashMap<String, bool>,
-) -> Option<(&'static str, &'a Graph)> {
-    if !node.is("If") {
-        return None;
+    fn add_crossing(&mut self, inputs: &[&str], output: &str) {
+        self.graph
+            .nodes
+            .push(Node::new(CROSSING, inputs, &[output]));
     }
-    let attribute = if *conditions.get(node.output(0)?)? {
-        "then_branch"
-    } else {
-        "else_branch"
-    };
-    match node.attribute(attribute)? {
-        AttributeValue::Graph(branch) => Some((attribute, branch)),
-        _ => None,
-    }
-}
-
-/// Whether any subgraph of the node has a layer, at any depth.
-pub fn has_nested_layers(node: &Node) -> bool {
-    node.subgraphs()
-        .flat_map(Graph::with_nested)
-        .any(|graph| graph.nodes.iter().any(is_layer))
 }

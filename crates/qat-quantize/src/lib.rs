@@ -42,6 +42,7 @@ mod pipeline;
 mod placement;
 mod prepare;
 mod refine;
+mod regions;
 mod requantize;
 mod round;
 mod rules;

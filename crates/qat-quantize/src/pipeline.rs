@@ -109,8 +109,8 @@ pub fn quantize(
     ensure!(
         !placement.is_empty(),
         ErrorKind::InvalidModel.error(
-            "nothing would be quantized: no Conv, ConvTranspose, Gemm or MatMul in its main \
-             graph is left to quantize"
+            "nothing would be quantized: no Conv, ConvTranspose, Gemm or MatMul \
+             is left to quantize"
         )
     );
 
@@ -136,6 +136,22 @@ pub fn quantize(
     };
     tell(&placement.notices);
     let samples = CalibrationData::new(runner, &placement, options.calibration_samples)?;
+    let reached = if placement.activations.is_empty() {
+        None
+    } else {
+        prepared.without_idle_regions(Runner {
+            data: &samples.all,
+            ..runner
+        })?
+    };
+    let (prepared, float, placement) = match &reached {
+        Some(reached) => {
+            let float = reached.float_graph()?;
+            let placement = place(&float, &rules, &float_parts.nodes)?;
+            (reached, float, placement)
+        }
+        None => (&prepared, float, placement),
+    };
     let held_back = Runner {
         data: &samples.held_back,
         ..runner
@@ -148,7 +164,7 @@ pub fn quantize(
         placement: &placement,
         rules: &rules,
     };
-    let equalized = equalizer.run(&prepared, fitting)?;
+    let equalized = equalizer.run(prepared, fitting)?;
     let (prepared, float, mut placement) = match &equalized {
         Some(equalized) => {
             let float = equalized.float_graph()?;
@@ -157,7 +173,7 @@ pub fn quantize(
             tied::share_scales(&float, &mut placement);
             (equalized, float, placement)
         }
-        None => (&prepared, float, placement),
+        None => (prepared, float, placement),
     };
 
     let runner = Runner {
@@ -237,10 +253,10 @@ pub fn tell_of_missing_kernels(reason: Option<&str>, monitor: &dyn Monitor) {
 /// Writes a draft into its model, and mends what the engine would mishandle.
 fn finish(prepared: &PreparedModel, draft: &Draft, adapter: &EngineAdapter) -> Result<Adapted> {
     let source = prepared.analyzed.source();
-    let taken_branches = &prepared.inlined.taken_branches;
+    let subgraphs = &prepared.inlined.subgraphs;
     let graph = adapter
         .device
-        .install(|| write(&source.graph, taken_branches, draft))?;
+        .install(|| write(&source.graph, subgraphs, draft))?;
     let written = prepared.analyzed.with_source(Model {
         graph,
         ..source.clone()

@@ -1,17 +1,20 @@
 //! Rewrites the float model so that it can take quantizers, without a change to what it computes.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::Result;
 use qat_base::Monitor;
+use qat_calibration::probe::Runner;
 use qat_graph::{DType, Facts, Graph, Model, Names, Node};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::batch_norm::fold_batch_norm;
+use qat_passes::graph_analysis::holds_layers;
 use qat_passes::normalize::{FloatTypes, flattened};
 use qat_targets::layers::is_layer;
 
 use crate::float_graph::FloatGraph;
-use crate::inlined::{InlinedGraph, has_nested_layers};
+use crate::inlined::{InlinedGraph, Subgraphs};
+use crate::regions::{copy_entering_activations, idle_regions, rename_clashes};
 use crate::rules::Rules;
 
 /// The first opset whose quantizers take float16 scales.
@@ -26,6 +29,8 @@ pub struct PreparedModel {
     pub facts: Facts,
     /// Its graph as placement sees it.
     pub inlined: InlinedGraph,
+    /// The tokens of the regions that stay float, as the data never reaches them.
+    idle: HashSet<String>,
 }
 
 /// Flattens the model, raises its opset as far as the quantizers need, names its layers and folds
@@ -51,7 +56,8 @@ pub fn prepare(
     let mut model = flattened(deployed.source(), opset)?;
     rename_clashes(&mut model.graph);
     name_layers(&mut model.graph);
-    let prepared = PreparedModel::new(deployed.with_source(model))?;
+    let prepared = PreparedModel::new(deployed.with_source(model), HashSet::new())?;
+    let prepared = prepared.with_entering_activations_copied()?;
     if rules.options.keep_batch_norm {
         Ok(prepared)
     } else {
@@ -60,7 +66,7 @@ pub fn prepare(
 }
 
 impl PreparedModel {
-    fn new(analyzed: AnalyzedModel) -> Result<Self> {
+    fn new(analyzed: AnalyzedModel, idle: HashSet<String>) -> Result<Self> {
         let working = analyzed.working()?;
         let results = working.results()?;
         let ends: Vec<&str> = results
@@ -68,20 +74,77 @@ impl PreparedModel {
             .map(|(name, _)| name.as_str())
             .chain(working.graph.output_names())
             .collect();
-        let conditions = &working.normalized.conditions;
+        let facts = Facts::with_all_constants(working.graph)?;
+        let subgraphs = Subgraphs {
+            control: &working.normalized.control,
+            facts: &facts,
+            idle: &idle,
+        };
         Ok(Self {
-            facts: Facts::with_all_constants(working.graph)?,
-            inlined: InlinedGraph::new(&analyzed.source().graph, conditions, &ends),
+            inlined: InlinedGraph::new(&analyzed.source().graph, subgraphs, &ends),
+            facts,
+            idle,
             analyzed,
         })
     }
 
     /// Returns the same model with another graph.
     pub fn with_graph(&self, graph: Graph) -> Result<Self> {
-        Self::new(self.analyzed.with_source(Model {
+        let analyzed = self.analyzed.with_source(Model {
             graph,
             ..self.analyzed.source().clone()
-        }))
+        });
+        Self::new(analyzed, self.idle.clone())
+    }
+
+    /// Returns each node with layers that has become regions, with the tokens of those.
+    fn regions_with_layers(&self) -> Result<Vec<(&Node, &[String])>> {
+        let tokens = &self.analyzed.normalized()?.control.tokens;
+        let graphs = self.analyzed.source().graph.with_nested().into_iter();
+        let nodes = graphs
+            .flat_map(|graph| &graph.nodes)
+            .filter(|node| holds_layers(node));
+        Ok(nodes
+            .filter_map(|node| Some((node, &tokens.get(node.output(0)?)?[..])))
+            .collect())
+    }
+
+    fn with_entering_activations_copied(self) -> Result<Self> {
+        if self.regions_with_layers()?.is_empty() {
+            return Ok(self);
+        }
+        let mut graph = self.analyzed.source().graph.clone();
+        let subgraphs = Subgraphs {
+            control: &self.analyzed.normalized()?.control,
+            facts: &self.facts,
+            idle: &self.idle,
+        };
+        let mut names = Names::of(&graph);
+        copy_entering_activations(&mut graph, subgraphs, &mut names);
+        self.with_graph(graph)
+    }
+
+    /// Returns the model without the branches and loops that the runner's samples never reach, if
+    /// there are any. Nothing could be calibrated in them.
+    pub fn without_idle_regions(&self, runner: Runner) -> Result<Option<Self>> {
+        let mut regions = self.regions_with_layers()?;
+        regions.retain(|(_, tokens)| runner.facts.get(&tokens[0]).is_some());
+        if regions.is_empty() {
+            return Ok(None);
+        }
+        let tokens = regions.iter().flat_map(|(_, tokens)| *tokens);
+        let idle = idle_regions(runner, &Vec::from_iter(tokens.map(String::as_str)))?;
+        let has_idle =
+            |(_, tokens): &(&Node, &[String])| tokens.iter().any(|token| idle.contains(token));
+        let Some((node, _)) = regions.into_iter().find(has_idle) else {
+            return Ok(None);
+        };
+        runner.monitor.notice(&format!(
+            "no calibration sample reaches a part of {}, so the layers that only that part has \
+             stay float; add such samples to quantize them",
+            node.describe()
+        ));
+        Self::new(self.analyzed.clone(), idle).map(Some)
     }
 
     /// Returns the graph that the quantizers are placed in.
@@ -112,7 +175,7 @@ impl PreparedModel {
         });
         // The old constants are freed before the new ones are computed.
         drop(self);
-        Self::new(folded)
+        Self::new(folded, HashSet::new())
     }
 }
 
@@ -129,34 +192,6 @@ fn computes_in_float16(model: &Model) -> Result<bool> {
         .filter(|node| !node.is("Cast"))
         .flat_map(|node| &node.inputs);
     Ok(operands.any(|name| float_types.get(name) == DType::Float16))
-}
-
-/// Renames the values of a branch with layers that are also defined outside it.
-///
-/// A branch may use a name that its If or a later node defines again, as Optimum's merged decoders
-/// do with `logits`. Placement sees a branch and the graph around it as one, so there each value
-/// needs a name of its own.
-fn rename_clashes(graph: &mut Graph) {
-    let mut names = Names::of(graph);
-    let mut taken: HashSet<String> = graph.defined_names().map(str::to_owned).collect();
-    for node in graph
-        .nodes
-        .iter_mut()
-        .filter(|node| node.is("If") && has_nested_layers(node))
-    {
-        for branch in node.subgraphs_mut() {
-            let clashing = branch.defined_names().filter(|name| taken.contains(*name));
-            let renamed: HashMap<String, String> = clashing
-                .map(|name| (name.into(), names.fresh(name)))
-                .collect();
-            branch.rename_values(&|name| renamed.get(name).cloned());
-        }
-        taken.extend(
-            node.subgraphs()
-                .flat_map(Graph::defined_names)
-                .map(str::to_owned),
-        );
-    }
 }
 
 /// Names each nameless layer after its output. Folding renames outputs, and options and reports

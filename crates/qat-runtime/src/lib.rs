@@ -24,10 +24,12 @@ mod memo;
 pub mod memory;
 mod operators;
 mod plain;
+mod plans;
 mod program;
 mod runnable;
 pub mod selftest;
 mod session;
+mod split;
 
 pub use buffer::Buffer;
 pub use check::{Check, NotFiniteGradient, NotFiniteLoss, ensure_finite_loss};

@@ -1,35 +1,21 @@
-//! A graph on a device, with a plan for each set of input shapes that it has met lately.
+//! A graph on a device, for inputs of any shape.
 
 use anyhow::{Result, ensure};
-use qat_graph::operators::packed::DEQUANTIZE_PACKED;
-use qat_graph::{Graph, InferenceContext};
-use qat_plan::{ChunkLimits, OutOfMemory, Plan};
+use qat_graph::Graph;
+use qat_graph::operators::sizing::value_sized_nodes;
 
 use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::memo::{Memo, Remembered};
-use crate::runnable::Runnable;
-
-/// The most plans that a session keeps.
-/// Data of varying sequence length would otherwise collect plans without end.
-const MAX_PLANS: usize = 32;
-
-/// The chunks of a large loss: 64 MiB of logits, but enough tokens to keep a GEMM at its full rate.
-const CHUNK_LIMITS: ChunkLimits = ChunkLimits {
-    max_elements: 1 << 24,
-    min_rows: 256,
-};
-
-type InputShapes = Vec<Vec<usize>>;
+use crate::plans::Plans;
+use crate::split::{SplitGraph, Value};
 
 /// Runs one graph on one device, for inputs of any shape.
 pub struct Session {
-    graph: Graph,
     device: Device,
-    /// For each output, whether it is a gradient.
-    gradients: Vec<bool>,
-    /// The compiled plans, by their input shapes. The most recently used comes last.
-    programs: Vec<(InputShapes, Box<dyn Runnable>)>,
+    plans: Plans,
+    /// What runs in place of those plans, if the graph's sizes depend on its values.
+    split: Option<SplitGraph>,
     /// The two parts that run in the graph's place, if it remembers a value.
     parts: Option<Box<Parts>>,
 }
@@ -55,11 +41,12 @@ impl Session {
     /// until the inputs' shapes are known.
     pub fn new(mut graph: Graph, device: &Device) -> Result<Self> {
         graph.sort()?;
+        let must_split = value_sized_nodes(&graph).next().is_some();
+        let split = must_split.then(|| SplitGraph::new(&graph, device));
         Ok(Self {
-            gradients: vec![false; graph.outputs.len()],
-            graph,
+            split: split.transpose()?,
+            plans: Plans::new(graph, device),
             device: device.clone(),
-            programs: Vec::new(),
             parts: None,
         })
     }
@@ -67,28 +54,27 @@ impl Session {
     /// Says which outputs are gradients. What only they need is computed in the device's precision.
     #[must_use]
     pub fn with_gradients(self, is_gradient: impl Fn(&str) -> bool) -> Self {
-        Self {
-            gradients: self
-                .graph
-                .output_names()
-                .into_iter()
-                .map(is_gradient)
-                .collect(),
-            ..self
+        let outputs = self.graph().output_names();
+        let gradients = outputs.into_iter().map(is_gradient).collect();
+        self.with_gradients_at(gradients)
+    }
+
+    fn with_gradients_at(mut self, gradients: Vec<bool>) -> Self {
+        if let Some(split) = &mut self.split {
+            split.mark_gradients(&gradients);
         }
+        self.plans.gradients = gradients;
+        self
     }
 
     /// Makes the session keep a value for each sample that it has run. Call it after
     /// [`Session::with_gradients`].
     pub fn remembering(self, remembered: &Remembered) -> Result<Self> {
-        let [before, after] = remembered.cut(&self.graph);
+        let [before, after] = remembered.cut(self.graph());
         let parts = Parts {
             memo: Memo::new(remembered, &before),
             before: Self::new(before, &self.device)?,
-            after: Self {
-                gradients: self.gradients.clone(),
-                ..Self::new(after, &self.device)?
-            },
+            after: Self::new(after, &self.device)?.with_gradients_at(self.plans.gradients.clone()),
         };
         Ok(Self {
             parts: Some(Box::new(parts)),
@@ -98,7 +84,7 @@ impl Session {
 
     /// The graph, with its nodes in the order in which they run.
     pub fn graph(&self) -> &Graph {
-        &self.graph
+        &self.plans.graph
     }
 
     /// The device that the graph runs on.
@@ -106,15 +92,30 @@ impl Session {
         &self.device
     }
 
-    /// The number of plans that the session keeps at present.
+    /// The number of plans for the whole graph that the session keeps at present.
     pub fn plans_held(&self) -> usize {
-        self.programs.len()
+        self.plans.count()
     }
 
     /// Checks the inputs and plans for their shapes. [`Session::run`] does this too; a caller that
     /// is about to give away its only copy of the inputs calls it first.
     pub fn prepare(&mut self, inputs: &[&Buffer]) -> Result<()> {
-        for (info, buffer) in self.graph.inputs.iter().zip(inputs) {
+        self.check(inputs)?;
+        if self.split.is_none() {
+            self.plans.program(inputs, Vec::new())?;
+        }
+        Ok(())
+    }
+
+    /// Refuses inputs that the graph does not take. A plan checks their shapes when it is made.
+    fn check(&self, inputs: &[&Buffer]) -> Result<()> {
+        let declared = &self.graph().inputs;
+        ensure!(
+            inputs.len() == declared.len(),
+            "the graph takes {} inputs",
+            declared.len()
+        );
+        for (info, buffer) in declared.iter().zip(inputs) {
             let name = &info.name;
             let given = buffer.dtype();
             let declared = info.dtype.unwrap_or(given);
@@ -122,22 +123,11 @@ impl Session {
                 given == declared,
                 "'{name}' is {given}, but the model takes {declared}"
             );
+            if self.split.is_some() {
+                info.check_shape(buffer.shape())?;
+            }
         }
-        let shapes: Vec<&[usize]> = inputs.iter().map(|buffer| buffer.shape()).collect();
-        let position = self
-            .programs
-            .iter()
-            .rposition(|(known, _)| *known == shapes);
-        let is_current = position.is_some_and(|position| position + 1 == self.programs.len());
-        if !is_current && let Some((_, previous)) = self.programs.last_mut() {
-            previous.rest();
-        }
-        let position = match position {
-            Some(position) => position,
-            None => self.add_program(&shapes)?,
-        };
-        self.programs[position..].rotate_left(1);
-        self.current().wake()
+        Ok(())
     }
 
     /// Takes the graph's inputs, and returns its outputs, both in the graph's order.
@@ -156,8 +146,15 @@ impl Session {
             let inputs = parts.inputs_after(inputs)?;
             return parts.after.start(inputs);
         }
-        self.prepare(&inputs.iter().collect::<Vec<_>>())?;
-        self.device.clone().install(|| self.current().start(inputs))
+        let given: Vec<&Buffer> = inputs.iter().collect();
+        self.check(&given)?;
+        if let Some(split) = &mut self.split {
+            let inputs = inputs.into_iter().map(Value::Tensor).collect();
+            let outputs = self.device.install(|| split.run(inputs))?;
+            return outputs.into_iter().map(Value::into_tensor).collect();
+        }
+        let program = self.plans.program(&given, Vec::new())?;
+        self.device.install(|| program.start(inputs))
     }
 
     /// Like [`Session::run`], but gives each output to `take`, with its position. The CPU does that
@@ -171,56 +168,20 @@ impl Session {
             let inputs = parts.inputs_after(inputs)?;
             return parts.after.stream(inputs, take);
         }
-        self.prepare(&inputs.iter().collect::<Vec<_>>())?;
-        let device = self.device.clone();
-        let kept = device.install(|| {
-            let kept = self.current().stream(inputs, take);
-            device.check().and(kept)
-        })?;
+        let kept = if self.split.is_some() {
+            self.run(inputs)?.into_iter().enumerate().collect()
+        } else {
+            let given: Vec<&Buffer> = inputs.iter().collect();
+            self.check(&given)?;
+            let program = self.plans.program(&given, Vec::new())?;
+            self.device.install(|| {
+                let kept = program.stream(inputs, take);
+                self.device.check().and(kept)
+            })?
+        };
         for (position, output) in kept {
             take(position, output);
         }
         Ok(())
-    }
-
-    /// Plans and compiles the graph for these input shapes, and returns the position of the result.
-    fn add_program(&mut self, shapes: &[&[usize]]) -> Result<usize> {
-        // Packed weights are there to save memory, which keeping them as floats would undo.
-        let has_packed_weights = self.graph.nodes.iter().any(|n| n.is(DEQUANTIZE_PACKED));
-        let can_recompute = self.gradients.contains(&true);
-        let program = match self.compile(shapes, has_packed_weights) {
-            Err(error) if error.is::<OutOfMemory>() && can_recompute && !has_packed_weights => {
-                self.compile(shapes, true)?
-            }
-            program => program?,
-        };
-        if self.programs.len() == MAX_PLANS {
-            self.programs.remove(0);
-        }
-        self.programs
-            .push((shapes.iter().map(|shape| shape.to_vec()).collect(), program));
-        Ok(self.programs.len() - 1)
-    }
-
-    /// Makes a program, whose backward pass computes cheap values again if it `recomputes`.
-    fn compile(&self, shapes: &[&[usize]], recomputes: bool) -> Result<Box<dyn Runnable>> {
-        let executor = &self.device.executor;
-        let has_kernel = |ctx: &InferenceContext| executor.has_optional_kernel(ctx);
-        let mut plan = Plan::with_kernels(&self.graph, shapes, &has_kernel)?;
-        plan.mark_backward(|output| self.gradients[output]);
-        plan.chunk_loss(CHUNK_LIMITS);
-        if recomputes {
-            plan.recompute_cheap_values();
-        }
-        executor.compile(plan)
-    }
-
-    /// The program that was prepared last.
-    fn current(&mut self) -> &mut dyn Runnable {
-        &mut *self
-            .programs
-            .last_mut()
-            .expect("a plan has been prepared")
-            .1
     }
 }

@@ -71,6 +71,19 @@ impl Builder {
         std::mem::take(&mut state.nodes)
     }
 
+    /// Calls `write`, and returns its result with the nodes that it wrote. Those are for a subgraph
+    /// or another place: they reuse none of the builder's own, and are not among them.
+    pub fn apart<T>(&self, write: impl FnOnce() -> T) -> (T, Vec<Node>) {
+        let known = std::mem::take(&mut self.0.borrow_mut().known);
+        let nodes = self.take_nodes();
+        let result = write();
+        let written = self.take_nodes();
+        let state = &mut *self.0.borrow_mut();
+        state.known = known;
+        state.nodes = nodes;
+        (result, written)
+    }
+
     /// Adds a node as it is.
     pub fn push(&self, node: Node) {
         self.0.borrow_mut().nodes.push(node);
@@ -298,6 +311,17 @@ impl Builder {
         let mut permutation: Vec<usize> = (0..rank).collect();
         permutation.swap(first, second);
         if first == second {
+            x.into()
+        } else {
+            self.transpose(x, &permutation)
+        }
+    }
+
+    /// Moves one axis of a tensor of this rank to another position, and keeps the order of the rest.
+    pub fn move_axis(&self, x: &str, rank: usize, from: usize, to: usize) -> String {
+        let mut permutation: Vec<usize> = (0..rank).filter(|&axis| axis != from).collect();
+        permutation.insert(to, from);
+        if from == to {
             x.into()
         } else {
             self.transpose(x, &permutation)

@@ -11,6 +11,7 @@ mod use_def;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
+use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use qat_expr::DType;
 
@@ -19,6 +20,7 @@ pub use batch_axis::BatchAxis;
 pub use builder::Builder;
 pub use names::Names;
 pub use node::{Attribute, AttributeValue, Node};
+pub use order::{LOOP_END, MERGE};
 pub use use_def::UseDef;
 
 /// The fields of an ONNX message that no pass reads (doc strings, metadata and the like), still
@@ -160,6 +162,16 @@ impl ValueInfo {
         }
     }
 
+    /// Declares a value without a type.
+    pub fn untyped(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            dtype: None,
+            shape: None,
+            rest: Opaque::default(),
+        }
+    }
+
     /// Declares a tensor whose sizes are all fixed.
     pub fn fixed(name: &str, dtype: DType, shape: &[usize]) -> Self {
         Self::new(name, dtype, shape.iter().map(|&size| Extent::Fixed(size)))
@@ -173,6 +185,17 @@ impl ValueInfo {
             };
             declared.len() == shape.len() && declared.iter().zip(shape).all(fits)
         })
+    }
+
+    /// Refuses a shape that this input cannot have.
+    pub fn check_shape(&self, shape: &[usize]) -> Result<()> {
+        ensure!(
+            self.accepts(shape),
+            "'{}' has shape {shape:?}, but the model takes {}",
+            self.name,
+            self.show_shape()
+        );
+        Ok(())
     }
 
     /// Returns the shape as messages show it: `[batch, 784]`.
@@ -261,7 +284,7 @@ impl Graph {
     }
 
     /// Returns the names that a subgraph takes from the graphs around it.
-    fn captured_names(&self) -> Vec<&str> {
+    pub fn captured_names(&self) -> Vec<&str> {
         let defined: HashSet<&str> = self.defined_names().collect();
         let read = self
             .nodes

@@ -5,7 +5,22 @@ use std::collections::{BinaryHeap, HashMap, HashSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::Graph;
+use super::{Graph, Node};
+
+/// Closes the two [regions](crate::operators::region) of an If. It takes their tokens, the results
+/// of the first, and those of the second. It gives those of the one that ran.
+pub const MERGE: &str = "qat.Merge";
+/// Closes the region of a loop. It takes the token, the next condition, the initial and the next
+/// values of its `states`, and the rows of the scan outputs. It gives what a Loop does.
+pub const LOOP_END: &str = "qat.LoopEnd";
+
+impl Node {
+    /// Returns the tokens of the regions that the node closes.
+    pub fn closed_regions(&self) -> &[String] {
+        let count = usize::from(self.is(LOOP_END)) + 2 * usize::from(self.is(MERGE));
+        self.inputs.get(..count).unwrap_or_default()
+    }
+}
 
 impl Graph {
     /// Puts each node after those that it reads, and otherwise keeps the order.
@@ -96,17 +111,28 @@ impl Graph {
     }
 
     /// Drops the nodes and initializers that no output depends on. The graph must be sorted.
+    ///
+    /// A region stays whole or goes, since a loop's values depend on those of earlier iterations.
     pub fn prune(&mut self) {
         let mut live: HashSet<String> = self.outputs.iter().map(|info| info.name.clone()).collect();
-        self.nodes.reverse();
-        self.nodes.retain(|node| {
-            let needed = node.outputs.iter().any(|name| live.contains(name));
-            if needed {
-                live.extend(node.reads().into_iter().map(str::to_owned));
+        let mut is_needed = vec![false; self.nodes.len()];
+        loop {
+            for (node, is_needed) in self.nodes.iter().zip(&mut is_needed).rev() {
+                let mut ties = node.outputs.iter().chain(node.closed_regions());
+                if !*is_needed && ties.any(|name| live.contains(name)) {
+                    *is_needed = true;
+                    live.extend(node.reads().into_iter().map(str::to_owned));
+                }
             }
-            needed
-        });
-        self.nodes.reverse();
+            let is_missing_end = |(node, is_needed): (&Node, &bool)| {
+                !is_needed && node.closed_regions().iter().any(|name| live.contains(name))
+            };
+            if !self.nodes.iter().zip(&is_needed).any(is_missing_end) {
+                break;
+            }
+        }
+        let mut is_needed = is_needed.into_iter();
+        self.nodes.retain(|_| is_needed.next() == Some(true));
         self.initializers.retain(|name, _| live.contains(name));
     }
 }

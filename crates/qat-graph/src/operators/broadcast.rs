@@ -18,6 +18,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             &ctx.input(1).as_shape()?,
         )?)])
     })
+    .sized_by(&[1])
     .role(Role::Move)
     .evaluate(|ctx, _, shape| Ok(stretched(ctx.value(0)?, shape)))
     .gradient_of(&[0], |g, _| Ok(g.unbroadcast(&g.dy(), 0))),
@@ -34,6 +35,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         agree(&broadcast(&x.shape, &shape)?, &x.shape)?;
         Ok(vec![x.with_shape(shape)])
     })
+    .sized_by(&[1])
     .body(|node, b| Ok(vec![sum_to_shape(b, &node.inputs[0], &node.inputs[1])])),
 ];
 

@@ -38,6 +38,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         )?;
         Ok(vec![ctx.float_input(0)?.with_shape(x)])
     })
+    .sized_by(&[2])
     .attributes(ATTRIBUTES)
     // ConvTranspose trains through this.
     .gradient_of(&[0, 1], |g, input| {
@@ -60,6 +61,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         )?;
         Ok(vec![ctx.float_input(0)?.with_shape(weight)])
     })
+    .sized_by(&[2])
     .attributes(ATTRIBUTES)
     .body(weight_gradient_body),
 ];

@@ -11,6 +11,7 @@ use crate::tensor::Tensor;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[Operator::new("CumSum", 2..=2, infer_running_sum)
+    .sized_by(&[1])
     .attributes(&[Int("exclusive"), Int("reverse")])
     .evaluate(evaluate_running_sum)
     .gradient_of(&[0], |g, _| {

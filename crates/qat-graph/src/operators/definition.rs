@@ -17,6 +17,8 @@ use crate::tensor::Tensor;
 pub type Infer = fn(&InferenceContext) -> Result<Vec<Fact>>;
 /// Computes the only output, of this type and shape, from inputs that are all known.
 pub type Evaluate = fn(&InferenceContext, DType, &[usize]) -> Result<Tensor>;
+/// Computes all outputs, whose sizes depend on the elements of the inputs, from inputs that are known.
+pub type Select = fn(&InferenceContext) -> Result<Vec<Tensor>>;
 /// Writes the gradient of the input at this position. It is called only for those that are needed.
 pub type Gradient = fn(&Backward, usize) -> Result<String>;
 /// Writes the node in terms of other operators, and returns its outputs.
@@ -55,6 +57,12 @@ pub struct Operator {
     pub infer: Option<Infer>,
     /// The rule that computes the output from constant inputs, if there is one.
     pub evaluate: Option<Evaluate>,
+    /// The inputs whose elements decide the shapes of the outputs, so that a plan must know them.
+    pub sizing_inputs: &'static [usize],
+    /// Whether the shapes of the outputs are known only once the operator has run.
+    pub is_sized_by_running: bool,
+    /// The rule that runs such an operator on the host, unless it is control flow.
+    pub select: Option<Select>,
     /// How gradients flow back through the operator.
     pub derivative: Derivative,
     /// The forms that are written in terms of other operators, and the rule that does so.
@@ -123,6 +131,9 @@ impl Operator {
             role: Role::Other,
             infer: None,
             evaluate: None,
+            sizing_inputs: &[],
+            is_sized_by_running: false,
+            select: None,
             derivative: Derivative::Missing,
             expansion: None,
             body: None,
@@ -156,6 +167,32 @@ impl Operator {
         Self {
             evaluate: Some(evaluate),
             ..self
+        }
+    }
+
+    /// Declares the inputs whose elements the shape rule reads. Where one of them is computed from
+    /// data, the graph is split before the node.
+    pub const fn sized_by(self, sizing_inputs: &'static [usize]) -> Self {
+        Self {
+            sizing_inputs,
+            ..self
+        }
+    }
+
+    /// Declares that no plan can hold the operator, as its outputs get their sizes when it runs.
+    pub const fn sized_by_running(self) -> Self {
+        Self {
+            is_sized_by_running: true,
+            ..self
+        }
+    }
+
+    /// Sets the rule that runs an operator which selects by value. It needs no kernel, and passes no
+    /// gradient.
+    pub const fn selects(self, select: Select) -> Self {
+        Self {
+            select: Some(select),
+            ..self.sized_by_running().zero_gradient()
         }
     }
 

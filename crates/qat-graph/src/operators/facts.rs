@@ -7,10 +7,11 @@ use std::ops::Index;
 use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
 
+use super::control::{self, LoopLayout};
 use super::{Operator, Role};
 use crate::context::InferenceContext;
 use crate::fact::Fact;
-use crate::graph::{Builder, Graph, Node};
+use crate::graph::{Builder, Graph, Node, ValueInfo};
 use crate::tensor::{Tensor, element_count};
 
 /// The most elements of a value that is computed here. Larger ones are left to the device, unless
@@ -117,9 +118,15 @@ impl Facts {
         }
         let ctx = self.ctx(node);
         let mut outputs = match operator.infer {
+            Some(_) if control::is_nested(node) => self.outputs_of_nested(&ctx)?,
             Some(infer) => infer(&ctx)?,
             None => infer_by_expansion(operator, &ctx)?,
         };
+        if let Some(select) = operator.select
+            && ctx.present().all(|fact| fact.value.is_some())
+        {
+            outputs = select(&ctx)?.into_iter().map(Fact::constant).collect();
+        }
         ensure!(
             outputs.len() >= node.outputs.len(),
             "it has {} outputs, not {}",
@@ -145,6 +152,79 @@ impl Facts {
             }
         }
         Ok(outputs)
+    }
+
+    /// Returns the facts within each subgraph of an If or a Loop, in the order of
+    /// [`control::subgraphs`]. Those of a loop's body hold in every iteration.
+    pub fn within(&self, node: &Node) -> Result<Vec<Self>> {
+        if !node.is("Loop") {
+            let branches = control::subgraphs(node)?.into_iter();
+            return branches
+                .map(|branch| self.of_subgraph(branch, &[]))
+                .collect();
+        }
+        control::check_depth(node)?;
+        let layout = LoopLayout::of(node)?;
+        let mut inputs = vec![
+            Fact::fixed(DType::Int64, &[]),
+            Fact::constant(Tensor::from_integers(DType::Bool, &[], vec![1])),
+        ];
+        inputs.extend(node.inputs.iter().skip(2).map(|name| self[name].like()));
+        // Each round forgets at least one size, so this ends.
+        loop {
+            let body = self.of_subgraph(layout.body, &inputs)?;
+            let mut widened = inputs.clone();
+            for (state, next) in widened[2..].iter_mut().zip(layout.next_states()) {
+                *state = state.either(&body[&next.name])?;
+            }
+            if widened == inputs {
+                return Ok(vec![body]);
+            }
+            inputs = widened;
+        }
+    }
+
+    /// Infers the facts of a subgraph that gets these inputs, and captures values from this graph.
+    fn of_subgraph(&self, graph: &Graph, inputs: &[Fact]) -> Result<Self> {
+        let mut facts = Self::default();
+        for name in graph.captured_names() {
+            let fact = self
+                .get(name)
+                .with_context(|| format!("'{name}' has no value"))?;
+            facts.insert(name, fact.clone());
+        }
+        for (name, stored) in &graph.initializers {
+            facts.insert(name, Fact::constant(stored.tensor.clone()));
+        }
+        ensure!(
+            graph.inputs.len() == inputs.len(),
+            "a branch takes no inputs"
+        );
+        for (info, fact) in graph.inputs.iter().zip(inputs) {
+            facts.insert(&info.name, fact.clone());
+        }
+        facts.infer_nodes(graph)
+    }
+
+    /// Returns the facts of the outputs of an If or a Loop.
+    fn outputs_of_nested(&self, ctx: &InferenceContext) -> Result<Vec<Fact>> {
+        let within = self.within(ctx.node)?;
+        if let [when_true, when_false] = &within[..] {
+            let branches = control::subgraphs(ctx.node)?;
+            let results = branches[0].outputs.iter().zip(&branches[1].outputs);
+            return results
+                .map(|(a, b)| when_true[&a.name].either(&when_false[&b.name]))
+                .collect();
+        }
+        let layout = LoopLayout::of(ctx.node)?;
+        let fact = |info: &ValueInfo| &within[0][&info.name];
+        let next_condition = fact(&layout.body.outputs[0]);
+        let count = control::iteration_count(ctx.optional(0), ctx.optional(1), next_condition);
+        let states = layout.states().iter().map(|info| fact(info).clone());
+        let rows = layout.scan_outputs().iter().map(fact);
+        Ok(states
+            .chain(rows.map(|row| control::stacked(row, count)))
+            .collect())
     }
 }
 

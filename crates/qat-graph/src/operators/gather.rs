@@ -36,6 +36,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         agree(&gathered(ctx, &shape)?, &dy.shape)?;
         Ok(vec![dy.with_shape(shape)])
     })
+    .sized_by(&[2])
     .attributes(&[Int("axis")])
     .body(gather_gradient_body),
 ];

@@ -43,10 +43,12 @@ pub(super) const OPERATORS: &[Operator] = &[
             ctx.input(0).as_shape()?,
         )])
     })
+    .sized_by(&[0])
     .attributes(&[Value("value")])
     .evaluate(|ctx, _, shape| Ok(stretched(&filler(ctx)?, shape)))
     .zero_gradient(),
     Operator::new("Range", 3..=3, infer_range)
+        .sized_by(&[0, 1, 2])
         .attributes(&[Int("stash_type")])
         .evaluate(evaluate_range)
         .zero_gradient(),

@@ -20,7 +20,7 @@ mod backward;
 mod broadcast;
 mod cast;
 pub mod causal_attention;
-mod control;
+pub mod control;
 pub mod conv;
 mod conv_transpose;
 pub mod cumulative;
@@ -53,6 +53,7 @@ pub mod random;
 mod rearrange;
 pub mod recurrent;
 pub mod reduce;
+pub mod region;
 pub mod reshape;
 pub mod resize;
 pub mod roi_align;
@@ -60,9 +61,13 @@ mod rotary;
 pub mod rotate;
 mod scaler;
 pub mod scatter;
+mod selection;
+pub mod sequence;
+pub mod sizing;
 pub mod slice;
 mod softmax;
 mod standardize;
+pub mod tape;
 mod top_k;
 pub mod window;
 
@@ -113,6 +118,7 @@ const FAMILIES: &[&[Operator]] = &[
     rearrange::OPERATORS,
     recurrent::OPERATORS,
     reduce::OPERATORS,
+    region::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,
     roi_align::OPERATORS,
@@ -120,9 +126,12 @@ const FAMILIES: &[&[Operator]] = &[
     rotate::OPERATORS,
     scaler::OPERATORS,
     scatter::OPERATORS,
+    selection::OPERATORS,
+    sequence::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
     standardize::OPERATORS,
+    tape::OPERATORS,
     top_k::OPERATORS,
 ];
 

@@ -13,6 +13,7 @@ use crate::graph::Builder;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[Operator::new("Pad", 2..=4, infer_pad)
+    .sized_by(&[1, 3])
     .attributes(&[Choice("mode", &["constant", "reflect", "edge", "wrap"])])
     .expand_when(
         |node| node.text("mode").is_some_and(|mode| mode != "constant"),

@@ -69,6 +69,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("qat.AveragePoolGrad", 2..=2, |ctx| {
         infer_gradient(ctx, ctx.input(1).as_shape()?)
     })
+    .sized_by(&[1])
     .attributes(AVERAGE_ATTRIBUTES)
     .body(average_gradient_body),
     Operator::composite("GlobalAveragePool", 1..=1, |ctx, b| {

@@ -76,6 +76,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         );
         Ok(vec![Fact::new(DType::Float32, ctx.input(0).as_shape()?)])
     })
+    .sized_by(&[0])
     .zero_gradient()
     .body(uniform_body)
     .optional_kernel(),

@@ -18,7 +18,9 @@ pub const ATTRIBUTES: &[Declared] = &[Int("keepdims"), Int("noop_with_empty_axes
 
 /// Defines a Reduce operator that the runtime has a kernel for.
 const fn reduction(kind: &'static str) -> Operator {
-    Operator::new(kind, 1..=2, |ctx| Ok(vec![reduced(ctx, &axes(ctx)?)])).attributes(ATTRIBUTES)
+    Operator::new(kind, 1..=2, |ctx| Ok(vec![reduced(ctx, &axes(ctx)?)]))
+        .sized_by(&[1])
+        .attributes(ATTRIBUTES)
 }
 
 /// Defines a Reduce operator as a composition of others.

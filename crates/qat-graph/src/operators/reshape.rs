@@ -15,6 +15,7 @@ use crate::fact::{Fact, normalize_axis};
 /// Defines an operator that keeps the elements in their order.
 const fn view(kind: &'static str, inputs: RangeInclusive<usize>, infer: Infer) -> Operator {
     Operator::new(kind, inputs, infer)
+        .sized_by(&[1])
         .role(Role::Reshape)
         .evaluate(|ctx, _, shape| Ok(ctx.value(0)?.reshaped(shape)))
         .gradient_of(&[0], |g, _| Ok(g.reshape(&g.dy(), &g.shape(g.x(0)))))

@@ -20,6 +20,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             ctx.input(0).with_shape(sliced(ctx, &ctx.input(0).shape)?),
         ])
     })
+    .sized_by(&[1, 2, 3, 4])
     .role(Role::Move)
     .evaluate(evaluate_slice)
     .gradient_of(&[0], slice_gradient),
@@ -31,6 +32,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         agree(&sliced(ctx, &shape)?, &dy.shape)?;
         Ok(vec![dy.with_shape(shape)])
     })
+    .sized_by(&[1, 2, 3, 4, 5])
     .body(|node, b| {
         let [dy, starts, ends, axes, steps, shape] = node.first_inputs();
         let destinations = b.op("Slice", &[&positions(b, shape), starts, ends, axes, steps]);
@@ -41,6 +43,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         .evaluate(evaluate_concat)
         .gradient(concat_gradient),
     Operator::new("Split", 1..=2, infer_split)
+        .sized_by(&[1])
         .outputs(MANY)
         .attributes(&[Int("axis"), Int("num_outputs")])
         .role(Role::Move)
@@ -229,21 +232,35 @@ pub fn joined(dtype: DType, parts: &[Tensor]) -> Tensor {
     }
 }
 
-fn evaluate_concat(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
+/// Joins tensors of one type along an axis. There must be one at least, and their other sizes must
+/// agree.
+pub fn concatenated(parts: &[Tensor], axis: usize) -> Tensor {
+    let dtype = parts[0].dtype();
+    let mut shape = parts[0].shape().to_vec();
+    shape[axis] = parts.iter().map(|part| part.shape()[axis]).sum();
+    if dtype.is_sub_byte() {
+        let wide: Vec<Tensor> = parts
+            .iter()
+            .map(|part| part.cast(dtype.widened()))
+            .collect();
+        return concatenated(&wide, axis).cast(dtype);
+    }
+    let rows: usize = shape[..axis].iter().product();
+    let mut bytes = Vec::with_capacity(parts.iter().map(|part| part.bytes().len()).sum());
+    for row in 0..rows {
+        for part in parts {
+            let width = part.bytes().len() / rows;
+            bytes.extend_from_slice(&part.bytes()[row * width..][..width]);
+        }
+    }
+    Tensor::from_bytes(dtype, &shape, bytes).expect("the parts fill the shape")
+}
+
+fn evaluate_concat(ctx: &InferenceContext, _: DType, _: &[usize]) -> Result<Tensor> {
     let parts: Vec<Tensor> = (0..ctx.inputs.len())
         .map(|index| ctx.value(index).cloned())
         .collect::<Result<_>>()?;
-    let rows: usize = shape[..ctx.axis(0)?].iter().product();
-    let mut positions = Vec::new();
-    for row in 0..rows {
-        let mut offset = 0;
-        for part in &parts {
-            let width = part.len() / rows;
-            positions.extend(offset + row * width..offset + (row + 1) * width);
-            offset += part.len();
-        }
-    }
-    Ok(joined(dtype, &parts).take(shape, positions))
+    Ok(concatenated(&parts, ctx.axis(0)?))
 }
 
 fn concat_gradient(g: &Backward, input: usize) -> Result<String> {

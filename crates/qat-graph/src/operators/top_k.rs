@@ -31,6 +31,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     .attributes(ATTRIBUTES),
     // A CPU evaluates it, as burn's sort does not keep equal elements in their order.
     Operator::new("qat.TopKIndices", 2..=2, infer_indices)
+        .sized_by(&[1])
         .attributes(ATTRIBUTES)
         .evaluate(evaluate_indices)
         .zero_gradient()
@@ -69,11 +70,7 @@ fn evaluate_indices(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result
     let x = ctx.value(0)?;
     let axis = ctx.axis(-1)?;
     let largest = ctx.node.int("largest") != Some(0);
-    let keys = if x.dtype().is_float() {
-        x.to_f64().into_iter().map(sort_key).collect()
-    } else {
-        x.to_i64()
-    };
+    let keys = sort_keys(x);
     let size = x.shape()[axis];
     let count = shape[axis];
     let stride: usize = shape[axis + 1..].iter().product();
@@ -95,6 +92,15 @@ fn evaluate_indices(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result
         }
     }
     Ok(Tensor::from_i64(shape, indices))
+}
+
+/// Returns integers that order as the elements of a tensor do.
+pub(super) fn sort_keys(x: &Tensor) -> Vec<i64> {
+    if x.dtype().is_float() {
+        x.to_f64().into_iter().map(sort_key).collect()
+    } else {
+        x.to_i64().into_owned()
+    }
 }
 
 /// Returns an integer that orders as the float does. Both zeros are equal, and NaN is the largest.

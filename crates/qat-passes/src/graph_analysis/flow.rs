@@ -3,15 +3,11 @@
 use std::collections::HashSet;
 
 use qat_graph::operators::layer;
+pub use qat_graph::operators::sizing::reads_only_shape;
 use qat_graph::{Graph, Node};
 
 /// A set of values, by their names.
 pub type Values<'a> = HashSet<&'a str>;
-
-/// Whether the node reads the shape of its input, and none of its elements.
-pub fn reads_only_shape(node: &Node) -> bool {
-    node.is_any(&["Shape", "Size"])
-}
 
 /// Returns the names of a node's outputs, without those that are left out.
 pub fn outputs(node: &Node) -> impl Iterator<Item = &str> {
@@ -94,4 +90,29 @@ pub fn weight_of<'a>(node: &'a Node, from_data: &Values) -> Option<&'a str> {
         (false, true) => Some(left),
         _ => None,
     }
+}
+
+/// Whether a subgraph of the node has a layer, at any depth.
+pub fn holds_layers(node: &Node) -> bool {
+    node.subgraphs().any(has_layers)
+}
+
+/// Whether a graph has a layer, at any depth.
+pub fn has_layers(graph: &Graph) -> bool {
+    let mut nodes = graph
+        .with_nested()
+        .into_iter()
+        .flat_map(|graph| &graph.nodes);
+    nodes.any(|node| layer::of(node).is_some())
+}
+
+/// Whether the node applies a constant weight to the data, or holds layers that may.
+pub fn applies_weight(node: &Node, from_data: &Values) -> bool {
+    weight_of(node, from_data).is_some() || holds_layers(node)
+}
+
+/// Returns the values on whose elements some layer depends.
+pub fn before_layers(graph: &Graph) -> Values<'_> {
+    let from_data = from_data(graph);
+    before(graph, |node| applies_weight(node, &from_data))
 }

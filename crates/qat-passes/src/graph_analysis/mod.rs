@@ -30,8 +30,8 @@ use qat_graph::{Dim, Facts, Graph, Node, Tensor, UseDef};
 
 use crate::probe;
 use flow::Values;
-pub(crate) use flow::from_data;
-pub use flow::reads_only_shape;
+pub(crate) use flow::{before_layers, from_data, has_layers};
+pub use flow::{holds_layers, reads_only_shape};
 pub use profile::{OutputKind, OutputSpec};
 pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;

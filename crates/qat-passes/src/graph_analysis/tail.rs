@@ -25,7 +25,7 @@ impl<'a> Tail<'a> {
     pub fn of(graph: &'a Graph, is_start: impl Fn(&Node) -> bool) -> Self {
         let use_def = UseDef::new(graph);
         let from_data = flow::from_data(graph);
-        let is_layer = |node: &Node| flow::weight_of(node, &from_data).is_some();
+        let is_layer = |node: &Node| flow::applies_weight(node, &from_data);
         let before_layers = flow::before(graph, is_layer);
         let results = flow::after(graph, is_layer);
         let selects = |node: &Node| {
@@ -81,9 +81,10 @@ impl<'a> Tail<'a> {
                 .constant(name)
                 .is_none_or(|weight| weight.shape() != [4, 4])
         };
-        let has_layers = nodes
-            .iter()
-            .any(|node| flow::weight_of(node, &from_data).is_some_and(may_be_learned));
+        let has_layers = nodes.iter().any(|node| {
+            flow::holds_layers(node)
+                || flow::weight_of(node, &from_data).is_some_and(may_be_learned)
+        });
         Self {
             sources: sources.into_iter().collect(),
             has_layers,

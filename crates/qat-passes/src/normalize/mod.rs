@@ -1,11 +1,11 @@
-//! Brings a user's model, the *source*, to the one form that the passes expect: functions and If
-//! branches inlined, topologically sorted, at one opset, in float32, with its constants as
+//! Brings a user's model, the *source*, to the one form that the passes expect: functions
+//! inlined, control flow flat, topologically sorted, at one opset, in float32, with its constants as
 //! initializers and, where possible, a dynamic batch size.
 
 mod batch;
-mod branches;
 mod cache_sizes;
 mod constants;
+mod control;
 mod flatten;
 mod float_types;
 mod floats;
@@ -28,6 +28,7 @@ use crate::constants::writable_constants;
 use crate::integer_forms::lower;
 use crate::packed::freeze;
 use crate::rewrite::{with_nodes, with_subgraphs};
+pub use control::ControlFlow;
 pub use flatten::flattened;
 pub use float_types::FloatTypes;
 use functions::Functions;
@@ -50,8 +51,8 @@ pub struct Normalized {
     pub unwritable: HashSet<String>,
     /// The source's name for each output of a node of its main graph, by the name in `graph`.
     pub source_names: HashMap<String, String>,
-    /// The condition of each inlined If, by the name of its first output.
-    pub conditions: HashMap<String, bool>,
+    /// What has become of each If, Loop and Scan.
+    pub control: ControlFlow,
     /// Decisions that the user should know of.
     pub notices: Vec<String>,
 }
@@ -88,8 +89,8 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
     // Drops unsupported nodes at the end, such as a detector's NonMaxSuppression.
     notices.extend(tail::cut(&mut graph, scope)?);
 
-    let (graph, mut conditions) = branches::inline(&graph)?;
-    // Inlining has brought the branches' `Constant` nodes into the main graph.
+    let (graph, mut control) = control::flatten(&graph)?;
+    // Flattening has brought the subgraphs' `Constant` nodes into the main graph.
     let (graph, from_branches) = constants::hoist(&graph);
     hoisted.extend(from_branches);
     let inputs = model
@@ -98,11 +99,14 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
         .iter()
         .filter(|info| model.graph.constant(&info.name).is_none());
     hoisted.extend(inputs.map(|info| info.name.clone()));
-    // A graph output that is not float32 was renamed to make room for its Cast. If an If makes it,
-    // the condition must be found under the source's name too.
+    // A graph output that is not float32 was renamed to make room for its Cast. If control flow
+    // makes it, that must be found under the source's name too.
     for (outer, inner) in &inner_names {
-        if let Some(&condition) = conditions.get(inner) {
-            conditions.insert(outer.clone(), condition);
+        if let Some(&condition) = control.conditions.get(inner) {
+            control.conditions.insert(outer.clone(), condition);
+        }
+        if let Some(tokens) = control.tokens.get(inner).cloned() {
+            control.tokens.insert(outer.clone(), tokens);
         }
     }
 
@@ -120,7 +124,7 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
             .collect(),
         source_names: source_names(model, &inner_names),
         notices,
-        conditions,
+        control,
         graph,
         hoisted,
     })

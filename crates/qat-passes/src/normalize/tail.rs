@@ -1,4 +1,5 @@
-//! Leaves out the unsupported nodes at the end of a graph, such as a detector's NonMaxSuppression.
+//! Leaves out the nodes at the end of a graph that we cannot run, or that only select among its
+//! results, such as a detector's NonMaxSuppression.
 
 use std::collections::HashSet;
 
@@ -6,22 +7,35 @@ use qat_graph::{DType, Graph, Node, ValueInfo, operators};
 
 use super::scope::Scope;
 use super::support::{self, Unsupported};
-use crate::graph_analysis::{Tail, from_data};
+use crate::graph_analysis::{Tail, before_layers, from_data, holds_layers};
 
 /// These choose among results or rename them, so what they read is what a loss should.
 const SELECTIONS: [&str; 5] = ["NonMaxSuppression", "TopK", "NonZero", "Compress", "Unique"];
 
-/// Leaves out the nodes that we cannot run, if nothing in the scope needs them. Returns a notice if
+/// Leaves out those nodes, if nothing in the scope needs them. Returns a notice if
 /// it had to choose where to cut. The graph must be pruned.
 pub fn cut(graph: &mut Graph, scope: &Scope) -> Result<Option<String>, Unsupported> {
     let source = graph.clone();
     let varying = from_data(&source);
+    let before_layers = before_layers(&source);
+    let makes_other_than_tensor = |node: &Node| {
+        let mut outputs = source.outputs.iter();
+        outputs.any(|info| info.dtype.is_none() && node.outputs.contains(&info.name))
+    };
+    // What selects among the results passes no gradient to those that it drops, so a loss does
+    // better before it. One that a layer follows is a part of the model.
     let is_obstacle = |node: &Node| {
-        let keeps_a_varying_count =
-            node.is("TopK") && node.input(1).is_some_and(|count| varying.contains(count));
-        operators::check(node).is_err()
-            || keeps_a_varying_count
-            || (node.is("If") && holds_selection(node))
+        let selects = if node.is("TopK") {
+            node.input(1).is_some_and(|count| varying.contains(count))
+        } else {
+            holds_selection(node) && node.reads().iter().any(|name| varying.contains(name))
+        };
+        let is_final = !holds_layers(node)
+            && !node
+                .outputs
+                .iter()
+                .any(|name| before_layers.contains(name.as_str()));
+        operators::check(node).is_err() || (selects && is_final) || makes_other_than_tensor(node)
     };
     let first_obstacle = if scope.is_whole {
         None
@@ -98,7 +112,9 @@ fn end_in(graph: &mut Graph, ends: &[&str]) {
 /// Whether the node selects among results, or a node in its subgraphs does with more than a TopK.
 fn holds_selection(node: &Node) -> bool {
     let selects = |node: &Node| {
-        node.is_any(&SELECTIONS) || node.domain == "ai.onnx.ml" || node.op_type.contains("NMS")
+        let is_foreign = operators::find(node).is_none();
+        node.is_any(&SELECTIONS)
+            || (is_foreign && (node.domain == "ai.onnx.ml" || node.op_type.contains("NMS")))
     };
     let mut inner = node
         .subgraphs()

@@ -6,11 +6,11 @@ use anyhow::Result;
 use indexmap::IndexMap;
 use qat_graph::{Node, Tensor, UseDef};
 use qat_passes::analysis::{AnalyzedModel, WorkingGraph};
+use qat_passes::graph_analysis::holds_layers;
 use qat_passes::graph_analysis::{GraphAnalysis, OutputKind};
 use qat_targets::layers::{is_layer, is_unscaled};
 
 use super::matrix::Matrix;
-use crate::inlined::has_nested_layers;
 
 /// A causal language model, with the changes that have been decided for it.
 ///
@@ -56,7 +56,7 @@ impl<'a> Decoder<'a> {
     /// Returns the model as a decoder, unless it is none, or has layers of other kinds than plain
     /// matrix products in its main graph. The model has no functions.
     pub fn of(model: &'a AnalyzedModel) -> Result<Option<Self>> {
-        if model.source().graph.nodes.iter().any(has_nested_layers) {
+        if model.source().graph.nodes.iter().any(holds_layers) {
             return Ok(None);
         }
         let working = model.working()?;

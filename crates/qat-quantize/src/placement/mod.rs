@@ -19,7 +19,7 @@ use qat_targets::layers::is_layer;
 use qat_targets::{PlacementStyle, Target, Types, is_byte};
 
 use crate::float_graph::FloatGraph;
-use crate::inlined::{BRANCH_OUTPUT, has_nested_layers};
+use crate::inlined::CROSSING;
 use crate::rules::Rules;
 use layers::is_normalization;
 pub use layers::weight_grid;
@@ -235,7 +235,7 @@ pub fn place<'a>(
     rules.check_all_match(&with_weights)?;
 
     let makes_activation = |node: &&Node| {
-        !node.is(BRANCH_OUTPUT) && node.output(0).is_some_and(|name| float.is_activation(name))
+        !node.is(CROSSING) && node.output(0).is_some_and(|name| float.is_activation(name))
     };
     let live: Vec<&Node> = nodes.iter().filter(makes_activation).collect();
     for &node in &live {
@@ -260,15 +260,9 @@ pub fn place<'a>(
         PlacementStyle::AroundAll => placer.place_around_all(&live)?,
     }
 
-    if let Some(node) = nodes
-        .iter()
-        .find(|node| has_nested_layers(node) || is_recurrent(node))
-    {
-        placer.placement.notices.push(format!(
-            "recurrent layers and those inside a loop or an unsettled branch stay float, \
-             as in {}",
-            node.describe()
-        ));
+    if let Some(node) = nodes.iter().find(|node| is_recurrent(node)) {
+        let notice = format!("recurrent layers stay float, as in {}", node.describe());
+        placer.placement.notices.push(notice);
     }
     Ok(placer.placement)
 }

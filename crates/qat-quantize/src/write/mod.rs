@@ -1,9 +1,9 @@
 //! Puts the placed quantizers into the user's graph.
 //!
 //! An activation gets a QuantizeLinear and a DequantizeLinear. A weight becomes integers behind a
-//! DequantizeLinear (`weights`). An If with layers has both branches quantized (`branches`).
+//! DequantizeLinear (`weights`). So do those in branches and loops (`subgraphs`).
 
-mod branches;
+mod subgraphs;
 mod weights;
 
 use std::collections::HashMap;
@@ -16,14 +16,15 @@ use qat_targets::Target;
 
 use crate::adapt::barrier;
 use crate::draft::Draft;
+use crate::inlined::InlinedSubgraphs;
 use crate::placement::{NodeInput, RangeRule};
 use weights::StoredWeight;
 
-/// Returns the QDQ form of the `original` graph, which still has its If nodes. `taken_branches` has
-/// for each If that the draft's graph inlines, by its first output, the attribute with its branch.
+/// Returns the QDQ form of the `original` graph, which still has the `subgraphs` that the draft's
+/// graph inlines.
 pub fn write<'a>(
     original: &'a Graph,
-    taken_branches: &'a HashMap<String, &'static str>,
+    subgraphs: &'a InlinedSubgraphs,
     draft: &'a Draft<'a, 'a>,
 ) -> Result<Graph> {
     let mut biases = HashMap::new();
@@ -37,7 +38,7 @@ pub fn write<'a>(
     }
     let mut writer = Writer {
         draft,
-        taken_branches,
+        subgraphs,
         biases,
         graph: Graph {
             nodes: Vec::new(),
@@ -48,14 +49,11 @@ pub fn write<'a>(
         activation_parameters: HashMap::new(),
         weights: Vec::new(),
     };
-    for info in &original.inputs {
-        writer.quantize_activation(&info.name, &info.name)?;
-    }
     writer.add_nodes(original)?;
     let mut graph = writer.graph;
     replace_constants(&mut graph, &writer.biases);
     if draft.rules.target == Target::Ort {
-        branches::move_weights_into_branches(&mut graph);
+        subgraphs::move_weights_inside(&mut graph);
     }
     graph.prune();
     graph.drop_stale_declarations(original);
@@ -65,7 +63,7 @@ pub fn write<'a>(
 /// The QDQ graph in the making.
 struct Writer<'a> {
     draft: &'a Draft<'a, 'a>,
-    taken_branches: &'a HashMap<String, &'static str>,
+    subgraphs: &'a InlinedSubgraphs,
     /// The corrected biases, by name.
     biases: HashMap<String, Tensor>,
     graph: Graph,
@@ -93,8 +91,12 @@ impl Parameters {
 }
 
 impl<'a> Writer<'a> {
-    /// Copies the nodes of a graph or branch, except those that a quantizer replaces.
+    /// Quantizes the inputs of a graph or subgraph, and copies its nodes, except those that a
+    /// quantizer replaces.
     fn add_nodes(&mut self, graph: &'a Graph) -> Result<()> {
+        for info in &graph.inputs {
+            self.quantize_activation(&info.name, &info.name)?;
+        }
         for node in &graph.nodes {
             if !self.draft.placement.is_absorbed(node) {
                 self.add_node(node).with_context(|| node.describe())?;
@@ -111,8 +113,8 @@ impl<'a> Writer<'a> {
             return self.add_lookup(old);
         }
         let mut node = old.clone();
-        if let Some(taken) = self.taken_branches.get(id) {
-            self.write_branches(old, taken, &mut node)?;
+        if let Some(inlined) = self.subgraphs.get(id) {
+            self.write_subgraphs(old, inlined, &mut node)?;
         }
         for (index, name) in old.inputs.iter().enumerate() {
             if placement.reads_quantized(old, index) {

@@ -52,6 +52,7 @@ const GRADIENT_ATTRIBUTES: &[Declared] = &[
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Resize", 1..=4, infer_resize)
+        .sized_by(&[1, 2, 3])
         .attributes(GRADIENT_ATTRIBUTES.split_at(1).1)
         .settings(&[ROI, SCALES, SIZES])
         // Opset 11 needed empty tensors where later ones leave an input out.
@@ -64,6 +65,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         agree(&Target::of(ctx, &shape)?.shape, &dy.shape)?;
         Ok(vec![dy.with_shape(shape)])
     })
+    .sized_by(&[1, 2, 3, 4])
     .attributes(GRADIENT_ATTRIBUTES)
     .body(gradient_body),
 ];

@@ -24,6 +24,7 @@ mod stacked;
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use qat_graph::operators::region;
 use qat_graph::{BatchAxis, Builder, Extent, Facts, Graph, Node};
 
 use crate::graph_analysis::reads_only_shape;
@@ -198,6 +199,11 @@ impl<'a> BatchRewriter<'a> {
 
     /// Adds one of the graph's nodes to the copy: in place if it can be, and else on a stack.
     fn add(&mut self, source: &Node) -> Result<()> {
+        let mut results = source.outputs.iter().filter_map(|name| self.base.get(name));
+        ensure!(
+            !region::is_marker(source) && results.all(|fact| fact.count().is_some()),
+            "what it does depends on the values of its sample"
+        );
         let reads_samples = source
             .inputs
             .iter()

@@ -1,12 +1,15 @@
 //! Reverse-mode differentiation. The operators have the rules; this pass orders, prunes and
 //! accumulates.
 
+mod control;
+
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail};
+use qat_graph::operators::control::is_nested;
 use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::operators::quantize::with_inward_gradient;
-use qat_graph::operators::{self, Backward, Derivative};
+use qat_graph::operators::{self, Backward, Derivative, tape};
 use qat_graph::{Builder, DType, Facts, Graph, Node};
 
 use crate::graph_analysis::reads_only_shape;
@@ -52,16 +55,9 @@ pub fn differentiate(
     let batched_input = batch.iter().find(|name| facts[name].rank() > 0);
     let batch_size =
         batched_input.map(|name| b.cast(&b.gather(&b.shape(name), &b.int(0), 0), DType::Float32));
-    let mut pass = BackwardPass {
-        facts: &facts,
-        b: &b,
-        overrides,
-        from_parameters: from_parameters(&graph, &facts, parameters),
-        from_batch: from_batch(&graph, batch),
-        rounded: rounded_values(&graph),
-        batch_size,
-        gradients: HashMap::from([(loss, b.float(1.0))]),
-    };
+    let mut pass = BackwardPass::new(&graph, &facts, &b, overrides, parameters, batch);
+    pass.batch_size = batch_size;
+    pass.gradients.insert(loss, b.float(1.0));
     for node in graph.nodes.iter().rev() {
         pass.propagate(node)?;
     }
@@ -81,6 +77,8 @@ pub fn differentiate(
         b.define(output, &gradient);
         reached.push(name.clone());
     }
+    let recordings = pass.recordings;
+    graph.nodes = with_recordings(graph.nodes, recordings);
     graph.outputs.extend(
         reached
             .iter()
@@ -95,9 +93,9 @@ pub fn differentiate(
 /// too. Returns the name of each gradient, or `None` where none reaches the value.
 ///
 /// An operator that cannot be trained through passes no gradient. The graph must have no composite
-/// operators, and `b` must have been made beside it.
+/// operators, and `b` must have been made beside it. Its loops are made to record their states.
 pub fn write_gradients(
-    graph: &Graph,
+    graph: &mut Graph,
     loss: &str,
     values: &[String],
     b: &Builder,
@@ -108,7 +106,7 @@ pub fn write_gradients(
 /// Does what [`write_gradients`] does, back from a value `end` of any shape that has this
 /// `gradient`.
 pub fn write_gradients_from(
-    graph: &Graph,
+    graph: &mut Graph,
     end: &str,
     gradient: String,
     values: &[String],
@@ -116,22 +114,29 @@ pub fn write_gradients_from(
 ) -> Result<Vec<Option<String>>> {
     let facts = Facts::of(graph)?;
     let overrides = GradientOverrides::default();
-    let mut pass = BackwardPass {
-        facts: &facts,
-        b,
-        overrides: &overrides,
-        from_parameters: from_parameters(graph, &facts, values),
-        from_batch: HashSet::new(),
-        rounded: rounded_values(graph),
-        batch_size: None,
-        gradients: HashMap::from([(end, gradient)]),
-    };
+    let mut pass = BackwardPass::new(graph, &facts, b, &overrides, values, &[]);
+    pass.gradients.insert(end, gradient);
     for node in graph.nodes.iter().rev() {
         // Only the lack of a rule is an error here.
         _ = pass.propagate(node);
     }
     let gradient_of = |name: &String| pass.gradients.get(name.as_str()).cloned();
-    Ok(values.iter().map(gradient_of).collect())
+    let gradients = values.iter().map(gradient_of).collect();
+    let recordings = pass.recordings;
+    graph.nodes = with_recordings(std::mem::take(&mut graph.nodes), recordings);
+    Ok(gradients)
+}
+
+/// For each loop whose gradient has been written, by its first output, the nodes to run in its place.
+type Recordings = HashMap<String, Vec<Node>>;
+
+/// Returns the forward nodes with those loops that record their states.
+fn with_recordings(nodes: Vec<Node>, mut recordings: Recordings) -> Vec<Node> {
+    let replaced = |node: Node| {
+        let recording = node.output(0).and_then(|name| recordings.remove(name));
+        recording.unwrap_or_else(|| vec![node])
+    };
+    nodes.into_iter().flat_map(replaced).collect()
 }
 
 /// The state of the walk from the loss back to the parameters.
@@ -149,12 +154,63 @@ struct BackwardPass<'a> {
     batch_size: Option<String>,
     /// The name of each value's gradient, summed over the readers that have been visited.
     gradients: HashMap<&'a str, String>,
+    /// The nodes that join a subgraph's values whose gradients are asked for, by their tapes.
+    joins: HashMap<&'a str, &'a Node>,
+    recordings: Recordings,
 }
 
 impl<'a> BackwardPass<'a> {
+    /// Starts a pass that has no gradients yet, and is to find those of `parameters`. `batch` names
+    /// the values that hold samples.
+    fn new(
+        graph: &'a Graph,
+        facts: &'a Facts,
+        b: &'a Builder,
+        overrides: &'a GradientOverrides,
+        parameters: &'a [String],
+        batch: &'a [String],
+    ) -> Self {
+        let is_watched =
+            |node: &&Node| node.is(tape::JOIN) && parameters.contains(&node.outputs[0]);
+        let joins = graph.nodes.iter().filter(is_watched);
+        let joins: HashMap<&str, &Node> =
+            joins.map(|node| (node.inputs[0].as_str(), node)).collect();
+        let from_parameters = downstream(graph, parameters, |node, found| {
+            let inputs = differentiable_inputs(node, facts);
+            inputs.iter().any(|(_, name)| found.contains(name))
+                || node
+                    .outputs
+                    .iter()
+                    .any(|name| joins.contains_key(name.as_str()))
+        });
+        Self {
+            facts,
+            b,
+            overrides,
+            from_parameters,
+            from_batch: from_batch(graph, batch),
+            rounded: rounded_values(graph),
+            batch_size: None,
+            gradients: HashMap::new(),
+            joins,
+            recordings: Recordings::new(),
+        }
+    }
+
+    /// Adds one reader's part to the gradient of a value.
+    fn accumulate(&mut self, name: &'a str, mut gradient: String) {
+        if let Some(earlier) = self.gradients.get(name) {
+            gradient = self.b.add(earlier, &gradient);
+        }
+        self.gradients.insert(name, gradient);
+    }
+
     /// Turns the gradients of a node's outputs into parts of those of its inputs. All readers of
     /// those outputs must have been visited.
     fn propagate(&mut self, node: &'a Node) -> Result<()> {
+        if is_nested(node) {
+            return self.propagate_nested(node).with_context(|| node.describe());
+        }
         let output_gradients: Vec<_> = node
             .outputs
             .iter()
@@ -195,21 +251,21 @@ impl<'a> BackwardPass<'a> {
             if index == 0 && self.overrides.inward_quantizers.contains(context.y()) {
                 gradient = with_inward_gradient(&context, &gradient);
             }
-            if let Some(earlier) = self.gradients.get(name) {
-                gradient = self.b.add(earlier, &gradient);
-            }
-            self.gradients.insert(name, gradient);
+            self.accumulate(name, gradient);
         }
         Ok(())
     }
 }
 
-/// Returns the float inputs of a node that a gradient can flow into, with their positions.
+/// Returns the float inputs of a node that a gradient can flow into, with their positions. The
+/// values that its subgraphs capture count as further inputs.
 fn differentiable_inputs<'a>(node: &'a Node, facts: &Facts) -> Vec<(usize, &'a str)> {
     let passes =
         |index| operators::find(node).is_some_and(|operator| operator.passes_gradient_to(index));
     let inputs = (0..node.inputs.len()).filter_map(|index| Some((index, node.input(index)?)));
+    let captured = node.subgraphs().flat_map(Graph::captured_names);
     inputs
+        .chain((node.inputs.len()..).zip(captured))
         .filter(|&(index, name)| facts[name].dtype.is_float() && passes(index))
         .collect()
 }
@@ -237,21 +293,9 @@ pub fn reaching<'a>(graph: &'a Graph, facts: &Facts, targets: &[&'a str]) -> Has
     reached
 }
 
-fn from_parameters<'a>(
-    graph: &'a Graph,
-    facts: &Facts,
-    parameters: &'a [String],
-) -> HashSet<&'a str> {
-    downstream(graph, parameters, |node, found| {
-        differentiable_inputs(node, facts)
-            .iter()
-            .any(|(_, name)| found.contains(name))
-    })
-}
-
 fn from_batch<'a>(graph: &'a Graph, batch: &'a [String]) -> HashSet<&'a str> {
     downstream(graph, batch, |node, found| {
-        !reads_only_shape(node) && node.inputs.iter().any(|name| found.contains(name.as_str()))
+        !reads_only_shape(node) && node.reads().iter().any(|name| found.contains(name))
     })
 }
 

@@ -1,49 +1,52 @@
-//! Quantizes both branches of an If that has layers.
+//! Quantizes the branches of an If, and the body of a Loop or a Scan.
 //!
-//! Only the taken branch was calibrated. A merged decoder has the same layers in its other branch,
+//! Often only one branch was calibrated. A merged decoder has the same layers in its other branch,
 //! so each of those copies the quantizers of its twin: the node with the same operator, attributes
 //! and weight.
 
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use qat_graph::{AttributeValue, Graph, Node, UseDef};
+use indexmap::{IndexMap, IndexSet};
+use qat_graph::{AttributeValue, Graph, Names, Node, Stored, UseDef};
 use qat_targets::Target;
 use qat_targets::layers::is_layer;
 
 use super::Writer;
 
 impl<'a> Writer<'a> {
-    /// Quantizes the branches of `node`, the copy of the If `old`. The attribute named `taken`
-    /// holds the branch that the placement covers.
-    pub(super) fn write_branches(
+    /// Quantizes the subgraphs of `node`, the copy of `old`. The placement covers those in the
+    /// `inlined` attributes.
+    pub(super) fn write_subgraphs(
         &mut self,
         old: &'a Node,
-        taken: &str,
+        inlined: &[&str],
         node: &mut Node,
     ) -> Result<()> {
-        let Some(AttributeValue::Graph(taken_float)) = old.attribute(taken) else {
-            return Ok(());
-        };
-        // The writer's list of nodes serves each branch in turn.
+        // The writer's list of nodes serves each subgraph in turn.
         let outer_nodes = std::mem::take(&mut self.graph.nodes);
-        self.add_nodes(taken_float)?;
-        let taken_quantized = Graph {
-            nodes: std::mem::take(&mut self.graph.nodes),
-            ..Graph::clone(taken_float)
-        };
+        let mut placed = Vec::new();
+        for &name in inlined {
+            if let Some(AttributeValue::Graph(float)) = old.attribute(name) {
+                self.add_nodes(float)?;
+                let quantized = Graph {
+                    nodes: std::mem::take(&mut self.graph.nodes),
+                    ..Graph::clone(float)
+                };
+                placed.push((float, quantized));
+            }
+        }
         for attribute in &mut node.attributes {
-            let AttributeValue::Graph(branch) = &mut attribute.value else {
+            let AttributeValue::Graph(subgraph) = &mut attribute.value else {
                 continue;
             };
-            let mut quantized = if attribute.name == taken {
-                taken_quantized.clone()
-            } else {
-                self.mirror(branch, taken_float, &taken_quantized)
+            let mut quantized = match inlined.iter().position(|&name| name == attribute.name) {
+                Some(position) => placed[position].1.clone(),
+                None => self.mirror(subgraph, placed[0].0, &placed[0].1),
             };
             quantized.prune();
-            quantized.drop_stale_declarations(branch);
-            **branch = quantized;
+            quantized.drop_stale_declarations(subgraph);
+            **subgraph = quantized;
         }
         self.graph.nodes = outer_nodes;
         Ok(())
@@ -203,37 +206,65 @@ fn defines(branch: &Graph, name: &str) -> bool {
     branch.defined_names().any(|own| own == name)
 }
 
-/// Gives each branch its own copy of the weights that onnxruntime packs into a MatMulNBits.
+/// Gives each subgraph its own copy of the weights that onnxruntime packs into a MatMulNBits.
 ///
-/// onnxruntime 1.32 fails to load a branch in which it would pack a weight from outside. The copies
-/// have one name, so that export keeps them alike.
-pub fn move_weights_into_branches(graph: &mut Graph) {
-    let mut reader_counts: HashMap<String, usize> = HashMap::new();
-    for node in &graph.nodes {
-        for name in HashSet::<&str>::from_iter(node.reads()) {
-            *reader_counts.entry(name.into()).or_default() += 1;
+/// onnxruntime 1.32 fails to load a subgraph in which it would pack a weight from outside. The copies
+/// in the two branches of an If have one name, so that export keeps them alike.
+pub fn move_weights_inside(graph: &mut Graph) {
+    fn move_into(
+        subgraph: &mut Graph,
+        constants: &Constants,
+        is_shared: &dyn Fn(&str) -> bool,
+        names: &mut Names,
+    ) {
+        for name in IndexSet::<String>::from_iter(packed_constants(subgraph)) {
+            let Some(stored) = constants.get(&name) else {
+                continue;
+            };
+            // No subgraph may hide a name of the graph around it.
+            let own_name = if is_shared(&name) {
+                names.fresh(&name)
+            } else {
+                name.clone()
+            };
+            subgraph.rename(&name, &own_name);
+            subgraph.initializers.insert(own_name, stored.clone());
+        }
+        for inner in subgraph.nodes.iter_mut().flat_map(Node::subgraphs_mut) {
+            move_into(inner, constants, is_shared, names);
         }
     }
-    for node in graph.nodes.iter_mut().filter(|node| node.is("If")) {
-        let packed: HashSet<String> = node.subgraphs().flat_map(packed_constants).collect();
-        for branch in node.subgraphs_mut() {
-            let read: HashSet<String> = branch
-                .nodes
-                .iter()
-                .flat_map(Node::reads)
-                .map(str::to_owned)
-                .collect();
-            for (name, stored) in &graph.initializers {
-                if packed.contains(name)
-                    && read.contains(name)
-                    && reader_counts.get(name) == Some(&1)
-                {
-                    branch.initializers.insert(name.clone(), stored.clone());
-                }
-            }
-        }
+    if graph
+        .nodes
+        .iter()
+        .all(|node| node.subgraphs().next().is_none())
+    {
+        return;
+    }
+    // A constant stays where it is if any graph reads it and does not pack it.
+    let mut staying: HashSet<String> = HashSet::new();
+    for (position, part) in graph.with_nested().into_iter().enumerate() {
+        let packed = if position == 0 {
+            Vec::new()
+        } else {
+            packed_constants(part)
+        };
+        let read = part.nodes.iter().flat_map(|node| &node.inputs);
+        staying.extend(read.filter(|name| !packed.contains(name)).cloned());
+    }
+    let mut names = Names::of(graph);
+    for subgraph in graph.nodes.iter_mut().flat_map(Node::subgraphs_mut) {
+        move_into(
+            subgraph,
+            &graph.initializers,
+            &|name| staying.contains(name),
+            &mut names,
+        );
     }
 }
+
+/// A graph's initializers.
+type Constants = IndexMap<String, Stored>;
 
 /// Returns the constants behind the weights that onnxruntime packs: those of the MatMul and Gemm
 /// nodes that have blocks or a float input.
