@@ -167,3 +167,24 @@ fn quantizing_again_is_refused() {
         &["quantized already", "DynamicQuantizeMatMul"],
     );
 }
+
+#[test]
+fn operators_that_onnxruntime_cannot_run_follow_their_float_forms() {
+    let constants = [
+        ("scale", Tensor::scalar(0.5)),
+        ("zero", integers(DType::Int8, &[], &[0])),
+        ("w", integers(DType::Int8, &[1, 2, 2], &[2, 4, -1, 3])),
+        ("w_scale", Tensor::from_f32(&[2], vec![0.5, 1.0])),
+        ("b", integers(DType::Int32, &[2], &[4, 2])),
+    ];
+    let nodes = [
+        node("q = QuantizeLinear x scale zero"),
+        node("t = com.microsoft.QLinearConvTranspose q scale zero w w_scale zero scale zero b"),
+        // With no zero points, the result keeps the type of the input.
+        node("m = com.microsoft.QLinearReduceMean t scale _ scale").with("axes", vec![2_i64]),
+        node("y = DequantizeLinear m scale"),
+    ];
+    let x = batch(&[("x", Tensor::from_f32(&[1, 1, 2], vec![-1.0, -2.0]))]);
+    // The channels are [0, -3, -3] and [2, 0, -5].
+    assert_eq!(run(&model(&[1, 2], &constants, nodes), &x), [-2.0, -1.0]);
+}

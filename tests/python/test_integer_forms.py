@@ -1,6 +1,9 @@
 """Compares models in QOperator form and with dynamic quantization with onnxruntime, before and after training."""
 
+import re
 import warnings
+from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import onnx
@@ -13,7 +16,7 @@ from onnxruntime.quantization import QuantType
 from tests.python.support import integer_models as models
 from tests.python.support.arrays import first, relative_error
 from tests.python.support.integer_models import CLASSES, Network, dynamic, optimized, qoperator
-from tests.python.support.peer import count_operators, outputs_of
+from tests.python.support.peer import count_operators, outputs_of, run_session, session
 
 # A rounding that falls the other way moves a few results by one level, which is about 1% of their size.
 TOLERANCE = 3e-3
@@ -40,6 +43,7 @@ CASES = {
     "dynamic-attention": (models.transformer, dynamic(QuantType.QUInt8, MatMulConstBOnly=False), "MatMulInteger"),
     "dynamic-optimized": (models.transformer, optimized(dynamic()), "DynamicQuantizeMatMul MatMulIntegerToFloat"),
     "dynamic-fused": (models.fused_transformer, dynamic(per_channel=True), "QAttention QEmbedLayerNormalization"),
+    "dynamic-opset-10": (models.old_perceptron, dynamic(), "MatMulInteger ReduceMin"),
     "dynamic-lstm": (models.lstm, dynamic(), "DynamicQuantizeLSTM"),
     "dynamic-lstm-per-channel": (models.lstm, dynamic(per_channel=True), "DynamicQuantizeLSTM"),
 }
@@ -213,3 +217,52 @@ def test_the_cases_of_onnx_pass(binaries, tmp_path, case):
     actual = np.load(tmp_path / "out.npz")
     for info, expected in zip(case.model.graph.output, outputs):
         np.testing.assert_allclose(actual[info.name], expected, rtol=1e-6, strict=True)
+
+
+def english_sentences():
+    """Returns sentences from Python's own reference, in a fixed random order."""
+    prose = " ".join(" ".join(topics.values()).split())
+    sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,\"()-]{40,160}\.", prose)))
+    return list(np.random.default_rng(0).permutation(sentences))
+
+
+@pytest.mark.download
+def test_a_published_embedding_model_gets_closer_to_its_float_model(binaries, tmp_path):
+    from huggingface_hub import hf_hub_download
+    from transformers import PreTrainedTokenizerFast
+
+    files = ("onnx/model_quantized.onnx", "onnx/model.onnx", "tokenizer.json")
+    given, exact, vocabulary = (Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", name)) for name in files)
+    sentences = english_sentences()
+    unseen, seen = sentences[:100], sentences[100:]
+    (tmp_path / "texts.txt").write_text("\n".join(seen))
+    flags = [
+        "--float-model",
+        exact,
+        "--data",
+        "texts.txt",
+        "--tokenizer",
+        vocabulary,
+        "--steps",
+        60,
+        "--batch-size",
+        16,
+    ]
+    outcome = binaries.qat_json("finetune", given, *flags, "--out", "trained.onnx", cwd=tmp_path)
+    losses = [outcome[name]["evaluation"]["loss"] for name in ("quantized", "trained")]
+    trained = tmp_path / "trained.onnx"
+    assert onnx.load(trained).graph.node == onnx.load(given).graph.node
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(vocabulary))
+    rows = [np.array([tokenizer(str(text), padding=False)["input_ids"]]) for text in unseen]
+
+    def embeddings(path):
+        """Returns the mean of each text's tokens. Each text runs by itself, and so with its own ranges."""
+        engine = session(path, optimized=True)
+        feeds = ({"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in rows)
+        return np.concatenate([first(run_session(engine, feed)).mean(1) for feed in feeds])
+
+    errors = [relative_error(embeddings(path), embeddings(exact)) for path in (given, trained)]
+    print(f"{len(seen)} texts: loss {losses[0]:.4f} to {losses[1]:.4f}, error {errors[0]:.1%} to {errors[1]:.1%}")
+    assert losses[1] < 0.95 * losses[0]
+    assert errors[1] < 0.95 * errors[0]

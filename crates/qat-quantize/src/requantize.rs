@@ -10,7 +10,7 @@ use qat_calibration::probe::Runner;
 use qat_calibration::range::{Fit, Grid};
 use qat_calibration::{ActivationRange, CalibrationContext, Updates};
 use qat_data::Dataset;
-use qat_graph::{Facts, Model, OPSET, Tensor};
+use qat_graph::{Facts, Model, OPSET, Tensor, UseDef};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::export::export;
 use qat_passes::pipeline::{self, Prepared};
@@ -174,7 +174,16 @@ fn rounding_updates(
     statistics: Vec<WeightStatistics>,
     runner: Runner,
 ) -> Result<Updates> {
-    let scales: HashSet<&String> = weights.values().map(|own| &own.scale).collect();
+    // The rows that most texts use, such as that of the first token, may hold a table's greatest
+    // values. Clipping those for the sake of all other rows costs more than 8-bit rounding does.
+    let use_def = UseDef::new(context.graph);
+    let is_fine_table = |own: &Quantizer| {
+        let mut readers = use_def.readers(&own.output).iter();
+        let is_looked_up = readers.any(|&(node, index)| node.is("Gather") && index == 0);
+        is_looked_up && own.spec.axis.is_none() && !own.spec.is_narrow()
+    };
+    let refitted = weights.values().filter(|own| !is_fine_table(own));
+    let scales: HashSet<&String> = refitted.map(|own| &own.scale).collect();
     let mut updates = context.refit_weights();
     updates.retain(|(name, _)| scales.contains(name));
     let mut tensors = context.tensors.clone();

@@ -98,6 +98,13 @@ def moving_cnn() -> Built:
     return net.finish(net.samples(3, 4, 4))
 
 
+def old_perceptron() -> Built:
+    """Has opset 10, which lacks DynamicQuantizeLinear."""
+    net = Network()
+    net.dense(net.op("Tanh", net.dense("x", 8, WIDTH)), WIDTH, CLASSES)
+    return net.finish(net.samples(8), opset=10)
+
+
 def classify_first_token(net: Network, x: str) -> Built:
     net.dense(net.op("Gather", x, net.constant(0, np.int64), axis=1), WIDTH, CLASSES)
     return net.finish(net.rng.integers(0, WORDS, (SAMPLES, TOKENS), np.int32))

@@ -12,6 +12,7 @@ use crate::graph::Builder;
 use crate::quantize::QuantSpecExt;
 
 /// The operator that rounds a value to the uint8 levels that span its own range, and gives floats.
+/// A model that finds the scale and the zero point by itself passes them as further inputs.
 pub const DYNAMIC_FAKE_QUANT: &str = "qat.DynamicFakeQuant";
 
 /// The greatest level of a dynamic quantizer.
@@ -27,9 +28,12 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(vec![levels, range.scale, zero_point])
     })
     .outputs(3),
-    Operator::composite(DYNAMIC_FAKE_QUANT, 1..=1, |ctx, b| {
+    Operator::composite(DYNAMIC_FAKE_QUANT, 1..=3, |ctx, b| {
         ctx.float_input(0)?;
-        let range = DynamicRange::write(b, ctx.name(0));
+        let range = match ctx.node.input(1).zip(ctx.node.input(2)) {
+            Some((scale, level)) => DynamicRange::new(b, scale, &b.cast(level, DType::Float32)),
+            None => DynamicRange::write(b, ctx.name(0)),
+        };
         let inputs = [ctx.name(0), &range.scale, &range.zero_point];
         let attributes = QuantSpec::per_tensor(DType::UInt8)?.to_attributes();
         Ok(b.multi("qat.FakeQuant", &inputs, &attributes, 1))
@@ -62,9 +66,13 @@ impl DynamicRange {
         let is_flat = b.op("Equal", &[&step, &zero]);
         let scale = b.op("Where", &[&is_flat, &b.float(1.0), &step]);
         let zero_point = b.op("Round", &[&b.div(&b.sub(&zero, &low), &scale)]);
+        Self::new(b, &scale, &zero_point)
+    }
+
+    fn new(b: &Builder, scale: &str, zero_point: &str) -> Self {
         Self {
-            scale: b.op("qat.StopGradient", &[&scale]),
-            zero_point: b.op("qat.StopGradient", &[&zero_point]),
+            scale: b.op("qat.StopGradient", &[scale]),
+            zero_point: b.op("qat.StopGradient", &[zero_point]),
         }
     }
 

@@ -12,12 +12,14 @@
 //! | `qlinear.rs` | The nodes of QOperator form |
 //! | `products.rs` | MatMulInteger and ConvInteger, with the Cast and the Mul after them |
 //! | `fused.rs` | onnxruntime's fused layers, such as QAttention |
+//! | `ranges.rs` | Finds the scales that are measured at run time |
 //! | `constants.rs` | The constants that are added or rearranged, and the way back |
 
 mod constants;
 mod fused;
 mod products;
 mod qlinear;
+mod ranges;
 mod writer;
 
 use anyhow::{Context, Result};
@@ -67,7 +69,7 @@ pub fn lower(source: &Model) -> Result<Option<Lowered>> {
     }
     let mut model = source.clone();
     model.graph.sort()?;
-    let mut writer = Writer::new(source);
+    let mut writer = Writer::new(&model);
     lower_graph(&mut model.graph, &mut writer)?;
     let borrowed = writer.constants.store_in(&mut model.graph);
     Ok(Some(Lowered {

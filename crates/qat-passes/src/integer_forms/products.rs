@@ -181,10 +181,8 @@ impl<'a> Search<'a> {
     /// Whether a scale or a zero point is known to be one number. One that is left out is.
     fn is_single(&self, name: Option<&str>) -> bool {
         let Some(name) = name else { return true };
-        let producer = self.use_def.producer(name);
         let stored = self.writer.constants.get(name);
-        producer.is_some_and(|node| node.is("DynamicQuantizeLinear") && node.outputs[0] != name)
-            || stored.is_some_and(|stored| stored.len() == 1)
+        self.writer.measured.contains_key(name) || stored.is_some_and(|stored| stored.len() == 1)
     }
 }
 

@@ -9,6 +9,7 @@ use qat_graph::{Builder, DType, Model, Node, Tensor};
 
 use super::MultipliedWeight;
 use super::constants::{Constants, Layout};
+use super::ranges::measured_numbers;
 use crate::quantizers::reader::stated_type;
 use crate::quantizers::{is_dequantize, is_quantize};
 
@@ -68,17 +69,22 @@ pub struct Writer {
     /// The opset of the model, at which the new nodes are written.
     pub opset: i64,
     pub weights: Vec<MultipliedWeight>,
+    /// The type of each single number that follows from the range of a value.
+    pub measured: HashMap<String, DType>,
     levels: HashMap<String, Levels>,
     /// The declared types of the model's inputs.
     input_types: HashMap<String, DType>,
 }
 
 impl Writer {
+    /// Starts on a sorted model.
     pub fn new(source: &Model) -> Self {
+        let constants = Constants::of(&source.graph);
         let inputs = source.graph.inputs.iter();
         Self {
             b: Builder::beside(&source.graph),
-            constants: Constants::of(&source.graph),
+            measured: measured_numbers(&source.graph, &constants),
+            constants,
             opset: source.opset().unwrap_or(0),
             weights: Vec::new(),
             levels: HashMap::new(),
@@ -118,10 +124,13 @@ impl Writer {
             self.levels.insert(output.into(), made);
         } else if is_quantize(&node) {
             let given = node.input(2).and_then(|name| self.type_of(name));
+            let measured = [1, 2].map(|index| self.measured.get(node.input(index)?));
+            let is_dynamic = measured == [Some(&DType::Float32), Some(&DType::UInt8)];
             let made = Levels {
                 dtype: given.or(stated_type(&node)).unwrap_or(DType::UInt8),
                 scale: node.input(1).unwrap_or_default().into(),
-                dynamic: None,
+                dynamic: is_dynamic
+                    .then(|| self.b.op(DYNAMIC_FAKE_QUANT, &node.first_inputs::<3>())),
             };
             self.levels.insert(output.into(), made);
         } else if let Some(read) = self.levels.get(input).cloned() {

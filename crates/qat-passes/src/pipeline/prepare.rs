@@ -143,7 +143,7 @@ impl AnalyzedModel {
 fn ensure_trainable(model: &AnalyzedModel) -> Result<()> {
     refuse(
         &model.with_zero_points()?.without_value,
-        "training needs scales and zero points that are constants, or that DynamicQuantizeLinear finds",
+        "training needs scales and zero points that are constants, or those of dynamic quantization",
     )?;
     refuse(
         &model.fused()?.integer_paths,
