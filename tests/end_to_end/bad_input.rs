@@ -15,7 +15,10 @@ fn bad_models() {
         bytes(&model(
             &[2],
             &[],
-            [node("a = Det x"), node("y = Relu a").with("slope", 1)],
+            [
+                node("a = StringSplit x"),
+                node("y = Relu a").with("slope", 1),
+            ],
         )),
     );
     scratch.write(
@@ -28,7 +31,10 @@ fn bad_models() {
         "qat-gen batch.npz --out a",
         &["batch.npz", "not an ONNX model"],
     );
-    scratch.fails("qat-gen odd.onnx --out a", &["Det", "'slope' is unknown"]);
+    scratch.fails(
+        "qat-gen odd.onnx --out a",
+        &["StringSplit", "'slope' is unknown"],
+    );
     scratch.fails(
         "qat-gen integer.onnx --out a",
         &["QLinearMatMul", "lacks input 1"],

@@ -144,7 +144,11 @@ fn inspect_shows_quantizers_parameters_and_what_is_unsupported() {
 
     scratch.write(
         "odd.onnx",
-        bytes(&model(&[2], &[], [node("a = Det x"), node("y = Acosh a")])),
+        bytes(&model(
+            &[2],
+            &[],
+            [node("a = StringSplit x"), node("y = example.Odd a")],
+        )),
     );
     assert_eq!(
         scratch.json("qat inspect odd.onnx --json")["unsupported"]

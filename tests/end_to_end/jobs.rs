@@ -197,7 +197,11 @@ fn errors_have_the_kind_of_their_cause() {
 
     assert_eq!(kind(generate(b"not a model")), ErrorKind::InvalidModel);
     assert_eq!(
-        kind(generate(&bytes(&model(&[4], &[], [node("y = Det x")])))),
+        kind(generate(&bytes(&model(
+            &[4],
+            &[],
+            [node("y = StringSplit x")]
+        )))),
         ErrorKind::UnsupportedModel
     );
     generate(&float_model()).unwrap();

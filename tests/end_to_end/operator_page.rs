@@ -13,7 +13,7 @@ const INTRODUCTION: &str = "# Operators
 
 This page is generated from the code, by `QAT_UPDATE_DOCS=1 cargo test`.
 
-Operators are read from opset 10 to 29. Any other operator or attribute is an error that lists every such node.
+Operators are read from opset 7 to 29. Any other operator or attribute is an error that counts such nodes by operator.
 A size may [depend on values](models.md#sizes-that-depend-on-values), but a rank may not. So axes, such as those of a reduction or a
 Squeeze, must follow from constants.
 
@@ -21,7 +21,9 @@ A *composite* is expanded into other operators, and has their gradients. *Zero* 
 
 These forms are refused by name:
 
-- float8 with `saturate = 0`;
+- a quantizer to float8, or a Cast to float8e5m2, with `saturate = 0`, and the types float4e2m1 and float8e8m0;
+- BitCast of a float other than float32, as every float is computed as a float32;
+- the gradient of Det, and Inverse, for matrices of over 16 rows, and RoiAlign with a `sampling_ratio` over 256;
 - AveragePool with `count_include_pad` where a dilated window overhangs the padding, on which ONNX and onnxruntime disagree;
 - linear or cubic Resize of integers, whose rounding is unspecified;
 - the decoding and GPU forms of ONNX Runtime's Attention and MultiHeadAttention: rotary positions, shared past buffers, packed
@@ -30,6 +32,16 @@ These forms are refused by name:
 
 GroupQueryAttention takes padding on the right only, as in onnxruntime. The cache that it returns is always as long as the given one
 and the new tokens together.
+
+## Rewritten operators
+
+These have no row below, as they are read as other operators. `qat quantize` writes them that way too.
+
+| Operator | Is read as |
+|---|---|
+| Upsample, Scatter, DynamicSlice | Resize, ScatterElements, Slice |
+| Affine, Crop, ImageScaler, ParametricSoftplus, Scale, ScaledTanh | The arithmetic or the Slice that each stands for |
+| ONNX Runtime's FusedConv and FusedGemm | A layer and its activation |
 ";
 
 /// Returns an operator's row of the table.

@@ -70,8 +70,10 @@ impl<'a> LinearLayer<'a> {
         let moves_axes = ["transA", "transBatchA", "transBatchB"]
             .iter()
             .any(|flag| node.flag(flag));
-        let is_plain = layer.kind() != LayerKind::TransposedConvolution
-            && is_unscaled(node)
+        let is_plain = !matches!(
+            layer.kind(),
+            LayerKind::TransposedConvolution | LayerKind::DeformableConvolution
+        ) && is_unscaled(node)
             && !moves_axes
             && float.is_activation(layer.data()?)
             && float.is_activation(node.output(0)?)

@@ -78,6 +78,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(vec![b.only_where(&is_above, x)])
     })
     .attributes(&[Float("alpha")]),
+    composite("Shrink", expand_shrink).attributes(&[Float("bias"), Float("lambd")]),
     Operator::composite("Dropout", 1..=3, expand_dropout)
         .outputs(2)
         .attributes(&[Int("seed")])
@@ -131,6 +132,17 @@ fn expand_hard_sigmoid(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String
     Ok(vec![b.op("Clip", &[&line, &b.float(0.0), &b.float(1.0)])])
 }
 
+/// Writes 0 between `-lambd` and `lambd`, and moves the rest toward it by `bias`.
+fn expand_shrink(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = b.cast(ctx.name(0), DType::Float32);
+    let limit = ctx.node.float("lambd").unwrap_or(0.5);
+    let bias = b.float(ctx.node.float("bias").unwrap_or(0.0));
+    let upper = b.only_where(&b.op("Greater", &[&x, &b.float(limit)]), &b.sub(&x, &bias));
+    let is_below = b.op("Less", &[&x, &b.float(-limit)]);
+    let y = b.op("Where", &[&is_below, &b.add(&x, &bias), &upper]);
+    Ok(vec![b.cast(&y, ctx.input(0).dtype)])
+}
+
 /// Writes 0 up to -3, then `x / 3 + 0.5`, and 1 from 3 on.
 fn hard_swish_slope(b: &Builder, x: &str) -> String {
     let inner_slope = b.add(&b.div(x, &b.float(3.0)), &b.float(0.5));
@@ -145,8 +157,9 @@ fn expand_dropout(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let is_training = ctx
         .ints(2)?
         .is_some_and(|mode| mode.iter().any(|&on| on != 0));
+    let drops_nothing = ctx.value(1).is_ok_and(|ratio| *ratio.to_f32() == [0.0]);
     ensure!(
-        !is_training,
+        !is_training || drops_nothing,
         "training_mode is on; export the model for inference"
     );
     let x = ctx.name(0);

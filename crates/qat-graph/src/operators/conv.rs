@@ -86,7 +86,7 @@ pub fn window(node: &Node, weight: &[Dim]) -> Result<Window> {
 }
 
 /// Returns the shape of a convolution's output, and checks that its input and weight fit together.
-fn output_shape(node: &Node, x: &[Dim], weight: &[Dim]) -> Result<Vec<Dim>> {
+pub fn output_shape(node: &Node, x: &[Dim], weight: &[Dim]) -> Result<Vec<Dim>> {
     let window = window(node, weight)?;
     let groups = groups(node)?;
     let shape = window.output_shape(x, weight[0])?;

@@ -7,6 +7,7 @@ use super::Declared::Int;
 use super::Operator;
 use crate::context::InferenceContext;
 use crate::fact::Fact;
+use crate::graph::Node;
 use crate::tensor::Tensor;
 
 /// The operators of this family.
@@ -46,31 +47,34 @@ fn infer_running_sum(ctx: &InferenceContext) -> Result<Vec<Fact>> {
 
 fn evaluate_running_sum(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {
     let x = ctx.value(0)?;
+    let axis = summed_axis(ctx)?;
     if dtype.is_float() {
-        let sums = running_sums(ctx, shape, &x.to_f64(), |a, b| a + b)?;
+        let sums = running(ctx.node, shape, axis, &x.to_f64(), 0.0, |a, b| a + b);
         Ok(Tensor::from_reals(dtype, shape, sums))
     } else {
-        let sums = running_sums(ctx, shape, &x.to_i64(), i64::wrapping_add)?;
+        let sums = running(ctx.node, shape, axis, &x.to_i64(), 0, i64::wrapping_add);
         Ok(Tensor::from_integers(dtype, shape, sums))
     }
 }
 
-/// Computes CumSum of the elements `x`, which have this shape.
-fn running_sums<T: Copy + Default>(
-    ctx: &InferenceContext,
+/// Accumulates the elements `x`, which have this shape, along an axis and from `first` on. The
+/// node says whether that is in `reverse`, and `exclusive`.
+pub(super) fn running<T: Copy + Default>(
+    node: &Node,
     shape: &[usize],
+    axis: usize,
     x: &[T],
+    first: T,
     add: fn(T, T) -> T,
-) -> Result<Vec<T>> {
-    let axis = summed_axis(ctx)?;
-    let reverse = ctx.node.flag("reverse");
-    let exclusive = ctx.node.flag("exclusive");
+) -> Vec<T> {
+    let reverse = node.flag("reverse");
+    let exclusive = node.flag("exclusive");
     let size = shape[axis];
     let stride = shape[axis + 1..].iter().product::<usize>();
     let mut sums = vec![T::default(); x.len()];
     // Each line along the axis starts where the index on that axis is 0.
     for start in (0..x.len()).filter(|at| at / stride % size == 0) {
-        let mut total = T::default();
+        let mut total = first;
         for step in 0..size {
             let index = if reverse { size - 1 - step } else { step };
             let at = start + stride * index;
@@ -79,5 +83,5 @@ fn running_sums<T: Copy + Default>(
             total = next;
         }
     }
-    Ok(sums)
+    sums
 }

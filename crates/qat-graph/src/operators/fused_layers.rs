@@ -48,6 +48,11 @@ pub(super) const OPERATORS: &[Operator] = &[
         ])
         .layer(LayerSpec::new(LayerKind::MatrixProduct))
         .parameters(&[0, 1]),
+    // The older name of FusedMatMul.
+    Operator::composite("com.microsoft.TransposeMatMul", 2..=2, expand_matmul)
+        .attributes(&[Float("alpha"), Int("transA"), Int("transB")])
+        .layer(LayerSpec::new(LayerKind::MatrixProduct))
+        .parameters(&[0, 1]),
 ];
 
 /// Returns a normalization over the last axis, whose gain is the input at this position. Unless it

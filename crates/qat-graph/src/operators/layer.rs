@@ -13,6 +13,8 @@ pub enum LayerKind {
     Convolution,
     /// A transposed convolution: ConvTranspose.
     TransposedConvolution,
+    /// A convolution whose taps move with the data: DeformConv.
+    DeformableConvolution,
     /// A product of two matrices, or of stacks of them: Gemm, MatMul and ONNX Runtime's
     /// FusedMatMul.
     MatrixProduct,
@@ -119,7 +121,7 @@ impl<'a> Layer<'a> {
     /// product whose weight is not a matrix, an Einsum, or a recurrent layer.
     pub fn weight_channel_axis(&self, weight_rank: usize) -> Option<usize> {
         match self.kind() {
-            LayerKind::Convolution => Some(0),
+            LayerKind::Convolution | LayerKind::DeformableConvolution => Some(0),
             LayerKind::TransposedConvolution if self.node.int("group").unwrap_or(1) == 1 => Some(1),
             LayerKind::MatrixProduct | LayerKind::Attention if weight_rank == 2 => {
                 Some(if self.node.flag("transB") { 0 } else { 1 })
@@ -131,7 +133,7 @@ impl<'a> Layer<'a> {
     /// The axis of a weight matrix that the product sums over, along which quantization blocks lie.
     /// A convolution has none, since it sums over several axes.
     pub fn weight_depth_axis(&self, weight_rank: usize) -> Option<usize> {
-        if self.kind().is_convolution() {
+        if self.kind().is_convolution() || self.kind() == LayerKind::DeformableConvolution {
             return None;
         }
         self.weight_channel_axis(weight_rank)
@@ -144,7 +146,9 @@ impl<'a> Layer<'a> {
     /// channels after the product.
     pub fn output_channel_axis(&self, output_rank: usize) -> Option<usize> {
         match self.kind() {
-            LayerKind::Convolution | LayerKind::TransposedConvolution => Some(1),
+            LayerKind::Convolution
+            | LayerKind::TransposedConvolution
+            | LayerKind::DeformableConvolution => Some(1),
             LayerKind::MatrixProduct => output_rank.checked_sub(1),
             LayerKind::Einsum | LayerKind::Recurrent | LayerKind::Attention => None,
         }
@@ -169,6 +173,7 @@ mod tests {
         let expected = [
             ("Conv", LayerKind::Convolution),
             ("ConvTranspose", LayerKind::TransposedConvolution),
+            ("DeformConv", LayerKind::DeformableConvolution),
             ("Einsum", LayerKind::Einsum),
             ("GRU", LayerKind::Recurrent),
             ("Gemm", LayerKind::MatrixProduct),
@@ -177,6 +182,7 @@ mod tests {
             ("RNN", LayerKind::Recurrent),
             ("com.microsoft.Attention", LayerKind::Attention),
             ("com.microsoft.FusedMatMul", LayerKind::MatrixProduct),
+            ("com.microsoft.TransposeMatMul", LayerKind::MatrixProduct),
         ];
         assert_eq!(layers, expected);
     }

@@ -18,6 +18,12 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::composite("OneHot", 3..=3, expand_one_hot)
         .attributes(&[Int("axis")])
         .settings(&[0, 1, 2]),
+    Operator::composite("EyeLike", 1..=1, expand_eye)
+        .attributes(&[Int("dtype"), Int("k")])
+        .zero_gradient(),
+    Operator::composite("Hardmax", 1..=1, expand_hardmax)
+        .attributes(&[Int("axis")])
+        .zero_gradient(),
 ];
 
 /// Writes a Where for any type. onnxruntime has none for booleans and most integers.
@@ -31,13 +37,43 @@ fn choose(b: &Builder, dtype: DType, condition: &str, if_true: &str, if_false: &
 }
 
 /// Turns an input of one element into an int64 scalar.
-fn single_integer(ctx: &InferenceContext, b: &Builder, index: usize) -> Result<String> {
+pub fn single_integer(ctx: &InferenceContext, b: &Builder, index: usize) -> Result<String> {
     let name = ctx.name(index);
     ensure!(
         ctx.input(index).count().is_none_or(|count| count == 1),
         "its input '{name}' must be a single number"
     );
     Ok(b.reshape(&b.cast(name, DType::Int64), &b.ints(&[])))
+}
+
+/// Numbers the diagonals of the matrices in `x`, with 0 for the main one.
+fn diagonals(b: &Builder, x: &str) -> String {
+    let columns = b.range(&b.dim(x, -1));
+    let rows = b.unsqueeze(&b.range(&b.dim(x, -2)), &[1]);
+    b.sub(&columns, &rows)
+}
+
+fn expand_eye(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = ctx.input(0);
+    ensure!(
+        x.rank() == 2,
+        "its input has rank {}, and is no matrix",
+        x.rank()
+    );
+    let wanted = b.int(ctx.node.int("k").unwrap_or(0));
+    let is_on = b.op("Equal", &[&diagonals(b, ctx.name(0)), &wanted]);
+    let dtype = ctx.node.int("dtype").map_or(x.dtype, DType::from_onnx);
+    Ok(vec![b.cast(&is_on, dtype)])
+}
+
+/// Marks the first maximum along the axis.
+fn expand_hardmax(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let x = ctx.float_input(0)?;
+    let axis = ctx.axis(-1)?;
+    let best = b.op_with("ArgMax", &[ctx.name(0)], &[("axis", axis.into())]);
+    let trailing_axes: Vec<i64> = (1..(x.rank() - axis) as i64).collect();
+    let positions = b.unsqueeze(&b.range(&b.dim(ctx.name(0), axis as i64)), &trailing_axes);
+    Ok(vec![b.cast(&b.op("Equal", &[&positions, &best]), x.dtype)])
 }
 
 /// Expands Trilu, which keeps the elements on one side of a diagonal.
@@ -51,9 +87,7 @@ fn expand_triangle(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     } else {
         b.int(0)
     };
-    let columns = b.range(&b.dim(x, -1));
-    let rows = b.unsqueeze(&b.range(&b.dim(x, -2)), &[1]);
-    let diagonals = b.sub(&columns, &rows);
+    let diagonals = diagonals(b, x);
     let side = if ctx.node.int("upper") == Some(0) {
         "LessOrEqual"
     } else {

@@ -12,11 +12,13 @@
 //!
 //! Error messages speak of the node as "it", since shape inference puts its name in front.
 
+mod accumulate;
 mod activation;
 mod arithmetic;
 mod attention;
 mod attributes;
 mod backward;
+mod bits;
 mod broadcast;
 mod cast;
 pub mod causal_attention;
@@ -24,25 +26,34 @@ pub mod control;
 pub mod conv;
 mod conv_transpose;
 pub mod cumulative;
+mod decoder_layers;
 mod definition;
+mod deform_conv;
+mod determinant;
 pub mod divergence;
 mod einsum;
 pub(crate) mod facts;
+mod features;
+mod filters;
+pub mod fourier;
 mod fused_attention;
 mod fused_layers;
 pub mod gather;
 pub mod gelu;
 mod generate;
+mod grid_sample;
 pub mod group_query;
 mod heads;
 mod indexing;
 pub mod integer;
+mod interpolate;
 pub mod layer;
 mod logic;
 pub mod loss;
 mod mask;
 mod math;
 mod matmul;
+mod n_grams;
 mod normalization;
 pub mod optimizer;
 pub mod packed;
@@ -54,12 +65,12 @@ mod rearrange;
 pub mod recurrent;
 pub mod reduce;
 pub mod region;
+mod reorder;
 pub mod reshape;
 pub mod resize;
 pub mod roi_align;
 mod rotary;
 pub mod rotate;
-mod scaler;
 pub mod scatter;
 mod selection;
 pub mod sequence;
@@ -69,6 +80,8 @@ mod softmax;
 mod standardize;
 pub mod tape;
 mod top_k;
+mod trigonometry;
+mod unpool;
 pub mod window;
 
 use std::collections::HashMap;
@@ -83,9 +96,11 @@ pub use definition::{Body, Derivative, MANY, Operator, Role};
 
 /// The operators of each family.
 const FAMILIES: &[&[Operator]] = &[
+    accumulate::OPERATORS,
     activation::OPERATORS,
     arithmetic::OPERATORS,
     attention::OPERATORS,
+    bits::OPERATORS,
     broadcast::OPERATORS,
     cast::OPERATORS,
     causal_attention::OPERATORS,
@@ -93,13 +108,20 @@ const FAMILIES: &[&[Operator]] = &[
     conv::OPERATORS,
     conv_transpose::OPERATORS,
     cumulative::OPERATORS,
+    decoder_layers::OPERATORS,
+    deform_conv::OPERATORS,
+    determinant::OPERATORS,
     divergence::OPERATORS,
     einsum::OPERATORS,
+    features::OPERATORS,
+    filters::OPERATORS,
+    fourier::OPERATORS,
     fused_attention::OPERATORS,
     fused_layers::OPERATORS,
     gather::OPERATORS,
     gelu::OPERATORS,
     generate::OPERATORS,
+    grid_sample::OPERATORS,
     group_query::OPERATORS,
     indexing::OPERATORS,
     integer::OPERATORS,
@@ -108,6 +130,7 @@ const FAMILIES: &[&[Operator]] = &[
     mask::OPERATORS,
     math::OPERATORS,
     matmul::OPERATORS,
+    n_grams::OPERATORS,
     normalization::OPERATORS,
     optimizer::OPERATORS,
     packed::OPERATORS,
@@ -119,12 +142,12 @@ const FAMILIES: &[&[Operator]] = &[
     recurrent::OPERATORS,
     reduce::OPERATORS,
     region::OPERATORS,
+    reorder::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,
     roi_align::OPERATORS,
     rotary::OPERATORS,
     rotate::OPERATORS,
-    scaler::OPERATORS,
     scatter::OPERATORS,
     selection::OPERATORS,
     sequence::OPERATORS,
@@ -133,6 +156,8 @@ const FAMILIES: &[&[Operator]] = &[
     standardize::OPERATORS,
     tape::OPERATORS,
     top_k::OPERATORS,
+    trigonometry::OPERATORS,
+    unpool::OPERATORS,
 ];
 
 /// Returns every supported operator.

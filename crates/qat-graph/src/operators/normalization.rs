@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use qat_expr::show_dims;
 
-use super::Declared::{self, Float, Int};
+use super::Declared::{self, Float, Int, Ints};
 use super::Operator;
 use super::attributes::positive_count;
 use super::broadcast::{agree, check_fits};
@@ -53,6 +53,21 @@ pub(super) const OPERATORS: &[Operator] = &[
         .parameters(&[1, 2]),
     Operator::composite("LpNormalization", 1..=1, expand_lp_normalization)
         .attributes(&[Int("axis"), Int("p")]),
+    Operator::composite("MeanVarianceNormalization", 1..=1, |ctx, b| {
+        ctx.float_input(0)?;
+        let axes = ctx.node.ints("axes").unwrap_or(&[0, 2, 3]);
+        let mean = |x: &str| b.reduce("ReduceMean", x, axes, true);
+        let centered = b.sub(ctx.name(0), &mean(ctx.name(0)));
+        let deviation = root_of_squares(b, &mean(&b.mul(&centered, &centered)));
+        Ok(vec![b.div(
+            &centered,
+            &b.add(
+                &deviation,
+                &b.float(ctx.node.float("epsilon").unwrap_or(1e-9)),
+            ),
+        )])
+    })
+    .attributes(&[Ints("axes"), Float("epsilon")]),
     Operator::composite("LRN", 1..=1, expand_local_response).attributes(&[
         Float("alpha"),
         Float("beta"),

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use qat_expr::{DType, Dim};
 
 use super::Declared::{self, Int, Ints};
+use super::attributes::count_or;
 use super::broadcast::agree;
 use super::gather::scatter_flat;
 use super::window::{AUTO_PAD, Window, WindowAxis};
@@ -81,7 +82,62 @@ pub(super) const OPERATORS: &[Operator] = &[
         )])
     }),
     Operator::composite("GlobalMaxPool", 1..=1, expand_global_max_pool),
+    Operator::composite("LpPool", 1..=1, expand_norm_pool).attributes(&[
+        AUTO_PAD,
+        Int("ceil_mode"),
+        Ints("dilations"),
+        Ints("kernel_shape"),
+        Int("p"),
+        Ints("pads"),
+        Ints("strides"),
+    ]),
+    Operator::composite("GlobalLpPool", 1..=1, |ctx, b| {
+        let axes = spatial_axes(ctx)?;
+        norm(ctx, b, |powers| b.reduce("ReduceSum", powers, &axes, true))
+    })
+    .attributes(&[Int("p")]),
 ];
+
+/// Writes the `p`-norm, with the sum that `total` writes. A norm of 0 passes no gradient.
+fn norm(
+    ctx: &InferenceContext,
+    b: &Builder,
+    total: impl Fn(&str) -> String,
+) -> Result<Vec<String>> {
+    ctx.float_input(0)?;
+    let p = count_or(ctx.node, "p", 2)? as f32;
+    let sums = total(&b.op("Pow", &[&b.op("Abs", &[ctx.name(0)]), &b.float(p)]));
+    let zero = b.float(0.0);
+    let is_zero = b.op("Equal", &[&sums, &zero]);
+    let nonzero = b.op("Where", &[&is_zero, &b.float(1.0), &sums]);
+    let roots = b.op("Pow", &[&nonzero, &b.float(p.recip())]);
+    Ok(vec![b.op("Where", &[&is_zero, &zero, &roots])])
+}
+
+/// Pads first, so that every window's mean has the same divisor.
+fn expand_norm_pool(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let window = Window::parse(ctx.node, None)?;
+    let mut like = ctx.node.clone();
+    like.remove_attribute("p");
+    let mut unpadded = window.spacing();
+    unpadded.push(("kernel_shape", window.kernel.as_slice().into()));
+    norm(ctx, b, |powers| {
+        let geometry = window.write_geometry(
+            b,
+            &b.shape(powers),
+            &b.op_like("AveragePool", &[powers], &like),
+        );
+        let means = b.op_with(
+            "AveragePool",
+            &[&geometry.input_to_reach(b, powers)],
+            &unpadded,
+        );
+        b.scaled(
+            &means,
+            window.kernel.iter().map(|&size| size as f32).product(),
+        )
+    })
+}
 
 /// Picks each plane's maximum by its position, so that the first maximum takes the gradient.
 /// ReduceMax would share it among equal ones.

@@ -184,6 +184,12 @@ pub fn slice_axis(b: &Builder, x: &str, axis: i64, start: &str, end: &str) -> St
     b.op("Slice", &[x, start, end, &b.ints(&[axis])])
 }
 
+/// Cuts the end off an axis, or adds zeros there, to give it a size. That is a vector of length 1.
+pub fn resized_axis(b: &Builder, x: &str, axis: i64, size: &str) -> String {
+    let amounts = b.concat(&[&b.ints(&[0]), &b.sub(size, &b.dim(x, axis))], 0);
+    b.op("Pad", &[x, &amounts, "", &b.ints(&[axis])])
+}
+
 fn infer_concat(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let axis = ctx.input(0).axis(
         ctx.node

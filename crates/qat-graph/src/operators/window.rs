@@ -175,6 +175,22 @@ impl Window {
         ]
     }
 
+    /// Writes where each tap of each window lies along one axis of the padded input, as a matrix
+    /// of `[taps, windows]`. `counts` holds the number of windows along each axis.
+    pub fn tap_positions(&self, b: &Builder, counts: &str, axis: usize) -> String {
+        let along_axis = |sizes: &str, step: usize| {
+            let size = b.gather(sizes, &b.indices([axis]), 0);
+            let trailing_axes: Vec<i64> = (1..(self.rank() - axis) as i64).collect();
+            let line = b.unsqueeze(&b.mul(&b.range(&size), &b.int(step as i64)), &trailing_axes);
+            b.reshape(&b.op("Expand", &[&line, sizes]), &b.ints(&[-1]))
+        };
+        let taps = along_axis(&b.indices(self.kernel.clone()), self.dilations[axis]);
+        b.add(
+            &b.unsqueeze(&taps, &[1]),
+            &along_axis(counts, self.strides[axis]),
+        )
+    }
+
     /// Writes the geometry as nodes, for an input of `input_shape` and its output `output`.
     pub fn write_geometry(&self, b: &Builder, input_shape: &str, output: &str) -> Geometry {
         let input = b.gather(input_shape, &b.indices(2..self.rank() + 2), 0);

@@ -114,11 +114,21 @@ impl<'a> GraphAnalysis<'a> {
         Some(weight)
     }
 
-    /// Returns the layers whose weight is a Fourier basis.
+    /// Whether the node is a layer whose weight a MelWeightMatrix computes.
+    fn applies_mel_matrix(&self, node: &'a Node) -> bool {
+        let weight = flow::weight_of(node, &self.from_data);
+        (weight.and_then(|name| self.origin_node(name)))
+            .is_some_and(|node| node.is("MelWeightMatrix"))
+    }
+
+    /// Returns the Fourier transforms, and the layers whose weight is a Fourier basis.
     fn fourier_bases(&self) -> Values<'a> {
         let nodes = self.use_def.graph.nodes.iter();
         nodes
-            .filter(|node| self.stored_weight(node).is_some_and(is_fourier_basis))
+            .filter(|node| {
+                node.is_any(&["STFT", "DFT"])
+                    || self.stored_weight(node).is_some_and(is_fourier_basis)
+            })
             .map(id)
             .collect()
     }
@@ -131,13 +141,18 @@ impl<'a> GraphAnalysis<'a> {
         let keeps_spectrum = |node: &'a Node| {
             // Without a basis there is no spectrum, and no need to read the weights.
             !bases.is_empty()
-                && (!self.is_layer(node) || self.stored_weight(node).is_some_and(is_filter_bank))
+                && (!self.is_layer(node)
+                    || self.applies_mel_matrix(node)
+                    || self.stored_weight(node).is_some_and(is_filter_bank))
         };
         let spectra = flow::spread_from(graph, Values::new(), is_basis, keeps_spectrum);
         let signals = flow::before(graph, is_basis);
 
         let mut fixed = Values::new();
         for node in &graph.nodes {
+            if self.applies_mel_matrix(node) {
+                fixed.insert(id(node));
+            }
             let Some(weight) = self.stored_weight(node) else {
                 continue;
             };

@@ -6,7 +6,7 @@ use anyhow::Result;
 use qat_graph::{DType, Function, Graph, Model, Node, ValueInfo};
 
 use super::float_types::FloatTypes;
-use super::{functions, opset, opset_of};
+use super::{functions, opset, opset_of, unfuse};
 use crate::rewrite::with_subgraphs;
 
 /// Returns the user's model without functions, sorted, and at `min_opset` if it had a lower one.
@@ -15,8 +15,18 @@ pub fn flattened(source: &Model, min_opset: i64) -> Result<Model> {
     let version = opset_of(source)?;
     let mut model = without_calls(source)?;
     sort_nested(&mut model.graph)?;
+    if (model.graph.with_nested().iter()).any(|graph| graph.nodes.iter().any(unfuse::is_fused)) {
+        let types = FloatTypes::of(&model.graph);
+        replace_nodes(&mut model, |graph| unfuse::unfused(graph, version, &types))?;
+    }
     if version < min_opset {
         raise_opset(&mut model, version, min_opset)?;
+    }
+    if model.ir_version < 4 {
+        // Every constant had to be an input too. From IR 4 on, that would let a caller replace it,
+        // so that no engine could fold it.
+        let graph = &mut model.graph;
+        (graph.inputs).retain(|info| !graph.initializers.contains_key(&info.name));
     }
     model.ir_version = model.ir_version.max(min_ir_version(min_opset));
     Ok(model)
@@ -60,18 +70,23 @@ fn raise_opset(model: &mut Model, version: i64, target: i64) -> Result<()> {
         opset::ensure_writable(node, version, target)?;
     }
     let types = FloatTypes::of(&model.graph);
-    model.graph = with_subgraphs(&model.graph, &|graph| {
-        let nodes = opset::raise(graph, version, target, &types)?.nodes;
-        Ok(Graph {
-            nodes,
-            ..graph.clone()
-        })
-    })?;
+    replace_nodes(model, |graph| opset::raise(graph, version, target, &types))?;
     for (domain, imported) in &mut model.opsets {
         if domain.is_empty() || domain == "ai.onnx" {
             *imported = target;
         }
     }
+    Ok(())
+}
+
+/// Gives the model's graph and its subgraphs the nodes that a pass makes of them.
+fn replace_nodes(model: &mut Model, pass: impl Fn(&Graph) -> Result<Graph>) -> Result<()> {
+    model.graph = with_subgraphs(&model.graph, &|graph| {
+        Ok(Graph {
+            nodes: pass(graph)?.nodes,
+            ..graph.clone()
+        })
+    })?;
     Ok(())
 }
 

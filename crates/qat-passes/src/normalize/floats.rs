@@ -57,6 +57,10 @@ pub fn widen(source: &Graph) -> Graph {
 }
 
 fn widen_attributes(mut node: Node) -> Node {
+    // Its shape rule must see the types, to refuse those whose bits are gone.
+    if node.is("BitCast") {
+        return node;
+    }
     for name in [
         "to",
         "dtype",

@@ -13,10 +13,12 @@ mod functions;
 mod inference_mode;
 mod opset;
 mod random_keys;
+mod retired;
 mod scope;
 mod softmax;
 mod support;
 mod tail;
+mod unfuse;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
@@ -38,7 +40,7 @@ pub(crate) use scope::fact_of_end;
 pub use support::Unsupported;
 
 /// The opsets that a model may have.
-pub const OPSETS: RangeInclusive<i64> = 10..=29;
+pub const OPSETS: RangeInclusive<i64> = 7..=29;
 
 /// A normalized graph, and what relates its values to those of the source.
 pub struct Normalized {
@@ -62,7 +64,15 @@ pub struct Normalized {
 ///
 /// Fails with [`Unsupported`] if the model has operators or attributes that we lack.
 pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
-    let version = opset_of(model)?;
+    // A model of classical machine learning may have no standard operator.
+    let has_standard = model.graph.nodes.iter().any(|node| node.domain.is_empty());
+    let version = opset_of(model).or_else(|error| {
+        if has_standard {
+            Err(error)
+        } else {
+            Ok(qat_graph::OPSET)
+        }
+    })?;
     ensure!(
         OPSETS.contains(&version),
         "the model has opset {version}, and {} to {} are supported; \
@@ -142,6 +152,7 @@ fn at_our_opset_in_float32(graph: &Graph, version: i64) -> Result<Graph> {
     with_subgraphs(graph, &|graph| {
         floats::check_precision(graph, &types)?;
         let plain = with_nodes(graph, graph.nodes.iter().map(plain_node).collect());
+        let plain = unfuse::unfused(&plain, version, &types)?;
         let raised = opset::raise(&plain, version, qat_graph::OPSET, &types)?;
         Ok(floats::widen(&raised))
     })
@@ -203,7 +214,7 @@ mod tests {
     #[test]
     fn opsets_out_of_range_are_refused() {
         let error = normalize(
-            &model(graph(&[2], &[], [node("y = Relu x")]), 9),
+            &model(graph(&[2], &[], [node("y = Relu x")]), 6),
             &Scope::default(),
         )
         .err()
@@ -211,7 +222,7 @@ mod tests {
         assert!(
             error
                 .to_string()
-                .contains("opset 9, and 10 to 29 are supported")
+                .contains("opset 6, and 7 to 29 are supported")
         );
     }
 }

@@ -3,17 +3,24 @@
 //! Opsets beyond [`qat_graph::OPSET`] only add types, attributes and operators, which the
 //! operators' definitions accept or refuse.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail};
 use qat_graph::{AttributeValue, Builder, Graph, Node, Tensor};
 
 use super::float_types::FloatTypes;
+use super::retired;
 use crate::rewrite::{Check, Patch, rewrite};
 
 /// Rewrites each node whose signature or meaning changed between the opsets `version` and `target`.
 /// The target is at least 13.
 pub fn raise(graph: &Graph, version: i64, target: i64, types: &FloatTypes) -> Result<Graph> {
+    let graph = &retired::replaced(graph, version, types)?;
+    let read_counts = graph.read_counts();
     rewrite(graph, Check::Impossible, |node, b| {
         let upgrade = Upgrade {
+            graph,
+            read_counts: &read_counts,
             version,
             target,
             types,
@@ -44,6 +51,8 @@ pub fn ensure_writable(node: &Node, version: i64, target: i64) -> Result<()> {
 
 /// The move from one opset to another.
 struct Upgrade<'a> {
+    graph: &'a Graph,
+    read_counts: &'a HashMap<&'a str, usize>,
     version: i64,
     target: i64,
     types: &'a FloatTypes,
@@ -62,11 +71,23 @@ impl Upgrade<'_> {
             node.domain.clear();
         }
         match node.kind().as_str() {
+            "BatchNormalization" if self.crosses(9) => node = self.spatial_batch_norm(node),
+            "Slice" if self.crosses(10) => {
+                self.move_to_inputs(&mut node, &["starts", "ends", "axes"])
+            }
+            "DynamicSlice" => node.op_type = "Slice".into(),
+            "TopK" if self.crosses(10) => self.move_to_inputs(&mut node, &["k"]),
+            "Upsample" => node = self.upsample_as_resize(node),
             "Clip" if self.crosses(11) => self.move_to_inputs(&mut node, &["min", "max"]),
             "Pad" if self.crosses(11) => self.move_to_inputs(&mut node, &["pads", "value"]),
             "Resize" if self.crosses(11) => node = asymmetric_resize(node, self.b),
             "Scatter" => node.op_type = "ScatterElements".into(),
-            "Dropout" if self.crosses(12) => self.move_to_inputs(&mut node, &["ratio"]),
+            "Dropout" if self.crosses(12) => {
+                self.move_to_inputs(&mut node, &["ratio"]);
+                if self.crosses(10) {
+                    node = self.with_float_mask(node);
+                }
+            }
             "Squeeze" | "Unsqueeze" | "ReduceSum" if self.crosses(13) => {
                 self.move_to_inputs(&mut node, &["axes"])
             }
@@ -103,6 +124,13 @@ impl Upgrade<'_> {
             "Cast" | "CastLike" => {
                 node.remove_attribute("round_mode");
             }
+            // The working opset has the older coefficients as its defaults.
+            "HammingWindow" if self.version >= 29 => {
+                for (name, default) in [("alpha", 0.54), ("beta", 0.46)] {
+                    let value = node.float(name).unwrap_or(default);
+                    node = node.with(name, value);
+                }
+            }
             "Range" => {
                 node.remove_attribute("stash_type");
             }
@@ -111,13 +139,72 @@ impl Upgrade<'_> {
         node
     }
 
-    /// Turns these attributes into the inputs from position 1 on. A float takes the type of the
-    /// node's data.
+    /// Rewrites a BatchNormalization from before opset 9, which with `spatial = 0` has parameters
+    /// for each element of a sample. Returns the last of the new nodes.
+    fn spatial_batch_norm(&self, mut node: Node) -> Node {
+        let is_spatial = node.remove_attribute("spatial") != Some(AttributeValue::Int(0));
+        // MXNet wrote `spatial = 0` beside one parameter for each channel.
+        let gain = node.input(1).and_then(|name| self.graph.constant(name));
+        if is_spatial || gain.is_some_and(|gain| gain.shape().len() == 1) {
+            return node;
+        }
+        let (Some(x), Some(y)) = (node.input(0), node.output(0)) else {
+            return node;
+        };
+        let b = self.b;
+        let flat = |name: &String| b.op("Reshape", &[name, &b.ints(&[-1])]);
+        let mut inputs = vec![b.op("Flatten", &[x])];
+        inputs.extend(node.inputs[1..].iter().map(flat));
+        let normalized = b.fresh(y);
+        b.push(Node {
+            inputs,
+            outputs: vec![normalized.clone()],
+            ..node.clone()
+        });
+        Node::new("Reshape", &[&normalized, &b.shape(x)], &[y])
+    }
+
+    fn upsample_as_resize(&self, mut node: Node) -> Node {
+        self.move_to_inputs(&mut node, &["scales"]);
+        node.inputs.insert(node.inputs.len().min(1), String::new());
+        node.op_type = "Resize".into();
+        let is_linear = node
+            .text("mode")
+            .is_some_and(|mode| mode.ends_with("linear"));
+        let node = node.with("coordinate_transformation_mode", "asymmetric");
+        if is_linear {
+            node.with("mode", "linear")
+        } else {
+            node.with("nearest_mode", "floor")
+        }
+    }
+
+    /// Rewrites a Dropout from before opset 10, whose mask was no boolean. Returns the last of the
+    /// new nodes.
+    fn with_float_mask(&self, mut node: Node) -> Node {
+        let is_read = |name: &&str| self.read_counts.get(name).is_some_and(|&count| count > 0);
+        let Some(mask) = node.output(1).filter(is_read).map(str::to_owned) else {
+            node.outputs.truncate(1);
+            return node;
+        };
+        node.outputs[1] = self.b.fresh(&mask);
+        let dtype = self.types.get(node.input(0).unwrap_or_default());
+        let cast = Node::new("Cast", &[&node.outputs[1]], &[&mask]).with("to", dtype.to_onnx());
+        self.b.push(node);
+        cast
+    }
+
+    /// Turns these attributes into the inputs from position 1 on. A single float takes the type of
+    /// the node's data.
     fn move_to_inputs(&self, node: &mut Node, attributes: &[&str]) {
         let float_type = self.types.get(node.input(0).unwrap_or_default());
         for (position, name) in attributes.iter().enumerate() {
             let input = match node.attribute(name) {
                 Some(AttributeValue::Ints(values)) => self.b.ints(values),
+                Some(AttributeValue::Int(value)) => self.b.ints(&[*value]),
+                Some(AttributeValue::Floats(values)) => {
+                    (self.b).constant(Tensor::from_f32(&[values.len()], values.clone()))
+                }
                 Some(AttributeValue::Float(value)) => {
                     self.b.constant(Tensor::scalar(*value).cast(float_type))
                 }

@@ -100,13 +100,13 @@ mod tests {
     #[test]
     fn lists_every_unknown_operator_and_attribute() {
         let nodes = [
-            node("a = Det x"),
+            node("a = RegexFullMatch x"),
             node("b = Relu a").with("sharpness", 2),
             node("c = Softmax b").with("axis", 1.5),
             node("y = example.Thing c"),
         ];
         let expected = [
-            "the Det node that makes 'a': this operator is not supported",
+            "the RegexFullMatch node that makes 'a': this operator is not supported",
             "the Relu node that makes 'b': the attribute 'sharpness' is unknown",
             "the Softmax node that makes 'c': the attribute 'axis' has the wrong type",
             "the example.Thing node that makes 'y': this operator is not supported",

@@ -16,6 +16,12 @@ use crate::kernel::{Kernel, Setup, binary, single, unary};
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
     let dtype = setup.output_dtype();
     let float = |function: fn(_) -> _| unary(move |x: Array<B>| x.map(function));
+    let bitwise = |function: fn(_, _) -> _| {
+        binary(move |a: Array<B>, b| {
+            let (a, b) = a.broadcast_with(b);
+            Array::Int(function(a.int(), b.int()))
+        })
+    };
     Ok(Some(match kind {
         "Add" => binary(move |a, b| wrap(a + b, dtype)),
         "Sub" => binary(move |a, b| wrap(a - b, dtype)),
@@ -36,6 +42,15 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "Log" => float(B::float_log),
         "Sin" => float(B::float_sin),
         "Cos" => float(B::float_cos),
+        "Tan" => float(B::float_tan),
+        "Asin" => float(B::float_asin),
+        "Acos" => float(B::float_acos),
+        "Atan" => float(B::float_atan),
+        "Sinh" => float(B::float_sinh),
+        "Cosh" => float(B::float_cosh),
+        "Asinh" => float(B::float_asinh),
+        "Acosh" => float(B::float_acosh),
+        "Atanh" => float(B::float_atanh),
         "Erf" => float(B::float_erf),
 
         "Relu" => unary(|x| x.map_number(B::relu, |x| B::int_clamp_min(x, 0.into()))),
@@ -71,6 +86,9 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "Or" => binary(Array::or),
         "Xor" => binary(|a: Array<B>, b| a.equal(b).inverted()),
         "Not" => unary(Array::inverted),
+        "BitwiseAnd" => bitwise(B::bitwise_and),
+        "BitwiseOr" => bitwise(B::bitwise_or),
+        "BitwiseXor" => bitwise(B::bitwise_xor),
         "IsNaN" => unary(|x: Array<B>| x.is_nan()),
         "Where" => single(|operands| {
             operands

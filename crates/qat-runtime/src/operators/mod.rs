@@ -8,6 +8,7 @@
 mod conv;
 mod cumulative;
 mod elementwise;
+mod fourier;
 mod gather;
 mod host;
 mod layout;
@@ -38,6 +39,7 @@ pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {
         conv::kernel,
         cumulative::kernel,
         elementwise::kernel,
+        fourier::kernel,
         gather::kernel,
         layout::kernel,
         loss::kernel,

@@ -50,3 +50,79 @@ fn roi_align_takes_no_regions_and_refuses_a_missing_image() {
     let message = pooled(&[0.0, 0.0, 1.0, 1.0], &[1]).error();
     assert!(message.contains("image 1 of a batch of 1"), "{message}");
 }
+
+#[test]
+fn grid_sample() {
+    for mode in ["linear", "nearest", "cubic"] {
+        for padding in ["zeros", "border", "reflection"] {
+            for align_corners in [0, 1] {
+                let sampled = |x: &[usize], grid: &[usize]| {
+                    case("GridSample")
+                        .x(x)
+                        .within(grid, -2.9, 3.2)
+                        .with("mode", mode)
+                        .with("padding_mode", padding)
+                        .with("align_corners", align_corners)
+                };
+                sampled(&[2, 3, 4, 5], &[2, 3, 4, 2]).check();
+                if mode != "cubic" {
+                    sampled(&[2, 2, 3, 2, 4], &[2, 2, 1, 3, 3]).check();
+                }
+            }
+        }
+    }
+    let message = case("GridSample").x(&[1, 1, 2, 2]).x(&[1, 2, 2, 3]).error();
+    assert!(message.contains("grid does not fit"), "{message}");
+}
+
+#[test]
+fn affine_grid() {
+    for align_corners in [0, 1] {
+        let grid = |matrices: &[usize], size: &[i64]| {
+            let case = case("AffineGrid").x(matrices).ints(size);
+            case.with("align_corners", align_corners).check();
+        };
+        grid(&[2, 2, 3], &[2, 1, 3, 4]);
+        grid(&[2, 3, 4], &[2, 1, 2, 3, 4]);
+    }
+}
+
+#[test]
+fn deformable_convolution() {
+    case("DeformConv")
+        .x(&[1, 2, 3, 4])
+        .x(&[3, 2, 2, 2])
+        .x(&[1, 8, 2, 3])
+        .check();
+    case("DeformConv")
+        .x(&[2, 4, 4, 5])
+        .x(&[6, 2, 2, 3])
+        .within(&[2, 24, 2, 3], 1.05, 1.95)
+        .x(&[6])
+        .x(&[2, 12, 2, 3])
+        .with("group", 2)
+        .with("offset_group", 2)
+        .with("strides", vec![2, 1])
+        .with("dilations", vec![1, 2])
+        .with("pads", vec![1, 2, 0, 0])
+        .check();
+}
+
+#[test]
+fn unpooling() {
+    let indices = || Tensor::from_i64(&[1, 2, 1, 2], vec![0, 7, 9, 10]);
+    let unpooled = case("MaxUnpool").x(&[1, 2, 1, 2]).input(indices());
+    let unpooled = unpooled
+        .with("kernel_shape", vec![2, 2])
+        .with("strides", vec![2, 2]);
+    unpooled.check();
+    unpooled.ints(&[1, 2, 3, 5]).check();
+    case("Col2Im")
+        .x(&[2, 12, 6])
+        .ints(&[4, 5])
+        .ints(&[2, 3])
+        .with("strides", vec![2, 1])
+        .with("dilations", vec![1, 2])
+        .with("pads", vec![1, 2, 0, 0])
+        .check();
+}

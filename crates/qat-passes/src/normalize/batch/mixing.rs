@@ -52,17 +52,23 @@ fn is_independent_along(ctx: &InferenceContext, axis: usize) -> bool {
         _ => false,
     };
     match node.op_type.as_str() {
-        "Softmax" | "LogSoftmax" | "LpNormalization" | "TopK" => own_axis(-1) != Some(axis),
-        "Concat" | "Split" | "Gather" | "GatherElements" | "ScatterElements" => {
+        "Softmax" | "LogSoftmax" | "Hardmax" | "Pack" | "Unpack" | "LpNormalization" | "TopK" => {
+            own_axis(-1) != Some(axis)
+        }
+        "Concat" | "Split" | "LogCumSumExp" | "Gather" | "GatherElements" | "ScatterElements" => {
             own_axis(0) != Some(axis)
         }
         "LayerNormalization" | "RMSNormalization" | "SimplifiedLayerNormalization" => {
             own_axis(-1) > Some(axis)
         }
-        "CumSum" => lists_other_axes(1),
+        "CumSum" | "CumProd" => lists_other_axes(1),
+        "DFT" if ctx.optional(2).is_some() => lists_other_axes(2),
+        "MeanVarianceNormalization" => (node.ints("axes").unwrap_or(&[0, 2, 3]).iter())
+            .all(|&at| ctx.input(0).axis(at).ok() != Some(axis)),
+        "ReverseSequence" => node.int("batch_axis").unwrap_or(1) == axis as i64,
         "Slice" => lists_other_axes(3),
-        "Trilu" => axis + 2 < ctx.input(0).rank(),
-        "GatherND" | "ScatterND" => false,
+        "Trilu" | "DFT" | "Det" | "Inverse" | "EyeLike" => axis + 2 < ctx.input(0).rank(),
+        "GatherND" | "ScatterND" | "RoiAlign" => false,
         // Its range is that of the whole batch.
         "DynamicFakeQuant" => false,
         "Transpose" | "Expand" | "QuantizeLinear" | "DequantizeLinear" => true,
