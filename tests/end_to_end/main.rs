@@ -1,5 +1,6 @@
 //! End-to-end tests, which use the product as users do: through the binaries and the public API.
 
+mod answers;
 mod api;
 mod bad_input;
 mod bad_models;

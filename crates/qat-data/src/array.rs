@@ -174,6 +174,13 @@ impl Array {
         self.shape()[1..].iter().product::<usize>() * self.dtype().bits() / 8
     }
 
+    /// Returns one entry of the first axis.
+    pub fn row(&self, row: usize) -> Result<Tensor> {
+        let mut bytes = vec![0; self.row_bytes()];
+        self.copy_rows(row, &mut bytes)?;
+        Tensor::from_bytes(self.dtype(), &self.shape()[1..], bytes)
+    }
+
     /// Fills `to` with the little-endian bytes of the rows from `first` on. It must hold a whole
     /// number of rows.
     pub fn copy_rows(&self, first: usize, to: &mut [u8]) -> Result<()> {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{DType, Tensor, ValueInfo};
 
 use crate::array::Array;
@@ -65,6 +66,8 @@ pub struct Column {
     pub places: Option<Places>,
     /// How its rows become the input's tensor.
     pub layout: Layout,
+    /// The labels that it gives as the one that every loss ignores.
+    pub ignored_labels: Vec<i64>,
     source: ColumnSource,
 }
 
@@ -105,6 +108,7 @@ impl Column {
         Ok(Self {
             input: input.clone(),
             places: None,
+            ignored_labels: Vec::new(),
             layout: Layout::FIRST,
             source: ColumnSource::Array { array, divisor },
         })
@@ -115,6 +119,7 @@ impl Column {
         Self {
             input: input.clone(),
             places: None,
+            ignored_labels: Vec::new(),
             layout: Layout::FIRST,
             source: ColumnSource::Made(Arc::new(maker)),
         }
@@ -126,6 +131,7 @@ impl Column {
         Self {
             input: columns[0].input.clone(),
             places: None,
+            ignored_labels: Vec::new(),
             layout: columns[0].layout,
             source: ColumnSource::Picked {
                 columns: columns.into(),
@@ -198,6 +204,7 @@ impl Column {
 
     /// See [`BatchMaker::add_to_checksum`].
     pub fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
+        sum.update(bytemuck::cast_slice(&self.ignored_labels));
         match &self.source {
             ColumnSource::Array { array, .. } => array.add_to_checksum(sum),
             ColumnSource::Made(maker) => maker.add_to_checksum(sum),
@@ -236,6 +243,31 @@ impl Column {
     /// Returns these rows of the file, stacked on the first axis, in the memory of an `earlier`
     /// batch if it can. See [`BatchMaker::batch`] for the rest.
     pub fn rows(
+        &self,
+        rows: impl ExactSizeIterator<Item = usize> + Clone,
+        whole: impl Iterator<Item = usize>,
+        augmentation: Option<Augmentation>,
+        earlier: Option<Tensor>,
+    ) -> Result<Tensor> {
+        let stored = self.stored_rows(rows, whole, augmentation, earlier)?;
+        Ok(self.with_void_marked(stored))
+    }
+
+    fn with_void_marked(&self, labels: Tensor) -> Tensor {
+        if self.ignored_labels.is_empty() {
+            return labels;
+        }
+        let mark = |label: &i64| {
+            if self.ignored_labels.contains(label) {
+                IGNORED_LABEL
+            } else {
+                *label
+            }
+        };
+        Tensor::from_i64(labels.shape(), labels.to_i64().iter().map(mark).collect())
+    }
+
+    fn stored_rows(
         &self,
         mut rows: impl ExactSizeIterator<Item = usize> + Clone,
         whole: impl Iterator<Item = usize>,
@@ -318,7 +350,7 @@ impl Column {
                 divided(array.load()?.bytes(), *divisor).collect(),
             ),
         };
-        conform(&tensor, &self.input)
+        Ok(self.with_void_marked(conform(&tensor, &self.input)?))
     }
 }
 

@@ -8,6 +8,20 @@ use anyhow::{Context, Result};
 /// The extensions of files with one JSON value on each line.
 pub const JSON_LINES: [&str; 2] = ["jsonl", "ndjson"];
 
+/// Folders of these names, which a year may follow, hold the parts of a data set.
+pub const SPLIT_NAMES: [&str; 10] = [
+    "train",
+    "training",
+    "val",
+    "valid",
+    "validation",
+    "dev",
+    "eval",
+    "test",
+    "testing",
+    "holdout",
+];
+
 /// Whether a path has one of these extensions, in any letter case.
 pub fn has_extension(path: &Path, known: &[&str]) -> bool {
     path.extension()
@@ -17,6 +31,18 @@ pub fn has_extension(path: &Path, known: &[&str]) -> bool {
 /// Whether a file is an image that can be read, by its extension.
 pub fn is_image(path: &Path) -> bool {
     has_extension(path, &["jpg", "jpeg", "jpe", "jfif", "png"])
+}
+
+/// Whether a file is a table, by its extension.
+pub fn is_table(path: &Path) -> bool {
+    has_extension(path, &["csv", "tsv"]) || has_extension(path, &JSON_LINES)
+}
+
+/// Whether a name has one of these words, between anything but letters and in any letter case.
+pub fn has_word(name: &str, words: &[&str]) -> bool {
+    let name = name.to_lowercase();
+    name.split(|letter: char| !letter.is_alphabetic())
+        .any(|word| words.contains(&word))
 }
 
 /// Whether a file holds one text on each line.

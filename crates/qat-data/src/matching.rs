@@ -69,8 +69,9 @@ pub fn assign(arrays: &[NamedArray], inputs: &[ValueInfo]) -> Result<Vec<Match>>
     let mut unnamed = Vec::new();
     for input in inputs {
         let binary_labels = || {
+            let prefix = input.name.strip_suffix(TARGET)?;
             positions
-                .get(LABELS)
+                .get(format!("{prefix}{LABELS}").as_str())
                 .filter(|&&at| are_binary_target(&arrays[at], input))
         };
         match positions.get(input.name.as_str()).or_else(binary_labels) {
@@ -145,7 +146,7 @@ pub fn are_binary_target(labels: &NamedArray, input: &ValueInfo) -> bool {
             .all(|&label| label == 0.0 || label == 1.0)
     };
     let has_one_a_sample = |array: &&Array| matches!(array.shape(), [_] | [_, 1]);
-    input.name == TARGET
+    input.name.ends_with(TARGET)
         && column(labels, input).is_ok()
         && labels
             .array()

@@ -140,6 +140,10 @@ pub struct DataOptions {
     // Its flag may name a file to read, so the command line defines that.
     #[arg(skip)]
     pub classes: Vec<String>,
+    /// A label that counts in no loss and no score, such as the 255 of a mask's void pixels. May be
+    /// repeated. The label -100 never counts
+    #[arg(long = "ignore-label", value_name = "N", allow_negative_numbers = true)]
+    pub ignored_labels: Vec<i64>,
     /// Whether a table's first row names its columns [default: as its cells show]
     ///
     /// Without it, a table whose cells leave doubt is refused.
@@ -210,6 +214,7 @@ impl Default for DataOptions {
             flip: false,
             random_crop: None,
             classes: Vec::new(),
+            ignored_labels: Vec::new(),
             header: None,
             decimal_mark: None,
             label_columns: Vec::new(),

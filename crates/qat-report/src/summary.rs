@@ -9,7 +9,7 @@ use qat_graph::{DType, Graph, Tensor, ValueInfo};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::float_model::PREFIX;
 use qat_passes::integer_forms::{dynamic_activations, lower};
-use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind};
+use qat_passes::loss::{Head, LOSS, LOSS_TERMS, LossKind};
 use qat_passes::normalize::Unsupported;
 use qat_passes::optimizer::OptimizerKind;
 use qat_passes::packed::{FrozenWeight, frozen_weights};
@@ -145,7 +145,7 @@ pub fn of_artifacts(
     summary.outputs.retain(|output| {
         ![LOSS, LOSS_TERMS].contains(&output.name.as_str()) && !output.name.starts_with(PREFIX)
     });
-    let loss = match description.loss {
+    let name = |loss| match loss {
         LossKind::CrossEntropy => "cross-entropy",
         LossKind::Mse => "mse",
         LossKind::L1 => "l1",
@@ -154,13 +154,20 @@ pub fn of_artifacts(
         LossKind::External => "external",
         LossKind::Own => "the model's own",
     };
+    let of_head = |head: &Head| Some(format!("{} for '{}'", name(head.own_loss?), head.output));
+    let own_losses: Vec<String> = description.heads.iter().filter_map(of_head).collect();
+    let loss = if own_losses.is_empty() {
+        name(description.loss).into()
+    } else {
+        own_losses.join(", ")
+    };
     let optimizer = if description.optimizer == OptimizerKind::Sgd {
         "sgd"
     } else {
         "adamw"
     };
     Summary {
-        loss: Some(loss.into()),
+        loss: Some(loss),
         optimizer: Some(optimizer.into()),
         ..summary
     }

@@ -182,6 +182,7 @@ impl EvalJob<'_> {
             self.chooses_loss || pass_options(loss).kind == folder.description().loss;
         let has_no_details = loss.class_axis.is_none()
             && loss.on.is_empty()
+            && loss.kinds.is_empty()
             && loss.distill.is_empty()
             && loss.fixed_inputs.is_empty();
         ensure!(
@@ -302,7 +303,7 @@ impl EvalJob<'_> {
         if self.chooses_loss {
             let labelled = data.predicting_next_token(signature.predicts_next_token);
             let choice = choose_loss(&loss, signature, &labelled, has_float_model)?;
-            loss.kind = choice.kind;
+            loss = choice.options;
             if let Some(reason) = choice.reason {
                 data.tell(format!("it {reason}"));
             }

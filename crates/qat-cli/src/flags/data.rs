@@ -11,8 +11,8 @@ use crate::output;
 #[derive(Args)]
 #[command(next_help_heading = "Data")]
 pub struct DataFlags {
-    /// An .npz, .safetensors, .csv, .tsv, .jsonl or .txt file; an IDX image file; a folder of .npy
-    /// files; or a folder of images, with a subfolder for each class or none
+    /// An .npz, .safetensors, .csv, .tsv, .jsonl or .txt file; an IDX image file; a folder of .npy,
+    /// .npz, .pb or .raw files; or a folder of images, with any labels as subfolders, a table or masks
     #[arg(long, required = true, value_name = "PATH")]
     data: Option<PathBuf>,
     /// The classes in the model's order: with commas between them, or as a file with one on each

@@ -7,7 +7,7 @@ pub const LOSS_FLAG: &str = "loss";
 
 /// Makes `--distill` imply `--loss distill`. `names_kind` says whether `--loss` was given.
 pub fn imply_distillation(options: &mut LossOptions, names_kind: bool) {
-    if !names_kind && !options.distill.is_empty() {
+    if !names_kind && options.kinds.is_empty() && !options.distill.is_empty() {
         options.kind = Loss::Distill;
     }
 }

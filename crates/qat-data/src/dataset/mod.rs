@@ -252,11 +252,13 @@ impl Dataset {
     /// Returns `labels` or `target`, if it has those beside the model's own inputs, even ones that
     /// cannot be read. Their names start with `prefix`.
     pub fn answers(&self, inputs: &[ValueInfo], prefix: &str) -> Option<&'static str> {
-        self.reading(|reading| {
-            self.found
-                .contents
-                .answers(&self.as_asked(inputs), prefix, reading)
-        })
+        let contents = &self.found.contents;
+        let noun =
+            self.reading(|reading| contents.answers(&self.as_asked(inputs), prefix, reading))?;
+        // A void label of -1 makes a column of classes look like one of targets.
+        let has_void_labels = !self.options.ignored_labels.is_empty()
+            && contents.named(&format!("{prefix}{noun}")).is_none();
+        Some(if has_void_labels { LABELS } else { noun })
     }
 
     /// Finds an array for each input, and ignores the rest. Checks rank, every fixed size but the
@@ -326,7 +328,14 @@ impl Dataset {
         let columns = columns
             .with_context(|| self.origin.clone())
             .with_kind(ErrorKind::InvalidData)?;
-        let named = read.iter().map(|input| input.name.clone()).zip(columns);
+        let named = read.iter().zip(columns).map(|(input, mut column)| {
+            if input.name.ends_with(LABELS) && input.dtype == Some(DType::Int64) {
+                column
+                    .ignored_labels
+                    .clone_from(&self.options.ignored_labels);
+            }
+            (input.name.clone(), column)
+        });
         Ok(Samples::new(
             self.origin.clone(),
             named.collect(),

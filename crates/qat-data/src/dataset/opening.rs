@@ -93,7 +93,7 @@ impl Dataset {
     fn read(path: &Path, given: &DataOptions, config: &ModelConfig) -> Result<Self> {
         let origin = path.display().to_string();
         let is_same_kind = |stored: &&Preprocessing| {
-            formats::kind_of(path, given).is_ok_and(|kind| kind == stored.kind)
+            formats::kind_of(path, given, config).is_ok_and(|kind| kind == stored.kind)
         };
         let stored = config.preprocessing.as_ref().filter(is_same_kind);
         // Starting afresh is how a folder's stored switches are turned off.
@@ -107,7 +107,7 @@ impl Dataset {
         };
         if options.tokenizer.is_none()
             && let Some(tokenizer) = &config.default_tokenizer
-            && formats::kind_of(path, given).is_ok_and(|kind| kind == DataKind::Table)
+            && formats::kind_of(path, given, config).is_ok_and(|kind| kind == DataKind::Table)
         {
             ensure!(
                 tokenizer.exists(),
@@ -177,6 +177,7 @@ impl Dataset {
             return refuse(option, "images");
         }
         if self.kind != DataKind::Table
+            && self.found.answer_columns.is_none()
             && let Some(option) = given.table_option()
         {
             return refuse(option, "tables");
@@ -192,7 +193,13 @@ impl Dataset {
 
     /// Returns how the data is read, for later commands, or `None` if that needed no settings.
     pub fn preprocessing(&self) -> Option<Preprocessing> {
+        // A void label alone is not worth losing how the model's images or texts are read.
+        let stored = self.config.preprocessing.as_ref();
+        let keeps_void_labels = !self.options.ignored_labels.is_empty()
+            && stored.is_none_or(|stored| stored.kind == self.kind);
         let has_settings = self.kind == DataKind::Table
+            || keeps_void_labels
+            || self.found.answer_columns.is_some()
             || self.options.image_option().is_some()
             || self.classes().is_some();
         if !has_settings {

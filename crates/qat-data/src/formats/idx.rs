@@ -11,10 +11,10 @@ use qat_base::{ErrorKind, WithKind};
 use qat_graph::DType;
 
 use super::{ADVICE, GZIP};
-use crate::array::{Array, ArrayLayout, FileRegion, NamedArray};
+use crate::array::{Array, ArrayLayout, FileRegion};
 use crate::contents::Found;
 use crate::files::name_of;
-use crate::images::{ImageSource, Images};
+use crate::images::{ImageAnswers, ImageSource, Images};
 use crate::payload::DAMAGED;
 
 /// The code of the only element type that is read.
@@ -56,8 +56,7 @@ pub(super) fn read_images(
     });
     let images = Images {
         source: ImageSource::Pixels(pixels),
-        labels: NamedArray::new("labels", labels),
-        is_labelled: labels_file.is_some(),
+        answers: ImageAnswers::classes(labels, labels_file.is_some()),
     };
     Ok(Found {
         files: Vec::from_iter(labels_file),

@@ -16,11 +16,15 @@ use anyhow::{Context, Result, bail};
 use crate::array::{FileRegion, NamedArray};
 use crate::arrays::Arrays;
 use crate::contents::Found;
-use crate::files::{JSON_LINES, has_extension, is_image, is_plain_text, visible_entries};
+use crate::encoding::read_text;
+use crate::files::{has_extension, is_image, is_plain_text, is_table, visible_entries};
+use crate::model_config::ModelConfig;
 use crate::options::DataOptions;
 use crate::preprocessing::DataKind;
 use crate::request::Request;
 use crate::sample_files::{self, Listing};
+#[cfg(all(feature = "images", feature = "tables"))]
+use crate::table::ImageTable;
 
 /// What to say of data in no known format.
 const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a \
@@ -34,10 +38,7 @@ const GZIP: &[u8] = &[0x1f, 0x8b];
 /// Tells the kind of a file that starts with these bytes. Tables are told by their extension, and
 /// the other files by their content.
 fn kind_of_file(path: &Path, start: &[u8]) -> DataKind {
-    if has_extension(path, &["csv", "tsv"])
-        || has_extension(path, &JSON_LINES)
-        || is_plain_text(path)
-    {
+    if is_table(path) || is_plain_text(path) {
         DataKind::Table
     } else if !safetensors::recognizes(start)
         && (start.starts_with(GZIP) || start.starts_with(&[0, 0]))
@@ -49,7 +50,7 @@ fn kind_of_file(path: &Path, start: &[u8]) -> DataKind {
 }
 
 /// Tells the kind of the data at a path. It reads nothing from a pipe.
-pub fn kind_of(path: &Path, options: &DataOptions) -> Result<DataKind> {
+pub fn kind_of(path: &Path, options: &DataOptions, config: &ModelConfig) -> Result<DataKind> {
     if path.is_dir() {
         return Ok(if has_arrays(path, &Listing::of(path)?) {
             DataKind::Arrays
@@ -57,9 +58,15 @@ pub fn kind_of(path: &Path, options: &DataOptions) -> Result<DataKind> {
             DataKind::Images
         });
     }
-    if read_list(path).is_some() {
+    if sample_files::is_one_sample(path) || read_list(path).is_some() {
         return Ok(DataKind::Arrays);
     }
+    #[cfg(all(feature = "images", feature = "tables"))]
+    if ImageTable::at(path, options, config).is_some() {
+        return Ok(DataKind::Images);
+    }
+    #[cfg(not(all(feature = "images", feature = "tables")))]
+    let _ = config;
     if path.is_file() {
         let (mut file, _) = open(path, options)?;
         return Ok(kind_of_file(path, file.fill_buf()?));
@@ -73,8 +80,15 @@ pub fn read(path: &Path, request: &Request) -> Result<(DataKind, Found)> {
     if path.is_dir() {
         return read_folder(path, request);
     }
+    if sample_files::is_one_sample(path) {
+        return Ok((DataKind::Arrays, sample_files::read_one(path)?));
+    }
     if let Some(found) = read_list(path) {
         return Ok((DataKind::Arrays, found?));
+    }
+    #[cfg(all(feature = "images", feature = "tables"))]
+    if let Some(table) = ImageTable::at(path, request.given, request.config) {
+        return Ok((DataKind::Images, table.read(request)?));
     }
     let (mut file, region) = open(path, options)?;
     let kind = kind_of_file(path, file.fill_buf()?);
@@ -136,8 +150,8 @@ fn read_list(path: &Path) -> Option<Result<Found>> {
     let is_small = path
         .metadata()
         .is_ok_and(|found| found.is_file() && found.len() <= MAX_BYTES);
-    let text = (is_plain_text(path) && is_small).then(|| std::fs::read_to_string(path).ok())??;
-    sample_files::read_list(path, text.trim_start_matches('\u{feff}'))
+    let text = (is_plain_text(path) && is_small).then(|| read_text(path).ok())??;
+    sample_files::read_list(path, &text)
 }
 
 /// Whether a folder is one of arrays. A stray file beside images does not make it one.
@@ -188,6 +202,6 @@ fn read_folder(folder: &Path, request: &Request) -> Result<(DataKind, Found)> {
     }
     Ok((
         DataKind::Arrays,
-        sample_files::read_folder(&listing, request)?,
+        sample_files::read_folder(folder, &listing, request)?,
     ))
 }

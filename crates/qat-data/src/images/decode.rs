@@ -4,7 +4,9 @@ use std::io::Cursor;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use image::metadata::Orientation;
 use image::{DynamicImage, GrayImage, ImageDecoder, ImageReader, RgbImage};
+use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::ImageSource;
@@ -40,6 +42,55 @@ impl ImageSource {
         }
     }
 
+    /// See [`BatchMaker::add_to_checksum`](crate::column::BatchMaker::add_to_checksum).
+    pub fn add_to_checksum(&self, sum: &mut crc32fast::Hasher) -> Result<()> {
+        let paths = match self {
+            Self::Pixels(pixels) => return pixels.add_to_checksum(sum),
+            Self::Files(paths) => paths,
+        };
+        for path in paths.iter() {
+            sum.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+            sum.update(&path.metadata().map_or(0, |found| found.len()).to_le_bytes());
+        }
+        Ok(())
+    }
+
+    /// See [`BatchMaker::add_to_digest`](crate::column::BatchMaker::add_to_digest).
+    pub fn add_to_digest(&self, rows: &[usize], sum: &mut crc32fast::Hasher) -> Result<()> {
+        let paths = match self {
+            Self::Pixels(pixels) => return pixels.add_to_digest(rows, sum),
+            Self::Files(paths) => paths,
+        };
+        let checksums: Vec<Result<u64>> = rows
+            .par_iter()
+            .map(|&row| file_checksum(&paths[row]))
+            .collect();
+        for checksum in checksums {
+            sum.update(&checksum?.to_le_bytes());
+        }
+        Ok(())
+    }
+
+    /// Returns the height and the width of an upright image. A file's header is enough for that.
+    pub fn size(&self, row: usize) -> Result<[u32; 2]> {
+        let Self::Files(paths) = self else {
+            return self
+                .decode(row)
+                .map(|image| [image.height(), image.width()]);
+        };
+        with_file(&paths[row], |bytes| {
+            let mut decoder = decoder(bytes)?;
+            let (width, height) = decoder.dimensions();
+            Ok(match decoder.orientation()? {
+                Orientation::Rotate90
+                | Orientation::Rotate270
+                | Orientation::Rotate90FlipH
+                | Orientation::Rotate270FlipH => [width, height],
+                _ => [height, width],
+            })
+        })
+    }
+
     /// Returns an image, turned upright.
     pub fn decode(&self, row: usize) -> Result<DynamicImage> {
         let pixels = match self {
@@ -65,7 +116,7 @@ impl ImageSource {
 }
 
 /// Gives `read` the bytes of an image file that is whole. Errors name the file.
-fn with_file<T>(path: &Path, read: fn(&[u8]) -> Result<T>) -> Result<T> {
+pub fn with_file<T>(path: &Path, read: fn(&[u8]) -> Result<T>) -> Result<T> {
     let read_whole = || {
         ensure!(path.metadata()?.is_file(), "it is no file");
         let bytes = std::fs::read(path)?;
@@ -95,7 +146,7 @@ fn decode_bytes(bytes: &[u8]) -> Result<DynamicImage> {
 
 /// Returns the checksum of an image file, and checks as much of it as can be done without decoding
 /// its pixels.
-pub fn file_checksum(path: &Path) -> Result<u64> {
+fn file_checksum(path: &Path) -> Result<u64> {
     with_file(path, |bytes| {
         decoder(bytes)?;
         // A CRC would not depend on a PNG's pixels, as each of its chunks ends in a CRC of its own.

@@ -1,4 +1,4 @@
-//! A folder of images, with a subfolder for each class or none.
+//! A folder of images: with a subfolder for each class, with a table or masks, or with no labels.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail, ensure};
 use qat_graph::Tensor;
 
-use super::{ImageSource, Images};
-use crate::array::{Array, NamedArray};
+use super::masks::{self, IMAGE_NAMES, MASK_NAMES};
+use super::{ImageAnswers, ImageSource, Images};
+use crate::array::Array;
 use crate::classes::{ClassSource, Classes, listed};
 use crate::contents::Found;
-use crate::files::{has_extension, is_image, name_of, visible_entries};
-use crate::matching::LABELS;
+use crate::files::{SPLIT_NAMES, has_extension, has_word, is_image, name_of, visible_entries};
 use crate::request::Request;
+#[cfg(feature = "tables")]
+use crate::table::ImageTable;
 
 /// How deep folders are searched. Links can make a circle of them.
 const MAX_NESTING: usize = 16;
@@ -20,21 +22,6 @@ const MAX_NESTING: usize = 16;
 const UNREAD_EXTENSIONS: [&str; 11] = [
     "avif", "bmp", "dcm", "gif", "heic", "jp2", "pgm", "ppm", "tif", "tiff", "webp",
 ];
-/// Folders of these names, which a year may follow, hold the parts of a data set.
-const SPLIT_NAMES: [&str; 10] = [
-    "train",
-    "training",
-    "val",
-    "valid",
-    "validation",
-    "dev",
-    "eval",
-    "test",
-    "testing",
-    "holdout",
-];
-/// Those of these names hold what belongs to the images in another.
-const ANNOTATION_NAMES: [&str; 3] = ["masks", "labels", "annotations"];
 
 /// A folder directly below the one that was named.
 struct Subfolder {
@@ -75,7 +62,22 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
     if images.is_empty() {
         return Ok(None);
     }
+    let filled = subfolders.iter().filter(|own| !own.images.is_empty());
+    let filled: Vec<&Subfolder> = filled.collect();
+    #[cfg(feature = "tables")]
+    let tables: Vec<String> = match ImageTable::in_folder(folder, filled.len() > 1, request)[..] {
+        [ref only] => return only.read_among(&images, request).map(Some),
+        ref several => several.iter().map(ImageTable::name).collect(),
+    };
+    #[cfg(not(feature = "tables"))]
+    let tables: Vec<String> = Vec::new();
     check_skipped(&skipped, images.len())?;
+    if let Some(found) = with_masks(&filled, request) {
+        return Ok(Some(found));
+    }
+    if !tables.is_empty() {
+        return Ok(Some(with_several_tables(images, &tables)));
+    }
 
     let names = subfolders
         .iter()
@@ -85,7 +87,8 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
     let labels = match &classes {
         Some(classes) => labels(&subfolders, classes),
         None => Err(anyhow!(
-            "labels are needed, so put the images of each class into a subfolder of its name"
+            "labels are needed, so put the images of each class into a subfolder of its name, \
+             or give as `data` a table that names each image and its label"
         )),
     };
     let notice = |first: &PathBuf| {
@@ -97,14 +100,51 @@ pub fn read_folder(folder: &Path, request: &Request) -> Result<Option<Found>> {
     };
     let images = Images {
         source: ImageSource::Files(images.into()),
-        is_labelled,
-        labels: NamedArray::new(LABELS, labels),
+        answers: ImageAnswers::classes(labels, is_labelled),
     };
     Ok(Some(Found {
         classes,
         notices: skipped.first().map(notice).into_iter().collect(),
         ..Found::new(images)
     }))
+}
+
+/// Returns the images of one subfolder with the masks of the other, if their names show that.
+fn with_masks(subfolders: &[&Subfolder], request: &Request) -> Option<Found> {
+    let named = |names: &[&str]| subfolders.iter().find(|own| has_word(&own.name, names));
+    let images = named(&IMAGE_NAMES)?;
+    let masks = named(&MASK_NAMES)?;
+    let are_classes = request.options.classes.contains(&masks.name);
+    if subfolders.len() != 2 || images.path == masks.path || are_classes {
+        return None;
+    }
+    let paired = masks::pair((&images.path, &images.images), (&masks.path, &masks.images));
+    let notice = format!(
+        "the masks in '{}' label the images in '{}'",
+        masks.name, images.name
+    );
+    Some(Found {
+        notices: vec![notice],
+        ..Found::new(Images {
+            source: ImageSource::Files(images.images.clone().into()),
+            answers: match paired {
+                Ok(paths) => ImageAnswers::Masks(paths),
+                Err(error) => ImageAnswers::classes(Err(error), true),
+            },
+        })
+    })
+}
+
+/// Returns images for a job that needs no labels, as it is unclear which table has those.
+fn with_several_tables(images: Vec<PathBuf>, tables: &[String]) -> Found {
+    let doubt = anyhow!(
+        "the labels may be in any of the tables {}; give one of them as `data`",
+        listed(tables)
+    );
+    Found::new(Images {
+        source: ImageSource::Files(images.into()),
+        answers: ImageAnswers::classes(Err(doubt), true),
+    })
 }
 
 /// Adds every file below a folder.
@@ -187,11 +227,7 @@ fn check_are_classes(subfolders: &[Subfolder]) -> Result<()> {
         .iter()
         .filter(|subfolder| !subfolder.images.is_empty())
         .collect();
-    let has_word = |subfolder: &Subfolder, words: &[&str]| {
-        let name = subfolder.name.to_lowercase();
-        name.split(|letter: char| !letter.is_alphabetic())
-            .any(|word| words.contains(&word))
-    };
+    let has_word = |subfolder: &Subfolder, words: &[&str]| has_word(&subfolder.name, words);
     let inner_names = |subfolder: &Subfolder| -> BTreeSet<String> {
         let inner = subfolder.images.iter().filter_map(|image| {
             image
@@ -221,10 +257,10 @@ fn check_are_classes(subfolders: &[Subfolder]) -> Result<()> {
     let has_annotations = filled.len() <= 3
         && filled
             .iter()
-            .any(|subfolder| has_word(subfolder, &ANNOTATION_NAMES))
+            .any(|subfolder| has_word(subfolder, &MASK_NAMES))
         && filled
             .iter()
-            .any(|subfolder| has_word(subfolder, &["images", "imgs"]));
+            .any(|subfolder| has_word(subfolder, &IMAGE_NAMES));
     if are_splits || repeat_inner || has_annotations {
         let training = splits
             .iter()

@@ -1,9 +1,10 @@
-//! Images with one class each, or none: in a folder, or as the bytes of an IDX file.
+//! Images and their answers: in a folder, or as the bytes of an IDX file.
 
 mod declared;
 mod decode;
 mod folder;
 mod integrity;
+mod masks;
 mod pipeline;
 mod reshape;
 mod resize;
@@ -11,7 +12,7 @@ mod resize;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use qat_graph::ValueInfo;
 
 use crate::array::{Array, NamedArray};
@@ -20,8 +21,9 @@ use crate::column::{Column, Places};
 use crate::contents::{Contents, Reading};
 use crate::image_processor;
 use crate::layout::is_one_image;
-use crate::matching::{self, LABELS, TARGET, is_answer};
+use crate::matching::{self, LABELS, TARGET, answer_kind, is_answer};
 pub use folder::read_folder;
+use masks::MaskPipeline;
 use pipeline::ImagePipeline;
 
 /// The contents of a folder of images, or of an IDX file.
@@ -29,10 +31,73 @@ use pipeline::ImagePipeline;
 pub struct Images {
     /// Where the images lie.
     pub source: ImageSource,
-    /// The class of each image, or the reason why there are none.
-    pub labels: NamedArray,
-    /// Whether there are labels, even ones that cannot be read.
-    pub is_labelled: bool,
+    /// What the model should answer for each.
+    pub answers: ImageAnswers,
+}
+
+/// What a model should answer for some images. An array may also be the reason why it cannot be
+/// read.
+#[derive(Debug)]
+pub enum ImageAnswers {
+    /// There are none. The array is the error for a job that needs them.
+    Absent(NamedArray),
+    /// Each has a class.
+    Classes(NamedArray),
+    /// Each has some numbers, which may be a class or targets.
+    Numbers(NamedArray),
+    /// Each has a PNG file with the class of every pixel.
+    Masks(Arc<[PathBuf]>),
+}
+
+impl ImageAnswers {
+    /// Wraps the class of each image. `is_labelled` says whether there are any, even ones that
+    /// cannot be read.
+    pub fn classes(labels: Result<Array>, is_labelled: bool) -> Self {
+        let labels = NamedArray::new(LABELS, labels);
+        if is_labelled {
+            Self::Classes(labels)
+        } else {
+            Self::Absent(labels)
+        }
+    }
+}
+
+impl Images {
+    /// Feeds `labels` or `target`. Masks are cut as the images for the input `own` are.
+    fn answer_column(
+        &self,
+        input: &ValueInfo,
+        own: Option<&ValueInfo>,
+        reading: &Reading,
+    ) -> Result<Column> {
+        let named = match &self.answers {
+            ImageAnswers::Masks(paths) => {
+                let own = own.context("masks need an input that takes their images")?;
+                let images = ImagePipeline::new(self.source.clone(), own, reading)?;
+                let masks = MaskPipeline::new(paths.clone(), images, input, reading.options)?;
+                return Ok(Column::made_by(masks, input));
+            }
+            ImageAnswers::Classes(labels) if input.name == TARGET => {
+                ensure!(
+                    labels.array().is_err() || matching::are_binary_target(labels, input),
+                    "it holds images and class labels, but the loss needs '{TARGET}', of shape {}; \
+                     give an .npz file with that array, or use the cross-entropy loss",
+                    input.show_shape()
+                );
+                labels
+            }
+            ImageAnswers::Absent(_) if input.name == TARGET => bail!(
+                "it holds only images, but the loss needs '{TARGET}', of shape {}; give an .npz \
+                 file with that array, or a table that names each image and its targets",
+                input.show_shape()
+            ),
+            ImageAnswers::Absent(named)
+            | ImageAnswers::Classes(named)
+            | ImageAnswers::Numbers(named) => named,
+        };
+        named.array()?;
+        matching::column(named, input)
+    }
 }
 
 /// Where images lie.
@@ -46,7 +111,11 @@ pub enum ImageSource {
 
 impl Contents for Images {
     fn answers(&self, _: &[ValueInfo], _: &str, _: &Reading) -> Option<&'static str> {
-        self.is_labelled.then_some(LABELS)
+        match &self.answers {
+            ImageAnswers::Absent(_) => None,
+            ImageAnswers::Classes(_) | ImageAnswers::Masks(_) => Some(LABELS),
+            ImageAnswers::Numbers(numbers) => Some(answer_kind(numbers)),
+        }
     }
 
     fn is_unbatched(&self, input: &ValueInfo) -> bool {
@@ -67,23 +136,10 @@ impl Contents for Images {
         );
         let has_settings = reading.options.image_option().is_some()
             || image_processor::is_configured(reading.config);
-        let column = |input: &ValueInfo| match (input.name.as_str(), &self.source) {
-            (LABELS, _) => self
-                .labels
-                .array()
-                .and_then(|_| matching::column(&self.labels, input)),
-            (TARGET, _) if matching::are_binary_target(&self.labels, input) => {
-                matching::column(&self.labels, input)
-            }
-            (TARGET, _) if self.is_labelled && self.labels.array().is_err() => {
-                matching::column(&self.labels, input)
-            }
-            (TARGET, _) => bail!(
-                "it holds images and class labels, but the loss needs '{TARGET}', of shape {}; \
-                 give an .npz file with that array, or use the cross-entropy loss",
-                input.show_shape()
-            ),
-            (_, ImageSource::Pixels(pixels)) if !has_settings => pixel_column(pixels, input),
+        let image_input = inputs.iter().find(|input| !is_answer(input));
+        let column = |input: &ValueInfo| match &self.source {
+            _ if is_answer(input) => self.answer_column(input, image_input, reading),
+            ImageSource::Pixels(pixels) if !has_settings => pixel_column(pixels, input),
             _ => {
                 let pipeline = ImagePipeline::new(self.source.clone(), input, reading)?;
                 (reading.tell)(format!("images feed '{}' as {pipeline}", input.name));

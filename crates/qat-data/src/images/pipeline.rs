@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::ImageSource;
 use super::declared::DeclaredImage;
-use super::decode::{checked_size, file_checksum};
+use super::decode::checked_size;
 use super::resize::{Levels, resized_levels};
 use crate::column::{Augmentation, BatchMaker};
 use crate::contents::Reading;
@@ -25,18 +25,38 @@ const MAX_12_BIT_LEVEL: u16 = 4095;
 /// Makes the batches of one input from images.
 #[derive(Debug)]
 pub struct ImagePipeline {
-    source: ImageSource,
+    pub(super) source: ImageSource,
     options: DataOptions,
     interpolation: Interpolation,
     /// Whether the sizes are those of a Hugging Face processor, which rounds the place of a crop
     /// down.
     is_sized_by_config: bool,
     /// The height and the width.
-    size: [u32; 2],
+    pub(super) size: [u32; 2],
     channels: usize,
     channels_last: bool,
     sample_shape: Vec<usize>,
     pixels: Pixels,
+}
+
+/// The part of a resized image that becomes a sample.
+pub struct Window {
+    /// The height and the width of the resized image.
+    pub resized: [u32; 2],
+    top: i64,
+    /// The column at the sample's left edge.
+    left: i64,
+    /// It is -1 in a mirrored sample, and otherwise 1.
+    direction: i64,
+}
+
+impl Window {
+    /// Returns the row and the column behind a sample's pixel, unless that is padding.
+    pub fn source_of(&self, y: usize, x: usize) -> Option<[usize; 2]> {
+        let y = u32::try_from(self.top + y as i64).ok()?;
+        let x = u32::try_from(self.left + self.direction * x as i64).ok()?;
+        (y < self.resized[0] && x < self.resized[1]).then_some([y as usize, x as usize])
+    }
 }
 
 impl ImagePipeline {
@@ -93,12 +113,16 @@ impl ImagePipeline {
         })
     }
 
-    /// Writes one image into its sample. With `random`, it is augmented.
-    fn fill(&self, sample: &mut [f32], row: usize, mut random: Option<Random>) -> Result<()> {
+    /// Writes one image into its sample.
+    fn fill(
+        &self,
+        sample: &mut [f32],
+        row: usize,
+        augmentation: Option<Augmentation>,
+    ) -> Result<()> {
         let image = self.source.decode(row)?;
-        let [height, width] = self
-            .resized([image.height(), image.width()])
-            .with_context(|| self.source.describe(row))?;
+        let window = self.window(row, [image.height(), image.width()], augmentation)?;
+        let [height, width] = window.resized;
         let levels = resized_levels(image, self.channels, [height, width], self.interpolation);
         if let Levels::Deep(levels) = &levels
             && self.pixels.drops_deep_levels()
@@ -112,28 +136,23 @@ impl ImagePipeline {
             );
         }
 
-        let top = self.crop_start(height, self.size[0], random.as_mut());
-        let left = self.crop_start(width, self.size[1], random.as_mut());
-        let is_flipped = self.options.flip && random.is_some_and(|mut random| random.up_to(1) == 1);
         let [rows, columns] = self.size.map(|side| side as usize);
         let channels = self.channels;
         for (y, x) in (0..rows).flat_map(|y| (0..columns).map(move |x| (y, x))) {
-            let from_y = top + y as i64;
-            let from_x = left + if is_flipped { columns - 1 - x } else { x } as i64;
-            let is_inside =
-                (0..i64::from(height)).contains(&from_y) && (0..i64::from(width)).contains(&from_x);
+            let place = window.source_of(y, x);
+            let start = place.map(|[y, x]| (y * width as usize + x) * channels);
             for (channel, values) in self.pixels.tables.iter().enumerate() {
                 let from_channel = if self.options.bgr {
                     channels - 1 - channel
                 } else {
                     channel
                 };
-                let from =
-                    || (from_y * i64::from(width) + from_x) as usize * channels + from_channel;
-                let value = match &levels {
-                    _ if !is_inside => values[usize::from(self.options.letterbox.unwrap_or(0))],
-                    Levels::Bytes(bytes) => values[usize::from(bytes[from()])],
-                    Levels::Deep(levels) => self.pixels.deep_value(levels[from()], channel),
+                let value = match (&levels, start.map(|start| start + from_channel)) {
+                    (_, None) => values[usize::from(self.options.letterbox.unwrap_or(0))],
+                    (Levels::Bytes(bytes), Some(from)) => values[usize::from(bytes[from])],
+                    (Levels::Deep(levels), Some(from)) => {
+                        self.pixels.deep_value(levels[from], channel)
+                    }
                 };
                 let at = if self.channels_last {
                     (y * columns + x) * channels + channel
@@ -144,6 +163,34 @@ impl ImagePipeline {
             }
         }
         Ok(())
+    }
+
+    /// Settles how an image of this height and width is resized, cropped and flipped.
+    pub fn window(
+        &self,
+        row: usize,
+        own: [u32; 2],
+        augmentation: Option<Augmentation>,
+    ) -> Result<Window> {
+        let resized = self
+            .resized(own)
+            .with_context(|| self.source.describe(row))?;
+        let mut random =
+            augmentation.map(|Augmentation { seed, epoch }| Random::for_sample(seed, epoch, row));
+        let top = self.crop_start(resized[0], self.size[0], random.as_mut());
+        let left = self.crop_start(resized[1], self.size[1], random.as_mut());
+        let is_flipped = self.options.flip && random.is_some_and(|mut random| random.up_to(1) == 1);
+        let (left, direction) = if is_flipped {
+            (left + i64::from(self.size[1]) - 1, -1)
+        } else {
+            (left, 1)
+        };
+        Ok(Window {
+            resized,
+            top,
+            left,
+            direction,
+        })
     }
 
     /// Returns where a crop of `wanted` pixels starts along a side. It is negative in the padding.
@@ -256,14 +303,7 @@ impl BatchMaker for ImagePipeline {
         let samples = values
             .par_chunks_mut(self.sample_shape.iter().product())
             .zip(rows);
-        let fill = |(sample, &row): (&mut [f32], &usize)| {
-            self.fill(
-                sample,
-                row,
-                augmentation
-                    .map(|Augmentation { seed, epoch }| Random::for_sample(seed, epoch, row)),
-            )
-        };
+        let fill = |(sample, &row): (&mut [f32], &usize)| self.fill(sample, row, augmentation);
         // The error is that of the first bad sample, whichever thread fails first.
         for outcome in samples.map(fill).collect::<Vec<_>>() {
             outcome?;
@@ -310,29 +350,10 @@ impl BatchMaker for ImagePipeline {
         if self.interpolation != Interpolation::Bilinear {
             sum.update(serde_json::to_string(&self.interpolation)?.as_bytes());
         }
-        let paths = match &self.source {
-            ImageSource::Pixels(pixels) => return pixels.add_to_checksum(sum),
-            ImageSource::Files(paths) => paths,
-        };
-        for path in paths.iter() {
-            sum.update(path.file_name().unwrap_or_default().as_encoded_bytes());
-            sum.update(&path.metadata().map_or(0, |found| found.len()).to_le_bytes());
-        }
-        Ok(())
+        self.source.add_to_checksum(sum)
     }
 
     fn add_to_digest(&self, rows: &[usize], sum: &mut crc32fast::Hasher) -> Result<()> {
-        let paths = match &self.source {
-            ImageSource::Pixels(pixels) => return pixels.add_to_digest(rows, sum),
-            ImageSource::Files(paths) => paths,
-        };
-        let checksums: Vec<Result<u64>> = rows
-            .par_iter()
-            .map(|&row| file_checksum(&paths[row]))
-            .collect();
-        for checksum in checksums {
-            sum.update(&checksum?.to_le_bytes());
-        }
-        Ok(())
+        self.source.add_to_digest(rows, sum)
     }
 }

@@ -43,6 +43,8 @@ pub(super) struct StoredPreprocessing {
     ignores_config_files: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pack: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    ignored_labels: Vec<i64>,
 }
 
 /// The kinds of data, each of which has a reader of its own.
@@ -127,6 +129,7 @@ impl From<Preprocessing> for StoredPreprocessing {
             tokenizer_settings: preprocessing.tokenizer_settings,
             ignores_config_files: preprocessing.ignores_config_files,
             pack: preprocessing.pack,
+            ignored_labels: preprocessing.ignored_labels,
         }
     }
 }
@@ -161,6 +164,7 @@ impl From<StoredPreprocessing> for Preprocessing {
             tokenizer_settings: stored.tokenizer_settings,
             ignores_config_files: stored.ignores_config_files,
             pack: stored.pack,
+            ignored_labels: stored.ignored_labels,
         }
     }
 }
@@ -225,7 +229,8 @@ mod tests {
             "text_columns": ["a"], "max_length": 64, "pad_token": "[PAD]", "next_token": true,
             "has_tokenizer": true, "tokenizer_settings": {"checksum": 7, "pad_id": 0,
             "pads_left": true, "cuts_left": false, "model_limit": 512, "spaces_texts": false,
-            "spaces_words": true}, "ignores_config_files": true, "pack": true}"#;
+            "spaces_words": true}, "ignores_config_files": true, "pack": true,
+            "ignored_labels": [255]}"#;
         let read = round_trip(json);
         assert_eq!(read.resize, Some(Resize::Exact(4, 6)));
         assert_eq!(read.interpolation, Some(Interpolation::Bicubic));

@@ -36,6 +36,7 @@ pub struct Preprocessing {
     pub(crate) classes: Vec<String>,
     /// Whether no user has ever stated that order.
     pub(crate) has_assumed_classes: bool,
+    ignored_labels: Vec<i64>,
     label_columns: Vec<String>,
     skip_columns: Vec<String>,
     text_columns: Vec<String>,
@@ -79,6 +80,7 @@ impl Preprocessing {
                 .map(|classes| classes.names.clone())
                 .unwrap_or_default(),
             has_assumed_classes: classes.is_some_and(|classes| classes.is_assumed),
+            ignored_labels: options.ignored_labels,
             label_columns: options.label_columns,
             skip_columns: options.skip_columns,
             text_columns: options.text_columns,
@@ -143,6 +145,7 @@ impl Preprocessing {
         options.bgr |= self.bgr;
         fill(&mut options.mean, &self.mean);
         fill(&mut options.std, &self.std);
+        fill(&mut options.ignored_labels, &self.ignored_labels);
         options.tokenizer = options.tokenizer.or(self.tokenizer.clone());
         options.max_length = given.max_length.or(self.max_length);
         options.pack = given.pack.or(self.has_tokenizer.then_some(self.pack));

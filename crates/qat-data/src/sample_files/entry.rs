@@ -118,11 +118,7 @@ impl Entry {
         match &self.source {
             #[cfg(feature = "npz")]
             Source::Archive(index) => npz::read_one(open(path)?, *index),
-            Source::Row(array, row) => {
-                let mut bytes = vec![0; array.row_bytes()];
-                array.copy_rows(*row, &mut bytes)?;
-                Tensor::from_bytes(array.dtype(), &array.shape()[1..], bytes)
-            }
+            Source::Row(array, row) => array.row(*row),
             Source::File if self.is_raw() => {
                 let bytes = fs::read(path)?;
                 Tensor::from_bytes(DType::UInt8, &[bytes.len()], bytes)

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
 use super::entry::{Entry, RAW};
 use crate::files::{has_extension, in_natural_order, name_of, stem_of, visible_entries};
@@ -29,6 +29,11 @@ impl Sample {
             place: place.into(),
             entries: files.into_iter().map(entry).collect(),
         }
+    }
+
+    /// Makes a sample of a folder's files, each of which is the array of its name.
+    pub fn of_folder(folder: &Path, files: &[PathBuf]) -> Self {
+        Self::of_files(folder, files.iter().map(|path| (stem_of(path), &**path)))
     }
 
     /// Makes a sample of one file, which holds one array or is an `.npz`.
@@ -89,10 +94,23 @@ impl Listing {
             .is_some_and(|first| all.all(|other| other == first))
     }
 
+    /// Whether the subfolders are samples, whatever their files are called: they have alike files,
+    /// and those are no series.
+    pub fn has_subfolder_for_each_sample(&self) -> bool {
+        let is_series = |(_, files): &(PathBuf, Vec<PathBuf>)| {
+            files.len() > 1
+                && files
+                    .iter()
+                    .all(|path| stem_of(path).contains(char::is_numeric))
+        };
+        self.subfolders.len() > 1 && self.has_alike_subfolders() && !is_series(&self.subfolders[0])
+    }
+
     /// Takes each subfolder for a sample, and its files for the arrays of their names.
-    pub fn subfolders_as_samples(&self) -> Vec<Sample> {
-        let sample = |(folder, files): &(PathBuf, Vec<PathBuf>)| {
-            Sample::of_files(folder, files.iter().map(|path| (stem_of(path), &**path)))
+    pub fn subfolders_as_samples(&self) -> Result<Vec<Sample>> {
+        let sample = |(folder, files): &(PathBuf, Vec<PathBuf>)| match &files[..] {
+            [only] if has_extension(only, &["npz"]) => Sample::of_file(only),
+            _ => Ok(Sample::of_folder(folder, files)),
         };
         self.subfolders.iter().map(sample).collect()
     }
@@ -141,45 +159,4 @@ pub fn by_numbers(files: &[PathBuf]) -> Option<Vec<Sample>> {
     let keyed = parts.into_iter().zip(files);
     let samples = by_key(keyed.map(|((number, name), path)| (number, name, &**path)));
     (samples.first()?.entries.len() > 1).then_some(samples)
-}
-
-/// Reads a list with a sample on each line, as Qualcomm's tools take it: paths with spaces between,
-/// each of which may follow `NAME:=`. Returns `None` for any other text.
-pub fn from_list(list: &Path, text: &str) -> Option<Result<Vec<Sample>>> {
-    let is_entry = |line: &&str| !line.is_empty() && !line.starts_with(['#', '%']);
-    let lines: Vec<&str> = text.lines().map(str::trim).filter(is_entry).collect();
-    let words = || lines.iter().flat_map(|line| line.split_whitespace());
-    if lines.is_empty() || !words().all(|word| holds_arrays(Path::new(word))) {
-        return None;
-    }
-    let sample = |line: &&str| {
-        let mut files = Vec::new();
-        for (position, word) in line.split_whitespace().enumerate() {
-            let (name, path) = match word.split_once(":=") {
-                Some((name, path)) => (name.to_owned(), path),
-                None => (format!("input_{position}"), word),
-            };
-            let beside = list.with_file_name(path);
-            let path = if beside.is_file() {
-                beside
-            } else {
-                path.into()
-            };
-            ensure!(
-                path.is_file(),
-                "it lists {}, which is no file",
-                path.display()
-            );
-            files.push((name, path));
-        }
-        let (_, place) = files.first().context("a line lists no file")?;
-        if files.len() == 1 && has_extension(place, &["npz"]) {
-            return Sample::of_file(place);
-        }
-        Ok(Sample::of_files(
-            place,
-            files.iter().map(|(name, path)| (name.clone(), &**path)),
-        ))
-    };
-    Some(lines.iter().map(sample).collect())
 }

@@ -6,35 +6,39 @@
 //! | File | Its part |
 //! |---|---|
 //! | `entry.rs` | Reads one array of one sample |
+//! | `list.rs` | Reads a text that lists each sample's files |
 //! | `listing.rs` | Sorts files into samples |
 //! | `stacks.rs` | Stacks the samples of equal shapes, and matches them to the inputs |
 
 mod entry;
+mod list;
 mod listing;
 mod stacks;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use qat_graph::{DType, Tensor, ValueInfo};
 
 use crate::array::{Array, NamedArray};
 use crate::arrays::Arrays;
-use crate::classes::Classes;
+use crate::classes::{ClassSource, Classes, listed};
 use crate::column::Column;
 use crate::contents::{Contents, Found, Reading};
-use crate::files::{has_extension, name_of, stem_of};
+use crate::files::{SPLIT_NAMES, has_extension, has_word, name_of, stem_of};
 use crate::formats::npy;
-use crate::matching::{LABELS, SAMPLE_WEIGHT, is_for_loss};
+use crate::matching::{LABELS, is_for_loss};
 use crate::request::Request;
 use entry::Entry;
 pub use listing::Listing;
-use listing::{Sample, by_numbers, from_list};
-use stacks::Stacks;
+use listing::{Sample, by_numbers};
+use stacks::{ANSWER_NAMES, Stacks};
 
 /// So many files such as `arr_0.npy` may stand for inputs and labels. More are samples.
 const MAX_STAND_INS: usize = 4;
+/// A folder of more files is not tried as one sample.
+const MAX_FILES_OF_SAMPLE: usize = 512;
 
 /// The contents of a folder of arrays.
 #[derive(Debug)]
@@ -43,18 +47,19 @@ struct SampleFiles {
     whole: Vec<NamedArray>,
     /// The readings with a file for each sample. The last needs no fitting names.
     readings: Vec<Stacks>,
+    /// The folder as one sample, as a single `test_data_set_0` is for a model with several inputs.
+    single: Option<Stacks>,
 }
 
 /// Whether a file beside the samples covers all of them.
 fn covers_all(path: &Path) -> bool {
     let name = stem_of(path);
-    let is_answer =
-        is_for_loss(&name) || ["label", "targets", "y", SAMPLE_WEIGHT].contains(&&*name);
+    let is_answer = is_for_loss(&name) || ANSWER_NAMES.contains(&&*name);
     is_answer && has_extension(path, &["npy"])
 }
 
 /// Reads a folder that has files of arrays.
-pub fn read_folder(listing: &Listing, request: &Request) -> Result<Found> {
+pub fn read_folder(folder: &Path, listing: &Listing, request: &Request) -> Result<Found> {
     let is_npy = |path: &&PathBuf| has_extension(path, &["npy"]);
     let npy_files: Vec<&PathBuf> = listing.loose.iter().filter(is_npy).collect();
     let array = |path: &&PathBuf| npy::in_file(path, request.options);
@@ -68,6 +73,8 @@ pub fn read_folder(listing: &Listing, request: &Request) -> Result<Found> {
 
     let mut readings = Vec::new();
     let mut classes = None;
+    let may_be_one = (2..=MAX_FILES_OF_SAMPLE).contains(&loose.len()) && npy_files.is_empty();
+    let single = may_be_one.then(|| Stacks::new(vec![Sample::of_folder(folder, &loose)]));
     if loose.len() > 1 || listing.subfolders.is_empty() {
         readings.extend(by_numbers(&loose));
         readings.push(
@@ -76,8 +83,11 @@ pub fn read_folder(listing: &Listing, request: &Request) -> Result<Found> {
                 .map(|path| Sample::of_file(path))
                 .collect::<Result<_>>()?,
         );
+    } else if listing.has_subfolder_for_each_sample() && request.given.classes.is_empty() {
+        readings.push(listing.subfolders_as_arrays());
+        readings.push(listing.subfolders_as_samples()?);
     } else {
-        readings.push(listing.subfolders_as_samples());
+        readings.push(listing.subfolders_as_samples()?);
         readings.push(listing.subfolders_as_arrays());
         let names: Vec<String> = listing
             .subfolders
@@ -85,10 +95,10 @@ pub fn read_folder(listing: &Listing, request: &Request) -> Result<Found> {
             .map(|(path, _)| name_of(path))
             .collect();
         let found = request.classes_for(names.iter().map(String::as_str));
-        readings.push(by_class(listing, &found)?);
-        let are_classes = !listing.has_alike_subfolders() || !request.given.classes.is_empty();
-        let has_tensors = listing.nested().any(|path| has_extension(path, &["pb"]));
-        classes = (are_classes && !has_tensors && names.len() > 1).then_some(found);
+        let doubt = doubt_about_classes(listing, &names, &found);
+        readings.push(by_class(listing, &found, doubt.as_deref())?);
+        let is_zoo = listing.nested().any(|path| name_of(path) == "input_0.pb");
+        classes = (doubt.is_none() && !is_zoo && names.len() > 1).then_some(found);
     }
     readings.retain(|samples: &Vec<Sample>| !samples.is_empty());
     for (path, named) in npy_files.iter().zip(&whole) {
@@ -110,23 +120,41 @@ pub fn read_folder(listing: &Listing, request: &Request) -> Result<Found> {
             .collect(),
         classes,
         has_byte_arrays,
-        ..Found::new(SampleFiles { whole, readings })
+        ..Found::new(SampleFiles {
+            whole,
+            readings,
+            single,
+        })
     })
+}
+
+/// Whether a file is one sample, by its extension: an ONNX tensor, or raw values.
+pub fn is_one_sample(path: &Path) -> bool {
+    has_extension(path, &["pb", "raw"]) && path.is_file()
+}
+
+/// Reads a file that [is one sample](is_one_sample).
+pub fn read_one(path: &Path) -> Result<Found> {
+    Ok(found(vec![Sample::of_file(path)?]))
 }
 
 /// Reads a text that lists the files of the samples. Returns `None` for any other text.
 pub fn read_list(path: &Path, text: &str) -> Option<Result<Found>> {
-    let found = |samples| {
-        let stacks = Stacks::new(samples);
-        Found {
-            has_byte_arrays: may_hold_pixels(&stacks),
-            ..Found::new(SampleFiles {
-                whole: Vec::new(),
-                readings: vec![stacks],
-            })
-        }
-    };
-    Some(from_list(path, text)?.map(found))
+    Some(list::read(path, text)?.map(found))
+}
+
+/// Describes samples whose files allow no other reading.
+fn found(samples: Vec<Sample>) -> Found {
+    let stacks = Stacks::new(samples);
+    Found {
+        files: stacks.places().cloned().collect(),
+        has_byte_arrays: may_hold_pixels(&stacks),
+        ..Found::new(SampleFiles {
+            whole: Vec::new(),
+            readings: vec![stacks],
+            single: None,
+        })
+    }
 }
 
 fn may_hold_pixels(stacks: &Stacks) -> bool {
@@ -135,13 +163,39 @@ fn may_hold_pixels(stacks: &Stacks) -> bool {
     entries.any(|(name, entry)| !is_for_loss(name) && !entry.is_raw() && holds_bytes(entry))
 }
 
-/// Takes each file for a sample, and its subfolder for its class if there are several.
-fn by_class(listing: &Listing, classes: &Classes) -> Result<Vec<Sample>> {
+/// Returns why the subfolders, which have these names, may be something other than classes.
+fn doubt_about_classes(listing: &Listing, names: &[String], classes: &Classes) -> Option<String> {
+    let numbering = classes.numbering();
+    let are_known = classes.source != ClassSource::Sorted
+        && names.iter().all(|name| numbering.get(name).is_some());
+    let finding = if are_known || classes.are_own_numbers() {
+        return None;
+    } else if names.iter().all(|name| has_word(name, &SPLIT_NAMES)) {
+        "look like parts of a data set; name one of them"
+    } else if listing.has_alike_subfolders() {
+        "have files of the same names; if they hold arrays, name them after the inputs, and \
+         'labels' or 'target'"
+    } else {
+        return None;
+    };
+    Some(format!(
+        "the subfolders {} {finding}, or if they are the classes, list them with `classes`",
+        listed(names)
+    ))
+}
+
+/// Takes each file for a sample, and its subfolder for its class if there are several. A `doubt` is
+/// the error for a job that needs the classes.
+fn by_class(listing: &Listing, classes: &Classes, doubt: Option<&str>) -> Result<Vec<Sample>> {
     let numbering = classes.numbering();
     let mut samples = Vec::new();
     for (folder, files) in &listing.subfolders {
-        let number =
-            (classes.check_order()).and_then(|()| classes.number(&numbering, &name_of(folder)));
+        let number = match doubt {
+            Some(doubt) => Err(anyhow!("{doubt}")),
+            None => {
+                (classes.check_order()).and_then(|()| classes.number(&numbering, &name_of(folder)))
+            }
+        };
         let label = number.map(|number| Array::Loaded(Tensor::vector(&[number])));
         let label = Arc::new(Entry::row(folder, label, 0));
         for path in files {
@@ -190,6 +244,10 @@ impl SampleFiles {
             || has_file("arr_0") && self.whole.len() <= MAX_STAND_INS;
         if own().all(|input| has_file(&input.name)) && !self.whole.is_empty() || has_stand_in {
             return None;
+        }
+        let is_whole_sample = |single: &&Stacks| own().count() > 1 && single.has_just(inputs);
+        if let Some(single) = self.single.as_ref().filter(is_whole_sample) {
+            return Some(single);
         }
         let last = self.readings.last()?;
         if let Some(named) = self

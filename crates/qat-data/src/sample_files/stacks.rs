@@ -16,7 +16,10 @@ use crate::conform::declared_type;
 use crate::contents::{Contents, Reading};
 use crate::files::{has_extension, name_of};
 use crate::layout::batch_axis;
-use crate::matching::{TARGET, is_for_loss};
+use crate::matching::{SAMPLE_WEIGHT, TARGET, is_for_loss};
+
+/// Arrays of these names belong to the loss, as do `labels` and `target`.
+pub const ANSWER_NAMES: [&str; 4] = ["label", "targets", "y", SAMPLE_WEIGHT];
 
 /// All samples of a folder, in one reading of its files.
 #[derive(Debug)]
@@ -77,6 +80,15 @@ impl Stacks {
                 .any(|name| self.key_of(name).is_some())
     }
 
+    /// Whether a sample has one array for each of these inputs, by its name or its number, and no
+    /// further numbered ones.
+    pub fn has_just(&self, inputs: &[ValueInfo]) -> bool {
+        let own = || inputs.iter().filter(|input| !is_for_loss(&input.name));
+        let keys = || self.first().entries.keys();
+        let is_named = |input: &ValueInfo| keys().any(|key| *key == input.name);
+        own().all(is_named) || keys().filter_map(|key| input_number(key)).count() == own().count()
+    }
+
     /// Returns the file or the folder of each sample.
     pub fn places(&self) -> impl Iterator<Item = &PathBuf> {
         self.places.iter()
@@ -109,13 +121,16 @@ impl Stacks {
             .filter_map(|input| Some((self.key_of(&input.name)?.as_str(), input.name.as_str())))
             .collect();
         let numbered = keys().filter(|key| input_number(key).is_some()).count();
+        let is_answer = |key: &str| is_for_loss(key) || ANSWER_NAMES.contains(&key);
+        let is_only_array =
+            |key: &str| !is_answer(key) && keys().all(|other| other == key || is_answer(other));
         for (position, &name) in own.iter().enumerate() {
             if self.key_of(name).is_some() {
                 continue;
             }
             let is_meant = |key: &&str| {
                 input_number(key) == Some(position)
-                    || own.len() == 1 && ["input", "inputs"].contains(key)
+                    || own.len() == 1 && (["input", "inputs"].contains(key) || is_only_array(key))
             };
             let Some(key) = keys().find(is_meant).filter(|key| !names.contains_key(key)) else {
                 continue;
@@ -235,15 +250,52 @@ impl Stacks {
             }
         }
         let picks: Arc<[(usize, usize)]> = picks.into();
-        let column = |mut columns: Vec<Column>| {
+        let column = |(mut columns, input): (Vec<Column>, &ValueInfo)| {
             let column = match columns.len() {
                 1 => columns.remove(0),
-                _ => Column::picked(columns, picks.clone()),
+                _ => match joined(&columns, &picks).filter(|_| is_for_loss(&input.name)) {
+                    Some(array) => {
+                        let mut column = Column::new(array, &columns[0].input, 1.0)?;
+                        column.layout = columns[0].layout;
+                        column
+                    }
+                    None => Column::picked(columns, picks.clone()),
+                },
             };
-            column.with_places(Some(Places::Samples(self.places.clone())))
+            Ok(column.with_places(Some(Places::Samples(self.places.clone()))))
         };
-        Ok(of_inputs.into_iter().map(column).collect())
+        of_inputs.into_iter().zip(inputs).map(column).collect()
     }
+}
+
+/// The rows of several arrays, with the array and the row of each sample.
+#[derive(Debug)]
+struct PickedRows(Vec<Array>, Arc<[(usize, usize)]>);
+
+impl RowFiles for PickedRows {
+    fn row(&self, row: usize) -> Result<Tensor> {
+        let (array, row) = self.1[row];
+        self.0[array].row(row)
+    }
+}
+
+/// Returns one array for all groups, if their rows are alike. So the labels of samples that differ
+/// in length can still be read together.
+fn joined(columns: &[Column], picks: &Arc<[(usize, usize)]>) -> Option<Array> {
+    let arrays: Vec<Array> =
+        (columns.iter().map(|column| column.array().cloned())).collect::<Option<_>>()?;
+    let dtype = arrays[0].dtype();
+    let row = &arrays[0].shape()[1..];
+    let is_alike = |(column, array): (&Column, &Array)| {
+        column.layout == columns[0].layout && array.dtype() == dtype && array.shape()[1..] == *row
+    };
+    let layout = ArrayLayout {
+        dtype,
+        shape: [&[picks.len()], row].concat(),
+        big_endian: false,
+    };
+    let are_alike = columns.iter().zip(&arrays).all(is_alike);
+    are_alike.then(|| Array::InFiles(layout, Arc::new(PickedRows(arrays, picks.clone()))))
 }
 
 /// The input that gives raw values their type and shape.

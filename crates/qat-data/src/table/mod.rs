@@ -3,6 +3,8 @@
 mod dialect;
 mod features;
 mod header;
+#[cfg(feature = "images")]
+mod images;
 mod kinds;
 mod lines;
 mod numbers;
@@ -23,12 +25,14 @@ use crate::contents::{Contents, Found};
 use crate::encoding::read_all;
 use crate::files::{JSON_LINES, has_extension, is_plain_text};
 use crate::matching::{LABELS, SAMPLE_WEIGHT};
-use crate::options::DecimalMark;
+use crate::options::{DataOptions, DecimalMark};
 use crate::preprocessing::AnswerColumns;
 use crate::request::Request;
 use dialect::Rows;
 pub use dialect::line_of;
 pub use features::read;
+#[cfg(feature = "images")]
+pub use images::ImageTable;
 use kinds::ColumnKind;
 #[cfg(feature = "text")]
 pub use lines::numbered as numbered_lines;
@@ -73,7 +77,11 @@ impl Table {
 
     /// Does what [`Table::read`] does, with the text of the file.
     pub fn parse(path: &Path, text: &str, request: &Request) -> Result<Self> {
-        let mut rows = parse_rows(path, text, request)?;
+        Self::of_rows(parse_rows(path, text, request.options)?, None, request)
+    }
+
+    /// Settles which columns hold what. A `reserved` one is neither a feature nor an answer.
+    fn of_rows(mut rows: Rows, reserved: Option<usize>, request: &Request) -> Result<Self> {
         if rows.names.is_empty() {
             header::take_header(&mut rows, request)?;
             ensure_no_total(&rows.records)?;
@@ -105,7 +113,7 @@ impl Table {
             classes: None,
             notices,
         };
-        table.assign_roles(request)?;
+        table.assign_roles(reserved, request)?;
         if request.options.decimal_mark.is_none()
             && let Some(separator) = separator
         {
@@ -302,8 +310,7 @@ impl Table {
     }
 }
 
-fn parse_rows(path: &Path, text: &str, request: &Request) -> Result<Rows> {
-    let options = request.options;
+fn parse_rows(path: &Path, text: &str, options: &DataOptions) -> Result<Rows> {
     if is_plain_text(path) {
         ensure!(
             options.tokenizer.is_some(),

@@ -52,7 +52,11 @@ impl Answer {
 
 impl Table {
     /// Settles which columns are used, in which order, and which of them hold the answer.
-    pub(super) fn assign_roles(&mut self, request: &Request) -> Result<()> {
+    pub(super) fn assign_roles(
+        &mut self,
+        reserved: Option<usize>,
+        request: &Request,
+    ) -> Result<()> {
         let Request { given, options, .. } = request;
         let has_texts = options.tokenizer.is_some();
         let stored = request
@@ -73,6 +77,7 @@ impl Table {
         };
         let skipped: HashSet<usize> = find(&given.skip_columns, &options.skip_columns)?
             .into_iter()
+            .chain(reserved)
             .collect();
         let labels = find(&given.label_columns, &options.label_columns)?;
         let texts: Vec<usize> = self
@@ -281,7 +286,7 @@ impl Table {
         ))
     }
 
-    fn absent_answer(&self) -> Answer {
+    pub(super) fn absent_answer(&self) -> Answer {
         let names = self.names_of(&self.used);
         Answer::Absent(format!(
             "none of the columns {names} is named 'label'; name one with `label_column`"

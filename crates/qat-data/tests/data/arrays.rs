@@ -10,7 +10,7 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter, write::SimpleFileOptions};
 
 use crate::{assert_error, counting, folder, input, labels, open, open_with};
 
-fn npz(arrays: &[(String, Tensor)]) -> Vec<u8> {
+pub fn npz(arrays: &[(String, Tensor)]) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
     write_npz(&mut file, arrays).unwrap();
     file.into_inner()
@@ -33,7 +33,7 @@ fn repacked(npz: &[u8]) -> Vec<u8> {
     packed.finish().unwrap().into_inner()
 }
 
-fn npy(descr: &str, fortran: bool, shape: &str, data: &[u8]) -> Vec<u8> {
+pub fn npy(descr: &str, fortran: bool, shape: &str, data: &[u8]) -> Vec<u8> {
     let order = if fortran { "True" } else { "False" };
     let header = format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': {shape}, }}\n");
     [
@@ -59,7 +59,7 @@ fn zipped(files: &[(&str, &[u8])]) -> Vec<u8> {
     archive.finish().unwrap().into_inner()
 }
 
-fn named(arrays: &[(&str, Tensor)]) -> Dataset {
+pub fn named(arrays: &[(&str, Tensor)]) -> Dataset {
     Dataset::from_arrays(
         arrays
             .iter()

@@ -9,14 +9,14 @@ use qat_graph::{DType, Tensor};
 
 use crate::{assert_error, folder, input, labels, names, options};
 
-fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
+pub fn encoded(image: impl Into<DynamicImage>, format: ImageFormat) -> Vec<u8> {
     let mut file = Cursor::new(Vec::new());
     image.into().write_to(&mut file, format).unwrap();
     file.into_inner()
 }
 
 /// Returns a grey PNG in which each pixel is ten times its row plus its column.
-fn ramp(height: u32, width: u32) -> Vec<u8> {
+pub fn ramp(height: u32, width: u32) -> Vec<u8> {
     encoded(
         GrayImage::from_fn(width, height, |x, y| [(10 * y + x) as u8].into()),
         ImageFormat::Png,

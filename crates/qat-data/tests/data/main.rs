@@ -1,7 +1,10 @@
 //! Files in, batches out.
 
 mod arrays;
+mod image_labels;
 mod images;
+mod layouts;
+mod sample_files;
 mod tables;
 mod text;
 
@@ -21,6 +24,22 @@ fn input(name: &str, dtype: DType, sample: &[usize]) -> ValueInfo {
         dtype,
         [Extent::Named("batch".into())].into_iter().chain(sample),
     )
+}
+
+/// Declares an input from a shape such as `2 batch 4`.
+fn declared(name: &str, dtype: DType, shape: &str) -> ValueInfo {
+    let extent = |word: &str| {
+        word.parse()
+            .map_or(Extent::Named(word.into()), Extent::Fixed)
+    };
+    ValueInfo::new(name, dtype, shape.split_whitespace().map(extent))
+}
+
+/// Returns the tensors of each run that all samples take.
+fn runs(data: &Dataset, inputs: &[ValueInfo]) -> Result<Vec<Vec<Tensor>>> {
+    let samples = data.select(inputs)?;
+    let parts = samples.parts(&Vec::from_iter(0..samples.count()?))?;
+    Ok(parts.into_iter().map(|part| part.tensors).collect())
 }
 
 fn labels() -> ValueInfo {
@@ -51,6 +70,16 @@ fn folder(files: &[(&str, &[u8])]) -> TempDir {
         fs::write(path, bytes).unwrap();
     }
     folder
+}
+
+/// Does what [`folder`] does, for files that were computed.
+fn folder_of(files: impl IntoIterator<Item = (impl AsRef<str>, Vec<u8>)>) -> TempDir {
+    let files = Vec::from_iter(files);
+    folder(&Vec::from_iter(
+        files
+            .iter()
+            .map(|(name, bytes)| (name.as_ref(), &bytes[..])),
+    ))
 }
 
 fn options(change: impl FnOnce(&mut DataOptions)) -> DataOptions {

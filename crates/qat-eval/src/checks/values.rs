@@ -53,7 +53,7 @@ pub fn check_values(objective: Objective, graph: &Graph, samples: &Samples) -> R
                 continue;
             };
             check_input(samples, input, |value| {
-                fault_of_answer(objective.loss, head, value)
+                fault_of_answer(head.loss(objective.loss), head, value)
             })?;
         }
     }
@@ -75,7 +75,8 @@ pub fn counted_rows(
     class_weights: Option<&ClassWeights>,
 ) -> Result<Vec<usize>> {
     let samples = objective.adapted(data).select(objective.inputs)?;
-    let reads_classes = objective.loss == LossKind::CrossEntropy && !objective.heads.is_empty();
+    let has_classes = |head: &Head| head.loss(objective.loss) == LossKind::CrossEntropy;
+    let reads_classes = !objective.heads.is_empty() && objective.heads.iter().all(has_classes);
     let counts = |label: &i64| match class_weights {
         _ if *label == IGNORED_LABEL => false,
         Some(ClassWeights::Listed(weights)) => weights.get(*label as usize) != Some(&0.0),
@@ -83,7 +84,7 @@ pub fn counted_rows(
     };
     let mut has_term = vec![!reads_classes; samples.count()?];
     if reads_classes {
-        for input in objective.answer_inputs() {
+        for (input, _) in objective.answer_inputs() {
             for_each_chunk(&samples.only(input), |rows, labels| {
                 let labels_per_row = (labels.len() / rows.len()).max(1);
                 for (&row, own) in rows.iter().zip(labels.to_i64().chunks(labels_per_row)) {
@@ -115,7 +116,10 @@ fn fault_of_answer(loss: LossKind, head: &Head, value: f64) -> Option<Error> {
         LossKind::CrossEntropy => {
             let classes = head.class_count?;
             let fits = value == IGNORED_LABEL as f64 || (0.0..classes as f64).contains(&value);
-            (!fits).then(|| Check::Label { classes }.error([value as i64, 0]))
+            (!fits).then(|| {
+                let fault = Check::Label { classes }.error([value as i64, 0]);
+                anyhow!("{fault}; if it marks void pixels or samples, give `ignore_label={value}`")
+            })
         }
         LossKind::BceWithLogits if !(0.0..=1.0).contains(&value) => Some(anyhow!(
             "the target {value} is out of range: binary cross-entropy takes 0 to 1"

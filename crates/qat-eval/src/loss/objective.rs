@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 use qat_base::ErrorKind;
-use qat_data::{Dataset, Part, SAMPLE_WEIGHT, Samples};
+use qat_data::{Dataset, Part, SAMPLE_WEIGHT, Samples, move_axis};
 use qat_graph::{Tensor, ValueInfo};
 use qat_passes::loss::{Head, LossKind};
 
@@ -66,9 +66,10 @@ impl Objective<'_> {
         data.predicting_next_token(self.predicts_next_token())
     }
 
-    /// Returns the names of the inputs that hold labels or targets.
-    pub(crate) fn answer_inputs(&self) -> impl Iterator<Item = &String> {
-        self.heads.iter().flat_map(|head| &head.expected)
+    /// Returns the names of the inputs that hold labels or targets, each with its loss.
+    pub(crate) fn answer_inputs(&self) -> impl Iterator<Item = (&String, LossKind)> {
+        let heads = self.heads.iter();
+        heads.filter_map(|head| Some((head.expected.as_ref()?, head.loss(self.loss))))
     }
 
     /// Whether an array `sample_weight` weighs the samples. A model's input of that name does not.
@@ -104,7 +105,7 @@ impl Objective<'_> {
         let rows = Vec::from_iter(0..samples.count()?);
         let weights = given.unwrap_or_else(|| vec![1.0; rows.len()]);
         let mut counts = ClassCounts::default();
-        for name in self.answer_inputs() {
+        for (name, loss) in self.answer_inputs() {
             let answers = samples.only(name);
             for rows in rows
                 .chunks(ROWS_AT_ONCE)
@@ -112,7 +113,7 @@ impl Objective<'_> {
             {
                 let weights = &weights[rows[0]..][..rows.len()];
                 for tensor in answers.batch(rows)? {
-                    counts.add(self.loss, &tensor, weights);
+                    counts.add(loss, &tensor, weights);
                 }
             }
         }
@@ -149,7 +150,6 @@ impl Objective<'_> {
             "these artifacts balance the classes by their counts in a dataset, which one batch \
              does not show; generate them with a list of weights, or use a Trainer"
         );
-        let is_answer = |input: &ValueInfo| self.answer_inputs().any(|name| *name == input.name);
         let count = sample_count(&parts);
         let weights = match given {
             Some(given) => qat_data::checked_weights(given, count)?,
@@ -159,9 +159,12 @@ impl Objective<'_> {
         let mut rest = weights.as_slice();
         for part in &parts {
             let own = rest.split_off(..part.count).unwrap_or_default();
-            let named = self.inputs.iter().zip(&part.tensors);
-            for (_, tensor) in named.filter(|(input, _)| is_answer(input)) {
-                counts.add(self.loss, tensor, own);
+            for ((input, tensor), axis) in self.inputs.iter().zip(&part.tensors).zip(&part.axes) {
+                if let Some((_, loss)) = self.answer_inputs().find(|(name, _)| **name == input.name)
+                {
+                    let axis = axis.filter(|&axis| axis < tensor.shape().len());
+                    counts.add(loss, &move_axis(tensor, axis.unwrap_or(0), 0), own);
+                }
             }
         }
         let classes = self.class_weights(class_weights, &counts)?;

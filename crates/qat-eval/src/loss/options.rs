@@ -38,12 +38,34 @@ impl Loss {
         Self::Distill,
         Self::External,
     ];
+
+    fn pass_kind(self) -> LossKind {
+        match self {
+            Self::CrossEntropy => LossKind::CrossEntropy,
+            Self::Mse => LossKind::Mse,
+            Self::L1 => LossKind::L1,
+            Self::BceWithLogits => LossKind::BceWithLogits,
+            Self::Distill => LossKind::Distill,
+            Self::External => LossKind::External,
+        }
+    }
 }
 
 impl fmt::Display for Loss {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }
+}
+
+/// Parses `TENSOR=LOSS`.
+fn value_with_loss(text: &str) -> Result<(String, Loss), &'static str> {
+    let (value, name) = assignment(text)?;
+    let is_meant = |loss: &Loss| loss.pass_kind().reads_labels() && loss.to_string() == name;
+    let loss = Loss::ALL.into_iter().find(is_meant);
+    Ok((
+        value,
+        loss.ok_or("the loss must be cross-entropy, mse, l1 or bce-with-logits")?,
+    ))
 }
 
 /// How [`Loss::Distill`] compares an output with the float model's.
@@ -164,6 +186,11 @@ pub struct LossOptions {
     #[arg(long = "loss-on", value_name = "TENSOR")]
     #[serde(rename = "loss_on")]
     pub on: Vec<String>,
+    /// Values that the loss reads, each with a loss of its own: cross-entropy, mse, l1 or
+    /// bce-with-logits. They need no `loss_on`.
+    #[arg(long = "loss-for", value_name = "TENSOR=LOSS", value_parser = value_with_loss)]
+    #[serde(rename = "loss_for", skip_serializing_if = "Vec::is_empty")]
+    pub kinds: Vec<(String, Loss)>,
     /// Outputs by name, each with the way in which it imitates the float model's: kl, binary-kl,
     /// cosine, mse, kl+mse or none. By default that follows from the graph. It implies
     /// `loss=distill`, unless a loss is given.
@@ -186,22 +213,34 @@ pub struct LossOptions {
 ///
 /// Balanced class weights are left out, as they follow from the data.
 pub fn pass_options(options: &LossOptions) -> qat_passes::loss::LossOptions {
-    let kind = match options.kind {
-        Loss::CrossEntropy => LossKind::CrossEntropy,
-        Loss::Mse => LossKind::Mse,
-        Loss::L1 => LossKind::L1,
-        Loss::BceWithLogits => LossKind::BceWithLogits,
-        Loss::Distill => LossKind::Distill,
-        Loss::External => LossKind::External,
+    let mut on = options.on.clone();
+    for (name, _) in &options.kinds {
+        if !on.contains(name) {
+            on.push(name.clone());
+        }
+    }
+    let with_kind = |name: &String| {
+        let own = options.kinds.iter().rfind(|(value, _)| value == name);
+        let loss = own.map_or(options.kind, |(_, loss)| *loss);
+        (name.clone(), loss.pass_kind())
     };
+    let mut kind = options.kind.pass_kind();
+    let mut kinds: Vec<(String, LossKind)> = on.iter().map(with_kind).collect();
+    // Beside a loss without labels they stay, for the passes to refuse.
+    let are_alike = kinds.windows(2).all(|pair| pair[0].1 == pair[1].1);
+    if options.kinds.is_empty() || kind.reads_labels() && are_alike {
+        kind = kinds.first().map_or(kind, |(_, own)| *own);
+        kinds.clear();
+    }
     let class_weights = match &options.class_weights {
         Some(ClassWeights::Listed(weights)) => weights.clone(),
         Some(ClassWeights::Balanced) | None => Vec::new(),
     };
     qat_passes::loss::LossOptions {
         kind,
+        kinds,
         class_axis: options.class_axis,
-        on: options.on.clone(),
+        on,
         distill: options
             .distill
             .iter()

@@ -79,7 +79,7 @@ impl Tally {
             let Some(output) = result.outputs.get(&head.output) else {
                 continue;
             };
-            let is_binary = objective.loss == LossKind::BceWithLogits
+            let is_binary = head.loss(objective.loss) == LossKind::BceWithLogits
                 || objective.loss == LossKind::Distill
                     && has_output_kind(head, OutputKind::Chances);
             let spare_labels = if position == 0 { spare_labels } else { None };

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use qat_graph::Tensor;
 
-use super::options::{LossKind, NO_CLASSES};
+use super::options::{LossKind, MIXED_LOSSES, NO_CLASSES};
 use crate::graph_analysis::OutputSpec;
 
 /// An output that the loss reads.
@@ -13,6 +13,8 @@ pub struct Head {
     pub output: String,
     /// The input that holds its labels or targets, unless it only imitates the float model.
     pub expected: Option<String>,
+    /// Its label loss, if the outputs differ in theirs.
+    pub own_loss: Option<LossKind>,
     /// The axis of its classes, if it is read as class scores.
     pub class_axis: Option<usize>,
     /// `Softmax` or `Sigmoid`, if the output comes from one and the loss reads its input instead.
@@ -30,12 +32,18 @@ pub struct Head {
 }
 
 impl Head {
+    /// Returns its loss, in a graph whose loss is otherwise the `common` one.
+    pub fn loss(&self, common: LossKind) -> LossKind {
+        self.own_loss.unwrap_or(common)
+    }
+
     /// Refuses class weights that do not suit this head under a loss of this kind. An empty list
     /// suits any.
     pub fn check_class_weights(&self, kind: LossKind, weights: &[f32]) -> Result<()> {
         if weights.is_empty() {
             return Ok(());
         }
+        ensure!(self.own_loss.is_none(), MIXED_LOSSES);
         let classes = match kind {
             LossKind::CrossEntropy => self.class_count.unwrap_or(weights.len()),
             LossKind::BceWithLogits => 2,

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use qat_graph::{BatchAxis, DType, ValueInfo};
 
 use super::head::Head;
+use super::labelled::HeadTerms;
 use super::options::LossKind;
 use super::writer::LossWriter;
 
@@ -84,18 +85,17 @@ impl<'a> LossWriter<'a> {
         })
     }
 
-    /// Writes the mean over the terms of all values that have labels or targets.
+    /// Writes the loss of all values that have labels or targets.
     pub(super) fn label_loss(&self, read: &'a [String], expected: &[String]) -> Result<MainLoss> {
-        let b = self.b;
         let mut parts = Vec::new();
         for (name, expected) in read.iter().zip(expected) {
             parts.push(self.weighted_terms(name, expected)?);
         }
-        let count = self.sum(parts.iter().map(|part| part.count.clone()));
-        // All labels of a batch may be ignored.
-        let divisor = b.cast(&b.op("Max", &[&count, &b.int(1)]), DType::Float32);
-        let totals: Vec<String> = parts.iter().map(|part| b.sum_all(&part.terms)).collect();
-        let mean = b.div(&self.sum(totals), &divisor);
+        let (mean, count) = if self.options.kinds.is_empty() {
+            self.pooled_mean(&parts)
+        } else {
+            self.summed_means(&parts)
+        };
         let (heads, inputs) = parts
             .into_iter()
             .map(|part| (part.head, part.input))
@@ -106,6 +106,32 @@ impl<'a> LossWriter<'a> {
             mean,
             count,
         })
+    }
+
+    /// Writes the mean over the terms of all heads, and their number.
+    fn pooled_mean(&self, parts: &[HeadTerms]) -> (String, String) {
+        let b = self.b;
+        let count = self.sum(parts.iter().map(|part| part.count.clone()));
+        let divisor = self.divisor(&count);
+        let totals: Vec<String> = parts.iter().map(|part| b.sum_all(&part.terms)).collect();
+        (b.div(&self.sum(totals), &divisor), count)
+    }
+
+    /// Writes the sum of each head's own mean, so that a mask's many terms do not drown a class's
+    /// one. An ignored term counts as 0, which keeps the loss the same however a batch is split.
+    fn summed_means(&self, parts: &[HeadTerms]) -> (String, String) {
+        let b = self.b;
+        let mean = |part: &HeadTerms| {
+            let size = b.op("Size", &[&part.input.name]);
+            b.div(&b.sum_all(&part.terms), &self.divisor(&size))
+        };
+        (self.sum(parts.iter().map(mean)), self.sample_count())
+    }
+
+    /// Writes a number of terms as a float of at least 1, as all labels of a batch may be ignored.
+    fn divisor(&self, count: &str) -> String {
+        let b = self.b;
+        b.cast(&b.op("Max", &[count, &b.int(1)]), DType::Float32)
     }
 
     /// Writes the batch size, from the first input that has a batch axis.

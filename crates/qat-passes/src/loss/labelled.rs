@@ -37,7 +37,7 @@ impl<'a> LossWriter<'a> {
         part.head
             .check_class_weights(self.options.kind, &weighting.classes)?;
         let weights = b.fresh("loss/weights");
-        b.define(&weights, &weighting.write(b, &part.input));
+        b.define(&weights, &weighting.write(b, &part.input, 0));
         part.terms = b.mul(&part.terms, &weights);
         part.head.term_weights = Some(weights);
         Ok(part)
@@ -56,7 +56,7 @@ impl<'a> LossWriter<'a> {
         let weight = distillation.weight;
         if weight > 0.0 {
             let b = self.b;
-            let kind = self.options.kind;
+            let kind = self.options.kind_for(output);
             let mut terms = self.distillation_terms(
                 output,
                 kind,
@@ -77,7 +77,7 @@ impl<'a> LossWriter<'a> {
     /// Writes the terms that compare an output with its labels or targets alone.
     fn plain_terms(&self, output: &'a str, expected: &str) -> Result<HeadTerms> {
         let b = self.b;
-        let kind = self.options.kind;
+        let kind = self.options.kind_for(output);
         let fact = &self.analysis.facts[output];
         ensure!(
             fact.dtype.is_float(),
@@ -88,6 +88,7 @@ impl<'a> LossWriter<'a> {
         let mut head = Head {
             output: output.into(),
             expected: Some(expected.into()),
+            own_loss: (!self.options.kinds.is_empty()).then_some(kind),
             ..Head::default()
         };
         if kind.reads_logits() {
@@ -194,10 +195,15 @@ impl<'a> LossWriter<'a> {
                 )
             })?,
         };
+        let remedy = if self.options.on.len() > 1 {
+            format!("`loss_for={output}=bce-with-logits`")
+        } else {
+            "`loss=bce-with-logits`".into()
+        };
         ensure!(
             fact.shape[axis] != Some(1),
             "'{output}', of shape {shape}, has one class on axis {axis}, so cross-entropy would \
-             always be 0; use `loss=bce-with-logits` or mse, or name another `class_axis`"
+             always be 0; use {remedy} or mse, or name another `class_axis`"
         );
         Ok(axis)
     }

@@ -79,7 +79,7 @@ pub fn add_loss(
     let expected = if own_loss.is_some() {
         Vec::new()
     } else {
-        expected_inputs(&read, options.kind)
+        expected_inputs(&read, options)
     };
     free_names(
         &mut graph,
@@ -170,13 +170,16 @@ fn take_own_loss(graph: &mut Graph, facts: &Facts, name: &str) -> Result<String>
 }
 
 /// Names the inputs that hold the labels, targets or gradients of the values that the loss reads.
-fn expected_inputs(read: &[String], kind: LossKind) -> Vec<String> {
-    let noun = kind.expected_name();
-    match kind {
+fn expected_inputs(read: &[String], options: &LossOptions) -> Vec<String> {
+    let noun = |name: &str| options.kind_for(name).expected_name();
+    match options.kind {
         LossKind::Distill => Vec::new(),
         LossKind::External => read.iter().map(|name| gradient_name(name)).collect(),
-        _ if read.len() == 1 => vec![noun.into()],
-        _ => read.iter().map(|name| format!("{name}_{noun}")).collect(),
+        _ if read.len() == 1 => vec![noun(&read[0]).into()],
+        _ => read
+            .iter()
+            .map(|name| format!("{name}_{}", noun(name)))
+            .collect(),
     }
 }
 

@@ -49,6 +49,9 @@ impl LossKind {
 pub struct LossOptions {
     /// What the loss computes.
     pub kind: LossKind,
+    /// The label losses of some of the values in `on`, in place of `kind`. It is empty unless the
+    /// values differ in their losses.
+    pub kinds: Vec<(String, LossKind)>,
     /// The axis that holds the classes, in place of the one that the graph shows.
     pub class_axis: Option<i64>,
     /// The values that the loss reads. Without any, it reads the first output.
@@ -62,6 +65,12 @@ pub struct LossOptions {
 }
 
 impl LossOptions {
+    /// Returns the loss for one of the values that are read.
+    pub fn kind_for(&self, value: &str) -> LossKind {
+        let own = self.kinds.iter().rfind(|(name, _)| name == value);
+        own.map_or(self.kind, |(_, kind)| *kind)
+    }
+
     /// Returns the part of a model that this loss needs.
     pub fn scope(&self) -> Scope {
         Scope {
@@ -71,6 +80,10 @@ impl LossOptions {
         }
     }
 }
+
+/// The message for class weights beside outputs that differ in their losses.
+pub const MIXED_LOSSES: &str = "`class_weights` needs the same loss for all outputs; weight the \
+     samples with an array 'sample_weight' instead";
 
 /// The message for class weights beside a loss that has no classes.
 pub const NO_CLASSES: &str = "`class_weights` is for the losses cross-entropy and bce-with-logits";

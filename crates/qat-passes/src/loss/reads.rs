@@ -11,6 +11,11 @@ use crate::graph_analysis::GraphAnalysis;
 pub fn read_values(analysis: &GraphAnalysis, options: &LossOptions) -> Result<Vec<String>> {
     let reads_labels = options.kind.reads_labels();
     ensure!(reads_labels || options.class_weights.is_empty(), NO_CLASSES);
+    ensure!(
+        reads_labels || options.kinds.is_empty(),
+        "`loss_for` gives an output a loss with labels or targets, but `loss` reads none; leave \
+         one of them out"
+    );
     let outputs = analysis.use_def.graph.output_names();
     let mut read: IndexSet<&str> = if !options.on.is_empty() {
         options.on.iter().map(String::as_str).collect()

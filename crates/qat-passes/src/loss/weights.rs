@@ -3,7 +3,7 @@
 
 use anyhow::{Result, bail};
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_graph::{Builder, DType, Extent, Graph, Tensor, ValueInfo};
+use qat_graph::{BatchAxis, Builder, DType, Extent, Graph, Tensor, ValueInfo};
 
 use super::head::Head;
 
@@ -31,6 +31,12 @@ impl Weighting {
     pub fn applied_to(&self, source: &Graph, heads: &[Head]) -> Result<Graph> {
         let mut graph = source.clone();
         let b = Builder::beside(source);
+        let is_own = |info: &&ValueInfo| {
+            heads
+                .iter()
+                .all(|head| head.expected.as_ref() != Some(&info.name))
+        };
+        let batch = BatchAxis::of(source.inputs.iter().filter(is_own));
         for head in heads {
             let expected = source
                 .inputs
@@ -41,7 +47,8 @@ impl Weighting {
             };
             graph.nodes.retain(|node| node.output(0) != Some(name));
             b.enter(name);
-            b.define(name, &self.write(&b, expected));
+            let sample_axis = batch.as_ref().and_then(|batch| batch.position_in(expected));
+            b.define(name, &self.write(&b, expected, sample_axis.unwrap_or(0)));
         }
         graph.nodes.extend(b.take_nodes());
         if self.by_sample {
@@ -53,16 +60,17 @@ impl Weighting {
     }
 
     /// Writes the weights, in a shape that broadcasts to that of `expected`, which holds the labels
-    /// or targets.
-    pub(super) fn write(&self, b: &Builder, expected: &ValueInfo) -> String {
+    /// or targets and counts the samples along `sample_axis`.
+    pub(super) fn write(&self, b: &Builder, expected: &ValueInfo, sample_axis: usize) -> String {
         if self.classes.is_empty() && !self.by_sample {
             return b.float(1.0);
         }
         let mut weights = self.class_weights(b, expected);
         if self.by_sample {
             let rank = expected.shape.as_ref().map_or(0, Vec::len);
-            let later_axes: Vec<i64> = (1..rank as i64).collect();
-            weights = b.mul(&weights, &b.unsqueeze(SAMPLE_WEIGHT, &later_axes));
+            let others = (0..rank).filter(|&axis| axis != sample_axis);
+            let other_axes: Vec<i64> = others.map(|axis| axis as i64).collect();
+            weights = b.mul(&weights, &b.unsqueeze(SAMPLE_WEIGHT, &other_axes));
         }
         let mean = match self.mean {
             Some(mean) => b.float(mean),

@@ -33,4 +33,4 @@ pub use description::{Description, REVISION};
 pub use generate::Artifacts;
 pub use options::Options;
 pub use prepare::Prepared;
-pub use signature::ModelSignature;
+pub use signature::{ModelSignature, ValueSignature};

@@ -18,7 +18,7 @@ impl LossSetting<'_> {
     /// Says how the loss reads a head, where the user may not expect it.
     pub fn notices(&self, head: &Head) -> Vec<String> {
         let output = &head.output;
-        let kind = self.options.kind;
+        let kind = head.loss(self.options.kind);
         let mut notices = Vec::new();
         if kind.reads_labels() && self.options.on.is_empty() && self.output_count > 1 {
             notices.push(format!(

@@ -5,7 +5,7 @@ use qat_graph::ValueInfo;
 
 use super::real_output::LossSubject;
 use crate::analysis::AnalyzedModel;
-use crate::graph_analysis::OutputSpec;
+use crate::graph_analysis::{OutputKind, OutputSpec};
 use crate::loss::{LossKind, LossOptions, has_unread_outputs, read_values};
 use crate::normalize::fact_of_end;
 
@@ -23,6 +23,18 @@ pub struct ModelSignature {
     pub has_own_loss: bool,
     /// Whether a loss with labels would say nothing about some outputs.
     pub has_unread_outputs: bool,
+    /// All values that a label loss would read, from that one on.
+    pub values: Vec<ValueSignature>,
+}
+
+/// What is known of one value that a label loss would read.
+pub struct ValueSignature {
+    /// Its name.
+    pub name: String,
+    /// What its numbers stand for.
+    pub meaning: OutputKind,
+    /// Whether it has one number for each sample.
+    pub has_one_number_a_sample: bool,
 }
 
 impl AnalyzedModel {
@@ -35,8 +47,21 @@ impl AnalyzedModel {
             on: loss.on.clone(),
             ..LossOptions::default()
         };
-        let read = read_values(&analysis, &plain)?.swap_remove(0);
-        let fact = fact_of_end(working.graph, working.facts, &read)?;
+        let describe = |name| {
+            let fact = fact_of_end(working.graph, working.facts, name)?;
+            Ok(ValueSignature {
+                meaning: analysis.profile(name).meaning,
+                has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Some(1)]),
+                name: name.into(),
+            })
+        };
+        let names = read_values(&analysis, &plain)?;
+        let values: Vec<ValueSignature> = names
+            .iter()
+            .map(String::as_str)
+            .map(describe)
+            .collect::<Result<_>>()?;
+        let read = &names[0];
         let labelled = LossOptions {
             kind: LossKind::CrossEntropy,
             class_weights: Vec::new(),
@@ -46,9 +71,10 @@ impl AnalyzedModel {
             has_own_loss: analysis.named_loss(&labelled.on).is_some(),
             has_unread_outputs: has_unread_outputs(&analysis, &labelled).unwrap_or(false),
             inputs: working.graph.inputs.clone(),
-            profile: analysis.profile(&read),
-            has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Some(1)]),
-            predicts_next_token: analysis.predicts_next_token(&read),
+            profile: analysis.profile(read),
+            has_one_number_a_sample: values[0].has_one_number_a_sample,
+            predicts_next_token: analysis.predicts_next_token(read),
+            values,
         })
     }
 }

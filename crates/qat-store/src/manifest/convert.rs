@@ -101,6 +101,7 @@ impl From<Head> for StoredHead {
         Self {
             output: head.output,
             expected: head.expected,
+            own_loss: head.own_loss.map(Into::into),
             class_axis: head.class_axis,
             logits_of: head.logits_of,
             float_output: head.float_output,
@@ -117,6 +118,7 @@ impl From<StoredHead> for Head {
         Self {
             output: stored.output,
             expected: stored.expected,
+            own_loss: stored.own_loss.map(Into::into),
             class_axis: stored.class_axis,
             logits_of: stored.logits_of,
             float_output: stored.float_output,

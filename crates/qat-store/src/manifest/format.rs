@@ -47,6 +47,8 @@ pub(super) enum StoredLoss {
 pub(super) struct StoredHead {
     pub(super) output: String,
     pub(super) expected: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) own_loss: Option<StoredLoss>,
     pub(super) class_axis: Option<usize>,
     pub(super) logits_of: Option<String>,
     pub(super) float_output: Option<String>,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use qat_base::options::settings;
 use qat_data::Dataset;
+use qat_eval::loss::pass_options;
 use qat_eval::scoring::ensure_same_device_kind;
 use qat_graph::Model;
 use qat_ranks::Group;
@@ -62,7 +63,7 @@ impl Request<'_> {
     pub fn consistent_options(&self) -> FinetuneOptions {
         let mut options = self.options.clone();
         let loss = &mut options.generate.loss;
-        options.quantize.loss_on.clone_from(&loss.on);
+        options.quantize.loss_on = pass_options(loss).on;
         options.quantize.fixed_inputs.clone_from(&loss.fixed_inputs);
         loss.class_weights = options
             .train

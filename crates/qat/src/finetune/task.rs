@@ -69,7 +69,7 @@ impl<'a> Task<'a> {
         let data = data.predicting_next_token(signature.predicts_next_token);
         if options.choose_loss {
             let choice = choose_loss(&options.generate.loss, &signature, &data, float.is_some())?;
-            options.generate.loss.kind = choice.kind;
+            options.generate.loss = choice.options;
             if let Some(reason) = choice.reason {
                 observer.notice(&format!("{} {reason}", describe(&data)));
             }

@@ -35,11 +35,11 @@ impl<'a> Job<'a> {
         let data = self
             .data_to_score(options, &signature)
             .with_kind(ErrorKind::InvalidData)?;
-        let mut loss = self.distillation.clone();
-        loss.kind = choose_loss(&loss, &signature, &data, true)?.kind;
+        let loss = choose_loss(&self.distillation, &signature, &data, true)?.options;
         // Labels that the check of the data has left out are still there to be found.
         let lacks_labels = loss.kind == Loss::CrossEntropy
             && !signature.has_own_loss
+            && signature.values.len() == 1
             && data.labels(&signature.inputs).is_none();
         if loss.kind == Loss::Distill || lacks_labels {
             return self.tried_judge(options, self.distillation.clone(), data);
