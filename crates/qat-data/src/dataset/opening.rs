@@ -174,7 +174,12 @@ impl Dataset {
             DataKind::Arrays | DataKind::Table => given.image_option(),
         };
         if let Some(option) = image_option {
-            return refuse(option, "images");
+            let kind = if self.kind == DataKind::Table {
+                "images, which a table must name and have in its folder or one directly below"
+            } else {
+                "images"
+            };
+            return refuse(option, kind);
         }
         if self.kind != DataKind::Table
             && self.found.answer_columns.is_none()

@@ -52,7 +52,12 @@ fn images_named(folder: &Path, cell: &str) -> Vec<PathBuf> {
         existing(format!("{name}.{extension}"))
             .or_else(|| existing(format!("{name}.{}", extension.to_uppercase())))
     };
-    EXTENSIONS.iter().filter_map(with).collect()
+    let found: Vec<PathBuf> = EXTENSIONS.iter().filter_map(with).collect();
+    // pandas writes whole numbers with a point once their column has had a gap.
+    match cell.strip_suffix(".0") {
+        Some(id) if found.is_empty() && id.parse::<u64>().is_ok() => images_named(folder, id),
+        _ => found,
+    }
 }
 
 /// Returns where a table's images may lie: in its own folder, or in one below. Archives often

@@ -50,6 +50,7 @@ fn a_table_labels_images_in_its_own_order() {
             &[""][..],
             "",
         ),
+        ("ids.csv", "id,label\n3.0,1\n1.0,0\n", &[""], ""),
         ("metadata.jsonl", json, &[""], ""),
         (
             "labels.csv",
