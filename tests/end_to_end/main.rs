@@ -7,6 +7,7 @@ mod bad_models;
 mod batch_of_one;
 mod budgets;
 mod commands;
+mod control_flow;
 mod corpus;
 mod decoders;
 mod devices;

@@ -1,5 +1,6 @@
 """The options and fixtures that all tests share. It imports no peer, as their environments differ."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -29,3 +30,10 @@ def binaries(pytestconfig):
     if not (folder / "qat").exists():
         pytest.exit(f"{folder} holds no qat; run `cargo build`, or name a folder with --binaries=FOLDER", returncode=1)
     return Binaries(folder, COMMAND_TIMEOUT)
+
+
+@pytest.fixture
+def engine_library(monkeypatch):
+    """Names the library of the Python package onnxruntime, so that the commands check and score in it."""
+    package = Path(importlib.util.find_spec("onnxruntime").origin).parent
+    monkeypatch.setenv("ORT_DYLIB_PATH", str(next((package / "capi").glob("libonnxruntime.*"))))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
@@ -48,9 +47,7 @@ CONVERSATIONS = [
 
 
 @pytest.fixture(autouse=True)
-def _workplace(monkeypatch, tmp_path):
-    library = next((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.*"))
-    monkeypatch.setenv("ORT_DYLIB_PATH", str(library))
+def _workplace(monkeypatch, tmp_path, engine_library):
     monkeypatch.chdir(tmp_path)
 
 

@@ -27,10 +27,8 @@ ENGINE = ["--engine", "onnxruntime"]
 
 
 @pytest.fixture(autouse=True)
-def _workplace(monkeypatch, tmp_path):
-    """Names the Python package's library, and moves to a folder with labelled data in d.npz."""
-    library = next((Path(onnxruntime.__file__).parent / "capi").glob("libonnxruntime.*"))
-    monkeypatch.setenv("ORT_DYLIB_PATH", str(library))
+def _workplace(monkeypatch, tmp_path, engine_library):
+    """Moves to a folder with labelled data in d.npz."""
     monkeypatch.chdir(tmp_path)
     np.savez("d.npz", x=X, labels=LABELS)
 

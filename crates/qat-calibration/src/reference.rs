@@ -6,7 +6,8 @@ use anyhow::Result;
 use qat_base::Stage;
 use qat_data::Dataset;
 use qat_graph::{Graph, Tensor};
-use qat_passes::graph_analysis::{OutputKind, OutputSpec};
+use qat_passes::float_model::following;
+use qat_passes::graph_analysis::{GraphAnalysis, OutputKind, OutputSpec};
 
 use crate::gradients::{ProjectedResult, Projection};
 use crate::probe::{Probe, Progress, Runner};
@@ -55,6 +56,8 @@ pub struct Reference<'a> {
     results: &'a [(String, OutputSpec)],
     /// The names of the results, and then those of their masks.
     names: Vec<&'a str>,
+    /// The choices that a changed model takes from the unchanged one, so that their results line up.
+    choices: Vec<&'a str>,
     samples: Dataset,
     /// The number of elements that the results have for one sample.
     sample_elements: usize,
@@ -78,6 +81,8 @@ impl<'a> Reference<'a> {
             .chain(masks)
             .collect();
         let graph = runner.graph;
+        let compared = Vec::from_iter(results.iter().map(|(name, _)| name.as_str()));
+        let choices = GraphAnalysis::new(graph, runner.facts).choices(&compared);
         let count = runner.sample_count()?;
         // Two passes follow here, and at least one comparison.
         let progress = Progress::new(runner.monitor, stage, 3);
@@ -87,6 +92,7 @@ impl<'a> Reference<'a> {
             progress,
             results,
             names,
+            choices: choices.values,
             samples,
             sample_elements: 1,
             expected: Vec::new(),
@@ -129,9 +135,14 @@ impl<'a> Reference<'a> {
         Ok(batches)
     }
 
+    /// Runs a changed working graph with the unchanged one's choices.
+    fn run_changed(&self, graph: &Graph) -> Result<Vec<BatchResults<'a>>> {
+        self.run(&following(graph, self.runner.graph, &self.choices)?)
+    }
+
     /// Runs a changed working graph, and returns what the change has done to the results.
     pub fn damage(&self, graph: &Graph) -> Result<Damage> {
-        let actual = self.run(graph)?;
+        let actual = self.run_changed(graph)?;
         let mut damage = Damage::default();
         for (name, profile) in self.results {
             let own = damage_to_result(name, profile, &self.compare(name, profile, &actual));
@@ -144,7 +155,7 @@ impl<'a> Reference<'a> {
     /// Runs a changed working graph, and returns the norm of the difference as a share of how much
     /// the result varies, for the worst result.
     pub fn distance(&self, graph: &Graph) -> Result<f64> {
-        let actual = self.run(graph)?;
+        let actual = self.run_changed(graph)?;
         let distance = |(name, profile): &(String, OutputSpec)| {
             let channels = self.compare(name, profile, &actual);
             let error: f64 = channels.iter().map(|channel| channel.squared_error).sum();

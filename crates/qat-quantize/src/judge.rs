@@ -8,7 +8,7 @@ use qat_calibration::effects::{Change, effects};
 use qat_calibration::gradients::Projection;
 use qat_calibration::probe::{Progress, Runner};
 use qat_calibration::reference::Reference;
-use qat_graph::{DType, QuantSpec, Tensor};
+use qat_graph::{DType, Graph, QuantSpec, Tensor};
 use qat_passes::graph_analysis::OutputSpec;
 use rayon::prelude::*;
 
@@ -84,6 +84,11 @@ impl<'r> Judge<'r> {
             projection: reference.projection(None)?,
             reference,
         }))
+    }
+
+    /// Builds a draft's [trial](Draft::trial_graph), and rounds its weights on the device's threads.
+    pub fn trial_graph<'a>(&self, draft: &Draft<'a, '_>, chosen: &[Candidate<'a>]) -> Result<Graph> {
+        self.runner.device.install(|| draft.trial_graph(chosen))
     }
 
     /// Returns the effects of a draft's activations and of the weights at these `reads`. Also

@@ -129,7 +129,7 @@ fn fit_ranges<'a>(
     let mut activations = draft.candidates()?;
     activations.retain(|candidate| matches!(candidate, Candidate::Activation(_)));
     let distance =
-        |draft: &Draft<'a, '_>| judge.reference.distance(&draft.trial_graph(&activations)?);
+        |draft: &Draft<'a, '_>| judge.reference.distance(&judge.trial_graph(draft, &activations)?);
     if distance(&fitted)? < distance(draft)? {
         *draft = fitted;
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, Monitor, Stage, WithKind};
 use qat_data::{Dataset, Part, fixed_batch_size, is_derivable};
-use qat_graph::{Model, Node, Opaque, Tensor, ValueInfo};
+use qat_graph::{Model, Node, Tensor, ValueInfo};
 use qat_onnxruntime::{Inputs, Library, Session};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::integer_forms::has_integer_form;
@@ -139,14 +139,9 @@ impl<'a> EngineModel<'a> {
         let added = self.dequantizers()?.into_iter();
         let wanted = added.filter(|node| names.contains(&node.outputs[0].as_str()));
         copy.graph.nodes.extend(wanted.cloned());
-        copy.graph
-            .outputs
-            .extend(names.iter().map(|&name| ValueInfo {
-                name: name.into(),
-                dtype: None,
-                shape: None,
-                rest: Opaque::default(),
-            }));
+        let outputs = self.source.graph.output_names();
+        let inner = names.iter().filter(|name| !outputs.contains(name));
+        (copy.graph.outputs).extend(inner.map(|name| ValueInfo::untyped(name)));
         Session::of_model(self.library, &copy)
     }
 

@@ -7,6 +7,7 @@ use anyhow::Result;
 use qat_data::Part;
 use qat_graph::{DType, Facts, Graph, Names, Node, Tensor, ValueInfo};
 use qat_onnxruntime::Session;
+use qat_passes::float_model::followed_values;
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 
 use super::model::EngineModel;
@@ -27,6 +28,7 @@ pub struct Split<'a, 'm> {
 struct EngineValue {
     /// Its name in the file.
     source_name: String,
+    /// Whether it comes from the file as it is.
     is_output: bool,
     /// Its type in the scoring graph, which has float32 in place of float16.
     dtype: DType,
@@ -39,8 +41,12 @@ impl<'a, 'm> Split<'a, 'm> {
         let facts = Facts::of(whole)?;
         let outputs = model.source.graph.output_names();
         let mut source_names = model.analyzed().normalized()?.source_names.clone();
-        // Sizes and indices may be ours alone, as where we have freed the batch size.
-        source_names.retain(|name, _| facts.get(name).is_some_and(|fact| fact.dtype.is_float()));
+        let followed = followed_values(whole);
+        // Other sizes and indices may be ours alone, as where we have freed the batch size.
+        source_names.retain(|name, _| {
+            followed.contains(name.as_str())
+                || facts.get(name).is_some_and(|fact| fact.dtype.is_float())
+        });
         for &output in &outputs {
             source_names.insert(output.into(), output.into());
             source_names.insert(placeholder_name(output), output.into());
@@ -53,10 +59,12 @@ impl<'a, 'm> Split<'a, 'm> {
         });
 
         let mut border = border(whole, &source_names);
-        border.sort_by_key(|&name| !outputs.contains(&source_names[name].as_str()));
+        // A second session would draw other numbers, and could make other choices.
+        let is_output = |name: &str| followed.is_empty() && outputs.contains(&&*source_names[name]);
+        border.sort_by_key(|name| !is_output(name));
         let value = |&name: &&str| EngineValue {
             source_name: source_names[name].clone(),
-            is_output: outputs.contains(&source_names[name].as_str()),
+            is_output: is_output(name),
             dtype: facts[name].dtype,
         };
         let values: Vec<EngineValue> = border.iter().map(value).collect();
@@ -77,7 +85,10 @@ impl<'a, 'm> Split<'a, 'm> {
     pub fn engine_values(&mut self, batch: &Part) -> Result<Vec<Tensor>> {
         let inputs = self.model.inputs(self.batch_inputs, batch)?;
         let outputs = names_of(&self.values, true);
-        let mut tensors = self.model.session.run(&inputs, &outputs)?;
+        let mut tensors = Vec::new();
+        if !outputs.is_empty() {
+            tensors = self.model.session.run(&inputs, &outputs)?;
+        }
         if let Some(session) = &mut self.inner_session {
             tensors.extend(session.run(&inputs, &names_of(&self.values, false))?);
         }

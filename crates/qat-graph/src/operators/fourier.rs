@@ -16,12 +16,23 @@ use crate::graph::Builder;
 /// other way, and does not divide by the length.
 pub const FOURIER: &str = "qat.Fourier";
 
+/// The logarithm of the power in each band of each frame, as `[signals, bands, frames]`, of real
+/// signals along the last axis.
+pub const LOG_SPECTRUM: &str = "qat.LogSpectrum";
+/// The samples in a frame of that spectrum. Frames overlap by three quarters.
+pub const SPECTRUM_FRAME: usize = 1024;
+/// The frequencies in one of its bands. The power at a single one varies too much with the phases.
+const BAND_WIDTH: usize = 8;
+/// The power that is added to each band. It is that of noise 90 dB below full scale.
+const POWER_FLOOR: f32 = 4e-7;
+
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::composite("DFT", 1..=3, expand_dft).attributes(&[Int("inverse"), Int("onesided")]),
     Operator::composite("STFT", 2..=4, expand_stft)
         .attributes(&[Int("onesided")])
         .settings(&[2]),
+    Operator::composite(LOG_SPECTRUM, 1..=1, expand_log_spectrum),
     Operator::new(FOURIER, 1..=1, |ctx| {
         let x = ctx.float_input(0)?;
         ensure!(
@@ -111,6 +122,23 @@ fn expand_dft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     }
     let y = b.reshape_to(&y, &[&outer, &b.dims(&y, 1, None)]);
     Ok(vec![b.swap_axes(&y, rank, axis, rank - 2)])
+}
+
+fn expand_log_spectrum(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
+    let frame = SPECTRUM_FRAME as i64;
+    let samples = b.cast(ctx.name(0), DType::Float32);
+    let signals = b.op_with("Flatten", &[&samples], &[("axis", (-1).into())]);
+    // Even an empty signal then has a frame.
+    let padded = b.op("Pad", &[&signals, &b.ints(&[0, frame / 2, 0, frame / 2])]);
+    let window = b.op("HannWindow", &[&b.int(frame)]);
+    let parts = b.op("STFT", &[&padded, &b.int(frame / 4), &window]);
+    let below_nyquist = slice_axis(b, &parts, 2, &b.ints(&[0]), &b.ints(&[frame / 2]));
+    let shape = [0, 0, frame / 2 / BAND_WIDTH as i64, 2 * BAND_WIDTH as i64];
+    let bands = b.reshape(&below_nyquist, &b.ints(&shape));
+    let sums = b.reduce("ReduceSum", &b.mul(&bands, &bands), &[3], false);
+    let power = b.scaled(&sums, 1.0 / BAND_WIDTH as f32);
+    let logarithm = b.op("Log", &[&b.add(&power, &b.float(POWER_FLOOR))]);
+    Ok(vec![b.transpose(&logarithm, &[0, 2, 1])])
 }
 
 fn expand_stft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {

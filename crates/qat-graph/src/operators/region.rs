@@ -74,6 +74,16 @@ pub fn is_marker(node: &Node) -> bool {
     node.is_any(&[BRANCH, LOOP_START, ENTER, CARRY, MERGE, LOOP_END])
 }
 
+/// Returns the values inside the regions that a node closes, which it gives as this output. A loop's
+/// scan output stacks its value along a new first axis.
+pub fn returned_as<'a>(end: &'a Node, output: &str) -> Vec<&'a str> {
+    let count = end.outputs.len();
+    let index = end.outputs.iter().position(|name| name == output);
+    // The results come last, those of an If's two branches one after the other.
+    let results = end.inputs.rchunks(count).take(end.closed_regions().len());
+    Vec::from_iter(results.filter_map(|results| Some(results.get(index?)?.as_str())))
+}
+
 fn scalar(dtype: DType, value: Option<i64>) -> Fact {
     match value {
         Some(value) => Fact::constant(Tensor::from_integers(dtype, &[], vec![value])),

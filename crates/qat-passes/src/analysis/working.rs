@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use qat_graph::{Facts, Graph};
 
+use crate::control::values_in_regions;
 use crate::graph_analysis::{GraphAnalysis, OutputSpec, SharedProbe};
 use crate::normalize::{Normalized, Scope, fact_of_end};
 
@@ -54,11 +55,30 @@ impl<'a> WorkingGraph<'a> {
         for name in &self.scope.ends {
             fact_of_end(self.graph, self.facts, name)?;
         }
-        let mut ends: Vec<&str> = self.scope.ends.iter().map(String::as_str).collect();
-        if ends.is_empty() {
-            ends = self.graph.output_names();
+        Ok(self.graph_analysis().results(&self.ends()))
+    }
+
+    /// Returns the values that the scope ends in, which are the outputs unless it names others.
+    fn ends(&self) -> Vec<&'a str> {
+        if self.scope.ends.is_empty() {
+            return self.graph.output_names();
         }
-        Ok(self.graph_analysis().results(&ends))
+        self.scope.ends.iter().map(String::as_str).collect()
+    }
+
+    /// Returns the values that a model must share with this one, if their results are to be compared:
+    /// its choices, and the random numbers that it draws outside branches and loops.
+    pub(crate) fn shared_values(&self) -> Vec<&'a str> {
+        let analysis = self.graph_analysis();
+        let mut ends = self.ends();
+        ends.retain(|name| self.facts.get(name).is_some());
+        let mut shared = analysis.choices(&analysis.floats_of(&ends)).values;
+        let inner: HashSet<&str> = values_in_regions(self.graph).collect();
+        // Bernoulli and Multinomial draw by a model's own chances, and must differ with those.
+        let draws = (self.graph.nodes.iter()).filter(|node| node.op_type.starts_with("Random"));
+        let noise = draws.filter_map(|node| node.output(0));
+        shared.extend(noise.filter(|name| !inner.contains(name)));
+        shared
     }
 
     /// Finds the parts of the model that should stay float when it is quantized.
@@ -72,6 +92,10 @@ impl<'a> WorkingGraph<'a> {
                 &analysis.own_loss(&self.scope.ends),
             ),
             ("the signal's fixed front end stays", &regions.front_end),
+            (
+                "a vocoder's last stage, whose rounding would be heard, stays",
+                &analysis.audible_values(),
+            ),
             (
                 "the decoding after the last layers stays",
                 &regions.decoding,

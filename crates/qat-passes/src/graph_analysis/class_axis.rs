@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 
 use qat_graph::operators::layer::{self, LayerKind};
-use qat_graph::operators::{self, Role, reduce, reshape};
+use qat_graph::operators::{self, Role, reduce, region, reshape};
 use qat_graph::{Dim, Facts, Graph, InferenceContext};
 
 use super::flow;
@@ -25,8 +25,13 @@ pub fn class_axes<'a>(graph: &'a Graph, facts: &Facts) -> HashMap<&'a str, usize
         let ctx = facts.ctx(node);
         for name in flow::outputs(node) {
             let shape = &facts[name].shape;
-            let axis = own_axis(&ctx, shape.len(), &from_data)
-                .or_else(|| inherited_axis(&ctx, shape, &axes));
+            let axis = if node.closed_regions().is_empty() {
+                own_axis(&ctx, shape.len(), &from_data)
+                    .or_else(|| inherited_axis(&ctx, shape, &axes))
+            } else {
+                let moved = |inner| Some(axes.get(inner)? + shape.len() - facts[inner].rank());
+                region::returned_as(node, name).into_iter().find_map(moved)
+            };
             if let Some(axis) = axis.filter(|&axis| axis < shape.len()) {
                 axes.insert(name, axis);
             }

@@ -5,6 +5,7 @@
 
 mod caches;
 mod chances;
+mod choices;
 mod class_axis;
 mod embedding;
 mod fixed_layers;
@@ -19,6 +20,7 @@ mod spelled_softmax;
 mod spread;
 mod tail;
 mod unread;
+mod waveforms;
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
@@ -29,6 +31,7 @@ use qat_graph::operators::moves_elements;
 use qat_graph::{Dim, Facts, Graph, Node, Tensor, UseDef};
 
 use crate::probe;
+pub use choices::Choices;
 use flow::Values;
 pub(crate) use flow::{before_layers, from_data, has_layers};
 pub use flow::{holds_layers, reads_only_shape};

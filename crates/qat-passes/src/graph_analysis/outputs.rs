@@ -2,6 +2,7 @@
 
 use indexmap::IndexSet;
 use qat_graph::Node;
+use qat_graph::operators::fourier::LOG_SPECTRUM;
 use qat_graph::operators::{self, Role};
 
 use super::profile::{OutputKind, OutputSpec};
@@ -21,9 +22,19 @@ const POOLED_SPREAD: f32 = 0.25;
 const MAX_IMAGE_CHANNELS: usize = 4;
 
 impl<'a> GraphAnalysis<'a> {
-    /// Returns what to compare of these outputs: the floats that are no cache, and for any that a
-    /// TopK or an ArgMax has selected, what that chose from.
+    /// Returns what to compare of these outputs: their [floats](Self::floats_of), and what the
+    /// [choices](Self::choices) that shape those were made from.
     pub fn compared(&self, outputs: &[&'a str]) -> Vec<&'a str> {
+        let floats = self.floats_of(outputs);
+        let is_new = |source: &&str| floats.iter().all(|name| self.origin(name) != *source);
+        let mut sources = self.choices(&floats).sources;
+        sources.retain(is_new);
+        [floats, sources].concat()
+    }
+
+    /// Returns the floats among these outputs that are no cache, and for any that a TopK or an
+    /// ArgMax has selected, what that chose from. A spectrum stands for its waveform.
+    pub fn floats_of(&self, outputs: &[&'a str]) -> Vec<&'a str> {
         let tail = Tail::of(self.use_def.graph, |_| false);
         let (selected, computed): (Vec<&str>, Vec<&str>) =
             outputs.iter().partition(|name| tail.values.contains(*name));
@@ -37,10 +48,18 @@ impl<'a> GraphAnalysis<'a> {
                 }
             }
         }
+        for spectrum in computed.iter().filter_map(|name| self.spectrum_node(name)) {
+            compared.shift_remove(spectrum.inputs[0].as_str());
+        }
         compared
             .into_iter()
             .filter(|name| self.facts[name].dtype.is_float() && !self.is_cache(name))
             .collect()
+    }
+
+    /// Returns the node that makes a value, if that is the spectrum of a waveform.
+    fn spectrum_node(&self, name: &str) -> Option<&'a Node> {
+        (self.use_def.producer(name)).filter(|node| node.is(LOG_SPECTRUM))
     }
 
     /// Returns the node that computed a value, and those that have rearranged it since.
@@ -56,6 +75,14 @@ impl<'a> GraphAnalysis<'a> {
 
     /// Works out what a value holds, and how that is laid out.
     pub fn profile(&self, name: &'a str) -> OutputSpec {
+        if self.spectrum_node(name).is_some() {
+            return OutputSpec {
+                meaning: OutputKind::Numbers,
+                axis: Some(1),
+                score_channels: Vec::new(),
+                mask: None,
+            };
+        }
         if let Some(detections) = self.detections(name) {
             return detections;
         }
@@ -126,9 +153,11 @@ impl<'a> GraphAnalysis<'a> {
             let is_chance = axis.and_then(|axis| self.chances_along(name, axis));
             is_chance.is_some_and(|is_chance| is_chance.contains(&true))
         };
-        if comes_from(&["Softmax", "LogSoftmax"]) && has_class_axis && width != Some(1) {
+        let probabilities = self.probabilities(name);
+        let has_classes = comes_from(&["Softmax", "LogSoftmax"]) || probabilities == Some("Softmax");
+        if has_classes && has_class_axis && width != Some(1) {
             OutputKind::Classes
-        } else if comes_from(&["Sigmoid"]) || holds_chances() {
+        } else if probabilities == Some("Sigmoid") || holds_chances() {
             OutputKind::Chances
         } else if width == Some(1) {
             OutputKind::Numbers

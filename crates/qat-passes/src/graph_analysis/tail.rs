@@ -107,7 +107,7 @@ fn before_comparison<'a>(use_def: &UseDef<'a>, name: &'a str) -> &'a str {
 ///
 /// A detector joins its boxes and scores, and its tail takes them apart again. Only the whole shows
 /// which is which.
-fn whole_of<'a>(use_def: &UseDef<'a>, part: &'a str) -> &'a str {
+pub(super) fn whole_of<'a>(use_def: &UseDef<'a>, part: &'a str) -> &'a str {
     let moves = |node: &&Node| {
         keeps_values(node) || node.is_any(&["Split", "QuantizeLinear", "DequantizeLinear"])
     };

@@ -65,7 +65,22 @@ impl<'a> LossWriter<'a> {
 
     /// Returns what a loss of this kind reads for an output, and for the float model's value.
     pub(super) fn loss_inputs(&self, output: &'a str, float: &'a str, kind: LossKind) -> Pair {
-        Pair::of(output, float, |name| self.loss_input(name, kind))
+        self.pair(output, float, |name| self.loss_input(name, kind))
+    }
+
+    /// Derives a pair from an output and the float model's value. Where a branch or a loop may give
+    /// the two different sizes, as a decoder that stops by itself does, both are cut to the smaller.
+    fn pair(&self, output: &'a str, float: &'a str, derive: impl Fn(&'a str) -> String) -> Pair {
+        let b = self.b;
+        let pair = Pair::of(output, float, derive);
+        if !self.analysis.choices(&[output]).has_inner {
+            return pair;
+        }
+        let ends = b.op("Min", &[&b.shape(&pair.student), &b.shape(&pair.teacher)]);
+        let starts = b.ints(&vec![0; self.analysis.facts[output].rank()]);
+        Pair::of(&pair.student, &pair.teacher, |x| {
+            b.op("Slice", &[x, &starts, &ends])
+        })
     }
 
     /// Writes the [terms](distances::terms) that compare an output with the float model's.
@@ -143,7 +158,7 @@ impl<'a> LossWriter<'a> {
         match profile.meaning {
             OutputKind::Classes => divergence(),
             OutputKind::Chances => {
-                let logits = Pair::of(output, float, |name| self.without_sigmoids(name));
+                let logits = self.pair(output, float, |name| self.without_sigmoids(name));
                 self.mean(&binary_kl_divergence(b, &logits), rank, profile)
             }
             OutputKind::Embedding => {
@@ -234,10 +249,10 @@ impl<'a> LossWriter<'a> {
         let score_channels = b.indices(profile.score_channels.iter().copied());
         let box_channels =
             b.indices((0..width).filter(|channel| !profile.score_channels.contains(channel)));
-        let logits = Pair::of(output, float, |name| {
+        let logits = self.pair(output, float, |name| {
             b.gather(&self.without_sigmoids(name), &score_channels, axis)
         });
-        let boxes = Pair::of(output, float, |name| {
+        let boxes = self.pair(output, float, |name| {
             b.gather(&self.loss_input(name, LossKind::Mse), &box_channels, axis)
         });
 
@@ -291,8 +306,12 @@ impl<'a> LossWriter<'a> {
             inputs[0] = self.without_sigmoids(&node.inputs[0]);
         }
         if inputs == node.inputs {
-            // No Sigmoid lies before it.
-            return self.loss_input(name, LossKind::Mse);
+            // No Sigmoid can be reached from here.
+            let recovered = self.recovered_logits(name);
+            return match recovered.filter(|logits| logits.operator == "Sigmoid") {
+                Some(logits) => logits.value,
+                None => self.loss_input(name, LossKind::Mse),
+            };
         }
         if node.is_any(&["qat.FakeQuant", "Cast"]) {
             // Rounding that suits probabilities would not suit their logits.

@@ -8,6 +8,9 @@ use crate::float_model::Teacher;
 use crate::graph_analysis::{GraphAnalysis, SpelledSoftmax};
 use crate::rewrite::could_be_equal;
 
+/// What is added to a probability before its logarithm is taken, as it may have been rounded to 0.
+const MIN_CHANCE: f32 = 1e-7;
+
 /// How the float model takes part in a loss.
 pub struct Distillation<'a> {
     /// The float model, within the graph that gets the loss.
@@ -71,6 +74,25 @@ impl<'a> LossWriter<'a> {
 
     /// Writes the logits of an output, if it comes from a Softmax or a Sigmoid.
     pub fn logits(&self, output: &'a str) -> Option<Logits<'a>> {
+        self.own_logits(output)
+            .or_else(|| self.recovered_logits(output))
+    }
+
+    /// Computes logits back from probabilities that have been pooled, or that leave a region.
+    pub(super) fn recovered_logits(&self, output: &'a str) -> Option<Logits<'a>> {
+        let b = self.b;
+        let operator = self.analysis.probabilities(output)?;
+        let chances = b.cast(output, DType::Float32);
+        let log = |x: &str| b.op("Log", &[&b.add(x, &b.float(MIN_CHANCE))]);
+        let mut value = log(&chances);
+        if operator == "Sigmoid" {
+            value = b.sub(&value, &log(&b.op("Abs", &[&b.sub(&b.float(1.0), &chances)])));
+        }
+        Some(Logits { value, operator })
+    }
+
+    /// Takes the input of the Softmax or the Sigmoid whose result an output rearranges.
+    fn own_logits(&self, output: &'a str) -> Option<Logits<'a>> {
         let (last, rearrangements) = self.analysis.computation(output)?;
         let mut logits = if last.is_any(&["Softmax", "Sigmoid"]) {
             Logits {

@@ -16,6 +16,7 @@ mod random_keys;
 mod retired;
 mod scope;
 mod softmax;
+mod spectra;
 mod support;
 mod tail;
 mod unfuse;
@@ -122,6 +123,9 @@ pub(crate) fn normalize(model: &Model, scope: &Scope) -> Result<Normalized> {
 
     let (mut graph, batch_notice) = batch::free(&softmax::recognize(&graph)?);
     notices.extend(batch_notice);
+    if !scope.is_whole && scope.ends.is_empty() {
+        notices.extend(spectra::add(&mut graph)?);
+    }
     random_keys::add(&mut graph);
 
     let writable = writable_constants(&model.graph);

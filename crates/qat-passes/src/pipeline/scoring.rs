@@ -58,5 +58,5 @@ impl AnalyzedModel {
 /// Adds to a quantized graph the part of the float model that matches it.
 fn attach_teacher(graph: &mut Graph, float: &AnalyzedModel, loss: &LossOptions) -> Result<Teacher> {
     let float = matching_float_model(float, graph, loss);
-    Teacher::attach(graph, &float.fused()?.graph)
+    Teacher::attach(graph, &float.working()?)
 }

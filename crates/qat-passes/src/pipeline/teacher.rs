@@ -108,5 +108,5 @@ pub fn use_float_model(prepared: &mut Prepared, options: &Options) -> Result<Opt
     if !distills && !holds_outputs() {
         return Ok(None);
     }
-    Teacher::attach(&mut prepared.graph, float_graph).map(Some)
+    Teacher::attach(&mut prepared.graph, &float.working()?).map(Some)
 }

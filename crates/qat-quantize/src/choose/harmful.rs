@@ -91,7 +91,7 @@ pub fn mend_harmful<'a>(
         let mut candidates = draft.candidates()?;
         candidates.retain(|candidate| !kept.contains(candidate));
         let damage_of =
-            |chosen: &[Candidate<'a>]| judge.reference.damage(&draft.trial_graph(chosen)?);
+            |chosen: &[Candidate<'a>]| judge.reference.damage(&judge.trial_graph(draft, chosen)?);
         let whole = damage_of(&candidates)?;
         let ranking = match &whole.flat_channel {
             Some(channel) => judge

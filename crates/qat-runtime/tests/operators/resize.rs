@@ -126,13 +126,15 @@ fn bad_targets_are_refused() {
             .error()
             .contains("either scales or sizes, with 2 values")
     );
-    assert!(
-        case("Resize")
-            .x(&[2])
-            .skip()
-            .skip()
-            .input(Tensor::vector(&[4]))
-            .error()
-            .contains("depends on the values")
-    );
+}
+
+#[test]
+fn sizes_may_come_from_the_data() {
+    let values = case("Resize")
+        .input(floats(&[2], &[1.0, 2.0]))
+        .skip()
+        .skip()
+        .input(Tensor::vector(&[4]))
+        .values();
+    assert_eq!(values, [1.0, 1.0, 2.0, 2.0]);
 }

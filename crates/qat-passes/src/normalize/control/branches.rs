@@ -188,7 +188,7 @@ mod tests {
         let graph = branching(node("subject = Shape x").with("start", 1)).unwrap();
         assert_eq!(
             (operators(&graph), graph.constant("w").is_some()),
-            (vec!["Shape", "Equal", "Mul", "Identity"], true)
+            (vec!["Mul", "Identity"], true)
         );
     }
 

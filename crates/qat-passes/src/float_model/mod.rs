@@ -1,13 +1,15 @@
 //! What the float model gives to training: its weights to start from, and its outputs to imitate.
 
+mod teacher;
+
 use std::collections::{HashMap, HashSet};
 
-use anyhow::{Result, bail};
 use indexmap::IndexMap;
-use qat_graph::{DType, Graph, Model, Names, QuantSpec, Tensor, known_dims};
+use qat_graph::{DType, Graph, Model, QuantSpec, Tensor, known_dims};
 
 use crate::batch_norm::fold_batch_norm;
 use crate::quantizers::{Origin, Quantizer};
+pub use teacher::{Teacher, followed_values, following};
 
 /// How the names of the float model's values start in the graphs and the checkpoint.
 pub const PREFIX: &str = "float_model/";
@@ -182,73 +184,6 @@ impl MasterWeight {
             }
         }
         Some(found)
-    }
-}
-
-/// The float model within another graph.
-pub struct Teacher {
-    /// The name in that graph of each of the float model's values, by its own name.
-    values: HashMap<String, String>,
-    /// The names in that graph of the float model's outputs.
-    outputs: Vec<String>,
-}
-
-impl Teacher {
-    /// Adds the float model's nodes and constants to a graph, so that they read the same inputs.
-    /// Inputs are matched by name, or else by position.
-    pub fn attach(graph: &mut Graph, float: &Graph) -> Result<Self> {
-        let mut values = HashMap::new();
-        let has_as_many_inputs = graph.inputs.len() == float.inputs.len();
-        for (position, input) in float.inputs.iter().enumerate() {
-            let by_name = graph.inputs.iter().find(|info| info.name == input.name);
-            let by_position = has_as_many_inputs.then(|| &graph.inputs[position]);
-            let Some(own) = by_name
-                .or(by_position)
-                .filter(|own| own.dtype == input.dtype)
-            else {
-                bail!(
-                    "the float model's input '{}' is no input of the quantized model, \
-                     or has another type",
-                    input.name
-                );
-            };
-            values.insert(input.name.clone(), own.name.clone());
-        }
-        let mut names = Names::of(graph);
-        for name in float.defined_names() {
-            values
-                .entry(name.to_owned())
-                .or_insert_with(|| names.fresh(&format!("{PREFIX}{name}")));
-        }
-
-        let mut float = float.clone();
-        float.rename_values(&|name| values.get(name).cloned());
-        for mut node in float.nodes {
-            // The quantized model's nodes are likely to have the same names.
-            node.name.clear();
-            graph.nodes.push(node);
-        }
-        graph.initializers.extend(float.initializers);
-        Ok(Self {
-            values,
-            outputs: float.outputs.into_iter().map(|info| info.name).collect(),
-        })
-    }
-
-    /// Returns the name in the graph of the float model's value of this name.
-    pub fn value(&self, name: &str) -> Option<&str> {
-        self.values.get(name).map(String::as_str)
-    }
-
-    /// Like [`Teacher::value`], for the float model's outputs only.
-    pub fn output(&self, name: &str) -> Option<&str> {
-        self.value(name)
-            .filter(|own| self.outputs.iter().any(|output| output == own))
-    }
-
-    /// Returns the name in the graph of the float model's output at this position.
-    pub fn output_at(&self, position: usize) -> Option<&str> {
-        self.outputs.get(position).map(String::as_str)
     }
 }
 
