@@ -133,8 +133,8 @@ fn expand_log_spectrum(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String
     let window = b.op("HannWindow", &[&b.int(frame)]);
     let parts = b.op("STFT", &[&padded, &b.int(frame / 4), &window]);
     let below_nyquist = slice_axis(b, &parts, 2, &b.ints(&[0]), &b.ints(&[frame / 2]));
-    let shape = [0, 0, frame / 2 / BAND_WIDTH as i64, 2 * BAND_WIDTH as i64];
-    let bands = b.reshape(&below_nyquist, &b.ints(&shape));
+    let band_shape = b.indices([SPECTRUM_FRAME / 2 / BAND_WIDTH, 2 * BAND_WIDTH]);
+    let bands = b.reshape_to(&below_nyquist, &[&b.dims(&parts, 0, Some(2)), &band_shape]);
     let sums = b.reduce("ReduceSum", &b.mul(&bands, &bands), &[3], false);
     let power = b.scaled(&sums, 1.0 / BAND_WIDTH as f32);
     let logarithm = b.op("Log", &[&b.add(&power, &b.float(POWER_FLOOR))]);

@@ -130,6 +130,8 @@ impl<'a> GraphAnalysis<'a> {
             [] | [_] => None,
             // Each token has one number.
             [_, _] if padding_mask.is_some() => None,
+            // A signal's length varies, and its number of channels does not.
+            [_, _, _] if matches!(self.facts[name].shape[..], [_, Some(_), None]) => Some(1),
             [_, second, _, .., last] => {
                 let has_channels_last =
                     last.is_some_and(|last| last <= MAX_IMAGE_CHANNELS && second > Some(last));

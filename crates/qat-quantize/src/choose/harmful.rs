@@ -167,11 +167,16 @@ fn find_culprits<T: Copy + PartialEq>(
         is_harmful(damage)
             && (damage.flat_channel.is_some() || damage.error > MAX_UNDERESTIMATE * predicted)
     };
+    // Where errors level off, as those of a phase do, all effects are far too large.
+    let overestimate = match whole.flat_channel {
+        Some(_) => 1.0,
+        None => (candidates.iter().map(&effect).sum::<f64>() / whole.error).max(1.0),
+    };
     // No more than these can each have that share.
     let likeliest = candidates.iter().take(min_share.recip() as usize);
     let (suspects, others) = candidates.split_at(
         likeliest
-            .filter(|one| effect(one) >= MIN_SUSPECT_EFFECT)
+            .filter(|one| effect(one) >= overestimate * MIN_SUSPECT_EFFECT)
             .count(),
     );
 
@@ -268,5 +273,6 @@ mod tests {
         let mut errors = [0.001; 100];
         errors[37] = 0.3;
         assert_eq!(culprits_among(&errors, 1.0), (vec![37], 2));
+        assert_eq!(culprits_among(&errors, 100.0), (vec![37], 2));
     }
 }
