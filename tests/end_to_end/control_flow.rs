@@ -11,7 +11,10 @@ fn subgraph(inputs: Vec<ValueInfo>, nodes: &[&str], outputs: &[&str]) -> Graph {
         name: "inner".into(),
         inputs,
         nodes: nodes.iter().map(|text| node(text)).collect(),
-        outputs: outputs.iter().map(|name| ValueInfo::untyped(name)).collect(),
+        outputs: outputs
+            .iter()
+            .map(|name| ValueInfo::untyped(name))
+            .collect(),
         ..Graph::default()
     }
 }
@@ -112,8 +115,10 @@ fn scratch_with(model: &Model) -> Scratch {
 fn a_model_is_compared_with_its_float_model_on_the_rows_that_it_selects() {
     let scratch = scratch_with(&selecting(0.0));
     let flags = "--weights int4 --steps 20 --json";
-    let outcome = scratch.json(&format!("qat finetune m.onnx --data d.npz --out o.onnx {flags}"));
-    let comparisons = outcome["trained"]["evaluation"]["comparisons"].as_array();
+    let outcome = scratch.json(&format!(
+        "qat finetune m.onnx --data d.npz --out o.onnx {flags}"
+    ));
+    let comparisons = outcome["trained"]["evaluation"]["outputs"].as_array();
     let comparisons = comparisons.unwrap();
     let names = Vec::from_iter(comparisons.iter().map(|own| &own["output"]));
     assert_eq!(names, ["y", "scores"]);

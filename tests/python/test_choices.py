@@ -126,7 +126,7 @@ def test_a_vocoder_is_judged_by_its_spectrum_and_gains_no_hiss(binaries, tmp_pat
     np.savez(tmp_path / "data.npz", x=x)
 
     outcome = binaries.qat_json("quantize", "model.onnx", "--data", "data.npz", "--out", "out.onnx", cwd=tmp_path)
-    assert [own["output"] for own in outcome["quantized"]["evaluation"]["comparisons"]] == ["y_spectrum"]
+    assert [own["output"] for own in outcome["quantized"]["evaluation"]["outputs"]] == ["y_spectrum"]
     assert [output.name for output in onnx.load(tmp_path / "out.onnx").graph.output] == ["y"]
 
     def high_power(name):

@@ -87,7 +87,11 @@ impl<'r> Judge<'r> {
     }
 
     /// Builds a draft's [trial](Draft::trial_graph), and rounds its weights on the device's threads.
-    pub fn trial_graph<'a>(&self, draft: &Draft<'a, '_>, chosen: &[Candidate<'a>]) -> Result<Graph> {
+    pub fn trial_graph<'a>(
+        &self,
+        draft: &Draft<'a, '_>,
+        chosen: &[Candidate<'a>],
+    ) -> Result<Graph> {
         self.runner.device.install(|| draft.trial_graph(chosen))
     }
 

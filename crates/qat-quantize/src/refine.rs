@@ -128,8 +128,11 @@ fn fit_ranges<'a>(
     }
     let mut activations = draft.candidates()?;
     activations.retain(|candidate| matches!(candidate, Candidate::Activation(_)));
-    let distance =
-        |draft: &Draft<'a, '_>| judge.reference.distance(&judge.trial_graph(draft, &activations)?);
+    let distance = |draft: &Draft<'a, '_>| {
+        judge
+            .reference
+            .distance(&judge.trial_graph(draft, &activations)?)
+    };
     if distance(&fitted)? < distance(draft)? {
         *draft = fitted;
     }

@@ -180,5 +180,5 @@ def control_model(name: str) -> onnx.ModelProto:
     shapes = {weight: (8, 8) if weight[0] == "w" else (8,) for weight in sorted(re.findall(r"\b[wb]\d\b", text))}
     rng = np.random.default_rng(0)
     for weight, shape in (shapes | {"head": (8, 4)}).items():
-        model.graph.initializer.append(numpy_helper.from_array(np.float32(rng.normal(0, 0.3, shape)), weight))
+        model.graph.initializer.append(numpy_helper.from_array(rng.normal(0, 0.3, shape).astype("f"), weight))
     return model

@@ -39,7 +39,11 @@ impl<'a> GraphAnalysis<'a> {
                 return None;
             }
         }
-        Some(if has_all_classes { "Softmax" } else { "Sigmoid" })
+        Some(if has_all_classes {
+            "Softmax"
+        } else {
+            "Sigmoid"
+        })
     }
 
     /// Returns, for each position along an axis, whether it holds what a Sigmoid gave, moved at

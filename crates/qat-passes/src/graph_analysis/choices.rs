@@ -7,7 +7,7 @@
 
 use indexmap::IndexSet;
 use qat_graph::Node;
-use qat_graph::operators::sizing::sizing_inputs;
+use qat_graph::operators::sizing::{is_sized_by_running, sizing_inputs};
 use qat_graph::operators::{self, Role};
 
 use super::GraphAnalysis;
@@ -134,11 +134,16 @@ impl<'a> GraphAnalysis<'a> {
         for node in self.use_def.graph.nodes.iter().rev() {
             for output in flow::outputs(node) {
                 let has_open_size = sized.contains(output) && self.shape(output).contains(&None);
-                if !has_open_size && !exact.contains(output) {
+                let is_exact = exact.contains(output);
+                if !has_open_size && !is_exact {
                     continue;
                 }
-                let is_gradual = dependence.gradual.contains(output);
-                if dependence.is_choice(node, output) || (is_gradual && exact.contains(output)) {
+                let is_chosen = if dependence.gradual.contains(output) {
+                    is_exact
+                } else {
+                    (is_exact || is_sized_by_running(node)) && dependence.is_choice(node, output)
+                };
+                if is_chosen {
                     if !inner.contains(output) {
                         chosen.insert(output);
                         continue;
@@ -149,8 +154,7 @@ impl<'a> GraphAnalysis<'a> {
                 sized.extend(&reads);
                 exact.extend(sizing_inputs(node));
                 // A mask that picks between two floats at each place moves no element.
-                let keeps_places =
-                    operators::role(node) == Role::Elementwise && !exact.contains(output);
+                let keeps_places = operators::role(node) == Role::Elementwise && !is_exact;
                 if !keeps_places && !flow::reads_only_shape(node) {
                     exact.extend((reads.iter()).filter(|name| !dependence.gradual.contains(*name)));
                 }
@@ -189,7 +193,7 @@ mod tests {
             ("two", Tensor::vector(&[2])),
         ];
         let nodes = [node("h = MatMul x w")].into_iter().chain(rest);
-        let graph = graph(shape, &constants, nodes);
+        let graph = graph(shape, &constants, Vec::from_iter(nodes));
         let facts = Facts::of(&graph).unwrap();
         let choices = GraphAnalysis::new(&graph, &facts).choices(&["y"]);
         [choices.values, choices.sources].map(|names| names.into_iter().map(Into::into).collect())
@@ -225,14 +229,15 @@ mod tests {
 
     #[test]
     fn a_top_k_is_a_choice_only_if_its_order_shows_in_the_results() {
+        let top_k = || Node::new("TopK", &["h", "two"], &["best", "order"]);
         let queries = [
-            node("best order = TopK h two").with("axis", 1),
+            top_k().with("axis", 1),
             node("picked = GatherElements x order").with("axis", 1),
             node("y = MatMul picked v"),
         ];
         assert_eq!(choices_of(&[6, 4], queries), [["order"], ["h"]]);
         let experts = [
-            node("best order = TopK h two"),
+            top_k(),
             node("gates = ScatterElements x order best").with("axis", 2),
             node("y = MatMul gates v"),
         ];

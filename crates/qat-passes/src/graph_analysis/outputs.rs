@@ -156,7 +156,8 @@ impl<'a> GraphAnalysis<'a> {
             is_chance.is_some_and(|is_chance| is_chance.contains(&true))
         };
         let probabilities = self.probabilities(name);
-        let has_classes = comes_from(&["Softmax", "LogSoftmax"]) || probabilities == Some("Softmax");
+        let has_classes =
+            comes_from(&["Softmax", "LogSoftmax"]) || probabilities == Some("Softmax");
         if has_classes && has_class_axis && width != Some(1) {
             OutputKind::Classes
         } else if probabilities == Some("Sigmoid") || holds_chances() {

@@ -45,7 +45,11 @@ impl<'a> GraphAnalysis<'a> {
             flow::outputs(node).any(|name| waveforms.contains(&name))
         });
         audible.extend(waveforms);
-        audible.retain(|name| rates.get(name).is_some_and(|own| own * MIN_QUIET_UPSAMPLING > rate));
+        audible.retain(|name| {
+            rates
+                .get(name)
+                .is_some_and(|own| own * MIN_QUIET_UPSAMPLING > rate)
+        });
         audible
     }
 

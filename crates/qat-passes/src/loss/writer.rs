@@ -86,7 +86,10 @@ impl<'a> LossWriter<'a> {
         let log = |x: &str| b.op("Log", &[&b.add(x, &b.float(MIN_CHANCE))]);
         let mut value = log(&chances);
         if operator == "Sigmoid" {
-            value = b.sub(&value, &log(&b.op("Abs", &[&b.sub(&b.float(1.0), &chances)])));
+            value = b.sub(
+                &value,
+                &log(&b.op("Abs", &[&b.sub(&b.float(1.0), &chances)])),
+            );
         }
         Some(Logits { value, operator })
     }
