@@ -9,11 +9,38 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use same_file::Handle;
+use serde::Serialize;
 
 use crate::spelling::spelled;
 
+/// A result whose error is shown to the user.
+pub type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
 /// How a command ends.
-pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+pub type Outcome = Fallible<()>;
+
+/// The result of a command that has `--json`, in both of its forms.
+pub struct Answer {
+    /// What the command prints with `--json`.
+    pub json: String,
+    /// What it prints for people.
+    pub text: String,
+}
+
+impl Answer {
+    pub(crate) fn new(
+        fields: &impl Serialize,
+        lines: impl IntoIterator<Item = String>,
+    ) -> Fallible<Self> {
+        Ok(Self {
+            json: serde_json::to_string(fields)?,
+            text: Vec::from_iter(lines).join("\n"),
+        })
+    }
+
+    pub(crate) fn print(self, as_json: bool) -> Outcome {
+        result(if as_json { self.json } else { self.text })
+    }
+}
 
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 static IS_STDOUT_TAKEN: AtomicBool = AtomicBool::new(false);

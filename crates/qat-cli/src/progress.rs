@@ -1,12 +1,14 @@
 //! Shows how a job goes: a bar on a terminal, and a line now and then in a log.
 
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::HumanDuration;
 use qat::{Event, Progress, Stage};
 use qat_base::numbers::loss_name;
 
-use crate::{output, report};
+use crate::frontend::Shared;
+use crate::report;
 
 /// The time between two redraws of the bar.
 const BAR_INTERVAL: Duration = Duration::from_millis(100);
@@ -17,7 +19,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(5);
 
 /// The observer that shows a job's events to the user.
 pub struct Display {
-    bar: ProgressBar,
+    frontend: Shared,
+    has_bar: bool,
     /// The latest of these: the start of the job, the last output, and the last training step.
     quiet_since: Instant,
     /// When a training step was last shown.
@@ -30,11 +33,10 @@ pub struct Display {
 
 impl Display {
     /// Makes a display that has shown nothing yet.
-    pub fn new() -> Self {
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}")
-            .expect("a valid template");
+    pub fn new(frontend: &Shared) -> Self {
         Self {
-            bar: ProgressBar::no_length().with_style(style),
+            frontend: frontend.clone(),
+            has_bar: frontend.has_bar(),
             quiet_since: Instant::now(),
             last_step_shown: None,
             losses: Vec::new(),
@@ -44,59 +46,63 @@ impl Display {
 
     /// Returns how often it shows a training step.
     pub fn interval(&self) -> Duration {
-        if self.bar.is_hidden() {
-            LOG_INTERVAL
-        } else {
+        if self.has_bar {
             BAR_INTERVAL
+        } else {
+            LOG_INTERVAL
         }
     }
 
     /// Turns the display into a callback. The bar disappears when that is dropped.
-    pub fn into_observer(mut self) -> impl FnMut(Event) {
-        move |event| match event {
+    pub fn into_observer(mut self) -> impl FnMut(Event) -> ControlFlow<()> {
+        move |event| {
+            self.show(event);
+            if self.frontend.is_cancelled() {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
+        }
+    }
+
+    fn show(&mut self, event: Event) {
+        match event {
             Event::Step(progress) => self.show_step(progress),
             Event::Stage {
                 stage, done, total, ..
-            } => self.show_stage(stage, done, total),
+            } if self.is_stage_due() => self.show_stage(stage, done, total),
             Event::Evaluated {
                 step,
                 evaluation,
                 includes_distillation,
                 ..
-            } => self.beside_bar(|| {
-                output::message(format_args!(
-                    "step {step}, eval data: {}",
-                    report::scores(evaluation, loss_name(includes_distillation))
-                ));
-            }),
-            Event::Notice(text) => self.beside_bar(|| output::notice(text)),
-            _ => {}
-        }
-    }
-
-    fn beside_bar(&mut self, print: impl FnOnce()) {
-        // Suspending would draw the bar before it has a length.
-        if self.bar.length().is_some() {
-            self.bar.suspend(print);
-        } else {
-            print();
+            } => {
+                let scores = report::scores(evaluation, loss_name(includes_distillation));
+                self.frontend
+                    .message(&format!("step {step}, eval data: {scores}"));
+            }
+            Event::Notice(text) => self.frontend.notice(text),
+            _ => return,
         }
         self.quiet_since = Instant::now();
     }
 
-    fn show_stage(&mut self, stage: Stage, done: usize, total: usize) {
-        let interval = if self.bar.is_hidden() {
-            MAX_SILENCE
+    fn is_stage_due(&self) -> bool {
+        self.quiet_since.elapsed()
+            >= if self.has_bar {
+                BAR_INTERVAL
+            } else {
+                MAX_SILENCE
+            }
+    }
+
+    fn show_stage(&self, stage: Stage, done: usize, total: usize) {
+        if self.has_bar {
+            self.frontend
+                .show_bar(done as u64, total as u64, &stage.to_string());
         } else {
-            BAR_INTERVAL
-        };
-        if output::is_muted() || self.quiet_since.elapsed() < interval {
-            return;
+            self.frontend.message(&format!("{stage}: {done}/{total}"));
         }
-        if self.bar.is_hidden() {
-            output::message(format_args!("{stage}: {done}/{total}"));
-        }
-        self.set_bar(done as u64, total as u64, stage.to_string());
     }
 
     fn show_step(&mut self, progress: &Progress) {
@@ -109,7 +115,6 @@ impl Display {
             ..
         } = *progress;
         self.losses.push(loss);
-        self.quiet_since = Instant::now();
         if step < total_steps
             && self
                 .last_step_shown
@@ -132,24 +137,19 @@ impl Display {
                 HumanDuration(left)
             );
         }
-        if self.bar.is_hidden() {
-            output::message(format_args!("step {step}/{total_steps}  {status}"));
+        if self.has_bar {
+            self.frontend.show_bar(step, total_steps, &status);
+        } else {
+            self.frontend
+                .message(&format!("step {step}/{total_steps}  {status}"));
         }
-        self.set_bar(step, total_steps, status);
         self.last_step_shown = Some(Instant::now());
         self.losses.clear();
-    }
-
-    fn set_bar(&mut self, position: u64, length: u64, status: String) {
-        self.bar.set_length(length);
-        self.bar.set_position(position);
-        self.bar.set_message(status);
-        self.quiet_since = Instant::now();
     }
 }
 
 impl Drop for Display {
     fn drop(&mut self) {
-        self.bar.finish_and_clear();
+        self.frontend.clear_bar();
     }
 }

@@ -8,26 +8,31 @@ use qat::{Event, TrainOptions};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
+use crate::frontend::Shared;
+
 /// Makes the signals stop a run that has these options, and returns the observer to give that run.
 ///
-/// They are caught from the first step on. Before it there is nothing to save.
-pub fn stopping<F: FnMut(Event)>(
+/// They are caught from the first step on, if the front end lets us. Before it there is nothing to
+/// save.
+pub fn stopping<R, F: FnMut(Event) -> R>(
+    frontend: &Shared,
     options: &mut TrainOptions,
     mut observe: F,
-) -> impl FnMut(Event) + use<F> {
+) -> impl FnMut(Event) -> R + use<R, F> {
     let stop = Arc::new(AtomicBool::new(false));
     options.stop = Some(Arc::clone(&stop));
     // Only rank 0 hears of steps. Until the first, a signal ends that rank, and with it the others.
-    let mut is_catching = crate::output::is_muted();
-    if is_catching {
+    let mut waits_for_step = frontend.owns_signals();
+    if crate::output::is_muted() {
+        waits_for_step = false;
         catch(&stop);
     }
     move |event| {
-        if !is_catching && matches!(event, Event::Step(_)) {
-            is_catching = true;
+        if waits_for_step && matches!(event, Event::Step(_)) {
+            waits_for_step = false;
             catch(&stop);
         }
-        observe(event);
+        observe(event)
     }
 }
 

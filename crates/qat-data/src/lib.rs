@@ -41,6 +41,8 @@ mod sample_files;
 mod samples;
 mod scan;
 mod shuffle;
+#[cfg(feature = "npz")]
+mod spool;
 #[cfg(feature = "tables")]
 mod table;
 #[cfg(feature = "text")]
@@ -49,7 +51,7 @@ mod text;
 pub use classes::{ClassSource, Classes, listed, read_class_names};
 pub use conform::conform;
 pub use contents::LabelGuess;
-pub use dataset::Dataset;
+pub use dataset::{Dataset, MetricFunction};
 pub use derived::{derive, is_derivable};
 pub use feed::{Feed, Order, Share};
 #[cfg(feature = "images")]
@@ -65,3 +67,5 @@ pub use preprocessing::Preprocessing;
 pub use samples::Samples;
 pub use scan::NotFiniteSample;
 pub use shuffle::draw;
+#[cfg(feature = "npz")]
+pub use spool::Spool;

@@ -107,10 +107,12 @@ impl DType {
             ("U", bits) => format!("uint{bits}"),
             _ => name.replace("BF", "bfloat").to_lowercase(),
         };
-        let info = TYPES
-            .iter()
-            .find(|info| info.name == spelled && info.bits >= 8)?;
-        Some(info.dtype)
+        Self::from_name(&spelled).filter(|dtype| !dtype.is_sub_byte())
+    }
+
+    /// Returns the type that displays as this name. Where numpy has the type, it calls it so too.
+    pub fn from_name(name: &str) -> Option<Self> {
+        Some(TYPES.iter().find(|info| info.name == name)?.dtype)
     }
 
     /// Returns the type that has this number in ONNX's `TensorProto.DataType`.

@@ -3,7 +3,7 @@
 use std::env;
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use ort::LoadDynamicError;
@@ -18,6 +18,7 @@ const ADVICE: &str = "set ORT_DYLIB_PATH to the library's file; the Python packa
 
 /// The library that has been loaded. The `ort` crate allows one environment in a process's life.
 static LOADED: Mutex<Option<Library>> = Mutex::new(None);
+static SUGGESTED: OnceLock<PathBuf> = OnceLock::new();
 
 /// onnxruntime's library, loaded and ready.
 ///
@@ -30,18 +31,25 @@ pub struct Library {
 }
 
 impl Library {
-    /// Loads the file that `ORT_DYLIB_PATH` names, or else the one that the system's loader finds.
+    /// Loads the file that `ORT_DYLIB_PATH` names, or else the [suggested](Self::suggest) one, or
+    /// else the one that the system's loader finds.
     pub fn load() -> Result<Self> {
         let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(library) = &*loaded {
             return Ok(library.clone());
         }
-        let path =
-            named_path().unwrap_or_else(|| format!("{DLL_PREFIX}onnxruntime{DLL_SUFFIX}").into());
+        let path = named_path()
+            .or_else(|| SUGGESTED.get().cloned())
+            .unwrap_or_else(|| format!("{DLL_PREFIX}onnxruntime{DLL_SUFFIX}").into());
         let library = Self::load_from(&path)
             .with_context(|| format!("cannot load onnxruntime from {}", path.display()))
             .with_kind(ErrorKind::Engine)?;
         Ok(loaded.insert(library).clone())
+    }
+
+    /// Names the file to load where `ORT_DYLIB_PATH` is not set. Only the first call counts.
+    pub fn suggest(path: PathBuf) {
+        _ = SUGGESTED.set(path);
     }
 
     /// Whether the user has named a library, and so expects it to be used.

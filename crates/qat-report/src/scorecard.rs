@@ -80,6 +80,7 @@ impl Score {
             Self::Metric(Metric::Loss) => loss_name(includes_distillation).into(),
             Self::Metric(Metric::KlDivergence) => "KL divergence".into(),
             Self::Metric(Metric::F1) => "F1".into(),
+            Self::Metric(Metric::Custom) => "your metric".into(),
             Self::Metric(metric) => metric.to_string(),
             Self::Error => "error".into(),
         }

@@ -1,5 +1,7 @@
 //! Tensors and named sets of them, as the API takes and returns them.
 
+use std::borrow::Cow;
+
 use anyhow::{Context, ensure};
 use indexmap::IndexMap;
 use qat_base::ErrorKind;
@@ -72,6 +74,36 @@ impl Tensor {
             );
             Ok(T::tensor(shape, values))
         })
+    }
+
+    /// Copies little-endian elements of a type that has numpy's name, such as `float16` or `bool`.
+    ///
+    /// ```
+    /// let tensor = qat::Tensor::from_bytes("int16", &[2], &[1, 0, 0, 1])?;
+    /// assert_eq!((tensor.dtype().as_str(), tensor.to_i64()), ("int16", vec![1, 256]));
+    /// # Ok::<(), qat::Error>(())
+    /// ```
+    pub fn from_bytes(dtype: &str, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        public(ErrorKind::InvalidData, || {
+            let dtype = DType::from_name(dtype).with_context(|| {
+                format!("its type is {dtype}, but floats, integers or bools are needed")
+            })?;
+            Ok(Self(qat_graph::Tensor::from_bytes(dtype, shape, bytes)?))
+        })
+    }
+
+    /// Returns numpy's name for the type of [`Tensor::to_bytes`]. A type that numpy lacks, such as
+    /// int4, is widened.
+    pub fn dtype(&self) -> String {
+        self.0.dtype().widened().to_string()
+    }
+
+    /// Returns the elements in little-endian order.
+    pub fn to_bytes(&self) -> Cow<'_, [u8]> {
+        match self.0.dtype().widened() {
+            dtype if dtype == self.0.dtype() => self.0.bytes().into(),
+            dtype => self.0.cast(dtype).bytes().to_vec().into(),
+        }
     }
 
     /// Returns the size of each axis.

@@ -9,6 +9,7 @@ use qat_eval::data::describe;
 
 use crate::batch::Batch;
 use crate::error::{Result, public};
+use crate::metric_function::MetricFunction;
 use crate::model_config;
 
 /// Samples for training or evaluation: arrays whose first axis counts the samples.
@@ -85,6 +86,15 @@ impl Dataset {
     pub fn with_observer(self, observe: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self {
             inner: self.inner.with_observer(Box::new(observe)),
+        }
+    }
+
+    /// Sets the function by which [`Metric::Custom`](crate::Metric::Custom) scores a model on this
+    /// data, on any part of it that is held back, and on data that is [opened alike](Self::open_alike).
+    #[must_use]
+    pub fn with_metric(self, metric: MetricFunction) -> Self {
+        Self {
+            inner: self.inner.with_metric(metric.0),
         }
     }
 

@@ -58,6 +58,7 @@ mod evaluate;
 mod export;
 mod finetune;
 mod generate;
+mod metric_function;
 mod model;
 mod model_config;
 mod observe;
@@ -68,6 +69,8 @@ mod ranks;
 mod report;
 mod selftest;
 mod source;
+#[cfg(feature = "npz")]
+mod spool;
 mod training;
 
 pub use batch::{Batch, Element, Tensor};
@@ -79,6 +82,7 @@ pub use evaluate::{EvalOptions, evaluate, evaluate_with};
 pub use export::{ExportOptions, export};
 pub use finetune::{FinetuneOptions, Finetuned, finetune};
 pub use generate::{GenerateOptions, OptimizerKind, generate_artifacts};
+pub use metric_function::MetricFunction;
 pub use model::{Model, ModelOptions};
 pub use observe::Reply;
 pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
@@ -105,6 +109,8 @@ pub use ranks::Ranks;
 pub use report::{inspect, report, report_with};
 pub use selftest::{SelfTest, SelfTestCheck, selftest};
 pub use source::ModelSource;
+#[cfg(feature = "npz")]
+pub use spool::Spool;
 pub use training::module::{Module, StepOutput};
 pub use training::optimizer::{Optimizer, Scheduler};
 pub use training::state::{CheckpointState, Property};

@@ -4,5 +4,5 @@
 static ALLOCATOR: qat_cli::Allocator = qat_cli::Allocator;
 
 fn main() -> std::process::ExitCode {
-    qat_cli::generate_main()
+    qat_cli::generate_main(std::env::args_os().collect()).into()
 }

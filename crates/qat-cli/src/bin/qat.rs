@@ -4,5 +4,5 @@
 static ALLOCATOR: qat_cli::Allocator = qat_cli::Allocator;
 
 fn main() -> std::process::ExitCode {
-    qat_cli::main()
+    qat_cli::main(std::env::args_os().collect()).into()
 }

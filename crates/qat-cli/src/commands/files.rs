@@ -7,7 +7,8 @@ use qat_base::numbers::counted;
 use qat_base::options::one_of;
 
 use crate::flags::{Given, TARGETS};
-use crate::output::{self, Outcome};
+use crate::frontend::Shared;
+use crate::output::{self, Answer, Fallible, Outcome};
 use crate::report;
 use crate::spelling::spelled;
 
@@ -114,7 +115,13 @@ pub struct Inspect {
 }
 
 impl Inspect {
-    pub fn run(self) -> Outcome {
+    pub fn run(self, frontend: &Shared) -> Outcome {
+        let as_json = self.json;
+        self.answer(frontend)?.print(as_json)
+    }
+
+    pub fn answer(self, frontend: &Shared) -> Fallible<Answer> {
+        let tell = |text: &String| frontend.notice(text);
         let mut summary = qat::inspect(&self.path);
         if let Ok(summary) = &mut summary {
             for text in summary.notices.iter_mut().chain(&mut summary.unsupported) {
@@ -123,12 +130,8 @@ impl Inspect {
         }
         let Some(target) = self.target else {
             let summary = summary?;
-            summary.notices.iter().for_each(output::notice);
-            return output::result(if self.json {
-                serde_json::to_string(&summary)?
-            } else {
-                report::details(&summary)
-            });
+            summary.notices.iter().for_each(tell);
+            return Answer::new(&summary, [report::details(&summary)]);
         };
         // What stops a model from training is often the very thing that the engine refuses.
         let mut findings = qat::check_target(&self.path, target)?;
@@ -136,22 +139,17 @@ impl Inspect {
             finding.reason = spelled(&finding.reason);
         }
         let summary = summary
-            .inspect_err(|error| output::notice(format_args!("it cannot train: {error}")))
+            .inspect_err(|error| tell(&format!("it cannot train: {error}")))
             .ok();
         summary
             .iter()
             .flat_map(|summary| &summary.notices)
-            .for_each(output::notice);
-        if self.json {
-            let mut json = serde_json::to_value(summary.unwrap_or_default())?;
-            json["target"] = target.to_string().into();
-            json["findings"] = serde_json::to_value(findings)?;
-            return output::result(json);
-        }
-        let sections = summary
-            .iter()
-            .map(report::details)
-            .chain([report::findings(target, &findings)]);
-        output::result(sections.collect::<Vec<_>>().join("\n\n"))
+            .for_each(tell);
+        let details = summary.iter().map(report::details);
+        let sections = Vec::from_iter(details.chain([report::findings(target, &findings)]));
+        let mut json = serde_json::to_value(summary.unwrap_or_default())?;
+        json["target"] = target.to_string().into();
+        json["findings"] = serde_json::to_value(findings)?;
+        Answer::new(&json, [sections.join("\n\n")])
     }
 }

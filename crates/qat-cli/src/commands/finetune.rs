@@ -8,7 +8,8 @@ use qat::{ExportOptions, FinetuneOptions, GenerateOptions};
 use crate::flags::{
     DataFlags, DeviceFlags, Given, LOSS_FLAG, QuantizeFlags, TrainFlags, imply_distillation,
 };
-use crate::output::{self, Outcome};
+use crate::frontend::Shared;
+use crate::output::{Answer, Fallible, Outcome};
 use crate::{progress, report, signals};
 
 /// Do the whole job: quantize a float model if need be, train it, and write the best result
@@ -57,11 +58,26 @@ Examples:
   qat finetune model.onnx --float-model float.onnx --data unlabelled.npz --steps 2000 --out trained.onnx";
 
 impl Finetune {
-    pub fn run(self) -> Outcome {
+    /// Returns how many samples a run of a set number of steps can use, with those that it holds back.
+    pub fn samples_needed(&self) -> Option<usize> {
+        let train = self.train.plain(FinetuneOptions::default().train);
+        let trained = usize::try_from(train.steps?)
+            .ok()?
+            .checked_mul(train.batch_size)?;
+        let used = trained.max(self.quantize.options().ok()?.calibration_samples);
+        used.checked_add(used / 8)
+    }
+
+    pub fn run(self, frontend: &Shared) -> Outcome {
+        let as_json = self.json;
+        self.answer(frontend)?.print(as_json)
+    }
+
+    pub fn answer(self, frontend: &Shared) -> Fallible<Answer> {
         if self.quantize.needs_float_model()
             && qat::inspect(&self.model).is_ok_and(|model| !model.quantizers.is_empty())
         {
-            output::notice(
+            frontend.notice(
                 "the model is quantized already and keeps its quantizers, \
                  so the quantization flags do nothing",
             );
@@ -75,22 +91,22 @@ impl Finetune {
         options.artifacts = self.artifacts;
         options.report = self.report;
         options.no_engine_check = self.no_engine_check;
-        let data = self
-            .data
-            .open_for_pair(&self.model, options.generate.float_model.as_deref())?;
-        let device = self.device.open_for_ranks()?;
-        let display = progress::Display::new();
-        options.train = self.train.over(options.train, &data, display.interval())?;
+        let data = self.data.open_for_pair(
+            &self.model,
+            options.generate.float_model.as_deref(),
+            frontend,
+        )?;
+        let device = self.device.open_for_ranks(frontend)?;
+        let display = progress::Display::new(frontend);
+        options.train = self
+            .train
+            .over(options.train, &data, display.interval(), frontend)?;
 
-        let observe = signals::stopping(&mut options.train, display.into_observer());
+        let observe = signals::stopping(frontend, &mut options.train, display.into_observer());
         let outcome = qat::finetune(&self.model, &data, &self.out, &device, &options, observe)?;
-        if self.json {
-            return output::result(serde_json::to_string(&outcome)?);
-        }
-        output::result(report::scorecard(outcome.scorecard()))?;
-        for path in [&self.out].into_iter().chain(&options.report) {
-            output::result(format_args!("Wrote {}", path.display()))?;
-        }
-        Ok(())
+        let written = [&self.out].into_iter().chain(&options.report);
+        let written = written.map(|path| format!("Wrote {}", path.display()));
+        let scores = report::scorecard(outcome.scorecard());
+        Answer::new(&outcome, [scores].into_iter().chain(written))
     }
 }

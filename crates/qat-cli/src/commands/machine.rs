@@ -5,6 +5,7 @@ use qat::SelfTestCheck;
 use qat_base::numbers::counted;
 
 use crate::flags::DeviceFlags;
+use crate::frontend::Shared;
 use crate::output::{self, Outcome};
 
 /// List the devices, and say what the missing ones need
@@ -47,8 +48,8 @@ pub struct Selftest {
 }
 
 impl Selftest {
-    pub fn run(self) -> Outcome {
-        let device = self.device.open()?;
+    pub fn run(self, frontend: &Shared) -> Outcome {
+        let device = self.device.open(frontend)?;
         let show = |line: String| {
             if self.json {
                 Ok(())

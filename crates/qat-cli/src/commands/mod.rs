@@ -10,6 +10,7 @@ mod use_model;
 
 use clap::Parser;
 
+use crate::frontend::terminal;
 use crate::output::{self, Outcome};
 pub use generate::Generate;
 
@@ -43,21 +44,22 @@ Or step by step:
 
 impl Qat {
     pub fn run(self) -> Outcome {
+        let frontend = &terminal();
         match self {
-            Self::Finetune(command) => on_all_ranks(|| command.run()),
-            Self::Quantize(command) => command.run(),
-            Self::Report(command) => command.run(),
-            Self::Train(command) => on_all_ranks(|| command.run()),
+            Self::Finetune(command) => on_all_ranks(|| command.run(frontend)),
+            Self::Quantize(command) => command.run(frontend),
+            Self::Report(command) => command.run(frontend),
+            Self::Train(command) => on_all_ranks(|| command.run(frontend)),
             // Processes that cannot reach each other may each score everything, which does no harm.
-            Self::Eval(command) if qat::Ranks::join().is_err() => command.run(false),
-            Self::Eval(command) => on_all_ranks(|| command.run(true)),
+            Self::Eval(command) if qat::Ranks::join().is_err() => command.run(frontend, false),
+            Self::Eval(command) => on_all_ranks(|| command.run(frontend, true)),
             Self::Export(command) => command.run(),
             Self::Import(command) => command.run(),
-            Self::Run(command) => command.run(),
-            Self::Inspect(command) => command.run(),
-            Self::Bench(command) => on_all_ranks(|| command.run()),
+            Self::Run(command) => command.run(frontend),
+            Self::Inspect(command) => command.run(frontend),
+            Self::Bench(command) => on_all_ranks(|| command.run(frontend)),
             Self::Devices(command) => command.run(),
-            Self::Selftest(command) => command.run(),
+            Self::Selftest(command) => command.run(frontend),
         }
     }
 }

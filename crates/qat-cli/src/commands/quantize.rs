@@ -6,8 +6,9 @@ use clap::Args;
 use qat_base::numbers::{bytes, counted};
 use qat_base::options::at_least_one;
 
-use crate::flags::{DataFlags, DeviceFlags, Given, QuantizeFlags, open_alike};
-use crate::output::{self, Outcome};
+use crate::flags::{DataFlags, DeviceFlags, Given, QuantizeFlags, metric, open_alike};
+use crate::frontend::Shared;
+use crate::output::{Answer, Fallible, Outcome};
 use crate::{progress, report};
 
 /// Calibrate a float model on some data, score it, and write it as a QDQ model
@@ -53,25 +54,37 @@ pub struct Quantize {
 }
 
 impl Quantize {
-    pub fn run(self) -> Outcome {
+    /// Returns how many samples are calibrated on, with some more that are only scored.
+    pub fn samples_needed(&self) -> Option<usize> {
+        let calibrated = self.flags.options().ok()?.calibration_samples;
+        calibrated.checked_add(calibrated / 8)
+    }
+
+    pub fn run(self, frontend: &Shared) -> Outcome {
+        let as_json = self.json;
+        self.answer(frontend)?.print(as_json)
+    }
+
+    pub fn answer(self, frontend: &Shared) -> Fallible<Answer> {
         let mut options = self.flags.options()?;
         options.loss_on = self.loss_on;
         options.fixed_inputs = self.switches.options().fixed_inputs;
         let mut scoring = self.scoring.options();
+        scoring.metric = metric(scoring.metric, frontend);
         let data = match &self.eval_data {
             Some(path) if !self.data.names_data() => {
-                scoring.eval_data = Some(self.data.open_at(path, &self.model)?);
+                scoring.eval_data = Some(self.data.open_at(path, &self.model, frontend)?);
                 qat::Dataset::none()
             }
             Some(path) => {
-                let data = self.data.open(&self.model)?;
-                scoring.eval_data = Some(open_alike(&data, path)?);
+                let data = self.data.open(&self.model, frontend)?;
+                scoring.eval_data = Some(open_alike(&data, path, frontend)?);
                 data
             }
-            None => self.data.open(&self.model)?,
+            None => self.data.open(&self.model, frontend)?,
         };
-        let device = self.device.open()?;
-        let observe = progress::Display::new().into_observer();
+        let device = self.device.open(frontend)?;
+        let observe = progress::Display::new(frontend).into_observer();
         let written = qat::quantize_to_file(
             &self.model,
             &data,
@@ -81,25 +94,21 @@ impl Quantize {
             &scoring,
             observe,
         )?;
-        if self.json {
-            return output::result(serde_json::to_string(&written)?);
-        }
-        if let Some(card) = written.scorecard() {
-            output::result(report::scorecard(card))?;
-        }
         let size = bytes(written.bytes);
-        let quantized = written.model;
+        let quantized = &written.model;
         let calibration = match quantized.samples {
             0 => String::new(),
             count => format!(", calibrated on {}", counted(count, "sample")),
         };
-        output::result(format_args!(
+        let account = format!(
             "Wrote {} for {}, {size}: {} of {} and {} quantized{calibration}",
             self.out.display(),
             options.target,
             quantized.quantized_layers,
             counted(quantized.layers, "layer"),
             counted(quantized.activations, "activation"),
-        ))
+        );
+        let scores = written.scorecard().map(report::scorecard);
+        Answer::new(&written, scores.into_iter().chain([account]))
     }
 }

@@ -7,6 +7,7 @@ use qat::{TrainOptions, Trainer};
 use qat_base::numbers::{counted, loss_name};
 
 use crate::flags::{DataFlags, DeviceFlags, TrainFlags};
+use crate::frontend::Shared;
 use crate::output::{self, Outcome};
 use crate::{progress, report, signals};
 
@@ -36,16 +37,16 @@ const EXAMPLES: &str = "Examples:
   qat train artifacts/ --data reviews.csv --tokenizer tokenizer.json";
 
 impl Train {
-    pub fn run(self) -> Outcome {
-        let device = self.device.open_for_ranks()?;
+    pub fn run(self, frontend: &Shared) -> Outcome {
+        let device = self.device.open_for_ranks(frontend)?;
         let trainer = Trainer::new(&self.artifacts, &device)?;
-        let data = self.data.open(&self.artifacts)?;
-        let display = progress::Display::new();
-        let mut options = self
-            .flags
-            .over(TrainOptions::default(), &data, display.interval())?;
+        let data = self.data.open(&self.artifacts, frontend)?;
+        let display = progress::Display::new(frontend);
+        let mut options =
+            self.flags
+                .over(TrainOptions::default(), &data, display.interval(), frontend)?;
         options.class_weights = self.class_weights;
-        let observe = signals::stopping(&mut options, display.into_observer());
+        let observe = signals::stopping(frontend, &mut options, display.into_observer());
         let outcome = trainer.fit_with(&data, &options, observe)?;
         let steps = counted(outcome.steps as usize, "step");
         let loss_name = loss_name(outcome.includes_distillation);

@@ -6,8 +6,9 @@ use clap::Args;
 use qat::{EvalOptions, LossOptions, ModelOptions};
 use qat_base::options::at_least_one;
 
-use crate::flags::{DataFlags, DeviceFlags, Given, LOSS_FLAG, imply_distillation};
-use crate::output::{self, Outcome};
+use crate::flags::{DataFlags, DeviceFlags, Given, LOSS_FLAG, imply_distillation, metric};
+use crate::frontend::Shared;
+use crate::output::{self, Answer, Fallible, Outcome};
 use crate::{profile_table, progress, report};
 
 /// Print the loss and other metrics of an artifact folder or a model
@@ -38,31 +39,33 @@ pub struct Eval {
 
 impl Eval {
     /// `is_shared` says whether the ranks divide the data among them.
-    pub fn run(self, is_shared: bool) -> Outcome {
+    pub fn run(self, frontend: &Shared, is_shared: bool) -> Outcome {
+        let as_json = self.json;
+        self.answer(frontend, is_shared)?.print(as_json)
+    }
+
+    pub fn answer(self, frontend: &Shared, is_shared: bool) -> Fallible<Answer> {
         let mut loss = self.loss.options();
         imply_distillation(&mut loss, self.loss.has(LOSS_FLAG));
         let mut options = self.options.options();
+        options.metric = metric(options.metric, frontend);
         options.shared = is_shared;
         options.choose_loss = !self.loss.has(LOSS_FLAG);
         options.loss = Some(loss);
         let data = self
             .data
-            .open_for_pair(&self.path, options.float_model.as_deref())?;
+            .open_for_pair(&self.path, options.float_model.as_deref(), frontend)?;
         let device = if is_shared {
-            self.device.open_for_ranks()?
+            self.device.open_for_ranks(frontend)?
         } else {
-            self.device.open()?
+            self.device.open(frontend)?
         };
-        let observe = progress::Display::new().into_observer();
+        let observe = progress::Display::new(frontend).into_observer();
         let scores = qat::evaluate_with(&self.path, &data, &device, &options, observe)?;
         let lines = [report::scores(&scores, "loss")]
             .into_iter()
             .chain(report::outputs(&scores));
-        output::result(if self.json {
-            serde_json::to_string(&scores)?
-        } else {
-            lines.collect::<Vec<_>>().join("\n")
-        })
+        Answer::new(&scores, lines)
     }
 }
 
@@ -89,11 +92,17 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn run(self) -> Outcome {
-        let mut model =
-            qat::Model::load_with(&self.model, &self.device.open()?, &self.options.options())?;
-        let outputs =
-            model.run_to_npz(&self.data.open(&self.model)?, self.batch_size, &self.out)?;
+    pub fn run(self, frontend: &Shared) -> Outcome {
+        let mut model = qat::Model::load_with(
+            &self.model,
+            &self.device.open(frontend)?,
+            &self.options.options(),
+        )?;
+        let outputs = model.run_to_npz(
+            &self.data.open(&self.model, frontend)?,
+            self.batch_size,
+            &self.out,
+        )?;
         let shapes: Vec<String> = outputs
             .iter()
             .map(|(name, tensor)| format!("{name} {:?}", tensor.shape()))
@@ -123,18 +132,18 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn run(self) -> Outcome {
+    pub fn run(self, frontend: &Shared) -> Outcome {
         let out = self
             .out
             .unwrap_or_else(|| self.artifacts.join("report.html"));
-        let data = self.data.open(&self.artifacts)?;
-        let device = self.device.open()?;
+        let data = self.data.open(&self.artifacts, frontend)?;
+        let device = self.device.open(frontend)?;
         qat::report_with(
             &self.artifacts,
             &data,
             &out,
             &device,
-            progress::Display::new().into_observer(),
+            progress::Display::new(frontend).into_observer(),
         )?;
         output::result(format_args!("Wrote {}", out.display()))
     }
@@ -161,9 +170,9 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub fn run(self) -> Outcome {
-        let device = self.device.open_for_ranks()?;
-        let batch = self.data.open(&self.artifacts)?;
+    pub fn run(self, frontend: &Shared) -> Outcome {
+        let device = self.device.open_for_ranks(frontend)?;
+        let batch = self.data.open(&self.artifacts, frontend)?;
         // First, so that its peak memory is that of one run.
         let profile = self
             .profile

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use qat::{DataOptions, Dataset};
+use qat::{DataOptions, Dataset, Metric};
 
 use super::given::Given;
-use crate::output;
+use crate::frontend::Shared;
+use crate::output::Fallible;
 
 #[derive(Args)]
 #[command(next_help_heading = "Data")]
@@ -29,16 +30,17 @@ impl DataFlags {
         self,
         model: &Path,
         float: Option<&Path>,
-    ) -> Result<Dataset, Box<dyn std::error::Error>> {
+        frontend: &Shared,
+    ) -> Fallible<Dataset> {
         let folder = float.filter(|float| float.is_dir() && !model.is_dir());
-        self.open(folder.unwrap_or(model))
+        self.open(folder.unwrap_or(model), frontend)
     }
 
     /// Opens the data for a model or an artifact folder, which supplies what the flags leave
     /// open.
-    pub fn open(self, model: &Path) -> Result<Dataset, Box<dyn std::error::Error>> {
+    pub fn open(self, model: &Path, frontend: &Shared) -> Fallible<Dataset> {
         match self.data.clone() {
-            Some(path) => self.open_at(&path, model),
+            Some(path) => self.open_at(&path, model, frontend),
             None => Ok(Dataset::none()),
         }
     }
@@ -49,25 +51,35 @@ impl DataFlags {
     }
 
     /// Does what [`open`](Self::open) does, for the data at another path.
-    pub fn open_at(self, path: &Path, model: &Path) -> Result<Dataset, Box<dyn std::error::Error>> {
+    pub fn open_at(self, path: &Path, model: &Path, frontend: &Shared) -> Fallible<Dataset> {
         let mut options = self.options.options();
         if let Some(classes) = &self.classes {
             options.classes = class_names(classes)?;
         }
-        let data =
-            Dataset::open_for(model, path, &options)?.with_observer(|text| output::notice(text));
-        for notice in data.notices() {
-            output::notice(notice);
-        }
-        Ok(data)
+        let listener = frontend.clone();
+        let data = Dataset::open_for(model, path, &options)?
+            .with_observer(move |text| listener.notice(text));
+        data.notices().iter().for_each(|text| frontend.notice(text));
+        Ok(match frontend.metric() {
+            Some(metric) => data.with_metric(metric),
+            None => data,
+        })
     }
 }
 
 /// Opens the data that scores a job, in the way that the job's own `data` was opened.
-pub fn open_alike(data: &Dataset, path: &Path) -> qat::Result<Dataset> {
+pub fn open_alike(data: &Dataset, path: &Path, frontend: &Shared) -> qat::Result<Dataset> {
     let eval_data = data.open_alike(path)?;
-    eval_data.notices().iter().for_each(output::notice);
+    eval_data
+        .notices()
+        .iter()
+        .for_each(|text| frontend.notice(text));
     Ok(eval_data)
+}
+
+/// Returns the metric to judge by: the front end's own, or else the one that the flag has `given`.
+pub fn metric(given: Option<Metric>, frontend: &Shared) -> Option<Metric> {
+    frontend.metric().map(|_| Metric::Custom).or(given)
 }
 
 /// Reads the names in a file if there is one at this path, and else splits the text at its commas.

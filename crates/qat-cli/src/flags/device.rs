@@ -3,28 +3,31 @@
 use qat::{Device, DeviceOptions};
 
 use super::given::Given;
-use crate::output;
+use crate::frontend::Shared;
 
 /// The flags `--device`, `--threads` and `--precision`.
 pub type DeviceFlags = Given<DeviceOptions>;
 
 impl DeviceFlags {
     /// Opens the device for a command whose work the ranks share.
-    pub fn open_for_ranks(&self) -> qat::Result<Device> {
-        open(&self.options())
+    pub fn open_for_ranks(&self, frontend: &Shared) -> qat::Result<Device> {
+        open(&self.options(), frontend)
     }
 
     /// Opens the device for a command that works by itself, without starting MPI.
-    pub fn open(&self) -> qat::Result<Device> {
+    pub fn open(&self, frontend: &Shared) -> qat::Result<Device> {
         let mut options = self.options();
         options.alone = true;
-        open(&options)
+        open(&options, frontend)
     }
 }
 
-fn open(options: &DeviceOptions) -> qat::Result<Device> {
+fn open(options: &DeviceOptions, frontend: &Shared) -> qat::Result<Device> {
     let device = Device::new(options)?;
-    device.notices().iter().for_each(output::notice);
-    output::message(format_args!("device: {device}"));
+    device
+        .notices()
+        .iter()
+        .for_each(|text| frontend.notice(text));
+    frontend.message(&format!("device: {device}"));
     Ok(device)
 }

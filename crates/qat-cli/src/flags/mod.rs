@@ -7,7 +7,7 @@ mod loss;
 mod quantize;
 mod train;
 
-pub use data::{DataFlags, open_alike};
+pub use data::{DataFlags, metric, open_alike};
 pub use device::DeviceFlags;
 pub use given::Given;
 pub use loss::{LOSS_FLAG, imply_distillation};

@@ -28,7 +28,7 @@ impl QuantizeFlags {
     }
 
     /// Returns the library's defaults with the given flags, or why those contradict each other.
-    pub fn options(self) -> Result<QuantizeOptions, &'static str> {
+    pub fn options(&self) -> Result<QuantizeOptions, &'static str> {
         let options = self.given.options();
         options.calibration_method()?;
         Ok(options)

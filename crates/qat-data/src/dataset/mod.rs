@@ -49,6 +49,19 @@ pub struct Dataset {
     is_absent: bool,
     is_one_run: bool,
     observer: Option<Arc<NoticeListener>>,
+    metric: Option<MetricFunction>,
+}
+
+type NamedTensors = Vec<(String, Tensor)>;
+
+/// The user's function that scores a model, from its outputs and from the data that it got.
+#[derive(Clone)]
+pub struct MetricFunction(pub Arc<dyn Fn(NamedTensors, NamedTensors) -> Result<f64> + Send + Sync>);
+
+impl fmt::Debug for MetricFunction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("MetricFunction")
+    }
 }
 
 /// The user's callback for notices, which hears each once.
@@ -82,6 +95,7 @@ impl Dataset {
             is_absent: false,
             is_one_run: false,
             observer: None,
+            metric: None,
         }
     }
 
@@ -157,6 +171,19 @@ impl Dataset {
             })),
             ..self
         }
+    }
+
+    /// Sets the function of a custom metric.
+    pub fn with_metric(self, metric: MetricFunction) -> Self {
+        Self {
+            metric: Some(metric),
+            ..self
+        }
+    }
+
+    /// Returns the function of a custom metric, if it has one.
+    pub fn metric(&self) -> Option<&MetricFunction> {
+        self.metric.as_ref()
     }
 
     /// Returns the data for a language model if `predicts`, whose labels a text then holds. It

@@ -53,6 +53,7 @@ impl Dataset {
         let other = Self::read(path, &self.given, &self.model_config())?;
         Ok(Self {
             observer: self.observer.clone(),
+            metric: self.metric.clone(),
             knows_model: self.knows_model,
             ..other
         })
@@ -76,6 +77,7 @@ impl Dataset {
         let again = Self::read(path, &self.given, &config)?;
         Ok(Self {
             observer: self.observer.clone(),
+            metric: self.metric.clone(),
             ..again
         }
         .predicting_next_token(self.predicts_next_token))

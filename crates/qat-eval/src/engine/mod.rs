@@ -9,6 +9,7 @@ mod split;
 mod stand_in;
 
 use std::fmt;
+use std::path::PathBuf;
 
 pub use model::EngineModel;
 pub use qat_onnxruntime::Library;
@@ -24,6 +25,14 @@ pub enum Engine {
     /// onnxruntime's CPU provider, with its default settings. The environment variable
     /// `ORT_DYLIB_PATH` names its library; otherwise the system's loader looks for that.
     OnnxRuntime,
+}
+
+impl Engine {
+    /// Names the engine's library for this process, where the environment names none. Only the first
+    /// call counts.
+    pub fn suggest_library(self, path: impl Into<PathBuf>) {
+        Library::suggest(path.into());
+    }
 }
 
 /// Every engine, in the order in which help lists them.

@@ -32,9 +32,11 @@ pub enum Metric {
     /// The mean KL divergence of the classes' probabilities from the float model's, in nats. Less
     /// is better.
     KlDivergence,
+    /// What the scored data's own function gives. More is better, and a point of it is a hundredth.
+    Custom,
 }
 
-/// Every metric, in the order in which help lists them.
+/// Every metric that a command line can name, in the order in which help lists them.
 pub const METRICS: [Metric; 9] = [
     Metric::Accuracy,
     Metric::BalancedAccuracy,
@@ -48,8 +50,8 @@ pub const METRICS: [Metric; 9] = [
 ];
 
 impl Metric {
-    /// Whether it is at most 1, and higher for a better model. All are but the perplexity, the KL
-    /// divergence and the loss.
+    /// Whether it counts as a share, which is higher for a better model. All do but the perplexity,
+    /// the KL divergence and the loss.
     pub fn is_share(self) -> bool {
         !matches!(self, Self::Perplexity | Self::KlDivergence | Self::Loss)
     }
@@ -155,7 +157,9 @@ impl Intervals {
             Metric::Perplexity => self.perplexity,
             Metric::KlDivergence => self.kl_divergence,
             Metric::Cosine => self.cosine,
-            Metric::BalancedAccuracy | Metric::F1 | Metric::Auc | Metric::Loss => None,
+            Metric::BalancedAccuracy | Metric::F1 | Metric::Auc | Metric::Loss | Metric::Custom => {
+                None
+            }
         }
     }
 }
@@ -188,6 +192,10 @@ impl Evaluation {
             (Metric::KlDivergence, self.kl_divergence),
             (Metric::Cosine, self.cosine),
             (Metric::Agreement, self.agreement),
+            (
+                Metric::Custom,
+                (self.metric == Metric::Custom).then_some(self.value),
+            ),
         ];
         all.into_iter()
             .filter_map(|(metric, value)| Some((metric, value?)))

@@ -2,6 +2,7 @@
 
 mod answers;
 mod comparison;
+mod custom;
 mod estimate;
 mod in_engine;
 mod mean;
@@ -26,8 +27,10 @@ use crate::loss::Objective;
 use crate::micro_batch::{more_parts, sample_count, split, token_count};
 use crate::step::StepResult;
 pub use comparison::Comparison;
+use custom::CustomScore;
 pub use estimate::Interval;
 pub use in_engine::{EngineScores, engine_scores};
+use mean::Mean;
 pub use metric::{
     Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, min_merit, points_below,
     scored,
@@ -84,6 +87,8 @@ impl Scoring<'_> {
         let mut feed = Feed::new(samples, order, own_steps.start as u64..own_steps.end as u64)?;
 
         let mut tally = Tally::new(objective, self.metric);
+        let is_custom = self.metric == Some(Metric::Custom);
+        let mut custom = is_custom.then(|| CustomScore::new(data)).transpose()?;
         let mut parts = 1;
         let rows_of = |number: usize| order.position(number as u64).1;
         let own_count = own_steps.clone().map(|number| rows_of(number).len()).sum();
@@ -114,7 +119,14 @@ impl Scoring<'_> {
                     .and_then(|labels| labels.batch(&rows).ok()?.pop());
                 tally.add(objective, &part.tensors, labels.as_ref(), &result)?;
                 scored_count += rows.len();
+                if let Some(custom) = &mut custom {
+                    let in_file = rows.iter().map(|&row| samples.row_in_file(row) as i64);
+                    custom.add(inputs, &part, labels, in_file.collect(), result.outputs);
+                }
             }
+        }
+        if let Some(custom) = custom.filter(|_| scored_count > 0) {
+            tally.custom = Mean::new(custom.value()? * scored_count as f64, scored_count as u64);
         }
 
         let mut tallies = self.ranks.gather("adds up scores", tally)?.into_iter();

@@ -24,6 +24,8 @@ pub struct Tally {
     /// The metric that the user has asked for.
     asked: Option<Metric>,
     loss: Mean,
+    /// The mean of what a custom metric gives on each rank.
+    pub custom: Mean,
     /// For each head, its answers beside the labels.
     answers: Vec<Answers>,
     /// For each head, its output beside the float model's.
@@ -47,6 +49,7 @@ impl Tally {
         Self {
             asked,
             loss: Mean::default(),
+            custom: Mean::default(),
             answers: objective
                 .heads
                 .iter()
@@ -110,6 +113,7 @@ impl Tally {
     /// Adds the tally of other samples.
     pub fn merge(&mut self, other: Self) {
         self.loss.merge(other.loss);
+        self.custom.merge(other.custom);
         for (own, other) in self.answers.iter_mut().zip(other.answers) {
             own.merge(other);
         }
@@ -237,6 +241,7 @@ impl Tally {
         let answers = self.answers.iter();
         match metric {
             Metric::Loss => self.loss.value(),
+            Metric::Custom => self.custom.value(),
             Metric::Accuracy => self.accuracy().mean.value(),
             Metric::BalancedAccuracy => mean(answers.filter_map(Answers::balanced_accuracy)),
             Metric::F1 => mean(answers.filter_map(Answers::f1)),
