@@ -9,6 +9,12 @@ class InvalidOptionError(Error, ValueError, TypeError):
     """An option or argument is unknown or out of range, names nothing, or contradicts another."""
 
 
+class UnknownNameError(Error, KeyError):
+    """No parameter, property or value has this name."""
+
+    __str__ = Error.__str__
+
+
 class InvalidModelError(Error, ValueError):
     """The model is not valid ONNX, or does not suit the job."""
 

@@ -93,6 +93,16 @@ pub fn with_keywords(command: &Command, text: &str) -> String {
     })
 }
 
+/// Does what [`with_keywords`] does, for the command with this name.
+#[pyfunction(name = "with_keywords")]
+pub fn reworded(command: &str, text: &str) -> PyResult<String> {
+    Ok(if text.contains("--") {
+        with_keywords(&definition(command)?, text)
+    } else {
+        text.into()
+    })
+}
+
 /// Returns the keyword, the Python type and the help of each of a command's options.
 #[pyfunction]
 pub fn describe_options(command: &str) -> PyResult<Vec<(String, String, String)>> {

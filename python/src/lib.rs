@@ -7,6 +7,7 @@ mod error;
 mod keywords;
 mod listener;
 mod spool;
+mod training;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -39,7 +40,17 @@ mod _native {
     #[pymodule_export]
     use super::{generate_main, main, suggest_onnxruntime};
     #[pymodule_export]
-    use crate::{call::Call, keywords::describe_options, spool::Spool};
+    use crate::training::{
+        generate::{Generated, optimizer_model},
+        module::{Module, Optimizer, linear_rate},
+        state::State,
+    };
+    #[pymodule_export]
+    use crate::{
+        call::Call,
+        keywords::{describe_options, reworded},
+        spool::Spool,
+    };
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

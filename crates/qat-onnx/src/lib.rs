@@ -29,6 +29,7 @@ use qat_graph::{Model, Tensor};
 pub use external::Loading;
 pub use metadata::{metadata, read_metadata, set_metadata};
 use wire::ModelBytes;
+pub use write::float_sequence;
 
 /// The newest file format that is read. prost drops fields that its schema lacks, so a newer file
 /// could lose something.

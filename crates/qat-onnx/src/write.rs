@@ -226,6 +226,29 @@ impl ModelWriter<'_> {
 
 /// Converts a value's declaration. The type that was read stays, unless a pass has changed it:
 /// `dtype` and `shape` cannot express every type, such as a sequence or a size written as -1.
+/// Declares a sequence of float tensors, for which the graph type has no field.
+pub fn float_sequence(name: &str) -> ValueInfo {
+    let of_type = |value| proto::TypeProto {
+        value: Some(value),
+        ..Default::default()
+    };
+    let tensor = type_proto::Value::TensorType(type_proto::Tensor {
+        elem_type: Some(qat_graph::DType::Float32.to_onnx()),
+        shape: None,
+    });
+    let sequence = type_proto::Sequence {
+        elem_type: Some(of_type(tensor).into()),
+    };
+    let declaration = proto::ValueInfoProto {
+        r#type: Some(of_type(type_proto::Value::SequenceType(sequence.into()))),
+        ..Default::default()
+    };
+    ValueInfo {
+        rest: Opaque(declaration.encode_to_vec()),
+        ..ValueInfo::untyped(name)
+    }
+}
+
 fn value_info(info: &ValueInfo) -> Result<proto::ValueInfoProto> {
     let mut proto: proto::ValueInfoProto = restore(&info.rest)?;
     set_text(&mut proto.name, &info.name);

@@ -128,7 +128,7 @@ pub fn state_names<'a>(graph: &'a Graph, parameters: &[String]) -> Vec<&'a [Stri
 
 impl OptimizerOptions {
     /// Refuses settings that are out of range, or that belong to the other optimizer.
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         if let Some(factor) = self.scale_rate_factor {
             ensure!(
                 factor >= 0.0 && factor.is_finite(),

@@ -304,6 +304,27 @@ impl Folder {
         }))
     }
 
+    /// Holds the training and eval graphs of artifacts in memory, for a caller that keeps the rest.
+    pub fn of_graphs(artifacts: &Artifacts) -> Result<Self> {
+        let mut files = HashMap::from(GENERATED.map(|name| (name.to_owned(), Vec::new())));
+        for (file, graph) in [
+            (GraphFile::Training, &artifacts.training),
+            (GraphFile::Eval, &artifacts.eval),
+        ] {
+            let bytes = qat_onnx::encode(&portable_model(graph)?, "")?.model;
+            files.insert(file.name().into(), bytes);
+        }
+        Ok(Self {
+            path: "memory".into(),
+            manifest: Manifest {
+                source_has_external_data: false,
+                description: artifacts.description.clone(),
+            },
+            in_memory: Some(Arc::new(files)),
+            generated_at: None,
+        })
+    }
+
     fn in_memory(files: HashMap<String, Vec<u8>>) -> Result<Self> {
         for name in GENERATED {
             if name != SOURCE_DATA && !files.contains_key(name) {

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_base::ErrorKind;
-use qat_graph::{DType, Extent, Tensor, ValueInfo};
+use qat_graph::{DType, Extent, Graph, Tensor, ValueInfo};
 use qat_passes::backward::gradient_name;
 use qat_passes::optimizer::{LEARNING_RATE, STEP, next_name};
 use qat_runtime::{Buffer, Device, Session};
@@ -35,8 +35,12 @@ enum Input {
 impl Optimizer {
     /// Prepares the optimizer graph. Moments that the state lacks start at zero.
     pub fn new(module: &Module) -> Result<Self> {
+        Self::with_graph(module, module.folder.graph(GraphFile::Optimizer)?)
+    }
+
+    /// Does what [`new`](Self::new) does, for another optimizer graph than the folder's.
+    pub fn with_graph(module: &Module, graph: Graph) -> Result<Self> {
         let folder = &module.folder;
-        let graph = folder.graph(GraphFile::Optimizer)?;
         let parameters = &folder.description().parameters;
         let input_names: HashSet<&String> = graph.inputs.iter().map(|info| &info.name).collect();
         if let Some(name) = parameters

@@ -62,7 +62,8 @@ mod metric_function;
 mod model;
 mod model_config;
 mod observe;
-mod ort;
+#[doc(hidden)]
+pub mod ort;
 mod output;
 mod quantize;
 mod ranks;
@@ -85,7 +86,7 @@ pub use generate::{GenerateOptions, OptimizerKind, generate_artifacts};
 pub use metric_function::MetricFunction;
 pub use model::{Model, ModelOptions};
 pub use observe::Reply;
-pub use ort::{ImportOptions, export_ort_checkpoint, import_ort};
+pub use ort::convert::{ImportOptions, export_ort_checkpoint, import_ort};
 pub use qat_base::{ErrorKind, Stage};
 pub use qat_data::{DataOptions, DecimalMark, Interpolation, Resize};
 pub use qat_eval::engine::Engine;

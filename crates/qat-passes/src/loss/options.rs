@@ -35,7 +35,7 @@ impl LossKind {
     }
 
     /// Returns the name of the input with the labels or targets, if the loss reads one value.
-    pub(crate) fn expected_name(self) -> &'static str {
+    pub fn expected_name(self) -> &'static str {
         if self == Self::CrossEntropy {
             "labels"
         } else {

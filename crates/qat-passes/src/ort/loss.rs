@@ -1,12 +1,13 @@
-//! Recognizes ONNX Runtime's built-in losses at the end of its eval graph.
+//! ONNX Runtime's built-in losses: adds one to a model, and recognizes one at the end of an eval graph.
 
 use std::collections::HashMap;
 use std::str::Split;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_graph::{DType, Model, Node, UseDef, ValueInfo};
+use qat_graph::{DType, Graph, Model, Names, Node, Tensor, UseDef, ValueInfo};
 
+use super::declaration;
 use crate::analysis::AnalyzedModel;
 use crate::loss::{LossKind, LossOptions};
 
@@ -21,6 +22,77 @@ const FORMULAS: [(LossKind, &str); 4] = [
         "ReduceMean Neg Add Mul Log Sigmoid y t Mul Log Sub 1 Sigmoid y Sub 1 t",
     ),
 ];
+
+/// Adds a built-in loss to a model, and returns its declaration. It `reads` a prediction, and
+/// perhaps the labels or targets, which become an input unless the model has them.
+pub fn add(model: &mut Model, kind: LossKind, reads: &[String]) -> Result<ValueInfo> {
+    let (output, expected) = match reads {
+        [output] => (output, kind.expected_name()),
+        [output, expected] => (output, expected.as_str()),
+        _ => bail!("the loss cannot read all of {reads:?}; choose one with `loss_input_names`"),
+    };
+    let mut input = declaration(model, output)?;
+    input.name = expected.into();
+    if kind == LossKind::CrossEntropy {
+        let mut shape = input.shape.take().filter(|shape| shape.len() >= 2);
+        let classes = shape.as_mut().map(|shape| shape.remove(1));
+        classes.with_context(|| format!("'{output}' has no axis of classes after its batch"))?;
+        input = ValueInfo::new(expected, DType::Int64, shape.unwrap_or_default());
+    }
+    let graph = &mut model.graph;
+    if graph.defined_names().all(|name| name != expected) {
+        graph.inputs.push(input);
+    }
+    let formula = FORMULAS.iter().find(|(own, _)| *own == kind);
+    let (_, formula) = formula.context("ONNX Runtime has no such loss")?;
+    let mut writer = FormulaWriter {
+        names: Names::of(graph),
+        words: formula.split(' '),
+        graph,
+        output,
+        expected,
+    };
+    Ok(ValueInfo::new(
+        &writer.write_expression(),
+        DType::Float32,
+        [],
+    ))
+}
+
+/// Adds the nodes of a formula to a graph, word by word.
+struct FormulaWriter<'a> {
+    graph: &'a mut Graph,
+    names: Names,
+    /// The rest of the formula.
+    words: Split<'static, char>,
+    output: &'a str,
+    expected: &'a str,
+}
+
+impl FormulaWriter<'_> {
+    /// Takes the words of one expression, and returns the name of its value.
+    fn write_expression(&mut self) -> String {
+        let word = self.words.next().unwrap_or_default();
+        let arity = match word {
+            "y" => return self.output.into(),
+            "t" => return self.expected.into(),
+            "Abs" | "Log" | "Neg" | "ReduceMean" | "Sigmoid" => 1,
+            _ => 2,
+        };
+        let name = self.names.fresh(&format!("loss/{word}"));
+        if let Ok(number) = word.parse() {
+            self.graph.set_constant(&name, Tensor::scalar(number));
+            return name;
+        }
+        let mut node = Node::new(word, &[], &[&name]);
+        node.inputs = (0..arity).map(|_| self.write_expression()).collect();
+        if word == "ReduceMean" {
+            node = node.with("keepdims", 0);
+        }
+        self.graph.nodes.push(node);
+        name
+    }
+}
 
 /// A built-in loss in a graph.
 struct BuiltInLoss<'a> {

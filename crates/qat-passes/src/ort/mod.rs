@@ -1,29 +1,75 @@
-//! Imports ONNX Runtime's training artifacts: it recovers the model and the settings that they were
-//! generated with, and generates our own from those.
+//! ONNX Runtime's training artifacts. Importing recovers the model and the settings that they were
+//! generated with, and generates our own from those. [`generate`] writes graphs with their interface.
 
+mod forward;
+mod interface;
 mod loss;
 mod optimizer;
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use qat_graph::{Encoding, Graph, Model, Stored, Tensor};
+use qat_graph::{Encoding, Graph, Model, Stored, Tensor, ValueInfo};
 
 use crate::analysis::AnalyzedModel;
 use crate::loss::LossOptions;
+use crate::normalize::Scope;
 use crate::pipeline::{Artifacts, Options};
+pub use forward::forward_part;
+pub use interface::{Generated, Request, generate};
+pub use optimizer::{AdamWSettings, optimizer_model, read_options};
 
 /// How the name of the input that accumulates a trainable parameter's gradient ends.
 const GRADIENT_BUFFER: &str = "_grad.accumulation.buffer";
+/// How the name of the output that tells that it has done so ends.
+const GRADIENT_FLAG: &str = "_grad.accumulation.out";
+/// The input that says whether a step overwrites the gradients.
+const RESET: &str = "lazy_reset_grad";
+/// The domain of ONNX Runtime's own operators.
+const DOMAIN: &str = "com.microsoft";
 /// Parameters of more bytes than this, in all, become external data.
 const MAX_INLINE_BYTES: usize = 1 << 30;
 /// Even then, a tensor of up to this many bytes stays in the model's file.
 const MAX_SMALL_TENSOR_BYTES: usize = 1024;
 
+/// What a training graph tells of how its model trains.
+#[derive(Clone)]
+pub struct TrainingSettings {
+    /// The names of the parameters that train.
+    pub trainable: Vec<String>,
+    /// The values that a step returns after the loss.
+    pub extra_outputs: Vec<String>,
+    trains_batch_norm: bool,
+    has_dropout: bool,
+}
+
+impl TrainingSettings {
+    /// Reads the settings from a training graph that ONNX Runtime or [`generate`] has written.
+    pub fn of(training: &Model) -> Result<Self> {
+        let graph = &training.graph;
+        let has = |op_type: &str| graph.nodes.iter().any(|node| node.op_type == op_type);
+        let inputs = graph.inputs.iter();
+        let trainable = inputs.filter_map(|info| info.name.strip_suffix(GRADIENT_BUFFER));
+        let trainable = Vec::from_iter(trainable.map(String::from));
+        ensure!(
+            !trainable.is_empty(),
+            "the training graph has no gradient buffers, so ONNX Runtime did not write it"
+        );
+        let outputs = graph.output_names().into_iter().skip(1);
+        let extra_outputs = outputs.filter(|name| !name.ends_with(GRADIENT_FLAG));
+        Ok(Self {
+            trainable,
+            extra_outputs: extra_outputs.map(String::from).collect(),
+            trains_batch_norm: has("BatchNormInternal") || training.producer == "qat",
+            has_dropout: has("DropoutGrad"),
+        })
+    }
+}
+
 /// The contents of a folder of ONNX Runtime's training artifacts.
 pub struct OrtArtifacts {
-    /// The graph that computes the gradients.
-    pub training: Graph,
+    /// What the training graph tells.
+    pub training: TrainingSettings,
     /// The model with its loss, which takes its parameters as inputs.
     pub eval: Model,
     /// The optimizer graph, if the folder has one.
@@ -33,32 +79,15 @@ pub struct OrtArtifacts {
 }
 
 impl OrtArtifacts {
-    /// Returns the names of the parameters that train.
-    fn trainable(&self) -> Vec<&str> {
-        self.training
-            .inputs
-            .iter()
-            .filter_map(|info| info.name.strip_suffix(GRADIENT_BUFFER))
-            .collect()
-    }
-
-    /// Whether the training graph has a node of this operator.
-    fn trains_with(&self, op_type: &str) -> bool {
-        self.training
-            .nodes
-            .iter()
-            .any(|node| node.op_type == op_type)
-    }
-
     /// Generates the artifacts for a model and a loss that train as these do.
     fn generate_alike(&self, model: &Model, loss: LossOptions) -> Result<Artifacts> {
         let options = Options {
             loss,
-            optimizer: optimizer::read_options(self.optimizer.as_ref())
-                .context("the optimizer graph")?,
-            train: self.trainable().into_iter().map(String::from).collect(),
+            optimizer: read_options(self.optimizer.as_ref()).context("the optimizer graph")?,
+            train: self.training.trainable.clone(),
             freeze: vec!["*".into()],
-            trains_batch_norm: self.trains_with("BatchNormInternal"),
+            extra_outputs: self.training.extra_outputs.clone(),
+            trains_batch_norm: self.training.trains_batch_norm,
             train_zeros: true,
             blocks_all_clamped_gradients: true,
             ..Options::default()
@@ -69,23 +98,19 @@ impl OrtArtifacts {
 
 /// Returns the source model, and our artifacts for it.
 pub fn import(ort: &OrtArtifacts) -> Result<(Model, Artifacts)> {
-    let trainable = ort.trainable();
-    ensure!(
-        !trainable.is_empty(),
-        "the training graph has no gradient buffers, so ONNX Runtime did not write it"
-    );
+    let trainable = &ort.training.trainable;
     let (model, mut artifacts) = generate_with_loss(ort, with_parameters(ort)?)?;
 
     let description = &mut artifacts.description;
     let inputs = ort.eval.graph.inputs.iter().map(|info| &info.name);
-    let frozen = inputs
-        .filter(|name| ort.parameters.contains_key(*name) && !trainable.contains(&name.as_str()));
+    let frozen =
+        inputs.filter(|name| ort.parameters.contains_key(*name) && !trainable.contains(name));
     description.ort_frozen = Some(frozen.cloned().collect());
     if ort.optimizer.is_none() {
         let notice = "there is no optimizer graph, so it trains with ONNX Runtime's default AdamW";
         description.notices.push(notice.into());
     }
-    if ort.trains_with("DropoutGrad") {
+    if ort.training.has_dropout {
         description
             .notices
             .push("Dropout drops nothing here".into());
@@ -131,19 +156,11 @@ fn generate_with_loss(ort: &OrtArtifacts, whole: Model) -> Result<(Model, Artifa
 /// Returns the eval model with the checkpoint's values as constants.
 fn with_parameters(ort: &OrtArtifacts) -> Result<Model> {
     const ADVICE: &str = "name the checkpoint that belongs to these graphs";
-    if let Some(name) = ort
-        .trainable()
-        .into_iter()
-        .find(|name| !ort.parameters.contains_key(*name))
-    {
+    let mut trainable = ort.training.trainable.iter();
+    if let Some(name) = trainable.find(|name| !ort.parameters.contains_key(*name)) {
         bail!("the checkpoint has no parameter '{name}'; {ADVICE}");
     }
-    let is_large = ort
-        .parameters
-        .values()
-        .map(|tensor| tensor.bytes().len())
-        .sum::<usize>()
-        > MAX_INLINE_BYTES;
+    let store = storing(ort.parameters.values());
     let mut model = ort.eval.clone();
     for info in &ort.eval.graph.inputs {
         let Some(tensor) = ort.parameters.get(&info.name) else {
@@ -157,19 +174,7 @@ fn with_parameters(ort: &OrtArtifacts) -> Result<Model> {
             tensor.shape(),
             info.show_shape()
         );
-        let is_external = is_large && tensor.bytes().len() > MAX_SMALL_TENSOR_BYTES;
-        let encoding = if is_external {
-            Encoding::External
-        } else {
-            Encoding::Raw
-        };
-        model.graph.initializers.insert(
-            info.name.clone(),
-            Stored {
-                encoding,
-                ..tensor.clone().into()
-            },
-        );
+        (model.graph.initializers).insert(info.name.clone(), store(tensor));
     }
     model
         .graph
@@ -179,4 +184,58 @@ fn with_parameters(ort: &OrtArtifacts) -> Result<Model> {
     model.ir_version = model.ir_version.max(4);
     model.graph.sort()?;
     Ok(model)
+}
+
+/// Returns how to store each of these tensors, so that all fit in a model.
+fn storing<'a>(all: impl Iterator<Item = &'a Tensor>) -> impl Fn(&Tensor) -> Stored {
+    let is_large = all.map(|tensor| tensor.bytes().len()).sum::<usize>() > MAX_INLINE_BYTES;
+    move |tensor| Stored {
+        encoding: if is_large && tensor.bytes().len() > MAX_SMALL_TENSOR_BYTES {
+            Encoding::External
+        } else {
+            Encoding::Raw
+        },
+        ..tensor.clone().into()
+    }
+}
+
+/// Returns the type and shape of any value of a model: those that it declares, or else inferred ones.
+fn declaration(model: &Model, name: &str) -> Result<ValueInfo> {
+    let graph = &model.graph;
+    let declared = (graph.outputs.iter()).find(|info| info.name == name && info.shape.is_some());
+    if let Some(info) = declared {
+        return Ok(info.clone());
+    }
+    ensure!(
+        graph.defined_names().any(|own| own == name),
+        "the model has no value named '{name}'; its outputs are {:?}",
+        graph.output_names()
+    );
+    let mut model = model.clone();
+    model.graph.outputs = vec![ValueInfo::untyped(name)];
+    let scope = Scope {
+        ends: vec![name.into()],
+        ..Scope::default()
+    };
+    let analyzed = AnalyzedModel::new(model, scope);
+    let fact = analyzed.working()?.facts.get(name);
+    Ok(fact
+        .with_context(|| format!("the shape of '{name}' is not known"))?
+        .to_info(name))
+}
+
+/// Returns a model that gives these values, with only the nodes and inputs that they need.
+pub fn with_outputs(model: &Model, names: &[String]) -> Result<Model> {
+    ensure!(!names.is_empty(), "name at least one output");
+    let mut cut = model.clone();
+    let graph = &mut cut.graph;
+    let outputs = names.iter().map(|name| declaration(model, name));
+    graph.outputs = outputs.collect::<Result<_>>()?;
+    graph.prune();
+    graph.drop_stale_declarations(&model.graph);
+    let mut inputs = std::mem::take(&mut graph.inputs);
+    let reads = graph.read_counts();
+    inputs.retain(|info| reads.contains_key(info.name.as_str()));
+    graph.inputs = inputs;
+    Ok(cut)
 }

@@ -1,24 +1,28 @@
-//! Reads the optimizer's settings from ONNX Runtime's optimizer graph.
+//! ONNX Runtime's optimizer graph, which holds only settings: reads and writes it.
 
 use anyhow::{Result, bail, ensure};
-use qat_graph::{Attribute, Graph, Node};
+use qat_graph::{Attribute, DType, Graph, Model, Node, ValueInfo};
 
+use super::DOMAIN;
 use crate::optimizer::{OptimizerKind, OptimizerOptions};
 
 /// The settings of ONNX Runtime's AdamW, apart from its weight decay.
-struct AdamWSettings {
-    beta1: f32,
-    beta2: f32,
-    epsilon: f32,
+pub struct AdamWSettings {
+    /// The decay of the first moment.
+    pub beta1: f32,
+    /// The decay of the second moment.
+    pub beta2: f32,
+    /// What keeps a step's divisor from 0.
+    pub epsilon: f32,
     /// 0 for PyTorch's order of decay and update, and 1 for Hugging Face's.
-    mode: i64,
+    pub mode: i64,
     /// 1 if the moments are corrected for their start at zero, and else 0.
-    correct_bias: i64,
+    pub correct_bias: i64,
 }
 
 impl AdamWSettings {
     /// What ONNX Runtime's tools write into an optimizer graph by default.
-    const DEFAULT: Self = Self {
+    pub const DEFAULT: Self = Self {
         beta1: 0.9,
         beta2: 0.999,
         epsilon: 1e-6,
@@ -102,4 +106,62 @@ pub fn read_options(graph: Option<&Graph>) -> Result<OptimizerOptions> {
         "it has {updates} AdamW or SGD nodes, but needs one"
     );
     Ok(options)
+}
+
+/// Writes the optimizer graph of AdamW with these settings and a weight decay, or else of SGD.
+/// `sequence` declares a sequence of float tensors.
+pub fn optimizer_model(
+    adamw: Option<(AdamWSettings, f32)>,
+    max_norm: Option<f32>,
+    sequence: fn(&str) -> ValueInfo,
+) -> Result<Model> {
+    const FLAG: &str = "updated";
+    let mut graph = Graph {
+        name: "optimizer".into(),
+        inputs: vec![
+            ValueInfo::fixed("learning_rate", DType::Float32, &[1]),
+            ValueInfo::fixed("step", DType::Int64, &[1]),
+        ],
+        outputs: vec![ValueInfo::fixed(FLAG, DType::Bool, &[1])],
+        ..Graph::default()
+    };
+    let moments = ["first_order_moments", "second_order_moments"];
+    graph
+        .inputs
+        .extend(["params", "gradients", moments[0]].map(sequence));
+    let mut gradients = "gradients";
+    if let Some(max_norm) = max_norm {
+        let clip = Node::new(
+            "com.microsoft.InplaceClipGradNorm",
+            &[gradients],
+            &["clipped"],
+        );
+        graph.nodes.push(clip.with("max_norm", max_norm));
+        gradients = "clipped";
+    }
+    graph.nodes.push(match adamw {
+        Some((settings, weight_decay)) => {
+            graph.inputs.push(sequence(moments[1]));
+            let inputs = [["learning_rate", "step"], ["params", gradients], moments].concat();
+            Node::new("com.microsoft.AdamWOptimizer", &inputs, &[FLAG])
+                .with("alpha", settings.beta1)
+                .with("beta", settings.beta2)
+                .with("epsilon", settings.epsilon)
+                .with("weight_decay", weight_decay)
+                .with("adam_mode", settings.mode)
+                .with("correct_bias", settings.correct_bias)
+        }
+        None => {
+            let inputs = ["learning_rate", "params", gradients];
+            Node::new("com.microsoft.SGDOptimizerV2", &inputs, &[FLAG])
+        }
+    });
+    read_options(Some(&graph))?.check()?;
+    Ok(Model {
+        ir_version: 8,
+        opsets: vec![(String::new(), 17), (DOMAIN.into(), 1)],
+        producer: "qat".into(),
+        graph,
+        ..Model::default()
+    })
 }

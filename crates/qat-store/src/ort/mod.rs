@@ -24,12 +24,32 @@ pub struct OrtCheckpoint {
     pub trainable: Vec<(String, Tensor)>,
     /// The parameters that do not train, with their names.
     pub frozen: Vec<(String, Tensor)>,
+    /// Whether the parameters are only names and types, as empty tensors.
+    pub is_nominal: bool,
     /// The number of completed updates. It is stored only with the moments.
     pub step: u64,
     /// The optimizer's moments of each parameter, by the parameter's name.
     pub moments: BTreeMap<String, Vec<Tensor>>,
     /// The values that the user has stored, by name.
     pub properties: BTreeMap<String, Property>,
+}
+
+impl OrtCheckpoint {
+    /// Returns the nominal checkpoint with these parameters.
+    pub fn to_nominal(&self) -> Self {
+        let emptied = |tensors: &[(String, Tensor)]| {
+            let empty = |(name, tensor): &(String, Tensor)| {
+                (name.clone(), Tensor::zeros(tensor.dtype(), &[0]))
+            };
+            tensors.iter().map(empty).collect()
+        };
+        Self {
+            trainable: emptied(&self.trainable),
+            frozen: emptied(&self.frozen),
+            is_nominal: true,
+            ..Self::default()
+        }
+    }
 }
 
 /// Returns where a checkpoint's external data lies.
@@ -56,6 +76,7 @@ mod tests {
                 ("f".into(), Tensor::zeros(DType::Int8, &[3])),
                 ("s".into(), Tensor::scalar(2.0)),
             ],
+            is_nominal: false,
             step: 7,
             moments: [(
                 "w".into(),
@@ -73,7 +94,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         for (name, max_inline) in [("inline", usize::MAX), ("external", 60)] {
             sample()
-                .save_within(&folder.path().join(name), max_inline)
+                .staged_within(&folder.path().join(name), max_inline)
+                .and_then(crate::Staging::commit)
                 .unwrap();
             assert_eq!(
                 OrtCheckpoint::load(&folder.path().join(name)).unwrap(),
@@ -84,6 +106,13 @@ mod tests {
             folder.path().join("external.data").exists()
                 && !folder.path().join("inline.data").exists()
         );
+    }
+
+    #[test]
+    fn a_nominal_checkpoint_comes_back_whole() {
+        let bytes = sample().to_nominal().encode(write::Placement::Nowhere);
+        let read = OrtCheckpoint::from_bytes(&bytes, None).unwrap();
+        assert_eq!(read, sample().to_nominal());
     }
 
     #[test]

@@ -42,15 +42,15 @@ impl OrtCheckpoint {
         let module = root
             .table(slots::root::MODULE)?
             .context("it holds no parameters")?;
-        ensure!(
-            module.scalar(slots::module::IS_NOMINAL, [0])? == [0],
-            "it is a nominal checkpoint, with names but no values; name a full one with \
-             `checkpoint`"
-        );
-
+        let is_nominal = module.scalar(slots::module::IS_NOMINAL, [0])? != [0];
+        let read = |table: &FlatTable| match is_nominal {
+            true => Tensor::try_zeros(dtype(table)?, &[0]),
+            false => tensor(table, data),
+        };
         let mut checkpoint = Self {
-            trainable: named_tensors(&module, slots::module::TRAINABLE, data)?,
-            frozen: named_tensors(&module, slots::module::FROZEN, data)?,
+            trainable: named_tensors(&module, slots::module::TRAINABLE, read)?,
+            frozen: named_tensors(&module, slots::module::FROZEN, read)?,
+            is_nominal,
             ..Self::default()
         };
         let groups = root.tables(slots::root::GROUPS)?;
@@ -74,7 +74,8 @@ impl OrtCheckpoint {
             .try_into()
             .with_context(|| format!("its step is {step}"))?;
         for state in group.tables(slots::group::STATES)? {
-            let mut moments = named_tensors(&state, slots::state::MOMENTS, data)?;
+            let mut moments =
+                named_tensors(&state, slots::state::MOMENTS, |table| tensor(table, data))?;
             moments.sort_by(|(one, _), (other, _)| one.cmp(other));
             let moments = moments.into_iter().map(|(_, tensor)| tensor).collect();
             self.moments.insert(state.text(slots::NAME)?, moments);
@@ -109,15 +110,22 @@ fn properties(bag: &FlatTable) -> Result<BTreeMap<String, Property>> {
 fn named_tensors(
     owner: &FlatTable,
     slot: u16,
-    data: Option<&Path>,
+    read: impl Fn(&FlatTable) -> Result<Tensor>,
 ) -> Result<Vec<(String, Tensor)>> {
     let mut tensors = Vec::new();
     for table in owner.tables(slot)? {
         let name = table.text(slots::NAME)?;
-        let tensor = tensor(&table, data).with_context(|| format!("the tensor '{name}'"))?;
+        let tensor = read(&table).with_context(|| format!("the tensor '{name}'"))?;
         tensors.push((name, tensor));
     }
     Ok(tensors)
+}
+
+fn dtype(table: &FlatTable) -> Result<DType> {
+    let number = i32::from_le_bytes(table.scalar(slots::tensor::DTYPE, [0; 4])?);
+    let dtype = DType::from_onnx(number.into());
+    ensure!(dtype.bits() > 0, "it has {dtype}, which is not supported");
+    Ok(dtype)
 }
 
 fn tensor(table: &FlatTable, data: Option<&Path>) -> Result<Tensor> {
@@ -128,9 +136,7 @@ fn tensor(table: &FlatTable, data: Option<&Path>) -> Result<Tensor> {
     let shape = sizes
         .collect::<Option<Vec<usize>>>()
         .context("it has a negative size")?;
-    let dtype =
-        DType::from_onnx(i32::from_le_bytes(table.scalar(slots::tensor::DTYPE, [0; 4])?).into());
-    ensure!(dtype.bits() > 0, "it has {dtype}, which is not supported");
+    let dtype = dtype(table)?;
     let offset = i64::from_le_bytes(table.scalar(slots::tensor::OFFSET, (-1_i64).to_le_bytes())?);
     let Ok(offset) = u64::try_from(offset) else {
         return Tensor::from_bytes(dtype, &shape, table.vector(slots::tensor::BYTES, 1)?);

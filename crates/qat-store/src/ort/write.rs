@@ -32,16 +32,23 @@ pub(super) enum Placement {
     Inline,
     /// They lie one after another in the data file, and the next starts at this offset.
     External(i64),
+    /// A nominal checkpoint has neither values nor shapes.
+    Nowhere,
 }
 
 impl OrtCheckpoint {
     /// Writes the checkpoint. Parameters that would make it too large go to `<path>.data`.
     pub fn save(&self, path: &Path) -> Result<()> {
-        self.save_within(path, MAX_INLINE_BYTES)
+        self.staged(path)?.commit()
+    }
+
+    /// Does what [`save`](Self::save) does, short of putting the files in their places.
+    pub fn staged(&self, path: &Path) -> Result<Staging> {
+        self.staged_within(path, MAX_INLINE_BYTES)
     }
 
     /// Writes the checkpoint with at most `max_inline` bytes of tensors in its own file.
-    pub(super) fn save_within(&self, path: &Path, max_inline: usize) -> Result<()> {
+    pub(super) fn staged_within(&self, path: &Path, max_inline: usize) -> Result<Staging> {
         let parameters = || {
             self.trainable
                 .iter()
@@ -58,7 +65,9 @@ impl OrtCheckpoint {
         }
         let mut staging = Staging::default();
         let mut place = Placement::Inline;
-        if moment_bytes + parameters().map(size).sum::<usize>() > max_inline {
+        if self.is_nominal {
+            place = Placement::Nowhere;
+        } else if moment_bytes + parameters().map(size).sum::<usize>() > max_inline {
             place = Placement::External(0);
             staging.add(&data_file(path), |file| {
                 for tensor in parameters() {
@@ -68,7 +77,7 @@ impl OrtCheckpoint {
             })?;
         }
         staging.add(path, |file| Ok(file.write_all(&self.encode(place))?))?;
-        staging.commit()
+        Ok(staging)
     }
 
     /// Returns the FlatBuffer.
@@ -79,8 +88,10 @@ impl OrtCheckpoint {
         let module = table(builder, |fields| {
             set(fields, slots::module::TRAINABLE, trainable);
             set(fields, slots::module::FROZEN, frozen);
-            if place != Placement::Inline {
-                set(fields, slots::module::HAS_EXTERNAL_DATA, true);
+            match place {
+                Placement::Inline => {}
+                Placement::External(_) => set(fields, slots::module::HAS_EXTERNAL_DATA, true),
+                Placement::Nowhere => set(fields, slots::module::IS_NOMINAL, true),
             }
         });
         let groups = self.optimizer_groups(builder);
@@ -209,8 +220,14 @@ fn tensor(
     place: Placement,
 ) -> TableOffset {
     let doc = builder.create_string("");
-    let shape = builder.create_vector_from_iter(tensor.shape().iter().map(|&size| size as i64));
-    let bytes = (place == Placement::Inline).then(|| builder.create_vector(tensor.bytes()));
+    let shape = if place == Placement::Nowhere {
+        &[]
+    } else {
+        tensor.shape()
+    };
+    let shape = builder.create_vector_from_iter(shape.iter().map(|&size| size as i64));
+    let is_external = matches!(place, Placement::External(_));
+    let bytes = (!is_external).then(|| builder.create_vector(tensor.bytes()));
     named_table(builder, name, |fields| {
         set(fields, slots::tensor::DOC, doc);
         set(fields, slots::tensor::SHAPE, shape);

@@ -1,4 +1,4 @@
-//! To and from the artifacts of ONNX Runtime's training API.
+//! Turns ONNX Runtime's artifacts into ours, and our checkpoints into its.
 
 use std::path::{Path, PathBuf};
 
@@ -7,11 +7,12 @@ use clap::Args;
 use qat_base::ErrorKind;
 use qat_graph::Tensor;
 use qat_passes::optimizer::state_names;
-use qat_passes::ort::OrtArtifacts;
+use qat_passes::ort::{OrtArtifacts, TrainingSettings};
 use qat_report::summary::{self, Summary};
 use qat_store::ort::OrtCheckpoint;
 use qat_store::{Checkpoint, Folder, GraphFile, Header};
 
+use super::{ensure_moments_suit, stored_moments};
 use crate::error::{Result, public};
 
 /// The options of [`import_ort`]. Each is also a flag of `qat import`.
@@ -72,12 +73,22 @@ fn import(folder: &Path, out: &Path, options: &ImportOptions) -> anyhow::Result<
     let OrtCheckpoint {
         trainable,
         frozen,
+        is_nominal,
         step,
         moments,
         properties,
     } = OrtCheckpoint::load(&checkpoint)?;
+    ensure!(
+        !is_nominal,
+        "{}: it is a nominal checkpoint, with names but no values; name a full one with `checkpoint`",
+        checkpoint.display()
+    );
+    let settings = TrainingSettings::of(&qat_onnx::read(&training)?);
+    let mut training = settings.with_context(|| folder.display().to_string())?;
+    // No command shows what a training step returns beside its loss.
+    training.extra_outputs.clear();
     let theirs = OrtArtifacts {
-        training: qat_onnx::read(&training)?.graph,
+        training,
         eval: qat_onnx::read(&eval)?,
         optimizer: if optimizer.exists() {
             Some(qat_onnx::read(&optimizer)?.graph)
@@ -97,13 +108,7 @@ fn import(folder: &Path, out: &Path, options: &ImportOptions) -> anyhow::Result<
         {
             let weight = &artifacts.checkpoint[name];
             let stored = moments.get(name).map_or(&[][..], Vec::as_slice);
-            let fits = stored
-                .iter()
-                .all(|moment| moment.dtype() == weight.dtype() && moment.shape() == weight.shape());
-            ensure!(
-                fits && stored.len() >= state.len(),
-                "the checkpoint's optimizer state for '{name}' does not suit this optimizer graph"
-            );
+            ensure_moments_suit(name, weight, stored, state.len())?;
             artifacts
                 .checkpoint
                 .extend(state.iter().cloned().zip(stored.iter().cloned()));
@@ -182,15 +187,7 @@ pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>)
                 .iter()
                 .map(|name| tensors.get(name).cloned())
                 .collect::<Option<_>>()?;
-            // Its SGD stores a moment that it never reads.
-            Some((
-                name.clone(),
-                if moments.is_empty() {
-                    vec![Tensor::zeros(weight.dtype(), weight.shape())]
-                } else {
-                    moments
-                },
-            ))
+            Some((name.clone(), stored_moments(weight, moments)))
         };
         let moments = trainable
             .iter()
@@ -201,6 +198,7 @@ pub fn export_ort_checkpoint(artifacts: impl AsRef<Path>, out: impl AsRef<Path>)
         OrtCheckpoint {
             trainable,
             frozen,
+            is_nominal: false,
             step: header.step,
             moments,
             properties: header.properties,

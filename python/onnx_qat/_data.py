@@ -1,0 +1,200 @@
+"""Writes the data that Python holds to files, from which a job reads any sample as often as it needs."""
+
+import contextlib
+import itertools
+import json
+import math
+import shutil
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_qat import _native
+from onnx_qat._arrays import as_array, as_numbers
+from onnx_qat._display import Display
+from onnx_qat._sources import Source
+from onnx_qat.errors import InvalidDataError, IoError
+
+# Data of a known length is taken whole up to both of these, so that it gives the same result as a file.
+SMALL_BYTES = 64 << 20
+SMALL_SAMPLES = 1 << 16
+# A job may join many texts into one sample, so its need for samples says little about them.
+MAX_TEXTS = 1_000_000
+LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
+
+
+@dataclass
+class Stored:
+    """Data on disk."""
+
+    path: Path
+    keeps_batches: bool = False
+    """Whether it is best read in order: its batches are shuffled already, and differ in their shapes."""
+
+
+def is_whole(data: Any) -> bool:
+    """Whether the data is all in memory as columns, rather than a series of batches."""
+    if isinstance(data, tuple):
+        return all(map(_is_array, data))
+    return isinstance(data, Mapping) or _is_array(data)
+
+
+class Writer:
+    """Stores the data of one keyword in `folder`, which must not exist."""
+
+    def __init__(self, keyword: str, model: str, folder: Path, display: Display) -> None:
+        self._keyword = keyword
+        self._folder = folder
+        self._display = display
+        self._spool = _native.Spool(model, folder)
+        self._inputs = self._spool.input_names()
+
+    def store(self, data: Any, samples_needed: int | None) -> Stored:
+        """Writes the data. Of a long series it takes only what is needed."""
+        if hasattr(data, "iloc"):
+            data.to_csv(self._folder / "table.csv", index=False)
+            return Stored(self._folder / "table.csv")
+        if is_whole(data):
+            with self._naming():
+                return self._store_texts([data]) if self._is_text(data) else self._store_arrays(self._named(data))
+        with self._naming():
+            source = Source(data)
+            first = source.first()
+        if self._is_text(first):
+            wanted = samples_needed and math.ceil(MAX_TEXTS / max(len(_text_rows(first)), 1))
+            return self._store_texts(itertools.chain([first], source.rest(wanted)))
+        return self._store_batches(first, source, samples_needed)
+
+    def _store_arrays(self, arrays: dict[str, NDArray[Any]]) -> Stored:
+        if not arrays:
+            raise InvalidDataError("it has no arrays")
+        path = self._folder / "arrays.npz"
+        self._ensure_room(sum(array.nbytes for array in arrays.values()))
+        # np.savez takes the names as keywords, so it cannot store one such as `file`.
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+        return Stored(path)
+
+    def _store_texts(self, items: Iterable[Any]) -> Stored:
+        path = self._folder / "texts.jsonl"
+        with path.open("w", encoding="utf-8") as file:
+            for index, item in enumerate(items):
+                with self._naming(index):
+                    file.writelines(json.dumps(row, default=_as_json) + "\n" for row in _text_rows(item))
+                self._display.count(index + 1, None, f"reading `{self._keyword}`")
+        return Stored(path)
+
+    def _store_batches(self, first: Any, source: Source, samples_needed: int | None) -> Stored:
+        with self._naming(0):
+            arrays = self._named(first)
+            samples = self._spool.push(arrays)
+        item_bytes = max(sum(array.nbytes for array in arrays.values()), 1)
+        wanted = samples_needed and math.ceil(samples_needed / max(samples, 1))
+        total = wanted
+        if source.length is not None:
+            wanted = wanted and max(wanted, min(SMALL_BYTES // item_bytes, SMALL_SAMPLES // max(samples, 1)))
+            total = min(source.length, wanted or source.length)
+            self._ensure_room(total * item_bytes)
+        count = 1
+        for item in source.rest(wanted):
+            with self._naming(count):
+                samples = self._spool.push(self._named(item))
+            count += 1
+            self._display.count(count, total, f"reading `{self._keyword}`")
+        if count == wanted and count != source.length:
+            which = "the first " if source.length is None else ""
+            self._display.notice(f"took {which}{samples} samples of `{self._keyword}`, as the job needs no more")
+        with self._naming():
+            path, is_uniform = self._spool.finish()
+        return Stored(path, keeps_batches=source.is_shuffled and not is_uniform)
+
+    def _named(self, item: Any) -> dict[str, NDArray[Any]]:
+        """Returns an item's arrays by name. Those without names are the model's inputs in order, and the labels."""
+        is_several = isinstance(item, tuple) or (isinstance(item, list) and not all(map(np.isscalar, item)))
+        parts = [item._asdict()] if hasattr(item, "_asdict") else item if is_several else [item]
+        named = {str(name): value for part in parts if isinstance(part, Mapping) for name, value in part.items()}
+        unnamed = [part for part in parts if not isinstance(part, Mapping)]
+        names = [] if named else self._inputs
+        names = [*names, "target" if "y" in self._inputs else "y"]
+        if len(unnamed) > len(names):
+            raise InvalidDataError(
+                f"it has {len(parts)} arrays, but the model takes {self._inputs} and labels; name them in a dict"
+            )
+        named.update(zip(names, unnamed, strict=False))
+        arrays = {}
+        for name, value in named.items():
+            is_needed = name in self._inputs or name in LABEL_NAMES or name in ("x", "sample_weight")
+            # A loader's other fields, such as file names, are of no use here.
+            with contextlib.nullcontext() if is_needed else contextlib.suppress(InvalidDataError):
+                arrays[name] = as_numbers(name, value)
+        return arrays
+
+    def _is_text(self, item: Any) -> bool:
+        """Whether an item has texts for a tokenizer, and no arrays for the model."""
+        if isinstance(item, Mapping):
+            return not any(name in item for name in (*self._inputs, "x")) and any(map(_has_text, item.values()))
+        return _has_text(item) or (isinstance(item, list | tuple) and len(item) > 0 and _has_text(item[0]))
+
+    def _ensure_room(self, needed: int) -> None:
+        free = shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise IoError(
+                f"`{self._keyword}` needs {needed / 1e9:.1f} GB in {self._folder.parent.parent}, "
+                f"where {free / 1e9:.1f} GB are free; give fewer samples, or the path of their files"
+            )
+
+    @contextlib.contextmanager
+    def _naming(self, index: int | None = None) -> Iterator[None]:
+        """Says in an error where in the data it arose."""
+        try:
+            yield
+        except InvalidDataError as error:
+            item = "" if index is None else f"item {index} of "
+            raise InvalidDataError(f"{item}`{self._keyword}`: {error}") from error.__cause__
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+
+
+def _is_strings(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.size > 0 and isinstance(value[0], str)
+    return isinstance(value, list | tuple) and len(value) > 0 and all(isinstance(own, str) for own in value)
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], Mapping) and "role" in value[0]
+
+
+def _has_text(value: Any) -> bool:
+    return isinstance(value, str) or _is_strings(value) or _is_conversation(value)
+
+
+def _text_rows(item: Any) -> list[dict[str, Any]]:
+    """Returns a text, a conversation, a row with texts, or a batch of texts or rows as the rows of a table."""
+    if _is_conversation(item):
+        return [{"messages": item}]
+    if isinstance(item, str) or _is_strings(item):
+        item = {"text": item}
+    elif isinstance(item, list | tuple) and len(item) == 2:
+        item = {"text": item[0], "label": item[1]}
+    if not isinstance(item, Mapping):
+        raise InvalidDataError(f"a {type(item).__name__} stands where a text or a dict should")
+    if any(isinstance(value, str) or _is_conversation(value) for value in item.values()):
+        return [dict(item)]
+    lengths = {name: len(column) if hasattr(column, "__len__") else None for name, column in item.items()}
+    if len(set(lengths.values())) > 1 or None in lengths.values():
+        raise InvalidDataError(f"its columns must hold texts and have one length, but their lengths are {lengths}")
+    return [dict(zip(item, values, strict=True)) for values in zip(*item.values(), strict=True)]
+
+
+def _as_json(value: Any) -> Any:
+    return as_array("a column", value).tolist() if _is_array(value) else str(value)
