@@ -31,6 +31,13 @@ install_python() {
   "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$2"
 }
 
+# Builds our wheel, and installs it in the Python environment $1. Without optimizations it shares most of its build
+# with the tests.
+install_wheel() {
+  .venv/bin/maturin build --quiet --profile dev --strip --out "$scratch/wheel"
+  "$1/bin/pip" install --quiet --disable-pip-version-check --force-reinstall --no-deps "$scratch"/wheel/*.whl
+}
+
 # Runs pytest on every core. Tests that share costly work are grouped on one.
 pytest_in_parallel() {
   .venv/bin/pytest --quiet --numprocesses "$(nproc)" --dist loadgroup "$@"

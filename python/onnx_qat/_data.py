@@ -24,7 +24,7 @@ from onnx_qat.errors import InvalidDataError, IoError
 SMALL_BYTES = 64 << 20
 SMALL_SAMPLES = 1 << 16
 # A job may join many texts into one sample, so its need for samples says little about them.
-MAX_TEXTS = 1_000_000
+MAX_ROWS = 1_000_000
 LABEL_NAMES = {"label", "labels", "target", "targets", "y"}
 
 
@@ -61,13 +61,13 @@ class Writer:
             return Stored(self._folder / "table.csv")
         if is_whole(data):
             with self._naming():
-                return self._store_texts([data]) if self._is_text(data) else self._store_arrays(self._named(data))
+                return self._store_table([data]) if self._is_table(data) else self._store_arrays(self._named(data))
         with self._naming():
             source = Source(data)
             first = source.first()
-        if self._is_text(first):
-            wanted = samples_needed and math.ceil(MAX_TEXTS / max(len(_text_rows(first)), 1))
-            return self._store_texts(itertools.chain([first], source.rest(wanted)))
+        if self._is_table(first):
+            wanted = samples_needed and math.ceil(MAX_ROWS / max(len(_table_rows(first)), 1))
+            return self._store_table(itertools.chain([first], source.rest(wanted)))
         return self._store_batches(first, source, samples_needed)
 
     def _store_arrays(self, arrays: dict[str, NDArray[Any]]) -> Stored:
@@ -82,12 +82,12 @@ class Writer:
                     np.lib.format.write_array(member, array, allow_pickle=False)
         return Stored(path)
 
-    def _store_texts(self, items: Iterable[Any]) -> Stored:
-        path = self._folder / "texts.jsonl"
+    def _store_table(self, items: Iterable[Any]) -> Stored:
+        path = self._folder / "table.jsonl"
         with path.open("w", encoding="utf-8") as file:
             for index, item in enumerate(items):
                 with self._naming(index):
-                    file.writelines(json.dumps(row, default=_as_json) + "\n" for row in _text_rows(item))
+                    file.writelines(json.dumps(row, default=_as_json) + "\n" for row in _table_rows(item))
                 self._display.count(index + 1, None, f"reading `{self._keyword}`")
         return Stored(path)
 
@@ -136,11 +136,12 @@ class Writer:
                 arrays[name] = as_numbers(name, value)
         return arrays
 
-    def _is_text(self, item: Any) -> bool:
-        """Whether an item has texts for a tokenizer, and no arrays for the model."""
+    def _is_table(self, item: Any) -> bool:
+        """Whether an item has texts for a tokenizer or a row of features, and no arrays for the model."""
         if isinstance(item, Mapping):
-            return not any(name in item for name in (*self._inputs, "x")) and any(map(_has_text, item.values()))
-        return _has_text(item) or (isinstance(item, list | tuple) and len(item) > 0 and _has_text(item[0]))
+            has_arrays = any(name in item for name in (*self._inputs, "x"))
+            return not has_arrays and (any(map(_has_text, item.values())) or _is_row(item))
+        return _has_text(item[0] if isinstance(item, tuple) and item else item)
 
     def _ensure_room(self, needed: int) -> None:
         free = shutil.disk_usage(self._folder).free
@@ -175,20 +176,34 @@ def _is_conversation(value: Any) -> bool:
 
 
 def _has_text(value: Any) -> bool:
-    return isinstance(value, str) or _is_strings(value) or _is_conversation(value)
+    """Whether a value is a text, its words or a conversation, or a list of those."""
+    first = value[0] if isinstance(value, list) and value else None
+    return any(isinstance(own, str) or _is_strings(own) or _is_conversation(own) for own in (value, first))
 
 
-def _text_rows(item: Any) -> list[dict[str, Any]]:
+def _is_row(item: Mapping[str, Any]) -> bool:
+    """Whether a dict is one row of a table, rather than its columns."""
+    has_words = any(_is_strings(item.get(name)) for name in ("tokens", "words"))
+    return (
+        has_words
+        or any(isinstance(own, str) or _is_conversation(own) for own in item.values())
+        or (len(item) > 0 and all(map(np.isscalar, item.values())))
+    )
+
+
+def _table_rows(item: Any) -> list[dict[str, Any]]:
     """Returns a text, a conversation, a row with texts, or a batch of texts or rows as the rows of a table."""
     if _is_conversation(item):
         return [{"messages": item}]
     if isinstance(item, str) or _is_strings(item):
         item = {"text": item}
+    elif isinstance(item, list) and all(isinstance(own, Mapping) or _is_conversation(own) for own in item):
+        return [row for own in item for row in _table_rows(own)]
     elif isinstance(item, list | tuple) and len(item) == 2:
         item = {"text": item[0], "label": item[1]}
     if not isinstance(item, Mapping):
         raise InvalidDataError(f"a {type(item).__name__} stands where a text or a dict should")
-    if any(isinstance(value, str) or _is_conversation(value) for value in item.values()):
+    if _is_row(item):
         return [dict(item)]
     lengths = {name: len(column) if hasattr(column, "__len__") else None for name, column in item.items()}
     if len(set(lengths.values())) > 1 or None in lengths.values():

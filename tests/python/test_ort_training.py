@@ -105,6 +105,30 @@ class TheirRun:
         self.eval_after = float(module.eval()(*batch.values()))
 
 
+@pytest.mark.parametrize("has_their_graphs", [False, True])
+@pytest.mark.parametrize("loss", ["CrossEntropyLoss", "MSELoss", "L1Loss", "BCEWithLogitsLoss"])
+def test_either_package_trains_with_the_artifacts_of_either(training, tmp_path, loss, has_their_graphs):
+    import onnx_qat.training
+
+    random = np.random.default_rng(0)
+    model = small_cnn(random, None)
+    batch = {"x": noise(random, 8, 1, 4, 4)}
+    batch["y"] = np.arange(8) % 4 if loss == "CrossEntropyLoss" else abs(noise(random, 8, 4))
+    artifacts = (training if has_their_graphs else onnx_qat.training).artifacts
+    artifacts.generate_artifacts(
+        model, TRAINABLE, FROZEN, artifacts.LossType[loss], artifacts.OptimType.AdamW, tmp_path
+    )
+
+    theirs = TheirRun(training.api, tmp_path / "checkpoint", batch, steps=6)
+    ours = TheirRun(onnx_qat.training.api, tmp_path / "checkpoint", batch, steps=3)
+    assert theirs.losses[-1] < theirs.losses[0]
+    assert ours.losses == pytest.approx(theirs.losses[:3], rel=TOLERANCE)
+    onnx_qat.training.api.CheckpointState.save_checkpoint(ours.state, tmp_path / "ours", include_optimizer_state=True)
+    resumed = TheirRun(training.api, tmp_path / "ours", batch, steps=3)
+    assert resumed.losses == pytest.approx(theirs.losses[3:], rel=TOLERANCE)
+    assert resumed.eval_after == pytest.approx(theirs.eval_after, rel=TOLERANCE)
+
+
 @pytest.mark.parametrize(
     "case",
     [

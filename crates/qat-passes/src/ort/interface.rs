@@ -13,6 +13,7 @@ use crate::analysis::AnalyzedModel;
 use crate::backward::gradient_name;
 use crate::functions::portable_model;
 use crate::loss::{LOSS, LossKind};
+use crate::optimizer::next_name;
 use crate::pipeline::{Artifacts, Options};
 use crate::quantizers::scale_names;
 
@@ -195,12 +196,23 @@ fn training_model(ort: &OrtArtifacts, artifacts: &Artifacts) -> Result<Model> {
         let shape = ort.parameters[name].shape();
         (graph.inputs).push(ValueInfo::fixed(&buffer, DType::Float32, shape));
         outputs.push(ValueInfo::fixed(&flag, DType::Bool, &[1]));
-        let inputs = [&buffer, &gradient_name(name), RESET];
-        (graph.nodes).push(Node::new(
-            &format!("{DOMAIN}.{ACCUMULATOR}"),
-            &inputs,
-            &[&flag],
-        ));
+        let gradient = gradient_name(name);
+        graph
+            .nodes
+            .push(accumulating(&buffer, &gradient, RESET, &flag));
+    }
+    // A step must also replace the running statistics, and only an accumulator writes to an input.
+    let overwrite = Names::of(&graph).fresh("overwrite");
+    graph.set_constant(&overwrite, always());
+    for name in ort.eval.graph.inputs.iter().map(|info| &info.name) {
+        let next = next_name(name);
+        if graph.output_names().contains(&next.as_str()) {
+            let flag = format!("{name}{GRADIENT_FLAG}");
+            outputs.push(ValueInfo::fixed(&flag, DType::Bool, &[1]));
+            graph
+                .nodes
+                .push(accumulating(name, &next, &overwrite, &flag));
+        }
     }
     (graph.inputs).push(ValueInfo::fixed(RESET, DType::Bool, &[1]));
     graph.outputs = outputs;
@@ -211,11 +223,24 @@ fn training_model(ort: &OrtArtifacts, artifacts: &Artifacts) -> Result<Model> {
     Ok(model)
 }
 
+/// Returns a node that adds `value` to `buffer`, or overwrites that.
+fn accumulating(buffer: &str, value: &str, overwrite: &str, flag: &str) -> Node {
+    Node::new(
+        &format!("{DOMAIN}.{ACCUMULATOR}"),
+        &[buffer, value, overwrite],
+        &[flag],
+    )
+}
+
+/// Returns a flag that is set.
+fn always() -> Tensor {
+    Tensor::from_integers(DType::Bool, &[1], vec![1])
+}
+
 /// Returns a body for the accumulator, by which an onnxruntime that cannot train loads the graph.
 /// No standard operator writes to its input, so it only gives the flag.
 fn accumulator() -> Function {
-    let is_done = Tensor::from_integers(DType::Bool, &[1], vec![1]);
-    let nodes = vec![Node::new("Constant", &[], &["flag"]).with("value", is_done)];
+    let nodes = vec![Node::new("Constant", &[], &["flag"]).with("value", always())];
     Function {
         name: ACCUMULATOR.into(),
         domain: DOMAIN.into(),
