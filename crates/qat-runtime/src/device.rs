@@ -19,6 +19,8 @@ use crate::runnable::Compile;
 pub enum Precision {
     /// Float32, so nothing is rounded.
     F32,
+    /// 16-bit integers with scales, for a gradient that is multiplied by levels. Only CPUs have it.
+    Int16,
     /// TensorFloat-32, which has 10 bits of mantissa. Only NVIDIA's tensor cores have it.
     Tf32,
     /// Bfloat16, which has 7 bits of mantissa.
@@ -46,14 +48,14 @@ impl Device {
         precision: Precision,
         profiler: Option<Arc<Profiler>>,
     ) -> Result<Self> {
-        let allows_bf16 = precision == Precision::Bf16 && qat_kernels_cpu::has_bf16();
-        let precision = if allows_bf16 {
-            Precision::Bf16
-        } else {
-            Precision::F32
+        use qat_kernels_cpu::{Precision as Allowed, has_bf16, has_int16};
+        let (precision, allowed) = match precision {
+            Precision::Int16 if has_int16() => (precision, Allowed::Int16),
+            Precision::Bf16 if has_bf16() => (precision, Allowed::Bf16),
+            _ => (Precision::F32, Allowed::Float32),
         };
         let name = format!("cpu ({})", qat_kernels_cpu::instruction_set());
-        let device = Self::on_host(name, Cpu::new(allows_bf16, profiler), threads)?;
+        let device = Self::on_host(name, Cpu::new(allowed, profiler), threads)?;
         Ok(Self {
             precision,
             ..device

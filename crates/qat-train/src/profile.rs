@@ -163,6 +163,7 @@ fn row(steps: &[&StepTime], layer: Option<String>, peaks: &Peaks) -> ProfileRow 
     let StepTime { kernel, method, .. } = steps[0];
     let peak = match *method {
         "int8" | "int16" => peaks.integer_operations,
+        "rounded" => peaks.rounded_operations,
         "bf16" => peaks.bf16_operations,
         _ => None,
     };

@@ -69,10 +69,13 @@ pub enum Precision {
     Tf32,
     /// bfloat16.
     Bf16,
+    /// 16-bit integers with a scale for every 256, where the other operand is quantized. The sums
+    /// are exact. Only x86 CPUs have it.
+    Int16,
 }
 
 impl Precision {
-    const ALL: [Self; 3] = [Self::F32, Self::Tf32, Self::Bf16];
+    const ALL: [Self; 4] = [Self::F32, Self::Int16, Self::Tf32, Self::Bf16];
 }
 
 impl fmt::Display for Precision {
@@ -99,8 +102,8 @@ pub struct DeviceOptions {
     /// The number of CPU threads. By default one per core, divided among the ranks that share them.
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     pub threads: Option<usize>,
-    /// The precision of the gradients' matrix products. By default tf32 on an NVIDIA GPU that has
-    /// it, and otherwise f32.
+    /// The precision of the gradients' matrix products. By default int16 on a CPU and tf32 on a
+    /// GPU, where those have it, and otherwise f32.
     #[arg(long, value_parser = one_of(&Precision::ALL))]
     pub precision: Option<Precision>,
     /// Opens the device as for a single process, and does not start MPI. It is for work that
@@ -142,6 +145,7 @@ impl Device {
             );
             let precision = options.precision.map(|precision| match precision {
                 Precision::F32 => qat_runtime::Precision::F32,
+                Precision::Int16 => qat_runtime::Precision::Int16,
                 Precision::Tf32 => qat_runtime::Precision::Tf32,
                 Precision::Bf16 => qat_runtime::Precision::Bf16,
             });
@@ -157,7 +161,7 @@ impl Device {
             let cpu = || {
                 qat_runtime::Device::cpu_with(
                     threads,
-                    precision.unwrap_or(qat_runtime::Precision::F32),
+                    precision.unwrap_or(qat_runtime::Precision::Int16),
                     None,
                 )
             };
@@ -190,6 +194,7 @@ impl Device {
     pub fn precision(&self) -> Precision {
         match self.runtime.precision() {
             qat_runtime::Precision::F32 => Precision::F32,
+            qat_runtime::Precision::Int16 => Precision::Int16,
             qat_runtime::Precision::Tf32 => Precision::Tf32,
             qat_runtime::Precision::Bf16 => Precision::Bf16,
         }

@@ -39,5 +39,5 @@ pub use packed::PackedLevels;
 pub use peaks::Peaks;
 pub use regions::Regions;
 pub use scratch::{Scratch, trim_heap, with_huge_pages};
-pub use simd::{has_bf16, instruction_set};
+pub use simd::{has_bf16, has_int16, instruction_set};
 pub use values::{Levels, Values};

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::gemm::{SumMode, TILE_ROWS, WordFormat, Words, multiply};
 use crate::scratch::Scratch;
-use crate::simd::{features, tile_columns};
+use crate::simd::{features, has_int16, tile_columns};
 use crate::tasks::max_tasks;
 
 /// How often each measurement is made. The fastest counts.
@@ -27,6 +27,8 @@ pub struct Peaks {
     pub float_operations: f64,
     /// The rate of an integer GEMM, if the processor has one that beats float32.
     pub integer_operations: Option<f64>,
+    /// The rate of a GEMM of levels by floats that are rounded to int16, if that beats float32.
+    pub rounded_operations: Option<f64>,
     /// The rate of a bfloat16 GEMM, if the processor has one.
     pub bf16_operations: Option<f64>,
     /// The memory bandwidth, counting the bytes read and the bytes written.
@@ -49,6 +51,7 @@ impl Peaks {
             bytes: (8 * COPIED_FLOATS) as f64 / best_seconds(copy),
             float_operations: tile_rate(WordFormat::Float),
             integer_operations: WordFormat::for_levels().map(tile_rate),
+            rounded_operations: has_int16().then(|| tile_rate(WordFormat::Rounded)),
             bf16_operations: features().has_bf16.then(|| tile_rate(WordFormat::Bf16)),
         }
     }
@@ -78,6 +81,7 @@ fn tile_rate(format: WordFormat) -> f64 {
             depth: DEPTH,
             free_stride: 4,
             depth_stride: 4,
+            scales: &data,
         };
         let left = Words {
             free_stride: 0,

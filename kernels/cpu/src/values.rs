@@ -32,6 +32,17 @@ impl Values<'_> {
         }
     }
 
+    /// Returns the elements after the first `count`.
+    pub(crate) fn skipping(self, count: usize) -> Self {
+        match self {
+            Self::Floats(floats) => Self::Floats(&floats[count..]),
+            Self::Levels(levels) => Self::Levels(Levels {
+                bytes: &levels.bytes[count..],
+                ..levels
+            }),
+        }
+    }
+
     /// Returns the factor that sums of [`Centred`] values still lack. It is 1 for floats, and where
     /// each channel has its own scale.
     pub(crate) fn common_scale(&self) -> f32 {

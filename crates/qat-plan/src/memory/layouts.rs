@@ -1,14 +1,14 @@
 //! Gives each value its strides, in the order of the steps, and lets layers take over the chains
 //! that follow them.
 
-use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use qat_expr::chain::{Chain, Kind, Slot, Store};
+use qat_expr::chain::{Chain, Kind, Read, Slot, Store};
 use qat_graph::Node;
+use qat_graph::operators::slice::{self, Span};
 use qat_graph::operators::{self, Role, reshape};
 
-use super::strides::{ending_in, row_major};
+use super::strides::{ending_in, order_of, row_major};
 use super::{Element, Memory, View, dense_strides, takes_slices};
 use crate::plan::Plan;
 use crate::step::{Operand, Step};
@@ -29,6 +29,7 @@ pub fn assign(plan: &mut Plan) -> Memory {
         let element = Element::of(Kind::of(plan.values[slot].dtype));
         View {
             storage: slot,
+            part_start: None,
             element,
             strides: dense_strides(&shape, &row_major(shape.len())),
             shape,
@@ -151,6 +152,12 @@ impl Layouts<'_> {
             });
         } else if has_elements && let Some(view) = self.view(&step) {
             self.views[step.results[0]] = view;
+        } else if has_elements && let Some(parts) = self.split_views(&step) {
+            for (&slot, view) in step.results.iter().zip(parts) {
+                self.views[slot] = view;
+            }
+        } else if let Some(count) = self.operands_in_any_order(&step, has_elements) {
+            self.place_in_any_order(step, count);
         } else {
             let sliced = has_elements && step.fused.is_none() && takes_slices(&step.node);
             if sliced && step.node.op_type.starts_with("CrossEntropy") {
@@ -164,6 +171,38 @@ impl Layouts<'_> {
                 sliced,
             });
         }
+    }
+
+    /// If a step's kernel takes its axes in any order, returns how many operands must share that.
+    fn operands_in_any_order(&self, step: &Step, has_elements: bool) -> Option<usize> {
+        if step.fused.is_some() {
+            return None;
+        }
+        if step.node.is("Concat") {
+            return has_elements.then_some(step.operands.len());
+        }
+        // The other operands of a Resize are constants, and may be empty.
+        let is_filled =
+            |slot: Slot| self.plan.values[slot].dtype.is_float() && !self.plan.is_empty(slot);
+        let is_resize = step.node.is_any(&["Resize", "qat.ResizeGrad"]);
+        (is_resize && is_filled(step.operand(0)?) && is_filled(step.results[0])).then_some(1)
+    }
+
+    /// Adds a step whose result and first `count` operands lie in the order of the largest of those.
+    fn place_in_any_order(&mut self, mut step: Step, count: usize) {
+        let views = step.reads().take(count).map(|slot| &self.views[slot]);
+        let largest = views.max_by_key(|view| view.bytes()).and_then(View::order);
+        let result = &mut self.views[step.results[0]];
+        let order = largest.unwrap_or_else(|| row_major(result.shape.len()));
+        result.strides = dense_strides(&result.shape, &order);
+        for index in 0..count {
+            self.replace_operand(&mut step, index, |_| order.clone());
+        }
+        self.push(OrderedStep {
+            step,
+            order,
+            sliced: true,
+        });
     }
 
     /// Gives a loss its logits with the classes last. Their gradient lies the same way.
@@ -224,6 +263,8 @@ impl Layouts<'_> {
                 ]
                 .concat(),
             )
+        } else if step.node.is("Slice") {
+            return source.sliced(&slice::spans(&self.plan.ctx(step), &source.shape).ok()?);
         } else if operators::role(&step.node) == Role::Reshape {
             return source.reshaped(&shape).or_else(|| {
                 let dense = self.dense(x);
@@ -239,29 +280,36 @@ impl Layouts<'_> {
         })
     }
 
+    /// Returns the results of a Split.
+    fn split_views(&self, step: &Step) -> Option<Vec<View>> {
+        if step.fused.is_some() || !step.node.is("Split") {
+            return None;
+        }
+        let source = &self.views[step.operand(0)?];
+        let axis = self.plan.ctx(step).axis(0).ok()?;
+        let mut spans = Vec::from_iter(source.shape.iter().map(|&size| Span::whole(size)));
+        spans[axis].count = 0;
+        let part = |&slot: &Slot| {
+            spans[axis].start += spans[axis].count;
+            spans[axis].count = self.views[slot].shape[axis];
+            source.sliced(&spans)
+        };
+        step.results.iter().map(part).collect()
+    }
+
     /// Chooses the order of a chain's axes. A mask decides, as gathering bits is slow, and
     /// otherwise the first operand that has an element for each of the chain's. Row axes come last.
     fn order_for(&self, chain: &Chain) -> Vec<usize> {
-        let mut order = row_major(chain.shape.len());
         let mut reads: Vec<_> = chain
             .reads
             .iter()
             .filter(|read| read.shape == chain.shape)
             .collect();
         reads.sort_by_key(|read| !read.is_packed);
-        let is_whole = |strides: &Vec<usize>| {
-            strides
-                .iter()
-                .zip(&chain.shape)
-                .all(|(&stride, &size)| stride > 0 || size == 1)
-        };
-        if let Some(strides) = reads
-            .iter()
-            .map(|read| self.views[read.slot].strides_as(&read.shape))
-            .find(is_whole)
-        {
-            order.sort_by_key(|&axis| Reverse(strides[axis]));
-        }
+        let order_of_read =
+            |read: &Read| order_of(&read.shape, &self.views[read.slot].strides_as(&read.shape));
+        let order = reads.into_iter().find_map(order_of_read);
+        let mut order = order.unwrap_or_else(|| row_major(chain.shape.len()));
         order.sort_by_key(|axis| chain.row_axes.contains(axis));
         order
     }
@@ -406,6 +454,7 @@ impl Layouts<'_> {
         self.plan.add_value(fact);
         self.views.push(View {
             storage: copy,
+            part_start: None,
             ..view
         });
         self.copies.insert((slot, order.clone()), copy);

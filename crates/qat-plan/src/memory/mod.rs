@@ -1,7 +1,7 @@
 //! Where each value lies, for a device that owns its memory: its strides, and its place in one
 //! arena.
 //!
-//! Transposes, broadcasts and most reshapes become views. Convolutions keep their tensors
+//! Transposes, broadcasts, slices and most reshapes become views. Convolutions keep their tensors
 //! channels-last, and a chain works in the order of what it reads, so that order spreads. A copy is
 //! added only where a step cannot do without.
 
@@ -41,6 +41,8 @@ fn takes_slices(node: &Node) -> bool {
 pub struct View {
     /// The value that owns the memory.
     pub storage: Slot,
+    /// The element of the storage at which the value starts, if it is only a part of that.
+    pub part_start: Option<usize>,
     /// How each element is stored.
     pub element: Element,
     /// The value's shape.
@@ -53,7 +55,7 @@ pub struct View {
 pub struct Memory {
     /// The view of each value, by slot.
     pub views: Vec<View>,
-    /// For each step, the axes of its chain or epilogue, from the slowest to the fastest.
+    /// For each step, the axes of its results if it chooses their order, from the slowest to the fastest.
     pub orders: Vec<Vec<usize>>,
     /// For each step, whether it works on slices. The others take and return whole dense tensors.
     pub is_sliced: Vec<bool>,

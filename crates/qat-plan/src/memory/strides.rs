@@ -1,5 +1,9 @@
 //! Arithmetic on strides.
 
+use std::cmp::Reverse;
+
+use qat_graph::operators::slice::Span;
+
 use super::{View, dense_strides};
 
 /// Returns the order in which the last axis is the fastest.
@@ -15,18 +19,53 @@ pub fn ending_in(rank: usize, last: &[usize]) -> Vec<usize> {
         .collect()
 }
 
+/// Returns the order of the axes from the slowest, unless these strides repeat elements.
+pub fn order_of(shape: &[usize], strides: &[usize]) -> Option<Vec<usize>> {
+    let mut order = row_major(shape.len());
+    order.sort_by_key(|&axis| Reverse(strides[axis]));
+    let is_whole = |(&stride, &size): (&usize, &usize)| stride > 0 || size == 1;
+    strides.iter().zip(shape).all(is_whole).then_some(order)
+}
+
 impl View {
     /// Returns the size of a view that owns its storage.
     pub fn bytes(&self) -> usize {
         self.element.bytes(self.shape.iter().product())
     }
 
-    /// Returns whether the elements lie without gaps, with the axes in this order from the slowest.
+    /// Returns whether the elements fill their storage, with the axes in this order from the slowest.
     pub fn is_dense_in(&self, order: &[usize]) -> bool {
         let expected = dense_strides(&self.shape, order);
         self.shape.contains(&0)
-            || (0..order.len())
-                .all(|axis| self.shape[axis] == 1 || self.strides[axis] == expected[axis])
+            || self.part_start.is_none()
+                && (0..order.len())
+                    .all(|axis| self.shape[axis] == 1 || self.strides[axis] == expected[axis])
+    }
+
+    /// Returns the order of its axes from the slowest, unless it repeats elements.
+    pub(super) fn order(&self) -> Option<Vec<usize>> {
+        // The stride of an axis of size 1 says nothing of its place.
+        let plain = Some(row_major(self.shape.len())).filter(|order| self.is_dense_in(order));
+        plain.or_else(|| order_of(&self.shape, &self.strides))
+    }
+
+    /// Returns a view of some positions along each axis, or `None` if they run backwards.
+    pub(super) fn sliced(&self, spans: &[Span]) -> Option<Self> {
+        let mut part = self.clone();
+        let mut start = self.part_start.unwrap_or(0);
+        for (axis, span) in spans.iter().enumerate() {
+            start += span.start * self.strides[axis];
+            part.shape[axis] = span.count;
+            if span.count > 1 {
+                part.strides[axis] *= usize::try_from(span.step).ok()?;
+            }
+        }
+        part.part_start = if part.shape == self.shape {
+            self.part_start
+        } else {
+            Some(start)
+        };
+        Some(part)
     }
 
     /// Returns its strides as an operand of this shape, which differs from its own only in axes of

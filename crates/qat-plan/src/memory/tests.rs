@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use qat_graph::{Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
+use qat_graph::{Attribute, Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
 
 use super::*;
 use crate::fusion::Fusions;
@@ -62,6 +62,31 @@ fn convolutions_stay_channels_last_between_the_two_ends() {
     assert_eq!(kinds(&plan), ["Transpose", "Conv", "Conv", "Transpose"]);
     assert!(memory.views[plan.steps[1].results[0]].is_dense_in(&[0, 2, 3, 1]));
     assert!(memory.views[plan.outputs[0]].is_dense_in(&[0, 1, 2, 3]));
+}
+
+#[test]
+fn a_split_is_a_view_and_a_concat_stays_channels_last() {
+    let (plan, _) = planned(|b| {
+        let map = b.op("Conv", &["x", "w"]);
+        let halves = b.multi(
+            "Split",
+            &[&map, &b.ints(&[4, 4])],
+            &[Attribute::new("axis", 1)],
+            2,
+        );
+        let [first, second] = [0, 1].map(|half| b.op("Tanh", &[&halves[half]]));
+        b.op("Conv", &[&b.concat(&[&second, &first], 1), "w"])
+    });
+    let expected = [
+        "Transpose",
+        "Conv",
+        "Tanh",
+        "Tanh",
+        "Concat",
+        "Conv",
+        "Transpose",
+    ];
+    assert_eq!(kinds(&plan), expected);
 }
 
 #[test]

@@ -21,12 +21,12 @@ pub fn kernel(
     step: &Step,
     fused: &qat_plan::Layer,
     epilogue: BoundChain,
-    allows_bf16: bool,
+    backward_precision: Precision,
 ) -> Result<SlicedKernel> {
-    let precision = match (step.is_backward, allows_bf16) {
-        (false, _) => Precision::Direct,
-        (true, false) => Precision::Float32,
-        (true, true) => Precision::Bf16,
+    let precision = if step.is_backward {
+        backward_precision
+    } else {
+        Precision::Direct
     };
     // Max pooling has one operand, and ignores the second.
     let second = usize::from(!step.node.is("MaxPool"));

@@ -6,6 +6,7 @@
 
 mod buffer;
 mod chain;
+mod concat;
 mod embedding;
 mod layers;
 mod optimizer;
@@ -41,18 +42,21 @@ use program::CpuProgram;
 pub struct Cpu {
     pool: Arc<BufferPool>,
     sparse: Arc<SparseGradients>,
-    /// Whether the matrix products and convolutions of the backward pass may round to bfloat16.
-    allows_bf16: bool,
+    /// What the matrix products and convolutions of the backward pass may round to.
+    backward_precision: qat_kernels_cpu::Precision,
     profiler: Option<Arc<Profiler>>,
 }
 
 impl Cpu {
     /// An engine that holds no memory yet.
-    pub fn new(allows_bf16: bool, profiler: Option<Arc<Profiler>>) -> Self {
+    pub fn new(
+        backward_precision: qat_kernels_cpu::Precision,
+        profiler: Option<Arc<Profiler>>,
+    ) -> Self {
         Self {
             pool: Arc::default(),
             sparse: Arc::default(),
-            allows_bf16,
+            backward_precision,
             profiler,
         }
     }
@@ -82,11 +86,8 @@ impl Engine for Cpu {
         match &setup.step.fused {
             Some(Fused::Update(update)) => Ok(Some(optimizer::update(update.clone(), pool))),
             Some(Fused::SumOfSquares(_)) => Ok(Some(optimizer::sum_of_squares(pool))),
-            _ if setup.output_dtype().is_float() && kind.contains("Resize") => {
-                resize::kernel(&kind, setup, pool)
-            }
             // A time loop finishes a run in every step, so it gets a pool that ages by itself.
-            _ => recurrent::kernel(&kind, setup, || Self::new(self.allows_bf16, None)),
+            _ => recurrent::kernel(&kind, setup, || Self::new(self.backward_precision, None)),
         }
     }
 

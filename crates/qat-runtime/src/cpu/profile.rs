@@ -12,7 +12,7 @@ use qat_plan::{Fused, Slot, Step};
 pub struct StepTime {
     /// The operator, or what a chain mainly does.
     pub kernel: String,
-    /// How a layer was computed: `int8`, `int16`, `bf16`, `f32`, `winograd` or `direct`. It is
+    /// How a layer was computed: `int8`, `int16`, `rounded`, `bf16`, `f32`, `winograd` or `direct`. It is
     /// empty for other steps.
     pub method: &'static str,
     /// The name of its node's result.

@@ -24,8 +24,9 @@ use crate::kernel::{Kernel, Operands};
 use crate::program::choose_kernel;
 use crate::runnable::OnOutput;
 
-/// The most tensors that a chain reads and writes. More would no longer find their registers in L1.
-const MAX_CHAIN_TENSORS: usize = 12;
+/// The most tensors that a chain reads and writes, about half of which are scales and zero points.
+/// More would no longer find their registers in L1.
+const MAX_CHAIN_TENSORS: usize = 20;
 
 /// With more bytes of constants than this, those that are mapped from a file leave the memory
 /// after each step that reads them.
@@ -366,7 +367,7 @@ impl StepKernel {
         } else if step.node.is(SPARSE_STEP) && step.fused.is_none() {
             GatherGradient::new(plan, step).map(Self::Sparse)
         } else {
-            steps::kernel(plan, memory, index, engine.allows_bf16).map(Self::Sliced)
+            steps::kernel(engine, plan, memory, index).map(Self::Sliced)
         }
     }
 

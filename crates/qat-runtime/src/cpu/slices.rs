@@ -156,9 +156,13 @@ fn bytes_mut(tensor: &mut FlexTensor) -> &mut [u8] {
 }
 
 impl<'a> OperandSlices<'a> {
-    /// The whole storage that a value is a view of.
+    /// The storage that a value is a view of, from the value's first element on.
     pub fn bytes(&self, slot: Slot) -> &'a [u8] {
-        let storage = self.memory.views[slot].storage;
+        let view = &self.memory.views[slot];
+        &self.storage(view.storage)[view.element.bytes(view.part_start.unwrap_or(0))..]
+    }
+
+    fn storage(&self, storage: Slot) -> &'a [u8] {
         let Some(offset) = self.memory.offsets[storage] else {
             return self.stored[storage]
                 .as_ref()

@@ -7,24 +7,19 @@ use rayon::prelude::*;
 
 use super::chain::BoundChain;
 use super::slices::{Outcome, SlicedKernel, SlicedRun};
-use super::{layers, optional};
+use super::{Cpu, concat, layers, optional, resize};
 use crate::check::{checked_position, ensure_valid_labels};
 
 /// The fewest bytes that are worth a task.
-const TASK_BYTES: usize = 1 << 17;
+pub const TASK_BYTES: usize = 1 << 17;
 
 /// The kernel for the sliced step with this index.
-pub fn kernel(
-    plan: &Plan,
-    memory: &Memory,
-    index: usize,
-    allows_bf16: bool,
-) -> Result<SlicedKernel> {
+pub fn kernel(engine: &Cpu, plan: &Plan, memory: &Memory, index: usize) -> Result<SlicedKernel> {
     let step = &plan.steps[index];
     let run: SlicedRun = if let Some(chain) = step.any_chain() {
         let chain = BoundChain::new(chain, memory, index, step.layer().map(|layer| layer.raw));
         if let Some(layer) = step.layer() {
-            return layers::kernel(plan, memory, step, layer, chain, allows_bf16);
+            return layers::kernel(plan, memory, step, layer, chain, engine.backward_precision);
         }
         Box::new(move |call| {
             let is_stored = chain.sink(&call.operands, call.results).run();
@@ -35,7 +30,10 @@ pub fn kernel(
             })
         })
     } else {
+        let order = &memory.orders[index];
         match step.node.kind().as_str() {
+            "Concat" => concat::kernel(plan, memory, step, order)?,
+            "Resize" | "qat.ResizeGrad" => resize::kernel(plan, step, order, engine.pool.clone())?,
             "Gather" => gather(plan, memory, step)?,
             "qat.CrossEntropy" | "qat.CrossEntropyGrad" => cross_entropy(plan, step)?,
             _ => optional::kernel(plan, step)?,

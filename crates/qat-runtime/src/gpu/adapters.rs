@@ -164,7 +164,7 @@ impl Adapter {
     fn engine_on(&self, gpu: Gpu, precision: Option<Precision>) -> GpuEngine {
         let cores = match precision {
             _ if !gpu.traits().has_tensor_cores => None,
-            Some(Precision::F32) => None,
+            Some(Precision::F32 | Precision::Int16) => None,
             Some(Precision::Tf32) | None => Some(TensorCores::Tf32),
             Some(Precision::Bf16) => Some(TensorCores::Bf16),
         };

@@ -31,7 +31,6 @@ use crate::kernel::{Kernel, Setup};
 pub use conv::ConvGeometry;
 #[cfg(feature = "gpu")]
 pub use matmul::MatMulShapes;
-pub use resize::resize_weights;
 
 /// The plain kernel for a step, from the first family that has one.
 pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {

@@ -10,10 +10,7 @@ use crate::kernel::{Kernel, Setup, unary};
 
 /// The weights for each axis that a step resizes, or `None` if it is neither a Resize nor its
 /// gradient.
-pub fn resize_weights<B: Backend>(
-    kind: &str,
-    setup: &Setup<B>,
-) -> Result<Option<Vec<AxisWeights>>> {
+fn resize_weights<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Vec<AxisWeights>>> {
     match kind {
         "Resize" => axis_weights(&setup.ctx, &setup.input_shape(0)).map(Some),
         "qat.ResizeGrad" => axis_weights(&setup.ctx, &setup.output_shape()).map(Some),

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 use qat_graph::operators::loss::IGNORED_LABEL;
-use qat_graph::{DType, Tensor};
+use qat_graph::{Attribute, DType, Tensor};
 
 use super::case::{Case, check};
 use super::{CLOSE, SelfTest};
@@ -14,7 +14,7 @@ use super::{CLOSE, SelfTest};
 /// their operands.
 pub fn checks(gemm_limit: f64) -> Result<Vec<SelfTest>> {
     type Build = fn(&Case) -> Vec<String>;
-    let table: [(&str, f64, Build); 17] = [
+    let table: [(&str, f64, Build); 18] = [
         ("Elementwise chains", CLOSE, elementwise),
         ("Activations", CLOSE, activations),
         ("Comparisons, integers and casts", 0.0, integers),
@@ -39,6 +39,7 @@ pub fn checks(gemm_limit: f64) -> Result<Vec<SelfTest>> {
             gemm_limit,
             other_convolutions,
         ),
+        ("Parts of feature maps", gemm_limit, parts_of_maps),
         ("GRU", gemm_limit, recurrent),
     ];
     table
@@ -381,6 +382,34 @@ fn large_tiles(c: &Case) -> Vec<String> {
         )
     };
     vec![matmul(9, 1540), matmul(1540, 9), conv(1, 130), conv(130, 1)]
+}
+
+/// Splits, slices, joins and resizes what convolutions give, which a CPU keeps channels-last.
+fn parts_of_maps(c: &Case) -> Vec<String> {
+    let conv = |x: &str, inputs, outputs| c.op("Conv", &[x, &c.x(&[outputs, inputs, 1, 1])]);
+    let map = conv(&c.x(&[2, 3, 6, 9]), 3, 20);
+    let parts = c.multi(
+        "Split",
+        &[&map, &c.ints(&[7, 1, 12])],
+        &[Attribute::new("axis", 1)],
+        3,
+    );
+    let worked = conv(&parts[2], 12, 5);
+    let joined = c.concat(&[&parts[1], &worked, &c.x(&[2, 2, 6, 9]), &parts[0]], 1);
+    let bounds = [[1, 2], [6, 8], [2, 3], [2, 1]].map(|own| c.ints(&own));
+    let [starts, ends, axes, steps] = bounds.each_ref().map(String::as_str);
+    let window = c.op("Slice", &[&parts[2], starts, ends, axes, steps]);
+    let resized = |x: &str, mode: &str| {
+        let sizes = c.ints(&[2, 15, 11, 7]);
+        c.op_with("Resize", &[x, "", "", &sizes], &[("mode", mode.into())])
+    };
+    vec![
+        conv(&resized(&joined, "nearest"), 15, 4),
+        resized(&joined, "linear"),
+        c.concat(&[&window, &c.op("Tanh", &[&window])], 3),
+        c.op("MatMul", &[&window, &c.x(&[6, 5])]),
+        c.reshape(&parts[1], &c.ints(&[2, -1])),
+    ]
 }
 
 fn depthwise(c: &Case) -> Vec<String> {

@@ -33,6 +33,7 @@ pub struct SelfTest {
 pub fn checks(precision: Precision) -> Result<Vec<SelfTest>> {
     let gemm_limit = match precision {
         Precision::F32 => CLOSE,
+        Precision::Int16 => 2e-4,
         Precision::Tf32 => 2e-3,
         Precision::Bf16 => 1.6e-2,
     };

@@ -67,6 +67,7 @@ impl Matrix {
             depth: columns,
             free_stride: 4 * self.pitch,
             depth_stride: 4,
+            scales: &[],
         }
     }
 
@@ -78,6 +79,7 @@ impl Matrix {
             depth: rows.len(),
             free_stride: 4,
             depth_stride: 4 * self.pitch,
+            scales: &[],
         }
     }
 

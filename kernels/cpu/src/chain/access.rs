@@ -4,6 +4,9 @@
 /// tensor that fits in memory can have.
 const MAX_AXES: usize = 40;
 
+/// The longest fastest axis whose elements are loaded plane by plane.
+const MAX_INTERLEAVED: usize = 8;
+
 /// Maps the number of an element, in the chain's order, to its offset in a tensor.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Access {
@@ -115,6 +118,34 @@ impl Access {
         } else {
             &[]
         };
+        Runs::new(axes, start, length)
+    }
+
+    /// If the fastest axis is short and has gaps, as when an image's planes become pixels, returns
+    /// its size and stride. Runs along it would be short too.
+    pub fn interleaving(&self) -> Option<(usize, usize)> {
+        match self {
+            Self::Strided(axes) if axes.len() > 1 && axes[0].block == 1 => {
+                let MergedAxis { size, stride, .. } = axes[0];
+                (size <= MAX_INTERLEAVED && stride > 1).then_some((size, stride))
+            }
+            _ => None,
+        }
+    }
+
+    /// Does what [`Access::runs`] does, without the fastest axis of an [`Access::interleaving`].
+    #[inline(always)]
+    pub fn slower_runs(&self, start: usize, length: usize) -> Runs<'_> {
+        let Self::Strided(axes) = self else {
+            unreachable!("a dense access has one axis")
+        };
+        Runs::new(&axes[1..], start, length)
+    }
+}
+
+impl<'a> Runs<'a> {
+    #[inline(always)]
+    fn new(axes: &'a [MergedAxis], start: usize, length: usize) -> Self {
         let mut runs = Runs {
             axes,
             positions: [0; MAX_AXES],

@@ -41,8 +41,50 @@ pub unsafe fn load<V: Vector>(
                 register,
             );
         }
+        match (access.interleaving(), element) {
+            (Some(axis), Element::Float) => {
+                let floats: &[f32] = bytemuck::cast_slice(tensor);
+                return interleave(
+                    floats,
+                    access,
+                    axis,
+                    start,
+                    from_raw_parts_mut(register, length),
+                );
+            }
+            (Some(axis), Element::Byte) => {
+                return interleave(
+                    tensor,
+                    access,
+                    axis,
+                    start,
+                    from_raw_parts_mut(register, length),
+                );
+            }
+            _ => {}
+        }
         for run in access.runs(start, length) {
             load_run::<V>(tensor, element, run, register);
+        }
+    }
+}
+
+/// Loads the elements from `start` on for an [`Access::interleaving`], one plane after the other.
+fn interleave<T: Copy + Into<f32>>(
+    tensor: &[T],
+    access: &Access,
+    (planes, stride): (usize, usize),
+    start: usize,
+    tile: &mut [f32],
+) {
+    for first in 0..planes.min(tile.len()) {
+        let plane = &tensor[(start + first) % planes * stride..];
+        let count = (tile.len() - first).div_ceil(planes);
+        for run in access.slower_runs((start + first) / planes, count) {
+            let places = tile[first + run.to * planes..].chunks_mut(planes);
+            for (at, place) in places.take(run.length).enumerate() {
+                place[0] = plane[run.from + at * run.stride].into();
+            }
         }
     }
 }

@@ -105,6 +105,7 @@ impl IntegerTotals {
             depth: left.depth,
             free_stride: 4,
             depth_stride: 0,
+            scales: &[],
         };
         if self.needs_columns {
             multiply(
@@ -190,7 +191,7 @@ pub unsafe fn emit(
         let piece = &mut sums[first * pitch..][..count * pitch];
         match &totals {
             Some(totals) => dequantize(cast_slice_mut(piece), totals, first),
-            None if factor != 1.0 => scale(piece, factor),
+            None if factor != 1.0 && job.format != WordFormat::Rounded => scale(piece, factor),
             None => {}
         }
         let start = |row| {

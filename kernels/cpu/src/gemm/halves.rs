@@ -36,7 +36,7 @@ pub fn pair_up(format: WordFormat, pairing: Pairing, lines: &mut [f32], words: &
     } else {
         lines[count * line_pitch..count.next_multiple_of(2) * line_pitch].fill(0.0);
     }
-    if format == WordFormat::Int16 {
+    if format != WordFormat::Bf16 {
         return pair_integers(pairing, lines, bytemuck::cast_slice_mut(words));
     }
     assert!(has_bf16());
@@ -48,9 +48,9 @@ pub fn pair_up(format: WordFormat, pairing: Pairing, lines: &mut [f32], words: &
 }
 
 multiversion! {
-    /// Narrows small whole numbers to pairs of 16-bit integers.
+    /// Rounds numbers within ±32,767 to pairs of 16-bit integers.
     fn pair_integers<V>(pairing: Pairing, lines: &[f32], words: &mut [u32]) {
-        /// Adding it leaves a small whole number in the low bits, as its two's complement.
+        /// Adding it rounds a small number, and leaves that in the low bits as its two's complement.
         const TO_LOW_BITS: f32 = 12_582_912.0;
         let Pairing {
             count,

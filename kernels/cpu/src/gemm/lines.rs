@@ -34,6 +34,14 @@ impl OperandLayout {
         }
     }
 
+    /// Returns the channel at a step of the depth, for an operand whose channels change along it.
+    pub fn channel_at(&self, step: usize) -> usize {
+        match &self.source {
+            LineSource::Matrix(matrix) if self.channel_is_line => step % matrix.lines,
+            _ => step,
+        }
+    }
+
     /// Returns whether the channel stays the same along the depth, so that its scale can wait until
     /// the sums are done.
     pub fn has_free_channels(&self) -> bool {

@@ -12,6 +12,7 @@ mod halves;
 mod lines;
 mod pack;
 mod prefetcher;
+mod rounding;
 mod tiles;
 
 use std::ops::Range;
@@ -19,8 +20,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::chain::{Sink, SinkWriter};
+use crate::layer::Precision;
 use crate::scratch::Scratch;
-use crate::simd::features;
+use crate::simd::{has_bf16, has_int16};
 use crate::values::{Levels, Values};
 use blocking::{Blocking, Constraints};
 use finish::IntegerTotals;
@@ -33,6 +35,9 @@ pub(crate) use tiles::{SumMode, TILE_ROWS, WordFormat, Words, multiply};
 /// The greatest depth of an integer GEMM. Beyond it, a sum of products of bytes could overflow 32
 /// bits.
 const MAX_INTEGER_DEPTH: usize = 1 << 15;
+
+/// With fewer rows, columns or steps of depth, rounding an operand costs more than it saves.
+const MIN_ROUNDED_SIZE: usize = 32;
 
 /// A batch of GEMMs of one shape, `[rows, depth]` by `[depth, columns]`, without their data.
 #[derive(Clone, Debug)]
@@ -48,8 +53,8 @@ pub(crate) struct Gemm {
     pub batch: Vec<BatchOffsets>,
     /// Where the result's rows lie.
     pub output: OutputRows,
-    /// Whether float operands may be rounded to bfloat16.
-    pub allows_bf16: bool,
+    /// What float operands may be rounded to.
+    pub precision: Precision,
 }
 
 /// Where one GEMM of a batch begins in each tensor, in elements.
@@ -100,10 +105,12 @@ impl Gemm {
         {
             return format;
         }
-        if self.allows_bf16 && features().has_bf16 {
-            WordFormat::Bf16
-        } else {
-            WordFormat::Float
+        let is_mixed = matches!(left, Values::Floats(_)) != matches!(right, Values::Floats(_));
+        let is_large = self.rows.min(self.columns).min(self.depth) >= MIN_ROUNDED_SIZE;
+        match self.precision {
+            Precision::Int16 if is_mixed && is_large && has_int16() => WordFormat::Rounded,
+            Precision::Bf16 if has_bf16() => WordFormat::Bf16,
+            _ => WordFormat::Float,
         }
     }
 

@@ -8,11 +8,15 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::blocking::{Blocking, CHUNK_WORDS};
 use super::halves::{Pairing, pair_up};
 use super::lines::{LineCopier, LineSource, OperandLayout, Pieces};
+use super::rounding::{self, Lines};
 use super::tiles::{WordFormat, Words};
 use super::{Block, GemmJob};
 use crate::scratch::Scratch;
 use crate::simd::{LINE_FLOATS, MAX_LANES, Vector, multiversion};
 use crate::values::{Levels, Values};
+
+/// How many lines are narrowed to 16 bits at a time, so that their floats stay in L1.
+const STRIP_LINES: usize = 8;
 
 thread_local! {
     static PIECES: RefCell<Pieces> = RefCell::default();
@@ -30,7 +34,7 @@ fn line_pitch(format: WordFormat, length: usize) -> usize {
     match format {
         WordFormat::Float => 0,
         WordFormat::Int8 => pitch_for(length.div_ceil(4)),
-        WordFormat::Int16 | WordFormat::Bf16 => pitch_for(length + LINE_FLOATS),
+        _ => pitch_for(length + LINE_FLOATS),
     }
 }
 
@@ -42,11 +46,16 @@ pub struct Packer {
     lines: Scratch,
     /// The right operand's words before they are transposed.
     words: Scratch,
+    /// The scales of the left operand's rows and of the right one's columns, where one is rounded.
+    scales: [Scratch; 2],
+    /// The levels' scale at each step of the depth, which goes into the operand that is rounded.
+    depth_scales: Scratch,
     /// What `right` holds: the operand's start, the first column and the first step of the depth.
     packed_right: Option<(usize, usize, usize)>,
 }
 
 /// The part of an operand that is to be packed.
+#[derive(Clone)]
 struct OperandChunk<'a> {
     side: &'a OperandLayout,
     values: Values<'a>,
@@ -59,6 +68,8 @@ struct OperandChunk<'a> {
     depth: Range<usize>,
     format: WordFormat,
     is_right: bool,
+    /// What each step of the depth is multiplied by, if the operand is rounded.
+    depth_scales: &'a [f32],
 }
 
 impl Packer {
@@ -71,14 +82,21 @@ impl Packer {
         // whole word.
         let free = rows.max(columns);
         let depth = CHUNK_WORDS * job.format.per_word();
-        let along_depth = free * line_pitch(job.format, depth);
-        let across_depth = depth * line_pitch(job.format, free);
+        let (along_depth, across_depth) = match job.format {
+            WordFormat::Int8 => (free, depth),
+            // One more holds the factors of a rounded operand.
+            _ => (STRIP_LINES, STRIP_LINES + 1),
+        };
+        let along_depth = along_depth * line_pitch(job.format, depth);
+        let across_depth = across_depth * line_pitch(job.format, free);
         let lines = Scratch::new(along_depth.max(across_depth));
         Self {
             left,
             right,
             lines,
             words,
+            scales: [rows, columns].map(|free| Scratch::new(free.next_multiple_of(MAX_LANES))),
+            depth_scales: Scratch::new(depth),
             packed_right: None,
         }
     }
@@ -90,6 +108,9 @@ impl Packer {
         block: &Block,
         depth: Range<usize>,
     ) -> (Words<'a>, Words<'a>) {
+        if job.format == WordFormat::Rounded {
+            fill_depth_scales(job, block, &depth, &mut self.depth_scales);
+        }
         let left = OperandChunk {
             side: &job.gemm.left,
             values: job.left,
@@ -99,6 +120,7 @@ impl Packer {
             depth: depth.clone(),
             format: job.format,
             is_right: false,
+            depth_scales: &self.depth_scales,
         };
         let right = OperandChunk {
             side: &job.gemm.right,
@@ -109,40 +131,47 @@ impl Packer {
             is_right: true,
             ..left
         };
-        let pitch = self.pack_right(&right);
+        let [left_scales, right_scales] = &mut self.scales;
+        let pitch = pitch_for(right.free.len());
+        let key = Some((right.start, right.free.start, right.depth.start));
+        if std::mem::replace(&mut self.packed_right, key) != key {
+            let lines = &mut self.lines;
+            if right.side.is_along_depth {
+                let sizes = [right.free.len(), right.depth_words()];
+                let words_pitch = pitch_for(right.depth_words());
+                copy(&right, lines, &mut self.words, words_pitch, right_scales);
+                transpose(&self.words, words_pitch, sizes, &mut self.right, pitch);
+            } else {
+                copy(&right, lines, &mut self.right, pitch, right_scales);
+            }
+        }
         let right = Words {
             data: cast_slice(&self.right),
             free: right.free.len(),
             depth: right.depth_words(),
             free_stride: 4,
             depth_stride: 4 * pitch,
+            scales: right_scales,
         };
-        (left.as_left_words(&mut self.lines, &mut self.left), right)
+        (
+            left.as_left_words(&mut self.lines, &mut self.left, left_scales),
+            right,
+        )
     }
+}
 
-    /// Fills `self.right` with a line for each word of depth, unless it holds this chunk already.
-    /// Returns the distance between the lines.
-    fn pack_right(&mut self, right: &OperandChunk) -> usize {
-        let pitch = pitch_for(right.free.len());
-        let key = Some((right.start, right.free.start, right.depth.start));
-        if self.packed_right == key {
-            return pitch;
+/// Writes the right operand's scale for each step of a chunk if that changes along the depth, and
+/// else ones.
+fn fill_depth_scales(job: &GemmJob, block: &Block, depth: &Range<usize>, to: &mut [f32]) {
+    to.fill(1.0);
+    let side = &job.gemm.right;
+    if let Values::Levels(Levels { scales, .. }) = job.right
+        && scales.len() > 1
+        && !side.has_free_channels()
+    {
+        for (own, step) in to.iter_mut().zip(depth.clone()) {
+            *own = scales[block.starts.channel + side.channel_at(step)];
         }
-        self.packed_right = key;
-        if right.side.is_along_depth {
-            let words = right.depth_words();
-            copy(right, &mut self.lines, &mut self.words, pitch_for(words));
-            transpose(
-                &self.words,
-                pitch_for(words),
-                [right.free.len(), words],
-                &mut self.right,
-                pitch,
-            );
-        } else {
-            copy(right, &mut self.lines, &mut self.right, pitch);
-        }
-        pitch
     }
 }
 
@@ -153,7 +182,12 @@ impl<'a> OperandChunk<'a> {
 
     /// Returns a left operand as words, which lie in the tensor itself if they can and else in
     /// `packed`. Tiles read the left operand word by word, so it is never transposed.
-    fn as_left_words(&self, lines: &mut [f32], packed: &'a mut [f32]) -> Words<'a> {
+    fn as_left_words(
+        &self,
+        lines: &mut [f32],
+        packed: &'a mut [f32],
+        scales: &'a mut [f32],
+    ) -> Words<'a> {
         let free = self.free.len();
         let depth = self.depth_words();
         if let Some((data, free_stride)) = self.in_place() {
@@ -163,6 +197,7 @@ impl<'a> OperandChunk<'a> {
                 depth,
                 free_stride,
                 depth_stride: 4,
+                scales,
             };
         }
         let pitch = pitch_for(if self.side.is_along_depth {
@@ -170,7 +205,7 @@ impl<'a> OperandChunk<'a> {
         } else {
             free
         });
-        copy(self, lines, packed, pitch);
+        copy(self, lines, packed, pitch, scales);
         let (free_stride, depth_stride) = if self.side.is_along_depth {
             (4 * pitch, 4)
         } else {
@@ -182,6 +217,7 @@ impl<'a> OperandChunk<'a> {
             depth,
             free_stride,
             depth_stride,
+            scales,
         }
     }
 
@@ -202,6 +238,40 @@ impl<'a> OperandChunk<'a> {
             .then(|| (&data[first * size..], matrix.stride * size))
     }
 
+    /// Cuts the chunk into strips of lines, and yields each with the number of its first line.
+    fn strips(&self) -> impl Iterator<Item = (usize, Self)> {
+        let (lines, _) = self.ranges();
+        lines.clone().step_by(STRIP_LINES).map(move |first| {
+            let mut strip = self.clone();
+            let own = if self.side.is_along_depth {
+                &mut strip.free
+            } else {
+                &mut strip.depth
+            };
+            *own = first..lines.end.min(first + STRIP_LINES);
+            (first - lines.start, strip)
+        })
+    }
+
+    /// Reads the chunk as lines of floats.
+    fn read_lines<'b>(&self, pieces: &mut Pieces, to: &'b mut [f32]) -> Lines<'b> {
+        let (range, span) = self.ranges();
+        let length = span.len();
+        let pitch = line_pitch(self.format, length);
+        read_floats(self, pieces, to, pitch);
+        let values = &mut to[..range.len() * pitch];
+        if !length.is_multiple_of(MAX_LANES) {
+            for line in values.chunks_exact_mut(pitch) {
+                line[length..][..MAX_LANES].copy_from_slice(&[0.0; MAX_LANES]);
+            }
+        }
+        Lines {
+            values,
+            pitch,
+            length,
+        }
+    }
+
     /// Returns the chunk's lines, and the span of each.
     fn ranges(&self) -> (Range<usize>, Range<usize>) {
         if self.side.is_along_depth {
@@ -213,8 +283,14 @@ impl<'a> OperandChunk<'a> {
 }
 
 /// Makes a line of words for each row or column if the operand runs along the depth, and else for
-/// each word of depth.
-fn copy(part: &OperandChunk, lines: &mut [f32], words: &mut [f32], pitch: usize) {
+/// each word of depth. For [`WordFormat::Rounded`] it also writes their `scales`.
+fn copy(
+    part: &OperandChunk,
+    lines: &mut [f32],
+    words: &mut [f32],
+    pitch: usize,
+    scales: &mut [f32],
+) {
     let (range, span) = part.ranges();
     let count = range.len();
     let length = span.len();
@@ -241,23 +317,61 @@ fn copy(part: &OperandChunk, lines: &mut [f32], words: &mut [f32], pitch: usize)
                 pitch,
             );
         }
-        (WordFormat::Int16 | WordFormat::Bf16, is_along_depth) => {
-            let line_pitch = line_pitch(part.format, length);
-            read_floats(part, pieces, lines, line_pitch);
-            pair_up(
-                part.format,
-                Pairing {
-                    count,
-                    length,
-                    line_pitch,
-                    pitch,
-                    is_along_depth,
-                },
-                lines,
-                words,
-            );
-        }
+        _ => copy_halves(part, pieces, lines, words, pitch, scales),
     });
+}
+
+/// Does what [`copy`] does for the formats of 16 bits, strip by strip.
+fn copy_halves(
+    part: &OperandChunk,
+    pieces: &mut Pieces,
+    lines: &mut [f32],
+    words: &mut [f32],
+    pitch: usize,
+    scales: &mut [f32],
+) {
+    let is_along_depth = part.side.is_along_depth;
+    let length = part.ranges().1.len();
+    let line_pitch = line_pitch(part.format, length);
+    let (lines, factors) = lines.split_at_mut(STRIP_LINES * line_pitch);
+    let is_rounded = part.format == WordFormat::Rounded && matches!(part.values, Values::Floats(_));
+    if is_rounded && !is_along_depth {
+        let largest = &mut factors[..length.next_multiple_of(MAX_LANES)];
+        largest.fill(0.0);
+        for (first, strip) in part.strips() {
+            let strip = &mut strip.read_lines(pieces, lines);
+            rounding::measure_across(strip, &part.depth_scales[first..], largest);
+        }
+        rounding::to_factors(largest, scales);
+    } else if let (WordFormat::Rounded, Values::Levels(levels)) = (part.format, part.values) {
+        scales.fill(part.values.common_scale());
+        if levels.scales.len() > 1 && part.side.has_free_channels() {
+            let own = &levels.scales[part.channel..][part.free.clone()];
+            scales[..own.len()].copy_from_slice(own);
+        }
+    }
+    for (first, strip) in part.strips() {
+        let read = &mut strip.read_lines(pieces, lines);
+        if is_rounded && is_along_depth {
+            rounding::fit_each_line(read, part.depth_scales, &mut scales[first..]);
+        } else if is_rounded {
+            rounding::fit_across(read, &part.depth_scales[first..], factors);
+        }
+        let pairing = Pairing {
+            count: strip.ranges().0.len(),
+            length,
+            line_pitch,
+            pitch,
+            is_along_depth,
+        };
+        let first_word = if is_along_depth { first } else { first / 2 };
+        pair_up(
+            part.format,
+            pairing,
+            lines,
+            &mut words[first_word * pitch..],
+        );
+    }
 }
 
 /// Copies lines as floats, and takes the zero points off levels.
@@ -367,7 +481,7 @@ multiversion! {
             first_channel: part.channel,
             span_channel: part.channel + span.start,
             channel_is_line: part.side.channel_is_line,
-            is_scaled: !part.format.is_integer(),
+            is_scaled: matches!(part.format, WordFormat::Float | WordFormat::Bf16),
             lines,
             pitch,
             vector: std::marker::PhantomData::<V>,

@@ -3,6 +3,7 @@
 
 use qat_expr::WindowAxis;
 
+use super::scattered::Scattered;
 use super::{Algorithm, Layer, Precision};
 use crate::convolution::{Convolution, Pass};
 use crate::gemm::{
@@ -45,15 +46,23 @@ fn choose_algorithm(conv: &Convolution, pass: Pass, precision: Precision) -> Alg
     {
         return Algorithm::Winograd(Box::new(winograd), pass);
     }
+    match Scattered::new(conv, pass, precision) {
+        Some(scattered) => Algorithm::Scattered(scattered),
+        None => Algorithm::Gemms(gemms(conv, pass, precision)),
+    }
+}
+
+/// Returns the GEMMs that together give each result of a pass once.
+pub(super) fn gemms(conv: &Convolution, pass: Pass, precision: Precision) -> Vec<Gemm> {
     let mut gemms = match pass {
         Pass::Forward => vec![forward(conv)],
         Pass::InputGradient => input_gradient(conv),
         Pass::WeightGradient => vec![weight_gradient(conv)],
     };
     for gemm in &mut gemms {
-        gemm.allows_bf16 = precision == Precision::Bf16;
+        gemm.precision = precision;
     }
-    Algorithm::Gemms(gemms)
+    gemms
 }
 
 /// Returns where each group's GEMM begins, given the distance between groups in the two operands
@@ -103,7 +112,7 @@ fn forward(conv: &Convolution) -> Gemm {
         right: OperandLayout::along_depth(Matrix::plain(depth)),
         batch: group_starts(conv, [inputs, outputs * depth, outputs], 0),
         output: OutputRows::Strided(conv.out_channels),
-        allows_bf16: false,
+        precision: Precision::Float32,
     }
 }
 
@@ -120,7 +129,7 @@ fn weight_gradient(conv: &Convolution) -> Gemm {
         right: OperandLayout::across_depth(input_patches(conv)),
         batch: group_starts(conv, [outputs, inputs, outputs * columns], 0),
         output: OutputRows::Strided(columns),
-        allows_bf16: false,
+        precision: Precision::Float32,
     }
 }
 
@@ -196,7 +205,7 @@ fn phase_gradient(conv: &Convolution, phases: [&Phase; 3]) -> Gemm {
         } else {
             OutputRows::Strided(conv.in_channels)
         },
-        allows_bf16: false,
+        precision: Precision::Float32,
     }
 }
 

@@ -111,7 +111,7 @@ impl Layer {
             right: b.side(0),
             batch: (0..batch_shape.iter().product()).map(starts).collect(),
             output: OutputRows::Strided(columns),
-            allows_bf16: precision == Precision::Bf16,
+            precision,
         };
         Self {
             multiply_adds: gemm.multiply_adds(),

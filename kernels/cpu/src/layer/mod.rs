@@ -2,6 +2,7 @@
 
 mod convolution;
 mod matrices;
+mod scattered;
 
 use qat_expr::WindowAxis;
 
@@ -12,6 +13,7 @@ use crate::values::Values;
 use crate::window::{Direction, SlidingWindow};
 use crate::winograd::Winograd;
 pub use matrices::Matrices;
+use scattered::Scattered;
 
 /// What a layer may do for speed. Integer arithmetic is exact, and always allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +22,9 @@ pub enum Precision {
     Direct,
     /// Any algorithm in float32 is allowed, Winograd's among them.
     Float32,
+    /// Floats that are multiplied by levels may also be rounded to 16-bit integers, with a scale for
+    /// each short piece of a row or column.
+    Int16,
     /// Operands may also be rounded to bfloat16.
     Bf16,
 }
@@ -39,6 +44,7 @@ pub struct Layer {
 enum Algorithm {
     /// GEMMs that together give each result once.
     Gemms(Vec<Gemm>),
+    Scattered(Scattered),
     Winograd(Box<Winograd>, Pass),
     Depthwise(SlidingWindow, Pass),
     MaxPool(SlidingWindow),
@@ -97,6 +103,7 @@ impl Layer {
                     unsafe { gemm.run(a, b, &mut sink) };
                 }
             }
+            Algorithm::Scattered(scattered) => scattered.run(a, b, &mut sink),
             Algorithm::Winograd(winograd, Pass::WeightGradient) => {
                 winograd.weight_gradient(a, b, &mut sink)
             }
@@ -118,16 +125,21 @@ impl Layer {
         self.multiply_adds
     }
 
-    /// Names the method that it uses on these operands: `int8`, `int16`, `bf16`, `f32`, `winograd`
+    /// Names the method that it uses on these operands: `int8`, `int16`, `rounded`, `bf16`, `f32`, `winograd`
     /// or `direct`.
     pub fn method(&self, a: Values, b: Values) -> &'static str {
         match &self.algorithm {
-            Algorithm::Gemms(gemms) => match gemms[0].format(&a, &b) {
-                WordFormat::Int8 => "int8",
-                WordFormat::Int16 => "int16",
-                WordFormat::Bf16 => "bf16",
-                WordFormat::Float => "f32",
-            },
+            Algorithm::Gemms(gemms) | Algorithm::Scattered(Scattered { gemms, .. }) => {
+                // The phases of a stride differ in size, and only the larger ones may be rounded.
+                let largest = gemms.iter().max_by_key(|gemm| gemm.rows.min(gemm.depth));
+                match largest.map(|gemm| gemm.format(&a, &b)) {
+                    Some(WordFormat::Int8) => "int8",
+                    Some(WordFormat::Int16) => "int16",
+                    Some(WordFormat::Rounded) => "rounded",
+                    Some(WordFormat::Bf16) => "bf16",
+                    Some(WordFormat::Float) | None => "f32",
+                }
+            }
             Algorithm::Winograd(..) => "winograd",
             _ => "direct",
         }

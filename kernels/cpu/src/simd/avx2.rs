@@ -90,6 +90,12 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn integers_to_floats(self) -> Self {
+        // SAFETY: the processor has AVX2.
+        unsafe { Self(_mm256_cvtepi32_ps(_mm256_castps_si256(self.0))) }
+    }
+
+    #[inline(always)]
     fn add(self, other: Self) -> Self {
         // SAFETY: the processor has AVX2.
         unsafe { Self(_mm256_add_ps(self.0, other.0)) }
@@ -111,6 +117,18 @@ impl Vector for Avx2 {
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
         // SAFETY: the processor has AVX2.
         unsafe { Self(_mm256_fmadd_ps(self.0, factor.0, addend.0)) }
+    }
+
+    #[inline(always)]
+    fn max_magnitude(self, other: Self) -> Self {
+        // SAFETY: the processor has AVX2.
+        unsafe {
+            let other = _mm256_and_si256(_mm256_castps_si256(other.0), _mm256_set1_epi32(i32::MAX));
+            Self(_mm256_castsi256_ps(_mm256_max_epi32(
+                _mm256_castps_si256(self.0),
+                other,
+            )))
+        }
     }
 
     #[inline(always)]

@@ -78,6 +78,12 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    fn integers_to_floats(self) -> Self {
+        // SAFETY: the processor has AVX-512.
+        unsafe { Self(_mm512_cvtepi32_ps(_mm512_castps_si512(self.0))) }
+    }
+
+    #[inline(always)]
     fn add(self, other: Self) -> Self {
         // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_add_ps(self.0, other.0)) }
@@ -99,6 +105,18 @@ impl Vector for Avx512 {
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
         // SAFETY: the processor has AVX-512.
         unsafe { Self(_mm512_fmadd_ps(self.0, factor.0, addend.0)) }
+    }
+
+    #[inline(always)]
+    fn max_magnitude(self, other: Self) -> Self {
+        // SAFETY: the processor has AVX-512.
+        unsafe {
+            let other = _mm512_castps_si512(_mm512_abs_ps(other.0));
+            Self(_mm512_castsi512_ps(_mm512_max_epi32(
+                _mm512_castps_si512(self.0),
+                other,
+            )))
+        }
     }
 
     #[inline(always)]

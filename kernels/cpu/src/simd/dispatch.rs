@@ -75,6 +75,11 @@ pub fn instruction_set() -> &'static str {
     }
 }
 
+/// Returns whether GEMMs of 16-bit integers are faster than those of floats.
+pub fn has_int16() -> bool {
+    features().set != InstructionSet::Portable
+}
+
 /// Returns whether GEMMs can run in bfloat16.
 pub fn has_bf16() -> bool {
     features().has_bf16

@@ -7,8 +7,8 @@ pub(crate) mod avx512;
 mod dispatch;
 pub(crate) mod portable;
 
-pub(crate) use dispatch::{Features, InstructionSet, features, multiversion};
-pub use dispatch::{has_bf16, instruction_set};
+pub(crate) use dispatch::{InstructionSet, features, multiversion};
+pub use dispatch::{has_bf16, has_int16, instruction_set};
 
 /// The lanes of the widest vector. It sizes arrays, which a generic `LANES` cannot.
 pub(crate) const MAX_LANES: usize = 16;
@@ -63,6 +63,9 @@ pub(crate) trait Vector: Copy {
     /// Returns 1 in the lanes whose bit is set, and 0 in the others.
     fn from_bits(bits: u32) -> Self;
 
+    /// Returns the floats nearest to the 32-bit integers whose bits the lanes hold.
+    fn integers_to_floats(self) -> Self;
+
     /// Adds lane by lane.
     fn add(self, other: Self) -> Self;
     /// Subtracts lane by lane.
@@ -71,6 +74,9 @@ pub(crate) trait Vector: Copy {
     fn multiply(self, other: Self) -> Self;
     /// Returns `self * factor + addend`, fused where the hardware can.
     fn multiply_add(self, factor: Self, addend: Self) -> Self;
+    /// Returns the greater of `self`, which is a magnitude, and the magnitude of `other`. NaN is
+    /// greater than every number.
+    fn max_magnitude(self, other: Self) -> Self;
     /// Compares for `self == other`.
     fn equals(self, other: Self) -> Self::Mask;
     /// Compares for `self > other`, where NaN is greater than every number and equal to itself.

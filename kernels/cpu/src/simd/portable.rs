@@ -78,6 +78,11 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    fn integers_to_floats(self) -> Self {
+        Self(f32x4::from_i32x4(bytemuck::cast(self.0)))
+    }
+
+    #[inline(always)]
     fn add(self, other: Self) -> Self {
         Self(self.0 + other.0)
     }
@@ -95,6 +100,12 @@ impl Vector for Portable {
     #[inline(always)]
     fn multiply_add(self, factor: Self, addend: Self) -> Self {
         Self(self.0.mul_add(factor.0, addend.0))
+    }
+
+    #[inline(always)]
+    fn max_magnitude(self, other: Self) -> Self {
+        let [own, other]: [wide::i32x4; 2] = bytemuck::cast([self.0, other.0.abs()]);
+        Self(bytemuck::cast(own.max(other)))
     }
 
     #[inline(always)]

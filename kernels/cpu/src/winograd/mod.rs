@@ -15,6 +15,7 @@ use rayon::prelude::*;
 use crate::chain::Sink;
 use crate::convolution::{Convolution, Pass};
 use crate::gemm::{BatchOffsets, Gemm, GemmOutput, Matrix, OperandLayout, OutputRows};
+use crate::layer::Precision;
 use crate::scratch::Scratch;
 use crate::shared_slice::SharedSlice;
 use crate::simd::{LINE_FLOATS, MAX_LANES, multiversion};
@@ -119,7 +120,7 @@ fn band_gemm(conv: &Convolution, pass: Pass, tiles: usize, max_tiles: usize) -> 
         right,
         batch,
         output: OutputRows::Strided(inputs),
-        allows_bf16: false,
+        precision: Precision::Float32,
     }
 }
 

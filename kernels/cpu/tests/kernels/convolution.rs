@@ -109,8 +109,8 @@ fn shape(
     }
 }
 
-/// Compares each pass with the reference, and returns their methods. Only Winograd's transforms may
-/// round.
+/// Compares each pass with the reference, and returns their methods. Only Winograd's transforms and
+/// a rounded operand make them inexact.
 fn check(conv: Convolution, precision: Precision, random: &mut Random) -> [&'static str; 3] {
     let problem = Problem::exact(conv, random);
     let results = problem.run(precision);
@@ -119,10 +119,10 @@ fn check(conv: Convolution, precision: Precision, random: &mut Random) -> [&'sta
         let largest = expected
             .iter()
             .fold(0.0, |largest, value| value.abs().max(largest));
-        let tolerance = if *method == "winograd" {
-            1e-5 * largest
-        } else {
-            0.0
+        let tolerance = match *method {
+            "winograd" => 1e-5 * largest,
+            "rounded" => 1e-4 * largest,
+            _ => 0.0,
         };
         assert_close(
             actual,
@@ -147,11 +147,7 @@ fn odd_shapes_match_the_reference() {
             [random.between(1, 3), channels[0], channels[1], groups],
             random.axes(),
         );
-        check(
-            conv,
-            random.pick(&[Precision::Float32, Precision::Bf16]),
-            &mut random,
-        );
+        check(conv, random.pick(&PRECISIONS), &mut random);
     }
 }
 
@@ -170,11 +166,7 @@ fn long_kernels_and_wide_padding_match_the_reference() {
         // The reference is slow.
         if Layer::convolution(&conv, Pass::Forward, Precision::Float32).multiply_adds() < 2_000_000
         {
-            check(
-                conv,
-                random.pick(&[Precision::Float32, Precision::Bf16]),
-                &mut random,
-            );
+            check(conv, random.pick(&PRECISIONS), &mut random);
             checked += 1;
         }
     }
@@ -196,13 +188,7 @@ fn blocks_and_chunks_of_the_greatest_size_match_the_reference() {
             [1, inputs, outputs, 1],
             [axis(1, 1, 1, 0), axis(1, 1, 1, 0), window],
         );
-        with_threads(1, || {
-            check(
-                conv,
-                random.pick(&[Precision::Float32, Precision::Bf16]),
-                &mut random,
-            )
-        });
+        with_threads(1, || check(conv, random.pick(&PRECISIONS), &mut random));
     }
 }
 
@@ -242,6 +228,36 @@ fn large_shapes_match_the_reference() {
         with_threads(threads, || {
             check(conv, precision, &mut Random(index as u64))
         });
+    }
+}
+
+#[test]
+fn rounded_gradients_match_the_reference() {
+    let mut random = Random(7);
+    let mut methods = Vec::new();
+    for _ in 0..24 {
+        let groups = random.pick(&[1, 1, 2]);
+        let [inputs, outputs] = [0; 2].map(|_| groups * random.pick(&[33, 40]));
+        let window = square(
+            random.between(9, 14),
+            random.pick(&[1, 3]),
+            random.between(1, 2),
+            1,
+        );
+        let conv = shape([2, inputs, outputs, groups], window);
+        methods.push(check(conv, Precision::Int16, &mut random));
+    }
+    for pass in 1..3 {
+        let is_rounded = methods.iter().any(|own| own[pass] == "rounded");
+        assert_eq!(is_rounded, qat_kernels_cpu::has_int16());
+    }
+}
+
+#[test]
+fn scattered_results_of_several_rounds_match_the_reference() {
+    for (batch, groups) in [(6, 1), (5, 2)] {
+        let conv = shape([batch, 4, 8, groups], square(230, 2, 2, 1));
+        check(conv, Precision::Float32, &mut Random(batch as u64));
     }
 }
 

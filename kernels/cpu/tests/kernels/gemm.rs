@@ -54,15 +54,18 @@ fn check(random: &mut Random, batch: usize, [rows, depth, columns]: [usize; 3]) 
     };
     let expected: Vec<f32> = (0..batch * rows * columns).map(element).collect();
     let context = format!("{left:?} by {right:?}");
-    let layer = Layer::gemm(
-        left,
-        right,
-        random.pick(&[Precision::Float32, Precision::Bf16]),
-    );
+    let layer = Layer::gemm(left, right, random.pick(&PRECISIONS));
+    // Each term is off by up to 8 * 8 / 65,534, and such errors add up as a random walk.
+    let is_rounded = layer.method(a.values(), b.values()) == "rounded";
+    let tolerance = if is_rounded {
+        1e-3 * (depth as f32).sqrt()
+    } else {
+        0.0
+    };
     assert_close(
         &run(&layer, a.values(), b.values(), expected.len()),
         &expected,
-        0.0,
+        tolerance,
         &context,
     );
 }
@@ -74,6 +77,17 @@ fn odd_shapes_match_the_reference() {
         let batch = random.pick(&[1, 1, 3]);
         let size = [0; 3].map(|_| random.pick(&[1, 2, 5, 6, 13, 16, 31, 33, 48, 67, 130]));
         check(&mut random, batch, size);
+    }
+}
+
+#[test]
+fn shapes_that_are_large_enough_to_round_match_the_reference() {
+    let mut random = Random(7);
+    for _ in 0..300 {
+        let batch = random.pick(&[1, 1, 2]);
+        let depth = random.pick(&[32, 33, 47, 256, 257, 530]);
+        let [rows, columns] = [0; 2].map(|_| random.pick(&[32, 33, 41, 70]));
+        check(&mut random, batch, [rows, depth, columns]);
     }
 }
 
@@ -124,6 +138,70 @@ fn extreme_levels_neither_saturate_nor_overflow() {
                 tolerance * size,
                 &format!("{depth}"),
             );
+        }
+    }
+}
+
+/// Multiplies 32 lines of floats by as many of levels with `Precision::Int16`, with the floats on
+/// either side, along the depth or across it. Yields the results of each line for the first levels.
+fn rounded_products(lines: &[Vec<f32>; 32], levels: Levels) -> Vec<Vec<f32>> {
+    let depth = lines[0].len();
+    let along = lines.concat();
+    let across = Vec::from_iter((0..32 * depth).map(|at| lines[at % 32][at / 32]));
+    let mut all = Vec::new();
+    for (floats, strides) in [(&along, [depth, 1]), (&across, [1, 32])] {
+        let [floats, levels] = [Values::Floats(floats), Values::Levels(levels)];
+        let mut own = plain(32, depth);
+        own.strides = strides.into();
+        let layer = Layer::gemm(own.clone(), plain(depth, 32), Precision::Int16);
+        all.push(
+            run(&layer, floats, levels, 1024)
+                .into_iter()
+                .step_by(32)
+                .collect(),
+        );
+        own.shape.reverse();
+        own.strides.reverse();
+        let layer = Layer::gemm(plain(32, depth), own, Precision::Int16);
+        all.push(run(&layer, levels, floats, 1024)[..32].to_vec());
+    }
+    all
+}
+
+#[test]
+fn each_rounded_line_keeps_its_own_precision_and_no_sum_overflows() {
+    const DEPTH: usize = 1024;
+    let mut random = Random(8);
+    let mut lines: [Vec<f32>; 32] = std::array::from_fn(|line| {
+        let size = 10_f32.powi(2 * line as i32 - 31);
+        Vec::from_iter(
+            random
+                .floats(DEPTH)
+                .iter()
+                .map(|value| size * (1.5 + value)),
+        )
+    });
+    lines[0] = vec![0.0; DEPTH];
+    lines[1] = vec![3.0; DEPTH];
+    lines[2] = vec![-3.0; DEPTH];
+    lines[3][700] = f32::NAN;
+    lines[4][5] = f32::INFINITY;
+    let levels = Levels {
+        bytes: &[255; 32 * DEPTH],
+        scales: &[0.5],
+        zeros: &[0.0],
+    };
+    for results in rounded_products(&lines, levels) {
+        for (line, result) in lines.iter().zip(results) {
+            let exact = 127.5 * line.iter().map(|&value| f64::from(value)).sum::<f64>();
+            if exact.is_finite() {
+                assert!(
+                    (f64::from(result) - exact).abs() <= 1e-5 * exact.abs(),
+                    "{result} for {exact}"
+                );
+            } else {
+                assert!(!result.is_finite());
+            }
         }
     }
 }

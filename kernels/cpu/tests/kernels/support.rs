@@ -2,7 +2,10 @@
 
 use qat_expr::WindowAxis;
 use qat_expr::chain::{Chain, Kind};
-use qat_kernels_cpu::{Expression, Layer, Levels, Values};
+use qat_kernels_cpu::{Expression, Layer, Levels, Precision, Values};
+
+/// What a layer of the backward pass may be prepared with.
+pub const PRECISIONS: [Precision; 3] = [Precision::Float32, Precision::Int16, Precision::Bf16];
 
 /// A seeded linear congruential generator.
 pub struct Random(pub u64);

@@ -5,7 +5,7 @@
 mod x86;
 
 use super::prefetcher::Prefetcher;
-use crate::simd::{Features, InstructionSet, Vector, features, lanes, multiversion, tile_columns};
+use crate::simd::{Vector, features, has_int16, lanes, multiversion, tile_columns};
 
 /// The rows of a tile. Its columns depend on the instruction set.
 pub const TILE_ROWS: usize = 6;
@@ -20,6 +20,9 @@ pub enum WordFormat {
     Int8,
     /// Two levels less their zero points. The sums are 32-bit integers.
     Int16,
+    /// Two levels less their zero points on one side, and two [rounded](super::rounding) floats on
+    /// the other. The sums are float32.
+    Rounded,
     /// Two bfloat16 numbers. The sums are float32.
     Bf16,
 }
@@ -27,9 +30,10 @@ pub enum WordFormat {
 impl WordFormat {
     /// Returns the fastest format for a GEMM of levels, if any beats floats.
     pub fn for_levels() -> Option<Self> {
-        match features() {
-            Features { has_int8: true, .. } => Some(Self::Int8),
-            Features { set, .. } => (set != InstructionSet::Portable).then_some(Self::Int16),
+        if features().has_int8 {
+            Some(Self::Int8)
+        } else {
+            has_int16().then_some(Self::Int16)
         }
     }
 
@@ -42,7 +46,7 @@ impl WordFormat {
     pub fn per_word(self) -> usize {
         match self {
             Self::Float => 1,
-            Self::Int16 | Self::Bf16 => 2,
+            Self::Int16 | Self::Rounded | Self::Bf16 => 2,
             Self::Int8 => 4,
         }
     }
@@ -70,6 +74,8 @@ pub struct Words<'a> {
     pub free_stride: usize,
     /// The bytes from one word of depth to the next.
     pub depth_stride: usize,
+    /// For [`WordFormat::Rounded`], the scale of each row or column, up to a whole vector.
+    pub scales: &'a [f32],
 }
 
 impl Words<'_> {
@@ -133,6 +139,10 @@ pub fn multiply_prefetching(
         "a GEMM's operand reaches past its data"
     );
     assert!(columns <= pitch && left.free.next_multiple_of(TILE_ROWS) * pitch <= sums.len());
+    assert!(
+        format != WordFormat::Rounded
+            || left.free <= left.scales.len() && columns <= right.scales.len()
+    );
     let prefetcher =
         prefetcher.spread_over(left.free.div_ceil(TILE_ROWS) * columns.div_ceil(tile_columns()));
     let overwrites = mode == SumMode::Overwrite;
@@ -155,8 +165,25 @@ pub fn multiply_prefetching(
 
 /// The instruction at the heart of a tile, for one format.
 trait MultiplyAdd<V> {
+    /// Whether the integer sums of each call are scaled, and added up as floats.
+    const IS_SCALED: bool = false;
+
     /// Adds to each lane of `sum` the dot product of the two words in that lane.
     fn apply(left: V, right: V, sum: V) -> V;
+}
+
+/// An integer multiply-add whose sums are scaled.
+#[cfg(target_arch = "x86_64")]
+struct Scaled<M>(M);
+
+#[cfg(target_arch = "x86_64")]
+impl<V: Vector, M: MultiplyAdd<V>> MultiplyAdd<V> for Scaled<M> {
+    const IS_SCALED: bool = true;
+
+    #[inline(always)]
+    fn apply(left: V, right: V, sum: V) -> V {
+        M::apply(left, right, sum)
+    }
 }
 
 /// The multiply-add of float32.
@@ -212,8 +239,8 @@ fn panel<V: Vector, M: MultiplyAdd<V>, const WIDTH: usize>(
         overwrites,
         ..
     } = *call;
-    // SAFETY: `multiply_prefetching` has checked the last word of each operand, and the last tile
-    // of the sums.
+    // SAFETY: `multiply_prefetching` has checked the last word and scale of each operand, and the
+    // last tile of the sums.
     unsafe {
         for first in (0..left.free).step_by(TILE_ROWS) {
             let sums = call.sums.add(first * pitch + column);
@@ -222,7 +249,7 @@ fn panel<V: Vector, M: MultiplyAdd<V>, const WIDTH: usize>(
             for row in 0..TILE_ROWS {
                 // A short last tile repeats its last row.
                 rows[row] = rows[row].add((first + row).min(left.free - 1) * left.free_stride);
-                if !overwrites {
+                if !overwrites && !M::IS_SCALED {
                     for (index, vector) in tile[row].iter_mut().enumerate() {
                         *vector = V::read(sums.add(row * pitch + index * V::LANES), V::LANES);
                     }
@@ -246,8 +273,20 @@ fn panel<V: Vector, M: MultiplyAdd<V>, const WIDTH: usize>(
                 line = line.wrapping_add(right.depth_stride);
             }
             for (row, vectors) in tile.into_iter().enumerate() {
-                for (index, vector) in vectors.into_iter().enumerate() {
-                    vector.write(sums.add(row * pitch + index * V::LANES), V::LANES);
+                for (index, mut vector) in vectors.into_iter().enumerate() {
+                    let sum = sums.add(row * pitch + index * V::LANES);
+                    if M::IS_SCALED {
+                        let of_row = left.scales.as_ptr().add((first + row).min(left.free - 1));
+                        let of_columns = right.scales.as_ptr().add(column + index * V::LANES);
+                        let earlier = if overwrites {
+                            V::zero()
+                        } else {
+                            V::read(sum, V::LANES)
+                        };
+                        vector = (vector.integers_to_floats().multiply(V::splat(*of_row)))
+                            .multiply_add(V::read(of_columns, V::LANES), earlier);
+                    }
+                    vector.write(sum, V::LANES);
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{MultiplyAdd, TileJob, WordFormat, panels};
+use super::{MultiplyAdd, Scaled, TileJob, WordFormat, panels};
 use crate::simd::avx2::Avx2;
 use crate::simd::avx512::Avx512;
 use crate::simd::{InstructionSet, features};
@@ -25,6 +25,18 @@ pub fn multiply(format: WordFormat, call: &TileJob) {
         (WordFormat::Int16, InstructionSet::Avx512) => unsafe { int16_wide(call) },
         // SAFETY: the processor has AVX2.
         (WordFormat::Int16, InstructionSet::Avx2) => unsafe { int16_narrow(call) },
+        // SAFETY: with AVX-512, `has_int8` means that the processor has AVX-512 VNNI.
+        (WordFormat::Rounded, InstructionSet::Avx512) if features.has_int8 => unsafe {
+            rounded_wide_vnni(call)
+        },
+        // SAFETY: with AVX2, `has_int8` means that the processor has AVX-VNNI.
+        (WordFormat::Rounded, InstructionSet::Avx2) if features.has_int8 => unsafe {
+            rounded_narrow_vnni(call)
+        },
+        // SAFETY: the processor has AVX-512, with its instructions for words.
+        (WordFormat::Rounded, InstructionSet::Avx512) => unsafe { rounded_wide(call) },
+        // SAFETY: the processor has AVX2.
+        (WordFormat::Rounded, InstructionSet::Avx2) => unsafe { rounded_narrow(call) },
         // SAFETY: the processor has AVX-512 with bfloat16.
         (WordFormat::Bf16, InstructionSet::Avx512) if features.has_bf16 => unsafe { bf16(call) },
         _ => unreachable!("this processor has no instructions for {format:?}"),
@@ -35,6 +47,8 @@ pub fn multiply(format: WordFormat, call: &TileJob) {
 struct Int8Dot;
 /// The dot product of two pairs of 16-bit integers.
 struct Int16Dot;
+/// The same in one instruction of VNNI.
+struct FusedInt16Dot;
 /// The dot product of two pairs of bfloat16.
 struct Bf16Dot;
 
@@ -69,7 +83,7 @@ impl MultiplyAdd<Avx2> for Int8Dot {
 impl MultiplyAdd<Avx512> for Int16Dot {
     #[inline(always)]
     fn apply(left: Avx512, right: Avx512, sum: Avx512) -> Avx512 {
-        // SAFETY: only `int16_wide` uses this, and it requires AVX-512.
+        // SAFETY: only `int16_wide` and `rounded_wide` use this, and they require AVX-512.
         unsafe {
             let pairs =
                 _mm512_madd_epi16(_mm512_castps_si512(left.0), _mm512_castps_si512(right.0));
@@ -84,7 +98,7 @@ impl MultiplyAdd<Avx512> for Int16Dot {
 impl MultiplyAdd<Avx2> for Int16Dot {
     #[inline(always)]
     fn apply(left: Avx2, right: Avx2, sum: Avx2) -> Avx2 {
-        // SAFETY: only `int16_narrow` uses this, and it requires AVX2.
+        // SAFETY: only `int16_narrow` and `rounded_narrow` use this, and they require AVX2.
         unsafe {
             let pairs =
                 _mm256_madd_epi16(_mm256_castps_si256(left.0), _mm256_castps_si256(right.0));
@@ -93,6 +107,37 @@ impl MultiplyAdd<Avx2> for Int16Dot {
                 pairs,
             )))
         }
+    }
+}
+
+impl MultiplyAdd<Avx512> for FusedInt16Dot {
+    #[inline(always)]
+    fn apply(left: Avx512, right: Avx512, mut sum: Avx512) -> Avx512 {
+        // SAFETY: only `rounded_wide_vnni` uses this, and it requires AVX-512 VNNI.
+        unsafe {
+            let left = _mm512_castps_si512(left.0);
+            let right = _mm512_castps_si512(right.0);
+            sum.0 =
+                _mm512_castsi512_ps(_mm512_dpwssd_epi32(_mm512_castps_si512(sum.0), left, right));
+        }
+        sum
+    }
+}
+
+impl MultiplyAdd<Avx2> for FusedInt16Dot {
+    #[inline(always)]
+    fn apply(left: Avx2, right: Avx2, mut sum: Avx2) -> Avx2 {
+        // SAFETY: only `rounded_narrow_vnni` uses this, and it requires AVX-VNNI.
+        unsafe {
+            let left = _mm256_castps_si256(left.0);
+            let right = _mm256_castps_si256(right.0);
+            sum.0 = _mm256_castsi256_ps(_mm256_dpwssd_avx_epi32(
+                _mm256_castps_si256(sum.0),
+                left,
+                right,
+            ));
+        }
+        sum
     }
 }
 
@@ -129,6 +174,26 @@ fn int16_wide(call: &TileJob) {
 #[target_feature(enable = "avx2")]
 fn int16_narrow(call: &TileJob) {
     panels::<Avx2, Int16Dot>(call);
+}
+
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn rounded_wide_vnni(call: &TileJob) {
+    panels::<Avx512, Scaled<FusedInt16Dot>>(call);
+}
+
+#[target_feature(enable = "avx2,fma,avxvnni")]
+fn rounded_narrow_vnni(call: &TileJob) {
+    panels::<Avx2, Scaled<FusedInt16Dot>>(call);
+}
+
+#[target_feature(enable = "avx512f,avx512bw")]
+fn rounded_wide(call: &TileJob) {
+    panels::<Avx512, Scaled<Int16Dot>>(call);
+}
+
+#[target_feature(enable = "avx2,fma")]
+fn rounded_narrow(call: &TileJob) {
+    panels::<Avx2, Scaled<Int16Dot>>(call);
 }
 
 #[target_feature(enable = "avx512f,avx512bf16")]
