@@ -92,7 +92,7 @@ def compare(args: argparse.Namespace, workload: Path, goal: Goal) -> bool:
 
     qat_modes = ["eager"] if args.no_compile else ["eager", "compile"]
     flags = ["--device", args.torch_device, "--repeat", copies]
-    peers = {mode: time_torch(workload, mode, args.bf16, *flags) for mode in ["float", *qat_modes]}
+    peers = {mode: time_torch(workload, mode, "bf16" if args.bf16 else "f32", *flags) for mode in ["float", *qat_modes]}
     speedup = fastest(peers[mode] for mode in qat_modes)["step_ms"] / ours["step_ms"]
     times = ", ".join(f"{mode} {peer['step_ms']:.3f}" for mode, peer in peers.items())
     print(

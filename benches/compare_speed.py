@@ -1,8 +1,10 @@
-"""Times the product beside PyTorch: python -m benches.compare_speed BIN_FOLDER FOLDER/NAME ... [--compile] [--bf16]
+"""Times the product beside PyTorch: python -m benches.compare_speed BIN_FOLDER FOLDER/NAME ... [--compile]
 
 The workloads come from make_benchmarks.py. The two sides take turns and each keeps its best round, because
 a shared machine drifts. Memory is the product's whole peak against PyTorch's growth after its imports.
 The step that `qat bench` reports must also be the step that `qat train` takes, by the clock.
+Each side has its fastest precision: the product its default, and PyTorch the faster of float32 and, where the CPU has
+it, bfloat16. `--precision` gives both the same.
 """
 
 import argparse
@@ -27,29 +29,31 @@ def fastest(timings: Iterable[Timing]) -> Timing:
     return min(timings, key=lambda timing: timing["step_ms"])
 
 
-def time_torch(workload: Path, mode: str, bf16: bool, *flags: object) -> Timing:
+def time_torch(workload: Path, mode: str, precision: str | None, *flags: object) -> Timing:
     """Runs time_torch.py in a process of its own."""
-    precision = ["--bf16"] if bf16 else []
-    command = [sys.executable, "-m", "benches.time_torch", workload, mode, "--seconds", 3, *precision, *flags]
-    return json.loads(run(*command))
+    if precision is None:
+        choices = ["f32", "bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["f32"]
+        return fastest(time_torch(workload, mode, choice, *flags) for choice in choices)
+    command = [sys.executable, "-m", "benches.time_torch", workload, mode, "--seconds", 3, *flags]
+    return json.loads(run(*command, *(["--bf16"] if precision == "bf16" else [])))
 
 
-def cpu_flags(bf16: bool) -> list[str]:
-    return ["--device", "cpu", "--precision", "bf16" if bf16 else "f32"]
+def cpu_flags(precision: str | None) -> list[str]:
+    return ["--device", "cpu", *(["--precision", precision] if precision else [])]
 
 
-def time_product(binaries: Binaries, workload: Path, bf16: bool) -> Timing:
+def time_product(binaries: Binaries, workload: Path, precision: str | None) -> Timing:
     """Runs `qat bench` under GNU time, for its peak memory."""
     with tempfile.TemporaryDirectory() as scratch:
         artifacts = Path(scratch, "artifacts")
         peak_kib = Path(scratch, "peak")
         binaries.qat_gen(workload / "model.onnx", "--out", artifacts)
         bench = [binaries.folder / "qat", "bench", artifacts, "--data", workload / "batch.npz", "--json"]
-        report = run("/usr/bin/time", "-f", "%M", "-o", peak_kib, *bench, *cpu_flags(bf16))
+        report = run("/usr/bin/time", "-f", "%M", "-o", peak_kib, *bench, *cpu_flags(precision))
         return json.loads(report) | {"memory_mib": int(peak_kib.read_text()) / 1024}
 
 
-def time_training(binaries: Binaries, workload: Path, bf16: bool, steps: int) -> float:
+def time_training(binaries: Binaries, workload: Path, precision: str | None, steps: int) -> float:
     """Returns the ms that one more step adds to `qat train`."""
     batch = dict(np.load(workload / "batch.npz"))
     # The batch is repeated, up to 64 MiB, so that epochs are few.
@@ -58,7 +62,7 @@ def time_training(binaries: Binaries, workload: Path, bf16: bool, steps: int) ->
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch, "data.npz")
         np.savez(data, **repeated(batch, copies))
-        flags = ["--data", data, "--lr", 1e-6, "--batch-size", len(batch["labels"]), *cpu_flags(bf16)]
+        flags = ["--data", data, "--lr", 1e-6, "--batch-size", len(batch["labels"]), *cpu_flags(precision)]
         for count in (2, 2 + steps):
             artifacts = Path(scratch, str(count))
             binaries.qat_gen(workload / "model.onnx", "--out", artifacts)
@@ -68,32 +72,34 @@ def time_training(binaries: Binaries, workload: Path, bf16: bool, steps: int) ->
     return 1000 * (seconds[1] - seconds[0]) / steps
 
 
-def assert_whole_steps(binaries: Binaries, workload: Path, bf16: bool, steps: int, reported_ms: float) -> None:
+def assert_whole_steps(
+    binaries: Binaries, workload: Path, precision: str | None, steps: int, reported_ms: float
+) -> None:
     """Asserts that a step of `qat train` takes about what `qat bench` reports, in one of three tries."""
     # A median of short steps misses the machine's pauses.
     max_ms = 1.5 * reported_ms + 0.1 if reported_ms < 20 else 1.25 * reported_ms
     for _ in range(3):
-        taken_ms = time_training(binaries, workload, bf16, steps)
+        taken_ms = time_training(binaries, workload, precision, steps)
         if taken_ms <= max_ms:
             return
     raise AssertionError(f"{workload.name}: qat bench reports {reported_ms:.2f} ms, and qat train takes {taken_ms:.2f}")
 
 
-def compare(binaries: Binaries, workload: Path, qat_modes: Sequence[str], bf16: bool) -> None:
+def compare(binaries: Binaries, workload: Path, qat_modes: Sequence[str], precision: str | None) -> None:
     """Prints our speed against PyTorch's best QAT step and its float step, and our share of its memory."""
     our_rounds = []
     float_rounds = []
     qat_rounds: list[Timing] = []
     for _ in range(ROUNDS):
-        our_rounds.append(time_product(binaries, workload, bf16))
-        float_rounds.append(time_torch(workload, "float", bf16))
-        qat_rounds += [time_torch(workload, mode, bf16) for mode in qat_modes]
+        our_rounds.append(time_product(binaries, workload, precision))
+        float_rounds.append(time_torch(workload, "float", precision))
+        qat_rounds += [time_torch(workload, mode, precision) for mode in qat_modes]
     ours = fastest(our_rounds)
     peer = fastest(qat_rounds)
     assert abs(ours["first_loss"] / peer["first_loss"] - 1) < 0.01, f"losses differ: {ours} and {peer}"
 
     step_ms = ours["step_ms"]
-    assert_whole_steps(binaries, workload, bf16, max(10, round(20000 / peer["step_ms"])), step_ms)
+    assert_whole_steps(binaries, workload, precision, max(10, round(20000 / peer["step_ms"])), step_ms)
     print(
         f"{workload.name}: {step_ms:.1f} ms, {peer['step_ms'] / step_ms:.2f}x PyTorch QAT, "
         f"{fastest(float_rounds)['step_ms'] / step_ms:.2f}x PyTorch float, "
@@ -107,10 +113,10 @@ def main() -> None:
     parser.add_argument("binaries", type=Binaries.at)
     parser.add_argument("workloads", type=Path, nargs="+")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes to start")
-    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--precision", choices=["f32", "bf16"])
     args = parser.parse_args()
     for workload in args.workloads:
-        compare(args.binaries, workload, ("eager", "compile") if args.compile else ("eager",), args.bf16)
+        compare(args.binaries, workload, ("eager", "compile") if args.compile else ("eager",), args.precision)
 
 
 if __name__ == "__main__":

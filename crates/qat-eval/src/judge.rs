@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use qat_base::{ErrorKind, WithKind};
 use qat_data::Dataset;
 use qat_passes::analysis::AnalyzedModel;
-use qat_runtime::Device;
+use qat_runtime::{Device, Memo};
 
 use crate::engine::{EngineModel, Library};
 use crate::loss::LossOptions;
-use crate::scoring::{Evaluation, Scoring, points_below};
+use crate::scoring::{Evaluation, Scoring, Teacher, points_below};
 
 /// The data, the loss and the metric by which a job compares its models with the float model.
 pub struct Judge<'a> {
@@ -21,6 +21,8 @@ pub struct Judge<'a> {
     float: Option<AnalyzedModel>,
     device: &'a Device,
     float_scores: OnceCell<Evaluation>,
+    /// The float model's outputs, which every model is compared with.
+    memo: Memo,
 }
 
 impl<'a> Judge<'a> {
@@ -39,6 +41,7 @@ impl<'a> Judge<'a> {
             float,
             device,
             float_scores: OnceCell::new(),
+            memo: Memo::default(),
         }
     }
 
@@ -97,7 +100,7 @@ impl<'a> Judge<'a> {
         self.scoring.score_in_engine(
             &mut loaded,
             &self.loss,
-            self.float(),
+            self.teacher(),
             &self.data,
             self.device,
         )
@@ -115,8 +118,13 @@ impl<'a> Judge<'a> {
             .latency_ms(&self.data, self.scoring.monitor)
     }
 
+    fn teacher(&self) -> Option<Teacher<'_>> {
+        let memo = Some(&self.memo);
+        self.float().map(|model| Teacher { model, memo })
+    }
+
     fn score_as(&self, scoring: Scoring, model: &AnalyzedModel) -> Result<Evaluation> {
-        scoring.score_model(model, &self.loss, self.float(), &self.data, self.device)
+        scoring.score_model(model, &self.loss, self.teacher(), &self.data, self.device)
     }
 }
 

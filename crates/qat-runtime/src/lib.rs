@@ -36,7 +36,7 @@ pub use check::{Check, NotFiniteGradient, NotFiniteLoss, ensure_finite_loss};
 pub use cpu::{Profiler, StepTime};
 pub use device::{Device, Precision};
 pub use losses::{LossLog, StepLoss};
-pub use memo::Remembered;
+pub use memo::{Memo, Remembered};
 pub use qat_kernels_cpu::Peaks;
 pub use qat_plan::OutOfMemory;
 pub use session::Session;

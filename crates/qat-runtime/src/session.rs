@@ -6,7 +6,7 @@ use qat_graph::operators::sizing::value_sized_nodes;
 
 use crate::buffer::Buffer;
 use crate::device::Device;
-use crate::memo::{Memo, Remembered};
+use crate::memo::Remembered;
 use crate::plans::Plans;
 use crate::split::{SplitGraph, Value};
 
@@ -23,7 +23,9 @@ pub struct Session {
 /// A graph that is cut at a remembered value.
 struct Parts {
     before: Session,
-    memo: Memo,
+    remembered: Remembered,
+    /// The positions of the inputs that the value is known by.
+    key_inputs: Vec<usize>,
     after: Session,
 }
 
@@ -31,7 +33,14 @@ impl Parts {
     /// Returns the inputs of the second part.
     fn inputs_after(&mut self, mut inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
         let compute = || Ok(self.before.start(inputs.clone())?.remove(0));
-        inputs.push(self.memo.value(&inputs, compute)?);
+        let samples = self
+            .key_inputs
+            .iter()
+            .map(|&position| inputs[position].to_host());
+        let value = self
+            .remembered
+            .recall(&samples.collect::<Result<Vec<_>>>()?, compute)?;
+        inputs.push(value);
         Ok(inputs)
     }
 }
@@ -67,12 +76,13 @@ impl Session {
         self
     }
 
-    /// Makes the session keep a value for each sample that it has run. Call it after
+    /// Makes the session keep a value for the data that it has run. Call it after
     /// [`Session::with_gradients`].
     pub fn remembering(self, remembered: &Remembered) -> Result<Self> {
         let [before, after] = remembered.cut(self.graph());
         let parts = Parts {
-            memo: Memo::new(remembered, &before),
+            remembered: remembered.clone(),
+            key_inputs: remembered.key_inputs(&before),
             before: Self::new(before, &self.device)?,
             after: Self::new(after, &self.device)?.with_gradients_at(self.plans.gradients.clone()),
         };

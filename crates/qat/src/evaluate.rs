@@ -229,15 +229,24 @@ impl EvalJob<'_> {
 
         let score = || {
             let Some(library) = &library else {
-                return self
-                    .scoring
-                    .score_model(&given, &loss, float.as_ref(), &data, self.device);
+                return self.scoring.score_model(
+                    &given,
+                    &loss,
+                    float.as_ref().map(Into::into),
+                    &data,
+                    self.device,
+                );
             };
             let analyzed = stand_in.as_ref().unwrap_or(&given);
             let file = source.file();
             let mut model = EngineModel::load(library, given.source(), file.as_deref(), analyzed)?;
-            self.scoring
-                .score_in_engine(&mut model, &loss, float.as_ref(), &data, self.device)
+            self.scoring.score_in_engine(
+                &mut model,
+                &loss,
+                float.as_ref().map(Into::into),
+                &data,
+                self.device,
+            )
         };
         score().with_context(|| source.describe())
     }

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::Result;
 use qat_graph::Graph;
 use qat_passes::backward::finish_gradients_early;
-use qat_passes::loss::{Head, Weighting, teacher_hidden_state};
-use qat_runtime::{Device, Remembered, Session};
+use qat_passes::loss::{Head, Weighting, is_teachers, teacher_hidden_state, teacher_last_values};
+use qat_runtime::{Device, Memo, Remembered, Session};
 
 use super::objective::TermWeights;
 
@@ -40,24 +40,38 @@ impl LossSession {
         self.replace_graph(self.session.graph().clone())
     }
 
-    /// Keeps a language model's teacher from running twice on a text, if there is one. Its weights
-    /// must not change afterwards.
+    /// Keeps the teacher, if there is one, from running twice on the same data. Its weights must not
+    /// change afterwards.
     ///
-    /// What is kept is its last hidden state. That is about as small as its top few hundred logits,
-    /// and leaves the loss exact.
-    pub fn remember_teacher(&mut self, heads: &[Head], data_inputs: &[String]) -> Result<()> {
+    /// Of a language model, the last hidden state is kept for each text. That is about as small as
+    /// its top few hundred logits, and leaves the loss exact. Of another model, an eval graph keeps
+    /// the output for each batch.
+    pub fn remember_teacher(
+        &mut self,
+        heads: &[Head],
+        data_inputs: &[String],
+        memo: &Memo,
+    ) -> Result<()> {
         let graph = self.session.graph();
         // A GPU would have to wait for the host in every step.
         if self.session.device().thread_count().is_none() || self.remembered.is_some() {
             return Ok(());
         }
-        let Some(value) = teacher_hidden_state(graph, heads) else {
-            return Ok(());
-        };
-        self.remembered = Some(Remembered {
+        let remembering = |value, is_by_sample| Remembered {
             value,
             sample_inputs: data_inputs.to_vec(),
-        });
+            is_by_sample,
+            memo: memo.clone(),
+        };
+        let by_sample = teacher_hidden_state(graph, heads).map(|value| remembering(value, true));
+        let outputs = teacher_last_values(graph, heads).into_iter();
+        let by_batch = outputs.map(|value| remembering(value, false));
+        let mut choices = by_sample.into_iter().chain(by_batch);
+        self.remembered =
+            choices.find(|own| own.is_by_sample || own.stands_alone(graph, is_teachers));
+        if self.remembered.is_none() {
+            return Ok(());
+        }
         self.replace_graph(graph.clone())
     }
 

@@ -35,6 +35,7 @@ pub use metric::{
     Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, min_merit, points_below,
     scored,
 };
+pub use model::Teacher;
 use tally::Tally;
 
 /// The most logits of a language model in one run, unless one sample has more. The loss and the

@@ -8,7 +8,7 @@ use qat_data::{Dataset, Part};
 use qat_graph::{Graph, Tensor};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{Head, LossKind};
-use qat_runtime::{Buffer, Device};
+use qat_runtime::{Buffer, Device, Memo};
 
 use super::{Evaluation, Scoring};
 use crate::checks::check_values;
@@ -16,18 +16,34 @@ use crate::engine::{EngineModel, Split};
 use crate::loss::{Loss, LossOptions, LossSession, Objective, pass_options};
 use crate::step::StepResult;
 
+/// The float model that a model is compared with.
+#[derive(Clone, Copy)]
+pub struct Teacher<'a> {
+    /// The model.
+    pub model: &'a AnalyzedModel,
+    /// Where its outputs are kept, if it will see the same data again.
+    pub memo: Option<&'a Memo>,
+}
+
+impl<'a> From<&'a AnalyzedModel> for Teacher<'a> {
+    fn from(model: &'a AnalyzedModel) -> Self {
+        Self { model, memo: None }
+    }
+}
+
 /// A model with a loss, and with the float model that it is compared with.
 struct ScoringGraph<'a> {
     graph: Graph,
     heads: Vec<Head>,
     options: &'a LossOptions,
+    memo: Option<&'a Memo>,
 }
 
 impl<'a> ScoringGraph<'a> {
     fn new(
         model: &AnalyzedModel,
         options: &'a LossOptions,
-        float: Option<&AnalyzedModel>,
+        teacher: Option<Teacher<'a>>,
     ) -> Result<Self> {
         ensure!(
             options.kind != Loss::External,
@@ -36,11 +52,13 @@ impl<'a> ScoringGraph<'a> {
                  so there is none to score here"
             )
         );
+        let float = teacher.map(|teacher| teacher.model);
         let (graph, heads) = model.scoring_graph(&pass_options(options), float)?;
         Ok(Self {
             graph,
             heads,
             options,
+            memo: teacher.and_then(|teacher| teacher.memo),
         })
     }
 
@@ -58,16 +76,16 @@ impl<'a> ScoringGraph<'a> {
 }
 
 impl Scoring<'_> {
-    /// Scores a model that has no artifacts. With a `float` model, it also compares their outputs.
+    /// Scores a model that has no artifacts. With a `teacher`, it also compares their outputs.
     pub fn score_model(
         self,
         model: &AnalyzedModel,
         options: &LossOptions,
-        float: Option<&AnalyzedModel>,
+        teacher: Option<Teacher>,
         data: &Dataset,
         device: &Device,
     ) -> Result<Evaluation> {
-        let whole = ScoringGraph::new(model, options, float)?;
+        let whole = ScoringGraph::new(model, options, teacher)?;
         self.score_graph(&whole, &whole.graph, data, device, |part| {
             Ok(part.tensors.clone())
         })
@@ -79,11 +97,11 @@ impl Scoring<'_> {
         self,
         model: &mut EngineModel,
         options: &LossOptions,
-        float: Option<&AnalyzedModel>,
+        teacher: Option<Teacher>,
         data: &Dataset,
         device: &Device,
     ) -> Result<Evaluation> {
-        let whole = ScoringGraph::new(model.analyzed(), options, float)?;
+        let whole = ScoringGraph::new(model.analyzed(), options, teacher)?;
         // We may have freed a batch size that the file still fixes.
         let data_for_model = whole.objective().adapted(data);
         let fixed_size = model.fixed_batch_size(&data_for_model)?;
@@ -116,6 +134,10 @@ impl Scoring<'_> {
 
         let mut eval = LossSession::new(part.clone(), HashSet::new(), device)?;
         eval.set_weights(weights, &whole.heads, || Ok(part.clone()))?;
+        if let Some(memo) = whole.memo {
+            let inputs = Vec::from_iter(whole.graph.inputs.iter().map(|info| info.name.clone()));
+            eval.remember_teacher(&whole.heads, &inputs, memo)?;
+        }
         let step = |batch: &Part| {
             let inputs = inputs_for(batch)?.into_iter().map(Buffer::from).collect();
             let outputs = eval.session.run(inputs)?;

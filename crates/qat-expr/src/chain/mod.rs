@@ -106,6 +106,12 @@ impl Chain {
         })
     }
 
+    /// Returns whether a quantizer is among the terms.
+    pub fn quantizes(&self) -> bool {
+        let mut terms = self.terms.iter();
+        terms.any(|(term, _)| matches!(term, Term::Apply(Function::Ratio(_), _)))
+    }
+
     /// Returns whether any result is a [`Store::Level`].
     pub fn stores_levels(&self) -> bool {
         self.writes.iter().any(|write| write.store == Store::Level)

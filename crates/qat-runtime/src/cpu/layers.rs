@@ -25,7 +25,10 @@ pub fn kernel(
 ) -> Result<SlicedKernel> {
     let precision = if step.is_backward {
         backward_precision
+    } else if fused.levels == [None; 2] && !fused.epilogue.quantizes() {
+        Precision::Float32
     } else {
+        // Larger rounding errors would move more values to another level than an engine's.
         Precision::Direct
     };
     // Max pooling has one operand, and ignores the second.

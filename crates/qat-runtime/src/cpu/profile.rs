@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use qat_plan::chain::{Function, Store, Term};
+use qat_plan::chain::Store;
 use qat_plan::memory::Memory;
 use qat_plan::{Fused, Slot, Step};
 
@@ -81,13 +81,9 @@ fn kernel_name(step: &Step) -> String {
     let Some(Fused::Chain(chain)) = &step.fused else {
         return step.node.op_type.clone();
     };
-    let quantizes = chain
-        .terms
-        .iter()
-        .any(|(term, _)| matches!(term, Term::Apply(Function::Ratio(_), _)));
     let name = match &chain.writes[..] {
         _ if !chain.row_axes.is_empty() => "chain over rows",
-        _ if quantizes => "chain with FakeQuant",
+        _ if chain.quantizes() => "chain with FakeQuant",
         [write] if chain.terms.len() == 1 && !matches!(write.store, Store::Fold(_)) => "copy",
         _ => "chain",
     };

@@ -22,7 +22,7 @@ use qat_passes::loss::{LOSS, LOSS_TERMS, LossKind, Weighting};
 use qat_passes::optimizer::next_name;
 use qat_passes::pipeline::Description;
 use qat_runtime::memory::is_out_of_memory;
-use qat_runtime::{Buffer, Device, Session};
+use qat_runtime::{Buffer, Device, Memo, Session};
 use qat_store::{Folder, GraphFile};
 
 use crate::state::{SharedState, State};
@@ -190,16 +190,18 @@ impl Module {
         Ok(samples)
     }
 
-    /// Keeps a language model's teacher from running twice on the same text: in scoring, and in
+    /// Keeps the teacher from running twice on the same data: in scoring, and in
     /// training too if its samples `come_again`.
     pub(crate) fn remember_teacher(&mut self, come_again: bool) -> Result<()> {
         let Description {
             heads, data_inputs, ..
         } = self.folder.description();
         if come_again {
-            self.training.remember_teacher(heads, data_inputs)?;
+            self.training
+                .remember_teacher(heads, data_inputs, &Memo::default())?;
         }
-        self.eval.remember_teacher(heads, data_inputs)
+        self.eval
+            .remember_teacher(heads, data_inputs, &Memo::default())
     }
 
     fn weigh_training_graph(&mut self, weights: TermWeights) -> Result<()> {

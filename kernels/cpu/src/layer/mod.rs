@@ -107,7 +107,7 @@ impl Layer {
             Algorithm::Winograd(winograd, Pass::WeightGradient) => {
                 winograd.weight_gradient(a, b, &mut sink)
             }
-            Algorithm::Winograd(winograd, _) => winograd.input_gradient(a, b, &mut sink),
+            Algorithm::Winograd(winograd, _) => winograd.slide(a, b, &mut sink),
             Algorithm::Depthwise(window, Pass::WeightGradient) => {
                 window.weight_gradient(floats(a), b, &mut sink)
             }

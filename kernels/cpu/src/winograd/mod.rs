@@ -1,8 +1,10 @@
-//! Both gradients of a 3 × 3 convolution of stride 1, with a quarter of the multiplications.
+//! A 3 × 3 convolution of stride 1 and its gradients, with a quarter of the multiplications.
 //!
 //! A band of tiles at a time is transformed into 36 planes, which are 36 plain GEMMs, and
-//! transformed back. The rounding errors are about ten times those of the direct sums, so the
-//! forward pass never comes here.
+//! transformed back. The rounding errors are about ten times those of the direct sums, so a
+//! forward pass that feeds a quantizer never comes here.
+//!
+//! The forward pass is computed like the input's gradient, with the two images changing places.
 
 mod planes;
 mod transform;
@@ -42,11 +44,12 @@ struct Image {
     margins: [isize; 2],
 }
 
-/// One of a convolution's gradients, prepared for Winograd's algorithm.
+/// One pass of a convolution, prepared for Winograd's algorithm.
 #[derive(Clone, Debug)]
 pub(crate) struct Winograd {
     x: Image,
     y: Image,
+    is_forward: bool,
     /// The tiles across one image.
     across: usize,
     /// The tiles down one image.
@@ -81,8 +84,11 @@ fn is_suitable(conv: &Convolution) -> bool {
 
 /// Returns the 36 GEMMs of a band of so many `tiles`, whose planes have room for `max_tiles`.
 fn band_gemm(conv: &Convolution, pass: Pass, tiles: usize, max_tiles: usize) -> Gemm {
-    let inputs = conv.in_channels;
-    let outputs = conv.out_channels;
+    let (inputs, outputs) = if pass == Pass::Forward {
+        (conv.out_channels, conv.in_channels)
+    } else {
+        (conv.in_channels, conv.out_channels)
+    };
     let x_plane = plane_length(max_tiles * inputs);
     let y_plane = plane_length(max_tiles * outputs);
     let weight_plane = plane_length(inputs * outputs);
@@ -111,7 +117,11 @@ fn band_gemm(conv: &Convolution, pass: Pass, tiles: usize, max_tiles: usize) -> 
             batch(weight_plane, x_plane),
         )
     };
-    let right = OperandLayout::across_depth(Matrix::plain(inputs));
+    let right = if pass == Pass::Forward {
+        OperandLayout::along_depth(Matrix::plain(outputs))
+    } else {
+        OperandLayout::across_depth(Matrix::plain(inputs))
+    };
     Gemm {
         rows,
         columns: inputs,
@@ -146,7 +156,11 @@ impl Winograd {
         };
         // One image is cut into squares that do not overlap. The kernel slides over the other.
         let tiled = match pass {
-            Pass::Forward => return None,
+            Pass::Forward => {
+                std::mem::swap(&mut x, &mut y);
+                y.margins = pads;
+                x
+            }
             Pass::InputGradient => {
                 y.margins = pads.map(|pad| 2 - pad);
                 x
@@ -173,6 +187,7 @@ impl Winograd {
         Some(Self {
             x,
             y,
+            is_forward: pass == Pass::Forward,
             across,
             down,
             band_rows,
@@ -202,8 +217,9 @@ impl Winograd {
         Scratch::new(PLANES * plane_length(self.band_rows * self.across * image.channels))
     }
 
-    /// Computes the gradient of the input. The weight is `[outputs, 3, 3, inputs]`.
-    pub fn input_gradient(&self, dy: Values, weight: Values, sink: &mut Sink) {
+    /// Computes the forward pass, or the gradient of the input. Both slide the weight over an image.
+    /// The weight is `[outputs, 3, 3, inputs]`.
+    pub fn slide(&self, dy: Values, weight: Values, sink: &mut Sink) {
         let inputs = self.x.channels;
         let outputs = self.y.channels;
         let length = self.x.width * self.x.channels;
@@ -213,9 +229,21 @@ impl Winograd {
         );
         let mut kernels = Scratch::new(PLANES * plane_length(inputs * outputs));
         let parts = SharedSlice::of(&mut kernels);
-        (0..outputs)
-            .into_par_iter()
-            .for_each(|output| transform_kernels(weight, dy.common_scale(), output, inputs, parts));
+        let (filters, depth) = if self.is_forward {
+            (inputs, outputs)
+        } else {
+            (outputs, inputs)
+        };
+        (0..filters).into_par_iter().for_each(|filter| {
+            transform_kernels(
+                weight,
+                dy.common_scale(),
+                filter,
+                depth,
+                !self.is_forward,
+                parts,
+            );
+        });
 
         let mut y_planes = self.planes(self.y);
         let mut x_planes = self.planes(self.x);

@@ -86,7 +86,7 @@ multiversion! {
 }
 
 multiversion! {
-    /// Transforms one row of a band's tiles back, into four lines of the input's gradient.
+    /// Transforms one row of a band's tiles back, into four lines of the result.
     pub fn restore_row<V>(plan: &Winograd, planes: &[f32], row: usize, lines: &mut [f32]) {
         let Image {
             width, channels, ..
@@ -111,17 +111,19 @@ multiversion! {
 
 multiversion! {
     /// Transforms the kernels of one output channel, times `factor`. The input's gradient slides
-    /// each kernel turned by half a circle, so the taps are reversed.
+    /// each kernel turned by half a circle, and asks for the taps in reverse.
     pub fn transform_kernels<V>(
         weight: Values,
         factor: f32,
         output: usize,
         inputs: usize,
+        is_reversed: bool,
         planes: SharedSlice<f32>,
     ) {
         for input in (0..inputs).step_by(V::LANES) {
             let mut kernel = [[V::zero(); 3]; 3];
-            for (tap, vector) in kernel.as_flattened_mut().iter_mut().rev().enumerate() {
+            for (tap, vector) in kernel.as_flattened_mut().iter_mut().enumerate() {
+                let tap = if is_reversed { 8 - tap } else { tap };
                 let at = (output * 9 + tap) * inputs + input;
                 *vector = match weight {
                     Values::Floats(floats) => {

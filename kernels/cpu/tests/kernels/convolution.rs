@@ -262,7 +262,7 @@ fn scattered_results_of_several_rounds_match_the_reference() {
 }
 
 #[test]
-fn winograd_gradients_match_the_reference() {
+fn winograd_matches_the_reference() {
     let mut random = Random(6);
     for (counts, size, pad) in [
         ([9, 32, 48, 1], 14, 1),
@@ -276,7 +276,7 @@ fn winograd_gradients_match_the_reference() {
                 &mut random,
             )
         });
-        assert_eq!(methods[1..], ["winograd"; 2]);
+        assert_eq!(methods, ["winograd"; 3]);
     }
 }
 
