@@ -99,10 +99,12 @@ impl Blocking {
     /// Returns the largest blocks that fit the cache, for a depth of so many `words`.
     fn largest(gemm: &Gemm, words: usize, constraints: Constraints) -> Self {
         let width = tile_columns();
+        // With little depth, more of the right operand fits, and may be packed once for all rows.
+        let max_columns = MAX_COLUMNS * (CHUNK_WORDS / words.max(1)).clamp(1, 4);
         let columns = if constraints.needs_whole_rows || gemm.columns <= width {
             gemm.columns
         } else {
-            even_size(gemm.columns, MAX_COLUMNS, width).min(gemm.columns)
+            even_size(gemm.columns, max_columns, width).min(gemm.columns)
         };
         // With little depth the epilogue is most of the work, and wants the sums nearer.
         let max_sums = if words < CHUNK_WORDS / 2 {
