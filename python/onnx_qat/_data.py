@@ -71,8 +71,6 @@ class Writer:
         return self._store_batches(first, source, samples_needed)
 
     def _store_arrays(self, arrays: dict[str, NDArray[Any]]) -> Stored:
-        if not arrays:
-            raise InvalidDataError("it has no arrays")
         path = self._folder / "arrays.npz"
         self._ensure_room(sum(array.nbytes for array in arrays.values()))
         # np.savez takes the names as keywords, so it cannot store one such as `file`.
@@ -134,6 +132,8 @@ class Writer:
             # A loader's other fields, such as file names, are of no use here.
             with contextlib.nullcontext() if is_needed else contextlib.suppress(InvalidDataError):
                 arrays[name] = as_numbers(name, value)
+        if not arrays:
+            raise InvalidDataError(f"it has no array of numbers among {list(named)}; the model takes {self._inputs}")
         return arrays
 
     def _is_table(self, item: Any) -> bool:

@@ -9,4 +9,4 @@ pub mod numbers;
 pub mod options;
 
 pub use error::{ErrorKind, WithKind};
-pub use monitor::{Monitor, Silent, Stage};
+pub use monitor::{Monitor, Silent, Stage, Within};

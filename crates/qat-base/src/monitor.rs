@@ -72,3 +72,29 @@ impl Monitor for Silent {
         Ok(())
     }
 }
+
+/// The monitor of work that is one unit of a stage. It tells only where that stage stands, so that
+/// the work can still be cancelled.
+pub struct Within<'a> {
+    /// The stage's monitor.
+    pub monitor: &'a dyn Monitor,
+    /// The stage.
+    pub stage: Stage,
+    /// How many of its units are done.
+    pub done: usize,
+    /// How many units it has.
+    pub total: usize,
+}
+
+impl Within<'_> {
+    /// Tells where the stage stands.
+    pub fn report(&self) -> Result<()> {
+        self.monitor.progress(self.stage, self.done, self.total)
+    }
+}
+
+impl Monitor for Within<'_> {
+    fn progress(&self, _: Stage, _: usize, _: usize) -> Result<()> {
+        self.report()
+    }
+}

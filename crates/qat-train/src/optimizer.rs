@@ -132,17 +132,14 @@ impl Optimizer {
                     device.check_gradient(name, buffer)?;
                 }
             }
-            anyhow::Ok(())
-        })?;
-        self.session.prepare(&inputs.iter().collect::<Vec<_>>())?;
+            self.session.prepare(&inputs.iter().collect::<Vec<_>>())?;
 
-        // Only a broken device fails to start now. Dropping the state's handles lets the update
-        // work in place.
-        let placeholder = Buffer::from(Tensor::scalar(f32::NAN));
-        for name in &self.updated {
-            state.tensors[name] = placeholder.clone();
-        }
-        device.install(|| {
+            // Only a broken device fails to start now. Dropping the state's handles lets the update
+            // work in place.
+            let placeholder = Buffer::from(Tensor::scalar(f32::NAN));
+            for name in &self.updated {
+                state.tensors[name] = placeholder.clone();
+            }
             for (name, buffer) in self.updated.iter().zip(self.session.start(inputs)?) {
                 state.tensors[name] = buffer;
             }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use qat_base::numbers::{self, loss_name};
-use qat_base::{Silent, Stage};
+use qat_base::{Stage, Within};
 use qat_data::{Dataset, Feed, Order, Samples};
 use qat_eval::scoring::{Metric, Scoring};
 
@@ -58,9 +58,9 @@ impl RateSearch<'_> {
         )?;
         let start = trainer
             .ranks
-            .together(|| trainer.module.score(&judge, self.loss_scoring()))?;
+            .together(|| self.loss_on(&judge, trainer, &self.after(1, 0)))?;
         let mut number = 0;
-        let (best, mut trials) = walk(first_rate, start.loss, |rate| {
+        let (best, mut trials) = walk(first_rate, start, |rate| {
             number += 1;
             self.trial(trainer, &judge, rate, number)
         })?;
@@ -83,12 +83,24 @@ impl RateSearch<'_> {
         (self.total_steps / RUN_STEPS_PER_TRIAL_STEP).clamp(MIN_TRIAL_STEPS, MAX_TRIAL_STEPS)
     }
 
-    fn loss_scoring(&self) -> Scoring<'_> {
-        Scoring {
-            metric: Some(Metric::Loss),
-            monitor: &Silent,
-            ..self.scoring
+    /// Returns the monitor for what follows so many steps of the trial of this number.
+    fn after(&self, number: usize, completed: u64) -> Within<'_> {
+        let steps = self.trial_steps() as usize;
+        Within {
+            monitor: self.scoring.monitor,
+            stage: Stage::SearchingLearningRate,
+            done: (number - 1) * steps + completed as usize,
+            total: number.max(MAX_TRIALS) * steps,
         }
+    }
+
+    fn loss_on(&self, judge: &Dataset, trainer: &mut Trainer, monitor: &Within) -> Result<f64> {
+        let scoring = Scoring {
+            metric: Some(Metric::Loss),
+            monitor,
+            ..self.scoring
+        };
+        Ok(trainer.module.score(judge, scoring)?.loss)
     }
 
     /// Makes the trial of this number, from 1, and returns its loss.
@@ -109,17 +121,10 @@ impl RateSearch<'_> {
             total_steps: steps,
             warmup_steps: steps / 8,
         };
-        let report = |completed: u64| {
-            let done = (number - 1) * steps as usize + completed as usize;
-            self.scoring.monitor.progress(
-                Stage::SearchingLearningRate,
-                done,
-                number.max(MAX_TRIALS) * steps as usize,
-            )
-        };
+        let report = |completed: u64| self.after(number, completed).report();
         let mut feed = Feed::new(self.samples, self.order, 0..steps)?;
         let start = trainer.module.state.lock().snapshot();
-        let scores = trainer.ranks.together(|| {
+        let loss = trainer.ranks.together(|| {
             for step in 1..=steps {
                 trainer.optimizer.learning_rate = rates.after(step - 1);
                 let error = report(step - 1)
@@ -130,12 +135,12 @@ impl RateSearch<'_> {
                     trainer.wait(error)?;
                 }
             }
-            trainer.module.score(judge, self.loss_scoring())
+            self.loss_on(judge, trainer, &self.after(number, steps))
         });
         trainer.module.state.lock().restore(start);
         // A job that was cancelled during the trial fails here.
         report(steps)?;
-        Ok(scores.map_or(f64::INFINITY, |scores| scores.loss))
+        Ok(loss.unwrap_or(f64::INFINITY))
     }
 }
 

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use qat_base::{ErrorKind, Monitor, Silent, Stage, numbers};
+use qat_base::{ErrorKind, Monitor, Stage, Within, numbers};
 use qat_calibration::{CalibrationContext, Refit, Updates, estimate_batch_norm};
 use qat_data::Dataset;
 use qat_eval::data::subsample;
@@ -94,7 +94,7 @@ fn try_changes<D>(
         batch_size,
         metric: Some(Metric::Loss),
         ranks: Group::alone(),
-        monitor: &Silent,
+        monitor: &after_trials(monitor, 0),
     };
     let loss = module.score(&few, scoring)?.loss;
     let mut trials = Trials {
@@ -118,6 +118,16 @@ fn try_changes<D>(
         trials.reestimate_batch_norm(&many)?;
     }
     Ok(trials.notices)
+}
+
+/// Returns the monitor for the trial after so many. How many follow depends on how it goes.
+fn after_trials(monitor: &dyn Monitor, done: usize) -> Within<'_> {
+    Within {
+        monitor,
+        stage: Stage::Refitting,
+        done,
+        total: done + 1,
+    }
 }
 
 /// A series of changes to a module's state, of which those stay that lower the loss.
@@ -220,19 +230,26 @@ impl Trials<'_> {
         if updates.is_empty() {
             return Ok(false);
         }
-        // How many trials follow depends on how this one goes.
-        self.monitor
-            .progress(Stage::Refitting, self.count, self.count + 1)?;
+        let monitor = &after_trials(self.monitor, self.count);
+        monitor.report()?;
         self.count += 1;
         let before = self.module.state.lock().snapshot();
         self.module.state.lock().set_tensors(updates);
-        match self.module.score(self.data, self.scoring) {
+        match self.module.score(
+            self.data,
+            Scoring {
+                monitor,
+                ..self.scoring
+            },
+        ) {
             Ok(scores) if scores.loss < self.loss => {
                 self.loss = scores.loss;
                 Ok(true)
             }
             _ => {
                 self.module.state.lock().restore(before);
+                // A job that was cancelled during the trial fails here.
+                monitor.report()?;
                 Ok(false)
             }
         }
