@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use indexmap::IndexSet;
 use qat_graph::{Facts, Graph, Node};
-use qat_passes::graph_analysis::reads_only_shape;
+use qat_passes::graph_analysis::{outputs, reads_only_shape};
 
 /// A part of a graph that takes one value from the part before it, and hands one on. In a
 /// transformer that is a block, and the value is the residual stream.
@@ -130,9 +130,4 @@ fn segment(
 fn elements_read(node: &Node) -> impl Iterator<Item = &str> {
     let reads = node.reads().into_iter();
     reads.filter(|_| !reads_only_shape(node))
-}
-
-fn outputs(node: &Node) -> impl Iterator<Item = &str> {
-    let names = node.outputs.iter().map(String::as_str);
-    names.filter(|name| !name.is_empty())
 }

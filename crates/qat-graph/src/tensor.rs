@@ -520,9 +520,10 @@ fn elements<T, const WIDTH: usize>(bytes: &[u8], decode: impl Fn([u8; WIDTH]) ->
 /// Tensors are compared bit for bit, so NaN equals itself.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        self.dtype == other.dtype && self.shape == other.shape
-// Clones are known to be equal without reading them.
-&& (std::ptr::eq(self.bytes(), other.bytes()) || self.bytes() == other.bytes())
+        // Clones are known to be equal without reading them.
+        self.dtype == other.dtype
+            && self.shape == other.shape
+            && (std::ptr::eq(self.bytes(), other.bytes()) || self.bytes() == other.bytes())
     }
 }
 

@@ -34,7 +34,7 @@ use crate::probe;
 pub use choices::Choices;
 use flow::Values;
 pub(crate) use flow::{before_layers, from_data, has_layers};
-pub use flow::{holds_layers, reads_only_shape};
+pub use flow::{holds_layers, outputs, reads_only_shape};
 pub use profile::{OutputKind, OutputSpec};
 pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;

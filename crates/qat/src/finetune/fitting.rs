@@ -5,6 +5,7 @@ use qat_base::numbers;
 use qat_eval::data::{samples_for_tokens, subsample};
 use qat_eval::scoring::Scored;
 use qat_passes::analysis::AnalyzedModel;
+use qat_passes::packed::MATMUL_NBITS;
 use qat_quantize::{Method, Requantizer, round_again};
 
 use super::request::Request;
@@ -109,5 +110,5 @@ fn is_packed(model: &AnalyzedModel) -> bool {
     let graphs = model.source().graph.with_nested().into_iter();
     graphs
         .flat_map(|graph| &graph.nodes)
-        .any(|node| node.op_type == "MatMulNBits")
+        .any(|node| node.is(MATMUL_NBITS))
 }
