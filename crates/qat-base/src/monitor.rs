@@ -30,6 +30,8 @@ pub enum Stage {
     Timing,
     /// Measuring the error of each quantizer and layer, for the report.
     MeasuringErrors,
+    /// Having a model write its text for each sample, to train on or to score.
+    Decoding,
 }
 
 impl fmt::Display for Stage {
@@ -44,6 +46,7 @@ impl fmt::Display for Stage {
             Self::Refitting => "re-fitting",
             Self::SearchingLearningRate => "searching for a learning rate",
             Self::Scoring => "scoring",
+            Self::Decoding => "decoding",
             Self::Timing => "timing the model",
             Self::MeasuringErrors => "measuring each layer's error",
         })

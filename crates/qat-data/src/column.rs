@@ -26,6 +26,11 @@ pub trait BatchMaker: Debug + Send + Sync {
     /// Returns the number of samples.
     fn count(&self) -> usize;
 
+    /// Whether two samples can share a batch. They can if all have one shape, or are padded to one.
+    fn are_alike(&self, _row: usize, _other: usize) -> bool {
+        true
+    }
+
     /// Makes a batch of `rows`. They are some of `whole`, which decide the shape of a sample.
     fn batch(
         &self,
@@ -46,6 +51,11 @@ pub trait BatchMaker: Debug + Send + Sync {
     }
 }
 
+/// Rounds a number of tokens up to one of a few, as each length costs a plan.
+pub fn rounded_length(length: usize) -> usize {
+    length.next_multiple_of((length.next_power_of_two() / 8).max(8))
+}
+
 /// Where a user finds each sample, if not by its number.
 #[derive(Clone, Debug)]
 pub enum Places {
@@ -53,6 +63,8 @@ pub enum Places {
     Lines(Arc<[u64]>),
     /// The file of each image.
     Files(Arc<[PathBuf]>),
+    /// The file of each window of a recording.
+    Recordings(Arc<[PathBuf]>),
     /// The file or the folder of each sample's arrays.
     Samples(Arc<[PathBuf]>),
 }
@@ -152,7 +164,8 @@ impl Column {
     pub fn are_alike(&self, row: usize, other: usize) -> bool {
         match &self.source {
             ColumnSource::Picked { picks, .. } => picks[row].0 == picks[other].0,
-            _ => true,
+            ColumnSource::Made(maker) => maker.are_alike(row, other),
+            ColumnSource::Array { .. } => true,
         }
     }
 
@@ -165,7 +178,7 @@ impl Column {
                 let [(column, row), (other_column, other)] = [picks[row], picks[other]];
                 column == other_column && columns[column].can_join(row, other)
             }
-            (_, Layout::Along(_)) => true,
+            (_, Layout::Along(_)) => self.are_alike(row, other),
             (_, Layout::Setting) if row == other => true,
             (ColumnSource::Array { array, .. }, Layout::Setting) => {
                 let read = |row: usize| {

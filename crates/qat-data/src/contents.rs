@@ -12,6 +12,7 @@ use crate::column::Column;
 use crate::model_config::ModelConfig;
 use crate::options::DataOptions;
 use crate::preprocessing::{AnswerColumns, TokenizerSettings};
+use crate::text_output::Target;
 
 /// How the contents become a model's inputs.
 pub struct Reading<'a> {
@@ -62,6 +63,21 @@ pub trait Contents: Debug + Send + Sync {
 
     /// Returns the array or the column of this very name.
     fn named(&self, _name: &str) -> Option<NamedArray> {
+        None
+    }
+
+    /// Returns for each sample in the file the text that a model should write, if that is known.
+    /// Contents that have no such texts return none at all.
+    fn target_texts(
+        &self,
+        _inputs: &[ValueInfo],
+        _reading: &Reading,
+    ) -> Result<Vec<Option<String>>> {
+        Ok(Vec::new())
+    }
+
+    /// Returns the target of each sample in the file, if they have been given any.
+    fn targets(&self) -> Option<&[Target]> {
         None
     }
 

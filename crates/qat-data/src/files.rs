@@ -33,6 +33,11 @@ pub fn is_image(path: &Path) -> bool {
     has_extension(path, &["jpg", "jpeg", "jpe", "jfif", "png"])
 }
 
+/// Whether a file is a recording that can be read, by its extension.
+pub fn is_recording(path: &Path) -> bool {
+    has_extension(path, &["wav", "flac", "mp3", "ogg", "oga"])
+}
+
 /// Whether a file is a table, by its extension.
 pub fn is_table(path: &Path) -> bool {
     has_extension(path, &["csv", "tsv"]) || has_extension(path, &JSON_LINES)

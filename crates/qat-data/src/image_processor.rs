@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use qat_graph::ValueInfo;
 use serde_json::{Map, Value};
 
-use crate::model_config::{ModelConfig, PREPROCESSOR_CONFIG};
+use crate::model_config::{ModelConfig, PREPROCESSOR_CONFIG, is_for_images};
 use crate::options::{DataOptions, Interpolation, Resize};
 
 /// The processors for which a `size` of one number is that of the shorter side. For the others it
@@ -100,7 +100,8 @@ pub fn interpolation(options: &DataOptions, config: &ModelConfig) -> Result<Inte
 
 impl<'a> Processor<'a> {
     fn of(config: &'a ModelConfig) -> Option<Self> {
-        config.file(PREPROCESSOR_CONFIG).map(Self)
+        let file = config.file(PREPROCESSOR_CONFIG);
+        file.filter(|own| is_for_images(own)).map(Self)
     }
 
     /// Reads a setting that is true or false.

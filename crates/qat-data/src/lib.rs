@@ -6,14 +6,17 @@
 
 // What the readers share has no use in a build without them.
 #![cfg_attr(
-    not(all(feature = "npz", feature = "images", feature = "text")),
+    not(all(feature = "npz", feature = "images", feature = "audio")),
     allow(dead_code)
 )]
 
 mod arrangement;
 mod array;
 mod arrays;
+#[cfg(feature = "audio")]
+mod audio;
 mod byte_images;
+mod class_folders;
 mod classes;
 mod column;
 mod conform;
@@ -47,8 +50,10 @@ mod spool;
 mod table;
 #[cfg(feature = "text")]
 mod text;
+mod text_output;
 
 pub use classes::{ClassSource, Classes, listed, read_class_names};
+pub use column::rounded_length;
 pub use conform::conform;
 pub use contents::LabelGuess;
 pub use dataset::{Dataset, MetricFunction};
@@ -69,3 +74,4 @@ pub use scan::NotFiniteSample;
 pub use shuffle::draw;
 #[cfg(feature = "npz")]
 pub use spool::Spool;
+pub use text_output::{Decoding, Generation, Letters, Target, TextOutput};

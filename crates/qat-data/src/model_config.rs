@@ -11,10 +11,11 @@ use serde_json::{Map, Value};
 use crate::classes::{ClassSource, Classes};
 use crate::encoding::read_text;
 use crate::preprocessing::Preprocessing;
+use crate::text_output::TextModel;
 
 /// The file that describes a model.
 pub const CONFIG: &str = "config.json";
-/// The file that says how images are prepared.
+/// The file that says how images or recordings are prepared.
 pub const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
 /// The file that says how a tokenizer is used.
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -51,8 +52,8 @@ const FILES: [(&str, Option<&[&str]>); 5] = [
     (GENAI_CONFIG, Some(&["context_length", "vocab_size"])),
 ];
 
-/// The keys of an image processor. A `preprocessor_config.json` without any is for audio or for
-/// text.
+/// The keys of an image processor. A `preprocessor_config.json` without any is for something
+/// else.
 const IMAGE_KEYS: [&str; 7] = [
     "size",
     "crop_size",
@@ -80,6 +81,8 @@ pub struct ModelConfig {
     /// The tokenizer of the model's folder, which reads text unless the user names another. It is
     /// not stored.
     pub(crate) default_tokenizer: Option<PathBuf>,
+    /// How the model writes text, if it does. It is not stored either.
+    pub(crate) text_model: Option<TextModel>,
     /// The contents of the configuration files, by their names.
     files: BTreeMap<&'static str, Map<String, Value>>,
 }
@@ -143,7 +146,29 @@ impl ModelConfig {
         }
         self.default_tokenizer =
             find_beside(model, GENAI_CONFIG).map(|config| config.with_file_name(TOKENIZER));
+        self.text_model = is_ctc_model(model).then(|| TextModel::Ctc(model.to_owned()));
         Ok(self.completed_by(&beside))
+    }
+
+    /// Completes the configuration of a model that the user has named by its folder, where this file
+    /// lies. The folder's tokenizer becomes the default.
+    pub fn in_optimum_folder(mut self, file: &Path, has_decoder: bool) -> Self {
+        self.default_tokenizer = find_beside(file, TOKENIZER);
+        if has_decoder {
+            (self.default_tokenizer).get_or_insert_with(|| file.with_file_name(TOKENIZER));
+            self.text_model = Some(TextModel::EncoderDecoder(file.to_owned()));
+        }
+        self
+    }
+
+    /// Whether the model's answer is a text, which the data may hold in place of a label.
+    pub(crate) fn writes_text(&self) -> bool {
+        self.text_model.is_some()
+    }
+
+    /// Whether the model says how it takes recordings.
+    pub(crate) fn takes_audio(&self) -> bool {
+        self.file(PREPROCESSOR_CONFIG).is_some_and(is_for_audio)
     }
 
     /// Reads the configuration files that lie beside a model or a tokenizer.
@@ -166,7 +191,8 @@ impl ModelConfig {
             contents.retain(|key, value| {
                 !value.is_null() && keys.is_none_or(|keys| keys.contains(&key.as_str()))
             });
-            if !contents.is_empty() && (name != PREPROCESSOR_CONFIG || is_for_images(&contents)) {
+            let is_understood = is_for_images(&contents) || is_for_audio(&contents);
+            if !contents.is_empty() && (name != PREPROCESSOR_CONFIG || is_understood) {
                 config.files.insert(name, contents);
             }
         }
@@ -191,7 +217,10 @@ impl ModelConfig {
 
     /// Whether the model says nothing about its data.
     pub fn is_empty(&self) -> bool {
-        self.preprocessing.is_none() && self.files.is_empty() && self.default_tokenizer.is_none()
+        self.preprocessing.is_none()
+            && self.files.is_empty()
+            && self.default_tokenizer.is_none()
+            && self.text_model.is_none()
     }
 
     /// Returns the contents of the configuration file of this name.
@@ -245,8 +274,22 @@ pub(crate) fn find_beside(file: &Path, name: &str) -> Option<PathBuf> {
 }
 
 /// Whether the contents of a `preprocessor_config.json` are those of an image processor.
-fn is_for_images(contents: &Map<String, Value>) -> bool {
+pub(crate) fn is_for_images(contents: &Map<String, Value>) -> bool {
     IMAGE_KEYS.iter().any(|key| contents.contains_key(*key))
+}
+
+/// Whether they are those of a feature extractor for audio.
+pub(crate) fn is_for_audio(contents: &Map<String, Value>) -> bool {
+    contents.contains_key("sampling_rate")
+}
+
+/// Whether the `config.json` beside a model names an architecture with a CTC head.
+fn is_ctc_model(model: &Path) -> bool {
+    let config = find_beside(model, CONFIG).and_then(|path| read_object(&path).ok());
+    let name = config
+        .as_ref()
+        .and_then(|own| own.get("architectures")?[0].as_str());
+    name.is_some_and(|name| name.ends_with("ForCTC"))
 }
 
 /// Reads a file with one JSON object.

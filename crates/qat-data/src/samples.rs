@@ -117,8 +117,8 @@ impl Samples {
     }
 
     /// Whether each sample is a file that must be decoded.
-    pub fn are_image_files(&self) -> bool {
-        matches!(self.places, Some(Places::Files(_)))
+    pub fn are_encoded_files(&self) -> bool {
+        matches!(self.places, Some(Places::Files(_) | Places::Recordings(_)))
     }
 
     /// Names a sample as a user finds it in the data: by its number in the file, its line, or its
@@ -129,6 +129,7 @@ impl Samples {
             None => format!("sample {row}"),
             Some(Places::Lines(lines)) => format!("line {}", lines[row]),
             Some(Places::Files(paths)) => format!("the image {}", paths[row].display()),
+            Some(Places::Recordings(paths)) => format!("the recording {}", paths[row].display()),
             Some(Places::Samples(paths)) => format!("the sample {}", paths[row].display()),
         }
     }
@@ -143,12 +144,15 @@ impl Samples {
             _ if first == last => self.describe_row(rows[0]),
             None => format!("samples {first} to {last}"),
             Some(Places::Lines(lines)) => format!("lines {} to {}", lines[first], lines[last]),
-            Some(Places::Files(paths) | Places::Samples(paths)) => format!(
+            Some(
+                places
+                @ (Places::Files(paths) | Places::Recordings(paths) | Places::Samples(paths)),
+            ) => format!(
                 "the {} {} to {}",
-                if self.are_image_files() {
-                    "images"
-                } else {
-                    "samples"
+                match places {
+                    Places::Files(_) => "images",
+                    Places::Recordings(_) => "recordings",
+                    _ => "samples",
                 },
                 paths[first].display(),
                 paths[last].display()

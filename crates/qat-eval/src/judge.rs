@@ -97,7 +97,7 @@ impl<'a> Judge<'a> {
     /// Scores and times a model in onnxruntime.
     pub fn score_in(&self, library: &Library, model: &AnalyzedModel) -> Result<Evaluation> {
         let mut loaded = EngineModel::load(library, model.source(), None, model)?;
-        self.scoring.score_in_engine(
+        self.scoring.without_error_rates().score_in_engine(
             &mut loaded,
             &self.loss,
             self.teacher(),

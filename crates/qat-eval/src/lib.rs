@@ -3,7 +3,7 @@
 //! [`loss`] says what is minimized and gives data the form that a loss takes. [`checks`] finds data
 //! that does not fit the model, before any long work. [`scoring`] runs a graph over a dataset,
 //! and [`engine`] lets onnxruntime compute the model's part of that graph. A [`Judge`] scores each
-//! model that a job meets in the same way.
+//! model that a job meets in the same way. [`text`] has a model write its transcripts or translations.
 //!
 //! Internal to `qat`, which makes the loss options and the scores public. The rest has no stable
 //! API.
@@ -18,5 +18,6 @@ pub mod micro_batch;
 mod prediction;
 pub mod scoring;
 pub mod step;
+pub mod text;
 
 pub use judge::Judge;

@@ -29,5 +29,10 @@ pub use tensor::{Tensor, element_count};
 /// The ONNX opset of every working graph. Released onnxruntimes load it.
 pub const OPSET: i64 = 21;
 
+/// The input through which a model that joins an encoder and a decoder takes the decoder's tokens.
+pub const DECODER_IDS: &str = "decoder_input_ids";
+/// Its input that tells those tokens from padding.
+pub const DECODER_MASK: &str = "decoder_attention_mask";
+
 /// The domain of the operators that ONNX lacks.
 pub const DOMAIN: &str = "qat";

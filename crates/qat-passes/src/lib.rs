@@ -19,6 +19,7 @@ pub mod backward;
 pub mod batch_norm;
 pub mod constants;
 pub mod control;
+pub mod encoder_decoder;
 pub mod expand;
 pub mod export;
 pub mod float_model;

@@ -76,8 +76,18 @@ impl<'a> FloatGraph<'a> {
     /// if each row can be given a gain.
     pub fn own_table(&self, lookup: &str) -> Option<(&'a str, &'a Tensor)> {
         let node = self.use_def.producer(lookup)?;
-        self.only_reader(node.input(0)?)?;
+        let table = node.input(0)?;
+        (self.lookups_of(table).len() == self.read_counts[table]).then_some(())?;
         self.table_with_rows(node)
+    }
+
+    /// Returns each Gather that takes rows of a table. An encoder and its decoder may share one.
+    pub fn lookups_of(&self, table: &str) -> Vec<&'a Node> {
+        let takes_rows = |&&(node, index): &&(&Node, usize)| {
+            node.is("Gather") && index == 0 && node.int("axis").unwrap_or(0) == 0
+        };
+        let readers = self.use_def.readers(table).iter().filter(takes_rows);
+        readers.map(|&(node, _)| node).collect()
     }
 
     /// Does what [`Self::own_table`] does, for a Gather whose table other nodes may read too.

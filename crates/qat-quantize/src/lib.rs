@@ -61,3 +61,4 @@ pub use pipeline::{Quantized, is_quantized, quantize};
 pub use qat_calibration::range::Calibration;
 pub use qat_targets::{Finding, Target, Verdict, findings, missing_kernels};
 pub use requantize::{Method, Requantizer};
+pub use write::move_weights_inside;

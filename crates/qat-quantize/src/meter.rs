@@ -12,6 +12,8 @@ pub struct Input {
     /// Whether they are a folder for onnxruntime-genai, which runs weights in blocks beside float
     /// activations.
     pub is_for_genai: bool,
+    /// Whether they are an encoder and its decoders, which the model joins.
+    pub is_encoder_decoder: bool,
 }
 
 /// The means to measure a candidate model as the user will.

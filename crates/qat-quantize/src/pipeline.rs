@@ -120,7 +120,8 @@ pub fn quantize(
             .iter()
             .any(|(name, _)| analysis.predicts_next_token(name))
     };
-    if !placement.tables.is_empty() && !placement.activations.is_empty() && is_decoder() {
+    let is_quantized_throughout = !placement.tables.is_empty() && !placement.activations.is_empty();
+    if is_quantized_throughout && !meter.input.is_encoder_decoder && is_decoder() {
         monitor.notice(
             "a language model usually errs far less with its weights in blocks and its \
              activations in float, as `block_size=32` gives",

@@ -21,6 +21,9 @@ pub struct Rules<'a> {
     pub types: Types,
     /// The most bytes that the result may take.
     pub max_bytes: Option<u64>,
+    /// Whether an output layer that is tied to a table keeps 8 bits among narrower weights. It then
+    /// shares the table's levels, which takes no more room than two tensors of 4 bits.
+    pub keeps_ties: bool,
     /// The calibration method, if the user has chosen one.
     calibration: Option<Calibration>,
     /// The last one that matches a node applies to it.
@@ -149,6 +152,7 @@ impl<'a> Rules<'a> {
             target,
             types,
             max_bytes,
+            keeps_ties: input.is_encoder_decoder && target == Target::Ort,
             calibration,
             exceptions,
         })

@@ -8,33 +8,47 @@ use qat_graph::{DType, Node};
 
 use crate::draft::Draft;
 use crate::float_graph::FloatGraph;
-use crate::placement::{NodeInput, Placement};
+use crate::placement::{MIN_TABLE_ELEMENTS, NodeInput, Placement};
 use crate::weights::RoundedWeight;
 
-/// Returns the layer that multiplies by the rows of a lookup's table, if both can share 8-bit
-/// levels and nothing else reads the table.
-pub fn layer_of<'a>(float: &FloatGraph<'a>, placement: &Placement, id: &str) -> Option<&'a Node> {
+/// Returns the layer that multiplies by the rows of a lookup's table, if only lookups read that
+/// table otherwise.
+fn layer_beside<'a>(float: &FloatGraph<'a>, id: &str) -> Option<&'a Node> {
     let lookup = float.use_def.producer(id)?;
-    let table = lookup.input(0)?;
-    let &[(first, _), (second, _)] = float.use_def.readers(table) else {
-        return None;
-    };
-    let other = if first == lookup { second } else { first };
+    let (table, _) = float.table_with_rows(lookup)?;
+    let lookups = float.lookups_of(table);
+    let mut readers = float.use_def.readers(table).iter();
+    let &(other, _) = readers.find(|(node, _)| !lookups.contains(node))?;
     let (layer, is_by_rows) = if other.is("Transpose") && other.ints("perm") != Some(&[0, 1]) {
         let layer = float.only_reader(other.output(0)?)?;
         (layer, layer.is("MatMul"))
     } else {
         (other, other.is("Gemm") && other.flag("transB"))
     };
+    let is_only = float.read_counts[table] == lookups.len() + 1;
+    (is_by_rows && is_only && layer.input(2).is_none()).then_some(layer)
+}
+
+/// Returns the layer that multiplies by the rows of a lookup's table, if that and all of the table's
+/// lookups can share 8-bit levels, and nothing else reads the table.
+pub fn layer_of<'a>(float: &FloatGraph<'a>, placement: &Placement, id: &str) -> Option<&'a Node> {
+    let layer = layer_beside(float, id)?;
     let spec = placement.weights.get(&NodeInput::of(layer, 1))?.spec;
-    let is_tied = is_by_rows
-        && layer.input(2).is_none()
-        && float.read_counts[table] == 2
-        && float.table_with_rows(lookup).is_some()
-        && placement.tables.get(id) == Some(&DType::Int8)
-        && spec.dtype == DType::Int8
-        && spec.block_size == 0;
+    let lookups = float.lookups_of(&float.use_def.producer(id)?.inputs[0]);
+    let has_bytes =
+        |own: &&Node| placement.tables.get(own.outputs[0].as_str()) == Some(&DType::Int8);
+    let is_tied =
+        lookups.iter().all(has_bytes) && spec.dtype == DType::Int8 && spec.block_size == 0;
     is_tied.then_some(layer)
+}
+
+/// Whether a layer multiplies by the rows of a table that is large enough to be quantized.
+pub fn reads_table(float: &FloatGraph, layer: &Node) -> bool {
+    let mut lookups = float.graph.nodes.iter().filter(|node| node.is("Gather"));
+    float
+        .weight(layer, 1)
+        .is_some_and(|weight| weight.len() >= MIN_TABLE_ELEMENTS)
+        && lookups.any(|lookup| layer_beside(float, &lookup.outputs[0]) == Some(layer))
 }
 
 /// Gives each layer that is tied to a table one scale. The graph must have been equalized.

@@ -80,6 +80,9 @@ impl Score {
             Self::Metric(Metric::Loss) => loss_name(includes_distillation).into(),
             Self::Metric(Metric::KlDivergence) => "KL divergence".into(),
             Self::Metric(Metric::F1) => "F1".into(),
+            Self::Metric(Metric::EntityF1) => "entity F1".into(),
+            Self::Metric(Metric::Wer) => "word error rate".into(),
+            Self::Metric(Metric::Cer) => "character error rate".into(),
             Self::Metric(Metric::Custom) => "your metric".into(),
             Self::Metric(metric) => metric.to_string(),
             Self::Error => "error".into(),
@@ -188,6 +191,9 @@ impl Outcome<'_> {
             Score::Metric(metric) => metric,
         };
         let float = &self.float?.evaluation;
+        if metric.is_error_rate() && float.loss == 0.0 && score.value(float)? == 0.0 {
+            return Some("against the float model's text".into());
+        }
         let (_, result) = self.result();
         let points = points_below(
             metric,

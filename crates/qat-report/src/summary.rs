@@ -150,6 +150,7 @@ pub fn of_artifacts(
         LossKind::Mse => "mse",
         LossKind::L1 => "l1",
         LossKind::BceWithLogits => "bce-with-logits",
+        LossKind::Ctc => "ctc",
         LossKind::Distill => "distill",
         LossKind::External => "external",
         LossKind::Own => "the model's own",

@@ -5,11 +5,13 @@ use std::path::Path;
 use anyhow::{Error, Result};
 use qat_base::{ErrorKind, Monitor};
 use qat_eval::Judge;
-use qat_eval::engine::Library;
+use qat_eval::engine::{Library, Session};
 use qat_eval::scoring::{EngineScores, Evaluation, Interval, engine_scores};
+use qat_graph::Model;
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::{QuantizeOptions, Target};
 
+use crate::destination::Packaging;
 use crate::error::unless_cancelled;
 
 // Two right runtimes differ on a deep model by about as much as its quantization error: a value
@@ -110,6 +112,18 @@ impl<'a> EngineCheck<'a> {
         let licence = self.licence.ok_or_else(|| refusal(&finding))?;
         self.monitor.notice(&format!("{finding}, as {licence}"));
         Ok(Some(theirs))
+    }
+
+    /// Fails if the engine cannot load one of the files that a joined model is written as.
+    pub fn verify_parts(&self, packaging: &Packaging, model: &Model) -> Result<()> {
+        for (source, part) in packaging.parts(model)?.unwrap_or_default() {
+            if let Err(error) = Session::of_model(&self.library, &part)
+                && Session::of_file(&self.library, source.as_ref()).is_ok()
+            {
+                return Err(refusal(&format!("what {source} has become: {error:#}")));
+            }
+        }
+        Ok(())
     }
 
     /// Says how the engine's scores are worse than ours, if they are by more than chance.

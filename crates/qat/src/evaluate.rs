@@ -11,6 +11,7 @@ use qat_eval::checks::LabelCheck;
 use qat_eval::engine::{ENGINES, Engine, EngineModel, Library, stand_in};
 use qat_eval::loss::{Loss, LossOptions, choose_loss, pass_options};
 use qat_eval::scoring::{Evaluation, METRICS, Metric, Scoring, ensure_same_device_kind};
+use qat_eval::text::Transcriber;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::normalize::Unsupported;
 use qat_passes::pipeline::ModelSignature;
@@ -158,7 +159,7 @@ impl EvalJob<'_> {
                 [self.path]
                     .into_iter()
                     .chain(self.float_model)
-                    .filter_map(|path| ModelSource::from(path).file())
+                    .filter_map(|path| ModelSource::from(path).first_file())
                     .collect()
             };
             let mut all = settings(&self.loss)?;
@@ -218,14 +219,20 @@ impl EvalJob<'_> {
             .float_model
             .map(|path| analyze(path.into()))
             .transpose()?;
-        let data = self
-            .data
-            .for_model(|| model_config::of_model(given.source(), source))?;
+        let data = model_config::data_for(self.data, given.source(), source)?;
+        let transcriber = Transcriber {
+            device: self.device,
+            monitor: self.scoring.monitor,
+        };
+        let mut completed = self.loss.clone();
+        let data =
+            transcriber.with_targets(float.as_ref().unwrap_or(&given), &data, &mut completed)?;
         let stand_in = self.stand_in_for(&given);
-        let (loss, data) = match &stand_in {
+        let (mut loss, data) = match &stand_in {
             None => self.loss_and_data(&given, float.is_some(), data)?,
             Some(stand_in) => self.loss_and_data_for_stand_in(stand_in, float.as_ref(), data)?,
         };
+        loss.ctc_blank = completed.ctc_blank;
 
         let score = || {
             let Some(library) = &library else {

@@ -69,6 +69,7 @@ mod quantize;
 mod ranks;
 mod report;
 mod selftest;
+mod sequences;
 mod source;
 #[cfg(feature = "npz")]
 mod spool;

@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use qat_data::{ModelConfig, Preprocessing};
+use qat_data::{Dataset, ModelConfig, Preprocessing};
 use qat_graph::Model;
-use qat_store::{Checkpoint, Folder, Header};
+use qat_store::{Checkpoint, Folder, Header, ModelFolder};
 
 use crate::source::{ModelSource, names_artifacts};
 
@@ -23,19 +23,27 @@ pub fn of_path(path: &Path) -> Result<Option<ModelConfig>> {
     // The data would otherwise be refused first, for want of the folder's tokenizer.
     source.folder()?;
     // Reading a pipe would leave nothing of the model.
-    let file = source.file().filter(|file| file.is_file());
+    let file = source.first_file().filter(|file| file.is_file());
     let Some(Ok(metadata)) = file.map(|file| qat_onnx::read_metadata(&file)) else {
         return Ok(None);
     };
-    of_metadata(&metadata, source.neighbour().as_deref())
+    of_source(&metadata, source)
         .with_context(|| source.describe())
         .map(Some)
 }
 
 /// Returns the configuration of a model that was read from `source`.
 pub fn of_model(model: &Model, source: ModelSource) -> Result<ModelConfig> {
-    of_metadata(&qat_onnx::metadata(model)?, source.neighbour().as_deref())
-        .with_context(|| source.describe())
+    of_source(&qat_onnx::metadata(model)?, source).with_context(|| source.describe())
+}
+
+/// Returns data as it is read for a model that was read from `source`.
+pub fn data_for(data: &Dataset, model: &Model, source: ModelSource) -> Result<Dataset> {
+    let data = data.for_model(|| of_model(model, source))?;
+    if source.is_encoder_decoder() {
+        return Ok(data.writing_like(&of_model(model, source)?));
+    }
+    Ok(data)
 }
 
 /// Returns the configuration in a model's metadata, completed by the files beside `neighbour`.
@@ -45,6 +53,19 @@ pub fn of_metadata(metadata: &[(String, String)], neighbour: Option<&Path>) -> R
         Some(file) => config.with_files_beside(file),
         None => Ok(config),
     }
+}
+
+/// Does what [`of_metadata`] does, and adds what the layout of the model's folder shows.
+fn of_source(metadata: &[(String, String)], source: ModelSource) -> Result<ModelConfig> {
+    let config = of_metadata(metadata, source.neighbour().as_deref())?;
+    Ok(
+        match source.folder()?.filter(ModelFolder::is_from_optimum) {
+            Some(folder) => {
+                config.in_optimum_folder(&folder.neighbour(), folder.is_encoder_decoder())
+            }
+            None => config,
+        },
+    )
 }
 
 /// Returns the configuration that `qat-gen` kept with a folder's source model.

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use qat_base::{ErrorKind, WithKind};
 use qat_graph::Model;
 use qat_onnx::Loading;
+use qat_passes::encoder_decoder::EncoderDecoder;
 use qat_quantize::Input;
 use qat_store::{Companions, Folder, ModelFolder};
 
@@ -13,8 +14,8 @@ use qat_store::{Companions, Folder, ModelFolder};
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum ModelSource<'a> {
-    /// A file, with any external data beside it; or a folder with a `genai_config.json`, as
-    /// onnxruntime-genai loads it. A job on such a folder writes one too.
+    /// A file, with any external data beside it; or a folder as onnxruntime-genai or Optimum
+    /// exports it, where an encoder and its decoders count as one model. A job on such a folder writes one too.
     Path(&'a Path),
     /// A serialized model with no external data.
     Bytes(&'a [u8]),
@@ -38,6 +39,22 @@ pub fn names_artifacts(path: &Path) -> bool {
     path.is_dir() && (Folder::exists(path) || !holds_model)
 }
 
+/// Reads the encoder and the decoders of a folder. Also returns the files that hold them.
+pub fn read_parts(
+    folder: &ModelFolder,
+    loading: Loading,
+) -> Result<(EncoderDecoder, Vec<PathBuf>)> {
+    let mut parts = Vec::new();
+    let mut files = Vec::new();
+    for path in folder.model_files() {
+        let (model, own_files) = ModelSource::from(&path).load(loading)?;
+        files.extend(own_files);
+        parts.push((path.display().to_string(), model));
+    }
+    let parts = EncoderDecoder::new(parts.remove(0), parts);
+    Ok((parts.with_kind(ErrorKind::InvalidModel)?, files))
+}
+
 impl ModelSource<'_> {
     /// Opens the model's folder, if it is one.
     pub(crate) fn folder(self) -> Result<Option<ModelFolder>> {
@@ -49,21 +66,32 @@ impl ModelSource<'_> {
 
     /// Describes the model's files to quantizing, given their size.
     pub(crate) fn as_input(self, bytes: u64) -> Input {
-        let is_for_genai = matches!(self, Self::Path(path) if ModelFolder::exists(path));
+        let is_for_genai = matches!(self, Self::Path(path) if ModelFolder::is_for_genai(path));
         Input {
             bytes,
             is_for_genai,
+            is_encoder_decoder: self.is_encoder_decoder(),
         }
     }
 
-    /// Returns the ONNX file, unless the model is in memory.
+    /// Whether it is a folder with an encoder and its decoders.
+    pub(crate) fn is_encoder_decoder(self) -> bool {
+        matches!(self.folder(), Ok(Some(folder)) if folder.is_encoder_decoder())
+    }
+
+    /// Returns the ONNX file that holds the whole model, if one does.
     pub(crate) fn file(self) -> Option<PathBuf> {
+        self.first_file().filter(|_| !self.is_encoder_decoder())
+    }
+
+    /// Returns the ONNX file that holds the model's metadata, unless the model is in memory.
+    pub(crate) fn first_file(self) -> Option<PathBuf> {
         self.file_or(ModelFolder::model_file)
     }
 
     /// Returns the file beside which the model's configuration and its tokenizer would lie.
     pub(crate) fn neighbour(self) -> Option<PathBuf> {
-        self.file_or(ModelFolder::config_file)
+        self.file_or(ModelFolder::neighbour)
     }
 
     /// Returns the path if that is a file, and otherwise what `in_folder` picks from the folder.
@@ -81,6 +109,10 @@ impl ModelSource<'_> {
     /// Does what [`read`](Self::read) does, with a choice of when external data is read.
     pub(crate) fn load(self, loading: Loading) -> Result<(Model, Vec<PathBuf>)> {
         if let Some(folder) = self.folder()? {
+            if folder.is_encoder_decoder() {
+                let (parts, files) = read_parts(&folder, loading)?;
+                return Ok((parts.joined().clone(), files));
+            }
             let (model, files) = ModelSource::from(&folder.model_file()).load(loading)?;
             folder.check(&model)?;
             return Ok((model, files));

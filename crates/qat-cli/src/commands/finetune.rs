@@ -49,7 +49,7 @@ pub struct Finetune {
 }
 
 const DEFAULTS: &str =
-    "It makes 1000 updates, holds back some data unless there is --eval-data, and chooses the loss, the \
+    "It makes 1000 updates (on recordings, 40 with batches of 4), holds back some data unless there is --eval-data, and chooses the loss, the \
 learning rate and the other numbers that are not given. Every switch that takes =BOOL is on, and =false turns it off.
 Without labels, the model learns from the float model alone.
 
@@ -98,9 +98,12 @@ impl Finetune {
         )?;
         let device = self.device.open_for_ranks(frontend)?;
         let display = progress::Display::new(frontend);
-        options.train = self
-            .train
-            .over(options.train, &data, display.interval(), frontend)?;
+        options.train = self.train.over(
+            FinetuneOptions::for_data(&data).train,
+            &data,
+            display.interval(),
+            frontend,
+        )?;
 
         let observe = signals::stopping(frontend, &mut options.train, display.into_observer());
         let outcome = qat::finetune(&self.model, &data, &self.out, &device, &options, observe)?;

@@ -1,6 +1,7 @@
 //! What a data file holds, and how it is matched to a graph's inputs.
 
 mod opening;
+mod texts;
 
 use std::collections::HashSet;
 use std::fmt;

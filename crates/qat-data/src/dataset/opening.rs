@@ -88,7 +88,7 @@ impl Dataset {
         let matched = self.for_model(|| Ok(training.model_config()))?;
         Ok(Self {
             ignores_labels: training.ignores_labels && matched.classes().is_some(),
-            ..matched
+            ..matched.writing_like(&training.config)
         })
     }
 
@@ -173,7 +173,7 @@ impl Dataset {
         let image_option = match self.kind {
             DataKind::Images => None,
             DataKind::Arrays if self.found.has_byte_arrays => given.geometry_option(),
-            DataKind::Arrays | DataKind::Table => given.image_option(),
+            DataKind::Arrays | DataKind::Table | DataKind::Audio => given.image_option(),
         };
         if let Some(option) = image_option {
             let kind = if self.kind == DataKind::Table {

@@ -28,7 +28,7 @@ use crate::table::ImageTable;
 
 /// What to say of data in no known format.
 const ADVICE: &str = "give an .npz, .safetensors, .csv, .tsv, .jsonl or .txt file, an IDX image file, or a \
-         folder of images or of .npy, .npz, .pb or .raw files";
+         folder of images, of recordings or of .npy, .npz, .pb or .raw files";
 /// What to say of a pickle.
 const PICKLED: &str = "it is a Python pickle, which could run any code and is never loaded; save its arrays \
          with numpy.savez";
@@ -51,6 +51,10 @@ fn kind_of_file(path: &Path, start: &[u8]) -> DataKind {
 
 /// Tells the kind of the data at a path. It reads nothing from a pipe.
 pub fn kind_of(path: &Path, options: &DataOptions, config: &ModelConfig) -> Result<DataKind> {
+    #[cfg(feature = "audio")]
+    if recordings_at(path, config).is_some() {
+        return Ok(DataKind::Audio);
+    }
     if path.is_dir() {
         return Ok(if has_arrays(path, &Listing::of(path)?) {
             DataKind::Arrays
@@ -77,6 +81,10 @@ pub fn kind_of(path: &Path, options: &DataOptions, config: &ModelConfig) -> Resu
 /// Reads a file or a folder with the reader for its format.
 pub fn read(path: &Path, request: &Request) -> Result<(DataKind, Found)> {
     let options = request.options;
+    #[cfg(feature = "audio")]
+    if let Some(listing) = recordings_at(path, request.config) {
+        return Ok((DataKind::Audio, listing.read(request)?));
+    }
     if path.is_dir() {
         return read_folder(path, request);
     }
@@ -130,6 +138,15 @@ pub fn read(path: &Path, request: &Request) -> Result<(DataKind, Found)> {
         }
     };
     Ok((kind, found))
+}
+
+/// Lists the recordings at a path, if it holds any. Unless the model takes audio, a large folder of
+/// images is not searched for them, and a table that names some stays one of features or texts.
+#[cfg(feature = "audio")]
+fn recordings_at(path: &Path, config: &ModelConfig) -> Option<crate::audio::Listing> {
+    use crate::audio::{Listing, starts_with_recording};
+    let may_hold_any = config.takes_audio() || starts_with_recording(path);
+    may_hold_any.then(|| Listing::of(path))?
 }
 
 /// Opens a file for reading in order, and unless it is a pipe, as a region too. The region has a

@@ -18,18 +18,6 @@ use crate::column::{Augmentation, BatchMaker};
 use crate::matching::TARGET;
 use crate::options::DataOptions;
 
-/// A folder with one of these words in its name may hold the images for another's masks.
-pub const IMAGE_NAMES: [&str; 5] = ["images", "image", "imgs", "img", "jpegimages"];
-/// The words for that other folder.
-pub const MASK_NAMES: [&str; 7] = [
-    "masks",
-    "mask",
-    "labels",
-    "label",
-    "annotations",
-    "ann",
-    "segmentationclass",
-];
 /// What a mask's name may have after that of its image.
 const MASK_SUFFIXES: [&str; 5] = ["_mask", "-mask", "_label", "_seg", "_gt"];
 

@@ -57,6 +57,8 @@ pub enum DataKind {
     Images,
     /// A table of numbers or of texts.
     Table,
+    /// Recordings.
+    Audio,
 }
 
 /// The columns of a table that hold the labels or targets.

@@ -2,14 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use qat_graph::ValueInfo;
 
-use super::kinds::{holds_sentences, is_categorical};
-use super::{Answer, Table, line_of, parse_rows};
+use super::{Answer, Table, first_lines, line_of, parse_rows};
 use crate::array::NamedArray;
 use crate::classes::{listed, quoted};
 use crate::column::Column;
@@ -23,8 +21,6 @@ use crate::options::DataOptions;
 use crate::preprocessing::DataKind;
 use crate::request::Request;
 
-/// So much of a table's start tells whether it names images.
-const FIRST_BYTES: u64 = 64 << 10;
 const FIRST_ROWS: usize = 8;
 /// The extensions that an id may lack.
 const EXTENSIONS: [&str; 3] = ["jpg", "jpeg", "png"];
@@ -89,18 +85,6 @@ fn likeliest(table: &Path, mut folders: Vec<PathBuf>) -> Vec<PathBuf> {
         folders.retain(is_namesake);
     }
     folders
-}
-
-/// Returns the whole lines at the start of a file. Bad bytes are left for its reader to report.
-fn first_lines(path: &Path) -> Option<String> {
-    let mut bytes = Vec::new();
-    let mut start = File::open(path).ok()?.take(FIRST_BYTES);
-    start.read_to_end(&mut bytes).ok()?;
-    let mut text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
-    if start.limit() == 0 {
-        text.truncate(text.rfind(['\n', '\r'])?);
-    }
-    Some(text)
 }
 
 impl ImageTable {
@@ -236,14 +220,7 @@ impl ImageTable {
         );
         let mut table = Table::of_rows(rows, Some(self.column), &request)?;
         let images = self.images(&table, folder)?;
-        if let Answer::Likely { column, .. } = table.answer
-            && holds_sentences(&table.rows, column)
-            && !is_categorical(&table.rows, column)
-        {
-            // Captions are no classes.
-            table.answer = table.absent_answer();
-            table.notices.clear();
-        }
+        table.ignore_captions();
         table.find_classes(&request);
         let answers = answers(&table, &images);
         let source = ImageSource::Files(images.clone().into());

@@ -9,6 +9,8 @@ mod kinds;
 mod lines;
 mod numbers;
 mod quotes;
+#[cfg(feature = "audio")]
+mod recordings;
 mod roles;
 
 use std::io::Read;
@@ -33,10 +35,12 @@ pub use dialect::line_of;
 pub use features::read;
 #[cfg(feature = "images")]
 pub use images::ImageTable;
-use kinds::ColumnKind;
+use kinds::{ColumnKind, holds_sentences, is_categorical};
 #[cfg(feature = "text")]
 pub use lines::numbered as numbered_lines;
 use numbers::{CellValues, decimal_marks};
+#[cfg(feature = "audio")]
+pub use recordings::RecordingTable;
 pub use roles::Answer;
 
 /// The usual names of a column of labels. The last, `y`, counts only where no other does.
@@ -173,6 +177,17 @@ impl Table {
             .collect()
     }
 
+    /// Takes back the guess that a column of sentences holds the labels of files.
+    fn ignore_captions(&mut self) {
+        if let Answer::Likely { column, .. } = self.answer
+            && holds_sentences(&self.rows, column)
+            && !is_categorical(&self.rows, column)
+        {
+            self.answer = self.absent_answer();
+            self.notices.clear();
+        }
+    }
+
     /// Finds the classes, if the answer is one column of their names.
     pub fn find_classes(&mut self, request: &Request) {
         let &[column] = self.answer.columns() else {
@@ -204,6 +219,15 @@ impl Table {
             };
             request.known_classes().filter(are_names)
         };
+    }
+
+    /// Returns the cells of the answer, if that is one column of words.
+    pub fn answer_texts(&self) -> Option<Vec<String>> {
+        let &[column] = self.answer.columns() else {
+            return None;
+        };
+        let cells = self.rows.iter().map(|row| row[column].to_owned());
+        (self.kinds[column] == ColumnKind::Words).then(|| cells.collect())
     }
 
     /// Returns the answers, as an array that stands for `labels` or `target`.
@@ -308,6 +332,19 @@ impl Table {
             quoted(&self.names[column])
         )
     }
+}
+
+/// Returns the whole lines at the start of a file. Bad bytes are left for its reader to report.
+fn first_lines(path: &Path) -> Option<String> {
+    const FIRST_BYTES: u64 = 64 << 10;
+    let mut bytes = Vec::new();
+    let mut start = std::fs::File::open(path).ok()?.take(FIRST_BYTES);
+    start.read_to_end(&mut bytes).ok()?;
+    let mut text = encoding_rs::UTF_8.decode(&bytes).0.into_owned();
+    if start.limit() == 0 {
+        text.truncate(text.rfind(['\n', '\r'])?);
+    }
+    Some(text)
 }
 
 fn parse_rows(path: &Path, text: &str, options: &DataOptions) -> Result<Rows> {

@@ -30,6 +30,7 @@ use crate::table::{Answer, Table, line_of, numbered_lines};
 use chat::{ChatTemplate, MESSAGES};
 use padding::{Padded, TokenRole};
 use tokenizer::{Text, Tokenizer, Tokens, Truncation};
+pub use vocabulary::Vocabulary;
 
 const TEXTS_AT_ONCE: usize = 4096;
 
@@ -80,8 +81,10 @@ pub fn read(path: &Path, file: impl Read, request: &Request) -> Result<Found> {
         .transpose()?;
     let may_pack = is_plain_text(path) && request.options.pack != Some(false);
     let document = may_pack.then(|| with_plain_line_ends(text));
-    let tags = tags::column(&table, columns[0]).filter(|_| chat_column.is_none());
+    let tags = tags::column(&table, columns[0])
+        .filter(|_| chat_column.is_none() && !request.config.writes_text());
     match tags {
+        _ if request.config.writes_text() => {}
         Some(_) => table.classes = request.known_classes(),
         None => table.find_classes(request),
     }
@@ -210,6 +213,13 @@ impl Contents for Corpus {
             return None;
         }
         self.table.label_guess(false)
+    }
+
+    fn target_texts(&self, _: &[ValueInfo], _: &Reading) -> Result<Vec<Option<String>>> {
+        let texts = self.table.answer_texts().into_iter().flatten();
+        Ok(texts
+            .map(|text| (!text.is_empty()).then_some(text))
+            .collect())
     }
 
     fn named(&self, name: &str) -> Option<NamedArray> {

@@ -7,7 +7,7 @@ use qat_graph::operators::loss::IGNORED_LABEL;
 use qat_graph::{DType, Tensor};
 
 use super::tokenizer::Tokens;
-use crate::column::{Augmentation, BatchMaker};
+use crate::column::{Augmentation, BatchMaker, rounded_length};
 
 /// What an input holds for each token.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,11 +39,6 @@ pub struct Padded {
     pub pad_id: u32,
     /// Whether padding goes before a sample.
     pub pads_left: bool,
-}
-
-/// Rounds a length up to one of a few, as each length costs a plan.
-fn rounded_up(length: usize) -> usize {
-    length.next_multiple_of((length.next_power_of_two() / 8).max(8))
 }
 
 impl Padded {
@@ -88,7 +83,7 @@ impl BatchMaker for Padded {
 
     fn batch(&self, rows: &[usize], whole: &[usize], _: Option<Augmentation>) -> Result<Tensor> {
         let length = match whole.iter().map(|&row| self.samples[row].ids.len()).max() {
-            Some(needed) if self.is_trimmed => rounded_up(needed).min(self.longest),
+            Some(needed) if self.is_trimmed => rounded_length(needed).min(self.longest),
             _ => self.longest,
         };
         let mut batch = Tensor::try_zeros(DType::Int64, &[rows.len(), length])?;

@@ -6,14 +6,16 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers_1::EncodeOptions;
+use tokenizers_1::{DecodeOptions, EncodeOptions};
 
 use super::pieces::for_each_piece;
 use super::template::{Part, Template};
+use crate::encoding::read_text;
 
 /// Turns text into token ids, with no special tokens, padding or truncation.
 pub struct Vocabulary {
@@ -54,6 +56,12 @@ fn guarded<T>(call: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
 }
 
 impl Vocabulary {
+    /// Reads a `tokenizer.json`.
+    pub fn open(path: &Path) -> Result<Self> {
+        let vocabulary = read_text(path).and_then(|json| Self::parse(&json));
+        vocabulary.with_context(|| format!("cannot read the tokenizer {}", path.display()))
+    }
+
     /// Reads the text of a `tokenizer.json`.
     pub fn parse(json: &str) -> Result<Self> {
         let file: FileSettings = serde_json::from_str(json)?;
@@ -158,6 +166,18 @@ impl Vocabulary {
                     take(encoding.ids());
                 }
                 Ok(())
+            }
+        })
+    }
+
+    /// Returns the text of some ids, without the special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        guarded(|| match &self.library {
+            Library::Format1(tokenizer) => tokenizer.decode(ids, true),
+            Library::Format2(tokenizer) => {
+                let mut options = DecodeOptions::default();
+                options.skip_special_tokens = true;
+                tokenizer.decode(ids, &options)
             }
         })
     }

@@ -1,6 +1,7 @@
 //! Files in, batches out.
 
 mod arrays;
+mod audio;
 mod image_labels;
 mod images;
 mod layouts;

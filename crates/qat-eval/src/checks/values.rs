@@ -113,7 +113,7 @@ pub fn counted_rows(
 /// Returns what is wrong with one label or target, if anything is.
 fn fault_of_answer(loss: LossKind, head: &Head, value: f64) -> Option<Error> {
     match loss {
-        LossKind::CrossEntropy => {
+        LossKind::CrossEntropy | LossKind::Ctc => {
             let classes = head.class_count?;
             let fits = value == IGNORED_LABEL as f64 || (0.0..classes as f64).contains(&value);
             (!fits).then(|| {

@@ -12,7 +12,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 pub use model::EngineModel;
-pub use qat_onnxruntime::Library;
+pub use qat_onnxruntime::{Library, Session};
 use serde::Serialize;
 pub(crate) use split::Split;
 pub use stand_in::stand_in;

@@ -60,6 +60,10 @@ pub fn choose_loss(
         OutputKind::Embedding | OutputKind::Detections
     ) && options.class_axis.is_none();
     let (kind, reason) = match answers {
+        Some("labels") if data.is_for_ctc() => (
+            Loss::Ctc,
+            "has texts for a CTC model, so the loss is CTC; `loss` chooses another",
+        ),
         Some("labels") if has_no_classes && has_float_model => (
             Loss::Distill,
             "has labels, but the model's output holds no classes, \

@@ -32,7 +32,7 @@ impl ClassCounts {
         {
             for &answer in sample {
                 match loss {
-                    LossKind::CrossEntropy if answer < 0.0 => {}
+                    LossKind::CrossEntropy | LossKind::Ctc if answer < 0.0 => {}
                     LossKind::CrossEntropy => self.add_term(answer as usize, 1.0, weight),
                     LossKind::BceWithLogits => {
                         self.add_term(0, 1.0 - answer, weight);

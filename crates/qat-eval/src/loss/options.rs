@@ -27,14 +27,18 @@ pub enum Loss {
     Distill,
     /// A loss that you compute, between `Module::forward` and `Module::backward`.
     External,
+    /// Connectionist temporal classification: logits for each frame against the int64 input
+    /// `labels`, whose rows hold letters and are filled up with -100.
+    Ctc,
 }
 
 impl Loss {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::CrossEntropy,
         Self::Mse,
         Self::L1,
         Self::BceWithLogits,
+        Self::Ctc,
         Self::Distill,
         Self::External,
     ];
@@ -45,6 +49,7 @@ impl Loss {
             Self::Mse => LossKind::Mse,
             Self::L1 => LossKind::L1,
             Self::BceWithLogits => LossKind::BceWithLogits,
+            Self::Ctc => LossKind::Ctc,
             Self::Distill => LossKind::Distill,
             Self::External => LossKind::External,
         }
@@ -60,7 +65,9 @@ impl fmt::Display for Loss {
 /// Parses `TENSOR=LOSS`.
 fn value_with_loss(text: &str) -> Result<(String, Loss), &'static str> {
     let (value, name) = assignment(text)?;
-    let is_meant = |loss: &Loss| loss.pass_kind().reads_labels() && loss.to_string() == name;
+    let is_meant = |loss: &Loss| {
+        loss.pass_kind().reads_labels() && *loss != Loss::Ctc && loss.to_string() == name
+    };
     let loss = Loss::ALL.into_iter().find(is_meant);
     Ok((
         value,
@@ -180,6 +187,11 @@ pub struct LossOptions {
     /// The axis of the output that holds the classes. By default it is worked out from the graph.
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub class_axis: Option<i64>,
+    /// The class that stands for no letter in the CTC loss. By default it is the `pad_token_id` of a
+    /// model that is trained on transcripts, and otherwise 0.
+    #[arg(long, value_name = "N")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ctc_blank: Option<u32>,
     /// The values that the loss reads, or the model's own loss; what follows them may be
     /// unsupported. By default it reads the first output, or all for distill. With several values,
     /// each has its own array, named TENSOR_labels or TENSOR_target.
@@ -240,6 +252,7 @@ pub fn pass_options(options: &LossOptions) -> qat_passes::loss::LossOptions {
         kind,
         kinds,
         class_axis: options.class_axis,
+        ctc_blank: options.ctc_blank.unwrap_or(0),
         on,
         distill: options
             .distill

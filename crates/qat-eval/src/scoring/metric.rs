@@ -34,14 +34,24 @@ pub enum Metric {
     KlDivergence,
     /// What the scored data's own function gives. More is better, and a point of it is a hundredth.
     Custom,
+    /// The word error rate of the model's greedy output: against the transcripts, or else against
+    /// the float model's output. Less is better, and a point of it is a hundredth.
+    Wer,
+    /// The character error rate, likewise.
+    Cer,
+    /// F1 over the entities that a tagger finds, each of which must have its type and both ends right.
+    EntityF1,
 }
 
 /// Every metric that a command line can name, in the order in which help lists them.
-pub const METRICS: [Metric; 9] = [
+pub const METRICS: [Metric; 12] = [
     Metric::Accuracy,
     Metric::BalancedAccuracy,
     Metric::F1,
+    Metric::EntityF1,
     Metric::Auc,
+    Metric::Wer,
+    Metric::Cer,
     Metric::Perplexity,
     Metric::KlDivergence,
     Metric::Cosine,
@@ -51,15 +61,22 @@ pub const METRICS: [Metric; 9] = [
 
 impl Metric {
     /// Whether it counts as a share, which is higher for a better model. All do but the perplexity,
-    /// the KL divergence and the loss.
+    /// the KL divergence, the error rates and the loss.
     pub fn is_share(self) -> bool {
-        !matches!(self, Self::Perplexity | Self::KlDivergence | Self::Loss)
+        !matches!(self, Self::Perplexity | Self::KlDivergence | Self::Loss) && !self.is_error_rate()
+    }
+
+    /// Whether it is the word or the character error rate.
+    pub fn is_error_rate(self) -> bool {
+        matches!(self, Self::Wer | Self::Cer)
     }
 
     /// Returns one of its values as people read it, such as `93.90%`.
     pub fn show(self, value: f64) -> String {
         match self {
-            Self::Accuracy | Self::BalancedAccuracy | Self::Agreement => percent(value),
+            Self::Accuracy | Self::BalancedAccuracy | Self::Agreement | Self::Wer | Self::Cer => {
+                percent(value)
+            }
             Self::Perplexity => format!("{value:.2}"),
             Self::Loss | Self::KlDivergence => numbers::loss(value),
             _ => format!("{value:.4}"),
@@ -94,6 +111,15 @@ pub struct Evaluation {
     /// The F1 score, if that is the metric.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub f1: Option<f64>,
+    /// The F1 score over entities, if that is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub entity_f1: Option<f64>,
+    /// The word error rate, for a model that transcribes speech or if an error rate is the metric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wer: Option<f64>,
+    /// The character error rate, likewise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cer: Option<f64>,
     /// The area under the ROC curve, if that is the metric.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub auc: Option<f64>,
@@ -143,6 +169,12 @@ pub struct Intervals {
     /// That of the cosine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cosine: Option<Interval>,
+    /// That of the word error rate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wer: Option<Interval>,
+    /// That of the character error rate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cer: Option<Interval>,
     /// That of the error.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<Interval>,
@@ -157,9 +189,14 @@ impl Intervals {
             Metric::Perplexity => self.perplexity,
             Metric::KlDivergence => self.kl_divergence,
             Metric::Cosine => self.cosine,
-            Metric::BalancedAccuracy | Metric::F1 | Metric::Auc | Metric::Loss | Metric::Custom => {
-                None
-            }
+            Metric::Wer => self.wer,
+            Metric::Cer => self.cer,
+            Metric::BalancedAccuracy
+            | Metric::F1
+            | Metric::EntityF1
+            | Metric::Auc
+            | Metric::Loss
+            | Metric::Custom => None,
         }
     }
 }
@@ -187,7 +224,10 @@ impl Evaluation {
             (Metric::Accuracy, self.accuracy),
             (Metric::BalancedAccuracy, self.balanced_accuracy),
             (Metric::F1, self.f1),
+            (Metric::EntityF1, self.entity_f1),
             (Metric::Auc, self.auc),
+            (Metric::Wer, self.wer),
+            (Metric::Cer, self.cer),
             (Metric::Perplexity, self.perplexity),
             (Metric::KlDivergence, self.kl_divergence),
             (Metric::Cosine, self.cosine),
@@ -213,10 +253,12 @@ pub fn merit(scores: &Evaluation) -> f64 {
 
 /// Returns how many points a value of this metric is worse than the float model's.
 ///
-/// A point of a share or a cosine is a hundredth. One of any other metric is 1.
+/// A point of a share, an error rate or a cosine is a hundredth. One of any other metric is 1.
 pub fn points_below(metric: Metric, value: f64, of_float: f64) -> f64 {
     if metric.is_share() {
         100.0 * (of_float - value)
+    } else if metric.is_error_rate() {
+        100.0 * (value - of_float)
     } else {
         value - of_float
     }

@@ -3,12 +3,14 @@
 mod answers;
 mod comparison;
 mod custom;
+mod entities;
 mod estimate;
 mod in_engine;
 mod mean;
 mod metric;
 mod model;
 mod tally;
+mod texts;
 
 use std::ops::Range;
 
@@ -28,9 +30,11 @@ use crate::micro_batch::{more_parts, sample_count, split, token_count};
 use crate::step::StepResult;
 pub use comparison::Comparison;
 use custom::CustomScore;
+use entities::Entities;
+pub(crate) use estimate::Estimate;
 pub use estimate::Interval;
 pub use in_engine::{EngineScores, engine_scores};
-use mean::Mean;
+pub(crate) use mean::Mean;
 pub use metric::{
     Evaluation, Intervals, METRICS, Metric, Scored, is_better, merit, min_merit, points_below,
     scored,
@@ -88,6 +92,9 @@ impl Scoring<'_> {
         let mut feed = Feed::new(samples, order, own_steps.start as u64..own_steps.end as u64)?;
 
         let mut tally = Tally::new(objective, self.metric);
+        if self.metric == Some(Metric::EntityF1) {
+            tally.entities = Some(Entities::new(data.class_names())?);
+        }
         let is_custom = self.metric == Some(Metric::Custom);
         let mut custom = is_custom.then(|| CustomScore::new(data)).transpose()?;
         let mut parts = 1;

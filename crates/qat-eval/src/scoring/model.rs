@@ -86,9 +86,18 @@ impl Scoring<'_> {
         device: &Device,
     ) -> Result<Evaluation> {
         let whole = ScoringGraph::new(model, options, teacher)?;
-        self.score_graph(&whole, &whole.graph, data, device, |part| {
-            Ok(part.tensors.clone())
-        })
+        let inputs_for = |part: &Part| Ok(part.tensors.clone());
+        let mut scores = self.without_error_rates().score_graph(
+            &whole,
+            &whole.graph,
+            data,
+            device,
+            inputs_for,
+        )?;
+        drop(whole);
+        let float = teacher.map(|teacher| teacher.model);
+        self.add_error_rates(&mut scores, model, float, data, device)?;
+        Ok(scores)
     }
 
     /// Does what [`Scoring::score_model`] does, with the model's values from an engine, and then

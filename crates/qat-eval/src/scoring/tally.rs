@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::answers::Answers;
 use super::comparison::{Differences, OutputPair};
+use super::entities::Entities;
 use super::estimate::{Estimate, Interval};
 use super::mean::{Mean, mean};
 use super::metric::{Evaluation, Intervals, Metric};
@@ -26,6 +27,8 @@ pub struct Tally {
     loss: Mean,
     /// The mean of what a custom metric gives on each rank.
     pub custom: Mean,
+    /// The entities in the first head's tags, if the metric counts those.
+    pub entities: Option<Entities>,
     /// For each head, its answers beside the labels.
     answers: Vec<Answers>,
     /// For each head, its output beside the float model's.
@@ -50,6 +53,7 @@ impl Tally {
             asked,
             loss: Mean::default(),
             custom: Mean::default(),
+            entities: None,
             answers: objective
                 .heads
                 .iter()
@@ -89,6 +93,9 @@ impl Tally {
             let answers = &mut self.answers[position];
             match head.expected.as_ref().and_then(input).or(spare_labels) {
                 Some(labels) if head.class_axis.is_some() => {
+                    if let Some(entities) = self.entities.as_mut().filter(|_| position == 0) {
+                        entities.add(output, labels);
+                    }
                     answers.add_classes(head, output, labels)?
                 }
                 Some(targets) if is_binary => answers.add_binary(head, output, targets)?,
@@ -114,6 +121,9 @@ impl Tally {
     pub fn merge(&mut self, other: Self) {
         self.loss.merge(other.loss);
         self.custom.merge(other.custom);
+        if let (Some(own), Some(other)) = (&mut self.entities, &other.entities) {
+            own.merge(other);
+        }
         for (own, other) in self.answers.iter_mut().zip(other.answers) {
             own.merge(other);
         }
@@ -152,6 +162,9 @@ impl Tally {
             value,
             balanced_accuracy: if_chosen(Metric::BalancedAccuracy),
             f1: if_chosen(Metric::F1),
+            entity_f1: if_chosen(Metric::EntityF1),
+            wer: None,
+            cer: None,
             auc: if_chosen(Metric::Auc),
             perplexity: if_chosen(Metric::Perplexity),
             kl_divergence: self.value(Metric::KlDivergence),
@@ -165,6 +178,7 @@ impl Tally {
                 kl_divergence: self.divergence().interval_of_positive(),
                 cosine: if_chosen(Metric::Cosine).and_then(|_| self.cosine_interval()),
                 error: self.worst_output().and_then(Differences::error_interval),
+                ..Intervals::default()
             },
             latency_ms: None,
         })
@@ -245,6 +259,8 @@ impl Tally {
             Metric::Accuracy => self.accuracy().mean.value(),
             Metric::BalancedAccuracy => mean(answers.filter_map(Answers::balanced_accuracy)),
             Metric::F1 => mean(answers.filter_map(Answers::f1)),
+            Metric::EntityF1 => self.entities.as_ref()?.f1(),
+            Metric::Wer | Metric::Cer => None,
             Metric::Auc => mean(self.answers.iter_mut().filter_map(Answers::auc)),
             Metric::Perplexity => self.cross_entropy().mean.value().map(perplexity),
             Metric::KlDivergence => self.divergence().mean.value(),
@@ -260,7 +276,7 @@ fn perplexity(cross_entropy: f64) -> f64 {
 }
 
 /// Says what a metric cannot be computed without.
-fn needs_of(metric: Metric) -> &'static str {
+pub fn needs_of(metric: Metric) -> &'static str {
     match metric {
         Metric::Cosine => "the float model, which `float_model` names",
         Metric::Agreement => {
@@ -268,6 +284,11 @@ fn needs_of(metric: Metric) -> &'static str {
         }
         Metric::KlDivergence => {
             "the float model, which `float_model` names, and an output with classes"
+        }
+        Metric::EntityF1 => "a tag for each word, with at least one entity",
+        Metric::Wer | Metric::Cer => {
+            "the folder of a model that writes text, and transcripts or the float model; artifacts \
+             and an `engine` do not give it"
         }
         Metric::Perplexity => "labels or a text, and an output with classes",
         Metric::Auc => "labels of at least two classes, and an output with classes or scores",

@@ -25,6 +25,7 @@ pub mod causal_attention;
 pub mod control;
 pub mod conv;
 mod conv_transpose;
+pub mod ctc;
 pub mod cumulative;
 mod decoder_layers;
 mod definition;
@@ -107,6 +108,7 @@ const FAMILIES: &[&[Operator]] = &[
     control::OPERATORS,
     conv::OPERATORS,
     conv_transpose::OPERATORS,
+    ctc::OPERATORS,
     cumulative::OPERATORS,
     decoder_layers::OPERATORS,
     deform_conv::OPERATORS,

@@ -93,6 +93,10 @@ impl<'a> WorkingGraph<'a> {
             ),
             ("the signal's fixed front end stays", &regions.front_end),
             (
+                "the convolutions that read a raw waveform stay",
+                &analysis.waveform_encoder(),
+            ),
+            (
                 "a vocoder's last stage, whose rounding would be heard, stays",
                 &analysis.audible_values(),
             ),

@@ -1,4 +1,4 @@
-//! Finds the outputs that are synthesized sound, and the layers that work near its sample rate.
+//! Finds the outputs that are synthesized sound, and the layers that work near a sound's sample rate.
 
 use std::collections::HashMap;
 
@@ -6,6 +6,7 @@ use qat_graph::Node;
 use qat_graph::operators::fourier::SPECTRUM_FRAME;
 
 use super::GraphAnalysis;
+use super::caches::is_fused_attention;
 use super::flow::{self, Values};
 
 /// A signal is taken for sound if the model makes at least so many samples of each of its frames.
@@ -13,8 +14,41 @@ const MIN_UPSAMPLING: f64 = 32.0;
 /// The rounding of an activation is heard as hiss if fewer samples than this are made of each of
 /// its elements. Later upsampling filters out that of the earlier ones.
 const MIN_QUIET_UPSAMPLING: f64 = 4.0;
+/// An input is taken for sound if convolutions make one frame of at least so many of its samples.
+const MIN_DOWNSAMPLING: f64 = 100.0;
 
 impl<'a> GraphAnalysis<'a> {
+    /// Returns the values of the convolutions that turn a raw waveform into a transformer's frames,
+    /// as in wav2vec2. Sound spans more levels than 8 bits have, and they pass its noise on.
+    pub fn waveform_encoder(&self) -> Values<'a> {
+        let graph = self.use_def.graph;
+        let rates = self.sample_rates();
+        let dense = flow::after(graph, |node| self.is_layer(node) && !node.is("Conv"));
+        let is_early = |node: &Node| node.is("Conv") && !flow::makes_any(node, &dense);
+        let convolutions = Vec::from_iter(graph.nodes.iter().filter(|node| is_early(node)));
+        let (Some(first), Some(last)) = (convolutions.first(), convolutions.last()) else {
+            return Values::new();
+        };
+        let attends = |node: &Node| {
+            is_fused_attention(node)
+                || node.is("Softmax") && self.facts[&node.outputs[0]].rank() > 2
+        };
+        let is_encoder = matches!(self.shape(&first.inputs[0]), [_, Some(1), _])
+            && (rates.get(last.outputs[0].as_str()))
+                .is_some_and(|rate| rate * MIN_DOWNSAMPLING <= 1.0)
+            && graph
+                .nodes
+                .iter()
+                .any(|node| attends(node) && flow::makes_any(node, &dense));
+        if !is_encoder {
+            return Values::new();
+        }
+        let mut values = flow::before(graph, is_early);
+        values.extend(convolutions.into_iter().flat_map(flow::outputs));
+        values.retain(|name| rates.contains_key(name));
+        values
+    }
+
     /// Returns the outputs that a vocoder makes: long signals of one channel, upsampled from frames.
     pub fn waveforms(&self) -> Vec<&'a str> {
         let rates = self.sample_rates();

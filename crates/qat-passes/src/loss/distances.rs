@@ -94,6 +94,7 @@ pub fn cosine_distance(b: &Builder, pair: &Pair, axis: Option<usize>) -> String 
 pub fn terms(b: &Builder, kind: LossKind, pair: &Pair, class_axis: Option<usize>) -> String {
     match (kind, class_axis) {
         (LossKind::CrossEntropy, Some(axis)) => kl_divergence(b, pair, axis),
+        (LossKind::Ctc, _) => b.reduce("ReduceSum", &kl_divergence(b, pair, 2), &[1], true),
         (LossKind::BceWithLogits, _) => binary_kl_divergence(b, pair),
         (LossKind::L1, _) => b.op("Abs", &[&b.sub(&pair.student, &pair.teacher)]),
         _ => pair.squared_errors(b),

@@ -1,6 +1,7 @@
 //! Writes the terms of a loss that reads labels or targets.
 
 use anyhow::{Context, Result, ensure};
+use qat_graph::operators::ctc::CTC_LOSS;
 use qat_graph::{DType, Extent, ValueInfo, show_dims};
 
 use super::distances;
@@ -96,6 +97,24 @@ impl<'a> LossWriter<'a> {
         }
         let mut shape = self.target_shape(output);
 
+        if kind == LossKind::Ctc {
+            ensure!(
+                fact.rank() == 3,
+                "the CTC loss reads logits of the shape [samples, frames, letters], but '{output}' has {}",
+                show_dims(&fact.shape)
+            );
+            head.class_count = fact.shape[2];
+            let blank = [("blank", i64::from(self.options.ctc_blank).into())];
+            let losses = b.op_with(CTC_LOSS, &[&b.op("LogSoftmax", &[y]), expected], &blank);
+            let shape = [shape.remove(0), Extent::Named("letters".into())];
+            // A sample's loss is that of all its letters, which count as its terms.
+            return Ok(HeadTerms {
+                head,
+                input: ValueInfo::new(expected, DType::Int64, shape),
+                terms: b.unsqueeze(&losses, &[1]),
+                count: b.sum_all(&b.cast(&is_counted(b, expected), DType::Int64)),
+            });
+        }
         if kind == LossKind::CrossEntropy {
             let axis = self.class_axis(output)?;
             head.class_axis = Some(axis);

@@ -15,6 +15,8 @@ pub enum LossKind {
     L1,
     /// The binary cross-entropy of logits and targets from 0 to 1.
     BceWithLogits,
+    /// The CTC loss of logits for each frame, and a row of labels for each sample.
+    Ctc,
     /// The distance from the float model's outputs, with no labels.
     Distill,
     /// A loss that the model computes itself.
@@ -31,12 +33,12 @@ impl LossKind {
 
     /// Whether the loss reads logits, and so looks past a last Softmax or Sigmoid.
     pub(crate) fn reads_logits(self) -> bool {
-        matches!(self, Self::CrossEntropy | Self::BceWithLogits)
+        matches!(self, Self::CrossEntropy | Self::BceWithLogits | Self::Ctc)
     }
 
     /// Returns the name of the input with the labels or targets, if the loss reads one value.
     pub fn expected_name(self) -> &'static str {
-        if self == Self::CrossEntropy {
+        if matches!(self, Self::CrossEntropy | Self::Ctc) {
             "labels"
         } else {
             "target"
@@ -54,6 +56,8 @@ pub struct LossOptions {
     pub kinds: Vec<(String, LossKind)>,
     /// The axis that holds the classes, in place of the one that the graph shows.
     pub class_axis: Option<i64>,
+    /// The class that stands for no letter in the CTC loss.
+    pub ctc_blank: u32,
     /// The values that the loss reads. Without any, it reads the first output.
     pub on: Vec<String>,
     /// How some outputs are imitated, whatever the graph says; `None` for not at all.

@@ -37,7 +37,7 @@ pub use float_types::FloatTypes;
 use functions::Functions;
 pub use inference_mode::to_inference_mode;
 pub use scope::Scope;
-pub(crate) use scope::fact_of_end;
+pub(crate) use scope::{CACHE_SWITCH, fact_of_end};
 pub use support::Unsupported;
 
 /// The opsets that a model may have.

@@ -5,7 +5,7 @@ use qat_graph::{DType, Fact, Facts, Graph, Tensor, ValueInfo};
 
 /// The switch of a merged decoder. Without a cache it reads the whole text at once, as training
 /// does.
-const CACHE_SWITCH: &str = "use_cache_branch";
+pub const CACHE_SWITCH: &str = "use_cache_branch";
 /// How many of a model's inputs a message lists.
 const MAX_LISTED_INPUTS: usize = 12;
 

@@ -44,7 +44,7 @@ impl LossSetting<'_> {
         } else if self.distill_weight > 0.0 {
             let weight = self.distill_weight;
             let way = match kind {
-                LossKind::CrossEntropy => "KL divergence",
+                LossKind::CrossEntropy | LossKind::Ctc => "KL divergence",
                 LossKind::BceWithLogits => "binary KL divergence",
                 _ => "its difference from the float model's",
             };

@@ -57,6 +57,8 @@ pub struct GroupFinder<'a, 'r> {
     pub float: &'r FloatGraph<'a>,
     pub placement: &'r Placement<'a>,
     pub style: PlacementStyle,
+    /// The outputs of the tied layers that may be readers, as their table can take the factors.
+    pub tied: &'r [&'a str],
 }
 
 impl<'a> GroupFinder<'a, '_> {
@@ -100,7 +102,7 @@ impl<'a> GroupFinder<'a, '_> {
     /// Returns a group for a convolution's quantized output, which a Mul brings back to its units.
     /// That suits one that goes on to a function such as HardSwish.
     fn of_output(&self, value: &'a str) -> Option<Group<'a>> {
-        let layer = self.reader(self.float.use_def.producer(value)?)?;
+        let layer = self.own_layer(self.float.use_def.producer(value)?)?;
         // The output gets another name, by which the user's options would not find it.
         let may_change = self.style == PlacementStyle::BetweenLayers
             && layer.is_convolution()
@@ -119,8 +121,15 @@ impl<'a> GroupFinder<'a, '_> {
         })
     }
 
-    /// Returns a node as a layer whose weight may be changed.
+    /// Returns a node as a layer whose weight, or the table that it is tied to, may be changed.
     fn reader(&self, node: &'a Node) -> Option<LinearLayer<'a>> {
+        let is_tied = node.output(0).is_some_and(|id| self.tied.contains(&id));
+        self.own_layer(node)
+            .or_else(|| LinearLayer::of(self.float, node).filter(|_| is_tied))
+    }
+
+    /// Returns a node as a layer whose weight may be changed.
+    fn own_layer(&self, node: &'a Node) -> Option<LinearLayer<'a>> {
         let layer = LinearLayer::of(self.float, node)?;
         self.float.own_constant(layer.weight_name())?;
         (self.float.float_type(layer.output())? == DType::Float32).then_some(layer)
@@ -225,7 +234,7 @@ impl<'a> GroupFinder<'a, '_> {
                     .collect(),
             );
         }
-        let layer = self.reader(node)?;
+        let layer = self.own_layer(node)?;
         if !layer.has_output_channels() || layer.channel_axis(rank) != axis {
             return None;
         }

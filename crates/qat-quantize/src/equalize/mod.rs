@@ -13,7 +13,7 @@ mod statistics;
 mod tables;
 
 use anyhow::Result;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use qat_calibration::gradients::Projection;
 use qat_calibration::probe::Runner;
 use qat_data::Dataset;
@@ -68,19 +68,21 @@ impl<'a> Equalizer<'a, '_> {
         fitting: Option<(&Dataset, &Judge)>,
     ) -> Result<Option<PreparedModel>> {
         let mut rewrite = Rewrite::new(self.float);
-        for (&id, &dtype) in &self.placement.tables {
-            let tied = tied::layer_of(self.float, self.placement, id)
-                .filter(|_| self.rules.options.granularity != Granularity::PerTensor);
-            if (self.float.own_table(id).is_some() || tied.is_some())
-                && let Some(lookup) = self.float.use_def.producer(id)
-            {
-                tables::add_row_gains(lookup, tied, dtype, self.rules, &mut rewrite)?;
-            }
-        }
+        let tied_layer = |id: &str| {
+            tied::layer_of(self.float, self.placement, id)
+                .filter(|_| self.rules.options.granularity != Granularity::PerTensor)
+        };
         if let Some((data, judge)) = fitting
             && !self.float.has_branches
         {
+            let tied = self
+                .placement
+                .tables
+                .keys()
+                .filter(|_| self.rules.keeps_ties);
+            let tied = tied.filter_map(|id| tied_layer(id)?.output(0));
             let groups = GroupFinder {
+                tied: &Vec::from_iter(tied),
                 float: self.float,
                 placement: self.placement,
                 style: self.rules.target.placement_style(),
@@ -95,6 +97,17 @@ impl<'a> Equalizer<'a, '_> {
                 &judge.projection,
             )? {
                 rewrite.rescale(group, &rescaling);
+            }
+        }
+        let mut scaled_tables = IndexSet::new();
+        for (&id, &dtype) in &self.placement.tables {
+            let tied = tied_layer(id);
+            if (self.float.own_table(id).is_some() || tied.is_some())
+                && let Some(lookup) = self.float.use_def.producer(id)
+                && scaled_tables.insert(&lookup.inputs[0])
+            {
+                let lookups = self.float.lookups_of(&lookup.inputs[0]);
+                tables::add_gains(&lookups, tied, dtype, self.rules, &mut rewrite)?;
             }
         }
         let Some(graph) = rewrite.applied_to(&model.analyzed.source().graph) else {
@@ -121,11 +134,10 @@ impl<'a> Equalizer<'a, '_> {
             let Some(mut lookup) = equalized.use_def.producer(id) else {
                 continue;
             };
-            if lookup.is("Mul") {
-                lookup = equalized
-                    .use_def
-                    .producer(&lookup.inputs[0])
-                    .unwrap_or(lookup);
+            while lookup.is("Mul")
+                && let Some(earlier) = equalized.use_def.producer(&lookup.inputs[0])
+            {
+                lookup = earlier;
             }
             placement.tables.insert(&lookup.outputs[0], dtype);
             if self.placement.chosen_by_user.contains(id) {

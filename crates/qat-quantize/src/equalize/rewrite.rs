@@ -18,6 +18,8 @@ pub struct Rewrite<'a, 'r> {
     added: Vec<(String, Tensor)>,
     /// What becomes of each changed node, by its first output.
     edits: HashMap<String, Edit>,
+    /// For each tied layer that is a reader, by its output, the factors that its table has yet to take.
+    pub tied_factors: HashMap<String, Vec<f32>>,
 }
 
 /// A changed node, with the new nodes around it.
@@ -35,6 +37,7 @@ impl<'a, 'r> Rewrite<'a, 'r> {
             changed: HashMap::new(),
             added: Vec::new(),
             edits: HashMap::new(),
+            tied_factors: HashMap::new(),
         }
     }
 
@@ -110,6 +113,11 @@ impl<'a, 'r> Rewrite<'a, 'r> {
             return;
         }
         for layer in &group.readers {
+            if self.float.own_constant(layer.weight_name()).is_none() {
+                self.tied_factors
+                    .insert(layer.output().into(), factors.clone());
+                continue;
+            }
             let layout = layer.layout;
             let mut weight = self.constant(layer.weight_name()).clone().into_f32();
             layout.for_each(|row, column| {

@@ -63,7 +63,10 @@ pub fn quantize(
     meter: &Meter,
     monitor: &dyn Monitor,
 ) -> Result<Option<Quantized>> {
-    if !rules.packs_weights() || rules.options.scope() != Scope::default() {
+    if !rules.packs_weights()
+        || meter.input.is_encoder_decoder
+        || rules.options.scope() != Scope::default()
+    {
         return Ok(None);
     }
     let float = flat(float)?;

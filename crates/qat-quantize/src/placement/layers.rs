@@ -11,6 +11,7 @@ use qat_targets::{Target, Types, is_byte};
 use super::{NodeInput, Placer};
 use crate::options::Granularity;
 use crate::rules::Rules;
+use crate::tied;
 
 /// Whether the node is a normalization that QNN treats as a layer, with the gain as its weight.
 pub fn is_normalization(node: &Node) -> bool {
@@ -89,6 +90,19 @@ impl<'a> Placer<'a, '_> {
             Types {
                 weights: types.weights.map(|_| DType::UInt8),
                 block_size: 0,
+                ..types
+            }
+        } else if self.rules.keeps_ties
+            && types.block_size == 0
+            && types.weights.is_some_and(|own| own.bits() < 8)
+            && !self
+                .placement
+                .chosen_by_user
+                .contains(node.outputs[0].as_str())
+            && tied::reads_table(self.float, node)
+        {
+            Types {
+                weights: Some(DType::Int8),
                 ..types
             }
         } else if self.rules.target == Target::TensorRt && lacks_axis_for_blocks {

@@ -18,6 +18,7 @@ use crate::adapt::barrier;
 use crate::draft::Draft;
 use crate::inlined::InlinedSubgraphs;
 use crate::placement::{NodeInput, RangeRule};
+pub use subgraphs::move_weights_inside;
 use weights::StoredWeight;
 
 /// Returns the QDQ form of the `original` graph, which still has the `subgraphs` that the draft's
@@ -53,7 +54,7 @@ pub fn write<'a>(
     let mut graph = writer.graph;
     replace_constants(&mut graph, &writer.biases);
     if draft.rules.target == Target::Ort {
-        subgraphs::move_weights_inside(&mut graph);
+        move_weights_inside(&mut graph);
     }
     graph.prune();
     graph.drop_stale_declarations(original);

@@ -97,3 +97,23 @@ fn kl_divergence() {
     divergence(&[2, 3, 7]).check();
     divergence(&[3, 300]).with("temperature", 2.0).check();
 }
+
+#[test]
+fn ctc_loss() {
+    let ctc = |frames: usize, shape: &[usize], labels: &[i64]| {
+        let scores = case("qat.CtcLoss").within(&[shape[0], frames, 4], -3.0, -0.1);
+        scores.input(integers(DType::Int64, shape, labels))
+    };
+    ctc(6, &[3, 3], &[1, 1, 2, 3, -100, -100, -100, -100, -100]).check();
+    ctc(3, &[1, 3], &[0, 2, 1]).with("blank", 3).check();
+    // Of the four paths over two frames, all but two blanks spell the one letter.
+    let even = case("qat.CtcLoss").input(floats(&[1, 2, 2], &[0.5_f32.ln(); 4]));
+    let loss = even.input(integers(DType::Int64, &[1, 1], &[1])).values()[0];
+    assert!((loss + 0.75_f32.ln()).abs() < 1e-6, "{loss}");
+    assert!(ctc(2, &[1, 2], &[1, 1]).error().contains("needs 3 frames"));
+    assert!(
+        ctc(4, &[1, 2], &[1, 0])
+            .error()
+            .contains("the label 0 is no letter")
+    );
+}

@@ -293,6 +293,7 @@ map_variants! {
     Mse = Mse,
     L1 = L1,
     BceWithLogits = BceWithLogits,
+    Ctc = Ctc,
     Distill = Distill,
     Own = Own,
     External = External,

@@ -40,6 +40,7 @@ pub(super) enum StoredLoss {
     Distill,
     Own,
     External,
+    Ctc,
 }
 
 /// An output that the loss reads.

@@ -1,15 +1,16 @@
 //! A model that comes as a folder, with its configuration and its tokenizer.
 //!
-//! The one kind so far is onnxruntime-genai's, and only `genai` knows its files. `write` takes any
-//! set of small files around a model.
+//! Only `genai` knows the files of onnxruntime-genai's folders, and `optimum` those of Optimum's.
+//! `write` takes any set of small files around some models.
 
 mod genai;
+mod optimum;
 mod write;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use qat_base::{ErrorKind, WithKind};
 use qat_graph::Model;
 
@@ -41,58 +42,101 @@ const MAX_COMPANION_BYTES: u64 = 64 << 20;
 /// A folder with a tokenizer has one of these.
 const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tokenizer.model"];
 
-/// A folder that onnxruntime-genai loads, whose configuration has been read.
+/// A folder with a model, whose layout has been read.
 pub struct ModelFolder {
     path: PathBuf,
-    config: GenaiConfig,
+    layout: Layout,
+}
+
+enum Layout {
+    Genai(GenaiConfig),
+    /// The names of the only model, or of an encoder and its decoders.
+    Optimum(Vec<&'static str>),
 }
 
 impl ModelFolder {
-    /// Whether a path is a folder with a configuration, however sound.
+    /// Whether a path is a folder of either kind, however sound.
     pub fn exists(path: &Path) -> bool {
+        Self::is_for_genai(path) || optimum::is_in(path)
+    }
+
+    /// Whether a path is a folder with onnxruntime-genai's configuration, however sound.
+    pub fn is_for_genai(path: &Path) -> bool {
         path.join(genai::CONFIG).symlink_metadata().is_ok()
     }
 
-    /// Reads a folder's configuration, and makes sure that the model file is there.
+    /// Reads a folder's layout, and makes sure that its model files are there.
     pub fn open(path: &Path) -> Result<Self> {
-        if !Self::exists(path) {
-            return Err(ErrorKind::InvalidModel.error(format!(
-                "cannot read the model {}: it is a folder with no {}; name an .onnx file",
-                path.display(),
-                genai::CONFIG
-            )));
-        }
-        let config = GenaiConfig::read(path)
-            .with_context(|| path.join(genai::CONFIG).display().to_string())
-            .with_kind(ErrorKind::InvalidModel)?;
+        let unreadable = || format!("cannot read the model {}", path.display());
+        let layout = if Self::is_for_genai(path) {
+            let config = GenaiConfig::read(path);
+            config
+                .map(Layout::Genai)
+                .with_context(|| path.join(genai::CONFIG).display().to_string())
+        } else if optimum::is_in(path) {
+            optimum::model_names(path)
+                .map(Layout::Optimum)
+                .with_context(unreadable)
+        } else {
+            Err(anyhow!(
+                "{}: it is a folder with no {}, no encoder_model.onnx, and no model.onnx beside a {}; \
+                 name an .onnx file",
+                unreadable(),
+                genai::CONFIG,
+                optimum::CONFIG
+            ))
+        };
         Ok(Self {
             path: path.to_owned(),
-            config,
+            layout: layout.with_kind(ErrorKind::InvalidModel)?,
         })
     }
 
-    /// Returns the path of the ONNX file.
-    pub fn model_file(&self) -> PathBuf {
-        self.path.join(self.config.filename())
+    /// Returns the path of the only ONNX file, or those of an encoder and then its decoders.
+    pub fn model_files(&self) -> Vec<PathBuf> {
+        match &self.layout {
+            Layout::Genai(config) => vec![self.path.join(config.filename())],
+            Layout::Optimum(names) => names.iter().map(|name| self.path.join(name)).collect(),
+        }
     }
 
-    /// Returns the path of the configuration, beside which the tokenizer's files lie.
-    pub fn config_file(&self) -> PathBuf {
-        self.path.join(genai::CONFIG)
+    /// Returns the first of those paths. Its metadata says how the model's data is read.
+    pub fn model_file(&self) -> PathBuf {
+        self.model_files().remove(0)
+    }
+
+    /// Whether it is one of Optimum's.
+    pub fn is_from_optimum(&self) -> bool {
+        matches!(self.layout, Layout::Optimum(_))
+    }
+
+    /// Whether it holds an encoder and its decoders.
+    pub fn is_encoder_decoder(&self) -> bool {
+        self.model_files().len() > 1
+    }
+
+    /// Returns the path of a file beside which the configuration and the tokenizer lie.
+    pub fn neighbour(&self) -> PathBuf {
+        match self.layout {
+            Layout::Genai(_) => self.path.join(genai::CONFIG),
+            Layout::Optimum(_) => self.model_file(),
+        }
     }
 
     /// Refuses a model that is not the one which the configuration describes.
     pub fn check(&self, model: &Model) -> Result<()> {
-        self.config
-            .check(&model.graph)
-            .with_context(|| {
-                format!(
-                    "{} contradicts {}",
-                    self.config_file().display(),
-                    self.config.filename()
-                )
-            })
-            .with_kind(ErrorKind::InvalidModel)
+        let Layout::Genai(config) = &self.layout else {
+            return Ok(());
+        };
+        let contradiction = || {
+            format!(
+                "{} contradicts {}",
+                self.neighbour().display(),
+                config.filename()
+            )
+        };
+        let checked = config.check(&model.graph).with_context(contradiction);
+        checked.with_kind(ErrorKind::InvalidModel)
     }
 
     /// Reads the files that go with a new model: the small ones at the top of the folder, apart
@@ -111,6 +155,12 @@ impl ModelFolder {
             let is_bulk = path
                 .extension()
                 .is_some_and(|own| BULK_EXTENSIONS.iter().any(|bulk| own == *bulk));
+            if self.is_from_optimum()
+                && name.ends_with(".onnx")
+                && !self.model_files().contains(&path)
+            {
+                tell(&format!("{} is left out of the result", path.display()));
+            }
             let is_wanted = !name.starts_with('.') && name != genai::CONFIG && !is_bulk;
             if !is_wanted || !path.is_file() || left_out.contains(&resolved(&path)) {
                 continue;
@@ -122,6 +172,14 @@ impl ModelFolder {
             }
             files.push((name, fs::read(&path).with_context(unreadable)?));
         }
+        files.sort();
+        let config = match &self.layout {
+            Layout::Genai(config) => config,
+            Layout::Optimum(names) => {
+                files.sort_by_key(|(name, _)| name == optimum::CONFIG);
+                return Ok(Companions::new(names, files));
+            }
+        };
         if !files
             .iter()
             .any(|(name, _)| TOKENIZER_FILES.contains(&name.as_str()))
@@ -131,8 +189,7 @@ impl ModelFolder {
                 self.path.display()
             ));
         }
-        files.sort();
-        let config = self.config.naming(Companions::MODEL)?;
-        Ok(Companions::new((genai::CONFIG.into(), config), files))
+        files.push((genai::CONFIG.into(), config.naming(Companions::MODEL)?));
+        Ok(Companions::new(&[Companions::MODEL], files))
     }
 }

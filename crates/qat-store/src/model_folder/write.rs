@@ -15,32 +15,41 @@ use crate::contents::describe_contents;
 /// The file that gives the size and the checksum of each other file that we wrote. Only those may
 /// be replaced, and only while they are unchanged.
 const RECORD: &str = ".qat-files.json";
-const MODEL_DATA: &str = "model.onnx.data";
 
 /// A file's name and contents.
 type SmallFile = (String, Vec<u8>);
 
 /// The small files that make a folder of a model: its configuration, tokenizer and the like.
 pub struct Companions {
-    /// The file without which no engine loads the folder.
-    config: SmallFile,
-    others: Vec<SmallFile>,
+    /// The name of each model's file, and that of its external data.
+    models: Vec<[String; 2]>,
+    /// The other files. The last is the configuration, without which no engine loads the folder.
+    files: Vec<SmallFile>,
 }
 
 impl Companions {
-    /// The name of the model in a folder that we write.
+    /// The name of the model in a folder that we write, if that has just one.
     pub const MODEL: &str = "model.onnx";
 
-    pub(super) fn new(config: SmallFile, others: Vec<SmallFile>) -> Self {
-        Self { config, others }
+    pub(super) fn new(models: &[&str], files: Vec<SmallFile>) -> Self {
+        let with_data = |name: &&str| [name.to_string(), format!("{name}.data")];
+        Self {
+            models: models.iter().map(with_data).collect(),
+            files,
+        }
     }
 
-    /// Returns the name of each file that a written folder may have.
+    /// Returns the name of the first model's file.
+    pub fn first_model(&self) -> &str {
+        &self.models[0][0]
+    }
+
+    /// Returns the name of each file that a written folder may have, with the configuration first.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        let others = self.others.iter().map(|(name, _)| name.as_str());
-        [self.config.0.as_str(), Self::MODEL, MODEL_DATA]
-            .into_iter()
-            .chain(others)
+        let files = self.files.iter().rev().map(|(name, _)| name);
+        files
+            .chain(self.models.iter().flatten())
+            .map(String::as_str)
     }
 
     /// Fails unless the folder can be written now, with no loss to what is there.
@@ -59,12 +68,12 @@ impl Companions {
         }
     }
 
-    /// Writes the model and its companions. A new folder appears in one step. One that exists may
+    /// Writes the models, in their folder's order, and their companions. A new folder appears in one step. One that exists may
     /// be a mount point or hold other files, so it stays, and gets its configuration last.
-    pub fn write(&self, folder: &Path, model: &Model) -> Result<()> {
+    pub fn write(&self, folder: &Path, models: &[Model]) -> Result<()> {
         let replaced = self.replaced_files(folder)?;
         if folder.is_dir() {
-            let staging = self.stage(folder, model)?;
+            let staging = self.stage(folder, models)?;
             for file in replaced {
                 fs::remove_file(&file).with_context(|| cannot_write(&file))?;
             }
@@ -74,7 +83,7 @@ impl Companions {
             let temporary = tempfile::Builder::new()
                 .prefix(&temporary_prefix(folder))
                 .tempdir_in(folder_of(folder))?;
-            self.stage(temporary.path(), model)?.commit()?;
+            self.stage(temporary.path(), models)?.commit()?;
             fs::rename(temporary.path(), folder)?;
             _ = temporary.keep();
             sync_folder(folder_of(folder));
@@ -85,10 +94,12 @@ impl Companions {
 
     /// Writes all files under temporary names. The record takes its place first, so that a job
     /// which is killed on the way leaves no file that looks like the user's.
-    fn stage(&self, folder: &Path, model: &Model) -> Result<Staging> {
+    fn stage(&self, folder: &Path, models: &[Model]) -> Result<Staging> {
         let mut files = Staging::default();
-        files.add_model(&folder.join(Self::MODEL), model)?;
-        for (name, bytes) in self.others.iter().chain([&self.config]) {
+        for ([name, _], model) in self.models.iter().zip(models) {
+            files.add_model(&folder.join(name), model)?;
+        }
+        for (name, bytes) in &self.files {
             files.add(&folder.join(name), |file| Ok(file.write_all(bytes)?))?;
         }
         let mut record = BTreeMap::new();

@@ -296,7 +296,7 @@ impl<'a, D> Run<'a, D> {
         // A run may be given more steps when it resumes, and a sample that is mended then would be
         // a change of its data. But decoding is slow, and the checksum has already found every
         // image that is not whole.
-        let steps = if self.samples.are_image_files() {
+        let steps = if self.samples.are_encoded_files() {
             self.total_steps
         } else {
             u64::MAX

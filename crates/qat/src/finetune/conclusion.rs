@@ -13,7 +13,7 @@ use super::start::Start;
 use super::task::Task;
 use crate::engine_check::Subject;
 use crate::export::exported;
-use crate::output::{file_size, folded_size};
+use crate::output::folded_size;
 
 /// Writes the better of the trained model and the start, and any report.
 pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned> {
@@ -39,7 +39,7 @@ pub fn conclude(task: &Task, start: &Start, folder: &Folder) -> Result<Finetuned
             if options.export.fold_weights {
                 model = qat_passes::export::fold_weights(&model, task.given.scope())?;
             }
-            let bytes = file_size(&model, out)?;
+            let bytes = task.request.destination.size_of(&model)?;
             let scores = scored(start.scores.evaluation.clone(), bytes);
             (task.given.with_source(model), scores)
         }

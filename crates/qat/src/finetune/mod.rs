@@ -87,6 +87,19 @@ impl Default for FinetuneOptions {
     }
 }
 
+impl FinetuneOptions {
+    /// Returns the defaults of `qat finetune` for this data. A recording has hundreds of frames, so
+    /// with those a run is 40 steps on batches of 4.
+    pub fn for_data(data: &Dataset) -> Self {
+        let mut options = Self::default();
+        if data.inner.is_audio() {
+            options.train.steps = Some(40);
+            options.train.batch_size = 4;
+        }
+        options
+    }
+}
+
 /// The outcome of [`finetune`], on the held-back data. The losses are those of
 /// [`evaluate`](crate::evaluate), with no share of distillation.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -136,6 +136,8 @@ impl Tuning {
         options.warmup_steps = Some(self.warmup_steps);
         options.eval_every = Some(self.eval_every);
         options.refit = self.refit;
+        // A run reads given texts, so only the result is judged by what it writes.
+        options.metric = options.metric.filter(|metric| !metric.is_error_rate());
         options
     }
 }

@@ -41,6 +41,8 @@ pub struct Models {
     pub given_bytes: u64,
     /// The float model that the options name.
     pub float: Option<Model>,
+    /// The size of its files, or else of the given model's.
+    pub float_bytes: u64,
     /// All files that those came from.
     pub files: Vec<PathBuf>,
 }
@@ -50,8 +52,13 @@ impl Request<'_> {
     pub fn read_models(&self) -> Result<Models> {
         let (given, mut files) = self.source.read()?;
         let given_bytes = input_size(&given, &files)?;
+        let own_files = files.len();
         let float = self.options.generate.read_float_model(&mut files)?;
+        let float_bytes = float
+            .as_ref()
+            .map(|float| input_size(float, &files[own_files..]));
         Ok(Models {
+            float_bytes: float_bytes.unwrap_or(Ok(given_bytes))?,
             given,
             given_bytes,
             float,

@@ -19,7 +19,6 @@ use super::task::Task;
 use super::workplace::Workplace;
 use crate::engine_check::{EngineCheck, Subject};
 use crate::generate::create_artifacts;
-use crate::output::file_size;
 
 /// What rank 0 keeps from before the training for after it.
 pub struct Start<'a> {
@@ -76,6 +75,7 @@ impl<'a> Start<'a> {
                 given: &task.given,
             };
             check.verify(&task.judge, subject)?;
+            check.verify_parts(task.request.destination.packaging(), model.source())?;
         }
 
         task.request.observer.progress(Stage::Generating, 0, 1)?;
@@ -141,7 +141,6 @@ fn recipe_for(task: &Task, trainable: &AnalyzedModel) -> Result<Recipe> {
 fn qdq_model(task: &Task, given: &AnalyzedModel) -> Result<(AnalyzedModel, Vec<LayerWidths>)> {
     let Request {
         source,
-        out,
         device,
         observer,
         ..
@@ -162,7 +161,7 @@ fn qdq_model(task: &Task, given: &AnalyzedModel) -> Result<(AnalyzedModel, Vec<L
     }
     let meter = Meter {
         input: source.as_input(task.given_bytes),
-        bytes: &|model| file_size(model, out),
+        bytes: &|model| task.request.destination.size_of(model),
         points_lost: &|model| task.judge.points_lost(model),
         lists_widths: task.options.report.is_some(),
     };

@@ -10,6 +10,7 @@ use qat_eval::checks::{LabelCheck, check_data};
 use qat_eval::data::describe;
 use qat_eval::loss::{Loss, choose_loss, pass_options};
 use qat_eval::scoring::{Evaluation, Scored, Scoring, is_better, merit, min_merit, scored};
+use qat_eval::text::Transcriber;
 use qat_graph::Tensor;
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::float_model::as_teacher_weights;
@@ -23,6 +24,7 @@ use super::hold_back::hold_back;
 use super::request::{Models, Request};
 use crate::model_config;
 use crate::output::file_size;
+use crate::sequences;
 
 /// A request whose loss and data are settled. Every rank has the same one, and it never changes.
 pub struct Task<'a> {
@@ -33,7 +35,9 @@ pub struct Task<'a> {
     pub given: AnalyzedModel,
     /// The size of its files.
     pub given_bytes: u64,
-    /// Its checksum and the options of quantizing it.
+    /// The size of the float model's files.
+    float_bytes: u64,
+    /// The given model's checksum and the options of quantizing it.
     pub origin: Settings,
     /// The float model: the one that the options name, or else the given one if that is float.
     pub float: Option<AnalyzedModel>,
@@ -63,9 +67,15 @@ impl<'a> Task<'a> {
             .with_kind(ErrorKind::InvalidModel);
         let signature = signature.with_context(|| source.describe())?;
 
-        let data = request
-            .data
-            .for_model(|| model_config::of_model(given.source(), source))?;
+        let model = float.as_ref().unwrap_or(&given);
+        let data = model_config::data_for(request.data, given.source(), source)?;
+        options.quantize = sequences::suited_to(&data, &options.quantize);
+        let transcriber = Transcriber {
+            device: request.device,
+            monitor: observer,
+        };
+        let data = sequences::only_needed(&data, model, samples_needed(&options), observer)?;
+        let data = transcriber.with_targets(model, &data, &mut options.generate.loss)?;
         let data = data.predicting_next_token(signature.predicts_next_token);
         if options.choose_loss {
             let choice = choose_loss(&options.generate.loss, &signature, &data, float.is_some())?;
@@ -76,7 +86,6 @@ impl<'a> Task<'a> {
         }
         let loss = &options.generate.loss;
 
-        let model = float.as_ref().unwrap_or(&given);
         let labels = LabelCheck {
             model,
             loss: pass_options(loss),
@@ -85,10 +94,9 @@ impl<'a> Task<'a> {
         };
         let data = labels.apply(&data)?;
         let matched = |own: &Dataset| {
-            labels.apply(
-                &own.predicting_next_token(signature.predicts_next_token)
-                    .matched_to(&data)?,
-            )
+            let own =
+                transcriber.with_targets(model, &own.matched_to(&data)?, &mut loss.clone())?;
+            labels.apply(&own.predicting_next_token(signature.predicts_next_token))
         };
         let eval_data = request.eval_data().map(matched).transpose()?;
         let counted_rows = check_data(&given, loss, &data, eval_data.as_ref())
@@ -127,6 +135,7 @@ impl<'a> Task<'a> {
             ),
             given: given.with_source(with_config),
             given_bytes: models.given_bytes,
+            float_bytes: models.float_bytes,
             origin,
             training_data: split.training,
             held_back: split.held_back,
@@ -140,15 +149,22 @@ impl<'a> Task<'a> {
 
     /// Scores a model on the held-back data, and measures its size.
     pub fn score(&self, model: &AnalyzedModel) -> Result<Scored> {
-        self.with_size(self.judge.score(model)?, model)
+        let bytes = self.request.destination.size_of(model.source())?;
+        Ok(scored(self.judge.score(model)?, bytes))
     }
 
     /// Scores the float model likewise, if there is one.
     pub fn score_float(&self) -> Result<Option<Scored>> {
         let scores = self.judge.float_scores()?.zip(self.float.as_ref());
-        scores
-            .map(|(scores, float)| self.with_size(scores.clone(), float))
-            .transpose()
+        let Some((scores, float)) = scores else {
+            return Ok(None);
+        };
+        let bytes = if self.request.source.is_encoder_decoder() {
+            self.float_bytes
+        } else {
+            file_size(float.source(), self.request.out)?
+        };
+        Ok(Some(scored(scores.clone(), bytes)))
     }
 
     /// Whether scores beat the start's by the metric, or by the loss with a metric that chance explains.
@@ -167,10 +183,6 @@ impl<'a> Task<'a> {
     pub fn teacher_weights(&self) -> IndexMap<String, Tensor> {
         let float = self.float.as_ref();
         float.map_or_else(IndexMap::new, |float| as_teacher_weights(float.source()))
-    }
-
-    fn with_size(&self, scores: Evaluation, model: &AnalyzedModel) -> Result<Scored> {
-        Ok(scored(scores, file_size(model.source(), self.request.out)?))
     }
 
     /// Mends what the target would mishandle in a QDQ model that the user brought, or that training
@@ -194,4 +206,17 @@ impl<'a> Task<'a> {
         observer.notices(adapted.changes.iter().chain(&adapted.notices));
         Ok(adapted.model)
     }
+}
+
+/// Returns how many samples a run can use, with those that it holds back.
+fn samples_needed(options: &FinetuneOptions) -> usize {
+    let steps = options
+        .train
+        .steps
+        .and_then(|steps| usize::try_from(steps).ok());
+    let trained = steps
+        .unwrap_or(usize::MAX)
+        .saturating_mul(options.train.batch_size);
+    let used = trained.max(options.quantize.calibration_samples);
+    used.saturating_add(used / 8)
 }

@@ -9,6 +9,7 @@ use qat_eval::Judge;
 use qat_eval::checks::LabelCheck;
 use qat_eval::loss::{Loss, LossOptions, pass_options};
 use qat_eval::scoring::{Evaluation, scored};
+use qat_eval::text::Transcriber;
 use qat_onnx::Loading;
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::{Meter, QuantizeOptions};
@@ -21,6 +22,7 @@ use crate::engine_check::{EngineCheck, Subject};
 use crate::error::unless_cancelled;
 use crate::model_config;
 use crate::output::{file_size, input_size};
+use crate::sequences;
 use crate::source::ModelSource;
 
 /// A float model that has been read, with its data.
@@ -37,7 +39,8 @@ pub struct Job<'a> {
     /// The size of the float model's files.
     input_bytes: u64,
     pub device: &'a Device,
-    pub options: &'a QuantizeOptions,
+    /// The user's options, with the defaults that suit the data.
+    pub options: QuantizeOptions,
     pub observer: &'a Observer<'a>,
 }
 
@@ -46,7 +49,7 @@ impl<'a> Job<'a> {
         source: ModelSource<'a>,
         data: &Dataset,
         device: &'a Device,
-        options: &'a QuantizeOptions,
+        options: &QuantizeOptions,
         observer: &'a Observer<'a>,
     ) -> Result<Self> {
         let (mut model, mut inputs) = source.load(Loading::OnDemand)?;
@@ -57,7 +60,14 @@ impl<'a> Job<'a> {
         distillation.fixed_inputs.clone_from(&options.fixed_inputs);
         let loss = pass_options(&distillation);
         let float = AnalyzedModel::new(model.clone(), loss.scope());
-        let mut data = data.for_model(|| model_config::of_model(&model, source))?;
+        let data = model_config::data_for(data, &model, source)?;
+        let options = sequences::suited_to(&data, options);
+        let data = sequences::only_needed(&data, &float, options.calibration_samples, observer)?;
+        let transcriber = Transcriber {
+            device,
+            monitor: observer,
+        };
+        let mut data = transcriber.with_decoder_tokens(&float, &data)?;
         // A language model is calibrated on all of a long text, and not only on its start.
         if data.is_text()
             && float
@@ -91,19 +101,24 @@ impl<'a> Job<'a> {
     }
 
     /// Makes the QDQ model, and scores it only as far as a budget needs that.
-    pub fn quantize(&self) -> Result<qat_quantize::Quantized> {
+    pub fn quantize(&self, packaging: &Packaging) -> Result<qat_quantize::Quantized> {
         let judge = self
             .options
             .max_drop
             .map(|_| self.judge(&ScoreOptions::default()));
-        self.quantize_for(Path::new(""), judge.transpose()?.as_ref())
+        self.quantize_for(packaging, Path::new(""), judge.transpose()?.as_ref())
     }
 
     /// Makes the QDQ model for this path. A limit on its score needs the `judge`.
-    fn quantize_for(&self, out: &Path, judge: Option<&Judge>) -> Result<qat_quantize::Quantized> {
+    fn quantize_for(
+        &self,
+        packaging: &Packaging,
+        out: &Path,
+        judge: Option<&Judge>,
+    ) -> Result<qat_quantize::Quantized> {
         let meter = Meter {
             input: self.source.as_input(self.input_bytes),
-            bytes: &|model| file_size(model, out),
+            bytes: &|model| packaging.size_of(model, out),
             points_lost: &|model| judge.context("the model has no score")?.points_lost(model),
             lists_widths: false,
         };
@@ -111,7 +126,7 @@ impl<'a> Job<'a> {
             &self.float,
             &self.data,
             self.device,
-            self.options,
+            &self.options,
             &meter,
             self.observer,
         )
@@ -147,7 +162,7 @@ impl<'a> Job<'a> {
         destination.check(&self.inputs)?;
         let out = destination.model_file();
         let check = (!scoring.no_engine_check)
-            .then(|| EngineCheck::if_available(self.options, self.observer))
+            .then(|| EngineCheck::if_available(&self.options, self.observer))
             .flatten();
         let judge = match unless_cancelled(self.judge(scoring))? {
             Err(error)
@@ -161,8 +176,8 @@ impl<'a> Job<'a> {
             judge => judge,
         };
 
-        let quantized = self.quantize_for(out, judge.as_ref().ok())?;
-        let bytes = file_size(quantized.model.source(), out)?;
+        let quantized = self.quantize_for(&packaging, out, judge.as_ref().ok())?;
+        let bytes = destination.size_of(quantized.model.source())?;
         let mut outcome = QuantizedFile {
             model: self.account_of(&quantized, packaging),
             bytes,
@@ -179,9 +194,14 @@ impl<'a> Job<'a> {
                 given: &self.float,
             };
             if let Some(check) = check {
+                check.verify_parts(destination.packaging(), quantized.model.source())?;
                 outcome.engine = check.measure(&judge, subject, self.source.file().as_deref())?;
             }
-            let float_bytes = file_size(self.float.source(), out)?;
+            let float_bytes = if self.source.is_encoder_decoder() {
+                self.input_bytes
+            } else {
+                file_size(self.float.source(), out)?
+            };
             let of_float = judge.float_scores()?;
             outcome.float = of_float.map(|scores| scored(scores.clone(), float_bytes));
             outcome.quantized = Some(scored(scores, bytes));

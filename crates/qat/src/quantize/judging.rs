@@ -8,6 +8,7 @@ use qat_eval::checks::LabelCheck;
 use qat_eval::data::{describe, samples_for_tokens, subsample};
 use qat_eval::loss::{Loss, LossOptions, choose_loss, pass_options};
 use qat_eval::scoring::Scoring;
+use qat_eval::text::Transcriber;
 use qat_passes::pipeline::ModelSignature;
 use qat_quantize::{QuantizeOptions, unfitted_samples};
 use qat_ranks::Group;
@@ -67,14 +68,19 @@ impl<'a> Job<'a> {
         let Some(eval_data) = &options.eval_data else {
             ensure!(!self.data.is_absent(), "there is no `data` or `eval_data`");
             let data = self.data.predicting_next_token(predicts_next_token);
-            return samples_to_score(&data, signature, self.options);
+            return samples_to_score(&data, signature, &self.options);
         };
-        let eval_data = eval_data.inner.predicting_next_token(predicts_next_token);
         let eval_data = if self.data.is_absent() {
-            eval_data.for_model(|| model_config::of_model(self.float.source(), self.source))?
+            model_config::data_for(&eval_data.inner, self.float.source(), self.source)?
         } else {
-            eval_data.matched_to(&self.data)?
+            eval_data.inner.matched_to(&self.data)?
         };
+        let transcriber = Transcriber {
+            device: self.device,
+            monitor: self.observer,
+        };
+        let eval_data = transcriber.with_decoder_tokens(&self.float, &eval_data)?;
+        let eval_data = eval_data.predicting_next_token(predicts_next_token);
         self.label_check(&self.distillation).apply(&eval_data)
     }
 

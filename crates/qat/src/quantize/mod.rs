@@ -22,7 +22,7 @@ use crate::destination::Packaging;
 use crate::device::Device;
 use crate::error::{Result, public};
 use crate::observe::{Reply, observer};
-use crate::output::{file_size, model_bytes};
+use crate::output::model_bytes;
 use crate::source::{ModelSource, names_artifacts};
 use job::Job;
 
@@ -88,7 +88,7 @@ pub fn quantize_with<'a, R: Reply>(
             &observer,
         )?;
         let packaging = Packaging::of(job.source, [&job.data], &observer)?;
-        Ok(job.account_of(&job.quantize()?, packaging))
+        Ok(job.account_of(&job.quantize(&packaging)?, packaging))
     })
 }
 
@@ -192,13 +192,20 @@ impl Quantized {
             let destination = self.packaging.at(path.as_ref())?;
             destination.check(&self.inputs)?;
             destination.write(&self.model)?;
-            file_size(&self.model, destination.model_file())
+            destination.size_of(&self.model)
         })
     }
 
     /// Returns the model as a file would hold it. One of over 1.5 GiB can only be saved.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        public(ErrorKind::InvalidModel, || model_bytes(&self.model))
+        public(ErrorKind::InvalidModel, || {
+            let is_one_file = self.packaging.parts(&self.model)?.is_none();
+            anyhow::ensure!(
+                is_one_file,
+                "the model is an encoder and its decoders, so it can only be saved"
+            );
+            model_bytes(&self.model)
+        })
     }
 }
 
