@@ -258,6 +258,14 @@ def test_a_ctc_model_learns_its_transcripts(binaries: Binaries) -> None:
     onnxruntime.InferenceSession("artifacts/training_model.onnx")
 
 
+def test_a_ctc_model_without_transcripts_is_compared_with_the_float_model(binaries: Binaries) -> None:
+    source = models.write_ctc_model(Path("float"))
+    models.write_melodies(Path("audio"), 8)
+    scores = binaries.qat_json("quantize", source, "--data", "audio", "--out", "out")["quantized"]["evaluation"]
+    assert scores["metric"] == "agreement" and scores["agreement"] > 0.9 and scores["cer"] < 0.3
+    assert {path.name for path in source.iterdir()} < {path.name for path in Path("out").iterdir()}
+
+
 def test_entity_f1_counts_whole_entities(binaries: Binaries) -> None:
     models.write_json(Path(), config={"id2label": {0: "O", 1: "B-X", 2: "I-X"}})
     nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]

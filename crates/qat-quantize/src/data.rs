@@ -10,6 +10,8 @@ use crate::placement::Placement;
 
 /// With fewer samples than this, none can be spared to judge a method, so none is fitted.
 const MIN_SAMPLES: usize = 32;
+/// The same for recordings, each of which has hundreds of frames.
+const MIN_RECORDINGS: usize = 8;
 /// One sample in so many is held back.
 const SAMPLES_PER_HELD_BACK: usize = 4;
 /// At most so many are.
@@ -49,7 +51,7 @@ impl CalibrationData {
                 "calibrating on {count} of the {total} samples; `calibration_samples` sets how many"
             ));
         }
-        let rows = SampleRows::new(total, max_samples);
+        let rows = SampleRows::new(runner.data, total, max_samples);
         Ok(Self {
             all: runner.data.subset(&rows.all),
             count,
@@ -67,9 +69,14 @@ pub struct SampleRows {
 }
 
 impl SampleRows {
-    fn new(total: usize, max_samples: usize) -> Self {
+    fn new(data: &Dataset, total: usize, max_samples: usize) -> Self {
+        let min_samples = if data.is_audio() {
+            MIN_RECORDINGS
+        } else {
+            MIN_SAMPLES
+        };
         let rows = Self::of_texts(total, max_samples);
-        if rows.all.len() >= MIN_SAMPLES {
+        if rows.all.len() >= min_samples {
             return rows;
         }
         Self {
@@ -105,7 +112,7 @@ pub fn unfitted_samples(
     let rows = if are_texts && total > 1 {
         SampleRows::of_texts(total, options.calibration_samples)
     } else {
-        SampleRows::new(total, options.calibration_samples)
+        SampleRows::new(data, total, options.calibration_samples)
     };
     data.subset(&Vec::from_iter(
         (0..total).filter(|row| !rows.fitting.contains(row)),

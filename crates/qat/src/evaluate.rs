@@ -233,6 +233,7 @@ impl EvalJob<'_> {
             Some(stand_in) => self.loss_and_data_for_stand_in(stand_in, float.as_ref(), data)?,
         };
         loss.ctc_blank = completed.ctc_blank;
+        loss.distill = completed.distill;
 
         let score = || {
             let Some(library) = &library else {

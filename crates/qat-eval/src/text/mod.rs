@@ -16,7 +16,7 @@ use qat_passes::analysis::AnalyzedModel;
 use qat_passes::expand::expand_composites;
 use qat_runtime::{Buffer, Device, Session};
 
-use crate::loss::LossOptions;
+use crate::loss::{Distill, LossOptions};
 use crate::prediction::argmax;
 pub use error_rates::ErrorRates;
 use greedy::generate;
@@ -32,6 +32,17 @@ pub fn source_inputs(graph: &Graph) -> Vec<ValueInfo> {
         ![DECODER_IDS, DECODER_MASK].contains(&input.name.as_str()) && !is_derivable(input)
     };
     graph.inputs.iter().filter(is_source).cloned().collect()
+}
+
+/// Has a CTC model's logits distilled as classes, which their layer alone may not show them to be.
+pub fn distill_letters(model: &AnalyzedModel, data: &Dataset, loss: &mut LossOptions) {
+    if let [logits] = &model.source().graph.outputs[..]
+        && data.is_for_ctc()
+        && loss.distill.is_empty()
+        && loss.on.is_empty()
+    {
+        loss.distill.push((logits.name.clone(), Distill::Kl));
+    }
 }
 
 /// Runs models that write text.
@@ -88,7 +99,8 @@ impl Transcriber<'_> {
     }
 
     /// Does what [`Self::with_decoder_tokens`] does, for a job with this loss. For a CTC model, it
-    /// makes labels of any transcripts, and gives the loss its blank.
+    /// makes labels of any transcripts, and gives the loss its blank. Without any, it settles how
+    /// the logits are distilled.
     pub fn with_targets(
         self,
         model: &AnalyzedModel,
@@ -101,6 +113,7 @@ impl Transcriber<'_> {
         let inputs = source_inputs(model.working()?.graph);
         let texts = data.target_texts(&inputs)?;
         if texts.iter().all(Option::is_none) {
+            distill_letters(model, data, loss);
             return Ok(data.clone());
         }
         let Some(output @ TextOutput::Letters(letters)) = &data.text_output()? else {

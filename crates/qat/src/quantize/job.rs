@@ -9,7 +9,7 @@ use qat_eval::Judge;
 use qat_eval::checks::LabelCheck;
 use qat_eval::loss::{Loss, LossOptions, pass_options};
 use qat_eval::scoring::{Evaluation, scored};
-use qat_eval::text::Transcriber;
+use qat_eval::text::{Transcriber, distill_letters};
 use qat_onnx::Loading;
 use qat_passes::analysis::AnalyzedModel;
 use qat_quantize::{Meter, QuantizeOptions};
@@ -61,6 +61,7 @@ impl<'a> Job<'a> {
         let loss = pass_options(&distillation);
         let float = AnalyzedModel::new(model.clone(), loss.scope());
         let data = model_config::data_for(data, &model, source)?;
+        distill_letters(&float, &data, &mut distillation);
         let options = sequences::suited_to(&data, options);
         let data = sequences::only_needed(&data, &float, options.calibration_samples, observer)?;
         let transcriber = Transcriber {
