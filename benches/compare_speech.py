@@ -26,7 +26,7 @@ from onnxruntime import quantization
 
 VOICES = ["en-us", "en-gb", "en-us+f3"]
 # The file of sentences, and how many are spoken and written.
-SPLITS = {"train": ("train.tsv", 32, 256), "test": ("dev.tsv", 48, 48)}
+SPLITS = {"train": ("train.tsv", 32, 256), "test": ("dev.tsv", 24, 24)}
 TIMED_TOKENS = 20
 
 
