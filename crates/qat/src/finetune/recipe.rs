@@ -30,6 +30,9 @@ const EIGHT_BIT_FACTOR: f32 = 0.1;
 const FROZEN_SCALE_RATE: f32 = 2e-4;
 /// The learning rate of the gains beside those scales, as a multiple of theirs.
 const GAIN_FACTOR: f32 = 2.0;
+/// The batch size that these rates suit. Recordings come in smaller batches, whose gradients are
+/// noisier by the root of the ratio.
+const USUAL_BATCH_SIZE: f32 = 32.0;
 const SGD_RATE: f32 = 1e-3;
 /// The share of a label loss that goes to distillation, if there is a float model.
 const DISTILL_WEIGHT: f32 = 0.5;
@@ -65,6 +68,7 @@ impl Recipe {
         model: &Prepared,
         steps: u64,
         float: Option<&AnalyzedModel>,
+        is_audio: bool,
     ) -> Result<Self> {
         let quantizers = &model.description.quantizers;
         let narrow = || {
@@ -73,7 +77,12 @@ impl Recipe {
                 .filter(|quantizer| quantizer.spec.is_narrow())
         };
         let is_narrow = narrow().next().is_some();
-        let factor = if is_narrow { 1.0 } else { EIGHT_BIT_FACTOR };
+        let mut factor = if is_narrow { 1.0 } else { EIGHT_BIT_FACTOR };
+        if is_audio {
+            factor *= (options.train.batch_size as f32 / USUAL_BATCH_SIZE)
+                .sqrt()
+                .min(1.0);
+        }
         let is_adaptive = options.generate.optimizer == OptimizerKind::AdamW;
         let frozen_bits = mean_frozen_bits(model).filter(|_| options.generate.train.is_empty());
         let matrix_rate = || RELATIVE_RATE * typical_weight_size(model);
@@ -86,8 +95,10 @@ impl Recipe {
             None => (factor * matrix_rate(), factor * SCALE_RATE),
         };
         // Those rates only mend the rounding, which is alike in all models. Labels may ask for more.
-        let is_rate_known =
-            frozen_bits.is_some() && is_adaptive && options.generate.loss.kind == Loss::Distill;
+        // Trials on a few recordings would cost as much as the run, and choose by chance.
+        let is_rate_known = (frozen_bits.is_some() || is_audio)
+            && is_adaptive
+            && options.generate.loss.kind == Loss::Distill;
         let train = &options.train;
         let learning_rate = train.learning_rate.unwrap_or(usual_rate);
         let scale_factor = if is_adaptive && learning_rate > 0.0 {

@@ -133,7 +133,13 @@ fn recipe_for(task: &Task, trainable: &AnalyzedModel) -> Result<Recipe> {
         ..Default::default()
     };
     let prepared = trainable.prepare(&scoped)?;
-    Recipe::new(&task.options, &prepared, task.steps, task.float.as_ref())
+    Recipe::new(
+        &task.options,
+        &prepared,
+        task.steps,
+        task.float.as_ref(),
+        task.training_data.is_audio(),
+    )
 }
 
 /// Quantizes a float model, or adapts a QDQ model to the target. Returns the result with
