@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from tests.python.support.arrays import repeated
 from tests.python.support.commands import Binaries
 
 BATCH_SIZE = 8
@@ -29,7 +30,7 @@ def compare(binaries: Binaries, workload: Path, scratch: Path) -> None:
     session.run(None, batch)
 
     def time_product(count: int) -> float:
-        np.savez(scratch / "data.npz", **{name: np.concatenate([array] * count) for name, array in batch.items()})
+        np.savez(scratch / "data.npz", **repeated(batch, count))
         flags = ["--data", scratch / "data.npz", "--out", scratch / "out.npz", "--batch-size", BATCH_SIZE]
         start = time.perf_counter()
         binaries.qat("run", workload / "float.onnx", *flags, "--device", "cpu")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ class _Job:
         if isinstance(keywords.get("classes"), list | tuple):
             # Names may hold commas, which divide them on a command line.
             keywords["classes"] = self._write("classes", "".join(f"{name}\n" for name in keywords["classes"]).encode())
-        metric = keywords.pop("metric") if callable(keywords.get("metric")) else None
+        metric = _checked(keywords.pop("metric")) if callable(keywords.get("metric")) else None
         self._store_data(model_path)
         values, summary = self._native_call(model_path).run(self._display, metric)
         report = Path(keywords["report"]).read_text(encoding="utf-8") if "report" in keywords else None
@@ -112,11 +112,28 @@ class _Job:
     def _kept_data(self) -> KeptData:
         out = self._keywords["out"]
         artifacts = self._keywords.get("artifacts")
-        if not is_path(out) or not Path(out).absolute().name:
+        if not is_path(out) or not Path(out).absolute().name or "\0" in os.fspath(out):
             raise InvalidOptionError(f"`out` must be the path of a model, not {out!r}")
+        if artifacts is not None and not is_path(artifacts):
+            raise InvalidOptionError(f"`artifacts` must be the path of a folder, not {artifacts!r}")
         with _as_io_error("data"):
-            kept = KeptData(Path(out).absolute(), artifacts and Path(artifacts), bool(self._keywords.get("resume")))
+            kept = KeptData(
+                Path(out).absolute(), Path(artifacts) if artifacts else None, bool(self._keywords.get("resume"))
+            )
         return self._cleanup.enter_context(kept)
+
+
+def _checked(metric: Callable[..., Any]) -> Callable[..., float]:
+    """Returns a metric that refuses a result which is no number."""
+
+    def score(*arguments: Any) -> float:
+        value = metric(*arguments)
+        try:
+            return float(value)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise InvalidOptionError(f"`metric` must return one number, but returned {value!r:.100}") from error
+
+    return score
 
 
 @contextlib.contextmanager

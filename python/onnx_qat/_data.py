@@ -40,7 +40,11 @@ class Stored:
 def is_whole(data: Any) -> bool:
     """Whether the data is all in memory as columns, rather than a series of batches."""
     if isinstance(data, tuple):
-        return all(map(_is_array, data))
+        # Labels as a list of numbers are no batch either.
+        return any(_is_array(own) or (isinstance(own, list) and all(map(_is_scalar, own))) for own in data)
+    if isinstance(data, list) and data and all(map(_is_array, data)):
+        # Arrays that differ in kind cannot be batches of one input. A DataLoader gives inputs and labels so.
+        return len({(np.ndim(own), str(getattr(own, "dtype", ""))) for own in data}) > 1
     return isinstance(data, Mapping) or _is_array(data)
 
 
@@ -85,7 +89,7 @@ class Writer:
         with path.open("w", encoding="utf-8") as file:
             for index, item in enumerate(items):
                 with self._naming(index):
-                    file.writelines(json.dumps(row, default=_as_json) + "\n" for row in _table_rows(item))
+                    file.writelines(map(_as_line, _table_rows(item)))
                 self._display.count(index + 1, None, f"reading `{self._keyword}`")
         return Stored(path)
 
@@ -115,8 +119,10 @@ class Writer:
 
     def _named(self, item: Any) -> dict[str, NDArray[Any]]:
         """Returns an item's arrays by name. Those without names are the model's inputs in order, and the labels."""
-        is_several = isinstance(item, tuple) or (isinstance(item, list) and not all(map(np.isscalar, item)))
-        parts = [item._asdict()] if hasattr(item, "_asdict") else item if is_several else [item]
+        parts = _parts(item)
+        inner = _parts(parts[0]) if parts else []
+        if len(inner) == len(self._inputs) and all(map(_is_array, inner)):
+            parts = [*inner, *parts[1:]]
         named = {str(name): value for part in parts if isinstance(part, Mapping) for name, value in part.items()}
         unnamed = [part for part in parts if not isinstance(part, Mapping)]
         names = [] if named else self._inputs
@@ -138,10 +144,12 @@ class Writer:
 
     def _is_table(self, item: Any) -> bool:
         """Whether an item has texts for a tokenizer or a row of features, and no arrays for the model."""
-        if isinstance(item, Mapping):
-            has_arrays = any(name in item for name in (*self._inputs, "x"))
-            return not has_arrays and (any(map(_has_text, item.values())) or _is_row(item))
-        return _has_text(item[0] if isinstance(item, tuple) and item else item)
+        if not isinstance(item, Mapping):
+            return hasattr(item, "iloc") or _has_text(item[0] if isinstance(item, tuple) and item else item)
+        if any(name in item for name in (*self._inputs, "x")) or any(map(_has_rows, item.values())):
+            return False
+        has_features = len(self._inputs) == 1 and len(item.keys() - LABEL_NAMES - {"sample_weight"}) > 1
+        return has_features or any(map(_has_text, item.values())) or _is_row(item)
 
     def _ensure_room(self, needed: int) -> None:
         free = shutil.disk_usage(self._folder).free
@@ -163,6 +171,22 @@ class Writer:
 
 def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+
+
+def _has_rows(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 1
+
+
+def _is_scalar(value: Any) -> bool:
+    return bool(np.isscalar(value)) or getattr(value, "ndim", None) == 0
+
+
+def _parts(item: Any) -> list[Any]:
+    """Returns the arrays and dicts that stand side by side in an item. Nested lists of numbers are one array."""
+    if hasattr(item, "_asdict"):
+        return [item._asdict()]
+    is_one_array = isinstance(item, list) and (all(map(_is_scalar, item)) or all(type(own) is list for own in item))
+    return list(item) if isinstance(item, list | tuple) and not is_one_array else [item]
 
 
 def _is_strings(value: Any) -> bool:
@@ -187,7 +211,7 @@ def _is_row(item: Mapping[str, Any]) -> bool:
     return (
         has_words
         or any(isinstance(own, str) or _is_conversation(own) for own in item.values())
-        or (len(item) > 0 and all(map(np.isscalar, item.values())))
+        or (len(item) > 0 and all(map(_is_scalar, item.values())))
     )
 
 
@@ -195,6 +219,8 @@ def _table_rows(item: Any) -> list[dict[str, Any]]:
     """Returns a text, a conversation, a row with texts, or a batch of texts or rows as the rows of a table."""
     if _is_conversation(item):
         return [{"messages": item}]
+    if hasattr(item, "iloc"):
+        return item.to_dict("records")
     if isinstance(item, str) or _is_strings(item):
         item = {"text": item}
     elif isinstance(item, list) and all(isinstance(own, Mapping) or _is_conversation(own) for own in item):
@@ -207,8 +233,15 @@ def _table_rows(item: Any) -> list[dict[str, Any]]:
         return [dict(item)]
     lengths = {name: len(column) if hasattr(column, "__len__") else None for name, column in item.items()}
     if len(set(lengths.values())) > 1 or None in lengths.values():
-        raise InvalidDataError(f"its columns must hold texts and have one length, but their lengths are {lengths}")
+        raise InvalidDataError(f"its columns must have one length, but their lengths are {lengths}")
     return [dict(zip(item, values, strict=True)) for values in zip(*item.values(), strict=True)]
+
+
+def _as_line(row: dict[str, Any]) -> str:
+    try:
+        return json.dumps(row, default=_as_json, allow_nan=False) + "\n"
+    except (TypeError, ValueError) as error:
+        raise InvalidDataError(f"a row holds a NaN, an infinity or a key that is no text: {row!r:.200}") from error
 
 
 def _as_json(value: Any) -> Any:

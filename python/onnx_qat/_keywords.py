@@ -51,7 +51,7 @@ class QuantizeKeywords(TypedDict, total=False):
     no_model_config: bool
     device: Setting
     threads: int
-    precision: Literal["f32", "tf32", "bf16"]
+    precision: Literal["f32", "int16", "tf32", "bf16"]
 
 
 class FinetuneKeywords(TypedDict, total=False):
@@ -75,8 +75,9 @@ class FinetuneKeywords(TypedDict, total=False):
     accuracy_level: Literal["1", "4"]
     keep_batch_norm: bool
     strict: bool
-    loss: Literal["cross-entropy", "mse", "l1", "bce-with-logits", "distill", "external"]
+    loss: Literal["cross-entropy", "mse", "l1", "bce-with-logits", "ctc", "distill", "external"]
     class_axis: int
+    ctc_blank: Setting
     loss_on: str | Sequence[str]
     loss_for: Assignments
     distill: Assignments
@@ -138,14 +139,15 @@ class FinetuneKeywords(TypedDict, total=False):
     no_model_config: bool
     device: Setting
     threads: int
-    precision: Literal["f32", "tf32", "bf16"]
+    precision: Literal["f32", "int16", "tf32", "bf16"]
 
 
 class EvalKeywords(TypedDict, total=False):
     batch_size: int
     engine: Literal["onnxruntime"]
-    loss: Literal["cross-entropy", "mse", "l1", "bce-with-logits", "distill", "external"]
+    loss: Literal["cross-entropy", "mse", "l1", "bce-with-logits", "ctc", "distill", "external"]
     class_axis: int
+    ctc_blank: Setting
     loss_on: str | Sequence[str]
     loss_for: Assignments
     distill: Assignments
@@ -176,7 +178,7 @@ class EvalKeywords(TypedDict, total=False):
     no_model_config: bool
     device: Setting
     threads: int
-    precision: Literal["f32", "tf32", "bf16"]
+    precision: Literal["f32", "int16", "tf32", "bf16"]
 
 
 class InspectKeywords(TypedDict, total=False):

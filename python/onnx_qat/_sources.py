@@ -97,12 +97,9 @@ def _is_plain_loader(data: Any) -> bool:
 
 
 def _read_out(reader: Any) -> Iterator[Any]:
-    """Yields the batches of a CalibrationDataReader. One that was read before starts again, if it can."""
-    batch = reader.get_next()
-    if batch is None and hasattr(reader, "rewind"):
+    """Yields the batches of a CalibrationDataReader, from its start if it can go back there."""
+    if hasattr(reader, "rewind"):
         reader.rewind()
-        batch = reader.get_next()
     # onnxruntime also takes an empty dictionary for the end.
-    while batch:
+    while (batch := reader.get_next()) is not None and not (isinstance(batch, dict) and not batch):
         yield batch
-        batch = reader.get_next()

@@ -142,7 +142,7 @@ fn what_cannot_be_imported_or_exported_is_refused_by_name() {
     scratch.succeeds("qat-gen model.onnx --out ours --learn-scales");
     scratch.fails(
         "qat import ours --out a --checkpoint f/checkpoint",
-        &["ONNX Runtime did not write it"],
+        &["no training graph in ONNX Runtime's form"],
     );
     scratch.fails(
         "qat export ours --ort-checkpoint c",

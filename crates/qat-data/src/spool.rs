@@ -16,6 +16,9 @@ use crate::part::{move_axis, slice_along};
 /// a file for each sample, whose cost no longer counts beside a step's.
 const MAX_WAITING_BYTES: usize = 128 << 20;
 
+/// The arrays that a job may read, beside those with the names of its inputs and of labels.
+const OTHER_READ_NAMES: [&str; 4] = [SAMPLE_WEIGHT, "label", "targets", "y"];
+
 /// Arrays whose first axis counts the same samples.
 type Rows = Vec<(String, Tensor)>;
 
@@ -152,7 +155,10 @@ impl Spool {
                 rows.push((name, move_axis(&array, axis, 0)));
             } else if is_setting || count == 1 {
                 rows.push((name, repeated(&array, count)));
-            } else if input.is_some() || is_for_loss(&name) || name == SAMPLE_WEIGHT {
+            } else if input.is_some()
+                || is_for_loss(&name)
+                || OTHER_READ_NAMES.contains(&name.as_str())
+            {
                 bail!(
                     "it has {count} samples, but '{name}' has the shape {:?}",
                     array.shape()

@@ -30,6 +30,8 @@ def test_loaders_and_tables_score_as_arrays_do(torch):
         tensors,
         torch.utils.data.DataLoader(tensors, batch_size=48, shuffle=True),
         frame,
+        frame.to_dict("list"),
+        [frame[:100], frame[100:]],
         datasets.Dataset.from_pandas(frame),
         table,
         table.with_format("torch"),

@@ -74,7 +74,10 @@ class Exported:
 FORMS = {
     "dict": lambda: ARRAYS,
     "tuple": lambda: (IMAGES, LABELS),
+    "list": lambda: [IMAGES, LABELS],
+    "nested": lambda: ((IMAGES,), LABELS.tolist()),
     "list of batches": batches,
+    "other names": lambda: [{"x": x, "label": y, "file": ["a.png"] * len(y)} for x, y in batches()],
     "generator": lambda: (list(batch) for batch in batches(64)),
     "reader": Reader,
     "dataset": Samples,
@@ -150,7 +153,8 @@ def test_a_long_dataset_is_sampled_from_end_to_end(tmp_path):
 
 def test_a_reader_can_be_used_twice_but_a_spent_iterator_is_named():
     reader = Reader()
-    assert onnx_qat.evaluate(FLOAT, data=reader) == onnx_qat.evaluate(FLOAT, data=reader)
+    reader.get_next()
+    assert [onnx_qat.evaluate(FLOAT, data=reader)["samples"] for _ in range(2)] == [400, 400]
     with pytest.raises(errors.InvalidDataError, match="`data`: it has no samples"):
         onnx_qat.evaluate(FLOAT, data=iter([]))
 
@@ -252,6 +256,8 @@ MISTAKES = {
     "`data`.*NaN": (errors.InvalidDataError, {"data": [IMAGES * np.nan]}),
     "item 1 of `data`: it has the arrays": (errors.InvalidDataError, {"data": [ARRAYS, {"input": IMAGES}]}),
     "item 0 of `data`: it has 3 arrays": (errors.InvalidDataError, {"data": [(IMAGES, LABELS, LABELS)]}),
+    "'y' has the shape": (errors.InvalidDataError, {"data": [(IMAGES, LABELS[1:])]}),
+    "`metric` must return one number": (errors.InvalidOptionError, {"metric": lambda outputs, data: None}),
     "'labels' holds <U": (errors.InvalidDataError, {"data": {"input": IMAGES, "labels": LABELS.astype(str)}}),
 }
 

@@ -10,6 +10,7 @@ import pytest
 
 import onnx_qat
 from onnx_qat.training import api, artifacts, onnxblock
+from tests.python.support.graphs import float_model
 from tests.python.support.paths import REPOSITORY
 
 FIXTURES = REPOSITORY / "tests/fixtures/ort"
@@ -177,6 +178,52 @@ def test_parameters_and_gradients_can_be_written_in_place(tmp_path):
     run.state.parameters["fc2.bias"].grad[:] = 100
     run.optimizer.step()
     np.testing.assert_allclose(run.state.parameters["fc2.bias"].data, -1, rtol=1e-6)
+
+
+def test_arrays_that_are_held_follow_the_steps():
+    run = Run(MLP)
+    bias = run.state.parameters["fc2.bias"]
+    data, grad = bias.data[:2], bias.grad
+    losses = []
+    for _ in range(3):
+        losses.append(loss_of(run.module(*batch_of("mlp_float"))))
+        data -= grad[:2]
+        run.module.lazy_reset_grad()
+    assert losses[0] > losses[1] > losses[2]
+
+
+def test_the_rate_belongs_to_the_state_and_the_reset_to_the_module():
+    run = Run(MLP)
+    other = api.Module(MLP / "training_model.onnx", run.state)
+    assert api.Optimizer(MLP / "optimizer_model.onnx", other).get_learning_rate() == 0.01
+    run.module(*batch_of("mlp_float"))
+    once = run.state.parameters["fc2.bias"].grad.copy()
+    other(*batch_of("mlp_float"))
+    np.testing.assert_allclose(run.state.parameters["fc2.bias"].grad, once, rtol=1e-5)
+
+
+@pytest.mark.parametrize("reduce", [onnxblock.blocks.ReduceSum(), onnxblock.blocks.Abs()])
+def test_a_loss_with_axes_trains_by_its_sum_also_with_dropout_and_odd_names(reduce, tmp_path):
+    class Loss(onnxblock.Block):
+        def build(self, output):
+            return reduce(onnxblock.blocks.Abs()(output))
+
+    nodes = [
+        onnx.helper.make_node("Mul", ["x", "w*"], ["p"]),
+        onnx.helper.make_node("Mul", ["p", "w1"], ["q"]),
+        onnx.helper.make_node("Dropout", ["q", "ratio", "is_on"], ["y"]),
+    ]
+    constants = {"w*": WEIGHTS, "w1": np.ones(4, np.float32), "ratio": np.float32(0.5), "is_on": np.array(True)}
+    model = float_model("net", nodes, {"x": ["N", 4]}, {"y": ["N", 4]}, constants)
+    generate(tmp_path, model, loss=Loss(), requires_grad=["w*"], frozen_params=["w1"])
+    run = Run(tmp_path)
+    loss = run.module(np.ones((3, 4), np.float32))
+    assert loss.ndim == 2 and loss.sum() == 30
+    assert run.state.parameters["w*"].grad.tolist() == [3] * 4
+    run.optimizer.step()
+    assert run.state.parameters["w1"].data.tolist() == [1] * 4
+    run.module.export_model_for_inferencing(tmp_path / "loss.onnx", run.module.output_names())
+    assert logits_in_onnxruntime(tmp_path / "loss.onnx", np.ones((3, 4), np.float32)).sum() == pytest.approx(29.88)
 
 
 @pytest.mark.parametrize("is_ours", [False, True])

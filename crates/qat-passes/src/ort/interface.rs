@@ -51,6 +51,8 @@ pub struct Generated {
 
 /// Generates the graphs for a model.
 pub fn generate(model: &Model, request: &Request) -> Result<Generated> {
+    let given = AnalyzedModel::from(model.clone());
+    let model = given.in_inference_mode().source();
     let (trainable, frozen) = parameter_names(model, request)?;
     let mut eval = with_loss(model, request)?;
     let graph = &mut eval.graph;

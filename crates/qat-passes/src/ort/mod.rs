@@ -9,7 +9,7 @@ mod optimizer;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
-use qat_graph::{Encoding, Graph, Model, Stored, Tensor, ValueInfo};
+use qat_graph::{DType, Encoding, Graph, Model, Names, Node, Stored, Tensor, ValueInfo};
 
 use crate::analysis::AnalyzedModel;
 use crate::loss::LossOptions;
@@ -53,7 +53,7 @@ impl TrainingSettings {
         let trainable = Vec::from_iter(trainable.map(String::from));
         ensure!(
             !trainable.is_empty(),
-            "the training graph has no gradient buffers, so ONNX Runtime did not write it"
+            "it has no gradient buffers, so it is no training graph in ONNX Runtime's form"
         );
         let outputs = graph.output_names().into_iter().skip(1);
         let extra_outputs = outputs.filter(|name| !name.ends_with(GRADIENT_FLAG));
@@ -80,13 +80,18 @@ pub struct OrtArtifacts {
 
 impl OrtArtifacts {
     /// Generates the artifacts for a model and a loss that train as these do.
-    fn generate_alike(&self, model: &Model, loss: LossOptions) -> Result<Artifacts> {
+    fn generate_alike(
+        &self,
+        model: &Model,
+        loss: LossOptions,
+        more_outputs: &[String],
+    ) -> Result<Artifacts> {
         let options = Options {
             loss,
             optimizer: read_options(self.optimizer.as_ref()).context("the optimizer graph")?,
             train: self.training.trainable.clone(),
             freeze: vec!["*".into()],
-            extra_outputs: self.training.extra_outputs.clone(),
+            extra_outputs: [&self.training.extra_outputs, more_outputs].concat(),
             trains_batch_norm: self.training.trains_batch_norm,
             train_zeros: true,
             blocks_all_clamped_gradients: true,
@@ -120,7 +125,7 @@ pub fn import(ort: &OrtArtifacts) -> Result<(Model, Artifacts)> {
 
 /// Generates artifacts for the `whole` eval model. Our own loss takes the place of its loss if the
 /// two agree, and else that stays part of the model. Returns the model that they are for, too.
-fn generate_with_loss(ort: &OrtArtifacts, whole: Model) -> Result<(Model, Artifacts)> {
+fn generate_with_loss(ort: &OrtArtifacts, mut whole: Model) -> Result<(Model, Artifacts)> {
     let loss_name = whole
         .graph
         .outputs
@@ -129,7 +134,7 @@ fn generate_with_loss(ort: &OrtArtifacts, whole: Model) -> Result<(Model, Artifa
         .name
         .clone();
     if let Some((model, loss)) = loss::split_off(&whole, &loss_name)? {
-        let artifacts = ort.generate_alike(&model, loss)?;
+        let artifacts = ort.generate_alike(&model, loss, &[])?;
         // Our losses would look past a last Softmax or Sigmoid, and ONNX Runtime's do not.
         if artifacts
             .description
@@ -140,13 +145,25 @@ fn generate_with_loss(ort: &OrtArtifacts, whole: Model) -> Result<(Model, Artifa
             return Ok((model, artifacts));
         }
     }
-    let mut artifacts = ort.generate_alike(
-        &whole,
-        LossOptions {
-            on: vec![loss_name],
-            ..LossOptions::default()
-        },
-    )?;
+    let mut on = vec![loss_name];
+    let mut unreduced = Vec::new();
+    // ONNX Runtime starts the backward pass from ones, whatever the shape of the loss.
+    if whole.graph.outputs[0]
+        .shape
+        .as_ref()
+        .is_none_or(|shape| !shape.is_empty())
+    {
+        let graph = &mut whole.graph;
+        let sum = Names::of(graph).fresh("loss/sum");
+        (graph.nodes).push(Node::new("ReduceSum", &[&on[0]], &[&sum]).with("keepdims", 0));
+        graph.outputs.push(ValueInfo::new(&sum, DType::Float32, []));
+        unreduced = std::mem::replace(&mut on, vec![sum]);
+    }
+    let loss = LossOptions {
+        on,
+        ..LossOptions::default()
+    };
+    let mut artifacts = ort.generate_alike(&whole, loss, &unreduced)?;
     let notice = "the loss stays part of the model, as it is none of ours; \
                   the export has it too, and no accuracy is reported";
     artifacts.description.notices.push(notice.into());
@@ -154,7 +171,7 @@ fn generate_with_loss(ort: &OrtArtifacts, whole: Model) -> Result<(Model, Artifa
 }
 
 /// Returns the eval model with the checkpoint's values as constants.
-fn with_parameters(ort: &OrtArtifacts) -> Result<Model> {
+pub fn with_parameters(ort: &OrtArtifacts) -> Result<Model> {
     const ADVICE: &str = "name the checkpoint that belongs to these graphs";
     let mut trainable = ort.training.trainable.iter();
     if let Some(name) = trainable.find(|name| !ort.parameters.contains_key(*name)) {

@@ -86,12 +86,15 @@ impl Selection {
         let mut narrowed_to: Option<HashSet<&str>> = None;
         let mut exceptions = HashSet::new();
         for pattern in &self.train {
-            let matched: Vec<&str> = weights().filter(|name| pattern.matches(name)).collect();
+            // A name may hold the characters of a glob.
+            let is_name = constants.iter().any(|(name, _)| *name == pattern.text);
+            let matches = |name: &&str| *name == pattern.text || !is_name && pattern.matches(name);
+            let matched: Vec<&str> = weights().filter(matches).collect();
             if matched.iter().any(|name| !self.is_frozen(name)) {
                 narrowed_to.get_or_insert_default().extend(matched);
             } else if !matched.is_empty() {
                 exceptions.extend(matched);
-            } else if constants.iter().any(|(name, _)| *name == pattern.text) {
+            } else if is_name {
                 exceptions.insert(&pattern.text);
             } else {
                 bail!(unmatched("train", pattern));

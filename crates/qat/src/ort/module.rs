@@ -15,7 +15,7 @@ use qat_passes::ort::{self, OrtArtifacts, TrainingSettings};
 use qat_store::Folder;
 
 use super::files::implied_eval;
-use super::state::STORED_MOMENT;
+use super::state::{Contents, STORED_MOMENT};
 use super::{State, ensure_moments_suit};
 use crate::error::{Result, public};
 use crate::output::ensure_not_input;
@@ -37,12 +37,13 @@ pub struct Module {
     state: State,
     device: Device,
     running: Option<Running>,
+    /// Whether its next training step overwrites the gradients. Each module of a state has its own.
+    resets: bool,
 }
 
 /// Our graphs for one revision of the state.
 struct Running {
     module: qat_train::module::Module,
-    source: Model,
     revision: u64,
 }
 
@@ -89,6 +90,7 @@ impl Module {
                 state: state.clone(),
                 device: device.clone(),
                 running: None,
+                resets: true,
             };
             if is_complete {
                 module.running()?;
@@ -107,11 +109,25 @@ impl Module {
         {
             return Ok(self.running.insert(running));
         }
+        let theirs = self.artifacts(contents)?;
+        let name = || self.files[0].display().to_string();
+        let (_, artifacts) = ort::import(&theirs).with_context(name)?;
+        contents.add_tensors_of(&artifacts)?;
+        let folder = Folder::of_graphs(&artifacts)?;
+        let module = qat_train::module::Module::open(folder, &contents.live, &self.device.runtime)?;
+        Ok(self.running.insert(Running {
+            module,
+            revision: contents.revision,
+        }))
+    }
+
+    /// Returns what the files tell, with the state's present parameters.
+    fn artifacts(&self, contents: &Contents) -> anyhow::Result<OrtArtifacts> {
         let value = |info: &ValueInfo| {
             contents.ensure_has_value(&info.name)?;
             Ok((info.name.clone(), contents.value(&info.name)?))
         };
-        let theirs = OrtArtifacts {
+        Ok(OrtArtifacts {
             training: self.settings.clone(),
             eval: self.eval.clone(),
             optimizer: None,
@@ -120,17 +136,7 @@ impl Module {
                 .iter()
                 .map(value)
                 .collect::<anyhow::Result<_>>()?,
-        };
-        let name = || self.files[0].display().to_string();
-        let (source, artifacts) = ort::import(&theirs).with_context(name)?;
-        contents.add_tensors_of(&artifacts)?;
-        let folder = Folder::of_graphs(&artifacts)?;
-        let module = qat_train::module::Module::open(folder, &contents.live, &self.device.runtime)?;
-        Ok(self.running.insert(Running {
-            module,
-            source,
-            revision: contents.revision,
-        }))
+        })
     }
 
     /// Returns the names of the inputs that a step takes, in their order.
@@ -162,6 +168,7 @@ impl Module {
             let tensors = inputs.into_iter().map(|tensor| tensor.0);
             let mut batch = NamedTensors::from_iter(self.data_inputs.iter().cloned().zip(tensors));
             let names = self.output_names(is_training);
+            self.state.lock().live.lock().reset_pending = self.resets;
             let module = &mut self.running()?.module;
             let loss = module.folder.description().loss;
             if loss == LossKind::CrossEntropy
@@ -174,19 +181,27 @@ impl Module {
             } else {
                 module.eval_step(&batch)
             }?;
-            let mut outputs = vec![Tensor(qat_graph::Tensor::scalar(result.loss))];
-            for name in names.iter().skip(1) {
-                let found = result.outputs.iter().find(|(own, _)| own == &name);
-                let (_, tensor) = found.with_context(|| format!("the step gave no '{name}'"))?;
-                outputs.push(Tensor(tensor.clone()));
+            self.resets &= !is_training;
+            let value_of = |name: &String| {
+                let found = result.outputs.iter().find(|(own, _)| *own == name);
+                found.map(|(_, tensor)| tensor.clone())
+            };
+            // Only a loss with axes is among the outputs.
+            let loss =
+                value_of(&names[0]).unwrap_or_else(|| qat_graph::Tensor::scalar(result.loss));
+            let mut outputs = vec![Tensor(loss)];
+            for name in &names[1..] {
+                outputs.push(Tensor(
+                    value_of(name).with_context(|| format!("the step gave no '{name}'"))?,
+                ));
             }
             Ok(outputs)
         })
     }
 
     /// Makes the next training step overwrite the gradients.
-    pub fn lazy_reset_grad(&self) {
-        self.state.lock().live.lock().reset_pending = true;
+    pub fn lazy_reset_grad(&mut self) {
+        self.resets = true;
     }
 
     /// Lists the trainable parameters or all, in the graphs' order, with their shapes.
@@ -247,12 +262,10 @@ impl Module {
     }
 
     /// Writes the part of the model that these values need, with the state's numbers.
-    pub fn export(&mut self, path: &Path, outputs: &[String]) -> Result<()> {
+    pub fn export(&self, path: &Path, outputs: &[String]) -> Result<()> {
         public(ErrorKind::InvalidOption, || {
             ensure_not_input(path, &self.files)?;
-            let Running { module, source, .. } = self.running()?;
-            let tensors = module.state.to_checkpoint()?.tensors;
-            let model = qat_passes::export::export(source, module.folder.description(), &tensors)?;
+            let model = ort::with_parameters(&self.artifacts(&self.state.lock())?)?;
             qat_store::write_model(path, &ort::with_outputs(&model, outputs)?)
         })
     }

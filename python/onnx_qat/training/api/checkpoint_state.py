@@ -1,5 +1,7 @@
 """The parameters, gradients, moments and properties of a run."""
 
+import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +22,8 @@ class CheckpointState:
         self._state = state
         self._trains = dict(state.parameters())
         self._lent: dict[tuple[str, bool], NDArray[Any]] = {}
-        """The copies that the user has got since the state was last used, by name and whether they are gradients."""
+        """The copies that the user may hold, by name and whether they are gradients."""
+        self._learning_rate = 0.001
 
     @classmethod
     def load_checkpoint(cls, checkpoint_uri: PathLike) -> "CheckpointState":
@@ -32,7 +35,8 @@ class CheckpointState:
         cls, state: "CheckpointState", checkpoint_uri: PathLike, include_optimizer_state: bool = False
     ) -> None:
         """Writes a checkpoint. If that fails, any earlier one is still there."""
-        state._settled().save(checkpoint_uri, bool(include_optimizer_state), False)
+        with state._in_use():
+            state._state.save(checkpoint_uri, bool(include_optimizer_state), False)
 
     @property
     def parameters(self) -> "Parameters":
@@ -45,18 +49,27 @@ class CheckpointState:
         return Properties(self._state)
 
     def _lend(self, name: str, is_gradient: bool) -> NDArray[Any]:
-        """Returns a copy that stands for the values until the state is next used, as they may lie on a GPU."""
+        """Returns a copy that acts as a view of the values, which may lie on a GPU."""
         if (name, is_gradient) not in self._lent:
-            self._lent[name, is_gradient] = self._state.get(name, is_gradient)
+            # It owns its memory, so that a slice of it keeps it alive.
+            self._lent[name, is_gradient] = self._state.get(name, is_gradient).copy()
         return self._lent[name, is_gradient]
 
-    def _settled(self) -> _native.State:
-        """Takes over what the user has written into the copies, and returns the state."""
-        while self._lent:
-            (name, is_gradient), array = self._lent.popitem()
-            if not np.array_equal(array, self._state.get(name, is_gradient)):
-                self._state.set(name, is_gradient, array)
-        return self._state
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        """Takes over what the user has written into the copies, and afterwards renews those that are still held."""
+        for key in self._lent:
+            if not np.array_equal(self._lent[key], self._state.get(*key)):
+                self._state.set(*key, self._lent[key])
+        references = {key: weakref.ref(array) for key, array in self._lent.items()}
+        self._lent.clear()
+        try:
+            yield
+        finally:
+            for key, reference in references.items():
+                if (array := reference()) is not None:
+                    array[...] = self._state.get(*key)
+                    self._lent[key] = array
 
 
 class Parameter:
@@ -78,17 +91,17 @@ class Parameter:
 
     @property
     def data(self) -> NDArray[Any]:
-        """Its values. Changes to the array count if they are made before the next step or save."""
+        """Its values. As a view does, the array follows the steps, and may be written to."""
         return self._state._lend(self._name, False)
 
     @data.setter
     def data(self, value: Any) -> None:
-        self._state._state.set(self._name, False, value)
-        self._state._lent.pop((self._name, False), None)
+        with self._state._in_use():
+            self._state._state.set(self._name, False, value)
 
     @property
     def grad(self) -> NDArray[Any] | None:
-        """Its gradient, summed since the last reset, or None if it is frozen. Changes count as those to `data` do."""
+        """Its gradient, summed since the last reset, or None if it is frozen. It is a view, as `data` is."""
         return self._state._lend(self._name, True) if self.requires_grad else None
 
     def __repr__(self) -> str:

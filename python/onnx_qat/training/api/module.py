@@ -43,7 +43,8 @@ class Module:
         if not isinstance(state, CheckpointState):
             raise InvalidOptionError(f"`state` must be a CheckpointState of onnx_qat.training, not {type(state)}")
         threads = getattr(session_options, "intra_op_num_threads", 0) or None
-        self._module = _native.Module(train_model_uri, state._settled(), eval_model_uri, device.lower(), threads)
+        with state._in_use():
+            self._module = _native.Module(train_model_uri, state._state, eval_model_uri, str(device).lower(), threads)
         self._state = state
         self.training = True
 
@@ -53,7 +54,8 @@ class Module:
         The inputs are arrays, torch tensors or OrtValues, in the order of `input_names`. It returns the loss, or a
         tuple that starts with it: as OrtValues if all inputs are, and else as arrays.
         """
-        outputs: list[Any] = self._settled().step(user_inputs, self.training)
+        with self._state._in_use():
+            outputs: list[Any] = self._module.step(user_inputs, self.training)
         if user_inputs and all(hasattr(value, "ortvalue_from_numpy") for value in user_inputs):
             outputs = [user_inputs[0].ortvalue_from_numpy(output) for output in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -69,7 +71,7 @@ class Module:
 
     def lazy_reset_grad(self) -> None:
         """Makes the next training step overwrite the gradients. They stay readable until then."""
-        self._settled().lazy_reset_grad()
+        self._module.lazy_reset_grad()
 
     def input_names(self) -> list[str]:
         """Returns the names of what a call takes."""
@@ -85,16 +87,15 @@ class Module:
 
     def get_contiguous_parameters(self, trainable_only: bool = False) -> Buffer:
         """Returns a flat float32 copy of all parameters, or of the trainable ones, in the graphs' order."""
-        return self._settled().contiguous_parameters(bool(trainable_only)).view(Buffer)
+        with self._state._in_use():
+            return self._module.contiguous_parameters(bool(trainable_only)).view(Buffer)
 
     def copy_buffer_to_parameters(self, buffer: Any, trainable_only: bool = True) -> None:
         """Sets the trainable parameters, or all, from what `get_contiguous_parameters` returns."""
-        self._settled().copy_buffer_to_parameters(buffer, bool(trainable_only))
+        with self._state._in_use():
+            self._module.copy_buffer_to_parameters(buffer, bool(trainable_only))
 
     def export_model_for_inferencing(self, inference_model_uri: PathLike, graph_output_names: Iterable[str]) -> None:
         """Writes the part of the model that these outputs need, with the state's parameters."""
-        self._settled().export(inference_model_uri, as_names("graph_output_names", graph_output_names))
-
-    def _settled(self) -> _native.Module:
-        self._state._settled()
-        return self._module
+        with self._state._in_use():
+            self._module.export(inference_model_uri, as_names("graph_output_names", graph_output_names))

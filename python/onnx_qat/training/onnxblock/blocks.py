@@ -41,7 +41,9 @@ class _Operator(Block):
     def __init__(self, **attributes: Any) -> None:
         self._attributes = attributes
 
-    def build(self, *inputs: str) -> str:
+    def build(self, *inputs: str, **named: str) -> str:
+        # The keywords are `input_name`, or `input_name1` and `input_name2`.
+        inputs += tuple(named[keyword] for keyword in sorted(named))
         return current().add_node(self._op_type, *inputs, **self._attributes)
 
 

@@ -45,6 +45,8 @@ class AdamW(_Optimizer):
         weight_decay: float = 0.0,
         clip_grad: ClipGradNorm | None = None,
     ) -> None:
+        if len(betas) != 2:
+            raise InvalidOptionError(f"`betas` must be two numbers, not {betas!r}")
         super().__init__((*betas, eps, weight_decay, bool(bias_correction)), clip_grad)
 
 
