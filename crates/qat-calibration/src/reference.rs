@@ -177,7 +177,7 @@ impl<'a> Reference<'a> {
             let channels = self.compare(name, profile, &self.expected);
             let mut variances = unit_variances(profile, &channels);
             let shape = &self.runner.facts[name].shape;
-            let has_fixed_channels = profile.axis.is_some_and(|axis| shape[axis].is_some());
+            let has_fixed_channels = profile.axis.is_some_and(|axis| shape[axis].is_known());
             if !has_fixed_channels {
                 variances = vec![mean(&variances)];
             }

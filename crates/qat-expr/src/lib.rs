@@ -16,6 +16,7 @@ mod packing;
 mod quant_spec;
 mod region;
 mod shape;
+mod term;
 mod window;
 
 pub use attention::{AttentionSpec, RotationSpec};
@@ -27,6 +28,7 @@ pub use packing::Packing;
 pub use quant_spec::QuantSpec;
 pub use region::RegionSpec;
 pub use shape::{Dim, show_dims};
+pub use term::Term;
 pub use window::WindowAxis;
 
 /// The label of the loss terms that count for nothing, as in PyTorch.

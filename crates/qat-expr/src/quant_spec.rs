@@ -45,16 +45,19 @@ impl QuantSpec {
     /// Checks that a scale or zero point of shape `parameter` covers a tensor of shape `x`.
     pub fn check_shapes(&self, x: &[Dim], parameter: &[Dim]) -> Result<()> {
         let fits = |expected: &[Dim]| {
-            let agree = |(a, b): (&Dim, &Dim)| a.is_none() || b.is_none() || a == b;
+            let agree = |(a, b): (&Dim, &Dim)| a.may_equal(*b);
             expected.len() == parameter.len() && expected.iter().zip(parameter).all(agree)
         };
         let covered = match self.axis {
-            None => parameter.iter().all(|&dim| dim == Some(1)),
+            None => parameter.iter().all(|&dim| dim == Dim::Known(1)),
             Some(axis) if axis >= x.len() => false,
             Some(axis) if self.block_size == 0 => fits(&x[axis..=axis]),
             Some(axis) => {
                 let mut blocks = x.to_vec();
-                blocks[axis] = x[axis].map(|size| size.div_ceil(self.block_size));
+                blocks[axis] = x[axis]
+                    .known()
+                    .map(|size| size.div_ceil(self.block_size))
+                    .into();
                 fits(&blocks)
             }
         };
@@ -242,7 +245,10 @@ mod tests {
         );
         assert!(
             blocked
-                .check_shapes(&[Some(3), Some(2)], &[Some(1), Some(2)])
+                .check_shapes(
+                    &[Dim::Known(3), Dim::Known(2)],
+                    &[Dim::Known(1), Dim::Known(2)]
+                )
                 .is_err()
         );
     }

@@ -1,13 +1,13 @@
 //! What is known about one value before the graph runs.
 
 use anyhow::{Context, Result, bail, ensure};
-use qat_expr::{DType, Dim, show_dims};
+use qat_expr::{DType, Dim, Term, show_dims};
 
 use crate::graph::{Extent, ValueInfo};
 use crate::tensor::Tensor;
 
 /// The most elements of an unknown integer tensor that can still be read as a shape.
-const MAX_UNKNOWN_ELEMENTS: usize = 64;
+pub(crate) const MAX_UNKNOWN_ELEMENTS: usize = 64;
 
 /// What is known about one value before the graph runs: its type, its rank, and perhaps its sizes
 /// and its elements.
@@ -19,8 +19,8 @@ pub struct Fact {
     pub shape: Vec<Dim>,
     /// The value, if it follows from constants and shapes.
     pub value: Option<Tensor>,
-    /// The elements of a shape-like value of which only some are known.
-    pub partial: Option<Vec<Option<i64>>>,
+    /// The elements of a shape-like value of which only some are known, or some are symbolic.
+    pub partial: Option<Vec<Option<Term>>>,
 }
 
 impl Fact {
@@ -48,12 +48,23 @@ impl Fact {
     }
 
     /// Describes an int64 tensor of which these elements are known.
-    pub fn integers(shape: &[usize], elements: Vec<Option<i64>>) -> Self {
-        match elements.iter().copied().collect() {
-            Some(all) => Self::constant(Tensor::from_i64(shape, all)),
+    pub fn integers(shape: &[usize], elements: Vec<Option<Term>>) -> Self {
+        Self::whole_numbers(DType::Int64, shape, elements)
+    }
+
+    /// Describes a tensor of any type, of which these elements are known to be whole numbers.
+    pub fn whole_numbers(dtype: DType, shape: &[usize], elements: Vec<Option<Term>>) -> Self {
+        let known: Option<Vec<i64>> = elements.iter().map(|&term| term?.known()).collect();
+        match known {
+            Some(all) if dtype.is_float() => Self::constant(Tensor::from_reals(
+                dtype,
+                shape,
+                all.iter().map(|&whole| whole as f64),
+            )),
+            Some(all) => Self::constant(Tensor::from_integers(dtype, shape, all)),
             None => Self {
                 partial: Some(elements),
-                ..Self::fixed(DType::Int64, shape)
+                ..Self::fixed(dtype, shape)
             },
         }
     }
@@ -75,7 +86,7 @@ impl Fact {
                 info.name
             );
         };
-        Ok(Self::new(dtype, shape.iter().map(Extent::size)))
+        Ok(Self::new(dtype, shape.iter().map(Extent::dim)))
     }
 
     /// Describes another tensor of the same type and shape, whose elements are unknown.
@@ -105,12 +116,16 @@ impl Fact {
             show_dims(&other.shape)
         );
         let sizes = self.shape.iter().zip(&other.shape);
-        Ok(self.with_shape(sizes.map(|(&a, &b)| if a == b { a } else { None })))
+        Ok(self.with_shape(sizes.map(|(&a, &b)| if a == b { a } else { Dim::Unknown })))
     }
 
     /// Declares a value with this name, type and shape.
     pub fn to_info(&self, name: &str) -> ValueInfo {
-        ValueInfo::new(name, self.dtype, self.shape.iter().map(|&dim| dim.into()))
+        ValueInfo::new(
+            name,
+            self.dtype,
+            self.shape.iter().map(|dim| dim.known().into()),
+        )
     }
 
     /// Returns the number of axes.
@@ -119,13 +134,13 @@ impl Fact {
     }
 
     /// Returns the number of elements, if every size is known.
-    pub fn count(&self) -> Dim {
-        self.shape.iter().copied().product()
+    pub fn count(&self) -> Option<usize> {
+        self.shape.iter().copied().product::<Dim>().known()
     }
 
     /// Returns the shape, and fails unless every size is known.
     pub fn sizes(&self) -> Result<Vec<usize>> {
-        let sizes: Option<_> = self.shape.iter().copied().collect();
+        let sizes: Option<_> = self.shape.iter().map(|dim| dim.known()).collect();
         sizes.with_context(|| {
             format!(
                 "the shape {} depends on the values of the inputs",
@@ -139,15 +154,26 @@ impl Fact {
         normalize_axis(axis, self.rank())
     }
 
-    /// Returns the elements of a short integer tensor, as far as they are known.
+    /// Returns the elements of a short integer tensor, as far as they are known numbers.
     pub fn elements(&self) -> Result<Vec<Option<i64>>> {
+        Ok(Vec::from_iter(
+            self.terms()?.into_iter().map(|term| term?.known()),
+        ))
+    }
+
+    /// Returns the elements of a short integer tensor, as far as anything is known about them.
+    pub fn terms(&self) -> Result<Vec<Option<Term>>> {
         ensure!(
             self.dtype.is_integer(),
             "expected integers, but got {}",
             self.dtype
         );
         if let Some(value) = &self.value {
-            return Ok(value.to_i64().iter().copied().map(Some).collect());
+            return Ok(value
+                .to_i64()
+                .iter()
+                .map(|&element| Some(element.into()))
+                .collect());
         }
         if let Some(partial) = &self.partial {
             return Ok(partial.clone());
@@ -160,15 +186,11 @@ impl Fact {
 
     /// Reads the elements as a shape, and refuses negative ones.
     pub fn as_shape(&self) -> Result<Vec<Dim>> {
-        let size = |size: i64| {
-            usize::try_from(size)
-                .ok()
-                .with_context(|| format!("{size} is not a valid size"))
+        let size = |term: Option<Term>| match term.and_then(Term::known) {
+            Some(size @ ..0) => bail!("{size} is not a valid size"),
+            _ => Ok(term.into()),
         };
-        self.elements()?
-            .into_iter()
-            .map(|element| element.map(size).transpose())
-            .collect()
+        self.terms()?.into_iter().map(size).collect()
     }
 }
 
@@ -185,5 +207,5 @@ pub fn normalize_axis(axis: i64, rank: usize) -> Result<usize> {
 
 /// Converts a shape of which every size is known.
 pub fn known_dims(shape: &[usize]) -> Vec<Dim> {
-    shape.iter().copied().map(Some).collect()
+    shape.iter().copied().map(Dim::Known).collect()
 }

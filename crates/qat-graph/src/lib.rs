@@ -22,7 +22,7 @@ pub use graph::{
     MERGE, Model, Names, Node, Opaque, Stored, UseDef, ValueInfo,
 };
 pub use operators::facts::Facts;
-pub use qat_expr::{DType, Dim, MiniFloat, Packing, QuantSpec, show_dims};
+pub use qat_expr::{DType, Dim, MiniFloat, Packing, QuantSpec, Term, show_dims};
 pub use quantize::QuantSpecExt;
 pub use tensor::{Tensor, element_count};
 

@@ -66,6 +66,7 @@ impl Expander {
 mod tests {
     use super::*;
     use crate::testing::{graph, node, operators};
+    use qat_graph::Dim::{Known, Unknown};
 
     #[test]
     fn composites_go_and_their_outputs_keep_name_and_shape() {
@@ -81,7 +82,7 @@ mod tests {
         );
         assert_eq!(
             Facts::of(&expanded).unwrap()["y"].shape,
-            [None, Some(3), Some(1), Some(1)]
+            [Unknown, Known(3), Known(1), Known(1)]
         );
     }
 }

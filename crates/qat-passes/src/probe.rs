@@ -1,4 +1,5 @@
-//! Tries a graph at made-up input sizes, to learn what its shape arithmetic does.
+//! Follows a graph at sample input sizes, for the questions that symbolic sizes cannot answer as
+//! they concern elements: those of a mask or of indices, or a condition's value.
 
 use qat_graph::{Extent, Fact, Facts, Graph, ValueInfo};
 
@@ -64,4 +65,56 @@ pub fn any_facts(graph: &Graph) -> Option<Facts> {
     SIZES
         .into_iter()
         .find_map(|size| facts(graph, batch_varies.then_some(BATCH_SIZE), size))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+    use std::path::Path;
+
+    use qat_graph::Dim;
+
+    use super::*;
+    use crate::analysis::AnalyzedModel;
+
+    /// Returns a graph's facts at two sample sizes, which differ along every axis that varies.
+    fn sampled_twice(graph: &Graph) -> [Facts; 2] {
+        let is_tied = |info: &ValueInfo| info.shape.as_ref().unwrap()[0].size().is_some();
+        let varies = !graph.inputs.iter().any(is_tied);
+        [(7, [12, 64]), (5, [10, 96])].map(|(batch_size, sizes)| {
+            let at = |size| facts(graph, varies.then_some(batch_size), size);
+            sizes.into_iter().find_map(at).unwrap()
+        })
+    }
+
+    #[test]
+    fn symbolic_sizes_tell_all_that_sample_sizes_do_in_the_corpus() {
+        let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/corpus");
+        let mut symbolic_count = 0;
+        for case in corpus.read_dir().unwrap() {
+            let path = case.unwrap().path().join("model.onnx");
+            if !path.exists() {
+                continue;
+            }
+            let model = AnalyzedModel::from(qat_onnx::read(&path).unwrap());
+            let graph = model.working().unwrap().graph;
+            let symbolic = Facts::symbolic(graph).unwrap();
+            let samples = sampled_twice(graph);
+            let mut meanings = HashMap::new();
+            for value in graph.nodes.iter().flat_map(crate::graph_analysis::outputs) {
+                for (axis, &size) in symbolic[value].shape.iter().enumerate() {
+                    let sampled = samples.each_ref().map(|facts| facts[value].shape[axis]);
+                    let place = format!("{}: axis {axis} of '{value}'", path.display());
+                    let Dim::Symbolic(term) = size else {
+                        assert_eq!(sampled, [size; 2], "{place}");
+                        continue;
+                    };
+                    assert_eq!(*meanings.entry(term).or_insert(sampled), sampled, "{place}");
+                    assert_ne!(sampled[0], sampled[1], "{place} could be known");
+                    symbolic_count += 1;
+                }
+            }
+        }
+        assert!(symbolic_count > 1000);
+    }
 }

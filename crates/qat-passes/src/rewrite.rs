@@ -115,10 +115,7 @@ fn show_type(fact: &Fact) -> String {
 
 /// Whether two shapes have the same rank, and agree wherever both sizes are known.
 pub fn could_be_equal(a: &[Dim], b: &[Dim]) -> bool {
-    a.len() == b.len()
-        && a.iter()
-            .zip(b)
-            .all(|(a, b)| a.is_none() || b.is_none() || a == b)
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.may_equal(*b))
 }
 
 /// Returns a graph with the same name, interface and initializers, and these nodes. It declares no

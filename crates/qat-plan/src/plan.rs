@@ -37,7 +37,7 @@ impl Plan {
         self.values[slot]
             .shape
             .iter()
-            .map(|size| size.expect("a plan knows every size"))
+            .map(|size| size.known().expect("a plan knows every size"))
             .collect()
     }
 

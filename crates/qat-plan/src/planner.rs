@@ -230,6 +230,7 @@ fn is_identity(node: &Node, input: &Fact, output: &Fact) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use qat_graph::Dim::Known;
     use qat_graph::{DType, Extent, ValueInfo};
 
     use super::*;
@@ -265,7 +266,7 @@ mod tests {
         });
         let plan = Plan::new(&graph, &[&[5, 6]]).unwrap();
         assert_eq!(kinds(&plan), ["Relu", "Reshape"]);
-        assert_eq!(plan.values[plan.outputs[0]].shape, [Some(10), Some(3)]);
+        assert_eq!(plan.values[plan.outputs[0]].shape, [Known(10), Known(3)]);
     }
 
     #[test]

@@ -105,7 +105,7 @@ impl<'a> FloatGraph<'a> {
     /// channel of `value` along this axis.
     pub fn channel_constant(&self, node: &'a Node, value: &str, axis: usize) -> Option<&'a str> {
         let shape = self.shape(value)?;
-        let channels = shape[axis]?;
+        let channels = shape[axis].known()?;
         let fits = |constant: &Tensor| {
             let own_axis = (constant.shape().len() + axis).checked_sub(shape.len());
             constant.len() == channels

@@ -56,7 +56,7 @@ pub struct Setup<'a, B: Backend> {
 pub fn sizes(fact: &Fact) -> Vec<usize> {
     fact.shape
         .iter()
-        .map(|size| size.expect("a plan knows every size"))
+        .map(|size| size.known().expect("a plan knows every size"))
         .collect()
 }
 

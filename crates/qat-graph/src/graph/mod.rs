@@ -13,7 +13,7 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
-use qat_expr::DType;
+use qat_expr::{DType, Dim};
 
 use crate::tensor::Tensor;
 pub use batch_axis::BatchAxis;
@@ -233,6 +233,11 @@ impl Extent {
         } else {
             None
         }
+    }
+
+    /// Returns the size as shape inference takes it from a declaration: known or unknown.
+    pub fn dim(&self) -> Dim {
+        self.size().into()
     }
 }
 

@@ -1,6 +1,7 @@
 //! ONNX's Attention.
 
 use anyhow::{Result, bail, ensure};
+use qat_expr::Dim::Unknown;
 use qat_expr::{DType, Dim};
 
 use super::Declared::{self, Float, Int};
@@ -51,10 +52,10 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     check_fits(
         ctx,
         &[MASK],
-        &[query_shape[0], query_shape[1], query_shape[2], None],
+        &[query_shape[0], query_shape[1], query_shape[2], Unknown],
     )?;
     let (present, past_length) = join_with_past(b, past(ctx, PAST)?, KeysAndValues { key, value });
-    let is_grouped = query_shape[1].is_none() || query_shape[1] != key_shape[1];
+    let is_grouped = query_shape[1].known().is_none() || query_shape[1] != key_shape[1];
     let for_each_head = |x: &str| {
         if is_grouped {
             repeat_heads(b, x, &query)

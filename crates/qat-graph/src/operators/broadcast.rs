@@ -1,6 +1,7 @@
 //! Broadcasting: its shape rule, its evaluation, Expand, and the sum that undoes it.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::{DType, Dim, show_dims};
 
 use super::{Operator, Role};
@@ -60,11 +61,11 @@ pub fn broadcast(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
     // The shorter shape counts as having ones in front.
     let size_at = |shape: &[Dim], axis: usize| match (axis + shape.len()).checked_sub(rank) {
         Some(own_axis) => shape[own_axis],
-        None => Some(1),
+        None => Known(1),
     };
     let common_size = |axis| match (size_at(a, axis), size_at(b, axis)) {
-        (Some(1), other) | (other, Some(1)) => Ok(other),
-        (Some(x), Some(y)) if x != y => bail!(
+        (Known(1), other) | (other, Known(1)) => Ok(other),
+        (Known(x), Known(y)) if x != y => bail!(
             "the shapes {} and {} do not broadcast",
             show_dims(a),
             show_dims(b)
@@ -97,10 +98,7 @@ pub fn check_fits(ctx: &InferenceContext, inputs: &[usize], shape: &[Dim]) -> Re
 
 /// Checks that two shapes can be the same, and returns the shape with every size that either knows.
 pub fn agree(a: &[Dim], b: &[Dim]) -> Result<Vec<Dim>> {
-    let fits = a.len() == b.len()
-        && a.iter()
-            .zip(b)
-            .all(|(x, y)| x.is_none() || y.is_none() || x == y);
+    let fits = a.len() == b.len() && a.iter().zip(b).all(|(x, y)| x.may_equal(*y));
     ensure!(
         fits,
         "the shapes {} and {} must be equal",

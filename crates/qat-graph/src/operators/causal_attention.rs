@@ -8,6 +8,7 @@
 //! own. The keys of any past come before the new ones.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{AttentionSpec, DType, Dim};
 
 use super::Declared::{self, Float, Int};
@@ -111,9 +112,9 @@ fn result(ctx: &InferenceContext) -> Result<Fact> {
     if ctx.inputs.len() > first {
         let past = |index| ctx.optional(index).context("it lacks a part of its past");
         let given = agree(&past(first)?.shape, &past(first + 1)?.shape)?;
-        let expected = [samples, Some(spec.shared_heads), None, head_size];
+        let expected = [samples, Known(spec.shared_heads), Unknown, head_size];
         let cached = agree(&given, &expected).context("its past does not fit its keys")?[2];
-        keys = length.zip(cached).map(|(new, cached)| new + cached);
+        keys = length + cached;
     }
     for (input, count) in [(QUERY_POSITIONS, length), (KEY_POSITIONS, keys)] {
         let positions = ctx.input(input);
@@ -123,7 +124,7 @@ fn result(ctx: &InferenceContext) -> Result<Fact> {
         );
         agree(&positions.shape, &[samples, count])?;
     }
-    Ok(packed.with_shape([samples, length, head_size.map(|size| size * spec.heads)]))
+    Ok(packed.with_shape([samples, length, head_size * Known(spec.heads)]))
 }
 
 fn gradient(g: &Backward, input: usize) -> Result<String> {

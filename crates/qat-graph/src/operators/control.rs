@@ -154,7 +154,7 @@ pub fn iteration_count(
 
 /// Returns the fact of a scan output, from that of its rows.
 pub fn stacked(row: &Fact, count: Option<usize>) -> Fact {
-    row.with_shape([count].into_iter().chain(row.shape.iter().copied()))
+    row.with_shape([count.into()].into_iter().chain(row.shape.iter().copied()))
 }
 
 fn infer_assume(ctx: &InferenceContext) -> Result<Vec<Fact>> {

@@ -1,6 +1,7 @@
 //! Convolution and its two gradients.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::{Dim, show_dims};
 
 use super::Declared::{self, Int, Ints};
@@ -90,10 +91,10 @@ pub fn output_shape(node: &Node, x: &[Dim], weight: &[Dim]) -> Result<Vec<Dim>> 
     let window = window(node, weight)?;
     let groups = groups(node)?;
     let shape = window.output_shape(x, weight[0])?;
-    let channels_fit = x[1]
-        .zip(weight[1])
-        .is_none_or(|(given, per_group)| Some(given) == per_group.checked_mul(groups));
-    let filters_fit = weight[0].is_none_or(|filters| filters % groups == 0);
+    let channels_fit = x[1].may_equal(weight[1] * Known(groups));
+    let filters_fit = weight[0]
+        .known()
+        .is_none_or(|filters| filters % groups == 0);
     ensure!(
         channels_fit && filters_fit && weight.len() == x.len(),
         "an input of shape {} does not fit a weight of shape {} with group = {groups}",

@@ -2,6 +2,7 @@
 //! `qat.ConvInputGrad` and runs on that operator's kernels.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::show_dims;
 
 use super::Declared::{Int, Ints};
@@ -52,7 +53,7 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let Some(bias) = ctx.optional(2) else {
         return Ok(vec![y]);
     };
-    let channels = weight.shape[1].map(|per_group| per_group.saturating_mul(groups));
+    let channels = weight.shape[1] * Known(groups);
     agree(&bias.shape, &[channels]).context("its bias does not fit its weight")?;
     Ok(vec![b.add(&y, &b.unsqueeze(ctx.name(2), &spatial_axes))])
 }

@@ -6,6 +6,7 @@
 
 use anyhow::{Result, bail, ensure};
 use qat_expr::DType;
+use qat_expr::Dim::Known;
 
 use super::Declared::{self, Int};
 use super::Operator;
@@ -84,10 +85,13 @@ fn checked_scores<'a>(ctx: &InferenceContext<'a>) -> Result<&'a Fact> {
     agree(&scores.shape[..1], &labels.shape[..1])?;
     let blank = blank_of(ctx.node);
     ensure!(
-        blank >= 0 && scores.shape[2].is_none_or(|classes| blank < classes as i64),
+        blank >= 0
+            && scores.shape[2]
+                .known()
+                .is_none_or(|classes| blank < classes as i64),
         "its blank, {blank}, is not among the classes"
     );
-    ensure!(scores.shape[1] != Some(0), "its scores have no frames");
+    ensure!(scores.shape[1] != Known(0), "its scores have no frames");
     Ok(scores)
 }
 

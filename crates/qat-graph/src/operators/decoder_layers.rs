@@ -1,6 +1,7 @@
 //! The parts of recent decoders: gated activations, experts, and a convolution with a state.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::{Known, Unknown};
 
 use super::Declared::{self, Choice, Float, Int};
 use super::Operator;
@@ -45,9 +46,9 @@ fn gated(ctx: &InferenceContext, b: &Builder, activation: &str) -> Result<Vec<St
 /// would copy a matrix for each token.
 fn expand_experts(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let [x, weights, chosen] = ctx.node.first_inputs();
-    let tokens = agree(&ctx.float_input(0)?.shape, &[None; 2])?[0];
-    agree(&ctx.input(1).shape, &[None; 3]).context("its weights must be a stack of matrices")?;
-    agree(&ctx.input(2).shape, &[tokens, None]).context("it needs groups for each row")?;
+    let tokens = agree(&ctx.float_input(0)?.shape, &[Unknown; 2])?[0];
+    agree(&ctx.input(1).shape, &[Unknown; 3]).context("its weights must be a stack of matrices")?;
+    agree(&ctx.input(2).shape, &[tokens, Unknown]).context("it needs groups for each row")?;
     let weights = b.swap_axes(weights, 3, 1, 1 + usize::from(ctx.node.flag("transB")));
     let products = b.transpose(&b.op("MatMul", &[x, &weights]), &[1, 0, 2]);
     let all = b.add_bias(&products, ctx.node.input(3));
@@ -61,9 +62,9 @@ fn expand_experts(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
 
 fn expand_causal_conv(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let [x, weight] = ctx.node.first_inputs();
-    let shape = agree(&ctx.float_input(0)?.shape, &[None; 3])?;
-    let [Some(channels), _, Some(taps @ 1..)] =
-        agree(&ctx.input(1).shape, &[shape[1], Some(1), None])?[..]
+    let shape = agree(&ctx.float_input(0)?.shape, &[Unknown; 3])?;
+    let [Known(channels), _, Known(taps @ 1..)] =
+        agree(&ctx.input(1).shape, &[shape[1], Known(1), Unknown])?[..]
     else {
         bail!("its weight must have a fixed shape, with at least one tap");
     };
@@ -72,7 +73,7 @@ fn expand_causal_conv(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>
     let history = (taps - 1).saturating_mul(dilation);
     let past = match ctx.optional(3) {
         Some(past) => {
-            agree(&past.shape, &[shape[0], shape[1], Some(history)])
+            agree(&past.shape, &[shape[0], shape[1], Known(history)])
                 .context("its state does not fit its weight")?;
             ctx.name(3).into()
         }

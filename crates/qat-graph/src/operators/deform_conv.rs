@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
+use qat_expr::Dim::Known;
 
 use super::Declared::{Int, Ints};
 use super::Operator;
@@ -91,14 +92,15 @@ fn check_shapes(ctx: &InferenceContext, offset_groups: usize, taps: usize) -> Re
     let x = &ctx.float_input(0)?.shape;
     let mut shape = output_shape(ctx.node, x, &ctx.input(1).shape)?;
     ensure!(
-        x[1].is_none_or(|channels| channels % offset_groups == 0),
+        x[1].known()
+            .is_none_or(|channels| channels % offset_groups == 0),
         "offset_group = {offset_groups} does not divide its channels"
     );
     let reads = offset_groups.saturating_mul(taps);
-    shape[1] = Some(reads.saturating_mul(x.len() - 2));
+    shape[1] = Known(reads.saturating_mul(x.len() - 2));
     agree(&ctx.float_input(2)?.shape, &shape).context("its offsets do not fit its output")?;
     if let Some(mask) = ctx.optional(4) {
-        shape[1] = Some(reads);
+        shape[1] = Known(reads);
         agree(&mask.shape, &shape).context("its mask does not fit its output")?;
     }
     Ok(())

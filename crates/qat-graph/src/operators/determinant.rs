@@ -34,7 +34,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn infer(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.float_input(0)?;
-    let is_square = matches!(x.shape[..], [.., rows, columns] if rows.zip(columns).is_none_or(|(rows, columns)| rows == columns));
+    let is_square = matches!(x.shape[..], [.., rows, columns] if rows.may_equal(columns));
     ensure!(
         is_square,
         "the shape {} holds no square matrices",
@@ -71,7 +71,12 @@ fn eliminate(values: &mut [f64], size: usize) -> f64 {
 /// Writes each element's cofactor: the determinant of the matrix in which the element's row holds
 /// only a 1, at its place. Unlike a formula with the inverse, that takes singular matrices too.
 fn cofactors(ctx: &InferenceContext, b: &Builder) -> Result<String> {
-    let size = ctx.input(0).shape.last().copied().flatten().unwrap_or(0);
+    let size = ctx
+        .input(0)
+        .shape
+        .last()
+        .and_then(|size| size.known())
+        .unwrap_or(0);
     ensure!(
         size <= MAX_SIZE,
         "its matrices have {size} rows, and at most {MAX_SIZE} can be inverted or trained through"

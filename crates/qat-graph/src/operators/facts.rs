@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
 
 use super::control::{self, LoopLayout};
-use super::{Operator, Role};
+use super::{Operator, Role, partial};
 use crate::context::InferenceContext;
 use crate::fact::Fact;
 use crate::graph::{Builder, Graph, Node, ValueInfo};
@@ -17,10 +17,6 @@ use crate::tensor::{Tensor, element_count};
 /// The most elements of a value that is computed here. Larger ones are left to the device, unless
 /// computing them is only a change of view.
 const FOLDING_LIMIT: usize = 1 << 16;
-
-/// Stands for an unknown size while a partly known shape goes through operators that only move
-/// elements.
-const UNKNOWN: i64 = i64::MIN + 0x5a5a_5a5a;
 
 /// What is known about each value of a graph.
 #[derive(Clone, Default)]
@@ -140,7 +136,7 @@ impl Facts {
                 &fact
                     .shape
                     .iter()
-                    .map(|dim| dim.unwrap_or(1))
+                    .map(|dim| dim.known().unwrap_or(1))
                     .collect::<Vec<_>>(),
             )?;
         }
@@ -274,52 +270,17 @@ fn fold(operator: &Operator, ctx: &InferenceContext, output: &mut Fact) -> Resul
         output.value = Some(evaluate(ctx, output.dtype, &shape)?);
         return Ok(());
     }
-
-    // A partly known shape can still be followed through an operator that only moves elements.
-    let moves_elements = super::moves_elements(ctx.node) || ctx.node.is_any(&["Concat", "Cast"]);
-    let has_partial_input = ctx.present().any(|fact| fact.partial.is_some());
-    if !moves_elements || output.dtype != DType::Int64 || !has_partial_input {
-        return Ok(());
-    }
-    let mut inputs = Vec::new();
-    for (index, fact) in ctx.inputs.iter().enumerate() {
-        let is_moved = index == 0 || ctx.node.is("Concat");
-        inputs.push(if is_moved {
-            fact.map(with_placeholders)
-        } else {
-            fact.cloned()
-        });
-    }
-    if inputs.iter().flatten().all(|fact| fact.value.is_some()) {
-        let ctx = InferenceContext {
-            node: ctx.node,
-            inputs: inputs.iter().map(Option::as_ref).collect(),
-        };
-        let moved = evaluate(&ctx, output.dtype, &shape)?;
-        let elements = moved
-            .to_i64()
-            .iter()
-            .map(|&size| (size != UNKNOWN).then_some(size))
-            .collect();
-        *output = Fact::integers(&shape, elements);
+    if let Some(terms) = partial::follow(ctx, evaluate, output.dtype, &shape)? {
+        *output = Fact::whole_numbers(output.dtype, &shape, terms);
     }
     Ok(())
-}
-
-/// Turns a partly known value into a constant that has [`UNKNOWN`] for each unknown element.
-fn with_placeholders(fact: &Fact) -> Fact {
-    match (&fact.partial, fact.sizes()) {
-        (Some(partial), Ok(shape)) => {
-            let elements = partial.iter().map(|size| size.unwrap_or(UNKNOWN)).collect();
-            Fact::constant(Tensor::from_i64(&shape, elements))
-        }
-        _ => fact.clone(),
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use qat_expr::Dim::{Known, Unknown};
+
     use crate::graph::{Extent, ValueInfo};
 
     /// Builds a graph with one input `x` of this shape, and returns it with its output's name.
@@ -345,7 +306,7 @@ mod tests {
         });
         assert_eq!(
             Facts::of(&graph).unwrap()[&y].shape,
-            [None, Some(3), Some(4)]
+            [Unknown, Known(3), Known(4)]
         );
     }
 

@@ -71,7 +71,7 @@ fn per_feature(ctx: &InferenceContext, b: &Builder, name: &str) -> Result<String
         .with_context(|| format!("it lacks the attribute '{name}'"))?;
     let count = values.len();
     // Beyond two axes, runtimes disagree on which holds the features.
-    let fits = matches!(shape[..], [features] | [_, features] if features.is_none_or(|features| features == count));
+    let fits = matches!(shape[..], [features] | [_, features] if features.known().is_none_or(|features| features == count));
     ensure!(
         count == 1 || fits,
         "'{name}' has {count} numbers, which do not fit the shape {}",

@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Result, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::{DType, Dim};
 
 use super::Declared::{self, Float, Int};
@@ -32,7 +33,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         Int("periodic"),
     ]),
     Operator::new("MelWeightMatrix", 5..=5, |ctx| {
-        let frequencies = size(ctx, 1)?.map(|length| length / 2 + 1);
+        let frequencies = size(ctx, 1)?.divided_by(Known(2)) + Known(1);
         Ok(vec![table(ctx, [frequencies, size(ctx, 0)?])?])
     })
     .attributes(&[Int("output_datatype")])

@@ -2,6 +2,7 @@
 //! the real and the imaginary part.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, show_dims};
 
 use super::Declared::Int;
@@ -36,7 +37,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new(FOURIER, 1..=1, |ctx| {
         let x = ctx.float_input(0)?;
         ensure!(
-            matches!(x.shape[..], [_, _, Some(2) | None]),
+            x.rank() == 3 && x.shape[2].may_equal(Known(2)),
             "it cannot transform the shape {}",
             show_dims(&x.shape)
         );
@@ -82,7 +83,7 @@ fn expand_dft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
         Some(_) => bail!("its axis must be a single integer"),
     };
     ensure!(
-        axis + 1 < rank && matches!(signal.shape[rank - 1], Some(1 | 2) | None),
+        axis + 1 < rank && matches!(signal.shape[rank - 1].known(), Some(1 | 2) | None),
         "it cannot transform axis {axis} of the shape {}, whose last must hold 1 or 2 parts",
         show_dims(&signal.shape)
     );
@@ -155,14 +156,17 @@ fn expand_stft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let step = length_input(ctx, b, 1)?;
     let window = ctx.node.input(2);
     let (length, known_length) = match (ctx.optional(3), ctx.optional(2)) {
-        (Some(fact), _) => (length_input(ctx, b, 3)?, fact.as_shape()?.pop().flatten()),
-        (None, Some(fact)) => (b.dim(ctx.name(2), 0), fact.count()),
+        (Some(fact), _) => (
+            length_input(ctx, b, 3)?,
+            fact.as_shape()?.pop().unwrap_or(Unknown),
+        ),
+        (None, Some(fact)) => (b.dim(ctx.name(2), 0), fact.count().into()),
         (None, None) => (b.dim(&signal, 1), shape[1]),
     };
     if let Some(window) = ctx.optional(2) {
         agree(&window.shape, &[known_length]).context("its window does not fit its frames")?;
     }
-    if let (Some(frame), Some(size)) = (known_length, shape[1]) {
+    if let (Known(frame), Known(size)) = (known_length, shape[1]) {
         ensure!(
             frame <= size,
             "a frame of {frame} does not fit a signal of {size}"

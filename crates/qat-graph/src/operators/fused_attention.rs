@@ -2,6 +2,7 @@
 //! decide.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, Dim, show_dims};
 
 use super::Declared::{Float, Int, Ints};
@@ -72,7 +73,7 @@ fn expand_with_projection(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Str
         "its input has the shape {}, not [batch, positions, hidden]",
         show_dims(&x.shape)
     );
-    let shape = |part: usize| split_shape(&[x.shape[0], x.shape[1], Some(sizes[part])], heads);
+    let shape = |part: usize| split_shape(&[x.shape[0], x.shape[1], Known(sizes[part])], heads);
     let query_shape = shape(0)?;
     check_shapes(&query_shape, &shape(1)?, &shape(2)?)?;
     check_fits(ctx, &[BIAS], &ctx.input(1).shape[1..])?;
@@ -84,7 +85,7 @@ fn expand_with_projection(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Str
 
     // This operator stacks the keys and the values in one tensor, for its past and its present.
     if let Some(past) = ctx.optional(PAST) {
-        agree(&past.shape, &[Some(2), None, None, None, None])
+        agree(&past.shape, &[Known(2), Unknown, Unknown, Unknown, Unknown])
             .context("its past must hold keys and values")?;
     }
     let past = node.input(PAST).map(|past| KeysAndValues {
@@ -115,7 +116,7 @@ fn expand_with_projection(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Str
 
 /// Returns how many columns of the weight make the queries, the keys and the values.
 fn projection_sizes(ctx: &InferenceContext) -> Result<[usize; 3]> {
-    let &[_, Some(columns)] = ctx.input(1).shape.as_slice() else {
+    let &[_, Known(columns)] = ctx.input(1).shape.as_slice() else {
         bail!(
             "its weight has the shape {}, but must be a matrix of known size",
             show_dims(&ctx.input(1).shape)
@@ -163,7 +164,7 @@ fn expand_multi_head(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>>
     let shape = |index: usize| {
         let given = &ctx.float_input(index)?.shape;
         if has_heads(index) {
-            agree(given, &[None, Some(heads), None, None])
+            agree(given, &[Unknown, Known(heads), Unknown, Unknown])
         } else {
             split_shape(given, heads)
         }
@@ -215,7 +216,7 @@ fn attend(
     check_fits(
         ctx,
         &[ATTENTION_BIAS],
-        &[query_shape[0], query_shape[1], query_shape[2], None],
+        &[query_shape[0], query_shape[1], query_shape[2], Unknown],
     )?;
     let padding_bias = b.float(node.float("mask_filter_value").unwrap_or(-10000.0));
     let mut bias = None;

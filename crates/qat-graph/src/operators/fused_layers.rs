@@ -1,6 +1,7 @@
 //! The layers that ONNX Runtime's optimizer fuses around a normalization or a matrix product.
 
 use anyhow::{Result, ensure};
+use qat_expr::Dim::Unknown;
 use qat_expr::{DType, show_dims};
 
 use super::Declared::{Float, Int};
@@ -119,10 +120,15 @@ fn expand_embedding(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> 
         "segment_ids and segment_embedding go together"
     );
     check_fits(ctx, &[SEGMENT_IDS, MASK, POSITION_IDS], shape)?;
-    let hidden_size = ctx.input(WORD_TABLE).shape.last().copied().flatten();
+    let hidden_size = ctx
+        .input(WORD_TABLE)
+        .shape
+        .last()
+        .copied()
+        .unwrap_or(Unknown);
     for index in [WORD_TABLE, POSITION_TABLE, SEGMENT_TABLE] {
         if let Some(table) = ctx.optional(index) {
-            agree(&table.shape, &[None, hidden_size])?;
+            agree(&table.shape, &[Unknown, hidden_size])?;
         }
     }
     check_fits(ctx, &[GAIN, BIAS], &[hidden_size])?;

@@ -2,6 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
+use qat_expr::Dim;
+use qat_expr::Term;
 
 use super::Declared::{Float, Floats, Int, Ints, Value};
 use super::Operator;
@@ -33,7 +35,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Size", 1..=1, |ctx| {
         Ok(vec![Fact::integers(
             &[],
-            vec![ctx.input(0).count().map(|n| n as i64)],
+            vec![ctx.input(0).shape.iter().copied().product::<Dim>().term()],
         )])
     })
     .zero_gradient(),
@@ -67,10 +69,7 @@ fn infer_shape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
         .unwrap_or_default();
     Ok(vec![Fact::integers(
         &[sizes.len()],
-        sizes
-            .iter()
-            .map(|size| size.map(|size| size as i64))
-            .collect(),
+        sizes.iter().map(|size| size.term()).collect(),
     )])
 }
 
@@ -97,13 +96,20 @@ fn infer_range(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     );
     let known = |index| ctx.value(index).ok().map(|value| value.to_f64()[0]);
     let (Some(start), Some(limit), Some(step)) = (known(0), known(1), known(2)) else {
-        return Ok(vec![Fact::new(dtype, [None])]);
+        return Ok(vec![Fact::new(dtype, [symbolic_length(ctx).into()])]);
     };
     ensure!(step != 0.0, "its step is 0");
     Ok(vec![Fact::fixed(
         dtype,
         &[((limit - start) / step).ceil() as usize],
     )])
+}
+
+/// Returns the length of a Range of integers that rises, and whose bounds are symbolic.
+fn symbolic_length(ctx: &InferenceContext) -> Option<Term> {
+    let term = |index| ctx.input(index).terms().ok()?[0];
+    let step = term(2)?;
+    (term(1)? - term(0)? + step - Term::from(1)).divided_by(step)
 }
 
 fn evaluate_range(ctx: &InferenceContext, dtype: DType, shape: &[usize]) -> Result<Tensor> {

@@ -1,6 +1,7 @@
 //! GridSample, which reads images at the places that a grid gives, and AffineGrid, which makes one.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, show_dims};
 
 use super::Declared::{self, Choice, Int};
@@ -52,7 +53,7 @@ fn expand_grid_sample(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>
         "its input has shape {}, but must have 1 to 3 spatial axes",
         show_dims(shape)
     );
-    let expected = [&shape[..1], &vec![None; rank - 2], &[Some(rank - 2)]].concat();
+    let expected = [&shape[..1], &vec![Unknown; rank - 2], &[Known(rank - 2)]].concat();
     agree(&ctx.float_input(1)?.shape, &expected).context("its grid does not fit its input")?;
     let kernel = match ctx.node.text("mode") {
         Some("nearest") => Kernel::Nearest,
@@ -95,7 +96,7 @@ fn expand_affine_grid(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>
     let axes = sizes.len() - 2;
     agree(
         &ctx.float_input(0)?.shape,
-        &[None, Some(axes), Some(axes + 1)],
+        &[Unknown, Known(axes), Known(axes + 1)],
     )
     .context("its matrices do not fit its size")?;
     // A column of the matrices, shaped to broadcast along the spatial axes.

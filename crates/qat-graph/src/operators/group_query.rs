@@ -5,6 +5,7 @@
 //! a prompt that is padded on the right.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{AttentionSpec, DType, Dim, RotationSpec, show_dims};
 
 use super::Declared::{self, Choice, Float, Int};
@@ -99,7 +100,7 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let past = past(ctx, PAST)?;
     if past.is_some() {
         let shape = &packed.query_shape;
-        let expected = [shape[0], Some(spec.shared_heads), None, shape[3]];
+        let expected = [shape[0], Known(spec.shared_heads), Unknown, shape[3]];
         agree(&ctx.input(PAST).shape, &expected).context("its past does not fit its keys")?;
         agree(&ctx.input(PAST).shape, &ctx.input(PAST + 1).shape)?;
     }
@@ -115,7 +116,7 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let query_positions = b.op("Min", &[&places.new, &places.last]);
     let y = if node.input(BIAS).is_some() || has_sink(node) {
         let shape = &packed.query_shape;
-        check_fits(ctx, &[BIAS], &[shape[0], shape[1], shape[2], None])?;
+        check_fits(ctx, &[BIAS], &[shape[0], shape[1], shape[2], Unknown])?;
         // A bias is laid out like the present, whose keys lie at their positions.
         let in_order = b.unsqueeze(&positions(b, &present.key), &[0]);
         let operands = Operands::new(b, spec, &query, &present, [&query_positions, &in_order]);
@@ -161,7 +162,9 @@ fn check_supported(ctx: &InferenceContext) -> Result<()> {
         ensure!(value == only, "{name} = {value} is not supported");
     }
     // An empty cache has no layout, and that is all that quantizing and training feed.
-    let past_length = ctx.optional(PAST).and_then(|past| *past.shape.get(2)?);
+    let past_length = ctx
+        .optional(PAST)
+        .and_then(|past| past.shape.get(2)?.known());
     ensure!(
         !node.flag("sliding_window_cache") || past_length.is_none_or(|length| length == 0),
         "sliding_window_cache = 1 is supported only with an empty past"
@@ -178,7 +181,7 @@ fn pack(ctx: &InferenceContext, b: &Builder, spec: &AttentionSpec) -> Result<Pac
     );
     if ctx.optional(1).is_none() {
         let mut query_shape = shape(0, spec.all_heads())?;
-        query_shape[1] = Some(spec.heads);
+        query_shape[1] = Known(spec.heads);
         return Ok(Packed {
             value: ctx.name(0).into(),
             query_shape,
@@ -199,7 +202,7 @@ fn places(ctx: &InferenceContext, b: &Builder, packed: &Packed) -> Result<Places
     let given = ctx.optional(LAST_TOKENS).context("it lacks seqlens_k")?;
     let samples = packed.query_shape[0];
     ensure!(
-        given.dtype.is_integer() && agree(&[given.count()], &[samples]).is_ok(),
+        given.dtype.is_integer() && agree(&[given.count().into()], &[samples]).is_ok(),
         "its seqlens_k '{}' is {} of shape {}, but must hold an integer for each sample",
         ctx.name(LAST_TOKENS),
         given.dtype,
@@ -248,7 +251,7 @@ fn rotated(
 /// Writes the positions that `position_ids` stands for. In the first prompt, all samples count on
 /// from its first element.
 fn given_positions(ctx: &InferenceContext, b: &Builder, packed: &str) -> Result<String> {
-    agree(&ctx.input(POSITION_IDS).shape, &[None, None])
+    agree(&ctx.input(POSITION_IDS).shape, &[Unknown, Unknown])
         .context("its position_ids must be [batch, positions]")?;
     let total = ctx.node.input(TOTAL_LENGTH);
     let total = total.context("it lacks total_sequence_length")?;
@@ -302,7 +305,7 @@ fn softmax(
 ) -> Result<String> {
     let sink = match ctx.node.input(HEAD_SINK) {
         Some(sink) => {
-            agree(&ctx.input(HEAD_SINK).shape, &[Some(spec.heads)])
+            agree(&ctx.input(HEAD_SINK).shape, &[Known(spec.heads)])
                 .context("its head_sink must have a number for each head")?;
             b.unsqueeze(sink, &[1, 2])
         }

@@ -3,6 +3,7 @@
 //! A tensor "with heads" has the shape `[batch, heads, positions, head size]`.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, Dim, show_dims};
 
 use super::broadcast::agree;
@@ -21,15 +22,15 @@ pub fn split_shape(shape: &[Dim], heads: usize) -> Result<Vec<Dim>> {
         );
     };
     ensure!(
-        hidden.is_none_or(|size| size.is_multiple_of(heads)),
+        hidden.known().is_none_or(|size| size.is_multiple_of(heads)),
         "{} does not split into {heads} heads",
         show_dims(shape)
     );
     Ok(vec![
         batch,
-        Some(heads),
+        Known(heads),
         positions,
-        hidden.map(|size| size / heads),
+        hidden.divided_by(Known(heads)),
     ])
 }
 
@@ -66,10 +67,11 @@ pub fn check_shapes(query: &[Dim], key: &[Dim], value: &[Dim]) -> Result<()> {
         [query, key, value].iter().all(|shape| shape.len() == 4),
         mismatch()
     );
-    agree(&[query[0], None, None, query[3]], key).with_context(mismatch)?;
+    agree(&[query[0], Unknown, Unknown, query[3]], key).with_context(mismatch)?;
     agree(&key[..3], &value[..3]).with_context(mismatch)?;
     let shared_evenly = query[1]
-        .zip(key[1])
+        .known()
+        .zip(key[1].known())
         .is_none_or(|(heads, shared)| shared > 0 && heads.is_multiple_of(shared));
     ensure!(shared_evenly, mismatch());
     Ok(())

@@ -107,6 +107,7 @@ pub fn tuple_coordinates(ctx: &InferenceContext, b: &Builder) -> Result<Vec<Stri
         .filter(|&batch_dims| batch_dims < x.rank().min(indices.rank()))
         .with_context(|| format!("{}, or its batch_dims is out of range", misfit(ctx)))?;
     let length = indices.shape[indices.rank() - 1]
+        .known()
         .context("the last axis of its indices must have a fixed size")?;
     let batches_agree = agree(&x.shape[..batch_dims], &indices.shape[..batch_dims]).is_ok();
     ensure!(

@@ -2,6 +2,7 @@
 //! label, and ONNX's two, for models that compute their own loss.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::Known;
 pub use qat_expr::IGNORED_LABEL;
 use qat_expr::{DType, show_dims};
 
@@ -101,7 +102,7 @@ fn terms(ctx: &InferenceContext) -> Result<Fact> {
     )?;
     let mut needed = logits.shape.clone();
     let classes = needed.remove(class_axis);
-    ensure!(classes != Some(0), "its logits have no classes");
+    ensure!(classes != Known(0), "its logits have no classes");
     ensure!(
         labels.dtype == DType::Int64,
         "the labels are {}, but must be int64",

@@ -32,10 +32,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn check_depth(ctx: &InferenceContext, left: Dim, right: Dim) -> Result<()> {
     let a = show_dims(&ctx.input(0).shape);
     let b = show_dims(&ctx.input(1).shape);
-    ensure!(
-        left.is_none() || right.is_none() || left == right,
-        "cannot multiply {a} by {b}"
-    );
+    ensure!(left.may_equal(right), "cannot multiply {a} by {b}");
     Ok(())
 }
 

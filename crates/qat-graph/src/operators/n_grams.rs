@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::{DType, show_dims};
 
 use super::Declared::{Choice, Floats, Int, Ints};
@@ -71,7 +72,7 @@ fn infer(ctx: &InferenceContext) -> Result<Vec<Fact>> {
         .max()
         .map_or(0, |last| last + 1);
     let rows = x.shape[..x.rank() - 1].iter().copied();
-    Ok(vec![Fact::new(DType::Float32, rows.chain([Some(width)]))])
+    Ok(vec![Fact::new(DType::Float32, rows.chain([Known(width)]))])
 }
 
 fn evaluate(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result<Tensor> {

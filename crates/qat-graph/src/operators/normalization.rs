@@ -1,6 +1,7 @@
 //! Normalization layers.
 
 use anyhow::{Result, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::show_dims;
 
 use super::Declared::{self, Float, Int, Ints};
@@ -178,7 +179,7 @@ fn expand_group_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec
         "its input of shape {} has no channel axis",
         show_dims(&x.shape)
     );
-    if let Some(channels) = x.shape[1] {
+    if let Known(channels) = x.shape[1] {
         ensure!(
             channels.is_multiple_of(groups),
             "its {channels} channels do not form {groups} equal groups"
@@ -187,7 +188,7 @@ fn expand_group_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec
     for fact in ctx
         .present()
         .skip(1)
-        .filter(|fact| fact.shape != [Some(groups)])
+        .filter(|fact| fact.shape != [Known(groups)])
     {
         agree(&fact.shape, &x.shape[1..2])?;
     }
@@ -282,7 +283,7 @@ fn expand_batch_normalization(ctx: &InferenceContext, b: &Builder) -> Result<Vec
         "training_mode is on; export the model for inference"
     );
     let x = ctx.float_input(0)?;
-    let channels = x.shape.get(1).copied().unwrap_or(Some(1));
+    let channels = x.shape.get(1).copied().unwrap_or(Known(1));
     for fact in ctx.present().skip(1) {
         agree(&fact.shape, &[channels])?;
     }

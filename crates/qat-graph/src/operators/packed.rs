@@ -4,6 +4,7 @@
 //! not outlive the product that reads them. [`Packing`] describes the words.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::{DType, Dim, Packing, show_dims};
 
 use super::Declared::{self, Int};
@@ -89,7 +90,7 @@ fn infer(ctx: &InferenceContext, given: usize, made: usize) -> Result<Vec<Fact>>
         show_dims(&words.shape)
     );
     let with_rows_of = |length: usize| -> Vec<Dim> {
-        [&words.shape[..words.rank() - 1], &[Some(length)]].concat()
+        [&words.shape[..words.rank() - 1], &[Known(length)]].concat()
     };
     agree(&words.shape, &with_rows_of(packing.words()))?;
     let floats = ctx.float_input(1)?;

@@ -1,6 +1,8 @@
 //! Pad. The kernel fills with a constant; the other modes become a Gather on each padded axis.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::Known;
+use qat_expr::Term;
 
 use super::Declared::Choice;
 use super::Operator;
@@ -72,8 +74,9 @@ fn infer_pad(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     }
     let mut shape = Vec::new();
     for (&size, amount) in x.shape.iter().zip(known_amounts(ctx)?) {
-        let (Some(size), Some((before, after))) = (size, amount) else {
-            shape.push(None);
+        let (Known(size), Some((before, after))) = (size, amount) else {
+            let padded = |(size, (before, after))| size + Term::from(before) + Term::from(after);
+            shape.push(size.term().zip(amount).map(padded).into());
             continue;
         };
         let total = usize::try_from(size as i128 + i128::from(before) + i128::from(after))
@@ -81,7 +84,7 @@ fn infer_pad(ctx: &InferenceContext) -> Result<Vec<Fact>> {
             .with_context(|| {
                 format!("the pads {before} and {after} do not fit an axis of size {size}")
             })?;
-        shape.push(Some(total));
+        shape.push(Known(total));
     }
     Ok(vec![x.with_shape(shape)])
 }

@@ -1,6 +1,7 @@
 //! Max and average pooling, and their gradients.
 
 use anyhow::{Result, ensure};
+use qat_expr::Dim::Unknown;
 use qat_expr::{DType, Dim};
 
 use super::Declared::{self, Int, Ints};
@@ -168,7 +169,7 @@ fn spatial_axes(ctx: &InferenceContext) -> Result<Vec<i64>> {
 
 /// Returns the shape of a pool's output for an input of shape `x`.
 fn pooled(node: &Node, x: &[Dim]) -> Result<Vec<Dim>> {
-    Window::parse(node, None)?.output_shape(x, x.get(1).copied().flatten())
+    Window::parse(node, None)?.output_shape(x, x.get(1).copied().unwrap_or(Unknown))
 }
 
 /// Refuses the one form of AveragePool whose result nothing settles.

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
+use qat_expr::Dim::Known;
 
 use super::Declared::{self, Choice, Int};
 use super::{Operator, Role};
@@ -26,12 +27,12 @@ fn expand_tile(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let rank = ctx.input(0).rank();
     let repeats = ctx.input(1).as_shape()?;
     ensure!(
-        ctx.input(1).shape == [Some(rank)],
+        ctx.input(1).shape == [Known(rank)],
         "it has {} repeats for {rank} axes",
         repeats.len()
     );
     let mut x = ctx.name(0).to_owned();
-    for axis in (0..rank).rev().filter(|&axis| repeats[axis] != Some(1)) {
+    for axis in (0..rank).rev().filter(|&axis| repeats[axis] != Known(1)) {
         // The copies go on a new axis, which is then merged with the one after it.
         let count = b.gather(&b.cast(ctx.name(1), DType::Int64), &b.indices([axis]), 0);
         let copies = b.concat(&[&count, &b.ints(&vec![1; rank - axis])], 0);

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use qat_expr::DType;
+use qat_expr::Dim::Known;
 
 use super::Declared::{self, Int};
 use super::broadcast::{strided_positions, strides};
@@ -33,7 +34,7 @@ const fn arg_extremum(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=1, |ctx| {
         let axis = ctx.axis(0)?;
         ensure!(
-            ctx.input(0).shape[axis] != Some(0),
+            ctx.input(0).shape[axis] != Known(0),
             "its axis {axis} is empty"
         );
         Ok(vec![reduced(ctx, &[axis]).with_dtype(DType::Int64)])
@@ -100,7 +101,7 @@ fn reduced(ctx: &InferenceContext, axes: &[usize]) -> Fact {
         if !axes.contains(&axis) {
             shape.push(size);
         } else if keeps_dims(ctx) {
-            shape.push(Some(1));
+            shape.push(Known(1));
         }
     }
     x.with_shape(shape)

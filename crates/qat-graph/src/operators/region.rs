@@ -8,6 +8,7 @@
 
 use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
+use qat_expr::Dim::Unknown;
 
 use super::Declared::{Int, Ints};
 use super::control::{iteration_count, stacked, truth};
@@ -55,7 +56,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         let mut state = ctx.input(0).like();
         for &axis in ctx.node.ints("varying").unwrap_or_default() {
             let axis = state.axis(axis)?;
-            state.shape[axis] = None;
+            state.shape[axis] = Unknown;
         }
         Ok(vec![state])
     })

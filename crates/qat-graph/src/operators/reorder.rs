@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use qat_expr::DType;
+use qat_expr::Dim::{Known, Unknown};
 
 use super::Declared::{Choice, Int, Ints};
 use super::Operator;
@@ -48,7 +49,7 @@ fn expand_cache_write(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>
     let axis = ctx.axis(-2)?;
     ensure!(axis > 0, "it cannot write along the batch axis");
     let mut shape = ctx.input(0).shape.clone();
-    shape[axis] = None;
+    shape[axis] = Unknown;
     agree(&shape, &ctx.input(1).shape).context("its update does not fit its cache")?;
     let trailing = |axis: usize| (1..(shape.len() - axis) as i64).collect::<Vec<_>>();
     let mut positions = b.unsqueeze(&b.range(&b.dim(update, axis as i64)), &trailing(axis));
@@ -74,7 +75,7 @@ fn expand_centring(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let every_axis: Vec<i64> = (0..rank as i64).collect();
     let given = ctx.node.ints("axes").unwrap_or(&every_axis);
     distinct_axes(given, rank)?;
-    agree(&ctx.input(1).shape, &[Some(given.len())]).context("it needs a size for each axis")?;
+    agree(&ctx.input(1).shape, &[Known(given.len())]).context("it needs a size for each axis")?;
     let axes = b.ints(given);
     let wanted = b.cast(ctx.name(1), DType::Int64);
     let growth = b.sub(&wanted, &b.gather(&b.shape(x), &axes, 0));

@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{Dim, show_dims};
 
 use super::Declared::{Int, Ints};
@@ -82,6 +83,7 @@ pub fn distinct_axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
 
 fn infer_reshape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
+    let terms = ctx.input(1).terms()?;
     let target = ctx.input(1).elements()?;
     let mismatch = || {
         let sizes: Vec<String> = target
@@ -100,8 +102,9 @@ fn infer_reshape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     for (axis, &size) in target.iter().enumerate() {
         shape.push(match size {
             _ if is_copied(axis) => *x.shape.get(axis).with_context(mismatch)?,
-            None | Some(-1) => None,
-            Some(size) => Some(usize::try_from(size).ok().with_context(mismatch)?),
+            None => terms[axis].into(),
+            Some(-1) => Unknown,
+            Some(size) => Known(usize::try_from(size).ok().with_context(mismatch)?),
         });
     }
 
@@ -114,23 +117,19 @@ fn infer_reshape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
 
     // Copied axes are on both sides, so the rest can be counted even where those are unknown.
     let count = |dims: &[Dim], skipped: Option<usize>| -> Dim {
-        let mut count = 1usize;
-        for (axis, &size) in dims.iter().enumerate() {
-            let cancels = is_copied(axis) && size.is_none();
-            if !cancels && Some(axis) != skipped {
-                count = count.saturating_mul(size?);
-            }
-        }
-        Some(count)
+        let cancels = |axis: usize| is_copied(axis) && !dims[axis].is_known();
+        let counted = (0..dims.len()).filter(|&axis| !cancels(axis) && Some(axis) != skipped);
+        counted.map(|axis| dims[axis]).product()
     };
-    if let (Some(total), Some(rest)) = (count(&x.shape, None), count(&shape, free_axis)) {
-        match free_axis {
-            Some(axis) => {
-                ensure!(rest > 0 && total % rest == 0, mismatch());
-                shape[axis] = Some(total / rest);
-            }
-            None => ensure!(total == rest, mismatch()),
+    let total = count(&x.shape, None);
+    let rest = count(&shape, free_axis);
+    match (free_axis, total, rest) {
+        (Some(axis), Known(total), Known(rest)) => {
+            ensure!(rest > 0 && total % rest == 0, mismatch());
+            shape[axis] = Known(total / rest);
         }
+        (Some(axis), ..) => shape[axis] = total.divided_by(rest),
+        (None, ..) => ensure!(total.may_equal(rest), mismatch()),
     }
     Ok(vec![x.with_shape(shape)])
 }
@@ -156,12 +155,10 @@ fn infer_squeeze(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let axes = match ctx.ints(1)? {
         Some(axes) if !axes.is_empty() => distinct_axes(&axes, x.rank())?,
         _ => (0..x.rank())
-            .filter(|&axis| x.shape[axis] == Some(1))
+            .filter(|&axis| x.shape[axis] == Known(1))
             .collect(),
     };
-    let all_ones = axes
-        .iter()
-        .all(|&axis| x.shape[axis].is_none_or(|size| size == 1));
+    let all_ones = axes.iter().all(|&axis| x.shape[axis].may_equal(Known(1)));
     ensure!(
         all_ones,
         "cannot squeeze the axes {axes:?} of {}",
@@ -183,7 +180,7 @@ fn infer_unsqueeze(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     axes.sort_unstable();
     let mut shape = x.shape.clone();
     for axis in axes {
-        shape.insert(axis, Some(1));
+        shape.insert(axis, Known(1));
     }
     Ok(vec![x.with_shape(shape)])
 }

@@ -2,6 +2,7 @@
 //! take no gradient.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, RegionSpec, show_dims};
 
 use super::Declared::{self, Choice, Float, Int};
@@ -92,9 +93,9 @@ fn pooled(ctx: &InferenceContext) -> Result<Fact> {
         show_dims(&x.shape)
     );
     check_index_type(indices)?;
-    let count = agree(&indices.shape, &[None])?[0];
-    let count = agree(&ctx.float_input(1)?.shape, &[count, Some(4)])?[0];
-    let [rows, columns] = spec(ctx.node)?.bins.map(Some);
+    let count = agree(&indices.shape, &[Unknown])?[0];
+    let count = agree(&ctx.float_input(1)?.shape, &[count, Known(4)])?[0];
+    let [rows, columns] = spec(ctx.node)?.bins.map(Known);
     Ok(x.with_shape([count, x.shape[1], rows, columns]))
 }
 

@@ -1,6 +1,7 @@
 //! RotaryEmbedding: turns pairs of features in each head by an angle that depends on the position.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, Dim, show_dims};
 
 use super::Declared::{Float, Int};
@@ -73,7 +74,7 @@ impl Rotation {
 /// Checks that a head has as many features as the tables turn.
 pub(super) fn check_width(width: usize, head_size: Dim) -> Result<()> {
     match head_size {
-        Some(size) if size < width => {
+        Known(size) if size < width => {
             bail!("its tables turn {width} features, but a head has {size}")
         }
         _ => Ok(()),
@@ -87,7 +88,7 @@ pub(super) fn table_pairs(ctx: &InferenceContext, cosines: usize) -> Result<usiz
             .context("it lacks cos_cache or sin_cache")
     };
     match agree(&table(cosines)?.shape, &table(cosines + 1)?.shape)?[..] {
-        [_, Some(pairs)] if pairs > 0 => Ok(pairs),
+        [_, Known(pairs)] if pairs > 0 => Ok(pairs),
         ref shape => bail!(
             "its tables have the shape {}, not [positions, pairs] with a fixed number of pairs",
             show_dims(shape)
@@ -112,7 +113,7 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
         cosines,
         sines,
         interleaved: node.flag("interleaved"),
-        width: Some(rotated as usize).filter(|&width| width > 0 && shape[3] != Some(width)),
+        width: Some(rotated as usize).filter(|&width| width > 0 && shape[3] != Known(width)),
     };
     Ok(vec![like_input(ctx, b, &rotation.apply(b, &x))])
 }
@@ -135,7 +136,7 @@ fn expand_microsoft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> 
     );
     // Without a number of heads, each is as wide as the tables turn.
     let heads = || match ctx.input(0).shape[..] {
-        [_, _, Some(hidden)] if !node.flag("num_heads") => Ok((hidden / width).max(1)),
+        [_, _, Known(hidden)] if !node.flag("num_heads") => Ok((hidden / width).max(1)),
         _ => positive_count(node, "num_heads"),
     };
     let (x, shape) = with_heads(ctx, b, heads)?;
@@ -154,7 +155,7 @@ fn expand_microsoft(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> 
         cosines: rows(COSINES),
         sines: rows(COSINES + 1),
         interleaved: node.flag("interleaved"),
-        width: (shape[3] != Some(width)).then_some(width),
+        width: (shape[3] != Known(width)).then_some(width),
     };
     Ok(vec![like_input(ctx, b, &rotation.apply(b, &x))])
 }
@@ -200,11 +201,11 @@ fn check_tables(ctx: &InferenceContext, shape: &[Dim]) -> Result<()> {
     );
     match ctx.optional(POSITION_IDS) {
         Some(ids) => {
-            agree(&ids.shape, &[None, None])
+            agree(&ids.shape, &[Unknown, Unknown])
                 .context("its position_ids must be [batch, positions]")?;
             check_fits(ctx, &[POSITION_IDS], &[shape[0], shape[2]])
         }
-        None => check_fits(ctx, &[COSINES], &[shape[0], shape[2], None]),
+        None => check_fits(ctx, &[COSINES], &[shape[0], shape[2], Unknown]),
     }
 }
 

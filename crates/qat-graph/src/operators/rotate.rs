@@ -2,6 +2,7 @@
 //! rotation, so it keeps nothing but the angles.
 
 use anyhow::{Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::RotationSpec;
 
 use super::Declared::Int;
@@ -59,7 +60,7 @@ fn infer(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.float_input(0)?;
     let shape = split_shape(&x.shape, spec(ctx.node)?.heads)?;
     let angles = agree(&ctx.float_input(1)?.shape, &ctx.float_input(2)?.shape)?;
-    if let Some(pairs) = agree(&angles, &[shape[0], shape[2], None])?[2] {
+    if let Known(pairs) = agree(&angles, &[shape[0], shape[2], Unknown])?[2] {
         check_width(2 * pairs, shape[3])?;
     }
     Ok(vec![x.like()])

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, show_dims};
 
 use super::Declared::{self, Int};
@@ -21,7 +22,7 @@ const UNIQUE_ATTRIBUTES: &[Declared] = &[Int("axis"), Int("sorted")];
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("NonZero", 1..=1, |ctx| {
         let rank = ctx.input(0).rank().max(1);
-        Ok(vec![Fact::new(DType::Int64, [Some(rank), None])])
+        Ok(vec![Fact::new(DType::Int64, [Known(rank), Unknown])])
     })
     .selects(non_zero),
     Operator::composite("Compress", 2..=2, |ctx, b| {
@@ -49,10 +50,10 @@ pub(super) const OPERATORS: &[Operator] = &[
         let x = ctx.input(0);
         let slices = match ctx.node.int("axis") {
             Some(axis) => x.shape[x.axis(axis)?],
-            None => x.count(),
+            None => x.count().into(),
         };
         let vector = |length| Fact::new(DType::Int64, [length]);
-        Ok(vec![vector(None), vector(slices), vector(None)])
+        Ok(vec![vector(Unknown), vector(slices), vector(Unknown)])
     })
     .outputs(3)
     .attributes(UNIQUE_ATTRIBUTES)
@@ -135,14 +136,14 @@ fn infer_suppression(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let boxes = &ctx.float_input(0)?.shape;
     let scores = &ctx.float_input(1)?.shape;
     let fits =
-        matches!(scores[..], [batch, _, count] if agree(boxes, &[batch, count, Some(4)]).is_ok());
+        matches!(scores[..], [batch, _, count] if agree(boxes, &[batch, count, Known(4)]).is_ok());
     ensure!(
         fits,
         "its boxes {} and scores {} must be [batch, boxes, 4] and [batch, classes, boxes]",
         show_dims(boxes),
         show_dims(scores)
     );
-    Ok(vec![Fact::new(DType::Int64, [None, Some(3)])])
+    Ok(vec![Fact::new(DType::Int64, [Unknown, Known(3)])])
 }
 
 /// A box, as its extent along each of the two axes.

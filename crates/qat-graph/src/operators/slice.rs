@@ -1,7 +1,8 @@
 //! Cutting tensors apart and joining them.
 
 use anyhow::{Context, Result, ensure};
-use qat_expr::{DType, Dim, show_dims};
+use qat_expr::Dim::{Known, Unknown};
+use qat_expr::{DType, Dim, Term, show_dims};
 
 use super::Declared::Int;
 use super::broadcast::{agree, common_type, strided_positions, strides};
@@ -9,9 +10,12 @@ use super::gather::{positions, scatter_flat};
 use super::reshape::distinct_axes;
 use super::{Backward, MANY, Operator, Role};
 use crate::context::InferenceContext;
-use crate::fact::{Fact, known_dims};
+use crate::fact::Fact;
 use crate::graph::Builder;
 use crate::tensor::Tensor;
+
+/// A bound from which on exporters mean the end of an axis.
+const OPEN_END: i64 = 1 << 29;
 
 /// The operators of this family.
 pub(super) const OPERATORS: &[Operator] = &[
@@ -99,15 +103,49 @@ impl Span {
     }
 }
 
-/// Returns the span of each axis under the bounds in inputs 1 to 4, or `None` where it is not known
-/// yet.
-fn known_spans(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Option<Span>>> {
-    let starts = ctx.input(1).elements()?;
-    let ends = ctx.input(2).elements()?;
+/// The bounds of a Slice along one axis, as far as they are known.
+#[derive(Clone, Copy)]
+struct Bounds {
+    start: Option<Term>,
+    end: Option<Term>,
+    step: Option<i64>,
+}
+
+impl Bounds {
+    /// Returns their span of an axis of this size, if they are known numbers.
+    fn span(self, size: usize) -> Option<Span> {
+        let start = self.start?.known()?;
+        Some(Span::clamped(size, start, self.end?.known()?, self.step?))
+    }
+
+    /// Returns how many positions they take where a bound or the size is symbolic. A symbolic bound
+    /// is taken to lie within the axis, as it does where a model crops a table to its input.
+    fn symbolic_count(self, size: Dim) -> Option<Term> {
+        let length = size.term()?;
+        let position = |bound: Term| match (bound.known(), size) {
+            (Some(bound), Known(size)) => Term::from(Span::clamped(size, 0, bound, 1).count as i64),
+            (Some(OPEN_END..), _) => length,
+            (Some(bound), _) if bound <= -OPEN_END => Term::from(0),
+            _ if bound.is_negative() => length + bound,
+            _ => bound,
+        };
+        let step = self.step.filter(|&step| step > 0)?;
+        let distance = position(self.end?) - position(self.start?);
+        let count = (distance + Term::from(step - 1)).divided_by(step.into())?;
+        // A short axis would give less than a known count, but any has a first and a last position.
+        let takes_an_end = count.known() == Some(1) && matches!(self.start?.known(), Some(0 | -1));
+        (count.known().is_none() || size.is_known() || takes_an_end).then_some(count)
+    }
+}
+
+/// Returns the bounds in inputs 1 to 4 for each axis that they cut.
+fn bounds(ctx: &InferenceContext, rank: usize) -> Result<Vec<Option<Bounds>>> {
+    let starts = ctx.input(1).terms()?;
+    let ends = ctx.input(2).terms()?;
     let given_axes = ctx
         .ints(3)?
         .unwrap_or_else(|| (0..starts.len() as i64).collect());
-    let axes = distinct_axes(&given_axes, shape.len())?;
+    let axes = distinct_axes(&given_axes, rank)?;
     let steps = match ctx.optional(4) {
         Some(steps) => steps.elements()?,
         None => vec![Some(1); starts.len()],
@@ -117,30 +155,38 @@ fn known_spans(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Option<Span>
         "its bounds differ in length"
     );
     ensure!(!steps.contains(&Some(0)), "a step is 0");
-    let mut spans: Vec<_> = shape.iter().map(|size| size.map(Span::whole)).collect();
+    let mut bounds = vec![None; rank];
     for (at, &axis) in axes.iter().enumerate() {
-        spans[axis] = match (shape[axis], starts[at], ends[at], steps[at]) {
-            (Some(size), Some(start), Some(end), Some(step)) => {
-                Some(Span::clamped(size, start, end, step))
-            }
-            _ => None,
-        };
+        bounds[axis] = Some(Bounds {
+            start: starts[at],
+            end: ends[at],
+            step: steps[at],
+        });
     }
-    Ok(spans)
+    Ok(bounds)
 }
 
 /// Returns the spans that a Slice or SliceGrad takes from a tensor of this shape.
 pub fn spans(ctx: &InferenceContext, shape: &[usize]) -> Result<Vec<Span>> {
-    let spans: Option<_> = known_spans(ctx, &known_dims(shape))?.into_iter().collect();
+    let span = |(bounds, &size): (Option<Bounds>, _)| {
+        bounds.map_or(Some(Span::whole(size)), |bounds| bounds.span(size))
+    };
+    let axes = bounds(ctx, shape.len())?.into_iter().zip(shape);
+    let spans: Option<_> = axes.map(span).collect();
     spans.context("its bounds must follow from constants and shapes")
 }
 
 /// Returns the shape of what the node takes from a tensor of this shape.
 fn sliced(ctx: &InferenceContext, shape: &[Dim]) -> Result<Vec<Dim>> {
-    Ok(known_spans(ctx, shape)?
-        .into_iter()
-        .map(|span| span.map(|span| span.count))
-        .collect())
+    let count = |(bounds, &size): (Option<Bounds>, &Dim)| {
+        let Some(bounds) = bounds else { return size };
+        match size.known().and_then(|size| bounds.span(size)) {
+            Some(span) => Known(span.count),
+            None => bounds.symbolic_count(size).into(),
+        }
+    };
+    let axes = bounds(ctx, shape.len())?.into_iter().zip(shape);
+    Ok(axes.map(count).collect())
 }
 
 fn evaluate_slice(ctx: &InferenceContext, _: DType, shape: &[usize]) -> Result<Tensor> {
@@ -205,7 +251,7 @@ fn infer_concat(ctx: &InferenceContext) -> Result<Vec<Fact>> {
                 show_dims(&fact.shape)
             )
         };
-        shape[axis] = None;
+        shape[axis] = Unknown;
         shape = agree(&shape, &fact.shape).ok().with_context(mismatch)?;
     }
     shape[axis] = ctx.present().map(|fact| fact.shape[axis]).sum();
@@ -216,7 +262,7 @@ fn infer_concat(ctx: &InferenceContext) -> Result<Vec<Fact>> {
         && joined.rank() == 1
         && ctx.present().any(|fact| fact.value.is_none())
     {
-        let parts: Result<Vec<_>> = ctx.present().map(Fact::elements).collect();
+        let parts: Result<Vec<_>> = ctx.present().map(Fact::terms).collect();
         if let Ok(elements) = parts.map(|parts| parts.concat()) {
             return Ok(vec![Fact::integers(&[elements.len()], elements)]);
         }
@@ -305,16 +351,22 @@ fn split_sizes(ctx: &InferenceContext) -> Result<Vec<Dim>> {
     let sizes = match ctx.optional(1) {
         Some(given) => given.as_shape()?,
         None => {
-            let end = |part: usize| total.map(|total| total.min(part * total.div_ceil(parts)));
+            let end = |part: usize| {
+                total
+                    .known()
+                    .map(|total| total.min(part * total.div_ceil(parts)))
+            };
             (0..parts)
-                .map(|part| Some(end(part + 1)? - end(part)?))
+                .map(|part| {
+                    end(part + 1)
+                        .zip(end(part))
+                        .map(|(end, start)| end - start)
+                        .into()
+                })
                 .collect()
         }
     };
-    let sum = sizes
-        .iter()
-        .try_fold(0usize, |sum, size| Some(sum.saturating_add((*size)?)));
-    let fits = sizes.len() == parts && (sum.is_none() || total.is_none() || sum == total);
+    let fits = sizes.len() == parts && total.may_equal(sizes.iter().copied().sum());
     ensure!(
         fits,
         "cannot split {} into {parts} parts of sizes {}",

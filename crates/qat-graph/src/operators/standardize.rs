@@ -4,6 +4,7 @@
 //! every step.
 
 use anyhow::{Result, ensure};
+use qat_expr::Dim::Known;
 
 use super::Declared::{Float, Int};
 use super::broadcast::{agree, common_type};
@@ -80,7 +81,13 @@ fn per_row(ctx: &InferenceContext) -> Result<Fact> {
     ensure!(first_axis(ctx.node) < 0, "its axis must count from the end");
     let x = ctx.input(0);
     let first = ctx.axis(-1)?;
-    Ok(x.with_shape((0..x.rank()).map(|axis| if axis < first { x.shape[axis] } else { Some(1) })))
+    Ok(x.with_shape((0..x.rank()).map(|axis| {
+        if axis < first {
+            x.shape[axis]
+        } else {
+            Known(1)
+        }
+    })))
 }
 
 fn row_mean(b: &Builder, node: &Node, x: &str) -> String {

@@ -4,6 +4,7 @@
 //! The [`Fact`] of a tape is one that holds for each entry. Other engines see an ONNX sequence.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, show_dims};
 
 use super::Declared::{self, Int, Ints};
@@ -82,7 +83,7 @@ fn with_entry_fact(node: Node, entry: &Fact) -> Node {
     let sizes = entry
         .shape
         .iter()
-        .map(|size| size.map_or(-1, |size| size as i64));
+        .map(|size| size.known().map_or(-1, |size| size as i64));
     node.with("dtype", entry.dtype.to_onnx())
         .with("shape", AttributeValue::Ints(sizes.collect()))
 }
@@ -95,14 +96,14 @@ fn entry_fact(node: &Node) -> Result<Fact> {
     let sizes = node.ints("shape").unwrap_or_default().iter();
     Ok(Fact::new(
         DType::from_onnx(dtype),
-        sizes.map(|&size| usize::try_from(size).ok()),
+        sizes.map(|&size| usize::try_from(size).ok().into()),
     ))
 }
 
 /// Whether entries like this one are joined along a new axis. A vector of a fixed length is more
 /// likely to hold channels than samples.
 fn is_stacked(entry: &Fact) -> bool {
-    matches!(entry.shape[..], [] | [Some(_)])
+    matches!(entry.shape[..], [] | [Known(_)])
 }
 
 /// Returns the fact of a joined tape, from that of its entries.
@@ -112,7 +113,7 @@ pub fn joined_fact(entry: &Fact) -> Fact {
         .iter()
         .skip(usize::from(!is_stacked(entry)))
         .copied();
-    entry.with_shape([None].into_iter().chain(rest))
+    entry.with_shape([Unknown].into_iter().chain(rest))
 }
 
 /// Stacks one or more tensors along a new first axis, and refuses them unless they have one shape.
@@ -144,7 +145,7 @@ pub fn joined(node: &Node, mut entries: Vec<Tensor>) -> Result<Tensor> {
             joined_fact(&fact)
                 .shape
                 .iter()
-                .map(|size| size.unwrap_or(1)),
+                .map(|size| size.known().unwrap_or(1)),
         );
         shape[0] = 0;
         return Ok(Tensor::zeros(fact.dtype, &shape));

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use qat_expr::DType;
+use qat_expr::Dim::Known;
 
 use super::Declared::{self, Int};
 use super::Operator;
@@ -52,11 +53,11 @@ fn infer_indices(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let mut indices = ctx.input(0).with_dtype(DType::Int64);
     let axis = ctx.axis(-1)?;
     ensure!(
-        ctx.input(1).shape == [Some(1)],
+        ctx.input(1).shape == [Known(1)],
         "its K must be a vector of one number"
     );
     let count = ctx.input(1).as_shape()?[0];
-    if let (Some(count), Some(size)) = (count, indices.shape[axis]) {
+    if let (Known(count), Known(size)) = (count, indices.shape[axis]) {
         ensure!(
             count <= size,
             "it cannot take {count} elements from an axis of size {size}"

@@ -1,6 +1,7 @@
 //! Putting what windows took from an image back into one.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::Unknown;
 use qat_expr::{DType, show_dims};
 
 use super::Declared::Ints;
@@ -66,13 +67,14 @@ fn expand_columns(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
     let window = Window::parse(&ctx.node.clone().with("kernel_shape", block), None)?;
     let axes = window.rank();
     let taps: usize = window.kernel.iter().product();
-    let sizes = [vec![None; 2], ctx.input(1).as_shape()?].concat();
-    let blocks = window.output_shape(&sizes, None)?[2..]
+    let sizes = [vec![Unknown; 2], ctx.input(1).as_shape()?].concat();
+    let blocks = window.output_shape(&sizes, Unknown)?[2..]
         .iter()
-        .try_fold(1, |count: usize, size| count.checked_mul((*size)?));
-    let shape = agree(&ctx.float_input(0)?.shape, &[None, None, blocks])?;
+        .copied()
+        .product();
+    let shape = agree(&ctx.float_input(0)?.shape, &[Unknown, Unknown, blocks])?;
     ensure!(
-        shape[1].is_none_or(|rows| rows % taps == 0),
+        shape[1].known().is_none_or(|rows| rows % taps == 0),
         "the shape {} does not hold blocks of {taps}",
         show_dims(&shape)
     );

@@ -1,8 +1,9 @@
 //! The sliding window that convolution and pooling share.
 
 use anyhow::{Context, Result, ensure};
-use qat_expr::Dim;
+use qat_expr::Dim::Known;
 pub use qat_expr::WindowAxis;
+use qat_expr::{Dim, Term};
 
 use super::Declared::{self, Choice};
 use crate::graph::{AttributeValue, Builder, Node};
@@ -58,7 +59,7 @@ impl Window {
     /// convolution's weight, where `kernel_shape` is optional.
     pub fn parse(node: &Node, weight: Option<&[Dim]>) -> Result<Self> {
         let from_weight: Option<Vec<usize>> =
-            weight.and_then(|sizes| sizes.iter().copied().collect());
+            weight.and_then(|sizes| sizes.iter().map(|size| size.known()).collect());
         let kernel = match node.ints("kernel_shape") {
             Some(given) => sizes_attribute(node, "kernel_shape", given.len(), 1)?,
             None => from_weight
@@ -151,11 +152,26 @@ impl Window {
         let mut shape = vec![input[0], channels];
         for (axis, &size) in input[2..].iter().enumerate() {
             shape.push(match size {
-                Some(size) => Some(self.axis(axis, size)?.output),
-                None => None,
+                Known(size) => Known(self.axis(axis, size)?.output),
+                _ => self.symbolic_output(axis, size).into(),
             });
         }
         Ok(shape)
+    }
+
+    /// Returns the output's size along a spatial axis whose size varies.
+    fn symbolic_output(&self, axis: usize, input: Dim) -> Option<Term> {
+        let term = |size: usize| Known(size).term();
+        let reach = match &self.padding {
+            // Whether the last window counts depends on the size.
+            Padding::Explicit(_) if self.ceil_mode => return None,
+            Padding::Explicit(pads) => {
+                term(self.extent(axis))? - term(pads[axis])? - term(pads[self.rank() + axis])?
+            }
+            Padding::Same { .. } => Term::from(1),
+        };
+        let steps = (input.term()? - reach).divided_by(term(self.strides[axis])?)?;
+        Some(steps + Term::from(1))
     }
 
     fn check_rank(&self, rank: usize) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
+use qat_graph::Dim::Unknown;
 use qat_graph::operators::region::{CARRY, ENTER};
 use qat_graph::operators::tape;
 use qat_graph::{Builder, Facts, Graph, MERGE, Node, Tensor, ValueInfo};
@@ -213,7 +214,7 @@ fn write_loop(end: &Node, mut region: Region, facts: &Facts, b: &Builder) -> Vec
         };
         // Declared sizes would have to hold before and after each iteration.
         let fact = &facts[output];
-        let fact = fact.with_shape(vec![None; fact.rank()]);
+        let fact = fact.with_shape(vec![Unknown; fact.rank()]);
         parts.states.push(State {
             initial: initial[index].clone(),
             current: fact.to_info(&current),

@@ -49,7 +49,7 @@ impl<'a> GraphAnalysis<'a> {
     /// Returns, for each position along an axis, whether it holds what a Sigmoid gave, moved at
     /// most. `None` means that this cannot be told.
     pub(super) fn chances_along(&self, name: &'a str, axis: usize) -> Option<Vec<bool>> {
-        let size = (*self.shape(name).get(axis)?)?;
+        let size = self.shape(name).get(axis)?.known()?;
         let origin = self.node_before_moves(name);
         if !origin.is_some_and(|node| node.is("Concat")) {
             // All elements come from one node.

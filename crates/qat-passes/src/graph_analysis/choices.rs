@@ -6,6 +6,7 @@
 //! from are compared too.
 
 use indexmap::IndexSet;
+use qat_graph::Dim::Unknown;
 use qat_graph::Node;
 use qat_graph::operators::sizing::{is_sized_by_running, sizing_inputs};
 use qat_graph::operators::{self, Role};
@@ -133,7 +134,7 @@ impl<'a> GraphAnalysis<'a> {
         let mut has_inner = false;
         for node in self.use_def.graph.nodes.iter().rev() {
             for output in flow::outputs(node) {
-                let has_open_size = sized.contains(output) && self.shape(output).contains(&None);
+                let has_open_size = sized.contains(output) && self.shape(output).contains(&Unknown);
                 let is_exact = exact.contains(output);
                 if !has_open_size && !is_exact {
                     continue;
@@ -166,10 +167,13 @@ impl<'a> GraphAnalysis<'a> {
     /// Whether one of the results has a row for each element that a TopK takes, as the queries of a
     /// two-stage DETR have.
     fn has_rows_of(&self, top_k: &Node, results: &[&str]) -> bool {
-        let count = self.fullest_facts().value(&top_k.inputs[1]);
-        let count = count.and_then(|count| count.to_i64().first().map(|&count| count as usize));
+        let counts = self.fullest_facts()[&top_k.inputs[1]].as_shape();
+        let count = counts
+            .ok()
+            .and_then(|counts| counts.first().copied())
+            .unwrap_or(Unknown);
         results.iter().any(|name| match self.shape(name) {
-            [_, rows @ .., _] => count.is_some() && rows.contains(&count),
+            [_, rows @ .., _] => count != Unknown && rows.contains(&count),
             _ => false,
         })
     }

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 
+use qat_graph::Dim::{Known, Unknown};
 use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::operators::{self, Role, reduce, region, reshape};
 use qat_graph::{Dim, Facts, Graph, InferenceContext};
@@ -89,7 +90,7 @@ fn carried_axis(
             .position(|&from| from == axis)
     } else if node.is("GatherND") {
         let batch_axes = usize::try_from(node.int("batch_dims").unwrap_or(0)).ok()?;
-        let indexed_axes = (*ctx.input(1).shape.last()?)?;
+        let indexed_axes = ctx.input(1).shape.last()?.known()?;
         if axis >= batch_axes + indexed_axes {
             counted_from_end
         } else {
@@ -124,18 +125,21 @@ pub fn reshaped_axis(input: &[Dim], axis: usize, output: &[Dim]) -> Option<usize
         .collect();
     if let [only] = same_size[..] {
         let rest_is_unknown =
-            count(&input[axis + 1..]).is_none() || count(&output[only + 1..]).is_none();
-        if input[axis] > Some(1) && rest_is_unknown {
+            !count(&input[axis + 1..]).is_known() || !count(&output[only + 1..]).is_known();
+        if input[axis].known() > Some(1) && rest_is_unknown {
             return Some(only);
         }
     }
     // `x.view(batch, -1)` after global pooling: the sizes are lost, but nothing else can be on the
     // last axis.
-    if same_size.is_empty() && output == [None, None] && axis == 1 && count(&input[2..]) == Some(1)
+    if same_size.is_empty()
+        && output == [Unknown, Unknown]
+        && axis == 1
+        && count(&input[2..]) == Known(1)
     {
         return Some(1);
     }
-    let are_as_many = |a: &[Dim], b: &[Dim]| count(a).is_some() && count(a) == count(b);
+    let are_as_many = |a: &[Dim], b: &[Dim]| count(a) != Unknown && count(a) == count(b);
     let is_aligned = |&at: &usize| {
         are_as_many(&input[axis + 1..], &output[at + 1..])
             || are_as_many(&input[..axis], &output[..at])

@@ -5,6 +5,7 @@ use qat_graph::{Node, Tensor};
 
 use super::caches::is_fused_attention;
 use super::{GraphAnalysis, flow};
+use crate::probe;
 
 impl<'a> GraphAnalysis<'a> {
     /// Whether a value has, at each of several places, a score for each row of a table that the
@@ -56,7 +57,9 @@ impl<'a> GraphAnalysis<'a> {
     /// Whether the graph stores a triangular mask, or computes one from shapes.
     fn has_causal_mask(&self) -> bool {
         let graph = self.use_def.graph;
-        let facts = self.fullest_facts();
+        // A mask has elements only once the number of tokens is known.
+        let sampled = probe::any_facts(graph);
+        let facts = sampled.as_ref().unwrap_or(self.facts);
         let names = graph
             .initializers
             .keys()

@@ -30,7 +30,6 @@ use qat_graph::operators::integer::DYNAMIC_FAKE_QUANT;
 use qat_graph::operators::moves_elements;
 use qat_graph::{Dim, Facts, Graph, Node, Tensor, UseDef};
 
-use crate::probe;
 pub use choices::Choices;
 use flow::Values;
 pub(crate) use flow::{before_layers, from_data, has_layers};
@@ -40,9 +39,9 @@ pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;
 pub(crate) use tail::Tail;
 
-/// The facts of one graph at made-up input sizes, once someone has asked for them. They are `None`
-/// if the graph takes none of those sizes.
-pub(crate) type SharedProbe = Arc<OnceLock<Option<Facts>>>;
+/// The facts of one graph with symbolic sizes, once someone has asked for them. They are `None` if
+/// the graph does not take an empty cache.
+pub(crate) type SymbolicFacts = Arc<OnceLock<Option<Facts>>>;
 
 /// A sorted graph, and what the questions about it have in common.
 pub struct GraphAnalysis<'a> {
@@ -52,8 +51,8 @@ pub struct GraphAnalysis<'a> {
     pub facts: &'a Facts,
     /// The values that depend on the inputs' elements, and not only on their shapes.
     from_data: Values<'a>,
-    /// The facts at made-up input sizes, which show what unknown sizes hide.
-    probed: SharedProbe,
+    /// The facts with symbolic sizes, which show what unknown sizes hide.
+    symbolic: SymbolicFacts,
     /// The class axis of each value for which the declared shapes tell it.
     class_axes: OnceCell<HashMap<&'a str, usize>>,
 }
@@ -61,39 +60,35 @@ pub struct GraphAnalysis<'a> {
 impl<'a> GraphAnalysis<'a> {
     /// Prepares for questions about a sorted graph with these facts.
     pub fn new(graph: &'a Graph, facts: &'a Facts) -> Self {
-        Self::with_probe(graph, facts, SharedProbe::default())
+        Self::sharing(graph, facts, SymbolicFacts::default())
     }
 
-    /// Like [`GraphAnalysis::new`], sharing the probed facts with others who ask about the same
+    /// Like [`GraphAnalysis::new`], sharing the symbolic facts with others who ask about the same
     /// graph.
-    pub(crate) fn with_probe(graph: &'a Graph, facts: &'a Facts, probed: SharedProbe) -> Self {
+    pub(crate) fn sharing(graph: &'a Graph, facts: &'a Facts, symbolic: SymbolicFacts) -> Self {
         Self {
             use_def: UseDef::new(graph),
             facts,
             from_data: flow::from_data(graph),
-            probed,
+            symbolic,
             class_axes: OnceCell::new(),
         }
     }
 
     /// Carries the facts over to a graph that differs from this one only in its outputs.
     pub(crate) fn with_other_outputs<'b>(&'b self, graph: &'b Graph) -> GraphAnalysis<'b> {
-        GraphAnalysis::with_probe(graph, self.facts, self.probed.clone())
+        GraphAnalysis::sharing(graph, self.facts, self.symbolic.clone())
     }
 
-    /// Returns the facts at made-up sizes for the axes that vary, if the graph takes any.
-    pub fn probed(&self) -> Option<&Facts> {
-        self.probed
-            .get_or_init(|| probe::any_facts(self.use_def.graph))
-            .as_ref()
+    /// Returns the symbolic facts if there are any, and else the declared ones.
+    pub fn fullest_facts(&self) -> &Facts {
+        let symbolic = self
+            .symbolic
+            .get_or_init(|| Facts::symbolic(self.use_def.graph).ok());
+        symbolic.as_ref().unwrap_or(self.facts)
     }
 
-    /// Returns the probed facts if there are any, and else the declared ones.
-    pub(crate) fn fullest_facts(&self) -> &Facts {
-        self.probed().unwrap_or(self.facts)
-    }
-
-    /// Returns a value's shape, with made-up sizes for those that vary if the graph takes any.
+    /// Returns a value's shape, with terms for the sizes that follow from those of the inputs.
     fn shape(&self, name: &str) -> &[Dim] {
         &self.fullest_facts()[name].shape
     }
@@ -108,7 +103,7 @@ impl<'a> GraphAnalysis<'a> {
         if let Some(&axis) = declared.get(name) {
             return Some(axis);
         }
-        class_axis::class_axes(graph, self.probed()?)
+        class_axis::class_axes(graph, self.fullest_facts())
             .get(name)
             .copied()
     }

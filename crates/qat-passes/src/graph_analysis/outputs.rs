@@ -1,6 +1,7 @@
 //! Chooses the values that are compared with the float model's, and works out what each holds.
 
 use indexmap::IndexSet;
+use qat_graph::Dim::{Known, Unknown};
 use qat_graph::Node;
 use qat_graph::operators::fourier::LOG_SPECTRUM;
 use qat_graph::operators::{self, Role};
@@ -131,10 +132,13 @@ impl<'a> GraphAnalysis<'a> {
             // Each token has one number.
             [_, _] if padding_mask.is_some() => None,
             // A signal's length varies, and its number of channels does not.
-            [_, _, _] if matches!(self.facts[name].shape[..], [_, Some(_), None]) => Some(1),
+            [_, _, _] if matches!(self.facts[name].shape[..], [_, Known(_), Unknown]) => Some(1),
             [_, second, _, .., last] => {
-                let has_channels_last =
-                    last.is_some_and(|last| last <= MAX_IMAGE_CHANNELS && second > Some(last));
+                let is_longer =
+                    |last| second != Unknown && second.known().is_none_or(|size| size > last);
+                let has_channels_last = last
+                    .known()
+                    .is_some_and(|last| last <= MAX_IMAGE_CHANNELS && is_longer(last));
                 Some(if has_channels_last {
                     shape.len() - 1
                 } else {

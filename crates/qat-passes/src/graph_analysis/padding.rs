@@ -1,11 +1,11 @@
 //! Finds the input that tells tokens from padding.
 
-use qat_graph::{Extent, Fact, Node, ValueInfo};
+use qat_graph::Dim::Unknown;
+use qat_graph::{Dim, Node, ValueInfo};
 
 use super::GraphAnalysis;
 use super::caches::is_fused_attention;
 use super::flow::{self, Values};
-use crate::probe;
 
 impl<'a> GraphAnalysis<'a> {
     /// Returns the mask for the second axis of a value, if that axis counts tokens.
@@ -40,51 +40,22 @@ impl<'a> GraphAnalysis<'a> {
         })
     }
 
-    /// Whether the second axis of a value is as long as the mask's, and not only by chance.
+    /// Whether the second axis of a value is as long as the mask's.
     fn has_length_of(&self, name: &str, mask: &ValueInfo) -> bool {
-        let length_of = |name: &str| self.shape(name).get(1).copied().flatten();
-        let Some(length) = length_of(&mask.name) else {
-            return false;
-        };
-        if length_of(name) != Some(length) {
-            return false;
+        let length_of = |name: &str| self.shape(name).get(1).copied().unwrap_or(Unknown);
+        let length = length_of(name);
+        if length == length_of(&mask.name) {
+            return length != Unknown;
         }
-        let inputs = self.use_def.graph.inputs.iter();
-        let as_long: Vec<&ValueInfo> = inputs
-            .filter(|info| second_extent(info) == second_extent(mask))
-            .collect();
-        if as_long.len() < 2 || !matches!(second_extent(mask), Some(Extent::Named(_))) {
-            return true;
-        }
-        // Probing gives every varying axis one size, so an encoder's mask has as many tokens as its
-        // decoder's output. Only a value that belongs to the mask grows with it.
-        let batch_size = self.shape(&mask.name)[0];
-        self.length_with_longer(name, &as_long, batch_size, length) != Some(length)
+        // A mask that shares its length with no input may still cover the tokens, as it does beside a
+        // cache, or where the exporter has named each axis anew.
+        let inputs = || self.use_def.graph.inputs.iter();
+        let as_long = |length| inputs().filter(move |info| length_of(&info.name) == length);
+        let own_length = length_of(&mask.name);
+        let varies = |length| matches!(length, Dim::Symbolic(_));
+        varies(length)
+            && varies(own_length)
+            && as_long(own_length).count() == 1
+            && as_long(length).count() > 0
     }
-
-    /// Returns the size of a value's second axis when these inputs have one token more than the
-    /// `length` that all others have.
-    fn length_with_longer(
-        &self,
-        name: &str,
-        inputs: &[&ValueInfo],
-        batch_size: Option<usize>,
-        length: usize,
-    ) -> Option<usize> {
-        let graph = self.use_def.graph;
-        let mut facts = probe::sources(graph, batch_size, length)?;
-        for info in inputs {
-            let mut shape = facts[&info.name].shape.clone();
-            shape[1] = Some(length + 1);
-            facts.insert(&info.name, Fact::new(info.dtype?, shape));
-        }
-        for node in &graph.nodes {
-            facts.infer(node).ok()?;
-        }
-        facts[name].shape[1]
-    }
-}
-
-fn second_extent(info: &ValueInfo) -> Option<&Extent> {
-    info.shape.as_ref()?.get(1)
 }

@@ -1,5 +1,6 @@
 //! Finds a Softmax that an exporter has spelled out in other operators.
 
+use qat_graph::Dim::{Known, Unknown};
 use qat_graph::operators::{self, Role, reduce};
 use qat_graph::{Builder, Dim, Graph, Node};
 
@@ -117,7 +118,7 @@ impl<'a> SoftmaxMatcher<'_, 'a> {
         let x = exp.input(0)?;
         let whole = shape(node.output(0)?);
         let mut one_per_row = shape(x).to_vec();
-        one_per_row[axis] = Some(1);
+        one_per_row[axis] = Known(1);
         if shape(x) != whole || !must_be_equal(shape(divisor), &one_per_row) {
             return None;
         }
@@ -155,7 +156,7 @@ impl<'a> SoftmaxMatcher<'_, 'a> {
         let axis = self.analysis.facts.ctx(node).axis(0).ok()?;
         let matches = self.origin(&sub.inputs[1]) == self.origin(chance)
             && *minuend.to_f32() == [1.0]
-            && self.analysis.shape(input).get(axis) == Some(&Some(1));
+            && self.analysis.shape(input).get(axis) == Some(&Known(1));
         matches.then_some(SpelledSoftmax {
             input,
             axis: axis as i64,
@@ -166,5 +167,5 @@ impl<'a> SoftmaxMatcher<'_, 'a> {
 
 /// Whether two shapes of as many elements must be the same. One unknown size follows from the rest.
 fn must_be_equal(one: &[Dim], other: &[Dim]) -> bool {
-    one == other && one.iter().filter(|size| size.is_none()).count() <= 1
+    one == other && one.iter().filter(|size| **size == Unknown).count() <= 1
 }

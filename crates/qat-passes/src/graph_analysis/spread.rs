@@ -1,5 +1,6 @@
 //! Estimates how widely each channel of an output varies, from the last layer's weights.
 
+use qat_graph::Dim::Known;
 use qat_graph::Node;
 use qat_graph::operators::layer::{self, LayerKind};
 
@@ -39,7 +40,7 @@ impl<'a> GraphAnalysis<'a> {
 
     /// Returns the size of a value's axis of channels, which is 1 if it has none.
     pub(super) fn width(&self, name: &str, axis: Option<usize>) -> Option<usize> {
-        axis.map_or(Some(1), |axis| self.shape(name)[axis])
+        axis.map_or(Some(1), |axis| self.shape(name)[axis].known())
     }
 
     /// Returns the spread of a value that lies at most `depth` nodes after a layer's input.
@@ -113,7 +114,7 @@ impl<'a> GraphAnalysis<'a> {
             .shape
             .iter()
             .skip(2)
-            .all(|size| *size == Some(1));
+            .all(|size| *size == Known(1));
         Some(Spread {
             channels: squares.into_iter().map(f32::sqrt).collect(),
             is_dense: layer.kind() == LayerKind::MatrixProduct || has_one_place,

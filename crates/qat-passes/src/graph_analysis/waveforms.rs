@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use qat_graph::Dim::Known;
 use qat_graph::Node;
 use qat_graph::operators::fourier::SPECTRUM_FRAME;
 
@@ -33,7 +34,7 @@ impl<'a> GraphAnalysis<'a> {
             is_fused_attention(node)
                 || node.is("Softmax") && self.facts[&node.outputs[0]].rank() > 2
         };
-        let is_encoder = matches!(self.shape(&first.inputs[0]), [_, Some(1), _])
+        let is_encoder = matches!(self.shape(&first.inputs[0]), [_, Known(1), _])
             && (rates.get(last.outputs[0].as_str()))
                 .is_some_and(|rate| rate * MIN_DOWNSAMPLING <= 1.0)
             && graph
@@ -55,8 +56,10 @@ impl<'a> GraphAnalysis<'a> {
         let is_signal = |name: &str| match self.shape(name) {
             [] => false,
             [rows @ .., length] => {
-                rows.iter().skip(1).all(|&size| size == Some(1))
-                    && length.is_none_or(|length| length >= SPECTRUM_FRAME / 4)
+                rows.iter().skip(1).all(|&size| size == Known(1))
+                    && length
+                        .known()
+                        .is_none_or(|length| length >= SPECTRUM_FRAME / 4)
             }
         };
         let mut outputs = self.use_def.graph.output_names();

@@ -4,6 +4,7 @@
 //! Each sample's terms depend on that sample alone, so that splitting a batch changes nothing.
 
 use anyhow::{Context, Result, ensure};
+use qat_graph::Dim::Known;
 use qat_graph::{DType, Dim, Tensor, show_dims};
 
 use super::distances::{
@@ -49,7 +50,10 @@ impl<'a> LossWriter<'a> {
             OutputKind::Classes | OutputKind::ClassesOrNumbers
         );
         let predicts_next_token = self.analysis.predicts_next_token(output);
-        let last_size = self.analysis.facts[output].shape.last().copied().flatten();
+        let last_size = self.analysis.facts[output]
+            .shape
+            .last()
+            .and_then(|size| size.known());
         let head = Head {
             output: output.into(),
             class_axis: if has_classes { profile.axis } else { None },
@@ -134,7 +138,9 @@ impl<'a> LossWriter<'a> {
             profile.score_channels.clear();
         }
 
-        let has_vectors = profile.axis.is_some_and(|axis| fact.shape[axis] != Some(1));
+        let has_vectors = profile
+            .axis
+            .is_some_and(|axis| fact.shape[axis] != Known(1));
         ensure!(
             has_vectors || !matches!(profile.meaning, OutputKind::Classes | OutputKind::Embedding),
             "'{output}', of shape {}, has one number at each place, so a {} would always be 0; \
@@ -225,7 +231,7 @@ impl<'a> LossWriter<'a> {
             .iter()
             .map(|&axis| shape[axis as usize])
             .product();
-        if place_count.is_some_and(|count| count < MIN_PLACES) {
+        if place_count.known().is_some_and(|count| count < MIN_PLACES) {
             return self.mean(&squares, rank, profile);
         }
         let tokens = self.tokens(&pair.student, rank, profile);
@@ -245,7 +251,9 @@ impl<'a> LossWriter<'a> {
         let b = self.b;
         let channel_axis = profile.axis.unwrap_or(1);
         let axis = channel_axis as i64;
-        let width = self.analysis.fullest_facts()[float].shape[channel_axis].unwrap_or(0);
+        let width = self.analysis.fullest_facts()[float].shape[channel_axis]
+            .known()
+            .unwrap_or(0);
         let score_channels = b.indices(profile.score_channels.iter().copied());
         let box_channels =
             b.indices((0..width).filter(|channel| !profile.score_channels.contains(channel)));

@@ -1,6 +1,7 @@
 //! Writes the terms of a loss that reads labels or targets.
 
 use anyhow::{Context, Result, ensure};
+use qat_graph::Dim::Known;
 use qat_graph::operators::ctc::CTC_LOSS;
 use qat_graph::{DType, Extent, ValueInfo, show_dims};
 
@@ -103,7 +104,7 @@ impl<'a> LossWriter<'a> {
                 "the CTC loss reads logits of the shape [samples, frames, letters], but '{output}' has {}",
                 show_dims(&fact.shape)
             );
-            head.class_count = fact.shape[2];
+            head.class_count = fact.shape[2].known();
             let blank = [("blank", i64::from(self.options.ctc_blank).into())];
             let losses = b.op_with(CTC_LOSS, &[&b.op("LogSoftmax", &[y]), expected], &blank);
             let shape = [shape.remove(0), Extent::Named("letters".into())];
@@ -118,7 +119,7 @@ impl<'a> LossWriter<'a> {
         if kind == LossKind::CrossEntropy {
             let axis = self.class_axis(output)?;
             head.class_axis = Some(axis);
-            head.class_count = fact.shape[axis];
+            head.class_count = fact.shape[axis].known();
             head.predicts_next_token = self.analysis.predicts_next_token(output);
             shape.remove(axis);
             let terms = b.op_with("qat.CrossEntropy", &[y, expected], &[("axis", axis.into())]);
@@ -152,7 +153,7 @@ impl<'a> LossWriter<'a> {
         let mut shape: Vec<Extent> = self.analysis.facts[output]
             .shape
             .iter()
-            .map(|&dim| dim.into())
+            .map(|dim| dim.known().into())
             .collect();
         let declared = self.declared_shape(output);
         for (extent, declared) in shape.iter_mut().zip(declared) {
@@ -192,10 +193,8 @@ impl<'a> LossWriter<'a> {
         if sizes.any(|size| size != Some(batch_size)) {
             return None;
         }
-        let first_size = match self.analysis.probed() {
-            Some(facts) => *facts[output].shape.first()?,
-            None => self.declared_shape(output).first()?.size(),
-        };
+        let first_size = self.analysis.fullest_facts()[output].shape.first()?.known();
+        let first_size = first_size.or_else(|| self.declared_shape(output).first()?.size());
         first_size.filter(|&size| size == batch_size)
     }
 
@@ -220,7 +219,7 @@ impl<'a> LossWriter<'a> {
             "`loss=bce-with-logits`".into()
         };
         ensure!(
-            fact.shape[axis] != Some(1),
+            fact.shape[axis] != Known(1),
             "'{output}', of shape {shape}, has one class on axis {axis}, so cross-entropy would \
              always be 0; use {remedy} or mse, or name another `class_axis`"
         );

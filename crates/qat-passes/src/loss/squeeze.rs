@@ -2,6 +2,7 @@
 //! batch of one sample.
 
 use anyhow::Result;
+use qat_graph::Dim::Known;
 use qat_graph::{Facts, Graph};
 
 use crate::rewrite::{Check, Patch, rewrite};
@@ -15,7 +16,7 @@ pub fn with_fixed_axes(graph: &Graph, facts: &Facts) -> Result<Graph> {
         let x = &node.inputs[0];
         let shape = &facts[x].shape;
         let axes: Vec<usize> = (0..shape.len())
-            .filter(|&axis| shape[axis] == Some(1))
+            .filter(|&axis| shape[axis] == Known(1))
             .collect();
         let squeezed = if axes.is_empty() {
             x.clone()
@@ -39,7 +40,7 @@ mod tests {
         let fixed = with_fixed_axes(&source, &Facts::of(&source).unwrap()).unwrap();
         assert_eq!(
             probe::facts(&fixed, Some(1), 0).unwrap()["y"].shape,
-            [Some(1), Some(5)]
+            [Known(1), Known(5)]
         );
     }
 }

@@ -3,6 +3,7 @@
 //! onnxruntime-genai's builder gives that axis a name. An empty cache can only be made, and the
 //! graph only tried at made-up sizes, once the number is known.
 
+use qat_graph::Dim::Known;
 use qat_graph::operators::group_query::{GROUP_QUERY_ATTENTION, PAST};
 use qat_graph::{Extent, Facts, Graph};
 
@@ -27,7 +28,7 @@ pub fn fix(graph: &mut Graph) {
             continue;
         }
         let heads = node.int("num_heads").unwrap_or(1) as usize;
-        let Some(hidden) = outputs[0].shape[2] else {
+        let Known(hidden) = outputs[0].shape[2] else {
             continue;
         };
         let caches = [node.input(PAST), node.input(PAST + 1)];

@@ -270,6 +270,7 @@ fn softmax_over_flattened(node: Node, b: &Builder) -> Node {
 
 #[cfg(test)]
 mod tests {
+    use qat_graph::Dim::{Known, Unknown};
     use qat_graph::Facts;
 
     use super::*;
@@ -312,7 +313,7 @@ mod tests {
         let clip = producer(&raised, "c");
         assert_eq!(clip.input(1), None);
         assert_eq!(*facts.value(&clip.inputs[2]).unwrap().to_f32(), [6.0]);
-        assert_eq!(facts["y"].shape, [None, Some(1), Some(4)]);
+        assert_eq!(facts["y"].shape, [Unknown, Known(1), Known(4)]);
     }
 
     #[test]

@@ -263,7 +263,7 @@ impl<'r, 'a> ParameterClassifier<'r, 'a> {
         let layer =
             layer::of(self.analysis.origin_node(name)?).filter(|layer| layer.is_standard())?;
         let shape = &self.analysis.facts[&layer.node.outputs[0]].shape;
-        *shape.get(layer.output_channel_axis(shape.len())?)?
+        shape.get(layer.output_channel_axis(shape.len())?)?.known()
     }
 
     /// Whether this use is that of the zeros in `Where(hidden, -inf, zeros)`.

@@ -1,6 +1,7 @@
 //! What a model takes and gives, for the choice of its loss.
 
 use anyhow::Result;
+use qat_graph::Dim::Known;
 use qat_graph::ValueInfo;
 
 use super::real_output::LossSubject;
@@ -51,7 +52,7 @@ impl AnalyzedModel {
             let fact = fact_of_end(working.graph, working.facts, name)?;
             Ok(ValueSignature {
                 meaning: analysis.profile(name).meaning,
-                has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Some(1)]),
+                has_one_number_a_sample: matches!(fact.shape[..], [_] | [_, Known(1)]),
                 name: name.into(),
             })
         };

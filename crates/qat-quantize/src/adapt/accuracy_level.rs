@@ -10,6 +10,7 @@ use anyhow::Result;
 use qat_base::Stage;
 use qat_calibration::probe::Runner;
 use qat_calibration::reference::Reference;
+use qat_graph::Dim::Known;
 use qat_graph::{Builder, DType, Graph, Model, Node, Tensor};
 use qat_passes::analysis::{AnalyzedModel, WorkingGraph};
 use qat_passes::packed::{Layout, MATMUL_NBITS};
@@ -153,7 +154,7 @@ fn with_rounded_activations(working: WorkingGraph, block_sizes: &HashMap<String,
         if old.is_any(&PACKABLE)
             && !old.flag("transA")
             && let Some(&block_size) = block_sizes.get(working.source_name(&old.outputs[0]))
-            && let Some(depth) =
+            && let Known(depth) =
                 working.facts[&old.inputs[1]].shape[usize::from(old.flag("transB"))]
         {
             node.inputs[0] = round_in_blocks(&b, &old.inputs[0], depth, block_size);

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use indexmap::IndexMap;
+use qat_graph::Dim::Known;
 use qat_graph::{DType, Node};
 use qat_targets::PlacementStyle;
 use qat_targets::layers::is_layer;
@@ -149,7 +150,8 @@ impl<'a> GroupFinder<'a, '_> {
         let mut next = 0;
         while let Some((&value, &axis)) = group.values.get_index(next) {
             next += 1;
-            if !self.is_inner(value) || *self.float.shape(value)?.get(axis)? != Some(group.channels)
+            if !self.is_inner(value)
+                || *self.float.shape(value)?.get(axis)? != Known(group.channels)
             {
                 return None;
             }
@@ -263,8 +265,11 @@ impl<'a> GroupFinder<'a, '_> {
         let names: Vec<&str> = positions.iter().filter_map(|&at| node.input(at)).collect();
         let is_own_vector = |name: &&str| {
             let constant = self.float.own_constant(name);
-            constant
-                .is_some_and(|constant| shape[axis].is_some_and(|size| constant.shape() == [size]))
+            constant.is_some_and(|constant| {
+                shape[axis]
+                    .known()
+                    .is_some_and(|size| constant.shape() == [size])
+            })
         };
         (axis == own_axis && names.iter().all(is_own_vector)).then_some(names)
     }

@@ -17,6 +17,7 @@ use indexmap::{IndexMap, IndexSet};
 use qat_calibration::gradients::Projection;
 use qat_calibration::probe::Runner;
 use qat_data::Dataset;
+use qat_graph::Dim::Known;
 use qat_graph::Node;
 use rayon::prelude::*;
 
@@ -251,7 +252,7 @@ impl<'a> Equalizer<'a, '_> {
         for layer in &group.readers {
             if let Some(node) = tapped.node(layer.output())
                 && let Some(shape) = self.float.shape(layer.output())
-                && let Some(channels) = shape[layer.channel_axis(shape.len())]
+                && let Known(channels) = shape[layer.channel_axis(shape.len())]
             {
                 let input = layer.node.inputs[0].as_str();
                 add(&node.inputs[0], input, group.values[input], group.channels);

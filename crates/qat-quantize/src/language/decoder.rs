@@ -71,7 +71,7 @@ impl<'a> Decoder<'a> {
         let (logits, _) = analysis.use_def.trace_back(&logits, |node| node.is("Cast"));
         let logits = logits.to_owned();
         let mut decoder = Self {
-            vocabulary: working.facts[&logits].shape[2].unwrap_or(0),
+            vocabulary: working.facts[&logits].shape[2].known().unwrap_or(0),
             width: 0,
             source: UseDef::new(&model.source().graph),
             working,

@@ -34,7 +34,7 @@ impl Decoder<'_> {
         let &[_, fixed_length] = &self.working.facts[name].shape[..] else {
             return None;
         };
-        let lengths = LENGTHS.map(|length| fixed_length.unwrap_or(length).max(1));
+        let lengths = LENGTHS.map(|length| fixed_length.known().unwrap_or(length).max(1));
         let mut all = lengths
             .into_iter()
             .map(|length| self.texts_of(name, length));

@@ -103,12 +103,8 @@ impl<'a> Tracer<'a, '_> {
     }
 
     fn last_size(&self, value: &str) -> Option<usize> {
-        let facts = self.decoder.analysis.probed();
-        let shape = &facts
-            .unwrap_or(self.decoder.working.facts)
-            .get(value)?
-            .shape;
-        shape.last().copied().unwrap_or(Some(1))
+        let shape = &self.decoder.analysis.fullest_facts().get(value)?.shape;
+        shape.last().map_or(Some(1), |size| size.known())
     }
 
     /// Whether the stream may be the input of a node at this position.

@@ -1,5 +1,6 @@
 //! Einsum, with any number of operands.
 
+use qat_graph::Dim::Known;
 use qat_graph::{DType, Fact, Facts, Node};
 
 use crate::harness::{Case, case, floats, integers};
@@ -91,5 +92,5 @@ fn an_implicit_output_has_the_ellipsis_then_capitals_then_small_letters() {
     let outputs = facts
         .infer(&Node::new("Einsum", &["x"], &["y"]).with("equation", "aZ..."))
         .unwrap();
-    assert_eq!(outputs[0].shape, [Some(4), Some(3), Some(2)]);
+    assert_eq!(outputs[0].shape, [Known(4), Known(3), Known(2)]);
 }

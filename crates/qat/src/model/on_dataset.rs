@@ -7,6 +7,7 @@ use qat_base::ErrorKind;
 use qat_data::{Feed, Order, Part, Samples};
 use qat_eval::checks::{AnswerKind, check_guess};
 use qat_eval::data::{NamedTensors, checked_batch_size, describe, min_batch_size};
+use qat_graph::Dim::Known;
 use qat_graph::Facts;
 use qat_passes::graph_analysis::GraphAnalysis;
 
@@ -53,8 +54,8 @@ impl Model {
             let fact = &facts[&first.name];
             let output = match fact.shape[..] {
                 _ if !fact.dtype.is_float() => AnswerKind::Classes(None),
-                [_] | [_, Some(1)] => AnswerKind::Score,
-                [_, class_count] => AnswerKind::Classes(class_count),
+                [_] | [_, Known(1)] => AnswerKind::Score,
+                [_, class_count] => AnswerKind::Classes(class_count.known()),
                 _ => AnswerKind::Other,
             };
             if let Some(guess) = guess {

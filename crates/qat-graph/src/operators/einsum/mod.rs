@@ -93,7 +93,7 @@ fn cheapest_pair(
         };
         let remaining = sizes.iter().filter(|(label, _)| remains(**label));
         remaining.fold(1usize, |count, (_, size)| {
-            count.saturating_mul(size.unwrap_or(TYPICAL_SIZE))
+            count.saturating_mul(size.known().unwrap_or(TYPICAL_SIZE))
         })
     })
 }

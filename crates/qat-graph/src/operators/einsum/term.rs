@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use qat_expr::Dim;
+use qat_expr::Dim::{Known, Unknown};
 
 use crate::graph::Builder;
 
@@ -94,7 +95,7 @@ impl Term {
     /// Takes diagonals until each label has one axis.
     pub fn diagonals(mut self, b: &Builder) -> Result<Self> {
         while let Some((first, second)) = self.repeated_axes() {
-            if let (Some(one), Some(other)) = (self.axes[first].size, self.axes[second].size) {
+            if let (Known(one), Known(other)) = (self.axes[first].size, self.axes[second].size) {
                 ensure!(
                     one == other,
                     "a diagonal needs axes of one size, not {one} and {other}"
@@ -126,13 +127,13 @@ impl Term {
         let one = b.ints(&[1]);
         for axis in &mut stretched.axes {
             let may_stretch =
-                labels.contains(&axis.label) && axis.size.is_none_or(|size| size == 1);
+                labels.contains(&axis.label) && axis.size.known().is_none_or(|size| size == 1);
             wanted.push(match other.position(axis.label) {
                 Some(position) if may_stretch => b.dim(&other.name, position as i64),
                 _ => one.clone(),
             });
             if may_stretch {
-                axis.size = None;
+                axis.size = Unknown;
             }
         }
         if wanted.iter().any(|size| *size != one) {
@@ -151,7 +152,7 @@ impl Term {
                 let end = start + count;
                 let known_size = self.axes[start..end]
                     .iter()
-                    .try_fold(1usize, |size, axis| size.checked_mul(axis.size?));
+                    .try_fold(1usize, |size, axis| size.checked_mul(axis.size.known()?));
                 let before = b.dims(x, 0, Some(start as i64));
                 let merged = b.ints(&[known_size.map_or(-1, |size| size as i64)]);
                 let after = b.dims(x, end as i64, None);

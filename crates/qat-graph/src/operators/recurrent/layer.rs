@@ -1,6 +1,7 @@
 //! Writes an LSTM, GRU or RNN node as input projections and a Recurrence for each direction.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::Known;
 use qat_expr::{DType, Dim, show_dims};
 
 use super::QUANTIZED_STATE;
@@ -93,7 +94,11 @@ impl<'a> RecurrentLayer<'a> {
         };
         let hidden = match node.int("hidden_size") {
             Some(size) => usize::try_from(size).ok(),
-            None => ctx.input(RECURRENT_WEIGHTS).shape.last().copied().flatten(),
+            None => ctx
+                .input(RECURRENT_WEIGHTS)
+                .shape
+                .last()
+                .and_then(|size| size.known()),
         };
         let hidden = hidden
             .filter(|size| (1..1 << 28).contains(size))
@@ -137,10 +142,10 @@ impl<'a> RecurrentLayer<'a> {
             "its input has shape {}, but must have rank 3",
             show_dims(&x.shape)
         );
-        let directions = Some(self.directions);
+        let directions = Known(self.directions);
         let batch = x.shape[usize::from(!self.batch_first)];
         let gates = self.cell.gates;
-        let blocks = |count: usize| Some(count * self.hidden);
+        let blocks = |count: usize| Known(count * self.hidden);
         let state = if self.batch_first {
             [batch, directions, blocks(1)]
         } else {

@@ -1,6 +1,7 @@
 //! A graph that runs once for each time step.
 
 use anyhow::{Context, Result, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{DType, Dim};
 
 use crate::DOMAIN;
@@ -87,8 +88,8 @@ impl TimeLoop {
 
     /// Returns the number of steps, and checks that the inputs agree on it and on the batch size.
     fn sequence_length(&self, ctx: &InferenceContext, inputs: &[Fact]) -> Result<Dim> {
-        let mut length = vec![None];
-        let mut batch_size = vec![None];
+        let mut length = vec![Unknown];
+        let mut batch_size = vec![Unknown];
         for (index, fact) in inputs[..self.states + self.sequences].iter().enumerate() {
             batch_size =
                 agree(&batch_size, &fact.shape[..1]).context("its inputs differ in batch size")?;
@@ -97,7 +98,7 @@ impl TimeLoop {
                     .context("its sequences differ in length")?;
             }
         }
-        ensure!(length != [Some(0)], "the sequence is empty");
+        ensure!(length != [Known(0)], "the sequence is empty");
         Ok(length[0])
     }
 

@@ -50,6 +50,7 @@ pub fn axis_weights(ctx: &InferenceContext, shape: &[usize]) -> Result<Vec<AxisW
     let mut steps = Vec::new();
     for (&axis, region) in axes.iter().zip(regions) {
         let (output, scale) = target.shape[axis]
+            .known()
             .zip(target.scales[axis])
             .context("its scales or sizes must follow from constants and shapes")?;
         let input = shape[axis];

@@ -3,6 +3,7 @@
 //! The arithmetic is float32, since that decides the sizes in onnxruntime.
 
 use anyhow::{Result, bail, ensure};
+use qat_expr::Dim::{Known, Unknown};
 use qat_expr::{Dim, show_dims};
 
 use super::{ROI, SCALES, SIZES, given};
@@ -49,7 +50,7 @@ impl Target {
     pub fn of(ctx: &InferenceContext, input: &[Dim]) -> Result<Self> {
         let axes = resized_axes(ctx.node, input.len())?;
         let has_length =
-            |index, length| given(ctx, index).is_some_and(|fact| fact.shape == [Some(length)]);
+            |index, length| given(ctx, index).is_some_and(|fact| fact.shape == [Known(length)]);
         ensure!(
             !crops(ctx.node) || has_length(ROI, 2 * axes.len()),
             "its roi must have {} values",
@@ -71,7 +72,8 @@ impl Target {
             scales: vec![Some(1.0); input.len()],
         };
         for (&axis, AxisTarget { size, scale }) in axes.iter().zip(resized) {
-            let fills_empty_axis = input[axis] == Some(0) && size.is_some_and(|size| size > 0);
+            let fills_empty_axis =
+                input[axis] == Known(0) && size.known().is_some_and(|size| size > 0);
             ensure!(
                 !fills_empty_axis,
                 "it cannot fill the empty input {}",
@@ -89,7 +91,7 @@ fn from_scales(ctx: &InferenceContext, old_sizes: &[Dim]) -> Result<Vec<AxisTarg
     let Some(scales) = &ctx.float_input(SCALES)?.value else {
         return Ok(vec![
             AxisTarget {
-                size: None,
+                size: Unknown,
                 scale: None
             };
             old_sizes.len()
@@ -101,13 +103,11 @@ fn from_scales(ctx: &InferenceContext, old_sizes: &[Dim]) -> Result<Vec<AxisTarg
         "its scales {scales:?} must be positive"
     );
     let resize = |(old_size, &scale): (&Dim, &f32)| {
-        let size = old_size.map(|size| {
-            if scale == 1.0 {
-                size
-            } else {
-                (size as f32 * scale) as usize
-            }
-        });
+        let size = match *old_size {
+            Known(size) if scale != 1.0 => Known((size as f32 * scale) as usize),
+            size if scale.fract() == 0.0 => size * Known(scale as usize),
+            _ => Unknown,
+        };
         AxisTarget {
             size,
             scale: Some(scale),
@@ -120,10 +120,11 @@ fn from_scales(ctx: &InferenceContext, old_sizes: &[Dim]) -> Result<Vec<AxisTarg
 /// largest of the ratios scales them all.
 fn from_sizes(node: &Node, old_sizes: &[Dim], sizes: &[Dim]) -> Vec<AxisTarget> {
     let ratio = |(&old, &new): (&Dim, &Dim)| {
-        Some(if old? == new? {
+        let (old, new) = old.known().zip(new.known())?;
+        Some(if old == new {
             1.0
         } else {
-            new? as f32 / old? as f32
+            new as f32 / old as f32
         })
     };
     let ratios = old_sizes.iter().zip(sizes).map(ratio);
@@ -142,9 +143,8 @@ fn from_sizes(node: &Node, old_sizes: &[Dim], sizes: &[Dim]) -> Vec<AxisTarget> 
     let known_ratios: Option<Vec<f32>> = ratios.collect();
     let scale = known_ratios.and_then(|ratios| ratios.into_iter().reduce(decide));
     let resize = |old_size: &Dim| {
-        let size = old_size
-            .zip(scale)
-            .map(|(size, scale)| (size as f32 * scale).round() as usize);
+        let scaled = |(size, scale): (usize, f32)| (size as f32 * scale).round() as usize;
+        let size = old_size.known().zip(scale).map(scaled).into();
         AxisTarget { size, scale }
     };
     old_sizes.iter().map(resize).collect()

@@ -1,6 +1,7 @@
 //! Copies a node that leaves the samples where they are, and finds them in its outputs.
 
 use anyhow::{Result, bail, ensure};
+use qat_graph::Dim::Known;
 use qat_graph::Node;
 
 use super::{BatchRewriter, GROWTH, Place};
@@ -103,7 +104,7 @@ impl BatchRewriter<'_> {
         let keeps_length = |input: &String| {
             self.places
                 .get(input)
-                .is_none_or(|place| self.base[input].shape[place.axis] == Some(before[axis]))
+                .is_none_or(|place| self.base[input].shape[place.axis] == Known(before[axis]))
         };
         ensure!(source.inputs.iter().all(keeps_length), "it may mix samples");
         Ok(Some(Place {

@@ -24,6 +24,7 @@ mod stacked;
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use qat_graph::Dim::Known;
 use qat_graph::operators::region;
 use qat_graph::{BatchAxis, Builder, Extent, Facts, Graph, Node};
 
@@ -61,7 +62,7 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
         graph
             .output_names()
             .iter()
-            .any(|name| facts[name].shape.first() != Some(&Some(1)))
+            .any(|name| facts[name].shape.first() != Some(&Known(1)))
     };
     if as_declared.is_some_and(grows) {
         return unchanged();
@@ -93,7 +94,7 @@ pub fn free(graph: &Graph) -> (Graph, Option<String>) {
 /// Whether the first axis of any output has this size.
 fn has_batch_in_outputs(graph: &Graph, facts: &Facts, size: usize) -> bool {
     let mut outputs = graph.output_names().into_iter();
-    outputs.any(|name| facts[name].shape.first() == Some(&Some(size)))
+    outputs.any(|name| facts[name].shape.first() == Some(&Known(size)))
 }
 
 /// Returns the first axis of the inputs, if it is the batch axis of all, with one size.
@@ -184,7 +185,7 @@ impl<'a> BatchRewriter<'a> {
         for name in graph.output_names() {
             let is_first = rewriter.places.get(name) == Some(&Place::FIRST);
             ensure!(
-                is_first && base[name].shape[0] == Some(batch_size),
+                is_first && base[name].shape[0] == Known(batch_size),
                 "the output '{name}' has no batch axis"
             );
         }
@@ -229,7 +230,7 @@ impl<'a> BatchRewriter<'a> {
     /// Whether the graph takes exactly one sample. Whatever it computes then belongs to that
     /// sample, and can be done for each.
     fn takes_one_sample(&self) -> bool {
-        self.declared[&self.graph.inputs[0].name].shape[0] == Some(1)
+        self.declared[&self.graph.inputs[0].name].shape[0] == Known(1)
     }
 
     /// Moves the nodes that have been written to the copy, if they take the grown batch.

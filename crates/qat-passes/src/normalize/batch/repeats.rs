@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use qat_graph::Dim::Known;
 use qat_graph::operators::layer::{self, LayerKind};
 use qat_graph::{Fact, Node};
 
@@ -49,13 +50,13 @@ impl BatchRewriter<'_> {
                 || self.is_broadcast(name, axis) || (is_recurrent && is_zero(fact));
             if self.batch_size > 1 && is_same_for_all() {
                 ensure!(
-                    fact.shape.get(axis) == Some(&Some(self.batch_size)),
+                    fact.shape.get(axis) == Some(&Known(self.batch_size)),
                     "'{name}' does not fit the batch"
                 );
                 *name = self.b.gather(name, &self.b.ints(&[0]), axis as i64);
             } else {
                 ensure!(
-                    fact.shape.get(axis) == Some(&Some(1)),
+                    fact.shape.get(axis) == Some(&Known(1)),
                     "'{name}' holds values for a whole batch"
                 );
             }
@@ -82,7 +83,7 @@ impl BatchRewriter<'_> {
         };
         let row = &self.grown[&expand.inputs[0]].shape;
         let axis_in_row = (axis + row.len()).checked_sub(self.base[name].rank());
-        axis_in_row.is_none_or(|at| row.get(at) == Some(&Some(1)))
+        axis_in_row.is_none_or(|at| row.get(at) == Some(&Known(1)))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use qat_graph::Dim::Known;
 use qat_graph::Node;
 
 use super::BatchRewriter;
@@ -37,11 +38,11 @@ impl BatchRewriter<'_> {
     pub(super) fn sizes_of_one_sample(&self, x: &str, axes: Range<usize>) -> String {
         let b = &self.b;
         let size = |axis: usize| match (self.declared[x].shape[axis], self.places.get(x)) {
-            (Some(size), _) => b.indices([size]),
-            (None, Some(place)) if place.axis == axis => {
+            (Known(size), _) => b.indices([size]),
+            (_, Some(place)) if place.axis == axis => {
                 b.div(&b.dim(x, axis as i64), &self.sample_count())
             }
-            (None, _) => b.dim(x, axis as i64),
+            _ => b.dim(x, axis as i64),
         };
         let sizes: Vec<String> = axes.map(size).collect();
         if sizes.is_empty() {

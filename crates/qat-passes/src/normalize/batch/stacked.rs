@@ -5,6 +5,7 @@
 //! one sample.
 
 use anyhow::{Context, Result, bail, ensure};
+use qat_graph::Dim::Known;
 use qat_graph::operators::{self, Role, reduce, reshape};
 use qat_graph::{InferenceContext, Node};
 
@@ -172,14 +173,14 @@ impl BatchRewriter<'_> {
         let Some(&Place { axis, outer }) = self.places.get(name) else {
             return Ok(b.op("Expand", &[name, &shape]));
         };
-        let are_first = outer == 1 && fact.shape[..axis].iter().all(|&size| size == Some(1));
+        let are_first = outer == 1 && fact.shape[..axis].iter().all(|&size| size == Known(1));
         if are_first {
             return Ok(b.reshape(name, &shape));
         }
 
         // See the value as [before, samples, after], and bring the samples to the front.
         ensure!(
-            outer == 1 || fact.shape[axis].is_some(),
+            outer == 1 || fact.shape[axis].is_known(),
             "the order of its samples depends on a size that varies"
         );
         let sizes_before = b.concat(

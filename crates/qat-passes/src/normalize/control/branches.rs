@@ -11,6 +11,9 @@ use super::sequences::Sequence;
 use crate::graph_analysis::has_layers;
 use crate::probe;
 
+/// Input sizes that are very short, odd or very long, at which a model may take another branch.
+const UNUSUAL_SIZES: [usize; 5] = [1, 2, 3, 1031, 1 << 20];
+
 /// What is known of the condition of an If.
 #[derive(Clone, Copy)]
 struct Condition {
@@ -32,22 +35,32 @@ impl Flattener<'_> {
             let is_certain = true;
             return self.add_branch(node, Condition { value, is_certain });
         }
-        // One branch alone stays within one plan, which is faster. But layers in the other show
-        // that it is meant to run, unless it is that of a decoder with a cache.
-        let usual = self.usual_truth(&node.inputs[0]);
+        let condition = &node.inputs[0];
+        let usual = self.truth_at(condition, &probe::SIZES);
         let has_cache = self
             .graph
             .inputs
             .iter()
             .any(|info| info.empty_cache_shape(1).is_some());
-        let mut assumed =
-            usual.filter(|&value| has_cache || !has_layers(branches[usize::from(value)]));
+        // One branch alone stays within one plan, which is faster. But layers in the other show
+        // that it is meant to run, and so do unusual sizes that pick it. A decoder's other branch
+        // is for a cache that is not empty.
+        let other_runs = |value: bool| {
+            has_layers(branches[usize::from(value)])
+                || (UNUSUAL_SIZES.iter())
+                    .any(|&size| self.truth_at(condition, &[size]) == Some(!value))
+        };
+        let mut assumed = usual.filter(|&value| has_cache || !other_runs(value));
         if assumed.is_none() {
             let before = self.clone();
-            let by_rank = self.add_both_branches(node)?;
-            if by_rank.is_some() {
+            assumed = match self.add_both_branches(node) {
+                Ok(None) => None,
+                Ok(by_rank) => usual.or(by_rank),
+                // The other branch may not take the shapes that the model declares.
+                Err(error) => Some(usual.ok_or(error)?),
+            };
+            if assumed.is_some() {
                 *self = before;
-                assumed = usual.or(by_rank);
             }
         }
         let Some(value) = assumed else { return Ok(()) };
@@ -55,14 +68,15 @@ impl Flattener<'_> {
         self.add_branch(node, Condition { value, is_certain })
     }
 
-    /// Returns the value that a condition on sizes that vary has at every ordinary input size.
-    fn usual_truth(&self, condition: &str) -> Option<bool> {
+    /// Returns the value that a condition on sizes that vary has at all of these that the graph takes.
+    fn truth_at(&self, condition: &str, sizes: &[usize]) -> Option<bool> {
         // The sizes in a loop's first iteration say nothing of the later ones.
         if self.regions.iter().any(|region| region.is_loop) {
             return None;
         }
-        let sizes = probe::SIZES.into_iter();
-        let mut probes = sizes.filter_map(|size| probe::facts(&self.graph, None, size));
+        let mut probes = sizes
+            .iter()
+            .filter_map(|&size| probe::facts(&self.graph, None, size));
         let first = truth(&probes.next()?[condition])?;
         probes
             .all(|facts| truth(&facts[condition]) == Some(first))
@@ -168,6 +182,11 @@ mod tests {
 
     /// `y` is `x * w` if `subject` equals 3, and else `-x`.
     fn branching(subject: Node) -> Result<Graph> {
+        branching_on([subject])
+    }
+
+    /// Does the same, where several nodes compute the subject.
+    fn branching_on(subject: impl IntoIterator<Item = Node>) -> Result<Graph> {
         let branch = |constants, text| Graph {
             inputs: Vec::new(),
             ..graph(&[], constants, [node(text)])
@@ -178,7 +197,10 @@ mod tests {
                 branch(&[("w", weights(&[3]))], "t = Mul x w"),
             )
             .with("else_branch", branch(&[], "t = Neg x"));
-        let nodes = [subject, node("is_three = Equal subject three"), choice];
+        let nodes = subject
+            .into_iter()
+            .chain([node("is_three = Equal subject three"), choice])
+            .collect::<Vec<_>>();
         let (inlined, _) = flatten(&graph(&[3], &[("three", Tensor::vector(&[3]))], nodes))?;
         Ok(inlined)
     }
@@ -193,13 +215,20 @@ mod tests {
     }
 
     #[test]
-    fn a_varying_size_picks_the_usual_branch_and_refuses_the_other() {
+    fn a_varying_size_keeps_both_branches_if_an_unusual_one_picks_the_other() {
         let graph = branching(node("subject = Shape x").with("end", 1)).unwrap();
-        assert_eq!(operators(&graph), ["Shape", "Equal", "Neg", "Assume"]);
+        assert_eq!(operators(&graph).last(), Some(&"Merge"));
         assert!(
-            probe::facts(&graph, Some(2), 0).is_some()
-                && probe::facts(&graph, Some(3), 0).is_none()
+            [2, 3]
+                .iter()
+                .all(|&size| probe::facts(&graph, Some(size), 0).is_some())
         );
+    }
+
+    #[test]
+    fn a_branch_that_no_size_picks_is_left_out() {
+        let graph = branching_on([node("count = Size x"), node("subject = Neg count")]).unwrap();
+        assert_eq!(operators(&graph), ["Size", "Neg", "Equal", "Neg", "Assume"]);
     }
 
     #[test]

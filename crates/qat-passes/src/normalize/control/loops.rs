@@ -161,7 +161,7 @@ impl Flattener<'_> {
             let fact = self.fact(name)?;
             let axis = fact.axis(setting("scan_input_axes", index))?;
             axes.push(axis as i64);
-            lengths.extend(fact.shape[axis]);
+            lengths.extend(fact.shape[axis].known());
         }
         ensure!(
             lengths.len() <= 1,

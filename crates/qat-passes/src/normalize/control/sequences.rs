@@ -248,7 +248,7 @@ impl Flattener<'_> {
                 Run::Rows(rows) | Run::Slices { starts: rows, .. } => rows,
                 Run::Earlier(state) => return Err(read_in_loop(state)),
             };
-            let count = self.fact(rows)?.shape.first().copied().flatten();
+            let count = self.fact(rows)?.shape.first().and_then(|size| size.known());
             let count =
                 count.context("the length of its sequence must be the same for all inputs")?;
             ensure!(

@@ -130,5 +130,5 @@ fn axis_before(ctx: &InferenceContext, result: &[Dim], axis: usize) -> Result<Op
 /// Returns the size of an axis, and the number of elements in one step along it.
 fn size_and_stride(shape: &[Dim], axis: usize) -> Option<(usize, usize)> {
     let stride: Dim = shape[axis + 1..].iter().copied().product();
-    shape[axis].zip(stride)
+    shape[axis].known().zip(stride.known())
 }
