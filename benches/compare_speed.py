@@ -29,12 +29,12 @@ def fastest(timings: Iterable[Timing]) -> Timing:
     return min(timings, key=lambda timing: timing["step_ms"])
 
 
-def time_torch(workload: Path, mode: str, precision: str | None, *flags: object) -> Timing:
+def time_torch(workload: Path, mode: str, precision: str | None) -> Timing:
     """Runs time_torch.py in a process of its own."""
     if precision is None:
         choices = ["f32", "bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["f32"]
-        return fastest(time_torch(workload, mode, choice, *flags) for choice in choices)
-    command = [sys.executable, "-m", "benches.time_torch", workload, mode, "--seconds", 3, *flags]
+        return fastest(time_torch(workload, mode, choice) for choice in choices)
+    command = [sys.executable, "-m", "benches.time_torch", workload, mode, "--seconds", 3]
     return json.loads(run(*command, *(["--bf16"] if precision == "bf16" else [])))
 
 

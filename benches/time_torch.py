@@ -15,7 +15,6 @@ import numpy as np
 import torch
 
 from tests.python.recording.torch_reference import load
-from tests.python.support.arrays import repeated
 
 
 def status_mib(field: str) -> float:
@@ -26,7 +25,7 @@ def status_mib(field: str) -> float:
 
 def training_step(args: argparse.Namespace) -> Callable[[], float]:
     """Loads the workload, and returns a function that takes a step and returns its loss."""
-    batch = repeated(dict(np.load(args.workload / "batch.npz")), args.repeat)
+    batch = dict(np.load(args.workload / "batch.npz"))
     feeds = {name: torch.from_numpy(array) for name, array in batch.items()}
     labels = feeds.pop("labels").to(args.device)
     path = args.workload / ("float.onnx" if args.mode == "float" else "model.onnx")
@@ -69,7 +68,6 @@ def main() -> None:
     parser.add_argument("mode", choices=["eager", "compile", "float"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bf16", action="store_true")
-    parser.add_argument("--repeat", type=int, default=1, help="copies of the batch to stack, to fill a GPU")
     parser.add_argument("--seconds", type=float, default=6)
     args = parser.parse_args()
 

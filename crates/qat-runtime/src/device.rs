@@ -168,6 +168,14 @@ impl Device {
         self.install(|| self.executor.check())
     }
 
+    /// Tells the user why a GPU launches the kernels of a run one by one, if it could not capture them.
+    pub fn capture_notice(&self) -> Option<String> {
+        let reason = self.executor.capture_failure()?;
+        Some(format!(
+            "the GPU could not capture a step ({reason}), so it launches each kernel by itself, which is slower"
+        ))
+    }
+
     /// The same device with errors of its own, and a log for the losses of the runs on it.
     pub fn with_loss_log(&self) -> (Self, Box<dyn LossLog>) {
         let (executor, log) = self.install(|| Arc::clone(&self.executor).with_loss_log());

@@ -43,6 +43,10 @@ pub trait Executor: Send + Sync {
     fn first_not_finite(&self, _: &Buffer) -> Result<Option<f32>> {
         Ok(None)
     }
+    /// Why a GPU could not capture a run, if it could not.
+    fn capture_failure(&self) -> Option<&str> {
+        None
+    }
     /// An executor on the same device with errors of its own, and a log for its losses.
     fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>);
 }

@@ -1,10 +1,11 @@
-//! Compiles our kernels for NVIDIA GPUs, with none present. It needs NVRTC and CUDA's headers,
-//! which `kernels/gpu/cuda_from_wheels.py` provides, and any wgpu adapter to allocate on.
+//! Compiles our kernels for NVIDIA GPUs, with none present. It needs a `python3` on the path that
+//! has `kernels/nvrtc/requirements.txt`, and any wgpu adapter to allocate on.
 //!
 //! A chain's kernel is generated for that chain. The self-test reaches every function, access and
 //! store that one is made of, and the corpus adds the chains of real models.
 
 use std::collections::BTreeSet;
+use std::ffi::CStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use qat_graph::{Fact, Tensor, ValueInfo};
 use qat_kernels_gpu::Traits;
 use qat_kernels_gpu::offline::{Collected, Collector};
+use qat_nvrtc::{Compiler, Places, Target, Version};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
 use qat_passes::pipeline::Options;
@@ -36,11 +38,27 @@ fn device(collector: &Arc<Collector>, threads: usize, precision: Precision) -> D
         .unwrap()
 }
 
+/// The compiler for an architecture: NVRTC 12 for the older one, and 13 for the newer.
+fn compiler(architecture: u32) -> &'static Compiler {
+    let major = if architecture < 90 { 12 } else { 13 };
+    let driver = Version { major, minor: 0 };
+    let compiler = qat_nvrtc::serve(Target {
+        architecture,
+        driver,
+    })
+    .unwrap();
+    assert_eq!(compiler.version().major, major);
+    compiler
+}
+
 /// Compiles the kernels that are new since the last call, and returns each with its PTX.
 fn compile(collector: &Collector) -> Vec<(Collected, String)> {
-    let compile = |kernel: Collected| match kernel.compile() {
-        Ok(ptx) => (kernel, ptx),
-        Err(error) => panic!("{error:#}"),
+    let compile = |kernel: Collected| {
+        let source = kernel.source().unwrap();
+        match compiler(kernel.architecture).inspect(&source, kernel.architecture) {
+            Ok(compiled) => (kernel, compiled.ptx),
+            Err(error) => panic!("NVRTC refuses {}: {error:#}", kernel.describe()),
+        }
     };
     let compiled: Vec<_> = collector.take().into_par_iter().map(compile).collect();
     println!("{} kernels compiled", compiled.len());
@@ -132,6 +150,110 @@ fn every_kernel_compiles_in_every_variant() {
             "the self-test does not reach the kernel {kernel}"
         );
     }
+}
+
+/// Makes the calls that CubeCL makes, and returns what it would hand to the driver, or else the log.
+#[allow(unsafe_code, reason = "cudarc marks calling NVRTC as unsafe")]
+fn compile_as_cubecl(source: &CStr, architecture: &str) -> Result<Vec<u8>, String> {
+    use cudarc::nvrtc::result;
+    let program = result::create_program(source, None).unwrap();
+    let architecture = format!("--gpu-architecture={architecture}");
+    let options = [
+        &architecture,
+        "--include-path=/nowhere/include",
+        "-lineinfo",
+    ];
+    // SAFETY: the program has been created, and is never destroyed.
+    let (compiled, bytes) = unsafe {
+        match result::compile_program(program, &options) {
+            Ok(()) => (true, result::get_ptx(program)),
+            Err(_) => (false, result::get_program_log(program)),
+        }
+    };
+    let bytes: Vec<u8> = bytemuck::cast_vec(bytes.unwrap());
+    if compiled {
+        Ok(bytes)
+    } else {
+        Err(CStr::from_bytes_with_nul(&bytes)
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .into())
+    }
+}
+
+#[test]
+fn cubecl_gets_machine_code_from_the_compiler_that_suits_each_gpu() {
+    let source = c"#include <mma.h>\nextern \"C\" __global__ void negate(float *x) { *x = -*x; }";
+    for (architecture, name) in ARCHITECTURES.into_iter().zip(["sm_80", "sm_90a"]) {
+        compiler(architecture);
+        let cubin = compile_as_cubecl(source, name).unwrap();
+        assert!(cubin.starts_with(b"\x7fELF"));
+        let log = compile_as_cubecl(c"void broken(", name).unwrap_err();
+        assert!(log.contains("expected a"), "{log}");
+    }
+}
+
+#[test]
+fn a_compiled_kernel_is_kept_for_the_next_process() {
+    let cache = tempfile::tempdir().unwrap();
+    let target = Target {
+        architecture: 80,
+        driver: Version {
+            major: 12,
+            minor: 8,
+        },
+    };
+    let cubin = |source: &CStr| {
+        let compiler = Compiler::choose(
+            &Places::of_this_machine(),
+            target,
+            Some(cache.path().into()),
+        );
+        compiler
+            .unwrap()
+            .cubin(source, &[c"--gpu-architecture=sm_80".into()])
+            .unwrap()
+    };
+    let written = || {
+        let files = fs::read_dir(cache.path()).unwrap().map(Result::unwrap);
+        BTreeSet::from_iter(
+            files.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap())),
+        )
+    };
+    let source = c"extern \"C\" __global__ void fill(float *x) { *x = 1; }";
+    let first = cubin(source);
+    let before = written();
+    assert_eq!((cubin(source), written()), (first.clone(), before.clone()));
+    assert_ne!(
+        cubin(c"extern \"C\" __global__ void fill(float *x) { *x = 2; }"),
+        first
+    );
+    assert_eq!(written().len(), before.len() + 1);
+}
+
+#[test]
+fn a_gpu_that_only_the_newer_or_the_older_nvrtc_knows_gets_that_one() {
+    let chosen = |architecture, major| {
+        let driver = Version { major, minor: 0 };
+        let compiler = Compiler::choose(
+            &Places::of_this_machine(),
+            Target {
+                architecture,
+                driver,
+            },
+            None,
+        );
+        compiler
+            .map(|compiler| compiler.version().major)
+            .map_err(|error| error.to_string())
+    };
+    assert_eq!((chosen(70, 13), chosen(121, 13)), (Ok(12), Ok(13)));
+    let refusal = chosen(121, 12).unwrap_err();
+    assert!(
+        refusal.contains("needs a newer driver") && refusal.contains("does not know this GPU"),
+        "{refusal}"
+    );
 }
 
 #[test]

@@ -31,6 +31,9 @@ pub struct Benchmark {
     pub steps: usize,
     /// The number of samples in each step.
     pub batch_size: usize,
+    /// Why the step was slower than the device allows, if a GPU could not capture it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
 }
 
 /// Times a trainer's step for a few seconds, with all of `batch` as one batch.
@@ -84,5 +87,6 @@ pub fn benchmark(trainer: &mut Trainer, batch: &Dataset) -> Result<Benchmark> {
         first_loss,
         steps: times.len() * series,
         batch_size,
+        notice: trainer.module.device.capture_notice(),
     })
 }

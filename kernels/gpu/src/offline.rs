@@ -1,9 +1,9 @@
-//! Compiles kernels for NVIDIA GPUs that are not there.
+//! Writes the CUDA C++ of kernels for NVIDIA GPUs that are not there.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use cubecl::ir::features::{Plane, TypeUsage};
 use cubecl::ir::nvidia::SmArch;
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind, TargetProperties};
@@ -13,7 +13,6 @@ use cubecl_cpp::cuda::arch::CudaArchitecture;
 use cubecl_cpp::cuda::mma::CudaCmmaCompiler;
 use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures, register_wmma_features};
 use cubecl_cuda::{CudaCompilationOptions, CudaCompiler, CudaRuntime};
-use cudarc::nvrtc::{CompileOptions, compile_ptx_with_opts};
 
 /// Takes the launches of a [`Gpu`](crate::gpu::Gpu) in place of its device, and keeps each distinct
 /// kernel.
@@ -92,7 +91,7 @@ impl Collected {
     }
 
     /// The kernel as CUDA C++.
-    fn source(&self) -> Result<String> {
+    pub fn source(&self) -> Result<String> {
         let is_hopper = self.architecture >= 90;
         let supports_features = CppSupportedFeatures {
             fast_math: true,
@@ -115,32 +114,6 @@ impl Collected {
         Ok(CudaCompiler::default()
             .compile(define_kernel(&*self.kernel)?, &options)?
             .to_string())
-    }
-
-    /// Runs NVRTC as CubeCL would, and returns the PTX. A real architecture makes it assemble that
-    /// too.
-    pub fn compile(&self) -> Result<String> {
-        let headers = cubecl_cuda::install::cuda_path()
-            .context("set CUDA_PATH to a folder with CUDA's headers")?;
-        let include_paths = ["include", "include/cccl"]
-            .map(|folder| headers.join(folder).display().to_string())
-            .into();
-        let suffix = if self.architecture >= 90 { "a" } else { "" };
-        let options = vec![format!(
-            "--gpu-architecture=sm_{}{suffix}",
-            self.architecture
-        )];
-        let ptx = compile_ptx_with_opts(
-            self.source()?,
-            CompileOptions {
-                include_paths,
-                options,
-                ..Default::default()
-            },
-        );
-        Ok(ptx
-            .map_err(|error| anyhow!("NVRTC refuses {}: {error}", self.describe()))?
-            .to_src())
     }
 }
 

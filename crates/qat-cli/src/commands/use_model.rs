@@ -179,6 +179,9 @@ impl Bench {
             .then(|| qat::profile(&self.artifacts, &batch, &device))
             .transpose()?;
         let timing = qat::benchmark(&self.artifacts, &batch, &device)?;
+        if let Some(notice) = &timing.notice {
+            frontend.notice(notice);
+        }
         if self.json {
             let mut json = serde_json::to_value(&timing)?;
             if let Some(profile) = &profile {

@@ -31,41 +31,9 @@ pub struct Adapter {
     device: CubeDevice,
 }
 
-/// Lists NVIDIA's GPUs by their index. The list is empty without a driver or a GPU; an error says
-/// what else is missing.
+/// Lists NVIDIA's GPUs by their index. The list is empty without a driver or a GPU.
 #[cfg(feature = "cuda")]
-#[allow(unsafe_code, reason = "cudarc marks loading a library as unsafe")]
 pub fn cuda_adapters() -> Result<Vec<Adapter>> {
-    use cudarc::{driver, nvrtc};
-
-    // SAFETY: this only loads NVIDIA's driver library, which any use of CUDA does.
-    let has_driver = unsafe { driver::sys::is_culib_present() };
-    if !has_driver {
-        return Ok(Vec::new());
-    }
-    let count = match driver::CudaContext::device_count() {
-        Ok(0) | Err(driver::DriverError(driver::sys::CUresult::CUDA_ERROR_NO_DEVICE)) => {
-            return Ok(Vec::new());
-        }
-        Ok(count) => count,
-        Err(error) => anyhow::bail!(
-            "the NVIDIA driver reports {:?}; see what nvidia-smi says",
-            error.0
-        ),
-    };
-    // SAFETY: this only loads NVIDIA's compiler library, which any use of CUDA does.
-    let has_nvrtc = unsafe { nvrtc::sys::is_culib_present() };
-    ensure!(
-        has_nvrtc,
-        "there is an NVIDIA GPU, but no libnvrtc.so to compile kernels with; install the \
-         CUDA toolkit, and add its lib64 to LD_LIBRARY_PATH"
-    );
-    ensure!(
-        cubecl::cuda::install::cuda_path()
-            .is_some_and(|path| path.join("include/cuda_runtime.h").is_file()),
-        "there is an NVIDIA GPU, but no CUDA headers to compile kernels with; install the CUDA \
-         toolkit, and set CUDA_PATH to the folder that holds include/cuda_runtime.h"
-    );
     let adapter = |index| {
         Ok(Adapter {
             id: format!("cuda:{index}"),
@@ -73,7 +41,7 @@ pub fn cuda_adapters() -> Result<Vec<Adapter>> {
             device: CubeDevice::cuda(index)?,
         })
     };
-    (0..count as usize).map(adapter).collect()
+    (0..super::cuda::device_count()?).map(adapter).collect()
 }
 
 /// The best adapter that wgpu finds, if it finds any.
@@ -214,18 +182,7 @@ impl Adapter {
         match &self.device {
             device if started.contains(device) => return Ok(()),
             #[cfg(feature = "cuda")]
-            CubeDevice::Cuda(device) => {
-                let context = cudarc::driver::CudaContext::new(device.index).map_err(|error| {
-                    anyhow::anyhow!(
-                        "the NVIDIA driver reports {:?}; see whether another \
-                         process fills the GPU",
-                        error.0
-                    )
-                })?;
-                // CubeCL is about to use the same context, and would otherwise have to build it
-                // again.
-                std::mem::forget(context);
-            }
+            CubeDevice::Cuda(device) => super::cuda::prepare(device.index)?,
             #[cfg(feature = "wgpu")]
             CubeDevice::Wgpu(device) => {
                 use cubecl::wgpu::{

@@ -1,8 +1,8 @@
 //! One user's view of a GPU: its queue, and the faults of its runs.
 
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Error, Result};
 use burn_cubecl::CubeDevice;
@@ -31,6 +31,8 @@ pub struct EngineState {
     pub device: CubeDevice,
     /// The format in which the backward pass's GEMMs use tensor cores, if they do.
     pub cores: Option<TensorCores>,
+    /// Why a run could not be captured, once that has been given up.
+    pub capture_failure: OnceLock<String>,
     /// The checks that kernels may raise, indexed by [`CheckId`].
     checks: Mutex<Vec<PlacedCheck>>,
     /// The bytes uploaded since the host last waited for the device.
@@ -62,6 +64,7 @@ impl GpuEngine {
             gpu,
             device,
             cores,
+            capture_failure: OnceLock::new(),
             checks: Mutex::default(),
             pending_bytes: AtomicUsize::new(0),
             is_unchecked: AtomicBool::new(false),

@@ -20,6 +20,7 @@ pub fn explain(error: &ServerError) -> Error {
         // A buffer whose allocation failed is not found when it is used.
         ServerError::Launch(LaunchError::OutOfMemory { .. })
         | ServerError::Io(IoError::NotFound { .. }) => out_of_memory(""),
+        // On Linux the driver is given machine code, which does not have this problem.
         _ if error.to_string().contains("UNSUPPORTED_PTX_VERSION") => {
             anyhow!(
                 "NVRTC is newer than the NVIDIA driver; update the driver, or use an \
@@ -27,23 +28,24 @@ pub fn explain(error: &ServerError) -> Error {
             )
         }
         _ => {
-            // The rest is a backtrace or a kernel's whole source.
-            let text = error.to_string();
-            let lines = text
-                .lines()
-                .map(str::trim)
-                .take_while(|line| !["Backtrace:", "[Source]"].contains(line));
-            let cause = lines
-                .filter(|line| !["", "Caused by:"].contains(line))
-                .take(8)
-                .collect::<Vec<_>>()
-                .join(" ");
+            let cause = first_lines(&error.to_string());
             anyhow!(
                 "the GPU failed ({cause}); `qat selftest` checks it, and the device cpu \
                  always works"
             )
         }
     }
+}
+
+/// Returns the start of one of CubeCL's messages, on one line. The rest is a backtrace or a kernel's
+/// whole source.
+pub fn first_lines(message: &str) -> String {
+    let lines = message
+        .lines()
+        .map(str::trim)
+        .take_while(|line| !["Backtrace:", "[Source]"].contains(line));
+    let telling = lines.filter(|line| !["", "Caused by:"].contains(line));
+    telling.take(8).collect::<Vec<_>>().join(" ")
 }
 
 fn out_of_memory(detail: &str) -> Error {

@@ -58,6 +58,10 @@ impl Executor for GpuEngine {
         self.check_faults()
     }
 
+    fn capture_failure(&self) -> Option<&str> {
+        self.capture_failure.get().map(String::as_str)
+    }
+
     fn with_loss_log(self: Arc<Self>) -> (Arc<dyn Executor>, Box<dyn LossLog>) {
         let engine = self.with_own_status();
         (

@@ -6,6 +6,8 @@
 
 mod adapters;
 mod arena;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod engine;
 mod errors;
 mod executor;

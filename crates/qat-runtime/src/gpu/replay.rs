@@ -14,7 +14,7 @@ use qat_plan::chain::Kind;
 
 use super::arena::Arena;
 use super::engine::GpuEngine;
-use super::errors::explain;
+use super::errors::{explain, first_lines};
 use super::exclusive;
 use super::tensors::{self, Address, GpuArray, address};
 use super::traffic;
@@ -194,32 +194,36 @@ impl Replayer {
     }
 
     /// Runs once, as the warm-up that a capture needs, and then records the same launches without
-    /// running them.
+    /// running them. The inner error says why they could not be recorded.
     fn launch_and_capture(
         &self,
         inputs: &[GpuArray],
         outputs: &[GpuArray],
-    ) -> Result<Option<Recording>> {
+    ) -> Result<Result<Recording>> {
         let device = &self.program.engine.device;
-        let is_prepared = CubeBackend::graph_prepare(device).is_ok();
+        let prepared = CubeBackend::graph_prepare(device);
         let warm_up = self
             .launch(inputs, outputs)
             .and_then(|()| self.check(outputs));
-        let mut is_recorded =
-            is_prepared && warm_up.is_ok() && CubeBackend::graph_start_capture(device).is_ok();
+        let mut recorded = prepared.map_err(anyhow::Error::from);
+        if recorded.is_ok() && warm_up.is_ok() {
+            recorded = CubeBackend::graph_start_capture(device).map_err(Into::into);
+        }
         let launches = traffic::recorded_launches(|| {
-            if is_recorded {
-                is_recorded = self.launch(inputs, outputs).is_ok();
+            if recorded.is_ok() && warm_up.is_ok() {
+                recorded = self.launch(inputs, outputs);
             }
         });
         // Stopping also ends a capture that was only prepared, so it comes before any error is
         // returned.
         let graph = CubeBackend::graph_stop_capture(device);
         warm_up?;
-        Ok(match graph {
-            Ok(graph) if is_recorded => Some(Recording { graph, launches }),
-            _ => None,
-        })
+        Ok(recorded.and_then(|()| {
+            Ok(Recording {
+                graph: graph?,
+                launches,
+            })
+        }))
     }
 
     /// Finds a failed allocation or compilation, without waiting for the device.
@@ -302,10 +306,17 @@ impl Runnable for Replayer {
             self.replay(&graph)?;
             self.graph = Some(graph);
         } else if is_repeated && self.attempts_left > 0 {
-            self.graph = self.launch_and_capture(&inputs, &outputs)?;
-            if self.graph.is_none() {
-                self.attempts_left -= 1;
-                engine.gpu.vouch_for(arena.chunks());
+            match self.launch_and_capture(&inputs, &outputs)? {
+                Ok(graph) => self.graph = Some(graph),
+                Err(reason) => {
+                    self.attempts_left -= 1;
+                    engine.gpu.vouch_for(arena.chunks());
+                    if self.attempts_left == 0 {
+                        engine
+                            .capture_failure
+                            .get_or_init(|| first_lines(&format!("{reason:#}")));
+                    }
+                }
             }
         } else {
             self.launch(&inputs, &outputs)?;
@@ -376,6 +387,8 @@ mod tests {
                 );
             }
             assert_eq!(replayer.attempts_left, 0);
+            let reason = engine.capture_failure.get().unwrap();
+            assert!(reason.contains("captur"), "{reason}");
         });
     }
 }

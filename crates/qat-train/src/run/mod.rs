@@ -467,6 +467,9 @@ impl<'a, D> Run<'a, D> {
 
     /// Waits for the steps that have started, and reports them.
     fn report(&mut self) -> Result<()> {
+        if let Some(notice) = self.trainer.module.device.capture_notice() {
+            self.job.observer.notice(&notice);
+        }
         match self.reporter.report(&mut *self.trainer.losses)? {
             Some(failure) => Err(self.explained(failure)),
             None => Ok(()),

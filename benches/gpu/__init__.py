@@ -1,0 +1,1 @@
+"""The kit that checks and times qat on a GPU."""
