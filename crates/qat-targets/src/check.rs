@@ -105,7 +105,10 @@ fn check_layer(reader: &Reader, node: &Node, found: &mut Objections) {
         .filter(|node| is_barrier(node));
     let second_input = match barrier {
         Some(barrier) => reader.before(barrier, 0),
-        None => reader.before(node, 1),
+        None => reader.before(node, 1).or_else(|| {
+            let folds = reader.target.engine().folds_transposed_weights();
+            (reader.before_transpose(node, 1)).filter(|weight| folds && weight.block_size == 0)
+        }),
     };
     let layer = QuantizedLayer {
         node,
@@ -159,6 +162,35 @@ mod tests {
         assert_eq!(
             reason,
             "the target ort has no kernel for int8 weights with float activations"
+        );
+    }
+
+    #[test]
+    fn onnxruntime_reads_a_table_with_a_scale_for_each_row_through_a_transpose() {
+        let findings_along = |axis: i64| {
+            let mut model = weight_only_model(0.1);
+            model.graph.nodes = vec![
+                Node::new("QuantizeLinear", &["x", "step"], &["bytes"]),
+                Node::new("DequantizeLinear", &["bytes", "step"], &["rounded"]),
+                Node::new("DequantizeLinear", &["levels", "scale"], &["table"]).with("axis", axis),
+                Node::new("Transpose", &["table"], &["weight"]),
+                Node::new("MatMul", &["rounded", "weight"], &["y"]),
+            ];
+            model.graph.set_constant("step", Tensor::scalar(0.1));
+            model
+                .graph
+                .set_constant("scale", Tensor::from_f32(&[2], vec![0.1, 0.2]));
+            Vec::from_iter(
+                findings(&model, Target::Ort)
+                    .unwrap()
+                    .into_iter()
+                    .map(|finding| finding.reason),
+            )
+        };
+        assert!(findings_along(0).is_empty());
+        assert_eq!(
+            findings_along(1),
+            ["its weight's scales lie along axis 0, not 1"]
         );
     }
 

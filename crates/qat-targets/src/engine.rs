@@ -56,6 +56,11 @@ pub trait Engine {
         true
     }
 
+    /// Whether it takes a Transpose after a weight's quantizer into the weight, unless that has blocks.
+    fn folds_transposed_weights(&self) -> bool {
+        false
+    }
+
     /// Returns the quantizer that it prescribes for this node's output, if it prescribes one.
     fn fixed_quantizer(&self, _node: &Node, _dtype: DType) -> Option<FixedQuantizer> {
         None

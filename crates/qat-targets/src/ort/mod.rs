@@ -104,6 +104,10 @@ impl Engine for Ort {
         false
     }
 
+    fn folds_transposed_weights(&self) -> bool {
+        true
+    }
+
     fn fixed_quantizer(&self, node: &Node, dtype: DType) -> Option<FixedQuantizer> {
         if node.is("Softmax") {
             rules::softmax_quantizer(dtype)

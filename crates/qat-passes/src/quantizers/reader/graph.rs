@@ -40,6 +40,8 @@ pub struct LinearQuantizer<'a> {
     pub weight: Option<StoredWeight<'a>>,
     /// How many elements share a scale, or 0 without blocks.
     pub block_size: usize,
+    /// Whether the matrix that it gives is transposed before it is used.
+    is_transposed: bool,
 }
 
 /// A constant that is quantized, perhaps after being transposed or cast.
@@ -61,7 +63,12 @@ impl LinearQuantizer<'_> {
         if axis < 0 {
             axis += self.weight.map_or(0, |weight| weight.rank as i64);
         }
-        Some(axis.max(0) as usize)
+        let axis = axis.max(0) as usize;
+        Some(if self.is_transposed {
+            usize::from(axis == 0)
+        } else {
+            axis
+        })
     }
 
     /// The first zero point, which is 0 if it is left out.
@@ -199,6 +206,7 @@ impl<'a> QdqReader<'a> {
         let is_folded = |node: &Node| node.is_any(&["Transpose", "Identity", "Cast"]);
         let (name, _) = self.use_def.trace_back(tensor, is_folded);
         LinearQuantizer {
+            is_transposed: false,
             node,
             dtype,
             scales: numbers(1).unwrap_or_default(),
@@ -219,6 +227,17 @@ impl<'a> QdqReader<'a> {
     /// Returns the quantizer that an input comes straight from.
     pub fn before(&self, node: &Node, index: usize) -> Option<LinearQuantizer<'a>> {
         self.quantizer_of(node.input(index)?)
+    }
+
+    /// Returns the quantizer of a weight matrix that a node reads through a Transpose.
+    pub fn before_transpose(&self, node: &Node, index: usize) -> Option<LinearQuantizer<'a>> {
+        let transpose = self.use_def.producer(node.input(index)?)?;
+        let swaps_axes = transpose.is("Transpose") && transpose.ints("perm") != Some(&[0, 1]);
+        let quantizer = self.before(transpose, 0)?;
+        (swaps_axes && quantizer.is_of_matrix()).then_some(LinearQuantizer {
+            is_transposed: true,
+            ..quantizer
+        })
     }
 
     /// Returns the quantizer that alone reads a node's output, perhaps behind a Relu or Clip.
