@@ -4,11 +4,12 @@ The workloads come from make_benchmarks.py. The two sides take turns and each ke
 a shared machine drifts. Memory is the product's whole peak against PyTorch's growth after its imports.
 The step that `qat bench` reports must also be the step that `qat train` takes, by the clock.
 Each side has its fastest precision: the product its default, and PyTorch the faster of float32 and, where the CPU has
-it, bfloat16. `--precision` gives both the same.
+it, bfloat16. `--precision` gives both the same. With QAT_CPU_ISA=avx2, PyTorch is held to AVX2 too.
 """
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 import time
@@ -20,7 +21,14 @@ import numpy as np
 from tests.python.support.arrays import repeated
 from tests.python.support.commands import Binaries, run
 
-ROUNDS = 2
+# What holds PyTorch and its libraries to AVX2, as QAT_CPU_ISA=avx2 does the product.
+TORCH_ON_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    # It would take kernels that were written for wider vectors from its usual cache, and crash.
+    "TORCHINDUCTOR_CACHE_DIR": str(Path.home() / ".cache/qat/inductor-avx2"),
+}
 # What `qat bench` and time_torch.py report: at least step_ms, memory_mib and first_loss.
 Timing = dict[str, float]
 
@@ -32,7 +40,8 @@ def fastest(timings: Iterable[Timing]) -> Timing:
 def time_torch(workload: Path, mode: str, precision: str | None) -> Timing:
     """Runs time_torch.py in a process of its own."""
     if precision is None:
-        choices = ["f32", "bf16"] if "bf16" in Path("/proc/cpuinfo").read_text() else ["f32"]
+        has_bf16 = "bf16" in Path("/proc/cpuinfo").read_text() and "ATEN_CPU_CAPABILITY" not in os.environ
+        choices = ["f32", "bf16"] if has_bf16 else ["f32"]
         return fastest(time_torch(workload, mode, choice) for choice in choices)
     command = [sys.executable, "-m", "benches.time_torch", workload, mode, "--seconds", 3]
     return json.loads(run(*command, *(["--bf16"] if precision == "bf16" else [])))
@@ -85,12 +94,12 @@ def assert_whole_steps(
     raise AssertionError(f"{workload.name}: qat bench reports {reported_ms:.2f} ms, and qat train takes {taken_ms:.2f}")
 
 
-def compare(binaries: Binaries, workload: Path, qat_modes: Sequence[str], precision: str | None) -> None:
+def compare(binaries: Binaries, workload: Path, qat_modes: Sequence[str], precision: str | None, rounds: int) -> None:
     """Prints our speed against PyTorch's best QAT step and its float step, and our share of its memory."""
     our_rounds = []
     float_rounds = []
     qat_rounds: list[Timing] = []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         our_rounds.append(time_product(binaries, workload, precision))
         float_rounds.append(time_torch(workload, "float", precision))
         qat_rounds += [time_torch(workload, mode, precision) for mode in qat_modes]
@@ -114,9 +123,14 @@ def main() -> None:
     parser.add_argument("workloads", type=Path, nargs="+")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes to start")
     parser.add_argument("--precision", choices=["f32", "bf16"])
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
+    if os.environ.get("QAT_CPU_ISA") == "avx2":
+        os.environ.update(TORCH_ON_AVX2)
     for workload in args.workloads:
-        compare(args.binaries, workload, ("eager", "compile") if args.compile else ("eager",), args.precision)
+        compare(
+            args.binaries, workload, ("eager", "compile") if args.compile else ("eager",), args.precision, args.rounds
+        )
 
 
 if __name__ == "__main__":

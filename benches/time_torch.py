@@ -43,7 +43,7 @@ def training_step(args: argparse.Namespace) -> Callable[[], float]:
         with torch.autocast(args.device, torch.bfloat16, enabled=args.bf16):
             return torch.nn.functional.cross_entropy(model(feeds), labels)
 
-    forward = torch.compile(eager_forward) if args.mode == "compile" else eager_forward
+    forward = torch.compile(eager_forward, fullgraph=True) if args.mode == "compile" else eager_forward
 
     def step() -> float:
         optimizer.zero_grad()

@@ -518,7 +518,8 @@ class Reference:
             if run is not OPS["Shape"] and live.intersection(inputs):
                 live.update(outputs)
                 steps.append(step)
-        shaping = {OPS[name] for name in ("Reshape", "Unsqueeze", "Squeeze", "Expand", "Slice", "ReduceMean", "Clip")}
+        # A setting that stayed a tensor would end torch.compile's graph, and slow the peer down.
+        shaping = {OPS[name] for name in "Reshape Unsqueeze Squeeze Expand Slice ReduceMean Clip Resize Split".split()}
         self.constants = {}
         for run, _, inputs, _ in steps:
             for position, name in enumerate(inputs):

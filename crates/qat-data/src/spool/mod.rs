@@ -1,5 +1,7 @@
 //! Writes batches that come one after another to a folder, from which any sample can be read.
 
+mod stack;
+
 use std::fs::{self, File};
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
@@ -11,10 +13,7 @@ use crate::formats::npz::write_npz;
 use crate::layout::batch_axis;
 use crate::matching::{SAMPLE_WEIGHT, is_for_loss};
 use crate::part::{move_axis, slice_along};
-
-/// Batches of equal shapes wait in memory up to this size, and then share one file. Larger data gets
-/// a file for each sample, whose cost no longer counts beside a step's.
-const MAX_WAITING_BYTES: usize = 128 << 20;
+use stack::Stack;
 
 /// The arrays that a job may read, beside those with the names of its inputs and of labels.
 const OTHER_READ_NAMES: [&str; 4] = [SAMPLE_WEIGHT, "label", "targets", "y"];
@@ -27,11 +26,10 @@ pub struct Spool {
     folder: PathBuf,
     inputs: Vec<ValueInfo>,
     batch_axis: Option<BatchAxis>,
-    /// The shapes of the first sample, by name.
-    shapes: Vec<(String, Vec<usize>)>,
-    is_uniform: bool,
-    waiting: Vec<Rows>,
-    waiting_bytes: usize,
+    /// The names of the first batch's arrays, in order.
+    names: Vec<String>,
+    /// The samples, as long as all have the same types and shapes.
+    stack: Option<Stack>,
     /// How many samples have a file of their own.
     written: usize,
     count: usize,
@@ -45,10 +43,8 @@ impl Spool {
             folder: folder.into(),
             batch_axis: batch_axis(&inputs),
             inputs,
-            shapes: Vec::new(),
-            is_uniform: true,
-            waiting: Vec::new(),
-            waiting_bytes: 0,
+            names: Vec::new(),
+            stack: None,
             written: 0,
             count: 0,
         })
@@ -66,7 +62,7 @@ impl Spool {
 
     /// Whether all samples have had the same shapes.
     pub fn is_uniform(&self) -> bool {
-        self.is_uniform
+        self.written == 0
     }
 
     /// Adds the arrays of a batch, or those of one sample without its batch axis.
@@ -76,63 +72,64 @@ impl Spool {
             return Ok(());
         }
         rows.sort_by(|a, b| a.0.cmp(&b.0));
-        let shape = |(name, array): &(String, Tensor)| (name.clone(), array.shape()[1..].to_vec());
-        let shapes = Vec::from_iter(rows.iter().map(shape));
+        let names = Vec::from_iter(rows.iter().map(|(name, _)| name.clone()));
         if self.count == 0 {
-            self.shapes.clone_from(&shapes);
+            self.names.clone_from(&names);
         }
-        let names = |shapes: &[(String, _)]| Vec::from_iter(shapes.iter().map(|own| own.0.clone()));
         ensure!(
-            names(&shapes) == names(&self.shapes),
-            "it has the arrays {:?}, but the first has {:?}",
-            names(&shapes),
-            names(&self.shapes)
+            names == self.names,
+            "it has the arrays {names:?}, but the first has {:?}",
+            self.names
         );
-        let has_other_type =
-            |first: &Rows| (first.iter().zip(&rows)).any(|((_, a), (_, b))| a.dtype() != b.dtype());
-        self.is_uniform &=
-            shapes == self.shapes && !self.waiting.first().is_some_and(has_other_type);
-        self.count += count;
-        self.waiting_bytes += rows.iter().map(|own| own.1.bytes().len()).sum::<usize>();
-        self.waiting.push(rows);
-        if !self.is_uniform || self.waiting_bytes > MAX_WAITING_BYTES {
-            self.write_each_sample()?;
+        // The files have no types that numpy lacks.
+        for (_, array) in &mut rows {
+            *array = array.cast(array.dtype().widened());
         }
+        self.store(&rows)
+            .with_context(|| format!("cannot write to {}", self.folder.display()))?;
+        self.count += count;
         Ok(())
     }
 
-    /// Writes what still waits, and returns the path from which the data is read.
+    /// Returns the path from which the data is read.
     pub fn finish(self) -> Result<PathBuf> {
         ensure!(self.count > 0, "it has no samples");
-        if self.waiting.is_empty() {
+        let Some(stack) = self.stack else {
             return Ok(self.folder);
-        }
-        let mut arrays = Vec::new();
-        for (index, (name, shape)) in self.shapes.iter().enumerate() {
-            let pieces = Vec::from_iter(self.waiting.iter().map(|rows| rows[index].1.bytes()));
-            let dtype = self.waiting[0][index].1.dtype();
-            let shape = [&[self.count], &shape[..]].concat();
-            arrays.push((
-                name.clone(),
-                Tensor::from_bytes(dtype, &shape, pieces.concat())?,
-            ));
-        }
-        let path = self.folder.join("samples.npz");
-        write(&path, &arrays)?;
+        };
+        let path = self.folder.join("samples.safetensors");
+        stack
+            .finish(&path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
         Ok(path)
     }
 
-    fn write_each_sample(&mut self) -> Result<()> {
-        for rows in std::mem::take(&mut self.waiting) {
-            for row in 0..rows[0].1.shape()[0] {
-                let of_sample = |(name, array): &(String, Tensor)| {
-                    let sample = slice_along(array, 0, row..row + 1);
-                    (name.clone(), sample.reshaped(&array.shape()[1..]))
-                };
-                let path = self.folder.join(format!("{:09}.npz", self.written));
-                write(&path, &Vec::from_iter(rows.iter().map(of_sample)))?;
-                self.written += 1;
-            }
+    /// Adds a batch to the stack. From the first that does not fit there, each sample gets a file.
+    fn store(&mut self, rows: &Rows) -> Result<()> {
+        if self.count == 0 {
+            self.stack = Some(Stack::new(&self.folder, rows)?);
+        }
+        if let Some(stack) = self.stack.take_if(|stack| !stack.takes(rows)) {
+            stack.take_apart(|sample| self.write_each_sample(sample))?;
+        }
+        match &mut self.stack {
+            Some(stack) => stack.push(rows),
+            None => self.write_each_sample(rows),
+        }
+    }
+
+    fn write_each_sample(&mut self, rows: &Rows) -> Result<()> {
+        for row in 0..rows[0].1.shape()[0] {
+            let of_sample = |(name, array): &(String, Tensor)| {
+                let sample = slice_along(array, 0, row..row + 1);
+                (name.clone(), sample.reshaped(&array.shape()[1..]))
+            };
+            let file = File::create(self.folder.join(format!("{:09}.npz", self.written)))?;
+            write_npz(
+                BufWriter::new(file),
+                &Vec::from_iter(rows.iter().map(of_sample)),
+            )?;
+            self.written += 1;
         }
         Ok(())
     }
@@ -212,9 +209,4 @@ fn repeated(array: &Tensor, count: usize) -> Tensor {
         return array.reshaped(&shape);
     }
     array.take(&shape, (0..array.len()).cycle().take(count * array.len()))
-}
-
-fn write(path: &Path, arrays: &[(String, Tensor)]) -> Result<()> {
-    let write = || write_npz(BufWriter::new(File::create(path)?), arrays);
-    write().with_context(|| format!("cannot write {}", path.display()))
 }
