@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from onnx_qat import _native
 from onnx_qat._arrays import as_array, as_numbers
 from onnx_qat._display import Display
+from onnx_qat._recordings import has_recording, with_file
 from onnx_qat._sources import Source
 from onnx_qat.errors import InvalidDataError, IoError
 
@@ -69,6 +70,8 @@ class Writer:
         with self._naming():
             source = Source(data)
             first = source.first()
+        if has_recording(first):
+            return self._store_table(itertools.chain([first], source.rest(samples_needed)))
         if self._is_table(first):
             wanted = samples_needed and math.ceil(MAX_ROWS / max(len(_table_rows(first)), 1))
             return self._store_table(itertools.chain([first], source.rest(wanted)))
@@ -89,7 +92,9 @@ class Writer:
         with path.open("w", encoding="utf-8") as file:
             for index, item in enumerate(items):
                 with self._naming(index):
-                    file.writelines(map(_as_line, _table_rows(item)))
+                    recording = self._folder / f"{index:09}.wav"
+                    rows = [with_file(item, recording)] if has_recording(item) else _table_rows(item)
+                    file.writelines(map(_as_line, rows))
                 self._display.count(index + 1, None, f"reading `{self._keyword}`")
         return Stored(path)
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import pytest
 import onnx_qat
 from onnx_qat import errors
 from tests.python.recording import make_keywords
+from tests.python.support import speech_models
 from tests.python.support.commands import run
 from tests.python.support.mnist import predict, read_digits
 from tests.python.support.paths import ARTIFACTS, REPOSITORY
@@ -105,6 +107,25 @@ def test_every_form_of_data_gives_what_a_file_does(form, binaries, npz, tmp_path
     assert ours.keys() >= theirs.keys()
     scores = onnx_qat.evaluate(FLOAT, data=FORMS[form]())
     assert (scores["samples"], scores["accuracy"]) == (400, pytest.approx((predict(FLOAT, IMAGES) == LABELS).mean()))
+
+
+def test_recordings_in_memory_give_what_their_files_do(binaries, tmp_path):
+    model = speech_models.write_ctc_model(tmp_path / "float")
+    texts = speech_models.write_melodies(tmp_path / "audio", 6)
+    speech_models.write_metadata(tmp_path / "audio", texts)
+    expected = binaries.qat_json("eval", model, "--data", tmp_path / "audio")["loss"]
+
+    def rows(convert):
+        for path, text in zip(sorted((tmp_path / "audio").glob("*.wav")), texts, strict=True):
+            with wave.open(str(path)) as file:
+                levels = np.frombuffer(file.readframes(file.getnframes()), np.int16)
+                audio = {"array": convert(levels), "sampling_rate": file.getframerate()}
+            yield {"file": "gone.flac", "audio": audio, "text": text}
+
+    for convert in (np.copy, lambda levels: levels / 32768):
+        assert onnx_qat.evaluate(model, rows(convert))["loss"] == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(errors.InvalidDataError, match="item 0 of `data`: its 'array' must be one channel"):
+        onnx_qat.evaluate(model, rows(lambda levels: levels * np.nan))
 
 
 def test_a_model_is_a_path_bytes_or_a_proto(binaries):
