@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use unicode_normalization::UnicodeNormalization;
 
 use crate::model_config::{CONFIG, find_beside, read_object};
 
@@ -51,16 +52,14 @@ impl Letters {
     /// Returns the classes of a text's letters, in whichever case the vocabulary has them. What it
     /// lacks is left out if it is punctuation, and is otherwise an error.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let id = |letter: String| self.ids.get(&letter).copied();
-        let space = id(" ".into());
+        let space = self.id(' ');
         let mut ids = Vec::new();
-        for letter in text.chars().map(|own| if own == '’' { '\'' } else { own }) {
-            let forms = [
-                letter.to_string(),
-                letter.to_uppercase().collect(),
-                letter.to_lowercase().collect(),
-            ];
-            let known = forms.into_iter().find_map(id);
+        for letter in text
+            .replace('’', "'")
+            .nfc()
+            .flat_map(|own| self.spelling(own))
+        {
+            let known = self.id(letter);
             anyhow::ensure!(
                 known.is_some() || !letter.is_alphanumeric(),
                 "the model's {VOCABULARY} lacks '{letter}'; spell it in the model's letters"
@@ -74,6 +73,27 @@ impl Letters {
         Ok(ids)
     }
 
+    /// Returns the class of a letter in either case.
+    fn id(&self, letter: char) -> Option<u32> {
+        let forms: [String; 3] = [
+            letter.to_string(),
+            letter.to_uppercase().collect(),
+            letter.to_lowercase().collect(),
+        ];
+        forms.iter().find_map(|form| self.ids.get(form).copied())
+    }
+
+    /// Returns a letter, or its parts if the model has only those, as one for Korean may.
+    fn spelling(&self, letter: char) -> Vec<char> {
+        let parts = Vec::from_iter(letter.nfd());
+        let has_parts = parts.iter().all(|&part| self.id(part).is_some());
+        if self.id(letter).is_none() && has_parts {
+            parts
+        } else {
+            vec![letter]
+        }
+    }
+
     /// Returns the text of each frame's best class. A class that repeats counts once, unless a
     /// blank lies between.
     pub fn decode(&self, frames: &[u32]) -> String {
@@ -82,5 +102,22 @@ impl Letters {
         letters
             .filter_map(|id| self.letters.get(&id).map(String::as_str))
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_letter_is_the_same_whether_it_is_saved_whole_or_in_parts() {
+        let folder = tempfile::tempdir().unwrap();
+        let vocabulary = r#"{"<pad>": 0, "|": 1, "e": 2, "\u00e9": 3, "\u1100": 4, "\u1161": 5}"#;
+        std::fs::write(folder.path().join(VOCABULARY), vocabulary).unwrap();
+        std::fs::write(folder.path().join("model.onnx"), "").unwrap();
+        let letters = Letters::beside(&folder.path().join("model.onnx")).unwrap();
+        for text in ["\u{c9}e \u{ac00}", "E\u{301}e \u{1100}\u{1161}"] {
+            assert_eq!(letters.encode(text).unwrap(), [3, 2, 1, 4, 5]);
+        }
     }
 }

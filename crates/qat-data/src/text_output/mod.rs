@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, WithKind};
+use unicode_normalization::UnicodeNormalization;
 
 #[cfg(feature = "text")]
 use crate::text::Vocabulary;
@@ -73,7 +74,7 @@ impl Decoding {
         };
         let mut ids = Vec::new();
         self.vocabulary()?
-            .encode(&format!("{space}{}", text.trim()), |more| {
+            .encode(&format!("{space}{}", text.trim().nfc()), |more| {
                 ids.extend_from_slice(more);
                 true
             })?;

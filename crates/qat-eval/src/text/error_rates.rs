@@ -1,6 +1,7 @@
 //! Word and character error rates.
 
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::scoring::{Estimate, Mean};
 
@@ -15,7 +16,7 @@ pub struct ErrorRates {
 
 /// Returns the words of a text in lower case, without punctuation. An apostrophe inside a word stays.
 fn words(text: &str) -> Vec<String> {
-    let text = text.to_lowercase().replace('’', "'");
+    let text = String::from_iter(text.to_lowercase().replace('’', "'").nfc());
     // Combining marks are neither letters nor punctuation, and many scripts cannot do without them.
     let is_punctuation = |own: char| {
         let blocks = [
@@ -107,6 +108,7 @@ mod tests {
             rates(&[("It’s 'fine', well-known.", "IT'S FINE WELL KNOWN")]),
             Some([0.0, 0.0])
         );
+        assert_eq!(words("Zoe\u{308}"), ["zo\u{eb}"]);
         assert_eq!(words("नमस्ते। 你好，世界"), ["नमस्ते", "你好", "世界"]);
     }
 
