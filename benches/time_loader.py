@@ -1,13 +1,14 @@
 """Times feeding from PyTorch's DataLoader against feeding from memory: python -m benches.time_loader FOLDER/NAME
 
 The workload comes from make_benchmarks.py. The loader draws from tensors, so that only the feeding is timed, and not
-the decoding of images. The two take turns, and each keeps its best round.
+the decoding of images. The two take turns. Each keeps its best job, and the median of its steps.
 """
 
+import itertools
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,11 @@ def time_finetune(model: Path, data: Any, batch_size: int, scratch: Path) -> flo
     return time.perf_counter() - start
 
 
-def time_module(module: api.Module, optimizer: api.Optimizer, batches: Iterable[Any]) -> float:
+def time_step(module: api.Module, optimizer: api.Optimizer, batches: Iterator[Any]) -> float:
     start = time.perf_counter()
-    for batch in batches:
-        module(*batch)
-        optimizer.step()
-        module.lazy_reset_grad()
+    module(*next(batches))
+    optimizer.step()
+    module.lazy_reset_grad()
     return time.perf_counter() - start
 
 
@@ -52,18 +52,16 @@ def main(workload: Path, scratch: Path) -> None:
     optimizer = api.Optimizer(scratch / "optimizer_model.onnx", module)
     optimizer.set_learning_rate(1e-6)
 
-    rounds = [
-        (
-            time_finetune(workload / "model.onnx", loader, batch_size, scratch),
-            time_finetune(workload / "model.onnx", scratch / "data.npz", batch_size, scratch),
-            time_module(module, optimizer, loader),
-            time_module(module, optimizer, [list(batch.values())] * STEPS),
-        )
-        for _ in range(ROUNDS)
-    ]
-    best = np.min(rounds, axis=0)
-    print(f"finetune: {best[0]:.1f} s from the loader, {best[0] / best[1] - 1:+.1%} against a file")
-    print(f"Module: {best[2]:.1f} s from the loader, {best[2] / best[3] - 1:+.1%} against arrays")
+    model = workload / "model.onnx"
+    sources = [loader, scratch / "data.npz"]
+    jobs = [[time_finetune(model, data, batch_size, scratch) for data in sources] for _ in range(ROUNDS)]
+    fed, stored = np.min(jobs, axis=0)
+    print(f"finetune: {fed:.1f} s from the loader, {fed / stored - 1:+.1%} against a file")
+
+    feeds = [itertools.chain(*[loader] * ROUNDS), itertools.repeat(list(batch.values()))]
+    steps = [[time_step(module, optimizer, batches) for batches in feeds] for _ in range(ROUNDS * STEPS)]
+    fed, held = np.median(steps, axis=0)
+    print(f"Module: {1000 * fed:.0f} ms a step from the loader, {fed / held - 1:+.1%} against arrays")
 
 
 if __name__ == "__main__":

@@ -228,6 +228,8 @@ def test_ctrl_c_leaves_a_run_that_resumes_with_its_own_batches(tmp_path):
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
 
+    # A process that a shell has started in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         onnx_qat.finetune(FLOAT, shuffled(0), tmp_path / "cut.onnx", **options)

@@ -17,6 +17,7 @@ const WINDOW_ATTRIBUTES: &[Declared] = &[Int("output_datatype"), Int("periodic")
 /// Defines a window, which is a sum of cosines.
 const fn window(kind: &'static str) -> Operator {
     Operator::new(kind, 1..=1, |ctx| Ok(vec![table(ctx, [size(ctx, 0)?])?]))
+        .sized_by(&[0])
         .attributes(WINDOW_ATTRIBUTES)
         .evaluate(evaluate_window)
         .zero_gradient()
@@ -36,6 +37,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         let frequencies = size(ctx, 1)?.divided_by(Known(2)) + Known(1);
         Ok(vec![table(ctx, [frequencies, size(ctx, 0)?])?])
     })
+    // Only the host computes it, so a plan must know all inputs.
+    .sized_by(&[0, 1, 2, 3, 4])
     .attributes(&[Int("output_datatype")])
     .evaluate(evaluate_mel)
     .zero_gradient(),
