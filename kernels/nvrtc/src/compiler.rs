@@ -124,12 +124,9 @@ impl Compiler {
         self.headers.last()?.parent()
     }
 
-    /// Compiles a kernel for an architecture, with a log in which ptxas tells what it uses.
+    /// Compiles a kernel for an architecture, without the cache, so that its PTX can be read too.
     pub fn inspect(&self, source: &str, architecture: u32) -> Result<Compiled> {
-        let options = [
-            architecture_option(architecture),
-            c"--ptxas-options=-v".into(),
-        ];
+        let options = [architecture_option(architecture)];
         self.nvrtc
             .compile(&CString::new(source)?, &self.with_headers(&options)?)
     }

@@ -33,8 +33,6 @@ pub struct Compiled {
     pub cubin: Vec<u8>,
     /// The assembly that it came from.
     pub ptx: String,
-    /// Warnings, and what options have asked for.
-    pub log: String,
 }
 
 /// A loaded NVRTC.
@@ -115,7 +113,6 @@ impl Nvrtc {
         Ok(Compiled {
             cubin: cubin?,
             ptx: text(ptx?),
-            log,
         })
     }
 

@@ -55,7 +55,7 @@ fn expand(ctx: &InferenceContext, b: &Builder) -> Result<Vec<String>> {
         &[query_shape[0], query_shape[1], query_shape[2], Unknown],
     )?;
     let (present, past_length) = join_with_past(b, past(ctx, PAST)?, KeysAndValues { key, value });
-    let is_grouped = query_shape[1].known().is_none() || query_shape[1] != key_shape[1];
+    let is_grouped = !query_shape[1].is_known() || query_shape[1] != key_shape[1];
     let for_each_head = |x: &str| {
         if is_grouped {
             repeat_heads(b, x, &query)

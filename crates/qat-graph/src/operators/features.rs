@@ -1,7 +1,7 @@
 //! The preparation of features that starts a scikit-learn pipeline.
 
 use anyhow::{Context, Result, ensure};
-use qat_expr::{DType, show_dims};
+use qat_expr::{DType, Dim, show_dims};
 
 use super::Declared::{Choice, Float, Floats};
 use super::Operator;
@@ -71,7 +71,8 @@ fn per_feature(ctx: &InferenceContext, b: &Builder, name: &str) -> Result<String
         .with_context(|| format!("it lacks the attribute '{name}'"))?;
     let count = values.len();
     // Beyond two axes, runtimes disagree on which holds the features.
-    let fits = matches!(shape[..], [features] | [_, features] if features.known().is_none_or(|features| features == count));
+    let fits =
+        matches!(shape[..], [features] | [_, features] if features.may_equal(Dim::Known(count)));
     ensure!(
         count == 1 || fits,
         "'{name}' has {count} numbers, which do not fit the shape {}",

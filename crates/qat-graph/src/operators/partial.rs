@@ -75,22 +75,6 @@ fn computed(
         .present()
         .map(|fact| broadcast_terms(fact, shape))
         .collect::<Option<_>>()?;
-    let with_ones = |fact: &Fact| {
-        let ones = |terms: &Terms| {
-            let known_or_one = terms.iter().map(|term| {
-                term.filter(|term| term.known().is_some())
-                    .or(Some(1.into()))
-            });
-            Some(Fact::whole_numbers(
-                fact.dtype,
-                &fact.sizes().ok()?,
-                known_or_one.collect(),
-            ))
-        };
-        fact.value
-            .as_ref()
-            .map_or_else(|| ones(&terms_of(fact)?), |_| Some(fact.clone()))
-    };
     let inputs: Vec<Option<Fact>> = ctx
         .inputs
         .iter()
@@ -114,6 +98,16 @@ fn computed(
         }
     };
     Some((0..results.len()).map(element).collect())
+}
+
+/// Returns a short tensor as a constant, with 1 for each element that is no known number.
+fn with_ones(fact: &Fact) -> Option<Fact> {
+    if fact.value.is_some() {
+        return Some(fact.clone());
+    }
+    let known_or_one = |term: Option<Term>| Some(term.and_then(Term::known).unwrap_or(1).into());
+    let terms = terms_of(fact)?.into_iter().map(known_or_one).collect();
+    Some(Fact::whole_numbers(fact.dtype, &fact.sizes().ok()?, terms))
 }
 
 /// Applies one of the operators that exporters use on sizes to its operands' terms.

@@ -84,7 +84,7 @@ pub fn distinct_axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
 fn infer_reshape(ctx: &InferenceContext) -> Result<Vec<Fact>> {
     let x = ctx.input(0);
     let terms = ctx.input(1).terms()?;
-    let target = ctx.input(1).elements()?;
+    let target = Vec::from_iter(terms.iter().map(|&term| term?.known()));
     let mismatch = || {
         let sizes: Vec<String> = target
             .iter()

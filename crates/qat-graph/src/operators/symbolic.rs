@@ -12,7 +12,7 @@ use qat_expr::{DType, Dim, Term};
 use super::facts::Facts;
 use super::sizing::{is_sized_by_running, reads_only_shape, sizing_inputs};
 use super::{Operator, region};
-use crate::fact::{Fact, known_dims};
+use crate::fact::Fact;
 use crate::graph::{BatchAxis, Builder, Extent, Graph, Node, ValueInfo};
 
 impl Facts {
@@ -97,15 +97,10 @@ impl Inference {
 /// Returns an input's shape. Axes of one name share a symbol, and so do the batch axes of all inputs.
 fn input_shape(info: &ValueInfo, batch: Option<&BatchAxis>) -> Vec<Dim> {
     let batch_axis = batch.and_then(|batch| batch.position_in(info));
-    let empty_cache = info.empty_cache_shape(1).map(|shape| known_dims(&shape));
+    let empty_cache = info.empty_cache_shape(1).unwrap_or_default();
     let dim = |(axis, extent): (usize, &Extent)| match extent {
         Extent::Fixed(size) => Dim::Known(*size),
-        _ if empty_cache
-            .as_ref()
-            .is_some_and(|shape| shape[axis] == Dim::Known(0)) =>
-        {
-            Dim::Known(0)
-        }
+        _ if empty_cache.get(axis) == Some(&0) => Dim::Known(0),
         _ if batch_axis == Some(axis) => Dim::Symbolic(Term::symbol(())),
         Extent::Named(name) => Dim::Symbolic(Term::symbol(name)),
         Extent::Unknown => Dim::Symbolic(Term::symbol((&info.name, axis))),

@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use anyhow::Result;
 use qat_graph::{Facts, Model};
 
-use crate::graph_analysis::SymbolicFacts;
+use crate::graph_analysis::SharedAnswers;
 use crate::integer_forms::lower;
 use crate::normalize::{Normalized, Scope, normalize, to_inference_mode};
 use crate::quantizers::{Fused, WithZeroPoints, dequantize_output, fuse, resolve_zero_points};
@@ -51,7 +51,7 @@ struct Stages {
     with_zero_points: OnceLock<WithZeroPoints>,
     fused: OnceLock<Fused>,
     facts: OnceLock<Facts>,
-    symbolic: SymbolicFacts,
+    answers: SharedAnswers,
 }
 
 /// The other graphs that have been derived from the same source. Each has an analysis of its own.
@@ -138,7 +138,7 @@ impl AnalyzedModel {
             facts: get_or_try_init(&self.stages.facts, || Facts::of(graph))?,
             normalized: self.normalized()?,
             scope: &self.scope,
-            symbolic: &self.stages.symbolic,
+            answers: &self.stages.answers,
         })
     }
 

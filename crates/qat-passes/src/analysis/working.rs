@@ -6,7 +6,7 @@ use anyhow::Result;
 use qat_graph::{Facts, Graph};
 
 use crate::control::values_in_regions;
-use crate::graph_analysis::{GraphAnalysis, OutputSpec, SymbolicFacts};
+use crate::graph_analysis::{GraphAnalysis, OutputSpec, SharedAnswers};
 use crate::normalize::{Normalized, Scope, fact_of_end};
 
 /// The graph that the passes work on, with its shapes and the way back to the source's names.
@@ -22,7 +22,7 @@ pub struct WorkingGraph<'a> {
     pub normalized: &'a Normalized,
     /// The part of the model that the graph covers.
     pub scope: &'a Scope,
-    pub(super) symbolic: &'a SymbolicFacts,
+    pub(super) answers: &'a SharedAnswers,
 }
 
 /// The parts of a model that are better left in float, such as its own loss or a fixed front end.
@@ -37,7 +37,7 @@ pub struct FloatParts {
 impl<'a> WorkingGraph<'a> {
     /// Returns the means to ask what the graph's parts are for.
     pub fn graph_analysis(&self) -> GraphAnalysis<'a> {
-        GraphAnalysis::sharing(self.graph, self.facts, self.symbolic.clone())
+        GraphAnalysis::sharing(self.graph, self.facts, self.answers.clone())
     }
 
     /// Returns what the source calls a value of this graph.

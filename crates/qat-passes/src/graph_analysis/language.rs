@@ -40,7 +40,10 @@ impl<'a> GraphAnalysis<'a> {
                 .nodes
                 .iter()
                 .any(|node| self.may_look_ahead(node, name))
-            || self.has_causal_mask()
+            || *self
+                .answers
+                .has_causal_mask
+                .get_or_init(|| self.has_causal_mask())
     }
 
     /// Whether the node may let a token see later ones, in a model with these logits.

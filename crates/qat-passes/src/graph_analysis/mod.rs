@@ -39,9 +39,17 @@ pub use regions::Regions;
 pub(crate) use spelled_softmax::SpelledSoftmax;
 pub(crate) use tail::Tail;
 
-/// The facts of one graph with symbolic sizes, once someone has asked for them. They are `None` if
-/// the graph does not take an empty cache.
-pub(crate) type SymbolicFacts = Arc<OnceLock<Option<Facts>>>;
+/// The answers about one graph that take a pass over it, once someone has asked for them.
+#[derive(Default)]
+pub(crate) struct Answers {
+    /// The facts with symbolic sizes, which show what unknown sizes hide. They are `None` if the
+    /// graph does not take an empty cache.
+    symbolic: OnceLock<Option<Facts>>,
+    has_causal_mask: OnceLock<bool>,
+}
+
+/// The [`Answers`] of all who ask about the same graph.
+pub(crate) type SharedAnswers = Arc<Answers>;
 
 /// A sorted graph, and what the questions about it have in common.
 pub struct GraphAnalysis<'a> {
@@ -51,8 +59,7 @@ pub struct GraphAnalysis<'a> {
     pub facts: &'a Facts,
     /// The values that depend on the inputs' elements, and not only on their shapes.
     from_data: Values<'a>,
-    /// The facts with symbolic sizes, which show what unknown sizes hide.
-    symbolic: SymbolicFacts,
+    answers: SharedAnswers,
     /// The class axis of each value for which the declared shapes tell it.
     class_axes: OnceCell<HashMap<&'a str, usize>>,
 }
@@ -60,29 +67,30 @@ pub struct GraphAnalysis<'a> {
 impl<'a> GraphAnalysis<'a> {
     /// Prepares for questions about a sorted graph with these facts.
     pub fn new(graph: &'a Graph, facts: &'a Facts) -> Self {
-        Self::sharing(graph, facts, SymbolicFacts::default())
+        Self::sharing(graph, facts, SharedAnswers::default())
     }
 
-    /// Like [`GraphAnalysis::new`], sharing the symbolic facts with others who ask about the same
+    /// Like [`GraphAnalysis::new`], sharing the answers with others who ask about the same
     /// graph.
-    pub(crate) fn sharing(graph: &'a Graph, facts: &'a Facts, symbolic: SymbolicFacts) -> Self {
+    pub(crate) fn sharing(graph: &'a Graph, facts: &'a Facts, answers: SharedAnswers) -> Self {
         Self {
             use_def: UseDef::new(graph),
             facts,
             from_data: flow::from_data(graph),
-            symbolic,
+            answers,
             class_axes: OnceCell::new(),
         }
     }
 
     /// Carries the facts over to a graph that differs from this one only in its outputs.
     pub(crate) fn with_other_outputs<'b>(&'b self, graph: &'b Graph) -> GraphAnalysis<'b> {
-        GraphAnalysis::sharing(graph, self.facts, self.symbolic.clone())
+        GraphAnalysis::sharing(graph, self.facts, self.answers.clone())
     }
 
     /// Returns the symbolic facts if there are any, and else the declared ones.
     pub fn fullest_facts(&self) -> &Facts {
         let symbolic = self
+            .answers
             .symbolic
             .get_or_init(|| Facts::symbolic(self.use_def.graph).ok());
         symbolic.as_ref().unwrap_or(self.facts)

@@ -126,8 +126,7 @@ impl Term {
         let mut wanted = Vec::new();
         let one = b.ints(&[1]);
         for axis in &mut stretched.axes {
-            let may_stretch =
-                labels.contains(&axis.label) && axis.size.known().is_none_or(|size| size == 1);
+            let may_stretch = labels.contains(&axis.label) && axis.size.may_equal(Known(1));
             wanted.push(match other.position(axis.label) {
                 Some(position) if may_stretch => b.dim(&other.name, position as i64),
                 _ => one.clone(),
