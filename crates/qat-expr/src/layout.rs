@@ -7,6 +7,8 @@ use crate::chain::Kind;
 pub enum Element {
     /// A float32.
     Float,
+    /// A bfloat16.
+    Bf16,
     /// An int64.
     Int,
     /// One byte, which holds a boolean or a quantized level.
@@ -29,11 +31,29 @@ impl Element {
     pub fn bytes(self, count: usize) -> usize {
         match self {
             Self::Float => 4 * count,
+            Self::Bf16 => 2 * count,
             Self::Int => 8 * count,
             Self::Byte => count,
             Self::Bit => count.div_ceil(8),
         }
     }
+}
+
+/// Returns the strides of a tensor as an operand of the shape `seen`, which differs from its own only
+/// in axes of size 1. Those get 0.
+pub fn strides_as(shape: &[usize], strides: &[usize], seen: &[usize]) -> Vec<usize> {
+    let axes = shape.iter().zip(strides);
+    let mut own = axes
+        .filter(|(size, _)| **size != 1)
+        .map(|(_, stride)| *stride);
+    let stride = |&size: &usize| {
+        if size == 1 {
+            0
+        } else {
+            own.next().unwrap_or(0)
+        }
+    };
+    seen.iter().map(stride).collect()
 }
 
 /// Returns the strides, in elements, of a tensor without gaps whose axes lie in memory in `order`,

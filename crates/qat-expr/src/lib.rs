@@ -21,7 +21,7 @@ mod window;
 
 pub use attention::{AttentionSpec, RotationSpec};
 pub use dtype::DType;
-pub use layout::{Element, dense_strides};
+pub use layout::{Element, dense_strides, strides_as};
 pub use mini_float::MiniFloat;
 pub use optimizer::{Hyperparameters, Parameter, Update};
 pub use packing::Packing;

@@ -3,16 +3,17 @@
 //! device.
 //!
 //! A device takes up to three stages. [`Plan::new`] makes the plan. [`Plan::fuse`] joins its steps
-//! as far as the device's kernels allow. [`memory::Memory::plan`] gives each value its strides and
-//! its place, for a device that owns its memory.
+//! as far as the device's kernels allow. [`memory::Memory::plan`] gives each value its storage
+//! type, its strides and its place.
 //!
 //! A graph whose sizes depend on its values is a [`Split`] first, with plans for each part.
 //!
 //! Internal to `qat`: this crate has no stable API.
 
+mod attention;
 mod chunks;
 mod fusion;
-
+mod levels;
 pub mod memory;
 mod out_of_memory;
 mod plan;
@@ -22,11 +23,13 @@ mod split;
 mod step;
 mod uses;
 
+pub use attention::{Factor, ScorePass, ScoreSink, ScoreSource};
 pub use chunks::ChunkLimits;
-pub use fusion::Fusions;
+pub use fusion::{AttentionLimits, Fusions};
+pub use levels::Levels;
 pub use out_of_memory::{OutOfMemory, can_reserve};
 pub use plan::Plan;
 pub use qat_expr::chain::{self, Slot};
 pub use qat_expr::{Parameter, Update};
 pub use split::{Part, Split, Work};
-pub use step::{Fused, Layer, Levels, Operand, Step};
+pub use step::{Fused, Layer, Operand, Step};

@@ -88,6 +88,20 @@ impl Plan {
         self.steps.reverse();
     }
 
+    /// Drops the steps that nothing depends on, and the writes of chains that nothing reads.
+    pub(crate) fn drop_unread_writes(&mut self) {
+        let mut is_read = self.output_flags();
+        for step in self.steps.iter_mut().rev() {
+            if let Some(chain) = step.chain() {
+                step.set_chain(chain.keeping(|slot| is_read[slot]));
+            }
+            if step.results.iter().any(|&slot| is_read[slot]) {
+                step.reads().for_each(|slot| is_read[slot] = true);
+            }
+        }
+        self.mark_liveness();
+    }
+
     /// Returns, for each value, whether it is an output.
     pub(crate) fn output_flags(&self) -> Vec<bool> {
         let mut is_output = vec![false; self.values.len()];
@@ -108,9 +122,14 @@ impl Plan {
     }
 
     /// Returns the value of a constant that is one number.
-    pub(crate) fn number(&self, slot: Slot) -> Option<f32> {
+    pub fn number(&self, slot: Slot) -> Option<f32> {
         let value = self.values[slot].value.as_ref()?;
         (value.len() == 1).then(|| value.to_f32()[0])
+    }
+
+    /// Returns whether a layer is a GEMM, and not depthwise or pooling.
+    pub fn is_gemm(&self, step: &Step) -> bool {
+        !step.node.op_type.starts_with("MaxPool") && !self.is_depthwise(step)
     }
 
     /// Returns whether a step is one of the passes of a convolution with a group for each channel.

@@ -4,6 +4,9 @@ use qat_expr::Update;
 use qat_expr::chain::{Chain, Slot};
 use qat_graph::Node;
 
+use crate::attention::ScorePass;
+use crate::levels::Levels;
+
 /// One unit of work for a device.
 #[derive(Clone)]
 pub struct Step {
@@ -52,6 +55,8 @@ pub enum Fused {
     Update(Update),
     /// Runs a GEMM, a convolution or max pooling, with an epilogue.
     Layer(Layer),
+    /// Makes one pass over attention's scores.
+    Scores(ScorePass),
 }
 
 /// A step whose result goes through a chain while it is still in the cache.
@@ -68,21 +73,6 @@ pub struct Layer {
     pub raw: Slot,
     /// The chain that adds any bias, and may go on with the steps that followed.
     pub epilogue: Chain,
-}
-
-/// The quantizer of a value that is stored as bytes. A byte `b` stands for
-/// `(b - offset - zero_point) * scale`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Levels {
-    /// The value that holds the scale.
-    pub scale: Slot,
-    /// The value that holds the zero point.
-    pub zero_point: Slot,
-    /// What is added to a level to make it a byte: 128 where levels can be negative, and otherwise
-    /// 0.
-    pub offset: u8,
-    /// The axis along which the scale varies, or `None` for one scale.
-    pub axis: Option<usize>,
 }
 
 impl Step {
@@ -122,7 +112,7 @@ impl Step {
     }
 
     /// Returns the chain, if the step is one.
-    pub(crate) fn chain(&self) -> Option<&Chain> {
+    pub fn chain(&self) -> Option<&Chain> {
         match &self.fused {
             Some(Fused::Chain(chain)) => Some(chain),
             _ => None,
@@ -133,6 +123,14 @@ impl Step {
     pub fn layer(&self) -> Option<&Layer> {
         match &self.fused {
             Some(Fused::Layer(layer)) => Some(layer),
+            _ => None,
+        }
+    }
+
+    /// Returns the pass over attention's scores, if the step is one.
+    pub fn score_pass(&self) -> Option<&ScorePass> {
+        match &self.fused {
+            Some(Fused::Scores(pass)) => Some(pass),
             _ => None,
         }
     }
@@ -172,6 +170,14 @@ impl Step {
             .extend(parameters.chain(reads).map(|slot| Some(Operand::new(slot))));
         self.take_results_from(&layer.epilogue);
         self.fused = Some(Fused::Layer(layer));
+    }
+
+    /// Makes the step a pass over attention's scores.
+    pub(crate) fn set_score_pass(&mut self, mut pass: ScorePass) {
+        let reads = pass.reads().into_iter();
+        self.operands = reads.map(|slot| Some(Operand::new(slot))).collect();
+        self.take_results_from(&pass.chain);
+        self.fused = Some(Fused::Scores(pass));
     }
 
     fn take_results_from(&mut self, chain: &Chain) {

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use burn_backend::Backend;
 use qat_graph::{Node, Tensor};
-use qat_plan::Plan;
 
 use crate::array::Array;
 use crate::check::Check;
@@ -25,11 +24,6 @@ pub trait Engine: Sized + Send + Sync + 'static {
     /// Copies an array to the host, as float32 or int64.
     fn download(array: Array<Self::Backend>) -> Result<Tensor> {
         array.download()
-    }
-
-    /// Fuses the steps that the device has kernels for, and refuses a plan that it cannot hold.
-    fn adapt(&self, _: &mut Plan) -> Result<()> {
-        Ok(())
     }
 
     /// Fails, now or when the device is next checked, unless all `lengths` lie in `0..=steps`.

@@ -57,7 +57,11 @@ impl Plans {
     }
 
     /// Returns the program for these inputs, ready to run. It is compiled if need be.
-    pub fn program(&mut self, inputs: &[&Buffer], known: Vec<Known>) -> Result<&mut dyn Runnable> {
+    pub fn program(
+        &mut self,
+        inputs: &[&Buffer],
+        known: Vec<Known>,
+    ) -> Result<&mut (dyn Runnable + 'static)> {
         let shapes: Vec<&[usize]> = inputs.iter().map(|buffer| buffer.shape()).collect();
         let position = self
             .compiled

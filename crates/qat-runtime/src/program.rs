@@ -1,4 +1,4 @@
-//! The general way to run a plan: a kernel for each step, and an array for each value.
+//! The plain way to run a plan: a kernel for each step, and an array for each value.
 
 use std::sync::Arc;
 
@@ -16,21 +16,20 @@ use crate::runnable::Runnable;
 /// A plan with a kernel for each step.
 pub struct Program<E: Engine> {
     /// The engine that the kernels run on.
-    pub engine: Arc<E>,
-    /// The plan, as the engine has adapted it.
-    pub plan: Plan,
+    engine: Arc<E>,
+    /// The plan, which has not been fused.
+    plan: Plan,
     /// The shape of the value in each slot.
     shapes: Vec<Vec<usize>>,
     /// The kernel of each step.
-    pub kernels: Vec<Kernel<E::Backend>>,
+    kernels: Vec<Kernel<E::Backend>>,
     /// The plan's constants, already on the device.
     constants: Vec<(Slot, Array<E::Backend>)>,
 }
 
 impl<E: Engine> Program<E> {
-    /// Lets the engine adapt the plan, chooses the kernels, and uploads the constants.
-    pub fn new(engine: Arc<E>, mut plan: Plan) -> Result<Self> {
-        engine.adapt(&mut plan)?;
+    /// Chooses the kernels, and uploads the constants.
+    pub fn new(engine: Arc<E>, plan: Plan) -> Result<Self> {
         let choose = |step: &Step| {
             choose_kernel(&*engine, &plan, step).with_context(|| step.node.describe())
         };
@@ -48,24 +47,13 @@ impl<E: Engine> Program<E> {
     }
 
     /// Runs every step, and returns the plan's outputs.
-    ///
-    /// `destinations` is empty, or offers a place for each output, which its kernel is free to
-    /// ignore.
-    pub fn run(
-        &self,
-        inputs: Vec<Array<E::Backend>>,
-        destinations: &[Array<E::Backend>],
-    ) -> Result<Vec<Array<E::Backend>>> {
+    fn run_steps(&self, inputs: Vec<Array<E::Backend>>) -> Result<Vec<Array<E::Backend>>> {
         let mut slots = vec![None; self.plan.values.len()];
         for (slot, array) in &self.constants {
             slots[*slot] = Some(array.clone());
         }
         for (&slot, array) in self.plan.inputs.iter().zip(inputs) {
             slots[slot] = Some(array);
-        }
-        for (&slot, destination) in self.plan.outputs.iter().zip(destinations) {
-            // Until a step has made its result, the slot holds the place for it.
-            slots[slot].get_or_insert_with(|| destination.clone());
         }
 
         let mut operands = Operands {
@@ -82,10 +70,6 @@ impl<E: Engine> Program<E> {
                     value.clone()
                 }
             }));
-            operands.destinations.clear();
-            operands
-                .destinations
-                .extend(step.results.iter().map(|&slot| slots[slot].take()));
             let results = kernel(&mut operands).with_context(|| step.node.describe())?;
             for ((&slot, &wanted), array) in step.results.iter().zip(&step.wanted).zip(results) {
                 slots[slot] = wanted.then(|| array.reshape(&self.shapes[slot]));
@@ -103,7 +87,7 @@ impl<E: Engine> Program<E> {
     }
 
     /// Gives the outputs of a run their planned types and shapes.
-    pub fn output_buffers(&self, arrays: Vec<Array<E::Backend>>) -> Vec<Buffer> {
+    fn output_buffers(&self, arrays: Vec<Array<E::Backend>>) -> Vec<Buffer> {
         let buffer = |(&slot, array): (&Slot, _)| {
             Buffer::new::<E>(
                 self.plan.values[slot].dtype,
@@ -149,6 +133,6 @@ impl<E: Engine> Runnable for Program<E> {
             .into_iter()
             .map(|buffer| buffer.into_array(&*self.engine))
             .collect::<Result<_>>()?;
-        Ok(self.output_buffers(self.run(inputs, &[])?))
+        Ok(self.output_buffers(self.run_steps(inputs)?))
     }
 }

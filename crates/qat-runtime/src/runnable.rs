@@ -36,6 +36,12 @@ pub trait Runnable: Send + Sync {
     /// Starts a run, and returns its outputs. It may return before the device has finished.
     fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>>;
 
+    /// Does a run whose caller is about to wait for it. A GPU can then do it again, if its results are
+    /// spoiled.
+    fn run(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
+        self.start(inputs)
+    }
+
     /// Gives outputs to the callback, with their positions, as soon as the run is done with them.
     /// Returns those that it kept.
     fn stream(
@@ -43,6 +49,6 @@ pub trait Runnable: Send + Sync {
         inputs: Vec<Buffer>,
         _on_output: &mut OnOutput,
     ) -> Result<Vec<(usize, Buffer)>> {
-        Ok(self.start(inputs)?.into_iter().enumerate().collect())
+        Ok(self.run(inputs)?.into_iter().enumerate().collect())
     }
 }

@@ -8,7 +8,11 @@ use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::memo::Remembered;
 use crate::plans::Plans;
+use crate::runnable::Runnable;
 use crate::split::{SplitGraph, Value};
+
+/// [`Runnable::start`] or [`Runnable::run`].
+type RunMethod = fn(&mut (dyn Runnable + 'static), Vec<Buffer>) -> Result<Vec<Buffer>>;
 
 /// Runs one graph on one device, for inputs of any shape.
 pub struct Session {
@@ -32,7 +36,7 @@ struct Parts {
 impl Parts {
     /// Returns the inputs of the second part.
     fn inputs_after(&mut self, mut inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
-        let compute = || Ok(self.before.start(inputs.clone())?.remove(0));
+        let compute = || Ok(self.before.launch(inputs.clone(), Runnable::run)?.remove(0));
         let samples = self
             .key_inputs
             .iter()
@@ -144,7 +148,7 @@ impl Session {
     pub fn run(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
         let device = self.device.clone();
         device.install(|| {
-            let outputs = self.start(inputs);
+            let outputs = self.launch(inputs, Runnable::run);
             device.check().and(outputs)
         })
     }
@@ -152,9 +156,14 @@ impl Session {
     /// Like [`Session::run`], but does not wait for a GPU. Bad data then shows in
     /// [`Device::check`].
     pub fn start(&mut self, inputs: Vec<Buffer>) -> Result<Vec<Buffer>> {
+        self.launch(inputs, Runnable::start)
+    }
+
+    /// Finds the program for these inputs, and runs it by one of its two methods.
+    fn launch(&mut self, inputs: Vec<Buffer>, method: RunMethod) -> Result<Vec<Buffer>> {
         if let Some(parts) = &mut self.parts {
             let inputs = parts.inputs_after(inputs)?;
-            return parts.after.start(inputs);
+            return parts.after.launch(inputs, method);
         }
         let given: Vec<&Buffer> = inputs.iter().collect();
         self.check(&given)?;
@@ -164,7 +173,7 @@ impl Session {
             return outputs.into_iter().map(Value::into_tensor).collect();
         }
         let program = self.plans.program(&given, Vec::new())?;
-        self.device.install(|| program.start(inputs))
+        self.device.install(|| method(program, inputs))
     }
 
     /// Like [`Session::run`], but gives each output to `take`, with its position. The CPU does that

@@ -4,66 +4,30 @@
 //! A chain's kernel is generated for that chain. The self-test reaches every function, access and
 //! store that one is made of, and the corpus adds the chains of real models.
 
+mod offline;
+
 use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use qat_graph::{Fact, Tensor, ValueInfo};
-use qat_kernels_gpu::Traits;
+use offline::{compile, compiler, device, tensor_for, work_of};
+use qat_graph::ValueInfo;
+use qat_kernels_gpu::Format;
 use qat_kernels_gpu::offline::{Collected, Collector};
-use qat_nvrtc::{Compiler, Places, Target, Version};
+use qat_nvrtc::{Compiled, Compiler, Places, Target, Version};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
 use qat_passes::pipeline::Options;
-use qat_runtime::{Buffer, Device, Precision, Session, selftest};
-use rayon::prelude::*;
+use qat_runtime::gpu::H100;
+use qat_runtime::{Precision, selftest};
 
 const ARCHITECTURES: [u32; 2] = [80, 90];
-/// The thread counts to choose kernels for: an H100's, and so few that every GEMM takes large tiles
-/// and no work is split.
-const THREADS: [usize; 2] = [132 * 2048, 0];
-
-/// A device that hands its kernels to `collector` in place of running them.
-fn device(collector: &Arc<Collector>, threads: usize, precision: Precision) -> Device {
-    let traits = Traits {
-        divides_exactly: true,
-        has_tensor_cores: true,
-        threads,
-    };
-    qat_runtime::gpu::wgpu_adapter()
-        .expect("a wgpu adapter")
-        .open_offline(traits, precision, collector)
-        .unwrap()
-}
-
-/// The compiler for an architecture: NVRTC 12 for the older one, and 13 for the newer.
-fn compiler(architecture: u32) -> &'static Compiler {
-    let major = if architecture < 90 { 12 } else { 13 };
-    let driver = Version { major, minor: 0 };
-    let compiler = qat_nvrtc::serve(Target {
-        architecture,
-        driver,
-    })
-    .unwrap();
-    assert_eq!(compiler.version().major, major);
-    compiler
-}
-
-/// Compiles the kernels that are new since the last call, and returns each with its PTX.
-fn compile(collector: &Collector) -> Vec<(Collected, String)> {
-    let compile = |kernel: Collected| {
-        let source = kernel.source().unwrap();
-        match compiler(kernel.architecture).inspect(&source, kernel.architecture) {
-            Ok(compiled) => (kernel, compiled.ptx),
-            Err(error) => panic!("NVRTC refuses {}: {error:#}", kernel.describe()),
-        }
-    };
-    let compiled: Vec<_> = collector.take().into_par_iter().map(compile).collect();
-    println!("{} kernels compiled", compiled.len());
-    compiled
-}
+/// The most registers of a thread. With more, a processor could not hold twelve warps.
+const MAX_REGISTERS: usize = 168;
+/// The rows with which a device without threads takes its largest tiles.
+const LARGE_ROWS: usize = 248;
 
 /// A path in the repository.
 fn repository(path: &str) -> PathBuf {
@@ -72,7 +36,7 @@ fn repository(path: &str) -> PathBuf {
         .join(path)
 }
 
-/// The names of the kernels in the sources below `folder`.
+/// The names of the kernels in the sources below `folder`. Each must end by checking its accesses.
 fn declared_kernels(folder: &Path) -> Vec<String> {
     let mut names = Vec::new();
     for entry in fs::read_dir(folder).unwrap() {
@@ -81,74 +45,152 @@ fn declared_kernels(folder: &Path) -> Vec<String> {
             names.extend(declared_kernels(&path));
             continue;
         }
-        for after_attribute in fs::read_to_string(path)
-            .unwrap()
-            .split("#[cube(launch")
-            .skip(1)
-        {
-            let (_, signature) = after_attribute.split_once("fn ").unwrap();
-            names.push(signature.split(['(', '<']).next().unwrap().into());
+        let text = fs::read_to_string(path).unwrap();
+        for after_attribute in text.split("\n#[cube(launch").skip(1) {
+            let (_, function) = after_attribute.split_once("fn ").unwrap();
+            let (name, _) = function.split_once('(').unwrap();
+            let (body, _) = function.split_once("\n}\n").unwrap();
+            assert!(body.ends_with("guard.check_accesses();"), "{name}");
+            names.push(name.into());
         }
     }
     names
 }
 
-#[test]
-fn every_kernel_compiles_in_every_variant() {
-    let collector = Collector::new(&ARCHITECTURES);
-    for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
-        for threads in THREADS {
-            let device = device(&collector, threads, precision);
-            for check in selftest::checks(precision).unwrap() {
-                check.run(&device).unwrap();
-            }
-        }
-        for (kernel, ptx) in compile(&collector) {
-            // Only GEMMs reach the tensor cores, only when asked to, and only those are new after
-            // float32.
-            let format = [("tf32", Precision::Tf32), ("bf16", Precision::Bf16)]
-                .into_iter()
-                .find(|(name, _)| {
-                    ptx.lines()
-                        .any(|line| line.contains("mma.sync") && line.contains(name))
-                });
-            assert_eq!(
-                format.map_or(Precision::F32, |(_, format)| format),
-                precision,
-                "{}",
-                kernel.describe()
-            );
-            if kernel.describe().contains("Ratio") {
-                assert!(
-                    ptx.contains("div.rn.f32")
-                        && !ptx.contains("div.approx")
-                        && !ptx.contains("div.full")
-                );
-            }
-            if kernel
-                .describe()
-                .split_whitespace()
-                .collect::<String>()
-                .contains("Level(None")
-            {
-                assert!(
-                    ptx.contains("cvt.rni.f32.f32"),
-                    "ties must go to even in {}",
-                    kernel.describe()
-                );
-            }
+/// The lines of PTX that lie in a loop: between a label and the last branch back to it.
+fn lines_in_loops(ptx: &str) -> Vec<&str> {
+    let lines: Vec<&str> = ptx.lines().map(str::trim).collect();
+    let mut is_in_loop = vec![false; lines.len()];
+    for (start, line) in lines.iter().enumerate() {
+        let Some(label) = line.strip_suffix(':') else {
+            continue;
+        };
+        let jump = format!("{label};");
+        let is_jump = |line: &&str| line.contains("bra") && line.ends_with(&jump);
+        if let Some(end) = lines[start..].iter().rposition(is_jump) {
+            is_in_loop[start..start + end].fill(true);
         }
     }
-    let reached: BTreeSet<_> = collector
-        .names()
-        .into_iter()
-        .flat_map(|name| name.split("::"))
-        .collect();
+    let pairs = lines.into_iter().zip(is_in_loop);
+    pairs
+        .filter_map(|(line, is_in)| is_in.then_some(line))
+        .collect()
+}
+
+/// The word after each `key` in a kernel's description.
+fn values_of<'a>(description: &'a str, key: &str) -> Vec<&'a str> {
+    let rests = description.split(key).skip(1);
+    rests
+        .filter_map(|rest| rest.split([',', ' ']).next())
+        .collect()
+}
+
+/// Holds a kernel to its budget of registers and to exact rounding, and checks that its main loop has
+/// the instructions of its format. Returns the formats in which it uses tensor cores.
+fn check_code(kernel: &Collected, compiled: &Compiled) -> Vec<Format> {
+    let description = kernel.describe();
+    let ptx = &compiled.ptx;
+    let registers = compiled.registers().unwrap();
+    assert!(
+        registers <= MAX_REGISTERS,
+        "{registers} registers in {description}"
+    );
+    assert_eq!(compiled.spilled_bytes(), Some(0), "{description}");
+    if description.contains("Ratio") {
+        assert!(!ptx.contains("div.approx") && !ptx.contains("div.full"));
+    }
+    if description.contains("Level(None") {
+        let has_both = ptx.contains("div.rn.f32") && ptx.contains("cvt.rni.f32.f32");
+        assert!(has_both, "ties must go to even in {description}");
+    }
+
+    let in_loops = lines_in_loops(ptx);
+    let count = |name: &str| in_loops.iter().filter(|line| line.contains(name)).count();
+    let mut formats = Vec::new();
+    for format in [Format::Bytes, Format::Bf16, Format::Tf32] {
+        let instruction = format.instruction().unwrap();
+        let is_expected = values_of(&description, "format: ").contains(&&*format!("{format:?}"));
+        assert_eq!(ptx.contains(instruction), is_expected, "{description}");
+        if !is_expected {
+            continue;
+        }
+        formats.push(format);
+        assert!(count(instruction) > 0, "{description}");
+        assert_eq!(compiled.local_bytes(), Some(0), "{description}");
+        if kernel.name() == "gemm" {
+            // A stage is two steps deep, and a cube has eight warps.
+            let sides = values_of(&description, "free: ").into_iter().take(2);
+            let results: usize = sides.map(|side| side.parse::<usize>().unwrap()).product();
+            let per_stage = 2 * results / (16 * 8) / 8;
+            assert_eq!(count(instruction) % per_stage, 0, "{description}");
+            assert!(
+                format == Format::Tf32 || count("ldmatrix") > 0,
+                "{description}"
+            );
+            let is_async = description.contains("is_async: true");
+            assert_eq!(count("cp.async.c") > 0, is_async, "{description}");
+        }
+    }
+    formats
+}
+
+/// Compiles what the self-tests with one of these words in their names launch, on a device with so many
+/// threads. Checks each new kernel, and that only the formats which the precision allows occur.
+fn check_self_tests(
+    collector: &Arc<Collector>,
+    precision: Precision,
+    threads: usize,
+    words: &[&str],
+) {
+    let device = device(collector, threads, precision).unwrap();
+    for check in selftest::checks_with(precision, LARGE_ROWS).unwrap() {
+        if words.iter().any(|word| check.name.contains(word)) {
+            check.run(&device).unwrap();
+        }
+    }
+    let mut has_own_format = false;
+    let kernels = compile(collector).unwrap();
+    println!("{} kernels compiled", kernels.len());
+    for (kernel, compiled) in kernels {
+        for format in check_code(&kernel, &compiled) {
+            let is_own = format!("{format:?}") == format!("{precision:?}");
+            // Levels are exact in bytes, and in attention's bfloat16.
+            let is_exact =
+                format == Format::Bytes || format == Format::Bf16 && kernel.name() != "gemm";
+            assert!(is_own || is_exact, "{}", kernel.describe());
+            has_own_format |= is_own;
+        }
+    }
+    assert!(has_own_format || precision == Precision::F32 || threads > 0);
+}
+
+#[test]
+fn every_kernel_compiles_within_its_budget() {
+    let collector = Collector::new(&ARCHITECTURES);
+    // Without threads, every GEMM takes the largest tiles that it fills, and no work is split.
+    check_self_tests(&collector, Precision::Bf16, 0, &[""]);
+    check_self_tests(&collector, Precision::Bf16, H100.threads, &["Reductions"]);
+    for precision in [Precision::Tf32, Precision::F32] {
+        check_self_tests(&collector, precision, 0, &["large tiles", "in attention"]);
+    }
+    let names = collector.names();
+    let reached: BTreeSet<_> = names.iter().flat_map(|name| name.split("::")).collect();
     for kernel in declared_kernels(&repository("kernels/gpu/src")) {
         assert!(
             reached.contains(kernel.as_str()),
             "the self-test does not reach the kernel {kernel}"
         );
+    }
+}
+
+#[test]
+#[ignore = "it takes ten minutes"]
+fn every_variant_of_every_kernel_compiles_within_its_budget() {
+    let collector = Collector::new(&ARCHITECTURES);
+    for precision in [Precision::Bf16, Precision::Tf32, Precision::F32] {
+        for threads in [0, H100.threads] {
+            check_self_tests(&collector, precision, threads, &[""]);
+        }
     }
 }
 
@@ -186,7 +228,7 @@ fn compile_as_cubecl(source: &CStr, architecture: &str) -> Result<Vec<u8>, Strin
 fn cubecl_gets_machine_code_from_the_compiler_that_suits_each_gpu() {
     let source = c"#include <mma.h>\nextern \"C\" __global__ void negate(float *x) { *x = -*x; }";
     for (architecture, name) in ARCHITECTURES.into_iter().zip(["sm_80", "sm_90a"]) {
-        compiler(architecture);
+        compiler(architecture).unwrap();
         let cubin = compile_as_cubecl(source, name).unwrap();
         assert!(cubin.starts_with(b"\x7fELF"));
         let log = compile_as_cubecl(c"void broken(", name).unwrap_err();
@@ -256,45 +298,62 @@ fn a_gpu_that_only_the_newer_or_the_older_nvrtc_knows_gets_that_one() {
     );
 }
 
+/// Plans the training step of a model of the corpus, with learned scales, and returns its work.
+fn training_step(case: &str, collector: &Arc<Collector>) -> qat_kernels_gpu::Work {
+    let case = repository("tests/corpus").join(case);
+    let options = Options {
+        loss: LossOptions {
+            kind: LossKind::Mse,
+            ..Default::default()
+        },
+        learn_scales: true,
+        ..Default::default()
+    };
+    let model = AnalyzedModel::from(qat_onnx::read(&case.join("model.onnx")).unwrap());
+    let graph = model.generate(&options).unwrap().training;
+    let batch = qat_data::Dataset::open(&case.join("batch.npz")).unwrap();
+    let expected = qat_data::Dataset::open(&case.join("expected.npz")).unwrap();
+    let data = |info: &ValueInfo| match info.name.as_str() {
+        "target" => {
+            let output = ValueInfo {
+                name: "output".into(),
+                ..info.clone()
+            };
+            tensor_for(&expected, &output)
+        }
+        _ => tensor_for(&batch, info),
+    };
+    let device = device(collector, H100.threads, Precision::Bf16).unwrap();
+    work_of(graph, &device, collector, data).unwrap()
+}
+
 #[test]
-fn the_chains_of_real_models_compile() {
+fn the_dense_layers_of_quantized_models_run_on_tensor_cores() {
+    let collector = Collector::new(&[]);
+    for case in ["ort_bert", "ort_mobilenet", "ort_resnet_per_channel"] {
+        let work = training_step(case, &collector);
+        assert!(work.tensor_core_share() >= 0.95, "{case}: {work:?}");
+        assert!(work.integer_operations > 0, "{case}: {work:?}");
+        // Only attention in tiles repeats anything.
+        assert_eq!(work.repeated_operations > 0, case == "ort_bert");
+    }
+}
+
+#[test]
+#[ignore = "it takes minutes"]
+fn the_kernels_of_real_models_compile_within_their_budget() {
     let collector = Collector::new(&ARCHITECTURES);
-    let device = device(&collector, THREADS[0], Precision::F32);
     for case in [
         "ort_bert",
         "ort_mobilenet",
         "dynamo_llama",
         "script_lstm_gru",
     ] {
-        let case = repository("tests/corpus").join(case);
-        let options = Options {
-            loss: LossOptions {
-                kind: LossKind::Mse,
-                ..Default::default()
-            },
-            learn_scales: true,
-            ..Default::default()
-        };
-        let model = AnalyzedModel::from(qat_onnx::read(&case.join("model.onnx")).unwrap());
-        let graph = model.generate(&options).unwrap().training;
-        let data = qat_data::Dataset::open(&case.join("batch.npz")).unwrap();
-        let expected = qat_data::Dataset::open(&case.join("expected.npz")).unwrap();
-        let read = |file: &qat_data::Dataset, info: ValueInfo| {
-            file.select(&[info]).unwrap().whole().unwrap().remove(0)
-        };
-        let input = |info: &ValueInfo| match Fact::declared(info).unwrap().sizes() {
-            Ok(shape) => Tensor::zeros(info.dtype.unwrap(), &shape),
-            Err(_) if info.name == "target" => read(
-                &expected,
-                ValueInfo {
-                    name: "output".into(),
-                    ..info.clone()
-                },
-            ),
-            Err(_) => read(&data, info.clone()),
-        };
-        let inputs = graph.inputs.iter().map(input).map(Buffer::from).collect();
-        Session::new(graph, &device).unwrap().run(inputs).unwrap();
+        training_step(case, &collector);
     }
-    assert!(compile(&collector).len() > 50);
+    let kernels = compile(&collector).unwrap();
+    assert!(kernels.len() > 50);
+    for (kernel, compiled) in kernels {
+        check_code(&kernel, &compiled);
+    }
 }

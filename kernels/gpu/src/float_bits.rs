@@ -6,6 +6,8 @@ use cubecl::prelude::*;
 pub const MAGNITUDE: u32 = 0x7fff_ffff;
 /// The bits of infinity, which are also the mask of the exponent.
 pub const INFINITY: u32 = 0x7f80_0000;
+/// The bits of a NaN. They are not all ones, so their inverse is not 0.
+pub const QUIET_NAN: u32 = 0x7fc0_0000;
 
 /// Whether `x` is NaN.
 #[cube]

@@ -4,7 +4,10 @@ use cubecl::prelude::*;
 use cubecl::server::{Handle, ServerError};
 use cubecl::zspace::Tiling;
 
-use crate::status::{STATUS_WORDS, Status};
+use crate::guard::Guard;
+use crate::instructions::Instructions;
+use crate::status::{NEEDS_FLOATS, STATUS_WORDS, Status};
+use crate::work::Work;
 
 /// The number of threads in every cube. Any wgpu adapter allows this many.
 pub const THREADS: usize = 256;
@@ -16,17 +19,22 @@ pub const SCRATCH_WORDS: usize = 1 << 18;
 /// The most loop iterations that a launch should ask of one thread. Mesa's software driver silently
 /// ends a thread's loops after 65,535 in all, so this stays well below.
 pub const MAX_ITERATIONS: usize = 1 << 13;
+/// The shared memory that the smallest tiles need.
+pub const MIN_SHARED_BYTES: usize = 32 << 10;
 /// The most cubes along one axis of a launch's grid.
 const MAX_CUBES_IN_A_ROW: usize = 65535;
 
 /// The properties of a device that decide between the variants of a kernel.
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
-    /// Whether float division is correctly rounded.
-    /// Vulkan, Metal and DirectX allow a quotient to be off by a few bits.
-    pub divides_exactly: bool,
-    /// Whether it has tensor cores for both TF32 and bfloat16.
+    /// The instructions that it has. Only CUDA's divide floats with correct rounding.
+    pub instructions: Instructions,
+    /// Whether it has tensor cores for bytes, bfloat16 and TF32, and asynchronous copies.
     pub has_tensor_cores: bool,
+    /// The most shared memory that a cube may have. It is at least [`MIN_SHARED_BYTES`].
+    pub shared_bytes: usize,
+    /// Whether kernels check every access against the length of its memory.
+    pub is_checked: bool,
     /// About how many threads keep the device busy.
     pub threads: usize,
 }
@@ -110,6 +118,26 @@ impl Gpu {
         }
     }
 
+    /// Forgets that a run has asked for floats, but keeps any fault and the log.
+    pub fn forget_need_for_floats(&self) {
+        launch!(self, clear_word, 1, buffer(&self.status), NEEDS_FLOATS);
+    }
+
+    /// Allocates a buffer that one launch writes and the next reads.
+    pub fn temporary(&self, bytes: usize) -> Handle {
+        self.count(|| Work::of_bytes(2 * bytes));
+        self.client.empty(bytes)
+    }
+
+    /// Adds to the work that an offline collector counts. A real device does not ask for it.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
+    pub fn count(&self, work: impl FnOnce() -> Work) {
+        #[cfg(feature = "cuda")]
+        if let Some(offline) = &self.offline {
+            offline.count(work());
+        }
+    }
+
     /// Forgets any fault and the log, and makes the shared buffers usable again after a failed
     /// launch.
     pub fn reset(&self) {
@@ -124,21 +152,20 @@ impl Gpu {
 
 /// A kernel that seems to write to a buffer. `never` is always 0, which the compiler cannot know.
 #[cube(launch, create_dummy_kernel)]
-fn leave_as_it_is(words: &mut [u32], never: u32) {
+fn leave_as_it_is(words: &mut [u32], never: u32, guard: &mut Guard) {
     if never != 0 {
         words[0] = never;
     }
+    guard.check_accesses();
 }
 
-/// A tensor whose elements need not be adjacent.
-#[derive(Clone, Copy)]
-pub struct View<'a> {
-    /// The buffer, from the tensor's first element on.
-    pub handle: &'a Handle,
-    /// The size of each axis.
-    pub shape: &'a [usize],
-    /// The distance between the positions of each axis, in elements.
-    pub strides: &'a [usize],
+/// A kernel that sets one word to 0.
+#[cube(launch, create_dummy_kernel)]
+fn clear_word(words: &mut [u32], at: usize, guard: &mut Guard) {
+    if UNIT_POS == 0 {
+        words[at] = 0;
+    }
+    guard.check_accesses();
 }
 
 /// A buffer as a kernel's argument. On CUDA nothing checks accesses against its length, so each
@@ -160,22 +187,23 @@ pub fn grid(cubes: usize) -> CubeCount {
     CubeCount::Static(cubes.div_ceil(rows) as u32, rows as u32, 1)
 }
 
-/// Launches a kernel on so many cubes of [`THREADS`].
+/// Launches a kernel on so many cubes of [`THREADS`], with its [`Guard`] as a last argument.
 ///
 /// An offline collector evaluates the arguments once for each architecture, so callers pass
 /// expressions that make them anew, often by calling a closure.
 macro_rules! launch {
-    ($gpu:expr, $kernel:ident $(::<$element:ty>)?, $cubes:expr, $($argument:expr),* $(,)?) => {{
+    ($gpu:expr, $kernel:ident, $cubes:expr, $($argument:expr),* $(,)?) => {{
         let count = $crate::gpu::grid($cubes);
         let dim = CubeDim::new_1d($crate::gpu::THREADS as u32);
+        let guard = || $gpu.guard(concat!(module_path!(), "::", stringify!($kernel)));
         match () {
             #[cfg(feature = "cuda")]
             () if let Some(offline) = &$gpu.offline => offline.add(&$gpu.client, |device, target| {
-                Box::new($kernel::create_dummy_kernel$(::<$element>)?(
-                    device, target, count.clone(), dim, $($argument),*
+                Box::new($kernel::create_dummy_kernel(
+                    device, target, count.clone(), dim, $($argument,)* guard()
                 ))
             }),
-            () => $kernel::launch$(::<$element>)?(&$gpu.client, count, dim, $($argument),*),
+            () => $kernel::launch(&$gpu.client, count, dim, $($argument,)* guard()),
         }
     }};
 }

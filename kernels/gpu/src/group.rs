@@ -5,6 +5,7 @@ use qat_expr::chain::Folding;
 
 use crate::float_bits::{maximum, minimum};
 use crate::gpu::THREADS;
+use crate::instructions::{Instructions, WARP, shuffle_xor};
 
 /// How many threads should share `length` elements: a power of two.
 pub fn group_size(length: usize) -> usize {
@@ -56,6 +57,32 @@ pub fn across(
         half /= 2;
     }
     shared[own - member * spacing]
+}
+
+/// Folds the values of a run of `size` adjacent threads, and gives each the result. All threads of the
+/// cube must call it.
+#[cube]
+pub fn across_run(
+    value: f32,
+    #[comptime] size: usize,
+    #[comptime] folding: Folding,
+    #[comptime] instructions: Instructions,
+) -> f32 {
+    if comptime!(size <= WARP && instructions != Instructions::Portable) {
+        let mut total = value;
+        #[unroll]
+        for turn in 0..comptime!(size.ilog2()) {
+            let other = shuffle_xor(
+                u32::reinterpret(total),
+                comptime!(1u32 << turn),
+                instructions,
+            );
+            total = combine(total, f32::reinterpret(other), folding);
+        }
+        total
+    } else {
+        across(value, UNIT_POS as usize % size, size, 1usize, folding)
+    }
 }
 
 /// The sum over a run of `size` adjacent threads.

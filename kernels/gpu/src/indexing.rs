@@ -4,11 +4,13 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use qat_expr::chain::{Function, Kind};
 
-use crate::chain::{apply_pair, load_at, store};
+use crate::chain::{apply_pair, load_at, store_at};
 use crate::divisor::{Divisor, by};
 use crate::gpu::{Gpu, MAX_ITERATIONS, THREADS, buffer, launch};
+use crate::guard::Guard;
 use crate::lines::Lines;
 use crate::status::{CheckId, raise};
+use crate::view::Storage;
 
 /// The most threads that share the rows of one line in a scatter. Each reads all indices, so more
 /// would cost more than they save.
@@ -152,6 +154,7 @@ fn gather(
     count: &Divisor,
     length: usize,
     inner: &Divisor,
+    guard: &mut Guard,
 ) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own < words {
@@ -161,6 +164,7 @@ fn gather(
             * inner.value
             + within];
     }
+    guard.check_accesses();
 }
 
 /// The sizes for one launch of a scatter.
@@ -191,6 +195,7 @@ fn scatter_in_order(
     work: &ScatterWork,
     #[comptime] kind: Kind,
     #[comptime] function: Option<Function>,
+    guard: &mut Guard,
 ) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     let within = own % work.inner;
@@ -202,32 +207,39 @@ fn scatter_in_order(
             let row = position(indices[index], work.length, status, check);
             if row & (work.owners - 1) == owner {
                 let at = (outer * work.length + row) * work.inner + within;
-                let update = load_at(
-                    updates,
-                    (outer * work.count + index) * work.inner + within,
-                    kind,
-                );
+                let storage = comptime!(Storage::plain(kind));
+                let from = (outer * work.count + index) * work.inner + within;
+                let update = load_at(updates, from, storage);
                 if comptime!(function.is_some()) {
                     let value = apply_pair(
-                        load_at(&*y, at, kind),
+                        load_at(&*y, at, storage),
                         update,
                         comptime!(function.unwrap()),
                         kind,
                     );
-                    store(y, at, value, kind);
+                    store_at(y, at, value, storage);
                 } else {
-                    store(y, at, update, kind);
+                    store_at(y, at, update, storage);
                 }
             }
         }
     }
+    guard.check_accesses();
 }
 
 /// The kernel for [`Gpu::check_range`], with a thread for each value.
 #[cube(launch, create_dummy_kernel)]
-fn check_range(values: &[i64], status: &mut [Atomic<u32>], check: u32, count: usize, limit: usize) {
+fn check_range(
+    values: &[i64],
+    status: &mut [Atomic<u32>],
+    check: u32,
+    count: usize,
+    limit: usize,
+    guard: &mut Guard,
+) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own < count && (values[own] < 0 || values[own] > i64::cast_from(limit)) {
         raise(status, check, values[own], 0i64);
     }
+    guard.check_accesses();
 }

@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
-use cubecl::ir::features::{Plane, TypeUsage};
+use cubecl::ir::features::Plane;
 use cubecl::ir::nvidia::SmArch;
-use cubecl::ir::{DeviceProperties, ElemType, FloatKind, TargetProperties};
+use cubecl::ir::{DeviceProperties, TargetProperties};
 use cubecl::prelude::*;
 use cubecl::{Compiler, CubeKernel, define_kernel};
-use cubecl_cpp::cuda::arch::CudaArchitecture;
-use cubecl_cpp::cuda::mma::CudaCmmaCompiler;
-use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures, register_wmma_features};
+use cubecl_cpp::shared::{CompilationOptions, CppSupportedFeatures};
 use cubecl_cuda::{CudaCompilationOptions, CudaCompiler, CudaRuntime};
+
+use crate::work::Work;
 
 /// Takes the launches of a [`Gpu`](crate::gpu::Gpu) in place of its device, and keeps each distinct
 /// kernel.
@@ -23,6 +23,8 @@ pub struct Collector {
     seen: Mutex<HashMap<(u32, KernelId), &'static str>>,
     /// The kernels that have not been taken yet.
     kernels: Mutex<Vec<Collected>>,
+    /// The work that has not been taken yet.
+    work: Mutex<Work>,
 }
 
 /// One variant of a kernel, for one architecture.
@@ -39,6 +41,7 @@ impl Collector {
             architectures: architectures.to_vec(),
             seen: Mutex::default(),
             kernels: Mutex::default(),
+            work: Mutex::default(),
         })
     }
 
@@ -48,14 +51,15 @@ impl Collector {
         client: &Client,
         create: impl Fn(Arc<DeviceProperties>, Arc<TargetProperties>) -> Box<dyn CubeKernel>,
     ) {
+        self.count(Work {
+            launches: 1,
+            ..Work::default()
+        });
         let mut seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner);
         let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
         for &architecture in &self.architectures {
             let target = <CudaRuntime as cubecl::__private::Runtime>::target_properties();
-            let kernel = create(
-                Arc::new(properties(client.properties(), architecture)),
-                Arc::new(target),
-            );
+            let kernel = create(Arc::new(properties(client.properties())), Arc::new(target));
             if seen
                 .insert((architecture, kernel.id()), kernel.name())
                 .is_none()
@@ -66,6 +70,16 @@ impl Collector {
                 });
             }
         }
+    }
+
+    /// Adds to the count of work.
+    pub(crate) fn count(&self, work: Work) {
+        *self.work.lock().unwrap_or_else(PoisonError::into_inner) += work;
+    }
+
+    /// The work of the launches since the last call.
+    pub fn take_work(&self) -> Work {
+        std::mem::take(&mut self.work.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// The Rust paths of all kernels so far.
@@ -85,6 +99,11 @@ impl Collector {
 }
 
 impl Collected {
+    /// The name of the kernel's function.
+    pub fn name(&self) -> &'static str {
+        self.kernel.name().rsplit("::").nth(1).unwrap_or_default()
+    }
+
     /// The kernel's name, with the values that it is compiled for.
     pub fn describe(&self) -> String {
         format!("{:?}", self.kernel.id())
@@ -118,23 +137,14 @@ impl Collected {
 }
 
 /// What CubeCL's CUDA runtime would report, as far as our kernels ask.
-fn properties(template: &DeviceProperties, version: u32) -> DeviceProperties {
+fn properties(template: &DeviceProperties) -> DeviceProperties {
     let mut properties = template.clone();
     properties.features = Default::default();
     properties.hardware.plane_size_min = 32;
     properties.hardware.plane_size_max = 32;
     cubecl_cpp::register_supported_types(&mut properties);
-    properties.register_type_usage(ElemType::Float(FloatKind::TF32), TypeUsage::Conversion);
     properties.features.plane.insert(Plane::Ops);
     properties.features.memory_reinterpret = true;
     properties.features.alignment = true;
-    let architecture = CudaArchitecture {
-        version,
-        tensor_cores: true,
-    };
-    register_wmma_features(
-        CudaCmmaCompiler::Cpp.supported_cmma_combinations(&architecture),
-        &mut properties,
-    );
     properties
 }

@@ -8,6 +8,7 @@ use qat_expr::{Parameter, Update};
 use crate::float_bits::{is_finite, maximum, minimum};
 use crate::gpu::{Gpu, THREADS, buffer, launch};
 use crate::group::sum_across;
+use crate::guard::Guard;
 use crate::status::{CheckId, is_raised, raise};
 
 /// The most elements in a piece, which is the part of a parameter that one cube takes.
@@ -171,6 +172,7 @@ fn sum_of_squares(
     check: u32,
     count: usize,
     first: usize,
+    guard: &mut Guard,
 ) {
     let row = min(CUBE_POS, count - 1) * ROW;
     let mut sum = 0f32;
@@ -192,6 +194,7 @@ fn sum_of_squares(
     if UNIT_POS == 0 && CUBE_POS < count {
         sums[first + CUBE_POS] = sum;
     }
+    guard.check_accesses();
 }
 
 /// The optimizer's settings, and the buffers with the numbers that change from step to step.
@@ -234,6 +237,7 @@ fn apply(
     rule: &Rule,
     count: usize,
     #[comptime] is_adamw: bool,
+    guard: &mut Guard,
 ) {
     // One thread asks, as atomics on one address take turns.
     let mut has_failed = Shared::<[u32]>::new_slice(1usize);
@@ -290,4 +294,5 @@ fn apply(
         }
         tensors.index_mut(0usize)[value_at] = weight;
     }
+    guard.check_accesses();
 }

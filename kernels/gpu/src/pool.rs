@@ -8,6 +8,7 @@ use qat_expr::WindowAxis;
 use crate::divisor::{Divisor, by};
 use crate::float_bits::is_nan;
 use crate::gpu::{Gpu, MAX_ITERATIONS, THREADS, buffer, launch};
+use crate::guard::Guard;
 
 /// The axis that stands in for those that a window lacks.
 const UNIT_AXIS: WindowAxis = WindowAxis {
@@ -253,6 +254,7 @@ fn forward(
     count: usize,
     start: f32,
     #[comptime] output: PoolOutput,
+    guard: &mut Guard,
 ) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own >= count {
@@ -291,6 +293,7 @@ fn forward(
         PoolOutput::Maximum => u32::reinterpret(result),
         PoolOutput::Winner => winner,
     };
+    guard.check_accesses();
 }
 
 /// The number of terms in the average at one output.
@@ -309,6 +312,7 @@ fn backward(
     dx: &mut [f32],
     count: usize,
     #[comptime] is_max: bool,
+    guard: &mut Guard,
 ) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own >= count {
@@ -338,4 +342,5 @@ fn backward(
         }
     }
     dx[own] = sum;
+    guard.check_accesses();
 }

@@ -8,7 +8,9 @@ use qat_expr::chain::Kind;
 use crate::chain::{load_at, widen};
 use crate::float_bits::is_nan;
 use crate::gpu::{Gpu, THREADS, buffer, launch};
+use crate::guard::Guard;
 use crate::lines::Lines;
+use crate::view::Storage;
 
 impl Gpu {
     /// Writes the positions of the `count` largest or smallest elements of each line, in their
@@ -71,7 +73,7 @@ struct Round {
 /// An integer that is less for an element that comes earlier.
 #[cube]
 fn key(x: &[u32], at: usize, #[comptime] kind: Kind, #[comptime] is_largest: bool) -> i64 {
-    let value = load_at(x, at, kind);
+    let value = load_at(x, at, comptime!(Storage::plain(kind)));
     let mut key = value.int;
     if comptime!(kind != Kind::Int) {
         let bits = u32::reinterpret(value.float);
@@ -95,6 +97,7 @@ fn merge(
     round: &Round,
     #[comptime] kind: Kind,
     #[comptime] is_largest: bool,
+    guard: &mut Guard,
 ) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;
     if own < round.total {
@@ -129,4 +132,5 @@ fn merge(
             to[(outer * round.kept + new_place) * inner + within] = i64::cast_from(index);
         }
     }
+    guard.check_accesses();
 }

@@ -3,6 +3,8 @@
 
 use cubecl::prelude::*;
 
+use crate::guard::kernel_name;
+
 /// How many steps may be logged between two readings.
 pub const LOG_CAPACITY: usize = 1024;
 
@@ -16,8 +18,12 @@ const VALUES: usize = 2;
 const LOGGED_AT_FAULT: usize = 6;
 /// The word with the number of steps logged.
 pub const LOGGED: usize = 7;
+/// The word that is not 0 once a run has met a value that cannot be stored as a level.
+pub const NEEDS_FLOATS: usize = 8;
+/// The word with the number of a kernel that has gone beyond its memory, in the checked mode.
+pub const OVERRUN: usize = 9;
 /// The first word of the log: a ring in which each step has a loss and a count of terms.
-pub const LOG: usize = 8;
+pub const LOG: usize = 10;
 /// The size of the whole buffer.
 pub const STATUS_WORDS: usize = LOG + 2 * LOG_CAPACITY;
 
@@ -57,6 +63,16 @@ impl Status {
         })
     }
 
+    /// Whether a run has met a value that cannot be stored as a level, which spoils its results.
+    pub fn needs_floats(&self) -> bool {
+        self.0[NEEDS_FLOATS] != 0
+    }
+
+    /// A kernel that has gone beyond a buffer or its shared memory. Only the checked mode tells.
+    pub fn overrun(&self) -> Option<&'static str> {
+        kernel_name(self.0[OVERRUN])
+    }
+
     /// The number of steps logged since the last reset. It wraps around.
     pub fn logged(&self) -> u32 {
         self.0[LOGGED]
@@ -80,6 +96,12 @@ pub fn raise(status: &mut [Atomic<u32>], check: u32, first: i64, second: i64) {
         status[VALUES + 3].store(u32::cast_from(second >> 32));
         status[LOGGED_AT_FAULT].store(status[LOGGED].load());
     }
+}
+
+/// Records that a value cannot be stored as a level.
+#[cube]
+pub fn ask_for_floats(status: &mut [Atomic<u32>]) {
+    status[NEEDS_FLOATS].store(1);
 }
 
 /// Whether there has been a fault.

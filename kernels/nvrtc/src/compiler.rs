@@ -11,6 +11,7 @@ use etcetera::BaseStrategy;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::library::{Compiled, Nvrtc, Version};
+use crate::registers::compile_without_spills;
 use crate::search::Places;
 
 /// The oldest NVRTC that the kernels are known to compile with.
@@ -124,11 +125,11 @@ impl Compiler {
         self.headers.last()?.parent()
     }
 
-    /// Compiles a kernel for an architecture, without the cache, so that its PTX can be read too.
+    /// Compiles a kernel for an architecture, without the cache, so that its PTX and the assembler's
+    /// report can be read too.
     pub fn inspect(&self, source: &str, architecture: u32) -> Result<Compiled> {
-        let options = [architecture_option(architecture)];
-        self.nvrtc
-            .compile(&CString::new(source)?, &self.with_headers(&options)?)
+        let options = self.with_headers(&[architecture_option(architecture)])?;
+        compile_without_spills(&self.nvrtc, &CString::new(source)?, &options)
     }
 
     /// Returns a kernel's machine code, from the cache if it is there.
@@ -141,7 +142,7 @@ impl Compiler {
         if let Some(cubin) = file.as_deref().and_then(read_whole) {
             return Ok(cubin);
         }
-        let cubin = self.nvrtc.compile(source, &options)?.cubin;
+        let cubin = compile_without_spills(&self.nvrtc, source, &options)?.cubin;
         if let Some(file) = file {
             // A cache that cannot be written only costs time.
             _ = write_whole(&file, &cubin);

@@ -17,6 +17,7 @@
 mod bridge;
 mod compiler;
 mod library;
+mod registers;
 mod search;
 mod stub;
 

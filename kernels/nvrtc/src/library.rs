@@ -33,6 +33,30 @@ pub struct Compiled {
     pub cubin: Vec<u8>,
     /// The assembly that it came from.
     pub ptx: String,
+    /// What the compiler and the assembler have printed.
+    pub log: String,
+}
+
+impl Compiled {
+    /// The registers that each thread takes, if the assembler was asked to tell.
+    pub fn registers(&self) -> Option<usize> {
+        self.number_before(" registers")
+    }
+
+    /// The bytes that each thread keeps in memory for lack of registers, or to index them.
+    pub fn local_bytes(&self) -> Option<usize> {
+        self.number_before(" bytes stack frame")
+    }
+
+    /// The bytes that each thread stores for lack of registers.
+    pub fn spilled_bytes(&self) -> Option<usize> {
+        self.number_before(" bytes spill stores")
+    }
+
+    fn number_before(&self, words: &str) -> Option<usize> {
+        let (before, _) = self.log.split_once(words)?;
+        before.split_whitespace().next_back()?.parse().ok()
+    }
 }
 
 /// A loaded NVRTC.
@@ -113,6 +137,7 @@ impl Nvrtc {
         Ok(Compiled {
             cubin: cubin?,
             ptx: text(ptx?),
+            log,
         })
     }
 

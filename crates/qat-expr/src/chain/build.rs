@@ -69,6 +69,20 @@ impl Chain {
         )
     }
 
+    /// Adds an operand that is a vector along one axis, or one number for `None`, and returns the
+    /// term that reads it.
+    pub fn read_along(&mut self, slot: Slot, axis: Option<usize>, kind: Kind) -> TermId {
+        let size = |own: usize| {
+            if Some(own) == axis {
+                self.shape[own]
+            } else {
+                1
+            }
+        };
+        let shape: Vec<usize> = (0..self.shape.len()).map(size).collect();
+        self.read_broadcast(slot, &shape, kind)
+    }
+
     /// Adds a constant, given as in [`Chain::numbers`], and returns its term.
     pub fn number(&mut self, bits: i64, kind: Kind) -> TermId {
         let position = position_or_push(&mut self.numbers, bits);

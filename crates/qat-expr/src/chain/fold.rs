@@ -55,6 +55,20 @@ impl Fold {
         }
     }
 
+    /// Returns the reduction of a whole tensor to one number.
+    pub fn of_all(folding: Folding, shape: &[usize]) -> Self {
+        Self {
+            folding,
+            axes: u64::MAX,
+            ..Self::sum([1, 1, shape.iter().product(), 1])
+        }
+    }
+
+    /// Returns whether one of the chain's own axes is reduced whole.
+    pub fn reduces(&self, axis: usize) -> bool {
+        self.axes >> axis.min(63) & 1 == 1
+    }
+
     /// Returns the reduction of a tensor over `axes`, or `None` if kept and reduced axes alternate
     /// too often to fit the four sizes.
     pub fn over_axes(folding: Folding, shape: &[usize], axes: &[usize]) -> Option<Self> {

@@ -8,6 +8,7 @@ mod build;
 mod fold;
 mod function;
 
+use crate::layout::Element;
 pub use fold::{Fold, Folding};
 pub use function::{FloatFormat, Function, Kind};
 
@@ -62,18 +63,29 @@ pub enum Store {
     Packed,
     /// Stores a whole number from 0 to 255 in a byte.
     Level,
+    /// Stores a float rounded to bfloat16. Only GEMMs read such a result.
+    Bf16,
     /// Stores a term that is the same along each row once for the row.
     PerRow,
     /// Stores a reduction of the term.
     Fold(Fold),
 }
 
-/// The size of the groups within which a device may order the bits of a packed result as it likes.
-pub const PACKED_GROUP: usize = 1024;
+impl Store {
+    /// Returns how each element of a term of this kind is stored.
+    pub fn element(self, kind: Kind) -> Element {
+        match self {
+            Self::Level => Element::Byte,
+            Self::Packed => Element::Bit,
+            Self::Bf16 => Element::Bf16,
+            Self::Each | Self::PerRow | Self::Fold(_) => Element::of(kind),
+        }
+    }
+}
 
 /// Returns the length of a packed result, in words of 32 bits.
 pub fn packed_words(elements: usize) -> usize {
-    elements.next_multiple_of(PACKED_GROUP) / 32
+    elements.div_ceil(32)
 }
 
 /// An expression that is computed for each element of a shape.
@@ -176,7 +188,7 @@ impl Chain {
     pub fn written(&self, read: &Read) -> Option<TermId> {
         let write = self.writes.iter().find(|write| write.slot == read.slot)?;
         let has_shape = match write.store {
-            Store::Fold(_) => false,
+            Store::Fold(_) | Store::Bf16 => false,
             Store::PerRow => read.shape == self.row_shape(),
             Store::Each | Store::Packed | Store::Level => read.shape == self.shape,
         };

@@ -28,23 +28,9 @@ pub fn merge(plan: &mut Plan, limits: Fusions) {
         merger.place(step);
     }
 
-    let mut steps: Vec<Step> = merger
-        .placed
-        .into_iter()
-        .flatten()
-        .map(|placed| placed.step)
-        .collect();
-    // Going backwards, each chain drops the writes that nothing reads any more.
-    let mut is_read = plan.output_flags();
-    for step in steps.iter_mut().rev() {
-        if let Some(chain) = step.chain() {
-            step.set_chain(chain.keeping(|slot| is_read[slot]));
-        }
-        for slot in step.reads() {
-            is_read[slot] = true;
-        }
-    }
-    plan.steps = steps;
+    let placed = merger.placed.into_iter().flatten();
+    plan.steps = placed.map(|placed| placed.step).collect();
+    plan.drop_unread_writes();
 }
 
 /// A step of the new plan.
@@ -136,7 +122,8 @@ impl Merger<'_> {
         let packed = count(|store| *store == Store::Packed);
         let fits = chain.reads.len() + chain.writes.len() <= self.limits.chain_tensors
             && chain.terms.len() <= MAX_TERMS;
-        (fits && (folds == 0 || folds + packed == 1)).then_some(chain)
+        let may_fold = self.limits.rows_anywhere || chain.row_axes.is_empty();
+        (fits && (folds == 0 || may_fold && folds + packed == 1)).then_some(chain)
     }
 
     /// Moves a fold of a closed chain's result, such as a bias gradient, up into that chain.

@@ -6,9 +6,10 @@ use qat_expr::chain::{Chain, Function, Kind, Read, Slot, Store, Term, TermId, Wr
 use qat_graph::operators::{self, Role, reshape};
 use qat_graph::{DType, Fact, Tensor};
 
+use super::Fusions;
+use crate::levels::Levels;
 use crate::plan::Plan;
-use crate::step::{Layer, Levels, Operand, Step};
-use crate::uses::Uses;
+use crate::step::{Layer, Operand, Step};
 
 /// A value as bytes.
 #[derive(Clone, Copy)]
@@ -22,19 +23,24 @@ type ByteForms = HashMap<Slot, ByteForm>;
 
 /// Gives every eligible result bytes beside its floats, and has steps read the bytes where they
 /// can. Whichever form nobody reads in the end is dropped.
-pub fn store(plan: &mut Plan) {
+pub fn store(plan: &mut Plan, limits: Fusions) {
     let mut forms = ByteForms::new();
     for mut step in std::mem::take(&mut plan.steps) {
         if let Some(chain) = step.chain() {
-            let mut chain = reading_levels(plan, chain, &forms);
+            let tensors = |chain: &Chain| chain.reads.len() + chain.writes.len();
+            let mut chain = Some(reading_levels(plan, chain, &forms))
+                .filter(|chain| tensors(chain) <= limits.max_tensors())
+                .unwrap_or_else(|| chain.clone());
             for write in chain.writes.clone() {
-                if let Some(form) = add_levels(plan, &mut chain, &write) {
+                if tensors(&chain) < limits.max_tensors()
+                    && let Some(form) = add_levels(plan, &mut chain, &write)
+                {
                     forms.insert(write.slot, form);
                 }
             }
             step.set_chain(chain);
         } else if let Some(layer) = step.layer().cloned() {
-            feed_levels(plan, &mut step, layer, &forms);
+            feed_levels(plan, &mut step, layer, &forms, limits);
         } else if let Some((twin, levels)) = moved(plan, &step, &forms) {
             forms.insert(
                 step.results[0],
@@ -47,22 +53,15 @@ pub fn store(plan: &mut Plan) {
         }
         plan.steps.push(step);
     }
-    plan.mark_liveness();
-    let uses = Uses::of(plan);
-    for step in &mut plan.steps {
-        if let Some(chain) = step.chain() {
-            step.set_chain(
-                chain.keeping(|slot| uses.is_output[slot] || !uses.readers[slot].is_empty()),
-            );
-        }
-    }
+    plan.drop_unread_writes();
 }
 
 /// Has a layer read its two operands as bytes, where they have that form and its kernel takes it.
-fn feed_levels(plan: &Plan, step: &mut Step, mut layer: Layer, forms: &ByteForms) {
+fn feed_levels(plan: &Plan, step: &mut Step, mut layer: Layer, forms: &ByteForms, limits: Fusions) {
     for index in 0..2 {
         if let Some(form) = step.operand(index).and_then(|slot| forms.get(&slot))
             && takes_levels(plan, step, index, &form.levels)
+            && takes_scales(plan, step, &layer, &form.levels, limits)
         {
             step.operands[index] = Some(Operand::new(form.slot));
             layer.levels[index] = Some(form.levels);
@@ -95,6 +94,32 @@ fn takes_levels(plan: &Plan, step: &Step, index: usize, levels: &Levels) -> bool
                     .is_some_and(|weight| plan.values[weight].rank() == 2)
         }
         Some(axis) => is_weight && axis == 0,
+    }
+}
+
+/// Returns whether a device's GEMM can apply the scales of its second operand's levels.
+fn takes_scales(plan: &Plan, step: &Step, layer: &Layer, levels: &Levels, limits: Fusions) -> bool {
+    let (Some(axis), Some(max_depth)) = (levels.axis, limits.channel_scales_to_depth) else {
+        return true;
+    };
+    if layer.levels[0].is_none() {
+        return limits.bf16_backward && step.is_backward;
+    }
+    let shape = plan.shape(step.operand(1).unwrap_or_default());
+    summed_axis(plan, step, levels).is_none()
+        && shape.iter().product::<usize>() / shape[axis] <= max_depth
+}
+
+/// If a GEMM sums over the channels of its weight's levels, returns the axis of its first operand
+/// that meets them.
+pub fn summed_axis(plan: &Plan, step: &Step, levels: &Levels) -> Option<usize> {
+    let node = &step.node;
+    let axis = levels.axis?;
+    match node.kind().as_str() {
+        "qat.ConvInputGrad" => Some(1),
+        "MatMul" if axis == 0 => Some(plan.values[step.operand(0)?].rank() - 1),
+        "Gemm" if (axis == 0) != node.flag("transB") => Some(usize::from(!node.flag("transA"))),
+        _ => None,
     }
 }
 
@@ -204,25 +229,8 @@ fn reading_levels(plan: &Plan, chain: &Chain, forms: &ByteForms) -> Chain {
         else {
             continue;
         };
-        let [scale, zero_point] = [levels.scale, levels.zero_point].map(|slot| {
-            let kind = Kind::of(plan.values[slot].dtype);
-            let given = front.read_broadcast(slot, &[], kind);
-            if kind == Kind::Float {
-                given
-            } else {
-                front.apply(Function::To(Kind::Float), &[given])
-            }
-        });
-        let bytes = front.read(
-            Read {
-                slot,
-                ..read.clone()
-            },
-            Kind::Float,
-        );
-        let shift = front.float(levels.offset.into());
-        let stored_zero = front.apply(Function::Add, &[zero_point, shift]);
-        let level = front.apply(Function::Sub, &[bytes, stored_zero]);
+        let scale = front.read_along(levels.scale, None, Kind::Float);
+        let level = read_level(plan, &mut front, slot, &levels);
         let term = front.apply(Function::Dequantize, &[level, scale]);
         front.writes.push(Write {
             slot: read.slot,
@@ -232,4 +240,17 @@ fn reading_levels(plan: &Plan, chain: &Chain, forms: &ByteForms) -> Chain {
     }
     front.absorb(chain);
     front.keeping(|slot| chain.writes.iter().any(|write| write.slot == slot))
+}
+
+/// Adds the terms that read bytes and take their zero point off, and returns the last.
+pub fn read_level(plan: &Plan, chain: &mut Chain, bytes: Slot, levels: &Levels) -> TermId {
+    let kind = Kind::of(plan.values[levels.zero_point].dtype);
+    let mut zero_point = chain.read_along(levels.zero_point, levels.axis, kind);
+    if kind != Kind::Float {
+        zero_point = chain.apply(Function::To(Kind::Float), &[zero_point]);
+    }
+    let byte = chain.read_broadcast(bytes, &chain.shape.clone(), Kind::Float);
+    let shift = chain.float(levels.offset.into());
+    let stored_zero = chain.apply(Function::Add, &[zero_point, shift]);
+    chain.apply(Function::Sub, &[byte, stored_zero])
 }

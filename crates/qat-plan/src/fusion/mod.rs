@@ -1,5 +1,7 @@
 //! Joins steps, so that a device makes fewer passes over memory.
 
+mod attention;
+mod bf16;
 mod chains;
 mod layers;
 mod levels;
@@ -13,24 +15,45 @@ mod updates;
 use qat_expr::chain::Slot;
 
 use crate::plan::Plan;
+pub use attention::AttentionLimits;
 use lower::lower;
 
 /// What a device's kernels can do.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Fusions {
-    /// The most tensors that a chain may read and write.
+    /// The most tensors that merging may give a chain to read and write.
     pub chain_tensors: usize,
     /// Whether chains may hold integer functions that can fail.
     pub failures: bool,
     /// Whether chains may sum int64 values.
     pub integer_sums: bool,
-    /// Whether chains may reduce rows, and so hold softmax and normalization.
-    pub rows: bool,
+    /// The longest row that a chain may reduce, as softmax and normalization do.
+    pub max_row_length: usize,
+    /// Whether such a chain may also end in a fold, or be an epilogue.
+    pub rows_anywhere: bool,
     /// Whether GEMMs, convolutions and max pooling become a [`Layer`](crate::Layer).
     pub layers: bool,
     /// Whether the results of quantizers with at most 256 levels are stored as
     /// [`Levels`](crate::Levels). It needs `layers`.
     pub levels: bool,
+    /// If GEMMs take a scale for each channel only between two operands of levels, the greatest
+    /// depth at which they do.
+    pub channel_scales_to_depth: Option<usize>,
+    /// Whether the GEMMs of the backward pass read bfloat16 in place of floats. They then take any
+    /// weight's levels.
+    pub bf16_backward: bool,
+    /// The attention that becomes a few [`ScorePass`](crate::ScorePass)es, if any does. It needs
+    /// `layers`.
+    pub attention: Option<AttentionLimits>,
+    /// Whether a depthwise convolution takes its weight with the channels last.
+    pub depthwise_channels_last: bool,
+}
+
+impl Fusions {
+    /// Returns the most tensors that a chain may have once it reads and writes narrower forms too.
+    pub fn max_tensors(&self) -> usize {
+        2 * self.chain_tensors
+    }
 }
 
 impl Plan {
@@ -48,7 +71,13 @@ impl Plan {
             layers::wrap(self);
         }
         if limits.levels {
-            levels::store(self);
+            levels::store(self, limits);
+        }
+        if let Some(limits) = limits.attention {
+            attention::fuse(self, limits);
+        }
+        if limits.bf16_backward {
+            bf16::store(self, limits);
         }
         self.mark_liveness();
     }

@@ -36,6 +36,7 @@ fn fused(chain_tensors: usize, build: impl Fn(&Builder) -> Vec<String>) -> Plan 
 /// write.
 fn steps(plan: &Plan) -> Vec<String> {
     let letter = |store| match store {
+        Store::Bf16 => 'h',
         Store::Each => 'e',
         Store::Packed => 'p',
         Store::Level => 'l',

@@ -1,6 +1,7 @@
 //! Gives each value its strides, in the order of the steps, and lets layers take over the chains
 //! that follow them.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use qat_expr::chain::{Chain, Kind, Read, Slot, Store};
@@ -10,6 +11,8 @@ use qat_graph::operators::{self, Role, reshape};
 
 use super::strides::{ending_in, order_of, row_major};
 use super::{Element, Memory, View, dense_strides, takes_slices};
+use crate::attention::{ScorePass, ScoreSink};
+use crate::fusion::Fusions;
 use crate::plan::Plan;
 use crate::step::{Operand, Step};
 use crate::uses::Uses;
@@ -20,7 +23,7 @@ const MAX_FOLDED_RESULTS: usize = 1 << 13;
 const MAX_GEMM_ROW_LENGTH: usize = 1 << 10;
 
 /// Rewrites the plan's steps, and returns their views and orders. The arena is still empty.
-pub fn assign(plan: &mut Plan) -> Memory {
+pub fn assign(plan: &mut Plan, limits: Fusions) -> Memory {
     finish_gradients_early(plan);
     let uses = Uses::of(plan);
     let steps = std::mem::take(&mut plan.steps);
@@ -38,6 +41,7 @@ pub fn assign(plan: &mut Plan) -> Memory {
     let views = views.collect();
     let mut layouts = Layouts {
         plan,
+        limits,
         uses,
         views,
         placed: Vec::new(),
@@ -115,6 +119,7 @@ struct OrderedStep {
 /// The state of laying one plan out.
 struct Layouts<'a> {
     plan: &'a mut Plan,
+    limits: Fusions,
     /// The uses in the plan as it was given.
     uses: Uses,
     views: Vec<View>,
@@ -150,6 +155,13 @@ impl Layouts<'_> {
                 order,
                 sliced: true,
             });
+        } else if let Some(pass) = step.score_pass() {
+            self.order_like_heads(pass);
+            self.push(OrderedStep {
+                step,
+                order: Vec::new(),
+                sliced: true,
+            });
         } else if has_elements && let Some(view) = self.view(&step) {
             self.views[step.results[0]] = view;
         } else if has_elements && let Some(parts) = self.split_views(&step) {
@@ -170,6 +182,32 @@ impl Layouts<'_> {
                 order: Vec::new(),
                 sliced,
             });
+        }
+    }
+
+    /// Lays the results of a pass's MatMuls out like its queries or keys, so that joining their heads
+    /// again is a view.
+    fn order_like_heads(&mut self, pass: &ScorePass) {
+        let Some(source) = pass.sources.first() else {
+            return;
+        };
+        let rank = pass.chain.shape.len();
+        let like = &self.views[source.factors[usize::from(pass.keeps_keys)].slot];
+        let mut strides = like.strides[..rank - 2].to_vec();
+        strides.push(like.strides[rank - 2 + usize::from(pass.keeps_keys)]);
+        let mut order = row_major(rank - 1);
+        order.sort_by_key(|&axis| Reverse(strides[axis]));
+        order.push(rank - 1);
+        for (sink, write) in pass.sinks.iter().zip(&pass.chain.writes) {
+            if let ScoreSink::MatMul { is_left, .. } = *sink {
+                let view = &mut self.views[write.slot];
+                let mut shape = view.shape.clone();
+                // With the scores on the right, the result has its features before its tokens.
+                let features = rank - 1 - usize::from(is_left);
+                shape.swap(features, rank - 1);
+                view.strides = dense_strides(&shape, &order);
+                view.strides.swap(features, rank - 1);
+            }
         }
     }
 
@@ -228,12 +266,10 @@ impl Layouts<'_> {
         if let Some(chain) = placed.step.any_chain() {
             for write in &chain.writes {
                 let view = &mut self.views[write.slot];
-                view.element = match write.store {
-                    Store::Fold(_) | Store::PerRow => continue,
-                    Store::Each => view.element,
-                    Store::Level => Element::Byte,
-                    Store::Packed => Element::Bit,
-                };
+                if matches!(write.store, Store::Fold(_) | Store::PerRow) {
+                    continue;
+                }
+                view.element = write.store.element(chain.kind(write.term));
                 view.shape = chain.shape.clone();
                 view.strides = dense_strides(&chain.shape, &placed.order);
             }
@@ -367,7 +403,8 @@ impl Layouts<'_> {
         let is_matrix = step
             .operand(1)
             .is_none_or(|slot| self.views[slot].shape.len() > 1);
-        chain.row_axes == order[order.len() - 1..]
+        self.limits.rows_anywhere
+            && chain.row_axes == order[order.len() - 1..]
             && chain.shape[chain.row_axes[0]] <= MAX_GEMM_ROW_LENGTH
             && is_ungrouped
             && is_matrix
@@ -392,11 +429,12 @@ impl Layouts<'_> {
             return row_major(rank);
         }
         let channels_last = ending_in(rank, &[1]);
-        // A depthwise weight is small, and its kernels reorder it themselves.
-        let weight_order = if self.plan.is_depthwise(step) {
-            row_major(rank)
-        } else {
+        let weight_order = if !self.plan.is_depthwise(step) {
             channels_last.clone()
+        } else if self.limits.depthwise_channels_last {
+            ending_in(rank, &[0])
+        } else {
+            row_major(rank)
         };
         self.replace_operand(step, 0, |_| channels_last.clone());
         if step.node.is("qat.ConvWeightGrad") {
@@ -427,6 +465,27 @@ impl Layouts<'_> {
         self.ordered(slot, row_major(self.views[slot].shape.len()))
     }
 
+    /// Has the last step write a value in this order, if it does nothing but round that value for
+    /// one GEMM. Returns whether it does.
+    fn reorder_last_chain(&mut self, slot: Slot, order: &[usize]) -> bool {
+        let only_rounds = |placed: &mut Option<OrderedStep>| {
+            let chain = placed.as_ref().and_then(|placed| placed.step.chain());
+            chain.is_some_and(|chain| {
+                chain.row_axes.is_empty()
+                    && matches!(&chain.writes[..], [only] if only.slot == slot && only.store == Store::Bf16)
+                    && self.uses.only_reader(slot).is_some()
+            })
+        };
+        let Some(placed) = self.placed.pop_if(only_rounds).flatten() else {
+            return false;
+        };
+        self.push(OrderedStep {
+            order: order.to_vec(),
+            ..placed
+        });
+        true
+    }
+
     /// Returns the value itself, or a copy that is dense in this order.
     fn ordered(&mut self, slot: Slot, order: Vec<usize>) -> Slot {
         let view = self.views[slot].clone();
@@ -434,6 +493,9 @@ impl Layouts<'_> {
             return copy;
         }
         if view.is_dense_in(&order) {
+            return slot;
+        }
+        if self.reorder_last_chain(slot, &order) {
             return slot;
         }
         let fact = self.plan.values[slot].like();
@@ -450,7 +512,11 @@ impl Layouts<'_> {
         );
         chain.reads[0].slot = slot;
         chain.writes[0].slot = copy;
-        chain.writes[0].store = if is_level { Store::Level } else { Store::Each };
+        chain.writes[0].store = match view.element {
+            _ if is_level => Store::Level,
+            Element::Bf16 => Store::Bf16,
+            _ => Store::Each,
+        };
         self.plan.add_value(fact);
         self.views.push(View {
             storage: copy,

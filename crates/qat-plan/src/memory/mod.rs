@@ -1,5 +1,4 @@
-//! Where each value lies, for a device that owns its memory: its strides, and its place in one
-//! arena.
+//! How and where each value lies: its storage type, its strides, and its place in one arena.
 //!
 //! Transposes, broadcasts, slices and most reshapes become views. Convolutions keep their tensors
 //! channels-last, and a chain works in the order of what it reads, so that order spreads. A copy is
@@ -14,8 +13,9 @@ mod tests;
 use qat_expr::chain::Slot;
 use qat_graph::{Node, operators};
 
+use crate::fusion::Fusions;
 use crate::plan::Plan;
-use crate::step::Fused;
+use crate::step::{Fused, Step};
 pub use qat_expr::{Element, dense_strides};
 
 /// The steps other than chains and layers that work on the arena. They take dense operands, but for
@@ -71,10 +71,20 @@ pub struct Memory {
 impl Memory {
     /// Lays a fused plan out, and rewrites it with the copies and epilogues that this brings. Its
     /// steps' operands then only say what they read, and no longer what dies.
-    pub fn plan(plan: &mut Plan) -> Self {
-        let mut memory = layouts::assign(plan);
+    pub fn plan(plan: &mut Plan, limits: Fusions) -> Self {
+        let mut memory = layouts::assign(plan, limits);
         arena::place(plan, &mut memory);
         memory
+    }
+
+    /// Returns each value that owns the memory of an operand or an output, once.
+    pub fn storages_in_use(&self, plan: &Plan) -> Vec<Slot> {
+        let operands = plan.steps.iter().flat_map(Step::reads);
+        let used = operands.chain(plan.outputs.iter().copied());
+        let mut storages: Vec<Slot> = used.map(|slot| self.views[slot].storage).collect();
+        storages.sort_unstable();
+        storages.dedup();
+        storages
     }
 
     /// Returns the size of the arena, plus the most that the results outside it take at one time.

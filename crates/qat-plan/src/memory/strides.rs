@@ -71,22 +71,7 @@ impl View {
     /// Returns its strides as an operand of this shape, which differs from its own only in axes of
     /// size 1. Those get 0.
     pub fn strides_as(&self, shape: &[usize]) -> Vec<usize> {
-        let mut own = self
-            .shape
-            .iter()
-            .zip(&self.strides)
-            .filter(|(size, _)| **size != 1)
-            .map(|(_, stride)| *stride);
-        shape
-            .iter()
-            .map(|&size| {
-                if size == 1 {
-                    0
-                } else {
-                    own.next().unwrap_or(0)
-                }
-            })
-            .collect()
+        qat_expr::strides_as(&self.shape, &self.strides, shape)
     }
 
     /// Returns a view of the same elements in another shape, or `None` if no strides can show them

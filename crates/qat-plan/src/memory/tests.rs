@@ -5,7 +5,6 @@ use std::ops::{Range, RangeInclusive};
 use qat_graph::{Attribute, Builder, DType, Graph, QuantSpec, QuantSpecExt, ValueInfo};
 
 use super::*;
-use crate::fusion::Fusions;
 
 const IMAGE: [usize; 4] = [2, 8, 6, 6];
 const WEIGHT: [usize; 4] = [8, 8, 1, 1];
@@ -25,14 +24,16 @@ fn planned(build: impl Fn(&Builder) -> String) -> (Plan, Memory) {
         ..Graph::default()
     };
     let mut plan = Plan::new(&graph, &[&IMAGE, &WEIGHT]).unwrap();
-    plan.fuse(Fusions {
+    let limits = Fusions {
         chain_tensors: 12,
-        rows: true,
+        max_row_length: usize::MAX,
+        rows_anywhere: true,
         layers: true,
         levels: true,
         ..Fusions::default()
-    });
-    let memory = Memory::plan(&mut plan);
+    };
+    plan.fuse(limits);
+    let memory = Memory::plan(&mut plan, limits);
     (plan, memory)
 }
 

@@ -13,6 +13,7 @@ use qat_plan::{Levels, Plan, Slot, Step};
 
 use super::chain::BoundChain;
 use super::slices::{OperandSlices, Outcome, SlicedKernel, StepSlices};
+use crate::operators::as_matrices;
 
 /// The kernel for a fused layer and its epilogue.
 pub fn kernel(
@@ -155,18 +156,11 @@ fn matrices(
     slots: [Slot; 2],
     channel_axis: Option<usize>,
 ) -> [Matrices; 2] {
-    let rank = slots
-        .iter()
-        .map(|&slot| memory.views[slot].shape.len())
-        .fold(2, usize::max);
+    let shapes = as_matrices(slots.map(|slot| &memory.views[slot].shape[..]));
+    let rank = shapes[0].len();
     let [mut a, mut b] = [0, 1].map(|index| {
         let view = &memory.views[slots[index]];
-        // A vector is one row on the left, and one column on the right.
-        let mut own = view.shape.clone();
-        if index == 1 && own.len() == 1 {
-            own.push(1);
-        }
-        let shape = [vec![1; rank - own.len()], own].concat();
+        let shape = shapes[index].clone();
         let mut matrices = Matrices {
             strides: view.strides_as(&shape),
             shape,

@@ -27,6 +27,8 @@ use crate::runnable::OnOutput;
 /// The most tensors that a chain reads and writes, about half of which are scales and zero points.
 /// More would no longer find their registers in L1.
 const MAX_CHAIN_TENSORS: usize = 20;
+/// The longest row that a chain reduces. It keeps a row of every live term in the cache.
+const MAX_ROW_LENGTH: usize = 1 << 16;
 
 /// With more bytes of constants than this, those that are mapped from a file leave the memory
 /// after each step that reads them.
@@ -87,15 +89,17 @@ impl Schedule {
     /// Fuses the plan, lays out its memory, and chooses its kernels. It fails if the plan does not
     /// fit in memory.
     pub fn new(engine: &Cpu, mut plan: Plan, quantized: QuantizedStorage) -> Result<Self> {
-        plan.fuse(Fusions {
+        let limits = Fusions {
             chain_tensors: MAX_CHAIN_TENSORS,
-            failures: false,
             integer_sums: true,
-            rows: true,
+            max_row_length: MAX_ROW_LENGTH,
+            rows_anywhere: true,
             layers: true,
             levels: quantized == QuantizedStorage::AsLevels,
-        });
-        let memory = Memory::plan(&mut plan);
+            ..Fusions::default()
+        };
+        plan.fuse(limits);
+        let memory = Memory::plan(&mut plan, limits);
         let peak_bytes = memory.peak_bytes(&plan);
         engine.pool.make_room(peak_bytes)?;
         let kernel = |(index, step): (usize, &Step)| {
@@ -397,19 +401,15 @@ fn shared_constant(engine: &Cpu, value: Tensor) -> Array<Flex> {
 
 /// Uploads each constant that a step reads or that is an output, once however many views it has.
 fn upload_constants(engine: &Cpu, plan: &Plan, memory: &Memory) -> Vec<(Slot, Stored)> {
-    let used = plan
-        .steps
-        .iter()
-        .flat_map(Step::reads)
-        .chain(plan.outputs.iter().copied());
-    let mut storages: Vec<Slot> = used.map(|slot| memory.views[slot].storage).collect();
-    storages.sort_unstable();
-    storages.dedup();
     let constant = |slot: Slot| {
         let value = plan.values[slot].value.clone()?;
         Some((slot, Stored::Array(shared_constant(engine, value))))
     };
-    storages.into_iter().filter_map(constant).collect()
+    memory
+        .storages_in_use(plan)
+        .into_iter()
+        .filter_map(constant)
+        .collect()
 }
 
 /// Finds when each output can leave the run, earliest first. Outputs that share their memory are

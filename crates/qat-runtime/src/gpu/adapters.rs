@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use burn_cubecl::CubeDevice;
 use cubecl::ir::{ElemType, FloatKind, IntKind};
 use cubecl::prelude::Client;
-use qat_kernels_gpu::{Gpu, TensorCores, Traits};
+use qat_kernels_gpu::{Format, Gpu, Instructions, MIN_SHARED_BYTES, Traits};
 
 use super::engine::GpuEngine;
 use super::exclusive;
@@ -20,6 +20,33 @@ const SOFTWARE_THREADS: usize = 1 << 11;
 /// The fewest buffers that a kernel must be able to bind: those of the smallest chain, a FakeQuant
 /// gradient, and those that every chain binds.
 const MIN_BINDINGS: u32 = 8;
+/// The variable that has every kernel check its accesses.
+const CHECKED_VARIABLE: &str = "QAT_GPU_CHECKED";
+/// The variable that has wgpu run CUDA's kernels, with stand-ins for their instructions.
+const STAND_IN_VARIABLE: &str = "QAT_GPU_STAND_IN";
+
+/// The traits of NVIDIA's H100.
+pub const H100: Traits = Traits {
+    instructions: Instructions::Cuda,
+    has_tensor_cores: true,
+    shared_bytes: 227 << 10,
+    is_checked: false,
+    threads: 132 * THREADS_PER_PROCESSOR,
+};
+
+/// The traits with which wgpu runs the kernels of an H100 that has so many threads.
+pub fn stand_in(threads: usize, is_checked: bool) -> Traits {
+    Traits {
+        instructions: Instructions::StandIn,
+        is_checked,
+        threads,
+        ..H100
+    }
+}
+
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| value == "1")
+}
 
 /// A GPU that has been found, but not opened.
 #[derive(Clone, Debug)]
@@ -68,10 +95,18 @@ pub fn wgpu_adapter() -> Option<Adapter> {
 }
 
 impl Adapter {
-    /// Opens the GPU. Without tensor cores, any precision gives float32. `None` takes TF32 where
+    /// Opens the GPU. Without tensor cores, any precision gives float32. `None` takes bfloat16 where
     /// there are some.
     pub fn open(&self, precision: Option<Precision>) -> Result<Device> {
         exclusive(|| Ok(self.device_on(self.engine(precision)?)))
+    }
+
+    /// Opens the GPU with other traits than its own, which it must be able to live up to.
+    pub fn open_as(&self, traits: Traits, precision: Precision) -> Result<Device> {
+        exclusive(|| {
+            let gpu = Gpu::new(self.client()?, traits);
+            Ok(self.device_on(self.engine_on(gpu, Some(precision))))
+        })
     }
 
     /// Opens a device that allocates here, but chooses kernels as a GPU with these traits would,
@@ -85,8 +120,9 @@ impl Adapter {
     ) -> Result<Device> {
         exclusive(|| {
             let gpu = Gpu::collecting(self.client()?, traits, collector);
-            // Otherwise only a failed capture launches this kernel.
+            // Otherwise only a failed capture and a NaN launch these kernels.
             gpu.vouch_for(&[]);
+            gpu.forget_need_for_floats();
             Ok(self.device_on(self.engine_on(gpu, Some(precision))))
         })
     }
@@ -106,45 +142,43 @@ impl Adapter {
             WGPU_THREADS
         };
         let takes = |kind| {
-            properties
-                .features
-                .matmul
-                .cmma
-                .iter()
-                .any(|mma| mma.a_type == ElemType::Float(kind))
+            let mut known = properties.features.matmul.mma.iter();
+            known.any(|mma| mma.a_type == ElemType::Float(kind))
         };
-        let has_tensor_cores = is_cuda && takes(FloatKind::TF32) && takes(FloatKind::BF16);
-        let threads = processors.map_or(guess, |count| count * THREADS_PER_PROCESSOR);
-        Ok(self.engine_on(
-            Gpu::new(
-                client,
-                Traits {
-                    divides_exactly: is_cuda,
-                    has_tensor_cores,
-                    threads,
-                },
-            ),
-            precision,
-        ))
+        let mut traits = Traits {
+            instructions: if is_cuda {
+                Instructions::Cuda
+            } else {
+                Instructions::Portable
+            },
+            has_tensor_cores: is_cuda && takes(FloatKind::TF32) && takes(FloatKind::BF16),
+            shared_bytes: properties.hardware.max_shared_memory_size,
+            is_checked: is_set(CHECKED_VARIABLE),
+            threads: processors.map_or(guess, |count| count * THREADS_PER_PROCESSOR),
+        };
+        if !is_cuda && is_set(STAND_IN_VARIABLE) {
+            traits = stand_in(traits.threads, traits.is_checked);
+        }
+        Ok(self.engine_on(Gpu::new(client, traits), precision))
     }
 
     /// An engine on this queue, with the tensor cores that the precision allows.
     fn engine_on(&self, gpu: Gpu, precision: Option<Precision>) -> GpuEngine {
-        let cores = match precision {
-            _ if !gpu.traits().has_tensor_cores => None,
-            Some(Precision::F32 | Precision::Int16) => None,
-            Some(Precision::Tf32) | None => Some(TensorCores::Tf32),
-            Some(Precision::Bf16) => Some(TensorCores::Bf16),
+        let format = match precision {
+            _ if !gpu.traits().has_tensor_cores => Format::Float32,
+            Some(Precision::F32 | Precision::Int16) => Format::Float32,
+            Some(Precision::Tf32) => Format::Tf32,
+            Some(Precision::Bf16) | None => Format::Bf16,
         };
-        GpuEngine::new(gpu, self.device.clone(), cores)
+        GpuEngine::new(gpu, self.device.clone(), format)
     }
 
     /// Wraps an engine as a device that is named after this adapter.
     fn device_on(&self, engine: GpuEngine) -> Device {
-        let precision = match engine.cores {
-            None => Precision::F32,
-            Some(TensorCores::Tf32) => Precision::Tf32,
-            Some(TensorCores::Bf16) => Precision::Bf16,
+        let precision = match engine.backward_format {
+            Format::Tf32 => Precision::Tf32,
+            Format::Bf16 => Precision::Bf16,
+            Format::Bytes | Format::Float32 => Precision::F32,
         };
         Device::new(
             format!(
@@ -171,6 +205,11 @@ impl Adapter {
         ensure!(
             bindings >= MIN_BINDINGS,
             "{name} binds {bindings} buffers to a kernel, and we need {MIN_BINDINGS}"
+        );
+        let shared_bytes = properties.hardware.max_shared_memory_size;
+        ensure!(
+            shared_bytes >= MIN_SHARED_BYTES,
+            "{name} has {shared_bytes} bytes of shared memory, and we need {MIN_SHARED_BYTES}"
         );
         Ok(client)
     }

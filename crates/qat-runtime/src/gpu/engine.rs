@@ -4,11 +4,11 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, anyhow};
 use burn_cubecl::CubeDevice;
 use parking_lot::Mutex;
 use qat_graph::Node;
-use qat_kernels_gpu::{CheckId, Fault, Gpu, MAX_WORDS, Status, TensorCores};
+use qat_kernels_gpu::{CheckId, Fault, Format, Gpu, MAX_WORDS, Status};
 
 use super::errors::explain;
 use super::exclusive;
@@ -29,8 +29,8 @@ pub struct EngineState {
     pub gpu: Gpu,
     /// The same device, as burn names it.
     pub device: CubeDevice,
-    /// The format in which the backward pass's GEMMs use tensor cores, if they do.
-    pub cores: Option<TensorCores>,
+    /// The format that the backward pass's GEMMs round their floats to.
+    pub backward_format: Format,
     /// Why a run could not be captured, once that has been given up.
     pub capture_failure: OnceLock<String>,
     /// The checks that kernels may raise, indexed by [`CheckId`].
@@ -59,11 +59,11 @@ impl Deref for GpuEngine {
 
 impl GpuEngine {
     /// An engine on this queue, on which nothing has run yet.
-    pub fn new(gpu: Gpu, device: CubeDevice, cores: Option<TensorCores>) -> Self {
+    pub fn new(gpu: Gpu, device: CubeDevice, backward_format: Format) -> Self {
         Self(Arc::new(EngineState {
             gpu,
             device,
-            cores,
+            backward_format,
             capture_failure: OnceLock::new(),
             checks: Mutex::default(),
             pending_bytes: AtomicUsize::new(0),
@@ -73,7 +73,11 @@ impl GpuEngine {
 
     /// An engine on the same queue, with faults of its own.
     pub fn with_own_status(&self) -> Self {
-        Self::new(self.gpu.with_own_status(), self.device.clone(), self.cores)
+        Self::new(
+            self.gpu.with_own_status(),
+            self.device.clone(),
+            self.backward_format,
+        )
     }
 
     /// The number under which a kernel raises this check's fault.
@@ -105,23 +109,45 @@ impl GpuEngine {
     /// Waits for the device, and reads its status. After a fault or an error, the status starts
     /// afresh.
     pub fn read_status(&self) -> Result<Status> {
-        traffic::count(Event::Readback);
-        self.pending_bytes.store(0, Ordering::Relaxed);
+        let status = self.peek_status()?;
         self.is_unchecked.store(false, Ordering::Relaxed);
-        let status = self
-            .gpu
-            .read_status()
-            .map_err(|error| self.fail(explain(&error)))?;
         if status.fault().is_some() {
             self.gpu.reset();
         }
         Ok(status)
     }
 
+    /// Waits for the device, and reads its status, in which any fault stays.
+    fn peek_status(&self) -> Result<Status> {
+        traffic::count(Event::Readback);
+        self.pending_bytes.store(0, Ordering::Relaxed);
+        let status = self
+            .gpu
+            .read_status()
+            .map_err(|error| self.fail(explain(&error)))?;
+        match status.overrun() {
+            Some(kernel) => Err(self.fail(anyhow!("the kernel {kernel} went beyond its memory"))),
+            None => Ok(status),
+        }
+    }
+
+    /// Waits for the device, and tells whether a run since the last call has met a value that cannot
+    /// be stored as a level.
+    pub fn take_need_for_floats(&self) -> Result<bool> {
+        let status = self.peek_status()?;
+        if status.needs_floats() {
+            self.gpu.forget_need_for_floats();
+        }
+        self.is_unchecked
+            .store(status.fault().is_some(), Ordering::Relaxed);
+        Ok(status.needs_floats())
+    }
+
     /// Fails with the first fault of the runs since the last look. It waits for the device only if
     /// one is possible.
     pub fn check_faults(&self) -> Result<()> {
-        if !self.is_unchecked.load(Ordering::Relaxed) || self.checks.lock().is_empty() {
+        let can_fail = self.gpu.traits().is_checked || !self.checks.lock().is_empty();
+        if !(can_fail && self.is_unchecked.load(Ordering::Relaxed)) {
             return Ok(());
         }
         match self.read_status()?.fault() {

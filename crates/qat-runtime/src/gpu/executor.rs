@@ -1,17 +1,17 @@
-//! The GPU behind the runtime's traits: how it adapts a plan, chooses kernels and runs them.
+//! The GPU behind the runtime's traits: how it compiles a plan, and holds its arrays.
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use burn_cubecl::{CubeBackend, CubeDevice};
-use qat_graph::{Node, Tensor, show_dims};
+use qat_graph::{Node, Tensor};
+use qat_plan::Plan;
 use qat_plan::chain::Kind;
-use qat_plan::{Fusions, Plan};
 
 use super::engine::GpuEngine;
 use super::losses::DeviceLosses;
-use super::replay::Replayer;
-use super::tensors::{self, words};
+use super::program::{GpuProgram, with_floats};
+use super::tensors;
 use super::{exclusive, kernels};
 use crate::array::Array;
 use crate::buffer::Buffer;
@@ -20,13 +20,7 @@ use crate::engine::Engine;
 use crate::executor::{Executor, weighted_sum};
 use crate::kernel::{Kernel, Setup};
 use crate::losses::LossLog;
-use crate::program::Program;
 use crate::runnable::{Compile, Runnable};
-
-/// The most tensors that a chain reads and writes. More would crowd the registers.
-const MAX_CHAIN_TENSORS: usize = 12;
-/// The buffers that a chain's kernel binds beside its tensors: the status and the scratch buffer.
-const OTHER_BINDINGS: usize = 2;
 
 impl Executor for GpuEngine {
     fn enter(&self, work: &mut (dyn FnMut() + Send)) {
@@ -38,10 +32,7 @@ impl Executor for GpuEngine {
     }
 
     fn compile(&self, plan: Plan) -> Result<Box<dyn Runnable>> {
-        exclusive(|| {
-            let program = Program::new(Arc::new(self.clone()), plan)?;
-            Ok(Box::new(Replayer::new(program)) as Box<dyn Runnable>)
-        })
+        exclusive(|| Ok(Box::new(GpuProgram::new(self, plan)?) as Box<dyn Runnable>))
     }
 
     fn hold(&self, buffer: Buffer) -> Result<Buffer> {
@@ -72,10 +63,10 @@ impl Executor for GpuEngine {
 }
 
 /// A program that runs inside another, as a time loop's step does. The outer one is what gets
-/// captured, so this needs no [`Replayer`].
+/// captured, and this one cannot start again with floats.
 impl Compile for GpuEngine {
     fn compile(self: Arc<Self>, plan: Plan) -> Result<Box<dyn Runnable>> {
-        Ok(Box::new(Program::new(self, plan)?))
+        Ok(Box::new(with_floats(&self, plan)?))
     }
 }
 
@@ -96,42 +87,6 @@ impl Engine for GpuEngine {
         exclusive(|| tensors::download(array))
     }
 
-    fn adapt(&self, plan: &mut Plan) -> Result<()> {
-        let bindings = self.gpu.client().properties().hardware.max_bindings as usize;
-        plan.fuse(Fusions {
-            chain_tensors: bindings
-                .saturating_sub(OTHER_BINDINGS)
-                .min(MAX_CHAIN_TENSORS),
-            failures: true,
-            ..Fusions::default()
-        });
-        let max_bytes = self.largest_buffer();
-        for step in &plan.steps {
-            for fact in step
-                .reads()
-                .chain(step.results.iter().copied())
-                .map(|slot| &plan.values[slot])
-            {
-                let bytes = fact
-                    .count()
-                    .unwrap_or(0)
-                    .saturating_mul(4 * words(Kind::of(fact.dtype)));
-                ensure!(
-                    bytes <= max_bytes,
-                    qat_plan::OutOfMemory(format!(
-                        "{}: a tensor of shape {} takes {} MiB, which does not fit in this \
-                         device's memory, whose largest buffer has {} MiB",
-                        step.node.describe(),
-                        show_dims(&fact.shape),
-                        bytes.div_ceil(1 << 20),
-                        max_bytes >> 20
-                    ))
-                );
-            }
-        }
-        Ok(())
-    }
-
     fn check_lengths(&self, node: &Node, lengths: Array<CubeBackend>, steps: usize) -> Result<()> {
         let count = lengths.shape().iter().product();
         let lengths = self.dense(lengths);
@@ -142,6 +97,6 @@ impl Engine for GpuEngine {
     }
 
     fn fused_kernel(&self, setup: &Setup<CubeBackend>) -> Result<Option<Kernel<CubeBackend>>> {
-        kernels::kernel(self, setup)
+        kernels::whole(self, setup)
     }
 }

@@ -13,7 +13,9 @@ mod errors;
 mod executor;
 mod kernels;
 mod losses;
+mod program;
 mod replay;
+mod schedule;
 mod tensors;
 mod traffic;
 

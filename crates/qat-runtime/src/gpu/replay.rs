@@ -16,10 +16,10 @@ use super::arena::Arena;
 use super::engine::GpuEngine;
 use super::errors::{explain, first_lines};
 use super::exclusive;
+use super::schedule::Schedule;
 use super::tensors::{self, Address, GpuArray, address};
 use super::traffic;
 use crate::buffer::Buffer;
-use crate::program::Program;
 use crate::runnable::Runnable;
 
 /// How often a capture may fail before it is given up. The recording may find the memory of the
@@ -28,7 +28,7 @@ const CAPTURE_ATTEMPTS: u32 = 3;
 
 /// A program on a GPU, with the buffers that stay in place for it and the capture of its launches.
 pub struct Replayer {
-    program: Program<GpuEngine>,
+    program: Schedule,
     /// For each input, the output that replaces it.
     replaced_by: Vec<Option<usize>>,
     /// The memory of the outputs, unless the program rests.
@@ -67,7 +67,7 @@ enum InputLocation {
 
 impl Replayer {
     /// Wraps a program. Nothing is allocated or captured yet.
-    pub fn new(program: Program<GpuEngine>) -> Self {
+    pub fn new(program: Schedule) -> Self {
         let count = program.plan.inputs.len();
         let mut replaced_by = vec![None; count];
         for (input, output) in program.plan.updated_inputs() {
@@ -102,7 +102,7 @@ impl Replayer {
 
     /// Finds where the buffer for the input at this position lies.
     fn location(&self, outputs: &Arena, input: usize, buffer: Buffer) -> Result<InputLocation> {
-        let engine = &*self.program.engine;
+        let engine = &self.program.engine;
         let Some(array) = buffer.own_array(engine) else {
             return buffer.into_host().map(InputLocation::Host);
         };

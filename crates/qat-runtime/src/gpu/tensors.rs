@@ -7,8 +7,8 @@ use burn_cubecl::tensor::CubeTensor;
 use cubecl::bytes::Bytes;
 use cubecl::server::Handle;
 use qat_graph::Tensor;
-use qat_kernels_gpu::View;
-use qat_plan::chain::{Chain, Kind};
+use qat_kernels_gpu::{Storage, View};
+use qat_plan::chain::Kind;
 
 use super::engine::GpuEngine;
 use super::errors::explain;
@@ -37,12 +37,14 @@ pub fn kind(array: &GpuArray) -> Kind {
 }
 
 /// An array as our kernels take it.
-pub fn view(array: &GpuArray) -> View<'_> {
+fn view(array: &GpuArray) -> View<'_> {
     let tensor = of(array);
     View {
         handle: &tensor.handle,
-        shape: tensor.meta.shape(),
-        strides: tensor.meta.strides(),
+        storage: Storage::plain(kind(array)),
+        start: 0,
+        shape: tensor.meta.shape().to_vec(),
+        strides: tensor.meta.strides().to_vec(),
     }
 }
 
@@ -78,14 +80,12 @@ pub fn allocation(handle: &Handle) -> Allocation {
 
 /// Where an array lies.
 pub fn address(array: &GpuArray) -> Address {
-    let View {
-        handle,
-        shape,
-        strides,
-    } = view(array);
+    let tensor = of(array);
+    let handle = &tensor.handle;
+    let shape = tensor.meta.shape();
     let strides = shape
         .iter()
-        .zip(strides)
+        .zip(tensor.meta.strides().iter())
         .filter(|(size, _)| **size != 1)
         .map(|(_, stride)| *stride)
         .collect();
@@ -183,12 +183,7 @@ impl GpuEngine {
     pub fn copy(&self, from: &GpuArray, to: &GpuArray) {
         let shape = from.shape();
         if !shape.contains(&0) && address(from) != address(to) {
-            self.gpu.chain(
-                &Chain::copy(&shape, &shape, kind(from)),
-                &[view(from)],
-                &[&of(to).handle],
-                0,
-            );
+            self.gpu.copy(view(from), &of(to).handle);
         }
     }
 
@@ -199,10 +194,10 @@ impl GpuEngine {
         let is_dense = |axis: usize| {
             shape[axis] == 1 || strides[axis] == shape[axis + 1..].iter().product::<usize>()
         };
-        if (0..shape.len()).all(is_dense) {
+        if shape.contains(&0) || (0..shape.len()).all(is_dense) {
             return array;
         }
-        let dense = self.allocate(kind(&array), shape);
+        let dense = self.allocate(kind(&array), &shape);
         self.copy(&array, &dense);
         dense
     }

@@ -13,20 +13,20 @@ use crate::kernel::{Kernel, Operands, Setup, binary, single};
 
 /// The sizes of a convolution, whichever of its three passes a step is.
 #[derive(Clone)]
-pub struct ConvGeometry {
+struct ConvGeometry {
     /// The shape of the forward pass's input.
-    pub x: Vec<usize>,
+    x: Vec<usize>,
     /// The shape of the weight.
-    pub weight: Vec<usize>,
+    weight: Vec<usize>,
     /// The number of groups that the channels are split into.
-    pub groups: usize,
+    groups: usize,
     /// How the window moves along each spatial axis.
-    pub axes: Vec<WindowAxis>,
+    axes: Vec<WindowAxis>,
 }
 
 impl ConvGeometry {
     /// The geometry of a step, or `None` if it is no convolution.
-    pub fn of<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Self>> {
+    fn of<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Self>> {
         let (x, weight) = match kind {
             "Conv" => (setup.input_shape(0), setup.input_shape(1)),
             "qat.ConvInputGrad" => (setup.output_shape(), setup.input_shape(1)),

@@ -43,9 +43,17 @@ fn matmul<B: Backend>(a: Array<B>, b: Array<B>) -> Array<B> {
     a.map(|a| B::float_matmul(a, b.float()))
 }
 
+/// The shapes of a MatMul's operands with axes of size 1 added, so that both have as many, and at least
+/// two. A vector is one row on the left, and one column on the right.
+pub fn as_matrices([a, b]: [&[usize]; 2]) -> [Vec<usize>; 2] {
+    let rank = a.len().max(b.len()).max(2);
+    let b = if b.len() == 1 { &[b[0], 1] } else { b };
+    [a, b].map(|shape| [&vec![1; rank - shape.len()], shape].concat())
+}
+
 /// The shapes that make a MatMul, whose operands may be vectors, a batch of products of true
 /// matrices.
-pub struct MatMulShapes {
+struct MatMulShapes {
     a: Vec<usize>,
     b: Vec<usize>,
     batch: Vec<usize>,
@@ -53,7 +61,7 @@ pub struct MatMulShapes {
 
 impl MatMulShapes {
     /// The shapes for a MatMul step.
-    pub fn of<B: Backend>(setup: &Setup<B>) -> Self {
+    fn of<B: Backend>(setup: &Setup<B>) -> Self {
         let mut a = setup.input_shape(0);
         let mut b = setup.input_shape(1);
         let batch_rank = a.len().max(b.len()).saturating_sub(2);
@@ -80,7 +88,7 @@ impl MatMulShapes {
     }
 
     /// Gives both operands the same batch axes.
-    pub fn align<B: Backend>(&self, a: Array<B>, b: Array<B>) -> (Array<B>, Array<B>) {
+    fn align<B: Backend>(&self, a: Array<B>, b: Array<B>) -> (Array<B>, Array<B>) {
         let align = |x: Array<B>, shape: &[usize]| {
             x.reshape(shape)
                 .expand(&[&self.batch, &shape[shape.len() - 2..]].concat())

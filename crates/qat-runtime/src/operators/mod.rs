@@ -27,10 +27,7 @@ use anyhow::{Result, bail};
 use burn_backend::Backend;
 
 use crate::kernel::{Kernel, Setup};
-#[cfg(feature = "gpu")]
-pub use conv::ConvGeometry;
-#[cfg(feature = "gpu")]
-pub use matmul::MatMulShapes;
+pub use matmul::as_matrices;
 
 /// The plain kernel for a step, from the first family that has one.
 pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {

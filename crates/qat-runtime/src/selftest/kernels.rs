@@ -12,7 +12,7 @@ use super::{CLOSE, SelfTest};
 
 /// The self-tests of this module. `gemm_limit` is the limit for those whose gradients may round
 /// their operands.
-pub fn checks(gemm_limit: f64) -> Result<Vec<SelfTest>> {
+pub fn checks(gemm_limit: f64, large_rows: usize) -> Result<Vec<SelfTest>> {
     type Build = fn(&Case) -> Vec<String>;
     let table: [(&str, f64, Build); 18] = [
         ("Elementwise chains", CLOSE, elementwise),
@@ -31,8 +31,8 @@ pub fn checks(gemm_limit: f64) -> Result<Vec<SelfTest>> {
         ("MaxPool and AveragePool", CLOSE, pooling),
         ("Transposes, slices and the like", CLOSE, layout),
         ("MatMul and Gemm", gemm_limit, matrix_products),
+        ("A great depth", gemm_limit, great_depth),
         ("Conv", gemm_limit, convolutions),
-        ("MatMul and Conv in large tiles", gemm_limit, large_tiles),
         ("Depthwise Conv", gemm_limit, depthwise),
         (
             "Conv in one and three dimensions",
@@ -42,9 +42,13 @@ pub fn checks(gemm_limit: f64) -> Result<Vec<SelfTest>> {
         ("Parts of feature maps", gemm_limit, parts_of_maps),
         ("GRU", gemm_limit, recurrent),
     ];
+    let large = check("MatMul and Conv in large tiles", gemm_limit, |c| {
+        large_tiles(c, large_rows)
+    });
     table
         .into_iter()
         .map(|(name, limit, build)| check(name, limit, build))
+        .chain([large])
         .collect()
 }
 
@@ -348,6 +352,12 @@ fn matrix_products(c: &Case) -> Vec<String> {
     ]
 }
 
+/// A layer whose weight's gradient sums so many terms that several cubes share them.
+fn great_depth(c: &Case) -> Vec<String> {
+    let x = c.given(c.random(&[2100, 24], -2.0, 2.0));
+    vec![c.op("MatMul", &[&x, &c.op("Tanh", &[&c.x(&[24, 16])])])]
+}
+
 fn convolutions(c: &Case) -> Vec<String> {
     let conv = |weight: &[usize], lists: &[(&str, &[usize])]| {
         let inputs = [c.x(&[3, 18, 13, 11]), c.x(weight), c.x(&weight[..1])];
@@ -372,16 +382,12 @@ fn convolutions(c: &Case) -> Vec<String> {
     ]
 }
 
-/// Layers with enough tiles for the largest GPU, in the forward pass and then in a gradient.
-fn large_tiles(c: &Case) -> Vec<String> {
-    let matmul = |depth, columns| c.op("MatMul", &[&c.x(&[1540, depth]), &c.x(&[depth, columns])]);
-    let conv = |inputs, outputs| {
-        c.op(
-            "Conv",
-            &[&c.x(&[2, inputs, 97, 97]), &c.x(&[outputs, inputs, 1, 2])],
-        )
-    };
-    vec![matmul(9, 1540), matmul(1540, 9), conv(1, 130), conv(130, 1)]
+/// Layers with so many rows, which fill the largest tiles and the tall ones.
+fn large_tiles(c: &Case, rows: usize) -> Vec<String> {
+    vec![
+        c.op("MatMul", &[&c.x(&[rows, 120]), &c.x(&[120, 128])]),
+        c.op("Conv", &[&c.x(&[1, 8, rows / 8, 9]), &c.x(&[60, 8, 1, 2])]),
+    ]
 }
 
 /// Splits, slices, joins and resizes what convolutions give, which a CPU keeps channels-last.

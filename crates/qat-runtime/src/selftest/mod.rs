@@ -3,6 +3,7 @@
 
 mod case;
 mod kernels;
+mod layers;
 mod quantizers;
 mod training;
 
@@ -14,6 +15,8 @@ pub use quantizers::fake_quant_rate;
 
 /// The limit for results that differ only because float32 sums were taken in another order.
 const CLOSE: f64 = 2e-5;
+/// The rows of a layer for which the largest GPU takes its largest tiles.
+const LARGE_ROWS: usize = 20_008;
 
 /// Computes a self-test's results on a device.
 type RunOnDevice = Box<dyn Fn(&Device) -> Result<Vec<Tensor>>>;
@@ -31,6 +34,12 @@ pub struct SelfTest {
 
 /// All self-tests. Their limits allow for the rounding that `precision` brings.
 pub fn checks(precision: Precision) -> Result<Vec<SelfTest>> {
+    checks_with(precision, LARGE_ROWS)
+}
+
+/// Like [`checks`], with so many rows in the largest layers: a multiple of 8. A device with few threads
+/// takes its largest tiles for fewer rows.
+pub fn checks_with(precision: Precision, large_rows: usize) -> Result<Vec<SelfTest>> {
     let gemm_limit = match precision {
         Precision::F32 => CLOSE,
         Precision::Int16 => 2e-4,
@@ -38,7 +47,8 @@ pub fn checks(precision: Precision) -> Result<Vec<SelfTest>> {
         Precision::Bf16 => 1.6e-2,
     };
     let mut checks = quantizers::checks()?;
-    checks.extend(kernels::checks(gemm_limit)?);
+    checks.extend(kernels::checks(gemm_limit, large_rows)?);
+    checks.extend(layers::checks(gemm_limit, large_rows)?);
     checks.extend(training::checks(gemm_limit)?);
     Ok(checks)
 }

@@ -142,7 +142,7 @@ fn run_planned(
     // The run may overwrite an input on which it has the last handle.
     values.release(last_reads);
     let program = plans.program(&inputs.iter().collect::<Vec<_>>(), known)?;
-    let outputs = program.start(inputs)?;
+    let outputs = program.run(inputs)?;
     let names = plans.graph.outputs.iter().map(|info| &info.name);
     values.define(names, outputs.into_iter().map(Value::Tensor));
     Ok(())

@@ -417,11 +417,7 @@ impl Compiler<'_> {
         let term = chain.writes[write].term;
         let store = chain.writes[write].store;
         let from = self.whole_tile(term);
-        let element = match store {
-            Store::Level => Element::Byte,
-            Store::Packed => Element::Bit,
-            Store::Each | Store::PerRow | Store::Fold(_) => Element::of(chain.kind(term)),
-        };
+        let element = store.element(chain.kind(term));
         let (instruction, length) = match store {
             Store::Each | Store::Level | Store::Packed => (
                 Instruction::Store {
@@ -432,6 +428,7 @@ impl Compiler<'_> {
                 },
                 count,
             ),
+            Store::Bf16 => unreachable!("the CPU asks for no bfloat16"),
             Store::PerRow => {
                 let access = self.reduced_access(&chain.row_shape(), None);
                 (

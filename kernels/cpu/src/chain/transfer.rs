@@ -127,6 +127,7 @@ unsafe fn load_run<V: Vector>(
                 length,
                 |x: f32| x,
             ),
+            (Element::Bf16, _) => unreachable!("the CPU asks for no bfloat16"),
             (Element::Byte, 0) => fill::<V>(tensor[from].into(), floats, length),
             (Element::Byte, 1) => {
                 let source = &tensor[from..][..length];
@@ -267,6 +268,7 @@ pub unsafe fn store<V: Vector>(
                     .pointer(start * size, length * size)
                     .copy_from_nonoverlapping(register.cast(), length * size);
             }
+            Element::Bf16 => unreachable!("the CPU asks for no bfloat16"),
             Element::Byte => to_bytes(from_raw_parts(register, length), tensor.get(start, length)),
             Element::Bit => {
                 for first in (0..length).step_by(PIECE) {

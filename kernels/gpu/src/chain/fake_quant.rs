@@ -3,7 +3,8 @@
 use cubecl::prelude::*;
 use qat_expr::chain::FloatFormat;
 
-use crate::float_bits::{INFINITY, MAGNITUDE, is_nan, maximum, minimum};
+use crate::float_bits::{INFINITY, MAGNITUDE, is_nan};
+use crate::instructions::Instructions;
 
 /// The mantissa's bits in a float32.
 const MANTISSA: u32 = 0x007f_ffff;
@@ -14,29 +15,38 @@ const HIDDEN_BIT: u32 = 0x0080_0000;
 /// that a graphics API allows.
 const NEAR: f32 = 2.5e-6;
 
-/// Computes `x / scale`.
-/// A device that may be off by a few bits divides again, in integers, where that could change the
-/// level.
+/// Computes `x / scale`, as exactly as rounding it to a level needs.
+///
+/// For integer levels, a quick quotient serves unless it is near a tie. A graphics API's may be off by a
+/// few bits. CUDA's is the product with a reciprocal that a thread's elements share, unless a scale's
+/// gradient would add up its errors, which all lean one way.
 #[cube]
 pub fn ratio(
     x: f32,
     scale: f32,
     #[comptime] is_integer: bool,
-    #[comptime] divides_exactly: bool,
+    #[comptime] is_only_rounded: bool,
+    #[comptime] instructions: Instructions,
 ) -> f32 {
-    let mut quotient = x / scale;
-    if !divides_exactly {
-        let mut may_matter = true;
-        if is_integer {
-            may_matter = (quotient - quotient.floor() - 0.5).abs() <= quotient.abs() * NEAR;
-        }
-        if may_matter
-            && is_normal(x)
-            && is_normal(scale)
-            && is_normal(quotient * 0.25)
-            && is_normal(quotient * 4.0)
-        {
-            quotient = divide_exactly(x, scale);
+    let multiplies =
+        comptime!(is_integer && is_only_rounded && instructions != Instructions::Portable);
+    let mut quotient = if multiplies {
+        x * (1.0 / scale)
+    } else {
+        x / scale
+    };
+    let divides_exactly = comptime!(instructions == Instructions::Cuda);
+    let mut is_safe = divides_exactly.runtime();
+    if comptime!(multiplies || is_integer && !divides_exactly) {
+        is_safe = (quotient - quotient.round()).abs() < 0.5 - quotient.abs() * NEAR;
+    }
+    if !is_safe {
+        quotient = x / scale;
+        if comptime!(!divides_exactly) {
+            let is_in_range = is_normal(quotient * 0.25) && is_normal(quotient * 4.0);
+            if is_normal(x) && is_normal(scale) && is_in_range {
+                quotient = divide_exactly(x, scale);
+            }
         }
     }
     quotient
@@ -83,7 +93,8 @@ pub fn level(
     max: f32,
     #[comptime] format: Option<FloatFormat>,
 ) -> f32 {
-    let mut level = minimum(maximum(unclamped(ratio, zero_point, format), min), max);
+    let free = unclamped(ratio, zero_point, format);
+    let mut level = select(is_nan(free), free, clamp(free, min, max));
     if comptime!(format.is_some()) {
         level = narrow(level, comptime!(format.unwrap()));
     }
@@ -101,15 +112,6 @@ pub fn is_inside(
 ) -> bool {
     let level = unclamped(ratio, zero_point, format);
     (level >= min) & (level <= max) & !is_nan(level)
-}
-
-/// Computes `level * scale`, rounded by itself.
-///
-/// A compiler would merge a bare product with a following sum, and skip its rounding. That flips
-/// ties in the next quantizer. Changing a NaN's bits hides the product from it.
-#[cube]
-pub fn dequantize(level: f32, scale: f32) -> f32 {
-    f32::reinterpret(u32::reinterpret(level * scale) | u32::cast_from(is_nan(level)))
 }
 
 /// Rounds to a float format with fewer bits, ties to even. It works on the bits, as a driver may

@@ -5,6 +5,7 @@ use qat_expr::chain::{Function, Kind};
 
 use super::fake_quant;
 use crate::float_bits::{MAGNITUDE, is_nan, maximum, minimum};
+use crate::instructions::{Instructions, rounded_product};
 
 /// The bound that tanh's argument is clamped to. Beyond it, tanh rounds to 1, and some drivers
 /// overflow on the way.
@@ -64,13 +65,15 @@ pub fn widen(word: u32) -> i64 {
     i64::cast_from(word) & 0xffff_ffffi64
 }
 
-/// Applies a function to its arguments. `kind` is that of the last argument.
+/// Applies a function to its arguments. `kind` is that of the last argument, and
+/// `is_only_rounded` says whether the result is only ever rounded to a level.
 #[cube]
 pub fn apply(
     given: &Sequence<Value>,
     #[comptime] function: Function,
     #[comptime] kind: Kind,
-    #[comptime] divides_exactly: bool,
+    #[comptime] is_only_rounded: bool,
+    #[comptime] instructions: Instructions,
 ) -> Value {
     let a = given[0usize];
     match function {
@@ -87,11 +90,13 @@ pub fn apply(
         Function::Wrap => {
             int(((a.int - given[1usize].int) & given[2usize].int) + given[1usize].int)
         }
+        Function::Dequantize => float(rounded_product(a.float, given[1usize].float, instructions)),
         Function::Ratio(format) => float(fake_quant::ratio(
             a.float,
             given[1usize].float,
             comptime!(format.is_none()),
-            divides_exactly,
+            is_only_rounded,
+            instructions,
         )),
         Function::Level(format) => float(fake_quant::level(
             a.float,
@@ -199,7 +204,6 @@ fn of_floats(a: f32, b: f32, #[comptime] function: Function) -> Value {
         Function::Pow => float(power(a, b)),
         Function::Max => float(maximum(a, b)),
         Function::Min => float(minimum(a, b)),
-        Function::Dequantize => float(fake_quant::dequantize(a, b)),
         Function::Equal => flag((a == b) & !is_nan(a) & !is_nan(b)),
         Function::Greater => flag((a > b) & !is_nan(a) & !is_nan(b)),
         Function::AtLeast => flag((a >= b) & !is_nan(a) & !is_nan(b)),

@@ -1,260 +1,274 @@
-//! A convolution and its gradients as GEMMs, with the groups as the batch. No patch is ever
-//! stored.
+//! A convolution and its gradients as GEMMs, with the groups as the batch. No patch is ever stored.
+//!
+//! Every tensor has its channels last, so that a load takes adjacent channels of one position.
 
-use cubecl::server::Handle;
-use qat_expr::WindowAxis;
+use qat_expr::{WindowAxis, dense_strides};
 
-use super::axes::{COLUMNS, DEPTH, Dimension, Geometry, WindowDimension, dimension, size};
-use super::{Gemm, TensorCores};
-use crate::gpu::{Gpu, View};
+use super::geometry::{Bounds, Geometry, Layout, ResultLayout};
+use crate::axes::{Dimension, Dimensions, dimension};
+use crate::chain::BoundChain;
+use crate::gpu::Gpu;
+use crate::instructions::matrix::Format;
+use crate::quantizer::Operand;
+use crate::view::View;
 
 /// The sizes of a convolution, which its three passes share.
 #[derive(Clone, Debug)]
 pub struct Convolution {
-    /// The shape of the forward pass's input.
-    pub x: Vec<usize>,
     /// The shape of the weight.
     pub weight: Vec<usize>,
     /// The number of groups that the channels are split into.
     pub groups: usize,
     /// How the window moves along each spatial axis.
     pub axes: Vec<WindowAxis>,
-    /// The format in which tensor cores may be used, or `None` for float32.
-    pub cores: Option<TensorCores>,
 }
 
-/// One of a convolution's three passes, with its operands.
-#[derive(Clone, Copy)]
-pub enum ConvolutionPass<'a> {
-    /// The convolution itself.
-    Forward {
-        /// The input.
-        x: View<'a>,
-        /// The weight.
-        weight: View<'a>,
-        /// The number to add to each output channel, if any.
-        bias: Option<View<'a>>,
-    },
-    /// The gradient of its input.
-    InputGradient {
-        /// The gradient of the output.
-        dy: View<'a>,
-        /// The weight.
-        weight: View<'a>,
-    },
-    /// The gradient of its weight.
-    WeightGradient {
-        /// The gradient of the output.
-        dy: View<'a>,
-        /// The input.
-        x: View<'a>,
-    },
+/// One of a convolution's three passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConvolutionPass {
+    /// The convolution itself, of the input and the weight.
+    Forward,
+    /// The gradient of its input, from that of its output and the weight.
+    InputGradient,
+    /// The gradient of its weight, from that of its output and the input.
+    WeightGradient,
 }
 
 impl Gpu {
-    /// Computes one pass of a convolution into the dense tensor `result`.
-    pub fn convolution(&self, conv: &Convolution, pass: ConvolutionPass, result: &Handle) {
-        let run = |geometry: Geometry, a: View, b: View, bias: Option<View>, shape: &[usize]| {
-            if size(&geometry.axes[COLUMNS]) > 0 {
-                let bias = bias.map(|bias| bias.handle);
-                let gemm = Gemm {
-                    geometry,
-                    a: a.handle,
-                    b: b.handle,
-                    bias,
-                    alpha: 1.0,
-                    beta: 1.0,
-                    cores: conv.cores,
-                };
-                self.gemm(&gemm, result, shape.iter().product());
-            }
+    /// Computes one pass of a convolution, and runs a chain on the result. Floats may be rounded to
+    /// `allowed`.
+    pub fn convolution(
+        &self,
+        conv: &Convolution,
+        pass: ConvolutionPass,
+        [a, b]: [&Operand; 2],
+        allowed: Format,
+        bound: &BoundChain,
+    ) {
+        let result = dense_strides(&bound.chain.shape, bound.order);
+        let parts = match pass {
+            ConvolutionPass::Forward => vec![conv.forward(&a.view, &b.view, &result)],
+            ConvolutionPass::InputGradient => conv.input_gradient(&a.view, &b.view, &result),
+            ConvolutionPass::WeightGradient => vec![conv.weight_gradient(&a.view, &b.view)],
         };
-        match pass {
-            ConvolutionPass::Forward { x, weight, bias } => {
-                let mut y = vec![conv.x[0], conv.weight[0]];
-                y.extend(conv.axes.iter().map(|axis| axis.output));
-                let bias_stride = bias.map_or(0, |bias| bias.strides[0]);
-                let geometry =
-                    conv.forward(weight.strides, x.strides, bias_stride, &dense_strides(&y));
-                run(geometry, weight, x, bias, &y);
-            }
-            ConvolutionPass::InputGradient { dy, weight } => {
-                for geometry in
-                    conv.input_gradient(weight.strides, dy.strides, &dense_strides(&conv.x))
-                {
-                    run(geometry, weight, dy, None, &conv.x);
-                }
-            }
-            ConvolutionPass::WeightGradient { dy, x } => {
-                let geometry =
-                    conv.weight_gradient(dy.strides, x.strides, &dense_strides(&conv.weight));
-                run(geometry, dy, x, None, &conv.weight);
-            }
+        self.gemms(&parts, [a, b], allowed, bound);
+    }
+}
+
+/// How a window slides along one axis of an image. Tap `k` of position `p` reads
+/// `origin + p * position_step + k * tap_step`.
+#[derive(Clone, Copy)]
+struct Slide {
+    origin: isize,
+    positions: usize,
+    position_step: isize,
+    taps: usize,
+    tap_step: isize,
+}
+
+/// The inputs along one axis that lie a stride apart, and so meet the same taps.
+#[derive(Clone, Copy)]
+struct Phase {
+    /// The first of them.
+    first: usize,
+    first_tap: usize,
+    /// The distance between their taps.
+    tap_gap: usize,
+    /// How they read the output's gradient.
+    slide: Slide,
+}
+
+impl Phase {
+    fn new(axis: &WindowAxis, first: usize) -> Self {
+        let reach =
+            |tap: usize| (first + axis.pad_before) as isize - (tap * axis.dilation) as isize;
+        let stride = axis.stride as isize;
+        let taps: Vec<usize> = (0..axis.kernel)
+            .filter(|&tap| reach(tap) % stride == 0)
+            .collect();
+        let first_tap = taps.first().copied().unwrap_or(0);
+        let tap_gap = taps.get(1).map_or(0, |next| next - first_tap);
+        Self {
+            first,
+            first_tap,
+            tap_gap,
+            slide: Slide {
+                origin: reach(first_tap) / stride,
+                positions: (axis.input - first).div_ceil(axis.stride),
+                position_step: 1,
+                taps: taps.len(),
+                tap_step: -((tap_gap * axis.dilation) as isize / stride),
+            },
         }
     }
 }
 
-/// The strides of a dense tensor of this shape.
-fn dense_strides(shape: &[usize]) -> Vec<usize> {
-    (1..=shape.len())
-        .map(|axis| shape[axis..].iter().product())
-        .collect()
-}
-
-/// A dimension that moves the window by `step`, where one position has the stride `windowed`.
-fn sliding(size: usize, [a, y]: [usize; 2], step: isize, windowed: usize) -> Dimension {
-    Dimension {
-        size,
-        strides: [a as isize, step * windowed as isize, 0, y as isize],
-        step,
-    }
-}
-
-impl Geometry {
-    /// Adds a dimension to the window. `stride` is the second operand's along it.
-    fn add_window(&mut self, origin: isize, bound: usize, stride: usize) {
-        self.window.push(WindowDimension { origin, bound });
-        self.starts[1] += origin * stride as isize;
-    }
-}
-
-/// The geometry of each pass. The arguments are the strides of the tensors.
 impl Convolution {
-    /// The numbers of input and output channels in one group.
-    fn channels(&self) -> (usize, usize) {
-        (self.weight[1], self.weight[0] / self.groups)
+    /// The number of input channels in one group.
+    fn inputs(&self) -> usize {
+        self.weight[1]
     }
 
-    /// The rows are output channels, and the columns samples and output positions. The depth is
-    /// input channels and taps.
-    fn forward(&self, weight: &[usize], x: &[usize], bias: usize, y: &[usize]) -> Geometry {
-        let (inputs, outputs) = self.channels();
-        let axes = [
-            dimension(
-                self.groups,
-                [
-                    outputs * weight[0],
-                    inputs * x[1],
-                    outputs * bias,
-                    outputs * y[1],
-                ],
-            ),
-            dimension(outputs, [weight[0], 0, bias, y[1]]),
-            dimension(self.x[0], [0, x[0], 0, y[0]]),
-            dimension(inputs, [weight[1], x[1], 0, 0]),
-        ];
-        let mut geometry = Geometry {
-            axes: axes.map(|first| vec![first]),
-            ..Geometry::default()
-        };
-        for (axis, at) in self.axes.iter().zip(2..) {
-            geometry.axes[COLUMNS].push(sliding(
-                axis.output,
-                [0, y[at]],
-                axis.stride as isize,
-                x[at],
-            ));
-            geometry.axes[DEPTH].push(sliding(
-                axis.kernel,
-                [weight[at], 0],
-                axis.dilation as isize,
-                x[at],
-            ));
-            geometry.add_window(-(axis.pad_before as isize), axis.input, x[at]);
-        }
-        geometry
+    /// The number of output channels in one group.
+    fn outputs(&self) -> usize {
+        self.weight[0] / self.groups
     }
 
-    /// The rows are output channels, and the columns input channels and taps. The depth is samples
-    /// and output positions.
-    fn weight_gradient(&self, dy: &[usize], x: &[usize], weight: &[usize]) -> Geometry {
-        let (inputs, outputs) = self.channels();
-        let axes = [
-            dimension(
-                self.groups,
-                [outputs * dy[1], inputs * x[1], 0, outputs * weight[0]],
-            ),
-            dimension(outputs, [dy[1], 0, 0, weight[0]]),
-            dimension(inputs, [0, x[1], 0, weight[1]]),
-            dimension(self.x[0], [dy[0], x[0], 0, 0]),
-        ];
-        let mut geometry = Geometry {
-            axes: axes.map(|first| vec![first]),
-            ..Geometry::default()
-        };
-        for (axis, at) in self.axes.iter().zip(2..) {
-            geometry.axes[COLUMNS].push(sliding(
-                axis.kernel,
-                [0, weight[at]],
-                axis.dilation as isize,
-                x[at],
-            ));
-            geometry.axes[DEPTH].push(sliding(
-                axis.output,
-                [dy[at], 0],
-                axis.stride as isize,
-                x[at],
-            ));
-            geometry.add_window(-(axis.pad_before as isize), axis.input, x[at]);
-        }
-        geometry
+    /// The batch axis of a tensor whose channels have this stride, with so many in a group.
+    fn batch(&self, channels: usize, stride: usize) -> Dimensions {
+        Dimensions::of(&[self.groups], &[channels * stride])
     }
 
-    /// The rows are input channels, and the columns samples and input positions. The depth is
-    /// output channels and taps.
-    ///
-    /// The inputs that lie a stride apart meet the same taps. Each such phase is a GEMM with no
-    /// wasted term.
-    fn input_gradient(&self, weight: &[usize], dy: &[usize], x: &[usize]) -> Vec<Geometry> {
-        let (inputs, outputs) = self.channels();
-        let axes = [
-            dimension(
-                self.groups,
-                [outputs * weight[0], outputs * dy[1], 0, inputs * x[1]],
-            ),
-            dimension(inputs, [weight[1], 0, 0, x[1]]),
-            dimension(self.x[0], [0, dy[0], 0, x[0]]),
-            dimension(outputs, [weight[0], dy[1], 0, 0]),
-        ];
-        let mut phases = vec![Geometry {
-            axes: axes.map(|first| vec![first]),
-            ..Geometry::default()
-        }];
-        for (axis, at) in self.axes.iter().zip(2..) {
-            let WindowAxis {
-                input,
-                output,
-                kernel,
-                stride,
-                dilation,
-                pad_before,
-                ..
-            } = *axis;
-            let with_phase = |(mut geometry, phase): (Geometry, usize)| {
-                let reach = |tap: usize| (phase + pad_before) as isize - (tap * dilation) as isize;
-                let taps: Vec<usize> = (0..kernel)
-                    .filter(|&tap| reach(tap) % stride as isize == 0)
-                    .collect();
-                let first = taps.first().copied().unwrap_or(0);
-                let gap = taps.get(1).map_or(0, |next| next - taps[0]);
-                let step = -((gap * dilation / stride) as isize);
-                geometry.axes[COLUMNS].push(sliding(
-                    (input - phase).div_ceil(stride),
-                    [0, stride * x[at]],
-                    1,
-                    dy[at],
-                ));
-                geometry.axes[DEPTH].push(sliding(taps.len(), [gap * weight[at], 0], step, dy[at]));
-                geometry.add_window(reach(first) / stride as isize, output, dy[at]);
-                geometry.starts[0] += (first * weight[at]) as isize;
-                geometry.starts[3] += (phase * x[at]) as isize;
-                geometry
+    /// An image as patches. The free axis is samples and positions, and the depth taps and channels.
+    fn patches(&self, image: &View, slides: impl Iterator<Item = Slide>) -> Layout {
+        let channels = image.shape[1] / self.groups;
+        let mut start = image.start as isize;
+        let mut positions = vec![dimension(image.shape[0], image.strides[0])];
+        let mut taps = Vec::new();
+        let mut window = Vec::new();
+        for (slide, axis) in slides.zip(2..) {
+            let stride = image.strides[axis] as isize;
+            let size = image.shape[axis];
+            let last_position = (slide.positions as isize - 1) * slide.position_step;
+            let last_tap = (slide.taps as isize - 1) * slide.tap_step;
+            let stays_inside = slide.origin + last_tap.min(0) >= 0
+                && slide.origin + last_position + last_tap.max(0) < size as isize;
+            let coordinate = (!stays_inside).then_some(window.len());
+            let sliding = |size: usize, step: isize| Dimension {
+                size,
+                stride: step * stride,
+                moves: coordinate.map(|coordinate| (coordinate, step)),
             };
-            let pairs = phases
-                .iter()
-                .flat_map(|outer| (0..stride.min(input)).map(|phase| (outer.clone(), phase)));
-            phases = pairs.map(with_phase).collect();
+            positions.push(sliding(slide.positions, slide.position_step));
+            taps.push(sliding(slide.taps, slide.tap_step));
+            start += slide.origin * stride;
+            window.extend(coordinate.map(|_| Bounds {
+                origin: slide.origin,
+                size,
+            }));
         }
-        phases
+        taps.push(dimension(channels, image.strides[1]));
+        Layout {
+            start,
+            batch: self.batch(channels, image.strides[1]),
+            free: positions.into_iter().collect(),
+            depth: taps.into_iter().collect(),
+            window,
+        }
+    }
+
+    /// The input as the patches that the forward pass reads.
+    fn input_patches(&self, x: &View) -> Layout {
+        let slides = self.axes.iter().map(|axis| Slide {
+            origin: -(axis.pad_before as isize),
+            positions: axis.output,
+            position_step: axis.stride as isize,
+            taps: axis.kernel,
+            tap_step: axis.dilation as isize,
+        });
+        self.patches(x, slides)
+    }
+
+    /// The samples and positions of an output with these strides.
+    fn output_positions(&self, samples: usize, strides: &[usize]) -> Dimensions {
+        let spatial = self.axes.iter().zip(&strides[2..]);
+        let spatial = spatial.map(|(axis, &stride)| dimension(axis.output, stride));
+        [dimension(samples, strides[0])]
+            .into_iter()
+            .chain(spatial)
+            .collect()
+    }
+
+    /// The rows are samples and output positions, and the columns output channels.
+    fn forward(&self, x: &View, weight: &View, y: &[usize]) -> Geometry {
+        let depth = (2..self.weight.len()).chain([1]);
+        let depth = depth.map(|axis| dimension(self.weight[axis], weight.strides[axis]));
+        Geometry {
+            a: self.input_patches(x),
+            b: Layout {
+                start: weight.start as isize,
+                batch: self.batch(self.outputs(), weight.strides[0]),
+                free: Dimensions::of(&[self.outputs()], &weight.strides),
+                depth: depth.collect(),
+                window: Vec::new(),
+            },
+            result: ResultLayout {
+                start: 0,
+                batch: self.batch(self.outputs(), 1),
+                rows: self.output_positions(x.shape[0], y),
+                is_grouped: true,
+            },
+        }
+    }
+
+    /// The rows are output channels, and the columns taps and input channels. The depth is samples and
+    /// output positions.
+    fn weight_gradient(&self, dy: &View, x: &View) -> Geometry {
+        let mut patches = self.input_patches(x);
+        std::mem::swap(&mut patches.free, &mut patches.depth);
+        let columns = patches.free.size();
+        Geometry {
+            a: Layout {
+                start: dy.start as isize,
+                batch: self.batch(self.outputs(), dy.strides[1]),
+                free: Dimensions::of(&[self.outputs()], &dy.strides[1..]),
+                depth: self.output_positions(dy.shape[0], &dy.strides),
+                window: Vec::new(),
+            },
+            b: patches,
+            result: ResultLayout {
+                start: 0,
+                batch: self.batch(self.outputs(), columns),
+                rows: Dimensions::of(&[self.outputs()], &[columns]),
+                is_grouped: false,
+            },
+        }
+    }
+
+    /// The rows are samples and input positions, and the columns input channels. Each combination of
+    /// phases is a GEMM with no wasted term.
+    fn input_gradient(&self, dy: &View, weight: &View, dx: &[usize]) -> Vec<Geometry> {
+        let mut combinations: Vec<Vec<Phase>> = vec![Vec::new()];
+        for axis in &self.axes {
+            let phases = || (0..axis.stride.min(axis.input)).map(|first| Phase::new(axis, first));
+            let extended =
+                |outer: Vec<Phase>| phases().map(move |last| [&outer[..], &[last]].concat());
+            combinations = combinations.into_iter().flat_map(extended).collect();
+        }
+        let geometry = |phases: &Vec<Phase>| self.of_phases(phases, dy, weight, dx);
+        combinations.iter().map(geometry).collect()
+    }
+
+    fn of_phases(&self, phases: &[Phase], dy: &View, weight: &View, dx: &[usize]) -> Geometry {
+        let mut weight_start = weight.start;
+        let mut result_start = 0;
+        let mut depth = Vec::new();
+        let mut rows = vec![dimension(dy.shape[0], dx[0])];
+        for ((phase, axis), at) in phases.iter().zip(&self.axes).zip(2..) {
+            weight_start += phase.first_tap * weight.strides[at];
+            result_start += phase.first * dx[at];
+            depth.push(dimension(
+                phase.slide.taps,
+                phase.tap_gap * weight.strides[at],
+            ));
+            rows.push(dimension(phase.slide.positions, axis.stride * dx[at]));
+        }
+        depth.push(dimension(self.outputs(), weight.strides[0]));
+        Geometry {
+            a: self.patches(dy, phases.iter().map(|phase| phase.slide)),
+            b: Layout {
+                start: weight_start as isize,
+                batch: self.batch(self.outputs(), weight.strides[0]),
+                free: Dimensions::of(&[self.inputs()], &weight.strides[1..]),
+                depth: depth.into_iter().collect(),
+                window: Vec::new(),
+            },
+            result: ResultLayout {
+                start: result_start,
+                batch: self.batch(self.inputs(), 1),
+                rows: rows.into_iter().collect(),
+                is_grouped: true,
+            },
+        }
     }
 }

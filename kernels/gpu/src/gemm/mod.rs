@@ -1,119 +1,254 @@
 //! Matrix products and all three passes of a convolution, as one GEMM whose operands are found by
-//! index arithmetic.
+//! index arithmetic, and whose results go through a chain before they are stored.
 //!
-//! `matrices` and `convolution` describe the work as a `Geometry`. `tiled` computes it, or `direct`
-//! if the result has few rows or columns.
-//!
-//! burn's float32 matmul may round to TF32 unasked, and its convolution has no fast float32 form.
+//! `matrices` and `convolution` describe the work as a `geometry`. `tiling` chooses the tiles, which
+//! `tile` loads and `product` multiplies. `kernel` runs those as a pipeline, and ends in `epilogue`.
 
-mod axes;
 mod convolution;
-mod direct;
+mod epilogue;
+pub mod geometry;
+mod kernel;
 mod matrices;
-mod tiled;
+pub mod product;
+pub mod tile;
+mod tiling;
 
-use cubecl::server::Handle;
-use qat_expr::chain::{Chain, Fold};
+use cubecl::prelude::*;
+use qat_expr::chain::{Chain, Fold, Kind, Store};
 
-use crate::gpu::{Gpu, MAX_ITERATIONS, THREADS, View, buffer};
-use crate::group::group_size;
-use axes::{GemmOperandsLaunch, Geometry, size};
+use crate::chain::{BoundChain, ChainCode, Raw, WIDE};
+use crate::divisor::by;
+use crate::gpu::{Gpu, launch};
+use crate::group::neutral;
+use crate::instructions::matrix::Format;
+use crate::instructions::memory::WorkspaceLaunch;
+use crate::quantizer::Operand;
+use crate::view::Storage;
+use crate::work::Work;
 pub use convolution::{Convolution, ConvolutionPass};
-pub use matrices::MatMul;
+use epilogue::{PartialsLaunch, ResultsLaunch};
+use geometry::Geometry;
+use kernel::{GridLaunch, gemm};
+use tiling::Tiling;
 
-/// The fewest rows and columns that are computed in tiles.
-/// With fewer rows or columns, most of a tile would be empty.
-const MIN_TILED_SIZE: usize = 8;
+/// The greatest depth at which the products of any two operands of bytes fit into 32 bits.
+pub const MAX_INTEGER_DEPTH: usize = i32::MAX as usize / (255 * 255);
 /// The shortest share of the depth that is worth a cube of its own. A shorter one would spend more
 /// on its partial results than it saves.
-const MIN_SHARE: usize = 256;
+const MIN_SHARE: usize = 512;
+/// The longest share. It keeps a thread's loops within what Mesa's software driver runs, and float32
+/// sums short.
+const MAX_SHARE: usize = 1 << 12;
 
-/// The format that tensor cores round both operands to. They add in float32.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum TensorCores {
-    /// TensorFloat-32, which has 10 bits of mantissa.
-    Tf32,
-    /// Bfloat16, which has 7 bits of mantissa.
-    Bf16,
+/// One launch of the kernel.
+struct Launch<'a> {
+    geometry: &'a Geometry,
+    operands: [&'a Operand<'a>; 2],
+    tiling: Tiling,
+    /// The number of cubes that share each result.
+    splits: usize,
+    /// The number of stages that each of those takes.
+    share: usize,
 }
 
-/// The operands of `y = alpha * a b + beta * bias`, and where their elements lie.
-struct Gemm<'a> {
-    geometry: Geometry,
-    a: &'a Handle,
-    b: &'a Handle,
-    bias: Option<&'a Handle>,
-    alpha: f32,
-    beta: f32,
-    cores: Option<TensorCores>,
+impl Launch<'_> {
+    fn row_tiles(&self) -> usize {
+        self.geometry
+            .a
+            .free
+            .size()
+            .div_ceil(self.tiling.a.tile.free)
+    }
+
+    fn column_tiles(&self) -> usize {
+        self.geometry
+            .b
+            .free
+            .size()
+            .div_ceil(self.tiling.b.tile.free)
+    }
+
+    fn tiles(&self) -> usize {
+        self.geometry.a.batch.size() * self.row_tiles() * self.column_tiles()
+    }
+
+    /// The number of groups, whose columns are different channels.
+    fn groups(&self) -> usize {
+        let result = &self.geometry.result;
+        if result.is_grouped {
+            result.batch.size()
+        } else {
+            1
+        }
+    }
+
+    /// The shape of its parts of a fold.
+    fn partials(&self) -> [usize; 2] {
+        let batches = self.geometry.a.batch.size() / self.groups();
+        [
+            batches * self.row_tiles(),
+            self.groups() * self.geometry.b.free.size(),
+        ]
+    }
 }
 
 impl Gpu {
-    /// Launches a GEMM. `length` is that of the dense tensor `y`, of which it may write a part.
-    fn gemm(&self, gemm: &Gemm, y: &Handle, length: usize) {
-        let geometry = &gemm.geometry;
-        let [batch, rows, columns, depth] = geometry.axes.each_ref().map(|axis| size(axis));
-        let results = batch * rows * columns;
-        let is_tiled = rows.min(columns) >= MIN_TILED_SIZE;
-        let tile = self.tile_size(batch, rows, columns);
-        let group = if results < self.traits.threads {
-            group_size(depth / 8)
+    /// The format in which two operands are multiplied, where floats may be rounded to `allowed`.
+    fn format(&self, operands: [&Operand; 2], depth: usize, allowed: Format) -> Format {
+        let are_levels = operands
+            .iter()
+            .all(|own| own.view.storage == Storage::Level);
+        if self.traits.has_tensor_cores && are_levels && depth <= MAX_INTEGER_DEPTH {
+            Format::Bytes
         } else {
-            1
-        };
-        let cubes = if is_tiled {
-            batch * rows.div_ceil(tile) * columns.div_ceil(tile)
-        } else {
-            results.div_ceil(THREADS / group)
-        };
-        let turns = depth.div_ceil(if is_tiled { tiled::STAGE_DEPTH } else { group });
+            allowed
+        }
+    }
 
-        // A weight's gradient has few results and a great depth, so several cubes share each
-        // result.
-        let wished = (self.traits.threads / THREADS / 2 / cubes).min(depth / MIN_SHARE);
-        let splits = if results == length {
-            wished.max(turns.div_ceil(MAX_ITERATIONS)).max(1)
+    /// Computes a layer as one or more GEMMs, which together give each element of the chain once.
+    fn gemms(
+        &self,
+        parts: &[Geometry],
+        operands: [&Operand; 2],
+        allowed: Format,
+        bound: &BoundChain,
+    ) {
+        let may_split = parts.len() == 1;
+        let launches = parts
+            .iter()
+            .map(|part| self.plan(part, operands, allowed, may_split));
+        let launches: Vec<Launch> = launches.collect();
+        let splits = launches[0].splits;
+        let channels = launches[0].partials()[1];
+        let fold = bound.chain.fold();
+        // Tiles can fold everything, or all but the channels.
+        let folds_in_tiles = |fold: Fold| {
+            let kept = bound
+                .order
+                .iter()
+                .rfind(|&&axis| bound.chain.shape[axis] > 1);
+            let keeps_channels = kept.is_some_and(|&axis| {
+                !fold.reduces(axis) && [fold.results(), channels] == [bound.chain.shape[axis]; 2]
+            });
+            fold.blocked_axis.is_none() && (fold.results() == 1 || keeps_channels)
+        };
+        if splits > 1 || !fold.is_none_or(folds_in_tiles) {
+            let raw = self.temporary(4 * splits * bound.count());
+            let shape = [splits * bound.count()];
+            let copy = Chain::copy(&shape, &shape, Kind::Float);
+            for launch in &launches {
+                self.launch_gemm(launch, &BoundChain::unary(&copy, &[0], None, &raw), 0);
+            }
+            return self.chain_after_sum(bound, &raw, splits);
+        }
+
+        let rows: usize = launches.iter().map(|launch| launch.partials()[0]).sum();
+        let partials = fold.map(|_| self.temporary(4 * rows * channels));
+        let mut tiled = bound.clone();
+        let mut writes = bound.chain.writes.iter();
+        let output = writes.position(|write| matches!(write.store, Store::Fold(_)));
+        if let Some((output, partials)) = output.zip(partials.as_ref()) {
+            tiled.outputs[output] = partials;
+        }
+        let mut start = 0;
+        for launch in &launches {
+            self.launch_gemm(launch, &tiled, start);
+            start += launch.partials()[0] * channels;
+        }
+        if let Some(((fold, output), partials)) = fold.zip(output).zip(partials.as_ref()) {
+            let axes = if fold.results() == 1 { u64::MAX } else { 1 };
+            let rest = Fold { axes, ..fold };
+            self.fold_matrix(partials, [rows, channels], rest, bound.outputs[output]);
+        }
+    }
+
+    /// Chooses a GEMM's format and tiles, and how its cubes share the depth.
+    fn plan<'a>(
+        &self,
+        geometry: &'a Geometry,
+        operands: [&'a Operand<'a>; 2],
+        allowed: Format,
+        may_split: bool,
+    ) -> Launch<'a> {
+        let depth = geometry.a.depth.size();
+        let format = self.format(operands, depth, allowed);
+        let results = geometry.a.batch.size() * geometry.a.free.size() * geometry.b.free.size();
+        self.count(|| Work::of_products(format, results * depth));
+        // Integer sums stay exact only in one piece.
+        let may_split = may_split && format != Format::Bytes;
+        let max_splits = if may_split {
+            (depth / MIN_SHARE).max(1)
         } else {
             1
         };
-        let share = depth
-            .div_ceil(splits)
-            .next_multiple_of(tiled::STAGE_DEPTH)
-            .max(1);
-        let splits = depth.div_ceil(share).max(1);
-        let partials = (splits > 1).then(|| self.client.empty(4 * splits * length));
-        let operands = || {
-            // Without a bias, `a` fills its binding, and is not read there.
-            let [a, b, bias, y] = [
-                gemm.a,
-                gemm.b,
-                gemm.bias.unwrap_or(gemm.a),
-                partials.as_ref().unwrap_or(y),
-            ]
-            .map(buffer);
-            let beta = gemm.beta;
-            let has_bias = gemm.bias.is_some().into();
-            GemmOperandsLaunch::new(
-                a, b, bias, y, gemm.alpha, beta, has_bias, splits, share, length,
+        let storages = operands.map(|operand| operand.view.storage);
+        let tiling = Tiling::choose(geometry, storages, format, max_splits, self.traits);
+        let stages = depth.div_ceil(tiling.a.tile.depth).max(1);
+        let mut launch = Launch {
+            geometry,
+            operands,
+            tiling,
+            splits: 1,
+            share: stages,
+        };
+        // A weight's gradient has few results and a great depth, so several cubes share each result.
+        let busy = self.traits.gemm_cubes() / launch.tiles();
+        let short = depth.div_ceil(MAX_SHARE);
+        let needs_short_loops = self.traits.instructions != crate::Instructions::Cuda;
+        let splits = busy.max(if needs_short_loops { short } else { 1 });
+        launch.share = stages.div_ceil(splits.clamp(1, max_splits));
+        launch.splits = stages.div_ceil(launch.share);
+        launch
+    }
+
+    /// Launches the kernel. Its parts of a fold start at `first_partial`.
+    fn launch_gemm(&self, launch: &Launch, bound: &BoundChain, first_partial: usize) {
+        let Geometry { a, b, result } = launch.geometry;
+        let columns = b.free.size();
+        let is_aligned = |run: &usize| {
+            columns.is_multiple_of(*run)
+                && result.start.is_multiple_of(*run)
+                && result.batch.is_aligned(*run)
+                && result.rows.is_aligned(*run)
+        };
+        let run = [2 * WIDE, WIDE].into_iter().find(is_aligned).unwrap_or(1);
+        let code = ChainCode::new(bound, run, self.traits.instructions);
+        let cubes = launch.tiles() * launch.splits;
+        let workspace = self.workspace(cubes, launch.tiling.words());
+        let grid = || {
+            let [splits, column_tiles, row_tiles] =
+                [launch.splits, launch.column_tiles(), launch.row_tiles()].map(by);
+            GridLaunch::new(cubes, splits, launch.share, column_tiles, row_tiles)
+        };
+        let results = || {
+            let channels = launch.partials()[1];
+            let (batch_channels, batch_partials) = if result.is_grouped {
+                (columns, columns)
+            } else {
+                (0, launch.row_tiles() * channels)
+            };
+            let start = bound.chain.fold().map_or(0.0, |fold| neutral(fold.folding));
+            ResultsLaunch::new(
+                result.start,
+                result.batch.argument(),
+                result.rows.argument(),
+                bound.count() / launch.splits,
+                batch_channels,
+                PartialsLaunch::new(first_partial, batch_partials, channels, start),
             )
         };
-        if is_tiled {
-            self.tiled_gemm(geometry, operands, cubes * splits, tile, gemm.cores);
-        } else {
-            self.direct_gemm(geometry, operands, cubes * splits, group);
-        }
-        if let Some(handle) = &partials {
-            let partials = View {
-                handle,
-                shape: &[splits * length],
-                strides: &[1],
-            };
-            self.chain(
-                &Chain::folding(partials.shape, Fold::sum([1, 1, splits, length])),
-                &[partials],
-                &[y],
-                0,
-            );
-        }
+        launch!(
+            self,
+            gemm,
+            cubes,
+            a.argument(launch.operands[0]),
+            b.argument(launch.operands[1]),
+            grid(),
+            results(),
+            self.tensors(bound, Raw::Given, &code),
+            WorkspaceLaunch::of(&workspace),
+            launch.tiling,
+            code.clone(),
+        );
     }
 }

@@ -86,30 +86,18 @@ impl Lowering<'_> {
     /// Returns the float term of a scale or zero point, which is the operand at `index`.
     fn quantizer_parameter(&mut self, index: usize, spec: &QuantSpec) -> TermId {
         let slot = self.required(index);
+        let kind = Kind::of(self.plan.values[slot].dtype);
         let term = match spec.axis {
             None => self.input(index),
+            Some(axis) if spec.block_size == 0 => self.chain.read_along(slot, Some(axis), kind),
             Some(axis) => {
-                let block = (spec.block_size > 0).then_some((axis, spec.block_size));
-                let along_axis = self
-                    .chain
-                    .shape
-                    .iter()
-                    .enumerate()
-                    .map(|(at, &size)| if at == axis { size } else { 1 });
-                let shape = if block.is_some() {
-                    self.plan.shape(slot)
-                } else {
-                    along_axis.collect()
+                let read = Read {
+                    slot,
+                    shape: self.plan.shape(slot),
+                    block: Some((axis, spec.block_size)),
+                    is_packed: false,
                 };
-                self.chain.read(
-                    Read {
-                        slot,
-                        shape,
-                        block,
-                        is_packed: false,
-                    },
-                    Kind::of(self.plan.values[slot].dtype),
-                )
+                self.chain.read(read, kind)
             }
         };
         self.convert(term, Kind::Float)

@@ -52,9 +52,7 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     /// Lowers the step, whose operator is `kind`.
     fn operator(&mut self, kind: &str) -> Option<()> {
-        if self.target.rows
-            && let Some(row_axes) = self.row_axes(kind)
-        {
+        if let Some(row_axes) = self.row_axes(kind) {
             self.along_rows(kind, row_axes);
             return Some(());
         }

@@ -6,9 +6,6 @@ use qat_graph::operators::reduce;
 
 use super::Lowering;
 
-/// The longest row. A device keeps a row of every live term in its cache.
-const MAX_ROW_LENGTH: usize = 1 << 16;
-
 impl Lowering<'_> {
     /// Returns the axes of the step's rows, if it can be a chain that reduces rows.
     pub(super) fn row_axes(&self, kind: &str) -> Option<Vec<usize>> {
@@ -26,7 +23,8 @@ impl Lowering<'_> {
             _ => return None,
         };
         let is_float = Kind::of(ctx.input(0).dtype) == Kind::Float;
-        (is_float && row_length(&shape, &row_axes) <= MAX_ROW_LENGTH).then_some(row_axes)
+        (is_float && row_length(&shape, &row_axes) <= self.target.max_row_length)
+            .then_some(row_axes)
     }
 
     /// Lowers a step for which [`Lowering::row_axes`] has found these axes.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use qat_graph::operators::scatter::reduction;
 use qat_kernels_gpu::{Lines, Scatter};
-use qat_plan::chain::{Chain, Function, Kind};
+use qat_plan::chain::{Function, Kind};
 
 use super::{GpuEngine, Kernel, Setup, launching};
 use crate::check::Check;
@@ -25,13 +25,9 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             let check = check(lines);
             let count = indices();
             launching(engine, setup, move |engine, call| {
-                engine.gpu.gather(
-                    lines,
-                    call.dense(engine).each_ref(),
-                    count,
-                    call.output(0),
-                    check,
-                );
+                engine
+                    .gpu
+                    .gather(lines, call.buffers(), count, call.output(0), check);
             })
         }
         "qat.GatherGrad" => {
@@ -46,13 +42,13 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
                 function: Some(Function::Add),
             };
             let check = check(lines);
-            let zeros = Chain::zeros(&shape);
+            let count = shape.iter().product();
             launching(engine, setup, move |engine, call| {
-                let [dy, indices] = call.dense(engine);
-                engine.gpu.chain(&zeros, &[], &[call.output(0)], 0);
+                let [dy, indices] = call.buffers();
+                engine.gpu.clear(call.output(0), count);
                 engine
                     .gpu
-                    .scatter(scatter, [&indices, &dy], call.output(0), check);
+                    .scatter(scatter, [indices, dy], call.output(0), check);
             })
         }
         "qat.ScatterRows" => {
@@ -73,11 +69,11 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
                 function,
             };
             launching(engine, setup, move |engine, call| {
-                let [_, rows, updates] = call.dense(engine);
+                let [_, rows, updates] = call.buffers();
                 engine.copy(call.input(0), &call.outputs[0]);
                 engine
                     .gpu
-                    .scatter(scatter, [&rows, &updates], call.output(0), check);
+                    .scatter(scatter, [rows, updates], call.output(0), check);
             })
         }
         "qat.TopKIndices" => {
@@ -86,10 +82,10 @@ pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Ke
             let lines = Lines::along(&setup.input_shape(0), axis);
             let is_largest = node.int("largest") != Some(0);
             launching(engine, setup, move |engine, call| {
-                let [x] = call.dense(engine);
+                let [x] = call.buffers();
                 engine
                     .gpu
-                    .top_k(lines, &x, kind, is_largest, shape[axis], call.output(0));
+                    .top_k(lines, x, kind, is_largest, shape[axis], call.output(0));
             })
         }
         _ => return Ok(None),

@@ -1,148 +1,106 @@
-//! Softmax, cross-entropy, normalization and pooling.
+//! Matrix products, convolutions and max pooling, each with the chain that follows it.
 
 use anyhow::Result;
+use qat_graph::known_dims;
+use qat_graph::operators::conv::{groups, window};
 use qat_graph::operators::window::Window;
-use qat_kernels_gpu::{Lines, Pool, PoolKind};
-use qat_plan::chain::Kind;
+use qat_kernels_gpu::{CheckId, Convolution, ConvolutionPass, Format, Operand};
+use qat_plan::{Layer, Plan, Step};
 
-use super::{GpuEngine, Kernel, Setup, launching};
-use crate::check::Check;
-use crate::gpu::tensors;
+use super::{Values, ViewKernel};
 
-/// The kernel for a softmax, cross-entropy, normalization or pooling step, or `None` for another.
-pub fn kernel(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
-    let node = setup.node();
-    let ctx = &setup.ctx;
-    if ctx.present().any(|fact| fact.count() == Some(0)) {
-        return Ok(None);
-    }
-    let along = |default| {
-        ctx.axis(default)
-            .map(|axis| Lines::along(&setup.input_shape(0), axis))
+/// The kernel for the layer with this index. Its floats may be rounded to `allowed`.
+pub fn kernel(
+    plan: &Plan,
+    index: usize,
+    layer: &Layer,
+    allowed: Format,
+    check: CheckId,
+) -> Result<ViewKernel> {
+    let step = &plan.steps[index];
+    let node = &step.node;
+    let shape = |position: usize| plan.shape(step.operand(position).unwrap_or_default());
+    let (pass, x, weight) = match node.kind().as_str() {
+        "Conv" => (ConvolutionPass::Forward, shape(0), shape(1)),
+        "qat.ConvInputGrad" => (
+            ConvolutionPass::InputGradient,
+            plan.shape(layer.raw),
+            shape(1),
+        ),
+        "qat.ConvWeightGrad" => (
+            ConvolutionPass::WeightGradient,
+            shape(1),
+            plan.shape(layer.raw),
+        ),
+        "MaxPool" => {
+            let axes = Window::parse(node, None)?.axes(&shape(0))?;
+            return Ok(Box::new(move |gpu, step, values| {
+                gpu.max_pool(
+                    &axes,
+                    &operand(step, values, 0),
+                    &values.bound_chain(index, check),
+                );
+            }));
+        }
+        "qat.MaxPoolGrad" => {
+            let axes = Window::parse(node, None)?.axes(&shape(1))?;
+            return Ok(Box::new(move |gpu, step, values| {
+                let operands = [0, 1].map(|position| operand(step, values, position));
+                gpu.max_pool_gradient(
+                    &axes,
+                    operands.each_ref(),
+                    &values.bound_chain(index, check),
+                );
+            }));
+        }
+        _ => {
+            return Ok(Box::new(move |gpu, step, values| {
+                let [a, b] = matrices(step, values);
+                gpu.matmul(&a, &b, allowed, &values.bound_chain(index, check));
+            }));
+        }
     };
-    let rows = || {
-        along(-1).map(|lines| Lines {
-            length: lines.length * lines.inner,
-            inner: 1,
-            ..lines
-        })
+    let conv = Convolution {
+        axes: window(node, &known_dims(&weight))?.axes(&x)?,
+        groups: groups(node)?,
+        weight,
     };
-    let center = node.flag("center");
-    Ok(Some(match kind {
-        "Softmax" | "LogSoftmax" => {
-            let lines = along(-1)?;
-            let is_log = kind == "LogSoftmax";
-            launching(engine, setup, move |engine, call| {
-                let [x] = call.dense(engine);
-                engine.gpu.softmax(lines, &x, call.output(0), is_log);
-            })
+    let is_gemm = plan.is_gemm(step);
+    Ok(Box::new(move |gpu, step, values| {
+        let operands = [0, 1].map(|position| operand(step, values, position));
+        let bound = values.bound_chain(index, check);
+        if is_gemm {
+            gpu.convolution(&conv, pass, operands.each_ref(), allowed, &bound);
+        } else {
+            gpu.depthwise(&conv, pass, operands.each_ref(), &bound);
         }
-        "qat.CrossEntropy" => {
-            let lines = along(1)?;
-            let check = engine.check_id(
-                Some(node),
-                Check::Label {
-                    classes: lines.length,
-                },
-            );
-            launching(engine, setup, move |engine, call| {
-                engine.gpu.cross_entropy(
-                    lines,
-                    call.dense(engine).each_ref(),
-                    call.output(0),
-                    check,
-                );
-            })
-        }
-        "qat.CrossEntropyGrad" => {
-            let lines = along(1)?;
-            launching(engine, setup, move |engine, call| {
-                engine.gpu.cross_entropy_backward(
-                    lines,
-                    call.dense(engine).each_ref(),
-                    call.output(0),
-                );
-            })
-        }
-        "qat.Standardize" => {
-            let lines = rows()?;
-            let epsilon = node.float("epsilon").unwrap_or(0.0);
-            launching(engine, setup, move |engine, call| {
-                // The kernel always writes the reciprocal deviations, even if the step has no such
-                // result.
-                let inverse = call
-                    .outputs
-                    .get(1)
-                    .cloned()
-                    .unwrap_or_else(|| engine.allocate(Kind::Float, &[lines.outer]));
-                let [x] = call.dense(engine);
-                engine.gpu.standardize(
-                    lines,
-                    &x,
-                    [call.output(0), &tensors::of(&inverse).handle],
-                    center,
-                    epsilon,
-                );
-            })
-        }
-        "qat.StandardizeGrad" => {
-            let lines = rows()?;
-            launching(engine, setup, move |engine, call| {
-                engine.gpu.standardize_backward(
-                    lines,
-                    call.dense(engine).each_ref(),
-                    call.output(0),
-                    center,
-                );
-            })
-        }
-        "MaxPool" | "AveragePool" | "qat.MaxPoolGrad" | "qat.AveragePoolGrad" => {
-            return pooling(kind, engine, setup);
-        }
-        _ => return Ok(None),
     }))
 }
 
-/// The kernel for pooling or its gradient, or `None` for the forms that the plain operator takes.
-fn pooling(kind: &str, engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
-    let node = setup.node();
-    let is_max = kind.contains("Max");
-    let is_gradient = kind.ends_with("Grad");
-    let shape = if is_gradient {
-        setup.output_shape()
-    } else {
-        setup.input_shape(0)
-    };
-    let axes = Window::parse(node, None)?.axes(&shape)?;
-    if !setup.output_dtype().is_float() || setup.wants(1) {
-        return Ok(None);
+/// One of a layer's first two operands.
+fn operand<'a>(step: &Step, values: &Values<'a>, position: usize) -> Operand<'a> {
+    let slot = step
+        .operand(position)
+        .expect("the shape rule has required this input");
+    values.operand(slot, step.layer().and_then(|layer| layer.levels[position]))
+}
+
+/// Both operands of a MatMul or Gemm as batches of matrices, with the same batch axes.
+fn matrices<'a>(step: &Step, values: &Values<'a>) -> [Operand<'a>; 2] {
+    let mut operands = [0, 1].map(|position| operand(step, values, position));
+    let shapes = operands.each_ref().map(|operand| &operand.view.shape[..]);
+    let shapes = crate::operators::as_matrices(shapes);
+    for (position, (operand, shape)) in operands.iter_mut().zip(shapes).enumerate() {
+        operand.view = operand.view.reshaped(&shape);
+        if step.node.flag(["transA", "transB"][position]) {
+            operand.view = operand.view.clone().transposed();
+        }
     }
-    let pool_kind = if is_max {
-        PoolKind::Max
-    } else {
-        PoolKind::Average {
-            counts_padding: node.flag("count_include_pad"),
-        }
-    };
-    let Some(pool) = Pool::new(shape[0] * shape[1], &axes, pool_kind) else {
-        return Ok(None);
-    };
-    Ok(Some(launching(engine, setup, move |engine, call| {
-        match (is_gradient, is_max) {
-            (false, _) => engine
-                .gpu
-                .pool(&pool, &call.dense::<1>(engine)[0], call.output(0)),
-            (true, false) => {
-                engine
-                    .gpu
-                    .pool_backward(&pool, &call.dense::<1>(engine)[0], None, call.output(0))
-            }
-            (true, true) => {
-                let [dy, x] = call.dense(engine);
-                engine
-                    .gpu
-                    .pool_backward(&pool, &dy, Some(&x), call.output(0));
-            }
-        }
-    })))
+    let [a, b] = &mut operands;
+    for axis in 0..a.view.shape.len() - 2 {
+        let size = a.view.shape[axis].max(b.view.shape[axis]);
+        a.view.shape[axis] = size;
+        b.view.shape[axis] = size;
+    }
+    operands
 }

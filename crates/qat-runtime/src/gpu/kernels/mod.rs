@@ -1,76 +1,82 @@
 //! Chooses our kernel for a step, and hands it its buffers.
 
-mod gemm;
+mod attention;
 mod indexing;
 mod layers;
 mod optimizer;
+mod ordered;
+mod pooling;
+mod values;
 
 use anyhow::Result;
 use burn_cubecl::CubeBackend;
 use cubecl::server::Handle;
-use qat_graph::operators::{self, Role};
-use qat_plan::Fused;
-use qat_plan::chain::{Chain, Kind};
+use qat_kernels_gpu::{Format, Gpu};
+use qat_plan::chain::Kind;
+use qat_plan::memory::Memory;
+use qat_plan::{Fused, Plan, Step};
 
 use super::engine::GpuEngine;
 use super::tensors::{self, GpuArray};
 use crate::check::Check;
-use crate::kernel::{sizes, unary};
+use crate::kernel::sizes;
 use crate::operators::recurrent;
+pub use values::{Values, storage};
 
 type Kernel = crate::kernel::Kernel<CubeBackend>;
 type Setup<'a> = crate::kernel::Setup<'a, CubeBackend>;
 
-/// Our kernel for a step, or `None` if burn's operator has to compute it.
-pub fn kernel(engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
+/// A function that launches the work of one step on the views of its values.
+pub type ViewKernel = Box<dyn Fn(&Gpu, &Step, &Values) + Send + Sync>;
+
+/// Our kernel for the step with this index, if it takes its values as the plan has laid them out.
+pub fn on_views(
+    engine: &GpuEngine,
+    plan: &Plan,
+    memory: &Memory,
+    index: usize,
+) -> Result<Option<ViewKernel>> {
+    let step = &plan.steps[index];
+    let check = match step.any_chain() {
+        Some(chain) if chain.may_fail() => engine.check_id(Some(&step.node), Check::Undefined),
+        _ => 0,
+    };
+    let allowed = if step.is_backward {
+        engine.backward_format
+    } else {
+        Format::Float32
+    };
+    Ok(Some(match &step.fused {
+        Some(Fused::Chain(_)) => {
+            Box::new(move |gpu, _, values| gpu.chain(&values.bound_chain(index, check)))
+        }
+        Some(Fused::Layer(layer)) => layers::kernel(plan, index, layer, allowed, check)?,
+        Some(Fused::Scores(_)) => attention::kernel(plan, index, engine.backward_format),
+        None if memory.is_sliced[index] => {
+            return ordered::kernel(engine, plan, step, &memory.orders[index]);
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// Our kernel for a step that takes dense arrays, or `None` if burn's operator has to compute it.
+pub fn whole(engine: &GpuEngine, setup: &Setup) -> Result<Option<Kernel>> {
     match &setup.step.fused {
-        Some(Fused::Chain(chain)) => return Ok(Some(chain_kernel(engine, setup, chain.clone()))),
         Some(Fused::SumOfSquares(names)) => {
             return Ok(Some(optimizer::sum_of_squares(engine, setup, names)));
         }
         Some(Fused::Update(update)) => {
             return Ok(Some(optimizer::update(engine, setup, update.clone())));
         }
-        Some(Fused::Layer(_)) | None => {}
-    }
-    if operators::role(setup.node()) == Role::Reshape {
-        let engine = engine.clone();
-        // Adding or dropping axes of size 1 works with any strides. Other reshapes need a dense
-        // array.
-        let keeps_order = squeezed(setup.input_shape(0)) == squeezed(setup.output_shape());
-        return Ok(Some(unary(
-            move |x| if keeps_order { x } else { engine.dense(x) },
-        )));
+        _ => {}
     }
     let kind = setup.node().kind();
-    for family in [indexing::kernel, layers::kernel, gemm::kernel] {
+    for family in [indexing::kernel, pooling::kernel] {
         if let Some(kernel) = family(&kind, engine, setup)? {
             return Ok(Some(kernel));
         }
     }
     recurrent::kernel(&kind, setup, || engine.clone())
-}
-
-/// A shape without its axes of size 1.
-fn squeezed(mut shape: Vec<usize>) -> Vec<usize> {
-    shape.retain(|&size| size != 1);
-    shape
-}
-
-/// The kernel for a chain of elementwise operators.
-fn chain_kernel(engine: &GpuEngine, setup: &Setup, chain: Chain) -> Kernel {
-    let check = chain
-        .may_fail()
-        .then(|| engine.check_id(Some(setup.node()), Check::Undefined));
-    launching(engine, setup, move |engine, call| {
-        let inputs: Vec<_> = call.inputs.iter().flatten().map(tensors::view).collect();
-        let outputs: Vec<_> = (0..call.outputs.len())
-            .map(|index| call.output(index))
-            .collect();
-        engine
-            .gpu
-            .chain(&chain, &inputs, &outputs, check.unwrap_or(0));
-    })
 }
 
 /// The operands of a step, and a dense array for each result.
@@ -82,22 +88,14 @@ struct LaunchArrays {
 impl LaunchArrays {
     /// A required input.
     fn input(&self, index: usize) -> &GpuArray {
-        self.optional(index)
+        self.inputs[index]
+            .as_ref()
             .expect("the shape rule has required this input")
     }
 
-    /// An input, if the step has it.
-    fn optional(&self, index: usize) -> Option<&GpuArray> {
-        self.inputs.get(index)?.as_ref()
-    }
-
-    /// The buffers of the first `N` inputs, copied where they are not dense.
-    fn dense<const N: usize>(&self, engine: &GpuEngine) -> [Handle; N] {
-        std::array::from_fn(|index| {
-            tensors::of(&engine.dense(self.input(index).clone()))
-                .handle
-                .clone()
-        })
+    /// The buffers of the first `N` inputs.
+    fn buffers<const N: usize>(&self) -> [&Handle; N] {
+        std::array::from_fn(|index| &tensors::of(self.input(index)).handle)
     }
 
     /// The buffer of a result.

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use cubecl::server::Handle;
 use parking_lot::Mutex;
-use qat_kernels_gpu::{CheckId, Pieces, Span, View};
-use qat_plan::chain::{Chain, Fold};
+use qat_kernels_gpu::{CheckId, Pieces, Span};
 use qat_plan::{Parameter, Update};
 
 use super::{GpuEngine, Kernel, Setup, launching};
@@ -23,21 +22,11 @@ pub fn sum_of_squares(engine: &GpuEngine, setup: &Setup, names: &[String]) -> Ke
             .inputs
             .iter()
             .flatten()
-            .map(|array| vec![engine.dense(array.clone())])
+            .map(|array| vec![array.clone()])
             .collect();
         let (handle, count) =
             check_gradients(engine, &tables.groups(engine, &gradients, &[]), check);
-        let sums = View {
-            handle: &handle,
-            shape: &[count],
-            strides: &[1],
-        };
-        engine.gpu.chain(
-            &Chain::folding(sums.shape, Fold::sum([1, 1, count, 1])),
-            &[sums],
-            &[call.output(0)],
-            0,
-        );
+        engine.gpu.sum_rows(&handle, [count, 1], call.output(0));
     })
 }
 
@@ -52,7 +41,7 @@ pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
     let check = engine.check_id(None, Check::Gradient(names));
     let tables = PieceTables::default();
     launching(engine, setup, move |engine, call| {
-        let scalars: [Handle; 3] = call.dense(engine);
+        let scalars: [&Handle; 3] = call.buffers();
         let operands: Vec<&GpuArray> = call.inputs[scalars.len()..].iter().flatten().collect();
         // For each parameter: its gradient, and then its value and state, moved to where their
         // results lie.
@@ -64,7 +53,7 @@ pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
             for (old, new) in given[1..].iter().zip(results) {
                 engine.copy(old, new);
             }
-            let gradient = engine.dense(given[0].clone());
+            let gradient = given[0].clone();
             parameters.push([&[gradient], results].concat());
         }
         let groups = tables.groups(engine, &parameters, &update.parameters);
@@ -75,7 +64,7 @@ pub fn update(engine: &GpuEngine, setup: &Setup, update: Update) -> Kernel {
             engine.gpu.update(
                 &update,
                 pieces,
-                scalars.each_ref(),
+                scalars,
                 &buffers.iter().collect::<Vec<_>>(),
             );
         }
