@@ -29,6 +29,7 @@ mod optimizer;
 mod pool;
 mod sort;
 mod status;
+mod summaries;
 
 pub use gemm::{Convolution, ConvolutionPass, MatMul, TensorCores};
 pub use gpu::{Gpu, MAX_WORDS, Traits, View};
@@ -37,3 +38,4 @@ pub use lines::Lines;
 pub use optimizer::{Pieces, Span};
 pub use pool::{Pool, PoolKind};
 pub use status::{CheckId, Fault, LOG_CAPACITY, Status};
+pub use summaries::extremes_of;
