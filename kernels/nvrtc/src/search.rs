@@ -1,4 +1,4 @@
-//! Lists the copies of NVRTC and of CUDA's headers on this machine.
+//! Lists the copies of NVRTC, of NCCL and of CUDA's headers on this machine.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,8 @@ const LIBRARY_FOLDERS: [&str; 4] = ["lib64", "lib", "lib/*-linux-gnu", "targets/
 const HEADER_FOLDERS: [&str; 2] = ["include", "targets/*/include"];
 /// The folders of NVIDIA's wheels. From CUDA 13 on all share one, and before each had its own.
 const WHEELS: [&str; 2] = ["nvidia/cu[0-9]*", "nvidia/cuda_*"];
+/// The folder of NCCL's wheels, for any version of CUDA.
+const NCCL_WHEEL: &str = "nvidia/nccl";
 /// PyTorch's wheels lack some of the headers, but Triton comes with it and has a whole set.
 const TRITON_HEADERS: &str = "triton/backends/nvidia/include";
 /// A header that every set has, and that kernels on tensor cores include.
@@ -49,13 +51,23 @@ impl Places {
 
     /// Returns each NVRTC library once.
     pub(crate) fn libraries(&self) -> IndexSet<PathBuf> {
+        self.files(&WHEELS, "libnvrtc.so.[0-9]*")
+    }
+
+    /// Returns each NCCL library once.
+    pub fn nccl_libraries(&self) -> Vec<PathBuf> {
+        Vec::from_iter(self.files(&[NCCL_WHEEL, WHEELS[0]], "libnccl.so.2*"))
+    }
+
+    /// Returns the libraries whose names match a pattern, in the toolkits and in these wheels.
+    fn files(&self, wheels: &[&str], pattern: &str) -> IndexSet<PathBuf> {
         let folders = [
             matches(&self.named_roots, &LIBRARY_FOLDERS),
             self.library_path.clone(),
-            matches(&matches(&self.packages, &WHEELS), &["lib"]),
+            matches(&matches(&self.packages, wheels), &["lib"]),
             matches(&self.usual_roots, &LIBRARY_FOLDERS),
         ];
-        let files = matches(&folders.concat(), &["libnvrtc.so.[0-9]*"]);
+        let files = matches(&folders.concat(), &[pattern]);
         files
             .iter()
             .filter_map(|file| file.canonicalize().ok())
@@ -159,6 +171,23 @@ mod tests {
         };
         let expected = files[..4].iter().map(|file| root.join(file));
         assert_eq!(Vec::from_iter(places.libraries()), Vec::from_iter(expected));
+    }
+
+    #[test]
+    fn nccl_is_found_in_its_wheel_and_then_in_the_system() {
+        let files = [
+            "site/nvidia/nccl/lib/libnccl.so.2",
+            "usr/lib/x86_64-linux-gnu/libnccl.so.2.27.3",
+            "usr/lib/x86_64-linux-gnu/libnccl-net.so",
+        ];
+        let (_scratch, root) = machine(&files);
+        let places = Places {
+            packages: vec![root.join("site")],
+            usual_roots: vec![root.join("usr")],
+            ..Places::default()
+        };
+        let expected = files[..2].iter().map(|file| root.join(file));
+        assert_eq!(places.nccl_libraries(), Vec::from_iter(expected));
     }
 
     #[test]
