@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use burn_flex::{Flex, FlexDevice};
 
+use crate::accelerator::Accelerator;
 use crate::buffer::Buffer;
 use crate::check::Check;
 use crate::cpu::{Cpu, Profiler};
@@ -114,6 +115,11 @@ impl Device {
     /// The number of worker threads, or `None` for a GPU.
     pub fn thread_count(&self) -> Option<usize> {
         self.executor.thread_count()
+    }
+
+    /// What it offers as a GPU, if it is one.
+    pub fn accelerator(&self) -> Option<&dyn Accelerator> {
+        self.executor.accelerator()
     }
 
     /// Moves a buffer here, so that runs need not copy it.

@@ -10,6 +10,7 @@ use qat_graph::InferenceContext;
 use qat_plan::Plan;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use crate::accelerator::Accelerator;
 use crate::array::Array;
 use crate::buffer::Buffer;
 use crate::engine::Engine;
@@ -22,6 +23,10 @@ pub trait Executor: Send + Sync {
     fn enter(&self, work: &mut (dyn FnMut() + Send));
     /// The number of worker threads, or `None` for a GPU.
     fn thread_count(&self) -> Option<usize>;
+    /// What it offers as a GPU, if it is one.
+    fn accelerator(&self) -> Option<&dyn Accelerator> {
+        None
+    }
     /// Whether there is a kernel for a node that could also run as its body.
     fn has_optional_kernel(&self, _: &InferenceContext) -> bool {
         false

@@ -9,6 +9,7 @@
 //!
 //! Internal to `qat`: this crate has no stable API.
 
+pub mod accelerator;
 mod array;
 mod buffer;
 mod check;

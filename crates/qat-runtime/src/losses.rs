@@ -14,6 +14,14 @@ pub struct StepLoss {
     pub terms: u64,
 }
 
+impl StepLoss {
+    /// The loss of a rank that has no samples.
+    pub const NONE: Self = Self {
+        loss: 0.0,
+        terms: 0,
+    };
+}
+
 /// A log of the losses of training steps, which lets the host go on without waiting for each.
 pub trait LossLog: Send + Sync {
     /// Logs a step's loss and the number of its terms.

@@ -3,15 +3,16 @@
 use anyhow::Result;
 use qat_graph::operators::packed::DEQUANTIZE_PACKED;
 use qat_graph::{Fact, Graph, InferenceContext, Tensor};
-use qat_plan::{ChunkLimits, OutOfMemory, Plan};
+use qat_plan::{ChunkLimits, OutOfMemory, Plan, Slot};
 
+use crate::accelerator::word_count;
 use crate::buffer::Buffer;
 use crate::device::Device;
 use crate::runnable::Runnable;
 
 /// The most plans that are kept for one graph.
 /// Data of varying sequence length would otherwise collect plans without end.
-const MAX_PLANS: usize = 32;
+pub const MAX_PLANS: usize = 32;
 
 /// The chunks of a large loss: 64 MiB of logits, but enough tokens to keep a GEMM at its full rate.
 const CHUNK_LIMITS: ChunkLimits = ChunkLimits {
@@ -101,6 +102,9 @@ impl Plans {
             if recomputes {
                 plan.recompute_cheap_values();
             }
+            if let Some(gpu) = executor.accelerator() {
+                gpu.make_room(&constant_words(&plan));
+            }
             executor.compile(plan)
         };
         // Packed weights are there to save memory, which keeping them as floats would undo.
@@ -113,4 +117,10 @@ impl Plans {
             program => program,
         }
     }
+}
+
+/// The number of 32-bit words that each of a plan's constants takes on a GPU.
+fn constant_words(plan: &Plan) -> Vec<usize> {
+    let words = |slot: Slot| word_count(plan.values[slot].dtype, &plan.shape(slot));
+    plan.constants().into_iter().map(words).collect()
 }

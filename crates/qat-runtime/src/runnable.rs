@@ -30,7 +30,8 @@ pub trait Runnable: Send + Sync {
         Ok(())
     }
 
-    /// Gives up what only speeds up repeated runs, because another plan's turn has come.
+    /// Tells it that another plan's turn has come. It gives up what only speeds up its own runs,
+    /// unless there is memory to spare.
     fn rest(&mut self) {}
 
     /// Starts a run, and returns its outputs. It may return before the device has finished.

@@ -13,6 +13,7 @@ use super::losses::DeviceLosses;
 use super::replay::Replayer;
 use super::tensors::{self, words};
 use super::{exclusive, kernels};
+use crate::accelerator::{Accelerator, word_count};
 use crate::array::Array;
 use crate::buffer::Buffer;
 use crate::check::Check;
@@ -44,13 +45,22 @@ impl Executor for GpuEngine {
         })
     }
 
+    fn accelerator(&self) -> Option<&dyn Accelerator> {
+        Some(self)
+    }
+
     fn hold(&self, buffer: Buffer) -> Result<Buffer> {
+        if buffer.own_array(self).is_none() {
+            self.make_room(&[word_count(buffer.dtype(), buffer.shape())]);
+        }
         exclusive(|| buffer.held_by(self))
     }
 
     fn release(&self, _: Buffer) {}
 
     fn weighted_sum(&self, total: Buffer, addend: Buffer, weights: [f32; 2]) -> Result<Buffer> {
+        // Two products, and their sum.
+        self.make_room(&[word_count(total.dtype(), total.shape()); 3]);
         weighted_sum(self, total, addend, weights)
     }
 

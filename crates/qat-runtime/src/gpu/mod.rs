@@ -4,6 +4,7 @@
 //! Nothing here waits for the device unless it must. Bad data raises a fault there, which the host
 //! reads later.
 
+mod accelerator;
 mod adapters;
 mod arena;
 #[cfg(feature = "cuda")]
@@ -11,9 +12,12 @@ mod cuda;
 mod engine;
 mod errors;
 mod executor;
+mod kept;
 mod kernels;
 mod losses;
 mod replay;
+mod stretches;
+mod summaries;
 mod tensors;
 mod traffic;
 
@@ -21,6 +25,7 @@ use burn_backend::StreamId;
 use parking_lot::ReentrantMutex;
 
 pub use adapters::*;
+pub use kept::limit_kept_memory;
 pub use traffic::Traffic;
 
 /// Does `work` on the one stream that we use, and keeps other threads off it, as they would spoil a

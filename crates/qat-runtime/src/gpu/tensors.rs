@@ -21,6 +21,9 @@ pub type GpuArray = Array<CubeBackend>;
 /// The size of an empty tensor's buffer, as no device binds an empty one.
 pub const MIN_BYTES: usize = 8;
 
+/// The size from which CubeCL no longer copies an upload to pinned memory by itself.
+const UNPINNED_BYTES: usize = 100 << 20;
+
 /// The tensor inside an array of any kind.
 pub fn of(array: &GpuArray) -> &CubeTensor {
     let (Array::Float(tensor) | Array::Int(tensor) | Array::Bool(tensor)) = array;
@@ -63,7 +66,8 @@ pub fn byte_count(kind: Kind, shape: &[usize]) -> usize {
 /// Tells where an array lies, without keeping it alive. No later allocation has the same.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Address {
-    allocation: Allocation,
+    /// The allocation that it is a part of.
+    pub allocation: Allocation,
     offset: u64,
     strides: Vec<usize>,
 }
@@ -118,7 +122,7 @@ pub fn download(array: GpuArray) -> Result<Tensor> {
     if shape.contains(&0) {
         return Ok(Tensor::from_f32(&shape, Vec::new()));
     }
-    traffic::count(Event::Readback);
+    traffic::count_readback(byte_count(kind, &shape));
     let tensor = burn_cubecl::kernel::into_contiguous(of(&array).clone());
     let bytes = tensor
         .client
@@ -177,6 +181,27 @@ impl GpuEngine {
             traffic::count(Event::Upload);
             self.gpu.client().write(handle, bytes);
         }
+    }
+
+    /// Uploads bytes that every step brings anew. On CUDA they go through pinned memory, from which
+    /// the GPU fetches them while the host goes on.
+    ///
+    /// [`GpuEngine::write`] does that too, unless they are large. That suits weights, as CubeCL keeps
+    /// what it has pinned.
+    pub fn write_pinned(&self, handle: &Handle, mut bytes: Bytes) {
+        if bytes.len() >= UNPINNED_BYTES {
+            self.gpu.client().staging([&mut bytes].into_iter(), false);
+        }
+        self.write(handle, bytes);
+    }
+
+    /// Waits for the device, and copies a whole buffer to the host.
+    pub fn read<T: bytemuck::Pod>(&self, handle: &Handle) -> Result<Vec<T>> {
+        let size = handle.size_in_used() as usize;
+        traffic::count_readback(size);
+        let bytes = self.gpu.client().read_one(handle.clone());
+        let bytes = bytes.map_err(|error| explain(&error))?;
+        Ok(bytemuck::pod_collect_to_vec(&bytes[..size]))
     }
 
     /// Copies one array into another, which is dense and has the same number of elements.

@@ -17,14 +17,24 @@ pub enum Event {
     Replay,
     /// The launch of one kernel.
     Launch,
+    /// The capture of a run.
+    Capture,
+    /// One byte of a tensor that is read back.
+    ByteRead,
 }
 
 /// The count of each [`Event`].
-static COUNTS: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
+static COUNTS: [AtomicU64; 6] = [const { AtomicU64::new(0) }; 6];
 
 /// Counts one event.
 pub fn count(event: Event) {
     COUNTS[event as usize].fetch_add(1, Ordering::Relaxed);
+}
+
+/// Counts the readback of a tensor of so many bytes.
+pub fn count_readback(bytes: usize) {
+    count(Event::Readback);
+    COUNTS[Event::ByteRead as usize].fetch_add(bytes as u64, Ordering::Relaxed);
 }
 
 /// Does `record`, and returns the launches that it made without running them.
@@ -54,6 +64,10 @@ pub struct Traffic {
     pub replays: u64,
     /// The launches of burn's kernels and ours, those within replays included.
     pub launches: u64,
+    /// The runs that were captured. Each waits for the device.
+    pub captures: u64,
+    /// The bytes of the tensors that were read back.
+    pub bytes_read: u64,
 }
 
 /// Counts the launches that CubeCL reports.
@@ -76,12 +90,14 @@ impl Traffic {
         };
         take();
         work();
-        let [uploads, readbacks, replays, launches] = take();
+        let [uploads, readbacks, replays, launches, captures, bytes_read] = take();
         Self {
             uploads,
             readbacks,
             replays,
             launches,
+            captures,
+            bytes_read,
         }
     }
 }
