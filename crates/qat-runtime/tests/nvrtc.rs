@@ -17,6 +17,7 @@ use qat_nvrtc::{Compiler, Places, Target, Version};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
 use qat_passes::pipeline::Options;
+use qat_runtime::accelerator::{Bands, Bins};
 use qat_runtime::{Buffer, Device, Precision, Session, selftest};
 use rayon::prelude::*;
 
@@ -93,9 +94,29 @@ fn declared_kernels(folder: &Path) -> Vec<String> {
     names
 }
 
+/// Launches the kernels of calibration. No graph reaches them, so the self-test does not.
+fn summarize(device: &Device) {
+    let gpu = device.accelerator().unwrap();
+    let x = Buffer::from(Tensor::from_f32(&[1, 2], vec![1.0; 2]));
+    let bins = Bins {
+        limits: [0.0, 1.0],
+        per_unit: 8.0,
+        count: 8,
+    };
+    let bands = Bands {
+        extremes: [-1.0, 1.0],
+        step: 1 << 20,
+        count: 49,
+    };
+    gpu.extremes(std::slice::from_ref(&x)).unwrap();
+    gpu.bin_counter(bins).add(&x).unwrap();
+    gpu.band_sums(bands, &x, &x).unwrap();
+}
+
 #[test]
 fn every_kernel_compiles_in_every_variant() {
     let collector = Collector::new(&ARCHITECTURES);
+    summarize(&device(&collector, THREADS[0], Precision::F32));
     for precision in [Precision::F32, Precision::Tf32, Precision::Bf16] {
         for threads in THREADS {
             let device = device(&collector, threads, precision);
