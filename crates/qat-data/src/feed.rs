@@ -2,7 +2,7 @@
 //! any step.
 
 use std::ops::Range;
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::sync_channel;
 
 use anyhow::{Context, Result};
 use qat_base::{ErrorKind, WithKind};
@@ -123,14 +123,7 @@ impl Order {
 
 /// The batches of some steps, one after another. Data that must be read or decoded is made ready on
 /// other threads while the step before runs.
-pub struct Feed(Supply);
-
-enum Supply {
-    /// Each batch is made when it is asked for.
-    Here(Box<Batcher>),
-    /// Another thread makes the batches in advance.
-    Ahead(Receiver<Result<Vec<Part>>>),
-}
+pub struct Feed(Box<dyn Iterator<Item = Result<Vec<Part>>> + Send>);
 
 /// Cuts samples into the batches of some steps.
 struct Batcher {
@@ -174,35 +167,96 @@ impl Iterator for Batcher {
     }
 }
 
-impl Feed {
-    /// Starts to feed these steps.
-    pub fn new(samples: &Samples, order: Order, steps: Range<u64>) -> Result<Self> {
-        let mut batcher = Batcher {
+impl Batcher {
+    fn new(samples: &Samples, order: Order, steps: Range<u64>) -> Self {
+        Self {
             samples: samples.clone(),
             order,
             steps,
             rows: None,
             last: Vec::new(),
-        };
-        if samples.is_loaded() {
-            return Ok(Self(Supply::Here(Box::new(batcher))));
         }
-        // The thread ends when the feed is dropped.
+    }
+}
+
+impl Feed {
+    /// Starts to feed these steps.
+    pub fn new(samples: &Samples, order: Order, steps: Range<u64>) -> Result<Self> {
+        Self::of(samples, Batcher::new(samples, order, steps))
+    }
+
+    /// Does what [`Feed::new`] does, on another thread even if a batch is only a copy of memory.
+    pub fn ahead(samples: &Samples, order: Order, steps: Range<u64>) -> Result<Self> {
+        Self::on_thread(Batcher::new(samples, order, steps))
+    }
+
+    /// Starts to feed a batch for each of these lists of rows, as [`Samples::parts`] makes it.
+    pub fn of_rows(
+        samples: &Samples,
+        batches: impl Iterator<Item = Vec<usize>> + Send + 'static,
+    ) -> Result<Self> {
+        let own = samples.clone();
+        Self::of(samples, batches.map(move |rows| own.parts(&rows)))
+    }
+
+    fn of(
+        samples: &Samples,
+        batches: impl Iterator<Item = Result<Vec<Part>>> + Send + 'static,
+    ) -> Result<Self> {
+        if samples.is_loaded() {
+            Ok(Self(Box::new(batches)))
+        } else {
+            Self::on_thread(batches)
+        }
+    }
+
+    /// Has another thread make the batches in advance. It ends when the feed is dropped.
+    fn on_thread(
+        mut batches: impl Iterator<Item = Result<Vec<Part>>> + Send + 'static,
+    ) -> Result<Self> {
         let (sender, receiver) = sync_channel(AHEAD);
         let thread = std::thread::Builder::new()
-            .spawn(move || batcher.try_for_each(|batch| sender.send(batch)));
+            .spawn(move || batches.try_for_each(|batch| sender.send(batch)));
         thread.context("cannot start the thread that reads data")?;
-        Ok(Self(Supply::Ahead(receiver)))
+        Ok(Self(Box::new(receiver.into_iter())))
     }
 
     /// Returns the next step's batch. After the last step it is an error.
     pub fn next_batch(&mut self) -> Result<Vec<Part>> {
-        let batch = match &mut self.0 {
-            Supply::Here(batcher) => batcher.next(),
-            Supply::Ahead(receiver) => receiver.recv().ok(),
-        };
-        batch
+        self.0
+            .next()
             .context("reading the data has stopped")
             .with_kind(ErrorKind::InvalidData)?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::{RecvTimeoutError, channel};
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_few_batches_are_made_before_they_are_asked_for() {
+        let (started, starts) = channel();
+        let batches = (0..).map(move |number| {
+            _ = started.send(number);
+            Ok(Vec::new())
+        });
+        let mut feed = Feed::on_thread(batches).unwrap();
+        let long = Duration::from_secs(60);
+        for number in 0..=AHEAD {
+            assert_eq!(starts.recv_timeout(long), Ok(number));
+        }
+        let short = Duration::from_millis(50);
+        assert_eq!(starts.recv_timeout(short), Err(RecvTimeoutError::Timeout));
+        feed.next_batch().unwrap();
+        assert_eq!(starts.recv_timeout(long), Ok(AHEAD + 1));
+        drop(feed);
+        assert_eq!(
+            starts.recv_timeout(long),
+            Err(RecvTimeoutError::Disconnected)
+        );
     }
 }
