@@ -52,7 +52,7 @@ impl Exchange for ThreadExchange {
 }
 
 /// Does the work on each of three ranks, and returns what each gets.
-fn on_ranks<T: Send>(work: impl Fn(&Group) -> Result<T> + Sync) -> [Result<T, String>; RANKS] {
+pub fn on_ranks<T: Send>(work: impl Fn(&Group) -> Result<T> + Sync) -> [Result<T, String>; RANKS] {
     let shared = Arc::new(Mailboxes {
         messages: Mutex::default(),
         barrier: Barrier::new(RANKS),
