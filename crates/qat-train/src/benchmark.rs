@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use qat_data::{Dataset, Feed, Order};
+use qat_data::{Dataset, Order};
 use qat_eval::data::describe;
 use qat_eval::scoring::ensure_same_device_kind;
 use serde::Serialize;
@@ -31,7 +31,8 @@ pub struct Benchmark {
     pub steps: usize,
     /// The number of samples in each step.
     pub batch_size: usize,
-    /// Why the step was slower than the device allows, if a GPU could not capture it.
+    /// Why the step was slower than the device allows, if a GPU could not capture it, or
+    /// the ranks could not use NCCL.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub notice: Option<String>,
 }
@@ -43,7 +44,7 @@ pub fn benchmark(trainer: &mut Trainer, batch: &Dataset) -> Result<Benchmark> {
     ensure_same_device_kind(&trainer.module.device, ranks)?;
     let batch_size = samples.count()?;
     trainer.module.fixed_batch_size = samples.fixed_batch_size();
-    let mut feed = Feed::new(
+    let mut feed = trainer.feed(
         &samples,
         trainer.share_of(Order::plain(batch_size, batch_size))?,
         0..u64::MAX,
@@ -87,6 +88,6 @@ pub fn benchmark(trainer: &mut Trainer, batch: &Dataset) -> Result<Benchmark> {
         first_loss,
         steps: times.len() * series,
         batch_size,
-        notice: trainer.module.device.capture_notice(),
+        notice: Some(trainer.notices().join("; ")).filter(|all| !all.is_empty()),
     })
 }

@@ -1,4 +1,4 @@
-//! Averages a step's gradients over the ranks, in buckets that leave as soon as they are full.
+//! Averages a step's gradients over ranks on CPUs, in buckets that leave as soon as they are full.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -96,10 +96,7 @@ impl AllReduce<'_> {
 
     /// Gives zeros for everything, as a rank with no samples must.
     pub fn add_nothing(&mut self) {
-        self.set_loss(StepLoss {
-            loss: 0.0,
-            terms: 0,
-        });
+        self.set_loss(StepLoss::NONE);
         for (name, shape) in &self.buckets.parameters {
             self.add(name, Tensor::zeros(qat_graph::DType::Float32, shape).into());
         }

@@ -10,6 +10,7 @@
 
 pub mod benchmark;
 mod buckets;
+mod gpu_exchange;
 pub mod module;
 pub mod observer;
 pub mod optimizer;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use qat_base::numbers::{self, loss_name};
 use qat_base::{Stage, Within};
-use qat_data::{Dataset, Feed, Order, Samples};
+use qat_data::{Dataset, Order, Samples};
 use qat_eval::scoring::{Metric, Scoring};
 
 use crate::schedule::{LearningRates, Schedule};
@@ -122,7 +122,7 @@ impl RateSearch<'_> {
             warmup_steps: steps / 8,
         };
         let report = |completed: u64| self.after(number, completed).report();
-        let mut feed = Feed::new(self.samples, self.order, 0..steps)?;
+        let mut feed = trainer.feed(self.samples, self.order, 0..steps)?;
         let start = trainer.module.state.lock().snapshot();
         let loss = trainer.ranks.together(|| {
             for step in 1..=steps {

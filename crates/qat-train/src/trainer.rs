@@ -1,13 +1,14 @@
 //! The one training step: a batch, forward and backward, the loss log, and the update.
 
+use std::ops::Range;
+
 use anyhow::{Error, Result};
-use qat_data::{Feed, Order, Share};
+use qat_data::{Feed, Order, Samples, Share};
 use qat_ranks::Group;
 use qat_runtime::{Device, LossLog, StepLoss};
 use qat_store::{Checkpoint, Folder};
 
-use crate::buckets::Buckets;
-use crate::module::Module;
+use crate::module::{Module, Sharing};
 use crate::optimizer::Optimizer;
 use crate::state::SharedState;
 
@@ -21,7 +22,7 @@ pub struct Trainer {
     /// Collects the steps' losses on the device, so that the host need not wait for each.
     pub(crate) losses: Box<dyn LossLog>,
     /// `None` for a process that is alone.
-    buckets: Option<Buckets>,
+    sharing: Option<Sharing>,
 }
 
 impl Trainer {
@@ -42,7 +43,7 @@ impl Trainer {
         let state = SharedState::new(initial);
         let mut module = Module::open(folder, &state, &device)?;
         module.ensure_has_loss()?;
-        let buckets = if ranks.is_alone() {
+        let sharing = if ranks.is_alone() {
             None
         } else {
             Some(module.prepare_sharing()?)
@@ -52,7 +53,7 @@ impl Trainer {
             module,
             losses,
             ranks,
-            buckets,
+            sharing,
         })
     }
 
@@ -71,6 +72,24 @@ impl Trainer {
         })
     }
 
+    /// Starts to feed these steps.
+    pub(crate) fn feed(&self, samples: &Samples, order: Order, steps: Range<u64>) -> Result<Feed> {
+        match self.sharing {
+            // This thread waits for the GPU in each step, so the GPU would wait while it gathers a batch.
+            Some(Sharing::Gpu(_)) => Feed::ahead(samples, order, steps),
+            _ => Feed::new(samples, order, steps),
+        }
+    }
+
+    /// Tells the user why the steps so far were slower than the devices allow.
+    pub(crate) fn notices(&self) -> Vec<String> {
+        let mut notices = Vec::from_iter(self.module.device.capture_notice());
+        if let Some(Sharing::Gpu(exchange)) = &self.sharing {
+            notices.extend(exchange.notice());
+        }
+        notices
+    }
+
     /// Starts one whole step on the feed's next batch.
     ///
     /// It does not wait for a GPU, so the next batch is gathered while that works. An error may
@@ -78,10 +97,10 @@ impl Trainer {
     pub(crate) fn start_step(&mut self, feed: &mut Feed) -> Result<()> {
         let batch = feed.next_batch()?;
         self.module.device.clone().install(|| {
-            let pending = match &self.buckets {
-                Some(buckets) => self
+            let pending = match &mut self.sharing {
+                Some(sharing) => self
                     .module
-                    .start_shared_gradients(&batch, buckets, self.ranks)?,
+                    .start_shared_gradients(&batch, sharing, self.ranks)?,
                 None => self.module.start_gradients(&batch)?,
             };
             self.losses.add(pending.loss, pending.terms)?;

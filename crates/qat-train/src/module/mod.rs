@@ -27,6 +27,7 @@ use qat_store::{Folder, GraphFile};
 
 use crate::state::{SharedState, State};
 use external::ForwardPass;
+pub(crate) use shared_step::Sharing;
 
 /// Runs the training and eval graphs of an artifact folder on a state.
 pub struct Module {

@@ -6,13 +6,23 @@ use anyhow::{Context, Result, ensure};
 use qat_base::ErrorKind;
 use qat_data::Part;
 use qat_eval::step::{StepResult, not_returned};
+use qat_graph::{DType, Tensor};
 use qat_passes::loss::{LOSS, LOSS_TERMS};
 use qat_ranks::Group;
-use qat_runtime::{StepLoss, ensure_finite_loss};
+use qat_runtime::{Buffer, StepLoss, ensure_finite_loss};
 
-use super::step::{PendingLoss, release_all};
+use super::step::{Gradients, PendingLoss, release_all};
 use super::{Module, bind};
 use crate::buckets::{AllReduce, Buckets};
+use crate::gpu_exchange::GpuExchange;
+
+/// The way in which a rank's gradients meet those of the others.
+pub(crate) enum Sharing {
+    /// On a CPU, they leave in buckets during the backward pass.
+    Buckets(Buckets),
+    /// A GPU runs its step as a whole, and they leave after it.
+    Gpu(Box<GpuExchange>),
+}
 
 impl Module {
     /// Refuses a model whose step would depend on the number of ranks.
@@ -35,9 +45,19 @@ impl Module {
         Ok(())
     }
 
-    /// Reorders the training graph for several ranks, and sorts its gradients into buckets.
-    pub(crate) fn prepare_sharing(&mut self) -> Result<Buckets> {
+    /// Prepares the training graph and its gradients for several ranks.
+    pub(crate) fn prepare_sharing(&mut self) -> Result<Sharing> {
+        if self.device.accelerator().is_some() {
+            let exchange = GpuExchange::new(self.parameters_by_gradient()?, &self.device)?;
+            return Ok(Sharing::Gpu(Box::new(exchange)));
+        }
         self.training.finish_gradients_early()?;
+        let buckets = Buckets::new(self.parameters_by_gradient()?);
+        Ok(Sharing::Buckets(buckets))
+    }
+
+    /// Lists the parameters with their shapes, in the order in which their gradients are finished.
+    fn parameters_by_gradient(&self) -> Result<Vec<(String, Vec<usize>)>> {
         let nodes = self.training.session.graph().nodes.iter().enumerate();
         let finished_at: HashMap<&String, usize> = nodes
             .flat_map(|(position, node)| node.outputs.iter().map(move |name| (name, position)))
@@ -47,11 +67,7 @@ impl Module {
         let state = self.state.lock();
         let with_shape =
             |(_, name): (_, &String)| Ok((name.clone(), state.tensor(name)?.shape().to_vec()));
-        gradients
-            .into_iter()
-            .map(with_shape)
-            .collect::<Result<_>>()
-            .map(Buckets::new)
+        gradients.into_iter().map(with_shape).collect()
     }
 
     /// Replaces the gradients by those of a whole batch, of which this rank has this share.
@@ -60,35 +76,14 @@ impl Module {
     pub(crate) fn start_shared_gradients(
         &mut self,
         share: &[Part],
-        buckets: &Buckets,
+        sharing: &mut Sharing,
         ranks: &Group,
     ) -> Result<PendingLoss> {
-        let mut all_reduce = buckets.begin(ranks);
         release_all(&self.device, &mut self.state.lock().gradients);
-        if share.is_empty() {
-            all_reduce.add_nothing();
-        } else if !self.try_streaming(&mut all_reduce, share)? {
-            // A GPU runs its step as a whole, and a split batch has no gradient before its last
-            // part.
-            let result = self.add_gradients(share)?;
-            all_reduce.set_loss(StepLoss {
-                loss: result.loss,
-                terms: result.loss_terms,
-            });
-            let mut gradients = std::mem::take(&mut self.state.lock().gradients);
-            for name in buckets.order() {
-                let gradient = gradients.remove(name).with_context(|| not_returned(name))?;
-                all_reduce.add(
-                    name,
-                    if self.is_on_gpu() {
-                        gradient.into_host()?.into()
-                    } else {
-                        gradient
-                    },
-                );
-            }
-        }
-        let (StepLoss { loss, terms }, gradients) = all_reduce.finish()?;
+        let (StepLoss { loss, terms }, gradients) = match sharing {
+            Sharing::Buckets(buckets) => self.share_in_buckets(share, buckets, ranks)?,
+            Sharing::Gpu(exchange) => self.share_from_gpu(share, exchange, ranks)?,
+        };
         let held = gradients
             .into_iter()
             .map(|(name, gradient)| Ok((name, self.device.hold(gradient)?)));
@@ -96,14 +91,65 @@ impl Module {
         Ok(PendingLoss::known(loss, terms))
     }
 
-    fn is_on_gpu(&self) -> bool {
-        self.device.thread_count().is_none()
+    fn share_in_buckets(
+        &mut self,
+        share: &[Part],
+        buckets: &Buckets,
+        ranks: &Group,
+    ) -> Result<(StepLoss, Gradients)> {
+        let mut all_reduce = buckets.begin(ranks);
+        if share.is_empty() {
+            all_reduce.add_nothing();
+        } else if !self.try_streaming(&mut all_reduce, share)? {
+            // A split batch has no gradient before its last part.
+            let (loss, gradients) = self.own_gradients(share, buckets.order())?;
+            all_reduce.set_loss(loss);
+            for (name, gradient) in buckets.order().zip(gradients) {
+                all_reduce.add(name, gradient);
+            }
+        }
+        all_reduce.finish()
+    }
+
+    fn share_from_gpu(
+        &mut self,
+        share: &[Part],
+        exchange: &mut GpuExchange,
+        ranks: &Group,
+    ) -> Result<(StepLoss, Gradients)> {
+        let parameters = exchange.parameters();
+        let (own_loss, own) = if share.is_empty() {
+            let zeros = |(_, shape): &(_, Vec<usize>)| Tensor::zeros(DType::Float32, shape).into();
+            (StepLoss::NONE, parameters.iter().map(zeros).collect())
+        } else {
+            // This waits for the GPU, so that bad data stops all ranks before any has updated.
+            self.own_gradients(share, parameters.iter().map(|(name, _)| name.as_str()))?
+        };
+        let (loss, gradients) = exchange.average(ranks, own_loss, own)?;
+        let names = exchange.parameters().iter().map(|(name, _)| name.clone());
+        Ok((loss, names.zip(gradients).collect()))
+    }
+
+    /// Returns the mean loss of this rank's share, and its gradients for these parameters.
+    fn own_gradients<'n>(
+        &mut self,
+        share: &[Part],
+        names: impl Iterator<Item = &'n str>,
+    ) -> Result<(StepLoss, Vec<Buffer>)> {
+        let result = self.add_gradients(share)?;
+        let loss = StepLoss {
+            loss: result.loss,
+            terms: result.loss_terms,
+        };
+        let mut gradients = std::mem::take(&mut self.state.lock().gradients);
+        let take = |name| gradients.remove(name).with_context(|| not_returned(name));
+        Ok((loss, names.map(take).collect::<Result<_>>()?))
     }
 
     /// Sends each gradient on its way as soon as it is finished. Returns false if that cannot be
     /// done.
     fn try_streaming(&mut self, all_reduce: &mut AllReduce, share: &[Part]) -> Result<bool> {
-        let Some(whole) = self.unsplit(share).filter(|_| !self.is_on_gpu()) else {
+        let Some(whole) = self.unsplit(share) else {
             return Ok(false);
         };
         let Err(error) = self.stream_into(all_reduce, whole) else {

@@ -13,7 +13,7 @@ use qat_runtime::{Buffer, Device, ensure_finite_loss};
 use super::{Module, bind};
 
 /// Gradients by the names of their parameters.
-type Gradients = HashMap<String, Buffer>;
+pub(super) type Gradients = HashMap<String, Buffer>;
 
 /// The loss of a step that may still be running on a GPU.
 pub struct PendingLoss {
@@ -82,7 +82,7 @@ impl Module {
         for part in &parts {
             let inputs = bind(&self.training.session, state, &self.fed_inputs, part)?;
             let outputs = self.training.session.run(inputs)?;
-            let outputs = self.sort_outputs(outputs);
+            let mut outputs = self.sort_outputs(outputs);
             let result = StepResult::download(outputs.others)?;
             ensure_finite_loss(result.loss)?;
             state.tensors.extend(outputs.statistics);
@@ -95,6 +95,14 @@ impl Module {
             } else {
                 [1.0 - share, share]
             };
+            if let Some(gpu) = self.device.accelerator()
+                && parts.len() > 1
+                && results.is_empty()
+            {
+                for gradient in outputs.gradients.values_mut() {
+                    *gradient = gpu.detached(gradient.clone())?;
+                }
+            }
             accumulate(&self.device, &mut gradients, outputs.gradients, weights)?;
             results.push(result);
         }

@@ -352,7 +352,9 @@ impl<'a, D> Run<'a, D> {
             total_steps: self.total_steps,
             warmup_steps: self.options.warmup_steps.unwrap_or(0),
         };
-        let mut feed = Feed::new(&self.samples, self.order, self.completed..self.total_steps)?;
+        let mut feed =
+            self.trainer
+                .feed(&self.samples, self.order, self.completed..self.total_steps)?;
         let mut known_parts = self.options.accumulate;
         self.last_save = LastSave::now();
         if self.is_step_open {
@@ -467,9 +469,7 @@ impl<'a, D> Run<'a, D> {
 
     /// Waits for the steps that have started, and reports them.
     fn report(&mut self) -> Result<()> {
-        if let Some(notice) = self.trainer.module.device.capture_notice() {
-            self.job.observer.notice(&notice);
-        }
+        self.job.observer.notices(&self.trainer.notices());
         match self.reporter.report(&mut *self.trainer.losses)? {
             Some(failure) => Err(self.explained(failure)),
             None => Ok(()),
