@@ -146,9 +146,14 @@ fn in_one_pass(
     let names: Vec<&str> = shifts.iter().map(String::as_str).collect();
     graph.for_each(&names, progress, |shifts| {
         for (&position, shifts) in positions.iter().zip(shifts) {
-            let squares = shifts.to_f64().into_iter().map(|shift| shift * shift);
+            let squares = shifts
+                .into_host()?
+                .to_f64()
+                .into_iter()
+                .map(|shift| shift * shift);
             sums[position] += squares.filter(|square| square.is_finite()).sum::<f64>();
         }
+        Ok(())
     })?;
     let samples = runner.sample_count()? as f64;
     Ok(sums.into_iter().map(|sum| sum / samples).collect())

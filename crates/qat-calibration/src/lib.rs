@@ -4,7 +4,8 @@
 //! points. [`reference`](mod@reference) compares a changed model's results with the unchanged
 //! one's. [`gradients`] tells how much each inner value matters to those results, and [`effects`]
 //! how much each quantizer does. [`widths`] weighs such effects against bytes. For a language
-//! model, [`segments`] and [`sweep`] find gradients one block at a time.
+//! model, [`segments`] and [`sweep`] find gradients one block at a time. On a GPU, [`pairs`] and
+//! [`formula`] let a statistic use values where they lie.
 //!
 //! Quantizing builds on those. Training and the report also use [`CalibrationContext`], to re-fit
 //! the quantizers of a model in training and to tell what each of them loses.
@@ -16,8 +17,10 @@ mod context;
 mod costs;
 pub mod effects;
 mod errors;
+pub mod formula;
 pub mod gradients;
 pub mod layers;
+pub mod pairs;
 pub mod probe;
 pub mod range;
 pub mod reference;

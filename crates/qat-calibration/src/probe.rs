@@ -4,12 +4,15 @@ use std::cell::Cell;
 
 use anyhow::{Context, Result};
 use qat_base::{Monitor, Stage};
-use qat_data::{Dataset, Samples, is_derivable, is_for_loss};
+use qat_data::{Dataset, Feed, Samples, is_derivable, is_for_loss};
 use qat_graph::{Facts, Graph, Names, Node, Tensor, ValueInfo};
 use qat_passes::expand::expand_composites;
 use qat_runtime::{Buffer, Device, Session};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use rayon::prelude::*;
+
+use crate::range::Histogram;
 
 /// The length of the vector of random signs that a probed graph may take. It is a prime, so that
 /// repeating the vector lines up with no axis of a tensor.
@@ -183,20 +186,94 @@ impl Probe {
         progress: &Progress,
         mut visit: impl FnMut(usize, Vec<Tensor>) -> Result<()> + Send,
     ) -> Result<()> {
+        let device = self.session.device().clone();
+        self.for_each_on_device(batch_size, progress, |row, values| {
+            let values = values.into_iter().map(Buffer::into_host);
+            let values = values.collect::<Result<_>>()?;
+            device.install(|| visit(row, values))
+        })
+    }
+
+    /// Does what [`Probe::for_each`] does, for a `visit` that wants no more of each value than its
+    /// extremes and whether it holds NaN. A GPU sends two elements that tell just that.
+    pub fn for_extremes(
+        &mut self,
+        batch_size: usize,
+        progress: &Progress,
+        mut visit: impl FnMut(usize, Vec<Tensor>) -> Result<()> + Send,
+    ) -> Result<()> {
+        let device = self.session.device().clone();
+        let Some(gpu) = device.accelerator() else {
+            return self.for_each(batch_size, progress, visit);
+        };
+        let as_tensor = |extremes: Option<[f32; 2]>| {
+            let values = extremes.map_or(Vec::new(), Vec::from);
+            Tensor::from_f32(&[values.len()], values)
+        };
+        self.for_each_on_device(batch_size, progress, |row, values| {
+            let extremes = gpu.extremes(&values)?;
+            visit(row, extremes.into_iter().map(as_tensor).collect())
+        })
+    }
+
+    /// Passes over the data once, and counts each value in its histogram, if it has one. A GPU counts
+    /// by itself, and sends the counts at the end.
+    pub fn fill(
+        &mut self,
+        batch_size: usize,
+        progress: &Progress,
+        mut histograms: Vec<Option<&mut Histogram>>,
+    ) -> Result<()> {
+        let device = self.session.device().clone();
+        let Some(gpu) = device.accelerator() else {
+            return self.for_each(batch_size, progress, |_, values| {
+                let pairs = histograms.par_iter_mut().zip(&values);
+                pairs.for_each(|(histogram, value)| {
+                    if let Some(histogram) = histogram {
+                        histogram.add(&value.to_f32());
+                    }
+                });
+                Ok(())
+            });
+        };
+        let mut counters = Vec::new();
+        for (at, histogram) in histograms.into_iter().enumerate() {
+            counters.extend(histogram.map(|own| (at, gpu.bin_counter(own.bins()), own)));
+        }
+        self.for_each_on_device(batch_size, progress, |_, values| {
+            counters
+                .iter_mut()
+                .try_for_each(|(at, counter, _)| counter.add(&values[*at]))
+        })?;
+        for (_, counter, histogram) in counters {
+            histogram.add_counts(&counter.finish()?);
+        }
+        Ok(())
+    }
+
+    /// Does what [`Probe::for_each`] does, but leaves the values on the device, and calls `visit` on
+    /// this thread.
+    pub(crate) fn for_each_on_device(
+        &mut self,
+        batch_size: usize,
+        progress: &Progress,
+        mut visit: impl FnMut(usize, Vec<Buffer>) -> Result<()>,
+    ) -> Result<()> {
         let count = self.samples.count()?;
         let fixed_size = self.samples.fixed_batch_size();
         let batch_size = fixed_size.unwrap_or(batch_size).max(1);
-        let device = self.session.device().clone();
-        for start in (0..count).step_by(batch_size) {
-            let done = count.min(start + batch_size);
-            let end = if fixed_size.is_some() {
-                start + batch_size
-            } else {
-                done
+        let starts = (0..count).step_by(batch_size);
+        let rows_from = move |start: usize| {
+            let end = match fixed_size {
+                Some(_) => start + batch_size,
+                None => count.min(start + batch_size),
             };
-            let rows: Vec<usize> = (start..end).map(|row| row % count).collect();
+            (start..end).map(|row| row % count).collect()
+        };
+        let mut feed = Feed::of_rows(&self.samples, starts.clone().map(rows_from))?;
+        for start in starts {
             let mut first = start;
-            for part in self.samples.parts(&rows)? {
+            for part in feed.next_batch()? {
                 let first_row = self.samples.row_in_file(first % count);
                 first += part.count;
                 let mut inputs = part.tensors;
@@ -205,13 +282,9 @@ impl Probe {
                 let outputs = self.session.run(inputs).with_context(|| {
                     format!("running on sample {first_row} of {}", self.samples.origin())
                 })?;
-                let values = outputs
-                    .into_iter()
-                    .map(Buffer::into_host)
-                    .collect::<Result<_>>()?;
-                device.install(|| visit(first_row, values))?;
+                visit(first_row, outputs)?;
             }
-            progress.report(done, count)?;
+            progress.report(count.min(start + batch_size), count)?;
         }
         Ok(())
     }

@@ -151,16 +151,10 @@ impl<'a> CalibrationContext<'a> {
             self.without_rounding(quantizers.iter().filter(|stored| is_of_activation(stored)));
         let names: Vec<&str> = ranges.iter().map(|range| range.input).collect();
         let progress = Progress::new(self.monitor, Stage::Refitting, 1);
-        Probe::new(&graph, &names, self.data, self.device)?.for_each(
+        Probe::new(&graph, &names, self.data, self.device)?.fill(
             self.batch_size,
             &progress,
-            |_, values| {
-                histograms
-                    .par_iter_mut()
-                    .zip(&values)
-                    .for_each(|(histogram, value)| histogram.add(&value.to_f32()));
-                Ok(())
-            },
+            histograms.iter_mut().map(Some).collect(),
         )?;
 
         let tensors = self.tensors;

@@ -13,12 +13,13 @@ use anyhow::{Context, Result};
 use half::bf16;
 use indexmap::IndexSet;
 use qat_base::{Monitor, Stage};
-use qat_graph::{Builder, DType, Facts, Graph, Node, Tensor, ValueInfo};
+use qat_graph::{Builder, DType, Facts, Graph, Tensor, ValueInfo};
 use qat_passes::backward::write_gradients_from;
-use qat_passes::expand::expand_composites;
 use qat_runtime::{Buffer, Device, Session};
 
+use crate::formula::session;
 use crate::gradients::{is_token, signs_like};
+use crate::pairs::Pairs;
 use crate::probe::{RandomSigns, SIGN_COUNT};
 use crate::segments::Segment;
 
@@ -116,13 +117,12 @@ impl<'a> Sweep<'a> {
     }
 
     /// Passes the next segment backward. For each batch, `visit` gets the batch's number, and the
-    /// value and the gradient of each tap that a gradient reaches. It runs in the device's thread
-    /// pool.
+    /// value and the gradient of each tap that a gradient reaches.
     pub fn step_back(
         &mut self,
         weights: &SegmentWeights,
         taps: &[Tap],
-        mut visit: impl FnMut(usize, &[Option<[&Tensor; 2]>]) + Send,
+        mut visit: impl FnMut(usize, Pairs) -> Result<()>,
     ) -> Result<()> {
         let segment = self.segments.pop().context("no segment is left")?;
         let mut graph = with_weights(&segment, weights);
@@ -164,13 +164,14 @@ impl<'a> Sweep<'a> {
             });
             let mut inputs = batch.inputs_of(&segment, start);
             inputs.push(batch.gradient.take().unwrap_or_else(|| signs.draw()));
-            let results = run(&mut session, inputs)?;
-            batch.gradient = onward.map(|at| results[at].clone());
-            let found: Vec<_> = tapped
-                .iter()
-                .map(|tap| tap.map(|pair| pair.map(|at| &results[at])))
-                .collect();
-            self.device.install(|| visit(number, &found));
+            let mut results = session.run(inputs.into_iter().map(Buffer::from).collect())?;
+            // Like the segments' starts, the gradients of all batches wait in the host's memory.
+            if let Some(at) = onward {
+                let gradient = results.remove(at).into_host()?;
+                results.insert(at, gradient.clone().into());
+                batch.gradient = Some(gradient);
+            }
+            visit(number, Pairs::new(results, &tapped, self.device))?;
             self.monitor
                 .progress(Stage::Rounding, done + number + 1, self.backward_runs)?;
         }
@@ -215,18 +216,6 @@ fn with_weights(segment: &Segment, weights: &SegmentWeights) -> Graph {
     graph
 }
 
-/// Makes a session that computes these values of a graph and of the builder's further nodes.
-fn session(mut graph: Graph, b: &Builder, values: &[String], device: &Device) -> Result<Session> {
-    graph.nodes.extend(b.take_nodes());
-    let facts = Facts::of(&graph)?;
-    for value in values {
-        let copy = b.fresh(value);
-        graph.nodes.push(Node::new("Identity", &[value], &[&copy]));
-        graph.outputs.push(facts[value].to_info(&copy));
-    }
-    Session::new(expand_composites(&graph)?, device)
-}
-
 fn run(session: &mut Session, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
     let outputs = session.run(inputs.into_iter().map(Buffer::from).collect())?;
     outputs.into_iter().map(Buffer::into_host).collect()
@@ -235,7 +224,7 @@ fn run(session: &mut Session, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
 #[cfg(test)]
 mod tests {
     use qat_base::Silent;
-    use qat_graph::Extent;
+    use qat_graph::{Extent, Node};
 
     use super::*;
     use crate::segments::cut;
@@ -316,7 +305,7 @@ mod tests {
         while let Some(segment) = sweep.next_segment() {
             let taps = Vec::from_iter((segment.end == "b").then_some(["a1", "a1"]));
             let weights = load(&segment.weights).unwrap();
-            let add = |_, found: &[Option<[&Tensor; 2]>]| {
+            let mut add = |found: &[Option<[&Tensor; 2]>]| {
                 for [value, gradient] in found.iter().flatten() {
                     let [value, gradient] = [value.to_f32(), gradient.to_f32()];
                     for (value, gradient) in value.chunks(WIDTH).zip(gradient.chunks(WIDTH)) {
@@ -325,7 +314,9 @@ mod tests {
                     }
                 }
             };
-            sweep.step_back(&weights, &taps, add).unwrap();
+            sweep
+                .step_back(&weights, &taps, |_, pairs| pairs.take_on_host(&mut add))
+                .unwrap();
         }
 
         let mut changed = graph.clone();

@@ -205,7 +205,7 @@ fn observe(observed: &mut [Observed], runner: Runner) -> Result<()> {
     };
     let progress = Progress::new(monitor, Stage::Calibrating, passes);
 
-    probe.for_each(1, &progress, |row, tensors| {
+    probe.for_extremes(1, &progress, |row, tensors| {
         let widen = |(seen, tensor): (&mut Observed, &Tensor)| seen.widen(tensor);
         let faults: Vec<Option<&str>> = observed.par_iter_mut().zip(&tensors).map(widen).collect();
         for (name, fault) in names.iter().zip(faults) {
@@ -228,17 +228,8 @@ fn observe(observed: &mut [Observed], runner: Runner) -> Result<()> {
     if observed.iter().all(|seen| seen.histogram.is_none()) {
         return Ok(());
     }
-    probe.for_each(1, &progress, |_, tensors| {
-        observed
-            .par_iter_mut()
-            .zip(&tensors)
-            .for_each(|(seen, tensor)| {
-                if let Some(histogram) = &mut seen.histogram {
-                    histogram.add(&tensor.to_f32());
-                }
-            });
-        Ok(())
-    })
+    let histograms = observed.iter_mut().map(|seen| seen.histogram.as_mut());
+    probe.fill(1, &progress, histograms.collect())
 }
 
 /// Returns the scale and zero point for what was seen of an activation.

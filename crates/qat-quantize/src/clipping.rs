@@ -7,8 +7,11 @@
 //! Before a function that saturates, a value may have no gradient only because it lies far out.
 //! There each value also counts as if it had the mean gradient.
 
+use anyhow::{Context, Result};
 use qat_calibration::range::Grid;
 use qat_graph::Tensor;
+use qat_runtime::accelerator::{BandSums, Bands};
+use qat_runtime::{Buffer, Device};
 
 use crate::observe::Statistic;
 
@@ -85,7 +88,25 @@ impl ClippingCosts {
             rounding_weight += gradient * gradient;
         }
         self.rounding_weight += rounding_weight;
+        self.add_losses(&bands);
+    }
 
+    /// Does what [`ClippingCosts::add_sample`] does, for a sample that a GPU has sorted into bands.
+    fn add_band_sums(&mut self, sums: &BandSums) {
+        let mut bands = [[Band::default(); LIMITS]; 2];
+        let places = bands.as_flattened_mut().iter_mut();
+        let places = places.zip(self.counts.as_flattened_mut());
+        for ((band, total), &[count, gradients, products]) in places.zip(&sums.bands) {
+            *total += count as u64;
+            band.gradients = gradients.into();
+            band.products = products.into();
+        }
+        self.rounding_weight += f64::from(sums.squares);
+        self.add_losses(&bands);
+    }
+
+    /// Adds what each limit would clip of one sample.
+    fn add_losses(&mut self, bands: &[[Band; LIMITS]; 2]) {
         // Clipping moves all values the same way, so their errors are summed before the square.
         for (side, bands) in bands.iter().enumerate() {
             let mut beyond = Band::default();
@@ -160,6 +181,19 @@ impl Statistic for ClippingCosts {
         {
             self.add_sample(values, gradients);
         }
+    }
+
+    fn add_on_gpu(&mut self, value: &Buffer, gradient: &Buffer, device: &Device) -> Result<()> {
+        let bands = Bands {
+            extremes: self.extremes,
+            step: LIMIT_STEP,
+            count: LIMITS,
+        };
+        let gpu = device.accelerator().context("the device is no GPU")?;
+        for sample in gpu.band_sums(bands, value, gradient)? {
+            self.add_band_sums(&sample);
+        }
+        Ok(())
     }
 }
 

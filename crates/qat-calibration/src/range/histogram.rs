@@ -1,5 +1,7 @@
 //! Counts an activation's values in fixed bins, and derives its range from them.
 
+use qat_runtime::accelerator::Bins;
+
 use super::{Calibration, Fit, Grid, entropy};
 
 /// The number of bins. Transformers have outliers hundreds of times their usual values, and the
@@ -59,9 +61,25 @@ impl Histogram {
         (f64::from(self.low) + f64::from(self.bin_width()) * bin as f64) as f32
     }
 
+    /// Returns its bins, for a GPU to count in.
+    pub(crate) fn bins(&self) -> Bins {
+        Bins {
+            limits: [self.low, self.high],
+            per_unit: 1.0 / self.bin_width().max(f32::MIN_POSITIVE),
+            count: BINS,
+        }
+    }
+
+    /// Adds what a GPU has counted in each bin, and then the zeros.
+    pub(crate) fn add_counts(&mut self, counts: &[u64]) {
+        for (total, count) in self.counts.iter_mut().chain([&mut self.zeros]).zip(counts) {
+            *total += count;
+        }
+    }
+
     /// Counts these values.
     pub fn add(&mut self, values: &[f32]) {
-        let bins_per_unit = 1.0 / self.bin_width().max(f32::MIN_POSITIVE);
+        let bins_per_unit = self.bins().per_unit;
         for &value in values {
             let value = value.clamp(self.low, self.high);
             let bin = (((value - self.low) * bins_per_unit) as usize).min(BINS - 1);

@@ -1,6 +1,9 @@
 //! The range, variance and importance of each channel of a value.
 
-use qat_graph::Tensor;
+use anyhow::Result;
+use qat_calibration::formula::Formula;
+use qat_graph::{Builder, DType, Tensor};
+use qat_runtime::{Buffer, Device};
 
 use crate::observe::Statistic;
 
@@ -15,6 +18,8 @@ pub struct ChannelStatistics {
     halves: [Vec<Channel>; 2],
     /// How many elements each channel has had, padding included.
     pub places: usize,
+    /// Computes a batch's [`Channel`]s on a GPU.
+    formula: Formula,
 }
 
 /// Sums over the elements of one channel.
@@ -61,6 +66,18 @@ impl Channel {
         };
     }
 
+    /// Returns the sums over the elements of both.
+    fn merged(&self, other: &Self) -> Self {
+        Self {
+            low: self.low.min(other.low),
+            high: self.high.max(other.high),
+            count: self.count + other.count,
+            sum: self.sum + other.sum,
+            squares: self.squares + other.squares,
+            importance: self.importance + other.importance,
+        }
+    }
+
     /// Returns its least and its greatest value, which are 0 if it has had none.
     pub fn limits(&self) -> [f32; 2] {
         if self.count > 0.0 {
@@ -89,6 +106,7 @@ impl ChannelStatistics {
                 vec![Channel::EMPTY; channels],
             ],
             places: 0,
+            formula: Formula::default(),
         }
     }
 
@@ -100,14 +118,7 @@ impl ChannelStatistics {
     /// Returns the channels as all batches show them.
     pub fn whole(&self) -> Vec<Channel> {
         let [first, second] = &self.halves;
-        let merge = |(a, b): (&Channel, &Channel)| Channel {
-            low: a.low.min(b.low),
-            high: a.high.max(b.high),
-            count: a.count + b.count,
-            sum: a.sum + b.sum,
-            squares: a.squares + b.squares,
-            importance: a.importance + b.importance,
-        };
+        let merge = |(a, b): (&Channel, &Channel)| a.merged(b);
         first.iter().zip(second).map(merge).collect()
     }
 }
@@ -133,5 +144,107 @@ impl Statistic for ChannelStatistics {
             }
         }
         self.halves.swap(0, 1);
+    }
+
+    fn add_on_gpu(&mut self, value: &Buffer, gradient: &Buffer, device: &Device) -> Result<()> {
+        let shape = value.shape();
+        let write = |b: &Builder, inputs: &[String]| {
+            let [values, gradients] = [0, 1].map(|at| {
+                let floats = b.cast(&inputs[at], DType::Float32);
+                b.op(
+                    "Flatten",
+                    &[&b.move_axis(&floats, shape.len(), self.axis, 0)],
+                )
+            });
+            vec![write_channels(
+                b,
+                &values,
+                &gradients,
+                self.trusts_gradients,
+            )]
+        };
+        let inputs = vec![value.clone(), gradient.clone()];
+        let rows = self.formula.run(device, inputs, write)?.remove(0);
+        let rows = rows.into_host()?.to_f64();
+        for (channel, row) in self.halves[0].iter_mut().zip(rows.as_chunks().0) {
+            let &[low, high, count, sum, squares, importance] = row;
+            *channel = channel.merged(&Channel {
+                low: low as f32,
+                high: high as f32,
+                count,
+                sum,
+                squares,
+                importance,
+            });
+        }
+        self.places += shape.iter().product::<usize>() / shape[self.axis];
+        self.halves.swap(0, 1);
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.formula = Formula::default();
+        Ok(())
+    }
+}
+
+/// Writes a row with the fields of a [`Channel`], for each row of a matrix of values.
+fn write_channels(b: &Builder, values: &str, gradients: &str, trusts_gradients: bool) -> String {
+    let is_zero = |x: &str| b.op("Equal", &[x, &b.float(0.0)]);
+    let counted = |x: &str, otherwise: f32| {
+        if trusts_gradients {
+            b.op("Where", &[&is_zero(gradients), &b.float(otherwise), x])
+        } else {
+            x.into()
+        }
+    };
+    let ones = b.filled(&b.shape(values), Tensor::scalar(1.0));
+    let squared_gradients = b.mul(gradients, gradients);
+    let importance = b.op(
+        "Where",
+        &[&is_zero(values), &b.float(0.0), &squared_gradients],
+    );
+    let columns = [
+        ("ReduceMin", counted(values, f32::MAX)),
+        ("ReduceMax", counted(values, f32::MIN)),
+        ("ReduceSum", counted(&ones, 0.0)),
+        ("ReduceSum", counted(values, 0.0)),
+        ("ReduceSum", counted(&b.mul(values, values), 0.0)),
+        ("ReduceSum", importance),
+    ];
+    b.concat_all(&columns.map(|(kind, x)| b.reduce(kind, &x, &[1], true)), 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_formula_gives_the_sums_of_the_plain_loop() {
+        let device = Device::cpu(Some(1)).unwrap();
+        let waves = |period: usize| {
+            let wave = |at: usize| f32::from(!at.is_multiple_of(period)) * (at as f32).sin();
+            Tensor::from_f32(&[2, 3, 7], (0..42).map(wave).collect())
+        };
+        for trusts_gradients in [false, true] {
+            let mut plain = ChannelStatistics::new("x", 1, 3, trusts_gradients);
+            let mut by_formula = ChannelStatistics::new("x", 1, 3, trusts_gradients);
+            for period in 3..6 {
+                let values = waves(period);
+                let gradients = waves(2);
+                plain.add(&values, &gradients);
+                by_formula
+                    .add_on_gpu(&values.into(), &gradients.into(), &device)
+                    .unwrap();
+            }
+            assert_eq!(by_formula.places, plain.places);
+            let [ours, theirs] = [by_formula, plain].map(|own| [own.half(), own.whole()].concat());
+            for (ours, theirs) in ours.iter().zip(theirs) {
+                assert_eq!((ours.limits(), ours.count), (theirs.limits(), theirs.count));
+                assert!((ours.sum - theirs.sum).abs() < 1e-5);
+                assert!((ours.squares - theirs.squares).abs() < 1e-5);
+                assert!((ours.importance - theirs.importance).abs() < 1e-5);
+            }
+        }
     }
 }

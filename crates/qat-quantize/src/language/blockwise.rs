@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use qat_base::{Monitor, Stage};
 use qat_calibration::segments::cut;
 use qat_calibration::sweep::{SegmentWeights, Sweep, Tap};
@@ -89,7 +89,7 @@ pub fn round_with_data(
     let mut all: Vec<Vec<Candidate>> = matrices.iter().map(|_| Vec::new()).collect();
     while let Some(segment) = sweep.next_segment() {
         let weights = load(&segment.weights, matrices)?;
-        measurer.step_back(&mut sweep, &weights, matrices)?;
+        measurer.step_back(&mut sweep, &weights, matrices, device)?;
         let loaded = weights.into_iter();
         let mut complete: BTreeMap<usize, Measured> = loaded
             .filter_map(|(name, values)| measurer.take(hollow.matrices[&name], values))
@@ -136,6 +136,7 @@ impl Measurer<'_> {
         sweep: &mut Sweep,
         weights: &SegmentWeights,
         matrices: &[Matrix],
+        device: &Device,
     ) -> Result<()> {
         let nodes = sweep.next_segment().into_iter();
         let nodes = nodes.flat_map(|segment| &segment.graph.nodes);
@@ -157,29 +158,42 @@ impl Measurer<'_> {
             .iter()
             .map(|own| [&*own.input, &own.output])
             .collect();
-        sweep.step_back(weights, &taps, |batch, found| {
-            self.seen
-                .par_iter_mut()
-                .for_each(|(&at, (moments, held_back))| {
-                    let all = passed.iter().zip(found);
-                    for (own, tensors) in all.filter(|(own, _)| own.matrix == at) {
-                        let Some([input, gradient]) = tensors.filter(|[_, own]| !own.is_empty())
-                        else {
-                            continue;
-                        };
-                        match (batch < self.fitted, own.is_lookup) {
-                            (true, true) => moments.add_lookup(gradient),
-                            (true, false) => moments.add_product(input, gradient),
-                            (false, true) => {
-                                held_back.add_lookup(input, gradient, matrices[at].rows)
-                            }
-                            (false, false) => {
-                                held_back.add_product(input, gradient, self.held_back)
+        sweep.step_back(weights, &taps, |batch, mut pairs| {
+            let is_fitted = batch < self.fitted;
+            // The tokens that are held back are wanted on the host, where the roundings are tried.
+            if is_fitted {
+                pairs.take_on_gpu(|at, [input, gradient]| {
+                    let own = passed[at];
+                    let seen = self.seen.get_mut(&own.matrix);
+                    let (moments, _) = seen.context("a matrix has no statistics")?;
+                    moments.add_on_gpu((!own.is_lookup).then_some(input), gradient, device)
+                })?;
+            }
+            pairs.take_on_host(|found| {
+                self.seen
+                    .par_iter_mut()
+                    .for_each(|(&at, (moments, held_back))| {
+                        let all = passed.iter().zip(found);
+                        for (own, tensors) in all.filter(|(own, _)| own.matrix == at) {
+                            let Some([input, gradient]) = tensors else {
+                                continue;
+                            };
+                            match (is_fitted, own.is_lookup) {
+                                (true, true) => moments.add_lookup(gradient),
+                                (true, false) => moments.add_product(input, gradient),
+                                (false, true) => {
+                                    held_back.add_lookup(input, gradient, matrices[at].rows)
+                                }
+                                (false, false) => {
+                                    held_back.add_product(input, gradient, self.held_back)
+                                }
                             }
                         }
-                    }
-                });
-        })
+                    });
+            })
+        })?;
+        let mut all = self.seen.values_mut();
+        all.try_for_each(|(moments, _)| moments.fetch())
     }
 
     /// Returns a matrix with all that has been seen of it, unless an earlier segment reads it too.

@@ -1,8 +1,10 @@
 //! What the samples show of one matrix: the covariances to round it by, and held-back tokens to
 //! judge the result on.
 
+use anyhow::Result;
 use faer::MatRef;
 use qat_graph::Tensor;
+use qat_runtime::{Buffer, Device};
 use rayon::prelude::*;
 
 use super::basis::product;
@@ -10,6 +12,7 @@ use super::format::level;
 use super::matrix::{Along, Matrix};
 use super::rounded::{Compensation, Rounded};
 use crate::round::covariance::Covariance;
+use crate::round::on_device::{Picks, SquaredNorms};
 use crate::round::{INPUT_DAMPING, MAX_BLOCK_WIDTH};
 
 /// The least share by which the diagonal of the gradients' covariance is raised.
@@ -29,6 +32,7 @@ pub struct Moments {
     pub columns: Covariance,
     /// That of the gradients of a layer's outputs. The vocabulary's rows count as unrelated.
     pub rows: Option<Covariance>,
+    norms_on_gpu: SquaredNorms,
 }
 
 /// Tokens that nothing is fitted on, as one matrix has seen them.
@@ -52,6 +56,7 @@ impl Moments {
         Self {
             columns: Covariance::new(1, matrix.columns, MAX_BLOCK_WIDTH),
             rows: (!is_vocabulary).then(|| Covariance::new(1, matrix.rows, related_rows)),
+            norms_on_gpu: SquaredNorms::default(),
         }
     }
 
@@ -65,7 +70,7 @@ impl Moments {
 
     /// Factors the covariances. Returns `None` if they have seen nothing usable.
     pub fn compensation(self) -> Option<Compensation> {
-        let Self { columns, rows } = self;
+        let Self { columns, rows, .. } = self;
         let (columns, rows) = rayon::join(
             move || columns.feedback(false, INPUT_DAMPING),
             move || rows?.feedback(false, GRADIENT_DAMPING),
@@ -113,6 +118,42 @@ impl Moments {
         let is_token = |vector| f64::from(squared_norm(vector) > 0.0);
         let weights: Vec<f64> = vectors.map(is_token).collect();
         self.columns.add(gradients, &weights);
+    }
+
+    /// Does what [`Moments::add_product`] does on a GPU, or without `inputs` what
+    /// [`Moments::add_lookup`] does. [`Moments::fetch`] must follow the last batch.
+    pub fn add_on_gpu(
+        &mut self,
+        inputs: Option<&Buffer>,
+        gradients: &Buffer,
+        device: &Device,
+    ) -> Result<()> {
+        let last_axis = |tensor: &Buffer| tensor.shape().len() - 1;
+        let squares = self
+            .norms_on_gpu
+            .of(gradients, last_axis(gradients), device)?;
+        let norms = Vec::from_iter(squares.iter().map(|square| square.sqrt()));
+        let tokens = Vec::from_iter((0..squares.len()).filter(|&token| squares[token] > 0.0));
+        let picks = |tensor, weights: &[f64]| {
+            let weights = tokens.iter().map(|&token| weights[token]).collect();
+            Picks::at(tensor, last_axis(tensor), &tokens, weights)
+        };
+        let columns = match (inputs, &mut self.rows) {
+            (None, _) => picks(gradients, &vec![1.0; norms.len()]),
+            (Some(inputs), None) => picks(inputs, &squares),
+            (Some(inputs), Some(rows)) => {
+                rows.add_on_device(&picks(gradients, &norms).normalized(&norms), device)?;
+                picks(inputs, &norms)
+            }
+        };
+        self.columns.add_on_device(&columns, device)
+    }
+
+    /// Fetches what has been added on a GPU, and lets go of that, so that any thread may drop it.
+    pub fn fetch(&mut self) -> Result<()> {
+        self.norms_on_gpu = SquaredNorms::default();
+        self.columns.fetch()?;
+        self.rows.as_mut().map_or(Ok(()), Covariance::fetch)
     }
 }
 
@@ -243,5 +284,47 @@ pub fn squared_norm(vector: &[f32]) -> f64 {
         square.into()
     } else {
         0.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_weighs_tokens_as_the_host_does() {
+        let device = Device::cpu(Some(1)).unwrap();
+        // The last two tokens are padding.
+        let tokens = |frequency: f32| {
+            let value = |at: usize| f32::from(at < 48) * (at as f32 * frequency).sin();
+            Tensor::from_f32(&[2, 5, 6], (0..60).map(value).collect())
+        };
+        let inputs = tokens(1.3);
+        let gradients = tokens(0.4);
+        for is_vocabulary in [false, true] {
+            let [mut on_host, mut on_device] = [(); 2].map(|()| Moments {
+                columns: Covariance::new(1, 6, 6),
+                rows: (!is_vocabulary).then(|| Covariance::new(1, 6, 4)),
+                norms_on_gpu: SquaredNorms::default(),
+            });
+            on_host.add_product(&inputs, &gradients);
+            on_host.add_lookup(&gradients);
+            let [x, dy] = [&inputs, &gradients].map(|own| Buffer::from(own.clone()));
+            on_device.add_on_gpu(Some(&x), &dy, &device).unwrap();
+            on_device.add_on_gpu(None, &dy, &device).unwrap();
+            on_device.fetch().unwrap();
+
+            let [ours, theirs] = [on_device, on_host].map(|own| {
+                let all = [own.columns].into_iter().chain(own.rows);
+                Vec::from_iter(all.flat_map(|covariance| covariance.mean_squares()))
+            });
+            assert_eq!(ours.len(), if is_vocabulary { 6 } else { 12 });
+            for (ours, theirs) in ours.iter().zip(theirs) {
+                assert!(
+                    theirs > 0.01 && (ours - theirs).abs() < 1e-5,
+                    "{ours} {theirs}"
+                );
+            }
+        }
     }
 }

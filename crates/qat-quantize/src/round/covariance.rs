@@ -4,10 +4,15 @@
 use std::alloc::{Layout, handle_alloc_error};
 use std::ops::Range;
 
+use anyhow::Result;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::{Accum, Mat, MatRef, Par};
+use qat_runtime::Device;
+use qat_runtime::memory::is_out_of_memory;
+
+use super::on_device::{DeviceMoments, Picks};
 
 /// The damping grows by so much if a block has as many elements as it has seen vectors.
 const DAMPING_FOR_FEW: f64 = 0.3;
@@ -26,6 +31,9 @@ pub struct Covariance {
     weight: f64,
     /// The sum of the squares of the weights.
     squared_weight: f64,
+    groups: usize,
+    /// The part of the sums and of the moments that a device still holds.
+    on_device: Option<DeviceMoments>,
 }
 
 /// How the error of each element of a block is passed on to those that are rounded after it.
@@ -54,6 +62,8 @@ impl Covariance {
             sums: vec![0.0; groups * width],
             weight: 0.0,
             squared_weight: 0.0,
+            groups,
+            on_device: None,
         }
     }
 
@@ -89,6 +99,51 @@ impl Covariance {
                 Par::Seq,
             );
         }
+    }
+
+    /// Adds vectors on the device that has them, or on the host if the device is short of memory.
+    /// [`Covariance::fetch`] must follow before anything is read.
+    pub fn add_on_device(&mut self, picks: &Picks, device: &Device) -> Result<()> {
+        if picks.weights.is_empty() {
+            return Ok(());
+        }
+        let moments = self.on_device.get_or_insert_with(|| {
+            let of_first_group = &self.blocks[..self.blocks.len() / self.groups];
+            let ranges = of_first_group.iter().map(|(range, _)| range.clone());
+            DeviceMoments::new(self.groups, ranges.collect())
+        });
+        match moments.add(picks, device) {
+            Err(error) if is_out_of_memory(&error) => self.add(picks.fetch()?, &picks.weights),
+            outcome => {
+                outcome?;
+                self.weight += picks.weights.iter().sum::<f64>();
+                self.squared_weight += picks.weights.iter().map(|own| own * own).sum::<f64>();
+            }
+        }
+        Ok(())
+    }
+
+    /// Fetches what has been added on a device.
+    pub fn fetch(&mut self) -> Result<()> {
+        let Some(on_device) = self.on_device.take() else {
+            return Ok(());
+        };
+        let (sums, blocks) = on_device.fetch()?;
+        for (total, sum) in self.sums.iter_mut().zip(sums) {
+            *total += f64::from(sum);
+        }
+        for (at, (range, moments)) in self.blocks.iter_mut().enumerate() {
+            let size = range.len();
+            let added = &blocks[at % blocks.len()][at / blocks.len() * size * size..];
+            // The matrix is symmetric, so its rows serve as columns.
+            for (column, added) in added.chunks(size).take(size).enumerate() {
+                let pairs = moments.col_as_slice_mut(column).iter_mut().zip(added);
+                for (moment, added) in pairs.skip(column) {
+                    *moment += added;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Returns the weighted mean of the vectors.
@@ -218,4 +273,53 @@ fn feedback(
         order: order.collect(),
         shares,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use qat_graph::Tensor;
+    use qat_runtime::Buffer;
+
+    use super::*;
+    use crate::round::on_device::PADDING;
+
+    #[test]
+    fn a_device_sums_what_the_host_does() {
+        let device = Device::cpu(Some(1)).unwrap();
+        let values = (0..2 * 10 * 6).map(|at| (at as f32).sin());
+        let tensor = Buffer::from(Tensor::from_f32(&[2, 10, 6], values.collect()));
+        // Two groups of 5 channels and 3 taps, in blocks of 8 and 7.
+        let [mut on_device, mut on_host] = [(); 2].map(|()| Covariance::new(2, 15, 8));
+        for count in [9, 4] {
+            let place = |at: i64| if at % 4 == 0 { PADDING } else { at * 5 % 12 };
+            let picks = Picks {
+                tensor: &tensor,
+                channel_axis: 1,
+                taps: 3,
+                places: (0..3 * count).map(place).collect(),
+                factors: (0..count).map(|at| 0.5 + at as f64).collect(),
+                weights: (0..count).map(|at| 1.0 / (1 + at) as f64).collect(),
+            };
+            on_device.add_on_device(&picks, &device).unwrap();
+            on_host.add(picks.fetch().unwrap(), &picks.weights);
+        }
+        on_device.fetch().unwrap();
+
+        let numbers = |own: &Covariance| {
+            let moments = own.blocks.iter().flat_map(|(range, moments)| {
+                (0..range.len()).flat_map(|column| moments.col_as_slice(column))
+            });
+            let mut all = Vec::from_iter(moments.map(|&moment| f64::from(moment)));
+            all.extend(
+                own.mean()
+                    .into_iter()
+                    .chain([own.weight, own.squared_weight]),
+            );
+            all
+        };
+        assert!(on_host.mean_squares().iter().all(|&square| square > 0.1));
+        for (ours, theirs) in numbers(&on_device).into_iter().zip(numbers(&on_host)) {
+            assert!((ours - theirs).abs() < 1e-4, "{ours} {theirs}");
+        }
+    }
 }

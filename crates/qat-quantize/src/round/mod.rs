@@ -5,6 +5,7 @@
 
 pub mod compensate;
 pub mod covariance;
+pub mod on_device;
 mod statistics;
 
 use anyhow::Result;

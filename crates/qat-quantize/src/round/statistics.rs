@@ -5,10 +5,13 @@
 
 use std::borrow::Cow;
 
+use anyhow::Result;
 use qat_graph::operators::window::{Window, WindowAxis};
 use qat_graph::{Node, Tensor, known_dims};
+use qat_runtime::{Buffer, Device};
 
 use super::covariance::Covariance;
+use super::on_device::{PADDING, Picks, SquaredNorms};
 use crate::linear::{LinearLayer, MatrixLayout};
 use crate::observe::Statistic;
 
@@ -50,6 +53,7 @@ pub struct WeightStatistics<'a> {
     node: &'a Node,
     /// The number of samples that it will see.
     samples: usize,
+    norms_on_gpu: SquaredNorms,
 }
 
 impl<'a> WeightStatistics<'a> {
@@ -75,6 +79,7 @@ impl<'a> WeightStatistics<'a> {
             }),
             node,
             samples,
+            norms_on_gpu: SquaredNorms::default(),
         }
     }
 
@@ -100,7 +105,14 @@ impl<'a> WeightStatistics<'a> {
             rows: None,
             node,
             samples,
+            norms_on_gpu: SquaredNorms::default(),
         }
+    }
+
+    /// Returns the axis of the channels in a gradient of this rank.
+    fn gradient_axis(&self, rank: usize) -> usize {
+        self.layer
+            .map_or(rank - 1, |layer| layer.channel_axis(rank))
     }
 
     /// Returns how many places of a batch of this size a covariance of this width takes.
@@ -125,11 +137,7 @@ impl Statistic for WeightStatistics<'_> {
     }
 
     fn add(&mut self, input: &Tensor, gradient: &Tensor) {
-        let rank = gradient.shape().len();
-        let axis = self
-            .layer
-            .map_or(rank - 1, |layer| layer.channel_axis(rank));
-        let gradients = Places::new(gradient, axis);
+        let gradients = Places::new(gradient, self.gradient_axis(gradient.shape().len()));
         // The squared norms would let a few places decide, and fit only those.
         let weights = gradients.norms();
         let batch_size = gradient.shape()[0];
@@ -172,6 +180,51 @@ impl Statistic for WeightStatistics<'_> {
         if let Some(rows) = &mut self.rows {
             add_gradients(rows, quota);
         }
+    }
+
+    fn add_on_gpu(&mut self, input: &Buffer, gradient: &Buffer, device: &Device) -> Result<()> {
+        let axis = self.gradient_axis(gradient.shape().len());
+        let squares = self.norms_on_gpu.of(gradient, axis, device)?;
+        let weights = Vec::from_iter(squares.into_iter().map(f64::sqrt));
+        let draw_for = |width| {
+            draw(
+                &weights,
+                self.quota(width, gradient.shape()[0], weights.len()),
+            )
+        };
+        let directions = |(places, drawn_weights): (Vec<usize>, _)| {
+            Picks::at(gradient, axis, &places, drawn_weights).normalized(&weights)
+        };
+        let for_columns = draw_for(self.layout.depth);
+        let Some(layer) = self.layer else {
+            return self.columns.add_on_device(&directions(for_columns), device);
+        };
+        let for_rows = draw_for(self.layout.channels / self.layout.groups);
+
+        let (places, drawn_weights) = for_columns;
+        let input_axis = layer.channel_axis(input.shape().len());
+        let mut inputs = Some(Picks::at(input, input_axis, &places, drawn_weights));
+        if layer.is_convolution() {
+            let axes = window_axes(layer, input.shape());
+            inputs = inputs.zip(axes).map(|(centres, axes)| Picks {
+                taps: layer.taps,
+                places: tap_places(&axes, &places),
+                ..centres
+            });
+        }
+        if let Some(inputs) = inputs {
+            self.columns.add_on_device(&inputs, device)?;
+        }
+        match &mut self.rows {
+            Some(rows) => rows.add_on_device(&directions(for_rows), device),
+            None => Ok(()),
+        }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.norms_on_gpu = SquaredNorms::default();
+        self.columns.fetch()?;
+        self.rows.as_mut().map_or(Ok(()), Covariance::fetch)
     }
 }
 
@@ -245,9 +298,7 @@ fn draw(weights: &[f64], quota: usize) -> (Vec<usize>, Vec<f64>) {
 /// Returns the inputs that a convolution multiplies at these places of its output, each in the
 /// order of its weight's columns.
 fn patches(layer: LinearLayer, input: &Tensor, places: &[usize]) -> Option<Vec<f32>> {
-    let kernel = known_dims(&layer.weight.shape()[2..]);
-    let window = Window::parse(layer.node, Some(&kernel)).ok()?;
-    let axes = window.axes(input.shape()).ok()?;
+    let axes = window_axes(layer, input.shape())?;
     let places_per_sample: usize = axes.iter().map(|axis| axis.output).product();
     let plane_size: usize = axes.iter().map(|axis| axis.input).product();
     let sample_size = layer.input_channels() * plane_size;
@@ -266,6 +317,25 @@ fn patches(layer: LinearLayer, input: &Tensor, places: &[usize]) -> Option<Vec<f
         }
     }
     Some(patches)
+}
+
+/// Returns how a convolution's window moves over an input of this shape.
+fn window_axes(layer: LinearLayer, input_shape: &[usize]) -> Option<Vec<WindowAxis>> {
+    let kernel = known_dims(&layer.weight.shape()[2..]);
+    let window = Window::parse(layer.node, Some(&kernel)).ok()?;
+    window.axes(input_shape).ok()
+}
+
+/// Returns the places of the input that the windows at these places of the output cover.
+fn tap_places(axes: &[WindowAxis], places: &[usize]) -> Vec<i64> {
+    let places_per_sample: usize = axes.iter().map(|axis| axis.output).product();
+    let plane_size: usize = axes.iter().map(|axis| axis.input).product();
+    let of_window = |place: &usize| {
+        let first = place / places_per_sample * plane_size;
+        let offsets = tap_offsets(axes, place % places_per_sample).into_iter();
+        offsets.map(move |offset| offset.map_or(PADDING, |at| (first + at) as i64))
+    };
+    places.iter().flat_map(of_window).collect()
 }
 
 /// Returns where in one channel of the input each tap of a window lies, or `None` in the padding.
@@ -311,6 +381,7 @@ mod tests {
         let axes = [rows, columns];
         assert_eq!(tap_offsets(&axes, 0), [None, None, Some(0), Some(2)]);
         assert_eq!(tap_offsets(&axes, 5), [Some(6), None, Some(10), None]);
+        assert_eq!(tap_places(&axes, &[6 + 5]), [18, PADDING, 22, PADDING]);
     }
 
     #[test]
