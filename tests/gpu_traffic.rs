@@ -1,11 +1,23 @@
-//! Holds a steady training step to its budget of launches and transfers. The counts are those of
-//! the whole process, so this file has one test.
+//! Holds work on a GPU to its budget of launches and transfers. This file has a steady training step,
+//! and what the other tests share.
+
+#[path = "gpu_traffic/calibration.rs"]
+mod calibration;
+#[cfg(feature = "mpi")]
+#[path = "gpu_traffic/ranks.rs"]
+mod ranks;
+#[path = "gpu_traffic/shapes.rs"]
+mod shapes;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use qat::{
-    Batch, Dataset, Device, DeviceKind, DeviceOptions, GenerateOptions, TrainOptions, Trainer,
+    Batch, CheckpointState, Dataset, Device, DeviceKind, DeviceOptions, GenerateOptions, Precision,
+    TrainOptions, Trainer,
 };
 use qat_graph::{Builder, DType, Extent, Graph, Model, OPSET, Tensor, ValueInfo};
 use qat_runtime::gpu::Traffic;
+use tempfile::TempDir;
 
 const WIDTH: usize = 16;
 /// How many more steps the long run takes than the short one.
@@ -62,6 +74,10 @@ fn model(activations: &[&str], quantizers: Quantizers) -> Vec<u8> {
         ..Graph::default()
     };
     graph.prune();
+    encoded(graph)
+}
+
+fn encoded(graph: Graph) -> Vec<u8> {
     let model = Model {
         ir_version: 10,
         opsets: vec![(String::new(), OPSET)],
@@ -71,6 +87,76 @@ fn model(activations: &[&str], quantizers: Quantizers) -> Vec<u8> {
     qat_onnx::encode(&model, "").unwrap().model
 }
 
+/// Keeps the other tests waiting, as the counts are those of the whole process.
+fn counters() -> MutexGuard<'static, ()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Opens a device that computes in float32.
+fn open(kind: DeviceKind) -> Device {
+    let mut options = DeviceOptions::default();
+    options.kind = kind;
+    options.precision = Some(Precision::F32);
+    Device::new(&options).unwrap()
+}
+
+/// The artifacts of a small model without quantizers, whose results no tie can make differ.
+fn artifacts() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let model = model(&["Tanh"], Quantizers::None);
+    qat::generate_artifacts(&model, &folder, &GenerateOptions::default()).unwrap();
+    folder
+}
+
+/// So many samples for [`model`], with their labels.
+fn samples(count: usize) -> Batch {
+    let x = Vec::from_iter((0..count * WIDTH).map(|at| (at as f32).cos()));
+    let labels = Vec::from_iter((0..count as i64).map(|at| at % 5));
+    let batch = Batch::new().with("x", &[count, WIDTH], &x).unwrap();
+    batch.with("labels", &[count], &labels).unwrap()
+}
+
+/// Saves a batch as `data.npz` in a new folder, and opens that.
+fn stored(batch: &Batch) -> (TempDir, Dataset) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("data.npz");
+    batch.save_npz(&file).unwrap();
+    (folder, Dataset::open(file).unwrap())
+}
+
+/// Asserts that two states have the same weights, and the same moments. Those would show a gradient
+/// that is off by a factor, which AdamW's step hides.
+fn assert_same_parameters(found: &CheckpointState, expected: &CheckpointState) {
+    let names = expected.parameter_names();
+    assert!(
+        names.iter().any(|name| name.ends_with("exp_avg")),
+        "{names:?}"
+    );
+    for name in names {
+        let [found, expected] = [found, expected].map(|own| own.parameter(&name).unwrap().to_f32());
+        let peak = expected.iter().fold(0.0, |peak, own| own.abs().max(peak));
+        for (found, expected) in found.iter().zip(expected) {
+            assert!(
+                (found - expected).abs() <= 1e-3 * peak,
+                "{name}: {found} {expected}"
+            );
+        }
+    }
+}
+
+/// What a long run has more than a short one.
+fn added(short: Traffic, long: Traffic) -> Traffic {
+    Traffic {
+        uploads: long.uploads - short.uploads,
+        readbacks: long.readbacks - short.readbacks,
+        replays: long.replays - short.replays,
+        launches: long.launches - short.launches,
+        captures: long.captures - short.captures,
+        bytes_read: long.bytes_read - short.bytes_read,
+    }
+}
+
 /// What each further step adds to a run. The batch is large enough for several cubes to share a
 /// scale's gradient.
 fn steady_step(activations: &[&str], quantizers: Quantizers) -> Traffic {
@@ -78,32 +164,22 @@ fn steady_step(activations: &[&str], quantizers: Quantizers) -> Traffic {
     let mut generate = GenerateOptions::default();
     generate.learn_scales = quantizers == Quantizers::LearnedScales;
     qat::generate_artifacts(&model(activations, quantizers), &folder, &generate).unwrap();
-    let x: Vec<f32> = (0..1024 * WIDTH).map(|at| (at as f32).cos()).collect();
-    let batch = Batch::new()
-        .with("x", &[1024, WIDTH], &x)
-        .unwrap()
-        .with("labels", &[1024], &[3_i64; 1024])
-        .unwrap();
-    batch.save_npz(folder.path().join("data.npz")).unwrap();
-    let data = Dataset::open(folder.path().join("data.npz")).unwrap();
+    let (_data_folder, data) = stored(&samples(1024));
 
-    let mut device = DeviceOptions::default();
     let mut options = TrainOptions::default();
-    device.kind = DeviceKind::Wgpu;
     options.batch_size = 512;
     options.overwrite = true;
     let [short, long] = [5, 5 + STEPS_COUNTED].map(|steps| {
         options.steps = Some(steps);
         Traffic::during(|| {
-            let device = Device::new(&device).unwrap();
-            Trainer::new(&folder, &device)
+            Trainer::new(&folder, &open(DeviceKind::Wgpu))
                 .unwrap()
                 .fit(&data, &options)
                 .unwrap();
         })
     });
     let each = |count: fn(Traffic) -> u64| {
-        let added = count(long) - count(short);
+        let added = count(added(short, long));
         assert_eq!(added % STEPS_COUNTED, 0, "{short:?} {long:?}");
         added / STEPS_COUNTED
     };
@@ -112,11 +188,14 @@ fn steady_step(activations: &[&str], quantizers: Quantizers) -> Traffic {
         readbacks: each(|traffic| traffic.readbacks),
         replays: each(|traffic| traffic.replays),
         launches: each(|traffic| traffic.launches),
+        captures: each(|traffic| traffic.captures),
+        bytes_read: each(|traffic| traffic.bytes_read),
     }
 }
 
 #[test]
 fn a_steady_step_stays_on_the_device() {
+    let _counters = counters();
     let bare = steady_step(&["Identity"; 3], Quantizers::None).launches;
     for quantizers in [Quantizers::FixedScales, Quantizers::LearnedScales] {
         for activation in ["Identity", "Relu", "Clip"] {
