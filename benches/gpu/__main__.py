@@ -15,7 +15,13 @@ from benches.gpu import checks, speed
 from benches.gpu.part import Part
 from tests.python.support.commands import Binaries
 
-PARTS = {"selftest": checks.selftest, "corpus": checks.corpus, "sanitize": checks.sanitize, "speed": speed.compare}
+PARTS = {
+    "selftest": checks.selftest,
+    "corpus": checks.corpus,
+    "sanitize": checks.sanitize,
+    "speed": speed.compare,
+    "ranks": checks.ranks,
+}
 PEERS = ["torch", "onnx", "onnxruntime"]
 
 

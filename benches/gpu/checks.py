@@ -1,4 +1,4 @@
-"""The parts of the kit that check results: the self-test, alone and under compute-sanitizer, and the corpus."""
+"""The parts of the kit that check results: the self-test, alone and under compute-sanitizer, the corpus, and ranks."""
 
 import itertools
 import json
@@ -18,6 +18,7 @@ DEVICE_TESTS = [
     "test_a_step_moves_only_the_parameters_and_by_pytorchs_gradients",
     "test_training_lowers_the_loss_and_the_export_keeps_it",
 ]
+RANKS_TEST = "tests/python/test_mpi.py::test_ranks_on_gpus_end_as_one_process_does"
 SANITIZERS = ["memcheck", "racecheck"]
 
 
@@ -65,20 +66,32 @@ def selftest(part: Part) -> bool:
     return passed
 
 
+def run_tests(part: Part, name: str, *arguments: str) -> bool:
+    """Runs pytest on the kit's binaries, and records the outcome under a name."""
+    with tempfile.TemporaryDirectory() as scratch:
+        options = [f"--binaries={part.binaries.folder}", f"--basetemp={scratch}", "-p", "no:cacheprovider"]
+        outcome = part.run(sys.executable, "-m", "pytest", "--quiet", "--tb=short", *options, *arguments)
+    passed = outcome.status == 0
+    verdict = "passed" if passed else f"{outcome.problem()}\n{outcome.stdout[-3000:]}"
+    part.record(f"{name}: {verdict}", case=name, passed=passed)
+    return passed
+
+
 def corpus(part: Part) -> bool:
     """Runs and trains each case of the corpus on the device."""
 
     def check(case: str) -> bool:
-        tests = [f"tests/python/test_corpus.py::{test}[{case}]" for test in DEVICE_TESTS]
-        with tempfile.TemporaryDirectory() as scratch:
-            options = [f"--binaries={part.binaries.folder}", f"--basetemp={scratch}", "-p", "no:cacheprovider"]
-            outcome = part.run(sys.executable, "-m", "pytest", "--quiet", "--tb=short", *options, *tests)
-        passed = outcome.status == 0
-        verdict = "passed" if passed else f"{outcome.problem()}\n{outcome.stdout[-3000:]}"
-        part.record(f"{case}: {verdict}", case=case, passed=passed)
-        return passed
+        return run_tests(part, case, *(f"tests/python/test_corpus.py::{test}[{case}]" for test in DEVICE_TESTS))
 
     return all(part.on_all_cores(check, corpus_cases()))
+
+
+def ranks(part: Part) -> bool:
+    """Trains on two ranks and on one. On CUDA it fails unless the two have a GPU each, and use NCCL."""
+    if not part.device.startswith(("cuda", "wgpu")) or shutil.which("mpirun") is None:
+        part.record("this part needs a GPU, Open MPI's mpirun, and a kit with the feature mpi")
+        return False
+    return run_tests(part, "two ranks", "-m", "mpi", RANKS_TEST)
 
 
 def sanitize(part: Part) -> bool:

@@ -130,6 +130,22 @@ def test_ranks_take_the_steps_of_one_process(name, ranks, flags):
             assert abs(line[key] - value) < 1e-3, key
 
 
+@pytest.mark.parametrize(("name", "flags"), [("cnn", "--accumulate 2"), ("wide", "")])
+def test_ranks_on_gpus_end_as_one_process_does(name, flags):
+    """The kit of benches/gpu runs this on CUDA, where the ranks must use NCCL."""
+    device = os.environ.get("QAT_DEVICE", "cpu")
+    if not device.startswith(("cuda", "wgpu")):
+        pytest.skip("QAT_DEVICE names no GPU")
+    make_case(name)
+    # Three epochs, so that each shape is replayed.
+    command = training(name, f"--steps 12 --lr 0.005 --schedule constant --precision f32 --overwrite {flags}")
+    run_on(1, command)
+    expected = load_file(f"{name}/trained.safetensors")
+    assert distance(expected, load_file(f"{name}/checkpoint.safetensors")) > 10 * TOLERANCE
+    assert "cannot use NCCL" not in run_on(2, command).stderr
+    assert distance(load_file(f"{name}/trained.safetensors"), expected) <= TOLERANCE
+
+
 def signal_last_rank(command, checkpoint, how):
     """Starts two ranks, and signals the second once the run has been saved anew. Returns the job's standard error."""
     before = checkpoint.read_bytes() if checkpoint.exists() else None
