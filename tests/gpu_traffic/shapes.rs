@@ -28,10 +28,21 @@ fn two_epochs(data: &Dataset, change: impl FnOnce(&mut TrainOptions)) -> Traffic
 fn short_last_batches_and_validation_are_replayed() {
     let _counters = counters();
     let (_folder, data) = stored(&samples(21));
+    // These are among the training samples, so each epoch gives a new best state.
     let (_folder, eval_data) = stored(&samples(11));
-    let traffic = two_epochs(&data, |options| options.eval_data = Some(eval_data));
-    // An epoch has three steps of two graphs each, and two batches to score.
-    assert_eq!((traffic.captures, traffic.replays), (0, 2 * (3 * 2 + 2)));
+    for (keep_best, average_steps) in [(false, None), (true, None), (true, Some(4))] {
+        let traffic = two_epochs(&data, |options| {
+            options.eval_data = Some(eval_data.clone());
+            options.keep_best = keep_best;
+            options.average_steps = average_steps;
+        });
+        // An epoch has three steps of two graphs each, and two batches to score.
+        assert_eq!(
+            (traffic.captures, traffic.replays),
+            (0, 2 * (3 * 2 + 2)),
+            "{keep_best} {average_steps:?}"
+        );
+    }
 }
 
 #[test]

@@ -18,7 +18,7 @@ pub trait Accelerator {
     fn keeping_nothing(&self, work: &mut dyn FnMut());
 
     /// Copies a run's output to memory of its own. While the output itself is held, the next run has
-    /// to write elsewhere, and so cannot be replayed.
+    /// to write elsewhere, and so cannot be replayed. A buffer on the host stays as it is.
     fn detached(&self, output: Buffer) -> Result<Buffer>;
 
     /// Finds the least and the greatest value of each float tensor, or `None` for an empty one. If it

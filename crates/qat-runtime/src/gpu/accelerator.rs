@@ -6,9 +6,7 @@ use super::engine::GpuEngine;
 use super::stretches::GpuStretches;
 use super::summaries::GpuBinCounter;
 use super::{exclusive, kept, summaries, tensors};
-use crate::accelerator::{
-    Accelerator, BandSums, Bands, BinCounter, Bins, CudaGpu, Stretches, word_count,
-};
+use crate::accelerator::{Accelerator, BandSums, Bands, BinCounter, Bins, CudaGpu, Stretches};
 use crate::buffer::Buffer;
 
 impl Accelerator for GpuEngine {
@@ -21,14 +19,15 @@ impl Accelerator for GpuEngine {
     }
 
     fn detached(&self, output: Buffer) -> Result<Buffer> {
+        let Some(array) = output.own_array(self) else {
+            return Ok(output);
+        };
+        let shape = output.shape().to_vec();
         exclusive(|| {
-            let dtype = output.dtype();
-            let shape = output.shape().to_vec();
-            kept::make_room(self, &[word_count(dtype, &shape)]);
-            let array = output.into_array(self)?;
-            let copy = self.allocate(tensors::kind(&array), &shape);
-            self.copy(&array, &copy);
-            Ok(Buffer::new::<Self>(dtype, shape, copy))
+            let only = (tensors::kind(array), shape.clone());
+            let copy = kept::allocate(self, vec![only])?.array(self, 0);
+            self.copy(array, &copy);
+            Ok(Buffer::new::<Self>(output.dtype(), shape, copy))
         })
     }
 

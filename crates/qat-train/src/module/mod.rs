@@ -25,7 +25,7 @@ use qat_runtime::memory::is_out_of_memory;
 use qat_runtime::{Buffer, Device, Memo, Session};
 use qat_store::{Folder, GraphFile};
 
-use crate::state::{SharedState, State};
+use crate::state::{SharedState, Snapshot, State};
 use external::ForwardPass;
 pub(crate) use shared_step::Sharing;
 
@@ -156,6 +156,23 @@ impl Module {
         inputs
             .filter(is_listed)
             .map(move |info| (info.name.as_str(), size(info)))
+    }
+
+    /// On a GPU, gives a snapshot its own copy of all that the optimizer updates. If it shared that
+    /// memory, the next update would move the parameters, and every step would be captured anew.
+    pub(crate) fn detach(&self, snapshot: &mut Snapshot) -> Result<()> {
+        let Some(gpu) = self.device.accelerator() else {
+            return Ok(());
+        };
+        let inputs = self.training.session.graph().inputs.iter();
+        let is_frozen = |name: &&String| !self.parameter_of.contains_key(&gradient_name(name));
+        let frozen: HashSet<&String> = inputs.map(|info| &info.name).filter(is_frozen).collect();
+        for (name, tensor) in &mut snapshot.tensors {
+            if !frozen.contains(name) {
+                *tensor = gpu.detached(tensor.clone())?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns a running statistic that each training step replaces, if there is one.

@@ -1,5 +1,6 @@
 //! Keeps the best state of a run so far, by the eval data.
 
+use anyhow::Result;
 use qat_eval::scoring::{Evaluation, Metric, is_better, merit, min_merit};
 use qat_passes::loss::LossKind;
 
@@ -31,7 +32,7 @@ impl Best {
     }
 
     /// Takes the module's present state, if its scores are better.
-    pub fn consider(&mut self, module: &Module, evaluation: &Evaluation) {
+    pub fn consider(&mut self, module: &Module, evaluation: &Evaluation) -> Result<()> {
         let wins = match self.min_merit {
             Some(min_merit) => {
                 evaluation.loss < self.evaluation.loss && merit(evaluation) >= min_merit
@@ -41,6 +42,8 @@ impl Best {
         if wins {
             self.evaluation = evaluation.clone();
             self.state = module.state.lock().snapshot();
+            module.detach(&mut self.state)?;
         }
+        Ok(())
     }
 }

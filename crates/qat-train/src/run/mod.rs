@@ -263,7 +263,7 @@ impl<'a, D> Run<'a, D> {
             && let (Some(best), Some(eval_data)) = (&mut self.best, eval_data)
         {
             let scores = self.trainer.module.score(eval_data, scoring)?;
-            best.consider(&self.trainer.module, &scores);
+            best.consider(&self.trainer.module, &scores)?;
         }
         if self
             .job
@@ -455,10 +455,10 @@ impl<'a, D> Run<'a, D> {
     fn close_step(&mut self) -> Result<()> {
         if self.is_scored() {
             let training_state = self.average.install(&self.trainer.module);
-            let outcome = self.evaluate(&BetweenSteps(self.job.observer));
+            let mut outcome = self.evaluate(&BetweenSteps(self.job.observer));
             if let (Ok(()), Some(best), Some(scores)) = (&outcome, &mut self.best, &self.evaluation)
             {
-                best.consider(&self.trainer.module, scores);
+                outcome = best.consider(&self.trainer.module, scores);
             }
             self.trainer.module.state.lock().restore(training_state);
             outcome?;
