@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use offline::{compile, compiler, device, tensor_for, work_of};
-use qat_graph::ValueInfo;
+use qat_graph::{Tensor, ValueInfo};
 use qat_kernels_gpu::Format;
 use qat_kernels_gpu::offline::{Collected, Collector};
 use qat_nvrtc::{Compiled, Compiler, Places, Target, Version};
@@ -21,7 +21,8 @@ use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
 use qat_passes::pipeline::Options;
 use qat_runtime::gpu::H100;
-use qat_runtime::{Precision, selftest};
+use qat_runtime::accelerator::{Bands, Bins};
+use qat_runtime::{Buffer, Device, Precision, selftest};
 
 const ARCHITECTURES: [u32; 2] = [80, 90];
 /// The most registers of a thread. With more, a processor could not hold twelve warps.
@@ -164,9 +165,29 @@ fn check_self_tests(
     assert!(has_own_format || precision == Precision::F32 || threads > 0);
 }
 
+/// Launches the kernels of calibration. No graph reaches them, so the self-test does not.
+fn summarize(device: &Device) {
+    let gpu = device.accelerator().unwrap();
+    let x = Buffer::from(Tensor::from_f32(&[1, 2], vec![1.0; 2]));
+    let bins = Bins {
+        limits: [0.0, 1.0],
+        per_unit: 8.0,
+        count: 8,
+    };
+    let bands = Bands {
+        extremes: [-1.0, 1.0],
+        step: 1 << 20,
+        count: 49,
+    };
+    gpu.extremes(std::slice::from_ref(&x)).unwrap();
+    gpu.bin_counter(bins).add(&x).unwrap();
+    gpu.band_sums(bands, &x, &x).unwrap();
+}
+
 #[test]
 fn every_kernel_compiles_within_its_budget() {
     let collector = Collector::new(&ARCHITECTURES);
+    summarize(&device(&collector, H100.threads, Precision::Bf16).unwrap());
     // Without threads, every GEMM takes the largest tiles that it fills, and no work is split.
     check_self_tests(&collector, Precision::Bf16, 0, &[""]);
     check_self_tests(&collector, Precision::Bf16, H100.threads, &["Reductions"]);

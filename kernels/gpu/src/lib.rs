@@ -42,6 +42,7 @@ mod status;
 mod view;
 mod window;
 mod work;
+mod summaries;
 
 pub use attention::{ScorePass, ScoreSink, ScoreSource};
 pub use chain::BoundChain;
@@ -58,3 +59,4 @@ pub use rearrange::Taps;
 pub use status::{CheckId, Fault, LOG_CAPACITY, Status};
 pub use view::{Storage, View};
 pub use work::Work;
+pub use summaries::extremes_of;

@@ -263,7 +263,7 @@ impl<'a, D> Run<'a, D> {
             && let (Some(best), Some(eval_data)) = (&mut self.best, eval_data)
         {
             let scores = self.trainer.module.score(eval_data, scoring)?;
-            best.consider(&self.trainer.module, &scores);
+            best.consider(&self.trainer.module, &scores)?;
         }
         if self
             .job
@@ -352,7 +352,9 @@ impl<'a, D> Run<'a, D> {
             total_steps: self.total_steps,
             warmup_steps: self.options.warmup_steps.unwrap_or(0),
         };
-        let mut feed = Feed::new(&self.samples, self.order, self.completed..self.total_steps)?;
+        let mut feed =
+            self.trainer
+                .feed(&self.samples, self.order, self.completed..self.total_steps)?;
         let mut known_parts = self.options.accumulate;
         self.last_save = LastSave::now();
         if self.is_step_open {
@@ -453,10 +455,10 @@ impl<'a, D> Run<'a, D> {
     fn close_step(&mut self) -> Result<()> {
         if self.is_scored() {
             let training_state = self.average.install(&self.trainer.module);
-            let outcome = self.evaluate(&BetweenSteps(self.job.observer));
+            let mut outcome = self.evaluate(&BetweenSteps(self.job.observer));
             if let (Ok(()), Some(best), Some(scores)) = (&outcome, &mut self.best, &self.evaluation)
             {
-                best.consider(&self.trainer.module, scores);
+                outcome = best.consider(&self.trainer.module, scores);
             }
             self.trainer.module.state.lock().restore(training_state);
             outcome?;
@@ -467,9 +469,7 @@ impl<'a, D> Run<'a, D> {
 
     /// Waits for the steps that have started, and reports them.
     fn report(&mut self) -> Result<()> {
-        if let Some(notice) = self.trainer.module.device.capture_notice() {
-            self.job.observer.notice(&notice);
-        }
+        self.job.observer.notices(&self.trainer.notices());
         match self.reporter.report(&mut *self.trainer.losses)? {
             Some(failure) => Err(self.explained(failure)),
             None => Ok(()),
