@@ -16,6 +16,7 @@ BANDWIDTH_TARGET = 0.8
 DEVICE_TESTS = [
     "test_run_agrees_with_onnxruntime",
     "test_a_step_moves_only_the_parameters_and_by_pytorchs_gradients",
+    "test_the_default_precision_keeps_pytorchs_gradients",
     "test_training_lowers_the_loss_and_the_export_keeps_it",
 ]
 RANKS_TEST = "tests/python/test_mpi.py::test_ranks_on_gpus_end_as_one_process_does"

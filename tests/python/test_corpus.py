@@ -94,11 +94,11 @@ def run_stored_graph(artifacts, name, batch):
     return outputs_of(artifacts / f"{name}_model.onnx", state | batch, optimized=False)
 
 
-def train(binaries, case, artifacts, steps, learning_rate):
+def train(binaries, case, artifacts, steps, learning_rate, precision=("--precision", "f32")):
     """Trains on the case's whole batch in each step."""
     batching = ["--data", case.data, "--batch-size", len(first(case.batch)), "--no-shuffle"]
     schedule = ["--steps", steps, "--lr", learning_rate, "--schedule", "constant"]
-    binaries.qat("train", artifacts, *batching, *schedule, "--precision", "f32")
+    binaries.qat("train", artifacts, *batching, *schedule, *precision)
 
 
 def loss_of(kind, output, batch):
@@ -201,6 +201,13 @@ def test_a_step_moves_only_the_parameters_and_by_pytorchs_gradients(binaries, ca
     frozen = (before.keys() & (only_read | in_source)) - case.gradients.keys()
     for name in sorted(frozen):
         assert np.array_equal(before[name], after[name]), f"{name} changed, and is not a parameter"
+
+
+def test_the_default_precision_keeps_pytorchs_gradients(binaries, case, artifacts):
+    train(binaries, case, artifacts, steps=1, learning_rate=1, precision=())
+    before = load_file(artifacts / "checkpoint.safetensors")
+    after = load_file(artifacts / "trained.safetensors")
+    case.assert_gradients(lambda name: before[name] - after[name])
 
 
 def test_training_lowers_the_loss_and_the_export_keeps_it(binaries, case, tmp_path):

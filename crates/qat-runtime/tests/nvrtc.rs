@@ -20,8 +20,8 @@ use qat_nvrtc::{Compiled, Compiler, Places, Target, Version};
 use qat_passes::analysis::AnalyzedModel;
 use qat_passes::loss::{LossKind, LossOptions};
 use qat_passes::pipeline::Options;
-use qat_runtime::gpu::H100;
 use qat_runtime::accelerator::{Bands, Bins};
+use qat_runtime::gpu::H100;
 use qat_runtime::{Buffer, Device, Precision, selftest};
 
 const ARCHITECTURES: [u32; 2] = [80, 90];

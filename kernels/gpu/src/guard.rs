@@ -128,8 +128,6 @@ fn compare(has_overrun: &mut bool, position: usize, start: usize, length: usize)
 
 #[cfg(all(test, feature = "wgpu"))]
 mod tests {
-    use cubecl::wgpu::{WgpuDevice, WgpuRuntime};
-
     use super::*;
     use crate::gpu::{MIN_SHARED_BYTES, Traits, launch};
     use crate::instructions::Instructions;
@@ -147,7 +145,7 @@ mod tests {
 
     #[test]
     fn an_access_just_past_the_end_is_caught() {
-        let client = WgpuRuntime::client(&WgpuDevice::default());
+        let client = cubecl::Device::Wgpu(Default::default()).client();
         let traits = Traits {
             instructions: Instructions::Portable,
             has_tensor_cores: false,

@@ -5,8 +5,8 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 
 use crate::float_bits::{MAGNITUDE, is_nan};
-use crate::guard::Guard;
 use crate::gpu::{Gpu, MAX_ITERATIONS, THREADS, buffer, launch};
+use crate::guard::Guard;
 
 /// The sign bit of a float32.
 const SIGN: u32 = 0x8000_0000;
@@ -121,7 +121,12 @@ impl Gpu {
 
 /// The kernel for [`Gpu::find_extremes`]. A key is an integer that sorts as its float does.
 #[cube(launch, create_dummy_kernel)]
-fn find_extremes(x: &[u32], keys: &mut [Atomic<u32>], count: usize, threads: usize, index: usize,
+fn find_extremes(
+    x: &[u32],
+    keys: &mut [Atomic<u32>],
+    count: usize,
+    threads: usize,
+    index: usize,
     guard: &mut Guard,
 ) {
     let mut at = CUBE_POS * THREADS + UNIT_POS as usize;
@@ -235,7 +240,12 @@ fn sum_bands(
 
 /// The second kernel for [`Gpu::sum_bands`], which adds up the sums of each sample's threads.
 #[cube(launch, create_dummy_kernel)]
-fn join_bands(partial: &[f32], sums: &mut [f32], samples: usize, threads: usize, width: usize,
+fn join_bands(
+    partial: &[f32],
+    sums: &mut [f32],
+    samples: usize,
+    threads: usize,
+    width: usize,
     guard: &mut Guard,
 ) {
     let own = CUBE_POS * THREADS + UNIT_POS as usize;

@@ -4,8 +4,6 @@
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
-use qat_graph::known_dims;
-use qat_graph::operators::conv::{groups, window};
 use qat_graph::operators::window::Window;
 use qat_kernels_cpu::{Convolution, Layer, Matrices, Pass, Precision, Values};
 use qat_plan::memory::Memory;
@@ -13,7 +11,7 @@ use qat_plan::{Levels, Plan, Slot, Step};
 
 use super::chain::BoundChain;
 use super::slices::{OperandSlices, Outcome, SlicedKernel, StepSlices};
-use crate::operators::as_matrices;
+use crate::operators::{ConvGeometry, as_matrices};
 
 /// The kernel for a fused layer and its epilogue.
 pub fn kernel(
@@ -116,37 +114,29 @@ fn layer(
     precision: Precision,
 ) -> Result<Layer> {
     let node = &step.node;
-    let [first, second] = slots.map(|slot| plan.shape(slot));
-    let result = plan.shape(fused.raw);
-    let (pass, x, weight) = match node.kind().as_str() {
-        "Conv" => (Pass::Forward, first, second),
-        "qat.ConvInputGrad" => (Pass::InputGradient, result, second),
-        "qat.ConvWeightGrad" => (Pass::WeightGradient, second, result),
-        "MatMul" | "Gemm" => {
-            let [a, b] = matrices(
-                memory,
-                step,
-                slots,
-                fused.levels[1].and_then(|levels| levels.axis),
-            );
-            return Ok(Layer::gemm(a, b, precision));
-        }
-        kind => {
-            let axes = Window::parse(node, None)?.axes(&second)?;
-            let prepare = if kind == "MaxPool" {
-                Layer::max_pool
-            } else {
-                Layer::max_pool_gradient
-            };
-            return Ok(prepare(second[0], second[1], &axes));
-        }
+    if let Some(conv) = ConvGeometry::of_layer(plan, step, fused)? {
+        let pass = match node.kind().as_str() {
+            "Conv" => Pass::Forward,
+            "qat.ConvInputGrad" => Pass::InputGradient,
+            _ => Pass::WeightGradient,
+        };
+        let channels = [conv.x[1], conv.weight[0]];
+        let conv = Convolution::new(conv.x[0], channels, conv.groups, &conv.axes);
+        return Ok(Layer::convolution(&conv, pass, precision));
+    }
+    if plan.is_gemm(step) {
+        let channel_axis = fused.levels[1].and_then(|levels| levels.axis);
+        let [a, b] = matrices(memory, step, slots, channel_axis);
+        return Ok(Layer::gemm(a, b, precision));
+    }
+    let x = plan.shape(slots[1]);
+    let axes = Window::parse(node, None)?.axes(&x)?;
+    let prepare = if node.is("MaxPool") {
+        Layer::max_pool
+    } else {
+        Layer::max_pool_gradient
     };
-    let axes = window(node, &known_dims(&weight))?.axes(&x)?;
-    Ok(Layer::convolution(
-        &Convolution::new(x[0], [x[1], weight[0]], groups(node)?, &axes),
-        pass,
-        precision,
-    ))
+    Ok(prepare(x[0], x[1], &axes))
 }
 
 /// Describes both operands of a MatMul or Gemm as batches of matrices, with the same batch axes.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use qat_graph::operators::resize::{AxisWeights, axis_weights};
+use qat_graph::operators::resize::AxisWeights;
 use qat_plan::{Plan, Step};
 use rayon::prelude::*;
 
 use super::pool::{BufferPool, OwnedFloats};
 use super::slices::{Outcome, SlicedRun};
+use crate::operators::resized_axes;
 
 /// The fewest output elements that are worth a task of their own.
 const TASK_LENGTH: usize = 1 << 14;
@@ -33,19 +34,15 @@ pub fn kernel(
 ) -> Result<SlicedRun> {
     let x = step.reads().next().unwrap_or_default();
     let mut shape = plan.shape(x);
-    let (source_shape, outside) = if step.node.is("Resize") {
-        (shape.clone(), step.node.float("extrapolation_value"))
-    } else {
-        (plan.shape(step.results[0]), None)
-    };
+    let (axes, outside) = resized_axes(plan, step)?;
     let mut passes = Vec::new();
-    for weights in axis_weights(&plan.ctx(step), &source_shape)? {
+    for weights in axes {
         shape[weights.axis] = weights.rows.len();
         let faster = order.iter().rev().take_while(|&&axis| axis != weights.axis);
         passes.push(AxisPass {
             line: faster.map(|&axis| shape[axis]).product(),
             length: shape.iter().product(),
-            outside: outside.unwrap_or(0.0),
+            outside,
             weights,
         });
     }

@@ -14,7 +14,7 @@ use qat_plan::{Fusions, OutOfMemory, Plan, Slot, Step};
 
 use super::engine::GpuEngine;
 use super::kernels::{self, Values, ViewKernel, storage};
-use super::tensors::{self, GpuArray, MIN_BYTES};
+use super::tensors::{self, GpuArray};
 use crate::buffer::Buffer;
 use crate::engine::Engine;
 use crate::kernel::{Kernel, Operands};
@@ -123,7 +123,7 @@ impl Schedule {
 
     fn run_on_views(&self, step: &Step, kernel: &ViewKernel, buffers: &mut [Option<Handle>]) {
         for &slot in &step.results {
-            let bytes = bytes_of(&self.plan, &self.memory, slot).max(MIN_BYTES);
+            let bytes = bytes_of(&self.plan, &self.memory, slot);
             buffers[slot].get_or_insert_with(|| self.engine.gpu.client().empty(bytes));
         }
         let values = Values {

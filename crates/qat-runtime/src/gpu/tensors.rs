@@ -18,8 +18,9 @@ use crate::array::Array;
 /// An array on a GPU.
 pub type GpuArray = Array<CubeBackend>;
 
-/// The size of an empty tensor's buffer, as no device binds an empty one.
-pub const MIN_BYTES: usize = 8;
+/// The size of an empty tensor's buffer. A kernel's binding must hold one of the vectors that it
+/// would load.
+const MIN_BYTES: usize = 128;
 
 /// The size from which CubeCL no longer copies an upload to pinned memory by itself.
 const UNPINNED_BYTES: usize = 100 << 20;

@@ -3,9 +3,10 @@
 use anyhow::Result;
 use burn_backend::Backend;
 use burn_backend::ops::{ConvOptions, ConvTransposeOptions};
-use qat_graph::known_dims;
 use qat_graph::operators::conv::{groups, window};
 use qat_graph::operators::window::WindowAxis;
+use qat_graph::{Node, known_dims};
+use qat_plan::{Layer, Plan, Step};
 
 use super::pool::{input_to_reach, reach_shape, reach_to_input};
 use crate::array::Array;
@@ -13,33 +14,45 @@ use crate::kernel::{Kernel, Operands, Setup, binary, single};
 
 /// The sizes of a convolution, whichever of its three passes a step is.
 #[derive(Clone)]
-struct ConvGeometry {
+pub struct ConvGeometry {
     /// The shape of the forward pass's input.
-    x: Vec<usize>,
+    pub x: Vec<usize>,
     /// The shape of the weight.
-    weight: Vec<usize>,
+    pub weight: Vec<usize>,
     /// The number of groups that the channels are split into.
-    groups: usize,
+    pub groups: usize,
     /// How the window moves along each spatial axis.
-    axes: Vec<WindowAxis>,
+    pub axes: Vec<WindowAxis>,
 }
 
 impl ConvGeometry {
-    /// The geometry of a step, or `None` if it is no convolution.
-    fn of<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Self>> {
-        let (x, weight) = match kind {
-            "Conv" => (setup.input_shape(0), setup.input_shape(1)),
-            "qat.ConvInputGrad" => (setup.output_shape(), setup.input_shape(1)),
-            "qat.ConvWeightGrad" => (setup.input_shape(1), setup.output_shape()),
+    /// The geometry of a node, or `None` if it is no convolution. `shape` gives that of its first or
+    /// second operand, or for `None` that of its result.
+    pub fn of(node: &Node, shape: impl Fn(Option<usize>) -> Vec<usize>) -> Result<Option<Self>> {
+        let [x, weight] = match node.kind().as_str() {
+            "Conv" => [Some(0), Some(1)],
+            "qat.ConvInputGrad" => [None, Some(1)],
+            "qat.ConvWeightGrad" => [Some(1), None],
             _ => return Ok(None),
-        };
-        let axes = window(setup.node(), &known_dims(&weight))?.axes(&x)?;
+        }
+        .map(shape);
         Ok(Some(Self {
+            axes: window(node, &known_dims(&weight))?.axes(&x)?,
+            groups: groups(node)?,
             x,
             weight,
-            groups: groups(setup.node())?,
-            axes,
         }))
+    }
+
+    /// The geometry of a fused layer, or `None` if it is no convolution.
+    pub fn of_layer(plan: &Plan, step: &Step, layer: &Layer) -> Result<Option<Self>> {
+        Self::of(&step.node, |operand| {
+            plan.shape(
+                operand
+                    .and_then(|index| step.operand(index))
+                    .unwrap_or(layer.raw),
+            )
+        })
     }
 
     /// One property of each of `N` spatial axes. A 1-D convolution runs as 2-D, behind an axis of
@@ -83,7 +96,11 @@ fn at_least_2d<B: Backend>(x: Array<B>) -> B::FloatTensorPrimitive {
 
 /// The kernel for a convolution or one of its gradients, or `None` for another operator.
 pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<B>>> {
-    let Some(conv) = ConvGeometry::of(kind, setup)? else {
+    let shape = |operand: Option<usize>| match operand {
+        Some(index) => setup.input_shape(index),
+        None => setup.output_shape(),
+    };
+    let Some(conv) = ConvGeometry::of(setup.node(), shape)? else {
         return Ok(None);
     };
     let is_3d = conv.axes.len() == 3;

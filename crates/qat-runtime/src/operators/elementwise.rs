@@ -43,8 +43,9 @@ pub fn kernel<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Kernel<
         "Sin" => float(B::float_sin),
         "Cos" => float(B::float_cos),
         "Tan" => float(B::float_tan),
-        "Asin" => float(B::float_asin),
-        "Acos" => float(B::float_acos),
+        // A graphics driver's own inverse sine and cosine can be wrong in the fourth digit.
+        "Asin" => unary(|x: Array<B>| angle(other_leg(&x), x)),
+        "Acos" => unary(|x: Array<B>| angle(x.clone(), other_leg(&x))),
         "Atan" => float(B::float_atan),
         "Sinh" => float(B::float_sinh),
         "Cosh" => float(B::float_cosh),
@@ -176,4 +177,14 @@ fn clip<B: Backend>(setup: &Setup<B>) -> Kernel<B> {
             x
         }),
     }
+}
+
+/// Computes `sqrt(1 - x²)`, without losing digits near 1.
+fn other_leg<B: Backend>(x: &Array<B>) -> Array<B> {
+    ((x.clone() + 1.0) * (-x.clone() + 1.0)).map(B::float_sqrt)
+}
+
+/// The angle of the point `(x, y)`.
+fn angle<B: Backend>(x: Array<B>, y: Array<B>) -> Array<B> {
+    Array::Float(B::float_atan2(y.float(), x.float()))
 }

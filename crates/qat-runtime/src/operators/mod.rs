@@ -27,7 +27,9 @@ use anyhow::{Result, bail};
 use burn_backend::Backend;
 
 use crate::kernel::{Kernel, Setup};
+pub use conv::ConvGeometry;
 pub use matmul::as_matrices;
+pub use resize::resized_axes;
 
 /// The plain kernel for a step, from the first family that has one.
 pub fn kernel<B: Backend>(setup: &Setup<B>) -> Result<Kernel<B>> {

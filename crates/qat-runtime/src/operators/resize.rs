@@ -4,6 +4,7 @@ use anyhow::Result;
 use burn_backend::Backend;
 use qat_graph::operators::resize::{AxisWeights, axis_weights};
 use qat_graph::{DType, Tensor};
+use qat_plan::{Plan, Step};
 
 use crate::array::Array;
 use crate::kernel::{Kernel, Setup, unary};
@@ -16,6 +17,18 @@ fn resize_weights<B: Backend>(kind: &str, setup: &Setup<B>) -> Result<Option<Vec
         "qat.ResizeGrad" => axis_weights(&setup.ctx, &setup.output_shape()).map(Some),
         _ => Ok(None),
     }
+}
+
+/// The weights for each axis of a Resize or its gradient in a plan, and the value of a position that
+/// lies outside the input.
+pub fn resized_axes(plan: &Plan, step: &Step) -> Result<(Vec<AxisWeights>, f32)> {
+    let (source, outside) = if step.node.is("Resize") {
+        (step.reads().next(), step.node.float("extrapolation_value"))
+    } else {
+        (step.results.first().copied(), None)
+    };
+    let weights = axis_weights(&plan.ctx(step), &plan.shape(source.unwrap_or_default()))?;
+    Ok((weights, outside.unwrap_or(0.0)))
 }
 
 /// The kernel for Resize or its gradient, or `None` for another operator.

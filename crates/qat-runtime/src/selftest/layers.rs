@@ -68,6 +68,12 @@ pub fn checks(gemm_limit: f64, large_rows: usize) -> Result<Vec<SelfTest>> {
     let limit = gemm_limit.max(LEVELS_APART);
     checks.extend([
         test(
+            "NaN through a quantizer".into(),
+            0.0,
+            not_a_number,
+            Training::Nothing,
+        )?,
+        test(
             "Scale gradients between layers".into(),
             gemm_limit,
             short_network,
@@ -220,6 +226,14 @@ fn matrix_products(l: &Layers) -> Vec<String> {
         ),
         c.op("MatMul", &[&turned, &l.activation(&[2, 48, 20])]),
     ]
+}
+
+/// A layer with one NaN in its input, which no byte holds. Only that row of its result is NaN.
+fn not_a_number(l: &Layers) -> Vec<String> {
+    let mut values = vec![0.5; 3 * 16];
+    values[20] = f32::NAN;
+    let x = l.unsigned(&l.input(Tensor::from_f32(&[3, 16], values)), -6, 117);
+    vec![l.dense(&x, 16, 8)]
 }
 
 fn convolutions(l: &Layers) -> Vec<String> {

@@ -423,14 +423,14 @@ fn gather_reads(
         let read = &reads[index];
         #[unroll]
         for score in 0..BLOCK_SUMS {
-            if comptime!(read.stored.len() == 0) {
-                values.push(float(scores[comptime!(sources * BLOCK_SUMS + score)]));
-            } else {
+            if comptime!(read.stored.len() == 1) {
                 let stored = &read.stored[0usize];
                 let row = min(first_kept + score_row(score), shape.kept - 1);
                 let column = min(first_streamed + score_column(score), shape.streamed - 1);
                 let at = stored.position(batch, row, column);
                 values.push(load_at(&stored.words, at, stored.storage));
+            } else {
+                values.push(float(scores[comptime!(sources * BLOCK_SUMS + score)]));
             }
         }
         comptime![sources += 1 - read.stored.len()];
@@ -489,11 +489,11 @@ fn multiply_sinks(
             }
         }
     }
-    if comptime!(sinks.len() > 0) {
-        barrier(instructions);
-    }
     #[unroll]
     for index in 0..sinks.len() {
+        if comptime!(index == 0) {
+            barrier(instructions);
+        }
         let sink = &sinks[index];
         let product = comptime!(sink.code.product());
         let a = comptime!(sink.code.first).runtime();

@@ -9,7 +9,7 @@ mod kernel;
 
 use cubecl::prelude::*;
 use cubecl::server::Handle;
-use qat_expr::chain::{Chain, Folding, TermId};
+use qat_expr::chain::{Chain, Folding, Read, TermId};
 
 use crate::axes::Dimensions;
 use crate::chain::Expression;
@@ -246,7 +246,7 @@ impl Gpu {
 
         let reads = || {
             let reads = pass.chain.reads.iter().zip(&pass.inputs);
-            let read = |(read, view): (&qat_expr::chain::Read, &Option<View>)| {
+            let read = |(read, view): (&Read, &Option<View>)| {
                 let stored = view
                     .iter()
                     .map(|view| kept_first(view.reshaped(&read.shape)));

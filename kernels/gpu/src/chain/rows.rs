@@ -77,11 +77,11 @@ fn along_rows(
     let no_raw = Sequence::<f32>::new();
 
     let mut results = Sequence::<f32>::new();
-    let reductions = comptime!(code.expression.reductions());
     #[unroll]
-    for index in 0..comptime!(reductions.len()) {
-        let argument = comptime!(reductions[index].1);
-        let is_sum = comptime!(reductions[index].0 == Function::RowSum);
+    for index in 0..comptime!(code.expression.reductions().len()) {
+        let reduction = comptime!(code.expression.reductions()[index]);
+        let argument = comptime!(reduction.1);
+        let is_sum = comptime!(reduction.0 == Function::RowSum);
         let folding = comptime!(if is_sum { Folding::Sum } else { Folding::Max });
         let mut total = lowest;
         if is_sum {

@@ -87,7 +87,7 @@ impl Output {
     ) {
         let own = bits_of(values);
         let next = shuffle_xor(own, 1u32, instructions);
-        if exists && UNIT_POS % 2 == 0 {
+        if exists && UNIT_POS & 1 == 0 {
             self.store_part(at, own | next << 4, 1usize, 8usize);
         }
     }

@@ -20,6 +20,7 @@ use crate::chain::{BoundChain, ChainCode, Raw, WIDE};
 use crate::divisor::by;
 use crate::gpu::{Gpu, launch};
 use crate::group::neutral;
+use crate::instructions::Instructions;
 use crate::instructions::matrix::Format;
 use crate::instructions::memory::WorkspaceLaunch;
 use crate::quantizer::Operand;
@@ -194,7 +195,7 @@ impl Gpu {
         // A weight's gradient has few results and a great depth, so several cubes share each result.
         let busy = self.traits.gemm_cubes() / launch.tiles();
         let short = depth.div_ceil(MAX_SHARE);
-        let needs_short_loops = self.traits.instructions != crate::Instructions::Cuda;
+        let needs_short_loops = self.traits.instructions != Instructions::Cuda;
         let splits = busy.max(if needs_short_loops { short } else { 1 });
         launch.share = stages.div_ceil(splits.clamp(1, max_splits));
         launch.splits = stages.div_ceil(launch.share);

@@ -43,15 +43,15 @@ impl Workspace {
         reason = "CubeCL cannot return a borrowed slice of either origin"
     )]
     pub fn claim(&mut self, #[comptime] words: usize) -> Box<[u32]> {
-        if comptime!(self.buffers.len() == 0) {
-            let shared = Shared::<[u32]>::new_aligned_slice(words, 16usize);
-            // SAFETY: shared memory lasts as long as the kernel.
-            unsafe { shared.as_boxed_unchecked() }
-        } else {
+        if comptime!(self.buffers.len() == 1) {
             let length = comptime!(words + EXCHANGE_WORDS);
             let start = CUBE_POS * length;
-            // SAFETY: so does a buffer.
+            // SAFETY: a buffer lasts as long as the kernel.
             unsafe { self.buffers[0usize][start..start + length].as_boxed_unchecked() }
+        } else {
+            let shared = Shared::<[u32]>::new_aligned_slice(words, 16usize);
+            // SAFETY: so does shared memory.
+            unsafe { shared.as_boxed_unchecked() }
         }
     }
 }

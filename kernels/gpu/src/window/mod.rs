@@ -123,6 +123,12 @@ impl Gpu {
 }
 
 impl Window<'_> {
+    /// The number of taps that a thread takes in one turn: all those along the last axis, or else one.
+    fn row_taps(&self) -> usize {
+        let last = self.axes.last().map(|axis| axis.kernel);
+        last.filter(|&taps| taps <= MAX_UNROLLED_TAPS).unwrap_or(1)
+    }
+
     /// The window as a kernel's argument.
     pub fn argument(&self) -> WindowInputLaunch {
         let is_backward = self.operation.is_backward();
@@ -144,8 +150,7 @@ impl Window<'_> {
             )
         });
         let taps: usize = self.axes.iter().map(|axis| axis.kernel).product();
-        let last = self.axes.last().map_or(1, |axis| axis.kernel);
-        let row_taps = if last <= MAX_UNROLLED_TAPS { last } else { 1 };
+        let row_taps = self.row_taps();
         WindowInputLaunch::new(
             buffer(image.handle),
             self.image.quantizer(),
@@ -172,7 +177,7 @@ pub struct WindowInput {
     /// The number of rows of taps.
     rows: usize,
     lowest: f32,
-    /// The number of taps in a row: all those along the last axis, or else one.
+    /// The number of taps in a row.
     #[cube(comptime)]
     row_taps: usize,
     #[cube(comptime)]

@@ -6,7 +6,7 @@
 use cubecl::prelude::*;
 use qat_expr::WindowAxis;
 
-use super::{MAX_UNROLLED_TAPS, Operation, Window, WindowInput};
+use super::{Operation, Window, WindowInput};
 use crate::chain::{BoundChain, WIDE, load_adjacent};
 use crate::gpu::{Gpu, MAX_ITERATIONS, THREADS, buffer, launch};
 use crate::guard::Guard;
@@ -39,9 +39,7 @@ impl Gpu {
         } else {
             1
         };
-        let last = axes.last().map_or(1, |axis| axis.kernel);
-        let row_taps = if last <= MAX_UNROLLED_TAPS { last } else { 1 };
-        let threads = bound.count() / row_taps / width;
+        let threads = bound.count() / window.row_taps() / width;
         let positions = dy.shape.iter().product::<usize>() / channels;
         let busy = (self.traits.threads / 2 / threads).max(1);
         let share = positions.div_ceil(busy).clamp(MIN_SHARE, MAX_ITERATIONS);

@@ -6,10 +6,14 @@
 //! term anew.
 
 mod region;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, HashSet};
 
-use qat_expr::chain::{Chain, Fold, Folding, Function, Read, Slot, Store, Term, TermId, Write};
+use qat_expr::chain::{
+    Chain, Fold, Folding, Function, Kind, Read, Slot, Store, Term, TermId, Write,
+};
 use qat_graph::{DType, Fact};
 
 use crate::attention::{Factor, ScorePass, ScoreSink, ScoreSource};
@@ -112,7 +116,7 @@ impl Rewriter {
                 is_packed: false,
             });
         }
-        for Write { slot, term, store } in self.scores.writes[known..].to_vec() {
+        for &Write { slot, term, store } in &self.scores.writes[known..] {
             // Both read one number for each row. The copy is dropped unless another step needs it.
             let mut rest = Chain::over(&row_shape);
             let (term, store) = match store {
@@ -143,7 +147,6 @@ impl Rewriter {
     fn replace_matmul(&mut self, plan: &mut Plan, step: &Step, index: usize) {
         let scores = factor(step, index);
         let unstored = self.region.unstored[&scores.slot];
-        let kind = qat_expr::chain::Kind::Float;
         let mut term = match self
             .scores
             .writes
@@ -153,7 +156,7 @@ impl Rewriter {
             Some(write) => write.term,
             None => self
                 .scores
-                .read_broadcast(unstored.origin, &self.region.shape, kind),
+                .read_broadcast(unstored.origin, &self.region.shape, Kind::Float),
         };
         if scores.levels.is_some() {
             // A byte is a level plus the stored zero point, and the level is what counts here.

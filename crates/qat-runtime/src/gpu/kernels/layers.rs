@@ -1,13 +1,12 @@
 //! Matrix products, convolutions and max pooling, each with the chain that follows it.
 
 use anyhow::Result;
-use qat_graph::known_dims;
-use qat_graph::operators::conv::{groups, window};
 use qat_graph::operators::window::Window;
 use qat_kernels_gpu::{CheckId, Convolution, ConvolutionPass, Format, Operand};
 use qat_plan::{Layer, Plan, Step};
 
 use super::{Values, ViewKernel};
+use crate::operators::{ConvGeometry, as_matrices};
 
 /// The kernel for the layer with this index. Its floats may be rounded to `allowed`.
 pub fn kernel(
@@ -19,60 +18,45 @@ pub fn kernel(
 ) -> Result<ViewKernel> {
     let step = &plan.steps[index];
     let node = &step.node;
-    let shape = |position: usize| plan.shape(step.operand(position).unwrap_or_default());
-    let (pass, x, weight) = match node.kind().as_str() {
-        "Conv" => (ConvolutionPass::Forward, shape(0), shape(1)),
-        "qat.ConvInputGrad" => (
-            ConvolutionPass::InputGradient,
-            plan.shape(layer.raw),
-            shape(1),
-        ),
-        "qat.ConvWeightGrad" => (
-            ConvolutionPass::WeightGradient,
-            shape(1),
-            plan.shape(layer.raw),
-        ),
-        "MaxPool" => {
-            let axes = Window::parse(node, None)?.axes(&shape(0))?;
-            return Ok(Box::new(move |gpu, step, values| {
-                gpu.max_pool(
-                    &axes,
-                    &operand(step, values, 0),
-                    &values.bound_chain(index, check),
-                );
-            }));
-        }
-        "qat.MaxPoolGrad" => {
-            let axes = Window::parse(node, None)?.axes(&shape(1))?;
-            return Ok(Box::new(move |gpu, step, values| {
-                let operands = [0, 1].map(|position| operand(step, values, position));
-                gpu.max_pool_gradient(
-                    &axes,
-                    operands.each_ref(),
-                    &values.bound_chain(index, check),
-                );
-            }));
-        }
-        _ => {
-            return Ok(Box::new(move |gpu, step, values| {
-                let [a, b] = matrices(step, values);
-                gpu.matmul(&a, &b, allowed, &values.bound_chain(index, check));
-            }));
-        }
-    };
-    let conv = Convolution {
-        axes: window(node, &known_dims(&weight))?.axes(&x)?,
-        groups: groups(node)?,
-        weight,
-    };
     let is_gemm = plan.is_gemm(step);
+    if let Some(geometry) = ConvGeometry::of_layer(plan, step, layer)? {
+        let pass = match node.kind().as_str() {
+            "Conv" => ConvolutionPass::Forward,
+            "qat.ConvInputGrad" => ConvolutionPass::InputGradient,
+            _ => ConvolutionPass::WeightGradient,
+        };
+        let conv = Convolution {
+            weight: geometry.weight,
+            groups: geometry.groups,
+            axes: geometry.axes,
+        };
+        return Ok(Box::new(move |gpu, step, values| {
+            let [a, b] = [0, 1].map(|position| operand(step, values, position));
+            let bound = values.bound_chain(index, check);
+            if is_gemm {
+                gpu.convolution(&conv, pass, [&a, &b], allowed, &bound);
+            } else {
+                gpu.depthwise(&conv, pass, [&a, &b], &bound);
+            }
+        }));
+    }
+    if is_gemm {
+        return Ok(Box::new(move |gpu, step, values| {
+            let [a, b] = matrices(step, values);
+            gpu.matmul(&a, &b, allowed, &values.bound_chain(index, check));
+        }));
+    }
+    // The gradient of max pooling has the input as its second operand.
+    let input = usize::from(!node.is("MaxPool"));
+    let x = plan.shape(step.operand(input).unwrap_or_default());
+    let axes = Window::parse(node, None)?.axes(&x)?;
     Ok(Box::new(move |gpu, step, values| {
-        let operands = [0, 1].map(|position| operand(step, values, position));
+        let x = operand(step, values, input);
         let bound = values.bound_chain(index, check);
-        if is_gemm {
-            gpu.convolution(&conv, pass, operands.each_ref(), allowed, &bound);
+        if input == 0 {
+            gpu.max_pool(&axes, &x, &bound);
         } else {
-            gpu.depthwise(&conv, pass, operands.each_ref(), &bound);
+            gpu.max_pool_gradient(&axes, [&operand(step, values, 0), &x], &bound);
         }
     }))
 }
@@ -89,7 +73,7 @@ fn operand<'a>(step: &Step, values: &Values<'a>, position: usize) -> Operand<'a>
 fn matrices<'a>(step: &Step, values: &Values<'a>) -> [Operand<'a>; 2] {
     let mut operands = [0, 1].map(|position| operand(step, values, position));
     let shapes = operands.each_ref().map(|operand| &operand.view.shape[..]);
-    let shapes = crate::operators::as_matrices(shapes);
+    let shapes = as_matrices(shapes);
     for (position, (operand, shape)) in operands.iter_mut().zip(shapes).enumerate() {
         operand.view = operand.view.reshaped(&shape);
         if step.node.flag(["transA", "transB"][position]) {

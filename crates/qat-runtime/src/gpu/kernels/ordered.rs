@@ -1,12 +1,12 @@
 //! Concat, Resize and cross-entropy, whose tensors are dense in an order that the plan has chosen.
 
 use anyhow::Result;
-use qat_graph::operators::resize::axis_weights;
 use qat_kernels_gpu::{Lines, Storage};
 use qat_plan::{Plan, Slot, Step};
 
 use super::{GpuEngine, ViewKernel};
 use crate::check::Check;
+use crate::operators::resized_axes;
 
 /// The kernel for one of these operators, or `None` for another.
 pub fn kernel(
@@ -43,13 +43,9 @@ fn concat(plan: &Plan, step: &Step, order: &[usize]) -> Result<ViewKernel> {
 fn resize(engine: &GpuEngine, plan: &Plan, step: &Step, order: &[usize]) -> Result<ViewKernel> {
     let x = step.reads().next().unwrap_or_default();
     let mut shape = plan.shape(x);
-    let (source_shape, outside) = if step.node.is("Resize") {
-        (shape.clone(), step.node.float("extrapolation_value"))
-    } else {
-        (plan.shape(step.results[0]), None)
-    };
+    let (axes, outside) = resized_axes(plan, step)?;
     let mut passes = Vec::new();
-    for weights in axis_weights(&plan.ctx(step), &source_shape)? {
+    for weights in axes {
         let lines = Lines::in_order(&shape, order, weights.axis);
         shape[weights.axis] = weights.rows.len();
         passes.push((lines, engine.gpu.taps(&weights.rows)));
@@ -66,7 +62,7 @@ fn resize(engine: &GpuEngine, plan: &Plan, step: &Step, order: &[usize]) -> Resu
                 Some((next, _)) => gpu.temporary(Storage::Float.bytes(next.count())),
                 None => y.clone(),
             };
-            gpu.resize(*lines, taps, outside.unwrap_or(0.0), &source, &target);
+            gpu.resize(*lines, taps, outside, &source, &target);
             source = target;
         }
     }))
