@@ -11,6 +11,9 @@ export QAT_DEVICE=cpu
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+# Without it, Mesa prints an error in every process.
+export XDG_RUNTIME_DIR=${XDG_RUNTIME_DIR:-$scratch}
+
 step() {
   printf '\n== %s (at %d s)\n' "$*" "$SECONDS"
 }
@@ -43,6 +46,6 @@ pytest_in_parallel() {
   .venv/bin/pytest --quiet --numprocesses "$(nproc)" --dist loadgroup "$@"
 }
 
-step "Open MPI, libclang for its bindings, and the Python peers"
-install_packages libopenmpi-dev openmpi-bin libclang-dev
+step "Open MPI, libclang for its bindings, a software Vulkan driver, and the Python peers"
+install_packages libopenmpi-dev openmpi-bin libclang-dev mesa-vulkan-drivers libvulkan1
 install_python .venv tests/python/requirements.txt

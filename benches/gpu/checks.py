@@ -16,9 +16,9 @@ BANDWIDTH_TARGET = 0.8
 DEVICE_TESTS = [
     "test_run_agrees_with_onnxruntime",
     "test_a_step_moves_only_the_parameters_and_by_pytorchs_gradients",
-    "test_the_default_precision_keeps_pytorchs_gradients",
     "test_training_lowers_the_loss_and_the_export_keeps_it",
 ]
+ROUNDING_TEST = "test_a_rounded_backward_pass_keeps_pytorchs_gradients"
 RANKS_TEST = "tests/python/test_mpi.py::test_ranks_on_gpus_end_as_one_process_does"
 SANITIZERS = ["memcheck", "racecheck"]
 
@@ -82,7 +82,9 @@ def corpus(part: Part) -> bool:
     """Runs and trains each case of the corpus on the device."""
 
     def check(case: str) -> bool:
-        return run_tests(part, case, *(f"tests/python/test_corpus.py::{test}[{case}]" for test in DEVICE_TESTS))
+        tests = [f"{test}[{case}]" for test in DEVICE_TESTS]
+        tests += [f"{ROUNDING_TEST}[{case}-{precision}]" for precision in [None, "bf16"]]
+        return run_tests(part, case, *(f"tests/python/test_corpus.py::{test}" for test in tests))
 
     return all(part.on_all_cores(check, corpus_cases()))
 
@@ -105,7 +107,9 @@ def sanitize(part: Part) -> bool:
     def check(choice: tuple[str, str]) -> bool:
         tool, precision = choice
         options = ["--tool", tool, "--error-exitcode", 1, "--print-limit", 20]
-        outcome = part.run(sanitizer, *options, part.qat, "selftest", "--precision", precision)
+        outcome = part.run(
+            "env", "QAT_GPU_CHECKED=1", sanitizer, *options, part.qat, "selftest", "--precision", precision
+        )
         passed = outcome.status == 0
         findings = [line for line in outcome.stdout.splitlines() if line.startswith("=========")]
         lines = [f"{tool} in {precision}: {'passed' if passed else outcome.problem()}", *findings[:200]]

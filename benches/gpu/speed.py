@@ -15,8 +15,8 @@ GOALS = {"mlp": (1, 5), "resnet18": (8, 2), "mobilenet_v2": (8, 2), "bert": (8, 
 # The age of the part at which compiling ahead gives way to timing.
 WARM_UP_SECONDS = 0.45 * MAX_SECONDS
 # The sides to time, the most telling first. Ours are named by their precision, and PyTorch's by their mode.
-OURS = ["default", "tf32"]
-TURNS = [["default", "eager"], ["compile"], ["tf32", "float"]]
+OURS = ["default", "bf16"]
+TURNS = [["default", "eager"], ["compile"], ["bf16", "float"]]
 LOSS_TOLERANCE = 0.01
 
 

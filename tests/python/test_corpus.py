@@ -14,6 +14,9 @@ from tests.python.support.graphs import QUANTIZERS, stored_tensors
 from tests.python.support.paths import CORPUS, corpus_cases
 from tests.python.support.peer import outputs_of
 
+# What bfloat16 may add to a gradient's error: ten roundings of 2^-8, one after the other.
+BF16_TOLERANCE = 10 / 256
+
 
 class Case:
     """A QDQ model, one batch, and the output, loss and gradients that were recorded for them."""
@@ -33,11 +36,11 @@ class Case:
         self.output = expected["output"]
         self.gradients = {key.removeprefix("grad:"): expected[key] for key in expected if key != "output"}
 
-    def assert_gradients(self, gradient_of):
+    def assert_gradients(self, gradient_of, rounding=0):
         """Compares with PyTorch's gradients. Those near zero are judged against the largest."""
         floor = 0.01 * max(np.linalg.norm(gradient) for gradient in self.gradients.values())
         for name, expected in self.gradients.items():
-            assert_close(f"gradient of {name}", gradient_of(name), expected, self.gradient_tolerance, floor)
+            assert_close(f"gradient of {name}", gradient_of(name), expected, self.gradient_tolerance + rounding, floor)
 
 
 class Scales:
@@ -94,11 +97,11 @@ def run_stored_graph(artifacts, name, batch):
     return outputs_of(artifacts / f"{name}_model.onnx", state | batch, optimized=False)
 
 
-def train(binaries, case, artifacts, steps, learning_rate, precision=("--precision", "f32")):
+def train(binaries, case, artifacts, steps, learning_rate, precision="f32"):
     """Trains on the case's whole batch in each step."""
     batching = ["--data", case.data, "--batch-size", len(first(case.batch)), "--no-shuffle"]
     schedule = ["--steps", steps, "--lr", learning_rate, "--schedule", "constant"]
-    binaries.qat("train", artifacts, *batching, *schedule, *precision)
+    binaries.qat("train", artifacts, *batching, *schedule, *(["--precision", precision] if precision else []))
 
 
 def loss_of(kind, output, batch):
@@ -203,11 +206,13 @@ def test_a_step_moves_only_the_parameters_and_by_pytorchs_gradients(binaries, ca
         assert np.array_equal(before[name], after[name]), f"{name} changed, and is not a parameter"
 
 
-def test_the_default_precision_keeps_pytorchs_gradients(binaries, case, artifacts):
-    train(binaries, case, artifacts, steps=1, learning_rate=1, precision=())
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_a_rounded_backward_pass_keeps_pytorchs_gradients(binaries, case, artifacts, precision):
+    """A device's default must meet the same tolerance as float32."""
+    train(binaries, case, artifacts, steps=1, learning_rate=1, precision=precision)
     before = load_file(artifacts / "checkpoint.safetensors")
     after = load_file(artifacts / "trained.safetensors")
-    case.assert_gradients(lambda name: before[name] - after[name])
+    case.assert_gradients(lambda name: before[name] - after[name], BF16_TOLERANCE if precision else 0)
 
 
 def test_training_lowers_the_loss_and_the_export_keeps_it(binaries, case, tmp_path):

@@ -29,6 +29,22 @@ const ARCHITECTURES: [u32; 2] = [80, 90];
 const MAX_REGISTERS: usize = 168;
 /// The rows with which a device without threads takes its largest tiles.
 const LARGE_ROWS: usize = 248;
+/// Words from the names of self-tests that together reach every kernel, and every function of a chain.
+const ONE_OF_EACH: [&str; 13] = [
+    "uantized",
+    "attention",
+    "between layers",
+    "FakeQuant float8e4m3fn,",
+    "Elementwise chains",
+    "Activations",
+    "Comparisons",
+    "cross-entropy",
+    "Gather",
+    "TopK",
+    "AveragePool",
+    "Parts of feature maps",
+    "Training steps with AdamW",
+];
 
 /// A path in the repository.
 fn repository(path: &str) -> PathBuf {
@@ -189,7 +205,7 @@ fn every_kernel_compiles_within_its_budget() {
     let collector = Collector::new(&ARCHITECTURES);
     summarize(&device(&collector, H100.threads, Precision::Bf16).unwrap());
     // Without threads, every GEMM takes the largest tiles that it fills, and no work is split.
-    check_self_tests(&collector, Precision::Bf16, 0, &[""]);
+    check_self_tests(&collector, Precision::Bf16, 0, &ONE_OF_EACH);
     check_self_tests(&collector, Precision::Bf16, H100.threads, &["Reductions"]);
     for precision in [Precision::Tf32, Precision::F32] {
         check_self_tests(&collector, precision, 0, &["large tiles", "in attention"]);

@@ -33,9 +33,11 @@ fn layers_of_levels_are_exact_and_their_gradients_are_close() {
 }
 
 #[test]
-fn tf32_takes_the_largest_tiles() {
+fn tf32_takes_floats_and_levels() {
     passes(Precision::Tf32, NO_THREADS, |name| {
         name == "MatMul and Conv in large tiles"
+            || name == "Gradients of quantized layers in large tiles"
+            || name == "Quantized attention"
     });
 }
 

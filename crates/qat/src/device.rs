@@ -102,7 +102,7 @@ pub struct DeviceOptions {
     /// The number of CPU threads. By default one per core, divided among the ranks that share them.
     #[arg(long, value_name = "N", value_parser = at_least_one::<usize>())]
     pub threads: Option<usize>,
-    /// The precision of the gradients' matrix products. By default int16 on a CPU and bf16 on a
+    /// The precision of the gradients' matrix products. By default int16 on a CPU and tf32 on a
     /// GPU, where those have it, and otherwise f32.
     #[arg(long, value_parser = one_of(&Precision::ALL))]
     pub precision: Option<Precision>,

@@ -35,7 +35,8 @@ pub fn combine(a: f32, b: f32, #[comptime] folding: Folding) -> f32 {
 }
 
 /// Folds the values of `size` threads that are `spacing` apart, of which this is number `member`,
-/// and gives each the result. All threads of the cube must call it.
+/// and gives each the result. All threads of the cube must call it, and not in a loop: each call has
+/// shared memory of its own, but no barrier after its last read.
 #[cube]
 pub fn across(
     value: f32,

@@ -95,7 +95,7 @@ pub fn wgpu_adapter() -> Option<Adapter> {
 }
 
 impl Adapter {
-    /// Opens the GPU. Without tensor cores, any precision gives float32. `None` takes bfloat16 where
+    /// Opens the GPU. Without tensor cores, any precision gives float32. `None` takes TF32 where
     /// there are some.
     pub fn open(&self, precision: Option<Precision>) -> Result<Device> {
         exclusive(|| Ok(self.device_on(self.engine(precision)?)))
@@ -167,8 +167,8 @@ impl Adapter {
         let format = match precision {
             _ if !gpu.traits().has_tensor_cores => Format::Float32,
             Some(Precision::F32 | Precision::Int16) => Format::Float32,
-            Some(Precision::Tf32) => Format::Tf32,
-            Some(Precision::Bf16) | None => Format::Bf16,
+            Some(Precision::Tf32) | None => Format::Tf32,
+            Some(Precision::Bf16) => Format::Bf16,
         };
         GpuEngine::new(gpu, self.device.clone(), format)
     }

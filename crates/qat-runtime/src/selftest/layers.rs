@@ -239,7 +239,14 @@ fn not_a_number(l: &Layers) -> Vec<String> {
 fn convolutions(l: &Layers) -> Vec<String> {
     let stem = l.finished(&l.conv(&l.activation(&[2, 3, 13, 11]), &[16, 3, 3, 3], 1, 1));
     let grouped = l.conv(&l.activation(&[1, 16, 7, 6]), &[10, 8, 3, 1], 2, 1);
-    vec![l.conv(&stem, &[24, 16, 3, 3], 1, 2), l.finished(&grouped)]
+    let inputs = [l.activation(&[1, 16, 3, 5]), l.weight(&[16, 8, 2, 1], 1)];
+    let upsampled =
+        l.c.op("ConvTranspose", &inputs.each_ref().map(String::as_str));
+    vec![
+        upsampled,
+        l.conv(&stem, &[24, 16, 3, 3], 1, 2),
+        l.finished(&grouped),
+    ]
 }
 
 fn windows(l: &Layers) -> Vec<String> {
@@ -253,7 +260,15 @@ fn windows(l: &Layers) -> Vec<String> {
     };
     let wide = l.finished(&l.conv(&l.activation(&[2, 8, 11, 9]), &[8, 1, 3, 3], 8, 2));
     let long = l.conv(&l.activation(&[1, 3, 4, 20]), &[3, 1, 1, 9], 3, 1);
-    vec![pooled(&wide), long]
+    let inputs = [l.activation(&[1, 4, 3, 5]), l.weight(&[4, 1, 2, 2], 0)];
+    let inputs = inputs.each_ref().map(String::as_str);
+    let upsampled = l.c.windowed(
+        "ConvTranspose",
+        &inputs,
+        &[("strides", &[2, 2])],
+        &[("group", 4)],
+    );
+    vec![pooled(&wide), long, upsampled]
 }
 
 /// Layers that fill the largest tiles, and the tall ones.

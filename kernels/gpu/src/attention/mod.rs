@@ -278,7 +278,7 @@ impl Gpu {
     }
 
     /// The format for a product. Tensor cores hold levels exactly in bfloat16, and their sums in float32
-    /// as long as those stay below 2²⁴, which a head's always do.
+    /// as long as those stay below 2²⁴, which a source's always do.
     fn exact_or(&self, are_levels: bool, allowed: Format) -> Format {
         if are_levels && self.traits.has_tensor_cores {
             Format::Bf16

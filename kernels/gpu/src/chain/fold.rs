@@ -92,7 +92,7 @@ impl Gpu {
         // busy and the loops short, as far as the scratch buffer allows.
         let wished = (self.traits.threads / THREADS / tiles)
             .min(turns / MIN_TURNS)
-            .max(turns.div_ceil(MAX_ITERATIONS));
+            .max((turns * raw.iterations()).div_ceil(MAX_ITERATIONS));
         let splits = wished
             .min(SCRATCH_WORDS / tiles / (totals * lanes + 1))
             .max(1);

@@ -24,6 +24,16 @@ pub enum Raw<'a> {
     Window(&'a Window<'a>),
 }
 
+impl Raw<'_> {
+    /// The number of loop iterations that one element takes.
+    pub fn iterations(self) -> usize {
+        match self {
+            Self::Window(window) => window.rows(),
+            Self::None | Self::Given => 1,
+        }
+    }
+}
+
 /// What a chain's kernel is compiled for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ChainCode {
@@ -51,11 +61,12 @@ pub enum StoreMode {
 }
 
 impl ChainCode {
-    /// The code for a kernel whose neighbouring threads work through runs of this many elements,
-    /// each of which starts at a multiple of that.
-    pub fn new(bound: &BoundChain, run: usize, instructions: Instructions) -> Self {
+    /// The code for a kernel whose threads visit the elements in adjacent stretches. The start and the
+    /// length of every stretch are multiples of `alignment`.
+    pub fn new(bound: &BoundChain, alignment: usize, instructions: Instructions) -> Self {
         let chain = bound.chain;
-        let has_pairs = run.is_multiple_of(2 * WIDE) && instructions != Instructions::Portable;
+        let has_pairs =
+            alignment.is_multiple_of(2 * WIDE) && instructions != Instructions::Portable;
         let writes = chain.writes.iter().map(|write| {
             let kind = chain.kind(write.term);
             let mode = match write.store {
@@ -77,7 +88,11 @@ impl ChainCode {
                 .map(|own| own.as_ref().and_then(|_| stored.next()))
                 .collect(),
             writes: writes.collect(),
-            width: if run.is_multiple_of(WIDE) { WIDE } else { 1 },
+            width: if alignment.is_multiple_of(WIDE) {
+                WIDE
+            } else {
+                1
+            },
         }
     }
 
@@ -145,8 +160,8 @@ impl Tensors {
     /// Computes every term for a thread's elements, from `element` on, and stores the writes that
     /// take each element. Returns the values of all terms, as [`evaluate`] does.
     ///
-    /// `raw` has the layer's raw results if they are given, and `rows` the reductions of the row. All
-    /// threads of the cube must call it, whether or not their elements exist.
+    /// `raw` has the layer's raw results if they are given, and `rows` the reductions of the row. If a
+    /// mask is stored in pairs, all threads of the cube must call it, even those without elements.
     pub fn run(
         &mut self,
         element: usize,
@@ -166,7 +181,8 @@ impl Tensors {
             let values = if comptime!(stored.is_some()) {
                 self.inputs[comptime!(stored.unwrap())].load(first, width, instructions)
             } else if comptime!(self.window.len() == 1) {
-                floats(&self.window[0usize].compute(first, width, instructions))
+                let status = &mut self.context.status;
+                floats(&self.window[0usize].compute(first, status, width, instructions))
             } else {
                 floats(raw)
             };

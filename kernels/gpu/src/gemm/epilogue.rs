@@ -175,7 +175,8 @@ pub fn finish(
     }
 }
 
-/// Stores each member's totals of the rows and the columns. The other warps have the same ones.
+/// Stores each member's totals of the rows and the columns. Only the first column and the first row
+/// of warps do, as the others have the same totals.
 #[cube]
 fn stash_totals(
     memory: &mut [u32],

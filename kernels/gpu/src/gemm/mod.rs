@@ -37,9 +37,10 @@ pub const MAX_INTEGER_DEPTH: usize = i32::MAX as usize / (255 * 255);
 /// The shortest share of the depth that is worth a cube of its own. A shorter one would spend more
 /// on its partial results than it saves.
 const MIN_SHARE: usize = 512;
-/// The longest share. It keeps a thread's loops within what Mesa's software driver runs, and float32
-/// sums short.
-const MAX_SHARE: usize = 1 << 12;
+/// The longest share that keeps a thread's loops within what Mesa's software driver runs.
+const MAX_PORTABLE_SHARE: usize = 1 << 15;
+/// The same for the stand-in, which loops over every sum.
+const MAX_STAND_IN_SHARE: usize = 1 << 12;
 
 /// One launch of the kernel.
 struct Launch<'a> {
@@ -194,9 +195,11 @@ impl Gpu {
         };
         // A weight's gradient has few results and a great depth, so several cubes share each result.
         let busy = self.traits.gemm_cubes() / launch.tiles();
-        let short = depth.div_ceil(MAX_SHARE);
-        let needs_short_loops = self.traits.instructions != Instructions::Cuda;
-        let splits = busy.max(if needs_short_loops { short } else { 1 });
+        let splits = busy.max(match self.traits.instructions {
+            Instructions::Cuda => 1,
+            Instructions::Portable => depth.div_ceil(MAX_PORTABLE_SHARE),
+            Instructions::StandIn => depth.div_ceil(MAX_STAND_IN_SHARE),
+        });
         launch.share = stages.div_ceil(splits.clamp(1, max_splits));
         launch.splits = stages.div_ceil(launch.share);
         launch

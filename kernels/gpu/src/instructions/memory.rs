@@ -149,7 +149,7 @@ pub fn start_copy(
     if comptime!(instructions == Instructions::Cuda) {
         let address = shared_address(&*memory, to);
         let pointer: *const u32 = &source[from];
-        // Only whole chunks may pass by the L1 cache.
+        // Only copies of 16 bytes can bypass the L1 cache.
         let cache = comptime!(if count == 4 { "cg" } else { "ca" });
         let bytes = comptime!(4 * count as u32);
         let given = select(exists, bytes, 0u32);

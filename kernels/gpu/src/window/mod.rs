@@ -28,7 +28,7 @@ const NO_WINNER: f32 = 255.0;
 pub enum Operation {
     /// The weighted sum of an output's inputs.
     Convolve,
-    /// The weighted sum of the gradients of the outputs that an input goes into.
+    /// The weighted sum of the outputs that an input goes into: its gradient, or a ConvTranspose.
     ConvolveBack,
     /// The greatest of an output's inputs.
     Maximum,
@@ -129,6 +129,12 @@ impl Window<'_> {
         last.filter(|&taps| taps <= MAX_UNROLLED_TAPS).unwrap_or(1)
     }
 
+    /// The number of such turns.
+    pub fn rows(&self) -> usize {
+        let taps: usize = self.axes.iter().map(|axis| axis.kernel).product();
+        taps / self.row_taps()
+    }
+
     /// The window as a kernel's argument.
     pub fn argument(&self) -> WindowInputLaunch {
         let is_backward = self.operation.is_backward();
@@ -149,17 +155,15 @@ impl Window<'_> {
                 axis.pad_before,
             )
         });
-        let taps: usize = self.axes.iter().map(|axis| axis.kernel).product();
-        let row_taps = self.row_taps();
         WindowInputLaunch::new(
             buffer(image.handle),
             self.image.quantizer(),
             self.second.iter().map(|view| buffer(view.handle)).collect(),
             by(image.shape[1]),
             axes.collect(),
-            taps / row_taps,
+            self.rows(),
             f32::NEG_INFINITY,
-            row_taps,
+            self.row_taps(),
             image.storage,
             self.operation,
         )
@@ -281,6 +285,7 @@ impl WindowInput {
     pub fn compute(
         &self,
         element: usize,
+        status: &mut [Atomic<u32>],
         #[comptime] width: usize,
         #[comptime] instructions: Instructions,
     ) -> Sequence<f32> {
@@ -289,6 +294,8 @@ impl WindowInput {
         let (index, channel) = self.channels.div_mod(element);
         let position = self.position(index);
         let scale = self.quantizer.scale.get(0usize);
+        // The bytes mean nothing unless the zero point is one too.
+        self.quantizer.zero_byte(0usize, status);
         let mut results = Array::<f32>::new(width);
         let mut winners = Array::<f32>::new(width);
         #[unroll]
@@ -337,7 +344,7 @@ impl WindowInput {
         #[unroll]
         for lane in 0..width {
             finished.push(match operation {
-                Operation::Convolve => results[lane] * scale,
+                Operation::Convolve | Operation::ConvolveBack => results[lane] * scale,
                 Operation::Winner => winners[lane],
                 _ => results[lane],
             });
