@@ -30,7 +30,7 @@ const MAX_REGISTERS: usize = 168;
 /// The rows with which a device without threads takes its largest tiles.
 const LARGE_ROWS: usize = 248;
 /// Words from the names of self-tests that together reach every kernel, and every function of a chain.
-const ONE_OF_EACH: [&str; 13] = [
+const ONE_OF_EACH: [&str; 14] = [
     "uantized",
     "attention",
     "between layers",
@@ -41,6 +41,7 @@ const ONE_OF_EACH: [&str; 13] = [
     "cross-entropy",
     "Gather",
     "TopK",
+    "GRU",
     "AveragePool",
     "Parts of feature maps",
     "Training steps with AdamW",
@@ -102,17 +103,30 @@ fn values_of<'a>(description: &'a str, key: &str) -> Vec<&'a str> {
         .collect()
 }
 
-/// Holds a kernel to its budget of registers and to exact rounding, and checks that its main loop has
+/// Compiles the kernels that are new, none of which may spill or take too many registers.
+fn compile_within_budget(collector: &Collector) -> Vec<(Collected, Compiled)> {
+    let kernels = compile(collector).unwrap();
+    println!("{} kernels compiled", kernels.len());
+    let mut excesses = Vec::new();
+    for (kernel, compiled) in &kernels {
+        let registers = compiled.registers().unwrap();
+        let spilled = compiled.spilled_bytes().unwrap();
+        if registers > MAX_REGISTERS || spilled > 0 {
+            let name = kernel.describe();
+            excesses.push(format!(
+                "{registers} registers, {spilled} bytes spilled: {name}"
+            ));
+        }
+    }
+    assert!(excesses.is_empty(), "{}", excesses.join("\n"));
+    kernels
+}
+
+/// Holds a kernel to exact rounding, and checks that its main loop has
 /// the instructions of its format. Returns the formats in which it uses tensor cores.
 fn check_code(kernel: &Collected, compiled: &Compiled) -> Vec<Format> {
     let description = kernel.describe();
     let ptx = &compiled.ptx;
-    let registers = compiled.registers().unwrap();
-    assert!(
-        registers <= MAX_REGISTERS,
-        "{registers} registers in {description}"
-    );
-    assert_eq!(compiled.spilled_bytes(), Some(0), "{description}");
     if description.contains("Ratio") {
         assert!(!ptx.contains("div.approx") && !ptx.contains("div.full"));
     }
@@ -166,9 +180,7 @@ fn check_self_tests(
         }
     }
     let mut has_own_format = false;
-    let kernels = compile(collector).unwrap();
-    println!("{} kernels compiled", kernels.len());
-    for (kernel, compiled) in kernels {
+    for (kernel, compiled) in compile_within_budget(collector) {
         for format in check_code(&kernel, &compiled) {
             let is_own = format!("{format:?}") == format!("{precision:?}");
             // Levels are exact in bytes, and in attention's bfloat16.
@@ -388,7 +400,7 @@ fn the_kernels_of_real_models_compile_within_their_budget() {
     ] {
         training_step(case, &collector);
     }
-    let kernels = compile(&collector).unwrap();
+    let kernels = compile_within_budget(&collector);
     assert!(kernels.len() > 50);
     for (kernel, compiled) in kernels {
         check_code(&kernel, &compiled);

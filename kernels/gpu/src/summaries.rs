@@ -206,9 +206,10 @@ fn sum_bands(
     if own < samples * threads {
         let width = comptime!(6 * bands + 1);
         let last_band = comptime!(bands - 1);
-        let mut sums = Array::<f32>::new(width);
+        // Registers cannot be indexed, so the sums lie in the buffer from the start.
+        let first = own * width;
         for slot in 0..width {
-            sums[slot] = 0.0;
+            partial[first + slot] = 0.0;
         }
         let start = own / threads * length;
         let mut squares = 0.0f32;
@@ -223,17 +224,14 @@ fn sum_bands(
                 if value > 0.0 {
                     band += bands;
                 }
-                sums[3 * band] += 1.0;
-                sums[3 * band + 1] += gradient;
-                sums[3 * band + 2] += gradient * f32::reinterpret(size);
+                partial[first + 3 * band] += 1.0;
+                partial[first + 3 * band + 1] += gradient;
+                partial[first + 3 * band + 2] += gradient * f32::reinterpret(size);
                 squares += gradient * gradient;
             }
             at += threads;
         }
-        sums[comptime!(6 * bands)] = squares;
-        for slot in 0..width {
-            partial[own * width + slot] = sums[slot];
-        }
+        partial[first + width - 1] = squares;
     }
     guard.check_accesses();
 }
