@@ -82,8 +82,10 @@ pub fn finish(
     barrier(instructions);
     if is_integer {
         stash_totals(memory, row_totals, column_totals, totals, tiling);
-        barrier(instructions);
     }
+    // With one slab, this frees the sums' registers for all that follows.
+    stash_sums(memory, 0usize, sums, tiling, instructions);
+    barrier(instructions);
 
     let within = UNIT_POS as usize % lanes * width;
     let column = own.column_tile * comptime!(tiling.b.tile.free) + within;
@@ -123,8 +125,10 @@ pub fn finish(
     let is_whole = comptime!(tiling.slabs == 1);
     #[unroll(is_whole)]
     for slab in 0..comptime!(tiling.slabs) {
-        stash_sums(memory, slab, sums, tiling, instructions);
-        barrier(instructions);
+        if slab > 0 {
+            stash_sums(memory, slab, sums, tiling, instructions);
+            barrier(instructions);
+        }
         for turn in 0..comptime!(slab_rows * lanes / THREADS) {
             let slab_row = turn * comptime!(THREADS / lanes) + UNIT_POS as usize / lanes;
             let tile_row = slab * slab_rows + slab_row;
@@ -175,8 +179,7 @@ pub fn finish(
     }
 }
 
-/// Stores each member's totals of the rows and the columns. Only the first column and the first row
-/// of warps do, as the others have the same totals.
+/// Stores each member's totals, where its warp has taken a block of rows or of columns.
 #[cube]
 fn stash_totals(
     memory: &mut [u32],
@@ -186,21 +189,17 @@ fn stash_totals(
     #[comptime] tiling: Tiling,
 ) {
     let product = comptime!(tiling.product());
-    let rows = comptime!(2 * product.row_blocks());
-    if warp_column(product) == 0 {
-        #[unroll]
-        for total in 0..rows {
-            let within = within_block(group(), comptime!(total % 2), comptime!(product.a));
-            let row = block_row(comptime!(total / 2), product) + within;
-            memory[row_totals + 4 * row + member()] = totals[total];
+    #[unroll]
+    for half in 0..2usize {
+        if warp_column(product) < comptime!(product.row_blocks()) {
+            let within = within_block(group(), half, comptime!(product.a));
+            let row = block_row(warp_column(product), product) + within;
+            memory[row_totals + 4 * row + member()] = totals[half];
         }
-    }
-    if warp_row(product) == 0 {
-        #[unroll]
-        for total in 0..comptime!(2 * product.column_blocks()) {
-            let within = within_block(group(), comptime!(total % 2), comptime!(product.b));
-            let column = block_column(comptime!(total / 2), product) + within;
-            memory[column_totals + 4 * column + member()] = totals[rows + total];
+        if warp_row(product) < comptime!(product.column_blocks()) {
+            let within = within_block(group(), half, comptime!(product.b));
+            let column = block_column(warp_row(product), product) + within;
+            memory[column_totals + 4 * column + member()] = totals[2 + half];
         }
     }
 }

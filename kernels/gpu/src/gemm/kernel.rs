@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 
 use super::epilogue::{Results, finish};
 use super::geometry::Matrices;
-use super::product::{multiply, zeros};
+use super::product::{TOTALS, multiply, zeros};
 use super::tile::{Corner, commit, fetch};
 use super::tiling::Tiling;
 use crate::chain::{ChainCode, Tensors};
@@ -71,7 +71,7 @@ pub fn gemm(
         let b_zero = b.quantizer.zero_byte(0usize, &mut tensors.context.status);
 
         let mut sums = zeros(comptime!(product.sums()));
-        let mut totals = zeros(comptime!(product.totals()));
+        let mut totals = zeros(TOTALS);
         let mut a_waiting = zeros(comptime!(tiling.a.registers()));
         let mut b_waiting = zeros(comptime!(tiling.b.registers()));
         let is_async = comptime!(tiling.a.is_async || tiling.b.is_async);

@@ -17,6 +17,9 @@ use crate::instructions::{Instructions, WARP, add_bytes, permute};
 pub const BLOCK: usize = 16;
 /// The number of each thread's sums in a block.
 pub const BLOCK_SUMS: usize = BLOCK * BLOCK / WARP;
+/// The number of each thread's totals of bytes: one for each half of a block of rows, and then of a
+/// block of columns. Warps that see the same blocks take one each, by their place in the grid.
+pub const TOTALS: usize = 4;
 /// The words along the depth that a tensor core takes at once.
 const STEP_WORDS: usize = 8;
 
@@ -51,12 +54,6 @@ impl Product {
     pub fn sums(self) -> usize {
         self.row_blocks() * self.column_blocks() * BLOCK_SUMS
     }
-
-    /// The number of each thread's totals of bytes: two for each block along the rows, and then two
-    /// for each along the columns.
-    pub fn totals(self) -> usize {
-        2 * (self.row_blocks() + self.column_blocks())
-    }
 }
 
 /// Registers that are all 0, which is also the float 0.
@@ -84,14 +81,14 @@ pub fn warp_column(#[comptime] product: Product) -> usize {
 
 /// The first row of one of this warp's blocks.
 #[cube]
-pub fn block_row(#[comptime] block: usize, #[comptime] product: Product) -> usize {
-    (comptime!(block * product.warp_rows) + warp_row(product)) * BLOCK
+pub fn block_row(block: usize, #[comptime] product: Product) -> usize {
+    (block * comptime!(product.warp_rows) + warp_row(product)) * BLOCK
 }
 
 /// The first column of one of this warp's blocks.
 #[cube]
-pub fn block_column(#[comptime] block: usize, #[comptime] product: Product) -> usize {
-    (comptime!(block * product.warp_columns()) + warp_column(product)) * BLOCK
+pub fn block_column(block: usize, #[comptime] product: Product) -> usize {
+    (block * comptime!(product.warp_columns()) + warp_column(product)) * BLOCK
 }
 
 /// Where one of the eight positions in a half of a block lies, along a tile's free axis.
@@ -109,7 +106,8 @@ pub fn within_block(position: usize, #[comptime] half: usize, #[comptime] tile: 
 pub fn row_of_sum(#[comptime] sum: usize, #[comptime] product: Product) -> usize {
     let fragment = comptime!(sum / 4);
     let block = comptime!(fragment / (2 * product.column_blocks()));
-    block_row(block, product) + within_block(group(), comptime!(sum % 4 / 2), comptime!(product.a))
+    block_row(block.runtime(), product)
+        + within_block(group(), comptime!(sum % 4 / 2), comptime!(product.a))
 }
 
 /// The column of one of this thread's sums.
@@ -119,11 +117,11 @@ pub fn column_of_sum(#[comptime] sum: usize, #[comptime] product: Product) -> us
     let block = comptime!(fragment / 2 % product.column_blocks());
     let position = 2 * member() + comptime!(sum % 2);
     let within = within_block(position, comptime!(fragment % 2), comptime!(product.b));
-    block_column(block, product) + within
+    block_column(block.runtime(), product) + within
 }
 
-/// Adds the product of the tiles at the words `a` and `b` to `sums`. For bytes it also adds each row
-/// and column that the thread sees to `totals`, from which the zero points' share follows.
+/// Adds the product of the tiles at the words `a` and `b` to `sums`. For bytes it also adds rows and
+/// columns to its [`TOTALS`], from which the zero points' share follows.
 ///
 /// All threads of the cube must call it.
 #[cube]
@@ -179,18 +177,32 @@ pub fn multiply(
             multiply_fragments(memory, &left, &right, sums, format, instructions);
             if comptime!(format == Format::Bytes) {
                 #[unroll]
-                for register in 0..left.len() {
-                    let own = comptime!(register / 4 * 2 + register % 2);
-                    totals[own] = add_bytes(totals[own], left[register], instructions);
-                }
-                #[unroll]
-                for register in 0..right.len() {
-                    let own = comptime!(2 * rows + register / 2);
-                    totals[own] = add_bytes(totals[own], right[register], instructions);
+                for register in 0..4usize {
+                    let of_rows = register_of(&left, warp_column(product), register);
+                    let half = comptime!(register % 2);
+                    totals[half] = add_bytes(totals[half], of_rows, instructions);
+                    let of_columns = register_of(&right, warp_row(product), register);
+                    let half = comptime!(2 + register / 2);
+                    totals[half] = add_bytes(totals[half], of_columns, instructions);
                 }
             }
         }
     }
+}
+
+/// One of the four registers of a block, or of the first block if there is no such one.
+#[cube]
+fn register_of(registers: &Sequence<u32>, block: usize, #[comptime] register: usize) -> u32 {
+    let mut word = registers[register];
+    #[unroll]
+    for other in 1..comptime!(registers.len() / 4) {
+        word = select(
+            block == other,
+            registers[comptime!(4 * other + register)],
+            word,
+        );
+    }
+    word
 }
 
 /// Appends the four registers of a block, which starts at the position `free` of the tile at the word
