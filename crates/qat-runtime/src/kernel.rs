@@ -17,6 +17,10 @@ pub struct Operands<B: Backend> {
     /// else reads may overwrite it.
     pub inputs: Vec<Option<Array<B>>>,
     /// For each result, a dense array that the kernel may write it to, which saves a copy.
+    #[cfg_attr(
+        not(feature = "gpu"),
+        expect(dead_code, reason = "only a GPU offers any")
+    )]
     pub destinations: Vec<Option<Array<B>>>,
 }
 
