@@ -149,10 +149,12 @@ fn check_code(kernel: &Collected, compiled: &Compiled) -> Vec<Format> {
         assert!(count(instruction) > 0, "{description}");
         assert_eq!(compiled.local_bytes(), Some(0), "{description}");
         if kernel.name() == "gemm" {
-            // A stage is two steps deep, and a cube has eight warps.
+            // An instruction takes eight words of the depth, and a cube has eight warps.
+            let depth: usize = values_of(&description, " depth: ")[0].parse().unwrap();
+            let steps = depth / format.per_word() / 8;
             let sides = values_of(&description, "free: ").into_iter().take(2);
             let results: usize = sides.map(|side| side.parse::<usize>().unwrap()).product();
-            let per_stage = 2 * results / (16 * 8) / 8;
+            let per_stage = steps * results / (16 * 8) / 8;
             assert_eq!(count(instruction) % per_stage, 0, "{description}");
             assert!(
                 format == Format::Tf32 || count("ldmatrix") > 0,

@@ -84,7 +84,9 @@ impl Tiling {
         (rows, columns, warp_rows): Shape,
         traits: Traits,
     ) -> Self {
-        let depth = STAGE_WORDS * format.per_word();
+        // Bytes that are loaded one by one wait in a register each, so their stages are half as deep.
+        let is_bytewise = format == Format::Bytes && geometry.a.run(2).min(geometry.b.run(2)) == 1;
+        let depth = (STAGE_WORDS >> usize::from(is_bytewise)) * format.per_word();
         let is_async = traits.has_tensor_cores;
         let mut tiling = Self {
             a: Loading::new(&geometry.a, storages[0], format, [rows, depth], is_async),
