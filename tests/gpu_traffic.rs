@@ -206,9 +206,14 @@ fn a_steady_step_stays_on_the_device() {
                 (3, 0, 2),
                 "{activation}"
             );
-            // One launch each way for each of the three quantizers, its activation and its scale's
-            // update included.
-            assert_eq!(step.launches, bare + 2 * 3, "{activation}, {quantizers:?}");
+            // The three quantizers and their activations run in the layers' epilogues, and only a
+            // learned scale takes launches of its own.
+            let added = if quantizers == Quantizers::LearnedScales {
+                2 * 3
+            } else {
+                0
+            };
+            assert_eq!(step.launches, bare + added, "{activation}, {quantizers:?}");
         }
     }
     // A further layer adds its three GEMMs, the fold of its weight's gradient, and nothing to the
