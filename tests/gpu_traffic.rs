@@ -206,14 +206,18 @@ fn a_steady_step_stays_on_the_device() {
                 (3, 0, 2),
                 "{activation}"
             );
-            // The three quantizers and their activations run in the layers' epilogues, and only a
-            // learned scale takes launches of its own.
-            let added = if quantizers == Quantizers::LearnedScales {
-                2 * 3
-            } else {
-                0
+            // A quantizer and its activation run in a layer's epilogue. A learned scale takes one launch
+            // for its gradient, and one more if that needs the layer's own result.
+            let each = match (quantizers, activation) {
+                (Quantizers::LearnedScales, "Relu") => 1,
+                (Quantizers::LearnedScales, _) => 2,
+                _ => 0,
             };
-            assert_eq!(step.launches, bare + added, "{activation}, {quantizers:?}");
+            assert_eq!(
+                step.launches,
+                bare + 3 * each,
+                "{activation}, {quantizers:?}"
+            );
         }
     }
     // A further layer adds its three GEMMs, the fold of its weight's gradient, and nothing to the
