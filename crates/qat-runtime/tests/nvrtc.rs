@@ -235,7 +235,7 @@ fn every_kernel_compiles_within_its_budget() {
 }
 
 #[test]
-#[ignore = "it takes ten minutes"]
+#[ignore = "too slow for CI"]
 fn every_variant_of_every_kernel_compiles_within_its_budget() {
     let collector = Collector::new(&ARCHITECTURES);
     for precision in [Precision::Bf16, Precision::Tf32, Precision::F32] {
@@ -391,7 +391,7 @@ fn the_dense_layers_of_quantized_models_run_on_tensor_cores() {
 }
 
 #[test]
-#[ignore = "it takes minutes"]
+#[ignore = "too slow for CI"]
 fn the_kernels_of_real_models_compile_within_their_budget() {
     let collector = Collector::new(&ARCHITECTURES);
     for case in [

@@ -58,7 +58,7 @@ fn chains_use_warps_and_wide_loads() {
 }
 
 #[test]
-#[ignore = "it takes half an hour"]
+#[ignore = "too slow for CI"]
 fn the_whole_self_test_passes_in_every_precision() {
     passes(Precision::Bf16, NO_THREADS, |_| true);
     passes(Precision::Tf32, MANY_THREADS, |_| true);
